@@ -1,0 +1,183 @@
+//! The command line, and the small languages of its values.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueHint};
+use thence_files::output::{Compression, OutputFormat};
+use thence_join::KeyPair;
+use thence_kernels::{Direction, Span, Zone};
+
+use crate::reading::Reading;
+
+const JOIN_EXAMPLES: &str = "\
+Examples:
+  Each price with the latest filing that was known by then:
+    thence join prices.csv filings.csv --by tic --at date --known filed --event period
+
+  Each trade with the last quote before it, if that is at most 5 seconds old:
+    thence join trades.parquet 'quotes/*.parquet' --by sym --at ts --known ts \\
+        --strict --within 5s -o out.parquet
+
+  A key with another name on the right, and a publication lag:
+    thence join labels.csv features.jsonl --by user=user_id --at ts --known created --delay 2h
+
+D is 500ms, 30m, 2h, 1d, 3mo, 1y, or a bare number when times are numbers.";
+
+/// A point-in-time data engine: joins that use only what was known at the time.
+#[derive(Parser)]
+#[command(name = "thence", version, max_term_width = 100)]
+#[command(
+    after_help = "Example:\n  thence join prices.csv filings.csv --by tic --at date --known filed --event period"
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Give each left row the right row that was current at its time
+    ///
+    /// Of the right rows with equal keys and known <= at, a left row gets the one with the latest
+    /// event. Ties go to the later known time, then to the later row. Every left row comes out
+    /// once, in left order, and neither input need be sorted.
+    #[command(after_help = JOIN_EXAMPLES)]
+    Join(Box<Join>),
+    /// Print a script of shell completions
+    #[command(after_help = "Example:\n  source <(thence completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Join {
+    /// The rows to keep: a file, a folder, a glob, or - for standard input
+    #[arg(value_hint = ValueHint::AnyPath)]
+    pub left: PathBuf,
+    /// The rows to look up
+    #[arg(value_hint = ValueHint::AnyPath)]
+    pub right: PathBuf,
+    /// Key columns that must be equal; LEFT=RIGHT if the names differ
+    #[arg(long, value_name = "K[,K…]", value_delimiter = ',', value_parser = key_pair)]
+    pub by: Vec<KeyPair>,
+    /// The left column with each row's own time
+    #[arg(long, value_name = "COL")]
+    pub at: String,
+    /// The right column with the time when each row became available
+    #[arg(long, value_name = "COL")]
+    pub known: String,
+    /// The right column with the time that each row is about [default: the known column]
+    #[arg(long, value_name = "COL")]
+    pub event: Option<String>,
+
+    /// Require known < at
+    #[arg(long, help_heading = "Matching")]
+    pub strict: bool,
+    /// A right row is usable only from known + D
+    #[arg(long, value_name = "D", allow_hyphen_values = true, help_heading = "Matching")]
+    pub delay: Option<Span>,
+    /// Keep the match only if known >= at - D
+    #[arg(long, value_name = "D", allow_hyphen_values = true, help_heading = "Matching")]
+    pub within: Option<Span>,
+    /// Keep the match only if event >= at - D
+    #[arg(long, value_name = "D", allow_hyphen_values = true, help_heading = "Matching")]
+    pub max_age: Option<Span>,
+    /// Which way to look; forward and nearest look ahead
+    #[arg(long, default_value = "backward", value_parser = choice(DIRECTIONS), help_heading = "Matching")]
+    pub direction: Direction,
+    /// The zone of times that have none, such as America/New_York
+    #[arg(long, value_name = "ZONE", allow_hyphen_values = true, help_heading = "Matching")]
+    pub timezone: Option<Zone>,
+
+    /// The file to write [default: a preview on a terminal, CSV to a pipe]
+    #[arg(short, long, value_name = "OUT", value_hint = ValueHint::FilePath, help_heading = "Output")]
+    pub output: Option<PathBuf>,
+    /// The output's format [default: by its extension]
+    #[arg(long, value_parser = choice(FORMATS), help_heading = "Output")]
+    pub format: Option<OutputFormat>,
+    /// For Parquet and Arrow; text is compressed if its name ends in .gz or .zst
+    #[arg(long, value_parser = choice(COMPRESSIONS), help_heading = "Output")]
+    pub compression: Option<Compression>,
+    /// Drop the left rows that have no match
+    #[arg(long, help_heading = "Output")]
+    pub inner: bool,
+    /// The output columns, in order
+    #[arg(long, value_name = "COLS", value_delimiter = ',', help_heading = "Output")]
+    pub select: Vec<String>,
+    /// Print nothing but errors
+    #[arg(short, long, help_heading = "Output")]
+    pub quiet: bool,
+
+    /// Spill to disk beyond this, such as 256MB or 4GB [default: half the machine's]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Resources")]
+    pub memory: Option<usize>,
+    /// Worker threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024), help_heading = "Resources")]
+    pub threads: Option<u16>,
+    /// The folder to spill to [default: the system's temporary folder]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Resources")]
+    pub temp_dir: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub reading: Reading,
+}
+
+const DIRECTIONS: &[(&str, Direction)] = &[
+    ("backward", Direction::Backward),
+    ("forward", Direction::Forward),
+    ("nearest", Direction::Nearest),
+];
+
+const FORMATS: &[(&str, OutputFormat)] = &[
+    ("csv", OutputFormat::Csv),
+    ("tsv", OutputFormat::Tsv),
+    ("parquet", OutputFormat::Parquet),
+    ("jsonl", OutputFormat::Jsonl),
+    ("arrow", OutputFormat::Arrow),
+    ("table", OutputFormat::Table),
+];
+
+const COMPRESSIONS: &[(&str, Compression)] =
+    &[("snappy", Compression::Snappy), ("zstd", Compression::Zstd), ("none", Compression::None)];
+
+/// Parses one of some named values, which help and completions then list.
+fn choice<T: Copy + Send + Sync>(
+    choices: &'static [(&'static str, T)],
+) -> impl clap::builder::TypedValueParser<Value = T> {
+    use clap::builder::{PossibleValuesParser, TypedValueParser};
+    PossibleValuesParser::new(choices.iter().map(|(name, _)| *name))
+        .try_map(|name| one_of(choices, &name))
+}
+
+pub fn one_of<T: Copy>(choices: &[(&str, T)], name: &str) -> Result<T, String> {
+    let found = choices.iter().find(|(choice, _)| choice.eq_ignore_ascii_case(name));
+    found.map(|(_, value)| *value).ok_or_else(|| {
+        let names: Vec<&str> = choices.iter().map(|(choice, _)| *choice).collect();
+        format!("choose from {}", names.join(", "))
+    })
+}
+
+fn key_pair(text: &str) -> Result<KeyPair, &'static str> {
+    let (left, right) = text.split_once('=').unwrap_or((text, text));
+    if left.trim().is_empty() || right.trim().is_empty() {
+        return Err("name a column, or one for each side as in --by tic=ticker");
+    }
+    Ok(KeyPair { left: left.to_owned(), right: right.to_owned() })
+}
+
+/// Bytes, in powers of 1,024.
+fn size(text: &str) -> Result<usize, &'static str> {
+    const HELP: &str = "write a size such as 256MB or 1.5GB";
+    let text = text.trim().to_ascii_lowercase();
+    let (count, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let power = match unit.trim_end_matches('b').trim_end_matches('i') {
+        "" => 0,
+        "k" => 1,
+        "m" => 2,
+        "g" => 3,
+        "t" => 4,
+        _ => return Err(HELP),
+    };
+    let bytes = count.trim().parse::<f64>().map_err(|_| HELP)? * 1024f64.powi(power);
+    // A small bare number was surely meant in some unit.
+    if bytes >= 1024.0 { Ok(bytes as usize) } else { Err(HELP) }
+}

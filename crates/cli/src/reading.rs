@@ -1,0 +1,122 @@
+//! The flags that override guesses about the inputs. Each is for both sides, or for one.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use thence_files::input::{Encoding, Format, ReadOptions};
+use thence_files::text::{DateOrder, Decimal, Spelling};
+use thence_join::{Epoch, Input};
+use thence_kernels::Unit;
+
+use crate::arguments::one_of;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Left,
+    Right,
+}
+
+/// A value, and the side that it is for if it is not for both.
+type Sided<T> = (Option<Side>, T);
+
+#[derive(Args)]
+#[command(next_help_heading = "Input (for both sides, or for one as in --date-order right=mdy)")]
+pub struct Reading {
+    /// csv, tsv, parquet, jsonl, arrow or xlsx
+    #[arg(long, value_name = "FORMAT", value_parser = sided(|name| one_of(FORMATS, name)))]
+    input_format: Vec<Sided<Format>>,
+    /// The character between cells, or the word tab
+    #[arg(long, value_name = "CHAR", value_parser = sided(separator))]
+    separator: Vec<Sided<u8>>,
+    /// Such as utf-8, utf-16, windows-1252 or shift_jis
+    #[arg(long, value_name = "NAME", value_parser = sided(str::parse::<Encoding>))]
+    encoding: Vec<Sided<Encoding>>,
+    /// The number of lines above the header
+    #[arg(long, value_name = "N", value_parser = sided(str::parse::<u16>))]
+    skip_rows: Vec<Sided<u16>>,
+    /// Let rows leave out their empty last cells
+    #[arg(long)]
+    pad_rows: bool,
+    /// The sheet of a workbook
+    #[arg(long, value_name = "NAME", value_parser = sided(str::parse::<String>))]
+    sheet: Vec<Sided<String>>,
+    /// The decimal mark: point or comma
+    #[arg(long, value_name = "MARK", value_parser = sided(|name| one_of(DECIMALS, name)))]
+    decimal: Vec<Sided<Decimal>>,
+    /// How to read 03/04/2024: dmy or mdy (or ymd, for 24/04/03)
+    #[arg(long, value_name = "ORDER", value_parser = sided(|name| one_of(ORDERS, name)))]
+    date_order: Vec<Sided<DateOrder>>,
+    /// What times stored as numbers count: s, ms, us or ns since 1970, or excel days
+    #[arg(long, value_name = "UNIT", value_parser = sided(|name| one_of(EPOCHS, name)))]
+    epoch: Vec<Sided<Epoch>>,
+    /// Columns that stay text, whatever they look like
+    #[arg(long, value_name = "COLS", value_parser = sided(str::parse::<String>))]
+    text: Vec<Sided<String>>,
+}
+
+const FORMATS: &[(&str, Format)] = &[
+    ("csv", Format::Csv),
+    ("tsv", Format::Tsv),
+    ("parquet", Format::Parquet),
+    ("jsonl", Format::Jsonl),
+    ("arrow", Format::Arrow),
+    ("xlsx", Format::Xlsx),
+];
+
+const DECIMALS: &[(&str, Decimal)] = &[("point", Decimal::Point), ("comma", Decimal::Comma)];
+
+const ORDERS: &[(&str, DateOrder)] =
+    &[("dmy", DateOrder::Dmy), ("mdy", DateOrder::Mdy), ("ymd", DateOrder::Ymd)];
+
+const EPOCHS: &[(&str, Epoch)] = &[
+    ("s", Epoch::Unix(Unit::Second)),
+    ("ms", Epoch::Unix(Unit::Milli)),
+    ("us", Epoch::Unix(Unit::Micro)),
+    ("ns", Epoch::Unix(Unit::Nano)),
+    ("excel", Epoch::Excel),
+];
+
+impl Reading {
+    pub fn input(&self, side: Side, path: PathBuf) -> Input {
+        let text = self.text.iter().filter(|(only, _)| only.is_none_or(|only| only == side));
+        let read = ReadOptions {
+            format: pick(&self.input_format, side),
+            separator: pick(&self.separator, side),
+            encoding: pick(&self.encoding, side),
+            skip_rows: pick(&self.skip_rows, side).map(usize::from),
+            pad_rows: self.pad_rows,
+            sheet: pick(&self.sheet, side),
+            spelling: Spelling {
+                date_order: pick(&self.date_order, side),
+                decimal: pick(&self.decimal, side),
+            },
+            text: text.flat_map(|(_, names)| names.split(',')).map(str::to_owned).collect(),
+            expected: Vec::new(),
+        };
+        Input { path, read, epoch: pick(&self.epoch, side) }
+    }
+}
+
+/// The last value for this side alone, else the last for both.
+fn pick<T: Clone>(values: &[Sided<T>], side: Side) -> Option<T> {
+    let last = |wanted| values.iter().rfind(|(only, _)| *only == wanted);
+    last(Some(side)).or(last(None)).map(|(_, value)| value.clone())
+}
+
+fn sided<T, E>(
+    parse: impl Fn(&str) -> Result<T, E> + Clone,
+) -> impl Fn(&str) -> Result<Sided<T>, E> + Clone {
+    move |text| match text.split_once('=') {
+        Some(("left", value)) => Ok((Some(Side::Left), parse(value)?)),
+        Some(("right", value)) => Ok((Some(Side::Right), parse(value)?)),
+        _ => Ok((None, parse(text)?)),
+    }
+}
+
+fn separator(text: &str) -> Result<u8, &'static str> {
+    match text.as_bytes() {
+        b"tab" | b"\\t" => Ok(b'\t'),
+        &[byte] if !byte.is_ascii_alphanumeric() && !b"\"\r\n".contains(&byte) => Ok(byte),
+        _ => Err("give one character, such as ';' or '|', or the word tab"),
+    }
+}

@@ -1,0 +1,64 @@
+//! The lines after a join that tell the user whether to trust it.
+
+use std::time::Duration;
+
+use indicatif::{HumanBytes, HumanCount};
+use thence_join::{JoinOptions, Lacking, Report, SideCounts};
+
+pub fn lines(report: &Report, options: &JoinOptions, elapsed: Duration) -> Vec<String> {
+    let counts = &report.counts;
+    let (rows, matched) = (counts.left.rows, counts.matched);
+    // Rounding down keeps 100% for when every row matched.
+    let share = (matched as f64 * 1_000.0 / rows.max(1) as f64).floor() / 10.0;
+    let mut lines = vec![format!(
+        "{}: {} matched ({share}%), {} unmatched{}",
+        count(rows, "left row"),
+        HumanCount(matched),
+        HumanCount(rows - matched),
+        if options.inner && matched < rows { " and dropped" } else { "" },
+    )];
+    lines.extend(nulls(&counts.left, "left row"));
+    if counts.lacking.rows > 0 && !options.by.is_empty() {
+        lines.push(lacking(&counts.lacking));
+    }
+    if counts.tied > 0 {
+        lines.push(format!(
+            "  {} had a tie that only row order settled: right rows share a key and all their times",
+            count(counts.tied, "left row"),
+        ));
+    }
+    lines.extend(nulls(&counts.right, "right row"));
+    let spilled =
+        (report.spilled > 0).then(|| format!(", {} spilled to disk", HumanBytes(report.spilled)));
+    let (right_rows, seconds) = (count(counts.right.rows, "right row"), elapsed.as_secs_f64());
+    lines.push(format!("{right_rows} read; {seconds:.2} s{}", spilled.unwrap_or_default()));
+    lines
+}
+
+pub fn count(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
+}
+
+fn nulls(side: &SideCounts, noun: &str) -> impl Iterator<Item = String> {
+    let found = [(side.null_keys, "key"), (side.null_times, "time")]
+        .into_iter()
+        .filter(|(rows, _)| *rows > 0);
+    found.map(move |(rows, what)| {
+        format!("  {} with a null {what} could not match", count(rows, noun))
+    })
+}
+
+fn lacking(lacking: &Lacking) -> String {
+    let keys = lacking.keys().len();
+    let mut examples: Vec<String> = lacking.keys().take(3).collect();
+    if keys > examples.len() {
+        examples.push("…".to_owned());
+    }
+    format!(
+        "  the right side lacks {}{} ({}): {}",
+        if keys == Lacking::MOST_KEYS { "at least " } else { "" },
+        count(keys as u64, "left key"),
+        count(lacking.rows, "row"),
+        examples.join(", "),
+    )
+}

@@ -1,0 +1,87 @@
+//! A result's first rows as a table that fits the terminal.
+
+use console::{Alignment, Term, measure_text_width, pad_str, style};
+use thence_files::output::Preview;
+
+use crate::summary::count;
+
+const MAX_CELL_WIDTH: usize = 36;
+const GAP: &str = "  ";
+
+/// Text with its control characters spelled out, so that it cannot steer the terminal.
+pub fn printable(text: &str) -> String {
+    let steers =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if steers(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    shown
+}
+
+/// One column's lines, all of one width: the name, a rule, then the cells.
+fn column(preview: &Preview, index: usize) -> (usize, Vec<String>) {
+    let cells: Vec<Option<String>> =
+        preview.rows.iter().map(|row| row[index].as_deref().map(printable)).collect();
+    let name = printable(&preview.names[index]);
+    let widths = cells.iter().flatten().chain([&name]).map(|text| measure_text_width(text));
+    let width = widths.max().unwrap_or(0).min(MAX_CELL_WIDTH);
+    let is_number = cells.iter().flatten().all(|cell| cell.parse::<f64>().is_ok());
+    let alignment = if is_number { Alignment::Right } else { Alignment::Left };
+    let fit = |text: &str| {
+        pad_str(text, width, alignment, (measure_text_width(text) > width).then_some("…"))
+            .into_owned()
+    };
+    let head = [style(fit(&name)).bold().to_string(), style("─".repeat(width)).dim().to_string()];
+    (
+        width,
+        head.into_iter()
+            .chain(cells.iter().map(|cell| fit(cell.as_deref().unwrap_or(""))))
+            .collect(),
+    )
+}
+
+pub fn render(preview: &Preview) -> String {
+    let room =
+        Term::stdout().size_checked().map_or(usize::MAX, |(_, columns)| usize::from(columns));
+    // Columns are taken from both ends, because the ones that a join adds are the last.
+    let (mut first, mut last, mut used) = (Vec::new(), Vec::new(), 0);
+    let mut hidden = 0..preview.names.len();
+    while !hidden.is_empty() {
+        let from_start = first.len() <= last.len();
+        let (width, lines) =
+            column(preview, if from_start { hidden.start } else { hidden.end - 1 });
+        used += width + GAP.len();
+        if !first.is_empty()
+            && used + usize::from(hidden.len() > 1)
+                > room + GAP.len() * usize::from(hidden.len() == 1)
+        {
+            first.push(vec!["…".to_owned(); lines.len()]);
+            break;
+        }
+        if from_start {
+            first.push(lines);
+            hidden.start += 1;
+        } else {
+            last.insert(0, lines);
+            hidden.end -= 1;
+        }
+    }
+    first.extend(last);
+
+    let mut text = String::new();
+    for line in 0..preview.rows.len() + 2 {
+        let cells: Vec<&str> = first.iter().map(|lines| lines[line].as_str()).collect();
+        text.extend([cells.join(GAP).trim_end(), "\n"]);
+    }
+    let more = [
+        (preview.total - preview.rows.len() as u64, "more row"),
+        (hidden.len() as u64, "more column"),
+    ];
+    let more: Vec<String> =
+        more.iter().filter(|(n, _)| *n > 0).map(|(n, noun)| count(*n, noun)).collect();
+    if !more.is_empty() {
+        text += &format!("… {}; -o FILE writes everything\n", more.join(" and "));
+    }
+    text
+}

@@ -1,0 +1,221 @@
+//! Rows dealt into numbered buckets: in memory while an allowance lasts, then on disk.
+//!
+//! Workers sort each batch by bucket and store it whole. A bucket is the list of its fragments of
+//! those batches, in the order that they were added. However many buckets there are, they share
+//! one temporary file, written in long runs.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use arrow::array::{Array, RecordBatch, UInt32Array};
+use arrow::buffer::Buffer;
+use arrow::compute::{concat_batches, take_record_batch};
+use arrow::ipc::reader::StreamDecoder;
+use arrow::ipc::writer::StreamWriter;
+
+use crate::Result;
+use crate::shared_file::{SharedFile, spill_error};
+
+/// The bytes that a batch's own rows take up.
+pub fn batch_bytes(batch: &RecordBatch) -> usize {
+    let bytes = |array: &dyn Array| {
+        array.to_data().get_slice_memory_size().unwrap_or_else(|_| array.get_buffer_memory_size())
+    };
+    batch.columns().iter().map(|array| bytes(array)).sum()
+}
+
+/// Memory that several [`Buckets`] share.
+pub struct Allowance {
+    left: AtomicUsize,
+    temp_dir: PathBuf,
+    spilled: AtomicU64,
+}
+
+impl Allowance {
+    pub fn new(bytes: usize, temp_dir: PathBuf) -> Self {
+        Self { left: bytes.into(), temp_dir, spilled: 0.into() }
+    }
+
+    /// The bytes that went to disk instead.
+    pub fn spilled(&self) -> u64 {
+        self.spilled.load(Ordering::Relaxed)
+    }
+
+    fn take(&self, bytes: usize) -> bool {
+        let less = |left: usize| left.checked_sub(bytes);
+        self.left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, less).is_ok()
+    }
+}
+
+#[derive(Clone)]
+struct Fragment {
+    rows: u32,
+    /// Its size in memory.
+    bytes: usize,
+    home: Home,
+}
+
+#[derive(Clone)]
+enum Home {
+    Memory { batch: Arc<RecordBatch>, start: u32 },
+    Disk { offset: u64 },
+}
+
+/// A stored batch that has yet to take its turn in the buckets.
+pub struct Scattered(Vec<(u32, Fragment)>);
+
+struct Disk {
+    file: SharedFile,
+    /// The Arrow IPC schema message, which every fragment's reader needs first.
+    header: Buffer,
+    end: AtomicU64,
+}
+
+pub struct Buckets<'a> {
+    allowance: &'a Allowance,
+    taken: AtomicUsize,
+    disk: OnceLock<Disk>,
+    fragments: Mutex<Vec<Vec<Fragment>>>,
+}
+
+impl<'a> Buckets<'a> {
+    pub fn new(allowance: &'a Allowance) -> Self {
+        Self { allowance, taken: 0.into(), disk: OnceLock::new(), fragments: Mutex::default() }
+    }
+
+    /// Stores a batch, given each row's bucket. All batches have one schema, with no dictionaries.
+    pub fn scatter(&self, batch: &RecordBatch, buckets: &[u32]) -> Result<Scattered> {
+        let mut counts = vec![0u32; buckets.iter().max().map_or(0, |&last| last as usize + 1)];
+        buckets.iter().for_each(|&bucket| counts[bucket as usize] += 1);
+        let starts: Vec<u32> = counts
+            .iter()
+            .scan(0, |sum, count| Some(std::mem::replace(sum, *sum + count)))
+            .collect();
+        let ranges = (0..).zip(starts.iter().zip(&counts)).filter(|(_, (_, rows))| **rows > 0);
+
+        let (mut cursors, mut order) = (starts.clone(), vec![0u32; buckets.len()]);
+        for (row, &bucket) in (0..).zip(buckets) {
+            order[cursors[bucket as usize] as usize] = row;
+            cursors[bucket as usize] += 1;
+        }
+        // The copy also frees a slice from the larger batch that it would keep alive.
+        let sorted = Arc::new(take_record_batch(batch, &UInt32Array::from(order))?);
+
+        let bytes = batch_bytes(&sorted);
+        if self.allowance.take(bytes) {
+            self.taken.fetch_add(bytes, Ordering::Relaxed);
+            let fragment = |(bucket, (&start, &rows)): (u32, (&u32, &u32))| {
+                let bytes = (bytes as u64 * u64::from(rows) / buckets.len() as u64) as usize;
+                let home = Home::Memory { batch: sorted.clone(), start };
+                (bucket, Fragment { rows, bytes, home })
+            };
+            return Ok(Scattered(ranges.map(fragment).collect()));
+        }
+
+        let mut writer = StreamWriter::try_new(Vec::new(), batch.schema_ref())?;
+        let disk = self.disk(std::mem::take(writer.get_mut()))?;
+        let mut fragments = Vec::new();
+        let mut pending = Vec::new();
+        let mut ranges = ranges.peekable();
+        while let Some((bucket, (&start, &rows))) = ranges.next() {
+            let before = writer.get_ref().len();
+            writer.write(&sorted.slice(start as usize, rows as usize))?;
+            pending.push((bucket, rows, before, writer.get_ref().len() - before));
+            // Writing while the bytes are still in the cache beats one large write.
+            if writer.get_ref().len() >= 256 << 10 || ranges.peek().is_none() {
+                let base = self.append(disk, writer.get_ref())?;
+                writer.get_mut().clear();
+                fragments.extend(pending.drain(..).map(|(bucket, rows, start, bytes)| {
+                    let home = Home::Disk { offset: base + start as u64 };
+                    (bucket, Fragment { rows, bytes, home })
+                }));
+            }
+        }
+        Ok(Scattered(fragments))
+    }
+
+    /// Puts a stored batch's rows after those already in their buckets.
+    pub fn add(&self, scattered: Scattered) {
+        let mut buckets = self.lock();
+        for (bucket, fragment) in scattered.0 {
+            if buckets.len() <= bucket as usize {
+                buckets.resize_with(bucket as usize + 1, Vec::new);
+            }
+            buckets[bucket as usize].push(fragment);
+        }
+    }
+
+    /// A bucket's rows and bytes.
+    pub fn size(&self, bucket: usize) -> (usize, usize) {
+        let buckets = self.lock();
+        let fragments = buckets.get(bucket).into_iter().flatten();
+        fragments.fold((0, 0), |(rows, bytes), f| (rows + f.rows as usize, bytes + f.bytes))
+    }
+
+    /// A bucket's rows in order, as batches of about `max_bytes`.
+    pub fn read(
+        &self,
+        bucket: usize,
+        max_bytes: usize,
+    ) -> impl Iterator<Item = Result<RecordBatch>> {
+        let fragments = self.lock().get(bucket).cloned().unwrap_or_default();
+        let mut next = 0;
+        std::iter::from_fn(move || {
+            let first = next;
+            let mut bytes = fragments.get(first)?.bytes;
+            next += 1;
+            while fragments.get(next).is_some_and(|fragment| bytes + fragment.bytes <= max_bytes) {
+                bytes += fragments[next].bytes;
+                next += 1;
+            }
+            Some(self.load(&fragments[first..next]))
+        })
+    }
+
+    fn load(&self, fragments: &[Fragment]) -> Result<RecordBatch> {
+        let mut decoder = StreamDecoder::new();
+        if let Some(disk) = self.disk.get() {
+            decoder.decode(&mut disk.header.clone())?;
+        }
+        let mut batches = Vec::with_capacity(fragments.len());
+        for Fragment { rows, bytes, home } in fragments {
+            batches.push(match home {
+                Home::Memory { batch, start } => batch.slice(*start as usize, *rows as usize),
+                Home::Disk { offset } => {
+                    let disk = self.disk.get().expect("a fragment was written to it");
+                    let message = disk.file.read_range(*offset, *bytes);
+                    let message = message.map_err(|e| spill_error(&self.allowance.temp_dir, e))?;
+                    decoder.decode(&mut Buffer::from_vec(message))?.expect("a whole message")
+                }
+            });
+        }
+        Ok(concat_batches(batches[0].schema_ref(), &batches)?)
+    }
+
+    fn disk(&self, header: Vec<u8>) -> Result<&Disk> {
+        if let Some(disk) = self.disk.get() {
+            return Ok(disk);
+        }
+        let file = SharedFile::temporary(&self.allowance.temp_dir)?;
+        Ok(self.disk.get_or_init(|| Disk { file, header: Buffer::from_vec(header), end: 0.into() }))
+    }
+
+    fn append(&self, disk: &Disk, bytes: &[u8]) -> Result<u64> {
+        self.allowance.spilled.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        let offset = disk.end.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        let written = disk.file.at(offset).write_all(bytes);
+        written.map(|()| offset).map_err(|cause| spill_error(&self.allowance.temp_dir, cause))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<Vec<Fragment>>> {
+        self.fragments.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Drop for Buckets<'_> {
+    fn drop(&mut self) {
+        self.allowance.left.fetch_add(*self.taken.get_mut(), Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,157 @@
+//! Errors that say what went wrong, where, and what to do next.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{fmt, io};
+
+use arrow::error::ArrowError;
+use parquet::errors::ParquetError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The system refused a read or a write.
+    Io,
+    /// Whoever was reading the output has gone.
+    ClosedPipe,
+    /// The options contradict each other.
+    Usage,
+    /// A column is missing, or a name fits several.
+    Column,
+    /// A value does not fit its column's type, or two columns' types do not fit each other.
+    Type,
+    /// A time does not fit the width of tick that was tried.
+    Overflow,
+    /// A file breaks the rules of its format.
+    Malformed,
+    /// One of [`crate::limits`] was passed.
+    Limit,
+    /// A fault in thence.
+    Internal,
+}
+
+/// A line of a text file or a row of any other, counted from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Position {
+    Line(u64),
+    Row(u64),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    pub file: Option<String>,
+    pub position: Option<Position>,
+    pub column: Option<String>,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let position = self.position.map(|position| match position {
+            Position::Line(line) => format!("line {line}"),
+            Position::Row(row) => format!("row {row}"),
+        });
+        let column = self.column.as_ref().map(|name| format!("column {name:?}"));
+        let words: Vec<String> =
+            [self.file.clone(), position, column].into_iter().flatten().collect();
+        f.write_str(&words.join(", "))
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub place: Box<Place>,
+    pub help: Option<String>,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), place: Box::default(), help: None }
+    }
+
+    pub fn help(mut self, help: impl Into<String>) -> Self {
+        self.help = Some(help.into());
+        self
+    }
+
+    /// Names the file, unless code closer to the fault has.
+    pub fn in_file(mut self, file: &str) -> Self {
+        self.place.file.get_or_insert_with(|| file.to_owned());
+        self
+    }
+
+    pub fn at(mut self, position: Position) -> Self {
+        self.place.position = Some(position);
+        self
+    }
+
+    pub fn in_column(mut self, name: &str) -> Self {
+        self.place.column = Some(name.to_owned());
+        self
+    }
+
+    /// A failed system call, as in "cannot *read the file*".
+    pub fn io(doing: &str, error: io::Error) -> Self {
+        let closed = error.kind() == io::ErrorKind::BrokenPipe;
+        let kind = if closed { ErrorKind::ClosedPipe } else { ErrorKind::Io };
+        Self::new(kind, format!("cannot {doing}: {error}"))
+    }
+
+    /// A decoder's complaint about a user's file.
+    pub(crate) fn damaged(format: &str, cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Malformed, format!("cannot read the file as {format}: {cause}"))
+            .help("it may be cut short or damaged; export or copy it again")
+    }
+}
+
+impl From<ArrowError> for Error {
+    fn from(error: ArrowError) -> Self {
+        match error {
+            ArrowError::IoError(_, cause) => Self::io("write the output", cause),
+            error => Self::new(ErrorKind::Internal, error.to_string()),
+        }
+    }
+}
+
+impl From<ParquetError> for Error {
+    fn from(error: ParquetError) -> Self {
+        match error {
+            ParquetError::External(cause) if cause.is::<io::Error>() => {
+                Self::new(ErrorKind::Io, format!("cannot write the output: {cause}"))
+            }
+            error => Self::new(ErrorKind::Internal, error.to_string()),
+        }
+    }
+}
+
+/// What is wrong with one cell. [`crate::input::Part::blame`] adds where it is.
+#[derive(Debug)]
+pub struct Fault {
+    pub row: usize,
+    pub error: Error,
+}
+
+/// Runs `work`, and turns a panic into its message.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned()
+    })
+}
+
+/// Runs `work`, and turns a panic into an internal error.
+pub fn guard<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_panic(work).unwrap_or_else(|text| Err(Error::new(ErrorKind::Internal, text)))
+}
+
+/// Runs a library's decoder on a user's file. Decoders may panic on damaged input.
+pub(crate) fn decode<T, E: fmt::Display>(
+    format: &str,
+    work: impl FnOnce() -> Result<T, E>,
+) -> Result<T> {
+    catch_panic(work)
+        .map_err(|panic| Error::damaged(format, panic))?
+        .map_err(|cause| Error::damaged(format, cause))
+}

@@ -1,0 +1,198 @@
+//! The one reader for CSV and its kin. Cells come out as text, exactly as typed.
+
+mod dialect;
+mod grid;
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, NullBufferBuilder, StringArray};
+use arrow::buffer::OffsetBuffer;
+use memchr::memchr_iter;
+
+use self::dialect::Dialect;
+use self::grid::{Grid, Row, whole_rows};
+use super::chunks::{Chunk, chunks};
+use super::encoding::Text;
+use super::reader::{Pending, Reader, Rows, Scan};
+use super::source::Source;
+use super::{Column, PartSize, ReadOptions, Size, Tally, Typing};
+use crate::output::Lines;
+use crate::text::{quote, trim};
+use crate::{Error, ErrorKind, Position, Result};
+
+pub(super) struct CsvReader {
+    text: Text,
+    dialect: Dialect,
+    pad_rows: bool,
+    length: u64,
+}
+
+impl CsvReader {
+    pub fn open(source: Source, options: &ReadOptions, notices: &mut Vec<String>) -> Result<Self> {
+        let length = source.estimated_length()?;
+        let text = Text::new(source, options.encoding, notices)?;
+        let dialect = Dialect::sniff(&text, options, notices)?;
+        Ok(Self { text, dialect, pad_rows: options.pad_rows, length })
+    }
+
+    pub fn names(&self) -> &[String] {
+        &self.dialect.names
+    }
+
+    fn parse(&self, chunk: Chunk) -> Result<CsvRows<'_>> {
+        let (text, recoded_lines) = self.text.check(chunk.bytes, chunk.first_line)?;
+        let grid = Grid::new(text.as_bytes(), self.dialect.separator);
+        let tally = Tally { recoded_lines, ..Tally::default() };
+        let (dialect, first_line) = (&self.dialect, chunk.first_line);
+        let mut rows = CsvRows { dialect, text: Arc::new(text), grid, first_line, tally };
+        rows.keep_data(self.pad_rows)?;
+        match rows.grid.runaway_quote {
+            Some(at) => Err(runaway_quote(rows.line_at(at))),
+            None => Ok(rows),
+        }
+    }
+}
+
+impl Reader for CsvReader {
+    fn columns(&self) -> Vec<Column> {
+        self.names().iter().map(|name| Column::text(name, Typing::Inferred)).collect()
+    }
+
+    fn size(&self, columns: &[usize]) -> Size {
+        let rows = self.length / self.dialect.row_bytes as u64;
+        let share = self.length * columns.len() as u64 / self.names().len() as u64;
+        Size { rows, bytes: share + rows * 4 * columns.len() as u64 }
+    }
+
+    fn scan(&self, _columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
+        let Dialect { separator, newline, data_start: (offset, line), row_bytes, .. } =
+            self.dialect;
+        let target = Size { rows: 1, bytes: row_bytes as u64 }.text_in(size);
+        let stream = self.text.stream(offset)?;
+        let chunks =
+            chunks(stream, target, (line, newline), move |text| whole_rows(text, separator));
+        Ok(Box::new(chunks.map(move |chunk| {
+            let chunk = chunk?;
+            Ok(Box::new(move || Ok(Box::new(self.parse(chunk)?) as Box<dyn Rows>)) as Pending)
+        })))
+    }
+
+    fn separator(&self) -> Option<u8> {
+        Some(self.dialect.separator)
+    }
+}
+
+fn runaway_quote(line: u64) -> Error {
+    Error::new(ErrorKind::Malformed, "a quote opens a cell here and is not closed at its end")
+        .at(Position::Line(line))
+        .help("close the quote, and write any quote inside the cell twice")
+}
+
+struct CsvRows<'a> {
+    dialect: &'a Dialect,
+    text: Arc<String>,
+    grid: Grid,
+    first_line: u64,
+    tally: Tally,
+}
+
+impl CsvRows<'_> {
+    /// Drops blank rows, and checks that the others fit the header.
+    fn keep_data(&mut self, pad_rows: bool) -> Result<()> {
+        let width = self.dialect.names.len();
+        let mut rows = std::mem::take(&mut self.grid.rows);
+        let mut kept = 0;
+        for index in 0..rows.len() {
+            let row = rows[index];
+            let cells = row.cells as usize;
+            if cells != width || !self.text.as_bytes()[row.start as usize].is_ascii_alphanumeric() {
+                let is_filled =
+                    |&cell: &usize| !trim(&self.grid.cell(&self.text, row, cell)).is_empty();
+                // In a file of one column, `""` is how a row with no value is written.
+                let is_null = width == 1 && self.text[row.start as usize..].starts_with("\"\"");
+                if !is_null && !(0..cells).any(|cell| is_filled(&cell)) {
+                    self.tally.empty_rows += u64::from(cells > 1);
+                    continue;
+                }
+                if (cells < width && !pad_rows) || (width..cells).any(|cell| is_filled(&cell)) {
+                    return Err(self.ragged(row));
+                }
+                self.tally.padded_rows += u64::from(cells < width);
+            }
+            rows[kept] = row;
+            kept += 1;
+        }
+        rows.truncate(kept);
+        self.grid.rows = rows;
+        Ok(())
+    }
+
+    fn ragged(&self, row: Row) -> Error {
+        let (cells, names) = (row.cells as usize, &self.dialect.names);
+        let text = &self.text[row.start as usize..self.grid.end(row, cells - 1) as usize];
+        let message =
+            format!("the header has {} columns, but {} has {cells}", names.len(), quote(text));
+        let error = Error::new(ErrorKind::Malformed, message);
+        let error = error.at(Position::Line(self.line_at(row.start as usize)));
+        match names.get(cells) {
+            Some(missing) => error.in_column(missing).help(
+                "remove the line if it is a note or was cut short; \
+                 pass --pad-rows if rows leave out their empty last cells",
+            ),
+            None => error.help(format!(
+                "put quotes round any cell that contains {:?}, and give every column a name; \
+                 --separator and --skip-rows say where the cells and the header are",
+                char::from(self.dialect.separator)
+            )),
+        }
+    }
+
+    fn line_at(&self, at: usize) -> u64 {
+        let before = &self.text.as_bytes()[..at];
+        self.first_line + memchr_iter(self.dialect.newline, before).count() as u64
+    }
+
+    /// An empty cell is null.
+    fn array(&self, column: usize) -> ArrayRef {
+        let rows = &self.grid.rows;
+        let mut bytes = Vec::with_capacity(self.text.len() / self.dialect.names.len());
+        let mut ends = Vec::with_capacity(rows.len() + 1);
+        let mut nulls = NullBufferBuilder::new(rows.len());
+        ends.push(0);
+        for &row in rows {
+            let cell = self.grid.cell(&self.text, row, column);
+            let cell = if self.dialect.spaced { cell.trim_start_matches(' ') } else { &cell };
+            bytes.extend_from_slice(cell.as_bytes());
+            ends.push(bytes.len() as i32);
+            nulls.append(!cell.is_empty());
+        }
+        Arc::new(StringArray::new(OffsetBuffer::new(ends.into()), bytes.into(), nulls.finish()))
+    }
+}
+
+impl Rows for CsvRows<'_> {
+    fn count(&self) -> usize {
+        self.grid.rows.len()
+    }
+
+    fn arrays(&self, columns: &[usize]) -> Result<Vec<ArrayRef>> {
+        Ok(columns.iter().map(|&column| self.array(column)).collect())
+    }
+
+    fn position(&self, row: usize) -> Position {
+        Position::Line(self.line_at(self.grid.rows[row].start as usize))
+    }
+
+    fn lines(&self, separator: u8) -> Option<Lines> {
+        let Dialect { spaced, names, .. } = self.dialect;
+        let as_written = separator == self.dialect.separator && !spaced && !self.grid.has_quotes;
+        (as_written && self.tally.padded_rows == 0).then(|| {
+            let span = |&row: &Row| (row.start, self.grid.end(row, names.len() - 1));
+            Lines { text: self.text.clone(), spans: self.grid.rows.iter().map(span).collect() }
+        })
+    }
+
+    fn tally(&self) -> Tally {
+        self.tally
+    }
+}

@@ -1,0 +1,127 @@
+//! Text files in any encoding, as UTF-8.
+
+use std::io::Read;
+use std::str::FromStr;
+
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
+use super::source::{Source, read_error};
+use crate::{Error, ErrorKind, Position, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Encoding(&'static encoding_rs::Encoding);
+
+impl FromStr for Encoding {
+    type Err = &'static str;
+
+    fn from_str(label: &str) -> Result<Self, Self::Err> {
+        let find = |label: &str| encoding_rs::Encoding::for_label_no_replacement(label.as_bytes());
+        let found = find(label).or_else(|| find(&label.replace('-', "")));
+        found.map(Self).ok_or("name an encoding such as utf-8, utf-16, windows-1252 or shift_jis")
+    }
+}
+
+/// A source of text whose encoding is settled.
+pub(super) struct Text {
+    pub source: Source,
+    /// `None` when the start is plain ASCII, which says nothing about the rest.
+    encoding: Option<&'static encoding_rs::Encoding>,
+    bom: usize,
+}
+
+impl Text {
+    pub fn new(source: Source, given: Option<Encoding>, notices: &mut Vec<String>) -> Result<Self> {
+        let head = source.head(64 << 10)?;
+        if head.starts_with(b"\xff\xfe\0\0") || head.starts_with(b"\0\0\xfe\xff") {
+            return Err(
+                Error::new(ErrorKind::Malformed, "cannot read UTF-32").help("save it as UTF-8")
+            );
+        }
+        let marked = encoding_rs::Encoding::for_bom(&head);
+        let encoding = match (marked, given) {
+            (Some((encoding, _)), _) | (None, Some(Encoding(encoding))) => Some(encoding),
+            (None, None) => guess(&head, notices)?,
+        };
+        Ok(Self { source, encoding, bom: marked.map_or(0, |(_, length)| length) })
+    }
+
+    /// The text from byte `offset` of its UTF-8 form. Each chunk must still pass [`Text::check`].
+    pub fn stream(&self, offset: usize) -> Result<Box<dyn Read>> {
+        let mut stream = self.source.stream()?;
+        skip(&mut stream, self.bom)?;
+        if let Some(encoding) = self.encoding.filter(|&encoding| encoding != UTF_8) {
+            let mut builder = DecodeReaderBytesBuilder::new();
+            stream = Box::new(builder.encoding(Some(encoding)).bom_sniffing(false).build(stream));
+        }
+        skip(&mut stream, offset)?;
+        Ok(stream)
+    }
+
+    /// Whole lines as valid UTF-8, and how many of them had to be read as Windows-1252.
+    pub fn check(&self, bytes: Vec<u8>, first_line: u64) -> Result<(String, u64)> {
+        let error = match String::from_utf8(bytes) {
+            Ok(text) => return Ok((text, 0)),
+            Err(error) => error,
+        };
+        let bytes = error.as_bytes();
+        if self.encoding.is_some() {
+            let before = &bytes[..error.utf8_error().valid_up_to()];
+            let line = first_line + memchr::memchr_iter(b'\n', before).count() as u64;
+            let message =
+                format!("byte {:#04x} is not UTF-8, as the text before it is", bytes[before.len()]);
+            return Err(Error::new(ErrorKind::Malformed, message)
+                .at(Position::Line(line))
+                .help("save the file in one encoding, or name it with --encoding"));
+        }
+        // Deciding line by line gives the same text wherever the file is cut.
+        let (mut text, mut recoded) = (String::with_capacity(bytes.len() + bytes.len() / 8), 0);
+        for line in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
+            match std::str::from_utf8(line) {
+                Ok(line) => text += line,
+                Err(_) => {
+                    text += &WINDOWS_1252.decode_without_bom_handling(line).0;
+                    recoded += 1;
+                }
+            }
+        }
+        Ok((text, recoded))
+    }
+}
+
+fn skip(stream: &mut dyn Read, bytes: usize) -> Result<u64> {
+    std::io::copy(&mut stream.take(bytes as u64), &mut std::io::sink()).map_err(read_error)
+}
+
+fn guess(head: &[u8], notices: &mut Vec<String>) -> Result<Option<&'static encoding_rs::Encoding>> {
+    // Separators, digits and Latin letters all have a zero byte in UTF-16, always on the same side.
+    let start = &head[..head.len().min(4_096)];
+    let zeros = |side| start.iter().skip(side).step_by(2).filter(|&&byte| byte == 0).count();
+    for (encoding, zeros, others) in
+        [(UTF_16LE, zeros(1), zeros(0)), (UTF_16BE, zeros(0), zeros(1))]
+    {
+        if zeros * 5 > start.len() && others * 10 < zeros {
+            return Ok(Some(encoding));
+        }
+    }
+    let is_control = |byte: &&u8| matches!(**byte, 1..=8 | 14..=25);
+    if start.iter().filter(is_control).count() * 40 > start.len().max(80) {
+        return Err(Error::new(
+            ErrorKind::Malformed,
+            "the file is not text, nor in a known format",
+        )
+        .help("thence reads CSV, TSV, Parquet, JSON Lines, Arrow and xlsx"));
+    }
+    let valid = match std::str::from_utf8(head) {
+        Ok(text) => text.len(),
+        // The head may end in the middle of a character.
+        Err(error) if error.error_len().is_none() || !head[..error.valid_up_to()].is_ascii() => {
+            error.valid_up_to()
+        }
+        Err(_) => {
+            notices.push("it is not UTF-8, so it is read as Windows-1252 (see --encoding)".into());
+            return Ok(Some(WINDOWS_1252));
+        }
+    };
+    Ok((!head[..valid].is_ascii()).then_some(UTF_8))
+}

@@ -1,0 +1,76 @@
+//! Arrow IPC, as a file (Feather 2) or as a stream.
+
+use std::io::BufReader;
+
+use arrow::array::{RecordBatch, RecordBatchReader};
+use arrow::datatypes::SchemaRef;
+use arrow::ipc::reader::{FileReader, StreamReader};
+
+use super::reader::{Reader, Scan, scan_decoded};
+use super::source::Source;
+use super::{Column, PartSize, Size};
+use crate::error::decode;
+use crate::{Result, batch_bytes};
+
+const FORMAT: &str = "Arrow";
+
+pub(super) struct IpcReader {
+    source: Source,
+    schema: SchemaRef,
+    length: u64,
+}
+
+impl IpcReader {
+    pub fn open(source: Source) -> Result<Self> {
+        let schema = batches(&source, None)?.schema();
+        Ok(Self { length: source.estimated_length()?, source, schema })
+    }
+}
+
+fn batches(source: &Source, columns: Option<Vec<usize>>) -> Result<Box<dyn RecordBatchReader>> {
+    let file = BufReader::new(source.file()?);
+    Ok(if source.head(6)? == b"ARROW1" {
+        Box::new(decode(FORMAT, || FileReader::try_new(file, columns))?)
+    } else {
+        Box::new(decode(FORMAT, || StreamReader::try_new(file, columns))?)
+    })
+}
+
+impl Reader for IpcReader {
+    fn columns(&self) -> Vec<Column> {
+        self.schema.fields().iter().map(|field| Column::declared(field.clone(), None)).collect()
+    }
+
+    fn size(&self, columns: &[usize]) -> Size {
+        let width =
+            |column: usize| self.schema.field(column).data_type().primitive_width().unwrap_or(16);
+        let row_bytes: usize = (0..self.schema.fields().len()).map(width).sum();
+        let rows = self.length / row_bytes.max(1) as u64;
+        Size { rows, bytes: rows * columns.iter().map(|&column| width(column) as u64).sum::<u64>() }
+    }
+
+    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
+        let mut batches = batches(&self.source, Some(columns.clone()))?;
+        let mut rest: Option<(RecordBatch, usize)> = None;
+        let parts = std::iter::from_fn(move || {
+            let (batch, rows) = match rest.take() {
+                Some(rest) => rest,
+                None => match decode(FORMAT, || batches.next().transpose()).transpose()? {
+                    Ok(batch) => {
+                        let whole = Size {
+                            rows: batch.num_rows() as u64,
+                            bytes: batch_bytes(&batch) as u64,
+                        };
+                        (batch, whole.rows_in(size))
+                    }
+                    Err(error) => return Some(Err(error)),
+                },
+            };
+            if batch.num_rows() > rows {
+                rest = Some((batch.slice(rows, batch.num_rows() - rows), rows));
+            }
+            Some(Ok(batch.slice(0, rows.min(batch.num_rows()))))
+        });
+        Ok(scan_decoded(parts, columns, 0))
+    }
+}

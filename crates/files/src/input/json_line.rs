@@ -1,0 +1,82 @@
+//! One line of JSON Lines, cut into keys and unparsed values.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::{Error, ErrorKind};
+
+pub(super) fn not_an_object(line: &str, cause: &serde_json::Error) -> Error {
+    let text = cause.to_string();
+    let reason = text.split(" at line ").next().unwrap_or_default();
+    let message =
+        format!("cannot read the line as a JSON object: {reason} at character {}", cause.column());
+    Error::new(ErrorKind::Malformed, message).help(match line.as_bytes() {
+        [b'[', ..] => {
+            "this is a JSON array; put each object on a line of its own, as jq -c '.[]' does"
+        }
+        _ => "JSON Lines has one whole object on each line, and nothing else",
+    })
+}
+
+/// The bytes of a JSON text that stand outside its strings, with their offsets.
+fn outside_strings(json: &str) -> impl Iterator<Item = (usize, u8)> {
+    let (mut inside, mut escaped) = (false, false);
+    json.bytes().enumerate().filter(move |&(_, byte)| {
+        inside ^= byte == b'"' && !escaped;
+        escaped = inside && byte == b'\\' && !escaped;
+        !inside
+    })
+}
+
+pub(super) fn depth(json: &str) -> usize {
+    let levels = outside_strings(json).scan(0, |level, (_, byte)| {
+        *level = *level + usize::from(b"[{".contains(&byte)) - usize::from(b"]}".contains(&byte));
+        Some(*level)
+    });
+    levels.max().unwrap_or(0)
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks.
+pub(super) fn mend_python_floats(line: &str) -> String {
+    let (mut mended, mut copied) = (String::new(), 0);
+    for (at, _) in outside_strings(line).filter(|(_, byte)| b"NI".contains(byte)) {
+        for (word, json) in [("NaN", "null"), ("Infinity", "1e999")] {
+            if at >= copied && line[at..].starts_with(word) {
+                mended.extend([&line[copied..at], json]);
+                copied = at + word.len();
+            }
+        }
+    }
+    mended + &line[copied..]
+}
+
+/// A string that borrows from the line unless it has escapes.
+#[derive(serde::Deserialize)]
+pub(super) struct Name<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+/// An object's keys, with their values still unparsed.
+pub(super) struct Object<'a>(pub Vec<(Name<'a>, &'a RawValue)>);
+
+impl<'de> Deserialize<'de> for Object<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Object(Vec::with_capacity(16)))
+    }
+}
+
+impl<'de> Visitor<'de> for Object<'de> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(entry) = map.next_entry()? {
+            self.0.push(entry);
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,129 @@
+//! From what a user names, to files: a path, a folder or a glob, with any Hive partition values.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use percent_encoding::percent_decode_str;
+
+use super::Format;
+use crate::limits::NESTING;
+use crate::{Error, ErrorKind, Result};
+
+pub(super) struct Located {
+    pub path: PathBuf,
+    /// From folders named `name=value`.
+    pub partitions: Vec<(String, Option<String>)>,
+}
+
+/// The files in the order of their paths.
+pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
+    let is_pattern = |path: &Path| path.to_string_lossy().contains(['*', '?', '[']);
+    let (root, mut paths) = if name.is_dir() {
+        (name.to_owned(), folder(name, notices)?)
+    } else if name.exists() || !is_pattern(name) {
+        return Ok(vec![Located { path: name.to_owned(), partitions: Vec::new() }]);
+    } else {
+        // A folder that exists means itself, even with brackets in its name.
+        let root = name.ancestors().find(|path| path.is_dir() || path.as_os_str().is_empty());
+        let root = root.unwrap_or(Path::new(""));
+        (root.to_owned(), matches(root, name.strip_prefix(root).unwrap_or(name), notices)?)
+    };
+    paths.sort();
+    paths.dedup();
+    let count = paths.len();
+    paths.retain(|path| fs::metadata(path).map_or(true, |metadata| metadata.len() > 0));
+    if paths.len() < count {
+        notices.push(format!(
+            "{}: passed over {} empty file(s)",
+            name.display(),
+            count - paths.len()
+        ));
+    }
+    if paths.is_empty() {
+        return Err(Error::new(ErrorKind::Io, "found no files to read")
+            .help("name a file, a folder of data files, or a pattern such as 'data/*.csv'"));
+    }
+    Ok(paths
+        .into_iter()
+        .map(|path| Located { partitions: partitions(&root, &path), path })
+        .collect())
+}
+
+fn matches(root: &Path, pattern: &Path, notices: &mut Vec<String>) -> Result<Vec<PathBuf>> {
+    let pattern = Path::new(&glob::Pattern::escape(&root.to_string_lossy())).join(pattern);
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
+    let found = glob::glob_with(&pattern.to_string_lossy(), options).map_err(|cause| {
+        Error::new(
+            ErrorKind::Usage,
+            format!("there is no such file, and as a pattern: {}", cause.msg),
+        )
+    })?;
+    let mut paths = Vec::new();
+    for path in found {
+        let path = path.map_err(|cause| Error::io("list the folder", cause.into()))?;
+        if path.is_dir() {
+            paths.extend(folder(&path, notices)?);
+        } else {
+            paths.push(path);
+        }
+    }
+    Ok(paths)
+}
+
+/// The files with a data format's extension, or all files if none has one.
+fn folder(root: &Path, notices: &mut Vec<String>) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    walk(root, 0, &mut paths)?;
+    let (data, mut others): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| {
+        Format::of_name(&path.file_name().unwrap_or_default().to_string_lossy()).is_some()
+    });
+    if data.is_empty() {
+        return Ok(others);
+    }
+    others.sort();
+    if let Some(first) = others.first() {
+        let (count, first) = (others.len(), first.display());
+        notices.push(format!("passed over {count} file(s) not named as data, such as {first}"));
+    }
+    Ok(data)
+}
+
+fn walk(folder: &Path, depth: usize, paths: &mut Vec<PathBuf>) -> Result<()> {
+    let label = folder.to_string_lossy();
+    if depth > NESTING {
+        let message = format!("folders are nested more than {NESTING} deep");
+        let error = Error::new(ErrorKind::Limit, message).help("look for a link that makes a loop");
+        return Err(error.in_file(&label));
+    }
+    let failed = |cause| Error::io("list the folder", cause).in_file(&label);
+    for entry in fs::read_dir(folder).map_err(failed)? {
+        let entry = entry.map_err(failed)?;
+        let name = entry.file_name();
+        let name = name.to_string_lossy();
+        if name == "_delta_log" {
+            return Err(Error::new(ErrorKind::Usage, "this folder is a Delta Lake table")
+                .in_file(&label)
+                .help("its files include rows that were deleted; export it as plain Parquet"));
+        }
+        // Hidden files, Spark's markers such as `_SUCCESS`, and Excel's locks.
+        if name.starts_with(['.', '~']) || (name.starts_with('_') && !name.contains('=')) {
+            continue;
+        }
+        match entry.path() {
+            path if path.is_dir() => walk(&path, depth + 1, paths)?,
+            path => paths.push(path),
+        }
+    }
+    Ok(())
+}
+
+fn partitions(root: &Path, path: &Path) -> Vec<(String, Option<String>)> {
+    let folders = path.strip_prefix(root).ok().and_then(Path::parent).into_iter().flatten();
+    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let pairs = folders.filter_map(|folder| folder.to_str()?.split_once('='));
+    let partition = |(name, value)| {
+        let is_null = matches!(value, "" | "__HIVE_DEFAULT_PARTITION__");
+        (decode(name), (!is_null).then(|| decode(value)))
+    };
+    pairs.filter(|(name, _)| !name.is_empty()).map(partition).collect()
+}

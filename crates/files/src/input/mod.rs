@@ -1,0 +1,28 @@
+//! Any input as a [`Table`]: named columns, read as ordered [`Part`]s, as often as needed.
+//!
+//! Text formats give columns of text, exactly as typed. A [`Survey`] says what types they have.
+
+mod chunks;
+mod column;
+mod csv;
+mod encoding;
+mod ipc;
+mod json_line;
+mod jsonl;
+mod locate;
+mod options;
+mod parquet;
+mod part;
+mod reader;
+mod source;
+mod survey;
+mod table;
+mod xlsx;
+
+pub use column::{Column, Typing, find_column, fold_name};
+pub use encoding::Encoding;
+pub use options::{Format, ReadOptions};
+pub use part::{Part, Slice};
+pub use reader::{PartSize, Size, Tally};
+pub use survey::{Extent, Survey};
+pub use table::Table;

@@ -1,0 +1,362 @@
+//! Parquet files. A part is one row group where it can be, and then its columns are decoded only
+//! on demand, by a worker, or copied to the output without being decoded at all.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, IntervalMonthDayNanoArray, RecordBatch};
+use arrow::datatypes::{DataType, Field, IntervalDayTimeType, IntervalMonthDayNano, IntervalUnit};
+use arrow::datatypes::{IntervalYearMonthType, Schema, TimeUnit, TimestampSecondType};
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::basic::{Compression, ConvertedType, Type as Physical};
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::schema::types::TypePtr;
+
+use super::column::plain_type;
+use super::reader::{Pending, Reader, Rows, Scan, scan_decoded};
+use super::source::Source;
+use super::{Column, PartSize, Size};
+use crate::error::decode;
+use crate::output::Chunk;
+use crate::shared_file::SharedFile;
+use crate::{Error, Position, Result};
+
+const FORMAT: &str = "Parquet";
+
+/// Row groups smaller than this are read several at a time.
+const FEW_ROWS: usize = 16_384;
+
+pub(super) struct ParquetReader {
+    source: Source,
+    columns: Vec<Column>,
+    /// Each column's leaves.
+    leaves: Vec<Range<usize>>,
+    /// The footer, with a schema that decodes each column to its plain type where it can.
+    plain: ArrowReaderMetadata,
+    /// The same, with text as dictionaries, and with the months of intervals in place of the days.
+    other: ArrowReaderMetadata,
+}
+
+/// Row groups that make one part, or, with `batch_rows`, one row group that makes several.
+struct Cut {
+    groups: Range<usize>,
+    first_row: u64,
+    rows: usize,
+    batch_rows: Option<usize>,
+}
+
+impl ParquetReader {
+    pub fn open(source: Source) -> Result<Self> {
+        let file = source.file()?;
+        let footer =
+            decode(FORMAT, || ArrowReaderMetadata::load(&file, ArrowReaderOptions::new()))?;
+        let schema = footer.parquet_schema();
+        let stored = schema.root_schema().get_fields();
+        if stored.len() != footer.schema().fields().len() {
+            return Err(Error::damaged(FORMAT, "it has a group with no columns"));
+        }
+        let mut leaves = vec![0..0; stored.len()];
+        for leaf in 0..schema.num_columns() {
+            let range = &mut leaves[schema.get_column_root_idx(leaf)];
+            *range = if Range::is_empty(range) { leaf } else { range.start }..leaf + 1;
+        }
+        let fields = footer.schema().fields().iter().zip(stored);
+        let columns =
+            fields.map(|(field, stored)| Column::declared(field.clone(), Some(stored.clone())));
+        let (columns, plain, other) = (columns.collect(), footer.clone(), footer.clone());
+        let mut reader = Self { source, columns, leaves, plain, other };
+        reader.choose_types(&footer, &file)?;
+        Ok(reader)
+    }
+
+    /// Corrects the library's choice of type where it would lose something or cost a copy.
+    fn choose_types(&mut self, footer: &ArrowReaderMetadata, file: &SharedFile) -> Result<()> {
+        let mut plain: Vec<DataType> =
+            self.columns.iter().map(|c| c.field.data_type().clone()).collect();
+        let mut other = plain.clone();
+        for index in 0..plain.len() {
+            let column = &self.columns[index];
+            let stored = column.stored.as_ref().filter(|stored| stored.is_primitive());
+            let Some(stored) = stored.filter(|_| !column.data_type.is_nested()) else { continue };
+            let mut retyped = None;
+            if column.is_text() {
+                plain[index] = plain_type(&plain[index]);
+                other[index] = DataType::Dictionary(DataType::UInt32.into(), DataType::Utf8.into());
+            } else if stored.get_basic_info().converted_type() == ConvertedType::INTERVAL {
+                plain[index] = DataType::Interval(IntervalUnit::DayTime);
+                other[index] = DataType::Interval(IntervalUnit::YearMonth);
+                retyped = Some(DataType::Interval(IntervalUnit::MonthDayNano));
+            } else if stored.get_physical_type() == Physical::INT96
+                && self.is_far(footer, file, index)?
+            {
+                let DataType::Timestamp(_, zone) = &plain[index] else { continue };
+                plain[index] = DataType::Timestamp(TimeUnit::Microsecond, zone.clone());
+                retyped = Some(plain[index].clone());
+            }
+            if let Some(data_type) = retyped {
+                let field = Arc::new(column.field.as_ref().clone().with_data_type(data_type));
+                self.columns[index] = Column::declared(field, column.stored.clone());
+            }
+        }
+        (self.plain, self.other) = (with_types(footer, plain)?, with_types(footer, other)?);
+        Ok(())
+    }
+
+    /// Whether a column of the old 96-bit timestamps would wrap round as 64-bit nanoseconds.
+    fn is_far(
+        &self,
+        footer: &ArrowReaderMetadata,
+        file: &SharedFile,
+        column: usize,
+    ) -> Result<bool> {
+        let mut types: Vec<DataType> =
+            footer.schema().fields().iter().map(|f| f.data_type().clone()).collect();
+        types[column] = DataType::Timestamp(TimeUnit::Second, None);
+        let groups = 0..footer.metadata().num_row_groups();
+        for batch in read(file, &with_types(footer, types)?, groups, &[column], 1 << 16)? {
+            let batch = batch?;
+            let mut seconds =
+                batch.column(0).as_primitive::<TimestampSecondType>().iter().flatten();
+            if seconds.any(|seconds| seconds.unsigned_abs() >= i64::MAX as u64 / 1_000_000_000) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn chunks(&self, group: usize, column: usize) -> &[ColumnChunkMetaData] {
+        &self.plain.metadata().row_group(group).columns()[self.leaves[column].clone()]
+    }
+
+    fn group_size(&self, group: usize, columns: &[usize]) -> Size {
+        let chunks = columns.iter().flat_map(|&column| self.chunks(group, column));
+        let rows = self.plain.metadata().row_group(group).num_rows().max(0) as u64;
+        Size { rows, bytes: chunks.map(decoded_bytes).fold(0, u64::saturating_add) }
+    }
+
+    fn cuts(&self, columns: &[usize], part: PartSize) -> Vec<Cut> {
+        let (mut cuts, mut first_row) = (Vec::<Cut>::new(), 0);
+        for group in 0..self.plain.metadata().num_row_groups() {
+            let size = self.group_size(group, columns);
+            let (rows, most) = (size.rows as usize, size.rows_in(part));
+            match cuts.last_mut() {
+                _ if rows == 0 => {}
+                Some(last) if rows < FEW_ROWS && last.is_small() && last.rows + rows <= most => {
+                    (last.groups.end, last.rows) = (group + 1, last.rows + rows);
+                }
+                _ => {
+                    let batch_rows = (rows > most).then(|| rows.div_ceil(rows.div_ceil(most)));
+                    cuts.push(Cut { groups: group..group + 1, first_row, rows, batch_rows });
+                }
+            }
+            first_row += size.rows;
+        }
+        cuts
+    }
+
+    /// Whether each part of such a scan is one whole row group.
+    pub fn keeps_groups(&self, columns: &[usize], part: PartSize) -> bool {
+        self.cuts(columns, part).iter().all(|cut| cut.groups.len() == 1 && cut.batch_rows.is_none())
+    }
+
+    /// A column's stored type, if all its chunks are compressed in a way that `accepts`.
+    pub fn stored_as(
+        &self,
+        column: usize,
+        accepts: &dyn Fn(Compression) -> bool,
+    ) -> Option<&TypePtr> {
+        let groups = 0..self.plain.metadata().num_row_groups();
+        let mut chunks = groups.flat_map(|group| self.chunks(group, column));
+        self.columns[column]
+            .stored
+            .as_ref()
+            .filter(|_| chunks.all(|chunk| accepts(chunk.compression())))
+    }
+
+    fn batches(
+        &self,
+        file: &SharedFile,
+        groups: Range<usize>,
+        columns: &[usize],
+        rows: usize,
+    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
+        // The library reads an interval's months, or its days and milliseconds, but not both.
+        let whole = DataType::Interval(IntervalUnit::MonthDayNano);
+        let intervals = (0..columns.len()).filter(|&i| self.columns[columns[i]].data_type == whole);
+        let (places, intervals): (Vec<_>, Vec<_>) = intervals.map(|i| (i, columns[i])).unzip();
+        let months =
+            (!places.is_empty()).then(|| read(file, &self.other, groups.clone(), &intervals, rows));
+        let mut months = months.transpose()?;
+        Ok(read(file, &self.plain, groups, columns, rows)?.map(move |batch| {
+            let Some(months) = months.as_mut().and_then(Iterator::next) else { return batch };
+            let mut arrays = batch?.columns().to_vec();
+            for (&place, months) in places.iter().zip(months?.columns()) {
+                arrays[place] = whole_intervals(months, &arrays[place]);
+            }
+            Ok(RecordBatch::try_from_iter(arrays.into_iter().map(|array| ("", array)))?)
+        }))
+    }
+}
+
+impl Cut {
+    fn is_small(&self) -> bool {
+        self.batch_rows.is_none() && self.rows < FEW_ROWS * self.groups.len().min(16)
+    }
+}
+
+fn with_types(footer: &ArrowReaderMetadata, types: Vec<DataType>) -> Result<ArrowReaderMetadata> {
+    let fields = footer.schema().fields().iter().zip(types);
+    let fields: Vec<Field> =
+        fields.map(|(field, to)| field.as_ref().clone().with_data_type(to)).collect();
+    let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
+    decode(FORMAT, || ArrowReaderMetadata::try_new(footer.metadata().clone(), options))
+}
+
+fn read(
+    file: &SharedFile,
+    footer: &ArrowReaderMetadata,
+    groups: Range<usize>,
+    columns: &[usize],
+    rows: usize,
+) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
+    let mut batches = decode(FORMAT, || {
+        ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), footer.clone())
+            .with_projection(ProjectionMask::roots(
+                footer.parquet_schema(),
+                columns.iter().copied(),
+            ))
+            .with_row_groups(groups.collect())
+            .with_batch_size(rows)
+            .build()
+    })?;
+    Ok(std::iter::from_fn(move || decode(FORMAT, || batches.next().transpose()).transpose()))
+}
+
+fn whole_intervals(months: &ArrayRef, days: &ArrayRef) -> ArrayRef {
+    let months = months.as_primitive::<IntervalYearMonthType>().values();
+    let pairs = months.iter().zip(days.as_primitive::<IntervalDayTimeType>());
+    let whole = pairs.map(|(&months, rest)| {
+        rest.map(|r| {
+            IntervalMonthDayNano::new(months, r.days, i64::from(r.milliseconds) * 1_000_000)
+        })
+    });
+    Arc::new(whole.collect::<IntervalMonthDayNanoArray>())
+}
+
+fn decoded_bytes(chunk: &ColumnChunkMetaData) -> u64 {
+    let values = chunk.num_values();
+    let bytes = match chunk.column_type() {
+        Physical::BOOLEAN => values / 8,
+        Physical::INT32 | Physical::FLOAT => values.saturating_mul(4),
+        Physical::INT64 | Physical::DOUBLE | Physical::INT96 => values.saturating_mul(8),
+        Physical::FIXED_LEN_BYTE_ARRAY => {
+            values.saturating_mul(chunk.column_descr().type_length().max(16).into())
+        }
+        Physical::BYTE_ARRAY => {
+            // A dictionary hides how long the values are. The largest is a fair sample.
+            let sample = chunk.statistics().and_then(|s| s.max_bytes_opt()).map_or(16, <[u8]>::len);
+            let guess = chunk.uncompressed_size().max(values.saturating_mul(sample as i64));
+            chunk
+                .unencoded_byte_array_data_bytes()
+                .unwrap_or(guess)
+                .saturating_add(values.saturating_mul(8))
+        }
+    };
+    bytes.max(0) as u64
+}
+
+impl Reader for ParquetReader {
+    fn columns(&self) -> Vec<Column> {
+        self.columns.clone()
+    }
+
+    fn size(&self, columns: &[usize]) -> Size {
+        let groups = 0..self.plain.metadata().num_row_groups();
+        groups.map(|group| self.group_size(group, columns)).sum()
+    }
+
+    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
+        let file = self.source.file()?;
+        let parts = self.cuts(&columns, size).into_iter().flat_map(move |cut| -> Scan<'_> {
+            let Some(rows) = cut.batch_rows else {
+                let rows = Box::new(Groups { reader: self, file: file.clone(), cut });
+                return Box::new(
+                    [Ok(Box::new(move || Ok(rows as Box<dyn Rows>)) as Pending)].into_iter(),
+                );
+            };
+            match self.batches(&file, cut.groups, &columns, rows) {
+                Ok(batches) => scan_decoded(batches, columns.clone(), cut.first_row),
+                Err(error) => Box::new([Err(error)].into_iter()),
+            }
+        });
+        Ok(Box::new(parts))
+    }
+
+    fn as_parquet(&self) -> Option<&ParquetReader> {
+        Some(self)
+    }
+}
+
+struct Groups<'a> {
+    reader: &'a ParquetReader,
+    file: SharedFile,
+    cut: Cut,
+}
+
+impl Groups<'_> {
+    fn only(
+        &self,
+        mut batches: impl Iterator<Item = Result<RecordBatch>>,
+    ) -> Result<Vec<ArrayRef>> {
+        let batch = batches.next().transpose()?.filter(|batch| batch.num_rows() == self.cut.rows);
+        let short = || Error::damaged(FORMAT, "a column has fewer rows than the footer says");
+        Ok(batch.ok_or_else(short)?.columns().to_vec())
+    }
+}
+
+impl Rows for Groups<'_> {
+    fn count(&self) -> usize {
+        self.cut.rows
+    }
+
+    fn arrays(&self, columns: &[usize]) -> Result<Vec<ArrayRef>> {
+        self.only(self.reader.batches(
+            &self.file,
+            self.cut.groups.clone(),
+            columns,
+            self.cut.rows,
+        )?)
+    }
+
+    fn coded(&self, column: usize) -> Result<Option<ArrayRef>> {
+        let Self { reader, file, cut } = self;
+        let is_coded = |chunk: &ColumnChunkMetaData| {
+            // A chunk whose dictionary overflowed takes more than a few bytes for each value.
+            chunk.encodings().any(|e| e.to_string().ends_with("DICTIONARY"))
+                && chunk.uncompressed_size() < chunk.num_values().saturating_mul(6)
+        };
+        let whole = cut.groups.len() == 1 && reader.columns[column].is_text();
+        if !whole || !reader.chunks(cut.groups.start, column).iter().all(is_coded) {
+            return Ok(None);
+        }
+        Ok(self.only(read(file, &reader.other, cut.groups.clone(), &[column], cut.rows)?)?.pop())
+    }
+
+    fn position(&self, row: usize) -> Position {
+        Position::Row(self.cut.first_row + row as u64 + 1)
+    }
+
+    fn chunks(&self, column: usize) -> Result<Option<Vec<Chunk>>> {
+        let chunk = |metadata: &ColumnChunkMetaData| {
+            decode(FORMAT, || {
+                let (offset, length) = metadata.byte_range();
+                let bytes = self.file.read_range(offset, length as usize)?;
+                Chunk::copied(bytes.into(), metadata, self.cut.rows)
+            })
+        };
+        let chunks = self.reader.chunks(self.cut.groups.start, column).iter().map(chunk);
+        (self.cut.groups.len() == 1).then(|| chunks.collect()).transpose()
+    }
+}

@@ -1,0 +1,108 @@
+//! A run of a table's rows: the unit of work.
+
+use std::iter::repeat_n;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, StringArray, new_null_array};
+use arrow::compute::{CastOptions, cast_with_options};
+
+use super::reader::{Pending, Rows};
+use super::table::{Origin, TableFile};
+use super::{Table, Tally};
+use crate::output::{Chunk, Lines};
+use crate::{Error, ErrorKind, Fault, Result};
+
+/// A part before the work of parsing it, which belongs on a worker.
+pub struct Slice<'a> {
+    pub(super) table: &'a Table,
+    pub(super) file: &'a TableFile,
+    pub(super) pending: Pending<'a>,
+}
+
+impl<'a> Slice<'a> {
+    pub fn load(self) -> Result<Part<'a>> {
+        let Self { table, file, pending } = self;
+        Ok(Part { table, file, rows: pending().map_err(|error| error.in_file(&file.label))? })
+    }
+}
+
+pub struct Part<'a> {
+    table: &'a Table,
+    file: &'a TableFile,
+    rows: Box<dyn Rows + 'a>,
+}
+
+impl Part<'_> {
+    pub fn rows(&self) -> usize {
+        self.rows.count()
+    }
+
+    /// Decodes columns, each to its [`super::Column::data_type`].
+    pub fn arrays(&self, columns: &[usize]) -> Result<Vec<ArrayRef>> {
+        let stored = self.file.stored(columns);
+        let decoded =
+            if stored.is_empty() { Vec::new() } else { self.located(self.rows.arrays(&stored))? };
+        let array = |&index: &usize| {
+            let column = &self.table.columns()[index];
+            let array = match &self.file.origins[index] {
+                Origin::Stored(own) => {
+                    decoded[stored.binary_search(own).expect("listed above")].clone()
+                }
+                Origin::Constant(None) => new_null_array(&column.data_type, self.rows()),
+                Origin::Constant(Some(value)) => {
+                    Arc::new(StringArray::from_iter_values(repeat_n(value, self.rows())))
+                }
+            };
+            let exact = CastOptions { safe: false, ..CastOptions::default() };
+            self.located(cast_with_options(&array, &column.data_type, &exact).map_err(|cause| {
+                Error::new(
+                    ErrorKind::Malformed,
+                    format!("cannot read it as {}: {cause}", column.data_type),
+                )
+                .in_column(column.name())
+                .help("save the files with one type for it")
+            }))
+        };
+        columns.iter().map(array).collect()
+    }
+
+    /// A column of text as a dictionary with `u32` codes, if that is how it is stored.
+    pub fn coded(&self, column: usize) -> Result<Option<ArrayRef>> {
+        match self.file.origins[column] {
+            Origin::Stored(own) => self.located(self.rows.coded(own)),
+            Origin::Constant(_) => Ok(None),
+        }
+    }
+
+    /// The rows' own text, if writing `columns` with this separator would give exactly that.
+    pub fn lines(&self, columns: &[usize], separator: u8) -> Option<Lines> {
+        let in_place =
+            |(place, &column): (usize, &usize)| self.file.origins[column] == Origin::Stored(place);
+        let whole =
+            columns.len() == self.table.columns().len() && columns.iter().enumerate().all(in_place);
+        whole.then(|| self.rows.lines(separator))?
+    }
+
+    /// The stored chunks of a column that [`Table::copyable`] allowed.
+    pub fn chunks(&self, column: usize) -> Result<Vec<Chunk>> {
+        let chunks = match self.file.origins[column] {
+            Origin::Stored(own) => self.located(self.rows.chunks(own))?,
+            Origin::Constant(_) => None,
+        };
+        chunks.ok_or_else(|| Error::new(ErrorKind::Internal, "the part is not one row group"))
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.rows.tally()
+    }
+
+    /// Says where a faulty cell is.
+    pub fn blame(&self, column: usize, fault: Fault) -> Error {
+        let error = fault.error.in_file(&self.file.label);
+        error.at(self.rows.position(fault.row)).in_column(self.table.columns()[column].name())
+    }
+
+    fn located<T>(&self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| error.in_file(&self.file.label))
+    }
+}

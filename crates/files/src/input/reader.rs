@@ -1,0 +1,158 @@
+//! What each format provides to a table.
+
+use std::ops::AddAssign;
+
+use arrow::array::{ArrayRef, RecordBatch};
+
+use super::Column;
+use super::parquet::ParquetReader;
+use crate::output::{Chunk, Lines};
+use crate::{Position, Result};
+
+/// How finely to cut a table. A part is no larger, unless one row is.
+#[derive(Clone, Copy, Debug)]
+pub struct PartSize {
+    /// Decoded bytes of a columnar file.
+    pub bytes: usize,
+    /// Bytes of a text file.
+    pub text_bytes: usize,
+    pub rows: usize,
+}
+
+/// An estimate of a table's size once decoded.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Size {
+    pub rows: u64,
+    pub bytes: u64,
+}
+
+impl Size {
+    pub fn row_bytes(self) -> usize {
+        (self.bytes / self.rows.max(1)).max(1) as usize
+    }
+
+    /// The rows of such a table that fit in a part.
+    pub(super) fn rows_in(self, part: PartSize) -> usize {
+        (part.bytes / self.row_bytes()).clamp(1, part.rows)
+    }
+
+    /// The bytes of such a table's text that fit in a part.
+    pub(super) fn text_in(self, part: PartSize) -> usize {
+        part.text_bytes.min(part.rows.saturating_mul(self.row_bytes()))
+    }
+}
+
+impl std::iter::Sum for Size {
+    fn sum<I: Iterator<Item = Self>>(sizes: I) -> Self {
+        sizes.fold(Self::default(), |sum, size| Self {
+            rows: sum.rows.saturating_add(size.rows),
+            bytes: sum.bytes.saturating_add(size.bytes),
+        })
+    }
+}
+
+/// What reading passed over or mended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Rows of nothing but separators.
+    pub empty_rows: u64,
+    pub padded_rows: u64,
+    /// Lines read as Windows-1252 in a file that began as ASCII.
+    pub recoded_lines: u64,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.empty_rows += other.empty_rows;
+        self.padded_rows += other.padded_rows;
+        self.recoded_lines += other.recoded_lines;
+    }
+}
+
+/// Work that a worker turns into rows.
+pub(super) type Pending<'a> = Box<dyn FnOnce() -> Result<Box<dyn Rows + 'a>> + Send + 'a>;
+
+pub(super) type Scan<'a> = Box<dyn Iterator<Item = Result<Pending<'a>>> + 'a>;
+
+/// One file.
+pub(super) trait Reader: Send + Sync {
+    fn columns(&self) -> Vec<Column>;
+
+    fn size(&self, columns: &[usize]) -> Size;
+
+    /// Cuts the file, the same way each time. The rows need only give `columns`, which ascend.
+    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>>;
+
+    /// What separates the cells, in a format that has such a thing.
+    fn separator(&self) -> Option<u8> {
+        None
+    }
+
+    fn as_parquet(&self) -> Option<&ParquetReader> {
+        None
+    }
+}
+
+/// A run of one file's rows.
+pub(super) trait Rows: Send + Sync {
+    fn count(&self) -> usize;
+
+    /// Decodes `columns`, which ascend.
+    fn arrays(&self, columns: &[usize]) -> Result<Vec<ArrayRef>>;
+
+    /// A column of text as a dictionary, if that is how it is stored.
+    fn coded(&self, _column: usize) -> Result<Option<ArrayRef>> {
+        Ok(None)
+    }
+
+    fn position(&self, row: usize) -> Position;
+
+    /// All cells of each row as they stand in the file, if that is how they would be written.
+    fn lines(&self, _separator: u8) -> Option<Lines> {
+        None
+    }
+
+    /// A column's stored bytes, if the rows are one Parquet row group.
+    fn chunks(&self, _column: usize) -> Result<Option<Vec<Chunk>>> {
+        Ok(None)
+    }
+
+    fn tally(&self) -> Tally {
+        Tally::default()
+    }
+}
+
+/// Rows that a reader with one cursor has decoded already.
+struct Decoded {
+    batch: RecordBatch,
+    columns: Vec<usize>,
+    first_row: u64,
+}
+
+/// Makes a scan of batches that hold `columns` and begin at `first_row` of the file.
+pub(super) fn scan_decoded<'a>(
+    batches: impl Iterator<Item = Result<RecordBatch>> + 'a,
+    columns: Vec<usize>,
+    mut first_row: u64,
+) -> Scan<'a> {
+    Box::new(batches.map(move |batch| {
+        let rows = Decoded { batch: batch?, columns: columns.clone(), first_row };
+        first_row += rows.count() as u64;
+        Ok(Box::new(move || Ok(Box::new(rows) as Box<dyn Rows>)) as Pending<'a>)
+    }))
+}
+
+impl Rows for Decoded {
+    fn count(&self) -> usize {
+        self.batch.num_rows()
+    }
+
+    fn arrays(&self, columns: &[usize]) -> Result<Vec<ArrayRef>> {
+        let place = |column| self.columns.binary_search(column).expect("the scan named it");
+        Ok(columns.iter().map(|column| self.batch.column(place(column)).clone()).collect())
+    }
+
+    fn position(&self, row: usize) -> Position {
+        Position::Row(self.first_row + row as u64 + 1)
+    }
+}

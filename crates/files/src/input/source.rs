@@ -1,0 +1,179 @@
+//! One file's bytes: decompressed, and readable again from the start even if they came by a pipe.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+
+use flate2::bufread::MultiGzDecoder;
+use parquet::file::reader::Length;
+
+use super::Format;
+use crate::shared_file::{SharedFile, spill_error};
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Codec {
+    None,
+    Gzip,
+    Zstd,
+}
+
+enum Home {
+    /// Opened for each use, since a folder may hold more files than a process may keep open.
+    Path(PathBuf),
+    Copy(SharedFile),
+}
+
+pub(super) struct Source {
+    home: Home,
+    codec: Codec,
+}
+
+impl Source {
+    /// `-` is standard input.
+    pub fn new(path: &Path, temp_dir: &Path) -> Result<Self> {
+        let mut source = if path == Path::new("-") {
+            Self::copy(io::stdin().lock(), temp_dir)?
+        } else {
+            let file = open(path)?;
+            if file.metadata().is_ok_and(|metadata| metadata.is_file()) {
+                Self { home: Home::Path(path.to_owned()), codec: Codec::None }
+            } else {
+                Self::copy(file, temp_dir)?
+            }
+        };
+        source.codec = match source.head(4)?[..] {
+            [0x1f, 0x8b, ..] => Codec::Gzip,
+            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Codec::Zstd,
+            _ => Codec::None,
+        };
+        Ok(source)
+    }
+
+    pub fn temporary(file: SharedFile) -> Self {
+        Self { home: Home::Copy(file), codec: Codec::None }
+    }
+
+    /// The same bytes, in a file that can be read at any offset.
+    pub fn decompressed(self, temp_dir: &Path) -> Result<Self> {
+        if self.codec == Codec::None { Ok(self) } else { Self::copy(self.stream()?, temp_dir) }
+    }
+
+    fn copy(mut from: impl Read, temp_dir: &Path) -> Result<Self> {
+        let mut file = SharedFile::temporary(temp_dir)?;
+        let mut buffer = vec![0; 256 << 10];
+        loop {
+            match from.read(&mut buffer) {
+                Ok(0) => return Ok(Self::temporary(file)),
+                Ok(count) => {
+                    file.write_all(&buffer[..count]).map_err(|e| spill_error(temp_dir, e))?
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(read_error(cause)),
+            }
+        }
+    }
+
+    /// The bytes as stored.
+    pub fn file(&self) -> Result<SharedFile> {
+        match &self.home {
+            Home::Path(path) => open(path).map(SharedFile::new),
+            Home::Copy(file) => Ok(file.at(0)),
+        }
+    }
+
+    pub fn stream(&self) -> Result<Box<dyn Read>> {
+        self.decompress(self.file()?)
+    }
+
+    fn decompress<'a>(&self, stored: impl Read + 'a) -> Result<Box<dyn Read + 'a>> {
+        Ok(match self.codec {
+            Codec::None => Box::new(stored),
+            Codec::Gzip => {
+                Box::new(MultiGzDecoder::new(BufReader::with_capacity(32 << 10, stored)))
+            }
+            Codec::Zstd => Box::new(zstd::Decoder::new(stored).map_err(read_error)?),
+        })
+    }
+
+    /// The first `length` decompressed bytes, or all if there are fewer.
+    pub fn head(&self, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.stream()?.take(length as u64).read_to_end(&mut bytes).map_err(read_error)?;
+        Ok(bytes)
+    }
+
+    /// The decompressed length, supposing that the whole compresses as its start does.
+    pub fn estimated_length(&self) -> Result<u64> {
+        let file = self.file()?;
+        let stored = file.len();
+        if self.codec == Codec::None {
+            return Ok(stored);
+        }
+        let mut counted = file.take(stored);
+        let mut sample = self.decompress(&mut counted)?.take(4 << 20);
+        let length = io::copy(&mut sample, &mut io::sink()).map_err(read_error)?;
+        drop(sample);
+        Ok((stored as f64 * length as f64 / (stored - counted.limit()).max(1) as f64) as u64)
+    }
+
+    /// The format by the first bytes, and for text by the name.
+    pub fn format(&self, name: &str) -> Result<Format> {
+        let head = self.head(256)?;
+        let unsupported = |what: &str, help: &str| {
+            Err(Error::new(ErrorKind::Malformed, format!("cannot read {what}")).help(help))
+        };
+        let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&head).trim_ascii_start();
+        let opens_object =
+            text.strip_prefix(b"{").is_some_and(|t| t.trim_ascii_start().starts_with(b"\""));
+        Ok(match (&head[..], Format::of_name(name)) {
+            ([], _) => return Err(empty_file()),
+            ([b'P', b'A', b'R', b'1', 0x15 | 0x00, ..], _) => Format::Parquet,
+            ([b'A', b'R', b'R', b'O', b'W', b'1', 0, ..] | [0xff, 0xff, 0xff, 0xff, ..], _) => {
+                Format::Arrow
+            }
+            ([b'P', b'K', 3, 4, ..], _) if name.to_ascii_lowercase().ends_with(".zip") => {
+                return unsupported(
+                    "a zip archive",
+                    "unpack it first, or pipe it in with unzip -p",
+                );
+            }
+            ([b'P', b'K', 3, 4, ..], _) => Format::Xlsx,
+            ([0xd0, 0xcf, 0x11, 0xe0, ..], _) => {
+                return unsupported(
+                    "an old or encrypted workbook",
+                    "save it as .xlsx, with no password",
+                );
+            }
+            ([b'B', b'Z', b'h', _, 0x31, 0x41, ..] | [0xfd, b'7', b'z', ..], _) => {
+                return unsupported(
+                    "bzip2 or xz",
+                    "decompress it into a pipe, and name the input -",
+                );
+            }
+            (_, Some(format)) => format,
+            _ if opens_object => Format::Jsonl,
+            _ => Format::Csv,
+        })
+    }
+}
+
+fn open(path: &Path) -> Result<File> {
+    File::open(path).map_err(|cause| match cause.kind() {
+        io::ErrorKind::NotFound => Error::new(ErrorKind::Io, "there is no such file")
+            .help("check the path, which is taken from the current folder"),
+        _ => Error::io("open the file", cause),
+    })
+}
+
+pub(super) fn empty_file() -> Error {
+    Error::new(ErrorKind::Malformed, "the file is empty")
+        .help("even a table with no rows needs its column names; export it again")
+}
+
+pub(super) fn read_error(cause: io::Error) -> Error {
+    match cause.raw_os_error() {
+        Some(_) => Error::io("read the file", cause),
+        None => Error::damaged("compressed data", cause),
+    }
+}

@@ -1,0 +1,140 @@
+//! The types and spellings of a table's text columns.
+//!
+//! A job first surveys a sample and trusts it. Every conversion is strict, so a later cell that
+//! would have changed a guess is an [`crate::ErrorKind::Type`] error, upon which the job surveys
+//! the whole table and starts again. The result is always that of the whole survey.
+
+use arrow::array::AsArray;
+use arrow::compute::cast;
+use arrow::datatypes::DataType;
+
+use super::{PartSize, Slice, Table, Typing};
+use crate::text::{Decimal, Kind, Numbers, Profile, Spelling};
+use crate::{Pool, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// The first rows.
+    Sample,
+    Whole,
+}
+
+pub struct Survey<'a> {
+    table: &'a Table,
+    profiles: Vec<Profile>,
+    /// The conventions that the table's columns agree on.
+    common: Spelling,
+}
+
+impl<'a> Survey<'a> {
+    /// Profiles the columns that have no declared type, and those of `also` that are text.
+    pub fn new(table: &'a Table, also: &[usize], extent: Extent, pool: &Pool) -> Result<Self> {
+        let all = table.columns();
+        let is_open = |&i: &usize| {
+            all[i].is_text() && (all[i].typing != Typing::Declared || also.contains(&i))
+        };
+        let columns: Vec<usize> = (0..all.len()).filter(is_open).collect();
+        let mut profiles = vec![Profile::default(); all.len()];
+        let profile = |slice: Slice<'_>| -> Result<Vec<Profile>> {
+            let arrays = slice.load()?.arrays(&columns)?;
+            let mut profiles = vec![Profile::default(); columns.len()];
+            for (profile, array) in profiles.iter_mut().zip(arrays) {
+                let cells = cast(&array, &DataType::Utf8)?;
+                cells.as_string::<i32>().iter().flatten().for_each(|cell| profile.observe(cell));
+            }
+            Ok(profiles)
+        };
+        let mut add = |found: Vec<Profile>| {
+            columns.iter().zip(&found).for_each(|(&column, found)| profiles[column].add(found));
+            Ok(())
+        };
+        let bytes = pool.resources.part_bytes;
+        let size = PartSize { bytes, text_bytes: bytes.div_ceil(4).min(1 << 20), rows: 1 << 20 };
+        match extent {
+            _ if columns.is_empty() => {}
+            Extent::Whole => pool.for_each(table.scan(&columns, size), profile, add)?,
+            Extent::Sample => {
+                let size = PartSize { rows: 2_000, ..size };
+                table.scan(&columns, size).take(1).try_for_each(|slice| add(profile(slice?)?))?;
+            }
+        }
+        Ok(Self { table, common: common_spelling(&profiles), profiles })
+    }
+
+    pub fn table(&self) -> &'a Table {
+        self.table
+    }
+
+    pub fn profile(&self, column: usize) -> &Profile {
+        &self.profiles[column]
+    }
+
+    /// What the user said, else what the column shows, else what its neighbours show.
+    pub fn spelling(&self, column: usize) -> Spelling {
+        let (given, profile) = (self.table.spelling, &self.profiles[column]);
+        let customary = match self.table.files[0].reader.separator() {
+            // Semicolons are common wherever a comma marks the decimals.
+            Some(b';') => None,
+            Some(separator) if separator != b',' && profile.has_commas => None,
+            _ => Some(Decimal::Point),
+        };
+        Spelling {
+            date_order: given.date_order.or(profile.times.order()).or(self.common.date_order),
+            decimal: given.decimal.or(profile.decimal()).or(self.common.decimal).or(customary),
+        }
+    }
+
+    /// The cells of a text column that are numbers.
+    pub fn numbers(&self, column: usize) -> &Numbers {
+        self.profiles[column].numbers(self.spelling(column).decimal)
+    }
+
+    /// What all the cells of a text column are.
+    pub fn kind(&self, column: usize) -> Kind {
+        let kind = self.profiles[column].kind(self.spelling(column).decimal);
+        match (self.table.columns()[column].typing, kind) {
+            (Typing::Inferred, _) | (Typing::TextOrTimes, Kind::Time) => kind,
+            _ => Kind::Text,
+        }
+    }
+
+    /// Whether a text column's dates could be either way round, for all that the table shows.
+    pub fn is_ambiguous(&self, column: usize) -> bool {
+        let times = &self.profiles[column].times;
+        let unsettled = times.ambiguous && self.spelling(column).date_order.is_none();
+        self.kind(column) == Kind::Time && (unsettled || times.mixes_orders())
+    }
+
+    /// Whether a sample says too little about a column to go on.
+    pub fn needs_more(&self, column: usize) -> bool {
+        let is_open = self.table.columns()[column].typing != Typing::Declared;
+        is_open && (self.profiles[column].values == 0 || self.is_ambiguous(column))
+    }
+
+    /// The type that holds a column's values with nothing lost.
+    pub fn data_type(&self, column: usize) -> DataType {
+        let inferred = match self.kind(column) {
+            Kind::Bool => DataType::Boolean,
+            Kind::Number => self.numbers(column).data_type(),
+            Kind::Time if !self.is_ambiguous(column) => self.profiles[column].times.data_type(),
+            _ => DataType::Utf8,
+        };
+        if inferred == DataType::Utf8 {
+            self.table.columns()[column].data_type.clone()
+        } else {
+            inferred
+        }
+    }
+}
+
+fn common_spelling(profiles: &[Profile]) -> Spelling {
+    fn agreed<T: PartialEq>(mut clues: impl Iterator<Item = T>) -> Option<T> {
+        clues.next().filter(|first| clues.all(|clue| clue == *first))
+    }
+    let of_kind =
+        |kind| profiles.iter().filter(move |profile| profile.kind(profile.decimal()) == kind);
+    Spelling {
+        date_order: agreed(of_kind(Kind::Time).filter_map(|profile| profile.times.shown_order())),
+        decimal: agreed(of_kind(Kind::Number).filter_map(Profile::decimal)),
+    }
+}

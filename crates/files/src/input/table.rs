@@ -1,0 +1,286 @@
+//! One or many files as one table. Files line up by column name, in the order of their paths.
+
+use std::path::{Path, PathBuf};
+
+use foldhash::{HashMap, HashSet};
+
+use super::column::{make_distinct, nesting};
+use super::csv::CsvReader;
+use super::ipc::IpcReader;
+use super::jsonl::JsonlReader;
+use super::locate::{Located, locate};
+use super::parquet::ParquetReader;
+use super::reader::Reader;
+use super::source::Source;
+use super::{Column, Format, PartSize, ReadOptions, Size, Slice, Typing};
+use super::{find_column, fold_name, xlsx};
+use crate::limits::{check_columns, check_nesting};
+use crate::output::Compression;
+use crate::text::{Spelling, quote};
+use crate::{Error, ErrorKind, Pool, Result};
+
+pub struct Table {
+    name: String,
+    columns: Vec<Column>,
+    pub(super) files: Vec<TableFile>,
+    /// Names that stand more than once in a header.
+    repeated: Vec<String>,
+    pub(super) spelling: Spelling,
+    notices: Vec<String>,
+}
+
+pub(super) struct TableFile {
+    pub label: String,
+    path: PathBuf,
+    pub reader: Box<dyn Reader>,
+    /// For each column of the table.
+    pub origins: Vec<Origin>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Origin {
+    /// A column of the file.
+    Stored(usize),
+    /// A partition's value, or null where the file lacks the column.
+    Constant(Option<String>),
+}
+
+impl Table {
+    /// Opens a file, a folder, a glob, or `-` for standard input.
+    pub fn open(path: &Path, options: &ReadOptions, pool: &Pool) -> Result<Self> {
+        let name = label(path);
+        let mut notices = Vec::new();
+        let located = locate(path, &mut notices).map_err(|error| error.in_file(&name))?;
+        let (columns, files, repeated) = Default::default();
+        let mut table =
+            Self { name, columns, files, repeated, spelling: options.spelling, notices };
+        for file in located {
+            let label = label(&file.path);
+            table.add(file, options, pool).map_err(|error| error.in_file(&label))?;
+        }
+        table.fill_gaps(&options.expected)?;
+        let text: HashSet<String> = options.text.iter().map(|name| fold_name(name)).collect();
+        for column in table.columns.iter_mut().filter(|c| text.contains(&fold_name(c.name()))) {
+            column.typing = Typing::Declared;
+        }
+        Ok(table)
+    }
+
+    fn add(&mut self, file: Located, options: &ReadOptions, pool: &Pool) -> Result<()> {
+        let label = label(&file.path);
+        let mut notices = Vec::new();
+        let reader = open_file(&file.path, options, pool, &mut notices)?;
+        let mut columns = reader.columns();
+        for name in make_distinct(&mut columns) {
+            notices.push(format!(
+                "{} names several columns, so the later ones are numbered",
+                quote(&name)
+            ));
+            self.repeated.push(name);
+        }
+        // A thousand files with the same title row need one notice.
+        notices.retain(|notice| !self.notices.iter().any(|said| said.ends_with(notice)));
+        self.notices.extend(notices.iter().map(|notice| format!("{label}: {notice}")));
+
+        let mut origins: Vec<Origin> = (0..columns.len()).map(Origin::Stored).collect();
+        for (name, value) in file.partitions {
+            if !columns.iter().any(|column| fold_name(column.name()) == fold_name(&name)) {
+                columns.push(Column::text(&name, Typing::Inferred));
+                origins.push(Origin::Constant(value));
+            }
+        }
+        let origins = self.line_up(columns, origins)?;
+        self.files.push(TableFile { label, path: file.path, reader, origins });
+        check_columns(self.columns.len())
+    }
+
+    /// Merges a file's columns into the table's, and returns their origins in the table's order.
+    fn line_up(&mut self, columns: Vec<Column>, origins: Vec<Origin>) -> Result<Vec<Origin>> {
+        let mut free: HashMap<String, Vec<usize>> = HashMap::default();
+        for (position, column) in self.columns.iter().enumerate() {
+            free.entry(fold_name(column.name())).or_default().push(position);
+        }
+        let mut lined_up = vec![Origin::Constant(None); self.columns.len()];
+        for (column, origin) in columns.into_iter().zip(origins) {
+            check_nesting(nesting(&column.data_type))
+                .map_err(|error| error.in_column(column.name()))?;
+            let alike = free.get_mut(&fold_name(column.name())).filter(|alike| !alike.is_empty());
+            let Some(alike) = alike else {
+                self.columns.push(column);
+                lined_up.push(origin);
+                continue;
+            };
+            let exact =
+                alike.iter().position(|&position| self.columns[position].name() == column.name());
+            let position = alike.remove(exact.unwrap_or(0));
+            let earlier = &self.columns[position];
+            self.columns[position] = earlier.widen(&column).ok_or_else(|| {
+                let (here, there) = (&column.data_type, &earlier.data_type);
+                Error::new(
+                    ErrorKind::Type,
+                    format!("the column is {here} here, but {there} in an earlier file"),
+                )
+                .in_column(column.name())
+                .help("save the files with one type for it")
+            })?;
+            lined_up[position] = origin;
+        }
+        Ok(lined_up)
+    }
+
+    /// A file may lack a column, unless the caller depends on it.
+    fn fill_gaps(&mut self, expected: &[String]) -> Result<()> {
+        let expected: Vec<usize> =
+            expected.iter().filter_map(|name| self.find(name).ok()).collect();
+        let mut reported = HashSet::default();
+        for file in &mut self.files {
+            file.origins.resize(self.columns.len(), Origin::Constant(None));
+            for (index, column) in self.columns.iter().enumerate() {
+                let partition = format!("{}=", column.name());
+                if file.origins[index] != Origin::Constant(None) || file.label.contains(&partition)
+                {
+                    continue;
+                }
+                let lack = format!("there is no column {}", quote(column.name()));
+                if expected.contains(&index) {
+                    return Err(Error::new(
+                        ErrorKind::Column,
+                        format!("{lack}, as other files have"),
+                    )
+                    .in_file(&file.label)
+                    .help("add the column, or use a pattern that leaves this file out"));
+                }
+                if reported.insert(index) {
+                    self.notices.push(format!("{}: {lack}, so it is empty there", file.label));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The input as the user named it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn columns(&self) -> &[Column] {
+        &self.columns
+    }
+
+    /// The guesses that a user should know of.
+    pub fn notices(&self) -> &[String] {
+        &self.notices
+    }
+
+    /// A column's position, by [`find_column`].
+    pub fn find(&self, name: &str) -> Result<usize> {
+        let names: Vec<&str> = self.columns.iter().map(Column::name).collect();
+        let position = find_column(&names, name).map_err(|error| error.in_file(&self.name))?;
+        if self.repeated.iter().any(|repeated| repeated == names[position]) {
+            return Err(Error::new(
+                ErrorKind::Column,
+                format!("{} names several columns", quote(name)),
+            )
+            .in_file(&self.name)
+            .help("give all but one of them another name"));
+        }
+        Ok(position)
+    }
+
+    /// Whether `path` is one of the table's files.
+    pub fn includes(&self, path: &Path) -> bool {
+        let Ok(path) = path.canonicalize() else { return false };
+        path.is_file()
+            && self.files.iter().any(|file| file.path.canonicalize().is_ok_and(|p| p == path))
+    }
+
+    pub fn size(&self, columns: &[usize]) -> Size {
+        self.files.iter().map(|file| file.reader.size(&file.stored(columns))).sum()
+    }
+
+    /// Cuts the table into slices, the same way each time. Their parts can give `columns`.
+    pub fn scan(
+        &self,
+        columns: &[usize],
+        size: PartSize,
+    ) -> impl Iterator<Item = Result<Slice<'_>>> + use<'_> {
+        let columns = columns.to_vec();
+        self.files.iter().flat_map(move |file| {
+            let (scan, failure) = match file.reader.scan(file.stored(&columns), size) {
+                Ok(scan) => (Some(scan), None),
+                Err(error) => (None, Some(Err(error))),
+            };
+            scan.into_iter().flatten().chain(failure).map(move |pending| match pending {
+                Ok(pending) => Ok(Slice { table: self, file, pending }),
+                Err(error) => Err(error.in_file(&file.label)),
+            })
+        })
+    }
+
+    /// For each of `wanted`, whether the parts of such a scan can give its stored
+    /// chunks, compressed as the output should be.
+    pub fn copyable(
+        &self,
+        wanted: &[usize],
+        (columns, size): (&[usize], PartSize),
+        compression: Option<Compression>,
+    ) -> Vec<bool> {
+        let whole = self.files.iter().all(|file| {
+            file.reader
+                .as_parquet()
+                .is_some_and(|reader| reader.keeps_groups(&file.stored(columns), size))
+        });
+        let accepts = |stored| Compression::accepts(compression, stored);
+        let copyable = |&column: &usize| {
+            let Column { stored, field, .. } = &self.columns[column];
+            let stored = stored.as_ref().filter(|stored| whole && stored.name() == field.name());
+            let agrees = |file: &TableFile| match (&file.origins[column], file.reader.as_parquet())
+            {
+                (&Origin::Stored(own), Some(reader)) => reader.stored_as(own, &accepts) == stored,
+                _ => false,
+            };
+            stored.is_some() && self.files.iter().all(agrees)
+        };
+        wanted.iter().map(copyable).collect()
+    }
+}
+
+impl TableFile {
+    /// The file's own numbers for those of the table's `columns` that it stores, ascending.
+    pub fn stored(&self, columns: &[usize]) -> Vec<usize> {
+        let own = |&column: &usize| match self.origins[column] {
+            Origin::Stored(own) => Some(own),
+            Origin::Constant(_) => None,
+        };
+        let mut stored: Vec<usize> = columns.iter().filter_map(own).collect();
+        stored.sort_unstable();
+        stored.dedup();
+        stored
+    }
+}
+
+fn label(path: &Path) -> String {
+    if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
+}
+
+fn open_file(
+    path: &Path,
+    options: &ReadOptions,
+    pool: &Pool,
+    notices: &mut Vec<String>,
+) -> Result<Box<dyn Reader>> {
+    let temp_dir = &pool.resources.temp_dir;
+    let source = Source::new(path, temp_dir)?;
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let format = options.format.map_or_else(|| source.format(&name), Ok)?;
+    let options = &ReadOptions { format: Some(format), ..options.clone() };
+    Ok(match format {
+        Format::Csv | Format::Tsv => Box::new(CsvReader::open(source, options, notices)?),
+        Format::Jsonl => Box::new(JsonlReader::open(source, options, pool, notices)?),
+        Format::Parquet => Box::new(ParquetReader::open(source.decompressed(temp_dir)?)?),
+        Format::Arrow => Box::new(IpcReader::open(source.decompressed(temp_dir)?)?),
+        Format::Xlsx => {
+            Box::new(xlsx::open(&source.decompressed(temp_dir)?, options, temp_dir, notices)?)
+        }
+    })
+}

@@ -1,0 +1,175 @@
+//! Excel workbooks. A sheet is written out as CSV, so that it is read by the same rules.
+
+use std::fmt::Write as _;
+use std::io::{BufReader, BufWriter, Write};
+use std::path::Path;
+
+use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx};
+use foldhash::HashSet;
+
+use super::csv::CsvReader;
+use super::source::Source;
+use super::{ReadOptions, find_column, fold_name};
+use crate::error::decode;
+use crate::limits::check_columns;
+use crate::output::push_cell;
+use crate::shared_file::{SharedFile, spill_error};
+use crate::text::quote;
+use crate::{Error, ErrorKind, Result};
+
+const FORMAT: &str = "an xlsx workbook";
+
+/// The rows that a sheet can have.
+const MAX_ROWS: u32 = 1 << 20;
+
+type Workbook = Xlsx<BufReader<SharedFile>>;
+
+/// Reads the sheet that the user names, else the first with the expected columns, else the first.
+pub(super) fn open(
+    source: &Source,
+    options: &ReadOptions,
+    temp_dir: &Path,
+    notices: &mut Vec<String>,
+) -> Result<CsvReader> {
+    let file = source.file()?;
+    let mut workbook = decode(FORMAT, || Xlsx::new(BufReader::new(file)))?;
+    let mut sheets = workbook.sheets_metadata().to_vec();
+    sheets.retain(|sheet| sheet.typ == SheetType::WorkSheet);
+    sheets.sort_by_key(|sheet| sheet.visible != SheetVisible::Visible);
+    let mut names: Vec<&str> = sheets.iter().map(|sheet| sheet.name.as_str()).collect();
+    if let Some(wanted) = &options.sheet {
+        let position = find_column(&names, wanted).map_err(|_| {
+            let sheets: Vec<String> = names.iter().map(|name| quote(name)).collect();
+            Error::new(ErrorKind::Usage, format!("there is no sheet {}", quote(wanted)))
+                .help(format!("the sheets are {}", sheets.join(", ")))
+        })?;
+        names = vec![names[position]];
+    }
+
+    let options = ReadOptions { separator: Some(b','), encoding: None, ..options.clone() };
+    let mut best: Option<(usize, CsvReader, Vec<String>)> = None;
+    let mut failure = None;
+    for name in &names {
+        let mut said = Vec::new();
+        if names.len() > 1 {
+            said.push(format!("reading the sheet {} (see --sheet)", quote(name)));
+        }
+        let text = Source::temporary(write_csv(&mut workbook, name, temp_dir)?);
+        let reader = match CsvReader::open(text, &options, &mut said) {
+            Ok(reader) => reader,
+            Err(error) => {
+                failure.get_or_insert(error);
+                continue;
+            }
+        };
+        let present: HashSet<String> = reader.names().iter().map(|name| fold_name(name)).collect();
+        let lacking =
+            options.expected.iter().filter(|name| !present.contains(&fold_name(name))).count();
+        if best.as_ref().is_none_or(|(fewest, ..)| lacking < *fewest) {
+            best = Some((lacking, reader, said));
+        }
+        if lacking == 0 {
+            break;
+        }
+    }
+    let no_sheets = || Error::damaged(FORMAT, "it has no sheets");
+    let (_, reader, said) = best.ok_or_else(|| failure.unwrap_or_else(no_sheets))?;
+    notices.extend(said);
+    Ok(reader)
+}
+
+/// Calls `each` with the row, the column and the value of every cell that has one.
+fn cells(
+    workbook: &mut Workbook,
+    sheet: &str,
+    mut each: impl FnMut(u32, u32, &DataRef) -> Result<()>,
+) -> Result<()> {
+    let mut reader = decode(FORMAT, || workbook.worksheet_cells_reader(sheet))?;
+    let mut last = None;
+    while let Some(cell) = decode(FORMAT, || reader.next_cell())? {
+        let (row, column) = cell.get_position();
+        if last.replace((row, column)) >= Some((row, column)) || row >= MAX_ROWS {
+            return Err(Error::damaged(FORMAT, "its cells are out of order"));
+        }
+        if *cell.get_value() != DataRef::Empty {
+            each(row, column, cell.get_value())?;
+        }
+    }
+    Ok(())
+}
+
+/// One line for each row of the sheet, so that line numbers are row numbers.
+fn write_csv(workbook: &mut Workbook, sheet: &str, temp_dir: &Path) -> Result<SharedFile> {
+    // A sheet has one type for dates and times. Midnight is a date unless its column has clocks.
+    let (mut first, mut end, mut clocks) = (u32::MAX, 0, HashSet::default());
+    cells(workbook, sheet, |_, column, value| {
+        (first, end) = (first.min(column), end.max(column + 1));
+        if matches!(value, DataRef::DateTime(time) if clock(time) != (0, 0, 0, 0)) {
+            clocks.insert(column);
+        }
+        check_columns(column as usize)
+    })?;
+
+    let file = SharedFile::temporary(temp_dir)?;
+    let mut out = BufWriter::new(file.clone());
+    let (mut line, mut text) = (Vec::new(), String::new());
+    let (mut current, mut separators) = (0, 0);
+    let mut end_line = |line: &mut Vec<u8>, separators: u32, breaks: u32| {
+        if !line.is_empty() {
+            line.resize(line.len() + (end - first - 1 - separators) as usize, b',');
+        }
+        line.resize(line.len() + breaks as usize, b'\n');
+        let written = out.write_all(line).map_err(|cause| spill_error(temp_dir, cause));
+        line.clear();
+        written
+    };
+    cells(workbook, sheet, |row, column, value| {
+        if row > current {
+            end_line(&mut line, separators, row - current)?;
+            (current, separators) = (row, 0);
+        }
+        line.resize(line.len() + (column - first - separators) as usize, b',');
+        separators = column - first;
+        text.clear();
+        spell(value, clocks.contains(&column), &mut text).expect("writing to a string");
+        push_cell(&mut line, text.as_bytes(), b',');
+        Ok(())
+    })?;
+    end_line(&mut line, separators, 1)?;
+    out.flush().map_err(|cause| spill_error(temp_dir, cause))?;
+    Ok(file)
+}
+
+fn clock(time: &ExcelDateTime) -> (u8, u8, u8, u16) {
+    let (.., hour, minute, second, milli) = time.to_ymd_hms_milli();
+    (hour, minute, second, milli)
+}
+
+fn spell(value: &DataRef, with_clock: bool, text: &mut String) -> std::fmt::Result {
+    match value {
+        DataRef::Int(value) => write!(text, "{value}"),
+        DataRef::Float(value) => write!(text, "{value}"),
+        DataRef::Bool(value) => write!(text, "{value}"),
+        DataRef::Error(value) => write!(text, "{value}"),
+        DataRef::SharedString(value) => text.write_str(value),
+        DataRef::String(value) | DataRef::DateTimeIso(value) | DataRef::DurationIso(value) => {
+            text.write_str(value)
+        }
+        DataRef::Empty => Ok(()),
+        DataRef::DateTime(time) => {
+            let (year, month, day, hour, minute, second, milli) = time.to_ymd_hms_milli();
+            let mut hours = i64::from(hour);
+            if time.is_duration() || (0.0..1.0).contains(&time.as_f64()) {
+                hours += 24 * time.as_f64() as i64;
+            } else {
+                write!(text, "{year:04}-{month:02}-{day:02}")?;
+                if !with_clock {
+                    return Ok(());
+                }
+                text.push('T');
+            }
+            write!(text, "{hours:02}:{minute:02}:{second:02}")?;
+            if milli > 0 { write!(text, ".{milli:03}") } else { Ok(()) }
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! Users' files in and out as ordered parts, with the worker pool and the spill space between.
+//!
+//! This crate is internal to thence, and its interface may change in any release.
+
+mod buckets;
+mod error;
+pub mod input;
+pub mod limits;
+pub mod output;
+mod pool;
+mod resources;
+mod shared_file;
+pub mod text;
+
+pub use buckets::{Allowance, Buckets, Scattered, batch_bytes};
+pub use error::{Error, ErrorKind, Fault, Place, Position, Result, guard};
+pub use pool::{Pool, Workers};
+pub use resources::Resources;

@@ -1,0 +1,89 @@
+//! Output rows in whichever form is cheapest to write.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use arrow::array::{ArrayRef, UInt32Array};
+use arrow::compute::take;
+
+use super::Chunk;
+use super::delimited::Rendered;
+use crate::Result;
+
+/// A run of rows, as groups of neighbouring columns.
+pub struct Block {
+    pub rows: usize,
+    pub groups: Vec<Columns>,
+}
+
+pub enum Columns {
+    Arrays(Vec<ArrayRef>),
+    /// For each row, a row of some of a palette's columns, or nulls.
+    Picked {
+        palette: Arc<Palette>,
+        columns: Range<usize>,
+        picks: UInt32Array,
+    },
+    /// Only for delimited text.
+    Lines(Lines),
+    /// Only for Parquet: the leaves of a column that is [`super::OutputColumn::copied`].
+    Chunks(Vec<Chunk>),
+}
+
+/// Rows that output rows pick from, perhaps many times each and in many blocks.
+pub struct Palette {
+    pub(super) arrays: Vec<ArrayRef>,
+    pub(super) rows: usize,
+    /// Its rows as text, by the first column of each group that has been written.
+    pub(super) rendered: Mutex<Vec<(usize, Arc<Rendered>)>>,
+}
+
+impl Palette {
+    pub fn new(arrays: Vec<ArrayRef>, rows: usize) -> Arc<Self> {
+        Arc::new(Self { arrays, rows, rendered: Mutex::default() })
+    }
+
+    pub fn take(&self, columns: Range<usize>, picks: &UInt32Array) -> Result<Vec<ArrayRef>> {
+        self.arrays[columns].iter().map(|array| pick(array, picks)).collect()
+    }
+}
+
+pub(super) fn pick(array: &ArrayRef, picks: &UInt32Array) -> Result<ArrayRef> {
+    if array.is_empty() {
+        return Ok(arrow::array::new_null_array(array.data_type(), picks.len()));
+    }
+    Ok(take(array, picks, None)?)
+}
+
+/// Rows of delimited text, each a span of `text` without its line end.
+pub struct Lines {
+    pub(crate) text: Arc<String>,
+    pub(crate) spans: Vec<(u32, u32)>,
+}
+
+impl Lines {
+    /// Keeps the rows for which `keep` is true.
+    pub fn filter(mut self, mut keep: impl Iterator<Item = bool>) -> Self {
+        self.spans.retain(|_| keep.next() == Some(true));
+        self
+    }
+}
+
+impl Columns {
+    pub(super) fn into_arrays(self) -> Result<Vec<ArrayRef>> {
+        match self {
+            Self::Arrays(arrays) => Ok(arrays),
+            Self::Picked { palette, columns, picks } => palette.take(columns, &picks),
+            Self::Lines(_) | Self::Chunks(_) => {
+                unreachable!("these come only for their own format")
+            }
+        }
+    }
+}
+
+impl Block {
+    pub(super) fn into_arrays(self) -> Result<Vec<ArrayRef>> {
+        let groups = self.groups.into_iter().map(Columns::into_arrays);
+        Ok(groups.collect::<Result<Vec<_>>>()?.concat())
+    }
+}

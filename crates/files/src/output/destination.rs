@@ -1,0 +1,195 @@
+//! Output that appears whole or not at all.
+//!
+//! A file is written beside its final name and renamed at the end. On Linux it has no name until
+//! then, so that not even `kill -9` leaves it behind. Output for a pipe is held back until the job
+//! has succeeded, because a job may start again, and a reader cannot tell half a result from a whole.
+
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use tempfile::{Builder, SpooledTempFile, TempPath};
+
+use super::Target;
+use crate::shared_file::spill_error;
+use crate::{Error, ErrorKind, Result};
+
+/// The temporary files that have a name. Holding the lock also keeps any from being renamed.
+static NAMED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+fn named() -> MutexGuard<'static, Vec<PathBuf>> {
+    NAMED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Removes all unfinished output, and lets none be finished. For a process about to exit.
+pub fn abandon_outputs() {
+    let paths = named();
+    paths.iter().for_each(|path| _ = fs::remove_file(path));
+    std::mem::forget(paths);
+}
+
+pub(super) enum Destination {
+    File {
+        file: File,
+        name: Option<Name>,
+        path: PathBuf,
+    },
+    /// For standard output, or for a device or named pipe at `path`.
+    Held {
+        held: SpooledTempFile,
+        temp_dir: PathBuf,
+        path: Option<PathBuf>,
+    },
+}
+
+/// A temporary file's name, which is removed unless it is renamed.
+pub(super) struct Name(TempPath);
+
+impl Drop for Name {
+    fn drop(&mut self) {
+        let mut paths = named();
+        _ = fs::remove_file(&self.0);
+        paths.retain(|path| **path != *self.0);
+    }
+}
+
+impl Destination {
+    pub fn create(target: &Target, temp_dir: &Path) -> Result<Self> {
+        let held = |path| {
+            let held = tempfile::spooled_tempfile_in(8 << 20, temp_dir);
+            Ok(Self::Held { held, temp_dir: temp_dir.to_owned(), path })
+        };
+        let Target::File(given) = target else { return held(None) };
+        let label = given.to_string_lossy();
+        let existing = fs::metadata(given).ok();
+        match &existing {
+            Some(metadata) if metadata.is_dir() => {
+                let error = Error::new(ErrorKind::Usage, "the output is a folder");
+                return Err(error.in_file(&label).help("name a file inside it"));
+            }
+            Some(metadata) if !metadata.is_file() || given.starts_with("/dev/stdout") => {
+                return held(Some(given.clone()));
+            }
+            _ => {}
+        }
+        // Writing through a link replaces the file that it points to.
+        let path = given.canonicalize().unwrap_or_else(|_| given.clone());
+        let create = || {
+            let (file, name) = match unnamed::create(folder(&path)) {
+                Some(file) => (file, None),
+                None => Name::make(&path, |path| File::create_new(path))
+                    .map(|(f, name)| (f, Some(name)))?,
+            };
+            if let Some(metadata) = existing {
+                file.set_permissions(metadata.permissions())?;
+            }
+            Ok((file, name))
+        };
+        let (file, name) = create().map_err(|cause: io::Error| {
+            Error::io("create the output", cause.kind().into())
+                .in_file(&label)
+                .help("check that its folder exists, and that you may write there")
+        })?;
+        Ok(Self::File { file, name, path })
+    }
+
+    pub fn commit(self) -> Result<()> {
+        match self {
+            Self::File { file, name, path } => {
+                let rename = || {
+                    let name = match name {
+                        Some(name) => name,
+                        None => Name::make(&path, |name| unnamed::link(&file, name))?.1,
+                    };
+                    let _not_abandoned = named();
+                    fs::rename(&name.0, &path).map(|()| name)
+                };
+                let failed =
+                    |cause| Error::io("finish the output", cause).in_file(&path.to_string_lossy());
+                rename().map(drop).map_err(failed)
+            }
+            Self::Held { mut held, temp_dir, path } => {
+                held.rewind().map_err(|cause| spill_error(&temp_dir, cause))?;
+                let release = || {
+                    let mut to: Box<dyn Write> = match path {
+                        Some(path) => Box::new(File::options().append(true).open(path)?),
+                        None => Box::new(io::stdout().lock()),
+                    };
+                    io::copy(&mut io::BufReader::with_capacity(1 << 20, held), &mut to)?;
+                    to.flush()
+                };
+                release().map_err(|cause| Error::io("write the output", cause))
+            }
+        }
+    }
+}
+
+impl Name {
+    fn make<T>(beside: &Path, make: impl FnMut(&Path) -> io::Result<T>) -> io::Result<(T, Self)> {
+        let mut paths = named();
+        let made =
+            Builder::new().prefix(".thence-").suffix(".partial").make_in(folder(beside), make)?;
+        let (made, mut path) = made.into_parts();
+        path.disable_cleanup(true);
+        paths.push(path.to_path_buf());
+        Ok((made, Self(path)))
+    }
+}
+
+fn folder(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+impl Write for Destination {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::File { file, .. } => file.write(bytes),
+            Self::Held { held, temp_dir, .. } => held.write(bytes).map_err(|cause| {
+                io::Error::other(format!("{} (see --temp-dir)", spill_error(temp_dir, cause)))
+            }),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod unnamed {
+    use std::fs::File;
+    use std::os::fd::AsRawFd;
+    use std::path::Path;
+
+    use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
+
+    /// `None` where the file system cannot do this, or the file could not be given a name later.
+    pub fn create(folder: &Path) -> Option<File> {
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let file = File::from(open(folder, flags, Mode::from_raw_mode(0o666)).ok()?);
+        Path::new(&handle(&file)).exists().then_some(file)
+    }
+
+    pub fn link(file: &File, name: &Path) -> std::io::Result<()> {
+        Ok(linkat(CWD, handle(file), CWD, name, AtFlags::SYMLINK_FOLLOW)?)
+    }
+
+    fn handle(file: &File) -> String {
+        format!("/proc/self/fd/{}", file.as_raw_fd())
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod unnamed {
+    use std::fs::File;
+    use std::path::Path;
+
+    pub fn create(_folder: &Path) -> Option<File> {
+        None
+    }
+
+    pub fn link(_file: &File, _name: &Path) -> std::io::Result<()> {
+        Err(std::io::ErrorKind::Unsupported.into())
+    }
+}

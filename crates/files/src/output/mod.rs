@@ -1,0 +1,24 @@
+//! Rows out, in any format, to a file that appears whole or not at all.
+//!
+//! Workers turn [`Block`]s into bytes with an [`Encoder`], and one [`Writer`] takes those in order.
+
+mod block;
+mod cells;
+mod delimited;
+mod destination;
+mod hybrid;
+mod jsonl;
+mod options;
+mod parquet;
+mod parquet_numbers;
+mod preview;
+mod sink;
+
+pub use self::parquet::Chunk;
+pub use block::{Block, Columns, Lines, Palette};
+pub use cells::{push_time, to_text};
+pub(crate) use delimited::push_cell;
+pub use destination::abandon_outputs;
+pub use options::{Compression, OutputColumn, OutputFormat, Target, WriteOptions};
+pub use preview::Preview;
+pub use sink::{Encoded, Encoder, Writer, open};

@@ -1,0 +1,147 @@
+//! Where output goes, and in what form.
+
+use std::path::PathBuf;
+
+use arrow::datatypes::{DataType, FieldRef};
+use parquet::basic::Compression as Codec;
+use parquet::schema::types::TypePtr;
+
+use crate::input::Format;
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Clone, Debug)]
+pub enum Target {
+    File(PathBuf),
+    Stdout,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OutputFormat {
+    Csv,
+    Tsv,
+    Parquet,
+    Jsonl,
+    Arrow,
+    /// Nothing is written: the job returns a [`super::Preview`].
+    Table,
+}
+
+impl OutputFormat {
+    /// The separator, in the formats whose cells are text and so can stay as they were typed.
+    pub fn separator(self) -> Option<u8> {
+        match self {
+            Self::Csv | Self::Table => Some(b','),
+            Self::Tsv => Some(b'\t'),
+            Self::Parquet | Self::Jsonl | Self::Arrow => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compression {
+    None,
+    Snappy,
+    Gzip,
+    Zstd,
+}
+
+impl Compression {
+    pub(super) fn codec(self) -> Codec {
+        match self {
+            Self::None => Codec::UNCOMPRESSED,
+            Self::Snappy => Codec::SNAPPY,
+            Self::Gzip => Codec::GZIP(Default::default()),
+            Self::Zstd => Codec::ZSTD(Default::default()),
+        }
+    }
+
+    /// Whether a Parquet chunk may be copied as it is. Unless the user chose, either usual codec may.
+    pub(crate) fn accepts(chosen: Option<Self>, stored: Codec) -> bool {
+        let is =
+            |ours: Self| std::mem::discriminant(&ours.codec()) == std::mem::discriminant(&stored);
+        chosen.map_or(is(Self::Snappy) || is(Self::Zstd), is)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct WriteOptions {
+    pub target: Target,
+    pub format: OutputFormat,
+    /// For Parquet the default is Snappy. Other formats are not compressed by default.
+    pub compression: Option<Compression>,
+}
+
+impl WriteOptions {
+    /// Fills in from the file's name what the user left unsaid, and checks that all of it agrees.
+    pub fn new(
+        target: Target,
+        format: Option<OutputFormat>,
+        compression: Option<Compression>,
+    ) -> Result<Self> {
+        use OutputFormat::{Arrow, Csv, Jsonl, Parquet, Table, Tsv};
+
+        let name = match &target {
+            Target::File(path) => {
+                path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+            }
+            Target::Stdout => String::new(),
+        };
+        let refuse =
+            |message: &str, help: &str| Err(Error::new(ErrorKind::Usage, message).help(help));
+        let format = match (format, Format::of_name(&name)) {
+            (Some(Table), _) if !name.is_empty() => {
+                return refuse(
+                    "a table is only shown, never saved",
+                    "leave out -o, or choose another --format",
+                );
+            }
+            (Some(format), _) => format,
+            (None, Some(Format::Csv)) => Csv,
+            (None, Some(Format::Tsv)) => Tsv,
+            (None, Some(Format::Parquet)) => Parquet,
+            (None, Some(Format::Jsonl)) => Jsonl,
+            (None, Some(Format::Arrow)) => Arrow,
+            (None, None) if !name.contains('.') || name.ends_with(".txt") => Csv,
+            (None, _) => {
+                let message = format!("cannot tell what format to write from the name {name:?}");
+                return refuse(
+                    &message,
+                    "end it in .csv, .tsv, .parquet, .jsonl or .arrow, or pass --format",
+                );
+            }
+        };
+        let named = match name.rsplit('.').next() {
+            Some("gz" | "gzip") => Some(Compression::Gzip),
+            Some("zst" | "zstd") => Some(Compression::Zstd),
+            _ => None,
+        };
+        let compression = match (format, named, compression) {
+            (Parquet | Arrow, Some(_), _) => {
+                let help = "drop the last extension, and pass --compression zstd";
+                return refuse(
+                    "Parquet and Arrow files are compressed inside, not as a whole",
+                    help,
+                );
+            }
+            (Arrow, _, Some(Compression::Snappy)) => {
+                return refuse("Arrow files cannot hold Snappy", "pass --compression zstd or none");
+            }
+            (Parquet | Arrow, ..) => compression,
+            // Text is compressed as its name says, so that the name never lies.
+            _ => named,
+        };
+        Ok(Self { target, format, compression })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct OutputColumn {
+    /// Its name, and its type as the input declared it.
+    pub field: FieldRef,
+    /// The type of the arrays in blocks.
+    pub data_type: DataType,
+    /// Its type in a Parquet input.
+    pub stored: Option<TypePtr>,
+    /// Whether blocks bring its stored chunks in place of arrays.
+    pub copied: bool,
+}

@@ -1,0 +1,268 @@
+//! Parquet out: one row group for each block, its chunks either copied or encoded by a worker.
+
+use std::io;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, FixedSizeBinaryArray, UInt32Array};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, IntervalMonthDayNanoType, IntervalUnit, Schema, TimeUnit};
+use bytes::Bytes;
+use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::arrow::{ArrowSchemaConverter, add_encoded_arrow_schema_to_metadata};
+use parquet::basic::{ConvertedType, Repetition, Type as Physical};
+use parquet::column::writer::ColumnCloseResult;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::types::{ColumnDescPtr, Type, TypePtr};
+
+use super::block::pick;
+use super::destination::Destination;
+use super::parquet_numbers::{self, Runs};
+use super::sink::plain_field;
+use super::{Block, Columns, Compression, OutputColumn};
+use crate::error::catch_panic;
+use crate::{Error, ErrorKind, Result};
+
+/// One leaf column of one row group.
+pub struct Chunk(Box<Stored>);
+
+enum Stored {
+    /// The metadata's offsets count from the start of the bytes.
+    Bytes(Bytes, ColumnCloseResult),
+    Library(ArrowColumnChunk),
+}
+
+impl Chunk {
+    /// A chunk of another file, whose `bytes` are the range that its metadata gives.
+    pub(crate) fn copied(
+        bytes: Bytes,
+        metadata: &ColumnChunkMetaData,
+        rows: usize,
+    ) -> Result<Self, ParquetError> {
+        let start = metadata.byte_range().0 as i64;
+        let builder = (metadata.clone().into_builder())
+            .set_dictionary_page_offset(
+                metadata.dictionary_page_offset().map(|offset| offset - start),
+            )
+            .set_data_page_offset(metadata.data_page_offset() - start);
+        Ok(Self::new(bytes, builder.build()?, rows))
+    }
+
+    pub(super) fn new(bytes: Bytes, metadata: ColumnChunkMetaData, rows: usize) -> Self {
+        let (bytes_written, rows_written) = (bytes.len() as u64, rows as u64);
+        let (bloom_filter, column_index, offset_index) = (None, None, None);
+        let close = ColumnCloseResult {
+            bytes_written,
+            rows_written,
+            metadata,
+            bloom_filter,
+            column_index,
+            offset_index,
+        };
+        Self(Box::new(Stored::Bytes(bytes, close)))
+    }
+}
+
+pub(super) fn write_row_group(
+    writer: &mut SerializedFileWriter<Destination>,
+    chunks: Vec<Chunk>,
+) -> Result<()> {
+    let mut group = writer.next_row_group()?;
+    for chunk in chunks {
+        match *chunk.0 {
+            Stored::Bytes(bytes, close) => group.append_column(&bytes, close)?,
+            Stored::Library(chunk) => chunk.append_to_row_group(&mut group)?,
+        }
+    }
+    group.close()?;
+    Ok(())
+}
+
+/// How one column is encoded.
+struct ColumnEncoder {
+    field: Field,
+    first_leaf: ColumnDescPtr,
+    factory: ArrowRowGroupWriterFactory,
+}
+
+pub(super) struct ParquetEncoder {
+    /// The columns that are not copied.
+    columns: Vec<ColumnEncoder>,
+    compression: Compression,
+}
+
+impl ParquetEncoder {
+    pub fn open(
+        columns: &[OutputColumn],
+        compression: Option<Compression>,
+        destination: Destination,
+    ) -> Result<(Self, SerializedFileWriter<Destination>)> {
+        let compression = compression.unwrap_or(Compression::Snappy);
+        let mut properties = WriterProperties::builder()
+            .set_compression(compression.codec())
+            .set_statistics_enabled(EnabledStatistics::Chunk)
+            .set_offset_index_disabled(true)
+            .set_data_page_row_count_limit(parquet_numbers::PAGE_ROWS)
+            .set_write_batch_size(8_192)
+            .build();
+        let shared = Arc::new(properties.clone());
+        let (mut encoders, mut types, mut declared) = (Vec::new(), Vec::new(), Vec::new());
+        for column in columns {
+            if let (Some(stored), true) = (&column.stored, column.copied) {
+                types.push(stored.clone());
+                declared.push(column.field.as_ref().clone());
+                continue;
+            }
+            let plain = plain_field(column);
+            let field = plain.clone().with_data_type(storable_type(&column.data_type));
+            let stored = parquet_type(&field, column)?;
+            let alone =
+                SerializedFileWriter::new(io::sink(), root(vec![stored.clone()])?, shared.clone())?;
+            let factory =
+                ArrowRowGroupWriterFactory::new(&alone, Arc::new(Schema::new(vec![field.clone()])));
+            // Dictionaries and views are stored as plain values are, so the reader gets them back.
+            let as_declared = field == plain && *column.field.data_type() != DataType::Date64;
+            declared.push(match as_declared {
+                true => column.field.as_ref().clone().with_nullable(true),
+                false => field.clone(),
+            });
+            encoders.push(ColumnEncoder {
+                field,
+                first_leaf: alone.schema_descr().column(0),
+                factory,
+            });
+            types.push(stored);
+        }
+        for (field, stored) in declared.iter_mut().zip(&types) {
+            // This is the type that Arrow's readers expect of a stored interval.
+            if stored.get_basic_info().converted_type() == ConvertedType::INTERVAL {
+                field.set_data_type(DataType::FixedSizeBinary(12));
+            }
+        }
+        add_encoded_arrow_schema_to_metadata(&Schema::new(declared), &mut properties);
+        let writer = SerializedFileWriter::new(destination, root(types)?, Arc::new(properties))?;
+        Ok((Self { columns: encoders, compression }, writer))
+    }
+
+    pub fn encode(&self, block: Block) -> Result<Vec<Chunk>> {
+        let (mut chunks, mut encoders) = (Vec::new(), self.columns.iter());
+        for group in block.groups {
+            match group {
+                Columns::Chunks(copied) => chunks.extend(copied),
+                Columns::Picked { palette, columns, picks } => {
+                    let runs = Runs::of(&picks);
+                    for (array, encoder) in palette.arrays[columns].iter().zip(&mut encoders) {
+                        self.column(encoder, array, Some((&picks, &runs)), &mut chunks)?;
+                    }
+                }
+                group => {
+                    for (array, encoder) in group.into_arrays()?.iter().zip(&mut encoders) {
+                        self.column(encoder, array, None, &mut chunks)?;
+                    }
+                }
+            }
+        }
+        Ok(chunks)
+    }
+
+    fn column(
+        &self,
+        encoder: &ColumnEncoder,
+        array: &ArrayRef,
+        picks: Option<(&UInt32Array, &Runs)>,
+        chunks: &mut Vec<Chunk>,
+    ) -> Result<()> {
+        let ColumnEncoder { field, first_leaf, factory } = encoder;
+        let runs = picks.map(|(_, runs)| runs);
+        if array.data_type() == field.data_type()
+            && let Some(chunk) = parquet_numbers::encode(array, runs, first_leaf, self.compression)?
+        {
+            chunks.push(chunk);
+            return Ok(());
+        }
+        let array = picks.map_or(Ok(array.clone()), |(picks, _)| pick(array, picks))?;
+        let array = match array.as_primitive_opt::<IntervalMonthDayNanoType>() {
+            Some(intervals) => {
+                stored_intervals(intervals).map_err(|error| error.in_column(field.name()))?
+            }
+            None => cast(&array, field.data_type())?,
+        };
+        for (mut writer, leaf) in
+            factory.create_column_writers(0)?.into_iter().zip(compute_leaves(field, &array)?)
+        {
+            writer.write(&leaf)?;
+            chunks.push(Chunk(Box::new(Stored::Library(writer.close()?))));
+        }
+        Ok(())
+    }
+}
+
+fn root(fields: Vec<TypePtr>) -> Result<TypePtr> {
+    Ok(Arc::new(Type::group_type_builder("schema").with_fields(fields).build()?))
+}
+
+/// Parquet has no unit of seconds, and the library cannot write whole intervals itself.
+fn storable_type(data_type: &DataType) -> DataType {
+    match data_type {
+        DataType::Timestamp(TimeUnit::Second, zone) => {
+            DataType::Timestamp(TimeUnit::Millisecond, zone.clone())
+        }
+        DataType::Time32(TimeUnit::Second) => DataType::Time32(TimeUnit::Millisecond),
+        DataType::Interval(IntervalUnit::MonthDayNano) => DataType::FixedSizeBinary(12),
+        other => other.clone(),
+    }
+}
+
+/// The library's Parquet type for a field, with any annotation from the input that Arrow lacks.
+fn parquet_type(field: &Field, column: &OutputColumn) -> Result<TypePtr> {
+    let converted =
+        catch_panic(|| ArrowSchemaConverter::new().convert(&Schema::new(vec![field.clone()])));
+    let converted = converted
+        .and_then(|result| result.map_err(|cause| cause.to_string()))
+        .map_err(|cause| {
+            Error::new(
+                ErrorKind::Usage,
+                format!("Parquet cannot hold {}: {cause}", field.data_type()),
+            )
+            .in_column(field.name())
+            .help("write Arrow or JSON Lines, or leave the column out with --select")
+        })?;
+    let converted = converted.root_schema().get_fields()[0].clone();
+    let leaf = |physical| {
+        Type::primitive_type_builder(field.name(), physical).with_repetition(Repetition::OPTIONAL)
+    };
+    if column.data_type == DataType::Interval(IntervalUnit::MonthDayNano) {
+        let interval = leaf(Physical::FIXED_LEN_BYTE_ARRAY).with_length(12);
+        return Ok(Arc::new(interval.with_converted_type(ConvertedType::INTERVAL).build()?));
+    }
+    match (converted.as_ref(), column.stored.as_deref()) {
+        (
+            Type::PrimitiveType { physical_type, type_length, .. },
+            Some(Type::PrimitiveType { physical_type: stored, basic_info, precision, .. }),
+        ) if physical_type == stored
+            && *precision <= 0
+            && basic_info.logical_type_ref().is_some() =>
+        {
+            let annotated = leaf(*stored).with_logical_type(basic_info.logical_type_ref().cloned());
+            Ok(Arc::new(annotated.with_length(*type_length).build()?))
+        }
+        _ => Ok(converted),
+    }
+}
+
+/// Months, days and milliseconds, as three little-endian words.
+fn stored_intervals(intervals: &arrow::array::IntervalMonthDayNanoArray) -> Result<ArrayRef> {
+    let mut bytes = Vec::<u8>::with_capacity(intervals.len() * 12);
+    for interval in intervals.iter().map(Option::unwrap_or_default) {
+        let millis = i32::try_from(interval.nanoseconds / 1_000_000).ok();
+        let millis = millis.filter(|_| interval.nanoseconds % 1_000_000 == 0).ok_or_else(|| {
+            Error::new(ErrorKind::Usage, "Parquet holds intervals only in whole milliseconds")
+                .help("write Arrow, or leave the column out with --select")
+        })?;
+        bytes.extend([interval.months, interval.days, millis].map(i32::to_le_bytes).as_flattened());
+    }
+    let nulls = arrow::array::Array::nulls(intervals).cloned();
+    Ok(Arc::new(FixedSizeBinaryArray::new(12, bytes.into(), nulls)))
+}

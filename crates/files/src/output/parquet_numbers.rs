@@ -1,0 +1,299 @@
+//! Parquet chunks of 32- and 64-bit values, encoded a run at a time.
+//!
+//! An as-of join repeats each right row for as long as it stands. The library's writer would hash
+//! and compare every copy, which profiles as most of such a join. Here the work is in proportion to
+//! the runs: each is looked up in the dictionary once, and written as a run.
+
+use std::hash::Hash;
+use std::ops::Range;
+
+use arrow::array::{Array, ArrayRef, UInt32Array};
+use arrow::datatypes::{ArrowNativeType, DataType, ToByteSlice};
+use bytes::Bytes;
+use foldhash::{HashMap, HashMapExt};
+use parquet::basic::{Encoding, Type as Physical};
+use parquet::column::page::{CompressedPage, Page, PageWriter};
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::statistics::{Statistics, ValueStatistics};
+use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
+use parquet::schema::types::ColumnDescPtr;
+
+use super::{Chunk, Compression, hybrid};
+use crate::{Error, ErrorKind, Result};
+
+pub(super) const PAGE_ROWS: usize = 1 << 16;
+
+/// More distinct values than this are written plainly.
+const MAX_DICTIONARY: usize = 1 << 17;
+
+const NULL: u32 = u32::MAX;
+
+/// Picks, with neighbours that are alike taken together. No run crosses a page.
+pub(super) struct Runs {
+    /// A row, or [`NULL`].
+    heads: Vec<u32>,
+    lengths: Vec<u32>,
+    /// Each page's runs, and its rows.
+    pages: Vec<(Range<usize>, usize)>,
+}
+
+impl Runs {
+    pub fn of(picks: &UInt32Array) -> Self {
+        let mut runs = Self { heads: Vec::new(), lengths: Vec::new(), pages: Vec::new() };
+        for start in (0..picks.len()).step_by(PAGE_ROWS) {
+            let page = picks.slice(start, PAGE_ROWS.min(picks.len() - start));
+            let mut rows = page.values().to_vec();
+            if let Some(nulls) = page.nulls() {
+                (!nulls.inner()).set_indices().for_each(|row| rows[row] = NULL);
+            }
+            let first = runs.heads.len();
+            for run in rows.chunk_by(|a, b| a == b) {
+                runs.heads.push(run[0]);
+                runs.lengths.push(run.len() as u32);
+            }
+            runs.pages.push((first..runs.heads.len(), rows.len()));
+        }
+        runs
+    }
+}
+
+/// Encodes the rows of `array` that `runs` pick, or all of them. `None` for other types.
+pub(super) fn encode(
+    array: &ArrayRef,
+    runs: Option<&Runs>,
+    leaf: &ColumnDescPtr,
+    compression: Compression,
+) -> Result<Option<Chunk>> {
+    use DataType::{Date32, Duration, Float32, Float64, Int32, Int64, Timestamp, UInt32, UInt64};
+
+    let column = Column { array, runs, leaf, compression };
+    let signed = |word: u64| Some(word as i64);
+    let double = |word: u64| Some(f64::from_bits(word)).filter(|float| !float.is_nan());
+    let float = |word: u32| Some(f32::from_bits(word)).filter(|float| !float.is_nan());
+    match (array.data_type(), leaf.physical_type()) {
+        _ if compression == Compression::Gzip => return Ok(None),
+        (Int32 | Date32, Physical::INT32) => column.encode(|word: u32| Some(word as i32), |v, _| v),
+        (UInt32, Physical::INT32) => column.encode(Some::<u32>, |v, _| v as i32),
+        (Int64 | Timestamp(..) | Duration(_), Physical::INT64) => column.encode(signed, |v, _| v),
+        (UInt64, Physical::INT64) => column.encode(Some::<u64>, |v, _| v as i64),
+        // The format wants a least zero to be negative and a greatest one positive.
+        (Float32, Physical::FLOAT) => {
+            column.encode(float, |v, sign| if v == 0.0 { 0.0 * f32::from(sign) } else { v })
+        }
+        (Float64, Physical::DOUBLE) => {
+            column.encode(double, |v, sign| if v == 0.0 { 0.0 * f64::from(sign) } else { v })
+        }
+        _ => return Ok(None),
+    }
+    .map(Some)
+}
+
+struct Column<'a> {
+    array: &'a ArrayRef,
+    runs: Option<&'a Runs>,
+    leaf: &'a ColumnDescPtr,
+    compression: Compression,
+}
+
+/// One page's values that are not null.
+struct Values<W> {
+    rows: usize,
+    /// The definition levels, encoded.
+    levels: Vec<u8>,
+    words: Vec<W>,
+    /// How often each word repeats, unless each stands once.
+    lengths: Option<Vec<u32>>,
+    count: usize,
+}
+
+impl Column<'_> {
+    /// `order` gives a word's place in the statistics, and `bound` stores the least (-1) or greatest (1).
+    fn encode<W: ArrowNativeType + Hash + Eq, V: PartialOrd + Copy, S>(
+        &self,
+        order: impl Fn(W) -> Option<V>,
+        bound: impl Fn(V, i8) -> S,
+    ) -> Result<Chunk>
+    where
+        Statistics: From<ValueStatistics<S>>,
+    {
+        let pages = self.pages::<W>();
+        let rows: usize = pages.iter().map(|page| page.rows).sum();
+        let count: usize = pages.iter().map(|page| page.count).sum();
+        let dictionary = dictionary(&pages, (count / 4).min(MAX_DICTIONARY));
+
+        let mut out = Pages::new(self.compression);
+        let mut body = Vec::new();
+        let encoding =
+            if dictionary.is_some() { Encoding::RLE_DICTIONARY } else { Encoding::PLAIN };
+        if let Some((entries, _)) = &dictionary {
+            let num_values = entries.len() as u32;
+            let encoding = Encoding::PLAIN;
+            out.push(entries.to_byte_slice(), |buf| Page::DictionaryPage {
+                buf,
+                num_values,
+                encoding,
+                is_sorted: false,
+            })?;
+        }
+        let data_offset = out.sink.bytes_written() as i64;
+        for (index, page) in pages.iter().enumerate() {
+            body.clear();
+            body.extend((page.levels.len() as u32).to_le_bytes());
+            body.extend(&page.levels);
+            match (&dictionary, &page.lengths) {
+                (Some((entries, codes)), lengths) => {
+                    let width = (entries.len().max(2) - 1).ilog2() + 1;
+                    body.push(width as u8);
+                    hybrid::encode(&codes[index], lengths.as_deref(), width, &mut body);
+                }
+                (None, None) => body.extend(page.words.to_byte_slice()),
+                (None, Some(lengths)) => {
+                    for (word, &length) in page.words.iter().zip(lengths) {
+                        (0..length).for_each(|_| body.extend_from_slice(word.to_byte_slice()));
+                    }
+                }
+            }
+            out.push(&body, |buf| Page::DataPage {
+                buf,
+                num_values: page.rows as u32,
+                encoding,
+                def_level_encoding: Encoding::RLE,
+                rep_level_encoding: Encoding::RLE,
+                statistics: None,
+            })?;
+        }
+
+        let range = match &dictionary {
+            Some((entries, _)) => range(entries.iter().filter_map(|&word| order(word))),
+            None => {
+                range(pages.iter().flat_map(|page| &page.words).filter_map(|&word| order(word)))
+            }
+        };
+        let (least, greatest) =
+            range.map(|(least, most)| (bound(least, -1), bound(most, 1))).unzip();
+        let statistics =
+            ValueStatistics::new(least, greatest, None, Some((rows - count) as u64), false);
+        let metadata = ColumnChunkMetaData::builder(self.leaf.clone())
+            .set_compression(self.compression.codec())
+            .set_encodings(vec![Encoding::PLAIN, Encoding::RLE, encoding])
+            .set_num_values(rows as i64)
+            .set_total_compressed_size(out.sink.bytes_written() as i64)
+            .set_total_uncompressed_size(out.uncompressed as i64)
+            .set_dictionary_page_offset(dictionary.is_some().then_some(0))
+            .set_data_page_offset(data_offset)
+            .set_statistics(statistics.into());
+        Ok(Chunk::new(out.sink.into_inner()?.into(), metadata.build()?, rows))
+    }
+
+    fn pages<W: ArrowNativeType>(&self) -> Vec<Values<W>> {
+        let data = self.array.to_data();
+        let words = &data.buffer::<W>(0)[..data.len()];
+        let nulls = data.nulls().filter(|nulls| nulls.null_count() > 0);
+        let page = |heads: &[u32], lengths: Option<&[u32]>, rows: usize| {
+            let is_set =
+                |row: u32| row != NULL && nulls.is_none_or(|nulls| nulls.is_valid(row as usize));
+            let mut levels = Vec::new();
+            if nulls.is_none() && !heads.contains(&NULL) {
+                hybrid::encode(&[1], Some(&[rows as u32]), 1, &mut levels);
+                let words = heads.iter().map(|&row| words[row as usize]).collect();
+                return Values {
+                    rows,
+                    levels,
+                    words,
+                    lengths: lengths.map(<[u32]>::to_vec),
+                    count: rows,
+                };
+            }
+            let set: Vec<u32> = heads.iter().map(|&row| is_set(row).into()).collect();
+            hybrid::encode(&set, lengths, 1, &mut levels);
+            let words: Vec<W> =
+                kept(heads, &set).into_iter().map(|row| words[row as usize]).collect();
+            let lengths = lengths.map(|lengths| kept(lengths, &set));
+            let count =
+                lengths.as_ref().map_or(words.len(), |all| all.iter().sum::<u32>() as usize);
+            Values { rows, levels, words, lengths, count }
+        };
+        let Some(Runs { heads, lengths, pages }) = self.runs else {
+            let all: Vec<u32> = (0..words.len() as u32).collect();
+            return all.chunks(PAGE_ROWS).map(|heads| page(heads, None, heads.len())).collect();
+        };
+        let of_runs = |(runs, rows): &(Range<usize>, usize)| {
+            page(&heads[runs.clone()], (runs.len() < *rows).then(|| &lengths[runs.clone()]), *rows)
+        };
+        pages.iter().map(of_runs).collect()
+    }
+}
+
+/// The values whose flag is 1. It has no branch, since nulls fall unpredictably.
+fn kept(values: &[u32], flags: &[u32]) -> Vec<u32> {
+    let (mut kept, mut count) = (vec![0; values.len() + 1], 0);
+    for (&value, &flag) in values.iter().zip(flags) {
+        kept[count] = value;
+        count += flag as usize;
+    }
+    kept.truncate(count);
+    kept
+}
+
+/// The distinct words and each page's codes, unless there are more than `most`.
+fn dictionary<W: Copy + Hash + Eq>(
+    pages: &[Values<W>],
+    most: usize,
+) -> Option<(Vec<W>, Vec<Vec<u32>>)> {
+    let (mut entries, mut codes) = (Vec::new(), Vec::new());
+    let mut table: HashMap<W, u32> = HashMap::with_capacity(1 << 12);
+    for page in pages {
+        let mut coded = Vec::with_capacity(page.words.len());
+        for words in page.words.chunks(1 << 13) {
+            coded.extend(words.iter().map(|&word| {
+                *table.entry(word).or_insert_with(|| {
+                    entries.push(word);
+                    entries.len() as u32 - 1
+                })
+            }));
+            // Thousands of rows with hardly a repeat are ids or times: give up early.
+            let all_distinct = codes.is_empty()
+                && page.count == page.words.len()
+                && entries.len() * 100 > coded.len() * 99;
+            if entries.len() > most || all_distinct {
+                return None;
+            }
+        }
+        codes.push(coded);
+    }
+    (!entries.is_empty()).then_some((entries, codes))
+}
+
+fn range<V: PartialOrd + Copy>(mut values: impl Iterator<Item = V>) -> Option<(V, V)> {
+    let first = values.next()?;
+    Some(values.fold((first, first), |(least, most), value| {
+        (if value < least { value } else { least }, if value > most { value } else { most })
+    }))
+}
+
+/// The pages of one chunk, compressed and with their headers.
+struct Pages {
+    sink: TrackedWrite<Vec<u8>>,
+    uncompressed: usize,
+    compression: Compression,
+}
+
+impl Pages {
+    fn new(compression: Compression) -> Self {
+        Self { sink: TrackedWrite::new(Vec::new()), uncompressed: 0, compression }
+    }
+
+    fn push(&mut self, body: &[u8], page: impl FnOnce(Bytes) -> Page) -> Result<()> {
+        let compressed = match self.compression {
+            Compression::Snappy => snap::raw::Encoder::new().compress_vec(body).map_err(Into::into),
+            Compression::Zstd => zstd::bulk::compress(body, 1),
+            _ => Ok(body.to_vec()),
+        };
+        let compressed =
+            compressed.map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?;
+        let page = CompressedPage::new(page(compressed.into()), body.len());
+        self.uncompressed +=
+            SerializedPageWriter::new(&mut self.sink).write_page(page)?.uncompressed_size;
+        Ok(())
+    }
+}

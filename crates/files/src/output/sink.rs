@@ -1,0 +1,163 @@
+//! The two halves of an output: the part that workers share, and the part that keeps order.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::ipc::CompressionType;
+use arrow::ipc::writer::{FileWriter, IpcWriteOptions};
+use flate2::write::GzEncoder;
+use parquet::file::writer::SerializedFileWriter;
+
+use super::destination::Destination;
+use super::parquet::{ParquetEncoder, write_row_group};
+use super::{Block, Chunk, Compression, OutputColumn, OutputFormat, Preview, WriteOptions};
+use super::{delimited, jsonl};
+use crate::{Error, Result};
+
+pub struct Encoder(Encoding);
+
+enum Encoding {
+    Delimited(u8, Option<Compression>),
+    Jsonl(Vec<OutputColumn>, Option<Compression>),
+    Parquet(ParquetEncoder),
+    Arrow(SchemaRef),
+    Table,
+}
+
+/// A block that is ready for the [`Writer`].
+pub struct Encoded(Piece);
+
+enum Piece {
+    Nothing,
+    Bytes(Vec<u8>),
+    RowGroup(Vec<Chunk>),
+    Batch(RecordBatch),
+    Preview(Preview),
+}
+
+/// Dropping it before [`Writer::finish`] leaves no trace.
+pub struct Writer(Writing);
+
+enum Writing {
+    Text(Destination),
+    Parquet(Box<SerializedFileWriter<Destination>>),
+    Arrow(Box<FileWriter<Destination>>),
+    Table(Preview),
+}
+
+pub fn open(
+    options: &WriteOptions,
+    columns: &[OutputColumn],
+    temp_dir: &Path,
+) -> Result<(Encoder, Writer)> {
+    let WriteOptions { target, format, compression } = options;
+    let mut destination = Destination::create(target, temp_dir)?;
+    let (encoding, writing) = match (format, format.separator()) {
+        (OutputFormat::Table, _) => (Encoding::Table, Writing::Table(Preview::new(columns))),
+        (_, Some(separator)) => {
+            let header =
+                delimited::header(columns.iter().map(|c| c.field.name().as_str()), separator);
+            destination.write_all(&compress(header, *compression)?).map_err(write_error)?;
+            (Encoding::Delimited(separator, *compression), Writing::Text(destination))
+        }
+        (OutputFormat::Parquet, _) => {
+            let (encoder, writer) = ParquetEncoder::open(columns, *compression, destination)?;
+            (Encoding::Parquet(encoder), Writing::Parquet(Box::new(writer)))
+        }
+        (OutputFormat::Arrow, _) => {
+            let schema = Arc::new(Schema::new(columns.iter().map(plain_field).collect::<Vec<_>>()));
+            let codec = (*compression == Some(Compression::Zstd)).then_some(CompressionType::ZSTD);
+            let options = IpcWriteOptions::default().try_with_compression(codec)?;
+            let writer = FileWriter::try_new_with_options(destination, &schema, options)?;
+            (Encoding::Arrow(schema), Writing::Arrow(Box::new(writer)))
+        }
+        _ => {
+            // Even with no rows, a compressed file must be a valid one.
+            destination.write_all(&compress(Vec::new(), *compression)?).map_err(write_error)?;
+            (Encoding::Jsonl(columns.to_vec(), *compression), Writing::Text(destination))
+        }
+    };
+    Ok((Encoder(encoding), Writer(writing)))
+}
+
+/// The field of a column's arrays. Metadata about another type would mislead, so it is dropped.
+pub(super) fn plain_field(column: &OutputColumn) -> Field {
+    if *column.field.data_type() == column.data_type {
+        return column.field.as_ref().clone().with_nullable(true);
+    }
+    Field::new(column.field.name(), column.data_type.clone(), true)
+}
+
+impl Encoder {
+    pub fn encode(&self, block: Block) -> Result<Encoded> {
+        Ok(Encoded(match &self.0 {
+            _ if block.rows == 0 => Piece::Nothing,
+            Encoding::Delimited(separator, compression) => {
+                Piece::Bytes(compress(delimited::encode(block, *separator)?, *compression)?)
+            }
+            Encoding::Jsonl(columns, compression) => {
+                Piece::Bytes(compress(jsonl::encode(block, columns)?, *compression)?)
+            }
+            Encoding::Parquet(encoder) => Piece::RowGroup(encoder.encode(block)?),
+            Encoding::Arrow(schema) => {
+                Piece::Batch(RecordBatch::try_new(schema.clone(), block.into_arrays()?)?)
+            }
+            Encoding::Table => Piece::Preview(Preview::of(block)?),
+        }))
+    }
+
+    /// The separator with which blocks may bring [`super::Lines`].
+    pub fn separator(&self) -> Option<u8> {
+        match self.0 {
+            Encoding::Delimited(separator, _) => Some(separator),
+            _ => None,
+        }
+    }
+}
+
+impl Writer {
+    pub fn write(&mut self, encoded: Encoded) -> Result<()> {
+        match (&mut self.0, encoded.0) {
+            (_, Piece::Nothing) => {}
+            (Writing::Text(file), Piece::Bytes(bytes)) => {
+                file.write_all(&bytes).map_err(write_error)?
+            }
+            (Writing::Parquet(writer), Piece::RowGroup(chunks)) => write_row_group(writer, chunks)?,
+            (Writing::Arrow(writer), Piece::Batch(batch)) => writer.write(&batch)?,
+            (Writing::Table(preview), Piece::Preview(next)) => preview.extend(next),
+            _ => unreachable!("an encoder and its writer have one format"),
+        }
+        Ok(())
+    }
+
+    /// Makes the output appear.
+    pub fn finish(self) -> Result<Option<Preview>> {
+        match self.0 {
+            Writing::Text(destination) => destination.commit()?,
+            Writing::Parquet(writer) => writer.into_inner()?.commit()?,
+            Writing::Arrow(writer) => writer.into_inner()?.commit()?,
+            Writing::Table(preview) => return Ok(Some(preview)),
+        }
+        Ok(None)
+    }
+}
+
+/// Both formats allow frames end to end, so each worker compresses its own.
+fn compress(bytes: Vec<u8>, compression: Option<Compression>) -> Result<Vec<u8>> {
+    match compression {
+        Some(Compression::Zstd) => zstd::bulk::compress(&bytes, 3),
+        Some(Compression::Gzip) => {
+            let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::new(3));
+            encoder.write_all(&bytes).and_then(|()| encoder.finish())
+        }
+        _ => Ok(bytes),
+    }
+    .map_err(write_error)
+}
+
+fn write_error(cause: io::Error) -> Error {
+    Error::io("write the output", cause)
+}

@@ -1,0 +1,142 @@
+//! The ordered worker pool.
+//!
+//! The calling thread hands out items and takes results back in the order it gave them, so neither
+//! the rows nor the first error depend on timing. Only a few items are in flight at once, which
+//! bounds memory and makes a slow consumer slow the producer.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, sync_channel};
+
+use rayon::{ScopeFifo, ThreadPool, ThreadPoolBuilder};
+
+use crate::{Error, ErrorKind, Resources, Result, guard};
+
+pub struct Pool {
+    threads: ThreadPool,
+    pub resources: Resources,
+}
+
+impl Pool {
+    pub fn new(resources: Resources) -> Result<Self> {
+        // Arrow recurses once for each level of a nested type.
+        let builder = ThreadPoolBuilder::new().num_threads(resources.workers).stack_size(8 << 20);
+        let threads = builder.build().map_err(|cause| {
+            Error::new(ErrorKind::Io, format!("cannot start the workers: {cause}"))
+                .help("pass a lower --threads")
+        })?;
+        Ok(Self { threads, resources })
+    }
+
+    /// Runs stages that share the workers, and returns once all have stopped.
+    pub fn scope<'env, R>(&self, stages: impl FnOnce(Workers<'_, 'env>) -> R) -> R {
+        let window = self.resources.workers + 1;
+        self.threads.in_place_scope_fifo(|scope| stages(Workers { scope, window }))
+    }
+
+    /// One stage: `work` on the workers, then `consume` on this thread, in order.
+    pub fn for_each<A: Send, B: Send>(
+        &self,
+        items: impl Iterator<Item = Result<A>>,
+        work: impl Fn(A) -> Result<B> + Sync,
+        mut consume: impl FnMut(B) -> Result<()>,
+    ) -> Result<()> {
+        self.scope(|workers| workers.map(items, &work).try_for_each(|result| consume(result?)))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Workers<'scope, 'env> {
+    scope: &'scope ScopeFifo<'env>,
+    window: usize,
+}
+
+impl<'env> Workers<'_, 'env> {
+    /// The same workers, with at most `window` items of a stage in flight.
+    pub fn with_window(self, window: usize) -> Self {
+        Self { window, ..self }
+    }
+
+    /// Applies `work` to each item on the workers. Dropping the result cancels what has not begun.
+    pub fn map<A: Send + 'env, B: Send + 'env>(
+        self,
+        items: impl Iterator<Item = Result<A>>,
+        work: impl Fn(A) -> Result<B> + Send + Sync + 'env,
+    ) -> impl Iterator<Item = Result<B>> {
+        let (mut items, work) = (Some(items), Arc::new(work));
+        let mut flight = Flight { results: VecDeque::new(), cancelled: Arc::default() };
+        std::iter::from_fn(move || {
+            while flight.results.len() < self.window {
+                let (sender, receiver) = sync_channel(1);
+                match items.as_mut().and_then(Iterator::next) {
+                    Some(Ok(item)) => {
+                        let (work, cancelled) = (work.clone(), flight.cancelled.clone());
+                        self.scope.spawn_fifo(move |_| {
+                            if !cancelled.load(Ordering::Relaxed) {
+                                // Nobody receives once an earlier item has failed.
+                                let _ = sender.send(guard(|| work(item)));
+                            }
+                        });
+                    }
+                    Some(Err(error)) => {
+                        items = None;
+                        sender.send(Err(error)).expect("the receiver is at hand");
+                    }
+                    None => {
+                        items = None;
+                        break;
+                    }
+                }
+                flight.results.push_back(receiver);
+            }
+            Some(flight.results.pop_front()?.recv().expect("every task answers"))
+        })
+    }
+}
+
+struct Flight<B> {
+    results: VecDeque<Receiver<Result<B>>>,
+    cancelled: Arc<AtomicBool>,
+}
+
+impl<B> Drop for Flight<B> {
+    fn drop(&mut self) {
+        self.cancelled.store(true, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::sync::atomic::AtomicUsize;
+
+    fn pool() -> Pool {
+        Pool::new(Resources::new(Some(1 << 30), Some(4), None)).unwrap()
+    }
+
+    #[test]
+    fn keeps_order_with_few_in_flight() {
+        let (taken, mut next) = (AtomicUsize::new(0), 0);
+        let items = (0..200).inspect(|_| _ = taken.fetch_add(1, Ordering::Relaxed)).map(Ok);
+        let work = |item: usize| {
+            std::thread::sleep(std::time::Duration::from_micros(item as u64 % 5 * 100));
+            Ok(item)
+        };
+        let consume = |item| {
+            assert_eq!(item, next);
+            assert!(taken.load(Ordering::Relaxed) <= item + 5);
+            next += 1;
+            Ok(())
+        };
+        pool().for_each(items, work, consume).unwrap();
+        assert_eq!(next, 200);
+    }
+
+    #[test]
+    fn the_first_failure_stops_an_endless_job() {
+        let work = |item: u64| if item < 7 { Ok(()) } else { panic!("item {item}") };
+        let error = pool().for_each((0..).map(Ok), work, Ok).unwrap_err();
+        assert_eq!((error.kind, error.message.as_str()), (ErrorKind::Internal, "item 7"));
+    }
+}

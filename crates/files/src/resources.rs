@@ -1,0 +1,39 @@
+//! How much of the machine a job may use.
+
+use std::path::PathBuf;
+
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+/// Below this much memory each, more workers would only cut the work too fine.
+const WORKER_BYTES: usize = 64 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Resources {
+    /// Bytes for all the data that the job holds. More than this goes to `temp_dir`.
+    pub memory: usize,
+    pub workers: usize,
+    /// Decoded bytes in one unit of work. A worker may hold about three times as much.
+    pub part_bytes: usize,
+    pub temp_dir: PathBuf,
+}
+
+impl Resources {
+    /// The defaults are half the machine's (or container's) memory, and all its cores.
+    pub fn new(memory: Option<usize>, threads: Option<usize>, temp_dir: Option<PathBuf>) -> Self {
+        let memory = memory.unwrap_or_else(|| machine_memory() / 2).max(1 << 20);
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = threads.unwrap_or_else(cores).clamp(1, (memory / WORKER_BYTES).max(2));
+        let part_bytes = (memory / (4 * workers.max(2))).min(128 << 20);
+        Self { memory, workers, part_bytes, temp_dir: temp_dir.unwrap_or_else(std::env::temp_dir) }
+    }
+}
+
+fn machine_memory() -> usize {
+    let ram = MemoryRefreshKind::nothing().with_ram();
+    let system = System::new_with_specifics(RefreshKind::nothing().with_memory(ram));
+    if system.total_memory() == 0 {
+        return 4 << 30;
+    }
+    let total = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
+    usize::try_from(total).unwrap_or(usize::MAX)
+}

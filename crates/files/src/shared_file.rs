@@ -1,0 +1,105 @@
+//! A file that many threads read and write at once, each at its own offset.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parquet::file::reader::{ChunkReader, Length};
+
+use crate::{Error, Result};
+
+#[derive(Clone, Debug)]
+pub(crate) struct SharedFile {
+    file: Arc<File>,
+    offset: u64,
+}
+
+impl SharedFile {
+    pub fn new(file: File) -> Self {
+        Self { file: Arc::new(file), offset: 0 }
+    }
+
+    /// A file with no name, which the system removes however the process ends.
+    pub fn temporary(folder: &Path) -> Result<Self> {
+        tempfile::tempfile_in(folder).map(Self::new).map_err(|cause| spill_error(folder, cause))
+    }
+
+    /// Another cursor on the same file.
+    pub fn at(&self, offset: u64) -> Self {
+        Self { file: self.file.clone(), offset }
+    }
+
+    pub fn read_range(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        // A damaged file may claim any length.
+        if length > 16 << 20 && offset.saturating_add(length as u64) > self.len() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let mut bytes = vec![0; length];
+        self.at(offset).read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+pub(crate) fn spill_error(folder: &Path, cause: io::Error) -> Error {
+    Error::io(&format!("use a temporary file in {}", folder.display()), cause)
+        .help("free some space there, or pass --temp-dir with another folder")
+}
+
+impl Read for SharedFile {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        #[cfg(unix)]
+        let count = std::os::unix::fs::FileExt::read_at(&*self.file, buffer, self.offset)?;
+        #[cfg(windows)]
+        let count = std::os::windows::fs::FileExt::seek_read(&*self.file, buffer, self.offset)?;
+        self.offset += count as u64;
+        Ok(count)
+    }
+}
+
+impl Write for SharedFile {
+    fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
+        #[cfg(unix)]
+        let count = std::os::unix::fs::FileExt::write_at(&*self.file, buffer, self.offset)?;
+        #[cfg(windows)]
+        let count = std::os::windows::fs::FileExt::seek_write(&*self.file, buffer, self.offset)?;
+        self.offset += count as u64;
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Seek for SharedFile {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        let offset = match to {
+            SeekFrom::Start(offset) => Some(offset),
+            SeekFrom::Current(step) => self.offset.checked_add_signed(step),
+            SeekFrom::End(step) => self.len().checked_add_signed(step),
+        };
+        self.offset = offset.ok_or(io::ErrorKind::UnexpectedEof)?;
+        Ok(self.offset)
+    }
+}
+
+impl Length for SharedFile {
+    fn len(&self) -> u64 {
+        self.file.metadata().map_or(0, |metadata| metadata.len())
+    }
+}
+
+impl ChunkReader for SharedFile {
+    type T = BufReader<Self>;
+
+    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
+        // Only page headers are read this way.
+        Ok(BufReader::with_capacity(512, self.at(start)))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
+        Ok(self.read_range(start, length)?.into())
+    }
+}

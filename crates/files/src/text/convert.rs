@@ -1,0 +1,100 @@
+//! Columns of text to columns of the type that their profile gave.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, BooleanArray, PrimitiveArray, StringArray};
+use arrow::array::{NullBufferBuilder, make_array};
+use arrow::buffer::NullBuffer;
+use arrow::datatypes::UInt64Type;
+use arrow::datatypes::{ArrowPrimitiveType, DataType, Date32Type, Float64Type, Int64Type};
+use thence_kernels::Unit;
+
+use super::number::{is_whole, plain};
+use super::{Decimal, Form, Misread, Moment, Numeric, Spelling};
+use super::{parse_bool, parse_integer, parse_number, parse_time, present};
+use crate::Fault;
+
+/// Fails at the first cell that, had it been profiled, would have given the column another type.
+pub fn convert(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result<ArrayRef, Fault> {
+    let Spelling { date_order, decimal } = spelling;
+    match to {
+        DataType::Boolean => {
+            let (values, nulls) = read(cells, parse_bool)?;
+            Ok(Arc::new(BooleanArray::new(values.into(), nulls)))
+        }
+        DataType::Int64 => primitive::<Int64Type>(cells, |text| integer(text, decimal)),
+        DataType::UInt64 => primitive::<UInt64Type>(cells, |text| integer(text, decimal)),
+        DataType::Float64 => primitive::<Float64Type>(cells, |text| float(text, decimal)),
+        DataType::Date32 => primitive::<Date32Type>(cells, |text| {
+            match parse_time(text, date_order).or_else(|misread| compact(text, decimal, misread))? {
+                Moment { form: Form::Date, days, .. } => Ok(days as i32),
+                _ => Err(Misread::Misfit),
+            }
+        }),
+        DataType::Timestamp(unit, zone) => {
+            let unit = Unit::from(*unit).nanos();
+            let per_day = Unit::Day.nanos() / unit;
+            let ticks = primitive::<Int64Type>(cells, |text| {
+                let Moment { form, days, nanos } = parse_time(text, date_order)?;
+                let fits = form != Form::Period && (form == Form::Instant) == zone.is_some();
+                let ticks = i128::from(days) * i128::from(per_day) + i128::from(nanos / unit);
+                ticks.try_into().ok().filter(|_| fits && nanos % unit == 0).ok_or(Misread::Misfit)
+            })?;
+            let data = ticks.to_data().into_builder().data_type(to.clone());
+            Ok(make_array(data.build().expect("timestamps are laid out as integers")))
+        }
+        _ => Ok(Arc::new(cells.clone())),
+    }
+}
+
+#[inline]
+fn integer<N: TryFrom<i128>>(text: &str, decimal: Option<Decimal>) -> Result<N, Misread> {
+    let value = parse_integer(text, decimal)?;
+    // `7.0` makes its column one of floats.
+    let mark = decimal.unwrap_or(Decimal::Point);
+    let whole = is_whole(text) || plain(text, mark).is_some_and(|plain| is_whole(&plain));
+    value.try_into().ok().filter(|_| whole).ok_or(Misread::Misfit)
+}
+
+#[inline]
+fn float(text: &str, decimal: Option<Decimal>) -> Result<f64, Misread> {
+    if let Some(decimal) = decimal.filter(|_| text.len() <= 15) {
+        return plain(text, decimal).and_then(|plain| plain.parse().ok()).ok_or(Misread::NotNumber);
+    }
+    match parse_number(text, decimal)? {
+        Numeric::Exact(number) if is_whole(text) && !number.survives_as_float() => {
+            Err(Misread::Misfit)
+        }
+        numeric => Ok(numeric.to_f64()),
+    }
+}
+
+/// A spreadsheet may have saved 20240131 as `20240131.0`.
+fn compact(text: &str, decimal: Option<Decimal>, misread: Misread) -> Result<Moment, Misread> {
+    parse_integer(text, decimal).ok().and_then(Moment::compact).ok_or(misread)
+}
+
+fn primitive<T: ArrowPrimitiveType>(
+    cells: &StringArray,
+    parse: impl Fn(&str) -> Result<T::Native, Misread>,
+) -> Result<ArrayRef, Fault> {
+    let (values, nulls) = read(cells, parse)?;
+    Ok(Arc::new(PrimitiveArray::<T>::new(values.into(), nulls)))
+}
+
+fn read<V: Default>(
+    cells: &StringArray,
+    parse: impl Fn(&str) -> Result<V, Misread>,
+) -> Result<(Vec<V>, Option<NullBuffer>), Fault> {
+    let mut values = Vec::with_capacity(cells.len());
+    let mut nulls = NullBufferBuilder::new(cells.len());
+    for (row, cell) in cells.iter().enumerate() {
+        let text = cell.and_then(present);
+        nulls.append(text.is_some());
+        values.push(match text {
+            Some(text) => parse(text).map_err(|misread| misread.fault(row, text))?,
+            None => V::default(),
+        });
+    }
+    Ok((values, nulls.finish()))
+}

@@ -1,0 +1,86 @@
+//! Why a cell could not be read, and the words for it.
+
+use crate::{Error, ErrorKind, Fault};
+
+use super::time::MONTH_NAMES;
+
+/// Cheap to make, because guessing a type tries many readings that fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Misread {
+    NotBool,
+    NotNumber,
+    /// `1,234` is about one, or about a thousand.
+    AmbiguousNumber,
+    NotTime,
+    /// It is spelled as a date, but the calendar has no such day.
+    NoSuchDay,
+    /// It is a date only with day and month the other way round.
+    OtherOrder,
+    /// The first two fields could each be the month.
+    AmbiguousDate(u8, u8),
+    TooFine,
+    /// It is of another type than the cells from which the column's type was taken.
+    Misfit,
+}
+
+impl Misread {
+    pub fn fault(self, row: usize, text: &str) -> Fault {
+        let (wanted, reason, help) = match self {
+            Self::NotBool => {
+                ("true or false", String::new(), "correct the value, or leave it empty")
+            }
+            Self::NotNumber => (
+                "a number",
+                String::new(),
+                "correct the value, or leave it empty; --decimal sets the decimal mark",
+            ),
+            Self::AmbiguousNumber => (
+                "a number",
+                ": the mark could set off decimals or thousands".to_owned(),
+                "pass --decimal point or --decimal comma",
+            ),
+            Self::NotTime => (
+                "a time",
+                String::new(),
+                "write it as 2024-01-31, 2024-01-31 09:30:00 or 2024-01-31T09:30:00+01:00, \
+                 or leave it empty",
+            ),
+            Self::NoSuchDay => (
+                "a date",
+                ": the calendar has no such day".to_owned(),
+                "correct the value, or leave it empty",
+            ),
+            Self::OtherOrder => (
+                "a date",
+                ": its day and month are the other way round from the rest".to_owned(),
+                "correct the value, or set each side's order, as in --date-order right=mdy",
+            ),
+            Self::AmbiguousDate(first, second) => {
+                let month = |number: u8| MONTH_NAMES[usize::from(number) - 1];
+                let reason =
+                    format!(": it could be {first} {} or {} {second}", month(second), month(first));
+                ("a date", reason, "pass --date-order dmy or --date-order mdy")
+            }
+            Self::TooFine => (
+                "a time",
+                ": it is finer than a nanosecond".to_owned(),
+                "round it to nine decimals",
+            ),
+            Self::Misfit => (
+                "the same type as the rest of its column",
+                String::new(),
+                "correct the value, or keep the column as text with --text",
+            ),
+        };
+        let message = format!("cannot read {} as {wanted}{reason}", quote(text));
+        Fault { row, error: Error::new(ErrorKind::Type, message).help(help) }
+    }
+}
+
+/// A user's text for a message: in quotes, escaped, and cut to a readable length.
+pub fn quote(text: &str) -> String {
+    match text.char_indices().nth(60) {
+        Some((end, _)) => format!("{:?}…", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}

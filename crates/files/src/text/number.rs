@@ -1,0 +1,144 @@
+//! Numbers as people write them: `1234.5`, `1,234.5`, `1.234,5`, `1 234,5`, `(12)`, `1e3`.
+//!
+//! Digits with a leading zero, such as `007`, are a code and not a number.
+
+use std::borrow::Cow;
+
+use thence_kernels::Number;
+
+use super::Misread;
+
+/// The mark before the decimals. The other one may set off thousands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decimal {
+    Point,
+    Comma,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Numeric {
+    Exact(Number),
+    /// An infinity, or a fraction with more digits than a [`Number`] holds.
+    Float(f64),
+}
+
+impl Numeric {
+    pub fn to_f64(self) -> f64 {
+        match self {
+            Self::Exact(number) => number.to_f64(),
+            Self::Float(float) => float,
+        }
+    }
+}
+
+/// Reads a trimmed cell.
+pub fn parse_number(text: &str, decimal: Option<Decimal>) -> Result<Numeric, Misread> {
+    let read = |decimal| value(&plain(text, decimal)?);
+    match decimal {
+        Some(decimal) => read(decimal).ok_or(Misread::NotNumber),
+        None => match (read(Decimal::Point), read(Decimal::Comma)) {
+            (Some(point), Some(comma)) if point != comma => Err(Misread::AmbiguousNumber),
+            (point, comma) => point.or(comma).ok_or(Misread::NotNumber),
+        },
+    }
+}
+
+/// Reads a trimmed cell whose value is whole, however it is spelled.
+#[inline]
+pub fn parse_integer(text: &str, decimal: Option<Decimal>) -> Result<i128, Misread> {
+    if let Some(integer) = short_integer(text) {
+        return Ok(integer.into());
+    }
+    match parse_number(text, decimal)? {
+        Numeric::Exact(number) => number.scaled(0).ok_or(Misread::Misfit),
+        Numeric::Float(_) => Err(Misread::Misfit),
+    }
+}
+
+/// The commonest spelling, which no convention changes.
+#[inline]
+pub(super) fn short_integer(text: &str) -> Option<i64> {
+    let digits = text.strip_prefix('-').unwrap_or(text).as_bytes();
+    if !(1..=18).contains(&digits.len()) || (digits[0] == b'0' && digits.len() > 1) {
+        return None;
+    }
+    let value = digits.iter().try_fold(0, |value, byte| {
+        byte.is_ascii_digit().then(|| value * 10 + i64::from(byte - b'0'))
+    })?;
+    Some(if digits.len() < text.len() { -value } else { value })
+}
+
+/// The value of what [`plain`] returns.
+pub(super) fn value(plain: &str) -> Option<Numeric> {
+    match Number::parse(plain) {
+        Some(number) if number.exponent().abs() < 290 => Some(Numeric::Exact(number)),
+        // A whole number that is too long to hold is a code.
+        _ if is_whole(plain) => None,
+        _ => plain.parse().ok().map(Numeric::Float),
+    }
+}
+
+/// Whether what [`plain`] returns has neither decimals nor an exponent.
+pub(super) fn is_whole(plain: &str) -> bool {
+    plain.bytes().all(|byte| byte.is_ascii_digit() || matches!(byte, b'-' | b'+'))
+}
+
+/// Respells a cell with a leading sign, a decimal point and no grouping.
+#[inline]
+pub(super) fn plain(text: &str, decimal: Decimal) -> Option<Cow<'_, str>> {
+    let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
+    let is_simple =
+        |byte: &u8| byte.is_ascii_digit() || (*byte == b'.' && decimal == Decimal::Point);
+    if unsigned.as_bytes().iter().all(is_simple) {
+        return (!is_code(unsigned)).then_some(Cow::Borrowed(text));
+    }
+    respell(text, decimal).map(Cow::Owned)
+}
+
+fn is_code(unsigned: &str) -> bool {
+    matches!(unsigned.as_bytes(), [b'0', b'0'..=b'9', ..])
+}
+
+fn respell(text: &str, decimal: Decimal) -> Option<String> {
+    let negative = (text.strip_prefix(['-', '−']))
+        .or_else(|| text.strip_prefix('(')?.strip_suffix(')'))
+        .or_else(|| text.strip_suffix('-'));
+    let sign = if negative.is_some() { "-" } else { "" };
+    let unsigned = negative.or(text.strip_prefix('+')).unwrap_or(text);
+    if unsigned.eq_ignore_ascii_case("inf") || unsigned.eq_ignore_ascii_case("infinity") {
+        return Some(format!("{sign}inf"));
+    }
+    let (mark, other) = if decimal == Decimal::Point { ('.', ',') } else { (',', '.') };
+    if !unsigned.starts_with(|c: char| c.is_ascii_digit() || c == mark) || is_code(unsigned) {
+        return None;
+    }
+    let (mantissa, exponent) =
+        unsigned.split_at(unsigned.find(['e', 'E']).unwrap_or(unsigned.len()));
+    let (whole, fraction) =
+        mantissa.split_once(mark).map_or((mantissa, None), |(w, f)| (w, Some(f)));
+    let is_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
+    if !fraction.is_none_or(is_digits) {
+        return None;
+    }
+    let mut plain = String::with_capacity(text.len() + 1) + sign;
+    match whole.chars().find(|c| !c.is_ascii_digit()) {
+        None => plain += whole,
+        Some(gap) if gap == other || " \u{a0}\u{202f}\u{2009}'’".contains(gap) => {
+            let groups: Vec<&str> = whole.split(gap).collect();
+            let [first, middle @ .., last] = &groups[..] else { return None };
+            // India groups by twos above the thousands.
+            let lakhs = gap == ',' && middle.iter().all(|group| group.len() == 2);
+            let regular = (1..=3).contains(&first.len())
+                && !first.starts_with('0')
+                && (lakhs || middle.iter().all(|group| group.len() == 3))
+                && last.len() == 3;
+            if !regular || !groups.iter().all(|group| is_digits(group)) {
+                return None;
+            }
+            plain.extend(groups);
+        }
+        Some(_) => return None,
+    }
+    plain.extend(fraction.into_iter().flat_map(|digits| [".", digits]));
+    Some(plain + exponent)
+}

@@ -1,0 +1,395 @@
+//! The one parser for dates and times in text.
+//!
+//! A cell is a date, then perhaps a clock time, then perhaps an offset. The date is read as up to
+//! three fields, numbers or a month's name, and their lengths say which is which. Only `3/4/2024`
+//! and its kin need to be told the order.
+
+use thence_kernels::calendar::{DAY, Date, SECOND};
+
+use super::Misread;
+
+pub(super) const MONTH_NAMES: [&str; 12] = [
+    "January",
+    "February",
+    "March",
+    "April",
+    "May",
+    "June",
+    "July",
+    "August",
+    "September",
+    "October",
+    "November",
+    "December",
+];
+
+/// The months in German, French, Spanish, Italian, Portuguese and Dutch, where English won't do.
+const OTHER_MONTH_NAMES: [&str; 12] = [
+    "januar janvier enero gennaio janeiro januari jänner",
+    "februar février fevrier febrero febbraio fevereiro februari",
+    "märz mrz mars marzo março maart mrt",
+    "avril abril aprile",
+    "mai mayo maggio maio mei",
+    "juni juin junio giugno junho",
+    "juli juillet julio luglio julho",
+    "août aout agosto augustus",
+    "septembre septiembre settembre setembro",
+    "oktober octobre octubre ottobre outubro",
+    "novembre noviembre novembro",
+    "dezember décembre decembre diciembre dicembre dezembro",
+];
+
+const WEEKDAYS: [&str; 7] =
+    ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DateOrder {
+    Dmy,
+    Mdy,
+    /// Only `24/01/31` needs this. A year of four digits is found wherever it stands.
+    Ymd,
+}
+
+/// How much a cell says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// A quarter or a month, which stands for its last day.
+    Period,
+    Date,
+    /// A date and a clock time, in no stated zone.
+    Local,
+    /// A date, a clock time and an offset.
+    Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Moment {
+    pub form: Form,
+    /// Days from 1970-01-01.
+    pub days: i64,
+    /// From that day's midnight. An offset has been taken off, so it may lie outside the day.
+    pub nanos: i64,
+}
+
+impl Moment {
+    pub fn date(days: i64) -> Self {
+        Self { form: Form::Date, days, nanos: 0 }
+    }
+
+    /// The date that a number such as 20240131 spells.
+    pub fn compact(number: i128) -> Option<Self> {
+        let number =
+            u32::try_from(number).ok().filter(|n| (10_000_000..100_000_000).contains(n))?;
+        let date = Date::new((number / 10_000).into(), number / 100 % 100, number % 100)?;
+        Some(Self::date(date.days()))
+    }
+
+    /// Nanoseconds from 1970.
+    #[inline]
+    pub fn since_epoch(self) -> i128 {
+        i128::from(self.days) * i128::from(DAY) + i128::from(self.nanos)
+    }
+}
+
+/// What a cell shows of its column's conventions.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Clues {
+    /// The only order in which it is a date.
+    pub order: Option<DateOrder>,
+    /// It is written `3.4.2024`, which no country reads month first.
+    pub dotted: bool,
+    pub short_year: bool,
+}
+
+/// Reads a trimmed cell.
+#[inline]
+pub fn parse_time(text: &str, order: Option<DateOrder>) -> Result<Moment, Misread> {
+    parse_with_clues(text, order, &mut Clues::default())
+}
+
+#[inline]
+pub(super) fn parse_with_clues(
+    text: &str,
+    order: Option<DateOrder>,
+    clues: &mut Clues,
+) -> Result<Moment, Misread> {
+    match iso_date(text.as_bytes()) {
+        Some(date) if text.len() == 10 => Ok(Moment::date(date.days())),
+        Some(date) if matches!(text.as_bytes()[10], b'T' | b' ') => Cursor(&text[10..]).clock(date),
+        _ => Cursor(text).moment(order, clues),
+    }
+}
+
+#[inline]
+fn iso_date(bytes: &[u8]) -> Option<Date> {
+    let &[a, b, c, d, b'-', e, f, b'-', g, h] = bytes.first_chunk()? else { return None };
+    let digits = [a, b, c, d, e, f, g, h].map(|byte| u32::from(byte.wrapping_sub(b'0')));
+    if digits.iter().any(|&digit| digit > 9) {
+        return None;
+    }
+    let [a, b, c, d, e, f, g, h] = digits;
+    Date::new((a * 1_000 + b * 100 + c * 10 + d).into(), e * 10 + f, g * 10 + h)
+}
+
+#[derive(Clone, Copy)]
+enum Field {
+    /// A value and how many digits spelled it.
+    Digits(u32, usize),
+    Month(u32),
+    Quarter(u32),
+}
+
+#[derive(Clone, Copy)]
+struct Cursor<'a>(&'a str);
+
+impl<'a> Cursor<'a> {
+    fn moment(mut self, order: Option<DateOrder>, clues: &mut Clues) -> Result<Moment, Misread> {
+        use Field::{Digits, Month, Quarter};
+
+        self.skip_weekday();
+        let first = self.field().ok_or(Misread::NotTime)?;
+        if let Digits(number, 8) = first {
+            return self.clock(date((number / 10_000).into(), number / 100 % 100, number % 100)?);
+        }
+        let mark = self.gap();
+        let second = self.field().ok_or(Misread::NotTime)?;
+        if self.0.is_empty() {
+            let (year, month) = match (first, second) {
+                (Digits(year, 4), Quarter(q)) | (Quarter(q), Digits(year, 4)) => (year, q * 3),
+                (Digits(year, 4), Month(month)) | (Month(month), Digits(year, 4)) => (year, month),
+                (Digits(year, 4), Digits(month, 2)) if mark == "-" => (year, month),
+                _ => return Err(Misread::NotTime),
+            };
+            let end = Date::month_end(year.into(), month).ok_or(Misread::NotTime)?;
+            return Ok(Moment { form: Form::Period, days: end.days(), nanos: 0 });
+        }
+        let second_mark = self.gap();
+        let third = self.field().ok_or(Misread::NotTime)?;
+        let numeric = matches!((mark, second_mark), ("-", "-") | ("/", "/") | (".", "."))
+            || matches!((mark, second_mark), ("年", "月") | ("년", "월"));
+        let mut year = |year: u32, digits: usize| {
+            clues.short_year = digits == 2;
+            // Two digits are read as POSIX reads them.
+            i64::from(year)
+                + if digits == 4 {
+                    0
+                } else if year >= 69 {
+                    1_900
+                } else {
+                    2_000
+                }
+        };
+        let date = match (first, second, third) {
+            (Digits(y, 4), Digits(m, 1 | 2), Digits(d, 1 | 2)) if numeric => date(y.into(), m, d),
+            (Digits(y, 4), Month(m), Digits(d, 1 | 2)) => date(y.into(), m, d),
+            (Digits(y, 2), Digits(m, 1 | 2) | Month(m), Digits(d, 1 | 2))
+                if numeric && order == Some(DateOrder::Ymd) =>
+            {
+                date(year(y, 2), m, d)
+            }
+            (Digits(d, 1 | 2), Month(m), Digits(y, n @ (2 | 4)))
+            | (Month(m), Digits(d, 1 | 2), Digits(y, n @ (2 | 4))) => date(year(y, n), m, d),
+            // `1.2.10` is a version number, while `01.02.10` is a date.
+            (Digits(a, i @ (1 | 2)), Digits(b, j @ (1 | 2)), Digits(y, n @ (2 | 4)))
+                if numeric && (mark != "." || n == 4 || i + j == 4) =>
+            {
+                let year = year(y, n);
+                clues.dotted = mark == ".";
+                day_and_month(year, a, b, order, clues)
+            }
+            _ => Err(Misread::NotTime),
+        };
+        if !self.0.starts_with(".0") {
+            self.eat(&["日", "일", "."]);
+        }
+        // A bad clock time is reported before any doubt about the date.
+        self.clock(date.unwrap_or(Date { year: 1970, month: 1, day: 1 })).and_then(|moment| {
+            date?;
+            Ok(moment)
+        })
+    }
+
+    fn skip_weekday(&mut self) {
+        let mut ahead = *self;
+        let word = ahead.take(char::is_alphabetic);
+        if WEEKDAYS.iter().any(|name| abbreviates(word, name)) {
+            ahead.gap();
+            *self = ahead;
+        }
+    }
+
+    fn field(&mut self) -> Option<Field> {
+        let digits = self.take(|c| c.is_ascii_digit());
+        if !digits.is_empty() {
+            self.eat(&["st", "nd", "rd", "th"]);
+            return Some(Field::Digits(digits.parse().ok()?, digits.len()));
+        }
+        match self.take(char::is_alphabetic) {
+            "Q" | "q" => self.number(1, 1).filter(|q| (1..=4).contains(q)).map(Field::Quarter),
+            "M" | "m" => self.number(1, 2).map(Field::Month),
+            word => month(word).map(Field::Month),
+        }
+    }
+
+    /// What stands between two fields, without its spaces.
+    fn gap(&mut self) -> &'a str {
+        self.take(char::is_whitespace);
+        let before = self.0;
+        self.eat(&["-", "/", ".", ",", ":", "年", "月", "년", "월"]);
+        let mark = &before[..before.len() - self.0.len()];
+        self.take(char::is_whitespace);
+        mark
+    }
+
+    /// Reads all that follows the date.
+    fn clock(mut self, date: Date) -> Result<Moment, Misread> {
+        if self.0.is_empty() {
+            return Ok(Moment::date(date.days()));
+        }
+        let marked = self.eat(&["T", "t"]);
+        if !marked && self.gap().is_empty() && self.0.is_empty() {
+            return Err(Misread::NotTime);
+        }
+        let (hour, minute, second) = self.hour_minute_second(marked).ok_or(Misread::NotTime)?;
+        let fraction = match second {
+            Some(_) if self.eat(&[".", ","]) => self.fraction()?,
+            _ => 0,
+        };
+        self.take(char::is_whitespace);
+        let hour = match hour {
+            1..=12 if self.eat(&["AM", "am", "a.m."]) => hour % 12,
+            1..=12 if self.eat(&["PM", "pm", "p.m."]) => hour % 12 + 12,
+            _ => hour,
+        };
+        let within_minute = match i64::from(second.unwrap_or(0)) {
+            // A leap second stays in its minute, and so in its day.
+            60 => 60 * SECOND - 1,
+            second @ ..60 => second * SECOND + fraction,
+            _ => return Err(Misread::NotTime),
+        };
+        let nanos = i64::from(hour * 60 + minute) * 60 * SECOND + within_minute;
+        if minute > 59 || nanos > DAY {
+            return Err(Misread::NotTime);
+        }
+        self.take(char::is_whitespace);
+        if self.0.is_empty() {
+            return Ok(Moment { form: Form::Local, days: date.days(), nanos });
+        }
+        let offset = self.offset().ok_or(Misread::NotTime)?;
+        Ok(Moment { form: Form::Instant, days: date.days(), nanos: nanos - offset * SECOND })
+    }
+
+    fn hour_minute_second(&mut self, marked: bool) -> Option<(u32, u32, Option<u32>)> {
+        let digits = self.take(|c| c.is_ascii_digit());
+        let number: u32 = digits.parse().ok()?;
+        match digits.len() {
+            1 | 2 if self.eat(&[":"]) => {
+                let minute = self.number(2, 2)?;
+                let second = if self.eat(&[":"]) { Some(self.number(2, 2)?) } else { None };
+                Some((number, minute, second))
+            }
+            // Without the T, `20240131-0001` is more likely an order's number.
+            4 if marked => Some((number / 100, number % 100, None)),
+            6 if marked => Some((number / 10_000, number / 100 % 100, Some(number % 100))),
+            _ => None,
+        }
+    }
+
+    fn fraction(&mut self) -> Result<i64, Misread> {
+        let digits = self.take(|c| c.is_ascii_digit());
+        let (kept, rest) = digits.split_at(digits.len().min(9));
+        if rest.bytes().any(|digit| digit != b'0') {
+            return Err(Misread::TooFine);
+        }
+        let value: i64 = kept.parse().map_err(|_| Misread::NotTime)?;
+        Ok(value * 10i64.pow(9 - kept.len() as u32))
+    }
+
+    /// Seconds east of UTC. Names such as `CST` mean different offsets in different places.
+    fn offset(&mut self) -> Option<i64> {
+        let named = self.eat(&["Z", "z", "UTC", "GMT"]);
+        let mut seconds = 0;
+        if let Some(sign) = [("+", 1), ("-", -1)].iter().find(|(mark, _)| self.eat(&[mark])) {
+            let digits = self.take(|c| c.is_ascii_digit());
+            let number: u32 = digits.parse().ok()?;
+            let mut part = || if self.eat(&[":"]) { self.number(2, 2) } else { Some(0) };
+            let (hours, minutes) = match digits.len() {
+                1 | 2 => (number, part()?),
+                4 => (number / 100, number % 100),
+                _ => return None,
+            };
+            seconds = sign.1 * i64::from(hours * 3_600 + minutes * 60 + part()?);
+            if hours > 23 || minutes > 59 {
+                return None;
+            }
+        } else if !named {
+            return None;
+        }
+        // The offset settles the instant, so a zone's name after it adds nothing.
+        let bracketed = self.0.starts_with('[') && self.0.ends_with(']');
+        (self.0.is_empty() || bracketed || self.0 == " UTC").then_some(seconds)
+    }
+
+    fn number(&mut self, fewest: usize, most: usize) -> Option<u32> {
+        let digits = self.take(|c| c.is_ascii_digit());
+        (fewest..=most).contains(&digits.len()).then(|| digits.parse().ok())?
+    }
+
+    #[inline]
+    fn take(&mut self, belongs: impl Fn(char) -> bool) -> &'a str {
+        let (taken, rest) = self.0.split_at(self.0.find(|c| !belongs(c)).unwrap_or(self.0.len()));
+        self.0 = rest;
+        taken
+    }
+
+    #[inline]
+    fn eat(&mut self, choices: &[&str]) -> bool {
+        let rest = choices.iter().find_map(|choice| self.0.strip_prefix(choice));
+        self.0 = rest.unwrap_or(self.0);
+        rest.is_some()
+    }
+}
+
+fn date(year: i64, month: u32, day: u32) -> Result<Date, Misread> {
+    Date::new(year, month, day).ok_or(Misread::NoSuchDay)
+}
+
+fn day_and_month(
+    year: i64,
+    first: u32,
+    second: u32,
+    order: Option<DateOrder>,
+    clues: &mut Clues,
+) -> Result<Date, Misread> {
+    let (dmy, mdy) = (Date::new(year, second, first), Date::new(year, first, second));
+    clues.order = match (dmy, mdy) {
+        (None, None) => return Err(Misread::NoSuchDay),
+        (Some(_), None) => Some(DateOrder::Dmy),
+        (None, Some(_)) => Some(DateOrder::Mdy),
+        (Some(_), Some(_)) => None,
+    };
+    match order.filter(|&order| order != DateOrder::Ymd).or(clues.order) {
+        Some(DateOrder::Mdy) => mdy.ok_or(Misread::OtherOrder),
+        Some(_) => dmy.ok_or(Misread::OtherOrder),
+        None => (dmy.filter(|_| clues.dotted || dmy == mdy))
+            .ok_or(Misread::AmbiguousDate(first as u8, second as u8)),
+    }
+}
+
+fn abbreviates(word: &str, name: &str) -> bool {
+    word.len() >= 3 && name.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word))
+}
+
+/// The month that a name or its first letters stand for, if they fit just one.
+fn month(word: &str) -> Option<u32> {
+    if let Some(index) = MONTH_NAMES.iter().position(|name| abbreviates(word, name)) {
+        return Some(index as u32 + 1);
+    }
+    if word.len() > 10 {
+        return None;
+    }
+    let word = word.to_lowercase();
+    let fits = |names: &str| names.split(' ').any(|name| abbreviates(&word, name));
+    let mut months = (1..).zip(OTHER_MONTH_NAMES).filter(|(_, names)| fits(names));
+    months.next().filter(|_| months.next().is_none()).map(|(month, _)| month)
+}

@@ -1,0 +1,83 @@
+//! Right rows in memory, indexed for left rows in any order.
+
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::buffer::{BooleanBuffer, NullBuffer};
+use arrow::compute::{concat_batches, take_record_batch};
+use thence_files::Result;
+use thence_kernels::{At, KeyTable, Keys, NO_KEY, Rule, Tick, Timelines};
+
+use crate::Counts;
+use crate::plan::{Right, Times, is_valid};
+
+/// Stands for a left row with no match, until [`picks`] makes it null.
+pub(crate) const UNMATCHED: u32 = u32::MAX;
+
+/// Bytes for each row, beyond the row itself, while an index is built.
+pub(crate) const INDEX_BYTES: usize = 56;
+
+pub(crate) fn picks(mut rows: Vec<u32>) -> UInt32Array {
+    let matched =
+        NullBuffer::new(BooleanBuffer::collect_bool(rows.len(), |row| rows[row] != UNMATCHED));
+    if matched.null_count() == 0 {
+        return rows.into();
+    }
+    rows.iter_mut().for_each(|row| *row = if *row == UNMATCHED { 0 } else { *row });
+    UInt32Array::new(rows.into(), Some(matched))
+}
+
+pub(crate) struct Indexed<T: Tick> {
+    pub batch: RecordBatch,
+    table: KeyTable,
+    times: Times<T>,
+    timelines: Timelines<T>,
+}
+
+impl<T: Tick> Indexed<T> {
+    /// Takes batches from [`Right::keyed`], in input order.
+    pub fn new(right: &Right<'_>, batches: Vec<RecordBatch>) -> Result<Self> {
+        let batch = concat_batches(right.keyed_schema(), &batches)?;
+        drop(batches);
+        let mut table = KeyTable::default();
+        let ids = table.intern(&right.keys_of(&batch));
+        let times = right.times_of(&batch);
+        let timelines = Timelines::new(&ids, table.count(), times.versions());
+        Ok(Self { batch, table, times, timelines })
+    }
+
+    /// The same rows without those that can never be chosen.
+    pub fn survivors(self) -> Result<RecordBatch> {
+        Ok(take_record_batch(&self.batch, &UInt32Array::from(self.timelines.survivors()))?)
+    }
+
+    /// Each left row's match, or [`UNMATCHED`]. Only the `valid` rows are looked up.
+    pub fn probe(
+        &self,
+        rule: &Rule,
+        (keys, at): (&Keys, At<'_, T>),
+        valid: Option<&NullBuffer>,
+        counts: &mut Counts,
+    ) -> Vec<u32> {
+        let mut ids = self.table.find(keys);
+        if ids.contains(&NO_KEY) {
+            let mut lacking =
+                (0..ids.len()).filter(|&row| ids[row] == NO_KEY && is_valid(valid, row)).peekable();
+            while let Some(row) = lacking.next() {
+                let repeats =
+                    std::iter::from_fn(|| lacking.next_if(|&next| keys.get(next) == keys.get(row)));
+                counts.lacking.add(keys.get(row), 1 + repeats.count() as u64);
+            }
+        }
+        if let Some(valid) = valid {
+            (!valid.inner()).set_indices().for_each(|row| ids[row] = NO_KEY);
+        }
+        let (mut rows, mut matched, mut tied) = (Vec::with_capacity(ids.len()), 0, 0);
+        self.timelines.probe(rule, self.times.versions(), &ids, at, |choice| {
+            rows.push(choice.map_or(UNMATCHED, |choice| choice.row));
+            matched += u64::from(choice.is_some());
+            tied += u64::from(choice.is_some_and(|choice| choice.tied));
+        });
+        counts.matched += matched;
+        counts.tied += tied;
+        rows
+    }
+}

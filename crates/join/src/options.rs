@@ -1,0 +1,75 @@
+//! Everything that a user says about a join.
+
+use std::path::PathBuf;
+
+use thence_files::input::ReadOptions;
+use thence_files::output::WriteOptions;
+use thence_files::{Error, ErrorKind, Resources, Result};
+use thence_kernels::{Direction, Span, Unit, Zone};
+
+use crate::Strategy;
+
+/// What a time that is stored as a number counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Epoch {
+    /// Units since 1970-01-01 in UTC.
+    Unix(Unit),
+    /// Days since 1899-12-30, in no zone.
+    Excel,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Input {
+    /// A file, a folder, a glob, or `-`.
+    pub path: PathBuf,
+    pub read: ReadOptions,
+    pub epoch: Option<Epoch>,
+}
+
+/// A key column's name on each side.
+#[derive(Clone, Debug)]
+pub struct KeyPair {
+    pub left: String,
+    pub right: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct JoinOptions {
+    pub left: Input,
+    pub right: Input,
+    pub by: Vec<KeyPair>,
+    pub at: String,
+    pub known: String,
+    pub event: Option<String>,
+    pub direction: Direction,
+    pub strict: bool,
+    pub delay: Option<Span>,
+    pub within: Option<Span>,
+    pub max_age: Option<Span>,
+    /// The zone of times that have none.
+    pub timezone: Option<Zone>,
+    pub inner: bool,
+    /// Output columns by their output names. Empty means all.
+    pub select: Vec<String>,
+    pub output: WriteOptions,
+    pub resources: Resources,
+    /// The strategy to try first, in place of the one that the sizes suggest.
+    pub strategy: Option<Strategy>,
+}
+
+impl JoinOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        let refuse = |message: String, help| Err(Error::new(ErrorKind::Usage, message).help(help));
+        if self.left.path.as_os_str() == "-" && self.right.path.as_os_str() == "-" {
+            return refuse("both sides are standard input".into(), "name a file for one of them");
+        }
+        for (flag, given) in [("--event", self.event.is_some()), ("--delay", self.delay.is_some())]
+        {
+            if given && self.direction != Direction::Backward {
+                let message = format!("{flag} has no meaning with --direction forward or nearest");
+                return refuse(message, "leave out one of the two");
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,295 @@
+//! Choosing the axis for a join's times, from what its columns hold and its durations need.
+
+use arrow::datatypes::DataType;
+use thence_files::input::Survey;
+use thence_files::text::{Form, quote};
+use thence_files::{Error, ErrorKind, Result};
+use thence_kernels::{Axis, Direction, Reading, Rule, Span, Step, Unit, Zone};
+
+use super::Roles;
+use super::clock::{Clock, Forms, Meaning};
+use crate::{Epoch, JoinOptions};
+
+/// The decimals of an exact axis. With 64-bit whole numbers, that fills a 128-bit tick.
+const MAX_SCALE: u32 = 18;
+
+/// How long after its known time a right row becomes usable.
+pub(super) enum Wait {
+    None,
+    /// A bare date waits for the next day.
+    NextDay,
+    Delay(Step),
+}
+
+pub(super) struct Timing {
+    pub rule: Rule,
+    pub at: Clock,
+    pub known: Clock,
+    pub event: Option<Clock>,
+    pub wait: Wait,
+}
+
+impl Timing {
+    pub fn new(
+        options: &JoinOptions,
+        roles: &Roles,
+        [left, right]: &[Survey<'_>; 2],
+        wide: bool,
+        notices: &mut Vec<String>,
+    ) -> Result<Self> {
+        let mut at = TimeColumn::new(left, roles.at, options.left.epoch)?;
+        let mut known = TimeColumn::new(right, roles.known, options.right.epoch)?;
+        let event = roles.event.map(|column| TimeColumn::new(right, column, options.right.epoch));
+        let mut event = event.transpose()?;
+
+        let spans = [
+            ("--delay", options.delay),
+            ("--within", options.within),
+            ("--max-age", options.max_age),
+        ];
+        let given: Vec<Span> = spans.iter().filter_map(|(_, span)| *span).collect();
+        // Events are compared only with each other, unless their age is limited.
+        let (shared, alone) =
+            if options.max_age.is_some() { (event.as_mut(), None) } else { (None, event.as_mut()) };
+        let mut columns: Vec<_> = [&mut at, &mut known].into_iter().chain(shared).collect();
+        let axis = choose(&mut columns, &given, options.timezone, wide, notices)?;
+        let event_axis =
+            alone.map(|event| choose(&mut [event], &[], options.timezone, wide, notices));
+        let event_axis = event_axis.transpose()?.unwrap_or(axis);
+
+        let [delay, within, max_age] =
+            spans.map(|(flag, span)| span.map(|span| step(axis, flag, span)).transpose());
+        let (direction, strict) = (options.direction, options.strict);
+        let rule = Rule { axis, direction, strict, within: within?, max_age: max_age? };
+        let wait = match delay? {
+            Some(delay) => Wait::Delay(delay),
+            None if direction == Direction::Backward
+                && known.forms.dates
+                && at.forms.has_clocks() =>
+            {
+                notices.push(format!(
+                    "{} has dates with no hour, so each counts from the start of the next day \
+                     (--delay replaces that day)",
+                    known.describe(),
+                ));
+                Wait::NextDay
+            }
+            None => Wait::None,
+        };
+        // In a repeated hour, `at` is as early as it can be and `known` as late.
+        Ok(Self {
+            rule,
+            at: at.clock(axis, Reading::Earlier, false),
+            known: known.clock(axis, Reading::Later, false),
+            event: event.map(|event| event.clock(event_axis, Reading::Later, true)),
+            wait,
+        })
+    }
+}
+
+fn step(axis: Axis, flag: &str, span: Span) -> Result<Step> {
+    axis.step(span).ok_or_else(|| match (axis, span) {
+        (Axis::Calendar { .. }, Span::Number(number)) => Error::new(
+            ErrorKind::Type,
+            format!("{flag} {number} has no unit, but the times are dates"),
+        )
+        .help(format!("add one, as in {flag} {number}d or {flag} {number}h")),
+        _ => Error::new(
+            ErrorKind::Type,
+            format!("{flag} has a unit, but the times are plain numbers"),
+        )
+        .help("give a bare number, or say what the times count with --epoch s|ms|us|ns|excel"),
+    })
+}
+
+/// The numbers in a column.
+#[derive(Clone, Copy)]
+struct Numbers {
+    scale: u32,
+    is_float: bool,
+    /// Whether they are text that looks like 20240131.
+    look_like_dates: bool,
+}
+
+/// What a time column holds. With no forms and no numbers it has no readable value.
+struct TimeColumn<'a> {
+    survey: &'a Survey<'a>,
+    column: usize,
+    forms: Forms,
+    unit: Unit,
+    numbers: Option<Numbers>,
+    epoch: Option<Epoch>,
+}
+
+impl<'a> TimeColumn<'a> {
+    fn new(survey: &'a Survey<'a>, column: usize, epoch: Option<Epoch>) -> Result<Self> {
+        let mut this =
+            Self { survey, column, forms: Forms::default(), unit: Unit::Day, numbers: None, epoch };
+        let exact = |scale| Some(Numbers { scale, is_float: false, look_like_dates: false });
+        match &survey.table().columns()[column].data_type {
+            DataType::Null => {}
+            DataType::Date32 => this.forms.dates = true,
+            DataType::Timestamp(unit, zone) => {
+                this.unit = (*unit).into();
+                this.forms.add(if zone.is_some() { Form::Instant } else { Form::Local });
+            }
+            DataType::Utf8 | DataType::LargeUtf8 => this.profile(),
+            DataType::Decimal32(_, scale)
+            | DataType::Decimal64(_, scale)
+            | DataType::Decimal128(_, scale)
+            | DataType::Decimal256(_, scale) => this.numbers = exact((*scale).max(0) as u32),
+            integer if integer.is_integer() => this.numbers = exact(0),
+            float if float.is_floating() => {
+                this.numbers = Some(Numbers { scale: 0, is_float: true, look_like_dates: false });
+            }
+            other => {
+                return Err(this
+                    .error(format!("a column of {other} cannot be a time"))
+                    .help("name a column of dates, timestamps or numbers"));
+            }
+        }
+        Ok(this)
+    }
+
+    /// Takes what most cells are. The others then fail to read, each at its own line.
+    fn profile(&mut self) {
+        let (times, numbers) =
+            (self.survey.profile(self.column).times, self.survey.numbers(self.column));
+        if times.count() > 0
+            && times.count() + numbers.compact_dates >= numbers.count - numbers.compact_dates
+        {
+            let dates = times.dates + times.periods + numbers.compact_dates > 0;
+            self.forms = Forms { dates, locals: times.locals > 0, instants: times.instants > 0 };
+            self.unit = if self.forms.has_clocks() { Unit::Nano } else { Unit::Day };
+        } else if numbers.count > 0 {
+            self.numbers = Some(Numbers {
+                scale: numbers.decimals,
+                is_float: numbers.unbounded,
+                look_like_dates: numbers.compact_dates * 2 > numbers.count,
+            });
+        }
+    }
+
+    /// Reads the column's numbers as times on the calendar.
+    fn leave_numbers(&mut self, Numbers { scale, is_float, .. }: Numbers) {
+        let is_whole = scale == 0 && !is_float;
+        let (form, unit) = match self.epoch {
+            Some(Epoch::Unix(unit)) => (Form::Instant, if is_whole { unit } else { Unit::Nano }),
+            Some(Epoch::Excel) if !is_whole => (Form::Local, Unit::Milli),
+            _ => (Form::Date, Unit::Day),
+        };
+        self.unit = unit;
+        self.forms.add(form);
+        self.forms.dates |= self.epoch == Some(Epoch::Excel);
+    }
+
+    fn clock(&self, axis: Axis, reading: Reading, takes_periods: bool) -> Clock {
+        let meaning = match (self.numbers, axis, self.epoch) {
+            (None, ..) => Meaning::Calendar,
+            (_, Axis::Calendar { .. }, Some(epoch)) => Meaning::Epoch(epoch),
+            (_, Axis::Calendar { .. }, None) => Meaning::CompactDate,
+            _ => Meaning::Number,
+        };
+        let (column, forms, spelling) =
+            (self.column, self.forms, self.survey.spelling(self.column));
+        Clock { column, axis, meaning, forms, spelling, reading, takes_periods }
+    }
+
+    fn name(&self) -> &str {
+        self.survey.table().columns()[self.column].name()
+    }
+
+    fn describe(&self) -> String {
+        format!("{} in {}", quote(self.name()), self.survey.table().name())
+    }
+
+    fn error(&self, message: String) -> Error {
+        Error::new(ErrorKind::Type, message)
+            .in_file(self.survey.table().name())
+            .in_column(self.name())
+    }
+}
+
+fn choose(
+    columns: &mut [&mut TimeColumn<'_>],
+    spans: &[Span],
+    zone: Option<Zone>,
+    wide: bool,
+    notices: &mut Vec<String>,
+) -> Result<Axis> {
+    let numbers: Vec<Numbers> = columns.iter().filter_map(|column| column.numbers).collect();
+    let has_units = spans.iter().any(|span| matches!(span, Span::Calendar { .. }));
+    let has_bare = spans.iter().any(|span| span.is_bare());
+    let is_calendar = |c: &&mut TimeColumn| {
+        c.forms != Forms::default() || (c.numbers.is_some() && c.epoch.is_some())
+    };
+    let look_like_dates =
+        !numbers.is_empty() && numbers.iter().all(|numbers| numbers.look_like_dates);
+    if columns.iter().any(is_calendar) || has_units || (look_like_dates && !has_bare) {
+        return calendar(columns, spans, zone, notices);
+    }
+    if look_like_dates {
+        notices.push(format!(
+            "{} looks like dates, but a duration with no unit reads it as plain numbers",
+            columns[0].describe(),
+        ));
+    }
+    let decimals =
+        |span: &Span| if let Span::Number(number) = span { number.decimals() } else { 0 };
+    let scale = numbers.iter().map(|numbers| numbers.scale).chain(spans.iter().map(decimals)).max();
+    let scale = scale.unwrap_or(0);
+    Ok(match numbers.iter().any(|numbers| numbers.is_float) || scale > MAX_SCALE {
+        // Floats have met a whole number that no float holds.
+        true if wide => Axis::Decimal { scale: MAX_SCALE },
+        true => Axis::Float,
+        false => Axis::Decimal { scale },
+    })
+}
+
+fn calendar(
+    columns: &mut [&mut TimeColumn<'_>],
+    spans: &[Span],
+    zone: Option<Zone>,
+    notices: &mut Vec<String>,
+) -> Result<Axis> {
+    // Numbers that turn out not to be dates have a better error than any about zones.
+    let is_doubtful =
+        |c: &&mut TimeColumn| c.epoch.is_none() && c.numbers.is_some_and(|n| !n.look_like_dates);
+    let doubtful =
+        columns.iter().find(|column| is_doubtful(column)).map(|column| column.describe());
+    for column in columns.iter_mut() {
+        if let Some(numbers) = column.numbers {
+            column.leave_numbers(numbers);
+        }
+        if column.survey.profile(column.column).times.short_years {
+            notices
+                .push(format!("{} has two-digit years, read as 1969 to 2068", column.describe()));
+        }
+    }
+    let zoned = columns.iter().find(|column| column.forms.instants);
+    let zoneless = columns.iter().find(|column| column.forms.dates || column.forms.locals);
+    if let (Some(zoned), Some(zoneless), None) = (zoned, zoneless, zone) {
+        let (with, without) = (zoned.describe(), zoneless.describe());
+        let message = match with == without {
+            true => format!("some times of {with} have a zone, and others have none"),
+            false => format!("the times of {with} have a zone, but those of {without} have none"),
+        };
+        let mut help = "name the zone of those that have none, as in --timezone America/New_York \
+                        or --timezone UTC"
+            .to_owned();
+        if let Some(numbers) = doubtful {
+            help = format!(
+                "if the numbers of {numbers} count from 1970, pass --epoch s|ms|us|ns; else {help}"
+            );
+        }
+        return Err(zoneless.error(message).help(help));
+    }
+    // Dates compare as days, wherever they are.
+    let zone = zone.filter(|_| columns.iter().any(|column| column.forms.has_clocks()));
+    let of_span = |span: &Span| match span {
+        Span::Calendar { nanos, .. } => Unit::dividing(*nanos),
+        Span::Number(_) => Unit::Day,
+    };
+    let unit = columns.iter().map(|column| column.unit).chain(spans.iter().map(of_span)).max();
+    Ok(Axis::Calendar { unit: unit.unwrap_or(Unit::Day), zone })
+}

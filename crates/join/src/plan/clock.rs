@@ -1,0 +1,314 @@
+//! Reading one time column as ticks on the join's axis.
+
+use arrow::array::{Array, ArrayRef, AsArray, NullBufferBuilder};
+use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Float32Type, Float64Type};
+use thence_files::input::Part;
+use thence_files::output::to_text;
+use thence_files::text::{Form, Misread, Moment, Numeric, Spelling};
+use thence_files::text::{parse_number, parse_time, present, quote, trim};
+use thence_files::{Error, ErrorKind, Fault, Result};
+use thence_kernels::calendar::DAY;
+use thence_kernels::{Axis, Number, Reading, Tick, Unit};
+
+use super::ticks;
+use crate::Epoch;
+
+/// 1899-12-30, from which a spreadsheet counts days.
+const EXCEL_DAY_ZERO: i64 = -25_569;
+
+/// The forms of time that a column has.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Forms {
+    pub dates: bool,
+    pub locals: bool,
+    pub instants: bool,
+}
+
+impl Forms {
+    pub fn add(&mut self, form: Form) {
+        *match form {
+            Form::Period | Form::Date => &mut self.dates,
+            Form::Local => &mut self.locals,
+            Form::Instant => &mut self.instants,
+        } = true;
+    }
+
+    pub fn has_clocks(self) -> bool {
+        self.locals || self.instants
+    }
+
+    #[inline]
+    fn has(self, form: Form) -> bool {
+        let mut with = self;
+        with.add(form);
+        with == self
+    }
+}
+
+/// What a column's values are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Meaning {
+    Calendar,
+    Number,
+    /// Numbers such as 20240131.
+    CompactDate,
+    Epoch(Epoch),
+}
+
+pub(super) struct Clock {
+    pub column: usize,
+    pub axis: Axis,
+    pub meaning: Meaning,
+    pub forms: Forms,
+    pub spelling: Spelling,
+    pub reading: Reading,
+    /// Whether `2024Q1` is a time here.
+    pub takes_periods: bool,
+}
+
+/// Ticks, and which rows have one.
+pub(super) type Ticks<T> = (ScalarBuffer<T>, Option<NullBuffer>);
+
+/// Why a value has no tick.
+enum Refusal {
+    Misread(Misread),
+    Overflow,
+    Period,
+    NotCompact,
+}
+
+impl Clock {
+    pub fn reads_compact_dates(&self) -> bool {
+        self.meaning == Meaning::CompactDate
+    }
+
+    /// Whether an array of this type holds 64-bit ticks as it is.
+    pub fn is_stored_in(&self, data_type: &DataType) -> bool {
+        match (self.axis, data_type) {
+            (Axis::Calendar { unit, zone }, DataType::Timestamp(stored, stated)) => {
+                unit == Unit::from(*stored) && (zone.is_none() || stated.is_some())
+            }
+            (Axis::Decimal { scale: 0 }, DataType::Int64) => true,
+            _ => false,
+        }
+    }
+
+    /// `days` is added to each bare date.
+    pub fn read<T: Tick>(&self, part: &Part<'_>, array: &ArrayRef, days: i64) -> Result<Ticks<T>> {
+        let nulls = array.logical_nulls().filter(|nulls| nulls.null_count() > 0);
+        if size_of::<T>() == 8 && self.is_stored_in(array.data_type()) {
+            return Ok((ticks(array), nulls));
+        }
+        let read = match (array.data_type(), self.axis) {
+            (DataType::Date32, Axis::Calendar { unit: Unit::Day, .. }) => {
+                let stored = array.as_primitive::<Date32Type>().values();
+                return Ok((
+                    stored.iter().map(|&day| T::from(i64::from(day) + days)).collect(),
+                    nulls,
+                ));
+            }
+            (DataType::Null, _) => collect(array, |_| Ok(None)),
+            (DataType::Date32, _) => {
+                let stored = array.as_primitive::<Date32Type>().values();
+                collect(array, |row| self.of_moment(Moment::date(stored[row].into()), days))
+            }
+            (DataType::Timestamp(unit, zone), _) => {
+                let (stored, unit) = (ticks::<i64>(array), Unit::from(*unit).nanos());
+                let form = if zone.is_some() { Form::Instant } else { Form::Local };
+                let per_day = DAY / unit;
+                collect(array, |row| {
+                    let (days, rest) =
+                        (stored[row].div_euclid(per_day), stored[row].rem_euclid(per_day));
+                    self.of_moment(Moment { form, days, nanos: rest * unit }, 0)
+                })
+            }
+            (DataType::Utf8 | DataType::LargeUtf8, _) => {
+                let cells = cast(array, &DataType::Utf8)?;
+                let cells = cells.as_string::<i32>();
+                collect(array, |row| {
+                    present(cells.value(row)).map_or(Ok(None), |text| self.of_text(text, days))
+                })
+            }
+            (float, Axis::Float) if float.is_floating() && *float != DataType::Float32 => {
+                let floats = cast(array, &DataType::Float64)?;
+                let floats = floats.as_primitive::<Float64Type>().values();
+                collect(array, |row| Ok(Axis::float_tick(floats[row]).map(i128::from)))
+            }
+            _ => {
+                let number = numbers(array)?;
+                collect(array, |row| {
+                    number(row).map_or(Ok(None), |number| self.of_number(number, days))
+                })
+            }
+        };
+        read.or_else(|(row, refusal)| {
+            let text = to_text(&array.slice(row, 1))?;
+            Err(part.blame(self.column, refusal.fault(row, trim(text.as_string::<i32>().value(0)))))
+        })
+    }
+
+    #[inline]
+    fn of_text(&self, text: &str, days: i64) -> Result<Option<i128>, Refusal> {
+        let Spelling { date_order, decimal } = self.spelling;
+        if self.meaning == Meaning::Calendar {
+            return self.of_moment(parse_time(text, date_order).map_err(Refusal::Misread)?, days);
+        }
+        match parse_number(text, decimal) {
+            Ok(number) => self.of_number(number, days),
+            Err(_) if self.meaning == Meaning::CompactDate => {
+                Err(Refusal::Misread(Misread::NotTime))
+            }
+            Err(misread) => Err(Refusal::Misread(misread)),
+        }
+    }
+
+    #[inline]
+    fn of_moment(&self, mut moment: Moment, days: i64) -> Result<Option<i128>, Refusal> {
+        if moment.form == Form::Period && !self.takes_periods {
+            return Err(Refusal::Period);
+        }
+        let (Axis::Calendar { unit, zone }, true) = (self.axis, self.forms.has(moment.form)) else {
+            return Err(Refusal::Misread(Misread::Misfit));
+        };
+        if moment.form == Form::Date {
+            moment.days += days;
+        }
+        let nanos = match (unit, zone, moment.form) {
+            (Unit::Day, ..) => return Ok(Some(moment.days.into())),
+            (_, Some(zone), Form::Date | Form::Period) => zone.day_start(moment.since_epoch()),
+            (_, Some(zone), Form::Local) => zone.to_instant(moment.since_epoch(), self.reading),
+            _ => moment.since_epoch(),
+        };
+        Ok(Some(match i64::try_from(nanos) {
+            _ if unit == Unit::Nano => nanos,
+            Ok(nanos) => (nanos / unit.nanos()).into(),
+            Err(_) => nanos / i128::from(unit.nanos()),
+        }))
+    }
+
+    fn of_number(&self, numeric: Numeric, days: i64) -> Result<Option<i128>, Refusal> {
+        let misfit = Refusal::Misread(Misread::Misfit);
+        let number = match (numeric, self.axis) {
+            (Numeric::Exact(number), Axis::Float) if !number.survives_as_float() => {
+                return Err(Refusal::Overflow);
+            }
+            (_, Axis::Float) => return Ok(Axis::float_tick(numeric.to_f64()).map(i128::from)),
+            (Numeric::Exact(number), _) => number,
+            (Numeric::Float(_), _) => return Err(Refusal::Overflow),
+        };
+        let moment = match (self.meaning, self.axis) {
+            (_, Axis::Decimal { scale }) if number.decimals() > scale => return Err(misfit),
+            (_, Axis::Decimal { scale }) => {
+                return number.scaled(scale).map(Some).ok_or(Refusal::Overflow);
+            }
+            (Meaning::Epoch(Epoch::Unix(unit)), Axis::Calendar { unit: axis, .. }) => {
+                let nanos = number.scaled(unit.nanos().ilog10());
+                let nanos = nanos.ok_or(Refusal::Misread(Misread::TooFine))?;
+                if nanos % i128::from(axis.nanos()) != 0 {
+                    return Err(misfit);
+                }
+                let days =
+                    i32::try_from(nanos.div_euclid(DAY.into())).map_err(|_| Refusal::Overflow)?;
+                Moment {
+                    form: Form::Instant,
+                    days: days.into(),
+                    nanos: nanos.rem_euclid(DAY.into()) as i64,
+                }
+            }
+            (Meaning::Epoch(_), _) => {
+                let serial = Some(number.to_f64())
+                    .filter(|serial| serial.abs() < 1e8)
+                    .ok_or(Refusal::Overflow)?;
+                // A spreadsheet keeps milliseconds.
+                let nanos = (serial.rem_euclid(1.0) * 86_400e3).round() as i64 * 1_000_000;
+                let form = if number.decimals() == 0 { Form::Date } else { Form::Local };
+                Moment { form, days: serial.floor() as i64 + EXCEL_DAY_ZERO, nanos }
+            }
+            _ => number.scaled(0).and_then(Moment::compact).ok_or(Refusal::NotCompact)?,
+        };
+        self.of_moment(moment, days)
+    }
+}
+
+/// Calls `tick` for each row that is not null.
+#[inline]
+fn collect<T: Tick>(
+    array: &dyn Array,
+    tick: impl Fn(usize) -> Result<Option<i128>, Refusal>,
+) -> Result<Ticks<T>, (usize, Refusal)> {
+    let (stored, rows) = (array.nulls(), array.len());
+    let (mut ticks, mut nulls) = (Vec::with_capacity(rows), NullBufferBuilder::new(rows));
+    for row in 0..rows {
+        let is_null = stored.is_some_and(|stored| stored.is_null(row));
+        let tick = if is_null { None } else { tick(row).map_err(|refusal| (row, refusal))? };
+        nulls.append(tick.is_some());
+        ticks.push(T::try_from(tick.unwrap_or(0)).map_err(|_| (row, Refusal::Overflow))?);
+    }
+    Ok((ticks.into(), nulls.finish()))
+}
+
+/// Reads the rows of any array of numbers. NaN is `None`.
+pub(super) fn numbers(array: &ArrayRef) -> Result<Box<dyn Fn(usize) -> Option<Numeric>>> {
+    let of_float = |exact: Option<Number>, float: f64| {
+        exact.map(Numeric::Exact).or((!float.is_nan()).then_some(Numeric::Float(float)))
+    };
+    Ok(match array.data_type() {
+        DataType::Float32 => {
+            let floats = array.as_primitive::<Float32Type>().values().clone();
+            Box::new(move |row| of_float(Number::from_float(floats[row]), floats[row].into()))
+        }
+        float if float.is_floating() => {
+            let floats =
+                cast(array, &DataType::Float64)?.as_primitive::<Float64Type>().values().clone();
+            Box::new(move |row| of_float(Number::from_float(floats[row]), floats[row]))
+        }
+        other => {
+            let scale = match other {
+                DataType::Decimal32(_, scale)
+                | DataType::Decimal64(_, scale)
+                | DataType::Decimal128(_, scale)
+                | DataType::Decimal256(_, scale) => (*scale).min(38),
+                _ => 0,
+            };
+            let exact = arrow::compute::CastOptions { safe: false, ..Default::default() };
+            let digits =
+                arrow::compute::cast_with_options(array, &DataType::Decimal128(38, scale), &exact);
+            let digits = digits.map_err(|_| {
+                Error::new(ErrorKind::Limit, "a key or a time has more than 38 digits")
+                    .help("store it as text")
+            })?;
+            let digits = digits.as_primitive::<Decimal128Type>().values().clone();
+            Box::new(move |row| Some(Numeric::Exact(Number::new(digits[row], -i32::from(scale)))))
+        }
+    })
+}
+
+impl Refusal {
+    fn fault(self, row: usize, text: &str) -> Fault {
+        let value = quote(text);
+        let (kind, message, help) = match self {
+            Self::Misread(misread) => return misread.fault(row, text),
+            Self::Overflow => (
+                ErrorKind::Overflow,
+                format!("the time {value} is too large to compare exactly with the others"),
+                "correct the value, or leave it empty",
+            ),
+            Self::Period => (
+                ErrorKind::Type,
+                format!("{value} is a period, not the moment at which something was known"),
+                "name a period's column with --event, and a column of days or times here",
+            ),
+            Self::NotCompact => (
+                ErrorKind::Type,
+                format!(
+                    "cannot read the number {value} as a date, as the other side or a duration's unit asks"
+                ),
+                "write dates as 2024-01-31 or 20240131; say what a number counts with \
+                 --epoch s|ms|us|ns|excel; or, if all times are plain numbers, give durations no unit",
+            ),
+        };
+        Fault { row, error: Error::new(kind, message).help(help) }
+    }
+}

@@ -1,0 +1,169 @@
+//! The left side: its keys and times on the way in, and its rows on the way out.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, BooleanArray, UInt32Array};
+use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::compute::filter;
+use thence_files::Result;
+use thence_files::input::{Part, PartSize, Size, Slice};
+use thence_files::output::{Block, Columns, Encoded, Encoder, OutputColumn, OutputFormat, Palette};
+use thence_kernels::{Keys, Tick};
+
+use super::clock::Clock;
+use super::keys::KeyReader;
+use super::layout::{Layout, Side};
+use super::payload::Payload;
+use crate::{JoinOptions, SideCounts};
+
+pub(crate) struct Left<'a> {
+    keys: KeyReader,
+    at: Clock,
+    payload: Payload<'a>,
+    /// Every column that a scan must be able to give.
+    scanned: Vec<usize>,
+    part_size: PartSize,
+    layout: &'a Layout,
+    inner: bool,
+    /// For each output column, whether its Parquet chunks are copied without being decoded.
+    copied: Vec<bool>,
+}
+
+pub(crate) struct LeftPart<'a, T: Tick> {
+    pub part: Part<'a>,
+    pub keys: Keys,
+    pub at: ScalarBuffer<T>,
+    /// The rows that have both a key and a time.
+    pub valid: Option<NullBuffer>,
+    pub counts: SideCounts,
+}
+
+#[inline]
+pub(crate) fn is_valid(valid: Option<&NullBuffer>, row: usize) -> bool {
+    valid.is_none_or(|valid| valid.is_valid(row))
+}
+
+/// Counts a part's rows, and returns those that have both a key and all their times.
+pub(super) fn census(
+    part: &Part<'_>,
+    keys: &Keys,
+    times: Option<NullBuffer>,
+) -> (SideCounts, Option<NullBuffer>) {
+    let count =
+        |nulls: &Option<NullBuffer>| nulls.as_ref().map_or(0, |nulls| nulls.null_count() as u64);
+    let keyed = keys.nulls();
+    let valid =
+        NullBuffer::union(keyed.as_ref(), times.as_ref()).filter(|valid| valid.null_count() > 0);
+    let (null_keys, null_times) = (count(&keyed), count(&valid) - count(&keyed));
+    (SideCounts { rows: part.rows() as u64, null_keys, null_times, tally: part.tally() }, valid)
+}
+
+impl<'a> Left<'a> {
+    pub(super) fn new(
+        keys: KeyReader,
+        at: Clock,
+        payload: Payload<'a>,
+        part_size: PartSize,
+        layout: &'a Layout,
+        options: &JoinOptions,
+    ) -> Self {
+        let scanned = [keys.indices(), vec![at.column], payload.columns.clone()].concat();
+        let (inner, output) = (options.inner, &options.output);
+        let mut copied = vec![false; payload.columns.len()];
+        if output.format == OutputFormat::Parquet && !inner {
+            copied =
+                payload.table.copyable(&payload.columns, (&scanned, part_size), output.compression);
+        }
+        Self { keys, at, payload, scanned, part_size, layout, inner, copied }
+    }
+
+    pub(super) fn output_columns(&self) -> Vec<OutputColumn> {
+        let columns = self.payload.output_columns().into_iter().zip(&self.copied);
+        columns.map(|(column, &copied)| OutputColumn { copied, ..column }).collect()
+    }
+
+    pub fn size(&self) -> Size {
+        self.payload.table.size(&self.scanned)
+    }
+
+    pub fn scan(&self) -> impl Iterator<Item = Result<Slice<'a>>> {
+        self.payload.table.scan(&self.scanned, self.part_size)
+    }
+
+    pub fn read<T: Tick>(&self, slice: Slice<'a>) -> Result<LeftPart<'a, T>> {
+        let part = slice.load()?;
+        let keys = self.keys.read(&part)?;
+        let (at, timed) = self.at.read(&part, &part.arrays(&[self.at.column])?[0], 0)?;
+        let (counts, valid) = census(&part, &keys, timed);
+        Ok(LeftPart { part, keys, at, valid, counts })
+    }
+
+    /// Encodes a part's rows, each beside the right row that it picks from the palette.
+    pub fn emit(
+        &self,
+        encoder: &Encoder,
+        part: &Part<'_>,
+        palette: &Arc<Palette>,
+        mut picks: UInt32Array,
+    ) -> Result<Encoded> {
+        let keep = picks
+            .nulls()
+            .filter(|_| self.inner)
+            .map(|matched| BooleanArray::from(matched.inner().clone()));
+        if let Some(keep) = &keep {
+            picks = filter(&picks, keep)?.to_data().into();
+        }
+        let mut groups = Vec::new();
+        for (side, range) in self.layout.stretches.iter().cloned() {
+            if side == Side::Right {
+                groups.push(Columns::Picked {
+                    palette: palette.clone(),
+                    columns: range,
+                    picks: picks.clone(),
+                });
+                continue;
+            }
+            let mut start = range.start;
+            for alike in self.copied[range].chunk_by(|a, b| a == b) {
+                groups.push(self.columns(
+                    encoder,
+                    part,
+                    start..start + alike.len(),
+                    keep.as_ref(),
+                )?);
+                start += alike.len();
+            }
+        }
+        encoder.encode(Block { rows: picks.len(), groups })
+    }
+
+    /// Neighbouring output columns, in the form that takes the least work.
+    fn columns(
+        &self,
+        encoder: &Encoder,
+        part: &Part<'_>,
+        range: Range<usize>,
+        keep: Option<&BooleanArray>,
+    ) -> Result<Columns> {
+        let columns = &self.payload.columns[range.clone()];
+        if self.copied[range.start] {
+            let chunks =
+                columns.iter().map(|&column| part.chunks(column)).collect::<Result<Vec<_>>>()?;
+            return Ok(Columns::Chunks(chunks.into_iter().flatten().collect()));
+        }
+        if let Some(lines) =
+            encoder.separator().and_then(|separator| part.lines(columns, separator))
+        {
+            return Ok(Columns::Lines(match keep {
+                Some(keep) => lines.filter(keep.values().iter()),
+                None => lines,
+            }));
+        }
+        let mut arrays = self.payload.typed(part, range, &part.arrays(columns)?)?;
+        if let Some(keep) = keep {
+            arrays = arrays.iter().map(|array| filter(array, keep)).collect::<Result<_, _>>()?;
+        }
+        Ok(Columns::Arrays(arrays))
+    }
+}

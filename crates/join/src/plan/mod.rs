@@ -1,0 +1,117 @@
+//! From options and surveyed tables to a [`Plan`]: how to read each side, match, and write.
+
+mod axis;
+mod clock;
+mod key_kinds;
+mod keys;
+mod layout;
+mod left;
+mod payload;
+mod right;
+
+use thence_files::input::{Extent, PartSize, Survey, Table};
+use thence_files::output::{OutputColumn, OutputFormat};
+use thence_files::{Error, ErrorKind, Result};
+use thence_kernels::Rule;
+
+use self::axis::Timing;
+use self::layout::Layout;
+pub(crate) use self::left::{Left, LeftPart, is_valid};
+use self::payload::Payload;
+pub(crate) use self::right::{Right, RightPart, Times, ticks, ticks_array};
+use crate::JoinOptions;
+
+/// The columns that the options name.
+pub(crate) struct Roles {
+    /// Each key, on the left and on the right.
+    keys: Vec<[usize; 2]>,
+    at: usize,
+    known: usize,
+    event: Option<usize>,
+    layout: Layout,
+}
+
+impl Roles {
+    pub fn find(options: &JoinOptions, left: &Table, right: &Table) -> Result<Self> {
+        let pair = |key: &crate::KeyPair| Ok([left.find(&key.left)?, right.find(&key.right)?]);
+        let keys = options.by.iter().map(pair).collect::<Result<Vec<_>>>()?;
+        Ok(Self {
+            at: left.find(&options.at)?,
+            known: right.find(&options.known)?,
+            event: options.event.as_deref().map(|name| right.find(name)).transpose()?,
+            layout: Layout::new(left, right, &keys, &options.select)?,
+            keys,
+        })
+    }
+
+    /// The left columns that matching reads.
+    pub fn left_columns(&self) -> Vec<usize> {
+        self.keys.iter().map(|key| key[0]).chain([self.at]).collect()
+    }
+
+    pub fn right_columns(&self) -> Vec<usize> {
+        self.keys.iter().map(|key| key[1]).chain([self.known]).chain(self.event).collect()
+    }
+}
+
+pub(crate) struct Plan<'a> {
+    pub options: &'a JoinOptions,
+    pub rule: Rule,
+    pub left: Left<'a>,
+    pub right: Right<'a>,
+    pub columns: Vec<OutputColumn>,
+    pub notices: Vec<String>,
+}
+
+impl<'a> Plan<'a> {
+    /// `wide` says that ticks will have 128 bits.
+    pub fn new(
+        options: &'a JoinOptions,
+        roles: &'a Roles,
+        surveys: &[Survey<'a>; 2],
+        extent: Extent,
+        wide: bool,
+    ) -> Result<Self> {
+        let [left_survey, right_survey] = surveys;
+        let (layout, is_typed) = (&roles.layout, options.output.format.separator().is_none());
+        for (side, (survey, output)) in
+            surveys.iter().zip([&layout.left, &layout.right]).enumerate()
+        {
+            let typed = output.iter().filter(|_| is_typed).map(|(column, _)| *column);
+            let mut needed = roles.keys.iter().map(|key| key[side]).chain(typed);
+            if extent == Extent::Sample && needed.any(|column| survey.needs_more(column)) {
+                return Err(Error::new(ErrorKind::Type, "the sample does not settle every type"));
+            }
+        }
+
+        let mut notices = Vec::new();
+        let timing = Timing::new(options, roles, surveys, wide, &mut notices)?;
+        let [left_keys, right_keys] = key_kinds::readers(&roles.keys, surveys, options.timezone)?;
+        let right_clocks: Vec<_> = [&timing.known].into_iter().chain(&timing.event).collect();
+        let left_payload =
+            Payload::new(left_survey, &layout.left, &[&timing.at], is_typed, &mut notices);
+        let right_payload =
+            Payload::new(right_survey, &layout.right, &right_clocks, is_typed, &mut notices);
+
+        let bytes = options.resources.part_bytes;
+        let right_size =
+            PartSize { bytes, text_bytes: bytes.div_ceil(4).min(8 << 20), rows: 1 << 21 };
+        let left_size = left_part_size(options, right_size, right_payload.size().row_bytes());
+        let Timing { rule, at, known, event, wait } = timing;
+        let right = Right::new(right_keys, (known, event, wait), right_payload, right_size, wide);
+        let left = Left::new(left_keys, at, left_payload, left_size, layout, options);
+        let columns = layout.arrange(left.output_columns(), right.payload.output_columns());
+        Ok(Self { options, rule, left, right, columns, notices })
+    }
+}
+
+/// A left part becomes one block of output, so its size allows for the right columns.
+fn left_part_size(options: &JoinOptions, size: PartSize, right_row_bytes: usize) -> PartSize {
+    let (bytes, text_bytes) = match options.output.format {
+        // Each part is a row group, and large ones compress and scan better.
+        OutputFormat::Parquet | OutputFormat::Arrow => (size.bytes, size.text_bytes),
+        // Text is several times the size of its values, and small parts stay in the cache.
+        _ => (size.bytes.div_ceil(4), size.text_bytes.min(1 << 20)),
+    };
+    PartSize { bytes, text_bytes, rows: (bytes / right_row_bytes).clamp(1, size.rows) }
+}

@@ -1,0 +1,247 @@
+//! Both sides stream past in time order, and each key holds its best right row so far.
+//!
+//! Workers decode both sides and encode the output, while this thread sweeps. Order is verified on
+//! every row, to the end of both sides. Memory is one right row for each key, plus the parts in
+//! flight.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
+use arrow::compute::{concat, interleave, interleave_record_batch};
+use thence_files::output::{Palette, Writer};
+use thence_files::{Result, batch_bytes};
+use thence_kernels::{Held, KeyTable, NO_KEY, Sweep, Tick};
+
+use super::Run;
+use crate::Counts;
+use crate::indexed::{UNMATCHED, picks};
+use crate::plan::{LeftPart, Plan, RightPart, Times, is_valid};
+
+/// Gathering rows has a cost for each batch that they might be in.
+const MOST_BATCHES: usize = 32;
+
+/// A left part, the right rows that it matched, and which of them each row picks.
+type Matched<'a, T> = (LeftPart<'a, T>, Arc<Palette>, UInt32Array);
+
+/// `None` if a side is out of order, or there are too many keys to hold.
+pub(super) fn run<T: Tick>(run: Run<'_>, writer: &mut Writer) -> Result<Option<Counts>> {
+    let Run { plan: Plan { left, right, .. }, pool, encoder, .. } = run;
+    if !starts_in_order::<T>(run.plan)? {
+        return Ok(None);
+    }
+    let read_right = |slice| {
+        let part = right.read::<T>(slice)?;
+        Ok(right.times_of::<T>(&part.batch).usable().is_sorted().then_some(part))
+    };
+    let emit =
+        |(rows, palette, picks): Matched<'_, T>| left.emit(encoder, &rows.part, &palette, picks);
+    pool.scope(|workers| {
+        let mut merger = Merger::<T, _>::new(run, workers.map(right.scan(), read_right));
+        let lefts = workers.map(left.scan(), |slice| left.read::<T>(slice));
+        let matched =
+            lefts.map_while(|rows| rows.and_then(|rows| merger.advance(rows)).transpose());
+        workers.map(matched, emit).try_for_each(|encoded| writer.write(encoded?))?;
+        merger.finish()
+    })
+}
+
+/// A look at the first left part, which saves starting on most shuffled inputs.
+fn starts_in_order<T: Tick>(plan: &Plan<'_>) -> Result<bool> {
+    let Some(slice) = plan.left.scan().next() else { return Ok(true) };
+    let LeftPart { at, valid, .. } = plan.left.read::<T>(slice?)?;
+    Ok((0..at.len()).filter(|&row| is_valid(valid.as_ref(), row)).map(|row| at[row]).is_sorted())
+}
+
+/// The right part whose rows are being admitted. It is the last of [`Merger::batches`].
+struct Current<T: Tick> {
+    ids: Vec<u32>,
+    times: Times<T>,
+    next: u32,
+}
+
+struct Merger<'a, T: Tick, R> {
+    run: Run<'a>,
+    /// Each right part, or `None` for one that is out of order.
+    rights: R,
+    current: Option<Current<T>>,
+    /// The rows that keys hold, some since displaced, and then the current part.
+    batches: Vec<RecordBatch>,
+    table: KeyTable,
+    sweep: Sweep<T>,
+    /// How many left rows each key has had before any right row.
+    early_rows: Vec<u64>,
+    last_at: Option<T>,
+    last_usable: Option<T>,
+    counts: Counts,
+    gave_up: bool,
+}
+
+/// Matched right rows on their way into a palette.
+#[derive(Default)]
+struct Gathered {
+    /// Those not yet copied, by batch and row.
+    pending: Vec<(usize, usize)>,
+    pieces: Vec<Vec<ArrayRef>>,
+    rows: u32,
+}
+
+impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R> {
+    fn new(run: Run<'a>, rights: R) -> Self {
+        let (batches, table, sweep, early_rows, counts) = Default::default();
+        let (current, last_at, last_usable) = (None, None, None);
+        Self {
+            run,
+            rights,
+            current,
+            batches,
+            table,
+            sweep,
+            early_rows,
+            last_at,
+            last_usable,
+            counts,
+            gave_up: false,
+        }
+    }
+
+    /// Matches the next left part, or gives up.
+    fn advance<'b>(&mut self, rows: LeftPart<'b, T>) -> Result<Option<Matched<'b, T>>> {
+        let rule = &self.run.plan.rule;
+        let ids = self.table.intern(&rows.keys);
+        self.make_room();
+        let (mut matches, mut gathered) = (Vec::with_capacity(ids.len()), Gathered::default());
+        for (row, (&id, &at)) in ids.iter().zip(&rows.at).enumerate() {
+            if id == NO_KEY || !is_valid(rows.valid.as_ref(), row) {
+                matches.push(UNMATCHED);
+                continue;
+            }
+            self.gave_up |= self.last_at.replace(at) > Some(at);
+            while !self.admit(Some(at)) && !self.gave_up && self.next_part(&mut gathered)? {}
+            if self.gave_up {
+                return Ok(None);
+            }
+            let Some((Held { batch, row }, tied)) = self.sweep.choose(rule, id, at) else {
+                self.early_rows[id as usize] += 1;
+                matches.push(UNMATCHED);
+                continue;
+            };
+            let source = (batch as usize, row as usize);
+            if gathered.pending.last() != Some(&source) {
+                gathered.pending.push(source);
+                gathered.rows += 1;
+            }
+            matches.push(gathered.rows - 1);
+            self.counts.matched += 1;
+            self.counts.tied += u64::from(tied);
+        }
+        self.counts.left += rows.counts;
+        self.run.progress.advance(ids.len());
+        let palette = self.palette(gathered)?;
+        Ok((!self.gave_up).then(|| (rows, palette, picks(matches))))
+    }
+
+    /// Admits rows of the current part up to `until`, and returns whether any remain.
+    #[inline]
+    fn admit(&mut self, until: Option<T>) -> bool {
+        let Some(Current { ids, times, next }) = &mut self.current else { return false };
+        let from = Held { batch: self.batches.len() as u32 - 1, row: *next };
+        *next = self.sweep.admit(&self.run.plan.rule, (ids, times.versions()), from, until);
+        (*next as usize) < ids.len()
+    }
+
+    /// Moves on from a part that is wholly admitted. Returns whether there was another.
+    fn next_part(&mut self, gathered: &mut Gathered) -> Result<bool> {
+        if self.current.take().is_some() {
+            self.copy_pending(gathered)?;
+            self.keep_held_rows()?;
+        }
+        let Some(part) = self.rights.next().transpose()? else { return Ok(false) };
+        let Some(RightPart { keys, batch, counts }) = part else {
+            self.gave_up = true;
+            return Ok(false);
+        };
+        let times = self.run.plan.right.times_of(&batch);
+        if let (Some(&first), Some(&last)) = (times.usable().first(), times.usable().last()) {
+            self.gave_up |= self.last_usable.replace(last) > Some(first);
+        }
+        self.current = Some(Current { ids: self.table.intern(&keys), times, next: 0 });
+        self.make_room();
+        self.batches.push(batch);
+        self.counts.right += counts;
+        self.run.progress.advance(counts.rows as usize);
+        Ok(true)
+    }
+
+    /// Grows the state to the keys seen, and gives up if it no longer fits.
+    fn make_room(&mut self) {
+        self.sweep.grow(self.table.count());
+        self.early_rows.resize(self.table.count(), 0);
+        let held =
+            self.batches.len() - usize::from(self.current.is_some() && !self.batches.is_empty());
+        let rows: usize = self.batches[..held].iter().map(batch_bytes).sum();
+        let bytes =
+            rows + self.table.memory() + self.sweep.memory() + self.early_rows.capacity() * 8;
+        self.gave_up |= bytes > (self.run.pool.resources.memory / 3).min(1 << 30);
+    }
+
+    /// Shrinks the last batch to the rows that keys hold, and now and then all the batches.
+    fn keep_held_rows(&mut self) -> Result<()> {
+        let last = self.batches.len() - 1;
+        let earlier: usize = self.batches[..last].iter().map(RecordBatch::num_rows).sum();
+        let target =
+            if earlier > 2 * self.table.count() || last >= MOST_BATCHES { 0 } else { last };
+        let sources = match target {
+            0 => self.sweep.move_all(0),
+            _ => self.sweep.move_fresh(target as u32),
+        };
+        let sources: Vec<_> =
+            sources.iter().map(|held| (held.batch as usize, held.row as usize)).collect();
+        let kept = interleave_record_batch(&self.batches.iter().collect::<Vec<_>>(), &sources)?;
+        self.batches.truncate(target);
+        self.batches.push(kept);
+        Ok(())
+    }
+
+    fn copy_pending(&self, gathered: &mut Gathered) -> Result<()> {
+        if gathered.pending.is_empty() {
+            return Ok(());
+        }
+        let column = |index: usize| {
+            let arrays: Vec<&dyn Array> =
+                self.batches.iter().map(|batch| &**batch.column(index)).collect();
+            interleave(&arrays, &gathered.pending)
+        };
+        let columns = 0..self.run.plan.right.output_of(&self.batches[0]).len();
+        gathered.pieces.push(columns.map(column).collect::<Result<_, _>>()?);
+        gathered.pending.clear();
+        Ok(())
+    }
+
+    fn palette(&self, mut gathered: Gathered) -> Result<Arc<Palette>> {
+        self.copy_pending(&mut gathered)?;
+        let Some(first) = gathered.pieces.first() else {
+            return Ok(self.run.plan.right.empty_palette());
+        };
+        let column = |index: usize| {
+            concat(&gathered.pieces.iter().map(|piece| &*piece[index]).collect::<Vec<_>>())
+        };
+        Ok(Palette::new(
+            (0..first.len()).map(column).collect::<Result<_, _>>()?,
+            gathered.rows as usize,
+        ))
+    }
+
+    /// Reads the rest of the right side, where a row out of order could still change a match.
+    fn finish(mut self) -> Result<Option<Counts>> {
+        while !self.gave_up && !self.admit(None) && self.next_part(&mut Gathered::default())? {}
+        if self.gave_up {
+            return Ok(None);
+        }
+        for (id, &rows) in (0..).zip(&self.early_rows) {
+            if rows > 0 && !self.sweep.has(id) {
+                self.counts.lacking.add(self.table.key(id), rows);
+            }
+        }
+        Ok(Some(self.counts))
+    }
+}

@@ -1,0 +1,228 @@
+//! Both sides are dealt into buckets by key, and each bucket is joined alone.
+//!
+//! ```text
+//! right parts ─ deal by key ─┐
+//!                            ├─ index and probe each bucket ─ deal matches by left part ─┐
+//! left parts ── deal by key ─┘                                                           │
+//! left parts, read again ──────────────────────────── each beside its matches ─ output ◄─┘
+//! ```
+//!
+//! Of the left side only the key, the time and the row's place are dealt. A bucket is small enough
+//! to index within the cache, which makes this the fast way for shuffled input as well as the way
+//! that spills. It needs no order of either side. Memory is an allowance for the buckets, plus one
+//! bucket or part for each worker. A bucket that is too large is [split](super::split).
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array, UInt64Array};
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::{filter_record_batch, take};
+use arrow::datatypes::{UInt32Type, UInt64Type};
+use thence_files::input::Slice;
+use thence_files::output::Writer;
+use thence_files::{Allowance, Buckets, Result, Scattered, batch_bytes};
+use thence_kernels::{At, Keys, Tick};
+
+use super::{Run, split};
+use crate::Counts;
+use crate::indexed::{Indexed, UNMATCHED, picks};
+use crate::plan::{Plan, ticks, ticks_array};
+
+/// A bucket of this size is indexed and searched mostly within the cache.
+const BUCKET_BYTES: usize = 4 << 20;
+
+/// Both sides' rows, dealt alike.
+pub(super) struct Dealt<'a> {
+    pub left: Buckets<'a>,
+    pub right: Buckets<'a>,
+}
+
+/// Left rows as they are dealt: a key, a time, and the part and row that they came from.
+pub(super) struct Probes<T: Tick> {
+    pub keys: Keys,
+    pub at: ScalarBuffer<T>,
+    places: ScalarBuffer<u64>,
+}
+
+impl<T: Tick> Probes<T> {
+    pub fn of(batch: &RecordBatch) -> Self {
+        let places = batch.column(2).as_primitive::<UInt64Type>().values().clone();
+        Self { keys: Keys::from_array(batch.column(0)), at: ticks(batch.column(1)), places }
+    }
+}
+
+/// The state that the joins of all buckets share.
+pub(super) struct Joiner<'a> {
+    pub run: Run<'a>,
+    pub allowance: &'a Allowance,
+    /// The most that a worker holds of one side at once.
+    pub limit: usize,
+    /// For each left part: its matches' output columns, then the row that each is for.
+    matches: Buckets<'a>,
+}
+
+/// Returns the counts and the bytes spilled.
+pub(super) fn run<T: Tick>(run: Run<'_>, writer: &mut Writer) -> Result<(Counts, u64)> {
+    let Run { plan, pool, .. } = run;
+    let allowance = Allowance::new(pool.resources.memory / 4, pool.resources.temp_dir.clone());
+    let limit = pool.resources.part_bytes.min(64 << 20);
+    let joiner = Joiner { run, allowance: &allowance, limit, matches: Buckets::new(&allowance) };
+
+    // More buckets mean smaller fragments, so go past 256 only to keep the buckets within the limit.
+    let bytes = plan.right.size().bytes as usize;
+    let count = (bytes / BUCKET_BYTES).min(256).max((bytes / limit.div_ceil(2)).min(1_024));
+    let count = count.max(2 * pool.resources.workers);
+    let dealt = Dealt { left: Buckets::new(&allowance), right: Buckets::new(&allowance) };
+    let mut counts = deal::<T>(run, &dealt, count)?;
+
+    let wanted = (0..count).filter(|&bucket| dealt.left.size(bucket).0 > 0);
+    let (large, small): (Vec<_>, Vec<_>) =
+        wanted.partition(|&bucket| dealt.right.size(bucket).1 > limit);
+    counts += joiner.join_all::<T>(&dealt, small, |_| Vec::new())?;
+    for bucket in large {
+        counts += split::join::<T>(&joiner, &dealt, bucket)?;
+    }
+    drop(dealt);
+
+    pool.for_each(
+        numbered(plan),
+        |(index, slice)| joiner.emit(index, slice),
+        |encoded| writer.write(encoded),
+    )?;
+    Ok((counts, allowance.spilled()))
+}
+
+fn numbered<'a>(plan: &Plan<'a>) -> impl Iterator<Item = Result<(usize, Slice<'a>)>> {
+    plan.left.scan().enumerate().map(|(index, slice)| Ok((index, slice?)))
+}
+
+fn deal<T: Tick>(run: Run<'_>, dealt: &Dealt<'_>, count: usize) -> Result<Counts> {
+    let Run { plan: plan @ Plan { left, right, .. }, pool, progress, .. } = run;
+    let buckets = |keys: &Keys| -> Vec<u32> {
+        keys.hashes().into_iter().map(|hash| (((hash >> 32) * count as u64) >> 32) as u32).collect()
+    };
+    let deal_right = |slice| {
+        let part = right.read::<T>(slice)?;
+        Ok((dealt.right.scatter(&right.keyed(&part)?, &buckets(&part.keys))?, part.counts))
+    };
+    let deal_left = |(index, slice): (usize, _)| {
+        let rows = left.read::<T>(slice)?;
+        let places = UInt64Array::from_iter_values(
+            (0..rows.at.len() as u64).map(|row| (index as u64) << 32 | row),
+        );
+        let mut batch =
+            batch_of(vec![rows.keys.to_array()?, ticks_array(rows.at), Arc::new(places)])?;
+        let mut keys = rows.keys;
+        if let Some(valid) = rows.valid {
+            let keep = BooleanArray::from(valid.into_inner());
+            (keys, batch) = (keys.filter(&keep)?, filter_record_batch(&batch, &keep)?);
+        }
+        Ok((dealt.left.scatter(&batch, &buckets(&keys))?, rows.counts))
+    };
+    let mut counts = Counts::default();
+    pool.for_each(right.scan(), deal_right, |(scattered, seen)| {
+        progress.advance(seen.rows as usize);
+        counts.right += seen;
+        dealt.right.add(scattered);
+        Ok(())
+    })?;
+    pool.for_each(numbered(plan), deal_left, |(scattered, seen)| {
+        progress.advance(seen.rows as usize);
+        counts.left += seen;
+        dealt.left.add(scattered);
+        Ok(())
+    })?;
+    Ok(counts)
+}
+
+fn batch_of(arrays: Vec<ArrayRef>) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_from_iter_with_nullable(arrays.into_iter().map(|array| ("", array, true)))?)
+}
+
+impl Joiner<'_> {
+    /// Joins `buckets`, each with any right rows that it `borrows` from others.
+    pub fn join_all<T: Tick>(
+        &self,
+        dealt: &Dealt<'_>,
+        buckets: Vec<usize>,
+        borrows: impl Fn(usize) -> Vec<RecordBatch> + Sync,
+    ) -> Result<Counts> {
+        let join = |bucket| {
+            let indexed = self.index::<T>(borrows(bucket), &dealt.right, bucket)?;
+            let mut counts = Counts::default();
+            for batch in dealt.left.read(bucket, self.probe_bytes()) {
+                self.matches.add(self.probe(&indexed, Probes::of(&batch?), &mut counts)?);
+            }
+            self.run.progress.advance(dealt.right.size(bucket).0);
+            Ok(counts)
+        };
+        let mut counts = Counts::default();
+        self.run.pool.for_each(buckets.into_iter().map(Ok), join, |seen| {
+            counts += seen;
+            Ok(())
+        })?;
+        Ok(counts)
+    }
+
+    /// Few enough left rows that their matches stay within the limit. A left row is about 24 bytes.
+    fn probe_bytes(&self) -> usize {
+        self.limit / 2 / self.run.plan.right.size().row_bytes().div_ceil(24)
+    }
+
+    /// A bucket can still be too large if many rows have one key and time. Few of those survive.
+    fn index<T: Tick>(
+        &self,
+        mut batches: Vec<RecordBatch>,
+        right: &Buckets<'_>,
+        bucket: usize,
+    ) -> Result<Indexed<T>> {
+        let (mut bytes, mut most) = (0, self.limit);
+        for batch in right.read(bucket, self.limit) {
+            let batch = batch?;
+            if bytes >= most / 2 {
+                batches = vec![Indexed::<T>::new(&self.run.plan.right, batches)?.survivors()?];
+                bytes = batch_bytes(&batches[0]);
+                most = most.max(4 * bytes);
+            }
+            bytes += batch_bytes(&batch);
+            batches.push(batch);
+        }
+        Indexed::new(&self.run.plan.right, batches)
+    }
+
+    fn probe<T: Tick>(
+        &self,
+        indexed: &Indexed<T>,
+        probes: Probes<T>,
+        counts: &mut Counts,
+    ) -> Result<Scattered> {
+        let Plan { rule, right, .. } = self.run.plan;
+        let matches = indexed.probe(rule, (&probes.keys, At(&probes.at)), None, counts);
+        let (mut chosen, mut parts, mut rows) = (Vec::new(), Vec::new(), Vec::new());
+        for (&choice, &place) in
+            matches.iter().zip(&probes.places).filter(|(choice, _)| **choice != UNMATCHED)
+        {
+            chosen.push(choice);
+            parts.push((place >> 32) as u32);
+            rows.push(place as u32);
+        }
+        let chosen = UInt32Array::from(chosen);
+        let output = right.output_of(&indexed.batch).iter().map(|array| take(array, &chosen, None));
+        let mut arrays = output.collect::<Result<Vec<_>, _>>()?;
+        arrays.push(Arc::new(UInt32Array::from(rows)));
+        self.matches.scatter(&batch_of(arrays)?, &parts)
+    }
+
+    fn emit(&self, index: usize, slice: Slice<'_>) -> Result<thence_files::output::Encoded> {
+        let Run { plan: Plan { left, right, .. }, progress, encoder, .. } = self.run;
+        let part = slice.load()?;
+        let (mut palette, mut matches) = (right.empty_palette(), vec![UNMATCHED; part.rows()]);
+        if let Some(batch) = self.matches.read(index, usize::MAX).next().transpose()? {
+            let rows = batch.column(batch.num_columns() - 1).as_primitive::<UInt32Type>();
+            (0..).zip(rows.values()).for_each(|(choice, &row)| matches[row as usize] = choice);
+            palette = right.palette(&batch);
+        }
+        progress.advance(part.rows());
+        left.emit(encoder, &part, &palette, picks(matches))
+    }
+}

@@ -1,0 +1,25 @@
+//! The pure parts of thence: time axes, durations, keys and the as-of rule.
+//!
+//! Nothing here reads a file or a clock. This crate is internal to thence, and its interface may
+//! change in any release.
+
+mod axis;
+pub mod calendar;
+mod key_table;
+mod keys;
+mod number;
+mod rule;
+mod span;
+mod sweep;
+mod timelines;
+mod zone;
+
+pub use axis::{Axis, Step, Tick, Unit};
+pub use key_table::{KeyTable, NO_KEY};
+pub use keys::{Key, KeyBuilder, KeyPart, Keys};
+pub use number::Number;
+pub use rule::{At, Direction, Event, Known, Rule, Usable, Versions};
+pub use span::{Span, SpanError};
+pub use sweep::{Held, Sweep};
+pub use timelines::{Choice, Timelines, edges};
+pub use zone::{Reading, Zone, ZoneError};
