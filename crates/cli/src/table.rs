@@ -42,8 +42,7 @@ fn column(preview: &Preview, index: usize) -> (usize, Vec<String>) {
 }
 
 pub fn render(preview: &Preview) -> String {
-    let room =
-        Term::stdout().size_checked().map_or(usize::MAX, |(_, columns)| usize::from(columns));
+    let room = Term::stdout().size_checked().map_or(1 << 30, |(_, columns)| usize::from(columns));
     // Columns are taken from both ends, because the ones that a join adds are the last.
     let (mut first, mut last, mut used) = (Vec::new(), Vec::new(), 0);
     let mut hidden = 0..preview.names.len();

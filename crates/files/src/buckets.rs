@@ -4,14 +4,16 @@
 //! those batches, in the order that they were added. However many buckets there are, they share
 //! one temporary file, written in long runs.
 
+use std::cell::LazyCell;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use arrow::array::{Array, RecordBatch, UInt32Array};
+use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array, make_array};
 use arrow::buffer::Buffer;
-use arrow::compute::{concat_batches, take_record_batch};
+use arrow::compute::{concat_batches, take};
+use arrow::datatypes::{ArrowNativeType, DataType};
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
 
@@ -95,13 +97,8 @@ impl<'a> Buckets<'a> {
             .collect();
         let ranges = (0..).zip(starts.iter().zip(&counts)).filter(|(_, (_, rows))| **rows > 0);
 
-        let (mut cursors, mut order) = (starts.clone(), vec![0u32; buckets.len()]);
-        for (row, &bucket) in (0..).zip(buckets) {
-            order[cursors[bucket as usize] as usize] = row;
-            cursors[bucket as usize] += 1;
-        }
         // The copy also frees a slice from the larger batch that it would keep alive.
-        let sorted = Arc::new(take_record_batch(batch, &UInt32Array::from(order))?);
+        let sorted = Arc::new(sort_by_bucket(batch, buckets, starts.clone())?);
 
         let bytes = batch_bytes(&sorted);
         if self.allowance.take(bytes) {
@@ -212,6 +209,40 @@ impl<'a> Buckets<'a> {
     fn lock(&self) -> MutexGuard<'_, Vec<Vec<Fragment>>> {
         self.fragments.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// `cursors` are where each bucket's rows begin.
+fn sort_by_bucket(
+    batch: &RecordBatch,
+    buckets: &[u32],
+    mut cursors: Vec<u32>,
+) -> Result<RecordBatch> {
+    // Writing each value to its place touches one cache line for each bucket. Fetching each place's
+    // value, as `take` does, passes over the whole column once for each bucket.
+    fn place<W: ArrowNativeType>(values: impl Iterator<Item = W>, places: &[u32]) -> Vec<W> {
+        let mut placed = vec![W::default(); places.len()];
+        values.zip(places).for_each(|(value, &place)| placed[place as usize] = value);
+        placed
+    }
+    let next = |&bucket: &u32| {
+        cursors[bucket as usize] += 1;
+        cursors[bucket as usize] - 1
+    };
+    let places: Vec<u32> = buckets.iter().map(next).collect();
+    let order = LazyCell::new(|| UInt32Array::from(place(0u32.., &places)));
+    let sort = |array: &ArrayRef| {
+        let data = array.to_data();
+        let values = match data.data_type().primitive_width().filter(|_| data.null_count() == 0) {
+            Some(4) => Buffer::from_vec(place(data.buffer::<u32>(0).iter().copied(), &places)),
+            Some(8) if !matches!(data.data_type(), DataType::Interval(_)) => {
+                Buffer::from_vec(place(data.buffer::<u64>(0).iter().copied(), &places))
+            }
+            _ => return take(array, &*order, None),
+        };
+        data.into_builder().offset(0).buffers(vec![values]).build().map(make_array)
+    };
+    let arrays = batch.columns().iter().map(sort).collect::<Result<_, _>>()?;
+    Ok(RecordBatch::try_new(batch.schema(), arrays)?)
 }
 
 impl Drop for Buckets<'_> {

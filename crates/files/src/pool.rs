@@ -53,11 +53,6 @@ pub struct Workers<'scope, 'env> {
 }
 
 impl<'env> Workers<'_, 'env> {
-    /// The same workers, with at most `window` items of a stage in flight.
-    pub fn with_window(self, window: usize) -> Self {
-        Self { window, ..self }
-    }
-
     /// Applies `work` to each item on the workers. Dropping the result cancels what has not begun.
     pub fn map<A: Send + 'env, B: Send + 'env>(
         self,

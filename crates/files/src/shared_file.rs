@@ -36,8 +36,15 @@ impl SharedFile {
         if length > 16 << 20 && offset.saturating_add(length as u64) > self.len() {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        let mut bytes = vec![0; length];
-        self.at(offset).read_exact(&mut bytes)?;
+        let mut bytes = Vec::with_capacity(length.max(1));
+        // This reads without clearing the memory first.
+        #[cfg(target_os = "linux")]
+        rustix::io::retry_on_intr(|| {
+            rustix::io::pread(&*self.file, rustix::buffer::spare_capacity(&mut bytes), offset)
+        })?;
+        let done = bytes.len().min(length);
+        bytes.resize(length, 0);
+        self.at(offset + done as u64).read_exact(&mut bytes[done..])?;
         Ok(bytes)
     }
 }

@@ -25,6 +25,13 @@ pub(crate) fn picks(mut rows: Vec<u32>) -> UInt32Array {
     UInt32Array::new(rows.into(), Some(matched))
 }
 
+/// Takes the key from each row that lacks a time, so that it matches nothing.
+pub(crate) fn forget_invalid(ids: &mut [u32], valid: Option<&NullBuffer>) {
+    if let Some(valid) = valid {
+        (!valid.inner()).set_indices().for_each(|row| ids[row] = NO_KEY);
+    }
+}
+
 pub(crate) struct Indexed<T: Tick> {
     pub batch: RecordBatch,
     table: KeyTable,
@@ -67,9 +74,7 @@ impl<T: Tick> Indexed<T> {
                 counts.lacking.add(keys.get(row), 1 + repeats.count() as u64);
             }
         }
-        if let Some(valid) = valid {
-            (!valid.inner()).set_indices().for_each(|row| ids[row] = NO_KEY);
-        }
+        forget_invalid(&mut ids, valid);
         let (mut rows, mut matched, mut tied) = (Vec::with_capacity(ids.len()), 0, 0);
         self.timelines.probe(rule, self.times.versions(), &ids, at, |choice| {
             rows.push(choice.map_or(UNMATCHED, |choice| choice.row));

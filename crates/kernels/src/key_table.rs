@@ -28,13 +28,16 @@ impl KeyTable {
         let Self { ids, state, words, bytes } = self;
         let by_entry = match &keys.entries {
             Entries::Integers(values) => each(values, values.values().iter(), |&key| {
-                let rehash = |&id: &u32| state.hash_one(words[id as usize]);
-                let entry = ids.entry(state.hash_one(key), |&id| words[id as usize] == key, rehash);
-                let next = || {
-                    words.push(key);
-                    words.len() as u32 - 1
-                };
-                *entry.or_insert_with(next).get()
+                // Most rows bring no new key, and a bare search is the quicker.
+                if let Some(&id) = ids.find(state.hash_one(key), |&id| words[id as usize] == key) {
+                    return id;
+                }
+                let id = words.len() as u32;
+                words.push(key);
+                ids.insert_unique(state.hash_one(key), id, |&id| {
+                    state.hash_one(words[id as usize])
+                });
+                id
             }),
             Entries::Encoded(values) => each(values, slices(values), |key| {
                 let stored = |&id: &u32| encoded(words, bytes, id);

@@ -20,6 +20,6 @@ pub use keys::{Key, KeyBuilder, KeyPart, Keys};
 pub use number::Number;
 pub use rule::{At, Direction, Event, Known, Rule, Usable, Versions};
 pub use span::{Span, SpanError};
-pub use sweep::{Held, Sweep};
+pub use sweep::{Held, Incoming, Sweep};
 pub use timelines::{Choice, Timelines, edges};
 pub use zone::{Reading, Zone, ZoneError};

@@ -48,10 +48,24 @@ pub(crate) struct Rank<T> {
     event: T,
     known: T,
     /// Decides only between a bare date and that day's midnight, of which the date is the later.
-    usable: T,
+    pub usable: T,
+}
+
+impl<T: Tick> Rank<T> {
+    /// The rank of a row whose three times are the same.
+    #[inline]
+    pub fn at(time: T) -> Self {
+        Self { event: time, known: time, usable: time }
+    }
 }
 
 impl<T: Tick> Versions<'_, T> {
+    /// Whether one column serves as all three times.
+    #[inline]
+    pub(crate) fn has_one_time(&self) -> bool {
+        std::ptr::eq(self.event.0, self.known.0) && std::ptr::eq(self.usable.0, self.known.0)
+    }
+
     #[inline]
     pub(crate) fn rank(&self, row: usize) -> Rank<T> {
         Rank { event: self.event.0[row], known: self.known.0[row], usable: self.usable.0[row] }
@@ -85,7 +99,7 @@ impl Rule {
     /// Whether a row usable from `usable` may be chosen, looking backward from `at`.
     #[inline]
     pub fn sees<T: Tick>(&self, at: T, usable: T) -> bool {
-        if self.strict { usable < at } else { usable <= at }
+        usable < at || (usable == at && !self.strict)
     }
 
     /// Whether a row usable from `usable` may be chosen, looking forward from `at`.

@@ -7,97 +7,136 @@
 //! proportional to the keys, however many rows pass.
 
 use crate::rule::Rank;
-use crate::{NO_KEY, Rule, Tick, Versions};
+use crate::{At, NO_KEY, Rule, Tick, Versions};
 
 /// Where the caller keeps a right row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Held {
-    pub batch: u32,
+    pub batch: u16,
     pub row: u32,
 }
 
-#[derive(Clone, Copy)]
+/// Right rows in order of usable time, of which those before `next.row` have been admitted.
+pub struct Incoming<'a, T> {
+    pub ids: &'a [u32],
+    pub versions: Versions<'a, T>,
+    pub next: &'a mut Held,
+}
+
+/// 32 bytes with 64-bit ticks, so that two share a cache line.
+#[derive(Clone, Copy, Default)]
 struct Best<T> {
     rank: Rank<T>,
-    held: Held,
+    row: u32,
+    batch: u16,
     tied: bool,
+    present: bool,
 }
 
 #[derive(Default)]
 pub struct Sweep<T> {
-    best: Vec<Option<Best<T>>>,
-    /// The keys whose best row is in the batch being admitted.
-    fresh: Vec<u32>,
+    best: Vec<Best<T>>,
 }
 
 impl<T: Tick> Sweep<T> {
     /// Makes room for ids below `keys`.
     pub fn grow(&mut self, keys: usize) {
-        self.best.resize(keys, None);
+        self.best.resize(keys, Best::default());
     }
 
-    /// Admits the rows of `batch` from `row` on that a left row at `until` sees, or all of them.
-    /// Returns the first row not admitted.
+    /// Matches left rows, which are in time order apart from those of [`NO_KEY`]. `chosen` gets
+    /// each one's match, and whether only row order decided it.
+    ///
+    /// It stops short at a row that sees all of `incoming`, since that row may see the next right
+    /// rows too. `None` says that there are no more.
     #[inline]
-    pub fn admit(
+    pub fn advance(
         &mut self,
         rule: &Rule,
-        (ids, versions): (&[u32], Versions<'_, T>),
-        Held { batch, row }: Held,
-        until: Option<T>,
-    ) -> u32 {
-        let mut row = row as usize;
-        while row < ids.len() && until.is_none_or(|at| rule.sees(at, versions.usable.0[row])) {
-            let (rank, held) = (versions.rank(row), Held { batch, row: row as u32 });
-            let best = &mut self.best[ids[row] as usize];
-            if best.as_ref().is_none_or(|best| rank >= best.rank) {
-                if best.as_ref().is_none_or(|best| best.held.batch != batch) {
-                    self.fresh.push(ids[row]);
-                }
-                let tied = best.as_ref().is_some_and(|best| rank == best.rank);
-                *best = Some(Best { rank, held, tied });
+        mut incoming: Option<Incoming<'_, T>>,
+        (ids, at): (&[u32], At<'_, T>),
+        mut chosen: impl FnMut(Option<(Held, bool)>),
+    ) {
+        for (&id, &at) in ids.iter().zip(at.0) {
+            if id == NO_KEY {
+                chosen(None);
+                continue;
             }
-            row += 1;
+            if let Some(incoming) = &mut incoming {
+                self.admit(incoming, |usable| rule.sees(at, usable));
+                if incoming.next.row as usize == incoming.ids.len() {
+                    return;
+                }
+            }
+            let Best { rank, row, batch, tied, present } = self.best[id as usize];
+            let is_kept = present && (!rule.has_limits() || rule.keeps(at, rank));
+            chosen(is_kept.then_some((Held { batch, row }, tied)));
         }
-        row as u32
     }
 
-    /// A left row's match, and whether only row order decided it. Every right row that `at` sees,
-    /// and no other, must have been admitted.
-    #[inline]
-    pub fn choose(&self, rule: &Rule, id: u32, at: T) -> Option<(Held, bool)> {
-        let best = (id != NO_KEY).then(|| self.best[id as usize].as_ref())??;
-        (!rule.has_limits() || rule.keeps(at, best.rank)).then_some((best.held, best.tied))
+    /// Admits rows for as long as they are `due`.
+    #[inline(always)]
+    pub fn admit(&mut self, incoming: &mut Incoming<'_, T>, due: impl Fn(T) -> bool) {
+        let Incoming { ids, versions, next } = incoming;
+        let (best, batch, from) = (&mut self.best[..], next.batch, next.row as usize);
+        let rows = (next.row..).zip(ids[from..].iter().zip(&versions.usable.0[from..]));
+        let rows = rows.take_while(|(_, (_, usable))| due(**usable));
+        let mut count = 0;
+        if versions.has_one_time() {
+            // Then each row outranks all before it, which spares the join's hottest comparison.
+            for (row, (&id, &time)) in rows {
+                let best = &mut best[id as usize];
+                let tied = best.present & (best.rank.usable == time);
+                *best = Best { rank: Rank::at(time), row, batch, tied, present: true };
+                count += 1;
+            }
+        } else {
+            for (row, (&id, _)) in rows {
+                let (best, rank) = (&mut best[id as usize], versions.rank(row as usize));
+                if !best.present || rank >= best.rank {
+                    let tied = best.present && rank == best.rank;
+                    *best = Best { rank, row, batch, tied, present: true };
+                }
+                count += 1;
+            }
+        }
+        next.row += count;
     }
 
     /// Whether any row of this key has been admitted.
     pub fn has(&self, id: u32) -> bool {
-        self.best[id as usize].is_some()
+        self.best[id as usize].present
     }
 
-    /// Moves the held rows of the batch just admitted into `batch`, so that the rest of it can be
+    /// Closes up the held rows of one batch, whose rows have `ids`, so that the rest of it can be
     /// dropped. Returns where they were, in their new order.
-    pub fn move_fresh(&mut self, batch: u32) -> Vec<Held> {
-        let fresh = std::mem::take(&mut self.fresh);
-        self.relocate(fresh.into_iter().map(|id| id as usize), batch)
+    pub fn pack_batch(&mut self, batch: u16, ids: &[u32]) -> Vec<Held> {
+        let mut keys: Vec<u32> = if ids.len() < self.best.len() {
+            let rows = (0..).zip(ids).filter(|&(row, &id)| self.best[id as usize].row == row);
+            rows.map(|(_, &id)| id).collect()
+        } else {
+            (0..self.best.len() as u32).collect()
+        };
+        keys.retain(|&id| self.best[id as usize].batch == batch);
+        self.relocate(keys.into_iter(), batch)
     }
 
-    /// As [`Sweep::move_fresh`], for all held rows.
-    pub fn move_all(&mut self, batch: u32) -> Vec<Held> {
-        self.fresh.clear();
-        self.relocate(0..self.best.len(), batch)
+    /// As [`Sweep::pack_batch`], but moves all held rows into batch 0.
+    pub fn pack_all(&mut self) -> Vec<Held> {
+        self.relocate(0..self.best.len() as u32, 0)
     }
 
     pub fn memory(&self) -> usize {
-        self.best.capacity() * size_of::<Option<Best<T>>>() + self.fresh.capacity() * 4
+        self.best.capacity() * size_of::<Best<T>>()
     }
 
-    fn relocate(&mut self, ids: impl Iterator<Item = usize>, batch: u32) -> Vec<Held> {
+    fn relocate(&mut self, ids: impl Iterator<Item = u32>, batch: u16) -> Vec<Held> {
         let mut sources = Vec::new();
         for id in ids {
-            if let Some(best) = &mut self.best[id] {
-                let target = Held { batch, row: sources.len() as u32 };
-                sources.push(std::mem::replace(&mut best.held, target));
+            let best = &mut self.best[id as usize];
+            if best.present {
+                sources.push(Held { batch: best.batch, row: best.row });
+                (best.batch, best.row) = (batch, sources.len() as u32 - 1);
             }
         }
         sources

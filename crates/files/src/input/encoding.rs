@@ -1,6 +1,6 @@
 //! Text files in any encoding, as UTF-8.
 
-use std::io::Read;
+use std::io::{BufReader, Read};
 use std::str::FromStr;
 
 use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
@@ -52,7 +52,9 @@ impl Text {
         skip(&mut stream, self.bom)?;
         if let Some(encoding) = self.encoding.filter(|&encoding| encoding != UTF_8) {
             let mut builder = DecodeReaderBytesBuilder::new();
-            stream = Box::new(builder.encoding(Some(encoding)).bom_sniffing(false).build(stream));
+            let decoder = builder.encoding(Some(encoding)).bom_sniffing(false).build(stream);
+            // The decoder can lose the end of its last character if it is read a few bytes at a time.
+            stream = Box::new(BufReader::new(decoder));
         }
         skip(&mut stream, offset)?;
         Ok(stream)

@@ -4,13 +4,12 @@
 //! and compare every copy, which profiles as most of such a join. Here the work is in proportion to
 //! the runs: each is looked up in the dictionary once, and written as a run.
 
-use std::hash::Hash;
-use std::ops::Range;
+use std::hash::{BuildHasher, Hash};
 
 use arrow::array::{Array, ArrayRef, UInt32Array};
 use arrow::datatypes::{ArrowNativeType, DataType, ToByteSlice};
 use bytes::Bytes;
-use foldhash::{HashMap, HashMapExt};
+use foldhash::quality::RandomState;
 use parquet::basic::{Encoding, Type as Physical};
 use parquet::column::page::{CompressedPage, Page, PageWriter};
 use parquet::file::metadata::ColumnChunkMetaData;
@@ -29,31 +28,33 @@ const MAX_DICTIONARY: usize = 1 << 17;
 const NULL: u32 = u32::MAX;
 
 /// Picks, with neighbours that are alike taken together. No run crosses a page.
-pub(super) struct Runs {
+pub(super) struct Runs(Vec<PageRuns>);
+
+struct PageRuns {
+    rows: usize,
     /// A row, or [`NULL`].
     heads: Vec<u32>,
-    lengths: Vec<u32>,
-    /// Each page's runs, and its rows.
-    pages: Vec<(Range<usize>, usize)>,
+    /// `None` when runs are too few to pay, and each head stands once.
+    lengths: Option<Vec<u32>>,
 }
 
 impl Runs {
     pub fn of(picks: &UInt32Array) -> Self {
-        let mut runs = Self { heads: Vec::new(), lengths: Vec::new(), pages: Vec::new() };
-        for start in (0..picks.len()).step_by(PAGE_ROWS) {
+        let page = |start: usize| {
             let page = picks.slice(start, PAGE_ROWS.min(picks.len() - start));
-            let mut rows = page.values().to_vec();
+            let mut heads = page.values().to_vec();
             if let Some(nulls) = page.nulls() {
-                (!nulls.inner()).set_indices().for_each(|row| rows[row] = NULL);
+                (!nulls.inner()).set_indices().for_each(|row| heads[row] = NULL);
             }
-            let first = runs.heads.len();
-            for run in rows.chunk_by(|a, b| a == b) {
-                runs.heads.push(run[0]);
-                runs.lengths.push(run.len() as u32);
+            let rows = heads.len();
+            if heads.iter().zip(&heads[1..]).filter(|(a, b)| a != b).count() > rows / 2 {
+                return PageRuns { rows, heads, lengths: None };
             }
-            runs.pages.push((first..runs.heads.len(), rows.len()));
-        }
-        runs
+            let runs = heads.chunk_by(|a, b| a == b).map(|run| (run[0], run.len() as u32));
+            let (heads, lengths) = runs.unzip();
+            PageRuns { rows, heads, lengths: Some(lengths) }
+        };
+        Self((0..picks.len()).step_by(PAGE_ROWS).map(page).collect())
     }
 }
 
@@ -213,14 +214,11 @@ impl Column<'_> {
                 lengths.as_ref().map_or(words.len(), |all| all.iter().sum::<u32>() as usize);
             Values { rows, levels, words, lengths, count }
         };
-        let Some(Runs { heads, lengths, pages }) = self.runs else {
+        let Some(Runs(pages)) = self.runs else {
             let all: Vec<u32> = (0..words.len() as u32).collect();
             return all.chunks(PAGE_ROWS).map(|heads| page(heads, None, heads.len())).collect();
         };
-        let of_runs = |(runs, rows): &(Range<usize>, usize)| {
-            page(&heads[runs.clone()], (runs.len() < *rows).then(|| &lengths[runs.clone()]), *rows)
-        };
-        pages.iter().map(of_runs).collect()
+        pages.iter().map(|runs| page(&runs.heads, runs.lengths.as_deref(), runs.rows)).collect()
     }
 }
 
@@ -240,22 +238,40 @@ fn dictionary<W: Copy + Hash + Eq>(
     pages: &[Values<W>],
     most: usize,
 ) -> Option<(Vec<W>, Vec<Vec<u32>>)> {
-    let (mut entries, mut codes) = (Vec::new(), Vec::new());
-    let mut table: HashMap<W, u32> = HashMap::with_capacity(1 << 12);
+    const STRIDE: usize = 1 << 13;
+
+    // Open addressing over codes alone stays in the cache, where a map of words to codes does not.
+    let (state, mut slots) = (RandomState::default(), Vec::new());
+    let (mut entries, mut codes) = (Vec::<W>::new(), Vec::new());
+    let find = |slots: &[u32], entries: &[W], word: W| {
+        let mut slot = state.hash_one(word) as usize & (slots.len() - 1);
+        while entries.get(slots[slot] as usize).is_some_and(|&entry| entry != word) {
+            slot = (slot + 1) & (slots.len() - 1);
+        }
+        slot
+    };
     for page in pages {
         let mut coded = Vec::with_capacity(page.words.len());
-        for words in page.words.chunks(1 << 13) {
+        for words in page.words.chunks(STRIDE) {
+            let room = 2 * (entries.len() + words.len());
+            if slots.len() < room {
+                slots = vec![NULL; (2 * room).next_power_of_two()];
+                for (code, &entry) in (0..).zip(&entries) {
+                    let slot = find(&slots, &entries, entry);
+                    slots[slot] = code;
+                }
+            }
             coded.extend(words.iter().map(|&word| {
-                *table.entry(word).or_insert_with(|| {
+                let slot = find(&slots, &entries, word);
+                if slots[slot] == NULL {
+                    slots[slot] = entries.len() as u32;
                     entries.push(word);
-                    entries.len() as u32 - 1
-                })
+                }
+                slots[slot]
             }));
-            // Thousands of rows with hardly a repeat are ids or times: give up early.
-            let all_distinct = codes.is_empty()
-                && page.count == page.words.len()
-                && entries.len() * 100 > coded.len() * 99;
-            if entries.len() > most || all_distinct {
+            // Rows that hardly ever repeat are ids or times: give up early.
+            let is_first = codes.is_empty() && page.lengths.is_none();
+            if entries.len() > most || (is_first && entries.len() * 100 > coded.len() * 99) {
                 return None;
             }
         }

@@ -149,7 +149,7 @@ impl Clock {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn of_text(&self, text: &str, days: i64) -> Result<Option<i128>, Refusal> {
         let Spelling { date_order, decimal } = self.spelling;
         if self.meaning == Meaning::Calendar {
@@ -164,7 +164,7 @@ impl Clock {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn of_moment(&self, mut moment: Moment, days: i64) -> Result<Option<i128>, Refusal> {
         if moment.form == Form::Period && !self.takes_periods {
             return Err(Refusal::Period);

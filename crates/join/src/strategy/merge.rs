@@ -10,11 +10,11 @@ use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat, interleave, interleave_record_batch};
 use thence_files::output::{Palette, Writer};
 use thence_files::{Result, batch_bytes};
-use thence_kernels::{Held, KeyTable, NO_KEY, Sweep, Tick};
+use thence_kernels::{At, Held, Incoming, KeyTable, NO_KEY, Sweep, Tick};
 
 use super::Run;
 use crate::Counts;
-use crate::indexed::{UNMATCHED, picks};
+use crate::indexed::{UNMATCHED, forget_invalid, picks};
 use crate::plan::{LeftPart, Plan, RightPart, Times, is_valid};
 
 /// Gathering rows has a cost for each batch that they might be in.
@@ -56,7 +56,17 @@ fn starts_in_order<T: Tick>(plan: &Plan<'_>) -> Result<bool> {
 struct Current<T: Tick> {
     ids: Vec<u32>,
     times: Times<T>,
-    next: u32,
+    next: Held,
+}
+
+impl<T: Tick> Current<T> {
+    fn incoming(&mut self) -> Incoming<'_, T> {
+        Incoming { ids: &self.ids, versions: self.times.versions(), next: &mut self.next }
+    }
+
+    fn is_spent(&self) -> bool {
+        self.next.row as usize == self.ids.len()
+    }
 }
 
 struct Merger<'a, T: Tick, R> {
@@ -68,8 +78,8 @@ struct Merger<'a, T: Tick, R> {
     batches: Vec<RecordBatch>,
     table: KeyTable,
     sweep: Sweep<T>,
-    /// How many left rows each key has had before any right row.
-    early_rows: Vec<u64>,
+    /// For each key, its left rows that have no match.
+    unmatched: Vec<u64>,
     last_at: Option<T>,
     last_usable: Option<T>,
     counts: Counts,
@@ -82,12 +92,13 @@ struct Gathered {
     /// Those not yet copied, by batch and row.
     pending: Vec<(usize, usize)>,
     pieces: Vec<Vec<ArrayRef>>,
-    rows: u32,
+    /// The rows in `pieces`.
+    copied: usize,
 }
 
 impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R> {
     fn new(run: Run<'a>, rights: R) -> Self {
-        let (batches, table, sweep, early_rows, counts) = Default::default();
+        let (batches, table, sweep, unmatched, counts) = Default::default();
         let (current, last_at, last_usable) = (None, None, None);
         Self {
             run,
@@ -96,7 +107,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
             batches,
             table,
             sweep,
-            early_rows,
+            unmatched,
             last_at,
             last_usable,
             counts,
@@ -106,54 +117,54 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
 
     /// Matches the next left part, or gives up.
     fn advance<'b>(&mut self, rows: LeftPart<'b, T>) -> Result<Option<Matched<'b, T>>> {
-        let rule = &self.run.plan.rule;
-        let ids = self.table.intern(&rows.keys);
+        let mut ids = self.table.intern(&rows.keys);
+        forget_invalid(&mut ids, rows.valid.as_ref());
         self.make_room();
+        let mut times =
+            ids.iter().zip(&rows.at).filter(|(id, _)| **id != NO_KEY).map(|(_, at)| *at);
+        self.gave_up |= !self.last_at.into_iter().chain(times.clone()).is_sorted();
+        self.last_at = times.next_back().or(self.last_at);
+
         let (mut matches, mut gathered) = (Vec::with_capacity(ids.len()), Gathered::default());
-        for (row, (&id, &at)) in ids.iter().zip(&rows.at).enumerate() {
-            if id == NO_KEY || !is_valid(rows.valid.as_ref(), row) {
-                matches.push(UNMATCHED);
-                continue;
+        while !self.gave_up && matches.len() < ids.len() {
+            if self.current.as_ref().is_none_or(Current::is_spent) {
+                self.next_part(&mut gathered)?;
             }
-            self.gave_up |= self.last_at.replace(at) > Some(at);
-            while !self.admit(Some(at)) && !self.gave_up && self.next_part(&mut gathered)? {}
-            if self.gave_up {
-                return Ok(None);
-            }
-            let Some((Held { batch, row }, tied)) = self.sweep.choose(rule, id, at) else {
-                self.early_rows[id as usize] += 1;
-                matches.push(UNMATCHED);
-                continue;
-            };
-            let source = (batch as usize, row as usize);
-            if gathered.pending.last() != Some(&source) {
-                gathered.pending.push(source);
-                gathered.rows += 1;
-            }
-            matches.push(gathered.rows - 1);
-            self.counts.matched += 1;
-            self.counts.tied += u64::from(tied);
+            let (first, pending) = (matches.len(), &mut gathered.pending);
+            let (copied, mut tied) = (gathered.copied, 0);
+            let incoming = self.current.as_mut().map(Current::incoming);
+            let left = (&ids[first..], At(&rows.at[first..]));
+            self.sweep.advance(&self.run.plan.rule, incoming, left, |choice| {
+                let Some((Held { batch, row }, is_tied)) = choice else {
+                    return matches.push(UNMATCHED);
+                };
+                let source = (batch.into(), row as usize);
+                if pending.last() != Some(&source) {
+                    pending.push(source);
+                }
+                matches.push((copied + pending.len() - 1) as u32);
+                tied += u64::from(is_tied);
+            });
+            self.counts.tied += tied;
         }
+        for (&id, _) in
+            ids.iter().zip(&matches).filter(|&(&id, &row)| row == UNMATCHED && id != NO_KEY)
+        {
+            self.unmatched[id as usize] += 1;
+        }
+        let picks = picks(matches);
+        self.counts.matched += (picks.len() - picks.null_count()) as u64;
         self.counts.left += rows.counts;
         self.run.progress.advance(ids.len());
         let palette = self.palette(gathered)?;
-        Ok((!self.gave_up).then(|| (rows, palette, picks(matches))))
-    }
-
-    /// Admits rows of the current part up to `until`, and returns whether any remain.
-    #[inline]
-    fn admit(&mut self, until: Option<T>) -> bool {
-        let Some(Current { ids, times, next }) = &mut self.current else { return false };
-        let from = Held { batch: self.batches.len() as u32 - 1, row: *next };
-        *next = self.sweep.admit(&self.run.plan.rule, (ids, times.versions()), from, until);
-        (*next as usize) < ids.len()
+        Ok((!self.gave_up).then_some((rows, palette, picks)))
     }
 
     /// Moves on from a part that is wholly admitted. Returns whether there was another.
     fn next_part(&mut self, gathered: &mut Gathered) -> Result<bool> {
-        if self.current.take().is_some() {
+        if let Some(spent) = self.current.take() {
             self.copy_pending(gathered)?;
-            self.keep_held_rows()?;
+            self.keep_held_rows(&spent.ids)?;
         }
         let Some(part) = self.rights.next().transpose()? else { return Ok(false) };
         let Some(RightPart { keys, batch, counts }) = part else {
@@ -164,9 +175,10 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
         if let (Some(&first), Some(&last)) = (times.usable().first(), times.usable().last()) {
             self.gave_up |= self.last_usable.replace(last) > Some(first);
         }
-        self.current = Some(Current { ids: self.table.intern(&keys), times, next: 0 });
-        self.make_room();
+        let next = Held { batch: self.batches.len() as u16, row: 0 };
+        self.current = Some(Current { ids: self.table.intern(&keys), times, next });
         self.batches.push(batch);
+        self.make_room();
         self.counts.right += counts;
         self.run.progress.advance(counts.rows as usize);
         Ok(true)
@@ -175,24 +187,23 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
     /// Grows the state to the keys seen, and gives up if it no longer fits.
     fn make_room(&mut self) {
         self.sweep.grow(self.table.count());
-        self.early_rows.resize(self.table.count(), 0);
-        let held =
-            self.batches.len() - usize::from(self.current.is_some() && !self.batches.is_empty());
+        self.unmatched.resize(self.table.count(), 0);
+        let held = self.batches.len() - usize::from(self.current.is_some());
         let rows: usize = self.batches[..held].iter().map(batch_bytes).sum();
         let bytes =
-            rows + self.table.memory() + self.sweep.memory() + self.early_rows.capacity() * 8;
+            rows + self.table.memory() + self.sweep.memory() + self.unmatched.capacity() * 8;
         self.gave_up |= bytes > (self.run.pool.resources.memory / 3).min(1 << 30);
     }
 
     /// Shrinks the last batch to the rows that keys hold, and now and then all the batches.
-    fn keep_held_rows(&mut self) -> Result<()> {
+    fn keep_held_rows(&mut self, ids: &[u32]) -> Result<()> {
         let last = self.batches.len() - 1;
         let earlier: usize = self.batches[..last].iter().map(RecordBatch::num_rows).sum();
         let target =
             if earlier > 2 * self.table.count() || last >= MOST_BATCHES { 0 } else { last };
         let sources = match target {
-            0 => self.sweep.move_all(0),
-            _ => self.sweep.move_fresh(target as u32),
+            0 => self.sweep.pack_all(),
+            _ => self.sweep.pack_batch(target as u16, ids),
         };
         let sources: Vec<_> =
             sources.iter().map(|held| (held.batch as usize, held.row as usize)).collect();
@@ -213,6 +224,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
         };
         let columns = 0..self.run.plan.right.output_of(&self.batches[0]).len();
         gathered.pieces.push(columns.map(column).collect::<Result<_, _>>()?);
+        gathered.copied += gathered.pending.len();
         gathered.pending.clear();
         Ok(())
     }
@@ -225,19 +237,23 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
         let column = |index: usize| {
             concat(&gathered.pieces.iter().map(|piece| &*piece[index]).collect::<Vec<_>>())
         };
-        Ok(Palette::new(
-            (0..first.len()).map(column).collect::<Result<_, _>>()?,
-            gathered.rows as usize,
-        ))
+        Ok(Palette::new((0..first.len()).map(column).collect::<Result<_, _>>()?, gathered.copied))
     }
 
     /// Reads the rest of the right side, where a row out of order could still change a match.
     fn finish(mut self) -> Result<Option<Counts>> {
-        while !self.gave_up && !self.admit(None) && self.next_part(&mut Gathered::default())? {}
+        while !self.gave_up {
+            if let Some(current) = &mut self.current {
+                self.sweep.admit(&mut current.incoming(), |_| true);
+            }
+            if !self.next_part(&mut Gathered::default())? {
+                break;
+            }
+        }
         if self.gave_up {
             return Ok(None);
         }
-        for (id, &rows) in (0..).zip(&self.early_rows) {
+        for (id, &rows) in (0..).zip(&self.unmatched) {
             if rows > 0 && !self.sweep.has(id) {
                 self.counts.lacking.add(self.table.key(id), rows);
             }

@@ -29,7 +29,7 @@ use crate::indexed::{Indexed, UNMATCHED, picks};
 use crate::plan::{Plan, ticks, ticks_array};
 
 /// A bucket of this size is indexed and searched mostly within the cache.
-const BUCKET_BYTES: usize = 4 << 20;
+const BUCKET_BYTES: usize = 3 << 19;
 
 /// Both sides' rows, dealt alike.
 pub(super) struct Dealt<'a> {
@@ -68,9 +68,9 @@ pub(super) fn run<T: Tick>(run: Run<'_>, writer: &mut Writer) -> Result<(Counts,
     let limit = pool.resources.part_bytes.min(64 << 20);
     let joiner = Joiner { run, allowance: &allowance, limit, matches: Buckets::new(&allowance) };
 
-    // More buckets mean smaller fragments, so go past 256 only to keep the buckets within the limit.
+    // More buckets mean smaller fragments, so go past 512 only to keep the buckets within the limit.
     let bytes = plan.right.size().bytes as usize;
-    let count = (bytes / BUCKET_BYTES).min(256).max((bytes / limit.div_ceil(2)).min(1_024));
+    let count = (bytes / BUCKET_BYTES).min(512).max((bytes / limit.div_ceil(2)).min(1_024));
     let count = count.max(2 * pool.resources.workers);
     let dealt = Dealt { left: Buckets::new(&allowance), right: Buckets::new(&allowance) };
     let mut counts = deal::<T>(run, &dealt, count)?;
