@@ -10,6 +10,7 @@ pub mod output;
 mod pool;
 mod resources;
 mod shared_file;
+mod spans;
 pub mod text;
 
 pub use buckets::{Allowance, Buckets, Scattered, batch_bytes};

@@ -8,6 +8,7 @@ use arrow::array::{Array, ArrayRef, UInt32Array};
 use super::cells::{Cells, Shape};
 use super::{Block, Columns, Lines, Palette};
 use crate::Result;
+use crate::spans::push_span;
 
 /// Appends one cell. Empty text is `""`, which tells it from a null.
 pub(crate) fn push_cell(out: &mut Vec<u8>, text: &[u8], separator: u8) {
@@ -70,9 +71,9 @@ impl Rendered {
         Ok(Self { bytes, bounds })
     }
 
-    #[inline]
-    fn row(&self, row: usize) -> &[u8] {
-        &self.bytes[self.bounds[row]..self.bounds[row + 1]]
+    #[inline(always)]
+    fn push_row(&self, row: usize, out: &mut Vec<u8>) {
+        push_span::<64>(out, &self.bytes, self.bounds[row], self.bounds[row + 1]);
     }
 }
 
@@ -121,22 +122,22 @@ fn render_once(palette: &Palette, columns: Range<usize>, separator: u8) -> Resul
 pub(super) fn encode(block: Block, separator: u8) -> Result<Vec<u8>> {
     let groups = block.groups.into_iter().map(|group| Ready::new(group, block.rows, separator));
     let groups = groups.collect::<Result<Vec<_>>>()?;
-    let mut out = Vec::with_capacity(groups.iter().map(Ready::estimated_bytes).sum());
+    let mut out = Vec::with_capacity(groups.iter().map(Ready::estimated_bytes).sum::<usize>() + 64);
     for row in 0..block.rows {
         let start = out.len();
         for group in &groups {
             match group {
                 Ready::Lines(Lines { text, spans }) => {
                     let (start, end) = spans[row];
-                    out.extend_from_slice(&text.as_bytes()[start as usize..end as usize]);
+                    push_span::<64>(&mut out, text.as_bytes(), start as usize, end as usize);
                     out.push(separator);
                 }
-                Ready::Rows(rendered) => out.extend_from_slice(rendered.row(row)),
+                Ready::Rows(rendered) => rendered.push_row(row, &mut out),
                 Ready::Picked { picks, nulls, .. } if picks.is_null(row) => {
                     out.extend_from_slice(nulls)
                 }
                 Ready::Picked { rendered, picks, .. } => {
-                    out.extend_from_slice(rendered.row(picks.value(row) as usize));
+                    rendered.push_row(picks.value(row) as usize, &mut out);
                 }
             }
         }

@@ -31,14 +31,18 @@ pub fn trim(text: &str) -> &str {
 
 /// A cell of numbers or times without its padding, or `None` if it stands for a missing value.
 /// Among text these words are ordinary values: `NA` is a ticker.
-#[inline]
+#[inline(always)]
 pub fn present(text: &str) -> Option<&str> {
-    const WORDS: [&str; 11] =
-        ["na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n", "."];
-    let text = trim(text);
-    let is_word = || WORDS.iter().any(|word| text.eq_ignore_ascii_case(word));
-    let ends_in_digit = text.as_bytes().last()?.is_ascii_digit();
-    (ends_in_digit || !is_word()).then_some(text)
+    match text.as_bytes() {
+        [b'!'..=b'~', .., b'0'..=b'9'] | [b'0'..=b'9'] => Some(text),
+        _ => unless_missing(trim(text)),
+    }
+}
+
+fn unless_missing(text: &str) -> Option<&str> {
+    const WORDS: [&str; 12] =
+        ["", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "\\n", "."];
+    (!WORDS.iter().any(|word| text.eq_ignore_ascii_case(word))).then_some(text)
 }
 
 pub fn parse_bool(text: &str) -> Result<bool, Misread> {

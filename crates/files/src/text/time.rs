@@ -102,12 +102,12 @@ pub(super) struct Clues {
 }
 
 /// Reads a trimmed cell.
-#[inline]
+#[inline(always)]
 pub fn parse_time(text: &str, order: Option<DateOrder>) -> Result<Moment, Misread> {
     parse_with_clues(text, order, &mut Clues::default())
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn parse_with_clues(
     text: &str,
     order: Option<DateOrder>,
@@ -120,15 +120,17 @@ pub(super) fn parse_with_clues(
     }
 }
 
-#[inline]
+#[inline(always)]
 fn iso_date(bytes: &[u8]) -> Option<Date> {
     let &[a, b, c, d, b'-', e, f, b'-', g, h] = bytes.first_chunk()? else { return None };
-    let digits = [a, b, c, d, e, f, g, h].map(|byte| u32::from(byte.wrapping_sub(b'0')));
-    if digits.iter().any(|&digit| digit > 9) {
+    // All eight digits at once: a byte is one if it is below ten without the bits of '0'.
+    const EACH: u64 = u64::MAX / 0xff;
+    let digits = u64::from_le_bytes([a, b, c, d, e, f, g, h]) ^ (EACH * 0x30);
+    if (digits | digits.wrapping_add(EACH * 6)) & (EACH * 0xf0) != 0 {
         return None;
     }
-    let [a, b, c, d, e, f, g, h] = digits;
-    Date::new((a * 1_000 + b * 100 + c * 10 + d).into(), e * 10 + f, g * 10 + h)
+    let [century, _, year, _, month, _, day, _] = (digits * 10 + (digits >> 8)).to_le_bytes();
+    Date::new(i64::from(century) * 100 + i64::from(year), month.into(), day.into())
 }
 
 #[derive(Clone, Copy)]

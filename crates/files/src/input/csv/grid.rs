@@ -5,6 +5,7 @@
 //! line feed, a carriage return, or both.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use memchr::{memchr, memchr2};
 use wide::u8x16;
@@ -86,14 +87,20 @@ impl Grid {
         self.ends[row.first as usize + cell]
     }
 
+    /// Where one of a row's cells lies, with any quotes.
+    #[inline(always)]
+    pub fn span(&self, row: Row, cell: usize) -> Range<usize> {
+        let start = if cell == 0 { row.start } else { self.end(row, cell - 1) + 1 };
+        start as usize..self.end(row, cell) as usize
+    }
+
     /// A cell's value, without its quotes. It is empty past the row's end.
     #[inline]
     pub fn cell<'a>(&self, text: &'a str, row: Row, cell: usize) -> Cow<'a, str> {
         if cell >= row.cells as usize {
             return Cow::Borrowed("");
         }
-        let start = if cell == 0 { row.start } else { self.end(row, cell - 1) + 1 };
-        let raw = &text[start as usize..self.end(row, cell) as usize];
+        let raw = &text[self.span(row, cell)];
         if self.has_quotes { unquote(raw) } else { Cow::Borrowed(raw) }
     }
 }

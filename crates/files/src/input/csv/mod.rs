@@ -3,10 +3,11 @@
 mod dialect;
 mod grid;
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, NullBufferBuilder, StringArray};
-use arrow::buffer::OffsetBuffer;
+use arrow::array::{ArrayRef, StringArray};
+use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
 use memchr::memchr_iter;
 
 use self::dialect::Dialect;
@@ -17,6 +18,7 @@ use super::reader::{Pending, Reader, Rows, Scan};
 use super::source::Source;
 use super::{Column, PartSize, ReadOptions, Size, Tally, Typing};
 use crate::output::Lines;
+use crate::spans::push_span;
 use crate::text::{quote, trim};
 use crate::{Error, ErrorKind, Position, Result};
 
@@ -152,21 +154,30 @@ impl CsvRows<'_> {
         self.first_line + memchr_iter(self.dialect.newline, before).count() as u64
     }
 
+    /// Whether each cell's value is exactly its span of the text.
+    fn is_bare(&self) -> bool {
+        !self.dialect.spaced && !self.grid.has_quotes && self.tally.padded_rows == 0
+    }
+
     /// An empty cell is null.
     fn array(&self, column: usize) -> ArrayRef {
-        let rows = &self.grid.rows;
-        let mut bytes = Vec::with_capacity(self.text.len() / self.dialect.names.len());
-        let mut ends = Vec::with_capacity(rows.len() + 1);
-        let mut nulls = NullBufferBuilder::new(rows.len());
-        ends.push(0);
-        for &row in rows {
-            let cell = self.grid.cell(&self.text, row, column);
-            let cell = if self.dialect.spaced { cell.trim_start_matches(' ') } else { &cell };
-            bytes.extend_from_slice(cell.as_bytes());
-            ends.push(bytes.len() as i32);
-            nulls.append(!cell.is_empty());
-        }
-        Arc::new(StringArray::new(OffsetBuffer::new(ends.into()), bytes.into(), nulls.finish()))
+        let (rows, text, is_bare) = (&self.grid.rows, self.text.as_bytes(), self.is_bare());
+        let mut bytes = Vec::with_capacity(text.len() / self.dialect.names.len() * 3 / 2);
+        let push = |&row: &Row| {
+            if is_bare {
+                let Range { start, end } = self.grid.span(row, column);
+                push_span::<16>(&mut bytes, text, start, end);
+            } else {
+                let cell = self.grid.cell(&self.text, row, column);
+                let cell = if self.dialect.spaced { cell.trim_start_matches(' ') } else { &cell };
+                bytes.extend_from_slice(cell.as_bytes());
+            }
+            bytes.len() as i32
+        };
+        let ends: Vec<i32> = [0].into_iter().chain(rows.iter().map(push)).collect();
+        let filled = BooleanBuffer::collect_bool(rows.len(), |row| ends[row] != ends[row + 1]);
+        let nulls = Some(NullBuffer::new(filled)).filter(|nulls| nulls.null_count() > 0);
+        Arc::new(StringArray::new(OffsetBuffer::new(ends.into()), bytes.into(), nulls))
     }
 }
 
@@ -184,9 +195,8 @@ impl Rows for CsvRows<'_> {
     }
 
     fn lines(&self, separator: u8) -> Option<Lines> {
-        let Dialect { spaced, names, .. } = self.dialect;
-        let as_written = separator == self.dialect.separator && !spaced && !self.grid.has_quotes;
-        (as_written && self.tally.padded_rows == 0).then(|| {
+        let names = &self.dialect.names;
+        (separator == self.dialect.separator && self.is_bare()).then(|| {
             let span = |&row: &Row| (row.start, self.grid.end(row, names.len() - 1));
             Lines { text: self.text.clone(), spans: self.grid.rows.iter().map(span).collect() }
         })
