@@ -13,8 +13,8 @@ from pathlib import Path
 
 import chart
 import polars as pl
-from peers import PEERS
-from timing import Figures, Tool, race
+from peers import PEERS, condition
+from timing import Figures, Tool, leads, race
 from workloads import MAIN, WORKLOADS, Workload, files
 
 
@@ -25,9 +25,15 @@ def join_command(w: Workload, left: Path, right: Path) -> list[str | Path]:
     return command + (["--event", w.event] if w.event else [])
 
 
-def thence(w: Workload, left: Path, right: Path, args: argparse.Namespace) -> Tool:
-    out = args.data / f"out-thence.{w.suffix}"
-    command = [args.thence, *join_command(w, left, right), "-o", out]
+def sql_command(w: Workload, left: Path, right: Path) -> list[str | Path]:
+    columns = "l.*, r.*" + f" EXCLUDE ({w.by})" * bool(w.by)
+    join = f"'{left}' l ASOF LEFT JOIN '{'-' if w.piped else right}' r ON {condition(w)}"
+    return ["sql", f"SELECT {columns} FROM {join}" + f" LATEST BY r.{w.event}" * bool(w.event)]
+
+
+def thence(w: Workload, words: list[str | Path], right: Path, args: argparse.Namespace) -> Tool:
+    out = args.data / f"out-thence-{words[0]}.{w.suffix}"
+    command = [args.thence, *words, "-o", out]
     command += ["--compression", "snappy"] if w.suffix == "parquet" else []
     command += ["--memory", args.memory] if args.memory else []
     pipe: list[str | Path] = ["sh", "-c", 'cat "$0" | "$@"', right] if w.piped else []
@@ -52,7 +58,8 @@ def compare(name: str, args: argparse.Namespace) -> dict[str, Figures]:
         script = [sys.executable, Path(__file__).with_name("peers.py"), peer, name]
         command = [*script, left, right, out, *([args.memory] if args.memory else [])]
         tools[peer] = Tool(command, out, self_timed=True)
-    tools["thence"] = thence(w, left, right, args)
+    for words in [join_command(w, left, right), sql_command(w, left, right)]:
+        tools[f"thence {words[0]}"] = thence(w, words, right, args)
     return race(name, tools, args.runs, partial(fingerprint, w))
 
 
@@ -72,15 +79,7 @@ def main() -> int:
     results = {name: compare(name, args) for name in args.workloads}
     if args.chart:
         chart.draw(results, args.chart)
-    short = False
-    for name, found in results.items():
-        peers = [figures.seconds for tool, figures in found.items() if tool in PEERS]
-        short |= "thence" not in found
-        for tool in sorted(found.keys() - PEERS.keys()) if peers else []:
-            lead = min(peers) / found[tool].seconds
-            print(f"{name}: {tool} leads the fastest peer by {lead:.2f}x")
-            short |= lead < args.need
-    return int(short)
+        return leads(results, 2, args.need)
 
 
 if __name__ == "__main__":

@@ -62,3 +62,17 @@ def race(
     if len({figures.fingerprint for figures in found.values()}) > 1:
         sys.exit(f"the results differ: { {name: f.fingerprint for name, f in found.items()} }")
     return found
+
+
+def leads(results: dict[str, dict[str, Figures]], ours: int, need: float) -> int:
+    """Prints each lead, and returns 1 if one is under `need` or fewer than `ours` finished."""
+    short = False
+    for job, found in results.items():
+        own = [tool for tool in found if tool.startswith("thence")]
+        peers = [figures.seconds for tool, figures in found.items() if tool not in own]
+        short |= len(own) < ours
+        for tool in own if peers else []:
+            lead = min(peers) / found[tool].seconds
+            print(f"{job}: {tool} leads the fastest peer by {lead:.2f}x")
+            short |= lead < need
+    return int(short)

@@ -1,9 +1,11 @@
 //! The command line, and the small languages of its values.
 
+use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
-use thence_files::output::{Compression, OutputFormat};
+use thence_files::output::{Compression, OutputFormat, Target, WriteOptions};
+use thence_files::{Error, ErrorKind, Resources};
 use thence_join::KeyPair;
 use thence_kernels::{Direction, Span, Zone};
 
@@ -22,6 +24,18 @@ Examples:
     thence join labels.csv features.jsonl --by user=user_id --at ts --known created --delay 2h
 
 D is 500ms, 30m, 2h, 1d, 3mo, 1y, or a bare number when times are numbers.";
+
+const SQL_EXAMPLES: &str = "\
+Examples:
+  Each price with the latest filing that was known by then:
+    thence sql \"SELECT p.*, f.eps FROM 'prices.csv' p ASOF LEFT JOIN 'filings.csv' f
+                ON p.tic = f.tic AND p.date >= f.filed LATEST BY f.period\"
+
+  A summary of more than fits in memory:
+    thence sql \"SELECT sym, median(price) FROM 'trades/*.parquet' GROUP BY ALL\" --memory 1GB
+
+  A script, with its last result in a file:
+    thence sql -f signal.sql -o signal.parquet";
 
 /// A point-in-time data engine: joins that use only what was known at the time.
 #[derive(Parser)]
@@ -43,6 +57,12 @@ pub enum Command {
     /// once, in left order, and neither input need be sorted.
     #[command(after_help = JOIN_EXAMPLES)]
     Join(Box<Join>),
+    /// Run SQL on files, in input order and in bounded memory
+    ///
+    /// The dialect follows DuckDB's. Each query prints its result, and -o takes the last one.
+    #[command(after_help = SQL_EXAMPLES)]
+    Sql(Box<Sql>),
+
     /// Print a script of shell completions
     #[command(after_help = "Example:\n  source <(thence completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -88,6 +108,45 @@ pub struct Join {
     #[arg(long, value_name = "ZONE", allow_hyphen_values = true, help_heading = "Matching")]
     pub timezone: Option<Zone>,
 
+    #[command(flatten)]
+    pub output: Output,
+
+    /// Drop the left rows that have no match
+    #[arg(long, help_heading = "Output")]
+    pub inner: bool,
+    /// The output columns, in order
+    #[arg(long, value_name = "COLS", value_delimiter = ',', help_heading = "Output")]
+    pub select: Vec<String>,
+    #[command(flatten)]
+    pub resources: Limits,
+
+    #[command(flatten)]
+    pub reading: Reading,
+}
+
+#[derive(Args)]
+pub struct Sql {
+    /// Statements, separated by semicolons [default: a prompt, or standard input]
+    #[arg(conflicts_with = "file", allow_hyphen_values = true, value_parser = query)]
+    pub query: Option<String>,
+
+    /// Read the statements from a file
+    #[arg(short, long, value_hint = ValueHint::FilePath)]
+    pub file: Option<PathBuf>,
+
+    /// Set rows that cannot be read or computed aside in this file, and go on
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub rejects: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub output: Output,
+
+    #[command(flatten)]
+    pub resources: Limits,
+}
+
+#[derive(Args, Default)]
+pub struct Output {
     /// The file to write [default: a preview on a terminal, CSV to a pipe]
     #[arg(short, long, value_name = "OUT", value_hint = ValueHint::FilePath, help_heading = "Output")]
     pub output: Option<PathBuf>,
@@ -97,16 +156,32 @@ pub struct Join {
     /// For Parquet and Arrow; text is compressed if its name ends in .gz or .zst
     #[arg(long, value_parser = choice(COMPRESSIONS), help_heading = "Output")]
     pub compression: Option<Compression>,
-    /// Drop the left rows that have no match
-    #[arg(long, help_heading = "Output")]
-    pub inner: bool,
-    /// The output columns, in order
-    #[arg(long, value_name = "COLS", value_delimiter = ',', help_heading = "Output")]
-    pub select: Vec<String>,
     /// Print nothing but errors
     #[arg(short, long, help_heading = "Output")]
     pub quiet: bool,
+}
 
+impl Output {
+    pub fn options(&self) -> thence_files::Result<WriteOptions> {
+        let path = self.output.clone().filter(|path| path.as_os_str() != "-");
+        let on_terminal = path.is_none() && std::io::stdout().is_terminal();
+        let format = match self.format {
+            None if on_terminal && self.output.is_none() => Some(OutputFormat::Table),
+            Some(OutputFormat::Parquet | OutputFormat::Arrow) if on_terminal => {
+                let error = Error::new(
+                    ErrorKind::Usage,
+                    "this format is not text, and would garble the terminal",
+                );
+                return Err(error.help("name a file with -o, or send the output to a pipe"));
+            }
+            format => format,
+        };
+        WriteOptions::new(path.map_or(Target::Stdout, Target::File), format, self.compression)
+    }
+}
+
+#[derive(Args)]
+pub struct Limits {
     /// Spill to disk beyond this, such as 256MB or 4GB [default: half the machine's]
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Resources")]
     pub memory: Option<usize>,
@@ -116,9 +191,12 @@ pub struct Join {
     /// The folder to spill to [default: the system's temporary folder]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Resources")]
     pub temp_dir: Option<PathBuf>,
+}
 
-    #[command(flatten)]
-    pub reading: Reading,
+impl From<Limits> for Resources {
+    fn from(Limits { memory, threads, temp_dir }: Limits) -> Self {
+        Self::new(memory, threads.map(usize::from), temp_dir)
+    }
 }
 
 const DIRECTIONS: &[(&str, Direction)] = &[
@@ -154,6 +232,12 @@ pub fn one_of<T: Copy>(choices: &[(&str, T)], name: &str) -> Result<T, String> {
         let names: Vec<&str> = choices.iter().map(|(choice, _)| *choice).collect();
         format!("choose from {}", names.join(", "))
     })
+}
+
+/// A query may begin with a comment, but one word after two dashes is a mistyped flag.
+fn query(text: &str) -> Result<String, &'static str> {
+    let is_flag = text.starts_with('-') && !text.contains('\n');
+    if is_flag { Err("there is no such flag") } else { Ok(text.to_owned()) }
 }
 
 fn key_pair(text: &str) -> Result<KeyPair, &'static str> {

@@ -1,9 +1,12 @@
 //! The `thence` command: arguments in, progress and messages out.
 
 mod arguments;
+mod interrupt;
 mod join;
 mod progress;
 mod reading;
+mod repl;
+mod sql;
 mod summary;
 mod table;
 
@@ -12,7 +15,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use console::style;
-use thence_files::{Error, ErrorKind};
+use thence_files::{Error, ErrorKind, Excerpt};
 
 use crate::arguments::{Cli, Command};
 
@@ -26,12 +29,13 @@ fn main() -> ExitCode {
     if std::env::var_os("RUST_BACKTRACE").is_none() {
         std::panic::set_hook(Box::new(|_| {}));
     }
-    // Without a handler the signal still ends the process, so a failure here changes little.
-    _ = ctrlc::set_handler(|| {
-        thence_files::output::abandon_outputs();
-        std::process::exit(130);
-    });
-    match thence_files::guard(|| run(cli.command)) {
+    interrupt::listen();
+
+    // A query's tree is walked by recursion. Only the pages that are used take any memory.
+    let work = || thence_files::guard(|| run(cli.command));
+    let thread = std::thread::Builder::new().stack_size(256 << 20).spawn(work);
+    let thread = thread.map_err(|cause| Error::io("start a thread", cause));
+    match thread.and_then(|thread| thread.join().expect("the guard catches a panic")) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.kind == ErrorKind::ClosedPipe => ExitCode::SUCCESS,
         Err(error) => {
@@ -44,6 +48,7 @@ fn main() -> ExitCode {
 fn run(command: Command) -> thence_files::Result<()> {
     match command {
         Command::Join(arguments) => join::run(*arguments),
+        Command::Sql(arguments) => sql::run(*arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "thence", &mut script);
@@ -61,6 +66,27 @@ fn say(line: impl std::fmt::Display) {
     _ = writeln!(std::io::stderr(), "{line}");
 }
 
+fn note(notice: &str) {
+    say(format_args!("{}: {}", style("note").cyan().bold().for_stderr(), table::printable(notice)));
+}
+
+/// A line of a query, with marks under the place. A long line is shown only near it.
+fn show(Excerpt { characters, text, .. }: &Excerpt) {
+    let text: Vec<char> = text.replace('\t', " ").chars().collect();
+    let start = (characters.start - 1).min(text.len());
+    let (from, to) = (start.saturating_sub(60), text.len().min(start + 80));
+    let shown = |range: std::ops::Range<usize>| table::printable(&String::from_iter(&text[range]));
+    let before = console::measure_text_width(&shown(from..start));
+    let width = console::measure_text_width(&shown(start..(characters.end - 1).clamp(start, to)));
+    let bar = style("|").blue().for_stderr();
+    say(format_args!("   {bar} {}", shown(from..to)));
+    say(format_args!(
+        "   {bar} {}{}",
+        " ".repeat(before),
+        style("^".repeat(width.max(1))).red().for_stderr()
+    ));
+}
+
 fn report(error: &Error) {
     say(format_args!(
         "{}: {}",
@@ -71,6 +97,7 @@ fn report(error: &Error) {
     if !place.is_empty() {
         say(format_args!("  {} {}", style("-->").blue().for_stderr(), table::printable(&place)));
     }
+    error.place.excerpt.iter().for_each(show);
     let bug = "this is a fault in thence; please report it, with the command and the column types";
     if let Some(help) = error.help.as_deref().or((error.kind == ErrorKind::Internal).then_some(bug))
     {

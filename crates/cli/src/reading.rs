@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use thence_files::input::{Encoding, Format, ReadOptions};
+use thence_files::input::{Encoding, Format, ReadOptions, separator};
 use thence_files::text::{DateOrder, Decimal, Spelling};
 use thence_join::{Epoch, Input};
 use thence_kernels::Unit;
@@ -91,7 +91,7 @@ impl Reading {
                 decimal: pick(&self.decimal, side),
             },
             text: text.flat_map(|(_, names)| names.split(',')).map(str::to_owned).collect(),
-            expected: Vec::new(),
+            ..ReadOptions::default()
         };
         Input { path, read, epoch: pick(&self.epoch, side) }
     }
@@ -110,13 +110,5 @@ fn sided<T, E>(
         Some(("left", value)) => Ok((Some(Side::Left), parse(value)?)),
         Some(("right", value)) => Ok((Some(Side::Right), parse(value)?)),
         _ => Ok((None, parse(text)?)),
-    }
-}
-
-fn separator(text: &str) -> Result<u8, &'static str> {
-    match text.as_bytes() {
-        b"tab" | b"\\t" => Ok(b'\t'),
-        &[byte] if !byte.is_ascii_alphanumeric() && !b"\"\r\n".contains(&byte) => Ok(byte),
-        _ => Err("give one character, such as ';' or '|', or the word tab"),
     }
 }

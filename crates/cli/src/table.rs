@@ -1,11 +1,15 @@
 //! A result's first rows as a table that fits the terminal.
 
+use std::io::IsTerminal;
+
 use console::{Alignment, Term, measure_text_width, pad_str, style};
 use thence_files::output::Preview;
 
 use crate::summary::count;
 
-const MAX_CELL_WIDTH: usize = 36;
+/// On a terminal. A pipe gets all the rows that a preview has, and whole cells.
+const MAX_ROWS: usize = 40;
+const MAX_CELL_WIDTH: usize = 48;
 const GAP: &str = "  ";
 
 /// Text with its control characters spelled out, so that it cannot steer the terminal.
@@ -20,12 +24,12 @@ pub fn printable(text: &str) -> String {
 }
 
 /// One column's lines, all of one width: the name, a rule, then the cells.
-fn column(preview: &Preview, index: usize) -> (usize, Vec<String>) {
+fn column(preview: &Preview, index: usize, (rows, widest): (usize, usize)) -> (usize, Vec<String>) {
     let cells: Vec<Option<String>> =
-        preview.rows.iter().map(|row| row[index].as_deref().map(printable)).collect();
+        preview.rows[..rows].iter().map(|row| row[index].as_deref().map(printable)).collect();
     let name = printable(&preview.names[index]);
     let widths = cells.iter().flatten().chain([&name]).map(|text| measure_text_width(text));
-    let width = widths.max().unwrap_or(0).min(MAX_CELL_WIDTH);
+    let width = widths.max().unwrap_or(0).min(widest);
     let is_number = cells.iter().flatten().all(|cell| cell.parse::<f64>().is_ok());
     let alignment = if is_number { Alignment::Right } else { Alignment::Left };
     let fit = |text: &str| {
@@ -42,14 +46,20 @@ fn column(preview: &Preview, index: usize) -> (usize, Vec<String>) {
 }
 
 pub fn render(preview: &Preview) -> String {
-    let room = Term::stdout().size_checked().map_or(1 << 30, |(_, columns)| usize::from(columns));
+    let size = Term::stdout().size_checked().filter(|_| std::io::stdout().is_terminal());
+    let (room, rows, widest) = match size {
+        Some((_, columns)) => {
+            (usize::from(columns), preview.rows.len().min(MAX_ROWS), MAX_CELL_WIDTH)
+        }
+        None => (1 << 30, preview.rows.len(), 10_000),
+    };
     // Columns are taken from both ends, because the ones that a join adds are the last.
     let (mut first, mut last, mut used) = (Vec::new(), Vec::new(), 0);
     let mut hidden = 0..preview.names.len();
     while !hidden.is_empty() {
         let from_start = first.len() <= last.len();
         let (width, lines) =
-            column(preview, if from_start { hidden.start } else { hidden.end - 1 });
+            column(preview, if from_start { hidden.start } else { hidden.end - 1 }, (rows, widest));
         used += width + GAP.len();
         if !first.is_empty()
             && used + usize::from(hidden.len() > 1)
@@ -69,14 +79,11 @@ pub fn render(preview: &Preview) -> String {
     first.extend(last);
 
     let mut text = String::new();
-    for line in 0..preview.rows.len() + 2 {
+    for line in 0..rows + 2 {
         let cells: Vec<&str> = first.iter().map(|lines| lines[line].as_str()).collect();
         text.extend([cells.join(GAP).trim_end(), "\n"]);
     }
-    let more = [
-        (preview.total - preview.rows.len() as u64, "more row"),
-        (hidden.len() as u64, "more column"),
-    ];
+    let more = [(preview.total - rows as u64, "more row"), (hidden.len() as u64, "more column")];
     let more: Vec<String> =
         more.iter().filter(|(n, _)| *n > 0).map(|(n, noun)| count(*n, noun)).collect();
     if !more.is_empty() {

@@ -28,6 +28,11 @@ pub fn batch_bytes(batch: &RecordBatch) -> usize {
     batch.columns().iter().map(|array| bytes(array)).sum()
 }
 
+/// Some columns, at least one, as a batch with no names.
+pub fn batch_of(arrays: Vec<ArrayRef>) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_from_iter_with_nullable(arrays.into_iter().map(|array| ("", array, true)))?)
+}
+
 /// Memory that several [`Buckets`] share.
 pub struct Allowance {
     left: AtomicUsize,
@@ -68,6 +73,15 @@ enum Home {
 /// A stored batch that has yet to take its turn in the buckets.
 pub struct Scattered(Vec<(u32, Fragment)>);
 
+/// Neighbouring rows of one bucket.
+pub struct Piece(Vec<Fragment>);
+
+impl Piece {
+    pub fn rows(&self) -> usize {
+        self.0.iter().map(|fragment| fragment.rows as usize).sum()
+    }
+}
+
 struct Disk {
     file: SharedFile,
     /// The Arrow IPC schema message, which every fragment's reader needs first.
@@ -95,28 +109,41 @@ impl<'a> Buckets<'a> {
             .iter()
             .scan(0, |sum, count| Some(std::mem::replace(sum, *sum + count)))
             .collect();
-        let ranges = (0..).zip(starts.iter().zip(&counts)).filter(|(_, (_, rows))| **rows > 0);
-
         // The copy also frees a slice from the larger batch that it would keep alive.
-        let sorted = Arc::new(sort_by_bucket(batch, buckets, starts.clone())?);
+        let sorted = sort_by_bucket(batch, buckets, starts.clone())?;
+        self.store(sorted, (0..).zip(starts.into_iter().zip(counts)))
+    }
 
-        let bytes = batch_bytes(&sorted);
+    /// As [`Buckets::scatter`], when all rows are for one bucket.
+    pub fn keep(&self, batch: RecordBatch, bucket: u32) -> Result<Scattered> {
+        let rows = batch.num_rows() as u32;
+        self.store(batch, [(bucket, (0, rows))].into_iter())
+    }
+
+    /// `ranges` gives each bucket's first row, and how many it has.
+    fn store(
+        &self,
+        sorted: RecordBatch,
+        ranges: impl Iterator<Item = (u32, (u32, u32))>,
+    ) -> Result<Scattered> {
+        let ranges = ranges.filter(|(_, (_, rows))| *rows > 0);
+        let (bytes, sorted) = (batch_bytes(&sorted), Arc::new(sorted));
         if self.allowance.take(bytes) {
             self.taken.fetch_add(bytes, Ordering::Relaxed);
-            let fragment = |(bucket, (&start, &rows)): (u32, (&u32, &u32))| {
-                let bytes = (bytes as u64 * u64::from(rows) / buckets.len() as u64) as usize;
+            let fragment = |(bucket, (start, rows))| {
+                let bytes = (bytes as u64 * u64::from(rows) / sorted.num_rows() as u64) as usize;
                 let home = Home::Memory { batch: sorted.clone(), start };
                 (bucket, Fragment { rows, bytes, home })
             };
             return Ok(Scattered(ranges.map(fragment).collect()));
         }
 
-        let mut writer = StreamWriter::try_new(Vec::new(), batch.schema_ref())?;
+        let mut writer = StreamWriter::try_new(Vec::new(), sorted.schema_ref())?;
         let disk = self.disk(std::mem::take(writer.get_mut()))?;
         let mut fragments = Vec::new();
         let mut pending = Vec::new();
         let mut ranges = ranges.peekable();
-        while let Some((bucket, (&start, &rows))) = ranges.next() {
+        while let Some((bucket, (start, rows))) = ranges.next() {
             let before = writer.get_ref().len();
             writer.write(&sorted.slice(start as usize, rows as usize))?;
             pending.push((bucket, rows, before, writer.get_ref().len() - before));
@@ -157,21 +184,26 @@ impl<'a> Buckets<'a> {
         bucket: usize,
         max_bytes: usize,
     ) -> impl Iterator<Item = Result<RecordBatch>> {
-        let fragments = self.lock().get(bucket).cloned().unwrap_or_default();
-        let mut next = 0;
-        std::iter::from_fn(move || {
-            let first = next;
-            let mut bytes = fragments.get(first)?.bytes;
-            next += 1;
-            while fragments.get(next).is_some_and(|fragment| bytes + fragment.bytes <= max_bytes) {
-                bytes += fragments[next].bytes;
-                next += 1;
-            }
-            Some(self.load(&fragments[first..next]))
-        })
+        self.pieces(bucket, max_bytes).into_iter().map(|piece| self.load(&piece))
     }
 
-    fn load(&self, fragments: &[Fragment]) -> Result<RecordBatch> {
+    /// The batches of [`Buckets::read`], for workers to load.
+    pub fn pieces(&self, bucket: usize, max_bytes: usize) -> Vec<Piece> {
+        let (mut pieces, mut bytes) = (Vec::<Piece>::new(), 0);
+        for fragment in self.lock().get(bucket).into_iter().flatten() {
+            bytes += fragment.bytes;
+            match pieces.last_mut() {
+                Some(piece) if bytes <= max_bytes => piece.0.push(fragment.clone()),
+                _ => {
+                    pieces.push(Piece(vec![fragment.clone()]));
+                    bytes = fragment.bytes;
+                }
+            }
+        }
+        pieces
+    }
+
+    pub fn load(&self, Piece(fragments): &Piece) -> Result<RecordBatch> {
         let mut decoder = StreamDecoder::new();
         if let Some(disk) = self.disk.get() {
             decoder.decode(&mut disk.header.clone())?;

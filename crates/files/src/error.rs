@@ -1,5 +1,6 @@
 //! Errors that say what went wrong, where, and what to do next.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{fmt, io};
 
@@ -26,12 +27,18 @@ pub enum ErrorKind {
     Malformed,
     /// One of [`crate::limits`] was passed.
     Limit,
+    /// A query is wrong.
+    Query,
+    /// The user stopped the job.
+    Cancelled,
+    /// The input does not suit a strategy that has begun. The job starts again with another.
+    Restart,
     /// A fault in thence.
     Internal,
 }
 
 /// A line of a text file or a row of any other, counted from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Position {
     Line(u64),
     Row(u64),
@@ -42,6 +49,17 @@ pub struct Place {
     pub file: Option<String>,
     pub position: Option<Position>,
     pub column: Option<String>,
+    pub excerpt: Option<Excerpt>,
+}
+
+/// Some characters on one line of a query.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Excerpt {
+    /// Lines and characters count from 1.
+    pub line: u64,
+    pub characters: Range<usize>,
+    /// The whole line.
+    pub text: String,
 }
 
 impl fmt::Display for Place {
@@ -50,14 +68,16 @@ impl fmt::Display for Place {
             Position::Line(line) => format!("line {line}"),
             Position::Row(row) => format!("row {row}"),
         });
-        let column = self.column.as_ref().map(|name| format!("column {name:?}"));
+        let character =
+            self.excerpt.as_ref().map(|excerpt| format!("column {}", excerpt.characters.start));
+        let column = character.or(self.column.as_ref().map(|name| format!("column {name:?}")));
         let words: Vec<String> =
             [self.file.clone(), position, column].into_iter().flatten().collect();
         f.write_str(&words.join(", "))
     }
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     pub kind: ErrorKind,

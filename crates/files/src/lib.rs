@@ -13,7 +13,7 @@ mod shared_file;
 mod spans;
 pub mod text;
 
-pub use buckets::{Allowance, Buckets, Scattered, batch_bytes};
-pub use error::{Error, ErrorKind, Fault, Place, Position, Result, guard};
-pub use pool::{Pool, Workers};
+pub use buckets::{Allowance, Buckets, Piece, Scattered, batch_bytes, batch_of};
+pub use error::{Error, ErrorKind, Excerpt, Fault, Place, Position, Result, guard};
+pub use pool::{Pool, Task, Tasks, Workers, ready, then};
 pub use resources::Resources;

@@ -13,8 +13,35 @@ use rayon::{ScopeFifo, ThreadPool, ThreadPoolBuilder};
 
 use crate::{Error, ErrorKind, Resources, Result, guard};
 
+/// Work for any thread.
+pub type Task<'env, T> = Box<dyn FnOnce() -> Result<T> + Send + 'env>;
+
+/// Tasks whose results are wanted in this order.
+pub type Tasks<'scope, 'env, T> = Box<dyn Iterator<Item = Result<Task<'env, T>>> + 'scope>;
+
+/// A task for each item. The same worker goes on to whatever [`then`] adds, while it is cached.
+pub fn ready<'scope, 'env, T: Send + 'env>(
+    items: impl Iterator<Item = Result<T>> + 'scope,
+) -> Tasks<'scope, 'env, T> {
+    Box::new(items.map(|item| item.map(|item| Box::new(|| Ok(item)) as Task<'env, T>)))
+}
+
+/// Adds `work` to the end of each task.
+pub fn then<'scope, 'env: 'scope, A: 'env, B>(
+    tasks: Tasks<'scope, 'env, A>,
+    work: impl Fn(A) -> Result<B> + Send + Sync + 'env,
+) -> Tasks<'scope, 'env, B> {
+    let work = Arc::new(work);
+    Box::new(tasks.map(move |task| {
+        let (task, work) = (task?, work.clone());
+        Ok(Box::new(move || work(task()?)) as Task<'env, B>)
+    }))
+}
+
 pub struct Pool {
     threads: ThreadPool,
+    /// While this is set, every stage fails at its next item.
+    pub cancelled: Arc<AtomicBool>,
     pub resources: Resources,
 }
 
@@ -26,13 +53,14 @@ impl Pool {
             Error::new(ErrorKind::Io, format!("cannot start the workers: {cause}"))
                 .help("pass a lower --threads")
         })?;
-        Ok(Self { threads, resources })
+        Ok(Self { threads, cancelled: Arc::default(), resources })
     }
 
     /// Runs stages that share the workers, and returns once all have stopped.
     pub fn scope<'env, R>(&self, stages: impl FnOnce(Workers<'_, 'env>) -> R) -> R {
         let window = self.resources.workers + 1;
-        self.threads.in_place_scope_fifo(|scope| stages(Workers { scope, window }))
+        self.threads
+            .in_place_scope_fifo(|scope| stages(Workers { scope, window, stop: &self.cancelled }))
     }
 
     /// One stage: `work` on the workers, then `consume` on this thread, in order.
@@ -50,9 +78,18 @@ impl Pool {
 pub struct Workers<'scope, 'env> {
     scope: &'scope ScopeFifo<'env>,
     window: usize,
+    stop: &'scope AtomicBool,
 }
 
-impl<'env> Workers<'_, 'env> {
+impl<'scope, 'env> Workers<'scope, 'env> {
+    /// The tasks' results.
+    pub fn run<T: Send + 'env>(
+        self,
+        tasks: Tasks<'scope, 'env, T>,
+    ) -> impl Iterator<Item = Result<T>> {
+        self.map(tasks, |task| task())
+    }
+
     /// Applies `work` to each item on the workers. Dropping the result cancels what has not begun.
     pub fn map<A: Send + 'env, B: Send + 'env>(
         self,
@@ -62,6 +99,9 @@ impl<'env> Workers<'_, 'env> {
         let (mut items, work) = (Some(items), Arc::new(work));
         let mut flight = Flight { results: VecDeque::new(), cancelled: Arc::default() };
         std::iter::from_fn(move || {
+            if self.stop.load(Ordering::Relaxed) {
+                return Some(Err(Error::new(ErrorKind::Cancelled, "cancelled")));
+            }
             while flight.results.len() < self.window {
                 let (sender, receiver) = sync_channel(1);
                 match items.as_mut().and_then(Iterator::next) {

@@ -7,7 +7,7 @@ use thence_files::Result;
 use thence_kernels::{At, KeyTable, Keys, NO_KEY, Rule, Tick, Timelines};
 
 use crate::Counts;
-use crate::plan::{Right, Times, is_valid};
+use crate::right_rows::{RightSchema, Times};
 
 /// Stands for a left row with no match, until [`picks`] makes it null.
 pub(crate) const UNMATCHED: u32 = u32::MAX;
@@ -25,6 +25,11 @@ pub(crate) fn picks(mut rows: Vec<u32>) -> UInt32Array {
     UInt32Array::new(rows.into(), Some(matched))
 }
 
+#[inline]
+pub(crate) fn is_valid(valid: Option<&NullBuffer>, row: usize) -> bool {
+    valid.is_none_or(|valid| valid.is_valid(row))
+}
+
 /// Takes the key from each row that lacks a time, so that it matches nothing.
 pub(crate) fn forget_invalid(ids: &mut [u32], valid: Option<&NullBuffer>) {
     if let Some(valid) = valid {
@@ -40,8 +45,8 @@ pub(crate) struct Indexed<T: Tick> {
 }
 
 impl<T: Tick> Indexed<T> {
-    /// Takes batches from [`Right::keyed`], in input order.
-    pub fn new(right: &Right<'_>, batches: Vec<RecordBatch>) -> Result<Self> {
+    /// Takes batches from [`RightSchema::keyed`], in input order.
+    pub fn new(right: &RightSchema, batches: Vec<RecordBatch>) -> Result<Self> {
         let batch = concat_batches(right.keyed_schema(), &batches)?;
         drop(batches);
         let mut table = KeyTable::default();

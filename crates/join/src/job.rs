@@ -5,11 +5,12 @@
 //! one fails, the output so far is dropped and the join starts again without that hope.
 
 use thence_files::input::{Extent, ReadOptions, Survey, Table, fold_name};
-use thence_files::output::Target;
-use thence_files::{Error, ErrorKind, Pool, Result};
+use thence_files::output;
+use thence_files::{Allowance, Error, ErrorKind, Pool, Result, then};
+use thence_kernels::Tick;
 
 use crate::plan::{Plan, Roles};
-use crate::{Input, JoinOptions, Progress, Report, SideCounts, strategy};
+use crate::{Input, JoinOptions, Matched, Matcher, Progress, Report, Strategy};
 
 pub fn join(options: &JoinOptions, progress: &Progress) -> Result<Report> {
     options.check()?;
@@ -31,8 +32,8 @@ pub fn join(options: &JoinOptions, progress: &Progress) -> Result<Report> {
         loop {
             let attempt =
                 Plan::new(options, &roles, &surveys, extent, wide).and_then(|plan| match wide {
-                    false => strategy::run::<i64>(&plan, &pool, progress),
-                    true => strategy::run::<i128>(&plan, &pool, progress),
+                    false => write::<i64>(&plan, &pool, progress),
+                    true => write::<i128>(&plan, &pool, progress),
                 });
             match attempt {
                 Err(error) if error.kind == ErrorKind::Overflow && !wide => wide = true,
@@ -44,10 +45,41 @@ pub fn join(options: &JoinOptions, progress: &Progress) -> Result<Report> {
     };
 
     let mut notices = [left.notices(), right.notices()].concat();
-    notices.extend(tally_notices(&left, &report.counts.left));
-    notices.extend(tally_notices(&right, &report.counts.right));
+    notices.extend(report.counts.left.tally.notices(left.name()));
+    notices.extend(report.counts.right.tally.notices(right.name()));
     report.notices.splice(..0, notices);
     Ok(report)
+}
+
+fn write<T: Tick>(plan: &Plan<'_>, pool: &Pool, progress: &Progress) -> Result<Report> {
+    let (resources, mut first) = (&pool.resources, plan.options.strategy);
+    loop {
+        let (encoder, mut writer) =
+            output::open(&plan.options.output, &plan.columns, &resources.temp_dir)?;
+        let allowance = Allowance::new(resources.memory / 4, resources.temp_dir.clone());
+        let means = (pool, &allowance, progress);
+        let matcher = Matcher::new(plan, plan.rule, plan.right.schema.clone(), means, resources);
+        let emit = |matched: Matched<_>| plan.left.emit(&encoder, matched);
+        let written = pool.scope(|workers| -> Result<Strategy> {
+            let (strategy, matched) = matcher.matches::<T>(first, workers)?;
+            workers.run(then(matched, emit)).try_for_each(|encoded| writer.write(encoded?))?;
+            Ok(strategy)
+        });
+        match written {
+            Err(error) if error.kind == ErrorKind::Restart => first = Some(Strategy::Partition),
+            written => {
+                let (strategy, preview) = (written?, writer.finish()?);
+                let (counts, notices) = (matcher.counts(), plan.notices.clone());
+                return Ok(Report {
+                    counts,
+                    notices,
+                    strategy,
+                    spilled: allowance.spilled(),
+                    preview,
+                });
+            }
+        }
+    }
 }
 
 fn is_bad_guess(error: &Error) -> bool {
@@ -62,14 +94,8 @@ fn open<'a>(
 ) -> Result<Table> {
     let read = ReadOptions { expected: names.cloned().collect(), ..input.read.clone() };
     let table = Table::open(&input.path, &read, pool)?;
-    match &options.output.target {
-        Target::File(path) if table.includes(path) => {
-            Err(Error::new(ErrorKind::Usage, "the output would replace one of the inputs")
-                .in_file(&path.to_string_lossy())
-                .help("write to another name, or outside the input's folder"))
-        }
-        _ => Ok(table),
-    }
+    options.output.check_spares(&table)?;
+    Ok(table)
 }
 
 /// A column that is to stay text must be on at least one side.
@@ -83,18 +109,4 @@ fn check_text_columns(options: &JoinOptions, tables: [&Table; 2]) -> Result<()> 
         }
     }
     Ok(())
-}
-
-fn tally_notices(table: &Table, counts: &SideCounts) -> impl Iterator<Item = String> {
-    let tally = counts.tally;
-    let said = [
-        (tally.empty_rows, "row(s) of nothing but separators were passed over"),
-        (tally.padded_rows, "short row(s) were padded with empty cells"),
-        (
-            tally.recoded_lines,
-            "line(s) are not UTF-8, and were read as Windows-1252 (see --encoding)",
-        ),
-    ];
-    let said = said.into_iter().filter(|(count, _)| *count > 0);
-    said.map(|(count, what)| format!("{}: {count} {what}", table.name()))
 }

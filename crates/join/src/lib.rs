@@ -1,4 +1,5 @@
-//! The file-to-file as-of join: plans it, picks a strategy, and reports.
+//! The as-of join at any size: the strategies that match any two [`Sides`], and the file-to-file
+//! [`join`] that plans, writes and reports.
 //!
 //! This crate is internal to thence, and its interface may change in any release.
 
@@ -7,9 +8,12 @@ mod job;
 mod options;
 mod plan;
 mod report;
+mod right_rows;
 mod strategy;
 
 pub use job::join;
 pub use options::{Epoch, Input, JoinOptions, KeyPair};
+pub use plan::{Clock, Timing};
 pub use report::{Counts, Lacking, Progress, Report, SideCounts};
-pub use strategy::Strategy;
+pub use right_rows::{RightPart, RightSchema};
+pub use strategy::{LeftRows, Matched, Matcher, Sides, Strategy};

@@ -141,12 +141,12 @@ impl Progress {
         (done as f64 / total.max(1) as f64).min(1.0)
     }
 
-    pub(crate) fn start(&self, rows: u64) {
+    pub fn start(&self, rows: u64) {
         self.done.store(0, Ordering::Relaxed);
         self.total.store(rows, Ordering::Relaxed);
     }
 
-    pub(crate) fn advance(&self, rows: usize) {
+    pub fn advance(&self, rows: usize) {
         self.done.fetch_add(rows as u64, Ordering::Relaxed);
     }
 }

@@ -24,8 +24,9 @@ impl Tick for i128 {
 }
 
 /// The length of a tick on the calendar, from coarse to fine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Default, PartialOrd, Ord)]
 pub enum Unit {
+    #[default]
     Day,
     Second,
     Milli,

@@ -184,6 +184,16 @@ impl Keys {
         self.by_row(hashes, 0)
     }
 
+    /// One of `count` buckets for each row. Each `round` deals afresh.
+    pub fn buckets(&self, count: usize, round: u64) -> Vec<u32> {
+        let state = FixedState::with_seed(round);
+        let bucket = |hash| {
+            let hash = if round == 0 { hash } else { state.hash_one(hash) };
+            (((hash >> 32) * count as u64) >> 32) as u32
+        };
+        self.hashes().into_iter().map(bucket).collect()
+    }
+
     /// Turns a value for each entry into a value for each row.
     pub(crate) fn by_row<V: Copy>(&self, by_entry: Vec<V>, null: V) -> Vec<V> {
         let Some(codes) = &self.codes else { return by_entry };

@@ -5,6 +5,7 @@
 
 mod axis;
 pub mod calendar;
+mod history;
 mod key_table;
 mod keys;
 mod number;
@@ -15,6 +16,7 @@ mod timelines;
 mod zone;
 
 pub use axis::{Axis, Step, Tick, Unit};
+pub use history::{Cursor, History};
 pub use key_table::{KeyTable, NO_KEY};
 pub use keys::{Key, KeyBuilder, KeyPart, Keys};
 pub use number::Number;

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// `digits * 10^exponent`. The digits never end in zero, so equal numbers have equal fields.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Number {
     digits: i128,
     exponent: i32,

@@ -13,8 +13,8 @@
 //! ```
 //!
 //! The invariant: looking backward, the choice at `at` depends on no row that is usable after
-//! `at`. [`crate::Timelines`] and [`crate::Sweep`] are two ways to find that choice; the ranking,
-//! the comparison and the limits that they share are here.
+//! `at`. [`crate::Timelines`], [`crate::Sweep`] and [`crate::History`] are ways to find that choice;
+//! the ranking, the comparison and the limits that they share are here.
 
 use crate::{Axis, Step, Tick};
 
@@ -72,7 +72,7 @@ impl<T: Tick> Versions<'_, T> {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Hash)]
 pub enum Direction {
     #[default]
     Backward,

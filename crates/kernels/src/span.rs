@@ -1,5 +1,6 @@
 //! Durations as users write them: `500ms`, `1h30m`, `3mo`, or a bare number.
 
+use std::fmt;
 use std::str::FromStr;
 
 use crate::Number;
@@ -25,7 +26,7 @@ const UNITS: [(&str, i64, i64); 10] = [
 ];
 
 /// A length of time. It is never negative.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Span {
     /// Calendar months, then a fixed length.
     Calendar { months: i64, nanos: i128 },
@@ -37,6 +38,24 @@ impl Span {
     /// Whether the span only makes sense among numbers. Zero makes sense anywhere.
     pub fn is_bare(self) -> bool {
         matches!(self, Self::Number(number) if number.digits() != 0)
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Number(number) => number.fmt(f),
+            Self::Calendar { months, nanos: 0 } => write!(f, "{months}mo"),
+            Self::Calendar { months, nanos } => {
+                let divides =
+                    |(_, _, length): &&(_, _, i64)| *length > 0 && nanos % i128::from(*length) == 0;
+                let (name, _, length) = UNITS.iter().rfind(divides).expect("a nanosecond does");
+                if months > 0 {
+                    write!(f, "{months}mo")?;
+                }
+                write!(f, "{}{name}", nanos / i128::from(*length))
+            }
+        }
     }
 }
 

@@ -13,7 +13,7 @@
 //! join on two times is one binary search.
 //!
 //! Dropping the outranked rows is right only while a winner cannot be withdrawn or filtered out
-//! later. [`Sorted`] is the step before it, which still has every version.
+//! later. [`crate::History`] keeps every version.
 
 use std::cmp::Ordering;
 

@@ -87,7 +87,7 @@ impl Column {
 
 /// The same values in a layout that shares nothing between rows: no dictionaries, views or runs.
 /// Any rows of such an array can be copied, counted and spilled alone.
-pub(crate) fn plain_type(data_type: &DataType) -> DataType {
+pub fn plain_type(data_type: &DataType) -> DataType {
     let plain = |field: &FieldRef| {
         Arc::new(field.as_ref().clone().with_data_type(plain_type(field.data_type())))
     };

@@ -16,14 +16,15 @@ use super::encoding::Text;
 use super::json_line::{Name, Object, depth, mend_python_floats, not_an_object};
 use super::reader::{Pending, Reader, Rows, Scan};
 use super::source::{Source, empty_file};
-use super::{Column, PartSize, ReadOptions, Size, Typing};
+use super::{Column, PartSize, ReadOptions, Size, Typing, Unreadable};
 use crate::error::decode;
 use crate::limits::{check_columns, check_nesting};
-use crate::{Pool, Position, Result};
+use crate::{Error, Pool, Position, Result};
 
 pub(super) struct JsonlReader {
     text: Text,
     newline: u8,
+    sets_aside: bool,
     columns: Vec<Column>,
     positions: HashMap<String, usize>,
     size: Size,
@@ -69,7 +70,8 @@ impl JsonlReader {
         let newline = newline_of(&source.head(64 << 10)?);
         let text = Text::new(source, options.encoding, notices)?;
         let (columns, positions, size) = Default::default();
-        let mut reader = Self { text, newline, columns, positions, size };
+        let mut reader =
+            Self { text, newline, sets_aside: options.sets_aside, columns, positions, size };
         let target = (pool.resources.part_bytes / 4).clamp(1, 1 << 20);
 
         let (mut keys, mut size) = (Keys::default(), Size::default());
@@ -104,9 +106,14 @@ impl JsonlReader {
         Ok(chunks(self.text.stream(0)?, target, (1, self.newline), whole_lines))
     }
 
-    /// Calls `each` with every object of a chunk and its line.
-    fn objects(&self, chunk: Chunk, mut each: impl FnMut(u64, Object) -> Result<()>) -> Result<()> {
+    /// Calls `each` with every object of a chunk and its line. Returns the lines set aside.
+    fn objects(
+        &self,
+        chunk: Chunk,
+        mut each: impl FnMut(u64, Object) -> Result<()>,
+    ) -> Result<Vec<Unreadable>> {
         let (text, _) = self.text.check(chunk.bytes, chunk.first_line)?;
+        let mut unreadable = Vec::new();
         for (number, lines) in (chunk.first_line..).zip(text.split(char::from(self.newline))) {
             for line in lines.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()) {
                 let mended;
@@ -117,11 +124,16 @@ impl JsonlReader {
                         serde_json::from_str(&mended).map_err(|_| not_an_object(line, &cause))
                     }
                 };
-                let done = object.and_then(|object| each(number, object));
-                done.map_err(|error| error.at(Position::Line(number)))?;
+                let locate = |error: Error| error.at(Position::Line(number));
+                match object.map_err(locate) {
+                    Err(error) if self.sets_aside => {
+                        unreadable.push(Unreadable { error, text: line.to_owned() })
+                    }
+                    object => each(number, object?).map_err(locate)?,
+                }
             }
         }
-        Ok(())
+        Ok(unreadable)
     }
 
     fn keys(&self, chunk: Chunk) -> Result<(Keys, Size)> {
@@ -175,7 +187,7 @@ impl JsonlReader {
         for &column in columns {
             builders[column] = Some(StringBuilder::with_capacity(0, 0));
         }
-        self.objects(chunk, |line, object| {
+        let unreadable = self.objects(chunk, |line, object| {
             let mut values = vec![None; builders.len()];
             for (index, (name, value)) in object.0.iter().enumerate() {
                 // Most files keep their keys in one order.
@@ -201,7 +213,7 @@ impl JsonlReader {
             Ok(())
         })?;
         let cells = builders.into_iter().map(|builder| Some(builder?.finish()));
-        Ok(JsonlRows { columns: &self.columns, cells: cells.collect(), lines })
+        Ok(JsonlRows { columns: &self.columns, cells: cells.collect(), lines, unreadable })
     }
 }
 
@@ -231,6 +243,7 @@ struct JsonlRows<'a> {
     columns: &'a [Column],
     cells: Vec<Option<arrow::array::StringArray>>,
     lines: Vec<u64>,
+    unreadable: Vec<Unreadable>,
 }
 
 impl Rows for JsonlRows<'_> {
@@ -260,6 +273,10 @@ impl Rows for JsonlRows<'_> {
             Ok(batch.map_or_else(empty, |batch| batch.column(0).clone()))
         };
         columns.iter().map(array).collect()
+    }
+
+    fn unreadable(&self) -> &[Unreadable] {
+        &self.unreadable
     }
 
     fn position(&self, row: usize) -> Position {

@@ -19,10 +19,10 @@ mod survey;
 mod table;
 mod xlsx;
 
-pub use column::{Column, Typing, find_column, fold_name};
+pub use column::{Column, Typing, find_column, fold_name, plain_type};
 pub use encoding::Encoding;
-pub use options::{Format, ReadOptions};
+pub use options::{Format, ReadOptions, separator};
 pub use part::{Part, Slice};
-pub use reader::{PartSize, Size, Tally};
+pub use reader::{PartSize, Size, Tally, Unreadable};
 pub use survey::{Extent, Survey};
 pub use table::Table;

@@ -31,6 +31,15 @@ impl Format {
     }
 }
 
+/// A separator as a user names it.
+pub fn separator(text: &str) -> Result<u8, &'static str> {
+    match text.as_bytes() {
+        b"tab" | b"\\t" => Ok(b'\t'),
+        &[byte] if !byte.is_ascii_alphanumeric() && !b"\"\r\n".contains(&byte) => Ok(byte),
+        _ => Err("give one character, such as ';' or '|', or the word tab"),
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct ReadOptions {
     pub format: Option<Format>,
@@ -40,6 +49,10 @@ pub struct ReadOptions {
     pub skip_rows: Option<usize>,
     /// Whether a row may stop short of the last columns, which are then empty.
     pub pad_rows: bool,
+    /// Whether the first row is data. The columns are then `column0`, `column1` and so on.
+    pub no_header: bool,
+    /// Whether a row that breaks its format is [set aside](super::Part::unreadable), not an error.
+    pub sets_aside: bool,
     pub sheet: Option<String>,
     pub spelling: Spelling,
     /// Columns that stay text, whatever they look like.

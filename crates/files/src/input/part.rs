@@ -8,7 +8,7 @@ use arrow::compute::{CastOptions, cast_with_options};
 
 use super::reader::{Pending, Rows};
 use super::table::{Origin, TableFile};
-use super::{Table, Tally};
+use super::{Table, Tally, Unreadable};
 use crate::output::{Chunk, Lines};
 use crate::{Error, ErrorKind, Fault, Result};
 
@@ -96,10 +96,24 @@ impl Part<'_> {
         self.rows.tally()
     }
 
+    /// The rows that were left out because of [`super::ReadOptions::sets_aside`].
+    pub fn unreadable(&self) -> impl Iterator<Item = Unreadable> {
+        let rows = self.rows.unreadable().iter().cloned();
+        rows.map(|row| Unreadable { error: row.error.in_file(&self.file.label), ..row })
+    }
+
+    /// A row as it stands in a delimited file.
+    pub fn text(&self, row: usize) -> Option<&str> {
+        self.rows.text(row)
+    }
+
     /// Says where a faulty cell is.
     pub fn blame(&self, column: usize, fault: Fault) -> Error {
-        let error = fault.error.in_file(&self.file.label);
-        error.at(self.rows.position(fault.row)).in_column(self.table.columns()[column].name())
+        self.blame_row(fault).in_column(self.table.columns()[column].name())
+    }
+
+    pub fn blame_row(&self, fault: Fault) -> Error {
+        fault.error.in_file(&self.file.label).at(self.rows.position(fault.row))
     }
 
     fn located<T>(&self, result: Result<T>) -> Result<T> {

@@ -7,7 +7,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 use super::Column;
 use super::parquet::ParquetReader;
 use crate::output::{Chunk, Lines};
-use crate::{Position, Result};
+use crate::{Error, Position, Result};
 
 /// How finely to cut a table. A part is no larger, unless one row is.
 #[derive(Clone, Copy, Debug)]
@@ -61,12 +61,34 @@ pub struct Tally {
     pub recoded_lines: u64,
 }
 
+impl Tally {
+    pub fn notices(self, table: &str) -> impl Iterator<Item = String> {
+        let said = [
+            (self.empty_rows, "row(s) of nothing but separators were passed over"),
+            (self.padded_rows, "short row(s) were padded with empty cells"),
+            (
+                self.recoded_lines,
+                "line(s) are not UTF-8, and were read as Windows-1252 (see --encoding)",
+            ),
+        ];
+        let said = said.into_iter().filter(|(count, _)| *count > 0);
+        said.map(move |(count, what)| format!("{table}: {count} {what}"))
+    }
+}
+
 impl AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
         self.empty_rows += other.empty_rows;
         self.padded_rows += other.padded_rows;
         self.recoded_lines += other.recoded_lines;
     }
+}
+
+/// A row that was set aside.
+#[derive(Clone)]
+pub struct Unreadable {
+    pub error: Error,
+    pub text: String,
 }
 
 /// Work that a worker turns into rows.
@@ -115,6 +137,15 @@ pub(super) trait Rows: Send + Sync {
     /// A column's stored bytes, if the rows are one Parquet row group.
     fn chunks(&self, _column: usize) -> Result<Option<Vec<Chunk>>> {
         Ok(None)
+    }
+
+    /// A row as it stands in a text file.
+    fn text(&self, _row: usize) -> Option<&str> {
+        None
+    }
+
+    fn unreadable(&self) -> &[Unreadable] {
+        &[]
     }
 
     fn tally(&self) -> Tally {

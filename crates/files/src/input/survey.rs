@@ -9,7 +9,7 @@ use arrow::compute::cast;
 use arrow::datatypes::DataType;
 
 use super::{PartSize, Slice, Table, Typing};
-use crate::text::{Decimal, Kind, Numbers, Profile, Spelling};
+use crate::text::{Decimal, Kind, Numbers, Profile, Spelling, quote};
 use crate::{Pool, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,6 +103,23 @@ impl<'a> Survey<'a> {
         let times = &self.profiles[column].times;
         let unsettled = times.ambiguous && self.spelling(column).date_order.is_none();
         self.kind(column) == Kind::Time && (unsettled || times.mixes_orders())
+    }
+
+    /// Why a column that a user may take for numbers or times is text.
+    pub fn notice(&self, column: usize) -> Option<String> {
+        let (profile, name) = (&self.profiles[column], quote(self.table.columns()[column].name()));
+        let counts = [(self.numbers(column).count, "numbers"), (profile.times.count(), "times")];
+        let most = counts.into_iter().find(|(count, _)| count * 5 >= profile.values * 4);
+        let reason = match (self.table.columns()[column].typing, self.kind(column), most) {
+            _ if self.is_ambiguous(column) => {
+                "its days and months cannot be told apart (see --date-order)".to_owned()
+            }
+            (Typing::Inferred, Kind::Text, Some((_, most))) => {
+                format!("a few of its cells are not {most}")
+            }
+            _ => return None,
+        };
+        Some(format!("{}: {name} stays text, as {reason}", self.table.name()))
     }
 
     /// Whether a sample says too little about a column to go on.

@@ -34,13 +34,17 @@ pub enum Columns {
 pub struct Palette {
     pub(super) arrays: Vec<ArrayRef>,
     pub(super) rows: usize,
-    /// Its rows as text, by the first column of each group that has been written.
-    pub(super) rendered: Mutex<Vec<(usize, Arc<Rendered>)>>,
+    /// Its rows as text, for each group of columns that has been written.
+    pub(super) rendered: Mutex<Vec<(Range<usize>, Arc<Rendered>)>>,
 }
 
 impl Palette {
     pub fn new(arrays: Vec<ArrayRef>, rows: usize) -> Arc<Self> {
         Arc::new(Self { arrays, rows, rendered: Mutex::default() })
+    }
+
+    pub fn arrays(&self) -> &[ArrayRef] {
+        &self.arrays
     }
 
     pub fn take(&self, columns: Range<usize>, picks: &UInt32Array) -> Result<Vec<ArrayRef>> {

@@ -5,8 +5,10 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Array, ArrayRef, AsArray, StringBuilder};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::compute::cast;
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Date32Type, Field, FieldRef};
 use arrow::datatypes::{Float32Type, Float64Type, Int32Type, Int64Type, UInt32Type};
+use arrow::datatypes::{IntervalMonthDayNanoType, IntervalUnit};
 use arrow::json::writer::{EncoderOptions, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use thence_kernels::calendar::{DAY, Date, SECOND};
@@ -47,8 +49,19 @@ impl<'a> Cells<'a> {
             DataType::Int32 => integers::<Int32Type>(array),
             DataType::UInt32 => integers::<UInt32Type>(array),
             DataType::Int64 => integers::<Int64Type>(array),
-            DataType::Float32 => floats::<Float32Type>(array),
-            DataType::Float64 => floats::<Float64Type>(array),
+            DataType::Float32 => {
+                let (values, mut buffer) =
+                    (array.as_primitive::<Float32Type>().values(), ryu::Buffer::new());
+                (
+                    Shape::Bare,
+                    infallible(move |row, out| out.extend(buffer.format(values[row]).as_bytes())),
+                )
+            }
+            DataType::Float64 => {
+                let values = array.as_primitive::<Float64Type>().values();
+                (Shape::Bare, infallible(|row, out| push_float(out, values[row])))
+            }
+            DataType::Interval(_) | DataType::Duration(_) => (Shape::Tame, lengths(array)?),
             DataType::Date32 => {
                 let days = array.as_primitive::<Date32Type>();
                 (Shape::Tame, infallible(|row, out| push_date(out, days.value(row).into())))
@@ -121,12 +134,65 @@ fn integers<T: ArrowPrimitiveType<Native: itoa::Integer>>(array: &dyn Array) -> 
     )
 }
 
-fn floats<T: ArrowPrimitiveType<Native: ryu::Float>>(array: &dyn Array) -> (Shape, Push<'_>) {
-    let (values, mut buffer) = (array.as_primitive::<T>().values(), ryu::Buffer::new());
-    (
-        Shape::Bare,
-        infallible(move |row, out| out.extend_from_slice(buffer.format(values[row]).as_bytes())),
-    )
+/// The shortest digits that read back as `value`. Prices and the like have few decimals, and a
+/// search for those is much quicker than the general way.
+#[inline]
+fn push_float(out: &mut Vec<u8>, value: f64) {
+    let scaled = (value.abs() * 1e4 + 0.5) as i64;
+    if !(1..1_000_000_000_000_000).contains(&scaled) || scaled as f64 / 1e4 != value.abs() {
+        return out.extend_from_slice(ryu::Buffer::new().format(value).as_bytes());
+    }
+    if value < 0.0 {
+        out.push(b'-');
+    }
+    out.extend_from_slice(itoa::Buffer::new().format(scaled / 10_000).as_bytes());
+    out.push(b'.');
+    push_digits::<4>(out, scaled % 10_000);
+    let zeros = [10, 100, 1_000].map(|unit| usize::from(scaled % unit == 0));
+    out.truncate(out.len() - zeros.iter().sum::<usize>());
+}
+
+/// Lengths of time as DuckDB and PostgreSQL write them: `1 year 2 days 01:30:00`.
+fn lengths<'a>(array: &dyn Array) -> Result<Push<'a>> {
+    let day = i128::from(DAY);
+    let parts: Vec<(i32, i128, i128)> = match array.data_type() {
+        DataType::Duration(unit) => {
+            let (ticks, unit) = (cast(array, &DataType::Int64)?, Unit::from(*unit).nanos());
+            let nanos = ticks
+                .as_primitive::<Int64Type>()
+                .values()
+                .iter()
+                .map(|&n| i128::from(n) * i128::from(unit));
+            nanos.map(|nanos| (0, nanos / day, nanos % day)).collect()
+        }
+        _ => {
+            let spans = cast(array, &DataType::Interval(IntervalUnit::MonthDayNano))?;
+            let spans = spans.as_primitive::<IntervalMonthDayNanoType>().values().iter();
+            spans.map(|span| (span.months, span.days.into(), span.nanoseconds.into())).collect()
+        }
+    };
+    Ok(infallible(move |row, out| {
+        let ((months, days, nanos), mut words) = (parts[row], Vec::new());
+        for (count, unit) in
+            [((months / 12).into(), "year"), ((months % 12).into(), "month"), (days, "day")]
+        {
+            words.extend(
+                (count != 0)
+                    .then(|| format!("{count} {unit}{}", if count.abs() == 1 { "" } else { "s" })),
+            );
+        }
+        if nanos != 0 || words.is_empty() {
+            let (hour, sign, mut clock) =
+                (i128::from(3_600 * SECOND), if nanos < 0 { "-" } else { "" }, Vec::new());
+            push_clock(&mut clock, (nanos.abs() % hour) as i64);
+            words.push(format!(
+                "{sign}{:02}{}",
+                nanos.abs() / hour,
+                String::from_utf8_lossy(&clock[3..])
+            ));
+        }
+        out.extend(words.join(" ").as_bytes());
+    }))
 }
 
 fn timestamps<'a>(array: &dyn Array, unit: Unit, zone: Option<&str>) -> Push<'a> {
@@ -199,4 +265,18 @@ fn push_digits<const N: usize>(out: &mut Vec<u8>, value: i64) {
         (*digit, rest) = (b'0' + (rest % 10) as u8, rest / 10);
     }
     out.extend_from_slice(&digits);
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn short_floats_have_the_digits_that_ryu_gives() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..100_000 {
+            let digits = rng.i64(..) >> rng.u32(..64);
+            let (value, mut text) = (digits as f64 / 10f64.powi(rng.i32(0..7)), Vec::new());
+            super::push_float(&mut text, value);
+            assert_eq!(String::from_utf8(text).unwrap(), ryu::Buffer::new().format(value));
+        }
+    }
 }

@@ -110,12 +110,12 @@ impl Ready {
 
 fn render_once(palette: &Palette, columns: Range<usize>, separator: u8) -> Result<Arc<Rendered>> {
     let mut cache = palette.rendered.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some((_, rendered)) = cache.iter().find(|(first, _)| *first == columns.start) {
+    if let Some((_, rendered)) = cache.iter().find(|(group, _)| *group == columns) {
         return Ok(rendered.clone());
     }
     let rendered =
         Arc::new(Rendered::new(&palette.arrays[columns.clone()], palette.rows, separator)?);
-    cache.push((columns.start, rendered.clone()));
+    cache.push((columns, rendered.clone()));
     Ok(rendered)
 }
 

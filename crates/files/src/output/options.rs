@@ -2,11 +2,11 @@
 
 use std::path::PathBuf;
 
-use arrow::datatypes::{DataType, FieldRef};
+use arrow::datatypes::{DataType, Field, FieldRef};
 use parquet::basic::Compression as Codec;
 use parquet::schema::types::TypePtr;
 
-use crate::input::Format;
+use crate::input::{Format, Table};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Debug)]
@@ -78,7 +78,7 @@ impl WriteOptions {
         format: Option<OutputFormat>,
         compression: Option<Compression>,
     ) -> Result<Self> {
-        use OutputFormat::{Arrow, Csv, Jsonl, Parquet, Table, Tsv};
+        use OutputFormat::{Arrow, Csv, Jsonl, Parquet, Tsv};
 
         let name = match &target {
             Target::File(path) => {
@@ -89,7 +89,7 @@ impl WriteOptions {
         let refuse =
             |message: &str, help: &str| Err(Error::new(ErrorKind::Usage, message).help(help));
         let format = match (format, Format::of_name(&name)) {
-            (Some(Table), _) if !name.is_empty() => {
+            (Some(OutputFormat::Table), _) if !name.is_empty() => {
                 return refuse(
                     "a table is only shown, never saved",
                     "leave out -o, or choose another --format",
@@ -132,6 +132,18 @@ impl WriteOptions {
         };
         Ok(Self { target, format, compression })
     }
+
+    /// Fails if the output would replace one of a table's files.
+    pub fn check_spares(&self, table: &Table) -> Result<()> {
+        match &self.target {
+            Target::File(path) if table.includes(path) => {
+                Err(Error::new(ErrorKind::Usage, "the output would replace one of the inputs")
+                    .in_file(&path.to_string_lossy())
+                    .help("write to another name, or outside the input's folder"))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -144,4 +156,16 @@ pub struct OutputColumn {
     pub stored: Option<TypePtr>,
     /// Whether blocks bring its stored chunks in place of arrays.
     pub copied: bool,
+}
+
+impl OutputColumn {
+    /// A column that comes from no file.
+    pub fn new(field: Field) -> Self {
+        Self {
+            data_type: field.data_type().clone(),
+            field: field.into(),
+            stored: None,
+            copied: false,
+        }
+    }
 }

@@ -5,7 +5,7 @@ use arrow::array::AsArray;
 use super::{Block, OutputColumn, to_text};
 use crate::Result;
 
-const ROWS: usize = 20;
+const ROWS: usize = 1_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Preview {

@@ -170,7 +170,7 @@ impl Times {
     }
 
     /// The type that holds all these times unchanged, which may only be text.
-    pub(crate) fn data_type(&self) -> DataType {
+    pub fn data_type(&self) -> DataType {
         let zoneless = self.dates + self.locals;
         let unit = if self.fine { TimeUnit::Nanosecond } else { TimeUnit::Microsecond };
         if self.periods > 0 || (self.fine && self.far) || (self.instants > 0 && zoneless > 0) {

@@ -2,7 +2,7 @@
 
 use arrow::datatypes::DataType;
 use thence_files::input::Survey;
-use thence_files::text::{Form, quote};
+use thence_files::text::{Form, Spelling, quote};
 use thence_files::{Error, ErrorKind, Result};
 use thence_kernels::{Axis, Direction, Reading, Rule, Span, Step, Unit, Zone};
 
@@ -21,27 +21,64 @@ pub(super) enum Wait {
     Delay(Step),
 }
 
-pub(super) struct Timing {
+/// The rule, and how to read its times.
+pub struct Timing {
     pub rule: Rule,
     pub at: Clock,
     pub known: Clock,
     pub event: Option<Clock>,
-    pub wait: Wait,
+    pub(super) wait: Wait,
+}
+
+/// The options that bear on times.
+struct Terms {
+    direction: Direction,
+    strict: bool,
+    delay: Option<Span>,
+    within: Option<Span>,
+    max_age: Option<Span>,
+    timezone: Option<Zone>,
 }
 
 impl Timing {
-    pub fn new(
+    pub(super) fn new(
         options: &JoinOptions,
         roles: &Roles,
         [left, right]: &[Survey<'_>; 2],
         wide: bool,
         notices: &mut Vec<String>,
     ) -> Result<Self> {
-        let mut at = TimeColumn::new(left, roles.at, options.left.epoch)?;
-        let mut known = TimeColumn::new(right, roles.known, options.right.epoch)?;
-        let event = roles.event.map(|column| TimeColumn::new(right, column, options.right.epoch));
-        let mut event = event.transpose()?;
+        let at = TimeColumn::surveyed(left, roles.at, options.left.epoch)?;
+        let of_right = |column| TimeColumn::surveyed(right, column, options.right.epoch);
+        let columns = (at, of_right(roles.known)?, roles.event.map(of_right).transpose()?);
+        let JoinOptions { direction, strict, delay, within, max_age, timezone, .. } = *options;
+        Self::of(
+            columns,
+            Terms { direction, strict, delay, within, max_age, timezone },
+            wide,
+            notices,
+        )
+    }
 
+    /// For times whose types are declared and agree. A known date is the start of its day.
+    pub fn declared(
+        (at, known, event): (&DataType, &DataType, Option<&DataType>),
+        (direction, strict): (Direction, bool),
+        [within, max_age]: [Option<Span>; 2],
+        wide: bool,
+    ) -> Result<Self> {
+        let column = |data_type| TimeColumn::declared(data_type, String::new(), String::new());
+        let columns = (column(at)?, column(known)?, event.map(column).transpose()?);
+        let terms = Terms { direction, strict, delay: None, within, max_age, timezone: None };
+        Self::of(columns, terms, wide, &mut Vec::new())
+    }
+
+    fn of(
+        (mut at, mut known, mut event): (TimeColumn, TimeColumn, Option<TimeColumn>),
+        options: Terms,
+        wide: bool,
+        notices: &mut Vec<String>,
+    ) -> Result<Self> {
         let spans = [
             ("--delay", options.delay),
             ("--within", options.within),
@@ -112,28 +149,43 @@ struct Numbers {
 }
 
 /// What a time column holds. With no forms and no numbers it has no readable value.
-struct TimeColumn<'a> {
-    survey: &'a Survey<'a>,
+#[derive(Default)]
+struct TimeColumn {
+    file: String,
+    name: String,
     column: usize,
+    spelling: Spelling,
+    short_years: bool,
     forms: Forms,
     unit: Unit,
     numbers: Option<Numbers>,
     epoch: Option<Epoch>,
 }
 
-impl<'a> TimeColumn<'a> {
-    fn new(survey: &'a Survey<'a>, column: usize, epoch: Option<Epoch>) -> Result<Self> {
-        let mut this =
-            Self { survey, column, forms: Forms::default(), unit: Unit::Day, numbers: None, epoch };
+impl TimeColumn {
+    fn surveyed(survey: &Survey<'_>, column: usize, epoch: Option<Epoch>) -> Result<Self> {
+        let (table, spelling) = (survey.table(), survey.spelling(column));
+        let (file, source) = (table.name().to_owned(), &table.columns()[column]);
+        let data_type = if source.is_text() { &DataType::Null } else { &source.data_type };
+        let declared = Self::declared(data_type, file, source.name().to_owned())?;
+        let mut this = Self { column, spelling, epoch, ..declared };
+        if source.is_text() {
+            this.profile(survey);
+        }
+        Ok(this)
+    }
+
+    fn declared(data_type: &DataType, file: String, name: String) -> Result<Self> {
+        let mut this = Self { file, name, ..Self::default() };
         let exact = |scale| Some(Numbers { scale, is_float: false, look_like_dates: false });
-        match &survey.table().columns()[column].data_type {
+        match data_type {
             DataType::Null => {}
             DataType::Date32 => this.forms.dates = true,
             DataType::Timestamp(unit, zone) => {
                 this.unit = (*unit).into();
                 this.forms.add(if zone.is_some() { Form::Instant } else { Form::Local });
             }
-            DataType::Utf8 | DataType::LargeUtf8 => this.profile(),
+
             DataType::Decimal32(_, scale)
             | DataType::Decimal64(_, scale)
             | DataType::Decimal128(_, scale)
@@ -152,9 +204,9 @@ impl<'a> TimeColumn<'a> {
     }
 
     /// Takes what most cells are. The others then fail to read, each at its own line.
-    fn profile(&mut self) {
-        let (times, numbers) =
-            (self.survey.profile(self.column).times, self.survey.numbers(self.column));
+    fn profile(&mut self, survey: &Survey<'_>) {
+        let (times, numbers) = (survey.profile(self.column).times, survey.numbers(self.column));
+        self.short_years = times.short_years;
         if times.count() > 0
             && times.count() + numbers.compact_dates >= numbers.count - numbers.compact_dates
         {
@@ -190,28 +242,21 @@ impl<'a> TimeColumn<'a> {
             (_, Axis::Calendar { .. }, None) => Meaning::CompactDate,
             _ => Meaning::Number,
         };
-        let (column, forms, spelling) =
-            (self.column, self.forms, self.survey.spelling(self.column));
+        let (column, forms, spelling) = (self.column, self.forms, self.spelling);
         Clock { column, axis, meaning, forms, spelling, reading, takes_periods }
     }
 
-    fn name(&self) -> &str {
-        self.survey.table().columns()[self.column].name()
-    }
-
     fn describe(&self) -> String {
-        format!("{} in {}", quote(self.name()), self.survey.table().name())
+        format!("{} in {}", quote(&self.name), self.file)
     }
 
     fn error(&self, message: String) -> Error {
-        Error::new(ErrorKind::Type, message)
-            .in_file(self.survey.table().name())
-            .in_column(self.name())
+        Error::new(ErrorKind::Type, message).in_file(&self.file).in_column(&self.name)
     }
 }
 
 fn choose(
-    columns: &mut [&mut TimeColumn<'_>],
+    columns: &mut [&mut TimeColumn],
     spans: &[Span],
     zone: Option<Zone>,
     wide: bool,
@@ -247,7 +292,7 @@ fn choose(
 }
 
 fn calendar(
-    columns: &mut [&mut TimeColumn<'_>],
+    columns: &mut [&mut TimeColumn],
     spans: &[Span],
     zone: Option<Zone>,
     notices: &mut Vec<String>,
@@ -261,7 +306,7 @@ fn calendar(
         if let Some(numbers) = column.numbers {
             column.leave_numbers(numbers);
         }
-        if column.survey.profile(column.column).times.short_years {
+        if column.short_years {
             notices
                 .push(format!("{} has two-digit years, read as 1969 to 2068", column.describe()));
         }

@@ -12,8 +12,8 @@ use thence_files::{Error, ErrorKind, Fault, Result};
 use thence_kernels::calendar::DAY;
 use thence_kernels::{Axis, Number, Reading, Tick, Unit};
 
-use super::ticks;
 use crate::Epoch;
+use crate::right_rows::ticks;
 
 /// 1899-12-30, from which a spreadsheet counts days.
 const EXCEL_DAY_ZERO: i64 = -25_569;
@@ -57,19 +57,19 @@ pub(super) enum Meaning {
     Epoch(Epoch),
 }
 
-pub(super) struct Clock {
-    pub column: usize,
-    pub axis: Axis,
-    pub meaning: Meaning,
-    pub forms: Forms,
-    pub spelling: Spelling,
-    pub reading: Reading,
+pub struct Clock {
+    pub(super) column: usize,
+    pub(super) axis: Axis,
+    pub(super) meaning: Meaning,
+    pub(super) forms: Forms,
+    pub(super) spelling: Spelling,
+    pub(super) reading: Reading,
     /// Whether `2024Q1` is a time here.
-    pub takes_periods: bool,
+    pub(super) takes_periods: bool,
 }
 
 /// Ticks, and which rows have one.
-pub(super) type Ticks<T> = (ScalarBuffer<T>, Option<NullBuffer>);
+pub type Ticks<T> = (ScalarBuffer<T>, Option<NullBuffer>);
 
 /// Why a value has no tick.
 enum Refusal {
@@ -80,7 +80,7 @@ enum Refusal {
 }
 
 impl Clock {
-    pub fn reads_compact_dates(&self) -> bool {
+    pub(super) fn reads_compact_dates(&self) -> bool {
         self.meaning == Meaning::CompactDate
     }
 
@@ -96,7 +96,22 @@ impl Clock {
     }
 
     /// `days` is added to each bare date.
-    pub fn read<T: Tick>(&self, part: &Part<'_>, array: &ArrayRef, days: i64) -> Result<Ticks<T>> {
+    pub(super) fn read<T: Tick>(
+        &self,
+        part: &Part<'_>,
+        array: &ArrayRef,
+        days: i64,
+    ) -> Result<Ticks<T>> {
+        self.ticks(array, days, &|fault| part.blame(self.column, fault))
+    }
+
+    /// As [`Clock::read`], where `blame` says which row is at fault.
+    pub fn ticks<T: Tick>(
+        &self,
+        array: &ArrayRef,
+        days: i64,
+        blame: &dyn Fn(Fault) -> Error,
+    ) -> Result<Ticks<T>> {
         let nulls = array.logical_nulls().filter(|nulls| nulls.null_count() > 0);
         if size_of::<T>() == 8 && self.is_stored_in(array.data_type()) {
             return Ok((ticks(array), nulls));
@@ -145,7 +160,7 @@ impl Clock {
         };
         read.or_else(|(row, refusal)| {
             let text = to_text(&array.slice(row, 1))?;
-            Err(part.blame(self.column, refusal.fault(row, trim(text.as_string::<i32>().value(0)))))
+            Err(blame(refusal.fault(row, trim(text.as_string::<i32>().value(0)))))
         })
     }
 

@@ -16,7 +16,7 @@ use thence_kernels::{KeyBuilder, KeyPart, Keys, Number, Reading, Unit, Zone};
 use unicode_normalization::UnicodeNormalization;
 
 use super::clock::{Forms, numbers};
-use super::ticks;
+use crate::right_rows::ticks;
 
 pub(super) struct KeyColumn {
     pub column: usize,

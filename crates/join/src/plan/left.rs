@@ -1,21 +1,20 @@
 //! The left side: its keys and times on the way in, and its rows on the way out.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use arrow::array::{Array, BooleanArray, UInt32Array};
-use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::array::{Array, BooleanArray};
+use arrow::buffer::NullBuffer;
 use arrow::compute::filter;
 use thence_files::Result;
 use thence_files::input::{Part, PartSize, Size, Slice};
-use thence_files::output::{Block, Columns, Encoded, Encoder, OutputColumn, OutputFormat, Palette};
+use thence_files::output::{Block, Columns, Encoded, Encoder, OutputColumn, OutputFormat};
 use thence_kernels::{Keys, Tick};
 
 use super::clock::Clock;
 use super::keys::KeyReader;
 use super::layout::{Layout, Side};
 use super::payload::Payload;
-use crate::{JoinOptions, SideCounts};
+use crate::{JoinOptions, LeftRows, Matched, SideCounts};
 
 pub(crate) struct Left<'a> {
     keys: KeyReader,
@@ -28,20 +27,6 @@ pub(crate) struct Left<'a> {
     inner: bool,
     /// For each output column, whether its Parquet chunks are copied without being decoded.
     copied: Vec<bool>,
-}
-
-pub(crate) struct LeftPart<'a, T: Tick> {
-    pub part: Part<'a>,
-    pub keys: Keys,
-    pub at: ScalarBuffer<T>,
-    /// The rows that have both a key and a time.
-    pub valid: Option<NullBuffer>,
-    pub counts: SideCounts,
-}
-
-#[inline]
-pub(crate) fn is_valid(valid: Option<&NullBuffer>, row: usize) -> bool {
-    valid.is_none_or(|valid| valid.is_valid(row))
 }
 
 /// Counts a part's rows, and returns those that have both a key and all their times.
@@ -87,26 +72,20 @@ impl<'a> Left<'a> {
         self.payload.table.size(&self.scanned)
     }
 
-    pub fn scan(&self) -> impl Iterator<Item = Result<Slice<'a>>> {
+    pub fn scan(&self) -> impl Iterator<Item = Result<Slice<'a>>> + use<'a> {
         self.payload.table.scan(&self.scanned, self.part_size)
     }
 
-    pub fn read<T: Tick>(&self, slice: Slice<'a>) -> Result<LeftPart<'a, T>> {
-        let part = slice.load()?;
-        let keys = self.keys.read(&part)?;
-        let (at, timed) = self.at.read(&part, &part.arrays(&[self.at.column])?[0], 0)?;
-        let (counts, valid) = census(&part, &keys, timed);
-        Ok(LeftPart { part, keys, at, valid, counts })
+    pub fn read<T: Tick>(&self, part: &Part<'_>) -> Result<LeftRows<T>> {
+        let keys = self.keys.read(part)?;
+        let (at, timed) = self.at.read(part, &part.arrays(&[self.at.column])?[0], 0)?;
+        let (counts, valid) = census(part, &keys, timed);
+        Ok(LeftRows { keys, at, valid, counts })
     }
 
     /// Encodes a part's rows, each beside the right row that it picks from the palette.
-    pub fn emit(
-        &self,
-        encoder: &Encoder,
-        part: &Part<'_>,
-        palette: &Arc<Palette>,
-        mut picks: UInt32Array,
-    ) -> Result<Encoded> {
+    pub fn emit(&self, encoder: &Encoder, matched: Matched<Part<'_>>) -> Result<Encoded> {
+        let Matched { ref part, palette, mut picks } = matched;
         let keep = picks
             .nulls()
             .filter(|_| self.inner)

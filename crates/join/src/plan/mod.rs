@@ -9,17 +9,18 @@ mod left;
 mod payload;
 mod right;
 
-use thence_files::input::{Extent, PartSize, Survey, Table};
+use thence_files::input::{Extent, Part, PartSize, Size, Slice, Survey, Table};
 use thence_files::output::{OutputColumn, OutputFormat};
-use thence_files::{Error, ErrorKind, Result};
-use thence_kernels::Rule;
+use thence_files::{Error, ErrorKind, Result, Tasks, Workers, ready, then};
+use thence_kernels::{Rule, Tick};
 
-use self::axis::Timing;
+pub use self::axis::Timing;
+pub use self::clock::Clock;
 use self::layout::Layout;
-pub(crate) use self::left::{Left, LeftPart, is_valid};
+use self::left::Left;
 use self::payload::Payload;
-pub(crate) use self::right::{Right, RightPart, Times, ticks, ticks_array};
-use crate::JoinOptions;
+use self::right::Right;
+use crate::{JoinOptions, LeftRows, RightPart, Sides};
 
 /// The columns that the options name.
 pub(crate) struct Roles {
@@ -102,6 +103,34 @@ impl<'a> Plan<'a> {
         let left = Left::new(left_keys, at, left_payload, left_size, layout, options);
         let columns = layout.arrange(left.output_columns(), right.payload.output_columns());
         Ok(Self { options, rule, left, right, columns, notices })
+    }
+}
+
+impl<'a> Sides<'a> for &'a Plan<'a> {
+    type Part = Part<'a>;
+
+    fn sizes(&self) -> [Size; 2] {
+        [self.left.size(), self.right.size()]
+    }
+
+    fn left<'s>(&self, _: Workers<'s, 'a>) -> Result<Tasks<'s, 'a, Part<'a>>> {
+        Ok(then(ready(self.left.scan()), Slice::load))
+    }
+
+    fn right<'s>(&self, _: Workers<'s, 'a>) -> Result<Tasks<'s, 'a, Part<'a>>> {
+        Ok(then(ready(self.right.scan()), Slice::load))
+    }
+
+    fn rows(part: &Part<'a>) -> usize {
+        part.rows()
+    }
+
+    fn read_left<T: Tick>(&self, part: &Part<'a>) -> Result<LeftRows<T>> {
+        self.left.read(part)
+    }
+
+    fn read_right<T: Tick>(&self, part: &Part<'a>) -> Result<RightPart> {
+        self.right.read::<T>(part)
     }
 }
 

@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Field};
 use thence_files::Result;
 use thence_files::input::{Part, Size, Survey, Table, Typing};
 use thence_files::output::OutputColumn;
-use thence_files::text::{Spelling, convert, quote};
+use thence_files::text::{Spelling, convert};
 
 use super::clock::Clock;
 
@@ -42,12 +42,7 @@ impl<'a> Payload<'a> {
                 if data_type.is_numeric() && clocks.iter().any(is_compact) {
                     data_type = DataType::Date32;
                 }
-                if survey.is_ambiguous(*index) {
-                    let (file, name) = (table.name(), quote(column.name()));
-                    notices.push(format!(
-                        "{file}: {name} stays text, as its days and months cannot be told apart (see --date-order)"
-                    ));
-                }
+                notices.extend(survey.notice(*index));
             }
             let is_converted = data_type != column.data_type;
             let field = match is_converted {

@@ -2,70 +2,61 @@
 //!
 //! It needs no order of either side. Memory is the right side's, plus the parts in flight.
 
+use std::sync::Arc;
+
 use thence_files::input::Size;
-use thence_files::output::Writer;
-use thence_files::{Pool, Result, batch_bytes};
+use thence_files::{Result, Workers, batch_bytes, then};
 use thence_kernels::{At, Tick};
 
-use super::Run;
+use super::{Matched, Matcher, Matches, Sides};
 use crate::Counts;
 use crate::indexed::{INDEX_BYTES, Indexed, picks};
-use crate::plan::Plan;
 
 /// One thread builds the index, and searching it misses the cache once it is large.
 const FEW_ROWS: u64 = 1 << 20;
 
-pub(super) fn suits(plan: &Plan<'_>, pool: &Pool) -> bool {
-    let right = plan.right.size();
-    fits(right, pool) && right.rows <= FEW_ROWS.max(plan.left.size().rows / 4)
+pub(super) fn suits([left, right]: [Size; 2], memory: usize) -> bool {
+    fits(right, memory) && right.rows <= FEW_ROWS.max(left.rows / 4)
 }
 
-fn fits(Size { rows, bytes }: Size, pool: &Pool) -> bool {
+fn fits(Size { rows, bytes }: Size, memory: usize) -> bool {
     // The rows are copied once into a single batch, whose offsets have 31 bits.
-    bytes < 1 << 30
-        && rows < 1 << 30
-        && 2 * bytes + rows * INDEX_BYTES as u64 <= pool.resources.memory as u64 / 2
+    bytes < 1 << 30 && rows < 1 << 30 && 2 * bytes + rows * INDEX_BYTES as u64 <= memory as u64 / 2
 }
 
 /// `None` if the right side is larger than it seemed.
-pub(super) fn run<T: Tick>(run: Run<'_>, writer: &mut Writer) -> Result<Option<Counts>> {
-    let Run { plan: Plan { left, right, rule, .. }, pool, progress, encoder } = run;
+pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
+    matcher: &Arc<Matcher<'a, S>>,
+    workers: Workers<'s, 'a>,
+) -> Result<Option<Matches<'s, 'a, S>>> {
     let (mut counts, mut batches, mut size) = (Counts::default(), Vec::new(), Size::default());
-    let read = |slice| {
-        let part = right.read::<T>(slice)?;
-        Ok((right.keyed(&part)?, part.counts))
+    let shared = matcher.clone();
+    let read = move |part| {
+        let part = shared.sides.read_right::<T>(&part)?;
+        Ok((shared.right.keyed(&part)?, part.counts))
     };
-    let loaded = pool.scope(|workers| -> Result<bool> {
-        for part in workers.map(right.scan(), read) {
-            let (batch, seen) = part?;
-            size.rows += batch.num_rows() as u64;
-            size.bytes += batch_bytes(&batch) as u64;
-            if !fits(size, pool) {
-                return Ok(false);
-            }
-            progress.advance(seen.rows as usize);
-            counts.right += seen;
-            batches.push(batch);
+    for part in workers.run(then(matcher.sides.right(workers)?, read)) {
+        let (batch, seen) = part?;
+        size.rows += batch.num_rows() as u64;
+        size.bytes += batch_bytes(&batch) as u64;
+        if !fits(size, matcher.memory) {
+            return Ok(None);
         }
-        Ok(true)
-    });
-    if !loaded? {
-        return Ok(None);
+        matcher.progress.advance(seen.rows as usize);
+        counts.right += seen;
+        batches.push(batch);
     }
+    matcher.count(counts);
 
-    let indexed = Indexed::<T>::new(right, batches)?;
-    let palette = right.palette(&indexed.batch);
-    let join = |slice| {
-        let rows = left.read::<T>(slice)?;
+    let indexed = Indexed::<T>::new(&matcher.right, batches)?;
+    let (palette, shared) = (matcher.right.palette(&indexed.batch), matcher.clone());
+    Ok(Some(then(matcher.sides.left(workers)?, move |part| {
+        let rows = shared.sides.read_left::<T>(&part)?;
         let mut counts = Counts { left: rows.counts, ..Counts::default() };
-        let matches =
-            indexed.probe(rule, (&rows.keys, At(&rows.at)), rows.valid.as_ref(), &mut counts);
-        progress.advance(matches.len());
-        Ok((left.emit(encoder, &rows.part, &palette, picks(matches))?, counts))
-    };
-    pool.for_each(left.scan(), join, |(encoded, seen)| {
-        counts += seen;
-        writer.write(encoded)
-    })?;
-    Ok(Some(counts))
+        let left = (&rows.keys, At(&rows.at));
+        let matches = indexed.probe(&shared.rule, left, rows.valid.as_ref(), &mut counts);
+        shared.progress.advance(matches.len());
+        shared.count(counts);
+        Ok(Matched { part, palette: palette.clone(), picks: picks(matches) })
+    })))
 }

@@ -8,47 +8,54 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat, interleave, interleave_record_batch};
-use thence_files::output::{Palette, Writer};
-use thence_files::{Result, batch_bytes};
+use thence_files::output::Palette;
+use thence_files::{Error, ErrorKind, Result, Workers, batch_bytes, ready, then};
 use thence_kernels::{At, Held, Incoming, KeyTable, NO_KEY, Sweep, Tick};
 
-use super::Run;
-use crate::Counts;
-use crate::indexed::{UNMATCHED, forget_invalid, picks};
-use crate::plan::{LeftPart, Plan, RightPart, Times, is_valid};
+use super::{LeftRows, Matched, Matcher, Matches, Sides};
+use crate::indexed::{UNMATCHED, forget_invalid, is_valid, picks};
+use crate::right_rows::Times;
+use crate::{Counts, RightPart};
 
 /// Gathering rows has a cost for each batch that they might be in.
 const MOST_BATCHES: usize = 32;
 
-/// A left part, the right rows that it matched, and which of them each row picks.
-type Matched<'a, T> = (LeftPart<'a, T>, Arc<Palette>, UInt32Array);
-
-/// `None` if a side is out of order, or there are too many keys to hold.
-pub(super) fn run<T: Tick>(run: Run<'_>, writer: &mut Writer) -> Result<Option<Counts>> {
-    let Run { plan: Plan { left, right, .. }, pool, encoder, .. } = run;
-    if !starts_in_order::<T>(run.plan)? {
+/// `None` if the first rows are out of order. If later ones are, or there are too many keys to
+/// hold, the matches end in an [`ErrorKind::Restart`].
+pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
+    matcher: &Arc<Matcher<'a, S>>,
+    workers: Workers<'s, 'a>,
+) -> Result<Option<Matches<'s, 'a, S>>> {
+    if !starts_in_order::<T, S>(&matcher.sides, workers)? {
         return Ok(None);
     }
-    let read_right = |slice| {
-        let part = right.read::<T>(slice)?;
-        Ok(right.times_of::<T>(&part.batch).usable().is_sorted().then_some(part))
-    };
-    let emit =
-        |(rows, palette, picks): Matched<'_, T>| left.emit(encoder, &rows.part, &palette, picks);
-    pool.scope(|workers| {
-        let mut merger = Merger::<T, _>::new(run, workers.map(right.scan(), read_right));
-        let lefts = workers.map(left.scan(), |slice| left.read::<T>(slice));
-        let matched =
-            lefts.map_while(|rows| rows.and_then(|rows| merger.advance(rows)).transpose());
-        workers.map(matched, emit).try_for_each(|encoded| writer.write(encoded?))?;
-        merger.finish()
-    })
+    let shared = matcher.clone();
+    let rights = workers.run(then(matcher.sides.right(workers)?, move |part| {
+        let part = shared.sides.read_right::<T>(&part)?;
+        Ok(shared.right.times_of::<T>(&part.batch).usable().is_sorted().then_some(part))
+    }));
+    let shared = matcher.clone();
+    let read = move |part| Ok((shared.sides.read_left::<T>(&part)?, part));
+    let mut lefts = workers.run(then(matcher.sides.left(workers)?, read));
+
+    let mut merger = Some(Merger::<T, _, S>::new(matcher.clone(), rights));
+    let mut matched = std::iter::from_fn(move || match lefts.next() {
+        Some(next) => Some(next.and_then(|(rows, part)| {
+            let (palette, picks) = merger.as_mut().expect("it is taken last").advance(rows)?;
+            Ok(Matched { part, palette, picks })
+        })),
+        None => merger.take()?.finish().err().map(Err),
+    });
+    match matched.next() {
+        Some(Err(error)) if error.kind == ErrorKind::Restart => Ok(None),
+        first => Ok(Some(ready(first.into_iter().chain(matched)))),
+    }
 }
 
 /// A look at the first left part, which saves starting on most shuffled inputs.
-fn starts_in_order<T: Tick>(plan: &Plan<'_>) -> Result<bool> {
-    let Some(slice) = plan.left.scan().next() else { return Ok(true) };
-    let LeftPart { at, valid, .. } = plan.left.read::<T>(slice?)?;
+fn starts_in_order<'a, T: Tick, S: Sides<'a>>(sides: &S, workers: Workers<'_, 'a>) -> Result<bool> {
+    let Some(task) = sides.left(workers)?.next() else { return Ok(true) };
+    let LeftRows { at, valid, .. } = sides.read_left::<T>(&task?()?)?;
     Ok((0..at.len()).filter(|&row| is_valid(valid.as_ref(), row)).map(|row| at[row]).is_sorted())
 }
 
@@ -69,8 +76,8 @@ impl<T: Tick> Current<T> {
     }
 }
 
-struct Merger<'a, T: Tick, R> {
-    run: Run<'a>,
+struct Merger<'a, T: Tick, R, S> {
+    matcher: Arc<Matcher<'a, S>>,
     /// Each right part, or `None` for one that is out of order.
     rights: R,
     current: Option<Current<T>>,
@@ -96,12 +103,12 @@ struct Gathered {
     copied: usize,
 }
 
-impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R> {
-    fn new(run: Run<'a>, rights: R) -> Self {
+impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> Merger<'a, T, R, S> {
+    fn new(matcher: Arc<Matcher<'a, S>>, rights: R) -> Self {
         let (batches, table, sweep, unmatched, counts) = Default::default();
         let (current, last_at, last_usable) = (None, None, None);
         Self {
-            run,
+            matcher,
             rights,
             current,
             batches,
@@ -116,7 +123,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
     }
 
     /// Matches the next left part, or gives up.
-    fn advance<'b>(&mut self, rows: LeftPart<'b, T>) -> Result<Option<Matched<'b, T>>> {
+    fn advance(&mut self, rows: LeftRows<T>) -> Result<(Arc<Palette>, UInt32Array)> {
         let mut ids = self.table.intern(&rows.keys);
         forget_invalid(&mut ids, rows.valid.as_ref());
         self.make_room();
@@ -134,7 +141,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
             let (copied, mut tied) = (gathered.copied, 0);
             let incoming = self.current.as_mut().map(Current::incoming);
             let left = (&ids[first..], At(&rows.at[first..]));
-            self.sweep.advance(&self.run.plan.rule, incoming, left, |choice| {
+            self.sweep.advance(&self.matcher.rule, incoming, left, |choice| {
                 let Some((Held { batch, row }, is_tied)) = choice else {
                     return matches.push(UNMATCHED);
                 };
@@ -155,9 +162,13 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
         let picks = picks(matches);
         self.counts.matched += (picks.len() - picks.null_count()) as u64;
         self.counts.left += rows.counts;
-        self.run.progress.advance(ids.len());
-        let palette = self.palette(gathered)?;
-        Ok((!self.gave_up).then_some((rows, palette, picks)))
+        self.matcher.progress.advance(ids.len());
+        self.check()?;
+        Ok((self.palette(gathered)?, picks))
+    }
+
+    fn check(&self) -> Result<()> {
+        if self.gave_up { Err(Error::new(ErrorKind::Restart, "cannot merge")) } else { Ok(()) }
     }
 
     /// Moves on from a part that is wholly admitted. Returns whether there was another.
@@ -171,7 +182,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
             self.gave_up = true;
             return Ok(false);
         };
-        let times = self.run.plan.right.times_of(&batch);
+        let times = self.matcher.right.times_of(&batch);
         if let (Some(&first), Some(&last)) = (times.usable().first(), times.usable().last()) {
             self.gave_up |= self.last_usable.replace(last) > Some(first);
         }
@@ -180,7 +191,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
         self.batches.push(batch);
         self.make_room();
         self.counts.right += counts;
-        self.run.progress.advance(counts.rows as usize);
+        self.matcher.progress.advance(counts.rows as usize);
         Ok(true)
     }
 
@@ -192,7 +203,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
         let rows: usize = self.batches[..held].iter().map(batch_bytes).sum();
         let bytes =
             rows + self.table.memory() + self.sweep.memory() + self.unmatched.capacity() * 8;
-        self.gave_up |= bytes > (self.run.pool.resources.memory / 3).min(1 << 30);
+        self.gave_up |= bytes > (self.matcher.memory / 3).min(1 << 30);
     }
 
     /// Shrinks the last batch to the rows that keys hold, and now and then all the batches.
@@ -222,7 +233,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
                 self.batches.iter().map(|batch| &**batch.column(index)).collect();
             interleave(&arrays, &gathered.pending)
         };
-        let columns = 0..self.run.plan.right.output_of(&self.batches[0]).len();
+        let columns = 0..self.matcher.right.output_of(&self.batches[0]).len();
         gathered.pieces.push(columns.map(column).collect::<Result<_, _>>()?);
         gathered.copied += gathered.pending.len();
         gathered.pending.clear();
@@ -232,7 +243,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
     fn palette(&self, mut gathered: Gathered) -> Result<Arc<Palette>> {
         self.copy_pending(&mut gathered)?;
         let Some(first) = gathered.pieces.first() else {
-            return Ok(self.run.plan.right.empty_palette());
+            return Ok(self.matcher.right.empty_palette());
         };
         let column = |index: usize| {
             concat(&gathered.pieces.iter().map(|piece| &*piece[index]).collect::<Vec<_>>())
@@ -241,7 +252,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
     }
 
     /// Reads the rest of the right side, where a row out of order could still change a match.
-    fn finish(mut self) -> Result<Option<Counts>> {
+    fn finish(mut self) -> Result<()> {
         while !self.gave_up {
             if let Some(current) = &mut self.current {
                 self.sweep.admit(&mut current.incoming(), |_| true);
@@ -250,14 +261,13 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>> Merger<'a, T, R
                 break;
             }
         }
-        if self.gave_up {
-            return Ok(None);
-        }
+        self.check()?;
         for (id, &rows) in (0..).zip(&self.unmatched) {
             if rows > 0 && !self.sweep.has(id) {
                 self.counts.lacking.add(self.table.key(id), rows);
             }
         }
-        Ok(Some(self.counts))
+        self.matcher.count(self.counts);
+        Ok(())
     }
 }

@@ -5,12 +5,16 @@ mod merge;
 mod partition;
 mod split;
 
-use thence_files::output::{self, Encoder, Writer};
-use thence_files::{Pool, Result};
-use thence_kernels::{Direction, Tick};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::plan::Plan;
-use crate::{Counts, Progress, Report};
+use arrow::array::UInt32Array;
+use arrow::buffer::{NullBuffer, ScalarBuffer};
+use thence_files::input::Size;
+use thence_files::output::Palette;
+use thence_files::{Allowance, Pool, Resources, Result, Tasks, Workers};
+use thence_kernels::{Direction, Keys, Rule, Tick};
+
+use crate::{Counts, Progress, RightPart, RightSchema, SideCounts};
 
 /// In the order in which one gives way to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,44 +27,101 @@ pub enum Strategy {
     Partition,
 }
 
-/// What a strategy works with.
-#[derive(Clone, Copy)]
-struct Run<'a> {
-    plan: &'a Plan<'a>,
-    pool: &'a Pool,
-    progress: &'a Progress,
-    encoder: &'a Encoder,
-}
+/// A join's two inputs. Each may be scanned more than once, and must be cut the same way each time.
+pub trait Sides<'a>: Send + Sync + 'a {
+    /// A run of either side's rows.
+    type Part: Send + 'a;
 
-pub(crate) fn run<T: Tick>(plan: &Plan<'_>, pool: &Pool, progress: &Progress) -> Result<Report> {
-    let mut strategy = plan.options.strategy.unwrap_or(match lookup::suits(plan, pool) {
-        true => Strategy::Lookup,
-        false => Strategy::Merge,
-    });
-    loop {
-        let (encoder, mut writer) =
-            output::open(&plan.options.output, &plan.columns, &pool.resources.temp_dir)?;
-        let run = Run { plan, pool, progress, encoder: &encoder };
-        if let Some((counts, spilled)) = attempt::<T>(strategy, run, &mut writer)? {
-            let (notices, preview) = (plan.notices.clone(), writer.finish()?);
-            return Ok(Report { counts, notices, strategy, spilled, preview });
-        }
-        strategy = if strategy == Strategy::Lookup { Strategy::Merge } else { Strategy::Partition };
+    /// Estimates, of the left and of the right.
+    fn sizes(&self) -> [Size; 2];
+    fn left<'s>(&self, workers: Workers<'s, 'a>) -> Result<Tasks<'s, 'a, Self::Part>>;
+    fn right<'s>(&self, workers: Workers<'s, 'a>) -> Result<Tasks<'s, 'a, Self::Part>>;
+    /// Called before the left side is scanned more than once.
+    fn repeat_left(&self, _workers: Workers<'_, 'a>) -> Result<()> {
+        Ok(())
     }
+    fn rows(part: &Self::Part) -> usize;
+    fn read_left<T: Tick>(&self, part: &Self::Part) -> Result<LeftRows<T>>;
+    fn read_right<T: Tick>(&self, part: &Self::Part) -> Result<RightPart>;
 }
 
-/// The counts and the bytes spilled, or `None` if the input turns out not to suit the strategy.
-fn attempt<T: Tick>(
-    strategy: Strategy,
-    run: Run<'_>,
-    writer: &mut Writer,
-) -> Result<Option<(Counts, u64)>> {
-    let rows = run.plan.left.size().rows.saturating_add(run.plan.right.size().rows);
-    run.progress.start(rows.saturating_mul(if strategy == Strategy::Partition { 2 } else { 1 }));
-    Ok(match strategy {
-        Strategy::Lookup => lookup::run::<T>(run, writer)?.map(|counts| (counts, 0)),
-        Strategy::Merge if run.plan.rule.direction != Direction::Backward => None,
-        Strategy::Merge => merge::run::<T>(run, writer)?.map(|counts| (counts, 0)),
-        Strategy::Partition => Some(partition::run::<T>(run, writer)?),
-    })
+pub struct LeftRows<T: Tick> {
+    pub keys: Keys,
+    pub at: ScalarBuffer<T>,
+    /// The rows that can match: they have both a key and a time.
+    pub valid: Option<NullBuffer>,
+    pub counts: SideCounts,
+}
+
+/// A left part, some right rows, and which of them each left row gets.
+pub struct Matched<P> {
+    pub part: P,
+    pub palette: Arc<Palette>,
+    pub picks: UInt32Array,
+}
+
+type Matches<'s, 'a, S> = Tasks<'s, 'a, Matched<<S as Sides<'a>>::Part>>;
+
+/// One run of a join.
+pub struct Matcher<'a, S> {
+    sides: S,
+    rule: Rule,
+    right: RightSchema,
+    pool: &'a Pool,
+    allowance: &'a Allowance,
+    progress: &'a Progress,
+    memory: usize,
+    part_bytes: usize,
+    counts: Mutex<Counts>,
+}
+
+impl<'a, S: Sides<'a>> Matcher<'a, S> {
+    /// `share` is the part of the pool's resources that this join may use.
+    pub fn new(
+        sides: S,
+        rule: Rule,
+        right: RightSchema,
+        (pool, allowance, progress): (&'a Pool, &'a Allowance, &'a Progress),
+        share: &Resources,
+    ) -> Arc<Self> {
+        let (memory, part_bytes, counts) = (share.memory, share.part_bytes, Mutex::default());
+        Arc::new(Self { sides, rule, right, pool, allowance, progress, memory, part_bytes, counts })
+    }
+
+    /// Each left part's matches, by the first strategy from `first` on that suits the input.
+    ///
+    /// A merge's matches hold only once they have all been taken. If they end in a
+    /// [`thence_files::ErrorKind::Restart`], start again with [`Strategy::Partition`].
+    pub fn matches<'s, T: Tick>(
+        self: &Arc<Self>,
+        first: Option<Strategy>,
+        workers: Workers<'s, 'a>,
+    ) -> Result<(Strategy, Matches<'s, 'a, S>)> {
+        let sizes = self.sides.sizes();
+        let rows = sizes[0].rows.saturating_add(sizes[1].rows);
+        if first.map_or(lookup::suits(sizes, self.memory), |first| first == Strategy::Lookup) {
+            self.progress.start(rows);
+            if let Some(matches) = lookup::run::<T, S>(self, workers)? {
+                return Ok((Strategy::Lookup, matches));
+            }
+        }
+        self.sides.repeat_left(workers)?;
+        if first != Some(Strategy::Partition) && self.rule.direction == Direction::Backward {
+            self.progress.start(rows);
+            if let Some(matches) = merge::run::<T, S>(self, workers)? {
+                return Ok((Strategy::Merge, matches));
+            }
+        }
+        self.progress.start(rows.saturating_mul(2));
+        Ok((Strategy::Partition, partition::run::<T, S>(self, workers)?))
+    }
+
+    /// These are whole once all the matches have been taken.
+    pub fn counts(&self) -> Counts {
+        self.counts.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    fn count(&self, more: Counts) {
+        *self.counts.lock().unwrap_or_else(PoisonError::into_inner) += more;
+    }
 }

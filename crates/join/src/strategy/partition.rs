@@ -14,19 +14,18 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array, UInt64Array};
+use arrow::array::{AsArray, BooleanArray, RecordBatch, UInt32Array, UInt64Array};
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::{filter_record_batch, take};
 use arrow::datatypes::{UInt32Type, UInt64Type};
-use thence_files::input::Slice;
-use thence_files::output::Writer;
-use thence_files::{Allowance, Buckets, Result, Scattered, batch_bytes};
-use thence_kernels::{At, Keys, Tick};
+use thence_files::{Allowance, Buckets, Pool, Result, Scattered, Task, Workers};
+use thence_files::{batch_bytes, batch_of, ready, then};
+use thence_kernels::{At, Keys, Rule, Tick};
 
-use super::{Run, split};
-use crate::Counts;
+use super::{LeftRows, Matched, Matcher, Matches, Sides, split};
 use crate::indexed::{Indexed, UNMATCHED, picks};
-use crate::plan::{Plan, ticks, ticks_array};
+use crate::right_rows::{ticks, ticks_array};
+use crate::{Counts, Progress, RightSchema};
 
 /// A bucket of this size is indexed and searched mostly within the cache.
 const BUCKET_BYTES: usize = 3 << 19;
@@ -52,28 +51,34 @@ impl<T: Tick> Probes<T> {
 }
 
 /// The state that the joins of all buckets share.
-pub(super) struct Joiner<'a> {
-    pub run: Run<'a>,
+pub(super) struct Joiner<'j, 'a> {
+    pub right: &'j RightSchema,
+    pub pool: &'a Pool,
     pub allowance: &'a Allowance,
     /// The most that a worker holds of one side at once.
     pub limit: usize,
+    rule: &'j Rule,
+    progress: &'a Progress,
+    right_row_bytes: usize,
     /// For each left part: its matches' output columns, then the row that each is for.
     matches: Buckets<'a>,
 }
 
-/// Returns the counts and the bytes spilled.
-pub(super) fn run<T: Tick>(run: Run<'_>, writer: &mut Writer) -> Result<(Counts, u64)> {
-    let Run { plan, pool, .. } = run;
-    let allowance = Allowance::new(pool.resources.memory / 4, pool.resources.temp_dir.clone());
-    let limit = pool.resources.part_bytes.min(64 << 20);
-    let joiner = Joiner { run, allowance: &allowance, limit, matches: Buckets::new(&allowance) };
+pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
+    matcher: &Matcher<'a, S>,
+    workers: Workers<'s, 'a>,
+) -> Result<Matches<'s, 'a, S>> {
+    let Matcher { sides, rule, right, pool, allowance, progress, .. } = matcher;
+    let (limit, size) = (matcher.part_bytes.min(64 << 20), sides.sizes()[1]);
+    let (matches, right_row_bytes) = (Buckets::new(allowance), size.row_bytes());
+    let joiner = Joiner { right, pool, allowance, limit, rule, progress, right_row_bytes, matches };
 
     // More buckets mean smaller fragments, so go past 512 only to keep the buckets within the limit.
-    let bytes = plan.right.size().bytes as usize;
+    let bytes = size.bytes as usize;
     let count = (bytes / BUCKET_BYTES).min(512).max((bytes / limit.div_ceil(2)).min(1_024));
     let count = count.max(2 * pool.resources.workers);
-    let dealt = Dealt { left: Buckets::new(&allowance), right: Buckets::new(&allowance) };
-    let mut counts = deal::<T>(run, &dealt, count)?;
+    let dealt = Dealt { left: Buckets::new(allowance), right: Buckets::new(allowance) };
+    let mut counts = deal::<T, S>(matcher, workers, &dealt, count)?;
 
     let wanted = (0..count).filter(|&bucket| dealt.left.size(bucket).0 > 0);
     let (large, small): (Vec<_>, Vec<_>) =
@@ -82,51 +87,56 @@ pub(super) fn run<T: Tick>(run: Run<'_>, writer: &mut Writer) -> Result<(Counts,
     for bucket in large {
         counts += split::join::<T>(&joiner, &dealt, bucket)?;
     }
-    drop(dealt);
+    matcher.count(counts);
 
-    pool.for_each(
-        numbered(plan),
-        |(index, slice)| joiner.emit(index, slice),
-        |encoded| writer.write(encoded),
-    )?;
-    Ok((counts, allowance.spilled()))
+    let (matches, right, progress) = (joiner.matches, right.clone(), *progress);
+    Ok(then(ready(numbered(sides.left(workers)?)), move |(index, task)| {
+        let part = task()?;
+        let (mut palette, mut chosen) = (right.empty_palette(), vec![UNMATCHED; S::rows(&part)]);
+        if let Some(batch) = matches.read(index, usize::MAX).next().transpose()? {
+            let rows = batch.column(batch.num_columns() - 1).as_primitive::<UInt32Type>();
+            (0..).zip(rows.values()).for_each(|(choice, &row)| chosen[row as usize] = choice);
+            palette = right.palette(&batch);
+        }
+        progress.advance(chosen.len());
+        Ok(Matched { part, palette, picks: picks(chosen) })
+    }))
 }
 
-fn numbered<'a>(plan: &Plan<'a>) -> impl Iterator<Item = Result<(usize, Slice<'a>)>> {
-    plan.left.scan().enumerate().map(|(index, slice)| Ok((index, slice?)))
+fn numbered<T>(items: impl Iterator<Item = Result<T>>) -> impl Iterator<Item = Result<(usize, T)>> {
+    items.enumerate().map(|(index, item)| Ok((index, item?)))
 }
 
-fn deal<T: Tick>(run: Run<'_>, dealt: &Dealt<'_>, count: usize) -> Result<Counts> {
-    let Run { plan: plan @ Plan { left, right, .. }, pool, progress, .. } = run;
-    let buckets = |keys: &Keys| -> Vec<u32> {
-        keys.hashes().into_iter().map(|hash| (((hash >> 32) * count as u64) >> 32) as u32).collect()
+fn deal<'a, T: Tick, S: Sides<'a>>(
+    Matcher { sides, right, pool, progress, .. }: &Matcher<'a, S>,
+    workers: Workers<'_, 'a>,
+    dealt: &Dealt<'_>,
+    count: usize,
+) -> Result<Counts> {
+    let deal_right = |task: Task<'a, S::Part>| {
+        let part = sides.read_right::<T>(&task()?)?;
+        Ok((dealt.right.scatter(&right.keyed(&part)?, &part.keys.buckets(count, 0))?, part.counts))
     };
-    let deal_right = |slice| {
-        let part = right.read::<T>(slice)?;
-        Ok((dealt.right.scatter(&right.keyed(&part)?, &buckets(&part.keys))?, part.counts))
-    };
-    let deal_left = |(index, slice): (usize, _)| {
-        let rows = left.read::<T>(slice)?;
-        let places = UInt64Array::from_iter_values(
-            (0..rows.at.len() as u64).map(|row| (index as u64) << 32 | row),
-        );
-        let mut batch =
-            batch_of(vec![rows.keys.to_array()?, ticks_array(rows.at), Arc::new(places)])?;
-        let mut keys = rows.keys;
-        if let Some(valid) = rows.valid {
+    let deal_left = |(index, task): (usize, Task<'a, S::Part>)| {
+        let LeftRows { mut keys, at, valid, counts } = sides.read_left::<T>(&task()?)?;
+        let places = (0..at.len() as u64).map(|row| (index as u64) << 32 | row);
+        let places = Arc::new(UInt64Array::from_iter_values(places));
+        let mut batch = batch_of(vec![keys.to_array()?, ticks_array(at), places])?;
+        if let Some(valid) = valid {
             let keep = BooleanArray::from(valid.into_inner());
             (keys, batch) = (keys.filter(&keep)?, filter_record_batch(&batch, &keep)?);
         }
-        Ok((dealt.left.scatter(&batch, &buckets(&keys))?, rows.counts))
+        Ok((dealt.left.scatter(&batch, &keys.buckets(count, 0))?, counts))
     };
+
     let mut counts = Counts::default();
-    pool.for_each(right.scan(), deal_right, |(scattered, seen)| {
+    pool.for_each(sides.right(workers)?, deal_right, |(scattered, seen)| {
         progress.advance(seen.rows as usize);
         counts.right += seen;
         dealt.right.add(scattered);
         Ok(())
     })?;
-    pool.for_each(numbered(plan), deal_left, |(scattered, seen)| {
+    pool.for_each(numbered(sides.left(workers)?), deal_left, |(scattered, seen)| {
         progress.advance(seen.rows as usize);
         counts.left += seen;
         dealt.left.add(scattered);
@@ -135,11 +145,7 @@ fn deal<T: Tick>(run: Run<'_>, dealt: &Dealt<'_>, count: usize) -> Result<Counts
     Ok(counts)
 }
 
-fn batch_of(arrays: Vec<ArrayRef>) -> Result<RecordBatch> {
-    Ok(RecordBatch::try_from_iter_with_nullable(arrays.into_iter().map(|array| ("", array, true)))?)
-}
-
-impl Joiner<'_> {
+impl Joiner<'_, '_> {
     /// Joins `buckets`, each with any right rows that it `borrows` from others.
     pub fn join_all<T: Tick>(
         &self,
@@ -153,11 +159,11 @@ impl Joiner<'_> {
             for batch in dealt.left.read(bucket, self.probe_bytes()) {
                 self.matches.add(self.probe(&indexed, Probes::of(&batch?), &mut counts)?);
             }
-            self.run.progress.advance(dealt.right.size(bucket).0);
+            self.progress.advance(dealt.right.size(bucket).0);
             Ok(counts)
         };
         let mut counts = Counts::default();
-        self.run.pool.for_each(buckets.into_iter().map(Ok), join, |seen| {
+        self.pool.for_each(buckets.into_iter().map(Ok), join, |seen| {
             counts += seen;
             Ok(())
         })?;
@@ -166,7 +172,7 @@ impl Joiner<'_> {
 
     /// Few enough left rows that their matches stay within the limit. A left row is about 24 bytes.
     fn probe_bytes(&self) -> usize {
-        self.limit / 2 / self.run.plan.right.size().row_bytes().div_ceil(24)
+        self.limit / 2 / self.right_row_bytes.div_ceil(24)
     }
 
     /// A bucket can still be too large if many rows have one key and time. Few of those survive.
@@ -180,14 +186,14 @@ impl Joiner<'_> {
         for batch in right.read(bucket, self.limit) {
             let batch = batch?;
             if bytes >= most / 2 {
-                batches = vec![Indexed::<T>::new(&self.run.plan.right, batches)?.survivors()?];
+                batches = vec![Indexed::<T>::new(self.right, batches)?.survivors()?];
                 bytes = batch_bytes(&batches[0]);
                 most = most.max(4 * bytes);
             }
             bytes += batch_bytes(&batch);
             batches.push(batch);
         }
-        Indexed::new(&self.run.plan.right, batches)
+        Indexed::new(self.right, batches)
     }
 
     fn probe<T: Tick>(
@@ -196,7 +202,7 @@ impl Joiner<'_> {
         probes: Probes<T>,
         counts: &mut Counts,
     ) -> Result<Scattered> {
-        let Plan { rule, right, .. } = self.run.plan;
+        let Self { rule, right, .. } = self;
         let matches = indexed.probe(rule, (&probes.keys, At(&probes.at)), None, counts);
         let (mut chosen, mut parts, mut rows) = (Vec::new(), Vec::new(), Vec::new());
         for (&choice, &place) in
@@ -211,18 +217,5 @@ impl Joiner<'_> {
         let mut arrays = output.collect::<Result<Vec<_>, _>>()?;
         arrays.push(Arc::new(UInt32Array::from(rows)));
         self.matches.scatter(&batch_of(arrays)?, &parts)
-    }
-
-    fn emit(&self, index: usize, slice: Slice<'_>) -> Result<thence_files::output::Encoded> {
-        let Run { plan: Plan { left, right, .. }, progress, encoder, .. } = self.run;
-        let part = slice.load()?;
-        let (mut palette, mut matches) = (right.empty_palette(), vec![UNMATCHED; part.rows()]);
-        if let Some(batch) = self.matches.read(index, usize::MAX).next().transpose()? {
-            let rows = batch.column(batch.num_columns() - 1).as_primitive::<UInt32Type>();
-            (0..).zip(rows.values()).for_each(|(choice, &row)| matches[row as usize] = choice);
-            palette = right.palette(&batch);
-        }
-        progress.advance(part.rows());
-        left.emit(encoder, &part, &palette, picks(matches))
     }
 }

@@ -18,17 +18,17 @@ use thence_kernels::{KeyTable, Keys, NO_KEY, Tick, edges};
 
 use super::partition::{Dealt, Joiner, Probes};
 use crate::Counts;
-use crate::plan::Right;
+use crate::RightSchema;
 
 /// Enough that a range is rarely twice its intended size.
 const SAMPLES_PER_RANGE: usize = 64;
 
 pub(super) fn join<T: Tick>(
-    joiner: &Joiner<'_>,
+    joiner: &Joiner<'_, '_>,
     whole: &Dealt<'_>,
     bucket: usize,
 ) -> Result<Counts> {
-    let (right, pool) = (&joiner.run.plan.right, joiner.run.pool);
+    let (right, pool) = (joiner.right, joiner.pool);
     let bounds = bounds::<T>(joiner, &whole.right, bucket)?;
     let ranges = |keys: &Keys, times: &[T]| -> Vec<u32> {
         let range = |point: (u64, T)| bounds.partition_point(|&bound| bound <= point) as u32;
@@ -80,11 +80,11 @@ pub(super) fn join<T: Tick>(
 
 /// Ascending points of (hash, usable time) that cut a bucket into ranges of half the limit or less.
 fn bounds<T: Tick>(
-    joiner: &Joiner<'_>,
+    joiner: &Joiner<'_, '_>,
     buckets: &Buckets<'_>,
     bucket: usize,
 ) -> Result<Vec<(u64, T)>> {
-    let right = &joiner.run.plan.right;
+    let right = joiner.right;
     let (rows, bytes) = buckets.size(bucket);
     let ranges = bytes.div_ceil(joiner.limit.div_ceil(2).min(16 << 20));
     // An odd stride does not fall in step with keys that take turns.
@@ -110,7 +110,11 @@ fn bounds<T: Tick>(
 }
 
 /// The edge rows of the keys whose hashes are among `cut`.
-fn edge_rows<T: Tick>(right: &Right<'_>, batch: &RecordBatch, cut: &[u64]) -> Result<RecordBatch> {
+fn edge_rows<T: Tick>(
+    right: &RightSchema,
+    batch: &RecordBatch,
+    cut: &[u64],
+) -> Result<RecordBatch> {
     let (keys, mut table) = (right.keys_of(batch), KeyTable::default());
     let mut ids = table.intern(&keys);
     for (id, hash) in ids.iter_mut().zip(keys.hashes()) {

@@ -55,7 +55,7 @@ impl Dialect {
         // With a header only the first separator can read, that one reports the quote.
         let runaway = samples[0].grid.runaway_quote;
         samples.retain(|sample| !sample.rows.is_empty());
-        let search = options.skip_rows.is_none();
+        let search = options.skip_rows.is_none() && !options.no_header;
         let judged = samples.iter().map(|sample| (sample, sample.header(&expected, search)));
         // Of equal scores the last wins, so the likeliest separator goes last.
         let Some((sample, header)) =
@@ -73,6 +73,10 @@ impl Dialect {
             notices.push(format!("the header is on line {line}, below a title (see --skip-rows)"));
         }
         let end = start + sample.grid.end(row, row.cells as usize - 1) as usize;
+        let (end, names) = match options.no_header {
+            true => (start, (0..row.cells).map(|column| format!("column{column}")).collect()),
+            false => (end, sample.names(header)),
+        };
         let separators =
             (1..row.cells as usize).map(|cell| sample.grid.end(row, cell - 1) as usize);
         let mut followers = separators.filter_map(|at| body.as_bytes().get(at + 1));
@@ -82,7 +86,7 @@ impl Dialect {
             spaced: row.cells > 1 && followers.all(|byte| b" \r\n".contains(byte)) && {
                 body.as_bytes().get(sample.grid.end(row, 0) as usize + 1) == Some(&b' ')
             },
-            names: sample.names(header),
+            names,
             data_start: (end, line_at(end)),
             row_bytes: ((head.len() - end) / (sample.grid.rows.len() - header).max(1)).max(1),
         })

@@ -4,7 +4,7 @@ mod dialect;
 mod grid;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::array::{ArrayRef, StringArray};
 use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
@@ -16,7 +16,7 @@ use super::chunks::{Chunk, chunks};
 use super::encoding::Text;
 use super::reader::{Pending, Reader, Rows, Scan};
 use super::source::Source;
-use super::{Column, PartSize, ReadOptions, Size, Tally, Typing};
+use super::{Column, PartSize, ReadOptions, Size, Tally, Typing, Unreadable};
 use crate::output::Lines;
 use crate::spans::push_span;
 use crate::text::{quote, trim};
@@ -26,6 +26,7 @@ pub(super) struct CsvReader {
     text: Text,
     dialect: Dialect,
     pad_rows: bool,
+    sets_aside: bool,
     length: u64,
 }
 
@@ -34,7 +35,13 @@ impl CsvReader {
         let length = source.estimated_length()?;
         let text = Text::new(source, options.encoding, notices)?;
         let dialect = Dialect::sniff(&text, options, notices)?;
-        Ok(Self { text, dialect, pad_rows: options.pad_rows, length })
+        Ok(Self {
+            text,
+            dialect,
+            pad_rows: options.pad_rows,
+            sets_aside: options.sets_aside,
+            length,
+        })
     }
 
     pub fn names(&self) -> &[String] {
@@ -46,8 +53,9 @@ impl CsvReader {
         let grid = Grid::new(text.as_bytes(), self.dialect.separator);
         let tally = Tally { recoded_lines, ..Tally::default() };
         let (dialect, first_line) = (&self.dialect, chunk.first_line);
-        let mut rows = CsvRows { dialect, text: Arc::new(text), grid, first_line, tally };
-        rows.keep_data(self.pad_rows)?;
+        let (text, unreadable, counted) = (Arc::new(text), Vec::new(), Mutex::default());
+        let mut rows = CsvRows { dialect, text, grid, first_line, counted, tally, unreadable };
+        rows.keep_data(self)?;
         match rows.grid.runaway_quote {
             Some(at) => Err(runaway_quote(rows.line_at(at))),
             None => Ok(rows),
@@ -95,12 +103,15 @@ struct CsvRows<'a> {
     text: Arc<String>,
     grid: Grid,
     first_line: u64,
+    /// The last byte whose line was asked for, and the line ends before it.
+    counted: Mutex<(usize, u64)>,
     tally: Tally,
+    unreadable: Vec<Unreadable>,
 }
 
 impl CsvRows<'_> {
     /// Drops blank rows, and checks that the others fit the header.
-    fn keep_data(&mut self, pad_rows: bool) -> Result<()> {
+    fn keep_data(&mut self, reader: &CsvReader) -> Result<()> {
         let width = self.dialect.names.len();
         let mut rows = std::mem::take(&mut self.grid.rows);
         let mut kept = 0;
@@ -116,8 +127,15 @@ impl CsvRows<'_> {
                     self.tally.empty_rows += u64::from(cells > 1);
                     continue;
                 }
-                if (cells < width && !pad_rows) || (width..cells).any(|cell| is_filled(&cell)) {
-                    return Err(self.ragged(row));
+                if (cells < width && !reader.pad_rows)
+                    || (width..cells).any(|cell| is_filled(&cell))
+                {
+                    let error = self.ragged(row);
+                    if !reader.sets_aside {
+                        return Err(error);
+                    }
+                    self.unreadable.push(Unreadable { error, text: self.row_text(row).to_owned() });
+                    continue;
                 }
                 self.tally.padded_rows += u64::from(cells < width);
             }
@@ -131,7 +149,7 @@ impl CsvRows<'_> {
 
     fn ragged(&self, row: Row) -> Error {
         let (cells, names) = (row.cells as usize, &self.dialect.names);
-        let text = &self.text[row.start as usize..self.grid.end(row, cells - 1) as usize];
+        let text = self.row_text(row);
         let message =
             format!("the header has {} columns, but {} has {cells}", names.len(), quote(text));
         let error = Error::new(ErrorKind::Malformed, message);
@@ -149,9 +167,16 @@ impl CsvRows<'_> {
         }
     }
 
+    fn row_text(&self, row: Row) -> &str {
+        &self.text[row.start as usize..self.grid.end(row, row.cells as usize - 1) as usize]
+    }
+
     fn line_at(&self, at: usize) -> u64 {
-        let before = &self.text.as_bytes()[..at];
-        self.first_line + memchr_iter(self.dialect.newline, before).count() as u64
+        let mut counted = self.counted.lock().unwrap_or_else(PoisonError::into_inner);
+        let (from, before) = if counted.0 <= at { *counted } else { (0, 0) };
+        let more = memchr_iter(self.dialect.newline, &self.text.as_bytes()[from..at]).count();
+        *counted = (at, before + more as u64);
+        self.first_line + counted.1
     }
 
     /// Whether each cell's value is exactly its span of the text.
@@ -200,6 +225,14 @@ impl Rows for CsvRows<'_> {
             let span = |&row: &Row| (row.start, self.grid.end(row, names.len() - 1));
             Lines { text: self.text.clone(), spans: self.grid.rows.iter().map(span).collect() }
         })
+    }
+
+    fn text(&self, row: usize) -> Option<&str> {
+        Some(self.row_text(self.grid.rows[row]))
+    }
+
+    fn unreadable(&self) -> &[Unreadable] {
+        &self.unreadable
     }
 
     fn tally(&self) -> Tally {

@@ -1,0 +1,129 @@
+//! The prompt of `thence sql`: history, completion, timing, and Ctrl-C to cancel.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use rustyline::completion::{Completer, FilenameCompleter, Pair};
+use rustyline::error::ReadlineError;
+use rustyline::history::FileHistory;
+use rustyline::validate::{ValidationContext, ValidationResult, Validator};
+use rustyline::{CompletionType, Config, Context, Editor, Helper, Highlighter, Hinter};
+use thence_files::{Error, ErrorKind, Result, guard};
+use thence_sql::{Script, Session, is_complete};
+
+use crate::arguments::Output;
+use crate::{interrupt, report, say, sql, summary};
+
+const KEYWORDS: &str = "ALL ANALYZE ASOF BETWEEN CASE CAST COLUMNS COPY CREATE DESCRIBE DISTINCT \
+    EXCLUDE EXPLAIN FROM FUNCTION GROUP HAVING INTERVAL JOIN LATEST LEFT LIMIT MATCH_CONDITION \
+    ORDER OVER PARTITION PIVOT POSITIONAL QUALIFY REPLACE RETURNS SELECT TIMESTAMP UNION UNPIVOT \
+    USING VIEW WHERE WITH WITHIN read_csv read_jsonl read_parquet read_xlsx";
+
+const HELP: &str = "End each statement with a semicolon, as in FROM 'prices.csv' LIMIT 5;\n\
+    Tab completes, Ctrl-C cancels, and Ctrl-D leaves.";
+
+#[derive(Helper, Highlighter, Hinter)]
+struct Words {
+    /// Keywords, functions, views, and the columns of the results so far.
+    known: BTreeSet<String>,
+    files: FilenameCompleter,
+}
+
+/// A line that is not SQL: whether it asks to leave, or else for help.
+fn command(line: &str) -> Option<bool> {
+    match line.trim().trim_end_matches(';').trim_start_matches(['.', '\\']) {
+        "q" | "quit" | "exit" => Some(true),
+        "?" | "help" => Some(false),
+        _ => None,
+    }
+}
+
+impl Validator for Words {
+    fn validate(&self, context: &mut ValidationContext<'_>) -> rustyline::Result<ValidationResult> {
+        let is_done = is_complete(context.input()) || command(context.input()).is_some();
+        Ok(if is_done { ValidationResult::Valid(None) } else { ValidationResult::Incomplete })
+    }
+}
+
+impl Completer for Words {
+    type Candidate = Pair;
+
+    fn complete(
+        &self,
+        line: &str,
+        end: usize,
+        context: &Context<'_>,
+    ) -> rustyline::Result<(usize, Vec<Pair>)> {
+        if line[..end].matches('\'').count() % 2 == 1 {
+            return self.files.complete(line, end, context);
+        }
+        let start = line[..end].trim_end_matches(|c: char| c.is_alphanumeric() || c == '_').len();
+        let typed = line[start..end].to_lowercase();
+        let fits = self
+            .known
+            .iter()
+            .filter(|word| !typed.is_empty() && word.to_lowercase().starts_with(&typed));
+        let pair = |word: &String| Pair {
+            display: crate::table::printable(word),
+            replacement: crate::table::printable(word),
+        };
+        Ok((start, fits.map(pair).collect()))
+    }
+}
+
+fn history_file() -> Option<PathBuf> {
+    let state = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from);
+    let folder = state.or_else(|| Some(std::env::home_dir()?.join(".local/state")))?.join("thence");
+    std::fs::create_dir_all(&folder).ok().map(|()| folder.join("history"))
+}
+
+pub fn run(mut session: Session, output: &Output) -> Result<()> {
+    let failed = |cause: ReadlineError| {
+        Error::new(ErrorKind::Io, format!("cannot use the terminal: {cause}"))
+    };
+    let config = Config::builder()
+        .auto_add_history(true)
+        .completion_type(CompletionType::List)
+        .max_history_size(5_000);
+    let mut editor = Editor::<Words, FileHistory>::with_config(config.map_err(failed)?.build())
+        .map_err(failed)?;
+    let known = KEYWORDS.split_whitespace().map(str::to_owned).collect();
+    editor.set_helper(Some(Words { known, files: FilenameCompleter::new() }));
+    // The prompt works as well with no history, so its failures are not worth a word.
+    let (history, options) = (history_file(), output.options()?);
+    history.iter().for_each(|file| _ = editor.load_history(file));
+    say(format_args!("thence {}. {HELP}", env!("CARGO_PKG_VERSION")));
+
+    loop {
+        editor.helper_mut().into_iter().for_each(|words| words.known.extend(session.names()));
+        let line = match editor.readline("thence> ") {
+            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Eof) => return Ok(()),
+            line => line.map_err(failed)?,
+        };
+        history.iter().for_each(|file| _ = editor.append_history(file));
+        let run = || {
+            let script = Script::parse("query", &line)?;
+            for statement in &script.statements {
+                let started = Instant::now();
+                session.cancelled().store(false, Ordering::Relaxed);
+                let outcome = interrupt::cancels(session.cancelled(), || {
+                    sql::execute(&mut session, &script, statement, &options, output.quiet)
+                })?;
+                let rows =
+                    outcome.rows.map_or(String::new(), |rows| summary::count(rows, "row") + ", ");
+                say(format_args!("{rows}{:.3} s", started.elapsed().as_secs_f64()));
+                let names = outcome.preview.into_iter().flat_map(|preview| preview.names);
+                editor.helper_mut().expect("set above").known.extend(names);
+            }
+            Ok(())
+        };
+        match command(&line) {
+            Some(true) => return Ok(()),
+            Some(false) => say(HELP),
+            None => guard(run).unwrap_or_else(|error| report(&error)),
+        }
+    }
+}

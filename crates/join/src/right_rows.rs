@@ -1,0 +1,149 @@
+//! Right rows as the strategies hold them: batches of output columns, then times as ticks.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, BooleanArray, PrimitiveArray, RecordBatch};
+use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{ArrowPrimitiveType, DataType, Decimal128Type, Field, Schema, SchemaRef};
+use thence_files::Result;
+use thence_files::input::Size;
+use thence_files::output::Palette;
+use thence_kernels::{Event, Keys, Known, Tick, Usable, Versions};
+
+use crate::SideCounts;
+
+/// The values of an array whose type is laid out as `T`.
+pub(crate) fn ticks<T: Tick>(array: &dyn Array) -> ScalarBuffer<T> {
+    let data = array.to_data();
+    ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
+}
+
+pub(crate) fn ticks_array<T: Tick>(ticks: ScalarBuffer<T>) -> ArrayRef {
+    Arc::new(PrimitiveArray::<T::Arrow>::new(ticks, None))
+}
+
+/// Right rows, none with a null key or time.
+pub struct RightPart {
+    pub(crate) keys: Keys,
+    pub(crate) batch: RecordBatch,
+    pub(crate) counts: SideCounts,
+}
+
+/// The times of a batch of right rows.
+pub(crate) struct Times<T: Tick>([ScalarBuffer<T>; 3]);
+
+impl<T: Tick> Times<T> {
+    pub fn versions(&self) -> Versions<'_, T> {
+        let [known, event, usable] = &self.0;
+        Versions { known: Known(known), event: Event(event), usable: Usable(usable) }
+    }
+
+    pub fn usable(&self) -> &[T] {
+        &self.0[2]
+    }
+}
+
+#[derive(Clone)]
+pub struct RightSchema {
+    outputs: usize,
+    /// Where a batch has its known, event and usable ticks. A time that is stored as ticks is not
+    /// held twice, so these may be output columns, and may be the same.
+    places: [usize; 3],
+    schema: SchemaRef,
+    /// The schema with the key as a last column.
+    keyed: SchemaRef,
+}
+
+impl RightSchema {
+    /// `known`, and `event` if there is one, name any output column that holds their 64-bit ticks.
+    /// `waits` says that rows are not usable as soon as they are known.
+    pub fn new(
+        mut types: Vec<DataType>,
+        key: DataType,
+        (known, event, waits): (Option<usize>, Option<Option<usize>>, bool),
+        wide: bool,
+    ) -> Self {
+        let outputs = types.len();
+        let mut place = |stored: Option<usize>| {
+            stored.filter(|_| !wide).unwrap_or_else(|| {
+                types.push(if wide { Decimal128Type::DATA_TYPE } else { DataType::Int64 });
+                types.len() - 1
+            })
+        };
+        let known = place(known);
+        let places =
+            [known, event.map_or(known, &mut place), if waits { place(None) } else { known }];
+        let schema = |types: &[DataType]| {
+            let fields = types.iter().map(|data_type| Field::new("", data_type.clone(), true));
+            Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+        };
+        Self {
+            outputs,
+            places,
+            schema: schema(&types),
+            keyed: schema(&[types, vec![key]].concat()),
+        }
+    }
+
+    /// Keeps the `valid` rows. The times are the known, the event and the usable.
+    pub fn part<T: Tick>(
+        &self,
+        mut keys: Keys,
+        mut arrays: Vec<ArrayRef>,
+        times: [ScalarBuffer<T>; 3],
+        valid: Option<NullBuffer>,
+    ) -> Result<RightPart> {
+        for (place, ticks) in self.places.into_iter().zip(times) {
+            if place == arrays.len() {
+                arrays.push(ticks_array(ticks));
+            }
+        }
+        let mut batch = RecordBatch::try_new(self.schema.clone(), arrays)?;
+        if let Some(valid) = valid {
+            let keep = BooleanArray::from(valid.into_inner());
+            (keys, batch) = (keys.filter(&keep)?, filter_record_batch(&batch, &keep)?);
+        }
+        Ok(RightPart { keys, batch, counts: SideCounts::default() })
+    }
+
+    /// The size of some rows once their ticks are added.
+    pub fn with_ticks(&self, size: Size) -> Size {
+        let added = self.schema.fields()[self.outputs..].iter();
+        let added: usize = added.filter_map(|field| field.data_type().primitive_width()).sum();
+        Size { bytes: size.bytes.saturating_add(size.rows.saturating_mul(added as u64)), ..size }
+    }
+
+    /// A part's batch with its keys as a last column.
+    pub(crate) fn keyed(&self, part: &RightPart) -> Result<RecordBatch> {
+        let arrays = [part.batch.columns(), &[part.keys.to_array()?]].concat();
+        Ok(RecordBatch::try_new(self.keyed.clone(), arrays)?)
+    }
+
+    pub(crate) fn keyed_schema(&self) -> &SchemaRef {
+        &self.keyed
+    }
+
+    /// The keys of a batch that [`RightSchema::keyed`] made.
+    pub(crate) fn keys_of(&self, batch: &RecordBatch) -> Keys {
+        Keys::from_array(batch.column(batch.num_columns() - 1))
+    }
+
+    pub(crate) fn times_of<T: Tick>(&self, batch: &RecordBatch) -> Times<T> {
+        Times(self.places.map(|place| ticks(batch.column(place))))
+    }
+
+    /// The output columns, which come first in every batch.
+    pub(crate) fn output_of<'b>(&self, batch: &'b RecordBatch) -> &'b [ArrayRef] {
+        &batch.columns()[..self.outputs]
+    }
+
+    pub(crate) fn palette(&self, batch: &RecordBatch) -> Arc<Palette> {
+        Palette::new(self.output_of(batch).to_vec(), batch.num_rows())
+    }
+
+    /// The palette of a part in which nothing matched.
+    pub(crate) fn empty_palette(&self) -> Arc<Palette> {
+        self.palette(&RecordBatch::new_empty(self.schema.clone()))
+    }
+}

@@ -1,0 +1,119 @@
+//! The as-of rule when the best row may be turned down, so that every version must be kept.
+//!
+//! Each key's right rows are sorted by rank. A left row finds the best one that it can see, and
+//! from there walks down, passing over rows that are not yet usable:
+//!
+//! ```text
+//! event      Q3      Q3      Q4      Q4      Q1
+//! usable    Nov 1   Mar 1   Feb 1   Apr 1   May 1
+//! soonest   Nov 1   Feb 1   Feb 1   Apr 1   May 1      the least usable time from here on
+//!
+//! at Feb 9:  2nd      -      1st
+//! ```
+//!
+//! The invariant: `soonest` never falls, so the best visible row is one binary search away.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use crate::{Direction, NO_KEY, Rule, Tick, Versions};
+
+pub struct History<T> {
+    /// Key `k` has the places from `starts[k]` up to `starts[k + 1]`.
+    starts: Vec<u32>,
+    /// By key, then rank, then row.
+    by_rank: Vec<u32>,
+    soonest: Vec<T>,
+    /// By key, then time, with later rows first. Only for looking ahead.
+    by_time: Vec<u32>,
+}
+
+/// The candidates that a left row has yet to try.
+#[derive(Clone, Default)]
+pub struct Cursor<T> {
+    at: T,
+    earlier: Range<usize>,
+    later: Range<usize>,
+}
+
+impl<T: Tick> History<T> {
+    /// `ids` gives each right row's key, below `keys`, or [`NO_KEY`]. Among equal events,
+    /// `precedence` counts before the known time does.
+    pub fn new<P: Ord>(
+        rule: &Rule,
+        (ids, keys): (&[u32], usize),
+        versions: Versions<'_, T>,
+        precedence: impl Fn(usize) -> P,
+    ) -> Self {
+        let (event, usable) = (versions.event.0, versions.usable.0);
+        let mut by_rank: Vec<u32> = (0..ids.len() as u32).collect();
+        by_rank.retain(|&row| ids[row as usize] != NO_KEY);
+        by_rank.sort_by_key(|&row| {
+            let row = row as usize;
+            (ids[row], event[row], precedence(row), versions.rank(row))
+        });
+        let start = |key| by_rank.partition_point(|&row| ids[row as usize] < key) as u32;
+        let starts: Vec<u32> = (0..=keys as u32).map(start).collect();
+
+        let mut soonest: Vec<T> = by_rank.iter().map(|&row| usable[row as usize]).collect();
+        for range in starts.windows(2) {
+            for place in (range[0] as usize + 1..range[1] as usize).rev() {
+                soonest[place - 1] = soonest[place - 1].min(soonest[place]);
+            }
+        }
+        let mut by_time = Vec::new();
+        if rule.direction != Direction::Backward {
+            by_time.clone_from(&by_rank);
+            by_time.sort_by_key(|&row| (ids[row as usize], usable[row as usize], Reverse(row)));
+        }
+        Self { starts, by_rank, soonest, by_time }
+    }
+
+    pub fn cursor(&self, rule: &Rule, id: u32, at: T) -> Cursor<T> {
+        if id == NO_KEY {
+            return Cursor::default();
+        }
+        let (start, end) =
+            (self.starts[id as usize] as usize, self.starts[id as usize + 1] as usize);
+        let times = &self.soonest[start..end];
+        let seen = start + times.partition_point(|&time| rule.sees(at, time));
+        let ahead = start + times.partition_point(|&time| !rule.foresees(at, time));
+        let (earlier, later) = match rule.direction {
+            Direction::Backward => (start..seen, 0..0),
+            Direction::Forward => (0..0, ahead..end),
+            Direction::Nearest => (start..seen, ahead.max(seen)..end),
+        };
+        Cursor { at, earlier, later }
+    }
+
+    /// The next best row, and whether it is within the rule's limits, should it be chosen.
+    /// `versions` are those given to `new`.
+    pub fn next(
+        &self,
+        rule: &Rule,
+        versions: Versions<'_, T>,
+        cursor: &mut Cursor<T>,
+    ) -> Option<(u32, bool)> {
+        let (at, usable) = (cursor.at, |row: u32| versions.usable.0[row as usize]);
+        let visible =
+            cursor.earlier.clone().rfind(|&place| rule.sees(at, usable(self.by_rank[place])));
+        cursor.earlier.end = visible.map_or(cursor.earlier.start, |place| place + 1);
+        let later = cursor.later.clone().next().map(|place| self.by_time[place]);
+        let is_nearer = |&earlier: &u32| {
+            let (earlier, at) = (usable(earlier).into(), at.into());
+            later.is_none_or(|later| {
+                rule.axis.is_nearer_to_earlier(earlier, at, usable(later).into())
+            })
+        };
+        let row = match visible.map(|place| self.by_rank[place]).filter(is_nearer) {
+            Some(earlier) => cursor.earlier.next_back().and(Some(earlier))?,
+            None => cursor.later.next().and(later)?,
+        };
+        let is_kept = rule.keeps(at, versions.rank(row as usize));
+        // With one time and one direction, all the rest are further still.
+        if !is_kept && versions.has_one_time() && rule.direction != Direction::Nearest {
+            *cursor = Cursor::default();
+        }
+        Some((row, is_kept))
+    }
+}

@@ -1,0 +1,285 @@
+//! `ASOF JOIN`: telling the time, the keys and the other conditions apart.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_common::ScalarValue;
+use datafusion_expr::utils::conjunction;
+use datafusion_expr::{Expr, ExprSchemable, JoinType, LogicalPlanBuilder};
+use sqlparser::ast::{self, BinaryOperator, JoinConstraint, Spanned};
+use thence_files::Result;
+use thence_kernels::{Direction, Span, SpanError, Unit};
+
+use super::Binder;
+use super::from::{Marked, Pair};
+use super::scope::Scope;
+use crate::error::{Ours, Point, wrong};
+use crate::functions::BUILT_IN;
+use crate::plan::{self, AsOf, KeyPair, Terms};
+use crate::syntax::{marks, terms};
+use crate::types;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sides {
+    Neither,
+    Left,
+    Right,
+    Both,
+}
+
+/// A condition that sets an expression of the left side against one of the right.
+enum Across {
+    Key(KeyPair),
+    Time(Time),
+}
+
+struct Time {
+    at: Expr,
+    known: Expr,
+    direction: Direction,
+    strict: bool,
+    span: sqlparser::tokenizer::Span,
+}
+
+fn conjuncts(condition: ast::Expr) -> Vec<ast::Expr> {
+    match condition {
+        ast::Expr::Nested(inner) => conjuncts(*inner),
+        ast::Expr::BinaryOp { left, op: BinaryOperator::And, right } => {
+            [*left, *right].into_iter().flat_map(conjuncts).collect()
+        }
+        other => vec![other],
+    }
+}
+
+fn sides(expr: &Expr, pair: &Pair) -> Sides {
+    let columns = expr.column_refs();
+    let uses = |scope: &Scope| columns.iter().any(|column| scope.schema().has_column(column));
+    match (uses(&pair.left), uses(&pair.right)) {
+        (false, false) => Sides::Neither,
+        (true, false) => Sides::Left,
+        (false, true) => Sides::Right,
+        (true, true) => Sides::Both,
+    }
+}
+
+impl Binder<'_> {
+    pub fn asof(
+        &mut self,
+        inputs: [Arc<Scope>; 2],
+        mut kind: JoinType,
+        mut constraint: JoinConstraint,
+        clauses: Vec<Marked>,
+    ) -> Result<Arc<Scope>> {
+        if !matches!(kind, JoinType::Inner | JoinType::Left) {
+            return Err(wrong("an as-of join is inner or left")
+                .help("swap the sides, and write ASOF LEFT JOIN"));
+        }
+        let clause = |name: &str| match clauses
+            .iter()
+            .filter(|clause| clause.name == name)
+            .collect::<Vec<_>>()[..]
+        {
+            [_, again, ..] => {
+                Err(wrong(format!("{} is given twice", name.to_uppercase())).point(again.span))
+            }
+            ref found => Ok(found.first().copied()),
+        };
+        let named = clause(marks::MATCH_CONDITION)?;
+        if let Some(named) = named {
+            kind = JoinType::Left;
+            if constraint == JoinConstraint::None {
+                constraint = named.constraint.clone();
+            }
+        }
+        let is_using = !matches!(constraint, JoinConstraint::On(_));
+        let mut pair = Pair::new(inputs, kind, constraint)?;
+        let mut conditions: Vec<_> = pair.conditions.drain(..).flat_map(conjuncts).collect();
+        if let (true, None, Some(ast::Expr::BinaryOp { op, .. })) =
+            (is_using, named, conditions.last_mut())
+        {
+            *op = BinaryOperator::GtEq;
+        }
+        let Time { at, known, direction, strict, span } = match named {
+            Some(named) => self.time(&mut named.arguments.clone(), &pair).point(named.span)?,
+            None => self.time(&mut conditions, &pair)?,
+        };
+
+        let (mut keys, [mut gates, mut filters, mut others]) =
+            (Vec::new(), [(); 3].map(|()| Vec::new()));
+        for condition in conditions {
+            if let Some(Across::Key(key)) = self.across(&condition, &pair)? {
+                check_keys(&key, &pair).point(condition.span())?;
+                keys.push(key);
+                continue;
+            }
+            let condition = self.expression(condition, &pair.both)?;
+            match sides(&condition, &pair) {
+                Sides::Neither | Sides::Left => gates.push(condition),
+                Sides::Right => filters.push(condition),
+                Sides::Both => others.push(condition),
+            }
+        }
+
+        let mut events = Vec::new();
+        for event in clause(marks::LATEST_BY)?.iter().flat_map(|clause| &clause.arguments) {
+            if direction != Direction::Backward {
+                return Err(wrong("LATEST BY has no meaning in a join that looks ahead")
+                    .point(event.span()));
+            }
+            events.push(self.event(event, events.is_empty(), &pair).point(event.span())?);
+        }
+        let mut limit = |name| {
+            clause(name)?
+                .map(|clause| self.duration(&clause.arguments[0]).point(clause.span))
+                .transpose()
+        };
+        let terms = Terms {
+            direction,
+            strict,
+            within: limit(marks::WITHIN)?,
+            max_age: limit(marks::MAX_AGE)?,
+        };
+        check_times([Some(&at), Some(&known), events.first()], terms, &pair).point(span)?;
+
+        let mut right = LogicalPlanBuilder::from(pair.right.plan.clone());
+        if let Some(filter) = conjunction(filters) {
+            right = right.filter(filter).ours()?;
+        }
+        let (inputs, is_inner) =
+            ([pair.left.plan.clone(), right.build().ours()?], kind == JoinType::Inner);
+        let (schema, gate, condition) =
+            (pair.both.schema().clone(), conjunction(gates), conjunction(others));
+        let join =
+            AsOf { inputs, schema, keys, at, known, events, gate, condition, terms, is_inner };
+        Ok(Scope::showing(join.plan()?, pair.visible))
+    }
+
+    fn across(&mut self, condition: &ast::Expr, pair: &Pair) -> Result<Option<Across>> {
+        use BinaryOperator::{Eq, Gt, GtEq, Lt, LtEq};
+        let (first, second, op) = match (condition, terms::as_call(condition)) {
+            (ast::Expr::Nested(inner), _) => return self.across(inner, pair),
+            (ast::Expr::IsNotDistinctFrom(a, b), _) => (&**a, &**b, Some(&Eq)),
+            (ast::Expr::BinaryOp { left, op: op @ (Eq | Gt | GtEq | Lt | LtEq), right }, _) => {
+                (&**left, &**right, Some(op))
+            }
+            (_, Some((name, [a, b]))) if name.value.eq_ignore_ascii_case("nearest") => {
+                let Some((a, b)) = terms::plain(a).zip(terms::plain(b)) else { return Ok(None) };
+                (a, b, None)
+            }
+            _ => return Ok(None),
+        };
+        let (first, second) = (
+            self.expression(first.clone(), &pair.both)?,
+            self.expression(second.clone(), &pair.both)?,
+        );
+        let (left, right, is_mirrored) = match (sides(&first, pair), sides(&second, pair)) {
+            (Sides::Left, Sides::Right) => (first, second, false),
+            (Sides::Right, Sides::Left) => (second, first, true),
+            _ => return Ok(None),
+        };
+        let direction = match op {
+            Some(Eq) => {
+                let nulls_match = matches!(condition, ast::Expr::IsNotDistinctFrom(..));
+                return Ok(Some(Across::Key(KeyPair { left, right, nulls_match })));
+            }
+            None => Direction::Nearest,
+            Some(op) if matches!(op, Gt | GtEq) != is_mirrored => Direction::Backward,
+            Some(_) => Direction::Forward,
+        };
+        let (strict, span) = (matches!(op, Some(Gt | Lt)), condition.span());
+        Ok(Some(Across::Time(Time { at: left, known: right, direction, strict, span })))
+    }
+
+    /// Takes the one comparison of times out of `conditions`.
+    fn time(&mut self, conditions: &mut Vec<ast::Expr>, pair: &Pair) -> Result<Time> {
+        let mut found = None;
+        for condition in std::mem::take(conditions) {
+            match self.across(&condition, pair)? {
+                Some(Across::Time(time)) if found.is_none() => found = Some(time),
+                Some(Across::Time(time)) => {
+                    let error = wrong(
+                        "more than one inequality spans the two sides, so it is not clear which is the time",
+                    );
+                    let help = "name it, as in ASOF JOIN r MATCH_CONDITION (l.t >= r.t) ON …, which is a left join";
+                    return Err(error.help(help).point(time.span));
+                }
+                _ => conditions.push(condition),
+            }
+        }
+        found.ok_or_else(|| {
+            wrong("an as-of join needs an inequality between a time of each side")
+                .help("add one such as l.t >= r.t, or nearest(l.t, r.t)")
+        })
+    }
+
+    fn event(&mut self, event: &ast::Expr, is_first: bool, pair: &Pair) -> Result<Expr> {
+        // A bare name means the right side's column, even if the left has one too.
+        let planned = self
+            .expression(event.clone(), &pair.right)
+            .or_else(|_| self.expression(event.clone(), &pair.both))?;
+        if matches!(sides(&planned, pair), Sides::Left | Sides::Both) {
+            return Err(wrong("LATEST BY takes columns of the right side only"));
+        }
+        let is_text = types::is_text(&planned.get_type(pair.both.schema()).ours()?);
+        Ok(if is_first && is_text {
+            BUILT_IN.scalar["period_end"].call(vec![planned])
+        } else {
+            planned
+        })
+    }
+
+    fn duration(&mut self, duration: &ast::Expr) -> Result<Span> {
+        // Going through text applies the one rule for a span's sign and length.
+        let text = match self.constant(duration.clone())? {
+            ScalarValue::IntervalMonthDayNano(Some(span)) => {
+                let nanos = i128::from(span.days) * i128::from(Unit::Day.nanos())
+                    + i128::from(span.nanoseconds);
+                if span.months < 0 || nanos < 0 {
+                    "-".to_owned()
+                } else {
+                    format!("{}mo{nanos}ns", span.months)
+                }
+            }
+            other => other.to_string(),
+        };
+        text.parse()
+            .map_err(|cause: SpanError| wrong(cause.to_string()).help("as in INTERVAL '400 days'"))
+    }
+}
+
+fn check_keys(key: &KeyPair, pair: &Pair) -> Result<()> {
+    let [left, right] = [&key.left, &key.right].map(|key| key.get_type(pair.both.schema()).ours());
+    let (left, right) = (left?, right?);
+    plan::common_type(&left, &right).map(drop).ok_or_else(|| types::incomparable(&left, &right))
+}
+
+fn check_times(times: [Option<&Expr>; 3], terms: Terms, pair: &Pair) -> Result<()> {
+    let mut found = Vec::new();
+    for time in times.into_iter().flatten() {
+        let data_type = time.get_type(pair.both.schema()).ours()?;
+        if !types::is_calendar(&data_type) && !data_type.is_numeric() && !data_type.is_null() {
+            let what = if types::is_text(&data_type) {
+                "text".to_owned()
+            } else {
+                types::name(&data_type)
+            };
+            let help = "cast it to DATE or TIMESTAMP, or use strptime; either names any value that is not a time";
+            return Err(wrong(format!("the time {} is {what}", time.schema_name())).help(help));
+        }
+        found.push(data_type);
+    }
+    let compared = &found[..if terms.max_age.is_some() { found.len() } else { 2 }];
+    let is_zoned = |time: &DataType| matches!(time, DataType::Timestamp(_, Some(_)));
+    if compared.iter().any(is_zoned)
+        && !compared.iter().all(|time| is_zoned(time) || time.is_null())
+    {
+        let help = "say where the other is, as in t AT TIME ZONE 'America/New_York'";
+        return Err(wrong("one of these times has a time zone, and the other has none").help(help));
+    }
+    terms.timing((&found[0], &found[1], found.get(2)), false).map(drop).map_err(|error| {
+        let message = error.message.replace("--within", "WITHIN").replace("--max-age", "MAX AGE");
+        wrong(message).help(
+            "among dates and timestamps a duration is an INTERVAL, and among numbers a number",
+        )
+    })
+}

@@ -1,0 +1,71 @@
+//! `CREATE FUNCTION`. Every function is a macro, and a script's macro casts and calls it.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use sqlparser::ast::{Expr, Ident, Select, SelectItem, SetExpr, visit_expressions_mut};
+use thence_files::input::fold_name;
+use thence_files::{ErrorKind, Result};
+
+use super::Environment;
+use crate::catalog::{Catalog, Macro};
+use crate::error::{Point, wrong};
+use crate::functions;
+use crate::syntax::{Body, Function, terms};
+
+/// The catalog with the function in it.
+pub fn define(name: &Ident, function: &Function, mut environment: Environment) -> Result<Catalog> {
+    let folded = fold_name(&name.value);
+    let parameters: Vec<String> =
+        function.parameters.iter().map(|(name, _)| fold_name(&name.value)).collect();
+    if let Some(twice) = (0..parameters.len()).find(|&i| parameters[..i].contains(&parameters[i])) {
+        return Err(wrong("two parameters have this name").point(function.parameters[twice].0.span));
+    }
+    if functions::is_aggregate(&folded) {
+        return Err(wrong(format!("{name} is a built-in aggregate"))
+            .help("choose another name")
+            .point(name.span));
+    }
+    let mut body = match &function.body {
+        Body::Sql(body) => (**body).clone(),
+        Body::Rhai { script, takes_nulls } => {
+            let returns = function.returns.clone().expect("the parser asked for it");
+            let returns = type_of(terms::cast(terms::null(), returns), &environment)?;
+            let names = function.parameters.iter().map(|(name, _)| name.value.clone()).collect();
+            let compiled = functions::script(&folded, script, names, returns, *takes_nulls)
+                .point(name.span)?;
+            let call = terms::call(
+                compiled.name().into(),
+                parameters.iter().map(|name| Expr::Identifier(Ident::new(name))),
+            );
+            environment.catalog.scripts.insert(compiled.name().to_owned(), Arc::new(compiled));
+            call
+        }
+    };
+    _ = visit_expressions_mut(&mut body, |term| {
+        if let Expr::Identifier(used) = term
+            && let Some(place) = parameters.iter().position(|name| *name == fold_name(&used.value))
+            && let Some(data_type) = &function.parameters[place].1
+        {
+            *term = terms::cast(terms::take(term), data_type.clone());
+        }
+        ControlFlow::<()>::Continue(())
+    });
+    let body = function.returns.iter().cloned().fold(body, terms::cast);
+    let trial = terms::call(name.clone(), parameters.iter().map(|_| terms::null()));
+    environment.catalog.macros.insert(folded, Arc::new(Macro { parameters, body }));
+
+    // With no types for its parameters, only its names can be checked now.
+    let is_typed = function.parameters.iter().all(|(_, data_type)| data_type.is_some());
+    match type_of(trial, &environment) {
+        Err(error) if is_typed || error.kind != ErrorKind::Query => Err(error.point(name.span)),
+        _ => Ok(environment.catalog),
+    }
+}
+
+fn type_of(expr: Expr, environment: &Environment) -> Result<DataType> {
+    let select = Select { projection: vec![SelectItem::UnnamedExpr(expr)], ..terms::star() };
+    let plan = super::query(&terms::query(SetExpr::Select(Box::new(select))), environment)?;
+    Ok(plan.schema().field(0).data_type().clone())
+}

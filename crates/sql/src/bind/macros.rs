@@ -1,0 +1,131 @@
+//! Calls: finding the function, and expanding it if it is a macro.
+
+use std::ops::ControlFlow;
+
+use sqlparser::ast::{
+    BinaryOperator, Expr, Function, FunctionArguments, Ident, ObjectName, Spanned,
+};
+use sqlparser::ast::{visit_expressions, visit_expressions_mut};
+use thence_files::input::fold_name;
+use thence_files::{Error, ErrorKind, Result};
+
+use super::expression::{Resolver, flow};
+use super::scope::Scope;
+use crate::catalog::Macro;
+use crate::error::{Point, did_you_mean, wrong};
+use crate::functions::{self, BUILT_IN};
+use crate::limits::{EXPANSION, NESTING};
+use crate::syntax::terms;
+
+impl Resolver<'_> {
+    /// The call's arguments have been resolved.
+    pub fn call(&mut self, expr: &mut Expr) -> Result<()> {
+        let Expr::Function(function) = expr else { return Ok(()) };
+        let (span, name) =
+            (function.name.span(), function.name.to_string().replace('"', "").to_lowercase());
+        function.name = ObjectName::from(vec![Ident::with_span(span, &name)]);
+        let count =
+            if let FunctionArguments::List(list) = &function.args { list.args.len() } else { 0 };
+        let own = self.catalog.macros.get(&name).map(|own| (**own).clone());
+        if let Some(definition) = own.or_else(|| functions::built_in_macro(&name, count)) {
+            *expr = self.expand(&name, &definition, function).point(span)?;
+        } else if !BUILT_IN.has(&name)
+            && !self.catalog.scripts.contains_key(&name)
+            && name != "unnest"
+        {
+            let own = self.catalog.macros.keys().map(String::as_str);
+            let help =
+                match did_you_mean(&name, own.chain(functions::names().map(|name| name as &str))) {
+                    _ if name == "nearest" => {
+                        "nearest(l.t, r.t) is a condition of an ASOF JOIN".to_owned()
+                    }
+                    near => near.unwrap_or("CREATE FUNCTION defines one".to_owned()),
+                };
+            let error = Error::new(ErrorKind::Column, format!("there is no function {name}"));
+            return Err(error.help(help).point(span));
+        }
+        Ok(())
+    }
+
+    /// A macro's body, with the call's arguments for its parameters.
+    fn expand(&mut self, name: &str, definition: &Macro, call: &Function) -> Result<Expr> {
+        let usage =
+            || wrong(format!("the function is {name}({})", definition.parameters.join(", ")));
+        let FunctionArguments::List(list) = &call.args else { return Err(usage()) };
+        let arguments: Option<Vec<&Expr>> = list.args.iter().map(terms::plain).collect();
+        let arguments = arguments
+            .filter(|given| given.len() == definition.parameters.len())
+            .ok_or_else(usage)?;
+        if self.around.macros >= NESTING {
+            let error =
+                Error::new(ErrorKind::Limit, format!("macros are nested more than {NESTING} deep"));
+            return Err(error.help("a macro cannot call itself, but a script can"));
+        }
+
+        // The body is resolved with the parameters as its only names.
+        let mut body = definition.body.clone();
+        let (scopes, parameters) =
+            ([Scope::empty()?], definition.parameters.iter().map(Ident::new).collect());
+        let mut inner = Resolver { scopes: &scopes, aliases: None, parameters, ..*self };
+        inner.around.macros += 1;
+        inner.resolve(&mut body).map_err(|mut error| {
+            // The body's text may be that of an earlier script.
+            error.place.excerpt = None;
+            error
+        })?;
+        self.added = inner.added;
+        let substituted = visit_expressions_mut(&mut body, |term| {
+            let Expr::Identifier(used) = term else { return flow(self.count(&terms::null())) };
+            if let Some(place) =
+                definition.parameters.iter().position(|own| *own == fold_name(&used.value))
+            {
+                *term = match arguments[place] {
+                    bare @ (Expr::Value(_) | Expr::Nested(_) | Expr::CompoundIdentifier(_)) => {
+                        bare.clone()
+                    }
+                    other => Expr::Nested(Box::new(other.clone())),
+                };
+            }
+            flow(self.count(term))
+        });
+        substituted.break_value().map_or(Ok(()), Err)?;
+
+        // What modifies the call goes to the aggregate that it stands for.
+        let is_plain =
+            call.filter.is_none() && call.over.is_none() && call.null_treatment.is_none();
+        if is_plain && list.duplicate_treatment.is_none() && list.clauses.is_empty() {
+            return Ok(Expr::Nested(Box::new(body)));
+        }
+        let Expr::Function(Function {
+            args: FunctionArguments::List(own),
+            filter,
+            over,
+            null_treatment,
+            ..
+        }) = &mut body
+        else {
+            return Err(wrong(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER")));
+        };
+        own.duplicate_treatment = list.duplicate_treatment.or(own.duplicate_treatment);
+        own.clauses.extend(list.clauses.iter().cloned());
+        let both = |left, right| Box::new(Expr::BinaryOp { left, op: BinaryOperator::And, right });
+        *filter = filter.take().into_iter().chain(call.filter.clone()).reduce(both);
+        (*over, *null_treatment) = (call.over.clone(), call.null_treatment.or(*null_treatment));
+        Ok(body)
+    }
+
+    /// Counts terms that are being copied in, since copies of copies grow exponentially.
+    pub fn count(&mut self, expr: &Expr) -> Result<()> {
+        let counted = visit_expressions(expr, |_| {
+            self.added += 1;
+            if self.added > EXPANSION { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        counted.continue_value().ok_or_else(|| {
+            Error::new(
+                ErrorKind::Limit,
+                format!("macros and aliases expand to more than {EXPANSION} terms"),
+            )
+            .help("compute it in steps, with WITH")
+        })
+    }
+}

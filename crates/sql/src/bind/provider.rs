@@ -1,0 +1,121 @@
+//! What DataFusion's planner asks of us: functions, options and hooks.
+
+use std::sync::{Arc, LazyLock};
+
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion_common::config::ConfigOptions;
+use datafusion_common::{TableReference, plan_err};
+use datafusion_expr::planner::{ContextProvider, ExprPlanner, RelationPlanner, TypePlanner};
+use datafusion_expr::{
+    AggregateUDF, HigherOrderUDF, LogicalPlan, ScalarUDF, TableSource, WindowUDF,
+};
+use datafusion_sql::planner::SqlToRel;
+use sqlparser::ast::{Query, Statement};
+use thence_files::Result;
+
+use super::operators::Operators;
+use super::{Hook, State, query};
+use crate::error::Ours;
+use crate::functions::BUILT_IN;
+use crate::plan::{self, WorkTable};
+use crate::types::Types;
+
+static PLANNERS: LazyLock<Vec<Arc<dyn ExprPlanner>>> = LazyLock::new(|| {
+    vec![
+        Arc::new(Operators),
+        Arc::new(datafusion_functions::core::planner::CoreFunctionPlanner::default()),
+        Arc::new(datafusion_functions_nested::planner::NestedFunctionPlanner),
+        Arc::new(datafusion_functions_nested::planner::FieldAccessPlanner),
+        Arc::new(datafusion_functions::datetime::planner::DatetimeFunctionPlanner),
+        Arc::new(datafusion_functions::unicode::planner::UnicodeFunctionPlanner),
+        Arc::new(datafusion_functions_aggregate::planner::AggregateFunctionPlanner),
+        Arc::new(datafusion_functions_window::planner::WindowFunctionPlanner),
+    ]
+});
+
+pub(super) struct Provider {
+    state: Arc<State>,
+    hooks: [Arc<dyn RelationPlanner>; 1],
+}
+
+impl Provider {
+    pub fn new(state: Arc<State>) -> Self {
+        Self { hooks: [Arc::new(Hook(state.clone()))], state }
+    }
+
+    /// Plans a query that sees no `WITH` but its own.
+    pub fn plan(&self, mut query: Query) -> Result<LogicalPlan> {
+        query::wrap(&mut query)?;
+        SqlToRel::new(self).sql_statement_to_plan(Statement::Query(Box::new(query))).ours()
+    }
+}
+
+type Source = datafusion_common::Result<Arc<dyn TableSource>>;
+
+impl ContextProvider for Provider {
+    /// The binder finds files and views itself.
+    fn get_table_source(&self, name: TableReference) -> Source {
+        plan_err!("there is no table {name}")
+    }
+
+    fn create_cte_work_table(&self, name: &str, schema: SchemaRef) -> Source {
+        Ok(Arc::new(WorkTable::new(name, &schema)))
+    }
+
+    fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
+        &PLANNERS
+    }
+
+    fn get_relation_planners(&self) -> &[Arc<dyn RelationPlanner>] {
+        &self.hooks
+    }
+
+    fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {
+        Some(Arc::new(Types))
+    }
+
+    fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
+        BUILT_IN
+            .scalar
+            .get(name)
+            .or_else(|| self.state.environment.catalog.scripts.get(name))
+            .cloned()
+    }
+
+    fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {
+        BUILT_IN.higher_order.get(name).cloned()
+    }
+
+    fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
+        BUILT_IN.aggregate.get(name).cloned()
+    }
+
+    fn get_window_meta(&self, name: &str) -> Option<Arc<WindowUDF>> {
+        BUILT_IN.window.get(name).cloned()
+    }
+
+    fn get_variable_type(&self, _: &[String]) -> Option<DataType> {
+        None
+    }
+
+    fn options(&self) -> &ConfigOptions {
+        &plan::OPTIONS
+    }
+
+    // These serve DataFusion's suggestions, and the binder makes its own.
+    fn udf_names(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn higher_order_function_names(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn udaf_names(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn udwf_names(&self) -> Vec<String> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,177 @@
+//! Whole queries: `WITH`, `VALUES` and the set operations.
+
+use datafusion_common::{Column, ScalarValue};
+use datafusion_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, Projection, lit};
+use datafusion_functions_window::row_number::row_number;
+use sqlparser::ast::{OrderBy, Query, SetExpr, SetOperator, SetQuantifier, Spanned, Values};
+use thence_files::Result;
+use thence_files::input::fold_name;
+
+use super::scope::Scope;
+use super::{Binder, QUERY};
+use crate::error::{Ours, Point, wrong};
+use crate::syntax::{marks, terms};
+
+/// Hands the body of a query, and of each query in its `WITH`, to the binder.
+pub(super) fn wrap(query: &mut Query) -> Result<()> {
+    if query.fetch.is_some() || !query.locks.is_empty() || query.for_clause.is_some() {
+        return Err(wrong("FETCH and FOR are not supported")
+            .help("use LIMIT and OFFSET")
+            .point(query.span()));
+    }
+    let is_recursive = query.with.as_ref().is_some_and(|with| with.recursive);
+    for named in query.with.iter_mut().flat_map(|with| &mut with.cte_tables) {
+        named.alias.name.value = fold_name(&named.alias.name.value);
+        let is_bare = named.query.order_by.is_none() && named.query.with.is_none();
+        match &mut *named.query.body {
+            // DataFusion must see this union itself.
+            SetExpr::SetOperation { op: SetOperator::Union, left, right, .. }
+                if is_recursive && is_bare =>
+            {
+                wrap_body(left, None);
+                wrap_body(right, None);
+            }
+            _ => wrap(&mut named.query)?,
+        }
+    }
+    wrap_body(&mut query.body, query.order_by.take());
+    Ok(())
+}
+
+fn wrap_body(body: &mut SetExpr, order_by: Option<OrderBy>) {
+    let taken = std::mem::replace(body, SetExpr::Select(terms::star().into()));
+    let inner = Query { order_by, ..terms::query(taken) };
+    *body = terms::all_of(terms::derived(inner, Some(marks::mark(QUERY))));
+}
+
+/// The same rows, with these names.
+pub(super) fn renamed(
+    plan: LogicalPlan,
+    names: impl IntoIterator<Item = String>,
+) -> Result<LogicalPlan> {
+    let columns = plan.schema().columns().into_iter().zip(names);
+    let columns = columns
+        .map(|(column, name)| {
+            if column.name == name {
+                Expr::Column(column)
+            } else {
+                Expr::Column(column).alias(name)
+            }
+        })
+        .collect();
+    project(plan, columns)
+}
+
+pub(super) fn project(plan: LogicalPlan, columns: Vec<Expr>) -> Result<LogicalPlan> {
+    Projection::try_new(columns, plan.into()).map(LogicalPlan::Projection).ours()
+}
+
+fn names(plan: &LogicalPlan) -> Vec<String> {
+    plan.schema().fields().iter().map(|field| field.name().clone()).collect()
+}
+
+impl Binder<'_> {
+    /// Its columns have distinct names.
+    pub fn body(&mut self, body: SetExpr, order_by: Option<OrderBy>) -> Result<LogicalPlan> {
+        let plan = match body {
+            SetExpr::Select(mut select) => {
+                let from = self.from(std::mem::take(&mut select.from))?;
+                return self.select(*select, &from, order_by);
+            }
+            SetExpr::Query(query) => self.subquery(*query)?,
+            SetExpr::Values(values) => self.values(values)?,
+            SetExpr::SetOperation { left, op, set_quantifier, right } => {
+                let span = right.span();
+                self.count_relation()?;
+                combine([self.body(*left, None)?, self.body(*right, None)?], op, set_quantifier)
+                    .point(span)?
+            }
+            other => return Err(wrong("only a query can stand here").point(other.span())),
+        };
+        if order_by.is_some() {
+            self.select(terms::star(), &Scope::of(plan), order_by)
+        } else {
+            Ok(plan)
+        }
+    }
+
+    pub fn subquery(&mut self, mut query: Query) -> Result<LogicalPlan> {
+        wrap(&mut query)?;
+        self.context.plan(terms::derived(query, None)).ours()
+    }
+
+    fn values(&mut self, mut values: Values) -> Result<LogicalPlan> {
+        let scope = Scope::empty()?;
+        for value in values.rows.iter_mut().flat_map(|row| row.iter_mut()) {
+            self.resolve(value, &scope, None)?;
+        }
+        let span = values.span();
+        let plan = self.context.plan(terms::derived(terms::query(SetExpr::Values(values)), None));
+        renamed(plan.ours().point(span)?, (0..).map(|column| format!("col{column}")))
+    }
+}
+
+fn combine(
+    sides: [LogicalPlan; 2],
+    op: SetOperator,
+    quantifier: SetQuantifier,
+) -> Result<LogicalPlan> {
+    use SetQuantifier::{All, AllByName, ByName, DistinctByName};
+    let keeps_copies = matches!(quantifier, All | AllByName);
+    let by_name = matches!(quantifier, ByName | AllByName | DistinctByName);
+    let [left, right] = if by_name { line_up(sides)? } else { sides };
+    let (names, width) = (names(&left), right.schema().fields().len());
+    if names.len() != width {
+        let error =
+            wrong(format!("one side of {op} has {} column(s), and the other {width}", names.len()));
+        return Err(error.help("UNION ALL BY NAME fills in the missing ones with nulls"));
+    }
+    let right = renamed(right, names.clone())?;
+    if op == SetOperator::Union {
+        // Settling the types now lets the query around it see them.
+        let both = LogicalPlanBuilder::from(left)
+            .union(right)
+            .and_then(LogicalPlanBuilder::build)
+            .ours()?;
+        let both = LogicalPlanBuilder::from(crate::plan::coerce_union(both)?);
+        return if keeps_copies { both } else { both.distinct().ours()? }.build().ours();
+    }
+    // With each copy of a row numbered, the copies are distinct rows.
+    let [left, right] = [(left, "left"), (right, "right")].map(|(plan, side)| {
+        let mut plan = LogicalPlanBuilder::from(plan);
+        if keeps_copies {
+            let row = names.iter().map(|name| Expr::Column(Column::from_name(name))).collect();
+            plan = plan.window([row_number().partition_by(row).build()?])?;
+        }
+        plan.alias(side)?.build()
+    });
+    let combine = if op == SetOperator::Intersect {
+        LogicalPlanBuilder::intersect
+    } else {
+        LogicalPlanBuilder::except
+    };
+    renamed(combine(left.ours()?, right.ours()?, keeps_copies).ours()?, names)
+}
+
+/// Gives both sides all the columns of either.
+fn line_up(sides: [LogicalPlan; 2]) -> Result<[LogicalPlan; 2]> {
+    let mut seen = foldhash::HashSet::default();
+    let all: Vec<String> =
+        sides.iter().flat_map(names).filter(|name| seen.insert(fold_name(name))).collect();
+    let [left, right] = sides.map(|side| {
+        let own: foldhash::HashMap<String, Column> = side
+            .schema()
+            .columns()
+            .into_iter()
+            .map(|column| (fold_name(&column.name), column))
+            .collect();
+        let column = |name: &String| {
+            own.get(&fold_name(name))
+                .cloned()
+                .map_or(lit(ScalarValue::Null), Expr::Column)
+                .alias(name)
+        };
+        project(side, all.iter().map(column).collect())
+    });
+    Ok([left?, right?])
+}

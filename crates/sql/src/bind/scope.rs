@@ -1,0 +1,126 @@
+//! The columns that a name can mean.
+
+use std::sync::Arc;
+
+use datafusion_common::{Column, DFSchemaRef};
+use datafusion_expr::{LogicalPlan, LogicalPlanBuilder};
+use foldhash::HashMap;
+use sqlparser::ast::{Expr, Ident};
+use thence_files::input::{find_column, fold_name};
+use thence_files::{Error, ErrorKind, Result};
+
+use crate::error::{Ours, Point};
+
+/// A column, and the exact way to write it.
+#[derive(Clone)]
+pub(super) struct Named {
+    pub table: Option<String>,
+    pub name: String,
+    pub expr: Expr,
+}
+
+impl Named {
+    fn of(column: Column) -> Self {
+        let table = column.relation.map(|table| table.table().to_owned());
+        let name = Ident::with_quote('"', &column.name);
+        let expr = match &table {
+            Some(table) => Expr::CompoundIdentifier(vec![Ident::with_quote('"', table), name]),
+            None => Expr::Identifier(name),
+        };
+        Self { table, name: column.name, expr }
+    }
+
+    pub fn is_in(&self, table: &str) -> bool {
+        self.table.as_deref().is_some_and(|own| own == table || fold_name(own) == fold_name(table))
+    }
+}
+
+/// The rows of a `FROM` clause.
+pub(super) struct Scope {
+    pub plan: LogicalPlan,
+    /// What `*` gives, and a bare name can mean. A column of `USING` is there once.
+    pub visible: Vec<Named>,
+    /// What a name after a table's can mean.
+    pub all: Vec<Named>,
+    /// The places in `visible`, and in `all`, of each folded name.
+    places: [HashMap<String, Vec<usize>>; 2],
+}
+
+impl Scope {
+    pub fn of(plan: LogicalPlan) -> Arc<Self> {
+        let visible = plan.schema().columns().into_iter().map(Named::of).collect();
+        Self::showing(plan, visible)
+    }
+
+    pub fn showing(plan: LogicalPlan, visible: Vec<Named>) -> Arc<Self> {
+        let all: Vec<Named> = plan.schema().columns().into_iter().map(Named::of).collect();
+        let places = [&visible, &all].map(|columns| {
+            let mut places = HashMap::<String, Vec<usize>>::default();
+            for (place, column) in columns.iter().enumerate() {
+                places.entry(fold_name(&column.name)).or_default().push(place);
+            }
+            places
+        });
+        Arc::new(Self { plan, visible, all, places })
+    }
+
+    /// One row with no columns.
+    pub fn empty() -> Result<Arc<Self>> {
+        LogicalPlanBuilder::empty(true).build().ours().map(Self::of)
+    }
+
+    pub fn schema(&self) -> &DFSchemaRef {
+        self.plan.schema()
+    }
+
+    pub fn of_table(&self, table: &str) -> Vec<&Named> {
+        self.all.iter().filter(|column| column.is_in(table)).collect()
+    }
+
+    pub fn find(&self, table: Option<&Ident>, name: &Ident) -> Result<Option<&Named>> {
+        let (columns, places) = match table {
+            None => (&self.visible, &self.places[0]),
+            Some(_) => (&self.all, &self.places[1]),
+        };
+        let named =
+            places.get(&fold_name(&name.value)).into_iter().flatten().map(|&place| &columns[place]);
+        let mut found = named.filter(|column| table.is_none_or(|table| column.is_in(&table.value)));
+        let first = found.next();
+        let Some(second) = found.next() else { return Ok(first) };
+        let spell = |column: &Named| format!("{}.{name}", column.table.as_deref().unwrap_or("…"));
+        let help = format!("write {} or {}", first.map(spell).unwrap_or_default(), spell(second));
+        let error =
+            Error::new(ErrorKind::Column, format!("{name} is ambiguous: several tables have it"));
+        Err(error.help(help).point(name.span))
+    }
+
+    pub fn get(&self, name: &Ident) -> Result<&Named> {
+        self.find(None, name)?.ok_or_else(|| self.missing(None, name))
+    }
+
+    /// The error for a name that [`Scope::find`] did not find.
+    pub fn missing(&self, table: Option<&Ident>, name: &Ident) -> Error {
+        let columns =
+            table.map_or(self.visible.iter().collect(), |table| self.of_table(&table.value));
+        if let (Some(table), []) = (table, &columns[..]) {
+            let mut tables: Vec<&str> =
+                self.all.iter().filter_map(|column| column.table.as_deref()).collect();
+            tables.dedup();
+            let error =
+                Error::new(ErrorKind::Column, format!("there is no table {table} in this FROM"));
+            return error.help(format!("its tables are: {}", tables.join(", "))).point(table.span);
+        }
+        let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
+        let mut error = find_column(&names, &name.value).expect_err("it was not found");
+        if let Some(help) =
+            error.help.as_mut().filter(|_| names.is_empty() || name.quote_style == Some('"'))
+        {
+            help.truncate(if names.is_empty() { 0 } else { help.len() });
+            help.extend([
+                if help.is_empty() { "" } else { "; " },
+                "text is written in single quotes",
+            ]);
+        }
+        error.point(name.span)
+    }
+}

@@ -1,0 +1,135 @@
+//! One `SELECT`, whose `FROM` has been planned.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use datafusion_expr::LogicalPlan;
+use sqlparser::ast::{Distinct, Expr, GroupByExpr, Ident, NamedWindowExpr, OrderBy, OrderByExpr};
+use sqlparser::ast::{OrderByKind, Query, Select, SelectItem, SetExpr, Spanned};
+use sqlparser::ast::{TableWithJoins, Value, visit_expressions};
+use thence_files::input::fold_name;
+use thence_files::{Error, Result};
+
+use super::Binder;
+use super::expression::Aliases;
+use super::query::renamed;
+use super::scope::Scope;
+use crate::error::{Point, wrong};
+use crate::inputs::distinct_names;
+use crate::syntax::terms;
+
+impl Binder<'_> {
+    pub fn select(
+        &mut self,
+        mut select: Select,
+        from: &Arc<Scope>,
+        mut order_by: Option<OrderBy>,
+    ) -> Result<LogicalPlan> {
+        let span = select.select_token.0.span;
+        if select.into.is_some() || select.prewhere.is_some() || !select.connect_by.is_empty() {
+            let error = wrong("INTO, PREWHERE and CONNECT BY are not supported");
+            return Err(error.help("COPY (…) TO writes a file").point(span));
+        }
+
+        let windows =
+            std::mem::take(&mut select.named_window).into_iter().map(|named| match named.1 {
+                NamedWindowExpr::WindowSpec(window) => Ok((fold_name(&named.0.value), window)),
+                NamedWindowExpr::NamedWindow(name) => {
+                    Err(wrong("put the window in parentheses").point(name.span))
+                }
+            });
+        let mut aliases =
+            Aliases { windows: windows.collect::<Result<_>>()?, ..Aliases::default() };
+
+        let mut items = Vec::new();
+        for item in std::mem::take(&mut select.projection) {
+            for (name, mut expr) in super::columns::expand(item, from)? {
+                self.resolve(&mut expr, from, Some(&aliases))?;
+                aliases.items.entry(fold_name(&name)).or_insert_with(|| expr.clone());
+                items.push((name, expr));
+            }
+        }
+        if items.is_empty() {
+            return Err(wrong("this SELECT has no columns").point(span));
+        }
+
+        let mut clauses: Vec<&mut Expr> =
+            select.selection.iter_mut().chain(&mut select.qualify).collect();
+        if let GroupByExpr::Expressions(keys, _) = &mut select.group_by {
+            clauses.extend(keys);
+        }
+        if let Some(Distinct::On(keys)) = &mut select.distinct {
+            clauses.extend(keys);
+        }
+        clauses.extend(order_by.iter_mut().flat_map(|order_by| sort_keys(order_by, &items)));
+        for clause in clauses {
+            self.resolve(clause, from, Some(&aliases))?;
+        }
+        if let Some(having) = &mut select.having {
+            self.resolve(having, from, Some(&Aliases { come_first: true, ..aliases }))?;
+        }
+
+        // DataFusion would take an alias for the column of that name, so such aliases come later.
+        let names = distinct_names(items.iter().map(|(name, _)| name.as_str()));
+        for (index, ((_, expr), name)) in items.into_iter().zip(&names).enumerate() {
+            let named = from.schema().fields_with_unqualified_name(name).len();
+            let is_itself = matches!(&expr, Expr::CompoundIdentifier(parts) if parts[1..] == [Ident::with_quote('"', name)]);
+            let alias = if named > usize::from(is_itself) {
+                format!("{name}#{index}")
+            } else {
+                name.clone()
+            };
+            select
+                .projection
+                .push(SelectItem::ExprWithAlias { expr, alias: Ident::with_quote('"', alias) });
+        }
+        select.from =
+            vec![TableWithJoins { relation: self.planned(from.plan.clone()), joins: Vec::new() }];
+        let query = Query { order_by, ..terms::query(SetExpr::Select(Box::new(select))) };
+        let kept = self.state.locates.then(|| query.clone());
+        let plan = self.within(from, |context| context.plan(terms::derived(query, None)));
+        renamed(
+            plan.map_err(|error| {
+                kept.iter().fold(error, |error, query| ungrouped(error, query).point(span))
+            })?,
+            names,
+        )
+    }
+}
+
+/// Turns `ALL` and the names of output columns into positions, and returns the keys.
+fn sort_keys<'a>(order_by: &'a mut OrderBy, items: &[(String, Expr)]) -> Vec<&'a mut Expr> {
+    let position = |index: usize| Expr::value(Value::Number((index + 1).to_string(), false));
+    if let OrderByKind::All(options) = order_by.kind {
+        let key = |index| OrderByExpr { expr: position(index), options, with_fill: None };
+        order_by.kind = OrderByKind::Expressions((0..items.len()).map(key).collect());
+    }
+    let OrderByKind::Expressions(keys) = &mut order_by.kind else { return Vec::new() };
+    for key in keys.iter_mut() {
+        if let Expr::Identifier(wanted) = &key.expr
+            && let Some(index) =
+                items.iter().position(|(name, _)| fold_name(name) == fold_name(&wanted.value))
+        {
+            key.expr = position(index);
+        }
+    }
+    keys.iter_mut().map(|key| &mut key.expr).collect()
+}
+
+/// Points at the column, if DataFusion's error is that one is neither grouped nor aggregated.
+fn ungrouped(error: Error, query: &Query) -> Error {
+    let named = error.message.split_once("column \"").map(|(_, rest)| rest);
+    let Some((column, _)) =
+        named.and_then(|rest| rest.split_once("\" must appear in the GROUP BY"))
+    else {
+        return error;
+    };
+    let found =
+        visit_expressions(query, |expr| match expr.to_string().replace('"', "") == column {
+            true => ControlFlow::Break(expr.span()),
+            false => ControlFlow::Continue(()),
+        });
+    let error = wrong(format!("{column} is neither in GROUP BY nor inside an aggregate"));
+    let error = error.help("add it to GROUP BY, write GROUP BY ALL, or take first() of it");
+    found.break_value().into_iter().fold(error, Error::point)
+}

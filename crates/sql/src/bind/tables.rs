@@ -1,0 +1,271 @@
+//! What a name in `FROM` means: a `WITH` query, a view, a file, or a table function.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_common::{ScalarValue, TableReference};
+use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableSource, cast};
+use sqlparser::ast::{self, BinaryOperator, FunctionArg, FunctionArgExpr, Ident, Spanned};
+use thence_files::input::{Format, find_column, fold_name, separator};
+use thence_files::text::{DateOrder, Decimal};
+use thence_files::{Error, ErrorKind, Result};
+
+use super::from::with_columns;
+use super::provider::Provider;
+use super::query::project;
+use super::scope::Scope;
+use super::{Binder, State};
+use crate::error::{Ours, Point, did_you_mean, wrong};
+use crate::inputs::Request;
+use crate::limits::NESTING;
+use crate::plan::{self, Series};
+use crate::run::{self, lock};
+use crate::syntax::terms;
+
+/// An argument's name, if it has one, and its value.
+type Argument = (Option<Ident>, ast::Expr);
+
+fn scan(name: &str, source: Arc<dyn TableSource>) -> Result<LogicalPlan> {
+    LogicalPlanBuilder::scan(TableReference::bare(name), source, None)
+        .and_then(LogicalPlanBuilder::build)
+        .ours()
+}
+
+fn split(argument: FunctionArg) -> Result<Argument> {
+    match argument {
+        FunctionArg::Named { name, arg: FunctionArgExpr::Expr(value), .. } => {
+            Ok((Some(name), value))
+        }
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => {
+            if let ast::Expr::BinaryOp { left, op: BinaryOperator::Eq, right } = &value
+                && let ast::Expr::Identifier(name) = &**left
+            {
+                return Ok((Some(name.clone()), (**right).clone()));
+            }
+            Ok((None, value))
+        }
+        other => Err(wrong("this is not an argument").point(other.span())),
+    }
+}
+
+impl Binder<'_> {
+    /// The relation, and the name that it goes by.
+    pub fn table(&mut self, name: &Ident) -> Result<(LogicalPlan, String)> {
+        let (folded, views) = (fold_name(&name.value), &self.state.environment.catalog.views);
+        if name.quote_style != Some('\'') {
+            if let Ok(named) = self.context.plan(terms::table(Ident::with_quote('"', &folded))) {
+                return Ok((named, name.value.clone()));
+            }
+            if views.contains_key(&folded) {
+                return Ok((self.view(&folded)?, name.value.clone()));
+            }
+            if !name.value.contains(['.', '/', '*']) {
+                let help = did_you_mean(&folded, views.keys().map(String::as_str));
+                let help = help.unwrap_or(format!(
+                    "a file is named in single quotes, as in FROM '{}.csv'",
+                    name.value
+                ));
+                return Err(Error::new(
+                    ErrorKind::Column,
+                    format!("there is no table or view {name}"),
+                )
+                .help(help));
+            }
+        }
+        self.file(Request { path: name.value.clone(), ..Request::default() })
+    }
+
+    /// A view sees nothing of the query that uses it.
+    fn view(&mut self, name: &str) -> Result<LogicalPlan> {
+        let State { environment, views, scopes, .. } = &**self.state;
+        let open = lock(views).clone();
+        if open.len() >= NESTING || open.iter().any(|open| open == name) {
+            let message = format!(
+                "the view {name} uses itself, or views are nested more than {NESTING} deep"
+            );
+            return Err(Error::new(ErrorKind::Limit, message).help("give each step its own name"));
+        }
+        let view = &environment.catalog.views[name];
+        lock(views).push(name.to_owned());
+        let outer = std::mem::take(&mut *lock(scopes));
+        let plan = Provider::new(self.state.clone()).plan(view.query.clone());
+        *lock(scopes) = outer;
+        lock(views).pop();
+        plan.and_then(|plan| with_columns(plan, view.columns.clone())).map_err(|mut error| {
+            // Its own text may be that of an earlier script.
+            if error.place.excerpt.take().is_some() && error.kind != ErrorKind::Limit {
+                error.message = format!("in the view {name}: {}", error.message);
+            }
+            error
+        })
+    }
+
+    fn file(&mut self, mut request: Request) -> Result<(LogicalPlan, String)> {
+        let environment = &self.state.environment;
+        request.options.sets_aside = environment.engine.sets_aside;
+        let file_name = Path::new(&request.path).file_name().unwrap_or_default().to_string_lossy();
+        let stem = file_name.split('.').find(|part| !part.is_empty()).unwrap_or("file").to_owned();
+        let types = request.types.clone();
+        let plan =
+            scan(&stem, Arc::new(environment.inputs.open(request, &environment.engine.pool)?))?;
+        let names: Vec<&str> =
+            plan.schema().fields().iter().map(|field| field.name().as_str()).collect();
+        let mut columns: Vec<Expr> =
+            plan.schema().columns().into_iter().map(Expr::Column).collect();
+        for (name, data_type) in &types {
+            let place = find_column(&names, name)?;
+            columns[place] = cast(columns[place].clone(), data_type.clone()).alias(names[place]);
+        }
+        Ok((if types.is_empty() { plan } else { project(plan, columns)? }, stem))
+    }
+
+    pub fn table_function(
+        &mut self,
+        name: &Ident,
+        arguments: Vec<FunctionArg>,
+    ) -> Result<(LogicalPlan, String)> {
+        let (name, arguments) = (
+            name.value.to_lowercase(),
+            arguments.into_iter().map(split).collect::<Result<Vec<_>>>()?,
+        );
+        let mut request = Request::default();
+        request.options.format = Some(match name.as_str() {
+            "range" | "generate_series" => {
+                return Ok((
+                    scan(&name, Arc::new(self.series(arguments, name != "range")?))?,
+                    name,
+                ));
+            }
+            "read_csv" | "read_csv_auto" => Format::Csv,
+            "read_tsv" => Format::Tsv,
+            "read_parquet" => Format::Parquet,
+            "read_jsonl" | "read_ndjson" | "read_json" | "read_json_auto" => Format::Jsonl,
+            "read_arrow" => Format::Arrow,
+            "read_xlsx" => Format::Xlsx,
+            _ => {
+                let error =
+                    Error::new(ErrorKind::Column, format!("there is no table function {name}"));
+                return Err(error.help(
+                    "there are read_csv, read_parquet, read_jsonl, read_arrow, read_xlsx and range",
+                ));
+            }
+        });
+        for (index, (option, value)) in arguments.into_iter().enumerate() {
+            let span = option.as_ref().map_or(value.span(), |option| option.span);
+            let unnamed = if index == 0 { "path" } else { "" };
+            let option = option.map_or(unnamed.to_owned(), |option| option.value.to_lowercase());
+            self.reader_option(&mut request, &option, value).point(span)?;
+        }
+        if request.path.is_empty() {
+            return Err(wrong(format!("{name} takes a path first")));
+        }
+        self.file(request)
+    }
+
+    /// The value of an expression with no columns in it.
+    pub fn constant(&mut self, value: ast::Expr) -> Result<ScalarValue> {
+        let (span, scope) = (value.span(), Scope::empty()?);
+        let planned = self.expression(value, &scope)?;
+        let plan = plan::optimize(project(scope.plan.clone(), vec![planned])?).point(span)?;
+        run::scalar(&plan, &self.state.environment.engine).point(span)
+    }
+
+    fn text(&mut self, value: ast::Expr) -> Result<String> {
+        Ok(self.constant(value)?.to_string())
+    }
+
+    fn reader_option(
+        &mut self,
+        request: &mut Request,
+        option: &str,
+        value: ast::Expr,
+    ) -> Result<()> {
+        match (option, value) {
+            ("text", ast::Expr::Array(names)) => {
+                request.options.text =
+                    names.elem.into_iter().map(|name| self.text(name)).collect::<Result<_>>()?;
+            }
+            ("types" | "dtypes" | "column_types", ast::Expr::Dictionary(fields)) => {
+                for field in fields {
+                    request.types.push((field.key.value, self.named_type(*field.value)?));
+                }
+            }
+            (_, value) => set_option(request, option, self.text(value)?)?,
+        }
+        Ok(())
+    }
+
+    fn named_type(&mut self, name: ast::Expr) -> Result<DataType> {
+        let (span, scope) = (name.span(), Scope::empty()?);
+        let text = self.text(name)?;
+        let named = terms::data_type(&text)
+            .ok_or_else(|| wrong(format!("'{text}' is not a type")).point(span))?;
+        self.expression(terms::cast(terms::null(), named), &scope)?.get_type(scope.schema()).ours()
+    }
+
+    fn series(&mut self, arguments: Vec<Argument>, includes_end: bool) -> Result<Series> {
+        let usage = || wrong("this takes whole numbers: (end), (start, end) or (start, end, step)");
+        let (mut bounds, first) = ([Some(0), None, Some(1)], usize::from(arguments.len() == 1));
+        for (index, (name, value)) in arguments.into_iter().enumerate() {
+            let named = |name: Ident| {
+                ["start", "end", "step"].iter().position(|own| name.value.eq_ignore_ascii_case(own))
+            };
+            let bound =
+                name.map_or(Some(first + index), named).and_then(|place| bounds.get_mut(place));
+            *bound.ok_or_else(usage)? =
+                Some(self.text(value)?.parse::<i64>().map_err(|_| usage())?);
+        }
+        let [Some(start), Some(end), Some(step @ (..=-1 | 1..))] = bounds else {
+            return Err(usage());
+        };
+        let length = (i128::from(end) - i128::from(start)) * i128::from(step.signum())
+            + i128::from(includes_end);
+        let rows = (length.max(0) as u128).div_ceil(step.unsigned_abs().into());
+        Ok(Series { start, step, rows: u64::try_from(rows).map_err(|_| usage())? })
+    }
+}
+
+/// Each has the name of its flag in `thence join`, and DuckDB's name too.
+fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
+    let bad = |choices: &str| wrong(format!("{option} cannot be '{text}'")).help(choices);
+    let flag = || text.parse::<bool>().map_err(|_| bad("write true or false"));
+    let options = &mut request.options;
+    match (option, text.to_lowercase().as_str()) {
+        ("path", _) => request.path = text,
+        ("separator" | "sep" | "delim" | "delimiter", _) => {
+            options.separator = Some(separator(&text).map_err(bad)?)
+        }
+        ("encoding", _) => options.encoding = Some(text.parse().map_err(bad)?),
+        ("skip_rows" | "skip", _) => {
+            options.skip_rows =
+                Some(text.parse::<u16>().map_err(|_| bad("give a number of lines"))?.into());
+        }
+        ("header", _) => options.no_header = !flag()?,
+        ("pad_rows" | "null_padding", _) => options.pad_rows = flag()?,
+        ("all_varchar", _) => request.all_text = flag()?,
+        ("sheet", _) => options.sheet = Some(text),
+        ("text", _) => options.text = text.split(',').map(str::to_owned).collect(),
+        ("decimal" | "decimal_separator", "point" | ".") => {
+            options.spelling.decimal = Some(Decimal::Point)
+        }
+        ("decimal" | "decimal_separator", "comma" | ",") => {
+            options.spelling.decimal = Some(Decimal::Comma)
+        }
+        ("decimal" | "decimal_separator", _) => return Err(bad("write 'point' or 'comma'")),
+        ("date_order", "dmy") => options.spelling.date_order = Some(DateOrder::Dmy),
+        ("date_order", "mdy") => options.spelling.date_order = Some(DateOrder::Mdy),
+        ("date_order", "ymd") => options.spelling.date_order = Some(DateOrder::Ymd),
+        ("date_order", _) => return Err(bad("write 'dmy', 'mdy' or 'ymd'")),
+        ("types", _) => return Err(bad("write types => {'eps': 'DOUBLE'}")),
+        // These are always so.
+        ("auto_detect" | "union_by_name" | "hive_partitioning", "true") => {}
+        _ => {
+            return Err(wrong("there is no such argument").help(
+                "after the path, name any of separator, encoding, skip_rows, header, pad_rows, \
+                 sheet, decimal, date_order, text, all_varchar and types",
+            ));
+        }
+    }
+    Ok(())
+}

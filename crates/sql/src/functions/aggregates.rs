@@ -1,0 +1,309 @@
+//! The aggregates that DataFusion lacks: mode, skewness, and the k least or greatest.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::compute::{SortOptions, sort_limit};
+use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, Int64Type};
+use datafusion_common::{Result, ScalarValue, exec_err, plan_err};
+use datafusion_expr::function::{AccumulatorArgs, StateFieldsArgs};
+use datafusion_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, Signature, Volatility};
+use foldhash::HashMap;
+
+/// The most values that `min(x, k)` keeps.
+const MOST_KEPT: i64 = 1_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Kind {
+    Mode,
+    Skewness,
+    Extremes { descending: bool },
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Ours(&'static str, Kind, Signature);
+
+pub fn functions() -> impl Iterator<Item = AggregateUDF> {
+    let [least, greatest] = [false, true].map(|descending| Kind::Extremes { descending });
+    let all =
+        [("mode", Kind::Mode), ("skewness", Kind::Skewness), ("min_k", least), ("max_k", greatest)];
+    all.into_iter()
+        .map(|(name, kind)| Ours(name, kind, Signature::user_defined(Volatility::Immutable)).into())
+}
+
+impl AggregateUDFImpl for Ours {
+    fn name(&self) -> &str {
+        self.0
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.2
+    }
+
+    fn coerce_types(&self, given: &[DataType]) -> Result<Vec<DataType>> {
+        match (self.1, given) {
+            (Kind::Mode, [_]) => Ok(given.to_vec()),
+            (Kind::Skewness, [x]) if x.is_numeric() || x.is_null() => Ok(vec![DataType::Float64]),
+            (Kind::Extremes { .. }, [x, k]) if k.is_integer() => {
+                Ok(vec![x.clone(), DataType::Int64])
+            }
+            _ => plan_err!("{} does not take these arguments", self.0),
+        }
+    }
+
+    fn return_type(&self, given: &[DataType]) -> Result<DataType> {
+        Ok(match self.1 {
+            Kind::Mode | Kind::Skewness => given[0].clone(),
+            Kind::Extremes { .. } => DataType::new_list(given[0].clone(), true),
+        })
+    }
+
+    fn state_fields(&self, arguments: StateFieldsArgs) -> Result<Vec<FieldRef>> {
+        let values = DataType::new_list(arguments.input_fields[0].data_type().clone(), true);
+        let types = match self.1 {
+            Kind::Mode => vec![values, DataType::new_list(DataType::Int64, true)],
+            Kind::Skewness => vec![DataType::Float64; 4],
+            Kind::Extremes { .. } => vec![values, DataType::Int64],
+        };
+        let field = |(index, data_type)| {
+            Arc::new(Field::new(format!("{}[{index}]", arguments.name), data_type, true))
+        };
+        Ok(types.into_iter().enumerate().map(field).collect())
+    }
+
+    fn accumulator(&self, arguments: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
+        if arguments.is_distinct || !arguments.order_bys.is_empty() {
+            return plan_err!("{} takes no DISTINCT or ORDER BY", self.0);
+        }
+        let item = arguments.expr_fields[0].data_type().clone();
+        Ok(match self.1 {
+            Kind::Mode => Box::new(Mode { item, counts: HashMap::default(), bytes: 0, seen: 0 }),
+            Kind::Skewness => Box::new(Moments::default()),
+            Kind::Extremes { descending } => {
+                Box::new(Extremes { item, descending, k: 0, kept: Vec::new() })
+            }
+        })
+    }
+}
+
+fn present(values: &dyn Array) -> impl Iterator<Item = Result<ScalarValue>> {
+    let nulls = values.logical_nulls();
+    let rows = (0..values.len())
+        .filter(move |&row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)));
+    rows.map(|row| ScalarValue::try_from_array(values, row))
+}
+
+fn list(values: &[ScalarValue], item: &DataType) -> ScalarValue {
+    ScalarValue::List(ScalarValue::new_list(values, item, true))
+}
+
+/// Of values that are equally common, the first to appear.
+#[derive(Debug)]
+struct Mode {
+    item: DataType,
+    /// Each value's count, and when it was first seen.
+    counts: HashMap<ScalarValue, (i64, usize)>,
+    bytes: usize,
+    seen: usize,
+}
+
+impl Mode {
+    fn add(&mut self, value: ScalarValue, count: i64) {
+        let heap = value.size() - size_of::<ScalarValue>();
+        self.seen += 1;
+        let entry = self.counts.entry(value).or_insert_with(|| {
+            self.bytes += heap;
+            (0, self.seen)
+        });
+        entry.0 += count;
+    }
+}
+
+impl Accumulator for Mode {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        present(&values[0]).try_for_each(|value| value.map(|value| self.add(value, 1)))
+    }
+
+    fn retract_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        present(&values[0]).try_for_each(|value| value.map(|value| self.add(value, -1)))?;
+        self.counts.retain(|_, (count, _)| *count > 0);
+        Ok(())
+    }
+
+    fn supports_retract_batch(&self) -> bool {
+        true
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        let best = self.counts.iter().min_by_key(|(_, (count, first))| (-count, *first));
+        best.map_or_else(|| ScalarValue::try_from(&self.item), |(value, _)| Ok(value.clone()))
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        let mut counts: Vec<_> = self.counts.iter().collect();
+        counts.sort_by_key(|(_, (_, first))| *first);
+        let (values, counts): (Vec<_>, Vec<_>) =
+            counts.into_iter().map(|(v, (count, _))| (v.clone(), (*count).into())).unzip();
+        Ok(vec![list(&values, &self.item), list(&counts, &DataType::Int64)])
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        let [values, counts] = [0, 1].map(|place| states[place].as_list::<i32>().iter().flatten());
+        for (values, counts) in values.zip(counts) {
+            for (value, &count) in present(&values).zip(counts.as_primitive::<Int64Type>().values())
+            {
+                self.add(value?, count);
+            }
+        }
+        Ok(())
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>()
+            + self.bytes
+            + self.counts.capacity() * size_of::<(ScalarValue, i64, usize)>()
+    }
+}
+
+/// Sums of powers about the mean, which keep their digits where plain sums of cubes would not.
+#[derive(Clone, Copy, Debug, Default)]
+struct Moments {
+    count: f64,
+    mean: f64,
+    squares: f64,
+    cubes: f64,
+}
+
+impl Moments {
+    /// A negative count takes values away.
+    fn add(&mut self, other: Self) {
+        let (a, b, gap) = (self.count, other.count, other.mean - self.mean);
+        let count = a + b;
+        if count == 0.0 {
+            *self = Self::default();
+            return;
+        }
+        self.cubes += other.cubes
+            + gap.powi(3) * a * b * (a - b) / (count * count)
+            + 3.0 * gap * (a * other.squares - b * self.squares) / count;
+        self.squares += other.squares + gap * gap * a * b / count;
+        (self.count, self.mean) = (count, self.mean + gap * b / count);
+    }
+
+    fn add_each(&mut self, values: &ArrayRef, count: f64) -> Result<()> {
+        values
+            .as_primitive::<Float64Type>()
+            .iter()
+            .flatten()
+            .for_each(|mean| self.add(Self { count, mean, ..Self::default() }));
+        Ok(())
+    }
+}
+
+impl Accumulator for Moments {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        self.add_each(&values[0], 1.0)
+    }
+
+    fn retract_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        self.add_each(&values[0], -1.0)
+    }
+
+    fn supports_retract_batch(&self) -> bool {
+        true
+    }
+
+    /// The sample skewness, corrected for bias.
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        let Self { count: n, squares, cubes, .. } = *self;
+        let is_defined = n > 2.0 && (squares > 0.0 || squares.is_nan());
+        Ok(is_defined
+            .then(|| (n * (n - 1.0)).sqrt() / (n - 2.0) * (cubes / n) / (squares / n).powf(1.5))
+            .into())
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        Ok([self.count, self.mean, self.squares, self.cubes].map(ScalarValue::from).into())
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        for row in 0..states[0].len() {
+            let [count, mean, squares, cubes] =
+                [0, 1, 2, 3].map(|place| states[place].as_primitive::<Float64Type>().value(row));
+            self.add(Self { count, mean, squares, cubes });
+        }
+        Ok(())
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>()
+    }
+}
+
+#[derive(Debug)]
+struct Extremes {
+    item: DataType,
+    descending: bool,
+    k: usize,
+    /// Fewer than `2 * k`, in no order.
+    kept: Vec<ScalarValue>,
+}
+
+impl Extremes {
+    fn add(&mut self, values: &dyn Array, k: Option<i64>) -> Result<()> {
+        let Some(k @ 1..=MOST_KEPT) = k else {
+            return exec_err!("k must be from 1 to {MOST_KEPT}");
+        };
+        self.k = k as usize;
+        let options = SortOptions { descending: self.descending, nulls_first: false };
+        self.kept.extend(
+            present(&sort_limit(values, Some(options), Some(self.k))?)
+                .collect::<Result<Vec<_>>>()?,
+        );
+        if self.kept.len() >= 2 * self.k {
+            self.prune();
+        }
+        Ok(())
+    }
+
+    fn prune(&mut self) {
+        let order = |a: &ScalarValue, b: &ScalarValue| {
+            a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal)
+        };
+        self.kept.sort_by(|a, b| if self.descending { order(b, a) } else { order(a, b) });
+        self.kept.truncate(self.k);
+    }
+}
+
+impl Accumulator for Extremes {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        values[1]
+            .as_primitive::<Int64Type>()
+            .iter()
+            .next()
+            .map_or(Ok(()), |k| self.add(&values[0], k))
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        self.prune();
+        if self.kept.is_empty() {
+            ScalarValue::try_from(&DataType::new_list(self.item.clone(), true))
+        } else {
+            Ok(list(&self.kept, &self.item))
+        }
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        Ok(vec![self.evaluate()?, (self.k as i64).into()])
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        let mut states =
+            states[0].as_list::<i32>().iter().zip(states[1].as_primitive::<Int64Type>());
+        states.try_for_each(|(values, k)| values.map_or(Ok(()), |values| self.add(&values, k)))
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>() + self.kept.capacity() * self.kept.first().map_or(0, ScalarValue::size)
+    }
+}

@@ -1,0 +1,81 @@
+//! The functions that a query can call: DataFusion's, ours, and DuckDB's names for both.
+
+mod aggregates;
+mod arithmetic;
+mod calendar;
+mod casts;
+mod epochs;
+mod native;
+mod script;
+mod synonyms;
+mod text;
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion_expr::{AggregateUDF, HigherOrderUDF, ScalarUDF, WindowUDF};
+use foldhash::HashMap;
+
+pub use self::casts::{IDENTITY, cast};
+pub use self::script::script;
+pub use self::synonyms::built_in_macro;
+
+pub struct BuiltIn {
+    pub scalar: HashMap<String, Arc<ScalarUDF>>,
+    pub aggregate: HashMap<String, Arc<AggregateUDF>>,
+    pub window: HashMap<String, Arc<WindowUDF>>,
+    pub higher_order: HashMap<String, Arc<HigherOrderUDF>>,
+}
+
+/// A later function takes the place of an earlier one of the same name.
+fn by_name<F>(
+    functions: Vec<Arc<F>>,
+    names: impl Fn(&F) -> (&str, &[String]),
+) -> HashMap<String, Arc<F>> {
+    let mut found = HashMap::default();
+    for function in functions {
+        let (name, aliases) = names(&function);
+        found.extend(
+            aliases.iter().cloned().chain([name.to_owned()]).map(|name| (name, function.clone())),
+        );
+    }
+    found
+}
+
+pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
+    let mut scalar = datafusion_functions::all_default_functions();
+    scalar.extend(datafusion_functions_nested::all_default_nested_functions());
+    let ours =
+        [arithmetic::functions(), calendar::functions(), epochs::functions(), text::functions()];
+    scalar.extend(ours.into_iter().flatten().map(Arc::new));
+    scalar.push(casts::identity());
+    let mut aggregate = datafusion_functions_aggregate::all_default_aggregate_functions();
+    aggregate.extend(aggregates::functions().map(Arc::new));
+    let window = datafusion_functions_window::all_default_window_functions();
+    let higher_order = datafusion_functions_nested::all_default_higher_order_functions();
+    BuiltIn {
+        scalar: by_name(scalar, |f| (f.name(), f.aliases())),
+        aggregate: by_name(aggregate, |f| (f.name(), f.aliases())),
+        window: by_name(window, |f| (f.name(), f.aliases())),
+        higher_order: by_name(higher_order, |f| (f.name(), f.aliases())),
+    }
+});
+
+impl BuiltIn {
+    pub fn has(&self, name: &str) -> bool {
+        self.scalar.contains_key(name)
+            || self.aggregate.contains_key(name)
+            || self.window.contains_key(name)
+            || self.higher_order.contains_key(name)
+    }
+}
+
+pub fn names<'a>() -> impl Iterator<Item = &'a str> {
+    let BuiltIn { scalar, aggregate, window, higher_order } = &*BUILT_IN;
+    let names =
+        scalar.keys().chain(aggregate.keys()).chain(window.keys()).chain(higher_order.keys());
+    names.map(String::as_str).chain(synonyms::names().map(|name| name as &str))
+}
+
+pub fn is_aggregate(name: &str) -> bool {
+    BUILT_IN.aggregate.contains_key(name) || synonyms::is_aggregate(name)
+}

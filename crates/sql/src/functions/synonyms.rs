@@ -1,0 +1,78 @@
+//! Functions that are only another way to write an expression.
+
+use crate::catalog::Macro;
+use crate::syntax::terms;
+
+/// Each is a name, its parameters, and its meaning. One with the name of a real function takes
+/// its place only for that number of arguments.
+type Synonym = (&'static str, &'static str, &'static str);
+
+const AGGREGATES: &[Synonym] = &[
+    (
+        "arg_max",
+        "x by",
+        "first_value(x ORDER BY by DESC) FILTER (WHERE x IS NOT NULL AND by IS NOT NULL)",
+    ),
+    (
+        "arg_min",
+        "x by",
+        "first_value(x ORDER BY by) FILTER (WHERE x IS NOT NULL AND by IS NOT NULL)",
+    ),
+    ("count", "", "count(*)"),
+    ("count_if", "x", "sum(CAST(CAST(x AS BOOLEAN) AS BIGINT))"),
+    ("first", "x", "first_value(x)"),
+    ("last", "x", "last_value(x)"),
+    ("list", "x", "array_agg(x)"),
+    ("max", "x k", "max_k(x, k)"),
+    ("max_by", "x by", "arg_max(x, by)"),
+    ("min", "x k", "min_k(x, k)"),
+    ("min_by", "x by", "arg_min(x, by)"),
+    ("string_agg", "x", "string_agg(x, ',')"),
+    ("variance", "x", "var_samp(x)"),
+];
+
+const SCALARS: &[Synonym] = &[
+    ("date_sub", "t span", "t - span"),
+    ("date_add", "t span", "t + span"),
+    ("datediff", "part a b", "date_diff(part, a, b)"),
+    ("day", "t", "CAST(date_part('day', t) AS BIGINT)"),
+    ("dayofweek", "t", "CAST(date_part('dow', t) AS BIGINT)"),
+    ("dayofyear", "t", "CAST(date_part('doy', t) AS BIGINT)"),
+    ("epoch", "t", "date_part('epoch', t)"),
+    ("hour", "t", "CAST(date_part('hour', t) AS BIGINT)"),
+    ("if", "test a b", "CASE WHEN test THEN a ELSE b END"),
+    ("isfinite", "x", "abs(CAST(x AS DOUBLE)) < CAST('inf' AS DOUBLE)"),
+    ("isinf", "x", "abs(CAST(x AS DOUBLE)) = CAST('inf' AS DOUBLE)"),
+    ("len", "x", "length(x)"),
+    ("minute", "t", "CAST(date_part('minute', t) AS BIGINT)"),
+    ("mod", "a b", "a % b"),
+    ("month", "t", "CAST(date_part('month', t) AS BIGINT)"),
+    ("quarter", "t", "CAST(date_part('quarter', t) AS BIGINT)"),
+    ("regexp_extract", "text pattern", "regexp_extract(text, pattern, 0)"),
+    ("regexp_matches", "text pattern", "regexp_like(text, pattern)"),
+    ("second", "t", "CAST(date_part('second', t) AS BIGINT)"),
+    ("sign", "x", "CAST(signum(x) AS TINYINT)"),
+    ("strftime", "t pattern", "to_char(t, replace(pattern, '%f', '%6f'))"),
+    ("string_split", "text separator", "string_to_array(text, separator)"),
+    ("week", "t", "CAST(date_part('week', t) AS BIGINT)"),
+    ("year", "t", "CAST(date_part('year', t) AS BIGINT)"),
+];
+
+pub fn built_in_macro(name: &str, arguments: usize) -> Option<Macro> {
+    let mut named = AGGREGATES.iter().chain(SCALARS).filter(|(own, ..)| *own == name);
+    let is_real = super::BUILT_IN.has(name);
+    let (_, parameters, body) =
+        named.find(|(_, own, _)| !is_real || own.split_whitespace().count() == arguments)?;
+    Some(Macro {
+        parameters: parameters.split_whitespace().map(str::to_owned).collect(),
+        body: terms::expr(body),
+    })
+}
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    AGGREGATES.iter().chain(SCALARS).map(|(name, ..)| *name)
+}
+
+pub fn is_aggregate(name: &str) -> bool {
+    AGGREGATES.iter().any(|(own, ..)| *own == name)
+}

@@ -1,0 +1,185 @@
+//! The files that one statement reads, and their types.
+//!
+//! Types first come from a sample. If the statement then fails in a way that other types might
+//! cure, [`Inputs::survey_whole`] reads all of each file, and the statement starts again.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion_expr::TableSource;
+use thence_files::input::{Extent, ReadOptions, Survey, Table, Typing, fold_name};
+use thence_files::text::{Kind, Spelling};
+use thence_files::{Error, ErrorKind, Pool, Result};
+
+use crate::run::lock;
+
+/// What a query says about a file.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    pub path: String,
+    pub options: ReadOptions,
+    pub all_text: bool,
+    /// Columns of text that are to be read as these types.
+    pub types: Vec<(String, DataType)>,
+}
+
+#[derive(Clone)]
+pub struct FileTable {
+    pub table: Arc<Table>,
+    pub columns: Arc<[Reading]>,
+    schema: SchemaRef,
+}
+
+/// How one column is read.
+pub struct Reading {
+    pub data_type: DataType,
+    /// For text that is given another type.
+    pub spelling: Option<Spelling>,
+    /// Whether more rows might give it another type.
+    pub is_guess: bool,
+    /// Whether the guess is too weak to begin on.
+    needs_more: bool,
+    pub notice: Option<String>,
+}
+
+impl TableSource for FileTable {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+}
+
+/// Standard input can be read only once, so it is kept for the whole session.
+pub type Stdin = Arc<Mutex<Option<Arc<Table>>>>;
+
+pub struct Inputs {
+    extent: Mutex<Extent>,
+    opened: Mutex<BTreeMap<String, (Request, FileTable)>>,
+    stdin: Stdin,
+}
+
+impl Inputs {
+    pub fn new(extent: Extent, stdin: Stdin) -> Self {
+        Self { extent: extent.into(), opened: Mutex::default(), stdin }
+    }
+
+    pub fn open(&self, request: Request, pool: &Pool) -> Result<FileTable> {
+        let key = format!("{request:?}");
+        if let Some((_, file)) = lock(&self.opened).get(&key) {
+            return Ok(file.clone());
+        }
+        let open = |path: &str| Table::open(Path::new(path), &request.options, pool).map(Arc::new);
+        let table = if matches!(request.path.as_str(), "-" | "/dev/stdin") {
+            let mut stdin = lock(&self.stdin);
+            let table = stdin.clone().map_or_else(|| open("-"), Ok)?;
+            stdin.insert(table).clone()
+        } else {
+            open(&request.path)?
+        };
+        let file = FileTable::new(table, &request, *lock(&self.extent), pool)?;
+        lock(&self.opened).insert(key, (request, file.clone()));
+        Ok(file)
+    }
+
+    /// Returns whether any type was still a guess.
+    pub fn survey_whole(&self, pool: &Pool) -> Result<bool> {
+        *lock(&self.extent) = Extent::Whole;
+        let mut guessed = false;
+        for (request, file) in lock(&self.opened).values_mut() {
+            if file.columns.iter().any(|column| column.is_guess) {
+                *file = FileTable::new(file.table.clone(), request, Extent::Whole, pool)?;
+                guessed = true;
+            }
+        }
+        Ok(guessed)
+    }
+
+    pub fn tables(&self) -> Vec<Arc<Table>> {
+        lock(&self.opened).values().map(|(_, file)| file.table.clone()).collect()
+    }
+}
+
+impl FileTable {
+    fn new(table: Arc<Table>, request: &Request, extent: Extent, pool: &Pool) -> Result<Self> {
+        let survey = Survey::new(&table, &[], extent, pool)?;
+        let read = |column| match request.all_text {
+            true => stated_as(&survey, column, &DataType::Utf8),
+            false => guess(&survey, column, extent),
+        };
+        let mut columns: Vec<Reading> = (0..table.columns().len()).map(read).collect();
+        let kept = request.options.text.iter().map(|name| (name, &DataType::Utf8));
+        for (name, wanted) in kept.chain(request.types.iter().map(|(name, to)| (name, to))) {
+            let index = table.find(name)?;
+            columns[index] = stated_as(&survey, index, wanted);
+        }
+        let names = distinct_names(table.columns().iter().map(|column| column.name()));
+        let fields = names
+            .into_iter()
+            .zip(&columns)
+            .map(|(name, c)| Field::new(name, c.data_type.clone(), true));
+        Ok(Self {
+            schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
+            columns: columns.into(),
+            table,
+        })
+    }
+
+    /// Fails unless enough is known of these columns to read them.
+    pub fn check_settled(&self, columns: &[usize]) -> Result<()> {
+        match columns.iter().any(|&column| self.columns[column].needs_more) {
+            true => Err(Error::new(ErrorKind::Type, "the sample does not settle every type")),
+            false => Ok(()),
+        }
+    }
+}
+
+fn guess(survey: &Survey<'_>, column: usize, extent: Extent) -> Reading {
+    let (source, profile) = (&survey.table().columns()[column], survey.profile(column));
+    let is_open = source.typing != Typing::Declared;
+    let (data_type, notice) = match survey.kind(column) {
+        // A column with nothing in it goes with any type.
+        _ if is_open && profile.values + profile.missing_words == 0 => (DataType::Null, None),
+        // As text such dates would compare wrongly, so reading one is an error that asks.
+        Kind::Time if survey.is_ambiguous(column) => (profile.times.data_type(), None),
+        _ => (survey.data_type(column), survey.notice(column)),
+    };
+    let is_guess = is_open && extent == Extent::Sample;
+    Reading {
+        spelling: (data_type != source.data_type).then(|| survey.spelling(column)),
+        needs_more: is_guess && survey.needs_more(column),
+        data_type,
+        is_guess,
+        notice,
+    }
+}
+
+/// The reader's own type that is nearest to `wanted`. A cast does the rest.
+fn stated_as(survey: &Survey<'_>, column: usize, wanted: &DataType) -> Reading {
+    use DataType::{Boolean, Date32, Float64, Int64, Timestamp, UInt64};
+    let source = &survey.table().columns()[column];
+    let data_type = match wanted {
+        _ if !source.is_text() => source.data_type.clone(),
+        Boolean | UInt64 | Date32 | Timestamp(..) => wanted.clone(),
+        integer if integer.is_integer() => Int64,
+        float if float.is_floating() => Float64,
+        _ => source.data_type.clone(),
+    };
+    let spelling = (data_type != source.data_type).then(|| survey.spelling(column));
+    Reading { data_type, spelling, is_guess: false, needs_more: false, notice: None }
+}
+
+/// Numbers the names that repeat an earlier one in any case: `a`, `a_1`, `a_2`.
+pub fn distinct_names<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Vec<String> {
+    let mut taken: foldhash::HashSet<String> = names.clone().map(fold_name).collect();
+    let mut counts = foldhash::HashMap::<String, Option<usize>>::default();
+    let distinct = |name: &str| {
+        let count = counts.entry(fold_name(name)).or_default();
+        let Some(last) = count.replace(count.unwrap_or(0)) else { return name.to_owned() };
+        let is_free = |number: &usize| taken.insert(fold_name(&format!("{name}_{number}")));
+        let number = (last + 1..usize::MAX).find(is_free).expect("some number is free");
+        *count = Some(number);
+        format!("{name}_{number}")
+    };
+    names.map(distinct).collect()
+}

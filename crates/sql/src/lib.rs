@@ -1,0 +1,25 @@
+//! SQL on users' files. A statement goes through four stages:
+//!
+//! ```text
+//! syntax    tokens to a tree, with the joins and pivots that sqlparser lacks
+//! bind      names to columns, and the tree to DataFusion's logical plan
+//! plan      DataFusion's coercion and optimizer, without the rules that reorder rows
+//! run       operators that keep order and spill, around DataFusion's expressions and aggregates
+//! ```
+//!
+//! This crate is internal to thence, and its interface may change in any release.
+
+mod bind;
+mod catalog;
+mod error;
+mod functions;
+mod inputs;
+mod limits;
+mod plan;
+mod run;
+mod session;
+mod syntax;
+mod types;
+
+pub use session::{Outcome, Session};
+pub use syntax::{Script, Statement, is_complete};

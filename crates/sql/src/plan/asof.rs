@@ -1,0 +1,142 @@
+//! The logical node of `ASOF JOIN`. Conditions on the right side alone are a filter beneath it.
+
+use std::cmp::Ordering;
+use std::fmt;
+
+use arrow::datatypes::DataType;
+use datafusion_common::DFSchemaRef;
+use datafusion_expr::{Expr, LogicalPlan, UserDefinedLogicalNodeCore};
+use thence_files::Result;
+use thence_join::Timing;
+use thence_kernels::{Direction, Span};
+
+use super::{by_side, fenced, side_by_side};
+use crate::error::Ours;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct AsOf {
+    pub inputs: [LogicalPlan; 2],
+    pub schema: DFSchemaRef,
+    pub keys: Vec<KeyPair>,
+    pub at: Expr,
+    pub known: Expr,
+    /// The event, then whatever else ranks right rows before their known time does.
+    pub events: Vec<Expr>,
+    /// What a left row must meet to have any candidate.
+    pub gate: Option<Expr>,
+    /// What a left row and a candidate must meet together.
+    pub condition: Option<Expr>,
+    pub terms: Terms,
+    pub is_inner: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct KeyPair {
+    pub left: Expr,
+    pub right: Expr,
+    pub nulls_match: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Terms {
+    pub direction: Direction,
+    pub strict: bool,
+    pub within: Option<Span>,
+    pub max_age: Option<Span>,
+}
+
+impl Terms {
+    /// `types` are those of the at, the known and the event.
+    pub fn timing(
+        self,
+        types: (&DataType, &DataType, Option<&DataType>),
+        wide: bool,
+    ) -> Result<Timing> {
+        Timing::declared(types, (self.direction, self.strict), [self.within, self.max_age], wide)
+    }
+}
+
+impl AsOf {
+    pub fn plan(self) -> Result<LogicalPlan> {
+        Ok(fenced(Self { schema: side_by_side(&self.inputs).ours()?, ..self }))
+    }
+
+    fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+        let keys = self.keys.iter_mut().flat_map(|key| [&mut key.left, &mut key.right]);
+        let times = [&mut self.at, &mut self.known].into_iter().chain(&mut self.events);
+        keys.chain(times).chain(&mut self.gate).chain(&mut self.condition)
+    }
+}
+
+impl fmt::Display for KeyPair {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let is = if self.nulls_match { "IS NOT DISTINCT FROM" } else { "=" };
+        write!(f, "{} {is} {}", self.left.schema_name(), self.right.schema_name())
+    }
+}
+
+impl PartialOrd for AsOf {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        (self == other).then_some(Ordering::Equal)
+    }
+}
+
+impl UserDefinedLogicalNodeCore for AsOf {
+    fn name(&self) -> &str {
+        "AsOfJoin"
+    }
+
+    fn inputs(&self) -> Vec<&LogicalPlan> {
+        self.inputs.iter().collect()
+    }
+
+    fn schema(&self) -> &DFSchemaRef {
+        &self.schema
+    }
+
+    fn expressions(&self) -> Vec<Expr> {
+        self.clone().exprs_mut().map(std::mem::take).collect()
+    }
+
+    fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Terms { direction, strict, within, max_age } = self.terms;
+        let (at, known, or_equal) =
+            (self.at.schema_name(), self.known.schema_name(), if strict { "" } else { "=" });
+        write!(f, "ASOF {} join: ", if self.is_inner { "inner" } else { "left" })?;
+        self.keys.iter().try_for_each(|key| write!(f, "{key} AND "))?;
+        match direction {
+            Direction::Backward => write!(f, "{at} >{or_equal} {known}")?,
+            Direction::Forward => write!(f, "{at} <{or_equal} {known}")?,
+            Direction::Nearest => write!(f, "nearest({at}, {known})")?,
+        }
+        self.gate
+            .iter()
+            .chain(&self.condition)
+            .try_for_each(|test| write!(f, " AND {}", test.schema_name()))?;
+        for (index, event) in self.events.iter().enumerate() {
+            write!(f, "{} {}", if index == 0 { " LATEST BY" } else { "," }, event.schema_name())?;
+        }
+        within.iter().try_for_each(|span| write!(f, " WITHIN {span}"))?;
+        max_age.iter().try_for_each(|span| write!(f, " MAX AGE {span}"))
+    }
+
+    fn with_exprs_and_inputs(
+        &self,
+        exprs: Vec<Expr>,
+        inputs: Vec<LogicalPlan>,
+    ) -> datafusion_common::Result<Self> {
+        let inputs = inputs.try_into().expect("rules keep the number of inputs");
+        let mut changed = Self { schema: side_by_side(&inputs)?, inputs, ..self.clone() };
+        changed.exprs_mut().zip(exprs).for_each(|(own, new)| *own = new);
+        Ok(changed)
+    }
+
+    fn necessary_children_exprs(&self, output: &[usize]) -> Option<Vec<Vec<usize>>> {
+        let exprs = self.expressions();
+        let used = exprs
+            .iter()
+            .flat_map(Expr::column_refs)
+            .filter_map(|column| self.schema.maybe_index_of_column(column));
+        Some(by_side(&self.inputs, used.chain(output.iter().copied()).collect()))
+    }
+}

@@ -1,0 +1,144 @@
+//! Logical plans: our own nodes, and those of DataFusion's rules that are safe to run.
+
+mod asof;
+mod positional;
+mod sources;
+mod strictness;
+
+use std::sync::{Arc, LazyLock};
+
+use arrow::datatypes::{DataType, FieldRef};
+use chrono::{DateTime, Utc};
+use datafusion_common::DFSchema;
+use datafusion_common::alias::AliasGenerator;
+use datafusion_common::config::ConfigOptions;
+use datafusion_expr::registry::{FunctionRegistry, MemoryFunctionRegistry};
+use datafusion_expr::type_coercion::binary::comparison_coercion;
+use datafusion_expr::{
+    Extension, Limit, LogicalPlan, LogicalPlanBuilder, UserDefinedLogicalNode, col, lit,
+};
+use datafusion_functions_aggregate::first_last::first_value_udaf;
+use datafusion_optimizer::analyzer::type_coercion::TypeCoercionRewriter;
+use datafusion_optimizer::{Analyzer, Optimizer, OptimizerConfig, OptimizerContext};
+use thence_files::Result;
+
+pub use self::asof::{AsOf, KeyPair, Terms};
+pub use self::positional::Positional;
+pub use self::sources::{Series, WorkTable};
+use crate::error::Ours;
+use crate::types;
+
+pub static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
+    let mut options = ConfigOptions::new();
+    options.sql_parser.enable_ident_normalization = false;
+    options.sql_parser.enable_subquery_sort_elimination = false;
+    options.sql_parser.map_string_types_to_utf8view = false;
+    options.sql_parser.default_null_ordering = "nulls_last".to_owned();
+    Arc::new(options)
+});
+
+/// The rules that would change the order of rows, or which rows a `LIMIT` keeps, or would remove a
+/// [fence](fenced), and two that serve only DataFusion's own scans.
+const UNWANTED: [&str; 6] = [
+    "eliminate_cross_join",
+    "unions_to_filter",
+    "push_down_limit",
+    "eliminate_limit",
+    "extract_leaf_expressions",
+    "push_down_leaf_projections",
+];
+
+pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let mut analyzer = Analyzer::new();
+    analyzer.rules.push(Arc::new(strictness::Strictness));
+    let plan = analyzer.execute_and_check(plan, &OPTIONS, |_, _| {}).ours()?;
+    let mut optimizer = Optimizer::new();
+    optimizer.rules.retain(|rule| !UNWANTED.contains(&rule.name()));
+    let mut functions = MemoryFunctionRegistry::new();
+    functions.register_udaf(first_value_udaf()).ours()?;
+    optimizer.optimize(plan, &Config(OptimizerContext::new(), functions), |_, _| {}).ours()
+}
+
+/// DataFusion's own, with the function that `DISTINCT ON` is rewritten to.
+struct Config(OptimizerContext, MemoryFunctionRegistry);
+
+impl OptimizerConfig for Config {
+    fn query_execution_start_time(&self) -> Option<DateTime<Utc>> {
+        self.0.query_execution_start_time()
+    }
+
+    fn alias_generator(&self) -> &Arc<AliasGenerator> {
+        self.0.alias_generator()
+    }
+
+    fn options(&self) -> Arc<ConfigOptions> {
+        OPTIONS.clone()
+    }
+
+    fn function_registry(&self) -> Option<&dyn FunctionRegistry> {
+        Some(&self.1)
+    }
+}
+
+/// Gives a union's columns the types that hold the values of all its sides.
+pub fn coerce_union(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let LogicalPlan::Union(union) = plan else { return Ok(plan) };
+    TypeCoercionRewriter::coerce_union(union).ours()
+}
+
+/// One of our joins, under a `LIMIT` with no limit. DataFusion would copy a filter that names no
+/// column, such as `random() < 0.1`, into both its sides, but no filter passes a `LIMIT`.
+fn fenced(node: impl UserDefinedLogicalNode + 'static) -> LogicalPlan {
+    let input = Arc::new(LogicalPlan::Extension(Extension { node: Arc::new(node) }));
+    LogicalPlan::Limit(Limit { skip: None, fetch: None, input })
+}
+
+/// The columns of both inputs, any of which may be null.
+fn side_by_side([left, right]: &[LogicalPlan; 2]) -> datafusion_common::Result<Arc<DFSchema>> {
+    let fields = left.schema().iter().chain(right.schema().iter());
+    let fields = fields.map(|(table, field)| {
+        (table.cloned(), Arc::new(field.as_ref().clone().with_nullable(true)))
+    });
+    DFSchema::new_with_metadata(fields.collect(), Default::default()).map(Arc::new)
+}
+
+/// Places in [`side_by_side`], as places in each input.
+fn by_side(inputs: &[LogicalPlan; 2], mut places: Vec<usize>) -> Vec<Vec<usize>> {
+    places.sort_unstable();
+    places.dedup();
+    let width = inputs[0].schema().fields().len();
+    let right = places.split_off(places.partition_point(|&place| place < width));
+    vec![places, right.into_iter().map(|place| place - width).collect()]
+}
+
+/// The type in which two columns are compared. Text is compared only with text.
+pub fn common_type(left: &DataType, right: &DataType) -> Option<DataType> {
+    match (left, right) {
+        (DataType::Null, other) | (other, DataType::Null) => Some(other.clone()),
+        _ if types::is_text(left) != types::is_text(right) => None,
+        (DataType::Date32, time @ DataType::Timestamp(..))
+        | (time @ DataType::Timestamp(..), DataType::Date32) => Some(time.clone()),
+        _ => comparison_coercion(left, right),
+    }
+}
+
+/// The result of `DESCRIBE`.
+pub fn describe(schema: &DFSchema) -> Result<LogicalPlan> {
+    let row = |field: &FieldRef| vec![lit(field.name()), lit(types::name(field.data_type()))];
+    let values = LogicalPlanBuilder::values(schema.fields().iter().map(row).collect()).ours()?;
+    let names = [col("column1").alias("column_name"), col("column2").alias("column_type")];
+    values.project(names).and_then(LogicalPlanBuilder::build).ours()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_unwanted_rule_exists() {
+        let rules = Optimizer::new().rules;
+        for name in UNWANTED {
+            assert!(rules.iter().any(|rule| rule.name() == name), "{name}");
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Once types are settled: arithmetic that fails where DataFusion's would wrap round, and casts
+//! that round and read text as the rest of thence does, and `IN` that keeps its nulls.
+
+use datafusion_common::config::ConfigOptions;
+use datafusion_common::tree_node::{Transformed, TreeNode};
+use datafusion_common::{DFSchema, Result};
+use datafusion_expr::expr_rewriter::NamePreserver;
+use datafusion_expr::utils::merge_schema;
+use datafusion_expr::{BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast};
+use datafusion_optimizer::AnalyzerRule;
+
+use crate::functions::{self, BUILT_IN};
+
+#[derive(Debug)]
+pub struct Strictness;
+
+impl AnalyzerRule for Strictness {
+    fn name(&self) -> &str {
+        "strictness"
+    }
+
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        let rewritten = plan.transform_up_with_subqueries(|plan| {
+            let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+            plan.map_expressions(|expr| {
+                let name = names.save(&expr);
+                Ok(expr
+                    .transform_up(|term| strict(term, &schema))?
+                    .update_data(|expr| name.restore(expr)))
+            })
+        });
+        Ok(rewritten?.data)
+    }
+}
+
+fn has_list(expr: &Expr) -> Result<bool> {
+    expr.exists(|term| Ok(matches!(term, Expr::InList(_))))
+}
+
+/// DataFusion would combine two `IN` lists as sets, and so make true or false of a null.
+fn hide_list(term: Expr) -> Result<Transformed<Expr>> {
+    Ok(match term {
+        Expr::InList(_) => Transformed::yes(BUILT_IN.scalar[functions::IDENTITY].call(vec![term])),
+        // A list that was hidden already has just been hidden again.
+        Expr::ScalarFunction(mut call) if call.name() == functions::IDENTITY => {
+            Transformed::yes(call.args.remove(0))
+        }
+        other => Transformed::no(other),
+    })
+}
+
+fn strict(term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    use Operator::{Minus, Multiply, Plus};
+    let (function, operands) = match &term {
+        Expr::ScalarFunction(call) if call.name() == functions::IDENTITY => {
+            return Ok(Transformed::yes(call.args[0].clone()));
+        }
+        Expr::BinaryExpr(BinaryExpr { left, op: op @ (Plus | Minus | Multiply), right })
+            if left.get_type(schema)?.is_integer() && right.get_type(schema)?.is_integer() =>
+        {
+            (Some(BUILT_IN.scalar[&op.to_string()].clone()), vec![left, right])
+        }
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::And | Operator::Or, right })
+            if has_list(left)? && has_list(right)? =>
+        {
+            return term.transform_up(hide_list);
+        }
+        Expr::Cast(Cast { expr, field }) => {
+            (functions::cast(&expr.get_type(schema)?, field.data_type(), false), vec![expr])
+        }
+        Expr::TryCast(TryCast { expr, field }) => {
+            (functions::cast(&expr.get_type(schema)?, field.data_type(), true), vec![expr])
+        }
+        _ => (None, Vec::new()),
+    };
+    Ok(match function {
+        Some(function) => Transformed::yes(
+            function.call(operands.into_iter().map(|operand| (**operand).clone()).collect()),
+        ),
+        None => Transformed::no(term),
+    })
+}

@@ -1,0 +1,276 @@
+//! Compiling aggregates and windows.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Schema};
+use datafusion_common::{DFSchema, ScalarValue};
+use datafusion_expr::expr::{AggregateFunction, NullTreatment, WindowFunction};
+use datafusion_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion_expr::utils::grouping_set_to_exprlist;
+use datafusion_expr::{Expr, ExprSchemable, GroupingSet, cast, lit};
+use datafusion_physical_expr::aggregate::LoweredAggregateBuilder;
+use datafusion_physical_expr::expressions::{Column, Literal};
+use datafusion_physical_expr::{PhysicalExpr, PhysicalSortExpr};
+use datafusion_physical_plan::windows::create_window_expr;
+use thence_files::Result;
+
+use super::{Compiler, options, texts};
+use crate::error::{Ours, wrong};
+use crate::run::Node;
+use crate::run::accumulation::Aggregate;
+use crate::run::expression::properties;
+use crate::run::group::Group;
+use crate::run::node::Output;
+use crate::run::rows::{Project, Union};
+use crate::run::window::Window;
+
+/// A sum of whole numbers is taken as a decimal. See [`crate::run::accumulation::fitted`].
+fn widen(name: &str, arguments: &mut [Expr], schema: &DFSchema) -> Result<()> {
+    if name == "sum" && arguments[0].get_type(schema).ours()?.is_integer() {
+        arguments[0] = cast(arguments[0].clone(), DataType::Decimal128(20, 0));
+    }
+    Ok(())
+}
+
+impl Compiler<'_> {
+    pub(super) fn aggregate(&self, plan: &datafusion_expr::Aggregate) -> Result<Node> {
+        let [Expr::GroupingSet(sets)] = &plan.group_expr[..] else {
+            return self.group(plan, &plan.group_expr);
+        };
+        let all: Vec<&Expr> = grouping_set_to_exprlist(&plan.group_expr).ours()?;
+        let sets: Vec<Vec<Expr>> = match sets.clone() {
+            GroupingSet::GroupingSets(sets) => sets,
+            GroupingSet::Rollup(keys) => {
+                (0..=keys.len()).rev().map(|length| keys[..length].to_vec()).collect()
+            }
+            GroupingSet::Cube(keys) if keys.len() <= 10 => {
+                let subset = |left_out: usize| {
+                    keys.iter()
+                        .rev()
+                        .enumerate()
+                        .filter(|(bit, _)| left_out >> bit & 1 == 0)
+                        .map(|(_, key)| key.clone())
+                        .collect()
+                };
+                (0..1 << keys.len()).map(subset).collect()
+            }
+            GroupingSet::Cube(_) => {
+                return Err(wrong("a CUBE can have at most 10 keys")
+                    .help("list the GROUPING SETS that you need"));
+            }
+        };
+
+        // Each set is its own GROUP BY, with nulls for the other keys and bits that say which they are.
+        let grouped = |set: &Vec<Expr>| {
+            let node = self.group(plan, set)?;
+            let place = |key: &&Expr| set.iter().position(|own| own == *key);
+            let bits =
+                all.iter().fold(0u64, |bits, key| bits << 1 | u64::from(place(key).is_none()));
+            let width = node.outputs.len();
+            let computed = [lit(ScalarValue::Null), lit(bits)]
+                .iter()
+                .map(|expr| self.expression(expr, &DFSchema::empty()))
+                .collect::<Result<_>>()?;
+            let picked = all
+                .iter()
+                .map(|key| place(key).unwrap_or(width))
+                .chain([width + 1])
+                .chain(set.len()..width)
+                .collect();
+            Ok(Project::node(node, computed, picked, String::new()))
+        };
+        Ok(Node::new(
+            "Grouping sets".into(),
+            Union,
+            sets.iter().map(grouped).collect::<Result<_>>()?,
+            Output::all(&plan.schema),
+        ))
+    }
+
+    fn group(&self, plan: &datafusion_expr::Aggregate, keys: &[Expr]) -> Result<Node> {
+        let (schema, mut exprs, mut aggregates) = (plan.input.schema(), keys.to_vec(), Vec::new());
+        let results = &plan.schema.fields()[plan.schema.fields().len() - plan.aggr_expr.len()..];
+        for (expr, result) in plan.aggr_expr.iter().zip(results) {
+            let Expr::AggregateFunction(AggregateFunction { func, mut params }) =
+                self.settled(expr)?.unalias_nested().data
+            else {
+                return Err(wrong(format!("{} is not an aggregate", texts([expr]))));
+            };
+            widen(func.name(), &mut params.args, schema)?;
+            let (is_distinct, filter) =
+                (std::mem::take(&mut params.distinct), params.filter.take());
+            let call = Expr::AggregateFunction(AggregateFunction { func, params: params.clone() });
+            let (properties, context) = (properties(), PhysicalPlanningContext::default());
+            let function = LoweredAggregateBuilder::new(
+                &call,
+                schema,
+                schema.as_arrow(),
+                &properties,
+                &context,
+            )
+            .build()
+            .ours()?
+            .aggregate;
+            if !function.order_bys().is_empty() && function.fun().name() == "nth_value" {
+                return Err(
+                    wrong("nth_value takes no ORDER BY here").help("use list(x ORDER BY y)[n]")
+                );
+            }
+            let ordering =
+                params.order_by.into_iter().take(function.order_bys().len()).map(|key| key.expr);
+            let mut add = |expr: Expr| {
+                exprs.push(expr);
+                Ok((exprs.len() - 1, exprs[exprs.len() - 1].get_type(schema).ours()?))
+            };
+            let arguments =
+                params.args.into_iter().chain(ordering).map(&mut add).collect::<Result<_>>()?;
+            let filter = filter.map(|filter| add(*filter)).transpose()?.map(|(place, _)| place);
+            let (data_type, text) = (Output::new(result.data_type()).data_type, texts([expr]));
+            aggregates.push(Aggregate {
+                function,
+                is_distinct,
+                arguments,
+                filter,
+                data_type,
+                text,
+            });
+        }
+
+        // Only these columns go on, since a spill would carry them all.
+        let (input, mut columns) = self.with_columns(self.compile(&plan.input)?, schema, &exprs)?;
+        let mut kept = columns.clone();
+        kept.sort_unstable();
+        kept.dedup();
+        columns.iter_mut().for_each(|column| *column = kept.partition_point(|own| own < column));
+        for aggregate in &mut aggregates {
+            let places =
+                aggregate.arguments.iter_mut().map(|(place, _)| place).chain(&mut aggregate.filter);
+            places.for_each(|place| *place = columns[*place]);
+        }
+        let input = Project::pick(input, kept);
+        columns.truncate(keys.len());
+        let values = aggregates.iter().map(|aggregate| Output::new(&aggregate.data_type));
+        let outputs = columns.iter().map(|&key| input.outputs[key].moved()).chain(values).collect();
+        let label = format!("Group by ({}): {}", texts(keys), texts(&plan.aggr_expr));
+        Ok(Node::new(
+            label,
+            Group { keys: columns, aggregates, spills: false.into() },
+            vec![input],
+            outputs,
+        ))
+    }
+
+    pub(super) fn windows(&self, plan: &datafusion_expr::Window) -> Result<Node> {
+        let (schema, mut node) = (plan.input.schema(), self.compile(&plan.input)?);
+        let call =
+            |(expr, field): (&Expr, &Arc<Field>)| match self.settled(expr)?.unalias_nested().data {
+                Expr::WindowFunction(call) => Ok((*call, Output::new(field.data_type()))),
+                _ => Err(wrong(format!("{} is not a window function", texts([expr])))),
+            };
+        let calls = plan
+            .window_expr
+            .iter()
+            .zip(&plan.schema.fields()[schema.fields().len()..])
+            .map(call)
+            .collect::<Result<Vec<_>>>()?;
+        let alike = |(a, _): &(WindowFunction, Output), (b, _): &(WindowFunction, Output)| {
+            a.params.partition_by == b.params.partition_by && a.params.order_by == b.params.order_by
+        };
+        for calls in calls.chunk_by(alike) {
+            node = self.window(node, schema, calls)?;
+        }
+        Ok(node)
+    }
+
+    /// `schema` is that of the first of `input`'s columns.
+    fn window(
+        &self,
+        input: Node,
+        schema: &DFSchema,
+        calls: &[(WindowFunction, Output)],
+    ) -> Result<Node> {
+        let (partition_by, order_by) =
+            (&calls[0].0.params.partition_by, &calls[0].0.params.order_by);
+        let mut exprs: Vec<Expr> =
+            partition_by.iter().chain(order_by.iter().map(|key| &key.expr)).cloned().collect();
+        let column = |place: usize| {
+            Arc::new(Column::new(&place.to_string(), place)) as Arc<dyn PhysicalExpr>
+        };
+        let partitions: Vec<_> = (0..partition_by.len()).map(column).collect();
+        let order: Vec<_> = order_by
+            .iter()
+            .zip(partition_by.len()..)
+            .map(|(key, place)| PhysicalSortExpr::new(column(place), options(key)))
+            .collect();
+
+        let mut argument = |expr: Expr| match expr {
+            Expr::Literal(value, _) => Arc::new(Literal::new(value)) as Arc<dyn PhysicalExpr>,
+            expr => {
+                exprs.push(expr);
+                column(exprs.len() - 1)
+            }
+        };
+        let mut arguments = Vec::new();
+        for (WindowFunction { fun, params }, _) in calls {
+            let mut own = params.args.clone();
+            widen(fun.name(), &mut own, schema)?;
+            let own: Vec<_> = own.into_iter().map(&mut argument).collect();
+            arguments.push((own, params.filter.clone().map(|filter| argument(*filter))));
+        }
+        let field = |(place, expr): (usize, &Expr)| {
+            Ok(Field::new(place.to_string(), expr.get_type(schema).ours()?, true))
+        };
+        let narrow =
+            Arc::new(Schema::new(exprs.iter().enumerate().map(field).collect::<Result<Vec<_>>>()?));
+        let function = |((WindowFunction { fun, params }, output), (own, filter)): (
+            &(WindowFunction, Output),
+            (Vec<_>, _),
+        )| {
+            let (name, frame) = (
+                format!("{}({})", fun.name(), texts(&params.args)),
+                Arc::new(params.window_frame.clone()),
+            );
+            let ignores_nulls = params.null_treatment == Some(NullTreatment::IgnoreNulls);
+            let function = create_window_expr(
+                fun,
+                name,
+                &own,
+                &partitions,
+                &order,
+                frame,
+                narrow.clone(),
+                ignores_nulls,
+                params.distinct,
+                filter,
+            );
+            Ok((function.ours()?, output.data_type.clone()))
+        };
+        let functions: Vec<_> = calls.iter().zip(arguments).map(function).collect::<Result<_>>()?;
+
+        let names: Vec<&str> = functions.iter().map(|(function, _)| function.name()).collect();
+        let keys = order_by.iter().map(|key| &key.expr);
+        let label = format!(
+            "Window over ({}) by ({}): {}",
+            texts(partition_by),
+            texts(keys),
+            names.join(", ")
+        );
+        let outputs = input
+            .moved()
+            .into_iter()
+            .chain(calls.iter().map(|(_, output)| output.clone()))
+            .collect();
+        let (width, (input, columns)) =
+            (input.outputs.len(), self.with_columns(input, schema, &exprs)?);
+        let order = order_by.iter().map(options).collect();
+        let operator = Window {
+            columns,
+            schema: narrow,
+            partitions: partition_by.len(),
+            order,
+            functions,
+            width,
+        };
+        Ok(Node::new(label, operator, vec![input], outputs))
+    }
+}

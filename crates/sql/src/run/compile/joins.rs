@@ -1,0 +1,191 @@
+//! Compiling joins of every kind.
+
+use arrow::datatypes::DataType;
+use datafusion_common::{DFSchema, NullEquality};
+use datafusion_expr::utils::{conjunction, split_conjunction_owned};
+use datafusion_expr::{Expr, ExprSchemable, JoinType, LogicalPlan, UserDefinedLogicalNode};
+use thence_files::Result;
+
+use super::{Compiler, texts, unsupported};
+use crate::error::Ours;
+use crate::plan::{self, KeyPair};
+use crate::run::Node;
+use crate::run::asof::{AsOf, Times};
+use crate::run::join::Join;
+use crate::run::keys::KeyColumns;
+use crate::run::node::Output;
+use crate::run::versions::Versions;
+use crate::types;
+
+/// A join's inputs, with columns added for it.
+struct Prepared {
+    inputs: Vec<Node>,
+    widths: [usize; 2],
+    keys: [KeyColumns; 2],
+    /// The columns of each side's other expressions.
+    others: [Vec<usize>; 2],
+}
+
+impl Prepared {
+    /// A column that is not `wanted` has no type.
+    fn outputs(&self, wanted: &[bool]) -> Vec<Output> {
+        let all =
+            self.inputs.iter().zip(self.widths).flat_map(|(input, width)| &input.outputs[..width]);
+        all.zip(wanted)
+            .map(
+                |(output, &is_wanted)| {
+                    if is_wanted { output.moved() } else { Output::new(&DataType::Null) }
+                },
+            )
+            .collect()
+    }
+}
+
+impl Compiler<'_> {
+    fn prepare(
+        &self,
+        plans: [&LogicalPlan; 2],
+        keys: &[KeyPair],
+        others: [Vec<&Expr>; 2],
+    ) -> Result<Prepared> {
+        let mut exprs = [Vec::new(), Vec::new()];
+        for KeyPair { left, right, .. } in keys {
+            let (own, other) = (
+                left.get_type(plans[0].schema()).ours()?,
+                right.get_type(plans[1].schema()).ours()?,
+            );
+            let common =
+                plan::common_type(&own, &other).ok_or_else(|| types::incomparable(&own, &other))?;
+            let common = thence_files::input::plain_type(&common);
+            exprs[0].push(left.clone().cast_to(&common, plans[0].schema()).ours()?);
+            exprs[1].push(right.clone().cast_to(&common, plans[1].schema()).ours()?);
+        }
+        let widths = plans.map(|plan| plan.schema().fields().len());
+        let mut prepared = Prepared {
+            inputs: Vec::new(),
+            widths,
+            keys: Default::default(),
+            others: Default::default(),
+        };
+        for (side, plan) in plans.into_iter().enumerate() {
+            let all = exprs[side].iter().chain(others[side].iter().copied());
+            let (input, mut columns) =
+                self.with_columns(self.compile(plan)?, plan.schema(), all)?;
+            prepared.others[side] = columns.split_off(keys.len());
+            prepared.keys[side] = KeyColumns {
+                columns,
+                nulls_match: keys.iter().map(|key| key.nulls_match).collect(),
+            };
+            prepared.inputs.push(input);
+        }
+        Ok(prepared)
+    }
+
+    pub(super) fn join(&self, join: &datafusion_expr::Join, mut wanted: Vec<bool>) -> Result<Node> {
+        let (kind, nulls_match) =
+            (join.join_type, join.null_equality == NullEquality::NullEqualsNull);
+        if matches!(kind, JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark) {
+            return Err(unsupported("this kind of join"));
+        }
+        let pair = |(left, right): &(Expr, Expr)| KeyPair {
+            left: left.clone(),
+            right: right.clone(),
+            nulls_match,
+        };
+        let (mut keys, mut condition): (Vec<_>, _) =
+            (join.on.iter().map(pair).collect(), join.filter.clone());
+        let is_null_aware = join.null_aware && keys.len() == 1 && condition.is_none();
+        if join.null_aware && !is_null_aware {
+            // A correlated NOT IN. Its own comparison comes first, and rules a row out unless it is false.
+            let own = (!keys.is_empty()).then(|| keys.remove(0)).map(|key| key.left.eq(key.right));
+            let mut tests: Vec<Expr> = own
+                .into_iter()
+                .chain(condition.into_iter().flat_map(split_conjunction_owned))
+                .collect();
+            tests.iter_mut().take(1).for_each(|own| *own = own.clone().is_not_false());
+            condition = conjunction(tests);
+        }
+        let tests = keys
+            .iter()
+            .map(KeyPair::to_string)
+            .chain(condition.iter().map(|condition| texts([condition])));
+        let label = format!("{kind} join: {}", tests.collect::<Vec<_>>().join(" AND "));
+
+        let both = join.left.schema().join(join.right.schema()).ours()?;
+        let condition =
+            condition.map(|condition| self.expression(&condition, &both)).transpose()?;
+        let prepared = self.prepare([&join.left, &join.right], &keys, Default::default())?;
+        let is_marked = kind == JoinType::LeftMark;
+        wanted.truncate(wanted.len() - usize::from(is_marked));
+        let mut outputs = prepared.outputs(&wanted);
+        outputs.extend(is_marked.then(|| Output::new(&DataType::Boolean)));
+        wanted.resize(both.fields().len(), false);
+        let Prepared { inputs, widths, keys, .. } = prepared;
+        Ok(Node::new(
+            label,
+            Join { kind, keys, widths, condition, versions: None, is_null_aware, wanted },
+            inputs,
+            outputs,
+        ))
+    }
+
+    pub(super) fn asof(&self, join: &plan::AsOf, wanted: Vec<bool>) -> Result<Node> {
+        let others = [
+            [&join.at].into_iter().chain(&join.gate).collect(),
+            [&join.known].into_iter().chain(&join.events).collect(),
+        ];
+        let prepared = self.prepare([&join.inputs[0], &join.inputs[1]], &join.keys, others)?;
+        let mut outputs = prepared.outputs(&wanted);
+        let Prepared { inputs, widths, keys, others: [left, right] } = prepared;
+        let typed =
+            |side: usize, column: usize| (column, inputs[side].outputs[column].data_type.clone());
+        let floats = [0, 1].map(|side| {
+            keys[side]
+                .columns
+                .iter()
+                .copied()
+                .filter(|&key| typed(side, key).1.is_floating())
+                .collect()
+        });
+        let (at, known, event) =
+            (typed(0, left[0]), typed(1, right[0]), right.get(1).map(|&event| typed(1, event)));
+        let times =
+            Times { terms: join.terms, at, known, event, gate: left.get(1).copied(), floats };
+        let label = std::fmt::from_fn(|f| join.fmt_for_explain(f)).to_string();
+
+        if join.condition.is_some() || join.events.len() > 1 {
+            let both: &DFSchema = &join.schema;
+            let condition = join
+                .condition
+                .as_ref()
+                .map(|condition| self.expression(condition, both))
+                .transpose()?;
+            let versions =
+                Some(Versions { times, precedence: right.into_iter().skip(2).collect() });
+            let kind = if join.is_inner { JoinType::Inner } else { JoinType::Left };
+            return Ok(Node::new(
+                label,
+                Join { kind, keys, widths, condition, versions, is_null_aware: false, wanted },
+                inputs,
+                outputs,
+            ));
+        }
+        // The left columns pass through, and stay whole unless rows are dropped or spooled.
+        let stays_whole = !join.is_inner && inputs[0].size.is_some();
+        for (output, own) in outputs.iter_mut().zip(&inputs[0].outputs[..widths[0]]) {
+            *output = if stays_whole { own.clone() } else { own.moved() };
+        }
+        let payload = (0..widths[1]).filter(|column| wanted[widths[0] + column]).collect();
+        let (is_merging, must_not_merge) = Default::default();
+        let operator = AsOf {
+            keys,
+            times,
+            is_inner: join.is_inner,
+            widths,
+            payload,
+            is_merging,
+            must_not_merge,
+        };
+        Ok(Node::new(label, operator, inputs, outputs))
+    }
+}

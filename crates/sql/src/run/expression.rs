@@ -1,0 +1,121 @@
+//! DataFusion's expressions on our batches.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, FieldRef, SchemaRef};
+use datafusion_common::{Column, DFSchema};
+use datafusion_expr::execution_props::ExecutionProps;
+use datafusion_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion_expr::{Expr, ExprSchemable};
+use datafusion_physical_expr::{PhysicalExpr, create_physical_expr};
+use thence_files::input::plain_type;
+use thence_files::output::to_text;
+use thence_files::text::quote;
+use thence_files::{Error, Result};
+
+use super::Batch;
+use crate::error::Ours;
+use crate::plan::OPTIONS;
+
+pub struct Expression {
+    physical: Arc<dyn PhysicalExpr>,
+    /// The batch's columns that it reads, and the types in which it expects them.
+    pub inputs: Vec<usize>,
+    schema: SchemaRef,
+    /// A [`plain_type`].
+    pub data_type: DataType,
+    pub text: String,
+    /// The batch's column, if it is no more than that.
+    pub column: Option<usize>,
+    pub is_volatile: bool,
+}
+
+/// A cast that fails rather than lose a value.
+pub fn exactly(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() }).ours()
+}
+
+pub fn properties() -> ExecutionProps {
+    let mut properties = ExecutionProps::new();
+    properties.mark_start_execution(OPTIONS.clone());
+    properties
+}
+
+pub fn physical(expr: &Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>> {
+    create_physical_expr(expr, schema, &properties(), &PhysicalPlanningContext::default()).ours()
+}
+
+/// Arrays as the batch that DataFusion expects.
+pub fn as_expected(arrays: &[ArrayRef], rows: usize, schema: &SchemaRef) -> Result<RecordBatch> {
+    let arrays =
+        arrays.iter().zip(schema.fields()).map(|(array, field)| exactly(array, field.data_type()));
+    let options = RecordBatchOptions::new().with_row_count(Some(rows));
+    Ok(RecordBatch::try_new_with_options(schema.clone(), arrays.collect::<Result<_>>()?, &options)?)
+}
+
+impl Expression {
+    /// `expr` has no subquery, and `schema` is that of the batches.
+    pub fn new(expr: Expr, schema: &DFSchema) -> Result<Self> {
+        let expr = expr.unalias_nested().data;
+        let place = |column: &Column| schema.index_of_column(column).ours();
+        let mut inputs = expr.column_refs().into_iter().map(place).collect::<Result<Vec<_>>>()?;
+        inputs.sort_unstable();
+        inputs.dedup();
+        let fields = inputs.iter().map(|&input| {
+            let (table, field) = schema.qualified_field(input);
+            (table.cloned(), Arc::new(field.as_ref().clone().with_nullable(true)))
+        });
+        let own = DFSchema::new_with_metadata(fields.collect(), Default::default()).ours()?;
+        Ok(Self {
+            physical: physical(&expr, &own)?,
+            data_type: plain_type(&expr.get_type(&own).ours()?),
+            text: expr.schema_name().to_string(),
+            column: matches!(expr, Expr::Column(_)).then(|| inputs[0]),
+            is_volatile: expr.is_volatile(),
+            schema: own.inner().clone(),
+            inputs,
+        })
+    }
+
+    pub fn evaluate(&self, batch: &Batch<'_>) -> Result<ArrayRef> {
+        if batch.rows == 0 {
+            return Ok(arrow::array::new_empty_array(&self.data_type));
+        }
+        let input =
+            as_expected(&batch.arrays(self.inputs.iter().copied())?, batch.rows, &self.schema)?;
+        let value = self.physical.evaluate(&input).and_then(|value| value.into_array(batch.rows));
+        exactly(&value.ours()?, &self.data_type)
+    }
+
+    /// The rows for which it is true.
+    pub fn test(&self, batch: &Batch<'_>) -> Result<BooleanArray> {
+        Ok(exactly(&self.evaluate(batch)?, &DataType::Boolean)?.as_boolean().clone())
+    }
+
+    /// Says in an error what was being computed, and from which values. `row` has one row.
+    pub fn blame(&self, mut error: Error, row: &Batch<'_>) -> Error {
+        let value = |(&input, field): (&usize, &FieldRef)| {
+            let array = row.array(input).ok()?;
+            let texts = to_text(&array).ok()?;
+            let text = texts.as_string::<i32>().iter().next()?.unwrap_or("NULL");
+            let is_text = crate::types::is_text(array.data_type()) && array.is_valid(0);
+            Some(format!(
+                "{} = {}",
+                field.name(),
+                if is_text { quote(text) } else { text.to_owned() }
+            ))
+        };
+        let values: Vec<String> =
+            self.inputs.iter().zip(self.schema.fields()).take(6).filter_map(value).collect();
+        error.message += &format!(", in {}", self.text);
+        if !values.is_empty() {
+            error.message += &format!(" with {}", values.join(", "));
+        }
+        match &self.schema.fields()[..] {
+            [only] if row.lineage.is_some() => error.in_column(only.name()),
+            _ => error,
+        }
+    }
+}

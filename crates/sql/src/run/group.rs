@@ -1,0 +1,237 @@
+//! `GROUP BY`, `DISTINCT` and whole-table aggregates. Groups come in order of first appearance.
+//!
+//! Workers find the distinct keys of each batch, and one thread feeds the accumulators in input
+//! order. So each group sees its rows in the same order, whatever the threads or the memory. If the
+//! groups outgrow memory, the job starts again, and deals the rows into buckets by key.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow::compute::{SortOptions, concat_batches, filter_record_batch, take};
+use thence_files::input::Size;
+use thence_files::{Buckets, Error, ErrorKind, Result, batch_bytes, batch_of, ready, then};
+use thence_kernels::{KeyTable, Keys, NO_KEY};
+
+use super::accumulation::{Accumulation, Aggregate, Values, first_appearances};
+use super::batch::record;
+use super::keys::{self, KeyColumns};
+use super::node::{Batches, Operator};
+use super::scan::BATCH_ROWS;
+use super::sorter::Sorter;
+use super::spool::{self, Spool};
+use super::{Batch, Cx, Job, Node, one_group};
+
+pub struct Group {
+    pub keys: Vec<usize>,
+    pub aggregates: Vec<Aggregate>,
+    pub spills: AtomicBool,
+}
+
+/// A batch, with the groups that are in it.
+struct Prepared {
+    /// Each row's place among the groups.
+    places: Vec<u32>,
+    keys: Keys,
+    /// Each group's key, then the number of its first row if rows are numbered.
+    firsts: RecordBatch,
+    values: Vec<Values>,
+}
+
+struct Groups<'a> {
+    ids: KeyTable,
+    firsts: Vec<RecordBatch>,
+    first_bytes: usize,
+    accumulations: Vec<Accumulation<'a>>,
+    /// Rows since the memory was last measured, which takes time for each group.
+    unmeasured: usize,
+}
+
+impl Group {
+    fn whole_keys(&self, batch: &Batch<'_>) -> Result<Keys> {
+        keys::whole(&batch.arrays(self.keys.iter().copied())?, batch.rows)
+    }
+
+    fn prepare(&self, batch: &Batch<'_>, is_numbered: bool) -> Result<Prepared> {
+        // One column has a quicker form of key, in which a null has none.
+        let nulls_match = vec![self.keys.len() > 1; self.keys.len()];
+        let mut table = KeyTable::default();
+        let mut places =
+            table.intern(&KeyColumns { columns: self.keys.clone(), nulls_match }.read(batch)?);
+        let (mut renumbered, mut heads) = (vec![NO_KEY; table.count() + 1], Vec::new());
+        for (row, place) in (0..).zip(&mut places) {
+            let own = &mut renumbered[(*place as usize).min(table.count())];
+            if *own == NO_KEY {
+                *own = heads.len() as u32;
+                heads.push(row);
+            }
+            *place = *own;
+        }
+        let heads = UInt32Array::from(heads);
+        let columns = self.keys.iter().copied().chain(is_numbered.then(|| batch.columns.len() - 1));
+        let firsts = columns
+            .map(|column| Ok(take(&batch.array(column)?, &heads, None)?))
+            .collect::<Result<Vec<_>>>()?;
+        let values = self
+            .aggregates
+            .iter()
+            .map(|aggregate| aggregate.values(batch))
+            .collect::<Result<_>>()?;
+        let keys = keys::whole(&firsts[..self.keys.len()], heads.len())?;
+        Ok(Prepared { places, keys, firsts: record(firsts, heads.len())?, values })
+    }
+
+    fn start(&self) -> Result<Groups<'_>> {
+        let accumulations =
+            self.aggregates.iter().map(|own| own.start(own.is_distinct)).collect::<Result<_>>()?;
+        Ok(Groups {
+            ids: KeyTable::default(),
+            firsts: Vec::new(),
+            first_bytes: 0,
+            accumulations,
+            unmeasured: 0,
+        })
+    }
+
+    /// Gives `sorter` the groups of these numbered rows. Each has its keys, its number, then its values.
+    fn deal<'a>(
+        &'a self,
+        batches: Batches<'_, 'a>,
+        (size, round): (Option<Size>, u64),
+        sorter: &Sorter<'a>,
+        job: &'a Job,
+    ) -> Result<()> {
+        let (limit, mut large) = (job.piece_bytes(), Vec::new());
+        let count = spool::bucket_count(size, limit / 4);
+        let buckets = spool::deal(batches, |batch| self.whole_keys(batch), (count, round), job)?;
+        let group = |bucket| {
+            let mut groups = self.start()?;
+            for batch in buckets.read(bucket, limit / 8) {
+                if !groups.add(self.prepare(&batch?.into(), true)?, limit)? {
+                    return Ok(Some(bucket));
+                }
+            }
+            groups.finish()?.map_or(Ok(()), |found| sorter.push(found)).map(|()| None)
+        };
+        job.pool.for_each((0..count).map(Ok), group, |bucket| {
+            large.extend(bucket);
+            Ok(())
+        })?;
+        for bucket in large {
+            if spool::has_one_key(&buckets, bucket, |batch| self.whole_keys(batch))? {
+                let first = buckets.read(bucket, 0).next().expect("a large bucket has rows")?;
+                let first = self.prepare(&first.slice(0, 1).into(), true)?.firsts;
+                sorter.push(batch_of(
+                    [first.columns(), &self.of_one(&buckets, bucket, job)?].concat(),
+                )?)?;
+            } else {
+                let (rows, bytes) = buckets.size(bucket);
+                let size = Some(Size { rows: rows as u64, bytes: bytes as u64 });
+                self.deal(
+                    then(spool::read(&buckets, bucket, limit / 4), |batch| Ok(batch.into())),
+                    (size, round + 1),
+                    sorter,
+                    job,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn of_one(&self, buckets: &Buckets<'_>, bucket: usize, job: &Job) -> Result<Vec<ArrayRef>> {
+        self.aggregates
+            .iter()
+            .map(|aggregate| one_group::aggregate(aggregate, buckets, bucket, job))
+            .collect()
+    }
+
+    fn spill<'s, 'a>(&'a self, input: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let (batches, number) = (spool::numbered(input.scan(cx.coarse(true))?), self.keys.len());
+        if self.keys.is_empty() {
+            let values = self.of_one(&Spool::new(batches, cx.job)?.0, 0, cx.job)?;
+            return Ok(ready([Ok(Batch::new(values, 1))].into_iter()));
+        }
+        let sorter = Sorter::new(cx.job, vec![(number, SortOptions::default())]);
+        self.deal(batches, (input.size, 0), &sorter, cx.job)?;
+        Ok(then(sorter.finish()?, move |mut sorted: RecordBatch| {
+            sorted.remove_column(number);
+            Ok(sorted.into())
+        }))
+    }
+}
+
+impl Groups<'_> {
+    /// Returns whether the groups are still within `limit`.
+    fn add(
+        &mut self,
+        Prepared { places, keys, firsts, values }: Prepared,
+        limit: usize,
+    ) -> Result<bool> {
+        if places.is_empty() {
+            return Ok(true);
+        }
+        let (known, ids) = (self.ids.count(), self.ids.intern(&keys));
+        let count = self.ids.count();
+        if count > known {
+            self.firsts.push(filter_record_batch(&firsts, &first_appearances(&ids, known))?);
+            self.first_bytes += self.firsts.last().map_or(0, batch_bytes);
+        }
+        let groups: Vec<usize> = places.iter().map(|&place| ids[place as usize] as usize).collect();
+        for (accumulation, values) in self.accumulations.iter_mut().zip(&values) {
+            accumulation.add(values, &groups, count)?;
+        }
+        self.unmeasured += places.len();
+        if self.unmeasured < count / 8 {
+            return Ok(true);
+        }
+        self.unmeasured = 0;
+        Ok(self.first_bytes
+            + self.ids.memory()
+            + self.accumulations.iter().map(Accumulation::bytes).sum::<usize>()
+            <= limit)
+    }
+
+    /// `None` if there were no rows.
+    fn finish(self) -> Result<Option<RecordBatch>> {
+        let Some(first) = self.firsts.first() else { return Ok(None) };
+        let (count, keys) = (self.ids.count(), concat_batches(first.schema_ref(), &self.firsts)?);
+        let values = self.accumulations.into_iter().map(|own| own.finish(count));
+        record(keys.columns().iter().cloned().map(Ok).chain(values).collect::<Result<_>>()?, count)
+            .map(Some)
+    }
+}
+
+impl Operator for Group {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        if self.spills.load(Ordering::Relaxed) {
+            node.say("partitioned");
+            return self.spill(&node.inputs[0], cx);
+        }
+        let mut groups = self.start()?;
+        for prepared in cx
+            .workers
+            .run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.prepare(&batch, false)))
+        {
+            if !groups.add(prepared?, cx.job.table_bytes())? {
+                self.spills.store(true, Ordering::Relaxed);
+                return Err(Error::new(ErrorKind::Restart, "the groups outgrew memory"));
+            }
+        }
+        let all = match groups.finish()? {
+            Some(all) => all,
+            None if self.keys.is_empty() => {
+                record(self.of_one(&Buckets::new(&cx.job.allowance), 0, cx.job)?, 1)?
+            }
+            None => return Ok(ready(std::iter::empty())),
+        };
+        let rows = all.num_rows();
+        Ok(ready(
+            (0..rows)
+                .step_by(BATCH_ROWS)
+                .map(move |start| Ok(all.slice(start, BATCH_ROWS.min(rows - start)).into())),
+        ))
+    }
+
+    fn holds_table(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,94 @@
+//! What the operators share during one run of a plan.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use thence_files::input::Tally;
+use thence_files::{Allowance, Error, ErrorKind, Pool, Resources, Workers};
+use thence_join::Progress;
+
+use super::rejects::Rejected;
+use super::{Engine, Node, lock};
+
+pub struct Job {
+    pub pool: Arc<Pool>,
+    pub progress: Arc<Progress>,
+    /// For what would count the same rows again.
+    pub unwatched: Progress,
+    /// A quarter of the memory is for rows that wait, which can spill.
+    pub allowance: Allowance,
+    /// What each operator that holds a table may think of as its own.
+    pub share: Resources,
+    /// Whether as-of joins use 128-bit ticks.
+    pub wide: bool,
+    sets_aside: bool,
+    pub rejected: Mutex<Rejected>,
+    /// For each table and each of its parts, so that a second scan adds nothing.
+    pub tallies: Mutex<BTreeMap<String, BTreeMap<usize, Tally>>>,
+}
+
+/// What an operator needs to give its rows.
+#[derive(Clone, Copy)]
+pub struct Cx<'s, 'a> {
+    pub workers: Workers<'s, 'a>,
+    pub job: &'a Job,
+    /// Whether large batches are wanted, since each will be cut small or become a row group.
+    pub coarse: bool,
+}
+
+impl Cx<'_, '_> {
+    pub fn coarse(self, coarse: bool) -> Self {
+        Self { coarse, ..self }
+    }
+}
+
+impl Job {
+    pub(super) fn new(engine: &Engine, root: &Node, wide: bool) -> Self {
+        let (nodes, whole) = (root.all(), &engine.pool.resources);
+        let holders = nodes.iter().filter(|node| node.operator.holds_table()).count().max(1);
+        let share = share(whole, holders);
+        let leaves =
+            nodes.iter().filter(|node| node.inputs.is_empty()).filter_map(|node| node.size);
+        engine.progress.start(leaves.map(|size| size.rows).fold(0, u64::saturating_add));
+        let (unwatched, rejected, tallies) = Default::default();
+        let (pool, progress, sets_aside) =
+            (engine.pool.clone(), engine.progress.clone(), engine.sets_aside);
+        let allowance = Allowance::new(whole.memory / 4, whole.temp_dir.clone());
+        Self { pool, progress, unwatched, allowance, share, wide, sets_aside, rejected, tallies }
+    }
+
+    /// Where rows that fail are set aside, if they are.
+    pub fn aside(&self) -> Option<&Mutex<Rejected>> {
+        self.sets_aside.then_some(&self.rejected)
+    }
+
+    /// The most that an operator holds as one table. Building it takes about as much again.
+    pub fn table_bytes(&self) -> usize {
+        (self.share.memory / 4).min(1 << 30)
+    }
+
+    /// The most that each worker holds of a bucket.
+    pub fn piece_bytes(&self) -> usize {
+        (self.share.part_bytes / 2).min(64 << 20)
+    }
+
+    pub fn notices(&self) -> Vec<String> {
+        let sum = |parts: &BTreeMap<usize, Tally>| {
+            let mut sum = Tally::default();
+            parts.values().for_each(|&part| sum += part);
+            sum
+        };
+        lock(&self.tallies).iter().flat_map(|(table, parts)| sum(parts).notices(table)).collect()
+    }
+}
+
+fn share(whole: &Resources, holders: usize) -> Resources {
+    let part_bytes = whole.part_bytes.min(whole.memory / holders / 8);
+    Resources { memory: whole.memory / holders, part_bytes, ..whole.clone() }
+}
+
+/// The error for something that must be in memory all at once.
+pub fn too_large(what: &str, cure: &str) -> Error {
+    Error::new(ErrorKind::Limit, format!("{what} does not fit in memory, and cannot spill"))
+        .help(format!("{cure}, or pass a larger --memory"))
+}

@@ -1,0 +1,150 @@
+//! Running a plan: in order, on all cores, in bounded memory.
+//!
+//! An operator gives its rows as a sequence of *tasks*, each of which makes one [`Batch`]. An
+//! operator that works row by row adds its work to the end of each task, so a worker takes a piece
+//! of a file through parsing, filters, lookups and encoding while it is in the cache. Whoever needs
+//! the batches takes them from the pool in sequence, and that alone keeps the order.
+//!
+//! An operator that must see all its input holds it in [`thence_files::Buckets`], which spill. If
+//! it deals rows by key, it numbers them first, and a [`sorter`] puts its results back in order.
+
+mod accumulation;
+mod asof;
+mod batch;
+mod compile;
+mod expression;
+mod group;
+mod job;
+mod join;
+mod join_table;
+mod keys;
+mod node;
+mod one_group;
+mod positional;
+mod recursion;
+mod rejects;
+mod rows;
+mod scan;
+mod sink;
+mod sort;
+mod sorter;
+mod spool;
+mod unnest;
+mod versions;
+mod window;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use arrow::array::{ArrayRef, new_empty_array};
+use arrow::compute::concat;
+use datafusion_common::ScalarValue;
+use datafusion_expr::{LogicalPlan, LogicalPlanBuilder};
+use thence_files::{ErrorKind, Pool, Result, then};
+use thence_join::Progress;
+
+use self::batch::Batch;
+use self::compile::Compiler;
+use self::job::{Cx, Job};
+use self::node::Node;
+use self::rejects::Rejected;
+pub use self::rejects::Rejects;
+pub use self::sink::write;
+use crate::Outcome;
+use crate::error::{Ours, tidy, wrong};
+
+/// What the queries of one statement run on.
+pub struct Engine {
+    pub pool: Arc<Pool>,
+    progress: Arc<Progress>,
+    /// Whether a row that fails is set aside, where otherwise it stops the job.
+    pub sets_aside: bool,
+    rejected: Mutex<Rejected>,
+}
+
+/// A panic in a worker is reported as an error, so nothing goes on to use what it left half done.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Engine {
+    pub fn new(pool: Arc<Pool>, progress: Arc<Progress>, sets_aside: bool) -> Self {
+        Self { pool, progress, sets_aside, rejected: Mutex::default() }
+    }
+
+    /// Takes a plan's rows with `take`, then makes sure of them with `finish`.
+    ///
+    /// Operators begin on hopes: that times fit in 64 bits, that inputs are in time order, that
+    /// groups fit in memory. When one fails, the rows so far are dropped and the plan runs again.
+    fn run<T>(
+        &self,
+        root: &Node,
+        mut take: impl for<'s, 'a> FnMut(&'a Node, Cx<'s, 'a>) -> Result<T>,
+    ) -> Result<(T, Job)> {
+        let mut wide = false;
+        loop {
+            let job = Job::new(self, root, wide);
+            let taken =
+                self.pool.scope(|workers| take(root, Cx { workers, job: &job, coarse: false }));
+            // Every operator must learn of the end, so this does not stop at the first.
+            let doubts = root.all().into_iter().filter(|node| node.operator.doubts()).count();
+            match taken {
+                Err(error) if error.kind == ErrorKind::Overflow && !wide => wide = true,
+                Err(error) if error.kind == ErrorKind::Restart => {}
+                Err(error) if doubts == 0 || error.kind != ErrorKind::Query => return Err(error),
+                Ok(taken) if doubts == 0 => {
+                    lock(&self.rejected).absorb(std::mem::take(&mut lock(&job.rejected)))?;
+                    return Ok((taken, job));
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// The first column of a plan's first rows.
+pub fn column(plan: &LogicalPlan, engine: &Engine, most: usize) -> Result<ArrayRef> {
+    let first = LogicalPlanBuilder::from(plan.clone())
+        .limit(0, Some(most))
+        .and_then(LogicalPlanBuilder::build);
+    let root = Compiler::new(engine, None).compile(&first.ours()?)?;
+    let (mut arrays, _) = engine.run(&root, |root, cx| {
+        cx.workers
+            .run(then(root.scan(cx)?, |batch: Batch| batch.array(0)))
+            .collect::<Result<Vec<_>>>()
+    })?;
+    arrays.push(new_empty_array(&root.outputs[0].data_type));
+    Ok(concat(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
+}
+
+/// The one value of a plan, or null if it has no row.
+pub fn scalar(plan: &LogicalPlan, engine: &Engine) -> Result<ScalarValue> {
+    let (values, data_type) = (column(plan, engine, 2)?, plan.schema().field(0).data_type());
+    match values.len() {
+        0 => ScalarValue::try_from(data_type).ours(),
+        1 => ScalarValue::try_from_array(&values, 0)
+            .and_then(|value| value.cast_to(data_type))
+            .ours(),
+        _ => Err(wrong("a subquery that stands for a value has more than one row")
+            .help("aggregate it, or add LIMIT 1")),
+    }
+}
+
+/// The operators, outermost first. To `analyze` is to run them, and count each one's rows.
+pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Outcome> {
+    let (root, started) = (Compiler::new(engine, None).compile(plan)?, Instant::now());
+    let mut footer = String::new();
+    if analyze {
+        let ((), job) = engine.run(&root, |root, cx| {
+            cx.workers
+                .run(then(root.scan(cx)?, |batch: Batch| batch.record()))
+                .try_for_each(|batch| batch.map(drop))
+        })?;
+        let (seconds, spilled) = (started.elapsed().as_secs_f64(), job.allowance.spilled() >> 20);
+        footer = format!("{seconds:.3} s, {spilled} MB spilled\n");
+    }
+    Ok(Outcome {
+        text: Some([tidy(&root.explain(0, analyze)), footer].concat()),
+        ..Outcome::default()
+    })
+}

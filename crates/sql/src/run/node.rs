@@ -1,0 +1,153 @@
+//! An operator in its place in a plan.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use arrow::datatypes::DataType;
+use datafusion_common::DFSchema;
+use thence_files::input::{Column, Size, plain_type};
+use thence_files::{Result, Tasks, then};
+
+use super::{Batch, Cx, lock};
+
+pub type Batches<'s, 'a> = Tasks<'s, 'a, Batch<'a>>;
+
+pub trait Operator: Send + Sync {
+    /// Its rows, in the order that it promises. Anything that needs all the input is done here.
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>>;
+
+    /// Whether it keeps rows or groups in memory that cannot spill, and so needs a share.
+    fn holds_table(&self) -> bool {
+        false
+    }
+
+    /// Called when a run ends: whether it gave rows that it had yet to make sure of.
+    fn doubts(&self) -> bool {
+        false
+    }
+}
+
+/// One of an operator's columns.
+#[derive(Clone)]
+pub struct Output {
+    /// A [`plain_type`].
+    pub data_type: DataType,
+    /// The column of a file whose values these are, unchanged.
+    pub origin: Option<Column>,
+    /// Whether each batch has it as a Parquet chunk that the output can take as it is.
+    pub is_copyable: bool,
+}
+
+impl Output {
+    pub fn new(data_type: &DataType) -> Self {
+        Self { data_type: plain_type(data_type), origin: None, is_copyable: false }
+    }
+
+    pub fn all(schema: &DFSchema) -> Vec<Self> {
+        schema.fields().iter().map(|field| Self::new(field.data_type())).collect()
+    }
+
+    /// The same values, in other rows.
+    pub fn moved(&self) -> Self {
+        Self { is_copyable: false, ..self.clone() }
+    }
+}
+
+pub struct Node {
+    pub operator: Box<dyn Operator>,
+    pub inputs: Vec<Node>,
+    pub outputs: Vec<Output>,
+    /// About the most that it gives, if a second scan is cheap and gives the same batches.
+    pub size: Option<Size>,
+    /// For `EXPLAIN`, which leaves out a node that has none.
+    pub label: String,
+    /// What a user should know of how it reads its input.
+    pub notices: Vec<String>,
+    /// How the last scan went about it.
+    pub note: Mutex<String>,
+    rows: AtomicU64,
+}
+
+impl Node {
+    pub fn new(
+        label: String,
+        operator: impl Operator + 'static,
+        inputs: Vec<Self>,
+        outputs: Vec<Output>,
+    ) -> Self {
+        let (notices, note, rows) = Default::default();
+        Self {
+            operator: Box::new(operator),
+            inputs,
+            outputs,
+            size: None,
+            label,
+            notices,
+            note,
+            rows,
+        }
+    }
+
+    pub fn sized(self, size: Option<Size>) -> Self {
+        Self { size, ..self }
+    }
+
+    pub fn noticing(self, notices: Vec<String>) -> Self {
+        Self { notices, ..self }
+    }
+
+    pub fn moved(&self) -> Vec<Output> {
+        self.outputs.iter().map(Output::moved).collect()
+    }
+
+    pub fn types(&self) -> impl Iterator<Item = &DataType> {
+        self.outputs.iter().map(|output| &output.data_type)
+    }
+
+    pub fn scan<'s, 'a>(&'a self, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        self.rows.store(0, Ordering::Relaxed);
+        Ok(then(self.operator.scan(self, cx)?, |batch: Batch<'a>| {
+            self.rows.fetch_add(batch.rows as u64, Ordering::Relaxed);
+            Ok(batch)
+        }))
+    }
+
+    pub fn say(&self, note: &str) {
+        note.clone_into(&mut lock(&self.note));
+    }
+
+    /// This node and all beneath it.
+    pub fn all(&self) -> Vec<&Self> {
+        let (mut all, mut next) = (vec![self], 0);
+        while let Some(node) = all.get(next) {
+            all.extend(&node.inputs);
+            next += 1;
+        }
+        all
+    }
+
+    pub fn explain(&self, depth: usize, with_counts: bool) -> String {
+        let mut text = String::new();
+        if !self.label.is_empty() {
+            let (rows, note) = (self.rows.load(Ordering::Relaxed), lock(&self.note));
+            let counts =
+                format!("  [{rows} rows{}{note}]", if note.is_empty() { "" } else { ", " });
+            text = format!(
+                "{}{}{}\n",
+                "  ".repeat(depth),
+                self.label,
+                if with_counts { &counts } else { "" }
+            );
+        }
+        let depth = depth + usize::from(!text.is_empty());
+        text.extend(self.inputs.iter().map(|input| input.explain(depth, with_counts)));
+        text
+    }
+}
+
+/// The items of each list in turn.
+pub fn flatten<T>(lists: impl Iterator<Item = Result<Vec<T>>>) -> impl Iterator<Item = Result<T>> {
+    lists.flat_map(|list| {
+        list.map_or_else(|error| vec![Err(error)], |list| list.into_iter().map(Ok).collect())
+    })
+}

@@ -1,0 +1,71 @@
+//! `WITH RECURSIVE`: the first rows, then each round's in turn. One round must fit in memory.
+
+use std::sync::{Arc, Mutex};
+
+use arrow::array::RecordBatch;
+use arrow::compute::filter_record_batch;
+use thence_files::{Buckets, Error, ErrorKind, Result, batch_bytes, ready, then};
+use thence_kernels::KeyTable;
+
+use super::accumulation::first_appearances;
+use super::job::too_large;
+use super::node::{Batches, Operator};
+use super::rows::conform;
+use super::spool::Spool;
+use super::{Cx, Node, keys, lock};
+use crate::limits::ROUNDS;
+
+/// The rows that the last round added.
+#[derive(Clone, Default)]
+pub struct LastRound(Arc<Mutex<Vec<RecordBatch>>>);
+
+impl Operator for LastRound {
+    fn scan<'s, 'a>(&'a self, _: &'a Node, _: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        Ok(ready(lock(&self.0).clone().into_iter().map(|batch| Ok(batch.into()))))
+    }
+}
+
+pub struct Recursion {
+    pub last: LastRound,
+    pub is_distinct: bool,
+}
+
+impl Operator for Recursion {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let (all, mut seen) = (Buckets::new(&cx.job.allowance), KeyTable::default());
+        for round in 0..ROUNDS {
+            let (mut added, mut bytes) = (Vec::new(), 0);
+            for batch in cx.workers.run(then(node.inputs[round.min(1)].scan(cx)?, |batch| {
+                conform(batch, node)?.record()
+            })) {
+                let mut batch = batch?;
+                if self.is_distinct {
+                    let (known, ids) = (
+                        seen.count(),
+                        seen.intern(&keys::whole(batch.columns(), batch.num_rows())?),
+                    );
+                    batch = filter_record_batch(&batch, &first_appearances(&ids, known))?;
+                }
+                bytes += batch_bytes(&batch);
+                if bytes + seen.memory() > cx.job.table_bytes() {
+                    return Err(too_large("one round of WITH RECURSIVE", "check its condition"));
+                }
+                all.add(all.keep(batch.clone(), 0)?);
+                added.extend((batch.num_rows() > 0).then_some(batch));
+            }
+            if added.is_empty() {
+                return Ok(Spool(Arc::new(all)).scan(cx.coarse(true)));
+            }
+            *lock(&self.last.0) = added;
+        }
+        Err(Error::new(
+            ErrorKind::Limit,
+            format!("WITH RECURSIVE ran for more than {ROUNDS} rounds"),
+        )
+        .help("give it a condition that ends it; range() counts"))
+    }
+
+    fn holds_table(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,188 @@
+//! Rows that fail: finding them in a batch, and stopping at the first or setting them all aside.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, StringArray};
+use arrow::datatypes::Field;
+use thence_files::output::{self, Block, Columns, OutputColumn, Target, WriteOptions, to_text};
+use thence_files::{Error, ErrorKind, Fault, Position, Result};
+
+use super::{Batch, Engine, lock};
+use crate::limits::REJECTS;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Reject {
+    file: Option<String>,
+    position: Option<Position>,
+    column: Option<String>,
+    reason: String,
+    row: String,
+}
+
+/// Each with the number of rows that it stands for. A line that is read twice is there once.
+#[derive(Default)]
+pub struct Rejected(BTreeMap<Reject, usize>);
+
+impl Rejected {
+    pub fn add(&mut self, error: Error, row: String) -> Result<()> {
+        let (place, reason) = (*error.place, error.message);
+        self.count(
+            Reject {
+                file: place.file,
+                position: place.position,
+                column: place.column,
+                reason,
+                row,
+            },
+            1,
+        )
+    }
+
+    pub fn absorb(&mut self, other: Self) -> Result<()> {
+        other.0.into_iter().try_for_each(|(reject, count)| self.count(reject, count))
+    }
+
+    fn count(&mut self, reject: Reject, more: usize) -> Result<()> {
+        if self.0.len() == REJECTS {
+            let message = format!(
+                "more than {REJECTS} rows were rejected, the last because: {}",
+                reject.reason
+            );
+            return Err(Error::new(ErrorKind::Limit, message)
+                .help("correct the query, or filter these rows out"));
+        }
+        let is_placed = reject.position.is_some();
+        let count = self.0.entry(reject).or_default();
+        *count = if is_placed { 1 } else { *count + more };
+        Ok(())
+    }
+}
+
+/// The file of a session's rejects.
+pub struct Rejects {
+    pub output: WriteOptions,
+    all: Rejected,
+}
+
+impl Rejects {
+    pub fn new(path: PathBuf) -> Result<Self> {
+        Ok(Self {
+            output: WriteOptions::new(Target::File(path), None, None)?,
+            all: Rejected::default(),
+        })
+    }
+
+    /// Writes the file again with a statement's rejects added, and says how many those are.
+    pub fn save(&mut self, engine: &Engine) -> Result<Option<String>> {
+        let new = std::mem::take(&mut *lock(&engine.rejected));
+        let count: usize = new.0.values().sum();
+        self.all.absorb(new)?;
+
+        let rows =
+            || self.all.0.iter().flat_map(|(reject, &count)| std::iter::repeat_n(reject, count));
+        let texts = |text: fn(&Reject) -> Option<&String>| {
+            Arc::new(rows().map(text).collect::<StringArray>()) as ArrayRef
+        };
+        let line = |reject: &Reject| {
+            reject.position.map(|(Position::Line(n) | Position::Row(n))| n as i64)
+        };
+        let arrays = vec![
+            texts(|reject| reject.file.as_ref()),
+            Arc::new(rows().map(line).collect::<Int64Array>()),
+            texts(|reject| reject.column.as_ref()),
+            texts(|reject| Some(&reject.reason)),
+            texts(|reject| Some(&reject.row)),
+        ];
+        let column = |(name, array): (&str, &ArrayRef)| {
+            OutputColumn::new(Field::new(name, array.data_type().clone(), true))
+        };
+        let columns: Vec<_> = ["file", "line", "column", "reason", "row"]
+            .into_iter()
+            .zip(&arrays)
+            .map(column)
+            .collect();
+        let (encoder, mut writer) =
+            output::open(&self.output, &columns, &engine.pool.resources.temp_dir)?;
+        writer.write(
+            encoder
+                .encode(Block { rows: arrays[0].len(), groups: vec![Columns::Arrays(arrays)] })?,
+        )?;
+        writer.finish()?;
+
+        let Target::File(path) = &self.output.target else { return Ok(None) };
+        let rows = if count == 1 { "row" } else { "rows" };
+        Ok((count > 0)
+            .then(|| format!("{count} {rows} rejected, and set aside in {}", path.display())))
+    }
+}
+
+/// Calls `each` with every row on which `work` fails, by halving. It is known to fail on `rows`.
+fn failures<'a>(
+    batch: &Batch<'a>,
+    rows: Range<usize>,
+    work: &dyn Fn(&Batch<'a>) -> Result<()>,
+    each: &mut dyn FnMut(usize, &Batch<'a>, Error) -> Result<()>,
+) -> Result<()> {
+    let some = batch.slice(rows.clone())?;
+    let Err(error) = work(&some) else { return Ok(()) };
+    if rows.len() == 1 {
+        return each(rows.start, &some, error);
+    }
+    let middle = rows.start + rows.len() / 2;
+    failures(batch, rows.start..middle, work, each)?;
+    failures(batch, middle..rows.end, work, each)
+}
+
+impl<'a> Batch<'a> {
+    /// Names the file and the line, if they are known.
+    pub fn locate(&self, fault: Fault) -> Error {
+        let Some(lineage) = &self.lineage else { return fault.error };
+        lineage.part.blame_row(Fault { row: lineage.place(fault.row), ..fault })
+    }
+
+    /// The first row as its file has it, or else its values.
+    fn first_row(&self) -> Result<String> {
+        if let Some(text) =
+            self.lineage.as_ref().and_then(|lineage| lineage.part.text(lineage.place(0)))
+        {
+            return Ok(text.to_owned());
+        }
+        let cell =
+            |column| Ok(to_text(&self.array(column)?)?.as_string::<i32>().value(0).to_owned());
+        Ok((0..self.columns.len()).map(cell).collect::<Result<Vec<_>>>()?.join(","))
+    }
+
+    /// Does `work` on the batch. If some rows fail, that is an error which names the first, or
+    /// they are set `aside` and taken out of the batch. `blame` adds to the error of one row.
+    pub fn attempt<T>(
+        &mut self,
+        aside: Option<&Mutex<Rejected>>,
+        work: impl Fn(&Self) -> Result<T>,
+        blame: impl Fn(Error, &Self) -> Error,
+    ) -> Result<T> {
+        match work(self) {
+            Err(Error { kind: ErrorKind::Query | ErrorKind::Type, .. }) if self.rows > 0 => {}
+            done => return done,
+        }
+        if let Some(lineage) = &mut self.lineage {
+            lineage.rows.get_or_insert_with(|| (0..self.rows as u32).collect());
+        }
+        let mut keep = vec![true; self.rows];
+        failures(self, 0..self.rows, &|some| work(some).map(drop), &mut |row, one, error| {
+            let error = one.locate(Fault { row: 0, error: blame(error, one) });
+            keep[row] = false;
+            aside.map_or(Err(error.clone()), |aside| lock(aside).add(error, one.first_row()?))
+        })?;
+        *self = self.clone().filter(&BooleanArray::from(keep))?;
+        work(self)
+    }
+}
+
+impl super::batch::Lineage<'_> {
+    fn place(&self, row: usize) -> usize {
+        self.rows.as_ref().map_or(row, |rows| rows.value(row) as usize)
+    }
+}

@@ -1,0 +1,136 @@
+//! The operators that take rows as they come. All keep their input's order, and hold nothing.
+
+use thence_files::{Result, ready, then};
+
+use super::batch::Column;
+use super::expression::{Expression, exactly};
+use super::node::{Batches, Operator, Output};
+use super::{Batch, Cx, Node};
+
+pub struct Filter(Expression);
+
+impl Filter {
+    pub fn node(input: Node, test: Expression) -> Node {
+        let (outputs, size) = (input.moved(), input.size.filter(|_| !test.is_volatile));
+        Node::new(format!("Filter: {}", test.text), Self(test), vec![input], outputs).sized(size)
+    }
+}
+
+impl Operator for Filter {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let job = cx.job;
+        Ok(then(node.inputs[0].scan(cx)?, move |mut batch: Batch<'a>| {
+            let keep = batch.attempt(
+                job.aside(),
+                |batch| self.0.test(batch),
+                |error, row| self.0.blame(error, row),
+            )?;
+            batch.filter(&keep)
+        }))
+    }
+}
+
+/// Computes some columns, which go after the input's, and then picks from them all.
+pub struct Project {
+    computed: Vec<Expression>,
+    picked: Vec<usize>,
+}
+
+impl Project {
+    pub fn node(input: Node, computed: Vec<Expression>, picked: Vec<usize>, label: String) -> Node {
+        if computed.is_empty() && picked.iter().copied().eq(0..input.outputs.len()) {
+            return input;
+        }
+        let output = |&place: &usize| match place.checked_sub(input.outputs.len()) {
+            Some(own) => Output::new(&computed[own].data_type),
+            None => input.outputs[place].clone(),
+        };
+        let outputs = picked.iter().map(output).collect();
+        let size =
+            input.size.filter(|_| !computed.iter().any(|expr| expr.is_volatile)).map(|mut size| {
+                let width: usize = computed
+                    .iter()
+                    .map(|expr| expr.data_type.primitive_width().unwrap_or(24))
+                    .sum();
+                size.bytes = size.bytes.saturating_add(size.rows.saturating_mul(width as u64));
+                size
+            });
+        Node::new(label, Self { computed, picked }, vec![input], outputs).sized(size)
+    }
+
+    /// Only some of the input's columns, in any order.
+    pub fn pick(input: Node, picked: Vec<usize>) -> Node {
+        Self::node(input, Vec::new(), picked, String::new())
+    }
+}
+
+impl Operator for Project {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let job = cx.job;
+        Ok(then(node.inputs[0].scan(cx)?, move |mut batch: Batch<'a>| {
+            // The error is that of the first row to fail, whichever expression fails on it.
+            let compute = |batch: &Batch<'a>| {
+                self.computed.iter().map(|expr| expr.evaluate(batch)).collect::<Result<Vec<_>>>()
+            };
+            let blame = |error, row: &Batch<'a>| match self
+                .computed
+                .iter()
+                .find(|expr| expr.evaluate(row).is_err())
+            {
+                Some(expr) => expr.blame(error, row),
+                None => error,
+            };
+            let computed = batch.attempt(job.aside(), compute, blame)?;
+            batch.columns.extend(computed.into_iter().map(Column::Array));
+            batch.columns = self.picked.iter().map(|&place| batch.columns[place].clone()).collect();
+            Ok(batch)
+        }))
+    }
+}
+
+pub struct Limit {
+    pub skip: usize,
+    pub fetch: usize,
+}
+
+impl Operator for Limit {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let Self { mut skip, mut fetch } = *self;
+        if fetch == 0 {
+            return Ok(ready(std::iter::empty()));
+        }
+        let mut batches = Some(cx.workers.run(node.inputs[0].scan(cx)?));
+        Ok(ready(std::iter::from_fn(move || {
+            let next = batches.as_mut()?.next()?.and_then(|batch| {
+                let start = skip.min(batch.rows);
+                let count = fetch.min(batch.rows - start);
+                (skip, fetch) = (skip - start, fetch - count);
+                batch.slice(start..start + count)
+            });
+            batches.take_if(|_| fetch == 0);
+            Some(next)
+        })))
+    }
+}
+
+/// Each input in turn.
+pub struct Union;
+
+impl Operator for Union {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let each = node.inputs.iter().flat_map(move |input| {
+            input.scan(cx).unwrap_or_else(|error| ready([Err(error)].into_iter()))
+        });
+        Ok(then(Box::new(each), |batch| conform(batch, node)))
+    }
+}
+
+/// Gives a batch a node's very types, which may differ from its own in the names of nested fields.
+pub fn conform<'a>(batch: Batch<'a>, node: &Node) -> Result<Batch<'a>> {
+    let columns = batch
+        .columns
+        .iter()
+        .zip(node.types())
+        .map(|(column, to)| Ok(Column::Array(exactly(&column.array()?, to)?)));
+    Ok(Batch { columns: columns.collect::<Result<_>>()?, ..batch })
+}

@@ -1,0 +1,92 @@
+//! Writing a plan's rows.
+
+use arrow::datatypes::{DataType, Field};
+use datafusion_expr::LogicalPlan;
+use thence_files::output::{self, Block, Columns, OutputColumn, OutputFormat, WriteOptions};
+use thence_files::{Result, then};
+
+use super::batch::{Column, same};
+use super::expression::exactly;
+use super::node::Output;
+use super::{Batch, Compiler, Engine};
+use crate::Outcome;
+
+pub fn write(plan: &LogicalPlan, engine: &Engine, options: &WriteOptions) -> Result<Outcome> {
+    let copies = (options.format == OutputFormat::Parquet && !engine.sets_aside)
+        .then_some(options.compression);
+    let root = Compiler::new(engine, copies).compile(plan)?;
+    let named = plan.schema().fields().iter().zip(&root.outputs);
+    let columns: Vec<OutputColumn> =
+        named.map(|(field, output)| column(field.name(), output)).collect();
+    let ((rows, writer), job) = engine.run(&root, |root, cx| {
+        let (encoder, mut writer) =
+            output::open(options, &columns, &engine.pool.resources.temp_dir)?;
+        let (columns, mut rows) = (columns.clone(), 0);
+        let batches = root.scan(
+            cx.coarse(matches!(options.format, OutputFormat::Parquet | OutputFormat::Arrow)),
+        )?;
+        for encoded in cx.workers.run(then(batches, move |batch| {
+            Ok((batch.rows, encoder.encode(block(batch, &columns)?)?))
+        })) {
+            let (count, encoded) = encoded?;
+            rows += count as u64;
+            writer.write(encoded)?;
+        }
+        Ok((rows, writer))
+    })?;
+    let mut notices: Vec<String> =
+        root.all().into_iter().flat_map(|node| node.notices.clone()).chain(job.notices()).collect();
+    notices.sort();
+    notices.dedup();
+    Ok(Outcome { rows: Some(rows), preview: writer.finish()?, text: None, notices })
+}
+
+fn column(name: &str, output: &Output) -> OutputColumn {
+    let Output { data_type, origin, is_copyable } = output;
+    let Some(origin) = origin else {
+        // Few readers know what to do with a column of no type.
+        let data_type = if data_type.is_null() { DataType::Utf8 } else { data_type.clone() };
+        return OutputColumn::new(Field::new(name, data_type, true));
+    };
+    OutputColumn {
+        field: origin.field.as_ref().clone().with_name(name).into(),
+        data_type: data_type.clone(),
+        stored: origin.stored.clone(),
+        copied: *is_copyable && origin.name() == name,
+    }
+}
+
+/// Neighbouring columns of one kind are written together.
+fn block(batch: Batch<'_>, outputs: &[OutputColumn]) -> Result<Block> {
+    let mut groups: Vec<Columns> = Vec::new();
+    for (column, output) in batch.columns.iter().zip(outputs) {
+        match (column, groups.last_mut()) {
+            (Column::Stored(part, column, _), _) if output.copied => {
+                groups.push(Columns::Chunks(part.chunks(*column)?))
+            }
+            (Column::Picked(own, index, own_picks), last)
+                if *own.arrays()[*index].data_type() == output.data_type =>
+            {
+                match last {
+                    Some(Columns::Picked { palette, columns, picks })
+                        if std::sync::Arc::ptr_eq(own, palette)
+                            && columns.end == *index
+                            && same(own_picks, picks) =>
+                    {
+                        columns.end += 1;
+                    }
+                    _ => groups.push(Columns::Picked {
+                        palette: own.clone(),
+                        columns: *index..index + 1,
+                        picks: own_picks.clone(),
+                    }),
+                }
+            }
+            (_, Some(Columns::Arrays(arrays))) => {
+                arrays.push(exactly(&column.array()?, &output.data_type)?)
+            }
+            _ => groups.push(Columns::Arrays(vec![exactly(&column.array()?, &output.data_type)?])),
+        }
+    }
+    Ok(Block { rows: batch.rows, groups })
+}

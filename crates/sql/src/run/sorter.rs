@@ -1,0 +1,204 @@
+//! A stable sort of any size.
+//!
+//! Rows wait in a spool while their keys are sampled. They are then dealt into ranges of key, at
+//! bounds drawn from the sample, and each range is sorted alone, within the cache, by whichever
+//! worker goes on to use it. A bound is a key *and a row's number*, so even equal keys are spread
+//! over many ranges. Dealing keeps order, and so does the sort of a range.
+
+use std::sync::{Arc, Mutex};
+
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::compute::take_record_batch;
+use arrow::row::Rows;
+use thence_files::{Buckets, Piece, Result, Scattered, Tasks, batch_bytes, ready, then};
+
+use super::keys::{SortKey, comparable};
+use super::{Job, lock};
+
+/// A range of this size is sorted and gathered mostly within the cache.
+const RANGE_BYTES: usize = 1 << 20;
+
+/// A key, its row's number, and the bytes of rows that it stands for.
+type Sample = (Vec<u8>, u64, usize);
+
+pub struct Sorter<'a> {
+    job: &'a Job,
+    keys: Vec<SortKey>,
+    spool: Buckets<'a>,
+    /// And the rows so far.
+    samples: Mutex<(Vec<Sample>, u64)>,
+}
+
+/// A batch that has yet to take its turn in a sorter.
+pub struct Staged(Scattered, Vec<Sample>, usize);
+
+fn keys_of(batch: &RecordBatch, keys: &[SortKey]) -> Result<Rows> {
+    comparable(keys.iter().map(|&(column, options)| (batch.column(column), options)))
+}
+
+/// Twelve bytes of a key, from `depth` on, in the high bits.
+#[inline]
+fn prefix(key: &[u8], depth: usize) -> u128 {
+    let rest = key.get(depth..).unwrap_or_default();
+    let bytes = rest.first_chunk::<16>().copied().unwrap_or_else(|| {
+        let mut padded = [0; 16];
+        padded[..rest.len()].copy_from_slice(rest);
+        padded
+    });
+    u128::from_be_bytes(bytes) >> 32 << 32
+}
+
+/// The rows in order of their keys, and then of their places.
+pub fn order(keys: &Rows) -> UInt32Array {
+    let key = |entry: u128| keys.row(entry as u32 as usize).data();
+    let mut entries: Vec<u128> = (0..keys.num_rows() as u128).collect();
+    // No key is the start of another, so those that agree until one ends are equal.
+    let mut ties = vec![(0..entries.len(), 0)];
+    while let Some((range, depth)) = ties.pop() {
+        let mut start = range.start;
+        let entries = &mut entries[range];
+        entries
+            .iter_mut()
+            .for_each(|entry| *entry = prefix(key(*entry), depth) | u128::from(*entry as u32));
+        entries.sort_unstable();
+        for alike in entries.chunk_by(|a, b| a >> 32 == b >> 32) {
+            if alike.len() > 1 && key(alike[0]).len() > depth + 12 {
+                ties.push((start..start + alike.len(), depth + 12));
+            }
+            start += alike.len();
+        }
+    }
+    UInt32Array::from_iter_values(entries.into_iter().map(|entry| entry as u32))
+}
+
+/// The first `most` rows of one batch.
+pub fn sort(batch: &RecordBatch, keys: &[SortKey], most: usize) -> Result<RecordBatch> {
+    Ok(take_record_batch(
+        batch,
+        &order(&keys_of(batch, keys)?).slice(0, most.min(batch.num_rows())),
+    )?)
+}
+
+impl<'a> Sorter<'a> {
+    pub fn new(job: &'a Job, keys: Vec<SortKey>) -> Self {
+        Self { job, keys, spool: Buckets::new(&job.allowance), samples: Mutex::default() }
+    }
+
+    /// A sorter that has all these batches.
+    pub fn of(
+        batches: Tasks<'_, 'a, RecordBatch>,
+        job: &'a Job,
+        keys: Vec<SortKey>,
+    ) -> Result<Self> {
+        let sorter = Self::new(job, keys);
+        job.pool.for_each(
+            batches,
+            |task| sorter.stage(task()?),
+            |staged| {
+                sorter.add(staged);
+                Ok(())
+            },
+        )?;
+        Ok(sorter)
+    }
+
+    /// For rows whose keys all differ, which workers may add in any order.
+    pub fn push(&self, batch: RecordBatch) -> Result<()> {
+        self.stage(batch).map(|staged| self.add(staged))
+    }
+
+    pub fn rows(&self) -> usize {
+        self.spool.size(0).0
+    }
+
+    fn stage(&self, batch: RecordBatch) -> Result<Staged> {
+        let (rows, bytes) = (batch.num_rows(), batch_bytes(&batch));
+        let count =
+            bytes.div_ceil((self.job.piece_bytes() / 128).clamp(1, RANGE_BYTES / 8)).min(rows);
+        let drawn: UInt32Array =
+            (0..count).map(|index| ((2 * index + 1) * rows / (2 * count)) as u32).collect();
+        let keys = keys_of(&take_record_batch(&batch, &drawn)?, &self.keys)?;
+        let samples = keys
+            .iter()
+            .zip(drawn.values())
+            .map(|(key, &row)| (key.data().to_vec(), row.into(), bytes / count));
+        Ok(Staged(self.spool.keep(batch, 0)?, samples.collect(), rows))
+    }
+
+    fn add(&self, Staged(kept, samples, rows): Staged) {
+        let (all, before) = &mut *lock(&self.samples);
+        all.extend(samples.into_iter().map(|(key, row, bytes)| (key, *before + row, bytes)));
+        *before += rows as u64;
+        self.spool.add(kept);
+    }
+
+    fn bounds(&self) -> Vec<(Vec<u8>, u64)> {
+        // More ranges mean smaller fragments, so go past 256 only to keep them within the limit.
+        let length =
+            (self.spool.size(0).1 / 256).max(RANGE_BYTES).min(self.job.piece_bytes().div_ceil(3));
+        let mut samples = std::mem::take(&mut lock(&self.samples).0);
+        samples.sort_unstable();
+        let mut bytes = 0;
+        let bound = |(key, row, more): Sample| {
+            let is_full = bytes >= length;
+            bytes = more + if is_full { 0 } else { bytes };
+            is_full.then_some((key, row))
+        };
+        samples.into_iter().filter_map(bound).collect()
+    }
+
+    pub fn finish<'s>(self) -> Result<Tasks<'s, 'a, RecordBatch>>
+    where
+        'a: 's,
+    {
+        let bounds = self.bounds();
+        let Self { job, keys, spool, .. } = self;
+        let ranges = if bounds.is_empty() { spool } else { deal(&spool, &keys, &bounds, job)? };
+        let pieces: Vec<Piece> =
+            (0..=bounds.len()).flat_map(|range| ranges.pieces(range, usize::MAX)).collect();
+        let ranges = Arc::new(ranges);
+        Ok(then(ready(pieces.into_iter().map(Ok)), move |piece| {
+            sort(&ranges.load(&piece)?, &keys, usize::MAX)
+        }))
+    }
+}
+
+fn deal<'a>(
+    spool: &Buckets<'a>,
+    keys: &[SortKey],
+    bounds: &[(Vec<u8>, u64)],
+    job: &'a Job,
+) -> Result<Buckets<'a>> {
+    let ranges = Buckets::new(&job.allowance);
+    let prefixes: Vec<u128> = bounds.iter().map(|(key, _)| prefix(key, 0)).collect();
+    let range = |key: &[u8], row: u64| {
+        let own = prefix(key, 0);
+        let first = prefixes.partition_point(|&bound| bound < own);
+        match prefixes.get(first) == Some(&own) {
+            true => {
+                first
+                    + bounds[first..].partition_point(|(bound, at)| (&bound[..], *at) <= (key, row))
+            }
+            false => first,
+        }
+    };
+    let scatter = |(first, piece): (u64, Piece)| {
+        let batch = spool.load(&piece)?;
+        let dealt: Vec<u32> = keys_of(&batch, keys)?
+            .iter()
+            .zip(first..)
+            .map(|(key, row)| range(key.data(), row) as u32)
+            .collect();
+        ranges.scatter(&batch, &dealt)
+    };
+    // Each piece leaves a fragment in every range, which should not be tiny.
+    let pieces = spool.pieces(0, (bounds.len() << 15).min(job.piece_bytes() / 2)).into_iter();
+    let pieces = pieces.scan(0, |next, piece| {
+        Some(Ok((std::mem::replace(next, *next + piece.rows() as u64), piece)))
+    });
+    job.pool.for_each(pieces, scatter, |scattered| {
+        ranges.add(scattered);
+        Ok(())
+    })?;
+    Ok(ranges)
+}

@@ -1,0 +1,101 @@
+//! `unnest`: a row for each item of a list, or a column for each field of a struct, in order.
+
+use std::ops::Range;
+
+use arrow::array::{Array, ArrayRef, AsArray, LargeListArray, UInt32Array, UInt64Array};
+use arrow::compute::{is_null, nullif, take};
+use arrow::datatypes::DataType;
+use thence_files::{Result, ready, then};
+
+use super::batch::Column;
+use super::expression::exactly;
+use super::node::{Batches, Operator};
+use super::rows::conform;
+use super::scan::BATCH_ROWS;
+use super::{Batch, Cx, Node};
+
+pub struct Unnest {
+    pub lists: Vec<usize>,
+    pub structs: Vec<usize>,
+}
+
+fn as_list(array: &ArrayRef) -> Result<LargeListArray> {
+    let to = match array.data_type() {
+        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
+            DataType::LargeList(item.clone())
+        }
+        _ => DataType::new_large_list(DataType::Null, true),
+    };
+    Ok(exactly(array, &to)?.as_list().clone())
+}
+
+fn items(list: &LargeListArray, row: usize) -> Range<u64> {
+    if list.is_null(row) {
+        0..0
+    } else {
+        list.offsets()[row] as u64..list.offsets()[row + 1] as u64
+    }
+}
+
+impl Unnest {
+    fn lists(&self, batch: &Batch<'_>) -> Result<Vec<LargeListArray>> {
+        self.lists.iter().map(|&column| as_list(&batch.array(column)?)).collect()
+    }
+
+    /// Shorter lists are padded with nulls.
+    fn lengths(&self, batch: &Batch<'_>) -> Result<Vec<usize>> {
+        let lists = self.lists(batch)?;
+        Ok((0..batch.rows)
+            .map(|row| lists.iter().map(|list| items(list, row).count()).max().unwrap_or(1))
+            .collect())
+    }
+
+    /// Pieces of a batch that each give a batch of the usual size.
+    fn cut<'a>(&self, batch: Batch<'a>) -> Result<Vec<Batch<'a>>> {
+        let (mut pieces, mut start, mut count) = (Vec::new(), 0, 0);
+        for (row, length) in self.lengths(&batch)?.into_iter().enumerate() {
+            count += length;
+            if count >= BATCH_ROWS || row + 1 == batch.rows {
+                pieces.push(batch.slice(start..row + 1)?);
+                (start, count) = (row + 1, 0);
+            }
+        }
+        Ok(pieces)
+    }
+
+    fn unnest<'a>(&self, mut batch: Batch<'a>) -> Result<Batch<'a>> {
+        let (lists, lengths) = (self.lists(&batch)?, self.lengths(&batch)?);
+        self.lists.iter().for_each(|&column| batch.columns[column] = Column::absent(batch.rows));
+        let rows: UInt32Array = (0u32..)
+            .zip(&lengths)
+            .flat_map(|(row, &length)| std::iter::repeat_n(row, length))
+            .collect();
+        let mut batch = batch.take(&rows)?;
+        for (&column, list) in self.lists.iter().zip(&lists) {
+            let padded = |(row, &length)| {
+                items(list, row).map(Some).chain(std::iter::repeat(None)).take(length)
+            };
+            let places: UInt64Array = lengths.iter().enumerate().flat_map(padded).collect();
+            batch.columns[column] = Column::Array(take(list.values(), &places, None)?);
+        }
+        for &column in self.structs.iter().rev() {
+            let whole = batch.array(column)?;
+            let is_null = is_null(&whole)?;
+            let fields = whole
+                .as_struct()
+                .columns()
+                .iter()
+                .map(|field| nullif(field, &is_null).map(Column::Array));
+            batch.columns.splice(column..=column, fields.collect::<Result<Vec<_>, _>>()?);
+        }
+        Ok(batch)
+    }
+}
+
+impl Operator for Unnest {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let cut =
+            cx.workers.run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.cut(batch)));
+        Ok(then(ready(super::node::flatten(cut)), |batch| conform(self.unnest(batch)?, node)))
+    }
+}

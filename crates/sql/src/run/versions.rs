@@ -1,0 +1,100 @@
+//! The as-of join that keeps every version: with a condition on both sides, or with several
+//! `LATEST BY` columns. It is a [`super::join::Join`] that gives each left row at most one pair.
+//!
+//! Each left row tries its best candidate, then the next two, the next four and so on, so that the
+//! condition is computed on many pairs at once and rarely on many more than it must be.
+
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::SortOptions;
+use thence_files::Result;
+use thence_join::Timing;
+use thence_kernels::{Cursor, Event, History, Known, NO_KEY, Usable};
+
+use super::asof::Times;
+use super::join_table::Pairs;
+use super::keys::comparable;
+use super::scan::BATCH_ROWS;
+use super::{Batch, Job};
+
+pub struct Versions {
+    pub times: Times,
+    /// The right columns that rank rows of the same event.
+    pub precedence: Vec<usize>,
+}
+
+pub struct Ranked {
+    timing: Timing,
+    history: History<i128>,
+    known: ScalarBuffer<i128>,
+    event: ScalarBuffer<i128>,
+}
+
+fn versions<'v>(known: &'v [i128], event: &'v [i128]) -> thence_kernels::Versions<'v, i128> {
+    thence_kernels::Versions { known: Known(known), event: Event(event), usable: Usable(known) }
+}
+
+fn forget(ids: &mut [u32], valid: Option<arrow::buffer::NullBuffer>) {
+    valid.iter().for_each(|valid| (!valid.inner()).set_indices().for_each(|row| ids[row] = NO_KEY));
+}
+
+impl Versions {
+    pub fn rank(
+        &self,
+        right: &Batch<'_>,
+        mut ids: Vec<u32>,
+        keys: usize,
+        job: &Job,
+    ) -> Result<Ranked> {
+        let timing = self.times.timing(job.wide)?;
+        let ([known, event], valid) = self.times.of_right::<i128>(&timing, right)?;
+        forget(&mut ids, valid);
+        let arrays = right.arrays(self.precedence.iter().copied())?;
+        arrays.iter().for_each(|array| forget(&mut ids, array.logical_nulls()));
+        let ranks = (!arrays.is_empty())
+            .then(|| comparable(arrays.iter().map(|array| (array, SortOptions::default()))))
+            .transpose()?;
+        let precedence = |row| ranks.as_ref().map(|ranks| ranks.row(row));
+        let history =
+            History::new(&timing.rule, (&ids, keys), versions(&known, &event), precedence);
+        Ok(Ranked { timing, history, known, event })
+    }
+
+    /// `passes` says which pairs meet the condition, if there is one.
+    pub fn choose(
+        &self,
+        ranked: &Ranked,
+        left: &Batch<'_>,
+        mut ids: Vec<u32>,
+        passes: impl Fn(&Pairs) -> Result<Option<Vec<bool>>>,
+    ) -> Result<Pairs> {
+        let Ranked { timing: timing @ Timing { rule, .. }, history, known, event } = ranked;
+        let (at, valid) = self.times.of_left::<i128>(timing, left)?;
+        forget(&mut ids, valid);
+        let mut open: Vec<(u32, Cursor<i128>)> =
+            (0..).zip(ids.iter().zip(&at).map(|(&id, &at)| history.cursor(rule, id, at))).collect();
+        // A row's choice, once it has one, is its right row unless that is past a limit.
+        let (mut chosen, mut tries) = (vec![None; left.rows], 1);
+        while !open.is_empty() {
+            let (mut pairs, mut kept) = (Pairs::default(), Vec::new());
+            open.retain_mut(|(row, cursor)| {
+                let before = kept.len();
+                for (other, is_kept) in
+                    (0..tries).map_while(|_| history.next(rule, versions(known, event), cursor))
+                {
+                    pairs.extend([(*row, other)]);
+                    kept.push(is_kept);
+                }
+                kept.len() == before + tries
+            });
+            let passes = passes(&pairs)?;
+            for pair in
+                (0..kept.len()).filter(|&pair| passes.as_ref().is_none_or(|passes| passes[pair]))
+            {
+                chosen[pairs.0[pair] as usize].get_or_insert(kept[pair].then_some(pairs.1[pair]));
+            }
+            open.retain(|(row, _)| chosen[*row as usize].is_none());
+            tries = (2 * tries).min(2 * BATCH_ROWS / open.len().max(1)).max(1);
+        }
+        Ok((0u32..).zip(chosen).filter_map(|(row, choice)| Some((row, choice??))).unzip())
+    }
+}

@@ -1,0 +1,227 @@
+//! Running statements one after another.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use datafusion_expr::LogicalPlan;
+use sqlparser::ast::{Ident, Query};
+use thence_files::input::{Extent, fold_name};
+use thence_files::output::{Compression, OutputFormat, Preview, Target, WriteOptions};
+use thence_files::{Error, ErrorKind, Pool, Resources, Result};
+use thence_join::Progress;
+
+use crate::bind::{self, Environment};
+use crate::catalog::Catalog;
+use crate::error::{Point, in_sql_words, tidy, wrong};
+use crate::inputs::{Inputs, Stdin};
+use crate::run::{self, Engine, Rejects};
+use crate::syntax::{Command, Object, Script, Statement};
+use crate::{functions, plan};
+
+pub struct Session {
+    pool: Arc<Pool>,
+    progress: Arc<Progress>,
+    catalog: Catalog,
+    rejects: Option<Rejects>,
+    stdin: Stdin,
+}
+
+/// What a statement has to show, beyond the rows that it wrote.
+#[derive(Default)]
+pub struct Outcome {
+    /// How many rows it wrote, if it ran a query.
+    pub rows: Option<u64>,
+    pub preview: Option<Preview>,
+    /// A plan, from `EXPLAIN`.
+    pub text: Option<String>,
+    pub notices: Vec<String>,
+}
+
+impl Session {
+    /// With `rejects`, a row that cannot be read or computed goes there, and the query goes on.
+    pub fn new(resources: Resources, rejects: Option<PathBuf>) -> Result<Self> {
+        let (progress, catalog, stdin) = Default::default();
+        let rejects = rejects.map(Rejects::new).transpose()?;
+        Ok(Self { pool: Arc::new(Pool::new(resources)?), progress, catalog, rejects, stdin })
+    }
+
+    pub fn progress(&self) -> Arc<Progress> {
+        self.progress.clone()
+    }
+
+    /// Setting this stops the running statement. Clear it before the next.
+    pub fn cancelled(&self) -> Arc<AtomicBool> {
+        self.pool.cancelled.clone()
+    }
+
+    /// The names of views and functions, to complete what is being typed.
+    pub fn names(&self) -> Vec<String> {
+        let own = self.catalog.views.keys().chain(self.catalog.macros.keys()).cloned();
+        own.chain(functions::names().map(str::to_owned)).collect()
+    }
+
+    /// Runs one of a script's statements. Any rows go to `output`.
+    pub fn execute(
+        &mut self,
+        script: &Script,
+        statement: &Statement,
+        output: &WriteOptions,
+    ) -> Result<Outcome> {
+        let mut outcome = self.dispatch(&statement.command, output).map_err(|mut error| {
+            error.help = error.help.map(|help| in_sql_words(&help));
+            if error.kind == ErrorKind::Query {
+                error.message = tidy(&error.message);
+            }
+            let is_in_query = matches!(error.kind, ErrorKind::Query | ErrorKind::Limit);
+            script.quote(if is_in_query && script.statements.len() > 1 {
+                error.point(statement.span)
+            } else {
+                error
+            })
+        })?;
+        outcome.notices.iter_mut().for_each(|notice| *notice = in_sql_words(notice));
+        Ok(outcome)
+    }
+
+    fn dispatch(&mut self, command: &Command, output: &WriteOptions) -> Result<Outcome> {
+        match command {
+            Command::Query(query) => return self.write(query, output),
+            Command::Copy { query, path, options } => {
+                return self.write(query, &copy_options(path, options)?);
+            }
+            Command::Describe(query) => {
+                let describe = |plan: LogicalPlan, engine: &Engine| {
+                    run::write(&plan::describe(plan.schema())?, engine, output)
+                };
+                return self.attempt(query, Extent::Whole, Some(output), describe);
+            }
+            Command::Explain { query, analyze } => {
+                return self.attempt(query, Extent::Sample, None, |plan, engine| {
+                    run::explain(&plan, engine, *analyze)
+                });
+            }
+            Command::CreateView { name, replace, view } => {
+                if is_free(
+                    name,
+                    *replace,
+                    self.catalog.views.contains_key(&fold_name(&name.value)),
+                )? {
+                    self.attempt(&view.query, Extent::Sample, None, |_, _| Ok(Outcome::default()))?;
+                    self.catalog.views.insert(fold_name(&name.value), Arc::new(*view.clone()));
+                }
+            }
+            Command::CreateFunction { name, replace, function } => {
+                if is_free(
+                    name,
+                    *replace,
+                    self.catalog.macros.contains_key(&fold_name(&name.value)),
+                )? {
+                    self.catalog = bind::define(name, function, self.environment(Extent::Sample))?;
+                }
+            }
+            Command::Drop { object, name, if_exists } => {
+                let folded = fold_name(&name.value);
+                let (was_there, what) = match object {
+                    Object::View => (self.catalog.views.remove(&folded).is_some(), "view"),
+                    Object::Function => (self.catalog.macros.remove(&folded).is_some(), "function"),
+                };
+                if !was_there && !if_exists {
+                    let error = wrong(format!("there is no {what} {name}")).point(name.span);
+                    return Err(error.help("DROP … IF EXISTS allows that"));
+                }
+            }
+        }
+        Ok(Outcome::default())
+    }
+
+    fn environment(&self, extent: Extent) -> Environment {
+        let engine = Engine::new(self.pool.clone(), self.progress.clone(), self.rejects.is_some());
+        let inputs = Arc::new(Inputs::new(extent, self.stdin.clone()));
+        Environment { catalog: self.catalog.clone(), inputs, engine: Arc::new(engine) }
+    }
+
+    fn write(&mut self, query: &Query, output: &WriteOptions) -> Result<Outcome> {
+        self.attempt(query, Extent::Sample, Some(output), |plan, engine| {
+            run::write(&plan, engine, output)
+        })
+    }
+
+    /// Plans a query and does `work` with it: with the types of a sample, then of the whole files.
+    fn attempt(
+        &mut self,
+        query: &Query,
+        extent: Extent,
+        output: Option<&WriteOptions>,
+        work: impl Fn(LogicalPlan, &Engine) -> Result<Outcome>,
+    ) -> Result<Outcome> {
+        let environment = self.environment(extent);
+        let Environment { inputs, engine, .. } = &environment;
+        let outputs =
+            output.into_iter().chain(self.rejects.as_ref().map(|rejects| &rejects.output));
+        let mut outcome = loop {
+            let result = bind::query(query, &environment).and_then(|plan| {
+                for table in inputs.tables() {
+                    outputs.clone().try_for_each(|output| output.check_spares(&table))?;
+                }
+                work(plan, engine)
+            });
+            match result {
+                Err(Error { kind: ErrorKind::Type | ErrorKind::Query, .. })
+                    if inputs.survey_whole(&self.pool)? => {}
+                result => break result?,
+            }
+        };
+        if outcome.rows.is_some() {
+            let tables = inputs.tables();
+            outcome.notices.splice(..0, tables.iter().flat_map(|table| table.notices().to_vec()));
+            if let Some(rejects) = &mut self.rejects {
+                outcome.notices.extend(rejects.save(engine)?);
+            }
+        }
+        Ok(outcome)
+    }
+}
+
+/// Whether to go on and create `name`.
+fn is_free(name: &Ident, replace: Option<bool>, is_taken: bool) -> Result<bool> {
+    if is_taken && replace.is_none() {
+        return Err(wrong(format!("{name} exists already"))
+            .help("write CREATE OR REPLACE")
+            .point(name.span));
+    }
+    Ok(!is_taken || replace == Some(true))
+}
+
+fn copy_options(path: &str, options: &[(Ident, String)]) -> Result<WriteOptions> {
+    let (mut format, mut compression) = (None, None);
+    for (name, value) in options {
+        match (name.value.to_lowercase().as_str(), value.to_lowercase().as_str()) {
+            ("format", "csv") => format = format.or(Some(OutputFormat::Csv)),
+            ("format", "tsv") | ("delimiter" | "sep", "\t" | "\\t") => {
+                format = Some(OutputFormat::Tsv)
+            }
+            ("format", "parquet") => format = Some(OutputFormat::Parquet),
+            ("format", "json" | "jsonl") => format = Some(OutputFormat::Jsonl),
+            ("format", "arrow") => format = Some(OutputFormat::Arrow),
+            ("compression", "snappy") => compression = Some(Compression::Snappy),
+            ("compression", "zstd") => compression = Some(Compression::Zstd),
+            ("compression", "none" | "uncompressed") => compression = Some(Compression::None),
+            ("header", "true") | ("delimiter" | "sep", ",") => {}
+            _ => {
+                let help = "COPY takes FORMAT csv|tsv|parquet|jsonl|arrow and COMPRESSION snappy|zstd|none";
+                return Err(wrong(format!("cannot write with {name} {value}"))
+                    .help(help)
+                    .point(name.span));
+            }
+        }
+    }
+    let target = if path == "-" { Target::Stdout } else { Target::File(path.into()) };
+    let options = WriteOptions::new(target, format, compression)?;
+    if compression.is_some_and(|given| given != options.compression.unwrap_or(Compression::None)) {
+        return Err(
+            wrong("text is compressed as its name says").help("end the name in .gz or .zst")
+        );
+    }
+    Ok(options)
+}

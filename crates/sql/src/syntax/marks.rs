@@ -1,0 +1,269 @@
+//! The syntax that sqlparser lacks, respelled as syntax that it has.
+//!
+//! Each new clause becomes a join to a *mark*: a table function with a name in square brackets,
+//! which no user can type. The binder reads the marks back.
+//!
+//! ```text
+//! a ASOF LEFT JOIN b ON c              a CROSS JOIN [asof]() LEFT JOIN b ON c
+//! … LATEST BY e                        … CROSS JOIN [latest by](e)
+//! … b MATCH_CONDITION (m) ON c         … b JOIN [match_condition](m) ON c
+//! FROM t WHERE c                       SELECT * FROM t WHERE c
+//! PIVOT t ON c USING f                 SELECT * FROM t PIVOT (f FOR (c) IN (ANY))
+//! UNPIVOT t ON c INTO NAME n VALUE v   SELECT * FROM t UNPIVOT (v FOR n IN (c))
+//! ```
+//!
+//! Tokens keep their spans, so errors still point at what the user wrote.
+
+use sqlparser::ast::Ident;
+use sqlparser::parser::Parser;
+use sqlparser::tokenizer::{Span, Token, TokenWithSpan};
+use thence_files::Result;
+
+use super::{parser, syntax_error, tokenize};
+use crate::error::{Point, wrong};
+
+pub const ASOF: &str = "asof";
+pub const POSITIONAL: &str = "positional";
+pub const MATCH_CONDITION: &str = "match_condition";
+pub const LATEST_BY: &str = "latest by";
+pub const WITHIN: &str = "within";
+pub const MAX_AGE: &str = "max age";
+pub const GROUP_BY: &str = "group by";
+
+type Tokens = [TokenWithSpan];
+
+/// How many tokens give way, and to what.
+type Respelled = Option<(usize, Vec<TokenWithSpan>)>;
+
+pub fn mark(name: &str) -> Ident {
+    Ident::with_quote('[', name)
+}
+
+pub fn name_of(ident: &Ident) -> Option<&str> {
+    (ident.quote_style == Some('[')).then_some(&ident.value)
+}
+
+/// Each token, with the number of brackets that are open around it.
+pub(super) fn depths(tokens: &Tokens) -> impl Iterator<Item = (isize, &TokenWithSpan)> {
+    use Token::{LBrace, LBracket, LParen, RBrace, RBracket, RParen};
+    tokens.iter().scan(0, |depth, token| {
+        *depth -= isize::from(matches!(token.token, RParen | RBracket | RBrace));
+        let around = *depth;
+        *depth += isize::from(matches!(token.token, LParen | LBracket | LBrace));
+        Some((around, token))
+    })
+}
+
+/// Whether the tokens begin with these bare words.
+pub(super) fn says(tokens: &Tokens, words: &str) -> bool {
+    words.split(' ').enumerate().all(|(index, word)| match tokens.get(index).map(|t| &t.token) {
+        Some(Token::Word(found)) => {
+            found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word)
+        }
+        Some(Token::LParen) => word == "(",
+        _ => false,
+    })
+}
+
+fn says_any(tokens: &Tokens, choices: &[&str]) -> bool {
+    choices.iter().any(|words| says(tokens, words))
+}
+
+/// The last `count` tokens, or as many as there are.
+fn last(tokens: &Tokens, count: usize) -> &Tokens {
+    &tokens[tokens.len().saturating_sub(count)..]
+}
+
+/// `template` as tokens, where each `?` stands for the next of `parts`, and `#` for the mark.
+fn spell(template: &str, name: &str, parts: &[&Tokens], span: Span) -> Vec<TokenWithSpan> {
+    let mut parts = parts.iter();
+    let piece = |piece: &str| match piece {
+        "?" => parts.next().expect("a part for each ?").to_vec(),
+        "#" => vec![TokenWithSpan::new(Token::make_word(name, Some('[')), span)],
+        _ => vec![TokenWithSpan::new(tokenize(piece).expect("a token").remove(0).token, span)],
+    };
+    template.split(' ').flat_map(piece).collect()
+}
+
+pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpan>> {
+    // From the right, so that whatever lies inside a clause has been respelled before it.
+    for at in (0..tokens.len()).rev() {
+        let (before, rest) = tokens.split_at(at);
+        let is_field = before.last().is_some_and(|last| last.token == Token::Period);
+        if is_field || !matches!(rest[0].token, Token::Word(_)) {
+            continue;
+        }
+        let respelled = match join(before, rest)
+            .or_else(|| pivot(before, rest))
+            .or_else(|| bare_from(before, rest))
+        {
+            None => clause(before, rest)?,
+            found => found,
+        };
+        if let Some((length, respelled)) = respelled {
+            tokens.splice(at..at + length, respelled);
+        }
+    }
+    Ok(tokens)
+}
+
+fn join(before: &Tokens, rest: &Tokens) -> Respelled {
+    // How many tokens name the kind of join.
+    let kind = |tokens: &Tokens| match says_any(tokens, &["LEFT", "RIGHT", "FULL", "INNER"]) {
+        true => 1 + usize::from(says(&tokens[1..], "OUTER")),
+        false => 0,
+    };
+    let marked = |name, kind| spell("CROSS JOIN # ( ) ?", name, &[kind], rest[0].span);
+    let leading = kind(rest);
+    if says(rest, "POSITIONAL JOIN") {
+        Some((1, marked(POSITIONAL, &[])))
+    } else if leading > 0 && says(&rest[leading..], "ASOF JOIN") {
+        // ClickHouse also writes LEFT ASOF JOIN.
+        Some((leading + 1, marked(ASOF, &rest[..leading])))
+    } else if says(rest, "ASOF") && says(&rest[1 + kind(&rest[1..])..], "JOIN") {
+        (kind(last(before, 1)) != 1 && kind(last(before, 2)) != 2).then(|| (1, marked(ASOF, &[])))
+    } else {
+        None
+    }
+}
+
+/// A clause of an as-of join. Its words are ordinary names anywhere else.
+fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
+    use Token::{LParen, Minus, Number, RParen, SingleQuotedString, Word};
+    let span = rest[0].span;
+    if says(rest, "MATCH_CONDITION (") && follows_asof(before) {
+        return Ok(Some((1, spell("JOIN #", MATCH_CONDITION, &[], span))));
+    }
+    // ClickHouse lets USING go without parentheses.
+    let name = [LATEST_BY, MAX_AGE, WITHIN, "using"].into_iter().find(|name| says(rest, name));
+    let Some(name) = name.filter(|_| !says(rest, "USING (")) else { return Ok(None) };
+    let is_value = |token: &Token| matches!(token, Word(_) | Number(..) | SingleQuotedString(_));
+    let is_operand = says_any(last(before, 1), &["ON", "AND", "OR", "BY"])
+        || !before.last().is_some_and(|last| is_value(&last.token) || last.token == RParen)
+        || !rest
+            .get(1)
+            .is_some_and(|next| is_value(&next.token) || matches!(next.token, LParen | Minus));
+    if is_operand || !follows_asof(before) {
+        let misplaced = wrong("LATEST BY belongs after the ON of an ASOF JOIN").point(span);
+        return if name == LATEST_BY { Err(misplaced) } else { Ok(None) };
+    }
+    let words = name.split(' ').count();
+    if let [count, unit, ..] = &rest[words..]
+        && let (Number(..), Word(_), true) =
+            (&count.token, &unit.token, count.span.end == unit.span.start)
+    {
+        // A duration as the command line writes it: 400d.
+        let text = TokenWithSpan::new(SingleQuotedString(format!("{count}{unit}")), count.span);
+        return Ok(Some((words + 2, spell("CROSS JOIN # ( ? )", name, &[&[text]], span))));
+    }
+    let mut parser = parser(rest[words..].to_vec());
+    let parsed = match name {
+        WITHIN | MAX_AGE => parser.parse_expr().map(drop),
+        _ => parser.parse_comma_separated(Parser::parse_expr).map(drop),
+    };
+    parsed.map_err(|error| syntax_error(error, rest))?;
+    let end = rest.len().min(words + parser.index());
+    let template = if name == "using" { "USING ( ? )" } else { "CROSS JOIN # ( ? )" };
+    Ok(Some((end, spell(template, name, &[&rest[words..end]], span))))
+}
+
+/// Where the last of `words` stands among those tokens that are inside the same parentheses as the
+/// end, or else where those tokens begin.
+fn last_of(before: &Tokens, words: &[&str]) -> usize {
+    let mut depth = 0;
+    for at in (0..before.len()).rev() {
+        match before[at].token {
+            Token::RParen => depth += 1,
+            Token::LParen if depth == 0 => return at + 1,
+            Token::LParen => depth -= 1,
+            _ if depth == 0 && says_any(&before[at..], words) => return at,
+            _ => {}
+        }
+    }
+    0
+}
+
+/// Whether these tokens end inside an as-of join, and not in a later clause.
+fn follows_asof(before: &Tokens) -> bool {
+    let clauses = ["ASOF", "SELECT", "WHERE", "GROUP BY", "ORDER BY", "QUALIFY", "PIVOT"];
+    says(&before[last_of(before, &clauses)..], "ASOF")
+}
+
+const SET_OPERATORS: [&str; 3] = ["UNION", "EXCEPT", "INTERSECT"];
+
+/// Whether a query may begin after these tokens.
+fn awaits_query(before: &Tokens) -> bool {
+    let open =
+        &before[last_of(before, &["SELECT", "FROM", "WITH", "UNION", "EXCEPT", "INTERSECT"])..];
+    match open.last() {
+        Some(end) if end.token == Token::RParen => says(open, "WITH"),
+        _ if says_any(open, &SET_OPERATORS) => true,
+        _ if says_any(open, &["CREATE", "DESCRIBE", "DESC", "EXPLAIN"]) => {
+            says_any(last(open, 1), &["AS", "DESCRIBE", "DESC", "EXPLAIN", "ANALYZE"])
+        }
+        end => end.is_none() && !says(last(before, 2), "TRIM ("),
+    }
+}
+
+/// A query that begins with `FROM` and has no `SELECT`. sqlparser allows it no other clause.
+fn bare_from(before: &Tokens, rest: &Tokens) -> Respelled {
+    if !says(rest, "FROM") || !awaits_query(before) {
+        return None;
+    }
+    let own = depths(rest)
+        .enumerate()
+        .take_while(|(_, (depth, _))| *depth >= 0)
+        .filter(|(_, (depth, _))| *depth == 0);
+    let mut own =
+        own.map(|(at, _)| &rest[at..]).take_while(|tokens| !says_any(tokens, &SET_OPERATORS));
+    (!own.any(|tokens| says(tokens, "SELECT")))
+        .then(|| (0, spell("SELECT *", "", &[], rest[0].span)))
+}
+
+/// DuckDB's statements `PIVOT … ON` and `UNPIVOT … ON`.
+fn pivot(before: &Tokens, rest: &Tokens) -> Respelled {
+    if !says_any(rest, &["PIVOT", "UNPIVOT"]) || !awaits_query(before) {
+        return None;
+    }
+    let length = depths(rest).take_while(|(depth, _)| *depth >= 0).count();
+    let find = |from: usize, words: &[&str]| {
+        let mut places = depths(&rest[..length]).enumerate().skip(from);
+        let found = places.find(|(at, (around, _))| *around == 0 && says_any(&rest[*at..], words));
+        found.map_or(length, |(at, _)| at)
+    };
+
+    let on = find(2, &["ON"]);
+    if on == length {
+        return None;
+    }
+    let (end, source, span) = (find(on, &["ORDER BY", "LIMIT"]), &rest[1..on], rest[0].span);
+    let part = |start: usize, stop: usize, default| match &rest[start.min(stop)..stop] {
+        [] => spell(default, "", &[], span),
+        given => given.to_vec(),
+    };
+    if says(rest, "UNPIVOT") {
+        let into = find(on, &["INTO NAME"]).min(end);
+        let value = find(into + 3, &["VALUE", "VALUES"]).min(end);
+        let (name, value) = (part(into + 2, value, "name"), part(value + 1, end, "value"));
+        let mut columns = part(on + 1, into, ")");
+        if columns[0].token == Token::Mul {
+            columns = spell("COLUMNS ( ? )", "", &[&columns], span);
+        }
+        let parts = [source, &value, &name, &columns];
+        return Some((
+            end,
+            spell("SELECT * FROM ? UNPIVOT ( ? FOR ? IN ( ? ) )", "", &parts, span),
+        ));
+    }
+    let group = find(on, &["GROUP BY"]).min(end);
+    let using = find(on, &["USING"]).min(group);
+    let listed = find(on, &["IN ("]).min(using);
+    let (aggregates, values) =
+        (part(using + 1, group, "count ( * )"), part(listed + 1, using, "( ANY )"));
+    let parts = [source, &aggregates, &part(on + 1, listed, ")"), &values];
+    let mut respelled = spell("SELECT * FROM ? PIVOT ( ? FOR ( ? ) IN ? )", "", &parts, span);
+    if group < end {
+        respelled.extend(spell("CROSS JOIN # ( ? )", GROUP_BY, &[&rest[group + 2..end]], span));
+    }
+    Some((end, respelled))
+}

@@ -1,0 +1,170 @@
+//! The kinds of statement. sqlparser reads the queries and expressions inside them.
+
+use sqlparser::ast::{DataType, Expr, Ident, Query};
+use sqlparser::keywords::Keyword;
+use sqlparser::parser::{IsOptional, Parser, ParserError};
+use sqlparser::tokenizer::Token;
+
+use super::{marks, terms};
+use crate::catalog::View;
+
+/// `replace` is what to do if the name is taken: replace it, keep it, or, with `None`, fail.
+pub enum Command {
+    Query(Box<Query>),
+    Describe(Box<Query>),
+    Explain { query: Box<Query>, analyze: bool },
+    Copy { query: Box<Query>, path: String, options: Vec<(Ident, String)> },
+    CreateView { name: Ident, replace: Option<bool>, view: Box<View> },
+    CreateFunction { name: Ident, replace: Option<bool>, function: Box<Function> },
+    Drop { object: Object, name: Ident, if_exists: bool },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Object {
+    View,
+    Function,
+}
+
+pub struct Function {
+    pub parameters: Vec<(Ident, Option<DataType>)>,
+    pub returns: Option<DataType>,
+    pub body: Body,
+}
+
+pub enum Body {
+    Sql(Box<Expr>),
+    Rhai { script: String, takes_nulls: bool },
+}
+
+type Parsed<T> = Result<T, ParserError>;
+
+/// Takes these words if they come next.
+fn eat(parser: &mut Parser, words: &str) -> bool {
+    let next: Vec<_> = (0..words.split(' ').count()).map(|n| parser.peek_nth_token(n)).collect();
+    let found = marks::says(&next, words);
+    next.iter().filter(|_| found).for_each(|_| parser.advance_token());
+    found
+}
+
+pub(super) fn parse(parser: &mut Parser) -> Parsed<Command> {
+    if eat(parser, "DESCRIBE") || eat(parser, "DESC") {
+        Ok(Command::Describe(query_or(parser, Parser::parse_table_factor)?))
+    } else if eat(parser, "EXPLAIN") {
+        Ok(Command::Explain { analyze: eat(parser, "ANALYZE"), query: parser.parse_query()? })
+    } else if eat(parser, "COPY") {
+        copy(parser)
+    } else if eat(parser, "CREATE") {
+        create(parser)
+    } else if eat(parser, "DROP") {
+        let (object, if_exists) = (object(parser)?, eat(parser, "IF EXISTS"));
+        Ok(Command::Drop { object, if_exists, name: parser.parse_identifier()? })
+    } else if starts_query(parser) {
+        Ok(Command::Query(parser.parse_query()?))
+    } else {
+        parser.expected("a query, COPY, CREATE, DROP, DESCRIBE or EXPLAIN", parser.peek_token())
+    }
+}
+
+fn starts_query(parser: &Parser) -> bool {
+    let next = [parser.peek_token()];
+    ["SELECT", "FROM", "WITH", "VALUES", "("].iter().any(|word| marks::says(&next, word))
+}
+
+fn query_or<'p>(
+    parser: &mut Parser<'p>,
+    table: impl FnOnce(&mut Parser<'p>) -> Parsed<sqlparser::ast::TableFactor>,
+) -> Parsed<Box<Query>> {
+    if starts_query(parser) {
+        return parser.parse_query();
+    }
+    Ok(Box::new(terms::query(terms::all_of(table(parser)?))))
+}
+
+fn copy(parser: &mut Parser) -> Parsed<Command> {
+    let query = query_or(parser, |parser| parser.parse_identifier().map(terms::table))?;
+    parser.expect_keyword_is(Keyword::TO)?;
+    let (path, mut options) = (parser.parse_literal_string()?, Vec::new());
+    if eat(parser, "WITH (") || eat(parser, "(") {
+        options = parser.parse_comma_separated(|parser| {
+            let name = parser.parse_identifier()?;
+            let value = match parser.peek_token().token {
+                Token::Comma | Token::RParen => "true".to_owned(),
+                _ => parser.parse_identifier()?.value,
+            };
+            Ok((name, value))
+        })?;
+        parser.expect_token(&Token::RParen)?;
+    }
+    Ok(Command::Copy { query, path, options })
+}
+
+fn object(parser: &mut Parser) -> Parsed<Object> {
+    if eat(parser, "VIEW") {
+        Ok(Object::View)
+    } else if eat(parser, "FUNCTION") || eat(parser, "MACRO") {
+        Ok(Object::Function)
+    } else {
+        parser.expected("VIEW or FUNCTION (COPY … TO keeps rows in a file)", parser.peek_token())
+    }
+}
+
+fn create(parser: &mut Parser) -> Parsed<Command> {
+    let or_replace = eat(parser, "OR REPLACE").then_some(true);
+    _ = eat(parser, "TEMP") || eat(parser, "TEMPORARY");
+    let object = object(parser)?;
+    let replace = eat(parser, "IF NOT EXISTS").then_some(false).or(or_replace);
+    let name = parser.parse_identifier()?;
+    if object == Object::Function {
+        return Ok(Command::CreateFunction {
+            name,
+            replace,
+            function: Box::new(function(parser)?),
+        });
+    }
+    let columns = parser.parse_parenthesized_column_list(IsOptional::Optional, false)?;
+    parser.expect_keyword_is(Keyword::AS)?;
+    let view = Box::new(View { columns, query: *parser.parse_query()? });
+    Ok(Command::CreateView { name, replace, view })
+}
+
+fn function(parser: &mut Parser) -> Parsed<Function> {
+    parser.expect_token(&Token::LParen)?;
+    let parameter = |parser: &mut Parser| {
+        let name = parser.parse_identifier()?;
+        let is_typed = matches!(parser.peek_token().token, Token::Word(_));
+        Ok((name, is_typed.then(|| parser.parse_data_type()).transpose()?))
+    };
+    let parameters = parser.parse_comma_separated0(parameter, Token::RParen)?;
+    parser.expect_token(&Token::RParen)?;
+
+    let (mut returns, mut body, mut is_rhai, mut takes_nulls) = (None, None, false, false);
+    loop {
+        if eat(parser, "RETURNS") {
+            returns = Some(parser.parse_data_type()?);
+        } else if eat(parser, "LANGUAGE") {
+            is_rhai = eat(parser, "rhai");
+            if !is_rhai && !eat(parser, "sql") {
+                return parser.expected("sql or rhai", parser.peek_token());
+            }
+        } else if eat(parser, "CALLED ON NULL INPUT") {
+            takes_nulls = true;
+        } else if body.is_none() && (eat(parser, "RETURN") || eat(parser, "AS")) {
+            body = Some((parser.peek_token(), parser.parse_expr()?));
+        } else {
+            break;
+        }
+    }
+    let Some((first, body)) = body else {
+        return parser.expected("RETURN or AS", parser.peek_token());
+    };
+    let script = match &body {
+        Expr::Value(value) => value.value.clone().into_string(),
+        _ => None,
+    };
+    let body = match script {
+        _ if !is_rhai => Body::Sql(Box::new(body)),
+        Some(script) if returns.is_some() => Body::Rhai { script, takes_nulls },
+        _ => return parser.expected("RETURNS and a type, then AS and a script in quotes", first),
+    };
+    Ok(Function { parameters, returns, body })
+}

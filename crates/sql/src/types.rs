@@ -1,0 +1,102 @@
+//! SQL's names for types, which are DuckDB's.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
+use datafusion_expr::planner::TypePlanner;
+use sqlparser::ast;
+
+pub const TIMESTAMP: DataType = DataType::Timestamp(TimeUnit::Microsecond, None);
+
+pub fn timestamptz() -> DataType {
+    DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()))
+}
+
+pub fn is_text(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::Dictionary(_, values) => is_text(values),
+        other => other.is_string(),
+    }
+}
+
+pub fn is_calendar(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Date32 | DataType::Timestamp(..))
+}
+
+/// The types that DataFusion lacks, or reads otherwise. Its nanoseconds would end in 2262.
+#[derive(Debug)]
+pub struct Types;
+
+impl TypePlanner for Types {
+    fn plan_type_field(
+        &self,
+        named: &ast::DataType,
+    ) -> datafusion_common::Result<Option<FieldRef>> {
+        let data_type = match named.to_string().to_uppercase().as_str() {
+            "TIMESTAMP" | "DATETIME" | "TIMESTAMP WITHOUT TIME ZONE" => TIMESTAMP,
+            "TIMESTAMPTZ" | "TIMESTAMP WITH TIME ZONE" => timestamptz(),
+            "TIMESTAMP_S" => DataType::Timestamp(TimeUnit::Second, None),
+            "TIMESTAMP_MS" => DataType::Timestamp(TimeUnit::Millisecond, None),
+            "TIMESTAMP_NS" => DataType::Timestamp(TimeUnit::Nanosecond, None),
+            "TIME" => DataType::Time64(TimeUnit::Microsecond),
+            "DECIMAL" | "NUMERIC" => DataType::Decimal128(18, 3),
+            "HUGEINT" => DataType::Decimal128(38, 0),
+            "LONG" | "INT64" => DataType::Int64,
+            "INT32" => DataType::Int32,
+            "FLOAT64" => DataType::Float64,
+            "UTINYINT" => DataType::UInt8,
+            "USMALLINT" => DataType::UInt16,
+            "UINTEGER" => DataType::UInt32,
+            "UBIGINT" => DataType::UInt64,
+            "BLOB" => DataType::Binary,
+            _ => return Ok(None),
+        };
+        Ok(Some(Arc::new(Field::new("", data_type, true))))
+    }
+}
+
+pub fn name(data_type: &DataType) -> String {
+    use DataType as T;
+    let simple = match data_type {
+        T::Null => "NULL",
+        T::Boolean => "BOOLEAN",
+        T::Int8 => "TINYINT",
+        T::Int16 => "SMALLINT",
+        T::Int32 => "INTEGER",
+        T::Int64 => "BIGINT",
+        T::UInt8 => "UTINYINT",
+        T::UInt16 => "USMALLINT",
+        T::UInt32 => "UINTEGER",
+        T::UInt64 => "UBIGINT",
+        T::Float16 | T::Float32 => "FLOAT",
+        T::Float64 => "DOUBLE",
+        T::Date32 | T::Date64 => "DATE",
+        T::Time32(_) | T::Time64(_) => "TIME",
+        T::Timestamp(_, Some(_)) => "TIMESTAMP WITH TIME ZONE",
+        T::Timestamp(TimeUnit::Second, _) => "TIMESTAMP_S",
+        T::Timestamp(TimeUnit::Millisecond, _) => "TIMESTAMP_MS",
+        T::Timestamp(TimeUnit::Microsecond, _) => "TIMESTAMP",
+        T::Timestamp(TimeUnit::Nanosecond, _) => "TIMESTAMP_NS",
+        T::Interval(_) | T::Duration(_) => "INTERVAL",
+        T::Binary | T::LargeBinary | T::BinaryView | T::FixedSizeBinary(_) => "BLOB",
+        T::Decimal32(p, s) | T::Decimal64(p, s) | T::Decimal128(p, s) | T::Decimal256(p, s) => {
+            return format!("DECIMAL({p},{s})");
+        }
+        T::List(item) | T::LargeList(item) | T::FixedSizeList(item, _) => {
+            return name(item.data_type()) + "[]";
+        }
+        T::Struct(fields) => {
+            let fields = fields.iter().map(|f| format!("{} {}", f.name(), name(f.data_type())));
+            return format!("STRUCT({})", fields.collect::<Vec<_>>().join(", "));
+        }
+        T::Map(..) => "MAP",
+        text if is_text(text) => "VARCHAR",
+        other => return other.to_string(),
+    };
+    simple.to_owned()
+}
+
+pub fn incomparable(left: &DataType, right: &DataType) -> thence_files::Error {
+    crate::error::wrong(format!("{} cannot be compared with {}", name(left), name(right)))
+        .help("cast one of them, and check that neither lost leading zeros")
+}

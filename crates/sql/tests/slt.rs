@@ -1,0 +1,105 @@
+//! Runs each file of `slt/` in a scratch folder, with ample memory and with almost none.
+//!
+//! Results are never sorted, since order is part of the promise. The first row of each is its
+//! header. `THENCE_BLESS=1` rewrites the expected results, which must then be read.
+
+use std::fs;
+use std::path::Path;
+
+use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner, default_column_validator};
+use sqllogictest::{default_normalizer, default_validator};
+use thence_files::output::{OutputFormat, Target, WriteOptions};
+use thence_files::{Error, Resources};
+use thence_sql::{Script, Session};
+
+struct Thence(Session);
+
+/// All that the command would print of an error.
+#[derive(Debug)]
+struct Shown(String);
+
+impl std::fmt::Display for Shown {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Shown {}
+
+fn shown(Error { message, place, help, .. }: Error) -> Shown {
+    Shown(format!("{message} [{place}] {}", help.unwrap_or_default()).trim_end().to_owned())
+}
+
+impl DB for Thence {
+    type Error = Shown;
+    type ColumnType = DefaultColumnType;
+
+    fn run(&mut self, sql: &str) -> Result<DBOutput<DefaultColumnType>, Shown> {
+        // `FILE name`, then its lines, writes a file.
+        if let Some((name, text)) = sql.strip_prefix("FILE ").and_then(|rest| rest.split_once('\n'))
+        {
+            fs::write(name, text).unwrap();
+            return Ok(DBOutput::StatementComplete(0));
+        }
+        let table = WriteOptions::new(Target::Stdout, Some(OutputFormat::Table), None).unwrap();
+        let script = Script::parse("query", sql).map_err(shown)?;
+        let mut rows = Vec::new();
+        for statement in &script.statements {
+            let outcome = self.0.execute(&script, statement, &table).map_err(shown)?;
+            rows.extend(
+                outcome.text.iter().flat_map(|text| text.lines()).map(|line| vec![line.to_owned()]),
+            );
+            if let Some(preview) = outcome.preview {
+                let cells = |row: Vec<Option<String>>| {
+                    row.into_iter().map(|cell| cell.unwrap_or("NULL".into())).collect()
+                };
+                rows.extend([preview.names].into_iter().chain(preview.rows.into_iter().map(cells)));
+            }
+        }
+        Ok(if rows.is_empty() {
+            DBOutput::StatementComplete(0)
+        } else {
+            DBOutput::Rows { types: Vec::new(), rows }
+        })
+    }
+}
+
+#[test]
+fn every_file_passes() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let ample = Resources::new(Some(1 << 30), Some(2), None);
+    let scant = Resources { memory: 200_000, workers: 3, part_bytes: 20_000, ..ample.clone() };
+    let run = move || {
+        let mut failures = Vec::new();
+        for file in fs::read_dir(root.join("tests/slt")).unwrap().map(|entry| entry.unwrap().path())
+        {
+            for (blesses, resources) in
+                [(std::env::var_os("THENCE_BLESS").is_some(), &ample), (false, &scant)]
+            {
+                let folder = tempfile::tempdir().unwrap();
+                std::env::set_current_dir(folder.path()).unwrap();
+                let mut runner = Runner::new(|| async {
+                    Ok(Thence(Session::new(resources.clone(), None).unwrap()))
+                });
+                if blesses {
+                    let update = runner.update_test_file(
+                        &file,
+                        " ",
+                        default_validator,
+                        default_normalizer,
+                        default_column_validator,
+                    );
+                    futures::executor::block_on(update).unwrap();
+                } else if let Err(error) = runner.run_file(&file) {
+                    failures.push(format!(
+                        "with {} bytes: {}",
+                        resources.memory,
+                        error.display(false)
+                    ));
+                }
+            }
+        }
+        assert!(failures.is_empty(), "{}", failures.join("\n"));
+    };
+    std::thread::Builder::new().stack_size(256 << 20).spawn(run).unwrap().join().unwrap();
+}
