@@ -79,7 +79,7 @@ def main() -> int:
     results = {name: compare(name, args) for name in args.workloads}
     if args.chart:
         chart.draw(results, args.chart)
-        return leads(results, 2, args.need)
+    return leads(results, 2, args.need)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ from workloads import files
 QUERIES = {
     "compute": "SELECT *, close * volume AS traded FROM {prices} WHERE close > 100",
     "group": """SELECT tic, count(*) AS n, sum(volume) AS volume, min(close) AS low,
-        max(close) AS high, avg(close) AS mean, median(close) AS middle FROM {prices} GROUP BY tic""",
+        max(close) AS high, avg(close) AS mean, median(close) AS middle
+        FROM {prices} GROUP BY tic""",
     "join": "SELECT p.*, f.name, f.sector FROM {prices} p LEFT JOIN {firms} f ON p.tic = f.tic",
     "sort": "SELECT * FROM {prices} ORDER BY close",
 }
@@ -107,6 +108,7 @@ def compare(job: str, prices: Path, firms: Path, args: argparse.Namespace) -> di
         prices=f"'{prices}'", firms=f"'{firms}'"
     )
     tools = {}
+    command: list[str | Path]
     for peer in [] if args.memory else ["duckdb", "polars"]:
         command = [sys.executable, __file__, "--peer", peer, job, prices, firms, out(f"{peer}.csv")]
         tools[peer] = Tool(command, out(f"{peer}.csv"), self_timed=True)

@@ -33,19 +33,20 @@ impl Date {
         Self::new(year, month, month_length(year, month))
     }
 
+    #[inline]
     pub fn from_days(days: i64) -> Self {
         let days = days + DAYS_FROM_MARCH_OF_YEAR_0;
         let cycle = days.div_euclid(DAYS_IN_400_YEARS);
-        let rest = days.rem_euclid(DAYS_IN_400_YEARS);
-        let century = (4 * rest + 3) / DAYS_IN_400_YEARS;
-        let rest = rest - century * DAYS_IN_400_YEARS / 4;
+        let rest = days.rem_euclid(DAYS_IN_400_YEARS) as u32;
+        let century = (4 * rest + 3) / DAYS_IN_400_YEARS as u32;
+        let rest = rest - century * DAYS_IN_400_YEARS as u32 / 4;
         let year = (4 * rest + 3) / 1_461;
         let rest = rest - year * 1_461 / 4;
         let month = (5 * rest + 2) / 153;
         Self {
-            year: cycle * 400 + century * 100 + year + i64::from(month >= 10),
-            month: ((month + 2) % 12 + 1) as u32,
-            day: (rest - (153 * month + 2) / 5 + 1) as u32,
+            year: cycle * 400 + i64::from(century * 100 + year + u32::from(month >= 10)),
+            month: if month >= 10 { month - 9 } else { month + 3 },
+            day: rest - (153 * month + 2) / 5 + 1,
         }
     }
 

@@ -75,6 +75,15 @@ fn translate(error: &DataFusionError) -> Error {
         Theirs::NotImplemented(what) => format!("this is not supported: {what}"),
         other => other.message().into_owned(),
     };
+    if let Some((name, rest)) = message.split_once(" failed to match any signature")
+        && let Some((given, _)) =
+            rest.split_once("but received ").and_then(|(_, rest)| rest.split_once(" (DataType"))
+    {
+        let name = name.rsplit(' ').next().unwrap_or_default().trim_matches('\'');
+        return wrong(format!("{name} does not take an argument of type {given}")).help("cast it");
+    } else if message.contains("Fail to find the coerced type") {
+        return wrong("these values have no type in common").help("cast them to one");
+    }
     // What follows is a list of signatures, or a request for a bug report.
     static NOISE: LazyLock<Regex> = LazyLock::new(|| {
         let kinds = r"(Error during planning|(Execution|Internal|External) error|Function \S+ user-defined coercion failed with): ";

@@ -9,4 +9,5 @@ mod parquet_types;
 #[cfg(unix)]
 mod process;
 mod spellings;
+mod sql;
 mod times;

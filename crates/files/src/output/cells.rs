@@ -1,9 +1,8 @@
 //! Values of any type as text. Times are ISO 8601, and lists and structs are JSON.
 
-use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{Array, ArrayRef, AsArray, StringBuilder};
+use arrow::array::{Array, ArrayRef, AsArray, StringArray, StringBuilder};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Date32Type, Field, FieldRef};
@@ -11,9 +10,11 @@ use arrow::datatypes::{Float32Type, Float64Type, Int32Type, Int64Type, UInt32Typ
 use arrow::datatypes::{IntervalMonthDayNanoType, IntervalUnit};
 use arrow::json::writer::{EncoderOptions, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use thence_kernels::calendar::{DAY, Date, SECOND};
+use thence_kernels::calendar::{DAY, SECOND};
 use thence_kernels::{Unit, Zone};
 
+use super::digits::{push_clock, push_date, push_float, push_integer, push_padded};
+use crate::spans::push_span;
 use crate::{Error, ErrorKind, Result};
 
 /// What a cell's text may hold.
@@ -27,7 +28,16 @@ pub(super) enum Shape {
     Json,
 }
 
-type Push<'a> = Box<dyn FnMut(usize, &mut Vec<u8>) -> Result<()> + 'a>;
+/// The common types are told apart by a branch, which is quicker than a call.
+enum Push<'a> {
+    Integers(&'a [i64]),
+    Floats(&'a [f64]),
+    Dates(&'a [i32]),
+    Text(&'a [i32], &'a [u8]),
+    Other(Box<Other<'a>>),
+}
+
+type Other<'a> = dyn FnMut(usize, &mut Vec<u8>) -> Result<()> + 'a;
 
 /// Writes the cells of one array.
 pub(super) struct Cells<'a> {
@@ -44,27 +54,36 @@ static ANY_FIELD: LazyLock<FieldRef> =
 impl<'a> Cells<'a> {
     pub fn new(array: &'a dyn Array) -> Result<Self> {
         let (shape, push) = match array.data_type() {
-            DataType::Utf8 => text(array.as_string::<i32>()),
-            DataType::LargeUtf8 => text(array.as_string::<i64>()),
+            DataType::Utf8 => {
+                let texts = array.as_string::<i32>();
+                (shape_of(texts), Push::Text(texts.value_offsets(), texts.value_data()))
+            }
+            DataType::LargeUtf8 => {
+                let texts = array.as_string::<i64>();
+                (
+                    Shape::Text,
+                    infallible(|row, out| out.extend_from_slice(texts.value(row).as_bytes())),
+                )
+            }
             DataType::Int32 => integers::<Int32Type>(array),
             DataType::UInt32 => integers::<UInt32Type>(array),
-            DataType::Int64 => integers::<Int64Type>(array),
+            DataType::Int64 => {
+                (Shape::Bare, Push::Integers(array.as_primitive::<Int64Type>().values()))
+            }
             DataType::Float32 => {
                 let (values, mut buffer) =
-                    (array.as_primitive::<Float32Type>().values(), ryu::Buffer::new());
+                    (array.as_primitive::<Float32Type>().values(), zmij::Buffer::new());
                 (
                     Shape::Bare,
                     infallible(move |row, out| out.extend(buffer.format(values[row]).as_bytes())),
                 )
             }
             DataType::Float64 => {
-                let values = array.as_primitive::<Float64Type>().values();
-                (Shape::Bare, infallible(|row, out| push_float(out, values[row])))
+                (Shape::Bare, Push::Floats(array.as_primitive::<Float64Type>().values()))
             }
             DataType::Interval(_) | DataType::Duration(_) => (Shape::Tame, lengths(array)?),
             DataType::Date32 => {
-                let days = array.as_primitive::<Date32Type>();
-                (Shape::Tame, infallible(|row, out| push_date(out, days.value(row).into())))
+                (Shape::Tame, Push::Dates(array.as_primitive::<Date32Type>().values()))
             }
             DataType::Timestamp(unit, zone) => {
                 (Shape::Tame, timestamps(array, (*unit).into(), zone.as_deref()))
@@ -76,26 +95,35 @@ impl<'a> Cells<'a> {
             other => {
                 let formatter =
                     ArrayFormatter::try_new(array, &FormatOptions::new()).map_err(unwritable)?;
-                let push: Push = Box::new(move |row, out| {
+                let push: Box<Other> = Box::new(move |row, out| {
                     out.extend(
                         formatter.value(row).try_to_string().map_err(unwritable)?.as_bytes(),
                     );
                     Ok(())
                 });
                 let is_bare = other.is_numeric() || *other == DataType::Boolean;
-                (if is_bare { Shape::Bare } else { Shape::Text }, push)
+                (if is_bare { Shape::Bare } else { Shape::Text }, Push::Other(push))
             }
         };
         Ok(Self { shape, nulls: array.logical_nulls(), push })
     }
 
     /// Appends a cell's text, and returns false if it is null.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, row: usize, out: &mut Vec<u8>) -> Result<bool> {
         if self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
             return Ok(false);
         }
-        (self.push)(row, out).map(|()| true)
+        match &mut self.push {
+            Push::Integers(values) => push_integer(out, values[row]),
+            Push::Floats(values) => push_float(out, values[row]),
+            Push::Dates(days) => push_date(out, days[row].into()),
+            Push::Text(ends, bytes) => {
+                push_span::<16>(out, bytes, ends[row] as usize, ends[row + 1] as usize)
+            }
+            Push::Other(push) => push(row, out)?,
+        }
+        Ok(true)
     }
 }
 
@@ -116,40 +144,25 @@ fn unwritable(cause: arrow::error::ArrowError) -> Error {
 }
 
 fn infallible<'a>(mut push: impl FnMut(usize, &mut Vec<u8>) + 'a) -> Push<'a> {
-    Box::new(move |row, out| {
+    Push::Other(Box::new(move |row, out| {
         push(row, out);
         Ok(())
-    })
+    }))
 }
 
-fn text<'a>(array: impl arrow::array::ArrayAccessor<Item = &'a str> + 'a) -> (Shape, Push<'a>) {
-    (Shape::Text, infallible(move |row, out| out.extend_from_slice(array.value(row).as_bytes())))
+/// One pass over all the bytes spares a look at each cell. Empty text needs quotes too.
+fn shape_of(texts: &StringArray) -> Shape {
+    let ends = texts.value_offsets();
+    let bytes = &texts.value_data()[ends[0] as usize..ends[texts.len()] as usize];
+    let is_wild = |byte: u8| (byte < b' ') | (byte == b'"') | (byte == b',') | (byte == b'\\');
+    let is_empty = |row: usize| ends[row] == ends[row + 1] && texts.is_valid(row);
+    let has_wild = bytes.iter().fold(false, |any, &byte| any | is_wild(byte));
+    if has_wild || (0..texts.len()).any(is_empty) { Shape::Text } else { Shape::Tame }
 }
 
-fn integers<T: ArrowPrimitiveType<Native: itoa::Integer>>(array: &dyn Array) -> (Shape, Push<'_>) {
-    let (values, mut buffer) = (array.as_primitive::<T>().values(), itoa::Buffer::new());
-    (
-        Shape::Bare,
-        infallible(move |row, out| out.extend_from_slice(buffer.format(values[row]).as_bytes())),
-    )
-}
-
-/// The shortest digits that read back as `value`. Prices and the like have few decimals, and a
-/// search for those is much quicker than the general way.
-#[inline]
-fn push_float(out: &mut Vec<u8>, value: f64) {
-    let scaled = (value.abs() * 1e4 + 0.5) as i64;
-    if !(1..1_000_000_000_000_000).contains(&scaled) || scaled as f64 / 1e4 != value.abs() {
-        return out.extend_from_slice(ryu::Buffer::new().format(value).as_bytes());
-    }
-    if value < 0.0 {
-        out.push(b'-');
-    }
-    out.extend_from_slice(itoa::Buffer::new().format(scaled / 10_000).as_bytes());
-    out.push(b'.');
-    push_digits::<4>(out, scaled % 10_000);
-    let zeros = [10, 100, 1_000].map(|unit| usize::from(scaled % unit == 0));
-    out.truncate(out.len() - zeros.iter().sum::<usize>());
+fn integers<T: ArrowPrimitiveType<Native: Into<i64>>>(array: &dyn Array) -> (Shape, Push<'_>) {
+    let values = array.as_primitive::<T>().values();
+    (Shape::Bare, infallible(move |row, out| push_integer(out, values[row].into())))
 }
 
 /// Lengths of time as DuckDB and PostgreSQL write them: `1 year 2 days 01:30:00`.
@@ -212,71 +225,11 @@ fn timestamps<'a>(array: &dyn Array, unit: Unit, zone: Option<&str>) -> Push<'a>
         push_clock(out, nanos.rem_euclid(DAY));
         if minutes != 0 {
             out.push(if minutes < 0 { b'-' } else { b'+' });
-            push_digits::<2>(out, minutes.abs() / 60);
+            push_padded(out, (minutes.abs() / 60) as u64, 2);
             out.push(b':');
-            push_digits::<2>(out, minutes.abs() % 60);
+            push_padded(out, (minutes.abs() % 60) as u64, 2);
         } else if is_zoned {
             out.push(b'Z');
         }
     })
-}
-
-/// Appends nanoseconds from 1970 as a date, with its clock time unless that is midnight.
-pub fn push_time(out: &mut Vec<u8>, nanos: i128) {
-    push_date(out, nanos.div_euclid(DAY.into()) as i64);
-    match nanos.rem_euclid(DAY.into()) {
-        0 => {}
-        clock => push_clock(out, clock as i64),
-    }
-}
-
-fn push_date(out: &mut Vec<u8>, days: i64) {
-    let Date { year, month, day } = Date::from_days(days);
-    match year {
-        0..=9_999 => push_digits::<4>(out, year),
-        _ => write!(out, "{year:+05}").expect("writing to memory"),
-    }
-    out.push(b'-');
-    push_digits::<2>(out, month.into());
-    out.push(b'-');
-    push_digits::<2>(out, day.into());
-}
-
-fn push_clock(out: &mut Vec<u8>, nanos: i64) {
-    let (seconds, fraction) = (nanos / SECOND, nanos % SECOND);
-    for (mark, value) in [(b'T', seconds / 3_600), (b':', seconds / 60 % 60), (b':', seconds % 60)]
-    {
-        out.push(mark);
-        push_digits::<2>(out, value);
-    }
-    if fraction != 0 {
-        out.push(b'.');
-        push_digits::<9>(out, fraction);
-        while out.ends_with(b"000") {
-            out.truncate(out.len() - 3);
-        }
-    }
-}
-
-#[inline]
-fn push_digits<const N: usize>(out: &mut Vec<u8>, value: i64) {
-    let (mut digits, mut rest) = ([0; N], value as u32);
-    for digit in digits.iter_mut().rev() {
-        (*digit, rest) = (b'0' + (rest % 10) as u8, rest / 10);
-    }
-    out.extend_from_slice(&digits);
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn short_floats_have_the_digits_that_ryu_gives() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for _ in 0..100_000 {
-            let digits = rng.i64(..) >> rng.u32(..64);
-            let (value, mut text) = (digits as f64 / 10f64.powi(rng.i32(0..7)), Vec::new());
-            super::push_float(&mut text, value);
-            assert_eq!(String::from_utf8(text).unwrap(), ryu::Buffer::new().format(value));
-        }
-    }
 }

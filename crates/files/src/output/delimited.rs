@@ -54,7 +54,7 @@ impl Rendered {
     fn new(arrays: &[ArrayRef], rows: usize, separator: u8) -> Result<Self> {
         let mut columns =
             arrays.iter().map(|array| Cells::new(array)).collect::<Result<Vec<_>>>()?;
-        let mut bytes = Vec::with_capacity(rows * arrays.len() * 8);
+        let mut bytes = Vec::with_capacity(rows * arrays.len() * 10);
         let mut bounds = Vec::with_capacity(rows + 1);
         bounds.push(0);
         for row in 0..rows {
@@ -97,6 +97,10 @@ impl Ready {
         })
     }
 
+    fn has_lone_null(&self) -> bool {
+        matches!(self, Self::Rows(rendered) if rendered.bounds.windows(2).any(|row| row[1] - row[0] == 1))
+    }
+
     fn estimated_bytes(&self) -> usize {
         match self {
             Self::Lines(lines) => lines.text.len(),
@@ -121,7 +125,15 @@ fn render_once(palette: &Palette, columns: Range<usize>, separator: u8) -> Resul
 
 pub(super) fn encode(block: Block, separator: u8) -> Result<Vec<u8>> {
     let groups = block.groups.into_iter().map(|group| Ready::new(group, block.rows, separator));
-    let groups = groups.collect::<Result<Vec<_>>>()?;
+    let mut groups = groups.collect::<Result<Vec<_>>>()?;
+    if let [Ready::Rows(_)] = &groups[..]
+        && let Some(Ready::Rows(Rendered { mut bytes, bounds })) =
+            groups.pop_if(|group| !group.has_lone_null())
+    {
+        // The rows are whole already, but for the separator that ends each.
+        bounds[1..].iter().for_each(|&end| bytes[end - 1] = b'\n');
+        return Ok(bytes);
+    }
     let mut out = Vec::with_capacity(groups.iter().map(Ready::estimated_bytes).sum::<usize>() + 64);
     for row in 0..block.rows {
         let start = out.len();

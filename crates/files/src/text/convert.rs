@@ -9,23 +9,39 @@ use arrow::datatypes::UInt64Type;
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Date32Type, Float64Type, Int64Type};
 use thence_kernels::Unit;
 
-use super::number::{is_whole, plain};
+use super::number::{is_whole, plain, short_decimal};
+use super::time::iso_date;
 use super::{Decimal, Form, Misread, Moment, Numeric, Spelling};
 use super::{parse_bool, parse_integer, parse_number, parse_time, present};
 use crate::Fault;
 
+const TENS: [f64; 15] =
+    [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14];
+
 /// Fails at the first cell that, had it been profiled, would have given the column another type.
 pub fn convert(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result<ArrayRef, Fault> {
     let Spelling { date_order, decimal } = spelling;
+    // No digit is a mark, so with none settled only whole numbers go the short way.
+    let mark = decimal.map_or(b'0', |decimal| if decimal == Decimal::Point { b'.' } else { b',' });
+    let short_integer = |cell: &[u8]| short_decimal(cell, b'0').map(|(digits, _)| digits);
+    let short_float = |cell: &[u8]| {
+        short_decimal(cell, mark).map(|(digits, decimals)| digits as f64 / TENS[decimals])
+    };
+    let short_date =
+        |cell: &[u8]| iso_date(cell).filter(|_| cell.len() == 10).map(|date| date.days() as i32);
     match to {
         DataType::Boolean => {
-            let (values, nulls) = read(cells, parse_bool)?;
+            let (values, nulls) = read(cells, |_| None, parse_bool)?;
             Ok(Arc::new(BooleanArray::new(values.into(), nulls)))
         }
-        DataType::Int64 => primitive::<Int64Type>(cells, |text| integer(text, decimal)),
-        DataType::UInt64 => primitive::<UInt64Type>(cells, |text| integer(text, decimal)),
-        DataType::Float64 => primitive::<Float64Type>(cells, |text| float(text, decimal)),
-        DataType::Date32 => primitive::<Date32Type>(cells, |text| {
+        DataType::Int64 => {
+            primitive::<Int64Type>(cells, short_integer, |text| integer(text, decimal))
+        }
+        DataType::UInt64 => primitive::<UInt64Type>(cells, |_| None, |text| integer(text, decimal)),
+        DataType::Float64 => {
+            primitive::<Float64Type>(cells, short_float, |text| float(text, decimal))
+        }
+        DataType::Date32 => primitive::<Date32Type>(cells, short_date, |text| {
             match parse_time(text, date_order).or_else(|misread| compact(text, decimal, misread))? {
                 Moment { form: Form::Date, days, .. } => Ok(days as i32),
                 _ => Err(Misread::Misfit),
@@ -34,12 +50,20 @@ pub fn convert(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result
         DataType::Timestamp(unit, zone) => {
             let unit = Unit::from(*unit).nanos();
             let per_day = Unit::Day.nanos() / unit;
-            let ticks = primitive::<Int64Type>(cells, |text| {
-                let Moment { form, days, nanos } = parse_time(text, date_order)?;
-                let fits = form != Form::Period && (form == Form::Instant) == zone.is_some();
-                let ticks = i128::from(days) * i128::from(per_day) + i128::from(nanos / unit);
-                ticks.try_into().ok().filter(|_| fits && nanos % unit == 0).ok_or(Misread::Misfit)
-            })?;
+            let ticks = primitive::<Int64Type>(
+                cells,
+                |_| None,
+                |text| {
+                    let Moment { form, days, nanos } = parse_time(text, date_order)?;
+                    let fits = form != Form::Period && (form == Form::Instant) == zone.is_some();
+                    let ticks = i128::from(days) * i128::from(per_day) + i128::from(nanos / unit);
+                    ticks
+                        .try_into()
+                        .ok()
+                        .filter(|_| fits && nanos % unit == 0)
+                        .ok_or(Misread::Misfit)
+                },
+            )?;
             let data = ticks.to_data().into_builder().data_type(to.clone());
             Ok(make_array(data.build().expect("timestamps are laid out as integers")))
         }
@@ -76,25 +100,36 @@ fn compact(text: &str, decimal: Option<Decimal>, misread: Misread) -> Result<Mom
 
 fn primitive<T: ArrowPrimitiveType>(
     cells: &StringArray,
+    short: impl Fn(&[u8]) -> Option<T::Native>,
     parse: impl Fn(&str) -> Result<T::Native, Misread>,
 ) -> Result<ArrayRef, Fault> {
-    let (values, nulls) = read(cells, parse)?;
+    let (values, nulls) = read(cells, short, parse)?;
     Ok(Arc::new(PrimitiveArray::<T>::new(values.into(), nulls)))
 }
 
-fn read<V: Default>(
+/// `short` reads the commonest spelling quickly, and leaves any other to `parse`.
+#[inline(always)]
+fn read<V: Default + Clone>(
     cells: &StringArray,
+    short: impl Fn(&[u8]) -> Option<V>,
     parse: impl Fn(&str) -> Result<V, Misread>,
 ) -> Result<(Vec<V>, Option<NullBuffer>), Fault> {
-    let mut values = Vec::with_capacity(cells.len());
-    let mut nulls = NullBufferBuilder::new(cells.len());
-    for (row, cell) in cells.iter().enumerate() {
-        let text = cell.and_then(present);
-        nulls.append(text.is_some());
-        values.push(match text {
-            Some(text) => parse(text).map_err(|misread| misread.fault(row, text))?,
-            None => V::default(),
-        });
+    let (mut values, mut missing) = (vec![V::default(); cells.len()], Vec::new());
+    let (bytes, nulls) = (cells.value_data(), cells.nulls());
+    for (row, (value, ends)) in values.iter_mut().zip(cells.value_offsets().windows(2)).enumerate()
+    {
+        if nulls.is_some_and(|nulls| nulls.is_null(row)) {
+            continue;
+        }
+        match short(&bytes[ends[0] as usize..ends[1] as usize]) {
+            Some(read) => *value = read,
+            None => match present(cells.value(row)) {
+                Some(text) => *value = parse(text).map_err(|misread| misread.fault(row, text))?,
+                None => missing.push(row),
+            },
+        }
     }
-    Ok((values, nulls.finish()))
+    let mut worded = NullBufferBuilder::new_with_len(cells.len());
+    missing.into_iter().for_each(|row| worded.set_bit(row, false));
+    Ok((values, NullBuffer::union(nulls, worded.finish().as_ref())))
 }

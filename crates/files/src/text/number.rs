@@ -68,6 +68,32 @@ pub(super) fn short_integer(text: &str) -> Option<i64> {
     Some(if digits.len() < text.len() { -value } else { value })
 }
 
+/// The digits of a cell such as `-12.50`, and how many are decimals. `None` past 15 digits, and for
+/// any other spelling. Within those, one division of two exact floats gives the nearest float.
+#[inline(always)]
+pub(super) fn short_decimal(cell: &[u8], mark: u8) -> Option<(i64, usize)> {
+    let unsigned = cell.strip_prefix(b"-").unwrap_or(cell);
+    if unsigned.len() > 15 || matches!(unsigned, [] | [b'0', b'0'..=b'9', ..]) {
+        return None;
+    }
+    let (mut digits, mut decimals) = (0, 0);
+    for (place, &byte) in unsigned.iter().enumerate() {
+        match byte.wrapping_sub(b'0') {
+            digit @ 0..=9 => digits = digits * 10 + i64::from(digit),
+            _ if byte == mark && decimals == 0 && place + 1 < unsigned.len() => {
+                decimals = unsigned.len() - place - 1
+            }
+            _ => return None,
+        }
+    }
+    // Only the long way keeps the sign of a zero.
+    if unsigned.len() < cell.len() {
+        (digits != 0).then_some((-digits, decimals))
+    } else {
+        Some((digits, decimals))
+    }
+}
+
 /// The value of what [`plain`] returns.
 pub(super) fn value(plain: &str) -> Option<Numeric> {
     match Number::parse(plain) {

@@ -121,7 +121,7 @@ pub(super) fn parse_with_clues(
 }
 
 #[inline(always)]
-fn iso_date(bytes: &[u8]) -> Option<Date> {
+pub(super) fn iso_date(bytes: &[u8]) -> Option<Date> {
     let &[a, b, c, d, b'-', e, f, b'-', g, h] = bytes.first_chunk()? else { return None };
     // All eight digits at once: a byte is one if it is below ten without the bits of '0'.
     const EACH: u64 = u64::MAX / 0xff;

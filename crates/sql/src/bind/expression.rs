@@ -7,16 +7,14 @@ use datafusion_common::tree_node::TreeNode;
 use datafusion_expr::ExprSchemable;
 use datafusion_optimizer::analyzer::type_coercion::TypeCoercionRewriter;
 use foldhash::HashMap;
-use sqlparser::ast::{
-    self, AccessExpr, CastFormat, CastKind, Expr, Ident, Query, Spanned, VisitMut, VisitorMut,
-};
+use sqlparser::ast::{self, Expr, Ident, Query, Spanned, VisitMut, VisitorMut};
 use sqlparser::ast::{WindowSpec, WindowType, visit_expressions_mut};
 use sqlparser::tokenizer::Span;
 use thence_files::input::fold_name;
 use thence_files::{Error, ErrorKind, Result};
 
 use super::scope::Scope;
-use super::{Binder, query};
+use super::{Binder, query, respelling};
 use crate::catalog::Catalog;
 use crate::error::{Ours, Point, wrong};
 use crate::functions;
@@ -131,11 +129,14 @@ impl VisitorMut for Resolver<'_> {
             );
         }
         self.around.aggregates += usize::from(is_aggregate(expr));
+        if self.around.queries == 0 {
+            respelling::before_names(expr);
+        }
         match expr {
             Expr::Lambda(lambda) => {
                 self.parameters.extend(lambda.params.iter().map(|p| p.name.clone()))
             }
-            Expr::CompoundFieldAccess { root, access_chain } => name_fields(root, access_chain),
+
             Expr::Function(ast::Function { over: Some(over), .. }) if self.around.queries == 0 => {
                 return flow(self.window(over));
             }
@@ -152,26 +153,6 @@ impl VisitorMut for Resolver<'_> {
         let result = if self.around.queries == 0 { self.term(expr) } else { Ok(()) };
         self.around.terms -= 1;
         flow(result)
-    }
-}
-
-/// In `t.c[1].x`, makes `t.c` one name, and `.x` a subscript, which is no column.
-fn name_fields(root: &mut Expr, chain: &mut Vec<AccessExpr>) {
-    while let Some(AccessExpr::Dot(Expr::Identifier(next))) = chain.first() {
-        match root {
-            Expr::Identifier(first) => {
-                *root = Expr::CompoundIdentifier(vec![first.clone(), next.clone()])
-            }
-            Expr::CompoundIdentifier(parts) => parts.push(next.clone()),
-            _ => break,
-        }
-        chain.remove(0);
-    }
-    for access in chain {
-        if let AccessExpr::Dot(Expr::Identifier(field)) = access {
-            let index = Expr::value(ast::Value::SingleQuotedString(field.value.clone()));
-            *access = AccessExpr::Subscript(ast::Subscript::Index { index });
-        }
     }
 }
 
@@ -207,33 +188,7 @@ impl Resolver<'_> {
             Expr::Identifier(name) => *expr = self.column(std::slice::from_ref(name))?,
             Expr::CompoundIdentifier(parts) => *expr = self.column(parts)?,
             Expr::Function(_) => self.call(expr)?,
-            Expr::AtTimeZone { timestamp, time_zone } => {
-                *expr = terms::call(
-                    "timezone".into(),
-                    [terms::take(time_zone), terms::take(timestamp)],
-                );
-            }
-            Expr::Cast { kind, expr: inner, format: format @ Some(_), data_type, .. } => {
-                let Some(CastFormat::Value(pattern)) = format.take() else {
-                    return Err(wrong("put AT TIME ZONE after the cast").point(inner.span()));
-                };
-                let name = match kind {
-                    _ if ["CHAR", "TEXT", "STRING"]
-                        .iter()
-                        .any(|text| data_type.to_string().contains(text)) =>
-                    {
-                        "strftime"
-                    }
-                    CastKind::TryCast | CastKind::SafeCast => "try_strptime",
-                    _ => "strptime",
-                };
-                **inner = terms::call(name.into(), [terms::take(inner), Expr::Value(pattern)]);
-                self.call(inner)?;
-            }
-            Expr::Cast { expr: inner, .. } if !matches!(**inner, Expr::Value(_)) => {
-                *expr = terms::call(functions::IDENTITY.into(), [terms::take(expr)]);
-            }
-            _ => {}
+            _ => self.respell(expr)?,
         }
         Ok(())
     }

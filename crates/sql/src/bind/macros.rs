@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use sqlparser::ast::{
     BinaryOperator, Expr, Function, FunctionArguments, Ident, ObjectName, Spanned,
 };
-use sqlparser::ast::{visit_expressions, visit_expressions_mut};
+use sqlparser::ast::{FunctionArg, FunctionArgExpr, visit_expressions, visit_expressions_mut};
 use thence_files::input::fold_name;
 use thence_files::{Error, ErrorKind, Result};
 
@@ -26,6 +26,11 @@ impl Resolver<'_> {
         function.name = ObjectName::from(vec![Ident::with_span(span, &name)]);
         let count =
             if let FunctionArguments::List(list) = &function.args { list.args.len() } else { 0 };
+        if let ("sum" | "avg", FunctionArguments::List(list)) = (name.as_str(), &mut function.args)
+            && let [FunctionArg::Unnamed(FunctionArgExpr::Expr(term))] = &mut list.args[..]
+        {
+            *term = terms::call(functions::SUMMABLE.into(), [terms::take(term)]);
+        }
         let own = self.catalog.macros.get(&name).map(|own| (**own).clone());
         if let Some(definition) = own.or_else(|| functions::built_in_macro(&name, count)) {
             *expr = self.expand(&name, &definition, function).point(span)?;

@@ -15,6 +15,7 @@ mod operators;
 mod pivot;
 mod provider;
 mod query;
+mod respelling;
 mod scope;
 mod select;
 mod tables;

@@ -10,7 +10,7 @@ use thence_files::input::fold_name;
 use thence_kernels::Number;
 
 use crate::error::{external, wrong};
-use crate::functions::BUILT_IN;
+use crate::functions::{BUILT_IN, TIMES};
 use crate::types::{TIMESTAMP, is_calendar, is_text};
 
 #[derive(Debug)]
@@ -48,6 +48,12 @@ impl ExprPlanner for Operators {
             }
             Op::Divide | Op::DuckIntegerDivide if both(DataType::is_numeric) => {
                 return call("/", [left, right]);
+            }
+            Op::Multiply if matches!(types[0], DataType::Interval(_)) => {
+                return call(TIMES, [left, right]);
+            }
+            Op::Multiply if matches!(types[1], DataType::Interval(_)) => {
+                return call(TIMES, [right, left]);
             }
             Op::BitwiseXor => {
                 return call(

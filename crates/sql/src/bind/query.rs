@@ -3,6 +3,7 @@
 use datafusion_common::{Column, ScalarValue};
 use datafusion_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, Projection, lit};
 use datafusion_functions_window::row_number::row_number;
+use sqlparser::ast::{Fetch, LimitClause};
 use sqlparser::ast::{OrderBy, Query, SetExpr, SetOperator, SetQuantifier, Spanned, Values};
 use thence_files::Result;
 use thence_files::input::fold_name;
@@ -14,8 +15,18 @@ use crate::syntax::{marks, terms};
 
 /// Hands the body of a query, and of each query in its `WITH`, to the binder.
 pub(super) fn wrap(query: &mut Query) -> Result<()> {
+    if let Some(Fetch { quantity, with_ties: false, percent: false }) = query.fetch.clone()
+        && let LimitClause::LimitOffset { limit: limit @ None, .. } =
+            query.limit_clause.get_or_insert(LimitClause::LimitOffset {
+                limit: None,
+                offset: None,
+                limit_by: Vec::new(),
+            })
+    {
+        (*limit, query.fetch) = (quantity.or_else(|| Some(terms::expr("1"))), None);
+    }
     if query.fetch.is_some() || !query.locks.is_empty() || query.for_clause.is_some() {
-        return Err(wrong("FETCH and FOR are not supported")
+        return Err(wrong("this FETCH or FOR is not supported")
             .help("use LIMIT and OFFSET")
             .point(query.span()));
     }

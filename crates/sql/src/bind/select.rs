@@ -44,6 +44,7 @@ impl Binder<'_> {
         let mut items = Vec::new();
         for item in std::mem::take(&mut select.projection) {
             for (name, mut expr) in super::columns::expand(item, from)? {
+                super::respelling::count_in_place_of_exists(&mut expr);
                 self.resolve(&mut expr, from, Some(&aliases))?;
                 aliases.items.entry(fold_name(&name)).or_insert_with(|| expr.clone());
                 items.push((name, expr));
@@ -88,12 +89,18 @@ impl Binder<'_> {
         let query = Query { order_by, ..terms::query(SetExpr::Select(Box::new(select))) };
         let kept = self.state.locates.then(|| query.clone());
         let plan = self.within(from, |context| context.plan(terms::derived(query, None)));
-        renamed(
-            plan.map_err(|error| {
-                kept.iter().fold(error, |error, query| ungrouped(error, query).point(span))
-            })?,
-            names,
-        )
+        let plan = plan.map_err(|error| {
+            kept.iter().fold(error, |error, query| ungrouped(error, query).point(span))
+        })?;
+        if plan.schema().fields().len() == names.len() {
+            return renamed(plan, names);
+        }
+        // Unnesting a struct has made several columns of one item, each named after it and a dot.
+        let own = plan.schema().fields().iter().map(|field| match field.name().rsplit_once(").") {
+            Some((_, name)) => name,
+            None => field.name().split('#').next().unwrap_or_default(),
+        });
+        renamed(plan.clone(), distinct_names(own))
     }
 }
 

@@ -1,16 +1,24 @@
-//! Whole-number arithmetic that fails on overflow, and division that always gives a float.
+//! Arithmetic as DuckDB does it: overflow fails, and division always gives a float.
 
 use std::sync::Arc;
 
+use arrow::array::ArrowNativeTypeOp;
 use arrow::array::{AsArray, Datum, Float64Array};
-use arrow::compute::binary;
 use arrow::compute::kernels::numeric;
+use arrow::compute::{binary, try_binary};
 use arrow::datatypes::{DataType, Float64Type};
+use arrow::datatypes::{Int32Type, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit};
 use arrow::error::ArrowError;
 use datafusion_expr::{Expr, ScalarUDF};
 
-use super::native::{Literals, Native, all};
+use super::native::{Literals, Native, all, takes_integer};
 use crate::error::Ours;
+
+/// An interval times a whole number.
+pub const TIMES: &str = "interval_times";
+
+/// Stands round the argument of `sum` and `avg` while a query is planned, so that true counts as 1.
+pub const SUMMABLE: &str = "summable";
 
 type Kernel = fn(&dyn Datum, &dyn Datum) -> Result<arrow::array::ArrayRef, ArrowError>;
 
@@ -41,5 +49,44 @@ pub fn functions() -> Vec<ScalarUDF> {
             Ok(Arc::new(quotients))
         },
     );
-    all(checked.into_iter().chain([divide.spelled(between("/"))]))
+    let times = Native::new(
+        TIMES,
+        "an interval and a whole number",
+        |given, _| {
+            let interval = DataType::Interval(IntervalUnit::MonthDayNano);
+            matches!(given, [_, count] if takes_integer(count))
+                .then(|| (vec![interval.clone(), DataType::Int32], interval))
+        },
+        |call| {
+            let (spans, counts) = (
+                call.arguments[0].as_primitive::<IntervalMonthDayNanoType>(),
+                call.arguments[1].as_primitive::<Int32Type>(),
+            );
+            let times = |span: IntervalMonthDayNano, count: i32| {
+                span.mul_checked(IntervalMonthDayNano::new(count, count, count.into()))
+            };
+            Ok(Arc::new(
+                try_binary::<_, _, _, IntervalMonthDayNanoType>(spans, counts, times).ours()?,
+            ))
+        },
+    );
+    let summable = Native::new(
+        SUMMABLE,
+        "one value",
+        |given, _| {
+            let own = if *given.first()? == DataType::Boolean {
+                DataType::Int64
+            } else {
+                given[0].clone()
+            };
+            Some((vec![own.clone()], own))
+        },
+        |call| Ok(call.arguments[0].clone()),
+    );
+    let summable = summable.spelled(|given| given[0].schema_name().to_string());
+    all(checked.into_iter().chain([
+        divide.spelled(between("/")),
+        times.spelled(between("*")),
+        summable,
+    ]))
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Int64Type};
+use arrow::datatypes::{DataType, Int64Type, TimeUnit};
 use datafusion_expr::ScalarUDF;
 use thence_files::Result;
 use thence_kernels::Unit;
@@ -69,6 +69,8 @@ fn moment(call: &Call<'_>, unit: i64) -> Result<ArrayRef> {
 pub fn functions() -> Vec<ScalarUDF> {
     let milli = Unit::Milli.nanos();
     let units = [
+        ("nanos", 1),
+        ("micros", 1_000),
         ("millis", milli),
         ("seconds", SECOND),
         ("minutes", 60 * SECOND),
@@ -81,8 +83,10 @@ pub fn functions() -> Vec<ScalarUDF> {
             [millis] => takes_integer(millis).then(|| (vec![DataType::Int64], DataType::Int64)),
             _ => None,
         };
-        let from = |given: &[DataType], _: Literals<'_>| {
-            matches!(given, [n] if takes_integer(n)).then(|| (vec![DataType::Int64], TIMESTAMP))
+        let from = move |given: &[DataType], _: Literals<'_>| {
+            let returns =
+                if unit == 1 { DataType::Timestamp(TimeUnit::Nanosecond, None) } else { TIMESTAMP };
+            matches!(given, [n] if takes_integer(n)).then(|| (vec![DataType::Int64], returns))
         };
         [
             Native::new(

@@ -15,6 +15,7 @@ use std::sync::{Arc, LazyLock};
 use datafusion_expr::{AggregateUDF, HigherOrderUDF, ScalarUDF, WindowUDF};
 use foldhash::HashMap;
 
+pub use self::arithmetic::{SUMMABLE, TIMES};
 pub use self::casts::{IDENTITY, cast};
 pub use self::script::script;
 pub use self::synonyms::built_in_macro;

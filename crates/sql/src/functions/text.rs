@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, StringArray};
+use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
+use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 use chrono::format::{Item, Parsed, StrftimeItems};
 use datafusion_expr::ScalarUDF;
@@ -12,7 +13,7 @@ use thence_files::text::{parse_time, present, quote, trim};
 use thence_kernels::calendar::SECOND;
 
 use super::epochs::times;
-use super::native::{Call, Native, all, takes_integer, takes_text};
+use super::native::{Call, Literals, Native, all, takes_integer, takes_text};
 use crate::error::wrong;
 use crate::types::{self, TIMESTAMP, timestamptz};
 
@@ -130,6 +131,31 @@ fn period_end(call: Call<'_>) -> Result<ArrayRef> {
     times(texts.map(|text| text.and_then(present).map(read).transpose()), call.returns)
 }
 
+/// The characters of a text, or the items of a list.
+fn length(name: &str) -> Native {
+    let types = |given: &[DataType], _: Literals<'_>| {
+        match given {
+            [
+                DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _),
+            ] => Some(DataType::List(item.clone())),
+            [text] => takes_text(text).then_some(DataType::Utf8),
+            _ => None,
+        }
+        .map(|own| (vec![own], DataType::Int64))
+    };
+    Native::new(name, "text or a list", types, |call| {
+        Ok(match call.arguments[0].as_string_opt::<i32>() {
+            Some(texts) => Arc::new(
+                texts.iter().map(|text| Some(text?.chars().count() as i64)).collect::<Int64Array>(),
+            ),
+            None => cast(
+                &arrow::compute::kernels::length::length(&call.arguments[0])?,
+                &DataType::Int64,
+            )?,
+        })
+    })
+}
+
 pub fn functions() -> Vec<ScalarUDF> {
     use DataType::{Date32, Int64, Utf8};
     all([
@@ -150,6 +176,8 @@ pub fn functions() -> Vec<ScalarUDF> {
             |given, _| matches!(given, [text] if takes_text(text)).then(|| (vec![Utf8], Date32)),
             period_end,
         ),
+        length("length"),
+        length("len"),
         Native::new(
             "typeof",
             "one value",

@@ -52,7 +52,9 @@ fn hide_list(term: Expr) -> Result<Transformed<Expr>> {
 fn strict(term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     use Operator::{Minus, Multiply, Plus};
     let (function, operands) = match &term {
-        Expr::ScalarFunction(call) if call.name() == functions::IDENTITY => {
+        Expr::ScalarFunction(call)
+            if [functions::IDENTITY, functions::SUMMABLE].contains(&call.name()) =>
+        {
             return Ok(Transformed::yes(call.args[0].clone()));
         }
         Expr::BinaryExpr(BinaryExpr { left, op: op @ (Plus | Minus | Multiply), right })

@@ -21,6 +21,10 @@ use super::sorter::Sorter;
 use super::spool::{self, Spool};
 use super::{Batch, Cx, Job, Node, one_group};
 
+/// Past either of these, buckets that fit the cache and use every core are the quicker way.
+const MOST_GROUPS: usize = 1 << 19;
+const MOST_BYTES: usize = 256 << 20;
+
 pub struct Group {
     pub keys: Vec<usize>,
     pub aggregates: Vec<Aggregate>,
@@ -211,7 +215,9 @@ impl Operator for Group {
             .workers
             .run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.prepare(&batch, false)))
         {
-            if !groups.add(prepared?, cx.job.table_bytes())? {
+            if !groups.add(prepared?, cx.job.table_bytes().min(MOST_BYTES))?
+                || groups.ids.count() > MOST_GROUPS
+            {
                 self.spills.store(true, Ordering::Relaxed);
                 return Err(Error::new(ErrorKind::Restart, "the groups outgrew memory"));
             }

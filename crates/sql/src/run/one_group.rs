@@ -29,7 +29,7 @@ pub fn aggregate(
     let name = aggregate.function.fun().name();
     let can_sort = aggregate.arguments.len() == 1
         && (aggregate.is_distinct != matches!(name, "median" | "mode"));
-    let limit = if can_sort { job.table_bytes() } else { job.share.memory / 2 };
+    let limit = if can_sort { job.piece_bytes() } else { job.share.memory / 2 };
     for batch in buckets.read(bucket, bytes) {
         let batch = batch?;
         whole.add(&aggregate.values(&batch.clone().into())?, &vec![0; batch.num_rows()], 1)?;
@@ -61,7 +61,7 @@ pub fn aggregate(
         let sorted = workers.run(sorter.finish()?);
         match name {
             _ if aggregate.is_distinct => {
-                one_of_each(sorted, &mut narrowed, limit, &aggregate.text)
+                one_of_each(sorted, &mut narrowed, job.share.memory / 2, &aggregate.text)
             }
             "median" => middle(sorted, count, &mut narrowed),
             _ => commonest(sorted, &mut narrowed),

@@ -7,9 +7,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use arrow::array::{RecordBatch, UInt32Array};
+use arrow::array::{Array, BinaryArray, RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
-use arrow::row::Rows;
 use thence_files::{Buckets, Piece, Result, Scattered, Tasks, batch_bytes, ready, then};
 
 use super::keys::{SortKey, comparable};
@@ -32,37 +31,39 @@ pub struct Sorter<'a> {
 /// A batch that has yet to take its turn in a sorter.
 pub struct Staged(Scattered, Vec<Sample>, usize);
 
-fn keys_of(batch: &RecordBatch, keys: &[SortKey]) -> Result<Rows> {
-    comparable(keys.iter().map(|&(column, options)| (batch.column(column), options)))
+fn keys_of(batch: &RecordBatch, keys: &[SortKey]) -> Result<BinaryArray> {
+    Ok(comparable(keys.iter().map(|&(column, options)| (batch.column(column), options)))?
+        .try_into_binary()?)
 }
 
-/// Twelve bytes of a key, from `depth` on, in the high bits.
-#[inline]
-fn prefix(key: &[u8], depth: usize) -> u128 {
-    let rest = key.get(depth..).unwrap_or_default();
-    let bytes = rest.first_chunk::<16>().copied().unwrap_or_else(|| {
-        let mut padded = [0; 16];
-        padded[..rest.len()].copy_from_slice(rest);
-        padded
+/// Twelve bytes of a row's key, from `depth` on, in the high bits.
+#[inline(always)]
+fn prefix(keys: &BinaryArray, row: usize, depth: usize) -> u128 {
+    let (bytes, ends) = (keys.value_data(), keys.value_offsets());
+    let end = ends[row + 1] as usize;
+    let start = end.min(ends[row] as usize + depth);
+    // Reading on into the next key and masking it off is quicker than copying just this one.
+    let block = bytes[start..].first_chunk::<16>().copied().unwrap_or_else(|| {
+        std::array::from_fn(|place| bytes.get(start + place).copied().unwrap_or(0))
     });
-    u128::from_be_bytes(bytes) >> 32 << 32
+    u128::from_be_bytes(block) & !(u128::MAX >> (8 * (end - start).min(12)))
 }
 
 /// The rows in order of their keys, and then of their places.
-pub fn order(keys: &Rows) -> UInt32Array {
-    let key = |entry: u128| keys.row(entry as u32 as usize).data();
-    let mut entries: Vec<u128> = (0..keys.num_rows() as u128).collect();
+fn order(keys: &BinaryArray) -> UInt32Array {
+    let row = |entry: u128| entry as u32 as usize;
+    let mut entries: Vec<u128> = (0..keys.len() as u128).collect();
     // No key is the start of another, so those that agree until one ends are equal.
     let mut ties = vec![(0..entries.len(), 0)];
     while let Some((range, depth)) = ties.pop() {
         let mut start = range.start;
         let entries = &mut entries[range];
-        entries
-            .iter_mut()
-            .for_each(|entry| *entry = prefix(key(*entry), depth) | u128::from(*entry as u32));
+        entries.iter_mut().for_each(|entry| {
+            *entry = prefix(keys, row(*entry), depth) | u128::from(*entry as u32)
+        });
         entries.sort_unstable();
         for alike in entries.chunk_by(|a, b| a >> 32 == b >> 32) {
-            if alike.len() > 1 && key(alike[0]).len() > depth + 12 {
+            if alike.len() > 1 && keys.value(row(alike[0])).len() > depth + 12 {
                 ties.push((start..start + alike.len(), depth + 12));
             }
             start += alike.len();
@@ -120,8 +121,9 @@ impl<'a> Sorter<'a> {
         let keys = keys_of(&take_record_batch(&batch, &drawn)?, &self.keys)?;
         let samples = keys
             .iter()
+            .flatten()
             .zip(drawn.values())
-            .map(|(key, &row)| (key.data().to_vec(), row.into(), bytes / count));
+            .map(|(key, &row)| (key.to_vec(), row.into(), bytes / count));
         Ok(Staged(self.spool.keep(batch, 0)?, samples.collect(), rows))
     }
 
@@ -170,26 +172,23 @@ fn deal<'a>(
     job: &'a Job,
 ) -> Result<Buckets<'a>> {
     let ranges = Buckets::new(&job.allowance);
-    let prefixes: Vec<u128> = bounds.iter().map(|(key, _)| prefix(key, 0)).collect();
-    let range = |key: &[u8], row: u64| {
-        let own = prefix(key, 0);
-        let first = prefixes.partition_point(|&bound| bound < own);
-        match prefixes.get(first) == Some(&own) {
-            true => {
-                first
-                    + bounds[first..].partition_point(|(bound, at)| (&bound[..], *at) <= (key, row))
-            }
-            false => first,
-        }
-    };
+    let bound_keys = BinaryArray::from_iter_values(bounds.iter().map(|(key, _)| key));
+    let words: Vec<u64> =
+        (0..bounds.len()).map(|bound| (prefix(&bound_keys, bound, 0) >> 64) as u64).collect();
     let scatter = |(first, piece): (u64, Piece)| {
         let batch = spool.load(&piece)?;
-        let dealt: Vec<u32> = keys_of(&batch, keys)?
-            .iter()
-            .zip(first..)
-            .map(|(key, row)| range(key.data(), row) as u32)
-            .collect();
-        ranges.scatter(&batch, &dealt)
+        let keys = keys_of(&batch, keys)?;
+        let range = |row: usize| {
+            // The first eight bytes nearly always settle it.
+            let word = (prefix(&keys, row, 0) >> 64) as u64;
+            let least = words.partition_point(|&bound| bound < word);
+            let tied = if words.get(least) == Some(&word) { &bounds[least..] } else { &[] };
+            (least
+                + tied.partition_point(|(key, at)| {
+                    (&key[..], *at) <= (keys.value(row), first + row as u64)
+                })) as u32
+        };
+        ranges.scatter(&batch, &(0..keys.len()).map(range).collect::<Vec<_>>())
     };
     // Each piece leaves a fragment in every range, which should not be tiny.
     let pieces = spool.pieces(0, (bounds.len() << 15).min(job.piece_bytes() / 2)).into_iter();

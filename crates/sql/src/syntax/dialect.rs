@@ -66,6 +66,7 @@ impl Dialect for Thence {
     yes! {
         allow_extract_single_quotes
         support_map_literal_syntax
+        supports_bitwise_shift_operators
         supports_array_typedef_with_brackets
         supports_comma_separated_trim
         supports_dictionary_syntax

@@ -90,12 +90,20 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
     for at in (0..tokens.len()).rev() {
         let (before, rest) = tokens.split_at(at);
         let is_field = before.last().is_some_and(|last| last.token == Token::Period);
+        if let [first, second, ..] = rest
+            && (&first.token, &second.token, first.span.end)
+                == (&Token::Mul, &Token::Mul, second.span.start)
+        {
+            tokens.splice(at..at + 2, [TokenWithSpan::new(Token::Caret, first.span)]);
+            continue;
+        }
         if is_field || !matches!(rest[0].token, Token::Word(_)) {
             continue;
         }
         let respelled = match join(before, rest)
             .or_else(|| pivot(before, rest))
             .or_else(|| bare_from(before, rest))
+            .or_else(|| bare_filter(before, rest))
         {
             None => clause(before, rest)?,
             found => found,
@@ -218,6 +226,13 @@ fn bare_from(before: &Tokens, rest: &Tokens) -> Respelled {
         own.map(|(at, _)| &rest[at..]).take_while(|tokens| !says_any(tokens, &SET_OPERATORS));
     (!own.any(|tokens| says(tokens, "SELECT")))
         .then(|| (0, spell("SELECT *", "", &[], rest[0].span)))
+}
+
+/// `sum(x) FILTER (test)`, with no `WHERE`.
+fn bare_filter(before: &Tokens, rest: &Tokens) -> Respelled {
+    let follows_call = before.last().is_some_and(|last| last.token == Token::RParen);
+    (follows_call && says(rest, "FILTER (") && !says(&rest[2..], "WHERE"))
+        .then(|| (2, spell("FILTER ( WHERE", "", &[], rest[0].span)))
 }
 
 /// DuckDB's statements `PIVOT … ON` and `UNPIVOT … ON`.

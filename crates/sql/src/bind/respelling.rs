@@ -1,0 +1,112 @@
+//! Expressions that DuckDB has, respelled as ones that DataFusion plans rightly.
+
+use sqlparser::ast::{
+    self, AccessExpr, BinaryOperator, CastFormat, CastKind, Expr, Interval, Query,
+};
+use sqlparser::ast::{Select, SelectItem, SetExpr, Spanned, Value};
+use thence_files::Result;
+
+use super::expression::Resolver;
+use crate::error::{Point, wrong};
+use crate::functions;
+use crate::syntax::terms;
+
+/// `SELECT item FROM (query)`, under an alias that no column outside it has.
+fn around(query: &mut Query, item: Option<Expr>) {
+    let inner = std::mem::replace(query, terms::query(SetExpr::Select(terms::star().into())));
+    let relation = terms::derived(inner, Some(ast::Ident::with_quote('"', "inner query")));
+    let from = vec![ast::TableWithJoins { relation, joins: Vec::new() }];
+    let projection =
+        item.map_or(terms::star().projection, |item| vec![SelectItem::UnnamedExpr(item)]);
+    *query.body = SetExpr::Select(Select { projection, from, ..terms::star() }.into());
+}
+
+/// `EXISTS` as a value, which DataFusion plans only in `WHERE`.
+pub(super) fn count_in_place_of_exists(expr: &mut Expr) {
+    if let Expr::Exists { subquery, negated } = expr {
+        around(subquery, Some(terms::expr("count(*)")));
+        let op = if *negated { BinaryOperator::Eq } else { BinaryOperator::Gt };
+        let left = Expr::Subquery(subquery.clone()).into();
+        *expr = Expr::BinaryOp { left, op, right: terms::expr("0").into() };
+    }
+}
+
+/// What must be respelled before the names inside it are resolved.
+pub(super) fn before_names(expr: &mut Expr) {
+    match expr {
+        // DataFusion would take the outer `t.n` for the inner in `n > ALL (SELECT n FROM t)`.
+        Expr::AnyOp { right, .. } | Expr::AllOp { right, .. } => {
+            if let Expr::Subquery(query) = &mut **right {
+                around(query, None);
+            }
+        }
+        // In `t.c[1].x`, `t.c` is one name, and `.x` is a subscript and no column.
+        Expr::CompoundFieldAccess { root, access_chain: chain } => {
+            while let Some(AccessExpr::Dot(Expr::Identifier(next))) = chain.first() {
+                match &mut **root {
+                    Expr::Identifier(first) => {
+                        **root = Expr::CompoundIdentifier(vec![first.clone(), next.clone()])
+                    }
+                    Expr::CompoundIdentifier(parts) => parts.push(next.clone()),
+                    _ => break,
+                }
+                chain.remove(0);
+            }
+            for access in chain {
+                if let AccessExpr::Dot(Expr::Identifier(field)) = access {
+                    let index = Expr::value(Value::SingleQuotedString(field.value.clone()));
+                    *access = AccessExpr::Subscript(ast::Subscript::Index { index });
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+impl Resolver<'_> {
+    /// What is respelled once the names inside it have been resolved.
+    pub fn respell(&mut self, expr: &mut Expr) -> Result<()> {
+        match expr {
+            Expr::AtTimeZone { timestamp, time_zone } => {
+                *expr = terms::call(
+                    "timezone".into(),
+                    [terms::take(time_zone), terms::take(timestamp)],
+                );
+            }
+            Expr::Cast { kind, expr: inner, format: format @ Some(_), data_type, .. } => {
+                let Some(CastFormat::Value(pattern)) = format.take() else {
+                    return Err(wrong("put AT TIME ZONE after the cast").point(inner.span()));
+                };
+                let is_text = ["CHAR", "TEXT", "STRING"]
+                    .iter()
+                    .any(|text| data_type.to_string().contains(text));
+                let name = match kind {
+                    _ if is_text => "strftime",
+                    CastKind::TryCast | CastKind::SafeCast => "try_strptime",
+                    _ => "strptime",
+                };
+                **inner = terms::call(name.into(), [terms::take(inner), Expr::Value(pattern)]);
+                self.call(inner)?;
+            }
+            Expr::Cast { expr: inner, .. } if !matches!(**inner, Expr::Value(_)) => {
+                *expr = terms::call(functions::IDENTITY.into(), [terms::take(expr)]);
+            }
+            Expr::Interval(Interval { value, leading_field: Some(_), .. }) => {
+                let text = |text: &str| Expr::value(Value::SingleQuotedString(text.to_owned()));
+                match &**value {
+                    // A window's frame takes the count only as text.
+                    Expr::Value(ast::ValueWithSpan { value: Value::Number(count, _), .. }) => {
+                        **value = text(count)
+                    }
+                    Expr::Value(_) => {}
+                    _ => {
+                        let count = std::mem::replace(&mut **value, text("1"));
+                        *expr = terms::call(functions::TIMES.into(), [terms::take(expr), count]);
+                    }
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
