@@ -10,6 +10,8 @@ use thence_join::KeyPair;
 use thence_kernels::{Direction, Span, Zone};
 
 use crate::reading::Reading;
+use crate::script::Statements;
+use crate::{audit, check};
 
 const JOIN_EXAMPLES: &str = "\
 Examples:
@@ -59,9 +61,22 @@ pub enum Command {
     Join(Box<Join>),
     /// Run SQL on files, in input order and in bounded memory
     ///
-    /// The dialect follows DuckDB's. Each query prints its result, and -o takes the last one.
+    /// The dialect follows DuckDB's. Each query prints its result, and -o takes the last one. With
+    /// no statements, a terminal gets a prompt.
     #[command(after_help = SQL_EXAMPLES)]
     Sql(Box<Sql>),
+    /// Prove from its plan that a query has no look-ahead
+    ///
+    /// A query is point in time if cutting every source off at any time changes no row that was
+    /// known by then. Exits 0 with the proof, 1 if there is none, and 2 on any other error.
+    #[command(after_help = check::EXAMPLES)]
+    Check(Box<check::Check>),
+    /// Test a query or any program for look-ahead, by running it on cut data
+    ///
+    /// It runs the job twice on the whole data, then with the sources cut off at real known times,
+    /// and compares the rows up to each cut. Exits 0 if none changed, 1 if any did, and 2 on an error.
+    #[command(after_help = audit::EXAMPLES)]
+    Audit(Box<audit::Audit>),
 
     /// Print a script of shell completions
     #[command(after_help = "Example:\n  source <(thence completions bash)")]
@@ -126,17 +141,18 @@ pub struct Join {
 
 #[derive(Args)]
 pub struct Sql {
-    /// Statements, separated by semicolons [default: a prompt, or standard input]
-    #[arg(conflicts_with = "file", allow_hyphen_values = true, value_parser = query)]
-    pub query: Option<String>,
-
-    /// Read the statements from a file
-    #[arg(short, long, value_hint = ValueHint::FilePath)]
-    pub file: Option<PathBuf>,
+    #[command(flatten)]
+    pub statements: Statements,
 
     /// Set rows that cannot be read or computed aside in this file, and go on
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     pub rejects: Option<PathBuf>,
+
+    /// Refuse to run a query that `thence check` cannot prove
+    #[arg(long, help_heading = "Look-ahead")]
+    pub check: bool,
+    #[command(flatten)]
+    pub asked: check::Asked,
 
     #[command(flatten)]
     pub output: Output,
@@ -180,7 +196,7 @@ impl Output {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Limits {
     /// Spill to disk beyond this, such as 256MB or 4GB [default: half the machine's]
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Resources")]
@@ -218,7 +234,7 @@ const COMPRESSIONS: &[(&str, Compression)] =
     &[("snappy", Compression::Snappy), ("zstd", Compression::Zstd), ("none", Compression::None)];
 
 /// Parses one of some named values, which help and completions then list.
-fn choice<T: Copy + Send + Sync>(
+pub fn choice<T: Copy + Send + Sync>(
     choices: &'static [(&'static str, T)],
 ) -> impl clap::builder::TypedValueParser<Value = T> {
     use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -232,12 +248,6 @@ pub fn one_of<T: Copy>(choices: &[(&str, T)], name: &str) -> Result<T, String> {
         let names: Vec<&str> = choices.iter().map(|(choice, _)| *choice).collect();
         format!("choose from {}", names.join(", "))
     })
-}
-
-/// A query may begin with a comment, but one word after two dashes is a mistyped flag.
-fn query(text: &str) -> Result<String, &'static str> {
-    let is_flag = text.starts_with('-') && !text.contains('\n');
-    if is_flag { Err("there is no such flag") } else { Ok(text.to_owned()) }
 }
 
 fn key_pair(text: &str) -> Result<KeyPair, &'static str> {

@@ -1,11 +1,14 @@
 //! The `thence` command: arguments in, progress and messages out.
 
 mod arguments;
+mod audit;
+mod check;
 mod interrupt;
 mod join;
 mod progress;
 mod reading;
 mod repl;
+mod script;
 mod sql;
 mod summary;
 mod table;
@@ -36,7 +39,7 @@ fn main() -> ExitCode {
     let thread = std::thread::Builder::new().stack_size(256 << 20).spawn(work);
     let thread = thread.map_err(|cause| Error::io("start a thread", cause));
     match thread.and_then(|thread| thread.join().expect("the guard catches a panic")) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) if error.kind == ErrorKind::ClosedPipe => ExitCode::SUCCESS,
         Err(error) => {
             report(&error);
@@ -45,16 +48,19 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command) -> thence_files::Result<()> {
+fn run(command: Command) -> thence_files::Result<ExitCode> {
     match command {
-        Command::Join(arguments) => join::run(*arguments),
-        Command::Sql(arguments) => sql::run(*arguments),
+        Command::Join(arguments) => join::run(*arguments)?,
+        Command::Sql(arguments) => sql::run(*arguments)?,
+        Command::Check(arguments) => return Ok(check::run(*arguments)),
+        Command::Audit(arguments) => return Ok(audit::run(*arguments)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "thence", &mut script);
-            print(&script)
+            print(&script)?;
         }
     }
+    Ok(ExitCode::SUCCESS)
 }
 
 fn print(bytes: &[u8]) -> thence_files::Result<()> {
@@ -101,10 +107,11 @@ fn report(error: &Error) {
     let bug = "this is a fault in thence; please report it, with the command and the column types";
     if let Some(help) = error.help.as_deref().or((error.kind == ErrorKind::Internal).then_some(bug))
     {
+        let lines: Vec<String> = help.lines().map(table::printable).collect();
         say(format_args!(
             "{}: {}",
             style("help").cyan().bold().for_stderr(),
-            table::printable(help)
+            lines.join("\n      ")
         ));
     }
 }

@@ -11,6 +11,7 @@ use rustyline::history::FileHistory;
 use rustyline::validate::{ValidationContext, ValidationResult, Validator};
 use rustyline::{CompletionType, Config, Context, Editor, Helper, Highlighter, Hinter};
 use thence_files::{Error, ErrorKind, Result, guard};
+use thence_lookahead::Question;
 use thence_sql::{Script, Session, is_complete};
 
 use crate::arguments::Output;
@@ -18,7 +19,7 @@ use crate::{interrupt, report, say, sql, summary};
 
 const KEYWORDS: &str = "ALL ANALYZE ASOF BETWEEN CASE CAST COLUMNS COPY CREATE DESCRIBE DISTINCT \
     EXCLUDE EXPLAIN FROM FUNCTION GROUP HAVING INTERVAL JOIN LATEST LEFT LIMIT MATCH_CONDITION \
-    ORDER OVER PARTITION PIVOT POSITIONAL QUALIFY REPLACE RETURNS SELECT TIMESTAMP UNION UNPIVOT \
+    ORDER OVER PARTITION PIVOT POSITIONAL QUALIFY REPLACE RETURNS SELECT SOURCE SYSTEM_TIME TIMESTAMP UNION UNPIVOT \
     USING VIEW WHERE WITH WITHIN read_csv read_jsonl read_parquet read_xlsx";
 
 const HELP: &str = "End each statement with a semicolon, as in FROM 'prices.csv' LIMIT 5;\n\
@@ -79,7 +80,7 @@ fn history_file() -> Option<PathBuf> {
     std::fs::create_dir_all(&folder).ok().map(|()| folder.join("history"))
 }
 
-pub fn run(mut session: Session, output: &Output) -> Result<()> {
+pub fn run(mut session: Session, output: &Output, question: Option<&Question>) -> Result<()> {
     let failed = |cause: ReadlineError| {
         Error::new(ErrorKind::Io, format!("cannot use the terminal: {cause}"))
     };
@@ -110,7 +111,7 @@ pub fn run(mut session: Session, output: &Output) -> Result<()> {
                 let started = Instant::now();
                 session.cancelled().store(false, Ordering::Relaxed);
                 let outcome = interrupt::cancels(session.cancelled(), || {
-                    sql::execute(&mut session, &script, statement, &options, output.quiet)
+                    sql::execute(&mut session, statement, (&options, output.quiet), question)
                 })?;
                 let rows =
                     outcome.rows.map_or(String::new(), |rows| summary::count(rows, "row") + ", ");

@@ -29,6 +29,8 @@ pub enum ErrorKind {
     Limit,
     /// A query is wrong.
     Query,
+    /// A query may use what was not yet known.
+    LookAhead,
     /// The user stopped the job.
     Cancelled,
     /// The input does not suit a strategy that has begun. The job starts again with another.

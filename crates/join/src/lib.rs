@@ -13,7 +13,7 @@ mod strategy;
 
 pub use job::join;
 pub use options::{Epoch, Input, JoinOptions, KeyPair};
-pub use plan::{Clock, Timing};
+pub use plan::{Clock, Terms, Timing, Wait};
 pub use report::{Counts, Lacking, Progress, Report, SideCounts};
 pub use right_rows::{RightPart, RightSchema};
 pub use strategy::{LeftRows, Matched, Matcher, Sides, Strategy};

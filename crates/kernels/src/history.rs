@@ -12,6 +12,9 @@
 //! ```
 //!
 //! The invariant: `soonest` never falls, so the best visible row is one binary search away.
+//!
+//! A *deletion* is a right row that withdraws the earlier versions of its event, from the time when
+//! it is usable. The walk passes over those too, and so falls back to the event before.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -26,6 +29,8 @@ pub struct History<T> {
     soonest: Vec<T>,
     /// By key, then time, with later rows first. Only for looking ahead.
     by_time: Vec<u32>,
+    /// For each row, the time from which it is withdrawn. Empty if there are no deletions.
+    until: Vec<Option<T>>,
 }
 
 /// The candidates that a left row has yet to try.
@@ -66,7 +71,29 @@ impl<T: Tick> History<T> {
             by_time.clone_from(&by_rank);
             by_time.sort_by_key(|&row| (ids[row as usize], usable[row as usize], Reverse(row)));
         }
-        Self { starts, by_rank, soonest, by_time }
+        Self { starts, by_rank, soonest, by_time, until: Vec::new() }
+    }
+
+    /// Lets each deletion withdraw itself, and the earlier rows that have its key and `subject`.
+    /// Only for looking backward.
+    pub fn withdraw<S: Ord>(
+        &mut self,
+        ids: &[u32],
+        versions: Versions<'_, T>,
+        subject: impl Fn(usize) -> S,
+        is_deletion: impl Fn(usize) -> bool,
+    ) {
+        let (known, usable) = (versions.known.0, versions.usable.0);
+        let mut rows: Vec<usize> = (0..ids.len()).filter(|&row| ids[row] != NO_KEY).collect();
+        rows.sort_by_key(|&row| (ids[row], subject(row), known[row]));
+        self.until = vec![None; ids.len()];
+        for alike in rows.chunk_by(|&a, &b| ids[a] == ids[b] && subject(a) == subject(b)) {
+            let mut until = None;
+            for &row in alike.iter().rev() {
+                until = until.into_iter().chain(is_deletion(row).then_some(usable[row])).min();
+                self.until[row] = until;
+            }
+        }
     }
 
     pub fn cursor(&self, rule: &Rule, id: u32, at: T) -> Cursor<T> {
@@ -95,8 +122,11 @@ impl<T: Tick> History<T> {
         cursor: &mut Cursor<T>,
     ) -> Option<(u32, bool)> {
         let (at, usable) = (cursor.at, |row: u32| versions.usable.0[row as usize]);
-        let visible =
-            cursor.earlier.clone().rfind(|&place| rule.sees(at, usable(self.by_rank[place])));
+        let stands = |row: u32| {
+            let until = self.until.get(row as usize).copied().flatten();
+            rule.sees(at, usable(row)) && until.is_none_or(|until| !rule.sees(at, until))
+        };
+        let visible = cursor.earlier.clone().rfind(|&place| stands(self.by_rank[place]));
         cursor.earlier.end = visible.map_or(cursor.earlier.start, |place| place + 1);
         let later = cursor.later.clone().next().map(|place| self.by_time[place]);
         let is_nearer = |&earlier: &u32| {

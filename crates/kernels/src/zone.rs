@@ -1,5 +1,7 @@
 //! Time zones: between what a local clock shows and an instant, both in nanoseconds from 1970.
 
+use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::str::FromStr;
 
 use arrow::array::timezone::Tz;
@@ -31,7 +33,32 @@ impl FromStr for Zone {
     }
 }
 
+impl fmt::Display for Zone {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl PartialEq for Zone {
+    fn eq(&self, other: &Self) -> bool {
+        self.to_string() == other.to_string()
+    }
+}
+
+impl Eq for Zone {}
+
+impl Hash for Zone {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.to_string().hash(state);
+    }
+}
+
 impl Zone {
+    /// Whether its clocks never change.
+    pub fn is_fixed(self) -> bool {
+        self.to_string().starts_with(['+', '-'])
+    }
+
     /// What the local clock shows at an instant.
     pub fn to_local(self, instant: i128) -> i128 {
         instant + i128::from(self.offset(seconds(instant)) * SECOND)

@@ -23,6 +23,14 @@ pub struct Request {
     pub all_text: bool,
     /// Columns of text that are to be read as these types.
     pub types: Vec<(String, DataType)>,
+    /// A column that is declared to hold times.
+    pub known: Option<String>,
+}
+
+impl Request {
+    pub fn of(path: String) -> Self {
+        Self { path, ..Self::default() }
+    }
 }
 
 #[derive(Clone)]
@@ -64,6 +72,11 @@ impl Inputs {
         Self { extent: extent.into(), opened: Mutex::default(), stdin }
     }
 
+    /// The same settings, with no file open.
+    pub fn fresh(&self) -> Self {
+        Self::new(*lock(&self.extent), self.stdin.clone())
+    }
+
     pub fn open(&self, request: Request, pool: &Pool) -> Result<FileTable> {
         let key = format!("{request:?}");
         if let Some((_, file)) = lock(&self.opened).get(&key) {
@@ -102,8 +115,11 @@ impl Inputs {
 
 impl FileTable {
     fn new(table: Arc<Table>, request: &Request, extent: Extent, pool: &Pool) -> Result<Self> {
-        let survey = Survey::new(&table, &[], extent, pool)?;
+        let known =
+            request.known.iter().map(|name| table.find(name)).collect::<Result<Vec<_>>>()?;
+        let survey = Survey::new(&table, &known, extent, pool)?;
         let read = |column| match request.all_text {
+            _ if known.contains(&column) => as_times(&survey, column, extent),
             true => stated_as(&survey, column, &DataType::Utf8),
             false => guess(&survey, column, extent),
         };
@@ -151,6 +167,26 @@ fn guess(survey: &Survey<'_>, column: usize, extent: Extent) -> Reading {
         data_type,
         is_guess,
         notice,
+    }
+}
+
+/// If most of a column of text is times, or numbers, each other cell is an error at its own line.
+fn as_times(survey: &Survey<'_>, column: usize, extent: Extent) -> Reading {
+    let (reading, times, numbers) =
+        (guess(survey, column, extent), &survey.profile(column).times, survey.numbers(column));
+    let data_type = match (times.count() - times.periods, numbers.count) {
+        _ if !crate::types::is_text(&reading.data_type) => return reading,
+        (0, 0) => return reading,
+        (own, other) if own >= other => times.data_type(),
+        _ => numbers.data_type(),
+    };
+    let is_guess = extent == Extent::Sample;
+    Reading {
+        data_type,
+        spelling: Some(survey.spelling(column)),
+        is_guess,
+        notice: None,
+        ..reading
     }
 }
 

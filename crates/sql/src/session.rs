@@ -8,16 +8,16 @@ use datafusion_expr::LogicalPlan;
 use sqlparser::ast::{Ident, Query};
 use thence_files::input::{Extent, fold_name};
 use thence_files::output::{Compression, OutputFormat, Preview, Target, WriteOptions};
-use thence_files::{Error, ErrorKind, Pool, Resources, Result};
+use thence_files::{Pool, Resources, Result};
 use thence_join::Progress;
 
 use crate::bind::{self, Environment};
-use crate::catalog::Catalog;
-use crate::error::{Point, in_sql_words, tidy, wrong};
+use crate::catalog::{Catalog, View};
+use crate::error::{Point, in_sql_words, wrong};
 use crate::inputs::{Inputs, Stdin};
 use crate::run::{self, Engine, Rejects};
-use crate::syntax::{Command, Object, Script, Statement};
-use crate::{functions, plan};
+use crate::syntax::{Command, Object, Statement};
+use crate::{Planner, functions, plan};
 
 pub struct Session {
     pool: Arc<Pool>,
@@ -25,6 +25,8 @@ pub struct Session {
     catalog: Catalog,
     rejects: Option<Rejects>,
     stdin: Stdin,
+    /// The script of the running statement.
+    text: Arc<crate::syntax::Text>,
 }
 
 /// What a statement has to show, beyond the rows that it wrote.
@@ -41,9 +43,9 @@ pub struct Outcome {
 impl Session {
     /// With `rejects`, a row that cannot be read or computed goes there, and the query goes on.
     pub fn new(resources: Resources, rejects: Option<PathBuf>) -> Result<Self> {
-        let (progress, catalog, stdin) = Default::default();
+        let (progress, catalog, stdin, text) = Default::default();
         let rejects = rejects.map(Rejects::new).transpose()?;
-        Ok(Self { pool: Arc::new(Pool::new(resources)?), progress, catalog, rejects, stdin })
+        Ok(Self { pool: Arc::new(Pool::new(resources)?), progress, catalog, rejects, stdin, text })
     }
 
     pub fn progress(&self) -> Arc<Progress> {
@@ -55,31 +57,18 @@ impl Session {
         self.pool.cancelled.clone()
     }
 
-    /// The names of views and functions, to complete what is being typed.
+    /// The names of sources, views and functions, to complete what is being typed.
     pub fn names(&self) -> Vec<String> {
-        let own = self.catalog.views.keys().chain(self.catalog.macros.keys()).cloned();
+        let Catalog { views, sources, macros, .. } = &self.catalog;
+        let own = views.keys().chain(sources.keys()).chain(macros.keys()).cloned();
         own.chain(functions::names().map(str::to_owned)).collect()
     }
 
     /// Runs one of a script's statements. Any rows go to `output`.
-    pub fn execute(
-        &mut self,
-        script: &Script,
-        statement: &Statement,
-        output: &WriteOptions,
-    ) -> Result<Outcome> {
-        let mut outcome = self.dispatch(&statement.command, output).map_err(|mut error| {
-            error.help = error.help.map(|help| in_sql_words(&help));
-            if error.kind == ErrorKind::Query {
-                error.message = tidy(&error.message);
-            }
-            let is_in_query = matches!(error.kind, ErrorKind::Query | ErrorKind::Limit);
-            script.quote(if is_in_query && script.statements.len() > 1 {
-                error.point(statement.span)
-            } else {
-                error
-            })
-        })?;
+    pub fn execute(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
+        self.text = statement.text.clone();
+        let outcome = self.dispatch(&statement.command, output);
+        let mut outcome = outcome.map_err(|error| statement.explain(error))?;
         outcome.notices.iter_mut().for_each(|notice| *notice = in_sql_words(notice));
         Ok(outcome)
     }
@@ -101,14 +90,23 @@ impl Session {
                     run::explain(&plan, engine, *analyze)
                 });
             }
-            Command::CreateView { name, replace, view } => {
-                if is_free(
-                    name,
-                    *replace,
-                    self.catalog.views.contains_key(&fold_name(&name.value)),
-                )? {
-                    self.attempt(&view.query, Extent::Sample, None, |_, _| Ok(Outcome::default()))?;
-                    self.catalog.views.insert(fold_name(&name.value), Arc::new(*view.clone()));
+            Command::CreateView { name, replace, columns, query } => {
+                if self.is_free_relation(name, *replace)? {
+                    self.attempt(query, Extent::Sample, None, |_, _| Ok(Outcome::default()))?;
+                    let view = View {
+                        columns: columns.clone(),
+                        query: (**query).clone(),
+                        text: self.text.clone(),
+                    };
+                    self.catalog.sources.remove(&fold_name(&name.value));
+                    self.catalog.views.insert(fold_name(&name.value), Arc::new(view));
+                }
+            }
+            Command::CreateSource { name, replace, from, options } => {
+                if self.is_free_relation(name, *replace)? {
+                    let planner = self.planner(Extent::Sample);
+                    let declare = || bind::declare(name, from, options, &planner.0);
+                    self.add_source(planner.attempt(declare)?);
                 }
             }
             Command::CreateFunction { name, replace, function } => {
@@ -117,13 +115,14 @@ impl Session {
                     *replace,
                     self.catalog.macros.contains_key(&fold_name(&name.value)),
                 )? {
-                    self.catalog = bind::define(name, function, self.environment(Extent::Sample))?;
+                    self.catalog = bind::define(name, function, self.planner(Extent::Sample).0)?;
                 }
             }
             Command::Drop { object, name, if_exists } => {
                 let folded = fold_name(&name.value);
                 let (was_there, what) = match object {
                     Object::View => (self.catalog.views.remove(&folded).is_some(), "view"),
+                    Object::Source => (self.catalog.sources.remove(&folded).is_some(), "source"),
                     Object::Function => (self.catalog.macros.remove(&folded).is_some(), "function"),
                 };
                 if !was_there && !if_exists {
@@ -135,10 +134,28 @@ impl Session {
         Ok(Outcome::default())
     }
 
-    fn environment(&self, extent: Extent) -> Environment {
+    fn is_free_relation(&self, name: &Ident, replace: Option<bool>) -> Result<bool> {
+        let (Catalog { views, sources, .. }, folded) = (&self.catalog, fold_name(&name.value));
+        is_free(name, replace, views.contains_key(&folded) || sources.contains_key(&folded))
+    }
+
+    /// It takes the place of any view or source of its name.
+    pub fn add_source(&mut self, source: crate::Source) {
+        self.catalog.views.remove(&fold_name(&source.name));
+        self.catalog.sources.insert(fold_name(&source.name), Arc::new(source));
+    }
+
+    /// It sees what has been created so far, and takes types from this much of each file.
+    pub fn planner(&self, extent: Extent) -> Planner {
         let engine = Engine::new(self.pool.clone(), self.progress.clone(), self.rejects.is_some());
-        let inputs = Arc::new(Inputs::new(extent, self.stdin.clone()));
-        Environment { catalog: self.catalog.clone(), inputs, engine: Arc::new(engine) }
+        Planner(Environment {
+            catalog: self.catalog.clone(),
+            inputs: Arc::new(Inputs::new(extent, self.stdin.clone())),
+            engine: Arc::new(engine),
+            text: self.text.clone(),
+            cut: None,
+            inspects: false,
+        })
     }
 
     fn write(&mut self, query: &Query, output: &WriteOptions) -> Result<Outcome> {
@@ -147,7 +164,7 @@ impl Session {
         })
     }
 
-    /// Plans a query and does `work` with it: with the types of a sample, then of the whole files.
+    /// Plans a query, and does `work` with it.
     fn attempt(
         &mut self,
         query: &Query,
@@ -155,23 +172,19 @@ impl Session {
         output: Option<&WriteOptions>,
         work: impl Fn(LogicalPlan, &Engine) -> Result<Outcome>,
     ) -> Result<Outcome> {
-        let environment = self.environment(extent);
-        let Environment { inputs, engine, .. } = &environment;
+        let planner = self.planner(extent);
+        let Environment { inputs, engine, .. } = &planner.0;
         let outputs =
             output.into_iter().chain(self.rejects.as_ref().map(|rejects| &rejects.output));
-        let mut outcome = loop {
-            let result = bind::query(query, &environment).and_then(|plan| {
-                for table in inputs.tables() {
-                    outputs.clone().try_for_each(|output| output.check_spares(&table))?;
-                }
-                work(plan, engine)
-            });
-            match result {
-                Err(Error { kind: ErrorKind::Type | ErrorKind::Query, .. })
-                    if inputs.survey_whole(&self.pool)? => {}
-                result => break result?,
+        let mut outcome = planner.attempt(|| {
+            let (plan, notices) = bind::optimized(query, &planner.0)?;
+            for table in inputs.tables() {
+                outputs.clone().try_for_each(|output| output.check_spares(&table))?;
             }
-        };
+            let mut outcome = work(plan, engine)?;
+            outcome.notices.extend(notices.into_iter().filter(|_| outcome.rows.is_some()));
+            Ok(outcome)
+        })?;
         if outcome.rows.is_some() {
             let tables = inputs.tables();
             outcome.notices.splice(..0, tables.iter().flat_map(|table| table.notices().to_vec()));

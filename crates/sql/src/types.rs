@@ -23,6 +23,10 @@ pub fn is_calendar(data_type: &DataType) -> bool {
     matches!(data_type, DataType::Date32 | DataType::Timestamp(..))
 }
 
+pub fn is_zoned(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Timestamp(_, Some(_)))
+}
+
 /// The types that DataFusion lacks, or reads otherwise. Its nanoseconds would end in 2262.
 #[derive(Debug)]
 pub struct Types;

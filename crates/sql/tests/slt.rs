@@ -45,7 +45,7 @@ impl DB for Thence {
         let script = Script::parse("query", sql).map_err(shown)?;
         let mut rows = Vec::new();
         for statement in &script.statements {
-            let outcome = self.0.execute(&script, statement, &table).map_err(shown)?;
+            let outcome = self.0.execute(statement, &table).map_err(shown)?;
             rows.extend(
                 outcome.text.iter().flat_map(|text| text.lines()).map(|line| vec![line.to_owned()]),
             );

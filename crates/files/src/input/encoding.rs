@@ -27,7 +27,7 @@ pub(super) struct Text {
     pub source: Source,
     /// `None` when the start is plain ASCII, which says nothing about the rest.
     encoding: Option<&'static encoding_rs::Encoding>,
-    bom: usize,
+    pub bom: usize,
 }
 
 impl Text {
@@ -44,6 +44,15 @@ impl Text {
             (None, None) => guess(&head, notices)?,
         };
         Ok(Self { source, encoding, bom: marked.map_or(0, |(_, length)| length) })
+    }
+
+    /// How an ASCII character is stored.
+    pub fn stored(&self, ascii: u8) -> Vec<u8> {
+        match self.encoding {
+            Some(encoding) if encoding == UTF_16LE => vec![ascii, 0],
+            Some(encoding) if encoding == UTF_16BE => vec![0, ascii],
+            _ => vec![ascii],
+        }
     }
 
     /// The text from byte `offset` of its UTF-8 form. Each chunk must still pass [`Text::check`].

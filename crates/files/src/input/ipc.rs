@@ -4,10 +4,13 @@ use std::io::BufReader;
 
 use arrow::array::{RecordBatch, RecordBatchReader};
 use arrow::datatypes::SchemaRef;
+use arrow::error::ArrowError;
 use arrow::ipc::reader::{FileReader, StreamReader};
+use arrow::ipc::writer::{FileWriter, StreamWriter};
 
 use super::reader::{Reader, Scan, scan_decoded};
 use super::source::Source;
+use super::subset::{Keeps, Out, kept};
 use super::{Column, PartSize, Size};
 use crate::error::decode;
 use crate::{Result, batch_bytes};
@@ -27,9 +30,14 @@ impl IpcReader {
     }
 }
 
+/// Whether it is a file, and not a stream.
+fn is_file(source: &Source) -> Result<bool> {
+    Ok(source.head(6)? == b"ARROW1")
+}
+
 fn batches(source: &Source, columns: Option<Vec<usize>>) -> Result<Box<dyn RecordBatchReader>> {
     let file = BufReader::new(source.file()?);
-    Ok(if source.head(6)? == b"ARROW1" {
+    Ok(if is_file(source)? {
         Box::new(decode(FORMAT, || FileReader::try_new(file, columns))?)
     } else {
         Box::new(decode(FORMAT, || StreamReader::try_new(file, columns))?)
@@ -39,6 +47,25 @@ fn batches(source: &Source, columns: Option<Vec<usize>>) -> Result<Box<dyn Recor
 impl Reader for IpcReader {
     fn columns(&self) -> Vec<Column> {
         self.schema.fields().iter().map(|field| Column::declared(field.clone(), None)).collect()
+    }
+
+    fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
+        let mut all = batches(&self.source, None)?;
+        let mut each = |write: &mut dyn FnMut(&RecordBatch) -> Result<(), ArrowError>| {
+            while let Some(batch) = decode(FORMAT, || all.next().transpose())? {
+                write(&kept(&batch, keeps)?)?;
+            }
+            Ok::<_, crate::Error>(())
+        };
+        if is_file(&self.source)? {
+            let mut writer = FileWriter::try_new(out, &self.schema)?;
+            each(&mut |batch| writer.write(batch))?;
+            Ok(writer.finish()?)
+        } else {
+            let mut writer = StreamWriter::try_new(out, &self.schema)?;
+            each(&mut |batch| writer.write(batch))?;
+            Ok(writer.finish()?)
+        }
     }
 
     fn size(&self, columns: &[usize]) -> Size {

@@ -16,6 +16,7 @@ use super::encoding::Text;
 use super::json_line::{Name, Object, depth, mend_python_floats, not_an_object};
 use super::reader::{Pending, Reader, Rows, Scan};
 use super::source::{Source, empty_file};
+use super::subset::{Keeps, Out, copy_lines};
 use super::{Column, PartSize, ReadOptions, Size, Typing, Unreadable};
 use crate::error::decode;
 use crate::limits::{check_columns, check_nesting};
@@ -220,6 +221,10 @@ impl JsonlReader {
 impl Reader for JsonlReader {
     fn columns(&self) -> Vec<Column> {
         self.columns.clone()
+    }
+
+    fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
+        copy_lines(self, (&self.text, self.newline), keeps, out)
     }
 
     fn size(&self, columns: &[usize]) -> Size {

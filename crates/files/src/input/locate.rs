@@ -15,18 +15,26 @@ pub(super) struct Located {
     pub partitions: Vec<(String, Option<String>)>,
 }
 
+fn is_pattern(name: &Path) -> bool {
+    !name.exists() && name.to_string_lossy().contains(['*', '?', '['])
+}
+
+/// The folder under which all of a name's files are. One that exists means itself, even with
+/// brackets in its name.
+pub(super) fn root_of(name: &Path) -> &Path {
+    let root = name.ancestors().find(|path| path.is_dir() || path.as_os_str().is_empty());
+    root.unwrap_or(Path::new(""))
+}
+
 /// The files in the order of their paths.
 pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
-    let is_pattern = |path: &Path| path.to_string_lossy().contains(['*', '?', '[']);
-    let (root, mut paths) = if name.is_dir() {
-        (name.to_owned(), folder(name, notices)?)
-    } else if name.exists() || !is_pattern(name) {
-        return Ok(vec![Located { path: name.to_owned(), partitions: Vec::new() }]);
+    let root = root_of(name);
+    let mut paths = if name.is_dir() {
+        folder(name, notices)?
+    } else if is_pattern(name) {
+        matches(root, name.strip_prefix(root).unwrap_or(name), notices)?
     } else {
-        // A folder that exists means itself, even with brackets in its name.
-        let root = name.ancestors().find(|path| path.is_dir() || path.as_os_str().is_empty());
-        let root = root.unwrap_or(Path::new(""));
-        (root.to_owned(), matches(root, name.strip_prefix(root).unwrap_or(name), notices)?)
+        return Ok(vec![Located { path: name.to_owned(), partitions: Vec::new() }]);
     };
     paths.sort();
     paths.dedup();
@@ -45,7 +53,7 @@ pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Locat
     }
     Ok(paths
         .into_iter()
-        .map(|path| Located { partitions: partitions(&root, &path), path })
+        .map(|path| Located { partitions: partitions(root, &path), path })
         .collect())
 }
 

@@ -15,6 +15,7 @@ mod parquet;
 mod part;
 mod reader;
 mod source;
+mod subset;
 mod survey;
 mod table;
 mod xlsx;

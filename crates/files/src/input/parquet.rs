@@ -15,8 +15,12 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::schema::types::TypePtr;
 
 use super::column::plain_type;
+use parquet::arrow::ArrowWriter;
+use parquet::file::properties::WriterProperties;
+
 use super::reader::{Pending, Reader, Rows, Scan, scan_decoded};
 use super::source::Source;
+use super::subset::{Keeps, Out, kept};
 use super::{Column, PartSize, Size};
 use crate::error::decode;
 use crate::output::Chunk;
@@ -268,6 +272,20 @@ fn decoded_bytes(chunk: &ColumnChunkMetaData) -> u64 {
 }
 
 impl Reader for ParquetReader {
+    fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
+        let file = self.source.file()?;
+        let builder = decode(FORMAT, || ParquetRecordBatchReaderBuilder::try_new(file))?;
+        // Other programs keep their own types, and the name of an index, here.
+        let notes = builder.metadata().file_metadata().key_value_metadata().cloned();
+        let properties = WriterProperties::builder().set_key_value_metadata(notes).build();
+        let mut writer = ArrowWriter::try_new(out, builder.schema().clone(), Some(properties))?;
+        let mut batches = decode(FORMAT, || builder.build())?;
+        while let Some(batch) = decode(FORMAT, || batches.next().transpose())? {
+            writer.write(&kept(&batch, keeps)?)?;
+        }
+        Ok(writer.close().map(drop)?)
+    }
+
     fn columns(&self) -> Vec<Column> {
         self.columns.clone()
     }

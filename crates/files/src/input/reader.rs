@@ -6,6 +6,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 
 use super::Column;
 use super::parquet::ParquetReader;
+use super::subset::{Keeps, Out};
 use crate::output::{Chunk, Lines};
 use crate::{Error, Position, Result};
 
@@ -104,6 +105,9 @@ pub(super) trait Reader: Send + Sync {
 
     /// Cuts the file, the same way each time. The rows need only give `columns`, which ascend.
     fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>>;
+
+    /// Writes the file again, with only the rows to keep.
+    fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()>;
 
     /// What separates the cells, in a format that has such a thing.
     fn separator(&self) -> Option<u8> {

@@ -21,6 +21,7 @@ use crate::{Error, ErrorKind, Pool, Result};
 
 pub struct Table {
     name: String,
+    pub(super) path: PathBuf,
     columns: Vec<Column>,
     pub(super) files: Vec<TableFile>,
     /// Names that stand more than once in a header.
@@ -31,7 +32,8 @@ pub struct Table {
 
 pub(super) struct TableFile {
     pub label: String,
-    path: PathBuf,
+    pub path: PathBuf,
+    pub format: Format,
     pub reader: Box<dyn Reader>,
     /// For each column of the table.
     pub origins: Vec<Origin>,
@@ -52,8 +54,15 @@ impl Table {
         let mut notices = Vec::new();
         let located = locate(path, &mut notices).map_err(|error| error.in_file(&name))?;
         let (columns, files, repeated) = Default::default();
-        let mut table =
-            Self { name, columns, files, repeated, spelling: options.spelling, notices };
+        let mut table = Self {
+            name,
+            path: path.to_owned(),
+            columns,
+            files,
+            repeated,
+            spelling: options.spelling,
+            notices,
+        };
         for file in located {
             let label = label(&file.path);
             table.add(file, options, pool).map_err(|error| error.in_file(&label))?;
@@ -69,7 +78,7 @@ impl Table {
     fn add(&mut self, file: Located, options: &ReadOptions, pool: &Pool) -> Result<()> {
         let label = label(&file.path);
         let mut notices = Vec::new();
-        let reader = open_file(&file.path, options, pool, &mut notices)?;
+        let (format, reader) = open_file(&file.path, options, pool, &mut notices)?;
         let mut columns = reader.columns();
         for name in make_distinct(&mut columns) {
             notices.push(format!(
@@ -90,7 +99,7 @@ impl Table {
             }
         }
         let origins = self.line_up(columns, origins)?;
-        self.files.push(TableFile { label, path: file.path, reader, origins });
+        self.files.push(TableFile { label, path: file.path, format, reader, origins });
         check_columns(self.columns.len())
     }
 
@@ -268,13 +277,13 @@ fn open_file(
     options: &ReadOptions,
     pool: &Pool,
     notices: &mut Vec<String>,
-) -> Result<Box<dyn Reader>> {
+) -> Result<(Format, Box<dyn Reader>)> {
     let temp_dir = &pool.resources.temp_dir;
     let source = Source::new(path, temp_dir)?;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let format = options.format.map_or_else(|| source.format(&name), Ok)?;
     let options = &ReadOptions { format: Some(format), ..options.clone() };
-    Ok(match format {
+    let reader: Box<dyn Reader> = match format {
         Format::Csv | Format::Tsv => Box::new(CsvReader::open(source, options, notices)?),
         Format::Jsonl => Box::new(JsonlReader::open(source, options, pool, notices)?),
         Format::Parquet => Box::new(ParquetReader::open(source.decompressed(temp_dir)?)?),
@@ -282,5 +291,6 @@ fn open_file(
         Format::Xlsx => {
             Box::new(xlsx::open(&source.decompressed(temp_dir)?, options, temp_dir, notices)?)
         }
-    })
+    };
+    Ok((format, reader))
 }

@@ -15,7 +15,7 @@ use super::Target;
 use crate::shared_file::spill_error;
 use crate::{Error, ErrorKind, Result};
 
-/// The temporary files that have a name. Holding the lock also keeps any from being renamed.
+/// The temporary files and folders that have a name. Holding the lock also keeps any from being renamed.
 static NAMED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 fn named() -> MutexGuard<'static, Vec<PathBuf>> {
@@ -25,8 +25,38 @@ fn named() -> MutexGuard<'static, Vec<PathBuf>> {
 /// Removes all unfinished output, and lets none be finished. For a process about to exit.
 pub fn abandon_outputs() {
     let paths = named();
-    paths.iter().for_each(|path| _ = fs::remove_file(path));
+    paths.iter().for_each(|path| _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)));
     std::mem::forget(paths);
+}
+
+/// A private folder that goes when it is dropped, or when outputs are abandoned.
+pub struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    pub fn new(temp_dir: &Path) -> Result<Self> {
+        let mut paths = named();
+        let mut builder = Builder::new();
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700));
+        let folder = builder
+            .prefix("thence-")
+            .tempdir_in(temp_dir)
+            .map_err(|cause| spill_error(temp_dir, cause))?;
+        paths.push(folder.path().to_owned());
+        Ok(Self(folder))
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let mut paths = named();
+        _ = fs::remove_dir_all(self.0.path());
+        paths.retain(|path| path != self.0.path());
+    }
 }
 
 pub(super) enum Destination {

@@ -19,7 +19,7 @@ pub use self::parquet::Chunk;
 pub use block::{Block, Columns, Lines, Palette};
 pub use cells::to_text;
 pub(crate) use delimited::push_cell;
-pub use destination::abandon_outputs;
+pub use destination::{Scratch, abandon_outputs};
 pub use digits::push_time;
 pub use options::{Compression, OutputColumn, OutputFormat, Target, WriteOptions};
 pub use preview::Preview;

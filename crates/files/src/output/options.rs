@@ -46,6 +46,15 @@ pub enum Compression {
 }
 
 impl Compression {
+    /// How a file of this name is compressed as a whole.
+    pub(crate) fn of_name(name: &str) -> Option<Self> {
+        match name.to_ascii_lowercase().rsplit('.').next() {
+            Some("gz" | "gzip") => Some(Self::Gzip),
+            Some("zst" | "zstd") => Some(Self::Zstd),
+            _ => None,
+        }
+    }
+
     pub(super) fn codec(self) -> Codec {
         match self {
             Self::None => Codec::UNCOMPRESSED,
@@ -110,11 +119,7 @@ impl WriteOptions {
                 );
             }
         };
-        let named = match name.rsplit('.').next() {
-            Some("gz" | "gzip") => Some(Compression::Gzip),
-            Some("zst" | "zstd") => Some(Compression::Zstd),
-            _ => None,
-        };
+        let named = Compression::of_name(&name);
         let compression = match (format, named, compression) {
             (Parquet | Arrow, Some(_), _) => {
                 let help = "drop the last extension, and pass --compression zstd";

@@ -76,7 +76,7 @@ impl Numbers {
     }
 
     /// The type that keeps every whole number's digits, which may only be text.
-    pub(crate) fn data_type(&self) -> DataType {
+    pub fn data_type(&self) -> DataType {
         match self {
             Self { fractional: true, beyond_float: false, .. } => DataType::Float64,
             Self { fractional: false, beyond_i64: false, .. } => DataType::Int64,

@@ -8,18 +8,11 @@ use thence_kernels::{Axis, Direction, Reading, Rule, Span, Step, Unit, Zone};
 
 use super::Roles;
 use super::clock::{Clock, Forms, Meaning};
+use super::lag::Lag;
 use crate::{Epoch, JoinOptions};
 
 /// The decimals of an exact axis. With 64-bit whole numbers, that fills a 128-bit tick.
 const MAX_SCALE: u32 = 18;
-
-/// How long after its known time a right row becomes usable.
-pub(super) enum Wait {
-    None,
-    /// A bare date waits for the next day.
-    NextDay,
-    Delay(Step),
-}
 
 /// The rule, and how to read its times.
 pub struct Timing {
@@ -27,17 +20,27 @@ pub struct Timing {
     pub at: Clock,
     pub known: Clock,
     pub event: Option<Clock>,
-    pub(super) wait: Wait,
+    pub lag: Lag,
 }
 
 /// The options that bear on times.
-struct Terms {
-    direction: Direction,
-    strict: bool,
-    delay: Option<Span>,
-    within: Option<Span>,
-    max_age: Option<Span>,
-    timezone: Option<Zone>,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Terms {
+    pub direction: Direction,
+    pub strict: bool,
+    pub within: Option<Span>,
+    pub max_age: Option<Span>,
+    pub wait: Wait,
+}
+
+/// When a right row becomes usable, by the left side's clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Wait {
+    pub delay: Option<Span>,
+    /// Whether, with no delay, a known date waits for the next day if the left has times of day.
+    pub next_day: bool,
+    /// The zone of the left's times that have none, and of the right's.
+    pub zones: Option<[Zone; 2]>,
 }
 
 impl Timing {
@@ -52,24 +55,18 @@ impl Timing {
         let of_right = |column| TimeColumn::surveyed(right, column, options.right.epoch);
         let columns = (at, of_right(roles.known)?, roles.event.map(of_right).transpose()?);
         let JoinOptions { direction, strict, delay, within, max_age, timezone, .. } = *options;
-        Self::of(
-            columns,
-            Terms { direction, strict, delay, within, max_age, timezone },
-            wide,
-            notices,
-        )
+        let wait = Wait { delay, next_day: true, zones: timezone.map(|zone| [zone; 2]) };
+        Self::of(columns, Terms { direction, strict, within, max_age, wait }, wide, notices)
     }
 
-    /// For times whose types are declared and agree. A known date is the start of its day.
+    /// For times whose types are declared and agree.
     pub fn declared(
         (at, known, event): (&DataType, &DataType, Option<&DataType>),
-        (direction, strict): (Direction, bool),
-        [within, max_age]: [Option<Span>; 2],
+        terms: Terms,
         wide: bool,
     ) -> Result<Self> {
         let column = |data_type| TimeColumn::declared(data_type, String::new(), String::new());
         let columns = (column(at)?, column(known)?, event.map(column).transpose()?);
-        let terms = Terms { direction, strict, delay: None, within, max_age, timezone: None };
         Self::of(columns, terms, wide, &mut Vec::new())
     }
 
@@ -80,7 +77,7 @@ impl Timing {
         notices: &mut Vec<String>,
     ) -> Result<Self> {
         let spans = [
-            ("--delay", options.delay),
+            ("--delay", options.wait.delay),
             ("--within", options.within),
             ("--max-age", options.max_age),
         ];
@@ -89,18 +86,19 @@ impl Timing {
         let (shared, alone) =
             if options.max_age.is_some() { (event.as_mut(), None) } else { (None, event.as_mut()) };
         let mut columns: Vec<_> = [&mut at, &mut known].into_iter().chain(shared).collect();
-        let axis = choose(&mut columns, &given, options.timezone, wide, notices)?;
-        let event_axis =
-            alone.map(|event| choose(&mut [event], &[], options.timezone, wide, notices));
+        let [left_zone, zone] = [0, 1].map(|side| options.wait.zones.map(|zones| zones[side]));
+        let axis = choose(&mut columns, &given, zone, wide, notices)?;
+        let event_axis = alone.map(|event| choose(&mut [event], &[], zone, wide, notices));
         let event_axis = event_axis.transpose()?.unwrap_or(axis);
 
         let [delay, within, max_age] =
             spans.map(|(flag, span)| span.map(|span| step(axis, flag, span)).transpose());
         let (direction, strict) = (options.direction, options.strict);
         let rule = Rule { axis, direction, strict, within: within?, max_age: max_age? };
-        let wait = match delay? {
-            Some(delay) => Wait::Delay(delay),
+        let lag = match delay? {
+            Some(delay) => Lag::Delay(delay),
             None if direction == Direction::Backward
+                && options.wait.next_day
                 && known.forms.dates
                 && at.forms.has_clocks() =>
             {
@@ -109,17 +107,21 @@ impl Timing {
                      (--delay replaces that day)",
                     known.describe(),
                 ));
-                Wait::NextDay
+                Lag::NextDay
             }
-            None => Wait::None,
+            None => Lag::None,
+        };
+        let left_axis = match axis {
+            Axis::Calendar { unit, zone } => Axis::Calendar { unit, zone: zone.and(left_zone) },
+            numbers => numbers,
         };
         // In a repeated hour, `at` is as early as it can be and `known` as late.
         Ok(Self {
             rule,
-            at: at.clock(axis, Reading::Earlier, false),
+            at: at.clock(left_axis, Reading::Earlier, false),
             known: known.clock(axis, Reading::Later, false),
             event: event.map(|event| event.clock(event_axis, Reading::Later, true)),
-            wait,
+            lag,
         })
     }
 }

@@ -95,17 +95,11 @@ impl Clock {
         }
     }
 
-    /// `days` is added to each bare date.
-    pub(super) fn read<T: Tick>(
-        &self,
-        part: &Part<'_>,
-        array: &ArrayRef,
-        days: i64,
-    ) -> Result<Ticks<T>> {
-        self.ticks(array, days, &|fault| part.blame(self.column, fault))
+    pub(super) fn read<T: Tick>(&self, part: &Part<'_>, array: &ArrayRef) -> Result<Ticks<T>> {
+        self.ticks(array, 0, &|fault| part.blame(self.column, fault))
     }
 
-    /// As [`Clock::read`], where `blame` says which row is at fault.
+    /// `days` is added to each bare date, and `blame` says which row is at fault.
     pub fn ticks<T: Tick>(
         &self,
         array: &ArrayRef,

@@ -78,7 +78,7 @@ impl<'a> Left<'a> {
 
     pub fn read<T: Tick>(&self, part: &Part<'_>) -> Result<LeftRows<T>> {
         let keys = self.keys.read(part)?;
-        let (at, timed) = self.at.read(part, &part.arrays(&[self.at.column])?[0], 0)?;
+        let (at, timed) = self.at.read(part, &part.arrays(&[self.at.column])?[0])?;
         let (counts, valid) = census(part, &keys, timed);
         Ok(LeftRows { keys, at, valid, counts })
     }

@@ -4,6 +4,7 @@ mod axis;
 mod clock;
 mod key_kinds;
 mod keys;
+mod lag;
 mod layout;
 mod left;
 mod payload;
@@ -14,7 +15,7 @@ use thence_files::output::{OutputColumn, OutputFormat};
 use thence_files::{Error, ErrorKind, Result, Tasks, Workers, ready, then};
 use thence_kernels::{Rule, Tick};
 
-pub use self::axis::Timing;
+pub use self::axis::{Terms, Timing, Wait};
 pub use self::clock::Clock;
 use self::layout::Layout;
 use self::left::Left;
@@ -98,8 +99,8 @@ impl<'a> Plan<'a> {
         let right_size =
             PartSize { bytes, text_bytes: bytes.div_ceil(4).min(8 << 20), rows: 1 << 21 };
         let left_size = left_part_size(options, right_size, right_payload.size().row_bytes());
-        let Timing { rule, at, known, event, wait } = timing;
-        let right = Right::new(right_keys, (known, event, wait), right_payload, right_size, wide);
+        let Timing { rule, at, known, event, lag } = timing;
+        let right = Right::new(right_keys, (known, event, lag), right_payload, right_size, wide);
         let left = Left::new(left_keys, at, left_payload, left_size, layout, options);
         let columns = layout.arrange(left.output_columns(), right.payload.output_columns());
         Ok(Self { options, rule, left, right, columns, notices })

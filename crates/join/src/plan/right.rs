@@ -1,23 +1,22 @@
 //! The right side, read as batches of its output columns followed by its times as ticks.
 
-use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::buffer::NullBuffer;
+use thence_files::Result;
 use thence_files::input::{Part, PartSize, Size, Slice};
-use thence_files::{Error, ErrorKind, Fault, Result};
-use thence_kernels::{Step, Tick};
+use thence_kernels::Tick;
 
-use super::axis::Wait;
-use super::clock::{Clock, Ticks};
+use super::clock::Clock;
 use super::keys::KeyReader;
+use super::lag::Lag;
 use super::left::census;
 use super::payload::Payload;
-use crate::indexed::is_valid;
 use crate::{RightPart, RightSchema};
 
 pub(crate) struct Right<'a> {
     keys: KeyReader,
     known: Clock,
     event: Option<Clock>,
-    wait: Wait,
+    lag: Lag,
     pub(super) payload: Payload<'a>,
     part_size: PartSize,
     pub schema: RightSchema,
@@ -26,7 +25,7 @@ pub(crate) struct Right<'a> {
 impl<'a> Right<'a> {
     pub(super) fn new(
         keys: KeyReader,
-        (known, event, wait): (Clock, Option<Clock>, Wait),
+        (known, event, lag): (Clock, Option<Clock>, Lag),
         payload: Payload<'a>,
         part_size: PartSize,
         wide: bool,
@@ -36,9 +35,9 @@ impl<'a> Right<'a> {
             let is_stored = clock.is_stored_in(&payload.table.columns()[clock.column].data_type);
             payload.columns.iter().position(|&column| is_stored && column == clock.column)
         };
-        let times = (stored(&known), event.as_ref().map(stored), !matches!(wait, Wait::None));
+        let times = (stored(&known), event.as_ref().map(stored), lag.is_some());
         let schema = RightSchema::new(types, keys.data_type(), times, wide);
-        Self { keys, known, event, wait, payload, part_size, schema }
+        Self { keys, known, event, lag, payload, part_size, schema }
     }
 
     /// The output columns, then the known time and any event.
@@ -63,35 +62,17 @@ impl<'a> Right<'a> {
         let keys = self.keys.read(part)?;
         let decoded = part.arrays(&self.decoded())?;
         let (output, clocks) = decoded.split_at(self.payload.columns.len());
-        let (known, mut timed) = self.known.read::<T>(part, &clocks[0], 0)?;
-        let event = self.event.as_ref().map(|event| event.read(part, &clocks[1], 0)).transpose()?;
-        let usable = match &self.wait {
-            Wait::None => known.clone(),
-            Wait::NextDay => self.known.read(part, &clocks[0], 1)?.0,
-            Wait::Delay(delay) => self.delayed(part, &(known.clone(), timed.clone()), delay)?,
-        };
+        let known = self.known.read::<T>(part, &clocks[0])?;
+        let blame = |fault| part.blame(self.known.column, fault);
+        let usable = self.lag.usable((&self.known, &clocks[0]), &known, &blame)?;
+        let (known, mut timed) = known;
+        let event = self.event.as_ref().map(|event| event.read(part, &clocks[1])).transpose()?;
+
         let (event, about) = event.unwrap_or_else(|| (known.clone(), None));
         timed = NullBuffer::union(timed.as_ref(), about.as_ref());
 
         let arrays = self.payload.typed(part, 0..output.len(), output)?;
         let (counts, valid) = census(part, &keys, timed);
         Ok(RightPart { counts, ..self.schema.part(keys, arrays, [known, event, usable], valid)? })
-    }
-
-    fn delayed<T: Tick>(
-        &self,
-        part: &Part<'_>,
-        (known, timed): &Ticks<T>,
-        delay: &Step,
-    ) -> Result<ScalarBuffer<T>> {
-        let usable = |(row, &known): (usize, &T)| match is_valid(timed.as_ref(), row) {
-            false => Ok(known),
-            true => T::try_from(delay.after(known.into())).map_err(|_| {
-                let error =
-                    Error::new(ErrorKind::Overflow, "the delay takes this time out of range");
-                part.blame(self.known.column, Fault { row, error })
-            }),
-        };
-        known.iter().enumerate().map(usable).collect::<Result<Vec<T>>>().map(Into::into)
     }
 }

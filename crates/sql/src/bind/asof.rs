@@ -2,22 +2,24 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::DataType;
 use datafusion_common::ScalarValue;
 use datafusion_expr::utils::conjunction;
 use datafusion_expr::{Expr, ExprSchemable, JoinType, LogicalPlanBuilder};
 use sqlparser::ast::{self, BinaryOperator, JoinConstraint, Spanned};
 use thence_files::Result;
+use thence_join::{Terms, Timing, Wait};
 use thence_kernels::{Direction, Span, SpanError, Unit};
 
 use super::Binder;
+use super::declarations::{Declarations, Implied};
 use super::from::{Marked, Pair};
 use super::scope::Scope;
 use crate::error::{Ours, Point, wrong};
 use crate::functions::BUILT_IN;
-use crate::plan::{self, AsOf, KeyPair, Terms};
+use crate::plan::{self, AsOf, KeyPair};
+use crate::run::lock;
 use crate::syntax::{marks, terms};
-use crate::types;
+use crate::types::{self, is_zoned};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Sides {
@@ -94,18 +96,46 @@ impl Binder<'_> {
         let is_using = !matches!(constraint, JoinConstraint::On(_));
         let mut pair = Pair::new(inputs, kind, constraint)?;
         let mut conditions: Vec<_> = pair.conditions.drain(..).flat_map(conjuncts).collect();
-        if let (true, None, Some(ast::Expr::BinaryOp { op, .. })) =
+        let declarations = Declarations::new(&pair);
+        if let (true, None, Some(ast::Expr::BinaryOp { op, right, .. })) =
             (is_using, named, conditions.last_mut())
+            && !declarations.is_key(&self.expression((**right).clone(), &pair.both)?)
         {
             *op = BinaryOperator::GtEq;
         }
-        let Time { at, known, direction, strict, span } = match named {
-            Some(named) => self.time(&mut named.arguments.clone(), &pair).point(named.span)?,
+        let mut keys = Vec::new();
+        let is_bare = conditions.is_empty();
+        let time = match named {
+            Some(named) => {
+                let none =
+                    || wrong("MATCH_CONDITION takes an inequality between a time of each side");
+                let time = self.time(&mut named.arguments.clone(), &pair);
+                Some(time.and_then(|time| time.ok_or_else(none)).point(named.span)?)
+            }
             None => self.time(&mut conditions, &pair)?,
         };
+        let Time { at, known, direction, strict, span } = match time {
+            Some(time) => time,
+            None => {
+                let [at, known] = declarations.times()?;
+                if is_bare {
+                    keys = declarations.keys()?;
+                    keys.iter().try_for_each(|key| check_keys(key, &pair))?;
+                }
+                Time {
+                    at,
+                    known,
+                    direction: Direction::Backward,
+                    strict: false,
+                    span: sqlparser::tokenizer::Span::empty(),
+                }
+            }
+        };
+        let Implied { mut wait, mut event, mut deletions, notices } =
+            declarations.implied(&at, &known, &pair)?;
+        lock(&self.state.notices).extend(notices);
 
-        let (mut keys, [mut gates, mut filters, mut others]) =
-            (Vec::new(), [(); 3].map(|()| Vec::new()));
+        let [mut gates, mut filters, mut others] = [(); 3].map(|()| Vec::new());
         for condition in conditions {
             if let Some(Across::Key(key)) = self.across(&condition, &pair)? {
                 check_keys(&key, &pair).point(condition.span())?;
@@ -120,6 +150,10 @@ impl Binder<'_> {
             }
         }
 
+        if direction != Direction::Backward {
+            (wait, event) = (Wait { zones: wait.zones, ..Wait::default() }, None);
+            filters.extend(deletions.take().map(|deletions| !deletions.test));
+        }
         let mut events = Vec::new();
         for event in clause(marks::LATEST_BY)?.iter().flat_map(|clause| &clause.arguments) {
             if direction != Direction::Backward {
@@ -127,6 +161,9 @@ impl Binder<'_> {
                     .point(event.span()));
             }
             events.push(self.event(event, events.is_empty(), &pair).point(event.span())?);
+        }
+        if let (Some(event), []) = (event, &events[..]) {
+            events.push(as_event(event, &pair)?);
         }
         let mut limit = |name| {
             clause(name)?
@@ -138,19 +175,33 @@ impl Binder<'_> {
             strict,
             within: limit(marks::WITHIN)?,
             max_age: limit(marks::MAX_AGE)?,
+            wait,
         };
         check_times([Some(&at), Some(&known), events.first()], terms, &pair).point(span)?;
 
         let mut right = LogicalPlanBuilder::from(pair.right.plan.clone());
         if let Some(filter) = conjunction(filters) {
+            // A deletion withdraws rows whether or not it meets the condition itself.
+            let filter = deletions.iter().fold(filter, |filter, own| filter.or(own.test.clone()));
             right = right.filter(filter).ours()?;
         }
         let (inputs, is_inner) =
             ([pair.left.plan.clone(), right.build().ours()?], kind == JoinType::Inner);
         let (schema, gate, condition) =
             (pair.both.schema().clone(), conjunction(gates), conjunction(others));
-        let join =
-            AsOf { inputs, schema, keys, at, known, events, gate, condition, terms, is_inner };
+        let join = AsOf {
+            inputs,
+            schema,
+            keys,
+            at,
+            known,
+            events,
+            gate,
+            condition,
+            deletions,
+            terms,
+            is_inner,
+        };
         Ok(Scope::showing(join.plan()?, pair.visible))
     }
 
@@ -190,8 +241,8 @@ impl Binder<'_> {
         Ok(Some(Across::Time(Time { at: left, known: right, direction, strict, span })))
     }
 
-    /// Takes the one comparison of times out of `conditions`.
-    fn time(&mut self, conditions: &mut Vec<ast::Expr>, pair: &Pair) -> Result<Time> {
+    /// Takes any one comparison of times out of `conditions`.
+    fn time(&mut self, conditions: &mut Vec<ast::Expr>, pair: &Pair) -> Result<Option<Time>> {
         let mut found = None;
         for condition in std::mem::take(conditions) {
             match self.across(&condition, pair)? {
@@ -206,10 +257,7 @@ impl Binder<'_> {
                 _ => conditions.push(condition),
             }
         }
-        found.ok_or_else(|| {
-            wrong("an as-of join needs an inequality between a time of each side")
-                .help("add one such as l.t >= r.t, or nearest(l.t, r.t)")
-        })
+        Ok(found)
     }
 
     fn event(&mut self, event: &ast::Expr, is_first: bool, pair: &Pair) -> Result<Expr> {
@@ -220,15 +268,10 @@ impl Binder<'_> {
         if matches!(sides(&planned, pair), Sides::Left | Sides::Both) {
             return Err(wrong("LATEST BY takes columns of the right side only"));
         }
-        let is_text = types::is_text(&planned.get_type(pair.both.schema()).ours()?);
-        Ok(if is_first && is_text {
-            BUILT_IN.scalar["period_end"].call(vec![planned])
-        } else {
-            planned
-        })
+        if is_first { as_event(planned, pair) } else { Ok(planned) }
     }
 
-    fn duration(&mut self, duration: &ast::Expr) -> Result<Span> {
+    pub fn duration(&mut self, duration: &ast::Expr) -> Result<Span> {
         // Going through text applies the one rule for a span's sign and length.
         let text = match self.constant(duration.clone())? {
             ScalarValue::IntervalMonthDayNano(Some(span)) => {
@@ -245,6 +288,12 @@ impl Binder<'_> {
         text.parse()
             .map_err(|cause: SpanError| wrong(cause.to_string()).help("as in INTERVAL '400 days'"))
     }
+}
+
+/// An event that is text is a date or a period.
+fn as_event(event: Expr, pair: &Pair) -> Result<Expr> {
+    let is_text = types::is_text(&event.get_type(pair.both.schema()).ours()?);
+    Ok(if is_text { BUILT_IN.scalar["period_end"].call(vec![event]) } else { event })
 }
 
 fn check_keys(key: &KeyPair, pair: &Pair) -> Result<()> {
@@ -269,17 +318,20 @@ fn check_times(times: [Option<&Expr>; 3], terms: Terms, pair: &Pair) -> Result<(
         found.push(data_type);
     }
     let compared = &found[..if terms.max_age.is_some() { found.len() } else { 2 }];
-    let is_zoned = |time: &DataType| matches!(time, DataType::Timestamp(_, Some(_)));
-    if compared.iter().any(is_zoned)
+    if terms.wait.zones.is_none()
+        && compared.iter().any(is_zoned)
         && !compared.iter().all(|time| is_zoned(time) || time.is_null())
     {
-        let help = "say where the other is, as in t AT TIME ZONE 'America/New_York'";
+        let help = "say where the other is, as in t AT TIME ZONE 'America/New_York', or declare its source's timezone";
         return Err(wrong("one of these times has a time zone, and the other has none").help(help));
     }
-    terms.timing((&found[0], &found[1], found.get(2)), false).map(drop).map_err(|error| {
-        let message = error.message.replace("--within", "WITHIN").replace("--max-age", "MAX AGE");
-        wrong(message).help(
-            "among dates and timestamps a duration is an INTERVAL, and among numbers a number",
-        )
-    })
+    Timing::declared((&found[0], &found[1], found.get(2)), terms, false).map(drop).map_err(
+        |error| {
+            let message =
+                error.message.replace("--within", "WITHIN").replace("--max-age", "MAX AGE");
+            wrong(message).help(
+                "among dates and timestamps a duration is an INTERVAL, and among numbers a number",
+            )
+        },
+    )
 }

@@ -66,6 +66,7 @@ pub fn define(name: &Ident, function: &Function, mut environment: Environment) -
 
 fn type_of(expr: Expr, environment: &Environment) -> Result<DataType> {
     let select = Select { projection: vec![SelectItem::UnnamedExpr(expr)], ..terms::star() };
-    let plan = super::query(&terms::query(SetExpr::Select(Box::new(select))), environment)?;
+    let (plan, _) =
+        super::optimized(&terms::query(SetExpr::Select(Box::new(select))), environment)?;
     Ok(plan.schema().field(0).data_type().clone())
 }

@@ -17,7 +17,7 @@ use super::scope::{Named, Scope};
 use crate::error::{Ours, Point, wrong};
 use crate::inputs::distinct_names;
 use crate::limits::RELATIONS;
-use crate::plan::Positional;
+use crate::plan::{Positional, What};
 use crate::syntax::{marks, terms};
 
 /// A clause that [`marks`] respelled as a join.
@@ -153,6 +153,11 @@ impl Binder<'_> {
                 join.ok_or_else(|| wrong("this clause belongs to an ASOF JOIN").point(span))?;
             let unknown = || wrong("this kind of join is not supported").point(span);
             let (kind, constraint) = parts_of(join.join_operator).ok_or_else(unknown)?;
+            let condition =
+                if let JoinConstraint::On(on) = &constraint { on.span() } else { Span::empty() };
+            let place = [condition, join.relation.span(), span]
+                .into_iter()
+                .find(|own| *own != Span::empty());
             let sides = [left.clone(), self.relation(join.relation, Some(&left), None)?];
             left = match mark.as_ref().map(|mark| mark.name.as_str()) {
                 None => self.join(Pair::new(sides, kind, constraint)?, kind).point(span)?,
@@ -176,6 +181,12 @@ impl Binder<'_> {
                     )
                 }
             };
+            if self.state.environment.inspects {
+                left = Scope::showing(
+                    self.sited(left.plan.clone(), What::Join, place.unwrap_or(span)),
+                    left.visible.clone(),
+                );
+            }
         }
         Ok(left)
     }
@@ -211,6 +222,7 @@ impl Binder<'_> {
                     args,
                     sample: None,
                     with_ordinality: false,
+                    with_hints,
                     ..
                 },
                 _,
@@ -220,7 +232,18 @@ impl Binder<'_> {
                     Some(args) => self.table_function(&given, args.args),
                     None => self.table(&given),
                 };
-                let (plan, own) = found.point(given.span)?;
+                let (mut plan, own) = found.point(given.span)?;
+                for hint in &with_hints {
+                    let (mark, time) = match terms::as_call(hint) {
+                        Some((mark, [time])) if marks::name_of(mark) == Some(marks::AS_OF) => {
+                            (mark, terms::plain(time))
+                        }
+                        _ => return Err(wrong("a table takes no hints").point(hint.span())),
+                    };
+                    plan = self
+                        .snapshot(plan, time.expect("it parsed as an expression"), mark.span)
+                        .point(mark.span)?;
+                }
                 name = own;
                 (plan, alias)
             }

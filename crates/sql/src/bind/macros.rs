@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use sqlparser::ast::{
-    BinaryOperator, Expr, Function, FunctionArguments, Ident, ObjectName, Spanned,
+    BinaryOperator, Expr, Function, FunctionArguments, Ident, ObjectName, ObjectNamePart, Spanned,
 };
 use sqlparser::ast::{FunctionArg, FunctionArgExpr, visit_expressions, visit_expressions_mut};
 use thence_files::input::fold_name;
@@ -94,6 +94,12 @@ impl Resolver<'_> {
             flow(self.count(term))
         });
         substituted.break_value().map_or(Ok(()), Err)?;
+
+        if let Expr::Function(own) = &mut body
+            && let [ObjectNamePart::Identifier(own)] = &mut own.name.0[..]
+        {
+            own.span = call.name.span();
+        }
 
         // What modifies the call goes to the aggregate that it stands for.
         let is_plain =

@@ -7,6 +7,7 @@
 
 mod asof;
 mod columns;
+mod declarations;
 mod definitions;
 mod expression;
 mod from;
@@ -18,6 +19,8 @@ mod query;
 mod respelling;
 mod scope;
 mod select;
+mod sites;
+mod sources;
 mod tables;
 
 use std::sync::atomic::AtomicUsize;
@@ -27,18 +30,21 @@ use datafusion_expr::LogicalPlan;
 use datafusion_expr::planner::{
     PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning,
 };
-use sqlparser::ast::{Query, TableFactor};
+use sqlparser::ast::{Expr, Ident, Query, TableFactor};
+use sqlparser::tokenizer::Span;
 use thence_files::{ErrorKind, Result};
 
 pub use self::definitions::define;
 use self::provider::Provider;
 use self::scope::Scope;
+pub use self::sources::column;
 use crate::catalog::Catalog;
 use crate::error::{Ours, external};
-use crate::inputs::Inputs;
-use crate::plan;
+use crate::inputs::{Inputs, Request};
+use crate::plan::{self, What};
 use crate::run::{Engine, lock};
-use crate::syntax::{marks, terms};
+use crate::source::{Cut, Declared, Source};
+use crate::syntax::{Quote, Text, marks, terms};
 
 /// The mark of a query that the binder has yet to see.
 const QUERY: &str = "query";
@@ -52,6 +58,19 @@ pub struct Environment {
     pub inputs: Arc<Inputs>,
     /// `PIVOT` runs a query to find its columns.
     pub engine: Arc<Engine>,
+    /// The script that the statement is in.
+    pub text: Arc<Text>,
+    pub cut: Option<Cut>,
+    /// Whether the plan will be read by someone who needs all its [sites](plan::Site).
+    pub inspects: bool,
+}
+
+/// A query's plan, before it is optimized.
+pub struct Bound {
+    pub plan: LogicalPlan,
+    /// What was run to make the plan: constants, and the columns of a `PIVOT`.
+    pub evaluated: Vec<(LogicalPlan, Quote)>,
+    pub notices: Vec<String>,
 }
 
 /// What lasts from one of DataFusion's calls to the next.
@@ -62,7 +81,11 @@ struct State {
     planned: Mutex<Vec<LogicalPlan>>,
     /// The views being planned, innermost last.
     views: Mutex<Vec<String>>,
+    /// The script of the innermost view, or of the statement.
+    text: Mutex<Arc<Text>>,
     relations: AtomicUsize,
+    evaluated: Mutex<Vec<(LogicalPlan, Quote)>>,
+    notices: Mutex<Vec<String>>,
     /// Whether to check each term by itself, which finds the place of an error.
     locates: bool,
 }
@@ -72,20 +95,88 @@ struct Binder<'b> {
     context: &'b mut dyn RelationPlannerContext,
 }
 
-/// The plan of a query, ready to run.
-pub fn query(query: &Query, environment: &Environment) -> Result<LogicalPlan> {
+impl State {
+    fn new(environment: &Environment, locates: bool) -> Arc<Self> {
+        let (scopes, planned, views, relations, evaluated, notices) = Default::default();
+        let (text, environment) = (environment.text.clone().into(), environment.clone());
+        Arc::new(Self {
+            environment,
+            scopes,
+            planned,
+            views,
+            text,
+            relations,
+            evaluated,
+            notices,
+            locates,
+        })
+    }
+}
+
+/// The plan as it is written, and as it would run.
+fn both(query: &Query, environment: &Environment) -> Result<(Bound, LogicalPlan)> {
     let attempt = |locates| {
-        let (scopes, planned, views, relations) = Default::default();
-        let environment = environment.clone();
-        let state = Arc::new(State { environment, scopes, planned, views, relations, locates });
-        plan::optimize(Provider::new(state).plan(query.clone())?)
+        let state = State::new(environment, locates);
+        let plan = Provider::new(state.clone()).plan(query.clone())?;
+        let optimized = plan::optimize(plan.clone())?;
+        let (evaluated, mut notices) =
+            (lock(&state.evaluated).clone(), lock(&state.notices).clone());
+        notices.sort();
+        notices.dedup();
+        Ok((Bound { plan, evaluated, notices }, optimized))
     };
-    attempt(false).map_err(|error| {
+    attempt(false).map_err(|error: thence_files::Error| {
         match error.kind == ErrorKind::Query && error.place.excerpt.is_none() {
             true => attempt(true).err().unwrap_or(error),
             false => error,
         }
     })
+}
+
+pub fn query(query: &Query, environment: &Environment) -> Result<Bound> {
+    Ok(both(query, environment)?.0)
+}
+
+/// The plan of a query, ready to run, and what the user should know of it.
+pub fn optimized(query: &Query, environment: &Environment) -> Result<(LogicalPlan, Vec<String>)> {
+    both(query, environment).map(|(bound, optimized)| (optimized, bound.notices))
+}
+
+/// Does `work` with a binder that is in no query.
+fn alone<T>(
+    environment: &Environment,
+    work: impl FnOnce(&mut Binder<'_>) -> Result<T>,
+) -> Result<T> {
+    let state = State::new(environment, false);
+    work(&mut Binder { state: &state, context: &mut Provider::new(state.clone()) })
+}
+
+/// `CREATE SOURCE`.
+pub fn declare(
+    name: &Ident,
+    from: &Expr,
+    options: &[(Ident, Expr)],
+    environment: &Environment,
+) -> Result<Source> {
+    alone(environment, |binder| binder.declare(name, from, options))
+}
+
+/// A source that no statement spells out.
+pub fn settle(
+    name: &str,
+    request: Request,
+    times: Option<Declared>,
+    environment: &Environment,
+) -> Result<Source> {
+    alone(environment, |binder| binder.settle(name, request, times))
+}
+
+pub fn source(source: &Arc<Source>, environment: &Environment) -> Result<LogicalPlan> {
+    alone(environment, |binder| binder.source(source, Span::empty()))
+}
+
+pub fn file(request: Request, environment: &Environment) -> Result<LogicalPlan> {
+    alone(environment, |binder| Ok(binder.scan_file(request)?.0))
 }
 
 struct Hook(Arc<State>);
@@ -107,7 +198,9 @@ impl RelationPlanner for Hook {
                 if marks::name_of(&alias.name) == Some(QUERY) =>
             {
                 let Query { body, order_by, .. } = *subquery;
-                Binder { state: &self.0, context }.body(*body, order_by).map_err(external)?
+                let mut binder = Binder { state: &self.0, context };
+                let plan = binder.body(*body, order_by).map_err(external)?;
+                binder.sited(plan, What::Limited, alias.name.span)
             }
             TableFactor::Table { name, .. }
                 if name.0[0].as_ident().and_then(marks::name_of) == Some(PLANNED) =>

@@ -117,7 +117,7 @@ impl Binder<'_> {
         };
         let (keys, default) =
             (columns.len(), default.map(|default| self.expression(default, source)).transpose()?);
-        for (heading, values) in self.headings(source, &on, values).point(span)? {
+        for (heading, values) in self.headings(source, &on, values, span).point(span)? {
             let test = conjunction(on.iter().cloned().zip(values).map(|(on, value)| on.eq(value)));
             for (name, aggregate) in &aggregates {
                 let or = |value, default: &Expr| {
@@ -130,7 +130,11 @@ impl Binder<'_> {
                 ));
             }
         }
-        grouped(source, &columns, keys).point(span)
+        Ok(self.sited(
+            grouped(source, &columns, keys).point(span)?,
+            plan::What::Select(Vec::new()),
+            span,
+        ))
     }
 
     fn listed(
@@ -157,6 +161,7 @@ impl Binder<'_> {
         source: &Arc<Scope>,
         on: &[Expr],
         values: PivotValueSource,
+        span: sqlparser::tokenizer::Span,
     ) -> Result<Vec<Heading>> {
         let (lists, sorts) = match values {
             PivotValueSource::List(listed) => {
@@ -182,8 +187,8 @@ impl Binder<'_> {
                 let list = list.filter(value.clone().is_not_null())?.distinct()?;
                 if sorts { list.sort([value.clone().sort(true, false)])? } else { list }.build()
             };
-            let list =
-                plan::optimize(distinct(renamed(list, ["value".to_owned()])?.into()).ours()?)?;
+            let list = self
+                .to_evaluate(distinct(renamed(list, ["value".to_owned()])?.into()).ours()?, span)?;
             let found = run::column(&list, &self.state.environment.engine, COLUMNS + 1)?;
             if headings.len() * found.len() > COLUMNS {
                 let error = Error::new(

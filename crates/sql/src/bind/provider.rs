@@ -4,13 +4,15 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion_common::config::ConfigOptions;
-use datafusion_common::{TableReference, plan_err};
-use datafusion_expr::planner::{ContextProvider, ExprPlanner, RelationPlanner, TypePlanner};
-use datafusion_expr::{
-    AggregateUDF, HigherOrderUDF, LogicalPlan, ScalarUDF, TableSource, WindowUDF,
+use datafusion_common::{DFSchema, TableReference, plan_err};
+use datafusion_expr::planner::{
+    ContextProvider, ExprPlanner, RelationPlanner, RelationPlannerContext, TypePlanner,
 };
-use datafusion_sql::planner::SqlToRel;
-use sqlparser::ast::{Query, Statement};
+use datafusion_expr::{
+    AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, TableSource, WindowUDF,
+};
+use datafusion_sql::planner::{PlannerContext, SqlToRel, object_name_to_table_reference};
+use sqlparser::ast::{self, Query, Statement, TableFactor};
 use thence_files::Result;
 
 use super::operators::Operators;
@@ -18,6 +20,7 @@ use super::{Hook, State, query};
 use crate::error::Ours;
 use crate::functions::BUILT_IN;
 use crate::plan::{self, WorkTable};
+use crate::syntax::terms;
 use crate::types::Types;
 
 static PLANNERS: LazyLock<Vec<Arc<dyn ExprPlanner>>> = LazyLock::new(|| {
@@ -47,6 +50,45 @@ impl Provider {
     pub fn plan(&self, mut query: Query) -> Result<LogicalPlan> {
         query::wrap(&mut query)?;
         SqlToRel::new(self).sql_statement_to_plan(Statement::Query(Box::new(query))).ours()
+    }
+}
+
+/// For a binder that DataFusion has not called.
+impl RelationPlannerContext for Provider {
+    fn context_provider(&self) -> &dyn ContextProvider {
+        self
+    }
+
+    fn plan(&mut self, relation: TableFactor) -> datafusion_common::Result<LogicalPlan> {
+        let query = Box::new(terms::query(terms::all_of(relation)));
+        SqlToRel::new(self).sql_statement_to_plan(Statement::Query(query))
+    }
+
+    fn sql_to_expr(
+        &mut self,
+        expr: ast::Expr,
+        schema: &DFSchema,
+    ) -> datafusion_common::Result<Expr> {
+        SqlToRel::new(self).sql_to_expr(expr, schema, &mut PlannerContext::new())
+    }
+
+    fn sql_expr_to_logical_expr(
+        &mut self,
+        expr: ast::Expr,
+        schema: &DFSchema,
+    ) -> datafusion_common::Result<Expr> {
+        self.sql_to_expr(expr, schema)
+    }
+
+    fn normalize_ident(&self, ident: ast::Ident) -> String {
+        ident.value
+    }
+
+    fn object_name_to_table_reference(
+        &self,
+        name: ast::ObjectName,
+    ) -> datafusion_common::Result<TableReference> {
+        object_name_to_table_reference(name, false)
     }
 }
 

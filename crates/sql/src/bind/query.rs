@@ -3,14 +3,16 @@
 use datafusion_common::{Column, ScalarValue};
 use datafusion_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, Projection, lit};
 use datafusion_functions_window::row_number::row_number;
-use sqlparser::ast::{Fetch, LimitClause};
+use sqlparser::ast::{Fetch, Ident, LimitClause};
 use sqlparser::ast::{OrderBy, Query, SetExpr, SetOperator, SetQuantifier, Spanned, Values};
+use sqlparser::tokenizer::Span;
 use thence_files::Result;
 use thence_files::input::fold_name;
 
 use super::scope::Scope;
 use super::{Binder, QUERY};
 use crate::error::{Ours, Point, wrong};
+use crate::plan::What;
 use crate::syntax::{marks, terms};
 
 /// Hands the body of a query, and of each query in its `WITH`, to the binder.
@@ -39,20 +41,21 @@ pub(super) fn wrap(query: &mut Query) -> Result<()> {
             SetExpr::SetOperation { op: SetOperator::Union, left, right, .. }
                 if is_recursive && is_bare =>
             {
-                wrap_body(left, None);
-                wrap_body(right, None);
+                wrap_body(left, None, Span::empty());
+                wrap_body(right, None, Span::empty());
             }
             _ => wrap(&mut named.query)?,
         }
     }
-    wrap_body(&mut query.body, query.order_by.take());
+    let limit = query.limit_clause.as_ref().map_or(Span::empty(), Spanned::span);
+    wrap_body(&mut query.body, query.order_by.take(), limit);
     Ok(())
 }
 
-fn wrap_body(body: &mut SetExpr, order_by: Option<OrderBy>) {
+fn wrap_body(body: &mut SetExpr, order_by: Option<OrderBy>, limit: Span) {
     let taken = std::mem::replace(body, SetExpr::Select(terms::star().into()));
     let inner = Query { order_by, ..terms::query(taken) };
-    *body = terms::all_of(terms::derived(inner, Some(marks::mark(QUERY))));
+    *body = terms::all_of(terms::derived(inner, Some(Ident { span: limit, ..marks::mark(QUERY) })));
 }
 
 /// The same rows, with these names.
@@ -86,8 +89,11 @@ impl Binder<'_> {
     pub fn body(&mut self, body: SetExpr, order_by: Option<OrderBy>) -> Result<LogicalPlan> {
         let plan = match body {
             SetExpr::Select(mut select) => {
+                let span =
+                    if self.state.environment.inspects { select.span() } else { Span::empty() };
                 let from = self.from(std::mem::take(&mut select.from))?;
-                return self.select(*select, &from, order_by);
+                let (plan, calls) = self.select_with_calls(*select, &from, order_by)?;
+                return Ok(self.sited(plan, What::Select(calls), span));
             }
             SetExpr::Query(query) => self.subquery(*query)?,
             SetExpr::Values(values) => self.values(values)?,

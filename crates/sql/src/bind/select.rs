@@ -16,15 +16,25 @@ use super::query::renamed;
 use super::scope::Scope;
 use crate::error::{Point, wrong};
 use crate::inputs::distinct_names;
-use crate::syntax::terms;
+use crate::syntax::{Quote, terms};
 
 impl Binder<'_> {
     pub fn select(
         &mut self,
+        select: Select,
+        from: &Arc<Scope>,
+        order_by: Option<OrderBy>,
+    ) -> Result<LogicalPlan> {
+        Ok(self.select_with_calls(select, from, order_by)?.0)
+    }
+
+    /// The plan, and the [calls](Self::calls) in it.
+    pub fn select_with_calls(
+        &mut self,
         mut select: Select,
         from: &Arc<Scope>,
         mut order_by: Option<OrderBy>,
-    ) -> Result<LogicalPlan> {
+    ) -> Result<(LogicalPlan, Vec<(String, Quote)>)> {
         let span = select.select_token.0.span;
         if select.into.is_some() || select.prewhere.is_some() || !select.connect_by.is_empty() {
             let error = wrong("INTO, PREWHERE and CONNECT BY are not supported");
@@ -84,23 +94,28 @@ impl Binder<'_> {
                 .projection
                 .push(SelectItem::ExprWithAlias { expr, alias: Ident::with_quote('"', alias) });
         }
-        select.from =
-            vec![TableWithJoins { relation: self.planned(from.plan.clone()), joins: Vec::new() }];
-        let query = Query { order_by, ..terms::query(SetExpr::Select(Box::new(select))) };
+        let mut query = Query { order_by, ..terms::query(SetExpr::Select(Box::new(select))) };
+        let calls = self.calls(&query, from);
+        if let SetExpr::Select(select) = &mut *query.body {
+            select.from.push(TableWithJoins {
+                relation: self.planned(from.plan.clone()),
+                joins: Vec::new(),
+            });
+        }
         let kept = self.state.locates.then(|| query.clone());
         let plan = self.within(from, |context| context.plan(terms::derived(query, None)));
         let plan = plan.map_err(|error| {
             kept.iter().fold(error, |error, query| ungrouped(error, query).point(span))
         })?;
         if plan.schema().fields().len() == names.len() {
-            return renamed(plan, names);
+            return Ok((renamed(plan, names)?, calls));
         }
         // Unnesting a struct has made several columns of one item, each named after it and a dot.
         let own = plan.schema().fields().iter().map(|field| match field.name().rsplit_once(").") {
             Some((_, name)) => name,
             None => field.name().split('#').next().unwrap_or_default(),
         });
-        renamed(plan.clone(), distinct_names(own))
+        Ok((renamed(plan.clone(), distinct_names(own))?, calls))
     }
 }
 

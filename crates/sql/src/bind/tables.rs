@@ -1,4 +1,4 @@
-//! What a name in `FROM` means: a `WITH` query, a view, a file, or a table function.
+//! What a name in `FROM` means: a `WITH` query, a view, a source, a file, or a table function.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,6 +7,7 @@ use arrow::datatypes::DataType;
 use datafusion_common::{ScalarValue, TableReference};
 use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableSource, cast};
 use sqlparser::ast::{self, BinaryOperator, FunctionArg, FunctionArgExpr, Ident, Spanned};
+use sqlparser::tokenizer::Span;
 use thence_files::input::{Format, find_column, fold_name, separator};
 use thence_files::text::{DateOrder, Decimal};
 use thence_files::{Error, ErrorKind, Result};
@@ -16,10 +17,11 @@ use super::provider::Provider;
 use super::query::project;
 use super::scope::Scope;
 use super::{Binder, State};
+use crate::catalog::Catalog;
 use crate::error::{Ours, Point, did_you_mean, wrong};
 use crate::inputs::Request;
 use crate::limits::NESTING;
-use crate::plan::{self, Series};
+use crate::plan::{self, Series, Site, What};
 use crate::run::{self, lock};
 use crate::syntax::terms;
 
@@ -52,7 +54,8 @@ fn split(argument: FunctionArg) -> Result<Argument> {
 impl Binder<'_> {
     /// The relation, and the name that it goes by.
     pub fn table(&mut self, name: &Ident) -> Result<(LogicalPlan, String)> {
-        let (folded, views) = (fold_name(&name.value), &self.state.environment.catalog.views);
+        let (folded, Catalog { views, sources, .. }) =
+            (fold_name(&name.value), &self.state.environment.catalog);
         if name.quote_style != Some('\'') {
             if let Ok(named) = self.context.plan(terms::table(Ident::with_quote('"', &folded))) {
                 return Ok((named, name.value.clone()));
@@ -60,8 +63,12 @@ impl Binder<'_> {
             if views.contains_key(&folded) {
                 return Ok((self.view(&folded)?, name.value.clone()));
             }
+            if let Some(source) = sources.get(&folded) {
+                return Ok((self.source(source, name.span)?, name.value.clone()));
+            }
             if !name.value.contains(['.', '/', '*']) {
-                let help = did_you_mean(&folded, views.keys().map(String::as_str));
+                let help =
+                    did_you_mean(&folded, views.keys().chain(sources.keys()).map(String::as_str));
                 let help = help.unwrap_or(format!(
                     "a file is named in single quotes, as in FROM '{}.csv'",
                     name.value
@@ -73,12 +80,12 @@ impl Binder<'_> {
                 .help(help));
             }
         }
-        self.file(Request { path: name.value.clone(), ..Request::default() })
+        self.file(Request::of(name.value.clone()), name.span)
     }
 
     /// A view sees nothing of the query that uses it.
     fn view(&mut self, name: &str) -> Result<LogicalPlan> {
-        let State { environment, views, scopes, .. } = &**self.state;
+        let State { environment, views, scopes, text, .. } = &**self.state;
         let open = lock(views).clone();
         if open.len() >= NESTING || open.iter().any(|open| open == name) {
             let message = format!(
@@ -89,7 +96,9 @@ impl Binder<'_> {
         let view = &environment.catalog.views[name];
         lock(views).push(name.to_owned());
         let outer = std::mem::take(&mut *lock(scopes));
+        let outer_text = std::mem::replace(&mut *lock(text), view.text.clone());
         let plan = Provider::new(self.state.clone()).plan(view.query.clone());
+        *lock(text) = outer_text;
         *lock(scopes) = outer;
         lock(views).pop();
         plan.and_then(|plan| with_columns(plan, view.columns.clone())).map_err(|mut error| {
@@ -101,7 +110,13 @@ impl Binder<'_> {
         })
     }
 
-    fn file(&mut self, mut request: Request) -> Result<(LogicalPlan, String)> {
+    fn file(&mut self, request: Request, span: Span) -> Result<(LogicalPlan, String)> {
+        let what = What::File(request.path.clone());
+        let (plan, name) = self.scan_file(request)?;
+        Ok((Site::plan(plan, what, self.quote(span)), name))
+    }
+
+    pub fn scan_file(&mut self, mut request: Request) -> Result<(LogicalPlan, String)> {
         let environment = &self.state.environment;
         request.options.sets_aside = environment.engine.sets_aside;
         let file_name = Path::new(&request.path).file_name().unwrap_or_default().to_string_lossy();
@@ -125,18 +140,26 @@ impl Binder<'_> {
         name: &Ident,
         arguments: Vec<FunctionArg>,
     ) -> Result<(LogicalPlan, String)> {
+        let folded = name.value.to_lowercase();
+        if matches!(folded.as_str(), "range" | "generate_series") {
+            let arguments = arguments.into_iter().map(split).collect::<Result<_>>()?;
+            return Ok((
+                scan(&folded, Arc::new(self.series(arguments, folded != "range")?))?,
+                folded,
+            ));
+        }
+        let request = self.reader(name, arguments)?;
+        self.file(request, name.span)
+    }
+
+    /// A call of `read_csv` or its kin.
+    pub fn reader(&mut self, name: &Ident, arguments: Vec<FunctionArg>) -> Result<Request> {
         let (name, arguments) = (
             name.value.to_lowercase(),
             arguments.into_iter().map(split).collect::<Result<Vec<_>>>()?,
         );
         let mut request = Request::default();
         request.options.format = Some(match name.as_str() {
-            "range" | "generate_series" => {
-                return Ok((
-                    scan(&name, Arc::new(self.series(arguments, name != "range")?))?,
-                    name,
-                ));
-            }
             "read_csv" | "read_csv_auto" => Format::Csv,
             "read_tsv" => Format::Tsv,
             "read_parquet" => Format::Parquet,
@@ -160,18 +183,25 @@ impl Binder<'_> {
         if request.path.is_empty() {
             return Err(wrong(format!("{name} takes a path first")));
         }
-        self.file(request)
+        Ok(request)
     }
 
     /// The value of an expression with no columns in it.
     pub fn constant(&mut self, value: ast::Expr) -> Result<ScalarValue> {
         let (span, scope) = (value.span(), Scope::empty()?);
         let planned = self.expression(value, &scope)?;
-        let plan = plan::optimize(project(scope.plan.clone(), vec![planned])?).point(span)?;
+        let plan =
+            self.to_evaluate(project(scope.plan.clone(), vec![planned])?, span).point(span)?;
         run::scalar(&plan, &self.state.environment.engine).point(span)
     }
 
-    fn text(&mut self, value: ast::Expr) -> Result<String> {
+    /// Readies a plan whose result will shape the query's own.
+    pub fn to_evaluate(&self, plan: LogicalPlan, span: Span) -> Result<LogicalPlan> {
+        lock(&self.state.evaluated).push((plan.clone(), self.quote(span)));
+        plan::optimize(plan)
+    }
+
+    pub fn text(&mut self, value: ast::Expr) -> Result<String> {
         Ok(self.constant(value)?.to_string())
     }
 

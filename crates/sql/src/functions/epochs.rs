@@ -15,7 +15,7 @@ use crate::error::wrong;
 use crate::types::{self, TIMESTAMP, is_calendar};
 
 /// Nanoseconds in one of a type's ticks. A bare number counts milliseconds.
-fn tick(data_type: &DataType) -> i64 {
+pub fn tick(data_type: &DataType) -> i64 {
     match data_type {
         DataType::Date32 => DAY,
         DataType::Timestamp(unit, _) => Unit::from(*unit).nanos(),

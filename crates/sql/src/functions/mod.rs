@@ -9,16 +9,18 @@ mod native;
 mod script;
 mod synonyms;
 mod text;
+mod usable;
 
 use std::sync::{Arc, LazyLock};
 
-use datafusion_expr::{AggregateUDF, HigherOrderUDF, ScalarUDF, WindowUDF};
+use datafusion_expr::{AggregateUDF, HigherOrderUDF, ScalarUDF, Volatility, WindowUDF};
 use foldhash::HashMap;
 
 pub use self::arithmetic::{SUMMABLE, TIMES};
 pub use self::casts::{IDENTITY, cast};
 pub use self::script::script;
 pub use self::synonyms::built_in_macro;
+pub use self::usable::Usable;
 
 pub struct BuiltIn {
     pub scalar: HashMap<String, Arc<ScalarUDF>>,
@@ -75,6 +77,11 @@ pub fn names<'a>() -> impl Iterator<Item = &'a str> {
     let names =
         scalar.keys().chain(aggregate.keys()).chain(window.keys()).chain(higher_order.keys());
     names.map(String::as_str).chain(synonyms::names().map(|name| name as &str))
+}
+
+/// Whether its value depends on more than its arguments: on chance, or on the clock.
+pub fn is_volatile(function: &ScalarUDF) -> bool {
+    function.signature().volatility != Volatility::Immutable
 }
 
 pub fn is_aggregate(name: &str) -> bool {

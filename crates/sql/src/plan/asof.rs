@@ -3,12 +3,11 @@
 use std::cmp::Ordering;
 use std::fmt;
 
-use arrow::datatypes::DataType;
 use datafusion_common::DFSchemaRef;
 use datafusion_expr::{Expr, LogicalPlan, UserDefinedLogicalNodeCore};
 use thence_files::Result;
-use thence_join::Timing;
-use thence_kernels::{Direction, Span};
+use thence_join::Terms;
+use thence_kernels::Direction;
 
 use super::{by_side, fenced, side_by_side};
 use crate::error::Ours;
@@ -26,8 +25,23 @@ pub struct AsOf {
     pub gate: Option<Expr>,
     /// What a left row and a candidate must meet together.
     pub condition: Option<Expr>,
+    pub deletions: Option<Deletions>,
     pub terms: Terms,
     pub is_inner: bool,
+}
+
+/// The right rows that withdraw earlier ones.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Deletions {
+    pub test: Expr,
+    /// What a deletion shares with the rows that it withdraws.
+    pub subject: Vec<Expr>,
+}
+
+impl Deletions {
+    pub fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        [&self.test].into_iter().chain(&self.subject)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -35,25 +49,6 @@ pub struct KeyPair {
     pub left: Expr,
     pub right: Expr,
     pub nulls_match: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Terms {
-    pub direction: Direction,
-    pub strict: bool,
-    pub within: Option<Span>,
-    pub max_age: Option<Span>,
-}
-
-impl Terms {
-    /// `types` are those of the at, the known and the event.
-    pub fn timing(
-        self,
-        types: (&DataType, &DataType, Option<&DataType>),
-        wide: bool,
-    ) -> Result<Timing> {
-        Timing::declared(types, (self.direction, self.strict), [self.within, self.max_age], wide)
-    }
 }
 
 impl AsOf {
@@ -64,7 +59,11 @@ impl AsOf {
     fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         let keys = self.keys.iter_mut().flat_map(|key| [&mut key.left, &mut key.right]);
         let times = [&mut self.at, &mut self.known].into_iter().chain(&mut self.events);
-        keys.chain(times).chain(&mut self.gate).chain(&mut self.condition)
+        let deletions = self
+            .deletions
+            .iter_mut()
+            .flat_map(|own| [&mut own.test].into_iter().chain(&mut own.subject));
+        keys.chain(times).chain(&mut self.gate).chain(&mut self.condition).chain(deletions)
     }
 }
 
@@ -99,7 +98,7 @@ impl UserDefinedLogicalNodeCore for AsOf {
     }
 
     fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Terms { direction, strict, within, max_age } = self.terms;
+        let Terms { direction, strict, within, max_age, wait } = self.terms;
         let (at, known, or_equal) =
             (self.at.schema_name(), self.known.schema_name(), if strict { "" } else { "=" });
         write!(f, "ASOF {} join: ", if self.is_inner { "inner" } else { "left" })?;
@@ -109,6 +108,11 @@ impl UserDefinedLogicalNodeCore for AsOf {
             Direction::Forward => write!(f, "{at} <{or_equal} {known}")?,
             Direction::Nearest => write!(f, "nearest({at}, {known})")?,
         }
+        match wait.delay {
+            Some(delay) => write!(f, " + {delay}")?,
+            None if wait.next_day => write!(f, " + 1d")?,
+            None => {}
+        }
         self.gate
             .iter()
             .chain(&self.condition)
@@ -116,6 +120,7 @@ impl UserDefinedLogicalNodeCore for AsOf {
         for (index, event) in self.events.iter().enumerate() {
             write!(f, "{} {}", if index == 0 { " LATEST BY" } else { "," }, event.schema_name())?;
         }
+        self.deletions.iter().try_for_each(|own| write!(f, " UNTIL {}", own.test.schema_name()))?;
         within.iter().try_for_each(|span| write!(f, " WITHIN {span}"))?;
         max_age.iter().try_for_each(|span| write!(f, " MAX AGE {span}"))
     }

@@ -1,7 +1,9 @@
 //! Logical plans: our own nodes, and those of DataFusion's rules that are safe to run.
 
 mod asof;
+mod lineage;
 mod positional;
+mod site;
 mod sources;
 mod strictness;
 
@@ -9,21 +11,23 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::datatypes::{DataType, FieldRef};
 use chrono::{DateTime, Utc};
-use datafusion_common::DFSchema;
 use datafusion_common::alias::AliasGenerator;
 use datafusion_common::config::ConfigOptions;
+use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::registry::{FunctionRegistry, MemoryFunctionRegistry};
 use datafusion_expr::type_coercion::binary::comparison_coercion;
 use datafusion_expr::{
-    Extension, Limit, LogicalPlan, LogicalPlanBuilder, UserDefinedLogicalNode, col, lit,
+    Expr, Extension, Limit, LogicalPlan, LogicalPlanBuilder, UserDefinedLogicalNode, col, lit,
 };
 use datafusion_functions_aggregate::first_last::first_value_udaf;
-use datafusion_optimizer::analyzer::type_coercion::TypeCoercionRewriter;
-use datafusion_optimizer::{Analyzer, Optimizer, OptimizerConfig, OptimizerContext};
+use datafusion_optimizer::analyzer::type_coercion::{TypeCoercion, TypeCoercionRewriter};
+use datafusion_optimizer::{Analyzer, AnalyzerRule, Optimizer, OptimizerConfig, OptimizerContext};
 use thence_files::Result;
 
-pub use self::asof::{AsOf, KeyPair, Terms};
+pub use self::asof::{AsOf, Deletions, KeyPair};
+pub use self::lineage::{Lineage, Origin};
 pub use self::positional::Positional;
+pub use self::site::{Mark, Site, What};
 pub use self::sources::{Series, WorkTable};
 use crate::error::Ours;
 use crate::types;
@@ -51,12 +55,34 @@ const UNWANTED: [&str; 6] = [
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut analyzer = Analyzer::new();
     analyzer.rules.push(Arc::new(strictness::Strictness));
-    let plan = analyzer.execute_and_check(plan, &OPTIONS, |_, _| {}).ours()?;
+    let plan = analyzer.execute_and_check(Site::strip(plan).ours()?, &OPTIONS, |_, _| {}).ours()?;
     let mut optimizer = Optimizer::new();
     optimizer.rules.retain(|rule| !UNWANTED.contains(&rule.name()));
     let mut functions = MemoryFunctionRegistry::new();
     functions.register_udaf(first_value_udaf()).ours()?;
     optimizer.optimize(plan, &Config(OptimizerContext::new(), functions), |_, _| {}).ours()
+}
+
+/// Spells out every cast, and changes nothing else.
+pub fn coerce(plan: LogicalPlan) -> Result<LogicalPlan> {
+    TypeCoercion::new().analyze(plan, &OPTIONS).ours()
+}
+
+/// The value of an expression that reads no column, if it has one.
+pub fn folded(expr: &Expr) -> Option<ScalarValue> {
+    if let Expr::Literal(value, _) = expr {
+        return Some(value.clone());
+    } else if expr.any_column_refs() || expr.contains_outer() {
+        return None;
+    }
+    let plan = LogicalPlanBuilder::empty(true).project([expr.clone()]).ok()?.build().ok()?;
+    optimize(plan).ok()?.expressions().pop()?.unalias().as_literal().cloned()
+}
+
+/// One of our own nodes.
+pub fn extension<T: 'static>(plan: &LogicalPlan) -> Option<&T> {
+    let LogicalPlan::Extension(extension) = plan else { return None };
+    extension.node.as_any().downcast_ref()
 }
 
 /// DataFusion's own, with the function that `DISTINCT ON` is rewritten to.

@@ -11,7 +11,7 @@ use arrow::datatypes::DataType;
 use thence_files::input::Size;
 use thence_files::{Result, Workers, then};
 use thence_join::{
-    Clock, LeftRows, Matched, Matcher, RightPart, RightSchema, Sides, Strategy, Timing,
+    Clock, LeftRows, Matched, Matcher, RightPart, RightSchema, Sides, Strategy, Terms, Timing,
 };
 use thence_kernels::{Keys, Tick};
 
@@ -21,7 +21,6 @@ use super::keys::KeyColumns;
 use super::node::{Batches, Operator};
 use super::spool::Spool;
 use super::{Batch, Cx, Job, Node};
-use crate::plan::Terms;
 
 /// A column, and its type.
 pub type Typed = (usize, DataType);
@@ -50,10 +49,8 @@ fn ticks<T: Tick>(
 
 impl Times {
     pub fn timing(&self, wide: bool) -> Result<Timing> {
-        self.terms.timing(
-            (&self.at.1, &self.known.1, self.event.as_ref().map(|(_, data_type)| data_type)),
-            wide,
-        )
+        let event = self.event.as_ref().map(|(_, data_type)| data_type);
+        Timing::declared((&self.at.1, &self.known.1, event), self.terms, wide)
     }
 
     fn without_nans(&self, side: usize, batch: &Batch<'_>, mut valid: Valid) -> Result<Valid> {
@@ -84,23 +81,25 @@ impl Times {
         Ok((at, self.without_nans(0, left, valid)?))
     }
 
-    /// The known and the event.
+    /// The known, the event and the usable; which rows have a known time; and which can match.
     pub fn of_right<T: Tick>(
         &self,
         timing: &Timing,
         right: &Batch<'_>,
-    ) -> Result<([ScalarBuffer<T>; 2], Valid)> {
-        let (known, timed) = ticks::<T>(&timing.known, right, self.known.0)?;
+    ) -> Result<([ScalarBuffer<T>; 3], [Valid; 2])> {
+        let (array, blame) = (right.array(self.known.0)?, |fault| right.locate(fault));
+        let known = timing.known.ticks::<T>(&array, 0, &blame)?;
+        let usable = timing.lag.usable((&timing.known, &array), &known, &blame)?;
+        let (known, timed) = known;
         let event = timing
             .event
             .as_ref()
             .zip(self.event.as_ref())
             .map(|(clock, (column, _))| ticks(clock, right, *column));
         let (event, about) = event.unwrap_or_else(|| Ok((known.clone(), None)))?;
-        Ok((
-            [known, event],
-            self.without_nans(1, right, NullBuffer::union(timed.as_ref(), about.as_ref()))?,
-        ))
+        let valid =
+            self.without_nans(1, right, NullBuffer::union(timed.as_ref(), about.as_ref()))?;
+        Ok(([known, event, usable], [timed, valid]))
     }
 }
 
@@ -182,14 +181,9 @@ impl<'a> Sides<'a> for Inputs<'a> {
     }
 
     fn read_right<T: Tick>(&self, right: &Batch<'a>) -> Result<RightPart> {
-        let ([known, event], valid) = self.join.times.of_right::<T>(&self.timing, right)?;
+        let (times, [_, valid]) = self.join.times.of_right::<T>(&self.timing, right)?;
         let (keys, valid) = self.keys(1, right, valid)?;
-        self.schema.part(
-            keys,
-            right.arrays(self.join.payload.iter().copied())?,
-            [known.clone(), event, known],
-            valid,
-        )
+        self.schema.part(keys, right.arrays(self.join.payload.iter().copied())?, times, valid)
     }
 }
 
@@ -211,7 +205,7 @@ impl AsOf {
         RightSchema::new(
             payload,
             self.keys[1].data_type(&types),
-            (stored(&timing.known, &self.times.known), event, false),
+            (stored(&timing.known, &self.times.known), event, timing.lag.is_some()),
             wide,
         )
     }

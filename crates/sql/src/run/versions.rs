@@ -1,9 +1,10 @@
-//! The as-of join that keeps every version: with a condition on both sides, or with several
-//! `LATEST BY` columns. It is a [`super::join::Join`] that gives each left row at most one pair.
+//! The as-of join that keeps every version: with a condition on both sides, several `LATEST BY`
+//! columns, or deletions. It is a [`super::join::Join`] that gives each left row at most one pair.
 //!
 //! Each left row tries its best candidate, then the next two, the next four and so on, so that the
 //! condition is computed on many pairs at once and rarely on many more than it must be.
 
+use arrow::array::{ArrayRef, AsArray};
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::SortOptions;
 use thence_files::Result;
@@ -20,17 +21,26 @@ pub struct Versions {
     pub times: Times,
     /// The right columns that rank rows of the same event.
     pub precedence: Vec<usize>,
+    /// The right column that marks a deletion, then those of its subject. Empty if there is none.
+    pub deletions: Vec<usize>,
 }
 
 pub struct Ranked {
     timing: Timing,
     history: History<i128>,
-    known: ScalarBuffer<i128>,
-    event: ScalarBuffer<i128>,
+    times: [ScalarBuffer<i128>; 3],
 }
 
-fn versions<'v>(known: &'v [i128], event: &'v [i128]) -> thence_kernels::Versions<'v, i128> {
-    thence_kernels::Versions { known: Known(known), event: Event(event), usable: Usable(known) }
+fn versions(
+    [known, event, usable]: &[ScalarBuffer<i128>; 3],
+) -> thence_kernels::Versions<'_, i128> {
+    thence_kernels::Versions { known: Known(known), event: Event(event), usable: Usable(usable) }
+}
+
+/// Rows that compare as `arrays` do, if there are any.
+fn rows_of(arrays: &[ArrayRef]) -> Result<Option<arrow::row::Rows>> {
+    let sorted = arrays.iter().map(|array| (array, SortOptions::default()));
+    (!arrays.is_empty()).then(|| comparable(sorted)).transpose()
 }
 
 fn forget(ids: &mut [u32], valid: Option<arrow::buffer::NullBuffer>) {
@@ -46,17 +56,22 @@ impl Versions {
         job: &Job,
     ) -> Result<Ranked> {
         let timing = self.times.timing(job.wide)?;
-        let ([known, event], valid) = self.times.of_right::<i128>(&timing, right)?;
+        let (times, [timed, valid]) = self.times.of_right::<i128>(&timing, right)?;
+        forget(&mut ids, timed);
+        // A deletion counts even if it lacks what ranks the other rows.
+        let timed_ids = if self.deletions.is_empty() { Vec::new() } else { ids.clone() };
         forget(&mut ids, valid);
         let arrays = right.arrays(self.precedence.iter().copied())?;
         arrays.iter().for_each(|array| forget(&mut ids, array.logical_nulls()));
-        let ranks = (!arrays.is_empty())
-            .then(|| comparable(arrays.iter().map(|array| (array, SortOptions::default()))))
-            .transpose()?;
+        let ranks = rows_of(&arrays)?;
         let precedence = |row| ranks.as_ref().map(|ranks| ranks.row(row));
-        let history =
-            History::new(&timing.rule, (&ids, keys), versions(&known, &event), precedence);
-        Ok(Ranked { timing, history, known, event })
+        let mut history = History::new(&timing.rule, (&ids, keys), versions(&times), precedence);
+        if let [marks, subject @ ..] = &right.arrays(self.deletions.iter().copied())?[..] {
+            let (marks, subjects) = (marks.as_boolean(), rows_of(subject)?);
+            let subject = |row| subjects.as_ref().map(|subjects| subjects.row(row));
+            history.withdraw(&timed_ids, versions(&times), subject, |row| marks.value(row));
+        }
+        Ok(Ranked { timing, history, times })
     }
 
     /// `passes` says which pairs meet the condition, if there is one.
@@ -67,7 +82,7 @@ impl Versions {
         mut ids: Vec<u32>,
         passes: impl Fn(&Pairs) -> Result<Option<Vec<bool>>>,
     ) -> Result<Pairs> {
-        let Ranked { timing: timing @ Timing { rule, .. }, history, known, event } = ranked;
+        let Ranked { timing: timing @ Timing { rule, .. }, history, times } = ranked;
         let (at, valid) = self.times.of_left::<i128>(timing, left)?;
         forget(&mut ids, valid);
         let mut open: Vec<(u32, Cursor<i128>)> =
@@ -79,7 +94,7 @@ impl Versions {
             open.retain_mut(|(row, cursor)| {
                 let before = kept.len();
                 for (other, is_kept) in
-                    (0..tries).map_while(|_| history.next(rule, versions(known, event), cursor))
+                    (0..tries).map_while(|_| history.next(rule, versions(times), cursor))
                 {
                     pairs.extend([(*row, other)]);
                     kept.push(is_kept);

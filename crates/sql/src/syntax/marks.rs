@@ -7,6 +7,7 @@
 //! a ASOF LEFT JOIN b ON c              a CROSS JOIN [asof]() LEFT JOIN b ON c
 //! … LATEST BY e                        … CROSS JOIN [latest by](e)
 //! … b MATCH_CONDITION (m) ON c         … b JOIN [match_condition](m) ON c
+//! t FOR SYSTEM_TIME AS OF e AS a       t AS a WITH ([as of](e))
 //! FROM t WHERE c                       SELECT * FROM t WHERE c
 //! PIVOT t ON c USING f                 SELECT * FROM t PIVOT (f FOR (c) IN (ANY))
 //! UNPIVOT t ON c INTO NAME n VALUE v   SELECT * FROM t UNPIVOT (v FOR n IN (c))
@@ -15,6 +16,7 @@
 //! Tokens keep their spans, so errors still point at what the user wrote.
 
 use sqlparser::ast::Ident;
+use sqlparser::keywords::Keyword;
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Span, Token, TokenWithSpan};
 use thence_files::Result;
@@ -28,6 +30,7 @@ pub const MATCH_CONDITION: &str = "match_condition";
 pub const LATEST_BY: &str = "latest by";
 pub const WITHIN: &str = "within";
 pub const MAX_AGE: &str = "max age";
+pub const AS_OF: &str = "as of";
 pub const GROUP_BY: &str = "group by";
 
 type Tokens = [TokenWithSpan];
@@ -105,6 +108,7 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
             .or_else(|| bare_from(before, rest))
             .or_else(|| bare_filter(before, rest))
         {
+            None if says(rest, "FOR SYSTEM_TIME") => snapshot(rest)?,
             None => clause(before, rest)?,
             found => found,
         };
@@ -133,6 +137,19 @@ fn join(before: &Tokens, rest: &Tokens) -> Respelled {
     } else {
         None
     }
+}
+
+/// A table's alias may come before or after the clause.
+fn snapshot(rest: &Tokens) -> Result<Respelled> {
+    let mut parser = parser(rest[2..].to_vec());
+    let mut parse = || {
+        parser.expect_keywords(&[Keyword::AS, Keyword::OF])?;
+        let time = parser.parse_expr().map(|_| rest.len().min(2 + parser.index()))?;
+        parser.maybe_parse_table_alias().map(|_| (time, rest.len().min(2 + parser.index())))
+    };
+    let (time, end) = parse().map_err(|error| syntax_error(error, rest))?;
+    let parts = [&rest[time..end], &rest[4..time]];
+    Ok(Some((end, spell("? WITH ( # ( ? ) )", AS_OF, &parts, rest[0].span))))
 }
 
 /// A clause of an as-of join. Its words are ordinary names anywhere else.

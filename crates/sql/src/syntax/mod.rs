@@ -2,29 +2,33 @@
 
 mod dialect;
 pub mod marks;
+mod quote;
 mod statement;
 pub mod terms;
 
+use std::sync::Arc;
+
+use sqlparser::ast::Query;
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Tokenizer};
-use thence_files::{Error, ErrorKind, Position, Result};
+use thence_files::{Error, ErrorKind, Result};
 
 use self::dialect::Thence;
+pub use self::quote::{Quote, Text};
 pub use self::statement::{Body, Command, Function, Object};
-use crate::error::{Point, wrong};
+use crate::error::{Point, in_sql_words, tidy, wrong};
 use crate::limits::{NESTING, TOKENS};
 
 /// Some statements, all of which have parsed.
 pub struct Script {
-    /// The file that it came from, or what to call it.
-    name: String,
-    text: String,
     pub statements: Vec<Statement>,
 }
 
 pub struct Statement {
     pub(crate) command: Command,
-    pub(crate) span: Span,
+    pub(crate) text: Arc<Text>,
+    /// Its first word, if there are other statements to tell it from.
+    span: Option<Span>,
 }
 
 impl Statement {
@@ -32,27 +36,56 @@ impl Statement {
     pub fn gives_rows(&self) -> bool {
         matches!(self.command, Command::Query(_) | Command::Describe(_))
     }
+
+    /// Whether it prints or copies the rows of a query.
+    pub fn has_query(&self) -> bool {
+        self.query().is_some()
+    }
+
+    /// Whether it only creates or drops something.
+    pub fn defines(&self) -> bool {
+        !self.has_query() && !matches!(self.command, Command::Describe(_) | Command::Explain { .. })
+    }
+
+    pub(crate) fn query(&self) -> Option<&Query> {
+        match &self.command {
+            Command::Query(query) | Command::Copy { query, .. } => Some(query),
+            _ => None,
+        }
+    }
+
+    /// The script's name, and the line where the statement begins if it is one of several.
+    pub fn label(&self) -> String {
+        let line = self.span.map_or(String::new(), |span| format!(", line {}", span.start.line));
+        format!("{}{line}", self.text.name)
+    }
+
+    /// An error in the words of SQL, with the line that it points at.
+    pub fn explain(&self, mut error: Error) -> Error {
+        error.help = error.help.map(|help| in_sql_words(&help));
+        if error.kind == ErrorKind::Query {
+            error.message = tidy(&error.message);
+        }
+        let is_in_query = matches!(error.kind, ErrorKind::Query | ErrorKind::Limit);
+        self.text.quote(self.span.filter(|_| is_in_query).into_iter().fold(error, Error::point))
+    }
 }
 
 impl Script {
     pub fn parse(name: &str, text: &str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        let mut script = Self { name: name.to_owned(), text, statements: Vec::new() };
+        let text = Arc::new(Text { name: name.to_owned(), text });
         let parse = || {
-            let tokens = tokenize(&script.text)?;
+            let tokens = tokenize(&text.text)?;
             let statements = tokens.split(|token| token.token == Token::SemiColon);
-            statements.filter(|tokens| !tokens.is_empty()).map(statement_of).collect::<Result<_>>()
+            let statements: Vec<_> = statements.filter(|tokens| !tokens.is_empty()).collect();
+            let statement = |tokens: &&[TokenWithSpan]| {
+                let span = (statements.len() > 1).then_some(tokens[0].span);
+                Ok(Statement { command: command_of(tokens)?, text: text.clone(), span })
+            };
+            statements.iter().map(statement).collect::<Result<_>>()
         };
-        script.statements = parse().map_err(|error| script.quote(error))?;
-        Ok(script)
-    }
-
-    /// Adds the line that an error points at.
-    pub(crate) fn quote(&self, mut error: Error) -> Error {
-        let Some(excerpt) = &mut error.place.excerpt else { return error };
-        let line = excerpt.line;
-        excerpt.text = self.text.lines().nth(line as usize - 1).unwrap_or_default().to_owned();
-        error.in_file(&self.name).at(Position::Line(line))
+        Ok(Self { statements: parse().map_err(|error| text.quote(error))? })
     }
 }
 
@@ -84,7 +117,7 @@ fn too_deep() -> Error {
         .help("name some of its steps with WITH")
 }
 
-fn statement_of(tokens: &[TokenWithSpan]) -> Result<Statement> {
+fn command_of(tokens: &[TokenWithSpan]) -> Result<Command> {
     let span = tokens[0].span;
     if tokens.len() > TOKENS {
         let error = Error::new(ErrorKind::Limit, format!("a statement has over {TOKENS} tokens"));
@@ -98,7 +131,7 @@ fn statement_of(tokens: &[TokenWithSpan]) -> Result<Statement> {
         end if end.token == Token::EOF => Ok(command),
         other => parser.expected("the end of the statement", other),
     });
-    Ok(Statement { command: command.map_err(|error| syntax_error(error, tokens))?, span })
+    command.map_err(|error| syntax_error(error, tokens))
 }
 
 /// sqlparser gives the place only in the words of its message.

@@ -6,22 +6,48 @@ use sqlparser::parser::{IsOptional, Parser, ParserError};
 use sqlparser::tokenizer::Token;
 
 use super::{marks, terms};
-use crate::catalog::View;
 
 /// `replace` is what to do if the name is taken: replace it, keep it, or, with `None`, fail.
 pub enum Command {
     Query(Box<Query>),
     Describe(Box<Query>),
-    Explain { query: Box<Query>, analyze: bool },
-    Copy { query: Box<Query>, path: String, options: Vec<(Ident, String)> },
-    CreateView { name: Ident, replace: Option<bool>, view: Box<View> },
-    CreateFunction { name: Ident, replace: Option<bool>, function: Box<Function> },
-    Drop { object: Object, name: Ident, if_exists: bool },
+    Explain {
+        query: Box<Query>,
+        analyze: bool,
+    },
+    Copy {
+        query: Box<Query>,
+        path: String,
+        options: Vec<(Ident, String)>,
+    },
+    CreateView {
+        name: Ident,
+        replace: Option<bool>,
+        columns: Vec<Ident>,
+        query: Box<Query>,
+    },
+    CreateSource {
+        name: Ident,
+        replace: Option<bool>,
+        from: Box<Expr>,
+        options: Vec<(Ident, Expr)>,
+    },
+    CreateFunction {
+        name: Ident,
+        replace: Option<bool>,
+        function: Box<Function>,
+    },
+    Drop {
+        object: Object,
+        name: Ident,
+        if_exists: bool,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Object {
     View,
+    Source,
     Function,
 }
 
@@ -101,10 +127,15 @@ fn copy(parser: &mut Parser) -> Parsed<Command> {
 fn object(parser: &mut Parser) -> Parsed<Object> {
     if eat(parser, "VIEW") {
         Ok(Object::View)
+    } else if eat(parser, "SOURCE") {
+        Ok(Object::Source)
     } else if eat(parser, "FUNCTION") || eat(parser, "MACRO") {
         Ok(Object::Function)
     } else {
-        parser.expected("VIEW or FUNCTION (COPY … TO keeps rows in a file)", parser.peek_token())
+        parser.expected(
+            "SOURCE, VIEW or FUNCTION (COPY … TO keeps rows in a file)",
+            parser.peek_token(),
+        )
     }
 }
 
@@ -121,10 +152,29 @@ fn create(parser: &mut Parser) -> Parsed<Command> {
             function: Box::new(function(parser)?),
         });
     }
+    if object == Object::Source {
+        parser.expect_keyword_is(Keyword::FROM)?;
+        let (from, mut options) = (Box::new(parser.parse_prefix()?), Vec::new());
+        if eat(parser, "WITH (") {
+            options = parser.parse_comma_separated(option)?;
+            parser.expect_token(&Token::RParen)?;
+        }
+        return Ok(Command::CreateSource { name, replace, from, options });
+    }
     let columns = parser.parse_parenthesized_column_list(IsOptional::Optional, false)?;
     parser.expect_keyword_is(Keyword::AS)?;
-    let view = Box::new(View { columns, query: *parser.parse_query()? });
-    Ok(Command::CreateView { name, replace, view })
+    Ok(Command::CreateView { name, replace, columns, query: parser.parse_query()? })
+}
+
+/// `name = value`. A name by itself is true.
+fn option(parser: &mut Parser) -> Parsed<(Ident, Expr)> {
+    let name = parser.parse_identifier()?;
+    if matches!(parser.peek_token().token, Token::Comma | Token::RParen) {
+        return Ok((name, terms::expr("true")));
+    } else if !parser.consume_token(&Token::RArrow) {
+        parser.expect_token(&Token::Eq)?;
+    }
+    Ok((name, parser.parse_expr()?))
 }
 
 fn function(parser: &mut Parser) -> Parsed<Function> {

@@ -16,6 +16,7 @@ use super::chunks::{Chunk, chunks};
 use super::encoding::Text;
 use super::reader::{Pending, Reader, Rows, Scan};
 use super::source::Source;
+use super::subset::{Keeps, Out, copy_lines};
 use super::{Column, PartSize, ReadOptions, Size, Tally, Typing, Unreadable};
 use crate::output::Lines;
 use crate::spans::push_span;
@@ -85,6 +86,10 @@ impl Reader for CsvReader {
             let chunk = chunk?;
             Ok(Box::new(move || Ok(Box::new(self.parse(chunk)?) as Box<dyn Rows>)) as Pending)
         })))
+    }
+
+    fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
+        copy_lines(self, (&self.text, self.dialect.newline), keeps, out)
     }
 
     fn separator(&self) -> Option<u8> {

@@ -130,13 +130,15 @@ impl Compiler<'_> {
     }
 
     pub(super) fn asof(&self, join: &plan::AsOf, wanted: Vec<bool>) -> Result<Node> {
+        let deletions = join.deletions.iter().flat_map(plan::Deletions::exprs);
         let others = [
             [&join.at].into_iter().chain(&join.gate).collect(),
-            [&join.known].into_iter().chain(&join.events).collect(),
+            [&join.known].into_iter().chain(&join.events).chain(deletions).collect(),
         ];
         let prepared = self.prepare([&join.inputs[0], &join.inputs[1]], &join.keys, others)?;
         let mut outputs = prepared.outputs(&wanted);
-        let Prepared { inputs, widths, keys, others: [left, right] } = prepared;
+        let Prepared { inputs, widths, keys, others: [left, mut right] } = prepared;
+        let deletions = right.split_off(1 + join.events.len());
         let typed =
             |side: usize, column: usize| (column, inputs[side].outputs[column].data_type.clone());
         let floats = [0, 1].map(|side| {
@@ -153,15 +155,15 @@ impl Compiler<'_> {
             Times { terms: join.terms, at, known, event, gate: left.get(1).copied(), floats };
         let label = std::fmt::from_fn(|f| join.fmt_for_explain(f)).to_string();
 
-        if join.condition.is_some() || join.events.len() > 1 {
+        if join.condition.is_some() || join.events.len() > 1 || !deletions.is_empty() {
             let both: &DFSchema = &join.schema;
             let condition = join
                 .condition
                 .as_ref()
                 .map(|condition| self.expression(condition, both))
                 .transpose()?;
-            let versions =
-                Some(Versions { times, precedence: right.into_iter().skip(2).collect() });
+            let precedence = right.into_iter().skip(2).collect();
+            let versions = Some(Versions { times, precedence, deletions });
             let kind = if join.is_inner { JoinType::Inner } else { JoinType::Left };
             return Ok(Node::new(
                 label,

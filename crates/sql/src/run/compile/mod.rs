@@ -162,20 +162,18 @@ impl<'e> Compiler<'e> {
             LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate)?,
             LogicalPlan::Window(window) => self.windows(window)?,
             LogicalPlan::Join(join) => self.join(join, demand.columns)?,
-            LogicalPlan::Extension(extension) => {
-                match extension.node.as_any().downcast_ref::<plan::AsOf>() {
-                    Some(join) => self.asof(join, demand.columns)?,
-                    None => {
-                        let inputs = plan
-                            .inputs()
-                            .into_iter()
-                            .map(|input| self.compile(input))
-                            .collect::<Result<Vec<_>>>()?;
-                        let outputs = inputs.iter().flat_map(Node::moved).collect();
-                        Node::new("Positional join".into(), Positional, inputs, outputs)
-                    }
+            LogicalPlan::Extension(_) => match plan::extension::<plan::AsOf>(plan) {
+                Some(join) => self.asof(join, demand.columns)?,
+                None => {
+                    let inputs = plan
+                        .inputs()
+                        .into_iter()
+                        .map(|input| self.compile(input))
+                        .collect::<Result<Vec<_>>>()?;
+                    let outputs = inputs.iter().flat_map(Node::moved).collect();
+                    Node::new("Positional join".into(), Positional, inputs, outputs)
                 }
-            }
+            },
             LogicalPlan::Values(Values { values, .. }) => self.values(values, outputs())?,
             LogicalPlan::EmptyRelation(empty) => {
                 let nulls = vec![lit(ScalarValue::Null); plan.schema().fields().len()];

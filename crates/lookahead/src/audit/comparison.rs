@@ -1,0 +1,106 @@
+//! Walking two sorted results together, one time after another.
+
+use std::fs::File;
+use std::io::BufReader;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::ipc::reader::FileReader;
+use thence_files::Result;
+use thence_files::output::to_text;
+use thence_sql::types::is_text;
+
+use super::cuts::Moment;
+use super::difference::{Cell, Difference, Row, Tally};
+use super::saved::{NO_TIME, Saved, Tick, ticks};
+
+/// How many rows are tried at once for being exactly the same.
+const STRIDE: usize = 1_024;
+
+struct Cursor {
+    batches: FileReader<BufReader<File>>,
+    batch: RecordBatch,
+    ticks: Vec<Tick>,
+    next: usize,
+}
+
+impl Cursor {
+    fn new(saved: &Saved) -> Result<Self> {
+        let batches = saved.batches()?;
+        Ok(Self {
+            batch: RecordBatch::new_empty(batches.schema()),
+            batches,
+            ticks: Vec::new(),
+            next: 0,
+        })
+    }
+
+    /// The time of the next row, if there is one.
+    fn peek(&mut self) -> Result<Option<Tick>> {
+        while self.next == self.ticks.len() {
+            let Some(batch) = self.batches.next().transpose()? else { return Ok(None) };
+            (self.ticks, self.batch, self.next) = (ticks(batch.column(0))?, batch, 0);
+        }
+        Ok(Some(self.ticks[self.next]))
+    }
+
+    /// The next rows that have this time. Each column is named, and said to be text on both sides or not.
+    fn take(&mut self, time: Tick, columns: &[(String, bool)]) -> Result<Vec<Row>> {
+        let mut rows: Vec<Row> = Vec::new();
+        while self.peek()? == Some(time) {
+            let (start, count) =
+                (rows.len(), self.ticks[self.next..].partition_point(|&own| own == time));
+            rows.resize_with(start + count, Vec::new);
+            for (name, is_text) in columns {
+                let texts = self
+                    .batch
+                    .column_by_name(name)
+                    .map(|own| to_text(&own.slice(self.next, count)))
+                    .transpose()?;
+                let mut texts = texts.iter().flat_map(|texts| texts.as_string::<i32>());
+                rows[start..]
+                    .iter_mut()
+                    .for_each(|row| row.push(Cell::new(texts.next().flatten(), *is_text)));
+            }
+            self.next += count;
+        }
+        Ok(rows)
+    }
+}
+
+/// How many rows the first result has up to `cut`, and how the second, which ends there, differs.
+pub fn compare(results: [&Saved; 2], cut: Option<&Moment>) -> Result<(u64, Option<Difference>)> {
+    let [mut whole, mut other] = [Cursor::new(results[0])?, Cursor::new(results[1])?];
+    let schemas = [whole.batch.schema(), other.batch.schema()];
+    let mut columns: Vec<(String, bool)> = Vec::new();
+    let mut seen = foldhash::HashSet::default();
+    for field in schemas
+        .iter()
+        .flat_map(|schema| &schema.fields()[1..])
+        .filter(|field| seen.insert(field.name()))
+    {
+        let is_text = schemas
+            .iter()
+            .all(|own| own.field_with_name(field.name()).is_ok_and(|own| is_text(own.data_type())));
+        columns.push((field.name().clone(), is_text));
+    }
+    let mut tally = Tally::new(
+        columns.iter().map(|(name, _)| name.clone()).collect(),
+        cut.map(|cut| cut.text.clone()),
+    );
+    let (mut rows, end) = (0, cut.map_or(NO_TIME, |cut| cut.tick));
+    loop {
+        let times = [whole.peek()?.filter(|&time| time <= end), other.peek()?];
+        let Some(time) = times.into_iter().flatten().min() else {
+            return Ok((rows as u64, tally.finish()));
+        };
+        let count = STRIDE.min(whole.ticks.len() - whole.next).min(other.ticks.len() - other.next);
+        if count > 0 && whole.batch.slice(whole.next, count) == other.batch.slice(other.next, count)
+        {
+            (whole.next, other.next, rows) = (whole.next + count, other.next + count, rows + count);
+            continue;
+        }
+        let sides = [whole.take(time, &columns)?, other.take(time, &columns)?];
+        rows += sides[0].len();
+        tally.add(sides);
+    }
+}

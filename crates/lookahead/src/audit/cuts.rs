@@ -1,0 +1,140 @@
+//! Choosing the times at which to cut.
+//!
+//! A leak that reaches only a little way ahead shows only just before the rows that it reaches. So
+//! each cut picks a time at which some source's rows become usable, and falls on the last real time
+//! before that. The sources take turns, so that one with few rows is tested as well as one with many.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use arrow::array::{ArrayRef, AsArray};
+use datafusion_common::ScalarValue;
+use datafusion_expr::{Expr, LogicalPlanBuilder};
+use thence_files::Result;
+use thence_files::output::to_text;
+use thence_sql::Ours;
+
+use super::saved::{NO_TIME, Saved, Tick, ticks};
+
+/// Multiples of this, less their whole parts, spread evenly and keep step with no calendar.
+const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
+
+pub struct Moment {
+    pub tick: Tick,
+    pub value: ScalarValue,
+    pub text: String,
+}
+
+/// Distinct times in rising order.
+pub struct Ladder {
+    saved: Saved,
+    /// For each batch, its last time, and how many there are up to there.
+    ends: Vec<(Tick, usize)>,
+}
+
+/// The rows of a [`Ladder`], from one column of times.
+pub fn distinct(times: LogicalPlanBuilder) -> Result<LogicalPlanBuilder> {
+    let time = Expr::Column(times.schema().columns().remove(0));
+    let distinct = times.filter(time.clone().is_not_null()).and_then(LogicalPlanBuilder::distinct);
+    distinct.and_then(|times| times.sort([time.sort(true, false)])).ours()
+}
+
+impl Ladder {
+    pub fn new(saved: Saved) -> Result<Self> {
+        let (mut ends, mut count) = (Vec::new(), 0);
+        for batch in saved.batches()? {
+            let ticks = ticks(batch?.column(0))?;
+            count += ticks.partition_point(|&tick| tick < NO_TIME);
+            ends.push((ticks.last().copied().unwrap_or(NO_TIME), count));
+        }
+        Ok(Self { saved, ends })
+    }
+
+    fn len(&self) -> usize {
+        self.ends.last().map_or(0, |(_, count)| *count)
+    }
+
+    /// One batch, and how many times come before it.
+    fn batch(&self, index: usize) -> Result<(ArrayRef, usize)> {
+        let mut batches = self.saved.batches()?;
+        batches.set_index(index)?;
+        let batch = batches.next().expect("it was there before")?;
+        Ok((batch.column(0).clone(), index.checked_sub(1).map_or(0, |before| self.ends[before].1)))
+    }
+
+    fn get(&self, place: usize) -> Result<Moment> {
+        let (times, before) =
+            self.batch(self.ends.partition_point(|(_, count)| *count <= place))?;
+        let time = times.slice(place - before, 1);
+        let text = to_text(&time)?.as_string::<i32>().value(0).to_owned();
+        Ok(Moment {
+            tick: ticks(&time)?[0],
+            value: ScalarValue::try_from_array(&time, 0).ours()?,
+            text,
+        })
+    }
+
+    fn count_before(&self, tick: Tick) -> Result<usize> {
+        let index = self.ends.partition_point(|(last, _)| *last < tick);
+        if index == self.ends.len() {
+            return Ok(self.len());
+        }
+        let (times, before) = self.batch(index)?;
+        Ok(before + ticks(&times)?.partition_point(|&own| own < tick))
+    }
+
+    /// The first time and the last.
+    fn span(&self) -> Result<Option<[Tick; 2]>> {
+        self.len()
+            .checked_sub(1)
+            .map(|last| Ok([self.get(0)?.tick, self.get(last)?.tick]))
+            .transpose()
+    }
+}
+
+/// Up to `count` cuts, in rising order. Each leaves out some row of a source.
+pub fn choose(sources: &[Ladder], results: &Ladder, count: usize) -> Result<Vec<Moment>> {
+    // Before both the result and the first source begin there is nothing to compare.
+    let (result, first) =
+        (results.span()?, sources.first().map(Ladder::span).transpose()?.flatten());
+    let start = result.iter().chain(&first).map(|[start, _]| *start).min().unwrap_or(Tick::MIN);
+    let mut pools: Vec<(&Ladder, Range<usize>)> = Vec::new();
+    for source in sources {
+        let after = |tick: Tick| source.count_before(tick + 1);
+        if let Some([first, last]) = result {
+            pools.push((source, after(first)?..source.len().min(after(last)? + 1)));
+        }
+        // A cut before the result's first row can still add rows to it.
+        pools.push((source, after(start)?..source.len()));
+    }
+    pools.retain(|(_, places)| !places.is_empty());
+
+    let (mut cuts, mut tried) = (BTreeMap::new(), foldhash::HashSet::default());
+    for (turn, (index, (source, places))) in
+        pools.iter().enumerate().cycle().take(16 * count * pools.len()).enumerate()
+    {
+        let (round, phase) =
+            ((turn / pools.len()) as f64, (index as f64 + 0.7) / pools.len() as f64);
+        let place =
+            places.start + ((round * GOLDEN_RATIO + phase).fract() * places.len() as f64) as usize;
+        if cuts.len() == count {
+            break;
+        } else if !tried.insert((index, place)) {
+            continue;
+        }
+        let (next, mut before) = (source.get(place)?.tick, Vec::new());
+        for ladder in sources.iter().chain([results]) {
+            before.extend(
+                ladder
+                    .count_before(next)?
+                    .checked_sub(1)
+                    .map(|place| ladder.get(place))
+                    .transpose()?,
+            );
+        }
+        cuts.extend(
+            before.into_iter().max_by_key(|moment| moment.tick).map(|moment| (moment.tick, moment)),
+        );
+    }
+    Ok(cuts.into_values().collect())
+}

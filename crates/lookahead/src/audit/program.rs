@@ -1,0 +1,224 @@
+//! Running any program on copies of its sources.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
+use thence_files::input::{Format, fold_name};
+use thence_files::output::Scratch;
+use thence_files::{Error, ErrorKind, Result};
+use thence_sql::plan::{Lineage, Origin};
+use thence_sql::{Clock, Ours, Planner, Source};
+
+use super::cuts::Moment;
+use super::saved::Saved;
+use crate::stamp::Stamp;
+
+const OUT: &str = "out";
+
+/// How many of a failed program's last lines are shown.
+const LAST_LINES: usize = 12;
+
+pub struct Program {
+    /// The program and its arguments, in which `{name}` stands for a source and `{out}` for the result.
+    words: Vec<String>,
+    /// Each with the path that the user gave.
+    sources: Vec<(Arc<Source>, String)>,
+    /// The result's format, and its extension.
+    format: (Format, &'static str),
+}
+
+impl Program {
+    pub fn new(
+        words: Vec<String>,
+        sources: Vec<(Arc<Source>, String)>,
+        format: (Format, &'static str),
+    ) -> Result<Self> {
+        let refuse =
+            |message: String, help: &str| Err(Error::new(ErrorKind::Usage, message).help(help));
+        let program = Self { words, sources, format };
+        if program.timed().is_empty() {
+            return refuse(
+                "no source has a known time, so there is nothing to cut".into(),
+                "pass --source NAME=FILE --known NAME=COL",
+            );
+        } else if program.sources.iter().any(|(source, _)| source.name == OUT) {
+            return refuse("{out} stands for the result".into(), "give the source another name");
+        }
+        for name in program.timed().iter().map(|source| source.name.as_str()).chain([OUT]) {
+            if !program.words.iter().any(|word| word.contains(&format!("{{{name}}}"))) {
+                let help = "the program must take each source's path, and the result's, from its arguments";
+                return refuse(format!("the command has no {{{name}}}"), help);
+            }
+        }
+        Ok(program)
+    }
+
+    pub(super) fn timed(&self) -> Vec<Arc<Source>> {
+        self.sources
+            .iter()
+            .map(|(source, _)| source.clone())
+            .filter(|source| source.times.is_some())
+            .collect()
+    }
+
+    pub(super) fn notices(&self, planner: &Planner) -> Result<Vec<String>> {
+        let mut notices = Vec::new();
+        for (source, path) in &self.sources {
+            if source.times.is_none() {
+                notices.push(format!(
+                    "{} has no --known, so it is taken as static and is not cut",
+                    source.name
+                ));
+            } else if planner.table(source)?.is_workbook() {
+                notices.push(format!("{path} is a workbook, so the program gets its sheet as CSV"));
+            }
+        }
+        Ok(notices)
+    }
+
+    /// A column of the result that has the name of a source's known column is taken to be that.
+    pub(super) fn lineage(&self, result: &LogicalPlan) -> Lineage {
+        let sources = self.timed();
+        let origin = |name: &str| {
+            let known = sources.iter().filter_map(|source| Some(&source.times.as_ref()?.known));
+            let (source, column) =
+                known.enumerate().find(|(_, known)| fold_name(known) == fold_name(name))?;
+            Some(Origin { source, column: column.clone(), is_mixed: false })
+        };
+        Lineage {
+            columns: result.schema().fields().iter().map(|field| origin(field.name())).collect(),
+            sources,
+        }
+    }
+
+    /// Its result, unless that is blank. A cut comes with the usable times of each of [`Self::timed`].
+    pub(super) fn run(
+        &self,
+        planner: &Planner,
+        scratch: &Scratch,
+        cut: Option<(&Moment, &[Saved])>,
+    ) -> Result<Option<LogicalPlan>> {
+        let out = scratch.path(&format!("{OUT}.{}", self.format.1));
+        _ = fs::remove_file(&out).or_else(|_| fs::remove_dir_all(&out));
+        let (mut paths, mut masks) =
+            (vec![(OUT, out.clone())], cut.into_iter().flat_map(|(_, masks)| masks));
+        for (index, (source, path)) in self.sources.iter().enumerate() {
+            if source.times.is_none() {
+                paths.push((&source.name, path.into()));
+                continue;
+            }
+            let mut times = masks.next().map(Saved::ticks).transpose()?;
+            let mut keeps = || match (&mut times, cut) {
+                (Some(times), Some((moment, _))) => {
+                    Ok(times.next().unwrap_or_else(|| Err(changed(path)))? <= moment.tick)
+                }
+                _ => Ok(true),
+            };
+            paths.push((
+                &source.name,
+                planner.table(source)?.copy_rows(&mut keeps, &scratch.path(&index.to_string()))?,
+            ));
+        }
+        self.execute(&paths, &scratch.path("log"))?;
+
+        let in_result = |mut error: Error| {
+            error.place.file = Some("the program's result".to_owned());
+            error
+        };
+        match fs::metadata(&out) {
+            Err(_) => Err(Error::new(ErrorKind::Io, "the program wrote nothing to {out}")
+                .help("have it write its result to that path")),
+            // This is how pandas and R write a table that has no columns.
+            Ok(written)
+                if written.is_file()
+                    && written.len() <= 4
+                    && fs::read(&out)
+                        .is_ok_and(|bytes| bytes.iter().all(|own| b"\r\n\"".contains(own))) =>
+            {
+                Ok(None)
+            }
+            Ok(_) => planner.file(&out, self.format.0).map(Some).map_err(in_result),
+        }
+    }
+
+    fn execute(&self, paths: &[(&str, PathBuf)], log: &Path) -> Result<()> {
+        let mut words = self.words.iter().map(|word| filled(word, paths));
+        let name = &self.words[0];
+        let start = || {
+            let log = File::create(log)?;
+            let mut command = Command::new(words.next().unwrap_or_default());
+            command.args(words).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).status()
+        };
+        let status = start().map_err(|cause| {
+            Error::io(&format!("run {name}"), cause)
+                .help("it runs without a shell, so name the program first")
+        })?;
+        if status.success() {
+            return Ok(());
+        }
+        let error = Error::new(ErrorKind::Io, format!("{name} failed ({status})"));
+        Err(match last_lines(log).filter(|lines| !lines.is_empty()) {
+            Some(lines) => error.help(format!("its last words were:\n{lines}")),
+            None => error,
+        })
+    }
+}
+
+fn changed(path: &str) -> Error {
+    Error::new(ErrorKind::Io, "the file changed during the audit")
+        .in_file(path)
+        .help("audit a copy of it")
+}
+
+/// A word with a path in place of each `{name}`. Other braces, and any in the paths, stay as they are.
+fn filled(word: &str, paths: &[(&str, PathBuf)]) -> std::ffi::OsString {
+    let mut pieces = word.split('{');
+    let mut filled = std::ffi::OsString::from(pieces.next().unwrap_or_default());
+    for piece in pieces {
+        match paths
+            .iter()
+            .find_map(|(name, path)| Some((path, piece.strip_prefix(name)?.strip_prefix('}')?)))
+        {
+            Some((path, rest)) => filled.extend([path.as_os_str(), rest.as_ref()]),
+            None => filled.push(format!("{{{piece}")),
+        }
+    }
+    filled
+}
+
+fn last_lines(log: &Path) -> Option<String> {
+    let (mut file, mut bytes) = (File::open(log).ok()?, Vec::new());
+    _ = file.seek(SeekFrom::End(-4_096));
+    file.read_to_end(&mut bytes).ok()?;
+    let text = String::from_utf8_lossy(&bytes);
+    let lines: Vec<&str> = text.trim_end().lines().collect();
+    Some(lines[lines.len().saturating_sub(LAST_LINES)..].join("\n"))
+}
+
+/// pandas has no type for dates, so a result whose times are all midnights is taken to hold days.
+pub(super) fn days_if_midnights(
+    planner: &Planner,
+    (result, stamp): (&LogicalPlan, &mut Stamp),
+    scratch: &Scratch,
+) -> Result<Option<String>> {
+    let data_type @ DataType::Timestamp(_, None) = &stamp.clock.data_type else { return Ok(None) };
+    let time: Expr = Planner::column(result, &stamp.name)?.0;
+    let has_hours =
+        time.clone().not_eq(cast(cast(time.clone(), DataType::Date32), data_type.clone()));
+    let first = LogicalPlanBuilder::from(result.clone())
+        .filter(has_hours)
+        .and_then(|rows| rows.project([time])?.limit(0, Some(1)));
+    if Saved::new(planner, first.ours()?, scratch.path("hours"))?.ticks()?.next().is_some() {
+        return Ok(None);
+    }
+    stamp.clock = Clock::new(DataType::Date32, stamp.clock.zone);
+    Ok(Some(format!(
+        "every {} of the result is a midnight, so each is taken as a date",
+        stamp.name
+    )))
+}

@@ -1,0 +1,89 @@
+//! Rows on disk, whose first column is a time.
+
+use std::fs::File;
+use std::io::BufReader;
+use std::path::PathBuf;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
+use arrow::ipc::reader::FileReader;
+use datafusion_expr::LogicalPlanBuilder;
+use thence_files::output::{OutputFormat, Target, WriteOptions};
+use thence_files::{Error, Result};
+use thence_kernels::Axis;
+use thence_sql::{Ours, Planner};
+
+/// The name of the first column of a sorted result. No column of a user's has a line end first.
+pub const TIME: &str = "\ntime";
+
+/// A number that sorts as a time does. No time comes after all others.
+pub type Tick = i128;
+
+pub const NO_TIME: Tick = Tick::MAX;
+
+pub struct Saved {
+    pub path: PathBuf,
+}
+
+pub fn ticks(times: &ArrayRef) -> Result<Vec<Tick>> {
+    let or_none = |tick: Option<Tick>| tick.unwrap_or(NO_TIME);
+    Ok(match times.data_type() {
+        float if float.is_floating() => {
+            let floats = cast(times, &DataType::Float64)?;
+            floats
+                .as_primitive::<Float64Type>()
+                .iter()
+                .map(|own| or_none(own.and_then(Axis::float_tick).map(Tick::from)))
+                .collect()
+        }
+        exact if exact.is_numeric() => {
+            let scale =
+                if let DataType::Decimal128(_, scale) | DataType::Decimal256(_, scale) = exact {
+                    *scale
+                } else {
+                    0
+                };
+            cast(times, &DataType::Decimal128(38, scale))?
+                .as_primitive::<Decimal128Type>()
+                .iter()
+                .map(or_none)
+                .collect()
+        }
+        _ => cast(times, &DataType::Int64)?
+            .as_primitive::<Int64Type>()
+            .iter()
+            .map(|own| or_none(own.map(Tick::from)))
+            .collect(),
+    })
+}
+
+impl Saved {
+    pub fn new(planner: &Planner, rows: LogicalPlanBuilder, path: PathBuf) -> Result<Self> {
+        let options =
+            WriteOptions::new(Target::File(path.clone()), Some(OutputFormat::Arrow), None)?;
+        planner.write(rows.build().ours()?, &options)?;
+        Ok(Self { path })
+    }
+
+    pub fn batches(&self) -> Result<FileReader<BufReader<File>>> {
+        let file =
+            File::open(&self.path).map_err(|cause| Error::io("read a temporary file", cause))?;
+        Ok(FileReader::try_new_buffered(file, None)?)
+    }
+
+    /// The time of each row.
+    pub fn ticks(&self) -> Result<impl Iterator<Item = Result<Tick>> + use<>> {
+        Ok(self.batches()?.flat_map(|batch| {
+            let found =
+                batch.map_err(Error::from).and_then(|batch: RecordBatch| ticks(batch.column(0)));
+            let (ticks, error) =
+                found.map_or_else(|error| (Vec::new(), Some(Err(error))), |ticks| (ticks, None));
+            ticks.into_iter().map(Ok).chain(error)
+        }))
+    }
+
+    pub fn untimed(&self) -> Result<u64> {
+        self.ticks()?.map(|tick| Ok(u64::from(tick? == NO_TIME))).sum()
+    }
+}

@@ -1,0 +1,277 @@
+//! What an expression depends on, and what a condition says of the rows that pass it.
+
+use arrow::datatypes::DataType;
+use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion_common::{DFSchema, DFSchemaRef};
+use datafusion_expr::expr::{InSubquery, ScalarFunction};
+use datafusion_expr::{Between, BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
+use thence_sql::plan::folded;
+use thence_sql::{IDENTITY, Usable, is_volatile};
+
+use super::Prover;
+use super::facts::Facts;
+use super::needs::Needs;
+use super::relation::Relation;
+use super::steps::Kind;
+use super::terms::{Nulls, Point, Shape, Term, ZERO, grain};
+use super::times::{Operand, amount};
+
+#[derive(Clone)]
+pub struct Value {
+    pub point: Point,
+    /// Beyond what its row needs to be there at all.
+    pub needs: Needs,
+}
+
+/// The columns that an expression can read.
+#[derive(Clone, Copy)]
+pub struct Row<'r> {
+    pub schema: &'r DFSchema,
+    pub columns: &'r [Value],
+}
+
+/// A row of a query around the current one.
+pub struct Outer {
+    schema: DFSchemaRef,
+    columns: Vec<Value>,
+    /// Its terms are below this.
+    pub end: Term,
+}
+
+impl Row<'_> {
+    pub fn type_of(&self, expr: &Expr) -> DataType {
+        expr.get_type(self.schema).unwrap_or(DataType::Null)
+    }
+}
+
+pub fn needs_of<'v>(values: impl IntoIterator<Item = &'v Value>) -> Needs {
+    values.into_iter().fold(Needs::default(), |needs, value| needs.with(&value.needs))
+}
+
+impl Prover<'_> {
+    pub(super) fn values<'e>(
+        &mut self,
+        exprs: impl IntoIterator<Item = &'e Expr>,
+        row: Row<'_>,
+    ) -> Vec<Value> {
+        exprs.into_iter().map(|expr| self.value(expr, row)).collect()
+    }
+
+    pub(super) fn value(&mut self, expr: &Expr, row: Row<'_>) -> Value {
+        let found = match expr {
+            Expr::Alias(alias) => Some(self.value(&alias.expr, row)),
+            Expr::ScalarFunction(call) if call.name() == IDENTITY => {
+                Some(self.value(&call.args[0], row))
+            }
+            Expr::Column(column) => {
+                row.schema.maybe_index_of_column(column).map(|place| row.columns[place].clone())
+            }
+            Expr::OuterReferenceColumn(_, column) => {
+                let find = |outer: &Outer| {
+                    Some(outer.columns[outer.schema.maybe_index_of_column(column)?].clone())
+                };
+                self.outer.iter().rev().find_map(find)
+            }
+            Expr::ScalarSubquery(subquery) => Some(self.subquery(&subquery.subquery, row, None)),
+            _ => return self.computed(expr, row),
+        };
+        found.unwrap_or_else(|| Value {
+            point: self.terms.fresh(&DataType::Null),
+            needs: self.unbounded(Kind::Unknown, None),
+        })
+    }
+
+    fn computed(&mut self, expr: &Expr, row: Row<'_>) -> Value {
+        let mut children = Vec::new();
+        _ = expr.apply_children(|child| {
+            children.push(child);
+            Ok(TreeNodeRecursion::Continue)
+        });
+        let (values, data_type) = (self.values(children.iter().copied(), row), row.type_of(expr));
+        let mut needs = needs_of(&values);
+        let name = match expr {
+            Expr::ScalarFunction(call) if is_volatile(&call.func) => {
+                needs.add(&self.unbounded(Kind::Volatile, Some(&expr.schema_name().to_string())));
+                None
+            }
+            Expr::Exists(exists) => {
+                let found = self.inside(&exists.subquery.subquery, row);
+                needs.add(&self.across(found, &exists.subquery.subquery, false).needs);
+                None
+            }
+            Expr::InSubquery(InSubquery { subquery, .. }) => {
+                needs.add(&self.subquery(&subquery.subquery, row, None).needs);
+                None
+            }
+            Expr::SetComparison(comparison) => {
+                needs.add(&self.subquery(&comparison.subquery.subquery, row, None).needs);
+                None
+            }
+            Expr::ScalarFunction(call) => Some(call.name().to_owned()),
+            Expr::BinaryExpr(binary) => Some(binary.op.to_string()),
+            Expr::Literal(value, _) => Some(format!("{value:?}")),
+            Expr::Cast(_) | Expr::TryCast(_) | Expr::Negative(_) => {
+                Some(expr.variant_name().to_owned())
+            }
+            Expr::Case(case) => {
+                Some(format!("case {} {}", case.expr.is_some(), case.else_expr.is_some()))
+            }
+            _ => None,
+        };
+        let Some(name) = name else { return Value { point: self.terms.fresh(&data_type), needs } };
+
+        let is_constant = |prover: &Self, value: &Value| {
+            value.needs.0.is_empty()
+                && super::needs::Shared::default().fixes(&prover.terms, value.point.term)
+        };
+        let is_ordered = grain(&data_type).is_some() || data_type.is_floating();
+        if is_ordered
+            && values.iter().all(|value| is_constant(self, value))
+            && let Some(offset) = folded(expr).as_ref().and_then(amount)
+        {
+            return Value { point: Point { term: ZERO, offset }, needs };
+        }
+        let operand = |(child, value): (&&Expr, &Value)| Operand {
+            point: value.point,
+            data_type: row.type_of(child),
+            constant: (is_ordered && is_constant(self, value)).then(|| folded(child)).flatten(),
+        };
+        let operands: Vec<Operand> = children.iter().zip(&values).map(operand).collect();
+        let point = match (expr, &operands[..]) {
+            (Expr::Cast(_), [from]) => self.terms.cast(from, &data_type),
+            (Expr::BinaryExpr(BinaryExpr { op: Operator::Minus, .. }), [time, by])
+                if time.data_type == data_type =>
+            {
+                self.terms.moved(time, by, -1)
+            }
+            (Expr::BinaryExpr(BinaryExpr { op: Operator::Plus, .. }), [a, b]) => {
+                let (time, by) = if b.constant.is_some() { (a, b) } else { (b, a) };
+                (time.data_type == data_type).then(|| self.terms.moved(time, by, 1)).flatten()
+            }
+            (Expr::ScalarFunction(call), [known]) => self.usable(call, known, &data_type),
+            _ => None,
+        };
+
+        let point = point.unwrap_or_else(|| self.terms.call(&name, &operands, &data_type));
+        Value { point, needs }
+    }
+
+    fn usable(
+        &mut self,
+        call: &ScalarFunction,
+        known: &Operand,
+        returns: &DataType,
+    ) -> Option<Point> {
+        let wait = call.func.inner().downcast_ref::<Usable>()?.wait;
+        let waited = self.terms.waited((known.point, &known.data_type), wait);
+        let shape = Shape::Call(format!("usable {wait:?} as {returns}"), vec![known.point]);
+        Some(self.terms.derive(shape, grain(returns)?, |terms, usable| {
+            let instant = terms.in_zone((usable, returns), wait.zones.map(|[left, _]| left));
+            terms.law(waited, instant, Nulls::Together);
+        }))
+    }
+
+    /// A plan that can read the columns of `row`.
+    pub(super) fn inside(
+        &mut self,
+        plan: &LogicalPlan,
+        row: Row<'_>,
+    ) -> (Relation, super::needs::Shared) {
+        self.outer.push(Outer {
+            schema: row.schema.clone().into(),
+            columns: row.columns.to_vec(),
+            end: self.terms.next(),
+        });
+        let found = (self.relation(plan), self.shared([]));
+        self.outer.pop();
+        found
+    }
+
+    /// What a row takes from a subquery's first column. Only rows where that is `equal_to` count.
+    fn subquery(&mut self, plan: &LogicalPlan, row: Row<'_>, equal_to: Option<Point>) -> Value {
+        let (mut inner, shared) = self.inside(plan, row);
+        if let Some(wanted) = equal_to {
+            inner.facts.same(&self.terms, inner.columns[0].point, wanted);
+            inner.facts.not_null(&self.terms, wanted.term);
+        }
+        self.across((inner, shared), plan, true)
+    }
+
+    fn across(
+        &mut self,
+        (inner, shared): (Relation, super::needs::Shared),
+        plan: &LogicalPlan,
+        reads: bool,
+    ) -> Value {
+        let (step, seen) = (self.step_in(Kind::Subquery, plan), (&inner.facts, &shared));
+        let first = inner.columns.first().filter(|_| reads);
+        let needs = self.gather(&needs_of(first).with(&inner.rows), seen, step);
+        let point = match first {
+            Some(first) => self.picked((first.point, plan.schema().field(0).data_type()), seen),
+            None => self.terms.fresh(&DataType::Boolean),
+        };
+        Value { point, needs }
+    }
+
+    /// What a condition depends on. What it says of the rows that pass is added to `facts`.
+    pub(super) fn condition(&mut self, test: &Expr, row: Row<'_>, facts: &mut Facts) -> Needs {
+        match test {
+            Expr::Alias(alias) => self.condition(&alias.expr, row, facts),
+            Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => {
+                self.condition(left, row, facts).with(&self.condition(right, row, facts))
+            }
+            Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
+                self.compared([left, right], *op, row, facts)
+            }
+            Expr::Not(inner) => match &**inner {
+                Expr::BinaryExpr(BinaryExpr { left, op, right }) if op.negate().is_some() => {
+                    self.compared([left, right], op.negate().expect("just seen"), row, facts)
+                }
+                _ => self.value(inner, row).needs,
+            },
+            Expr::Between(Between { expr, negated: false, low, high }) => {
+                let values = self.values([&**low, expr, high], row);
+                values
+                    .windows(2)
+                    .for_each(|pair| facts.at_most(&self.terms, pair[0].point, pair[1].point));
+                needs_of(&values)
+            }
+            Expr::IsNotNull(inner) => {
+                let value = self.value(inner, row);
+                facts.not_null(&self.terms, value.point.term);
+                value.needs
+            }
+            // Here a null counts as false, so only an equal row can make a difference.
+            Expr::InSubquery(InSubquery { expr, subquery, negated: false }) => {
+                let value = self.value(expr, row);
+                value.needs.with(&self.subquery(&subquery.subquery, row, Some(value.point)).needs)
+            }
+            _ => self.value(test, row).needs,
+        }
+    }
+
+    pub(super) fn compared(
+        &mut self,
+        operands: [&Expr; 2],
+        op: Operator,
+        row: Row<'_>,
+        facts: &mut Facts,
+    ) -> Needs {
+        let values = self.values(operands, row);
+        let (a, b, terms) = (values[0].point, values[1].point, &self.terms);
+        let least = i128::from(operands.iter().all(|own| grain(&row.type_of(own)).is_some()));
+        match op {
+            Operator::Lt => facts.at_most(terms, a.plus(least), b),
+            Operator::LtEq => facts.at_most(terms, a, b),
+            Operator::Gt => facts.at_most(terms, b.plus(least), a),
+            Operator::GtEq => facts.at_most(terms, b, a),
+            Operator::IsNotDistinctFrom => facts.same(terms, a, b),
+            Operator::Eq => {
+                facts.same(terms, a, b);
+                [a, b].into_iter().for_each(|own| facts.not_null(terms, own.term));
+            }
+            _ => {}
+        }
+        needs_of(&values)
+    }
+}

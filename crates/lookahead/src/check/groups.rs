@@ -1,0 +1,336 @@
+//! The rules for operators in which a row sees others of its own relation.
+//!
+//! Those that it sees share its keys, and may all come before it in some order. Only through these
+//! can their known times be bounded by anything in the row itself.
+
+use datafusion_expr::expr::{AggregateFunction, NullTreatment, WindowFunction};
+use datafusion_expr::utils::grouping_set_to_exprlist;
+use datafusion_expr::{Aggregate, DistinctOn, Expr, GroupingSet, Limit, LogicalPlan, SortExpr};
+use datafusion_expr::{Window, WindowFrameBound, WindowFrameUnits};
+use thence_sql::plan::folded;
+
+use super::Prover;
+use super::expression::{Value, needs_of};
+use super::facts::Facts;
+use super::needs::{Needs, Order, Shared};
+use super::relation::{Relation, order_of, unaliased};
+use super::steps::{Kind, Reach};
+use super::terms::Term;
+use super::times::amount;
+
+/// The aggregates whose result does not depend on the order of their rows.
+const UNORDERED: [&str; 11] = [
+    "count",
+    "sum",
+    "avg",
+    "min",
+    "max",
+    "median",
+    "stddev",
+    "stddev_pop",
+    "var",
+    "var_pop",
+    "corr",
+];
+
+/// The functions whose result is their first argument in one of the rows that they see.
+const PICKING: [&str; 7] = ["min", "max", "first_value", "last_value", "nth_value", "lag", "lead"];
+
+fn terms_of(values: &[Value]) -> Vec<Term> {
+    values.iter().map(|value| value.point.term).collect()
+}
+
+/// Whether a window function sees no row after its own, and whether it sees none before.
+fn looks(call: &WindowFunction) -> (bool, bool) {
+    use WindowFrameBound::{Following, Preceding};
+    let frame = &call.params.window_frame;
+    match call.fun.name() {
+        "row_number" | "rank" | "dense_rank" => (true, false),
+        "percent_rank" | "cume_dist" | "ntile" => (false, false),
+        name @ ("lag" | "lead") => {
+            let rows = call.params.args.get(1).map_or(Some(1), |rows| amount(&folded(rows)?));
+            let back = rows.map(|rows| if name == "lag" { rows } else { -rows });
+            (back.is_some_and(|rows| rows >= 0), back.is_some_and(|rows| rows <= 0))
+        }
+        _ => (!matches!(frame.end_bound, Following(_)), !matches!(frame.start_bound, Preceding(_))),
+    }
+}
+
+/// Whether every grouping set has this key.
+fn is_always_key(key: &Expr, groups: &[Expr]) -> bool {
+    match groups {
+        [Expr::GroupingSet(GroupingSet::GroupingSets(sets))] => {
+            sets.iter().all(|set| set.contains(key))
+        }
+        [Expr::GroupingSet(_)] => false,
+        _ => true,
+    }
+}
+
+impl Prover<'_> {
+    /// The first of some sort keys that can differ among rows with `shared` in common.
+    fn leading<'k>(
+        &self,
+        keys: &'k [SortExpr],
+        values: &'k [Value],
+        shared: &Shared,
+    ) -> Option<(&'k SortExpr, &'k Value)> {
+        keys.iter().zip(values).find(|(_, value)| !shared.fixes(&self.terms, value.point.term))
+    }
+
+    pub(super) fn window(&mut self, plan: &Window) -> Relation {
+        let mut input = self.relation(&plan.input);
+        let width = input.columns.len();
+        for (expr, field) in plan.window_expr.iter().zip(&plan.schema.fields()[width..]) {
+            let row = super::expression::Row {
+                schema: plan.input.schema(),
+                columns: &input.columns[..width],
+            };
+            let Expr::WindowFunction(call) = unaliased(expr) else {
+                let value = Value {
+                    point: self.terms.fresh(field.data_type()),
+                    needs: self.unbounded(Kind::Unknown, None),
+                };
+                input.columns.push(value);
+                continue;
+            };
+            let (name, params) = (call.fun.name(), &call.params);
+            let partition = self.values(&params.partition_by, row);
+            let order = self.values(params.order_by.iter().map(|key| &key.expr), row);
+            let arguments = self.values(params.args.iter().chain(params.filter.as_deref()), row);
+
+            let (mut shared, (is_back, is_ahead)) =
+                (self.shared(terms_of(&partition)), looks(call));
+            let leading = self.leading(&params.order_by, &order, &shared);
+            shared.order = leading.and_then(|(key, value)| {
+                let back = order_of(key, value, false).filter(|_| is_back);
+                back.or(order_of(key, value, true).filter(|_| is_ahead))
+            });
+            let reach = match leading {
+                _ if matches!(name, "percent_rank" | "cume_dist" | "ntile") => Reach::Whole,
+                None if is_back => Reach::Unordered,
+                None => Reach::Whole,
+                Some((key, _)) if !key.asc && is_back => {
+                    Reach::Falling { ranks: name.contains("rank") || name == "row_number" }
+                }
+                Some(_) if shared.order.is_none() => Reach::Ahead,
+                Some((key, _)) => Reach::By {
+                    key: key.expr.schema_name().to_string(),
+                    nulls_first: shared.order.is_some_and(|own| own.nulls_first),
+                },
+            };
+            let step = self.step(Kind::Window(reach), Some(field.name()));
+
+            let mut needs =
+                needs_of(partition.iter().chain(&order).chain(&arguments)).with(&input.rows);
+            let counts_peers =
+                params.window_frame.units != WindowFrameUnits::Rows && UNORDERED.contains(&name);
+            if !counts_peers && !name.contains("rank") {
+                needs.add(&input.ties(partition.iter().chain(&order)));
+            }
+            let seen = (&input.facts, &shared);
+            // A third argument is a default, which comes from no row.
+            let point = match arguments
+                .first()
+                .filter(|_| PICKING.contains(&name) && params.args.len() < 3)
+            {
+                Some(first) => self.picked((first.point, field.data_type()), seen),
+                None => self.terms.fresh(field.data_type()),
+            };
+            input.columns.push(Value { point, needs: self.gather(&needs, seen, step) });
+        }
+        Relation { sorted: None, ..input }
+    }
+
+    pub(super) fn aggregate(&mut self, plan: &Aggregate) -> Relation {
+        let input = self.relation(&plan.input);
+        let (row, fields) = (input.row(&plan.input), plan.schema.fields());
+        let exprs = grouping_set_to_exprlist(&plan.group_expr).unwrap_or_default();
+        let mut columns = self.values(exprs.iter().copied(), row);
+        let members = needs_of(&columns).with(&input.rows);
+        let mut keys = Vec::new();
+        for ((expr, column), field) in exprs.iter().zip(&mut columns).zip(fields) {
+            match is_always_key(expr, &plan.group_expr) {
+                true => keys.push(column.point.term),
+                false => column.point = self.terms.fresh(field.data_type()),
+            }
+        }
+        let is_plain = !plan.group_expr.iter().any(|own| matches!(own, Expr::GroupingSet(_)));
+        let (shared, calls) = (self.shared(keys.clone()), fields.len() - plan.aggr_expr.len());
+        for field in &fields[columns.len()..calls] {
+            columns.push(Value {
+                point: self.terms.fresh(field.data_type()),
+                needs: Needs::default(),
+            });
+        }
+        let earliest = if is_plain && !keys.is_empty() {
+            self.earliest(plan, &input, (&members, &shared))
+        } else {
+            None
+        };
+        let from_start = Shared {
+            order: earliest.as_ref().map(|own| Order { term: own.point.term, nulls_first: false }),
+            ..shared.clone()
+        };
+        let kind = Kind::Aggregate {
+            keys: exprs.iter().map(|own| own.schema_name().to_string()).collect(),
+        };
+
+        for (expr, field) in plan.aggr_expr.iter().zip(&fields[calls..]) {
+            let Expr::AggregateFunction(AggregateFunction { func, params }) = unaliased(expr)
+            else {
+                columns.push(Value {
+                    point: self.terms.fresh(field.data_type()),
+                    needs: self.unbounded(Kind::Unknown, None),
+                });
+                continue;
+            };
+            let (name, step) = (func.name(), self.step(kind.clone(), Some(field.name())));
+            let arguments = self.values(&params.args, row);
+            let order = self.values(params.order_by.iter().map(|key| &key.expr), row);
+            let mut needs = needs_of(arguments.iter().chain(&order)).with(&members);
+            if !UNORDERED.contains(&name) {
+                needs.add(&input.ties(&order));
+            }
+            let mut facts = input.facts.clone();
+            params.filter.iter().for_each(|test| needs.add(&self.condition(test, row, &mut facts)));
+
+            let is_earliest = |value: Option<&Value>| {
+                params.filter.is_none()
+                    && value
+                        .zip(earliest.as_ref())
+                        .is_some_and(|(own, earliest)| own.point == earliest.point)
+            };
+            let is_least = name == "min" && is_earliest(arguments.first());
+            let is_first = name == "first_value"
+                && params.null_treatment != Some(NullTreatment::IgnoreNulls)
+                && is_earliest(order.first())
+                && (params.order_by[0].asc, params.order_by[0].nulls_first) == (true, false);
+            let seen = (&facts, if is_least || is_first { &from_start } else { &shared });
+            let point = match arguments.first() {
+                Some(first) if is_least => first.point,
+                Some(first) if PICKING.contains(&name) => {
+                    self.picked((first.point, field.data_type()), seen)
+                }
+                _ => self.terms.fresh(field.data_type()),
+            };
+            columns.push(Value { point, needs: self.gather(&needs, seen, step) });
+        }
+        if plan.group_expr.is_empty() {
+            // There is one row even if the input has none, so nothing that was true of those holds.
+            return Relation { columns, unique: Some(Vec::new()), ..Relation::default() };
+        }
+        let first_call = fields.get(calls).map(|field| field.name().as_str());
+        let step = self.step(kind, first_call);
+        let rows =
+            self.gather(&needs_of(&earliest).with(&members), (&input.facts, &from_start), step);
+        let order = self.group_order(&input, &members, &shared);
+        // The empty grouping set, too, has a row where the input has none.
+        let facts = if keys.is_empty() { Facts::default() } else { input.facts };
+        Relation { columns, rows, order, facts, unique: is_plain.then_some(keys), sorted: None }
+    }
+
+    /// A time whose `min` is taken, and which bounds when rows are known. A group is there as soon
+    /// as its earliest row is, so from here on that row stands for the group.
+    fn earliest(
+        &mut self,
+        plan: &Aggregate,
+        input: &Relation,
+        (members, shared): (&Needs, &Shared),
+    ) -> Option<Value> {
+        plan.aggr_expr.iter().find_map(|expr| {
+            let Expr::AggregateFunction(AggregateFunction { func, params }) = unaliased(expr)
+            else {
+                return None;
+            };
+            let time =
+                params.args.first().filter(|_| func.name() == "min" && params.filter.is_none())?;
+            let time = self.value(time, input.row(&plan.input));
+            let mut above =
+                members.0.keys().flat_map(|need| input.facts.above(&self.terms, &need.bounds));
+            (!shared.fixes(&self.terms, time.point.term)
+                && above.any(|own| own.point.term == time.point.term))
+            .then_some(time)
+        })
+    }
+
+    /// Groups come in order of first appearance, which any of their rows may decide.
+    fn group_order(&mut self, input: &Relation, members: &Needs, shared: &Shared) -> Needs {
+        let step = self.step(Kind::GroupOrder, None);
+        self.gather(&members.clone().with(&input.order), (&input.facts, shared), step)
+    }
+
+    pub(super) fn distinct(&mut self, plan: &LogicalPlan) -> Relation {
+        let input = self.relation(plan);
+        let (keys, step) = (terms_of(&input.columns), self.step(Kind::Distinct, None));
+        let (members, shared) =
+            (needs_of(&input.columns).with(&input.rows), self.shared(keys.clone()));
+        let rows = self.gather(&members, (&input.facts, &shared), step);
+        Relation {
+            rows,
+            order: self.group_order(&input, &members, &shared),
+            unique: Some(keys),
+            sorted: None,
+            ..input
+        }
+    }
+
+    pub(super) fn distinct_on(&mut self, plan: &DistinctOn) -> Relation {
+        let input = self.relation(&plan.input);
+        let (row, sort) = (input.row(&plan.input), plan.sort_expr.as_deref().unwrap_or_default());
+        let (keys, order) =
+            (self.values(&plan.on_expr, row), self.values(sort.iter().map(|key| &key.expr), row));
+        let mut shared = self.shared(terms_of(&keys));
+        let members = needs_of(keys.iter().chain(&order)).with(&input.rows);
+        // Sorted, the groups are in order of their keys alone.
+        let in_order = if sort.is_empty() {
+            self.group_order(&input, &members, &shared)
+        } else {
+            needs_of(&keys)
+        };
+        shared.order = self
+            .leading(sort, &order, &shared)
+            .and_then(|(key, value)| order_of(key, value, false));
+        let step = self.step(Kind::DistinctOn, None);
+        let rows = self.gather(
+            &members.with(&input.ties(keys.iter().chain(&order))),
+            (&input.facts, &shared),
+            step,
+        );
+        let columns = self.values(&plan.select_expr, row);
+        Relation {
+            columns,
+            rows,
+            order: in_order,
+            unique: Some(terms_of(&keys)),
+            sorted: None,
+            ..input
+        }
+    }
+
+    pub(super) fn limit(&mut self, plan: &Limit) -> Relation {
+        let input = self.relation(&plan.input);
+        if plan.skip.is_none() && plan.fetch.is_none() {
+            return input;
+        }
+        let counts = self.values(
+            plan.skip.as_deref().into_iter().chain(plan.fetch.as_deref()),
+            input.row(&plan.input),
+        );
+        let (shared, step) = (
+            Shared { order: input.sorted, ..self.shared([]) },
+            self.step_in(Kind::Limit, &plan.input),
+        );
+        let rows = self.gather(
+            &needs_of(&counts).with(&input.rows).with(&input.order),
+            (&input.facts, &shared),
+            step,
+        );
+        let is_one = plan
+            .fetch
+            .as_deref()
+            .and_then(folded)
+            .is_some_and(|count| amount(&count) == Some(super::terms::ONE));
+        Relation { rows, unique: if is_one { Some(Vec::new()) } else { input.unique }, ..input }
+    }
+}

@@ -1,0 +1,397 @@
+//! The rules for joins.
+//!
+//! A row of an inner join needs just its two halves. In any other join a left row sees *all* its
+//! candidates, if only to find that there are none, so the condition must bound them by left terms.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion_common::{DFSchema, NullEquality};
+use datafusion_expr::utils::split_conjunction;
+use datafusion_expr::{BinaryExpr, Expr, Extension, Join, JoinType, LogicalPlan, Operator};
+use thence_join::Wait;
+use thence_kernels::Direction;
+use thence_sql::IDENTITY;
+use thence_sql::plan::{AsOf, Deletions, Lineage, Site, What};
+use thence_sql::types::is_zoned;
+
+use super::Prover;
+use super::expression::{Row, Value, needs_of};
+use super::facts::Facts;
+use super::needs::{Need, Needs, Shared, StepId};
+use super::relation::{Relation, is_lateral};
+use super::steps::Kind;
+use super::terms::{Term, grain};
+use super::times::call_shape;
+
+/// One input of a join.
+struct Side<'p> {
+    relation: Relation,
+    schema: &'p DFSchema,
+    /// The fresh terms that were made for it.
+    terms: Range<Term>,
+}
+
+/// The pairs of rows that meet a condition.
+struct Pairs {
+    facts: Facts,
+    /// What it takes to know whether a pair does.
+    needs: Needs,
+    step: StepId,
+}
+
+/// A left join as an inner one, if `test` is sure to turn down the rows that have no match.
+pub fn tightened(plan: &LogicalPlan, test: &Expr) -> Option<LogicalPlan> {
+    fn is_null_with(expr: &Expr, schema: &DFSchema) -> bool {
+        use Operator::{Eq, Gt, GtEq, Lt, LtEq, Minus, NotEq, Plus};
+        match expr {
+            Expr::Column(column) => schema.has_column(column),
+            Expr::Cast(cast) => is_null_with(&cast.expr, schema),
+            Expr::ScalarFunction(call) => {
+                call.name() == IDENTITY && is_null_with(&call.args[0], schema)
+            }
+            Expr::Between(between) => is_null_with(&between.expr, schema),
+            Expr::BinaryExpr(BinaryExpr {
+                left,
+                op: Eq | NotEq | Lt | LtEq | Gt | GtEq | Plus | Minus,
+                right,
+            }) => is_null_with(left, schema) || is_null_with(right, schema),
+            _ => false,
+        }
+    }
+    let Site { input: LogicalPlan::Join(join @ Join { join_type: JoinType::Left, .. }), mark } =
+        Site::of(plan)?
+    else {
+        return None;
+    };
+    let rejects = |test: &Expr| {
+        is_null_with(
+            if let Expr::IsNotNull(inner) = test { inner } else { test },
+            join.right.schema(),
+        )
+    };
+    split_conjunction(test).into_iter().any(rejects).then(|| {
+        let input = LogicalPlan::Join(Join { join_type: JoinType::Inner, ..join.clone() });
+        LogicalPlan::Extension(Extension { node: Arc::new(Site { input, mark: mark.clone() }) })
+    })
+}
+
+impl Prover<'_> {
+    fn sides<'p>(&mut self, [left, right]: [&'p LogicalPlan; 2]) -> [Side<'p>; 2] {
+        let start = self.terms.next();
+        let first = self.relation(left);
+        let middle = self.terms.next();
+        let second = if is_lateral(right) {
+            self.inside(right, first.row(left)).0
+        } else {
+            self.relation(right)
+        };
+        [
+            Side { relation: first, schema: left.schema(), terms: start..middle },
+            Side { relation: second, schema: right.schema(), terms: middle..self.terms.next() },
+        ]
+    }
+
+    /// All pairs of rows, and their columns.
+    fn crossed(&mut self, [left, right]: &[Side<'_>; 2], step: StepId) -> (Pairs, Vec<Value>) {
+        let mut facts = left.relation.facts.clone();
+        facts.extend(right.relation.facts.clone());
+        (
+            Pairs { facts, needs: Needs::default(), step },
+            [&left.relation.columns[..], &right.relation.columns].concat(),
+        )
+    }
+
+    pub(super) fn join(&mut self, join: &Join) -> Relation {
+        let sides = self.sides([&join.left, &join.right]);
+        let is_marked = self.sites.last().is_some_and(|site| matches!(site.what, What::Join));
+        let step = if is_marked {
+            self.step(Kind::Join, None)
+        } else {
+            self.step_in(Kind::Join, &join.right)
+        };
+        let (mut pairs, columns) = self.crossed(&sides, step);
+        let Ok(schema) = sides[0].schema.join(sides[1].schema) else {
+            return Relation {
+                rows: self.unbounded(Kind::Unknown, None),
+                columns,
+                ..Relation::default()
+            };
+        };
+        let row = Row { schema: &schema, columns: &columns };
+        let equals = if join.null_equality == NullEquality::NullEqualsNull {
+            Operator::IsNotDistinctFrom
+        } else {
+            Operator::Eq
+        };
+        for (own, other) in &join.on {
+            let needs = self.compared([own, other], equals, row, &mut pairs.facts);
+            pairs.needs.add(&needs);
+        }
+        if let Some(test) = &join.filter {
+            let needs = self.condition(test, row, &mut pairs.facts);
+            pairs.needs.add(&needs);
+        }
+
+        let [left, right] = &sides;
+        match join.join_type {
+            JoinType::Inner => self.inner(sides, pairs, columns),
+            JoinType::Left => self.outer_join([left, right], &pairs, false),
+            JoinType::Right => {
+                // Rows follow the left side even here, so their order depends on every match.
+                let mut joined = self.outer_join([right, left], &pairs, false);
+                joined.columns.rotate_left(right.relation.columns.len());
+                let order =
+                    self.gather(&left.relation.order, (&pairs.facts, &self.shared_by(right)), step);
+                joined.order.add(&needs_of(joined.columns.first()).with(&order));
+                joined
+            }
+            JoinType::Full => self.full([left, right], &pairs),
+            JoinType::LeftSemi | JoinType::LeftAnti if !join.null_aware => {
+                let seen = (&pairs.facts, &self.shared_by(left));
+                let candidates =
+                    self.gather(&pairs.needs.clone().with(&right.relation.rows), seen, step);
+                Relation { rows: candidates.with(&left.relation.rows), ..left.relation.clone() }
+            }
+            _ => {
+                let rows = self.unbounded(Kind::Unknown, None);
+                let columns =
+                    join.schema.fields().iter().map(|field| self.terms.fresh(field.data_type()));
+                let columns =
+                    columns.map(|point| Value { point, needs: Needs::default() }).collect();
+                Relation { rows, columns, ..Relation::default() }
+            }
+        }
+    }
+
+    fn shared_by(&self, side: &Side<'_>) -> Shared {
+        let mut shared = self.shared([]);
+        shared.ranges.push(side.terms.clone());
+        shared
+    }
+
+    fn inner(
+        &mut self,
+        sides: [Side<'_>; 2],
+        Pairs { facts, needs, step }: Pairs,
+        columns: Vec<Value>,
+    ) -> Relation {
+        let [left, right] = sides.map(|side| side.relation);
+        let is_timed = |side: &Relation| side.rows.0.keys().any(|need| !need.bounds.is_empty());
+        let are_timed = is_timed(&left) && is_timed(&right);
+        let rows = left.rows.with(&right.rows).map(|need| {
+            if are_timed
+                && matches!(self.steps[need.blame].kind, Kind::Source(_) | Kind::Join)
+                && !need.is_adrift
+                && !need.bounds.is_empty()
+            {
+                (need.blame, need.is_adrift) = (step, true);
+            }
+            are_timed.then_some(step)
+        });
+        let unique = left.unique.zip(right.unique).map(|(left, right)| [left, right].concat());
+        self.moor(Relation {
+            columns,
+            rows: rows.with(&needs),
+            order: left.order.with(&right.order),
+            facts,
+            unique,
+            sorted: None,
+        })
+    }
+
+    /// Once one source's time is the latest in each row, a join is no longer the first suspect.
+    pub(super) fn moor(&self, mut relation: Relation) -> Relation {
+        let adrift: Vec<&Need> = relation.rows.0.keys().filter(|need| need.is_adrift).collect();
+        let is_latest = |need: &&Need| {
+            let covers = |goal| {
+                adrift.iter().all(|own| relation.facts.reaches(&self.terms, &own.bounds, goal))
+            };
+            need.bounds.iter().any(|bound| covers(bound.point))
+        };
+        if !adrift.is_empty() && relation.rows.0.keys().any(|need| is_latest(&need)) {
+            relation.rows = relation.rows.map(|need| {
+                need.is_adrift = false;
+                None
+            });
+        }
+        relation
+    }
+
+    /// Every row of `kept`, beside its matches or nulls. With `picks_one`, it has at most one.
+    fn outer_join(
+        &mut self,
+        [kept, other]: [&Side<'_>; 2],
+        pairs: &Pairs,
+        picks_one: bool,
+    ) -> Relation {
+        let shared = self.shared_by(kept);
+        let (seen, step) = ((&pairs.facts, &shared), pairs.step);
+        let candidates = self.gather(&pairs.needs.clone().with(&other.relation.rows), seen, step);
+        let is_matched = |term: &Term| {
+            let fixes = |[own, key]: [Term; 2]| own == *term && shared.fixes(&self.terms, key);
+            pairs.facts.equal.iter().any(|&[a, b]| fixes([a, b]) || fixes([b, a]))
+        };
+        let mut joined = kept.relation.clone();
+        if !picks_one
+            && !other.relation.unique.as_ref().is_some_and(|unique| unique.iter().all(is_matched))
+        {
+            joined.rows.add(&candidates);
+            joined.order.add(&self.gather(&other.relation.order, seen, step));
+            joined.unique = None;
+        }
+        for (column, field) in other.relation.columns.iter().zip(other.schema.fields()) {
+            let needs = self.gather(&column.needs, seen, step).with(&candidates);
+            joined
+                .columns
+                .push(Value { point: self.picked((column.point, field.data_type()), seen), needs });
+        }
+        Relation { sorted: None, ..joined }
+    }
+
+    /// The union of a left and a right join. Where two columns are equal, so is their `coalesce`.
+    fn full(&mut self, [left, right]: [&Side<'_>; 2], pairs: &Pairs) -> Relation {
+        let width = left.relation.columns.len();
+        let place = |side: &Side<'_>, term| {
+            side.relation
+                .columns
+                .iter()
+                .position(|own| own.point == super::terms::Point::from(term))
+        };
+        let both_ways = pairs.facts.equal.iter().flat_map(|&[a, b]| [[a, b], [b, a]]);
+        let merged: Vec<[usize; 2]> = both_ways
+            .filter_map(|[a, b]| Some([place(left, a)?, width + place(right, b)?]))
+            .collect();
+
+        let mut halves = [
+            self.outer_join([left, right], pairs, false),
+            self.outer_join([right, left], pairs, false),
+        ];
+        halves[1].columns.rotate_left(right.relation.columns.len());
+        for (side, half) in halves.iter_mut().enumerate() {
+            let matches = needs_of([half.columns.last(), half.columns.first()][side]);
+            half.rows.add(&matches);
+            let copies: Vec<Value> =
+                merged.iter().map(|places| half.columns[places[side]].clone()).collect();
+            half.columns.extend(copies);
+        }
+        let types: Vec<_> = left
+            .schema
+            .fields()
+            .iter()
+            .chain(right.schema.fields())
+            .map(|field| field.data_type())
+            .collect();
+        let mut joined = self.union(
+            halves.into(),
+            types.iter().copied().chain(merged.iter().map(|[own, _]| types[*own])),
+        );
+        for (places, column) in merged.iter().zip(joined.columns.split_off(types.len())) {
+            // Offsets could make the terms equal where the columns are not.
+            let [a, b] = [
+                left.relation.columns[places[0]].point,
+                right.relation.columns[places[1] - width].point,
+            ];
+            let is_at_most = |low, high| {
+                pairs.facts.reaches(
+                    &self.terms,
+                    &[super::facts::Bound { point: low, is_sure: true }],
+                    high,
+                )
+            };
+            if is_at_most(a, b) && is_at_most(b, a) {
+                for places in [*places, [places[1], places[0]]] {
+                    let arguments = places.map(|place| (joined.columns[place].point, types[place]));
+                    self.terms.identify(
+                        call_shape("coalesce", arguments, types[places[0]]),
+                        column.point,
+                    );
+                }
+            }
+        }
+        joined
+    }
+
+    pub(super) fn asof(&mut self, join: &AsOf) -> Relation {
+        let sides = self.sides([&join.inputs[0], &join.inputs[1]]);
+        let lineage = Lineage::of(&join.inputs[1]);
+        let mut reads = join
+            .known
+            .column_refs()
+            .into_iter()
+            .filter_map(|own| sides[1].schema.maybe_index_of_column(own));
+        let kind = match join.terms.direction {
+            Direction::Backward if reads.any(|place| lineage.known_of(place).is_some()) => {
+                Kind::AsOf
+            }
+            Direction::Backward => Kind::AsOfOther(join.known.schema_name().to_string()),
+            _ => Kind::AsOfAhead,
+        };
+        let step = self.step(kind, None);
+        let (mut pairs, columns) = self.crossed(&sides, step);
+        let (row, facts) = (Row { schema: &join.schema, columns: &columns }, &mut pairs.facts);
+
+        let mut needs = Needs::default();
+        for key in &join.keys {
+            // The sides of a key have yet to be cast to one type.
+            let is_exact = [&key.left, &key.right].map(|own| row.type_of(own));
+            let op = match (is_exact[0] == is_exact[1], key.nulls_match) {
+                (false, _) => Operator::NotEq,
+                (true, true) => Operator::IsNotDistinctFrom,
+                (true, false) => Operator::Eq,
+            };
+            needs.add(&self.compared([&key.left, &key.right], op, row, facts));
+        }
+        // A deletion counts whether or not it meets the condition.
+        let mut unused = Facts::default();
+        for test in join.gate.iter().chain(&join.condition) {
+            needs.add(&self.condition(
+                test,
+                row,
+                if join.deletions.is_some() { &mut unused } else { facts },
+            ));
+        }
+        let (at, known) = (self.value(&join.at, row), self.value(&join.known, row));
+        if join.terms.direction == Direction::Backward {
+            let (types, wait) =
+                ([&join.at, &join.known].map(|own| row.type_of(own)), join.terms.wait);
+            let least =
+                i128::from(join.terms.strict && types.iter().all(|own| grain(own).is_some()));
+            let is_local = wait.zones.is_some_and(|[left, right]| left == right)
+                && !types.iter().any(is_zoned);
+            let local = is_local.then_some(Wait { zones: None, delay: None, ..wait });
+            for wait in [wait].into_iter().chain(local) {
+                let usable = self.terms.waited((known.point, &types[1]), wait);
+                let at =
+                    self.terms.in_zone((at.point, &types[0]), wait.zones.map(|[left, _]| left));
+                facts.at_most(&self.terms, usable.plus(least), at);
+            }
+        }
+        let mut ranks =
+            self.values(join.keys.iter().map(|key| &key.right).chain(&join.events), row);
+        ranks.push(known);
+        let deletions = self.values(join.deletions.iter().flat_map(Deletions::exprs), row);
+        let ties = if deletions.is_empty() {
+            sides[1].relation.ties(&ranks)
+        } else {
+            sides[1].relation.order.clone()
+        };
+        pairs.needs =
+            needs.with(&at.needs).with(&needs_of(ranks.iter().chain(&deletions))).with(&ties);
+
+        let mut joined = self.outer_join([&sides[0], &sides[1]], &pairs, true);
+        if join.is_inner {
+            let seen = (&pairs.facts, &self.shared_by(&sides[0]));
+            joined.rows.add(&self.gather(
+                &pairs.needs.clone().with(&sides[1].relation.rows),
+                seen,
+                step,
+            ));
+            for (column, own) in joined.columns.iter_mut().zip(&columns) {
+                column.point = own.point;
+            }
+            joined.facts = pairs.facts;
+        }
+        joined
+    }
+}

@@ -1,0 +1,218 @@
+//! The proof that a query has no look-ahead.
+//!
+//! Run a query twice: on its whole sources, and on sources cut off at T. A row, or one value in it,
+//! is the same in both runs if every source row that it depends on is usable by T. So each row and
+//! each column has [needs](needs::Need), which bound those rows by *terms of the row itself*:
+//!
+//! ```text
+//! prices p                               row: p.date
+//! ASOF JOIN filings f ON date >= filed   eps: p.date      the candidates have filed <= p.date
+//! lag(close) OVER (ORDER BY date)        lag: p.date      those seen have no greater date
+//! avg(close) OVER (PARTITION BY tic)     avg: no bound    those seen share only a tic
+//! ```
+//!
+//! The invariant: a row of either run whose needs are met by T is in the other run too, and so is
+//! each of its values whose needs are. At the end, the [facts](facts::Facts) that conditions have
+//! left must put every need at or before the row's time. Whatever has no rule has no bound.
+
+mod expression;
+mod facts;
+mod groups;
+mod joins;
+mod needs;
+mod relation;
+mod steps;
+mod terms;
+mod times;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use thence_files::{Error, ErrorKind, Result};
+use thence_join::Wait;
+use thence_sql::plan::{Lineage, Mark};
+use thence_sql::{Bound, Planner, Source, Statement};
+
+use self::expression::{Outer, needs_of};
+use self::facts::Facts;
+use self::needs::{Need, Needs, Shared, StepId};
+use self::relation::Relation;
+pub(crate) use self::steps::how_to_declare;
+use self::steps::{Kind, Step};
+use self::terms::{Point, Shape, Terms};
+use crate::stamp::{Question, Stamp, ask};
+
+pub struct Verdict {
+    /// The result's time. A query that reads nothing timed may have none.
+    pub time: Option<String>,
+    pub columns: Vec<String>,
+    /// With none, the query is point in time.
+    pub leaks: Vec<Leak>,
+    pub proof: Vec<String>,
+    pub notices: Vec<String>,
+}
+
+/// One place where a query may look ahead.
+pub struct Leak {
+    /// Whether it decides which rows there are.
+    pub rows: bool,
+    /// The result's columns that it taints.
+    pub columns: Vec<String>,
+    pub error: Error,
+}
+
+struct Prover<'q> {
+    stamp: Option<&'q Stamp>,
+    terms: Terms,
+    steps: Vec<Step>,
+    /// Each use of a source, and how long its rows wait by the result's clock.
+    sources: Vec<(Arc<Source>, Wait)>,
+    statics: BTreeSet<String>,
+    /// The sites and the queries around the current operator, innermost last.
+    sites: Vec<Arc<Mark>>,
+    outer: Vec<Outer>,
+    /// Why the question itself makes no sense.
+    failure: Option<Error>,
+}
+
+/// The statement must have a query.
+pub fn check(planner: &Planner, statement: &Statement, question: &Question) -> Result<Verdict> {
+    let Bound { plan, evaluated, notices } = planner.inspect(statement)?;
+    let lineage = Lineage::of(&plan);
+    let stamp = question.stamp(plan.schema(), &lineage)?;
+    let (steps, sources, statics, sites, outer, failure) = Default::default();
+    let mut prover = Prover {
+        stamp: stamp.as_ref(),
+        terms: Terms::new(),
+        steps,
+        sources,
+        statics,
+        sites,
+        outer,
+        failure,
+    };
+
+    let mut result = prover.relation(&plan);
+    for (plan, quote) in evaluated {
+        let own = prover.relation(&plan);
+        let step = prover.push(Step { kind: Kind::Evaluated, quote: Some(quote) });
+        let needs = needs_of(&own.columns).with(&own.rows);
+        result.rows.add(&prover.gather(&needs, (&own.facts, &Shared::default()), step));
+    }
+    if let Some((error, stamp)) = prover.failure.take().zip(stamp.as_ref()) {
+        return Err(stamp.blame(error));
+    }
+    let columns: Vec<String> =
+        plan.schema().fields().iter().map(|field| field.name().clone()).collect();
+    let (mut leaks, proof) = prover.judge(&result, &columns, question);
+    if stamp.is_none() && !leaks.is_empty() {
+        // No time would mend these, so they are worth saying before asking for one.
+        leaks.retain(|(step, _)| {
+            matches!(prover.steps[*step].kind, Kind::Undeclared(_) | Kind::Volatile)
+        });
+        if leaks.is_empty() {
+            return Err(ask(&lineage));
+        }
+    }
+    let leaks = leaks.into_iter().map(|(_, leak)| leak).collect();
+    Ok(Verdict {
+        time: stamp.as_ref().map(|stamp| stamp.name.clone()),
+        columns,
+        leaks,
+        proof,
+        notices,
+    })
+}
+
+impl Prover<'_> {
+    fn is_met(&mut self, need: &Need, facts: &Facts, time: Point) -> bool {
+        let (Some(source), Some(stamp)) = (need.source, self.stamp) else { return false };
+        let zone = self.sources[source].1.zones.map(|[own, _]| own);
+        let goal = self.terms.in_zone((time, &stamp.clock.data_type), zone);
+        // An earlier reading of the same clock is an earlier instant.
+        let is_earlier = |bound: &facts::Bound| match *self.terms.shape(bound.point.term) {
+            Shape::Instant(local, own)
+                if Some(own) == zone && goal != time && bound.point.offset <= 0 =>
+            {
+                facts.reaches(&self.terms, &[facts::Bound { point: local, ..*bound }], time)
+            }
+            _ => false,
+        };
+        facts.reaches(&self.terms, &need.bounds, goal)
+            || facts.above(&self.terms, &need.bounds).iter().any(is_earlier)
+    }
+
+    /// The leaks, each with the step that is to blame, and the proof of the rest.
+    fn judge(
+        &mut self,
+        result: &Relation,
+        names: &[String],
+        question: &Question,
+    ) -> (Vec<(StepId, Leak)>, Vec<String>) {
+        let time = self.stamp.map(|stamp| result.columns[stamp.place].point);
+        let columns =
+            names.iter().zip(&result.columns).map(|(name, column)| (Some(name), &column.needs));
+        let (mut faults, mut used, mut allowed) =
+            (Vec::<(&Need, bool, Vec<String>)>::new(), BTreeSet::new(), Vec::new());
+        for (name, Needs(needs)) in [(None, &result.rows)].into_iter().chain(columns) {
+            let mut unmet = Vec::new();
+            for (need, steps) in needs {
+                match time.is_some_and(|time| self.is_met(need, &result.facts, time)) {
+                    true => used.extend(steps),
+                    false => unmet.push(need),
+                }
+            }
+            if let Some(name) = name.filter(|name| question.allows(name)) {
+                allowed.extend(
+                    (!unmet.is_empty()).then(|| format!("{name:?} looks ahead, as allowed")),
+                );
+                continue;
+            }
+            for need in unmet {
+                let is_same = |(own, ..): &(&Need, _, _)| {
+                    own.blame == need.blame
+                        || self.steps[own.blame].is_same(&self.steps[need.blame])
+                };
+                let place = faults.iter().position(is_same).unwrap_or_else(|| {
+                    faults.push((need, false, Vec::new()));
+                    faults.len() - 1
+                });
+                let (_, rows, columns) = &mut faults[place];
+                *rows |= name.is_none();
+                columns.extend(name.filter(|name| columns.last() != Some(name)).cloned());
+            }
+        }
+        faults.sort_by_key(|(need, ..)| need.blame);
+        let leaks = faults
+            .into_iter()
+            .map(|(need, rows, columns)| (need.blame, self.leak(need, rows, columns)));
+
+        let mut proof: Vec<String> = Vec::new();
+        let lines =
+            used.into_iter().filter_map(|step: StepId| self.steps[step].assurance(&self.sources));
+        let statics = self.statics.iter().map(|name| format!("{name} is declared static"));
+        let mut said = BTreeSet::new();
+        proof.extend(lines.chain(statics).chain(allowed).filter(|line| said.insert(line.clone())));
+        (leaks.collect(), proof)
+    }
+
+    fn leak(&self, need: &Need, rows: bool, columns: Vec<String>) -> Leak {
+        let (step, time) =
+            (&self.steps[need.blame], self.stamp.map_or("the row's time", |stamp| &stamp.name));
+        let (reason, cure) = step.fault(need.source.map(|source| &self.sources[source]), time);
+        let mut subjects: Vec<String> =
+            rows.then(|| "the set of rows".to_owned()).into_iter().collect();
+        subjects.extend(columns.iter().take(8).map(|name| format!("{name:?}")));
+        subjects.extend((columns.len() > 8).then(|| format!("{} more columns", columns.len() - 8)));
+        let last = subjects.pop().unwrap_or_default();
+        let subject =
+            if subjects.is_empty() { last } else { format!("{} and {last}", subjects.join(", ")) };
+        let error = Error::new(ErrorKind::LookAhead, format!("{subject} may look ahead: {reason}"))
+            .help(cure);
+        Leak {
+            rows,
+            columns,
+            error: step.quote.iter().fold(error, |error, quote| quote.underline(error)),
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! How late the rows may be that something depends on, and how that passes from many rows to one.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use arrow::datatypes::DataType;
+use foldhash::HashMap;
+
+use super::Prover;
+use super::facts::{Bound, Facts};
+use super::steps::Kind;
+use super::terms::{Nulls, Point, Term, Terms};
+
+/// A place in [`Prover::steps`].
+pub type StepId = usize;
+
+/// Something depends on rows of a source. Each of `bounds` is a time by which all those were usable.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Need {
+    /// With none, it may depend on any row at all.
+    pub bounds: Vec<Bound>,
+    /// A place in [`Prover::sources`]. Chance and the clock have none.
+    pub source: Option<usize>,
+    /// What to blame if the bounds turn out too late.
+    pub blame: StepId,
+    /// Whether that is a join whose sides nothing has yet related in time.
+    pub is_adrift: bool,
+}
+
+/// Each need, with the steps that it came through.
+#[derive(Clone, Default)]
+pub struct Needs(pub BTreeMap<Need, BTreeSet<StepId>>);
+
+impl Needs {
+    pub fn of(bounds: Vec<Bound>, source: Option<usize>, blame: StepId) -> Self {
+        Self([(Need { bounds, source, blame, is_adrift: false }, [blame].into())].into())
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        other
+            .0
+            .iter()
+            .for_each(|(need, steps)| self.0.entry(need.clone()).or_default().extend(steps));
+    }
+
+    pub fn with(mut self, other: &Self) -> Self {
+        self.add(other);
+        self
+    }
+
+    /// Changes each need, and adds to its steps any that `change` returns.
+    pub fn map(&self, mut change: impl FnMut(&mut Need) -> Option<StepId>) -> Self {
+        let mut changed = Self::default();
+        for (need, steps) in &self.0 {
+            let mut need = need.clone();
+            let step = change(&mut need);
+            changed.0.entry(need).or_default().extend(steps.iter().copied().chain(step));
+        }
+        changed
+    }
+}
+
+/// Rows in rising order of a term.
+#[derive(Clone, Copy)]
+pub struct Order {
+    pub term: Term,
+    pub nulls_first: bool,
+}
+
+/// What one row has in common with all the others that it sees.
+#[derive(Clone, Default)]
+pub struct Shared {
+    /// They have the same value of each of these, and of each fresh term in these ranges.
+    pub keys: BTreeSet<Term>,
+    pub ranges: Vec<Range<Term>>,
+    /// None comes after it in this order.
+    pub order: Option<Order>,
+}
+
+impl Shared {
+    pub fn fixes(&self, terms: &Terms, term: Term) -> bool {
+        self.fixes_among(terms, term, &mut HashMap::default())
+    }
+
+    fn fixes_among(&self, terms: &Terms, term: Term, known: &mut HashMap<Term, bool>) -> bool {
+        if let Some(&is_fixed) = known.get(&term) {
+            return is_fixed;
+        }
+        let is_fixed = self.keys.contains(&term)
+            || match terms.arguments(term) {
+                None => self.ranges.iter().any(|range| range.contains(&term)),
+                Some(arguments) => {
+                    arguments.iter().all(|own| self.fixes_among(terms, own.term, known))
+                }
+            };
+        known.insert(term, is_fixed);
+        is_fixed
+    }
+
+    /// From bounds that hold in each row seen, those that hold in the row that sees them.
+    fn lift(&self, terms: &Terms, facts: &Facts, bounds: &[Bound]) -> Vec<Bound> {
+        let lift = |bound: Bound| {
+            if self.fixes(terms, bound.point.term) {
+                return Some(bound);
+            }
+            let Order { term, nulls_first } = self.order?;
+            std::iter::successors(Some(bound.point.term), |&own| terms.rises_with(own))
+                .find(|&own| own == term)?;
+            // Nulls that come first are seen by every row, and a null that comes last sees every row.
+            let is_sure = nulls_first || facts.is_present(terms, term);
+            (bound.is_sure || !nulls_first).then_some(Bound { is_sure, ..bound })
+        };
+        facts.above(terms, bounds).into_iter().filter_map(lift).collect()
+    }
+}
+
+impl Prover<'_> {
+    /// What is the same in all rows here: constants, and the columns of the queries around this one.
+    pub(super) fn shared(&self, keys: impl IntoIterator<Item = Term>) -> Shared {
+        let ranges =
+            self.outer.last().map(|outer| super::terms::ZERO..outer.end).into_iter().collect();
+        Shared { keys: keys.into_iter().collect(), ranges, order: None }
+    }
+
+    /// The needs of a row that sees others, each of which has these `needs` and `facts`.
+    pub(super) fn gather(
+        &self,
+        needs: &Needs,
+        (facts, shared): (&Facts, &Shared),
+        step: StepId,
+    ) -> Needs {
+        needs.map(|need| {
+            if need.bounds.is_empty() {
+                return None;
+            }
+            let bounds = shared.lift(&self.terms, facts, &need.bounds);
+            let is_kept =
+                bounds.iter().any(|new| need.bounds.iter().any(|old| old.point == new.point));
+            if !is_kept && !need.is_adrift {
+                need.blame = step;
+            }
+            need.bounds = bounds;
+            Some(step)
+        })
+    }
+
+    /// The same row's needs in other terms. `step` is to blame only for those that it loses.
+    pub(super) fn restated(
+        &self,
+        needs: &Needs,
+        (facts, shared): (&Facts, &Shared),
+        step: StepId,
+    ) -> Needs {
+        needs.map(|need| {
+            let bounds = shared.lift(&self.terms, facts, &need.bounds);
+            if bounds.is_empty()
+                && !need.bounds.is_empty()
+                && matches!(self.steps[need.blame].kind, Kind::Source(_))
+            {
+                need.blame = step;
+            }
+            need.bounds = bounds;
+            None
+        })
+    }
+
+    /// A value that is null, or else is `point` in one of the rows seen.
+    pub(super) fn picked(
+        &mut self,
+        (point, data_type): (Point, &DataType),
+        (facts, shared): (&Facts, &Shared),
+    ) -> Point {
+        let picked = self.terms.fresh(data_type);
+        for bound in shared.lift(&self.terms, facts, &[Bound { point, is_sure: true }]) {
+            self.terms.law(
+                picked,
+                bound.point,
+                if bound.is_sure { Nulls::Low } else { Nulls::Either },
+            );
+        }
+        picked
+    }
+}

@@ -1,0 +1,241 @@
+//! The rule for each operator that works row by row, and for the leaves of a plan.
+
+use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion_expr::{Distinct, Expr, LogicalPlan, SortExpr};
+use thence_sql::plan::{self, AsOf, Positional, Site, What};
+use thence_sql::{Clock, Source};
+
+use super::Prover;
+use super::expression::{Row, Value, needs_of};
+use super::facts::{Bound, Facts};
+use super::needs::{Needs, Order};
+use super::steps::Kind;
+use super::terms::{Point, Term};
+
+#[derive(Clone, Default)]
+pub struct Relation {
+    pub columns: Vec<Value>,
+    /// What it takes for a row to be there.
+    pub rows: Needs,
+    /// What it takes for a row to have its place among the others, which settles ties.
+    pub order: Needs,
+    pub facts: Facts,
+    /// Terms in which no two rows are alike.
+    pub unique: Option<Vec<Term>>,
+    pub sorted: Option<Order>,
+}
+
+impl Relation {
+    /// `plan` is the one that it stands for.
+    pub fn row<'r>(&'r self, plan: &'r LogicalPlan) -> Row<'r> {
+        Row { schema: plan.schema(), columns: &self.columns }
+    }
+
+    /// What it takes to settle the order of rows that are alike in all of `keys`.
+    pub fn ties<'v>(&self, keys: impl IntoIterator<Item = &'v Value>) -> Needs {
+        let keys: Vec<Term> = keys.into_iter().map(|key| key.point.term).collect();
+        let are_none =
+            self.unique.as_ref().is_some_and(|unique| unique.iter().all(|own| keys.contains(own)));
+        if are_none { Needs::default() } else { self.order.clone() }
+    }
+}
+
+/// The order of a sort key, if it rises. With `is_reversed`, if it falls.
+pub fn order_of(key: &SortExpr, value: &Value, is_reversed: bool) -> Option<Order> {
+    (key.asc != is_reversed)
+        .then_some(Order { term: value.point.term, nulls_first: key.nulls_first != is_reversed })
+}
+
+impl Prover<'_> {
+    pub(super) fn relation(&mut self, plan: &LogicalPlan) -> Relation {
+        match plan {
+            LogicalPlan::TableScan(_) | LogicalPlan::EmptyRelation(_) => {
+                self.fresh(plan, &Needs::default())
+            }
+            LogicalPlan::Values(values) => {
+                let row = Row { schema: &datafusion_common::DFSchema::empty(), columns: &[] };
+                let computed =
+                    values.values.iter().flatten().filter(|own| own.as_literal().is_none());
+                let needs = needs_of(&self.values(computed, row));
+                self.fresh(plan, &needs)
+            }
+            LogicalPlan::SubqueryAlias(alias) => self.relation(&alias.input),
+            LogicalPlan::Subquery(subquery) => self.relation(&subquery.subquery),
+            LogicalPlan::Projection(projection) => {
+                let input = self.relation(&projection.input);
+                Relation {
+                    columns: self.values(&projection.expr, input.row(&projection.input)),
+                    ..input
+                }
+            }
+            LogicalPlan::Filter(filter) => {
+                let tightened = super::joins::tightened(&filter.input, &filter.predicate);
+                let mut input = self.relation(tightened.as_ref().unwrap_or(&filter.input));
+                let row = Row { schema: filter.input.schema(), columns: &input.columns };
+                let needs = self.condition(&filter.predicate, row, &mut input.facts);
+                input.rows.add(&needs);
+                self.moor(input)
+            }
+            LogicalPlan::Sort(sort) if sort.fetch.is_none() => {
+                let input = self.relation(&sort.input);
+                self.sort(input, &sort.input, &sort.expr)
+            }
+            LogicalPlan::Unnest(unnest) => {
+                let input = self.relation(&unnest.input);
+                let lists = unnest.list_type_columns.iter().map(|(place, _)| *place);
+                let is_changed = |place: &usize| {
+                    lists.clone().any(|own| own == *place)
+                        || unnest.struct_type_columns.contains(place)
+                };
+                let mut columns = Vec::new();
+                for (place, field) in unnest.dependency_indices.iter().zip(plan.schema().fields()) {
+                    let own = input.columns[*place].clone();
+                    let point = if is_changed(place) {
+                        self.terms.fresh(field.data_type())
+                    } else {
+                        own.point
+                    };
+                    columns.push(Value { point, ..own });
+                }
+                let rows = needs_of(lists.map(|place| &input.columns[place])).with(&input.rows);
+                Relation { columns, rows, unique: None, ..input }
+            }
+            LogicalPlan::Union(union) => {
+                let inputs = union.inputs.iter().map(|input| self.relation(input)).collect();
+                self.union(inputs, plan.schema().fields().iter().map(|field| field.data_type()))
+            }
+            LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate),
+            LogicalPlan::Distinct(Distinct::All(input)) => self.distinct(input),
+            LogicalPlan::Distinct(Distinct::On(distinct)) => self.distinct_on(distinct),
+            LogicalPlan::Window(window) => self.window(window),
+            LogicalPlan::Limit(limit) => self.limit(limit),
+            LogicalPlan::Join(join) => self.join(join),
+            LogicalPlan::RecursiveQuery(_) => self.whole(plan, Kind::Recursion),
+            _ => {
+                if let Some(site) = Site::of(plan) {
+                    self.site(site)
+                } else if let Some(join) = plan::extension::<AsOf>(plan) {
+                    self.asof(join)
+                } else if plan::extension::<Positional>(plan).is_some() {
+                    self.whole(plan, Kind::Positional)
+                } else {
+                    let needs = self.unbounded(Kind::Unknown, None);
+                    Relation { rows: needs, ..self.fresh(plan, &Needs::default()) }
+                }
+            }
+        }
+    }
+
+    fn fresh(&mut self, plan: &LogicalPlan, needs: &Needs) -> Relation {
+        let fields = plan.schema().fields().iter();
+        let columns = fields.map(|field| Value {
+            point: self.terms.fresh(field.data_type()),
+            needs: needs.clone(),
+        });
+        Relation { columns: columns.collect(), ..Relation::default() }
+    }
+
+    fn site(&mut self, Site { input, mark }: &Site) -> Relation {
+        self.sites.push(mark.clone());
+        let mut relation = self.relation(input);
+        match &mark.what {
+            What::Source(source) => relation.rows = self.source(source, relation.row(input)),
+            What::File(path) => {
+                relation.rows = self.unbounded(Kind::Undeclared(path.clone()), None)
+            }
+            _ => {}
+        }
+        self.sites.pop();
+        relation
+    }
+
+    fn source(&mut self, source: &std::sync::Arc<Source>, row: Row<'_>) -> Needs {
+        let Some(declared) = &source.times else {
+            self.statics.insert(source.name.clone());
+            return Needs::default();
+        };
+        let place = row.schema.fields().iter().position(|field| *field.name() == declared.known);
+        let Some(place) = place else { return self.unbounded(Kind::Unknown, None) };
+        let data_type = row.schema.field(place).data_type();
+        let clock =
+            self.stamp.map_or(Clock::new(data_type.clone(), None), |stamp| stamp.clock.clone());
+        if let Err(error) = declared.check_comparable(&source.name, data_type, &clock) {
+            self.failure.get_or_insert(error);
+        }
+        let wait =
+            declared.local_wait(data_type, &clock).unwrap_or(declared.wait(data_type, &clock));
+        let point = self.terms.waited((row.columns[place].point, data_type), wait);
+        self.sources.push((source.clone(), wait));
+        let source = self.sources.len() - 1;
+        // A row with no known time is never known.
+        Needs::of(
+            vec![Bound { point, is_sure: false }],
+            Some(source),
+            self.step(Kind::Source(source), None),
+        )
+    }
+
+    pub(super) fn sort(
+        &mut self,
+        input: Relation,
+        plan: &LogicalPlan,
+        keys: &[SortExpr],
+    ) -> Relation {
+        let values = self.values(keys.iter().map(|key| &key.expr), input.row(plan));
+        let sorted = keys.first().and_then(|key| order_of(key, &values[0], false));
+        Relation { order: needs_of(&values).with(&input.ties(&values)), sorted, ..input }
+    }
+
+    /// Each row comes from one of `inputs`, and has that one's needs in terms of the new columns.
+    pub(super) fn union<'t>(
+        &mut self,
+        inputs: Vec<Relation>,
+        types: impl Iterator<Item = &'t arrow::datatypes::DataType>,
+    ) -> Relation {
+        let points: Vec<Point> = types.map(|data_type| self.terms.fresh(data_type)).collect();
+        let shared = self.shared(points.iter().map(|point| point.term));
+        let columns =
+            points.iter().map(|&point| Value { point, needs: Needs::default() }).collect();
+        let (mut union, step) =
+            (Relation { columns, ..Relation::default() }, self.step(Kind::Union, None));
+        for mut input in inputs {
+            for (own, &point) in input.columns.iter().zip(&points) {
+                input.facts.same(&self.terms, own.point, point);
+            }
+            let gathered = |needs: &Needs| self.restated(needs, (&input.facts, &shared), step);
+            union.rows.add(&gathered(&input.rows));
+            union.order.add(&gathered(&input.order));
+            for (column, own) in union.columns.iter_mut().zip(&input.columns) {
+                column.needs.add(&gathered(&own.needs));
+            }
+        }
+        union
+    }
+
+    /// An operator in which any row may depend on any other.
+    fn whole(&mut self, plan: &LogicalPlan, kind: Kind) -> Relation {
+        let mut all = Needs::default();
+        for input in plan.inputs() {
+            let input = self.relation(input);
+            all = all.with(&input.rows).with(&input.order).with(&needs_of(&input.columns));
+        }
+        let step = self.step(kind, None);
+        let rows = self.gather(&all, (&Facts::default(), &super::needs::Shared::default()), step);
+        Relation { rows, ..self.fresh(plan, &Needs::default()) }
+    }
+}
+
+/// Whether a plan reads the row to its left, as in `JOIN LATERAL`.
+pub fn is_lateral(plan: &LogicalPlan) -> bool {
+    let mut found = false;
+    _ = plan.apply(|node| {
+        found |= matches!(node, LogicalPlan::Subquery(_));
+        let wraps = matches!(node, LogicalPlan::SubqueryAlias(_) | LogicalPlan::Projection(_));
+        Ok(if wraps { TreeNodeRecursion::Continue } else { TreeNodeRecursion::Stop })
+    });
+    found
+}
+
+pub fn unaliased(expr: &Expr) -> &Expr {
+    if let Expr::Alias(alias) = expr { unaliased(&alias.expr) } else { expr }
+}

@@ -1,0 +1,302 @@
+//! The steps of a proof, and the words for each: as a line of the proof, or as a refusal.
+
+use std::sync::Arc;
+
+use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion_expr::LogicalPlan;
+use thence_join::Wait;
+use thence_kernels::Span;
+use thence_sql::plan::{Site, What};
+use thence_sql::{Quote, Source};
+
+use super::Prover;
+use super::needs::{Needs, StepId};
+
+pub struct Step {
+    pub kind: Kind,
+    pub quote: Option<Quote>,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Kind {
+    /// A place in [`Prover::sources`].
+    Source(usize),
+    Undeclared(String),
+    Volatile,
+    Snapshot,
+    Join,
+    /// Backward, on the right side's known time.
+    AsOf,
+    /// Backward, on this other time.
+    AsOfOther(String),
+    AsOfAhead,
+    Positional,
+    Window(Reach),
+    Aggregate {
+        keys: Vec<String>,
+    },
+    GroupOrder,
+    Distinct,
+    DistinctOn,
+    Limit,
+    Subquery,
+    Union,
+    Recursion,
+    /// Something that was run to make the plan.
+    Evaluated,
+    /// An operator that has no rule.
+    Unknown,
+}
+
+/// Which rows of its partition a window function sees.
+#[derive(Clone, PartialEq)]
+pub enum Reach {
+    Whole,
+    /// Those before it in the input.
+    Unordered,
+    Ahead,
+    /// Those with a greater key.
+    Falling {
+        ranks: bool,
+    },
+    By {
+        key: String,
+        nulls_first: bool,
+    },
+}
+
+impl Prover<'_> {
+    /// A step in the innermost site, at the call of this name if it has one.
+    pub(super) fn step(&mut self, kind: Kind, call: Option<&str>) -> StepId {
+        let site = self.sites.last();
+        let (kind, call) = match site.map(|site| &site.what) {
+            Some(What::Snapshot) => (Kind::Snapshot, None),
+            Some(What::Select(calls)) => {
+                (kind, calls.iter().find(|(name, _)| Some(name.as_str()) == call))
+            }
+            _ => (kind, None),
+        };
+        let quote = call.map(|(_, quote)| quote).or(site.map(|site| &site.quote)).cloned();
+        self.push(Step { kind, quote })
+    }
+
+    /// A step at the first site in `plan`.
+    pub(super) fn step_in(&mut self, kind: Kind, plan: &LogicalPlan) -> StepId {
+        let mut quote = None;
+        _ = plan.apply(|node| {
+            quote = Site::of(node).map(|site| site.mark.quote.clone());
+            Ok(if quote.is_some() { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+        });
+        self.push(Step { kind, quote })
+    }
+
+    pub(super) fn push(&mut self, step: Step) -> StepId {
+        self.steps.push(step);
+        self.steps.len() - 1
+    }
+
+    /// The need of something that no time bounds.
+    pub(super) fn unbounded(&mut self, kind: Kind, call: Option<&str>) -> Needs {
+        Needs::of(Vec::new(), None, self.step(kind, call))
+    }
+}
+
+/// A column of `source`'s known times, moved to when each is usable, in SQL.
+fn usable(source: &Source, wait: Wait) -> String {
+    let known = source.times.as_ref().map_or("", |declared| &declared.known);
+    let wait = match wait.delay {
+        Some(Span::Calendar { months, nanos }) => {
+            let units = [
+                ("days", 86_400_000_000_000),
+                ("hours", 3_600_000_000_000),
+                ("minutes", 60_000_000_000),
+                ("seconds", 1_000_000_000),
+                ("nanoseconds", 1),
+            ];
+            let (unit, length) =
+                units.into_iter().find(|(_, length)| nanos % length == 0).expect("the last does");
+            let parts = [(i128::from(months), "months"), (nanos / length, unit)]
+                .into_iter()
+                .filter(|(count, _)| *count > 0);
+            let parts: Vec<String> = parts
+                .map(|(count, unit)| {
+                    format!(
+                        "{count} {}",
+                        unit.strip_suffix('s').filter(|_| count == 1).unwrap_or(unit)
+                    )
+                })
+                .collect();
+            if parts.is_empty() {
+                String::new()
+            } else {
+                format!(" + INTERVAL '{}'", parts.join(" "))
+            }
+        }
+        Some(Span::Number(number)) => format!(" + {number}"),
+        None if wait.next_day => " + INTERVAL '1 day'".to_owned(),
+        None => String::new(),
+    };
+    format!("{known}{wait}")
+}
+
+pub fn how_to_declare(path: &str) -> String {
+    format!(
+        "CREATE SOURCE … FROM '{path}' WITH (known = '…'), or WITH (static = true) if it never changes"
+    )
+}
+
+impl Step {
+    pub fn is_same(&self, other: &Self) -> bool {
+        let are_alike = std::mem::discriminant(&self.kind) == std::mem::discriminant(&other.kind);
+        are_alike
+            && self
+                .quote
+                .as_ref()
+                .zip(other.quote.as_ref())
+                .is_some_and(|(own, other)| own.is_same(other))
+    }
+
+    fn words(&self) -> String {
+        self.quote.as_ref().map_or("this".to_owned(), Quote::words)
+    }
+
+    /// What it adds to a proof.
+    pub fn assurance(&self, sources: &[(Arc<Source>, Wait)]) -> Option<String> {
+        let words = self.words();
+        Some(match &self.kind {
+            Kind::Source(place) => {
+                let (source, wait) = &sources[*place];
+                format!("a row of {} is known at {}", source.name, usable(source, *wait))
+            }
+            Kind::Snapshot => format!("{words} sees no row after that time"),
+            Kind::AsOf | Kind::AsOfOther(_) | Kind::AsOfAhead => {
+                format!("the as-of join on {words} takes only rows known by then")
+            }
+            Kind::Join => format!("the join on {words} takes only rows known by then"),
+            Kind::Window(_) | Kind::Aggregate { .. } | Kind::Limit => {
+                format!("{words} sees no later row")
+            }
+            Kind::Distinct | Kind::DistinctOn => {
+                format!("the DISTINCT of {words} sees no later row")
+            }
+            Kind::Subquery => format!("the subquery {words} sees no later row"),
+            _ => return None,
+        })
+    }
+
+    /// Why it may have seen rows of `source` that were known after `time`, and what to write instead.
+    pub fn fault(&self, source: Option<&(Arc<Source>, Wait)>, time: &str) -> (String, String) {
+        let words = self.words();
+        let name = source.map_or("", |(source, _)| &source.name);
+        let known =
+            source.and_then(|(source, _)| source.times.as_ref()).map_or("", |own| &own.known);
+        let usable = source.map_or(String::new(), |(source, wait)| usable(source, *wait));
+        let later = format!("rows of {name} that were known after {time}");
+        let running = format!("OVER (PARTITION BY … ORDER BY {time})");
+        let bounded = format!("{name}.{usable} <= {time}");
+        let label = "; for a label, pass --allow with its name";
+        match &self.kind {
+            Kind::Source(_) if known == time && usable != known => (
+                format!("a row of {name} is not usable until {usable}"),
+                format!("select {usable} as a column, and name that with --time"),
+            ),
+            Kind::Source(_) | Kind::Union => (
+                format!("a row of {name} is known at {usable}, and nothing shows that to be at or before {time}"),
+                format!("stamp each row with {usable}, or keep only rows WHERE {usable} <= {time}"),
+            ),
+            Kind::Undeclared(path) => (
+                format!("'{path}' is not a declared source, so nothing says when its rows became known"),
+                how_to_declare(path),
+            ),
+            Kind::Volatile => (
+                format!("{words} depends on chance or on the clock, so it is not the same each time"),
+                "use the row's own time in place of the clock, and a hash of its keys, such as md5, in place of chance".to_owned(),
+            ),
+            Kind::Snapshot => (
+                format!("a snapshot at one fixed time has {later}"),
+                format!("ASOF JOIN {name} takes each row's own time; or keep only rows with {time} at or after the snapshot's"),
+            ),
+            Kind::Join => (
+                format!("this join can match {later}"),
+                format!("write ASOF LEFT JOIN for the latest row known by then, or add {bounded} to its ON"),
+            ),
+            Kind::AsOf => (
+                format!("this as-of join can take {later}, as its left time may be later than that"),
+                format!("compare {known} with {time} itself, or with something earlier; with no inequality, the declarations do that"),
+            ),
+            Kind::AsOfOther(other) => (
+                format!("this as-of join goes by {other}, which is not when a row was known, so it can take {later}"),
+                format!("compare {name}.{known} with {time}, and put {other} in LATEST BY; with no inequality, the declarations do that"),
+            ),
+            Kind::AsOfAhead => (
+                format!("this as-of join looks forward, to {later}"),
+                format!("look backward, with {time} >= {known}{label}"),
+            ),
+            Kind::Positional => (
+                format!("a row's position depends on {later}"),
+                "join on keys and times instead".to_owned(),
+            ),
+            Kind::Window(Reach::Whole) => (
+                format!("{words} sees its whole partition, including {later}"),
+                format!("for a running figure write {running}; for a cross-section, PARTITION BY {time}"),
+            ),
+            Kind::Window(Reach::Unordered) => (
+                format!("{words} has no order in time, so it sees {later}"),
+                format!("for a running figure write {running}; for a cross-section, PARTITION BY {time}"),
+            ),
+            Kind::Window(Reach::Ahead) => (
+                format!("{words} reaches forward, to {later}"),
+                format!("use LAG, or a frame that ends at CURRENT ROW{label}"),
+            ),
+            Kind::Window(Reach::Falling { ranks: true }) | Kind::DistinctOn => (
+                format!("{words} ranks each row against {later}"),
+                format!("to get the latest version, keep them all and let an ASOF JOIN choose; to rank, partition by {known} too"),
+            ),
+            Kind::Window(Reach::Falling { .. }) => (
+                format!("{words} is in falling order, so it sees {later}"),
+                format!("write {running}"),
+            ),
+            Kind::Window(Reach::By { key, nulls_first: true }) => (
+                format!("{words} begins with the rows whose {key} is null, and so may see {later}"),
+                format!("write ORDER BY {known} NULLS LAST"),
+            ),
+            Kind::Window(Reach::By { key, .. }) => (
+                format!("{words} is ordered by {key}, not by when rows were known, so it sees {later}"),
+                format!("ORDER BY {known} first; for a cross-section, PARTITION BY {known}"),
+            ),
+            Kind::Aggregate { keys } if keys.is_empty() => (
+                format!("{words} is taken over the whole table, including {later}"),
+                format!("for a running figure write {words} OVER (ORDER BY {time}); in a subquery, add WHERE {bounded}"),
+            ),
+            Kind::Aggregate { keys } => (
+                format!("a group by {} can hold {later}", keys.join(", ")),
+                format!("group by {known} too, or stamp each bucket with its end: its start plus its width, or last_day({known})"),
+            ),
+            Kind::GroupOrder => (
+                format!("a later step breaks ties by the order of these groups, which depends on {later}"),
+                "sort them by all their keys first".to_owned(),
+            ),
+            Kind::Distinct => (
+                format!("a row of this DISTINCT may be there only because of {later}"),
+                format!("keep {known} among its columns, or GROUP BY and stamp each group with min({known})"),
+            ),
+            Kind::Limit => (
+                format!("{words} chooses among all rows, including {later}"),
+                format!("choose within each time, with QUALIFY row_number() OVER (PARTITION BY {time} ORDER BY …) <= n"),
+            ),
+            Kind::Subquery => (
+                format!("this subquery sees {later}"),
+                format!("bound it by the outer row's time, with WHERE {bounded}"),
+            ),
+            Kind::Recursion => (
+                format!("a recursive query may see {later}"),
+                "use a window or an as-of join, or test it with thence audit".to_owned(),
+            ),
+            Kind::Evaluated => (
+                format!("the shape of the query is computed from {later}"),
+                "write the values out, as in PIVOT … ON c IN ('a', 'b')".to_owned(),
+            ),
+            Kind::Unknown => ("there is no rule for this operator".to_owned(), "test it with thence audit".to_owned()),
+        }
+    }
+}

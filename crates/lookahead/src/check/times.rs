@@ -1,0 +1,272 @@
+//! The casts, functions and waits that move a time by a known amount.
+
+use arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalUnit};
+use datafusion_common::ScalarValue;
+use thence_join::Wait;
+use thence_kernels::calendar::SECOND;
+use thence_kernels::{Number, Span, Zone};
+use thence_sql::types::{is_calendar, is_zoned};
+
+use super::terms::{CLOCK_CHANGE, Nulls, ONE_DAY, Point, Shape, Terms, Width};
+use super::terms::{grain, is_utc, month_lengths};
+
+/// An argument of a function.
+pub struct Operand {
+    pub point: Point,
+    pub data_type: DataType,
+    pub constant: Option<ScalarValue>,
+}
+
+impl Operand {
+    fn text(&self) -> Option<&str> {
+        self.constant.as_ref()?.try_as_str()?
+    }
+
+    fn interval(&self) -> Option<IntervalMonthDayNano> {
+        let constant = self.constant.as_ref().filter(|own| !own.data_type().is_numeric())?;
+        match constant.cast_to(&DataType::Interval(IntervalUnit::MonthDayNano)).ok()? {
+            ScalarValue::IntervalMonthDayNano(interval) => interval,
+            _ => None,
+        }
+    }
+}
+
+/// A constant time or number, in the units of terms.
+pub fn amount(constant: &ScalarValue) -> Option<i128> {
+    let data_type = constant.data_type();
+    let number = match *constant {
+        ScalarValue::Float64(float) => Number::from_float(float?)?,
+        ScalarValue::Decimal128(digits, _, scale) => Number::new(digits?, -i32::from(scale)),
+        _ => {
+            let ScalarValue::Int64(count) = constant.cast_to(&DataType::Int64).ok()? else {
+                return None;
+            };
+            return Some(i128::from(count?) * grain(&data_type)?);
+        }
+    };
+    number.scaled(9).filter(|_| number.decimals() <= 9)
+}
+
+/// The zone whose calendar a type follows, unless that is the calendar of the numbers as they are.
+fn own_zone(data_type: &DataType) -> Option<Option<Zone>> {
+    let DataType::Timestamp(_, Some(name)) = data_type else { return None };
+    Some(name.parse().ok()).filter(|zone| !zone.is_some_and(is_utc))
+}
+
+fn fixed_length(interval: IntervalMonthDayNano) -> i128 {
+    i128::from(interval.days) * ONE_DAY + i128::from(interval.nanoseconds)
+}
+
+impl Terms {
+    /// When a row that is known at `known` has finished waiting.
+    pub fn waited(&mut self, (known, data_type): (Point, &DataType), wait: Wait) -> Point {
+        let zone = wait.zones.map(|[_, right]| right);
+        let known =
+            self.in_zone((known.plus(if wait.next_day { ONE_DAY } else { 0 }), data_type), zone);
+        match wait.delay {
+            None => known,
+            Some(Span::Calendar { months, nanos }) => self.months(known, months, zone).plus(nanos),
+            Some(Span::Number(delay)) => match delay.scaled(9).filter(|_| delay.decimals() <= 9) {
+                Some(delay) if grain(data_type).is_some() || delay == 0 => known.plus(delay),
+                Some(delay) => self.nudge(known, delay),
+                None => {
+                    self.derive(Shape::Call(format!("delay {delay}"), vec![known]), 1, |_, _| {})
+                }
+            },
+        }
+    }
+
+    /// A time as an instant, if it has no zone of its own and one is given.
+    pub fn in_zone(&mut self, (time, data_type): (Point, &DataType), zone: Option<Zone>) -> Point {
+        zone.filter(|_| !is_zoned(data_type)).map_or(time, |zone| self.instant(time, zone))
+    }
+
+    pub fn cast(
+        &mut self,
+        Operand { point, data_type: from, .. }: &Operand,
+        to: &DataType,
+    ) -> Option<Point> {
+        if from == to {
+            return Some(*point);
+        } else if !is_calendar(from) || !is_calendar(to) {
+            let is_exact = from.is_numeric() && to.is_numeric() && grain(from)? % grain(to)? == 0;
+            return is_exact.then_some(*point);
+        }
+        let point = match (is_zoned(from), is_zoned(to)) {
+            (false, true) => {
+                own_zone(to).map_or(Some(*point), |zone| Some(self.instant(*point, zone?)))?
+            }
+            (true, false) if own_zone(from).is_some() => return None,
+            _ => *point,
+        };
+        // Before 1970 a coarser unit may round up, but a date is always the day that the time is in.
+        let (own, unit) = (self.grain(point), grain(to)?);
+        (own % unit == 0 || *to == DataType::Date32 || !is_zoned(from) && !is_zoned(to))
+            .then(|| self.floor(point, Width::Fixed(unit)))
+    }
+
+    /// `time + by`, or with a `sign` of -1, `time - by`.
+    pub fn moved(&mut self, time: &Operand, by: &Operand, sign: i32) -> Option<Point> {
+        if time.data_type.is_numeric() || by.data_type.is_numeric() {
+            let unit =
+                if time.data_type == DataType::Date32 { ONE_DAY / super::terms::ONE } else { 1 };
+            let by = amount(by.constant.as_ref()?)?.checked_mul(unit * i128::from(sign))?;
+            return Some(if grain(&time.data_type).is_some() {
+                time.point.plus(by)
+            } else {
+                self.nudge(time.point, by)
+            });
+        }
+        let interval = by.interval().filter(|_| is_calendar(&time.data_type))?;
+        let (months, length) = (
+            i64::from(interval.months) * i64::from(sign),
+            fixed_length(interval) * i128::from(sign),
+        );
+        let unit = grain(&time.data_type).filter(|unit| length % unit == 0)?;
+        if own_zone(&time.data_type).is_none() || (interval.months, interval.days) == (0, 0) {
+            return Some(self.months(time.point, months, None).plus(length));
+        }
+        let ([least, most], name) =
+            (month_lengths(months), format!("{sign} {interval:?} in {}", time.data_type));
+        Some(self.derive(
+            Shape::Call(name, vec![time.point]),
+            unit.min(SECOND.into()),
+            |terms, moved| {
+                terms.between(
+                    moved,
+                    time.point,
+                    [least + length - CLOCK_CHANGE, most + length + CLOCK_CHANGE],
+                );
+            },
+        ))
+    }
+
+    /// A call of any function that depends on its arguments alone.
+    pub fn call(&mut self, name: &str, operands: &[Operand], returns: &DataType) -> Point {
+        let known = match (name, operands) {
+            ("date_trunc", [unit, time]) => {
+                unit.text().and_then(unit_width).and_then(|own| self.bucket(time, own))
+            }
+            ("time_bucket", [width, time]) => {
+                bucket_width(width).and_then(|own| self.bucket(time, own))
+            }
+            ("timezone", [zone, time]) if is_calendar(&time.data_type) && is_zoned(returns) => zone
+                .text()
+                .and_then(|zone| zone.parse().ok())
+                .map(|zone| self.instant(time.point, zone)),
+            _ => None,
+        };
+        known.unwrap_or_else(|| {
+            let arguments = operands.iter().map(|operand| (operand.point, &operand.data_type));
+            self.derive(
+                call_shape(name, arguments, returns),
+                grain(returns).unwrap_or(1),
+                |terms, result| {
+                    terms.call_laws(name, operands, result);
+                },
+            )
+        })
+    }
+
+    fn bucket(&mut self, time: &Operand, width: Width) -> Option<Point> {
+        let is_whole = match width {
+            Width::Fixed(width) => width % grain(&time.data_type)? == 0,
+            Width::Months(_) => true,
+        };
+        // Buckets of numbers count from zero, where those of times count from a Monday.
+        let is_time = is_calendar(&time.data_type) && own_zone(&time.data_type).is_none();
+        (is_whole && is_time).then(|| self.floor(time.point, width))
+    }
+
+    fn call_laws(&mut self, name: &str, operands: &[Operand], result: Point) {
+        let is_plain =
+            |time: &Operand| is_calendar(&time.data_type) && own_zone(&time.data_type).is_none();
+        match (name, operands) {
+            ("greatest", _) => {
+                operands.iter().for_each(|own| self.law(own.point, result, Nulls::Low))
+            }
+            ("least", _) => {
+                operands.iter().for_each(|own| self.law(result, own.point, Nulls::High))
+            }
+            ("coalesce", [first, ..]) => self.law(first.point, result, Nulls::Low),
+            ("last_day", [time]) if is_plain(time) => {
+                self.between(result, time.point, [1 - ONE_DAY, 30 * ONE_DAY])
+            }
+            ("add_months", [time, months]) if is_plain(time) => {
+                if let Some(ScalarValue::Int64(Some(months @ -1_200_000..=1_200_000))) =
+                    months.constant
+                {
+                    self.between(result, time.point, month_lengths(months));
+                    let clamped = self.months(time.point, months, None);
+                    self.law(clamped, result, Nulls::Together);
+                }
+            }
+            ("date_trunc" | "time_bucket", [width, time, origin @ ..])
+                if origin
+                    .iter()
+                    .all(|own| own.constant.as_ref().is_some_and(|own| !own.is_null())) =>
+            {
+                let width = if name == "date_trunc" {
+                    width.text().and_then(unit_width)
+                } else {
+                    bucket_width(width)
+                };
+                let longest = match width {
+                    Some(Width::Fixed(width)) => width,
+                    Some(Width::Months(months)) => month_lengths(months)[1],
+                    None => return,
+                };
+                let slack = match own_zone(&time.data_type) {
+                    Some(_) => CLOCK_CHANGE,
+                    None if longest % grain(&time.data_type).unwrap_or(1) == 0
+                        && (origin.is_empty() || time.data_type != DataType::Date32) =>
+                    {
+                        0
+                    }
+                    None => ONE_DAY,
+                };
+                self.between(result, time.point, [1 - longest - slack, 0]);
+            }
+            _ => {}
+        }
+    }
+}
+
+/// The same function of the same numbers may differ with their types.
+pub fn call_shape<'t>(
+    name: &str,
+    arguments: impl IntoIterator<Item = (Point, &'t DataType)>,
+    returns: &DataType,
+) -> Shape {
+    let (points, types): (Vec<_>, Vec<_>) = arguments.into_iter().unzip();
+    Shape::Call(format!("{name} of {types:?} to {returns}"), points)
+}
+
+fn unit_width(unit: &str) -> Option<Width> {
+    let seconds = |count: i128| Width::Fixed(count * i128::from(SECOND));
+    Some(match unit.to_lowercase().as_str() {
+        "year" => Width::Months(12),
+        "quarter" => Width::Months(3),
+        "month" => Width::Months(1),
+        "week" => seconds(7 * 86_400),
+        "day" => seconds(86_400),
+        "hour" => seconds(3_600),
+        "minute" => seconds(60),
+        "second" => seconds(1),
+        "millisecond" => Width::Fixed(1_000_000),
+        "microsecond" => Width::Fixed(1_000),
+        _ => return None,
+    })
+}
+
+fn bucket_width(width: &Operand) -> Option<Width> {
+    if width.data_type.is_integer() {
+        return amount(width.constant.as_ref()?).filter(|&width| width > 0).map(Width::Fixed);
+    }
+    let interval = width.interval()?;
+    match (interval.months, fixed_length(interval)) {
+        (0, length @ 1..) => Some(Width::Fixed(length)),
+        (months @ 1.., 0) => Some(Width::Months(months.into())),
+        _ => None,
+    }
+}

@@ -1,0 +1,13 @@
+//! Whether a job is *point in time*: each result row has a time, and cutting every source off at any
+//! T changes no row up to T. [`check`] proves it from a query's plan, and [`audit`] tests it by
+//! running the job on cut sources.
+//!
+//! This crate is internal to thence, and its interface may change in any release.
+
+mod audit;
+mod check;
+mod stamp;
+
+pub use audit::{Audit, Change, Difference, Example, Finding, Job, Program, audit};
+pub use check::{Leak, Verdict, check};
+pub use stamp::Question;

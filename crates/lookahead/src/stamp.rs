@@ -1,0 +1,78 @@
+//! Which of a result's columns is its time, and which may look ahead.
+
+use datafusion_common::DFSchema;
+use thence_files::input::{find_column, fold_name};
+use thence_files::{Error, ErrorKind, Result};
+use thence_sql::plan::Lineage;
+use thence_sql::{Clock, types};
+
+#[derive(Clone, Debug, Default)]
+pub struct Question {
+    /// The result's known time. The default is the leftmost source's.
+    pub time: Option<String>,
+    /// Columns that look ahead on purpose.
+    pub allowed: Vec<String>,
+}
+
+/// A result's time.
+#[derive(Clone)]
+pub(crate) struct Stamp {
+    pub place: usize,
+    pub name: String,
+    pub clock: Clock,
+}
+
+impl Stamp {
+    /// Adds itself to the error of a source whose times it cannot be compared with.
+    pub fn blame(&self, mut error: Error) -> Error {
+        error.message = format!("the result's time is {:?}, and {}", self.name, error.message);
+        error
+    }
+}
+
+impl Question {
+    pub(crate) fn allows(&self, column: &str) -> bool {
+        self.allowed.iter().any(|name| fold_name(name) == fold_name(column))
+    }
+
+    /// `None` if no time is named, and the default does not reach the result.
+    pub(crate) fn stamp(&self, schema: &DFSchema, lineage: &Lineage) -> Result<Option<Stamp>> {
+        let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
+        let in_result = |mut error: Error| {
+            error.message += " in the result";
+            error
+        };
+        let named = self.time.as_deref().map(|name| find_column(&names, name).map_err(in_result));
+        let Some(place) = named.transpose()?.or(lineage.time()) else { return Ok(None) };
+        let (name, data_type) = (names[place].to_owned(), schema.field(place).data_type().clone());
+        if !types::is_calendar(&data_type) && !data_type.is_numeric() && !data_type.is_null() {
+            let message = format!("the result's time {name:?} is {}", types::name(&data_type));
+            return Err(Error::new(ErrorKind::Usage, message)
+                .help("give --time a column of dates, timestamps or numbers"));
+        } else if self.allows(&name) {
+            return Err(Error::new(
+                ErrorKind::Usage,
+                format!("{name:?} is the result's time, so it cannot look ahead"),
+            )
+            .help("leave it out of --allow"));
+        }
+        let source = lineage.declared(lineage.known_of(place).unwrap_or(0));
+        Ok(Some(Stamp {
+            place,
+            name,
+            clock: Clock::new(data_type, source.and_then(|own| own.zone)),
+        }))
+    }
+}
+
+/// The error for a result that has no [`Stamp`].
+pub(crate) fn ask(lineage: &Lineage) -> Error {
+    let reason = match lineage.declared(0) {
+        Some(declared) => {
+            format!("{}.{} does not reach the result", lineage.sources[0].name, declared.known)
+        }
+        None => "no source has a known time".to_owned(),
+    };
+    Error::new(ErrorKind::Usage, format!("it is not clear when each row is known, since {reason}"))
+        .help("name the result's column of known times with --time COL")
+}

@@ -1,0 +1,305 @@
+//! Declared sources: `CREATE SOURCE`, their rows, and `FOR SYSTEM_TIME AS OF`.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_common::ScalarValue;
+use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit};
+use sqlparser::ast::{self, Ident, Select, Spanned};
+use thence_files::input::find_column;
+use thence_files::text::{Form, parse_time};
+use thence_files::{Error, ErrorKind, Result};
+use thence_join::{Terms, Timing};
+
+use super::Binder;
+use super::scope::Scope;
+use crate::error::{Ours, Point, wrong};
+use crate::inputs::Request;
+use crate::plan::{Site, What};
+use crate::source::{Clock, Declared, Source};
+use crate::syntax::terms;
+use crate::types::{self, TIMESTAMP, is_calendar, is_text};
+
+const OPTIONS: &str = "key, known, event, delay, timezone, deleted and static";
+
+/// One of a plan's columns by its name, and its type.
+pub fn column(plan: &LogicalPlan, name: &str) -> Result<(Expr, DataType)> {
+    let names: Vec<&str> =
+        plan.schema().fields().iter().map(|field| field.name().as_str()).collect();
+    let (table, field) = plan.schema().qualified_field(find_column(&names, name)?);
+    Ok((Expr::Column((table, field).into()), field.data_type().clone()))
+}
+
+impl Binder<'_> {
+    /// `from` is a path or a call of a reader.
+    pub fn declare(
+        &mut self,
+        name: &Ident,
+        from: &ast::Expr,
+        options: &[(Ident, ast::Expr)],
+    ) -> Result<Source> {
+        let mut request = match (from, terms::as_call(from)) {
+            (_, Some((reader, arguments))) => self.reader(reader, arguments.to_vec()),
+            (ast::Expr::Value(_), _) => self.text(from.clone()).map(Request::of),
+            _ => Err(wrong("a source is a file")
+                .help("write its path in single quotes, or call read_csv(…)")),
+        }
+        .point(from.span())?;
+        let (mut declared, mut is_static) = (Declared::default(), false);
+        for (index, (option, value)) in options.iter().enumerate() {
+            let (folded, span) =
+                (option.value.to_lowercase(), option.span.union_opt(&Some(value.span())));
+            if options[..index].iter().any(|(own, _)| own.value.eq_ignore_ascii_case(&folded)) {
+                return Err(wrong(format!("{option} is given twice")).point(option.span));
+            }
+            let mut set = || {
+                match folded.as_str() {
+                    "key" => declared.key = self.names(value)?,
+                    "known" => declared.known = self.name(value)?,
+                    "event" => declared.event = Some(self.name(value)?),
+                    "deleted" => declared.deleted = Some(self.name(value)?),
+                    "delay" => declared.delay = Some(self.duration(value)?),
+                    "timezone" => {
+                        let zone = self.text(value.clone())?.parse();
+                        declared.zone = Some(zone.map_err(|cause| {
+                            wrong("this is not a zone").help(format!("{cause}"))
+                        })?);
+                    }
+                    "static" => {
+                        let flag = self.text(value.clone())?.to_lowercase().parse();
+                        is_static = flag.map_err(|_| wrong("static is true or false"))?;
+                    }
+                    _ => {
+                        let help =
+                            format!("there are {OPTIONS}; a reader's go in FROM read_csv(…)");
+                        return Err(wrong(format!("a source has no option {option}")).help(help));
+                    }
+                }
+                Ok(())
+            };
+            set().point(span)?;
+        }
+        let Declared { known, event, deleted, delay, zone, .. } = &declared;
+        let has_times = !known.is_empty()
+            || event.is_some()
+            || deleted.is_some()
+            || delay.is_some()
+            || zone.is_some();
+        if is_static && has_times {
+            return Err(wrong("a static source has no times")
+                .help("leave out static, or all but key")
+                .point(name.span));
+        } else if !is_static && known.is_empty() {
+            let help = "name the column in WITH (known = '…'), or, if it never changes, say WITH (static = true)";
+            return Err(wrong(format!("say when the rows of {name} became known"))
+                .help(help)
+                .point(name.span));
+        }
+        request.options.expected.clone_from(&declared.key);
+        self.settle(&name.value, request, (!is_static).then_some(declared)).point(name.span)
+    }
+
+    fn name(&mut self, value: &ast::Expr) -> Result<String> {
+        if let ast::Expr::Identifier(name) = value {
+            Ok(name.value.clone())
+        } else {
+            self.text(value.clone())
+        }
+    }
+
+    fn names(&mut self, value: &ast::Expr) -> Result<Vec<String>> {
+        match value {
+            ast::Expr::Nested(inner) => self.names(inner),
+            ast::Expr::Array(ast::Array { elem: names, .. }) | ast::Expr::Tuple(names) => {
+                names.iter().map(|name| self.name(name)).collect()
+            }
+            _ => Ok(self.name(value)?.split(',').map(|name| name.trim().to_owned()).collect()),
+        }
+    }
+
+    /// Checks a declaration against its file, and spells its columns as the file does.
+    pub fn settle(
+        &mut self,
+        name: &str,
+        mut request: Request,
+        mut times: Option<Declared>,
+    ) -> Result<Source> {
+        if let Some(Declared { known, event, deleted, .. }) = &times {
+            request
+                .options
+                .expected
+                .extend([known].into_iter().chain(event).chain(deleted).cloned());
+            request.known = Some(known.clone());
+        }
+        let plan = self.scan_file(request.clone())?.0;
+        let in_file = |error: Error| error.in_file(&request.path);
+        for name in &request.options.expected {
+            column(&plan, name).map_err(in_file)?;
+        }
+        if let Some(declared) = &mut times {
+            let Declared { key, known, event, deleted, .. } = declared;
+            for name in key.iter_mut().chain([known]).chain(event).chain(deleted) {
+                *name = column(&plan, name)?.0.qualified_name().1;
+            }
+            check_types(&plan, declared)?;
+        }
+        Ok(Source { name: name.to_owned(), request, times })
+    }
+
+    /// A source's rows, as far as any cut.
+    pub fn source(
+        &mut self,
+        source: &Arc<Source>,
+        span: sqlparser::tokenizer::Span,
+    ) -> Result<LogicalPlan> {
+        let mut plan = self.scan_file(source.request.clone())?.0;
+        if let Some(declared) = &source.times {
+            let (known, data_type) = column(&plan, &declared.known)?;
+            check_types(&plan, declared)?;
+            if let Some(cut) = &self.state.environment.cut {
+                let usable = declared.usable((known, &data_type), &cut.clock)?;
+                plan = filtered(plan, usable.lt_eq(lit(cut.time.clone())))?;
+            }
+        }
+        Ok(Site::plan(plan, What::Source(source.clone()), self.quote(span)))
+    }
+
+    /// For each key and event, the last version that was usable at `time`.
+    pub fn snapshot(
+        &mut self,
+        plan: LogicalPlan,
+        time: &ast::Expr,
+        span: sqlparser::tokenizer::Span,
+    ) -> Result<LogicalPlan> {
+        let source = match Site::of(&plan).map(|site| &site.mark.what) {
+            Some(What::Source(source)) => source.clone(),
+            _ => {
+                let help =
+                    "declare it with CREATE SOURCE, and take the snapshot inside any view or WITH";
+                return Err(wrong("FOR SYSTEM_TIME needs a declared source").help(help));
+            }
+        };
+        let at = self.moment(time)?;
+        let Some(declared @ Declared { key, known, event, deleted, .. }) = &source.times else {
+            return Ok(plan);
+        };
+        let (clock, (column, data_type)) =
+            (Clock::new(at.data_type(), None), column(&plan, known)?);
+        declared.check_comparable(&source.name, &data_type, &clock)?;
+        let plan = filtered(plan, declared.usable((column, &data_type), &clock)?.lt_eq(lit(at)))?;
+
+        let quoted = |name: &String| Ident::with_quote('"', name).to_string();
+        let over = |event: Option<&String>| {
+            let subject: Vec<String> = key.iter().chain(event).map(quoted).collect();
+            let partition = if subject.is_empty() {
+                String::new()
+            } else {
+                format!("PARTITION BY {}", subject.join(", "))
+            };
+            format!("{partition} ORDER BY {}", quoted(known))
+        };
+        let mut tests = Vec::new();
+        if !key.is_empty() || event.is_some() {
+            tests.push(format!("lead(1) OVER ({}) IS NULL", over(event.as_ref().or(Some(known)))));
+        }
+        if let Some(deleted) = deleted {
+            tests.push(format!(
+                "count(nullif(CAST({} AS BOOLEAN), false)) OVER ({} ROWS BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING) = 0",
+                quoted(deleted),
+                over(event.as_ref()),
+            ));
+        }
+        let qualify = (!tests.is_empty()).then(|| terms::expr(&tests.join(" AND ")));
+        let plan = self.select(Select { qualify, ..terms::star() }, &Scope::of(plan), None)?;
+        Ok(self.sited(plan, What::Snapshot, span.union(&time.span())))
+    }
+
+    /// The value of a constant time, which may be written as text.
+    fn moment(&mut self, time: &ast::Expr) -> Result<ScalarValue> {
+        let mut value = self.constant(time.clone()).map_err(|error| match error.kind {
+            ErrorKind::Column => wrong("the time of a snapshot is a constant")
+                .help("for each row's own time, write an ASOF JOIN"),
+            _ => error,
+        })?;
+        if let Some(Some(text)) = value.try_as_str() {
+            let named = match parse_time(text, None).map(|moment| moment.form) {
+                Ok(Form::Date) => "DATE",
+                Ok(Form::Instant) => "TIMESTAMPTZ",
+                _ => "TIMESTAMP",
+            };
+            value =
+                self.constant(terms::cast(time.clone(), terms::data_type(named).expect("a type")))?;
+        }
+        if value.is_null() {
+            return Err(
+                wrong("the time of a snapshot is null").help("give one, as in DATE '2024-05-15'")
+            );
+        }
+        Ok(value)
+    }
+}
+
+fn filtered(plan: LogicalPlan, test: Expr) -> Result<LogicalPlan> {
+    LogicalPlanBuilder::from(plan).filter(test).and_then(LogicalPlanBuilder::build).ours()
+}
+
+/// Whether the row in this column is a deletion.
+pub fn is_deletion(deleted: Expr, schema: &datafusion_common::DFSchema) -> Result<Expr> {
+    Ok(deleted.cast_to(&DataType::Boolean, schema).ours()?.is_true())
+}
+
+fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
+    let refuse = |role: &str, name: &str, data_type: &DataType, help: &str| {
+        Err(wrong(format!("the {role} column {name} is {}", types::name(data_type))).help(help))
+    };
+    let is_time = |own: &DataType| is_calendar(own) || own.is_numeric() || own.is_null();
+    let known = column(plan, &declared.known)?.1;
+    if !is_time(&known) {
+        return refuse(
+            "known",
+            &declared.known,
+            &known,
+            "name a column of dates, timestamps or numbers",
+        );
+    }
+    if let Some(name) = &declared.event {
+        let event = column(plan, name)?.1;
+        if !is_time(&event) && !is_text(&event) {
+            return refuse(
+                "event",
+                name,
+                &event,
+                "name a column of times, or of periods such as 2024Q1",
+            );
+        }
+    }
+    if let Some(name) = &declared.deleted {
+        let deleted = column(plan, name)?.1;
+        if !arrow::compute::can_cast_types(&deleted, &DataType::Boolean) {
+            return refuse(
+                "deleted",
+                name,
+                &deleted,
+                "name a column of true and false, or of 1 and 0",
+            );
+        }
+    }
+    let at = Clock::new(if known == DataType::Date32 { TIMESTAMP } else { known.clone() }, None);
+    let terms = Terms { wait: declared.wait(&known, &at), ..Terms::default() };
+    let has_units = matches!(declared.delay, Some(thence_kernels::Span::Calendar { .. }));
+    if known.is_numeric() && (has_units || declared.zone.is_some()) {
+        let help = format!(
+            "if they are dates, read them so: FROM read_csv(…, types => {{'{}': 'DATE'}})",
+            declared.known
+        );
+        return Err(wrong(
+            "the known times are plain numbers, so they have no zone, and their delay has no unit",
+        )
+        .help(help));
+    }
+    match Timing::declared((&at.data_type, &known, None), terms, false) {
+        Ok(_) => Ok(()),
+        Err(_) => Err(wrong("the known times are dates, but the delay has no unit")
+            .help("add one, as in delay = '1d'")),
+    }
+}

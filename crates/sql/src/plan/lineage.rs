@@ -1,0 +1,105 @@
+//! Which of a plan's columns are a source's own, unchanged but for their names.
+
+use std::sync::Arc;
+
+use datafusion_common::DFSchema;
+use datafusion_expr::{Distinct, Expr, LogicalPlan};
+
+use super::{Site, What};
+use crate::source::{Declared, Source};
+
+pub struct Lineage {
+    /// Each use of a source that has times, from left to right.
+    pub sources: Vec<Arc<Source>>,
+    pub columns: Vec<Option<Origin>>,
+}
+
+#[derive(Clone)]
+pub struct Origin {
+    /// A place in [`Lineage::sources`].
+    pub source: usize,
+    pub column: String,
+    /// Whether a union has added values from somewhere else.
+    pub is_mixed: bool,
+}
+
+type Origins = Vec<Option<Origin>>;
+
+impl Lineage {
+    pub fn of(plan: &LogicalPlan) -> Self {
+        let mut lineage = Self { sources: Vec::new(), columns: Vec::new() };
+        lineage.columns = lineage.trace(plan);
+        lineage
+    }
+
+    pub fn declared(&self, source: usize) -> Option<&Declared> {
+        self.sources.get(source)?.times.as_ref()
+    }
+
+    /// The first place of one of a source's columns.
+    pub fn find(&self, source: usize, column: &str) -> Option<usize> {
+        let is_it = |own: &Origin| own.source == source && own.column == column;
+        self.columns.iter().position(|origin| origin.as_ref().is_some_and(is_it))
+    }
+
+    /// The first place of the leftmost source's known column.
+    pub fn time(&self) -> Option<usize> {
+        self.find(0, &self.declared(0)?.known)
+    }
+
+    /// The source, if the column at `place` is its known time.
+    pub fn known_of(&self, place: usize) -> Option<usize> {
+        let Origin { source, column, .. } = self.columns[place].as_ref()?;
+        (self.declared(*source)?.known == *column).then_some(*source)
+    }
+
+    fn trace(&mut self, plan: &LogicalPlan) -> Origins {
+        let mut inputs: Vec<Origins> = match plan {
+            LogicalPlan::Subquery(subquery) => vec![self.trace(&subquery.subquery)],
+            _ => plan.inputs().into_iter().map(|input| self.trace(input)).collect(),
+        };
+        let picked = |exprs: &[Expr], schema: &DFSchema| -> Origins {
+            let origin = |expr: &Expr| {
+                let bare = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
+                inputs[0][schema.maybe_index_of_column(bare.try_as_col()?)?].clone()
+            };
+            exprs.iter().map(origin).collect()
+        };
+        let mut origins = match (plan, Site::of(plan).map(|site| &site.mark.what)) {
+            (_, Some(What::Source(source))) if source.times.is_some() => {
+                let place = self.sources.len();
+                self.sources.push(source.clone());
+                let origin = |column| Some(Origin { source: place, column, is_mixed: false });
+                plan.schema().fields().iter().map(|field| origin(field.name().clone())).collect()
+            }
+            (LogicalPlan::Projection(own), _) => picked(&own.expr, own.input.schema()),
+            (LogicalPlan::Aggregate(own), _) => picked(&own.group_expr, own.input.schema()),
+            (LogicalPlan::Distinct(Distinct::On(own)), _) => {
+                picked(&own.select_expr, own.input.schema())
+            }
+            (LogicalPlan::Unnest(own), _) => {
+                own.dependency_indices.iter().map(|&place| inputs[0][place].clone()).collect()
+            }
+            (LogicalPlan::Union(_), _) => {
+                let mut first = inputs.remove(0);
+                for other in &inputs {
+                    first.iter_mut().zip(other).for_each(|(own, other)| self.mix(own, other));
+                }
+                first
+            }
+            (LogicalPlan::RecursiveQuery(_), _) => Vec::new(),
+            // The rest give their inputs' columns side by side, or the first of those, or more.
+            _ => inputs.concat(),
+        };
+        origins.resize(plan.schema().fields().len(), None);
+        origins
+    }
+
+    fn mix(&self, own: &mut Option<Origin>, other: &Option<Origin>) {
+        let Some(own) = own else { return };
+        own.is_mixed |= !other.as_ref().is_some_and(|other| {
+            let is_same = Arc::ptr_eq(&self.sources[own.source], &self.sources[other.source]);
+            is_same && own.column == other.column && !other.is_mixed
+        });
+    }
+}

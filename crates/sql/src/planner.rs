@@ -1,0 +1,92 @@
+//! Plans over one set of opened files, for those who read a query or change it before it runs.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use datafusion_expr::{Expr, LogicalPlan};
+use thence_files::input::{Format, Table};
+use thence_files::output::WriteOptions;
+use thence_files::{Error, ErrorKind, Pool, Result};
+
+use crate::bind::{self, Bound, Environment};
+use crate::inputs::Request;
+use crate::source::{Cut, Declared, Source};
+use crate::syntax::Statement;
+use crate::{Outcome, plan, run};
+
+#[derive(Clone)]
+pub struct Planner(pub(crate) Environment);
+
+impl Planner {
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.0.engine.pool
+    }
+
+    /// Does `work` with the types of a sample, then, if that may cure it, of the whole files.
+    pub(crate) fn attempt<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
+        loop {
+            match work() {
+                Err(Error { kind: ErrorKind::Type | ErrorKind::Query, .. })
+                    if self.0.inputs.survey_whole(self.pool())? => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// A statement's query as it is written: with its [sites](plan::Site) and all its casts.
+    /// It fails as running it would, short of reading rows.
+    pub fn inspect(&self, statement: &Statement) -> Result<Bound> {
+        let query = statement.query().expect("the caller has asked");
+        let environment =
+            Environment { inspects: true, text: statement.text.clone(), ..self.0.clone() };
+        let inspect = || {
+            let Bound { plan, evaluated, notices } = bind::query(query, &environment)?;
+            let evaluated =
+                evaluated.into_iter().map(|(plan, quote)| Ok((plan::coerce(plan)?, quote)));
+            Ok(Bound {
+                plan: plan::coerce(plan)?,
+                evaluated: evaluated.collect::<Result<_>>()?,
+                notices,
+            })
+        };
+        self.attempt(inspect).map_err(|error| statement.explain(error))
+    }
+
+    /// A statement's query, on sources that end at `cut`.
+    pub fn query(&self, statement: &Statement, cut: Option<Cut>) -> Result<Bound> {
+        let environment = Environment { cut, text: statement.text.clone(), ..self.0.clone() };
+        let bound = bind::query(statement.query().expect("the caller has asked"), &environment);
+        bound.map_err(|error| statement.explain(error))
+    }
+
+    /// A source that no script declares.
+    pub fn declare(&self, name: &str, path: &str, times: Option<Declared>) -> Result<Source> {
+        bind::settle(name, Request::of(path.to_owned()), times, &self.0)
+    }
+
+    pub fn source(&self, source: &Arc<Source>) -> Result<LogicalPlan> {
+        bind::source(source, &self.0)
+    }
+
+    /// The files behind a source.
+    pub fn table(&self, source: &Source) -> Result<Arc<Table>> {
+        Ok(self.0.inputs.open(source.request.clone(), self.pool())?.table)
+    }
+
+    /// A file's rows. It is opened afresh, so it may have changed since it was last read.
+    pub fn file(&self, path: &Path, format: Format) -> Result<LogicalPlan> {
+        let mut request = Request::of(path.to_string_lossy().into_owned());
+        request.options.format = Some(format);
+        let environment = Environment { inputs: Arc::new(self.0.inputs.fresh()), ..self.0.clone() };
+        bind::file(request, &environment)
+    }
+
+    /// One of a plan's columns by its name, and its type.
+    pub fn column(plan: &LogicalPlan, name: &str) -> Result<(Expr, arrow::datatypes::DataType)> {
+        bind::column(plan, name)
+    }
+
+    pub fn write(&self, plan: LogicalPlan, options: &WriteOptions) -> Result<Outcome> {
+        run::write(&plan::optimize(plan)?, &self.0.engine, options)
+    }
+}

@@ -1,0 +1,123 @@
+//! A declared source: a file, and what its columns say about time.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_expr::{Expr, lit};
+use thence_files::{Error, ErrorKind, Result};
+use thence_join::{Terms, Timing, Wait};
+use thence_kernels::{Span, Zone};
+
+use crate::functions::Usable;
+use crate::inputs::Request;
+use crate::types::{self, is_calendar, is_zoned};
+
+#[derive(Debug)]
+pub struct Source {
+    pub name: String,
+    pub(crate) request: Request,
+    /// `None` is the user's word that it never changes.
+    pub times: Option<Declared>,
+}
+
+/// Columns are named as in the file.
+#[derive(Clone, Debug, Default)]
+pub struct Declared {
+    pub key: Vec<String>,
+    pub known: String,
+    pub event: Option<String>,
+    pub deleted: Option<String>,
+    pub delay: Option<Span>,
+    pub zone: Option<Zone>,
+}
+
+/// The kind of time at which a source is looked at.
+#[derive(Clone, Debug)]
+pub struct Clock {
+    pub data_type: DataType,
+    /// Whether each is a day, with no hour.
+    pub is_days: bool,
+    /// Where it is, if it has no zone of its own.
+    pub zone: Option<Zone>,
+}
+
+impl Clock {
+    pub fn new(data_type: DataType, zone: Option<Zone>) -> Self {
+        Self { is_days: data_type == DataType::Date32, data_type, zone }
+    }
+}
+
+/// The experiment of `thence audit`: no source has a row that is not yet usable at `time`.
+#[derive(Clone)]
+pub struct Cut {
+    pub clock: Clock,
+    pub time: datafusion_common::ScalarValue,
+}
+
+impl Declared {
+    /// How long a row waits, when its known time is of this type and `at` looks at it.
+    pub fn wait(&self, known: &DataType, at: &Clock) -> Wait {
+        let (is_day, has_hours) = (*known == DataType::Date32, !at.is_days);
+        let are_times = is_calendar(known) && is_calendar(&at.data_type);
+        // Dates compare as days, wherever they are.
+        let zones = at.zone.or(self.zone).zip(self.zone.or(at.zone)).map(Into::into);
+        Wait {
+            delay: self.delay,
+            next_day: are_times && is_day && has_hours && self.delay.is_none(),
+            zones: zones.filter(|_| are_times && (has_hours || !is_day)),
+        }
+    }
+
+    /// The same by the wall clock, if that is enough: both clocks are in one place, and no delay
+    /// can span a change of the clocks.
+    pub fn local_wait(&self, known: &DataType, at: &Clock) -> Option<Wait> {
+        let wait = self.wait(known, at);
+        let is_local = !is_zoned(known) && !is_zoned(&at.data_type) && wait.delay.is_none();
+        let is_enough = wait.zones.is_none_or(|[left, right]| is_local && left == right);
+        is_enough.then_some(Wait { zones: None, ..wait })
+    }
+
+    /// Fails unless times of these two kinds can be compared.
+    pub fn check_comparable(&self, name: &str, known: &DataType, at: &Clock) -> Result<()> {
+        let (wait, types) = (self.wait(known, at), [known, &at.data_type]);
+        let refuse = |problem: String, help: &str| {
+            let message =
+                format!("the known times of {name} cannot be compared with it: {problem}");
+            Err(Error::new(ErrorKind::Column, message).help(help))
+        };
+        if types.iter().any(|own| own.is_null()) {
+            Ok(())
+        } else if !types.iter().all(|own| is_calendar(own))
+            && !types.iter().all(|own| own.is_numeric())
+        {
+            let [known, at] = types.map(types::name);
+            refuse(
+                format!("they are {known}, and it is {at}"),
+                "give both as times, or both as numbers",
+            )
+        } else if is_zoned(known) != is_zoned(&at.data_type) && wait.zones.is_none() {
+            let help = "say where times with no zone are, by declaring a timezone for the source";
+            refuse("one has a time zone, and the other has none".to_owned(), help)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The first time by `at`'s clock at which each row is usable.
+    pub fn usable(&self, (known, data_type): (Expr, &DataType), at: &Clock) -> Result<Expr> {
+        let wait = self.local_wait(data_type, at).unwrap_or(self.wait(data_type, at));
+        if is_calendar(data_type) && is_calendar(&at.data_type) {
+            let terms = Terms { wait, ..Terms::default() };
+            let timing = Timing::declared((&at.data_type, data_type, None), terms, true)?;
+            let function = Usable::new(wait, Arc::new(timing), at.data_type.clone());
+            return Ok(datafusion_expr::ScalarUDF::from(function).call(vec![known]));
+        }
+        Ok(match wait.delay {
+            Some(Span::Number(delay)) => match delay.scaled(0).map(i64::try_from) {
+                Some(Ok(whole)) if delay.decimals() == 0 => known + lit(whole),
+                _ => known + lit(delay.to_f64()),
+            },
+            _ => known,
+        })
+    }
+}

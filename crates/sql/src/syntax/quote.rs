@@ -1,0 +1,95 @@
+//! A piece of a script, which can be shown long after the script was parsed.
+
+use std::sync::Arc;
+
+use sqlparser::tokenizer::{Span, Token, TokenWithSpan};
+use thence_files::{Error, Position};
+
+use super::marks::says;
+use super::tokenize;
+use crate::error::Point;
+
+/// The most characters of a quote that stand inside a sentence.
+const WORDS: usize = 70;
+
+#[derive(Debug, Default)]
+pub struct Text {
+    /// The file that it came from, or what to call it.
+    pub name: String,
+    pub text: String,
+}
+
+impl Text {
+    /// Adds the line that an error points at.
+    pub fn quote(&self, mut error: Error) -> Error {
+        let Some(excerpt) = error.place.excerpt.as_mut().filter(|_| error.place.file.is_none())
+        else {
+            return error;
+        };
+        let line = excerpt.line;
+        excerpt.text = self.text.lines().nth(line as usize - 1).unwrap_or_default().to_owned();
+        error.in_file(&self.name).at(Position::Line(line))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Quote {
+    pub(crate) text: Arc<Text>,
+    pub(crate) span: Span,
+}
+
+impl Quote {
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.text, &other.text) && self.span == other.span
+    }
+
+    /// Points an error at it.
+    pub fn underline(&self, error: Error) -> Error {
+        self.text.quote(error.point(self.whole()))
+    }
+
+    /// Its text, on one line and cut short if need be.
+    pub fn words(&self) -> String {
+        let Span { start, end } = self.whole();
+        let lines = (1..=end.line).zip(self.text.text.lines()).skip_while(|(n, _)| *n < start.line);
+        let mut words = Vec::new();
+        for (number, line) in lines {
+            let from = if number == start.line { start.column as usize - 1 } else { 0 };
+            let to = if number == end.line { end.column as usize - 1 } else { usize::MAX };
+            let piece: String = line.chars().take(to).skip(from).collect();
+            words.extend(piece.split_whitespace().map(str::to_owned));
+        }
+        let words = words.join(" ");
+        match words.char_indices().nth(WORDS) {
+            Some((end, _)) => format!("{}…", &words[..end]),
+            None => words,
+        }
+    }
+
+    /// sqlparser's spans leave out closing parentheses and the clauses after a call.
+    fn whole(&self) -> Span {
+        let tokens = tokenize(&self.text.text).unwrap_or_default();
+        let mut first = tokens.partition_point(|token| token.span.start < self.span.start);
+        if self.span.start.line == 0 || first == tokens.len() {
+            return self.span;
+        }
+        first -= usize::from(first > 0 && says(&tokens[first - 1..], "LIMIT"));
+        let (mut next, mut depth) = (first, 0);
+        while let Some(TokenWithSpan { token, span }) = tokens.get(next) {
+            let (before, rest) = (&tokens[next.saturating_sub(1)..], &tokens[next..]);
+            let follows_call = before[0].token == Token::RParen || says(before, "NULLS");
+            let goes_on = (*token == Token::LParen && matches!(before[0].token, Token::Word(_)))
+                || (follows_call
+                    && ["OVER", "FILTER (", "IGNORE NULLS"].iter().any(|w| says(rest, w)))
+                || ["OVER", "IGNORE NULLS"].iter().any(|words| says(before, words));
+            if span.start >= self.span.end && depth <= 0 && !goes_on {
+                break;
+            }
+            depth = (depth + i32::from(*token == Token::LParen)
+                - i32::from(*token == Token::RParen))
+            .max(0);
+            next += 1;
+        }
+        tokens[first].span.union(&tokens[next.max(first + 1) - 1].span)
+    }
+}
