@@ -139,11 +139,43 @@ def subquery(rng):
     test = rng.choice([
         f"l.n IN (SELECT r.n FROM r WHERE r.id < 9 AND {only})",
         f"l.n NOT IN (SELECT r.n FROM r WHERE r.id < 9 AND {only})",
+        f"l.k = 1 OR l.n NOT IN (SELECT r.n FROM r WHERE r.id < 9 AND {only})",
+        f"(l.n IN (SELECT r.n FROM r WHERE r.id < 9 AND {only})) IS NULL",
         f"NOT EXISTS (SELECT 1 FROM r WHERE r.n = l.n AND {only})",
         f"l.x > (SELECT avg(r.x) FROM r WHERE {only})",
     ])  # fmt: skip
     query = f"SELECT id FROM l WHERE {test}"
     return query, f"{query} ORDER BY id"
+
+
+def correlated(rng):
+    links = ["r.k = l.k", "r.d <= l.d", "r.t < l.t", "r.n IS NOT DISTINCT FROM l.n", "r.x > l.n"]
+    rows = "FROM r WHERE " + " AND ".join(["r.id < 200", *rng.sample(links, rng.randint(1, 2))])
+    best = f"ORDER BY r.d DESC, r.id LIMIT 1{rng.choice(['', ' OFFSET 2'])}"
+    ranked = "row_number() OVER (ORDER BY r.x, r.id)"
+    value = rng.choice([
+        f"(SELECT count(*) {rows})", f"(SELECT max(r.x) - l.x {rows})", f"(SELECT r.s {rows} {best})",
+        f"(SELECT sum(r.n + l.n) {rows})", f"(SELECT count(r.s) + 1 {rows} HAVING count(*) < 9)",
+        f"(SELECT r.x {rows} AND r.id = l.id)", f"(SELECT r.id {rows} QUALIFY {ranked} = 2)",
+        f"(SELECT max(c) FROM (SELECT count(*) AS c {rows} GROUP BY r.s))",
+        f"(SELECT count(*) FROM (SELECT r.n {rows} UNION SELECT l.k))",
+        f"(SELECT count(*) {rows} AND r.x > (SELECT avg(q.x) FROM r q WHERE q.id < 30 AND q.d < r.d))",
+        f"(SELECT count(q.id) FROM (SELECT r.id {rows}) p LEFT JOIN r q ON q.id = p.id + l.k)",
+        f"l.n IN (SELECT r.n {rows})", f"l.k NOT IN (SELECT r.n {rows} {best})",
+        f"NOT EXISTS (SELECT 1 {rows} {best})", f"EXISTS (SELECT 1 {rows} HAVING sum(r.n) > 20)",
+    ])  # fmt: skip
+    kind, on = rng.choice(["", "LEFT"]), rng.choice(["true", "true", "v.id % 2 = 0"])
+    query, order = rng.choice([
+        (f"SELECT id, {value} AS v FROM l", "id"),
+        (f"SELECT id, {value} AS v FROM l", "id"),
+        (f"SELECT id FROM l WHERE CAST({value} AS VARCHAR) > '2' OR l.k = 1", "id"),
+        (f"SELECT id FROM l WHERE l.n IN (SELECT r.n {rows} {best})", "id"),
+        (f"SELECT k, count({value}) AS v FROM l GROUP BY k", "min(id)"),
+        (f"SELECT l.id, v.id FROM l {kind} JOIN LATERAL (SELECT r.id {rows} ORDER BY r.id LIMIT 2) v"
+         f" ON {'true' if kind else on}", "1, 2"),
+        (f"SELECT l.id, v.* FROM l, LATERAL (SELECT count(*), min(r.s) {rows}) v", "1"),
+    ])  # fmt: skip
+    return query, f"{query} ORDER BY {order}"
 
 
 def asof(rng):
@@ -198,13 +230,13 @@ def same(a, b):
 
 
 @pytest.mark.parametrize("flags", [["--threads", "3"], ["--memory", "1MB"]])
-@pytest.mark.parametrize("kind", [compute, sort, group, window, join, subquery, asof])
+@pytest.mark.parametrize("kind", [compute, sort, group, window, join, subquery, correlated, asof])
 def test_agrees_with_duckdb(thence, kind, flags):
     for seed in range(0, int(os.environ.get("THENCE_CASES", 40)), 20):
         rng = random.Random(f"{kind.__name__} {flags} {seed}")
         # Only the larger tables spill, and DuckDB's model of an as-of join takes quadratic time.
         sizes = (6000, 4000) if "1MB" in flags else (300, 200)
-        sizes = (150, sizes[1]) if kind in (asof, subquery, join) else sizes
+        sizes = (150, sizes[1]) if kind in (asof, subquery, correlated, join) else sizes
         pq.write_table(table(rng, sizes[0]), "l.parquet", row_group_size=sizes[0] // 7)
         pq.write_table(table(rng, sizes[1]), "r.parquet", row_group_size=sizes[1] // 5)
         views = "CREATE VIEW l AS FROM 'l.parquet'; CREATE VIEW r AS FROM 'r.parquet';"

@@ -26,6 +26,10 @@ use crate::arguments::{Cli, Command};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// A query's tree is walked by recursion, in frames that are far larger when not optimized. Only the
+/// pages that are used take any memory.
+const STACK_BYTES: usize = if cfg!(debug_assertions) { 1 << 30 } else { 256 << 20 };
+
 fn main() -> ExitCode {
     let cli = Cli::parse();
     // A panic in a worker or a decoder comes back as an error, which is reported once.
@@ -34,9 +38,8 @@ fn main() -> ExitCode {
     }
     interrupt::listen();
 
-    // A query's tree is walked by recursion. Only the pages that are used take any memory.
     let work = || thence_files::guard(|| run(cli.command));
-    let thread = std::thread::Builder::new().stack_size(256 << 20).spawn(work);
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(work);
     let thread = thread.map_err(|cause| Error::io("start a thread", cause));
     match thread.and_then(|thread| thread.join().expect("the guard catches a panic")) {
         Ok(code) => code,

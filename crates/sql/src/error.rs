@@ -12,6 +12,11 @@ pub fn wrong(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Query, message)
 }
 
+pub fn several_rows() -> Error {
+    wrong("a subquery that stands for a value has more than one row")
+        .help("aggregate it, or add LIMIT 1")
+}
+
 pub trait Point {
     /// Points at a place in the query, unless code closer to the fault has.
     fn point(self, span: Span) -> Self;

@@ -24,7 +24,7 @@ mod syntax;
 pub mod types;
 
 pub use bind::Bound;
-pub use error::Ours;
+pub use error::{Ours, tidy};
 pub use functions::{IDENTITY, Usable, is_volatile};
 pub use planner::Planner;
 pub use session::{Outcome, Session};

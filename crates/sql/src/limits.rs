@@ -1,5 +1,7 @@
 //! The largest queries that are run. Each is far above real use, and is refused as soon as it is met.
 
+use thence_files::{Error, ErrorKind};
+
 /// Tokens in one statement.
 pub const TOKENS: usize = 1_000_000;
 
@@ -26,3 +28,18 @@ pub const SCRIPT_VALUE: usize = 1 << 20;
 
 /// Rows that `--rejects` sets aside.
 pub const REJECTS: usize = 1_000_000;
+
+pub fn too_deep() -> Error {
+    Error::new(ErrorKind::Limit, format!("the query is nested more than {NESTING} levels deep"))
+        .help("name some of its steps with WITH")
+}
+
+pub fn too_many_operators() -> Error {
+    let message = format!("an expression is more than {EXPRESSION_DEPTH} operators deep");
+    Error::new(ErrorKind::Limit, message).help("use IN (…), or compute it in steps")
+}
+
+pub fn too_many_relations() -> Error {
+    Error::new(ErrorKind::Limit, format!("the query reads more than {RELATIONS} relations"))
+        .help("read many files with a glob, and COPY a step that is used often to a file")
+}

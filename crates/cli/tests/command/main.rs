@@ -4,6 +4,8 @@ mod errors;
 mod folder;
 mod formats;
 #[cfg(unix)]
+mod lookahead;
+#[cfg(unix)]
 mod manual;
 mod parquet_types;
 #[cfg(unix)]

@@ -54,7 +54,7 @@ fn rejects_are_kept_once_with_their_reasons() {
     let (kept, _) = folder.sql("SELECT file, line, \"column\", row FROM 'bad.csv'", "");
     assert_eq!(
         kept,
-        "file,line,column,row\nj.jsonl,2,,\"{\"\"k\"\":\"\nl.csv,3,v,\"b,x\"\nl.csv,4,,c\n"
+        "file,line,column,row\nj.jsonl,2,,\"{\"\"k\"\":\"\nl.csv,3,v,\"b,x\"\nl.csv,4,v,c\n"
     );
 }
 
@@ -101,6 +101,15 @@ fn limits() {
     refuses(format!("SELECT {}1{}", "(".repeat(101), ")".repeat(101)), "100 levels");
     refuses(format!("SELECT 1{}", " + 1".repeat(50_000)), "1000 operators");
     refuses(format!("SELECT 1{}", " UNION ALL SELECT 1".repeat(20_000)), "2000 relations");
+    refuses(
+        format!(
+            "SELECT CASE WHEN true THEN 1 END{}",
+            " + CASE WHEN true THEN 1 END".repeat(50_000)
+        ),
+        "1000 operators",
+    );
+    refuses(format!("SELECT 1{}", "::INT".repeat(4_990)), "1000 operators");
+    refuses(format!("FROM range(1){}", " CROSS JOIN range(1)".repeat(20_000)), "2000 relations");
     let doubled = |step: fn(usize) -> String| (0..40).map(step).collect::<String>();
     refuses(
         format!("SELECT 1 AS a0{}", doubled(|n| format!(", a{n} + a{n} AS a{}", n + 1))),

@@ -136,7 +136,9 @@ pub fn audit(
     let results = LogicalPlanBuilder::from(results).select([0]).ours()?;
     let results = Ladder::new(experiment.save("ladder", cuts::distinct(results)?)?)?;
 
-    let mut found: Option<Difference> = None;
+    let written =
+        || if let Job::Program(own) = job { own.written(&experiment.scratch) } else { None };
+    let (mut found, mut unmoved): (Option<Difference>, _) = (None, written());
     for moment in cuts::choose(&ladders, &results, cuts)? {
         let run = experiment
             .run(job, Some(&moment), &masks)
@@ -148,12 +150,17 @@ pub fn audit(
         })?;
         let (rows, difference) = comparison::compare([&first, &cut], Some(&moment))?;
         found = found.into_iter().chain(difference).reduce(Difference::merge);
+        unmoved = unmoved.filter(|&size| written() == Some(size));
         audit.rows = rows;
         audit.cuts.push(moment.text);
         progress.advance(1);
     }
     if found.is_none() && audit.rows == 0 {
         return Err(no_rows());
+    }
+    if found.is_none() && unmoved.is_some() {
+        let notice = "the result was the same size at every cut, so check that the program reads the paths that it is given";
+        audit.notices.push(notice.to_owned());
     }
     Ok(Audit { finding: found.map(Finding::LookAhead), ..audit })
 }

@@ -96,6 +96,15 @@ impl Program {
         }
     }
 
+    fn out(&self, scratch: &Scratch) -> PathBuf {
+        scratch.path(&format!("{OUT}.{}", self.format.1))
+    }
+
+    /// The size of its last result.
+    pub(super) fn written(&self, scratch: &Scratch) -> Option<u64> {
+        fs::metadata(self.out(scratch)).ok().filter(fs::Metadata::is_file).map(|own| own.len())
+    }
+
     /// Its result, unless that is blank. A cut comes with the usable times of each of [`Self::timed`].
     pub(super) fn run(
         &self,
@@ -103,7 +112,7 @@ impl Program {
         scratch: &Scratch,
         cut: Option<(&Moment, &[Saved])>,
     ) -> Result<Option<LogicalPlan>> {
-        let out = scratch.path(&format!("{OUT}.{}", self.format.1));
+        let out = self.out(scratch);
         _ = fs::remove_file(&out).or_else(|_| fs::remove_dir_all(&out));
         let (mut paths, mut masks) =
             (vec![(OUT, out.clone())], cut.into_iter().flat_map(|(_, masks)| masks));

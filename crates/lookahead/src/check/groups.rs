@@ -173,7 +173,7 @@ impl Prover<'_> {
             ..shared.clone()
         };
         let kind = Kind::Aggregate {
-            keys: exprs.iter().map(|own| own.schema_name().to_string()).collect(),
+            keys: exprs.iter().map(|own| unaliased(own).schema_name().to_string()).collect(),
         };
 
         for (expr, field) in plan.aggr_expr.iter().zip(&fields[calls..]) {

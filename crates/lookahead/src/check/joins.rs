@@ -12,14 +12,14 @@ use datafusion_expr::{BinaryExpr, Expr, Extension, Join, JoinType, LogicalPlan, 
 use thence_join::Wait;
 use thence_kernels::Direction;
 use thence_sql::IDENTITY;
-use thence_sql::plan::{AsOf, Deletions, Lineage, Site, What};
+use thence_sql::plan::{AsOf, Deletions, Lineage, Site, What, is_lateral};
 use thence_sql::types::is_zoned;
 
 use super::Prover;
 use super::expression::{Row, Value, needs_of};
 use super::facts::Facts;
 use super::needs::{Need, Needs, Shared, StepId};
-use super::relation::{Relation, is_lateral};
+use super::relation::Relation;
 use super::steps::Kind;
 use super::terms::{Term, grain};
 use super::times::call_shape;

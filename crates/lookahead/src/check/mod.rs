@@ -35,7 +35,7 @@ use thence_sql::{Bound, Planner, Source, Statement};
 
 use self::expression::{Outer, needs_of};
 use self::facts::Facts;
-use self::needs::{Need, Needs, Shared, StepId};
+use self::needs::{Need, Needs, StepId};
 use self::relation::Relation;
 pub(crate) use self::steps::how_to_declare;
 use self::steps::{Kind, Step};
@@ -96,8 +96,11 @@ pub fn check(planner: &Planner, statement: &Statement, question: &Question) -> R
     for (plan, quote) in evaluated {
         let own = prover.relation(&plan);
         let step = prover.push(Step { kind: Kind::Evaluated, quote: Some(quote) });
-        let needs = needs_of(&own.columns).with(&own.rows);
-        result.rows.add(&prover.gather(&needs, (&own.facts, &Shared::default()), step));
+        result.rows.add(&needs_of(&own.columns).with(&own.rows).map(|need| {
+            need.bounds.clear();
+            need.blame = need.source.map_or(need.blame, |_| step);
+            None
+        }));
     }
     if let Some((error, stamp)) = prover.failure.take().zip(stamp.as_ref()) {
         return Err(stamp.blame(error));
@@ -207,8 +210,11 @@ impl Prover<'_> {
         let last = subjects.pop().unwrap_or_default();
         let subject =
             if subjects.is_empty() { last } else { format!("{} and {last}", subjects.join(", ")) };
-        let error = Error::new(ErrorKind::LookAhead, format!("{subject} may look ahead: {reason}"))
-            .help(cure);
+        let error = Error::new(
+            ErrorKind::LookAhead,
+            format!("{subject} may look ahead: {}", thence_sql::tidy(&reason)),
+        )
+        .help(cure);
         Leak {
             rows,
             columns,

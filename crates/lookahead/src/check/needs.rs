@@ -8,7 +8,6 @@ use foldhash::HashMap;
 
 use super::Prover;
 use super::facts::{Bound, Facts};
-use super::steps::Kind;
 use super::terms::{Nulls, Point, Term, Terms};
 
 /// A place in [`Prover::steps`].
@@ -144,22 +143,10 @@ impl Prover<'_> {
         })
     }
 
-    /// The same row's needs in other terms. `step` is to blame only for those that it loses.
-    pub(super) fn restated(
-        &self,
-        needs: &Needs,
-        (facts, shared): (&Facts, &Shared),
-        step: StepId,
-    ) -> Needs {
+    /// The same row's needs in other terms.
+    pub(super) fn restated(&self, needs: &Needs, (facts, shared): (&Facts, &Shared)) -> Needs {
         needs.map(|need| {
-            let bounds = shared.lift(&self.terms, facts, &need.bounds);
-            if bounds.is_empty()
-                && !need.bounds.is_empty()
-                && matches!(self.steps[need.blame].kind, Kind::Source(_))
-            {
-                need.blame = step;
-            }
-            need.bounds = bounds;
+            need.bounds = shared.lift(&self.terms, facts, &need.bounds);
             None
         })
     }

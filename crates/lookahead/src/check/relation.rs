@@ -1,6 +1,5 @@
 //! The rule for each operator that works row by row, and for the leaves of a plan.
 
-use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{Distinct, Expr, LogicalPlan, SortExpr};
 use thence_sql::plan::{self, AsOf, Positional, Site, What};
 use thence_sql::{Clock, Source};
@@ -196,13 +195,12 @@ impl Prover<'_> {
         let shared = self.shared(points.iter().map(|point| point.term));
         let columns =
             points.iter().map(|&point| Value { point, needs: Needs::default() }).collect();
-        let (mut union, step) =
-            (Relation { columns, ..Relation::default() }, self.step(Kind::Union, None));
+        let mut union = Relation { columns, ..Relation::default() };
         for mut input in inputs {
             for (own, &point) in input.columns.iter().zip(&points) {
                 input.facts.same(&self.terms, own.point, point);
             }
-            let gathered = |needs: &Needs| self.restated(needs, (&input.facts, &shared), step);
+            let gathered = |needs: &Needs| self.restated(needs, (&input.facts, &shared));
             union.rows.add(&gathered(&input.rows));
             union.order.add(&gathered(&input.order));
             for (column, own) in union.columns.iter_mut().zip(&input.columns) {
@@ -223,17 +221,6 @@ impl Prover<'_> {
         let rows = self.gather(&all, (&Facts::default(), &super::needs::Shared::default()), step);
         Relation { rows, ..self.fresh(plan, &Needs::default()) }
     }
-}
-
-/// Whether a plan reads the row to its left, as in `JOIN LATERAL`.
-pub fn is_lateral(plan: &LogicalPlan) -> bool {
-    let mut found = false;
-    _ = plan.apply(|node| {
-        found |= matches!(node, LogicalPlan::Subquery(_));
-        let wraps = matches!(node, LogicalPlan::SubqueryAlias(_) | LogicalPlan::Projection(_));
-        Ok(if wraps { TreeNodeRecursion::Continue } else { TreeNodeRecursion::Stop })
-    });
-    found
 }
 
 pub fn unaliased(expr: &Expr) -> &Expr {

@@ -40,7 +40,6 @@ pub enum Kind {
     DistinctOn,
     Limit,
     Subquery,
-    Union,
     Recursion,
     /// Something that was run to make the plan.
     Evaluated,
@@ -191,16 +190,16 @@ impl Step {
         let known =
             source.and_then(|(source, _)| source.times.as_ref()).map_or("", |own| &own.known);
         let usable = source.map_or(String::new(), |(source, wait)| usable(source, *wait));
-        let later = format!("rows of {name} that were known after {time}");
+        let later = format!("rows of {name} known after the row's {time}");
         let running = format!("OVER (PARTITION BY … ORDER BY {time})");
-        let bounded = format!("{name}.{usable} <= {time}");
+        let bounded = format!("WHERE inner.{usable} <= outer.{time}");
         let label = "; for a label, pass --allow with its name";
         match &self.kind {
             Kind::Source(_) if known == time && usable != known => (
                 format!("a row of {name} is not usable until {usable}"),
                 format!("select {usable} as a column, and name that with --time"),
             ),
-            Kind::Source(_) | Kind::Union => (
+            Kind::Source(_) => (
                 format!("a row of {name} is known at {usable}, and nothing shows that to be at or before {time}"),
                 format!("stamp each row with {usable}, or keep only rows WHERE {usable} <= {time}"),
             ),
@@ -218,7 +217,7 @@ impl Step {
             ),
             Kind::Join => (
                 format!("this join can match {later}"),
-                format!("write ASOF LEFT JOIN for the latest row known by then, or add {bounded} to its ON"),
+                format!("write ASOF LEFT JOIN for the latest row known by then, or add r.{usable} <= l.{time} to its ON"),
             ),
             Kind::AsOf => (
                 format!("this as-of join can take {later}, as its left time may be later than that"),
@@ -266,7 +265,7 @@ impl Step {
             ),
             Kind::Aggregate { keys } if keys.is_empty() => (
                 format!("{words} is taken over the whole table, including {later}"),
-                format!("for a running figure write {words} OVER (ORDER BY {time}); in a subquery, add WHERE {bounded}"),
+                format!("for a running figure write {words} OVER (ORDER BY {time}); in a subquery, add {bounded}"),
             ),
             Kind::Aggregate { keys } => (
                 format!("a group by {} can hold {later}", keys.join(", ")),
@@ -286,7 +285,7 @@ impl Step {
             ),
             Kind::Subquery => (
                 format!("this subquery sees {later}"),
-                format!("bound it by the outer row's time, with WHERE {bounded}"),
+                format!("bound it by the outer row's time, with {bounded}"),
             ),
             Kind::Recursion => (
                 format!("a recursive query may see {later}"),

@@ -192,12 +192,12 @@ impl Terms {
         self.derive(Shape::Months(from, months, zone), grain, |terms, moved| {
             let [least, most] = month_lengths(months);
             terms.between(moved, from, [least - slack, most + slack]);
-            // A bucket of months ends where the next begins, however long it is.
-            if let Shape::Floor(inside, Width::Months(width)) = *terms.shape(from.term)
+            if let Shape::Floor(_, Width::Months(width)) = *terms.shape(from.term)
                 && (from.offset, zone) == (0, None)
-                && width <= months
+                && width < months
             {
-                terms.law(inside.plus(1), moved, Nulls::Together);
+                let end = terms.months(from, width, None);
+                terms.law(end, moved, Nulls::Together);
             }
         })
     }
@@ -219,6 +219,11 @@ impl Terms {
         };
         self.derive(Shape::Floor(inside, width), grain, |terms, start| {
             terms.between(start, inside, [1 - longest, 0]);
+            // A bucket of months ends where the next begins, however long it is.
+            if let Width::Months(months) = width {
+                let end = terms.months(start, months, None);
+                terms.law(inside.plus(1), end, Nulls::Together);
+            }
         })
     }
 

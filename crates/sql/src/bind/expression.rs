@@ -11,14 +11,14 @@ use sqlparser::ast::{self, Expr, Ident, Query, Spanned, VisitMut, VisitorMut};
 use sqlparser::ast::{WindowSpec, WindowType, visit_expressions_mut};
 use sqlparser::tokenizer::Span;
 use thence_files::input::fold_name;
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, Result};
 
 use super::scope::Scope;
 use super::{Binder, query, respelling};
 use crate::catalog::Catalog;
 use crate::error::{Ours, Point, wrong};
 use crate::functions;
-use crate::limits::{EXPRESSION_DEPTH, NESTING};
+use crate::limits::{EXPRESSION_DEPTH, NESTING, too_many_operators};
 use crate::run::lock;
 use crate::syntax::terms;
 
@@ -123,10 +123,7 @@ impl VisitorMut for Resolver<'_> {
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         self.around.terms += 1;
         if self.around.terms > EXPRESSION_DEPTH {
-            let message = format!("an expression is more than {EXPRESSION_DEPTH} operators deep");
-            return ControlFlow::Break(
-                Error::new(ErrorKind::Limit, message).help("use IN (…), or compute it in steps"),
-            );
+            return ControlFlow::Break(too_many_operators());
         }
         self.around.aggregates += usize::from(is_aggregate(expr));
         if self.around.queries == 0 {

@@ -9,14 +9,14 @@ use datafusion_expr::{JoinType, LogicalPlan, LogicalPlanBuilder};
 use sqlparser::ast::{BinaryOperator, Expr, Ident, Join, JoinConstraint, JoinOperator, ObjectName};
 use sqlparser::ast::{Select, SelectItem, Spanned, TableAlias, TableFactor, TableWithJoins};
 use sqlparser::tokenizer::Span;
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::Result;
 
 use super::Binder;
 use super::query::{renamed, wrap};
 use super::scope::{Named, Scope};
 use crate::error::{Ours, Point, wrong};
 use crate::inputs::distinct_names;
-use crate::limits::RELATIONS;
+use crate::limits::{RELATIONS, too_many_relations};
 use crate::plan::{Positional, What};
 use crate::syntax::{marks, terms};
 
@@ -368,11 +368,7 @@ fn check_leaves(plan: &LogicalPlan) -> Result<()> {
 }
 
 fn check_relations(count: usize) -> Result<()> {
-    if count <= RELATIONS {
-        return Ok(());
-    }
-    Err(Error::new(ErrorKind::Limit, format!("the query reads more than {RELATIONS} relations"))
-        .help("read many files with a glob, and COPY a step that is used often to a file"))
+    if count <= RELATIONS { Ok(()) } else { Err(too_many_relations()) }
 }
 
 /// `data.csv` with no quotes parses as two names.

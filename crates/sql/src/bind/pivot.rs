@@ -12,6 +12,7 @@ use datafusion_functions_nested::make_array::make_array;
 use sqlparser::ast::{
     self, ExprWithAlias, Ident, NullInclusion, PivotValueSource, SelectItem, Spanned,
 };
+use sqlparser::tokenizer::Span;
 use thence_files::limits::COLUMNS;
 use thence_files::output::to_text;
 use thence_files::{Error, ErrorKind, Result};
@@ -109,6 +110,7 @@ impl Binder<'_> {
                 .help("first(x) takes a value as it is")
                 .point(span));
         }
+        let on_span = Span::union_iter(on.iter().map(Spanned::span));
         let on: Vec<Expr> =
             self.items(unnamed(on), source)?.into_iter().map(|(_, expr)| expr).collect();
         let mut columns = match group {
@@ -117,7 +119,7 @@ impl Binder<'_> {
         };
         let (keys, default) =
             (columns.len(), default.map(|default| self.expression(default, source)).transpose()?);
-        for (heading, values) in self.headings(source, &on, values, span).point(span)? {
+        for (heading, values) in self.headings(source, &on, values, on_span).point(span)? {
             let test = conjunction(on.iter().cloned().zip(values).map(|(on, value)| on.eq(value)));
             for (name, aggregate) in &aggregates {
                 let or = |value, default: &Expr| {
@@ -161,7 +163,7 @@ impl Binder<'_> {
         source: &Arc<Scope>,
         on: &[Expr],
         values: PivotValueSource,
-        span: sqlparser::tokenizer::Span,
+        span: Span,
     ) -> Result<Vec<Heading>> {
         let (lists, sorts) = match values {
             PivotValueSource::List(listed) => {

@@ -67,6 +67,10 @@ impl Resolver<'_> {
     /// What is respelled once the names inside it have been resolved.
     pub fn respell(&mut self, expr: &mut Expr) -> Result<()> {
         match expr {
+            // Inside DataFusion's own list, a subquery could not see the query around it.
+            Expr::Array(list) if !list.elem.is_empty() => {
+                *expr = terms::call("make_array".into(), std::mem::take(&mut list.elem));
+            }
             Expr::AtTimeZone { timestamp, time_zone } => {
                 *expr = terms::call(
                     "timezone".into(),

@@ -49,7 +49,7 @@ impl Visitor for Calls {
 
 impl Binder<'_> {
     pub fn quote(&self, span: Span) -> Quote {
-        Quote { text: lock(&self.state.text).clone(), span }
+        Quote { text: lock(&self.state.text).clone(), span, string: None }
     }
 
     /// `plan`, marked if it is being inspected. What we wrote ourselves has no place to mark.
@@ -71,8 +71,12 @@ impl Binder<'_> {
             let span = Some(function.name.span()).filter(|span| *span != Span::empty())?;
             let planned =
                 self.within(scope, |context| context.sql_to_expr(call, scope.schema())).ok()?;
-            Some((planned.schema_name().to_string(), self.quote(span)))
+            // `count(*)` goes by two names.
+            Some(
+                [planned.clone(), planned.unalias()]
+                    .map(|own| (own.schema_name().to_string(), self.quote(span))),
+            )
         };
-        calls.found.into_iter().filter_map(named).collect()
+        calls.found.into_iter().filter_map(named).flatten().collect()
     }
 }

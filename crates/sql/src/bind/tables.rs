@@ -23,7 +23,7 @@ use crate::inputs::Request;
 use crate::limits::NESTING;
 use crate::plan::{self, Series, Site, What};
 use crate::run::{self, lock};
-use crate::syntax::terms;
+use crate::syntax::{Quote, terms};
 
 /// An argument's name, if it has one, and its value.
 type Argument = (Option<Ident>, ast::Expr);
@@ -112,8 +112,9 @@ impl Binder<'_> {
 
     fn file(&mut self, request: Request, span: Span) -> Result<(LogicalPlan, String)> {
         let what = What::File(request.path.clone());
+        let quote = Quote { string: Some(request.path.clone()), ..self.quote(span) };
         let (plan, name) = self.scan_file(request)?;
-        Ok((Site::plan(plan, what, self.quote(span)), name))
+        Ok((Site::plan(plan, what, quote), name))
     }
 
     pub fn scan_file(&mut self, mut request: Request) -> Result<(LogicalPlan, String)> {

@@ -23,7 +23,11 @@ pub const SUMMABLE: &str = "summable";
 type Kernel = fn(&dyn Datum, &dyn Datum) -> Result<arrow::array::ArrayRef, ArrowError>;
 
 fn between(sign: &'static str) -> impl Fn(&[Expr]) -> String {
-    move |operands| format!("({} {sign} {})", operands[0].schema_name(), operands[1].schema_name())
+    move |operands| {
+        let operands: Vec<String> =
+            operands.iter().map(|own| own.schema_name().to_string()).collect();
+        format!("({})", operands.join(&format!(" {sign} ")))
+    }
 }
 
 pub fn functions() -> Vec<ScalarUDF> {
@@ -32,8 +36,9 @@ pub fn functions() -> Vec<ScalarUDF> {
     let checked = kernels.map(|(sign, kernel)| {
         let types =
             |given: &[DataType], _: Literals<'_>| Some((given.to_vec(), given.first()?.clone()));
-        Native::new(sign, "two numbers", types, move |call| {
-            kernel(&call.arguments[0], &call.arguments[1]).ours()
+        Native::new(sign, "numbers", types, move |call| {
+            let (first, rest) = (call.arguments[0].clone(), &call.arguments[1..]);
+            rest.iter().try_fold(first, |result, next| kernel(&result, next)).ours()
         })
         .spelled(between(sign))
     });

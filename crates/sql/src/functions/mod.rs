@@ -6,6 +6,7 @@ mod calendar;
 mod casts;
 mod epochs;
 mod native;
+mod only;
 mod script;
 mod synonyms;
 mod text;
@@ -18,6 +19,7 @@ use foldhash::HashMap;
 
 pub use self::arithmetic::{SUMMABLE, TIMES};
 pub use self::casts::{IDENTITY, cast};
+pub use self::only::ONLY;
 pub use self::script::script;
 pub use self::synonyms::built_in_macro;
 pub use self::usable::Usable;
@@ -50,7 +52,7 @@ pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
     let ours =
         [arithmetic::functions(), calendar::functions(), epochs::functions(), text::functions()];
     scalar.extend(ours.into_iter().flatten().map(Arc::new));
-    scalar.push(casts::identity());
+    scalar.extend([casts::identity(), only::function()]);
     let mut aggregate = datafusion_functions_aggregate::all_default_aggregate_functions();
     aggregate.extend(aggregates::functions().map(Arc::new));
     let window = datafusion_functions_window::all_default_window_functions();
@@ -76,7 +78,11 @@ pub fn names<'a>() -> impl Iterator<Item = &'a str> {
     let BuiltIn { scalar, aggregate, window, higher_order } = &*BUILT_IN;
     let names =
         scalar.keys().chain(aggregate.keys()).chain(window.keys()).chain(higher_order.keys());
-    names.map(String::as_str).chain(synonyms::names().map(|name| name as &str))
+    // Those that only the planner calls have a space in their names.
+    names
+        .map(String::as_str)
+        .filter(|name| !name.contains(' '))
+        .chain(synonyms::names().map(|name| name as &str))
 }
 
 /// Whether its value depends on more than its arguments: on chance, or on the clock.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use datafusion_common::DFSchema;
+use datafusion_expr::utils::grouping_set_to_exprlist;
 use datafusion_expr::{Distinct, Expr, LogicalPlan};
 
 use super::{Site, What};
@@ -73,7 +74,10 @@ impl Lineage {
                 plan.schema().fields().iter().map(|field| origin(field.name().clone())).collect()
             }
             (LogicalPlan::Projection(own), _) => picked(&own.expr, own.input.schema()),
-            (LogicalPlan::Aggregate(own), _) => picked(&own.group_expr, own.input.schema()),
+            (LogicalPlan::Aggregate(own), _) => {
+                let keys = grouping_set_to_exprlist(&own.group_expr).unwrap_or_default();
+                picked(&keys.into_iter().cloned().collect::<Vec<_>>(), own.input.schema())
+            }
             (LogicalPlan::Distinct(Distinct::On(own)), _) => {
                 picked(&own.select_expr, own.input.schema())
             }

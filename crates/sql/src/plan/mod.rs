@@ -1,7 +1,9 @@
 //! Logical plans: our own nodes, and those of DataFusion's rules that are safe to run.
 
 mod asof;
+mod dependent;
 mod lineage;
+mod membership;
 mod positional;
 mod site;
 mod sources;
@@ -25,6 +27,7 @@ use datafusion_optimizer::{Analyzer, AnalyzerRule, Optimizer, OptimizerConfig, O
 use thence_files::Result;
 
 pub use self::asof::{AsOf, Deletions, KeyPair};
+pub use self::dependent::is_lateral;
 pub use self::lineage::{Lineage, Origin};
 pub use self::positional::Positional;
 pub use self::site::{Mark, Site, What};
@@ -53,9 +56,23 @@ const UNWANTED: [&str; 6] = [
 ];
 
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let plan = Site::strip(plan).ours()?;
+    if !dependent::has_correlation(&plan) {
+        return apply_rules(plan);
+    }
+    // DataFusion's own rewriting is the faster, where it has one.
+    match apply_rules(plan.clone()) {
+        Ok(optimized) if !dependent::has_correlation(&optimized) => Ok(optimized),
+        _ => apply_rules(dependent::decorrelate(plan).ours()?),
+    }
+}
+
+fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut analyzer = Analyzer::new();
     analyzer.rules.push(Arc::new(strictness::Strictness));
-    let plan = analyzer.execute_and_check(Site::strip(plan).ours()?, &OPTIONS, |_, _| {}).ours()?;
+    let plan = analyzer
+        .execute_and_check(membership::keep_nulls(plan).ours()?, &OPTIONS, |_, _| {})
+        .ours()?;
     let mut optimizer = Optimizer::new();
     optimizer.rules.retain(|rule| !UNWANTED.contains(&rule.name()));
     let mut functions = MemoryFunctionRegistry::new();
@@ -115,8 +132,11 @@ pub fn coerce_union(plan: LogicalPlan) -> Result<LogicalPlan> {
 /// One of our joins, under a `LIMIT` with no limit. DataFusion would copy a filter that names no
 /// column, such as `random() < 0.1`, into both its sides, but no filter passes a `LIMIT`.
 fn fenced(node: impl UserDefinedLogicalNode + 'static) -> LogicalPlan {
-    let input = Arc::new(LogicalPlan::Extension(Extension { node: Arc::new(node) }));
-    LogicalPlan::Limit(Limit { skip: None, fetch: None, input })
+    fence(LogicalPlan::Extension(Extension { node: Arc::new(node) }))
+}
+
+fn fence(plan: LogicalPlan) -> LogicalPlan {
+    LogicalPlan::Limit(Limit { skip: None, fetch: None, input: Arc::new(plan) })
 }
 
 /// The columns of both inputs, any of which may be null.

@@ -60,7 +60,15 @@ fn strict(term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         Expr::BinaryExpr(BinaryExpr { left, op: op @ (Plus | Minus | Multiply), right })
             if left.get_type(schema)?.is_integer() && right.get_type(schema)?.is_integer() =>
         {
-            (Some(BUILT_IN.scalar[&op.to_string()].clone()), vec![left, right])
+            // One call for a whole chain, since planning calls inside calls takes cubic time.
+            let function = &BUILT_IN.scalar[&op.to_string()];
+            let earlier = match &**left {
+                Expr::ScalarFunction(call) if call.func == *function => call.args.clone(),
+                other => vec![other.clone()],
+            };
+            return Ok(Transformed::yes(
+                function.call([earlier, vec![(**right).clone()]].concat()),
+            ));
         }
         Expr::BinaryExpr(BinaryExpr { left, op: Operator::And | Operator::Or, right })
             if has_list(left)? && has_list(right)? =>

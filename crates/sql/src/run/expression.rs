@@ -16,7 +16,7 @@ use thence_files::text::quote;
 use thence_files::{Error, Result};
 
 use super::Batch;
-use crate::error::Ours;
+use crate::error::{Ours, several_rows};
 use crate::plan::OPTIONS;
 
 pub struct Expression {
@@ -96,6 +96,10 @@ impl Expression {
 
     /// Says in an error what was being computed, and from which values. `row` has one row.
     pub fn blame(&self, mut error: Error, row: &Batch<'_>) -> Error {
+        // The expression that finds this is not one that the user wrote.
+        if error.message == several_rows().message {
+            return error;
+        }
         let value = |(&input, field): (&usize, &FieldRef)| {
             let array = row.array(input).ok()?;
             let texts = to_text(&array).ok()?;

@@ -51,7 +51,7 @@ use self::rejects::Rejected;
 pub use self::rejects::Rejects;
 pub use self::sink::write;
 use crate::Outcome;
-use crate::error::{Ours, tidy, wrong};
+use crate::error::{Ours, several_rows, tidy};
 
 /// What the queries of one statement run on.
 pub struct Engine {
@@ -125,8 +125,7 @@ pub fn scalar(plan: &LogicalPlan, engine: &Engine) -> Result<ScalarValue> {
         1 => ScalarValue::try_from_array(&values, 0)
             .and_then(|value| value.cast_to(data_type))
             .ours(),
-        _ => Err(wrong("a subquery that stands for a value has more than one row")
-            .help("aggregate it, or add LIMIT 1")),
+        _ => Err(several_rows()),
     }
 }
 

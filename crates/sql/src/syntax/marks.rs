@@ -47,7 +47,7 @@ pub fn name_of(ident: &Ident) -> Option<&str> {
 }
 
 /// Each token, with the number of brackets that are open around it.
-pub(super) fn depths(tokens: &Tokens) -> impl Iterator<Item = (isize, &TokenWithSpan)> {
+fn depths(tokens: &Tokens) -> impl Iterator<Item = (isize, &TokenWithSpan)> {
     use Token::{LBrace, LBracket, LParen, RBrace, RBracket, RParen};
     tokens.iter().scan(0, |depth, token| {
         *depth -= isize::from(matches!(token.token, RParen | RBracket | RBrace));
@@ -68,7 +68,7 @@ pub(super) fn says(tokens: &Tokens, words: &str) -> bool {
     })
 }
 
-fn says_any(tokens: &Tokens, choices: &[&str]) -> bool {
+pub(super) fn says_any(tokens: &Tokens, choices: &[&str]) -> bool {
     choices.iter().any(|words| says(tokens, words))
 }
 
@@ -214,7 +214,7 @@ fn follows_asof(before: &Tokens) -> bool {
     says(&before[last_of(before, &clauses)..], "ASOF")
 }
 
-const SET_OPERATORS: [&str; 3] = ["UNION", "EXCEPT", "INTERSECT"];
+pub(super) const SET_OPERATORS: [&str; 3] = ["UNION", "EXCEPT", "INTERSECT"];
 
 /// Whether a query may begin after these tokens.
 fn awaits_query(before: &Tokens) -> bool {

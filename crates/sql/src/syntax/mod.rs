@@ -3,6 +3,7 @@
 mod dialect;
 pub mod marks;
 mod quote;
+mod size;
 mod statement;
 pub mod terms;
 
@@ -17,7 +18,7 @@ use self::dialect::Thence;
 pub use self::quote::{Quote, Text};
 pub use self::statement::{Body, Command, Function, Object};
 use crate::error::{Point, in_sql_words, tidy, wrong};
-use crate::limits::{NESTING, TOKENS};
+use crate::limits::{NESTING, too_deep};
 
 /// Some statements, all of which have parsed.
 pub struct Script {
@@ -112,20 +113,8 @@ fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
     Parser::new(&Thence).with_recursion_limit(4 * NESTING).with_tokens_with_locations(tokens)
 }
 
-fn too_deep() -> Error {
-    Error::new(ErrorKind::Limit, format!("the query is nested more than {NESTING} levels deep"))
-        .help("name some of its steps with WITH")
-}
-
 fn command_of(tokens: &[TokenWithSpan]) -> Result<Command> {
-    let span = tokens[0].span;
-    if tokens.len() > TOKENS {
-        let error = Error::new(ErrorKind::Limit, format!("a statement has over {TOKENS} tokens"));
-        return Err(error.help("put the values in a file, and read that").point(span));
-    }
-    if let Some((_, token)) = marks::depths(tokens).find(|(depth, _)| *depth > NESTING as isize) {
-        return Err(too_deep().point(token.span));
-    }
+    size::check(tokens)?;
     let mut parser = parser(marks::rewrite(tokens.to_vec())?);
     let command = statement::parse(&mut parser).and_then(|command| match parser.peek_token() {
         end if end.token == Token::EOF => Ok(command),

@@ -36,11 +36,14 @@ impl Text {
 pub struct Quote {
     pub(crate) text: Arc<Text>,
     pub(crate) span: Span,
+    /// sqlparser gives no span for a name in single quotes, so that is looked for.
+    pub(crate) string: Option<String>,
 }
 
 impl Quote {
     pub fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.text, &other.text) && self.span == other.span
+        Arc::ptr_eq(&self.text, &other.text)
+            && (self.span, &self.string) == (other.span, &other.string)
     }
 
     /// Points an error at it.
@@ -71,7 +74,11 @@ impl Quote {
         let tokens = tokenize(&self.text.text).unwrap_or_default();
         let mut first = tokens.partition_point(|token| token.span.start < self.span.start);
         if self.span.start.line == 0 || first == tokens.len() {
-            return self.span;
+            let string = self.string.clone().map(Token::SingleQuotedString);
+            return tokens
+                .iter()
+                .find(|own| Some(&own.token) == string.as_ref())
+                .map_or(self.span, |own| own.span);
         }
         first -= usize::from(first > 0 && says(&tokens[first - 1..], "LIMIT"));
         let (mut next, mut depth) = (first, 0);
@@ -85,9 +92,20 @@ impl Quote {
             if span.start >= self.span.end && depth <= 0 && !goes_on {
                 break;
             }
-            depth = (depth + i32::from(*token == Token::LParen)
-                - i32::from(*token == Token::RParen))
-            .max(0);
+            depth += i32::from(*token == Token::LParen) - i32::from(*token == Token::RParen);
+            if depth < 0 {
+                // It began inside a parenthesis, as in `CAST(x AS DATE) > y`.
+                first = tokens[..first]
+                    .iter()
+                    .rposition(|own| own.token == Token::LParen)
+                    .unwrap_or(first);
+                first -= usize::from(
+                    first > 0
+                        && tokens[first - 1].span.end == tokens[first].span.start
+                        && matches!(tokens[first - 1].token, Token::Word(_)),
+                );
+                depth = 0;
+            }
             next += 1;
         }
         tokens[first].span.union(&tokens[next.max(first + 1) - 1].span)

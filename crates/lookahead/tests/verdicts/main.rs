@@ -1,0 +1,102 @@
+//! `check` against `audit`: on queries whose verdict is known, and on random ones.
+
+mod generator;
+mod world;
+
+use thence_lookahead::Finding;
+
+use self::world::World;
+
+/// Each query of a file, with the comment above it.
+fn cases(file: &str) -> impl Iterator<Item = (&str, &str)> {
+    let cases = file.split(";\n").map(str::trim).filter(|case| !case.is_empty());
+    cases.map(|case| {
+        case.strip_prefix("-- ").and_then(|rest| rest.split_once('\n')).unwrap_or(("", case))
+    })
+}
+
+fn assert_none(failures: impl Iterator<Item = String>) {
+    let failures: Vec<String> = failures.collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n\n"));
+}
+
+#[test]
+fn safe_queries_are_proved_and_pass_the_audit() {
+    world::run(1, |world| {
+        assert_none(cases(include_str!("safe.sql")).filter_map(|(_, query)| {
+            match (world.check(query), world.audit(query, 4)) {
+                (Ok(verdict), Ok(audit)) if verdict.leaks.is_empty() && audit.finding.is_none() => {
+                    None
+                }
+                (verdict, audit) => {
+                    let leak =
+                        verdict.map(|own| own.leaks.first().map(|leak| leak.error.message.clone()));
+                    Some(format!("{query}\n{leak:?}\n{:?}", audit.map(|own| own.finding.is_some())))
+                }
+            }
+        }));
+    });
+}
+
+/// Each comment is how the refusal begins, then ` | `, then what it underlines.
+#[test]
+fn leaks_are_refused_at_their_place_and_fail_the_audit() {
+    world::run(1, |world| {
+        assert_none(cases(include_str!("leaks.sql")).filter_map(|(expected, query)| {
+            let said = world.check(query).map(|verdict| {
+                let said = verdict.leaks.iter().map(|leak| {
+                    let excerpt = leak.error.place.excerpt.clone().unwrap_or_default();
+                    let underlined = excerpt.text.chars().zip(1..).filter(|(_, place)| excerpt.characters.contains(place)).map(|(own, _)| own);
+                    (leak.error.message.replace(" may look ahead", ""), underlined.collect::<String>())
+                });
+                said.collect::<Vec<_>>()
+            });
+            let (start, underlined) = expected.split_once(" | ").unwrap();
+            let is_said = matches!(said.as_deref(), Ok([(message, own), ..]) if message.starts_with(start) && *own == world.with_paths(underlined));
+            let is_faulted = world.audit(query, 8).map(|audit| audit.finding.is_some());
+            (!is_said || !matches!(is_faulted, Ok(true))).then(|| format!("{query}\n{said:?}\n{is_faulted:?}"))
+        }));
+    });
+}
+
+/// How many were accepted, how many refused, and how many of those the audit faulted.
+fn try_random(world: &World, seeds: std::ops::Range<u64>) -> [usize; 3] {
+    let mut counts = [0; 3];
+    for seed in seeds {
+        let query = generator::query(seed);
+        let verdict = world.check(&query).unwrap_or_else(|error| panic!("{query}\n{error:?}"));
+        let finding = match world.audit(&query, 8) {
+            Ok(audit) => audit.finding,
+            Err(error) if error.message.starts_with("no rows were compared") => continue,
+            Err(error) => panic!("{query}\n{error:?}"),
+        };
+        if let (Some(Finding::LookAhead(found) | Finding::Unrepeatable(found)), []) =
+            (&finding, &verdict.leaks[..])
+        {
+            panic!("seed {seed} is accepted, and looks ahead:\n{query}\n{found:?}");
+        }
+        counts[usize::from(!verdict.leaks.is_empty())] += 1;
+        counts[2] += usize::from(finding.is_some());
+    }
+    counts
+}
+
+#[test]
+fn no_random_query_is_accepted_and_then_faulted() {
+    let cases: u64 = std::env::var("THENCE_CASES").map_or(100, |cases| cases.parse().unwrap());
+    let count = |first: u64| world::run(first, |world| try_random(world, first..first + 50));
+    let halves = std::thread::scope(|scope| {
+        let half = |half: u64| {
+            scope.spawn(move || (50 * half..cases).step_by(100).map(count).collect::<Vec<_>>())
+        };
+        [half(0), half(1)].map(|half| half.join().unwrap()).concat()
+    });
+    let [accepted, refused, faulted] =
+        [0, 1, 2].map(|place| halves.iter().map(|own| own[place]).sum::<usize>());
+    println!("{accepted} accepted, {refused} refused, {faulted} of those faulted");
+    assert!(accepted * 3 >= cases as usize, "{accepted} of {cases} are accepted");
+    assert!(
+        faulted * 5 >= refused * 4 && refused > 0,
+        "{faulted} of {refused} refused are faulted"
+    );
+}

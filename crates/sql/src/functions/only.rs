@@ -1,0 +1,34 @@
+//! The value of a subquery's only row.
+
+use std::sync::Arc;
+
+use arrow::array::AsArray;
+use arrow::datatypes::Int64Type;
+use datafusion_expr::ScalarUDF;
+
+use super::native::Native;
+use crate::error::several_rows;
+
+/// Takes the first row's value, and how many rows there are.
+pub const ONLY: &str = "only value";
+
+pub fn function() -> Arc<ScalarUDF> {
+    let only = Native::new(
+        ONLY,
+        "a value and a count",
+        |given, _| {
+            matches!(given, [_, arrow::datatypes::DataType::Int64])
+                .then(|| (given.to_vec(), given[0].clone()))
+        },
+        |call| match call.arguments[1]
+            .as_primitive::<Int64Type>()
+            .iter()
+            .flatten()
+            .any(|rows| rows > 1)
+        {
+            true => Err(several_rows()),
+            false => Ok(call.arguments[0].clone()),
+        },
+    );
+    Arc::new(only.into())
+}

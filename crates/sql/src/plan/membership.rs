@@ -1,0 +1,49 @@
+//! `x IN (subquery)` where null and false are not the same.
+//!
+//! In a `WHERE`, DataFusion makes it a join that marks the rows with a match, and so it is never
+//! null. That is right only where nothing but `AND` and `OR` stands above it.
+
+use std::sync::Arc;
+
+use datafusion_common::Result;
+use datafusion_common::tree_node::{Transformed, TreeNode};
+use datafusion_expr::expr::InSubquery;
+use datafusion_expr::{BinaryExpr, Expr, Filter, LogicalPlan, LogicalPlanBuilder, Operator};
+use datafusion_expr::{exists, lit, when};
+
+pub fn keep_nulls(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let mend = |plan: LogicalPlan| match plan {
+        LogicalPlan::Filter(Filter { .. }) => plan.map_expressions(|test| mended(test, true)),
+        _ => Ok(Transformed::no(plan)),
+    };
+    Ok(plan.transform_up_with_subqueries(mend)?.data)
+}
+
+/// `is_required` says that only `AND` stands above it, and there `NOT IN` has a join of its own.
+fn mended(test: Expr, is_required: bool) -> Result<Transformed<Expr>> {
+    match &test {
+        Expr::BinaryExpr(BinaryExpr { op: op @ (Operator::And | Operator::Or), .. }) => {
+            let is_required = is_required && *op == Operator::And;
+            test.map_children(|operand| mended(operand, is_required))
+        }
+        Expr::InSubquery(_) if is_required => Ok(Transformed::no(test)),
+        Expr::InSubquery(own) if !own.negated => marked(own.clone()).map(Transformed::yes),
+        _ => test.transform_up(spelled_out),
+    }
+}
+
+/// Whether there is a match. DataFusion cannot mark one in a column that the subquery computes.
+fn marked(mut test: InSubquery) -> Result<Expr> {
+    let rows = LogicalPlanBuilder::from(test.subquery.subquery).alias("#members")?.select([0])?;
+    test.subquery.subquery = Arc::new(rows.build()?);
+    Ok(Expr::InSubquery(InSubquery { negated: false, ..test }))
+}
+
+fn spelled_out(term: Expr) -> Result<Transformed<Expr>> {
+    let Expr::InSubquery(own) = term else { return Ok(Transformed::no(term)) };
+    let (rows, negated) = (own.subquery.subquery.clone(), own.negated);
+    let value = Expr::Column(rows.schema().qualified_field(0).into());
+    let nulls = Arc::new(LogicalPlanBuilder::from(rows.clone()).filter(value.is_null())?.build()?);
+    let is_unknown = own.expr.clone().is_null().and(exists(rows)).or(exists(nulls));
+    when(marked(own)?, lit(!negated)).when(!is_unknown, lit(negated)).end().map(Transformed::yes)
+}
