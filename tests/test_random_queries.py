@@ -152,14 +152,16 @@ def correlated(rng):
     links = ["r.k = l.k", "r.d <= l.d", "r.t < l.t", "r.n IS NOT DISTINCT FROM l.n", "r.x > l.n"]
     rows = "FROM r WHERE " + " AND ".join(["r.id < 200", *rng.sample(links, rng.randint(1, 2))])
     best = f"ORDER BY r.d DESC, r.id LIMIT 1{rng.choice(['', ' OFFSET 2'])}"
+    earlier = "(SELECT avg(q.x) FROM r q WHERE q.id < 30 AND q.d < r.d)"
     ranked = "row_number() OVER (ORDER BY r.x, r.id)"
     value = rng.choice([
-        f"(SELECT count(*) {rows})", f"(SELECT max(r.x) - l.x {rows})", f"(SELECT r.s {rows} {best})",
+        f"(SELECT count(*) {rows})", f"(SELECT max(r.x) - l.x {rows})",
+        f"(SELECT r.s {rows} {best})",
         f"(SELECT sum(r.n + l.n) {rows})", f"(SELECT count(r.s) + 1 {rows} HAVING count(*) < 9)",
         f"(SELECT r.x {rows} AND r.id = l.id)", f"(SELECT r.id {rows} QUALIFY {ranked} = 2)",
         f"(SELECT max(c) FROM (SELECT count(*) AS c {rows} GROUP BY r.s))",
         f"(SELECT count(*) FROM (SELECT r.n {rows} UNION SELECT l.k))",
-        f"(SELECT count(*) {rows} AND r.x > (SELECT avg(q.x) FROM r q WHERE q.id < 30 AND q.d < r.d))",
+        f"(SELECT count(*) {rows} AND r.x > {earlier})",
         f"(SELECT count(q.id) FROM (SELECT r.id {rows}) p LEFT JOIN r q ON q.id = p.id + l.k)",
         f"l.n IN (SELECT r.n {rows})", f"l.k NOT IN (SELECT r.n {rows} {best})",
         f"NOT EXISTS (SELECT 1 {rows} {best})", f"EXISTS (SELECT 1 {rows} HAVING sum(r.n) > 20)",
@@ -171,8 +173,8 @@ def correlated(rng):
         (f"SELECT id FROM l WHERE CAST({value} AS VARCHAR) > '2' OR l.k = 1", "id"),
         (f"SELECT id FROM l WHERE l.n IN (SELECT r.n {rows} {best})", "id"),
         (f"SELECT k, count({value}) AS v FROM l GROUP BY k", "min(id)"),
-        (f"SELECT l.id, v.id FROM l {kind} JOIN LATERAL (SELECT r.id {rows} ORDER BY r.id LIMIT 2) v"
-         f" ON {'true' if kind else on}", "1, 2"),
+        (f"SELECT l.id, v.id FROM l {kind} JOIN LATERAL (SELECT r.id {rows} ORDER BY r.id LIMIT 2)"
+         f" v ON {'true' if kind else on}", "1, 2"),
         (f"SELECT l.id, v.* FROM l, LATERAL (SELECT count(*), min(r.s) {rows}) v", "1"),
     ])  # fmt: skip
     return query, f"{query} ORDER BY {order}"

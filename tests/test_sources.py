@@ -50,7 +50,8 @@ def test_joins_and_snapshots_follow_the_declarations(thence, seed):
     write("r.csv", "id,k,period,filed,gone", cells)
     options = f", delay = '{delay}h'" * (delay is not None) + ", deleted = 'gone'" * deletes
     sources = f"""CREATE SOURCE l FROM 'l.csv' WITH (known = 't');
-        CREATE SOURCE r FROM 'r.csv' WITH (key = 'k', known = 'filed', event = 'period'{options});"""
+        CREATE SOURCE r FROM 'r.csv'
+        WITH (key = 'k', known = 'filed', event = 'period'{options});"""
 
     def ids(query):
         out = thence("sql", sources + query, "--memory", rng.choice(["1MB", "1GB"]))

@@ -19,6 +19,7 @@ mod query;
 mod respelling;
 mod scope;
 mod select;
+mod shadowing;
 mod sites;
 mod sources;
 mod tables;

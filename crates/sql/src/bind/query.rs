@@ -32,9 +32,9 @@ pub(super) fn wrap(query: &mut Query) -> Result<()> {
             .help("use LIMIT and OFFSET")
             .point(query.span()));
     }
+    super::shadowing::rename(query);
     let is_recursive = query.with.as_ref().is_some_and(|with| with.recursive);
     for named in query.with.iter_mut().flat_map(|with| &mut with.cte_tables) {
-        named.alias.name.value = fold_name(&named.alias.name.value);
         let is_bare = named.query.order_by.is_none() && named.query.with.is_none();
         match &mut *named.query.body {
             // DataFusion must see this union itself.

@@ -57,7 +57,9 @@ impl Binder<'_> {
         let (folded, Catalog { views, sources, .. }) =
             (fold_name(&name.value), &self.state.environment.catalog);
         if name.quote_style != Some('\'') {
-            if let Ok(named) = self.context.plan(terms::table(Ident::with_quote('"', &folded))) {
+            let in_sight =
+                |name| self.context.plan(terms::table(Ident::with_quote('"', name))).ok();
+            if let Some(named) = super::shadowing::candidates(&folded).find_map(in_sight) {
                 return Ok((named, name.value.clone()));
             }
             if views.contains_key(&folded) {

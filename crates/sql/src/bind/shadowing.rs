@@ -1,0 +1,64 @@
+//! `WITH` queries that have the name of one around them, which DataFusion does not allow.
+//!
+//! Each is planned under its name and a number: how many of that name lie one inside another within
+//! it. So of those that are in sight, the innermost has the least number.
+
+use std::ops::ControlFlow;
+
+use foldhash::HashMap;
+use sqlparser::ast::{Query, Visit, Visitor};
+use thence_files::input::fold_name;
+
+/// How many of one name can be in sight at once.
+const MOST: usize = 8;
+
+#[derive(Default)]
+struct Heights {
+    open: HashMap<String, usize>,
+    greatest: HashMap<String, usize>,
+}
+
+fn defined(query: &Query) -> impl Iterator<Item = String> {
+    query.with.iter().flat_map(|with| &with.cte_tables).map(|own| fold_name(&own.alias.name.value))
+}
+
+impl Visitor for Heights {
+    type Break = ();
+
+    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<()> {
+        for name in defined(query) {
+            let open = self.open.entry(name.clone()).or_default();
+            *open += 1;
+            let greatest = self.greatest.entry(name).or_default();
+            *greatest = (*greatest).max(*open);
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_query(&mut self, query: &Query) -> ControlFlow<()> {
+        defined(query).for_each(|name| *self.open.entry(name).or_default() -= 1);
+        ControlFlow::Continue(())
+    }
+}
+
+fn numbered(folded: &str, height: usize) -> String {
+    if height <= 1 { folded.to_owned() } else { format!("{folded}#{}", height.min(MOST)) }
+}
+
+/// Gives a query's own `WITH` queries the names that they are planned under.
+pub fn rename(query: &mut Query) {
+    if query.with.is_none() {
+        return;
+    }
+    let mut heights = Heights::default();
+    _ = query.visit(&mut heights);
+    for named in query.with.iter_mut().flat_map(|with| &mut with.cte_tables) {
+        let folded = fold_name(&named.alias.name.value);
+        named.alias.name.value = numbered(&folded, heights.greatest[&folded]);
+    }
+}
+
+/// The names that a `WITH` query may be planned under, innermost first.
+pub fn candidates(folded: &str) -> impl Iterator<Item = String> {
+    (1..=MOST).map(move |height| numbered(folded, height))
+}
