@@ -221,7 +221,7 @@ const DIRECTIONS: &[(&str, Direction)] = &[
     ("nearest", Direction::Nearest),
 ];
 
-const FORMATS: &[(&str, OutputFormat)] = &[
+pub const FORMATS: &[(&str, OutputFormat)] = &[
     ("csv", OutputFormat::Csv),
     ("tsv", OutputFormat::Tsv),
     ("parquet", OutputFormat::Parquet),
@@ -230,7 +230,7 @@ const FORMATS: &[(&str, OutputFormat)] = &[
     ("table", OutputFormat::Table),
 ];
 
-const COMPRESSIONS: &[(&str, Compression)] =
+pub const COMPRESSIONS: &[(&str, Compression)] =
     &[("snappy", Compression::Snappy), ("zstd", Compression::Zstd), ("none", Compression::None)];
 
 /// Parses one of some named values, which help and completions then list.
@@ -259,7 +259,7 @@ fn key_pair(text: &str) -> Result<KeyPair, &'static str> {
 }
 
 /// Bytes, in powers of 1,024.
-fn size(text: &str) -> Result<usize, &'static str> {
+pub fn size(text: &str) -> Result<usize, &'static str> {
     const HELP: &str = "write a size such as 256MB or 1.5GB";
     let text = text.trim().to_ascii_lowercase();
     let (count, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));

@@ -1,6 +1,5 @@
 //! `thence audit`.
 
-use std::process::ExitCode;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -12,7 +11,7 @@ use thence_files::{Error, ErrorKind, Result};
 use thence_join::Progress;
 use thence_kernels::{Span, Zone};
 use thence_lookahead::{Difference, Example, Finding, Job, Program, Question};
-use thence_sql::{Declared, Planner, Session, Source};
+use thence_sql::{Declared, Planner, Request, Session, Source};
 
 use crate::arguments::{Limits, choice};
 use crate::check::{Answer, Asked, Judged, each_query, error_json};
@@ -86,7 +85,7 @@ fn named<T: FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), 
     }
 }
 
-pub fn run(arguments: Audit) -> ExitCode {
+pub fn run(arguments: Audit) -> u8 {
     let question = Question::from(arguments.asked.clone());
     let judge = |planner: &Planner, job: Job<'_>, label: String| {
         let done = Progress::default();
@@ -99,7 +98,7 @@ pub fn run(arguments: Audit) -> ExitCode {
         let planner = session.planner(Extent::Whole);
         let sources = arguments.sources(&planner)?;
         if arguments.program.is_empty() {
-            sources.into_iter().for_each(|(source, _)| session.add_source(source));
+            sources.into_iter().for_each(|(source, _)| session.catalog.add_source(source));
             return each_query(session, &arguments.statements, |session, statement| {
                 judge(&session.planner(Extent::Whole), Job::Query(statement), statement.label())
             });
@@ -149,13 +148,13 @@ impl Audit {
                 zone,
                 ..Declared::default()
             });
-            Ok((planner.declare(name, path, times)?, path.clone()))
+            Ok((planner.declare(name, Request::of(path.clone()), times)?, path.clone()))
         };
         self.source.iter().map(declare).collect()
     }
 }
 
-fn judged(label: String, audit: thence_lookahead::Audit) -> Judged {
+pub fn judged(label: String, audit: thence_lookahead::Audit) -> Judged {
     let thence_lookahead::Audit { time, columns, cuts, rows, finding, notices } = audit;
     let (verdict, difference, refusal) = match &finding {
         None => ("passed", None, None),

@@ -1,7 +1,5 @@
 //! `thence check`, and what it shares with `thence audit` and `thence sql --check`.
 
-use std::process::ExitCode;
-
 use clap::Args;
 use serde_json::{Value, json};
 use thence_files::input::{Extent, fold_name};
@@ -73,7 +71,7 @@ pub struct Judged {
     pub json: Value,
 }
 
-pub fn run(Check { statements, asked, answer }: Check) -> ExitCode {
+pub fn run(Check { statements, asked, answer }: Check) -> u8 {
     let question = Question::from(asked);
     answer.give(&question, || {
         let session = Session::new(Resources::new(None, None, None), None)?;
@@ -108,7 +106,7 @@ pub fn each_query(
     Ok(all)
 }
 
-fn judged(
+pub fn judged(
     statement: &Statement,
     Verdict { time, columns, leaks, mut proof, notices }: Verdict,
 ) -> Judged {
@@ -181,11 +179,7 @@ pub fn check_allowed<'c>(
 
 impl Answer {
     /// Prints what `judge` finds. The code is 0 if all is well, 1 for a refusal and 2 for an error.
-    pub fn give(
-        self,
-        question: &Question,
-        judge: impl FnOnce() -> Result<Vec<Judged>>,
-    ) -> ExitCode {
+    pub fn give(self, question: &Question, judge: impl FnOnce() -> Result<Vec<Judged>>) -> u8 {
         let found = thence_files::guard(judge).and_then(|all| {
             // A job that was not run has no columns to show.
             if all.iter().all(|own| !own.columns.is_empty()) {
@@ -214,6 +208,6 @@ impl Answer {
                 }
             }
         }
-        ExitCode::from(if found.is_err() { 2 } else { u8::from(!is_ok) })
+        if found.is_err() { 2 } else { u8::from(!is_ok) }
     }
 }

@@ -4,12 +4,14 @@ use std::time::Instant;
 
 use console::style;
 use thence_files::Result;
-use thence_join::{JoinOptions, Progress};
+use thence_join::{JoinOptions, Progress, Side};
 use thence_kernels::Direction;
 
 use crate::arguments::Join;
-use crate::reading::Side;
 use crate::{note, print, progress, say, summary, table};
+
+pub const LOOKS_AHEAD: &str =
+    "forward and nearest joins look ahead: a row may get data known only after its time";
 
 pub fn run(arguments: Join) -> Result<()> {
     let started = Instant::now();
@@ -25,9 +27,7 @@ pub fn run(arguments: Join) -> Result<()> {
         return Ok(());
     }
     if options.direction != Direction::Backward {
-        let warning =
-            "forward and nearest joins look ahead: a row may get data known only after its time";
-        say(format_args!("{}: {warning}", style("warning").yellow().bold().for_stderr()));
+        say(format_args!("{}: {LOOKS_AHEAD}", style("warning").yellow().bold().for_stderr()));
     }
     let unused = compression.is_some_and(|given| given != thence_files::output::Compression::None)
         && compression != options.output.compression;
@@ -37,7 +37,7 @@ pub fn run(arguments: Join) -> Result<()> {
     Ok(())
 }
 
-fn options(arguments: Join) -> Result<JoinOptions> {
+pub fn options(arguments: Join) -> Result<JoinOptions> {
     let Join {
         by,
         at,
@@ -71,6 +71,7 @@ fn options(arguments: Join) -> Result<JoinOptions> {
         select,
         output: arguments.output.options()?,
         resources: arguments.resources.into(),
+        holds_left: false,
         strategy: None,
     })
 }

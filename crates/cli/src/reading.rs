@@ -5,16 +5,10 @@ use std::path::PathBuf;
 use clap::Args;
 use thence_files::input::{Encoding, Format, ReadOptions, separator};
 use thence_files::text::{DateOrder, Decimal, Spelling};
-use thence_join::{Epoch, Input};
+use thence_join::{Epoch, Input, Side};
 use thence_kernels::Unit;
 
 use crate::arguments::one_of;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Side {
-    Left,
-    Right,
-}
 
 /// A value, and the side that it is for if it is not for both.
 type Sided<T> = (Option<Side>, T);
@@ -93,7 +87,7 @@ impl Reading {
             text: text.flat_map(|(_, names)| names.split(',')).map(str::to_owned).collect(),
             ..ReadOptions::default()
         };
-        Input { path, read, epoch: pick(&self.epoch, side) }
+        Input { path, frame: None, read, epoch: pick(&self.epoch, side) }
     }
 }
 

@@ -1,7 +1,9 @@
 //! Errors that say what went wrong, where, and what to do next.
 
+use std::any::Any;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::{fmt, io};
 
 use arrow::error::ArrowError;
@@ -31,6 +33,8 @@ pub enum ErrorKind {
     Query,
     /// A query may use what was not yet known.
     LookAhead,
+    /// A function of the user's failed. Its own error is the [`Error::cause`].
+    Foreign,
     /// The user stopped the job.
     Cancelled,
     /// The input does not suit a strategy that has begun. The job starts again with another.
@@ -86,11 +90,12 @@ pub struct Error {
     pub message: String,
     pub place: Box<Place>,
     pub help: Option<String>,
+    pub cause: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), place: Box::default(), help: None }
+        Self { kind, message: message.into(), place: Box::default(), help: None, cause: None }
     }
 
     pub fn help(mut self, help: impl Into<String>) -> Self {

@@ -13,27 +13,31 @@ use crate::plan::{Plan, Roles};
 use crate::{Input, JoinOptions, Matched, Matcher, Progress, Report, Strategy};
 
 pub fn join(options: &JoinOptions, progress: &Progress) -> Result<Report> {
+    join_on(options, &Pool::new(options.resources.clone())?, progress)
+}
+
+/// `pool` has the options' resources, and lets the caller cancel the join.
+pub fn join_on(options: &JoinOptions, pool: &Pool, progress: &Progress) -> Result<Report> {
     options.check()?;
-    let pool = Pool::new(options.resources.clone())?;
     let left_names = options.by.iter().map(|key| &key.left).chain([&options.at]);
     let right_names =
         options.by.iter().map(|key| &key.right).chain([&options.known]).chain(&options.event);
-    let left = open(&options.left, left_names, options, &pool)?;
-    let right = open(&options.right, right_names, options, &pool)?;
+    let left = open((&options.left, false), left_names, options, pool)?;
+    let right = open((&options.right, options.holds_left), right_names, options, pool)?;
     check_text_columns(options, [&left, &right])?;
     let roles = Roles::find(options, &left, &right)?;
 
     let (mut extent, mut wide) = (Extent::Sample, false);
     let mut report = 'survey: loop {
         let surveys = [
-            Survey::new(&left, &roles.left_columns(), extent, &pool)?,
-            Survey::new(&right, &roles.right_columns(), extent, &pool)?,
+            Survey::new(&left, &roles.left_columns(), extent, pool)?,
+            Survey::new(&right, &roles.right_columns(), extent, pool)?,
         ];
         loop {
             let attempt =
                 Plan::new(options, &roles, &surveys, extent, wide).and_then(|plan| match wide {
-                    false => write::<i64>(&plan, &pool, progress),
-                    true => write::<i128>(&plan, &pool, progress),
+                    false => write::<i64>(&plan, pool, progress),
+                    true => write::<i128>(&plan, pool, progress),
                 });
             match attempt {
                 Err(error) if error.kind == ErrorKind::Overflow && !wide => wide = true,
@@ -48,6 +52,7 @@ pub fn join(options: &JoinOptions, progress: &Progress) -> Result<Report> {
     notices.extend(report.counts.left.tally.notices(left.name()));
     notices.extend(report.counts.right.tally.notices(right.name()));
     report.notices.splice(..0, notices);
+    report.columns = roles.layout.columns.clone();
     Ok(report)
 }
 
@@ -61,7 +66,7 @@ fn write<T: Tick>(plan: &Plan<'_>, pool: &Pool, progress: &Progress) -> Result<R
         let matcher = Matcher::new(plan, plan.rule, plan.right.schema.clone(), means, resources);
         let emit = |matched: Matched<_>| plan.left.emit(&encoder, matched);
         let written = pool.scope(|workers| -> Result<Strategy> {
-            let (strategy, matched) = matcher.matches::<T>(first, workers)?;
+            let (strategy, matched) = matcher.matches::<T>((first, true), workers)?;
             workers.run(then(matched, emit)).try_for_each(|encoded| writer.write(encoded?))?;
             Ok(strategy)
         });
@@ -76,6 +81,7 @@ fn write<T: Tick>(plan: &Plan<'_>, pool: &Pool, progress: &Progress) -> Result<R
                     strategy,
                     spilled: allowance.spilled(),
                     preview,
+                    columns: Vec::new(),
                 });
             }
         }
@@ -87,13 +93,16 @@ fn is_bad_guess(error: &Error) -> bool {
 }
 
 fn open<'a>(
-    input: &Input,
+    (input, is_numbered): (&Input, bool),
     names: impl Iterator<Item = &'a String>,
     options: &JoinOptions,
     pool: &Pool,
 ) -> Result<Table> {
     let read = ReadOptions { expected: names.cloned().collect(), ..input.read.clone() };
-    let table = Table::open(&input.path, &read, pool)?;
+    let table = match &input.frame {
+        Some(frame) => Table::of_frame(frame.clone(), &read, is_numbered)?,
+        None => Table::open(&input.path, &read, pool)?,
+    };
     options.output.check_spares(&table)?;
     Ok(table)
 }

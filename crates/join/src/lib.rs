@@ -11,9 +11,9 @@ mod report;
 mod right_rows;
 mod strategy;
 
-pub use job::join;
+pub use job::{join, join_on};
 pub use options::{Epoch, Input, JoinOptions, KeyPair};
-pub use plan::{Clock, Terms, Timing, Wait};
+pub use plan::{Clock, Side, Terms, Timing, Wait};
 pub use report::{Counts, Lacking, Progress, Report, SideCounts};
 pub use right_rows::{RightPart, RightSchema};
 pub use strategy::{LeftRows, Matched, Matcher, Sides, Strategy};

@@ -1,8 +1,9 @@
 //! Everything that a user says about a join.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use thence_files::input::ReadOptions;
+use thence_files::input::{Frame, ReadOptions};
 use thence_files::output::WriteOptions;
 use thence_files::{Error, ErrorKind, Resources, Result};
 use thence_kernels::{Direction, Span, Unit, Zone};
@@ -22,6 +23,8 @@ pub enum Epoch {
 pub struct Input {
     /// A file, a folder, a glob, or `-`.
     pub path: PathBuf,
+    /// Rows in memory, which take the place of the path.
+    pub frame: Option<Arc<Frame>>,
     pub read: ReadOptions,
     pub epoch: Option<Epoch>,
 }
@@ -51,6 +54,10 @@ pub struct JoinOptions {
     pub inner: bool,
     /// Output columns by their output names. Empty means all.
     pub select: Vec<String>,
+    /// Whether the caller holds the left rows, and will put the output beside them. There is then a
+    /// row for each, whatever `inner` says. It has the right columns, unless the right side is a
+    /// frame, and then one that is null where nothing matched: for a frame, the row's number.
+    pub holds_left: bool,
     pub output: WriteOptions,
     pub resources: Resources,
     /// The strategy to try first, in place of the one that the sizes suggest.

@@ -9,7 +9,7 @@ use thence_files::output::{Preview, push_time};
 use thence_files::text::quote;
 use thence_kernels::{Key, KeyPart};
 
-use crate::Strategy;
+use crate::{Side, Strategy};
 
 #[derive(Debug)]
 pub struct Report {
@@ -20,6 +20,8 @@ pub struct Report {
     /// Bytes that did not fit in memory.
     pub spilled: u64,
     pub preview: Option<Preview>,
+    /// Each column of the joined rows: its side, its place there, and its name.
+    pub columns: Vec<(Side, usize, String)>,
 }
 
 /// These are the same whatever the strategy, the threads or the memory.

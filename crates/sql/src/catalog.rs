@@ -5,19 +5,24 @@ use std::sync::Arc;
 
 use datafusion_expr::ScalarUDF;
 use sqlparser::ast::{Expr, Ident, Query};
+use thence_files::Result;
+use thence_files::input::fold_name;
 
+use crate::error::wrong;
+use crate::functions::{self, Foreign};
 use crate::source::Source;
-use crate::syntax::Text;
+use crate::syntax::{Statement, Text};
 
 #[derive(Clone, Default)]
 pub struct Catalog {
     /// A view is planned afresh at each use, so it sees its files as they then are.
-    pub views: BTreeMap<String, Arc<View>>,
-    /// No source has the name of a view.
-    pub sources: BTreeMap<String, Arc<Source>>,
-    pub macros: BTreeMap<String, Arc<Macro>>,
+    pub(crate) views: BTreeMap<String, Arc<View>>,
+    /// No source has the name of a view, and no foreign function that of a macro.
+    pub(crate) sources: BTreeMap<String, Arc<Source>>,
+    pub(crate) macros: BTreeMap<String, Arc<Macro>>,
+    pub(crate) foreign: BTreeMap<String, Arc<Foreign>>,
     /// Each is called by a macro, which has the name that the user gave.
-    pub scripts: BTreeMap<String, Arc<ScalarUDF>>,
+    pub(crate) scripts: BTreeMap<String, Arc<ScalarUDF>>,
 }
 
 #[derive(Clone, Debug)]
@@ -31,4 +36,43 @@ pub struct View {
 pub struct Macro {
     pub parameters: Vec<String>,
     pub body: Expr,
+}
+
+/// Each addition takes the place of anything of its kind that has its name.
+impl Catalog {
+    pub fn add_source(&mut self, source: Source) {
+        self.views.remove(&fold_name(&source.name));
+        self.sources.insert(fold_name(&source.name), Arc::new(source));
+    }
+
+    pub(crate) fn add_view(&mut self, name: &str, view: View) {
+        self.sources.remove(&fold_name(name));
+        self.views.insert(fold_name(name), Arc::new(view));
+    }
+
+    /// Names a statement's query.
+    pub fn add_query(&mut self, name: &str, statement: &Statement) -> Result<()> {
+        let query = statement.query().ok_or_else(|| wrong("only a query can be a view"))?.clone();
+        self.add_view(name, View { columns: Vec::new(), query, text: statement.text.clone() });
+        Ok(())
+    }
+
+    pub fn add_function(&mut self, mut function: Foreign) -> Result<()> {
+        function.name = fold_name(&function.name);
+        if functions::names().any(|own| own == function.name) {
+            return Err(wrong(format!("{} is a built-in function", function.name))
+                .help("choose another name"));
+        }
+        self.macros.remove(&function.name);
+        self.foreign.insert(function.name.clone(), Arc::new(function));
+        Ok(())
+    }
+
+    pub(crate) fn has_relation(&self, folded: &str) -> bool {
+        self.views.contains_key(folded) || self.sources.contains_key(folded)
+    }
+
+    pub(crate) fn has_function(&self, folded: &str) -> bool {
+        self.macros.contains_key(folded) || self.foreign.contains_key(folded)
+    }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion_expr::TableSource;
-use thence_files::input::{Extent, ReadOptions, Survey, Table, Typing, fold_name};
+use thence_files::input::{Extent, Frame, ReadOptions, Survey, Table, Typing, fold_name};
 use thence_files::text::{Kind, Spelling};
 use thence_files::{Error, ErrorKind, Pool, Result};
 
@@ -19,6 +19,8 @@ use crate::run::lock;
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub path: String,
+    /// Rows in memory, which take the place of the path.
+    pub frame: Option<Arc<Frame>>,
     pub options: ReadOptions,
     pub all_text: bool,
     /// Columns of text that are to be read as these types.
@@ -30,6 +32,10 @@ pub struct Request {
 impl Request {
     pub fn of(path: String) -> Self {
         Self { path, ..Self::default() }
+    }
+
+    pub fn of_frame(frame: Arc<Frame>) -> Self {
+        Self { path: frame.name.clone(), frame: Some(frame), ..Self::default() }
     }
 }
 
@@ -83,7 +89,9 @@ impl Inputs {
             return Ok(file.clone());
         }
         let open = |path: &str| Table::open(Path::new(path), &request.options, pool).map(Arc::new);
-        let table = if matches!(request.path.as_str(), "-" | "/dev/stdin") {
+        let table = if let Some(frame) = &request.frame {
+            Arc::new(Table::of_frame(frame.clone(), &request.options, false)?)
+        } else if matches!(request.path.as_str(), "-" | "/dev/stdin") {
             let mut stdin = lock(&self.stdin);
             let table = stdin.clone().map_or_else(|| open("-"), Ok)?;
             stdin.insert(table).clone()

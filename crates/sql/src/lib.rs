@@ -24,9 +24,11 @@ mod syntax;
 pub mod types;
 
 pub use bind::Bound;
+pub use catalog::Catalog;
 pub use error::{Ours, tidy};
-pub use functions::{IDENTITY, Usable, is_volatile};
+pub use functions::{Caller, Foreign, IDENTITY, Usable, is_built_in, is_volatile};
+pub use inputs::Request;
 pub use planner::Planner;
 pub use session::{Outcome, Session};
 pub use source::{Clock, Cut, Declared, Source};
-pub use syntax::{Quote, Script, Statement, is_complete};
+pub use syntax::{Parameter, Parameters, Quote, Script, Statement, is_complete};

@@ -60,8 +60,8 @@ impl Planner {
     }
 
     /// A source that no script declares.
-    pub fn declare(&self, name: &str, path: &str, times: Option<Declared>) -> Result<Source> {
-        bind::settle(name, Request::of(path.to_owned()), times, &self.0)
+    pub fn declare(&self, name: &str, request: Request, times: Option<Declared>) -> Result<Source> {
+        self.attempt(|| bind::settle(name, request.clone(), times.clone(), &self.0))
     }
 
     pub fn source(&self, source: &Arc<Source>) -> Result<LogicalPlan> {
@@ -73,12 +73,27 @@ impl Planner {
         Ok(self.0.inputs.open(source.request.clone(), self.pool())?.table)
     }
 
-    /// A file's rows. It is opened afresh, so it may have changed since it was last read.
+    /// A file's or a frame's rows. It is opened afresh, so it may have changed since it was last read.
+    pub fn open(&self, request: Request) -> Result<LogicalPlan> {
+        let environment = Environment { inputs: Arc::new(self.0.inputs.fresh()), ..self.0.clone() };
+        bind::file(request, &environment)
+    }
+
     pub fn file(&self, path: &Path, format: Format) -> Result<LogicalPlan> {
         let mut request = Request::of(path.to_string_lossy().into_owned());
         request.options.format = Some(format);
-        let environment = Environment { inputs: Arc::new(self.0.inputs.fresh()), ..self.0.clone() };
-        bind::file(request, &environment)
+        self.open(request)
+    }
+
+    /// The type that SQL calls by this name.
+    pub fn named_type(&self, name: &str) -> Result<arrow::datatypes::DataType> {
+        bind::named_type(name, &self.0)
+    }
+
+    /// The names of the columns of a statement's query. It fails as [`Self::inspect`] does.
+    pub fn names(&self, statement: &Statement) -> Result<Vec<String>> {
+        let plan = self.attempt(|| self.query(statement, None))?.plan;
+        Ok(plan.schema().fields().iter().map(|field| field.name().clone()).collect())
     }
 
     /// One of a plan's columns by its name, and its type.

@@ -17,12 +17,17 @@ use crate::error::{Point, in_sql_words, wrong};
 use crate::inputs::{Inputs, Stdin};
 use crate::run::{self, Engine, Rejects};
 use crate::syntax::{Command, Object, Statement};
-use crate::{Planner, functions, plan};
+use crate::{Caller, Planner, functions, plan};
 
 pub struct Session {
     pool: Arc<Pool>,
     progress: Arc<Progress>,
-    catalog: Catalog,
+    pub catalog: Catalog,
+    /// What computes the catalog's foreign functions.
+    pub caller: Option<Caller>,
+    /// Whether rows are used as they come, so that none can be taken back. Types then come from
+    /// whole files, and a query that starts again gives the same rows.
+    pub streams: bool,
     rejects: Option<Rejects>,
     stdin: Stdin,
     /// The script of the running statement.
@@ -43,13 +48,23 @@ pub struct Outcome {
 impl Session {
     /// With `rejects`, a row that cannot be read or computed goes there, and the query goes on.
     pub fn new(resources: Resources, rejects: Option<PathBuf>) -> Result<Self> {
-        let (progress, catalog, stdin, text) = Default::default();
-        let rejects = rejects.map(Rejects::new).transpose()?;
-        Ok(Self { pool: Arc::new(Pool::new(resources)?), progress, catalog, rejects, stdin, text })
+        let session = Self::on(Arc::new(Pool::new(resources)?), Arc::default(), Catalog::default());
+        Ok(Self { rejects: rejects.map(Rejects::new).transpose()?, ..session })
+    }
+
+    /// One that goes on from another's catalog.
+    pub fn on(pool: Arc<Pool>, progress: Arc<Progress>, catalog: Catalog) -> Self {
+        let (caller, streams, rejects, stdin, text) = Default::default();
+        Self { pool, progress, catalog, caller, streams, rejects, stdin, text }
     }
 
     pub fn progress(&self) -> Arc<Progress> {
         self.progress.clone()
+    }
+
+    /// The same session, with a progress that nobody is watching.
+    pub fn unwatched(self) -> Self {
+        Self { progress: Arc::default(), ..self }
     }
 
     /// Setting this stops the running statement. Clear it before the next.
@@ -98,23 +113,18 @@ impl Session {
                         query: (**query).clone(),
                         text: self.text.clone(),
                     };
-                    self.catalog.sources.remove(&fold_name(&name.value));
-                    self.catalog.views.insert(fold_name(&name.value), Arc::new(view));
+                    self.catalog.add_view(&name.value, view);
                 }
             }
             Command::CreateSource { name, replace, from, options } => {
                 if self.is_free_relation(name, *replace)? {
                     let planner = self.planner(Extent::Sample);
                     let declare = || bind::declare(name, from, options, &planner.0);
-                    self.add_source(planner.attempt(declare)?);
+                    self.catalog.add_source(planner.attempt(declare)?);
                 }
             }
             Command::CreateFunction { name, replace, function } => {
-                if is_free(
-                    name,
-                    *replace,
-                    self.catalog.macros.contains_key(&fold_name(&name.value)),
-                )? {
+                if is_free(name, *replace, self.catalog.has_function(&fold_name(&name.value)))? {
                     self.catalog = bind::define(name, function, self.planner(Extent::Sample).0)?;
                 }
             }
@@ -123,7 +133,13 @@ impl Session {
                 let (was_there, what) = match object {
                     Object::View => (self.catalog.views.remove(&folded).is_some(), "view"),
                     Object::Source => (self.catalog.sources.remove(&folded).is_some(), "source"),
-                    Object::Function => (self.catalog.macros.remove(&folded).is_some(), "function"),
+                    Object::Function => {
+                        let Catalog { macros, foreign, .. } = &mut self.catalog;
+                        (
+                            macros.remove(&folded).is_some() || foreign.remove(&folded).is_some(),
+                            "function",
+                        )
+                    }
                 };
                 if !was_there && !if_exists {
                     let error = wrong(format!("there is no {what} {name}")).point(name.span);
@@ -135,33 +151,31 @@ impl Session {
     }
 
     fn is_free_relation(&self, name: &Ident, replace: Option<bool>) -> Result<bool> {
-        let (Catalog { views, sources, .. }, folded) = (&self.catalog, fold_name(&name.value));
-        is_free(name, replace, views.contains_key(&folded) || sources.contains_key(&folded))
-    }
-
-    /// It takes the place of any view or source of its name.
-    pub fn add_source(&mut self, source: crate::Source) {
-        self.catalog.views.remove(&fold_name(&source.name));
-        self.catalog.sources.insert(fold_name(&source.name), Arc::new(source));
+        is_free(name, replace, self.catalog.has_relation(&fold_name(&name.value)))
     }
 
     /// It sees what has been created so far, and takes types from this much of each file.
     pub fn planner(&self, extent: Extent) -> Planner {
-        let engine = Engine::new(self.pool.clone(), self.progress.clone(), self.rejects.is_some());
+        let engine = Engine::new(
+            self.pool.clone(),
+            self.progress.clone(),
+            self.rejects.is_some(),
+            !self.streams,
+        );
         Planner(Environment {
             catalog: self.catalog.clone(),
             inputs: Arc::new(Inputs::new(extent, self.stdin.clone())),
             engine: Arc::new(engine),
             text: self.text.clone(),
+            caller: self.caller.clone(),
             cut: None,
             inspects: false,
         })
     }
 
     fn write(&mut self, query: &Query, output: &WriteOptions) -> Result<Outcome> {
-        self.attempt(query, Extent::Sample, Some(output), |plan, engine| {
-            run::write(&plan, engine, output)
-        })
+        let extent = if self.streams { Extent::Whole } else { Extent::Sample };
+        self.attempt(query, extent, Some(output), |plan, engine| run::write(&plan, engine, output))
     }
 
     /// Plans a query, and does `work` with it.

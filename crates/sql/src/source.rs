@@ -18,6 +18,8 @@ pub struct Source {
     pub(crate) request: Request,
     /// `None` is the user's word that it never changes.
     pub times: Option<Declared>,
+    /// Whether it is only a name for a table, with no word on its times at all.
+    pub is_undeclared: bool,
 }
 
 /// Columns are named as in the file.

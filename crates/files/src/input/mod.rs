@@ -6,6 +6,7 @@ mod chunks;
 mod column;
 mod csv;
 mod encoding;
+mod frame;
 mod ipc;
 mod json_line;
 mod jsonl;
@@ -22,6 +23,7 @@ mod xlsx;
 
 pub use column::{Column, Typing, find_column, fold_name, plain_type};
 pub use encoding::Encoding;
+pub use frame::Frame;
 pub use options::{Format, ReadOptions, separator};
 pub use part::{Part, Slice};
 pub use reader::{PartSize, Size, Tally, Unreadable};

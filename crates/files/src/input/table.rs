@@ -1,11 +1,13 @@
 //! One or many files as one table. Files line up by column name, in the order of their paths.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
 use super::column::{make_distinct, nesting};
 use super::csv::CsvReader;
+use super::frame::{Frame, FrameReader};
 use super::ipc::IpcReader;
 use super::jsonl::JsonlReader;
 use super::locate::{Located, locate};
@@ -53,19 +55,14 @@ impl Table {
         let name = label(path);
         let mut notices = Vec::new();
         let located = locate(path, &mut notices).map_err(|error| error.in_file(&name))?;
-        let (columns, files, repeated) = Default::default();
-        let mut table = Self {
-            name,
-            path: path.to_owned(),
-            columns,
-            files,
-            repeated,
-            spelling: options.spelling,
-            notices,
-        };
+        let mut table = Self { path: path.to_owned(), notices, ..Self::empty(name, options) };
         for file in located {
             let label = label(&file.path);
-            table.add(file, options, pool).map_err(|error| error.in_file(&label))?;
+            let mut notices = Vec::new();
+            let opened = open_file(&file.path, options, pool, &mut notices);
+            opened
+                .and_then(|opened| table.add((label.clone(), file), opened, notices))
+                .map_err(|error| error.in_file(&label))?;
         }
         table.fill_gaps(&options.expected)?;
         let text: HashSet<String> = options.text.iter().map(|name| fold_name(name)).collect();
@@ -75,10 +72,29 @@ impl Table {
         Ok(table)
     }
 
-    fn add(&mut self, file: Located, options: &ReadOptions, pool: &Pool) -> Result<()> {
-        let label = label(&file.path);
-        let mut notices = Vec::new();
-        let (format, reader) = open_file(&file.path, options, pool, &mut notices)?;
+    /// With `is_numbered`, its last column is each row's number, from 0.
+    pub fn of_frame(frame: Arc<Frame>, options: &ReadOptions, is_numbered: bool) -> Result<Self> {
+        let (name, file) =
+            (frame.name.clone(), Located { path: PathBuf::new(), partitions: Vec::new() });
+        let (mut table, reader) =
+            (Self::empty(name.clone(), options), Box::new(FrameReader { frame, is_numbered }));
+        table
+            .add((name.clone(), file), (Format::Arrow, reader), Vec::new())
+            .map_err(|error| error.in_file(&name))?;
+        Ok(table)
+    }
+
+    fn empty(name: String, options: &ReadOptions) -> Self {
+        let (path, columns, files, repeated, notices) = Default::default();
+        Self { name, path, columns, files, repeated, spelling: options.spelling, notices }
+    }
+
+    fn add(
+        &mut self,
+        (label, file): (String, Located),
+        (format, reader): (Format, Box<dyn Reader>),
+        mut notices: Vec<String>,
+    ) -> Result<()> {
         let mut columns = reader.columns();
         for name in make_distinct(&mut columns) {
             notices.push(format!(

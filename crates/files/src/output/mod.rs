@@ -21,6 +21,6 @@ pub use cells::to_text;
 pub(crate) use delimited::push_cell;
 pub use destination::{Scratch, abandon_outputs};
 pub use digits::push_time;
-pub use options::{Compression, OutputColumn, OutputFormat, Target, WriteOptions};
+pub use options::{Compression, OutputColumn, OutputFormat, Receiver, Target, WriteOptions};
 pub use preview::Preview;
 pub use sink::{Encoded, Encoder, Writer, open};

@@ -1,8 +1,10 @@
 //! Where output goes, and in what form.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef};
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
 use parquet::basic::Compression as Codec;
 use parquet::schema::types::TypePtr;
 
@@ -13,6 +15,15 @@ use crate::{Error, ErrorKind, Result};
 pub enum Target {
     File(PathBuf),
     Stdout,
+    /// Only for [`OutputFormat::Arrow`].
+    Memory(Arc<dyn Receiver>),
+}
+
+/// Takes a job's rows as they are made.
+pub trait Receiver: std::fmt::Debug + Send + Sync {
+    /// A job that starts again calls this again, and then gives its rows from the first.
+    fn start(&self, schema: SchemaRef) -> Result<()>;
+    fn add(&self, batch: RecordBatch) -> Result<()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +92,10 @@ pub struct WriteOptions {
 }
 
 impl WriteOptions {
+    pub fn to_memory(receiver: Arc<dyn Receiver>) -> Self {
+        Self { target: Target::Memory(receiver), format: OutputFormat::Arrow, compression: None }
+    }
+
     /// Fills in from the file's name what the user left unsaid, and checks that all of it agrees.
     pub fn new(
         target: Target,
@@ -93,7 +108,7 @@ impl WriteOptions {
             Target::File(path) => {
                 path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
             }
-            Target::Stdout => String::new(),
+            Target::Stdout | Target::Memory(_) => String::new(),
         };
         let refuse =
             |message: &str, help: &str| Err(Error::new(ErrorKind::Usage, message).help(help));

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::ipc::CompressionType;
 use arrow::ipc::writer::{FileWriter, IpcWriteOptions};
 use flate2::write::GzEncoder;
@@ -14,7 +15,7 @@ use parquet::file::writer::SerializedFileWriter;
 use super::destination::Destination;
 use super::parquet::{ParquetEncoder, write_row_group};
 use super::{Block, Chunk, Compression, OutputColumn, OutputFormat, Preview, WriteOptions};
-use super::{delimited, jsonl};
+use super::{Receiver, Target, delimited, jsonl};
 use crate::{Error, Result};
 
 pub struct Encoder(Encoding);
@@ -46,6 +47,7 @@ enum Writing {
     Parquet(Box<SerializedFileWriter<Destination>>),
     Arrow(Box<FileWriter<Destination>>),
     Table(Preview),
+    Memory(Arc<dyn Receiver>),
 }
 
 pub fn open(
@@ -54,6 +56,11 @@ pub fn open(
     temp_dir: &Path,
 ) -> Result<(Encoder, Writer)> {
     let WriteOptions { target, format, compression } = options;
+    if let Target::Memory(receiver) = target {
+        let schema = Arc::new(Schema::new(columns.iter().map(frame_field).collect::<Vec<_>>()));
+        receiver.start(schema.clone())?;
+        return Ok((Encoder(Encoding::Arrow(schema)), Writer(Writing::Memory(receiver.clone()))));
+    }
     let mut destination = Destination::create(target, temp_dir)?;
     let (encoding, writing) = match (format, format.separator()) {
         (OutputFormat::Table, _) => (Encoding::Table, Writing::Table(Preview::new(columns))),
@@ -91,6 +98,19 @@ pub(super) fn plain_field(column: &OutputColumn) -> Field {
     Field::new(column.field.name(), column.data_type.clone(), true)
 }
 
+/// As [`plain_field`], but categories of text stay categories.
+fn frame_field(column: &OutputColumn) -> Field {
+    match column.field.data_type() {
+        DataType::Dictionary(..) if column.data_type.is_string() => Field::new_dictionary(
+            column.field.name(),
+            DataType::Int32,
+            column.data_type.clone(),
+            true,
+        ),
+        _ => plain_field(column),
+    }
+}
+
 impl Encoder {
     pub fn encode(&self, block: Block) -> Result<Encoded> {
         Ok(Encoded(match &self.0 {
@@ -103,7 +123,12 @@ impl Encoder {
             }
             Encoding::Parquet(encoder) => Piece::RowGroup(encoder.encode(block)?),
             Encoding::Arrow(schema) => {
-                Piece::Batch(RecordBatch::try_new(schema.clone(), block.into_arrays()?)?)
+                let arrays = block.into_arrays()?.into_iter().zip(schema.fields());
+                let arrays = arrays.map(|(array, field)| cast(&array, field.data_type()));
+                Piece::Batch(RecordBatch::try_new(
+                    schema.clone(),
+                    arrays.collect::<Result<_, _>>()?,
+                )?)
             }
             Encoding::Table => Piece::Preview(Preview::of(block)?),
         }))
@@ -127,6 +152,7 @@ impl Writer {
             }
             (Writing::Parquet(writer), Piece::RowGroup(chunks)) => write_row_group(writer, chunks)?,
             (Writing::Arrow(writer), Piece::Batch(batch)) => writer.write(&batch)?,
+            (Writing::Memory(receiver), Piece::Batch(batch)) => receiver.add(batch)?,
             (Writing::Table(preview), Piece::Preview(next)) => preview.extend(next),
             _ => unreachable!("an encoder and its writer have one format"),
         }
@@ -139,6 +165,7 @@ impl Writer {
             Writing::Text(destination) => destination.commit()?,
             Writing::Parquet(writer) => writer.into_inner()?.commit()?,
             Writing::Arrow(writer) => writer.into_inner()?.commit()?,
+            Writing::Memory(_) => {}
             Writing::Table(preview) => return Ok(Some(preview)),
         }
         Ok(None)

@@ -7,13 +7,17 @@ use thence_files::input::{Table, find_column, fold_name};
 use thence_files::text::quote;
 use thence_files::{Error, ErrorKind, Result};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Side {
+use crate::JoinOptions;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
     Left,
     Right,
 }
 
-pub(super) struct Layout {
+pub(crate) struct Layout {
+    /// Each column of the joined rows, whether or not it is written here.
+    pub columns: Vec<(Side, usize, String)>,
     /// The left columns that come out, with their names, in output order.
     pub left: Vec<(usize, String)>,
     pub right: Vec<(usize, String)>,
@@ -22,12 +26,14 @@ pub(super) struct Layout {
 }
 
 impl Layout {
+    /// `known` is that column's place on the right.
     pub fn new(
-        left: &Table,
-        right: &Table,
+        [left, right]: [&Table; 2],
         keys: &[[usize; 2]],
-        select: &[String],
+        known: usize,
+        options: &JoinOptions,
     ) -> Result<Self> {
+        let select = &options.select;
         let named = |side, table: &Table| -> Vec<(Side, usize, String)> {
             table
                 .columns()
@@ -37,6 +43,7 @@ impl Layout {
                 .collect()
         };
         let (mut all, mut right) = (named(Side::Left, left), named(Side::Right, right));
+        let numbers = right.pop_if(|_| options.holds_left && options.right.frame.is_some());
         right.retain(|(_, column, _)| keys.iter().all(|key| key[1] != *column));
         let on_left: HashSet<String> = all.iter().map(|(.., name)| fold_name(name)).collect();
         let mut taken: HashSet<String> =
@@ -60,8 +67,15 @@ impl Layout {
             chosen.extend(0..all.len());
         }
 
-        let mut layout = Self { left: Vec::new(), right: Vec::new(), stretches: Vec::new() };
-        for (side, column, name) in chosen.into_iter().map(|position| all[position].clone()) {
+        let columns: Vec<_> = chosen.into_iter().map(|position| all[position].clone()).collect();
+        let mut written = columns.clone();
+        if options.holds_left {
+            written.retain(|(side, ..)| *side == Side::Right && numbers.is_none());
+            written.push(numbers.unwrap_or((Side::Right, known, "\nmatched".to_owned())));
+        }
+        let mut layout =
+            Self { columns, left: Vec::new(), right: Vec::new(), stretches: Vec::new() };
+        for (side, column, name) in written {
             let columns = if side == Side::Left { &mut layout.left } else { &mut layout.right };
             columns.push((column, name));
             match layout.stretches.last_mut() {

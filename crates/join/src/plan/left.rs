@@ -54,7 +54,7 @@ impl<'a> Left<'a> {
         options: &JoinOptions,
     ) -> Self {
         let scanned = [keys.indices(), vec![at.column], payload.columns.clone()].concat();
-        let (inner, output) = (options.inner, &options.output);
+        let (inner, output) = (options.inner && !options.holds_left, &options.output);
         let mut copied = vec![false; payload.columns.len()];
         if output.format == OutputFormat::Parquet && !inner {
             copied =

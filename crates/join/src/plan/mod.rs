@@ -18,6 +18,7 @@ use thence_kernels::{Rule, Tick};
 pub use self::axis::{Terms, Timing, Wait};
 pub use self::clock::Clock;
 use self::layout::Layout;
+pub use self::layout::Side;
 use self::left::Left;
 use self::payload::Payload;
 use self::right::Right;
@@ -30,18 +31,19 @@ pub(crate) struct Roles {
     at: usize,
     known: usize,
     event: Option<usize>,
-    layout: Layout,
+    pub layout: Layout,
 }
 
 impl Roles {
     pub fn find(options: &JoinOptions, left: &Table, right: &Table) -> Result<Self> {
         let pair = |key: &crate::KeyPair| Ok([left.find(&key.left)?, right.find(&key.right)?]);
         let keys = options.by.iter().map(pair).collect::<Result<Vec<_>>>()?;
+        let (at, known) = (left.find(&options.at)?, right.find(&options.known)?);
         Ok(Self {
-            at: left.find(&options.at)?,
-            known: right.find(&options.known)?,
+            at,
+            known,
             event: options.event.as_deref().map(|name| right.find(name)).transpose()?,
-            layout: Layout::new(left, right, &keys, &options.select)?,
+            layout: Layout::new([left, right], &keys, known, options)?,
             keys,
         })
     }

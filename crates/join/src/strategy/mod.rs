@@ -94,7 +94,7 @@ impl<'a, S: Sides<'a>> Matcher<'a, S> {
     /// [`thence_files::ErrorKind::Restart`], start again with [`Strategy::Partition`].
     pub fn matches<'s, T: Tick>(
         self: &Arc<Self>,
-        first: Option<Strategy>,
+        (first, may_merge): (Option<Strategy>, bool),
         workers: Workers<'s, 'a>,
     ) -> Result<(Strategy, Matches<'s, 'a, S>)> {
         let sizes = self.sides.sizes();
@@ -106,7 +106,10 @@ impl<'a, S: Sides<'a>> Matcher<'a, S> {
             }
         }
         self.sides.repeat_left(workers)?;
-        if first != Some(Strategy::Partition) && self.rule.direction == Direction::Backward {
+        if may_merge
+            && first != Some(Strategy::Partition)
+            && self.rule.direction == Direction::Backward
+        {
             self.progress.start(rows);
             if let Some(matches) = merge::run::<T, S>(self, workers)? {
                 return Ok((Strategy::Merge, matches));

@@ -63,6 +63,7 @@ fn run(
             .collect(),
         output: WriteOptions::new(Target::File(out.clone()), None, None).unwrap(),
         resources: Resources { memory, workers, part_bytes, temp_dir },
+        holds_left: false,
         strategy: Some(strategy),
     };
     let report = join(&options, &Progress::default());

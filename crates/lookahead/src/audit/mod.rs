@@ -5,6 +5,8 @@
 mod comparison;
 mod cuts;
 mod difference;
+mod function;
+mod opaque;
 mod program;
 mod saved;
 
@@ -22,6 +24,7 @@ use thence_sql::{Bound, Cut, Ours, Planner, Source, Statement};
 
 use self::cuts::{Ladder, Moment};
 pub use self::difference::{Change, Difference, Example};
+pub use self::function::Function;
 pub use self::program::Program;
 use self::saved::Saved;
 use crate::stamp::{Question, Stamp, ask};
@@ -31,6 +34,7 @@ pub enum Job<'j> {
     /// It must have a query.
     Query(&'j Statement),
     Program(&'j Program),
+    Function(&'j Function<'j>),
 }
 
 #[derive(Default)]
@@ -89,14 +93,19 @@ pub fn audit(
         Job::Program(program) => {
             audit.notices = program.notices(planner)?;
             let plan = program.run(planner, &scratch, None)?.ok_or_else(no_rows)?;
-            (program.lineage(&plan), plan, program.timed())
+            (opaque::lineage(&plan, program.timed()), plan, program.timed())
+        }
+        Job::Function(function) => {
+            let plan =
+                function.run(planner, question.time.as_deref(), None)?.ok_or_else(no_rows)?;
+            (opaque::lineage(&plan, function.sources.clone()), plan, function.sources.clone())
         }
     };
     let mut stamp = question.stamp(whole.schema(), &lineage)?.ok_or_else(|| ask(&lineage))?;
     if stamp.clock.data_type.is_null() {
         return Err(no_rows());
-    } else if let Job::Program(_) = job {
-        audit.notices.extend(program::days_if_midnights(planner, (&whole, &mut stamp), &scratch)?);
+    } else if !matches!(job, Job::Query(_)) {
+        opaque::days_if_midnights(planner, &whole, &mut stamp, &scratch)?;
     }
     audit.columns = whole.schema().fields().iter().map(|field| field.name().clone()).collect();
     audit.time = Some(stamp.name.clone());
@@ -128,7 +137,7 @@ pub fn audit(
         ladders.push(Ladder::new(
             experiment.save(&format!("ladder{index}"), cuts::distinct(times.clone())?)?,
         )?);
-        if let Job::Program(_) = job {
+        if !matches!(job, Job::Query(_)) {
             masks.push(experiment.save(&format!("mask{index}"), times)?);
         }
     }
@@ -182,7 +191,7 @@ fn sources_of(bound: &Bound) -> Result<Vec<Arc<Source>>> {
                 Some((What::File(path), quote)) => {
                     let error = Error::new(
                         ErrorKind::LookAhead,
-                        format!("'{path}' is not a declared source, so it cannot be cut off"),
+                        format!("{path} is not a declared source, so it cannot be cut off"),
                     );
                     undeclared.get_or_insert(
                         quote.underline(error.help(crate::check::how_to_declare(path))),
@@ -228,6 +237,11 @@ impl Experiment<'_> {
                 });
                 Ok(Some(self.planner.query(statement, cut)?.plan))
             }
+            Job::Function(function) => function.run(
+                self.planner,
+                Some(&self.stamp.name),
+                moment.map(|moment| (moment, masks)),
+            ),
             Job::Program(program) => {
                 program.run(self.planner, &self.scratch, moment.map(|moment| (moment, masks)))
             }

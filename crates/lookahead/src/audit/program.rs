@@ -6,17 +6,14 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use arrow::datatypes::DataType;
-use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
-use thence_files::input::{Format, fold_name};
+use datafusion_expr::LogicalPlan;
+use thence_files::input::Format;
 use thence_files::output::Scratch;
 use thence_files::{Error, ErrorKind, Result};
-use thence_sql::plan::{Lineage, Origin};
-use thence_sql::{Clock, Ours, Planner, Source};
+use thence_sql::{Planner, Source};
 
 use super::cuts::Moment;
 use super::saved::Saved;
-use crate::stamp::Stamp;
 
 const OUT: &str = "out";
 
@@ -79,21 +76,6 @@ impl Program {
             }
         }
         Ok(notices)
-    }
-
-    /// A column of the result that has the name of a source's known column is taken to be that.
-    pub(super) fn lineage(&self, result: &LogicalPlan) -> Lineage {
-        let sources = self.timed();
-        let origin = |name: &str| {
-            let known = sources.iter().filter_map(|source| Some(&source.times.as_ref()?.known));
-            let (source, column) =
-                known.enumerate().find(|(_, known)| fold_name(known) == fold_name(name))?;
-            Some(Origin { source, column: column.clone(), is_mixed: false })
-        };
-        Lineage {
-            columns: result.schema().fields().iter().map(|field| origin(field.name())).collect(),
-            sources,
-        }
     }
 
     fn out(&self, scratch: &Scratch) -> PathBuf {
@@ -207,27 +189,4 @@ fn last_lines(log: &Path) -> Option<String> {
     let text = String::from_utf8_lossy(&bytes);
     let lines: Vec<&str> = text.trim_end().lines().collect();
     Some(lines[lines.len().saturating_sub(LAST_LINES)..].join("\n"))
-}
-
-/// pandas has no type for dates, so a result whose times are all midnights is taken to hold days.
-pub(super) fn days_if_midnights(
-    planner: &Planner,
-    (result, stamp): (&LogicalPlan, &mut Stamp),
-    scratch: &Scratch,
-) -> Result<Option<String>> {
-    let data_type @ DataType::Timestamp(_, None) = &stamp.clock.data_type else { return Ok(None) };
-    let time: Expr = Planner::column(result, &stamp.name)?.0;
-    let has_hours =
-        time.clone().not_eq(cast(cast(time.clone(), DataType::Date32), data_type.clone()));
-    let first = LogicalPlanBuilder::from(result.clone())
-        .filter(has_hours)
-        .and_then(|rows| rows.project([time])?.limit(0, Some(1)));
-    if Saved::new(planner, first.ours()?, scratch.path("hours"))?.ticks()?.next().is_some() {
-        return Ok(None);
-    }
-    stamp.clock = Clock::new(DataType::Date32, stamp.clock.zone);
-    Ok(Some(format!(
-        "every {} of the result is a midnight, so each is taken as a date",
-        stamp.name
-    )))
 }

@@ -6,7 +6,7 @@ use datafusion_common::{DFSchema, DFSchemaRef};
 use datafusion_expr::expr::{InSubquery, ScalarFunction};
 use datafusion_expr::{Between, BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
 use thence_sql::plan::folded;
-use thence_sql::{IDENTITY, Usable, is_volatile};
+use thence_sql::{IDENTITY, Usable, is_built_in, is_volatile};
 
 use super::Prover;
 use super::facts::Facts;
@@ -91,7 +91,8 @@ impl Prover<'_> {
         let mut needs = needs_of(&values);
         let name = match expr {
             Expr::ScalarFunction(call) if is_volatile(&call.func) => {
-                needs.add(&self.unbounded(Kind::Volatile, Some(&expr.schema_name().to_string())));
+                let kind = if is_built_in(call.name()) { Kind::Volatile } else { Kind::Foreign };
+                needs.add(&self.unbounded(kind, Some(&expr.schema_name().to_string())));
                 None
             }
             Expr::Exists(exists) => {

@@ -111,7 +111,7 @@ pub fn check(planner: &Planner, statement: &Statement, question: &Question) -> R
     if stamp.is_none() && !leaks.is_empty() {
         // No time would mend these, so they are worth saying before asking for one.
         leaks.retain(|(step, _)| {
-            matches!(prover.steps[*step].kind, Kind::Undeclared(_) | Kind::Volatile)
+            matches!(prover.steps[*step].kind, Kind::Undeclared(_) | Kind::Volatile | Kind::Foreign)
         });
         if leaks.is_empty() {
             return Err(ask(&lineage));

@@ -23,6 +23,8 @@ pub enum Kind {
     Source(usize),
     Undeclared(String),
     Volatile,
+    /// A call of a function that the program around thence computes.
+    Foreign,
     Snapshot,
     Join,
     /// Backward, on the right side's known time.
@@ -138,10 +140,14 @@ fn usable(source: &Source, wait: Wait) -> String {
     format!("{known}{wait}")
 }
 
-pub fn how_to_declare(path: &str) -> String {
-    format!(
-        "CREATE SOURCE … FROM '{path}' WITH (known = '…'), or WITH (static = true) if it never changes"
-    )
+/// `table` is a path in quotes, or the name of a frame.
+pub fn how_to_declare(table: &str) -> String {
+    match table.starts_with('\'') {
+        true => format!(
+            "CREATE SOURCE … FROM {table} WITH (known = '…'), or WITH (static = true) if it never changes"
+        ),
+        false => format!("declare {table} with known=…, or with static=True if it never changes"),
+    }
 }
 
 impl Step {
@@ -204,12 +210,16 @@ impl Step {
                 format!("stamp each row with {usable}, or keep only rows WHERE {usable} <= {time}"),
             ),
             Kind::Undeclared(path) => (
-                format!("'{path}' is not a declared source, so nothing says when its rows became known"),
+                format!("{path} is not a declared source, so nothing says when its rows became known"),
                 how_to_declare(path),
             ),
             Kind::Volatile => (
                 format!("{words} depends on chance or on the clock, so it is not the same each time"),
                 "use the row's own time in place of the clock, and a hash of its keys, such as md5, in place of chance".to_owned(),
+            ),
+            Kind::Foreign => (
+                format!("nothing says that {words} depends only on the arguments in its own row"),
+                "if it does, register it with pure=True; if not, test the query with audit".to_owned(),
             ),
             Kind::Snapshot => (
                 format!("a snapshot at one fixed time has {later}"),

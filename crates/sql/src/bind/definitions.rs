@@ -54,6 +54,7 @@ pub fn define(name: &Ident, function: &Function, mut environment: Environment) -
     });
     let body = function.returns.iter().cloned().fold(body, terms::cast);
     let trial = terms::call(name.clone(), parameters.iter().map(|_| terms::null()));
+    environment.catalog.foreign.remove(&folded);
     environment.catalog.macros.insert(folded, Arc::new(Macro { parameters, body }));
 
     // With no types for its parameters, only its names can be checked now.
@@ -62,6 +63,12 @@ pub fn define(name: &Ident, function: &Function, mut environment: Environment) -
         Err(error) if is_typed || error.kind != ErrorKind::Query => Err(error.point(name.span)),
         _ => Ok(environment.catalog),
     }
+}
+
+/// The type that SQL calls by this name.
+pub fn named_type(name: &str, environment: &Environment) -> Result<DataType> {
+    let named = terms::data_type(name).ok_or_else(|| wrong(format!("'{name}' is not a type")))?;
+    type_of(terms::cast(terms::null(), named), environment)
 }
 
 fn type_of(expr: Expr, environment: &Environment) -> Result<DataType> {

@@ -36,9 +36,11 @@ impl Resolver<'_> {
             *expr = self.expand(&name, &definition, function).point(span)?;
         } else if !BUILT_IN.has(&name)
             && !self.catalog.scripts.contains_key(&name)
+            && !self.catalog.foreign.contains_key(&name)
             && name != "unnest"
         {
-            let own = self.catalog.macros.keys().map(String::as_str);
+            let own =
+                self.catalog.macros.keys().chain(self.catalog.foreign.keys()).map(String::as_str);
             let help =
                 match did_you_mean(&name, own.chain(functions::names().map(|name| name as &str))) {
                     _ if name == "nearest" => {

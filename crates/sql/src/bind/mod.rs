@@ -35,7 +35,7 @@ use sqlparser::ast::{Expr, Ident, Query, TableFactor};
 use sqlparser::tokenizer::Span;
 use thence_files::{ErrorKind, Result};
 
-pub use self::definitions::define;
+pub use self::definitions::{define, named_type};
 use self::provider::Provider;
 use self::scope::Scope;
 pub use self::sources::column;
@@ -61,6 +61,7 @@ pub struct Environment {
     pub engine: Arc<Engine>,
     /// The script that the statement is in.
     pub text: Arc<Text>,
+    pub caller: Option<crate::Caller>,
     pub cut: Option<Cut>,
     /// Whether the plan will be read by someone who needs all its [sites](plan::Site).
     pub inspects: bool,

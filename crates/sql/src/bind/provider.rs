@@ -16,9 +16,9 @@ use sqlparser::ast::{self, Query, Statement, TableFactor};
 use thence_files::Result;
 
 use super::operators::Operators;
-use super::{Hook, State, query};
+use super::{Environment, Hook, State, query};
 use crate::error::Ours;
-use crate::functions::BUILT_IN;
+use crate::functions::{self, BUILT_IN};
 use crate::plan::{self, WorkTable};
 use crate::syntax::terms;
 use crate::types::Types;
@@ -117,11 +117,11 @@ impl ContextProvider for Provider {
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        BUILT_IN
-            .scalar
-            .get(name)
-            .or_else(|| self.state.environment.catalog.scripts.get(name))
-            .cloned()
+        let Environment { catalog, caller, .. } = &self.state.environment;
+        let foreign = catalog.foreign.get(name).zip(caller.clone());
+        let foreign =
+            foreign.map(|(own, caller)| Arc::new(functions::foreign(own.clone(), caller)));
+        foreign.or_else(|| BUILT_IN.scalar.get(name).or_else(|| catalog.scripts.get(name)).cloned())
     }
 
     fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {

@@ -39,7 +39,11 @@ impl Visitor for Calls {
             let name = call.name.to_string();
             let is_volatile =
                 BUILT_IN.scalar.get(&name).is_some_and(|own| functions::is_volatile(own));
-            if call.over.is_some() || functions::is_aggregate(&name) || is_volatile {
+            if call.over.is_some()
+                || functions::is_aggregate(&name)
+                || is_volatile
+                || !BUILT_IN.has(&name)
+            {
                 self.found.push(expr.clone());
             }
         }

@@ -143,7 +143,7 @@ impl Binder<'_> {
             }
             check_types(&plan, declared)?;
         }
-        Ok(Source { name: name.to_owned(), request, times })
+        Ok(Source { name: name.to_owned(), request, times, is_undeclared: false })
     }
 
     /// A source's rows, as far as any cut.
@@ -161,7 +161,12 @@ impl Binder<'_> {
                 plan = filtered(plan, usable.lt_eq(lit(cut.time.clone())))?;
             }
         }
-        Ok(Site::plan(plan, What::Source(source.clone()), self.quote(span)))
+        let what = if source.is_undeclared {
+            What::File(source.name.clone())
+        } else {
+            What::Source(source.clone())
+        };
+        Ok(Site::plan(plan, what, self.quote(span)))
     }
 
     /// For each key and event, the last version that was usable at `time`.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use datafusion_common::{ScalarValue, TableReference};
-use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableSource, cast};
+use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource, cast};
 use sqlparser::ast::{self, BinaryOperator, FunctionArg, FunctionArgExpr, Ident, Spanned};
 use sqlparser::tokenizer::Span;
 use thence_files::input::{Format, find_column, fold_name, separator};
@@ -113,7 +113,7 @@ impl Binder<'_> {
     }
 
     fn file(&mut self, request: Request, span: Span) -> Result<(LogicalPlan, String)> {
-        let what = What::File(request.path.clone());
+        let what = What::File(format!("'{}'", request.path));
         let quote = Quote { string: Some(request.path.clone()), ..self.quote(span) };
         let (plan, name) = self.scan_file(request)?;
         Ok((Site::plan(plan, what, quote), name))
@@ -230,11 +230,8 @@ impl Binder<'_> {
     }
 
     fn named_type(&mut self, name: ast::Expr) -> Result<DataType> {
-        let (span, scope) = (name.span(), Scope::empty()?);
-        let text = self.text(name)?;
-        let named = terms::data_type(&text)
-            .ok_or_else(|| wrong(format!("'{text}' is not a type")).point(span))?;
-        self.expression(terms::cast(terms::null(), named), &scope)?.get_type(scope.schema()).ours()
+        let span = name.span();
+        super::named_type(&self.text(name)?, &self.state.environment).point(span)
     }
 
     fn series(&mut self, arguments: Vec<Argument>, includes_end: bool) -> Result<Series> {

@@ -5,6 +5,7 @@ mod arithmetic;
 mod calendar;
 mod casts;
 mod epochs;
+mod foreign;
 mod native;
 mod only;
 mod script;
@@ -19,6 +20,7 @@ use foldhash::HashMap;
 
 pub use self::arithmetic::{SUMMABLE, TIMES};
 pub use self::casts::{IDENTITY, cast};
+pub use self::foreign::{Caller, Foreign, foreign};
 pub use self::only::ONLY;
 pub use self::script::script;
 pub use self::synonyms::built_in_macro;
@@ -88,6 +90,10 @@ pub fn names<'a>() -> impl Iterator<Item = &'a str> {
 /// Whether its value depends on more than its arguments: on chance, or on the clock.
 pub fn is_volatile(function: &ScalarUDF) -> bool {
     function.signature().volatility != Volatility::Immutable
+}
+
+pub fn is_built_in(name: &str) -> bool {
+    BUILT_IN.has(name)
 }
 
 pub fn is_aggregate(name: &str) -> bool {

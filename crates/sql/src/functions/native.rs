@@ -7,7 +7,7 @@ use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion_common::{Result as Planned, ScalarValue};
 use datafusion_expr::{ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF};
-use datafusion_expr::{ScalarUDFImpl, Signature, Volatility};
+use datafusion_expr::{ScalarUDFImpl, Signature, TypeSignature, Volatility};
 use thence_files::Result;
 
 use crate::error::{external, wrong};
@@ -61,6 +61,13 @@ impl Native {
 
     pub fn spelled(self, spell: impl Fn(&[Expr]) -> String + Send + Sync + 'static) -> Self {
         Self { spelling: Some(Box::new(spell)), ..self }
+    }
+
+    /// It may also have none. Unless it `is_pure`, the planner never calls it or moves it.
+    pub fn with_any_arguments(self, is_pure: bool) -> Self {
+        let volatility = if is_pure { Volatility::Immutable } else { Volatility::Volatile };
+        let counts = vec![TypeSignature::Nullary, TypeSignature::VariadicAny];
+        Self { signature: Signature::one_of(counts, volatility), ..self }
     }
 
     fn typed(&self, given: &[DataType], literals: Literals<'_>) -> Planned<Typed> {

@@ -27,7 +27,7 @@ pub struct Mark {
 #[derive(Debug)]
 pub enum What {
     Source(Arc<Source>),
-    /// A file of which nothing is declared.
+    /// A table of which nothing is declared: a path in quotes, or a name.
     File(String),
     /// `FOR SYSTEM_TIME AS OF`.
     Snapshot,

@@ -252,8 +252,8 @@ impl Operator for AsOf {
         );
         let first = self.must_not_merge.load(Ordering::Relaxed).then_some(Strategy::Partition);
         let (strategy, mut matched) = match job.wide {
-            false => matcher.matches::<i64>(first, workers)?,
-            true => matcher.matches::<i128>(first, workers)?,
+            false => matcher.matches::<i64>((first, job.may_recant), workers)?,
+            true => matcher.matches::<i128>((first, job.may_recant), workers)?,
         };
         node.say(&format!("{strategy:?}").to_lowercase());
         if strategy == Strategy::Merge {

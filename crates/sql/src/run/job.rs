@@ -21,6 +21,8 @@ pub struct Job {
     pub share: Resources,
     /// Whether as-of joins use 128-bit ticks.
     pub wide: bool,
+    /// See [`Engine::may_recant`].
+    pub may_recant: bool,
     sets_aside: bool,
     pub rejected: Mutex<Rejected>,
     /// For each table and each of its parts, so that a second scan adds nothing.
@@ -54,7 +56,18 @@ impl Job {
         let (pool, progress, sets_aside) =
             (engine.pool.clone(), engine.progress.clone(), engine.sets_aside);
         let allowance = Allowance::new(whole.memory / 4, whole.temp_dir.clone());
-        Self { pool, progress, unwatched, allowance, share, wide, sets_aside, rejected, tallies }
+        Self {
+            pool,
+            progress,
+            unwatched,
+            allowance,
+            share,
+            wide,
+            may_recant: engine.may_recant,
+            sets_aside,
+            rejected,
+            tallies,
+        }
     }
 
     /// Where rows that fail are set aside, if they are.

@@ -45,6 +45,7 @@ use thence_join::Progress;
 
 use self::batch::Batch;
 use self::compile::Compiler;
+pub use self::expression::exactly;
 use self::job::{Cx, Job};
 use self::node::Node;
 use self::rejects::Rejected;
@@ -59,6 +60,8 @@ pub struct Engine {
     progress: Arc<Progress>,
     /// Whether a row that fails is set aside, where otherwise it stops the job.
     pub sets_aside: bool,
+    /// Whether a plan may give rows that turn out wrong. If not, one that starts again gives the same.
+    pub may_recant: bool,
     rejected: Mutex<Rejected>,
 }
 
@@ -68,8 +71,13 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Engine {
-    pub fn new(pool: Arc<Pool>, progress: Arc<Progress>, sets_aside: bool) -> Self {
-        Self { pool, progress, sets_aside, rejected: Mutex::default() }
+    pub fn new(
+        pool: Arc<Pool>,
+        progress: Arc<Progress>,
+        sets_aside: bool,
+        may_recant: bool,
+    ) -> Self {
+        Self { pool, progress, sets_aside, may_recant, rejected: Mutex::default() }
     }
 
     /// Takes a plan's rows with `take`, then makes sure of them with `finish`.

@@ -2,6 +2,7 @@
 
 mod dialect;
 pub mod marks;
+mod parameters;
 mod quote;
 mod size;
 mod statement;
@@ -9,12 +10,13 @@ pub mod terms;
 
 use std::sync::Arc;
 
-use sqlparser::ast::Query;
+use sqlparser::ast::{LimitClause, Query};
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Tokenizer};
 use thence_files::{Error, ErrorKind, Result};
 
 use self::dialect::Thence;
+pub use self::parameters::{Parameter, Parameters};
 pub use self::quote::{Quote, Text};
 pub use self::statement::{Body, Command, Function, Object};
 use crate::error::{Point, in_sql_words, tidy, wrong};
@@ -41,6 +43,20 @@ impl Statement {
     /// Whether it prints or copies the rows of a query.
     pub fn has_query(&self) -> bool {
         self.query().is_some()
+    }
+
+    /// The first rows of its query, if it prints one.
+    pub fn limited(&self, rows: u64) -> Option<Self> {
+        let Command::Query(query) = &self.command else { return None };
+        let mut first = terms::query(terms::all_of(terms::derived((**query).clone(), None)));
+        let limit = Some(terms::expr(&rows.min(i64::MAX as u64).to_string()));
+        first.limit_clause =
+            Some(LimitClause::LimitOffset { limit, offset: None, limit_by: Vec::new() });
+        Some(Self {
+            command: Command::Query(first.into()),
+            text: self.text.clone(),
+            span: self.span,
+        })
     }
 
     /// Whether it only creates or drops something.
@@ -74,10 +90,14 @@ impl Statement {
 
 impl Script {
     pub fn parse(name: &str, text: &str) -> Result<Self> {
+        Self::with_parameters(name, text, &Parameters::new())
+    }
+
+    pub fn with_parameters(name: &str, text: &str, values: &Parameters) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let text = Arc::new(Text { name: name.to_owned(), text });
         let parse = || {
-            let tokens = tokenize(&text.text)?;
+            let tokens = parameters::substitute(tokenize(&text.text)?, values)?;
             let statements = tokens.split(|token| token.token == Token::SemiColon);
             let statements: Vec<_> = statements.filter(|tokens| !tokens.is_empty()).collect();
             let statement = |tokens: &&[TokenWithSpan]| {

@@ -1,0 +1,47 @@
+//! An error as text: what, where, and what to do next.
+
+use console::{Style, measure_text_width};
+use thence_files::{Error, ErrorKind, Excerpt};
+
+use crate::table::printable;
+
+/// With `colours`, it has them if standard error can show them.
+pub fn explanation(error: &Error, colours: bool) -> String {
+    let paint = |style: Style, text: &str| {
+        if colours { style.for_stderr().apply_to(text).to_string() } else { text.to_owned() }
+    };
+    let (mut lines, place) = (vec![printable(&error.message)], error.place.to_string());
+    if !place.is_empty() {
+        lines.push(format!("  {} {}", paint(Style::new().blue(), "-->"), printable(&place)));
+    }
+    if let Some(excerpt) = &error.place.excerpt {
+        let (bar, (text, before, width)) = (paint(Style::new().blue(), "|"), shown(excerpt));
+        let marks = paint(Style::new().red(), &"^".repeat(width.max(1)));
+        lines.extend([
+            format!("   {bar} {text}"),
+            format!("   {bar} {}{marks}", " ".repeat(before)),
+        ]);
+    }
+    let bug = "this is a fault in thence; please report it, with the command and the column types";
+    if let Some(help) = error.help.as_deref().or((error.kind == ErrorKind::Internal).then_some(bug))
+    {
+        let help: Vec<String> = help.lines().map(printable).collect();
+        lines.push(format!(
+            "{}: {}",
+            paint(Style::new().cyan().bold(), "help"),
+            help.join("\n      ")
+        ));
+    }
+    lines.join("\n")
+}
+
+/// A line of a query, and where in it the place begins and how wide it is. A long line is shown only
+/// near the place.
+fn shown(Excerpt { characters, text, .. }: &Excerpt) -> (String, usize, usize) {
+    let text: Vec<char> = text.replace('\t', " ").chars().collect();
+    let start = (characters.start - 1).min(text.len());
+    let (from, to) = (start.saturating_sub(60), text.len().min(start + 80));
+    let shown = |range: std::ops::Range<usize>| printable(&String::from_iter(&text[range]));
+    let width = measure_text_width(&shown(start..(characters.end - 1).clamp(start, to)));
+    (shown(from..to), measure_text_width(&shown(from..start)), width)
+}

@@ -1,0 +1,228 @@
+//! Rows that are in memory already. Parts are slices of them, so nothing is copied to read them.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, DictionaryArray, LargeStringArray, RecordBatch};
+use arrow::array::{UInt32Array, UInt64Array};
+use arrow::compute::{cast, concat};
+use arrow::datatypes::{DataType, Field, SchemaRef};
+use foldhash::HashMap;
+
+use super::reader::{Pending, Reader, Rows, Scan};
+use super::subset::{Keeps, Out};
+use super::{Column, PartSize, Size, plain_type};
+use crate::{Error, ErrorKind, Position, Result};
+
+/// Parts have at least and at most this many rows: enough to be worth a task, and a row group.
+const PART_ROWS: [u64; 2] = [1 << 15, 1 << 19];
+
+pub struct Frame {
+    /// What to call it in an error.
+    pub name: String,
+    pub schema: SchemaRef,
+    pub batches: Vec<RecordBatch>,
+}
+
+impl Frame {
+    pub fn rows(&self) -> u64 {
+        self.batches.iter().map(|batch| batch.num_rows() as u64).sum()
+    }
+}
+
+/// It tells frames apart, and leaves out their rows.
+impl std::fmt::Debug for Frame {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} at {:p}", self.name, std::ptr::from_ref(self))
+    }
+}
+
+pub(super) struct FrameReader {
+    pub frame: Arc<Frame>,
+    /// Whether it has a last column of row numbers, from 0.
+    pub is_numbered: bool,
+}
+
+impl FrameReader {
+    fn number_type(&self) -> DataType {
+        if u32::try_from(self.frame.rows()).is_ok() { DataType::UInt32 } else { DataType::UInt64 }
+    }
+}
+
+impl Reader for FrameReader {
+    fn columns(&self) -> Vec<Column> {
+        let numbers =
+            self.is_numbered.then(|| Arc::new(Field::new("\nrow", self.number_type(), true)));
+        self.frame
+            .schema
+            .fields()
+            .iter()
+            .cloned()
+            .chain(numbers)
+            .map(|field| Column::declared(field, None))
+            .collect()
+    }
+
+    fn size(&self, columns: &[usize]) -> Size {
+        let of = |array: &ArrayRef| match array.data_type().primitive_width() {
+            Some(width) => width * array.len(),
+            // Once plain, each row has an offset and a value of its own.
+            None => array.to_data().get_slice_memory_size().unwrap_or(0).max(12 * array.len()),
+        };
+        let batch = |batch: &RecordBatch| {
+            let bytes = columns
+                .iter()
+                .map(|&own| batch.columns().get(own).map_or(4 * batch.num_rows(), of));
+            Size { rows: batch.num_rows() as u64, bytes: bytes.sum::<usize>() as u64 }
+        };
+        self.frame.batches.iter().map(batch).sum()
+    }
+
+    fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
+        let whole = self.size(&columns);
+        let most =
+            whole.rows_in(size).min((whole.rows / 16).clamp(PART_ROWS[0], PART_ROWS[1]) as usize);
+        let slices = self.frame.batches.iter().flat_map(move |batch| {
+            let rows = batch.num_rows();
+            (0..rows).step_by(most).map(move |start| batch.slice(start, most.min(rows - start)))
+        });
+        let (mut slices, mut first, number_type) = (slices.peekable(), 0, self.number_type());
+        Ok(Box::new(std::iter::from_fn(move || {
+            let mut part = Slices {
+                slices: vec![slices.next()?],
+                first,
+                rows: 0,
+                number_type: number_type.clone(),
+            };
+            part.rows = part.slices[0].num_rows();
+            // Copying is the lesser cost only for small batches.
+            while let Some(next) = slices
+                .next_if(|next| part.rows + next.num_rows() <= most.min(PART_ROWS[0] as usize))
+            {
+                part.rows += next.num_rows();
+                part.slices.push(next);
+            }
+            first += part.rows as u64;
+            Some(Ok(Box::new(move || Ok(Box::new(part) as Box<dyn Rows>)) as Pending<'_>))
+        })))
+    }
+
+    fn copy(&self, _: Keeps<'_>, _: Out<'_>) -> Result<()> {
+        Err(Error::new(ErrorKind::Usage, "a frame has no file to copy")
+            .help("write it to one first"))
+    }
+}
+
+struct Slices {
+    slices: Vec<RecordBatch>,
+    first: u64,
+    rows: usize,
+    number_type: DataType,
+}
+
+impl Slices {
+    fn array(&self, column: usize) -> Result<ArrayRef> {
+        let numbers = self.first..self.first + self.rows as u64;
+        match &self.slices[..] {
+            [first, ..] if column == first.num_columns() => Ok(match self.number_type {
+                DataType::UInt32 => {
+                    Arc::new(UInt32Array::from_iter_values(numbers.map(|own| own as u32)))
+                }
+                _ => Arc::new(UInt64Array::from_iter_values(numbers)),
+            }),
+            [only] => Ok(only.column(column).clone()),
+            several => {
+                let plain = |slice: &RecordBatch| {
+                    cast(slice.column(column), &plain_type(slice.column(column).data_type()))
+                };
+                let arrays = several.iter().map(plain).collect::<Result<Vec<_>, _>>()?;
+                Ok(concat(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
+            }
+        }
+    }
+}
+
+impl Rows for Slices {
+    fn count(&self) -> usize {
+        self.rows
+    }
+
+    fn arrays(&self, columns: &[usize]) -> Result<Vec<ArrayRef>> {
+        columns.iter().map(|&column| self.array(column)).collect()
+    }
+
+    /// Looking a short text up here is far quicker than making a key of it.
+    fn coded(&self, column: usize) -> Result<Option<ArrayRef>> {
+        let array = self.array(column)?;
+        if let Some(own) = array.as_any_dictionary_opt() {
+            let values = own.values();
+            if !values.data_type().is_string() || values.len() > array.len() {
+                return Ok(None);
+            }
+            let codes = cast(own.keys(), &DataType::UInt32)?.as_primitive().clone();
+            let values = cast(values, &DataType::LargeUtf8)?;
+            return Ok(Some(Arc::new(DictionaryArray::<arrow::datatypes::UInt32Type>::try_new(
+                codes, values,
+            )?)));
+        }
+        Ok(match array.data_type() {
+            DataType::Utf8View => {
+                // A view is the text itself if that is short, and else says where it is.
+                let texts = array.as_string_view();
+                let (views, is_short) = (texts.views(), texts.data_buffers().is_empty());
+                if is_short {
+                    dictionary(texts, |row| views[row], |row| texts.value(row))
+                } else {
+                    by_text(texts, |row| texts.value(row))
+                }
+            }
+            DataType::Utf8 => {
+                let texts = array.as_string::<i32>();
+                by_text(texts, |row| texts.value(row))
+            }
+            DataType::LargeUtf8 => {
+                let texts = array.as_string::<i64>();
+                by_text(texts, |row| texts.value(row))
+            }
+            _ => None,
+        })
+    }
+
+    fn position(&self, row: usize) -> Position {
+        Position::Row(self.first + row as u64 + 1)
+    }
+}
+
+fn by_text<'t>(texts: &dyn Array, text: impl Fn(usize) -> &'t str + Copy) -> Option<ArrayRef> {
+    dictionary(texts, text, text)
+}
+
+/// `None` if the texts seldom repeat. Rows with the same `identity` have the same text.
+#[inline]
+fn dictionary<'t, I: Eq + std::hash::Hash + Copy>(
+    texts: &dyn Array,
+    identity: impl Fn(usize) -> I,
+    text: impl Fn(usize) -> &'t str,
+) -> Option<ArrayRef> {
+    let (mut known, mut entries, mut last) = (HashMap::<I, u32>::default(), Vec::new(), None);
+    let (mut codes, nulls) = (Vec::with_capacity(texts.len()), texts.nulls());
+    for row in 0..texts.len() {
+        let own = (nulls.is_none_or(|nulls| nulls.is_valid(row))).then(|| identity(row));
+        let code = match (own, last) {
+            (None, _) => 0,
+            (Some(own), Some((before, code))) if own == before => code,
+            (Some(own), _) => *known.entry(own).or_insert_with(|| {
+                entries.push(text(row));
+                entries.len() as u32 - 1
+            }),
+        };
+        if entries.len() > texts.len() / 8 {
+            return None;
+        }
+        last = own.map(|own| (own, code));
+        codes.push(code);
+    }
+    entries.resize(entries.len().max(1), "");
+    let (codes, entries) =
+        (UInt32Array::new(codes.into(), nulls.cloned()), LargeStringArray::from(entries));
+    Some(Arc::new(DictionaryArray::new(codes, Arc::new(entries))))
+}

@@ -1,0 +1,48 @@
+//! What is taken for granted of a result that comes with no plan.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_expr::{LogicalPlan, LogicalPlanBuilder, cast};
+use thence_files::Result;
+use thence_files::input::fold_name;
+use thence_files::output::Scratch;
+use thence_sql::plan::{Lineage, Origin};
+use thence_sql::{Clock, Ours, Planner, Source};
+
+use super::saved::Saved;
+use crate::stamp::Stamp;
+
+/// A column that has the name of a source's known column is that column.
+pub fn lineage(result: &LogicalPlan, sources: Vec<Arc<Source>>) -> Lineage {
+    let origin = |name: &str| {
+        let known = sources.iter().filter_map(|source| Some(&source.times.as_ref()?.known));
+        let (source, column) =
+            known.enumerate().find(|(_, known)| fold_name(known) == fold_name(name))?;
+        Some(Origin { source, column: column.clone(), is_mixed: false })
+    };
+    Lineage {
+        columns: result.schema().fields().iter().map(|field| origin(field.name())).collect(),
+        sources,
+    }
+}
+
+/// pandas has no type for dates, so times that are all midnights are days.
+pub fn days_if_midnights(
+    planner: &Planner,
+    result: &LogicalPlan,
+    stamp: &mut Stamp,
+    scratch: &Scratch,
+) -> Result<()> {
+    let data_type @ DataType::Timestamp(_, None) = &stamp.clock.data_type else { return Ok(()) };
+    let time = Planner::column(result, &stamp.name)?.0;
+    let has_hours =
+        time.clone().not_eq(cast(cast(time.clone(), DataType::Date32), data_type.clone()));
+    let first = LogicalPlanBuilder::from(result.clone())
+        .filter(has_hours)
+        .and_then(|rows| rows.project([time])?.limit(0, Some(1)));
+    if Saved::new(planner, first.ours()?, scratch.path("hours"))?.ticks()?.next().is_none() {
+        stamp.clock = Clock::new(DataType::Date32, stamp.clock.zone);
+    }
+    Ok(())
+}

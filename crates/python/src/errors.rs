@@ -1,0 +1,41 @@
+//! Errors as exceptions, and exceptions as errors that come back as themselves.
+
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use thence_files::{Error, ErrorKind, Position};
+
+pub trait Raise<T> {
+    fn raise(self) -> PyResult<T>;
+}
+
+impl<T> Raise<T> for Result<T, Error> {
+    fn raise(self) -> PyResult<T> {
+        self.map_err(|error| Python::attach(|py| exception(py, &error)))
+    }
+}
+
+pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
+    if let Some(own) = error.cause.as_ref().and_then(|cause| cause.downcast_ref::<PyErr>()) {
+        return own.clone_ref(py);
+    }
+    let Error { kind, message, place, help, .. } = error;
+    let line = place.position.map(|(Position::Line(number) | Position::Row(number))| number);
+    let text = thence_cli::explanation(error, false);
+    let parts = (format!("{kind:?}"), text, message, help, &place.file, line, &place.column);
+    let made =
+        py.import("thence._errors").and_then(|module| module.call_method1("from_engine", parts));
+    made.map_or_else(|failure| failure, PyErr::from_value)
+}
+
+/// An exception, on its way through the engine.
+pub fn carried(exception: PyErr) -> Error {
+    Error {
+        cause: Some(Arc::new(exception)),
+        ..Error::new(ErrorKind::Foreign, "a Python function failed")
+    }
+}
+
+pub fn usage(message: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Usage, message.to_string())
+}

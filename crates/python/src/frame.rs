@@ -1,0 +1,189 @@
+//! Rows in memory, on their way in or out.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use arrow::array::{
+    ArrayRef, NullArray, RecordBatch, RecordBatchIterator, RecordBatchOptions, RecordBatchReader,
+};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::ffi_stream::{ArrowArrayStreamReader, FFI_ArrowArrayStream};
+use arrow_pyarrow::FromPyArrow;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyTuple};
+use thence_files::input::Frame;
+use thence_files::output::Receiver;
+use thence_files::{Error, ErrorKind, Result, guard};
+use thence_sql::Request;
+
+use crate::errors::Raise;
+use crate::values;
+
+#[pyclass(frozen, module = "thence._native", from_py_object)]
+#[derive(Clone)]
+pub struct Rows(pub Arc<Frame>);
+
+/// Where a table's rows are.
+#[derive(Clone, FromPyObject)]
+pub enum Data {
+    Rows(Rows),
+    Path(PathBuf),
+}
+
+impl From<Data> for Request {
+    fn from(data: Data) -> Self {
+        match data {
+            Data::Rows(rows) => Self::of_frame(rows.0),
+            Data::Path(path) => Self::of(path.to_string_lossy().into_owned()),
+        }
+    }
+}
+
+pub fn capsule(
+    py: Python<'_>,
+    batches: impl RecordBatchReader + Send + 'static,
+) -> PyResult<Bound<'_, PyCapsule>> {
+    PyCapsule::new_with_value(
+        py,
+        FFI_ArrowArrayStream::new(Box::new(batches)),
+        c"arrow_array_stream",
+    )
+}
+
+impl Rows {
+    pub fn new(schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
+        Self(Arc::new(Frame { name: "the result".to_owned(), schema, batches }))
+    }
+
+    /// Columns of this many rows, named by their places.
+    pub fn of_arrays(arrays: Vec<ArrayRef>, rows: usize) -> Result<Self> {
+        let field = |(place, array): (usize, &ArrayRef)| {
+            Field::new(place.to_string(), array.data_type().clone(), true)
+        };
+        let schema =
+            Arc::new(Schema::new(arrays.iter().enumerate().map(field).collect::<Vec<_>>()));
+        Ok(Self::new(schema.clone(), vec![batch(&schema, arrays, rows)?]))
+    }
+}
+
+fn batch(schema: &SchemaRef, arrays: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    Ok(RecordBatch::try_new_with_options(
+        schema.clone(),
+        arrays,
+        &RecordBatchOptions::new().with_row_count(Some(rows)),
+    )?)
+}
+
+#[pymethods]
+impl Rows {
+    /// Reads a stream to its end. `name` is what errors call it.
+    #[new]
+    pub fn read(py: Python<'_>, stream: &Bound<'_, PyAny>, name: String) -> PyResult<Self> {
+        let unreadable = |cause: &dyn std::fmt::Display| {
+            Error::new(ErrorKind::Malformed, format!("cannot read it as Arrow: {cause}"))
+                .in_file(&name)
+        };
+        let mut reader =
+            guard(|| Ok(ArrowArrayStreamReader::from_pyarrow_bound(stream))).raise()??;
+        let (schema, mut batches) = (reader.schema(), Vec::new());
+        while let Some(batch) = py
+            .detach(|| guard(|| reader.next().transpose().map_err(|cause| unreadable(&cause))))
+            .raise()?
+        {
+            batches.push(batch);
+            py.check_signals()?;
+        }
+        Ok(Self(Arc::new(Frame { name, schema, batches })))
+    }
+
+    #[getter]
+    fn names(&self) -> Vec<String> {
+        self.0.schema.fields().iter().map(|field| field.name().clone()).collect()
+    }
+
+    fn __len__(&self) -> usize {
+        self.0.rows() as usize
+    }
+
+    /// Columns of these names. Each is the column at a place here, or else holds nothing.
+    fn arranged(&self, columns: Vec<(String, Option<usize>)>) -> PyResult<Self> {
+        let Frame { name, schema, batches } = &*self.0;
+        let arrange = || {
+            let field = |(name, place): &(String, Option<usize>)| match place {
+                Some(place) => schema.field(*place).clone().with_name(name),
+                None => Field::new(name, DataType::Null, true),
+            };
+            let schema = Arc::new(Schema::new(columns.iter().map(field).collect::<Vec<_>>()));
+            let arranged = |own: &RecordBatch| {
+                let nothing: ArrayRef = Arc::new(NullArray::new(own.num_rows()));
+                let arrays = columns
+                    .iter()
+                    .map(|(_, place)| place.map_or(&nothing, |place| own.column(place)).clone());
+                batch(&schema, arrays.collect(), own.num_rows())
+            };
+            let batches = batches.iter().map(arranged).collect::<Result<_>>()?;
+            Ok(Self(Arc::new(Frame { name: name.clone(), schema, batches })))
+        };
+        guard(arrange).raise()
+    }
+
+    /// Each row as a tuple of Python's own values, or, with `as_text`, of the text that CSV has.
+    #[pyo3(signature = (as_text = false))]
+    fn tuples<'py>(&self, py: Python<'py>, as_text: bool) -> PyResult<Vec<Bound<'py, PyTuple>>> {
+        let mut rows = Vec::new();
+        for batch in &self.0.batches {
+            let spelled = |array: &ArrayRef| {
+                if as_text { thence_files::output::to_text(array) } else { Ok(array.clone()) }
+            };
+            let arrays = batch.columns().iter().map(spelled).collect::<Result<Vec<_>>>().raise()?;
+            rows.extend(values::tuples(py, &arrays, batch.num_rows())?);
+            py.check_signals()?;
+        }
+        Ok(rows)
+    }
+
+    #[pyo3(signature = (requested_schema = None))]
+    fn __arrow_c_stream__<'py>(
+        &self,
+        py: Python<'py>,
+        requested_schema: Option<Py<PyAny>>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
+        drop(requested_schema);
+        capsule(
+            py,
+            RecordBatchIterator::new(
+                self.0.batches.clone().into_iter().map(Ok),
+                self.0.schema.clone(),
+            ),
+        )
+    }
+}
+
+/// Keeps all of a job's rows.
+#[derive(Debug, Default)]
+pub struct Collector(Mutex<Option<(SchemaRef, Vec<RecordBatch>)>>);
+
+impl Collector {
+    fn held(&self) -> std::sync::MutexGuard<'_, Option<(SchemaRef, Vec<RecordBatch>)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `None` if the job gave no rows here, and not even a schema.
+    pub fn take(&self) -> Option<Rows> {
+        self.held().take().map(|(schema, batches)| Rows::new(schema, batches))
+    }
+}
+
+impl Receiver for Collector {
+    fn start(&self, schema: SchemaRef) -> Result<()> {
+        *self.held() = Some((schema, Vec::new()));
+        Ok(())
+    }
+
+    fn add(&self, batch: RecordBatch) -> Result<()> {
+        if let Some((_, batches)) = self.held().as_mut() {
+            batches.push(batch);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! Python functions in SQL.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, new_empty_array};
+use arrow::compute::concat;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use thence_sql::{Caller, Foreign};
+
+use crate::errors::Raise;
+use crate::frame::Rows;
+use crate::running::Line;
+use crate::values;
+
+pub struct Function {
+    pub callable: Py<PyAny>,
+    /// Whether it takes [`Rows`] and gives a stream of one column, where otherwise it takes a row's values.
+    pub is_batched: bool,
+    /// Whether it is called for a row that has a null, which otherwise gives a null.
+    pub takes_nulls: bool,
+}
+
+pub fn caller(line: Line) -> Caller {
+    Arc::new(move |function, arguments, rows| {
+        let (function, arguments) = (function.clone(), arguments.to_vec());
+        line.call(move |py| call(py, &function, arguments, rows))
+    })
+}
+
+fn call(
+    py: Python<'_>,
+    function: &Foreign,
+    arguments: Vec<ArrayRef>,
+    rows: usize,
+) -> PyResult<ArrayRef> {
+    let Function { callable, is_batched, takes_nulls } =
+        function.handle.downcast_ref().expect("it was registered here");
+    if *is_batched {
+        let given = callable.bind(py).call1((Rows::of_arrays(arguments, rows).raise()?,))?;
+        let Rows(given) = Rows::read(py, &given, format!("the result of {}", function.name))?;
+        let empty = new_empty_array(given.schema.field(0).data_type());
+        let arrays = given
+            .batches
+            .iter()
+            .map(|batch| batch.column(0))
+            .chain(given.batches.is_empty().then_some(&empty));
+        return concat(&arrays.map(AsRef::as_ref).collect::<Vec<_>>())
+            .map_err(thence_files::Error::from)
+            .raise();
+    }
+    let value = |row: Bound<'_, PyTuple>| match !takes_nulls && row.iter().any(|own| own.is_none())
+    {
+        true => Ok(py.None().into_bound(py)),
+        false => callable.bind(py).call1(row.unbind()),
+    };
+    let given = values::tuples(py, &arguments, rows)?
+        .into_iter()
+        .map(value)
+        .collect::<PyResult<Vec<_>>>()?;
+    values::array(&given, &function.returns).or_else(|cause| {
+        let (name, wanted) = (&function.name, thence_sql::types::name(&function.returns));
+        let error = thence_files::Error::new(
+            thence_files::ErrorKind::Type,
+            format!("{name} gave a value that is not {wanted}: {}", cause.value(py)),
+        );
+        Err(error.help("convert it, or declare another type")).raise()
+    })
+}

@@ -1,0 +1,105 @@
+//! The join. Its options go through the command's own parser, so the two cannot differ.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::time::Instant;
+
+use clap::Parser;
+use pyo3::prelude::*;
+use thence_cli::arguments::{Cli, Command};
+use thence_files::Result;
+use thence_files::output::WriteOptions;
+use thence_join::{JoinOptions, KeyPair, Side};
+use thence_kernels::Direction;
+
+use crate::engine::Watch;
+use crate::errors::{Raise, usage};
+use crate::frame::{Collector, Data, Rows};
+use crate::running::run;
+
+/// Names may hold anything, so they do not go as flags.
+#[derive(FromPyObject)]
+pub struct Names {
+    by: Vec<(String, String)>,
+    at: String,
+    known: String,
+    event: Option<String>,
+    select: Vec<String>,
+}
+
+#[derive(IntoPyObject)]
+pub struct Joined {
+    /// `None` if they went to a file.
+    rows: Option<Rows>,
+    /// For each column of the result: whether it is the left side's, its place there, and its name.
+    columns: Vec<(bool, usize, String)>,
+    notices: Vec<String>,
+    summary: String,
+    /// The left rows, those that matched, those that had a tie, and the right rows.
+    counts: (u64, u64, u64, u64),
+}
+
+fn options(
+    sides: [Data; 2],
+    Names { by, at, known, event, select }: Names,
+    flags: Vec<OsString>,
+) -> Result<JoinOptions> {
+    let words = ["thence", "join", "left", "right", "--at=_", "--known=_"]
+        .map(OsString::from)
+        .into_iter()
+        .chain(flags);
+    let cli = Cli::try_parse_from(words).map_err(|error| {
+        let text = error.to_string();
+        let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
+        usage(lines.map(str::trim).collect::<Vec<_>>().join(" "))
+    })?;
+    let Command::Join(arguments) = cli.command else { unreachable!("the second word says so") };
+    let by = by.into_iter().map(|(left, right)| KeyPair { left, right }).collect();
+    let mut options =
+        JoinOptions { by, at, known, event, select, ..thence_cli::join::options(*arguments)? };
+    for (input, data) in [&mut options.left, &mut options.right].into_iter().zip(sides) {
+        match data {
+            Data::Path(path) => input.path = path,
+            Data::Rows(Rows(frame)) => input.frame = Some(frame),
+        }
+    }
+    Ok(options)
+}
+
+/// Unless the flags name an output, the rows come back. For `holds_left`, see [`JoinOptions`].
+#[pyfunction]
+pub fn join(
+    py: Python<'_>,
+    sides: [Data; 2],
+    names: Names,
+    flags: Vec<OsString>,
+    holds_left: bool,
+    watch: Watch<'_, '_>,
+) -> PyResult<Joined> {
+    let (mut options, collector) = (
+        JoinOptions { holds_left, ..options(sides, names, flags).raise()? },
+        Arc::new(Collector::default()),
+    );
+    if let thence_files::output::Target::Stdout = options.output.target {
+        options.output = WriteOptions::to_memory(collector.clone());
+    }
+    run(py, (options.resources.clone(), watch), move |means| {
+        let started = Instant::now();
+        let report = thence_join::join_on(&options, &means.pool, &means.progress)?;
+        let summary = thence_cli::summary::lines(&report, &options, started.elapsed()).join("\n");
+        let looks_ahead = (options.direction != Direction::Backward)
+            .then(|| thence_cli::join::LOOKS_AHEAD.to_owned());
+        let counts = &report.counts;
+        Ok(Joined {
+            rows: collector.take(),
+            counts: (counts.left.rows, counts.matched, counts.tied, counts.right.rows),
+            columns: report
+                .columns
+                .into_iter()
+                .map(|(side, place, name)| (side == Side::Left, place, name))
+                .collect(),
+            notices: looks_ahead.into_iter().chain(report.notices).collect(),
+            summary,
+        })
+    })
+}

@@ -1,0 +1,161 @@
+//! A job on its own thread, and the Python thread that waits for it.
+//!
+//! The waiting thread holds no GIL. It wakes to look for Ctrl-C, to show progress, and to make any
+//! call of Python that the job needs. So a user's function always runs on the user's own thread,
+//! where Ctrl-C can stop it, and no worker ever waits for the GIL.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use pyo3::prelude::*;
+use thence_files::{Error, ErrorKind, Pool, Resources, Result, guard};
+use thence_join::Progress;
+
+use crate::errors::{Raise, carried};
+
+const TICK: Duration = Duration::from_millis(50);
+
+pub enum Event {
+    Call(Box<dyn FnOnce(Python<'_>) + Send>),
+    Schema(SchemaRef),
+    Batch(RecordBatch),
+    /// The job is over, and its thread has the result.
+    End,
+}
+
+/// The job's way back to the waiting thread.
+#[derive(Clone, Debug)]
+pub struct Line(SyncSender<Event>);
+
+/// What a job runs on.
+pub struct Means {
+    pub pool: Arc<Pool>,
+    pub progress: Arc<Progress>,
+    pub line: Line,
+}
+
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "cancelled")
+}
+
+impl Line {
+    /// It waits while the other end is behind.
+    pub fn send(&self, event: Event) -> Result<()> {
+        self.0.send(event).map_err(|_| cancelled())
+    }
+
+    pub fn call<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(Python<'_>) -> PyResult<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = sync_channel(1);
+        self.send(Event::Call(Box::new(move |py| {
+            _ = reply.send(guard(|| work(py).map_err(carried)))
+        })))?;
+        answer.recv().map_err(|_| cancelled())?
+    }
+}
+
+/// Dropping it cancels the job, and does not wait.
+pub struct Running<T> {
+    events: Option<Receiver<Event>>,
+    thread: Option<JoinHandle<Result<T>>>,
+    cancelled: Arc<AtomicBool>,
+    progress: Arc<Progress>,
+    ticked: Instant,
+}
+
+impl<T> Drop for Running<T> {
+    fn drop(&mut self) {
+        self.cancelled.store(true, Ordering::Relaxed);
+    }
+}
+
+impl<T: Send + 'static> Running<T> {
+    pub fn start(
+        resources: Resources,
+        work: impl FnOnce(Means) -> Result<T> + Send + 'static,
+    ) -> Result<Self> {
+        let (pool, progress, (line, events)) =
+            (Arc::new(Pool::new(resources)?), Arc::<Progress>::default(), sync_channel(1));
+        let (cancelled, means) = (
+            pool.cancelled.clone(),
+            Means { pool, progress: progress.clone(), line: Line(line.clone()) },
+        );
+        let thread =
+            std::thread::Builder::new().stack_size(thence_cli::STACK_BYTES).spawn(move || {
+                let result = guard(|| work(means));
+                _ = line.send(Event::End);
+                result
+            });
+        let thread = thread.map_err(|cause| Error::io("start a thread", cause))?;
+        Ok(Self {
+            events: Some(events),
+            thread: Some(thread),
+            cancelled,
+            progress,
+            ticked: Instant::now(),
+        })
+    }
+
+    /// The next event, if one comes within a tick.
+    pub fn poll(&mut self) -> Option<Event> {
+        match self.events.as_ref().map(|events| events.recv_timeout(TICK)) {
+            Some(Ok(event)) => Some(event),
+            Some(Err(RecvTimeoutError::Timeout)) => None,
+            _ => Some(Event::End),
+        }
+    }
+
+    /// The next event that is not a call. `watch` is called now and then with how much is done.
+    pub fn next(&mut self, py: Python<'_>, watch: Option<&Bound<'_, PyAny>>) -> PyResult<Event> {
+        loop {
+            let event = py.detach(|| self.poll());
+            let mut looked = py.check_signals();
+            if let (Ok(()), Some(watch), true) = (&looked, watch, self.ticked.elapsed() >= 2 * TICK)
+            {
+                self.ticked = Instant::now();
+                looked = watch.call1((self.progress.fraction(),)).map(drop);
+            }
+            match (looked, event) {
+                (Err(interruption), event) => {
+                    drop(event);
+                    self.cancelled.store(true, Ordering::Relaxed);
+                    // Once it has stopped, it has left no file behind.
+                    _ = py.detach(|| self.finish());
+                    return Err(interruption);
+                }
+                (_, Some(Event::Call(call))) => call(py),
+                (_, Some(event)) => return Ok(event),
+                (_, None) => {}
+            }
+        }
+    }
+
+    /// Waits for the job's result, which only the first call gets.
+    pub fn finish(&mut self) -> Option<Result<T>> {
+        self.events = None;
+        Some(
+            self.thread
+                .take()?
+                .join()
+                .unwrap_or_else(|_| Err(Error::new(ErrorKind::Internal, "the job panicked"))),
+        )
+    }
+}
+
+/// Runs a job to its end.
+pub fn run<T: Send + 'static>(
+    py: Python<'_>,
+    (resources, watch): (Resources, Option<&Bound<'_, PyAny>>),
+    work: impl FnOnce(Means) -> Result<T> + Send + 'static,
+) -> PyResult<T> {
+    let mut running = Running::start(resources, work).raise()?;
+    while !matches!(running.next(py, watch)?, Event::End) {}
+    py.detach(|| running.finish()).expect("it has not been asked before").raise()
+}

@@ -1,0 +1,69 @@
+//! Parsed statements, and the values of their parameters.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use thence_files::Resources;
+use thence_sql::{Parameter, Script};
+
+use crate::running::run;
+
+#[pyclass(frozen, module = "thence._native", from_py_object)]
+#[derive(Clone)]
+pub struct Statement(pub Arc<thence_sql::Statement>);
+
+/// What `_parameters.py` makes of a value. A pair is the name of a type, and text.
+fn parameter(value: &Bound<'_, PyAny>) -> PyResult<Parameter> {
+    Ok(if value.is_none() {
+        Parameter::Null
+    } else if let Ok(flag) = value.extract() {
+        Parameter::Boolean(flag)
+    } else if let Ok(whole) = value.extract() {
+        Parameter::Whole(whole)
+    } else if value.is_instance_of::<pyo3::types::PyString>() {
+        Parameter::Text(value.extract()?)
+    } else if let Ok(bytes) = value.cast::<PyBytes>() {
+        Parameter::Bytes(bytes.as_bytes().to_vec())
+    } else if let Ok((data_type, text)) = value.extract() {
+        Parameter::Cast(data_type, text)
+    } else {
+        Parameter::List(value.try_iter()?.map(|item| parameter(&item?)).collect::<PyResult<_>>()?)
+    })
+}
+
+#[pyfunction]
+pub fn parse(
+    py: Python<'_>,
+    text: String,
+    values: BTreeMap<String, Bound<'_, PyAny>>,
+) -> PyResult<Vec<Statement>> {
+    let values = values
+        .into_iter()
+        .map(|(name, value)| Ok((name, parameter(&value)?)))
+        .collect::<PyResult<_>>()?;
+    // The job's thread has room for a deep tree.
+    let script = run(py, (Resources::new(Some(0), Some(1), None), None), move |_| {
+        Script::with_parameters("query", &text, &values)
+    })?;
+    Ok(script.statements.into_iter().map(|statement| Statement(Arc::new(statement))).collect())
+}
+
+#[pymethods]
+impl Statement {
+    #[getter]
+    fn is_query(&self) -> bool {
+        self.0.gives_rows() && self.0.has_query()
+    }
+
+    #[getter]
+    fn has_query(&self) -> bool {
+        self.0.has_query()
+    }
+
+    #[getter]
+    fn defines(&self) -> bool {
+        self.0.defines()
+    }
+}

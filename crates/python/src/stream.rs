@@ -1,0 +1,152 @@
+//! A query's rows as they are made. The query waits while they are not being taken.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::ThreadId;
+
+use arrow::array::{RecordBatch, RecordBatchReader};
+use arrow::datatypes::SchemaRef;
+use arrow::error::ArrowError;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+use thence_files::output::{Receiver, WriteOptions};
+use thence_files::{Error, Result};
+
+use crate::errors::{Raise, carried, usage};
+use crate::frame::{Rows, capsule};
+use crate::running::{Event, Line, Running};
+
+/// A query that starts again gives the same rows, so those that have gone already are passed over.
+#[derive(Debug)]
+struct Sender {
+    line: Line,
+    sent: AtomicUsize,
+    seen: AtomicUsize,
+}
+
+pub fn options(line: Line) -> WriteOptions {
+    WriteOptions::to_memory(Arc::new(Sender { line, sent: 0.into(), seen: 0.into() }))
+}
+
+impl Receiver for Sender {
+    fn start(&self, schema: SchemaRef) -> Result<()> {
+        self.seen.store(0, Ordering::Relaxed);
+        self.line.send(Event::Schema(schema))
+    }
+
+    fn add(&self, batch: RecordBatch) -> Result<()> {
+        let seen = self.seen.fetch_add(batch.num_rows(), Ordering::Relaxed) + batch.num_rows();
+        match seen.saturating_sub(self.sent.fetch_max(seen, Ordering::Relaxed)) {
+            0 => Ok(()),
+            new => self.line.send(Event::Batch(batch.slice(batch.num_rows() - new, new))),
+        }
+    }
+}
+
+struct Reader {
+    running: Running<Vec<String>>,
+    schema: SchemaRef,
+    /// The thread that asked for the stream. Any other may be one that Python's is waiting for.
+    asker: ThreadId,
+}
+
+impl Reader {
+    fn event(&mut self) -> Result<Event> {
+        if std::thread::current().id() == self.asker {
+            return Python::attach(|py| self.running.next(py, None)).map_err(carried);
+        }
+        loop {
+            match self.running.poll() {
+                Some(Event::Call(call)) => Python::attach(call),
+                Some(event) => return Ok(event),
+                None => {}
+            }
+        }
+    }
+}
+
+impl Iterator for Reader {
+    type Item = Result<RecordBatch, ArrowError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let error: Error = loop {
+            match self.event() {
+                Ok(Event::Batch(batch)) => return Some(Ok(batch)),
+                Ok(Event::End) => break self.running.finish()?.err()?,
+                Ok(_) => {}
+                Err(error) => break error,
+            }
+        };
+        // Only text can cross this interface.
+        let cause = error.cause.as_ref().and_then(|cause| cause.downcast_ref::<PyErr>());
+        let text = cause.map_or_else(|| thence_cli::explanation(&error, false), PyErr::to_string);
+        Some(Err(ArrowError::ExternalError(text.replace('\0', " ").into())))
+    }
+}
+
+impl RecordBatchReader for Reader {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+}
+
+#[pyclass(frozen, module = "thence._native")]
+pub struct Stream(Mutex<Option<Reader>>);
+
+impl Stream {
+    /// Waits until the query has a schema.
+    pub fn new(
+        py: Python<'_>,
+        mut running: Running<Vec<String>>,
+        watch: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Self> {
+        let Event::Schema(schema) = running.next(py, watch)? else {
+            py.detach(|| running.finish()).transpose().raise()?;
+            return Err(usage("the statement has no rows")).raise();
+        };
+        Ok(Self(Mutex::new(Some(Reader { running, schema, asker: std::thread::current().id() }))))
+    }
+
+    fn take(&self) -> PyResult<Reader> {
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+            .ok_or_else(|| usage("the stream is in use, or over"))
+            .raise()
+    }
+}
+
+#[pymethods]
+impl Stream {
+    /// The next batch, or at the end the notices.
+    fn next(
+        &self,
+        py: Python<'_>,
+        watch: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<(Option<Rows>, Vec<String>)> {
+        let mut reader = self.take()?;
+        loop {
+            match reader.running.next(py, watch)? {
+                Event::Batch(batch) => {
+                    *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(reader);
+                    return Ok((Some(Rows::new(batch.schema(), vec![batch])), Vec::new()));
+                }
+                Event::End => {
+                    return Ok((
+                        None,
+                        py.detach(|| reader.running.finish())
+                            .transpose()
+                            .raise()?
+                            .unwrap_or_default(),
+                    ));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn capsule<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCapsule>> {
+        capsule(py, self.take()?)
+    }
+}

@@ -1,0 +1,87 @@
+//! Values for `$name`, `$1` and `?`. Each becomes tokens and never text, so none can change the query.
+
+use std::collections::BTreeMap;
+
+use sqlparser::tokenizer::{Token, TokenWithSpan};
+use thence_files::Result;
+
+use super::marks::says;
+use super::tokenize;
+use crate::error::{Point, wrong};
+
+#[derive(Clone, Debug)]
+pub enum Parameter {
+    Null,
+    Boolean(bool),
+    Whole(i64),
+    Text(String),
+    /// The name of a type, and text to cast to it.
+    Cast(String, String),
+    Bytes(Vec<u8>),
+    List(Vec<Parameter>),
+}
+
+/// By name. Those given by position are named `1`, `2` and so on.
+pub type Parameters = BTreeMap<String, Parameter>;
+
+fn ours(text: &str) -> Vec<Token> {
+    tokenize(text).unwrap_or_default().into_iter().map(|own| own.token).collect()
+}
+
+impl Parameter {
+    fn tokens(&self, follows_in: bool) -> Vec<Token> {
+        let text = |text: &String| vec![Token::SingleQuotedString(text.clone())];
+        match self {
+            Self::Null => ours("NULL"),
+            Self::Boolean(value) => ours(&value.to_string()),
+            Self::Whole(value @ 0..) => ours(&value.to_string()),
+            Self::Whole(value) => Self::Cast("BIGINT".into(), value.to_string()).tokens(false),
+            Self::Text(value) => text(value),
+            Self::Cast(data_type, value) => {
+                [ours("CAST("), text(value), ours(&format!("AS {data_type})"))].concat()
+            }
+            Self::Bytes(bytes) => vec![Token::HexStringLiteral(
+                bytes.iter().map(|own| format!("{own:02x}")).collect(),
+            )],
+            Self::List(items) if items.is_empty() && follows_in => {
+                ours("(SELECT NULL WHERE false)")
+            }
+            Self::List(items) => {
+                let items: Vec<Vec<Token>> = items.iter().map(|item| item.tokens(false)).collect();
+                let [open, close] = if follows_in { ["(", ")"] } else { ["[", "]"] }.map(ours);
+                [open, items.join(&Token::Comma), close].concat()
+            }
+        }
+    }
+}
+
+pub(super) fn substitute(
+    tokens: Vec<TokenWithSpan>,
+    parameters: &Parameters,
+) -> Result<Vec<TokenWithSpan>> {
+    let (mut filled, mut unnamed) = (Vec::<TokenWithSpan>::with_capacity(tokens.len()), 0);
+    for token in tokens {
+        let Token::Placeholder(written) = &token.token else {
+            filled.push(token);
+            continue;
+        };
+        unnamed += usize::from(written == "?");
+        let name = if written == "?" { unnamed.to_string() } else { written[1..].to_owned() };
+        let missing = || {
+            wrong(format!("there is no value for {written}"))
+                .help("pass one in params, or write it in the query")
+        };
+        let value = parameters.get(&name).ok_or_else(missing).point(token.span)?;
+        let follows_in = says(&filled[filled.len().saturating_sub(1)..], "IN");
+        filled.extend(
+            value.tokens(follows_in).into_iter().map(|own| TokenWithSpan::new(own, token.span)),
+        );
+    }
+    if unnamed > 0 && parameters.contains_key(&(unnamed + 1).to_string()) {
+        return Err(wrong(format!(
+            "there are more values than the {unnamed} that the query asks for"
+        ))
+        .help("give one for each ?"));
+    }
+    Ok(filled)
+}

@@ -1,0 +1,55 @@
+"""Point-in-time joins and SQL on the frames and files that you already hold.
+
+>>> import thence
+>>> out = thence.join(prices, filings, by="tic", at="date", known="filed", event="period")
+
+`join` gives each left row the right row that was current at its time. `connect` opens a catalog
+of sources, views and functions, for SQL and for proofs that a query has no look-ahead. `audit`
+tests any Python function for look-ahead.
+"""
+
+from thence._audit import AuditReport, Source, audit
+from thence._connection import Connection, Proof, connect
+from thence._errors import (
+    ColumnError,
+    DataError,
+    Error,
+    FileError,
+    InternalError,
+    LimitError,
+    LookAheadError,
+    Notice,
+    QueryError,
+    UsageError,
+)
+from thence._join import JoinReport, join
+from thence._native import VERSION
+from thence._result import Result
+
+__version__ = VERSION
+
+__all__ = [
+    "AuditReport",
+    "ColumnError",
+    "Connection",
+    "DataError",
+    "Error",
+    "FileError",
+    "InternalError",
+    "JoinReport",
+    "LimitError",
+    "LookAheadError",
+    "Notice",
+    "Proof",
+    "QueryError",
+    "Result",
+    "Source",
+    "UsageError",
+    "audit",
+    "connect",
+    "join",
+]
+
+# Tracebacks and help name them as users do.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

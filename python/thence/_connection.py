@@ -1,0 +1,300 @@
+"""Sources, views and functions, and SQL on them."""
+
+import json
+import os
+import threading
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar, overload
+
+from thence import _audit, _frames, _native, _values
+from thence._audit import AuditReport, Declaration
+from thence._errors import LookAheadError, QueryError, UsageError, respell
+from thence._progress import progress, tell
+from thence._result import Result
+from thence._values import Duration, Names, Parameters, Zone
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True, repr=False)
+class Proof:
+    """Why a query has no look-ahead: nothing in a row was known after its `time`, by `steps`."""
+
+    time: str | None
+    steps: list[str]
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def connect(
+    *,
+    memory: str | int | None = None,
+    threads: int | None = None,
+    temp_dir: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> "Connection":
+    """Opens an empty catalog.
+
+    Args:
+        memory: Each query spills to disk beyond this, such as "4GB". The default is half of the
+            machine's.
+        threads: Worker threads. The default is one for each core.
+        temp_dir: The folder to spill to.
+        quiet: Show no progress, and give no `Notice` warnings.
+    """
+    return Connection(_native.Engine(_values.text(memory), _values.text(threads), temp_dir), quiet)
+
+
+class Connection:
+    """A catalog of sources, views and functions, from `connect`. Threads may share one.
+
+    Declaring a name again replaces it, so a notebook's cell can be run twice.
+    """
+
+    def __init__(self, engine: _native.Engine | None = None, quiet: bool = False) -> None:
+        self._open: _native.Engine | None = engine or _native.Engine(None, None, None)
+        self._quiet, self._lock = quiet, threading.RLock()
+
+    @property
+    def _engine(self) -> _native.Engine:
+        if self._open is None:
+            raise UsageError("the connection is closed\nhelp: open another with thence.connect()")
+        return self._open
+
+    def close(self) -> None:
+        """Lets go of its frames and functions. Results that it has given still work."""
+        self._open = None
+
+    def __enter__(self) -> "Connection":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def source(
+        self,
+        name: str,
+        data: Any,
+        *,
+        key: Names = None,
+        known: str | None = None,
+        event: str | None = None,
+        delay: Duration | None = None,
+        timezone: Zone | None = None,
+        deleted: str | None = None,
+        static: bool = False,
+    ) -> None:
+        """Names a frame or a file, and says what its columns mean, as `CREATE SOURCE` does.
+
+        With neither `known` nor `static` it can be queried, but `check` refuses it.
+
+        Args:
+            data: A path, a frame of pandas, Polars or pyarrow, or any Arrow C stream.
+            key: The columns that say what a row is about.
+            known: The column with the time when each row became available.
+            event: The column with the time that each row is about.
+            delay: A row is usable only from known + delay.
+            timezone: The zone of times that have none.
+            deleted: A column that is true where a row withdraws an earlier one.
+            static: It never changes, so all of it was always known.
+        """
+        if known is None and any(own is not None for own in (event, delay, timezone, deleted)):
+            raise UsageError(f"say when the rows of {name} became known\nhelp: give known=")
+        if known is not None and static:
+            raise UsageError("a static source has no times\nhelp: leave out static or known")
+        rows, terms = _frames.table(data, name), (_values.text(delay), _values.text(timezone))
+        declared = Declaration(
+            name, rows, known, *terms, _values.names(key), event, deleted, static
+        )
+        with self._lock:
+            self._open = self._engine.with_source(declared)
+
+    def sql(self, query: str, params: Parameters = None) -> Any:
+        """Runs statements, and returns the `Result` of the last, or None if it has no rows.
+
+        A query is planned at once, so that mistakes show here, and is run when its result is used.
+
+        Args:
+            params: A dict for `$name`, or a list for `$1` and `?`. Values never become SQL text.
+        """
+        result = None
+        for statement in _native.parse(query, _values.parameters(params)):
+            if statement.is_query:
+                result = Result(self, statement, self._engine)
+            else:
+                rows = self._execute(statement)
+                result = None if rows is None else Result.of(rows)
+        return result
+
+    def _execute(self, statement: _native.Statement) -> _native.Rows | None:
+        with progress(self._quiet) as watch:
+            if statement.defines:
+                with self._lock:
+                    self._open, rows, notices = self._engine.execute(statement, watch)
+            else:
+                _, rows, notices = self._engine.execute(statement, watch)
+        tell(notices, self._quiet)
+        return rows
+
+    def _queries(
+        self, query: str | Result, params: Parameters
+    ) -> list[tuple[_native.Engine, _native.Statement]]:
+        """Each query, with what it sees. A script's definitions do not outlast it."""
+        if isinstance(query, Result):
+            return [(query._engine, query._statement)]
+        engine, found = self._engine, []
+        for statement in _native.parse(query, _values.parameters(params)):
+            if statement.has_query:
+                found.append((engine, statement))
+            elif statement.defines:
+                engine = engine.execute(statement, None)[0]
+        if not found:
+            raise UsageError("there is no query here\nhelp: give a SELECT")
+        return found
+
+    def view(self, name: str, query: str | Result, params: Parameters = None) -> None:
+        """Names a query. Those that use the name run as one plan, and are checked as a whole."""
+        if isinstance(query, Result) and query._connection is not self:
+            raise UsageError("the result is not this connection's\nhelp: name it with db.source(…)")
+        *before, (_, statement) = self._queries(query, params)
+        if before:
+            raise UsageError("a view is one query")
+        quoted = name.replace('"', '""')
+        with self._lock:
+            engine = self._engine.with_view(name, statement)
+            engine.names(_native.parse(f'SELECT * FROM "{quoted}"', {})[0])
+            self._open = engine
+
+    @overload
+    def function(
+        self,
+        name: str | None = None,
+        /,
+        *,
+        returns: object = None,
+        batch: bool = False,
+        nulls: bool = False,
+        pure: bool = False,
+    ) -> Callable[[_F], _F]: ...
+
+    @overload
+    def function(
+        self,
+        name: str | _F,
+        function: _F | None = None,
+        /,
+        returns: object = None,
+        *,
+        batch: bool = False,
+        nulls: bool = False,
+        pure: bool = False,
+    ) -> _F: ...
+
+    def function(
+        self,
+        name: Any = None,
+        function: Any = None,
+        /,
+        returns: object = None,
+        *,
+        batch: bool = False,
+        nulls: bool = False,
+        pure: bool = False,
+    ) -> Any:
+        """Lets SQL call a Python function. Any exception that it raises comes back as itself.
+
+        >>> db.function("fee", lambda size: 0.01 * size, returns=float)
+
+        It is also a decorator, with or without arguments.
+
+        Args:
+            returns: A SQL type's name, or a type of Python or pyarrow. The default is the
+                function's annotation.
+            batch: It takes pyarrow arrays, and gives an array, a series or a list as long as they.
+            nulls: Call it for a row that has a null, which otherwise gives a null.
+            pure: Your word that each value depends on its own row's arguments alone. `check`
+                cannot see inside the function, and refuses it without this.
+        """
+        if callable(name):
+            name, function = None, name
+        if function is None:
+            return partial(
+                self.function, name, returns=returns, batch=batch, nulls=nulls, pure=pure
+            )
+        name = name or getattr(function, "__name__", "")
+        if not name.isidentifier():
+            raise UsageError(f"{name!r} is no name for a function\nhelp: db.function(name, …)")
+        kind = _values.sql_type(_annotation(function) if returns is None else returns)
+        if kind is None:
+            raise UsageError(f'say what {name} returns\nhelp: give returns=float, or "DOUBLE"')
+        called = _batched(function) if batch else function
+        with self._lock:
+            self._open = self._engine.with_function(name, called, kind, (batch, nulls, pure))
+        return function
+
+    def check(
+        self,
+        query: str | Result,
+        params: Parameters = None,
+        *,
+        time: str | None = None,
+        allow: Names = None,
+    ) -> Proof:
+        """Proves from its plan that a query has no look-ahead, or raises `LookAheadError`.
+
+        Args:
+            time: The result's column of known times. The default is the leftmost source's.
+            allow: Columns that look ahead on purpose, such as a training label.
+        """
+        for engine, statement in self._queries(query, params):
+            text, answer = engine.check(statement, (time, _values.names(allow)))
+            found = json.loads(answer)
+            tell(found["notices"], self._quiet)
+            if leaks := found["leaks"]:
+                error = LookAheadError(respell(text))
+                error.columns = list({name: None for own in leaks for name in own["columns"]})
+                error.help, error.line = respell(leaks[0]["help"] or ""), leaks[0]["line"]
+                raise error
+        return Proof(found["time"], found["proof"], text)
+
+    def audit(
+        self,
+        query: str | Result,
+        params: Parameters = None,
+        *,
+        time: str | None = None,
+        allow: Names = None,
+        cuts: int = 16,
+    ) -> AuditReport:
+        """Tests a query for look-ahead, by running it on sources that are cut off. See `audit`."""
+        for engine, statement in self._queries(query, params):
+            if not (found := _audit.report(engine, statement, (time, allow), cuts, self._quiet)):
+                break
+        return found
+
+
+def _annotation(function: Callable[..., Any]) -> object:
+    try:
+        return typing.get_type_hints(function).get("return")
+    except (NameError, TypeError):
+        return None
+
+
+def _batched(function: Callable[..., Any]) -> Callable[[_native.Rows], Any]:
+    table = _frames.library("pyarrow").of
+    import pyarrow as pa
+
+    def call(rows: _native.Rows) -> Any:
+        made = function(*(column.combine_chunks() for column in table(rows).columns))
+        try:
+            return pa.table([made.to_arrow() if hasattr(made, "to_arrow") else made], ["value"])
+        except (TypeError, pa.ArrowException) as cause:
+            text = f"a function of batches gave {type(made).__name__}, not a column: {cause}"
+            raise QueryError(text) from None
+
+    return call
