@@ -6,17 +6,16 @@ from pathlib import Path
 
 import pytest
 
-BINARY = Path(os.environ.get("THENCE", Path(__file__).parent.parent / "target/debug/thence"))
+BINARY = Path(os.environ.get("THENCE", Path(__file__).parent.parent / "target/debug/thence")).resolve()
 
 
 @pytest.fixture
 def thence(tmp_path, monkeypatch):
     """Runs the command in a scratch folder, which is also the current one."""
-    binary = BINARY.resolve()
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
-        done = subprocess.run([binary, *arguments], capture_output=True, text=True, check=False)
+        done = subprocess.run([BINARY, *arguments], capture_output=True, text=True, check=False)
         assert done.returncode == 0, f"{arguments}\n{done.stderr}"
         return done.stdout
 

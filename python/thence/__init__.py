@@ -16,6 +16,7 @@ from thence._errors import (
     Error,
     FileError,
     InternalError,
+    LateError,
     LimitError,
     LookAheadError,
     Notice,
@@ -25,6 +26,7 @@ from thence._errors import (
 from thence._join import JoinReport, join
 from thence._native import VERSION
 from thence._result import Result
+from thence._stream import Stream, StreamReport
 
 __version__ = VERSION
 
@@ -37,6 +39,7 @@ __all__ = [
     "FileError",
     "InternalError",
     "JoinReport",
+    "LateError",
     "LimitError",
     "LookAheadError",
     "Notice",
@@ -44,6 +47,8 @@ __all__ = [
     "QueryError",
     "Result",
     "Source",
+    "Stream",
+    "StreamReport",
     "UsageError",
     "audit",
     "connect",

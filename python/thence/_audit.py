@@ -45,6 +45,7 @@ class Declaration:
     event: str | None = None
     deleted: str | None = None
     is_static: bool = False
+    max_diff: str | None = None
 
 
 @dataclass(frozen=True, repr=False)

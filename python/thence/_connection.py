@@ -7,13 +7,14 @@ import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from thence import _audit, _frames, _native, _values
 from thence._audit import AuditReport, Declaration
 from thence._errors import LookAheadError, QueryError, UsageError, respell
 from thence._progress import progress, tell
 from thence._result import Result
+from thence._stream import Stream
 from thence._values import Duration, Names, Parameters, Zone
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -87,6 +88,7 @@ class Connection:
         delay: Duration | None = None,
         timezone: Zone | None = None,
         deleted: str | None = None,
+        max_diff: Duration | None = None,
         static: bool = False,
     ) -> None:
         """Names a frame or a file, and says what its columns mean, as `CREATE SOURCE` does.
@@ -101,16 +103,17 @@ class Connection:
             delay: A row is usable only from known + delay.
             timezone: The zone of times that have none.
             deleted: A column that is true where a row withdraws an earlier one.
+            max_diff: In a stream, how far out of order its rows may come.
             static: It never changes, so all of it was always known.
         """
-        if known is None and any(own is not None for own in (event, delay, timezone, deleted)):
+        timed = event, delay, timezone, deleted, max_diff
+        if known is None and any(own is not None for own in timed):
             raise UsageError(f"say when the rows of {name} became known\nhelp: give known=")
         if known is not None and static:
             raise UsageError("a static source has no times\nhelp: leave out static or known")
         rows, terms = _frames.table(data, name), (_values.text(delay), _values.text(timezone))
-        declared = Declaration(
-            name, rows, known, *terms, _values.names(key), event, deleted, static
-        )
+        roles = _values.names(key), event, deleted, static, _values.text(max_diff)
+        declared = Declaration(name, rows, known, *terms, *roles)
         with self._lock:
             self._open = self._engine.with_source(declared)
 
@@ -130,6 +133,37 @@ class Connection:
                 rows = self._execute(statement)
                 result = None if rows is None else Result.of(rows)
         return result
+
+    def stream(
+        self,
+        query: str | Result,
+        params: Parameters = None,
+        *,
+        follow: bool = False,
+        late: Literal["fail", "drop"] | None = None,
+        late_file: str | os.PathLike[str] | None = None,
+        rejects: str | os.PathLike[str] | None = None,
+        idle_timeout: Duration | None = None,
+    ) -> Stream:
+        """A query that runs live, as with `thence stream`. Sources in its script are its own.
+
+        >>> for batch in db.stream("SELECT … GROUP BY window_end", follow=True): ...
+
+        Args:
+            follow: Go on reading files and folders as they grow.
+            late: At a row that comes after its watermark, raise `LateError`, or count it and go on.
+            late_file: Keep late rows in this file, and go on.
+            rejects: Set rows that cannot be read or computed aside in this file, and go on.
+            idle_timeout: Stop waiting for a partition that has had no row for this long.
+        """
+        if isinstance(query, Result):
+            engine, script = query._engine, [query._statement]
+        else:
+            engine, script = self._engine, _native.parse(query, _values.parameters(params))
+        if not (script and script[-1].is_query and all(own.defines for own in script[:-1])):
+            raise UsageError("a stream is one query, after any sources, views and functions")
+        options = {"follow": follow, "late": late, "late_file": late_file, "rejects": rejects}
+        return Stream(engine, script, options | {"idle_timeout": idle_timeout}, self._quiet)
 
     def _execute(self, statement: _native.Statement) -> _native.Rows | None:
         with progress(self._quiet) as watch:

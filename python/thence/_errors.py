@@ -50,6 +50,10 @@ class LookAheadError(Error):
     columns: Sequence[str] = ()
 
 
+class LateError(Error):
+    """A row of a stream came after its watermark."""
+
+
 class InternalError(Error):
     """A fault in thence. The interpreter and the connection are still sound."""
 
@@ -68,17 +72,19 @@ _KINDS: dict[str, type[Error]] = {
     "Malformed": DataError,
     "Limit": LimitError,
     "Query": QueryError,
+    "Late": LateError,
     "LookAhead": LookAheadError,
 }
 
-_SWITCHES = "strict|inner|pad-rows"
-_CHOICES = "date-order|epoch|decimal|direction|encoding|input-format|format|compression|timezone"
+_SWITCHES = "strict|inner|pad-rows|follow"
+_CHOICES = "date-order|epoch|decimal|direction|encoding|input-format|format|compression|timezone|late"
 _NAMES = "by|at|known|event|delay|within|max-age|select|separator|skip-rows|sheet|text|time|allow"
-_WORDS = r"dmy|mdy|ymd|[mun]?s|excel|point|comma|utf-\d+|windows-\d+|\w+/\w+|UTC|csv|parquet|jsonl"
+_LIVE = "late-file|checkpoint|checkpoint-every|idle-timeout|output"
+_WORDS = r"dmy|mdy|ymd|[mun]?s|excel|point|comma|utf-\d+|windows-\d+|\w+/\w+|UTC|csv|parquet|jsonl|drop"
 # A quoted name or value is the user's own text, and is matched so as to be left alone.
 _FLAG = re.compile(
     rf'"[^"\n]*"|(?<![\w-])--(?:({_SWITCHES})|({_CHOICES}) (?:(left|right)=)?({_WORDS})'
-    rf"|({_CHOICES}|{_NAMES}|memory|threads|temp-dir|cuts))(?![\w-])(?:[= ]<[^>]*>)?"
+    rf"|({_CHOICES}|{_NAMES}|memory|threads|temp-dir|cuts|{_LIVE}))(?![\w-])(?:[= ]<[^>]*>)?"
 )
 
 

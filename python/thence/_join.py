@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from thence import _frames, _native, _values
 from thence._errors import UsageError, respell
+from thence._flags import flags
 from thence._frames.base import Frame, Piece
 from thence._progress import progress, tell
 from thence._result import Result
@@ -113,7 +114,7 @@ def join(
         With `output`, a `JoinReport`.
     """
     given = locals()
-    flags = _flags({name: given[name] for name in join.__annotations__ if name not in _NOT_FLAGS})
+    words = flags({name: given[name] for name in join.__annotations__ if name not in _NOT_FLAGS})
     if output is None and (format or compression):
         raise UsageError("format and compression are for a file\nhelp: name one with output=")
     event = None if event is None else str(event)
@@ -140,7 +141,7 @@ def join(
             sides.append(_roles_of(other, [*(key for _, key in roles.by), *times]))
 
     with progress(quiet) as watch:
-        joined = _native.join(sides, roles, flags, held is not None, watch)
+        joined = _native.join(sides, roles, words, held is not None, watch)
     tell(joined["notices"], quiet)
     if (rows := joined["rows"]) is None:
         return JoinReport(*joined["counts"], respell(joined["summary"]))
@@ -150,23 +151,6 @@ def join(
 
 
 _NOT_FLAGS = {"left", "right", "at", "known", "by", "event", "select", "quiet", "return"}
-
-
-def _flags(options: Mapping[str, Any]) -> list[str]:
-    flags = []
-    for name, given in options.items():
-        flag = "--" + name.replace("_", "-")
-        if name in ("strict", "inner", "pad_rows"):
-            flags += [flag] if given else []
-            continue
-        for side, value in given.items() if isinstance(given, Mapping) else [(None, given)]:
-            if side not in (None, "left", "right"):
-                raise UsageError(f'{name} names the side {side!r}\nhelp: say "left" or "right"')
-            if name in ("output", "temp_dir") and value is not None:
-                value = os.path.abspath(os.path.expanduser(value))
-            for own in _values.names(value) if name == "text" else [_values.text(value)]:
-                flags += [] if own is None else [f"{flag}={side + '=' if side else ''}{own}"]
-    return flags
 
 
 def _pairs(by: Names | Mapping[str, str], left: Sequence[str]) -> list[tuple[str, str]]:

@@ -19,6 +19,20 @@ _PREVIEW_ROWS = 10
 _PREVIEW_CHARACTERS = 60
 
 
+def drain(stream: _native.Stream, quiet: bool, shows_progress: bool = True) -> Iterator[_native.Rows]:
+    while True:
+        with progress(quiet or not shows_progress) as watch:
+            rows, notices = stream.next(watch)
+        if rows is None:
+            return tell(notices, quiet)
+        yield rows
+
+
+def in_library(parts: Iterator[_native.Rows], library: Library) -> Iterator[Any]:
+    frames = map(_frames.library(library).of, parts)
+    return (own for table in frames for own in table.to_batches()) if library == "pyarrow" else frames
+
+
 class Result:
     """The rows of a query, not yet computed.
 
@@ -88,12 +102,7 @@ class Result:
     def _parts(self) -> Iterator[_native.Rows]:
         with progress(self._quiet) as watch:
             stream = self._engine.stream(self._statement, watch)
-        while True:
-            with progress(self._quiet) as watch:
-                rows, notices = stream.next(watch)
-            if rows is None:
-                return tell(notices, self._quiet)
-            yield rows
+        yield from drain(stream, self._quiet)
 
     def batches(self, library: Library = "pyarrow") -> Iterator[Any]:
         """The rows in order, a batch at a time and in bounded memory.
@@ -101,12 +110,7 @@ class Result:
         Each is a pyarrow RecordBatch, or a DataFrame of pandas or Polars. The query waits while
         batches are not being taken, and stops when the iterator is dropped.
         """
-        frames = map(_frames.library(library).of, self._parts())
-        return (
-            (own for table in frames for own in table.to_batches())
-            if library == "pyarrow"
-            else frames
-        )
+        return in_library(self._parts(), library)
 
     def __iter__(self) -> Iterator[Any]:
         """The same as `batches()`."""

@@ -11,7 +11,7 @@ use thence_kernels::{Direction, Span, Zone};
 
 use crate::reading::Reading;
 use crate::script::Statements;
-use crate::{audit, check};
+use crate::{audit, check, stream};
 
 const JOIN_EXAMPLES: &str = "\
 Examples:
@@ -65,6 +65,12 @@ pub enum Command {
     /// no statements, a terminal gets a prompt.
     #[command(after_help = SQL_EXAMPLES)]
     Sql(Box<Sql>),
+    /// Run a query live, on files as they grow, on a pipe or on Kafka
+    ///
+    /// It gives the rows that `thence sql` gives on the same data, in time order and as soon as
+    /// they are sure, or says which rows came too late. -o also takes kafka://host:9092/topic.
+    #[command(after_help = stream::EXAMPLES)]
+    Stream(Box<stream::Stream>),
     /// Prove from its plan that a query has no look-ahead
     ///
     /// A query is point in time if cutting every source off at any time changes no row that was

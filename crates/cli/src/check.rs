@@ -153,7 +153,7 @@ pub fn error_json(Error { message, place, help, .. }: &Error) -> Value {
     json!({
         "message": message,
         "file": place.file,
-        "line": place.position.map(|(Position::Line(line) | Position::Row(line))| line),
+        "line": place.position.map(Position::number),
         "column": excerpt.map(|own| own.characters.start),
         "sql": sql,
         "help": help,

@@ -12,8 +12,10 @@ pub mod join;
 mod progress;
 mod reading;
 mod repl;
+mod screen;
 mod script;
 mod sql;
+pub mod stream;
 pub mod summary;
 mod table;
 
@@ -57,6 +59,7 @@ fn run(command: Command) -> thence_files::Result<u8> {
     match command {
         Command::Join(arguments) => join::run(*arguments)?,
         Command::Sql(arguments) => sql::run(*arguments)?,
+        Command::Stream(arguments) => return stream::run(*arguments),
         Command::Check(arguments) => return Ok(check::run(*arguments)),
         Command::Audit(arguments) => return Ok(audit::run(*arguments)),
         Command::Completions { shell } => {

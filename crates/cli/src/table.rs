@@ -8,7 +8,7 @@ use thence_files::output::Preview;
 use crate::summary::count;
 
 /// On a terminal. A pipe gets all the rows that a preview has, and whole cells.
-const MAX_ROWS: usize = 40;
+pub const MAX_ROWS: usize = 40;
 const MAX_CELL_WIDTH: usize = 48;
 const GAP: &str = "  ";
 
@@ -46,6 +46,11 @@ fn column(preview: &Preview, index: usize, (rows, widest): (usize, usize)) -> (u
 }
 
 pub fn render(preview: &Preview) -> String {
+    render_as(preview, "more row")
+}
+
+/// `others` is what to call a row that the preview lacks.
+pub fn render_as(preview: &Preview, others: &str) -> String {
     let size = Term::stdout().size_checked().filter(|_| std::io::stdout().is_terminal());
     let (room, rows, widest) = match size {
         Some((_, columns)) => {
@@ -83,7 +88,7 @@ pub fn render(preview: &Preview) -> String {
         let cells: Vec<&str> = first.iter().map(|lines| lines[line].as_str()).collect();
         text.extend([cells.join(GAP).trim_end(), "\n"]);
     }
-    let more = [(preview.total - rows as u64, "more row"), (hidden.len() as u64, "more column")];
+    let more = [(preview.total - rows as u64, others), (hidden.len() as u64, "more column")];
     let more: Vec<String> =
         more.iter().filter(|(n, _)| *n > 0).map(|(n, noun)| count(*n, noun)).collect();
     if !more.is_empty() {

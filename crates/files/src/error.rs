@@ -33,6 +33,8 @@ pub enum ErrorKind {
     Query,
     /// A query may use what was not yet known.
     LookAhead,
+    /// A row of a stream came after its watermark.
+    Late,
     /// A function of the user's failed. Its own error is the [`Error::cause`].
     Foreign,
     /// The user stopped the job.
@@ -48,6 +50,24 @@ pub enum ErrorKind {
 pub enum Position {
     Line(u64),
     Row(u64),
+    /// A message's place in a partition, counted from 0.
+    Offset(u64),
+}
+
+impl Position {
+    pub fn number(self) -> u64 {
+        let (Self::Line(number) | Self::Row(number) | Self::Offset(number)) = self;
+        number
+    }
+
+    /// Another of the same kind.
+    pub fn with(self, number: u64) -> Self {
+        match self {
+            Self::Line(_) => Self::Line(number),
+            Self::Row(_) => Self::Row(number),
+            Self::Offset(_) => Self::Offset(number),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -73,6 +93,7 @@ impl fmt::Display for Place {
         let position = self.position.map(|position| match position {
             Position::Line(line) => format!("line {line}"),
             Position::Row(row) => format!("row {row}"),
+            Position::Offset(offset) => format!("offset {offset}"),
         });
         let character =
             self.excerpt.as_ref().map(|excerpt| format!("column {}", excerpt.characters.start));

@@ -81,10 +81,15 @@ impl<T: Tick> Indexed<T> {
         }
         forget_invalid(&mut ids, valid);
         let (mut rows, mut matched, mut tied) = (Vec::with_capacity(ids.len()), 0, 0);
-        self.timelines.probe(rule, self.times.versions(), &ids, at, |choice| {
-            rows.push(choice.map_or(UNMATCHED, |choice| choice.row));
-            matched += u64::from(choice.is_some());
-            tied += u64::from(choice.is_some_and(|choice| choice.tied));
+        self.timelines.probe(rule, self.times.versions(), &ids, at, |choice, count| {
+            let row = choice.map_or(UNMATCHED, |choice| choice.row);
+            if count == 1 {
+                rows.push(row)
+            } else {
+                rows.resize(rows.len() + count, row)
+            }
+            matched += u64::from(choice.is_some()) * count as u64;
+            tied += u64::from(choice.is_some_and(|choice| choice.tied)) * count as u64;
         });
         counts.matched += matched;
         counts.tied += tied;

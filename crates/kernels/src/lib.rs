@@ -1,4 +1,4 @@
-//! The pure parts of thence: time axes, durations, keys and the as-of rule.
+//! The pure parts of thence: time axes, durations, keys, the as-of rule, watermarks and windows.
 //!
 //! Nothing here reads a file or a clock. This crate is internal to thence, and its interface may
 //! change in any release.
@@ -13,6 +13,8 @@ mod rule;
 mod span;
 mod sweep;
 mod timelines;
+mod watermark;
+mod windows;
 mod zone;
 
 pub use axis::{Axis, Step, Tick, Unit};
@@ -24,4 +26,6 @@ pub use rule::{At, Direction, Event, Known, Rule, Usable, Versions};
 pub use span::{Span, SpanError};
 pub use sweep::{Held, Incoming, Sweep};
 pub use timelines::{Choice, Timelines, edges};
+pub use watermark::{NO_WATERMARK, Pace, Percentile, Watermark};
+pub use windows::Windows;
 pub use zone::{Reading, Zone, ZoneError};

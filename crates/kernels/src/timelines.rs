@@ -109,7 +109,8 @@ impl<T: Tick> Timelines<T> {
         rows
     }
 
-    /// Calls `chosen` with each left row's choice, in order. `versions` are those given to `new`.
+    /// Calls `chosen` with each choice in order, and how many left rows in a row make it.
+    /// `versions` are those given to `new`.
     #[inline]
     pub fn probe(
         &self,
@@ -117,12 +118,14 @@ impl<T: Tick> Timelines<T> {
         versions: Versions<'_, T>,
         ids: &[u32],
         at: At<'_, T>,
-        mut chosen: impl FnMut(Option<Choice>),
+        mut chosen: impl FnMut(Option<Choice>, usize),
     ) {
-        let mut seen = 0;
-        for (&id, &at) in ids.iter().zip(at.0) {
+        let (mut seen, mut next, ats) = (0, 0, &at.0[..ids.len()]);
+        let repeats = rule.direction == Direction::Backward && !rule.has_limits();
+        while let Some((&id, &at)) = ids.get(next).zip(ats.get(next)) {
+            next += 1;
             if id == NO_KEY {
-                chosen(None);
+                chosen(None, 1);
                 continue;
             }
             let start = self.starts[id as usize] as usize;
@@ -141,7 +144,17 @@ impl<T: Tick> Timelines<T> {
             let kept = place.map(|place| self.winners[start + place]).filter(|&(row, _)| {
                 !rule.has_limits() || rule.keeps(at, versions.rank(row as usize))
             });
-            chosen(kept.map(|(row, twin)| Choice { row, tied: twin != NO_TWIN }));
+            let mut count = 1;
+            if repeats && ids.get(next) == Some(&id) {
+                // Any time from this one until the next winner's makes the same choice.
+                let until = times.get(seen).copied().unwrap_or(T::from(i64::MAX));
+                let rest = ids[next..].iter().zip(&ats[next..]);
+                count += rest
+                    .take_while(|&(&other, &time)| (other == id) & (at <= time) & (time < until))
+                    .count();
+                next += count - 1;
+            }
+            chosen(kept.map(|(row, twin)| Choice { row, tied: twin != NO_TWIN }), count);
         }
     }
 }

@@ -88,6 +88,20 @@ impl Zone {
         }
     }
 
+    /// The first instant at which the local clock shows `local`, or jumps past it.
+    pub fn first_instant(self, local: i128) -> i128 {
+        let [mut before, mut after] =
+            [Reading::Earlier, Reading::Later].map(|own| self.to_instant(local, own));
+        if self.to_local(before) == local {
+            return before;
+        }
+        while after - before > 1 {
+            let middle = before + (after - before) / 2;
+            *if self.to_local(middle) < local { &mut before } else { &mut after } = middle;
+        }
+        after
+    }
+
     /// Seconds east of UTC at an instant given in seconds.
     fn offset(self, instant: i64) -> i64 {
         let utc = DateTime::from_timestamp(instant, 0).expect("`seconds` stays in range");

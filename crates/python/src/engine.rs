@@ -1,5 +1,6 @@
 //! A catalog and its limits. One never changes: each definition makes another.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use thence_sql::{Catalog, Declared, Foreign, Planner, Session, Source};
 use crate::errors::{Raise, usage};
 use crate::frame::{Collector, Data, Rows};
 use crate::functions::{self, Function};
+use crate::live;
 use crate::running::{Line, Means, Running, run};
 use crate::statement::Statement;
 use crate::stream::{self, Stream};
@@ -37,6 +39,7 @@ pub struct Declaration {
     deleted: Option<String>,
     delay: Option<String>,
     timezone: Option<String>,
+    max_diff: Option<String>,
     is_static: bool,
 }
 
@@ -55,12 +58,16 @@ fn option<T, E: std::fmt::Display>(
 
 impl Declaration {
     pub fn source(self, planner: &Planner) -> Result<Source> {
-        let Self { name, data, key, known, event, deleted, delay, timezone, is_static } = self;
+        let Self { name, data, key, known, event, deleted, delay, timezone, max_diff, is_static } =
+            self;
+        let max_diff = option("max_diff", max_diff, str::parse)?;
         let (delay, zone) =
             (option("delay", delay, str::parse)?, option("timezone", timezone, str::parse)?);
         let is_undeclared = known.is_none() && !is_static;
-        let times = known.map(|known| Declared { key, known, event, deleted, delay, zone });
-        let mut source = planner.declare(&name, data.into(), times)?;
+        let times =
+            known.map(|known| Declared { key, known, event, deleted, delay, zone, max_diff });
+        let mut source =
+            planner.declare(&name, thence_sql::Request { is_static, ..data.into() }, times)?;
         source.is_undeclared = is_undeclared;
         Ok(source)
     }
@@ -213,6 +220,37 @@ impl Engine {
             Ok(session.execute(&statement.0, &stream::options(line))?.notices)
         });
         Stream::new(py, Running::start(self.resources.clone(), job).raise()?, watch)
+    }
+
+    /// The last of `script` is the query.
+    fn live(
+        &self,
+        py: Python<'_>,
+        script: Vec<Statement>,
+        flags: Vec<OsString>,
+        notify: Py<PyAny>,
+    ) -> PyResult<Stream> {
+        let (options, script): (_, Vec<_>) =
+            (live::options(flags).raise()?, script.into_iter().map(|own| own.0).collect());
+        let job = self
+            .job(move |session, line| Ok(live::run((session, line), &script, options, notify)?.1));
+        Stream::new(py, Running::start(self.resources.clone(), job).raise()?, None)
+    }
+
+    /// As `live`, to the output that the flags name. Returns the counts of rows, and the notices.
+    fn pump(
+        &self,
+        py: Python<'_>,
+        script: Vec<Statement>,
+        flags: Vec<OsString>,
+        notify: Py<PyAny>,
+    ) -> PyResult<([u64; 4], Vec<String>)> {
+        let (options, script): (_, Vec<_>) =
+            (live::options(flags).raise()?, script.into_iter().map(|own| own.0).collect());
+        let (report, notices) = self.run(py, None, move |session, line| {
+            live::run((session, line), &script, options, notify)
+        })?;
+        Ok(([report.read, report.written, report.late, report.rejected], notices))
     }
 
     fn check(

@@ -20,7 +20,7 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         return own.clone_ref(py);
     }
     let Error { kind, message, place, help, .. } = error;
-    let line = place.position.map(|(Position::Line(number) | Position::Row(number))| number);
+    let line = place.position.map(Position::number);
     let text = thence_cli::explanation(error, false);
     let parts = (format!("{kind:?}"), text, message, help, &place.file, line, &place.column);
     let made =

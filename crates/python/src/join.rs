@@ -39,21 +39,25 @@ pub struct Joined {
     counts: (u64, u64, u64, u64),
 }
 
+pub fn command(words: &[&str], flags: Vec<OsString>) -> Result<Command> {
+    let words = ["thence"].iter().chain(words).map(OsString::from).chain(flags);
+    Cli::try_parse_from(words).map(|cli| cli.command).map_err(|error| {
+        let text = error.to_string();
+        let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
+        usage(lines.map(str::trim).collect::<Vec<_>>().join(" "))
+    })
+}
+
 fn options(
     sides: [Data; 2],
     Names { by, at, known, event, select }: Names,
     flags: Vec<OsString>,
 ) -> Result<JoinOptions> {
-    let words = ["thence", "join", "left", "right", "--at=_", "--known=_"]
-        .map(OsString::from)
-        .into_iter()
-        .chain(flags);
-    let cli = Cli::try_parse_from(words).map_err(|error| {
-        let text = error.to_string();
-        let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
-        usage(lines.map(str::trim).collect::<Vec<_>>().join(" "))
-    })?;
-    let Command::Join(arguments) = cli.command else { unreachable!("the second word says so") };
+    let Command::Join(arguments) =
+        command(&["join", "left", "right", "--at=_", "--known=_"], flags)?
+    else {
+        unreachable!("the first word says so")
+    };
     let by = by.into_iter().map(|(left, right)| KeyPair { left, right }).collect();
     let mut options =
         JoinOptions { by, at, known, event, select, ..thence_cli::join::options(*arguments)? };

@@ -7,10 +7,12 @@ mod errors;
 mod frame;
 mod functions;
 mod join;
+mod live;
 mod lookahead;
 mod running;
 mod statement;
 mod stream;
+mod take;
 mod values;
 
 #[global_allocator]
@@ -26,7 +28,7 @@ mod native {
     #[pymodule_export]
     use crate::{
         engine::Engine, frame::Rows, join::join, statement::Statement, statement::parse,
-        stream::Stream,
+        stream::Stream, take::take,
     };
 
     #[pymodule_export]

@@ -1,6 +1,5 @@
 //! A query's rows as they are made. The query waits while they are not being taken.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::ThreadId;
 
@@ -9,38 +8,21 @@ use arrow::datatypes::SchemaRef;
 use arrow::error::ArrowError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use thence_files::output::{Receiver, WriteOptions};
+use thence_files::output::{Once, WriteOptions};
 use thence_files::{Error, Result};
 
 use crate::errors::{Raise, carried, usage};
 use crate::frame::{Rows, capsule};
 use crate::running::{Event, Line, Running};
 
-/// A query that starts again gives the same rows, so those that have gone already are passed over.
-#[derive(Debug)]
-struct Sender {
-    line: Line,
-    sent: AtomicUsize,
-    seen: AtomicUsize,
-}
-
 pub fn options(line: Line) -> WriteOptions {
-    WriteOptions::to_memory(Arc::new(Sender { line, sent: 0.into(), seen: 0.into() }))
-}
-
-impl Receiver for Sender {
-    fn start(&self, schema: SchemaRef) -> Result<()> {
-        self.seen.store(0, Ordering::Relaxed);
-        self.line.send(Event::Schema(schema))
-    }
-
-    fn add(&self, batch: RecordBatch) -> Result<()> {
-        let seen = self.seen.fetch_add(batch.num_rows(), Ordering::Relaxed) + batch.num_rows();
-        match seen.saturating_sub(self.sent.fetch_max(seen, Ordering::Relaxed)) {
-            0 => Ok(()),
-            new => self.line.send(Event::Batch(batch.slice(batch.num_rows() - new, new))),
-        }
-    }
+    let other = line.clone();
+    let receiver = Once::new(
+        0,
+        move |schema| line.send(Event::Schema(schema)),
+        move |batch| other.send(Event::Batch(batch)),
+    );
+    WriteOptions::to_memory(Arc::new(receiver))
 }
 
 struct Reader {

@@ -23,6 +23,8 @@ pub struct Catalog {
     pub(crate) foreign: BTreeMap<String, Arc<Foreign>>,
     /// Each is called by a macro, which has the name that the user gave.
     pub(crate) scripts: BTreeMap<String, Arc<ScalarUDF>>,
+    /// The words of the statement that made each view and function.
+    definitions: BTreeMap<String, Arc<[String]>>,
 }
 
 #[derive(Clone, Debug)]
@@ -54,6 +56,7 @@ impl Catalog {
     pub fn add_query(&mut self, name: &str, statement: &Statement) -> Result<()> {
         let query = statement.query().ok_or_else(|| wrong("only a query can be a view"))?.clone();
         self.add_view(name, View { columns: Vec::new(), query, text: statement.text.clone() });
+        self.remember(name, statement, true);
         Ok(())
     }
 
@@ -66,6 +69,34 @@ impl Catalog {
         self.macros.remove(&function.name);
         self.foreign.insert(function.name.clone(), Arc::new(function));
         Ok(())
+    }
+
+    pub(crate) fn remember(&mut self, name: &str, statement: &Statement, replaces: bool) {
+        if replaces || !self.definitions.contains_key(&fold_name(name)) {
+            self.definitions.insert(fold_name(name), statement.words.clone());
+        }
+    }
+
+    /// A statement, and all that it uses. Spacing, comments, and how a broker is reached are left out.
+    /// A checkpoint holds a hash of this, so it must not change from one release to the next.
+    pub fn describe(&self, statement: &Statement) -> String {
+        let (mut lines, mut pending) = (BTreeMap::new(), vec![statement.words.clone()]);
+        while let Some(words) = pending.pop() {
+            for name in words.iter().map(|word| fold_name(word.trim_matches('"'))) {
+                if let Some(source) = self.sources.get(&name) {
+                    lines.insert(name, source.describe());
+                } else if let Some(own) = self.definitions.get(&name)
+                    && lines.insert(name, own.join(" ")).is_none()
+                {
+                    pending.push(own.clone());
+                }
+            }
+        }
+        lines
+            .iter()
+            .map(|(name, line)| format!("{name}: {line}\n"))
+            .chain([statement.words.join(" ")])
+            .collect()
     }
 
     pub(crate) fn has_relation(&self, folded: &str) -> bool {

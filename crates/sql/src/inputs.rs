@@ -9,7 +9,9 @@ use std::sync::{Arc, Mutex};
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion_expr::TableSource;
-use thence_files::input::{Extent, Frame, ReadOptions, Survey, Table, Typing, fold_name};
+use thence_files::input::{
+    Extent, Frame, Growing, Located, ReadOptions, Survey, Table, Typing, fold_name,
+};
 use thence_files::text::{Kind, Spelling};
 use thence_files::{Error, ErrorKind, Pool, Result};
 
@@ -27,11 +29,43 @@ pub struct Request {
     pub types: Vec<(String, DataType)>,
     /// A column that is declared to hold times.
     pub known: Option<String>,
+    /// Whether the user has said that it never changes.
+    pub is_static: bool,
+    pub topic: Topic,
+}
+
+/// How to read a Kafka topic.
+#[derive(Clone, Debug, Default)]
+pub struct Topic {
+    /// For the client.
+    pub settings: Vec<(String, String)>,
+    pub starts_at_end: bool,
+    /// Whether each partition ends where it has no more.
+    pub is_bounded: bool,
+}
+
+/// Whether more rows may come, and how.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Flow {
+    Still,
+    Pipe,
+    Growing,
+    Topic,
+}
+
+/// How a stream opens its inputs.
+pub trait Opener: Send + Sync {
+    /// The first rows of an input that is still being written, and `None` for any other.
+    fn open(&self, request: &Request, pool: &Pool) -> Result<Option<(Table, Flow)>>;
 }
 
 impl Request {
     pub fn of(path: String) -> Self {
         Self { path, ..Self::default() }
+    }
+
+    pub fn is_topic(&self) -> bool {
+        self.path.starts_with("kafka://")
     }
 
     pub fn of_frame(frame: Arc<Frame>) -> Self {
@@ -43,7 +77,10 @@ impl Request {
 pub struct FileTable {
     pub table: Arc<Table>,
     pub columns: Arc<[Reading]>,
-    schema: SchemaRef,
+    pub schema: SchemaRef,
+    pub request: Arc<Request>,
+    /// Unless it is still, the table has only the first rows.
+    pub flow: Flow,
 }
 
 /// How one column is read.
@@ -55,6 +92,8 @@ pub struct Reading {
     pub is_guess: bool,
     /// Whether the guess is too weak to begin on.
     needs_more: bool,
+    /// Whether a time with a zone may stand for one in UTC with none, and the other way round.
+    pub is_lenient: bool,
     pub notice: Option<String>,
 }
 
@@ -69,27 +108,44 @@ pub type Stdin = Arc<Mutex<Option<Arc<Table>>>>;
 
 pub struct Inputs {
     extent: Mutex<Extent>,
-    opened: Mutex<BTreeMap<String, (Request, FileTable)>>,
+    opened: Mutex<BTreeMap<String, FileTable>>,
     stdin: Stdin,
+    opener: Option<Arc<dyn Opener>>,
 }
 
 impl Inputs {
-    pub fn new(extent: Extent, stdin: Stdin) -> Self {
-        Self { extent: extent.into(), opened: Mutex::default(), stdin }
+    pub fn new(extent: Extent, stdin: Stdin, opener: Option<Arc<dyn Opener>>) -> Self {
+        Self { extent: extent.into(), opened: Mutex::default(), stdin, opener }
+    }
+
+    /// Whether they are those of a stream.
+    pub fn is_live(&self) -> bool {
+        self.opener.is_some()
     }
 
     /// The same settings, with no file open.
     pub fn fresh(&self) -> Self {
-        Self::new(*lock(&self.extent), self.stdin.clone())
+        Self::new(*lock(&self.extent), self.stdin.clone(), self.opener.clone())
     }
 
     pub fn open(&self, request: Request, pool: &Pool) -> Result<FileTable> {
         let key = format!("{request:?}");
-        if let Some((_, file)) = lock(&self.opened).get(&key) {
+        if let Some(file) = lock(&self.opened).get(&key) {
             return Ok(file.clone());
         }
         let open = |path: &str| Table::open(Path::new(path), &request.options, pool).map(Arc::new);
-        let table = if let Some(frame) = &request.frame {
+        let live = match &self.opener {
+            _ if request.frame.is_some() => None,
+            _ if request.is_topic() => Some((topic(&request, pool)?, Flow::Topic)),
+            Some(opener) => opener.open(&request, pool)?,
+            None => None,
+        };
+        let (flow, extent) = live
+            .as_ref()
+            .map_or((Flow::Still, *lock(&self.extent)), |(_, flow)| (*flow, Extent::Whole));
+        let table = if let Some((table, _)) = live {
+            Arc::new(table)
+        } else if let Some(frame) = &request.frame {
             Arc::new(Table::of_frame(frame.clone(), &request.options, false)?)
         } else if matches!(request.path.as_str(), "-" | "/dev/stdin") {
             let mut stdin = lock(&self.stdin);
@@ -98,8 +154,8 @@ impl Inputs {
         } else {
             open(&request.path)?
         };
-        let file = FileTable::new(table, &request, *lock(&self.extent), pool)?;
-        lock(&self.opened).insert(key, (request, file.clone()));
+        let file = FileTable::new((table, flow), Arc::new(request), extent, pool)?;
+        lock(&self.opened).insert(key, file.clone());
         Ok(file)
     }
 
@@ -107,9 +163,14 @@ impl Inputs {
     pub fn survey_whole(&self, pool: &Pool) -> Result<bool> {
         *lock(&self.extent) = Extent::Whole;
         let mut guessed = false;
-        for (request, file) in lock(&self.opened).values_mut() {
+        for file in lock(&self.opened).values_mut() {
             if file.columns.iter().any(|column| column.is_guess) {
-                *file = FileTable::new(file.table.clone(), request, Extent::Whole, pool)?;
+                *file = FileTable::new(
+                    (file.table.clone(), file.flow),
+                    file.request.clone(),
+                    Extent::Whole,
+                    pool,
+                )?;
                 guessed = true;
             }
         }
@@ -117,12 +178,35 @@ impl Inputs {
     }
 
     pub fn tables(&self) -> Vec<Arc<Table>> {
-        lock(&self.opened).values().map(|(_, file)| file.table.clone()).collect()
+        lock(&self.opened).values().map(|file| file.table.clone()).collect()
     }
 }
 
+/// A topic's declared columns, with no rows.
+fn topic(request: &Request, pool: &Pool) -> Result<Table> {
+    let located = Located::alone(request.path.split('?').next().unwrap_or_default());
+    let is_declared = !request.options.declared.is_empty();
+    let table = is_declared
+        .then(|| Growing::open(&located, Vec::new(), &request.options, pool))
+        .transpose()?
+        .flatten();
+    table.map(|own| own.table).ok_or_else(|| {
+        let error = Error::new(ErrorKind::Usage, "a topic is a source with declared columns, of JSON or CSV").in_file(&located.label());
+        error.help("write CREATE SOURCE t (ts TIMESTAMP, …) FROM 'kafka://…' WITH (format = 'json', known = 'ts')")
+    })
+}
+
 impl FileTable {
-    fn new(table: Arc<Table>, request: &Request, extent: Extent, pool: &Pool) -> Result<Self> {
+    pub fn is_live(&self) -> bool {
+        self.flow != Flow::Still
+    }
+
+    fn new(
+        (table, flow): (Arc<Table>, Flow),
+        request: Arc<Request>,
+        extent: Extent,
+        pool: &Pool,
+    ) -> Result<Self> {
         let known =
             request.known.iter().map(|name| table.find(name)).collect::<Result<Vec<_>>>()?;
         let survey = Survey::new(&table, &known, extent, pool)?;
@@ -132,10 +216,21 @@ impl FileTable {
             false => guess(&survey, column, extent),
         };
         let mut columns: Vec<Reading> = (0..table.columns().len()).map(read).collect();
+        // A column that is empty so far may hold anything later.
+        if flow != Flow::Still && columns.iter().any(|own| !own.data_type.is_null()) {
+            for (index, own) in
+                columns.iter_mut().enumerate().filter(|(_, own)| own.data_type.is_null())
+            {
+                *own = stated_as(&survey, index, &DataType::Utf8);
+            }
+        }
         let kept = request.options.text.iter().map(|name| (name, &DataType::Utf8));
         for (name, wanted) in kept.chain(request.types.iter().map(|(name, to)| (name, to))) {
             let index = table.find(name)?;
-            columns[index] = stated_as(&survey, index, wanted);
+            columns[index] = Reading {
+                is_lenient: !request.options.declared.is_empty(),
+                ..stated_as(&survey, index, wanted)
+            };
         }
         let names = distinct_names(table.columns().iter().map(|column| column.name()));
         let fields = names
@@ -146,11 +241,25 @@ impl FileTable {
             schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
             columns: columns.into(),
             table,
+            request,
+            flow,
         })
     }
 
     /// Fails unless enough is known of these columns to read them.
     pub fn check_settled(&self, columns: &[usize]) -> Result<()> {
+        if self.is_live() {
+            let error = Error::new(
+                ErrorKind::Usage,
+                "this needs all the rows of an input that is still being written",
+            );
+            let cure = if self.flow == Flow::Topic {
+                "read a topic with thence stream, in the query's FROM"
+            } else {
+                "declare it WITH (static = true) to read it once"
+            };
+            return Err(error.in_file(self.table.name()).help(cure));
+        }
         match columns.iter().any(|&column| self.columns[column].needs_more) {
             true => Err(Error::new(ErrorKind::Type, "the sample does not settle every type")),
             false => Ok(()),
@@ -174,6 +283,7 @@ fn guess(survey: &Survey<'_>, column: usize, extent: Extent) -> Reading {
         needs_more: is_guess && survey.needs_more(column),
         data_type,
         is_guess,
+        is_lenient: false,
         notice,
     }
 }
@@ -210,7 +320,14 @@ fn stated_as(survey: &Survey<'_>, column: usize, wanted: &DataType) -> Reading {
         _ => source.data_type.clone(),
     };
     let spelling = (data_type != source.data_type).then(|| survey.spelling(column));
-    Reading { data_type, spelling, is_guess: false, needs_more: false, notice: None }
+    Reading {
+        data_type,
+        spelling,
+        is_guess: false,
+        needs_more: false,
+        is_lenient: false,
+        notice: None,
+    }
 }
 
 /// Numbers the names that repeat an earlier one in any case: `a`, `a_1`, `a_2`.

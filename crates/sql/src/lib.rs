@@ -17,7 +17,7 @@ mod inputs;
 mod limits;
 pub mod plan;
 mod planner;
-mod run;
+pub mod run;
 mod session;
 mod source;
 mod syntax;
@@ -26,8 +26,10 @@ pub mod types;
 pub use bind::Bound;
 pub use catalog::Catalog;
 pub use error::{Ours, tidy};
-pub use functions::{Caller, Foreign, IDENTITY, Usable, is_built_in, is_volatile};
-pub use inputs::Request;
+pub use functions::{
+    Caller, Foreign, IDENTITY, Usable, WINDOW_END, WINDOW_START, is_built_in, is_volatile,
+};
+pub use inputs::{FileTable, Flow, Opener, Request};
 pub use planner::Planner;
 pub use session::{Outcome, Session};
 pub use source::{Clock, Cut, Declared, Source};

@@ -43,3 +43,9 @@ pub fn too_many_relations() -> Error {
     Error::new(ErrorKind::Limit, format!("the query reads more than {RELATIONS} relations"))
         .help("read many files with a glob, and COPY a step that is used often to a file")
 }
+
+/// The windows of a `hop` that one row is in.
+pub const OVERLAP: u32 = 100_000;
+
+/// The times that a percentile watermark looks back over.
+pub const PERCENTILE_EVENTS: u64 = 10_000_000;

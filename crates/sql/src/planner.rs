@@ -101,7 +101,37 @@ impl Planner {
         bind::column(plan, name)
     }
 
+    /// A statement's query as it would run, and what the user should know of it.
+    pub fn optimized(&self, statement: &Statement) -> Result<(LogicalPlan, Vec<String>)> {
+        let environment = Environment { text: statement.text.clone(), ..self.0.clone() };
+        bind::optimized(statement.query().expect("the caller has asked"), &environment)
+    }
+
+    /// See [`run::Piecewise::new`].
+    pub fn piecewise(
+        &self,
+        plan: &LogicalPlan,
+        fed: &[&LogicalPlan],
+        keeps_versions: bool,
+    ) -> Result<run::Piecewise> {
+        run::Piecewise::new(plan, (fed, keeps_versions), self.0.engine.clone())
+    }
+
+    /// The rows that have been set aside since the last call.
+    pub fn take_rejected(&self) -> run::Rejected {
+        self.0.engine.take_rejected()
+    }
+
+    /// Fails if the output would replace one of the files that have been opened.
+    pub fn check_spares(&self, output: &WriteOptions) -> Result<()> {
+        self.0.inputs.tables().iter().try_for_each(|table| output.check_spares(table))
+    }
+
+    pub fn write_optimized(&self, plan: &LogicalPlan, options: &WriteOptions) -> Result<Outcome> {
+        run::write(plan, &self.0.engine, options)
+    }
+
     pub fn write(&self, plan: LogicalPlan, options: &WriteOptions) -> Result<Outcome> {
-        run::write(&plan::optimize(plan)?, &self.0.engine, options)
+        self.write_optimized(&plan::optimize(plan)?, options)
     }
 }

@@ -14,7 +14,7 @@ use thence_join::Progress;
 use crate::bind::{self, Environment};
 use crate::catalog::{Catalog, View};
 use crate::error::{Point, in_sql_words, wrong};
-use crate::inputs::{Inputs, Stdin};
+use crate::inputs::{Inputs, Opener, Stdin};
 use crate::run::{self, Engine, Rejects};
 use crate::syntax::{Command, Object, Statement};
 use crate::{Caller, Planner, functions, plan};
@@ -30,6 +30,8 @@ pub struct Session {
     pub streams: bool,
     rejects: Option<Rejects>,
     stdin: Stdin,
+    /// In a stream: how it opens inputs, and whether it sets bad rows aside.
+    live: Option<(Arc<dyn Opener>, bool)>,
     /// The script of the running statement.
     text: Arc<crate::syntax::Text>,
 }
@@ -54,8 +56,13 @@ impl Session {
 
     /// One that goes on from another's catalog.
     pub fn on(pool: Arc<Pool>, progress: Arc<Progress>, catalog: Catalog) -> Self {
-        let (caller, streams, rejects, stdin, text) = Default::default();
-        Self { pool, progress, catalog, caller, streams, rejects, stdin, text }
+        let (caller, streams, rejects, stdin, live, text) = Default::default();
+        Self { pool, progress, catalog, caller, streams, rejects, stdin, live, text }
+    }
+
+    /// From now on its plans are those of a stream.
+    pub fn go_live(&mut self, opener: Arc<dyn Opener>, sets_aside: bool) {
+        (self.live, self.streams) = (Some((opener, sets_aside)), true);
     }
 
     pub fn progress(&self) -> Arc<Progress> {
@@ -84,6 +91,11 @@ impl Session {
         self.text = statement.text.clone();
         let outcome = self.dispatch(&statement.command, output);
         let mut outcome = outcome.map_err(|error| statement.explain(error))?;
+        if let Command::CreateView { name, replace, .. }
+        | Command::CreateFunction { name, replace, .. } = &statement.command
+        {
+            self.catalog.remember(&name.value, statement, *replace != Some(false));
+        }
         outcome.notices.iter_mut().for_each(|notice| *notice = in_sql_words(notice));
         Ok(outcome)
     }
@@ -116,10 +128,10 @@ impl Session {
                     self.catalog.add_view(&name.value, view);
                 }
             }
-            Command::CreateSource { name, replace, from, options } => {
+            Command::CreateSource { name, replace, columns, from, options } => {
                 if self.is_free_relation(name, *replace)? {
                     let planner = self.planner(Extent::Sample);
-                    let declare = || bind::declare(name, from, options, &planner.0);
+                    let declare = || bind::declare(name, (columns, from), options, &planner.0);
                     self.catalog.add_source(planner.attempt(declare)?);
                 }
             }
@@ -159,12 +171,16 @@ impl Session {
         let engine = Engine::new(
             self.pool.clone(),
             self.progress.clone(),
-            self.rejects.is_some(),
+            self.rejects.is_some() || self.live.as_ref().is_some_and(|(_, sets_aside)| *sets_aside),
             !self.streams,
         );
         Planner(Environment {
             catalog: self.catalog.clone(),
-            inputs: Arc::new(Inputs::new(extent, self.stdin.clone())),
+            inputs: Arc::new(Inputs::new(
+                extent,
+                self.stdin.clone(),
+                self.live.clone().map(|(opener, _)| opener),
+            )),
             engine: Arc::new(engine),
             text: self.text.clone(),
             caller: self.caller.clone(),

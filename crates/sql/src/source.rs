@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion_expr::{Expr, lit};
+use datafusion_expr::{Expr, LogicalPlan, lit};
 use thence_files::{Error, ErrorKind, Result};
 use thence_join::{Terms, Timing, Wait};
-use thence_kernels::{Span, Zone};
+use thence_kernels::{Pace, Span, Zone};
 
+use crate::error::wrong;
 use crate::functions::Usable;
 use crate::inputs::Request;
 use crate::types::{self, is_calendar, is_zoned};
@@ -31,6 +32,8 @@ pub struct Declared {
     pub deleted: Option<String>,
     pub delay: Option<Span>,
     pub zone: Option<Zone>,
+    /// How far out of order its rows may come.
+    pub max_diff: Option<Span>,
 }
 
 /// The kind of time at which a source is looked at.
@@ -41,6 +44,54 @@ pub struct Clock {
     pub is_days: bool,
     /// Where it is, if it has no zone of its own.
     pub zone: Option<Zone>,
+}
+
+/// The pace of a watermark that lags so far behind times of this type.
+pub(crate) fn lag(span: Span, time: &DataType) -> Result<Pace> {
+    let ticks = match (span, is_calendar(time)) {
+        (Span::Number(_), _) if !span.is_bare() => Some(0),
+        _ if time.is_null() => Some(0),
+        (Span::Number(number), false) => number.scaled(0).filter(|_| number.decimals() == 0),
+        // Of the times that the type can hold, the same ones are behind it.
+        (Span::Calendar { months: 0, nanos }, true) => Some(nanos / i128::from(types::tick(time))),
+        _ => None,
+    };
+    let wanted =
+        if is_calendar(time) { "a fixed length, such as '5s' or '30d'" } else { "a whole number" };
+    let refusal = || {
+        wrong(format!("max_diff cannot be {span} for times of type {}", types::name(time)))
+            .help(format!("give {wanted}"))
+    };
+    ticks.map(|own| Pace::Lag(own.min(i64::MAX.into()) as i64)).ok_or_else(refusal)
+}
+
+impl Source {
+    /// For [`crate::Catalog::describe`].
+    pub(crate) fn describe(&self) -> String {
+        let path = self.request.path.split('?').next().filter(|_| self.request.is_topic());
+        let mut words = vec![
+            path.and_then(|own| own.rsplit('/').next()).unwrap_or(&self.request.path).to_owned(),
+        ];
+        if let Some(Declared { key, known, event, deleted, delay, zone, max_diff }) = &self.times {
+            words.extend([key.join(","), known.clone()]);
+            let spans = [delay, max_diff].map(|own| own.map(|span| span.to_string()));
+            words.extend(
+                [event.clone(), deleted.clone(), zone.map(|own| own.to_string())]
+                    .into_iter()
+                    .chain(spans)
+                    .map(Option::unwrap_or_default),
+            );
+        }
+        words.join("|")
+    }
+
+    /// The time and the pace of its own watermark, if it can have one. `plan` has its rows.
+    pub(crate) fn watermark(&self, plan: &LogicalPlan) -> Result<Option<(Expr, Pace)>> {
+        let Some(Declared { known, max_diff, .. }) = &self.times else { return Ok(None) };
+        let (time, data_type) = crate::bind::column(plan, known)?;
+        let pace = max_diff.map_or(Ok(Pace::Lag(0)), |span| lag(span, &data_type))?;
+        Ok((types::is_time(&data_type) || data_type.is_null()).then_some((time, pace)))
+    }
 }
 
 impl Clock {

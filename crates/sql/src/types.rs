@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use datafusion_expr::planner::TypePlanner;
 use sqlparser::ast;
+use thence_kernels::Unit;
 
 pub const TIMESTAMP: DataType = DataType::Timestamp(TimeUnit::Microsecond, None);
 
@@ -21,6 +22,21 @@ pub fn is_text(data_type: &DataType) -> bool {
 
 pub fn is_calendar(data_type: &DataType) -> bool {
     matches!(data_type, DataType::Date32 | DataType::Timestamp(..))
+}
+
+/// Whether a watermark or a window can go by it.
+pub fn is_time(data_type: &DataType) -> bool {
+    is_calendar(data_type) || data_type.is_integer()
+}
+
+/// Nanoseconds in one of a type's ticks. A bare number counts milliseconds.
+pub fn tick(data_type: &DataType) -> i64 {
+    match data_type {
+        DataType::Date32 => Unit::Day,
+        DataType::Timestamp(unit, _) => Unit::from(*unit),
+        _ => Unit::Milli,
+    }
+    .nanos()
 }
 
 pub fn is_zoned(data_type: &DataType) -> bool {

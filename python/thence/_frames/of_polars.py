@@ -6,7 +6,14 @@ from typing import Any
 import polars as pl
 
 from thence._frames.base import Frame, Piece
-from thence._native import Rows
+from thence._native import Rows, take
+
+# The engine takes rows of these sooner than Polars does, and they cross unchanged.
+_PLAIN = [pl.Int32, pl.Int64, pl.UInt32, pl.UInt64, pl.Float32, pl.Float64, pl.Date, pl.Datetime]
+
+
+def _is_plain(column: pl.Series) -> bool:
+    return column.dtype in _PLAIN and column.n_chunks() == 1 and not column.is_empty()
 
 
 class PolarsFrame(Frame):
@@ -27,9 +34,16 @@ class PolarsFrame(Frame):
 
     def take(self, places: Sequence[int], numbers: Rows | None) -> list[Any]:
         chosen = self._only(places)
-        if numbers is not None:
-            chosen = chosen.select(pl.all().gather(self.of(numbers).to_series()))
-        return chosen.get_columns()
+        if numbers is None:
+            return chosen.get_columns()
+        plain = [own for own in chosen if _is_plain(own)]
+        others = pl.DataFrame([own for own in chosen if not _is_plain(own)])
+        taken = self.of(take(Rows(pl.DataFrame(plain), self.name), numbers)).get_columns() if plain else []
+        if others.width:
+            rows = self.of(numbers).to_series()
+            taken += others.select(pl.all().gather(rows)).get_columns()
+        by_name = {own.name: own for own in taken}
+        return [by_name[name] for name in chosen.columns]
 
     def beside(self, pieces: Sequence[Piece], matched: Rows | None) -> Any:
         def column(piece: Piece) -> Any:

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use super::ReadOptions;
 use super::source::{Source, read_error};
 use crate::{Error, ErrorKind, Position, Result};
 
@@ -22,6 +23,13 @@ impl FromStr for Encoding {
     }
 }
 
+impl Encoding {
+    /// Whether it is one that [`Text::check`] can read by itself.
+    pub(super) fn is_by_line(self) -> bool {
+        self.0 == UTF_8 || self.0 == WINDOWS_1252
+    }
+}
+
 /// A source of text whose encoding is settled.
 pub(super) struct Text {
     pub source: Source,
@@ -31,7 +39,7 @@ pub(super) struct Text {
 }
 
 impl Text {
-    pub fn new(source: Source, given: Option<Encoding>, notices: &mut Vec<String>) -> Result<Self> {
+    pub fn new(source: Source, options: &ReadOptions, notices: &mut Vec<String>) -> Result<Self> {
         let head = source.head(64 << 10)?;
         if head.starts_with(b"\xff\xfe\0\0") || head.starts_with(b"\0\0\xfe\xff") {
             return Err(
@@ -39,10 +47,11 @@ impl Text {
             );
         }
         let marked = encoding_rs::Encoding::for_bom(&head);
-        let encoding = match (marked, given) {
+        let encoding = match (marked, options.encoding) {
             (Some((encoding, _)), _) | (None, Some(Encoding(encoding))) => Some(encoding),
             (None, None) => guess(&head, notices)?,
         };
+        let encoding = encoding.filter(|&own| !(options.grows && own == WINDOWS_1252));
         Ok(Self { source, encoding, bom: marked.map_or(0, |(_, length)| length) })
     }
 

@@ -203,23 +203,26 @@ fn dictionary<'t, I: Eq + std::hash::Hash + Copy>(
     identity: impl Fn(usize) -> I,
     text: impl Fn(usize) -> &'t str,
 ) -> Option<ArrayRef> {
-    let (mut known, mut entries, mut last) = (HashMap::<I, u32>::default(), Vec::new(), None);
-    let (mut codes, nulls) = (Vec::with_capacity(texts.len()), texts.nulls());
-    for row in 0..texts.len() {
-        let own = (nulls.is_none_or(|nulls| nulls.is_valid(row))).then(|| identity(row));
-        let code = match (own, last) {
-            (None, _) => 0,
-            (Some(own), Some((before, code))) if own == before => code,
-            (Some(own), _) => *known.entry(own).or_insert_with(|| {
-                entries.push(text(row));
-                entries.len() as u32 - 1
-            }),
-        };
-        if entries.len() > texts.len() / 8 {
+    let (mut known, mut entries) = (HashMap::<I, u32>::default(), Vec::new());
+    let (mut codes, nulls, rows) = (Vec::with_capacity(texts.len()), texts.nulls(), texts.len());
+    while codes.len() < rows {
+        let row = codes.len();
+        if nulls.is_some_and(|nulls| nulls.is_null(row)) {
+            codes.push(0);
+            continue;
+        }
+        let own = identity(row);
+        let code = *known.entry(own).or_insert_with(|| {
+            entries.push(text(row));
+            entries.len() as u32 - 1
+        });
+        if entries.len() > rows / 8 {
             return None;
         }
-        last = own.map(|own| (own, code));
-        codes.push(code);
+        match (row + 1..rows).take_while(|&next| identity(next) == own).count() {
+            0 => codes.push(code),
+            repeats => codes.resize(row + 1 + repeats, code),
+        }
     }
     entries.resize(entries.len().max(1), "");
     let (codes, entries) =

@@ -13,11 +13,12 @@ use foldhash::HashMap;
 
 use super::chunks::{Chunk, chunks, newline_of, whole_lines};
 use super::encoding::Text;
+use super::growing::Body;
 use super::json_line::{Name, Object, depth, mend_python_floats, not_an_object};
 use super::reader::{Pending, Reader, Rows, Scan};
 use super::source::{Source, empty_file};
 use super::subset::{Keeps, Out, copy_lines};
-use super::{Column, PartSize, ReadOptions, Size, Typing, Unreadable};
+use super::{Column, PartSize, ReadOptions, Size, Typing, Unreadable, fold_name};
 use crate::error::decode;
 use crate::limits::{check_columns, check_nesting};
 use crate::{Error, Pool, Position, Result};
@@ -28,6 +29,8 @@ pub(super) struct JsonlReader {
     sets_aside: bool,
     columns: Vec<Column>,
     positions: HashMap<String, usize>,
+    /// The declared columns that no line has yet had, by their folded names.
+    unseen: HashMap<String, usize>,
     size: Size,
 }
 
@@ -69,10 +72,17 @@ impl JsonlReader {
         notices: &mut Vec<String>,
     ) -> Result<Self> {
         let newline = newline_of(&source.head(64 << 10)?);
-        let text = Text::new(source, options.encoding, notices)?;
-        let (columns, positions, size) = Default::default();
-        let mut reader =
-            Self { text, newline, sets_aside: options.sets_aside, columns, positions, size };
+        let text = Text::new(source, options, notices)?;
+        let (columns, positions, unseen, size) = Default::default();
+        let mut reader = Self {
+            text,
+            newline,
+            sets_aside: options.sets_aside,
+            columns,
+            positions,
+            unseen,
+            size,
+        };
         let target = (pool.resources.part_bytes / 4).clamp(1, 1 << 20);
 
         let (mut keys, mut size) = (Keys::default(), Size::default());
@@ -84,6 +94,12 @@ impl JsonlReader {
                 found.seen.iter().try_for_each(|(name, seen)| keys.note(name, *seen))
             },
         )?;
+        let seen: foldhash::HashSet<String> =
+            keys.positions.keys().map(|name| fold_name(name)).collect();
+        for name in options.declared.iter().filter(|name| !seen.contains(&fold_name(name))) {
+            keys.note(name, Seen::default())?;
+            reader.unseen.insert(fold_name(name), keys.seen.len() - 1);
+        }
         if keys.seen.is_empty() {
             return Err(empty_file());
         }
@@ -195,7 +211,9 @@ impl JsonlReader {
                 let in_place =
                     self.columns.get(index).is_some_and(|column| column.name() == name.0);
                 let position = if in_place { Some(&index) } else { self.positions.get(&*name.0) };
-                if let Some(&position) = position {
+                let unseen =
+                    || (!self.unseen.is_empty()).then(|| self.unseen.get(&fold_name(&name.0)))?;
+                if let Some(&position) = position.or_else(unseen) {
                     values[position] = Some(value.get()).filter(|&value| value != "null");
                 }
             }
@@ -214,7 +232,13 @@ impl JsonlReader {
             Ok(())
         })?;
         let cells = builders.into_iter().map(|builder| Some(builder?.finish()));
-        Ok(JsonlRows { columns: &self.columns, cells: cells.collect(), lines, unreadable })
+        Ok(JsonlRows {
+            columns: &self.columns,
+            cells: cells.collect(),
+            lines,
+            unreadable,
+            source: None,
+        })
     }
 }
 
@@ -225,6 +249,19 @@ impl Reader for JsonlReader {
 
     fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
         copy_lines(self, (&self.text, self.newline), keeps, out)
+    }
+
+    fn body(&self) -> Option<Body> {
+        Some(Body { start: (self.text.bom, 1), newline: self.newline })
+    }
+
+    fn piece(&self, chunk: Chunk) -> Result<Box<dyn Rows + '_>> {
+        let text = std::str::from_utf8(&chunk.bytes).ok().filter(|_| self.newline == b'\n');
+        let source = text.map(|text| (Arc::new(text.to_owned()), chunk.first_line));
+        Ok(Box::new(JsonlRows {
+            source,
+            ..self.parse(chunk, &(0..self.columns.len()).collect::<Vec<_>>())?
+        }))
     }
 
     fn size(&self, columns: &[usize]) -> Size {
@@ -249,6 +286,7 @@ struct JsonlRows<'a> {
     cells: Vec<Option<arrow::array::StringArray>>,
     lines: Vec<u64>,
     unreadable: Vec<Unreadable>,
+    source: Option<(Arc<String>, u64)>,
 }
 
 impl Rows for JsonlRows<'_> {
@@ -278,6 +316,10 @@ impl Rows for JsonlRows<'_> {
             Ok(batch.map_or_else(empty, |batch| batch.column(0).clone()))
         };
         columns.iter().map(array).collect()
+    }
+
+    fn source(&self) -> Option<(Arc<String>, u64)> {
+        self.source.clone()
     }
 
     fn unreadable(&self) -> &[Unreadable] {

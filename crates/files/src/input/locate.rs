@@ -9,10 +9,46 @@ use super::Format;
 use crate::limits::NESTING;
 use crate::{Error, ErrorKind, Result};
 
-pub(super) struct Located {
+#[derive(Clone)]
+pub struct Located {
     pub path: PathBuf,
     /// From folders named `name=value`.
     pub partitions: Vec<(String, Option<String>)>,
+}
+
+impl Located {
+    pub fn alone(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), partitions: Vec::new() }
+    }
+
+    pub fn label(&self) -> String {
+        label(&self.path)
+    }
+}
+
+pub(super) fn label(path: &Path) -> String {
+    if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
+}
+
+/// The files that have something in them now, which may be none.
+pub fn listed(name: &Path) -> Result<Vec<Located>> {
+    match locate(name, &mut Vec::new()) {
+        Ok(files) => Ok(files
+            .into_iter()
+            .filter(|own| own.path.exists() && !is_unfinished(own, name))
+            .collect()),
+        // A file may go while its folder is being listed.
+        Err(error) if error.kind == ErrorKind::Io => Ok(Vec::new()),
+        Err(error) => Err(error.in_file(&label(name))),
+    }
+}
+
+/// Whether it is named as writers name a file that they will rename.
+fn is_unfinished(file: &Located, name: &Path) -> bool {
+    file.path != name
+        && file.path.extension().is_some_and(|own| {
+            ["tmp", "part", "partial", "inprogress"].iter().any(|end| own == *end)
+        })
 }
 
 fn is_pattern(name: &Path) -> bool {
@@ -34,7 +70,7 @@ pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Locat
     } else if is_pattern(name) {
         matches(root, name.strip_prefix(root).unwrap_or(name), notices)?
     } else {
-        return Ok(vec![Located { path: name.to_owned(), partitions: Vec::new() }]);
+        return Ok(vec![Located::alone(name)]);
     };
     paths.sort();
     paths.dedup();

@@ -59,4 +59,9 @@ pub struct ReadOptions {
     pub text: Vec<String>,
     /// Columns that the caller will ask for. They help to find the header and the sheet.
     pub expected: Vec<String>,
+    /// The columns, if they are known beforehand. Text may then be empty, and delimited text that
+    /// names none of them has no header, and has them in this order.
+    pub declared: Vec<String>,
+    /// Whether more text will follow, so that its encoding must be judged line by line.
+    pub grows: bool,
 }

@@ -10,7 +10,7 @@ use super::reader::{Pending, Rows};
 use super::table::{Origin, TableFile};
 use super::{Table, Tally, Unreadable};
 use crate::output::{Chunk, Lines};
-use crate::{Error, ErrorKind, Fault, Result};
+use crate::{Error, ErrorKind, Fault, Position, Result};
 
 /// A part before the work of parsing it, which belongs on a worker.
 pub struct Slice<'a> {
@@ -107,9 +107,26 @@ impl Part<'_> {
         self.rows.text(row)
     }
 
+    /// The lines that the rows were read from, and the number of the first.
+    pub fn source(&self) -> Option<(Arc<String>, u64)> {
+        self.rows.source()
+    }
+
+    pub fn name(&self, column: usize) -> &str {
+        self.table.columns()[column].name()
+    }
+
+    pub fn file(&self) -> &str {
+        &self.file.label
+    }
+
+    pub fn position(&self, row: usize) -> Position {
+        self.rows.position(row)
+    }
+
     /// Says where a faulty cell is.
     pub fn blame(&self, column: usize, fault: Fault) -> Error {
-        self.blame_row(fault).in_column(self.table.columns()[column].name())
+        self.blame_row(fault).in_column(self.name(column))
     }
 
     pub fn blame_row(&self, fault: Fault) -> Error {

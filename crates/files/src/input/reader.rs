@@ -1,10 +1,12 @@
 //! What each format provides to a table.
 
 use std::ops::AddAssign;
+use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 
 use super::Column;
+use super::growing::Body;
 use super::parquet::ParquetReader;
 use super::subset::{Keeps, Out};
 use crate::output::{Chunk, Lines};
@@ -114,6 +116,16 @@ pub(super) trait Reader: Send + Sync {
         None
     }
 
+    /// For text that can be read a piece at a time.
+    fn body(&self) -> Option<Body> {
+        None
+    }
+
+    /// Whole rows of the same form as the file's own, if it has a body.
+    fn piece(&self, _: super::chunks::Chunk) -> Result<Box<dyn Rows + '_>> {
+        Err(Error::new(crate::ErrorKind::Internal, "the format has no pieces"))
+    }
+
     fn as_parquet(&self) -> Option<&ParquetReader> {
         None
     }
@@ -145,6 +157,11 @@ pub(super) trait Rows: Send + Sync {
 
     /// A row as it stands in a text file.
     fn text(&self, _row: usize) -> Option<&str> {
+        None
+    }
+
+    /// All the rows as they stand in a text file, and the line of the first byte.
+    fn source(&self) -> Option<(Arc<String>, u64)> {
         None
     }
 

@@ -59,7 +59,7 @@ impl Source {
         if self.codec == Codec::None { Ok(self) } else { Self::copy(self.stream()?, temp_dir) }
     }
 
-    fn copy(mut from: impl Read, temp_dir: &Path) -> Result<Self> {
+    pub fn copy(mut from: impl Read, temp_dir: &Path) -> Result<Self> {
         let mut file = SharedFile::temporary(temp_dir)?;
         let mut buffer = vec![0; 256 << 10];
         loop {
@@ -117,45 +117,42 @@ impl Source {
         Ok((stored as f64 * length as f64 / (stored - counted.limit()).max(1) as f64) as u64)
     }
 
-    /// The format by the first bytes, and for text by the name.
     pub fn format(&self, name: &str) -> Result<Format> {
-        let head = self.head(256)?;
-        let unsupported = |what: &str, help: &str| {
-            Err(Error::new(ErrorKind::Malformed, format!("cannot read {what}")).help(help))
-        };
-        let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&head).trim_ascii_start();
-        let opens_object =
-            text.strip_prefix(b"{").is_some_and(|t| t.trim_ascii_start().starts_with(b"\""));
-        Ok(match (&head[..], Format::of_name(name)) {
-            ([], _) => return Err(empty_file()),
-            ([b'P', b'A', b'R', b'1', 0x15 | 0x00, ..], _) => Format::Parquet,
-            ([b'A', b'R', b'R', b'O', b'W', b'1', 0, ..] | [0xff, 0xff, 0xff, 0xff, ..], _) => {
-                Format::Arrow
-            }
-            ([b'P', b'K', 3, 4, ..], _) if name.to_ascii_lowercase().ends_with(".zip") => {
-                return unsupported(
-                    "a zip archive",
-                    "unpack it first, or pipe it in with unzip -p",
-                );
-            }
-            ([b'P', b'K', 3, 4, ..], _) => Format::Xlsx,
-            ([0xd0, 0xcf, 0x11, 0xe0, ..], _) => {
-                return unsupported(
-                    "an old or encrypted workbook",
-                    "save it as .xlsx, with no password",
-                );
-            }
-            ([b'B', b'Z', b'h', _, 0x31, 0x41, ..] | [0xfd, b'7', b'z', ..], _) => {
-                return unsupported(
-                    "bzip2 or xz",
-                    "decompress it into a pipe, and name the input -",
-                );
-            }
-            (_, Some(format)) => format,
-            _ if opens_object => Format::Jsonl,
-            _ => Format::Csv,
-        })
+        format_of(&self.head(256)?, name)
     }
+}
+
+/// The format by the first bytes, and for text by the name.
+pub(super) fn format_of(head: &[u8], name: &str) -> Result<Format> {
+    let unsupported = |what: &str, help: &str| {
+        Err(Error::new(ErrorKind::Malformed, format!("cannot read {what}")).help(help))
+    };
+    let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start();
+    let opens_object =
+        text.strip_prefix(b"{").is_some_and(|t| t.trim_ascii_start().starts_with(b"\""));
+    Ok(match (head, Format::of_name(name)) {
+        ([], _) => return Err(empty_file()),
+        ([b'P', b'A', b'R', b'1', 0x15 | 0x00, ..], _) => Format::Parquet,
+        ([b'A', b'R', b'R', b'O', b'W', b'1', 0, ..] | [0xff, 0xff, 0xff, 0xff, ..], _) => {
+            Format::Arrow
+        }
+        ([b'P', b'K', 3, 4, ..], _) if name.to_ascii_lowercase().ends_with(".zip") => {
+            return unsupported("a zip archive", "unpack it first, or pipe it in with unzip -p");
+        }
+        ([b'P', b'K', 3, 4, ..], _) => Format::Xlsx,
+        ([0xd0, 0xcf, 0x11, 0xe0, ..], _) => {
+            return unsupported(
+                "an old or encrypted workbook",
+                "save it as .xlsx, with no password",
+            );
+        }
+        ([b'B', b'Z', b'h', _, 0x31, 0x41, ..] | [0xfd, b'7', b'z', ..], _) => {
+            return unsupported("bzip2 or xz", "decompress it into a pipe, and name the input -");
+        }
+        (_, Some(format)) => format,
+        _ if opens_object => Format::Jsonl,
+        _ => Format::Csv,
+    })
 }
 
 fn open(path: &Path) -> Result<File> {

@@ -110,7 +110,7 @@ pub(super) fn copy_lines(
     for pending in reader.scan(Vec::new(), size)? {
         let rows = pending?()?;
         for row in 0..rows.count() {
-            let (Position::Line(line) | Position::Row(line)) = rows.position(row);
+            let line = rows.position(row).number();
             let is_kept = keeps()?;
             if last == (line, !is_kept) {
                 let error =

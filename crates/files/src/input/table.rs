@@ -10,7 +10,7 @@ use super::csv::CsvReader;
 use super::frame::{Frame, FrameReader};
 use super::ipc::IpcReader;
 use super::jsonl::JsonlReader;
-use super::locate::{Located, locate};
+use super::locate::{Located, label, locate};
 use super::parquet::ParquetReader;
 use super::reader::Reader;
 use super::source::Source;
@@ -59,23 +59,55 @@ impl Table {
         for file in located {
             let label = label(&file.path);
             let mut notices = Vec::new();
-            let opened = open_file(&file.path, options, pool, &mut notices);
+            let source = Source::new(&file.path, &pool.resources.temp_dir);
+            let opened = source
+                .and_then(|source| open_file((&file.path, source), options, pool, &mut notices));
             opened
                 .and_then(|opened| table.add((label.clone(), file), opened, notices))
                 .map_err(|error| error.in_file(&label))?;
         }
-        table.fill_gaps(&options.expected)?;
+        table.settled(options)
+    }
+
+    /// One of the files that a folder or a glob has.
+    pub fn of_located(located: &Located, options: &ReadOptions, pool: &Pool) -> Result<Self> {
+        let source = Source::new(&located.path, &pool.resources.temp_dir);
+        Self::of_one(
+            located,
+            source.map_err(|error| error.in_file(&located.label()))?,
+            options,
+            pool,
+        )
+    }
+
+    pub(super) fn of_one(
+        located: &Located,
+        source: Source,
+        options: &ReadOptions,
+        pool: &Pool,
+    ) -> Result<Self> {
+        let (name, mut options, mut notices) = (located.label(), options.clone(), Vec::new());
+        options.declared.retain(|own| located.partitions.iter().all(|(name, _)| name != own));
+        let mut table = Self { path: located.path.clone(), ..Self::empty(name.clone(), &options) };
+        let opened = open_file((&located.path, source), &options, pool, &mut notices);
+        opened
+            .and_then(|opened| table.add((name.clone(), located.clone()), opened, notices))
+            .map_err(|error| error.in_file(&name))?;
+        table.settled(&options)
+    }
+
+    fn settled(mut self, options: &ReadOptions) -> Result<Self> {
+        self.fill_gaps(&options.expected)?;
         let text: HashSet<String> = options.text.iter().map(|name| fold_name(name)).collect();
-        for column in table.columns.iter_mut().filter(|c| text.contains(&fold_name(c.name()))) {
+        for column in self.columns.iter_mut().filter(|c| text.contains(&fold_name(c.name()))) {
             column.typing = Typing::Declared;
         }
-        Ok(table)
+        Ok(self)
     }
 
     /// With `is_numbered`, its last column is each row's number, from 0.
     pub fn of_frame(frame: Arc<Frame>, options: &ReadOptions, is_numbered: bool) -> Result<Self> {
-        let (name, file) =
-            (frame.name.clone(), Located { path: PathBuf::new(), partitions: Vec::new() });
+        let (name, file) = (frame.name.clone(), Located::alone(""));
         let (mut table, reader) =
             (Self::empty(name.clone(), options), Box::new(FrameReader { frame, is_numbered }));
         table
@@ -284,18 +316,13 @@ impl TableFile {
     }
 }
 
-fn label(path: &Path) -> String {
-    if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
-}
-
 fn open_file(
-    path: &Path,
+    (path, source): (&Path, Source),
     options: &ReadOptions,
     pool: &Pool,
     notices: &mut Vec<String>,
 ) -> Result<(Format, Box<dyn Reader>)> {
     let temp_dir = &pool.resources.temp_dir;
-    let source = Source::new(path, temp_dir)?;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let format = options.format.map_or_else(|| source.format(&name), Ok)?;
     let options = &ReadOptions { format: Some(format), ..options.clone() };

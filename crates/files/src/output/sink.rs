@@ -62,19 +62,14 @@ pub fn open(
         return Ok((Encoder(Encoding::Arrow(schema)), Writer(Writing::Memory(receiver.clone()))));
     }
     let mut destination = Destination::create(target, temp_dir)?;
-    let (encoding, writing) = match (format, format.separator()) {
-        (OutputFormat::Table, _) => (Encoding::Table, Writing::Table(Preview::new(columns))),
-        (_, Some(separator)) => {
-            let header =
-                delimited::header(columns.iter().map(|c| c.field.name().as_str()), separator);
-            destination.write_all(&compress(header, *compression)?).map_err(write_error)?;
-            (Encoding::Delimited(separator, *compression), Writing::Text(destination))
-        }
-        (OutputFormat::Parquet, _) => {
+    let (encoding, writing) = match format {
+        OutputFormat::Table => (Encoding::Table, Writing::Table(Preview::new(columns))),
+
+        OutputFormat::Parquet => {
             let (encoder, writer) = ParquetEncoder::open(columns, *compression, destination)?;
             (Encoding::Parquet(encoder), Writing::Parquet(Box::new(writer)))
         }
-        (OutputFormat::Arrow, _) => {
+        OutputFormat::Arrow => {
             let schema = Arc::new(Schema::new(columns.iter().map(plain_field).collect::<Vec<_>>()));
             let codec = (*compression == Some(Compression::Zstd)).then_some(CompressionType::ZSTD);
             let options = IpcWriteOptions::default().try_with_compression(codec)?;
@@ -82,12 +77,33 @@ pub fn open(
             (Encoding::Arrow(schema), Writing::Arrow(Box::new(writer)))
         }
         _ => {
-            // Even with no rows, a compressed file must be a valid one.
-            destination.write_all(&compress(Vec::new(), *compression)?).map_err(write_error)?;
-            (Encoding::Jsonl(columns.to_vec(), *compression), Writing::Text(destination))
+            let (header, Encoder(encoding)) = text(options, columns)?;
+            destination.write_all(&header).map_err(write_error)?;
+            (encoding, Writing::Text(destination))
         }
     };
     Ok((Encoder(encoding), Writer(writing)))
+}
+
+/// For a format of text: what comes before its rows, and their encoder.
+pub fn text(options: &WriteOptions, columns: &[OutputColumn]) -> Result<(Vec<u8>, Encoder)> {
+    let (names, compression) =
+        (columns.iter().map(|c| c.field.name().as_str()), options.compression);
+    let (header, encoding) = match options.format.separator() {
+        Some(separator) => {
+            (delimited::header(names, separator), Encoding::Delimited(separator, compression))
+        }
+        None => (Vec::new(), Encoding::Jsonl(columns.to_vec(), compression)),
+    };
+    // Even with no rows, a compressed file must be a valid one.
+    Ok((compress(header, compression)?, Encoder(encoding)))
+}
+
+impl Encoded {
+    /// What an encoder of [`text`] has made.
+    pub fn into_text(self) -> Vec<u8> {
+        if let Piece::Bytes(bytes) = self.0 { bytes } else { Vec::new() }
+    }
 }
 
 /// The field of a column's arrays. Metadata about another type would mislead, so it is dropped.

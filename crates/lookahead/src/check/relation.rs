@@ -115,6 +115,17 @@ impl Prover<'_> {
                     self.site(site)
                 } else if let Some(join) = plan::extension::<AsOf>(plan) {
                     self.asof(join)
+                } else if let Some(own) = plan::extension::<plan::Watermarked>(plan) {
+                    // It comes of the rows before it in the input, whenever those were known.
+                    let mut input = self.relation(&own.input);
+                    if own.shows {
+                        let needs = self.unbounded(Kind::Watermark, None);
+                        input.columns.push(Value {
+                            point: self.terms.fresh(&arrow::datatypes::DataType::Null),
+                            needs,
+                        });
+                    }
+                    input
                 } else if plan::extension::<Positional>(plan).is_some() {
                     self.whole(plan, Kind::Positional)
                 } else {

@@ -33,6 +33,7 @@ pub enum Kind {
     AsOfOther(String),
     AsOfAhead,
     Positional,
+    Watermark,
     Window(Reach),
     Aggregate {
         keys: Vec<String>,
@@ -240,6 +241,10 @@ impl Step {
             Kind::AsOfAhead => (
                 format!("this as-of join looks forward, to {later}"),
                 format!("look backward, with {time} >= {known}{label}"),
+            ),
+            Kind::Watermark => (
+                format!("watermark() follows the order of the input, so it may depend on {later}"),
+                "leave it out, or name its column with --allow".to_owned(),
             ),
             Kind::Positional => (
                 format!("a row's position depends on {later}"),

@@ -6,6 +6,7 @@ use thence_join::Wait;
 use thence_kernels::calendar::SECOND;
 use thence_kernels::{Number, Span, Zone};
 use thence_sql::types::{is_calendar, is_zoned};
+use thence_sql::{WINDOW_END, WINDOW_START};
 
 use super::terms::{CLOCK_CHANGE, Nulls, ONE_DAY, Point, Shape, Terms, Width};
 use super::terms::{grain, is_utc, month_lengths};
@@ -188,6 +189,8 @@ impl Terms {
             ("least", _) => {
                 operands.iter().for_each(|own| self.law(result, own.point, Nulls::High))
             }
+            (WINDOW_END, [time, _]) => self.law(time.point.plus(1), result, Nulls::Together),
+            (WINDOW_START, [end]) => self.law(result, end.point, Nulls::Together),
             ("coalesce", [first, ..]) => self.law(first.point, result, Nulls::Low),
             ("last_day", [time]) if is_plain(time) => {
                 self.between(result, time.point, [1 - ONE_DAY, 30 * ONE_DAY])

@@ -15,6 +15,7 @@ use crate::catalog::Macro;
 use crate::error::{Point, did_you_mean, wrong};
 use crate::functions::{self, BUILT_IN};
 use crate::limits::{EXPANSION, NESTING};
+use crate::plan::WATERMARK;
 use crate::syntax::terms;
 
 impl Resolver<'_> {
@@ -34,6 +35,14 @@ impl Resolver<'_> {
         let own = self.catalog.macros.get(&name).map(|own| (**own).clone());
         if let Some(definition) = own.or_else(|| functions::built_in_macro(&name, count)) {
             *expr = self.expand(&name, &definition, function).point(span)?;
+        } else if (name.as_str(), count, self.around.macros) == ("watermark", 0, 0)
+            && !self.catalog.foreign.contains_key(&name)
+        {
+            let shown = self
+                .scopes
+                .last()
+                .and_then(|scope| scope.all.iter().find(|own| own.name == WATERMARK));
+            *expr = shown.map_or_else(terms::null, |own| own.expr.clone());
         } else if !BUILT_IN.has(&name)
             && !self.catalog.scripts.contains_key(&name)
             && !self.catalog.foreign.contains_key(&name)

@@ -22,7 +22,9 @@ mod select;
 mod shadowing;
 mod sites;
 mod sources;
+mod streaming;
 mod tables;
+mod watermarks;
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
@@ -156,7 +158,7 @@ fn alone<T>(
 /// `CREATE SOURCE`.
 pub fn declare(
     name: &Ident,
-    from: &Expr,
+    from: (&[(Ident, sqlparser::ast::DataType)], &Expr),
     options: &[(Ident, Expr)],
     environment: &Environment,
 ) -> Result<Source> {

@@ -92,7 +92,11 @@ impl Binder<'_> {
                 let span =
                     if self.state.environment.inspects { select.span() } else { Span::empty() };
                 let from = self.from(std::mem::take(&mut select.from))?;
+                let (from, trigger) = self.prepared(&mut select, from)?;
                 let (plan, calls) = self.select_with_calls(*select, &from, order_by)?;
+                trigger.iter().try_for_each(|&own| {
+                    super::watermarks::check_trigger(&plan, &from.plan).point(own)
+                })?;
                 return Ok(self.sited(plan, What::Select(calls), span));
             }
             SetExpr::Query(query) => self.subquery(*query)?,

@@ -6,7 +6,7 @@ use arrow::datatypes::DataType;
 use datafusion_common::ScalarValue;
 use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit};
 use sqlparser::ast::{self, Ident, Select, Spanned};
-use thence_files::input::find_column;
+use thence_files::input::{Format, find_column, fold_name};
 use thence_files::text::{Form, parse_time};
 use thence_files::{Error, ErrorKind, Result};
 use thence_join::{Terms, Timing};
@@ -15,12 +15,12 @@ use super::Binder;
 use super::scope::Scope;
 use crate::error::{Ours, Point, wrong};
 use crate::inputs::Request;
-use crate::plan::{Site, What};
+use crate::plan::{Site, Watermarked, What};
 use crate::source::{Clock, Declared, Source};
 use crate::syntax::terms;
 use crate::types::{self, TIMESTAMP, is_calendar, is_text};
 
-const OPTIONS: &str = "key, known, event, delay, timezone, deleted and static";
+const OPTIONS: &str = "key, known, event, delay, timezone, deleted, max_diff, static and format";
 
 /// One of a plan's columns by its name, and its type.
 pub fn column(plan: &LogicalPlan, name: &str) -> Result<(Expr, DataType)> {
@@ -35,7 +35,7 @@ impl Binder<'_> {
     pub fn declare(
         &mut self,
         name: &Ident,
-        from: &ast::Expr,
+        (columns, from): (&[(Ident, ast::DataType)], &ast::Expr),
         options: &[(Ident, ast::Expr)],
     ) -> Result<Source> {
         let mut request = match (from, terms::as_call(from)) {
@@ -45,6 +45,20 @@ impl Binder<'_> {
                 .help("write its path in single quotes, or call read_csv(…)")),
         }
         .point(from.span())?;
+        for (column, data_type) in columns {
+            if request.options.declared.iter().any(|own| fold_name(own) == fold_name(&column.value))
+            {
+                return Err(wrong(format!("{column} is declared twice")).point(column.span));
+            }
+            request.options.declared.push(column.value.clone());
+            request.types.push((
+                column.value.clone(),
+                super::named_type(&data_type.to_string(), &self.state.environment)
+                    .point(column.span)?,
+            ));
+        }
+        request.options.format =
+            request.options.format.or(request.is_topic().then_some(Format::Jsonl));
         let (mut declared, mut is_static) = (Declared::default(), false);
         for (index, (option, value)) in options.iter().enumerate() {
             let (folded, span) =
@@ -65,13 +79,33 @@ impl Binder<'_> {
                             wrong("this is not a zone").help(format!("{cause}"))
                         })?);
                     }
-                    "static" => {
-                        let flag = self.text(value.clone())?.to_lowercase().parse();
-                        is_static = flag.map_err(|_| wrong("static is true or false"))?;
+                    "max_diff" => declared.max_diff = Some(self.duration(value)?),
+                    "static" => is_static = self.either(&folded, value, ["false", "true"])?,
+                    "format" => {
+                        let format = Format::of_name(&format!(".{}", self.name(value)?));
+                        request.options.format = Some(format.ok_or_else(|| {
+                            wrong("format is csv, tsv, json, parquet, arrow or xlsx")
+                        })?);
+                    }
+                    "start" if request.is_topic() => {
+                        request.topic.starts_at_end =
+                            self.either(&folded, value, ["earliest", "latest"])?
+                    }
+                    "bounded" if request.is_topic() => {
+                        request.topic.is_bounded = self.either(&folded, value, ["false", "true"])?
+                    }
+                    _ if request.is_topic() && folded.contains('.') => {
+                        request.topic.settings.push((folded.clone(), self.text(value.clone())?))
                     }
                     _ => {
-                        let help =
-                            format!("there are {OPTIONS}; a reader's go in FROM read_csv(…)");
+                        let help = match request.is_topic() {
+                            true => format!(
+                                "there are {OPTIONS}; start and bounded; and any setting of the Kafka client"
+                            ),
+                            false => {
+                                format!("there are {OPTIONS}; a reader's go in FROM read_csv(…)")
+                            }
+                        };
                         return Err(wrong(format!("a source has no option {option}")).help(help));
                     }
                 }
@@ -79,24 +113,42 @@ impl Binder<'_> {
             };
             set().point(span)?;
         }
-        let Declared { known, event, deleted, delay, zone, .. } = &declared;
+        // It may be given a watermark by a function, or need none.
+        let is_plain = !columns.is_empty()
+            || request.options.format.is_some()
+                && declared.key.is_empty()
+                && terms::as_call(from).is_none();
+        let Declared { known, event, deleted, delay, zone, max_diff, .. } = &declared;
         let has_times = !known.is_empty()
             || event.is_some()
             || deleted.is_some()
             || delay.is_some()
-            || zone.is_some();
+            || zone.is_some()
+            || max_diff.is_some();
         if is_static && has_times {
             return Err(wrong("a static source has no times")
                 .help("leave out static, or all but key")
                 .point(name.span));
-        } else if !is_static && known.is_empty() {
+        } else if !is_static && known.is_empty() && (has_times || !is_plain) {
             let help = "name the column in WITH (known = '…'), or, if it never changes, say WITH (static = true)";
             return Err(wrong(format!("say when the rows of {name} became known"))
                 .help(help)
                 .point(name.span));
         }
         request.options.expected.clone_from(&declared.key);
-        self.settle(&name.value, request, (!is_static).then_some(declared)).point(name.span)
+        let source = self
+            .settle(&name.value, Request { is_static, ..request }, has_times.then_some(declared))
+            .point(name.span)?;
+        Ok(Source { is_undeclared: !is_static && !has_times, ..source })
+    }
+
+    /// Whether an option has the second of its two values.
+    fn either(&mut self, option: &str, value: &ast::Expr, choices: [&str; 2]) -> Result<bool> {
+        let given = self.name(value)?.to_lowercase();
+        let place = choices.iter().position(|own| *own == given);
+        place
+            .map(|own| own == 1)
+            .ok_or_else(|| wrong(format!("{option} is {} or {}", choices[1], choices[0])))
     }
 
     fn name(&mut self, value: &ast::Expr) -> Result<String> {
@@ -132,7 +184,16 @@ impl Binder<'_> {
             request.known = Some(known.clone());
         }
         let plan = self.scan_file(request.clone())?.0;
-        let in_file = |error: Error| error.in_file(&request.path);
+        let in_file = |error: Error| {
+            error.in_file(
+                request
+                    .path
+                    .split('?')
+                    .next()
+                    .filter(|_| request.is_topic())
+                    .unwrap_or(&request.path),
+            )
+        };
         for name in &request.options.expected {
             column(&plan, name).map_err(in_file)?;
         }
@@ -143,7 +204,8 @@ impl Binder<'_> {
             }
             check_types(&plan, declared)?;
         }
-        Ok(Source { name: name.to_owned(), request, times, is_undeclared: false })
+        let source = Source { name: name.to_owned(), request, times, is_undeclared: false };
+        source.watermark(&plan).map(|_| source)
     }
 
     /// A source's rows, as far as any cut.
@@ -160,6 +222,13 @@ impl Binder<'_> {
                 let usable = declared.usable((known, &data_type), &cut.clock)?;
                 plan = filtered(plan, usable.lt_eq(lit(cut.time.clone())))?;
             }
+        }
+        let environment = &self.state.environment;
+        if let Some(own) = source
+            .watermark(&plan)?
+            .filter(|_| environment.inputs.is_live() && !environment.inspects)
+        {
+            plan = Watermarked::plan(plan, own, false, true)?;
         }
         let what = if source.is_undeclared {
             What::File(source.name.clone())

@@ -26,9 +26,9 @@ use crate::run::{self, lock};
 use crate::syntax::{Quote, terms};
 
 /// An argument's name, if it has one, and its value.
-type Argument = (Option<Ident>, ast::Expr);
+pub type Argument = (Option<Ident>, ast::Expr);
 
-fn scan(name: &str, source: Arc<dyn TableSource>) -> Result<LogicalPlan> {
+pub fn scan(name: &str, source: Arc<dyn TableSource>) -> Result<LogicalPlan> {
     LogicalPlanBuilder::scan(TableReference::bare(name), source, None)
         .and_then(LogicalPlanBuilder::build)
         .ours()
@@ -124,7 +124,7 @@ impl Binder<'_> {
         request.options.sets_aside = environment.engine.sets_aside;
         let file_name = Path::new(&request.path).file_name().unwrap_or_default().to_string_lossy();
         let stem = file_name.split('.').find(|part| !part.is_empty()).unwrap_or("file").to_owned();
-        let types = request.types.clone();
+        let (types, declared) = (request.types.clone(), request.options.declared.clone());
         let plan =
             scan(&stem, Arc::new(environment.inputs.open(request, &environment.engine.pool)?))?;
         let names: Vec<&str> =
@@ -134,6 +134,15 @@ impl Binder<'_> {
         for (name, data_type) in &types {
             let place = find_column(&names, name)?;
             columns[place] = cast(columns[place].clone(), data_type.clone()).alias(names[place]);
+        }
+        if !declared.is_empty() {
+            let named = |name: &String| {
+                Ok(columns[find_column(&names, name)?]
+                    .clone()
+                    .unalias()
+                    .alias_qualified(Some(TableReference::bare(&*stem)), name))
+            };
+            columns = declared.iter().map(named).collect::<Result<_>>()?;
         }
         Ok((if types.is_empty() { plan } else { project(plan, columns)? }, stem))
     }
@@ -148,6 +157,14 @@ impl Binder<'_> {
             let arguments = arguments.into_iter().map(split).collect::<Result<_>>()?;
             return Ok((
                 scan(&folded, Arc::new(self.series(arguments, folded != "range")?))?,
+                folded,
+            ));
+        }
+        if let Some(function) =
+            super::streaming::FUNCTIONS.into_iter().find(|(own, _)| *own == folded)
+        {
+            return Ok((
+                self.streaming(function, arguments.into_iter().map(split).collect::<Result<_>>()?)?,
                 folded,
             ));
         }
@@ -173,7 +190,8 @@ impl Binder<'_> {
                 let error =
                     Error::new(ErrorKind::Column, format!("there is no table function {name}"));
                 return Err(error.help(
-                    "there are read_csv, read_parquet, read_jsonl, read_arrow, read_xlsx and range",
+                    "there are read_csv, read_parquet, read_jsonl, read_arrow, read_xlsx, range, tumble, hop, \
+ max_diff_watermark and percentile_watermark",
                 ));
             }
         });

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
+use arrow::array::{Array, ArrayRef, Int64Array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type, TimeUnit};
 use datafusion_expr::ScalarUDF;
@@ -12,20 +12,8 @@ use thence_kernels::calendar::{DAY, SECOND};
 
 use super::native::{Call, Literals, Native, all, takes_integer};
 use crate::error::wrong;
-use crate::types::{self, TIMESTAMP, is_calendar};
-
-/// Nanoseconds in one of a type's ticks. A bare number counts milliseconds.
-pub fn tick(data_type: &DataType) -> i64 {
-    match data_type {
-        DataType::Date32 => DAY,
-        DataType::Timestamp(unit, _) => Unit::from(*unit).nanos(),
-        _ => Unit::Milli.nanos(),
-    }
-}
-
-fn ticks(times: &ArrayRef) -> Result<Int64Array> {
-    Ok(cast(times, &DataType::Int64)?.as_primitive::<Int64Type>().clone())
-}
+use crate::run::ticks;
+use crate::types::{self, TIMESTAMP, is_calendar, tick};
 
 /// Each time as nanoseconds from 1970.
 pub fn nanos(times: &ArrayRef) -> Result<impl Iterator<Item = Option<i128>> + use<>> {

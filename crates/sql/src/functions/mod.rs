@@ -4,6 +4,7 @@ mod aggregates;
 mod arithmetic;
 mod calendar;
 mod casts;
+mod edges;
 mod epochs;
 mod foreign;
 mod native;
@@ -20,6 +21,7 @@ use foldhash::HashMap;
 
 pub use self::arithmetic::{SUMMABLE, TIMES};
 pub use self::casts::{IDENTITY, cast};
+pub use self::edges::{Edge, WINDOW_END, WINDOW_START};
 pub use self::foreign::{Caller, Foreign, foreign};
 pub use self::only::ONLY;
 pub use self::script::script;

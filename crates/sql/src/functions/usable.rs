@@ -12,9 +12,8 @@ use thence_files::{Fault, Result};
 use thence_join::{Timing, Wait};
 use thence_kernels::Axis;
 
-use super::epochs::tick;
 use crate::error::external;
-use crate::types::is_zoned;
+use crate::types::{is_zoned, tick};
 
 /// Of a known time, the first value of the type `returns` that is not before the end of its wait.
 pub struct Usable {

@@ -7,6 +7,7 @@ use datafusion_expr::utils::grouping_set_to_exprlist;
 use datafusion_expr::{Distinct, Expr, LogicalPlan};
 
 use super::{Site, What};
+use crate::functions::WINDOW_END;
 use crate::source::{Declared, Source};
 
 pub struct Lineage {
@@ -43,9 +44,9 @@ impl Lineage {
         self.columns.iter().position(|origin| origin.as_ref().is_some_and(is_it))
     }
 
-    /// The first place of the leftmost source's known column.
+    /// The first place of the leftmost source's known column, or else of the end of a window on it.
     pub fn time(&self) -> Option<usize> {
-        self.find(0, &self.declared(0)?.known)
+        self.find(0, &self.declared(0)?.known).or_else(|| self.find(0, WINDOW_END))
     }
 
     /// The source, if the column at `place` is its known time.
@@ -62,7 +63,15 @@ impl Lineage {
         let picked = |exprs: &[Expr], schema: &DFSchema| -> Origins {
             let origin = |expr: &Expr| {
                 let bare = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
-                inputs[0][schema.maybe_index_of_column(bare.try_as_col()?)?].clone()
+                let of = |own: &Expr| {
+                    inputs[0][schema.maybe_index_of_column(own.try_as_col()?)?].clone()
+                };
+                let Expr::ScalarFunction(call) = bare else { return of(bare) };
+                let time = call.args.first().filter(|_| call.name() == WINDOW_END)?;
+                let own = of(if let Expr::Cast(cast) = time { &cast.expr } else { time })?;
+                let is_known =
+                    own.column == WINDOW_END || self.declared(own.source)?.known == own.column;
+                is_known.then(|| Origin { column: WINDOW_END.to_owned(), ..own })
             };
             exprs.iter().map(origin).collect()
         };

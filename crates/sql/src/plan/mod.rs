@@ -8,6 +8,7 @@ mod positional;
 mod site;
 mod sources;
 mod strictness;
+mod watermarked;
 
 use std::sync::{Arc, LazyLock};
 
@@ -15,6 +16,7 @@ use arrow::datatypes::{DataType, FieldRef};
 use chrono::{DateTime, Utc};
 use datafusion_common::alias::AliasGenerator;
 use datafusion_common::config::ConfigOptions;
+use datafusion_common::tree_node::TreeNode;
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::registry::{FunctionRegistry, MemoryFunctionRegistry};
 use datafusion_expr::type_coercion::binary::comparison_coercion;
@@ -32,6 +34,7 @@ pub use self::lineage::{Lineage, Origin};
 pub use self::positional::Positional;
 pub use self::site::{Mark, Site, What};
 pub use self::sources::{Series, WorkTable};
+pub use self::watermarked::{Triggered, Triggers, WATERMARK, Watermarked};
 use crate::error::Ours;
 use crate::types;
 
@@ -55,6 +58,8 @@ const UNWANTED: [&str; 6] = [
     "push_down_leaf_projections",
 ];
 
+const SPLITS_GROUPS: &str = "single_distinct_aggregation_to_group_by";
+
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
     let plan = Site::strip(plan).ours()?;
     if !dependent::has_correlation(&plan) {
@@ -74,7 +79,14 @@ fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
         .execute_and_check(membership::keep_nulls(plan).ours()?, &OPTIONS, |_, _| {})
         .ours()?;
     let mut optimizer = Optimizer::new();
-    optimizer.rules.retain(|rule| !UNWANTED.contains(&rule.name()));
+    // A stream's groups must close in one step.
+    let is_timed = |own: &LogicalPlan| {
+        Ok(extension::<Watermarked>(own).is_some() || extension::<Triggered>(own).is_some())
+    };
+    let splitting = plan.exists(is_timed).ours()?.then_some(SPLITS_GROUPS);
+    optimizer
+        .rules
+        .retain(|rule| !UNWANTED.contains(&rule.name()) && Some(rule.name()) != splitting);
     let mut functions = MemoryFunctionRegistry::new();
     functions.register_udaf(first_value_udaf()).ours()?;
     optimizer.optimize(plan, &Config(OptimizerContext::new(), functions), |_, _| {}).ours()
@@ -183,7 +195,7 @@ mod tests {
     #[test]
     fn each_unwanted_rule_exists() {
         let rules = Optimizer::new().rules;
-        for name in UNWANTED {
+        for name in UNWANTED.into_iter().chain([SPLITS_GROUPS]) {
             assert!(rules.iter().any(|rule| rule.name() == name), "{name}");
         }
     }

@@ -2,19 +2,22 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, UInt64Array};
-use arrow::compute::filter;
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, UInt64Array};
+use arrow::compute::{concat_batches, filter, filter_record_batch};
 use arrow::datatypes::DataType;
-use datafusion_expr::{EmitTo, GroupsAccumulator};
+use datafusion_expr::{Accumulator, EmitTo, GroupsAccumulator};
 use datafusion_physical_expr::GroupsAccumulatorAdapter;
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_files::Result;
 use thence_kernels::KeyTable;
 
+use super::batch::record;
 use super::expression::exactly;
+use super::spread::Spread;
 use super::{Batch, keys};
-use crate::error::{Ours, wrong};
+use crate::error::{Ours, external, wrong};
 
+#[derive(Clone)]
 pub struct Aggregate {
     /// It never sees a `DISTINCT`, which DataFusion would apply in an order of its own.
     pub function: Arc<AggregateFunctionExpr>,
@@ -29,11 +32,13 @@ pub struct Aggregate {
 /// An aggregate's share of a batch: its arguments, and the rows that count.
 pub type Values = (Vec<ArrayRef>, Option<BooleanArray>);
 
-pub struct Accumulation<'a> {
-    aggregate: &'a Aggregate,
+pub struct Accumulation {
+    aggregate: Aggregate,
     accumulator: Box<dyn GroupsAccumulator>,
     /// For `DISTINCT`, each group and value so far.
     seen: Option<KeyTable>,
+    /// The same as rows, if it is to be saved.
+    kept: Option<Vec<RecordBatch>>,
 }
 
 impl Aggregate {
@@ -47,14 +52,53 @@ impl Aggregate {
         Ok((arguments.collect::<Result<_>>()?, filter.map(|filter| filter.as_boolean().clone())))
     }
 
-    pub fn start(&self, is_distinct: bool) -> Result<Accumulation<'_>> {
+    /// For one group.
+    pub fn accumulator(&self) -> Result<Box<dyn Accumulator>> {
+        accumulator(&self.function, false)
+    }
+
+    fn groups_accumulator(&self, is_resumable: bool) -> Result<Box<dyn GroupsAccumulator>> {
         let function = self.function.clone();
-        let accumulator = match function.groups_accumulator_supported() {
+        Ok(match function.groups_accumulator_supported() {
+            _ if is_resumable && spread(&function).is_some() => {
+                Box::new(GroupsAccumulatorAdapter::new(move || {
+                    accumulator(&function, false).map_err(external)
+                }))
+            }
             true => function.create_groups_accumulator().ours()?,
             false => Box::new(GroupsAccumulatorAdapter::new(move || function.create_accumulator())),
-        };
-        Ok(Accumulation { aggregate: self, accumulator, seen: is_distinct.then(KeyTable::default) })
+        })
     }
+
+    pub fn start(&self, is_distinct: bool, is_resumable: bool) -> Result<Accumulation> {
+        let (accumulator, seen) =
+            (self.groups_accumulator(is_resumable)?, is_distinct.then(KeyTable::default));
+        Ok(Accumulation {
+            aggregate: self.clone(),
+            accumulator,
+            seen,
+            kept: is_resumable.then(Vec::new),
+        })
+    }
+}
+
+fn spread(function: &AggregateFunctionExpr) -> Option<Spread> {
+    Spread::named(function.fun().name()).filter(|_| !function.is_distinct())
+}
+
+/// One whose state can be saved. If it `slides`, it can have rows taken away.
+pub fn accumulator(function: &AggregateFunctionExpr, slides: bool) -> Result<Box<dyn Accumulator>> {
+    match spread(function) {
+        Some(spread) => Ok(Box::new(spread)),
+        None if slides => function.create_sliding_accumulator().ours(),
+        None => function.create_accumulator().ours(),
+    }
+}
+
+/// Whether its last digits depend on rows that have been taken away.
+pub fn drifts(function: &AggregateFunctionExpr) -> bool {
+    let is_sum = matches!(function.fun().name(), "sum" | "avg") && !function.is_distinct();
+    (is_sum && function.field().data_type().is_floating()) || spread(function).is_some()
 }
 
 /// The rows that hold the next new id, and the next, and so on. Ids count up from `known`.
@@ -67,7 +111,35 @@ pub fn first_appearances(ids: &[u32], mut known: usize) -> BooleanArray {
     BooleanArray::from(ids.iter().map(is_new).collect::<Vec<_>>())
 }
 
-impl Accumulation<'_> {
+impl Accumulation {
+    /// Two batches: the state of each of `count` groups, and the values that have been seen.
+    pub fn state(&mut self, count: usize) -> Result<[RecordBatch; 2]> {
+        let state = record(self.accumulator.state(EmitTo::All).ours()?, count)?;
+        // Asking has emptied it.
+        self.take_up(&state)?;
+        let kept = self.kept.get_or_insert_default();
+        let seen = kept.first().map_or(record(Vec::new(), 0), |first| {
+            Ok(concat_batches(first.schema_ref(), &*kept)?)
+        })?;
+        *kept = (seen.num_rows() > 0).then(|| seen.clone()).into_iter().collect();
+        Ok([state, seen])
+    }
+
+    fn take_up(&mut self, state: &RecordBatch) -> Result<()> {
+        let count = state.num_rows();
+        self.accumulator = self.aggregate.groups_accumulator(true)?;
+        self.accumulator.merge_batch(state.columns(), &(0..count).collect::<Vec<_>>(), count).ours()
+    }
+
+    /// The inverse of [`Self::state`].
+    pub fn resume(&mut self, [state, seen]: &[RecordBatch; 2]) -> Result<()> {
+        if let Some(table) = self.seen.as_mut().filter(|_| seen.num_rows() > 0) {
+            table.intern(&keys::whole(seen.columns(), 0)?);
+            self.kept = Some(vec![seen.clone()]);
+        }
+        self.take_up(state)
+    }
+
     /// `groups` has each row's group, of `count` in all.
     pub fn add(
         &mut self,
@@ -87,6 +159,9 @@ impl Accumulation<'_> {
         let (known, width) = (seen.count(), self.aggregate.function.expressions().len());
         let identity = [&arrays[..width], &arrays[arguments.len()..]].concat();
         let is_new = first_appearances(&seen.intern(&keys::whole(&identity, 0)?), known);
+        if let Some(kept) = self.kept.as_mut().filter(|_| is_new.true_count() > 0) {
+            kept.push(filter_record_batch(&record(identity, is_new.len())?, &is_new)?);
+        }
         let groups = arrays.pop().expect("added above");
         let groups: Vec<usize> = groups
             .as_primitive::<arrow::datatypes::UInt64Type>()
@@ -103,7 +178,7 @@ impl Accumulation<'_> {
 
     /// A value for each of `count` groups.
     pub fn finish(mut self, count: usize) -> Result<ArrayRef> {
-        let Aggregate { arguments, data_type, text, .. } = self.aggregate;
+        let Aggregate { arguments, data_type, text, .. } = &self.aggregate;
         // An accumulator learns how many groups there are only from rows, and there may be none.
         let none: Vec<_> = arguments
             .iter()

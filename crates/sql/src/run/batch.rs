@@ -9,9 +9,9 @@ use arrow::array::{
 use arrow::compute::{FilterBuilder, take};
 use arrow::datatypes::{Field, Schema};
 use arrow::error::ArrowError;
-use thence_files::Result;
 use thence_files::input::Part;
 use thence_files::output::Palette;
+use thence_files::{Error, Fault, Result};
 
 #[derive(Clone)]
 pub struct Batch<'a> {
@@ -32,9 +32,26 @@ pub enum Column<'a> {
 /// Where in a file the rows came from, so that an error can name its line.
 #[derive(Clone)]
 pub struct Lineage<'a> {
-    pub part: Arc<Part<'a>>,
+    pub part: Arc<dyn Places + 'a>,
     /// Each row's place in the part, unless they are all there.
     pub rows: Option<UInt32Array>,
+}
+
+/// Rows that know where they were read.
+pub trait Places: Send + Sync {
+    fn blame_row(&self, fault: Fault) -> Error;
+    /// A row as it was written, if it is text.
+    fn text(&self, row: usize) -> Option<&str>;
+}
+
+impl Places for Part<'_> {
+    fn blame_row(&self, fault: Fault) -> Error {
+        Part::blame_row(self, fault)
+    }
+
+    fn text(&self, row: usize) -> Option<&str> {
+        Part::text(self, row)
+    }
 }
 
 impl Column<'_> {

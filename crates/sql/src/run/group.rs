@@ -28,11 +28,11 @@ const MOST_BYTES: usize = 256 << 20;
 pub struct Group {
     pub keys: Vec<usize>,
     pub aggregates: Vec<Aggregate>,
-    pub spills: AtomicBool,
+    spills: AtomicBool,
 }
 
 /// A batch, with the groups that are in it.
-struct Prepared {
+pub struct Prepared {
     /// Each row's place among the groups.
     places: Vec<u32>,
     keys: Keys,
@@ -41,21 +41,25 @@ struct Prepared {
     values: Vec<Values>,
 }
 
-struct Groups<'a> {
+pub struct Groups {
     ids: KeyTable,
     firsts: Vec<RecordBatch>,
     first_bytes: usize,
-    accumulations: Vec<Accumulation<'a>>,
+    accumulations: Vec<Accumulation>,
     /// Rows since the memory was last measured, which takes time for each group.
     unmeasured: usize,
 }
 
 impl Group {
+    pub fn new(keys: Vec<usize>, aggregates: Vec<Aggregate>) -> Self {
+        Self { keys, aggregates, spills: false.into() }
+    }
+
     fn whole_keys(&self, batch: &Batch<'_>) -> Result<Keys> {
         keys::whole(&batch.arrays(self.keys.iter().copied())?, batch.rows)
     }
 
-    fn prepare(&self, batch: &Batch<'_>, is_numbered: bool) -> Result<Prepared> {
+    pub fn prepare(&self, batch: &Batch<'_>, is_numbered: bool) -> Result<Prepared> {
         // One column has a quicker form of key, in which a null has none.
         let nulls_match = vec![self.keys.len() > 1; self.keys.len()];
         let mut table = KeyTable::default();
@@ -84,9 +88,38 @@ impl Group {
         Ok(Prepared { places, keys, firsts: record(firsts, heads.len())?, values })
     }
 
-    fn start(&self) -> Result<Groups<'_>> {
-        let accumulations =
-            self.aggregates.iter().map(|own| own.start(own.is_distinct)).collect::<Result<_>>()?;
+    /// The one row of an aggregate of no rows.
+    pub fn of_nothing(&self) -> Result<RecordBatch> {
+        record(
+            self.aggregates
+                .iter()
+                .map(|own| own.start(false, false)?.finish(1))
+                .collect::<Result<_>>()?,
+            1,
+        )
+    }
+
+    /// The inverse of [`Groups::state`].
+    pub fn resume(&self, state: &[RecordBatch]) -> Result<Groups> {
+        let mut groups = self.start(true)?;
+        if let [firsts, rest @ ..] = state {
+            groups.ids.intern(&keys::whole(firsts.columns(), firsts.num_rows())?);
+            (groups.first_bytes, groups.firsts) = (batch_bytes(firsts), vec![firsts.clone()]);
+            groups
+                .accumulations
+                .iter_mut()
+                .zip(rest.as_chunks().0)
+                .try_for_each(|(own, state)| own.resume(state))?;
+        }
+        Ok(groups)
+    }
+
+    pub fn start(&self, is_resumable: bool) -> Result<Groups> {
+        let accumulations = self
+            .aggregates
+            .iter()
+            .map(|own| own.start(own.is_distinct, is_resumable))
+            .collect::<Result<_>>()?;
         Ok(Groups {
             ids: KeyTable::default(),
             firsts: Vec::new(),
@@ -108,7 +141,7 @@ impl Group {
         let count = spool::bucket_count(size, limit / 4);
         let buckets = spool::deal(batches, |batch| self.whole_keys(batch), (count, round), job)?;
         let group = |bucket| {
-            let mut groups = self.start()?;
+            let mut groups = self.start(false)?;
             for batch in buckets.read(bucket, limit / 8) {
                 if !groups.add(self.prepare(&batch?.into(), true)?, limit)? {
                     return Ok(Some(bucket));
@@ -163,39 +196,60 @@ impl Group {
     }
 }
 
-impl Groups<'_> {
-    /// Returns whether the groups are still within `limit`.
-    fn add(
+impl Groups {
+    pub fn count(&self) -> usize {
+        self.ids.count()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.first_bytes
+            + self.ids.memory()
+            + self.accumulations.iter().map(Accumulation::bytes).sum::<usize>()
+    }
+
+    /// Each row's group, which may be new.
+    pub fn number(
         &mut self,
-        Prepared { places, keys, firsts, values }: Prepared,
-        limit: usize,
-    ) -> Result<bool> {
-        if places.is_empty() {
-            return Ok(true);
-        }
-        let (known, ids) = (self.ids.count(), self.ids.intern(&keys));
-        let count = self.ids.count();
-        if count > known {
-            self.firsts.push(filter_record_batch(&firsts, &first_appearances(&ids, known))?);
+        Prepared { places, keys, firsts, .. }: &Prepared,
+    ) -> Result<Vec<usize>> {
+        let (known, ids) = (self.count(), self.ids.intern(keys));
+        if self.count() > known {
+            self.firsts.push(filter_record_batch(firsts, &first_appearances(&ids, known))?);
             self.first_bytes += self.firsts.last().map_or(0, batch_bytes);
         }
-        let groups: Vec<usize> = places.iter().map(|&place| ids[place as usize] as usize).collect();
-        for (accumulation, values) in self.accumulations.iter_mut().zip(&values) {
+        Ok(places.iter().map(|&place| ids[place as usize] as usize).collect())
+    }
+
+    /// Returns whether the groups are still within `limit`.
+    pub fn add(&mut self, prepared: Prepared, limit: usize) -> Result<bool> {
+        if prepared.places.is_empty() {
+            return Ok(true);
+        }
+        let (groups, count) = (self.number(&prepared)?, self.count());
+        for (accumulation, values) in self.accumulations.iter_mut().zip(&prepared.values) {
             accumulation.add(values, &groups, count)?;
         }
-        self.unmeasured += places.len();
+        self.unmeasured += groups.len();
         if self.unmeasured < count / 8 {
             return Ok(true);
         }
         self.unmeasured = 0;
-        Ok(self.first_bytes
-            + self.ids.memory()
-            + self.accumulations.iter().map(Accumulation::bytes).sum::<usize>()
-            <= limit)
+        Ok(self.bytes() <= limit)
+    }
+
+    /// The keys, and then the state of each aggregate. Nothing, if there are no groups.
+    pub fn state(&mut self) -> Result<Vec<RecordBatch>> {
+        let Some(first) = self.firsts.first() else { return Ok(Vec::new()) };
+        self.firsts = vec![concat_batches(first.schema_ref(), &self.firsts)?];
+        let (count, mut state) = (self.count(), self.firsts.clone());
+        for own in &mut self.accumulations {
+            state.extend(own.state(count)?);
+        }
+        Ok(state)
     }
 
     /// `None` if there were no rows.
-    fn finish(self) -> Result<Option<RecordBatch>> {
+    pub fn finish(self) -> Result<Option<RecordBatch>> {
         let Some(first) = self.firsts.first() else { return Ok(None) };
         let (count, keys) = (self.ids.count(), concat_batches(first.schema_ref(), &self.firsts)?);
         let values = self.accumulations.into_iter().map(|own| own.finish(count));
@@ -210,7 +264,7 @@ impl Operator for Group {
             node.say("partitioned");
             return self.spill(&node.inputs[0], cx);
         }
-        let mut groups = self.start()?;
+        let mut groups = self.start(false)?;
         for prepared in cx
             .workers
             .run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.prepare(&batch, false)))

@@ -23,8 +23,8 @@ pub struct Job {
     pub wide: bool,
     /// See [`Engine::may_recant`].
     pub may_recant: bool,
-    sets_aside: bool,
-    pub rejected: Mutex<Rejected>,
+    pub(super) sets_aside: bool,
+    pub rejected: Arc<Mutex<Rejected>>,
     /// For each table and each of its parts, so that a second scan adds nothing.
     pub tallies: Mutex<BTreeMap<String, BTreeMap<usize, Tally>>>,
 }
@@ -72,7 +72,7 @@ impl Job {
 
     /// Where rows that fail are set aside, if they are.
     pub fn aside(&self) -> Option<&Mutex<Rejected>> {
-        self.sets_aside.then_some(&self.rejected)
+        self.sets_aside.then_some(&*self.rejected)
     }
 
     /// The most that an operator holds as one table. Building it takes about as much again.

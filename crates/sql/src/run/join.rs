@@ -6,7 +6,7 @@
 //! numbers. A bucket that is still too large is joined a piece at a time.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use arrow::array::{
     ArrayRef, BooleanArray, RecordBatch, UInt32Array, new_empty_array, new_null_array,
@@ -40,11 +40,13 @@ pub struct Join {
     pub is_null_aware: bool,
     /// Which of the left columns and the right will be read.
     pub wanted: Vec<bool>,
+    /// The right side, if the left comes a [step](Node::step) at a time.
+    pub(super) loaded: OnceLock<(JoinTable, Facts)>,
 }
 
 /// What all the buckets share.
 #[derive(Default)]
-struct Facts {
+pub(super) struct Facts {
     /// Held while a large bucket is joined.
     large: Mutex<()>,
     /// What `NOT IN` must know of the whole right side.
@@ -77,6 +79,48 @@ impl Join {
 
     pub fn needs_one_pair(&self) -> bool {
         !self.gives_right() && self.condition.is_none()
+    }
+
+    fn table(
+        &self,
+        mut rights: Vec<RecordBatch>,
+        node: &Node,
+        job: &Job,
+    ) -> Result<(JoinTable, Facts)> {
+        let facts = Facts::default();
+        if rights.is_empty() {
+            rights.push(nothing(&node.inputs[1], false)?);
+        }
+        rights.iter().try_for_each(|own| self.learn(&facts, &own.clone().into()))?;
+        Ok((JoinTable::new(self, rights, job)?, facts))
+    }
+
+    pub(super) fn load(&self, rights: Vec<RecordBatch>, node: &Node, job: &Job) -> Result<()> {
+        if rights.iter().map(weight).sum::<usize>() > job.share.memory {
+            return Err(too_large("the static side of a stream's join", "filter it first"));
+        }
+        _ = self.loaded.set(self.table(rights, node, job)?);
+        Ok(())
+    }
+
+    pub(super) fn fan_out(&self) -> usize {
+        self.loaded.get().map_or(1, |(table, _)| table.fan_out.max(1))
+    }
+
+    /// Some left rows against only these right rows.
+    pub fn against<'a>(
+        &self,
+        right: Option<RecordBatch>,
+        left: Batch<'a>,
+        node: &Node,
+        job: &Job,
+    ) -> Result<Batch<'a>> {
+        self.once(&self.table(right.into_iter().collect(), node, job)?, left)
+    }
+
+    fn once<'a>(&self, (table, facts): &(JoinTable, Facts), left: Batch<'a>) -> Result<Batch<'a>> {
+        let matched = &mut vec![false; left.rows];
+        Ok(self.probe(table, left, matched, true, facts)?.0)
     }
 
     fn learn(&self, facts: &Facts, right: &Batch<'_>) -> Result<()> {
@@ -303,6 +347,10 @@ fn most_pairs(node: &Node, job: &Job) -> usize {
 }
 
 impl Operator for Join {
+    fn step<'a>(&self, _: &Node, left: Batch<'a>, _: &Job) -> Result<Batch<'a>> {
+        self.once(self.loaded.get().expect("its right side has been loaded"), left)
+    }
+
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let mut rights = cx
             .workers

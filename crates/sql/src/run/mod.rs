@@ -20,6 +20,7 @@ mod join_table;
 mod keys;
 mod node;
 mod one_group;
+mod piecewise;
 mod positional;
 mod recursion;
 mod rejects;
@@ -29,8 +30,10 @@ mod sink;
 mod sort;
 mod sorter;
 mod spool;
+mod spread;
 mod unnest;
 mod versions;
+mod watermark;
 mod window;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -43,14 +46,23 @@ use datafusion_expr::{LogicalPlan, LogicalPlanBuilder};
 use thence_files::{ErrorKind, Pool, Result, then};
 use thence_join::Progress;
 
-use self::batch::Batch;
+pub use self::accumulation::{accumulator, drifts, first_appearances, fitted};
+pub use self::asof::{AsOf, Times};
+pub use self::batch::{Batch, Column, Lineage, Places, record};
 use self::compile::Compiler;
-pub use self::expression::exactly;
-use self::job::{Cx, Job};
-use self::node::Node;
-use self::rejects::Rejected;
-pub use self::rejects::Rejects;
+pub use self::expression::{Expression, as_expected, exactly};
+pub use self::group::{Group, Groups};
+use self::job::Cx;
+pub use self::job::Job;
+pub use self::join::Join;
+pub use self::keys::{canonical, comparable};
+pub use self::node::Node;
+pub use self::piecewise::Piecewise;
+pub use self::rejects::{Rejected, Rejects};
+pub use self::scan::read_part;
 pub use self::sink::write;
+pub use self::watermark::{from_ticks, ticks, watermarks};
+pub use self::window::Window;
 use crate::Outcome;
 use crate::error::{Ours, several_rows, tidy};
 
@@ -62,7 +74,7 @@ pub struct Engine {
     pub sets_aside: bool,
     /// Whether a plan may give rows that turn out wrong. If not, one that starts again gives the same.
     pub may_recant: bool,
-    rejected: Mutex<Rejected>,
+    rejected: Arc<Mutex<Rejected>>,
 }
 
 /// A panic in a worker is reported as an error, so nothing goes on to use what it left half done.
@@ -77,7 +89,11 @@ impl Engine {
         sets_aside: bool,
         may_recant: bool,
     ) -> Self {
-        Self { pool, progress, sets_aside, may_recant, rejected: Mutex::default() }
+        Self { pool, progress, sets_aside, may_recant, rejected: Arc::default() }
+    }
+
+    pub fn take_rejected(&self) -> Rejected {
+        std::mem::take(&mut lock(&self.rejected))
     }
 
     /// Takes a plan's rows with `take`, then makes sure of them with `finish`.

@@ -1,20 +1,26 @@
 //! An operator in its place in a plan.
 
+use std::any::Any;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow::datatypes::DataType;
 use datafusion_common::DFSchema;
 use thence_files::input::{Column, Size, plain_type};
-use thence_files::{Result, Tasks, then};
+use thence_files::{Error, ErrorKind, Result, Tasks, then};
 
-use super::{Batch, Cx, lock};
+use super::{Batch, Cx, Job, lock};
 
 pub type Batches<'s, 'a> = Tasks<'s, 'a, Batch<'a>>;
 
-pub trait Operator: Send + Sync {
+pub trait Operator: Any + Send + Sync {
     /// Its rows, in the order that it promises. Anything that needs all the input is done here.
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>>;
+
+    /// Its rows for one batch of its first input, if they depend on no other.
+    fn step<'a>(&self, node: &Node, _: Batch<'a>, _: &Job) -> Result<Batch<'a>> {
+        Err(Error::new(ErrorKind::Internal, format!("{} needs all its input", node.label)))
+    }
 
     /// Whether it keeps rows or groups in memory that cannot spill, and so needs a share.
     fn holds_table(&self) -> bool {
@@ -110,6 +116,17 @@ impl Node {
             self.rows.fetch_add(batch.rows as u64, Ordering::Relaxed);
             Ok(batch)
         }))
+    }
+
+    /// Takes a batch from the first leaf through every operator up to this one.
+    pub fn step<'a>(&self, batch: Batch<'a>, job: &Job) -> Result<Batch<'a>> {
+        let batch =
+            if let Some(input) = self.inputs.first() { input.step(batch, job)? } else { batch };
+        self.operator.step(self, batch, job)
+    }
+
+    pub fn operator<T: Any>(&self) -> Option<&T> {
+        (self.operator.as_ref() as &dyn Any).downcast_ref()
     }
 
     pub fn say(&self, note: &str) {

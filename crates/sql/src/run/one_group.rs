@@ -25,7 +25,8 @@ pub fn aggregate(
     bucket: usize,
     job: &Job,
 ) -> Result<ArrayRef> {
-    let (mut whole, bytes) = (aggregate.start(aggregate.is_distinct)?, job.piece_bytes() / 4);
+    let (mut whole, bytes) =
+        (aggregate.start(aggregate.is_distinct, false)?, job.piece_bytes() / 4);
     let name = aggregate.function.fun().name();
     let can_sort = aggregate.arguments.len() == 1
         && (aggregate.is_distinct != matches!(name, "median" | "mode"));
@@ -56,7 +57,7 @@ pub fn aggregate(
     };
     let values = then(ready(buckets.pieces(bucket, bytes).into_iter().map(Ok)), present);
     let sorter = Sorter::of(values, job, vec![(0, SortOptions::default())])?;
-    let (count, mut narrowed) = (sorter.rows(), aggregate.start(false)?);
+    let (count, mut narrowed) = (sorter.rows(), aggregate.start(false, false)?);
     job.pool.scope(|workers| {
         let sorted = workers.run(sorter.finish()?);
         match name {
@@ -70,7 +71,7 @@ pub fn aggregate(
     narrowed.finish(1)
 }
 
-fn give(values: ArrayRef, to: &mut Accumulation<'_>) -> Result<()> {
+fn give(values: ArrayRef, to: &mut Accumulation) -> Result<()> {
     let groups = vec![0; values.len()];
     to.add(&(vec![values], None), &groups, 1)
 }
@@ -78,7 +79,7 @@ fn give(values: ArrayRef, to: &mut Accumulation<'_>) -> Result<()> {
 fn middle(
     sorted: impl Iterator<Item = Result<RecordBatch>>,
     count: usize,
-    to: &mut Accumulation<'_>,
+    to: &mut Accumulation,
 ) -> Result<()> {
     let mut first = 0;
     for batch in sorted {
@@ -118,7 +119,7 @@ fn runs(
 
 fn one_of_each(
     sorted: impl Iterator<Item = Result<RecordBatch>>,
-    to: &mut Accumulation<'_>,
+    to: &mut Accumulation,
     limit: usize,
     text: &str,
 ) -> Result<()> {
@@ -134,7 +135,7 @@ fn one_of_each(
 
 fn commonest(
     sorted: impl Iterator<Item = Result<RecordBatch>>,
-    to: &mut Accumulation<'_>,
+    to: &mut Accumulation,
 ) -> Result<()> {
     // A run's standing is its length, then how early it first appears.
     let (mut standing, mut best) = ((0, 0), None);

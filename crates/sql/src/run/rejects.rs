@@ -5,8 +5,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, StringArray};
-use arrow::datatypes::Field;
+use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, StringArray};
 use thence_files::output::{self, Block, Columns, OutputColumn, Target, WriteOptions, to_text};
 use thence_files::{Error, ErrorKind, Fault, Position, Result};
 
@@ -45,6 +44,39 @@ impl Rejected {
         other.0.into_iter().try_for_each(|(reject, count)| self.count(reject, count))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn renumbered(self, renumber: &dyn Fn(Position) -> Position) -> Self {
+        Self(
+            self.0
+                .into_iter()
+                .map(|(own, count)| (Reject { position: own.position.map(renumber), ..own }, count))
+                .collect(),
+        )
+    }
+
+    /// As the file of rejects has them.
+    pub fn batch(&self) -> Result<RecordBatch> {
+        let rows = || self.0.iter().flat_map(|(reject, &count)| std::iter::repeat_n(reject, count));
+        let texts = |text: fn(&Reject) -> Option<&String>| {
+            Arc::new(rows().map(text).collect::<StringArray>()) as ArrayRef
+        };
+        let lines: Int64Array =
+            rows().map(|reject| reject.position.map(|own| own.number() as i64)).collect();
+        let columns = [
+            ("file", texts(|reject| reject.file.as_ref())),
+            ("line", Arc::new(lines)),
+            ("column", texts(|reject| reject.column.as_ref())),
+            ("reason", texts(|reject| Some(&reject.reason))),
+            ("row", texts(|reject| Some(&reject.row))),
+        ];
+        Ok(RecordBatch::try_from_iter_with_nullable(
+            columns.map(|(name, array)| (name, array, true)),
+        )?)
+    }
+
     fn count(&mut self, reject: Reject, more: usize) -> Result<()> {
         if self.0.len() == REJECTS {
             let message = format!(
@@ -77,33 +109,18 @@ impl Rejects {
 
     /// Writes the file again with a statement's rejects added, and says how many those are.
     pub fn save(&mut self, engine: &Engine) -> Result<Option<String>> {
-        let new = std::mem::take(&mut *lock(&engine.rejected));
+        let new = engine.take_rejected();
         let count: usize = new.0.values().sum();
         self.all.absorb(new)?;
 
-        let rows =
-            || self.all.0.iter().flat_map(|(reject, &count)| std::iter::repeat_n(reject, count));
-        let texts = |text: fn(&Reject) -> Option<&String>| {
-            Arc::new(rows().map(text).collect::<StringArray>()) as ArrayRef
-        };
-        let line = |reject: &Reject| {
-            reject.position.map(|(Position::Line(n) | Position::Row(n))| n as i64)
-        };
-        let arrays = vec![
-            texts(|reject| reject.file.as_ref()),
-            Arc::new(rows().map(line).collect::<Int64Array>()),
-            texts(|reject| reject.column.as_ref()),
-            texts(|reject| Some(&reject.reason)),
-            texts(|reject| Some(&reject.row)),
-        ];
-        let column = |(name, array): (&str, &ArrayRef)| {
-            OutputColumn::new(Field::new(name, array.data_type().clone(), true))
-        };
-        let columns: Vec<_> = ["file", "line", "column", "reason", "row"]
-            .into_iter()
-            .zip(&arrays)
-            .map(column)
+        let all = self.all.batch()?;
+        let columns: Vec<_> = all
+            .schema_ref()
+            .fields()
+            .iter()
+            .map(|own| OutputColumn::new(own.as_ref().clone()))
             .collect();
+        let arrays = all.columns().to_vec();
         let (encoder, mut writer) =
             output::open(&self.output, &columns, &engine.pool.resources.temp_dir)?;
         writer.write(

@@ -5,7 +5,12 @@ use thence_files::{Result, ready, then};
 use super::batch::Column;
 use super::expression::{Expression, exactly};
 use super::node::{Batches, Operator, Output};
-use super::{Batch, Cx, Node};
+use super::{Batch, Cx, Job, Node};
+
+fn stepped<'s, 'a>(node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    let job = cx.job;
+    Ok(then(node.inputs[0].scan(cx)?, move |batch| node.operator.step(node, batch, job)))
+}
 
 pub struct Filter(Expression);
 
@@ -18,15 +23,16 @@ impl Filter {
 
 impl Operator for Filter {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let job = cx.job;
-        Ok(then(node.inputs[0].scan(cx)?, move |mut batch: Batch<'a>| {
-            let keep = batch.attempt(
-                job.aside(),
-                |batch| self.0.test(batch),
-                |error, row| self.0.blame(error, row),
-            )?;
-            batch.filter(&keep)
-        }))
+        stepped(node, cx)
+    }
+
+    fn step<'a>(&self, _: &Node, mut batch: Batch<'a>, job: &Job) -> Result<Batch<'a>> {
+        let keep = batch.attempt(
+            job.aside(),
+            |batch| self.0.test(batch),
+            |error, row| self.0.blame(error, row),
+        )?;
+        batch.filter(&keep)
     }
 }
 
@@ -66,25 +72,26 @@ impl Project {
 
 impl Operator for Project {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let job = cx.job;
-        Ok(then(node.inputs[0].scan(cx)?, move |mut batch: Batch<'a>| {
-            // The error is that of the first row to fail, whichever expression fails on it.
-            let compute = |batch: &Batch<'a>| {
-                self.computed.iter().map(|expr| expr.evaluate(batch)).collect::<Result<Vec<_>>>()
-            };
-            let blame = |error, row: &Batch<'a>| match self
-                .computed
-                .iter()
-                .find(|expr| expr.evaluate(row).is_err())
-            {
-                Some(expr) => expr.blame(error, row),
-                None => error,
-            };
-            let computed = batch.attempt(job.aside(), compute, blame)?;
-            batch.columns.extend(computed.into_iter().map(Column::Array));
-            batch.columns = self.picked.iter().map(|&place| batch.columns[place].clone()).collect();
-            Ok(batch)
-        }))
+        stepped(node, cx)
+    }
+
+    fn step<'a>(&self, _: &Node, mut batch: Batch<'a>, job: &Job) -> Result<Batch<'a>> {
+        // The error is that of the first row to fail, whichever expression fails on it.
+        let compute = |batch: &Batch<'a>| {
+            self.computed.iter().map(|expr| expr.evaluate(batch)).collect::<Result<Vec<_>>>()
+        };
+        let blame = |error, row: &Batch<'a>| match self
+            .computed
+            .iter()
+            .find(|expr| expr.evaluate(row).is_err())
+        {
+            Some(expr) => expr.blame(error, row),
+            None => error,
+        };
+        let computed = batch.attempt(job.aside(), compute, blame)?;
+        batch.columns.extend(computed.into_iter().map(Column::Array));
+        batch.columns = self.picked.iter().map(|&place| batch.columns[place].clone()).collect();
+        Ok(batch)
     }
 }
 

@@ -1,18 +1,18 @@
 //! The leaves of a plan: files, series and literal rows. Each gives its rows in input order.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use arrow::array::{ArrayRef, AsArray, Int64Array, NullArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, NullArray, RecordBatch, StringArray};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use thence_files::input::{Part, PartSize, Size, Slice};
 use thence_files::output::Compression;
-use thence_files::text::{Misread, convert, trim};
-use thence_files::{Error, Resources, Result, ready, then};
+use thence_files::text::{Misread, Spelling, convert, trim};
+use thence_files::{Error, Fault, Resources, Result, ready, then};
 
 use super::batch::{Column, Lineage};
 use super::node::{Batches, Operator, Output};
-use super::{Batch, Cx, Job, Node, lock};
+use super::{Batch, Cx, Node, Rejected, lock};
 use crate::inputs::{FileTable, Reading};
 use crate::plan::Series;
 
@@ -59,33 +59,58 @@ impl Scan {
         let text_bytes = self.part_bytes.div_ceil(4).min(if coarse { 8 << 20 } else { 1 << 20 });
         PartSize { bytes: self.part_bytes, text_bytes, rows: 1 << 21 }
     }
+}
 
-    /// Text is converted now, since any cell may prove a guess wrong. Other columns can wait.
-    fn read<'a>(&self, part: Part<'a>, job: &Job) -> Result<Batch<'a>> {
-        job.progress.advance(part.rows());
-        part.unreadable().try_for_each(|row| lock(&job.rejected).add(row.error, row.text))?;
-        let part = Arc::new(part);
-        let columns = self
-            .columns
-            .iter()
-            .map(|&column| Column::Stored(part.clone(), column, Arc::default()))
-            .collect();
-        let mut batch =
-            Batch { rows: part.rows(), columns, lineage: Some(Lineage { part, rows: None }) };
-        for (place, &column) in self.columns.iter().enumerate() {
-            let (reading, name) =
-                (&self.file.columns[column], self.file.table.columns()[column].name());
-            let work = |batch: &Batch<'a>| typed(&batch.array(place)?, reading);
-            let array = match reading.spelling {
-                None => continue,
-                // A guess that fails is not the row's fault.
-                Some(_) if reading.is_guess => work(&batch)?,
-                Some(_) => batch.attempt(job.aside(), work, |error, _| error.in_column(name))?,
-            };
-            batch.columns[place] = Column::Array(array);
-        }
-        Ok(batch)
+/// Some of a part's columns. Text is converted now, since any cell may prove a guess wrong, and
+/// the rest can wait.
+pub fn read_part<'a>(
+    part: Part<'a>,
+    columns: &[(usize, &Reading)],
+    aside: Option<&Mutex<Rejected>>,
+) -> Result<Batch<'a>> {
+    part.unreadable().try_for_each(|row| {
+        aside.map_or(Err(row.error.clone()), |aside| lock(aside).add(row.error, row.text))
+    })?;
+    let part = Arc::new(part);
+    let stored = columns
+        .iter()
+        .map(|&(column, _)| Column::Stored(part.clone(), column, Arc::default()))
+        .collect();
+    let mut batch = Batch {
+        rows: part.rows(),
+        columns: stored,
+        lineage: Some(Lineage { part: part.clone(), rows: None }),
+    };
+    for (place, &(column, reading)) in columns.iter().enumerate() {
+        let work = |batch: &Batch<'a>| typed(&batch.array(place)?, reading);
+        let array = match reading.spelling {
+            None => continue,
+            // A guess that fails is not the row's fault.
+            Some(_) if reading.is_guess => work(&batch)?,
+            Some(_) => batch.attempt(aside, work, |error, _| error.in_column(part.name(column)))?,
+        };
+        batch.columns[place] = Column::Array(array);
     }
+    Ok(batch)
+}
+
+/// Times of which some may have a zone, and some none.
+fn in_utc(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result<ArrayRef, Fault> {
+    let DataType::Timestamp(unit, zone) = to else { return convert(cells, to, spelling) };
+    let other = DataType::Timestamp(*unit, zone.is_none().then(|| "UTC".into()));
+    let failure = |cause| Fault { row: 0, error: Error::from(cause) };
+    convert(cells, to, spelling).or_else(|fault| match convert(cells, &other, spelling) {
+        Ok(times) => cast(&times, to).map_err(failure),
+        Err(_) if cells.len() == 1 => Err(fault),
+        Err(_) => {
+            let middle = cells.len() / 2;
+            let (first, second) = (
+                in_utc(&cells.slice(0, middle), to, spelling)?,
+                in_utc(&cells.slice(middle, cells.len() - middle), to, spelling)?,
+            );
+            arrow::compute::concat(&[&first, &second]).map_err(failure)
+        }
+    })
 }
 
 fn typed(cells: &ArrayRef, reading: &Reading) -> Result<ArrayRef> {
@@ -94,8 +119,11 @@ fn typed(cells: &ArrayRef, reading: &Reading) -> Result<ArrayRef> {
     let converted = match reading.data_type {
         DataType::Null => match cells.iter().flatten().find(|cell| !trim(cell).is_empty()) {
             Some(cell) => Err(Misread::Misfit.fault(0, cell)),
-            None => Ok(Arc::new(NullArray::new(cells.iter().len())) as ArrayRef),
+            None => Ok(Arc::new(NullArray::new(cells.len())) as ArrayRef),
         },
+        _ if reading.is_lenient => {
+            in_utc(cells, &reading.data_type, reading.spelling.unwrap_or_default())
+        }
         _ => convert(cells, &reading.data_type, reading.spelling.unwrap_or_default()),
     };
     converted.map_err(|fault| -> Error { fault.error })
@@ -114,7 +142,12 @@ impl Operator for Scan {
                     .or_default()
                     .insert(index, part.tally());
             }
-            self.read(part, job)
+            job.progress.advance(part.rows());
+            read_part(
+                part,
+                &self.columns.iter().map(|&own| (own, &self.file.columns[own])).collect::<Vec<_>>(),
+                job.aside(),
+            )
         }))
     }
 }

@@ -98,4 +98,8 @@ impl Operator for Unnest {
             cx.workers.run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.cut(batch)));
         Ok(then(ready(super::node::flatten(cut)), |batch| conform(self.unnest(batch)?, node)))
     }
+
+    fn step<'a>(&self, node: &Node, batch: Batch<'a>, _: &super::Job) -> Result<Batch<'a>> {
+        conform(self.unnest(batch)?, node)
+    }
 }

@@ -34,6 +34,8 @@ pub struct Window {
     pub partitions: usize,
     pub order: Vec<SortOptions>,
     pub functions: Vec<(Arc<dyn WindowExpr>, DataType)>,
+    /// For each function, the rows that count.
+    pub filters: Vec<Option<Arc<dyn datafusion_physical_expr::PhysicalExpr>>>,
     /// How many columns the input has, before those computed for the functions.
     pub width: usize,
 }

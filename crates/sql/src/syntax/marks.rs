@@ -8,6 +8,8 @@
 //! … LATEST BY e                        … CROSS JOIN [latest by](e)
 //! … b MATCH_CONDITION (m) ON c         … b JOIN [match_condition](m) ON c
 //! t FOR SYSTEM_TIME AS OF e AS a       t AS a WITH ([as of](e))
+//! TABLE(t)                             (SELECT * FROM t)
+//! … TRIGGER ON WATERMARK, COUNTING n   … CLUSTER BY [trigger](true, n)
 //! FROM t WHERE c                       SELECT * FROM t WHERE c
 //! PIVOT t ON c USING f                 SELECT * FROM t PIVOT (f FOR (c) IN (ANY))
 //! UNPIVOT t ON c INTO NAME n VALUE v   SELECT * FROM t UNPIVOT (v FOR n IN (c))
@@ -31,6 +33,7 @@ pub const LATEST_BY: &str = "latest by";
 pub const WITHIN: &str = "within";
 pub const MAX_AGE: &str = "max age";
 pub const AS_OF: &str = "as of";
+pub const TRIGGER: &str = "trigger";
 pub const GROUP_BY: &str = "group by";
 
 type Tokens = [TokenWithSpan];
@@ -89,6 +92,26 @@ fn spell(template: &str, name: &str, parts: &[&Tokens], span: Span) -> Vec<Token
 }
 
 pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpan>> {
+    for at in (0..tokens.len()).rev() {
+        let before = &tokens[..at.min(tokens.len())];
+        let follows = says(last(before, 2), "COUNTING")
+            || says(last(before, 2), "ON WATERMARK")
+            || says(last(before, 2), "OF STREAM");
+        let Some((length, respelled)) = trigger(tokens.get(at..).unwrap_or_default(), follows)?
+        else {
+            continue;
+        };
+        // sqlparser reads CLUSTER BY before these.
+        let (clauses, mut place) = (["SELECT", "HAVING", "WINDOW", "QUALIFY"], at);
+        while let earlier = last_of(&tokens[..place], &clauses)
+            && earlier < place
+            && says_any(&tokens[earlier..], &clauses[1..])
+        {
+            place = earlier;
+        }
+        tokens.drain(at..at + length);
+        tokens.splice(place..place, respelled);
+    }
     // From the right, so that whatever lies inside a clause has been respelled before it.
     for at in (0..tokens.len()).rev() {
         let (before, rest) = tokens.split_at(at);
@@ -103,7 +126,9 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
         if is_field || !matches!(rest[0].token, Token::Word(_)) {
             continue;
         }
+
         let respelled = match join(before, rest)
+            .or_else(|| table(before, rest))
             .or_else(|| pivot(before, rest))
             .or_else(|| bare_from(before, rest))
             .or_else(|| bare_filter(before, rest))
@@ -137,6 +162,52 @@ fn join(before: &Tokens, rest: &Tokens) -> Respelled {
     } else {
         None
     }
+}
+
+fn table(before: &Tokens, rest: &Tokens) -> Respelled {
+    let opens = |token: &TokenWithSpan| {
+        matches!(
+            token.token,
+            Token::RArrow | Token::LParen | Token::Comma | Token::Eq | Token::Assignment
+        )
+    };
+    if !says(rest, "TABLE (")
+        || !(before.last().is_some_and(opens) || says_any(last(before, 1), &["FROM", "JOIN"]))
+    {
+        return None;
+    }
+    let is_query = says_any(&rest[2..], &["SELECT", "WITH", "VALUES"]);
+    Some((2, spell(if is_query { "(" } else { "( SELECT * FROM" }, "", &[], rest[0].span)))
+}
+
+/// One that `follows` another is part of it.
+fn trigger(rest: &Tokens, follows: bool) -> Result<Respelled> {
+    if !says_any(rest, &["TRIGGER ON WATERMARK", "TRIGGER ON END", "TRIGGER COUNTING"]) || follows {
+        return Ok(None);
+    }
+    let (span, mut at) = (rest[0].span, 0);
+    let [mut on_watermark, mut counting] = [(); 2].map(|()| spell("false", "", &[], span));
+    while at == 0
+        || rest.get(at).is_some_and(|own| own.token == Token::Comma || says(&rest[at..], "TRIGGER"))
+    {
+        let next = &rest[at + 1..];
+        at += 1 + if says(next, "ON WATERMARK") {
+            on_watermark = spell("true", "", &[], span);
+            2
+        } else if says(next, "ON END OF STREAM") {
+            4
+        } else if says(next, "COUNTING")
+            && next.get(1).is_some_and(|own| matches!(own.token, Token::Number(..)))
+        {
+            counting = vec![next[1].clone()];
+            2
+        } else {
+            let error = wrong("a trigger is ON WATERMARK, COUNTING n or ON END OF STREAM")
+                .help("n is a positive whole number");
+            return Err(error.point(next.first().map_or(span, |own| own.span)));
+        };
+    }
+    Ok(Some((at, spell("CLUSTER BY # ( ? , ? )", TRIGGER, &[&on_watermark, &counting], span))))
 }
 
 /// A table's alias may come before or after the clause.

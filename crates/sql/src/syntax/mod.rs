@@ -32,6 +32,8 @@ pub struct Statement {
     pub(crate) text: Arc<Text>,
     /// Its first word, if there are other statements to tell it from.
     span: Option<Span>,
+    /// Its tokens, with bare words in lower case.
+    pub(crate) words: Arc<[String]>,
 }
 
 impl Statement {
@@ -56,6 +58,7 @@ impl Statement {
             command: Command::Query(first.into()),
             text: self.text.clone(),
             span: self.span,
+            words: self.words.clone(),
         })
     }
 
@@ -102,7 +105,12 @@ impl Script {
             let statements: Vec<_> = statements.filter(|tokens| !tokens.is_empty()).collect();
             let statement = |tokens: &&[TokenWithSpan]| {
                 let span = (statements.len() > 1).then_some(tokens[0].span);
-                Ok(Statement { command: command_of(tokens)?, text: text.clone(), span })
+                Ok(Statement {
+                    command: command_of(tokens)?,
+                    text: text.clone(),
+                    span,
+                    words: tokens.iter().map(word).collect(),
+                })
             };
             statements.iter().map(statement).collect::<Result<_>>()
         };
@@ -123,6 +131,13 @@ fn tokenize(text: &str) -> Result<Vec<TokenWithSpan>> {
     let mut tokens = tokens.map_err(|error| wrong(error.message).point(at(error.location)))?;
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
     Ok(tokens)
+}
+
+fn word(token: &TokenWithSpan) -> String {
+    match &token.token {
+        Token::Word(own) if own.quote_style.is_none() => own.value.to_lowercase(),
+        other => other.to_string(),
+    }
 }
 
 fn at(start: Location) -> Span {

@@ -29,6 +29,7 @@ pub enum Command {
     CreateSource {
         name: Ident,
         replace: Option<bool>,
+        columns: Vec<(Ident, DataType)>,
         from: Box<Expr>,
         options: Vec<(Ident, Expr)>,
     },
@@ -153,13 +154,20 @@ fn create(parser: &mut Parser) -> Parsed<Command> {
         });
     }
     if object == Object::Source {
+        let mut columns = Vec::new();
+        if eat(parser, "(") {
+            columns = parser.parse_comma_separated(|parser| {
+                Ok((parser.parse_identifier()?, parser.parse_data_type()?))
+            })?;
+            parser.expect_token(&Token::RParen)?;
+        }
         parser.expect_keyword_is(Keyword::FROM)?;
         let (from, mut options) = (Box::new(parser.parse_prefix()?), Vec::new());
         if eat(parser, "WITH (") {
             options = parser.parse_comma_separated(option)?;
             parser.expect_token(&Token::RParen)?;
         }
-        return Ok(Command::CreateSource { name, replace, from, options });
+        return Ok(Command::CreateSource { name, replace, columns, from, options });
     }
     let columns = parser.parse_parenthesized_column_list(IsOptional::Optional, false)?;
     parser.expect_keyword_is(Keyword::AS)?;
@@ -168,7 +176,10 @@ fn create(parser: &mut Parser) -> Parsed<Command> {
 
 /// `name = value`. A name by itself is true.
 fn option(parser: &mut Parser) -> Parsed<(Ident, Expr)> {
-    let name = parser.parse_identifier()?;
+    let mut name = parser.parse_identifier()?;
+    while parser.consume_token(&Token::Period) {
+        name.value = format!("{}.{}", name.value, parser.parse_identifier()?.value);
+    }
     if matches!(parser.peek_token().token, Token::Comma | Token::RParen) {
         return Ok((name, terms::expr("true")));
     } else if !parser.consume_token(&Token::RArrow) {

@@ -49,12 +49,30 @@ impl Dialect {
             None => b",;\t|".to_vec(),
         };
         let expected: HashSet<String> =
-            options.expected.iter().map(|name| fold_name(name)).collect();
+            options.expected.iter().chain(&options.declared).map(|name| fold_name(name)).collect();
         let samples = separators.into_iter().map(|separator| Sample::new(body, separator));
         let mut samples: Vec<Sample> = samples.collect();
         // With a header only the first separator can read, that one reports the quote.
         let runaway = samples[0].grid.runaway_quote;
+        let usual = samples[0].separator;
         samples.retain(|sample| !sample.rows.is_empty());
+        let is_named =
+            |sample: &Sample| sample.rows.iter().any(|&row| sample.is_header(row, &expected));
+        if !options.declared.is_empty() && (options.no_header || !samples.iter().any(is_named)) {
+            let fits = |sample: &&Sample| sample.rows[0].cells as usize == options.declared.len();
+            let (separator, names) = (
+                samples.iter().find(fits).map_or(usual, |own| own.separator),
+                options.declared.clone(),
+            );
+            return Ok(Self {
+                separator,
+                newline,
+                spaced: false,
+                names,
+                data_start: (start, line_at(start)),
+                row_bytes: 64,
+            });
+        }
         let search = options.skip_rows.is_none() && !options.no_header;
         let judged = samples.iter().map(|sample| (sample, sample.header(&expected, search)));
         // Of equal scores the last wins, so the likeliest separator goes last.
@@ -167,6 +185,12 @@ impl<'a> Sample<'a> {
     fn hits(&self, row: Row, expected: &HashSet<String>) -> usize {
         let names: HashSet<String> = self.filled(row).map(|cell| fold_name(&cell)).collect();
         names.intersection(expected).count()
+    }
+
+    /// Whether a row is a header of some declared columns, and not data that happens to hold a name.
+    fn is_header(&self, row: Row, declared: &HashSet<String>) -> bool {
+        let hits = self.hits(row, declared);
+        hits > 0 && (hits == declared.len() || self.is_words(row) && 2 * hits >= declared.len())
     }
 
     /// Whether no cell is a number or a time.

@@ -106,7 +106,7 @@ impl Grid {
 }
 
 /// The length of the whole rows at the start of `text`.
-pub(super) fn whole_rows(text: &[u8], separator: u8) -> usize {
+pub fn whole_rows(text: &[u8], separator: u8) -> usize {
     let (mut length, mut from) = (0, 0);
     let mut outside = from;
     loop {

@@ -11,9 +11,11 @@ use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
 use memchr::memchr_iter;
 
 use self::dialect::Dialect;
-use self::grid::{Grid, Row, whole_rows};
+pub(super) use self::grid::whole_rows;
+use self::grid::{Grid, Row};
 use super::chunks::{Chunk, chunks};
 use super::encoding::Text;
+use super::growing::Body;
 use super::reader::{Pending, Reader, Rows, Scan};
 use super::source::Source;
 use super::subset::{Keeps, Out, copy_lines};
@@ -34,7 +36,7 @@ pub(super) struct CsvReader {
 impl CsvReader {
     pub fn open(source: Source, options: &ReadOptions, notices: &mut Vec<String>) -> Result<Self> {
         let length = source.estimated_length()?;
-        let text = Text::new(source, options.encoding, notices)?;
+        let text = Text::new(source, options, notices)?;
         let dialect = Dialect::sniff(&text, options, notices)?;
         Ok(Self {
             text,
@@ -90,6 +92,15 @@ impl Reader for CsvReader {
 
     fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
         copy_lines(self, (&self.text, self.dialect.newline), keeps, out)
+    }
+
+    fn body(&self) -> Option<Body> {
+        let Dialect { data_start: (offset, line), newline, .. } = self.dialect;
+        Some(Body { start: (self.text.bom + offset, line), newline })
+    }
+
+    fn piece(&self, chunk: Chunk) -> Result<Box<dyn Rows + '_>> {
+        Ok(Box::new(self.parse(chunk)?))
     }
 
     fn separator(&self) -> Option<u8> {
@@ -234,6 +245,10 @@ impl Rows for CsvRows<'_> {
 
     fn text(&self, row: usize) -> Option<&str> {
         Some(self.row_text(self.grid.rows[row]))
+    }
+
+    fn source(&self) -> Option<(Arc<String>, u64)> {
+        (self.dialect.newline == b'\n').then(|| (self.text.clone(), self.first_line))
     }
 
     fn unreadable(&self) -> &[Unreadable] {

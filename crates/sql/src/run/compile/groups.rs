@@ -152,12 +152,7 @@ impl Compiler<'_> {
         let values = aggregates.iter().map(|aggregate| Output::new(&aggregate.data_type));
         let outputs = columns.iter().map(|&key| input.outputs[key].moved()).chain(values).collect();
         let label = format!("Group by ({}): {}", texts(keys), texts(&plan.aggr_expr));
-        Ok(Node::new(
-            label,
-            Group { keys: columns, aggregates, spills: false.into() },
-            vec![input],
-            outputs,
-        ))
+        Ok(Node::new(label, Group::new(columns, aggregates), vec![input], outputs))
     }
 
     pub(super) fn windows(&self, plan: &datafusion_expr::Window) -> Result<Node> {
@@ -245,6 +240,7 @@ impl Compiler<'_> {
             );
             Ok((function.ours()?, output.data_type.clone()))
         };
+        let filters = arguments.iter().map(|(_, filter)| filter.clone()).collect();
         let functions: Vec<_> = calls.iter().zip(arguments).map(function).collect::<Result<_>>()?;
 
         let names: Vec<&str> = functions.iter().map(|(function, _)| function.name()).collect();
@@ -269,6 +265,7 @@ impl Compiler<'_> {
             partitions: partition_by.len(),
             order,
             functions,
+            filters,
             width,
         };
         Ok(Node::new(label, operator, vec![input], outputs))

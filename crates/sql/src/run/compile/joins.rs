@@ -69,8 +69,13 @@ impl Compiler<'_> {
         };
         for (side, plan) in plans.into_iter().enumerate() {
             let all = exprs[side].iter().chain(others[side].iter().copied());
-            let (input, mut columns) =
-                self.with_columns(self.compile(plan)?, plan.schema(), all)?;
+            // A side that is not fed may be the very node that the other is.
+            let input = if side == self.feeds.len() && side > 0 {
+                Compiler::new(self.engine, None).compile(plan)?
+            } else {
+                self.compile(plan)?
+            };
+            let (input, mut columns) = self.with_columns(input, plan.schema(), all)?;
             prepared.others[side] = columns.split_off(keys.len());
             prepared.keys[side] = KeyColumns {
                 columns,
@@ -123,7 +128,16 @@ impl Compiler<'_> {
         let Prepared { inputs, widths, keys, .. } = prepared;
         Ok(Node::new(
             label,
-            Join { kind, keys, widths, condition, versions: None, is_null_aware, wanted },
+            Join {
+                kind,
+                keys,
+                widths,
+                condition,
+                versions: None,
+                is_null_aware,
+                wanted,
+                loaded: Default::default(),
+            },
             inputs,
             outputs,
         ))
@@ -155,7 +169,11 @@ impl Compiler<'_> {
             Times { terms: join.terms, at, known, event, gate: left.get(1).copied(), floats };
         let label = std::fmt::from_fn(|f| join.fmt_for_explain(f)).to_string();
 
-        if join.condition.is_some() || join.events.len() > 1 || !deletions.is_empty() {
+        if self.keeps_versions
+            || join.condition.is_some()
+            || join.events.len() > 1
+            || !deletions.is_empty()
+        {
             let both: &DFSchema = &join.schema;
             let condition = join
                 .condition
@@ -167,7 +185,16 @@ impl Compiler<'_> {
             let kind = if join.is_inner { JoinType::Inner } else { JoinType::Left };
             return Ok(Node::new(
                 label,
-                Join { kind, keys, widths, condition, versions, is_null_aware: false, wanted },
+                Join {
+                    kind,
+                    keys,
+                    widths,
+                    condition,
+                    versions,
+                    is_null_aware: false,
+                    wanted,
+                    loaded: Default::default(),
+                },
                 inputs,
                 outputs,
             ));

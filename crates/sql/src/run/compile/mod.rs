@@ -20,12 +20,14 @@ use thence_files::output::Compression;
 use super::batch::record;
 use super::expression::{Expression, exactly};
 use super::node::Output;
+use super::piecewise::Feed;
 use super::positional::Positional;
 use super::recursion::{LastRound, Recursion};
 use super::rows::{Filter, Limit, Project, Union};
 use super::scan::{Count, Literal, Scan};
 use super::sort::Sort;
 use super::unnest::Unnest;
+use super::watermark::Shown;
 use super::{Batch, Engine, Node};
 use crate::error::{Ours, external, wrong};
 use crate::inputs::FileTable;
@@ -36,6 +38,9 @@ pub struct Compiler<'e> {
     /// The compression of a Parquet output that could take stored chunks.
     copies: Option<Option<Compression>>,
     recursions: RefCell<Vec<(String, LastRound)>>,
+    /// The nodes whose rows the caller brings, and whether every as-of join keeps its versions.
+    feeds: Vec<(&'e LogicalPlan, Feed)>,
+    keeps_versions: bool,
 }
 
 /// What will be read of a plan's result.
@@ -70,7 +75,21 @@ fn unsupported(what: &str) -> thence_files::Error {
 
 impl<'e> Compiler<'e> {
     pub fn new(engine: &'e Engine, copies: Option<Option<Compression>>) -> Self {
-        Self { engine, copies, recursions: RefCell::default() }
+        Self {
+            engine,
+            copies,
+            recursions: RefCell::default(),
+            feeds: Vec::new(),
+            keeps_versions: false,
+        }
+    }
+
+    pub fn fed(
+        self,
+        feeds: impl Iterator<Item = (&'e LogicalPlan, Feed)>,
+        keeps_versions: bool,
+    ) -> Self {
+        Self { feeds: feeds.collect(), keeps_versions, ..self }
     }
 
     pub fn compile(&self, plan: &LogicalPlan) -> Result<Node> {
@@ -79,6 +98,22 @@ impl<'e> Compiler<'e> {
 
     fn node(&self, plan: &LogicalPlan, mut demand: Demand) -> Result<Node> {
         let outputs = || Output::all(plan.schema());
+        if let Some((_, feed)) = self.feeds.iter().find(|(own, _)| std::ptr::eq(*own, plan)) {
+            return Ok(Node::new("Stream".into(), feed.clone(), Vec::new(), outputs()));
+        } else if let Some(own) = plan::extension::<plan::Triggered>(plan) {
+            return self.node(&own.input, demand);
+        } else if let Some(own) = plan::extension::<plan::Watermarked>(plan) {
+            if !own.shows {
+                return self.node(&own.input, demand);
+            }
+            let operator = Shown { column: own.column()?, pace: own.pace };
+            return Ok(Node::new(
+                format!("Watermark on {}", own.time),
+                operator,
+                vec![self.compile(&own.input)?],
+                outputs(),
+            ));
+        }
         Ok(match plan {
             LogicalPlan::TableScan(scan) => self.scan(scan)?,
             LogicalPlan::SubqueryAlias(alias) => self.node(&alias.input, demand)?,

@@ -1,0 +1,127 @@
+//! A stream's latest rows, as a table that is drawn again when they change.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::SchemaRef;
+use console::Term;
+use thence_files::Result;
+use thence_files::output::{Preview, Receiver, to_text};
+use thence_live::RETRACT;
+use thence_sql::run::lock;
+
+use crate::{print, table};
+
+const KEPT_ROWS: usize = 1_000;
+const FRAME: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Default)]
+pub struct Screen(Mutex<Shown>);
+
+#[derive(Debug, Default)]
+struct Shown {
+    names: Vec<String>,
+    retracts: bool,
+    rows: VecDeque<Vec<Option<String>>>,
+    total: u64,
+    /// Where a row has just been withdrawn, which is where the next goes.
+    gap: Option<usize>,
+    is_stale: bool,
+    /// How many lines are on the terminal.
+    lines: usize,
+}
+
+impl Shown {
+    fn wipe(&mut self) {
+        _ = Term::stdout().clear_last_lines(std::mem::take(&mut self.lines));
+        self.is_stale = !self.names.is_empty();
+    }
+
+    fn draw(&mut self) -> Result<()> {
+        if !self.is_stale {
+            return Ok(());
+        }
+        // The names, the rule, the count and the cursor take four lines.
+        let room = Term::stdout().size_checked().map_or(KEPT_ROWS, |(height, _)| {
+            usize::from(height).saturating_sub(5).clamp(1, table::MAX_ROWS)
+        });
+        let rows = self.rows.iter().skip(self.rows.len().saturating_sub(room)).cloned().collect();
+        let text = table::render_as(
+            &Preview { names: self.names.clone(), rows, total: self.total },
+            "earlier row",
+        );
+        self.wipe();
+        (self.lines, self.is_stale) = (text.lines().count(), false);
+        print(text.as_bytes())
+    }
+}
+
+impl Screen {
+    /// Anything but a terminal gets the table once, at the end.
+    pub fn open() -> Arc<Self> {
+        let screen = Arc::new(Self::default());
+        let weak = Arc::downgrade(&screen);
+        if Term::stdout().is_term() {
+            std::thread::spawn(move || {
+                while weak.upgrade().is_some_and(|screen| lock(&screen.0).draw().is_ok()) {
+                    std::thread::sleep(FRAME);
+                }
+            });
+        }
+        screen
+    }
+
+    /// The table makes way for whatever `say` prints.
+    pub fn beneath(&self, say: impl FnOnce()) {
+        let mut shown = lock(&self.0);
+        shown.wipe();
+        say();
+    }
+
+    pub fn close(&self) -> Result<()> {
+        lock(&self.0).draw()
+    }
+}
+
+impl Receiver for Screen {
+    fn start(&self, schema: SchemaRef) -> Result<()> {
+        let mut shown = lock(&self.0);
+        shown.names = schema.fields().iter().map(|field| field.name().clone()).collect();
+        shown.retracts =
+            shown.names.len() > 1 && shown.names.pop_if(|own| own == RETRACT).is_some();
+        shown.is_stale = true;
+        Ok(())
+    }
+
+    fn add(&self, mut batch: RecordBatch) -> Result<()> {
+        let shown = &mut *lock(&self.0);
+        if !shown.retracts {
+            let passed = batch.num_rows().saturating_sub(KEPT_ROWS);
+            (shown.total, batch) =
+                (shown.total + passed as u64, batch.slice(passed, batch.num_rows() - passed));
+        }
+        let texts = batch.columns().iter().map(|own| to_text(own)).collect::<Result<Vec<_>>>()?;
+        for place in 0..batch.num_rows() {
+            let cell = |own: &arrow::array::ArrayRef| {
+                own.is_valid(place).then(|| own.as_string::<i32>().value(place).to_owned())
+            };
+            let mut row: Vec<Option<String>> = texts.iter().map(cell).collect();
+            if shown.retracts && row.pop().flatten().is_some_and(|own| own == "true") {
+                shown.gap = shown
+                    .rows
+                    .iter()
+                    .rposition(|own| *own == row)
+                    .inspect(|&own| drop(shown.rows.remove(own)));
+                shown.total = shown.total.saturating_sub(1);
+            } else {
+                shown.rows.insert(shown.gap.take().unwrap_or(shown.rows.len()), row);
+                shown.rows.drain(..shown.rows.len().saturating_sub(KEPT_ROWS));
+                shown.total += 1;
+            }
+        }
+        shown.is_stale = true;
+        Ok(())
+    }
+}

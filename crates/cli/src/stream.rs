@@ -1,0 +1,185 @@
+//! `thence stream`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use clap::{Args, ValueHint};
+use thence_files::output::{OutputFormat, Target, WriteOptions};
+use thence_files::{Error, ErrorKind, Result};
+use thence_kernels::Span;
+use thence_live::{Job, Options, Report};
+use thence_sql::Session;
+
+use crate::arguments::{Limits, Output, choice};
+use crate::screen::Screen;
+use crate::script::Statements;
+use crate::summary::count;
+use crate::{interrupt, note, say};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  One-minute bars of a file that is still being written:
+    thence stream --follow \"
+      CREATE SOURCE trades FROM 'trades.csv' WITH (known = 'ts', max_diff = '5s');
+      SELECT sym, window_end, max(price) AS high
+      FROM tumble(source => TABLE(trades), time_field => DESCRIPTOR(ts),
+                  window_length => INTERVAL '1 minute')
+      GROUP BY ALL\"
+
+  A job that writes each row exactly once, however often it is killed:
+    thence stream -f signal.sql -o kafka://localhost:9092/signals --checkpoint signal.state";
+
+pub const LATE: &[(&str, bool)] = &[("fail", false), ("drop", true)];
+
+#[derive(Args)]
+pub struct Stream {
+    #[command(flatten)]
+    statements: Statements,
+    #[command(flatten)]
+    pub live: Live,
+    #[command(flatten)]
+    pub output: Output,
+    #[command(flatten)]
+    resources: Limits,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Stream")]
+pub struct Live {
+    /// Go on reading files and folders as they grow
+    #[arg(long)]
+    follow: bool,
+    /// Commit offsets, state and output together in this folder, and resume from it
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    checkpoint: Option<PathBuf>,
+    /// The time between checkpoints [default: 1s]
+    #[arg(long, value_name = "D", value_parser = duration, requires = "checkpoint")]
+    checkpoint_every: Option<Duration>,
+    /// What to do at a row that comes after its watermark [default: fail, or drop with --late-file]
+    #[arg(long, value_name = "POLICY", value_parser = choice(LATE))]
+    late: Option<bool>,
+    /// Keep late rows in this file
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    late_file: Option<PathBuf>,
+    /// Set rows that cannot be read or computed aside in this file, and go on
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    rejects: Option<PathBuf>,
+    /// Stop waiting for a partition that has had no row for this long; its next rows may be late
+    #[arg(long, value_name = "D", value_parser = duration)]
+    idle_timeout: Option<Duration>,
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    match text.parse::<Span>().map_err(|cause| cause.to_string())? {
+        Span::Calendar { months: 0, nanos } => {
+            Ok(Duration::from_nanos(nanos.min(i128::from(u64::MAX / 4)) as u64))
+        }
+        span @ Span::Number(_) if !span.is_bare() => Ok(Duration::ZERO),
+        _ => Err("write a fixed length with its unit, such as 500ms or 30s".to_owned()),
+    }
+}
+
+fn usage(message: &str, help: &str) -> Error {
+    Error::new(ErrorKind::Usage, message).help(help)
+}
+
+impl Stream {
+    pub fn options(&self) -> Result<Options> {
+        let Live { follow, checkpoint, checkpoint_every, late, late_file, rejects, idle_timeout } =
+            &self.live;
+        let paths = [&self.output.output, late_file, rejects]
+            .map(|own| own.as_ref().and_then(|path| std::path::absolute(path).ok()));
+        if (0..3).any(|place| paths[place].is_some() && paths[..place].contains(&paths[place])) {
+            return Err(usage(
+                "two outputs have one file",
+                "give --output, --late-file and --rejects each its own",
+            ));
+        }
+        let file = |path: &Option<PathBuf>| {
+            path.clone().map(|own| WriteOptions::new(Target::File(own), None, None)).transpose()
+        };
+        let output = match self
+            .output
+            .output
+            .as_ref()
+            .and_then(|own| own.to_str())
+            .filter(|own| own.starts_with("kafka://"))
+        {
+            Some(url) => thence_live::Output::topic(url, self.output.format)?,
+            None => thence_live::Output::Write(self.output.options()?),
+        };
+        Ok(Options {
+            output,
+            follow: *follow,
+            checkpoint: checkpoint.clone(),
+            interval: checkpoint_every.unwrap_or(Duration::from_secs(1)),
+            drops_late: late.unwrap_or(late_file.is_some()),
+            late_file: file(late_file)?,
+            rejects: file(rejects)?,
+            idle_timeout: *idle_timeout,
+        })
+    }
+}
+
+/// What was left out, and where it is.
+pub fn omissions(report: &Report, options: &Options) -> Vec<String> {
+    let kept = |own: &Option<WriteOptions>| match own.as_ref().map(|own| &own.target) {
+        Some(Target::File(path)) => format!(", and kept in {}", path.display()),
+        _ => String::new(),
+    };
+    let late = (report.late > 0)
+        .then(|| format!("{} dropped{}", count(report.late, "late row"), kept(&options.late_file)));
+    let bad = (report.rejected > 0)
+        .then(|| format!("{} rejected{}", count(report.rejected, "row"), kept(&options.rejects)));
+    late.into_iter().chain(bad).collect()
+}
+
+/// The code is 130 if a signal stopped it.
+pub fn run(arguments: Stream) -> Result<u8> {
+    let (mut options, quiet) = (arguments.options()?, arguments.output.quiet);
+    let statements =
+        arguments.statements.read()?.map(|script| script.statements).unwrap_or_default();
+    let Some((query, definitions)) = statements.split_last().filter(|(last, rest)| {
+        last.has_query() && last.gives_rows() && rest.iter().all(|own| own.defines())
+    }) else {
+        return Err(usage(
+            "a stream is one query, after any sources, views and functions",
+            "end the script with a SELECT, and name its output with -o",
+        ));
+    };
+    let screen = matches!(&options.output, thence_live::Output::Write(own) if own.format == OutputFormat::Table).then(Screen::open);
+    if let Some(screen) = &screen {
+        options.output = thence_live::Output::Write(WriteOptions::to_memory(screen.clone()));
+    }
+    let (stop, shown) = (Arc::new(AtomicBool::new(false)), screen.clone());
+    let notify = move |notice: &str| match &shown {
+        _ if quiet => {}
+        Some(screen) => screen.beneath(|| note(notice)),
+        None => note(notice),
+    };
+    let result = interrupt::cancels(stop.clone(), || {
+        let mut session = Session::new(arguments.resources.into(), None)?;
+        let job = Job::new(options.clone(), &mut session, stop, Arc::new(notify))?;
+        definitions
+            .iter()
+            .try_for_each(|own| session.execute(own, &Output::default().options()?).map(drop))?;
+        job.run(&session, query)
+    });
+    screen.iter().try_for_each(|screen| screen.close())?;
+    let report = match result {
+        Err(error) if error.kind == ErrorKind::Cancelled => return Ok(130),
+        result => result?,
+    };
+    if !quiet {
+        omissions(&report, &options).iter().for_each(|own| note(own));
+        let end = if report.has_ended { "" } else { "; stopped before the end of the input" };
+        say(format_args!(
+            "{} read, {} written{end}",
+            count(report.read, "row"),
+            count(report.written, "row")
+        ));
+    }
+    Ok(if report.has_ended { 0 } else { 130 })
+}

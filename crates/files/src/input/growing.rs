@@ -1,0 +1,105 @@
+//! Text that is still being written. Its first lines say how to read it, and the rest comes in pieces.
+
+use memchr::memchr_iter;
+
+use super::chunks::{Chunk, row_too_long, whole_lines};
+use super::csv::whole_rows;
+use super::source::{Source, format_of};
+use super::{Format, Located, Part, ReadOptions, Table};
+use crate::limits::ROW_BYTES;
+use crate::{Pool, Result};
+
+/// Where a text's rows begin, and how they end.
+#[derive(Clone, Copy)]
+pub(super) struct Body {
+    /// The byte, and its line.
+    pub start: (usize, u64),
+    pub newline: u8,
+}
+
+pub struct Growing {
+    /// Its first lines.
+    pub table: Table,
+    /// The byte at which its rows begin, and the line of that.
+    pub start: (usize, u64),
+    newline: u8,
+}
+
+impl Growing {
+    /// Whether a file that begins so can be cut at its line ends.
+    pub fn can_read(located: &Located, head: &[u8], options: &ReadOptions) -> bool {
+        let name = located.path.file_name().unwrap_or_default().to_string_lossy();
+        let format = options.format.or_else(|| {
+            if head.is_empty() { Format::of_name(&name) } else { format_of(head, &name).ok() }
+        });
+        let is_coded = [&b"\x1f\x8b"[..], b"\x28\xb5\x2f\xfd", b"\xff\xfe", b"\xfe\xff"]
+            .iter()
+            .any(|own| head.starts_with(own));
+        let is_plain = !is_coded
+            && !head[..head.len().min(64)].contains(&0)
+            && options.encoding.is_none_or(|own| own.is_by_line());
+        is_plain
+            && format.map_or(head.is_empty(), |own| {
+                matches!(own, Format::Csv | Format::Tsv | Format::Jsonl)
+            })
+    }
+
+    /// How much of its first bytes is whole rows, whatever the separator turns out to be.
+    pub fn head_length(bytes: &[u8]) -> usize {
+        let delimited = b",;\t|".iter().map(|&separator| whole_rows(bytes, separator)).min();
+        delimited
+            .filter(|_| !bytes.trim_ascii_start().starts_with(b"{"))
+            .unwrap_or_else(|| whole_lines(bytes))
+    }
+
+    /// Fails if the unfinished row that begins on `line` is past any hope.
+    pub fn check_length(row: &[u8], line: u64) -> Result<()> {
+        if row.len() > ROW_BYTES { Err(row_too_long(line)) } else { Ok(()) }
+    }
+
+    /// `None` unless it [can be read so](Self::can_read).
+    pub fn open(
+        located: &Located,
+        head: Vec<u8>,
+        options: &ReadOptions,
+        pool: &Pool,
+    ) -> Result<Option<Self>> {
+        if !Self::can_read(located, &head, options) {
+            return Ok(None);
+        }
+        let format = options.format.or(head.is_empty().then_some(Format::Csv));
+        let (options, source) = (
+            ReadOptions { format, grows: true, ..options.clone() },
+            Source::copy(&head[..], &pool.resources.temp_dir)?,
+        );
+        let table = Table::of_one(located, source, &options, pool)?;
+        Ok(table.files[0].reader.body().map(|Body { start, newline }| Self {
+            table,
+            start,
+            newline,
+        }))
+    }
+
+    /// The length of the whole rows at the start of `bytes`.
+    pub fn whole_rows(&self, bytes: &[u8]) -> usize {
+        self.table.files[0]
+            .reader
+            .separator()
+            .map_or_else(|| whole_lines(bytes), |separator| whole_rows(bytes, separator))
+    }
+
+    pub fn lines(&self, bytes: &[u8]) -> u64 {
+        memchr_iter(self.newline, bytes).count() as u64
+    }
+
+    /// Whole rows, of which the first byte is on `first_line`.
+    pub fn part(&self, bytes: Vec<u8>, first_line: u64) -> Result<Part<'_>> {
+        let (table, file) = (&self.table, &self.table.files[0]);
+        super::Slice {
+            table,
+            file,
+            pending: Box::new(move || file.reader.piece(Chunk { bytes, first_line })),
+        }
+        .load()
+    }
+}

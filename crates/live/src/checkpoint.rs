@@ -1,0 +1,180 @@
+//! A job's checkpoint folder. Each file in it is replaced whole, after what it speaks of is on disk.
+//!
+//! ```text
+//! job         which job this is, and the first rows of its inputs; written once
+//! state       the sources' offsets, the operators' state, and the length of each output
+//! state.next  the same, while a Kafka transaction that goes with it is being committed
+//! lock        held by the one process that runs the job
+//! ```
+//!
+//! A file is the line `thence checkpoint 1`, a CRC-32 of the rest, and then batches of rows, each as
+//! its length and an Arrow IPC stream. Numbers are little-endian.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
+
+use arrow::array::RecordBatch;
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+use thence_files::{Error, ErrorKind, Result};
+
+use crate::state::{Restoring, Saving};
+
+const MAGIC: &str = "thence checkpoint ";
+const VERSION: &str = "1";
+
+pub const JOB: &str = "job";
+pub const STATE: &str = "state";
+pub const NEXT: &str = "state.next";
+
+pub struct Folder {
+    pub path: PathBuf,
+    _lock: File,
+    /// The write that is going on behind the job.
+    behind: Option<JoinHandle<Result<()>>>,
+}
+
+fn failed(doing: &'static str, path: &Path) -> impl Fn(io::Error) -> Error + use<> {
+    let name = path.to_string_lossy().into_owned();
+    move |cause| Error::io(doing, cause).in_file(&name)
+}
+
+pub fn encode(batch: &RecordBatch, bytes: &mut Vec<u8>) -> Result<()> {
+    let start = bytes.len();
+    bytes.extend([0; 8]);
+    let mut writer = StreamWriter::try_new(&mut *bytes, batch.schema_ref())?;
+    writer.write(batch)?;
+    writer.finish()?;
+    let length = (bytes.len() - start - 8) as u64;
+    bytes[start..start + 8].copy_from_slice(&length.to_le_bytes());
+    Ok(())
+}
+
+/// The next batch that [`encode`] wrote, unless there are no more.
+pub fn decode(bytes: &mut impl io::Read) -> Result<Option<RecordBatch>> {
+    let mut length = [0; 8];
+    if bytes.read_exact(&mut length).is_err() {
+        return Ok(None);
+    }
+    let mut own = io::Read::take(bytes, u64::from_le_bytes(length));
+    let batch = StreamReader::try_new(&mut own, None)?.next().transpose()?;
+    io::copy(&mut own, &mut io::sink()).map_err(|cause| Error::io("read the checkpoint", cause))?;
+    Ok(batch)
+}
+
+/// Makes a rename or a new file in this folder last.
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    File::open(if folder.as_os_str().is_empty() { Path::new(".") } else { folder })?.sync_all()
+}
+
+fn write(path: &Path, Saving(batches): Saving, outputs: Vec<File>) -> Result<()> {
+    let mut body = Vec::new();
+    batches.iter().try_for_each(|batch| encode(batch, &mut body))?;
+    let partial = path.with_extension("partial");
+    let steps = || {
+        outputs.iter().try_for_each(File::sync_data)?;
+        let mut file = File::create(&partial)?;
+        file.write_all(
+            &[MAGIC.as_bytes(), VERSION.as_bytes(), b"\n", &crc32fast::hash(&body).to_le_bytes()]
+                .concat(),
+        )?;
+        file.write_all(&body)?;
+        file.sync_all()?;
+        fs::rename(&partial, path)?;
+        sync_folder(path.parent().unwrap_or(path))
+    };
+    steps().map_err(failed("write the checkpoint", path))
+}
+
+impl Folder {
+    pub fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            fs::create_dir_all(path)?;
+            sync_folder(path.parent().unwrap_or(path))?;
+            File::create(path.join("lock"))
+        };
+        let lock = open().map_err(failed("open the checkpoint folder", path))?;
+        if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
+            let error =
+                Error::new(ErrorKind::Usage, "another process is running from this checkpoint");
+            return Err(error
+                .in_file(&path.to_string_lossy())
+                .help("stop it, or give this job a folder of its own"));
+        }
+        Ok(Self { path: path.to_owned(), _lock: lock, behind: None })
+    }
+
+    pub fn read(&self, name: &str) -> Result<Option<Restoring>> {
+        let path = self.path.join(name);
+        let bytes = match fs::read(&path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => read.map_err(failed("read the checkpoint", &path))?,
+        };
+        let refuse = |message: String, help| {
+            Error::new(ErrorKind::Malformed, message).in_file(&path.to_string_lossy()).help(help)
+        };
+        let damaged = || {
+            refuse(
+                "the checkpoint is damaged".to_owned(),
+                "put back a copy, or start afresh with an empty folder",
+            )
+        };
+        let rest = bytes.strip_prefix(MAGIC.as_bytes()).ok_or_else(damaged)?;
+        let (version, rest) =
+            rest.split_at(memchr::memchr(b'\n', rest).filter(|&end| end < 8).ok_or_else(damaged)?);
+        if version != VERSION.as_bytes() {
+            let message = format!(
+                "the checkpoint has format version {}, and this release reads {VERSION}",
+                version.escape_ascii()
+            );
+            return Err(refuse(message, "use the release that wrote it, or a later one"));
+        }
+        let (sum, mut body) = rest[1..].split_first_chunk().ok_or_else(damaged)?;
+        if u32::from_le_bytes(*sum) != crc32fast::hash(body) {
+            return Err(damaged());
+        }
+        let batches =
+            std::iter::from_fn(|| decode(&mut body).transpose()).collect::<Result<Vec<_>>>()?;
+        Ok(Some(Restoring(batches.into_iter())))
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.behind.as_ref().is_some_and(|own| !own.is_finished())
+    }
+
+    /// Waits for the last write.
+    pub fn settle(&mut self) -> Result<()> {
+        self.behind.take().map_or(Ok(()), |own| {
+            own.join()
+                .unwrap_or_else(|_| Err(Error::new(ErrorKind::Internal, "a checkpoint panicked")))
+        })
+    }
+
+    /// Begins to write a file, once `outputs` are on disk. The job need not wait for that.
+    pub fn write(&mut self, name: &str, saving: Saving, outputs: Vec<File>) -> Result<()> {
+        self.settle()?;
+        let path = self.path.join(name);
+        let thread = std::thread::Builder::new().spawn(move || write(&path, saving, outputs));
+        self.behind = Some(thread.map_err(|cause| Error::io("start a thread", cause))?);
+        Ok(())
+    }
+
+    /// Makes the next state the state, or drops it.
+    pub fn decide(&self, is_committed: bool) -> Result<()> {
+        let next = self.path.join(NEXT);
+        let done = if is_committed {
+            fs::rename(&next, self.path.join(STATE))
+        } else {
+            fs::remove_file(&next)
+        };
+        done.and_then(|()| sync_folder(&self.path)).map_err(failed("write the checkpoint", &next))
+    }
+}
+
+impl Drop for Folder {
+    fn drop(&mut self) {
+        _ = self.settle();
+    }
+}

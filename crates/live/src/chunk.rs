@@ -1,0 +1,184 @@
+//! Rows on their way through a stream, and what is known of their times.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, UInt32Array};
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::{concat_batches, take, take_record_batch};
+use arrow::datatypes::Int64Type;
+use thence_files::Result;
+use thence_kernels::NO_WATERMARK;
+use thence_sql::run::{Batch, Job, Lineage, Node, record};
+
+use crate::sources::Trace;
+
+#[derive(Clone)]
+pub struct Chunk {
+    pub rows: usize,
+    /// There may be none if there are no rows.
+    pub columns: Vec<ArrayRef>,
+    pub marks: Option<Marks>,
+    /// No later row has a watermark below this.
+    pub frontier: i64,
+    /// The rows that withdraw earlier ones.
+    pub retracts: Option<BooleanArray>,
+    /// Where the rows were read, until an operator has held them.
+    pub trace: Trace,
+}
+
+#[derive(Clone)]
+pub struct Marks {
+    pub times: Int64Array,
+    /// The watermark of each row's lane, just before the row.
+    pub before: ScalarBuffer<i64>,
+}
+
+impl Marks {
+    /// Each row's time, or its watermark if that is later. No row's is below an earlier frontier.
+    pub fn turns(&self) -> Int64Array {
+        let turn =
+            |(time, &before): (Option<i64>, &i64)| time.map_or(before, |own| own.max(before));
+        match self.times.null_count() {
+            0 => self
+                .times
+                .values()
+                .iter()
+                .zip(&self.before)
+                .map(|(a, b)| *a.max(b))
+                .collect::<Vec<_>>()
+                .into(),
+            _ => self.times.iter().zip(&self.before).map(turn).collect::<Vec<_>>().into(),
+        }
+    }
+}
+
+impl Chunk {
+    pub fn new(columns: Vec<ArrayRef>, rows: usize) -> Self {
+        Self {
+            rows,
+            columns,
+            marks: None,
+            frontier: NO_WATERMARK,
+            retracts: None,
+            trace: Trace::default(),
+        }
+    }
+
+    /// News of the time, and no rows.
+    pub fn empty(frontier: i64) -> Self {
+        Self { frontier, ..Self::new(Vec::new(), 0) }
+    }
+
+    pub fn of(batch: &RecordBatch) -> Self {
+        Self::new(batch.columns().to_vec(), batch.num_rows())
+    }
+
+    /// The same rows, which are in the order of these turns.
+    pub fn in_turn(self, turns: ScalarBuffer<i64>, frontier: i64) -> Self {
+        Self {
+            marks: Some(Marks { times: Int64Array::new(turns.clone(), None), before: turns }),
+            frontier,
+            ..self
+        }
+    }
+
+    /// The inverse of [`Self::held`], for rows in order.
+    pub fn released(held: &RecordBatch, frontier: i64) -> Self {
+        let columns = held.columns()[..held.num_columns() - 1].to_vec();
+        Self::new(columns, held.num_rows()).in_turn(turns(held).clone(), frontier)
+    }
+
+    /// Its columns, and then its [turns](Marks::turns).
+    pub fn held(&self) -> Result<RecordBatch> {
+        let turns: ArrayRef = Arc::new(self.marks().turns());
+        record(self.columns.iter().cloned().chain([turns]).collect(), self.rows)
+    }
+
+    pub fn marks(&self) -> &Marks {
+        self.marks.as_ref().expect("the planner has seen to a watermark")
+    }
+
+    pub fn record(&self) -> Result<RecordBatch> {
+        record(self.columns.clone(), self.rows)
+    }
+
+    pub fn batch(&self) -> Batch<'static> {
+        let lineage = Lineage { part: Arc::new(self.trace.clone()), rows: None };
+        Batch { lineage: Some(lineage), ..Batch::new(self.columns.clone(), self.rows) }
+    }
+
+    /// The rows of a batch that was made from [`Self::batch`], with what is known of each.
+    pub fn became(self, batch: &Batch<'_>) -> Result<Self> {
+        let rows = batch.lineage.as_ref().and_then(|lineage| lineage.rows.as_ref());
+        let bare = Self { columns: Vec::new(), ..self };
+        let moved = if let Some(rows) = rows { bare.take(rows)? } else { bare };
+        Ok(Self { columns: batch.arrays(0..batch.columns.len())?, ..moved })
+    }
+
+    /// Puts it through operators that hold nothing.
+    pub fn through(self, node: &Node, job: &Job) -> Result<Self> {
+        if self.rows == 0 {
+            return Ok(Self::empty(self.frontier));
+        }
+        let batch = node.step(self.batch(), job)?;
+        self.became(&batch)
+    }
+
+    pub fn take(&self, rows: &UInt32Array) -> Result<Self> {
+        let marks = self.marks.as_ref().map(|Marks { times, before }| {
+            let before = rows.values().iter().map(|&row| before[row as usize]).collect();
+            take(times, rows, None)
+                .map(|times| Marks { times: times.as_primitive().clone(), before })
+        });
+        let retracts = self.retracts.as_ref().map(|own| take(own, rows, None)).transpose()?;
+        Ok(Self {
+            rows: rows.len(),
+            columns: self
+                .columns
+                .iter()
+                .map(|own| take(own, rows, None))
+                .collect::<Result<_, _>>()?,
+            marks: marks.transpose()?,
+            frontier: self.frontier,
+            retracts: retracts.map(|own| own.as_boolean().clone()),
+            trace: self.trace.take(rows),
+        })
+    }
+
+    pub fn slice(&self, rows: Range<usize>) -> Result<Self> {
+        if rows.len() == self.rows {
+            Ok(self.clone())
+        } else {
+            self.take(&(rows.start as u32..rows.end as u32).collect())
+        }
+    }
+}
+
+/// The last column of rows that are [held](Chunk::held).
+pub fn turns(held: &RecordBatch) -> &ScalarBuffer<i64> {
+    held.column(held.num_columns() - 1).as_primitive::<Int64Type>().values()
+}
+
+/// There is at least one batch.
+pub fn joined(batches: &[RecordBatch]) -> Result<RecordBatch> {
+    match batches {
+        [only] => Ok(only.clone()),
+        _ => Ok(concat_batches(batches[0].schema_ref(), batches)?),
+    }
+}
+
+/// Rows with equal keys keep their order.
+pub fn sorted_by<K: Ord + Copy>(batch: RecordBatch, keys: &[K]) -> Result<RecordBatch> {
+    if keys.is_sorted() {
+        return Ok(batch);
+    }
+    let mut order: Vec<u32> = (0..keys.len() as u32).collect();
+    order.sort_by_key(|&row| keys[row as usize]);
+    Ok(take_record_batch(&batch, &UInt32Array::from(order))?)
+}
+
+/// The first `count` rows, and the rest.
+pub fn split(batch: &RecordBatch, count: usize) -> (RecordBatch, RecordBatch) {
+    (batch.slice(0, count), batch.slice(count, batch.num_rows() - count))
+}

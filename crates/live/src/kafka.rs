@@ -1,0 +1,181 @@
+//! What a Kafka source and a Kafka sink share: the address, the settings, and a broker that is away.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use percent_encoding::percent_decode_str;
+use rdkafka::client::Client;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::ConsumerContext;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::{ClientConfig, ClientContext};
+use thence_files::{Error, ErrorKind, Result};
+use thence_sql::run::lock;
+
+use crate::sources::{Notify, cancelled};
+
+/// How long a job that has no checkpoint to go on from waits for its first answer.
+pub const FIRST_WAIT: Duration = Duration::from_secs(20);
+/// A call that waits comes back this often, to see whether the job has been stopped.
+pub const ATTEMPT: Duration = Duration::from_secs(2);
+/// The least time between two notices of one client's trouble.
+const NOTICE_GAP: Duration = Duration::from_secs(30);
+
+/// `kafka://host:9092[,host:9092…]/topic[?setting=value&…]`
+#[derive(Clone)]
+pub struct Address {
+    brokers: String,
+    pub topic: String,
+    pub settings: Vec<(String, String)>,
+}
+
+impl Address {
+    pub fn parse(url: &str) -> Result<Self> {
+        let (place, query) = url.split_once('?').unwrap_or((url, ""));
+        let parts = place.strip_prefix("kafka://").and_then(|rest| rest.split_once('/'));
+        let is_name = |name: &str| {
+            !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        };
+        let Some((brokers, topic)) = parts.filter(|(brokers, topic)| {
+            !brokers.is_empty() && !brokers.contains('@') && is_name(topic)
+        }) else {
+            return Err(Error::new(ErrorKind::Usage, "this is not the address of a topic")
+                .help("write kafka://host:9092/topic"));
+        };
+        let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let pairs = query
+            .split('&')
+            .filter(|pair| !pair.is_empty())
+            .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        let settings = pairs.map(|(name, value)| (decoded(name), decoded(value))).collect();
+        Ok(Self { brokers: brokers.to_owned(), topic: topic.to_owned(), settings })
+    }
+
+    /// It leaves out the settings, which may be secret.
+    pub fn label(&self) -> String {
+        format!("kafka://{}/{}", self.brokers, self.topic)
+    }
+
+    /// The user's settings take the place of `defaults`, but not of `needed`.
+    pub fn config(&self, defaults: &[(&str, &str)], needed: &[(&str, &str)]) -> ClientConfig {
+        let mut config = ClientConfig::new();
+        let own = self
+            .settings
+            .iter()
+            .map(|(name, value)| (name.strip_prefix("kafka.").unwrap_or(name), value.as_str()));
+        let common = [
+            ("bootstrap.servers", &*self.brokers),
+            ("client.id", "thence"),
+            ("reconnect.backoff.max.ms", "1000"),
+        ];
+        for (name, value) in common
+            .into_iter()
+            .chain(defaults.iter().copied())
+            .chain(own)
+            .chain(needed.iter().copied())
+        {
+            config.set(name, value);
+        }
+        config.set_log_level(RDKafkaLogLevel::Emerg);
+        config
+    }
+
+    pub fn error(&self, doing: &str, cause: KafkaError) -> Error {
+        match cause {
+            // The library's own text would show the value.
+            KafkaError::ClientConfig(_, reason, name, _) => Error::new(
+                ErrorKind::Usage,
+                format!("the Kafka setting {name} is refused: {reason}"),
+            )
+            .help("give the names and values that librdkafka documents"),
+            cause => Error::new(ErrorKind::Io, format!("cannot {doing}: {cause}")),
+        }
+        .in_file(&self.label())
+    }
+
+    /// How many partitions the topic has. With no `patience`, it waits for as long as it takes.
+    pub fn partitions<C: AsRef<Reporter> + ClientContext>(
+        &self,
+        client: &Client<C>,
+        (patience, stop): (Option<Duration>, &AtomicBool),
+        serve: impl Fn(),
+    ) -> Result<usize> {
+        let started = Instant::now();
+        loop {
+            let answer = client.fetch_metadata(Some(&self.topic), ATTEMPT);
+            serve();
+            let found = answer.as_ref().ok().and_then(|all| all.topics().first());
+            let refusal = found.and_then(|topic| topic.error()).map(RDKafkaErrorCode::from);
+            let failure = |message: String, help| {
+                Err(Error::new(ErrorKind::Io, message).in_file(&self.label()).help(help))
+            };
+            match (found.map_or(0, |topic| topic.partitions().len()), refusal) {
+                (count @ 1.., None) => return Ok(count),
+                _ if stop.load(Ordering::Relaxed) => return Err(cancelled()),
+                (_, Some(RDKafkaErrorCode::UnknownTopicOrPartition))
+                    if started.elapsed() > patience.map_or(FIRST_WAIT, |_| 2 * ATTEMPT) =>
+                {
+                    return failure(
+                        "there is no such topic".to_owned(),
+                        "create it, or correct its name",
+                    );
+                }
+                (_, refusal) if patience.is_some_and(|own| started.elapsed() > own) => {
+                    let reporter: &Reporter = C::as_ref(client.context());
+                    let reason = refusal
+                        .map(|own| own.to_string())
+                        .or(lock(&reporter.last).clone().map(|(_, reason)| reason));
+                    let help = "check the address, and any settings for TLS and SASL";
+                    return failure(
+                        format!(
+                            "cannot reach the topic: {}",
+                            reason.unwrap_or("no broker answers".to_owned())
+                        ),
+                        help,
+                    );
+                }
+                _ => std::thread::sleep(Duration::from_millis(100)),
+            }
+        }
+    }
+}
+
+/// Passes a client's trouble on to the user. The client itself goes on trying.
+pub struct Reporter {
+    label: String,
+    notify: Notify,
+    last: Mutex<Option<(Instant, String)>>,
+}
+
+impl Reporter {
+    pub fn new(address: &Address, notify: &Notify) -> Self {
+        Self { label: address.label(), notify: notify.clone(), last: Mutex::default() }
+    }
+
+    pub fn report(&self, reason: &str) {
+        let mut last = lock(&self.last);
+        if last.as_ref().is_none_or(|(at, _)| at.elapsed() > NOTICE_GAP) {
+            (self.notify)(&format!("{}: {reason}; trying again", self.label));
+            *last = Some((Instant::now(), reason.to_owned()));
+        }
+    }
+}
+
+impl AsRef<Self> for Reporter {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+impl ClientContext for Reporter {
+    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::PartitionEOF) {
+            self.report(reason);
+        }
+    }
+}
+
+impl ConsumerContext for Reporter {}

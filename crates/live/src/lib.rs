@@ -1,0 +1,36 @@
+//! A query, live. It gives the rows that it would give in a batch, or says which came too late.
+//!
+//! Each partition of a source is a *lane* of operators. A watermark marks each row with what had
+//! been promised before it, and lanes are merged in (time, lane, offset) order:
+//!
+//! ```text
+//! partition 0 ─ watermark ─ filter ─ late? ─┐
+//!                                           ├─ sequence ─ as-of join ─ windows ─ sink
+//! partition 1 ─ watermark ─ filter ─ late? ─┘
+//! ```
+//!
+//! One thread *pulls* from the last operator, and each pulls from whichever input is behind. So a
+//! side that runs ahead waits, and a slow sink slows the sources. Between two pulls nothing is in
+//! flight, and that is when a checkpoint is taken.
+//!
+//! The invariant: the output depends only on each partition's sequence of rows, and never on how
+//! they were batched or when they came. Only an idle time-out, if one is set, reads the clock.
+//!
+//! This crate is internal to thence, and its interface may change in any release.
+
+mod checkpoint;
+mod chunk;
+mod job;
+mod kafka;
+mod operators;
+mod outputs;
+mod planner;
+mod sinks;
+mod sources;
+mod state;
+
+pub use job::{Job, Options, Report};
+pub use sinks::Output;
+
+/// The column that is true in a row that withdraws an earlier one.
+pub const RETRACT: &str = "_retract";

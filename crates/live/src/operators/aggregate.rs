@@ -1,0 +1,235 @@
+//! `GROUP BY`, with each group given once. Rows may come in any order, and are added in that order.
+//!
+//! The groups of one window are a *pane*, which is closed and dropped when the frontier passes its
+//! time. If no watermark closes them, all groups are in one pane until the input ends.
+
+use std::collections::BTreeMap;
+
+use arrow::array::{RecordBatch, UInt32Array};
+use arrow::compute::take;
+use thence_files::Result;
+use thence_kernels::NO_WATERMARK;
+use thence_sql::run::{Batch, Group, Groups, Piecewise, first_appearances, record};
+
+use super::gather::by_time;
+use super::{Cx, Lane, Operator, Pulled};
+use crate::chunk::{Chunk, joined};
+use crate::state::{Restoring, Saving, misfit};
+
+/// With more windows than this in one chunk, those that it closes are grouped all at once.
+const MANY_PANES: usize = 32;
+
+/// When groups are given. Keys are counted among those of the `GROUP BY`.
+#[derive(Clone, Default)]
+pub struct Closing {
+    /// The key that is the input's time, and by which the output is ordered.
+    pub time: Option<usize>,
+    /// The keys that are the same throughout a pane.
+    pub fixed: Vec<usize>,
+    pub on_watermark: bool,
+}
+
+struct Pane {
+    /// All the keys of its first row.
+    first: RecordBatch,
+    groups: Groups,
+}
+
+pub struct Aggregate {
+    input: Lane,
+    plan: Piecewise,
+    closing: Closing,
+    /// By the keys that vary within a pane.
+    within: Group,
+    panes: BTreeMap<i64, Pane>,
+    has_ended: bool,
+}
+
+pub fn group_of(plan: &Piecewise) -> &Group {
+    plan.root.operator().expect("the plan is one GROUP BY")
+}
+
+fn too_many(cx: &Cx) -> thence_files::Error {
+    cx.too_much("the open groups", "group by a shorter window")
+}
+
+impl Aggregate {
+    pub fn lane(input: Lane, plan: Piecewise, mut closing: Closing) -> Lane {
+        closing.fixed.retain(|_| closing.on_watermark);
+        let whole = group_of(&plan);
+        let keys =
+            whole.keys.iter().enumerate().filter(|(place, _)| !closing.fixed.contains(place));
+        let within =
+            Group::new(keys.map(|(_, &column)| column).collect(), whole.aggregates.clone());
+        Box::new(Self { input, plan, closing, within, panes: BTreeMap::new(), has_ended: false })
+    }
+
+    fn add(&mut self, time: i64, rows: Batch<'_>, cx: &Cx) -> Result<()> {
+        if !self.panes.contains_key(&time) {
+            let first = rows
+                .clone()
+                .take(&vec![0].into())?
+                .arrays(group_of(&self.plan).keys.iter().copied())?;
+            self.panes
+                .insert(time, Pane { first: record(first, 1)?, groups: self.within.start(true)? });
+        }
+        let limit = cx.memory / self.panes.len().min(MANY_PANES);
+        let groups = &mut self.panes.get_mut(&time).expect("it was added above").groups;
+        if groups.add(self.within.prepare(&rows, false)?, limit)? {
+            Ok(())
+        } else {
+            Err(too_many(cx))
+        }
+    }
+
+    /// Adds each row to its pane. Returns any groups that both began and closed here.
+    fn deal(&mut self, chunk: &Chunk, cx: &Cx) -> Result<Option<RecordBatch>> {
+        let (batch, marks) = (Batch::new(chunk.columns.clone(), chunk.rows), &chunk.marks().times);
+        let mut rows = BTreeMap::<i64, Vec<u32>>::new();
+        let times: Vec<i64> = marks.iter().map(|time| time.unwrap_or(i64::MAX)).collect();
+        let mut start = 0;
+        for run in times.chunk_by(|a, b| a == b) {
+            rows.entry(run[0]).or_default().extend(start..start + run.len() as u32);
+            start += run.len() as u32;
+        }
+        let (is_crowded, mut passing) = (rows.len() > MANY_PANES, Vec::new());
+        for (time, own) in rows {
+            let (first, last) = (own[0] as usize, own[own.len() - 1] as usize);
+            if is_crowded && time < chunk.frontier && !self.panes.contains_key(&time) {
+                passing.extend(own);
+            } else if last - first + 1 == own.len() {
+                self.add(time, batch.slice(first..last + 1)?, cx)?;
+            } else {
+                self.add(time, batch.clone().take(&own.into())?, cx)?;
+            }
+        }
+        if passing.is_empty() {
+            return Ok(None);
+        }
+        let whole = group_of(&self.plan);
+        let mut groups = whole.start(true)?;
+        groups.add(whole.prepare(&batch.take(&passing.into())?, false)?, usize::MAX)?;
+        groups.finish()
+    }
+
+    fn close(&self, Pane { first, groups }: Pane) -> Result<RecordBatch> {
+        let found = groups.finish()?.expect("a pane has a row");
+        let (mut columns, firsts) =
+            (found.columns().to_vec(), UInt32Array::from(vec![0; found.num_rows()]));
+        for &place in &self.closing.fixed {
+            columns.insert(place, take(first.column(place), &firsts, None)?);
+        }
+        record(columns, found.num_rows())
+    }
+
+    fn give(
+        &self,
+        closed: BTreeMap<i64, Pane>,
+        more: Option<RecordBatch>,
+        frontier: i64,
+    ) -> Result<Pulled> {
+        let batches = closed
+            .into_values()
+            .map(|pane| self.close(pane))
+            .chain(more.map(Ok))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(Pulled::Chunk(match self.closing.time {
+            _ if batches.is_empty() => Chunk::empty(frontier),
+            Some(column) => by_time(joined(&batches)?, column, frontier)?,
+            None => Chunk::of(&joined(&batches)?),
+        }))
+    }
+}
+
+impl Operator for Aggregate {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        let chunk = match self.input.pull(cx)? {
+            Pulled::Chunk(chunk) => chunk.through(&self.plan.root.inputs[0], &self.plan.job)?,
+            Pulled::End if !std::mem::replace(&mut self.has_ended, true) => {
+                let (rest, whole) = (std::mem::take(&mut self.panes), group_of(&self.plan));
+                let of_nothing =
+                    (rest.is_empty() && whole.keys.is_empty()).then(|| whole.of_nothing());
+                return self.give(rest, of_nothing.transpose()?, NO_WATERMARK);
+            }
+            other => return Ok(other),
+        };
+        if !self.closing.on_watermark {
+            if chunk.rows > 0 {
+                self.add(0, Batch::new(chunk.columns, chunk.rows), cx)?;
+            }
+            return Ok(Pulled::Chunk(Chunk::empty(NO_WATERMARK)));
+        }
+        let passing = if chunk.rows == 0 { None } else { self.deal(&chunk, cx)? };
+        let open = self.panes.split_off(&chunk.frontier);
+        let closed = std::mem::replace(&mut self.panes, open);
+        self.give(closed, passing, chunk.frontier)
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        vec![&mut self.input]
+    }
+
+    fn save(&mut self, saving: &mut Saving) -> Result<()> {
+        saving.numbers([self.has_ended.into()]);
+        saving.numbers(self.panes.keys().copied());
+        for Pane { first, groups } in self.panes.values_mut() {
+            saving.batches([first.clone()].into_iter().chain(groups.state()?));
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
+        self.has_ended = restoring.numbers::<1>()? != [0];
+        for time in restoring.list()? {
+            let batches = restoring.batches()?;
+            let (first, state) = batches.split_first().ok_or_else(misfit)?;
+            self.panes
+                .insert(time, Pane { first: first.clone(), groups: self.within.resume(state)? });
+        }
+        Ok(())
+    }
+}
+
+/// `DISTINCT`, which can give each row as it first appears. It holds them all.
+pub struct Distinct {
+    pub input: Lane,
+    pub groups: Groups,
+    pub plan: Piecewise,
+}
+
+impl Operator for Distinct {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        let chunk = super::chunk!(self.input.pull(cx)?)
+            .through(&self.plan.root.inputs[0], &self.plan.job)?;
+        if chunk.rows == 0 {
+            return Ok(Pulled::Chunk(chunk));
+        }
+        let (group, batch, known) = (group_of(&self.plan), chunk.batch(), self.groups.count());
+        let ids: Vec<u32> = self
+            .groups
+            .number(&group.prepare(&batch, false)?)?
+            .into_iter()
+            .map(|id| id as u32)
+            .collect();
+        if self.groups.bytes() > cx.memory {
+            return Err(too_many(cx));
+        }
+        let mut new = batch.filter(&first_appearances(&ids, known))?;
+        new.columns = group.keys.iter().map(|&column| new.columns[column].clone()).collect();
+        chunk.became(&new).map(Pulled::Chunk)
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        vec![&mut self.input]
+    }
+
+    fn save(&mut self, saving: &mut Saving) -> Result<()> {
+        saving.batches(self.groups.state()?);
+        Ok(())
+    }
+
+    fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
+        self.groups = group_of(&self.plan).resume(&restoring.batches()?)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,180 @@
+//! The as-of join, live. Both inputs are in time order, and rows follow the left side.
+//!
+//! A left row waits until the right frontier is strictly past its time. The right side is pulled
+//! only as far as the left has come, so whichever side is ahead waits at its source.
+
+use arrow::array::{Array, RecordBatch};
+use arrow::datatypes::DataType;
+use thence_files::{Fault, Result};
+use thence_join::{Clock, Timing};
+use thence_kernels::{NO_WATERMARK, Tick};
+use thence_sql::run::{Batch, Piecewise, Times, from_ticks};
+
+use super::{Cx, Lane, Operator, Pulled};
+use crate::chunk::{Chunk, split, turns};
+use crate::planner::Floor;
+use crate::state::{Restoring, Saving};
+
+/// The right rows that can still win.
+pub trait Versions<T> {
+    fn times(plan: &Piecewise) -> &Times;
+
+    /// Takes rows that are known no earlier than any before them.
+    fn add(&mut self, right: RecordBatch, join: &Terms) -> Result<()>;
+
+    /// No left row will come before `at`. Returns about how many bytes are held.
+    fn trim(&mut self, at: Option<T>, join: &Terms) -> Result<usize>;
+
+    /// The joined rows. Every right row that these left rows can see has been added.
+    fn matched<'a>(&mut self, left: Batch<'a>, join: &Terms) -> Result<Batch<'a>>;
+
+    /// Rows that give the same state, if they are added in this order.
+    fn rows(&mut self) -> Result<Vec<RecordBatch>>;
+}
+
+pub struct Terms {
+    pub plan: Piecewise,
+    pub timing: Timing,
+}
+
+pub struct AsOf<T, V> {
+    sides: [Lane; 2],
+    terms: Terms,
+    /// From the left side's time to its `at`.
+    floor: Floor,
+    is_right_endless: bool,
+    versions: V,
+    /// Left rows, [held](Chunk::held), with their `at` wherever they have one.
+    waiting: Option<(RecordBatch, Vec<Option<T>>)>,
+    frontiers: [i64; 2],
+    have_ended: [bool; 2],
+}
+
+fn tick<T: Tick>(clock: &Clock, time: i64, data_type: &DataType) -> Result<Option<T>> {
+    if time == NO_WATERMARK {
+        return Ok(None);
+    }
+    Ok(Some(clock.ticks(&from_ticks(&[time], data_type)?, 0, &|fault: Fault| fault.error)?.0[0]))
+}
+
+impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
+    pub fn lane(
+        sides: [Lane; 2],
+        plan: Piecewise,
+        (floor, is_right_endless): (Floor, bool),
+        versions: V,
+    ) -> Result<Lane> {
+        let terms = Terms { timing: V::times(&plan).timing(false)?, plan };
+        let (frontiers, have_ended) = ([NO_WATERMARK; 2], [false; 2]);
+        Ok(Box::new(Self {
+            sides,
+            terms,
+            floor,
+            is_right_endless,
+            versions,
+            waiting: None,
+            frontiers,
+            have_ended,
+        }))
+    }
+
+    fn hold(&mut self, left: RecordBatch) -> Result<()> {
+        let column = left.column(V::times(&self.terms.plan).at.0);
+        let (at, _) = self.terms.timing.at.ticks::<T>(column, 0, &|fault: Fault| fault.error)?;
+        let at =
+            at.iter().enumerate().map(|(row, &at)| column.is_valid(row).then_some(at)).collect();
+        self.waiting = Some((left, at));
+        Ok(())
+    }
+
+    /// Returns whether anything came.
+    fn read(&mut self, side: usize, cx: &mut Cx) -> Result<bool> {
+        let Piecewise { root, job, .. } = &self.terms.plan;
+        let chunk = match self.sides[side].pull(cx)? {
+            Pulled::Chunk(chunk) => chunk.through(&root.inputs[side], job)?,
+            Pulled::Waiting => return Ok(false),
+            Pulled::End => return Ok(!std::mem::replace(&mut self.have_ended[side], true)),
+        };
+        self.frontiers[side] = self.frontiers[side].max(chunk.frontier);
+        match side {
+            _ if chunk.rows == 0 => {}
+            0 => self.hold(chunk.held()?)?,
+            _ if self.have_ended[0] => {}
+            _ => self.versions.add(chunk.record()?, &self.terms)?,
+        }
+        Ok(true)
+    }
+
+    /// No row that it has yet to give has an earlier turn.
+    fn frontier(&self) -> i64 {
+        self.waiting.as_ref().map_or(self.frontiers[0], |(rows, _)| turns(rows)[0])
+    }
+
+    /// The waiting rows that the right side has passed.
+    fn give(&mut self, known: Option<T>) -> Result<Option<Chunk>> {
+        let Some((rows, at)) = &mut self.waiting else { return Ok(None) };
+        let count =
+            at.iter().take_while(|&&at| self.have_ended[1] || at.is_none() || at < known).count();
+        if count == 0 {
+            return Ok(None);
+        }
+        let ready;
+        (ready, *rows) = split(rows, count);
+        at.drain(..count);
+        self.waiting.take_if(|(_, at)| at.is_empty());
+        let left = Chunk::released(&ready, self.frontier());
+        let joined = self.versions.matched(left.batch(), &self.terms)?;
+        left.became(&joined).map(Some)
+    }
+}
+
+impl<T: Tick, V: Versions<T> + 'static> Operator for AsOf<T, V> {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        let mut has_news = self.waiting.is_none() && self.read(0, cx)?;
+        if self.have_ended[0] {
+            // A right row that comes late even now would have changed a result.
+            if self.have_ended[1] || self.is_right_endless {
+                return Ok(Pulled::End);
+            }
+            return Ok(if self.read(1, cx)? {
+                Pulled::Chunk(Chunk::empty(self.frontier()))
+            } else {
+                Pulled::Waiting
+            });
+        }
+        let (Times { at, known, .. }, timing) = (V::times(&self.terms.plan), &self.terms.timing);
+        let next = tick::<T>(&timing.at, self.floor.at(self.frontier())?, &at.1)?;
+        let known = tick::<T>(&timing.known, self.frontiers[1], &known.1)?;
+        if let Some(chunk) = self.give(known)? {
+            return Ok(Pulled::Chunk(chunk));
+        }
+        if self.waiting.is_some() || known <= next {
+            if self.versions.trim(next, &self.terms)? > cx.memory {
+                return Err(
+                    cx.too_much("the right rows of an as-of join", "limit their age with WITHIN")
+                );
+            }
+            has_news |= self.read(1, cx)?;
+        }
+        cx.idleness.is_stalled |= !has_news && self.waiting.is_some();
+        Ok(if has_news { Pulled::Chunk(Chunk::empty(self.frontier())) } else { Pulled::Waiting })
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        self.sides.iter_mut().collect()
+    }
+
+    fn save(&mut self, saving: &mut Saving) -> Result<()> {
+        saving.numbers(self.frontiers.into_iter().chain(self.have_ended.map(i64::from)));
+        saving.batches(self.waiting.iter().map(|(rows, _)| rows.clone()));
+        saving.batches(self.versions.rows()?);
+        Ok(())
+    }
+
+    fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
+        let [left, right, ended @ ..] = restoring.numbers::<4>()?;
+        (self.frontiers, self.have_ended) = ([left, right], ended.map(|own| own != 0));
+        restoring.batches()?.into_iter().try_for_each(|rows| self.hold(rows))?;
+        restoring.batches()?.into_iter().try_for_each(|rows| self.versions.add(rows, &self.terms))
+    }
+}

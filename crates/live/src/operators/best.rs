@@ -1,0 +1,221 @@
+//! The right side of an as-of join as one best row for each key, by [`Sweep`].
+
+use std::collections::VecDeque;
+
+use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, new_null_array};
+use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::compute::{filter_record_batch, interleave};
+use thence_files::{Result, batch_bytes};
+use thence_kernels::{At, Event, Held, Incoming, KeyTable, Known, NO_KEY, Sweep, Tick, Usable};
+use thence_sql::run::{AsOf, Batch, Column, Piecewise, Times, record};
+
+use super::asof::{Terms, Versions};
+use crate::chunk::{joined, sorted_by, split};
+
+/// Past either, the rows that have won are copied out of their batches, and the rest dropped.
+const MOST_BATCHES: usize = 256;
+const MOST_LOSERS: usize = 1 << 18;
+
+/// A batch of which some rows are not yet usable.
+struct Pending<T: Tick> {
+    ids: Vec<u32>,
+    /// The known, the event and the usable.
+    times: [ScalarBuffer<T>; 3],
+    next: Held,
+}
+
+#[derive(Default)]
+pub struct Best<T: Tick> {
+    keys: KeyTable,
+    sweep: Sweep<T>,
+    batches: Vec<RecordBatch>,
+    /// In order of usable time.
+    pending: VecDeque<Pending<T>>,
+    /// How many rows were left when the batches were last packed.
+    packed: usize,
+}
+
+impl<T: Tick> Pending<T> {
+    fn incoming(&mut self) -> Incoming<'_, T> {
+        let [known, event, usable] = &self.times;
+        let versions = thence_kernels::Versions {
+            known: Known(known),
+            event: Event(event),
+            usable: Usable(usable),
+        };
+        Incoming { ids: &self.ids, versions, next: &mut self.next }
+    }
+
+    fn is_spent(&self) -> bool {
+        self.next.row as usize == self.ids.len()
+    }
+}
+
+fn join_of(plan: &Piecewise) -> &AsOf {
+    plan.root.operator().expect("the plan is one as-of join")
+}
+
+/// One column of some rows. The batch after the last has one row, of nulls.
+fn gathered(
+    batches: &[RecordBatch],
+    column: usize,
+    rows: &[(usize, usize)],
+    null: ArrayRef,
+) -> Result<ArrayRef> {
+    let arrays: Vec<&dyn Array> =
+        batches.iter().map(|own| own.column(column).as_ref()).chain([null.as_ref()]).collect();
+    Ok(interleave(&arrays, rows)?)
+}
+
+impl<T: Tick> Best<T> {
+    /// The rows that are not yet usable.
+    fn unseen(&self) -> Vec<RecordBatch> {
+        let rest = |Pending { next, .. }: &Pending<T>| {
+            split(&self.batches[next.batch as usize], next.row as usize).1
+        };
+        self.pending.iter().map(rest).collect()
+    }
+
+    /// Leaves only the rows that have won, in batch 0, and returns them.
+    fn pack(&mut self) -> Result<Option<RecordBatch>> {
+        let rows: Vec<_> = self
+            .sweep
+            .pack_all()
+            .iter()
+            .map(|own| (own.batch as usize, own.row as usize))
+            .collect();
+        let Some(first) = self.batches.first() else { return Ok(None) };
+        let column = |(place, own): (usize, &ArrayRef)| {
+            gathered(&self.batches, place, &rows, own.slice(0, 0))
+        };
+        let won = record(
+            first.columns().iter().enumerate().map(column).collect::<Result<_>>()?,
+            rows.len(),
+        )?;
+        let mut batches = vec![won.clone()];
+        for pending in &mut self.pending {
+            batches.push(self.batches[pending.next.batch as usize].clone());
+            pending.next.batch = batches.len() as u16 - 1;
+        }
+        (self.batches, self.packed) = (batches, rows.len());
+        Ok(Some(won))
+    }
+
+    /// Starts again without the keys whose one row is too old for any left row from `at` on.
+    fn expire(&mut self, won: RecordBatch, at: T, join: &Terms) -> Result<()> {
+        let rule = &join.timing.rule;
+        let Some(limit) = rule.within.or(rule.max_age).filter(|_| join.timing.event.is_none())
+        else {
+            return Ok(());
+        };
+        let ([known, ..], _) =
+            Self::times(&join.plan).of_right::<T>(&join.timing, &won.clone().into())?;
+        let is_fresh: BooleanArray =
+            known.iter().map(|&known| Some(known.into() >= limit.before(at.into()))).collect();
+        if is_fresh.false_count() * 2 > won.num_rows() {
+            let unseen = self.unseen();
+            *self = Self::default();
+            [filter_record_batch(&won, &is_fresh)?]
+                .into_iter()
+                .chain(unseen)
+                .try_for_each(|rows| self.add(rows, join))?;
+        }
+        Ok(())
+    }
+}
+
+impl<T: Tick> Versions<T> for Best<T> {
+    fn times(plan: &Piecewise) -> &Times {
+        &join_of(plan).times
+    }
+
+    fn add(&mut self, right: RecordBatch, join: &Terms) -> Result<()> {
+        let (own, batch) = (join_of(&join.plan), Batch::from(right.clone()));
+        let ((times, [_, valid]), keys) =
+            (own.times.of_right::<T>(&join.timing, &batch)?, own.keys[1].read(&batch)?);
+        let last = self.pending.back().and_then(|own| own.times[2].last());
+        if let Some(valid) = NullBuffer::union(valid.as_ref(), keys.nulls().as_ref())
+            .filter(|own| own.null_count() > 0)
+        {
+            self.add(filter_record_batch(&right, &valid.into_inner().into())?, join)
+        } else if right.num_rows() == 0 {
+            Ok(())
+        } else if !times[2].is_sorted() {
+            // A delay of months, or a change of the clocks, has put them out of order.
+            self.add(sorted_by(right, &times[2])?, join)
+        } else if last.is_some_and(|last| *last > times[2][0])
+            || self.pending.len() >= MOST_BATCHES / 2
+        {
+            let all = [self.unseen(), vec![right]].concat();
+            self.pending.clear();
+            self.add(joined(&all)?, join)
+        } else {
+            let (ids, next) =
+                (self.keys.intern(&keys), Held { batch: self.batches.len() as u16, row: 0 });
+            self.sweep.grow(self.keys.count());
+            self.pending.push_back(Pending { ids, times, next });
+            self.batches.push(right);
+            Ok(())
+        }
+    }
+
+    fn trim(&mut self, at: Option<T>, join: &Terms) -> Result<usize> {
+        while let Some((pending, at)) = self.pending.front_mut().zip(at) {
+            self.sweep.admit(&mut pending.incoming(), |usable| join.timing.rule.sees(at, usable));
+            if self.pending.pop_front_if(|own| own.is_spent()).is_none() {
+                break;
+            }
+        }
+        let unseen: usize = self.pending.iter().map(|own| own.ids.len()).sum();
+        let rows: usize = self.batches.iter().map(RecordBatch::num_rows).sum();
+        if (rows - unseen > 2 * self.packed + MOST_LOSERS || self.batches.len() > MOST_BATCHES)
+            && let Some((won, at)) = self.pack()?.zip(at)
+        {
+            self.expire(won, at, join)?;
+        }
+        Ok(self.batches.iter().map(batch_bytes).sum::<usize>()
+            + self.sweep.memory()
+            + self.keys.memory())
+    }
+
+    fn matched<'a>(&mut self, mut left: Batch<'a>, join: &Terms) -> Result<Batch<'a>> {
+        let own = join_of(&join.plan);
+        let ((at, valid), mut ids) = (
+            own.times.of_left::<T>(&join.timing, &left)?,
+            self.keys.find(&own.keys[0].read(&left)?),
+        );
+        valid
+            .iter()
+            .for_each(|valid| (!valid.inner()).set_indices().for_each(|row| ids[row] = NO_KEY));
+        let (mut picks, nothing) = (Vec::with_capacity(left.rows), (self.batches.len(), 0));
+        while picks.len() < left.rows {
+            let (rest, incoming) = (
+                (&ids[picks.len()..], At(&at[picks.len()..])),
+                self.pending.front_mut().map(Pending::incoming),
+            );
+            self.sweep.advance(&join.timing.rule, incoming, rest, |chosen| {
+                picks.push(
+                    chosen.map_or(nothing, |(own, _)| (own.batch as usize, own.row as usize)),
+                );
+            });
+            self.pending.pop_front_if(|own| own.is_spent());
+        }
+        left.columns.truncate(own.widths[0]);
+        for (column, data_type) in join.plan.root.types().skip(own.widths[0]).enumerate() {
+            let array = match own.payload.contains(&column) {
+                true => gathered(&self.batches, column, &picks, new_null_array(data_type, 1))?,
+                false => new_null_array(data_type, left.rows),
+            };
+            left.columns.push(Column::Array(array));
+        }
+        if own.is_inner {
+            left.filter(&picks.iter().map(|pick| Some(*pick != nothing)).collect())
+        } else {
+            Ok(left)
+        }
+    }
+
+    fn rows(&mut self) -> Result<Vec<RecordBatch>> {
+        Ok(self.pack()?.into_iter().chain(self.unseen()).collect())
+    }
+}

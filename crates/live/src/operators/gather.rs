@@ -1,0 +1,118 @@
+//! Any operator of a batch query, run on rows that are known to be complete.
+
+use arrow::array::RecordBatch;
+use thence_files::{Result, batch_bytes};
+use thence_sql::run::{Piecewise, ticks};
+
+use super::{Cx, Lane, Operator, Pulled, chunk};
+use crate::chunk::{Chunk, joined, sorted_by};
+use crate::state::{Restoring, Saving};
+
+/// It holds all its inputs until they end.
+pub struct Gather {
+    inputs: Vec<(Lane, Vec<RecordBatch>)>,
+    plan: Piecewise,
+    bytes: usize,
+    /// The result, last batch first, once there is one.
+    result: Option<Vec<RecordBatch>>,
+}
+
+impl Gather {
+    pub fn lane(inputs: Vec<Lane>, plan: Piecewise) -> Lane {
+        Box::new(Self {
+            inputs: inputs.into_iter().map(|lane| (lane, Vec::new())).collect(),
+            plan,
+            bytes: 0,
+            result: None,
+        })
+    }
+}
+
+impl Operator for Gather {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        if let Some(result) = &mut self.result {
+            return Ok(result.pop().map_or(Pulled::End, |batch| Pulled::Chunk(Chunk::of(&batch))));
+        }
+        for (lane, held) in &mut self.inputs {
+            match lane.pull(cx)? {
+                Pulled::End => continue,
+                Pulled::Waiting => return Ok(Pulled::Waiting),
+                Pulled::Chunk(chunk) if chunk.rows > 0 => {
+                    held.push(chunk.record()?);
+                    self.bytes += held.last().map_or(0, batch_bytes);
+                }
+                Pulled::Chunk(_) => {}
+            }
+            if self.bytes > cx.memory {
+                return Err(
+                    cx.too_much("the rows that wait for the end of the input", "use thence sql")
+                );
+            }
+            return Ok(Pulled::Chunk(Chunk::new(Vec::new(), 0)));
+        }
+        let inputs = self.inputs.iter_mut().map(|(_, held)| std::mem::take(held)).collect();
+        self.result = Some(self.plan.run(inputs)?.into_iter().rev().collect());
+        self.pull(cx)
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        self.inputs.iter_mut().map(|(lane, _)| lane).collect()
+    }
+
+    fn save(&mut self, saving: &mut Saving) -> Result<()> {
+        self.inputs.iter().for_each(|(_, held)| saving.batches(held.iter().cloned()));
+        saving.numbers([self.result.is_some().into()]);
+        saving.batches(self.result.iter().flatten().cloned());
+        Ok(())
+    }
+
+    fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
+        for (_, held) in &mut self.inputs {
+            *held = restoring.batches()?;
+            self.bytes += held.iter().map(batch_bytes).sum::<usize>();
+        }
+        let [has_result] = restoring.numbers()?;
+        self.result = Some(restoring.batches()?).filter(|_| has_result != 0);
+        Ok(())
+    }
+}
+
+/// For an operator in which no two times meet. Its input has each time whole, in one chunk.
+pub struct Slices {
+    pub input: Lane,
+    pub plan: Piecewise,
+    /// The time's place in the result.
+    pub column: usize,
+}
+
+impl Operator for Slices {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        let chunk = chunk!(self.input.pull(cx)?);
+        let result = if chunk.rows == 0 {
+            Vec::new()
+        } else {
+            self.plan.run(vec![vec![chunk.record()?]])?
+        };
+        if result.is_empty() {
+            return Ok(Pulled::Chunk(Chunk::empty(chunk.frontier)));
+        }
+        by_time(joined(&result)?, self.column, chunk.frontier).map(Pulled::Chunk)
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        vec![&mut self.input]
+    }
+}
+
+/// Each row's time in this column, where a null is the last of all.
+pub fn times_of(batch: &RecordBatch, column: usize) -> Result<Vec<i64>> {
+    Ok(ticks(batch.column(column))?.iter().map(|time| time.unwrap_or(i64::MAX)).collect())
+}
+
+/// The rows in the order of a column, which is then their time.
+pub fn by_time(batch: RecordBatch, column: usize, frontier: i64) -> Result<Chunk> {
+    let mut times = times_of(&batch, column)?;
+    let batch = sorted_by(batch, &times)?;
+    times.sort_unstable();
+    Ok(Chunk::of(&batch).in_turn(times.into(), frontier))
+}

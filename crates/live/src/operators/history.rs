@@ -1,0 +1,88 @@
+//! The right side of an as-of join whose best row may be turned down, so that all are kept.
+//!
+//! For each run of left rows, the versions of their keys go through the join of a batch query.
+
+use arrow::array::{BooleanArray, RecordBatch};
+use arrow::compute::{filter_record_batch, interleave_record_batch};
+use thence_files::{Result, batch_bytes};
+use thence_kernels::{KeyTable, NO_KEY};
+use thence_sql::run::{Batch, Join, Piecewise, Times};
+
+use super::asof::{self, Terms};
+use crate::chunk::joined;
+
+/// With more batches than this they become one.
+const MOST_BATCHES: usize = 256;
+
+#[derive(Default)]
+pub struct History {
+    keys: KeyTable,
+    batches: Vec<RecordBatch>,
+    /// For each key, the batch and the row of each version.
+    versions: Vec<Vec<(usize, usize)>>,
+    bytes: usize,
+    /// The bytes that were left when old rows were last dropped.
+    trimmed: usize,
+}
+
+fn join_of(plan: &Piecewise) -> &Join {
+    plan.root.operator().expect("the plan is one join")
+}
+
+impl asof::Versions<i128> for History {
+    fn times(plan: &Piecewise) -> &Times {
+        &join_of(plan).versions.as_ref().expect("it is an as-of join").times
+    }
+
+    fn add(&mut self, right: RecordBatch, join: &Terms) -> Result<()> {
+        let ids = self.keys.intern(&join_of(&join.plan).keys[1].read(&right.clone().into())?);
+        self.versions.resize(self.keys.count(), Vec::new());
+        for (row, id) in ids.into_iter().enumerate().filter(|(_, id)| *id != NO_KEY) {
+            self.versions[id as usize].push((self.batches.len(), row));
+        }
+        self.bytes += batch_bytes(&right) + right.num_rows() * size_of::<(usize, usize)>();
+        self.batches.push(right);
+        Ok(())
+    }
+
+    fn trim(&mut self, at: Option<i128>, join: &Terms) -> Result<usize> {
+        // With one time, a row that is too old outranks only rows that are older still.
+        let rule = &join.timing.rule;
+        let limit = rule.within.or(rule.max_age).filter(|_| join.timing.event.is_none()).zip(at);
+        if self.batches.len() > MOST_BATCHES
+            || (limit.is_some() && self.bytes > 2 * self.trimmed + (1 << 20))
+        {
+            let mut all = joined(&std::mem::take(self).batches)?;
+            if let Some((limit, at)) = limit {
+                let ([known, ..], _) =
+                    Self::times(&join.plan).of_right::<i128>(&join.timing, &all.clone().into())?;
+                let is_fresh: BooleanArray =
+                    known.iter().map(|&known| Some(known >= limit.before(at))).collect();
+                all = filter_record_batch(&all, &is_fresh)?;
+            }
+            self.add(all, join)?;
+            self.trimmed = self.bytes;
+        }
+        Ok(self.bytes)
+    }
+
+    fn matched<'a>(&mut self, left: Batch<'a>, Terms { plan, .. }: &Terms) -> Result<Batch<'a>> {
+        let mut ids = self.keys.find(&join_of(plan).keys[0].read(&left)?);
+        ids.sort_unstable();
+        ids.dedup();
+        let rows: Vec<_> = ids
+            .iter()
+            .filter_map(|&id| self.versions.get(id as usize))
+            .flatten()
+            .copied()
+            .collect();
+        let batches: Vec<&RecordBatch> = self.batches.iter().collect();
+        let right =
+            (!rows.is_empty()).then(|| interleave_record_batch(&batches, &rows)).transpose()?;
+        join_of(plan).against(right, left, &plan.root, &plan.job)
+    }
+
+    fn rows(&mut self) -> Result<Vec<RecordBatch>> {
+        Ok(self.batches.clone())
+    }
+}

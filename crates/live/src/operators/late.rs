@@ -1,0 +1,136 @@
+//! Taking late rows out of one lane, before anything has held them.
+//!
+//! One test serves every operator. It goes by some column, and a row is late if its value there is
+//! less than any row's could be that kept the watermark. For a join that is a time below the
+//! watermark, and for a window an end that is not above it.
+
+use arrow::array::{Array, AsArray, UInt32Array};
+use arrow::datatypes::DataType;
+use thence_files::output::to_text;
+use thence_files::{Error, ErrorKind, Fault, Result};
+use thence_kernels::{Pace, Span};
+use thence_sql::run::{Places, from_ticks, ticks};
+use thence_sql::types::{is_calendar, tick};
+
+use super::{Cx, Lane, Operator, Pulled, chunk};
+use crate::chunk::{Chunk, Marks};
+use crate::planner::{Base, Floor};
+
+pub struct Late {
+    pub input: Lane,
+    pub column: usize,
+    pub floor: Floor,
+    pub base: Base,
+    /// Whether a row with no time is late. If not, the operator has a place for it.
+    pub needs_time: bool,
+    /// What the row is late for.
+    pub operator: &'static str,
+    pub failure: Option<Error>,
+}
+
+pub fn spelled(time: i64, data_type: &DataType) -> String {
+    let text = from_ticks(&[time], data_type).and_then(|array| to_text(&array));
+    text.map_or(time.to_string(), |text| text.as_string::<i32>().value(0).to_owned())
+}
+
+impl Late {
+    fn find(&self, chunk: &Chunk) -> Result<Vec<u32>> {
+        let (Marks { times, before }, column) = (chunk.marks(), &chunk.columns[self.column]);
+        let suspects = (0u32..)
+            .zip(times.values().iter().zip(before))
+            .filter(|(_, (time, before))| time < before);
+        let mut late: Vec<u32> =
+            suspects.map(|(row, _)| row).filter(|&row| column.is_valid(row as usize)).collect();
+        if !late.is_empty() {
+            let (values, marks) =
+                (ticks(column)?, late.iter().map(|&row| before[row as usize]).collect());
+            let floors = self.floor.of(&marks)?;
+            let mut floors = floors.iter();
+            late.retain(|&row| {
+                floors.next().is_some_and(|&floor| values.value(row as usize) < floor)
+            });
+        }
+        if let Some(nulls) = column.logical_nulls().filter(|_| self.needs_time) {
+            late.extend((!nulls.inner()).set_indices_u32());
+            late.sort_unstable();
+        }
+        Ok(late)
+    }
+
+    fn error(&self, chunk: &Chunk, row: usize) -> Error {
+        let (Base { name, data_type, pace }, Marks { times, before }) = (&self.base, chunk.marks());
+        let (time, watermark, keeps) =
+            (times.value(row), before[row], "pass --late drop or --late-file FILE");
+        let (problem, help) = if times.is_null(row) || chunk.columns[self.column].is_null(row) {
+            (format!("it has no {name}"), format!("filter such rows out, or {keeps}"))
+        } else {
+            let lag = i128::from(watermark) - i128::from(time)
+                + if let Pace::Lag(lag) = pace { i128::from(*lag) } else { 0 };
+            let lag = match is_calendar(data_type) {
+                true => Span::Calendar { months: 0, nanos: lag * i128::from(tick(data_type)) }
+                    .to_string(),
+                false => lag.to_string(),
+            };
+            let cure = match pace {
+                Pace::Lag(_) => format!("max_diff = '{lag}' would have admitted it"),
+                Pace::Percentile(_) => {
+                    format!("a watermark that lagged {lag} more would have admitted it")
+                }
+            };
+            let [time, watermark] = [time, watermark].map(|own| spelled(own, data_type));
+            (
+                format!("its {name} is {time}, but the watermark was {watermark}"),
+                format!("{cure}; to go on without such rows, {keeps}"),
+            )
+        };
+        let shown =
+            chunk.trace.shown(row).map_or(String::new(), |text| format!("the row is {text}\n"));
+        let error = Error::new(
+            ErrorKind::Late,
+            format!("a row is too late for {}: {problem}", self.operator),
+        );
+        chunk.trace.blame_row(Fault { row, error: error.help(format!("{shown}{help}")) })
+    }
+
+    fn count(&self, chunk: &Chunk, late: &[u32], cx: &mut Cx) -> Result<()> {
+        // A row may have become several, as in a hop.
+        let mut once = late.to_vec();
+        once.dedup_by_key(|row| chunk.trace.place(*row as usize));
+        cx.late += once.len() as u64;
+        if let Some(kept) = &mut cx.kept {
+            let own = chunk.take(&once.into())?;
+            kept.push(
+                own.trace
+                    .whole(to_text(&from_ticks(&own.marks().before, &self.base.data_type)?)?)?,
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Operator for Late {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        let chunk = chunk!(self.input.pull(cx)?);
+        let late = if chunk.rows == 0 { Vec::new() } else { self.find(&chunk)? };
+        let Some(&first) = late.first() else { return Ok(Pulled::Chunk(chunk)) };
+        if cx.drops_late {
+            self.count(&chunk, &late, cx)?;
+            let mut late = late.iter().peekable();
+            let kept: UInt32Array =
+                (0..chunk.rows as u32).filter(|row| late.next_if_eq(&row).is_none()).collect();
+            return chunk.take(&kept).map(Pulled::Chunk);
+        }
+        // All that was sure before it still comes out.
+        self.count(&chunk, &[first], cx)?;
+        let first = first as usize;
+        (self.failure, cx.is_failing) = (Some(self.error(&chunk, first)), true);
+        Ok(Pulled::Chunk(Chunk { frontier: chunk.marks().before[first], ..chunk.slice(0..first)? }))
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        vec![&mut self.input]
+    }
+}

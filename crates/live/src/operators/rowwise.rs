@@ -1,0 +1,131 @@
+//! The operators that keep their input's order and hold no rows.
+
+use std::sync::Arc;
+
+use arrow::array::Int64Array;
+use arrow::datatypes::DataType;
+use thence_files::Result;
+use thence_sql::run::{Piecewise, exactly, ticks};
+
+use super::{Cx, Lane, Operator, Pulled, chunk};
+use crate::chunk::{Chunk, Marks};
+use crate::planner::Floor;
+use crate::state::{Restoring, Saving};
+
+/// Any change that depends on nothing but the chunk.
+pub struct Map {
+    input: Lane,
+    change: Box<dyn Fn(Chunk) -> Result<Chunk>>,
+}
+
+impl Map {
+    fn lane(input: Lane, change: impl Fn(Chunk) -> Result<Chunk> + 'static) -> Lane {
+        Box::new(Self { input, change: Box::new(change) })
+    }
+
+    /// A filter, a projection or a join to a static table, by the operators of a batch query.
+    pub fn steps(input: Lane, plan: Arc<Piecewise>) -> Lane {
+        Self::lane(input, move |chunk| chunk.through(&plan.root, &plan.job))
+    }
+
+    /// Only the first columns.
+    pub fn narrow(input: Lane, width: usize) -> Lane {
+        Self::lane(input, move |mut chunk| {
+            chunk.columns.truncate(width);
+            Ok(chunk)
+        })
+    }
+
+    pub fn cast(input: Lane, types: Vec<DataType>) -> Lane {
+        Self::lane(input, move |chunk| {
+            let columns = chunk.columns.iter().zip(&types).map(|(own, to)| exactly(own, to));
+            Ok(Chunk { columns: columns.collect::<Result<_>>()?, ..chunk })
+        })
+    }
+
+    /// Makes a column the stream's time. `floor` gives the least that it can be after a watermark.
+    pub fn rebase(input: Lane, column: usize, floor: Floor) -> Lane {
+        Self::lane(input, move |chunk| {
+            let frontier = floor.at(chunk.frontier)?;
+            if chunk.rows == 0 {
+                return Ok(Chunk::empty(frontier));
+            }
+            let (times, before): (Int64Array, _) =
+                (ticks(&chunk.columns[column])?, floor.of(&chunk.marks().before)?);
+            Ok(Chunk { marks: Some(Marks { times, before }), frontier, ..chunk })
+        })
+    }
+}
+
+impl Operator for Map {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        (self.change)(chunk!(self.input.pull(cx)?)).map(Pulled::Chunk)
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        vec![&mut self.input]
+    }
+}
+
+pub struct Limit {
+    pub input: Lane,
+    pub skip: usize,
+    pub fetch: usize,
+}
+
+impl Operator for Limit {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        if self.fetch == 0 {
+            return Ok(Pulled::End);
+        }
+        let chunk = chunk!(self.input.pull(cx)?);
+        let start = self.skip.min(chunk.rows);
+        let count = self.fetch.min(chunk.rows - start);
+        (self.skip, self.fetch) = (self.skip - start, self.fetch - count);
+        chunk.slice(start..start + count).map(Pulled::Chunk)
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        vec![&mut self.input]
+    }
+
+    fn save(&mut self, saving: &mut Saving) -> Result<()> {
+        saving.numbers([self.skip as i64, self.fetch as i64]);
+        Ok(())
+    }
+
+    fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
+        [self.skip, self.fetch] = restoring.numbers()?.map(|own| own as usize);
+        Ok(())
+    }
+}
+
+/// Lanes with no time to merge them by. Those that end come one after another, as in a batch, and
+/// endless ones take turns.
+pub struct Interleave {
+    pub lanes: Vec<Lane>,
+    pub is_endless: bool,
+    pub next: usize,
+}
+
+impl Operator for Interleave {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        let (count, mut last) = (self.lanes.len(), Pulled::End);
+        for place in (self.next..self.next + count).map(|place| place % count) {
+            match self.lanes[place].pull(cx)? {
+                Pulled::Chunk(chunk) => {
+                    self.next = place + usize::from(self.is_endless);
+                    return Ok(Pulled::Chunk(chunk));
+                }
+                Pulled::Waiting if !self.is_endless => return Ok(Pulled::Waiting),
+                Pulled::Waiting => last = Pulled::Waiting,
+                Pulled::End => {}
+            }
+        }
+        Ok(last)
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        self.lanes.iter_mut().collect()
+    }
+}

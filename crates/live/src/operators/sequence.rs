@@ -1,0 +1,129 @@
+//! Merging lanes in (time, lane, offset) order. It holds each row until no earlier one can come.
+//!
+//! It pulls only from the lane that is furthest behind, and from any of which it holds nothing.
+
+use arrow::array::RecordBatch;
+use thence_files::{Result, batch_bytes};
+use thence_kernels::NO_WATERMARK;
+
+use super::{Cx, Lane, Operator, Pulled};
+use crate::chunk::{Chunk, joined, sorted_by, split, turns};
+use crate::state::{Restoring, Saving};
+
+struct Input {
+    lane: Lane,
+    /// Each is in order, came after those before it, and is less than half the size of the last.
+    runs: Vec<RecordBatch>,
+    frontier: i64,
+    has_ended: bool,
+}
+
+pub struct Sequence {
+    inputs: Vec<Input>,
+    /// Whether all the rows of one time must come in one chunk.
+    keeps_peers: bool,
+}
+
+fn in_order(batches: &[RecordBatch]) -> Result<RecordBatch> {
+    let all = joined(batches)?;
+    sorted_by(all.clone(), turns(&all))
+}
+
+impl Input {
+    /// Returns whether anything came.
+    fn pull(&mut self, cx: &mut Cx) -> Result<bool> {
+        let chunk = match self.lane.pull(cx)? {
+            Pulled::Chunk(chunk) => chunk,
+            Pulled::Waiting => return Ok(false),
+            Pulled::End => return Ok(!std::mem::replace(&mut self.has_ended, true)),
+        };
+        self.frontier = self.frontier.max(chunk.frontier);
+        if chunk.rows > 0 {
+            self.runs.push(in_order(&[chunk.held()?])?);
+        }
+        while let [.., before, last] = &self.runs[..]
+            && last.num_rows() * 2 >= before.num_rows()
+        {
+            let two = self.runs.split_off(self.runs.len() - 2);
+            self.runs.push(in_order(&two)?);
+        }
+        if self.runs.iter().map(batch_bytes).sum::<usize>() > cx.memory {
+            return Err(cx.too_much("the rows that wait for the watermark", "let it lag less"));
+        }
+        Ok(true)
+    }
+}
+
+impl Sequence {
+    pub fn lane(lanes: Vec<Lane>, keeps_peers: bool) -> Lane {
+        let input =
+            |lane| Input { lane, runs: Vec::new(), frontier: NO_WATERMARK, has_ended: false };
+        Box::new(Self { inputs: lanes.into_iter().map(input).collect(), keeps_peers })
+    }
+
+    /// The least frontier and its lane, before which no row can come.
+    fn bound(&self) -> Option<(i64, usize)> {
+        self.inputs
+            .iter()
+            .enumerate()
+            .filter(|(_, own)| !own.has_ended)
+            .map(|(place, own)| (own.frontier, place))
+            .min()
+    }
+}
+
+impl Operator for Sequence {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        let Some((_, slowest)) = self.bound() else { return Ok(Pulled::End) };
+        let mut has_news = self.inputs[slowest].pull(cx)?;
+        if !has_news {
+            // The others show that there is something to wait for.
+            for (place, input) in self.inputs.iter_mut().enumerate() {
+                has_news |= place != slowest && input.runs.is_empty() && input.pull(cx)?;
+                cx.idleness.is_stalled |= place != slowest && !input.runs.is_empty();
+            }
+        }
+        if !has_news {
+            return Ok(Pulled::Waiting);
+        }
+        let (bound, mut due) = (self.bound(), Vec::new());
+        for (place, input) in self.inputs.iter_mut().enumerate() {
+            let place = if self.keeps_peers { usize::MAX } else { place };
+            for run in &mut input.runs {
+                let count = turns(run)
+                    .partition_point(|&turn| bound.is_none_or(|bound| (turn, place) <= bound));
+                let first;
+                (first, *run) = split(run, count);
+                due.extend((count > 0).then_some(first));
+            }
+            input.runs.retain(|run| run.num_rows() > 0);
+        }
+        let frontier = bound.map_or(NO_WATERMARK, |(frontier, _)| frontier);
+        Ok(Pulled::Chunk(if due.is_empty() {
+            Chunk::empty(frontier)
+        } else {
+            Chunk::released(&in_order(&due)?, frontier)
+        }))
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        self.inputs.iter_mut().map(|input| &mut input.lane).collect()
+    }
+
+    fn save(&mut self, saving: &mut Saving) -> Result<()> {
+        for Input { runs, frontier, has_ended, .. } in &self.inputs {
+            saving.numbers([*frontier, i64::from(*has_ended)]);
+            saving.batches(runs.iter().cloned());
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
+        for input in &mut self.inputs {
+            let [frontier, has_ended] = restoring.numbers()?;
+            (input.frontier, input.has_ended, input.runs) =
+                (frontier, has_ended != 0, restoring.batches()?);
+        }
+        Ok(())
+    }
+}

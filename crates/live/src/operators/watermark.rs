@@ -1,0 +1,156 @@
+//! Marking one partition's rows with its watermark, and noticing a partition that has gone quiet.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::datatypes::DataType;
+use thence_files::Result;
+use thence_kernels::{NO_WATERMARK, Watermark};
+use thence_sql::run::{from_ticks, ticks, watermarks};
+use thence_sql::types::{is_calendar, tick};
+
+use super::late::spelled;
+use super::{Cx, Lane, Operator, Pulled};
+use crate::chunk::{Chunk, Marks};
+use crate::state::{Restoring, Saving, misfit};
+
+/// How long a partition holds rows back before the user is told.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub struct Marker {
+    pub input: Lane,
+    pub column: usize,
+    pub data_type: DataType,
+    pub watermark: Watermark,
+    /// Whether it adds the watermark as a last column.
+    pub shows: bool,
+    /// Its place in [`Idleness::partitions`].
+    pub partition: usize,
+}
+
+#[derive(Default)]
+pub struct Idleness {
+    pub timeout: Option<Duration>,
+    pub partitions: Vec<Partition>,
+    /// Whether, in this pull, an operator has had rows that only a watermark held back.
+    pub is_stalled: bool,
+}
+
+pub struct Partition {
+    pub name: Arc<str>,
+    data_type: DataType,
+    /// Where its own rows have put its watermark.
+    reached: i64,
+    /// Since when it has been asked for rows and had none.
+    quiet: Option<Instant>,
+    is_reported: bool,
+}
+
+impl Partition {
+    pub fn new(name: Arc<str>, data_type: DataType) -> Self {
+        Self { name, data_type, reached: NO_WATERMARK, quiet: None, is_reported: false }
+    }
+
+    fn nanos(&self) -> i128 {
+        if self.reached == NO_WATERMARK {
+            i128::MIN
+        } else {
+            i128::from(self.reached) * i128::from(self.unit())
+        }
+    }
+
+    fn unit(&self) -> i64 {
+        if is_calendar(&self.data_type) { tick(&self.data_type) } else { 1 }
+    }
+
+    fn is_quiet(&self, now: Instant, length: Duration) -> bool {
+        self.quiet.is_some_and(|since| now - since >= length)
+    }
+}
+
+impl Idleness {
+    /// For a partition that has timed out: just past the greatest watermark of any other.
+    fn adopted(&self, place: usize, now: Instant) -> Option<i64> {
+        let own = &self.partitions[place];
+        self.timeout.filter(|&timeout| own.is_quiet(now, timeout))?;
+        let is_peer = |&(other, peer): &(usize, &Partition)| {
+            other != place
+                && peer.reached != NO_WATERMARK
+                && is_calendar(&peer.data_type) == is_calendar(&own.data_type)
+        };
+        let greatest = self
+            .partitions
+            .iter()
+            .enumerate()
+            .filter(is_peer)
+            .map(|(_, peer)| peer.nanos())
+            .max()?;
+        i64::try_from(greatest.div_euclid(own.unit().into()) + 1).ok()
+    }
+
+    /// Names the quiet partition that is furthest behind, once, if it is holding rows back.
+    pub fn notice(&mut self, now: Instant) -> Option<String> {
+        let is_stalled = std::mem::take(&mut self.is_stalled) && self.timeout.is_none();
+        let quiet =
+            self.partitions.iter_mut().filter(|own| is_stalled && own.is_quiet(now, PATIENCE));
+        let slowest = quiet.min_by_key(|own| own.nanos())?;
+        let state = match slowest.reached {
+            NO_WATERMARK => "has no watermark yet".to_owned(),
+            reached => format!("has its watermark at {}", spelled(reached, &slowest.data_type)),
+        };
+        (!std::mem::replace(&mut slowest.is_reported, true)).then(|| {
+            format!(
+                "rows are waiting for {}, which is idle and {state} (see --idle-timeout)",
+                slowest.name
+            )
+        })
+    }
+}
+
+impl Operator for Marker {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        let mut chunk = match self.input.pull(cx)? {
+            Pulled::Chunk(chunk) => chunk,
+            Pulled::End => {
+                cx.idleness.partitions[self.partition].quiet = None;
+                return Ok(Pulled::End);
+            }
+            Pulled::Waiting => {
+                cx.idleness.partitions[self.partition].quiet.get_or_insert(cx.now);
+                let adopted = cx
+                    .idleness
+                    .adopted(self.partition, cx.now)
+                    .filter(|&own| own > self.watermark.value());
+                adopted.inspect(|&own| self.watermark.raise(own));
+                return Ok(adopted.map_or(Pulled::Waiting, |own| Pulled::Chunk(Chunk::empty(own))));
+            }
+        };
+        let partition = &mut cx.idleness.partitions[self.partition];
+        (partition.quiet, partition.is_reported) = (None, false);
+        if chunk.rows > 0 {
+            let times = ticks(&chunk.columns[self.column])?;
+            let marks = watermarks(&mut self.watermark, &times);
+            if self.shows {
+                chunk.columns.push(from_ticks(&marks[1..], &self.data_type)?);
+            }
+            if marks[chunk.rows] > marks[0] {
+                partition.reached = marks[chunk.rows];
+            }
+            chunk.marks = Some(Marks { times, before: marks.slice(0, chunk.rows) });
+        }
+        Ok(Pulled::Chunk(Chunk { frontier: self.watermark.value(), ..chunk }))
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        vec![&mut self.input]
+    }
+
+    fn save(&mut self, saving: &mut Saving) -> Result<()> {
+        saving.numbers(self.watermark.state());
+        Ok(())
+    }
+
+    fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
+        self.watermark.restore(&restoring.list()?).ok_or_else(misfit)
+    }
+}

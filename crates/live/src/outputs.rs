@@ -1,0 +1,161 @@
+//! A job's three outputs: its results, its late rows and its bad ones.
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, BooleanArray, RecordBatch, new_null_array};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use thence_files::Result;
+use thence_files::output::{WriteOptions, to_text};
+use thence_sql::run::Rejected;
+
+use crate::chunk::Chunk;
+use crate::job::Options;
+use crate::operators::Cx;
+use crate::sinks::{self, Means, Output, Sink, TopicSink, named};
+use crate::sources::{EXTRA_COLUMNS, Heads};
+
+enum Results {
+    Sink(Box<dyn Sink>),
+    Topic(Box<TopicSink>),
+}
+
+pub struct Outputs {
+    results: Results,
+    schema: SchemaRef,
+    late: Option<(Box<dyn Sink>, SchemaRef)>,
+    rejects: Option<Box<dyn Sink>>,
+}
+
+/// The columns of all the sources, by name. One that has two types is text.
+fn late_schema(columns: &[Field]) -> SchemaRef {
+    let types = [DataType::Utf8, DataType::Int64, DataType::Utf8];
+    let extra = EXTRA_COLUMNS.into_iter().zip(types).map(|(name, own)| Field::new(name, own, true));
+    let mut fields: Vec<Field> = Vec::new();
+    for field in columns.iter().cloned().chain(extra) {
+        match fields.iter_mut().find(|own| own.name() == field.name()) {
+            Some(own) if own.data_type() != field.data_type() => own.set_data_type(DataType::Utf8),
+            Some(_) => {}
+            None if field.data_type().is_null() => {
+                fields.push(field.with_data_type(DataType::Utf8))
+            }
+            None => fields.push(field),
+        }
+    }
+    Arc::new(Schema::new(fields))
+}
+
+impl Outputs {
+    /// A Kafka sink is opened first, since it has a say in which checkpoint holds.
+    pub fn topic(
+        output: &Output,
+        schema: &SchemaRef,
+        job: Option<(&str, bool)>,
+        heads: &Heads,
+    ) -> Result<Option<TopicSink>> {
+        let Output::Topic(url, format) = output else { return Ok(None) };
+        TopicSink::open((url, *format), schema, job, heads).map(Some)
+    }
+
+    /// `checkpoint` is its folder, and how much of each output is committed.
+    pub fn open(
+        options: &Options,
+        topic: Option<TopicSink>,
+        (schema, sources): (SchemaRef, &[Field]),
+        (temp_dir, checkpoint): (&Path, Option<(&Path, [u64; 3])>),
+    ) -> Result<Self> {
+        let open = |place: usize, options: &WriteOptions, schema: &SchemaRef| {
+            let checkpoint = checkpoint.map(|(folder, lengths)| {
+                (folder.join(["rows", "late-rows", "bad-rows"][place]), lengths[place])
+            });
+            sinks::open(options, schema, Means { temp_dir, checkpoint })
+        };
+        let results = match (&options.output, topic) {
+            (Output::Write(own), _) => Results::Sink(open(0, own, &schema)?),
+            (_, topic) => Results::Topic(topic.expect("the caller has opened it").into()),
+        };
+        let late = options
+            .late_file
+            .as_ref()
+            .map(|own| open(1, own, &late_schema(sources)))
+            .transpose()?;
+        let rejects = options
+            .rejects
+            .as_ref()
+            .map(|own| open(2, own, Rejected::default().batch()?.schema_ref()))
+            .transpose()?;
+        Ok(Self { results, schema, late: late.map(|sink| (sink, late_schema(sources))), rejects })
+    }
+
+    fn sinks(&mut self) -> [Option<&mut dyn Sink>; 3] {
+        let results: &mut dyn Sink = match &mut self.results {
+            Results::Sink(sink) => sink.as_mut(),
+            Results::Topic(sink) => sink.as_mut(),
+        };
+        [
+            Some(results),
+            self.late.as_mut().map(|(sink, _)| sink.as_mut() as _),
+            self.rejects.as_mut().map(|sink| sink.as_mut() as _),
+        ]
+    }
+
+    pub fn write(&mut self, Chunk { mut columns, rows, retracts, .. }: Chunk) -> Result<()> {
+        if rows == 0 {
+            return Ok(());
+        } else if columns.len() < self.schema.fields().len() {
+            columns
+                .push(Arc::new(retracts.unwrap_or_else(|| BooleanArray::from(vec![false; rows]))));
+        }
+        let batch = named(&columns, &self.schema)?;
+        self.sinks().into_iter().flatten().take(1).try_for_each(|sink| sink.write(batch.clone()))
+    }
+
+    /// Writes the rows that the last pull left out. Returns how many were bad.
+    pub fn set_aside(&mut self, cx: &mut Cx) -> Result<u64> {
+        if let Some(((sink, schema), kept)) = self.late.as_mut().zip(cx.kept.as_mut()) {
+            let column =
+                |batch: &RecordBatch, field: &Field| match batch.column_by_name(field.name()) {
+                    Some(own) if own.data_type() == field.data_type() => Ok(own.clone()),
+                    Some(own) => to_text(own),
+                    None => Ok(new_null_array(field.data_type(), batch.num_rows())),
+                };
+            for batch in kept.drain(..) {
+                let columns = schema
+                    .fields()
+                    .iter()
+                    .map(|field| column(&batch, field))
+                    .collect::<Result<Vec<ArrayRef>>>()?;
+                sink.write(named(&columns, schema)?)?;
+            }
+        }
+        let Some(sink) = self.rejects.as_mut().filter(|_| !cx.rejected.is_empty()) else {
+            return Ok(0);
+        };
+        let batch = std::mem::take(&mut cx.rejected).batch()?;
+        sink.write(batch.clone()).map(|()| batch.num_rows() as u64)
+    }
+
+    /// The length of each, and the files that must be on disk for those to hold.
+    pub fn mark(&mut self) -> Result<([u64; 3], Vec<File>)> {
+        let (mut lengths, mut files) = ([0; 3], Vec::new());
+        for (length, sink) in lengths.iter_mut().zip(self.sinks()) {
+            let file;
+            (*length, file) = sink.map_or(Ok((0, None)), Sink::mark)?;
+            files.extend(file);
+        }
+        Ok((lengths, files))
+    }
+
+    /// The Kafka sink, if it has rows to commit.
+    pub fn transaction(&mut self) -> Option<&mut TopicSink> {
+        match &mut self.results {
+            Results::Topic(topic) if topic.is_open() => Some(topic),
+            _ => None,
+        }
+    }
+
+    pub fn finish(&mut self) -> Result<()> {
+        self.sinks().into_iter().flatten().try_for_each(Sink::finish)
+    }
+}

@@ -1,0 +1,288 @@
+//! `GROUP BY`, window functions and `ORDER BY`: which can run before their input ends, and how.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_common::ScalarValue;
+use datafusion_expr::expr::{NullTreatment, WindowFunction};
+use datafusion_expr::utils::grouping_set_to_exprlist;
+use datafusion_expr::{
+    Expr, GroupingSet, LogicalPlan, Sort, Window, WindowFrameBound, WindowFrameUnits,
+    WindowFunctionDefinition,
+};
+use thence_files::Result;
+use thence_sql::Ours;
+use thence_sql::plan::Triggers;
+
+use super::Planner;
+use super::stream::{Stream, refusal};
+use super::times::{Timed, window_time};
+use crate::operators::aggregate::{Aggregate, Closing, Distinct, group_of};
+use crate::operators::counting::Counting;
+use crate::operators::gather::Slices;
+use crate::operators::trailing::{Reach, Trailing};
+
+/// The aggregates whose result depends on the order of their rows.
+const ORDERED: [&str; 6] =
+    ["first_value", "last_value", "first", "last", "array_agg", "string_agg"];
+
+fn call_of(expr: &Expr) -> Option<WindowFunction> {
+    if let Expr::WindowFunction(call) = expr.clone().unalias_nested().data {
+        Some(*call)
+    } else {
+        None
+    }
+}
+
+/// How far back a window function looks, unless it looks ahead.
+fn reach(WindowFunction { fun, params }: &WindowFunction) -> Option<(Reach, bool)> {
+    let number = |place: usize, default| match params.args.get(place) {
+        None => Some(default),
+        Some(given) => match given.as_literal()?.cast_to(&DataType::Int64).ok()? {
+            ScalarValue::Int64(Some(number)) => usize::try_from(number).ok(),
+            _ => None,
+        },
+    };
+    let (frame, is_ordered) = (&params.window_frame, !params.order_by.is_empty());
+    let trails = !matches!(frame.end_bound, WindowFrameBound::Following(_))
+        && (is_ordered || frame.units == WindowFrameUnits::Rows);
+    let reach = match (fun, fun.name()) {
+        (WindowFunctionDefinition::AggregateUDF(_), _) if trails => Reach::Frame,
+        (_, "row_number") => Reach::Count { is_dense: false },
+        (_, name @ ("rank" | "dense_rank")) if is_ordered => {
+            Reach::Count { is_dense: name == "dense_rank" }
+        }
+        (_, "lag") => Reach::Back(number(1, 1)?),
+        (_, "first_value" | "last_value") if trails => Reach::Picks(1),
+        (_, "nth_value") if trails => Reach::Picks(number(1, 1)?),
+        _ => return None,
+    };
+    Some((reach, params.null_treatment == Some(NullTreatment::IgnoreNulls)))
+}
+
+impl Planner<'_> {
+    /// Of some keys, the timed one to go by: a window's end, else one that settles the most others.
+    fn time_among<'k>(
+        stream: &Stream,
+        keys: impl IntoIterator<Item = &'k Expr>,
+        input: &LogicalPlan,
+    ) -> Option<(usize, Timed)> {
+        let timed: Vec<(usize, Timed)> = keys
+            .into_iter()
+            .enumerate()
+            .filter_map(|(place, key)| Some((place, stream.timed(key, input.schema())?)))
+            .collect();
+        let settled =
+            |own: &Timed| timed.iter().filter(|(_, other)| other.rebased(own).is_some()).count();
+        timed
+            .iter()
+            .rev()
+            .max_by_key(|(_, own)| (own.is_window_end(), own.is_window(), settled(own)))
+            .cloned()
+    }
+
+    /// Runs `plan` on each time's rows once they are complete. `time` is at `column` in its result.
+    fn sliced(
+        &self,
+        plan: &LogicalPlan,
+        stream: Stream,
+        (time, column): (&Expr, usize),
+        operator: &'static str,
+    ) -> Result<Stream> {
+        let (input, piecewise) =
+            (plan.inputs()[0], self.sql.piecewise(plan, &plan.inputs(), false)?);
+        let stream =
+            self.by_time((stream, input), time, (Some(operator), true), |stream, rebase| {
+                Ok(rebase(stream)?.sorted(true))
+            })?;
+        stream.then(|input| Ok(Box::new(Slices { input, plan: piecewise, column })))
+    }
+
+    pub(super) fn aggregate(
+        &mut self,
+        plan: &LogicalPlan,
+        own: &datafusion_expr::Aggregate,
+    ) -> Result<Stream> {
+        let mut stream = self.held(&own.input, "GROUP BY")?;
+        let (given, keys) =
+            (stream.triggers.take(), grouping_set_to_exprlist(&own.group_expr).ours()?);
+        let time = Self::time_among(&stream, keys.iter().copied(), &own.input);
+        let window = keys.iter().find_map(|key| window_time(key, &own.input));
+        let by_default = window.is_some() || (stream.is_endless && time.is_some());
+        let Triggers { on_watermark, counting, .. } =
+            given.unwrap_or(Triggers { on_watermark: by_default, ..Triggers::default() });
+        let cure = "group by window_end of tumble(…) or hop(…), or ask for early results with TRIGGER COUNTING n";
+        if on_watermark && time.is_none() {
+            let keyless = || {
+                refusal("TRIGGER ON WATERMARK needs a window, or a time with a watermark, among the keys".to_owned(), cure)
+            };
+            return Err(window.map_or_else(keyless, |time| stream.untimed("the window", &time)));
+        }
+        let is_unordered = |expr: &Expr| matches!(expr.clone().unalias_nested().data, Expr::AggregateFunction(call) if ORDERED.contains(&call.func.name()) && call.params.order_by.is_empty());
+        if stream.is_reordered && own.aggr_expr.iter().any(is_unordered) {
+            self.found.notices.push("first, last, list and string_agg see these rows in time order, where thence sql has input order; give them an ORDER BY".to_owned());
+        }
+        let in_output = |timed: &Timed, stream: &Stream| {
+            keys.iter()
+                .map(|key| stream.timed(key, own.input.schema())?.rebased(timed))
+                .collect::<Vec<_>>()
+        };
+        if let [Expr::GroupingSet(sets)] = &own.group_expr[..] {
+            let is_in_all = |place: usize| matches!(sets, GroupingSet::GroupingSets(sets) if sets.iter().all(|set| set.contains(keys[place])));
+            return match time
+                .filter(|(place, _)| on_watermark && counting.is_none() && is_in_all(*place))
+            {
+                Some((place, timed)) => Ok(Stream {
+                    times: in_output(&timed, &stream),
+                    ..self.sliced(plan, stream, (keys[place], place), "its window")?
+                }),
+                None => self.gathered(
+                    plan,
+                    vec![stream],
+                    "a ROLLUP, CUBE or GROUPING SETS",
+                    "put window_end in every set, and leave out TRIGGER COUNTING",
+                ),
+            };
+        }
+
+        let piecewise = self.sql.piecewise(plan, &[&own.input], false)?;
+        if own.aggr_expr.is_empty() && !keys.is_empty() && given.is_none() && window.is_none() {
+            let times = keys.iter().map(|key| stream.timed(key, own.input.schema())).collect();
+            let groups = group_of(&piecewise).start(true)?;
+            return Ok(Stream {
+                times,
+                ..stream.then(|input| Ok(Box::new(Distinct { input, groups, plan: piecewise })))?
+            });
+        } else if stream.is_endless && !on_watermark && counting.is_none() {
+            return self.gathered(plan, vec![stream], "this GROUP BY", cure);
+        }
+        let mut closing = Closing { on_watermark, ..Closing::default() };
+        let mut times = Vec::new();
+        if let Some((place, timed)) = &time {
+            times = in_output(timed, &stream);
+            closing.fixed = (0..keys.len())
+                .filter(|&key| times[key].as_ref().is_some_and(|own| own.is_exact))
+                .collect();
+            closing.time = Some(*place);
+            let operator =
+                on_watermark.then_some(if window.is_some() { "its window" } else { "its group" });
+            stream = self.by_time(
+                (stream, &own.input),
+                keys[*place],
+                (operator, false),
+                |stream, rebase| rebase(stream.merged()),
+            )?;
+        }
+        Ok(match counting {
+            Some(every) => Stream {
+                retracts: true,
+                ..stream
+                    .then(|input| Ok(Counting::lane(input, piecewise, closing, every)))?
+                    .timeless()
+            },
+            None if time.is_none() => {
+                stream.then(|input| Ok(Aggregate::lane(input, piecewise, closing)))?.timeless()
+            }
+            None => Stream {
+                times,
+                is_sorted: true,
+                is_reordered: false,
+                ..stream.then(|input| Ok(Aggregate::lane(input, piecewise, closing)))?
+            },
+        })
+    }
+
+    pub(super) fn sort(&mut self, plan: &LogicalPlan, own: &Sort) -> Result<Stream> {
+        if self.is_plain(plan) {
+            return Ok(self.computed(plan));
+        }
+        let (stream, first) = (self.held(&own.input, "ORDER BY")?, &own.expr[0]);
+        let column = first
+            .expr
+            .try_as_col()
+            .and_then(|column| own.input.schema().maybe_index_of_column(column));
+        match column.filter(|_| {
+            first.asc
+                && stream.is_endless
+                && stream.timed(&first.expr, own.input.schema()).is_some()
+        }) {
+            Some(column) => self.sliced(plan, stream, (&first.expr, column), "ORDER BY"),
+            None => self.gathered(
+                plan,
+                vec![stream],
+                "ORDER BY",
+                "leave it out, since rows come in time order; or order first by the time",
+            ),
+        }
+    }
+
+    pub(super) fn windows(&mut self, own: &Window) -> Result<Stream> {
+        let (mut stream, mut input) =
+            (self.held(&own.input, "a window function")?, own.input.clone());
+        let over = |expr: &Expr| {
+            call_of(expr).map(|call| (call.params.partition_by, call.params.order_by))
+        };
+        for exprs in own.window_expr.chunk_by(|a, b| over(a) == over(b)) {
+            let plan =
+                Arc::new(LogicalPlan::Window(Window::try_new(exprs.to_vec(), input).ours()?));
+            stream = self.window(&plan, stream, exprs.iter().filter_map(call_of).collect())?;
+            input = plan;
+        }
+        Ok(stream)
+    }
+
+    /// The calls have the same partitions and order.
+    fn window(
+        &mut self,
+        plan: &LogicalPlan,
+        mut stream: Stream,
+        calls: Vec<WindowFunction>,
+    ) -> Result<Stream> {
+        const OPERATOR: &str = "a window function";
+        let (input, params) = (plan.inputs()[0], &calls[0].params);
+        let section = Self::time_among(&stream, &params.partition_by, input)
+            .map(|(place, _)| &params.partition_by[place]);
+        if let Some((time, column)) = section
+            .and_then(|own| Some((own, input.schema().maybe_index_of_column(own.try_as_col()?)?)))
+        {
+            return self.sliced(plan, stream, (time, column), OPERATOR);
+        }
+        let cure = "write OVER (PARTITION BY … ORDER BY the time) with a frame that ends at the current row or before, or partition by window_end";
+        let reaches = calls.iter().map(reach).collect::<Option<Vec<_>>>();
+        let (Some(reaches), first) = (reaches, params.order_by.first()) else {
+            return self.gathered(
+                plan,
+                vec![stream],
+                "a window function that sees later rows",
+                cure,
+            );
+        };
+        match first {
+            None if stream.is_reordered => {
+                self.found.notices.push("a window with no ORDER BY sees these rows in time order, where thence sql has input order".to_owned());
+            }
+            None => {}
+            Some(key) if key.asc && stream.timed(&key.expr, input.schema()).is_some() => {
+                stream = self.by_time(
+                    (stream, input),
+                    &key.expr,
+                    (Some(OPERATOR), true),
+                    |stream, rebase| Ok(rebase(stream)?.sorted(true)),
+                )?;
+            }
+            Some(key) if key.asc && stream.is_endless && stream.base.is_none() => {
+                return Err(stream.untimed(OPERATOR, &key.expr));
+            }
+            Some(_) => {
+                return self.gathered(
+                    plan,
+                    vec![stream],
+                    "a window function that is not in time order",
+                    cure,
+                );
+            }
+        }
+        let piecewise = self.sql.piecewise(plan, &[input], false)?;
+        stream.then(|input| Trailing::lane(input, piecewise, reaches))
+    }
+}

@@ -1,0 +1,119 @@
+//! Joins: of a stream to a static table, and as-of between two streams.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use datafusion_expr::{Expr, ExprSchemable, Join, JoinType, LogicalPlan, Projection};
+use thence_files::Result;
+use thence_kernels::Direction;
+use thence_sql::Ours;
+use thence_sql::plan::AsOf;
+
+use super::stream::Stream;
+use super::{Planner, file_of, has, is_live, is_marked, stepped};
+use crate::operators::asof;
+use crate::operators::best::Best;
+use crate::operators::history::History;
+
+const OPERATOR: &str = "an as-of join";
+
+/// The same join with its sides changed over, and its columns as they were.
+fn swapped(join: &Join) -> Result<LogicalPlan> {
+    let on = join.on.iter().map(|(left, right)| (right.clone(), left.clone())).collect();
+    let Join { left, right, filter, join_type, join_constraint, null_equality, .. } = join.clone();
+    let other = Join::try_new(
+        right,
+        left,
+        on,
+        filter,
+        join_type.swap(),
+        join_constraint,
+        null_equality,
+        false,
+    )
+    .ours()?;
+    let columns = join.schema.columns().into_iter().map(Expr::Column).collect();
+    Ok(LogicalPlan::Projection(
+        Projection::try_new(columns, Arc::new(LogicalPlan::Join(other))).ours()?,
+    ))
+}
+
+impl Planner<'_> {
+    /// A stream's rows, each with what a static table has for it.
+    fn looked_up(&mut self, plan: &LogicalPlan, left: &LogicalPlan) -> Result<Stream> {
+        let (stream, piecewise) = (self.stream(left)?, self.sql.piecewise(plan, &[left], true)?);
+        let before = self.found.fan_out.load(Ordering::Relaxed).max(1);
+        self.found.fan_out.store(before.saturating_mul(piecewise.fan_out()), Ordering::Relaxed);
+        Ok(stepped(stream, piecewise))
+    }
+
+    pub(super) fn join(&mut self, plan: &LogicalPlan, join: &Join) -> Result<Stream> {
+        let ([left, right], kind) = ([&*join.left, &*join.right], join.join_type);
+        // Of two files that are followed, the one with times is the stream, or else the left.
+        let weight =
+            |side: &LogicalPlan| (is_live(side) && is_marked(side), is_live(side), is_marked(side));
+        if weight(right) > weight(left) && matches!(kind, JoinType::Inner | JoinType::Right) {
+            return self.stream(&swapped(join)?);
+        } else if weight(right) <= weight(left) && !is_marked(right) {
+            self.settle(right)?;
+        }
+        if !is_live(right) && !matches!(kind, JoinType::Right | JoinType::Full) {
+            return self.looked_up(plan, left);
+        }
+        let cure = "write an ASOF JOIN; or put the stream on the left of an inner or left join, and declare the other side WITH (static = true)";
+        self.at_the_end(plan, "this join", cure)
+    }
+
+    pub(super) fn asof(&mut self, plan: &LogicalPlan, join: &AsOf) -> Result<Stream> {
+        let [left, right] = &join.inputs;
+        if !has(right, |own| file_of(own).is_some_and(|file| !file.request.is_static))
+            && !is_marked(right)
+        {
+            return self.looked_up(plan, left);
+        } else if join.terms.direction != Direction::Backward {
+            return self.at_the_end(
+                plan,
+                "an as-of join that looks ahead",
+                "look backward, with l.t >= r.t",
+            );
+        }
+        let sides = [self.held(left, OPERATOR)?, self.held(right, OPERATOR)?];
+        let timed = |side: usize, time: &Expr| {
+            let found = sides[side]
+                .timed(time, join.inputs[side].schema())
+                .filter(|own| own.is_exact || side == 1);
+            found.ok_or_else(|| sides[side].untimed(OPERATOR, time))
+        };
+        let (at, _) = (timed(0, &join.at)?, timed(1, &join.known)?);
+        let [own, other] = sides;
+        let floor = at.floor(own.base.as_ref().expect("it is timed"))?;
+        let own = self.by_time((own, left), &join.at, (Some(OPERATOR), false), |stream, _| {
+            Ok(stream.sorted(false))
+        })?;
+        let mut other = self.by_time(
+            (other, right),
+            &join.known,
+            (Some(OPERATOR), false),
+            |stream, rebase| Ok(rebase(stream)?.sorted(false)),
+        )?;
+
+        let keeps_all =
+            join.condition.is_some() || join.events.len() > 1 || join.deletions.is_some();
+        let (piecewise, terms) =
+            (self.sql.piecewise(plan, &[left, right], keeps_all)?, (floor, other.is_endless));
+        let types =
+            [join.at.get_type(left.schema()).ours()?, join.known.get_type(right.schema()).ours()?];
+        // Times of one type fit in 64 bits as they are.
+        let is_narrow = types[0] == types[1]
+            && join.events.is_empty()
+            && join.terms == thence_join::Terms { strict: join.terms.strict, ..Default::default() };
+        own.then(|lane| {
+            let sides = [lane, other.lanes.remove(0)];
+            match (keeps_all, is_narrow) {
+                (true, _) => asof::AsOf::lane(sides, piecewise, terms, History::default()),
+                (_, true) => asof::AsOf::lane(sides, piecewise, terms, Best::<i64>::default()),
+                _ => asof::AsOf::lane(sides, piecewise, terms, Best::<i128>::default()),
+            }
+        })
+    }
+}

@@ -1,0 +1,435 @@
+//! From a query's plan to lanes of operators, or to the reason why it cannot run live.
+//!
+//! Each node is compiled by itself as it would be in a batch, with the stream fed in. What a live
+//! operator adds is only when to run it, and what to keep.
+
+mod groups;
+mod joins;
+mod stream;
+mod times;
+
+use std::sync::Arc;
+
+use arrow::datatypes::Field;
+use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion_expr::{Expr, FetchType, LogicalPlan, SkipType, TableScan, Union};
+use thence_files::{Error, ErrorKind, Result};
+use thence_kernels::Watermark;
+use thence_sql::plan::{self, Triggered, Watermarked};
+use thence_sql::run::lock;
+use thence_sql::{FileTable, Flow, Ours};
+
+use self::stream::{Stream, refusal};
+use self::times::Timed;
+pub use self::times::{Base, Floor};
+use crate::operators::Lane;
+use crate::operators::gather::Gather;
+use crate::operators::rowwise::{Limit, Map};
+use crate::operators::watermark::{Marker, Partition};
+use crate::sources::{self, Bell, Decoder, Heads};
+
+pub struct Planner<'p> {
+    pub sql: &'p thence_sql::Planner,
+    pub heads: &'p Arc<Heads>,
+    pub bell: &'p Bell,
+    /// Whether late rows are kept whole, and whether bad ones are set aside.
+    pub keeps: (bool, bool),
+    pub is_resuming: bool,
+    pub found: Found,
+}
+
+#[derive(Default)]
+pub struct Found {
+    pub partitions: Vec<Partition>,
+    /// The columns of every source, and the number of lanes that each has.
+    pub columns: Vec<Field>,
+    pub lanes: Vec<usize>,
+    pub notices: Vec<String>,
+    fan_out: Arc<std::sync::atomic::AtomicUsize>,
+    /// Whether a watermark function above takes the place of a source's own.
+    is_overridden: bool,
+}
+
+fn file_of(plan: &LogicalPlan) -> Option<&FileTable> {
+    let LogicalPlan::TableScan(scan) = plan else { return None };
+    (scan.source.as_ref() as &dyn std::any::Any).downcast_ref()
+}
+
+fn has(plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> bool {
+    plan.exists(|own| Ok(test(own))).unwrap_or(false)
+}
+
+fn is_live(plan: &LogicalPlan) -> bool {
+    has(plan, |own| file_of(own).is_some_and(FileTable::is_live))
+}
+
+fn is_marked(plan: &LogicalPlan) -> bool {
+    has(plan, |own| plan::extension::<Watermarked>(own).is_some())
+}
+
+fn stepped(stream: Stream, plan: thence_sql::run::Piecewise) -> Stream {
+    let plan = Arc::new(plan);
+    stream.map(|lane| Map::steps(lane, plan.clone()))
+}
+
+impl Planner<'_> {
+    /// The last operator, and whether its rows may withdraw earlier ones.
+    pub fn root(&mut self, plan: &LogicalPlan) -> Result<(Lane, bool)> {
+        let mut stream = self.stream(plan)?;
+        if stream.base.is_some() && !stream.shows_watermark {
+            stream = stream.sorted(false);
+        }
+        stream = stream.merged();
+        Ok((stream.lanes.remove(0), stream.retracts))
+    }
+
+    /// The input of an operator that holds rows.
+    fn held(&mut self, plan: &LogicalPlan, operator: &str) -> Result<Stream> {
+        let outer = std::mem::take(&mut self.found.is_overridden);
+        let stream = self.stream(plan)?;
+        self.found.is_overridden = outer;
+        if stream.retracts {
+            let help = "put TRIGGER COUNTING on the last GROUP BY, with only filters, projections and joins to static tables after it";
+            return Err(refusal(
+                format!("{operator} cannot take results that may be withdrawn"),
+                help,
+            ));
+        }
+        Ok(Stream { shows_watermark: false, ..stream })
+    }
+
+    fn stream(&mut self, plan: &LogicalPlan) -> Result<Stream> {
+        match plan {
+            LogicalPlan::TableScan(scan) if file_of(plan).is_some() => {
+                self.scan(scan, file_of(plan).expect("it is there"))
+            }
+            LogicalPlan::SubqueryAlias(alias) => self.stream(&alias.input),
+            LogicalPlan::Projection(own) => {
+                let stream = self.stream(&own.input)?;
+                let times =
+                    own.expr.iter().map(|expr| stream.timed(expr, own.input.schema())).collect();
+                Ok(Stream {
+                    times,
+                    ..stepped(stream, self.sql.piecewise(plan, &[&own.input], false)?)
+                })
+            }
+            LogicalPlan::Filter(own) => Ok(stepped(
+                self.stream(&own.input)?,
+                self.sql.piecewise(plan, &[&own.input], false)?,
+            )),
+            LogicalPlan::Unnest(own) => {
+                let stream = self.stream(&own.input)?;
+                let times = own
+                    .dependency_indices
+                    .iter()
+                    .map(|&place| stream.times.get(place)?.clone())
+                    .collect();
+                Ok(Stream {
+                    times,
+                    ..stepped(stream, self.sql.piecewise(plan, &[&own.input], false)?)
+                })
+            }
+            LogicalPlan::Limit(own) => {
+                match (own.get_skip_type().ours()?, own.get_fetch_type().ours()?) {
+                    (SkipType::Literal(0), FetchType::Literal(None)) => self.stream(&own.input),
+                    (SkipType::Literal(skip), FetchType::Literal(fetch))
+                        if !matches!(*own.input, LogicalPlan::Sort(_)) || is_live(plan) =>
+                    {
+                        let stream = self.held(&own.input, "LIMIT")?;
+                        let is_endless = stream.is_endless && fetch.is_none();
+                        let limit = |input| {
+                            Ok(Box::new(Limit { input, skip, fetch: fetch.unwrap_or(usize::MAX) })
+                                as Lane)
+                        };
+                        Ok(Stream {
+                            is_endless,
+                            shows_watermark: shows_watermark(plan),
+                            ..stream.then(limit)?
+                        })
+                    }
+                    _ => self.at_the_end(plan, "LIMIT", "give it a number"),
+                }
+            }
+            LogicalPlan::Union(own) => self.union(own),
+            LogicalPlan::Aggregate(own) => self.aggregate(plan, own),
+            LogicalPlan::Window(own) => self.windows(own),
+            LogicalPlan::Sort(own) => self.sort(plan, own),
+            LogicalPlan::Join(own) => self.join(plan, own),
+            _ => {
+                if let Some(own) = plan::extension::<Watermarked>(plan) {
+                    self.watermark(own)
+                } else if let Some(own) = plan::extension::<Triggered>(plan) {
+                    Ok(Stream { triggers: Some(own.triggers), ..self.stream(&own.input)? })
+                } else if let Some(own) = plan::extension::<plan::AsOf>(plan) {
+                    self.asof(plan, own)
+                } else {
+                    self.at_the_end(
+                        plan,
+                        "a recursive query or a positional join",
+                        "run it with thence sql",
+                    )
+                }
+            }
+        }
+    }
+
+    fn scan(&mut self, scan: &TableScan, file: &FileTable) -> Result<Stream> {
+        let columns =
+            scan.projection.clone().unwrap_or_else(|| (0..file.schema.fields().len()).collect());
+        self.found
+            .notices
+            .extend(columns.iter().filter_map(|&own| file.columns[own].notice.clone()));
+        self.found.notices.extend_from_slice(file.table.notices());
+        self.found.columns.extend(file.schema.fields().iter().map(|own| own.as_ref().clone()));
+        let (decoder, pool) = (
+            Decoder::new(
+                file.clone(),
+                columns,
+                self.keeps,
+                (self.sql.pool().resources.part_bytes, self.found.fan_out.clone()),
+            )?,
+            self.sql.pool().clone(),
+        );
+        let stream = match file.flow {
+            Flow::Still => {
+                Stream::of(file.table.name(), sources::replayed(decoder, pool, self.bell))
+            }
+            Flow::Pipe => {
+                Stream::of(file.table.name(), sources::piped(decoder, self.heads, pool, self.bell))
+            }
+            Flow::Growing => Stream {
+                is_endless: true,
+                ..Stream::of(
+                    &file.request.path,
+                    sources::followed(decoder, self.heads, pool, self.bell),
+                )
+            },
+            Flow::Topic => {
+                let (names, lanes) =
+                    sources::partitions(decoder, (self.heads, self.is_resuming), &pool, self.bell)?
+                        .into_iter()
+                        .unzip();
+                Stream {
+                    names,
+                    lanes,
+                    is_endless: !file.request.topic.is_bounded,
+                    ..Stream::default()
+                }
+            }
+        };
+        self.found.lanes.push(stream.lanes.len());
+        Ok(stream)
+    }
+
+    fn watermark(&mut self, own: &Watermarked) -> Result<Stream> {
+        let outer = self.found.is_overridden;
+        self.found.is_overridden |= !own.is_declared;
+        let mut stream = self.stream(&own.input)?;
+        self.found.is_overridden = outer;
+        if outer && !own.shows {
+            return Ok(stream);
+        } else if stream.retracts {
+            return Err(refusal(
+                "results that may be withdrawn cannot have a watermark".to_owned(),
+                "leave out TRIGGER COUNTING",
+            ));
+        }
+        let (column, schema) = (own.column()?, own.input.schema());
+        let (name, data_type) =
+            (schema.field(column).name().clone(), schema.field(column).data_type().clone());
+        let (mut names, partitions) =
+            (stream.names.clone().into_iter(), &mut self.found.partitions);
+        stream = stream.map(|input| {
+            partitions
+                .push(Partition::new(names.next().unwrap_or_default().into(), data_type.clone()));
+            let (watermark, partition) = (Watermark::new(own.pace), partitions.len() - 1);
+            Box::new(Marker {
+                input,
+                column,
+                data_type: data_type.clone(),
+                watermark,
+                shows: own.shows,
+                partition,
+            })
+        });
+        let times = (0..own.schema.fields().len())
+            .map(|place| (place == column).then(Timed::base))
+            .collect();
+        let base = Some(Base { name, data_type, pace: own.pace });
+        Ok(Stream {
+            base,
+            times,
+            is_sorted: false,
+            shows_watermark: stream.shows_watermark || own.shows,
+            ..stream
+        })
+    }
+
+    /// The lanes of all its inputs. They have a watermark if some column has one in each.
+    fn union(&mut self, union: &Union) -> Result<Stream> {
+        let fields = union.schema.fields();
+        let inputs =
+            union.inputs.iter().map(|input| self.stream(input)).collect::<Result<Vec<_>>>()?;
+        let timed =
+            |input: &Stream, place: usize| input.base.as_ref().and(input.times.get(place)?.clone());
+        let shared =
+            (0..fields.len()).filter(|&place| inputs.iter().all(|own| timed(own, place).is_some()));
+        let time = shared.max_by_key(|&place| {
+            timed(&inputs[0], place).map(|own| (own.is_base(), own.is_window_end()))
+        });
+        let mut all = Stream::default();
+        for input in inputs {
+            let mut input = input.map(|lane| {
+                Map::cast(
+                    lane,
+                    fields
+                        .iter()
+                        .map(|own| thence_files::input::plain_type(own.data_type()))
+                        .collect(),
+                )
+            });
+            if let Some((place, own)) = time.and_then(|place| Some((place, timed(&input, place)?)))
+            {
+                input = input
+                    .rebased((place, &own), (fields[place].name(), fields[place].data_type()))?;
+                all.base = all.base.or(input.base);
+            }
+            all.lanes.append(&mut input.lanes);
+            all.names.append(&mut input.names);
+            (all.is_endless, all.retracts) =
+                (all.is_endless || input.is_endless, all.retracts || input.retracts);
+        }
+        Ok(Stream {
+            times: (0..fields.len()).map(|place| (Some(place) == time).then(Timed::base)).collect(),
+            ..all
+        })
+    }
+
+    /// A plan that no source can change.
+    fn computed(&mut self, plan: &LogicalPlan) -> Stream {
+        Stream::of("its input", sources::computed(plan.clone(), self.sql.clone(), self.bell))
+    }
+
+    /// Has the job planned again, if a table that is to be static is being followed.
+    fn settle(&self, plan: &LogicalPlan) -> Result<()> {
+        let mut is_new = false;
+        let mut visit = |own: &LogicalPlan| {
+            if let Some(file) = file_of(own).filter(|file| file.flow == Flow::Growing) {
+                is_new |= lock(&self.heads.settled).insert(file.request.path.clone());
+                (self.heads.notify)(&format!(
+                    "{} is taken as a static table, so it is read once and not followed",
+                    file.request.path
+                ));
+            }
+            Ok(TreeNodeRecursion::Continue)
+        };
+        plan.apply(&mut visit).ours()?;
+        if is_new {
+            Err(Error::new(ErrorKind::Restart, "a followed file is static"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// An operator that needs all its input.
+    fn at_the_end(&mut self, plan: &LogicalPlan, operator: &str, cure: &str) -> Result<Stream> {
+        if self.is_plain(plan) {
+            return Ok(self.computed(plan));
+        }
+        let streams = plan
+            .inputs()
+            .into_iter()
+            .map(|input| self.held(input, operator))
+            .collect::<Result<_>>()?;
+        self.gathered(plan, streams, operator, cure)
+    }
+
+    /// Whether a batch query gives just what a stream would: nothing in it is live, or can be late.
+    fn is_plain(&self, plan: &LogicalPlan) -> bool {
+        let holds = |own: &LogicalPlan| {
+            matches!(own, LogicalPlan::Aggregate(_) | LogicalPlan::Window(_))
+                || plan::extension::<plan::AsOf>(own).is_some()
+        };
+        !is_live(plan) && !plan.inputs().into_iter().any(|input| has(input, holds)) && !self.keeps.1
+    }
+
+    fn gathered(
+        &mut self,
+        plan: &LogicalPlan,
+        streams: Vec<Stream>,
+        operator: &str,
+        cure: &str,
+    ) -> Result<Stream> {
+        if let Some(endless) = streams.iter().find(|own| own.is_endless) {
+            return Err(refusal(
+                format!("{operator} needs the end of its input, and {} has none", endless.source()),
+                cure,
+            ));
+        } else if streams.is_empty() || self.is_plain(plan) {
+            return Ok(self.computed(plan));
+        }
+        let (name, piecewise) =
+            (streams[0].source().to_owned(), self.sql.piecewise(plan, &plan.inputs(), false)?);
+        // Lanes that follow one another are in the order of a batch.
+        let lanes =
+            streams.into_iter().map(|own| own.timeless().merged().lanes.remove(0)).collect();
+        Ok(Stream::of(&name, Gather::lane(lanes, piecewise)))
+    }
+
+    /// The stream with an expression among its columns, after them if need be, and its place.
+    fn widened(&self, stream: Stream, input: &LogicalPlan, expr: &Expr) -> Result<(Stream, usize)> {
+        let schema = input.schema();
+        if let Some(place) =
+            expr.clone().unalias().try_as_col().and_then(|own| schema.maybe_index_of_column(own))
+        {
+            return Ok((stream, place));
+        }
+        let all: Vec<Expr> = schema
+            .columns()
+            .into_iter()
+            .map(Expr::Column)
+            .chain([expr.clone().alias("\ntime")])
+            .collect();
+        let times = all.iter().map(|own| stream.timed(own, schema)).collect();
+        let wider = LogicalPlan::Projection(
+            datafusion_expr::Projection::try_new(all, Arc::new(input.clone())).ours()?,
+        );
+        Ok((
+            Stream {
+                times,
+                ..stepped(stream, self.sql.piecewise(&wider, &wider.inputs(), false)?)
+            },
+            schema.fields().len(),
+        ))
+    }
+
+    /// The rows of `input` that are in time for an operator that goes by `time`, put in order by
+    /// `arrange`. That may make `time` their base, for which it calls its second argument.
+    fn by_time(
+        &self,
+        (stream, input): (Stream, &LogicalPlan),
+        time: &Expr,
+        (operator, needs_time): (Option<&'static str>, bool),
+        arrange: impl FnOnce(Stream, &dyn Fn(Stream) -> Result<Stream>) -> Result<Stream>,
+    ) -> Result<Stream> {
+        use datafusion_expr::ExprSchemable;
+        let timed = stream.timed(time, input.schema()).expect("the caller has asked");
+        let (mut stream, column) = self.widened(stream, input, time)?;
+        if let Some(operator) = operator {
+            stream = stream.on_time((column, &timed), operator, needs_time)?;
+        }
+        let (name, data_type) =
+            (time.clone().unalias().qualified_name().1, time.get_type(input.schema()).ours()?);
+        let stream =
+            arrange(stream, &|stream| stream.rebased((column, &timed), (&name, &data_type)))?;
+        let width = input.schema().fields().len();
+        let mut stream =
+            if column < width { stream } else { stream.map(|lane| Map::narrow(lane, width)) };
+        stream.times.truncate(width);
+        Ok(stream)
+    }
+}
+
+fn shows_watermark(plan: &LogicalPlan) -> bool {
+    has(plan, |own| plan::extension::<Watermarked>(own).is_some_and(|own| own.shows))
+}

@@ -1,0 +1,168 @@
+//! Lanes of operators, and what is known of their rows.
+
+use arrow::datatypes::DataType;
+use datafusion_common::DFSchema;
+use datafusion_expr::Expr;
+use thence_files::{Error, ErrorKind, Result};
+use thence_sql::plan::Triggers;
+
+use super::times::{Base, Timed};
+use crate::operators::Lane;
+use crate::operators::late::Late;
+use crate::operators::rowwise::{Interleave, Map};
+use crate::operators::sequence::Sequence;
+
+#[derive(Default)]
+pub struct Stream {
+    pub lanes: Vec<Lane>,
+    /// What to call each lane.
+    pub names: Vec<String>,
+    pub base: Option<Base>,
+    /// For each column, if there is a base.
+    pub times: Vec<Option<Timed>>,
+    /// Whether it is one lane whose rows are in time order, and none late.
+    pub is_sorted: bool,
+    /// Whether its rows may be in another order than in a batch.
+    pub is_reordered: bool,
+    pub is_endless: bool,
+    pub retracts: bool,
+    pub shows_watermark: bool,
+    /// Those of the `GROUP BY` that it is on its way to.
+    pub triggers: Option<Triggers>,
+}
+
+pub fn refusal(message: String, help: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Query, message).help(help)
+}
+
+impl Stream {
+    pub fn of(name: &str, lane: Lane) -> Self {
+        Self { lanes: vec![lane], names: vec![name.to_owned()], ..Self::default() }
+    }
+
+    pub fn map(mut self, change: impl FnMut(Lane) -> Lane) -> Self {
+        self.lanes = self.lanes.into_iter().map(change).collect();
+        self
+    }
+
+    pub fn timed(&self, expr: &Expr, schema: &DFSchema) -> Option<Timed> {
+        self.base.as_ref().and_then(|_| Timed::of(expr, schema, &self.times))
+    }
+
+    /// The error for a time that `operator` needs a watermark on.
+    pub fn untimed(&self, operator: &str, time: &Expr) -> Error {
+        let time = thence_sql::tidy(&time.schema_name().to_string());
+        let bare = time.rsplit('.').next().unwrap_or_default();
+        let name = if bare.chars().all(|c| c.is_alphanumeric() || c == '_')
+            && !bare.starts_with("window_")
+        {
+            bare
+        } else {
+            "…"
+        };
+        let cure = format!(
+            "declare it with CREATE SOURCE … WITH (known = '{name}'), adding max_diff = '5s' if its rows may be out of order; \
+             or read it through max_diff_watermark(source => TABLE(…), time_field => DESCRIPTOR({name}), max_diff => …)"
+        );
+        match &self.base {
+            None => refusal(
+                format!("{operator} goes by {time}, but {} has no watermark", self.source()),
+                cure,
+            ),
+            Some(Base { name, .. }) => refusal(
+                format!(
+                    "{operator} goes by {time}, but the watermark of {} is on {name}",
+                    self.source()
+                ),
+                format!("go by {name}; or {cure}"),
+            ),
+        }
+    }
+
+    pub fn source(&self) -> &str {
+        self.names
+            .first()
+            .map_or("its input", |name| name.split(", partition").next().unwrap_or(name))
+    }
+
+    /// Takes out the rows that are late by a column.
+    pub fn on_time(
+        self,
+        (column, timed): (usize, &Timed),
+        operator: &'static str,
+        needs_time: bool,
+    ) -> Result<Self> {
+        let base = self.base.clone().expect("a column is timed");
+        let floor = timed.floor(&base)?;
+        Ok(self.map(|input| {
+            Box::new(Late {
+                input,
+                column,
+                floor: floor.clone(),
+                base: base.clone(),
+                needs_time,
+                operator,
+                failure: None,
+            })
+        }))
+    }
+
+    /// Makes a timed column the base.
+    pub fn rebased(
+        mut self,
+        (column, timed): (usize, &Timed),
+        (name, data_type): (&str, &DataType),
+    ) -> Result<Self> {
+        if timed.is_base() {
+            return Ok(self);
+        }
+        let base = self.base.take().expect("a column is timed");
+        let floor = timed.floor(&base)?;
+        self.times = self.times.iter().map(|own| own.as_ref()?.rebased(timed)).collect();
+        self.base = Some(Base {
+            name: name.to_owned(),
+            data_type: data_type.clone(),
+            pace: thence_kernels::Pace::Lag(0),
+        });
+        self.is_sorted &= timed.is_exact;
+        Ok(self.map(|lane| Map::rebase(lane, column, floor.clone())))
+    }
+
+    /// One lane in time order. With `keeps_peers`, all the rows of one time come in one chunk.
+    pub fn sorted(mut self, keeps_peers: bool) -> Self {
+        if keeps_peers || !self.is_sorted {
+            let is_in_order = self.is_sorted
+                || self.base.as_ref().is_some_and(|own| own.pace == thence_kernels::Pace::Lag(0));
+            self.is_reordered |= !is_in_order && self.lanes.len() == 1;
+            self.lanes = vec![Sequence::lane(std::mem::take(&mut self.lanes), keeps_peers)];
+            self.names.truncate(1);
+        }
+        Self { is_sorted: true, ..self }
+    }
+
+    /// One lane: the one that there is, or else all in time order if they have times.
+    pub fn merged(mut self) -> Self {
+        if self.lanes.len() > 1 && self.base.is_some() {
+            return self.sorted(false);
+        } else if self.lanes.len() > 1 {
+            self.lanes = vec![Box::new(Interleave {
+                lanes: std::mem::take(&mut self.lanes),
+                is_endless: self.is_endless,
+                next: 0,
+            })];
+            self.names.truncate(1);
+        }
+        self
+    }
+
+    /// Puts an operator after its one lane.
+    pub fn then(mut self, make: impl FnOnce(Lane) -> Result<Lane>) -> Result<Self> {
+        self = self.merged();
+        self.lanes = vec![make(self.lanes.remove(0))?];
+        Ok(self)
+    }
+
+    pub fn timeless(self) -> Self {
+        Self { base: None, times: Vec::new(), is_sorted: false, ..self }
+    }
+}

@@ -1,0 +1,229 @@
+//! A Kafka topic, with a message for each row.
+//!
+//! With a checkpoint, the rows between two checkpoints are one transaction. The transaction also
+//! stores the checkpoint's number, as an offset of a consumer group that only this job uses. So
+//! after a crash the broker can say whether the last checkpoint that was written was committed.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::SchemaRef;
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
+use rdkafka::{ClientContext, Offset, TopicPartitionList};
+use thence_files::input::find_column;
+use thence_files::output::{self, Encoder, OutputFormat, Target, WriteOptions, to_text};
+use thence_files::{Error, ErrorKind, Result};
+use thence_sql::run::lock;
+
+use super::Sink;
+use super::file::{block, columns_of};
+use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, Reporter};
+use crate::sources::{Heads, cancelled};
+
+const DEFAULTS: &[(&str, &str)] = &[
+    ("queue.buffering.max.kbytes", "16384"),
+    ("linger.ms", "2"),
+    ("partitioner", "murmur2_random"),
+];
+
+pub struct Deliveries {
+    reporter: Reporter,
+    failure: Mutex<Option<KafkaError>>,
+}
+
+impl AsRef<Reporter> for Deliveries {
+    fn as_ref(&self) -> &Reporter {
+        &self.reporter
+    }
+}
+
+impl ClientContext for Deliveries {
+    fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.reporter.error(error, reason);
+    }
+}
+
+impl ProducerContext for Deliveries {
+    type DeliveryOpaque = ();
+
+    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
+        if let Err((cause, _)) = result {
+            lock(&self.failure).get_or_insert(cause.clone());
+        }
+    }
+}
+
+pub struct TopicSink {
+    address: Address,
+    producer: ThreadedProducer<Deliveries>,
+    /// In a job with a checkpoint, a member of the group that holds its number.
+    group: Option<BaseConsumer<Reporter>>,
+    is_open: bool,
+    /// The encoder, whether its rows are JSON, and the column of the messages' keys.
+    rows: (Encoder, bool, Option<usize>),
+    stop: Arc<AtomicBool>,
+}
+
+/// The rows of some text, without their line ends. In delimited text a quoted one is no end.
+fn lines(text: &[u8], is_json: bool) -> impl Iterator<Item = &[u8]> {
+    let mut is_quoted = false;
+    text[..text.len().saturating_sub(1)].split(move |&byte| {
+        is_quoted ^= byte == b'"' && !is_json;
+        byte == b'\n' && !is_quoted
+    })
+}
+
+impl TopicSink {
+    /// `job` is the name of a job that has a checkpoint, and whether it has run before.
+    pub fn open(
+        (url, format): (&str, OutputFormat),
+        schema: &SchemaRef,
+        job: Option<(&str, bool)>,
+        heads: &Heads,
+    ) -> Result<Self> {
+        let mut address = Address::parse(url)?;
+        let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
+        let key = address.settings.extract_if(.., |(name, _)| name == "key").last();
+        let key = key.map(|(_, column)| find_column(&names, &column)).transpose()?;
+        let id = job.map(|(name, _)| format!("thence-{name}"));
+        let needed = match &id {
+            Some(id) => [("transactional.id", id.as_str()), ("enable.idempotence", "true")],
+            None => [("message.timeout.ms", "0"), ("enable.idempotence", "true")],
+        };
+        let (failed, reporter) = (
+            |cause| address.error("start a Kafka client", cause),
+            || Reporter::new(&address, &heads.notify),
+        );
+        let context = Deliveries { reporter: reporter(), failure: Mutex::default() };
+        let producer: ThreadedProducer<Deliveries> =
+            address.config(DEFAULTS, &needed).create_with_context(context).map_err(failed)?;
+        let group = id.as_ref().map(|id| {
+            address
+                .config(&[], &[("group.id", id), ("enable.auto.commit", "false")])
+                .create_with_context(reporter())
+        });
+        let group = group.transpose().map_err(failed)?;
+        let patience = (!job.is_some_and(|(_, has_run)| has_run)).then_some(FIRST_WAIT);
+        address.partitions(producer.client(), (patience, &heads.stop), || {})?;
+
+        let options = WriteOptions { target: Target::Stdout, format, compression: None };
+        let rows =
+            (output::text(&options, &columns_of(schema))?.1, format == OutputFormat::Jsonl, key);
+        let sink =
+            Self { address, producer, group, is_open: false, rows, stop: heads.stop.clone() };
+        if sink.group.is_some() {
+            // This also ends any transaction that an earlier run left open.
+            sink.persist(|| sink.producer.init_transactions(ATTEMPT))?;
+        }
+        Ok(sink)
+    }
+
+    /// Tries until the broker answers. If a transaction is lost, the job goes back to its checkpoint.
+    fn persist<T>(&self, attempt: impl Fn() -> KafkaResult<T>) -> Result<T> {
+        use RDKafkaErrorCode::{
+            Fenced, InvalidProducerEpoch, MessageTimedOut, OperationTimedOut, ProducerFenced, State,
+        };
+        loop {
+            let cause = match attempt() {
+                Ok(done) => return Ok(done),
+                Err(cause) => lock(&self.producer.context().failure).clone().unwrap_or(cause),
+            };
+            let is_passing = match &cause {
+                KafkaError::Transaction(own) if own.is_retriable() => true,
+                KafkaError::MetadataFetch(_) | KafkaError::Flush(OperationTimedOut) => true,
+                _ => cause.rdkafka_error_code() == Some(RDKafkaErrorCode::QueueFull),
+            };
+            let is_lost = matches!(&cause, KafkaError::Transaction(own) if own.txn_requires_abort())
+                || matches!(
+                    cause.rdkafka_error_code(),
+                    Some(MessageTimedOut | ProducerFenced | Fenced | InvalidProducerEpoch | State)
+                );
+            if self.stop.load(Ordering::Relaxed) {
+                return Err(cancelled());
+            } else if is_lost && self.group.is_some() {
+                self.producer.context().reporter.report(&cause.to_string());
+                return Err(Error::new(ErrorKind::Restart, "a transaction was lost"));
+            } else if !is_passing {
+                return Err(self.address.error("write to the topic", cause));
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    fn begin(&mut self) -> Result<()> {
+        if self.group.is_some() && !std::mem::replace(&mut self.is_open, true) {
+            self.persist(|| self.producer.begin_transaction())?;
+        }
+        Ok(())
+    }
+
+    fn place(&self, offset: Offset) -> KafkaResult<TopicPartitionList> {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_offset(&self.address.topic, 0, offset).map(|()| list)
+    }
+
+    /// Whether it has rows that only a commit can make visible.
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    /// The number of the last checkpoint whose transaction was committed, if the broker has one.
+    pub fn committed(&self) -> Result<Option<i64>> {
+        let group = self.group.as_ref().expect("the job has a checkpoint");
+        let found =
+            self.persist(|| group.committed_offsets(self.place(Offset::Invalid)?, ATTEMPT))?;
+        Ok(found
+            .elements()
+            .first()
+            .and_then(|own| own.offset().to_raw())
+            .filter(|&number| number >= 0))
+    }
+
+    pub fn commit(&mut self, number: i64) -> Result<()> {
+        let group = self
+            .group
+            .as_ref()
+            .and_then(BaseConsumer::group_metadata)
+            .expect("the job has a checkpoint");
+        self.persist(|| {
+            self.producer.send_offsets_to_transaction(
+                &self.place(Offset::Offset(number))?,
+                &group,
+                ATTEMPT,
+            )
+        })?;
+        self.persist(|| self.producer.commit_transaction(ATTEMPT))?;
+        self.is_open = false;
+        Ok(())
+    }
+}
+
+impl Sink for TopicSink {
+    fn write(&mut self, batch: RecordBatch) -> Result<()> {
+        self.begin()?;
+        let (encoder, is_json, key) = &self.rows;
+        let (text, keys) = (
+            encoder.encode(block(&batch))?.into_text(),
+            key.map(|own| to_text(batch.column(own))).transpose()?,
+        );
+        let mut keys = keys.as_ref().map(|own| own.as_string::<i32>().iter());
+        for line in lines(&text, *is_json) {
+            let key = keys.as_mut().and_then(Iterator::next).flatten();
+            let record = || BaseRecord { key, ..BaseRecord::to(&self.address.topic).payload(line) };
+            self.persist(|| self.producer.send(record()).map_err(|(cause, _)| cause))?;
+        }
+        self.persist(|| lock(&self.producer.context().failure).clone().map_or(Ok(()), Err))
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.persist(|| self.producer.flush(ATTEMPT))?;
+        self.persist(|| lock(&self.producer.context().failure).clone().map_or(Ok(()), Err))
+    }
+}

@@ -1,0 +1,168 @@
+//! From a part of a file to a chunk, in the types that the query was planned with.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use arrow::array::new_null_array;
+use thence_files::input::{Part, PartSize, ReadOptions, Table};
+use thence_files::{Error, ErrorKind, Position, Result};
+use thence_sql::FileTable;
+use thence_sql::run::{Rejected, exactly, lock, read_part};
+
+use super::origin::{Origin, Trace};
+use crate::chunk::Chunk;
+
+#[derive(Clone)]
+pub struct Decoder {
+    pub file: FileTable,
+    /// The columns that are read, of which the query has the first `width`.
+    pub columns: Vec<usize>,
+    width: usize,
+    names: Arc<[String]>,
+    pub sets_aside: bool,
+    /// The most bytes in a part, and the most rows that the query makes of one, which is settled
+    /// before any is read.
+    size: (usize, Arc<AtomicUsize>),
+}
+
+/// A chunk, and what was said or set aside in reading it.
+pub struct Decoded {
+    pub chunk: Chunk,
+    pub rejected: Rejected,
+    pub notices: Vec<String>,
+}
+
+impl Decoded {
+    pub fn of(chunk: Chunk) -> Self {
+        Self { chunk, rejected: Rejected::default(), notices: Vec::new() }
+    }
+}
+
+impl Decoder {
+    /// With `keeps_whole`, a late row can be kept with all its columns.
+    pub fn new(
+        file: FileTable,
+        mut columns: Vec<usize>,
+        (keeps_whole, sets_aside): (bool, bool),
+        size: (usize, Arc<AtomicUsize>),
+    ) -> Result<Self> {
+        let (width, all) = (columns.len(), file.schema.fields());
+        let rest: Vec<usize> =
+            (0..all.len()).filter(|own| keeps_whole && !columns.contains(own)).collect();
+        columns.extend(rest);
+        let names = columns.iter().map(|&column| all[column].name().clone()).collect();
+        Ok(Self { file, columns, width, names, sets_aside, size })
+    }
+
+    /// Chunks stay in the cache, and keep a job's memory small.
+    pub fn part_size(&self) -> PartSize {
+        let share = |whole: usize| {
+            (whole.min(self.size.0)
+                / self.size.1.load(Ordering::Relaxed).div_ceil(4).clamp(1, 1 << 10))
+            .max(4)
+        };
+        PartSize { bytes: share(4 << 20), text_bytes: share(1 << 20), rows: share(1 << 16) }
+    }
+
+    /// How to open one more of the source's files.
+    pub fn options(&self) -> ReadOptions {
+        let declared = self.file.table.columns().iter().map(|own| own.name().to_owned()).collect();
+        ReadOptions { declared, sets_aside: self.sets_aside, ..self.file.request.options.clone() }
+    }
+
+    /// Where the columns are in one of the source's files. A column that it lacks is null.
+    pub fn places(&self, table: &Table) -> Vec<Option<usize>> {
+        let planned = self.file.table.columns();
+        let place = |&column: &usize| match table.columns().get(column) {
+            Some(own) if own.name() == planned[column].name() => Some(column),
+            _ => table.find(planned[column].name()).ok(),
+        };
+        self.columns.iter().map(place).collect()
+    }
+
+    /// `renumber` turns a position in the part's file into one in the source.
+    pub fn read(
+        &self,
+        table: &Table,
+        part: Part<'_>,
+        renumber: &dyn Fn(Position) -> Position,
+    ) -> Result<Decoded> {
+        let (rows, places, rejected) = (part.rows(), self.places(table), Mutex::default());
+        let (file, notices) = (part.file().to_owned(), part.tally().notices(part.file()).collect());
+        let at = |row| renumber(part.position(row));
+        let first = if rows == 0 { Position::Row(1) } else { at(0) };
+        let is_dense = rows == 0 || at(rows - 1).number() - first.number() == rows as u64 - 1;
+        let numbers = (!is_dense || matches!(first, Position::Offset(_)))
+            .then(|| (0..rows).map(|row| at(row).number()).collect());
+        let text = part.source().filter(|_| matches!(first, Position::Line(_)));
+
+        let wanted = places
+            .iter()
+            .zip(&self.columns)
+            .filter_map(|(place, &column)| Some(((*place)?, &self.file.columns[column])));
+        let batch =
+            read_part(part, &wanted.collect::<Vec<_>>(), self.sets_aside.then_some(&rejected));
+        let batch = batch.map_err(|error| self.explain(error, renumber))?;
+        let mut read = batch.arrays(0..batch.columns.len())?.into_iter();
+        let typed = places.iter().zip(&self.columns).map(|(place, &column)| {
+            let to = &self.file.columns[column].data_type;
+            let array = place
+                .and_then(|_| read.next())
+                .map_or(Ok(new_null_array(to, batch.rows)), |own| exactly(&own, to));
+            array.map_err(|error| {
+                error.in_file(&file).in_column(self.file.schema.field(column).name())
+            })
+        });
+        let columns = typed.collect::<Result<Vec<_>>>()?;
+
+        // Rows that were set aside leave gaps in the numbers.
+        let kept = batch
+            .lineage
+            .as_ref()
+            .and_then(|own| own.rows.as_ref())
+            .filter(|kept| kept.len() < rows);
+        let numbers = match (kept, numbers) {
+            (Some(kept), numbers) => {
+                let number = |&row: &u32| {
+                    numbers
+                        .as_ref()
+                        .map_or(first.number() + u64::from(row), |all: &Vec<u64>| all[row as usize])
+                };
+                Some(kept.values().iter().map(number).collect())
+            }
+            (None, numbers) => numbers,
+        };
+        let chunk = Chunk::new(columns[..self.width].to_vec(), batch.rows);
+        let origin = Origin {
+            file,
+            first,
+            numbers,
+            text,
+            line_starts: OnceLock::new(),
+            names: self.names.clone(),
+            columns,
+        };
+        let rejected = std::mem::take(&mut *lock(&rejected)).renumbered(renumber);
+        Ok(Decoded {
+            chunk: Chunk { trace: Trace { origin: Some(Arc::new(origin)), rows: None }, ..chunk },
+            rejected,
+            notices,
+        })
+    }
+
+    pub fn explain(&self, mut error: Error, renumber: &dyn Fn(Position) -> Position) -> Error {
+        error.place.position = error.place.position.map(renumber);
+        let is_guess = self.file.is_live() && self.file.request.options.declared.is_empty();
+        let cure = match error.kind {
+            ErrorKind::Type if is_guess => {
+                "the first rows gave this column its type; declare it, as in CREATE SOURCE t (price DOUBLE, …) FROM …"
+            }
+            ErrorKind::Type | ErrorKind::Malformed if self.file.is_live() => {
+                "--rejects FILE sets such rows aside, and goes on"
+            }
+            _ => return error,
+        };
+        let help = error.help.take().into_iter().chain([cure.to_owned()]);
+        error.help(help.collect::<Vec<_>>().join("\n"))
+    }
+}

@@ -1,0 +1,136 @@
+//! The first rows of each input that is still being written, from which the query is planned.
+//!
+//! A checkpoint keeps them, so that a job that starts again has the same types.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use thence_files::input::{Growing, Located, Table, listed};
+use thence_files::{Pool, Result};
+use thence_sql::run::lock;
+use thence_sql::{Flow, Opener, Request};
+
+use super::pipe::Pipe;
+use super::{Notify, cancelled};
+
+const HEAD_BYTES: usize = 1 << 20;
+/// Once a pipe has a row, more are awaited until it pauses for the first, or the second has passed.
+const PATIENCE: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(50)];
+const POLL: Duration = Duration::from_millis(20);
+
+pub struct Heads {
+    pub follows: bool,
+    pub stop: Arc<AtomicBool>,
+    pub notify: Notify,
+    /// By path.
+    pub bytes: Mutex<BTreeMap<String, Vec<u8>>>,
+    pub pipes: Mutex<BTreeMap<String, Pipe>>,
+    /// Paths that the query takes as static tables, and so are not followed.
+    pub settled: Mutex<BTreeSet<String>>,
+}
+
+pub fn pipe_path(path: &str) -> Option<&str> {
+    let is_device = || fs::metadata(path).is_ok_and(|own| !own.is_file() && !own.is_dir());
+    if matches!(path, "-" | "/dev/stdin") { Some("-") } else { is_device().then_some(path) }
+}
+
+/// The first bytes of a file, or none if it cannot be read now.
+pub fn head_of(path: &Path) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    _ = File::open(path).and_then(|file| file.take(HEAD_BYTES as u64).read_to_end(&mut bytes));
+    bytes
+}
+
+/// Whether these bytes have a row, from which to take types, or need none.
+fn suffices(bytes: &[u8], request: &Request) -> bool {
+    let lines = bytes
+        .split_inclusive(|&byte| byte == b'\n')
+        .filter(|line| line.ends_with(b"\n") && line.len() > 2);
+    let has_header =
+        request.options.declared.is_empty() && !bytes.trim_ascii_start().starts_with(b"{");
+    lines.count() > usize::from(has_header) + request.options.skip_rows.unwrap_or(0)
+        || bytes.len() >= HEAD_BYTES
+}
+
+impl Heads {
+    fn pause(&self, (started, is_said): (Instant, &mut bool), name: &str) -> Result<()> {
+        if started.elapsed() > Duration::from_secs(2) && !std::mem::replace(is_said, true) {
+            (self.notify)(&format!("waiting for the first row of {name}"));
+        }
+        if self.stop.load(Ordering::Relaxed) { Err(cancelled()) } else { Ok(()) }
+    }
+
+    fn of_pipe(&self, path: &str, request: &Request, pool: &Pool) -> Result<Option<Table>> {
+        let known = lock(&self.pipes).get(path).cloned();
+        let pipe = known.map_or_else(|| Pipe::open(path.to_owned()), Ok)?;
+        lock(&self.pipes).insert(path.to_owned(), pipe.clone());
+        let (located, saved) = (Located::alone(path), lock(&self.bytes).get(path).cloned());
+        let (mut bytes, mut is_all, started, mut is_said) =
+            (saved.clone().unwrap_or_default(), saved.is_some(), Instant::now(), false);
+        while !is_all && !suffices(&bytes, request) {
+            self.pause((started, &mut is_said), &located.label())?;
+            (bytes, is_all) = pipe.peek(bytes.len(), POLL);
+        }
+        let (first, mut known) = (Instant::now(), 0);
+        while !is_all && known < bytes.len() && first.elapsed() < PATIENCE[1] {
+            known = bytes.len();
+            (bytes, is_all) = pipe.peek(known, PATIENCE[0]);
+        }
+        if saved.is_none() && !(is_all && bytes.len() < HEAD_BYTES) {
+            bytes.truncate(Growing::head_length(&bytes));
+        }
+        let growing = Growing::open(&located, bytes.clone(), &request.options, pool)?;
+        lock(&self.bytes).insert(path.to_owned(), bytes);
+        growing.map(|own| Some(own.table)).ok_or_else(|| {
+            thence_files::Error::new(
+                thence_files::ErrorKind::Usage,
+                "a stream on a pipe is plain CSV, TSV or JSON Lines",
+            )
+            .in_file(&located.label())
+            .help("decompress or convert it on the way in, or name the file itself")
+        })
+    }
+
+    fn of_files(&self, request: &Request, pool: &Pool) -> Result<Table> {
+        let (path, started, mut is_said) = (&request.path, Instant::now(), false);
+        loop {
+            for located in listed(Path::new(path))? {
+                let saved = lock(&self.bytes).get(path).cloned();
+                let mut bytes = saved.clone().unwrap_or_else(|| head_of(&located.path));
+                let is_text = Growing::can_read(&located, &bytes, &request.options);
+                if is_text && (saved.is_some() || suffices(&bytes, request)) {
+                    bytes.truncate(Growing::head_length(&bytes));
+                    if let Some(growing) =
+                        Growing::open(&located, bytes.clone(), &request.options, pool)?
+                    {
+                        lock(&self.bytes).insert(path.clone(), bytes);
+                        return Ok(growing.table);
+                    }
+                } else if !is_text
+                    && let Some(table) = super::tail::whole(&located, &request.options, pool)?
+                {
+                    return Ok(table);
+                }
+            }
+            self.pause((started, &mut is_said), path)?;
+            std::thread::sleep(POLL);
+        }
+    }
+}
+
+impl Opener for Heads {
+    fn open(&self, request: &Request, pool: &Pool) -> Result<Option<(Table, Flow)>> {
+        if request.is_static || lock(&self.settled).contains(&request.path) {
+            Ok(None)
+        } else if let Some(path) = pipe_path(&request.path) {
+            Ok(self.of_pipe(path, request, pool)?.map(|table| (table, Flow::Pipe)))
+        } else {
+            self.follows.then(|| Ok((self.of_files(request, pool)?, Flow::Growing))).transpose()
+        }
+    }
+}

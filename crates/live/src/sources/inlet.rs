@@ -1,0 +1,122 @@
+//! A source that is read on a thread of its own, a little ahead of the job.
+
+use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
+
+use thence_files::{Result, guard};
+
+use super::decoder::Decoded;
+use super::{Bell, cancelled, spawn};
+use crate::operators::{Cx, Lane, Operator, Pulled};
+use crate::state::{Restoring, Saving};
+
+/// How many chunks wait for the job, after which the reader waits too.
+const AHEAD: usize = 2;
+
+/// How far a source has been read.
+pub trait Bookmark: Clone + Default + Send + 'static {
+    /// How one chunk moves it.
+    type Step: Send;
+
+    fn advance(&mut self, step: Self::Step);
+    fn save(&self, saving: &mut Saving);
+    fn restore(restoring: &mut Restoring) -> Result<Self>;
+}
+
+type Piece<B> = Result<(Decoded, <B as Bookmark>::Step)>;
+
+pub struct Outlet<B: Bookmark>(SyncSender<Piece<B>>, Bell);
+
+impl<B: Bookmark> Outlet<B> {
+    pub fn send(&self, decoded: Decoded, step: B::Step) -> Result<()> {
+        self.0.send(Ok((decoded, step))).map_err(|_| cancelled())?;
+        self.1.ring();
+        Ok(())
+    }
+}
+
+type Read<B> = Box<dyn FnOnce(B, Outlet<B>) -> Result<()> + Send>;
+
+struct Inlet<B: Bookmark> {
+    bookmark: B,
+    has_ended: bool,
+    /// It begins at the first pull, when the bookmark is settled.
+    read: Option<(Read<B>, SyncSender<Piece<B>>, Bell)>,
+    pieces: Receiver<Piece<B>>,
+    /// Whether it is sure to have more soon, so that there is no call to give way to other lanes.
+    blocks: bool,
+}
+
+pub fn lane<B: Bookmark>(
+    bell: &Bell,
+    blocks: bool,
+    read: impl FnOnce(B, Outlet<B>) -> Result<()> + Send + 'static,
+) -> Lane {
+    let (sender, pieces) = sync_channel(AHEAD);
+    Box::new(Inlet {
+        bookmark: B::default(),
+        has_ended: false,
+        read: Some((Box::new(read), sender, bell.clone())),
+        pieces,
+        blocks,
+    })
+}
+
+impl<B: Bookmark> Operator for Inlet<B> {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        if self.has_ended {
+            return Ok(Pulled::End);
+        }
+        if let Some((read, sender, bell)) = self.read.take() {
+            let bookmark = self.bookmark.clone();
+            spawn(move || {
+                if let Err(error) = guard(|| read(bookmark, Outlet(sender.clone(), bell.clone()))) {
+                    _ = sender.send(Err(error));
+                }
+                drop(sender);
+                bell.ring();
+            })?;
+        }
+        let piece = if self.blocks {
+            self.pieces.recv().map_err(|_| TryRecvError::Disconnected)
+        } else {
+            self.pieces.try_recv()
+        };
+        match piece {
+            Ok(piece) => {
+                let (decoded, step) = piece?;
+                self.bookmark.advance(step);
+                decoded.enter(cx)
+            }
+            Err(TryRecvError::Empty) => Ok(Pulled::Waiting),
+            Err(TryRecvError::Disconnected) => {
+                self.has_ended = true;
+                Ok(Pulled::End)
+            }
+        }
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        Vec::new()
+    }
+
+    fn save(&mut self, saving: &mut Saving) -> Result<()> {
+        saving.numbers([self.has_ended.into()]);
+        self.bookmark.save(saving);
+        Ok(())
+    }
+
+    fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
+        (self.has_ended, self.bookmark) =
+            (restoring.numbers::<1>()? != [0], B::restore(restoring)?);
+        Ok(())
+    }
+}
+
+impl Decoded {
+    pub fn enter(self, cx: &mut Cx) -> Result<Pulled> {
+        cx.read += self.chunk.rows as u64;
+        cx.notices.extend(self.notices);
+        cx.rejected.absorb(self.rejected)?;
+        Ok(Pulled::Chunk(self.chunk))
+    }
+}

@@ -1,0 +1,109 @@
+//! What operators keep in a checkpoint: batches of rows, read back in the order they were written.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, StringArray};
+use arrow::datatypes::{DataType, Int64Type};
+use datafusion_common::ScalarValue;
+use thence_files::{Error, ErrorKind, Result};
+use thence_sql::Ours;
+use thence_sql::run::record;
+
+#[derive(Default)]
+pub struct Saving(pub Vec<RecordBatch>);
+
+pub struct Restoring(pub std::vec::IntoIter<RecordBatch>);
+
+pub fn misfit() -> Error {
+    Error::new(
+        ErrorKind::Usage,
+        "the checkpoint does not fit the job: a source's columns or types have changed",
+    )
+    .help("undo that change, or start afresh with an empty --checkpoint folder")
+}
+
+impl Saving {
+    fn array(&mut self, array: ArrayRef) {
+        self.0.push(record(vec![array.clone()], array.len()).expect("one column has one length"));
+    }
+
+    pub fn numbers(&mut self, numbers: impl IntoIterator<Item = i64>) {
+        self.array(Arc::new(Int64Array::from(numbers.into_iter().collect::<Vec<_>>())));
+    }
+
+    pub fn texts<T: AsRef<str>>(&mut self, texts: impl IntoIterator<Item = T>) {
+        self.array(Arc::new(texts.into_iter().map(Some).collect::<StringArray>()));
+    }
+
+    pub fn batches(&mut self, batches: impl IntoIterator<Item = RecordBatch>) {
+        let batches: Vec<RecordBatch> = batches.into_iter().collect();
+        self.numbers([batches.len() as i64]);
+        self.0.extend(batches);
+    }
+
+    /// Rows that all have values of the same types.
+    pub fn values<'v>(
+        &mut self,
+        rows: impl IntoIterator<Item = &'v Vec<ScalarValue>>,
+    ) -> Result<()> {
+        self.0.push(table(&rows.into_iter().collect::<Vec<_>>())?);
+        Ok(())
+    }
+}
+
+pub fn table(rows: &[impl AsRef<[ScalarValue]>]) -> Result<RecordBatch> {
+    let column = |place: usize| {
+        ScalarValue::iter_to_array(rows.iter().map(|row| row.as_ref()[place].clone())).ours()
+    };
+    let width = rows.first().map_or(0, |row| row.as_ref().len());
+    record((0..width).map(column).collect::<Result<_>>()?, rows.len())
+}
+
+pub fn row(arrays: &[ArrayRef], row: usize) -> Result<Vec<ScalarValue>> {
+    arrays
+        .iter()
+        .map(|array| Ok(ScalarValue::try_from_array(array, row).ours()?.compacted()))
+        .collect()
+}
+
+impl Restoring {
+    fn next(&mut self) -> Result<RecordBatch> {
+        self.0.next().ok_or_else(misfit)
+    }
+
+    fn array(&mut self, data_type: DataType) -> Result<ArrayRef> {
+        self.next()?
+            .columns()
+            .first()
+            .filter(|own| *own.data_type() == data_type)
+            .cloned()
+            .ok_or_else(misfit)
+    }
+
+    pub fn list(&mut self) -> Result<Vec<i64>> {
+        Ok(self.array(DataType::Int64)?.as_primitive::<Int64Type>().values().to_vec())
+    }
+
+    pub fn numbers<const COUNT: usize>(&mut self) -> Result<[i64; COUNT]> {
+        self.list()?.try_into().map_err(|_| misfit())
+    }
+
+    pub fn texts(&mut self) -> Result<Vec<String>> {
+        Ok(self
+            .array(DataType::Utf8)?
+            .as_string::<i32>()
+            .iter()
+            .flatten()
+            .map(str::to_owned)
+            .collect())
+    }
+
+    pub fn batches(&mut self) -> Result<Vec<RecordBatch>> {
+        (0..self.numbers::<1>()?[0]).map(|_| self.next()).collect()
+    }
+
+    pub fn values(&mut self) -> Result<Vec<Vec<ScalarValue>>> {
+        let batch = self.next()?;
+        (0..batch.num_rows()).map(|place| row(batch.columns(), place)).collect()
+    }
+}

@@ -1,0 +1,232 @@
+//! Running one script as a batch, and as a stream in several ways.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicIsize, Ordering};
+use std::time::Duration;
+
+use arrow::array::{ArrayRef, BooleanArray};
+use arrow::datatypes::DataType;
+use fastrand::Rng;
+use thence_files::output::{Target, WriteOptions};
+use thence_files::{Error, ErrorKind, Resources, Result};
+use thence_live::{Job, Options, Output};
+use thence_sql::{Foreign, Script, Session};
+
+pub fn cases(usual: usize) -> std::ops::Range<u64> {
+    0..std::env::var("THENCE_CASES").map_or(usual as u64, |count| count.parse().unwrap())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Feeding {
+    Whole,
+    /// Files, a few rows at a time.
+    Pieces,
+    /// Pipes, each written at its own pace and cut anywhere.
+    Pipes,
+    /// Pieces, with a checkpoint after every step, failing again and again until it ends.
+    Crashes,
+}
+
+pub struct Case {
+    pub folder: tempfile::TempDir,
+    pub script: String,
+    pub tables: [String; 2],
+    pub drops_late: bool,
+}
+
+fn file(path: PathBuf) -> WriteOptions {
+    WriteOptions::new(Target::File(path), None, None).unwrap()
+}
+
+impl Case {
+    pub fn new(script: &str, tables: [String; 2]) -> Self {
+        // Checkpoints are quicker where there is no disk to wait for.
+        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        for (name, text) in ["a.csv", "b.csv"].iter().zip(&tables) {
+            fs::write(folder.path().join(name), text).unwrap();
+        }
+        Self { folder, script: script.to_owned(), tables, drops_late: false }
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// Each row that the query gives goes through `survives()`, which fails once `fuse` is spent.
+    fn session(&self, ending: &str, part_bytes: usize, fuse: isize) -> (Session, Script) {
+        let resources = Resources { part_bytes, ..Resources::new(Some(1 << 30), Some(2), None) };
+        let (mut session, fuse) = (Session::new(resources, None).unwrap(), AtomicIsize::new(fuse));
+        let function = Foreign {
+            name: "survives".into(),
+            returns: DataType::Boolean,
+            is_pure: false,
+            handle: Box::new(()),
+        };
+        session.catalog.add_function(function).unwrap();
+        session.caller =
+            Some(Arc::new(move |_, _, rows| match fuse.fetch_sub(1, Ordering::Relaxed) {
+                1.. => Ok(Arc::new(BooleanArray::from(vec![true; rows])) as ArrayRef),
+                _ => Err(Error::new(ErrorKind::Foreign, "crash")),
+            }));
+        let (definitions, query) = self.script.rsplit_once(";\n").unwrap();
+        let mut text = format!("{definitions}; SELECT * FROM ({query}) WHERE survives()");
+        for name in ["a", "b"] {
+            text = text.replace(
+                &format!("{{{name}}}"),
+                self.path(&format!("{name}.{ending}")).to_str().unwrap(),
+            );
+        }
+        (session, Script::parse("test", &text).unwrap())
+    }
+
+    pub fn batch(&self) -> String {
+        let (mut session, script) = self.session("csv", 1 << 20, isize::MAX);
+        for statement in &script.statements {
+            session.execute(statement, &file(self.path("batch.csv"))).unwrap();
+        }
+        fs::read_to_string(self.path("batch.csv")).unwrap()
+    }
+
+    fn run(
+        &self,
+        (mut session, script): (Session, Script),
+        checkpoint: Option<PathBuf>,
+        stops_after: Option<Duration>,
+    ) -> Result<bool> {
+        let options = Options {
+            output: Output::Write(file(self.path("out.csv"))),
+            follow: false,
+            checkpoint,
+            interval: Duration::ZERO,
+            drops_late: self.drops_late,
+            late_file: self.drops_late.then(|| file(self.path("late.csv"))),
+            rejects: None,
+            idle_timeout: None,
+        };
+        let stop = Arc::<std::sync::atomic::AtomicBool>::default();
+        let job = Job::new(options, &mut session, stop.clone(), Arc::new(|_| {}))?;
+        let (query, definitions) = script.statements.split_last().unwrap();
+        for statement in definitions {
+            session.execute(statement, &file(self.path("unused.csv")))?;
+        }
+        if let Some(pause) = stops_after {
+            std::thread::spawn(move || {
+                std::thread::sleep(pause);
+                stop.store(true, Ordering::Relaxed);
+            });
+        }
+        job.run(&session, query).map(|report| report.has_ended)
+    }
+
+    pub fn stream(&self, feeding: Feeding, rng: &mut Rng) -> String {
+        let (bytes, about) = (
+            rng.usize(30..400),
+            format!("{feeding:?}: {}", self.script.rsplit(";\n").next().unwrap()),
+        );
+        match feeding {
+            Feeding::Whole => assert!(
+                self.run(self.session("csv", 1 << 20, isize::MAX), None, None).expect(&about)
+            ),
+            Feeding::Pieces => {
+                assert!(self.run(self.session("csv", bytes, isize::MAX), None, None).expect(&about))
+            }
+            Feeding::Pipes => {
+                for (name, text) in ["a.pipe", "b.pipe"].iter().zip(&self.tables) {
+                    trickle(&self.path(name), text.clone(), rng.fork());
+                }
+                assert!(
+                    self.run(self.session("pipe", bytes, isize::MAX), None, None).expect(&about)
+                );
+            }
+            Feeding::Crashes => {
+                for attempt in 0.. {
+                    // A stop comes at any step, even one that gives no rows.
+                    let pause = rng.bool().then(|| Duration::from_micros(rng.u64(0..40_000)));
+                    match self.run(
+                        self.session("csv", bytes, rng.isize(0..4 + 2 * attempt)),
+                        Some(self.path("state")),
+                        pause,
+                    ) {
+                        Ok(true) => break,
+                        Ok(false) => {}
+                        Err(error) => assert_eq!(error.message, "crash", "{about}"),
+                    }
+                    // A row may have been half written.
+                    _ = fs::File::options()
+                        .append(true)
+                        .open(self.path("out.csv"))
+                        .map(|mut out| out.write_all(b"torn,"));
+                }
+            }
+        }
+        fs::read_to_string(self.path("out.csv")).unwrap()
+    }
+
+    pub fn late(&self) -> String {
+        fs::read_to_string(self.path("late.csv")).unwrap()
+    }
+}
+
+fn trickle(path: &Path, text: String, mut rng: Rng) {
+    assert!(std::process::Command::new("mkfifo").arg(path).status().unwrap().success());
+    let (path, pace) = (path.to_owned(), rng.u64(1..900));
+    std::thread::spawn(move || {
+        let (mut pipe, mut rest) =
+            (fs::File::options().write(true).open(path).unwrap(), text.as_bytes());
+        // The first pause is long enough to end the sample.
+        let mut pause = Duration::from_millis(8);
+        while let Some(some) =
+            rest.split_off(..rng.usize(1..120).min(rest.len())).filter(|own| !own.is_empty())
+        {
+            _ = pipe.write_all(some);
+            std::thread::sleep(pause);
+            pause = if text.len() - rest.len() > 200 {
+                Duration::from_micros(rng.u64(0..pace))
+            } else {
+                pause
+            };
+        }
+    });
+}
+
+/// The rows that stand once those with `_retract` have taken theirs away.
+pub fn withdrawn(text: &str) -> String {
+    let mut lines = text.lines();
+    let Some(header) = lines.next().and_then(|own| own.strip_suffix(",_retract")) else {
+        return text.to_owned();
+    };
+    let mut rows = vec![header];
+    for (row, retracts) in lines.map(|line| line.rsplit_once(',').unwrap()) {
+        match retracts {
+            "true" => {
+                _ = rows.remove(rows.iter().rposition(|own| *own == row).expect("it was given"))
+            }
+            _ => rows.push(row),
+        }
+    }
+    rows.join("\n")
+}
+
+pub fn sorted(text: &str) -> Vec<String> {
+    let mut lines: Vec<String> = text.lines().map(str::to_owned).collect();
+    lines[1..].sort();
+    lines
+}
+
+/// Floats may differ in their last digits.
+pub fn close(ours: &[String], theirs: &[String]) -> bool {
+    let is_near = |(a, b): (&str, &str)| {
+        a == b
+            || a.parse::<f64>()
+                .ok()
+                .zip(b.parse::<f64>().ok())
+                .is_some_and(|(a, b)| (a - b).abs() < 1e-9)
+    };
+    let agree = |(a, b): (&String, &String)| {
+        a.split(',').count() == b.split(',').count() && a.split(',').zip(b.split(',')).all(is_near)
+    };
+    ours.len() == theirs.len() && ours.iter().zip(theirs).all(agree)
+}

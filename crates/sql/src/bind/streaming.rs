@@ -1,0 +1,315 @@
+//! The table functions of a stream: watermarks, `tumble` and `hop`. They work in a batch too.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_common::ScalarValue;
+use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, col, lit};
+use sqlparser::ast::{self, Ident, Spanned};
+use thence_files::Result;
+use thence_files::input::fold_name;
+use thence_kernels::{Number, Pace, Percentile, Span, Unit, Windows, Zone};
+
+use super::Binder;
+use super::query::project;
+use super::sources::column;
+use super::tables::{Argument, scan};
+use crate::error::{Ours, Point, wrong};
+use crate::functions::Edge;
+use crate::limits::{OVERLAP, PERCENTILE_EVENTS};
+use crate::plan::{Lineage, Series, Watermarked};
+use crate::run::lock;
+use crate::source::lag;
+use crate::syntax::terms;
+use crate::types::{self, is_calendar, is_time, is_zoned, tick};
+
+/// Each function's parameters, in the order in which they may go without names.
+pub const FUNCTIONS: [(&str, &[&str]); 4] = [
+    ("max_diff_watermark", &["source", "time_field", "max_diff"]),
+    ("percentile_watermark", &["source", "time_field", "events", "percentile", "frequency"]),
+    ("tumble", &["source", "time_field", "window_length", "offset", "timezone"]),
+    ("hop", &["source", "time_field", "window_length", "slide", "offset", "timezone"]),
+];
+
+const EDGES: [&str; 2] = ["window_start", "window_end"];
+
+struct Given {
+    usage: String,
+    values: Vec<(&'static str, ast::Expr)>,
+}
+
+impl Given {
+    fn new(function: &str, parameters: &[&'static str], arguments: Vec<Argument>) -> Result<Self> {
+        let mut given = Self {
+            usage: format!("{function} takes {}", parameters.join(", ")),
+            values: Vec::new(),
+        };
+        for (place, (name, value)) in arguments.into_iter().enumerate() {
+            let span = name.as_ref().map_or(value.span(), |name| name.span);
+            let found = match name.map(|name| name.value.to_lowercase()).as_deref() {
+                None => parameters.get(place),
+                Some("hop" | "hop_length" | "window_slide" | "step") => {
+                    parameters.iter().find(|own| **own == "slide")
+                }
+                Some(name) => parameters.iter().find(|own| **own == name),
+            };
+            let found = found.filter(|name| given.find(name).is_none());
+            let refusal = || {
+                wrong("there is no such argument, or it is given twice")
+                    .help(&given.usage)
+                    .point(span)
+            };
+            given.values.push((*found.ok_or_else(refusal)?, value));
+        }
+        Ok(given)
+    }
+
+    fn find(&self, name: &str) -> Option<&ast::Expr> {
+        self.values.iter().find(|(own, _)| *own == name).map(|(_, value)| value)
+    }
+
+    fn get(&self, name: &str) -> Result<&ast::Expr> {
+        self.find(name)
+            .ok_or_else(|| wrong(format!("the argument {name} is missing")).help(&self.usage))
+    }
+}
+
+/// A length in months, and in nanoseconds or plain numbers.
+type Length = (i64, i128);
+
+impl Binder<'_> {
+    pub fn streaming(
+        &mut self,
+        (function, parameters): (&str, &[&'static str]),
+        arguments: Vec<Argument>,
+    ) -> Result<LogicalPlan> {
+        let given = Given::new(function, parameters, arguments)?;
+        let source = given.get("source")?;
+        let plan = self.argument_table(source).point(source.span())?;
+        let (time, data_type) = time_field(&plan, &given)?;
+        let pace = match function {
+            "max_diff_watermark" => {
+                let value = given.get("max_diff")?;
+                self.duration(value).and_then(|span| lag(span, &data_type)).point(value.span())?
+            }
+            "percentile_watermark" => self.percentile(&given)?,
+            _ => return self.windowed(plan, (time, data_type), &given, function == "hop"),
+        };
+        Watermarked::plan(plan, (time, pace), false, false)
+    }
+
+    /// `TABLE(x)`, which has been respelled as a subquery, or a name, a path or a call by itself.
+    fn argument_table(&mut self, source: &ast::Expr) -> Result<LogicalPlan> {
+        match (source, terms::as_call(source)) {
+            (ast::Expr::Subquery(query), _) => self.subquery((**query).clone()),
+            (ast::Expr::Identifier(name), _) => Ok(self.table(name)?.0),
+            (_, Some((name, arguments))) => Ok(self.table_function(name, arguments.to_vec())?.0),
+            (ast::Expr::Value(_), _) => {
+                let path = self.text(source.clone())?;
+                Ok(self.table(&Ident::with_quote_and_span('\'', source.span(), path))?.0)
+            }
+            _ => Err(wrong("this is not a table").help("write source => TABLE(name)")),
+        }
+    }
+
+    fn percentile(&mut self, given: &Given) -> Result<Pace> {
+        let mut count = |name: &str, most: u64| {
+            let value = given.get(name)?;
+            let count =
+                self.text(value.clone())?.parse().ok().filter(|own| (1..=most).contains(own));
+            count.ok_or_else(|| {
+                wrong(format!("{name} must be a positive whole number, up to {most}"))
+                    .point(value.span())
+            })
+        };
+        let (events, frequency) =
+            (count("events", PERCENTILE_EVENTS)?, count("frequency", u32::MAX.into())?);
+        let value = given.get("percentile")?;
+        // As a float, 59.9 is not 59.9.
+        let written =
+            if let ast::Expr::Value(own) = value { Number::parse(&own.to_string()) } else { None };
+        let above = written.or(Number::parse(&self.text(value.clone())?));
+        let rule = above.and_then(|above| Percentile::new(events as usize, above, frequency));
+        rule.map(Pace::Percentile).ok_or_else(|| {
+            wrong("percentile must be more than 0 and less than 100").point(value.span())
+        })
+    }
+
+    /// It may be negative.
+    fn length(&mut self, value: &ast::Expr, time: &DataType) -> Result<Length> {
+        let (is_interval, length) = match self.constant(value.clone())? {
+            ScalarValue::IntervalMonthDayNano(Some(own)) => (
+                true,
+                Some((
+                    own.months.into(),
+                    i128::from(own.days) * i128::from(Unit::Day.nanos())
+                        + i128::from(own.nanoseconds),
+                )),
+            ),
+            other => {
+                let text = other.to_string();
+                let (sign, text) = text.strip_prefix('-').map_or((1, &*text), |rest| (-1, rest));
+                match text.parse() {
+                    Ok(Span::Calendar { months, nanos }) => {
+                        (true, Some((sign * months, i128::from(sign) * nanos)))
+                    }
+                    Ok(Span::Number(own)) => (
+                        false,
+                        own.scaled(0)
+                            .filter(|&whole| own.decimals() == 0 && whole <= i64::MAX.into())
+                            .map(|own| (0, i128::from(sign) * own)),
+                    ),
+                    Err(_) => (false, None),
+                }
+            }
+        };
+        let (unit, name) =
+            (i128::from(if is_calendar(time) { tick(time) } else { 1 }), types::name(time));
+        match length
+            .filter(|&own| is_interval == is_calendar(time) || own == (0, 0) || time.is_null())
+        {
+            Some(length) if length.1 % unit == 0 && length.0.abs() <= 1_200_000 => Ok(length),
+            Some(_) => {
+                Err(wrong(format!("this length is too fine or too long for times of type {name}"))
+                    .help("cast the time to TIMESTAMP or TIMESTAMP_NS"))
+            }
+            None if is_calendar(time) => {
+                Err(wrong(format!("the times are {name}, so this must be an interval"))
+                    .help("as in INTERVAL '1 minute'"))
+            }
+            None => Err(wrong(format!("the times are {name}, so this must be a whole number"))
+                .help("or make timestamps of them, with from_epoch_seconds or its kin")),
+        }
+        .point(value.span())
+    }
+
+    fn zone(&mut self, given: &Given, time: &DataType) -> Result<Option<Zone>> {
+        let Some(value) = given.find("timezone") else {
+            return Ok(if let DataType::Timestamp(_, Some(name)) = time {
+                name.parse().ok()
+            } else {
+                None
+            });
+        };
+        let zone = self
+            .text(value.clone())?
+            .parse()
+            .map_err(|cause| wrong("this is not a zone").help(format!("{cause}")));
+        if !matches!(time, DataType::Timestamp(..) | DataType::Null) {
+            return Err(wrong(format!("times of type {} have no zone", types::name(time)))
+                .help("leave out timezone")
+                .point(value.span()));
+        } else if !is_zoned(time) {
+            lock(&self.state.notices).push(
+                "a window has a timezone and its times have none, so they are taken as UTC"
+                    .to_owned(),
+            );
+        }
+        zone.map(Some).point(value.span())
+    }
+
+    fn windowed(
+        &mut self,
+        plan: LogicalPlan,
+        (mut time, data_type): (Expr, DataType),
+        given: &Given,
+        hops: bool,
+    ) -> Result<LogicalPlan> {
+        let mut positive = |name: &str| match self.length(given.get(name)?, &data_type)? {
+            length @ ((1.., 0) | (0, 1..)) => Ok(length),
+            _ => Err(wrong(format!("{name} must be positive, and either all months or none"))
+                .point(given.get(name)?.span())),
+        };
+        let length = positive("window_length")?;
+        let slide = if hops { positive("slide")? } else { length };
+        let offset = given.find("offset").map_or(Ok((0, 0)), |own| self.length(own, &data_type))?;
+        let zone = self.zone(given, &data_type)?.filter(|own| Some(*own) != "UTC".parse().ok());
+        let windows = match (length, slide, offset) {
+            ((1.., _), (1.., _), _) => Windows::of_months(length.0, slide.0, offset, zone),
+            ((0, _), (0, _), (0, _)) if is_calendar(&data_type) => {
+                Windows::of_nanos(length.1, slide.1, offset.1, zone)
+            }
+            ((0, _), (0, _), (0, _)) => Windows::of_numbers(length.1, slide.1, offset.1),
+            _ => {
+                return Err(wrong("months and fixed lengths do not mix in one window")
+                    .help("give the length and the slide both in months, or neither"));
+            }
+        };
+        if windows.overlap() > OVERLAP.into() {
+            let message = format!(
+                "each row would be in {} windows, and the most is {OVERLAP}",
+                windows.overlap()
+            );
+            return Err(thence_files::Error::new(thence_files::ErrorKind::Limit, message)
+                .help("give a longer slide"));
+        }
+        if !is_calendar(&data_type) && data_type != DataType::Int64 {
+            time = cast(time, DataType::Int64);
+        }
+
+        // The edges of an earlier window give way, though they may be the time of this one.
+        let is_own = |own: &datafusion_common::Column| !EDGES.contains(&&*fold_name(&own.name));
+        let mut columns: Vec<Expr> =
+            plan.schema().columns().into_iter().filter(is_own).map(Expr::Column).collect();
+        let ([start, end], mut plan) = (Edge::of(windows), LogicalPlanBuilder::from(plan));
+        let mut count = lit(0i64);
+        if windows.overlap() > 1 {
+            let counts = scan(
+                "\nhop",
+                Arc::new(Series { start: 0, step: 1, rows: windows.overlap() as u64 }),
+            )?;
+            let counts = project(
+                counts.clone(),
+                vec![Expr::Column(counts.schema().columns().remove(0)).alias("\nhop")],
+            )?;
+            (plan, count) = (
+                plan.cross_join(counts).ours()?,
+                col(datafusion_common::Column::from_name("\nhop")),
+            );
+        }
+        let end = end.call(vec![time.clone(), count]);
+        let start = start.call(vec![end.clone()]);
+        if slide != length {
+            plan = plan.filter(start.clone().lt_eq(time)).ours()?;
+        }
+        columns.extend([start.alias(EDGES[0]), end.alias(EDGES[1])]);
+        project(plan.build().ours()?, columns)
+    }
+}
+
+/// `DESCRIPTOR(name)`, or the name by itself. The default is a source's known time.
+fn time_field(plan: &LogicalPlan, given: &Given) -> Result<(Expr, DataType)> {
+    let declared = Lineage::of(plan).time().filter(|_| given.find("time_field").is_none());
+    let (name, span) = match declared {
+        Some(place) => {
+            (Some(plan.schema().field(place).name().clone()), sqlparser::tokenizer::Span::empty())
+        }
+        None => {
+            let value = given.get("time_field")?;
+            let inner = match terms::as_call(value) {
+                Some((name, [only])) if name.value.eq_ignore_ascii_case("descriptor") => {
+                    terms::plain(only)
+                }
+                _ => Some(value),
+            };
+            let name = match inner {
+                Some(ast::Expr::Identifier(name)) => Some(name.value.clone()),
+                Some(ast::Expr::CompoundIdentifier(parts)) => {
+                    parts.last().map(|own| own.value.clone())
+                }
+                Some(ast::Expr::Value(own)) => own.value.clone().into_string(),
+                _ => None,
+            };
+            (name, value.span())
+        }
+    };
+    let name = name.ok_or_else(|| {
+        wrong("this is not a column").help("write time_field => DESCRIPTOR(name)").point(span)
+    })?;
+    let (time, data_type) = column(plan, &name).point(span)?;
+    if !is_time(&data_type) && !data_type.is_null() {
+        let error = wrong(format!("the time {name} is {}", types::name(&data_type)));
+        return Err(error.help("name a column of timestamps, dates or whole numbers, casting it in a view if need be").point(span));
+    }
+    Ok((time, data_type))
+}

@@ -1,0 +1,115 @@
+//! The edges of `tumble` and `hop`, as functions that only the planner calls.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, Int64Array};
+use arrow::datatypes::DataType;
+use datafusion_common::Result as Planned;
+use datafusion_expr::{
+    ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+};
+use thence_files::Result;
+use thence_kernels::Windows;
+
+use crate::error::{external, wrong};
+use crate::run::{exactly, ticks};
+use crate::types::{self, is_calendar, tick};
+
+/// Of a time and a count: the end of the window that is so many after the first to end after it.
+pub const WINDOW_END: &str = "window end";
+/// Of a window's end.
+pub const WINDOW_START: &str = "window start";
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Edge {
+    windows: Windows,
+    is_end: bool,
+    signature: Signature,
+}
+
+impl Edge {
+    /// The functions [`WINDOW_START`] and [`WINDOW_END`].
+    pub fn of(windows: Windows) -> [ScalarUDF; 2] {
+        [false, true].map(|is_end| {
+            Self {
+                windows,
+                is_end,
+                signature: Signature::any(1 + usize::from(is_end), Volatility::Immutable),
+            }
+            .into()
+        })
+    }
+
+    fn compute(&self, times: &ArrayRef, counts: Option<Int64Array>) -> Result<ArrayRef> {
+        let (data_type, windows, given) = (times.data_type(), &self.windows, ticks(times)?);
+        let unit = i128::from(if is_calendar(data_type) { tick(data_type) } else { 1 });
+        let far = || wrong(format!("the window is out of range for {}", types::name(data_type)));
+        let in_ticks = |nanos: i128| (nanos + unit - 1).div_euclid(unit);
+        // Most times are in the window of the one before: these ticks, this window, and its edges so far.
+        let (mut span, mut window, mut edges) = (0..0, 0, Vec::<i64>::new());
+        let mut found = Vec::with_capacity(given.len());
+        for (row, &time) in given.values().iter().enumerate() {
+            if given.is_null(row) {
+                found.push(0);
+                continue;
+            }
+            let (time, count) = (
+                i128::from(time) - i128::from(!self.is_end),
+                counts.as_ref().map_or(0, |own| own.value(row) as usize),
+            );
+            if !span.contains(&time) {
+                window = windows.first(time * unit);
+                span = in_ticks(windows.end(window - 1))..in_ticks(windows.end(window));
+                edges.clear();
+            }
+            while edges.len() <= count {
+                let edge = if self.is_end {
+                    windows.end(window + edges.len() as i128)
+                } else {
+                    windows.start(window)
+                };
+                edges.push(i64::try_from(in_ticks(edge)).map_err(|_| far())?);
+            }
+            found.push(edges[count]);
+        }
+        exactly(
+            &(Arc::new(Int64Array::new(found.into(), given.nulls().cloned())) as ArrayRef),
+            data_type,
+        )
+        .map_err(|_| far())
+    }
+}
+
+impl ScalarUDFImpl for Edge {
+    fn name(&self) -> &str {
+        if self.is_end { WINDOW_END } else { WINDOW_START }
+    }
+
+    fn schema_name(&self, arguments: &[Expr]) -> Planned<String> {
+        Ok(format!("{}({})", self.name().replace(' ', "_"), arguments[0].schema_name()))
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn return_type(&self, given: &[DataType]) -> Planned<DataType> {
+        Ok(given[0].clone())
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Planned<ColumnarValue> {
+        let counts = match call.args.get(1) {
+            Some(ColumnarValue::Scalar(count)) if *count != 0i64.into() => {
+                Some(count.to_array_of_size(call.number_rows)?)
+            }
+            Some(ColumnarValue::Array(counts)) => Some(counts.clone()),
+            _ => None,
+        };
+        let (times, counts) =
+            (call.args[0].to_array(call.number_rows)?, counts.as_ref().map(ticks).transpose());
+        counts
+            .and_then(|counts| self.compute(&times, counts))
+            .map(ColumnarValue::Array)
+            .map_err(external)
+    }
+}

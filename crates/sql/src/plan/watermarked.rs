@@ -1,0 +1,159 @@
+//! The logical nodes of a stream: a watermark, and a `TRIGGER`. Neither changes a batch's rows.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::Field;
+use datafusion_common::{DFSchema, DFSchemaRef};
+use datafusion_expr::{Expr, ExprSchemable, Extension, LogicalPlan, UserDefinedLogicalNodeCore};
+use thence_files::Result;
+use thence_kernels::Pace;
+
+use super::fenced;
+use crate::error::{Ours, wrong};
+
+/// The column that `watermark()` stands for. No user can name it.
+pub const WATERMARK: &str = "\nwatermark";
+
+/// No filter passes beneath it, so the watermark moves with every row.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Watermarked {
+    pub input: LogicalPlan,
+    pub schema: DFSchemaRef,
+    /// A column.
+    pub time: Expr,
+    pub pace: Pace,
+    /// Whether it adds [`WATERMARK`] as a last column.
+    pub shows: bool,
+    /// Whether it comes of a source's `known`, and not of a function.
+    pub is_declared: bool,
+}
+
+impl Watermarked {
+    pub fn plan(
+        input: LogicalPlan,
+        (time, pace): (Expr, Pace),
+        shows: bool,
+        is_declared: bool,
+    ) -> Result<LogicalPlan> {
+        let schema = input.schema().clone();
+        Ok(fenced(Self { input, schema, time, pace, shows, is_declared }.settled().ours()?))
+    }
+
+    pub fn settled(mut self) -> datafusion_common::Result<Self> {
+        let own = self.input.schema();
+        let shown = (None, Arc::new(Field::new(WATERMARK, self.time.get_type(own)?, true)));
+        let fields = own
+            .iter()
+            .map(|(table, field)| (table.cloned(), field.clone()))
+            .chain(self.shows.then_some(shown));
+        self.schema = Arc::new(DFSchema::new_with_metadata(fields.collect(), Default::default())?);
+        Ok(self)
+    }
+
+    /// The time's place among the input's columns.
+    pub fn column(&self) -> Result<usize> {
+        self.input
+            .schema()
+            .index_of_column(
+                self.time.try_as_col().ok_or_else(|| wrong("a watermark is on a column"))?,
+            )
+            .ours()
+    }
+}
+
+impl PartialOrd for Watermarked {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        (self == other).then_some(Ordering::Equal)
+    }
+}
+
+impl UserDefinedLogicalNodeCore for Watermarked {
+    fn name(&self) -> &str {
+        "Watermark"
+    }
+
+    fn inputs(&self) -> Vec<&LogicalPlan> {
+        vec![&self.input]
+    }
+
+    fn schema(&self) -> &DFSchemaRef {
+        &self.schema
+    }
+
+    fn expressions(&self) -> Vec<Expr> {
+        vec![self.time.clone()]
+    }
+
+    fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "Watermark on {}", self.time)
+    }
+
+    fn with_exprs_and_inputs(
+        &self,
+        mut exprs: Vec<Expr>,
+        mut inputs: Vec<LogicalPlan>,
+    ) -> datafusion_common::Result<Self> {
+        Self { input: inputs.remove(0), time: exprs.remove(0), ..self.clone() }.settled()
+    }
+
+    fn necessary_children_exprs(&self, output: &[usize]) -> Option<Vec<Vec<usize>>> {
+        let (width, time) = (self.input.schema().fields().len(), self.column().ok()?);
+        Some(vec![(0..width).filter(|place| *place == time || output.contains(place)).collect()])
+    }
+}
+
+/// When a `GROUP BY` gives its groups. It always does at the end of its input.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Hash)]
+pub struct Triggers {
+    pub on_watermark: bool,
+    pub counting: Option<u64>,
+}
+
+/// The input of a `GROUP BY` that has a `TRIGGER`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Hash)]
+pub struct Triggered {
+    pub input: LogicalPlan,
+    pub triggers: Triggers,
+}
+
+impl Triggered {
+    pub fn plan(self) -> LogicalPlan {
+        LogicalPlan::Extension(Extension { node: Arc::new(self) })
+    }
+}
+
+impl UserDefinedLogicalNodeCore for Triggered {
+    fn name(&self) -> &str {
+        "Trigger"
+    }
+
+    fn inputs(&self) -> Vec<&LogicalPlan> {
+        vec![&self.input]
+    }
+
+    fn schema(&self) -> &DFSchemaRef {
+        self.input.schema()
+    }
+
+    fn expressions(&self) -> Vec<Expr> {
+        Vec::new()
+    }
+
+    fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("Trigger")
+    }
+
+    fn with_exprs_and_inputs(
+        &self,
+        _: Vec<Expr>,
+        mut inputs: Vec<LogicalPlan>,
+    ) -> datafusion_common::Result<Self> {
+        Ok(Self { input: inputs.remove(0), triggers: self.triggers })
+    }
+
+    fn necessary_children_exprs(&self, output: &[usize]) -> Option<Vec<Vec<usize>>> {
+        Some(vec![output.to_vec()])
+    }
+}
