@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-BINARY = Path(os.environ.get("THENCE", Path(__file__).parent.parent / "target/debug/thence")).resolve()
+BINARY = Path(
+    os.environ.get("THENCE", Path(__file__).parent.parent / "target/debug/thence")
+).resolve()
 
 
 @pytest.fixture

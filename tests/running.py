@@ -1,5 +1,6 @@
 """A `thence stream` that is running, and waiting on what it does."""
 
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -31,7 +32,9 @@ class Running:
     def __init__(self, *arguments):
         with open("stdout", "w") as out, open("stderr", "w") as errors:
             command = [BINARY, "stream", *arguments]
-            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=out, stderr=errors)
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=out, stderr=errors
+            )
 
     def __enter__(self):
         return self
@@ -51,6 +54,12 @@ class Running:
     def says(self, words):
         until(lambda: words in text_of("stderr") or self.process.poll() is not None)
         assert words in text_of("stderr")
+
+    def checkpoints(self, folder):
+        """Waits until it has begun to write a checkpoint, or has ended."""
+        until(lambda: os.path.isdir(folder))
+        before = os.stat(folder).st_mtime_ns
+        until(lambda: os.stat(folder).st_mtime_ns != before or self.process.poll() is not None)
 
     def stop(self):
         self.process.terminate()

@@ -78,7 +78,9 @@ def test_partitions_of_json_and_csv_give_the_rows_of_a_batch_in_time_order(thenc
     put(left, by_key(tables["a"]), **{"compression.type": "zstd"})
     put(right, [(place, "{t},{k},{v}".format(**row)) for place, row in by_key(tables["b"])])
     query = "SELECT a.*, b.v AS w FROM a ASOF LEFT JOIN b ON a.k = b.k"
-    script = source("a", left, ", bounded") + source("b", right, ", bounded, format = 'csv'") + query
+    script = (
+        source("a", left, ", bounded") + source("b", right, ", bounded, format = 'csv'") + query
+    )
     lines = stream(script, "--format", "jsonl").stdout.splitlines()
     assert sorted(lines) == sorted(in_batch(thence, tables, query))
     turns = [(row["t"], ord(row["k"]) % 3) for row in map(json.loads, lines)]
@@ -103,7 +105,12 @@ def test_a_bad_message_names_its_offset_or_is_set_aside():
     script = source("a", name, ", bounded") + "SELECT t FROM a"
     assert "partition 0, offset 2" in stream(script, code=1).stderr
     assert stream(script, "--rejects", "bad.jsonl").stdout == "t\n1\n2\n"
-    assert sorted(json.loads(line)["line"] for line in text_of("bad.jsonl").splitlines()) == [1, 2, 3, 4]
+    assert sorted(json.loads(line)["line"] for line in text_of("bad.jsonl").splitlines()) == [
+        1,
+        2,
+        3,
+        4,
+    ]
 
 
 def test_tls_and_sasl_settings_pass_through_and_stay_secret():
@@ -111,9 +118,14 @@ def test_tls_and_sasl_settings_pass_through_and_stay_secret():
     put(name, [(0, {"t": 1, "k": 'say "a",\nb'})])
     authority = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     settings = {"security.protocol": "SASL_SSL", "sasl.mechanism": "PLAIN", "sasl.username": "test"}
-    settings |= {"sasl.password": "loopback", "ssl.ca.location": authority / f"thence/kafka/{PORT}/ca.pem"}
+    settings |= {
+        "sasl.password": "loopback",
+        "ssl.ca.location": authority / f"thence/kafka/{PORT}/ca.pem",
+    }
     given = "".join(f", {name} = '{value}'" for name, value in settings.items())
-    script = (source("a", name, ", bounded" + given) + "FROM a").replace(str(PORT), str(PORT + 2), 1)
+    script = (source("a", name, ", bounded" + given) + "FROM a").replace(
+        str(PORT), str(PORT + 2), 1
+    )
     query = "&".join(f"{name}={value}" for name, value in settings.items())
     stream(script, "--format", "csv", "-o", f"kafka://127.0.0.1:{PORT + 2}/{out}?key=t&{query}")
     assert committed(out) == ['1,"say ""a"",\nb",']
@@ -128,9 +140,9 @@ def test_a_topic_gets_each_row_once_through_kill_9_and_a_broker_that_goes_away(t
     words += ["--checkpoint", "state", "--checkpoint-every", "0"]
     for start in range(0, 20_000, 2_000):
         put(name, by_key(rows[start : start + 2_000]))
-        with Running(*words):
-            until(lambda: os.path.exists("state/state.next"))
-            time.sleep(rng.choice([0, 0.01, 0.05, 0.2]))
+        with Running(*words) as job:
+            job.checkpoints("state")
+            time.sleep(rng.choice([0, 0.01, 0.05, 0.2, 0.5]))
     with Running(*words) as job:
         put(name, by_key(rows[20_000:22_000]))
         for verb in "stop", "start":

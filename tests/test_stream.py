@@ -49,7 +49,7 @@ def test_a_left_row_waits_until_the_right_is_strictly_past_it_and_an_idle_side_i
         append("b.csv", '5,z\n6,"half\n')
         time.sleep(0.2)
         job.gives("t,v\n")
-        append('b.csv', 'written"\n')
+        append("b.csv", 'written"\n')
         job.gives("t,v\n5,z\n")
         assert job.stop() == 130
 
@@ -94,17 +94,17 @@ def test_a_log_that_is_rotated_or_cut_short_is_read_from_its_new_start():
 
 
 def test_a_late_row_stops_the_job_or_is_kept():
-    rows = "id,t\na,2024-01-01 10:00:00\nb,2024-01-01 10:01:07\nc,2024-01-01 10:00:30\n"
+    rows = "id,t\na,2024-01-01T10:00:00\nb,2024-01-01T10:01:07\nc,2024-01-01T10:00:30\n"
     script = source("a", "-", ", max_diff = '5s'") + COUNTS.replace("10)", "INTERVAL '1 minute')")
     failed = stream(script, stdin=rows, code=1)
-    assert failed.stdout == "window_end,n\n2024-01-01 10:01:00,1\n"
-    for words in ["line 4", "c,2024-01-01 10:00:30", "was 2024-01-01 10:01:02", "max_diff = '37s'"]:
+    assert failed.stdout == "window_end,n\n2024-01-01T10:01:00,1\n"
+    for words in ["line 4", "c,2024-01-01T10:00:30", "was 2024-01-01T10:01:02", "max_diff = '37s'"]:
         assert words in failed.stderr
     assert ",2\n" in stream(script.replace("'5s'", "'37s'"), stdin=rows).stdout
     assert "1 late row dropped" in stream(script, "--late", "drop", stdin=rows).stderr
     stream(script, "--late-file", "late.jsonl", stdin=rows)
     kept = json.loads(text_of("late.jsonl"))
-    assert (kept["id"], kept["_line"], kept["_watermark"]) == ("c", 4, "2024-01-01 10:01:02")
+    assert (kept["id"], kept["_line"], kept["_watermark"]) == ("c", 4, "2024-01-01T10:01:02")
 
 
 def test_bad_rows_stop_the_job_or_are_set_aside():
@@ -112,14 +112,21 @@ def test_bad_rows_stop_the_job_or_are_set_aside():
     rows = "1,2024-01-01T01:00:00+01:00\nx,\n0,\n2\n3,2024-01-02\n"
     assert "standard input, line 4" in stream(script, stdin=rows, code=1).stderr
     done = stream(script, "--rejects", "bad.csv", stdin=rows)
-    assert done.stdout == "q,at\n6,2024-01-01 00:00:00\n2,2024-01-02 00:00:00\n"
-    assert sorted(pl.read_csv("bad.csv").select("line", "row").rows()) == [(2, "x,"), (3, "0,"), (4, "2")]
+    assert done.stdout == "q,at\n6,2024-01-01T00:00:00\n2,2024-01-02T00:00:00\n"
+    assert sorted(pl.read_csv("bad.csv").select("line", "row").rows()) == [
+        (2, "x,"),
+        (3, "0,"),
+        (4, "2"),
+    ]
 
 
 @pytest.mark.parametrize(
     ("query", "cure"),
     [
-        ("FROM tumble(TABLE('a.csv'), DESCRIPTOR(t), 9) SELECT window_end GROUP BY ALL", "no watermark"),
+        (
+            "FROM tumble(TABLE('a.csv'), DESCRIPTOR(t), 9) SELECT window_end GROUP BY ALL",
+            "no watermark",
+        ),
         ("FROM tumble(TABLE(a), DESCRIPTOR(u), 9) SELECT window_end GROUP BY ALL", "is on t"),
         ("FROM a ASOF JOIN 'a.csv' b ON a.t >= b.t", "known = 't'"),
         ("FROM a ASOF JOIN a b ON a.t >= b.u", "is on t"),
@@ -153,10 +160,8 @@ def test_kill_9_at_any_moment_changes_nothing(out):
     words = [script, "-o", out, "--late-file", "late.csv", "--memory", "8MB"]
     words += ["--checkpoint", "state", "--checkpoint-every", "0"]
     for kills in range(1_000):  # noqa: B007
-        before = os.stat("state/state").st_mtime_ns if os.path.exists("state/state") else 0
         with Running(*words) as job:
-            moved = lambda at=before: os.path.exists("state/state") and os.stat("state/state").st_mtime_ns != at  # noqa: E731
-            until(lambda moved=moved: job.process.poll() is not None or moved())
+            job.checkpoints("state")
             time.sleep(rng.random() * 0.05 * (1 + kills))
             if job.process.poll() is not None:
                 assert job.process.returncode == 0, text_of("stderr")
@@ -186,7 +191,10 @@ def test_a_followed_file_and_a_pipe_resume_where_they_stopped():
     shutil.copytree("two", "three")
     stream(*words, stdin="t\n1\n12\n13\n")
     assert text_of("piped.csv") == "window_end,n\n10,1\n20,2\n"
-    assert "all its rows are new" in stream(*words[:2], "three", *words[3:], stdin="t\n14\n15\n").stderr
+    assert (
+        "all its rows are new"
+        in stream(*words[:2], "three", *words[3:], stdin="t\n14\n15\n").stderr
+    )
     assert text_of("piped.csv") == "window_end,n\n10,1\n20,3\n"
 
 
@@ -212,7 +220,10 @@ def test_a_slow_reader_slows_the_source():
         taken, last = os.write(job.stdin.fileno(), b"t\n"), time.monotonic()
         while time.monotonic() - last < 2 and taken < 100 << 20:
             try:
-                taken, last = taken + os.write(job.stdin.fileno(), b"1234567\n" * 512), time.monotonic()
+                taken, last = (
+                    taken + os.write(job.stdin.fileno(), b"1234567\n" * 512),
+                    time.monotonic(),
+                )
             except BlockingIOError:
                 time.sleep(0.01)
         job.kill()
@@ -223,6 +234,8 @@ def test_a_terminal_gets_a_table_that_redraws():
     Path("a.csv").write_text("k\na\nb\x1b[31m\na\n")
     ours, theirs = pty.openpty()
     query = "SELECT k, count(*) AS n FROM 'a.csv' GROUP BY k TRIGGER COUNTING 1"
-    subprocess.run([BINARY, "stream", "-q", query], stdout=theirs, env={"NO_COLOR": "1"}, check=True)
+    subprocess.run(
+        [BINARY, "stream", "-q", query], stdout=theirs, env={"NO_COLOR": "1"}, check=True
+    )
     lines = os.read(ours, 1 << 16).decode().splitlines()
     assert [line.split() for line in lines[-2:]] == [["a", "2"], ["b\\u{1b}[31m", "1"]]

@@ -19,7 +19,9 @@ _PREVIEW_ROWS = 10
 _PREVIEW_CHARACTERS = 60
 
 
-def drain(stream: _native.Stream, quiet: bool, shows_progress: bool = True) -> Iterator[_native.Rows]:
+def drain(
+    stream: _native.Stream, quiet: bool, shows_progress: bool = True
+) -> Iterator[_native.Rows]:
     while True:
         with progress(quiet or not shows_progress) as watch:
             rows, notices = stream.next(watch)
@@ -30,7 +32,9 @@ def drain(stream: _native.Stream, quiet: bool, shows_progress: bool = True) -> I
 
 def in_library(parts: Iterator[_native.Rows], library: Library) -> Iterator[Any]:
     frames = map(_frames.library(library).of, parts)
-    return (own for table in frames for own in table.to_batches()) if library == "pyarrow" else frames
+    return (
+        (own for table in frames for own in table.to_batches()) if library == "pyarrow" else frames
+    )
 
 
 class Result:

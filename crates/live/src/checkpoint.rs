@@ -140,6 +140,10 @@ impl Folder {
         Ok(Some(Restoring(batches.into_iter())))
     }
 
+    pub fn has_state(&self) -> bool {
+        [STATE, NEXT].iter().any(|name| self.path.join(name).exists())
+    }
+
     pub fn is_busy(&self) -> bool {
         self.behind.as_ref().is_some_and(|own| !own.is_finished())
     }

@@ -22,6 +22,14 @@ pub const ATTEMPT: Duration = Duration::from_secs(2);
 /// The least time between two notices of one client's trouble.
 const NOTICE_GAP: Duration = Duration::from_secs(30);
 
+/// What every reader needs: it keeps its own offsets, and learns of a partition's end.
+pub const READS: &[(&str, &str)] = &[
+    ("enable.auto.commit", "false"),
+    ("enable.auto.offset.store", "false"),
+    ("auto.offset.reset", "error"),
+    ("enable.partition.eof", "true"),
+];
+
 /// `kafka://host:9092[,host:9092…]/topic[?setting=value&…]`
 #[derive(Clone)]
 pub struct Address {
@@ -68,6 +76,8 @@ impl Address {
             ("bootstrap.servers", &*self.brokers),
             ("client.id", "thence"),
             ("reconnect.backoff.max.ms", "1000"),
+            // Dropping the brokers to find them again can lose a call that is under way.
+            ("metadata.recovery.strategy", "none"),
         ];
         for (name, value) in common
             .into_iter()

@@ -25,11 +25,13 @@ mod kafka;
 mod operators;
 mod outputs;
 mod planner;
+mod run;
 mod sinks;
 mod sources;
 mod state;
 
-pub use job::{Job, Options, Report};
+pub use job::{Job, Options};
+pub use run::Report;
 pub use sinks::Output;
 
 /// The column that is true in a row that withdraws an earlier one.

@@ -1,6 +1,9 @@
 """Frames of pandas. A level of the index that has a name, or holds times, is one more column."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,7 @@ from thence._native import Rows
 
 # A float holds every whole number up to this.
 _EXACT = 2**53
+_FEW_ROWS = 100_000
 
 
 class PandasFrame(Frame):
@@ -39,6 +43,11 @@ class PandasFrame(Frame):
                 column = column.dt.end_time
             if isinstance(column.dtype, pd.SparseDtype):
                 column = column.sparse.to_dense()
+            if _is_plain(column, "M") and len(column):
+                # NaT is the least number, and pyarrow's own search for it is slow.
+                ticks = column.to_numpy().view("int64")
+                if ticks.min() > np.iinfo("int64").min:
+                    return pa.array(ticks).view(pa.from_numpy_dtype(column.dtype))
             try:
                 return pa.array(column, from_pandas=True)
             except (pa.ArrowException, OverflowError, TypeError) as cause:
@@ -64,7 +73,10 @@ class PandasFrame(Frame):
             return [self._column(place) for place in places]
         given = pa.table(numbers)[0]
         rows = given.cast(pa.int64()).fill_null(-1).to_numpy()
-        return [_take(self._column(place), rows, given.null_count > 0) for place in places]
+        take = partial(_take, rows=rows, has_gaps=given.null_count > 0)
+        # pandas lets go of the GIL while it takes.
+        with ThreadPoolExecutor(os.cpu_count() if len(rows) > _FEW_ROWS else 1) as threads:
+            return list(threads.map(take, [self._column(place) for place in places]))
 
     def beside(self, pieces: Sequence[Piece], matched: Rows | None) -> Any:
         labels, columns, index = [], [], self.frame.index
@@ -97,7 +109,8 @@ def _is_plain(column: Any, kinds: str) -> bool:
 def _take(column: Any, rows: Any, has_gaps: bool) -> Any:
     """Gaps make floats of whole numbers, as in pandas, unless that would round one."""
     if has_gaps and _is_plain(column, "iub"):
-        is_exact = column.empty or max(int(column.max()), -int(column.min())) <= _EXACT
+        is_small = column.empty or column.dtype.itemsize < 8
+        is_exact = is_small or max(int(column.max()), -int(column.min())) <= _EXACT
         if column.dtype.kind == "b" or not is_exact:
             column = pd.Series(pd.array(column.to_numpy()), copy=False)
     values = column.to_numpy() if _is_plain(column, "iubfcO") else column.array

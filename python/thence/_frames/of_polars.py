@@ -38,7 +38,11 @@ class PolarsFrame(Frame):
             return chosen.get_columns()
         plain = [own for own in chosen if _is_plain(own)]
         others = pl.DataFrame([own for own in chosen if not _is_plain(own)])
-        taken = self.of(take(Rows(pl.DataFrame(plain), self.name), numbers)).get_columns() if plain else []
+        taken = (
+            self.of(take(Rows(pl.DataFrame(plain), self.name), numbers)).get_columns()
+            if plain
+            else []
+        )
         if others.width:
             rows = self.of(numbers).to_series()
             taken += others.select(pl.all().gather(rows)).get_columns()

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, DictionaryArray, LargeStringArray, RecordBatch};
-use arrow::array::{UInt32Array, UInt64Array};
+use arrow::array::{GenericStringArray, OffsetSizeTrait, UInt32Array, UInt64Array};
 use arrow::compute::{cast, concat};
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use foldhash::HashMap;
@@ -175,21 +175,30 @@ impl Rows for Slices {
                     by_text(texts, |row| texts.value(row))
                 }
             }
-            DataType::Utf8 => {
-                let texts = array.as_string::<i32>();
-                by_text(texts, |row| texts.value(row))
-            }
-            DataType::LargeUtf8 => {
-                let texts = array.as_string::<i64>();
-                by_text(texts, |row| texts.value(row))
-            }
-            _ => None,
+            DataType::Utf8 => with_offsets(array.as_string::<i32>()),
+ DataType::LargeUtf8 => with_offsets(array.as_string::<i64>()),
+ _ => None,
         })
     }
 
     fn position(&self, row: usize) -> Position {
         Position::Row(self.first + row as u64 + 1)
     }
+}
+
+fn with_offsets<O: OffsetSizeTrait>(texts: &GenericStringArray<O>) -> Option<ArrayRef> {
+    let (bytes, offsets) = (texts.value_data(), texts.value_offsets());
+    let longest = offsets.windows(2).map(|ends| ends[1] - ends[0]).max()?;
+    if longest.as_usize() > 7 {
+        return by_text(texts, |row| texts.value(row));
+    }
+    // A short text and its length are one word, which is quicker to hash and to compare.
+    let word = |row: usize| {
+        let (start, length) = (offsets[row].as_usize(), (offsets[row + 1] - offsets[row]).as_usize());
+        let eight = bytes[start..].first_chunk().copied().unwrap_or_else(|| std::array::from_fn(|at| bytes.get(start + at).copied().unwrap_or(0)));
+        u64::from_le_bytes(eight) & ((1 << (8 * length)) - 1) | (length as u64) << 56
+    };
+    dictionary(texts, word, |row| texts.value(row))
 }
 
 fn by_text<'t>(texts: &dyn Array, text: impl Fn(usize) -> &'t str + Copy) -> Option<ArrayRef> {
@@ -212,9 +221,9 @@ fn dictionary<'t, I: Eq + std::hash::Hash + Copy>(
             continue;
         }
         let own = identity(row);
-        let code = *known.entry(own).or_insert_with(|| {
+        let code = known.get(&own).copied().unwrap_or_else(|| {
             entries.push(text(row));
-            entries.len() as u32 - 1
+            *known.entry(own).or_insert(entries.len() as u32 - 1)
         });
         if entries.len() > rows / 8 {
             return None;

@@ -38,12 +38,17 @@ pub struct Timed {
 
 /// The functions that never fall as one argument rises, if the others are constant.
 fn rises(name: &str, arguments: &[Expr], schema: &DFSchema) -> bool {
-    let is_positive = |own: &Expr| own.as_literal().is_none_or(|own| own.cast_to(&DataType::Int64).ok() > Some(0i64.into()));
+    let is_positive = |own: &Expr| {
+        own.as_literal().is_none_or(|own| own.cast_to(&DataType::Int64).ok() > Some(0i64.into()))
+    };
     match name {
-        "+" | "epoch_ms" | "date_trunc" | "time_bucket" | "last_day" | IDENTITY | WINDOW_END | WINDOW_START => true,
+        "+" | "epoch_ms" | "date_trunc" | "time_bucket" | "last_day" | IDENTITY | WINDOW_END
+        | WINDOW_START => true,
         "-" => arguments[0].as_literal().is_none(),
         "*" => arguments.iter().all(is_positive),
-        _ if name.starts_with("CAST ") => arguments[0].get_type(schema).is_ok_and(|own| is_time(&own)),
+        _ if name.starts_with("CAST ") => {
+            arguments[0].get_type(schema).is_ok_and(|own| is_time(&own))
+        }
         _ => ["from_epoch_", "to_epoch_", "to_timestamp"].iter().any(|own| name.starts_with(own)),
     }
 }
@@ -119,7 +124,9 @@ impl Timed {
                 with(&args[0], &|own| func.call(vec![*own, lit(0i64)]))
                     .map(|own| Self { is_exact: false, ..own })
             }
-            Expr::ScalarFunction(ScalarFunction { func, args }) if rises(func.name(), args, schema) => {
+            Expr::ScalarFunction(ScalarFunction { func, args })
+                if rises(func.name(), args, schema) =>
+            {
                 let mut varying =
                     args.iter().enumerate().filter(|(_, own)| own.as_literal().is_none());
                 let (place, inner) = varying.next().filter(|_| varying.next().is_none())?;

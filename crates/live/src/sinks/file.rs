@@ -20,7 +20,7 @@ use crate::checkpoint::{decode, encode, sync_folder};
 use crate::chunk::joined;
 
 /// A row group has about this much.
-const GROUP_BYTES: usize = 16 << 20;
+const GROUP_BYTES: usize = 8 << 20;
 
 pub struct Means<'m> {
     pub temp_dir: &'m Path,

@@ -1,8 +1,8 @@
 //! A Kafka topic, with a message for each row.
 //!
-//! With a checkpoint, the rows between two checkpoints are one transaction. The transaction also
-//! stores the checkpoint's number, as an offset of a consumer group that only this job uses. So
-//! after a crash the broker can say whether the last checkpoint that was written was committed.
+//! With a checkpoint, the rows between two checkpoints are one transaction. The checkpoint is written
+//! first, with the place of the transaction's last message. After a crash, whether a reader of
+//! committed messages finds that one says whether the checkpoint holds.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -14,7 +14,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
-use rdkafka::{ClientContext, Offset, TopicPartitionList};
+use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
 use thence_files::input::find_column;
 use thence_files::output::{self, Encoder, OutputFormat, Target, WriteOptions, to_text};
 use thence_files::{Error, ErrorKind, Result};
@@ -22,7 +22,7 @@ use thence_sql::run::lock;
 
 use super::Sink;
 use super::file::{block, columns_of};
-use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, Reporter};
+use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, READS, Reporter};
 use crate::sources::{Heads, cancelled};
 
 const DEFAULTS: &[(&str, &str)] = &[
@@ -34,6 +34,8 @@ const DEFAULTS: &[(&str, &str)] = &[
 pub struct Deliveries {
     reporter: Reporter,
     failure: Mutex<Option<KafkaError>>,
+    /// The partition and the offset of the last message to arrive.
+    last: Mutex<[i64; 2]>,
 }
 
 impl AsRef<Reporter> for Deliveries {
@@ -54,8 +56,9 @@ impl ProducerContext for Deliveries {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
-        if let Err((cause, _)) = result {
-            lock(&self.failure).get_or_insert(cause.clone());
+        match result {
+            Ok(message) => *lock(&self.last) = [message.partition().into(), message.offset()],
+            Err((cause, _)) => _ = lock(&self.failure).get_or_insert(cause.clone()),
         }
     }
 }
@@ -63,8 +66,7 @@ impl ProducerContext for Deliveries {
 pub struct TopicSink {
     address: Address,
     producer: ThreadedProducer<Deliveries>,
-    /// In a job with a checkpoint, a member of the group that holds its number.
-    group: Option<BaseConsumer<Reporter>>,
+    is_transactional: bool,
     is_open: bool,
     /// The encoder, whether its rows are JSON, and the column of the messages' keys.
     rows: (Encoder, bool, Option<usize>),
@@ -97,28 +99,29 @@ impl TopicSink {
             Some(id) => [("transactional.id", id.as_str()), ("enable.idempotence", "true")],
             None => [("message.timeout.ms", "0"), ("enable.idempotence", "true")],
         };
-        let (failed, reporter) = (
-            |cause| address.error("start a Kafka client", cause),
-            || Reporter::new(&address, &heads.notify),
-        );
-        let context = Deliveries { reporter: reporter(), failure: Mutex::default() };
+        let context = Deliveries {
+            reporter: Reporter::new(&address, &heads.notify),
+            failure: Mutex::default(),
+            last: Mutex::default(),
+        };
+        let producer = address.config(DEFAULTS, &needed).create_with_context(context);
         let producer: ThreadedProducer<Deliveries> =
-            address.config(DEFAULTS, &needed).create_with_context(context).map_err(failed)?;
-        let group = id.as_ref().map(|id| {
-            address
-                .config(&[], &[("group.id", id), ("enable.auto.commit", "false")])
-                .create_with_context(reporter())
-        });
-        let group = group.transpose().map_err(failed)?;
+            producer.map_err(|cause| address.error("start a Kafka client", cause))?;
         let patience = (!job.is_some_and(|(_, has_run)| has_run)).then_some(FIRST_WAIT);
         address.partitions(producer.client(), (patience, &heads.stop), || {})?;
 
         let options = WriteOptions { target: Target::Stdout, format, compression: None };
         let rows =
             (output::text(&options, &columns_of(schema))?.1, format == OutputFormat::Jsonl, key);
-        let sink =
-            Self { address, producer, group, is_open: false, rows, stop: heads.stop.clone() };
-        if sink.group.is_some() {
+        let sink = Self {
+            address,
+            producer,
+            is_transactional: id.is_some(),
+            is_open: false,
+            rows,
+            stop: heads.stop.clone(),
+        };
+        if sink.is_transactional {
             // This also ends any transaction that an earlier run left open.
             sink.persist(|| sink.producer.init_transactions(ATTEMPT))?;
         }
@@ -145,28 +148,21 @@ impl TopicSink {
                     cause.rdkafka_error_code(),
                     Some(MessageTimedOut | ProducerFenced | Fenced | InvalidProducerEpoch | State)
                 );
-            if self.stop.load(Ordering::Relaxed) {
-                return Err(cancelled());
-            } else if is_lost && self.group.is_some() {
+            if is_lost && self.is_transactional {
                 self.producer.context().reporter.report(&cause.to_string());
                 return Err(Error::new(ErrorKind::Restart, "a transaction was lost"));
             } else if !is_passing {
                 return Err(self.address.error("write to the topic", cause));
             }
-            std::thread::sleep(Duration::from_millis(2));
+            self.pause(Duration::from_millis(2))?;
         }
     }
 
     fn begin(&mut self) -> Result<()> {
-        if self.group.is_some() && !std::mem::replace(&mut self.is_open, true) {
+        if self.is_transactional && !std::mem::replace(&mut self.is_open, true) {
             self.persist(|| self.producer.begin_transaction())?;
         }
         Ok(())
-    }
-
-    fn place(&self, offset: Offset) -> KafkaResult<TopicPartitionList> {
-        let mut list = TopicPartitionList::new();
-        list.add_partition_offset(&self.address.topic, 0, offset).map(|()| list)
     }
 
     /// Whether it has rows that only a commit can make visible.
@@ -174,34 +170,59 @@ impl TopicSink {
         self.is_open
     }
 
-    /// The number of the last checkpoint whose transaction was committed, if the broker has one.
-    pub fn committed(&self) -> Result<Option<i64>> {
-        let group = self.group.as_ref().expect("the job has a checkpoint");
-        let found =
-            self.persist(|| group.committed_offsets(self.place(Offset::Invalid)?, ATTEMPT))?;
-        Ok(found
-            .elements()
-            .first()
-            .and_then(|own| own.offset().to_raw())
-            .filter(|&number| number >= 0))
+    /// Waits until the broker has every row. Returns the place of the last.
+    pub fn flush(&self) -> Result<[i64; 2]> {
+        self.persist(|| self.producer.flush(ATTEMPT))?;
+        self.check().map(|()| *lock(&self.producer.context().last))
     }
 
-    pub fn commit(&mut self, number: i64) -> Result<()> {
-        let group = self
-            .group
-            .as_ref()
-            .and_then(BaseConsumer::group_metadata)
-            .expect("the job has a checkpoint");
-        self.persist(|| {
-            self.producer.send_offsets_to_transaction(
-                &self.place(Offset::Offset(number))?,
-                &group,
-                ATTEMPT,
-            )
-        })?;
+    fn check(&self) -> Result<()> {
+        self.persist(|| lock(&self.producer.context().failure).clone().map_or(Ok(()), Err))
+    }
+
+    pub fn commit(&mut self) -> Result<()> {
         self.persist(|| self.producer.commit_transaction(ATTEMPT))?;
         self.is_open = false;
         Ok(())
+    }
+
+    /// Whether the message at this place was committed. `None` if the topic no longer reaches it.
+    pub fn has(&self, [partition, offset]: [i64; 2], heads: &Heads) -> Result<Option<bool>> {
+        let (address, partition, failed) =
+            (&self.address, partition as i32, |cause| self.address.error("read the topic", cause));
+        let config = address.config(
+            &[("group.id", "thence")],
+            &[READS, &[("isolation.level", "read_committed")]].concat(),
+        );
+        let reader: BaseConsumer<Reporter> =
+            config.create_with_context(Reporter::new(address, &heads.notify)).map_err(failed)?;
+        // An earlier transaction that is still open, whoever's it is, hides all that follows it.
+        while let (first, stable) =
+            self.persist(|| reader.fetch_watermarks(&address.topic, partition, ATTEMPT))?
+            && (stable <= offset || first > offset)
+        {
+            if first > offset {
+                return Ok(None);
+            }
+            self.producer.context().reporter.report("a transaction is still open");
+            self.pause(ATTEMPT / 20)?;
+        }
+        let mut list = TopicPartitionList::new();
+        list.add_partition_offset(&address.topic, partition, Offset::Offset(offset))
+            .and_then(|()| reader.assign(&list))
+            .map_err(failed)?;
+        loop {
+            match reader.poll(ATTEMPT) {
+                Some(Ok(message)) => return Ok(Some(message.offset() == offset)),
+                Some(Err(KafkaError::PartitionEOF(_))) => return Ok(Some(false)),
+                _ => self.pause(Duration::ZERO)?,
+            }
+        }
+    }
+
+    fn pause(&self, length: Duration) -> Result<()> {
+        std::thread::sleep(length);
+        if self.stop.load(Ordering::Relaxed) { Err(cancelled()) } else { Ok(()) }
     }
 }
 
@@ -219,11 +240,10 @@ impl Sink for TopicSink {
             let record = || BaseRecord { key, ..BaseRecord::to(&self.address.topic).payload(line) };
             self.persist(|| self.producer.send(record()).map_err(|(cause, _)| cause))?;
         }
-        self.persist(|| lock(&self.producer.context().failure).clone().map_or(Ok(()), Err))
+        self.check()
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.persist(|| self.producer.flush(ATTEMPT))?;
-        self.persist(|| lock(&self.producer.context().failure).clone().map_or(Ok(()), Err))
+        self.flush().map(drop)
     }
 }

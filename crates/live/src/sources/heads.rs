@@ -50,7 +50,7 @@ pub fn head_of(path: &Path) -> Vec<u8> {
 fn suffices(bytes: &[u8], request: &Request) -> bool {
     let lines = bytes
         .split_inclusive(|&byte| byte == b'\n')
-        .filter(|line| line.ends_with(b"\n") && line.len() > 2);
+        .filter(|line| line.ends_with(b"\n") && !line.trim_ascii().is_empty());
     let has_header =
         request.options.declared.is_empty() && !bytes.trim_ascii_start().starts_with(b"{");
     lines.count() > usize::from(has_header) + request.options.skip_rows.unwrap_or(0)

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use thence_files::input::{Growing, Located, ReadOptions, Table, listed};
 use thence_files::{Error, Pool, Result};
@@ -72,6 +73,13 @@ impl Bookmark for Marks {
 
 fn print(first: &[u8], offset: u64) -> u32 {
     crc32fast::hash(&first[..first.len().min(PRINT_BYTES).min(offset as usize)])
+}
+
+/// A file's number in its file system, its length, and when it was changed.
+type Looks = Option<(u64, u64, Option<SystemTime>)>;
+
+fn looks(metadata: std::io::Result<fs::Metadata>) -> Looks {
+    metadata.ok().map(|own| (own.ino(), own.len(), own.modified().ok()))
 }
 
 fn is_settled(path: &Path) -> bool {
@@ -229,8 +237,8 @@ struct Follower {
     outlet: Outlet<Marks>,
     /// The file that last had rows.
     current: Option<(Text, File)>,
-    /// The length of each file when it last had nothing more.
-    exhausted: BTreeMap<String, u64>,
+    /// How each file looked when it last had nothing more.
+    exhausted: BTreeMap<String, Looks>,
 }
 
 impl Follower {
@@ -266,11 +274,12 @@ impl Follower {
         else {
             return Ok(true);
         };
-        let length = file.metadata().map_or(0, |own| own.len());
+        let seen = looks(file.metadata());
+        let length = seen.map_or(0, |(_, length, _)| length);
         if !Growing::can_read(located, &head, &self.decoder.options()) {
             let Mark { offset, line, .. } = mark.unwrap_or_default();
             if line == length {
-                self.exhausted.insert(name, length);
+                self.exhausted.insert(name, seen);
                 return Ok(true);
             }
             let Some(table) = whole(located, &self.decoder.options(), &self.pool)? else {
@@ -285,7 +294,7 @@ impl Follower {
                 })?;
             send(Decoded::of(Chunk::new(Vec::new(), 0)), rows, length)?;
             self.marks.0.insert(name.clone(), Mark { offset: rows, line: length, print: 0 });
-            self.exhausted.insert(name, length);
+            self.exhausted.insert(name, seen);
             return Ok(true);
         }
         let (mut text, means) = (Text::new(located.clone()), (&self.decoder, &*self.pool));
@@ -313,7 +322,7 @@ impl Follower {
             self.drain(true)?;
         }
         if !is_unfinished || !is_last {
-            self.exhausted.insert(name, length);
+            self.exhausted.insert(name, seen);
         }
         Ok(true)
     }
@@ -323,10 +332,14 @@ impl Follower {
         let files = listed(Path::new(&self.decoder.file.request.path))?;
         let name = |located: &Located| located.path.to_string_lossy().into_owned();
         for (place, located) in files.iter().enumerate() {
-            let length = fs::metadata(&located.path).map_or(0, |own| own.len());
-            if self.exhausted.get(&name(located)) != Some(&length)
-                && !self.visit(located, (place + 1 == files.len(), is_resuming))?
-            {
+            let (seen, is_last) = (looks(fs::metadata(&located.path)), place + 1 == files.len());
+            let open = self.current.as_ref().and_then(|(_, file)| looks(file.metadata()));
+            let is_open = is_last && open.zip(seen).is_some_and(|(open, seen)| open.0 == seen.0);
+            if is_open || self.exhausted.get(&name(located)) == Some(&seen) {
+                continue;
+            }
+            self.drain(false)?;
+            if !self.visit(located, (is_last, is_resuming))? {
                 break;
             }
         }
@@ -351,8 +364,7 @@ impl Follower {
     fn is_intact(&self) -> bool {
         let Some((text, file)) = &self.current else { return true };
         let mut first = vec![0; text.first.len()];
-        std::os::unix::fs::FileExt::read_exact_at(file, &mut first, 0).is_ok()
-            && first == text.first
+        file.read_exact_at(&mut first, 0).is_ok() && first == text.first
     }
 
     fn run(&mut self) -> Result<()> {

@@ -18,7 +18,7 @@ use thence_sql::run::Rejected;
 
 use super::decoder::Decoder;
 use super::{Bell, Heads, spawn};
-use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, Reporter};
+use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, READS, Reporter};
 use crate::operators::{Cx, Lane, Operator, Pulled};
 use crate::state::{Restoring, Saving};
 
@@ -31,13 +31,6 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("queued.max.messages.kbytes", "2048"),
     ("fetch.queue.backoff.ms", "5"),
     ("fetch.wait.max.ms", "20"),
-];
-
-const NEEDED: &[(&str, &str)] = &[
-    ("enable.auto.commit", "false"),
-    ("enable.auto.offset.store", "false"),
-    ("auto.offset.reset", "error"),
-    ("enable.partition.eof", "true"),
 ];
 
 struct Topic {
@@ -74,9 +67,8 @@ pub fn partitions(
     let (request, options) = (decoder.file.request.clone(), decoder.options());
     let mut address = Address::parse(&request.path)?;
     address.settings.extend(request.topic.settings.iter().cloned());
-    let consumer = address
-        .config(DEFAULTS, NEEDED)
-        .create_with_context(Reporter::new(&address, &heads.notify));
+    let consumer =
+        address.config(DEFAULTS, READS).create_with_context(Reporter::new(&address, &heads.notify));
     let consumer: Arc<BaseConsumer<Reporter>> =
         Arc::new(consumer.map_err(|cause| address.error("start a Kafka client", cause))?);
     let count = address.partitions(

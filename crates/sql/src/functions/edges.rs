@@ -48,29 +48,25 @@ impl Edge {
         // Most times are in the window of the one before: these ticks, this window, and its edges so far.
         let (mut span, mut window, mut edges) = (0..0, 0, Vec::<i64>::new());
         let mut found = Vec::with_capacity(given.len());
-        for (row, &time) in given.values().iter().enumerate() {
+        while let Some(&time) = given.values().get(found.len()) {
+            let (row, back) = (found.len(), i64::from(!self.is_end));
             if given.is_null(row) {
                 found.push(0);
                 continue;
             }
-            let (time, count) = (
-                i128::from(time) - i128::from(!self.is_end),
-                counts.as_ref().map_or(0, |own| own.value(row) as usize),
-            );
+            let count = counts.as_ref().map_or(0, |own| own.value(row) as usize);
             if !span.contains(&time) {
-                window = windows.first(time * unit);
-                span = in_ticks(windows.end(window - 1))..in_ticks(windows.end(window));
+                window = windows.first((i128::from(time) - i128::from(back)) * unit);
+                let edge = |window| (in_ticks(windows.end(window)) + i128::from(back)).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+                span = edge(window - 1)..edge(window);
                 edges.clear();
             }
             while edges.len() <= count {
-                let edge = if self.is_end {
-                    windows.end(window + edges.len() as i128)
-                } else {
-                    windows.start(window)
-                };
+                let edge = if self.is_end { windows.end(window + edges.len() as i128) } else { windows.start(window) };
                 edges.push(i64::try_from(in_ticks(edge)).map_err(|_| far())?);
             }
-            found.push(edges[count]);
+            let alike = given.values()[row + 1..].iter().take_while(|own| counts.is_none() && span.contains(*own));
+            found.resize(row + 1 + alike.count(), edges[count]);
         }
         exactly(
             &(Arc::new(Int64Array::new(found.into(), given.nulls().cloned())) as ArrayRef),

@@ -1,0 +1,179 @@
+#!/usr/bin/env python3
+"""Times `thence stream` on the ticks data beside batch peers and Flink, and measures its latency.
+
+The jobs are bars, bars-csv, join and latency. bars-csv needs `pip install apache-flink` and Java.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+import compare
+import polars as pl
+from peers import PEERS
+from timing import Figures, Tool, leads, race
+from workloads import MAIN, files
+
+VALUES = "count(*) AS n, min(price) AS low, max(price) AS high, sum(size) AS volume"
+BARS = f"""
+    SELECT sym, window_start, {VALUES}
+    FROM tumble(source => TABLE(trades), time_field => DESCRIPTOR(ts),
+                window_length => INTERVAL '1 minute')
+    GROUP BY sym, window_start, window_end"""
+
+
+def source(name: str, path: Path | str) -> str:
+    return f"CREATE SOURCE {name} FROM '{path}' WITH (key = 'sym', known = 'ts');"
+
+
+def duckdb_bars(trades: str, out: str) -> float:
+    import duckdb
+
+    db = duckdb.connect()
+    db.execute("SET preserve_insertion_order = false; SET enable_progress_bar = false")
+    start = time.perf_counter()
+    db.execute(f"""COPY (SELECT sym, date_trunc('minute', ts) AS window_start, {VALUES}
+                         FROM '{trades}' GROUP BY ALL) TO '{out}'""")
+    return time.perf_counter() - start
+
+
+def flink_bars(trades: str, out: str) -> float:
+    """One task reads the file, so that its watermark is the file's. The JVM's start is not timed."""
+    from pyflink.table import EnvironmentSettings, TableEnvironment
+
+    env = TableEnvironment.create(EnvironmentSettings.in_streaming_mode())
+    env.get_config().set("parallelism.default", "1")
+    env.get_config().set("pipeline.object-reuse", "true")
+    files = "'connector' = 'filesystem', 'format' = 'csv', 'path'"
+    env.execute_sql(f"""
+        CREATE TABLE trades (sym STRING, ts TIMESTAMP(3), price DOUBLE, size BIGINT,
+                             WATERMARK FOR ts AS ts)
+        WITH ({files} = '{trades}', 'csv.ignore-parse-errors' = 'true')""")
+    with tempfile.TemporaryDirectory() as folder:
+        env.execute_sql(f"""
+            CREATE TABLE bars (sym STRING, window_start TIMESTAMP(3), n BIGINT, low DOUBLE,
+                               high DOUBLE, volume BIGINT) WITH ({files} = '{folder}')""")
+        start = time.perf_counter()
+        env.execute_sql(f"""
+            INSERT INTO bars SELECT sym, window_start, {VALUES}
+            FROM TABLE(TUMBLE(TABLE trades, DESCRIPTOR(ts), INTERVAL '1' MINUTE))
+            GROUP BY sym, window_start, window_end""").wait()
+        seconds = time.perf_counter() - start
+        parts = [part.read_bytes() for part in Path(folder).glob("part-*")]
+        Path(out).write_bytes(b"".join([b"sym,window_start,n,low,high,volume\n", *parts]))
+    return seconds
+
+
+BAR_PEERS = {"duckdb": duckdb_bars, "flink": flink_bars}
+
+
+def bars_fingerprint(out: Path) -> tuple[int, int]:
+    frame = pl.scan_csv(out, infer_schema=False) if out.suffix == ".csv" else pl.scan_parquet(out)
+    minute = pl.col("window_start").cast(pl.String).str.slice(11, 5)
+    values = pl.col("n", "low", "high", "volume").cast(pl.Float64)
+    rows, digest = (
+        frame.select(pl.len(), pl.struct("sym", minute, values).hash().sum()).collect().row(0)
+    )
+    return rows, digest
+
+
+def ours(script: str, out: Path, args: argparse.Namespace) -> Tool:
+    return Tool([args.thence, "stream", script, "-o", out], out, self_timed=False)
+
+
+def bars(job: str, args: argparse.Namespace) -> dict[str, Figures]:
+    trades, suffix = files("ticks", args.data, args.scale, args.seed)[0], "parquet"
+    if job == "bars-csv":
+        stored, trades, suffix = trades, trades.with_suffix(".csv"), "csv"
+        if not trades.exists():
+            pl.scan_parquet(stored).sink_csv(trades, datetime_format="%F %T%.3f")
+    tools = {}
+    for peer in ["duckdb", *(["flink"] if suffix == "csv" else [])]:
+        out = args.data / f"out-{peer}.{suffix}"
+        tools[peer] = Tool([sys.executable, __file__, "--peer", peer, trades, out], out, True)
+    tools["thence stream"] = ours(
+        source("trades", trades) + BARS, args.data / f"out.{suffix}", args
+    )
+    return race(job, tools, args.runs, bars_fingerprint)
+
+
+def join(args: argparse.Namespace) -> dict[str, Figures]:
+    (left, right), tools = files("ticks", args.data, args.scale, args.seed), {}
+    for peer in PEERS:
+        out, script = args.data / f"out-{peer}.parquet", Path(__file__).with_name("peers.py")
+        tools[peer] = Tool([sys.executable, script, peer, "ticks", left, right, out], out, True)
+    query = "SELECT l.*, r.* EXCLUDE (sym) FROM l ASOF LEFT JOIN r ON l.sym = r.sym"
+    script_text = source("l", left) + source("r", right) + query
+    tools["thence stream"] = ours(script_text, args.data / "out.parquet", args)
+    return race("join", tools, args.runs, partial(compare.fingerprint, MAIN["ticks"]))
+
+
+def latency(args: argparse.Namespace, rate: int = 100_000, seconds: int = 20) -> None:
+    """From when the row that closes a window was due to be sent, to that window's last bar.
+
+    Windows are 10 ms long and have 50 symbols. Rows are sent each millisecond.
+    """
+    each, symbols, ticks = rate // 1_000, 50, 1_000 * seconds
+    lines = [
+        "".join(f"s{row % symbols},{tick},{row}.5,{row}\n" for row in range(each)).encode()
+        for tick in range(ticks)
+    ]
+    script = "CREATE SOURCE trades (sym TEXT, ts BIGINT, price DOUBLE, size BIGINT) FROM '-' "
+    script += "WITH (known = 'ts');" + BARS.replace("INTERVAL '1 minute'", "10")
+    with tempfile.TemporaryDirectory(dir=args.data) as folder:
+        command = [args.thence, "stream", "-q", script, "--checkpoint", folder]
+        job = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        assert job.stdin and job.stdout
+        into, start = job.stdin, time.perf_counter() + 0.5
+
+        def send() -> None:
+            for tick, text in enumerate(lines):
+                time.sleep(max(0, start + tick / 1_000 - time.perf_counter()))
+                os.write(into.fileno(), text)
+            into.close()
+
+        threading.Thread(target=send).start()
+        rows, delays = -1, list[float]()
+        while text := os.read(job.stdout.fileno(), 1 << 16):
+            rows, now = rows + text.count(b"\n"), time.perf_counter()
+            delays += [
+                now - start - (window + 1) / 100 for window in range(len(delays), rows // symbols)
+            ]
+        if job.wait() or len(delays) != ticks // 10:
+            sys.exit(f"{len(delays)} windows came, of {ticks // 10}")
+    cuts = statistics.quantiles([1_000 * delay for delay in delays], n=100)
+    print(
+        f"latency: p50 {cuts[49]:.2f} ms, p99 {cuts[98]:.2f} ms, most {1_000 * max(delays):.1f} ms"
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", default=["bars", "bars-csv", "join", "latency"])
+    parser.add_argument("--thence", help="the release binary")
+    parser.add_argument("--scale", type=float, default=1.0)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir()) / "thence-bench")
+    parser.add_argument("--peer", nargs=3, help="time one peer's bars, from a file to a file")
+    args = parser.parse_args()
+    if args.peer:
+        print(BAR_PEERS[args.peer[0]](*args.peer[1:]))
+        return 0
+    args.data.mkdir(parents=True, exist_ok=True)
+    races = [job for job in args.jobs if job != "latency"]
+    status = leads({job: join(args) if job == "join" else bars(job, args) for job in races}, 1, 0)
+    if "latency" in args.jobs:
+        latency(args)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,188 @@
+//! Pulling a job's rows to its outputs, with a checkpoint now and then.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use thence_files::{Error, ErrorKind, Result};
+use thence_sql::Planner;
+
+use crate::checkpoint::{Folder, NEXT, STATE};
+use crate::operators::{Cx, Lane, Pulled, each};
+use crate::outputs::Outputs;
+use crate::sources::{Ear, Heads, cancelled};
+use crate::state::{Restoring, Saving, misfit};
+
+/// A job with nothing to do looks up this often, for a signal or a time-out.
+const NAP: Duration = Duration::from_millis(20);
+/// Checkpoints take at most one part in this many of the job's time.
+const CHECKPOINT_SHARE: u32 = 10;
+/// Each notice is given once, and so many are remembered.
+const MOST_NOTICES: usize = 1_000;
+
+/// The counts are those of all the job's runs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Report {
+    pub read: u64,
+    pub written: u64,
+    pub late: u64,
+    pub rejected: u64,
+    /// Whether the input has ended, where otherwise the job was stopped.
+    pub has_ended: bool,
+}
+
+/// What a checkpoint has before the state of the operators.
+#[derive(Default)]
+pub struct Header {
+    pub report: Report,
+    /// Of the results, the late rows and the bad ones.
+    pub lengths: [u64; 3],
+    /// The partition and the offset of the last message that a Kafka sink sent.
+    pub last_message: [i64; 2],
+    /// The partitions of each source, and all their columns.
+    pub lanes: Vec<usize>,
+    pub types: Vec<String>,
+    /// The names of the files of late and bad rows.
+    pub sides: [String; 2],
+}
+
+impl Header {
+    fn save(&self, saving: &mut Saving) {
+        let Report { read, written, late, rejected, has_ended } = self.report;
+        saving.numbers(
+            [read, written, late, rejected, has_ended.into()]
+                .into_iter()
+                .chain(self.lengths)
+                .map(|own| own as i64),
+        );
+        saving.numbers(self.last_message);
+        saving.numbers(self.lanes.iter().map(|&own| own as i64));
+        saving.texts(&self.types);
+        saving.texts(&self.sides);
+    }
+
+    pub fn restore(restoring: &mut Restoring) -> Result<Self> {
+        let [read, written, late, rejected, has_ended, lengths @ ..] =
+            restoring.numbers::<8>()?.map(|own| own as u64);
+        Ok(Self {
+            report: Report { read, written, late, rejected, has_ended: has_ended != 0 },
+            lengths,
+            last_message: restoring.numbers()?,
+            lanes: restoring.list()?.into_iter().map(|own| own as usize).collect(),
+            types: restoring.texts()?,
+            sides: restoring.texts()?.try_into().map_err(|_| misfit())?,
+        })
+    }
+
+    /// That of a job that goes on from `saved`.
+    pub fn after(self, mut saved: Self) -> Result<Self> {
+        if let Some((before, now)) =
+            saved.lanes.iter().zip(&self.lanes).find(|(before, now)| before != now)
+        {
+            let message =
+                format!("a topic had {before} partition(s) at the checkpoint, and has {now}");
+            return Err(Error::new(ErrorKind::Usage, message)
+                .help("start afresh with an empty --checkpoint folder"));
+        } else if saved.types != self.types {
+            return Err(misfit());
+        }
+        // A file of late or bad rows that has another name begins empty.
+        for side in (0..2).filter(|&side| saved.sides[side] != self.sides[side]) {
+            saved.lengths[1 + side] = 0;
+        }
+        Ok(Self { sides: self.sides, ..saved })
+    }
+}
+
+pub struct Run<'j> {
+    pub root: Lane,
+    pub outputs: Outputs,
+    pub cx: Cx,
+    pub ear: Ear,
+    pub folder: Option<&'j mut Folder>,
+    pub header: Header,
+}
+
+impl Run<'_> {
+    /// Goes on until the input ends or the job is stopped.
+    pub fn finish(mut self, sql: &Planner, heads: &Heads, interval: Duration) -> Result<Report> {
+        match self.drive(sql, heads, interval) {
+            // What was sure before a late row still appears.
+            Err(error) if error.kind == ErrorKind::Late => self.outputs.finish().and(Err(error)),
+            result => result.and_then(|()| self.outputs.finish()).map(|()| self.header.report),
+        }
+    }
+
+    fn drive(&mut self, sql: &Planner, heads: &Heads, interval: Duration) -> Result<()> {
+        let (mut due, mut has_news, mut said) = (Instant::now(), true, BTreeSet::new());
+        loop {
+            let (cx, report) = (&mut self.cx, &mut self.header.report);
+            let is_stopped = heads.stop.load(Ordering::Relaxed);
+            if sql.pool().cancelled.load(Ordering::Relaxed) {
+                return Err(cancelled());
+            }
+            cx.now = Instant::now();
+            let pulled =
+                if report.has_ended || is_stopped { Ok(Pulled::End) } else { self.root.pull(cx) };
+            cx.rejected.absorb(sql.take_rejected())?;
+            report.rejected += self.outputs.set_aside(cx)?;
+            (report.read, report.late) = (
+                report.read + std::mem::take(&mut cx.read),
+                report.late + std::mem::take(&mut cx.late),
+            );
+            let notices = cx
+                .notices
+                .drain(..)
+                .filter(|own| said.len() < MOST_NOTICES && said.insert(own.clone()));
+            notices.chain(cx.idleness.notice(cx.now)).for_each(|own| (heads.notify)(&own));
+            match pulled {
+                Ok(Pulled::Chunk(chunk)) => {
+                    (report.written, has_news) = (report.written + chunk.rows as u64, true);
+                    self.outputs.write(chunk)?;
+                }
+                Ok(Pulled::Waiting) => self.ear.wait(NAP),
+                Ok(Pulled::End) => {
+                    report.has_ended |= !is_stopped;
+                    self.checkpoint()?;
+                    return self.folder.as_mut().map_or(Ok(()), |folder| folder.settle());
+                }
+                // A source has seen the signal first, and left its pull half done.
+                Err(error)
+                    if error.kind == ErrorKind::Cancelled && heads.stop.load(Ordering::Relaxed) =>
+                {
+                    cx.is_failing = true
+                }
+                Err(error) => return Err(error),
+            }
+            let is_free =
+                self.folder.as_ref().is_some_and(|folder| interval.is_zero() || !folder.is_busy());
+            if is_free && has_news && self.cx.now >= due {
+                let started = Instant::now();
+                self.checkpoint()?;
+                let pause = if interval.is_zero() {
+                    interval
+                } else {
+                    interval.max(CHECKPOINT_SHARE * started.elapsed())
+                };
+                (due, has_news) = (started + pause, false);
+            }
+        }
+    }
+
+    fn checkpoint(&mut self) -> Result<()> {
+        let Some(folder) = self.folder.as_mut().filter(|_| !self.cx.is_failing) else {
+            return Ok(());
+        };
+        let (mut saving, files);
+        (saving, (self.header.lengths, files)) = (Saving::default(), self.outputs.mark()?);
+        let topic = self.outputs.transaction();
+        self.header.last_message = topic.as_ref().map_or(Ok([0; 2]), |own| own.flush())?;
+        self.header.save(&mut saving);
+        each(&mut self.root, &mut |lane| lane.save(&mut saving))?;
+        let Some(topic) = topic else { return folder.write(STATE, saving, files) };
+        folder.write(NEXT, saving, files)?;
+        folder.settle()?;
+        topic.commit()?;
+        folder.decide(true)
+    }
+}
