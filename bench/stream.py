@@ -45,7 +45,7 @@ def duckdb_bars(trades: str, out: str) -> float:
 
 
 def flink_bars(trades: str, out: str) -> float:
-    """One task reads the file, so that its watermark is the file's. The JVM's start is not timed."""
+    """One task reads the file, so that its watermark is the file's. Java's start is not timed."""
     from pyflink.table import EnvironmentSettings, TableEnvironment
 
     env = TableEnvironment.create(EnvironmentSettings.in_streaming_mode())

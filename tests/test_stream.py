@@ -14,7 +14,7 @@ import duckdb
 import polars as pl
 import pytest
 from conftest import BINARY
-from running import Running, append, stream, text_of, until
+from running import Running, append, stream, text_of
 
 pytestmark = pytest.mark.usefixtures("thence")
 
@@ -65,6 +65,20 @@ def test_an_idle_time_out_lets_rows_go_at_the_cost_of_late_ones():
         append("b.csv", "6,y\n")
         append("a.csv", "30\n")
         job.says("a row is too late for an as-of join: its t is 6")
+
+
+def test_a_key_that_follows_the_time_closes_on_an_endless_input():
+    Path("a.csv").write_text("t\n2024-01-01 10:00\n2024-01-01 10:59\n2024-01-01 11:00\n")
+    query = "SELECT date_trunc('hour', t) AS hour, count(*) AS n FROM a GROUP BY 1"
+    with Running("--follow", source("a", "a.csv") + query) as job:
+        job.gives("hour,n\n2024-01-01T10:00:00,2\n")
+
+
+def test_a_late_row_on_the_side_that_is_ahead_fails_at_once():
+    Path("a.csv").write_text("t\n5\n")
+    Path("b.csv").write_text("t,v\n9,x\n2,y\n")
+    failed = stream("--follow", source("a", "a.csv") + source("b", "b.csv") + JOIN, code=1)
+    assert "b.csv, line 3" in failed.stderr
 
 
 def test_a_folder_is_followed_through_new_files_of_any_format():
@@ -144,10 +158,15 @@ def test_a_job_that_cannot_run_live_is_refused_with_the_cure(query, cure):
     assert not Path("o.csv").exists()
 
 
+def test_a_job_does_not_follow_its_own_output():
+    Path("a.csv").write_text("t\n1\n")
+    assert "its own output" in stream("--follow", "FROM '*.csv'", "-o", "b.csv", code=2).stderr
+
+
 def ticks(rows):
     for name, step in ("a", 7), ("b", 3):
-        duckdb.sql(f"""COPY (SELECT i * {step} - (hash(i) % 20)::BIGINT AS t, hash(i) % 50 AS k, i AS v
-                       FROM range({rows * 7 // step}) r(i)) TO '{name}.csv'""")
+        duckdb.sql(f"""COPY (SELECT i * {step} - (hash(i) % 20)::BIGINT AS t, hash(i) % 50 AS k,
+                       i AS v FROM range({rows * 7 // step}) r(i)) TO '{name}.csv'""")
     declared = "".join(source(name, f"{name}.csv", ", max_diff = 15") for name in "ab")
     return f"""{declared} WITH j AS (SELECT a.t, a.k, b.v FROM a ASOF LEFT JOIN b ON a.k = b.k)
         SELECT window_end, k, stddev(v) FROM tumble(TABLE(j), DESCRIPTOR(t), 900) GROUP BY ALL"""

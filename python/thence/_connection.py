@@ -111,9 +111,10 @@ class Connection:
             raise UsageError(f"say when the rows of {name} became known\nhelp: give known=")
         if known is not None and static:
             raise UsageError("a static source has no times\nhelp: leave out static or known")
-        rows, terms = _frames.table(data, name), (_values.text(delay), _values.text(timezone))
+        rows = _frames.table(data, name)
+        delay_text, zone = _values.text(delay), _values.text(timezone)
         roles = _values.names(key), event, deleted, static, _values.text(max_diff)
-        declared = Declaration(name, rows, known, *terms, *roles)
+        declared = Declaration(name, rows, known, delay_text, zone, *roles)
         with self._lock:
             self._open = self._engine.with_source(declared)
 

@@ -1,7 +1,6 @@
 """A stream as an iterator."""
 
 import pytest
-
 import thence
 
 COUNTS = "SELECT window_end, count(*) FROM tumble(TABLE(a), DESCRIPTOR(t), $length) GROUP BY ALL"

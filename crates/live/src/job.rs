@@ -83,11 +83,15 @@ impl Job {
         let folder = options.checkpoint.as_deref().map(Folder::open).transpose()?;
         let mut identity = None;
         if let Some(mut saved) = folder.as_ref().map(|own| own.read(JOB)).transpose()?.flatten() {
-            identity = Some(saved.texts()?.try_into().map_err(|_| misfit())?);
+            let [hash, name] = saved.texts()?.try_into().map_err(|_| misfit())?;
+            // One that has committed nothing is free for another job, or for other input.
+            let has_state = folder.as_ref().is_some_and(Folder::has_state);
+            identity = Some([if has_state { hash } else { String::new() }, name]);
             let (paths, bytes) = (saved.texts()?, saved.batches()?.pop().ok_or_else(misfit)?);
             lock(&heads.bytes).extend(
                 paths
                     .into_iter()
+                    .filter(|_| has_state)
                     .zip(bytes.column(0).as_binary::<i32>().iter().flatten().map(<[u8]>::to_vec)),
             );
         }
@@ -111,7 +115,6 @@ impl Job {
             Sha256::digest(described).iter().map(|byte| format!("{byte:02x}")).collect();
         match &self.identity {
             Some([own, name]) if *own == hash => return Ok(Some(name.clone())),
-            // One that has committed nothing is free for another job.
             Some(_) if folder.has_state() => {
                 return Err(Error::new(ErrorKind::Usage, "the checkpoint belongs to another query, or to one with other sources or outputs")
                     .in_file(&folder.path.to_string_lossy())
@@ -119,11 +122,12 @@ impl Job {
             }
             _ => {}
         }
-        let (identity, heads, mut saving) = (
-            [hash, format!("{:032x}", fastrand::u128(..))],
-            lock(&self.heads.bytes),
-            Saving::default(),
-        );
+        let name = self
+            .identity
+            .take()
+            .map_or_else(|| format!("{:032x}", fastrand::u128(..)), |[_, name]| name);
+        let (identity, heads, mut saving) =
+            ([hash, name], lock(&self.heads.bytes), Saving::default());
         saving.texts(&identity);
         saving.texts(heads.keys());
         saving.batches([record(
@@ -202,7 +206,7 @@ impl Job {
             now: Instant::now(),
             memory: sql.pool().resources.memory,
             drops_late: options.drops_late,
-            is_failing: false,
+            failure: None,
             idleness: Idleness { timeout: options.idle_timeout, partitions, is_stalled: false },
             read: 0,
             late: 0,

@@ -135,7 +135,13 @@ impl Run<'_> {
                 .drain(..)
                 .filter(|own| said.len() < MOST_NOTICES && said.insert(own.clone()));
             notices.chain(cx.idleness.notice(cx.now)).for_each(|own| (heads.notify)(&own));
-            match pulled {
+            let is_over = matches!(pulled, Ok(Pulled::Waiting | Pulled::End));
+            match cx
+                .failure
+                .clone()
+                .filter(|own| is_over && own.kind != ErrorKind::Cancelled)
+                .map_or(pulled, Err)
+            {
                 Ok(Pulled::Chunk(chunk)) => {
                     (report.written, has_news) = (report.written + chunk.rows as u64, true);
                     self.outputs.write(chunk)?;
@@ -150,7 +156,7 @@ impl Run<'_> {
                 Err(error)
                     if error.kind == ErrorKind::Cancelled && heads.stop.load(Ordering::Relaxed) =>
                 {
-                    cx.is_failing = true
+                    cx.failure = Some(error)
                 }
                 Err(error) => return Err(error),
             }
@@ -170,7 +176,7 @@ impl Run<'_> {
     }
 
     fn checkpoint(&mut self) -> Result<()> {
-        let Some(folder) = self.folder.as_mut().filter(|_| !self.cx.is_failing) else {
+        let Some(folder) = self.folder.as_mut().filter(|_| self.cx.failure.is_none()) else {
             return Ok(());
         };
         let (mut saving, files);

@@ -17,7 +17,7 @@ pub struct Restoring(pub std::vec::IntoIter<RecordBatch>);
 pub fn misfit() -> Error {
     Error::new(
         ErrorKind::Usage,
-        "the checkpoint does not fit the job: a source's columns or types have changed",
+        "the checkpoint does not fit the job: a source's columns have changed, or whether it is followed",
     )
     .help("undo that change, or start afresh with an empty --checkpoint folder")
 }

@@ -10,8 +10,9 @@ use std::sync::{Arc, Mutex};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion_expr::TableSource;
 use thence_files::input::{
-    Extent, Frame, Growing, Located, ReadOptions, Survey, Table, Typing, fold_name,
+    Extent, Frame, Growing, Located, ReadOptions, Survey, Table, Typing, covers, fold_name,
 };
+use thence_files::output::{Target, WriteOptions};
 use thence_files::text::{Kind, Spelling};
 use thence_files::{Error, ErrorKind, Pool, Result};
 
@@ -175,6 +176,20 @@ impl Inputs {
             }
         }
         Ok(guessed)
+    }
+
+    /// Fails if the output is one of the files, or would become one.
+    pub fn check_spares(&self, output: &WriteOptions) -> Result<()> {
+        lock(&self.opened).values().try_for_each(|file| match &output.target {
+            Target::File(path)
+                if file.flow == Flow::Growing && covers(Path::new(&file.request.path), path) =>
+            {
+                let error = Error::new(ErrorKind::Usage, "the job would read its own output")
+                    .in_file(&path.to_string_lossy());
+                Err(error.help("write outside what it follows"))
+            }
+            _ => output.check_spares(&file.table),
+        })
     }
 
     pub fn tables(&self) -> Vec<Arc<Table>> {

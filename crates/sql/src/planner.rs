@@ -124,7 +124,7 @@ impl Planner {
 
     /// Fails if the output would replace one of the files that have been opened.
     pub fn check_spares(&self, output: &WriteOptions) -> Result<()> {
-        self.0.inputs.tables().iter().try_for_each(|table| output.check_spares(table))
+        self.0.inputs.check_spares(output)
     }
 
     pub fn write_optimized(&self, plan: &LogicalPlan, options: &WriteOptions) -> Result<Outcome> {

@@ -208,9 +208,7 @@ impl Session {
             output.into_iter().chain(self.rejects.as_ref().map(|rejects| &rejects.output));
         let mut outcome = planner.attempt(|| {
             let (plan, notices) = bind::optimized(query, &planner.0)?;
-            for table in inputs.tables() {
-                outputs.clone().try_for_each(|output| output.check_spares(&table))?;
-            }
+            outputs.clone().try_for_each(|output| inputs.check_spares(output))?;
             let mut outcome = work(plan, engine)?;
             outcome.notices.extend(notices.into_iter().filter(|_| outcome.rows.is_some()));
             Ok(outcome)

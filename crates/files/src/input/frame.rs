@@ -176,8 +176,8 @@ impl Rows for Slices {
                 }
             }
             DataType::Utf8 => with_offsets(array.as_string::<i32>()),
- DataType::LargeUtf8 => with_offsets(array.as_string::<i64>()),
- _ => None,
+            DataType::LargeUtf8 => with_offsets(array.as_string::<i64>()),
+            _ => None,
         })
     }
 
@@ -194,8 +194,11 @@ fn with_offsets<O: OffsetSizeTrait>(texts: &GenericStringArray<O>) -> Option<Arr
     }
     // A short text and its length are one word, which is quicker to hash and to compare.
     let word = |row: usize| {
-        let (start, length) = (offsets[row].as_usize(), (offsets[row + 1] - offsets[row]).as_usize());
-        let eight = bytes[start..].first_chunk().copied().unwrap_or_else(|| std::array::from_fn(|at| bytes.get(start + at).copied().unwrap_or(0)));
+        let (start, length) =
+            (offsets[row].as_usize(), (offsets[row + 1] - offsets[row]).as_usize());
+        let eight = bytes[start..].first_chunk().copied().unwrap_or_else(|| {
+            std::array::from_fn(|at| bytes.get(start + at).copied().unwrap_or(0))
+        });
         u64::from_le_bytes(eight) & ((1 << (8 * length)) - 1) | (length as u64) << 56
     };
     dictionary(texts, word, |row| texts.value(row))

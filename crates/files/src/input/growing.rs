@@ -36,7 +36,7 @@ impl Growing {
             .iter()
             .any(|own| head.starts_with(own));
         let is_plain = !is_coded
-            && !head[..head.len().min(64)].contains(&0)
+            && head.iter().take(64).filter(|&&byte| byte == 0).count() * 5 <= head.len().min(64)
             && options.encoding.is_none_or(|own| own.is_by_line());
         is_plain
             && format.map_or(head.is_empty(), |own| {

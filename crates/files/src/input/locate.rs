@@ -43,6 +43,17 @@ pub fn listed(name: &Path) -> Result<Vec<Located>> {
     }
 }
 
+/// Whether a file at `path` would be one of a folder's or a glob's, if it were there.
+pub fn covers(name: &Path, path: &Path) -> bool {
+    let (Ok(name), Ok(path)) = (std::path::absolute(name), std::path::absolute(path)) else {
+        return false;
+    };
+    let options = glob::MatchOptions { require_literal_separator: true, ..Default::default() };
+    path.starts_with(&name)
+        || glob::Pattern::new(&name.to_string_lossy())
+            .is_ok_and(|own| own.matches_path_with(&path, options))
+}
+
 /// Whether it is named as writers name a file that they will rename.
 fn is_unfinished(file: &Located, name: &Path) -> bool {
     file.path != name

@@ -26,7 +26,7 @@ pub use column::{Column, Typing, find_column, fold_name, plain_type};
 pub use encoding::Encoding;
 pub use frame::Frame;
 pub use growing::Growing;
-pub use locate::{Located, listed};
+pub use locate::{Located, covers, listed};
 pub use options::{Format, ReadOptions, separator};
 pub use part::{Part, Slice};
 pub use reader::{PartSize, Size, Tally, Unreadable};

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::ipc::CompressionType;
@@ -139,12 +139,12 @@ impl Encoder {
             }
             Encoding::Parquet(encoder) => Piece::RowGroup(encoder.encode(block)?),
             Encoding::Arrow(schema) => {
+                let options = RecordBatchOptions::new().with_row_count(Some(block.rows));
                 let arrays = block.into_arrays()?.into_iter().zip(schema.fields());
-                let arrays = arrays.map(|(array, field)| cast(&array, field.data_type()));
-                Piece::Batch(RecordBatch::try_new(
-                    schema.clone(),
-                    arrays.collect::<Result<_, _>>()?,
-                )?)
+                let arrays = arrays
+                    .map(|(array, field)| cast(&array, field.data_type()))
+                    .collect::<Result<_, _>>()?;
+                Piece::Batch(RecordBatch::try_new_with_options(schema.clone(), arrays, &options)?)
             }
             Encoding::Table => Piece::Preview(Preview::of(block)?),
         }))

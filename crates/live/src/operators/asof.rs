@@ -51,10 +51,9 @@ pub struct AsOf<T, V> {
 }
 
 fn tick<T: Tick>(clock: &Clock, time: i64, data_type: &DataType) -> Result<Option<T>> {
-    if time == NO_WATERMARK {
-        return Ok(None);
-    }
-    Ok(Some(clock.ticks(&from_ticks(&[time], data_type)?, 0, &|fault: Fault| fault.error)?.0[0]))
+    let array = from_ticks(&[time], data_type)?;
+    let (ticks, _) = clock.ticks(&array, 0, &|fault: Fault| fault.error)?;
+    Ok((array.logical_null_count() == 0).then(|| ticks[0]))
 }
 
 impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {

@@ -8,7 +8,8 @@ use arrow::array::{Array, AsArray, UInt32Array};
 use arrow::datatypes::DataType;
 use thence_files::output::to_text;
 use thence_files::{Error, ErrorKind, Fault, Result};
-use thence_kernels::{Pace, Span};
+use thence_kernels::Pace;
+use thence_kernels::calendar::SECOND;
 use thence_sql::run::{Places, from_ticks, ticks};
 use thence_sql::types::{is_calendar, tick};
 
@@ -25,12 +26,29 @@ pub struct Late {
     pub needs_time: bool,
     /// What the row is late for.
     pub operator: &'static str,
-    pub failure: Option<Error>,
+    pub has_failed: bool,
 }
 
 pub fn spelled(time: i64, data_type: &DataType) -> String {
     let text = from_ticks(&[time], data_type).and_then(|array| to_text(&array));
     text.map_or(time.to_string(), |text| text.as_string::<i32>().value(0).to_owned())
+}
+
+/// As in `2h17m51.49s`.
+fn length(nanos: i128) -> String {
+    let minute = 60 * i128::from(SECOND);
+    let counts = [
+        (nanos / (1_440 * minute), "d"),
+        (nanos / (60 * minute) % 24, "h"),
+        (nanos / minute % 60, "m"),
+    ];
+    let whole = counts
+        .into_iter()
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, unit)| format!("{count}{unit}"));
+    whole
+        .chain((nanos % minute > 0).then(|| format!("{}s", (nanos % minute) as f64 / 1e9)))
+        .collect()
 }
 
 impl Late {
@@ -67,8 +85,7 @@ impl Late {
             let lag = i128::from(watermark) - i128::from(time)
                 + if let Pace::Lag(lag) = pace { i128::from(*lag) } else { 0 };
             let lag = match is_calendar(data_type) {
-                true => Span::Calendar { months: 0, nanos: lag * i128::from(tick(data_type)) }
-                    .to_string(),
+                true => length(lag * i128::from(tick(data_type))),
                 false => lag.to_string(),
             };
             let cure = match pace {
@@ -110,7 +127,7 @@ impl Late {
 
 impl Operator for Late {
     fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
-        if let Some(failure) = &self.failure {
+        if let Some(failure) = cx.failure.as_ref().filter(|_| self.has_failed) {
             return Err(failure.clone());
         }
         let chunk = chunk!(self.input.pull(cx)?);
@@ -126,7 +143,8 @@ impl Operator for Late {
         // All that was sure before it still comes out.
         self.count(&chunk, &[first], cx)?;
         let first = first as usize;
-        (self.failure, cx.is_failing) = (Some(self.error(&chunk, first)), true);
+        self.has_failed = true;
+        cx.failure.get_or_insert_with(|| self.error(&chunk, first));
         Ok(Pulled::Chunk(Chunk { frontier: chunk.marks().before[first], ..chunk.slice(0..first)? }))
     }
 

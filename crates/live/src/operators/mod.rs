@@ -23,6 +23,7 @@ use self::watermark::Idleness;
 use crate::chunk::Chunk;
 use crate::state::{Restoring, Saving};
 
+#[expect(clippy::large_enum_variant, reason = "it is only ever returned, and never stored")]
 pub enum Pulled {
     /// It may have no rows, and says that there may be more at once.
     Chunk(Chunk),
@@ -62,8 +63,8 @@ pub struct Cx {
     /// The most bytes that an operator may hold.
     pub memory: usize,
     pub drops_late: bool,
-    /// Whether an operator has given some rows of a chunk, and will fail at the next pull.
-    pub is_failing: bool,
+    /// What will stop the job, once the rows before it are out. No checkpoint may follow it.
+    pub failure: Option<Error>,
     pub idleness: Idleness,
     pub read: u64,
     pub late: u64,

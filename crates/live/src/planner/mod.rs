@@ -252,9 +252,7 @@ impl Planner<'_> {
                 partition,
             })
         });
-        let times = (0..own.schema.fields().len())
-            .map(|place| (place == column).then(Timed::base))
-            .collect();
+        let times = Timed::around(&own.input, column);
         let base = Some(Base { name, data_type, pace: own.pace });
         Ok(Stream {
             base,

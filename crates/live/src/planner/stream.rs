@@ -102,7 +102,7 @@ impl Stream {
                 base: base.clone(),
                 needs_time,
                 operator,
-                failure: None,
+                has_failed: false,
             })
         }))
     }

@@ -14,7 +14,7 @@ use datafusion_expr::expr::ScalarFunction;
 use datafusion_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, col, lit};
 use thence_files::Result;
 use thence_kernels::{NO_WATERMARK, Pace};
-use thence_sql::run::{Batch, Expression, exactly, ticks};
+use thence_sql::run::{Batch, Expression, ticks};
 use thence_sql::types::{is_calendar, is_time};
 use thence_sql::{IDENTITY, Ours, WINDOW_END, WINDOW_START};
 
@@ -138,6 +138,29 @@ impl Timed {
         }
     }
 
+    /// Those of a plan's columns, if the one at `base` is given a watermark. Others may have been
+    /// computed from it already.
+    pub fn around(plan: &LogicalPlan, base: usize) -> Vec<Option<Self>> {
+        let beneath = match plan {
+            LogicalPlan::Projection(own) => {
+                let (schema, column) = (own.input.schema(), own.expr[base].clone().unalias());
+                let times = column
+                    .try_as_col()
+                    .and_then(|column| schema.maybe_index_of_column(column))
+                    .map(|place| Self::around(&own.input, place));
+                times.map(|times| {
+                    own.expr.iter().map(|expr| Self::of(expr, schema, &times)).collect()
+                })
+            }
+            LogicalPlan::SubqueryAlias(_) | LogicalPlan::Filter(_) | LogicalPlan::Limit(_) => {
+                Some(Self::around(plan.inputs()[0], base))
+            }
+            _ => None,
+        };
+        beneath
+            .unwrap_or_else(|| (0..=base).map(|place| (place == base).then(Self::base)).collect())
+    }
+
     /// The same in terms of `base`, if it depends on nothing else.
     pub fn rebased(&self, base: &Self) -> Option<Self> {
         let stand_in = col("new base");
@@ -173,13 +196,12 @@ pub struct Floor(Option<Arc<(Expression, DataType)>>);
 impl Floor {
     pub fn of(&self, watermarks: &ScalarBuffer<i64>) -> Result<ScalarBuffer<i64>> {
         let Some((expression, base)) = self.0.as_deref() else { return Ok(watermarks.clone()) };
-        let times = Int64Array::new(
-            watermarks.clone(),
-            watermarks
-                .contains(&NO_WATERMARK)
-                .then(|| watermarks.iter().map(|&own| own != NO_WATERMARK).collect()),
-        );
-        let batch = Batch::new(vec![exactly(&(Arc::new(times) as _), base)?], watermarks.len());
+        let times = match watermarks.contains(&NO_WATERMARK) {
+            true => watermarks.iter().map(|&own| (own != NO_WATERMARK).then_some(own)).collect(),
+            false => Int64Array::new(watermarks.clone(), None),
+        };
+        // A watermark that is below all that the type can hold is as good as none.
+        let batch = Batch::new(vec![arrow::compute::cast(&times, base)?], watermarks.len());
         let floors = ticks(&expression.evaluate(&batch)?)?;
         Ok(if floors.null_count() == 0 {
             floors.values().clone()

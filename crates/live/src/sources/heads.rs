@@ -35,8 +35,14 @@ pub struct Heads {
 }
 
 pub fn pipe_path(path: &str) -> Option<&str> {
-    let is_device = || fs::metadata(path).is_ok_and(|own| !own.is_file() && !own.is_dir());
-    if matches!(path, "-" | "/dev/stdin") { Some("-") } else { is_device().then_some(path) }
+    let is_stdin = matches!(path, "-" | "/dev/stdin");
+    // Standard input may be a file, whose types can come from all of it.
+    let found = fs::metadata(if is_stdin { "/dev/stdin" } else { path });
+    found.map_or(is_stdin, |own| !own.is_file() && !own.is_dir()).then_some(if is_stdin {
+        "-"
+    } else {
+        path
+    })
 }
 
 /// The first bytes of a file, or none if it cannot be read now.
@@ -130,7 +136,9 @@ impl Opener for Heads {
         } else if let Some(path) = pipe_path(&request.path) {
             Ok(self.of_pipe(path, request, pool)?.map(|table| (table, Flow::Pipe)))
         } else {
-            self.follows.then(|| Ok((self.of_files(request, pool)?, Flow::Growing))).transpose()
+            (self.follows && !matches!(&*request.path, "-" | "/dev/stdin"))
+                .then(|| Ok((self.of_files(request, pool)?, Flow::Growing)))
+                .transpose()
         }
     }
 }

@@ -89,6 +89,9 @@ pub const QUERIES: &[&str] = &[
      FROM tumble(TABLE(a), DESCRIPTOR(t), 20) GROUP BY ALL TRIGGER COUNTING 2, ON WATERMARK",
     "SELECT k, sum(v) + 1 AS more FROM a GROUP BY k HAVING count(*) > 2 TRIGGER COUNTING 3",
     "SELECT count(*) FROM a TRIGGER COUNTING 1",
+    "SELECT count(*) FROM range(100) UNION ALL SELECT count(*) FROM a",
+    "WITH w AS (FROM tumble(TABLE(a), DESCRIPTOR(t), 10))
+     SELECT window_end AS t, sum(v) FROM max_diff_watermark(TABLE(w), DESCRIPTOR(t), 12) GROUP BY ALL",
     "WITH both_ AS (SELECT t, v FROM a UNION ALL SELECT t, v FROM b)
      SELECT window_end AS t, sum(v) FROM tumble(TABLE(both_), DESCRIPTOR(t), 10) GROUP BY ALL",
     "WITH bars AS (SELECT window_start AS s, window_end, max(f) AS high FROM tumble(TABLE(a), DESCRIPTOR(t), 5) GROUP BY ALL)

@@ -284,7 +284,7 @@ impl Step {
             ),
             Kind::Aggregate { keys } => (
                 format!("a group by {} can hold {later}", keys.join(", ")),
-                format!("group by {known} too, or stamp each bucket with its end: its start plus its width, or last_day({known})"),
+                format!("group by {known} too, or stamp each bucket with its end: window_end, its start plus its width, or last_day({known})"),
             ),
             Kind::GroupOrder => (
                 format!("a later step breaks ties by the order of these groups, which depends on {later}"),

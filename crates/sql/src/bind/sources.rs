@@ -113,11 +113,7 @@ impl Binder<'_> {
             };
             set().point(span)?;
         }
-        // It may be given a watermark by a function, or need none.
-        let is_plain = !columns.is_empty()
-            || request.options.format.is_some()
-                && declared.key.is_empty()
-                && terms::as_call(from).is_none();
+
         let Declared { known, event, deleted, delay, zone, max_diff, .. } = &declared;
         let has_times = !known.is_empty()
             || event.is_some()
@@ -129,7 +125,7 @@ impl Binder<'_> {
             return Err(wrong("a static source has no times")
                 .help("leave out static, or all but key")
                 .point(name.span));
-        } else if !is_static && known.is_empty() && (has_times || !is_plain) {
+        } else if has_times && known.is_empty() {
             let help = "name the column in WITH (known = '…'), or, if it never changes, say WITH (static = true)";
             return Err(wrong(format!("say when the rows of {name} became known"))
                 .help(help)

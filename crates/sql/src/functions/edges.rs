@@ -57,15 +57,24 @@ impl Edge {
             let count = counts.as_ref().map_or(0, |own| own.value(row) as usize);
             if !span.contains(&time) {
                 window = windows.first((i128::from(time) - i128::from(back)) * unit);
-                let edge = |window| (in_ticks(windows.end(window)) + i128::from(back)).clamp(i64::MIN.into(), i64::MAX.into()) as i64;
+                let edge = |window| {
+                    (in_ticks(windows.end(window)) + i128::from(back))
+                        .clamp(i64::MIN.into(), i64::MAX.into()) as i64
+                };
                 span = edge(window - 1)..edge(window);
                 edges.clear();
             }
             while edges.len() <= count {
-                let edge = if self.is_end { windows.end(window + edges.len() as i128) } else { windows.start(window) };
+                let edge = if self.is_end {
+                    windows.end(window + edges.len() as i128)
+                } else {
+                    windows.start(window)
+                };
                 edges.push(i64::try_from(in_ticks(edge)).map_err(|_| far())?);
             }
-            let alike = given.values()[row + 1..].iter().take_while(|own| counts.is_none() && span.contains(*own));
+            let alike = given.values()[row + 1..]
+                .iter()
+                .take_while(|own| counts.is_none() && span.contains(*own));
             found.resize(row + 1 + alike.count(), edges[count]);
         }
         exactly(
