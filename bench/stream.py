@@ -55,7 +55,7 @@ def flink_bars(trades: str, out: str) -> float:
     env.execute_sql(f"""
         CREATE TABLE trades (sym STRING, ts TIMESTAMP(3), price DOUBLE, size BIGINT,
                              WATERMARK FOR ts AS ts)
-        WITH ({files} = '{trades}', 'csv.ignore-parse-errors' = 'true')""")
+        WITH ({files} = '{trades}.bare')""")
     with tempfile.TemporaryDirectory() as folder:
         env.execute_sql(f"""
             CREATE TABLE bars (sym STRING, window_start TIMESTAMP(3), n BIGINT, low DOUBLE,
@@ -92,8 +92,15 @@ def bars(job: str, args: argparse.Namespace) -> dict[str, Figures]:
     trades, suffix = files("ticks", args.data, args.scale, args.seed)[0], "parquet"
     if job == "bars-csv":
         stored, trades, suffix = trades, trades.with_suffix(".csv"), "csv"
-        if not trades.exists():
-            pl.scan_parquet(stored).sink_csv(trades, datetime_format="%F %T%.3f")
+        # Flink cannot pass over a header.
+        for path in (own for own in (trades, Path(f"{trades}.bare")) if not own.exists()):
+            rows = pl.scan_parquet(stored)
+            rows.sink_csv(
+                path,
+                check_extension=False,
+                datetime_format="%F %T%.3f",
+                include_header=path == trades,
+            )
     tools = {}
     for peer in ["duckdb", *(["flink"] if suffix == "csv" else [])]:
         out = args.data / f"out-{peer}.{suffix}"

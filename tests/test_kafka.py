@@ -162,7 +162,7 @@ def test_the_manuals_example():
     for name in "examples", "scripts":
         Path(name).symlink_to(root / name)
     own = uuid.uuid4().hex
-    example = re.sub(r"(topic |put |get |9092/)(trades|bars)", rf"\1\2{own}", example)
+    example = re.sub(r"(topic |put |get |9092/)(trades|bars)", rf"\1\g<2>{own}", example)
     path = {"PATH": f"{BINARY.parent}:{os.environ['PATH']}"}
     command = ["bash", "-ec", example.replace("9092", str(PORT))]
     printed = subprocess.check_output(command, env=os.environ | path, text=True)

@@ -7,7 +7,7 @@ WITH joined AS (
   FROM joined WINDOW w AS (PARTITION BY k ORDER BY t)
 ), bars AS (
   SELECT window_end AS t, k, count(DISTINCT before) AS kinds, sum(place) AS places, stddev(mean) AS spread,
-         median(best) AS middle, last(other) AS other
+         median(best) AS middle, last(other ORDER BY place) AS other
   FROM hop(TABLE(smoothed), DESCRIPTOR(t), 20, 10) GROUP BY ALL
 )
 SELECT k, count(DISTINCT kinds), sum(places), avg(spread), max(middle), list(other)

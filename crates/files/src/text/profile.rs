@@ -212,7 +212,10 @@ impl Profile {
             self.comma.add(numbers);
             return;
         }
-        let [point, comma] = [Decimal::Point, Decimal::Comma].map(|mark| Numbers::of(text, mark));
+        // Trying a time as a number first would take longer than reading it.
+        let may_be_number = super::time::iso_date(text.as_bytes()).is_none();
+        let [point, comma] = [Decimal::Point, Decimal::Comma]
+            .map(|mark| may_be_number.then(|| Numbers::of(text, mark))?);
         if point.is_some() || comma.is_some() {
             self.point.add(point.unwrap_or_default());
             self.comma.add(comma.unwrap_or_default());

@@ -14,17 +14,13 @@ use thence_files::Result;
 use thence_sql::Ours;
 use thence_sql::plan::Triggers;
 
-use super::Planner;
 use super::stream::{Stream, refusal};
 use super::times::{Timed, window_time};
+use super::{Planner, arrival};
 use crate::operators::aggregate::{Aggregate, Closing, Distinct, group_of};
 use crate::operators::counting::Counting;
 use crate::operators::gather::Slices;
 use crate::operators::trailing::{Reach, Trailing};
-
-/// The aggregates whose result depends on the order of their rows.
-const ORDERED: [&str; 6] =
-    ["first_value", "last_value", "first", "last", "array_agg", "string_agg"];
 
 fn call_of(expr: &Expr) -> Option<WindowFunction> {
     if let Expr::WindowFunction(call) = expr.clone().unalias_nested().data {
@@ -84,13 +80,12 @@ impl Planner<'_> {
     /// Runs `plan` on each time's rows once they are complete. `time` is at `column` in its result.
     fn sliced(
         &self,
-        plan: &LogicalPlan,
+        (plan, input): (&LogicalPlan, &LogicalPlan),
         stream: Stream,
         (time, column): (&Expr, usize),
         operator: &'static str,
     ) -> Result<Stream> {
-        let (input, piecewise) =
-            (plan.inputs()[0], self.sql.piecewise(plan, &plan.inputs(), false)?);
+        let piecewise = self.sql.piecewise(plan, &[input], false)?;
         let stream =
             self.by_time((stream, input), time, (Some(operator), true), |stream, rebase| {
                 Ok(rebase(stream)?.sorted(true))
@@ -103,6 +98,11 @@ impl Planner<'_> {
         plan: &LogicalPlan,
         own: &datafusion_expr::Aggregate,
     ) -> Result<Stream> {
+        let numbered = arrival::numbered(own)?;
+        let (plan, own) = match &numbered {
+            Some(plan @ LogicalPlan::Aggregate(own)) => (plan, own),
+            _ => (plan, own),
+        };
         let mut stream = self.held(&own.input, "GROUP BY")?;
         let (given, keys) =
             (stream.triggers.take(), grouping_set_to_exprlist(&own.group_expr).ours()?);
@@ -118,30 +118,44 @@ impl Planner<'_> {
             };
             return Err(window.map_or_else(keyless, |time| stream.untimed("the window", &time)));
         }
-        let is_unordered = |expr: &Expr| matches!(expr.clone().unalias_nested().data, Expr::AggregateFunction(call) if ORDERED.contains(&call.func.name()) && call.params.order_by.is_empty());
-        if stream.is_reordered && own.aggr_expr.iter().any(is_unordered) {
-            self.found.notices.push("first, last, list and string_agg see these rows in time order, where thence sql has input order; give them an ORDER BY".to_owned());
+        let in_order = numbered
+            .as_ref()
+            .filter(|_| counting.is_none())
+            .map(|_| arrival::in_order(own))
+            .transpose()?;
+        if stream.is_reordered && in_order.is_none() && arrival::goes_by_order(own) {
+            let notice = "first, last, list and string_agg see these rows in time order, where thence sql has input order; give them an ORDER BY";
+            self.found.notices.push(notice.to_owned());
         }
         let in_output = |timed: &Timed, stream: &Stream| {
             keys.iter()
                 .map(|key| stream.timed(key, own.input.schema())?.rebased(timed))
                 .collect::<Vec<_>>()
         };
-        if let [Expr::GroupingSet(sets)] = &own.group_expr[..] {
-            let is_in_all = |place: usize| matches!(sets, GroupingSet::GroupingSets(sets) if sets.iter().all(|set| set.contains(keys[place])));
+        // These are left to the operators of a batch, a window at a time.
+        let sets =
+            if let [Expr::GroupingSet(sets)] = &own.group_expr[..] { Some(sets) } else { None };
+        if sets.is_some() || in_order.is_some() {
+            let plan = in_order.as_ref().unwrap_or(plan);
+            let is_in_all = |place: usize| {
+                sets.is_none_or(|sets| matches!(sets, GroupingSet::GroupingSets(sets) if sets.iter().all(|set| set.contains(keys[place]))))
+            };
+            let (operator, cure) = match sets {
+                Some(_) => (
+                    "a ROLLUP, CUBE or GROUPING SETS",
+                    "put window_end in every set, and leave out TRIGGER COUNTING",
+                ),
+                None => ("this GROUP BY", cure),
+            };
             return match time
                 .filter(|(place, _)| on_watermark && counting.is_none() && is_in_all(*place))
             {
                 Some((place, timed)) => Ok(Stream {
                     times: in_output(&timed, &stream),
-                    ..self.sliced(plan, stream, (keys[place], place), "its window")?
+                    is_reordered: false,
+                    ..self.sliced((plan, &own.input), stream, (keys[place], place), "its window")?
                 }),
-                None => self.gathered(
-                    plan,
-                    vec![stream],
-                    "a ROLLUP, CUBE or GROUPING SETS",
-                    "put window_end in every set, and leave out TRIGGER COUNTING",
-                ),
+                None => self.gathered((plan, vec![&own.input]), vec![stream], operator, cure),
             };
         }
 
@@ -154,7 +168,7 @@ impl Planner<'_> {
                 ..stream.then(|input| Ok(Box::new(Distinct { input, groups, plan: piecewise })))?
             });
         } else if stream.is_endless && !on_watermark && counting.is_none() {
-            return self.gathered(plan, vec![stream], "this GROUP BY", cure);
+            return self.gathered((plan, plan.inputs()), vec![stream], "this GROUP BY", cure);
         }
         let mut closing = Closing { on_watermark, ..Closing::default() };
         let mut times = Vec::new();
@@ -206,9 +220,11 @@ impl Planner<'_> {
                 && stream.is_endless
                 && stream.timed(&first.expr, own.input.schema()).is_some()
         }) {
-            Some(column) => self.sliced(plan, stream, (&first.expr, column), "ORDER BY"),
+            Some(column) => {
+                self.sliced((plan, plan.inputs()[0]), stream, (&first.expr, column), "ORDER BY")
+            }
             None => self.gathered(
-                plan,
+                (plan, plan.inputs()),
                 vec![stream],
                 "ORDER BY",
                 "leave it out, since rows come in time order; or order first by the time",
@@ -245,13 +261,13 @@ impl Planner<'_> {
         if let Some((time, column)) = section
             .and_then(|own| Some((own, input.schema().maybe_index_of_column(own.try_as_col()?)?)))
         {
-            return self.sliced(plan, stream, (time, column), OPERATOR);
+            return self.sliced((plan, plan.inputs()[0]), stream, (time, column), OPERATOR);
         }
         let cure = "write OVER (PARTITION BY … ORDER BY the time) with a frame that ends at the current row or before, or partition by window_end";
         let reaches = calls.iter().map(reach).collect::<Option<Vec<_>>>();
         let (Some(reaches), first) = (reaches, params.order_by.first()) else {
             return self.gathered(
-                plan,
+                (plan, plan.inputs()),
                 vec![stream],
                 "a window function that sees later rows",
                 cure,
@@ -275,7 +291,7 @@ impl Planner<'_> {
             }
             Some(_) => {
                 return self.gathered(
-                    plan,
+                    (plan, plan.inputs()),
                     vec![stream],
                     "a window function that is not in time order",
                     cure,

@@ -3,6 +3,7 @@
 //! Each node is compiled by itself as it would be in a batch, with the stream fed in. What a live
 //! operator adds is only when to run it, and what to keep.
 
+mod arrival;
 mod groups;
 mod joins;
 mod stream;
@@ -339,7 +340,7 @@ impl Planner<'_> {
             .into_iter()
             .map(|input| self.held(input, operator))
             .collect::<Result<_>>()?;
-        self.gathered(plan, streams, operator, cure)
+        self.gathered((plan, plan.inputs()), streams, operator, cure)
     }
 
     /// Whether a batch query gives just what a stream would: nothing in it is live, or can be late.
@@ -351,9 +352,10 @@ impl Planner<'_> {
         !is_live(plan) && !plan.inputs().into_iter().any(|input| has(input, holds)) && !self.keeps.1
     }
 
+    /// `streams` have the rows of the nodes that are `fed`.
     fn gathered(
         &mut self,
-        plan: &LogicalPlan,
+        (plan, fed): (&LogicalPlan, Vec<&LogicalPlan>),
         streams: Vec<Stream>,
         operator: &str,
         cure: &str,
@@ -367,7 +369,7 @@ impl Planner<'_> {
             return Ok(self.computed(plan));
         }
         let (name, piecewise) =
-            (streams[0].source().to_owned(), self.sql.piecewise(plan, &plan.inputs(), false)?);
+            (streams[0].source().to_owned(), self.sql.piecewise(plan, &fed, false)?);
         // Lanes that follow one another are in the order of a batch.
         let lanes =
             streams.into_iter().map(|own| own.timeless().merged().lanes.remove(0)).collect();

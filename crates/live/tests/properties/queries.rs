@@ -121,6 +121,9 @@ pub const QUERIES: &[&str] = &[
     "SELECT a.id, b.id FROM a JOIN b ON a.t = b.t ORDER BY ALL",
     "WITH j AS (SELECT a.t, b.v FROM a ASOF LEFT JOIN b ON a.k = b.k)
      SELECT window_end AS t, sum(v) FROM tumble(TABLE(j), DESCRIPTOR(t), 10) GROUP BY ALL",
+    "WITH j AS (SELECT a.t, a.id, b.v FROM a ASOF LEFT JOIN b ON a.k = b.k)
+     SELECT window_end AS t, first(v), last(id), list(id) FROM hop(TABLE(j), DESCRIPTOR(t), 10, 5) GROUP BY ALL",
+    "SELECT k, string_agg(before, ' ') FROM (SELECT k, lag(id) OVER (ORDER BY t)::TEXT AS before FROM a) GROUP BY k",
     "WITH bars AS (SELECT k, window_end, sum(v) AS total FROM tumble(TABLE(b), DESCRIPTOR(t), 10) GROUP BY ALL)
      SELECT t, id, total FROM a ASOF LEFT JOIN bars ON a.k = bars.k AND t >= window_end",
 ];

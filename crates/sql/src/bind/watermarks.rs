@@ -12,7 +12,7 @@ use super::Binder;
 use super::query::project;
 use super::scope::Scope;
 use crate::error::{Ours, Point, wrong};
-use crate::plan::{self, AsOf, Site, Triggered, Triggers, WATERMARK, Watermarked, What};
+use crate::plan::{self, Site, Triggered, Triggers, WATERMARK, Watermarked, What, carrying};
 use crate::syntax::{marks, terms};
 
 pub fn is_call(expr: &ast::Expr) -> bool {
@@ -21,45 +21,25 @@ pub fn is_call(expr: &ast::Expr) -> bool {
     })
 }
 
-fn shown(plan: &LogicalPlan) -> Option<Expr> {
-    plan.schema().columns().into_iter().find(|own| own.name == WATERMARK).map(Expr::Column)
-}
-
-/// The same rows with [`WATERMARK`] among their columns, if their leftmost table has one.
+/// The same rows and [`WATERMARK`], if this is where a watermark is set.
 fn showing(plan: &LogicalPlan) -> Result<Option<LogicalPlan>> {
-    let site = Site::of(plan).map(|site| &site.mark.what);
-    let keeps_rows = site.is_some() || plan::extension::<AsOf>(plan).is_some();
-    if shown(plan).is_some() {
-        return Ok(Some(plan.clone()));
-    } else if let Some(own) = plan::extension::<Watermarked>(plan) {
+    if let Some(own) = plan::extension::<Watermarked>(plan) {
         let node = Arc::new(Watermarked { shows: true, ..own.clone() }.settled().ours()?);
         return Ok(Some(LogicalPlan::Extension(Extension { node })));
     }
-    use LogicalPlan::{Filter, Join, Limit, Projection, Sort, SubqueryAlias, Window};
-    if !keeps_rows
-        && !matches!(
-            plan,
-            Filter(_) | Join(_) | Limit(_) | Projection(_) | Sort(_) | SubqueryAlias(_) | Window(_)
-        )
-    {
+    // In a stream a source has its watermark already, and in a batch it is given one now.
+    let Some(Site { input, mark }) = Site::of(plan) else { return Ok(None) };
+    let What::Source(source) = &mark.what else { return Ok(None) };
+    let Some(own) = source.watermark(input)?.filter(|_| {
+        input
+            .exists(|own| Ok(plan::extension::<Watermarked>(own).is_some()))
+            .is_ok_and(|found| !found)
+    }) else {
         return Ok(None);
-    }
-    let mut inputs: Vec<LogicalPlan> = plan.inputs().into_iter().cloned().collect();
-    inputs[0] = match (showing(&inputs[0])?, site) {
-        (Some(input), _) => input,
-        (None, Some(What::Source(source))) => match source.watermark(&inputs[0])? {
-            Some(own) => Watermarked::plan(inputs[0].clone(), own, true, true)?,
-            None => return Ok(None),
-        },
-        _ => return Ok(None),
     };
-    match plan {
-        Projection(own) => {
-            project(inputs[0].clone(), own.expr.iter().cloned().chain(shown(&inputs[0])).collect())
-        }
-        _ => plan.with_new_exprs(plan.expressions(), inputs).ours(),
-    }
-    .map(Some)
+    plan.with_new_exprs(Vec::new(), vec![Watermarked::plan(input.clone(), own, true, true)?])
+        .ours()
+        .map(Some)
 }
 
 fn aggregates(plan: &LogicalPlan) -> usize {
@@ -82,7 +62,9 @@ impl Binder<'_> {
         let asks = visit_expressions(&*select, |own| {
             if is_call(own) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
-        if let Some(wider) = asks.break_value().map(|()| showing(&plan)).transpose()?.flatten() {
+        if let Some(wider) =
+            asks.break_value().map(|()| carrying(&plan, WATERMARK, &showing)).transpose()?.flatten()
+        {
             // With no table's name, `t.*` does not give it.
             let bare = |own: datafusion_common::Column| {
                 if own.name == WATERMARK {

@@ -1,6 +1,7 @@
 //! Logical plans: our own nodes, and those of DataFusion's rules that are safe to run.
 
 mod asof;
+mod carrying;
 mod dependent;
 mod lineage;
 mod membership;
@@ -29,6 +30,7 @@ use datafusion_optimizer::{Analyzer, AnalyzerRule, Optimizer, OptimizerConfig, O
 use thence_files::Result;
 
 pub use self::asof::{AsOf, Deletions, KeyPair};
+pub use self::carrying::{carrying, named};
 pub use self::dependent::is_lateral;
 pub use self::lineage::{Lineage, Origin};
 pub use self::positional::Positional;
