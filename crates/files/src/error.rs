@@ -37,6 +37,8 @@ pub enum ErrorKind {
     Late,
     /// A function of the user's failed. Its own error is the [`Error::cause`].
     Foreign,
+    /// Another writer changed a table first, and nothing was written.
+    Conflict,
     /// The user stopped the job.
     Cancelled,
     /// The input does not suit a strategy that has begun. The job starts again with another.
@@ -182,7 +184,7 @@ pub struct Fault {
 }
 
 /// Runs `work`, and turns a panic into its message.
-pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
         text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("a panic").to_owned()

@@ -14,6 +14,6 @@ mod spans;
 pub mod text;
 
 pub use buckets::{Allowance, Buckets, Piece, Scattered, batch_bytes, batch_of};
-pub use error::{Error, ErrorKind, Excerpt, Fault, Place, Position, Result, guard};
-pub use pool::{Pool, Task, Tasks, Workers, ready, then};
+pub use error::{Error, ErrorKind, Excerpt, Fault, Place, Position, Result, catch_panic, guard};
+pub use pool::{Pool, Task, Tasks, Workers, lock, ready, then};
 pub use resources::Resources;

@@ -5,13 +5,18 @@
 //! bounds memory and makes a slow consumer slow the producer.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, sync_channel};
 
 use rayon::{ScopeFifo, ThreadPool, ThreadPoolBuilder};
 
 use crate::{Error, ErrorKind, Resources, Result, guard};
+
+/// A panic in a worker is reported as an error, so nothing goes on to use what it left half done.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Work for any thread.
 pub type Task<'env, T> = Box<dyn FnOnce() -> Result<T> + Send + 'env>;

@@ -36,7 +36,7 @@ mod versions;
 mod watermark;
 mod window;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use arrow::array::{ArrayRef, new_empty_array};
@@ -44,6 +44,7 @@ use arrow::compute::concat;
 use datafusion_common::ScalarValue;
 use datafusion_expr::{LogicalPlan, LogicalPlanBuilder};
 use thence_files::{ErrorKind, Pool, Result, then};
+pub use thence_files::lock;
 use thence_join::Progress;
 
 pub use self::accumulation::{accumulator, drifts, first_appearances, fitted};
@@ -75,11 +76,6 @@ pub struct Engine {
     /// Whether a plan may give rows that turn out wrong. If not, one that starts again gives the same.
     pub may_recant: bool,
     rejected: Arc<Mutex<Rejected>>,
-}
-
-/// A panic in a worker is reported as an error, so nothing goes on to use what it left half done.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Engine {

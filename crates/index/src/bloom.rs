@@ -1,0 +1,83 @@
+//! A Bloom filter for each page of a column, which says where a value cannot be.
+//!
+//! A value sets eight bits in one 256-bit block of its page's filter. It has the same block in every
+//! page, and those blocks are stored side by side, so one short read probes a whole segment.
+
+use arrow::array::Array;
+use roaring::RoaringBitmap;
+use thence_files::Result;
+
+use crate::wire::{Reader, put};
+use crate::{Body, Built, Cells, PAGE_ROWS, Value};
+
+/// With this many bits for each distinct value, about one page in a hundred is read in vain.
+const BITS: usize = 10;
+const BLOCK_BYTES: usize = 32;
+
+fn block_of(hash: u64, blocks: usize) -> usize {
+    (((hash >> 40) * blocks as u64) >> 24) as usize
+}
+
+/// One bit in each word of four bytes.
+fn bits_of(hash: u64) -> impl Iterator<Item = (usize, u8)> {
+    (0..8).map(move |word| (hash >> (5 * word)) as usize % 32 + 32 * word).map(|bit| (bit / 8, 1 << (bit % 8)))
+}
+
+/// From how many of some slots the hashes leave empty.
+fn distinct(hashes: &[u64]) -> usize {
+    let mut is_empty = [true; PAGE_ROWS];
+    hashes.iter().for_each(|&hash| is_empty[hash as usize % PAGE_ROWS] = false);
+    let empty = is_empty.iter().filter(|own| **own).count().max(1);
+    ((PAGE_ROWS as f64 * (PAGE_ROWS as f64 / empty as f64).ln()) as usize + 1).min(hashes.len())
+}
+
+#[derive(Default)]
+pub struct BloomBuilder(Vec<u64>);
+
+impl BloomBuilder {
+    pub fn add(&mut self, array: &dyn Array) -> Result<()> {
+        self.0.extend(Cells::of(array)?.digests());
+        Ok(())
+    }
+
+    pub fn finish(self) -> Built {
+        let most = self.0.chunks(PAGE_ROWS).map(distinct).max().unwrap_or(1);
+        let (blocks, pages) = ((most * BITS).div_ceil(8 * BLOCK_BYTES), self.0.len().div_ceil(PAGE_ROWS));
+        let Built { mut body, mut tail } = Built::new();
+        body.resize(blocks * pages * BLOCK_BYTES, 0);
+        for (row, &hash) in self.0.iter().enumerate() {
+            let start = (block_of(hash, blocks) * pages + row / PAGE_ROWS) * BLOCK_BYTES;
+            bits_of(hash).for_each(|(byte, bit)| body[start + byte] |= bit);
+        }
+        [self.0.len(), blocks].into_iter().for_each(|own| put(&mut tail, own as u64));
+        Built { body, tail }
+    }
+}
+
+pub struct Bloom {
+    body: Box<dyn Body>,
+    rows: usize,
+    blocks: usize,
+}
+
+impl Bloom {
+    pub fn open(tail: &[u8], body: Box<dyn Body>) -> Result<Self> {
+        let mut tail = Reader::of_tail(tail)?;
+        Ok(Self { body, rows: tail.size()?, blocks: tail.size()? })
+    }
+
+    /// The rows of the pages that may have one of these values.
+    pub fn rows(&self, values: &[Value]) -> Result<RoaringBitmap> {
+        let (length, mut found) = (self.rows.div_ceil(PAGE_ROWS) * BLOCK_BYTES, RoaringBitmap::new());
+        for value in values {
+            let hash = value.digest();
+            let start = (block_of(hash, self.blocks) * length) as u64;
+            for (page, block) in self.body.read(start..start + length as u64)?.chunks(BLOCK_BYTES).enumerate() {
+                if bits_of(hash).all(|(byte, bit)| block[byte] & bit != 0) {
+                    found.insert_range((page * PAGE_ROWS) as u32..self.rows.min((page + 1) * PAGE_ROWS) as u32);
+                }
+            }
+        }
+        Ok(found)
+    }
+}

@@ -1,0 +1,156 @@
+//! Each distinct value, in order, with the rows that have it. This is the inverted index; with its
+//! running counts it is the range index; and on a segment in that order it is the sorted index.
+//!
+//! ```text
+//! row    0   1   2   3   4          value   rows before   rows
+//! value  de  us  de  fr  us         de      0             {0, 2}
+//!                                   fr      2             {3}
+//!                                   us      3             {1, 4}
+//! ```
+//!
+//! The count of any range is the difference of two running counts, and reads no rows. The values are
+//! in blocks, and the tail has the first of each, so a probe reads one block for each end of a range.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use roaring::RoaringBitmap;
+use thence_files::Result;
+
+use crate::wire::{Reader, damaged, put, put_values};
+use crate::{Body, Built, Coded, Set, Value, gaps};
+
+const BLOCK_VALUES: usize = 256;
+
+pub struct Postings {
+    body: Box<dyn Body>,
+    rows: u32,
+    firsts: Vec<Value>,
+    blocks: Vec<Block>,
+}
+
+struct Block {
+    rows_before: u64,
+    /// Where its lists of rows begin, where its values do, and where they end.
+    offsets: [u64; 3],
+    entries: OnceLock<Entries>,
+}
+
+struct Entries {
+    values: Vec<Value>,
+    /// For each value and for the end: the rows before it, and where its list begins.
+    marks: Vec<(u64, u64)>,
+    is_bitmap: Vec<bool>,
+}
+
+/// Appends one value's rows, and returns whether as a roaring bitmap.
+fn encode(rows: &[u32], all: u32, out: &mut Vec<u8>) -> bool {
+    let runs = 1 + rows.windows(2).filter(|pair| pair[0] + 1 != pair[1]).count();
+    let is_bitmap = rows.len() > 32 && (rows.len() > all as usize / 16 || runs < rows.len() / 4);
+    if is_bitmap {
+        let mut bitmap = RoaringBitmap::from_sorted_iter(rows.iter().copied()).expect("they ascend");
+        bitmap.optimize();
+        bitmap.serialize_into(out).expect("a vector takes any bytes");
+    } else {
+        gaps::encode(rows, all, out);
+    }
+    is_bitmap
+}
+
+impl Postings {
+    pub fn build(Coded { values, codes }: &Coded) -> Built {
+        let mut starts = vec![0; values.len() + 1];
+        codes.iter().for_each(|&code| starts[code as usize + 1] += 1);
+        (0..values.len()).for_each(|code| starts[code + 1] += starts[code]);
+        let (mut rows, mut next) = (vec![0; codes.len()], starts.clone());
+        for (row, &code) in (0..).zip(codes) {
+            rows[next[code as usize]] = row;
+            next[code as usize] += 1;
+        }
+
+        let Built { mut body, mut tail } = Built::new();
+        put(&mut tail, codes.len() as u64);
+        put_values(&mut tail, values.iter().step_by(BLOCK_VALUES));
+        for (block, first) in values.chunks(BLOCK_VALUES).zip((0..).step_by(BLOCK_VALUES)) {
+            let (start, mut entries) = (body.len(), Vec::new());
+            put_values(&mut entries, block.iter());
+            for code in first..first + block.len() {
+                let (own, before) = (&rows[starts[code]..starts[code + 1]], body.len());
+                let is_bitmap = encode(own, codes.len() as u32, &mut body);
+                put(&mut entries, own.len() as u64);
+                put(&mut entries, ((body.len() - before) as u64) << 1 | u64::from(is_bitmap));
+            }
+            [starts[first], body.len() - start, entries.len()].into_iter().for_each(|own| put(&mut tail, own as u64));
+            body.extend(entries);
+        }
+        Built { body, tail }
+    }
+
+    pub fn open(tail: &[u8], body: Box<dyn Body>) -> Result<Self> {
+        let mut tail = Reader::of_tail(tail)?;
+        let (rows, firsts, mut end) = (tail.number()? as u32, tail.values()?, 0);
+        let block = |_| {
+            let (rows_before, start) = (tail.number()?, end);
+            let middle = start + tail.number()?;
+            end = middle + tail.number()?;
+            Ok(Block { rows_before, offsets: [start, middle, end], entries: OnceLock::new() })
+        };
+        Ok(Self { blocks: firsts.iter().map(block).collect::<Result<_>>()?, body, rows, firsts })
+    }
+
+    /// About the most memory that it comes to hold.
+    pub fn weight(&self) -> u64 {
+        self.blocks.iter().map(|own| own.offsets[2] - own.offsets[1] + 56 * BLOCK_VALUES as u64).sum()
+    }
+
+    fn entries(&self, block: usize) -> Result<&Entries> {
+        let Block { rows_before, offsets: [start, middle, end], entries } = &self.blocks[block];
+        if let Some(entries) = entries.get() {
+            return Ok(entries);
+        }
+        let bytes = self.body.read(*middle..*end)?;
+        let mut reader = Reader(&bytes);
+        let (values, mut marks, mut is_bitmap) = (reader.values()?, vec![(*rows_before, *start)], Vec::new());
+        for place in 0..values.len() {
+            let ((rows, offset), count, length) = (marks[place], reader.number()?, reader.number()?);
+            marks.push((rows + count, offset + (length >> 1)));
+            is_bitmap.push(length & 1 == 1);
+        }
+        Ok(entries.get_or_init(|| Entries { values, marks, is_bitmap }))
+    }
+
+    /// The block and the place in it of the first value that is not under `value`.
+    fn seek(&self, value: &Value) -> Result<(usize, usize)> {
+        let block = self.firsts.partition_point(|first| first <= value).saturating_sub(1);
+        Ok((block, self.entries(block)?.values.partition_point(|own| own < value)))
+    }
+
+    pub fn count(&self, set: &Set) -> Result<u64> {
+        let before = |value| self.seek(value).and_then(|(block, place)| Ok(self.entries(block)?.marks[place].0));
+        set.ranges().iter().map(|Range { start, end }| Ok(before(end)? - before(start)?)).sum()
+    }
+
+    pub fn rows(&self, set: &Set) -> Result<RoaringBitmap> {
+        let (mut found, mut scattered) = (RoaringBitmap::new(), Vec::new());
+        for Range { start, end } in set.ranges() {
+            let (first, last) = (self.seek(start)?, self.seek(end)?);
+            for block in first.0..=last.0 {
+                let Entries { values, marks, is_bitmap } = self.entries(block)?;
+                let from = if block == first.0 { first.1 } else { 0 };
+                let to = if block == last.0 { last.1 } else { values.len() };
+                let bytes = self.body.read(marks[from].1..marks[to].1)?;
+                for place in from..to {
+                    let [start, end] = [place, place + 1].map(|own| (marks[own].1 - marks[from].1) as usize);
+                    if is_bitmap[place] {
+                        found |= RoaringBitmap::deserialize_from(&bytes[start..end]).map_err(|_| damaged())?;
+                    } else {
+                        let count = (marks[place + 1].0 - marks[place].0) as usize;
+                        gaps::decode(&bytes[start..end], count, self.rows, |row| scattered.push(row));
+                    }
+                }
+            }
+        }
+        scattered.sort_unstable();
+        Ok(found | RoaringBitmap::from_sorted_iter(scattered).map_err(|_| damaged())?)
+    }
+}

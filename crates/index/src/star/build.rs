@@ -1,0 +1,138 @@
+//! Building a star-tree.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use thence_files::Result;
+
+use super::{BLOCK_RECORDS, Node, Records, StarTree};
+use crate::wire::{damaged, put, put_signed, put_values};
+use crate::{Built, Coded, Fold};
+
+/// Stars can double the records at each level. Past this many for each of the first, there are no more.
+const MOST_GROWTH: usize = 4;
+
+impl Records {
+    fn count(&self) -> usize {
+        self.cells[0].len()
+    }
+
+    /// Orders records by their dimensions from `depth` on.
+    fn compare(&self, a: usize, b: usize, depth: usize) -> std::cmp::Ordering {
+        let codes = |record: usize| self.codes[depth..].iter().map(move |own| own[record]);
+        codes(a).cmp(codes(b))
+    }
+
+    fn sorted(&self, records: Range<usize>, depth: usize) -> Vec<usize> {
+        let mut order: Vec<usize> = records.collect();
+        order.sort_by(|&a, &b| self.compare(a, b, depth));
+        order
+    }
+
+    /// One record for each group of these.
+    fn merged<'g>(&self, groups: impl Iterator<Item = &'g [usize]> + Clone, folds: &[Fold]) -> Self {
+        let codes = self.codes.iter().map(|own| groups.clone().map(|group| own[group[0]]).collect());
+        let cells = self.cells.iter().zip(folds).map(|(own, fold)| {
+            groups.clone().map(|group| group.iter().fold(fold.empty(), |cell, &record| fold.merge(cell, own[record]))).collect()
+        });
+        Self { codes: codes.collect(), cells: cells.collect() }
+    }
+
+    fn extend(&mut self, other: Self) {
+        self.codes.resize(other.codes.len(), Vec::new());
+        self.cells.resize(other.cells.len(), Vec::new());
+        self.codes.iter_mut().zip(other.codes).for_each(|(own, more)| own.extend(more));
+        self.cells.iter_mut().zip(other.cells).for_each(|(own, more)| own.extend(more));
+    }
+}
+
+/// Numbers the distinct keys in order of appearance, and returns the first row of each.
+fn renumber(keys: &mut [u64]) -> Vec<usize> {
+    let (mut known, mut firsts) = (HashMap::default(), Vec::new());
+    for (row, key) in keys.iter_mut().enumerate() {
+        *key = *known.entry(*key).or_insert_with(|| {
+            firsts.push(row);
+            firsts.len() as u64 - 1
+        });
+    }
+    firsts
+}
+
+impl StarTree {
+    /// `fill` takes the segment's rows into the cells of `folds`, given each row's record.
+    pub fn build(
+        dimensions: &[Coded],
+        folds: &[Fold],
+        leaf_records: usize,
+        fill: impl FnOnce(&[u32], &mut [Vec<i128>]) -> Result<()>,
+    ) -> Result<Built> {
+        let (mut keys, mut span) = (vec![0u64; dimensions[0].codes.len()], 1u64);
+        for Coded { values, codes } in dimensions {
+            let count = values.len() as u64;
+            span = span.checked_mul(count).unwrap_or_else(|| renumber(&mut keys).len() as u64 * count);
+            keys.iter_mut().zip(codes).for_each(|(key, &code)| *key = *key * count + u64::from(code));
+        }
+        let firsts = renumber(&mut keys);
+        let mut records = Records {
+            codes: dimensions.iter().map(|own| firsts.iter().map(|&row| own.codes[row]).collect()).collect(),
+            cells: folds.iter().map(|fold| vec![fold.empty(); firsts.len()]).collect(),
+        };
+        fill(&keys.into_iter().map(|own| own as u32).collect::<Vec<_>>(), &mut records.cells)?;
+        records = records.merged(records.sorted(0..firsts.len(), 0).chunks(1), folds);
+
+        let (mut nodes, mut depths, mut totals) = (vec![Node { records: 0..firsts.len(), ..Node::default() }], vec![0], Records::default());
+        let most = (MOST_GROWTH * firsts.len()).max(1 << 16);
+        let mut place = 0;
+        while let Some((range, depth)) = nodes.get(place).map(|own| (own.records.clone(), depths[place])) {
+            let own: Vec<usize> = range.clone().collect();
+            totals.extend(records.merged([&own[..]].into_iter(), folds));
+            if own.len() > leaf_records && depth < dimensions.len() {
+                let (start, codes) = (nodes.len(), &records.codes[depth]);
+                nodes.extend(own.chunk_by(|&a, &b| codes[a] == codes[b]).map(|run| Node {
+                    code: codes[run[0]],
+                    records: run[0]..run[0] + run.len(),
+                    ..Node::default()
+                }));
+                let has_star = nodes.len() > start + 1 && depth + 1 < dimensions.len() && records.count() < most;
+                nodes[place] = Node { records: 0..0, children: start..nodes.len(), has_star, ..nodes[place] };
+                if has_star {
+                    let (order, start) = (records.sorted(range, depth + 1), records.count());
+                    let groups: Vec<_> = order.chunk_by(|&a, &b| records.compare(a, b, depth + 1).is_eq()).collect();
+                    records.extend(records.merged(groups.into_iter(), folds));
+                    nodes.push(Node { records: start..records.count(), ..Node::default() });
+                }
+                depths.resize(nodes.len(), depth + 1);
+            }
+            place += 1;
+        }
+        totals.extend(records);
+        encode(dimensions, &nodes, &totals)
+    }
+}
+
+/// `records` has the nodes' totals, and then the records that their ranges count.
+fn encode(dimensions: &[Coded], nodes: &[Node], records: &Records) -> Result<Built> {
+    let Built { mut body, mut tail } = Built::new();
+    put(&mut tail, dimensions.len() as u64);
+    dimensions.iter().for_each(|own| put_values(&mut tail, own.values.iter()));
+    let node = |Node { code, records, children, has_star }: &Node| {
+        [*code as usize, usize::from(*has_star), nodes.len() + records.start, records.len(), children.start, children.len()]
+    };
+    let numbers = [records.cells.len(), records.count(), nodes.len()].into_iter().chain(nodes.iter().flat_map(node));
+    numbers.for_each(|own| put(&mut tail, own as u64));
+    for start in (0..records.count()).step_by(BLOCK_RECORDS) {
+        let (block, mut bytes) = (start..records.count().min(start + BLOCK_RECORDS), Vec::new());
+        let mut column = |values: &mut dyn Iterator<Item = i128>| {
+            values.fold(0, |last, own| {
+                put_signed(&mut bytes, own.wrapping_sub(last));
+                own
+            });
+        };
+        records.codes.iter().for_each(|own| column(&mut own[block.clone()].iter().map(|&code| code.into())));
+        records.cells.iter().for_each(|own| column(&mut own[block.clone()].iter().copied()));
+        let packed = zstd::bulk::compress(&bytes, 3).map_err(|_| damaged())?;
+        put(&mut tail, packed.len() as u64);
+        body.extend(packed);
+    }
+    Ok(Built { body, tail })
+}

@@ -1,0 +1,164 @@
+//! The star-tree: aggregates by some dimensions, taken ahead for every subset of them.
+//!
+//! Rows with equal dimensions become one *record*. The records are split by each dimension in turn,
+//! until few enough are left for a leaf. Beside the children for its values, a node has a *star*
+//! child, whose records are merged again without that dimension.
+//!
+//! ```text
+//! country  browser  clicks                    root 15
+//! de       edge     1                ┌───────────┼───────────┐
+//! de       opera    2              de 3        us 12       * 15
+//! us       edge     3             edge 1      edge 7      edge 8
+//! us       edge     4             opera 2     opera 5     opera 7
+//! us       opera    5
+//! ```
+//!
+//! A query goes to the matching children of a dimension that it uses, and to the star of one that it
+//! does not. Where it uses none further down, it takes the node's own total. The invariant: the
+//! records that a query reaches count each of its rows exactly once.
+
+mod build;
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use thence_files::Result;
+
+use crate::wire::{Reader, damaged};
+use crate::{Body, Set, Value};
+
+const BLOCK_RECORDS: usize = 1 << 11;
+
+/// A node's total is the record that has the node's own number. The root is 0.
+#[derive(Clone, Default)]
+struct Node {
+    /// Of the dimension that its parent splits.
+    code: u32,
+    /// A leaf's.
+    records: Range<usize>,
+    /// In order of their codes. Any star comes just after them.
+    children: Range<usize>,
+    has_star: bool,
+}
+
+/// Some records, by column.
+#[derive(Default)]
+pub struct Records {
+    /// Places in each dimension's [values](StarTree::values).
+    pub codes: Vec<Vec<u32>>,
+    pub cells: Vec<Vec<i128>>,
+}
+
+pub struct StarTree {
+    body: Box<dyn Body>,
+    values: Vec<Vec<Value>>,
+    measures: usize,
+    nodes: Vec<Node>,
+    blocks: Vec<(Range<u64>, OnceLock<Records>)>,
+    records: usize,
+}
+
+impl StarTree {
+    pub fn open(tail: &[u8], body: Box<dyn Body>) -> Result<Self> {
+        let mut tail = Reader::of_tail(tail)?;
+        let values = (0..tail.size()?).map(|_| tail.values()).collect::<Result<_>>()?;
+        let (measures, records, count) = (tail.size()?, tail.size()?, tail.size()?);
+        let node = |_| {
+            let (code, has_star) = (tail.number()? as u32, tail.number()? == 1);
+            let mut range = || tail.size().and_then(|start| Ok(start..start + tail.size()?));
+            Ok(Node { code, has_star, records: range()?, children: range()? })
+        };
+        let (nodes, mut end) = ((0..count).map(node).collect::<Result<_>>()?, 0);
+        let block = |_| {
+            let start = end;
+            end += tail.number()?;
+            Ok((start..end, OnceLock::new()))
+        };
+        let blocks = (0..records.div_ceil(BLOCK_RECORDS)).map(block).collect::<Result<_>>()?;
+        Ok(Self { body, values, measures, nodes, blocks, records })
+    }
+
+    /// About the most memory that it comes to hold.
+    pub fn weight(&self) -> u64 {
+        let values: usize = self.values.iter().map(Vec::len).sum();
+        (self.records * (4 * self.values.len() + 16 * self.measures) + 48 * (values + self.nodes.len())) as u64
+    }
+
+    /// A dimension's distinct values, in order.
+    pub fn values(&self, dimension: usize) -> &[Value] {
+        &self.values[dimension]
+    }
+
+    fn block(&self, block: usize) -> Result<&Records> {
+        let (range, records) = &self.blocks[block];
+        if let Some(records) = records.get() {
+            return Ok(records);
+        }
+        let bytes = zstd::decode_all(&self.body.read(range.clone())?[..]).map_err(|_| damaged())?;
+        let (mut reader, count) = (Reader(&bytes), BLOCK_RECORDS.min(self.records - block * BLOCK_RECORDS));
+        let mut column = || {
+            let mut last = 0i128;
+            let step = |_| reader.signed().map(|own| last.wrapping_add(own)).inspect(|own| last = *own);
+            (0..count).map(step).collect::<Result<Vec<i128>>>()
+        };
+        let codes = self.values.iter().map(|_| Ok(column()?.into_iter().map(|own| own as u32).collect())).collect::<Result<_>>()?;
+        let cells = (0..self.measures).map(|_| column()).collect::<Result<_>>()?;
+        Ok(records.get_or_init(|| Records { codes, cells }))
+    }
+
+    /// The records with the rows whose dimensions are in these sets, unless more than `most` would be read.
+    ///
+    /// Only the dimensions that are `wanted` have codes, and the cells are those of `measures`.
+    pub fn find(&self, sets: &[Option<&Set>], wanted: &[bool], measures: &[usize], most: usize) -> Result<Option<Records>> {
+        let allowed = |(set, values): (&Option<&Set>, &Vec<Value>)| {
+            let mut is_allowed = vec![false; set.map(|_| values.len())?];
+            for Range { start, end } in (*set)?.ranges() {
+                let [start, end] = [start, end].map(|value| values.partition_point(|own| own < value));
+                is_allowed[start..end].fill(true);
+            }
+            Some(is_allowed)
+        };
+        let allowed: Vec<Option<Vec<bool>>> = sets.iter().zip(&self.values).map(allowed).collect();
+        let is_used = |dimension: usize| wanted[dimension] || allowed[dimension].is_some();
+        let deepest = (0..wanted.len()).rfind(|&own| is_used(own)).map_or(0, |own| own + 1);
+
+        let (mut pending, mut reached) = (vec![(0, 0)], Vec::new());
+        while let Some((place, depth)) = pending.pop() {
+            let Node { records, children, has_star, .. } = &self.nodes[place];
+            if depth >= deepest {
+                reached.push((place..place + 1, depth));
+            } else if children.is_empty() {
+                reached.push((records.clone(), depth));
+            } else if *has_star && !is_used(depth) {
+                pending.push((children.end, depth + 1));
+            } else {
+                let passes = |&child: &usize| allowed[depth].as_ref().is_none_or(|own| own[self.nodes[child].code as usize]);
+                pending.extend(children.clone().filter(passes).map(|child| (child, depth + 1)));
+            }
+        }
+        if reached.iter().map(|(records, _)| records.len()).sum::<usize>() > most {
+            return Ok(None);
+        }
+
+        let mut found = Records { codes: vec![Vec::new(); wanted.len()], cells: vec![Vec::new(); measures.len()] };
+        let mut places = Vec::new();
+        for (mut records, depth) in reached {
+            while !records.is_empty() {
+                let (Records { codes, cells }, start) = (self.block(records.start / BLOCK_RECORDS)?, records.start % BLOCK_RECORDS);
+                places.clear();
+                places.extend(start..BLOCK_RECORDS.min(start + records.len()));
+                records.start += places.len();
+                for (allowed, codes) in allowed.iter().zip(codes).skip(depth) {
+                    allowed.iter().for_each(|own| places.retain(|&place| own[codes[place] as usize]));
+                }
+                for ((found, codes), _) in found.codes.iter_mut().zip(codes).zip(wanted).filter(|own| *own.1) {
+                    found.extend(places.iter().map(|&place| codes[place]));
+                }
+                for (found, &measure) in found.cells.iter_mut().zip(measures) {
+                    found.extend(places.iter().map(|&place| cells[measure][place]));
+                }
+            }
+        }
+        Ok(Some(found))
+    }
+}

@@ -1,0 +1,47 @@
+//! The files of a change that has yet to be committed. They go when this is dropped.
+
+use std::sync::Mutex;
+
+use thence_files::{Error, Result, lock};
+
+use crate::Table;
+use crate::checked::{Checking, File};
+use crate::storage::stamped;
+
+pub struct Drafts<'t> {
+    pub table: &'t Table,
+    names: Mutex<Vec<String>>,
+}
+
+impl<'t> Drafts<'t> {
+    pub fn new(table: &'t Table) -> Self {
+        Self { table, names: Mutex::default() }
+    }
+
+    pub(crate) fn failed(&self, cause: std::io::Error) -> Error {
+        self.table.store.failed("write to", &self.table.folder)(cause)
+    }
+
+    pub(crate) fn create(&self, extension: &str) -> Result<Checking> {
+        let name = format!("data/{}.{extension}", stamped(self.table.store.now()));
+        lock(&self.names).push(name.clone());
+        let upload = self.table.store.storage.create(&self.table.path(&name));
+        Ok(Checking::new(upload.map_err(|cause| self.failed(cause))?, name))
+    }
+
+    pub fn write(&self, extension: &str, body: &[u8], tail: &[u8]) -> Result<File> {
+        self.create(extension)?.write_whole(body, tail).map_err(|cause| self.failed(cause))
+    }
+
+    /// Lets these outlast it.
+    pub(crate) fn keep(&self, is_kept: impl Fn(&str) -> bool) {
+        lock(&self.names).retain(|own| !is_kept(own));
+    }
+}
+
+impl Drop for Drafts<'_> {
+    fn drop(&mut self) {
+        // Clean-up finds any that this misses.
+        lock(&self.names).iter().for_each(|own| _ = self.table.store.remove(&self.table.path(own)));
+    }
+}

@@ -1,0 +1,70 @@
+//! The wrapping of every small stored file: the line `thence KIND VERSION`, a CRC-32 of the rest,
+//! and the rest. Rows in one are batches, each as its length and an Arrow IPC stream. Numbers are
+//! little-endian.
+
+use std::io::{self, Read};
+
+use arrow::array::RecordBatch;
+use arrow::ipc::reader::StreamReader;
+use arrow::ipc::writer::StreamWriter;
+use thence_files::{Error, ErrorKind, Result};
+
+#[derive(Clone, Copy)]
+pub struct Envelope {
+    pub kind: &'static str,
+    pub version: &'static str,
+    /// What to do about a damaged one.
+    pub cure: &'static str,
+}
+
+impl Envelope {
+    pub fn seal(self, body: &[u8]) -> Vec<u8> {
+        let line = format!("thence {} {}\n", self.kind, self.version);
+        [line.as_bytes(), &crc32fast::hash(body).to_le_bytes(), body].concat()
+    }
+
+    pub fn damaged(self) -> Error {
+        Error::new(ErrorKind::Malformed, format!("the {} is damaged", self.kind)).help(self.cure)
+    }
+
+    pub fn open(self, bytes: &[u8]) -> Result<&[u8]> {
+        let Self { kind, version, .. } = self;
+        let rest = bytes.strip_prefix(format!("thence {kind} ").as_bytes()).ok_or_else(|| self.damaged())?;
+        let end = rest.iter().take(8).position(|&byte| byte == b'\n').ok_or_else(|| self.damaged())?;
+        if rest[..end] != *version.as_bytes() {
+            let message = format!("the {kind} has format version {}, and this release reads {version}", rest[..end].escape_ascii());
+            return Err(Error::new(ErrorKind::Malformed, message).help("use the release that wrote it, or a later one"));
+        }
+        match rest[end + 1..].split_first_chunk() {
+            Some((sum, body)) if u32::from_le_bytes(*sum) == crc32fast::hash(body) => Ok(body),
+            _ => Err(self.damaged()),
+        }
+    }
+}
+
+pub fn encode(batch: &RecordBatch, bytes: &mut Vec<u8>) -> Result<()> {
+    let start = bytes.len();
+    bytes.extend([0; 8]);
+    let mut writer = StreamWriter::try_new(&mut *bytes, batch.schema_ref())?;
+    writer.write(batch)?;
+    writer.finish()?;
+    let length = (bytes.len() - start - 8) as u64;
+    bytes[start..start + 8].copy_from_slice(&length.to_le_bytes());
+    Ok(())
+}
+
+/// The next batch that [`encode`] wrote, unless there are no more.
+pub fn decode(bytes: &mut impl Read) -> Result<Option<RecordBatch>> {
+    let mut length = [0; 8];
+    if bytes.read_exact(&mut length).is_err() {
+        return Ok(None);
+    }
+    let mut own = bytes.take(u64::from_le_bytes(length));
+    let batch = StreamReader::try_new(&mut own, None)?.next().transpose()?;
+    io::copy(&mut own, &mut io::sink()).map_err(|cause| Error::io("read stored rows", cause))?;
+    Ok(batch)
+}
+
+pub fn decode_all(mut bytes: &[u8]) -> Result<Vec<RecordBatch>> {
+    std::iter::from_fn(|| decode(&mut bytes).transpose()).collect()
+}

@@ -1,0 +1,249 @@
+//! A state that many processes read and change, with no lock.
+//!
+//! ```text
+//! manifests/00000000000000000064-9f3a….manifest    the whole state at version 64
+//! log/00000000000000000065.entry                   one change
+//! log/00000000000000000066.entry
+//! ```
+//!
+//! To commit is to create the next entry if it is absent. A writer that loses reads the winner's
+//! entry, looks again at whether its change still makes sense, and tries the next number.
+//!
+//! Entries that a manifest covers are deleted, so a slow writer may create one of them again. Every
+//! commit has a random id and names its parent's, and a manifest has the last few hundred. The
+//! invariant: *a history counts only if it leads through the newest manifest.* Readers and writers
+//! both look for that manifest last, so neither is fooled by such an entry.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use arrow::array::RecordBatch;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use thence_files::{Error, ErrorKind, Result, lock};
+
+use crate::envelope::{self, Envelope};
+use crate::storage::{Store, unique};
+
+const ENVELOPE: Envelope = Envelope { kind: "database", version: "1", cure: "put back a copy of this file" };
+
+/// A manifest is written after so many entries, or once they have so many bytes.
+const MOST_ENTRIES: u64 = 64;
+const MOST_BYTES: usize = 8 << 20;
+const RECENT_IDS: usize = 512;
+/// Each lost race is another writer's progress, so only a fault could lose this many.
+const MOST_TRIES: usize = 10_000;
+
+pub trait State: Clone + Default + Serialize + DeserializeOwned {
+    type Change: Serialize + DeserializeOwned;
+
+    fn apply(&mut self, change: Self::Change, rows: Option<RecordBatch>) -> Result<()>;
+
+    /// What it holds that is not JSON.
+    fn rows(&self) -> Vec<RecordBatch> {
+        Vec::new()
+    }
+
+    fn restore(&mut self, _rows: Vec<RecordBatch>) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry<Change> {
+    id: u64,
+    parent: u64,
+    change: Change,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Head<S> {
+    version: u64,
+    /// Of the last commits, this one last.
+    ids: VecDeque<u64>,
+    state: Arc<S>,
+    /// The version of the newest manifest, and the bytes of the entries since.
+    #[serde(skip)]
+    since: (u64, usize),
+}
+
+impl<S> Head<S> {
+    fn id_of(&self, version: u64) -> Option<u64> {
+        self.ids.iter().rev().nth(self.version.checked_sub(version)? as usize).copied()
+    }
+
+    fn id(&self) -> u64 {
+        self.ids.back().copied().unwrap_or(0)
+    }
+}
+
+pub struct Journal<S> {
+    store: Store,
+    folder: String,
+    head: Mutex<Option<Head<S>>>,
+    /// The threads of one process take turns, where processes race.
+    turn: Mutex<()>,
+}
+
+/// The length of some JSON, that JSON, and any rows.
+fn encode(json: &impl Serialize, rows: &[RecordBatch]) -> Result<Vec<u8>> {
+    let json = serde_json::to_vec(json).map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?;
+    let mut body = [&(json.len() as u64).to_le_bytes()[..], &json].concat();
+    rows.iter().try_for_each(|batch| envelope::encode(batch, &mut body))?;
+    Ok(ENVELOPE.seal(&body))
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, Vec<RecordBatch>)> {
+    let (length, rest) = ENVELOPE.open(bytes)?.split_first_chunk().ok_or(ENVELOPE.damaged())?;
+    let (json, rows) = rest.split_at_checked(u64::from_le_bytes(*length) as usize).ok_or(ENVELOPE.damaged())?;
+    let json = serde_json::from_slice(json).map_err(|cause| Error { message: format!("cannot read the database: {cause}"), ..ENVELOPE.damaged() })?;
+    Ok((json, envelope::decode_all(rows)?))
+}
+
+/// The version and the id in a manifest's name.
+fn parse_manifest(name: &str) -> Option<(u64, u64)> {
+    let (version, id) = name.strip_suffix(".manifest")?.split_once('-')?;
+    Some((version.parse().ok()?, u64::from_str_radix(id, 16).ok()?))
+}
+
+fn parse_entry(name: &str) -> Option<u64> {
+    name.strip_suffix(".entry")?.parse().ok()
+}
+
+impl<S: State> Journal<S> {
+    pub fn new(store: Store, folder: String) -> Self {
+        Self { store, folder, head: Mutex::default(), turn: Mutex::default() }
+    }
+
+    pub fn folders(&self) -> [String; 2] {
+        ["log", "manifests"].map(|own| format!("{}/{own}", self.folder))
+    }
+
+    fn entry(&self, version: u64) -> String {
+        format!("{}/log/{version:020}.entry", self.folder)
+    }
+
+    fn manifest(&self, (version, id): (u64, u64)) -> String {
+        format!("{}/manifests/{version:020}-{id:016x}.manifest", self.folder)
+    }
+
+    fn manifests(&self) -> Result<Vec<(u64, u64)>> {
+        Ok(self.store.list(&self.folders()[1])?.iter().filter_map(|own| parse_manifest(own)).collect())
+    }
+
+    fn entries(&self) -> Result<Vec<u64>> {
+        Ok(self.store.list(&self.folders()[0])?.iter().filter_map(|own| parse_entry(own)).collect())
+    }
+
+    /// A file's JSON, its rows and its length, unless it is absent.
+    fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<(T, Vec<RecordBatch>, usize)>> {
+        let bytes = match self.store.storage.read(name, None) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
+            read => read.map_err(self.store.failed("read", name))?,
+        };
+        let (json, rows) = decode(&bytes).map_err(|error| error.in_file(&self.store.storage.label(name)))?;
+        Ok(Some((json, rows, bytes.len())))
+    }
+
+    /// Applies the entries that follow. Returns whether it came to their end, and not to a stranger.
+    fn follow(&self, head: &mut Head<S>) -> Result<bool> {
+        while let Some((Entry { id, parent, change }, mut rows, length)) = self.read(&self.entry(head.version + 1))? {
+            if parent != head.id() {
+                return Ok(false);
+            }
+            Arc::make_mut(&mut head.state).apply(change, rows.pop())?;
+            (head.version, head.since.1) = (head.version + 1, head.since.1 + length);
+            head.ids.push_back(id);
+            head.ids.drain(..head.ids.len().saturating_sub(RECENT_IDS));
+        }
+        Ok(true)
+    }
+
+    fn caught_up(&self, known: Option<Head<S>>) -> Result<Head<S>> {
+        // One that starts from nothing knows how far it must get, and so notices a lost entry.
+        let last = if known.is_some() { None } else { self.entries()?.into_iter().max() };
+        let mut known = known;
+        for _ in 0..MOST_TRIES {
+            let is_whole = known.as_mut().map(|head| self.follow(head)).transpose()?;
+            let newest = self.manifests()?.into_iter().max();
+            match (known.take(), newest) {
+                (Some(mut head), _) if newest.is_none_or(|(version, id)| head.id_of(version).map_or(version < head.version, |own| own == id)) => {
+                    if is_whole == Some(false) || Some(head.version) < last {
+                        return Err(self.store.damaged(&self.entry(head.version + 1), "it is missing, or is another database's"));
+                    }
+                    head.since = newest.filter(|own| own.0 > head.since.0).map_or(head.since, |own| (own.0, 0));
+                    return Ok(head);
+                }
+                (_, None) => known = Some(Head::default()),
+                (_, Some(newest)) => {
+                    if let Some((mut head, rows, _)) = self.read::<Head<S>>(&self.manifest(newest))? {
+                        Arc::make_mut(&mut head.state).restore(rows)?;
+                        known = Some(head);
+                    }
+                }
+            }
+        }
+        Err(self.crowded())
+    }
+
+    fn crowded(&self) -> Error {
+        Error::new(ErrorKind::Conflict, "other writers keep changing the database first").in_file(&self.store.storage.label(&self.folder)).help("try again")
+    }
+
+    /// Looks at the latest head.
+    fn latest<T>(&self, look: impl FnOnce(&Head<S>) -> T) -> Result<T> {
+        let mut head = lock(&self.head);
+        let latest = self.caught_up(head.take())?;
+        Ok(look(head.insert(latest)))
+    }
+
+    /// It has every commit that was acknowledged before the call.
+    pub fn state(&self) -> Result<Arc<S>> {
+        self.latest(|head| head.state.clone())
+    }
+
+    /// Commits what `propose` makes of the latest state, unless that is nothing. Returns whether it did.
+    ///
+    /// Only after an error of the kind `Io` or `Malformed` may the change have been made all the same.
+    pub fn commit(&self, mut propose: impl FnMut(&S) -> Result<Option<(S::Change, Option<RecordBatch>)>>) -> Result<bool> {
+        let _turn = lock(&self.turn);
+        for _ in 0..MOST_TRIES {
+            let (version, parent, state) = self.latest(|head| (head.version + 1, head.id(), head.state.clone()))?;
+            let Some((change, rows)) = propose(&state)? else { return Ok(false) };
+            drop(state);
+            let (name, id) = (self.entry(version), unique());
+            let bytes = encode(&Entry { id, parent, change }, rows.as_slice())?;
+            if !self.store.storage.create_if_absent(&name, &bytes).map_err(self.store.failed("write to", &name))? {
+                continue;
+            }
+            let is_long = |head: &Head<S>| head.version - head.since.0 >= MOST_ENTRIES || head.since.1 >= MOST_BYTES;
+            match self.latest(|head| (head.id_of(version), is_long(head))).map_err(|error| unsure(&error.message).in_file(&self.store.storage.label(&name)))? {
+                (Some(own), is_long) if own == id => {
+                    // The commit holds without it, and the next one tries again.
+                    _ = is_long.then(|| self.condense());
+                    return Ok(true);
+                }
+                (Some(_), _) => _ = self.store.remove(&name),
+                (None, _) => return Err(unsure("hundreds of others came after it")),
+            }
+        }
+        Err(self.crowded())
+    }
+
+    /// Writes a manifest, and deletes what it covers.
+    pub fn condense(&self) -> Result<()> {
+        let head = self.latest(Head::clone)?;
+        if head.version > head.since.0 {
+            let name = self.manifest((head.version, head.id()));
+            self.store.storage.create_if_absent(&name, &encode(&head, &head.state.rows())?).map_err(self.store.failed("write to", &name))?;
+        }
+        let entries = self.entries()?.into_iter().filter(|own| *own <= head.version).map(|own| self.entry(own));
+        let manifests = self.manifests()?.into_iter().filter(|own| own.0 < head.version).map(|own| self.manifest(own));
+        entries.chain(manifests).try_for_each(|name| self.store.remove(&name))
+    }
+}
+
+fn unsure(cause: &str) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot tell whether the change was committed: {cause}")).help("look at the table before you repeat it")
+}

@@ -1,0 +1,42 @@
+//! Tables in a folder. Every file is written once and never changed, and a commit is the creation
+//! of one more. See [`manifest`] for the idea, and `docs/format.md` for the bytes.
+//!
+//! This crate knows no SQL. It says which tasks are due, and commits what a worker has made of them.
+//! It is internal to thence, and its interface may change in any release.
+
+mod checked;
+mod cleanup;
+mod database;
+mod definition;
+mod drafts;
+pub mod envelope;
+mod indexing;
+mod journal;
+mod layout;
+pub mod manifest;
+mod memo;
+mod planning;
+mod reader;
+mod segment;
+mod settings;
+mod storage;
+mod table;
+mod timeline;
+mod types;
+mod writer;
+
+pub use database::{Database, Entries, Entry, Object};
+pub use definition::{Column, Definition, Index, Method};
+pub use drafts::Drafts;
+pub use indexing::Opened;
+pub use layout::{Field, Layout, ORDINAL, Wanted};
+pub use manifest::{Change, Manifest, Mark, Report};
+pub use planning::{Kind, Task};
+pub use reader::Picks;
+pub use segment::{DataFile, IndexFile, Label, Partition, Segment, Tier};
+pub use settings::{Settings, calls};
+pub use storage::{Clock, Folder, Storage, Store, Upload, system_clock};
+pub use table::{Claim, Table};
+pub use timeline::Timeline;
+pub use types::Type;
+pub use writer::Writer;

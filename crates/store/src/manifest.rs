@@ -1,0 +1,218 @@
+//! A table at one moment, and the changes that lead from one moment to the next.
+//!
+//! A row gets an *ordinal* as it is committed, and keeps it wherever it goes. It goes from the log to
+//! a consuming segment, to a realtime one, and with its window to an offline one:
+//!
+//! ```text
+//! ordinal  time     before the move      after it
+//! 0        Monday   realtime A           offline C
+//! 1        Tuesday  realtime A           realtime D
+//! 2        Monday   realtime B           offline C
+//! 3        Tuesday  log                  log
+//! 4        Monday   (comes late)         log, until the next move merges it into C
+//! ```
+//!
+//! The invariant: every row is in exactly one segment. A change takes out some segments and puts in
+//! others at once, and holds only if those that it read are still there. So a query reads all the
+//! segments of one manifest and needs no boundary, which is why a late row is never hidden.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use foldhash::HashSet;
+use serde::{Deserialize, Serialize};
+use thence_files::Result;
+use thence_index::{Bounds, Cells};
+
+use crate::checked::File;
+use crate::journal::State;
+use crate::{Definition, Kind, Segment, Tier};
+
+/// A piece of the log takes in the next while it has fewer rows than this.
+const PIECE_ROWS: u64 = 1_024;
+/// So many are remembered: reports of each kind, and the keys of requests.
+const MOST_REPORTS: usize = 200;
+const MOST_REQUESTS: usize = 10_000;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Manifest {
+    pub definition: Arc<Definition>,
+    /// By their first ordinals.
+    pub segments: Vec<Arc<Segment>>,
+    /// Small writes, whose rows are in the journal itself.
+    pub log: Vec<Arc<Segment>>,
+    next_ordinal: u64,
+    next_segment: u64,
+    /// Where the last window that has moved ends.
+    pub boundary: Option<i64>,
+    /// How far each stream has come.
+    pub jobs: BTreeMap<String, Mark>,
+    /// Each request's key, and the rows that it wrote.
+    pub requests: VecDeque<(Arc<str>, u64)>,
+    pub reports: Vec<Arc<Report>>,
+    /// Files that a query may still be reading, and when each was replaced.
+    pub(crate) retired: Vec<(Arc<str>, i64)>,
+    /// No file that was begun before this can be committed any more.
+    pub(crate) horizon: i64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Mark {
+    /// Its offsets and its operators' state.
+    pub state: File,
+    /// If it has yet to catch up with its input, the time that it has reached.
+    pub behind: Option<i64>,
+    pub at: i64,
+}
+
+/// What a task did.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Report {
+    pub kind: Kind,
+    pub started: i64,
+    pub finished: i64,
+    pub rows_in: u64,
+    pub rows_out: u64,
+    /// By `keep`, retention or a backfill.
+    pub rows_dropped: u64,
+    /// The times that it was about.
+    pub period: Option<(i64, i64)>,
+    pub error: Option<String>,
+}
+
+/// Any rows that come with it are appended to the log.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Change {
+    pub at: i64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub definition: Option<Arc<Definition>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub removed: Vec<u64>,
+    /// The log's rows from the first of these ordinals to the second are removed too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub drained: Option<(u64, u64)>,
+    /// Rows that had their ordinals already.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub added: Vec<Segment>,
+    /// New rows, whose ordinals count from the table's next.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub appended: Vec<Segment>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boundary: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<(String, Mark)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub request: Option<(Arc<str>, u64)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub report: Option<Arc<Report>>,
+    /// Retired files that are gone.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deleted: Vec<Arc<str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub horizon: Option<i64>,
+}
+
+fn piece(rows: RecordBatch, base: u64, created: i64) -> Result<Arc<Segment>> {
+    let bounds = rows.columns().iter().map(|own| Cells::takes(own.data_type()).then(|| Bounds::of(own)).transpose());
+    let (bounds, count) = (bounds.collect::<Result<_>>()?, rows.num_rows() as u64);
+    Ok(Arc::new(Segment { rows: count, base, span: 0..count, created, logged: Some((rows, bounds)), ..Segment::default() }))
+}
+
+fn rows_of(piece: &Segment) -> &RecordBatch {
+    &piece.logged.as_ref().expect("a piece of the log has its rows").0
+}
+
+impl Manifest {
+    /// The segments, and then the pieces of the log.
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Segment>> {
+        self.segments.iter().chain(&self.log)
+    }
+
+    pub fn consuming(&self) -> impl Iterator<Item = &Arc<Segment>> {
+        self.all().filter(|own| own.tier == Tier::Consuming)
+    }
+
+    /// The first ordinal in the log, and the one after its last.
+    pub fn logged(&self) -> Option<(u64, u64)> {
+        Some((self.log.first()?.ordinals().start, self.log.last()?.ordinals().end))
+    }
+
+    /// The pieces of the log, cut to these ordinals.
+    pub fn log_within(&self, (start, end): (u64, u64)) -> Result<Vec<Arc<Segment>>> {
+        let cut = |own: &Arc<Segment>| {
+            let (from, to) = (start.max(own.base), end.min(own.ordinals().end));
+            match to.saturating_sub(from) {
+                0 => None,
+                rows if rows == own.rows => Some(Ok(own.clone())),
+                rows => Some(piece(rows_of(own).slice((from - own.base) as usize, rows as usize), from, own.created)),
+            }
+        };
+        self.log.iter().filter_map(cut).collect()
+    }
+
+    fn append(&mut self, mut rows: RecordBatch, at: i64) -> Result<()> {
+        let (mut base, mut created) = (self.next_ordinal, at);
+        self.next_ordinal += rows.num_rows() as u64;
+        let joins = |last: &mut Arc<Segment>| last.rows < PIECE_ROWS && last.ordinals().end == base && rows_of(last).schema() == rows.schema();
+        if let Some(last) = self.log.pop_if(joins) {
+            (base, created, rows) = (last.base, last.created, concat_batches(rows.schema_ref(), [rows_of(&last), &rows])?);
+        }
+        self.log.push(piece(rows, base, created)?);
+        Ok(())
+    }
+}
+
+impl State for Manifest {
+    type Change = Change;
+
+    fn apply(&mut self, change: Change, rows: Option<RecordBatch>) -> Result<()> {
+        let Change { at, definition, removed, drained, added, mut appended, boundary, job, request, report, deleted, horizon } = change;
+        self.definition = definition.unwrap_or(self.definition.clone());
+        if !removed.is_empty() {
+            let (removed, kept) = (HashSet::from_iter(removed), added.iter().flat_map(Segment::names).collect::<HashSet<_>>());
+            for segment in self.segments.extract_if(.., |own| removed.contains(&own.id)) {
+                self.retired.extend(segment.names().filter(|own| !kept.contains(own)).map(|own| (own.into(), at)));
+            }
+        }
+        if let Some((_, end)) = drained {
+            self.log = self.log_within((end, u64::MAX))?;
+        }
+        appended.iter_mut().for_each(|own| own.base += self.next_ordinal);
+        self.next_ordinal = appended.iter().map(|own| own.ordinals().end).fold(self.next_ordinal, u64::max);
+        for segment in added.into_iter().chain(appended) {
+            self.next_segment += 1;
+            let place = self.segments.partition_point(|own| own.ordinals().start < segment.ordinals().start);
+            self.segments.insert(place, Arc::new(Segment { id: self.next_segment, ..segment }));
+        }
+        rows.into_iter().filter(|own| own.num_rows() > 0).try_for_each(|own| self.append(own, at))?;
+
+        (self.boundary, self.horizon) = (self.boundary.max(boundary), self.horizon.max(horizon.unwrap_or(0)));
+        self.jobs.extend(job);
+        self.requests.extend(request);
+        self.requests.drain(..self.requests.len().saturating_sub(MOST_REQUESTS));
+        if let Some(report) = report {
+            let mut alike = (0..self.reports.len()).filter(|&own| self.reports[own].kind == report.kind);
+            if let Some(oldest) = alike.next().filter(|_| alike.count() + 1 >= MOST_REPORTS) {
+                self.reports.remove(oldest);
+            }
+            self.reports.push(report);
+        }
+        if !deleted.is_empty() {
+            let deleted = HashSet::from_iter(deleted);
+            self.retired.retain(|(name, _)| !deleted.contains(name));
+        }
+        Ok(())
+    }
+
+    fn rows(&self) -> Vec<RecordBatch> {
+        self.log.iter().map(|own| rows_of(own).clone()).collect()
+    }
+
+    fn restore(&mut self, rows: Vec<RecordBatch>) -> Result<()> {
+        self.log = self.log.iter().zip(rows).map(|(own, rows)| piece(rows, own.base, own.created)).collect::<Result<_>>()?;
+        Ok(())
+    }
+}

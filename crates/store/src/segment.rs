@@ -1,0 +1,133 @@
+//! Some of a table's rows, and the files that hold their columns and indexes.
+
+use std::ops::Range;
+
+use arrow::array::RecordBatch;
+use serde::{Deserialize, Serialize};
+use thence_index::Bounds;
+
+use crate::Wanted;
+use crate::checked::File;
+use crate::memo::Memo;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tier {
+    #[default]
+    Consuming,
+    Realtime,
+    Offline,
+}
+
+impl Tier {
+    pub fn name(self) -> &'static str {
+        ["consuming", "realtime", "offline"][self as usize]
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Segment {
+    /// Any change makes a segment with another.
+    pub id: u64,
+    pub tier: Tier,
+    pub rows: u64,
+    /// A row's ordinal is this plus its stored one, or plus its place if none is stored.
+    pub base: u64,
+    /// Of its ordinals, less the base.
+    pub span: Range<u64>,
+    /// When its first row was written.
+    pub created: i64,
+    /// Keys. Rows that tie on them are in order of their ordinals.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sorted_by: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub partition: Option<Partition>,
+    /// All have the same rows in the same order. Those after the first have added columns.
+    pub files: Vec<DataFile>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub indexes: Vec<IndexFile>,
+    /// The rows of a piece of the log, which has no files. Columns are named by their keys.
+    #[serde(skip)]
+    pub logged: Option<(RecordBatch, Vec<Option<Bounds>>)>,
+    #[serde(skip)]
+    pub(crate) memo: Memo,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Partition {
+    pub key: String,
+    pub count: u32,
+    pub number: u32,
+}
+
+impl Partition {
+    /// The number of the partition that has the value with this digest.
+    pub fn of(&self, digest: u64) -> u32 {
+        (digest % u64::from(self.count)) as u32
+    }
+}
+
+/// Rows with different labels go in different segments.
+#[derive(Clone, Default, PartialEq)]
+pub struct Label {
+    pub window: i64,
+    pub partition: Option<Partition>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DataFile {
+    pub file: File,
+    /// Each one's key, and its bounds unless it is nested.
+    pub columns: Vec<(String, Option<Bounds>)>,
+}
+
+impl DataFile {
+    pub fn place(&self, key: &str) -> Option<usize> {
+        self.columns.iter().position(|(own, _)| own == key)
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct IndexFile {
+    pub signature: String,
+    pub file: File,
+}
+
+impl Segment {
+    pub fn ordinals(&self) -> Range<u64> {
+        self.base + self.span.start..self.base + self.span.end
+    }
+
+    /// Whether its rows are in order of their ordinals.
+    pub fn is_in_order(&self) -> bool {
+        self.sorted_by.is_empty()
+    }
+
+    pub(crate) fn find(&self, key: &str) -> Option<(&DataFile, usize)> {
+        self.files.iter().find_map(|file| Some((file, file.place(key)?)))
+    }
+
+    pub fn stores(&self, key: &str) -> bool {
+        self.find(key).is_some() || self.logged.as_ref().is_some_and(|(rows, _)| rows.column_by_name(key).is_some())
+    }
+
+    pub fn bounds(&self, key: &str) -> Option<&Bounds> {
+        match &self.logged {
+            Some((rows, bounds)) => bounds[rows.schema_ref().column_with_name(key)?.0].as_ref(),
+            None => self.find(key).and_then(|(file, place)| file.columns[place].1.as_ref()),
+        }
+    }
+
+    pub fn index(&self, wanted: &Wanted) -> Option<&IndexFile> {
+        self.indexes.iter().find(|own| own.signature == wanted.signature)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().map(|own| &own.file).chain(self.indexes.iter().map(|own| &own.file)).map(|own| own.name.as_str())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        let logged = self.logged.as_ref().map_or(0, |(rows, _)| thence_files::batch_bytes(rows) as u64);
+        self.files.iter().map(|own| own.file.bytes).sum::<u64>() + logged
+    }
+}

@@ -1,0 +1,195 @@
+//! Where a database's files are, and what time it is. Tests pass in ones that fail and jump.
+
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use thence_files::{Error, ErrorKind};
+
+use crate::memo::Budget;
+
+/// Immutable files, by names with slashes.
+pub trait Storage: Send + Sync {
+    /// What to call a file in a message.
+    fn label(&self, name: &str) -> String;
+    /// Fails with `UnexpectedEof` if the file ends inside the range.
+    fn read(&self, name: &str, range: Option<Range<u64>>) -> io::Result<Bytes>;
+    /// For a name that nobody else has. The file may be seen half written.
+    fn create(&self, name: &str) -> io::Result<Box<dyn Upload>>;
+    /// Makes a file appear whole and for good, unless there is one. Returns whether it did.
+    fn create_if_absent(&self, name: &str, bytes: &[u8]) -> io::Result<bool>;
+    /// The last parts of the names in a folder, which need not exist.
+    fn list(&self, folder: &str) -> io::Result<Vec<String>>;
+    /// A file, or a folder with all that is in it. It need not exist.
+    fn remove(&self, name: &str) -> io::Result<()>;
+}
+
+pub trait Upload: Write + Send {
+    /// Once this returns, the file outlasts a power cut.
+    fn finish(&mut self) -> io::Result<()>;
+}
+
+/// Milliseconds from 1970.
+pub type Clock = Arc<dyn Fn() -> i64 + Send + Sync>;
+
+pub fn system_clock() -> Clock {
+    Arc::new(|| SystemTime::UNIX_EPOCH.elapsed().map_or(0, |own| own.as_millis() as i64))
+}
+
+pub(crate) fn unique() -> u64 {
+    RandomState::new().hash_one((std::process::id(), SystemTime::now()))
+}
+
+/// A name that no other file has, and that says when it was made.
+pub(crate) fn stamped(now: i64) -> String {
+    format!("{:012x}-{:016x}", now.max(0), unique())
+}
+
+/// The inverse of [`stamped`], for a name that ends in one, or in one and an extension.
+pub(crate) fn stamp_of(name: &str) -> Option<i64> {
+    let mut parts = name.rsplit('/').next()?.split('.').next()?.rsplit('-');
+    let stamp = parts.next().filter(|own| own.len() == 16).and(parts.next())?;
+    i64::from_str_radix(stamp, 16).ok().filter(|_| stamp.len() == 12)
+}
+
+/// What all of a database's parts share.
+#[derive(Clone)]
+pub struct Store {
+    pub storage: Arc<dyn Storage>,
+    pub clock: Clock,
+    pub(crate) budget: Budget,
+}
+
+impl Store {
+    /// Footers and indexes are kept in `cache_bytes` of memory.
+    pub fn new(storage: Arc<dyn Storage>, clock: Clock, cache_bytes: usize) -> Self {
+        Self { storage, clock, budget: Budget::new(cache_bytes as u64) }
+    }
+
+    pub fn now(&self) -> i64 {
+        (self.clock)()
+    }
+
+    pub(crate) fn failed(&self, doing: &'static str, name: &str) -> impl Fn(io::Error) -> Error {
+        move |cause| {
+            let help = match cause.kind() {
+                io::ErrorKind::UnexpectedEof => return self.damaged(name, "it is cut short"),
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some space; all that was committed before is safe",
+                io::ErrorKind::NotFound => "if the table was dropped, or this ran for longer than its grace, run it again; otherwise put back a copy",
+                _ => "check the folder's permissions and its disk",
+            };
+            Error::new(ErrorKind::Io, format!("cannot {doing} the database: {cause}")).in_file(&self.storage.label(name)).help(help)
+        }
+    }
+
+    pub(crate) fn damaged(&self, name: &str, cause: impl std::fmt::Display) -> Error {
+        Error::new(ErrorKind::Malformed, format!("a file of the database is damaged: {cause}"))
+            .in_file(&self.storage.label(name))
+            .help("put back a copy of it")
+    }
+
+    pub(crate) fn list(&self, folder: &str) -> Result<Vec<String>, Error> {
+        self.storage.list(folder).map_err(self.failed("read", folder))
+    }
+
+    pub(crate) fn remove(&self, name: &str) -> Result<(), Error> {
+        self.storage.remove(name).map_err(self.failed("clean up", name))
+    }
+}
+
+/// A folder of the local file system.
+pub struct Folder(PathBuf);
+
+struct Writing(File, PathBuf);
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+}
+
+/// Makes the folders above a path, for good.
+fn make_parent(path: &Path) -> io::Result<()> {
+    let Some(folder) = path.parent().filter(|own| !own.is_dir()) else { return Ok(()) };
+    make_parent(folder)?;
+    fs::create_dir_all(folder).and_then(|()| sync_parent(folder))
+}
+
+impl Folder {
+    pub fn new(path: &Path) -> io::Result<Self> {
+        std::path::absolute(path).map(Self)
+    }
+}
+
+impl Storage for Folder {
+    fn label(&self, name: &str) -> String {
+        self.0.join(name).to_string_lossy().into_owned()
+    }
+
+    fn read(&self, name: &str, range: Option<Range<u64>>) -> io::Result<Bytes> {
+        let Some(Range { start, end }) = range else { return fs::read(self.0.join(name)).map(Bytes::from) };
+        let (file, length) = (File::open(self.0.join(name))?, (end - start) as usize);
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            let offset = start + bytes.len() as u64;
+            if rustix::io::retry_on_intr(|| rustix::io::pread(&file, rustix::buffer::spare_capacity(&mut bytes), offset))? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        bytes.truncate(length);
+        Ok(bytes.into())
+    }
+
+    fn create(&self, name: &str) -> io::Result<Box<dyn Upload>> {
+        let path = self.0.join(name);
+        make_parent(&path)?;
+        Ok(Box::new(Writing(File::create_new(&path)?, path)))
+    }
+
+    fn create_if_absent(&self, name: &str, bytes: &[u8]) -> io::Result<bool> {
+        let path = self.0.join(name);
+        let partial = path.with_file_name(stamped(system_clock()()) + ".partial");
+        make_parent(&path)?;
+        let mut file = File::create_new(&partial)?;
+        let linked = file.write_all(bytes).and_then(|()| file.sync_data()).and_then(|()| fs::hard_link(&partial, &path));
+        _ = fs::remove_file(&partial);
+        match linked {
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+            linked => linked.and_then(|()| sync_parent(&path)).map(|()| true),
+        }
+    }
+
+    fn list(&self, folder: &str) -> io::Result<Vec<String>> {
+        match fs::read_dir(self.0.join(folder)) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            found => found?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect(),
+        }
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        let path = self.0.join(name);
+        match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+}
+
+impl Write for Writing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Upload for Writing {
+    fn finish(&mut self) -> io::Result<()> {
+        self.0.sync_data().and_then(|()| sync_parent(&self.1))
+    }
+}

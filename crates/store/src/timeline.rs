@@ -1,0 +1,43 @@
+//! A table's column of times, and the windows that it is cut into. Times are that column's ticks.
+
+use std::ops::Range;
+
+use thence_index::Value;
+use thence_kernels::{Axis, Span, Unit, Windows};
+
+#[derive(Clone, Copy)]
+pub struct Timeline {
+    pub column: usize,
+    /// Nanoseconds in a tick.
+    pub tick: i128,
+    pub bucket: Windows,
+    pub round: Option<Windows>,
+    pub buffer: Span,
+    pub retention: Option<Span>,
+}
+
+impl Timeline {
+    fn around(&self, windows: &Windows, time: i128) -> Range<i128> {
+        let window = windows.first(time * self.tick);
+        windows.start(window).div_euclid(self.tick)..windows.end(window).div_euclid(self.tick)
+    }
+
+    pub fn window(&self, time: i128) -> Range<i128> {
+        self.around(&self.bucket, time)
+    }
+
+    /// The times that round to the same one, which is the first of them.
+    pub fn rounded(&self, time: i128) -> Range<i128> {
+        self.round.as_ref().map_or(time..time + 1, |own| self.around(own, time))
+    }
+
+    /// Where the windows end that were over by `age` before `now`, which counts milliseconds.
+    pub fn older_than(&self, age: Span, now: i64) -> i128 {
+        let step = Axis::Calendar { unit: Unit::Nano, zone: None }.step(age).expect("settings have units");
+        self.window(step.before(i128::from(now) * 1_000_000).div_euclid(self.tick)).start
+    }
+
+    pub fn set(range: &Range<i128>) -> thence_index::Set {
+        thence_index::Set::of([Value::Whole(range.start)..Value::Whole(range.end)])
+    }
+}

@@ -1,0 +1,95 @@
+//! The types that a table can hold, as a manifest spells them.
+
+use arrow::datatypes::{DataType, Field, TimeUnit};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Type {
+    Boolean,
+    Int8,
+    Int16,
+    Int32,
+    Int64,
+    Uint8,
+    Uint16,
+    Uint32,
+    Uint64,
+    Float32,
+    Float64,
+    /// Its digits, and how many follow the point.
+    Decimal(u8, i8),
+    Text,
+    Bytes,
+    Date,
+    /// In microseconds.
+    Time,
+    /// The digits of a second, and any zone.
+    Timestamp(u8, Option<String>),
+    List(Box<Type>),
+    Struct(Vec<(String, Type)>),
+}
+
+const SIMPLE: [(Type, DataType); 15] = [
+    (Type::Boolean, DataType::Boolean),
+    (Type::Int8, DataType::Int8),
+    (Type::Int16, DataType::Int16),
+    (Type::Int32, DataType::Int32),
+    (Type::Int64, DataType::Int64),
+    (Type::Uint8, DataType::UInt8),
+    (Type::Uint16, DataType::UInt16),
+    (Type::Uint32, DataType::UInt32),
+    (Type::Uint64, DataType::UInt64),
+    (Type::Float32, DataType::Float32),
+    (Type::Float64, DataType::Float64),
+    (Type::Text, DataType::Utf8),
+    (Type::Bytes, DataType::Binary),
+    (Type::Date, DataType::Date32),
+    (Type::Time, DataType::Time64(TimeUnit::Microsecond)),
+];
+
+impl Type {
+    /// The nearest that holds all its values, if there is one. Parquet has no unit of seconds.
+    pub fn of(data_type: &DataType) -> Option<Self> {
+        use DataType as T;
+        Some(match data_type {
+            T::Null | T::LargeUtf8 | T::Utf8View => Self::Text,
+            T::LargeBinary | T::BinaryView | T::FixedSizeBinary(_) => Self::Bytes,
+            T::Float16 => Self::Float32,
+            T::Date64 => Self::Date,
+            T::Time32(_) | T::Time64(_) => Self::Time,
+            T::Decimal32(digits, scale) | T::Decimal64(digits, scale) | T::Decimal128(digits, scale) if *scale >= 0 => Self::Decimal(*digits, *scale),
+            T::Timestamp(unit, zone) => {
+                let digits = match unit {
+                    TimeUnit::Second | TimeUnit::Millisecond => 3,
+                    TimeUnit::Microsecond => 6,
+                    TimeUnit::Nanosecond => 9,
+                };
+                Self::Timestamp(digits, zone.as_deref().map(str::to_owned))
+            }
+            T::Dictionary(_, values) => Self::of(values)?,
+            T::List(item) | T::LargeList(item) | T::FixedSizeList(item, _) => Self::List(Self::of(item.data_type())?.into()),
+            T::Struct(fields) if !fields.is_empty() => {
+                Self::Struct(fields.iter().map(|own| Some((own.name().clone(), Self::of(own.data_type())?))).collect::<Option<_>>()?)
+            }
+            other => SIMPLE.into_iter().find(|(_, own)| own == other)?.0,
+        })
+    }
+
+    pub fn data_type(&self) -> DataType {
+        match self {
+            Self::Decimal(digits, scale) => DataType::Decimal128(*digits, *scale),
+            Self::Timestamp(digits, zone) => {
+                let unit = match digits {
+                    ..=3 => TimeUnit::Millisecond,
+                    4..=6 => TimeUnit::Microsecond,
+                    _ => TimeUnit::Nanosecond,
+                };
+                DataType::Timestamp(unit, zone.as_deref().map(Into::into))
+            }
+            Self::List(item) => DataType::new_list(item.data_type(), true),
+            Self::Struct(fields) => DataType::Struct(fields.iter().map(|(name, own)| Field::new(name, own.data_type(), true)).collect()),
+            simple => SIMPLE.into_iter().find(|(own, _)| own == simple).expect("the rest are listed").1,
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! Rows into segments of plain Parquet. Workers encode row groups, and one thread writes them in order.
+
+use std::io;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, RecordBatch};
+use arrow::compute::concat;
+use arrow::datatypes::{Field as ArrowField, FieldRef, Schema};
+use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
+use parquet::basic::{Compression, Encoding};
+use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
+use parquet::file::writer::SerializedFileWriter;
+use thence_files::{Error, ErrorKind, Result, Workers, batch_bytes};
+use thence_index::{Bounds, Cells, PAGE_ROWS};
+
+use crate::checked::Checking;
+use crate::{DataFile, Drafts, Field, Label, ORDINAL, Segment};
+
+/// Each row group repeats the dictionaries, so they are large. Pages keep a point lookup small.
+const GROUP_ROWS: usize = 1 << 19;
+const SAMPLE_ROWS: usize = 1 << 12;
+
+#[derive(Clone, Copy)]
+enum Style {
+    Dictionary,
+    /// Whole numbers, as packed differences.
+    Delta,
+    Plain,
+}
+
+fn properties() -> WriterPropertiesBuilder {
+    WriterProperties::builder()
+        .set_statistics_enabled(EnabledStatistics::Chunk)
+        .set_data_page_row_count_limit(PAGE_ROWS)
+        .set_write_batch_size(PAGE_ROWS / 4)
+        .set_dictionary_page_size_limit(2 << 20)
+}
+
+impl Style {
+    fn properties(self, is_number: bool) -> WriterProperties {
+        let direct = properties().set_dictionary_enabled(false);
+        match self {
+            Self::Dictionary => properties().set_compression(Compression::SNAPPY),
+            Self::Delta => direct.set_encoding(Encoding::DELTA_BINARY_PACKED),
+            Self::Plain if is_number => direct.set_compression(Compression::SNAPPY),
+            Self::Plain => direct.set_compression(Compression::ZSTD(Default::default())),
+        }
+        .build()
+    }
+
+    /// A dictionary that overflows has cost its time for nothing, so a sample decides.
+    fn of(array: &ArrayRef) -> Result<Self> {
+        let data_type = array.data_type();
+        if !Cells::takes(data_type) {
+            return Ok(Self::Dictionary);
+        }
+        let sample = array.slice(0, array.len().min(SAMPLE_ROWS));
+        let digests = Cells::of(&sample)?.digests();
+        let distinct = foldhash::HashSet::from_iter(&digests).len();
+        if !data_type.is_integer() && !data_type.is_temporal() {
+            return Ok(if 100 * distinct < 99 * digests.len() { Self::Dictionary } else { Self::Plain });
+        }
+        let Bounds(least, greatest, _) = Bounds::of(&sample)?;
+        let range = greatest.whole().zip(least.whole()).map_or(0, |(greatest, least)| greatest - least);
+        Ok(if 4 * distinct < digests.len() && range > 16 * distinct as i128 { Self::Dictionary } else { Self::Delta })
+    }
+}
+
+/// The rows of one row group, and whether they begin a segment.
+struct Group {
+    label: Label,
+    is_first: bool,
+    batches: Vec<RecordBatch>,
+    rows: usize,
+    bytes: usize,
+}
+
+struct Encoded {
+    chunks: Vec<ArrowColumnChunk>,
+    bounds: Vec<Option<Bounds>>,
+}
+
+struct Open {
+    writer: SerializedFileWriter<Checking>,
+    label: Label,
+    rows: u64,
+    bounds: Vec<Option<Bounds>>,
+}
+
+pub struct Writer<'d> {
+    pub drafts: &'d Drafts<'d>,
+    /// If the ordinal is not among them, ordinals count from 0 in the order given.
+    pub fields: Vec<Field>,
+    /// What each segment is, but for its rows.
+    pub like: Segment,
+    pub segment_rows: u64,
+    pub group_bytes: usize,
+}
+
+impl<'d> Writer<'d> {
+    fn arrow_fields(&self) -> Vec<FieldRef> {
+        self.fields.iter().map(|own| Arc::new(ArrowField::new(&own.name, own.data_type.clone(), true))).collect()
+    }
+
+    fn groups(&self, mut runs: impl Iterator<Item = Result<(Label, RecordBatch)>>) -> impl Iterator<Item = Result<Group>> {
+        let (mut held, mut last, mut in_segment) = (None::<(Label, RecordBatch)>, None::<Label>, 0);
+        let mut next = move || {
+            let mut group: Option<Group> = None;
+            while let Some((label, batch)) = held.take().map(Ok).or_else(|| runs.next()).transpose()? {
+                let rows = batch.num_rows();
+                if rows == 0 {
+                    continue;
+                }
+                let is_first = last.as_ref() != Some(&label) || in_segment == self.segment_rows;
+                if group.as_ref().is_some_and(|own| is_first || own.rows == GROUP_ROWS || own.bytes >= self.group_bytes) {
+                    held = Some((label, batch));
+                    break;
+                }
+                let own = group.get_or_insert_with(|| Group { label: label.clone(), is_first, batches: Vec::new(), rows: 0, bytes: 0 });
+                (last, in_segment) = (Some(label.clone()), if is_first { 0 } else { in_segment });
+                let width = batch_bytes(&batch).div_ceil(rows).max(1);
+                let room = (self.group_bytes - own.bytes).div_ceil(width).min(GROUP_ROWS - own.rows);
+                let taken = rows.min(room).min((self.segment_rows - in_segment) as usize);
+                own.batches.push(batch.slice(0, taken));
+                (own.rows, own.bytes, in_segment) = (own.rows + taken, own.bytes + taken * width, in_segment + taken as u64);
+                held = Some((label, batch.slice(taken, rows - taken)));
+            }
+            Ok(group)
+        };
+        std::iter::from_fn(move || next().transpose())
+    }
+
+    fn encode(&self, batches: &[RecordBatch]) -> Result<Encoded> {
+        let mut encoded = Encoded { chunks: Vec::new(), bounds: Vec::new() };
+        for (place, field) in self.arrow_fields().into_iter().enumerate() {
+            let array = match batches {
+                [only] => only.column(place).clone(),
+                _ => concat(&batches.iter().map(|own| own.column(place).as_ref()).collect::<Vec<_>>())?,
+            };
+            let array = arrow::compute::cast(&array, field.data_type())?;
+            let schema = Arc::new(Schema::new(vec![field.clone()]));
+            let root = ArrowSchemaConverter::new().convert(&schema)?.root_schema_ptr();
+            let properties = Style::of(&array)?.properties(field.data_type().is_primitive());
+            let alone = SerializedFileWriter::new(io::sink(), root, Arc::new(properties))?;
+            let writers = ArrowRowGroupWriterFactory::new(&alone, schema).create_column_writers(0)?;
+            for (mut writer, leaf) in writers.into_iter().zip(compute_leaves(&field, &array)?) {
+                writer.write(&leaf)?;
+                encoded.chunks.push(writer.close()?);
+            }
+            let stated = encoded.chunks.last().and_then(|own| own.close().metadata.statistics()).filter(|_| field.data_type().is_string());
+            // The library has compared every text already.
+            let bounds = match stated.and_then(|own| own.min_bytes_opt().zip(own.max_bytes_opt())) {
+                Some((least, greatest)) => {
+                    let [least, greatest] = [least, greatest].map(|own| thence_index::Value::Bytes(own.into()));
+                    Some(Bounds(least, greatest, array.null_count() > 0))
+                }
+                None => Cells::takes(field.data_type()).then(|| Bounds::of(&array)).transpose()?,
+            };
+            encoded.bounds.push(bounds);
+        }
+        Ok(encoded)
+    }
+
+    fn open(&self, label: Label) -> Result<Open> {
+        let schema = Arc::new(Schema::new(self.arrow_fields()));
+        let (writer, _) = ArrowWriter::try_new(self.drafts.create("parquet")?, schema, Some(properties().build()))?.into_serialized_writer()?;
+        Ok(Open { writer, label, rows: 0, bounds: Vec::new() })
+    }
+
+    /// `before` is the number of rows in the earlier segments.
+    fn close(&self, Open { mut writer, label, rows, bounds }: Open, before: u64) -> Result<Segment> {
+        let failed = |cause| self.drafts.failed(cause);
+        writer.flush().map_err(failed)?;
+        let sums = writer.inner_mut().end_body();
+        writer.write_all(&sums).map_err(failed)?;
+        writer.finish()?;
+        let file = writer.inner_mut().finish().map_err(failed)?;
+        let columns = self.fields.iter().zip(bounds).map(|(field, own)| (field.key.clone(), own.map(Bounds::shortened))).collect();
+        let mut segment = Segment { rows, base: before, span: 0..rows, partition: label.partition, files: vec![DataFile { file, columns }], ..self.like.clone() };
+        if let Some((least, greatest)) = segment.bounds(ORDINAL).and_then(|own| own.0.whole().zip(own.1.whole())) {
+            (segment.base, segment.span) = (0, least as u64..greatest as u64 + 1);
+        }
+        Ok(segment)
+    }
+
+    /// Each run's columns are the fields.
+    pub fn write<'e>(&'e self, workers: Workers<'_, 'e>, runs: impl Iterator<Item = Result<(Label, RecordBatch)>>) -> Result<Vec<Segment>> {
+        let (mut segments, mut open, mut before) = (Vec::new(), None::<Open>, 0);
+        let encode = |group: Group| Ok((self.encode(&group.batches)?, Group { batches: Vec::new(), ..group }));
+        let mut close = |open: Option<Open>| {
+            segments.extend(open.map(|own| self.close(own, before)).transpose()?.inspect(|own| before += own.rows));
+            Ok(())
+        };
+        let each = |encoded: Result<(Encoded, Group)>| {
+            let (Encoded { chunks, bounds }, Group { label, is_first, rows, .. }) = encoded?;
+            if is_first {
+                close(open.replace(self.open(label)?))?;
+            }
+            let own = open.as_mut().expect("the first group is a first");
+            let mut group = own.writer.next_row_group()?;
+            chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
+            group.close()?;
+            let earlier = std::mem::take(&mut own.bounds).into_iter().chain(std::iter::repeat(None));
+            own.bounds = bounds.into_iter().zip(earlier).map(|(own, earlier)| own.into_iter().chain(earlier).reduce(Bounds::union)).collect();
+            own.rows += rows as u64;
+            Ok(())
+        };
+        let written: Result<()> = workers.map(self.groups(runs), encode).try_for_each(each);
+        written.and_then(|()| close(open)).map_err(|error| self.in_our_words(error))?;
+        Ok(segments)
+    }
+
+    /// The library's failed writes name no file.
+    fn in_our_words(&self, error: Error) -> Error {
+        match error.message.strip_prefix("cannot write the output: ") {
+            Some(cause) if error.kind == ErrorKind::Io => self.drafts.failed(io::Error::other(cause)).help("check that its disk has space; all that was committed before is safe"),
+            _ => error,
+        }
+    }
+}
