@@ -12,6 +12,7 @@ from thence._audit import AuditReport, Source, audit
 from thence._connection import Connection, Proof, connect
 from thence._errors import (
     ColumnError,
+    ConflictError,
     DataError,
     Error,
     FileError,
@@ -33,6 +34,7 @@ __version__ = VERSION
 __all__ = [
     "AuditReport",
     "ColumnError",
+    "ConflictError",
     "Connection",
     "DataError",
     "Error",

@@ -33,22 +33,26 @@ class Proof:
 
 
 def connect(
+    database: str | os.PathLike[str] | None = None,
     *,
     memory: str | int | None = None,
     threads: int | None = None,
     temp_dir: str | os.PathLike[str] | None = None,
     quiet: bool = False,
 ) -> "Connection":
-    """Opens an empty catalog.
+    """Opens a database, or an empty catalog that lasts as long as the connection.
 
     Args:
+        database: The folder of its tables, sources, views and SQL functions. It need not exist yet.
         memory: Each query spills to disk beyond this, such as "4GB". The default is half of the
             machine's.
         threads: Worker threads. The default is one for each core.
         temp_dir: The folder to spill to.
         quiet: Show no progress, and give no `Notice` warnings.
     """
-    return Connection(_native.Engine(_values.text(memory), _values.text(threads), temp_dir), quiet)
+    folder = None if database is None else os.path.expanduser(database)
+    limits = _values.text(memory), _values.text(threads)
+    return Connection(_native.Engine(*limits, temp_dir, folder), quiet)
 
 
 class Connection:
@@ -58,7 +62,7 @@ class Connection:
     """
 
     def __init__(self, engine: _native.Engine | None = None, quiet: bool = False) -> None:
-        self._open: _native.Engine | None = engine or _native.Engine(None, None, None)
+        self._open: _native.Engine | None = engine or _native.Engine(None, None, None, None)
         self._quiet, self._lock = quiet, threading.RLock()
 
     @property
@@ -93,7 +97,8 @@ class Connection:
     ) -> None:
         """Names a frame or a file, and says what its columns mean, as `CREATE SOURCE` does.
 
-        With neither `known` nor `static` it can be queried, but `check` refuses it.
+        With neither `known` nor `static` it can be queried, but `check` refuses it. A database
+        stores a source that is a file, and a frame lasts as long as the connection.
 
         Args:
             data: A path, a frame of pandas, Polars or pyarrow, or any Arrow C stream.
@@ -115,8 +120,17 @@ class Connection:
         delay_text, zone = _values.text(delay), _values.text(timezone)
         roles = _values.names(key), event, deleted, static, _values.text(max_diff)
         declared = Declaration(name, rows, known, delay_text, zone, *roles)
+        if isinstance(rows, str) and self._engine.has_database:
+            return self._store_source(declared)
         with self._lock:
             self._open = self._engine.with_source(declared)
+
+    def _store_source(self, own: Declaration) -> None:
+        options = {"key": own.key, "static": own.is_static, "known": own.known, "event": own.event}
+        options |= {"delay": own.delay, "timezone": own.timezone, "deleted": own.deleted}
+        given = {name: value for name, value in (options | {"max_diff": own.max_diff}).items() if value}
+        listed = f"WITH ({', '.join(f'{name} = ${name}' for name in given)})" if given else ""
+        self.sql(f"CREATE OR REPLACE SOURCE {_quoted(own.name)} FROM $path {listed}", given | {"path": own.data})
 
     def sql(self, query: str, params: Parameters = None) -> Any:
         """Runs statements, and returns the `Result` of the last, or None if it has no rows.
@@ -149,6 +163,7 @@ class Connection:
         """A query that runs live, as with `thence stream`. Sources in its script are its own.
 
         >>> for batch in db.stream("SELECT … GROUP BY window_end", follow=True): ...
+        >>> db.stream("INSERT INTO ads SELECT * FROM clicks", follow=True).run()
 
         Args:
             follow: Go on reading files and folders as they grow.
@@ -161,7 +176,7 @@ class Connection:
             engine, script = query._engine, [query._statement]
         else:
             engine, script = self._engine, _native.parse(query, _values.parameters(params))
-        if not (script and script[-1].is_query and all(own.defines for own in script[:-1])):
+        if not (script and script[-1].can_stream and all(own.defines for own in script[:-1])):
             raise UsageError("a stream is one query, after any sources, views and functions")
         options = {"follow": follow, "late": late, "late_file": late_file, "rejects": rejects}
         return Stream(engine, script, options | {"idle_timeout": idle_timeout}, self._quiet)
@@ -182,7 +197,7 @@ class Connection:
         """Each query, with what it sees. A script's definitions do not outlast it."""
         if isinstance(query, Result):
             return [(query._engine, query._statement)]
-        engine, found = self._engine, []
+        engine, found = self._engine.private(), []
         for statement in _native.parse(query, _values.parameters(params)):
             if statement.has_query:
                 found.append((engine, statement))
@@ -199,17 +214,15 @@ class Connection:
         *before, (_, statement) = self._queries(query, params)
         if before:
             raise UsageError("a view is one query")
-        quoted = name.replace('"', '""')
         with self._lock:
             engine = self._engine.with_view(name, statement)
-            engine.names(_native.parse(f'SELECT * FROM "{quoted}"', {})[0])
+            engine.names(_native.parse(f"SELECT * FROM {_quoted(name)}", {})[0])
             self._open = engine
 
     @overload
     def function(
         self,
         name: str | None = None,
-        /,
         *,
         returns: object = None,
         batch: bool = False,
@@ -222,7 +235,6 @@ class Connection:
         self,
         name: str | _F,
         function: _F | None = None,
-        /,
         returns: object = None,
         *,
         batch: bool = False,
@@ -234,7 +246,6 @@ class Connection:
         self,
         name: Any = None,
         function: Any = None,
-        /,
         returns: object = None,
         *,
         batch: bool = False,
@@ -311,6 +322,10 @@ class Connection:
             if not (found := _audit.report(engine, statement, (time, allow), cuts, self._quiet)):
                 break
         return found
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
 
 
 def _annotation(function: Callable[..., Any]) -> object:

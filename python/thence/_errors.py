@@ -54,6 +54,10 @@ class LateError(Error):
     """A row of a stream came after its watermark."""
 
 
+class ConflictError(Error):
+    """Another writer changed a table first. Nothing was written, and it can be run again."""
+
+
 class InternalError(Error):
     """A fault in thence. The interpreter and the connection are still sound."""
 
@@ -73,6 +77,7 @@ _KINDS: dict[str, type[Error]] = {
     "Limit": LimitError,
     "Query": QueryError,
     "Late": LateError,
+    "Conflict": ConflictError,
     "LookAhead": LookAheadError,
 }
 

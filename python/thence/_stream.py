@@ -42,6 +42,8 @@ class Stream:
         tell([notice], self._quiet)
 
     def _parts(self) -> Iterator[_native.Rows]:
+        if not self._script[-1].is_query:
+            raise UsageError("an INSERT gives no rows\nhelp: call run()")
         stream = self._engine.live(self._script, flags(self._options), self._notify)
         yield from drain(stream, self._quiet, shows_progress=False)
 
@@ -72,7 +74,23 @@ class Stream:
         written exactly once.
         """
         own: dict[str, Any] = {"output": output, "format": format, "compression": compression}
-        own |= {"checkpoint": checkpoint, "checkpoint_every": checkpoint_every}
+        return self._pump(own | {"checkpoint": checkpoint, "checkpoint_every": checkpoint_every})
+
+    def run(
+        self,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_every: Duration | None = None,
+    ) -> StreamReport:
+        """Runs an `INSERT INTO` until its input ends.
+
+        Its offsets are committed with its rows, so a later run goes on from there.
+        """
+        if self._script[-1].is_query:
+            raise UsageError("only an INSERT is run\nhelp: iterate over a query, or write it")
+        return self._pump({"checkpoint": checkpoint, "checkpoint_every": checkpoint_every})
+
+    def _pump(self, own: dict[str, Any]) -> StreamReport:
         counts, notices = self._engine.pump(self._script, flags(self._options | own), self._notify)
         tell(notices, self._quiet)
         return StreamReport(*counts)

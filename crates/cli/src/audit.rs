@@ -11,7 +11,7 @@ use thence_files::{Error, ErrorKind, Result};
 use thence_join::Progress;
 use thence_kernels::{Span, Zone};
 use thence_lookahead::{Difference, Example, Finding, Job, Program, Question};
-use thence_sql::{Declared, Planner, Request, Session, Source};
+use thence_sql::{Declared, Planner, Request, Source};
 
 use crate::arguments::{Limits, choice};
 use crate::check::{Answer, Asked, Judged, each_query, error_json};
@@ -94,13 +94,13 @@ pub fn run(arguments: Audit) -> u8 {
         Ok(judged(label, progress::show(!arguments.answer.quiet, || done.fraction(), work)?))
     };
     arguments.answer.give(&question, || {
-        let mut session = Session::new(arguments.resources.clone().into(), None)?;
-        let planner = session.planner(Extent::Whole);
+        let mut session = arguments.statements.session(arguments.resources.clone().into(), None)?;
+        let planner = session.planner(Extent::Whole)?;
         let sources = arguments.sources(&planner)?;
         if arguments.program.is_empty() {
             sources.into_iter().for_each(|(source, _)| session.catalog.add_source(source));
             return each_query(session, &arguments.statements, |session, statement| {
-                judge(&session.planner(Extent::Whole), Job::Query(statement), statement.label())
+                judge(&session.planner(Extent::Whole)?, Job::Query(statement), statement.label())
             });
         }
         let sources = sources.into_iter().map(|(source, path)| (Arc::new(source), path)).collect();

@@ -74,7 +74,7 @@ pub struct Judged {
 pub fn run(Check { statements, asked, answer }: Check) -> u8 {
     let question = Question::from(asked);
     answer.give(&question, || {
-        let session = Session::new(Resources::new(None, None, None), None)?;
+        let session = statements.session(Resources::new(None, None, None), None)?;
         each_query(session, &statements, |session, statement| {
             Ok(judged(statement, verdict(session, statement, &question)?))
         })
@@ -82,7 +82,7 @@ pub fn run(Check { statements, asked, answer }: Check) -> u8 {
 }
 
 pub fn verdict(session: &Session, statement: &Statement, question: &Question) -> Result<Verdict> {
-    thence_lookahead::check(&session.planner(Extent::Sample), statement, question)
+    thence_lookahead::check(&session.planner(Extent::Sample)?, statement, question)
 }
 
 /// Judges each query of a script, and runs only what the later ones need: its definitions.
@@ -92,6 +92,7 @@ pub fn each_query(
     judge: impl Fn(&Session, &Statement) -> Result<Judged>,
 ) -> Result<Vec<Judged>> {
     let (script, mut all) = (statements.read()?, Vec::new());
+    session.catalog.is_private = true;
     for statement in script.iter().flat_map(|script| &script.statements) {
         if statement.has_query() {
             all.push(judge(&session, statement)?);

@@ -4,8 +4,9 @@ use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueHint};
-use thence_files::{Error, ErrorKind, Result};
-use thence_sql::Script;
+use thence_files::{Error, ErrorKind, Resources, Result};
+use thence_sql::tables::Database;
+use thence_sql::{Script, Session};
 
 #[derive(Args)]
 pub struct Statements {
@@ -16,9 +17,21 @@ pub struct Statements {
     /// Read the statements from a file
     #[arg(short, long, value_hint = ValueHint::FilePath)]
     file: Option<PathBuf>,
+
+    /// The folder of a database, with its tables, sources, views and functions
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    db: Option<PathBuf>,
 }
 
 impl Statements {
+    /// One on the database, if there is one. See [`Session::new`].
+    pub fn session(&self, resources: Resources, rejects: Option<PathBuf>) -> Result<Session> {
+        let database = self.db.as_ref().map(|own| Database::open(own, &resources)).transpose()?;
+        let mut session = Session::new(resources, rejects)?;
+        session.catalog.database = database;
+        Ok(session)
+    }
+
     /// `None` if none are given, and standard input is a terminal.
     pub fn read(&self) -> Result<Option<Script>> {
         match (&self.query, &self.file) {

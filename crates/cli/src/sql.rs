@@ -19,7 +19,7 @@ pub fn run(arguments: Sql) -> Result<()> {
     let script = match statements.read()? {
         Some(script) => script,
         None if output.output.is_none() => {
-            return repl::run(Session::new(resources.into(), rejects)?, &output, question);
+            return repl::run(statements.session(resources.into(), rejects)?, &output, question);
         }
         None => return Err(nothing_to_write()),
     };
@@ -30,7 +30,7 @@ pub fn run(arguments: Sql) -> Result<()> {
     if output.output.is_some() && last.is_none() {
         return Err(nothing_to_write());
     }
-    let mut session = Session::new(resources.into(), rejects)?;
+    let mut session = statements.session(resources.into(), rejects)?;
     for (index, statement) in script.statements.iter().enumerate() {
         let options = if output.output.is_none() || Some(index) == last { &own } else { &printed };
         execute(&mut session, statement, (options, output.quiet), question)?;

@@ -10,7 +10,6 @@ use thence_files::output::{OutputFormat, Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result};
 use thence_kernels::Span;
 use thence_live::{Job, Options, Report};
-use thence_sql::Session;
 
 use crate::arguments::{Limits, Output, choice};
 use crate::screen::Screen;
@@ -54,8 +53,8 @@ pub struct Live {
     /// Commit offsets, state and output together in this folder, and resume from it
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     checkpoint: Option<PathBuf>,
-    /// The time between checkpoints [default: 1s]
-    #[arg(long, value_name = "D", value_parser = duration, requires = "checkpoint")]
+    /// The time between checkpoints [default: 1s, or 200ms into a table]
+    #[arg(long, value_name = "D", value_parser = duration)]
     checkpoint_every: Option<Duration>,
     /// What to do at a row that comes after its watermark [default: fail, or drop with --late-file]
     #[arg(long, value_name = "POLICY", value_parser = choice(LATE))]
@@ -114,7 +113,7 @@ impl Stream {
             output,
             follow: *follow,
             checkpoint: checkpoint.clone(),
-            interval: checkpoint_every.unwrap_or(Duration::from_secs(1)),
+            interval: *checkpoint_every,
             drops_late: late.unwrap_or(late_file.is_some()),
             late_file: file(late_file)?,
             rejects: file(rejects)?,
@@ -142,14 +141,23 @@ pub fn run(arguments: Stream) -> Result<u8> {
     let statements =
         arguments.statements.read()?.map(|script| script.statements).unwrap_or_default();
     let Some((query, definitions)) = statements.split_last().filter(|(last, rest)| {
-        last.has_query() && last.gives_rows() && rest.iter().all(|own| own.defines())
+        (last.appends() || (last.has_query() && last.gives_rows()))
+            && rest.iter().all(|own| own.defines() || own.is_idempotent())
     }) else {
         return Err(usage(
             "a stream is one query, after any sources, views and functions",
-            "end the script with a SELECT, and name its output with -o",
+            "end the script with a SELECT or an INSERT INTO, and make a table with CREATE TABLE IF NOT EXISTS",
         ));
     };
-    let screen = matches!(&options.output, thence_live::Output::Write(own) if own.format == OutputFormat::Table).then(Screen::open);
+    if query.appends() && arguments.output.output.is_some() {
+        return Err(usage(
+            "the rows go to the table, and not to -o",
+            "leave out -o, or the INSERT",
+        ));
+    } else if !query.appends() && options.interval.is_some() && options.checkpoint.is_none() {
+        return Err(usage("--checkpoint-every needs a checkpoint", "add --checkpoint DIR"));
+    }
+    let screen = matches!(&options.output, thence_live::Output::Write(own) if own.format == OutputFormat::Table && !query.appends()).then(Screen::open);
     if let Some(screen) = &screen {
         options.output = thence_live::Output::Write(WriteOptions::to_memory(screen.clone()));
     }
@@ -160,7 +168,7 @@ pub fn run(arguments: Stream) -> Result<u8> {
         None => note(notice),
     };
     let result = interrupt::cancels(stop.clone(), || {
-        let mut session = Session::new(arguments.resources.into(), None)?;
+        let mut session = arguments.statements.session(arguments.resources.into(), None)?;
         let job = Job::new(options.clone(), &mut session, stop, Arc::new(notify))?;
         definitions
             .iter()

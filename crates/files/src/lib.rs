@@ -11,9 +11,11 @@ mod pool;
 mod resources;
 mod shared_file;
 mod spans;
+mod spare;
 pub mod text;
 
 pub use buckets::{Allowance, Buckets, Piece, Scattered, batch_bytes, batch_of};
 pub use error::{Error, ErrorKind, Excerpt, Fault, Place, Position, Result, catch_panic, guard};
 pub use pool::{Pool, Task, Tasks, Workers, lock, ready, then};
 pub use resources::Resources;
+pub use spare::Spares;

@@ -5,13 +5,13 @@
 //! bounds memory and makes a slow consumer slow the producer.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rayon::{ScopeFifo, ThreadPool, ThreadPoolBuilder};
 
-use crate::{Error, ErrorKind, Resources, Result, guard};
+use crate::{Error, ErrorKind, Resources, Result, Spares, guard};
 
 /// A panic in a worker is reported as an error, so nothing goes on to use what it left half done.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -43,8 +43,10 @@ pub fn then<'scope, 'env: 'scope, A: 'env, B>(
     }))
 }
 
+static SPARES: Spares<Arc<ThreadPool>> = Spares::none();
+
 pub struct Pool {
-    threads: ThreadPool,
+    threads: Arc<ThreadPool>,
     /// While this is set, every stage fails at its next item.
     pub cancelled: Arc<AtomicBool>,
     pub resources: Resources,
@@ -54,7 +56,8 @@ impl Pool {
     pub fn new(resources: Resources) -> Result<Self> {
         // Arrow recurses once for each level of a nested type.
         let builder = ThreadPoolBuilder::new().num_threads(resources.workers).stack_size(8 << 20);
-        let threads = builder.build().map_err(|cause| {
+        let spare = SPARES.take(|own| own.current_num_threads() == resources.workers);
+        let threads = spare.map_or_else(|| builder.build().map(Arc::new), Ok).map_err(|cause| {
             Error::new(ErrorKind::Io, format!("cannot start the workers: {cause}"))
                 .help("pass a lower --threads")
         })?;
@@ -76,6 +79,12 @@ impl Pool {
         mut consume: impl FnMut(B) -> Result<()>,
     ) -> Result<()> {
         self.scope(|workers| workers.map(items, &work).try_for_each(|result| consume(result?)))
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        SPARES.put(self.threads.clone());
     }
 }
 

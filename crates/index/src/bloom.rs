@@ -20,7 +20,9 @@ fn block_of(hash: u64, blocks: usize) -> usize {
 
 /// One bit in each word of four bytes.
 fn bits_of(hash: u64) -> impl Iterator<Item = (usize, u8)> {
-    (0..8).map(move |word| (hash >> (5 * word)) as usize % 32 + 32 * word).map(|bit| (bit / 8, 1 << (bit % 8)))
+    (0..8)
+        .map(move |word| (hash >> (5 * word)) as usize % 32 + 32 * word)
+        .map(|bit| (bit / 8, 1 << (bit % 8)))
 }
 
 /// From how many of some slots the hashes leave empty.
@@ -42,7 +44,8 @@ impl BloomBuilder {
 
     pub fn finish(self) -> Built {
         let most = self.0.chunks(PAGE_ROWS).map(distinct).max().unwrap_or(1);
-        let (blocks, pages) = ((most * BITS).div_ceil(8 * BLOCK_BYTES), self.0.len().div_ceil(PAGE_ROWS));
+        let (blocks, pages) =
+            ((most * BITS).div_ceil(8 * BLOCK_BYTES), self.0.len().div_ceil(PAGE_ROWS));
         let Built { mut body, mut tail } = Built::new();
         body.resize(blocks * pages * BLOCK_BYTES, 0);
         for (row, &hash) in self.0.iter().enumerate() {
@@ -68,13 +71,18 @@ impl Bloom {
 
     /// The rows of the pages that may have one of these values.
     pub fn rows(&self, values: &[Value]) -> Result<RoaringBitmap> {
-        let (length, mut found) = (self.rows.div_ceil(PAGE_ROWS) * BLOCK_BYTES, RoaringBitmap::new());
+        let (length, mut found) =
+            (self.rows.div_ceil(PAGE_ROWS) * BLOCK_BYTES, RoaringBitmap::new());
         for value in values {
             let hash = value.digest();
             let start = (block_of(hash, self.blocks) * length) as u64;
-            for (page, block) in self.body.read(start..start + length as u64)?.chunks(BLOCK_BYTES).enumerate() {
+            for (page, block) in
+                self.body.read(start..start + length as u64)?.chunks(BLOCK_BYTES).enumerate()
+            {
                 if bits_of(hash).all(|(byte, bit)| block[byte] & bit != 0) {
-                    found.insert_range((page * PAGE_ROWS) as u32..self.rows.min((page + 1) * PAGE_ROWS) as u32);
+                    found.insert_range(
+                        (page * PAGE_ROWS) as u32..self.rows.min((page + 1) * PAGE_ROWS) as u32,
+                    );
                 }
             }
         }

@@ -34,7 +34,9 @@ impl Coder {
         match array.as_dictionary_opt::<UInt32Type>() {
             Some(coded) => {
                 let own = self.codes_of(coded.values())?;
-                self.codes.extend(coded.keys().iter().map(|code| code.map_or(0, |code| own[code as usize])));
+                self.codes.extend(
+                    coded.keys().iter().map(|code| code.map_or(0, |code| own[code as usize])),
+                );
             }
             None => {
                 let own = self.codes_of(array)?;

@@ -13,7 +13,9 @@ pub fn encode(rows: &[u32], all: u32, out: &mut Vec<u8>) {
     let (mut word, mut bits) = (0u64, 0);
     for &row in rows {
         let gap = row - std::mem::replace(&mut next, row + 1);
-        for (value, length) in [(0, gap >> width), (u64::from(gap & ((1 << width) - 1)) << 1 | 1, width + 1)] {
+        for (value, length) in
+            [(0, gap >> width), (u64::from(gap & ((1 << width) - 1)) << 1 | 1, width + 1)]
+        {
             (word, bits) = (word | value << bits, bits + length);
             while bits >= 8 {
                 out.push(word as u8);
@@ -28,7 +30,10 @@ pub fn encode(rows: &[u32], all: u32, out: &mut Vec<u8>) {
 pub fn decode(bytes: &[u8], count: usize, all: u32, mut each: impl FnMut(u32)) {
     let peek = |bit: usize| {
         let rest = bytes.get(bit / 8..).unwrap_or_default();
-        let word = rest.first_chunk().copied().unwrap_or_else(|| std::array::from_fn(|place| rest.get(place).copied().unwrap_or(0)));
+        let word = rest
+            .first_chunk()
+            .copied()
+            .unwrap_or_else(|| std::array::from_fn(|place| rest.get(place).copied().unwrap_or(0)));
         u64::from_le_bytes(word) >> (bit % 8)
     };
     let (width, mut bit, mut next) = (width(count, all), 0, 0u32);
@@ -55,7 +60,12 @@ mod tests {
     #[test]
     fn rows_come_back() {
         let crowded: Vec<u32> = (0..900).chain([4_999_999]).collect();
-        for (rows, all) in [(vec![0], 1), (vec![7, 8, 70], 100), (vec![u32::MAX - 1], u32::MAX), (crowded, 5_000_000)] {
+        for (rows, all) in [
+            (vec![0], 1),
+            (vec![7, 8, 70], 100),
+            (vec![u32::MAX - 1], u32::MAX),
+            (crowded, 5_000_000),
+        ] {
             let (mut bytes, mut back) = (Vec::new(), Vec::new());
             encode(&rows, all, &mut bytes);
             decode(&bytes, rows.len(), all, |row| back.push(row));

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, ArrowPrimitiveType, AsArray, Decimal128Array, Float64Array, PrimitiveArray};
+use arrow::array::{
+    Array, ArrayRef, ArrowPrimitiveType, AsArray, Decimal128Array, Float64Array, PrimitiveArray,
+};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type, Int32Type};
 use serde::{Deserialize, Serialize};
@@ -31,7 +33,12 @@ fn add_float(cell: i128, float: f64) -> i128 {
 }
 
 #[inline(always)]
-fn each<T: ArrowPrimitiveType>(cells: &mut [i128], groups: &[u32], values: &PrimitiveArray<T>, step: impl Fn(i128, T::Native) -> i128) {
+fn each<T: ArrowPrimitiveType>(
+    cells: &mut [i128],
+    groups: &[u32],
+    values: &PrimitiveArray<T>,
+    step: impl Fn(i128, T::Native) -> i128,
+) {
     let mut fold = |group: u32, value| cells[group as usize] = step(cells[group as usize], value);
     match values.nulls().filter(|nulls| nulls.null_count() > 0) {
         None => groups.iter().zip(values.values()).for_each(|(&group, &value)| fold(group, value)),
@@ -43,7 +50,8 @@ impl Fold {
     /// The fold that SQL calls by this name, if it can take a column of this type.
     pub fn named(name: &str, column: &DataType) -> Option<Self> {
         let is_whole = column.is_integer() || matches!(column, DataType::Decimal128(..));
-        let has_order = Cells::takes(column) && (column.is_primitive() || *column == DataType::Boolean);
+        let has_order =
+            Cells::takes(column) && (column.is_primitive() || *column == DataType::Boolean);
         match name {
             "count" => Some(Self::Count),
             "sum" if column.is_floating() => Some(Self::FloatSum),
@@ -78,7 +86,9 @@ impl Fold {
         let Some(values) = values.filter(|_| self != Self::Count) else {
             match values.and_then(Array::logical_nulls) {
                 None => groups.iter().for_each(|&group| cells[group as usize] += 1),
-                Some(nulls) => nulls.valid_indices().for_each(|row| cells[groups[row] as usize] += 1),
+                Some(nulls) => {
+                    nulls.valid_indices().for_each(|row| cells[groups[row] as usize] += 1)
+                }
             }
             return Ok(());
         };
@@ -86,7 +96,8 @@ impl Fold {
             let floats = cast(values, &DataType::Float64)?;
             let floats = floats.as_primitive::<Float64Type>();
             // Every NaN is the greatest, as in a sort.
-            let rank = |own: f64| rank(if own.is_nan() { f64::NAN } else { own }.to_bits() as i64).into();
+            let rank =
+                |own: f64| rank(if own.is_nan() { f64::NAN } else { own }.to_bits() as i64).into();
             match self {
                 Self::FloatSum => each(cells, groups, floats, add_float),
                 Self::Min => each(cells, groups, floats, |cell, own| cell.min(rank(own))),
@@ -98,8 +109,12 @@ impl Fold {
             return Ok(());
         }
         match (Cells::of(values)?, self) {
-            (Cells::Narrow(own), Self::Sum) => each(cells, groups, &own, |cell, own| cell + i128::from(own)),
-            (Cells::Narrow(own), Self::Min) => each(cells, groups, &own, |cell, own| cell.min(own.into())),
+            (Cells::Narrow(own), Self::Sum) => {
+                each(cells, groups, &own, |cell, own| cell + i128::from(own))
+            }
+            (Cells::Narrow(own), Self::Min) => {
+                each(cells, groups, &own, |cell, own| cell.min(own.into()))
+            }
             (Cells::Narrow(own), _) => each(cells, groups, &own, |cell, own| cell.max(own.into())),
             (Cells::Wide(own), _) => each(cells, groups, &own, |cell, own| self.merge(cell, own)),
             (Cells::Bytes(_), _) => unreachable!("no fold but a count is named for text"),
@@ -108,13 +123,27 @@ impl Fold {
     }
 
     /// The cells of a fold of a column of this type. A sum of whole numbers is a decimal.
-    pub fn array(self, cells: impl Iterator<Item = Option<i128>>, column: &DataType) -> Result<ArrayRef> {
-        let scale = if let (Self::Sum, DataType::Decimal128(_, scale)) = (self, column) { *scale } else { 0 };
+    pub fn array(
+        self,
+        cells: impl Iterator<Item = Option<i128>>,
+        column: &DataType,
+    ) -> Result<ArrayRef> {
+        let scale = if let (Self::Sum, DataType::Decimal128(_, scale)) = (self, column) {
+            *scale
+        } else {
+            0
+        };
         Ok(match self {
-            Self::Count | Self::Sum => Arc::new(cells.collect::<Decimal128Array>().with_precision_and_scale(38, scale)?),
-            Self::FloatSum => Arc::new(cells.map(|own| Some(f64::from_bits(own? as u64))).collect::<Float64Array>()),
+            Self::Count | Self::Sum => {
+                Arc::new(cells.collect::<Decimal128Array>().with_precision_and_scale(38, scale)?)
+            }
+            Self::FloatSum => Arc::new(
+                cells.map(|own| Some(f64::from_bits(own? as u64))).collect::<Float64Array>(),
+            ),
             Self::Min | Self::Max => {
-                let values = cells.map(|own| own.filter(|own| *own != self.empty()).map_or(Value::Null, Value::Whole));
+                let values = cells.map(|own| {
+                    own.filter(|own| *own != self.empty()).map_or(Value::Null, Value::Whole)
+                });
                 Value::array(&values.collect::<Vec<_>>(), column)?
             }
         })

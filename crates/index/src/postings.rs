@@ -48,7 +48,8 @@ fn encode(rows: &[u32], all: u32, out: &mut Vec<u8>) -> bool {
     let runs = 1 + rows.windows(2).filter(|pair| pair[0] + 1 != pair[1]).count();
     let is_bitmap = rows.len() > 32 && (rows.len() > all as usize / 16 || runs < rows.len() / 4);
     if is_bitmap {
-        let mut bitmap = RoaringBitmap::from_sorted_iter(rows.iter().copied()).expect("they ascend");
+        let mut bitmap =
+            RoaringBitmap::from_sorted_iter(rows.iter().copied()).expect("they ascend");
         bitmap.optimize();
         bitmap.serialize_into(out).expect("a vector takes any bytes");
     } else {
@@ -80,7 +81,9 @@ impl Postings {
                 put(&mut entries, own.len() as u64);
                 put(&mut entries, ((body.len() - before) as u64) << 1 | u64::from(is_bitmap));
             }
-            [starts[first], body.len() - start, entries.len()].into_iter().for_each(|own| put(&mut tail, own as u64));
+            [starts[first], body.len() - start, entries.len()]
+                .into_iter()
+                .for_each(|own| put(&mut tail, own as u64));
             body.extend(entries);
         }
         Built { body, tail }
@@ -100,7 +103,10 @@ impl Postings {
 
     /// About the most memory that it comes to hold.
     pub fn weight(&self) -> u64 {
-        self.blocks.iter().map(|own| own.offsets[2] - own.offsets[1] + 56 * BLOCK_VALUES as u64).sum()
+        self.blocks
+            .iter()
+            .map(|own| own.offsets[2] - own.offsets[1] + 56 * BLOCK_VALUES as u64)
+            .sum()
     }
 
     fn entries(&self, block: usize) -> Result<&Entries> {
@@ -110,9 +116,11 @@ impl Postings {
         }
         let bytes = self.body.read(*middle..*end)?;
         let mut reader = Reader(&bytes);
-        let (values, mut marks, mut is_bitmap) = (reader.values()?, vec![(*rows_before, *start)], Vec::new());
+        let (values, mut marks, mut is_bitmap) =
+            (reader.values()?, vec![(*rows_before, *start)], Vec::new());
         for place in 0..values.len() {
-            let ((rows, offset), count, length) = (marks[place], reader.number()?, reader.number()?);
+            let ((rows, offset), count, length) =
+                (marks[place], reader.number()?, reader.number()?);
             marks.push((rows + count, offset + (length >> 1)));
             is_bitmap.push(length & 1 == 1);
         }
@@ -126,7 +134,9 @@ impl Postings {
     }
 
     pub fn count(&self, set: &Set) -> Result<u64> {
-        let before = |value| self.seek(value).and_then(|(block, place)| Ok(self.entries(block)?.marks[place].0));
+        let before = |value| {
+            self.seek(value).and_then(|(block, place)| Ok(self.entries(block)?.marks[place].0))
+        };
         set.ranges().iter().map(|Range { start, end }| Ok(before(end)? - before(start)?)).sum()
     }
 
@@ -140,12 +150,16 @@ impl Postings {
                 let to = if block == last.0 { last.1 } else { values.len() };
                 let bytes = self.body.read(marks[from].1..marks[to].1)?;
                 for place in from..to {
-                    let [start, end] = [place, place + 1].map(|own| (marks[own].1 - marks[from].1) as usize);
+                    let [start, end] =
+                        [place, place + 1].map(|own| (marks[own].1 - marks[from].1) as usize);
                     if is_bitmap[place] {
-                        found |= RoaringBitmap::deserialize_from(&bytes[start..end]).map_err(|_| damaged())?;
+                        found |= RoaringBitmap::deserialize_from(&bytes[start..end])
+                            .map_err(|_| damaged())?;
                     } else {
                         let count = (marks[place + 1].0 - marks[place].0) as usize;
-                        gaps::decode(&bytes[start..end], count, self.rows, |row| scattered.push(row));
+                        gaps::decode(&bytes[start..end], count, self.rows, |row| {
+                            scattered.push(row)
+                        });
                     }
                 }
             }

@@ -67,7 +67,9 @@ impl Set {
         for Range { start, end } in &self.0 {
             match (start, end) {
                 _ if start.next() == *end => points.push(start.clone()),
-                (&Value::Whole(start), &Value::Whole(end)) if end.abs_diff(start) <= most as u128 => {
+                (&Value::Whole(start), &Value::Whole(end))
+                    if end.abs_diff(start) <= most as u128 =>
+                {
                     points.extend((start..end).map(Value::Whole));
                 }
                 _ => return None,
@@ -79,7 +81,9 @@ impl Set {
     /// Whether all the values within these bounds are in it, or none is.
     pub fn verdict(&self, Bounds(least, greatest, has_nulls): &Bounds) -> Option<bool> {
         let of_values = (*least != Value::End).then(|| match self.from(least) {
-            Some(own) if own.start <= *least && (*greatest < own.end || own.end >= Value::Null) => Some(true),
+            Some(own) if own.start <= *least && (*greatest < own.end || own.end >= Value::Null) => {
+                Some(true)
+            }
             Some(own) if own.start <= *greatest && own.start < Value::Null => None,
             _ => Some(false),
         });
@@ -102,7 +106,9 @@ impl Bounds {
         let whole = |own: Option<i128>| own.map_or(Value::End, Value::Whole);
         let bytes = |own: Option<&[u8]>| own.map_or(Value::End, |own| Value::Bytes(own.into()));
         let (least, greatest) = match Cells::of(array)? {
-            Cells::Narrow(own) => (whole(min(&own).map(i128::from)), whole(max(&own).map(i128::from))),
+            Cells::Narrow(own) => {
+                (whole(min(&own).map(i128::from)), whole(max(&own).map(i128::from)))
+            }
             Cells::Wide(own) => (whole(min(&own)), whole(max(&own))),
             Cells::Bytes(own) => (bytes(min_binary(&own)), bytes(max_binary(&own))),
         };
@@ -112,7 +118,9 @@ impl Bounds {
     pub fn union(self, other: Self) -> Self {
         let has_nulls = self.2 || other.2;
         match (self, other) {
-            (Self(Value::End, ..), own) | (own, Self(Value::End, ..)) => Self(own.0, own.1, has_nulls),
+            (Self(Value::End, ..), own) | (own, Self(Value::End, ..)) => {
+                Self(own.0, own.1, has_nulls)
+            }
             (a, b) => Self(a.0.min(b.0), a.1.max(b.1), has_nulls),
         }
     }
@@ -125,7 +133,8 @@ impl Bounds {
         };
         match self {
             Self(Value::Bytes(least), Value::Bytes(greatest), has_nulls) => {
-                let greatest = if short(&greatest) == greatest { Value::Bytes(greatest) } else { Value::End };
+                let greatest =
+                    if short(&greatest) == greatest { Value::Bytes(greatest) } else { Value::End };
                 Self(Value::Bytes(short(&least)), greatest, has_nulls)
             }
             other => other,
@@ -160,7 +169,9 @@ impl Test {
                 return test;
             }
             let earlier = parts.iter_mut().find_map(|part| match (part, &test) {
-                (Self::In(own, earlier), Self::In(column, set)) if own == column => Some((earlier, set)),
+                (Self::In(own, earlier), Self::In(column, set)) if own == column => {
+                    Some((earlier, set))
+                }
                 _ => None,
             });
             match earlier {
@@ -184,9 +195,10 @@ impl Test {
                 Some(false) => Self::FALSE,
                 None => self.clone(),
             },
-            Self::All(parts) | Self::Any(parts) => {
-                Self::combine(matches!(self, Self::All(_)), parts.iter().map(|own| own.given(verdict)))
-            }
+            Self::All(parts) | Self::Any(parts) => Self::combine(
+                matches!(self, Self::All(_)),
+                parts.iter().map(|own| own.given(verdict)),
+            ),
             Self::Opaque => Self::Opaque,
         }
     }
@@ -204,12 +216,23 @@ mod tests {
     #[test]
     fn sets_and_verdicts_agree_with_trying_each_value() {
         let universe: Vec<Value> = (0..5).map(Value::Whole).chain([Value::Null]).collect();
-        let subset = |bits: usize| universe.iter().enumerate().filter(move |(place, _)| bits >> place & 1 == 1).map(|own| own.1.clone());
+        let subset = |bits: usize| {
+            universe
+                .iter()
+                .enumerate()
+                .filter(move |(place, _)| bits >> place & 1 == 1)
+                .map(|own| own.1.clone())
+        };
         for (a, b) in (0..64).flat_map(|a| (0..64).map(move |b| (a, b))) {
-            let set = Set::of_points(subset(a)).complement().intersection(&Set::of_points(subset(b)));
+            let set =
+                Set::of_points(subset(a)).complement().intersection(&Set::of_points(subset(b)));
             assert_eq!(set.points(6), Some(subset(!a & b).collect()));
             let values = || subset(b & 31);
-            let bounds = Bounds(values().min().unwrap_or(Value::End), values().max().unwrap_or(Value::End), b >= 32);
+            let bounds = Bounds(
+                values().min().unwrap_or(Value::End),
+                values().max().unwrap_or(Value::End),
+                b >= 32,
+            );
             let set = Set::of_points(subset(a));
             if let Some(verdict) = set.verdict(&bounds) {
                 assert!(subset(b).all(|own| set.contains(&own) == verdict), "{set:?} {bounds:?}");

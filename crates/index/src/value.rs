@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, LargeBinaryArray, UInt64Array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, LargeBinaryArray,
+    UInt64Array,
+};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type, UInt64Type};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -59,11 +62,21 @@ impl Value {
         let wholes = values.iter().map(Self::whole);
         let narrow = || wholes.clone().map(|own| own.map(|own| own as i64));
         let array: ArrayRef = match to {
-            DataType::Decimal128(..) => Arc::new(wholes.collect::<Decimal128Array>().with_data_type(to.clone())),
-            DataType::UInt64 => Arc::new(wholes.map(|own| own.map(|own| own as u64)).collect::<UInt64Array>()),
-            _ if to.is_floating() => Arc::new(narrow().map(|own| Some(f64::from_bits(rank(own?) as u64))).collect::<Float64Array>()),
+            DataType::Decimal128(..) => {
+                Arc::new(wholes.collect::<Decimal128Array>().with_data_type(to.clone()))
+            }
+            DataType::UInt64 => {
+                Arc::new(wholes.map(|own| own.map(|own| own as u64)).collect::<UInt64Array>())
+            }
+            _ if to.is_floating() => Arc::new(
+                narrow()
+                    .map(|own| Some(f64::from_bits(rank(own?) as u64)))
+                    .collect::<Float64Array>(),
+            ),
             _ if has_bytes(to) => {
-                let bytes = values.iter().map(|own| if let Self::Bytes(bytes) = own { Some(bytes) } else { None });
+                let bytes = values
+                    .iter()
+                    .map(|own| if let Self::Bytes(bytes) = own { Some(bytes) } else { None });
                 Arc::new(bytes.collect::<LargeBinaryArray>())
             }
             DataType::Time32(_) => cast(&narrow().collect::<Int64Array>(), &DataType::Int32)?,
@@ -74,7 +87,8 @@ impl Value {
 }
 
 fn has_bytes(data_type: &DataType) -> bool {
-    data_type.is_string() || matches!(data_type, DataType::Binary | DataType::LargeBinary | DataType::BinaryView)
+    data_type.is_string()
+        || matches!(data_type, DataType::Binary | DataType::LargeBinary | DataType::BinaryView)
 }
 
 /// An array's values, in the few forms that loops are written for.
@@ -91,7 +105,16 @@ impl Cells {
         data_type.is_integer()
             || data_type.is_floating()
             || has_bytes(data_type)
-            || matches!(data_type, Boolean | Date32 | Timestamp(..) | Time32(_) | Time64(_) | Duration(_) | Decimal128(..))
+            || matches!(
+                data_type,
+                Boolean
+                    | Date32
+                    | Timestamp(..)
+                    | Time32(_)
+                    | Time64(_)
+                    | Duration(_)
+                    | Decimal128(..)
+            )
     }
 
     pub fn of(array: &dyn Array) -> Result<Self> {
@@ -101,9 +124,13 @@ impl Cells {
             DataType::Time32(_) => return Self::of(&cast(array, &DataType::Int32)?),
             own if own.is_floating() => {
                 let floats = cast(array, &DataType::Float64)?;
-                Self::Narrow(floats.as_primitive::<Float64Type>().unary(|own| rank(own.to_bits() as i64)))
+                Self::Narrow(
+                    floats.as_primitive::<Float64Type>().unary(|own| rank(own.to_bits() as i64)),
+                )
             }
-            own if has_bytes(own) => Self::Bytes(cast(array, &DataType::LargeBinary)?.as_binary().clone()),
+            own if has_bytes(own) => {
+                Self::Bytes(cast(array, &DataType::LargeBinary)?.as_binary().clone())
+            }
             _ => Self::Narrow(cast(array, &DataType::Int64)?.as_primitive::<Int64Type>().clone()),
         })
     }

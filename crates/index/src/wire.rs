@@ -81,7 +81,10 @@ impl<'b> Reader<'b> {
         let mut reader = Self(tail);
         match reader.number()? {
             VERSION => Ok(reader),
-            other => Err(Error::new(ErrorKind::Malformed, format!("the index has format version {other}, and this release reads {VERSION}"))),
+            other => Err(Error::new(
+                ErrorKind::Malformed,
+                format!("the index has format version {other}, and this release reads {VERSION}"),
+            )),
         }
     }
 

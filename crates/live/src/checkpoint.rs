@@ -7,23 +7,24 @@
 //! lock        held by the one process that runs the job
 //! ```
 //!
-//! A file is the line `thence checkpoint 1`, a CRC-32 of the rest, and then batches of rows, each as
-//! its length and an Arrow IPC stream. Numbers are little-endian.
+//! A file is batches of rows in an [envelope](thence_store::envelope). A job that writes to a table
+//! commits its state there, and the `state` here is empty.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
-use arrow::array::RecordBatch;
-use arrow::ipc::reader::StreamReader;
-use arrow::ipc::writer::StreamWriter;
 use thence_files::{Error, ErrorKind, Result};
+use thence_store::envelope::{Envelope, decode_all, encode};
 
 use crate::state::{Restoring, Saving};
 
-const MAGIC: &str = "thence checkpoint ";
-const VERSION: &str = "1";
+pub const ENVELOPE: Envelope = Envelope {
+    kind: "checkpoint",
+    version: "1",
+    cure: "put back a copy, or start afresh with an empty folder",
+};
 
 pub const JOB: &str = "job";
 pub const STATE: &str = "state";
@@ -41,27 +42,9 @@ fn failed(doing: &'static str, path: &Path) -> impl Fn(io::Error) -> Error + use
     move |cause| Error::io(doing, cause).in_file(&name)
 }
 
-pub fn encode(batch: &RecordBatch, bytes: &mut Vec<u8>) -> Result<()> {
-    let start = bytes.len();
-    bytes.extend([0; 8]);
-    let mut writer = StreamWriter::try_new(&mut *bytes, batch.schema_ref())?;
-    writer.write(batch)?;
-    writer.finish()?;
-    let length = (bytes.len() - start - 8) as u64;
-    bytes[start..start + 8].copy_from_slice(&length.to_le_bytes());
-    Ok(())
-}
-
-/// The next batch that [`encode`] wrote, unless there are no more.
-pub fn decode(bytes: &mut impl io::Read) -> Result<Option<RecordBatch>> {
-    let mut length = [0; 8];
-    if bytes.read_exact(&mut length).is_err() {
-        return Ok(None);
-    }
-    let mut own = io::Read::take(bytes, u64::from_le_bytes(length));
-    let batch = StreamReader::try_new(&mut own, None)?.next().transpose()?;
-    io::copy(&mut own, &mut io::sink()).map_err(|cause| Error::io("read the checkpoint", cause))?;
-    Ok(batch)
+pub fn sealed(Saving(batches): Saving) -> Result<Vec<u8>> {
+    let mut body = Vec::new();
+    batches.iter().try_for_each(|batch| encode(batch, &mut body)).map(|()| ENVELOPE.seal(&body))
 }
 
 /// Makes a rename or a new file in this folder last.
@@ -69,18 +52,13 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
     File::open(if folder.as_os_str().is_empty() { Path::new(".") } else { folder })?.sync_all()
 }
 
-fn write(path: &Path, Saving(batches): Saving, outputs: Vec<File>) -> Result<()> {
-    let mut body = Vec::new();
-    batches.iter().try_for_each(|batch| encode(batch, &mut body))?;
+fn write(path: &Path, saving: Saving, outputs: Vec<File>) -> Result<()> {
+    let bytes = sealed(saving)?;
     let partial = path.with_extension("partial");
     let steps = || {
         outputs.iter().try_for_each(File::sync_data)?;
         let mut file = File::create(&partial)?;
-        file.write_all(
-            &[MAGIC.as_bytes(), VERSION.as_bytes(), b"\n", &crc32fast::hash(&body).to_le_bytes()]
-                .concat(),
-        )?;
-        file.write_all(&body)?;
+        file.write_all(&bytes)?;
         file.sync_all()?;
         fs::rename(&partial, path)?;
         sync_folder(path.parent().unwrap_or(path))
@@ -112,31 +90,10 @@ impl Folder {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(failed("read the checkpoint", &path))?,
         };
-        let refuse = |message: String, help| {
-            Error::new(ErrorKind::Malformed, message).in_file(&path.to_string_lossy()).help(help)
-        };
-        let damaged = || {
-            refuse(
-                "the checkpoint is damaged".to_owned(),
-                "put back a copy, or start afresh with an empty folder",
-            )
-        };
-        let rest = bytes.strip_prefix(MAGIC.as_bytes()).ok_or_else(damaged)?;
-        let (version, rest) =
-            rest.split_at(memchr::memchr(b'\n', rest).filter(|&end| end < 8).ok_or_else(damaged)?);
-        if version != VERSION.as_bytes() {
-            let message = format!(
-                "the checkpoint has format version {}, and this release reads {VERSION}",
-                version.escape_ascii()
-            );
-            return Err(refuse(message, "use the release that wrote it, or a later one"));
-        }
-        let (sum, mut body) = rest[1..].split_first_chunk().ok_or_else(damaged)?;
-        if u32::from_le_bytes(*sum) != crc32fast::hash(body) {
-            return Err(damaged());
-        }
-        let batches =
-            std::iter::from_fn(|| decode(&mut body).transpose()).collect::<Result<Vec<_>>>()?;
+        let batches = ENVELOPE
+            .open(&bytes)
+            .and_then(decode_all)
+            .map_err(|error| error.in_file(&path.to_string_lossy()))?;
         Ok(Some(Restoring(batches.into_iter())))
     }
 

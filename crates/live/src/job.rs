@@ -1,6 +1,6 @@
 //! Starting a query: planning it, making sure that a checkpoint is its own, and going on from there.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
@@ -19,12 +19,15 @@ use crate::checkpoint::{Folder, JOB, NEXT, STATE};
 use crate::kafka::Address;
 use crate::operators::watermark::Idleness;
 use crate::operators::{Cx, each};
-use crate::outputs::Outputs;
+use crate::outputs::{Outputs, Results};
 use crate::planner::{Found, Planner};
 use crate::run::{Header, Report, Run};
-use crate::sinks::{Output, TopicSink};
+use crate::sinks::{Output, TableSink, TopicSink};
 use crate::sources::{Heads, Notify, bell};
 use crate::state::{Restoring, Saving, misfit};
+
+/// The time between checkpoints, and between commits to a table, whose rows are unseen until then.
+const INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(200)];
 
 #[derive(Clone)]
 pub struct Options {
@@ -32,7 +35,7 @@ pub struct Options {
     pub follow: bool,
     pub checkpoint: Option<PathBuf>,
     /// Between checkpoints. With zero, there is one after every step.
-    pub interval: Duration,
+    pub interval: Option<Duration>,
     pub drops_late: bool,
     pub late_file: Option<WriteOptions>,
     pub rejects: Option<WriteOptions>,
@@ -80,8 +83,14 @@ impl Job {
         let heads =
             Arc::new(Heads { follows: options.follow, stop, notify, bytes, pipes, settled });
         session.go_live(heads.clone(), options.rejects.is_some());
-        let folder = options.checkpoint.as_deref().map(Folder::open).transpose()?;
-        let mut identity = None;
+        session.catalog.is_private = true;
+        let (folder, mut job) =
+            (options.checkpoint.clone(), Self { options, heads, folder: None, identity: None });
+        folder.map_or(Ok(()), |own| job.open(&own)).map(|()| job)
+    }
+
+    fn open(&mut self, path: &Path) -> Result<()> {
+        let (folder, heads, mut identity) = (Some(Folder::open(path)?), &self.heads, None);
         if let Some(mut saved) = folder.as_ref().map(|own| own.read(JOB)).transpose()?.flatten() {
             let [hash, name] = saved.texts()?.try_into().map_err(|_| misfit())?;
             // One that has committed nothing is free for another job, or for other input.
@@ -95,7 +104,8 @@ impl Job {
                     .zip(bytes.column(0).as_binary::<i32>().iter().flatten().map(<[u8]>::to_vec)),
             );
         }
-        Ok(Self { options, heads, folder, identity })
+        (self.folder, self.identity) = (folder, identity);
+        Ok(())
     }
 
     /// The statement must have a query.
@@ -109,10 +119,9 @@ impl Job {
     }
 
     /// Fails if the checkpoint is another job's, and otherwise returns the job's name.
-    fn claim(&mut self, described: &str) -> Result<Option<String>> {
+    fn claim(&mut self, hash: String, has_table: bool) -> Result<Option<String>> {
         let Some(folder) = &mut self.folder else { return Ok(None) };
-        let hash: String =
-            Sha256::digest(described).iter().map(|byte| format!("{byte:02x}")).collect();
+
         match &self.identity {
             Some([own, name]) if *own == hash => return Ok(Some(name.clone())),
             Some(_) if folder.has_state() => {
@@ -135,6 +144,9 @@ impl Job {
             heads.len(),
         )?]);
         folder.write(JOB, saving, Vec::new())?;
+        if has_table {
+            folder.write(STATE, Saving::default(), Vec::new())?;
+        }
         folder.settle()?;
         Ok(Some(self.identity.insert(identity)[1].clone()))
     }
@@ -156,15 +168,47 @@ impl Job {
 
     fn attempt(&mut self, session: &Session, statement: &Statement) -> Result<Report> {
         let (sql, (bell, ear), options) =
-            (session.planner(Extent::Whole), bell(), self.options.clone());
-        let ((plan, notices), sides) =
-            (sql.optimized(statement)?, [&options.late_file, &options.rejects]);
-        let target = match &options.output {
-            Output::Write(own) => sql.check_spares(own).map(|()| known_as(own))?,
-            Output::Topic(url, _) => Address::parse(url)?.topic,
+            (session.planner(Extent::Whole)?, bell(), self.options.clone());
+        let (mut table, plan, notices) = match sql.loader(statement)? {
+            Some((loader, plan, notices)) => {
+                (Some(TableSink::new(loader, sql.pool().resources.memory)), plan, notices)
+            }
+            None => sql.optimized(statement).map(|(plan, notices)| (None, plan, notices))?,
+        };
+        let (sides, interval) = (
+            [&options.late_file, &options.rejects],
+            options.interval.unwrap_or(INTERVALS[usize::from(table.is_some())]),
+        );
+        let target = match (&table, &options.output) {
+            (Some(table), _) => table.identity().to_owned(),
+            (_, Output::Write(own)) => sql.check_spares(own).map(|()| known_as(own))?,
+            (_, Output::Topic(url, _)) => Address::parse(url)?.topic,
         };
         sides.into_iter().flatten().try_for_each(|own| sql.check_spares(own))?;
-        let is_resuming = self.folder.as_ref().is_some_and(Folder::has_state);
+        let described = session.describe(statement)?;
+        let hash: String = Sha256::digest(format!("{described}\n{target}"))
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
+        let mut is_resuming = self.folder.as_ref().is_some_and(Folder::has_state);
+        // With no folder of its own, a table's job is known by what it is.
+        let own_name = options.checkpoint.is_none().then(|| hash[..32].to_owned());
+        if let Some((table, name)) = table
+            .as_ref()
+            .zip(own_name.as_ref())
+            .filter(|_| self.folder.is_none() && sql.is_repeatable())
+        {
+            self.open(&table.folder(name))?;
+            return Err(Error::new(
+                ErrorKind::Restart,
+                "the inputs' first rows are in the checkpoint",
+            ));
+        } else if let Some(table) = table.as_mut().filter(|_| self.folder.is_some()) {
+            is_resuming = own_name
+                .as_ref()
+                .or(self.identity.as_ref().map(|own| &own[1]))
+                .map_or(Ok(false), |name| table.claim(name))?;
+        }
         let (keeps, found) = ((sides[0].is_some(), sides[1].is_some()), Found::default());
         let mut planner =
             Planner { sql: &sql, heads: &self.heads, bell: &bell, keeps, is_resuming, found };
@@ -172,7 +216,17 @@ impl Job {
         let (Found { partitions, columns, lanes, notices: more, .. }, schema) =
             (planner.found, schema_of(&plan, retracts));
 
-        let name = self.claim(&format!("{}\n{target}", session.catalog.describe(statement)))?;
+        if retracts && table.is_some() {
+            return Err(Error::new(
+                ErrorKind::Query,
+                "a table cannot take results that may be withdrawn",
+            )
+            .help("leave out TRIGGER COUNTING"));
+        }
+        let name = self.claim(hash, table.is_some())?;
+        if let Some((table, name)) = table.as_mut().zip(name.as_ref()).filter(|_| !is_resuming) {
+            table.claim(own_name.as_ref().unwrap_or(name))?;
+        }
         let topic = Outputs::topic(
             &options.output,
             &schema,
@@ -189,19 +243,32 @@ impl Job {
             sides: sides.map(|own| own.as_ref().map_or(String::new(), known_as)),
             ..Header::default()
         };
-        if let Some(mut saved) = self.recover(topic.as_ref())? {
+        if let Some(mut saved) =
+            table.as_ref().map_or_else(|| self.recover(topic.as_ref()), TableSink::state)?
+        {
             header = header.after(Header::restore(&mut saved)?)?;
             each(&mut root, &mut |lane| lane.restore(&mut saved))?;
         }
         let spools = self.folder.as_ref().map(|folder| (&*folder.path, header.lengths));
+        let (newcomer, ended) = match &table {
+            Some(table) => (
+                table.notice(),
+                "the table has all of this job's input already; to load it again, give --checkpoint an empty folder",
+            ),
+            None => (
+                None,
+                "the checkpoint says that this job has ended, so there is nothing more to read",
+            ),
+        };
         let outputs = Outputs::open(
             &options,
-            topic,
+            table
+                .map(|own| Results::Table(own.into()))
+                .or(topic.map(|own| Results::Topic(own.into()))),
             (schema, &columns),
             (&sql.pool().resources.temp_dir, spools),
         )?;
 
-        let ended = "the checkpoint says that this job has ended, so there is nothing more to read";
         let cx = Cx {
             now: Instant::now(),
             memory: sql.pool().resources.memory,
@@ -215,13 +282,14 @@ impl Job {
             notices: more
                 .into_iter()
                 .chain(notices)
+                .chain(newcomer)
                 .chain(header.report.has_ended.then(|| ended.to_owned()))
                 .collect(),
         };
         Run { root, outputs, cx, ear, folder: self.folder.as_mut(), header }.finish(
             &sql,
             &self.heads,
-            options.interval,
+            interval,
         )
     }
 }

@@ -13,12 +13,13 @@ use thence_sql::run::Rejected;
 use crate::chunk::Chunk;
 use crate::job::Options;
 use crate::operators::Cx;
-use crate::sinks::{self, Means, Output, Sink, TopicSink, named};
+use crate::sinks::{self, Means, Output, Sink, TableSink, TopicSink, named};
 use crate::sources::{EXTRA_COLUMNS, Heads};
 
-enum Results {
+pub enum Results {
     Sink(Box<dyn Sink>),
     Topic(Box<TopicSink>),
+    Table(Box<TableSink>),
 }
 
 pub struct Outputs {
@@ -58,10 +59,10 @@ impl Outputs {
         TopicSink::open((url, *format), schema, job, heads).map(Some)
     }
 
-    /// `checkpoint` is its folder, and how much of each output is committed.
+    /// `opened` is a topic or a table. `checkpoint` is its folder, and how much of each output is committed.
     pub fn open(
         options: &Options,
-        topic: Option<TopicSink>,
+        opened: Option<Results>,
         (schema, sources): (SchemaRef, &[Field]),
         (temp_dir, checkpoint): (&Path, Option<(&Path, [u64; 3])>),
     ) -> Result<Self> {
@@ -71,9 +72,9 @@ impl Outputs {
             });
             sinks::open(options, schema, Means { temp_dir, checkpoint })
         };
-        let results = match (&options.output, topic) {
-            (Output::Write(own), _) => Results::Sink(open(0, own, &schema)?),
-            (_, topic) => Results::Topic(topic.expect("the caller has opened it").into()),
+        let results = match (opened, &options.output) {
+            (None, Output::Write(own)) => Results::Sink(open(0, own, &schema)?),
+            (opened, _) => opened.expect("the caller has opened it"),
         };
         let late = options
             .late_file
@@ -92,6 +93,7 @@ impl Outputs {
         let results: &mut dyn Sink = match &mut self.results {
             Results::Sink(sink) => sink.as_mut(),
             Results::Topic(sink) => sink.as_mut(),
+            Results::Table(sink) => sink.as_mut(),
         };
         [
             Some(results),
@@ -153,6 +155,10 @@ impl Outputs {
             Results::Topic(topic) if topic.is_open() => Some(topic),
             _ => None,
         }
+    }
+
+    pub fn table(&mut self) -> Option<&mut TableSink> {
+        if let Results::Table(table) = &mut self.results { Some(table) } else { None }
     }
 
     pub fn finish(&mut self) -> Result<()> {

@@ -160,31 +160,56 @@ impl Run<'_> {
                 }
                 Err(error) => return Err(error),
             }
-            let is_free =
-                self.folder.as_ref().is_some_and(|folder| interval.is_zero() || !folder.is_busy());
+            let is_free = match (self.outputs.table(), &self.folder) {
+                (Some(table), _) => {
+                    (has_news, due) = (
+                        has_news || table.has_news(),
+                        if table.is_full() { self.cx.now } else { due },
+                    );
+                    true
+                }
+                (None, folder) => {
+                    folder.as_ref().is_some_and(|folder| interval.is_zero() || !folder.is_busy())
+                }
+            };
             if is_free && has_news && self.cx.now >= due {
                 let started = Instant::now();
                 self.checkpoint()?;
-                let pause = if interval.is_zero() {
+                // A table's commit is its writing too, and its rows should show at once.
+                let pause = if interval.is_zero() || self.outputs.table().is_some() {
                     interval
                 } else {
                     interval.max(CHECKPOINT_SHARE * started.elapsed())
                 };
-                (due, has_news) = (started + pause, false);
+                (due, has_news) = ((started + pause).max(Instant::now() + interval / 2), false);
             }
         }
     }
 
     fn checkpoint(&mut self) -> Result<()> {
-        let Some(folder) = self.folder.as_mut().filter(|_| self.cx.failure.is_none()) else {
+        if self.cx.failure.is_some() || (self.folder.is_none() && self.outputs.table().is_none()) {
             return Ok(());
-        };
+        }
         let (mut saving, files);
         (saving, (self.header.lengths, files)) = (Saving::default(), self.outputs.mark()?);
-        let topic = self.outputs.transaction();
-        self.header.last_message = topic.as_ref().map_or(Ok([0; 2]), |own| own.flush())?;
+        self.header.last_message =
+            self.outputs.transaction().map_or(Ok([0; 2]), |own| own.flush())?;
         self.header.save(&mut saving);
-        each(&mut self.root, &mut |lane| lane.save(&mut saving))?;
+        if self.folder.is_some() {
+            each(&mut self.root, &mut |lane| lane.save(&mut saving))?;
+        }
+        let has_ended = self.header.report.has_ended;
+        if let Some(table) = self.outputs.table() {
+            files
+                .iter()
+                .try_for_each(std::fs::File::sync_data)
+                .map_err(|cause| Error::io("write the checkpoint", cause))?;
+            self.cx.notices.extend(table.commit(saving, has_ended)?);
+            return Ok(());
+        }
+        let (Some(folder), topic) = (self.folder.as_mut(), self.outputs.transaction()) else {
+            return Ok(());
+        };
         let Some(topic) = topic else { return folder.write(STATE, saving, files) };
         folder.write(NEXT, saving, files)?;
         folder.settle()?;

@@ -10,6 +10,7 @@ use thence_cli::arguments::{COMPRESSIONS, FORMATS, one_of, size};
 use thence_files::input::Extent;
 use thence_files::output::{Target, WriteOptions};
 use thence_files::{Resources, Result};
+use thence_sql::tables::Database;
 use thence_sql::{Catalog, Declared, Foreign, Planner, Session, Source};
 
 use crate::errors::{Raise, usage};
@@ -113,6 +114,7 @@ impl Engine {
         memory: Option<String>,
         threads: Option<String>,
         temp_dir: Option<PathBuf>,
+        database: Option<PathBuf>,
     ) -> PyResult<Self> {
         let count = |text: &str| {
             text.parse()
@@ -125,19 +127,34 @@ impl Engine {
             option("threads", threads, count).raise()?,
             temp_dir,
         );
-        Ok(Self { resources, catalog: Arc::default() })
+        let mut catalog = Catalog::default();
+        catalog.database =
+            database.map(|own| Database::open(&own, &resources)).transpose().raise()?;
+        Ok(Self { resources, catalog: Arc::new(catalog) })
+    }
+
+    #[getter]
+    fn has_database(&self) -> bool {
+        self.catalog.database.is_some()
+    }
+
+    /// The same, but its definitions go to no database.
+    fn private(&self) -> Self {
+        let mut catalog = Catalog::clone(&self.catalog);
+        catalog.is_private = true;
+        Self { resources: self.resources.clone(), catalog: Arc::new(catalog) }
     }
 
     fn with_source(&self, py: Python<'_>, declaration: Declaration) -> PyResult<Self> {
         self.changed(py, |session| {
             declaration
-                .source(&session.planner(Extent::Sample))
+                .source(&session.planner(Extent::Sample)?)
                 .map(|source| session.catalog.add_source(source))
         })
     }
 
     fn with_view(&self, py: Python<'_>, name: String, statement: Statement) -> PyResult<Self> {
-        self.changed(py, move |session| session.catalog.add_query(&name, &statement.0))
+        self.changed(py, move |session| session.add_view(&name, &statement.0))
     }
 
     /// `flags` say whether it is batched, whether it takes nulls, and whether it is pure.
@@ -152,7 +169,7 @@ impl Engine {
         let (is_batched, takes_nulls, is_pure) = flags;
         self.changed(py, move |session| {
             let (returns, handle) = (
-                session.planner(Extent::Sample).named_type(&returns)?,
+                session.planner(Extent::Sample)?.named_type(&returns)?,
                 Box::new(Function { callable, is_batched, takes_nulls }),
             );
             session.catalog.add_function(Foreign { name, returns, is_pure, handle })
@@ -161,7 +178,7 @@ impl Engine {
 
     /// The names of a query's columns. It fails as running the query would, short of reading rows.
     fn names(&self, py: Python<'_>, statement: Statement) -> PyResult<Vec<String>> {
-        self.run(py, None, move |session, _| session.planner(Extent::Sample).names(&statement.0))
+        self.run(py, None, move |session, _| session.planner(Extent::Sample)?.names(&statement.0))
     }
 
     fn limited(&self, py: Python<'_>, statement: Statement, rows: u64) -> PyResult<Statement> {

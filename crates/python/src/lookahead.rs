@@ -61,7 +61,7 @@ pub fn audit(
 ) -> Result<Answer> {
     let (question, progress) = (Question { time, allowed }, session.progress());
     // Its own queries would each start the bar again.
-    let planner = session.unwatched().planner(Extent::Whole);
+    let planner = session.unwatched().planner(Extent::Whole)?;
     let judge = |label, job: Job<'_>| {
         let found = thence_lookahead::audit(&planner, job, &question, cuts, &progress)?;
         answer(thence_cli::audit::judged(label, found), &question)

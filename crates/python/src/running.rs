@@ -7,13 +7,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use pyo3::prelude::*;
-use thence_files::{Error, ErrorKind, Pool, Resources, Result, guard};
+use thence_files::{Error, ErrorKind, Pool, Resources, Result, Spares, guard};
 use thence_join::Progress;
 
 use crate::errors::{Raise, carried};
@@ -61,10 +60,37 @@ impl Line {
     }
 }
 
+type Work = Box<dyn FnOnce() + Send>;
+
+static SPARES: Spares<SyncSender<(Work, Thread)>> = Spares::none();
+
+/// The way to a thread that runs one job after another. It ends when this is dropped.
+struct Thread(SyncSender<(Work, Thread)>);
+
+fn spawn(work: Work) -> Result<()> {
+    let start = || {
+        let (sender, jobs) = sync_channel::<(Work, Thread)>(1);
+        let serve = move || {
+            jobs.into_iter().for_each(|(work, Thread(own))| {
+                work();
+                SPARES.put(own);
+            })
+        };
+        std::thread::Builder::new().stack_size(thence_cli::STACK_BYTES).spawn(serve).map(|_| sender)
+    };
+    let thread = SPARES
+        .take(|_| true)
+        .map_or_else(start, Ok)
+        .map_err(|cause| Error::io("start a thread", cause))?;
+    thread
+        .send((work, Thread(thread.clone())))
+        .map_err(|_| Error::new(ErrorKind::Internal, "a thread has ended"))
+}
+
 /// Dropping it cancels the job, and does not wait.
 pub struct Running<T> {
     events: Option<Receiver<Event>>,
-    thread: Option<JoinHandle<Result<T>>>,
+    result: Option<Receiver<Result<T>>>,
     cancelled: Arc<AtomicBool>,
     progress: Arc<Progress>,
     ticked: Instant,
@@ -87,16 +113,14 @@ impl<T: Send + 'static> Running<T> {
             pool.cancelled.clone(),
             Means { pool, progress: progress.clone(), line: Line(line.clone()) },
         );
-        let thread =
-            std::thread::Builder::new().stack_size(thence_cli::STACK_BYTES).spawn(move || {
-                let result = guard(|| work(means));
-                _ = line.send(Event::End);
-                result
-            });
-        let thread = thread.map_err(|cause| Error::io("start a thread", cause))?;
+        let (reply, result) = sync_channel(1);
+        spawn(Box::new(move || {
+            _ = reply.send(guard(|| work(means)));
+            _ = line.send(Event::End);
+        }))?;
         Ok(Self {
             events: Some(events),
-            thread: Some(thread),
+            result: Some(result),
             cancelled,
             progress,
             ticked: Instant::now(),
@@ -141,9 +165,9 @@ impl<T: Send + 'static> Running<T> {
     pub fn finish(&mut self) -> Option<Result<T>> {
         self.events = None;
         Some(
-            self.thread
+            self.result
                 .take()?
-                .join()
+                .recv()
                 .unwrap_or_else(|_| Err(Error::new(ErrorKind::Internal, "the job panicked"))),
         )
     }

@@ -63,6 +63,11 @@ impl Statement {
     }
 
     #[getter]
+    fn can_stream(&self) -> bool {
+        self.is_query() || self.0.appends()
+    }
+
+    #[getter]
     fn defines(&self) -> bool {
         self.0.defines()
     }

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use datafusion_expr::ScalarUDF;
 use sqlparser::ast::{Expr, Ident, Query};
-use thence_files::Result;
 use thence_files::input::fold_name;
+use thence_files::{Error, ErrorKind, Result};
+use thence_store::Object;
 
 use crate::error::wrong;
 use crate::functions::{self, Foreign};
 use crate::source::Source;
 use crate::syntax::{Statement, Text};
+use crate::tables::{Database, Stored};
 
 #[derive(Clone, Default)]
 pub struct Catalog {
@@ -25,6 +27,13 @@ pub struct Catalog {
     pub(crate) scripts: BTreeMap<String, Arc<ScalarUDF>>,
     /// The words of the statement that made each view and function.
     definitions: BTreeMap<String, Arc<[String]>>,
+
+    pub database: Option<Arc<Database>>,
+    /// Whether the session keeps its definitions to itself, even with a database.
+    pub is_private: bool,
+    pub(crate) skips_indexes: bool,
+    /// In one that has been [resolved](Self::resolved), the database's definitions.
+    pub(crate) stored: Option<Arc<Stored>>,
 }
 
 #[derive(Clone, Debug)]
@@ -42,6 +51,67 @@ pub struct Macro {
 
 /// Each addition takes the place of anything of its kind that has its name.
 impl Catalog {
+    /// One that sees a database, and stores no definition in it.
+    pub fn private(database: Option<Arc<Database>>) -> Self {
+        Self { database, is_private: true, ..Self::default() }
+    }
+
+    pub(crate) fn database(&self) -> Result<&Arc<Database>> {
+        let error =
+            || Error::new(ErrorKind::Usage, "tables are kept in a database, and there is none");
+        self.database.as_ref().ok_or_else(|| {
+            error().help("name its folder with --db DIR, or in Python with thence.connect(DIR)")
+        })
+    }
+
+    /// With what the database now has, behind the session's own.
+    pub(crate) fn resolved(&self) -> Result<Self> {
+        let mut all = self.clone();
+        let Some(database) = &self.database else { return Ok(all) };
+        let stored = database.stored()?;
+        let Self { views, macros, scripts, definitions, .. } = &stored.catalog;
+        all.views.extend(
+            views
+                .iter()
+                .filter(|own| !self.has_relation(own.0))
+                .map(|(name, own)| (name.clone(), own.clone())),
+        );
+        all.macros.extend(
+            macros
+                .iter()
+                .filter(|own| !self.has_function(own.0))
+                .map(|(name, own)| (name.clone(), own.clone())),
+        );
+        all.scripts = scripts.clone().into_iter().chain(all.scripts).collect();
+        all.definitions = definitions.clone().into_iter().chain(all.definitions).collect();
+        Ok(Self { stored: Some(stored), ..all })
+    }
+
+    /// The folded names of its tables, views and sources.
+    pub(crate) fn relations(&self) -> impl Iterator<Item = &str> {
+        let stored = self
+            .stored
+            .iter()
+            .flat_map(|own| own.entries.0.keys())
+            .filter_map(|own| own.strip_prefix(&Object::Table.key("")));
+        self.views.keys().chain(self.sources.keys()).map(String::as_str).chain(stored)
+    }
+
+    /// Drops one of the session's own, and returns whether it was there.
+    pub(crate) fn remove(&mut self, object: Object, folded: &str) -> bool {
+        let was_there = match object {
+            Object::View => self.views.remove(folded).is_some(),
+            Object::Source => self.sources.remove(folded).is_some(),
+            Object::Function => {
+                self.scripts.remove(&format!("rhai_{folded}"));
+                self.macros.remove(folded).is_some() || self.foreign.remove(folded).is_some()
+            }
+            Object::Table | Object::Pipeline => false,
+        };
+        self.definitions.retain(|name, _| !was_there || name != folded);
+        was_there
+    }
+
     pub fn add_source(&mut self, source: Source) {
         self.views.remove(&fold_name(&source.name));
         self.sources.insert(fold_name(&source.name), Arc::new(source));
@@ -100,7 +170,9 @@ impl Catalog {
     }
 
     pub(crate) fn has_relation(&self, folded: &str) -> bool {
-        self.views.contains_key(folded) || self.sources.contains_key(folded)
+        self.views.contains_key(folded)
+            || self.sources.contains_key(folded)
+            || self.stored.as_ref().is_some_and(|own| own.entry(Object::Table, folded).is_some())
     }
 
     pub(crate) fn has_function(&self, folded: &str) -> bool {

@@ -17,6 +17,7 @@ use thence_files::text::{Kind, Spelling};
 use thence_files::{Error, ErrorKind, Pool, Result};
 
 use crate::run::lock;
+use crate::tables::Snapshot;
 
 /// What a query says about a file.
 #[derive(Clone, Debug, Default)]
@@ -24,6 +25,8 @@ pub struct Request {
     pub path: String,
     /// Rows in memory, which take the place of the path.
     pub frame: Option<Arc<Frame>>,
+    /// The folder of one of the database's tables, which does too.
+    pub table: Option<String>,
     pub options: ReadOptions,
     pub all_text: bool,
     /// Columns of text that are to be read as these types.
@@ -110,13 +113,21 @@ pub type Stdin = Arc<Mutex<Option<Arc<Table>>>>;
 pub struct Inputs {
     extent: Mutex<Extent>,
     opened: Mutex<BTreeMap<String, FileTable>>,
+    /// By folder, so that a statement sees each table at one moment.
+    pub snapshots: Mutex<BTreeMap<String, Snapshot>>,
     stdin: Stdin,
     opener: Option<Arc<dyn Opener>>,
 }
 
 impl Inputs {
     pub fn new(extent: Extent, stdin: Stdin, opener: Option<Arc<dyn Opener>>) -> Self {
-        Self { extent: extent.into(), opened: Mutex::default(), stdin, opener }
+        Self {
+            extent: extent.into(),
+            opened: Mutex::default(),
+            snapshots: Mutex::default(),
+            stdin,
+            opener,
+        }
     }
 
     /// Whether they are those of a stream.
@@ -190,6 +201,16 @@ impl Inputs {
             }
             _ => output.check_spares(&file.table),
         })
+    }
+
+    /// Whether a later run could read the same rows again.
+    pub fn is_repeatable(&self) -> bool {
+        let is_once = |own: &FileTable| {
+            own.flow == Flow::Pipe
+                || own.request.frame.is_some()
+                || matches!(&*own.request.path, "-" | "/dev/stdin")
+        };
+        !lock(&self.opened).values().any(|own| is_once(own) && !own.request.is_static)
     }
 
     pub fn tables(&self) -> Vec<Arc<Table>> {

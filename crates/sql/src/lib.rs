@@ -21,6 +21,7 @@ pub mod run;
 mod session;
 mod source;
 mod syntax;
+pub mod tables;
 pub mod types;
 
 pub use bind::Bound;

@@ -12,6 +12,7 @@ use crate::bind::{self, Bound, Environment};
 use crate::inputs::Request;
 use crate::source::{Cut, Declared, Source};
 use crate::syntax::Statement;
+use crate::tables::Loader;
 use crate::{Outcome, plan, run};
 
 #[derive(Clone)]
@@ -107,6 +108,17 @@ impl Planner {
         bind::optimized(statement.query().expect("the caller has asked"), &environment)
     }
 
+    /// For an `INSERT`: what commits its rows, and the same as [`Self::optimized`] with all the table's columns.
+    pub fn loader(
+        &self,
+        statement: &Statement,
+    ) -> Result<Option<(Loader, LogicalPlan, Vec<String>)>> {
+        let Some(insert) = statement.insert() else { return Ok(None) };
+        let (loader, bound) =
+            Loader::of(insert, &Environment { text: statement.text.clone(), ..self.0.clone() })?;
+        Ok(Some((loader, plan::optimize(bound.plan)?, bound.notices)))
+    }
+
     /// See [`run::Piecewise::new`].
     pub fn piecewise(
         &self,
@@ -120,6 +132,11 @@ impl Planner {
     /// The rows that have been set aside since the last call.
     pub fn take_rejected(&self) -> run::Rejected {
         self.0.engine.take_rejected()
+    }
+
+    /// Whether a later run could read the inputs that have been opened again.
+    pub fn is_repeatable(&self) -> bool {
+        self.0.inputs.is_repeatable()
     }
 
     /// Fails if the output would replace one of the files that have been opened.

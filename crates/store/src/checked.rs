@@ -35,14 +35,25 @@ pub struct Checking {
 
 impl Checking {
     pub fn new(upload: Box<dyn Upload>, name: String) -> Self {
-        Self { upload, file: File { name, bytes: 0, body: 0, checksum: 0 }, hasher: Hasher::new(), sums: Some(Vec::new()) }
+        Self {
+            upload,
+            file: File { name, bytes: 0, body: 0, checksum: 0 },
+            hasher: Hasher::new(),
+            sums: Some(Vec::new()),
+        }
     }
 
     /// Returns the checksums, which must be written next.
     pub fn end_body(&mut self) -> Vec<u8> {
-        let (mut sums, last) = (self.sums.take().unwrap_or_default(), std::mem::take(&mut self.hasher));
+        let (mut sums, last) =
+            (self.sums.take().unwrap_or_default(), std::mem::take(&mut self.hasher));
         self.file.body = self.file.bytes;
-        sums.extend(last.finalize().to_le_bytes().into_iter().filter(|_| !self.file.body.is_multiple_of(BLOCK)));
+        sums.extend(
+            last.finalize()
+                .to_le_bytes()
+                .into_iter()
+                .filter(|_| !self.file.body.is_multiple_of(BLOCK)),
+        );
         sums
     }
 
@@ -64,10 +75,12 @@ impl Write for Checking {
         self.upload.write_all(bytes)?;
         let mut rest = bytes;
         while !rest.is_empty() {
-            let (own, later) = rest.split_at(rest.len().min((BLOCK - self.file.bytes % BLOCK) as usize));
+            let (own, later) =
+                rest.split_at(rest.len().min((BLOCK - self.file.bytes % BLOCK) as usize));
             self.hasher.update(own);
             (self.file.bytes, rest) = (self.file.bytes + own.len() as u64, later);
-            if let Some(sums) = self.sums.as_mut().filter(|_| self.file.bytes.is_multiple_of(BLOCK)) {
+            if let Some(sums) = self.sums.as_mut().filter(|_| self.file.bytes.is_multiple_of(BLOCK))
+            {
                 sums.extend(std::mem::take(&mut self.hasher).finalize().to_le_bytes());
             }
         }
@@ -92,7 +105,10 @@ impl Checked {
     /// The body, and the tail.
     pub fn open(store: &Store, folder: &str, file: &File) -> Result<(Self, Bytes)> {
         let name = format!("{folder}/{}", file.name);
-        let mut tail = store.storage.read(&name, Some(file.body..file.bytes)).map_err(store.failed("read", &name))?;
+        let mut tail = store
+            .storage
+            .read(&name, Some(file.body..file.bytes))
+            .map_err(store.failed("read", &name))?;
         if crc32fast::hash(&tail) != file.checksum {
             return Err(store.damaged(&name, "the checksum of its end is wrong"));
         }
@@ -112,10 +128,21 @@ impl Checked {
             return Err(store.damaged(name, "it points past its own end"));
         }
         let first = start / BLOCK;
-        let bytes = store.storage.read(name, Some(first * BLOCK..end.next_multiple_of(BLOCK).min(*body))).map_err(store.failed("read", name))?;
+        let bytes = store
+            .storage
+            .read(name, Some(first * BLOCK..end.next_multiple_of(BLOCK).min(*body)))
+            .map_err(store.failed("read", name))?;
         let mut blocks = bytes.chunks(BLOCK as usize).zip(sums[4 * first as usize..].chunks(4));
-        if let Some(place) = blocks.position(|(block, sum)| crc32fast::hash(block).to_le_bytes() != sum) {
-            return Err(store.damaged(name, format!("the checksum of the block at byte {} is wrong", (first + place as u64) * BLOCK)));
+        if let Some(place) =
+            blocks.position(|(block, sum)| crc32fast::hash(block).to_le_bytes() != sum)
+        {
+            return Err(store.damaged(
+                name,
+                format!(
+                    "the checksum of the block at byte {} is wrong",
+                    (first + place as u64) * BLOCK
+                ),
+            ));
         }
         Ok(bytes.slice((start - first * BLOCK) as usize..(end - first * BLOCK) as usize))
     }

@@ -29,7 +29,10 @@ impl Object {
 
     /// What an object with this folded name is filed under. Tables, views and sources share their names.
     pub fn key(self, folded: &str) -> String {
-        format!("{} {folded}", if matches!(self, Self::Function | Self::Pipeline) { self.name() } else { "relation" })
+        format!(
+            "{} {folded}",
+            if matches!(self, Self::Function | Self::Pipeline) { self.name() } else { "relation" }
+        )
     }
 }
 
@@ -77,7 +80,11 @@ pub struct Database {
 impl Database {
     /// Nothing is read or written yet.
     pub fn new(store: Store) -> Self {
-        Self { journal: Journal::new(store.clone(), "catalog".into()), store, tables: Mutex::default() }
+        Self {
+            journal: Journal::new(store.clone(), "catalog".into()),
+            store,
+            tables: Mutex::default(),
+        }
     }
 
     pub fn entries(&self) -> Result<Arc<Entries>> {
@@ -85,12 +92,20 @@ impl Database {
     }
 
     pub fn table(&self, folder: &str) -> Arc<Table> {
-        lock(&self.tables).entry(folder.to_owned()).or_insert_with(|| Arc::new(Table::new(self.store.clone(), folder.to_owned()))).clone()
+        lock(&self.tables)
+            .entry(folder.to_owned())
+            .or_insert_with(|| Arc::new(Table::new(self.store.clone(), folder.to_owned())))
+            .clone()
     }
 
     /// A table that nobody sees until an entry names it.
     pub fn prepare(&self, definition: Definition) -> Result<Arc<Table>> {
-        let name: String = definition.name.chars().filter(|own| own.is_ascii_alphanumeric() || *own == '_').take(40).collect();
+        let name: String = definition
+            .name
+            .chars()
+            .filter(|own| own.is_ascii_alphanumeric() || *own == '_')
+            .take(40)
+            .collect();
         let table = self.table(&format!("tables/{name}-{}", stamped(self.store.now())));
         table.define(|_| Ok(definition.clone())).map(|()| table)
     }
@@ -102,14 +117,23 @@ impl Database {
     }
 
     /// Files under `key` what `edit` makes of the latest entries, and deletes any table that was there.
-    pub fn change(&self, key: &str, mut edit: impl FnMut(&Entries) -> Result<Option<Entry>>) -> Result<()> {
+    pub fn change(
+        &self,
+        key: &str,
+        mut edit: impl FnMut(&Entries) -> Result<Option<Entry>>,
+    ) -> Result<()> {
         let mut before = None;
         let is_changed = self.journal.commit(|entries| {
             before = entries.0.get(key).cloned();
-            Ok(Some(edit(entries)?).filter(|own| *own != before).map(|own| ((key.to_owned(), own), None)))
+            Ok(Some(edit(entries)?)
+                .filter(|own| *own != before)
+                .map(|own| ((key.to_owned(), own), None)))
         })?;
         // Clean-up finds what this misses.
-        before.iter().filter(|own| is_changed && own.object == Object::Table).for_each(|own| _ = self.discard(&own.folder));
+        before
+            .iter()
+            .filter(|own| is_changed && own.object == Object::Table)
+            .for_each(|own| _ = self.discard(&own.folder));
         Ok(())
     }
 
@@ -118,7 +142,12 @@ impl Database {
         let entries = self.entries()?;
         for folder in older(&self.store, &["tables".to_owned()], until - ABANDONED_AFTER)? {
             let files = || self.store.list(&format!("{folder}/data"));
-            let is_busy = || files().map(|all| all.iter().any(|own| crate::storage::stamp_of(own) >= Some(until - ABANDONED_AFTER)));
+            let is_busy = || {
+                files().map(|all| {
+                    all.iter()
+                        .any(|own| crate::storage::stamp_of(own) >= Some(until - ABANDONED_AFTER))
+                })
+            };
             if entries.all(Object::Table).all(|own| own.folder != folder) && !is_busy()? {
                 self.discard(&folder)?;
             }

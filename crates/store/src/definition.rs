@@ -42,7 +42,8 @@ pub enum Method {
 }
 
 impl Method {
-    pub const ALL: [Self; 5] = [Self::Inverted, Self::Range, Self::Bloom, Self::Sorted, Self::StarTree];
+    pub const ALL: [Self; 5] =
+        [Self::Inverted, Self::Range, Self::Bloom, Self::Sorted, Self::StarTree];
 
     pub fn name(self) -> &'static str {
         ["inverted", "range", "bloom", "sorted", "star_tree"][self as usize]
@@ -59,7 +60,10 @@ pub struct Index {
 
 impl Definition {
     pub fn find(&self, name: &str) -> Result<usize> {
-        find_column(&self.columns.iter().map(|own| own.name.as_str()).collect::<Vec<_>>(), name.trim().trim_matches('"'))
+        find_column(
+            &self.columns.iter().map(|own| own.name.as_str()).collect::<Vec<_>>(),
+            name.trim().trim_matches('"'),
+        )
     }
 
     pub fn add(&mut self, column: Column) {

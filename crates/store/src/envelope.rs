@@ -29,11 +29,18 @@ impl Envelope {
 
     pub fn open(self, bytes: &[u8]) -> Result<&[u8]> {
         let Self { kind, version, .. } = self;
-        let rest = bytes.strip_prefix(format!("thence {kind} ").as_bytes()).ok_or_else(|| self.damaged())?;
-        let end = rest.iter().take(8).position(|&byte| byte == b'\n').ok_or_else(|| self.damaged())?;
+        let rest = bytes
+            .strip_prefix(format!("thence {kind} ").as_bytes())
+            .ok_or_else(|| self.damaged())?;
+        let end =
+            rest.iter().take(8).position(|&byte| byte == b'\n').ok_or_else(|| self.damaged())?;
         if rest[..end] != *version.as_bytes() {
-            let message = format!("the {kind} has format version {}, and this release reads {version}", rest[..end].escape_ascii());
-            return Err(Error::new(ErrorKind::Malformed, message).help("use the release that wrote it, or a later one"));
+            let message = format!(
+                "the {kind} has format version {}, and this release reads {version}",
+                rest[..end].escape_ascii()
+            );
+            return Err(Error::new(ErrorKind::Malformed, message)
+                .help("use the release that wrote it, or a later one"));
         }
         match rest[end + 1..].split_first_chunk() {
             Some((sum, body)) if u32::from_le_bytes(*sum) == crc32fast::hash(body) => Ok(body),

@@ -20,23 +20,43 @@ pub enum Opened {
 
 impl Opened {
     /// The index, and the memory that it may come to hold.
-    fn new(layout: &Layout, wanted: &Wanted, tail: &[u8], body: Box<dyn Body>) -> Result<(Self, u64)> {
+    fn new(
+        layout: &Layout,
+        wanted: &Wanted,
+        tail: &[u8],
+        body: Box<dyn Body>,
+    ) -> Result<(Self, u64)> {
         Ok(match wanted.method {
             Method::Bloom => (Self::Bloom(Bloom::open(tail, body)?), 0),
             Method::StarTree => {
                 let tree = StarTree::open(tail, body)?;
-                let values = wanted.columns.iter().enumerate().map(|(own, &column)| Value::array(tree.values(own), &layout.fields[column].data_type));
+                let values = wanted.columns.iter().enumerate().map(|(own, &column)| {
+                    Value::array(tree.values(own), &layout.fields[column].data_type)
+                });
                 let (values, weight) = (values.collect::<Result<_>>()?, tree.weight());
                 (Self::Tree(tree, values), weight)
             }
-            _ => Postings::open(tail, body).map(|own| (own.weight(), own)).map(|(weight, own)| (Self::Postings(own), weight))?,
+            _ => Postings::open(tail, body)
+                .map(|own| (own.weight(), own))
+                .map(|(weight, own)| (Self::Postings(own), weight))?,
         })
     }
 }
 
 impl Table {
-    fn each(&self, segment: &Segment, field: &Field, wants_codes: bool, mut take: impl FnMut(Range<usize>, ArrayRef) -> Result<()>) -> Result<()> {
-        let read = |range: Range<usize>| take(range.clone(), self.read(segment, field, &Picks { range, mask: None }, wants_codes)?);
+    fn each(
+        &self,
+        segment: &Segment,
+        field: &Field,
+        wants_codes: bool,
+        mut take: impl FnMut(Range<usize>, ArrayRef) -> Result<()>,
+    ) -> Result<()> {
+        let read = |range: Range<usize>| {
+            take(
+                range.clone(),
+                self.read(segment, field, &Picks { range, mask: None }, wants_codes)?,
+            )
+        };
         self.stretches(segment, u32::MAX as usize)?.into_iter().try_for_each(read)
     }
 
@@ -50,15 +70,26 @@ impl Table {
         match wanted.method {
             Method::Bloom => {
                 let mut builder = BloomBuilder::default();
-                self.each(segment, first, false, |_, array| builder.add(&array)).map(|()| builder.finish())
+                self.each(segment, first, false, |_, array| builder.add(&array))
+                    .map(|()| builder.finish())
             }
             Method::StarTree => {
-                let dimensions = wanted.columns.iter().map(|&own| self.coded(segment, &layout.fields[own])).collect::<Result<Vec<_>>>()?;
+                let dimensions = wanted
+                    .columns
+                    .iter()
+                    .map(|&own| self.coded(segment, &layout.fields[own]))
+                    .collect::<Result<Vec<_>>>()?;
                 let folds: Vec<_> = wanted.measures.iter().map(|own| own.0).collect();
                 StarTree::build(&dimensions, &folds, wanted.leaf_records, |groups, cells| {
-                    wanted.measures.iter().zip(cells).try_for_each(|((fold, column), cells)| match column {
-                        Some(own) => self.each(segment, &layout.fields[*own], false, |rows, array| fold.add(cells, &groups[rows], Some(&array))),
-                        None => fold.add(cells, groups, None),
+                    wanted.measures.iter().zip(cells).try_for_each(|((fold, column), cells)| {
+                        match column {
+                            Some(own) => {
+                                self.each(segment, &layout.fields[*own], false, |rows, array| {
+                                    fold.add(cells, &groups[rows], Some(&array))
+                                })
+                            }
+                            None => fold.add(cells, groups, None),
+                        }
                     })
                 })
             }
@@ -67,28 +98,51 @@ impl Table {
     }
 
     /// The segment must store any derived columns that the index has.
-    pub fn write_index(&self, drafts: &Drafts<'_>, layout: &Layout, segment: &Segment, wanted: &Wanted) -> Result<IndexFile> {
+    pub fn write_index(
+        &self,
+        drafts: &Drafts<'_>,
+        layout: &Layout,
+        segment: &Segment,
+        wanted: &Wanted,
+    ) -> Result<IndexFile> {
         let Built { body, tail } = self.build(layout, segment, wanted)?;
-        Ok(IndexFile { signature: wanted.signature.clone(), file: drafts.write("index", &body, &tail)? })
+        Ok(IndexFile {
+            signature: wanted.signature.clone(),
+            file: drafts.write("index", &body, &tail)?,
+        })
     }
 
     /// `None` if the segment does not have it. A consuming one builds an inverted index in memory, when first asked.
-    pub fn index(&self, layout: &Layout, segment: &Segment, wanted: &Wanted) -> Result<Option<Arc<Opened>>> {
+    pub fn index(
+        &self,
+        layout: &Layout,
+        segment: &Segment,
+        wanted: &Wanted,
+    ) -> Result<Option<Arc<Opened>>> {
         let stored = segment.index(wanted);
-        let is_in_memory = || segment.tier == Tier::Consuming && wanted.method == Method::Inverted && !wanted.is_offline_only && segment.stores(&layout.fields[wanted.columns[0]].key);
+        let is_in_memory = || {
+            segment.tier == Tier::Consuming
+                && wanted.method == Method::Inverted
+                && !wanted.is_offline_only
+                && segment.stores(&layout.fields[wanted.columns[0]].key)
+        };
         let load = || match stored {
             Some(IndexFile { file, .. }) => {
                 let (body, tail) = Checked::open(&self.store, &self.folder, file)?;
-                let opened = Opened::new(layout, wanted, &tail, Box::new(body)).map_err(|error: Error| error.in_file(&self.label(&file.name)));
+                let opened = Opened::new(layout, wanted, &tail, Box::new(body))
+                    .map_err(|error: Error| error.in_file(&self.label(&file.name)));
                 opened.map(|(own, weight)| (own, weight + file.bytes / 4_096))
             }
             None => {
                 let Built { body, tail } = self.build(layout, segment, wanted)?;
                 let length = body.len() as u64;
-                Opened::new(layout, wanted, &tail, Box::new(Bytes::from(body))).map(|(own, weight)| (own, weight + length))
+                Opened::new(layout, wanted, &tail, Box::new(Bytes::from(body)))
+                    .map(|(own, weight)| (own, weight + length))
             }
         };
-        (stored.is_some() || is_in_memory()).then(|| segment.memo.get(&wanted.signature, &self.store.budget, load)).transpose()
+        (stored.is_some() || is_in_memory())
+            .then(|| segment.memo.get(&wanted.signature, &self.store.budget, load))
+            .transpose()
     }
 
     /// Reads all of an index, to see that it is sound.

@@ -26,7 +26,8 @@ use thence_files::{Error, ErrorKind, Result, lock};
 use crate::envelope::{self, Envelope};
 use crate::storage::{Store, unique};
 
-const ENVELOPE: Envelope = Envelope { kind: "database", version: "1", cure: "put back a copy of this file" };
+const ENVELOPE: Envelope =
+    Envelope { kind: "database", version: "1", cure: "put back a copy of this file" };
 
 /// A manifest is written after so many entries, or once they have so many bytes.
 const MOST_ENTRIES: u64 = 64;
@@ -88,7 +89,8 @@ pub struct Journal<S> {
 
 /// The length of some JSON, that JSON, and any rows.
 fn encode(json: &impl Serialize, rows: &[RecordBatch]) -> Result<Vec<u8>> {
-    let json = serde_json::to_vec(json).map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?;
+    let json = serde_json::to_vec(json)
+        .map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?;
     let mut body = [&(json.len() as u64).to_le_bytes()[..], &json].concat();
     rows.iter().try_for_each(|batch| envelope::encode(batch, &mut body))?;
     Ok(ENVELOPE.seal(&body))
@@ -96,8 +98,12 @@ fn encode(json: &impl Serialize, rows: &[RecordBatch]) -> Result<Vec<u8>> {
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, Vec<RecordBatch>)> {
     let (length, rest) = ENVELOPE.open(bytes)?.split_first_chunk().ok_or(ENVELOPE.damaged())?;
-    let (json, rows) = rest.split_at_checked(u64::from_le_bytes(*length) as usize).ok_or(ENVELOPE.damaged())?;
-    let json = serde_json::from_slice(json).map_err(|cause| Error { message: format!("cannot read the database: {cause}"), ..ENVELOPE.damaged() })?;
+    let (json, rows) =
+        rest.split_at_checked(u64::from_le_bytes(*length) as usize).ok_or(ENVELOPE.damaged())?;
+    let json = serde_json::from_slice(json).map_err(|cause| Error {
+        message: format!("cannot read the database: {cause}"),
+        ..ENVELOPE.damaged()
+    })?;
     Ok((json, envelope::decode_all(rows)?))
 }
 
@@ -129,7 +135,12 @@ impl<S: State> Journal<S> {
     }
 
     fn manifests(&self) -> Result<Vec<(u64, u64)>> {
-        Ok(self.store.list(&self.folders()[1])?.iter().filter_map(|own| parse_manifest(own)).collect())
+        Ok(self
+            .store
+            .list(&self.folders()[1])?
+            .iter()
+            .filter_map(|own| parse_manifest(own))
+            .collect())
     }
 
     fn entries(&self) -> Result<Vec<u64>> {
@@ -137,18 +148,24 @@ impl<S: State> Journal<S> {
     }
 
     /// A file's JSON, its rows and its length, unless it is absent.
-    fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<(T, Vec<RecordBatch>, usize)>> {
+    fn read<T: DeserializeOwned>(
+        &self,
+        name: &str,
+    ) -> Result<Option<(T, Vec<RecordBatch>, usize)>> {
         let bytes = match self.store.storage.read(name, None) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(self.store.failed("read", name))?,
         };
-        let (json, rows) = decode(&bytes).map_err(|error| error.in_file(&self.store.storage.label(name)))?;
+        let (json, rows) =
+            decode(&bytes).map_err(|error| error.in_file(&self.store.storage.label(name)))?;
         Ok(Some((json, rows, bytes.len())))
     }
 
     /// Applies the entries that follow. Returns whether it came to their end, and not to a stranger.
     fn follow(&self, head: &mut Head<S>) -> Result<bool> {
-        while let Some((Entry { id, parent, change }, mut rows, length)) = self.read(&self.entry(head.version + 1))? {
+        while let Some((Entry { id, parent, change }, mut rows, length)) =
+            self.read(&self.entry(head.version + 1))?
+        {
             if parent != head.id() {
                 return Ok(false);
             }
@@ -168,16 +185,27 @@ impl<S: State> Journal<S> {
             let is_whole = known.as_mut().map(|head| self.follow(head)).transpose()?;
             let newest = self.manifests()?.into_iter().max();
             match (known.take(), newest) {
-                (Some(mut head), _) if newest.is_none_or(|(version, id)| head.id_of(version).map_or(version < head.version, |own| own == id)) => {
+                (Some(mut head), _)
+                    if newest.is_none_or(|(version, id)| {
+                        head.id_of(version).map_or(version < head.version, |own| own == id)
+                    }) =>
+                {
                     if is_whole == Some(false) || Some(head.version) < last {
-                        return Err(self.store.damaged(&self.entry(head.version + 1), "it is missing, or is another database's"));
+                        return Err(self.store.damaged(
+                            &self.entry(head.version + 1),
+                            "it is missing, or is another database's",
+                        ));
                     }
-                    head.since = newest.filter(|own| own.0 > head.since.0).map_or(head.since, |own| (own.0, 0));
+                    head.since = newest
+                        .filter(|own| own.0 > head.since.0)
+                        .map_or(head.since, |own| (own.0, 0));
                     return Ok(head);
                 }
                 (_, None) => known = Some(Head::default()),
                 (_, Some(newest)) => {
-                    if let Some((mut head, rows, _)) = self.read::<Head<S>>(&self.manifest(newest))? {
+                    if let Some((mut head, rows, _)) =
+                        self.read::<Head<S>>(&self.manifest(newest))?
+                    {
                         Arc::make_mut(&mut head.state).restore(rows)?;
                         known = Some(head);
                     }
@@ -188,7 +216,9 @@ impl<S: State> Journal<S> {
     }
 
     fn crowded(&self) -> Error {
-        Error::new(ErrorKind::Conflict, "other writers keep changing the database first").in_file(&self.store.storage.label(&self.folder)).help("try again")
+        Error::new(ErrorKind::Conflict, "other writers keep changing the database first")
+            .in_file(&self.store.storage.label(&self.folder))
+            .help("try again")
     }
 
     /// Looks at the latest head.
@@ -206,19 +236,33 @@ impl<S: State> Journal<S> {
     /// Commits what `propose` makes of the latest state, unless that is nothing. Returns whether it did.
     ///
     /// Only after an error of the kind `Io` or `Malformed` may the change have been made all the same.
-    pub fn commit(&self, mut propose: impl FnMut(&S) -> Result<Option<(S::Change, Option<RecordBatch>)>>) -> Result<bool> {
+    pub fn commit(
+        &self,
+        mut propose: impl FnMut(&S) -> Result<Option<(S::Change, Option<RecordBatch>)>>,
+    ) -> Result<bool> {
         let _turn = lock(&self.turn);
         for _ in 0..MOST_TRIES {
-            let (version, parent, state) = self.latest(|head| (head.version + 1, head.id(), head.state.clone()))?;
+            let (version, parent, state) =
+                self.latest(|head| (head.version + 1, head.id(), head.state.clone()))?;
             let Some((change, rows)) = propose(&state)? else { return Ok(false) };
             drop(state);
             let (name, id) = (self.entry(version), unique());
             let bytes = encode(&Entry { id, parent, change }, rows.as_slice())?;
-            if !self.store.storage.create_if_absent(&name, &bytes).map_err(self.store.failed("write to", &name))? {
+            if !self
+                .store
+                .storage
+                .create_if_absent(&name, &bytes)
+                .map_err(self.store.failed("write to", &name))?
+            {
                 continue;
             }
-            let is_long = |head: &Head<S>| head.version - head.since.0 >= MOST_ENTRIES || head.since.1 >= MOST_BYTES;
-            match self.latest(|head| (head.id_of(version), is_long(head))).map_err(|error| unsure(&error.message).in_file(&self.store.storage.label(&name)))? {
+            let is_long = |head: &Head<S>| {
+                head.version - head.since.0 >= MOST_ENTRIES || head.since.1 >= MOST_BYTES
+            };
+            match self
+                .latest(|head| (head.id_of(version), is_long(head)))
+                .map_err(|error| unsure(&error.message).in_file(&self.store.storage.label(&name)))?
+            {
                 (Some(own), is_long) if own == id => {
                     // The commit holds without it, and the next one tries again.
                     _ = is_long.then(|| self.condense());
@@ -236,14 +280,26 @@ impl<S: State> Journal<S> {
         let head = self.latest(Head::clone)?;
         if head.version > head.since.0 {
             let name = self.manifest((head.version, head.id()));
-            self.store.storage.create_if_absent(&name, &encode(&head, &head.state.rows())?).map_err(self.store.failed("write to", &name))?;
+            self.store
+                .storage
+                .create_if_absent(&name, &encode(&head, &head.state.rows())?)
+                .map_err(self.store.failed("write to", &name))?;
         }
-        let entries = self.entries()?.into_iter().filter(|own| *own <= head.version).map(|own| self.entry(own));
-        let manifests = self.manifests()?.into_iter().filter(|own| own.0 < head.version).map(|own| self.manifest(own));
+        let entries = self
+            .entries()?
+            .into_iter()
+            .filter(|own| *own <= head.version)
+            .map(|own| self.entry(own));
+        let manifests = self
+            .manifests()?
+            .into_iter()
+            .filter(|own| own.0 < head.version)
+            .map(|own| self.manifest(own));
         entries.chain(manifests).try_for_each(|name| self.store.remove(&name))
     }
 }
 
 fn unsure(cause: &str) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot tell whether the change was committed: {cause}")).help("look at the table before you repeat it")
+    Error::new(ErrorKind::Io, format!("cannot tell whether the change was committed: {cause}"))
+        .help("look at the table before you repeat it")
 }

@@ -53,7 +53,8 @@ impl Wanted {
 
     /// What it is called in a plan.
     pub fn label(&self, layout: &Layout) -> String {
-        let columns: Vec<&str> = self.columns.iter().map(|&own| &*layout.fields[own].name).collect();
+        let columns: Vec<&str> =
+            self.columns.iter().map(|&own| &*layout.fields[own].name).collect();
         format!("{} ({} on {})", self.name, self.method.name(), columns.join(", "))
     }
 }
@@ -67,13 +68,27 @@ impl Layout {
             data_type: column.kind.data_type(),
             is_derived: recipe.is_some(),
         };
-        let ordinal = Field { key: ORDINAL.into(), name: ORDINAL.into(), data_type: DataType::Int64, is_derived: false };
+        let ordinal = Field {
+            key: ORDINAL.into(),
+            name: ORDINAL.into(),
+            data_type: DataType::Int64,
+            is_derived: false,
+        };
         let fields = definition.columns.iter().zip(recipes).map(field).chain([ordinal]).collect();
-        let mut layout = Self { settings: Settings::of(&definition)?, definition, fields, indexes: Vec::new() };
-        layout.indexes = layout.definition.indexes.iter().map(|own| layout.wanted(own)).collect::<Result<_>>()?;
+        let mut layout =
+            Self { settings: Settings::of(&definition)?, definition, fields, indexes: Vec::new() };
+        layout.indexes = layout
+            .definition
+            .indexes
+            .iter()
+            .map(|own| layout.wanted(own))
+            .collect::<Result<_>>()?;
         let mut orders = layout.sorted(Tier::Offline).chain(layout.settings.sort.first().copied());
         if orders.next().is_some_and(|first| orders.any(|own| own != first)) {
-            return Err(refusal("a segment has one order, so a table has one sorted index, on the first column of any sort", "use a range or an inverted index for the other column"));
+            return Err(refusal(
+                "a segment has one order, so a table has one sorted index, on the first column of any sort",
+                "use a range or an inverted index for the other column",
+            ));
         }
         drop(orders);
         Ok(layout)
@@ -81,23 +96,57 @@ impl Layout {
 
     fn wanted(&self, Index { name, method, columns, options }: &Index) -> Result<Wanted> {
         let is_tree = *method == Method::StarTree;
-        let find = |column: &str| self.definition.find(column).map_err(|mut error| {
-            error.message += &format!(", which the index {name} uses");
-            error
-        });
+        let find = |column: &str| {
+            self.definition.find(column).map_err(|mut error| {
+                error.message += &format!(", which the index {name} uses");
+                error
+            })
+        };
         let columns = columns.iter().map(|own| find(own)).collect::<Result<Vec<_>>>()?;
-        if let Some(other) = options.keys().find(|own| *own != "tier" && !(is_tree && ["aggregates", "max_leaf_rows"].contains(&own.as_str()))) {
-            return Err(refusal(format!("this index has no option {other}"), "any has tier, and a star_tree has aggregates and max_leaf_rows"));
-        } else if columns.len() > if is_tree { MOST_DIMENSIONS } else { 1 } || (1..columns.len()).any(|own| columns[..own].contains(&columns[own])) {
-            return Err(refusal("the index has too many columns, or one twice", format!("a star_tree takes up to {MOST_DIMENSIONS}; of the others, create one for each column, and a query combines them")));
-        } else if let Some(&own) = columns.iter().find(|&&own| !Cells::takes(&self.fields[own].data_type)) {
-            return Err(refusal(format!("{} is a list or a struct, and cannot be indexed", self.fields[own].name), "add a derived column for the part that you need, and index that"));
+        if let Some(other) = options.keys().find(|own| {
+            *own != "tier" && !(is_tree && ["aggregates", "max_leaf_rows"].contains(&own.as_str()))
+        }) {
+            return Err(refusal(
+                format!("this index has no option {other}"),
+                "any has tier, and a star_tree has aggregates and max_leaf_rows",
+            ));
+        } else if columns.len() > if is_tree { MOST_DIMENSIONS } else { 1 }
+            || (1..columns.len()).any(|own| columns[..own].contains(&columns[own]))
+        {
+            return Err(refusal(
+                "the index has too many columns, or one twice",
+                format!(
+                    "a star_tree takes up to {MOST_DIMENSIONS}; of the others, create one for each column, and a query combines them"
+                ),
+            ));
+        } else if let Some(&own) =
+            columns.iter().find(|&&own| !Cells::takes(&self.fields[own].data_type))
+        {
+            return Err(refusal(
+                format!("{} is a list or a struct, and cannot be indexed", self.fields[own].name),
+                "add a derived column for the part that you need, and index that",
+            ));
         }
-        let mut measures = if is_tree { vec![(Fold::Min, Some(self.ordinal())), (Fold::Count, None)] } else { Vec::new() };
-        for (function, argument) in options.get("aggregates").map_or(Ok(Vec::new()), |own| calls(own))? {
+        let mut measures = if is_tree {
+            vec![(Fold::Min, Some(self.ordinal())), (Fold::Count, None)]
+        } else {
+            Vec::new()
+        };
+        for (function, argument) in
+            options.get("aggregates").map_or(Ok(Vec::new()), |own| calls(own))?
+        {
             if (&*function, argument) != ("count", "*") {
-                let (column, refuse) = (find(argument)?, || refusal(format!("a star_tree cannot take {function}({argument})"), "it takes count of any column, sum and avg of numbers, and min and max of numbers and times"));
-                let fold = Fold::named(if function == "avg" { "sum" } else { &function }, &self.fields[column].data_type).ok_or_else(refuse)?;
+                let (column, refuse) = (find(argument)?, || {
+                    refusal(
+                        format!("a star_tree cannot take {function}({argument})"),
+                        "it takes count of any column, sum and avg of numbers, and min and max of numbers and times",
+                    )
+                });
+                let fold = Fold::named(
+                    if function == "avg" { "sum" } else { &function },
+                    &self.fields[column].data_type,
+                )
+                .ok_or_else(refuse)?;
                 // A sum of no values is null, which only a count can tell.
                 let count = matches!(fold, Fold::Sum | Fold::FloatSum).then_some(Fold::Count);
                 for own in [fold].into_iter().chain(count).map(|own| (own, Some(column))) {
@@ -105,19 +154,36 @@ impl Layout {
                 }
             }
         }
-        let leaf_records = count("max_leaf_rows", options.get("max_leaf_rows"), (10_000, u32::MAX.into()))? as usize;
+        let leaf_records =
+            count("max_leaf_rows", options.get("max_leaf_rows"), (10_000, u32::MAX.into()))?
+                as usize;
         let is_offline_only = match options.get("tier").map(|own| own.to_lowercase()).as_deref() {
             None | Some("all") => false,
             Some("offline") => true,
-            Some(other) => return Err(refusal(format!("tier cannot be '{other}'"), "write 'offline' or 'all'")),
+            Some(other) => {
+                return Err(refusal(
+                    format!("tier cannot be '{other}'"),
+                    "write 'offline' or 'all'",
+                ));
+            }
         };
         let key = |own: &usize| self.fields[*own].key.as_str();
-        let mut signature = format!("{}({})", method.name(), columns.iter().map(key).collect::<Vec<_>>().join(","));
+        let mut signature =
+            format!("{}({})", method.name(), columns.iter().map(key).collect::<Vec<_>>().join(","));
         if is_tree {
-            let measures: Vec<_> = measures.iter().map(|(fold, column)| (fold, column.as_ref().map(key))).collect();
+            let measures: Vec<_> =
+                measures.iter().map(|(fold, column)| (fold, column.as_ref().map(key))).collect();
             signature += &serde_json::json!([leaf_records, measures]).to_string().replace('"', "");
         }
-        Ok(Wanted { name: name.clone(), method: *method, columns, measures, leaf_records, is_offline_only, signature })
+        Ok(Wanted {
+            name: name.clone(),
+            method: *method,
+            columns,
+            measures,
+            leaf_records,
+            is_offline_only,
+            signature,
+        })
     }
 
     /// The place of the ordinal among the fields, and so the number of columns.
@@ -126,7 +192,10 @@ impl Layout {
     }
 
     fn sorted(&self, tier: Tier) -> impl Iterator<Item = usize> {
-        self.indexes.iter().filter(move |own| own.method == Method::Sorted && own.is_for(tier)).map(|own| own.columns[0])
+        self.indexes
+            .iter()
+            .filter(move |own| own.method == Method::Sorted && own.is_for(tier))
+            .map(|own| own.columns[0])
     }
 
     /// The columns that a tier's segments are sorted by, before the ordinal.
@@ -147,7 +216,9 @@ impl Layout {
 
     /// The derived columns that it has yet to store.
     pub fn missing_columns(&self, segment: &Segment) -> Vec<usize> {
-        (0..self.ordinal()).filter(|&own| self.fields[own].is_derived && !segment.stores(&self.fields[own].key)).collect()
+        (0..self.ordinal())
+            .filter(|&own| self.fields[own].is_derived && !segment.stores(&self.fields[own].key))
+            .collect()
     }
 
     pub fn missing_indexes(&self, segment: &Segment, tier: Tier) -> Vec<&Wanted> {
@@ -157,7 +228,11 @@ impl Layout {
     /// The same rows, without the files that nothing asks for any more.
     pub fn trimmed(&self, segment: &Segment) -> Segment {
         let (mut own, mut place) = (segment.clone(), 0);
-        own.indexes.retain(|index| self.indexes.iter().any(|wanted| wanted.is_for(segment.tier) && wanted.signature == index.signature));
+        own.indexes.retain(|index| {
+            self.indexes
+                .iter()
+                .any(|wanted| wanted.is_for(segment.tier) && wanted.signature == index.signature)
+        });
         own.files.retain(|file| {
             place += 1;
             place == 1 || self.fields.iter().any(|field| file.place(&field.key).is_some())
@@ -167,14 +242,22 @@ impl Layout {
 
     /// Whether a reload would leave it as it is.
     pub fn is_complete(&self, segment: &Segment) -> bool {
-        let is_lean = || segment.indexes.len() + segment.files.len() <= 1 || self.trimmed(segment).names().eq(segment.names());
-        self.missing_columns(segment).is_empty() && self.missing_indexes(segment, segment.tier).is_empty() && self.is_sorted(segment) && is_lean()
+        let is_lean = || {
+            segment.indexes.len() + segment.files.len() <= 1
+                || self.trimmed(segment).names().eq(segment.names())
+        };
+        self.missing_columns(segment).is_empty()
+            && self.missing_indexes(segment, segment.tier).is_empty()
+            && self.is_sorted(segment)
+            && is_lean()
     }
 
     pub fn bounds<'s>(&self, segment: &'s Segment, column: usize) -> Option<&'s Bounds> {
         let Field { key, is_derived, .. } = &self.fields[column];
         match segment.bounds(key) {
-            None if !is_derived && column != self.ordinal() && !segment.stores(key) => Some(&Bounds::NULLS),
+            None if !is_derived && column != self.ordinal() && !segment.stores(key) => {
+                Some(&Bounds::NULLS)
+            }
             known => known,
         }
     }
@@ -182,7 +265,10 @@ impl Layout {
     /// Whether all its values of a column are in the set, or none is.
     pub fn verdict(&self, segment: &Segment, column: usize, set: &Set) -> Option<bool> {
         let partition = segment.partition.as_ref().filter(|own| own.key == self.fields[column].key);
-        if partition.is_some_and(|own| set.points(1_024).is_some_and(|all| all.iter().all(|value| own.of(value.digest()) != own.number))) {
+        if partition.is_some_and(|own| {
+            set.points(1_024)
+                .is_some_and(|all| all.iter().all(|value| own.of(value.digest()) != own.number))
+        }) {
             return Some(false);
         }
         set.verdict(self.bounds(segment, column)?)

@@ -116,9 +116,19 @@ pub struct Change {
 }
 
 fn piece(rows: RecordBatch, base: u64, created: i64) -> Result<Arc<Segment>> {
-    let bounds = rows.columns().iter().map(|own| Cells::takes(own.data_type()).then(|| Bounds::of(own)).transpose());
+    let bounds = rows
+        .columns()
+        .iter()
+        .map(|own| Cells::takes(own.data_type()).then(|| Bounds::of(own)).transpose());
     let (bounds, count) = (bounds.collect::<Result<_>>()?, rows.num_rows() as u64);
-    Ok(Arc::new(Segment { rows: count, base, span: 0..count, created, logged: Some((rows, bounds)), ..Segment::default() }))
+    Ok(Arc::new(Segment {
+        rows: count,
+        base,
+        span: 0..count,
+        created,
+        logged: Some((rows, bounds)),
+        ..Segment::default()
+    }))
 }
 
 fn rows_of(piece: &Segment) -> &RecordBatch {
@@ -129,6 +139,25 @@ impl Manifest {
     /// The segments, and then the pieces of the log.
     pub fn all(&self) -> impl Iterator<Item = &Arc<Segment>> {
         self.segments.iter().chain(&self.log)
+    }
+
+    pub fn next_ordinal(&self) -> u64 {
+        self.next_ordinal
+    }
+
+    /// Only the segments that have a row from before this ordinal, and the log if it has one.
+    pub fn before(self: &Arc<Self>, ordinal: u64) -> Arc<Self> {
+        let mut earlier = self.clone();
+        if ordinal < self.next_ordinal {
+            let Self { segments, log, .. } = Arc::make_mut(&mut earlier);
+            segments.retain(|own| own.ordinals().start < ordinal);
+            log.truncate(if log.first().is_some_and(|own| own.base < ordinal) {
+                log.len()
+            } else {
+                0
+            });
+        }
+        earlier
     }
 
     pub fn consuming(&self) -> impl Iterator<Item = &Arc<Segment>> {
@@ -147,7 +176,11 @@ impl Manifest {
             match to.saturating_sub(from) {
                 0 => None,
                 rows if rows == own.rows => Some(Ok(own.clone())),
-                rows => Some(piece(rows_of(own).slice((from - own.base) as usize, rows as usize), from, own.created)),
+                rows => Some(piece(
+                    rows_of(own).slice((from - own.base) as usize, rows as usize),
+                    from,
+                    own.created,
+                )),
             }
         };
         self.log.iter().filter_map(cut).collect()
@@ -156,9 +189,17 @@ impl Manifest {
     fn append(&mut self, mut rows: RecordBatch, at: i64) -> Result<()> {
         let (mut base, mut created) = (self.next_ordinal, at);
         self.next_ordinal += rows.num_rows() as u64;
-        let joins = |last: &mut Arc<Segment>| last.rows < PIECE_ROWS && last.ordinals().end == base && rows_of(last).schema() == rows.schema();
+        let joins = |last: &mut Arc<Segment>| {
+            last.rows < PIECE_ROWS
+                && last.ordinals().end == base
+                && rows_of(last).schema() == rows.schema()
+        };
         if let Some(last) = self.log.pop_if(joins) {
-            (base, created, rows) = (last.base, last.created, concat_batches(rows.schema_ref(), [rows_of(&last), &rows])?);
+            (base, created, rows) = (
+                last.base,
+                last.created,
+                concat_batches(rows.schema_ref(), [rows_of(&last), &rows])?,
+            );
         }
         self.log.push(piece(rows, base, created)?);
         Ok(())
@@ -169,32 +210,57 @@ impl State for Manifest {
     type Change = Change;
 
     fn apply(&mut self, change: Change, rows: Option<RecordBatch>) -> Result<()> {
-        let Change { at, definition, removed, drained, added, mut appended, boundary, job, request, report, deleted, horizon } = change;
+        let Change {
+            at,
+            definition,
+            removed,
+            drained,
+            added,
+            mut appended,
+            boundary,
+            job,
+            request,
+            report,
+            deleted,
+            horizon,
+        } = change;
         self.definition = definition.unwrap_or(self.definition.clone());
         if !removed.is_empty() {
-            let (removed, kept) = (HashSet::from_iter(removed), added.iter().flat_map(Segment::names).collect::<HashSet<_>>());
+            let (removed, kept) = (
+                HashSet::from_iter(removed),
+                added.iter().flat_map(Segment::names).collect::<HashSet<_>>(),
+            );
             for segment in self.segments.extract_if(.., |own| removed.contains(&own.id)) {
-                self.retired.extend(segment.names().filter(|own| !kept.contains(own)).map(|own| (own.into(), at)));
+                self.retired.extend(
+                    segment.names().filter(|own| !kept.contains(own)).map(|own| (own.into(), at)),
+                );
             }
         }
         if let Some((_, end)) = drained {
             self.log = self.log_within((end, u64::MAX))?;
         }
         appended.iter_mut().for_each(|own| own.base += self.next_ordinal);
-        self.next_ordinal = appended.iter().map(|own| own.ordinals().end).fold(self.next_ordinal, u64::max);
+        self.next_ordinal =
+            appended.iter().map(|own| own.ordinals().end).fold(self.next_ordinal, u64::max);
         for segment in added.into_iter().chain(appended) {
             self.next_segment += 1;
-            let place = self.segments.partition_point(|own| own.ordinals().start < segment.ordinals().start);
+            let place = self
+                .segments
+                .partition_point(|own| own.ordinals().start < segment.ordinals().start);
             self.segments.insert(place, Arc::new(Segment { id: self.next_segment, ..segment }));
         }
-        rows.into_iter().filter(|own| own.num_rows() > 0).try_for_each(|own| self.append(own, at))?;
+        rows.into_iter()
+            .filter(|own| own.num_rows() > 0)
+            .try_for_each(|own| self.append(own, at))?;
 
-        (self.boundary, self.horizon) = (self.boundary.max(boundary), self.horizon.max(horizon.unwrap_or(0)));
+        (self.boundary, self.horizon) =
+            (self.boundary.max(boundary), self.horizon.max(horizon.unwrap_or(0)));
         self.jobs.extend(job);
         self.requests.extend(request);
         self.requests.drain(..self.requests.len().saturating_sub(MOST_REQUESTS));
         if let Some(report) = report {
-            let mut alike = (0..self.reports.len()).filter(|&own| self.reports[own].kind == report.kind);
+            let mut alike =
+                (0..self.reports.len()).filter(|&own| self.reports[own].kind == report.kind);
             if let Some(oldest) = alike.next().filter(|_| alike.count() + 1 >= MOST_REPORTS) {
                 self.reports.remove(oldest);
             }
@@ -212,7 +278,12 @@ impl State for Manifest {
     }
 
     fn restore(&mut self, rows: Vec<RecordBatch>) -> Result<()> {
-        self.log = self.log.iter().zip(rows).map(|(own, rows)| piece(rows, own.base, own.created)).collect::<Result<_>>()?;
+        self.log = self
+            .log
+            .iter()
+            .zip(rows)
+            .map(|(own, rows)| piece(rows, own.base, own.created))
+            .collect::<Result<_>>()?;
         Ok(())
     }
 }

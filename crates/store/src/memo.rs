@@ -41,15 +41,31 @@ impl Clone for Memo {
 
 impl Memo {
     /// `load` gives the value and its bytes.
-    pub fn get<T: Any + Send + Sync>(&self, name: &str, budget: &Budget, load: impl FnOnce() -> Result<(T, u64)>) -> Result<Arc<T>> {
+    pub fn get<T: Any + Send + Sync>(
+        &self,
+        name: &str,
+        budget: &Budget,
+        load: impl FnOnce() -> Result<(T, u64)>,
+    ) -> Result<Arc<T>> {
         let known = lock(&self.0).iter().find(|own| own.name == name).map(|own| own.value.clone());
         if let Some(value) = known.and_then(|own| own.downcast().ok()) {
             return Ok(value);
         }
-        let ((value, bytes), mut all) = (load().map(|(value, bytes)| (Arc::new(value), bytes))?, lock(&self.0));
-        let take = || budget.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(bytes)).is_ok();
+        let ((value, bytes), mut all) =
+            (load().map(|(value, bytes)| (Arc::new(value), bytes))?, lock(&self.0));
+        let take = || {
+            budget
+                .0
+                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(bytes))
+                .is_ok()
+        };
         if all.iter().all(|own| own.name != name) && take() {
-            all.push(Kept { name: name.to_owned(), value: value.clone(), bytes, budget: budget.clone() });
+            all.push(Kept {
+                name: name.to_owned(),
+                value: value.clone(),
+                bytes,
+                budget: budget.clone(),
+            });
         }
         Ok(value)
     }

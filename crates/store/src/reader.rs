@@ -10,7 +10,10 @@ use arrow::datatypes::{DataType, Schema};
 use bytes::{Buf, Bytes};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection, RowSelectionPolicy};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder, RowSelection,
+    RowSelectionPolicy,
+};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaDataReader};
 use parquet::file::reader::{ChunkReader, Length};
@@ -33,14 +36,34 @@ impl Picks {
         self.mask.as_ref().map_or(self.range.len(), BooleanBuffer::count_set_bits)
     }
 
+    /// Keeps some of the rows that it has.
+    pub fn narrow(&mut self, keep: &BooleanBuffer) {
+        self.mask = Some(self.mask.as_ref().map_or(keep.clone(), |earlier| {
+            let mut words = vec![0u64; earlier.len().div_ceil(64)];
+            earlier
+                .set_indices()
+                .zip(keep)
+                .for_each(|(row, is_kept)| words[row / 64] |= u64::from(is_kept) << (row % 64));
+            BooleanBuffer::new(words.into(), 0, earlier.len())
+        }));
+    }
+
     fn filter(&self, whole: ArrayRef) -> Result<ArrayRef> {
-        self.mask.as_ref().map_or(Ok(whole.clone()), |mask| Ok(filter(&whole, &BooleanArray::from(mask.clone()))?))
+        self.mask.as_ref().map_or(Ok(whole.clone()), |mask| {
+            Ok(filter(&whole, &BooleanArray::from(mask.clone()))?)
+        })
     }
 
     /// Its runs of rows, if they are few enough that skipping to each beats decoding all.
     fn runs(&self) -> Option<Vec<Range<usize>>> {
         let (start, most) = (self.range.start, self.range.len() / 128);
-        let runs: Vec<_> = self.mask.as_ref()?.set_slices().take(most + 1).map(|(from, to)| start + from..start + to).collect();
+        let runs: Vec<_> = self
+            .mask
+            .as_ref()?
+            .set_slices()
+            .take(most + 1)
+            .map(|(from, to)| start + from..start + to)
+            .collect();
         (runs.len() <= most).then_some(runs)
     }
 }
@@ -79,8 +102,12 @@ impl ChunkReader for Pages {
 
     fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
         match start.checked_sub(self.ahead.0).map(|own| own as usize) {
-            Some(from) if from + length <= self.ahead.1.len() => Ok(self.ahead.1.slice(from..from + length)),
-            _ => self.body.read(start..start + length as u64).map_err(|error| ParquetError::General(lock(&self.failure).insert(error).to_string())),
+            Some(from) if from + length <= self.ahead.1.len() => {
+                Ok(self.ahead.1.slice(from..from + length))
+            }
+            _ => self.body.read(start..start + length as u64).map_err(|error| {
+                ParquetError::General(lock(&self.failure).insert(error).to_string())
+            }),
         }
     }
 }
@@ -89,57 +116,104 @@ impl Parquet {
     fn open(table: &Table, DataFile { file, columns }: &DataFile) -> Result<(Self, u64)> {
         let (body, tail) = Checked::open(&table.store, &table.folder, file)?;
         let load = || {
-            let mut footer = ParquetMetaDataReader::new().with_offset_index_policy(PageIndexPolicy::Required);
+            let mut footer =
+                ParquetMetaDataReader::new().with_offset_index_policy(PageIndexPolicy::Required);
             footer.try_parse_sized(&tail, file.bytes)?;
-            let plain = ArrowReaderMetadata::try_new(Arc::new(footer.finish()?), ArrowReaderOptions::new())?;
+            let plain = ArrowReaderMetadata::try_new(
+                Arc::new(footer.finish()?),
+                ArrowReaderOptions::new(),
+            )?;
             let as_codes = plain.schema().fields().iter().map(|own| match own.data_type() {
-                DataType::Utf8 => Arc::new(own.as_ref().clone().with_data_type(DataType::Dictionary(DataType::UInt32.into(), DataType::Utf8.into()))),
+                DataType::Utf8 => Arc::new(own.as_ref().clone().with_data_type(
+                    DataType::Dictionary(DataType::UInt32.into(), DataType::Utf8.into()),
+                )),
                 _ => own.clone(),
             });
-            let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(as_codes.collect::<Vec<_>>())));
-            ArrowReaderMetadata::try_new(plain.metadata().clone(), options).map(|coded| (plain, coded))
+            let options = ArrowReaderOptions::new()
+                .with_schema(Arc::new(Schema::new(as_codes.collect::<Vec<_>>())));
+            ArrowReaderMetadata::try_new(plain.metadata().clone(), options)
+                .map(|coded| (plain, coded))
         };
         let (plain, coded) = load().map_err(|cause| table.store.damaged(&body.name, cause))?;
         let mut edges = vec![0];
-        plain.metadata().row_groups().iter().for_each(|own| edges.push(edges[edges.len() - 1] + own.num_rows() as usize));
+        plain
+            .metadata()
+            .row_groups()
+            .iter()
+            .for_each(|own| edges.push(edges[edges.len() - 1] + own.num_rows() as usize));
         let weight = plain.metadata().memory_size() as u64 + file.bytes / 4_096;
-        Ok((Self { body, plain, coded, edges, bounds: columns.iter().map(|_| Default::default()).collect() }, weight))
+        Ok((
+            Self {
+                body,
+                plain,
+                coded,
+                edges,
+                bounds: columns.iter().map(|_| Default::default()).collect(),
+            },
+            weight,
+        ))
     }
 
     fn groups(&self, rows: &Range<usize>) -> Range<usize> {
-        self.edges.partition_point(|&own| own <= rows.start) - 1..self.edges.partition_point(|&own| own < rows.end)
+        self.edges.partition_point(|&own| own <= rows.start) - 1
+            ..self.edges.partition_point(|&own| own < rows.end)
     }
 
     fn read(&self, column: usize, picks: &Picks, wants_codes: bool) -> Result<ArrayRef> {
-        let (groups, schema, runs) = (self.groups(&picks.range), self.plain.parquet_schema(), picks.runs());
-        let (first, length) = (self.edges[groups.start], self.edges[groups.end] - self.edges[groups.start]);
-        let leaves = || (0..schema.num_columns()).filter(|&leaf| schema.get_column_root_idx(leaf) == column);
-        let chunks = || leaves().map(|leaf| self.plain.metadata().row_group(groups.start).column(leaf));
-        let has_codes = wants_codes && groups.len() == 1 && chunks().all(|own| own.dictionary_page_offset().is_some());
+        let (groups, schema, runs) =
+            (self.groups(&picks.range), self.plain.parquet_schema(), picks.runs());
+        let (first, length) =
+            (self.edges[groups.start], self.edges[groups.end] - self.edges[groups.start]);
+        let leaves =
+            || (0..schema.num_columns()).filter(|&leaf| schema.get_column_root_idx(leaf) == column);
+        let chunks =
+            || leaves().map(|leaf| self.plain.metadata().row_group(groups.start).column(leaf));
+        let has_codes = wants_codes
+            && groups.len() == 1
+            && chunks().all(|own| own.dictionary_page_offset().is_some());
 
-        let (mut ahead, mut ranges) = ((0, Bytes::new()), runs.clone().unwrap_or_else(|| vec![picks.range.clone()]));
+        let (mut ahead, mut ranges) =
+            ((0, Bytes::new()), runs.clone().unwrap_or_else(|| vec![picks.range.clone()]));
         ranges.iter_mut().for_each(|own| *own = own.start - first..own.end - first);
         let count: usize = ranges.iter().map(Range::len).sum();
         if groups.len() == 1 && (2 * count > length || ranges.len() > 32) {
             let spans = || chunks().map(|own| own.byte_range());
-            let (start, end) = (spans().map(|own| own.0).min().unwrap_or(0), spans().map(|own| own.0 + own.1).max().unwrap_or(0));
+            let (start, end) = (
+                spans().map(|own| own.0).min().unwrap_or(0),
+                spans().map(|own| own.0 + own.1).max().unwrap_or(0),
+            );
             ahead = (start, self.body.read(start..end)?);
         }
         let failure = Arc::<Mutex<Option<Error>>>::default();
         let pages = Pages { body: self.body.clone(), ahead, failure: failure.clone() };
         let decode = || {
             let footer = if has_codes { &self.coded } else { &self.plain };
-            let mut builder = ParquetRecordBatchReaderBuilder::new_with_metadata(pages, footer.clone())
-                .with_projection(ProjectionMask::leaves(schema, leaves()))
-                .with_row_groups(groups.clone().collect())
-                .with_batch_size(count);
+            let mut builder =
+                ParquetRecordBatchReaderBuilder::new_with_metadata(pages, footer.clone())
+                    .with_projection(ProjectionMask::leaves(schema, leaves()))
+                    .with_row_groups(groups.clone().collect())
+                    .with_batch_size(count);
             if count < length {
-                builder = builder.with_row_selection(RowSelection::from_consecutive_ranges(ranges.into_iter(), length)).with_row_selection_policy(RowSelectionPolicy::Selectors);
+                builder = builder
+                    .with_row_selection(RowSelection::from_consecutive_ranges(
+                        ranges.into_iter(),
+                        length,
+                    ))
+                    .with_row_selection_policy(RowSelectionPolicy::Selectors);
             }
-            let batch = builder.build().map_err(|own| own.to_string())?.next().transpose().map_err(|own| own.to_string())?;
-            batch.filter(|own| own.num_rows() == count).ok_or_else(|| "it has too few rows".to_owned())
+            let batch = builder
+                .build()
+                .map_err(|own| own.to_string())?
+                .next()
+                .transpose()
+                .map_err(|own| own.to_string())?;
+            batch
+                .filter(|own| own.num_rows() == count)
+                .ok_or_else(|| "it has too few rows".to_owned())
         };
-        let failed = |cause| lock(&failure).take().unwrap_or_else(|| self.body.store.damaged(&self.body.name, cause));
+        let failed = |cause| {
+            lock(&failure).take().unwrap_or_else(|| self.body.store.damaged(&self.body.name, cause))
+        };
         let array = catch_panic(decode).flatten().map_err(failed)?.column(0).clone();
         if runs.is_some() { Ok(array) } else { picks.filter(array) }
     }
@@ -147,11 +221,19 @@ impl Parquet {
     /// The library's statistics leave NaN out, so floats have none.
     fn bounds(&self, column: usize) -> Option<&Vec<Bounds>> {
         let load = || {
-            let (field, groups) = (self.plain.schema().field(column), self.plain.metadata().row_groups());
+            let (field, groups) =
+                (self.plain.schema().field(column), self.plain.metadata().row_groups());
             (Cells::takes(field.data_type()) && !field.data_type().is_floating()).then_some(())?;
-            let stated = StatisticsConverter::try_new(field.name(), self.plain.schema(), self.plain.parquet_schema()).ok()?;
-            let [least, greatest] = [stated.row_group_mins(groups), stated.row_group_maxes(groups)].map(|own| Cells::of(&own.ok()?).ok());
-            let (least, greatest, nulls) = (least?, greatest?, stated.row_group_null_counts(groups).ok()?);
+            let stated = StatisticsConverter::try_new(
+                field.name(),
+                self.plain.schema(),
+                self.plain.parquet_schema(),
+            )
+            .ok()?;
+            let [least, greatest] = [stated.row_group_mins(groups), stated.row_group_maxes(groups)]
+                .map(|own| Cells::of(&own.ok()?).ok());
+            let (least, greatest, nulls) =
+                (least?, greatest?, stated.row_group_null_counts(groups).ok()?);
             let of = |group: usize| match (least.get(group), greatest.get(group)) {
                 _ if nulls.value(group) == groups[group].num_rows() as u64 => Bounds::NULLS,
                 (Value::Null, _) | (_, Value::Null) => Bounds(Value::LEAST, Value::End, true),
@@ -171,34 +253,66 @@ impl Table {
     /// Its rows in stretches that are best read whole, cut further if one has more than `most`.
     pub fn stretches(&self, segment: &Segment, most: usize) -> Result<Vec<Range<usize>>> {
         let edges = match segment.files.first() {
-            Some(file) if segment.rows > thence_index::PAGE_ROWS as u64 => self.parquet(segment, file)?.edges.clone(),
+            Some(file) if segment.rows > thence_index::PAGE_ROWS as u64 => {
+                self.parquet(segment, file)?.edges.clone()
+            }
             _ => vec![0, segment.rows as usize],
         };
-        Ok(edges.windows(2).flat_map(|own| (own[0]..own[1]).step_by(most).map(|start| start..own[1].min(start + most))).collect())
+        Ok(edges
+            .windows(2)
+            .flat_map(|own| {
+                (own[0]..own[1]).step_by(most).map(|start| start..own[1].min(start + most))
+            })
+            .collect())
     }
 
     /// The bounds of a stored column in some rows, if its file has closer ones than the segment.
-    pub fn bounds(&self, segment: &Segment, key: &str, rows: &Range<usize>) -> Result<Option<Bounds>> {
-        let Some((file, column)) = segment.find(key).filter(|_| rows.len() < segment.rows as usize) else { return Ok(None) };
+    pub fn bounds(
+        &self,
+        segment: &Segment,
+        key: &str,
+        rows: &Range<usize>,
+    ) -> Result<Option<Bounds>> {
+        let Some((file, column)) = segment.find(key).filter(|_| rows.len() < segment.rows as usize)
+        else {
+            return Ok(None);
+        };
         let parquet = self.parquet(segment, file)?;
-        Ok(parquet.bounds(column).and_then(|all| all[parquet.groups(rows)].iter().cloned().reduce(Bounds::union)))
+        Ok(parquet
+            .bounds(column)
+            .and_then(|all| all[parquet.groups(rows)].iter().cloned().reduce(Bounds::union)))
     }
 
     /// Nulls, if the segment does not store the field. Ordinals are less the segment's base.
     ///
     /// If it `wants_codes`, text may come as a dictionary with `u32` codes.
-    pub fn read(&self, segment: &Segment, field: &Field, picks: &Picks, wants_codes: bool) -> Result<ArrayRef> {
+    pub fn read(
+        &self,
+        segment: &Segment,
+        field: &Field,
+        picks: &Picks,
+        wants_codes: bool,
+    ) -> Result<ArrayRef> {
         let Range { start, end } = picks.range;
-        match (segment.logged.as_ref().and_then(|(rows, _)| rows.column_by_name(&field.key)), segment.find(&field.key)) {
+        match (
+            segment.logged.as_ref().and_then(|(rows, _)| rows.column_by_name(&field.key)),
+            segment.find(&field.key),
+        ) {
             (Some(logged), _) => picks.filter(logged.slice(start, end - start)),
             _ if picks.count() == 0 => Ok(new_empty_array(&field.data_type)),
             (_, Some((file, column))) => {
                 let array = self.parquet(segment, file)?.read(column, picks, wants_codes)?;
-                Ok(if field.data_type.is_nested() { cast(&array, &field.data_type)? } else { array })
+                Ok(if field.data_type.is_nested() {
+                    cast(&array, &field.data_type)?
+                } else {
+                    array
+                })
             }
             _ if field.key != ORDINAL => Ok(new_null_array(&field.data_type, picks.count())),
             _ => Ok(Arc::new(match &picks.mask {
-                Some(mask) => Int64Array::from(mask.set_indices().map(|own| (start + own) as i64).collect::<Vec<_>>()),
+                Some(mask) => Int64Array::from(
+                    mask.set_indices().map(|own| (start + own) as i64).collect::<Vec<_>>(),
+                ),
                 None => Int64Array::from_iter_values(start as i64..end as i64),
             })),
         }

@@ -50,7 +50,7 @@ pub struct Segment {
     #[serde(skip)]
     pub logged: Option<(RecordBatch, Vec<Option<Bounds>>)>,
     #[serde(skip)]
-    pub(crate) memo: Memo,
+    pub memo: Memo,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -108,7 +108,8 @@ impl Segment {
     }
 
     pub fn stores(&self, key: &str) -> bool {
-        self.find(key).is_some() || self.logged.as_ref().is_some_and(|(rows, _)| rows.column_by_name(key).is_some())
+        self.find(key).is_some()
+            || self.logged.as_ref().is_some_and(|(rows, _)| rows.column_by_name(key).is_some())
     }
 
     pub fn bounds(&self, key: &str) -> Option<&Bounds> {
@@ -123,11 +124,16 @@ impl Segment {
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.files.iter().map(|own| &own.file).chain(self.indexes.iter().map(|own| &own.file)).map(|own| own.name.as_str())
+        self.files
+            .iter()
+            .map(|own| &own.file)
+            .chain(self.indexes.iter().map(|own| &own.file))
+            .map(|own| own.name.as_str())
     }
 
     pub fn bytes(&self) -> u64 {
-        let logged = self.logged.as_ref().map_or(0, |(rows, _)| thence_files::batch_bytes(rows) as u64);
+        let logged =
+            self.logged.as_ref().map_or(0, |(rows, _)| thence_files::batch_bytes(rows) as u64);
         self.files.iter().map(|own| own.file.bytes).sum::<u64>() + logged
     }
 }

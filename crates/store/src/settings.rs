@@ -8,11 +8,44 @@ use thence_kernels::{Span, Unit, Windows, Zone};
 use crate::{Definition, Timeline};
 
 const OPTIONS: [&str; 24] = [
-    "time", "time_unit", "bucket", "buffer", "retention", "merge", "aggregates", "round", "keep", "sort", "partition_by", "partitions",
-    "flush_rows", "flush_after", "max_segment_rows", "grace", "key", "known", "event", "deleted", "delay", "timezone", "max_diff", "static",
+    "time",
+    "time_unit",
+    "bucket",
+    "buffer",
+    "retention",
+    "merge",
+    "aggregates",
+    "round",
+    "keep",
+    "sort",
+    "partition_by",
+    "partitions",
+    "flush_rows",
+    "flush_after",
+    "max_segment_rows",
+    "grace",
+    "key",
+    "known",
+    "event",
+    "deleted",
+    "delay",
+    "timezone",
+    "max_diff",
+    "static",
 ];
 /// These act when a window moves.
-const TIMED: [&str; 10] = ["time_unit", "bucket", "buffer", "retention", "merge", "aggregates", "round", "keep", "sort", "partition_by"];
+const TIMED: [&str; 10] = [
+    "time_unit",
+    "bucket",
+    "buffer",
+    "retention",
+    "merge",
+    "aggregates",
+    "round",
+    "keep",
+    "sort",
+    "partition_by",
+];
 
 const MOST_SEGMENT_ROWS: u64 = 1_000_000_000;
 const MOST_PARTITIONS: u64 = 1_024;
@@ -53,7 +86,12 @@ pub fn calls(text: &str) -> Result<Vec<(String, &str)>> {
     let mut found = Vec::new();
     for call in text.split(',') {
         let parts = call.trim().strip_suffix(')').and_then(|own| own.split_once('('));
-        let (function, argument) = parts.ok_or_else(|| refusal(format!("aggregates cannot have '{}'", call.trim()), "write a list such as 'sum(views), max(cost)'"))?;
+        let (function, argument) = parts.ok_or_else(|| {
+            refusal(
+                format!("aggregates cannot have '{}'", call.trim()),
+                "write a list such as 'sum(views), max(cost)'",
+            )
+        })?;
         found.push((function.trim().to_lowercase(), argument.trim()));
     }
     Ok(found)
@@ -61,8 +99,14 @@ pub fn calls(text: &str) -> Result<Vec<(String, &str)>> {
 
 pub(crate) fn count(name: &str, text: Option<&String>, (default, most): (u64, u64)) -> Result<u64> {
     let Some(text) = text else { return Ok(default) };
-    let digits = text.trim().replace('_', "").to_uppercase().replace('M', "000000").replace('K', "000");
-    digits.parse().ok().filter(|own| (1..=most).contains(own)).ok_or_else(|| refusal(format!("{name} cannot be '{text}'"), format!("give a whole number from 1 to {most}")))
+    let digits =
+        text.trim().replace('_', "").to_uppercase().replace('M', "000000").replace('K', "000");
+    digits.parse().ok().filter(|own| (1..=most).contains(own)).ok_or_else(|| {
+        refusal(
+            format!("{name} cannot be '{text}'"),
+            format!("give a whole number from 1 to {most}"),
+        )
+    })
 }
 
 struct Reading<'d>(&'d Definition);
@@ -73,11 +117,17 @@ impl Reading<'_> {
     }
 
     fn bad(&self, name: &str, help: impl Into<String>) -> Error {
-        refusal(format!("{name} cannot be '{}'", self.get(name).map_or("its default", String::as_str)), help)
+        refusal(
+            format!("{name} cannot be '{}'", self.get(name).map_or("its default", String::as_str)),
+            help,
+        )
     }
 
     fn find(&self, option: &str, name: &str) -> Result<usize> {
-        self.0.find(name).map_err(|error| Error { message: format!("{}, which the option {option} names", error.message), ..error })
+        self.0.find(name).map_err(|error| Error {
+            message: format!("{}, which the option {option} names", error.message),
+            ..error
+        })
     }
 
     fn column(&self, name: &str) -> Result<Option<usize>> {
@@ -85,7 +135,11 @@ impl Reading<'_> {
     }
 
     fn columns(&self, name: &str) -> Result<Vec<usize>> {
-        self.get(name).into_iter().flat_map(|own| own.split(',')).map(|own| self.find(name, own)).collect()
+        self.get(name)
+            .into_iter()
+            .flat_map(|own| own.split(','))
+            .map(|own| self.find(name, own))
+            .collect()
     }
 
     fn data_type(&self, column: usize) -> DataType {
@@ -93,16 +147,25 @@ impl Reading<'_> {
     }
 
     fn parsed<T: std::str::FromStr<Err: ToString>>(&self, name: &str) -> Result<Option<T>> {
-        self.get(name).map(|own| own.parse().map_err(|cause: T::Err| self.bad(name, cause.to_string()))).transpose()
+        self.get(name)
+            .map(|own| own.parse().map_err(|cause: T::Err| self.bad(name, cause.to_string())))
+            .transpose()
     }
 
     /// A bare number counts ticks of this length, where there are such.
     fn length(&self, name: &str, tick: Option<i128>) -> Result<Option<Span>> {
         let with_unit = |span: Span| match span {
             Span::Number(number) => {
-                let nanos = number.scaled(0).filter(|_| number.decimals() == 0).zip(tick.or((!span.is_bare()).then_some(1)));
-                let nanos = nanos.and_then(|(count, tick)| count.checked_mul(tick)).filter(|own| *own < 1 << 90);
-                nanos.map(|nanos| Span::Calendar { months: 0, nanos }).ok_or_else(|| self.bad(name, "give a length with its unit, such as '6h' or '1d'"))
+                let nanos = number
+                    .scaled(0)
+                    .filter(|_| number.decimals() == 0)
+                    .zip(tick.or((!span.is_bare()).then_some(1)));
+                let nanos = nanos
+                    .and_then(|(count, tick)| count.checked_mul(tick))
+                    .filter(|own| *own < 1 << 90);
+                nanos.map(|nanos| Span::Calendar { months: 0, nanos }).ok_or_else(|| {
+                    self.bad(name, "give a length with its unit, such as '6h' or '1d'")
+                })
             }
             _ => Ok(span),
         };
@@ -119,22 +182,38 @@ impl Reading<'_> {
 
     fn timeline(&self, column: usize) -> Result<Timeline> {
         let data_type = self.data_type(column);
-        let unit = match (&data_type, self.get("time_unit").map(|own| own.to_lowercase()).as_deref()) {
-            (DataType::Date32, None) => Unit::Day,
-            (DataType::Timestamp(unit, _), None) => Unit::from(*unit),
-            (DataType::Int32 | DataType::Int64, Some("s")) => Unit::Second,
-            (DataType::Int32 | DataType::Int64, None | Some("ms")) => Unit::Milli,
-            (DataType::Int32 | DataType::Int64, Some("us")) => Unit::Micro,
-            (DataType::Int32 | DataType::Int64, Some("ns")) => Unit::Nano,
-            (_, Some(_)) => return Err(self.bad("time_unit", "it is for a time that is a whole number, and is 's', 'ms', 'us' or 'ns'")),
-            _ => return Err(self.bad("time", "name a column of type TIMESTAMP, DATE, or BIGINT for milliseconds from 1970")),
-        };
+        let unit =
+            match (&data_type, self.get("time_unit").map(|own| own.to_lowercase()).as_deref()) {
+                (DataType::Date32, None) => Unit::Day,
+                (DataType::Timestamp(unit, _), None) => Unit::from(*unit),
+                (DataType::Int32 | DataType::Int64, Some("s")) => Unit::Second,
+                (DataType::Int32 | DataType::Int64, None | Some("ms")) => Unit::Milli,
+                (DataType::Int32 | DataType::Int64, Some("us")) => Unit::Micro,
+                (DataType::Int32 | DataType::Int64, Some("ns")) => Unit::Nano,
+                (_, Some(_)) => {
+                    return Err(self.bad(
+                        "time_unit",
+                        "it is for a time that is a whole number, and is 's', 'ms', 'us' or 'ns'",
+                    ));
+                }
+                _ => return Err(self.bad(
+                    "time",
+                    "name a column of type TIMESTAMP, DATE, or BIGINT for milliseconds from 1970",
+                )),
+            };
         let (tick, day) = (i128::from(unit.nanos()), i128::from(Unit::Day.nanos()));
         let length = |name| self.length(name, data_type.is_integer().then_some(tick));
         let windows = |name: &str, span: Span| match span {
-            Span::Calendar { months: months @ 1.., nanos: 0 } => Ok(Windows::of_months(months, months, (0, 0), None)),
-            Span::Calendar { months: 0, nanos: nanos @ 1.. } if nanos % tick == 0 => Ok(Windows::of_nanos(nanos, nanos, 0, None)),
-            _ => Err(self.bad(name, "give whole months, or a length above zero that the time column can count")),
+            Span::Calendar { months: months @ 1.., nanos: 0 } => {
+                Ok(Windows::of_months(months, months, (0, 0), None))
+            }
+            Span::Calendar { months: 0, nanos: nanos @ 1.. } if nanos % tick == 0 => {
+                Ok(Windows::of_nanos(nanos, nanos, 0, None))
+            }
+            _ => Err(self.bad(
+                name,
+                "give whole months, or a length above zero that the time column can count",
+            )),
         };
         let days = |count: i128| Span::Calendar { months: 0, nanos: count * day };
         let timeline = Timeline {
@@ -145,25 +224,47 @@ impl Reading<'_> {
             buffer: length("buffer")?.unwrap_or(days(2)),
             retention: length("retention")?,
         };
-        if (0..24).map(|own| timeline.bucket.start(own) / tick).any(|edge| timeline.rounded(edge).start != edge) {
-            return Err(self.bad("round", "it must divide the bucket, or a row would leave its window"));
+        if (0..24)
+            .map(|own| timeline.bucket.start(own) / tick)
+            .any(|edge| timeline.rounded(edge).start != edge)
+        {
+            return Err(
+                self.bad("round", "it must divide the bucket, or a row would leave its window")
+            );
         }
         Ok(timeline)
     }
 
     fn metrics(&self, time: Option<usize>) -> Result<Vec<(Fold, usize)>> {
-        let text = self.get("aggregates").ok_or_else(|| refusal("a rollup needs its metrics", "add aggregates = 'sum(views), max(cost)'; the other columns are its dimensions"))?;
+        let text = self.get("aggregates").ok_or_else(|| {
+            refusal(
+                "a rollup needs its metrics",
+                "add aggregates = 'sum(views), max(cost)'; the other columns are its dimensions",
+            )
+        })?;
         let mut metrics: Vec<(Fold, usize)> = Vec::new();
         for (function, argument) in calls(text)? {
-            let refuse = |help| refusal(format!("a rollup cannot take {function}({argument})"), help);
+            let refuse =
+                |help| refusal(format!("a rollup cannot take {function}({argument})"), help);
             if !["sum", "min", "max"].contains(&&*function) {
-                return Err(refuse("it merges by sum, min or max; for a count, sum a column of ones"));
+                return Err(refuse(
+                    "it merges by sum, min or max; for a count, sum a column of ones",
+                ));
             }
             let column = self.find("aggregates", argument)?;
-            if self.0.columns[column].expression.is_some() || Some(column) == time || metrics.iter().any(|own| own.1 == column) {
-                return Err(refuse("name each metric once, and neither the time nor a derived column, which is computed again from the merged row"));
+            if self.0.columns[column].expression.is_some()
+                || Some(column) == time
+                || metrics.iter().any(|own| own.1 == column)
+            {
+                return Err(refuse(
+                    "name each metric once, and neither the time nor a derived column, which is computed again from the merged row",
+                ));
             }
-            metrics.push((Fold::named(&function, &self.data_type(column)).ok_or_else(|| refuse("a metric is a number"))?, column));
+            metrics.push((
+                Fold::named(&function, &self.data_type(column))
+                    .ok_or_else(|| refuse("a metric is a number"))?,
+                column,
+            ));
         }
         Ok(metrics)
     }
@@ -171,34 +272,62 @@ impl Reading<'_> {
 
 impl Settings {
     pub fn check_name(name: &str) -> Result<()> {
-        let unknown = || refusal(format!("a table has no option {name}"), format!("there are {}", OPTIONS.join(", ")));
+        let unknown = || {
+            refusal(
+                format!("a table has no option {name}"),
+                format!("there are {}", OPTIONS.join(", ")),
+            )
+        };
         OPTIONS.contains(&name).then_some(()).ok_or_else(unknown)
     }
 
     pub fn of(definition: &Definition) -> Result<Self> {
         let reading = Reading(definition);
-        let given = |names: &[&'static str]| names.iter().copied().find(|own| reading.get(own).is_some());
+        let given =
+            |names: &[&'static str]| names.iter().copied().find(|own| reading.get(own).is_some());
         let known = reading.column("known")?;
-        let is_time = |own: &usize| matches!(reading.data_type(*own), DataType::Date32 | DataType::Timestamp(..));
+        let is_time = |own: &usize| {
+            matches!(reading.data_type(*own), DataType::Date32 | DataType::Timestamp(..))
+        };
         let column = reading.column("time")?.or(known.filter(is_time));
         if let (None, Some(option)) = (column, given(&TIMED)) {
-            return Err(refusal(format!("{option} needs the table's time"), "add time = 'ts', with the name of that column"));
-        } else if let (None, Some(option)) = (known, given(&["event", "deleted", "delay", "timezone", "max_diff"])) {
-            return Err(refusal(format!("{option} needs to know when the rows became known"), "name that column in known = '…'"));
+            return Err(refusal(
+                format!("{option} needs the table's time"),
+                "add time = 'ts', with the name of that column",
+            ));
+        } else if let (None, Some(option)) =
+            (known, given(&["event", "deleted", "delay", "timezone", "max_diff"]))
+        {
+            return Err(refusal(
+                format!("{option} needs to know when the rows became known"),
+                "name that column in known = '…'",
+            ));
         }
-        let merge = reading.get("merge").map_or("concat".to_owned(), |own| own.to_lowercase().replace(' ', ""));
+        let merge = reading
+            .get("merge")
+            .map_or("concat".to_owned(), |own| own.to_lowercase().replace(' ', ""));
         let (dedups, rolls_up) = match merge.as_str() {
             "concat" => (false, false),
             "dedup" => (true, false),
             "rollup" => (false, true),
             "dedup,rollup" => (true, true),
-            _ => return Err(reading.bad("merge", "write 'concat', 'dedup', 'rollup' or 'dedup, rollup'")),
+            _ => {
+                return Err(
+                    reading.bad("merge", "write 'concat', 'dedup', 'rollup' or 'dedup, rollup'")
+                );
+            }
         };
         if rolls_up || given(&["round"]).is_some() {
             if known.is_some() {
-                return Err(refusal("a table that declares known refuses rollup and round, which would rewrite history", "keep the history here, and roll it up into another table"));
+                return Err(refusal(
+                    "a table that declares known refuses rollup and round, which would rewrite history",
+                    "keep the history here, and roll it up into another table",
+                ));
             } else if column.is_some_and(|own| definition.columns[own].expression.is_some()) {
-                return Err(refusal("a time that is a derived column cannot be rolled up or rounded", "store the time itself, and compute it in the INSERT"));
+                return Err(refusal(
+                    "a time that is a derived column cannot be rolled up or rounded",
+                    "store the time itself, and compute it in the INSERT",
+                ));
             }
         }
         if !rolls_up && given(&["aggregates"]).is_some() {
@@ -228,7 +357,8 @@ impl Settings {
         };
         if settings.is_static && known.is_some() {
             return Err(refusal("a static table has no known time", "leave out static or known"));
-        } else if settings.partition.is_some_and(|(own, _)| !Cells::takes(&reading.data_type(own))) {
+        } else if settings.partition.is_some_and(|(own, _)| !Cells::takes(&reading.data_type(own)))
+        {
             return Err(reading.bad("partition_by", "name a column that is not a list or a struct"));
         }
         Ok(settings)

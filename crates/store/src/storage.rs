@@ -79,11 +79,17 @@ impl Store {
         move |cause| {
             let help = match cause.kind() {
                 io::ErrorKind::UnexpectedEof => return self.damaged(name, "it is cut short"),
-                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some space; all that was committed before is safe",
-                io::ErrorKind::NotFound => "if the table was dropped, or this ran for longer than its grace, run it again; otherwise put back a copy",
+                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                    "free some space; all that was committed before is safe"
+                }
+                io::ErrorKind::NotFound => {
+                    "if the table was dropped, or this ran for longer than its grace, run it again; otherwise put back a copy"
+                }
                 _ => "check the folder's permissions and its disk",
             };
-            Error::new(ErrorKind::Io, format!("cannot {doing} the database: {cause}")).in_file(&self.storage.label(name)).help(help)
+            Error::new(ErrorKind::Io, format!("cannot {doing} the database: {cause}"))
+                .in_file(&self.storage.label(name))
+                .help(help)
         }
     }
 
@@ -130,12 +136,17 @@ impl Storage for Folder {
     }
 
     fn read(&self, name: &str, range: Option<Range<u64>>) -> io::Result<Bytes> {
-        let Some(Range { start, end }) = range else { return fs::read(self.0.join(name)).map(Bytes::from) };
+        let Some(Range { start, end }) = range else {
+            return fs::read(self.0.join(name)).map(Bytes::from);
+        };
         let (file, length) = (File::open(self.0.join(name))?, (end - start) as usize);
         let mut bytes = Vec::with_capacity(length);
         while bytes.len() < length {
             let offset = start + bytes.len() as u64;
-            if rustix::io::retry_on_intr(|| rustix::io::pread(&file, rustix::buffer::spare_capacity(&mut bytes), offset))? == 0 {
+            if rustix::io::retry_on_intr(|| {
+                rustix::io::pread(&file, rustix::buffer::spare_capacity(&mut bytes), offset)
+            })? == 0
+            {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
@@ -154,7 +165,10 @@ impl Storage for Folder {
         let partial = path.with_file_name(stamped(system_clock()()) + ".partial");
         make_parent(&path)?;
         let mut file = File::create_new(&partial)?;
-        let linked = file.write_all(bytes).and_then(|()| file.sync_data()).and_then(|()| fs::hard_link(&partial, &path));
+        let linked = file
+            .write_all(bytes)
+            .and_then(|()| file.sync_data())
+            .and_then(|()| fs::hard_link(&partial, &path));
         _ = fs::remove_file(&partial);
         match linked {
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(false),
@@ -165,7 +179,9 @@ impl Storage for Folder {
     fn list(&self, folder: &str) -> io::Result<Vec<String>> {
         match fs::read_dir(self.0.join(folder)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
-            found => found?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect(),
+            found => {
+                found?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+            }
         }
     }
 

@@ -33,7 +33,8 @@ impl Timeline {
 
     /// Where the windows end that were over by `age` before `now`, which counts milliseconds.
     pub fn older_than(&self, age: Span, now: i64) -> i128 {
-        let step = Axis::Calendar { unit: Unit::Nano, zone: None }.step(age).expect("settings have units");
+        let step =
+            Axis::Calendar { unit: Unit::Nano, zone: None }.step(age).expect("settings have units");
         self.window(step.before(i128::from(now) * 1_000_000).div_euclid(self.tick)).start
     }
 

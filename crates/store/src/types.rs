@@ -58,7 +58,13 @@ impl Type {
             T::Float16 => Self::Float32,
             T::Date64 => Self::Date,
             T::Time32(_) | T::Time64(_) => Self::Time,
-            T::Decimal32(digits, scale) | T::Decimal64(digits, scale) | T::Decimal128(digits, scale) if *scale >= 0 => Self::Decimal(*digits, *scale),
+            T::Decimal32(digits, scale)
+            | T::Decimal64(digits, scale)
+            | T::Decimal128(digits, scale)
+                if *scale >= 0 =>
+            {
+                Self::Decimal(*digits, *scale)
+            }
             T::Timestamp(unit, zone) => {
                 let digits = match unit {
                     TimeUnit::Second | TimeUnit::Millisecond => 3,
@@ -68,10 +74,15 @@ impl Type {
                 Self::Timestamp(digits, zone.as_deref().map(str::to_owned))
             }
             T::Dictionary(_, values) => Self::of(values)?,
-            T::List(item) | T::LargeList(item) | T::FixedSizeList(item, _) => Self::List(Self::of(item.data_type())?.into()),
-            T::Struct(fields) if !fields.is_empty() => {
-                Self::Struct(fields.iter().map(|own| Some((own.name().clone(), Self::of(own.data_type())?))).collect::<Option<_>>()?)
+            T::List(item) | T::LargeList(item) | T::FixedSizeList(item, _) => {
+                Self::List(Self::of(item.data_type())?.into())
             }
+            T::Struct(fields) if !fields.is_empty() => Self::Struct(
+                fields
+                    .iter()
+                    .map(|own| Some((own.name().clone(), Self::of(own.data_type())?)))
+                    .collect::<Option<_>>()?,
+            ),
             other => SIMPLE.into_iter().find(|(_, own)| own == other)?.0,
         })
     }
@@ -88,8 +99,12 @@ impl Type {
                 DataType::Timestamp(unit, zone.as_deref().map(Into::into))
             }
             Self::List(item) => DataType::new_list(item.data_type(), true),
-            Self::Struct(fields) => DataType::Struct(fields.iter().map(|(name, own)| Field::new(name, own.data_type(), true)).collect()),
-            simple => SIMPLE.into_iter().find(|(own, _)| own == simple).expect("the rest are listed").1,
+            Self::Struct(fields) => DataType::Struct(
+                fields.iter().map(|(name, own)| Field::new(name, own.data_type(), true)).collect(),
+            ),
+            simple => {
+                SIMPLE.into_iter().find(|(own, _)| own == simple).expect("the rest are listed").1
+            }
         }
     }
 }

@@ -11,7 +11,7 @@ use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::{Compression, Encoding};
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::file::writer::SerializedFileWriter;
-use thence_files::{Error, ErrorKind, Result, Workers, batch_bytes};
+use thence_files::{Error, ErrorKind, Pool, Result, batch_bytes};
 use thence_index::{Bounds, Cells, PAGE_ROWS};
 
 use crate::checked::Checking;
@@ -59,11 +59,20 @@ impl Style {
         let digests = Cells::of(&sample)?.digests();
         let distinct = foldhash::HashSet::from_iter(&digests).len();
         if !data_type.is_integer() && !data_type.is_temporal() {
-            return Ok(if 100 * distinct < 99 * digests.len() { Self::Dictionary } else { Self::Plain });
+            return Ok(if 100 * distinct < 99 * digests.len() {
+                Self::Dictionary
+            } else {
+                Self::Plain
+            });
         }
         let Bounds(least, greatest, _) = Bounds::of(&sample)?;
-        let range = greatest.whole().zip(least.whole()).map_or(0, |(greatest, least)| greatest - least);
-        Ok(if 4 * distinct < digests.len() && range > 16 * distinct as i128 { Self::Dictionary } else { Self::Delta })
+        let range =
+            greatest.whole().zip(least.whole()).map_or(0, |(greatest, least)| greatest - least);
+        Ok(if 4 * distinct < digests.len() && range > 16 * distinct as i128 {
+            Self::Dictionary
+        } else {
+            Self::Delta
+        })
     }
 }
 
@@ -100,30 +109,48 @@ pub struct Writer<'d> {
 
 impl<'d> Writer<'d> {
     fn arrow_fields(&self) -> Vec<FieldRef> {
-        self.fields.iter().map(|own| Arc::new(ArrowField::new(&own.name, own.data_type.clone(), true))).collect()
+        self.fields
+            .iter()
+            .map(|own| Arc::new(ArrowField::new(&own.name, own.data_type.clone(), true)))
+            .collect()
     }
 
-    fn groups(&self, mut runs: impl Iterator<Item = Result<(Label, RecordBatch)>>) -> impl Iterator<Item = Result<Group>> {
+    fn groups(
+        &self,
+        mut runs: impl Iterator<Item = Result<(Label, RecordBatch)>>,
+    ) -> impl Iterator<Item = Result<Group>> {
         let (mut held, mut last, mut in_segment) = (None::<(Label, RecordBatch)>, None::<Label>, 0);
         let mut next = move || {
             let mut group: Option<Group> = None;
-            while let Some((label, batch)) = held.take().map(Ok).or_else(|| runs.next()).transpose()? {
+            while let Some((label, batch)) =
+                held.take().map(Ok).or_else(|| runs.next()).transpose()?
+            {
                 let rows = batch.num_rows();
                 if rows == 0 {
                     continue;
                 }
                 let is_first = last.as_ref() != Some(&label) || in_segment == self.segment_rows;
-                if group.as_ref().is_some_and(|own| is_first || own.rows == GROUP_ROWS || own.bytes >= self.group_bytes) {
+                if group.as_ref().is_some_and(|own| {
+                    is_first || own.rows == GROUP_ROWS || own.bytes >= self.group_bytes
+                }) {
                     held = Some((label, batch));
                     break;
                 }
-                let own = group.get_or_insert_with(|| Group { label: label.clone(), is_first, batches: Vec::new(), rows: 0, bytes: 0 });
+                let own = group.get_or_insert_with(|| Group {
+                    label: label.clone(),
+                    is_first,
+                    batches: Vec::new(),
+                    rows: 0,
+                    bytes: 0,
+                });
                 (last, in_segment) = (Some(label.clone()), if is_first { 0 } else { in_segment });
                 let width = batch_bytes(&batch).div_ceil(rows).max(1);
-                let room = (self.group_bytes - own.bytes).div_ceil(width).min(GROUP_ROWS - own.rows);
+                let room =
+                    (self.group_bytes - own.bytes).div_ceil(width).min(GROUP_ROWS - own.rows);
                 let taken = rows.min(room).min((self.segment_rows - in_segment) as usize);
                 own.batches.push(batch.slice(0, taken));
-                (own.rows, own.bytes, in_segment) = (own.rows + taken, own.bytes + taken * width, in_segment + taken as u64);
+                (own.rows, own.bytes, in_segment) =
+                    (own.rows + taken, own.bytes + taken * width, in_segment + taken as u64);
                 held = Some((label, batch.slice(taken, rows - taken)));
             }
             Ok(group)
@@ -136,23 +163,31 @@ impl<'d> Writer<'d> {
         for (place, field) in self.arrow_fields().into_iter().enumerate() {
             let array = match batches {
                 [only] => only.column(place).clone(),
-                _ => concat(&batches.iter().map(|own| own.column(place).as_ref()).collect::<Vec<_>>())?,
+                _ => concat(
+                    &batches.iter().map(|own| own.column(place).as_ref()).collect::<Vec<_>>(),
+                )?,
             };
             let array = arrow::compute::cast(&array, field.data_type())?;
             let schema = Arc::new(Schema::new(vec![field.clone()]));
             let root = ArrowSchemaConverter::new().convert(&schema)?.root_schema_ptr();
             let properties = Style::of(&array)?.properties(field.data_type().is_primitive());
             let alone = SerializedFileWriter::new(io::sink(), root, Arc::new(properties))?;
-            let writers = ArrowRowGroupWriterFactory::new(&alone, schema).create_column_writers(0)?;
+            let writers =
+                ArrowRowGroupWriterFactory::new(&alone, schema).create_column_writers(0)?;
             for (mut writer, leaf) in writers.into_iter().zip(compute_leaves(&field, &array)?) {
                 writer.write(&leaf)?;
                 encoded.chunks.push(writer.close()?);
             }
-            let stated = encoded.chunks.last().and_then(|own| own.close().metadata.statistics()).filter(|_| field.data_type().is_string());
+            let stated = encoded
+                .chunks
+                .last()
+                .and_then(|own| own.close().metadata.statistics())
+                .filter(|_| field.data_type().is_string());
             // The library has compared every text already.
             let bounds = match stated.and_then(|own| own.min_bytes_opt().zip(own.max_bytes_opt())) {
                 Some((least, greatest)) => {
-                    let [least, greatest] = [least, greatest].map(|own| thence_index::Value::Bytes(own.into()));
+                    let [least, greatest] =
+                        [least, greatest].map(|own| thence_index::Value::Bytes(own.into()));
                     Some(Bounds(least, greatest, array.null_count() > 0))
                 }
                 None => Cells::takes(field.data_type()).then(|| Bounds::of(&array)).transpose()?,
@@ -164,36 +199,69 @@ impl<'d> Writer<'d> {
 
     fn open(&self, label: Label) -> Result<Open> {
         let schema = Arc::new(Schema::new(self.arrow_fields()));
-        let (writer, _) = ArrowWriter::try_new(self.drafts.create("parquet")?, schema, Some(properties().build()))?.into_serialized_writer()?;
+        let (writer, _) = ArrowWriter::try_new(
+            self.drafts.create("parquet")?,
+            schema,
+            Some(properties().build()),
+        )?
+        .into_serialized_writer()?;
         Ok(Open { writer, label, rows: 0, bounds: Vec::new() })
     }
 
     /// `before` is the number of rows in the earlier segments.
-    fn close(&self, Open { mut writer, label, rows, bounds }: Open, before: u64) -> Result<Segment> {
+    fn close(
+        &self,
+        Open { mut writer, label, rows, bounds }: Open,
+        before: u64,
+    ) -> Result<Segment> {
         let failed = |cause| self.drafts.failed(cause);
         writer.flush().map_err(failed)?;
         let sums = writer.inner_mut().end_body();
         writer.write_all(&sums).map_err(failed)?;
         writer.finish()?;
         let file = writer.inner_mut().finish().map_err(failed)?;
-        let columns = self.fields.iter().zip(bounds).map(|(field, own)| (field.key.clone(), own.map(Bounds::shortened))).collect();
-        let mut segment = Segment { rows, base: before, span: 0..rows, partition: label.partition, files: vec![DataFile { file, columns }], ..self.like.clone() };
-        if let Some((least, greatest)) = segment.bounds(ORDINAL).and_then(|own| own.0.whole().zip(own.1.whole())) {
+        let columns = self
+            .fields
+            .iter()
+            .zip(bounds)
+            .map(|(field, own)| (field.key.clone(), own.map(Bounds::shortened)))
+            .collect();
+        let mut segment = Segment {
+            rows,
+            base: before,
+            span: 0..rows,
+            partition: label.partition,
+            files: vec![DataFile { file, columns }],
+            ..self.like.clone()
+        };
+        if let Some((least, greatest)) =
+            segment.bounds(ORDINAL).and_then(|own| own.0.whole().zip(own.1.whole()))
+        {
             (segment.base, segment.span) = (0, least as u64..greatest as u64 + 1);
         }
         Ok(segment)
     }
 
     /// Each run's columns are the fields.
-    pub fn write<'e>(&'e self, workers: Workers<'_, 'e>, runs: impl Iterator<Item = Result<(Label, RecordBatch)>>) -> Result<Vec<Segment>> {
+    pub fn write(
+        &self,
+        pool: &Pool,
+        runs: impl Iterator<Item = Result<(Label, RecordBatch)>>,
+    ) -> Result<Vec<Segment>> {
         let (mut segments, mut open, mut before) = (Vec::new(), None::<Open>, 0);
-        let encode = |group: Group| Ok((self.encode(&group.batches)?, Group { batches: Vec::new(), ..group }));
+        let encode = |group: Group| {
+            Ok((self.encode(&group.batches)?, Group { batches: Vec::new(), ..group }))
+        };
         let mut close = |open: Option<Open>| {
-            segments.extend(open.map(|own| self.close(own, before)).transpose()?.inspect(|own| before += own.rows));
+            segments.extend(
+                open.map(|own| self.close(own, before))
+                    .transpose()?
+                    .inspect(|own| before += own.rows),
+            );
             Ok(())
         };
-        let each = |encoded: Result<(Encoded, Group)>| {
-            let (Encoded { chunks, bounds }, Group { label, is_first, rows, .. }) = encoded?;
+        let each = |encoded: (Encoded, Group)| {
+            let (Encoded { chunks, bounds }, Group { label, is_first, rows, .. }) = encoded;
             if is_first {
                 close(open.replace(self.open(label)?))?;
             }
@@ -201,20 +269,29 @@ impl<'d> Writer<'d> {
             let mut group = own.writer.next_row_group()?;
             chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
             group.close()?;
-            let earlier = std::mem::take(&mut own.bounds).into_iter().chain(std::iter::repeat(None));
-            own.bounds = bounds.into_iter().zip(earlier).map(|(own, earlier)| own.into_iter().chain(earlier).reduce(Bounds::union)).collect();
+            let earlier =
+                std::mem::take(&mut own.bounds).into_iter().chain(std::iter::repeat(None));
+            own.bounds = bounds
+                .into_iter()
+                .zip(earlier)
+                .map(|(own, earlier)| own.into_iter().chain(earlier).reduce(Bounds::union))
+                .collect();
             own.rows += rows as u64;
             Ok(())
         };
-        let written: Result<()> = workers.map(self.groups(runs), encode).try_for_each(each);
-        written.and_then(|()| close(open)).map_err(|error| self.in_our_words(error))?;
+        pool.for_each(self.groups(runs), encode, each)
+            .and_then(|()| close(open))
+            .map_err(|error| self.in_our_words(error))?;
         Ok(segments)
     }
 
     /// The library's failed writes name no file.
     fn in_our_words(&self, error: Error) -> Error {
         match error.message.strip_prefix("cannot write the output: ") {
-            Some(cause) if error.kind == ErrorKind::Io => self.drafts.failed(io::Error::other(cause)).help("check that its disk has space; all that was committed before is safe"),
+            Some(cause) if error.kind == ErrorKind::Io => self
+                .drafts
+                .failed(io::Error::other(cause))
+                .help("check that its disk has space; all that was committed before is safe"),
             _ => error,
         }
     }

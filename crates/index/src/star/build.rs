@@ -30,10 +30,20 @@ impl Records {
     }
 
     /// One record for each group of these.
-    fn merged<'g>(&self, groups: impl Iterator<Item = &'g [usize]> + Clone, folds: &[Fold]) -> Self {
-        let codes = self.codes.iter().map(|own| groups.clone().map(|group| own[group[0]]).collect());
+    fn merged<'g>(
+        &self,
+        groups: impl Iterator<Item = &'g [usize]> + Clone,
+        folds: &[Fold],
+    ) -> Self {
+        let codes =
+            self.codes.iter().map(|own| groups.clone().map(|group| own[group[0]]).collect());
         let cells = self.cells.iter().zip(folds).map(|(own, fold)| {
-            groups.clone().map(|group| group.iter().fold(fold.empty(), |cell, &record| fold.merge(cell, own[record]))).collect()
+            groups
+                .clone()
+                .map(|group| {
+                    group.iter().fold(fold.empty(), |cell, &record| fold.merge(cell, own[record]))
+                })
+                .collect()
         });
         Self { codes: codes.collect(), cells: cells.collect() }
     }
@@ -69,21 +79,33 @@ impl StarTree {
         let (mut keys, mut span) = (vec![0u64; dimensions[0].codes.len()], 1u64);
         for Coded { values, codes } in dimensions {
             let count = values.len() as u64;
-            span = span.checked_mul(count).unwrap_or_else(|| renumber(&mut keys).len() as u64 * count);
-            keys.iter_mut().zip(codes).for_each(|(key, &code)| *key = *key * count + u64::from(code));
+            span =
+                span.checked_mul(count).unwrap_or_else(|| renumber(&mut keys).len() as u64 * count);
+            keys.iter_mut()
+                .zip(codes)
+                .for_each(|(key, &code)| *key = *key * count + u64::from(code));
         }
         let firsts = renumber(&mut keys);
         let mut records = Records {
-            codes: dimensions.iter().map(|own| firsts.iter().map(|&row| own.codes[row]).collect()).collect(),
+            codes: dimensions
+                .iter()
+                .map(|own| firsts.iter().map(|&row| own.codes[row]).collect())
+                .collect(),
             cells: folds.iter().map(|fold| vec![fold.empty(); firsts.len()]).collect(),
         };
         fill(&keys.into_iter().map(|own| own as u32).collect::<Vec<_>>(), &mut records.cells)?;
         records = records.merged(records.sorted(0..firsts.len(), 0).chunks(1), folds);
 
-        let (mut nodes, mut depths, mut totals) = (vec![Node { records: 0..firsts.len(), ..Node::default() }], vec![0], Records::default());
+        let (mut nodes, mut depths, mut totals) = (
+            vec![Node { records: 0..firsts.len(), ..Node::default() }],
+            vec![0],
+            Records::default(),
+        );
         let most = (MOST_GROWTH * firsts.len()).max(1 << 16);
         let mut place = 0;
-        while let Some((range, depth)) = nodes.get(place).map(|own| (own.records.clone(), depths[place])) {
+        while let Some((range, depth)) =
+            nodes.get(place).map(|own| (own.records.clone(), depths[place]))
+        {
             let own: Vec<usize> = range.clone().collect();
             totals.extend(records.merged([&own[..]].into_iter(), folds));
             if own.len() > leaf_records && depth < dimensions.len() {
@@ -93,11 +115,15 @@ impl StarTree {
                     records: run[0]..run[0] + run.len(),
                     ..Node::default()
                 }));
-                let has_star = nodes.len() > start + 1 && depth + 1 < dimensions.len() && records.count() < most;
-                nodes[place] = Node { records: 0..0, children: start..nodes.len(), has_star, ..nodes[place] };
+                let has_star = nodes.len() > start + 1
+                    && depth + 1 < dimensions.len()
+                    && records.count() < most;
+                nodes[place] =
+                    Node { records: 0..0, children: start..nodes.len(), has_star, ..nodes[place] };
                 if has_star {
                     let (order, start) = (records.sorted(range, depth + 1), records.count());
-                    let groups: Vec<_> = order.chunk_by(|&a, &b| records.compare(a, b, depth + 1).is_eq()).collect();
+                    let groups: Vec<_> =
+                        order.chunk_by(|&a, &b| records.compare(a, b, depth + 1).is_eq()).collect();
                     records.extend(records.merged(groups.into_iter(), folds));
                     nodes.push(Node { records: start..records.count(), ..Node::default() });
                 }
@@ -116,9 +142,18 @@ fn encode(dimensions: &[Coded], nodes: &[Node], records: &Records) -> Result<Bui
     put(&mut tail, dimensions.len() as u64);
     dimensions.iter().for_each(|own| put_values(&mut tail, own.values.iter()));
     let node = |Node { code, records, children, has_star }: &Node| {
-        [*code as usize, usize::from(*has_star), nodes.len() + records.start, records.len(), children.start, children.len()]
+        [
+            *code as usize,
+            usize::from(*has_star),
+            nodes.len() + records.start,
+            records.len(),
+            children.start,
+            children.len(),
+        ]
     };
-    let numbers = [records.cells.len(), records.count(), nodes.len()].into_iter().chain(nodes.iter().flat_map(node));
+    let numbers = [records.cells.len(), records.count(), nodes.len()]
+        .into_iter()
+        .chain(nodes.iter().flat_map(node));
     numbers.for_each(|own| put(&mut tail, own as u64));
     for start in (0..records.count()).step_by(BLOCK_RECORDS) {
         let (block, mut bytes) = (start..records.count().min(start + BLOCK_RECORDS), Vec::new());
@@ -128,7 +163,10 @@ fn encode(dimensions: &[Coded], nodes: &[Node], records: &Records) -> Result<Bui
                 own
             });
         };
-        records.codes.iter().for_each(|own| column(&mut own[block.clone()].iter().map(|&code| code.into())));
+        records
+            .codes
+            .iter()
+            .for_each(|own| column(&mut own[block.clone()].iter().map(|&code| code.into())));
         records.cells.iter().for_each(|own| column(&mut own[block.clone()].iter().copied()));
         let packed = zstd::bulk::compress(&bytes, 3).map_err(|_| damaged())?;
         put(&mut tail, packed.len() as u64);

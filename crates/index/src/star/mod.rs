@@ -81,7 +81,8 @@ impl StarTree {
     /// About the most memory that it comes to hold.
     pub fn weight(&self) -> u64 {
         let values: usize = self.values.iter().map(Vec::len).sum();
-        (self.records * (4 * self.values.len() + 16 * self.measures) + 48 * (values + self.nodes.len())) as u64
+        (self.records * (4 * self.values.len() + 16 * self.measures)
+            + 48 * (values + self.nodes.len())) as u64
     }
 
     /// A dimension's distinct values, in order.
@@ -95,13 +96,19 @@ impl StarTree {
             return Ok(records);
         }
         let bytes = zstd::decode_all(&self.body.read(range.clone())?[..]).map_err(|_| damaged())?;
-        let (mut reader, count) = (Reader(&bytes), BLOCK_RECORDS.min(self.records - block * BLOCK_RECORDS));
+        let (mut reader, count) =
+            (Reader(&bytes), BLOCK_RECORDS.min(self.records - block * BLOCK_RECORDS));
         let mut column = || {
             let mut last = 0i128;
-            let step = |_| reader.signed().map(|own| last.wrapping_add(own)).inspect(|own| last = *own);
+            let step =
+                |_| reader.signed().map(|own| last.wrapping_add(own)).inspect(|own| last = *own);
             (0..count).map(step).collect::<Result<Vec<i128>>>()
         };
-        let codes = self.values.iter().map(|_| Ok(column()?.into_iter().map(|own| own as u32).collect())).collect::<Result<_>>()?;
+        let codes = self
+            .values
+            .iter()
+            .map(|_| Ok(column()?.into_iter().map(|own| own as u32).collect()))
+            .collect::<Result<_>>()?;
         let cells = (0..self.measures).map(|_| column()).collect::<Result<_>>()?;
         Ok(records.get_or_init(|| Records { codes, cells }))
     }
@@ -109,11 +116,18 @@ impl StarTree {
     /// The records with the rows whose dimensions are in these sets, unless more than `most` would be read.
     ///
     /// Only the dimensions that are `wanted` have codes, and the cells are those of `measures`.
-    pub fn find(&self, sets: &[Option<&Set>], wanted: &[bool], measures: &[usize], most: usize) -> Result<Option<Records>> {
+    pub fn find(
+        &self,
+        sets: &[Option<&Set>],
+        wanted: &[bool],
+        measures: &[usize],
+        most: usize,
+    ) -> Result<Option<Records>> {
         let allowed = |(set, values): (&Option<&Set>, &Vec<Value>)| {
             let mut is_allowed = vec![false; set.map(|_| values.len())?];
             for Range { start, end } in (*set)?.ranges() {
-                let [start, end] = [start, end].map(|value| values.partition_point(|own| own < value));
+                let [start, end] =
+                    [start, end].map(|value| values.partition_point(|own| own < value));
                 is_allowed[start..end].fill(true);
             }
             Some(is_allowed)
@@ -132,7 +146,9 @@ impl StarTree {
             } else if *has_star && !is_used(depth) {
                 pending.push((children.end, depth + 1));
             } else {
-                let passes = |&child: &usize| allowed[depth].as_ref().is_none_or(|own| own[self.nodes[child].code as usize]);
+                let passes = |&child: &usize| {
+                    allowed[depth].as_ref().is_none_or(|own| own[self.nodes[child].code as usize])
+                };
                 pending.extend(children.clone().filter(passes).map(|child| (child, depth + 1)));
             }
         }
@@ -140,18 +156,26 @@ impl StarTree {
             return Ok(None);
         }
 
-        let mut found = Records { codes: vec![Vec::new(); wanted.len()], cells: vec![Vec::new(); measures.len()] };
+        let mut found = Records {
+            codes: vec![Vec::new(); wanted.len()],
+            cells: vec![Vec::new(); measures.len()],
+        };
         let mut places = Vec::new();
         for (mut records, depth) in reached {
             while !records.is_empty() {
-                let (Records { codes, cells }, start) = (self.block(records.start / BLOCK_RECORDS)?, records.start % BLOCK_RECORDS);
+                let (Records { codes, cells }, start) =
+                    (self.block(records.start / BLOCK_RECORDS)?, records.start % BLOCK_RECORDS);
                 places.clear();
                 places.extend(start..BLOCK_RECORDS.min(start + records.len()));
                 records.start += places.len();
                 for (allowed, codes) in allowed.iter().zip(codes).skip(depth) {
-                    allowed.iter().for_each(|own| places.retain(|&place| own[codes[place] as usize]));
+                    allowed
+                        .iter()
+                        .for_each(|own| places.retain(|&place| own[codes[place] as usize]));
                 }
-                for ((found, codes), _) in found.codes.iter_mut().zip(codes).zip(wanted).filter(|own| *own.1) {
+                for ((found, codes), _) in
+                    found.codes.iter_mut().zip(codes).zip(wanted).filter(|own| *own.1)
+                {
                     found.extend(places.iter().map(|&place| codes[place]));
                 }
                 for (found, &measure) in found.cells.iter_mut().zip(measures) {

@@ -16,8 +16,9 @@ use thence_files::output::{
 use thence_files::{Error, ErrorKind, Result, batch_bytes};
 
 use super::Sink;
-use crate::checkpoint::{decode, encode, sync_folder};
+use crate::checkpoint::sync_folder;
 use crate::chunk::joined;
+use thence_store::envelope::{decode, encode};
 
 /// A row group has about this much.
 const GROUP_BYTES: usize = 8 << 20;

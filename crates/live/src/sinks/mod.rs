@@ -1,6 +1,7 @@
 //! Where rows go. A sink takes each as soon as it is sure, and waits if its reader is behind.
 
 mod file;
+mod table;
 mod topic;
 
 use std::fs::File;
@@ -11,6 +12,7 @@ use thence_files::output::{OutputFormat, WriteOptions};
 use thence_files::{Error, ErrorKind, Result};
 
 pub use self::file::{Means, open};
+pub use self::table::TableSink;
 pub use self::topic::TopicSink;
 use crate::kafka::Address;
 

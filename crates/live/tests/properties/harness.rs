@@ -100,7 +100,7 @@ impl Case {
             output: Output::Write(file(self.path("out.csv"))),
             follow: false,
             checkpoint,
-            interval: Duration::ZERO,
+            interval: Some(Duration::ZERO),
             drops_late: self.drops_late,
             late_file: self.drops_late.then(|| file(self.path("late.csv"))),
             rejects: None,

@@ -105,7 +105,7 @@ pub fn run<T: Send>(seed: u64, work: impl FnOnce(&World) -> T + Send) -> T {
                 .execute(&statement, &WriteOptions::new(Target::Stdout, None, None).unwrap())
                 .unwrap();
         }
-        work(&World { planner: session.planner(Extent::Whole), folder })
+        work(&World { planner: session.planner(Extent::Whole).unwrap(), folder })
     };
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(256 << 20).spawn_scoped(scope, work);

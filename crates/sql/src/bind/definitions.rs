@@ -14,8 +14,8 @@ use crate::error::{Point, wrong};
 use crate::functions;
 use crate::syntax::{Body, Function, terms};
 
-/// The catalog with the function in it.
-pub fn define(name: &Ident, function: &Function, mut environment: Environment) -> Result<Catalog> {
+/// Adds a function, and does not try it.
+pub fn add_function(name: &Ident, function: &Function, catalog: &mut Catalog) -> Result<()> {
     let folded = fold_name(&name.value);
     let parameters: Vec<String> =
         function.parameters.iter().map(|(name, _)| fold_name(&name.value)).collect();
@@ -31,7 +31,7 @@ pub fn define(name: &Ident, function: &Function, mut environment: Environment) -
         Body::Sql(body) => (**body).clone(),
         Body::Rhai { script, takes_nulls } => {
             let returns = function.returns.clone().expect("the parser asked for it");
-            let returns = type_of(terms::cast(terms::null(), returns), &environment)?;
+            let returns = super::provider::data_type(returns).point(name.span)?;
             let names = function.parameters.iter().map(|(name, _)| name.value.clone()).collect();
             let compiled = functions::script(&folded, script, names, returns, *takes_nulls)
                 .point(name.span)?;
@@ -39,7 +39,7 @@ pub fn define(name: &Ident, function: &Function, mut environment: Environment) -
                 compiled.name().into(),
                 parameters.iter().map(|name| Expr::Identifier(Ident::new(name))),
             );
-            environment.catalog.scripts.insert(compiled.name().to_owned(), Arc::new(compiled));
+            catalog.scripts.insert(compiled.name().to_owned(), Arc::new(compiled));
             call
         }
     };
@@ -53,15 +53,21 @@ pub fn define(name: &Ident, function: &Function, mut environment: Environment) -
         ControlFlow::<()>::Continue(())
     });
     let body = function.returns.iter().cloned().fold(body, terms::cast);
-    let trial = terms::call(name.clone(), parameters.iter().map(|_| terms::null()));
-    environment.catalog.foreign.remove(&folded);
-    environment.catalog.macros.insert(folded, Arc::new(Macro { parameters, body }));
+    catalog.foreign.remove(&folded);
+    catalog.macros.insert(folded, Arc::new(Macro { parameters, body }));
+    Ok(())
+}
+
+/// Fails unless the function can be called.
+pub fn define(name: &Ident, function: &Function, mut environment: Environment) -> Result<()> {
+    add_function(name, function, &mut environment.catalog)?;
+    let trial = terms::call(name.clone(), function.parameters.iter().map(|_| terms::null()));
 
     // With no types for its parameters, only its names can be checked now.
     let is_typed = function.parameters.iter().all(|(_, data_type)| data_type.is_some());
     match type_of(trial, &environment) {
         Err(error) if is_typed || error.kind != ErrorKind::Query => Err(error.point(name.span)),
-        _ => Ok(environment.catalog),
+        _ => Ok(()),
     }
 }
 

@@ -22,6 +22,7 @@ mod select;
 mod shadowing;
 mod sites;
 mod sources;
+mod stored;
 mod streaming;
 mod tables;
 mod watermarks;
@@ -37,10 +38,11 @@ use sqlparser::ast::{Expr, Ident, Query, TableFactor};
 use sqlparser::tokenizer::Span;
 use thence_files::{ErrorKind, Result};
 
-pub use self::definitions::{define, named_type};
+pub use self::definitions::{add_function, define, named_type};
 use self::provider::Provider;
 use self::scope::Scope;
 pub use self::sources::column;
+pub use self::stored::{check_declared, option_text, row_expression, ticks};
 use crate::catalog::Catalog;
 use crate::error::{Ours, external};
 use crate::inputs::{Inputs, Request};
@@ -48,6 +50,7 @@ use crate::plan::{self, What};
 use crate::run::{Engine, lock};
 use crate::source::{Cut, Declared, Source};
 use crate::syntax::{Quote, Text, marks, terms};
+use crate::tables::Snapshot;
 
 /// The mark of a query that the binder has yet to see.
 const QUERY: &str = "query";
@@ -67,6 +70,19 @@ pub struct Environment {
     pub cut: Option<Cut>,
     /// Whether the plan will be read by someone who needs all its [sites](plan::Site).
     pub inspects: bool,
+}
+
+impl Environment {
+    /// One of the database's tables, as this statement sees it.
+    pub fn snapshot(&self, folder: &str) -> Result<Snapshot> {
+        if let Some(known) = lock(&self.inputs.snapshots).get(folder) {
+            return Ok(known.clone());
+        }
+        let database = self.catalog.database()?;
+        let stored = self.catalog.stored.clone().map_or_else(|| database.stored(), Ok)?;
+        let snapshot = stored.snapshot(database.store.table(folder), self)?;
+        Ok(lock(&self.inputs.snapshots).entry(folder.to_owned()).or_insert(snapshot).clone())
+    }
 }
 
 /// A query's plan, before it is optimized.

@@ -37,13 +37,13 @@ static PLANNERS: LazyLock<Vec<Arc<dyn ExprPlanner>>> = LazyLock::new(|| {
 });
 
 pub(super) struct Provider {
-    state: Arc<State>,
-    hooks: [Arc<dyn RelationPlanner>; 1],
+    state: Option<Arc<State>>,
+    hooks: Vec<Arc<dyn RelationPlanner>>,
 }
 
 impl Provider {
     pub fn new(state: Arc<State>) -> Self {
-        Self { hooks: [Arc::new(Hook(state.clone()))], state }
+        Self { hooks: vec![Arc::new(Hook(state.clone()))], state: Some(state) }
     }
 
     /// Plans a query that sees no `WITH` but its own.
@@ -92,6 +92,16 @@ impl RelationPlannerContext for Provider {
     }
 }
 
+/// The type that SQL calls by this name.
+pub fn data_type(named: ast::DataType) -> Result<DataType> {
+    let planned = SqlToRel::new(&Provider { state: None, hooks: Vec::new() }).sql_to_expr(
+        terms::cast(terms::null(), named),
+        &DFSchema::empty(),
+        &mut PlannerContext::new(),
+    );
+    datafusion_expr::ExprSchemable::get_type(&planned.ours()?, &DFSchema::empty()).ours()
+}
+
 type Source = datafusion_common::Result<Arc<dyn TableSource>>;
 
 impl ContextProvider for Provider {
@@ -117,7 +127,7 @@ impl ContextProvider for Provider {
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
-        let Environment { catalog, caller, .. } = &self.state.environment;
+        let Environment { catalog, caller, .. } = &self.state.as_ref()?.environment;
         let foreign = catalog.foreign.get(name).zip(caller.clone());
         let foreign =
             foreign.map(|(own, caller)| Arc::new(functions::foreign(own.clone(), caller)));

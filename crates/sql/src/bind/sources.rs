@@ -44,6 +44,7 @@ impl Binder<'_> {
             _ => Err(wrong("a source is a file")
                 .help("write its path in single quotes, or call read_csv(…)")),
         }
+        .map(|own| self.anchored(own))
         .point(from.span())?;
         for (column, data_type) in columns {
             if request.options.declared.iter().any(|own| fold_name(own) == fold_name(&column.value))
@@ -147,7 +148,7 @@ impl Binder<'_> {
             .ok_or_else(|| wrong(format!("{option} is {} or {}", choices[1], choices[0])))
     }
 
-    fn name(&mut self, value: &ast::Expr) -> Result<String> {
+    pub fn name(&mut self, value: &ast::Expr) -> Result<String> {
         if let ast::Expr::Identifier(name) = value {
             Ok(name.value.clone())
         } else {
@@ -155,7 +156,7 @@ impl Binder<'_> {
         }
     }
 
-    fn names(&mut self, value: &ast::Expr) -> Result<Vec<String>> {
+    pub fn names(&mut self, value: &ast::Expr) -> Result<Vec<String>> {
         match value {
             ast::Expr::Nested(inner) => self.names(inner),
             ast::Expr::Array(ast::Array { elem: names, .. }) | ast::Expr::Tuple(names) => {
@@ -285,9 +286,9 @@ impl Binder<'_> {
     }
 
     /// The value of a constant time, which may be written as text.
-    fn moment(&mut self, time: &ast::Expr) -> Result<ScalarValue> {
+    pub fn moment(&mut self, time: &ast::Expr) -> Result<ScalarValue> {
         let mut value = self.constant(time.clone()).map_err(|error| match error.kind {
-            ErrorKind::Column => wrong("the time of a snapshot is a constant")
+            ErrorKind::Column => wrong("the time must be a constant")
                 .help("for each row's own time, write an ASOF JOIN"),
             _ => error,
         })?;
@@ -301,9 +302,7 @@ impl Binder<'_> {
                 self.constant(terms::cast(time.clone(), terms::data_type(named).expect("a type")))?;
         }
         if value.is_null() {
-            return Err(
-                wrong("the time of a snapshot is null").help("give one, as in DATE '2024-05-15'")
-            );
+            return Err(wrong("the time is null").help("give one, as in DATE '2024-05-15'"));
         }
         Ok(value)
     }
@@ -318,7 +317,7 @@ pub fn is_deletion(deleted: Expr, schema: &datafusion_common::DFSchema) -> Resul
     Ok(deleted.cast_to(&DataType::Boolean, schema).ours()?.is_true())
 }
 
-fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
+pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
     let refuse = |role: &str, name: &str, data_type: &DataType, help: &str| {
         Err(wrong(format!("the {role} column {name} is {}", types::name(data_type))).help(help))
     };

@@ -68,9 +68,23 @@ impl Binder<'_> {
             if let Some(source) = sources.get(&folded) {
                 return Ok((self.source(source, name.span)?, name.value.clone()));
             }
+            if let Some(source) = self.stored(name)? {
+                return Ok((self.source(&source, name.span)?, name.value.clone()));
+            } else if let Some(kind) = folded
+                .strip_prefix("system.")
+                .filter(|own| Format::of_name(&format!(".{own}")).is_none() && !own.contains('.'))
+            {
+                let request = self.system(kind)?;
+                return Ok((self.file(request, name.span)?.0, kind.to_owned()));
+            } else if let Some(own) = name
+                .value
+                .strip_prefix("public.")
+                .filter(|own| self.state.environment.catalog.has_relation(&fold_name(own)))
+            {
+                return self.table(&Ident { value: own.to_owned(), ..name.clone() });
+            }
             if !name.value.contains(['.', '/', '*']) {
-                let help =
-                    did_you_mean(&folded, views.keys().chain(sources.keys()).map(String::as_str));
+                let help = did_you_mean(&folded, self.state.environment.catalog.relations());
                 let help = help.unwrap_or(format!(
                     "a file is named in single quotes, as in FROM '{}.csv'",
                     name.value
@@ -115,12 +129,18 @@ impl Binder<'_> {
     fn file(&mut self, request: Request, span: Span) -> Result<(LogicalPlan, String)> {
         let what = What::File(format!("'{}'", request.path));
         let quote = Quote { string: Some(request.path.clone()), ..self.quote(span) };
-        let (plan, name) = self.scan_file(request)?;
+        let (plan, name) = self.scan_file(self.anchored(request))?;
         Ok((Site::plan(plan, what, quote), name))
     }
 
     pub fn scan_file(&mut self, mut request: Request) -> Result<(LogicalPlan, String)> {
         let environment = &self.state.environment;
+        if let Some(folder) = &request.table {
+            return Ok((
+                scan(&request.path, Arc::new(environment.snapshot(folder)?))?,
+                request.path,
+            ));
+        }
         request.options.sets_aside = environment.engine.sets_aside;
         let file_name = Path::new(&request.path).file_name().unwrap_or_default().to_string_lossy();
         let stem = file_name.split('.').find(|part| !part.is_empty()).unwrap_or("file").to_owned();

@@ -12,6 +12,7 @@ mod only;
 mod script;
 mod synonyms;
 mod text;
+mod upkeep;
 mod usable;
 
 use std::sync::{Arc, LazyLock};
@@ -26,6 +27,7 @@ pub use self::foreign::{Caller, Foreign, foreign};
 pub use self::only::ONLY;
 pub use self::script::script;
 pub use self::synonyms::built_in_macro;
+pub use self::upkeep::{floor, partition, required};
 pub use self::usable::Usable;
 
 pub struct BuiltIn {

@@ -3,6 +3,7 @@
 mod asof;
 mod carrying;
 mod dependent;
+mod derived;
 mod lineage;
 mod membership;
 mod positional;
@@ -63,7 +64,7 @@ const UNWANTED: [&str; 6] = [
 const SPLITS_GROUPS: &str = "single_distinct_aggregation_to_group_by";
 
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let plan = Site::strip(plan).ours()?;
+    let plan = Site::strip(plan).and_then(derived::use_stored).ours()?;
     if !dependent::has_correlation(&plan) {
         return apply_rules(plan);
     }
@@ -74,12 +75,35 @@ pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
     }
 }
 
-fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
+fn analyzed(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut analyzer = Analyzer::new();
     analyzer.rules.push(Arc::new(strictness::Strictness));
-    let plan = analyzer
-        .execute_and_check(membership::keep_nulls(plan).ours()?, &OPTIONS, |_, _| {})
+    analyzer.execute_and_check(plan, &OPTIONS, |_, _| {}).ours()
+}
+
+/// An expression of these columns, ready to run by itself.
+pub fn prepared(expr: Expr, schema: &Arc<DFSchema>) -> Result<Expr> {
+    let input = LogicalPlan::EmptyRelation(datafusion_expr::EmptyRelation {
+        produce_one_row: true,
+        schema: schema.clone(),
+    });
+    let plan = analyzed(
+        LogicalPlanBuilder::from(input)
+            .project([expr.alias("value")])
+            .and_then(LogicalPlanBuilder::build)
+            .ours()?,
+    )?;
+    let simplifier = Optimizer::with_rules(vec![Arc::new(
+        datafusion_optimizer::simplify_expressions::SimplifyExpressions::new(),
+    )]);
+    let plan = simplifier
+        .optimize(plan, &Config(OptimizerContext::new(), MemoryFunctionRegistry::new()), |_, _| {})
         .ours()?;
+    Ok(plan.expressions().remove(0).unalias())
+}
+
+fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let plan = analyzed(membership::keep_nulls(plan).ours()?)?;
     let mut optimizer = Optimizer::new();
     // A stream's groups must close in one step.
     let is_timed = |own: &LogicalPlan| {

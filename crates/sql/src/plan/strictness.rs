@@ -3,10 +3,10 @@
 
 use datafusion_common::config::ConfigOptions;
 use datafusion_common::tree_node::{Transformed, TreeNode};
-use datafusion_common::{DFSchema, Result};
+use datafusion_common::{DFSchema, Result, ScalarValue};
 use datafusion_expr::expr_rewriter::NamePreserver;
 use datafusion_expr::utils::merge_schema;
-use datafusion_expr::{BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast};
+use datafusion_expr::{BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast, lit};
 use datafusion_optimizer::AnalyzerRule;
 
 use crate::functions::{self, BUILT_IN};
@@ -49,6 +49,13 @@ fn hide_list(term: Expr) -> Result<Transformed<Expr>> {
     })
 }
 
+fn is_zero(term: &Expr) -> bool {
+    let value =
+        if let Expr::Cast(cast) = term { super::folded(&cast.expr) } else { super::folded(term) };
+    let as_float = value.and_then(|own| own.cast_to(&arrow::datatypes::DataType::Float64).ok());
+    matches!(as_float, Some(ScalarValue::Float64(Some(0.0))))
+}
+
 fn strict(term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     use Operator::{Minus, Multiply, Plus};
     let (function, operands) = match &term {
@@ -74,6 +81,23 @@ fn strict(term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
             if has_list(left)? && has_list(right)? =>
         {
             return term.transform_up(hide_list);
+        }
+        // A long list is looked up by its bits, which tell the two zeros apart.
+        Expr::InList(own)
+            if own.expr.get_type(schema)?.is_floating() && own.list.iter().any(is_zero) =>
+        {
+            let zeros = [0.0, -0.0].map(|zero| {
+                ScalarValue::Float64(Some(zero)).cast_to(&own.expr.get_type(schema)?).map(lit)
+            });
+            let list = own
+                .list
+                .iter()
+                .filter(|own| !is_zero(own))
+                .cloned()
+                .map(Ok)
+                .chain(zeros)
+                .collect::<Result<_>>()?;
+            return Ok(Transformed::yes(own.expr.clone().in_list(list, own.negated)));
         }
         Expr::Cast(Cast { expr, field }) => {
             (functions::cast(&expr.get_type(schema)?, field.data_type(), false), vec![expr])

@@ -1,11 +1,16 @@
 //! One aggregate, over many groups at once.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, UInt64Array};
+use arrow::array::{
+    ArrayRef, ArrowNativeTypeOp, ArrowPrimitiveType, AsArray, BooleanArray, RecordBatch,
+    UInt64Array,
+};
 use arrow::compute::{concat_batches, filter, filter_record_batch};
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, Float32Type, Float64Type};
 use datafusion_expr::{Accumulator, EmitTo, GroupsAccumulator};
+use datafusion_functions_aggregate_common::aggregate::groups_accumulator::prim_op::PrimitiveGroupsAccumulator;
 use datafusion_physical_expr::GroupsAccumulatorAdapter;
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_files::Result;
@@ -65,6 +70,16 @@ impl Aggregate {
                     accumulator(&function, false).map_err(external)
                 }))
             }
+            true if matches!(function.fun().name(), "min" | "max")
+                && self.data_type == DataType::Float64 =>
+            {
+                extremes::<Float64Type>(function.fun().name())
+            }
+            true if matches!(function.fun().name(), "min" | "max")
+                && self.data_type == DataType::Float32 =>
+            {
+                extremes::<Float32Type>(function.fun().name())
+            }
             true => function.create_groups_accumulator().ours()?,
             false => Box::new(GroupsAccumulatorAdapter::new(move || function.create_accumulator())),
         })
@@ -80,6 +95,25 @@ impl Aggregate {
             kept: is_resumable.then(Vec::new),
         })
     }
+}
+
+/// DataFusion's own loses its place at a NaN, and at an infinity. Here NaN is the greatest, as in a sort.
+fn extremes<T: ArrowPrimitiveType + Send>(name: &str) -> Box<dyn GroupsAccumulator> {
+    let (wanted, start) = if name == "min" {
+        (Ordering::Less, T::Native::MAX_TOTAL_ORDER)
+    } else {
+        (Ordering::Greater, T::Native::MIN_TOTAL_ORDER)
+    };
+    let step = move |best: &mut T::Native, value: T::Native| {
+        let value =
+            if value.partial_cmp(&value).is_none() { T::Native::MAX_TOTAL_ORDER } else { value };
+        if value.compare(*best) == wanted {
+            *best = value;
+        }
+    };
+    Box::new(
+        PrimitiveGroupsAccumulator::<T, _>::new(&T::DATA_TYPE, step).with_starting_value(start),
+    )
 }
 
 fn spread(function: &AggregateFunctionExpr) -> Option<Spread> {
@@ -187,7 +221,8 @@ impl Accumulation {
         self.accumulator
             .update_batch(&none, &[], Some(&Vec::<bool>::new().into()), count)
             .ours()?;
-        fitted(&self.accumulator.evaluate(EmitTo::All).ours()?, data_type, text)
+        let values = self.accumulator.evaluate(EmitTo::All).ours()?;
+        fitted(&keys::canonical(&values), data_type, text)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use datafusion_common::{Column, DFSchema};
@@ -11,7 +11,7 @@ use datafusion_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion_expr::{Expr, ExprSchemable};
 use datafusion_physical_expr::{PhysicalExpr, create_physical_expr};
 use thence_files::input::plain_type;
-use thence_files::output::to_text;
+use thence_files::output::{Palette, to_text};
 use thence_files::text::quote;
 use thence_files::{Error, Result};
 
@@ -92,6 +92,46 @@ impl Expression {
     /// The rows for which it is true.
     pub fn test(&self, batch: &Batch<'_>) -> Result<BooleanArray> {
         Ok(exactly(&self.evaluate(batch)?, &DataType::Boolean)?.as_boolean().clone())
+    }
+
+    /// The same for each row as [`Self::evaluate`], but computed once for each entry of a small dictionary.
+    fn once_each<'a>(&self, batch: &Batch<'a>) -> Option<super::Column<'a>> {
+        let &[input] = &self.inputs[..] else { return None };
+        let super::Column::Picked(palette, column, picks) = &batch.columns[input] else {
+            return None;
+        };
+        let entries = &palette.arrays()[*column];
+        (!self.is_volatile && 2 * entries.len() < batch.rows).then_some(())?;
+        let all = arrow::compute::concat(&[
+            entries,
+            &arrow::array::new_null_array(entries.data_type(), 1),
+        ])
+        .ok()?;
+        // An entry that fails may be one that no row has.
+        let values = self.evaluate(&Batch::new(vec![all.clone(); input + 1], all.len())).ok()?;
+        let picks = if picks.null_count() == 0 {
+            picks.clone()
+        } else {
+            picks.iter().map(|own| own.unwrap_or(entries.len() as u32)).collect()
+        };
+        Some(super::Column::Picked(Palette::new(vec![values], all.len()), 0, picks))
+    }
+
+    /// Its values, or an error that names the first row to fail.
+    pub fn column_of<'a>(&self, batch: &mut Batch<'a>) -> Result<super::Column<'a>> {
+        match self.column.map(|own| batch.columns[own].clone()).or_else(|| self.once_each(batch)) {
+            Some(column) => Ok(column),
+            None => batch
+                .attempt(None, |own| self.evaluate(own), |error, row| self.blame(error, row))
+                .map(super::Column::Array),
+        }
+    }
+
+    /// As [`Self::test`], with no nulls.
+    pub fn test_of(&self, batch: &mut Batch<'_>) -> Result<BooleanArray> {
+        let truths = exactly(&self.column_of(batch)?.array()?, &DataType::Boolean)?;
+        let (values, nulls) = truths.as_boolean().clone().into_parts();
+        Ok(nulls.map_or(values.clone(), |own| &values & own.inner()).into())
     }
 
     /// Says in an error what was being computed, and from which values. `row` has one row.

@@ -6,15 +6,15 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
-use arrow::compute::{SortOptions, concat_batches, filter_record_batch, take};
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::{SortOptions, concat_batches, filter_record_batch};
 use thence_files::input::Size;
 use thence_files::{Buckets, Error, ErrorKind, Result, batch_bytes, batch_of, ready, then};
-use thence_kernels::{KeyTable, Keys, NO_KEY};
+use thence_kernels::{KeyTable, Keys};
 
 use super::accumulation::{Accumulation, Aggregate, Values, first_appearances};
 use super::batch::record;
-use super::keys::{self, KeyColumns};
+use super::keys;
 use super::node::{Batches, Operator};
 use super::scan::BATCH_ROWS;
 use super::sorter::Sorter;
@@ -22,7 +22,7 @@ use super::spool::{self, Spool};
 use super::{Batch, Cx, Job, Node, one_group};
 
 /// Past either of these, buckets that fit the cache and use every core are the quicker way.
-const MOST_GROUPS: usize = 1 << 19;
+pub(super) const MOST_GROUPS: usize = 1 << 19;
 const MOST_BYTES: usize = 256 << 20;
 
 pub struct Group {
@@ -60,25 +60,12 @@ impl Group {
     }
 
     pub fn prepare(&self, batch: &Batch<'_>, is_numbered: bool) -> Result<Prepared> {
-        // One column has a quicker form of key, in which a null has none.
-        let nulls_match = vec![self.keys.len() > 1; self.keys.len()];
-        let mut table = KeyTable::default();
-        let mut places =
-            table.intern(&KeyColumns { columns: self.keys.clone(), nulls_match }.read(batch)?);
-        let (mut renumbered, mut heads) = (vec![NO_KEY; table.count() + 1], Vec::new());
-        for (row, place) in (0..).zip(&mut places) {
-            let own = &mut renumbered[(*place as usize).min(table.count())];
-            if *own == NO_KEY {
-                *own = heads.len() as u32;
-                heads.push(row);
-            }
-            *place = *own;
-        }
-        let heads = UInt32Array::from(heads);
+        let (places, heads) = keys::distinct(batch, &self.keys)?;
         let columns = self.keys.iter().copied().chain(is_numbered.then(|| batch.columns.len() - 1));
-        let firsts = columns
-            .map(|column| Ok(take(&batch.array(column)?, &heads, None)?))
-            .collect::<Result<Vec<_>>>()?;
+        let firsts = columns.map(|column| batch.columns[column].clone()).collect();
+        let firsts =
+            Batch { rows: batch.rows, columns: firsts, lineage: None }.take(&heads)?.record()?;
+        let firsts: Vec<ArrayRef> = firsts.columns().iter().map(keys::canonical).collect();
         let values = self
             .aggregates
             .iter()
@@ -258,6 +245,15 @@ impl Groups {
     }
 }
 
+pub(super) fn in_batches<'s, 'a>(all: RecordBatch) -> Batches<'s, 'a> {
+    let rows = all.num_rows();
+    ready(
+        (0..rows)
+            .step_by(BATCH_ROWS)
+            .map(move |start| Ok(all.slice(start, BATCH_ROWS.min(rows - start)).into())),
+    )
+}
+
 impl Operator for Group {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
         if self.spills.load(Ordering::Relaxed) {
@@ -283,12 +279,7 @@ impl Operator for Group {
             }
             None => return Ok(ready(std::iter::empty())),
         };
-        let rows = all.num_rows();
-        Ok(ready(
-            (0..rows)
-                .step_by(BATCH_ROWS)
-                .map(move |start| Ok(all.slice(start, BATCH_ROWS.min(rows - start)).into())),
-        ))
+        Ok(in_batches(all))
     }
 
     fn holds_table(&self) -> bool {

@@ -8,7 +8,7 @@ use arrow::compute::{SortOptions, cast};
 use arrow::datatypes::{DataType, Float32Type, Float64Type, Int64Type, UInt32Type};
 use arrow::row::{RowConverter, Rows, SortField};
 use thence_files::Result;
-use thence_kernels::Keys;
+use thence_kernels::{KeyTable, Keys, NO_KEY};
 
 use super::Batch;
 use super::batch::Column;
@@ -85,6 +85,88 @@ fn of_text(texts: &ArrayRef) -> Result<Keys> {
     Ok(Keys::from_array(&LargeBinaryArray::from_vec(heads)).with_codes(codes))
 }
 
+/// A code for each row that is under the count, and the count. Equal values may have several codes.
+fn codes(batch: &Batch<'_>, column: usize, most: usize) -> Result<(Vec<u32>, usize)> {
+    let with_nulls = |mut codes: Vec<u32>, count: usize, nulls: Option<NullBuffer>| {
+        nulls
+            .iter()
+            .for_each(|own| (!own.inner()).set_indices().for_each(|row| codes[row] = count as u32));
+        Ok((codes, count + 1))
+    };
+    match &batch.columns[column] {
+        Column::Picked(palette, own, picks) if palette.arrays()[*own].len() <= most => {
+            return with_nulls(
+                picks.values().to_vec(),
+                palette.arrays()[*own].len(),
+                picks.nulls().cloned(),
+            );
+        }
+        Column::Array(array) if is_whole(array.data_type()) => {
+            let numbers = cast(array, &DataType::Int64)?;
+            let numbers = numbers.as_primitive::<Int64Type>();
+            if let Some((least, greatest)) = arrow::compute::min(numbers)
+                .zip(arrow::compute::max(numbers))
+                .filter(|own| own.1.abs_diff(own.0) < most as u64)
+            {
+                let codes =
+                    numbers.values().iter().map(|own| own.wrapping_sub(least) as u32).collect();
+                return with_nulls(
+                    codes,
+                    (greatest - least) as usize + 1,
+                    numbers.nulls().cloned(),
+                );
+            }
+        }
+        _ => {}
+    }
+    let mut table = KeyTable::default();
+    let mut codes =
+        table.intern(&KeyColumns { columns: vec![column], nulls_match: vec![false] }.read(batch)?);
+    codes.iter_mut().for_each(|own| *own = (*own).min(table.count() as u32));
+    Ok((codes, table.count() + 1))
+}
+
+/// Each row's group by these columns, numbered in order of appearance, and each group's first row.
+/// Two groups may have equal keys.
+pub fn distinct(batch: &Batch<'_>, columns: &[usize]) -> Result<(Vec<u32>, UInt32Array)> {
+    let Some((&first, rest)) = columns.split_first() else {
+        return Ok((vec![0; batch.rows], (0..batch.rows.min(1) as u32).collect()));
+    };
+    let most = (2 * batch.rows).max(1_024);
+    let (mut groups, mut count) = codes(batch, first, most)?;
+    for &column in rest {
+        let (own, span) = codes(batch, column, most)?;
+        if count * span <= most {
+            groups
+                .iter_mut()
+                .zip(own)
+                .for_each(|(group, code)| *group = *group * span as u32 + code);
+            count *= span;
+        } else {
+            let (mut table, pairs) = (
+                KeyTable::default(),
+                groups
+                    .iter()
+                    .zip(own)
+                    .map(|(&group, code)| i64::from(group) * span as i64 + i64::from(code)),
+            );
+            groups =
+                table.intern(&Keys::integers(arrow::array::Int64Array::from_iter_values(pairs)));
+            count = table.count();
+        }
+    }
+    let (mut renumbered, mut heads) = (vec![NO_KEY; count], Vec::new());
+    for (row, group) in (0..).zip(&mut groups) {
+        let own = &mut renumbered[*group as usize];
+        if *own == NO_KEY {
+            *own = heads.len() as u32;
+            heads.push(row);
+        }
+        *group = *own;
+    }
+    Ok((groups, heads.into()))
+}
+
 impl KeyColumns {
     /// The type of [`Keys::to_array`].
     pub fn data_type(&self, types: &[&DataType]) -> DataType {
@@ -103,6 +185,15 @@ impl KeyColumns {
                 let coded = coded.as_dictionary::<UInt32Type>();
                 return Ok(Keys::from_array(&cast(coded.values(), &DataType::LargeBinary)?)
                     .with_codes(coded.keys().clone()));
+            }
+            if let Column::Picked(palette, column, picks) = &batch.columns[only]
+                && let entries = &palette.arrays()[*column]
+                && entries.data_type().is_string()
+                && entries.null_count() == 0
+                && entries.len() <= batch.rows
+            {
+                return Ok(Keys::from_array(&cast(entries, &DataType::LargeBinary)?)
+                    .with_codes(picks.clone()));
             }
             let array = batch.array(only)?;
             if array.data_type().is_string() {

@@ -31,6 +31,7 @@ mod sort;
 mod sorter;
 mod spool;
 mod spread;
+mod table;
 mod unnest;
 mod versions;
 mod watermark;
@@ -43,8 +44,8 @@ use arrow::array::{ArrayRef, new_empty_array};
 use arrow::compute::concat;
 use datafusion_common::ScalarValue;
 use datafusion_expr::{LogicalPlan, LogicalPlanBuilder};
-use thence_files::{ErrorKind, Pool, Result, then};
 pub use thence_files::lock;
+use thence_files::{ErrorKind, Pool, Result, then};
 use thence_join::Progress;
 
 pub use self::accumulation::{accumulator, drifts, first_appearances, fitted};
@@ -57,11 +58,11 @@ use self::job::Cx;
 pub use self::job::Job;
 pub use self::join::Join;
 pub use self::keys::{canonical, comparable};
-pub use self::node::Node;
+pub use self::node::{Node, flatten};
 pub use self::piecewise::Piecewise;
 pub use self::rejects::{Rejected, Rejects};
 pub use self::scan::read_part;
-pub use self::sink::write;
+pub use self::sink::{feed, write};
 pub use self::watermark::{from_ticks, ticks, watermarks};
 pub use self::window::Window;
 use crate::Outcome;
@@ -86,6 +87,11 @@ impl Engine {
         may_recant: bool,
     ) -> Self {
         Self { pool, progress, sets_aside, may_recant, rejected: Arc::default() }
+    }
+
+    /// One on which a row that fails stops the job.
+    pub fn strict(&self) -> Self {
+        Self::new(self.pool.clone(), self.progress.clone(), false, true)
     }
 
     pub fn take_rejected(&self) -> Rejected {
@@ -164,6 +170,7 @@ pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Out
     }
     Ok(Outcome {
         text: Some([tidy(&root.explain(0, analyze)), footer].concat()),
+        notices: root.all().into_iter().flat_map(|own| own.operator.notices()).collect(),
         ..Outcome::default()
     })
 }

@@ -27,6 +27,16 @@ pub trait Operator: Any + Send + Sync {
         false
     }
 
+    /// For `EXPLAIN ANALYZE`, in place of the count of its rows.
+    fn note(&self) -> Option<String> {
+        None
+    }
+
+    /// What the user should know of the last run.
+    fn notices(&self) -> Vec<String> {
+        Vec::new()
+    }
+
     /// Called when a run ends: whether it gave rows that it had yet to make sure of.
     fn doubts(&self) -> bool {
         false
@@ -147,8 +157,13 @@ impl Node {
         let mut text = String::new();
         if !self.label.is_empty() {
             let (rows, note) = (self.rows.load(Ordering::Relaxed), lock(&self.note));
-            let counts =
-                format!("  [{rows} rows{}{note}]", if note.is_empty() { "" } else { ", " });
+            let counts = format!(
+                "  [{}]",
+                self.operator.note().unwrap_or(format!(
+                    "{rows} rows{}{note}",
+                    if note.is_empty() { "" } else { ", " }
+                ))
+            );
             text = format!(
                 "{}{}{}\n",
                 "  ".repeat(depth),

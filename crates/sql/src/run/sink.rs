@@ -1,5 +1,6 @@
 //! Writing a plan's rows.
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field};
 use datafusion_expr::LogicalPlan;
 use thence_files::output::{self, Block, Columns, OutputColumn, OutputFormat, WriteOptions};
@@ -8,7 +9,7 @@ use thence_files::{Result, then};
 use super::batch::{Column, same};
 use super::expression::exactly;
 use super::node::Output;
-use super::{Batch, Compiler, Engine};
+use super::{Batch, Compiler, Engine, Job, Node};
 use crate::Outcome;
 
 pub fn write(plan: &LogicalPlan, engine: &Engine, options: &WriteOptions) -> Result<Outcome> {
@@ -34,11 +35,33 @@ pub fn write(plan: &LogicalPlan, engine: &Engine, options: &WriteOptions) -> Res
         }
         Ok((rows, writer))
     })?;
-    let mut notices: Vec<String> =
-        root.all().into_iter().flat_map(|node| node.notices.clone()).chain(job.notices()).collect();
-    notices.sort();
-    notices.dedup();
-    Ok(Outcome { rows: Some(rows), preview: writer.finish()?, text: None, notices })
+    Ok(Outcome {
+        rows: Some(rows),
+        preview: writer.finish()?,
+        text: None,
+        notices: notices(&root, &job),
+    })
+}
+
+fn notices(root: &Node, job: &Job) -> Vec<String> {
+    let own = root
+        .all()
+        .into_iter()
+        .flat_map(|node| [node.notices.clone(), node.operator.notices()].concat());
+    Vec::from_iter(std::collections::BTreeSet::from_iter(own.chain(job.notices())))
+}
+
+/// What `take` makes of a plan's rows, and any notices. If the plan starts again, so does `take`.
+pub fn feed<T>(
+    plan: &LogicalPlan,
+    engine: &Engine,
+    mut take: impl FnMut(&mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<T>,
+) -> Result<(T, Vec<String>)> {
+    let root = Compiler::new(engine, None).compile(plan)?;
+    let (taken, job) = engine.run(&root, |root, cx| {
+        take(&mut cx.workers.run(then(root.scan(cx.coarse(true))?, |batch: Batch| batch.record())))
+    })?;
+    Ok((taken, notices(&root, &job)))
 }
 
 fn column(name: &str, output: &Output) -> OutputColumn {

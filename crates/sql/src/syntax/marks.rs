@@ -292,6 +292,8 @@ fn awaits_query(before: &Tokens) -> bool {
     let open =
         &before[last_of(before, &["SELECT", "FROM", "WITH", "UNION", "EXCEPT", "INTERSECT"])..];
     match open.last() {
+        _ if says(open, "INSERT") => !says(last(open, 1), "PERIOD"),
+        _ if says(open, "WITH (") && says(before, "CREATE") => says(last(open, 1), "AS"),
         Some(end) if end.token == Token::RParen => says(open, "WITH"),
         _ if says_any(open, &SET_OPERATORS) => true,
         _ if says_any(open, &["CREATE", "DESCRIBE", "DESC", "EXPLAIN"]) => {

@@ -6,6 +6,7 @@ mod parameters;
 mod quote;
 mod size;
 mod statement;
+pub mod tables;
 pub mod terms;
 
 use std::sync::Arc;
@@ -15,10 +16,12 @@ use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Tokenizer};
 use thence_files::{Error, ErrorKind, Result};
 
+use thence_store::Object;
+
 use self::dialect::Thence;
 pub use self::parameters::{Parameter, Parameters};
 pub use self::quote::{Quote, Text};
-pub use self::statement::{Body, Command, Function, Object};
+pub use self::statement::{Body, Command, Function, Options};
 use crate::error::{Point, in_sql_words, tidy, wrong};
 use crate::limits::{NESTING, too_deep};
 
@@ -34,6 +37,9 @@ pub struct Statement {
     span: Option<Span>,
     /// Its tokens, with bare words in lower case.
     pub(crate) words: Arc<[String]>,
+    extent: Span,
+    /// Any limit that was added to what the user wrote.
+    limit: Option<u64>,
 }
 
 impl Statement {
@@ -42,7 +48,7 @@ impl Statement {
         matches!(self.command, Command::Query(_) | Command::Describe(_))
     }
 
-    /// Whether it prints or copies the rows of a query.
+    /// Whether it prints, copies or stores the rows of a query.
     pub fn has_query(&self) -> bool {
         self.query().is_some()
     }
@@ -59,18 +65,75 @@ impl Statement {
             text: self.text.clone(),
             span: self.span,
             words: self.words.clone(),
+            extent: self.extent,
+            limit: Some(self.limit.map_or(rows, |own| own.min(rows))),
         })
     }
 
-    /// Whether it only creates or drops something.
+    /// Whether it only creates, drops or sets something that a session can have for its own.
     pub fn defines(&self) -> bool {
-        !self.has_query() && !matches!(self.command, Command::Describe(_) | Command::Explain { .. })
+        use Command::{CreateFunction, CreateSource, CreateView, Set};
+        let is_own = |object| matches!(object, Object::View | Object::Source | Object::Function);
+        matches!(
+            self.command,
+            CreateView { .. } | CreateSource { .. } | CreateFunction { .. } | Set(..)
+        ) || matches!(self.command, Command::Drop { object, .. } if is_own(object))
+    }
+
+    /// Whether it makes a table or an index only if that is not there, and so may begin a script that is run again.
+    pub fn is_idempotent(&self) -> bool {
+        use tables::Action::{Create, CreateIndex};
+        matches!(
+            self.command,
+            Command::Table {
+                action: Create { replace: Some(false), query: None, .. }
+                    | CreateIndex { if_absent: true, .. },
+                ..
+            }
+        )
+    }
+
+    /// Whether it changes a table, or the list of them.
+    pub fn changes_tables(&self) -> bool {
+        !self.defines()
+            && !matches!(
+                self.command,
+                Command::Query(_)
+                    | Command::Copy { .. }
+                    | Command::Describe(_)
+                    | Command::Explain { .. }
+            )
+    }
+
+    pub(crate) fn is_temporary(&self) -> bool {
+        let mut words =
+            self.words.iter().filter(|own| !["create", "or", "replace"].contains(&own.as_str()));
+        words.next().is_some_and(|own| own.starts_with("temp"))
+    }
+
+    /// Its text, with the values of any parameters.
+    pub fn sql(&self) -> String {
+        let text = self.text.spell(self.extent);
+        self.limit.map_or(text.clone(), |own| format!("SELECT * FROM ({text}) LIMIT {own}"))
+    }
+
+    /// Whether a stream can run it into a table.
+    pub fn appends(&self) -> bool {
+        self.insert().is_some_and(|own| !own.overwrites)
+    }
+
+    pub(crate) fn insert(&self) -> Option<&tables::Insert> {
+        match &self.command {
+            Command::Insert(insert) | Command::CreatePipeline { insert, .. } => Some(insert),
+            _ => None,
+        }
     }
 
     pub(crate) fn query(&self) -> Option<&Query> {
         match &self.command {
             Command::Query(query) | Command::Copy { query, .. } => Some(query),
-            _ => None,
+            Command::Table { action: tables::Action::Create { query, .. }, .. } => query.as_deref(),
+            _ => self.insert().map(|own| &*own.query),
         }
     }
 
@@ -98,9 +161,15 @@ impl Script {
 
     pub fn with_parameters(name: &str, text: &str, values: &Parameters) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        let text = Arc::new(Text { name: name.to_owned(), text });
+        Self::of(Text { name: name.to_owned(), text, ..Text::default() }, values)
+    }
+
+    pub(crate) fn of(mut text: Text, values: &Parameters) -> Result<Self> {
+        let tokens = tokenize(&text.text)
+            .and_then(|own| parameters::substitute(own, values, &mut text.values));
+        let text = Arc::new(text);
         let parse = || {
-            let tokens = parameters::substitute(tokenize(&text.text)?, values)?;
+            let tokens = tokens?;
             let statements = tokens.split(|token| token.token == Token::SemiColon);
             let statements: Vec<_> = statements.filter(|tokens| !tokens.is_empty()).collect();
             let statement = |tokens: &&[TokenWithSpan]| {
@@ -110,6 +179,8 @@ impl Script {
                     text: text.clone(),
                     span,
                     words: tokens.iter().map(word).collect(),
+                    extent: tokens[0].span.union(&tokens[tokens.len() - 1].span),
+                    limit: None,
                 })
             };
             statements.iter().map(statement).collect::<Result<_>>()

@@ -55,9 +55,18 @@ impl Parameter {
     }
 }
 
+/// For a definition that is stored as text.
+fn spelled(token: &Token) -> String {
+    match token {
+        Token::SingleQuotedString(text) => format!(" '{}' ", text.replace('\'', "''")),
+        other => format!(" {other} "),
+    }
+}
+
 pub(super) fn substitute(
     tokens: Vec<TokenWithSpan>,
     parameters: &Parameters,
+    values: &mut Vec<(sqlparser::tokenizer::Span, String)>,
 ) -> Result<Vec<TokenWithSpan>> {
     let (mut filled, mut unnamed) = (Vec::<TokenWithSpan>::with_capacity(tokens.len()), 0);
     for token in tokens {
@@ -73,9 +82,9 @@ pub(super) fn substitute(
         };
         let value = parameters.get(&name).ok_or_else(missing).point(token.span)?;
         let follows_in = says(&filled[filled.len().saturating_sub(1)..], "IN");
-        filled.extend(
-            value.tokens(follows_in).into_iter().map(|own| TokenWithSpan::new(own, token.span)),
-        );
+        let tokens = value.tokens(follows_in);
+        values.push((token.span, tokens.iter().map(spelled).collect()));
+        filled.extend(tokens.into_iter().map(|own| TokenWithSpan::new(own, token.span)));
     }
     if unnamed > 0 && parameters.contains_key(&(unnamed + 1).to_string()) {
         return Err(wrong(format!(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sqlparser::tokenizer::{Span, Token, TokenWithSpan};
+use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan};
 use thence_files::{Error, Position};
 
 use super::marks::says;
@@ -17,9 +17,36 @@ pub struct Text {
     /// The file that it came from, or what to call it.
     pub name: String,
     pub text: String,
+    /// What its relative paths start from, if not the current folder.
+    pub folder: Option<std::path::PathBuf>,
+    /// Each parameter's place, and its value as SQL.
+    pub values: Vec<(Span, String)>,
 }
 
 impl Text {
+    /// A stretch of it, with values in place of its parameters.
+    pub fn spell(&self, Span { start, end }: Span) -> String {
+        let mut values = self.values.iter().skip_while(|(own, _)| own.start < start).peekable();
+        let (mut spelled, lines) = (
+            String::new(),
+            (1..=end.line)
+                .zip(self.text.split_inclusive('\n'))
+                .skip(start.line.saturating_sub(1) as usize),
+        );
+        let characters = lines.flat_map(|(line, text)| {
+            (1..).zip(text.chars()).map(move |(column, own)| (Location::new(line, column), own))
+        });
+        let mut from = start;
+        for (place, character) in characters.take_while(|(place, _)| *place < end) {
+            if let Some((span, value)) = values.next_if(|(own, _)| own.start == place) {
+                spelled += value;
+                from = span.end;
+            }
+            spelled.extend((place >= from).then_some(character));
+        }
+        spelled
+    }
+
     /// Adds the line that an error points at.
     pub fn quote(&self, mut error: Error) -> Error {
         let Some(excerpt) = error.place.excerpt.as_mut().filter(|_| error.place.file.is_none())

@@ -4,8 +4,12 @@ use sqlparser::ast::{DataType, Expr, Ident, Query};
 use sqlparser::keywords::Keyword;
 use sqlparser::parser::{IsOptional, Parser, ParserError};
 use sqlparser::tokenizer::Token;
+use thence_store::Object;
 
+use super::tables::{self, Action, Insert};
 use super::{marks, terms};
+
+pub type Options = Vec<(Ident, Expr)>;
 
 /// `replace` is what to do if the name is taken: replace it, keep it, or, with `None`, fail.
 pub enum Command {
@@ -31,7 +35,7 @@ pub enum Command {
         replace: Option<bool>,
         columns: Vec<(Ident, DataType)>,
         from: Box<Expr>,
-        options: Vec<(Ident, Expr)>,
+        options: Options,
     },
     CreateFunction {
         name: Ident,
@@ -43,13 +47,28 @@ pub enum Command {
         name: Ident,
         if_exists: bool,
     },
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Object {
-    View,
-    Source,
-    Function,
+    Table {
+        name: Ident,
+        action: Action,
+    },
+    Insert(Box<Insert>),
+    DropIndex {
+        name: Ident,
+        table: Option<Ident>,
+        if_exists: bool,
+    },
+    CreatePipeline {
+        name: Ident,
+        replace: Option<bool>,
+        options: Options,
+        insert: Box<Insert>,
+    },
+    Pause {
+        pipeline: Ident,
+        is_paused: bool,
+    },
+    /// With no value, it resets.
+    Set(Ident, Option<Box<Expr>>),
 }
 
 pub struct Function {
@@ -63,10 +82,10 @@ pub enum Body {
     Rhai { script: String, takes_nulls: bool },
 }
 
-type Parsed<T> = Result<T, ParserError>;
+pub(super) type Parsed<T> = Result<T, ParserError>;
 
 /// Takes these words if they come next.
-fn eat(parser: &mut Parser, words: &str) -> bool {
+pub(super) fn eat(parser: &mut Parser, words: &str) -> bool {
     let next: Vec<_> = (0..words.split(' ').count()).map(|n| parser.peek_nth_token(n)).collect();
     let found = marks::says(&next, words);
     next.iter().filter(|_| found).for_each(|_| parser.advance_token());
@@ -74,7 +93,37 @@ fn eat(parser: &mut Parser, words: &str) -> bool {
 }
 
 pub(super) fn parse(parser: &mut Parser) -> Parsed<Command> {
-    if eat(parser, "DESCRIBE") || eat(parser, "DESC") {
+    if let Some(command) = tables::parse(parser)? {
+        Ok(command)
+    } else if eat(parser, "DROP INDEX") {
+        let (if_exists, name) = (eat(parser, "IF EXISTS"), parser.parse_identifier()?);
+        Ok(Command::DropIndex {
+            name,
+            if_exists,
+            table: eat(parser, "ON").then(|| parser.parse_identifier()).transpose()?,
+        })
+    } else if eat(parser, "CREATE INDEX") {
+        tables::create_index(parser)
+    } else if eat(parser, "SHOW TABLES") {
+        Ok(Command::Query(terms::whole_query("SELECT table_name AS name FROM system.tables")))
+    } else if eat(parser, "SET") {
+        let name = dotted(parser)?;
+        _ = eat(parser, "TO") || parser.consume_token(&Token::Eq);
+        Ok(Command::Set(name, Some(parser.parse_expr()?.into())))
+    } else if eat(parser, "RESET") {
+        Ok(Command::Set(dotted(parser)?, None))
+    } else if let Some(is_paused) = [false, true]
+        .into_iter()
+        .find(|&own| eat(parser, if own { "PAUSE PIPELINE" } else { "RESUME PIPELINE" }))
+    {
+        Ok(Command::Pause { pipeline: parser.parse_identifier()?, is_paused })
+    } else if eat(parser, "ALTER PIPELINE") {
+        let (pipeline, is_paused) = (parser.parse_identifier()?, eat(parser, "PAUSE"));
+        if !is_paused && !eat(parser, "RESUME") {
+            return parser.expected("PAUSE or RESUME", parser.peek_token());
+        }
+        Ok(Command::Pause { pipeline, is_paused })
+    } else if eat(parser, "DESCRIBE") || eat(parser, "DESC") {
         Ok(Command::Describe(query_or(parser, Parser::parse_table_factor)?))
     } else if eat(parser, "EXPLAIN") {
         Ok(Command::Explain { analyze: eat(parser, "ANALYZE"), query: parser.parse_query()? })
@@ -85,15 +134,15 @@ pub(super) fn parse(parser: &mut Parser) -> Parsed<Command> {
     } else if eat(parser, "DROP") {
         let (object, if_exists) = (object(parser)?, eat(parser, "IF EXISTS"));
         Ok(Command::Drop { object, if_exists, name: parser.parse_identifier()? })
-    } else if starts_query(parser) {
+    } else if starts_query(parser, 0) {
         Ok(Command::Query(parser.parse_query()?))
     } else {
-        parser.expected("a query, COPY, CREATE, DROP, DESCRIBE or EXPLAIN", parser.peek_token())
+        parser.expected("a query, COPY, CREATE, INSERT, ALTER, DROP, MAINTAIN, RELOAD, SET, DESCRIBE or EXPLAIN", parser.peek_token())
     }
 }
 
-fn starts_query(parser: &Parser) -> bool {
-    let next = [parser.peek_token()];
+pub(super) fn starts_query(parser: &Parser, ahead: usize) -> bool {
+    let next = [parser.peek_nth_token(ahead)];
     ["SELECT", "FROM", "WITH", "VALUES", "("].iter().any(|word| marks::says(&next, word))
 }
 
@@ -101,14 +150,14 @@ fn query_or<'p>(
     parser: &mut Parser<'p>,
     table: impl FnOnce(&mut Parser<'p>) -> Parsed<sqlparser::ast::TableFactor>,
 ) -> Parsed<Box<Query>> {
-    if starts_query(parser) {
+    if starts_query(parser, 0) {
         return parser.parse_query();
     }
     Ok(Box::new(terms::query(terms::all_of(table(parser)?))))
 }
 
 fn copy(parser: &mut Parser) -> Parsed<Command> {
-    let query = query_or(parser, |parser| parser.parse_identifier().map(terms::table))?;
+    let query = query_or(parser, |parser| dotted(parser).map(terms::table))?;
     parser.expect_keyword_is(Keyword::TO)?;
     let (path, mut options) = (parser.parse_literal_string()?, Vec::new());
     if eat(parser, "WITH (") || eat(parser, "(") {
@@ -132,21 +181,37 @@ fn object(parser: &mut Parser) -> Parsed<Object> {
         Ok(Object::Source)
     } else if eat(parser, "FUNCTION") || eat(parser, "MACRO") {
         Ok(Object::Function)
+    } else if eat(parser, "TABLE") {
+        Ok(Object::Table)
+    } else if eat(parser, "PIPELINE") {
+        Ok(Object::Pipeline)
     } else {
-        parser.expected(
-            "SOURCE, VIEW or FUNCTION (COPY … TO keeps rows in a file)",
-            parser.peek_token(),
-        )
+        parser.expected("TABLE, INDEX, SOURCE, VIEW, FUNCTION or PIPELINE", parser.peek_token())
     }
 }
 
 fn create(parser: &mut Parser) -> Parsed<Command> {
     let or_replace = eat(parser, "OR REPLACE").then_some(true);
-    _ = eat(parser, "TEMP") || eat(parser, "TEMPORARY");
+    let (is_temporary, next) =
+        (eat(parser, "TEMP") || eat(parser, "TEMPORARY"), parser.peek_token());
     let object = object(parser)?;
+    if is_temporary && matches!(object, Object::Table | Object::Pipeline) {
+        return parser.expected("VIEW, SOURCE or FUNCTION, as only those can be temporary", next);
+    }
     let replace = eat(parser, "IF NOT EXISTS").then_some(false).or(or_replace);
     let name = parser.parse_identifier()?;
-    if object == Object::Function {
+    if object == Object::Table {
+        return tables::create(parser, name, replace);
+    } else if object == Object::Pipeline {
+        let options = options(parser)?;
+        parser.expect_keywords(&[Keyword::AS, Keyword::INSERT])?;
+        return Ok(Command::CreatePipeline {
+            name,
+            replace,
+            options,
+            insert: tables::insert(parser)?.into(),
+        });
+    } else if object == Object::Function {
         return Ok(Command::CreateFunction {
             name,
             replace,
@@ -162,11 +227,7 @@ fn create(parser: &mut Parser) -> Parsed<Command> {
             parser.expect_token(&Token::RParen)?;
         }
         parser.expect_keyword_is(Keyword::FROM)?;
-        let (from, mut options) = (Box::new(parser.parse_prefix()?), Vec::new());
-        if eat(parser, "WITH (") {
-            options = parser.parse_comma_separated(option)?;
-            parser.expect_token(&Token::RParen)?;
-        }
+        let (from, options) = (Box::new(parser.parse_prefix()?), options(parser)?);
         return Ok(Command::CreateSource { name, replace, columns, from, options });
     }
     let columns = parser.parse_parenthesized_column_list(IsOptional::Optional, false)?;
@@ -174,12 +235,26 @@ fn create(parser: &mut Parser) -> Parsed<Command> {
     Ok(Command::CreateView { name, replace, columns, query: parser.parse_query()? })
 }
 
-/// `name = value`. A name by itself is true.
-fn option(parser: &mut Parser) -> Parsed<(Ident, Expr)> {
+/// Any `WITH (…)`.
+pub(super) fn options(parser: &mut Parser) -> Parsed<Options> {
+    if !eat(parser, "WITH (") {
+        return Ok(Vec::new());
+    }
+    let options = parser.parse_comma_separated(option)?;
+    parser.expect_token(&Token::RParen).map(|_| options)
+}
+
+fn dotted(parser: &mut Parser) -> Parsed<Ident> {
     let mut name = parser.parse_identifier()?;
     while parser.consume_token(&Token::Period) {
         name.value = format!("{}.{}", name.value, parser.parse_identifier()?.value);
     }
+    Ok(name)
+}
+
+/// `name = value`. A name by itself is true.
+pub(super) fn option(parser: &mut Parser) -> Parsed<(Ident, Expr)> {
+    let name = dotted(parser)?;
     if matches!(parser.peek_token().token, Token::Comma | Token::RParen) {
         return Ok((name, terms::expr("true")));
     } else if !parser.consume_token(&Token::RArrow) {

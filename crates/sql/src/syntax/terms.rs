@@ -21,6 +21,34 @@ pub fn expr(text: &str) -> Expr {
     unplaced(text).parse_expr().expect(OURS)
 }
 
+pub fn whole_query(text: &str) -> Box<Query> {
+    unplaced(text).parse_query().expect(OURS)
+}
+
+/// An expression that a table's definition holds as text.
+pub fn stored(text: &str) -> thence_files::Result<Expr> {
+    let mut tokens = super::marks::rewrite(tokenize(text)?)?;
+    super::size::check(&tokens)?;
+    tokens.iter_mut().for_each(|token| token.span = Span::empty());
+    let mut parser = parser(tokens);
+    let expr = parser.parse_expr().ok().filter(|_| parser.peek_token().token == Token::EOF);
+    expr.ok_or_else(|| {
+        crate::error::wrong(format!("cannot read {text} as an expression"))
+            .help("write it as it would stand after WHERE")
+    })
+}
+
+/// The folded names that some SQL calls.
+pub fn called(text: &str) -> Vec<String> {
+    let tokens = tokenize(text).unwrap_or_default();
+    let name = |pair: &[sqlparser::tokenizer::TokenWithSpan]| match (&pair[0].token, &pair[1].token)
+    {
+        (Token::Word(word), Token::LParen) => Some(thence_files::input::fold_name(&word.value)),
+        _ => None,
+    };
+    tokens.windows(2).filter_map(name).collect()
+}
+
 pub fn data_type(text: &str) -> Option<DataType> {
     let mut parser = parser(tokenize(text).ok()?);
     parser.parse_data_type().ok().filter(|_| parser.peek_token().token == Token::EOF)

@@ -35,7 +35,7 @@ fn widen(name: &str, arguments: &mut [Expr], schema: &DFSchema) -> Result<()> {
 impl Compiler<'_> {
     pub(super) fn aggregate(&self, plan: &datafusion_expr::Aggregate) -> Result<Node> {
         let [Expr::GroupingSet(sets)] = &plan.group_expr[..] else {
-            return self.group(plan, &plan.group_expr);
+            return self.summarized(plan, self.group(plan, &plan.group_expr)?);
         };
         let all: Vec<&Expr> = grouping_set_to_exprlist(&plan.group_expr).ours()?;
         let sets: Vec<Vec<Expr>> = match sets.clone() {

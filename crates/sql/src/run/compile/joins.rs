@@ -167,6 +167,7 @@ impl Compiler<'_> {
             (typed(0, left[0]), typed(1, right[0]), right.get(1).map(|&event| typed(1, event)));
         let times =
             Times { terms: join.terms, at, known, event, gate: left.get(1).copied(), floats };
+        let (own_keys, at) = (keys[0].clone(), left[0]);
         let label = std::fmt::from_fn(|f| join.fmt_for_explain(f)).to_string();
 
         if self.keeps_versions
@@ -183,20 +184,21 @@ impl Compiler<'_> {
             let precedence = right.into_iter().skip(2).collect();
             let versions = Some(Versions { times, precedence, deletions });
             let kind = if join.is_inner { JoinType::Inner } else { JoinType::Left };
-            return Ok(Node::new(
-                label,
-                Join {
-                    kind,
-                    keys,
-                    widths,
-                    condition,
-                    versions,
-                    is_null_aware: false,
-                    wanted,
-                    loaded: Default::default(),
-                },
-                inputs,
-                outputs,
+            let operator = Join {
+                kind,
+                keys,
+                widths,
+                condition,
+                versions,
+                is_null_aware: false,
+                wanted,
+                loaded: Default::default(),
+            };
+            return Ok(self.narrowed(
+                join,
+                Node::new(label, operator, inputs, outputs),
+                own_keys,
+                at,
             ));
         }
         // The left columns pass through, and stay whole unless rows are dropped or spooled.
@@ -215,6 +217,6 @@ impl Compiler<'_> {
             is_merging,
             must_not_merge,
         };
-        Ok(Node::new(label, operator, inputs, outputs))
+        Ok(self.narrowed(join, Node::new(label, operator, inputs, outputs), own_keys, at))
     }
 }

@@ -5,6 +5,7 @@
 
 mod groups;
 mod joins;
+mod tables;
 
 use std::cell::RefCell;
 
@@ -26,12 +27,14 @@ use super::recursion::{LastRound, Recursion};
 use super::rows::{Filter, Limit, Project, Union};
 use super::scan::{Count, Literal, Scan};
 use super::sort::Sort;
+use super::table::{self, Reading};
 use super::unnest::Unnest;
 use super::watermark::Shown;
 use super::{Batch, Engine, Node};
 use crate::error::{Ours, external, wrong};
 use crate::inputs::FileTable;
 use crate::plan::{self, Series, WorkTable};
+use crate::tables::Snapshot;
 
 pub struct Compiler<'e> {
     engine: &'e Engine,
@@ -242,6 +245,9 @@ impl<'e> Compiler<'e> {
             scan.projection.clone().unwrap_or_else(|| (0..schema.fields().len()).collect());
         if let Some(file) = source.downcast_ref::<FileTable>() {
             return Scan::node(file.clone(), columns, &self.engine.pool.resources, self.copies);
+        } else if let Some(snapshot) = Snapshot::of(scan) {
+            let reading = Reading::new(snapshot.clone(), scan.table_name.table(), &scan.filters)?;
+            return Ok(table::TableScan::node(reading.into(), columns));
         } else if let Some(&series) = source.downcast_ref::<Series>() {
             return Ok(Count(series).node(Output::all(&scan.projected_schema)));
         }

@@ -1,22 +1,25 @@
 //! Running statements one after another.
 
+mod definitions;
+
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use datafusion_expr::LogicalPlan;
 use sqlparser::ast::{Ident, Query};
-use thence_files::input::{Extent, fold_name};
+use thence_files::input::Extent;
 use thence_files::output::{Compression, OutputFormat, Preview, Target, WriteOptions};
 use thence_files::{Pool, Resources, Result};
 use thence_join::Progress;
 
-use crate::bind::{self, Environment};
-use crate::catalog::{Catalog, View};
+use crate::bind::{self, Bound, Environment};
+use crate::catalog::Catalog;
 use crate::error::{Point, in_sql_words, wrong};
-use crate::inputs::{Inputs, Opener, Stdin};
+use crate::inputs::{Inputs, Opener, Request, Stdin};
 use crate::run::{self, Engine, Rejects};
-use crate::syntax::{Command, Object, Statement};
+use crate::syntax::{Command, Statement};
+use crate::tables::{self, Keeper, Loader};
 use crate::{Caller, Planner, functions, plan};
 
 pub struct Session {
@@ -81,27 +84,27 @@ impl Session {
 
     /// The names of sources, views and functions, to complete what is being typed.
     pub fn names(&self) -> Vec<String> {
-        let Catalog { views, sources, macros, .. } = &self.catalog;
-        let own = views.keys().chain(sources.keys()).chain(macros.keys()).cloned();
-        own.chain(functions::names().map(str::to_owned)).collect()
+        let catalog = self.catalog.resolved().unwrap_or_default();
+        catalog
+            .relations()
+            .chain(catalog.macros.keys().map(String::as_str))
+            .chain(functions::names().map(|own| own as &str))
+            .map(str::to_owned)
+            .collect()
     }
 
     /// Runs one of a script's statements. Any rows go to `output`.
     pub fn execute(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
         self.text = statement.text.clone();
-        let outcome = self.dispatch(&statement.command, output);
+        let outcome = self.dispatch(statement, output);
         let mut outcome = outcome.map_err(|error| statement.explain(error))?;
-        if let Command::CreateView { name, replace, .. }
-        | Command::CreateFunction { name, replace, .. } = &statement.command
-        {
-            self.catalog.remember(&name.value, statement, *replace != Some(false));
-        }
+
         outcome.notices.iter_mut().for_each(|notice| *notice = in_sql_words(notice));
         Ok(outcome)
     }
 
-    fn dispatch(&mut self, command: &Command, output: &WriteOptions) -> Result<Outcome> {
-        match command {
+    fn dispatch(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
+        match &statement.command {
             Command::Query(query) => return self.write(query, output),
             Command::Copy { query, path, options } => {
                 return self.write(query, &copy_options(path, options)?);
@@ -117,65 +120,75 @@ impl Session {
                     run::explain(&plan, engine, *analyze)
                 });
             }
-            Command::CreateView { name, replace, columns, query } => {
-                if self.is_free_relation(name, *replace)? {
-                    self.attempt(query, Extent::Sample, None, |_, _| Ok(Outcome::default()))?;
-                    let view = View {
-                        columns: columns.clone(),
-                        query: (**query).clone(),
-                        text: self.text.clone(),
-                    };
-                    self.catalog.add_view(&name.value, view);
-                }
+            Command::Table { name, action } => {
+                return self.storing(|environment| tables::run(name, action, environment));
             }
-            Command::CreateSource { name, replace, columns, from, options } => {
-                if self.is_free_relation(name, *replace)? {
-                    let planner = self.planner(Extent::Sample);
-                    let declare = || bind::declare(name, (columns, from), options, &planner.0);
-                    self.catalog.add_source(planner.attempt(declare)?);
-                }
+            Command::Insert(insert) => {
+                return self.storing(|environment| {
+                    let (loader, Bound { plan, notices, .. }) = Loader::of(insert, environment)?;
+                    let outcome = if insert.overwrites {
+                        loader.overwrite(plan)
+                    } else {
+                        loader.insert(plan, None)
+                    }?;
+                    Ok(Outcome { notices: [notices, outcome.notices].concat(), ..outcome })
+                });
             }
-            Command::CreateFunction { name, replace, function } => {
-                if is_free(name, *replace, self.catalog.has_function(&fold_name(&name.value)))? {
-                    self.catalog = bind::define(name, function, self.planner(Extent::Sample).0)?;
-                }
+            Command::DropIndex { name, table, if_exists } => {
+                tables::drop_index(
+                    name,
+                    table.as_ref(),
+                    *if_exists,
+                    &self.planner(Extent::Sample)?.0,
+                )?;
             }
-            Command::Drop { object, name, if_exists } => {
-                let folded = fold_name(&name.value);
-                let (was_there, what) = match object {
-                    Object::View => (self.catalog.views.remove(&folded).is_some(), "view"),
-                    Object::Source => (self.catalog.sources.remove(&folded).is_some(), "source"),
-                    Object::Function => {
-                        let Catalog { macros, foreign, .. } = &mut self.catalog;
-                        (
-                            macros.remove(&folded).is_some() || foreign.remove(&folded).is_some(),
-                            "function",
-                        )
-                    }
-                };
-                if !was_there && !if_exists {
-                    let error = wrong(format!("there is no {what} {name}")).point(name.span);
-                    return Err(error.help("DROP … IF EXISTS allows that"));
-                }
-            }
+            _ => self.define(statement)?,
         }
         Ok(Outcome::default())
     }
 
-    fn is_free_relation(&self, name: &Ident, replace: Option<bool>) -> Result<bool> {
-        is_free(name, replace, self.catalog.has_relation(&fold_name(&name.value)))
+    /// Does some work that may write rows to a table.
+    fn storing(&mut self, work: impl Fn(&Environment) -> Result<Outcome>) -> Result<Outcome> {
+        let planner = self.planner(Extent::Sample)?;
+        let outcome = planner.attempt(|| {
+            self.rejects.iter().try_for_each(|own| planner.check_spares(&own.output))?;
+            work(&planner.0)
+        })?;
+        self.noticed(outcome, &planner)
+    }
+
+    /// Adds rows of a file or a frame to a table, by their columns' names. See [`Loader::insert`].
+    pub fn load(&mut self, table: &str, rows: Request, request: Option<&str>) -> Result<Outcome> {
+        self.storing(|environment| {
+            let loader = Loader::new(
+                environment.catalog.database()?.table(&Ident::new(table))?,
+                environment,
+            )?;
+            loader
+                .insert(loader.conform(bind::file(rows.clone(), environment)?, &[], true)?, request)
+        })
+    }
+
+    /// What runs the tasks of the table in this folder.
+    pub fn keeper(&self, folder: &str) -> Result<Keeper> {
+        Keeper::new(self.catalog.database()?.store.table(folder), &self.planner(Extent::Sample)?.0)
+    }
+
+    /// See [`Catalog::describe`].
+    pub fn describe(&self, statement: &Statement) -> Result<String> {
+        Ok(self.catalog.resolved()?.describe(statement))
     }
 
     /// It sees what has been created so far, and takes types from this much of each file.
-    pub fn planner(&self, extent: Extent) -> Planner {
+    pub fn planner(&self, extent: Extent) -> Result<Planner> {
         let engine = Engine::new(
             self.pool.clone(),
             self.progress.clone(),
             self.rejects.is_some() || self.live.as_ref().is_some_and(|(_, sets_aside)| *sets_aside),
             !self.streams,
         );
-        Planner(Environment {
-            catalog: self.catalog.clone(),
+        Ok(Planner(Environment {
+            catalog: self.catalog.resolved()?,
             inputs: Arc::new(Inputs::new(
                 extent,
                 self.stdin.clone(),
@@ -186,7 +199,7 @@ impl Session {
             caller: self.caller.clone(),
             cut: None,
             inspects: false,
-        })
+        }))
     }
 
     fn write(&mut self, query: &Query, output: &WriteOptions) -> Result<Outcome> {
@@ -202,17 +215,22 @@ impl Session {
         output: Option<&WriteOptions>,
         work: impl Fn(LogicalPlan, &Engine) -> Result<Outcome>,
     ) -> Result<Outcome> {
-        let planner = self.planner(extent);
+        let planner = self.planner(extent)?;
         let Environment { inputs, engine, .. } = &planner.0;
         let outputs =
             output.into_iter().chain(self.rejects.as_ref().map(|rejects| &rejects.output));
-        let mut outcome = planner.attempt(|| {
+        let outcome = planner.attempt(|| {
             let (plan, notices) = bind::optimized(query, &planner.0)?;
             outputs.clone().try_for_each(|output| inputs.check_spares(output))?;
             let mut outcome = work(plan, engine)?;
             outcome.notices.extend(notices.into_iter().filter(|_| outcome.rows.is_some()));
             Ok(outcome)
         })?;
+        self.noticed(outcome, &planner)
+    }
+
+    fn noticed(&mut self, mut outcome: Outcome, planner: &Planner) -> Result<Outcome> {
+        let Environment { inputs, engine, .. } = &planner.0;
         if outcome.rows.is_some() {
             let tables = inputs.tables();
             outcome.notices.splice(..0, tables.iter().flat_map(|table| table.notices().to_vec()));
@@ -225,7 +243,7 @@ impl Session {
 }
 
 /// Whether to go on and create `name`.
-fn is_free(name: &Ident, replace: Option<bool>, is_taken: bool) -> Result<bool> {
+pub(crate) fn is_free(name: &Ident, replace: Option<bool>, is_taken: bool) -> Result<bool> {
     if is_taken && replace.is_none() {
         return Err(wrong(format!("{name} exists already"))
             .help("write CREATE OR REPLACE")

@@ -1,0 +1,137 @@
+//! What a database adds to `FROM`: its tables, its stored sources and `system`.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use datafusion_common::DFSchema;
+use datafusion_expr::{EmptyRelation, LogicalPlan};
+use sqlparser::ast::{self, Ident};
+use thence_files::Result;
+use thence_store::Object;
+
+use super::scope::Scope;
+use super::{Binder, Environment, alone};
+use crate::error::wrong;
+use crate::inputs::Request;
+use crate::run::{self, lock};
+use crate::source::{Declared, Source};
+use crate::syntax::Command;
+use crate::{Ours, tables, types};
+
+impl Binder<'_> {
+    /// The table or the source that the database has by this name.
+    pub fn stored(&mut self, name: &Ident) -> Result<Option<Arc<Source>>> {
+        let (environment, state) = (&self.state.environment, self.state);
+        let Some((stored, entry)) = environment
+            .catalog
+            .stored
+            .as_ref()
+            .and_then(|own| Some((own, own.entry(Object::Table, &name.value)?)))
+        else {
+            return Ok(None);
+        };
+        let Some(statement) = stored.statement(Object::Source, &name.value) else {
+            let shape = environment.snapshot(&entry.folder)?.shape;
+            let (request, times) = (
+                Request { table: Some(entry.folder.clone()), ..Request::of(entry.name.clone()) },
+                shape.declared(),
+            );
+            return Ok(Some(Arc::new(Source {
+                name: entry.name.clone(),
+                request,
+                is_undeclared: times.is_none() && !shape.layout.settings.is_static,
+                times,
+            })));
+        };
+        let Command::CreateSource { name, columns, from, options, .. } = &statement.command else {
+            return Ok(None);
+        };
+        let outer = std::mem::replace(&mut *lock(&state.text), statement.text.clone());
+        let source = self.declare(name, (columns, from), options);
+        *lock(&state.text) = outer;
+        source.map(|own| Some(Arc::new(own))).map_err(|mut error| {
+            // Its statement may have a password in it.
+            if error.place.excerpt.take().is_some() {
+                error.message = format!("in the source {name}: {}", error.message);
+            }
+            error
+        })
+    }
+
+    pub fn system(&mut self, kind: &str) -> Result<Request> {
+        tables::system_table(kind, &self.state.environment)
+            .map(|own| Request::of_frame(Arc::new(own)))
+    }
+
+    /// A stored definition's relative path starts from where it was written.
+    pub fn anchored(&self, mut request: Request) -> Request {
+        let is_file = request.frame.is_none() && !request.is_topic() && request.path != "-";
+        if let Some(folder) = lock(&self.state.text).folder.as_ref().filter(|_| is_file) {
+            request.path = folder.join(Path::new(&request.path)).to_string_lossy().into_owned();
+        }
+        request
+    }
+}
+
+fn no_rows(schema: &Arc<DFSchema>) -> LogicalPlan {
+    LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: schema.clone() })
+}
+
+/// An expression of these columns.
+pub fn row_expression(
+    expr: ast::Expr,
+    schema: &Arc<DFSchema>,
+    environment: &Environment,
+) -> Result<datafusion_expr::Expr> {
+    alone(environment, |binder| binder.expression(expr, &Scope::of(no_rows(schema))))
+}
+
+/// Fails unless a table's columns can play the roles that it declares.
+pub fn check_declared(declared: &Declared, schema: &Arc<DFSchema>) -> Result<()> {
+    let plan = no_rows(schema);
+    super::sources::check_types(&plan, declared)?;
+    declared.max_diff.map_or(Ok(()), |span| {
+        crate::source::lag(span, &super::column(&plan, &declared.known)?.1).map(drop)
+    })
+}
+
+/// An option's value as text. A list of names has commas between them.
+pub fn option_text(value: &ast::Expr, environment: &Environment) -> Result<String> {
+    alone(environment, |binder| match value {
+        ast::Expr::Nested(_) | ast::Expr::Array(_) | ast::Expr::Tuple(_) => {
+            Ok(binder.names(value)?.join(", "))
+        }
+        ast::Expr::Interval(_) => Ok(binder.duration(value)?.to_string()),
+        _ => binder.name(value),
+    })
+}
+
+/// A constant time, as the ticks of this type. A count is taken as it is, where the type is one.
+pub fn ticks(
+    time: &ast::Expr,
+    to: &arrow::datatypes::DataType,
+    environment: &Environment,
+) -> Result<i64> {
+    let value = alone(environment, |binder| binder.moment(time))?;
+    let (from, wrong_kind) = (value.data_type(), |help| {
+        wrong(format!(
+            "this time is {}, and cannot be {}",
+            types::name(&value.data_type()),
+            types::name(to)
+        ))
+        .help(help)
+    });
+    let own = || Ok::<_, thence_files::Error>(run::ticks(&value.to_array().ours()?)?.value(0));
+    match (from.is_integer(), types::is_calendar(&from), to.is_integer()) {
+        (true, _, true) => own(),
+        (_, true, false) => {
+            // A row is in a period if its time is not before the first edge, so an edge rounds up.
+            let nanos = i128::from(own()?) * i128::from(types::tick(&from));
+            Ok(-(-nanos)
+                .div_euclid(types::tick(to).into())
+                .clamp(-i128::from(i64::MAX), i64::MAX.into()) as i64)
+        }
+        (_, _, true) => Err(wrong_kind("give a whole number, as to_epoch_millis does")),
+        _ => Err(wrong_kind("write one such as TIMESTAMP '2024-05-15 00:00:00'")),
+    }
+}

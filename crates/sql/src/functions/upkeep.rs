@@ -1,0 +1,78 @@
+//! The functions that only a table's own plans call.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, Int64Array};
+use arrow::datatypes::DataType;
+use datafusion_expr::ScalarUDF;
+use thence_index::Cells;
+
+use super::native::Native;
+use crate::error::wrong;
+use crate::run::ticks;
+
+/// The ticks at which the range around each time begins.
+pub fn floor(
+    name: &str,
+    around: impl Fn(i128) -> Range<i128> + Send + Sync + 'static,
+) -> ScalarUDF {
+    let floor = Native::new(
+        name,
+        "a time",
+        |given, _| Some((given.to_vec(), DataType::Int64)),
+        move |call| {
+            let (times, mut last) = (ticks(&call.arguments[0])?, 0..0);
+            let starts = times.values().iter().map(|&own| {
+                if !last.contains(&own.into()) {
+                    last = around(own.into());
+                }
+                last.start.max(i64::MIN.into()) as i64
+            });
+            Ok(Arc::new(Int64Array::new(starts.collect(), times.nulls().cloned())))
+        },
+    );
+    floor.into()
+}
+
+/// `number` gives the partition of a value's digest.
+pub fn partition(number: impl Fn(u64) -> u32 + Send + Sync + 'static) -> ScalarUDF {
+    let partition = Native::new(
+        "partition of",
+        "one value",
+        |given, _| Some((given.to_vec(), DataType::Int64)),
+        move |call| {
+            Ok(Arc::new(Int64Array::from_iter_values(
+                Cells::of(&call.arguments[0])?.digests().into_iter().map(|own| number(own).into()),
+            )))
+        },
+    );
+    partition.into()
+}
+
+/// Its argument, which must not be null, nor outside any `period` of ticks.
+pub fn required(column: &str, period: Option<Range<i128>>) -> ScalarUDF {
+    let name = column.to_owned();
+    let required = Native::new(
+        &format!("required {column}"),
+        "one value",
+        |given, _| Some((given.to_vec(), given.first()?.clone())),
+        move |call| {
+            let values = &call.arguments[0];
+            match &period {
+                _ if values.logical_null_count() > 0 => Err(wrong(format!(
+                    "{name} cannot be null"
+                ))
+                .help("give it a value, filter such rows out, or set them aside with --rejects")),
+                Some(period)
+                    if ticks(values)?.values().iter().any(|&own| !period.contains(&own.into())) =>
+                {
+                    Err(wrong("a row is outside the period that is being overwritten")
+                        .help("filter it out with WHERE, or widen the period"))
+                }
+                _ => Ok(values.clone()),
+            }
+        },
+    );
+    required.spelled(|_| "a new row".to_owned()).into()
+}

@@ -1,0 +1,195 @@
+//! Compiling the scan of a table, and the aggregates and as-of joins that can look into one.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_common::Column;
+use datafusion_common::tree_node::{Transformed, TreeNode};
+use datafusion_expr::expr::AggregateFunction;
+use datafusion_expr::{Aggregate, Cast, Expr, ExprSchemable, LogicalPlan};
+use thence_files::Result;
+use thence_index::{Cells, Fold, Measure};
+
+use super::Compiler;
+use crate::error::Ours;
+use crate::plan;
+use crate::run::keys::KeyColumns;
+use crate::run::table::{Held, Narrowing, Reading, Summary, TableScan, Total, bare, column};
+use crate::run::{Expression, Node};
+use crate::tables::Snapshot;
+
+/// A left side that is dear to read twice is looked at first only if it comes from so few rows.
+const SMALL_LEAF: u64 = 1 << 16;
+
+/// Expressions of a plan's columns as expressions of a table's, if only projections lie between.
+fn over_table(plan: &LogicalPlan, exprs: Vec<Expr>) -> Option<Vec<Expr>> {
+    let (input, inner): (_, Vec<Expr>) = match plan {
+        LogicalPlan::TableScan(scan) => return Snapshot::of(scan).map(|_| exprs),
+        LogicalPlan::SubqueryAlias(own) => {
+            (&own.input, own.input.schema().columns().into_iter().map(Expr::Column).collect())
+        }
+        LogicalPlan::Projection(own) if !own.expr.iter().any(Expr::is_volatile) => {
+            (&own.input, own.expr.clone())
+        }
+        _ => return None,
+    };
+    let replace = |term: Expr| match term.try_as_col() {
+        Some(own) => {
+            Ok(Transformed::yes(inner[plan.schema().index_of_column(own)?].clone().unalias()))
+        }
+        None => Ok(Transformed::no(term)),
+    };
+    over_table(
+        input,
+        exprs
+            .into_iter()
+            .map(|own| Some(own.transform_up(replace).ok()?.data))
+            .collect::<Option<_>>()?,
+    )
+}
+
+fn reading_in(node: &Node) -> Option<Arc<Reading>> {
+    node.all()
+        .into_iter()
+        .find_map(|own| own.operator::<TableScan>())
+        .map(|own| own.reading.clone())
+}
+
+fn place_of<T: PartialEq>(all: &mut Vec<T>, item: T) -> usize {
+    all.iter().position(|own| *own == item).unwrap_or_else(|| {
+        all.push(item);
+        all.len() - 1
+    })
+}
+
+impl Compiler<'_> {
+    /// The same groups from partial results, if all its aggregates can be taken in parts.
+    pub(super) fn summarized(&self, plan: &Aggregate, otherwise: Node) -> Result<Node> {
+        let exprs = plan.group_expr.iter().chain(&plan.aggr_expr).cloned().collect();
+        let is_plain = |all: &Vec<Expr>| {
+            self.feeds.is_empty() && !self.engine.sets_aside && !all.iter().any(Expr::is_volatile)
+        };
+        let Some((mut keys, reading)) =
+            over_table(&plan.input, exprs).filter(is_plain).zip(reading_in(&otherwise))
+        else {
+            return Ok(otherwise);
+        };
+        let (calls, schema) = (keys.split_off(plan.group_expr.len()), &reading.schema);
+        let (mut arguments, mut measures, mut totals) =
+            (Vec::<Expr>::new(), Vec::<Measure<usize>>::new(), Vec::new());
+        for ((call, output), written) in
+            calls.into_iter().zip(&otherwise.outputs[keys.len()..]).zip(&plan.aggr_expr)
+        {
+            let Expr::AggregateFunction(AggregateFunction { func, params }) =
+                call.unalias_nested().data
+            else {
+                return Ok(otherwise);
+            };
+            let ([argument], false, None, []) =
+                (&params.args[..], params.distinct, &params.filter, &params.order_by[..])
+            else {
+                return Ok(otherwise);
+            };
+            let (is_mean, mut argument) = (func.name() == "avg", bare(argument, schema));
+            if let Expr::Cast(Cast { expr, field }) = argument
+                && is_mean
+                && *field.data_type() == DataType::Float64
+                && expr.get_type(schema).ours()?.is_integer()
+            {
+                argument = expr;
+            }
+            let Some(fold) = Fold::named(
+                if is_mean { "sum" } else { func.name() },
+                &argument.get_type(schema).ours()?,
+            ) else {
+                return Ok(otherwise);
+            };
+            let counts_rows =
+                fold == Fold::Count && argument.as_literal().is_some_and(|own| !own.is_null());
+            let argument = (!counts_rows).then(|| place_of(&mut arguments, argument.clone()));
+            let value = place_of(&mut measures, (fold, argument));
+            let count = matches!(fold, Fold::Sum | Fold::FloatSum)
+                .then(|| place_of(&mut measures, (Fold::Count, argument)));
+            totals.push(Total {
+                value,
+                count,
+                is_mean,
+                data_type: output.data_type.clone(),
+                text: super::texts([written]),
+            });
+        }
+        let compile = |all: &[Expr]| {
+            all.iter().map(|own| self.expression(own, schema)).collect::<Result<Vec<Expression>>>()
+        };
+        let (keys, arguments) = (compile(&keys)?, compile(&arguments)?);
+        let columns = std::collections::BTreeSet::from_iter(
+            keys.iter().chain(&arguments).flat_map(|own| own.inputs.iter().copied()),
+        );
+        let (label, outputs, scan) = (
+            otherwise.label.clone(),
+            otherwise.moved(),
+            TableScan::node(reading.clone(), columns.into_iter().collect()),
+        );
+        Ok(Node::new(
+            label,
+            Summary { reading, keys, arguments, measures, totals, otherwise },
+            vec![scan],
+            outputs,
+        ))
+    }
+
+    /// A join whose right side is a table, with a look at its left rows first. `at` is their time's column.
+    pub(super) fn narrowed(
+        &self,
+        plan: &plan::AsOf,
+        mut join: Node,
+        keys: KeyColumns,
+        at: usize,
+    ) -> Node {
+        let exprs = [&plan.known, plan.events.first().unwrap_or(&plan.known)]
+            .into_iter()
+            .chain(plan.keys.iter().map(|own| &own.right))
+            .cloned();
+        let mut leaf = &join.inputs[0];
+        while let Some(first) = leaf.inputs.first() {
+            leaf = first;
+        }
+        let is_cheap =
+            join.inputs[0].size.is_some() || leaf.size.is_some_and(|own| own.rows <= SMALL_LEAF);
+        let reading = reading_in(&join.inputs[1])
+            .filter(|own| own.snapshot.uses_indexes && is_cheap && self.feeds.is_empty());
+        let Some((exprs, reading)) = over_table(&plan.inputs[1], exprs.collect()).zip(reading)
+        else {
+            return join;
+        };
+        let schema = &reading.schema;
+        let key = |(expr, &left): (&Expr, &usize)| {
+            let (own, other) = (column(expr, schema)?, &join.inputs[0].outputs[left].data_type);
+            let data_type = schema.field(own).data_type();
+            let is_alike = data_type == other
+                || (data_type.is_string() && other.is_string())
+                || (data_type.is_integer() && other.is_integer());
+            (is_alike && Cells::takes(data_type) && !data_type.is_floating()).then_some(own)
+        };
+        let columns = exprs[2..].iter().zip(&keys.columns).map(key).collect();
+        let plain = |expr: &Expr| {
+            expr.try_as_col()
+                .and_then(|own: &Column| schema.maybe_index_of_column(own))
+                .filter(|&own| Cells::takes(schema.field(own).data_type()))
+        };
+        let times = plain(&exprs[0]).map(|known| (at, known, plain(&exprs[1]).unwrap_or(known)));
+        let falls_back =
+            plan.condition.is_some() || plan.deletions.is_some() || plain(&exprs[1]).is_none();
+        let (held, left) = (Held::default(), join.inputs.remove(0));
+        let (size, outputs) = (left.size, left.moved());
+        join.inputs
+            .insert(0, Node::new(String::new(), held.clone(), vec![left], outputs).sized(size));
+        let outputs = join.moved();
+        Node::new(
+            String::new(),
+            Narrowing { held, reading, keys, columns, times, terms: plan.terms, falls_back },
+            vec![join],
+            outputs,
+        )
+    }
+}

@@ -1,0 +1,276 @@
+//! Reading a table.
+//!
+//! [`probe`] asks each segment's bounds and indexes which of its rows may pass. [`Reading`] decodes
+//! those a *unit* at a time, and computes whatever the indexes left open. Then [`order`] puts the
+//! rows in order of their ordinals, or [`summary`] folds them where they lie.
+
+mod condition;
+mod narrowing;
+mod order;
+mod probe;
+mod summary;
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use arrow::array::{Array, AsArray};
+use arrow::buffer::BooleanBuffer;
+use arrow::datatypes::{DataType, Int64Type, UInt32Type};
+use datafusion_common::DFSchema;
+use datafusion_expr::Expr;
+use thence_files::input::Size;
+use thence_files::output::Palette;
+use thence_files::{Result, lock};
+use thence_index::{PAGE_ROWS, Test};
+use thence_store::{Picks, Segment};
+
+pub use self::condition::{bare, column};
+use self::narrowing::Narrowed;
+pub use self::narrowing::{Held, Narrowing};
+pub use self::order::TableScan;
+use self::probe::Probed;
+pub use self::summary::{Summary, Total};
+use super::{Batch, Column, Expression, Job};
+use crate::error::Ours;
+use crate::tables::Snapshot;
+
+/// A table's rows that pass some filters. Columns are places among its fields.
+pub struct Reading {
+    pub snapshot: Snapshot,
+    pub schema: DFSchema,
+    segments: Vec<Arc<Segment>>,
+    filters: Vec<(Expression, Test)>,
+    /// What an as-of join has found that it needs.
+    narrowed: Mutex<Option<Arc<Narrowed>>>,
+    /// For `EXPLAIN ANALYZE`: the rows and the segments that were read, and the indexes that were used.
+    rows_read: AtomicU64,
+    segments_read: Mutex<BTreeSet<u64>>,
+    used: Mutex<BTreeSet<usize>>,
+    damaged: Mutex<BTreeSet<String>>,
+}
+
+/// Some rows of one segment, which one worker reads.
+struct Unit {
+    segment: Arc<Segment>,
+    picks: Picks,
+    /// The filters that have yet to be computed.
+    open: Arc<[usize]>,
+}
+
+impl Reading {
+    pub fn new(snapshot: Snapshot, table: &str, filters: &[Expr]) -> Result<Self> {
+        let schema = DFSchema::try_from_qualified_schema(
+            datafusion_common::TableReference::bare(table),
+            &snapshot.shape.schemas[1],
+        )
+        .ours()?;
+        let filter = |own: &Expr| {
+            let test = if snapshot.uses_indexes {
+                condition::test(own, &schema, true)
+            } else {
+                Test::Opaque
+            };
+            Ok((Expression::new(own.clone(), &schema)?, test))
+        };
+        let (filters, segments) =
+            (filters.iter().map(filter).collect::<Result<_>>()?, snapshot.segments());
+        let (narrowed, rows_read, segments_read, used, damaged) = Default::default();
+        Ok(Self {
+            snapshot,
+            schema,
+            segments,
+            filters,
+            narrowed,
+            rows_read,
+            segments_read,
+            used,
+            damaged,
+        })
+    }
+
+    pub fn label(&self, columns: &[usize]) -> String {
+        let names: Vec<&str> = columns.iter().map(|&own| self.snapshot.shape.name(own)).collect();
+        let spell = |text: &str| {
+            if text.contains(" OR ") && self.filters.len() > 1 {
+                format!("({text})")
+            } else {
+                text.to_owned()
+            }
+        };
+        let filters: Vec<String> = self.filters.iter().map(|own| spell(&own.0.text)).collect();
+        let filters = if filters.is_empty() {
+            String::new()
+        } else {
+            format!(" where {}", filters.join(" AND "))
+        };
+        let names =
+            if names.is_empty() { String::new() } else { format!(": {}", names.join(", ")) };
+        format!("Scan table {}{filters}{names}", self.snapshot.manifest.definition.name)
+    }
+
+    pub fn size(&self, columns: &[usize]) -> Size {
+        let rows: u64 = self.segments.iter().map(|own| own.rows).sum();
+        let fixed = columns.iter().map(|&own| {
+            self.snapshot.layout().fields[own].data_type.primitive_width().map(|own| own as u64)
+        });
+        // Text takes a few times what the whole of a row takes on disk, at most.
+        let stored =
+            || 16 + 2 * self.segments.iter().map(|own| own.bytes()).sum::<u64>() / rows.max(1);
+        Size {
+            rows,
+            bytes: rows
+                * (fixed.clone().flatten().sum::<u64>()
+                    + if fixed.clone().all(|own| own.is_some()) { 0 } else { stored() }),
+        }
+    }
+
+    fn note(&self) -> String {
+        let layout = self.snapshot.layout();
+        let used: Vec<String> =
+            lock(&self.used).iter().map(|&own| layout.indexes[own].label(layout)).collect();
+        let (rows, segments) =
+            (self.rows_read.load(Ordering::Relaxed), lock(&self.segments_read).len());
+        let used = if used.is_empty() {
+            "no index".to_owned()
+        } else {
+            format!("index {}", used.join(" and "))
+        };
+        format!("{rows} rows read from {segments} of {} segments, {used}", self.segments.len())
+    }
+
+    fn count_read(&self, segment: &Segment, rows: usize) {
+        self.rows_read.fetch_add(rows as u64, Ordering::Relaxed);
+        lock(&self.segments_read).insert(segment.ordinals().start);
+    }
+
+    /// The most rows in a unit of this many columns.
+    fn unit_rows(&self, job: &Job, columns: usize) -> usize {
+        let rows = (job.share.part_bytes / (16 * (columns + self.filters.len() + 1))).max(64);
+        if rows < PAGE_ROWS { rows } else { 1 << rows.ilog2() }
+    }
+
+    /// A segment's units, but for those that its row groups' bounds or its indexes rule out.
+    fn units(&self, segment: &Arc<Segment>, probed: Probed, most: usize) -> Result<Vec<Unit>> {
+        let (table, layout, narrowed) =
+            (&self.snapshot.table, self.snapshot.layout(), lock(&self.narrowed).clone());
+        let mut units = Vec::new();
+        for range in table.stretches(segment, most)? {
+            let within = range.start as u32..range.end as u32;
+            let count = probed
+                .rows
+                .as_ref()
+                .map_or(range.len(), |own| own.range_cardinality(within.clone()) as usize);
+            let verdict = |column: usize, set: &thence_index::Set| {
+                set.verdict(&table.bounds(segment, &layout.fields[column].key, &range).ok()??)
+            };
+            if count == 0
+                || narrowed.as_ref().is_some_and(|own| !own.needs(segment, &range))
+                || probed.test.given(&verdict) == Test::FALSE
+            {
+                continue;
+            }
+            let mask = probed.rows.as_ref().filter(|_| count < range.len()).map(|rows| {
+                let mut words = vec![0u64; range.len().div_ceil(64)];
+                let mut runs = rows.range(within.clone());
+                while let Some(run) = runs.next_range() {
+                    let (mut start, end) = (
+                        (run.start() - within.start) as usize,
+                        (run.end() - within.start) as usize + 1,
+                    );
+                    while start < end {
+                        let length = (end - start).min(64 - start % 64);
+                        words[start / 64] |= u64::MAX >> (64 - length) << (start % 64);
+                        start += length;
+                    }
+                }
+                BooleanBuffer::new(words.into(), 0, range.len())
+            });
+            let open = probed
+                .open
+                .iter()
+                .copied()
+                .filter(|&own| self.filters[own].1.given(&verdict) != Test::TRUE)
+                .collect();
+            units.push(Unit { segment: segment.clone(), picks: Picks { range, mask }, open });
+        }
+        Ok(units)
+    }
+
+    /// A batch with a place for each field, and nothing in any.
+    fn blank(&self, rows: usize) -> Batch<'static> {
+        Batch {
+            rows,
+            columns: vec![Column::absent(rows); self.snapshot.layout().fields.len()],
+            lineage: None,
+        }
+    }
+
+    /// Reads a column into its place, or computes it if the segment has yet to store it.
+    fn fill(
+        &self,
+        batch: &mut Batch<'static>,
+        unit @ Unit { segment, picks, .. }: &Unit,
+        column: usize,
+    ) -> Result<()> {
+        let (Snapshot { table, shape, .. }, is_absent) = (
+            &self.snapshot,
+            matches!(&batch.columns[column], Column::Array(own) if own.data_type() == &DataType::Null),
+        );
+        let field = &shape.layout.fields[column];
+        batch.columns[column] = match shape.derived.get(column).and_then(Option::as_ref) {
+            _ if !is_absent => return Ok(()),
+            Some(derived) if !segment.stores(&field.key) => {
+                derived.compiled.inputs.iter().try_for_each(|&own| self.fill(batch, unit, own))?;
+                derived.compiled.column_of(batch)?
+            }
+            _ => {
+                let array =
+                    table.read(segment, field, picks, 16 * batch.rows > picks.range.len())?;
+                match array.as_dictionary_opt::<UInt32Type>() {
+                    Some(coded) => Column::Picked(
+                        Palette::new(vec![coded.values().clone()], coded.values().len()),
+                        0,
+                        coded.keys().clone(),
+                    ),
+                    None if column == shape.layout.ordinal() && segment.base > 0 => {
+                        Column::Array(Arc::new(
+                            array
+                                .as_primitive::<Int64Type>()
+                                .unary::<_, Int64Type>(|own| own + segment.base as i64),
+                        ))
+                    }
+                    None => Column::Array(array),
+                }
+            }
+        };
+        Ok(())
+    }
+
+    /// The rows that pass, with these columns and perhaps others. A filter's columns are decoded first,
+    /// and the rest only for the rows that are left.
+    fn read(&self, mut unit: Unit, columns: &[usize], job: &Job) -> Result<Batch<'static>> {
+        let mut batch = self.blank(unit.picks.count());
+        self.count_read(&unit.segment, batch.rows);
+        job.progress.advance(unit.picks.range.len());
+        let open = unit.open.clone();
+        for (place, (filter, _)) in open.iter().map(|&own| &self.filters[own]).enumerate() {
+            filter.inputs.iter().try_for_each(|&own| self.fill(&mut batch, &unit, own))?;
+            let keep = filter.test_of(&mut batch)?;
+            let is_needed = |own: usize| {
+                columns.contains(&own)
+                    || open[place + 1..]
+                        .iter()
+                        .any(|&later| self.filters[later].0.inputs.contains(&own))
+            };
+            (0..batch.columns.len())
+                .filter(|&own| !is_needed(own))
+                .for_each(|own| batch.columns[own] = Column::absent(batch.rows));
+            if keep.true_count() < batch.rows {
+                unit.picks.narrow(keep.values());
+                batch = batch.filter(&keep)?;
+            }
+        }
+        columns.iter().try_for_each(|&own| self.fill(&mut batch, &unit, own)).map(|()| batch)
+    }
+}

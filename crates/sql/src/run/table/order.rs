@@ -1,0 +1,225 @@
+//! A table's rows in order of their ordinals.
+//!
+//! Most segments are in that order, and apart from all others, so their units pass straight through.
+//! Those that overlap are read by each unit's least ordinal. A row can go once no later unit can have
+//! an earlier one, and waits until then. If too many wait, they go to a sort that can spill.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch, UInt32Array};
+use arrow::compute::{SortOptions, concat_batches, take_record_batch};
+use arrow::datatypes::Int64Type;
+use thence_files::{Result, Task, batch_bytes, lock, ready, then};
+use thence_store::{ORDINAL, Segment};
+
+use super::{Reading, Unit};
+use crate::run::node::{Batches, Operator, Output, flatten};
+use crate::run::scan::BATCH_ROWS;
+use crate::run::sorter::Sorter;
+use crate::run::{Batch, Cx, Job, Node};
+
+pub struct TableScan {
+    pub reading: Arc<Reading>,
+    columns: Vec<usize>,
+}
+
+/// A unit's rows. If they must be merged, they end with their ordinals, and no later unit has one under this.
+type Read = (Batch<'static>, Option<i64>);
+
+fn ordinals(batch: &RecordBatch) -> &[i64] {
+    batch.column(batch.num_columns() - 1).as_primitive::<Int64Type>().values()
+}
+
+/// The sort finds the runs that are there.
+fn sorted(batches: &[RecordBatch]) -> Result<RecordBatch> {
+    let all = concat_batches(batches[0].schema_ref(), batches)?;
+    if ordinals(&all).is_sorted() {
+        return Ok(all);
+    }
+    let mut order: Vec<(i64, u32)> = ordinals(&all).iter().copied().zip(0..).collect();
+    order.sort_by_key(|own| own.0);
+    Ok(take_record_batch(&all, &UInt32Array::from_iter_values(order.into_iter().map(|own| own.1)))?)
+}
+
+fn without_ordinals<'a>(mut batch: RecordBatch) -> Result<Batch<'a>> {
+    batch.remove_column(batch.num_columns() - 1);
+    Ok(batch.into())
+}
+
+struct Merge<'a> {
+    job: &'a Job,
+    /// Each is in order.
+    waiting: Vec<RecordBatch>,
+    sorter: Option<Sorter<'a>>,
+}
+
+impl<'a> Merge<'a> {
+    /// Takes out the rows under `bound`, as tasks of a batch or so each.
+    fn release(&mut self, bound: i64) -> Result<Vec<Task<'a, Batch<'a>>>> {
+        let (mut tasks, before) = (
+            Vec::<Task<'a, Batch<'a>>>::new(),
+            self.waiting.iter().map(RecordBatch::num_rows).collect::<Vec<_>>(),
+        );
+        loop {
+            let due = self
+                .waiting
+                .iter()
+                .filter(|own| ordinals(own).first().is_some_and(|first| *first < bound))
+                .count();
+            if due == 0 {
+                break;
+            }
+            let step = (2 * BATCH_ROWS / due).max(1);
+            let end = self
+                .waiting
+                .iter()
+                .filter_map(|own| ordinals(own).get(step))
+                .fold(bound, |a, b| a.min(*b));
+            let cut = |own: &mut RecordBatch| {
+                let (count, whole) =
+                    (ordinals(own).partition_point(|&ordinal| ordinal < end), own.clone());
+                *own = whole.slice(count, whole.num_rows() - count);
+                (count > 0).then(|| whole.slice(0, count))
+            };
+            let taken: Vec<RecordBatch> = self.waiting.iter_mut().filter_map(cut).collect();
+            tasks.push(Box::new(move || without_ordinals(sorted(&taken)?)));
+        }
+        // A few late rows would keep their whole unit alive.
+        for (own, before) in
+            self.waiting.iter_mut().zip(before).filter(|(own, before)| 4 * own.num_rows() < *before)
+        {
+            *own = take_record_batch(
+                own,
+                &UInt32Array::from_iter_values(0..own.num_rows().min(before) as u32),
+            )?;
+        }
+        self.waiting.retain(|own| own.num_rows() > 0);
+        Ok(tasks)
+    }
+
+    fn add<'s>(&mut self, (batch, bound): Read) -> Result<Batches<'s, 'a>>
+    where
+        'a: 's,
+    {
+        let Some(bound) = bound else { return Ok(ready([Ok(batch)].into_iter())) };
+        self.waiting.push(batch.record()?);
+        if self.sorter.is_none()
+            && self.waiting.iter().map(batch_bytes).sum::<usize>() > self.job.table_bytes()
+        {
+            self.sorter = Some(Sorter::new(
+                self.job,
+                vec![(batch.columns.len() - 1, SortOptions::default())],
+            ));
+        }
+        let Some(sorter) = &self.sorter else {
+            return Ok(Box::new(self.release(bound)?.into_iter().map(Ok)));
+        };
+        self.waiting
+            .drain(..)
+            .filter(|own| own.num_rows() > 0)
+            .try_for_each(|own| sorter.push(own))?;
+        self.sorter
+            .take_if(|_| bound == i64::MAX)
+            .map_or(Ok(ready(std::iter::empty())), |own| Ok(then(own.finish()?, without_ordinals)))
+    }
+}
+
+impl TableScan {
+    pub fn node(reading: Arc<Reading>, columns: Vec<usize>) -> Node {
+        let outputs = columns
+            .iter()
+            .map(|&own| Output::new(&reading.snapshot.layout().fields[own].data_type))
+            .collect();
+        let (label, size) = (reading.label(&columns), reading.size(&columns));
+        Node::new(label, Self { reading, columns }, Vec::new(), outputs).sized(Some(size))
+    }
+
+    /// The segments that may have a row, in runs whose ordinals overlap.
+    fn clusters(&self) -> Vec<Vec<(&Arc<Segment>, super::Probed)>> {
+        let (mut clusters, mut end) = (Vec::<Vec<_>>::new(), 0);
+        for (segment, probed) in
+            self.reading.segments.iter().filter_map(|own| Some((own, self.reading.bounded(own)?)))
+        {
+            match clusters
+                .last_mut()
+                .filter(|_| segment.ordinals().start < end && self.reading.snapshot.is_ordered)
+            {
+                Some(last) => last.push((segment, probed)),
+                None => clusters.push(vec![(segment, probed)]),
+            }
+            end = end.max(segment.ordinals().end);
+        }
+        clusters
+    }
+
+    fn units(
+        &self,
+        cluster: Vec<(&Arc<Segment>, super::Probed)>,
+        most: usize,
+    ) -> Result<Vec<(Unit, Option<i64>)>> {
+        let (reading, mut units) = (&self.reading, Vec::new());
+        let needs_merge =
+            reading.snapshot.is_ordered && (cluster.len() > 1 || !cluster[0].0.is_in_order());
+        for (segment, probed) in cluster {
+            units.extend(reading.units(segment, reading.indexed(segment, probed, false), most)?);
+        }
+        if !needs_merge {
+            return Ok(units.into_iter().map(|own| (own, None)).collect());
+        }
+        let least = |Unit { segment, picks, .. }: &Unit| -> Result<i64> {
+            let stored = reading
+                .snapshot
+                .table
+                .bounds(segment, ORDINAL, &picks.range)?
+                .and_then(|own| own.0.whole())
+                .filter(|own| *own >= 0);
+            let place = if segment.is_in_order() { picks.range.start as u64 } else { 0 };
+            Ok((segment.base + stored.map_or(0, |own| own as u64).max(segment.span.start + place))
+                as i64)
+        };
+        let mut units =
+            units.into_iter().map(|own| Ok((least(&own)?, own))).collect::<Result<Vec<_>>>()?;
+        units.sort_by_key(|own| own.0);
+        let bounds: Vec<i64> = units.iter().skip(1).map(|own| own.0).chain([i64::MAX]).collect();
+        Ok(units.into_iter().zip(bounds).map(|((_, unit), bound)| (unit, Some(bound))).collect())
+    }
+
+    fn read(&self, (unit, bound): (Unit, Option<i64>), job: &Job) -> Result<Read> {
+        let columns: Vec<usize> = self
+            .columns
+            .iter()
+            .copied()
+            .chain(bound.map(|_| self.reading.snapshot.layout().ordinal()))
+            .collect();
+        let mut batch = self.reading.read(unit, &columns, job)?;
+        batch.columns = columns.iter().map(|&own| batch.columns[own].clone()).collect();
+        Ok((if bound.is_some() { sorted(&[batch.record()?])?.into() } else { batch }, bound))
+    }
+}
+
+impl Operator for TableScan {
+    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let (job, clusters) = (cx.job, self.clusters());
+        let is_plain = !self.reading.snapshot.is_ordered
+            || clusters.iter().all(|own| own.len() == 1 && own[0].0.is_in_order());
+        let most = self.reading.unit_rows(job, self.columns.len());
+        let units = ready(flatten(clusters.into_iter().map(move |own| self.units(own, most))));
+        let read = then(units, move |own| self.read(own, job));
+        if is_plain {
+            return Ok(then(read, |own: Read| Ok(own.0)));
+        }
+        let mut merge = Merge { job, waiting: Vec::new(), sorter: None };
+        let merged = cx.workers.run(read).map(move |own| merge.add(own?));
+        Ok(Box::new(
+            merged.flat_map(|own| own.unwrap_or_else(|error| ready([Err(error)].into_iter()))),
+        ))
+    }
+
+    fn note(&self) -> Option<String> {
+        Some(self.reading.note())
+    }
+
+    fn notices(&self) -> Vec<String> {
+        lock(&self.reading.damaged).iter().cloned().collect()
+    }
+}

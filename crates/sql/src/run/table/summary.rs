@@ -1,0 +1,403 @@
+//! Counts, sums and extremes of a table by groups, with each segment answering in its own best way.
+//!
+//! A segment gives a *partial*: from its manifest or its bitmaps, from its star-tree, or from its
+//! rows. Partials merge in any order. Each group carries its least ordinal, and they come out by
+//! that, which is the order of first appearance. If the groups are too many, a plain group-by runs.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch, UInt32Array};
+use arrow::compute::{concat_batches, filter_record_batch, take_record_batch};
+use arrow::datatypes::{DataType, Int64Type, UInt32Type};
+use thence_files::output::Palette;
+use thence_files::{Result, ready};
+use thence_index::{Fold, Measure, Records, Test};
+use thence_kernels::KeyTable;
+use thence_store::{Method, Opened, Segment, Wanted};
+
+use super::{Probed, Reading, Unit};
+use crate::run::accumulation::{first_appearances, fitted};
+use crate::run::group::{MOST_GROUPS, in_batches};
+use crate::run::node::{Batches, Operator, flatten};
+use crate::run::{Batch, Column, Cx, Expression, Job, Node, canonical, keys, record};
+
+/// A star-tree is passed over if it would read more records than this, and than half the rows.
+const FEW_RECORDS: usize = 1 << 16;
+
+/// One of the query's aggregates.
+pub struct Total {
+    /// Places among the measures. A sum has its count too.
+    pub value: usize,
+    pub count: Option<usize>,
+    pub is_mean: bool,
+    pub data_type: DataType,
+    pub text: String,
+}
+
+pub struct Summary {
+    pub reading: Arc<Reading>,
+    pub keys: Vec<Expression>,
+    pub arguments: Vec<Expression>,
+    /// Of the arguments.
+    pub measures: Vec<Measure<usize>>,
+    pub totals: Vec<Total>,
+    pub otherwise: Node,
+}
+
+struct Partial {
+    keys: RecordBatch,
+    /// Each group's least ordinal, and its cell of each measure.
+    firsts: Vec<i128>,
+    cells: Vec<Vec<i128>>,
+}
+
+enum Work {
+    Done(Partial),
+    Read(Unit),
+}
+
+struct Merged {
+    ids: KeyTable,
+    keys: Vec<RecordBatch>,
+    firsts: Vec<i128>,
+    cells: Vec<Vec<i128>>,
+}
+
+fn merge_into(
+    cells: &mut Vec<i128>,
+    fold: Fold,
+    (groups, count): (&[u32], usize),
+    more: impl Iterator<Item = i128>,
+) {
+    cells.resize(count, fold.empty());
+    groups
+        .iter()
+        .zip(more)
+        .for_each(|(&group, cell)| cells[group as usize] = fold.merge(cells[group as usize], cell));
+}
+
+impl Summary {
+    fn is_count(&self) -> bool {
+        self.keys.is_empty() && self.measures.iter().all(|own| *own == (Fold::Count, None))
+    }
+
+    /// Each row's group, and each group's first row and key.
+    fn grouped(&self, batch: &mut Batch<'static>) -> Result<(Vec<u32>, UInt32Array, RecordBatch)> {
+        let columns = self.keys.iter().map(|own| own.column_of(batch)).collect::<Result<_>>()?;
+        let keyed = Batch { rows: batch.rows, columns, lineage: None };
+        let (groups, heads) = keys::distinct(&keyed, &(0..self.keys.len()).collect::<Vec<_>>())?;
+        let keys = keyed.take(&heads)?.record()?.columns().iter().map(canonical).collect();
+        Ok((groups, heads.clone(), record(keys, heads.len())?))
+    }
+
+    fn of_rows(&self, unit: Unit, columns: &[usize], job: &Job) -> Result<Partial> {
+        let (is_in_order, mut batch) =
+            (unit.segment.is_in_order(), self.reading.read(unit, columns, job)?);
+        let (groups, heads, keys) = self.grouped(&mut batch)?;
+        let mut firsts = vec![i128::MAX; heads.len()];
+        if !self.keys.is_empty() {
+            let ordinals = batch.array(self.reading.snapshot.layout().ordinal())?;
+            match is_in_order {
+                true => {
+                    firsts = heads
+                        .values()
+                        .iter()
+                        .map(|&row| ordinals.as_primitive::<Int64Type>().value(row as usize).into())
+                        .collect()
+                }
+                false => Fold::Min.add(&mut firsts, &groups, Some(&ordinals))?,
+            }
+        }
+        let arguments = self
+            .arguments
+            .iter()
+            .map(|own| own.column_of(&mut batch)?.array())
+            .collect::<Result<Vec<ArrayRef>>>()?;
+        let mut cells: Vec<Vec<i128>> = Vec::new();
+        // The counts of columns that have no nulls are all the same.
+        let mut of_all = None;
+        for &(fold, argument) in &self.measures {
+            let values = argument.map(|own| arguments[own].as_ref());
+            let counts_all =
+                fold == Fold::Count && values.is_none_or(|own| own.logical_null_count() == 0);
+            let mut own = vec![fold.empty(); heads.len()];
+            match of_all.filter(|_| counts_all) {
+                Some(earlier) => own.clone_from(&cells[earlier]),
+                None if counts_all && heads.len() == 1 => own[0] = batch.rows as i128,
+                None => fold.add(&mut own, &groups, values)?,
+            }
+            of_all = of_all.or(counts_all.then_some(cells.len()));
+            cells.push(own);
+        }
+        Ok(Partial { keys, firsts, cells })
+    }
+
+    /// Where a star-tree has the least ordinal and each measure, if it has them all.
+    fn places_in(&self, tree: &Wanted) -> Option<Vec<usize>> {
+        let place = |&(fold, argument): &Measure<usize>| {
+            let column = argument.map_or(Some(None), |own| self.arguments[own].column.map(Some))?;
+            tree.measures.iter().position(|own| *own == (fold, column))
+        };
+        let has_keys =
+            self.keys.iter().flat_map(|own| &own.inputs).all(|own| tree.columns.contains(own));
+        (tree.method == Method::StarTree && has_keys)
+            .then(|| [Some(0)].into_iter().chain(self.measures.iter().map(place)).collect())?
+    }
+
+    fn of_tree(
+        &self,
+        segment: &Segment,
+        probed: &Probed,
+        (index, measures): &(usize, Vec<usize>),
+    ) -> Result<Option<Partial>> {
+        let (reading, dimensions) =
+            (&self.reading, &self.reading.snapshot.layout().indexes[*index].columns);
+        let set = |dimension: &usize| {
+            probed.test.parts().iter().find_map(|own| {
+                if let Test::In(column, set) = own {
+                    (column == dimension).then_some(set)
+                } else {
+                    None
+                }
+            })
+        };
+        let verdict = |column, set: &_| reading.snapshot.layout().verdict(segment, column, set);
+        let is_sets = |own: usize| {
+            reading.filters[own]
+                .1
+                .given(&verdict)
+                .parts()
+                .iter()
+                .all(|own| matches!(own, Test::In(column, _) if dimensions.contains(column)))
+        };
+        let open: Vec<&Expression> = probed
+            .open
+            .iter()
+            .filter(|&&own| !is_sets(own))
+            .map(|&own| &reading.filters[own].0)
+            .collect();
+        if open.iter().flat_map(|own| &own.inputs).any(|own| !dimensions.contains(own)) {
+            return Ok(None);
+        }
+        let wanted: Vec<bool> = dimensions
+            .iter()
+            .map(|own| {
+                self.keys.iter().chain(open.iter().copied()).any(|expr| expr.inputs.contains(own))
+            })
+            .collect();
+        let find = |opened: &Opened| {
+            let Opened::Tree(tree, values) = opened else { return Ok(None) };
+            let most = FEW_RECORDS.max(segment.rows as usize / 2);
+            Ok(tree
+                .find(&dimensions.iter().map(set).collect::<Vec<_>>(), &wanted, measures, most)?
+                .map(|own| (own, values.clone())))
+        };
+        let Some((Records { codes, cells }, values)) = reading.ask(segment, *index, find) else {
+            return Ok(None);
+        };
+
+        let mut batch = reading.blank(cells[0].len());
+        for (((&column, codes), values), _) in
+            dimensions.iter().zip(codes).zip(values).zip(wanted).filter(|own| own.1)
+        {
+            let nulls = values
+                .nulls()
+                .map(|own| codes.iter().map(|&code| own.is_valid(code as usize)).collect());
+            batch.columns[column] = Column::Picked(
+                Palette::new(vec![values.clone()], values.len()),
+                0,
+                UInt32Array::new(codes.into(), nulls),
+            );
+        }
+        batch
+            .columns
+            .push(Column::Array(Arc::new(UInt32Array::from_iter_values(0..batch.rows as u32))));
+        for filter in open {
+            let keep = filter.test_of(&mut batch)?;
+            batch = batch.filter(&keep)?;
+        }
+        let ((groups, heads, keys), records) =
+            (self.grouped(&mut batch)?, batch.array(batch.columns.len() - 1)?);
+        let folds = [Fold::Min].into_iter().chain(self.measures.iter().map(|own| own.0));
+        let merged = |(fold, cells): (Fold, Vec<i128>)| {
+            let (mut own, records) = (Vec::new(), records.as_primitive::<UInt32Type>().values());
+            merge_into(
+                &mut own,
+                fold,
+                (&groups, heads.len()),
+                records.iter().map(|&own| cells[own as usize]),
+            );
+            own
+        };
+        let mut cells: Vec<Vec<i128>> = folds.zip(cells).map(merged).collect();
+        let firsts =
+            cells.remove(0).into_iter().map(|own| own + i128::from(segment.base)).collect();
+        Ok(Some(Partial { keys, firsts, cells }))
+    }
+
+    fn work(
+        &self,
+        segment: &Arc<Segment>,
+        trees: &[(usize, Vec<usize>)],
+        most: usize,
+    ) -> Result<Vec<Work>> {
+        let reading = &self.reading;
+        let counted = |rows: u64| {
+            Ok(vec![Work::Done(Partial {
+                keys: record(Vec::new(), 1)?,
+                firsts: vec![0],
+                cells: vec![vec![rows.into()]; self.measures.len()],
+            })])
+        };
+        let Some(probed) = reading.bounded(segment) else { return Ok(Vec::new()) };
+        if let Some(rows) =
+            self.is_count().then(|| reading.counted(segment, &probed.test)).flatten()
+        {
+            return counted(rows);
+        }
+        for tree in trees {
+            if let Some(partial) = self.of_tree(segment, &probed, tree)? {
+                return Ok(vec![Work::Done(partial)]);
+            }
+        }
+        match reading.indexed(segment, probed, self.is_count()) {
+            Probed { rows: Some(rows), open, .. } if open.is_empty() && self.is_count() => {
+                counted(rows.len())
+            }
+            probed => {
+                Ok(reading.units(segment, probed, most)?.into_iter().map(Work::Read).collect())
+            }
+        }
+    }
+
+    /// Returns whether the groups are still few enough.
+    fn merge(
+        &self,
+        all: &mut Merged,
+        Partial { keys, firsts, cells }: Partial,
+        job: &Job,
+    ) -> Result<bool> {
+        let (known, groups) =
+            (all.ids.count(), all.ids.intern(&keys::whole(keys.columns(), keys.num_rows())?));
+        let count = all.ids.count();
+        if count > known {
+            all.keys.push(filter_record_batch(&keys, &first_appearances(&groups, known))?);
+        }
+        merge_into(&mut all.firsts, Fold::Min, (&groups, count), firsts.into_iter());
+        for ((own, more), (fold, _)) in all.cells.iter_mut().zip(cells).zip(&self.measures) {
+            merge_into(own, *fold, (&groups, count), more.into_iter());
+        }
+        Ok(count <= MOST_GROUPS
+            && 2 * all.ids.memory() + 16 * count * (1 + all.cells.len()) <= job.table_bytes())
+    }
+
+    fn total(
+        &self,
+        Total { value, count, is_mean, data_type, text }: &Total,
+        cells: &[Vec<i128>],
+        order: &[u32],
+    ) -> Result<ArrayRef> {
+        let (fold, argument) = self.measures[*value];
+        let column = argument.map_or(&DataType::Int64, |own| &self.arguments[own].data_type);
+        let pairs = order.iter().map(|&group| {
+            (cells[*value][group as usize], count.map_or(1, |own| cells[own][group as usize]))
+        });
+        let pairs = pairs.map(|own| Some(own).filter(|(_, count)| *count > 0));
+        let array: ArrayRef = match (is_mean, data_type, column) {
+            (false, ..) if fold == Fold::Count => {
+                Arc::new(pairs.map(|own| Some(own?.0 as i64)).collect::<Int64Array>())
+            }
+            (false, ..) => fold.array(pairs.map(|own| Some(own?.0)), column)?,
+            (true, DataType::Decimal128(_, to), DataType::Decimal128(_, from)) => {
+                let mean = |(sum, count): (i128, i128)| {
+                    sum.saturating_mul(10i128.pow((to - from) as u32)) / count
+                };
+                fold.array(pairs.map(|own| own.map(mean)), data_type)?
+            }
+            _ => {
+                let mean = |(sum, count): (i128, i128)| {
+                    (if fold == Fold::FloatSum { f64::from_bits(sum as u64) } else { sum as f64 })
+                        / count as f64
+                };
+                Arc::new(pairs.map(|own| own.map(mean)).collect::<Float64Array>())
+            }
+        };
+        fitted(&canonical(&array), data_type, text)
+    }
+}
+
+impl Operator for Summary {
+    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let (layout, job) = (self.reading.snapshot.layout(), cx.job);
+        let indexes =
+            layout.indexes.iter().enumerate().filter(|_| self.reading.snapshot.uses_indexes);
+        let mut trees: Vec<_> =
+            indexes.filter_map(|(index, own)| Some((index, self.places_in(own)?))).collect();
+        trees.sort_by_key(|(index, _)| layout.indexes[*index].columns.len());
+        let inputs =
+            self.keys.iter().chain(&self.arguments).flat_map(|own| own.inputs.iter().copied());
+        let columns: Vec<usize> =
+            inputs.chain((!self.keys.is_empty()).then(|| layout.ordinal())).collect();
+
+        let all = Merged {
+            ids: KeyTable::default(),
+            keys: Vec::new(),
+            firsts: Vec::new(),
+            cells: vec![Vec::new(); self.measures.len()],
+        };
+        let (all, is_small, most) = (
+            std::cell::RefCell::new(all),
+            std::cell::Cell::new(true),
+            self.reading.unit_rows(job, columns.len()),
+        );
+        let add = |partial| {
+            self.merge(&mut all.borrow_mut(), partial, job)
+                .map(|own| is_small.set(is_small.get() && own))
+        };
+        // What needs no rows is merged here and now, as a worker would take longer to wake.
+        let unit = |work| match work {
+            Ok(Work::Done(partial)) => add(partial).err().map(Err),
+            Ok(Work::Read(unit)) => Some(Ok(unit)),
+            Err(error) => Some(Err(error)),
+        };
+        let units = flatten(self.reading.segments.iter().map(|own| self.work(own, &trees, most)))
+            .take_while(|_| is_small.get())
+            .filter_map(unit);
+        job.pool.for_each(units, |own| self.of_rows(own, &columns, job), add)?;
+        if !is_small.get() {
+            drop(all);
+            return self.otherwise.scan(cx);
+        }
+
+        let Merged { keys, mut firsts, mut cells, .. } = all.into_inner();
+        if self.keys.is_empty() {
+            firsts.resize(1, 0);
+            cells
+                .iter_mut()
+                .zip(&self.measures)
+                .for_each(|(own, (fold, _))| own.resize(1, fold.empty()));
+        } else if keys.is_empty() {
+            return Ok(ready(std::iter::empty()));
+        }
+        let mut order: Vec<u32> = (0..firsts.len() as u32).collect();
+        order.sort_unstable_by_key(|&own| firsts[own as usize]);
+        let keys = match self.keys.is_empty() {
+            true => Vec::new(),
+            false => take_record_batch(
+                &concat_batches(keys[0].schema_ref(), &keys)?,
+                &UInt32Array::from(order.clone()),
+            )?
+            .columns()
+            .to_vec(),
+        };
+        let totals = self.totals.iter().map(|own| self.total(own, &cells, &order));
+        Ok(in_batches(record(
+            keys.into_iter().map(Ok).chain(totals).collect::<Result<_>>()?,
+            order.len(),
+        )?))
+    }
+
+    fn holds_table(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,245 @@
+//! Views, sources, functions and pipelines: kept by the session, or stored in its database.
+
+use sqlparser::ast::{Ident, Spanned};
+use thence_files::input::{Extent, fold_name};
+use thence_files::{Error, ErrorKind, Result};
+use thence_store::{Entry, Object};
+
+use super::{Outcome, Session, is_free};
+use crate::catalog::{Catalog, View};
+use crate::error::{Point, wrong};
+use crate::syntax::{Command, Script, Statement};
+use crate::{Planner, bind};
+
+/// What a pipeline can be told, as `thence stream` is by its flags.
+const PIPELINE_OPTIONS: [&str; 4] = ["late", "bad_rows", "idle_timeout", "follow"];
+
+impl Session {
+    /// Whether a definition that is not temporary goes to a database.
+    pub fn stores_definitions(&self) -> bool {
+        self.catalog.database.is_some() && !self.catalog.is_private
+    }
+
+    /// One on the same database, with none of this one's own definitions.
+    fn alone(&self) -> Self {
+        let catalog = Catalog::private(self.catalog.database.clone());
+        Self::on(self.pool.clone(), self.progress.clone(), catalog)
+    }
+
+    /// Names a statement's query. It is stored unless it needs something that only this session has.
+    pub fn add_view(&mut self, name: &str, statement: &Statement) -> Result<()> {
+        if !self.stores_definitions()
+            || !statement.gives_rows()
+            || self.alone().planner(Extent::Sample)?.names(statement).is_err()
+        {
+            return self.catalog.add_query(name, statement);
+        }
+        let sql = format!(
+            "CREATE OR REPLACE VIEW {} AS {}",
+            Ident::with_quote('"', name),
+            statement.sql()
+        );
+        Script::parse("query", &sql)?
+            .statements
+            .iter()
+            .try_for_each(|own| self.define(own).map_err(|error| own.explain(error)))
+    }
+
+    /// `check` fails if the definition is wrong, and `keep` adds it to the session's own.
+    fn create<T>(
+        &mut self,
+        statement: &Statement,
+        (object, name, replace): (Object, &Ident, Option<bool>),
+        check: impl FnOnce(&mut Self, &Planner) -> Result<T>,
+        keep: impl FnOnce(&mut Catalog, T) -> Result<()>,
+    ) -> Result<()> {
+        let (planner, folded) = (self.planner(Extent::Sample)?, fold_name(&name.value));
+        let is_stored =
+            object == Object::Pipeline || (self.stores_definitions() && !statement.is_temporary());
+        let seen = if is_stored { &planner.0.catalog } else { &self.catalog };
+        let is_taken = match object {
+            Object::Function => seen.has_function(&folded),
+            Object::Pipeline => {
+                seen.stored.as_ref().is_some_and(|own| own.entry(object, &folded).is_some())
+            }
+            _ => seen.has_relation(&folded),
+        };
+        if !is_free(name, replace, is_taken)? {
+            return Ok(());
+        }
+        let checked = check(self, &planner)?;
+        if !is_stored {
+            keep(&mut self.catalog, checked)?;
+            self.catalog.remember(&name.value, statement, true);
+            return Ok(());
+        }
+        let folder = std::env::current_dir().unwrap_or_default().to_string_lossy().into_owned();
+        let entry = Entry {
+            object,
+            name: name.value.clone(),
+            sql: statement.sql(),
+            folder,
+            is_paused: false,
+        };
+        self.catalog
+            .database()?
+            .put((object, &name.value), Some(entry), &planner.0, |before| {
+                is_free(name, replace, before.is_some())
+            })
+            .point(name.span)?;
+        // What the session had by that name would hide it.
+        let alike = if object == Object::Function {
+            &[object][..]
+        } else {
+            &[Object::View, Object::Source]
+        };
+        alike
+            .iter()
+            .filter(|_| object != Object::Pipeline)
+            .for_each(|&own| _ = self.catalog.remove(own, &folded));
+        Ok(())
+    }
+
+    fn drop_object(&mut self, object: Object, name: &Ident, if_exists: bool) -> Result<()> {
+        let allows = |before: Option<&Entry>| match before {
+            Some(own) if own.object == object || [own.object, object].contains(&Object::Table) => {
+                Ok(true)
+            }
+            _ if if_exists => Ok(false),
+            _ => Err(wrong(format!("there is no {} {name}", object.name()))
+                .help("DROP … IF EXISTS allows that")),
+        };
+        match object {
+            _ if self.catalog.remove(object, &fold_name(&name.value)) => Ok(()),
+            Object::View | Object::Source | Object::Function if !self.stores_definitions() => {
+                allows(None).map(drop)
+            }
+            _ => self.catalog.database()?.put(
+                (object, &name.value),
+                None,
+                &self.planner(Extent::Sample)?.0,
+                allows,
+            ),
+        }
+        .point(name.span)
+    }
+
+    pub(super) fn define(&mut self, statement: &Statement) -> Result<()> {
+        match &statement.command {
+            Command::CreateView { name, replace, columns, query } => {
+                let view = View {
+                    columns: columns.clone(),
+                    query: (**query).clone(),
+                    text: statement.text.clone(),
+                };
+                let check = |session: &mut Self, _: &Planner| {
+                    session.attempt(query, Extent::Sample, None, |_, _| Ok(Outcome::default()))
+                };
+                self.create(statement, (Object::View, name, *replace), check, |catalog, _| {
+                    catalog.add_view(&name.value, view);
+                    Ok(())
+                })
+            }
+            Command::CreateSource { name, replace, columns, from, options } => {
+                let check = |_: &mut Self, planner: &Planner| {
+                    planner.attempt(|| bind::declare(name, (columns, from), options, &planner.0))
+                };
+                self.create(
+                    statement,
+                    (Object::Source, name, *replace),
+                    check,
+                    |catalog, source| {
+                        catalog.add_source(source);
+                        Ok(())
+                    },
+                )
+            }
+            Command::CreateFunction { name, replace, function } => {
+                let check = |_: &mut Self, planner: &Planner| {
+                    bind::define(name, function, planner.0.clone())
+                };
+                self.create(statement, (Object::Function, name, *replace), check, |catalog, ()| {
+                    bind::add_function(name, function, catalog)
+                })
+            }
+            Command::CreatePipeline { name, replace, insert, options } => {
+                if let Some((option, _)) = options
+                    .iter()
+                    .find(|own| !PIPELINE_OPTIONS.contains(&&*own.0.value.to_lowercase()))
+                {
+                    return Err(wrong(format!("a pipeline has no option {option}"))
+                        .help(format!("there are {}", PIPELINE_OPTIONS.join(", ")))
+                        .point(option.span));
+                } else if insert.overwrites {
+                    return Err(wrong("a pipeline only adds rows")
+                        .help("write INSERT INTO")
+                        .point(insert.table.span));
+                }
+                // It will run with no session's own sources in sight.
+                let check = |session: &mut Self, _: &Planner| {
+                    session.catalog.database()?.watch.get().map_or_else(
+                        || session.alone().planner(Extent::Sample)?.loader(statement).map(drop),
+                        |own| own.check(statement),
+                    )
+                };
+                self.create(statement, (Object::Pipeline, name, *replace), check, |_, ()| Ok(()))
+            }
+            Command::Pause { pipeline, is_paused } => {
+                let key = Object::Pipeline.key(&fold_name(&pipeline.value));
+                let absent = || {
+                    Error::new(ErrorKind::Column, format!("there is no pipeline {pipeline}"))
+                        .help("system.pipelines lists them")
+                        .point(pipeline.span)
+                };
+                self.catalog.database()?.store.change(&key, |entries| {
+                    Ok(Some(Entry {
+                        is_paused: *is_paused,
+                        ..entries.0.get(&key).ok_or_else(absent)?.clone()
+                    }))
+                })
+            }
+            Command::Drop { object, name, if_exists } => {
+                self.drop_object(*object, name, *if_exists)
+            }
+            Command::Set(name, _) if !name.value.eq_ignore_ascii_case("thence.use_indexes") => {
+                Err(wrong(format!("there is no setting {name}"))
+                    .help("there is thence.use_indexes")
+                    .point(name.span))
+            }
+            Command::Set(_, value) => {
+                let text = value
+                    .as_ref()
+                    .map(|own| bind::option_text(own, &self.planner(Extent::Sample)?.0))
+                    .transpose()?;
+                self.catalog.skips_indexes = match text.map(|own| own.to_lowercase()).as_deref() {
+                    None | Some("true" | "on" | "1" | "default") => false,
+                    Some("false" | "off" | "0") => true,
+                    _ => {
+                        return Err(value
+                            .iter()
+                            .fold(wrong("thence.use_indexes is true or false"), |error, own| {
+                                error.point(own.span())
+                            }));
+                    }
+                };
+                Ok(())
+            }
+            _ => unreachable!("the caller has run the rest"),
+        }
+    }
+
+    /// A pipeline's options, as text.
+    pub fn options_of(&self, statement: &Statement) -> Result<Vec<(String, String)>> {
+        let (Command::CreatePipeline { options, .. }, planner) =
+            (&statement.command, self.planner(Extent::Sample)?)
+        else {
+            return Ok(Vec::new());
+        };
+        options
+            .iter()
+            .map(|(name, value)| {
+                Ok((name.value.to_lowercase(), bind::option_text(value, &planner.0)?))
+            })
+            .collect()
+    }
+}

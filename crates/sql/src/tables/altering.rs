@@ -1,0 +1,173 @@
+//! From statements to a table's definition.
+
+use std::collections::BTreeMap;
+
+use arrow::datatypes::DataType;
+use sqlparser::ast::{Ident, Spanned};
+use thence_files::Result;
+use thence_files::input::fold_name;
+use thence_store::{Column, Definition, Index, Method, ORDINAL, Settings, Type};
+
+use super::shape::{bound, schema_of};
+use crate::bind::{self, Environment};
+use crate::error::{Point, wrong};
+use crate::limits::COLUMNS;
+use crate::syntax::Options;
+use crate::syntax::tables::{Alteration, Declaration};
+use crate::types;
+
+pub fn add_plain(definition: &mut Definition, name: &str, data_type: &DataType) -> Result<()> {
+    let unstorable = || {
+        wrong(format!("a table cannot hold {name}, which is {}", types::name(data_type)))
+            .help("cast it to a number, a text, a list or a struct")
+    };
+    if fold_name(name) == ORDINAL {
+        return Err(wrong(format!("{ORDINAL} is the name under which a table numbers its rows"))
+            .help("rename the column, or leave it out with EXCLUDE"));
+    } else if definition.columns.iter().any(|own| fold_name(&own.name) == fold_name(name)) {
+        return Err(
+            wrong(format!("there is a column {name} already")).help("give each its own name")
+        );
+    } else if definition.columns.len() >= COLUMNS {
+        return Err(wrong(format!("a table has at most {COLUMNS} columns"))
+            .help("put some of them in a list or a struct"));
+    }
+    let kind = Type::of(data_type).ok_or_else(unstorable)?;
+    definition.add(Column {
+        id: 0,
+        name: name.to_owned(),
+        kind,
+        expression: None,
+        default: None,
+        not_null: false,
+    });
+    Ok(())
+}
+
+/// `environment` has the stored functions.
+pub fn add(
+    definition: &mut Definition,
+    column: &Declaration,
+    environment: &Environment,
+) -> Result<()> {
+    let Declaration { name, data_type, expression, default, not_null } = column;
+    let [expression, default] =
+        [expression, default].map(|own| own.as_ref().map(ToString::to_string));
+    if expression.is_some() && (default.is_some() || *not_null) {
+        return Err(wrong("a derived column takes neither DEFAULT nor NOT NULL")
+            .help("use coalesce in its expression")
+            .point(name.span));
+    }
+    let data_type = match (data_type, &expression) {
+        (Some(named), _) => bind::named_type(&named.to_string(), environment),
+        (None, text) => bound(
+            text.as_deref().unwrap_or_default(),
+            &schema_of(definition.columns.iter())?,
+            false,
+            environment,
+        )
+        .map(|own| own.1),
+    };
+    data_type.and_then(|own| add_plain(definition, &name.value, &own)).point(name.span)?;
+    let added = definition.columns.last_mut().expect("just added");
+    (added.expression, added.default, added.not_null) = (expression, default, *not_null);
+    Ok(())
+}
+
+/// `check` is asked about each name.
+pub fn texts(
+    options: &Options,
+    environment: &Environment,
+    check: impl Fn(&str) -> Result<()>,
+) -> Result<BTreeMap<String, String>> {
+    let mut found = BTreeMap::new();
+    for (name, value) in options {
+        check(&name.value.to_lowercase()).point(name.span)?;
+        if found
+            .insert(
+                name.value.to_lowercase(),
+                bind::option_text(value, environment).point(value.span())?,
+            )
+            .is_some()
+        {
+            return Err(wrong(format!("{name} is given twice"))
+                .help("leave one out")
+                .point(name.span));
+        }
+    }
+    Ok(found)
+}
+
+pub fn alter(
+    definition: &mut Definition,
+    alteration: &Alteration,
+    environment: &Environment,
+) -> Result<()> {
+    match alteration {
+        Alteration::Add { column, if_absent: true }
+            if definition.find(&column.name.value).is_ok() => {}
+        Alteration::Add { column, .. } if column.not_null || column.default.is_some() => {
+            let error = wrong(
+                "an added column is null in the rows that are there, so it takes neither DEFAULT nor NOT NULL",
+            );
+            return Err(error
+                .help("add it plain, and a derived column with coalesce")
+                .point(column.name.span));
+        }
+        Alteration::Add { column, .. } => add(definition, column, environment)?,
+        Alteration::Drop { column, if_exists: true } if definition.find(&column.value).is_err() => {
+        }
+        Alteration::Drop { column, .. } => {
+            let dropped =
+                definition.columns.remove(definition.find(&column.value).point(column.span)?);
+            // An index goes with any of its own columns.
+            definition.indexes.retain(|own| own.columns.iter().all(|name| *name != dropped.name));
+        }
+        Alteration::Express(column, expression) => {
+            let place = definition.find(&column.value).point(column.span)?;
+            let refusal = || {
+                wrong(format!("{column} is not a derived column"))
+                    .help("add a derived one beside it")
+                    .point(column.span)
+            };
+            *definition.columns[place].expression.as_mut().ok_or_else(refusal)? =
+                expression.to_string();
+        }
+        Alteration::Set(options) => {
+            definition.options.extend(texts(options, environment, Settings::check_name)?)
+        }
+        Alteration::Reset(names) => {
+            for name in names {
+                Settings::check_name(&name.value.to_lowercase()).point(name.span)?;
+                definition.options.remove(&name.value.to_lowercase());
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn index(
+    definition: &Definition,
+    name: Option<&Ident>,
+    (method, columns): (&Ident, &[Ident]),
+    options: BTreeMap<String, String>,
+) -> Result<Index> {
+    let unknown = || {
+        wrong(format!("there is no kind of index {method}"))
+            .help("there are inverted, range, bloom, sorted and star_tree")
+            .point(method.span)
+    };
+    let method = Method::ALL
+        .into_iter()
+        .find(|own| own.name().eq_ignore_ascii_case(&method.value))
+        .ok_or_else(unknown)?;
+    let column = |own: &Ident| {
+        Ok(definition.columns[definition.find(&own.value).point(own.span)?].name.clone())
+    };
+    let columns = columns.iter().map(column).collect::<Result<Vec<_>>>()?;
+    let name = name.map_or_else(
+        || format!("{}_{}_{}", definition.name, columns.join("_"), method.name()),
+        |own| own.value.clone(),
+    );
+    Ok(Index { name, method, columns, options })
+}

@@ -1,0 +1,319 @@
+//! New rows: giving them the table's columns, and committing them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use datafusion_common::ScalarValue;
+use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, lit};
+use sqlparser::ast::{Ident, Spanned};
+use thence_files::{ErrorKind, Result, batch_bytes};
+use thence_store::{Change, Drafts, Label, Manifest, Mark, Segment, Table, Task, Tier};
+
+use super::{Keeper, Snapshot};
+use crate::bind::{self, Environment};
+use crate::error::{Ours, Point, wrong};
+use crate::syntax::tables::Insert;
+use crate::{Outcome, functions, plan, run, types};
+
+/// Writes rows with the columns that a table had when this was made. Later ones are computed on the fly.
+pub struct Loader {
+    pub keeper: Keeper,
+    pub snapshot: Snapshot,
+    pub(super) environment: Environment,
+    /// A backfill's. Every row's time must be in it.
+    pub(super) period: Option<Range<i128>>,
+}
+
+/// What a stream commits with its rows.
+pub struct Receipt<'r> {
+    pub job: &'r str,
+    pub before: Option<&'r Mark>,
+    pub state: &'r [u8],
+    pub behind: Option<i64>,
+}
+
+/// Rows that are ready to commit.
+#[derive(Default)]
+pub(super) struct Loaded {
+    pub segments: Vec<Segment>,
+    pub logged: Option<RecordBatch>,
+    pub rows: u64,
+}
+
+impl Loader {
+    pub(crate) fn new(table: Arc<Table>, environment: &Environment) -> Result<Self> {
+        let keeper = Keeper::new(table, environment)?;
+        Ok(Self {
+            snapshot: keeper.snapshot()?,
+            keeper,
+            environment: environment.clone(),
+            period: None,
+        })
+    }
+
+    /// The loader of a statement, and the rows that it is to write.
+    pub(crate) fn of(insert: &Insert, environment: &Environment) -> Result<(Self, bind::Bound)> {
+        let mut loader =
+            Self::new(environment.catalog.database()?.table(&insert.table)?, environment)?;
+        if let Some(edges) = &insert.period {
+            let timeless = || {
+                wrong(format!("{} has no time, and so no periods", insert.table))
+                    .help("give it one with ALTER TABLE … SET (time = '…')")
+            };
+            let time = loader
+                .snapshot
+                .layout()
+                .settings
+                .time
+                .ok_or_else(timeless)
+                .point(insert.table.span)?;
+            let [from, to] = edges.each_ref().map(|own| {
+                bind::ticks(
+                    own,
+                    &loader.snapshot.layout().fields[time.column].data_type,
+                    environment,
+                )
+                .point(own.span())
+            });
+            loader.period = Some(from?.into()..to?.into());
+            if loader.period.as_ref().is_some_and(Range::is_empty) {
+                return Err(wrong("the period is empty")
+                    .help("it goes from the first time up to, but not including, the second")
+                    .point(edges[0].span()));
+            }
+        }
+        let mut bound = bind::query(&insert.query, environment)?;
+        bound.plan =
+            loader.conform(bound.plan, &insert.columns, insert.by_name).point(insert.table.span)?;
+        Ok((loader, bound))
+    }
+
+    /// The rows with all the table's columns. `names` are those of the query's, unless it has the plain ones.
+    pub fn conform(
+        &self,
+        plan: LogicalPlan,
+        names: &[Ident],
+        by_name: bool,
+    ) -> Result<LogicalPlan> {
+        let (shape, given) = (&self.snapshot.shape, plan.schema().columns());
+        let (definition, time) =
+            (&shape.layout.definition, shape.layout.settings.time.map(|own| own.column));
+        let names = if by_name {
+            given.iter().map(|own| Ident::new(&own.name)).collect()
+        } else {
+            names.to_vec()
+        };
+        let mut targets: Vec<usize> = shape.plain().filter(|_| names.is_empty()).collect();
+        for name in &names {
+            let own = definition.find(&name.value).point(name.span)?;
+            if shape.derived[own].is_some() {
+                return Err(wrong(format!("{name} is a derived column, which the table computes"))
+                    .help("leave it out")
+                    .point(name.span));
+            } else if targets.contains(&own) {
+                return Err(wrong(format!("{name} is named twice"))
+                    .help("leave one out")
+                    .point(name.span));
+            }
+            targets.push(own);
+        }
+        if targets.len() != given.len() {
+            let names: Vec<&str> = targets.iter().map(|&own| shape.name(own)).collect();
+            let error = wrong(format!(
+                "the query has {} column(s), and {} takes {}: {}",
+                given.len(),
+                definition.name,
+                names.len(),
+                names.join(", ")
+            ));
+            return Err(error.help("list the columns after the table's name, or write BY NAME"));
+        }
+
+        let checked =
+            |own: usize, value: Expr| match (Some(own) == time, definition.columns[own].not_null) {
+                (false, false) => value,
+                (is_time, _) => {
+                    functions::required(shape.name(own), self.period.clone().filter(|_| is_time))
+                        .call(vec![value])
+                }
+            };
+        let column = |own: usize| {
+            let (to, place) = (
+                &shape.layout.fields[own].data_type,
+                targets.iter().position(|target| *target == own),
+            );
+            let from = place.map(|place| plan.schema().field(place).data_type());
+            if let Some(from) = from.filter(|from| {
+                !arrow::compute::can_cast_types(from, to)
+                    || (from.is_numeric() && types::is_calendar(to))
+            }) {
+                let error = wrong(format!(
+                    "the column {} is {}, and the query gives it {}",
+                    shape.name(own),
+                    types::name(to),
+                    types::name(from)
+                ));
+                return Err(error.help("check the order of the columns, or convert it, as from_epoch_millis does a count"));
+            }
+            let value = place
+                .map(|place| Expr::Column(given[place].clone()))
+                .or(shape.defaults[own].clone())
+                .unwrap_or(lit(ScalarValue::Null));
+            Ok(checked(own, cast(value, to.clone())).alias(shape.name(own)))
+        };
+        let plain = shape.plain().map(column).collect::<Result<Vec<_>>>()?;
+        let all = shape.derive(
+            LogicalPlanBuilder::from(plan)
+                .project(plain)
+                .and_then(LogicalPlanBuilder::build)
+                .ours()?,
+        )?;
+        let Some(time) = time.filter(|&own| shape.derived[own].is_some()) else { return Ok(all) };
+        let column = |own: usize| {
+            if own == time {
+                checked(own, shape.column(own)).alias(shape.name(own))
+            } else {
+                shape.column(own)
+            }
+        };
+        LogicalPlanBuilder::from(all)
+            .project((0..shape.derived.len()).map(column))
+            .and_then(LogicalPlanBuilder::build)
+            .ours()
+    }
+
+    /// A few rows are kept for the log, and more become segments of this tier.
+    fn load(
+        &self,
+        drafts: &Drafts<'_>,
+        batches: &mut dyn Iterator<Item = Result<RecordBatch>>,
+        tier: Tier,
+    ) -> Result<Loaded> {
+        let (layout, mut first, mut rows, mut bytes) = (self.snapshot.layout(), Vec::new(), 0, 0);
+        let is_few =
+            |rows: u64, bytes| Task::fits_log(rows, bytes) && rows < layout.settings.flush_rows;
+        while is_few(rows, bytes) {
+            let Some(batch) = batches.next().transpose()? else {
+                let fields = layout.fields[..layout.ordinal()]
+                    .iter()
+                    .map(|own| arrow::datatypes::Field::new(&own.key, own.data_type.clone(), true));
+                let schema = Arc::new(arrow::datatypes::Schema::new(fields.collect::<Vec<_>>()));
+                let keyed = first
+                    .iter()
+                    .map(|own: &RecordBatch| {
+                        run::as_expected(own.columns(), own.num_rows(), &schema)
+                    })
+                    .collect::<Result<Vec<_>>>()?;
+                return Ok(Loaded {
+                    segments: Vec::new(),
+                    logged: Some(concat_batches(&schema, &keyed)?),
+                    rows,
+                });
+            };
+            (rows, bytes) = (rows + batch.num_rows() as u64, bytes + batch_bytes(&batch) as u64);
+            first.push(batch);
+        }
+        let like = Segment { tier, created: self.keeper.now(), ..Segment::default() };
+        let writer = self.keeper.writer(
+            drafts,
+            layout.fields[..layout.ordinal()].to_vec(),
+            like,
+            layout.settings.flush_rows,
+        );
+        let segments = writer.write(
+            self.keeper.pool(),
+            first.into_iter().map(Ok).chain(batches).map(|own| Ok((Label::default(), own?))),
+        )?;
+        Ok(Loaded { rows: segments.iter().map(|own| own.rows).sum(), segments, logged: None })
+    }
+
+    pub(super) fn run(
+        &self,
+        drafts: &Drafts<'_>,
+        plan: LogicalPlan,
+    ) -> Result<(Loaded, Vec<String>)> {
+        let (mut loaded, notices) =
+            run::feed(&plan::optimize(plan)?, &self.environment.engine, |batches| {
+                self.load(drafts, batches, Tier::Realtime)
+            })?;
+        loaded.segments = self.keeper.complete(drafts, &self.snapshot, loaded.segments)?;
+        Ok((loaded, notices))
+    }
+
+    /// Commits rows that have been [conformed](Self::conform). If the table has seen this `request`,
+    /// it writes nothing, and gives the count that it gave then.
+    pub fn insert(&self, plan: LogicalPlan, request: Option<&str>) -> Result<Outcome> {
+        let earlier = |manifest: &Manifest| {
+            request
+                .and_then(|key| manifest.requests.iter().rfind(|own| *own.0 == *key))
+                .map(|own| own.1)
+        };
+        if let Some(rows) = earlier(&self.snapshot.manifest) {
+            return Ok(Outcome { rows: Some(rows), ..Outcome::default() });
+        }
+        let (table, drafts) = (&self.snapshot.table, Drafts::new(&self.snapshot.table));
+        let (Loaded { segments, logged, rows }, mut notices) = self.run(&drafts, plan)?;
+        let change = Change {
+            appended: segments,
+            request: request.map(|own| (own.into(), rows)),
+            ..Change::default()
+        };
+        if table.commit(&drafts, (change, logged), |manifest, _| {
+            Ok(rows > 0 && earlier(manifest).is_none())
+        })? {
+            notices.extend(self.tidy());
+        }
+        Ok(Outcome { rows: Some(rows), notices, ..Outcome::default() })
+    }
+
+    /// Commits a stream's rows with its state, and returns the mark for its next commit.
+    pub fn append(
+        &self,
+        batches: Vec<RecordBatch>,
+        receipt: Option<Receipt<'_>>,
+    ) -> Result<Option<Mark>> {
+        let (table, drafts) = (&self.snapshot.table, Drafts::new(&self.snapshot.table));
+        let Loaded { segments, logged, rows } =
+            self.load(&drafts, &mut batches.into_iter().map(Ok), Tier::Consuming)?;
+        let mark = |own: &Receipt<'_>| {
+            Ok((
+                own.job.to_owned(),
+                Mark {
+                    state: drafts.write("state", own.state, &[])?,
+                    behind: own.behind,
+                    at: self.keeper.now(),
+                },
+            ))
+        };
+        let job: Option<(String, Mark)> =
+            receipt.as_ref().map(mark).transpose().map_err(|error: thence_files::Error| error)?;
+        let holds = |manifest: &Manifest, _: &Change| match &receipt {
+            Some(own)
+                if manifest.jobs.get(own.job).map(|own| &own.state.name)
+                    != own.before.map(|own| &own.state.name) =>
+            {
+                Err(Table::conflict(manifest, "is running the same stream"))
+            }
+            _ => Ok(rows > 0 || receipt.is_some()),
+        };
+        table.commit(
+            &drafts,
+            (Change { appended: segments, job: job.clone(), ..Change::default() }, logged),
+            holds,
+        )?;
+        receipt.and_then(|own| own.before).into_iter().for_each(|own| table.discard(own));
+        Ok(job.map(|own| own.1))
+    }
+
+    /// Spills the log and seals, if either is due. The rows are safe whatever comes of it, so a failure is only a notice.
+    pub fn tidy(&self) -> Option<String> {
+        let error = self
+            .keeper
+            .after_write()
+            .err()
+            .filter(|own| ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&own.kind))?;
+        Some(format!("the rows are committed, but could not be sealed: {}", error.message))
+    }
+}

@@ -1,0 +1,383 @@
+//! The worker that runs a table's tasks, and the loops of `MAINTAIN` and `RELOAD` around it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion_expr::LogicalPlanBuilder;
+use thence_files::output::to_text;
+use thence_files::{Error, ErrorKind, Pool, Result};
+use thence_store::{
+    Change, Claim, Drafts, Field, Kind, Label, Report, Segment, Table, Task, Tier, Writer,
+};
+
+use super::{Database, Snapshot};
+use crate::bind::Environment;
+use crate::error::Ours;
+use crate::{plan, run};
+
+/// A task that loses a race is planned again, but not for ever.
+const MOST_CONFLICTS: usize = 20;
+
+pub struct Keeper {
+    pub table: Arc<Table>,
+    database: Arc<Database>,
+    pub(super) environment: Environment,
+}
+
+/// A task's work, before it is committed.
+#[derive(Default)]
+pub(super) struct Made {
+    /// What it read, besides the task's own segments.
+    pub also: Vec<Arc<Segment>>,
+    pub segments: Vec<Segment>,
+    pub dropped: u64,
+    /// The windows whose offline segments it has replaced.
+    pub windows: Vec<Range<i128>>,
+}
+
+pub(super) fn rows_in(segments: &[Arc<Segment>]) -> u64 {
+    segments.iter().map(|own| own.rows).sum()
+}
+
+impl Keeper {
+    pub(crate) fn new(table: Arc<Table>, environment: &Environment) -> Result<Self> {
+        // No row that has been committed may be set aside.
+        let engine = Arc::new(environment.engine.strict());
+        Ok(Self {
+            table,
+            database: environment.catalog.database()?.clone(),
+            environment: Environment { engine, ..environment.clone() },
+        })
+    }
+
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.database.stored()?.snapshot(self.table.clone(), &self.environment)
+    }
+
+    pub fn now(&self) -> i64 {
+        self.table.store.now()
+    }
+
+    pub(super) fn pool(&self) -> &Pool {
+        &self.environment.engine.pool
+    }
+
+    pub(super) fn writer<'d>(
+        &self,
+        drafts: &'d Drafts<'d>,
+        fields: Vec<Field>,
+        like: Segment,
+        segment_rows: u64,
+    ) -> Writer<'d> {
+        Writer {
+            drafts,
+            fields,
+            like,
+            segment_rows,
+            group_bytes: self.pool().resources.part_bytes.div_ceil(2),
+        }
+    }
+
+    /// Rows with all the fields, as segments.
+    pub(super) fn write(
+        &self,
+        drafts: &Drafts<'_>,
+        snapshot: &Snapshot,
+        rows: LogicalPlanBuilder,
+        like: Segment,
+    ) -> Result<Vec<Segment>> {
+        let (layout, label) =
+            (snapshot.layout(), Label { window: 0, partition: like.partition.clone() });
+        self.store(
+            rows,
+            self.writer(drafts, layout.fields.clone(), like, u32::MAX.into()),
+            |batch| Ok(vec![(label.clone(), batch)]),
+        )
+    }
+
+    /// `labelled` cuts a batch into runs that belong in one segment.
+    pub(super) fn store(
+        &self,
+        rows: LogicalPlanBuilder,
+        writer: Writer<'_>,
+        labelled: impl Fn(arrow::array::RecordBatch) -> Result<Vec<(Label, arrow::array::RecordBatch)>>,
+    ) -> Result<Vec<Segment>> {
+        let plan = plan::optimize(rows.build().ours()?)?;
+        let written = run::feed(&plan, &self.environment.engine, |batches| {
+            writer.write(self.pool(), run::flatten(batches.map(|own| labelled(own?))))
+        });
+        Ok(written?.0)
+    }
+
+    /// The same rows in this tier, sorted as it wants.
+    fn rewrite(
+        &self,
+        drafts: &Drafts<'_>,
+        snapshot: &Snapshot,
+        segments: &[Arc<Segment>],
+        tier: Tier,
+    ) -> Result<Vec<Segment>> {
+        let (layout, created) =
+            (snapshot.layout(), segments.iter().map(|own| own.created).min().unwrap_or(0));
+        let (order, partition) =
+            (layout.order(tier), segments.first().and_then(|own| own.partition.clone()));
+        let like = Segment {
+            tier,
+            created,
+            sorted_by: layout.keys(&order),
+            partition,
+            ..Segment::default()
+        };
+        let rows = snapshot.rows(segments, order.is_empty())?;
+        let keys = order
+            .iter()
+            .chain([&layout.ordinal()])
+            .map(|&own| snapshot.shape.column(own).sort(true, false))
+            .collect::<Vec<_>>();
+        self.write(
+            drafts,
+            snapshot,
+            if order.is_empty() { rows } else { rows.sort(keys).ours()? },
+            like,
+        )
+    }
+
+    /// Gives segments the order, the derived columns and the indexes that they lack.
+    pub(super) fn complete(
+        &self,
+        drafts: &Drafts<'_>,
+        snapshot: &Snapshot,
+        segments: Vec<Segment>,
+    ) -> Result<Vec<Segment>> {
+        let (layout, mut done) = (snapshot.layout(), Vec::new());
+        for mut segment in segments {
+            let missing = layout.missing_columns(&segment);
+            if !layout.is_sorted(&segment) {
+                done.extend(self.rewrite(
+                    drafts,
+                    snapshot,
+                    &[Arc::new(segment.clone())],
+                    segment.tier,
+                )?);
+                continue;
+            } else if !missing.is_empty() {
+                let rows = snapshot
+                    .rows(&[Arc::new(segment.clone())], false)?
+                    .project(missing.iter().map(|&own| snapshot.shape.column(own)))
+                    .ours()?;
+                let writer = self.writer(
+                    drafts,
+                    missing.iter().map(|&own| layout.fields[own].clone()).collect(),
+                    Segment::default(),
+                    u64::MAX,
+                );
+                segment.files.extend(
+                    self.store(rows, writer, |batch| Ok(vec![(Label::default(), batch)]))?
+                        .into_iter()
+                        .flat_map(|own| own.files),
+                );
+            }
+            done.push(layout.trimmed(&segment));
+        }
+        let lacking = done.iter().enumerate().flat_map(|(place, own)| {
+            layout.missing_indexes(own, own.tier).into_iter().map(move |wanted| Ok((place, wanted)))
+        });
+        let mut built = Vec::new();
+        let build = |(place, wanted)| {
+            Ok((place, self.table.write_index(drafts, layout, &done[place], wanted)?))
+        };
+        self.pool().for_each(lacking, build, |own| {
+            built.push(own);
+            Ok(())
+        })?;
+        built.into_iter().for_each(|(place, index): (usize, _)| done[place].indexes.push(index));
+        Ok(done)
+    }
+
+    pub(super) fn report(&self, kind: Kind, started: i64, period: Option<Range<i128>>) -> Report {
+        let period = period.map(|own| {
+            [own.start, own.end]
+                .map(|own| own.clamp(i64::MIN.into(), i64::MAX.into()) as i64)
+                .into()
+        });
+        Report {
+            kind,
+            started,
+            finished: self.now(),
+            rows_in: 0,
+            rows_out: 0,
+            rows_dropped: 0,
+            period,
+            error: None,
+        }
+    }
+
+    fn perform(&self, task: &Task, started: i64) -> Result<()> {
+        let (snapshot, drafts) = (self.snapshot()?, Drafts::new(&self.table));
+        let (layout, mut inputs) = (snapshot.layout(), task.inputs(&snapshot.manifest)?);
+        let plain = |segments| Made { segments, ..Made::default() };
+        let Made { also, segments, dropped, windows } = match task.kind {
+            Kind::Spill => plain(self.rewrite(&drafts, &snapshot, &inputs, Tier::Consuming)?),
+            Kind::Seal | Kind::Compact => {
+                plain(self.rewrite(&drafts, &snapshot, &inputs, Tier::Realtime)?)
+            }
+            Kind::Reload => plain(inputs.iter().map(|own| Segment::clone(own)).collect()),
+            Kind::Move => {
+                self.moved(&drafts, &snapshot, &inputs, task.before.unwrap_or(i64::MIN).into())?
+            }
+            Kind::Retention => Made { dropped: rows_in(&inputs), ..Made::default() },
+            Kind::Backfill | Kind::Cleanup => {
+                return Err(Error::new(ErrorKind::Internal, "no such task is planned"));
+            }
+        };
+        let added = self.complete(&drafts, &snapshot, segments)?;
+        inputs.extend(also);
+
+        let times = || inputs.iter().filter_map(|own| layout.times(own));
+        let period = match (
+            windows.first().zip(windows.last()),
+            layout.settings.time.filter(|_| task.kind == Kind::Retention),
+        ) {
+            (Some((first, last)), _) => Some(first.start..last.end),
+            (_, time) => times().map(|own| own.0).min().zip(times().map(|own| own.1).max()).map(
+                |(least, most)| {
+                    time.map_or(least..most, |own| own.window(least).start..own.window(most).end)
+                },
+            ),
+        };
+        let report = Report {
+            rows_in: rows_in(&inputs),
+            rows_out: added.iter().map(|own| own.rows).sum(),
+            rows_dropped: dropped,
+            ..self.report(task.kind, started, period)
+        };
+        let change = Change {
+            removed: inputs.iter().filter(|own| own.logged.is_none()).map(|own| own.id).collect(),
+            drained: task.log,
+            added,
+            boundary: report.period.filter(|_| !windows.is_empty()).map(|own| own.1),
+            report: (task.kind != Kind::Spill).then(|| report.into()),
+            ..Change::default()
+        };
+        let claim = Claim { layout, periods: Some(windows), tier: Tier::Offline };
+        self.table
+            .commit(&drafts, (change, None), |manifest, change| {
+                claim.check(manifest, change).map(|()| true)
+            })
+            .map(drop)
+    }
+
+    fn record(&self, report: Report) -> Result<()> {
+        let change = Change { report: Some(report.into()), ..Change::default() };
+        self.table.commit(&Drafts::new(&self.table), (change, None), |_, _| Ok(true)).map(drop)
+    }
+
+    /// Runs a task and commits it, or records why it failed.
+    pub fn run(&self, task: &Task) -> Result<()> {
+        let started = self.now();
+        self.perform(task, started).inspect_err(|error| {
+            if ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&error.kind) {
+                let place =
+                    error.place.file.as_ref().map_or(String::new(), |own| format!(" ({own})"));
+                _ = self.record(Report {
+                    error: Some(format!("{}{place}", error.message)),
+                    ..self.report(task.kind, started, None)
+                });
+            }
+        })
+    }
+
+    /// Runs what `next` plans, until it plans nothing.
+    fn drain(&self, mut next: impl FnMut(&Snapshot) -> Vec<Task>) -> Result<()> {
+        let mut conflicts = 0;
+        loop {
+            let tasks = next(&self.snapshot()?);
+            match tasks.iter().try_for_each(|own| self.run(own)) {
+                _ if tasks.is_empty() => return Ok(()),
+                Err(error) if error.kind == ErrorKind::Conflict && conflicts < MOST_CONFLICTS => {
+                    conflicts += 1
+                }
+                result => result?,
+            }
+        }
+    }
+
+    /// A server's workers do the sealing, so that no write waits for it.
+    pub(super) fn after_write(&self) -> Result<()> {
+        let snapshot = self.snapshot()?;
+        let plan = if self.database.watch.get().is_some() {
+            |own: &_, _: &_, _| Task::spill(own)
+        } else {
+            Task::after_write
+        };
+        plan(&snapshot.manifest, snapshot.layout(), self.now()).map_or(Ok(()), |own| self.run(&own))
+    }
+
+    /// Returns what it found damaged.
+    pub fn reload(&self) -> Result<Vec<String>> {
+        let (snapshot, mut notices) = (self.snapshot()?, Vec::new());
+        let indexes = snapshot.manifest.segments.iter().flat_map(|own| &own.indexes).map(Ok);
+        let mut damaged = Vec::new();
+        let verify = |index| Ok(self.table.verify(index).err().map(|error| (index, error)));
+        self.pool().for_each(indexes, verify, |own| {
+            damaged.extend(own);
+            Ok(())
+        })?;
+        for (index, error) in damaged {
+            self.table.forget(index)?;
+            notices.push(format!(
+                "{}: {}; it is an index, and has been built again",
+                error.place, error.message
+            ));
+        }
+        self.drain(|Snapshot { manifest, shape, .. }| {
+            let manifest = &manifest.before(snapshot.manifest.next_ordinal());
+            let seal = Task::seal_to_store(manifest, &shape.layout, true);
+            seal.into_iter().chain(Task::reloads(manifest, &shape.layout)).collect()
+        })?;
+        Ok(notices)
+    }
+
+    pub fn clean_up(&self, until: i64) -> Result<()> {
+        let started = self.now();
+        self.database.store.clean_up(until)?;
+        match self.table.clean_up(self.snapshot()?.layout().settings.grace, until)? {
+            0 => Ok(()),
+            _ => self.record(self.report(Kind::Cleanup, started, None)),
+        }
+    }
+
+    /// Runs all that was due by `until`, which counts milliseconds and is never later than now.
+    pub fn maintain(&self, until: Option<i64>) -> Result<Vec<String>> {
+        let (now, first) = (self.now(), self.table.snapshot()?.next_ordinal());
+        let until = until.map_or(now, |own| own.min(now));
+        self.drain(|Snapshot { manifest, shape, .. }| {
+            // A busy stream of old rows would otherwise keep it going for ever.
+            let earlier = manifest.before(first);
+            match Task::due(&earlier, &shape.layout, (until, now)) {
+                Some(task) if task.kind == Kind::Reload => {
+                    Task::reloads(&earlier, &shape.layout).collect()
+                }
+                task => Vec::from_iter(task),
+            }
+        })?;
+        self.clean_up(until)?;
+
+        let snapshot = self.snapshot()?;
+        let (layout, mut notices) = (snapshot.layout(), Vec::new());
+        if let Some((due, free)) = Task::movable(&snapshot.manifest, layout, (until, now))
+            && snapshot.manifest.all().any(|own| {
+                own.tier != Tier::Offline
+                    && layout.times(own).is_some_and(|own| own.0 < due && own.1 >= free)
+            })
+            && free < due
+        {
+            let time = to_text(&snapshot.time(free)?.to_array().ours()?)?;
+            notices.push(format!(
+                "the windows from {} wait for a stream that is still catching up",
+                arrow::array::AsArray::as_string::<i32>(&time).value(0)
+            ));
+        }
+        Ok(notices)
+    }
+}

@@ -1,0 +1,23 @@
+//! Tables: the statements that define and fill them, and the worker that runs their tasks.
+//!
+//! [`thence_store`] keeps the files and says what is due. All that computes a row is here.
+
+mod altering;
+mod backfill;
+mod database;
+mod insert;
+mod keeper;
+mod moving;
+mod shape;
+mod snapshot;
+mod statements;
+mod system;
+
+pub use self::database::{Database, Stored};
+pub use self::insert::{Loader, Receipt};
+pub use self::keeper::Keeper;
+pub use self::shape::Shape;
+pub use self::snapshot::Snapshot;
+pub(crate) use self::statements::{drop_index, run};
+pub(crate) use self::system::system_table;
+pub use self::system::{Status, Watch};

@@ -1,0 +1,99 @@
+//! A table as one statement sees it.
+
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use datafusion_common::tree_node::TreeNode;
+use datafusion_expr::{
+    Expr, LogicalPlanBuilder, TableProviderFilterPushDown, TableScan, TableSource,
+};
+use thence_files::Result;
+use thence_store::{Layout, Manifest, Segment, Table};
+
+use super::Shape;
+use crate::error::Ours;
+
+#[derive(Clone)]
+pub struct Snapshot {
+    pub table: Arc<Table>,
+    pub manifest: Arc<Manifest>,
+    pub shape: Arc<Shape>,
+    /// For a task: only these segments, with a last column of ordinals.
+    only: Option<Arc<[Arc<Segment>]>>,
+    /// Whether rows come in order of their ordinals, and not as they are stored.
+    pub is_ordered: bool,
+    pub uses_indexes: bool,
+    takes_filters: bool,
+}
+
+impl Snapshot {
+    pub(super) fn new(
+        table: Arc<Table>,
+        manifest: Arc<Manifest>,
+        shape: Arc<Shape>,
+        uses_indexes: bool,
+        takes_filters: bool,
+    ) -> Self {
+        Self { table, manifest, shape, only: None, is_ordered: true, uses_indexes, takes_filters }
+    }
+
+    pub fn of(scan: &TableScan) -> Option<&Self> {
+        (scan.source.as_ref() as &dyn std::any::Any).downcast_ref()
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.shape.layout
+    }
+
+    /// By their first ordinals.
+    pub fn segments(&self) -> Vec<Arc<Segment>> {
+        let mut all: Vec<_> = self
+            .only
+            .as_ref()
+            .map_or_else(|| self.manifest.all().cloned().collect(), |own| own.to_vec());
+        all.sort_by_key(|own| own.ordinals().start);
+        all
+    }
+
+    /// The rows of some segments, with their ordinals.
+    pub(super) fn rows(
+        &self,
+        segments: &[Arc<Segment>],
+        is_ordered: bool,
+    ) -> Result<LogicalPlanBuilder> {
+        let source = Self {
+            only: Some(segments.into()),
+            is_ordered,
+            uses_indexes: false,
+            takes_filters: true,
+            ..self.clone()
+        };
+        LogicalPlanBuilder::scan("rows", Arc::new(source), None).ours()
+    }
+}
+
+impl TableSource for Snapshot {
+    fn schema(&self) -> SchemaRef {
+        self.shape.schemas[usize::from(self.only.is_some())].clone()
+    }
+
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> datafusion_common::Result<Vec<TableProviderFilterPushDown>> {
+        let is_nested = |term: &Expr| {
+            Ok(matches!(
+                term,
+                Expr::ScalarSubquery(_)
+                    | Expr::InSubquery(_)
+                    | Expr::Exists(_)
+                    | Expr::OuterReferenceColumn(..)
+            ))
+        };
+        let support = |filter: &&Expr| match self.takes_filters && !filter.exists(is_nested)? {
+            true => Ok(TableProviderFilterPushDown::Exact),
+            false => Ok(TableProviderFilterPushDown::Unsupported),
+        };
+        filters.iter().map(support).collect()
+    }
+}

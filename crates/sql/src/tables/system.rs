@@ -1,0 +1,332 @@
+//! The tables in `system`, which say what a database has and does.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, new_empty_array};
+use arrow::datatypes::{DataType, Field, Schema};
+use datafusion_common::ScalarValue;
+use thence_files::input::Frame;
+use thence_files::{Error, ErrorKind, Result};
+use thence_store::{Object, Report, Segment, Tier};
+
+use super::{Database, Snapshot};
+use crate::bind::Environment;
+use crate::error::Ours;
+use crate::types::{self, TIMESTAMP};
+
+/// A server's own knowledge, which is in no file.
+pub trait Watch: Send + Sync {
+    fn pipeline(&self, name: &str) -> Option<Status>;
+    /// Fails unless the server could run this pipeline.
+    fn check(&self, pipeline: &crate::Statement) -> Result<()>;
+    /// The tasks of the table in this folder that are queued, running or waiting for another try: each one's kind, state and failures.
+    fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)>;
+}
+
+#[derive(Clone, Default)]
+pub struct Status {
+    pub state: &'static str,
+    /// Rows read, written, late and rejected.
+    pub rows: [u64; 4],
+    /// Messages that have yet to be read.
+    pub lag: Option<u64>,
+    pub watermark: Option<String>,
+    pub error: Option<String>,
+}
+
+/// A name with no type after it is text.
+const TABLES: [(&str, &str); 7] = [
+    (
+        "tables",
+        "table_name rows:n segments:n bytes:n time_column boundary:t key known event options",
+    ),
+    ("columns", "table_name column_name column_type expression stored_rows:n"),
+    (
+        "segments",
+        "table_name segment_id:n tier rows:n min_time:t max_time:t bytes:n partition:n sorted_by files:n created:t path",
+    ),
+    (
+        "tasks",
+        "table_name kind state started:t finished:t rows_in:n rows_out:n rows_dropped:n from_time:t to_time:t failures:n error",
+    ),
+    ("indexes", "table_name index_name kind columns tier segments:n missing_segments:n bytes:n"),
+    ("definitions", "name kind"),
+    (
+        "pipelines",
+        "name table_name state rows_read:n rows_written:n late_rows:n rejected_rows:n lag:n watermark last_error",
+    ),
+];
+
+type Row = Vec<ScalarValue>;
+
+fn text<'t>(text: impl Into<Option<&'t str>>) -> ScalarValue {
+    text.into().into()
+}
+
+fn count(count: impl Into<Option<u64>>) -> ScalarValue {
+    count.into().map(|own| own as i64).into()
+}
+
+fn moment(millis: impl Into<Option<i64>>) -> ScalarValue {
+    ScalarValue::TimestampMicrosecond(millis.into().and_then(|own| own.checked_mul(1_000)), None)
+}
+
+fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
+    let Snapshot { table, manifest, shape, .. } = snapshot;
+    let (layout, name) = (&shape.layout, |own: usize| shape.name(own));
+    let names = |all: &[usize]| {
+        text(
+            (!all.is_empty())
+                .then(|| all.iter().map(|&own| name(own)).collect::<Vec<_>>().join(", "))
+                .as_deref(),
+        )
+    };
+    let time = |ticks: Option<i128>| {
+        let micros = ticks
+            .zip(layout.settings.time)
+            .and_then(|(own, time)| (own * time.tick).div_euclid(1_000).try_into().ok());
+        ScalarValue::TimestampMicrosecond(micros, None)
+    };
+    // However many pieces it has, there is one consuming segment.
+    let sealed = manifest.segments.iter().filter(|own| own.tier != Tier::Consuming);
+    let groups = || {
+        sealed
+            .clone()
+            .map(|own| vec![&**own])
+            .chain([manifest.consuming().map(|own| &**own).collect()])
+            .filter(|own| !own.is_empty())
+    };
+    let total =
+        |part: &dyn Fn(&Segment) -> u64| count(manifest.all().map(|own| part(own)).sum::<u64>());
+    match kind {
+        "tables" => {
+            let options: Vec<String> = layout
+                .definition
+                .options
+                .iter()
+                .map(|(name, value)| format!("{name} = '{}'", value.replace('\'', "''")))
+                .collect();
+            let (settings, boundary) = (&layout.settings, time(manifest.boundary.map(Into::into)));
+            let sizes = [
+                total(&|own| own.rows),
+                count(groups().count() as u64),
+                total(&|own| {
+                    own.bytes() + own.indexes.iter().map(|own| own.file.bytes).sum::<u64>()
+                }),
+            ];
+            let rest = [
+                text(settings.time.map(|own| name(own.column))),
+                boundary,
+                names(&settings.key),
+                text(settings.known.map(name)),
+                text(settings.event.map(name)),
+                text(&*options.join(", ")),
+            ];
+            vec![sizes.into_iter().chain(rest).collect()]
+        }
+        "columns" => {
+            let row = |(column, field): (&thence_store::Column, &thence_store::Field)| {
+                let stored = total(&|own| if own.stores(&field.key) { own.rows } else { 0 });
+                vec![
+                    text(&*field.name),
+                    text(&*types::name(&field.data_type)),
+                    text(column.expression.as_deref()),
+                    stored,
+                ]
+            };
+            layout.definition.columns.iter().zip(&layout.fields).map(row).collect()
+        }
+        "segments" => {
+            let row = |pieces: Vec<&Segment>| {
+                let (first, times, sum) = (
+                    pieces[0],
+                    || pieces.iter().filter_map(|own| layout.times(own)),
+                    |part: fn(&Segment) -> u64| {
+                        count(pieces.iter().map(|own| part(own)).sum::<u64>())
+                    },
+                );
+                let sorted: Vec<usize> = first
+                    .sorted_by
+                    .iter()
+                    .map_while(|key| layout.fields.iter().position(|own| own.key == *key))
+                    .collect();
+                let is_sealed = first.tier != Tier::Consuming;
+                vec![
+                    count(is_sealed.then_some(first.id)),
+                    text(first.tier.name()),
+                    sum(|own| own.rows),
+                    time(times().map(|own| own.0).min()),
+                    time(times().map(|own| own.1).max()),
+                    sum(Segment::bytes),
+                    count(first.partition.as_ref().map(|own| own.number.into())),
+                    names(&sorted),
+                    sum(|own| own.names().count() as u64),
+                    moment(pieces.iter().map(|own| own.created).min()),
+                    text(
+                        first
+                            .names()
+                            .next()
+                            .filter(|_| is_sealed)
+                            .map(|own| table.label(own))
+                            .as_deref(),
+                    ),
+                ]
+            };
+            groups().map(row).collect()
+        }
+        "tasks" => {
+            let done = |report: &Arc<Report>| {
+                let Report {
+                    kind,
+                    started,
+                    finished,
+                    rows_in,
+                    rows_out,
+                    rows_dropped,
+                    period,
+                    error,
+                } = &**report;
+                let (state, (from, to)) = (
+                    if error.is_some() { "failed" } else { "done" },
+                    period.map(|own| (own.0.into(), own.1.into())).unzip(),
+                );
+                let counts = [rows_in, rows_out, rows_dropped].map(|own| count(*own));
+                let first = [text(kind.name()), text(state), moment(*started), moment(*finished)];
+                first
+                    .into_iter()
+                    .chain(counts)
+                    .chain([time(from), time(to), count(None), text(error.as_deref())])
+                    .collect()
+            };
+            let pending = |(kind, state, failures): (&str, &str, u32)| {
+                vec![
+                    text(kind),
+                    text(state),
+                    moment(None),
+                    moment(None),
+                    count(None),
+                    count(None),
+                    count(None),
+                    time(None),
+                    time(None),
+                    count(u64::from(failures)),
+                    text(None),
+                ]
+            };
+            manifest
+                .reports
+                .iter()
+                .map(done)
+                .chain(
+                    database
+                        .watch
+                        .get()
+                        .into_iter()
+                        .flat_map(|own| own.tasks(&table.folder))
+                        .map(pending),
+                )
+                .collect()
+        }
+        _ => {
+            let row = |wanted: &thence_store::Wanted| {
+                let files = || {
+                    sealed
+                        .clone()
+                        .filter(|own| wanted.is_for(own.tier))
+                        .map(|own| own.index(wanted))
+                };
+                let counts = [
+                    files().flatten().count() as u64,
+                    files().filter(Option::is_none).count() as u64,
+                    files().flatten().map(|own| own.file.bytes).sum(),
+                ];
+                let first = [
+                    text(&*wanted.name),
+                    text(wanted.method.name()),
+                    names(&wanted.columns),
+                    text(if wanted.is_offline_only { "offline" } else { "all" }),
+                ];
+                first.into_iter().chain(counts.map(count)).collect()
+            };
+            layout.indexes.iter().map(row).collect()
+        }
+    }
+}
+
+fn rows(kind: &str, environment: &Environment) -> Result<Vec<Row>> {
+    let (Some(database), Some(stored)) =
+        (&environment.catalog.database, &environment.catalog.stored)
+    else {
+        return Ok(Vec::new());
+    };
+    let pipeline = |entry: &thence_store::Entry| {
+        let table = stored
+            .statement(Object::Pipeline, &entry.name)
+            .and_then(|own| own.insert())
+            .map(|own| own.table.value.as_str());
+        let status = database.watch.get().and_then(|own| own.pipeline(&entry.name));
+        let (state, rows) = (
+            status
+                .as_ref()
+                .map_or(if entry.is_paused { "paused" } else { "not served here" }, |own| {
+                    own.state
+                }),
+            status.as_ref().map(|own| own.rows),
+        );
+        let Status { lag, watermark, error, .. } = status.unwrap_or_default();
+        let rest = [count(lag), text(watermark.as_deref()), text(error.as_deref())];
+        [text(&*entry.name), text(table), text(state)]
+            .into_iter()
+            .chain((0..4).map(|own| count(rows.map(|all| all[own]))))
+            .chain(rest)
+            .collect()
+    };
+    match kind {
+        // A statement may have a password in it, so none is shown.
+        "definitions" => Ok(stored
+            .entries
+            .0
+            .values()
+            .map(|own| vec![text(&*own.name), text(own.object.name())])
+            .collect()),
+        "pipelines" => Ok(stored.entries.all(Object::Pipeline).map(pipeline).collect()),
+        _ => {
+            let mut all = Vec::new();
+            for entry in stored.entries.all(Object::Table) {
+                let rows = of_table(kind, &environment.snapshot(&entry.folder)?, database);
+                all.extend(rows.into_iter().map(|row| [vec![text(&*entry.name)], row].concat()));
+            }
+            Ok(all)
+        }
+    }
+}
+
+/// `kind` is what follows `system.`.
+pub fn system_table(kind: &str, environment: &Environment) -> Result<Frame> {
+    let unknown = || {
+        Error::new(ErrorKind::Column, format!("there is no table system.{kind}"))
+            .help(format!("there are {}", TABLES.map(|own| own.0).join(", ")))
+    };
+    let (_, columns) = TABLES.into_iter().find(|own| own.0 == kind).ok_or_else(unknown)?;
+    let field = |column: &str| match column.split_once(':') {
+        Some((name, kind)) => {
+            Field::new(name, if kind == "t" { TIMESTAMP } else { DataType::Int64 }, true)
+        }
+        None => Field::new(column, DataType::Utf8, true),
+    };
+    let (schema, rows) = (
+        Arc::new(Schema::new(columns.split(' ').map(field).collect::<Vec<_>>())),
+        rows(kind, environment)?,
+    );
+    let column = |(place, field): (usize, &Arc<Field>)| match rows.is_empty() {
+        true => Ok(new_empty_array(field.data_type())),
+        false => ScalarValue::iter_to_array(rows.iter().map(|row| row[place].clone())).ours(),
+    };
+    let arrays =
+        schema.fields().iter().enumerate().map(column).collect::<Result<Vec<ArrayRef>>>()?;
+    Ok(Frame {
+        name: format!("system.{kind}"),
+        batches: vec![RecordBatch::try_new(schema.clone(), arrays)?],
+        schema,
+    })
+}
