@@ -128,9 +128,14 @@ class Connection:
     def _store_source(self, own: Declaration) -> None:
         options = {"key": own.key, "static": own.is_static, "known": own.known, "event": own.event}
         options |= {"delay": own.delay, "timezone": own.timezone, "deleted": own.deleted}
-        given = {name: value for name, value in (options | {"max_diff": own.max_diff}).items() if value}
+        given = {
+            name: value for name, value in (options | {"max_diff": own.max_diff}).items() if value
+        }
         listed = f"WITH ({', '.join(f'{name} = ${name}' for name in given)})" if given else ""
-        self.sql(f"CREATE OR REPLACE SOURCE {_quoted(own.name)} FROM $path {listed}", given | {"path": own.data})
+        self.sql(
+            f"CREATE OR REPLACE SOURCE {_quoted(own.name)} FROM $path {listed}",
+            given | {"path": own.data},
+        )
 
     def sql(self, query: str, params: Parameters = None) -> Any:
         """Runs statements, and returns the `Result` of the last, or None if it has no rows.

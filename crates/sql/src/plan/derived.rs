@@ -98,9 +98,7 @@ fn patterns(input: &LogicalPlan) -> Result<Vec<(Expr, Expr)>> {
                 ([spell(0), spell(1)], &derived.written_type, &shape.layout.fields[own].data_type);
             let is_exact = from == to
                 || (from.is_string() && to.is_string())
-                || (from.is_signed_integer()
-                    && to.is_signed_integer()
-                    && from.primitive_width() < to.primitive_width());
+                || (from.is_integer() && to.is_integer());
             for (spelled, stored) in both
                 .iter()
                 .flatten()

@@ -275,7 +275,14 @@ impl Keeper {
     /// Runs a task and commits it, or records why it failed.
     pub fn run(&self, task: &Task) -> Result<()> {
         let started = self.now();
-        self.perform(task, started).inspect_err(|error| {
+        let advise = |error: Error| {
+            match error.kind {
+            ErrorKind::Query | ErrorKind::Type => Error { message: format!("a {} failed: {}", task.kind.name(), error.message), ..error }
+                .help("no row is lost; change the column or the option with ALTER TABLE, and run it again"),
+            _ => error,
+        }
+        };
+        self.perform(task, started).map_err(advise).inspect_err(|error| {
             if ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&error.kind) {
                 let place =
                     error.place.file.as_ref().map_or(String::new(), |own| format!(" ({own})"));
@@ -361,7 +368,7 @@ impl Keeper {
                 task => Vec::from_iter(task),
             }
         })?;
-        self.clean_up(until)?;
+        self.clean_up(if until < now { until } else { self.now() })?;
 
         let snapshot = self.snapshot()?;
         let (layout, mut notices) = (snapshot.layout(), Vec::new());

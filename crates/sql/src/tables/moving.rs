@@ -72,7 +72,7 @@ impl Merge<'_> {
 
     /// One row for each value of the columns that have no fold.
     fn grouped(&self, rows: LogicalPlanBuilder, folds: &[(Fold, usize)]) -> Planned {
-        let (shape, alias) = (self.0, |own: usize| format!("\n{own}"));
+        let (shape, alias) = (self.0, |own: usize| format!("the merged {}", self.0.name(own)));
         let is_folded = |own: usize| folds.iter().any(|(_, column)| *column == own);
         let aggregate = |&(fold, own): &(Fold, usize)| {
             let function = match fold {

@@ -1,7 +1,7 @@
 //! Runs each file of `slt/` in a scratch folder, with ample memory and with almost none.
 //!
 //! Results are never sorted, since order is part of the promise. The first row of each is its
-//! header. `THENCE_BLESS=1` rewrites the expected results, which must then be read.
+//! header. Those named `tables_*` have a database. `THENCE_BLESS=1` rewrites the expected results, which must then be read.
 
 use std::fs;
 use std::path::Path;
@@ -10,6 +10,7 @@ use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner, default_column_valid
 use sqllogictest::{default_normalizer, default_validator};
 use thence_files::output::{OutputFormat, Target, WriteOptions};
 use thence_files::{Error, Resources};
+use thence_sql::tables::Database;
 use thence_sql::{Script, Session};
 
 struct Thence(Session);
@@ -79,7 +80,12 @@ fn every_file_passes() {
                 let folder = tempfile::tempdir().unwrap();
                 std::env::set_current_dir(folder.path()).unwrap();
                 let mut runner = Runner::new(|| async {
-                    Ok(Thence(Session::new(resources.clone(), None).unwrap()))
+                    let mut session = Session::new(resources.clone(), None).unwrap();
+                    let has_tables =
+                        file.file_name().unwrap().to_string_lossy().starts_with("tables_");
+                    session.catalog.database =
+                        has_tables.then(|| Database::open(Path::new("db"), resources).unwrap());
+                    Ok(Thence(session))
                 });
                 if blesses {
                     let update = runner.update_test_file(
@@ -101,5 +107,5 @@ fn every_file_passes() {
         }
         assert!(failures.is_empty(), "{}", failures.join("\n"));
     };
-    std::thread::Builder::new().stack_size(256 << 20).spawn(run).unwrap().join().unwrap();
+    crate::client::with_room(run);
 }

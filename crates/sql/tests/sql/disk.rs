@@ -1,0 +1,169 @@
+//! Storage in memory, with a clock that a test sets, and a fault or a rival at any call.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use thence_store::{Storage, Upload};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// The call fails, and does nothing.
+    Before,
+    /// The call does its work, and fails all the same.
+    After,
+    /// The call does its work, and then the process is gone: no later call does anything.
+    Crash,
+}
+
+pub enum Event {
+    Fault(Fault),
+    /// Another process gets this much done first.
+    Rival(Box<dyn FnOnce() + Send>),
+}
+
+#[derive(Default)]
+struct Script {
+    /// After so many more calls.
+    event: Option<(usize, Event)>,
+    is_dead: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Disk {
+    pub files: Arc<Mutex<BTreeMap<String, Bytes>>>,
+    clock: Arc<AtomicI64>,
+    script: Arc<Mutex<Script>>,
+}
+
+impl Disk {
+    pub fn now(&self) -> i64 {
+        self.clock.load(Ordering::Relaxed)
+    }
+
+    pub fn wait(&self, millis: i64) {
+        self.clock.fetch_add(millis, Ordering::Relaxed);
+    }
+
+    /// The same files, as another process sees them.
+    pub fn shared(&self) -> Self {
+        Self { script: Arc::default(), ..self.clone() }
+    }
+
+    pub fn copy(&self) -> Self {
+        Self {
+            files: Arc::new(self.files.lock().unwrap().clone().into()),
+            clock: Arc::new(self.now().into()),
+            script: Arc::default(),
+        }
+    }
+
+    pub fn schedule(&self, calls: usize, event: Event) {
+        self.script.lock().unwrap().event = Some((calls, event));
+    }
+
+    /// Returns whether the event was still to come.
+    pub fn cancel(&self) -> bool {
+        self.script.lock().unwrap().event.take().is_some()
+    }
+
+    fn call<T>(
+        &self,
+        work: impl FnOnce(&mut BTreeMap<String, Bytes>) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let (mut script, failure) =
+            (self.script.lock().unwrap(), || Err(io::Error::from(io::ErrorKind::StorageFull)));
+        let fault = match script.event.take() {
+            _ if script.is_dead => return failure(),
+            Some((0, Event::Fault(fault))) => Some(fault),
+            Some((0, Event::Rival(rival))) => {
+                rival();
+                None
+            }
+            later => {
+                script.event = later.map(|(calls, event)| (calls - 1, event));
+                None
+            }
+        };
+        script.is_dead = fault == Some(Fault::Crash);
+        let done = if fault == Some(Fault::Before) {
+            failure()
+        } else {
+            work(&mut self.files.lock().unwrap())
+        };
+        if fault.is_some() { failure() } else { done }
+    }
+}
+
+/// Until it is finished, only half of it would outlast a crash.
+struct Writing(Disk, String, Vec<u8>);
+
+impl Write for Writing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.2.extend(bytes);
+        self.0
+            .call(|files| {
+                Ok(files.insert(self.1.clone(), self.2[..self.2.len() / 2].to_vec().into()))
+            })
+            .map(|_| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Upload for Writing {
+    fn finish(&mut self) -> io::Result<()> {
+        self.0.call(|files| Ok(files.insert(self.1.clone(), self.2.clone().into()))).map(drop)
+    }
+}
+
+impl Storage for Disk {
+    fn label(&self, name: &str) -> String {
+        name.to_owned()
+    }
+
+    fn read(&self, name: &str, range: Option<Range<u64>>) -> io::Result<Bytes> {
+        self.call(|files| match (files.get(name).ok_or(io::ErrorKind::NotFound)?, range) {
+            (bytes, Some(range)) if range.end as usize > bytes.len() => {
+                Err(io::ErrorKind::UnexpectedEof.into())
+            }
+            (bytes, range) => Ok(range
+                .map_or(bytes.clone(), |own| bytes.slice(own.start as usize..own.end as usize))),
+        })
+    }
+
+    fn create(&self, name: &str) -> io::Result<Box<dyn Upload>> {
+        self.call(|files| Ok(files.insert(name.to_owned(), Bytes::new())))?;
+        Ok(Box::new(Writing(self.clone(), name.to_owned(), Vec::new())))
+    }
+
+    fn create_if_absent(&self, name: &str, bytes: &[u8]) -> io::Result<bool> {
+        self.call(|files| {
+            Ok(!files.contains_key(name)
+                && files.insert(name.to_owned(), bytes.to_vec().into()).is_none())
+        })
+    }
+
+    fn list(&self, folder: &str) -> io::Result<Vec<String>> {
+        let first = |name: &String| {
+            Some(name.strip_prefix(folder)?.strip_prefix('/')?.split('/').next()?.to_owned())
+        };
+        self.call(|files| {
+            Ok(std::collections::BTreeSet::from_iter(files.keys().filter_map(first))
+                .into_iter()
+                .collect())
+        })
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.call(|files| {
+            files.retain(|own, _| own != name && !own.starts_with(&format!("{name}/")));
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,239 @@
+//! A table as a list of rows, and random statements on it. Times count hours.
+
+use fastrand::Rng;
+
+pub const HOUR: i64 = 3_600_000;
+
+#[derive(Clone, Debug, PartialEq)]
+struct Row {
+    key: Option<i64>,
+    metric: i64,
+    time: i64,
+    is_offline: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Model {
+    dedups: bool,
+    rolls_up: bool,
+    round: i64,
+    keeps_all: bool,
+    retention: Option<i64>,
+    rows: Vec<Row>,
+    /// The derived column `d` is `f(m) + offset`, where `f(x)` is `factor * x`, and `e` is `d * 2`.
+    offset: Option<i64>,
+    factor: i64,
+    indexes: u8,
+}
+
+/// A statement, and what the table may be after each of its commits. The last is where it ends.
+pub struct Step {
+    pub sql: String,
+    pub states: Vec<Model>,
+}
+
+impl Model {
+    /// With the statements that make its table.
+    pub fn new(rng: &mut Rng, seed: u64) -> (Self, String) {
+        let (dedups, rolls_up, round) = (seed % 2 == 1, seed % 4 >= 2, [1, 1, 6][rng.usize(..3)]);
+        let (keeps_all, retention) = (rng.u8(..4) > 0, rng.bool().then_some(24 * 6));
+        let merge = [["concat", "rollup"], ["dedup", "dedup, rollup"]][usize::from(dedups)]
+            [usize::from(rolls_up)];
+        let options = [
+            (
+                true,
+                format!(
+                    "time = 't', merge = '{merge}', flush_rows = {}, max_segment_rows = {}",
+                    rng.u8(4..20),
+                    rng.u8(3..30)
+                ),
+            ),
+            (rolls_up, "aggregates = 'sum(m)'".to_owned()),
+            (round > 1, "round = '6h'".to_owned()),
+            (!keeps_all, "keep = 'k <> 2'".to_owned()),
+            (retention.is_some(), "retention = '6d'".to_owned()),
+            (rng.bool(), "sort = 'k'".to_owned()),
+            (rng.u8(..3) == 0, "partition_by = 'k', partitions = 2".to_owned()),
+        ];
+        let options: Vec<String> =
+            options.into_iter().filter(|own| own.0).map(|own| own.1).collect();
+        let sql = format!(
+            "CREATE FUNCTION f(x) AS 1 * x; CREATE TABLE t (k INT, m BIGINT, t BIGINT) WITH ({})",
+            options.join(", ")
+        );
+        (
+            Self {
+                dedups,
+                rolls_up,
+                round,
+                keeps_all,
+                retention,
+                rows: Vec::new(),
+                offset: None,
+                factor: 1,
+                indexes: 0,
+            },
+            sql,
+        )
+    }
+
+    pub fn lines(&self) -> Vec<String> {
+        let line = |Row { key, metric, time, .. }: &Row| {
+            let derived = self
+                .offset
+                .map(|own| self.factor * metric + own)
+                .map_or(String::new(), |own| format!(" {own} {}", own * 2));
+            format!(
+                "{} {metric} {}{derived}",
+                key.map_or("-".to_owned(), |own| own.to_string()),
+                time * HOUR
+            )
+        };
+        self.rows.iter().map(line).collect()
+    }
+
+    /// `SELECT k, count(*), sum(m) FROM t WHERE k IS DISTINCT FROM 1 GROUP BY k`.
+    pub fn groups(&self) -> Vec<String> {
+        let mut groups = Vec::<(Option<i64>, i64, i64)>::new();
+        for row in self.rows.iter().filter(|own| own.key != Some(1)) {
+            match groups.iter_mut().find(|own| own.0 == row.key) {
+                Some(own) => (own.1, own.2) = (own.1 + 1, own.2 + row.metric),
+                None => groups.push((row.key, 1, row.metric)),
+            }
+        }
+        groups
+            .iter()
+            .map(|(key, count, sum)| {
+                format!("{} {count} {sum}", key.map_or("-".to_owned(), |own| own.to_string()))
+            })
+            .collect()
+    }
+
+    /// Returns their `VALUES`.
+    pub fn insert(&mut self, rng: &mut Rng, times: std::ops::Range<i64>) -> String {
+        let mut values = Vec::new();
+        for _ in 0..rng.usize(1..12) {
+            let fresh = Row {
+                key: Some(rng.i64(0..4)).filter(|own| *own < 3),
+                metric: rng.i64(0..3),
+                time: rng.i64(times.clone()),
+                is_offline: false,
+            };
+            let copy =
+                rng.choice(&self.rows).filter(|own| times.contains(&own.time) && rng.u8(..3) == 0);
+            let row = copy.map_or(fresh, |own| Row { is_offline: false, ..own.clone() });
+            values.push(format!(
+                "({}, {}, {})",
+                row.key.map_or("NULL".to_owned(), |own| own.to_string()),
+                row.metric,
+                row.time * HOUR
+            ));
+            self.rows.push(row);
+        }
+        format!("VALUES {}", values.join(", "))
+    }
+
+    fn drop_earlier_copies(&mut self, counts: impl Fn(&Row) -> bool) {
+        let (all, mut place) = (self.rows.clone(), 0);
+        self.rows.retain(|row| {
+            place += 1;
+            !(counts(row) && all[place..].contains(row))
+        });
+    }
+
+    fn move_day(&mut self, day: i64) {
+        let is_due = |row: &Row| row.time.div_euclid(24) == day;
+        self.rows.retain(|own| {
+            !is_due(own) || own.is_offline || self.keeps_all || own.key.is_some_and(|key| key != 2)
+        });
+        if self.dedups && self.rolls_up {
+            self.drop_earlier_copies(|own| is_due(own) && !own.is_offline);
+        }
+        for row in self.rows.iter_mut().filter(|own| is_due(own)) {
+            (row.time, row.is_offline) = (row.time - row.time.rem_euclid(self.round), true);
+        }
+        if self.rolls_up {
+            for row in std::mem::take(&mut self.rows) {
+                match self
+                    .rows
+                    .iter_mut()
+                    .find(|own| is_due(own) && (own.key, own.time) == (row.key, row.time))
+                {
+                    Some(own) => own.metric += row.metric,
+                    None => self.rows.push(row),
+                }
+            }
+        } else if self.dedups {
+            self.drop_earlier_copies(is_due);
+        }
+    }
+
+    pub fn maintain(&self, now: i64) -> Vec<Self> {
+        let (mut states, mut next) = (Vec::new(), self.clone());
+        while let Some(day) = next
+            .rows
+            .iter()
+            .filter(|own| !own.is_offline)
+            .map(|own| own.time.div_euclid(24))
+            .min()
+            .filter(|day| (day + 3) * 24 <= now)
+        {
+            next.move_day(day);
+            states.push(next.clone());
+        }
+        next.rows.retain(|own| {
+            self.retention.is_none_or(|age| (own.time.div_euclid(24) + 1) * 24 + age > now)
+        });
+        states.push(next);
+        states
+    }
+
+    pub fn step(&self, rng: &mut Rng, now: i64) -> Step {
+        let mut next = self.clone();
+        let sql = match rng.u8(..14) {
+            0..3 => format!("INSERT INTO t {}", next.insert(rng, now - 30..now)),
+            3..5 => format!("INSERT INTO t {}", next.insert(rng, now - 24 * 8..now)),
+            5..8 => return Step { sql: "MAINTAIN TABLE t".to_owned(), states: self.maintain(now) },
+            8 => "RELOAD TABLE t".to_owned(),
+            9 => {
+                let period = now - rng.i64(60..120)..now - rng.i64(0..60);
+                next.rows.retain(|own| !period.contains(&own.time));
+                format!(
+                    "INSERT OVERWRITE t FOR PERIOD FROM {} TO {} {}",
+                    period.start * HOUR,
+                    period.end * HOUR,
+                    next.insert(rng, period.clone())
+                )
+            }
+            10 | 11 => match (next.offset.replace(rng.i64(0..9)), next.offset.unwrap()) {
+                (None, own) => format!(
+                    "ALTER TABLE t ADD COLUMN d BIGINT GENERATED ALWAYS AS (f(m) + {own}), ADD COLUMN e AS (d * 2)"
+                ),
+                (_, 0..3) => {
+                    next.offset = None;
+                    "ALTER TABLE t DROP COLUMN e, DROP COLUMN d".to_owned()
+                }
+                (_, own) => {
+                    format!("ALTER TABLE t ALTER COLUMN d SET EXPRESSION AS (f(m) + {own})")
+                }
+            },
+            12 if self.indexes < 3 => {
+                next.indexes += 1;
+                let kinds = [
+                    "star_tree (k) WITH (aggregates = 'sum(m)', max_leaf_rows = 1)",
+                    "sorted (k)",
+                    "inverted (m)",
+                ];
+                format!(
+                    "CREATE INDEX IF NOT EXISTS ON t USING {}",
+                    kinds[usize::from(self.indexes)]
+                )
+            }
+            _ => {
+                next.factor += 1;
+                format!("CREATE OR REPLACE FUNCTION f(x) AS {} * x", next.factor)
+            }
+        };
+        Step { sql, states: vec![next] }
+    }
+}
