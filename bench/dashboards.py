@@ -62,7 +62,8 @@ def open_thence(source: Path, folder: Path) -> Ask:
     db = thence.connect(folder, quiet=True)
     if not folder.exists():
         db.sql(
-            f"""CREATE TABLE ads ({ads.COLUMNS}, day DATE AS (ts::DATE)) WITH (time = 'ts', grace = 0);
+            f"""CREATE TABLE ads ({ads.COLUMNS}, day DATE AS (ts::DATE))
+            WITH (time = 'ts', grace = 0);
             INSERT INTO ads FROM '{source}'"""
         )
         # The sorted index rewrites the segments, so it comes first.
@@ -92,9 +93,10 @@ def open_clickhouse(source: Path, db: Any, name: str, tuning: str) -> Ask:
     db.query("SET output_format_json_quote_64bit_integers = 0")
     if not int(db.query(f"EXISTS TABLE {name}").data()):
         db.query(
-            f"""CREATE TABLE {name} (ts DateTime64(6, 'UTC'), country LowCardinality(String), campaign Int32,
-            browser LowCardinality(String), locale LowCardinality(String), user_id Int64, clicks Int32,
-            cost Float64, day Date {tuning}) ENGINE MergeTree ORDER BY {"(country, ts)" if tuning else "ts"}"""
+            f"""CREATE TABLE {name} (ts DateTime64(6, 'UTC'), country LowCardinality(String),
+            campaign Int32, browser LowCardinality(String), locale LowCardinality(String),
+            user_id Int64, clicks Int32, cost Float64, day Date {tuning})
+            ENGINE MergeTree ORDER BY {"(country, ts)" if tuning else "ts"}"""
         )
         db.query(f"INSERT INTO {name} SELECT *, toDate(ts, 'UTC') FROM file('{source}')")
         db.query(f"OPTIMIZE TABLE {name} FINAL")
@@ -145,9 +147,7 @@ def main() -> int:
         "clickhouse tuned": open_clickhouse(source, clickhouse, "tuned", CLICKHOUSE_TUNING),
     }
     ours, theirs = ads.megabytes(folder / "thence"), ads.megabytes(folder / "plain.duckdb")
-    print(
-        f"with its indexes {ours:.0f} MB, or {ours / theirs:.2f}x DuckDB's {theirs:.0f} MB with none"
-    )
+    print(f"with its indexes {ours:.0f} MB, or {ours / theirs:.2f}x DuckDB's {theirs:.0f} MB")
     print(f"{'ms':16}", *(f"{name:>17}" for name in [*tools, "lead over plain", "over tuned"]))
     for query, make in QUERIES.items():
         own, *peers = race(tools, make, args.runs).values()
@@ -155,9 +155,7 @@ def main() -> int:
         print(f"{query:16}", *(f"{cell:17.2f}" for cell in cells), flush=True)
     tenth = {"thence": open_thence(ads.file(args.data, args.rows // 10), folder / "tenth")}
     for query in list(QUERIES)[:2]:
-        print(
-            f"{query}, a tenth of the rows: {race(tenth, QUERIES[query], args.runs)['thence']:.2f} ms"
-        )
+        print(f"{query}, on a tenth: {race(tenth, QUERIES[query], args.runs)['thence']:.2f} ms")
     return 0
 
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times loading, adding a column, moving a day and opening a table, beside DuckDB where it has the same.
+"""Times loading, adding a column, moving a day and opening a table, the first two beside DuckDB.
 
 Every time is until the change is on disk. Needs a release build of the package: `pip install .`
 """
@@ -103,7 +103,7 @@ def main() -> int:
             f"{job}: thence leads DuckDB by {found[f'{job} duckdb'] / found[f'{job} thence']:.2f}x"
         )
     print(
-        f"ten times the table: a move takes {found['move of 30 days'] / found['move of 3 days']:.2f}x as long"
+        f"a move in ten times the table: {found['move of 30 days'] / found['move of 3 days']:.2f}x"
     )
     print(f"opening takes {found['open'] / found['scan']:.1%} of a scan")
     return 0

@@ -28,7 +28,8 @@ def sql(text, code=0, **options):
 
 def test_any_tool_reads_a_segment():
     sql("""CREATE TABLE t WITH (time = 'ts', sort = 's') AS
-        SELECT i, (i % 7)::INT AS n, nullif(i % 5, 0) / 4 AS x, 's' || i % 9 AS s, md5(i::TEXT) AS h,
+        SELECT i, (i % 7)::INT AS n, nullif(i % 5, 0) / 4 AS x, 's' || i % 9 AS s,
+            md5(i::TEXT) AS h,
           (i / 8)::DECIMAL(9, 3) AS p, TIMESTAMP '2024-01-01' + i * INTERVAL '1 second' AS ts
         FROM range(100000); MAINTAIN TABLE t; COPY t TO 'all.parquet'""")
     paths, expected = sql("SELECT path FROM system.segments"), pl.read_parquet("all.parquet")
@@ -65,7 +66,8 @@ def test_many_small_inserts_leave_few_files():
 
 
 def test_writers_and_upkeep_under_kill_lose_no_acknowledged_row():
-    sql("""CREATE TABLE t (who INT, n INT, ts TIMESTAMP, d AS (n + 1)) WITH (time = 'ts', flush_rows = 40);
+    sql("""CREATE TABLE t (who INT, n INT, ts TIMESTAMP, d AS (n + 1))
+        WITH (time = 'ts', flush_rows = 40);
         CREATE INDEX ON t (n)""")
     rng, acknowledged = random.Random(1), set()
     for round in range(12):
@@ -133,7 +135,8 @@ def test_a_full_disk_loses_nothing():
 def test_a_stream_writes_each_row_once_however_often_it_is_killed():
     job = """CREATE TABLE IF NOT EXISTS sums (t BIGINT, total BIGINT) WITH (flush_rows = 30);
         CREATE SOURCE a FROM 'a.csv' WITH (known = 't');
-        INSERT INTO sums SELECT window_end, sum(v) FROM tumble(TABLE(a), DESCRIPTOR(t), 7) GROUP BY 1"""
+        INSERT INTO sums
+        SELECT window_end, sum(v) FROM tumble(TABLE(a), DESCRIPTOR(t), 7) GROUP BY 1"""
     rng = random.Random(2)
     Path("a.csv").write_text("t,v\n0,0\n")
     for start in range(1, 2001, 200):
@@ -160,7 +163,8 @@ def test_a_file_is_loaded_once_and_a_pipe_each_time():
 
 def test_a_window_waits_for_a_stream_that_is_catching_up():
     sql("""CREATE TABLE t (ts TIMESTAMP) WITH (time = 'ts');
-        COPY (SELECT TIMESTAMP '2024-01-01' + i * INTERVAL '1 second' AS ts FROM range(3000000)) TO 'a.csv'""")
+        COPY (SELECT TIMESTAMP '2024-01-01' + i * INTERVAL '1 second' AS ts
+            FROM range(3000000)) TO 'a.csv'""")
     job = "--db", "db", "--follow", "--memory", "16MB", "INSERT INTO t FROM 'a.csv'"
     with Running(*job):
         until(lambda: int(*sql("SELECT count(*) FROM t")) > 100_000)
@@ -170,3 +174,15 @@ def test_a_window_waits_for_a_stream_that_is_catching_up():
     with Running(*job):
         until(lambda: sql("SELECT count(*) FROM t") == ["3000000"])
         until(lambda: sql(moved) == ["offline"])
+
+
+def test_a_job_is_the_same_from_another_folder_and_after_its_sources_are_said_again():
+    Path("a.csv").write_text("t\n1\n2\n")
+    Path("elsewhere").mkdir()
+    source = "SOURCE a FROM 'a.csv' WITH (known = 't'); CREATE {} VIEW v AS FROM a"
+    sql("CREATE TABLE t (t BIGINT); CREATE " + source.format(""))
+    stream("--db", "db", "INSERT INTO t FROM v")
+    sql("CREATE OR REPLACE " + source.format("OR REPLACE"))
+    job = [BINARY, "stream", "--db", "../db", "INSERT INTO t FROM v"]
+    subprocess.run(job, cwd="elsewhere", check=True)
+    assert sql("FROM t") == ["1", "2"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thence import _native
+from thence._errors import UsageError
 from thence._flags import flags
 from thence._progress import tell
 from thence._result import Library, drain, in_library

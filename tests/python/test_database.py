@@ -60,7 +60,8 @@ def test_a_forked_process_can_write(tmp_path):
 
 def test_queries_read_only_what_they_need(tmp_path):
     db = thence.connect(tmp_path)
-    db.sql("""CREATE TABLE t (ts BIGINT, k INT, u BIGINT, x DOUBLE) WITH (time = 'ts', flush_rows = 20000);
+    db.sql("""CREATE TABLE t (ts BIGINT, k INT, u BIGINT, x DOUBLE)
+        WITH (time = 'ts', flush_rows = 20000);
         CREATE INDEX ON t (k); CREATE INDEX ON t USING bloom (u); CREATE INDEX ON t USING range (x);
         INSERT INTO t SELECT i, i % 100, i * 7919 % 200003, i % 1000 / 10 FROM range(200000)""")
     assert read(db, "SELECT count(*) FROM t WHERE k = 5 OR NOT x >= 1") == (

@@ -110,7 +110,7 @@ impl<'scope, 'env> Workers<'scope, 'env> {
         items: impl Iterator<Item = Result<A>>,
         work: impl Fn(A) -> Result<B> + Send + Sync + 'env,
     ) -> impl Iterator<Item = Result<B>> {
-        let (mut items, work) = (Some(items), Arc::new(work));
+        let (mut items, work, mut is_first) = (Some(items.peekable()), Arc::new(work), true);
         let mut flight = Flight { results: VecDeque::new(), cancelled: Arc::default() };
         std::iter::from_fn(move || {
             if self.stop.load(Ordering::Relaxed) {
@@ -119,6 +119,14 @@ impl<'scope, 'env> Workers<'scope, 'env> {
             while flight.results.len() < self.window {
                 let (sender, receiver) = sync_channel(1);
                 match items.as_mut().and_then(Iterator::next) {
+                    // Waking a worker takes longer than the whole of a small query.
+                    Some(Ok(item))
+                        if std::mem::take(&mut is_first)
+                            && items.as_mut().is_some_and(|own| own.peek().is_none()) =>
+                    {
+                        items = None;
+                        return Some(guard(|| work(item)));
+                    }
                     Some(Ok(item)) => {
                         let (work, cancelled) = (work.clone(), flight.cancelled.clone());
                         self.scope.spawn_fifo(move |_| {

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 
 /// No more than this many wait.
-const MOST: usize = 4;
+const MOST: usize = 64;
 
 /// Each with the process that it belongs to, as a fork has none of its parent's threads.
 pub struct Spares<T>(Mutex<Vec<(u32, T)>>);

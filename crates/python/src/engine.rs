@@ -178,7 +178,7 @@ impl Engine {
 
     /// The names of a query's columns. It fails as running the query would, short of reading rows.
     fn names(&self, py: Python<'_>, statement: Statement) -> PyResult<Vec<String>> {
-        self.run(py, None, move |session, _| session.planner(Extent::Sample)?.names(&statement.0))
+        self.run(py, None, move |session, _| session.planner(Extent::Sample)?.prepare(&statement.0))
     }
 
     fn limited(&self, py: Python<'_>, statement: Statement, rows: u64) -> PyResult<Statement> {

@@ -108,7 +108,7 @@ impl<T: Send + 'static> Running<T> {
         work: impl FnOnce(Means) -> Result<T> + Send + 'static,
     ) -> Result<Self> {
         let (pool, progress, (line, events)) =
-            (Arc::new(Pool::new(resources)?), Arc::<Progress>::default(), sync_channel(1));
+            (Arc::new(Pool::new(resources)?), Arc::<Progress>::default(), sync_channel(3));
         let (cancelled, means) = (
             pool.cancelled.clone(),
             Means { pool, progress: progress.clone(), line: Line(line.clone()) },

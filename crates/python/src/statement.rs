@@ -8,6 +8,7 @@ use pyo3::types::PyBytes;
 use thence_files::Resources;
 use thence_sql::{Parameter, Script};
 
+use crate::errors::Raise;
 use crate::running::run;
 
 #[pyclass(frozen, module = "thence._native", from_py_object)]
@@ -43,10 +44,13 @@ pub fn parse(
         .into_iter()
         .map(|(name, value)| Ok((name, parameter(&value)?)))
         .collect::<PyResult<_>>()?;
+    let (is_short, parse) =
+        (text.len() < 1_000, move || Script::with_parameters("query", &text, &values));
     // The job's thread has room for a deep tree.
-    let script = run(py, (Resources::new(Some(0), Some(1), None), None), move |_| {
-        Script::with_parameters("query", &text, &values)
-    })?;
+    let script = match is_short {
+        true => thence_files::guard(parse).raise()?,
+        false => run(py, (Resources::new(Some(0), Some(1), None), None), move |_| parse())?,
+    };
     Ok(script.statements.into_iter().map(|statement| Statement(Arc::new(statement))).collect())
 }
 

@@ -143,17 +143,32 @@ impl Catalog {
 
     pub(crate) fn remember(&mut self, name: &str, statement: &Statement, replaces: bool) {
         if replaces || !self.definitions.contains_key(&fold_name(name)) {
-            self.definitions.insert(fold_name(name), statement.words.clone());
+            let (head, rest) = statement.words.split_at(statement.words.len().min(5));
+            // Saying the same again, with OR REPLACE, makes no other job of those that use it.
+            let is_plain =
+                |own: &&String| head[0] != "create" || !["or", "replace"].contains(&own.as_str());
+            self.definitions.insert(
+                fold_name(name),
+                head.iter().filter(is_plain).chain(rest).cloned().collect(),
+            );
         }
     }
 
     /// A statement, and all that it uses. Spacing, comments, and how a broker is reached are left out.
     /// A checkpoint holds a hash of this, so it must not change from one release to the next.
-    pub fn describe(&self, statement: &Statement) -> String {
+    pub(crate) fn describe(
+        &self,
+        statement: &Statement,
+        stored: impl Fn(&str) -> Result<Option<Source>>,
+    ) -> Result<String> {
         let (mut lines, mut pending) = (BTreeMap::new(), vec![statement.words.clone()]);
         while let Some(words) = pending.pop() {
             for name in words.iter().map(|word| fold_name(word.trim_matches('"'))) {
                 if let Some(source) = self.sources.get(&name) {
+                    lines.insert(name, source.describe());
+                } else if !self.views.contains_key(&name)
+                    && let Some(source) = stored(&name)?
+                {
                     lines.insert(name, source.describe());
                 } else if let Some(own) = self.definitions.get(&name)
                     && lines.insert(name, own.join(" ")).is_none()
@@ -162,11 +177,11 @@ impl Catalog {
                 }
             }
         }
-        lines
+        Ok(lines
             .iter()
             .map(|(name, line)| format!("{name}: {line}\n"))
             .chain([statement.words.join(" ")])
-            .collect()
+            .collect())
     }
 
     pub(crate) fn has_relation(&self, folded: &str) -> bool {

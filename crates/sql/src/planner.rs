@@ -3,20 +3,43 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{Expr, LogicalPlan};
 use thence_files::input::{Format, Table};
 use thence_files::output::WriteOptions;
-use thence_files::{Error, ErrorKind, Pool, Result};
+use thence_files::{Error, ErrorKind, Pool, Result, lock};
 
 use crate::bind::{self, Bound, Environment};
 use crate::inputs::Request;
 use crate::source::{Cut, Declared, Source};
 use crate::syntax::Statement;
-use crate::tables::Loader;
-use crate::{Outcome, plan, run};
+use crate::tables::{Loader, Snapshot, Stored};
+use crate::{Outcome, is_volatile, plan, run};
+
+fn stop_if(is_so: bool) -> TreeNodeRecursion {
+    if is_so { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue }
+}
 
 #[derive(Clone)]
 pub struct Planner(pub(crate) Environment);
+
+/// A plan that reads only tables, and the moment that it is right for.
+pub(crate) struct Prepared {
+    pub plan: LogicalPlan,
+    pub notices: Vec<String>,
+    stored: Arc<Stored>,
+    snapshots: Vec<Snapshot>,
+}
+
+impl Prepared {
+    /// Whether nothing that it was made from has changed.
+    pub fn is_current(&self, planner: &Planner) -> bool {
+        let is_same =
+            |own: &Snapshot| own.table.snapshot().is_ok_and(|now| Arc::ptr_eq(&now, &own.manifest));
+        planner.0.catalog.stored.as_ref().is_some_and(|own| Arc::ptr_eq(own, &self.stored))
+            && self.snapshots.iter().all(is_same)
+    }
+}
 
 impl Planner {
     pub fn pool(&self) -> &Arc<Pool> {
@@ -95,6 +118,38 @@ impl Planner {
     pub fn names(&self, statement: &Statement) -> Result<Vec<String>> {
         let plan = self.attempt(|| self.query(statement, None))?.plan;
         Ok(plan.schema().fields().iter().map(|field| field.name().clone()).collect())
+    }
+
+    /// As [`Self::names`]. If a session with this catalog runs the statement next, it may not need to plan it again.
+    pub fn prepare(&self, statement: &Statement) -> Result<Vec<String>> {
+        let environment = Environment { text: statement.text.clone(), ..self.0.clone() };
+        let both = self
+            .attempt(|| bind::both(statement.query().expect("the caller has asked"), &environment));
+        let (Bound { plan: written, evaluated, notices }, plan) =
+            both.map_err(|error| statement.explain(error))?;
+        let varies = |own: &LogicalPlan| {
+            let found = own.apply_expressions(|own| {
+                own.apply(|term| {
+                    Ok(stop_if(
+                        matches!(term, Expr::ScalarFunction(call) if is_volatile(&call.func)),
+                    ))
+                })
+            });
+            found.map(|own| stop_if(own == TreeNodeRecursion::Stop))
+        };
+        let Environment { catalog, inputs, .. } = &self.0;
+        let is_fixed =
+            inputs.tables().is_empty() && evaluated.is_empty() && catalog.foreign.is_empty();
+        if let Some(stored) = catalog.stored.clone().filter(|_| {
+            is_fixed
+                && written
+                    .apply_with_subqueries(varies)
+                    .is_ok_and(|own| own != TreeNodeRecursion::Stop)
+        }) {
+            let snapshots = lock(&inputs.snapshots).values().cloned().collect();
+            *lock(&statement.prepared) = Some(Prepared { plan, notices, stored, snapshots });
+        }
+        Ok(written.schema().fields().iter().map(|field| field.name().clone()).collect())
     }
 
     /// One of a plan's columns by its name, and its type.

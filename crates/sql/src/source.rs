@@ -13,7 +13,7 @@ use crate::functions::Usable;
 use crate::inputs::Request;
 use crate::types::{self, is_calendar, is_zoned};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Source {
     pub name: String,
     pub(crate) request: Request,
@@ -66,7 +66,7 @@ pub(crate) fn lag(span: Span, time: &DataType) -> Result<Pace> {
 }
 
 impl Source {
-    /// For [`crate::Catalog::describe`].
+    /// For `Catalog::describe`.
     pub(crate) fn describe(&self) -> String {
         let path = self.request.path.split('?').next().filter(|_| self.request.is_topic());
         let mut words = vec![

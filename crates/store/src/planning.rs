@@ -77,7 +77,7 @@ impl Task {
         Ok([found, self.log.map_or(Ok(Vec::new()), |own| manifest.log_within(own))?].concat())
     }
 
-    fn seal(manifest: &Manifest) -> Self {
+    pub fn seal(manifest: &Manifest) -> Self {
         Self {
             log: manifest.logged(),
             ..Self::new(
@@ -201,17 +201,27 @@ impl Task {
     }
 
     /// The first of all that was due by `until`. Moves come before compaction and reloads, whose work they would undo.
-    pub fn due(manifest: &Manifest, layout: &Layout, (until, now): (i64, i64)) -> Option<Self> {
+    ///
+    /// Only a kind that `may_run` is planned.
+    pub fn due(
+        manifest: &Manifest,
+        layout: &Layout,
+        (until, now): (i64, i64),
+        may_run: impl Fn(Kind) -> bool,
+    ) -> Option<Self> {
         let has_no_time = layout.settings.time.is_some_and(|time| {
             manifest.all().any(|own| layout.bounds(own, time.column).is_none())
         });
         let reload = || Self::reloads(manifest, layout).next();
-        Self::after_write(manifest, layout, until)
-            .or_else(|| Self::seal_to_store(manifest, layout, false))
-            .or_else(|| has_no_time.then(reload)?)
-            .or_else(|| Self::next_move(manifest, layout, (until, now)))
-            .or_else(|| Self::retention(manifest, layout, until))
-            .or_else(|| Self::compaction(manifest, layout))
-            .or_else(reload)
+        let steps: [&dyn Fn() -> Option<Self>; 7] = [
+            &|| Self::after_write(manifest, layout, until),
+            &|| Self::seal_to_store(manifest, layout, false),
+            &|| has_no_time.then(reload)?,
+            &|| Self::next_move(manifest, layout, (until, now)),
+            &|| Self::retention(manifest, layout, until),
+            &|| Self::compaction(manifest, layout),
+            &reload,
+        ];
+        steps.into_iter().find_map(|step| step().filter(|own| may_run(own.kind)))
     }
 }

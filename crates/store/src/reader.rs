@@ -36,16 +36,35 @@ impl Picks {
         self.mask.as_ref().map_or(self.range.len(), BooleanBuffer::count_set_bits)
     }
 
+    /// The rows of some runs, which ascend. There is at least one.
+    pub fn of(runs: &[Range<usize>]) -> Self {
+        let range = runs[0].start..runs[runs.len() - 1].end;
+        let mask = (runs.len() > 1).then(|| {
+            let mut words = vec![0u64; range.len().div_ceil(64)];
+            for run in runs {
+                let (mut start, end) = (run.start - range.start, run.end - range.start);
+                while start < end {
+                    let length = (end - start).min(64 - start % 64);
+                    words[start / 64] |= u64::MAX >> (64 - length) << (start % 64);
+                    start += length;
+                }
+            }
+            BooleanBuffer::new(words.into(), 0, range.len())
+        });
+        Self { range, mask }
+    }
+
     /// Keeps some of the rows that it has.
     pub fn narrow(&mut self, keep: &BooleanBuffer) {
-        self.mask = Some(self.mask.as_ref().map_or(keep.clone(), |earlier| {
+        let mask = self.mask.as_ref().map_or(keep.clone(), |earlier| {
             let mut words = vec![0u64; earlier.len().div_ceil(64)];
             earlier
                 .set_indices()
                 .zip(keep)
                 .for_each(|(row, is_kept)| words[row / 64] |= u64::from(is_kept) << (row % 64));
             BooleanBuffer::new(words.into(), 0, earlier.len())
-        }));
+        });
+        self.mask = Some(mask);
     }
 
     fn filter(&self, whole: ArrayRef) -> Result<ArrayRef> {

@@ -161,6 +161,12 @@ impl StarTree {
             cells: vec![Vec::new(); measures.len()],
         };
         let mut places = Vec::new();
+        // The totals of neighbours lie side by side.
+        reached.dedup_by(|next, last| {
+            let touches = next.0.end == last.0.start && next.1 == last.1;
+            last.0.start = if touches { next.0.start } else { last.0.start };
+            touches
+        });
         for (mut records, depth) in reached {
             while !records.is_empty() {
                 let (Records { codes, cells }, start) =

@@ -42,7 +42,7 @@ pub use self::definitions::{add_function, define, named_type};
 use self::provider::Provider;
 use self::scope::Scope;
 pub use self::sources::column;
-pub use self::stored::{check_declared, option_text, row_expression, ticks};
+pub use self::stored::{check_declared, option_text, row_expression, stored_source, ticks};
 use crate::catalog::Catalog;
 use crate::error::{Ours, external};
 use crate::inputs::{Inputs, Request};
@@ -134,7 +134,7 @@ impl State {
 }
 
 /// The plan as it is written, and as it would run.
-fn both(query: &Query, environment: &Environment) -> Result<(Bound, LogicalPlan)> {
+pub fn both(query: &Query, environment: &Environment) -> Result<(Bound, LogicalPlan)> {
     let attempt = |locates| {
         let state = State::new(environment, locates);
         let plan = Provider::new(state.clone()).plan(query.clone())?;

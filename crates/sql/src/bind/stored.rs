@@ -73,6 +73,24 @@ impl Binder<'_> {
     }
 }
 
+/// The database's source of this name, with its path as it was written.
+pub fn stored_source(name: &str, environment: &Environment) -> Result<Option<Source>> {
+    let Some(statement) =
+        environment.catalog.stored.as_ref().and_then(|own| own.statement(Object::Source, name))
+    else {
+        return Ok(None);
+    };
+    let mut source =
+        alone(environment, |binder| binder.stored(&Ident::new(name)))?.map(Arc::unwrap_or_clone);
+    if let Some((source, folder)) = source.as_mut().zip(statement.text.folder.as_ref())
+        && !statement.words.iter().any(|own| own.trim_matches('\'') == source.request.path)
+        && let Ok(path) = Path::new(&source.request.path).strip_prefix(folder)
+    {
+        source.request.path = path.to_string_lossy().into_owned();
+    }
+    Ok(source)
+}
+
 fn no_rows(schema: &Arc<DFSchema>) -> LogicalPlan {
     LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: schema.clone() })
 }

@@ -61,6 +61,45 @@ const UNWANTED: [&str; 6] = [
     "push_down_leaf_projections",
 ];
 
+/// The only rules that have anything to do in a [simple](is_simple) plan.
+const SIMPLE: [&str; 7] = [
+    "simplify_expressions",
+    "eliminate_filter",
+    "propagate_empty_relation",
+    "push_down_filter",
+    "eliminate_duplicated_expr",
+    "common_sub_expression_eliminate",
+    "optimize_projections",
+];
+
+/// Whether it filters, groups and sorts one table. For such a query, planning is most of the time.
+fn is_simple(plan: &LogicalPlan) -> bool {
+    let is_special = |term: &Expr| {
+        let is_distinct = matches!(term, Expr::AggregateFunction(call) if call.params.distinct);
+        Ok(is_distinct
+            || matches!(
+                term,
+                Expr::ScalarSubquery(_)
+                    | Expr::InSubquery(_)
+                    | Expr::Exists(_)
+                    | Expr::SetComparison(_)
+                    | Expr::GroupingSet(_)
+            ))
+    };
+    let is_plain =
+        || plan.expressions().iter().all(|own| own.exists(is_special).is_ok_and(|own| !own));
+    match plan {
+        LogicalPlan::TableScan(scan) => crate::tables::Snapshot::of(scan).is_some(),
+        LogicalPlan::Projection(_)
+        | LogicalPlan::Filter(_)
+        | LogicalPlan::SubqueryAlias(_)
+        | LogicalPlan::Aggregate(_)
+        | LogicalPlan::Sort(_)
+        | LogicalPlan::Limit(_) => is_simple(plan.inputs()[0]) && is_plain(),
+        _ => false,
+    }
+}
+
 const SPLITS_GROUPS: &str = "single_distinct_aggregation_to_group_by";
 
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -113,6 +152,9 @@ fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
     optimizer
         .rules
         .retain(|rule| !UNWANTED.contains(&rule.name()) && Some(rule.name()) != splitting);
+    if is_simple(&plan) {
+        optimizer.rules.retain(|rule| SIMPLE.contains(&rule.name()));
+    }
     let mut functions = MemoryFunctionRegistry::new();
     functions.register_udaf(first_value_udaf()).ours()?;
     optimizer.optimize(plan, &Config(OptimizerContext::new(), functions), |_, _| {}).ours()
@@ -221,7 +263,7 @@ mod tests {
     #[test]
     fn each_unwanted_rule_exists() {
         let rules = Optimizer::new().rules;
-        for name in UNWANTED.into_iter().chain([SPLITS_GROUPS]) {
+        for name in UNWANTED.into_iter().chain([SPLITS_GROUPS]).chain(SIMPLE) {
             assert!(rules.iter().any(|rule| rule.name() == name), "{name}");
         }
     }

@@ -147,7 +147,12 @@ impl Batch<'_> {
         let mut columns = Vec::with_capacity(self.columns.len());
         for column in &self.columns {
             let Column::Picked(palette, index, picks) = column else {
-                columns.push(Column::Array(select(&column.array()?)?));
+                let array = column.array()?;
+                columns.push(if array.data_type().is_null() {
+                    Column::absent(rows)
+                } else {
+                    Column::Array(select(&array)?)
+                });
                 continue;
             };
             let known =

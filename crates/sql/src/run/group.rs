@@ -60,7 +60,7 @@ impl Group {
     }
 
     pub fn prepare(&self, batch: &Batch<'_>, is_numbered: bool) -> Result<Prepared> {
-        let (places, heads) = keys::distinct(batch, &self.keys)?;
+        let (places, heads) = keys::distinct(batch, &self.keys, None)?;
         let columns = self.keys.iter().copied().chain(is_numbered.then(|| batch.columns.len() - 1));
         let firsts = columns.map(|column| batch.columns[column].clone()).collect();
         let firsts =

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, LargeBinaryArray, UInt32Array};
-use arrow::buffer::NullBuffer;
+use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{SortOptions, cast};
 use arrow::datatypes::{DataType, Float32Type, Float64Type, Int64Type, UInt32Type};
 use arrow::row::{RowConverter, Rows, SortField};
@@ -127,14 +127,20 @@ fn codes(batch: &Batch<'_>, column: usize, most: usize) -> Result<(Vec<u32>, usi
 }
 
 /// Each row's group by these columns, numbered in order of appearance, and each group's first row.
-/// Two groups may have equal keys.
-pub fn distinct(batch: &Batch<'_>, columns: &[usize]) -> Result<(Vec<u32>, UInt32Array)> {
-    let Some((&first, rest)) = columns.split_first() else {
-        return Ok((vec![0; batch.rows], (0..batch.rows.min(1) as u32).collect()));
-    };
+/// Two groups may have equal keys. Rows that are not `marked` have the number after the last group's.
+pub fn distinct(
+    batch: &Batch<'_>,
+    columns: &[usize],
+    marked: Option<&BooleanBuffer>,
+) -> Result<(Vec<u32>, UInt32Array)> {
     let most = (2 * batch.rows).max(1_024);
-    let (mut groups, mut count) = codes(batch, first, most)?;
-    for &column in rest {
+    let (mut groups, mut count) = columns
+        .first()
+        .map_or_else(|| Ok((vec![0; batch.rows], 1)), |&own| codes(batch, own, most))?;
+    if columns.is_empty() && marked.is_none() {
+        return Ok((groups, (0..batch.rows.min(1) as u32).collect()));
+    }
+    for &column in columns.iter().skip(1) {
         let (own, span) = codes(batch, column, most)?;
         if count * span <= most {
             groups
@@ -155,7 +161,10 @@ pub fn distinct(batch: &Batch<'_>, columns: &[usize]) -> Result<(Vec<u32>, UInt3
             count = table.count();
         }
     }
-    let (mut renumbered, mut heads) = (vec![NO_KEY; count], Vec::new());
+    let unmarked = marked.map(|own| !own);
+    unmarked.iter().flat_map(BooleanBuffer::set_indices).for_each(|row| groups[row] = count as u32);
+    let (mut renumbered, mut heads) = (vec![NO_KEY; count + 1], Vec::new());
+    renumbered[count] = 0;
     for (row, group) in (0..).zip(&mut groups) {
         let own = &mut renumbered[*group as usize];
         if *own == NO_KEY {
@@ -164,6 +173,10 @@ pub fn distinct(batch: &Batch<'_>, columns: &[usize]) -> Result<(Vec<u32>, UInt3
         }
         *group = *own;
     }
+    unmarked
+        .iter()
+        .flat_map(BooleanBuffer::set_indices)
+        .for_each(|row| groups[row] = heads.len() as u32);
     Ok((groups, heads.into()))
 }
 

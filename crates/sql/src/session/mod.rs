@@ -105,7 +105,20 @@ impl Session {
 
     fn dispatch(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
         match &statement.command {
-            Command::Query(query) => return self.write(query, output),
+            Command::Query(query) => {
+                let Some(prepared) = run::lock(&statement.prepared).take() else {
+                    return self.write(query, output);
+                };
+                let planner = self.planner(Extent::Sample)?;
+                if !prepared.is_current(&planner) {
+                    return self.write(query, output);
+                }
+                let outcome = planner.write_optimized(&prepared.plan, output)?;
+                return Ok(Outcome {
+                    notices: [outcome.notices, prepared.notices].concat(),
+                    ..outcome
+                });
+            }
             Command::Copy { query, path, options } => {
                 return self.write(query, &copy_options(path, options)?);
             }
@@ -174,9 +187,10 @@ impl Session {
         Keeper::new(self.catalog.database()?.store.table(folder), &self.planner(Extent::Sample)?.0)
     }
 
-    /// See [`Catalog::describe`].
+    /// What a checkpoint knows a statement by. See `Catalog::describe`.
     pub fn describe(&self, statement: &Statement) -> Result<String> {
-        Ok(self.catalog.resolved()?.describe(statement))
+        let Planner(environment) = self.planner(Extent::Whole)?;
+        environment.catalog.describe(statement, |name| bind::stored_source(name, &environment))
     }
 
     /// It sees what has been created so far, and takes types from this much of each file.

@@ -9,7 +9,7 @@ mod statement;
 pub mod tables;
 pub mod terms;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use sqlparser::ast::{LimitClause, Query};
 use sqlparser::parser::{Parser, ParserError};
@@ -40,6 +40,8 @@ pub struct Statement {
     extent: Span,
     /// Any limit that was added to what the user wrote.
     limit: Option<u64>,
+    /// See [`crate::Planner::prepare`].
+    pub(crate) prepared: Mutex<Option<crate::planner::Prepared>>,
 }
 
 impl Statement {
@@ -66,6 +68,7 @@ impl Statement {
             span: self.span,
             words: self.words.clone(),
             extent: self.extent,
+            prepared: Mutex::default(),
             limit: Some(self.limit.map_or(rows, |own| own.min(rows))),
         })
     }
@@ -181,6 +184,7 @@ impl Script {
                     words: tokens.iter().map(word).collect(),
                     extent: tokens[0].span.union(&tokens[tokens.len() - 1].span),
                     limit: None,
+                    prepared: Mutex::default(),
                 })
             };
             statements.iter().map(statement).collect::<Result<_>>()

@@ -274,6 +274,15 @@ impl Keeper {
 
     /// Runs a task and commits it, or records why it failed.
     pub fn run(&self, task: &Task) -> Result<()> {
+        // Writers spill the log more often than a long seal could finish, so that takes only files.
+        if task.kind == Kind::Seal && task.log.is_some() && !task.segments.is_empty() {
+            match self.run(&Task { kind: Kind::Spill, segments: Vec::new(), ..task.clone() }) {
+                Err(error) if error.kind != ErrorKind::Conflict => return Err(error),
+                _ => {}
+            }
+            let files = Task { log: None, ..Task::seal(&*self.table.snapshot()?) };
+            return if files.segments.is_empty() { Ok(()) } else { self.run(&files) };
+        }
         let started = self.now();
         let advise = |error: Error| {
             match error.kind {
@@ -361,7 +370,7 @@ impl Keeper {
         self.drain(|Snapshot { manifest, shape, .. }| {
             // A busy stream of old rows would otherwise keep it going for ever.
             let earlier = manifest.before(first);
-            match Task::due(&earlier, &shape.layout, (until, now)) {
+            match Task::due(&earlier, &shape.layout, (until, now), |_| true) {
                 Some(task) if task.kind == Kind::Reload => {
                     Task::reloads(&earlier, &shape.layout).collect()
                 }

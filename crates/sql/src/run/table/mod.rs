@@ -35,6 +35,9 @@ use super::{Batch, Column, Expression, Job};
 use crate::error::Ours;
 use crate::tables::Snapshot;
 
+/// More than this would not stay in the cache.
+const MOST_UNIT_ROWS: usize = 1 << 17;
+
 /// A table's rows that pass some filters. Columns are places among its fields.
 pub struct Reading {
     pub snapshot: Snapshot,
@@ -147,7 +150,7 @@ impl Reading {
     /// The most rows in a unit of this many columns.
     fn unit_rows(&self, job: &Job, columns: usize) -> usize {
         let rows = (job.share.part_bytes / (16 * (columns + self.filters.len() + 1))).max(64);
-        if rows < PAGE_ROWS { rows } else { 1 << rows.ilog2() }
+        if rows < PAGE_ROWS { rows } else { MOST_UNIT_ROWS.min(1 << rows.ilog2()) }
     }
 
     /// A segment's units, but for those that its row groups' bounds or its indexes rule out.
@@ -170,29 +173,25 @@ impl Reading {
             {
                 continue;
             }
-            let mask = probed.rows.as_ref().filter(|_| count < range.len()).map(|rows| {
-                let mut words = vec![0u64; range.len().div_ceil(64)];
-                let mut runs = rows.range(within.clone());
-                while let Some(run) = runs.next_range() {
-                    let (mut start, end) = (
-                        (run.start() - within.start) as usize,
-                        (run.end() - within.start) as usize + 1,
-                    );
-                    while start < end {
-                        let length = (end - start).min(64 - start % 64);
-                        words[start / 64] |= u64::MAX >> (64 - length) << (start % 64);
-                        start += length;
-                    }
-                }
-                BooleanBuffer::new(words.into(), 0, range.len())
-            });
-            let open = probed
+            let mut runs = vec![range.clone()];
+            if let Some(mut rows) = probed.rows.as_ref().map(|own| own.range(within)) {
+                runs = std::iter::from_fn(|| rows.next_range())
+                    .map(|own| *own.start() as usize..*own.end() as usize + 1)
+                    .collect();
+            }
+            let open: Arc<[usize]> = probed
                 .open
                 .iter()
                 .copied()
                 .filter(|&own| self.filters[own].1.given(&verdict) != Test::TRUE)
                 .collect();
-            units.push(Unit { segment: segment.clone(), picks: Picks { range, mask }, open });
+            // Whole pages are quicker to read with no mask.
+            let apart = if count >= runs.len() * PAGE_ROWS / 2 { 1 } else { runs.len() };
+            units.extend(runs.chunks(apart).map(|own| Unit {
+                segment: segment.clone(),
+                picks: Picks::of(own),
+                open: open.clone(),
+            }));
         }
         Ok(units)
     }
@@ -225,8 +224,7 @@ impl Reading {
                 derived.compiled.column_of(batch)?
             }
             _ => {
-                let array =
-                    table.read(segment, field, picks, 16 * batch.rows > picks.range.len())?;
+                let array = table.read(segment, field, picks, batch.rows > 1_024)?;
                 match array.as_dictionary_opt::<UInt32Type>() {
                     Some(coded) => Column::Picked(
                         Palette::new(vec![coded.values().clone()], coded.values().len()),
@@ -249,11 +247,22 @@ impl Reading {
 
     /// The rows that pass, with these columns and perhaps others. A filter's columns are decoded first,
     /// and the rest only for the rows that are left.
-    fn read(&self, mut unit: Unit, columns: &[usize], job: &Job) -> Result<Batch<'static>> {
+    fn read(&self, unit: Unit, columns: &[usize], job: &Job) -> Result<Batch<'static>> {
+        self.read_some(unit, columns, false, job).map(|own| own.0)
+    }
+
+    /// The same. But if it `may_mark`, and the last filter passes many rows, all stay and it says which passed.
+    fn read_some(
+        &self,
+        mut unit: Unit,
+        columns: &[usize],
+        may_mark: bool,
+        job: &Job,
+    ) -> Result<(Batch<'static>, Option<BooleanBuffer>)> {
         let mut batch = self.blank(unit.picks.count());
         self.count_read(&unit.segment, batch.rows);
         job.progress.advance(unit.picks.range.len());
-        let open = unit.open.clone();
+        let (open, mut marks) = (unit.open.clone(), None);
         for (place, (filter, _)) in open.iter().map(|&own| &self.filters[own]).enumerate() {
             filter.inputs.iter().try_for_each(|&own| self.fill(&mut batch, &unit, own))?;
             let keep = filter.test_of(&mut batch)?;
@@ -266,11 +275,23 @@ impl Reading {
             (0..batch.columns.len())
                 .filter(|&own| !is_needed(own))
                 .for_each(|own| batch.columns[own] = Column::absent(batch.rows));
-            if keep.true_count() < batch.rows {
+            let count = keep.true_count();
+            if count == 0 {
+                (unit.picks, batch) = (Picks { range: 0..0, mask: None }, self.blank(0));
+            } else if count < batch.rows
+                && may_mark
+                && place + 1 == open.len()
+                && 4 * count > batch.rows
+            {
+                marks = Some(keep.values().clone());
+            } else if count < batch.rows {
                 unit.picks.narrow(keep.values());
                 batch = batch.filter(&keep)?;
             }
         }
-        columns.iter().try_for_each(|&own| self.fill(&mut batch, &unit, own)).map(|()| batch)
+        columns
+            .iter()
+            .try_for_each(|&own| self.fill(&mut batch, &unit, own))
+            .map(|()| (batch, marks))
     }
 }

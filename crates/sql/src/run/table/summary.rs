@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch, UInt32Array};
+use arrow::buffer::BooleanBuffer;
 use arrow::compute::{concat_batches, filter_record_batch, take_record_batch};
 use arrow::datatypes::{DataType, Int64Type, UInt32Type};
 use thence_files::output::Palette;
@@ -46,7 +47,7 @@ pub struct Summary {
 
 struct Partial {
     keys: RecordBatch,
-    /// Each group's least ordinal, and its cell of each measure.
+    /// Each group's least ordinal, and its cell of each measure. Any further cells mean nothing.
     firsts: Vec<i128>,
     cells: Vec<Vec<i128>>,
 }
@@ -82,19 +83,28 @@ impl Summary {
     }
 
     /// Each row's group, and each group's first row and key.
-    fn grouped(&self, batch: &mut Batch<'static>) -> Result<(Vec<u32>, UInt32Array, RecordBatch)> {
+    fn grouped(
+        &self,
+        batch: &mut Batch<'static>,
+        marked: Option<&BooleanBuffer>,
+    ) -> Result<(Vec<u32>, UInt32Array, RecordBatch)> {
         let columns = self.keys.iter().map(|own| own.column_of(batch)).collect::<Result<_>>()?;
         let keyed = Batch { rows: batch.rows, columns, lineage: None };
-        let (groups, heads) = keys::distinct(&keyed, &(0..self.keys.len()).collect::<Vec<_>>())?;
+        let (groups, heads) =
+            keys::distinct(&keyed, &(0..self.keys.len()).collect::<Vec<_>>(), marked)?;
         let keys = keyed.take(&heads)?.record()?.columns().iter().map(canonical).collect();
         Ok((groups, heads.clone(), record(keys, heads.len())?))
     }
 
     fn of_rows(&self, unit: Unit, columns: &[usize], job: &Job) -> Result<Partial> {
-        let (is_in_order, mut batch) =
-            (unit.segment.is_in_order(), self.reading.read(unit, columns, job)?);
-        let (groups, heads, keys) = self.grouped(&mut batch)?;
-        let mut firsts = vec![i128::MAX; heads.len()];
+        // Folding a row into a group that is thrown away is cheaper than filtering, but computing it might fail.
+        let (is_in_order, may_mark) = (
+            unit.segment.is_in_order(),
+            self.keys.iter().chain(&self.arguments).all(|own| own.column.is_some()),
+        );
+        let (mut batch, marked) = self.reading.read_some(unit, columns, may_mark, job)?;
+        let (groups, heads, keys) = self.grouped(&mut batch, marked.as_ref())?;
+        let mut firsts = vec![i128::MAX; heads.len() + 1];
         if !self.keys.is_empty() {
             let ordinals = batch.array(self.reading.snapshot.layout().ordinal())?;
             match is_in_order {
@@ -120,10 +130,13 @@ impl Summary {
             let values = argument.map(|own| arguments[own].as_ref());
             let counts_all =
                 fold == Fold::Count && values.is_none_or(|own| own.logical_null_count() == 0);
-            let mut own = vec![fold.empty(); heads.len()];
+            let mut own = vec![fold.empty(); heads.len() + 1];
             match of_all.filter(|_| counts_all) {
                 Some(earlier) => own.clone_from(&cells[earlier]),
-                None if counts_all && heads.len() == 1 => own[0] = batch.rows as i128,
+                None if counts_all && heads.len() == 1 => {
+                    own[0] =
+                        marked.as_ref().map_or(batch.rows, BooleanBuffer::count_set_bits) as i128
+                }
                 None => fold.add(&mut own, &groups, values)?,
             }
             of_all = of_all.or(counts_all.then_some(cells.len()));
@@ -217,7 +230,7 @@ impl Summary {
             batch = batch.filter(&keep)?;
         }
         let ((groups, heads, keys), records) =
-            (self.grouped(&mut batch)?, batch.array(batch.columns.len() - 1)?);
+            (self.grouped(&mut batch, None)?, batch.array(batch.columns.len() - 1)?);
         let folds = [Fold::Min].into_iter().chain(self.measures.iter().map(|own| own.0));
         let merged = |(fold, cells): (Fold, Vec<i128>)| {
             let (mut own, records) = (Vec::new(), records.as_primitive::<UInt32Type>().values());
