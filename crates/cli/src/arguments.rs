@@ -11,7 +11,7 @@ use thence_kernels::{Direction, Span, Zone};
 
 use crate::reading::Reading;
 use crate::script::Statements;
-use crate::{audit, check, stream};
+use crate::{audit, check, serve, stream};
 
 const JOIN_EXAMPLES: &str = "\
 Examples:
@@ -83,7 +83,11 @@ pub enum Command {
     /// and compares the rows up to each cut. Exits 0 if none changed, 1 if any did, and 2 on an error.
     #[command(after_help = audit::EXAMPLES)]
     Audit(Box<audit::Audit>),
-
+    /// Share a database with Postgres clients, over HTTP and in a console
+    ///
+    /// It also runs the database's pipelines, and keeps its tables sealed, moved and indexed.
+    #[command(after_help = serve::EXAMPLES)]
+    Serve(Box<serve::Serve>),
     /// Print a script of shell completions
     #[command(after_help = "Example:\n  source <(thence completions bash)")]
     Completions { shell: clap_complete::Shell },

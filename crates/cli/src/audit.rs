@@ -14,7 +14,7 @@ use thence_lookahead::{Difference, Example, Finding, Job, Program, Question};
 use thence_sql::{Declared, Planner, Request, Source};
 
 use crate::arguments::{Limits, choice};
-use crate::check::{Answer, Asked, Judged, each_query, error_json};
+use crate::check::{Answer, Asked, Judged, each_query};
 use crate::progress;
 use crate::script::Statements;
 use crate::summary::count;
@@ -196,7 +196,7 @@ pub fn judged(label: String, audit: thence_lookahead::Audit) -> Judged {
         "cuts": cuts,
         "rows": rows,
         "difference": difference.map(difference_json),
-        "refusal": refusal.as_ref().map(error_json),
+        "refusal": refusal.as_ref().map(Error::json),
         "notices": notices,
     });
     let lines = cuts.first().zip(cuts.last()).map(|(first, last)| {

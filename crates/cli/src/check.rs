@@ -3,7 +3,7 @@
 use clap::Args;
 use serde_json::{Value, json};
 use thence_files::input::{Extent, fold_name};
-use thence_files::{Error, ErrorKind, Position, Resources, Result};
+use thence_files::{Error, ErrorKind, Resources, Result};
 use thence_lookahead::{Question, Verdict};
 use thence_sql::{Session, Statement};
 
@@ -107,24 +107,9 @@ pub fn each_query(
     Ok(all)
 }
 
-pub fn judged(
-    statement: &Statement,
-    Verdict { time, columns, leaks, mut proof, notices }: Verdict,
-) -> Judged {
-    let leak = |leak: &thence_lookahead::Leak| {
-        let mut found = error_json(&leak.error);
-        (found["rows"], found["columns"]) = (json!(leak.rows), json!(leak.columns));
-        found
-    };
-    proof.retain(|_| leaks.is_empty());
-    let json = json!({
-        "ok": leaks.is_empty(),
-        "job": statement.label(),
-        "time": time,
-        "proof": proof,
-        "leaks": leaks.iter().map(leak).collect::<Vec<_>>(),
-        "notices": notices,
-    });
+pub fn judged(statement: &Statement, verdict: Verdict) -> Judged {
+    let json = verdict.json(&statement.label());
+    let Verdict { time, columns, leaks, proof, notices } = verdict;
     let claim = time.map_or("it reads nothing that changes".to_owned(), |time| {
         format!("nothing in a row was known after its {time}")
     });
@@ -140,25 +125,6 @@ pub fn judged(
         notices,
         json,
     }
-}
-
-pub fn error_json(Error { message, place, help, .. }: &Error) -> Value {
-    let excerpt = place.excerpt.as_ref();
-    let sql = excerpt.map(|own| {
-        own.text
-            .chars()
-            .take(own.characters.end - 1)
-            .skip(own.characters.start - 1)
-            .collect::<String>()
-    });
-    json!({
-        "message": message,
-        "file": place.file,
-        "line": place.position.map(Position::number),
-        "column": excerpt.map(|own| own.characters.start),
-        "sql": sql,
-        "help": help,
-    })
 }
 
 /// A mistyped `--allow` allows nothing, but should not pass for one that does.
@@ -197,7 +163,7 @@ impl Answer {
                 line(&format!("{:#}", json!({"ok": is_ok, "jobs": jobs})));
             }
             (Err(error), true) => {
-                line(&format!("{:#}", json!({"ok": false, "error": error_json(error)})))
+                line(&format!("{:#}", json!({"ok": false, "error": error.json()})))
             }
             (Err(error), false) => report(error),
             (Ok(all), false) => {

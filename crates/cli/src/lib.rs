@@ -14,6 +14,7 @@ mod reading;
 mod repl;
 mod screen;
 mod script;
+mod serve;
 mod sql;
 pub mod stream;
 pub mod summary;
@@ -60,6 +61,7 @@ fn run(command: Command) -> thence_files::Result<u8> {
         Command::Join(arguments) => join::run(*arguments)?,
         Command::Sql(arguments) => sql::run(*arguments)?,
         Command::Stream(arguments) => return stream::run(*arguments),
+        Command::Serve(arguments) => serve::run(*arguments)?,
         Command::Check(arguments) => return Ok(check::run(*arguments)),
         Command::Audit(arguments) => return Ok(audit::run(*arguments)),
         Command::Completions { shell } => {

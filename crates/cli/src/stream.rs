@@ -8,8 +8,7 @@ use std::time::Duration;
 use clap::{Args, ValueHint};
 use thence_files::output::{OutputFormat, Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result};
-use thence_kernels::Span;
-use thence_live::{Job, Options, Report};
+use thence_live::{Job, Options, Report, duration};
 
 use crate::arguments::{Limits, Output, choice};
 use crate::screen::Screen;
@@ -70,16 +69,6 @@ pub struct Live {
     idle_timeout: Option<Duration>,
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
-    match text.parse::<Span>().map_err(|cause| cause.to_string())? {
-        Span::Calendar { months: 0, nanos } => {
-            Ok(Duration::from_nanos(nanos.min(i128::from(u64::MAX / 4)) as u64))
-        }
-        span @ Span::Number(_) if !span.is_bare() => Ok(Duration::ZERO),
-        _ => Err("write a fixed length with its unit, such as 500ms or 30s".to_owned()),
-    }
-}
-
 fn usage(message: &str, help: &str) -> Error {
     Error::new(ErrorKind::Usage, message).help(help)
 }
@@ -118,6 +107,7 @@ impl Stream {
             late_file: file(late_file)?,
             rejects: file(rejects)?,
             idle_timeout: *idle_timeout,
+            status: None,
         })
     }
 }

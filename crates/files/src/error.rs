@@ -39,6 +39,8 @@ pub enum ErrorKind {
     Foreign,
     /// Another writer changed a table first, and nothing was written.
     Conflict,
+    /// The job may not do that.
+    Denied,
     /// The user stopped the job.
     Cancelled,
     /// The input does not suit a strategy that has begun. The job starts again with another.
@@ -140,6 +142,26 @@ impl Error {
     pub fn in_column(mut self, name: &str) -> Self {
         self.place.column = Some(name.to_owned());
         self
+    }
+
+    pub fn json(&self) -> serde_json::Value {
+        let Self { message, place, help, .. } = self;
+        let excerpt = place.excerpt.as_ref();
+        let sql = excerpt.map(|own| {
+            own.text
+                .chars()
+                .take(own.characters.end - 1)
+                .skip(own.characters.start - 1)
+                .collect::<String>()
+        });
+        serde_json::json!({
+            "message": message,
+            "file": place.file,
+            "line": place.position.map(Position::number),
+            "column": excerpt.map(|own| own.characters.start),
+            "sql": sql,
+            "help": help,
+        })
     }
 
     /// A failed system call, as in "cannot *read the file*".

@@ -4,6 +4,7 @@
 
 mod buckets;
 mod error;
+mod fence;
 pub mod input;
 pub mod limits;
 pub mod output;
@@ -16,6 +17,7 @@ pub mod text;
 
 pub use buckets::{Allowance, Buckets, Piece, Scattered, batch_bytes, batch_of};
 pub use error::{Error, ErrorKind, Excerpt, Fault, Place, Position, Result, catch_panic, guard};
+pub use fence::Fence;
 pub use pool::{Pool, Task, Tasks, Workers, lock, ready, then};
 pub use resources::Resources;
 pub use spare::Spares;

@@ -1,8 +1,11 @@
 //! How much of the machine a job may use.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+use crate::{Fence, Result};
 
 /// Below this much memory each, more workers would only cut the work too fine.
 const WORKER_BYTES: usize = 64 << 20;
@@ -15,6 +18,8 @@ pub struct Resources {
     /// Decoded bytes in one unit of work. A worker may hold about three times as much.
     pub part_bytes: usize,
     pub temp_dir: PathBuf,
+    /// With none, it may reach all that the user can.
+    pub fence: Option<Arc<Fence>>,
 }
 
 impl Resources {
@@ -24,7 +29,26 @@ impl Resources {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let workers = threads.unwrap_or_else(cores).clamp(1, (memory / WORKER_BYTES).max(2));
         let part_bytes = (memory / (4 * workers.max(2))).min(128 << 20);
-        Self { memory, workers, part_bytes, temp_dir: temp_dir.unwrap_or_else(std::env::temp_dir) }
+        Self {
+            memory,
+            workers,
+            part_bytes,
+            temp_dir: temp_dir.unwrap_or_else(std::env::temp_dir),
+            fence: None,
+        }
+    }
+
+    /// The same, with this much memory.
+    pub fn within(&self, memory: usize, workers: usize) -> Self {
+        Self {
+            fence: self.fence.clone(),
+            ..Self::new(Some(memory), Some(workers), Some(self.temp_dir.clone()))
+        }
+    }
+
+    /// See [`Fence::may_read`].
+    pub fn may_read(&self, path: &Path, name: &Path) -> Result<()> {
+        self.fence.iter().try_for_each(|own| own.may_read(path, name))
     }
 }
 

@@ -10,8 +10,8 @@ use thence_files::Result;
 use crate::wire::{Reader, put};
 use crate::{Body, Built, Cells, PAGE_ROWS, Value};
 
-/// With this many bits for each distinct value, about one page in a hundred is read in vain.
-const BITS: usize = 10;
+/// With this many bits for each distinct value, about one page in 400 is read in vain.
+const BITS: usize = 14;
 const BLOCK_BYTES: usize = 32;
 
 fn block_of(hash: u64, blocks: usize) -> usize {

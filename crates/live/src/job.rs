@@ -1,8 +1,8 @@
 //! Starting a query: planning it, making sure that a checkpoint is its own, and going on from there.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use arrow::array::{ArrayRef, AsArray, BinaryArray};
@@ -12,7 +12,9 @@ use sha2::{Digest, Sha256};
 use thence_files::input::{Extent, plain_type};
 use thence_files::output::{Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result};
+use thence_kernels::Span;
 use thence_sql::run::{lock, record};
+use thence_sql::tables::Status;
 use thence_sql::{Session, Statement};
 
 use crate::checkpoint::{Folder, JOB, NEXT, STATE};
@@ -40,6 +42,19 @@ pub struct Options {
     pub late_file: Option<WriteOptions>,
     pub rejects: Option<WriteOptions>,
     pub idle_timeout: Option<Duration>,
+    /// Kept up to date as it runs.
+    pub status: Option<Arc<Mutex<Status>>>,
+}
+
+/// A length of the clock's time, as a user writes it.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    match text.parse::<Span>().map_err(|cause| cause.to_string())? {
+        Span::Calendar { months: 0, nanos } => {
+            Ok(Duration::from_nanos(nanos.min(i128::from(u64::MAX / 4)) as u64))
+        }
+        span @ Span::Number(_) if !span.is_bare() => Ok(Duration::ZERO),
+        _ => Err("write a fixed length with its unit, such as 500ms or 30s".to_owned()),
+    }
 }
 
 pub struct Job {
@@ -48,6 +63,8 @@ pub struct Job {
     folder: Option<Folder>,
     /// From the checkpoint: a hash of what the job is, and a name that no other job has.
     identity: Option<[String; 2]>,
+    /// Whether it is only to be planned.
+    is_trial: bool,
 }
 
 /// What a checkpoint knows an output by. Its folder may move.
@@ -80,12 +97,21 @@ impl Job {
         notify: Notify,
     ) -> Result<Self> {
         let (bytes, pipes, settled) = Default::default();
-        let heads =
-            Arc::new(Heads { follows: options.follow, stop, notify, bytes, pipes, settled });
+        let heads = Arc::new(Heads {
+            follows: options.follow,
+            is_watched: options.status.is_some(),
+            stop,
+            notify,
+            bytes,
+            pipes,
+            settled,
+        });
         session.go_live(heads.clone(), options.rejects.is_some());
         session.catalog.is_private = true;
-        let (folder, mut job) =
-            (options.checkpoint.clone(), Self { options, heads, folder: None, identity: None });
+        let (folder, mut job) = (
+            options.checkpoint.clone(),
+            Self { options, heads, folder: None, identity: None, is_trial: false },
+        );
         folder.map_or(Ok(()), |own| job.open(&own)).map(|()| job)
     }
 
@@ -116,6 +142,11 @@ impl Job {
                 result => return result.map_err(|error| statement.explain(error)),
             }
         }
+    }
+
+    /// Fails as starting it would, and writes nothing.
+    pub fn try_out(self, session: &Session, statement: &Statement) -> Result<()> {
+        Self { is_trial: true, ..self }.run(session, statement).map(drop)
     }
 
     /// Fails if the checkpoint is another job's, and otherwise returns the job's name.
@@ -185,18 +216,24 @@ impl Job {
             (_, Output::Topic(url, _)) => Address::parse(url)?.topic,
         };
         sides.into_iter().flatten().try_for_each(|own| sql.check_spares(own))?;
-        let described = session.describe(statement)?;
-        let hash: String = Sha256::digest(format!("{described}\n{target}"))
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
+        let digest = |what: String| {
+            Sha256::digest(format!("{what}\n{target}"))
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect::<String>()
+        };
+        let hash = digest(session.describe(statement)?);
         let mut is_resuming = self.folder.as_ref().is_some_and(Folder::has_state);
-        // With no folder of its own, a table's job is known by what it is.
-        let own_name = options.checkpoint.is_none().then(|| hash[..32].to_owned());
+        // With no folder of its own, a table's job is known by what it is. A pipeline stays the
+        // same one when a view beneath it changes, so that it stops where it would read all again.
+        let own_name = options
+            .checkpoint
+            .is_none()
+            .then(|| statement.pipeline().map_or(hash.clone(), digest)[..32].to_owned());
         if let Some((table, name)) = table
             .as_ref()
             .zip(own_name.as_ref())
-            .filter(|_| self.folder.is_none() && sql.is_repeatable())
+            .filter(|_| self.folder.is_none() && sql.is_repeatable() && !self.is_trial)
         {
             self.open(&table.folder(name))?;
             return Err(Error::new(
@@ -222,8 +259,17 @@ impl Job {
                 "a table cannot take results that may be withdrawn",
             )
             .help("leave out TRIGGER COUNTING"));
+        } else if self.is_trial {
+            return Ok(Report::default());
         }
-        let name = self.claim(hash, table.is_some())?;
+        let name = self.claim(hash, table.is_some()).map_err(|error| match error.kind {
+            ErrorKind::Usage if statement.pipeline().is_some() => Error::new(
+                error.kind,
+                "a source, view or function of the pipeline has changed since it began",
+            )
+            .help("put it back, or create a pipeline with another name, which starts afresh"),
+            _ => error,
+        })?;
         if let Some((table, name)) = table.as_mut().zip(name.as_ref()).filter(|_| !is_resuming) {
             table.claim(own_name.as_ref().unwrap_or(name))?;
         }
@@ -286,10 +332,7 @@ impl Job {
                 .chain(header.report.has_ended.then(|| ended.to_owned()))
                 .collect(),
         };
-        Run { root, outputs, cx, ear, folder: self.folder.as_mut(), header }.finish(
-            &sql,
-            &self.heads,
-            interval,
-        )
+        Run { root, outputs, cx, ear, folder: self.folder.as_mut(), header, status: options.status }
+            .finish(&sql, &self.heads, interval)
     }
 }

@@ -10,7 +10,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, ClientContext};
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, ErrorKind, Resources, Result};
 use thence_sql::run::lock;
 
 use crate::sources::{Notify, cancelled};
@@ -58,6 +58,10 @@ impl Address {
             .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
         let settings = pairs.map(|(name, value)| (decoded(name), decoded(value))).collect();
         Ok(Self { brokers: brokers.to_owned(), topic: topic.to_owned(), settings })
+    }
+
+    pub fn check(&self, resources: &Resources) -> Result<()> {
+        resources.fence.iter().try_for_each(|own| own.may_connect(&self.brokers, &self.settings))
     }
 
     /// It leaves out the settings, which may be secret.

@@ -30,7 +30,7 @@ mod sinks;
 mod sources;
 mod state;
 
-pub use job::{Job, Options};
+pub use job::{Job, Options, duration};
 pub use run::Report;
 pub use sinks::Output;
 

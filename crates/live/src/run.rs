@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, ErrorKind, Result, lock};
 use thence_sql::Planner;
+use thence_sql::tables::Status;
 
 use crate::checkpoint::{Folder, NEXT, STATE};
 use crate::operators::{Cx, Lane, Pulled, each};
@@ -101,6 +103,7 @@ pub struct Run<'j> {
     pub ear: Ear,
     pub folder: Option<&'j mut Folder>,
     pub header: Header,
+    pub status: Option<Arc<Mutex<Status>>>,
 }
 
 impl Run<'_> {
@@ -146,10 +149,14 @@ impl Run<'_> {
                     (report.written, has_news) = (report.written + chunk.rows as u64, true);
                     self.outputs.write(chunk)?;
                 }
-                Ok(Pulled::Waiting) => self.ear.wait(NAP),
+                Ok(Pulled::Waiting) => {
+                    self.publish(!has_news)?;
+                    self.ear.wait(NAP);
+                }
                 Ok(Pulled::End) => {
                     report.has_ended |= !is_stopped;
                     self.checkpoint()?;
+                    self.publish(true)?;
                     return self.folder.as_mut().map_or(Ok(()), |folder| folder.settle());
                 }
                 // A source has seen the signal first, and left its pull half done.
@@ -175,6 +182,7 @@ impl Run<'_> {
             if is_free && has_news && self.cx.now >= due {
                 let started = Instant::now();
                 self.checkpoint()?;
+                self.publish(true)?;
                 // A table's commit is its writing too, and its rows should show at once.
                 let pause = if interval.is_zero() || self.outputs.table().is_some() {
                     interval
@@ -184,6 +192,20 @@ impl Run<'_> {
                 (due, has_news) = ((started + pause).max(Instant::now() + interval / 2), false);
             }
         }
+    }
+
+    /// Tells whoever is watching how far it is. They see no row counted before it `is_committed`.
+    fn publish(&mut self, is_committed: bool) -> Result<()> {
+        let Some(status) = self.status.as_ref().filter(|_| is_committed) else { return Ok(()) };
+        let (mut lag, Report { read, written, late, rejected, .. }) = (None, self.header.report);
+        each(&mut self.root, &mut |lane| {
+            lag = lag.into_iter().chain(lane.lag()).reduce(|sum, own| sum + own);
+            Ok(())
+        })?;
+        let mut status = lock(status);
+        (status.state, status.rows, status.lag) = ("running", [read, written, late, rejected], lag);
+        status.watermark = self.cx.idleness.watermark().or(status.watermark.take());
+        Ok(())
     }
 
     fn checkpoint(&mut self) -> Result<()> {

@@ -161,7 +161,7 @@ impl Catalog {
         statement: &Statement,
         stored: impl Fn(&str) -> Result<Option<Source>>,
     ) -> Result<String> {
-        let (mut lines, mut pending) = (BTreeMap::new(), vec![statement.words.clone()]);
+        let (mut lines, mut pending) = (BTreeMap::new(), vec![statement.job_words()]);
         while let Some(words) = pending.pop() {
             for name in words.iter().map(|word| fold_name(word.trim_matches('"'))) {
                 if let Some(source) = self.sources.get(&name) {
@@ -180,7 +180,7 @@ impl Catalog {
         Ok(lines
             .iter()
             .map(|(name, line)| format!("{name}: {line}\n"))
-            .chain([statement.words.join(" ")])
+            .chain([statement.job_words().join(" ")])
             .collect())
     }
 

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion_expr::TableSource;
 use thence_files::input::{
-    Extent, Frame, Growing, Located, ReadOptions, Survey, Table, Typing, covers, fold_name,
+    Extent, Frame, Growing, Located, ReadOptions, Survey, Table, Typing, Upload, covers, fold_name,
 };
 use thence_files::output::{Target, WriteOptions};
 use thence_files::text::{Kind, Spelling};
@@ -25,7 +25,9 @@ pub struct Request {
     pub path: String,
     /// Rows in memory, which take the place of the path.
     pub frame: Option<Arc<Frame>>,
-    /// The folder of one of the database's tables, which does too.
+    /// So does a client's file.
+    pub upload: Option<Upload>,
+    /// And the folder of one of the database's tables.
     pub table: Option<String>,
     pub options: ReadOptions,
     pub all_text: bool,
@@ -145,6 +147,9 @@ impl Inputs {
         if let Some(file) = lock(&self.opened).get(&key) {
             return Ok(file.clone());
         }
+        if request.frame.is_none() && request.upload.is_none() && !request.is_topic() {
+            pool.resources.may_read(Path::new(&request.path), Path::new(&request.path))?;
+        }
         let open = |path: &str| Table::open(Path::new(path), &request.options, pool).map(Arc::new);
         let live = match &self.opener {
             _ if request.frame.is_some() => None,
@@ -159,6 +164,8 @@ impl Inputs {
             Arc::new(table)
         } else if let Some(frame) = &request.frame {
             Arc::new(Table::of_frame(frame.clone(), &request.options, false)?)
+        } else if let Some(upload) = &request.upload {
+            Arc::new(upload.table(&request.path, &request.options, pool)?)
         } else if matches!(request.path.as_str(), "-" | "/dev/stdin") {
             let mut stdin = lock(&self.stdin);
             let table = stdin.clone().map_or_else(|| open("-"), Ok)?;

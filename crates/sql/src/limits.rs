@@ -26,6 +26,9 @@ pub const SCRIPT_STEPS: u64 = 1_000_000;
 /// Bytes in a script's string, and items in its array or map.
 pub const SCRIPT_VALUE: usize = 1 << 20;
 
+/// Bytes that one call of `repeat`, `range` or their kin makes for a batch of rows.
+pub const GENERATED_BYTES: usize = 1 << 30;
+
 /// Columns in a table.
 pub const COLUMNS: usize = 4_096;
 

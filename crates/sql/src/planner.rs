@@ -120,6 +120,29 @@ impl Planner {
         Ok(plan.schema().fields().iter().map(|field| field.name().clone()).collect())
     }
 
+    /// A statement's query as it is written, with the casts of any `INSERT`. Nothing is computed, so it may not run.
+    pub fn written(&self, statement: &Statement) -> Result<LogicalPlan> {
+        let plan = bind::written(statement.query().expect("the caller has asked"), &self.0)?;
+        let Some(insert) = statement.insert() else { return Ok(plan) };
+        Loader::new(self.0.catalog.database()?.table(&insert.table)?, &self.0)?.conform(
+            plan,
+            &insert.columns,
+            insert.by_name,
+        )
+    }
+
+    /// The columns that a statement's query would give.
+    pub fn schema(&self, statement: &Statement) -> Result<arrow::datatypes::SchemaRef> {
+        let crate::syntax::Command::Describe(query) = &statement.command else {
+            let plan = self
+                .attempt(|| self.optimized(statement))
+                .map_err(|error| statement.explain(error))?
+                .0;
+            return Ok(plan.schema().inner().clone());
+        };
+        Ok(plan::describe(bind::query(query, &self.0)?.plan.schema())?.schema().inner().clone())
+    }
+
     /// As [`Self::names`]. If a session with this catalog runs the statement next, it may not need to plan it again.
     pub fn prepare(&self, statement: &Statement) -> Result<Vec<String>> {
         let environment = Environment { text: statement.text.clone(), ..self.0.clone() };

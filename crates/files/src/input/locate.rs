@@ -7,7 +7,7 @@ use percent_encoding::percent_decode_str;
 
 use super::Format;
 use crate::limits::NESTING;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Resources, Result};
 
 #[derive(Clone)]
 pub struct Located {
@@ -31,12 +31,13 @@ pub(super) fn label(path: &Path) -> String {
 }
 
 /// The files that have something in them now, which may be none.
-pub fn listed(name: &Path) -> Result<Vec<Located>> {
+pub fn listed(name: &Path, resources: &Resources) -> Result<Vec<Located>> {
     match locate(name, &mut Vec::new()) {
-        Ok(files) => Ok(files
+        Ok(files) => files
             .into_iter()
             .filter(|own| own.path.exists() && !is_unfinished(own, name))
-            .collect()),
+            .map(|own| resources.may_read(&own.path, name).map(|()| own))
+            .collect(),
         // A file may go while its folder is being listed.
         Err(error) if error.kind == ErrorKind::Io => Ok(Vec::new()),
         Err(error) => Err(error.in_file(&label(name))),

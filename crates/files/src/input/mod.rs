@@ -20,6 +20,7 @@ mod source;
 mod subset;
 mod survey;
 mod table;
+mod upload;
 mod xlsx;
 
 pub use column::{Column, Typing, find_column, fold_name, plain_type};
@@ -32,3 +33,4 @@ pub use part::{Part, Slice};
 pub use reader::{PartSize, Size, Tally, Unreadable};
 pub use survey::{Extent, Survey};
 pub use table::Table;
+pub use upload::Upload;

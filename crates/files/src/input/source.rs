@@ -32,7 +32,7 @@ pub(super) struct Source {
 impl Source {
     /// `-` is standard input.
     pub fn new(path: &Path, temp_dir: &Path) -> Result<Self> {
-        let mut source = if path == Path::new("-") {
+        let source = if path == Path::new("-") {
             Self::copy(io::stdin().lock(), temp_dir)?
         } else {
             let file = open(path)?;
@@ -42,12 +42,21 @@ impl Source {
                 Self::copy(file, temp_dir)?
             }
         };
-        source.codec = match source.head(4)?[..] {
+        source.sniffed()
+    }
+
+    /// With the compression that its first bytes show.
+    pub fn sniffed(self) -> Result<Self> {
+        let codec = match self.head(4)?[..] {
             [0x1f, 0x8b, ..] => Codec::Gzip,
             [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Codec::Zstd,
             _ => Codec::None,
         };
-        Ok(source)
+        Ok(Self { codec, ..self })
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        self.codec != Codec::None
     }
 
     pub fn temporary(file: SharedFile) -> Self {

@@ -57,6 +57,7 @@ impl Table {
         let located = locate(path, &mut notices).map_err(|error| error.in_file(&name))?;
         let mut table = Self { path: path.to_owned(), notices, ..Self::empty(name, options) };
         for file in located {
+            pool.resources.may_read(&file.path, path)?;
             let label = label(&file.path);
             let mut notices = Vec::new();
             let source = Source::new(&file.path, &pool.resources.temp_dir);

@@ -41,6 +41,11 @@ pub trait Operator {
 
     fn inputs(&mut self) -> Vec<&mut Lane>;
 
+    /// For a source, how many messages it has yet to read, if it knows.
+    fn lag(&self) -> Option<u64> {
+        None
+    }
+
     /// Its own state, without that of its inputs.
     fn save(&mut self, _: &mut Saving) -> Result<()> {
         Ok(())

@@ -88,6 +88,12 @@ impl Idleness {
         i64::try_from(greatest.div_euclid(own.unit().into()) + 1).ok()
     }
 
+    /// The least of the watermarks that partitions have.
+    pub fn watermark(&self) -> Option<String> {
+        let marked = self.partitions.iter().filter(|own| own.reached != NO_WATERMARK);
+        marked.min_by_key(|own| own.nanos()).map(|own| spelled(own.reached, &own.data_type))
+    }
+
     /// Names the quiet partition that is furthest behind, once, if it is holding rows back.
     pub fn notice(&mut self, now: Instant) -> Option<String> {
         let is_stalled = std::mem::take(&mut self.is_stalled) && self.timeout.is_none();
@@ -133,7 +139,7 @@ impl Operator for Marker {
             if self.shows {
                 chunk.columns.push(from_ticks(&marks[1..], &self.data_type)?);
             }
-            if marks[chunk.rows] > marks[0] {
+            if marks[chunk.rows] > marks[0] || partition.reached == NO_WATERMARK {
                 partition.reached = marks[chunk.rows];
             }
             chunk.marks = Some(Marks { times, before: marks.slice(0, chunk.rows) });

@@ -25,6 +25,7 @@ const POLL: Duration = Duration::from_millis(20);
 
 pub struct Heads {
     pub follows: bool,
+    pub is_watched: bool,
     pub stop: Arc<AtomicBool>,
     pub notify: Notify,
     /// By path.
@@ -105,7 +106,7 @@ impl Heads {
     fn of_files(&self, request: &Request, pool: &Pool) -> Result<Table> {
         let (path, started, mut is_said) = (&request.path, Instant::now(), false);
         loop {
-            for located in listed(Path::new(path))? {
+            for located in listed(Path::new(path), &pool.resources)? {
                 let saved = lock(&self.bytes).get(path).cloned();
                 let mut bytes = saved.clone().unwrap_or_else(|| head_of(&located.path));
                 let is_text = Growing::can_read(&located, &bytes, &request.options);

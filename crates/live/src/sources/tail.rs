@@ -329,7 +329,7 @@ impl Follower {
 
     /// Looks at every file.
     fn survey(&mut self, is_resuming: bool) -> Result<()> {
-        let files = listed(Path::new(&self.decoder.file.request.path))?;
+        let files = listed(Path::new(&self.decoder.file.request.path), &self.pool.resources)?;
         let name = |located: &Located| located.path.to_string_lossy().into_owned();
         for (place, located) in files.iter().enumerate() {
             let (seen, is_last) = (looks(fs::metadata(&located.path)), place + 1 == files.len());

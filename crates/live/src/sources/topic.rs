@@ -4,8 +4,8 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rdkafka::consumer::base_consumer::PartitionQueue;
@@ -13,7 +13,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{Message, Offset, TopicPartitionList};
 use thence_files::input::{Format, Growing, Located};
-use thence_files::{Error, ErrorKind, Pool, Position, Result};
+use thence_files::{Error, ErrorKind, Pool, Position, Result, lock};
 use thence_sql::run::Rejected;
 
 use super::decoder::Decoder;
@@ -22,8 +22,8 @@ use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, READS, Reporter};
 use crate::operators::{Cx, Lane, Operator, Pulled};
 use crate::state::{Restoring, Saving};
 
-/// How often the topic is asked whether it has more partitions.
-const RECOUNT: Duration = Duration::from_secs(10);
+/// How often the topic is asked whether it has more partitions, and, if the job is watched, where they end.
+const RECOUNT: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(1)];
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("group.id", "thence"),
@@ -43,6 +43,8 @@ struct Topic {
     /// For each partition, the offset that comes next, unless that is its first.
     next: Vec<Cell<Option<i64>>>,
     is_assigned: Cell<bool>,
+    /// For each partition, its first offset and the one after its last.
+    extents: Arc<Mutex<Vec<(i64, i64)>>>,
 }
 
 struct Partition {
@@ -51,6 +53,8 @@ struct Partition {
     index: usize,
     growing: Growing,
     has_ended: bool,
+    /// Whether the last that it gave was its end, and where that was. Not every offset is a message.
+    caught_up: (bool, i64),
 }
 
 fn serve(consumer: &BaseConsumer<Reporter>) {
@@ -67,6 +71,7 @@ pub fn partitions(
     let (request, options) = (decoder.file.request.clone(), decoder.options());
     let mut address = Address::parse(&request.path)?;
     address.settings.extend(request.topic.settings.iter().cloned());
+    address.check(&pool.resources)?;
     let consumer =
         address.config(DEFAULTS, READS).create_with_context(Reporter::new(&address, &heads.notify));
     let consumer: Arc<BaseConsumer<Reporter>> =
@@ -87,7 +92,9 @@ pub fn partitions(
     let next = next.map_err(|cause| address.error("find the end of the topic", cause))?;
     let (recount, weak, name) =
         (Arc::new(AtomicUsize::new(count)), Arc::downgrade(&consumer), address.topic.clone());
+    let (extents, is_watched) = (Arc::<Mutex<Vec<_>>>::default(), heads.is_watched);
     let topic = Rc::new(Topic {
+        extents: extents.clone(),
         address,
         decoder,
         consumer,
@@ -98,9 +105,13 @@ pub fn partitions(
     });
     spawn(move || {
         while let Some(consumer) = {
-            std::thread::sleep(RECOUNT);
+            std::thread::sleep(RECOUNT[usize::from(is_watched)]);
             weak.upgrade()
         } {
+            let extent = |index| consumer.fetch_watermarks(&name, index as i32, ATTEMPT);
+            if let Ok(found) = (0..count).filter(|_| is_watched).map(extent).collect() {
+                *lock(&extents) = found;
+            }
             let all = consumer.fetch_metadata(Some(&name), ATTEMPT);
             all.iter()
                 .flat_map(|all| all.topics())
@@ -120,8 +131,14 @@ pub fn partitions(
             .expect("its format is text");
         Ok((
             name,
-            Box::new(Partition { queue, topic: topic.clone(), index, growing, has_ended: false })
-                as Lane,
+            Box::new(Partition {
+                queue,
+                topic: topic.clone(),
+                index,
+                growing,
+                has_ended: false,
+                caught_up: (false, 0),
+            }) as Lane,
         ))
     };
     (0..count).map(lane).collect()
@@ -191,10 +208,15 @@ impl Operator for Partition {
         while !self.has_ended && text.len() + 64 * count < topic.decoder.part_size().text_bytes / 4
         {
             let message = match self.queue.poll(Duration::ZERO) {
+                None if self.caught_up.0 => {
+                    self.caught_up.1 = lock(&topic.extents).get(self.index).map_or(0, |own| own.1);
+                    break;
+                }
                 None => break,
                 Some(Ok(message)) => message,
                 Some(Err(KafkaError::PartitionEOF(_))) => {
-                    self.has_ended = topic.decoder.file.request.topic.is_bounded;
+                    (self.has_ended, self.caught_up.0) =
+                        (topic.decoder.file.request.topic.is_bounded, true);
                     continue;
                 }
                 Some(Err(cause))
@@ -233,7 +255,7 @@ impl Operator for Partition {
                 }
             }
             topic.next[self.index].set(Some(offset + 1));
-            count += 1;
+            (count, self.caught_up.0) = (count + 1, false);
         }
         if count == 0 {
             return Ok(if self.has_ended { Pulled::End } else { Pulled::Waiting });
@@ -249,6 +271,14 @@ impl Operator for Partition {
 
     fn inputs(&mut self) -> Vec<&mut Lane> {
         Vec::new()
+    }
+
+    fn lag(&self) -> Option<u64> {
+        let (first, end) = *lock(&self.topic.extents).get(self.index)?;
+        Some(
+            (end - self.topic.next[self.index].get().unwrap_or(0).max(first).max(self.caught_up.1))
+                .max(0) as u64,
+        )
     }
 
     fn save(&mut self, saving: &mut Saving) -> Result<()> {

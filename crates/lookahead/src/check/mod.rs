@@ -52,6 +52,24 @@ pub struct Verdict {
     pub notices: Vec<String>,
 }
 
+impl Verdict {
+    pub fn json(&self, job: &str) -> serde_json::Value {
+        let leak = |leak: &Leak| {
+            let mut found = leak.error.json();
+            (found["rows"], found["columns"]) = (leak.rows.into(), leak.columns.clone().into());
+            found
+        };
+        serde_json::json!({
+            "ok": self.leaks.is_empty(),
+            "job": job,
+            "time": self.time,
+            "proof": if self.leaks.is_empty() { &self.proof[..] } else { &[] },
+            "leaks": self.leaks.iter().map(leak).collect::<Vec<_>>(),
+            "notices": self.notices,
+        })
+    }
+}
+
 /// One place where a query may look ahead.
 pub struct Leak {
     /// Whether it decides which rows there are.

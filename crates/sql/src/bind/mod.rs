@@ -153,6 +153,11 @@ pub fn both(query: &Query, environment: &Environment) -> Result<(Bound, LogicalP
     })
 }
 
+/// A plan that has not been checked by optimizing it.
+pub fn written(query: &Query, environment: &Environment) -> Result<LogicalPlan> {
+    Provider::new(State::new(environment, false)).plan(query.clone())
+}
+
 pub fn query(query: &Query, environment: &Environment) -> Result<Bound> {
     Ok(both(query, environment)?.0)
 }

@@ -2,6 +2,7 @@
 
 mod aggregates;
 mod arithmetic;
+mod bounded;
 mod calendar;
 mod casts;
 mod edges;
@@ -17,6 +18,8 @@ mod usable;
 
 use std::sync::{Arc, LazyLock};
 
+use arrow::array::StringArray;
+use arrow::datatypes::DataType;
 use datafusion_expr::{AggregateUDF, HigherOrderUDF, ScalarUDF, Volatility, WindowUDF};
 use foldhash::HashMap;
 
@@ -52,13 +55,25 @@ fn by_name<F>(
     found
 }
 
+fn version() -> Arc<ScalarUDF> {
+    let text = concat!("thence ", env!("CARGO_PKG_VERSION"));
+    let types = |given: &[DataType], _: native::Literals<'_>| {
+        given.is_empty().then_some((Vec::new(), DataType::Utf8))
+    };
+    let native = native::Native::new("version", "nothing", types, move |call| {
+        Ok(Arc::new(StringArray::from(vec![text; call.rows])))
+    });
+    Arc::new(native.with_any_arguments(true).into())
+}
+
 pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
     let mut scalar = datafusion_functions::all_default_functions();
     scalar.extend(datafusion_functions_nested::all_default_nested_functions());
+    let mut scalar: Vec<_> = scalar.into_iter().map(bounded::bounded).collect();
     let ours =
         [arithmetic::functions(), calendar::functions(), epochs::functions(), text::functions()];
     scalar.extend(ours.into_iter().flatten().map(Arc::new));
-    scalar.extend([casts::identity(), only::function()]);
+    scalar.extend([casts::identity(), only::function(), version()]);
     let mut aggregate = datafusion_functions_aggregate::all_default_aggregate_functions();
     aggregate.extend(aggregates::functions().map(Arc::new));
     let window = datafusion_functions_window::all_default_window_functions();

@@ -19,7 +19,7 @@ use crate::error::{Point, in_sql_words, wrong};
 use crate::inputs::{Inputs, Opener, Request, Stdin};
 use crate::run::{self, Engine, Rejects};
 use crate::syntax::{Command, Statement};
-use crate::tables::{self, Keeper, Loader};
+use crate::tables::{self, Keeper, Loader, Retry};
 use crate::{Caller, Planner, functions, plan};
 
 pub struct Session {
@@ -120,6 +120,11 @@ impl Session {
                 });
             }
             Command::Copy { query, path, options } => {
+                self.pool
+                    .resources
+                    .fence
+                    .iter()
+                    .try_for_each(|own| own.may_write(path.as_ref()))?;
                 return self.write(query, &copy_options(path, options)?);
             }
             Command::Describe(query) => {
@@ -171,14 +176,31 @@ impl Session {
     }
 
     /// Adds rows of a file or a frame to a table, by their columns' names. See [`Loader::insert`].
-    pub fn load(&mut self, table: &str, rows: Request, request: Option<&str>) -> Result<Outcome> {
+    pub fn load(
+        &mut self,
+        table: &str,
+        rows: Request,
+        request: Option<Retry<'_>>,
+    ) -> Result<Outcome> {
         self.storing(|environment| {
             let loader = Loader::new(
                 environment.catalog.database()?.table(&Ident::new(table))?,
                 environment,
             )?;
-            loader
-                .insert(loader.conform(bind::file(rows.clone(), environment)?, &[], true)?, request)
+            // Text is read as the table's types, so that no guess loses a leading zero.
+            let (mut rows, layout) = (rows.clone(), loader.snapshot.layout());
+            if let Some(upload) = &rows.upload {
+                let names = upload.table(&rows.path, &rows.options, &environment.engine.pool)?;
+                let typed = |own: &thence_files::input::Column| {
+                    Some((
+                        own.name().to_owned(),
+                        layout.fields[layout.definition.find(own.name()).ok()?].data_type.clone(),
+                    ))
+                };
+                rows.types =
+                    names.columns().iter().filter(|own| own.is_text()).filter_map(typed).collect();
+            }
+            loader.insert(loader.conform(bind::file(rows, environment)?, &[], true)?, request)
         })
     }
 

@@ -3,6 +3,7 @@
 mod dialect;
 pub mod marks;
 mod parameters;
+mod pieces;
 mod quote;
 mod size;
 mod statement;
@@ -20,6 +21,7 @@ use thence_store::Object;
 
 use self::dialect::Thence;
 pub use self::parameters::{Parameter, Parameters};
+pub use self::pieces::{Piece, pieces};
 pub use self::quote::{Quote, Text};
 pub use self::statement::{Body, Command, Function, Options};
 use crate::error::{Point, in_sql_words, tidy, wrong};
@@ -106,6 +108,40 @@ impl Statement {
                     | Command::Describe(_)
                     | Command::Explain { .. }
             )
+    }
+
+    /// Whether it leaves all that other sessions see as it is, if its own keeps its definitions to itself.
+    pub fn only_reads(&self) -> bool {
+        match self.command {
+            Command::Copy { .. } => false,
+            Command::Set(..) | Command::Drop { .. } => self.defines(),
+            _ => !self.changes_tables() && (!self.defines() || self.is_temporary()),
+        }
+    }
+
+    /// Whether its result is a plan.
+    pub fn explains(&self) -> bool {
+        matches!(self.command, Command::Explain { .. })
+    }
+
+    /// The words of a pipeline's `INSERT`, or all.
+    pub(crate) fn job_words(&self) -> Arc<[String]> {
+        let start = self
+            .words
+            .windows(2)
+            .position(|own| own == ["as", "insert"])
+            .filter(|_| matches!(self.command, Command::CreatePipeline { .. }));
+        start.map_or(self.words.clone(), |own| self.words[own + 1..].into())
+    }
+
+    /// A pipeline's name and its `INSERT`, which tell it from all others.
+    pub fn pipeline(&self) -> Option<String> {
+        let Command::CreatePipeline { name, .. } = &self.command else { return None };
+        Some(format!(
+            "{}: {}",
+            thence_files::input::fold_name(&name.value),
+            self.job_words().join(" ")
+        ))
     }
 
     pub(crate) fn is_temporary(&self) -> bool {

@@ -12,6 +12,8 @@ use crate::error::{Point, wrong};
 #[derive(Clone, Debug)]
 pub enum Parameter {
     Null,
+    /// The null of the type that has this name.
+    NullOf(String),
     Boolean(bool),
     Whole(i64),
     Text(String),
@@ -33,6 +35,7 @@ impl Parameter {
         let text = |text: &String| vec![Token::SingleQuotedString(text.clone())];
         match self {
             Self::Null => ours("NULL"),
+            Self::NullOf(data_type) => ours(&format!("CAST(NULL AS {data_type})")),
             Self::Boolean(value) => ours(&value.to_string()),
             Self::Whole(value @ 0..) => ours(&value.to_string()),
             Self::Whole(value) => Self::Cast("BIGINT".into(), value.to_string()).tokens(false),

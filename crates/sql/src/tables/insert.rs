@@ -34,6 +34,30 @@ pub struct Receipt<'r> {
     pub behind: Option<i64>,
 }
 
+/// What makes a write safe to send again: the client's name for it, and a digest of its rows.
+#[derive(Clone, Copy)]
+pub struct Retry<'r> {
+    pub key: &'r str,
+    pub digest: &'r str,
+}
+
+impl Retry<'_> {
+    /// The rows that it wrote, if the table has seen it.
+    fn earlier(self, manifest: &Manifest) -> Result<Option<u64>> {
+        let digest = |own: &(Arc<str>, u64)| {
+            Some((own.0.strip_prefix(self.key)?.strip_prefix('\n')? == self.digest, own.1))
+        };
+        match manifest.requests.iter().rev().find_map(digest) {
+            Some((false, _)) => Err(thence_files::Error::new(
+                ErrorKind::Conflict,
+                "conflict: this Idempotency-Key has been used for other rows",
+            )
+            .help("give each batch a key of its own")),
+            found => Ok(found.map(|own| own.1)),
+        }
+    }
+}
+
 /// Rows that are ready to commit.
 #[derive(Default)]
 pub(super) struct Loaded {
@@ -244,24 +268,20 @@ impl Loader {
 
     /// Commits rows that have been [conformed](Self::conform). If the table has seen this `request`,
     /// it writes nothing, and gives the count that it gave then.
-    pub fn insert(&self, plan: LogicalPlan, request: Option<&str>) -> Result<Outcome> {
-        let earlier = |manifest: &Manifest| {
-            request
-                .and_then(|key| manifest.requests.iter().rfind(|own| *own.0 == *key))
-                .map(|own| own.1)
-        };
-        if let Some(rows) = earlier(&self.snapshot.manifest) {
+    pub fn insert(&self, plan: LogicalPlan, request: Option<Retry<'_>>) -> Result<Outcome> {
+        let earlier = |manifest: &Manifest| request.map_or(Ok(None), |own| own.earlier(manifest));
+        if let Some(rows) = earlier(&self.snapshot.manifest)? {
             return Ok(Outcome { rows: Some(rows), ..Outcome::default() });
         }
         let (table, drafts) = (&self.snapshot.table, Drafts::new(&self.snapshot.table));
         let (Loaded { segments, logged, rows }, mut notices) = self.run(&drafts, plan)?;
         let change = Change {
             appended: segments,
-            request: request.map(|own| (own.into(), rows)),
+            request: request.map(|own| (format!("{}\n{}", own.key, own.digest).into(), rows)),
             ..Change::default()
         };
         if table.commit(&drafts, (change, logged), |manifest, _| {
-            Ok(rows > 0 && earlier(manifest).is_none())
+            Ok(rows > 0 && earlier(manifest)?.is_none())
         })? {
             notices.extend(self.tidy());
         }

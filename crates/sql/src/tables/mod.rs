@@ -14,10 +14,10 @@ mod statements;
 mod system;
 
 pub use self::database::{Database, Stored};
-pub use self::insert::{Loader, Receipt};
+pub use self::insert::{Loader, Receipt, Retry};
 pub use self::keeper::Keeper;
 pub use self::shape::Shape;
 pub use self::snapshot::Snapshot;
 pub(crate) use self::statements::{drop_index, run};
 pub(crate) use self::system::system_table;
-pub use self::system::{Status, Watch};
+pub use self::system::{Status, Watch, system_tables};

@@ -35,7 +35,7 @@ pub struct Status {
 }
 
 /// A name with no type after it is text.
-const TABLES: [(&str, &str); 7] = [
+const TABLES: [(&str, &str); 8] = [
     (
         "tables",
         "table_name rows:n segments:n bytes:n time_column boundary:t key known event options",
@@ -51,6 +51,7 @@ const TABLES: [(&str, &str); 7] = [
     ),
     ("indexes", "table_name index_name kind columns tier segments:n missing_segments:n bytes:n"),
     ("definitions", "name kind"),
+    ("sources", "name key known event"),
     (
         "pipelines",
         "name table_name state rows_read:n rows_written:n late_rows:n rejected_rows:n lag:n watermark last_error",
@@ -289,6 +290,26 @@ fn rows(kind: &str, environment: &Environment) -> Result<Vec<Row>> {
             .values()
             .map(|own| vec![text(&*own.name), text(own.object.name())])
             .collect()),
+        "sources" => {
+            // One whose file has gone is still listed.
+            let row = |entry: &thence_store::Entry| {
+                let times = crate::bind::stored_source(&entry.name, environment)
+                    .ok()
+                    .flatten()
+                    .and_then(|own| own.times);
+                let (times, key) = (
+                    times.as_ref(),
+                    times.as_ref().map(|own| own.key.join(", ")).filter(|own| !own.is_empty()),
+                );
+                vec![
+                    text(&*entry.name),
+                    text(key.as_deref()),
+                    text(times.map(|own| &*own.known)),
+                    text(times.and_then(|own| own.event.as_deref())),
+                ]
+            };
+            Ok(stored.entries.all(Object::Source).map(row).collect())
+        }
         "pipelines" => Ok(stored.entries.all(Object::Pipeline).map(pipeline).collect()),
         _ => {
             let mut all = Vec::new();
@@ -299,6 +320,10 @@ fn rows(kind: &str, environment: &Environment) -> Result<Vec<Row>> {
             Ok(all)
         }
     }
+}
+
+pub fn system_tables<'a>() -> impl Iterator<Item = &'a str> {
+    TABLES.into_iter().map(|own| own.0)
 }
 
 /// `kind` is what follows `system.`.

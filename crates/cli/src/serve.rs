@@ -1,0 +1,110 @@
+//! `thence serve`.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use clap::{Args, ValueHint};
+use thence_files::{Fence, Resources, Result};
+use thence_live::duration;
+use thence_server::Settings;
+
+use crate::arguments::{Limits, size};
+use crate::{STACK_BYTES, interrupt, say, table};
+
+pub const EXAMPLES: &str = "\
+Examples:
+  On this machine, with the files in one folder:
+    thence serve --db db --allow-read data
+    psql -h 127.0.0.1 -p 5433 thence
+
+  For a team:
+    thence serve --db db --pg 0.0.0.0:5433 --http 0.0.0.0:8443 \\
+        --credentials users.txt --tls-cert cert.pem --tls-key key.pem";
+
+#[derive(Args)]
+pub struct Serve {
+    /// The folder of the database
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    db: PathBuf,
+    /// Where Postgres clients connect
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:5433", value_parser = address)]
+    pg: SocketAddr,
+    /// Where HTTP and the console are
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8080", value_parser = address)]
+    http: SocketAddr,
+    /// The time between two looks for moves, reloads and retention that are due
+    #[arg(long, value_name = "D", default_value = "5s", value_parser = duration)]
+    maintain_every: Duration,
+
+    /// Who may connect: lines of NAME read|write SECRET
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = "Access")]
+    credentials: Option<PathBuf>,
+    /// A certificate chain in PEM. With it, both ports take only TLS
+    #[arg(long, value_name = "FILE", requires = "tls_key", value_hint = ValueHint::FilePath, help_heading = "Access")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert", value_hint = ValueHint::FilePath, help_heading = "Access")]
+    tls_key: Option<PathBuf>,
+    /// A file or folder that SQL may read
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::AnyPath, help_heading = "Access")]
+    allow_read: Vec<PathBuf>,
+    /// A folder that SQL may read, and COPY may write
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Access")]
+    allow_write: Vec<PathBuf>,
+    /// A broker that pipelines may read, as their sources name it
+    #[arg(long, value_name = "HOST:PORT", value_delimiter = ',', help_heading = "Access")]
+    allow_kafka: Vec<String>,
+    /// Another name for a server on loopback, such as that of a proxy before it
+    #[arg(long, value_name = "NAME", help_heading = "Access")]
+    allow_host: Vec<String>,
+
+    /// The largest HTTP body or Postgres message
+    #[arg(long, value_name = "SIZE", default_value = "64MB", value_parser = size, help_heading = "Resources")]
+    max_body: usize,
+    /// Connections at once, on each port
+    #[arg(long, value_name = "N", default_value = "200", value_parser = clap::value_parser!(u16).range(1..), help_heading = "Resources")]
+    max_connections: u16,
+    /// Stop a statement after this long; 0 is never
+    #[arg(long, value_name = "D", default_value = "5m", value_parser = duration, help_heading = "Resources")]
+    query_timeout: Duration,
+    /// What one statement, pipeline or task holds before it spills [default: an eighth of --memory]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Resources")]
+    query_memory: Option<usize>,
+    #[command(flatten)]
+    resources: Limits,
+}
+
+pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
+    let found = text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
+    found.ok_or("write a host and a port, such as 127.0.0.1:8080")
+}
+
+pub fn run(arguments: Serve) -> Result<()> {
+    let Serve { db, credentials, tls_cert, tls_key, allow_read, allow_write, .. } = arguments;
+    let private: Vec<_> =
+        [&credentials, &tls_key].into_iter().flatten().chain([&db]).cloned().collect();
+    let fence = Fence::new([&allow_read, &allow_write, &private], arguments.allow_kafka)?;
+    let resources = Resources { fence: Some(Arc::new(fence)), ..arguments.resources.into() };
+    let settings = Settings {
+        db,
+        pg: arguments.pg,
+        http: arguments.http,
+        maintain_every: arguments.maintain_every,
+        credentials,
+        tls: tls_cert.zip(tls_key),
+        hosts: arguments.allow_host,
+        max_body: arguments.max_body,
+        max_connections: arguments.max_connections.into(),
+        timeout: Some(arguments.query_timeout).filter(|own| !own.is_zero()),
+        each: resources
+            .within(arguments.query_memory.unwrap_or(resources.memory / 8), resources.workers),
+        whole: resources,
+        stack_bytes: STACK_BYTES,
+        log: |line| say(table::printable(line)),
+    };
+    let stop = Arc::new(AtomicBool::new(false));
+    interrupt::cancels(stop.clone(), || thence_server::serve(settings, &stop))
+}

@@ -1,0 +1,112 @@
+// The console's pages, and moving between them.
+
+import { chartOf, timeline } from "./charts.js";
+import { $, count, described, grid, html, note, post, query, quoted } from "./page.js";
+import { revisions } from "./revisions.js";
+
+const REFRESH_MILLIS = 3_000;
+
+async function attempt(work) {
+  try {
+    await work();
+    $("trouble").hidden = true;
+  } catch (error) {
+    $("trouble").textContent = error.message;
+    $("trouble").hidden = false;
+  }
+}
+
+async function names() {
+  const { rows } = await query("FROM system.definitions WHERE kind IN ('table', 'source', 'view') ORDER BY kind, name");
+  const show = (name) => {
+    $("sql").value = `SELECT * FROM ${quoted(name)} LIMIT 100`;
+    run();
+  };
+  const section = ([kind, own]) => [html("h2", {}, `${kind}s`), ...own.map(({ name }) => html("button", { click: () => show(name) }, name))];
+  $("names").replaceChildren(...[...Map.groupBy(rows, (own) => own.kind)].flatMap(section));
+}
+
+function verdict({ ok, jobs }) {
+  const { time, proof } = jobs.at(-1);
+  if (!ok) return note("bad", "May look ahead", jobs.flatMap((own) => own.leaks).flatMap(described));
+  const steps = proof.length > 0 && html("details", {}, html("summary", {}, "The proof"), proof.map((own) => html("p", {}, own)));
+  return note("good", time ? `Point in time: nothing in a row was known after its ${time}` : "Point in time: it reads nothing that changes", steps);
+}
+
+let running = null;
+
+async function run() {
+  running?.abort();
+  const [sql, started, own] = [$("sql").value, performance.now(), (running = new AbortController())];
+  sessionStorage.setItem("sql", sql);
+  for (const id of ["verdict", "chart", "result"]) $(id).replaceChildren();
+  [$("status").textContent, $("cancel").hidden] = ["Running…", false];
+  try {
+    const result = await query(sql, undefined, own.signal);
+    const rows = result.isCut ? `More than ${count(result.rows.length, "row")}` : result.row_count === null ? "Done" : count(result.row_count, "row");
+    $("status").textContent = `${rows} in ${Math.round(performance.now() - started)} ms`;
+    $("result").append(...(result.notices ?? []).map((text) => note("faint", "Note", text)));
+    if (!result.columns.length) return await names();
+    $("result").append(grid(result));
+    chartOf($("chart"), result);
+    const unjudged = (error) => note("faint", "Not checked for look-ahead", described(error));
+    const judged = await post("v1/check", { sql }, own.signal).then(verdict, unjudged);
+    if (!own.signal.aborted) $("verdict").append(judged);
+  } catch (error) {
+    if (running !== own) return;
+    $("status").textContent = own.signal.aborted ? "Cancelled" : "";
+    if (!own.signal.aborted) $("result").append(note("bad", "Error", described(error)));
+  } finally {
+    if (running === own) $("cancel").hidden = true;
+  }
+}
+
+async function tables() {
+  const [all, segments] = await Promise.all([query("FROM system.tables"), query("SELECT table_name, tier, rows, min_time, max_time FROM system.segments")]);
+  const byTable = Map.groupBy(segments.rows, (own) => own.table_name);
+  $("page-tables").replaceChildren(...(all.rows.length ? [] : [html("p", { class: "faint" }, "There are no tables yet. CREATE TABLE makes one.")]));
+  for (const table of all.rows) {
+    const facts = `${count(table.rows, "row")} · ${count(table.segments, "segment")} · ${(table.bytes / 2 ** 20).toFixed(1)} MB`;
+    const home = html("div", { class: "faint" }, table.time_column ? "It has no rows." : "It has no time, so nothing moves.");
+    $("page-tables").append(html("h2", {}, table.table_name, html("span", { class: "faint" }, facts)), home);
+    if (table.time_column && table.rows) timeline(home, byTable.get(table.table_name) ?? [], table.boundary);
+  }
+}
+
+async function activity() {
+  const recent = "FROM system.tasks ORDER BY finished DESC NULLS FIRST LIMIT 200";
+  const [pipelines, tasks] = await Promise.all([query("FROM system.pipelines"), query(recent)]);
+  const button = ({ name, state }) => {
+    const verb = state === "paused" ? "Resume" : "Pause";
+    return html("button", { class: "plain", click: () => attempt(() => query(`${verb} PIPELINE ${quoted(name)}`).then(activity)) }, verb);
+  };
+  for (const [id, result, extra] of [["pipelines", pipelines, button], ["tasks", tasks]]) {
+    const scrolled = $(id).querySelector(".grid") ?? {};
+    const place = [scrolled.scrollLeft ?? 0, scrolled.scrollTop ?? 0];
+    $(id).replaceChildren(result.rows.length ? grid(result, extra) : html("p", { class: "faint" }, "There are none."));
+    $(id).querySelector(".grid")?.scrollTo(...place);
+  }
+}
+
+const showRevisions = revisions(attempt);
+const pages = { query: () => attempt(names), tables: () => attempt(tables), revisions: showRevisions, activity: () => attempt(activity) };
+const page = () => Object.keys(pages).find((own) => location.hash === `#${own}`) ?? "query";
+
+function open() {
+  for (const name of Object.keys(pages)) $(`page-${name}`).hidden = name !== page();
+  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${page()}` ? "page" : null;
+  pages[page()]();
+}
+
+$("sql").value = sessionStorage.getItem("sql") ?? "";
+$("sql").onkeydown = (event) => void (event.key === "Enter" && (event.ctrlKey || event.metaKey) && run());
+$("run").onclick = run;
+$("cancel").onclick = () => running?.abort();
+$("sign-in").onsubmit = (event) => {
+  event.preventDefault();
+  sessionStorage.setItem("token", $("token").value.trim());
+  open();
+};
+addEventListener("hashchange", open);
+setInterval(() => !document.hidden && $("sign-in").hidden && ["tables", "activity"].includes(page()) && open(), REFRESH_MILLIS);
+open();

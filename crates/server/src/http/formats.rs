@@ -1,0 +1,148 @@
+//! A result as the body that `Accept` asks for.
+
+use arrow::datatypes::Schema;
+use arrow::ipc::writer::StreamWriter;
+use serde_json::{Value, json};
+use thence_files::Result;
+use thence_files::output::{
+    self, Block, Columns, Encoder, OutputColumn, OutputFormat, Target, WriteOptions,
+};
+use thence_sql::{Outcome, types};
+
+use crate::codes::{Code, PROTOCOL, refuse};
+use crate::running::Piece;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    Json,
+    Lines,
+    Csv,
+    Arrow,
+}
+
+impl Format {
+    /// The one that is most preferred.
+    pub fn of(accept: &str) -> Result<Self> {
+        let offer = |text: &str| {
+            let (media, rest) = text.split_once(';').unwrap_or((text, ""));
+            let weight = rest
+                .split(';')
+                .find_map(|own| own.trim().strip_prefix("q=")?.parse().ok())
+                .unwrap_or(1.0f32);
+            let (format, is_vague) = match &*media.trim().to_ascii_lowercase() {
+                "" | "*/*" | "application/*" => (Self::Json, true),
+                "application/json" => (Self::Json, false),
+                "application/x-ndjson" | "application/jsonl" => (Self::Lines, false),
+                "text/csv" | "text/*" => (Self::Csv, false),
+                "application/vnd.apache.arrow.stream" => (Self::Arrow, false),
+                _ => return None,
+            };
+            (weight > 0.0).then_some(((-1_000.0 * weight) as i32, is_vague, format))
+        };
+        accept.split(',').filter_map(offer).min_by_key(|own| (own.0, own.1)).map(|own| own.2).ok_or_else(|| {
+            refuse(Code(PROTOCOL.0, 406), "the server has no format that Accept names")
+                .help("ask for application/json, application/x-ndjson, text/csv or application/vnd.apache.arrow.stream")
+        })
+    }
+
+    pub fn media(self) -> &'static str {
+        [
+            super::JSON,
+            "application/x-ndjson",
+            "text/csv; charset=utf-8",
+            "application/vnd.apache.arrow.stream",
+        ][self as usize]
+    }
+}
+
+pub struct Writer {
+    format: Format,
+    text: Option<Encoder>,
+    arrow: Option<StreamWriter<Vec<u8>>>,
+    has_rows: bool,
+    /// What has been made, and not yet sent.
+    pub bytes: Vec<u8>,
+}
+
+impl Writer {
+    pub fn new(format: Format) -> Self {
+        Self { format, text: None, arrow: None, has_rows: false, bytes: Vec::new() }
+    }
+
+    pub fn add(&mut self, piece: Piece) -> Result<()> {
+        match (piece, &self.text, &mut self.arrow) {
+            (Piece::Columns(schema), ..) if self.format == Format::Arrow => {
+                self.arrow = Some(StreamWriter::try_new(Vec::new(), &schema)?)
+            }
+            (Piece::Columns(schema), ..) => {
+                let columns: Vec<_> = schema
+                    .fields()
+                    .iter()
+                    .map(|own| OutputColumn::new(own.as_ref().clone()))
+                    .collect();
+                let format = if self.format == Format::Csv {
+                    OutputFormat::Csv
+                } else {
+                    OutputFormat::Jsonl
+                };
+                let (header, encoder) = output::text(
+                    &WriteOptions { target: Target::Stdout, format, compression: None },
+                    &columns,
+                )?;
+                (self.bytes, self.text) =
+                    (if columns.is_empty() { Vec::new() } else { header }, Some(encoder));
+                if self.format == Format::Json {
+                    let columns: Value = schema
+                        .fields()
+                        .iter()
+                        .map(
+                            |own| json!({"name": own.name(), "type": types::name(own.data_type())}),
+                        )
+                        .collect();
+                    self.bytes.extend(format!("{{\"columns\":{columns},\"rows\":[").bytes());
+                }
+            }
+            (Piece::Rows(batch), Some(encoder), _) => {
+                let arrays = batch.columns().iter().map(|own| {
+                    arrow::compute::cast(own, &thence_files::input::plain_type(own.data_type()))
+                });
+                let mut text = encoder
+                    .encode(Block {
+                        rows: batch.num_rows(),
+                        groups: vec![Columns::Arrays(arrays.collect::<Result<_, _>>()?)],
+                    })?
+                    .into_text();
+                if self.format == Format::Json {
+                    text.pop();
+                    text.iter_mut().filter(|own| **own == b'\n').for_each(|own| *own = b',');
+                    self.bytes.extend(std::mem::replace(&mut self.has_rows, true).then_some(b','));
+                }
+                self.bytes.append(&mut text);
+            }
+            (Piece::Rows(batch), _, writer) => {
+                writer.iter_mut().try_for_each(|own| own.write(&batch))?
+            }
+        }
+        self.arrow.iter_mut().for_each(|own| self.bytes.append(own.get_mut()));
+        Ok(())
+    }
+
+    pub fn finish(&mut self, outcome: &Outcome) -> Result<Vec<u8>> {
+        if self.text.is_none() && self.arrow.is_none() {
+            self.add(Piece::Columns(Schema::empty().into()))?;
+        }
+        if let Some(writer) = self.arrow.take() {
+            self.bytes.extend(writer.into_inner()?);
+        } else if self.format == Format::Json {
+            self.bytes.extend(
+                format!(
+                    "],\"row_count\":{},\"notices\":{}}}\n",
+                    json!(outcome.rows),
+                    json!(outcome.notices)
+                )
+                .bytes(),
+            );
+        }
+        Ok(std::mem::take(&mut self.bytes))
+    }
+}

@@ -1,0 +1,233 @@
+//! HTTP: the routes, and who may call them.
+
+mod formats;
+mod query;
+mod rows;
+
+use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+use hyper::body::{Body, Incoming};
+use hyper::header::{self, HeaderValue};
+use hyper::{Method, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use serde_json::{Value, json};
+use thence_files::{Error, Result};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use crate::codes::{CROWDED, Code, DENIED, PROTOCOL, TOO_LARGE, UNKNOWN_USER, code, refuse};
+use crate::listener::{PATIENCE, Stream};
+use crate::running::Client;
+use crate::{Server, metrics};
+
+type Request = hyper::Request<Incoming>;
+type Response = hyper::Response<UnsyncBoxBody<Bytes, Error>>;
+
+const JSON: &str = "application/json";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+
+/// What anyone may fetch: each one's path, type and text.
+const FILES: [(&str, &str, &str); 8] = [
+    ("/", "text/html; charset=utf-8", include_str!("../../console/index.html")),
+    ("/console.css", "text/css; charset=utf-8", include_str!("../../console/console.css")),
+    ("/console.js", SCRIPT, include_str!("../../console/console.js")),
+    ("/charts.js", SCRIPT, include_str!("../../console/charts.js")),
+    ("/page.js", SCRIPT, include_str!("../../console/page.js")),
+    ("/revisions.js", SCRIPT, include_str!("../../console/revisions.js")),
+    ("/openapi.json", JSON, include_str!("openapi.json")),
+    ("/health", JSON, "{\"status\":\"ok\"}\n"),
+];
+
+const HEADERS: [(&str, &str); 4] = [
+    (
+        "content-security-policy",
+        "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
+    ),
+    ("x-content-type-options", "nosniff"),
+    ("cross-origin-resource-policy", "same-origin"),
+    ("cache-control", "no-store"),
+];
+
+fn reply(
+    media: &'static str,
+    body: impl Body<Data = Bytes, Error = Error> + Send + 'static,
+) -> Response {
+    let mut response = Response::new(body.boxed_unsync());
+    for (name, value) in HEADERS.into_iter().chain([("content-type", media)]) {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}
+
+fn whole(media: &'static str, bytes: impl Into<Bytes>) -> Response {
+    reply(media, Full::new(bytes.into()).map_err(|never| match never {}))
+}
+
+fn json(value: &Value) -> Response {
+    whole(JSON, format!("{value}\n"))
+}
+
+fn error_json(error: &Error) -> Value {
+    let mut found = error.json();
+    (found["code"], found["field"]) = (code(error).0.into(), error.place.column.clone().into());
+    found
+}
+
+fn failure(error: &Error) -> Response {
+    let (mut response, status) = (json(&json!({"error": error_json(error)})), code(error).1);
+    *response.status_mut() =
+        StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let extra = match status {
+        401 => (header::WWW_AUTHENTICATE, "Bearer"),
+        405 => (header::ALLOW, if error.message.ends_with("POST") { "POST" } else { "GET, HEAD" }),
+        503 => (header::RETRY_AFTER, "1"),
+        _ => return response,
+    };
+    response.headers_mut().insert(extra.0, HeaderValue::from_static(extra.1));
+    response
+}
+
+/// One that is not ASCII is as good as empty.
+fn header<'r>(request: &'r Request, name: &str) -> Option<&'r str> {
+    request.headers().get(name).map(|own| own.to_str().unwrap_or_default())
+}
+
+/// A page elsewhere names its own origin, or has pointed a host name of its own at loopback.
+fn check_origin(server: &Server, request: &Request) -> Result<()> {
+    let host = header(request, "host").unwrap_or("localhost");
+    let name =
+        host.rsplit_once(':').filter(|own| own.1.parse::<u16>().is_ok()).map_or(host, |own| own.0);
+    let is_named =
+        |name: &str| server.settings.hosts.iter().any(|own| own.eq_ignore_ascii_case(name));
+    let is_local = name.eq_ignore_ascii_case("localhost")
+        || name.trim_matches(['[', ']']).parse().is_ok_and(|own: IpAddr| own.is_loopback());
+    // Off loopback it has any number of names, and the token is what a page lacks.
+    if !is_local && !is_named(name) && !is_named(host) && server.settings.http.ip().is_loopback() {
+        return Err(refuse(DENIED, "the Host is not a name of this server")
+            .help("its operator can add one with --allow-host NAME"));
+    }
+    let is_own = |origin: &str| {
+        origin
+            .split_once("://")
+            .is_some_and(|own| own.1.eq_ignore_ascii_case(host) || is_named(own.1))
+    };
+    header(request, "origin")
+        .is_none_or(is_own)
+        .then_some(())
+        .ok_or_else(|| refuse(DENIED, "a page of another origin may not call this server"))
+}
+
+/// Gives `take` the body as it comes.
+async fn read(
+    request: &mut Request,
+    most: usize,
+    mut take: impl FnMut(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let (body, mut bytes) = (request.body_mut(), 0);
+    while bytes as u64 + body.size_hint().lower() <= most as u64 {
+        let frame = timeout(PATIENCE, body.frame())
+            .await
+            .map_err(|_| refuse(Code(PROTOCOL.0, 408), "the body has stopped coming"))?;
+        let Some(frame) = frame else { return Ok(()) };
+        let data = frame
+            .map_err(|_| refuse(PROTOCOL, "the body is cut short"))?
+            .into_data()
+            .unwrap_or_default();
+        bytes += data.len();
+        take(&data)?;
+    }
+    Err(refuse(TOO_LARGE, format!("the body is larger than the limit of {most} bytes"))
+        .help("send it in parts, or give the server a larger --max-body"))
+}
+
+async fn route(server: Arc<Server>, request: &mut Request, has_room: bool) -> Result<Response> {
+    check_origin(&server, request)?;
+    let path = request.uri().path().to_owned();
+    let file = FILES.into_iter().find(|own| own.0 == path);
+    let table = path.strip_prefix("/v1/tables/").and_then(|own| own.strip_suffix("/rows"));
+    let is_post = table.is_some() || ["/v1/query", "/v1/check"].contains(&&*path);
+    if !has_room && path != "/health" {
+        let message =
+            format!("too many connections: the limit is {}", server.settings.max_connections);
+        return Err(refuse(CROWDED, message)
+            .help("try again, or give the server a larger --max-connections"));
+    } else if !is_post && file.is_none() && path != "/metrics" {
+        return Err(refuse(Code(PROTOCOL.0, 404), "there is no such route")
+            .help("/openapi.json lists them"));
+    } else if !if is_post {
+        request.method() == Method::POST
+    } else {
+        [Method::GET, Method::HEAD].contains(request.method())
+    } {
+        return Err(refuse(
+            Code(PROTOCOL.0, 405),
+            format!("this route takes {}", if is_post { "POST" } else { "GET" }),
+        ));
+    } else if let Some((_, media, text)) = file {
+        return Ok(whole(media, text));
+    }
+    let token = header(request, "authorization")
+        .and_then(|own| own.split_once(' '))
+        .filter(|own| own.0.eq_ignore_ascii_case("bearer"));
+    let role = server.access.bearer(token.map(|own| own.1.trim()));
+    let role = role.ok_or_else(|| {
+        refuse(UNKNOWN_USER, "the token is missing or wrong")
+            .help("send Authorization: Bearer SECRET")
+    })?;
+    let client = Client::new(server.clone(), role);
+    match (&*path, table) {
+        (_, Some(table)) => rows::post(client, table, request).await,
+        ("/v1/query", _) => query::run(client, request).await,
+        ("/v1/check", _) => query::check(client, request).await,
+        _ => tokio::task::block_in_place(|| metrics::text(&server))
+            .map(|own| whole("text/plain; version=0.0.4; charset=utf-8", own)),
+    }
+}
+
+async fn answer(
+    server: Arc<Server>,
+    mut request: Request,
+    has_room: bool,
+) -> Result<Response, Infallible> {
+    let most = server.settings.max_body;
+    let mut response =
+        route(server, &mut request, has_room).await.unwrap_or_else(|error| failure(&error));
+    if !has_room {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    // A client that is still sending would see a broken pipe, and never the refusal.
+    if !request.body().is_end_stream() && header(&request, "expect").is_none() {
+        tokio::spawn(timeout(PATIENCE / 3, async move {
+            read(&mut request, 16 * most.max(64 << 20), |_| Ok(())).await
+        }));
+    }
+    Ok(response)
+}
+
+pub async fn serve(server: Arc<Server>, socket: TcpStream, has_room: bool) {
+    let stream: Box<dyn Stream> = match &server.access.tls {
+        None => Box::new(socket),
+        Some(tls) => match timeout(PATIENCE / 3, tls.accept(socket)).await {
+            Ok(Ok(stream)) => Box::new(stream),
+            _ => return,
+        },
+    };
+    let service = hyper::service::service_fn(|request| answer(server.clone(), request, has_room));
+    let mut builder = hyper::server::conn::http1::Builder::new();
+    let mut connection = std::pin::pin!(
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(PATIENCE)
+            .serve_connection(TokioIo::new(stream), service)
+    );
+    tokio::select! {
+        _ = connection.as_mut() => return,
+        () = server.draining() => connection.as_mut().graceful_shutdown(),
+    }
+    _ = connection.await;
+}

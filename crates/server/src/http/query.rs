@@ -1,0 +1,166 @@
+//! `POST /v1/query` and `POST /v1/check`.
+
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use http_body_util::StreamBody;
+use hyper::body::Frame;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use thence_files::input::Extent;
+use thence_files::{Result, guard, lock};
+use thence_lookahead::Question;
+use thence_sql::{Outcome, Parameter, Parameters, Script, Session, Statement};
+
+use super::formats::{Format, Writer};
+use super::{Request, Response, error_json, header, read, reply, whole};
+use crate::codes::{PROTOCOL, refuse};
+use crate::running::{Client, Event, Outlet, execute, parsed};
+
+/// So much of a result is held back, so that most errors come before the status has gone.
+const HELD_BYTES: usize = 256 << 10;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Asked {
+    sql: String,
+    #[serde(default)]
+    params: Value,
+    time: Option<String>,
+    #[serde(default)]
+    allow: Vec<String>,
+}
+
+fn parameter(value: Value) -> Result<Parameter> {
+    Ok(match value {
+        Value::Null => Parameter::Null,
+        Value::Bool(own) => Parameter::Boolean(own),
+        Value::Number(own) => own.as_i64().map_or_else(
+            || {
+                Parameter::Cast(
+                    if own.is_u64() { "UBIGINT" } else { "DOUBLE" }.to_owned(),
+                    own.to_string(),
+                )
+            },
+            Parameter::Whole,
+        ),
+        Value::String(own) => Parameter::Text(own),
+        Value::Array(items) => {
+            Parameter::List(items.into_iter().map(parameter).collect::<Result<_>>()?)
+        }
+        Value::Object(_) => {
+            return Err(refuse(PROTOCOL, "a parameter cannot be an object")
+                .help("give text, a number, a Boolean, null or a list"));
+        }
+    })
+}
+
+async fn asked(client: &Client, request: &mut Request) -> Result<(Vec<Statement>, Question)> {
+    let (mut body, form) = (Vec::new(), r#"send {"sql": "SELECT $1", "params": [1]}"#);
+    read(request, client.server.settings.max_body, |bytes| {
+        body.extend_from_slice(bytes);
+        Ok(())
+    })
+    .await?;
+    parsed(body.len(), || {
+        let Asked { sql, params, time, allow } =
+            serde_json::from_slice(&body).map_err(|cause| {
+                refuse(PROTOCOL, format!("cannot read the body: {cause}")).help(form)
+            })?;
+        let params: Vec<(String, Value)> = match params {
+            Value::Null => Vec::new(),
+            Value::Array(all) => (1..).map(|own: usize| own.to_string()).zip(all).collect(),
+            Value::Object(all) => all.into_iter().collect(),
+            _ => return Err(refuse(PROTOCOL, "params is a list or an object").help(form)),
+        };
+        let params: Parameters = params
+            .into_iter()
+            .map(|(name, own)| Ok((name, parameter(own)?)))
+            .collect::<Result<_>>()?;
+        let statements = guard(|| Script::with_parameters("query", &sql, &params))?.statements;
+        if statements.is_empty() {
+            return Err(refuse(PROTOCOL, "there is no statement").help(form));
+        }
+        Ok((statements, Question { time, allowed: allow }))
+    })
+}
+
+pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
+    let format = Format::of(header(request, "accept").unwrap_or_default())?;
+    let ((statements, _), server) = (asked(&client, request).await?, client.server.clone());
+    let writes = !statements.iter().all(Statement::only_reads);
+    let work = move |mut session: Session, outlet: Outlet<Vec<u8>, Vec<u8>>| {
+        let (last, earlier) = statements.split_last().expect("there is one");
+        let (writer, mut notices) = (Arc::new(Mutex::new(Writer::new(format))), Vec::new());
+        for statement in earlier {
+            notices.extend(execute(&server, &mut session, statement, |_| Ok(()))?.notices);
+        }
+        let own = writer.clone();
+        let outcome = execute(&server, &mut session, last, move |piece| {
+            let mut writer = lock(&own);
+            writer.add(piece)?;
+            if writer.bytes.len() < HELD_BYTES {
+                Ok(())
+            } else {
+                outlet.send(std::mem::take(&mut writer.bytes))
+            }
+        })?;
+        lock(&writer).finish(&Outcome { notices: [notices, outcome.notices].concat(), ..outcome })
+    };
+    let mut running = client.start(writes, work).await?;
+    let first = match running.next().await? {
+        Event::End(all) => return Ok(whole(format.media(), all)),
+        Event::Item(first) => first,
+    };
+    let rest = stream::unfold(Some(running), move |running| async move {
+        let mut running = running?;
+        Some(match running.next().await {
+            Ok(Event::Item(bytes)) => (vec![Ok(bytes)], Some(running)),
+            Ok(Event::End(bytes)) => (vec![Ok(bytes)], None),
+            // The body is left unfinished, so that no client takes it for the whole.
+            Err(error) if format == Format::Arrow => (vec![Err(error)], None),
+            Err(error) => (
+                vec![
+                    Ok(format!("\n{}\n", json!({"error": error_json(&error)})).into_bytes()),
+                    Err(error),
+                ],
+                None,
+            ),
+        })
+    });
+    let frames = stream::iter([Ok(first)]).chain(rest.flat_map(stream::iter)).then(|own| async {
+        if own.is_err() {
+            tokio::time::sleep(crate::TICK).await;
+        }
+        own.map(|bytes| Frame::data(Bytes::from(bytes)))
+    });
+    Ok(reply(format.media(), StreamBody::new(frames)))
+}
+
+pub async fn check(mut client: Client, request: &mut Request) -> Result<Response> {
+    let ((statements, question), server) = (asked(&client, request).await?, client.server.clone());
+    client.catalog.is_private = true;
+    let work = move |mut session: Session, _: Outlet<(), _>| {
+        let mut jobs = Vec::new();
+        for statement in &statements {
+            if statement.has_query() {
+                jobs.push(
+                    thence_lookahead::check(
+                        &session.planner(Extent::Sample)?,
+                        statement,
+                        &question,
+                    )?
+                    .json(&statement.label()),
+                );
+            } else if statement.defines() {
+                execute(&server, &mut session, statement, |_| Ok(()))?;
+            }
+        }
+        if jobs.is_empty() {
+            return Err(refuse(PROTOCOL, "there is no query to judge").help("give a SELECT"));
+        }
+        Ok(json!({"ok": jobs.iter().all(|own| own["ok"] == true), "jobs": jobs}))
+    };
+    Ok(super::json(&client.start(false, work).await?.end().await?))
+}

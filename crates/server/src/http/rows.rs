@@ -1,0 +1,83 @@
+//! `POST /v1/tables/NAME/rows`.
+
+use percent_encoding::percent_decode_str;
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use sqlparser::ast::Ident;
+use thence_files::Result;
+use thence_files::input::{Format, Upload};
+use thence_sql::tables::Retry;
+
+use super::{Request, Response, header, read};
+use crate::codes::{Code, PROTOCOL, coded, refuse};
+use crate::running::{Client, Outlet};
+
+const LONGEST_KEY: usize = 255;
+
+/// With none, the first bytes decide. `curl -d` calls everything a form.
+fn format_of(media: &str) -> Result<Option<Format>> {
+    Ok(match &*media.split(';').next().unwrap_or_default().trim().to_ascii_lowercase() {
+        "text/csv" | "application/csv" => Some(Format::Csv),
+        "text/tab-separated-values" => Some(Format::Tsv),
+        own if own.contains("json") => Some(Format::Jsonl),
+        own if own.contains("arrow") => Some(Format::Arrow),
+        own if own.contains("parquet") => Some(Format::Parquet),
+        "" | "text/plain" | "application/octet-stream" | "application/x-www-form-urlencoded" => {
+            None
+        }
+        _ => {
+            return Err(refuse(Code(PROTOCOL.0, 415), "the server cannot read this Content-Type")
+                .help(
+                    "send application/x-ndjson, text/csv or application/vnd.apache.arrow.stream",
+                ));
+        }
+    })
+}
+
+pub async fn post(client: Client, table: &str, request: &mut Request) -> Result<Response> {
+    let (server, table) =
+        (&client.server, percent_decode_str(table).decode_utf8_lossy().into_owned());
+    client.may_write()?;
+    let absent = |error: thence_files::Error| thence_files::Error {
+        help: error.help,
+        ..coded(error.kind, Code("42P01", 404), error.message)
+    };
+    tokio::task::block_in_place(|| {
+        server
+            .database
+            .stored()
+            .and_then(|_| server.database.table(&Ident::new(&table)).map_err(absent))
+    })?;
+    let (format, key) = (
+        format_of(header(request, "content-type").unwrap_or_default())?,
+        header(request, "idempotency-key").map(str::to_owned),
+    );
+    if key.as_ref().is_some_and(|own| !(1..=LONGEST_KEY).contains(&own.len())) {
+        return Err(refuse(
+            PROTOCOL,
+            format!("an Idempotency-Key has 1 to {LONGEST_KEY} characters of ASCII"),
+        ));
+    }
+    let (most, mut hasher) = (server.settings.max_body, Sha256::new());
+    let mut upload = Upload::new(&server.settings.each.temp_dir, most as u64)?;
+    read(request, most, |bytes| {
+        key.iter().for_each(|_| hasher.update(bytes));
+        upload.add(bytes)
+    })
+    .await?;
+    if upload.is_empty() {
+        return Ok(super::json(&json!({"rows": 0, "notices": []})));
+    }
+    let digest: String = hasher.finalize()[..8].iter().map(|own| format!("{own:02x}")).collect();
+    let load = move |mut session: thence_sql::Session, _: Outlet<(), _>| {
+        let mut rows = thence_sql::Request {
+            upload: Some(upload.unpacked()?),
+            ..thence_sql::Request::of("body".to_owned())
+        };
+        rows.options.format = format;
+        session.load(&table, rows, key.as_ref().map(|key| Retry { key, digest: &digest }))
+    };
+    let outcome = client.start(true, load).await?.end().await?;
+    server.metrics.ingested(outcome.rows.unwrap_or(0));
+    Ok(super::json(&json!({"rows": outcome.rows, "notices": outcome.notices})))
+}

@@ -1,0 +1,191 @@
+//! What the server has done, in Prometheus's text.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use thence_files::{Result, lock};
+use thence_store::{Object, Tier};
+use tokio::sync::Semaphore;
+
+use crate::Server;
+
+const BUCKETS: [f64; 8] = [0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 30.0, f64::INFINITY];
+
+#[derive(Clone, Default)]
+struct Counts {
+    /// Those that failed, and the rest.
+    statements: [u64; 2],
+    within: [u64; BUCKETS.len()],
+    seconds: f64,
+    ingested: u64,
+    tasks: BTreeMap<(&'static str, bool), u64>,
+}
+
+pub struct Metrics {
+    counts: Mutex<Counts>,
+    /// The free ones of each port.
+    slots: [Arc<Semaphore>; 2],
+}
+
+/// The bytes of memory that the process has, where the system says.
+pub fn resident() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    Some(status.split_once("VmRSS:")?.1.split_whitespace().next()?.parse::<usize>().ok()? << 10)
+}
+
+fn labels(pairs: &[(&str, &str)]) -> String {
+    let pair = |(name, value): &(&str, &str)| {
+        format!(
+            "{name}=\"{}\"",
+            value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n")
+        )
+    };
+    format!("{{{}}}", pairs.iter().map(pair).collect::<Vec<_>>().join(","))
+}
+
+impl Metrics {
+    pub fn new(slots: [Arc<Semaphore>; 2]) -> Self {
+        Self { counts: Mutex::default(), slots }
+    }
+
+    pub fn statement(&self, taken: Duration, is_ok: bool) {
+        let (mut counts, seconds) = (lock(&self.counts), taken.as_secs_f64());
+        counts.statements[usize::from(is_ok)] += 1;
+        counts.seconds += seconds;
+        counts
+            .within
+            .iter_mut()
+            .zip(BUCKETS)
+            .for_each(|(count, most)| *count += u64::from(seconds <= most));
+    }
+
+    pub fn ingested(&self, rows: u64) {
+        lock(&self.counts).ingested += rows;
+    }
+
+    pub fn task(&self, kind: &'static str, is_ok: bool) {
+        *lock(&self.counts).tasks.entry((kind, is_ok)).or_default() += 1;
+    }
+}
+
+pub fn text(server: &Server) -> Result<String> {
+    let (counts, mut text) = (lock(&server.metrics.counts).clone(), String::new());
+    let mut family = |name: &str, kind: &str, help: &str, samples: Vec<(String, f64)>| {
+        text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
+        samples.iter().for_each(|(rest, value)| text += &format!("{name}{rest} {value}\n"));
+    };
+    let (one, outcome) = (
+        |value: usize| vec![(String::new(), value as f64)],
+        |is_ok| ("outcome", if is_ok { "ok" } else { "error" }),
+    );
+    let statements = [true, false]
+        .map(|own| (labels(&[outcome(own)]), counts.statements[usize::from(own)] as f64));
+    family(
+        "thence_statements_total",
+        "counter",
+        "Statements and loads that have ended.",
+        statements.into(),
+    );
+    let bucket = |(most, count): (f64, u64)| {
+        (
+            format!("_bucket{}", labels(&[("le", &most.to_string().replace("inf", "+Inf"))])),
+            count as f64,
+        )
+    };
+    let totals = [
+        ("_sum".to_owned(), counts.seconds),
+        ("_count".to_owned(), counts.within[BUCKETS.len() - 1] as f64),
+    ];
+    family(
+        "thence_statement_seconds",
+        "histogram",
+        "How long they ran.",
+        BUCKETS.into_iter().zip(counts.within).map(bucket).chain(totals).collect(),
+    );
+    family(
+        "thence_statements_running",
+        "gauge",
+        "Statements that are running.",
+        one(server.statements.running()),
+    );
+    family(
+        "thence_posted_rows_total",
+        "counter",
+        "Rows acknowledged over HTTP.",
+        one(counts.ingested as usize),
+    );
+    let open = |(name, slots): (&str, &Arc<Semaphore>)| {
+        (
+            labels(&[("port", name)]),
+            (server.settings.max_connections - slots.available_permits()) as f64,
+        )
+    };
+    family(
+        "thence_connections",
+        "gauge",
+        "Open connections.",
+        ["pg", "http"].into_iter().zip(&server.metrics.slots).map(open).collect(),
+    );
+    let tasks = counts
+        .tasks
+        .iter()
+        .map(|(&(kind, is_ok), count)| (labels(&[("kind", kind), outcome(is_ok)]), *count as f64));
+    family("thence_tasks_total", "counter", "Tasks of upkeep that have ended.", tasks.collect());
+
+    let mut rows = Vec::new();
+    for entry in server.database.stored()?.entries.all(Object::Table) {
+        let Ok(manifest) = server.database.store.table(&entry.folder).snapshot() else { continue };
+        let count = |tier| {
+            manifest
+                .all()
+                .filter(|own| own.tier == tier)
+                .map(|own| own.rows as f64)
+                .fold(0.0, |sum, own| sum + own)
+        };
+        rows.extend(
+            [Tier::Consuming, Tier::Realtime, Tier::Offline].map(|tier| {
+                (labels(&[("table", &entry.name), ("tier", tier.name())]), count(tier))
+            }),
+        );
+    }
+    family("thence_table_rows", "gauge", "Rows in each tier.", rows);
+    let pipelines = server.pipelines.all();
+    let each = |value: fn(&thence_sql::tables::Status) -> Option<u64>| {
+        pipelines
+            .iter()
+            .filter_map(|(name, own)| Some((labels(&[("pipeline", name)]), value(own)? as f64)))
+            .collect()
+    };
+    family(
+        "thence_pipeline_failing",
+        "gauge",
+        "1 while a pipeline waits to try again.",
+        each(|own| Some((own.state == "retrying").into())),
+    );
+    family(
+        "thence_pipeline_lag",
+        "gauge",
+        "Messages that it has yet to read.",
+        each(|own| own.lag),
+    );
+    family(
+        "thence_pipeline_rows_total",
+        "counter",
+        "Rows that it has written.",
+        each(|own| Some(own.rows[1])),
+    );
+    family(
+        "thence_pipeline_late_rows_total",
+        "counter",
+        "Rows that came too late.",
+        each(|own| Some(own.rows[2])),
+    );
+    family(
+        "process_resident_memory_bytes",
+        "gauge",
+        "Resident memory.",
+        resident().map(one).unwrap_or_default(),
+    );
+    Ok(text)
+}

@@ -1,0 +1,184 @@
+//! The Postgres protocol: getting a client in, and cancelling for it.
+
+mod catalog;
+mod commands;
+mod connection;
+mod parameters;
+mod prepared;
+mod values;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use pgwire::api::auth::sasl::SCRAM_SHA_256_METHOD;
+use pgwire::api::auth::sasl::scram::ScramServerAuth;
+use pgwire::messages::response::{GssEncResponse, SslResponse};
+use pgwire::messages::startup::{
+    Authentication, BackendKeyData, NegotiateProtocolVersion, SecretKey, Startup,
+};
+use pgwire::messages::{
+    PgWireBackendMessage as Reply, PgWireFrontendMessage as Message, ProtocolVersion,
+    SslNegotiationMetaMessage as Negotiation,
+};
+use thence_files::{ErrorKind, Result, lock};
+use tokio::net::TcpStream;
+
+use self::commands::State;
+use self::connection::Connection;
+use self::wire::{Wire, fatal};
+use crate::Server;
+use crate::access::{Role, random};
+use crate::codes::{CANCELLED, CROWDED, Code, PROTOCOL, UNKNOWN_USER, coded};
+use crate::listener::PATIENCE;
+use crate::running::{Client, Ticket};
+
+/// The statement that a connection is waiting for.
+type Current = Arc<Mutex<Option<Arc<Ticket>>>>;
+
+/// By the two numbers that cancel it.
+#[derive(Default)]
+pub struct Keys(Mutex<BTreeMap<(i32, i32), Current>>);
+
+/// The startup message, unless the client came only to cancel.
+async fn greet(wire: &mut Wire, server: &Server, keys: &Keys) -> Result<Option<Startup>> {
+    let mut is_secure = false;
+    loop {
+        match (wire.read().await?, &server.access.tls) {
+            // Bytes that came before the handshake would pass for ones from inside it.
+            (Message::SslNegotiation(Negotiation::PostgresSsl(_)), Some(tls))
+                if wire.input.is_empty() && !is_secure =>
+            {
+                wire.put(Reply::SslResponse(SslResponse::Accept));
+                wire.flush().await?;
+                let plain = std::mem::replace(&mut wire.stream, Box::new(tokio::io::empty()));
+                (wire.stream, is_secure) = (
+                    Box::new(tls.accept(plain).await.map_err(|_| fatal(PROTOCOL, "TLS failed"))?),
+                    true,
+                );
+            }
+            (Message::SslNegotiation(Negotiation::PostgresSsl(_)), None) => {
+                wire.put(Reply::SslResponse(SslResponse::Refuse))
+            }
+            (Message::SslNegotiation(Negotiation::PostgresGss(_)), _) => {
+                wire.put(Reply::GssEncResponse(GssEncResponse::Refuse))
+            }
+            (Message::CancelRequest(request), _) => {
+                let current = request
+                    .secret_key
+                    .as_i32()
+                    .and_then(|key| lock(&keys.0).get(&(request.pid, key)).cloned());
+                let ticket = current.and_then(|own| lock(&own).clone());
+                ticket.iter().for_each(|own| {
+                    own.cancel(coded(
+                        ErrorKind::Cancelled,
+                        CANCELLED,
+                        "the statement was cancelled",
+                    ))
+                });
+                return Ok(None);
+            }
+            (Message::Startup(_), Some(_)) if !is_secure => {
+                return Err(fatal(Code("28000", 401), "this server takes only TLS")
+                    .help("connect with sslmode=require"));
+            }
+            (Message::Startup(startup), _) => return Ok(Some(startup)),
+            _ => return Err(fatal(PROTOCOL, "expected a startup message")),
+        }
+        wire.flush().await?;
+    }
+}
+
+async fn authenticate(wire: &mut Wire, server: &Server, user: &str) -> Result<Role> {
+    if server.access.is_open() {
+        return Ok(Role::Write);
+    }
+    let failed =
+        || fatal(UNKNOWN_USER, format!("password authentication failed for user \"{user}\""));
+    let mut ask = async |step| {
+        wire.put(Reply::Authentication(step));
+        wire.flush().await?;
+        if let Message::PasswordMessageFamily(own) = wire.read().await? {
+            Ok(own)
+        } else {
+            Err(failed())
+        }
+    };
+    let (password, role) = server.access.password(user);
+    let first = ask(Authentication::SASL(vec![SCRAM_SHA_256_METHOD.to_owned()])).await?;
+    let first =
+        first.into_sasl_initial_response().ok().and_then(|own| own.data).ok_or_else(failed)?;
+    let (challenge, waiting) =
+        ScramServerAuth::new().on_client_first_message(&first, password).map_err(|_| failed())?;
+    let last = ask(Authentication::SASLContinue(challenge.into()))
+        .await?
+        .into_sasl_response()
+        .map_err(|_| failed())?;
+    wire.put(Reply::Authentication(Authentication::SASLFinal(
+        waiting.on_client_final_message(&last.data).map_err(|_| failed())?.into(),
+    )));
+    role.ok_or_else(failed)
+}
+
+async fn admit(
+    wire: &mut Wire,
+    server: &Arc<Server>,
+    keys: &Keys,
+    has_room: bool,
+) -> Result<Option<(Client, State)>> {
+    let Some(Startup { protocol_number_minor, parameters, .. }) = greet(wire, server, keys).await?
+    else {
+        return Ok(None);
+    };
+    wire.context.awaiting_frontend_startup = false;
+    if !has_room {
+        let message =
+            format!("too many connections: the limit is {}", server.settings.max_connections);
+        return Err(fatal(CROWDED, message)
+            .help("close one, or give the server a larger --max-connections"));
+    }
+    let extensions: Vec<String> =
+        parameters.keys().filter(|own| own.starts_with("_pq_.")).cloned().collect();
+    if protocol_number_minor > 0 || !extensions.is_empty() {
+        wire.put(Reply::NegotiateProtocolVersion(NegotiateProtocolVersion::new(
+            ProtocolVersion::PROTOCOL3_0.into(),
+            extensions,
+        )));
+    }
+    let user = parameters.get("user").map_or("", String::as_str);
+    let mut client = Client::new(server.clone(), authenticate(wire, server, user).await?);
+    if let Some(other) =
+        parameters.get("database").filter(|own| !["thence", ""].contains(&own.as_str()))
+    {
+        return Err(fatal(Code("3D000", 404), format!("database \"{other}\" does not exist"))
+            .help("the database is called thence"));
+    }
+    let state = State::new(user, &parameters, &mut client);
+    wire.put(Reply::Authentication(Authentication::Ok));
+    state.report(wire);
+    wire.largest = server.settings.max_body;
+    Ok(Some((client, state)))
+}
+
+pub async fn serve(server: Arc<Server>, keys: Arc<Keys>, socket: TcpStream, has_room: bool) {
+    let mut wire = Wire::new(Box::new(socket));
+    let admitted = tokio::select! {
+        () = server.draining() => return,
+        admitted = tokio::time::timeout(PATIENCE / 3, admit(&mut wire, &server, &keys, has_room)) => admitted,
+    };
+    let result = match admitted {
+        Ok(Ok(Some((client, state)))) => {
+            let (key, current) =
+                ((state.process, i32::from_ne_bytes(random())), Current::default());
+            wire.put(Reply::BackendKeyData(BackendKeyData::new(key.0, SecretKey::I32(key.1))));
+            lock(&keys.0).insert(key, current.clone());
+            let result = Connection::new(&mut wire, client, state, current).run().await;
+            lock(&keys.0).remove(&key);
+            result
+        }
+        Ok(Err(error)) => Err(error),
+        _ => Ok(()),
+    };
+    result.err().iter().for_each(|own| wire.error(own, None));
+    _ = tokio::time::timeout(PATIENCE / 10, wire.flush()).await;
+}

@@ -1,0 +1,415 @@
+//! Our types as Postgres's, and their values in text and in binary.
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::compute::cast;
+use arrow::datatypes::{
+    DataType, Float32Type, Float64Type, Int64Type, IntervalMonthDayNanoType, IntervalUnit,
+    SchemaRef,
+};
+use pgwire::messages::PgWireBackendMessage as Reply;
+use pgwire::messages::data::{FieldDescription, RowDescription};
+use postgres_types::{Kind, Type};
+use thence_files::Result;
+use thence_files::output::to_text;
+use thence_kernels::Unit;
+use thence_kernels::calendar::Date;
+
+use super::wire::c_string;
+use crate::codes::{Code, TOO_LARGE, refuse};
+
+/// Postgres counts from 2000.
+pub const EPOCH_DAYS: i64 = 10_957;
+pub const DAY_MICROS: i64 = 86_400_000_000;
+
+/// Each type that is sent, that of an array of it, its name in SQL, and its bytes if those are fixed.
+pub const TYPES: [(Type, Type, &str, i16); 15] = [
+    (Type::BOOL, Type::BOOL_ARRAY, "boolean", 1),
+    (Type::INT2, Type::INT2_ARRAY, "smallint", 2),
+    (Type::INT4, Type::INT4_ARRAY, "integer", 4),
+    (Type::INT8, Type::INT8_ARRAY, "bigint", 8),
+    (Type::FLOAT4, Type::FLOAT4_ARRAY, "real", 4),
+    (Type::FLOAT8, Type::FLOAT8_ARRAY, "double precision", 8),
+    (Type::NUMERIC, Type::NUMERIC_ARRAY, "numeric", -1),
+    (Type::TEXT, Type::TEXT_ARRAY, "text", -1),
+    (Type::BYTEA, Type::BYTEA_ARRAY, "bytea", -1),
+    (Type::DATE, Type::DATE_ARRAY, "date", 4),
+    (Type::TIME, Type::TIME_ARRAY, "time without time zone", 8),
+    (Type::TIMESTAMP, Type::TIMESTAMP_ARRAY, "timestamp without time zone", 8),
+    (Type::TIMESTAMPTZ, Type::TIMESTAMPTZ_ARRAY, "timestamp with time zone", 8),
+    (Type::INTERVAL, Type::INTERVAL_ARRAY, "interval", 16),
+    (Type::JSON, Type::JSON_ARRAY, "json", -1),
+];
+
+/// None is all text, and one serves for all.
+#[derive(Clone, Default)]
+pub struct Formats(pub Vec<i16>);
+
+impl Formats {
+    pub fn is_binary(&self, place: usize) -> bool {
+        self.0.get(if self.0.len() == 1 { 0 } else { place }) == Some(&1)
+    }
+}
+
+pub fn type_of(data_type: &DataType) -> Type {
+    use DataType as T;
+    match data_type {
+        T::Boolean => Type::BOOL,
+        T::Int8 | T::Int16 | T::UInt8 => Type::INT2,
+        T::Int32 | T::UInt16 => Type::INT4,
+        T::Int64 | T::UInt32 => Type::INT8,
+        T::Float16 | T::Float32 => Type::FLOAT4,
+        T::Float64 => Type::FLOAT8,
+        other if other.is_numeric() => Type::NUMERIC,
+        T::Date32 => Type::DATE,
+        T::Time32(_) | T::Time64(_) => Type::TIME,
+        T::Timestamp(_, None) => Type::TIMESTAMP,
+        T::Timestamp(..) => Type::TIMESTAMPTZ,
+        T::Interval(_) | T::Duration(_) => Type::INTERVAL,
+        T::Binary | T::LargeBinary | T::BinaryView | T::FixedSizeBinary(_) => Type::BYTEA,
+        T::Dictionary(_, values) => type_of(values),
+        T::List(item) | T::LargeList(item) | T::FixedSizeList(item, _)
+            if !item.data_type().is_nested() =>
+        {
+            TYPES
+                .into_iter()
+                .find(|own| own.0 == type_of(item.data_type()))
+                .map_or(Type::JSON, |own| own.1)
+        }
+        other if other.is_nested() => Type::JSON,
+        _ => Type::TEXT,
+    }
+}
+
+/// A decimal's digits and places, as Postgres packs them.
+pub fn modifier(data_type: &DataType) -> i32 {
+    if let &DataType::Decimal128(digits, places @ 0..) = data_type {
+        (i32::from(digits) << 16 | i32::from(places)) + 4
+    } else {
+        -1
+    }
+}
+
+pub fn oids(schema: &SchemaRef) -> Vec<u32> {
+    schema.fields().iter().map(|own| type_of(own.data_type()).oid()).collect()
+}
+
+pub fn description(schema: &SchemaRef, formats: &Formats) -> Result<Reply> {
+    if schema.fields().len() > i16::MAX as usize {
+        return Err(refuse(TOO_LARGE, format!("a result has at most {} columns", i16::MAX)));
+    }
+    let field = |(place, field): (usize, &arrow::datatypes::FieldRef)| {
+        let own = type_of(field.data_type());
+        let bytes = TYPES.iter().find(|known| known.0 == own).map_or(-1, |known| known.3);
+        FieldDescription::new(
+            c_string(field.name()),
+            0,
+            0,
+            own.oid(),
+            bytes,
+            modifier(field.data_type()),
+            formats.is_binary(place).into(),
+        )
+    };
+    Ok(Reply::RowDescription(RowDescription::new(
+        schema.fields().iter().enumerate().map(field).collect(),
+    )))
+}
+
+/// Appends a value that is not null.
+type Push = Box<dyn Fn(usize, &mut Vec<u8>)>;
+
+fn clock(micros: u64) -> String {
+    let (seconds, fraction) = (micros / 1_000_000, format!(".{:06}", micros % 1_000_000));
+    format!(
+        "{:02}:{:02}:{:02}{}",
+        seconds / 3_600,
+        seconds / 60 % 60,
+        seconds % 60,
+        fraction.trim_end_matches('0').trim_end_matches('.')
+    )
+}
+
+/// A day from 1970, with what follows its date.
+pub fn day_text(days: i64, rest: &str) -> String {
+    let Date { year, month, day } = Date::from_days(days);
+    format!(
+        "{:04}-{month:02}-{day:02}{rest}{}",
+        if year > 0 { year } else { 1 - year },
+        if year > 0 { "" } else { " BC" }
+    )
+}
+
+pub fn moment_text(days: i64, micros: i64, zone: &str) -> String {
+    day_text(days, &format!(" {}{zone}", clock(micros as u64)))
+}
+
+pub fn clock_text(micros: i64) -> String {
+    format!("{}{}", if micros < 0 { "-" } else { "" }, clock(micros.unsigned_abs()))
+}
+
+/// From its text: groups of four digits, after their count, the first one's power, a sign and the places.
+fn push_numeric(text: &str, out: &mut Vec<u8>) {
+    let unsigned = text.trim_start_matches('-');
+    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
+    let (before, after) = (whole.len().next_multiple_of(4), fraction.len().next_multiple_of(4));
+    let groups: Vec<i16> = format!("{whole:0>before$}{fraction:0<after$}")
+        .as_bytes()
+        .chunks(4)
+        .map(|own| own.iter().fold(0, |sum, digit| 10 * sum + i16::from(digit - b'0')))
+        .collect();
+    let first = groups.iter().position(|own| *own != 0).unwrap_or(0);
+    let kept = &groups[first..groups.iter().rposition(|own| *own != 0).map_or(0, |own| own + 1)];
+    let head = [
+        kept.len() as i16,
+        (before / 4) as i16 - 1 - first as i16,
+        if text.starts_with('-') { 0x4000 } else { 0 },
+        fraction.len() as i16,
+    ];
+    head.iter().chain(kept).for_each(|own| out.extend(own.to_be_bytes()));
+}
+
+/// With its length before it, or -1.
+fn push_sized(value: Option<(&Push, usize)>, out: &mut Vec<u8>) {
+    let start = out.len();
+    out.extend([0xff; 4]);
+    if let Some((push, row)) = value {
+        push(row, out);
+        let length = (out.len() - start - 4) as u32;
+        out[start..start + 4].copy_from_slice(&length.to_be_bytes());
+    }
+}
+
+fn lists(array: &ArrayRef, member: u32, is_binary: bool) -> Result<Push> {
+    let (DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _)) =
+        array.data_type()
+    else {
+        unreachable!("only a list is an array")
+    };
+    let lists = cast(array, &DataType::LargeList(item.clone()))?.as_list::<i64>().clone();
+    let (push, nulls) = (pusher(lists.values(), is_binary)?, lists.values().logical_nulls());
+    Ok(Box::new(move |row, out| {
+        let range = lists.value_offsets()[row] as usize..lists.value_offsets()[row + 1] as usize;
+        let items = range.clone().map(|own| {
+            nulls.as_ref().is_none_or(|nulls| nulls.is_valid(own)).then_some((&push, own))
+        });
+        if is_binary {
+            let head = [
+                (!range.is_empty()).into(),
+                items.clone().any(|own| own.is_none()).into(),
+                member,
+                range.len() as u32,
+                1,
+            ];
+            head[..if range.is_empty() { 3 } else { 5 }]
+                .iter()
+                .for_each(|own| out.extend(own.to_be_bytes()));
+            return items.for_each(|own| push_sized(own, out));
+        }
+        let text = |item: Option<(&Push, usize)>| {
+            let (Some((push, place)), mut bytes) = (item, Vec::new()) else {
+                return "NULL".to_owned();
+            };
+            push(place, &mut bytes);
+            let text = String::from_utf8_lossy(&bytes);
+            let is_plain = !text.is_empty()
+                && !text.eq_ignore_ascii_case("null")
+                && text.chars().all(|own| own.is_alphanumeric() || "._-+:".contains(own));
+            if is_plain {
+                text.into_owned()
+            } else {
+                format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\""))
+            }
+        };
+        out.extend(format!("{{{}}}", items.map(text).collect::<Vec<_>>().join(",")).bytes());
+    }))
+}
+
+fn times(array: &ArrayRef, kind: Type, is_binary: bool) -> Result<Push> {
+    let nanos = match array.data_type() {
+        DataType::Timestamp(unit, _) | DataType::Time32(unit) | DataType::Time64(unit) => {
+            Unit::from(*unit)
+        }
+        _ => Unit::Day,
+    }
+    .nanos();
+    let ticks = if let DataType::Time32(_) = array.data_type() {
+        cast(array, &DataType::Int32)?
+    } else {
+        array.clone()
+    };
+    let ticks = cast(&ticks, &DataType::Int64)?.as_primitive::<Int64Type>().clone();
+    let micros = move |ticks: i64| (i128::from(ticks) * i128::from(nanos)).div_euclid(1_000);
+    let since = move |ticks| micros(ticks) - i128::from(EPOCH_DAYS * DAY_MICROS);
+    let fits = |ticks: i64| {
+        if kind == Type::DATE {
+            i32::try_from(ticks - EPOCH_DAYS).is_ok()
+        } else {
+            i64::try_from(since(ticks)).is_ok()
+        }
+    };
+    if is_binary && !ticks.iter().flatten().all(fits) {
+        return Err(refuse(
+            Code("22008", 400),
+            "a time is beyond the range of Postgres's binary format",
+        )
+        .help("ask for text"));
+    }
+    Ok(Box::new(move |row, out| {
+        let (own, day) = (ticks.value(row), i128::from(DAY_MICROS));
+        let (days, clock) =
+            (micros(own).div_euclid(day) as i64, micros(own).rem_euclid(day) as i64);
+        match (&kind, is_binary) {
+            (&Type::DATE, true) => out.extend(((own - EPOCH_DAYS) as i32).to_be_bytes()),
+            (&Type::TIME, true) => out.extend((micros(own) as i64).to_be_bytes()),
+            (_, true) => out.extend((since(own) as i64).to_be_bytes()),
+            (&Type::DATE, _) => out.extend(day_text(own, "").bytes()),
+            (&Type::TIME, _) => out.extend(clock_text(micros(own) as i64).bytes()),
+            (kind, _) => out.extend(
+                moment_text(days, clock, if *kind == Type::TIMESTAMPTZ { "+00" } else { "" })
+                    .bytes(),
+            ),
+        }
+    }))
+}
+
+fn intervals(array: &ArrayRef, is_binary: bool) -> Result<Push> {
+    let spans = cast(array, &DataType::Interval(IntervalUnit::MonthDayNano))?
+        .as_primitive::<IntervalMonthDayNanoType>()
+        .clone();
+    Ok(Box::new(move |row, out| {
+        let (own, micros) = (spans.value(row), spans.value(row).nanoseconds / 1_000);
+        if is_binary {
+            return out.extend(
+                micros
+                    .to_be_bytes()
+                    .into_iter()
+                    .chain(own.days.to_be_bytes())
+                    .chain(own.months.to_be_bytes()),
+            );
+        }
+        let parts = [(own.months / 12, "year"), (own.months % 12, "mon"), (own.days, "day")]
+            .into_iter()
+            .filter(|own| own.0 != 0);
+        let mut words: Vec<String> = parts
+            .map(|(count, unit)| format!("{count} {unit}{}", if count == 1 { "" } else { "s" }))
+            .collect();
+        let sign = if micros > 0 && (own.months < 0 || own.days < 0) { "+" } else { "" };
+        words.extend(
+            (micros != 0 || words.is_empty()).then(|| format!("{sign}{}", clock_text(micros))),
+        );
+        out.extend(words.join(" ").bytes());
+    }))
+}
+
+fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
+    let kind = type_of(array.data_type());
+    if let DataType::Dictionary(_, values) = array.data_type() {
+        return pusher(&cast(array, values)?, is_binary);
+    } else if let Kind::Array(member) = kind.kind() {
+        return lists(array, member.oid(), is_binary);
+    }
+    Ok(match (&kind, is_binary) {
+        (&Type::DATE | &Type::TIME | &Type::TIMESTAMP | &Type::TIMESTAMPTZ, _) => {
+            times(array, kind, is_binary)?
+        }
+        (&Type::INTERVAL, _) => intervals(array, is_binary)?,
+        (&Type::BOOL, _) => {
+            let (values, spellings) =
+                (array.as_boolean().clone(), if is_binary { [0, 1] } else { *b"ft" });
+            Box::new(move |row, out| out.push(spellings[usize::from(values.value(row))]))
+        }
+        (&Type::BYTEA, _) => {
+            let values = cast(array, &DataType::LargeBinary)?.as_binary::<i64>().clone();
+            let hex =
+                |bytes: &[u8]| bytes.iter().map(|own| format!("{own:02x}")).collect::<String>();
+            Box::new(move |row, out| {
+                if is_binary {
+                    out.extend(values.value(row))
+                } else {
+                    out.extend(format!("\\x{}", hex(values.value(row))).bytes())
+                }
+            })
+        }
+        (&Type::INT2 | &Type::INT4 | &Type::INT8, true) => {
+            let (values, skipped) = (
+                cast(array, &DataType::Int64)?.as_primitive::<Int64Type>().clone(),
+                match kind {
+                    Type::INT2 => 6,
+                    Type::INT4 => 4,
+                    _ => 0,
+                },
+            );
+            Box::new(move |row, out| out.extend(&values.value(row).to_be_bytes()[skipped..]))
+        }
+        (&Type::FLOAT4, true) => {
+            let values = cast(array, &DataType::Float32)?.as_primitive::<Float32Type>().clone();
+            Box::new(move |row, out| out.extend(values.value(row).to_be_bytes()))
+        }
+        (&Type::FLOAT8, true) => {
+            let values = array.as_primitive::<Float64Type>().clone();
+            Box::new(move |row, out| out.extend(values.value(row).to_be_bytes()))
+        }
+        _ => {
+            let texts =
+                if *array.data_type() == DataType::Utf8 { array.clone() } else { to_text(array)? }
+                    .as_string::<i32>()
+                    .clone();
+            match kind {
+                Type::NUMERIC if is_binary => {
+                    Box::new(move |row, out| push_numeric(texts.value(row), out))
+                }
+                Type::FLOAT4 | Type::FLOAT8 => {
+                    Box::new(move |row, out| match texts.value(row).strip_suffix("inf") {
+                        Some(sign) => out.extend(sign.bytes().chain(*b"Infinity")),
+                        None => out.extend(texts.value(row).as_bytes()),
+                    })
+                }
+                _ => Box::new(move |row, out| out.extend(texts.value(row).as_bytes())),
+            }
+        }
+    })
+}
+
+/// `DataRow` messages, end to end.
+#[derive(Default)]
+pub struct Rows {
+    bytes: Vec<u8>,
+    /// Where each begins, and then where the last ends.
+    edges: Vec<usize>,
+    taken: usize,
+}
+
+impl Rows {
+    pub fn of(batch: &RecordBatch, formats: &Formats) -> Result<Self> {
+        let column = |(place, array): (usize, &ArrayRef)| {
+            Ok((pusher(array, formats.is_binary(place))?, array.logical_nulls()))
+        };
+        let columns = batch.columns().iter().enumerate().map(column).collect::<Result<Vec<_>>>()?;
+        let (mut bytes, mut edges) = (Vec::new(), vec![0]);
+        for row in 0..batch.num_rows() {
+            bytes.extend(b"D\0\0\0\0".iter().chain(&(columns.len() as u16).to_be_bytes()));
+            for (push, nulls) in &columns {
+                push_sized(
+                    nulls.as_ref().is_none_or(|own| own.is_valid(row)).then_some((push, row)),
+                    &mut bytes,
+                );
+            }
+            let length = i32::try_from(bytes.len() - edges[row] - 1)
+                .map_err(|_| refuse(TOO_LARGE, "a row is larger than 2 GB"))?;
+            bytes[edges[row] + 1..][..4].copy_from_slice(&length.to_be_bytes());
+            edges.push(bytes.len());
+        }
+        Ok(Self { bytes, edges, taken: 0 })
+    }
+
+    /// Up to so many more: their count, and their bytes.
+    pub fn take(&mut self, most: usize) -> (usize, &[u8]) {
+        let (first, count) =
+            (self.taken, most.min(self.edges.len().saturating_sub(self.taken + 1)));
+        self.taken += count;
+        (
+            count,
+            if count == 0 { &[] } else { &self.bytes[self.edges[first]..self.edges[self.taken]] },
+        )
+    }
+}

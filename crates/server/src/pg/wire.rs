@@ -1,0 +1,157 @@
+//! Messages in and out of a socket. pgwire knows their bytes.
+
+use bytes::BytesMut;
+use pgwire::messages::response::{ErrorResponse, NoticeResponse};
+use pgwire::messages::{
+    DecodeContext, PgWireBackendMessage as Reply, PgWireFrontendMessage as Message,
+};
+use thence_files::{Error, ErrorKind, Result, catch_panic};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::codes::{PROTOCOL, TOO_LARGE, code, coded};
+use crate::listener::{PATIENCE, Stream};
+
+/// So much is gathered before it is sent unasked, and read ahead while a statement runs.
+const BUFFER_BYTES: usize = 64 << 10;
+
+pub struct Wire {
+    pub stream: Box<dyn Stream>,
+    pub input: BytesMut,
+    output: BytesMut,
+    pub context: DecodeContext,
+    pub largest: usize,
+}
+
+/// An error after which the connection cannot go on.
+pub fn fatal(code: crate::codes::Code, message: impl Into<String>) -> Error {
+    coded(ErrorKind::ClosedPipe, code, message)
+}
+
+fn gone() -> Error {
+    fatal(PROTOCOL, "the client has gone")
+}
+
+/// A zero would end the field early.
+pub fn c_string(text: &str) -> String {
+    text.replace('\0', "\u{fffd}")
+}
+
+fn fields(severity: &str, code: &str, message: &str) -> Vec<(u8, String)> {
+    [(b'S', severity), (b'V', severity), (b'C', code), (b'M', message)]
+        .map(|(kind, text)| (kind, c_string(text)))
+        .into()
+}
+
+impl Wire {
+    pub fn new(stream: Box<dyn Stream>) -> Self {
+        Self {
+            stream,
+            input: BytesMut::new(),
+            output: BytesMut::new(),
+            context: DecodeContext::default(),
+            largest: 10_000,
+        }
+    }
+
+    async fn fill(&mut self) -> Result<()> {
+        self.input.reserve(8 << 10);
+        self.stream
+            .read_buf(&mut self.input)
+            .await
+            .ok()
+            .filter(|own| *own > 0)
+            .map(drop)
+            .ok_or_else(gone)
+    }
+
+    pub async fn read(&mut self) -> Result<Message> {
+        loop {
+            let start = usize::from(!self.context.awaiting_frontend_startup);
+            let length = self
+                .input
+                .get(start..)
+                .and_then(|own| own.first_chunk())
+                .map(|own| u32::from_be_bytes(*own) as usize);
+            let malformed = || fatal(PROTOCOL, "this is not a message of the Postgres protocol");
+            match length {
+                Some(..4) => return Err(malformed()),
+                Some(own) if own > self.largest => {
+                    return Err(fatal(
+                        TOO_LARGE,
+                        format!("a message is larger than the limit of {} bytes", self.largest),
+                    ));
+                }
+                // The decoder trusts a message's own counts, so it sees that message alone.
+                Some(own) if self.input.len() >= start + own => {
+                    let mut bytes = self.input.split_to(start + own);
+                    if start == 1 && bytes[0] == b'Q' && std::str::from_utf8(&bytes[5..]).is_err() {
+                        return Err(fatal(
+                            crate::codes::Code("22021", 400),
+                            "the query is not UTF-8",
+                        ));
+                    }
+                    let found = catch_panic(|| Message::decode(&mut bytes, &self.context))
+                        .ok()
+                        .and_then(|own| own.ok()?)
+                        .ok_or_else(malformed)?;
+                    if !bytes.is_empty() && self.context.awaiting_frontend_ssl {
+                        self.context.awaiting_frontend_ssl = false;
+                        bytes.unsplit(std::mem::replace(&mut self.input, BytesMut::new()));
+                        self.input = bytes;
+                        continue;
+                    }
+                    return Ok(found);
+                }
+                _ if self.input.is_empty() => self.fill().await?,
+                _ => tokio::time::timeout(PATIENCE, self.fill()).await.map_err(|_| gone())??,
+            }
+        }
+    }
+
+    /// Returns only if the client goes.
+    pub async fn closed(&mut self) -> Error {
+        while self.input.len() < BUFFER_BYTES {
+            if let Err(error) = self.fill().await {
+                return error;
+            }
+        }
+        std::future::pending().await
+    }
+
+    pub fn put(&mut self, reply: Reply) {
+        reply.encode(&mut self.output).expect("no reply of ours is too large");
+    }
+
+    /// Messages that are encoded already.
+    pub async fn put_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        self.output.extend_from_slice(bytes);
+        if self.output.len() < BUFFER_BYTES { Ok(()) } else { self.flush().await }
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        self.stream.write_all_buf(&mut self.output).await.map_err(|_| gone())?;
+        self.stream.flush().await.map_err(|_| gone())
+    }
+
+    pub fn notice(&mut self, text: &str) {
+        self.put(Reply::NoticeResponse(NoticeResponse::new(fields("NOTICE", "00000", text))));
+    }
+
+    /// `position` counts the query's characters from 1.
+    pub fn error(&mut self, error: &Error, position: Option<usize>) {
+        let mut all = fields(
+            if error.kind == ErrorKind::ClosedPipe { "FATAL" } else { "ERROR" },
+            code(error).0,
+            &error.message,
+        );
+        let place =
+            Some(error.place.to_string()).filter(|own| !own.is_empty() && position.is_none());
+        let more = [
+            (b'H', error.help.clone()),
+            (b'W', place),
+            (b'P', position.map(|own| own.to_string())),
+        ];
+        all.extend(more.into_iter().filter_map(|(kind, text)| Some((kind, c_string(&text?)))));
+        self.put(Reply::ErrorResponse(ErrorResponse::new(all)));
+    }
+}

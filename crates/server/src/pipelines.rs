@@ -1,0 +1,223 @@
+//! The database's pipelines: a thread for each, started and stopped as the catalog says.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use thence_files::input::fold_name;
+use thence_files::output::{Target, WriteOptions};
+use thence_files::{Error, ErrorKind, Result, guard, lock};
+use thence_live::{Job, Options, Output, duration};
+use thence_sql::tables::Status;
+use thence_sql::{Session, Statement};
+use thence_store::{Entry, Object};
+
+use crate::{Server, TICK, back_off, summary};
+
+/// `CREATE PIPELINE` waits this long for a broker or a first row, and then takes them on trust.
+const TRIAL: Duration = Duration::from_secs(5);
+/// No pipeline waits longer than this between two tries.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+
+struct Worker {
+    entry: Entry,
+    stop: Arc<AtomicBool>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// Each by its folded name.
+#[derive(Default)]
+pub struct Pipelines {
+    workers: Mutex<BTreeMap<String, Worker>>,
+    statuses: Mutex<BTreeMap<String, Arc<Mutex<Status>>>>,
+}
+
+impl Pipelines {
+    pub fn status(&self, name: &str) -> Option<Status> {
+        lock(&self.statuses).get(&fold_name(name)).map(|own| lock(own).clone())
+    }
+
+    pub fn all(&self) -> Vec<(String, Status)> {
+        lock(&self.statuses).iter().map(|(name, own)| (name.clone(), lock(own).clone())).collect()
+    }
+}
+
+/// What a pipeline leaves out is kept under its `name`, unless it has none yet.
+fn options(
+    server: &Server,
+    session: &Session,
+    statement: &Statement,
+    name: Option<&str>,
+) -> Result<Options> {
+    let (mut follow, mut drops_late, mut skips_bad, mut idle_timeout) = (true, true, false, None);
+    for (option, value) in session.options_of(statement)? {
+        let bad = |help: &str| {
+            Error::new(ErrorKind::Query, format!("{option} cannot be '{value}'")).help(help)
+        };
+        let choose = |yes: &str, no: &str| {
+            [no, yes]
+                .iter()
+                .position(|own| value.eq_ignore_ascii_case(own))
+                .map(|own| own == 1)
+                .ok_or_else(|| bad(&format!("write '{yes}' or '{no}'")))
+        };
+        match &*option {
+            "follow" => follow = choose("true", "false")?,
+            "late" => drops_late = choose("drop", "fail")?,
+            "bad_rows" => skips_bad = choose("drop", "fail")?,
+            _ => idle_timeout = Some(duration(&value).map_err(|help| bad(&help))?),
+        }
+    }
+    let kept = |is_wanted: bool, what: &str| {
+        let (Some(name), true) = (name, is_wanted) else { return Ok(None) };
+        let folder = server.settings.db.join("pipelines");
+        std::fs::create_dir_all(&folder).map_err(|cause| Error::io("write the database", cause))?;
+        let file = format!(
+            "{}.{what}.csv",
+            utf8_percent_encode(name, const { &NON_ALPHANUMERIC.remove(b'_') })
+        );
+        WriteOptions::new(Target::File(folder.join(file)), None, None).map(Some)
+    };
+    let (output, late_file, rejects) = (
+        Output::Write(WriteOptions::new(Target::Stdout, None, None)?),
+        kept(drops_late, "late")?,
+        kept(skips_bad, "rejects")?,
+    );
+    Ok(Options {
+        output,
+        follow,
+        checkpoint: None,
+        interval: None,
+        drops_late,
+        late_file,
+        rejects,
+        idle_timeout,
+        status: None,
+    })
+}
+
+/// Fails unless it could run.
+pub fn check(server: &Server, statement: &Statement) -> Result<()> {
+    let (mut session, stop) = (
+        server.session(server.settings.each.clone(), Arc::default(), server.catalog())?,
+        Arc::<AtomicBool>::default(),
+    );
+    let job = Job::new(
+        options(server, &session, statement, None)?,
+        &mut session,
+        stop.clone(),
+        Arc::new(|_| {}),
+    )?;
+    tokio::spawn(async move {
+        tokio::time::sleep(TRIAL).await;
+        stop.store(true, Ordering::Relaxed);
+    });
+    job.try_out(&session, statement)
+        .or_else(|error| if error.kind == ErrorKind::Cancelled { Ok(()) } else { Err(error) })
+}
+
+/// Returns whether its input has ended.
+fn attempt(
+    server: &Server,
+    (name, statement): (&str, &Statement),
+    stop: &Arc<AtomicBool>,
+    status: &Arc<Mutex<Status>>,
+) -> Result<bool> {
+    let mut session =
+        server.session(server.settings.each.clone(), Arc::default(), server.catalog())?;
+    let options = Options {
+        status: Some(status.clone()),
+        ..options(server, &session, statement, Some(name))?
+    };
+    let (log, name, status) = (server.settings.log, name.to_owned(), status.clone());
+    let notify = move |notice: &str| {
+        log(&format!("pipeline {name}: {notice}"));
+        if notice.ends_with("trying again") {
+            lock(&status).error = Some(notice.to_owned());
+        }
+    };
+    Ok(Job::new(options, &mut session, stop.clone(), Arc::new(notify))?
+        .run(&session, statement)?
+        .has_ended)
+}
+
+fn run(
+    server: &Server,
+    pipeline: (&str, &Statement),
+    stop: &Arc<AtomicBool>,
+    status: &Arc<Mutex<Status>>,
+) {
+    let mut failures = 0;
+    while !stop.load(Ordering::Relaxed) {
+        let started = Instant::now();
+        let error = match guard(|| attempt(server, pipeline, stop, status)) {
+            Ok(true) => return lock(status).state = "ended",
+            Err(error) if error.kind != ErrorKind::Cancelled => summary(&error),
+            _ => return,
+        };
+        failures = if started.elapsed() > 2 * LONGEST_WAIT { 1 } else { failures + 1 };
+        (server.settings.log)(&format!("pipeline {}: {error}", pipeline.0));
+        {
+            let mut status = lock(status);
+            (status.state, status.error, status.lag) = ("retrying", Some(error), None);
+        }
+        let again = Instant::now() + back_off(failures).min(LONGEST_WAIT);
+        while Instant::now() < again && !stop.load(Ordering::Relaxed) {
+            std::thread::sleep(TICK);
+        }
+    }
+}
+
+/// Makes what runs agree with the catalog. Each one that stops has committed what it had.
+pub fn follow(server: &Arc<Server>) {
+    let Pipelines { workers, statuses } = &server.pipelines;
+    let (mut workers, stored) = (lock(workers), server.database.stored().ok());
+    let stored = match stored {
+        _ if *server.is_draining.borrow() => None,
+        None => return,
+        stored => stored,
+    };
+    let wanted = |name: &str| stored.as_ref()?.entry(Object::Pipeline, name);
+    let stale: Vec<_> =
+        workers.extract_if(.., |name, own| wanted(name) != Some(&own.entry)).collect();
+    stale.iter().for_each(|own| own.1.stop.store(true, Ordering::Relaxed));
+    stale.into_iter().filter_map(|own| own.1.thread).for_each(|own| _ = own.join());
+    lock(statuses).retain(|name, _| wanted(name).is_some());
+
+    let Some(stored) = &stored else { return };
+    for entry in stored.entries.all(Object::Pipeline) {
+        let (name, stop) = (fold_name(&entry.name), Arc::<AtomicBool>::default());
+        let Some(statement) = stored
+            .statement(Object::Pipeline, &name)
+            .filter(|_| !workers.contains_key(&name))
+            .cloned()
+        else {
+            continue;
+        };
+        let status = lock(statuses).entry(name.clone()).or_default().clone();
+        {
+            let mut status = lock(&status);
+            (status.state, status.lag) =
+                (if entry.is_paused { "paused" } else { "starting" }, None);
+        }
+        let (own, flag) = (name.clone(), stop.clone());
+        if let Ok(thread) = (!entry.is_paused)
+            .then(|| server.spawn(move |server| run(&server, (&own, &statement), &flag, &status)))
+            .transpose()
+        {
+            workers.insert(name, Worker { entry: entry.clone(), stop, thread });
+        }
+    }
+}
+
+/// Another process may change the catalog too.
+pub fn supervise(server: Arc<Server>) {
+    while !*server.is_draining.borrow() {
+        follow(&server);
+        std::thread::sleep(8 * TICK);
+    }
+    follow(&server);
+}

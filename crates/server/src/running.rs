@@ -1,0 +1,294 @@
+//! A client's statement, on a thread of its own, within the limits of time and memory.
+//!
+//! Only a few *young* reads run at once, and the rest queue in order. So a crowd of small queries
+//! leaves cores for writes and upkeep. One that is no longer young gives up its place and runs on,
+//! so a heavy query holds nobody up.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use thence_files::output::{Once, WriteOptions};
+use thence_files::{Error, ErrorKind, Result, guard, lock};
+use thence_sql::{Catalog, Outcome, Session, Statement};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
+
+use crate::access::Role;
+use crate::codes::{CANCELLED, OUT_OF_MEMORY, READ_ONLY, coded, refuse};
+use crate::{Server, TICK, metrics, pipelines};
+
+const YOUTH: Duration = Duration::from_millis(40);
+/// Rows go to a client in pieces of at most this many.
+const PIECE_ROWS: usize = 8_192;
+/// What the process takes with no data in it.
+const OVERHEAD: usize = 256 << 20;
+
+/// What others know of a statement.
+pub struct Ticket {
+    started: Instant,
+    timeout: Option<Duration>,
+    cancelled: Arc<AtomicBool>,
+    reason: Mutex<Option<Error>>,
+    woken: Notify,
+    place: Mutex<Option<OwnedSemaphorePermit>>,
+}
+
+impl Ticket {
+    pub fn cancel(&self, reason: Error) {
+        lock(&self.reason).get_or_insert(reason);
+        self.cancelled.store(true, Ordering::Relaxed);
+        self.woken.notify_one();
+    }
+
+    fn why(&self) -> Error {
+        lock(&self.reason).clone().unwrap_or(Error::new(ErrorKind::Cancelled, "cancelled"))
+    }
+}
+
+pub struct Statements {
+    places: Arc<Semaphore>,
+    count: AtomicU64,
+    /// Oldest first.
+    tickets: Mutex<BTreeMap<u64, Arc<Ticket>>>,
+}
+
+impl Statements {
+    pub fn new(workers: usize) -> Self {
+        Self {
+            places: Arc::new(Semaphore::new(workers + 1)),
+            count: 0.into(),
+            tickets: Mutex::default(),
+        }
+    }
+
+    pub fn running(&self) -> usize {
+        lock(&self.tickets).len()
+    }
+
+    pub fn cancel_all(&self, reason: &Error) {
+        lock(&self.tickets).values().for_each(|own| own.cancel(reason.clone()));
+    }
+}
+
+/// Enforces the limits for as long as the server runs.
+pub async fn watch(server: Arc<Server>) {
+    let (memory, mut spared) = (server.settings.whole.memory, Instant::now());
+    loop {
+        tokio::time::sleep(TICK).await;
+        let tickets = lock(&server.statements.tickets);
+        let old = || tickets.values().filter(|own| own.started.elapsed() > YOUTH);
+        for ticket in old() {
+            lock(&ticket.place).take();
+            if let Some(limit) = ticket.timeout.filter(|own| ticket.started.elapsed() > *own) {
+                let message =
+                    format!("the statement has run for longer than its time limit of {limit:?}");
+                ticket.cancel(
+                    coded(ErrorKind::Cancelled, CANCELLED, message)
+                        .help("the server's is set by --query-timeout"),
+                );
+            }
+        }
+        // The newest heavy one has the least work to lose. Its memory takes a moment to come back.
+        if let Some(newest) = old().rfind(|own| {
+            !own.cancelled.load(Ordering::Relaxed) && own.started.elapsed() > 10 * YOUTH
+        }) && spared.elapsed() > 8 * TICK
+            && metrics::resident().is_some_and(|own| own > memory + OVERHEAD)
+        {
+            newest.cancel(
+                coded(ErrorKind::Limit, OUT_OF_MEMORY, "the server is out of memory")
+                    .help("try again, or give it a larger --memory"),
+            );
+            spared = Instant::now();
+        }
+    }
+}
+
+pub enum Event<T, R> {
+    Item(T),
+    End(R),
+}
+
+/// Where a statement's thread puts what its client is to be sent.
+pub struct Outlet<T, R> {
+    sender: mpsc::Sender<Result<Event<T, R>>>,
+    ticket: Arc<Ticket>,
+}
+
+impl<T, R> Outlet<T, R> {
+    /// It waits while the client is behind.
+    pub fn send(&self, item: T) -> Result<()> {
+        let mut room = self.sender.try_reserve().ok();
+        while room.is_none()
+            && !self.sender.is_closed()
+            && !self.ticket.cancelled.load(Ordering::Relaxed)
+        {
+            room = tokio::runtime::Handle::current().block_on(async {
+                tokio::time::timeout(4 * TICK, self.sender.reserve()).await.ok()?.ok()
+            });
+        }
+        room.map(|own| own.send(Ok(Event::Item(item)))).ok_or_else(|| self.ticket.why())
+    }
+}
+
+/// Dropping it cancels the statement.
+pub struct Running<T, R> {
+    events: mpsc::Receiver<Result<Event<T, R>>>,
+    pub ticket: Arc<Ticket>,
+    writes: bool,
+}
+
+impl<T, R> Drop for Running<T, R> {
+    fn drop(&mut self) {
+        self.ticket.cancelled.store(true, Ordering::Relaxed);
+    }
+}
+
+impl<T, R> Running<T, R> {
+    /// A cancelled read fails at once. A write may have committed, so only its thread can say.
+    pub async fn next(&mut self) -> Result<Event<T, R>> {
+        tokio::select! {
+            biased;
+            () = self.ticket.woken.notified(), if !self.writes => Err(self.ticket.why()),
+            event = self.events.recv() => event.unwrap_or_else(|| Err(self.ticket.why())),
+        }
+    }
+
+    pub async fn end(&mut self) -> Result<R> {
+        loop {
+            if let Event::End(result) = self.next().await? {
+                return Ok(result);
+            }
+        }
+    }
+}
+
+/// One connection's or one request's session.
+pub struct Client {
+    pub server: Arc<Server>,
+    pub role: Role,
+    pub catalog: Catalog,
+    pub timeout: Option<Duration>,
+}
+
+impl Client {
+    pub fn new(server: Arc<Server>, role: Role) -> Self {
+        let mut catalog = server.catalog();
+        catalog.is_private = role == Role::Read;
+        Self { role, catalog, timeout: server.settings.timeout, server }
+    }
+
+    pub fn may_write(&self) -> Result<()> {
+        let refusal = || {
+            refuse(READ_ONLY, "this user is read-only")
+                .help("it can run queries, and create TEMP views, sources and functions")
+        };
+        (self.role == Role::Write).then_some(()).ok_or_else(refusal)
+    }
+
+    pub async fn start<T: Send + 'static, R: Send + 'static>(
+        &self,
+        writes: bool,
+        work: impl FnOnce(Session, Outlet<T, R>) -> Result<R> + Send + 'static,
+    ) -> Result<Running<T, R>> {
+        let (server, catalog, (sender, events)) =
+            (self.server.clone(), self.catalog.clone(), mpsc::channel(2));
+        let place = if writes {
+            self.may_write().map(|()| None)?
+        } else {
+            server.statements.places.clone().acquire_owned().await.ok()
+        };
+        let (cancelled, reason, woken) = Default::default();
+        let ticket = Arc::new(Ticket {
+            started: Instant::now(),
+            timeout: self.timeout,
+            cancelled,
+            reason,
+            woken,
+            place: place.into(),
+        });
+        let number = server.statements.count.fetch_add(1, Ordering::Relaxed);
+        lock(&server.statements.tickets).insert(number, ticket.clone());
+        let running = Running { events, ticket: ticket.clone(), writes };
+        tokio::task::spawn_blocking(move || {
+            let session =
+                server.session(server.settings.each.clone(), ticket.cancelled.clone(), catalog);
+            let result =
+                guard(|| work(session?, Outlet { sender: sender.clone(), ticket: ticket.clone() }));
+            let result = result.map_err(|error| {
+                if error.kind == ErrorKind::Cancelled {
+                    ticket.why()
+                } else {
+                    in_server_words(error)
+                }
+            });
+            server.metrics.statement(ticket.started.elapsed(), result.is_ok());
+            lock(&server.statements.tickets).remove(&number);
+            lock(&ticket.place).take();
+            _ = sender.blocking_send(result.map(Event::End));
+        });
+        Ok(running)
+    }
+}
+
+fn in_server_words(error: Error) -> Error {
+    let help = error.help.map(|own| {
+        own.replace("pass a larger --memory", "give the server a larger --query-memory")
+    });
+    Error { help, ..error }
+}
+
+pub enum Piece {
+    Columns(SchemaRef),
+    Rows(RecordBatch),
+}
+
+/// That of `EXPLAIN`.
+pub fn plan_schema() -> SchemaRef {
+    Arc::new(Schema::new(vec![Field::new("plan", DataType::Utf8, true)]))
+}
+
+/// Runs a statement, and gives `take` any columns, once, and then its rows.
+pub fn execute(
+    server: &Arc<Server>,
+    session: &mut Session,
+    statement: &Statement,
+    take: impl FnMut(Piece) -> Result<()> + Send + 'static,
+) -> Result<Outcome> {
+    let (take, has_started) = (Arc::new(Mutex::new(take)), AtomicBool::new(false));
+    let first = take.clone();
+    let start = move |schema| {
+        if has_started.swap(true, Ordering::Relaxed) {
+            Ok(())
+        } else {
+            lock(&first)(Piece::Columns(schema))
+        }
+    };
+    let add = move |batch: RecordBatch| {
+        let (rows, mut take) = (batch.num_rows(), lock(&take));
+        (0..rows).step_by(PIECE_ROWS).try_for_each(|start| {
+            take(Piece::Rows(batch.slice(start, PIECE_ROWS.min(rows - start))))
+        })
+    };
+    let receiver: Arc<dyn thence_files::output::Receiver> = Arc::new(Once::new(0, start, add));
+    session.streams = statement.gives_rows();
+    let mut outcome = session.execute(statement, &WriteOptions::to_memory(receiver.clone()))?;
+    if let Some(text) = outcome.text.take() {
+        let lines: ArrayRef = Arc::new(StringArray::from_iter_values(text.lines()));
+        outcome.rows = Some(lines.len() as u64);
+        receiver.start(plan_schema())?;
+        receiver.add(RecordBatch::try_new(plan_schema(), vec![lines])?)?;
+    } else if statement.changes_tables() && !statement.has_query() || statement.pipeline().is_some()
+    {
+        // Once PAUSE or DROP has returned, the pipeline writes no more.
+        pipelines::follow(server);
+    }
+    Ok(outcome)
+}
+
+/// Reads text of this length. If that may take long, the thread's other sockets move to another.
+pub fn parsed<T>(bytes: usize, read: impl FnOnce() -> T) -> T {
+    if bytes < 4_096 { read() } else { tokio::task::block_in_place(read) }
+}
