@@ -22,3 +22,11 @@ def thence(tmp_path, monkeypatch):
         return done.stdout
 
     return run
+
+
+@pytest.fixture
+def server(thence):
+    from serving import Server
+
+    with Server() as own:
+        yield own

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from conftest import BINARY
 from running import Running, stream, text_of, until
+from serving import Server
 
 if "KAFKA_PORT" not in os.environ:
     pytest.skip("KAFKA_PORT names no broker", allow_module_level=True)
@@ -167,3 +168,31 @@ def test_the_manuals_example():
     command = ["bash", "-ec", example.replace("9092", str(PORT))]
     printed = subprocess.check_output(command, env=os.environ | path, text=True)
     assert [json.loads(line)["high"] for line in printed.splitlines()] == [41.35, 8.35, 41.3, 8.29]
+
+
+def test_a_pipeline_with_a_join_and_windows_writes_once_through_kills():
+    trades, quotes, rng = topic(2), topic(), random.Random(1)
+    query = """SELECT window_end, sum(a.v * b.v) FROM tumble(TABLE(a), DESCRIPTOR(t), 10) a
+        ASOF JOIN b ON a.k = b.k GROUP BY 1"""
+    with Server("--allow-kafka", BROKER) as server:
+        server.sql(source("a", trades, ", kafka.sasl.password = 'hunter2'") + source("b", quotes))
+        server.sql(
+            f"CREATE TABLE sums (t BIGINT, total BIGINT); CREATE PIPELINE p AS INSERT INTO sums {query}"
+        )
+        for start in range(0, 500, 100):
+            times = range(start, start + 100)
+            put(trades, [(t % 2, {"t": t, "k": "x", "v": t}) for t in times])
+            put(quotes, [(0, {"t": t, "k": "x", "v": t % 7}) for t in times])
+            time.sleep(rng.random())
+            server.kill()
+            server.start()
+        wanted = [
+            (end, sum(t * (t % 7) for t in range(end - 10, end))) for end in range(10, 500, 10)
+        ]
+        until(lambda: len(server.sql("FROM sums")) >= len(wanted))
+        assert server.sql("FROM sums") == wanted
+        until(lambda: server.sql("SELECT lag, watermark FROM system.pipelines") == [(0, "498")])
+        tables = [
+            server.sql(f"FROM system.{own}") for own in ("pipelines", "sources", "definitions")
+        ]
+        assert "hunter2" not in f"{tables}{text_of('log')}"

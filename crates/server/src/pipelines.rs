@@ -111,6 +111,15 @@ pub fn check(server: &Server, statement: &Statement) -> Result<()> {
         stop.clone(),
         Arc::new(|_| {}),
     )?;
+    // One that only gets other options goes on with the types that it has.
+    let stored = server.database.stored()?;
+    let mut all = stored
+        .entries
+        .all(Object::Pipeline)
+        .filter_map(|own| stored.statement(Object::Pipeline, &own.name));
+    if all.any(|own| own.pipeline() == statement.pipeline()) {
+        return Ok(());
+    }
     tokio::spawn(async move {
         tokio::time::sleep(TRIAL).await;
         stop.store(true, Ordering::Relaxed);

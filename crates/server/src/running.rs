@@ -276,7 +276,7 @@ pub fn execute(
     session.streams = statement.gives_rows();
     let mut outcome = session.execute(statement, &WriteOptions::to_memory(receiver.clone()))?;
     if let Some(text) = outcome.text.take() {
-        let lines: ArrayRef = Arc::new(StringArray::from_iter_values(text.lines()));
+        let lines: ArrayRef = Arc::new(StringArray::from(text.lines().collect::<Vec<_>>()));
         outcome.rows = Some(lines.len() as u64);
         receiver.start(plan_schema())?;
         receiver.add(RecordBatch::try_new(plan_schema(), vec![lines])?)?;

@@ -89,7 +89,7 @@ async fn asked(client: &Client, request: &mut Request) -> Result<(Vec<Statement>
 pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
     let format = Format::of(header(request, "accept").unwrap_or_default())?;
     let ((statements, _), server) = (asked(&client, request).await?, client.server.clone());
-    let writes = !statements.iter().all(Statement::only_reads);
+    let writes = !statements.iter().all(|own| own.only_reads(&client.catalog));
     let work = move |mut session: Session, outlet: Outlet<Vec<u8>, Vec<u8>>| {
         let (last, earlier) = statements.split_last().expect("there is one");
         let (writer, mut notices) = (Arc::new(Mutex::new(Writer::new(format))), Vec::new());

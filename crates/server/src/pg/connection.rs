@@ -336,16 +336,19 @@ impl<'w> Connection<'w> {
                     })?;
                     Ok((outcome, session.catalog))
                 };
-                slot.insert(self.client.start(!bound.statement.only_reads(), work).await?)
+                slot.insert(
+                    self.client
+                        .start(!bound.statement.only_reads(&self.client.catalog), work)
+                        .await?,
+                )
             }
         };
         *lock(&self.current) = Some(running.ticket.clone());
-        let event = tokio::select! {
+        tokio::select! {
             biased;
             event = running.next() => event,
             error = self.wire.closed() => Err(error),
-        };
-        event
+        }
     }
 
     async fn columns(&mut self, portal: &mut Portal) -> Result<Option<SchemaRef>> {
@@ -390,13 +393,12 @@ impl<'w> Connection<'w> {
                 Event::Item(Item::Rows(rows)) => portal.rows = rows,
                 Event::Item(Item::Columns(_)) => {}
                 Event::End((outcome, catalog)) => {
+                    self.state.block.iter_mut().for_each(|own| {
+                        own.0 += u64::from(!bound.statement.only_reads(&self.client.catalog))
+                    });
                     if bound.statement.defines() {
                         self.client.catalog = catalog;
                     }
-                    self.state
-                        .block
-                        .iter_mut()
-                        .for_each(|own| own.0 += u64::from(!bound.statement.only_reads()));
                     outcome.notices.iter().for_each(|own| self.wire.notice(own));
                     break prepared.tag(
                         if bound.gives_rows() { Some(sent as u64) } else { outcome.rows },

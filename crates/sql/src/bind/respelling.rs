@@ -95,6 +95,15 @@ impl Resolver<'_> {
             Expr::Cast { expr: inner, .. } if !matches!(**inner, Expr::Value(_)) => {
                 *expr = terms::call(functions::IDENTITY.into(), [terms::take(expr)]);
             }
+            Expr::Interval(Interval { value, leading_field: None, .. }) => {
+                if let Expr::Value(ast::ValueWithSpan {
+                    value: Value::SingleQuotedString(text),
+                    ..
+                }) = &mut **value
+                {
+                    *text = functions::in_words(text);
+                }
+            }
             Expr::Interval(Interval { value, leading_field: Some(_), .. }) => {
                 let text = |text: &str| Expr::value(Value::SingleQuotedString(text.to_owned()));
                 match &**value {

@@ -47,6 +47,7 @@ pub fn cast(from: &DataType, to: &DataType, tries: bool) -> Option<Arc<ScalarUDF
     let convert: Conversion = match from {
         _ if is_text(from) && is_calendar(to) => text_to_time,
         _ if is_text(from) && to.is_numeric() => text_to_number,
+        _ if is_text(from) && matches!(to, DataType::Interval(_)) => text_to_interval,
         _ if (from.is_floating() || from.is_decimal()) && to.is_integer() => rounded,
         DataType::Timestamp(..) if is_text(to) => time_to_text,
         DataType::Timestamp(_, None)
@@ -124,6 +125,29 @@ fn text_to_time(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         })
     };
     times(texts.as_string::<i32>().iter().map(|text| Ok(text.and_then(read))), to)
+}
+
+/// An interval's text, with any `01:30:00` in it as words, which is all that Arrow reads.
+pub fn in_words(text: &str) -> String {
+    let word = |word: &str| {
+        let sign = if word.starts_with('-') { "-" } else { "" };
+        let parts =
+            word.trim_start_matches(['-', '+']).splitn(3, ':').zip(["hours", "minutes", "seconds"]);
+        if word.contains(':') {
+            parts.map(|(count, unit)| format!("{sign}{count} {unit}")).collect::<Vec<_>>().join(" ")
+        } else {
+            word.to_owned()
+        }
+    };
+    text.split_whitespace().map(word).collect::<Vec<_>>().join(" ")
+}
+
+fn text_to_interval(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    let texts = or_null(texts, &DataType::Utf8)?;
+    or_null(
+        &texts.as_string::<i32>().iter().map(|own| own.map(in_words)).collect::<StringArray>(),
+        to,
+    )
 }
 
 fn text_to_number(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {

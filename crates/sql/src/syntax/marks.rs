@@ -289,8 +289,8 @@ pub(super) const SET_OPERATORS: [&str; 3] = ["UNION", "EXCEPT", "INTERSECT"];
 
 /// Whether a query may begin after these tokens.
 fn awaits_query(before: &Tokens) -> bool {
-    let open =
-        &before[last_of(before, &["SELECT", "FROM", "WITH", "UNION", "EXCEPT", "INTERSECT"])..];
+    let starts = ["SELECT", "FROM", "WITH", "UNION", "EXCEPT", "INTERSECT", "INSERT INTO"];
+    let open = &before[last_of(before, &starts)..];
     match open.last() {
         _ if says(open, "INSERT") => !says(last(open, 1), "PERIOD"),
         _ if says(open, "WITH (") && says(before, "CREATE") => says(last(open, 1), "AS"),

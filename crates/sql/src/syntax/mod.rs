@@ -110,11 +110,14 @@ impl Statement {
             )
     }
 
-    /// Whether it leaves all that other sessions see as it is, if its own keeps its definitions to itself.
-    pub fn only_reads(&self) -> bool {
-        match self.command {
+    /// Whether, in a session with this catalog, it leaves all that other sessions see as it is.
+    pub fn only_reads(&self, catalog: &crate::Catalog) -> bool {
+        match &self.command {
             Command::Copy { .. } => false,
-            Command::Set(..) | Command::Drop { .. } => self.defines(),
+            Command::Set(..) => true,
+            Command::Drop { object, name, .. } => {
+                catalog.clone().remove(*object, &thence_files::input::fold_name(&name.value))
+            }
             _ => !self.changes_tables() && (!self.defines() || self.is_temporary()),
         }
     }

@@ -26,7 +26,7 @@ use super::values::{TYPES, modifier, type_of};
 const PREFIX: &str = "_pg_";
 const LONGEST_QUERY: usize = 100_000;
 
-const FUNCTIONS: [&str; 21] = [
+const FUNCTIONS: [&str; 22] = [
     "version",
     "current_database",
     "current_catalog",
@@ -41,6 +41,7 @@ const FUNCTIONS: [&str; 21] = [
     "pg_get_expr",
     "pg_get_indexdef",
     "pg_is_in_recovery",
+    "pg_table_is_visible",
     "format_type",
     "to_regclass",
     "to_regtype",
@@ -272,6 +273,7 @@ fn call(
         "pg_backend_pid" => state.process.to_string(),
         "pg_encoding_to_char" => "UTF8".to_owned(),
         "pg_is_in_recovery" => "false".to_owned(),
+        "pg_table_is_visible" => (relation()?.schema == "public").to_string(),
         "pg_get_expr" => argument(0)?.to_owned(),
         "pg_get_indexdef" => relation()?.index.as_ref()?[2].clone(),
         "format_type" | "regtypeout" => {
@@ -347,7 +349,7 @@ pub fn add(session: &mut Session, state: &State, query: &str) -> Result<()> {
     for name in FUNCTIONS {
         let returns = match name {
             "pg_backend_pid" | "to_regclass" | "to_regtype" => DataType::Int64,
-            "pg_is_in_recovery" => DataType::Boolean,
+            "pg_is_in_recovery" | "pg_table_is_visible" => DataType::Boolean,
             _ => DataType::Utf8,
         };
         session.catalog.add_function(Foreign {

@@ -85,8 +85,9 @@ impl Rewriter {
         }
     }
 
-    fn select(&self, select: &mut Select) {
-        let (mut is_empty, mut gone) = (false, Vec::new());
+    /// Adds to `gone` the relations of the left joins that it takes out.
+    fn select(&self, select: &mut Select, gone: &mut Vec<String>) {
+        let mut is_empty = false;
         for from in &mut select.from {
             from.joins.retain(|join| {
                 let found = self.empty(&join.relation);
@@ -96,12 +97,7 @@ impl Rewriter {
             });
             is_empty |= self.empty(&from.relation).is_some();
         }
-        _ = visit_expressions_mut(select, |term| {
-            if matches!(term, Expr::CompoundIdentifier(all) if gone.contains(&all[0].value)) {
-                *term = expr("NULL");
-            }
-            ControlFlow::<()>::Continue(())
-        });
+        forget(select, gone);
         if !is_empty {
             return;
         }
@@ -124,6 +120,23 @@ impl Rewriter {
             *select = *own;
         }
     }
+}
+
+/// Makes nulls of the columns of relations that have gone. psql names a constraint's with no table.
+fn forget(tree: &mut impl VisitMut, gone: &[String]) {
+    _ = visit_expressions_mut(tree, |term| {
+        let is_gone = match &*term {
+            Expr::CompoundIdentifier(all) => gone.contains(&all[0].value),
+            Expr::Identifier(own) => {
+                own.value.starts_with("con") && gone.iter().any(|own| own == "con")
+            }
+            _ => false,
+        };
+        if is_gone {
+            *term = expr("(NULL)");
+        }
+        ControlFlow::<()>::Continue(())
+    });
 }
 
 fn is_left(join: &JoinOperator) -> bool {
@@ -179,7 +192,9 @@ impl VisitorMut for Rewriter {
     }
 
     fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<()> {
-        each_select(&mut query.body, &mut |own| self.select(own));
+        let mut gone = Vec::new();
+        each_select(&mut query.body, &mut |own| self.select(own, &mut gone));
+        forget(&mut query.order_by, &gone);
         query.order_by.take_if(|_| is_never(&query.body));
         ControlFlow::Continue(())
     }
@@ -246,9 +261,7 @@ impl VisitorMut for Rewriter {
                     (_, ast::FunctionArguments::None) if FUNCTIONS.contains(&&*own) => {
                         Some(expr(&format!("{PREFIX}{own}()")))
                     }
-                    _ if own.ends_with("_is_visible") || own.ends_with("_privilege") => {
-                        Some(expr("true"))
-                    }
+
                     _ if FUNCTIONS.contains(&&*own)
                         || !is_theirs
                         || thence_sql::is_built_in(&own) =>
@@ -261,7 +274,13 @@ impl VisitorMut for Rewriter {
                             })]);
                         None
                     }
-                    _ => Some(expr("NULL")),
+                    _ => {
+                        Some(expr(if own.ends_with("_is_visible") || own.ends_with("_privilege") {
+                            "true"
+                        } else {
+                            "NULL"
+                        }))
+                    }
                 }
             }
             _ => None,

@@ -1,0 +1,1 @@
+//! Jobs on Apache Ballista.

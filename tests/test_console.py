@@ -1,0 +1,133 @@
+"""The console, in headless Chromium. With `SCREENSHOTS=folder`, each page is saved there."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from running import until
+from selenium import webdriver
+from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.select import Select
+from serving import Server
+
+if not shutil.which("chromedriver"):
+    pytest.skip("there is no chromedriver", allow_module_level=True)
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+TRAP = '<img src=x onerror="document.title=1">'
+
+
+class Page:
+    def __init__(self, driver):
+        self.driver = driver
+
+    def one(self, selector):
+        return until(lambda: self.driver.find_elements("css selector", selector))[0]
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map((own) => own.textContent)"
+        return self.driver.execute_script(script, selector)
+
+    def run(self, sql):
+        self.driver.execute_script("document.getElementById('sql').value = arguments[0]", sql)
+        self.one("#sql").send_keys(Keys.CONTROL, Keys.ENTER)
+        until(lambda: not self.one("#cancel").is_displayed())
+
+    def save(self, name):
+        if folder := os.environ.get("SCREENSHOTS"):
+            self.driver.save_screenshot(f"{folder}/{name}.png")
+
+
+@pytest.fixture
+def page(thence):
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for flag in (
+        "headless",
+        "no-sandbox",
+        "disable-gpu",
+        "disable-background-networking",
+        "window-size=1100,760",
+    ):
+        options.add_argument(f"--{flag}")
+    service = webdriver.ChromeService(shutil.which("chromedriver"))
+    with webdriver.Chrome(options, service) as driver:
+        yield Page(driver)
+        assert driver.title == "thence"
+        assert [own for own in driver.get_log("browser") if own["source"] != "network"] == []
+
+
+@pytest.fixture
+def served(page):
+    with Server("--allow-read", EXAMPLES) as server:
+        server.sql((EXAMPLES / "console.sql").read_text().replace("'examples/", f"'{EXAMPLES}/"))
+        page.driver.get(f"http://127.0.0.1:{server.port}/")
+        yield server
+
+
+def test_a_query_has_a_grid_a_chart_and_a_verdict(page, served):
+    page.run(
+        "SELECT p.tic, date, round(close / eps, 1) AS multiple\nFROM prices p ASOF LEFT JOIN filings f ON p.tic = f.tic"
+    )
+    assert page.texts("#result td")[:3] == ["ACME", "2024-01-15", "37.5"]
+    assert len(page.texts("#chart polyline")) == 2
+    assert "Point in time" in page.one("#verdict").text
+    page.save("query")
+    page.run("SELECT date, close / avg(close) OVER () AS level FROM prices")
+    assert "sees its whole partition" in page.one("#verdict .bad").text
+    page.run("SELECT nope FROM prices")
+    assert "line 1, column 8" in page.one("#result .bad").text
+    page.run("SELECT 9007199254740993 + i AS n FROM range(1000000000000)")
+    assert (page.texts("#result td")[0], len(page.texts("#result td"))) == (
+        "9007199254740993",
+        1000,
+    )
+    loaded = page.driver.execute_script(
+        "return performance.getEntriesByType('resource').map((own) => own.name)"
+    )
+    assert all(own.startswith(f"http://127.0.0.1:{served.port}/") for own in loaded)
+
+
+def test_text_stays_text(page, served):
+    name = '"' + TRAP.replace('"', '""') + '"'
+    page.run(f"CREATE TABLE {name} AS SELECT '{TRAP}' AS {name}, i FROM range(2); FROM {name}")
+    assert page.texts("#result td")[0] == TRAP
+    page.one("a[href='#tables']").click()
+    until(lambda: any(TRAP in own for own in page.texts("#page-tables h2")))
+    assert page.texts("img") == []
+
+
+def test_segments_tasks_and_pipelines(page, served):
+    until(lambda: served.sql("FROM system.tasks WHERE kind = 'move' AND state = 'done'"))
+    page.one("a[href='#tables']").click()
+    page.one("#page-tables .boundary")
+    assert len(page.texts("#page-tables .segment")) == len(served.sql("FROM system.segments"))
+    page.save("tables")
+    page.one("a[href='#activity']").click()
+    page.one("#pipelines button").click()
+    until(lambda: "paused" in page.texts("#pipelines td"))
+    assert "move" in page.texts("#tasks td")
+    page.save("activity")
+
+
+def test_dragging_back_shows_history_as_it_was(page, served):
+    page.one("a[href='#revisions']").click()
+    until(lambda: "2023-12-31: 1.18" in page.texts("#history .c0 title"))
+    page.one("#known").send_keys(Keys.LEFT * 4)
+    until(lambda: page.one("#known-on").text == "2024-02-08")
+    assert page.texts("#history .c0 title")[-2:] == ["2023-09-30: 1.1", "2023-12-31: 1.25"]
+    assert len(page.texts("#history .c1 circle")) == 2
+    page.save("revisions")
+    Select(page.one("#key")).select_by_visible_text("BOLT")
+    until(lambda: page.texts("#history .c0 title") == ["2022-12-31: 0.1", "2023-12-31: 0.12"])
+
+
+def test_it_asks_for_a_token(page):
+    Path("users").write_text(f"ann read {'r' * 16}")
+    with Server("--credentials", "users") as server:
+        page.driver.get(f"http://127.0.0.1:{server.port}/")
+        until(page.one("#token").is_displayed)
+        page.one("#token").send_keys("r" * 16, Keys.ENTER)
+        page.run("SELECT 7")
+        assert page.texts("#result td") == ["7"]
