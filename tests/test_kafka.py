@@ -196,3 +196,48 @@ def test_a_pipeline_with_a_join_and_windows_writes_once_through_kills():
             server.sql(f"FROM system.{own}") for own in ("pipelines", "sources", "definitions")
         ]
         assert "hunter2" not in f"{tables}{text_of('log')}"
+
+
+def keyed(name, partitioner, rows):
+    producer = kafka.Producer(CLIENT | {"partitioner": partitioner, "enable.idempotence": True})
+    for row in rows:
+        producer.produce(name, json.dumps(row), key=row["k"])
+    assert producer.flush(60) == 0
+
+
+@pytest.mark.parametrize("partitioner", ["murmur2", "consistent", "fnv1a"])
+def test_the_shards_rows_together_are_one_runs(partitioner):
+    names, rng = (topic(3), topic(3)), random.Random(1)
+    for name in names:
+        keyed(
+            name,
+            partitioner,
+            [{"t": t, "k": f"key{'x' * (t % 5)}{rng.randrange(9)}", "v": t} for t in range(600)],
+        )
+    more = ", key = 'k', bounded = true"
+    query = """SELECT window_end, a.k, sum(b.v) FROM tumble(TABLE(a), DESCRIPTOR(t), 50) a
+        ASOF JOIN b ON a.k = b.k GROUP BY ALL"""
+    job = source("a", names[0], more) + source("b", names[1], more) + query
+    shards = [
+        stream(job, "--shard", f"{own}/2", "--checkpoint", str(own)).stdout.split("\n")[1:-1]
+        for own in (0, 1)
+    ]
+    assert all(shards)
+    assert sorted(shards[0] + shards[1]) == sorted(stream(job).stdout.split("\n")[1:-1])
+    assert "another query" in stream(job, "--shard", "1/2", "--checkpoint", "0", code=2).stderr
+
+
+def test_what_cannot_be_sharded_is_refused():
+    name, more = topic(2), ", key = 'k', bounded = true"
+    keyed(name, "murmur2", [{"t": t, "k": f"k{t}", "v": 1} for t in range(60)])
+    sources = source("a", name, more) + source("b", topic(4), more)
+    for query, words in [
+        (SUMS.replace(" k,", ""), "GROUP BY is not confined"), ("FROM a LIMIT 1", "LIMIT"), ("FROM range(1)", "no Kafka"),
+        ("FROM a ASOF JOIN b ON a.v = b.v", "join is not confined"), ("FROM a ASOF JOIN b USING (k)", "not partitioned alike"),
+        ("SELECT lag(v) OVER (ORDER BY t) FROM a", "window function"),
+    ]:  # fmt: skip
+        assert words in stream(sources + query, "--shard", "0/2", code=2).stderr
+    stream(sources + SUMS, "--shard", "0/2")
+    put(name, [(0, {"t": 60, "k": f"k{own}", "v": 1}) for own in range(9)])
+    assert "is in the wrong partition" in stream(sources + SUMS, "--shard", "0/2", code=1).stderr
+    stream(source("a", name, more + ", partitioner = 'custom'") + SUMS, "--shard", "0/2")

@@ -148,7 +148,7 @@ def audit(
         return rows
 
     job = getattr(function, "__name__", "the function"), timed, call
-    return report(_native.Engine(None, None, None, None), job, (time, allow), cuts, quiet)
+    return report(_native.Engine(None, None, None, None, ""), job, (time, allow), cuts, quiet)
 
 
 def _takes_names(function: Callable[..., Any], names: Sequence[str]) -> bool:

@@ -38,6 +38,7 @@ def connect(
     memory: str | int | None = None,
     threads: int | None = None,
     temp_dir: str | os.PathLike[str] | None = None,
+    cluster: str | None = None,
     quiet: bool = False,
 ) -> "Connection":
     """Opens a database, or an empty catalog that lasts as long as the connection.
@@ -48,11 +49,13 @@ def connect(
             machine's.
         threads: Worker threads. The default is one for each core.
         temp_dir: The folder to spill to.
+        cluster: The "host:port" of a scheduler, on whose executors queries run. The default is
+            `THENCE_CLUSTER`, and "" is this process.
         quiet: Show no progress, and give no `Notice` warnings.
     """
     folder = None if database is None else os.path.expanduser(database)
     limits = _values.text(memory), _values.text(threads)
-    return Connection(_native.Engine(*limits, temp_dir, folder), quiet)
+    return Connection(_native.Engine(*limits, temp_dir, folder, cluster), quiet)
 
 
 class Connection:
@@ -62,7 +65,7 @@ class Connection:
     """
 
     def __init__(self, engine: _native.Engine | None = None, quiet: bool = False) -> None:
-        self._open: _native.Engine | None = engine or _native.Engine(None, None, None, None)
+        self._open: _native.Engine | None = engine or _native.Engine(None, None, None, None, None)
         self._quiet, self._lock = quiet, threading.RLock()
 
     @property

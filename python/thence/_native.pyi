@@ -40,7 +40,12 @@ class Stream:
 @final
 class Engine:
     def __new__(
-        cls, memory: str | None, threads: str | None, temp_dir: _Path | None, database: _Path | None
+        cls,
+        memory: str | None,
+        threads: str | None,
+        temp_dir: _Path | None,
+        database: _Path | None,
+        cluster: str | None,
     ) -> Engine: ...
     @property
     def has_database(self) -> bool: ...

@@ -11,7 +11,7 @@ use thence_kernels::{Direction, Span, Zone};
 
 use crate::reading::Reading;
 use crate::script::Statements;
-use crate::{audit, check, serve, stream};
+use crate::{audit, check, cluster, serve, stream};
 
 const JOIN_EXAMPLES: &str = "\
 Examples:
@@ -88,6 +88,9 @@ pub enum Command {
     /// It also runs the database's pipelines, and keeps its tables sealed, moved and indexed.
     #[command(after_help = serve::EXAMPLES)]
     Serve(Box<serve::Serve>),
+    /// Start a scheduler or an executor, for jobs that pass --cluster
+    #[command(subcommand, after_help = cluster::EXAMPLES)]
+    Cluster(cluster::Role),
     /// Print a script of shell completions
     #[command(after_help = "Example:\n  source <(thence completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -144,6 +147,8 @@ pub struct Join {
     pub select: Vec<String>,
     #[command(flatten)]
     pub resources: Limits,
+    #[command(flatten)]
+    pub place: cluster::Where,
 
     #[command(flatten)]
     pub reading: Reading,
@@ -169,6 +174,8 @@ pub struct Sql {
 
     #[command(flatten)]
     pub resources: Limits,
+    #[command(flatten)]
+    pub place: cluster::Where,
 }
 
 #[derive(Args, Default)]

@@ -14,6 +14,7 @@ pub fn listen() {
     // Without a handler the signal still ends the process, so a failure here changes little.
     _ = ctrlc::set_handler(|| {
         if flag().as_ref().is_none_or(|cancelled| cancelled.swap(true, Ordering::Relaxed)) {
+            thence_cluster::Client::abandon_jobs();
             thence_files::output::abandon_outputs();
             std::process::exit(130);
         }

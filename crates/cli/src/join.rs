@@ -16,10 +16,14 @@ pub const LOOKS_AHEAD: &str =
 pub fn run(arguments: Join) -> Result<()> {
     let started = Instant::now();
     let (quiet, compression) = (arguments.output.quiet, arguments.output.compression);
-    let options = options(arguments)?;
+    let (cluster, options) = (arguments.place.cluster()?, options(arguments)?);
+    let pool = thence_files::Pool::new(options.resources.clone())?;
     let progress = Progress::default();
-    let report =
-        progress::show(!quiet, || progress.fraction(), || thence_join::join(&options, &progress))?;
+    let report = progress::show(
+        !quiet,
+        || progress.fraction(),
+        || thence_join::join_on(&options, &pool, &progress, cluster.as_ref()),
+    )?;
     if let Some(preview) = &report.preview {
         print(table::render(preview).as_bytes())?;
     }

@@ -6,6 +6,7 @@
 pub mod arguments;
 pub mod audit;
 pub mod check;
+pub mod cluster;
 mod explanation;
 mod interrupt;
 pub mod join;
@@ -62,6 +63,7 @@ fn run(command: Command) -> thence_files::Result<u8> {
         Command::Sql(arguments) => sql::run(*arguments)?,
         Command::Stream(arguments) => return stream::run(*arguments),
         Command::Serve(arguments) => serve::run(*arguments)?,
+        Command::Cluster(role) => cluster::run(role)?,
         Command::Check(arguments) => return Ok(check::run(*arguments)),
         Command::Audit(arguments) => return Ok(audit::run(*arguments)),
         Command::Completions { shell } => {

@@ -75,6 +75,8 @@ pub struct Serve {
     query_memory: Option<usize>,
     #[command(flatten)]
     resources: Limits,
+    #[command(flatten)]
+    place: crate::cluster::Where,
 }
 
 pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
@@ -96,6 +98,7 @@ pub fn run(arguments: Serve) -> Result<()> {
         credentials,
         tls: tls_cert.zip(tls_key),
         hosts: arguments.allow_host,
+        cluster: arguments.place.cluster()?,
         max_body: arguments.max_body,
         max_connections: arguments.max_connections.into(),
         timeout: Some(arguments.query_timeout).filter(|own| !own.is_zero()),

@@ -9,17 +9,21 @@ use crate::arguments::{Output, Sql};
 use crate::{check, note, print, progress, repl, report, table};
 
 pub fn run(arguments: Sql) -> Result<()> {
-    let Sql { statements, output, rejects, resources, check, asked } = arguments;
+    let Sql { statements, output, rejects, resources, check, asked, place } = arguments;
     let question = Question::from(asked);
     if !check && (question.time.is_some() || !question.allowed.is_empty()) {
         return Err(Error::new(ErrorKind::Usage, "--time and --allow belong to --check")
             .help("add --check"));
     }
     let question = check.then_some(&question);
+    let open = || {
+        let mut session = statements.session(resources.clone().into(), rejects.clone())?;
+        place.cluster().map(|own| session.catalog.cluster = own).map(|()| session)
+    };
     let script = match statements.read()? {
         Some(script) => script,
         None if output.output.is_none() => {
-            return repl::run(statements.session(resources.into(), rejects)?, &output, question);
+            return repl::run(open()?, &output, question);
         }
         None => return Err(nothing_to_write()),
     };
@@ -30,7 +34,7 @@ pub fn run(arguments: Sql) -> Result<()> {
     if output.output.is_some() && last.is_none() {
         return Err(nothing_to_write());
     }
-    let mut session = statements.session(resources.into(), rejects)?;
+    let mut session = open()?;
     for (index, statement) in script.statements.iter().enumerate() {
         let options = if output.output.is_none() || Some(index) == last { &own } else { &printed };
         execute(&mut session, statement, (options, output.quiet), question)?;

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use clap::{Args, ValueHint};
+use thence_files::input::Share;
 use thence_files::output::{OutputFormat, Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result};
 use thence_live::{Job, Options, Report, duration};
@@ -67,6 +68,19 @@ pub struct Live {
     /// Stop waiting for a partition that has had no row for this long; its next rows may be late
     #[arg(long, value_name = "D", value_parser = duration)]
     idle_timeout: Option<Duration>,
+    /// Read one of N shares of each topic's partitions: those whose number leaves I when divided by N
+    #[arg(long, value_name = "I/N", value_parser = shard)]
+    shard: Option<Share>,
+}
+
+/// N/N is 0/N, so that shards can be counted from 0 or from 1.
+fn shard(text: &str) -> Result<Share, &'static str> {
+    let numbers =
+        text.split_once('/').and_then(|own| own.0.parse::<usize>().ok().zip(own.1.parse().ok()));
+    let (index, count) = numbers
+        .filter(|own| own.1 > 0 && own.0 <= own.1)
+        .ok_or("write one such as 0/4: the shard, and how many there are")?;
+    Ok(Share { index: index % count, count })
 }
 
 fn usage(message: &str, help: &str) -> Error {
@@ -75,8 +89,16 @@ fn usage(message: &str, help: &str) -> Error {
 
 impl Stream {
     pub fn options(&self) -> Result<Options> {
-        let Live { follow, checkpoint, checkpoint_every, late, late_file, rejects, idle_timeout } =
-            &self.live;
+        let Live {
+            follow,
+            checkpoint,
+            checkpoint_every,
+            late,
+            late_file,
+            rejects,
+            idle_timeout,
+            shard,
+        } = &self.live;
         let paths = [&self.output.output, late_file, rejects]
             .map(|own| own.as_ref().and_then(|path| std::path::absolute(path).ok()));
         if (0..3).any(|place| paths[place].is_some() && paths[..place].contains(&paths[place])) {
@@ -107,6 +129,7 @@ impl Stream {
             late_file: file(late_file)?,
             rejects: file(rejects)?,
             idle_timeout: *idle_timeout,
+            shard: *shard,
             status: None,
         })
     }

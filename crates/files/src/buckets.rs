@@ -14,6 +14,7 @@ use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array, make_array};
 use arrow::buffer::Buffer;
 use arrow::compute::{concat_batches, take};
 use arrow::datatypes::{ArrowNativeType, DataType};
+use arrow::datatypes::{Field, Schema};
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
 
@@ -281,4 +282,12 @@ impl Drop for Buckets<'_> {
     fn drop(&mut self) {
         self.allowance.left.fetch_add(*self.taken.get_mut(), Ordering::Relaxed);
     }
+}
+
+/// Arrays as a batch with no names. There may be no arrays.
+pub fn record(arrays: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    let fields: Vec<Field> =
+        arrays.iter().map(|array| Field::new("", array.data_type().clone(), true)).collect();
+    let options = arrow::array::RecordBatchOptions::new().with_row_count(Some(rows));
+    Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options)?)
 }

@@ -11,7 +11,7 @@ use parquet::errors::ParquetError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum ErrorKind {
     /// The system refused a read or a write.
     Io,
@@ -50,7 +50,9 @@ pub enum ErrorKind {
 }
 
 /// A line of a text file or a row of any other, counted from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
 pub enum Position {
     Line(u64),
     Row(u64),
@@ -74,7 +76,7 @@ impl Position {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Place {
     pub file: Option<String>,
     pub position: Option<Position>,
@@ -83,7 +85,7 @@ pub struct Place {
 }
 
 /// Some characters on one line of a query.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Excerpt {
     /// Lines and characters count from 1.
     pub line: u64,
@@ -108,13 +110,14 @@ impl fmt::Display for Place {
     }
 }
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{message}")]
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
     pub place: Box<Place>,
     pub help: Option<String>,
+    #[serde(skip)]
     pub cause: Option<Arc<dyn Any + Send + Sync>>,
 }
 

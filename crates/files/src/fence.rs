@@ -41,6 +41,10 @@ pub struct Fence {
 
 /// Where a path leads, though its last parts need not exist.
 fn resolved(path: &Path) -> Option<PathBuf> {
+    if crate::object::is_remote(path) {
+        return (!path.components().any(|own| own == Component::ParentDir))
+            .then(|| path.to_owned());
+    }
     let path = std::path::absolute(path).ok()?;
     let found = path.ancestors().find(|own| own.symlink_metadata().is_ok())?;
     let rest = path.strip_prefix(found).ok()?;
@@ -60,11 +64,13 @@ impl Fence {
     /// `places` are those to read, those to write too, and those that stay private.
     pub fn new(places: [&[PathBuf]; 3], brokers: Vec<String>) -> Result<Self> {
         let one = |(path, must_exist): (&PathBuf, bool)| {
-            resolved(path).filter(|own| !must_exist || own.exists()).ok_or_else(|| {
-                Error::new(ErrorKind::Usage, "there is no such file or folder")
-                    .in_file(&path.to_string_lossy())
-                    .help("create it first")
-            })
+            resolved(path)
+                .filter(|own| !must_exist || own.exists() || crate::object::is_remote(own))
+                .ok_or_else(|| {
+                    Error::new(ErrorKind::Usage, "there is no such file or folder")
+                        .in_file(&path.to_string_lossy())
+                        .help("create it first")
+                })
         };
         let [readable, writable, private] = [0, 1, 2].map(|kind| {
             places[kind].iter().map(|own| one((own, kind < 2))).collect::<Result<Vec<_>>>()

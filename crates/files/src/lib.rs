@@ -7,6 +7,8 @@ mod error;
 mod fence;
 pub mod input;
 pub mod limits;
+pub mod object;
+mod object_file;
 pub mod output;
 mod pool;
 mod resources;
@@ -15,9 +17,18 @@ mod spans;
 mod spare;
 pub mod text;
 
-pub use buckets::{Allowance, Buckets, Piece, Scattered, batch_bytes, batch_of};
+pub use buckets::{Allowance, Buckets, Piece, Scattered, batch_bytes, batch_of, record};
 pub use error::{Error, ErrorKind, Excerpt, Fault, Place, Position, Result, catch_panic, guard};
 pub use fence::Fence;
 pub use pool::{Pool, Task, Tasks, Workers, lock, ready, then};
 pub use resources::Resources;
+pub use shared_file::spill_error;
 pub use spare::Spares;
+
+/// A number that no other call, in any process, is likely to give.
+pub fn unique() -> u64 {
+    std::hash::BuildHasher::hash_one(
+        &std::hash::RandomState::new(),
+        (std::process::id(), std::time::SystemTime::now()),
+    )
+}

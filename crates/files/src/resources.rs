@@ -18,8 +18,16 @@ pub struct Resources {
     /// Decoded bytes in one unit of work. A worker may hold about three times as much.
     pub part_bytes: usize,
     pub temp_dir: PathBuf,
+    /// What the names of inputs start from, if not the current folder.
+    pub folder: PathBuf,
     /// With none, it may reach all that the user can.
     pub fence: Option<Arc<Fence>>,
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        Self::new(None, None, None)
+    }
 }
 
 impl Resources {
@@ -34,6 +42,7 @@ impl Resources {
             workers,
             part_bytes,
             temp_dir: temp_dir.unwrap_or_else(std::env::temp_dir),
+            folder: PathBuf::new(),
             fence: None,
         }
     }
@@ -44,6 +53,11 @@ impl Resources {
             fence: self.fence.clone(),
             ..Self::new(Some(memory), Some(workers), Some(self.temp_dir.clone()))
         }
+    }
+
+    /// Where an input with this name is.
+    pub fn place(&self, name: &Path) -> PathBuf {
+        if crate::object::is_remote(name) { name.to_owned() } else { self.folder.join(name) }
     }
 
     /// See [`Fence::may_read`].

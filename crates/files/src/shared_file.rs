@@ -8,17 +8,28 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parquet::file::reader::{ChunkReader, Length};
 
+use crate::object_file::ObjectFile;
 use crate::{Error, Result};
+
+#[derive(Debug)]
+enum Backing {
+    Local(File),
+    Remote(ObjectFile),
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct SharedFile {
-    file: Arc<File>,
+    file: Arc<Backing>,
     offset: u64,
 }
 
 impl SharedFile {
     pub fn new(file: File) -> Self {
-        Self { file: Arc::new(file), offset: 0 }
+        Self { file: Arc::new(Backing::Local(file)), offset: 0 }
+    }
+
+    pub fn remote(file: ObjectFile) -> Self {
+        Self { file: Arc::new(Backing::Remote(file)), offset: 0 }
     }
 
     /// A file with no name, which the system removes however the process ends.
@@ -39,9 +50,11 @@ impl SharedFile {
         let mut bytes = Vec::with_capacity(length.max(1));
         // This reads without clearing the memory first.
         #[cfg(target_os = "linux")]
-        rustix::io::retry_on_intr(|| {
-            rustix::io::pread(&*self.file, rustix::buffer::spare_capacity(&mut bytes), offset)
-        })?;
+        if let Backing::Local(file) = &*self.file {
+            rustix::io::retry_on_intr(|| {
+                rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), offset)
+            })?;
+        }
         let done = bytes.len().min(length);
         bytes.resize(length, 0);
         self.at(offset + done as u64).read_exact(&mut bytes[done..])?;
@@ -49,17 +62,22 @@ impl SharedFile {
     }
 }
 
-pub(crate) fn spill_error(folder: &Path, cause: io::Error) -> Error {
+pub fn spill_error(folder: &Path, cause: io::Error) -> Error {
     Error::io(&format!("use a temporary file in {}", folder.display()), cause)
         .help("free some space there, or pass --temp-dir with another folder")
 }
 
 impl Read for SharedFile {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        #[cfg(unix)]
-        let count = std::os::unix::fs::FileExt::read_at(&*self.file, buffer, self.offset)?;
-        #[cfg(windows)]
-        let count = std::os::windows::fs::FileExt::seek_read(&*self.file, buffer, self.offset)?;
+        let count = match &*self.file {
+            #[cfg(unix)]
+            Backing::Local(file) => std::os::unix::fs::FileExt::read_at(file, buffer, self.offset),
+            #[cfg(windows)]
+            Backing::Local(file) => {
+                std::os::windows::fs::FileExt::seek_read(file, buffer, self.offset)
+            }
+            Backing::Remote(file) => file.read_at(buffer, self.offset),
+        }?;
         self.offset += count as u64;
         Ok(count)
     }
@@ -67,10 +85,13 @@ impl Read for SharedFile {
 
 impl Write for SharedFile {
     fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
+        let Backing::Local(file) = &*self.file else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
         #[cfg(unix)]
-        let count = std::os::unix::fs::FileExt::write_at(&*self.file, buffer, self.offset)?;
+        let count = std::os::unix::fs::FileExt::write_at(file, buffer, self.offset)?;
         #[cfg(windows)]
-        let count = std::os::windows::fs::FileExt::seek_write(&*self.file, buffer, self.offset)?;
+        let count = std::os::windows::fs::FileExt::seek_write(file, buffer, self.offset)?;
         self.offset += count as u64;
         Ok(count)
     }
@@ -94,7 +115,10 @@ impl Seek for SharedFile {
 
 impl Length for SharedFile {
     fn len(&self) -> u64 {
-        self.file.metadata().map_or(0, |metadata| metadata.len())
+        match &*self.file {
+            Backing::Local(file) => file.metadata().map_or(0, |metadata| metadata.len()),
+            Backing::Remote(file) => file.version.bytes,
+        }
     }
 }
 

@@ -4,27 +4,31 @@
 //! fit in 64 bits, and that the quickest strategy suits it. Each is checked as the rows go by. When
 //! one fails, the output so far is dropped and the join starts again without that hope.
 
+use std::sync::Arc;
+
+use thence_exchange::Cluster;
 use thence_files::input::{Extent, ReadOptions, Survey, Table, fold_name};
-use thence_files::output;
+use thence_files::output::{self, WriteOptions};
 use thence_files::{Allowance, Error, ErrorKind, Pool, Result, then};
 use thence_kernels::Tick;
 
 use crate::plan::{Plan, Roles};
-use crate::{Input, JoinOptions, Matched, Matcher, Progress, Report, Strategy};
+use crate::{Input, JoinOptions, Matched, Matcher, Progress, Report, Sides, Strategy, spread};
 
 pub fn join(options: &JoinOptions, progress: &Progress) -> Result<Report> {
-    join_on(options, &Pool::new(options.resources.clone())?, progress)
+    join_on(options, &Pool::new(options.resources.clone())?, progress, None)
 }
 
 /// `pool` has the options' resources, and lets the caller cancel the join.
-pub fn join_on(options: &JoinOptions, pool: &Pool, progress: &Progress) -> Result<Report> {
+pub fn join_on(
+    options: &JoinOptions,
+    pool: &Pool,
+    progress: &Progress,
+    cluster: Option<&Arc<dyn Cluster>>,
+) -> Result<Report> {
     options.check()?;
-    let left_names = options.by.iter().map(|key| &key.left).chain([&options.at]);
-    let right_names =
-        options.by.iter().map(|key| &key.right).chain([&options.known]).chain(&options.event);
-    let left = open((&options.left, false), left_names, options, pool)?;
-    let right = open((&options.right, options.holds_left), right_names, options, pool)?;
-    check_text_columns(options, [&left, &right])?;
+    cluster.iter().try_for_each(|_| spread::check_shippable(options))?;
+    let [left, right] = open_both(options, pool)?;
     let roles = Roles::find(options, &left, &right)?;
 
     let (mut extent, mut wide) = (Extent::Sample, false);
@@ -35,9 +39,17 @@ pub fn join_on(options: &JoinOptions, pool: &Pool, progress: &Progress) -> Resul
         ];
         loop {
             let attempt =
-                Plan::new(options, &roles, &surveys, extent, wide).and_then(|plan| match wide {
-                    false => write::<i64>(&plan, pool, progress),
-                    true => write::<i128>(&plan, pool, progress),
+                Plan::new(options, &roles, &surveys, extent, wide).and_then(|plan| {
+                    match (cluster, wide) {
+                        (Some(cluster), _) => spread::join(
+                            &plan,
+                            ([&left, &right], (extent, wide)),
+                            cluster,
+                            (pool, progress),
+                        ),
+                        (_, false) => write::<i64>(&plan, &options.output, pool, progress),
+                        (_, true) => write::<i128>(&plan, &options.output, pool, progress),
+                    }
                 });
             match attempt {
                 Err(error) if error.kind == ErrorKind::Overflow && !wide => wide = true,
@@ -56,31 +68,76 @@ pub fn join_on(options: &JoinOptions, pool: &Pool, progress: &Progress) -> Resul
     Ok(report)
 }
 
-fn write<T: Tick>(plan: &Plan<'_>, pool: &Pool, progress: &Progress) -> Result<Report> {
+pub(crate) fn open_both(options: &JoinOptions, pool: &Pool) -> Result<[Table; 2]> {
+    let left_names = options.by.iter().map(|key| &key.left).chain([&options.at]);
+    let right_names =
+        options.by.iter().map(|key| &key.right).chain([&options.known]).chain(&options.event);
+    let left = open((&options.left, false), left_names, options, pool)?;
+    let right = open((&options.right, options.holds_left), right_names, options, pool)?;
+    check_text_columns(options, [&left, &right]).map(|()| [left, right])
+}
+
+pub(crate) fn allowance(pool: &Pool) -> Allowance {
+    Allowance::new(pool.resources.memory / 4, pool.resources.temp_dir.clone())
+}
+
+pub(crate) fn write<T: Tick>(
+    plan: &Plan<'_>,
+    output: &WriteOptions,
+    pool: &Pool,
+    progress: &Progress,
+) -> Result<Report> {
+    let open = || output::open(output, &plan.columns, &pool.resources.temp_dir);
+    let ((encoder, mut writer), mut is_fresh) = (open()?, true);
+    let emit = |matched: Matched<_>| plan.left.emit(&encoder, matched);
+    let report = each_match::<T, _, _>(
+        plan,
+        || plan,
+        (pool, &allowance(pool), progress),
+        &emit,
+        |encoded| match encoded {
+            Some(own) => writer.write(own),
+            None if std::mem::take(&mut is_fresh) => Ok(()),
+            None => open().map(|own| writer = own.1),
+        },
+    )?;
+    Ok(Report { preview: writer.finish()?, ..report })
+}
+
+/// Does `work` on each left part's matches, and gives `take` the results in order. That gets `None`
+/// before each attempt, and must then drop what it has had.
+pub(crate) fn each_match<'a, T: Tick, S: Sides<'a>, U: Send + 'a>(
+    plan: &Plan<'_>,
+    sides: impl Fn() -> S,
+    (pool, allowance, progress): (&'a Pool, &'a Allowance, &'a Progress),
+    work: &'a (impl Fn(Matched<S::Part>) -> Result<U> + Sync),
+    mut take: impl FnMut(Option<U>) -> Result<()>,
+) -> Result<Report> {
     let (resources, mut first) = (&pool.resources, plan.options.strategy);
     loop {
-        let (encoder, mut writer) =
-            output::open(&plan.options.output, &plan.columns, &resources.temp_dir)?;
-        let allowance = Allowance::new(resources.memory / 4, resources.temp_dir.clone());
-        let means = (pool, &allowance, progress);
-        let matcher = Matcher::new(plan, plan.rule, plan.right.schema.clone(), means, resources);
-        let emit = |matched: Matched<_>| plan.left.emit(&encoder, matched);
-        let written = pool.scope(|workers| -> Result<Strategy> {
+        take(None)?;
+        let matcher = Matcher::new(
+            sides(),
+            plan.rule,
+            plan.right.schema.clone(),
+            (pool, allowance, progress),
+            resources,
+        );
+        let taken = pool.scope(|workers| -> Result<Strategy> {
             let (strategy, matched) = matcher.matches::<T>((first, true), workers)?;
-            workers.run(then(matched, emit)).try_for_each(|encoded| writer.write(encoded?))?;
-            Ok(strategy)
+            workers.run(then(matched, work)).try_for_each(|own| take(Some(own?))).map(|()| strategy)
         });
-        match written {
+        match taken {
             Err(error) if error.kind == ErrorKind::Restart => first = Some(Strategy::Partition),
-            written => {
-                let (strategy, preview) = (written?, writer.finish()?);
-                let (counts, notices) = (matcher.counts(), plan.notices.clone());
+            taken => {
+                let (counts, notices, spilled) =
+                    (matcher.counts(), plan.notices.clone(), allowance.spilled());
                 return Ok(Report {
                     counts,
                     notices,
-                    strategy,
-                    spilled: allowance.spilled(),
-                    preview,
+                    strategy: taken?,
+                    spilled,
+                    preview: None,
                     columns: Vec::new(),
                 });
             }

@@ -9,6 +9,7 @@ mod options;
 mod plan;
 mod report;
 mod right_rows;
+mod spread;
 mod strategy;
 
 pub use job::{join, join_on};
@@ -16,4 +17,5 @@ pub use options::{Epoch, Input, JoinOptions, KeyPair};
 pub use plan::{Clock, Side, Terms, Timing, Wait};
 pub use report::{Counts, Lacking, Progress, Report, SideCounts};
 pub use right_rows::{RightPart, RightSchema};
+pub use spread::perform;
 pub use strategy::{LeftRows, Matched, Matcher, Sides, Strategy};

@@ -11,7 +11,7 @@ use thence_kernels::{Direction, Span, Unit, Zone};
 use crate::Strategy;
 
 /// What a time that is stored as a number counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Epoch {
     /// Units since 1970-01-01 in UTC.
     Unix(Unit),
@@ -19,24 +19,25 @@ pub enum Epoch {
     Excel,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Input {
     /// A file, a folder, a glob, or `-`.
     pub path: PathBuf,
     /// Rows in memory, which take the place of the path.
+    #[serde(skip)]
     pub frame: Option<Arc<Frame>>,
     pub read: ReadOptions,
     pub epoch: Option<Epoch>,
 }
 
 /// A key column's name on each side.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct KeyPair {
     pub left: String,
     pub right: String,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct JoinOptions {
     pub left: Input,
     pub right: Input,
@@ -59,8 +60,10 @@ pub struct JoinOptions {
     /// frame, and then one that is null where nothing matched: for a frame, the row's number.
     pub holds_left: bool,
     pub output: WriteOptions,
+    #[serde(skip)]
     pub resources: Resources,
     /// The strategy to try first, in place of the one that the sizes suggest.
+    #[serde(skip)]
     pub strategy: Option<Strategy>,
 }
 

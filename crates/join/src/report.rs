@@ -25,7 +25,7 @@ pub struct Report {
 }
 
 /// These are the same whatever the strategy, the threads or the memory.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Counts {
     pub left: SideCounts,
     pub right: SideCounts,
@@ -35,7 +35,7 @@ pub struct Counts {
     pub lacking: Lacking,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct SideCounts {
     pub rows: u64,
     pub null_keys: u64,
@@ -65,14 +65,14 @@ impl AddAssign for Counts {
 }
 
 /// Left rows whose key is in no usable right row.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Lacking {
     pub rows: u64,
     /// The least of the keys, so that the order in which they are met does not matter.
     keys: BTreeSet<OwnedKey>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 enum OwnedKey {
     Integer(i64),
     Encoded(Vec<u8>),

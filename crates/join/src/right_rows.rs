@@ -120,6 +120,15 @@ impl RightSchema {
         Ok(RecordBatch::try_new(self.keyed.clone(), arrays)?)
     }
 
+    /// The part whose batch has its keys as a last column.
+    pub(crate) fn unkeyed(&self, keyed: &RecordBatch) -> Result<RightPart> {
+        let batch = RecordBatch::try_new(
+            self.schema.clone(),
+            keyed.columns()[..keyed.num_columns() - 1].to_vec(),
+        )?;
+        Ok(RightPart { keys: self.keys_of(keyed), batch, counts: SideCounts::default() })
+    }
+
     pub(crate) fn keyed_schema(&self) -> &SchemaRef {
         &self.keyed
     }

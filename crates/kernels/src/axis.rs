@@ -24,7 +24,18 @@ impl Tick for i128 {
 }
 
 /// The length of a tick on the calendar, from coarse to fine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Default, PartialOrd, Ord)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Default,
+    PartialOrd,
+    Ord,
+    serde::Serialize,
+    serde::Deserialize,
+)]
 pub enum Unit {
     #[default]
     Day,

@@ -126,8 +126,24 @@ impl Keys {
         Self { codes: Some(codes), ..self }
     }
 
-    /// The inverse of [`Keys::to_array`].
+    /// As [`Keys::to_array`], but a dictionary if that is much smaller.
+    pub fn to_coded(&self) -> Result<ArrayRef, ArrowError> {
+        match (&self.entries, &self.codes) {
+            (Entries::Encoded(values), Some(codes)) if 8 * values.len() < codes.len() => {
+                Ok(Arc::new(arrow::array::DictionaryArray::try_new(
+                    codes.clone(),
+                    Arc::new(values.clone()),
+                )?))
+            }
+            _ => self.to_array(),
+        }
+    }
+
+    /// The inverse of [`Keys::to_array`] and [`Keys::to_coded`].
     pub fn from_array(array: &dyn Array) -> Self {
+        if let Some(coded) = array.as_dictionary_opt::<UInt32Type>() {
+            return Self::from_array(coded.values()).with_codes(coded.keys().clone());
+        }
         match array.as_primitive_opt::<Int64Type>() {
             Some(values) => Self::integers(values.clone()),
             None => Self { entries: Entries::Encoded(array.as_binary().clone()), codes: None },

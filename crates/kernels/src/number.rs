@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// `digits * 10^exponent`. The digits never end in zero, so equal numbers have equal fields.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Number {
     digits: i128,
     exponent: i32,

@@ -26,7 +26,7 @@ const UNITS: [(&str, i64, i64); 10] = [
 ];
 
 /// A length of time. It is never negative.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Span {
     /// Calendar months, then a fixed length.
     Calendar { months: i64, nanos: i128 },

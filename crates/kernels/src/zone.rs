@@ -10,8 +10,23 @@ use chrono::{DateTime, Offset, TimeZone};
 use crate::calendar::SECOND;
 
 /// A named zone, or a fixed offset.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Zone(Tz);
+
+impl From<Zone> for String {
+    fn from(zone: Zone) -> Self {
+        zone.to_string()
+    }
+}
+
+impl TryFrom<String> for Zone {
+    type Error = ZoneError;
+
+    fn try_from(name: String) -> Result<Self, ZoneError> {
+        name.parse()
+    }
+}
 
 /// Which instant to take when a change of the clocks repeats or skips a local time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -13,11 +13,15 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
+use thence_files::object::is_remote;
+use thence_files::output::Scratch;
 use thence_files::{Error, ErrorKind, Result};
 use thence_store::envelope::{Envelope, decode_all, encode};
 
+use crate::mirror::Mirror;
 use crate::state::{Restoring, Saving};
 
 pub const ENVELOPE: Envelope = Envelope {
@@ -29,17 +33,36 @@ pub const ENVELOPE: Envelope = Envelope {
 pub const JOB: &str = "job";
 pub const STATE: &str = "state";
 pub const NEXT: &str = "state.next";
+/// Where the results, the late rows and the bad ones wait, if their outputs cannot be appended to.
+pub const SPOOLS: [&str; 3] = ["rows", "late-rows", "bad-rows"];
+
+enum Home {
+    Local { _lock: File },
+    Remote(Arc<Mirror>),
+}
 
 pub struct Folder {
     pub path: PathBuf,
-    _lock: File,
+    home: Home,
     /// The write that is going on behind the job.
     behind: Option<JoinHandle<Result<()>>>,
 }
 
 fn failed(doing: &'static str, path: &Path) -> impl Fn(io::Error) -> Error + use<> {
     let name = path.to_string_lossy().into_owned();
-    move |cause| Error::io(doing, cause).in_file(&name)
+    move |cause| {
+        if cause.kind() == io::ErrorKind::AlreadyExists && is_remote(&name) {
+            taken()
+        } else {
+            Error::io(doing, cause)
+        }
+        .in_file(&name)
+    }
+}
+
+fn taken() -> Error {
+    Error::new(ErrorKind::Usage, "another process is running from this checkpoint")
+        .help("stop it, or give this job a folder of its own")
 }
 
 pub fn sealed(Saving(batches): Saving) -> Result<Vec<u8>> {
@@ -52,22 +75,26 @@ pub fn sync_folder(folder: &Path) -> io::Result<()> {
     File::open(if folder.as_os_str().is_empty() { Path::new(".") } else { folder })?.sync_all()
 }
 
-fn write(path: &Path, saving: Saving, outputs: Vec<File>) -> Result<()> {
-    let bytes = sealed(saving)?;
+fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let partial = path.with_extension("partial");
-    let steps = || {
-        outputs.iter().try_for_each(File::sync_data)?;
-        let mut file = File::create(&partial)?;
-        file.write_all(&bytes)?;
-        file.sync_all()?;
-        fs::rename(&partial, path)?;
-        sync_folder(path.parent().unwrap_or(path))
-    };
-    steps().map_err(failed("write the checkpoint", path))
+    let mut file = File::create(&partial)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    fs::rename(&partial, path)?;
+    sync_folder(path.parent().unwrap_or(path))
 }
 
 impl Folder {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, temp_dir: &Path) -> Result<Self> {
+        if is_remote(path) {
+            let mirror = Mirror::open(path, Scratch::new(temp_dir)?)
+                .map_err(failed("open the checkpoint folder", path))?;
+            return Ok(Self {
+                path: path.to_owned(),
+                home: Home::Remote(Arc::new(mirror)),
+                behind: None,
+            });
+        }
         let open = || {
             fs::create_dir_all(path)?;
             sync_folder(path.parent().unwrap_or(path))?;
@@ -75,18 +102,27 @@ impl Folder {
         };
         let lock = open().map_err(failed("open the checkpoint folder", path))?;
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
-            let error =
-                Error::new(ErrorKind::Usage, "another process is running from this checkpoint");
-            return Err(error
-                .in_file(&path.to_string_lossy())
-                .help("stop it, or give this job a folder of its own"));
+            return Err(taken().in_file(&path.to_string_lossy()));
         }
-        Ok(Self { path: path.to_owned(), _lock: lock, behind: None })
+        Ok(Self { path: path.to_owned(), home: Home::Local { _lock: lock }, behind: None })
+    }
+
+    fn mirror(&self) -> Option<&Arc<Mirror>> {
+        if let Home::Remote(own) = &self.home { Some(own) } else { None }
+    }
+
+    /// The local folder of the [`SPOOLS`], which have at least these lengths.
+    pub fn spools(&self, lengths: [u64; 3]) -> Result<&Path> {
+        let Some(mirror) = self.mirror() else { return Ok(&self.path) };
+        mirror
+            .fetch(lengths)
+            .map(|()| mirror.local.root())
+            .map_err(failed("read the checkpoint", &self.path))
     }
 
     pub fn read(&self, name: &str) -> Result<Option<Restoring>> {
         let path = self.path.join(name);
-        let bytes = match fs::read(&path) {
+        let bytes = match self.mirror().map_or_else(|| fs::read(&path), |own| own.read(name)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(failed("read the checkpoint", &path))?,
         };
@@ -98,7 +134,9 @@ impl Folder {
     }
 
     pub fn has_state(&self) -> bool {
-        [STATE, NEXT].iter().any(|name| self.path.join(name).exists())
+        [STATE, NEXT].iter().any(|name| {
+            self.mirror().map_or_else(|| self.path.join(name).exists(), |own| own.has(name))
+        })
     }
 
     pub fn is_busy(&self) -> bool {
@@ -116,15 +154,46 @@ impl Folder {
     /// Begins to write a file, once `outputs` are on disk. The job need not wait for that.
     pub fn write(&mut self, name: &str, saving: Saving, outputs: Vec<File>) -> Result<()> {
         self.settle()?;
-        let path = self.path.join(name);
-        let thread = std::thread::Builder::new().spawn(move || write(&path, saving, outputs));
+        let (path, remote) = (
+            self.path.join(name),
+            self.mirror().map(|own| (own.clone(), name.to_owned(), own.lengths())),
+        );
+        let thread = std::thread::Builder::new().spawn(move || {
+            let failed = failed("write the checkpoint", &path);
+            outputs.iter().try_for_each(File::sync_data).map_err(&failed)?;
+            match remote {
+                Some((mirror, name, lengths)) => mirror.write(&name, sealed(saving)?, lengths),
+                None => write(&path, &sealed(saving)?),
+            }
+            .map_err(failed)
+        });
         self.behind = Some(thread.map_err(|cause| Error::io("start a thread", cause))?);
         Ok(())
+    }
+
+    /// Makes the spools last, for a job whose state goes to a table.
+    pub fn secure(&self, outputs: &[File]) -> Result<()> {
+        let sent = || self.mirror().map_or(Ok(()), |own| own.send(own.lengths()));
+        outputs
+            .iter()
+            .try_for_each(File::sync_data)
+            .and_then(|()| sent())
+            .map_err(failed("write the checkpoint", &self.path))
     }
 
     /// Makes the next state the state, or drops it.
     pub fn decide(&self, is_committed: bool) -> Result<()> {
         let next = self.path.join(NEXT);
+        if let Some(mirror) = self.mirror() {
+            let kept = if is_committed {
+                mirror.read(NEXT).and_then(|own| mirror.write(STATE, own, [0; 3]))
+            } else {
+                Ok(())
+            };
+            return kept
+                .and_then(|()| mirror.remove(NEXT))
+                .map_err(failed("write the checkpoint", &next));
+        }
         let done = if is_committed {
             fs::rename(&next, self.path.join(STATE))
         } else {

@@ -9,7 +9,7 @@ use arrow::array::{ArrayRef, AsArray, BinaryArray};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion_expr::LogicalPlan;
 use sha2::{Digest, Sha256};
-use thence_files::input::{Extent, plain_type};
+use thence_files::input::{Extent, Share, plain_type};
 use thence_files::output::{Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result};
 use thence_kernels::Span;
@@ -24,6 +24,7 @@ use crate::operators::{Cx, each};
 use crate::outputs::{Outputs, Results};
 use crate::planner::{Found, Planner};
 use crate::run::{Header, Report, Run};
+use crate::shard::Shard;
 use crate::sinks::{Output, TableSink, TopicSink};
 use crate::sources::{Heads, Notify, bell};
 use crate::state::{Restoring, Saving, misfit};
@@ -42,6 +43,8 @@ pub struct Options {
     pub late_file: Option<WriteOptions>,
     pub rejects: Option<WriteOptions>,
     pub idle_timeout: Option<Duration>,
+    /// Its share of each topic's partitions.
+    pub shard: Option<Share>,
     /// Kept up to date as it runs.
     pub status: Option<Arc<Mutex<Status>>>,
 }
@@ -112,11 +115,12 @@ impl Job {
             options.checkpoint.clone(),
             Self { options, heads, folder: None, identity: None, is_trial: false },
         );
-        folder.map_or(Ok(()), |own| job.open(&own)).map(|()| job)
+        folder.map_or(Ok(()), |own| job.open(&own, session)).map(|()| job)
     }
 
-    fn open(&mut self, path: &Path) -> Result<()> {
-        let (folder, heads, mut identity) = (Some(Folder::open(path)?), &self.heads, None);
+    fn open(&mut self, path: &Path, session: &Session) -> Result<()> {
+        let (folder, heads, mut identity) =
+            (Some(Folder::open(path, &session.resources().temp_dir)?), &self.heads, None);
         if let Some(mut saved) = folder.as_ref().map(|own| own.read(JOB)).transpose()?.flatten() {
             let [hash, name] = saved.texts()?.try_into().map_err(|_| misfit())?;
             // One that has committed nothing is free for another job, or for other input.
@@ -136,11 +140,54 @@ impl Job {
 
     /// The statement must have a query.
     pub fn run(mut self, session: &Session, statement: &Statement) -> Result<Report> {
+        self.rejoin(session, statement).map_err(|error| statement.explain(error))?;
         loop {
             match self.attempt(session, statement) {
                 Err(error) if error.kind == ErrorKind::Restart => {}
                 result => return result.map_err(|error| statement.explain(error)),
             }
+        }
+    }
+
+    /// A hash of what it is, and with no folder of its own the name that a table knows it by. A
+    /// pipeline keeps its name when a view beneath it changes, so that it stops where it would read all again.
+    fn names(
+        &self,
+        session: &Session,
+        statement: &Statement,
+        target: &str,
+    ) -> Result<(String, Option<String>)> {
+        let shard = self
+            .options
+            .shard
+            .map_or(String::new(), |own| format!("\nshard {}/{}", own.index, own.count));
+        let digest = |what: String| {
+            Sha256::digest(format!("{what}\n{target}{shard}"))
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect::<String>()
+        };
+        let hash = digest(session.describe(statement)?);
+        let name = self
+            .options
+            .checkpoint
+            .is_none()
+            .then(|| statement.pipeline().map_or(hash.clone(), digest)[..32].to_owned());
+        Ok((hash, name))
+    }
+
+    /// A job that has written to its table before must be planned with the types that it had then.
+    fn rejoin(&mut self, session: &Session, statement: &Statement) -> Result<()> {
+        let Some(table) =
+            session.planner(Extent::Whole)?.target(statement)?.filter(|_| !self.is_trial)
+        else {
+            return Ok(());
+        };
+        match self.names(session, statement, &table.folder)?.1 {
+            Some(name) if table.snapshot()?.jobs.contains_key(&name) => {
+                self.open(&TableSink::folder(&table, &name), session)
+            }
+            _ => Ok(()),
         }
     }
 
@@ -211,31 +258,19 @@ impl Job {
             options.interval.unwrap_or(INTERVALS[usize::from(table.is_some())]),
         );
         let target = match (&table, &options.output) {
-            (Some(table), _) => table.identity().to_owned(),
+            (Some(table), _) => table.table().folder.clone(),
             (_, Output::Write(own)) => sql.check_spares(own).map(|()| known_as(own))?,
             (_, Output::Topic(url, _)) => Address::parse(url)?.topic,
         };
         sides.into_iter().flatten().try_for_each(|own| sql.check_spares(own))?;
-        let digest = |what: String| {
-            Sha256::digest(format!("{what}\n{target}"))
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect::<String>()
-        };
-        let hash = digest(session.describe(statement)?);
+        let (hash, own_name) = self.names(session, statement, &target)?;
         let mut is_resuming = self.folder.as_ref().is_some_and(Folder::has_state);
-        // With no folder of its own, a table's job is known by what it is. A pipeline stays the
-        // same one when a view beneath it changes, so that it stops where it would read all again.
-        let own_name = options
-            .checkpoint
-            .is_none()
-            .then(|| statement.pipeline().map_or(hash.clone(), digest)[..32].to_owned());
         if let Some((table, name)) = table
             .as_ref()
             .zip(own_name.as_ref())
             .filter(|_| self.folder.is_none() && sql.is_repeatable() && !self.is_trial)
         {
-            self.open(&table.folder(name))?;
+            self.open(&TableSink::folder(table.table(), name), session)?;
             return Err(Error::new(
                 ErrorKind::Restart,
                 "the inputs' first rows are in the checkpoint",
@@ -247,8 +282,15 @@ impl Job {
                 .map_or(Ok(false), |name| table.claim(name))?;
         }
         let (keeps, found) = ((sides[0].is_some(), sides[1].is_some()), Found::default());
-        let mut planner =
-            Planner { sql: &sql, heads: &self.heads, bell: &bell, keeps, is_resuming, found };
+        let mut planner = Planner {
+            sql: &sql,
+            heads: &self.heads,
+            bell: &bell,
+            keeps,
+            is_resuming,
+            found,
+            shard: options.shard.map(|own| Shard::new(own, &plan)).transpose()?,
+        };
         let (mut root, retracts) = planner.root(&plan)?;
         let (Found { partitions, columns, lanes, notices: more, .. }, schema) =
             (planner.found, schema_of(&plan, retracts));
@@ -295,7 +337,12 @@ impl Job {
             header = header.after(Header::restore(&mut saved)?)?;
             each(&mut root, &mut |lane| lane.restore(&mut saved))?;
         }
-        let spools = self.folder.as_ref().map(|folder| (&*folder.path, header.lengths));
+        let spools = self
+            .folder
+            .as_ref()
+            .map(|own| own.spools(header.lengths))
+            .transpose()?
+            .map(|own| (own, header.lengths));
         let (newcomer, ended) = match &table {
             Some(table) => (
                 table.notice(),

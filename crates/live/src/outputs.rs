@@ -68,7 +68,7 @@ impl Outputs {
     ) -> Result<Self> {
         let open = |place: usize, options: &WriteOptions, schema: &SchemaRef| {
             let checkpoint = checkpoint.map(|(folder, lengths)| {
-                (folder.join(["rows", "late-rows", "bad-rows"][place]), lengths[place])
+                (folder.join(crate::checkpoint::SPOOLS[place]), lengths[place])
             });
             sinks::open(options, schema, Means { temp_dir, checkpoint })
         };

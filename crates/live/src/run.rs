@@ -222,10 +222,7 @@ impl Run<'_> {
         }
         let has_ended = self.header.report.has_ended;
         if let Some(table) = self.outputs.table() {
-            files
-                .iter()
-                .try_for_each(std::fs::File::sync_data)
-                .map_err(|cause| Error::io("write the checkpoint", cause))?;
+            self.folder.iter().try_for_each(|own| own.secure(&files))?;
             self.cx.notices.extend(table.commit(saving, has_ended)?);
             return Ok(());
         }

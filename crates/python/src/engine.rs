@@ -115,6 +115,7 @@ impl Engine {
         threads: Option<String>,
         temp_dir: Option<PathBuf>,
         database: Option<PathBuf>,
+        cluster: Option<String>,
     ) -> PyResult<Self> {
         let count = |text: &str| {
             text.parse()
@@ -128,6 +129,7 @@ impl Engine {
             temp_dir,
         );
         let mut catalog = Catalog::default();
+        catalog.cluster = thence_cli::cluster::named(cluster).raise()?;
         catalog.database =
             database.map(|own| Database::open(&own, &resources)).transpose().raise()?;
         Ok(Self { resources, catalog: Arc::new(catalog) })

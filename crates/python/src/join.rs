@@ -87,9 +87,18 @@ pub fn join(
     if let thence_files::output::Target::Stdout = options.output.target {
         options.output = WriteOptions::to_memory(collector.clone());
     }
+    let (cluster, has_frame) = (
+        thence_cli::cluster::named(None).raise()?,
+        options.left.frame.is_some() || options.right.frame.is_some(),
+    );
     run(py, (options.resources.clone(), watch), move |means| {
         let started = Instant::now();
-        let report = thence_join::join_on(&options, &means.pool, &means.progress)?;
+        let report = thence_join::join_on(
+            &options,
+            &means.pool,
+            &means.progress,
+            cluster.as_ref().filter(|_| !has_frame),
+        )?;
         let summary = thence_cli::summary::lines(&report, &options, started.elapsed()).join("\n");
         let looks_ahead = (options.direction != Direction::Backward)
             .then(|| thence_cli::join::LOOKS_AHEAD.to_owned());
@@ -102,7 +111,13 @@ pub fn join(
                 .into_iter()
                 .map(|(side, place, name)| (side == Side::Left, place, name))
                 .collect(),
-            notices: looks_ahead.into_iter().chain(report.notices).collect(),
+            notices: looks_ahead
+                .into_iter()
+                .chain(cluster.filter(|_| has_frame).map(|_| {
+                    "frames are joined in this process, and not on THENCE_CLUSTER".to_owned()
+                }))
+                .chain(report.notices)
+                .collect(),
             summary,
         })
     })

@@ -53,6 +53,8 @@ pub struct Settings {
     /// The certificate's file, and its key's.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub hosts: Vec<String>,
+    /// Where tasks of upkeep build their segments, if not here.
+    pub cluster: Option<Arc<dyn thence_exchange::Cluster>>,
     pub max_body: usize,
     pub max_connections: usize,
     pub timeout: Option<Duration>,
@@ -134,7 +136,7 @@ fn summary(error: &Error) -> String {
         "{}{}{}",
         error.message,
         place.unwrap_or_default(),
-        error.help.as_ref().map(|own| format!("; {own}")).unwrap_or_default()
+        error.help.as_ref().map(|own| format!("; {}", own.replace('\n', "; "))).unwrap_or_default()
     )
 }
 

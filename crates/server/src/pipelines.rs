@@ -74,7 +74,10 @@ fn options(
     let kept = |is_wanted: bool, what: &str| {
         let (Some(name), true) = (name, is_wanted) else { return Ok(None) };
         let folder = server.settings.db.join("pipelines");
-        std::fs::create_dir_all(&folder).map_err(|cause| Error::io("write the database", cause))?;
+        if !thence_files::object::is_remote(&folder) {
+            std::fs::create_dir_all(&folder)
+                .map_err(|cause| Error::io("write the database", cause))?;
+        }
         let file = format!(
             "{}.{what}.csv",
             utf8_percent_encode(name, const { &NON_ALPHANUMERIC.remove(b'_') })
@@ -95,6 +98,7 @@ fn options(
         late_file,
         rejects,
         idle_timeout,
+        shard: None,
         status: None,
     })
 }

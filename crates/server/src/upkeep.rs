@@ -132,10 +132,10 @@ impl Worker<'_> {
         let Server { settings, upkeep, database, .. } = self.server;
         let resources =
             settings.each.within(settings.each.memory, settings.whole.workers.div_ceil(2));
-        let (session, stored) = (
-            self.server.session(resources, upkeep.stopped.clone(), self.server.catalog())?,
-            database.stored()?,
-        );
+        let mut catalog = self.server.catalog();
+        catalog.cluster.clone_from(&settings.cluster);
+        let (session, stored) =
+            (self.server.session(resources, upkeep.stopped.clone(), catalog)?, database.stored()?);
         lock(&upkeep.boards)
             .retain(|folder, _| stored.entries.all(Object::Table).any(|own| own.folder == *folder));
         let open = |table: &Entry| {

@@ -12,7 +12,7 @@ use thence_store::Object;
 use crate::error::wrong;
 use crate::functions::{self, Foreign};
 use crate::source::Source;
-use crate::syntax::{Statement, Text};
+use crate::syntax::{Command, Statement, Text};
 use crate::tables::{Database, Stored};
 
 #[derive(Clone, Default)]
@@ -28,6 +28,11 @@ pub struct Catalog {
     /// The words of the statement that made each view and function.
     definitions: BTreeMap<String, Arc<[String]>>,
 
+    /// The text of those that are the session's own.
+    pub(crate) recipes: BTreeMap<String, Arc<str>>,
+
+    /// Where its queries and its tables' tasks run, if not here.
+    pub cluster: Option<Arc<dyn thence_exchange::Cluster>>,
     pub database: Option<Arc<Database>>,
     /// Whether the session keeps its definitions to itself, even with a database.
     pub is_private: bool,
@@ -47,6 +52,11 @@ pub struct View {
 pub struct Macro {
     pub parameters: Vec<String>,
     pub body: Expr,
+}
+
+/// A function and a view may have one name.
+fn key(object: Object, folded: &str) -> String {
+    if object == Object::Function { format!("{folded}(") } else { folded.to_owned() }
 }
 
 /// Each addition takes the place of anything of its kind that has its name.
@@ -109,11 +119,13 @@ impl Catalog {
             Object::Table | Object::Pipeline => false,
         };
         self.definitions.retain(|name, _| !was_there || name != folded);
+        self.recipes.retain(|name, _| !was_there || name != &key(object, folded));
         was_there
     }
 
     pub fn add_source(&mut self, source: Source) {
         self.views.remove(&fold_name(&source.name));
+        self.recipes.remove(&fold_name(&source.name));
         self.sources.insert(fold_name(&source.name), Arc::new(source));
     }
 
@@ -124,8 +136,13 @@ impl Catalog {
 
     /// Names a statement's query.
     pub fn add_query(&mut self, name: &str, statement: &Statement) -> Result<()> {
-        let query = statement.query().ok_or_else(|| wrong("only a query can be a view"))?.clone();
-        self.add_view(name, View { columns: Vec::new(), query, text: statement.text.clone() });
+        let query = statement.planned().ok_or_else(|| wrong("only a query can be a view"))?.clone();
+        let columns = if let Command::CreateView { columns, .. } = &statement.command {
+            columns.clone()
+        } else {
+            Vec::new()
+        };
+        self.add_view(name, View { columns, query, text: statement.text.clone() });
         self.remember(name, statement, true);
         Ok(())
     }
@@ -143,6 +160,15 @@ impl Catalog {
 
     pub(crate) fn remember(&mut self, name: &str, statement: &Statement, replaces: bool) {
         if replaces || !self.definitions.contains_key(&fold_name(name)) {
+            match statement.command {
+                Command::CreateSource { .. } => {}
+                Command::CreateFunction { .. } => {
+                    _ = self
+                        .recipes
+                        .insert(key(Object::Function, &fold_name(name)), statement.sql().into())
+                }
+                _ => _ = self.recipes.insert(fold_name(name), statement.sql().into()),
+            }
             let (head, rest) = statement.words.split_at(statement.words.len().min(5));
             // Saying the same again, with OR REPLACE, makes no other job of those that use it.
             let is_plain =
@@ -182,6 +208,28 @@ impl Catalog {
             .map(|(name, line)| format!("{name}: {line}\n"))
             .chain([statement.job_words().join(" ")])
             .collect())
+    }
+
+    /// Every word of a statement and of the definitions that it may use, folded.
+    pub(crate) fn names_in(&self, statement: &Statement) -> std::collections::BTreeSet<String> {
+        let (mut all, mut pending) = (std::collections::BTreeSet::new(), statement.words.to_vec());
+        while let Some(name) =
+            pending.pop().map(|own| fold_name(&own.trim_matches('"').replace("\"\"", "\"")))
+        {
+            if all.insert(name.clone()) {
+                let own = [name.clone(), key(Object::Function, &name)]
+                    .into_iter()
+                    .filter_map(|own| self.recipes.get(&own));
+                pending.extend(
+                    own.flat_map(|own| crate::pieces(own).unwrap_or_default())
+                        .flat_map(|own| own.words),
+                );
+                pending.extend(
+                    self.definitions.get(&name).into_iter().flat_map(|own| own.iter().cloned()),
+                );
+            }
+        }
+        all
     }
 
     pub(crate) fn has_relation(&self, folded: &str) -> bool {

@@ -10,7 +10,8 @@ use std::sync::{Arc, Mutex};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion_expr::TableSource;
 use thence_files::input::{
-    Extent, Frame, Growing, Located, ReadOptions, Survey, Table, Typing, Upload, covers, fold_name,
+    Extent, Frame, Growing, Located, ReadOptions, Share, Survey, Table, Typing, Upload, covers,
+    fold_name,
 };
 use thence_files::output::{Target, WriteOptions};
 use thence_files::text::{Kind, Spelling};
@@ -20,24 +21,47 @@ use crate::run::lock;
 use crate::tables::Snapshot;
 
 /// What a query says about a file.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Request {
     pub path: String,
     /// Rows in memory, which take the place of the path.
+    #[serde(skip)]
     pub frame: Option<Arc<Frame>>,
     /// So does a client's file.
+    #[serde(skip)]
     pub upload: Option<Upload>,
     /// And the folder of one of the database's tables.
     pub table: Option<String>,
     pub options: ReadOptions,
     pub all_text: bool,
     /// Columns of text that are to be read as these types.
+    #[serde(with = "spelled_types")]
     pub types: Vec<(String, DataType)>,
     /// A column that is declared to hold times.
     pub known: Option<String>,
     /// Whether the user has said that it never changes.
     pub is_static: bool,
+    #[serde(skip)]
     pub topic: Topic,
+}
+
+mod spelled_types {
+    use arrow::datatypes::DataType;
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(all: &[(String, DataType)], to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(all.iter().map(|(name, own)| (name, own.to_string())))
+    }
+
+    pub fn deserialize<'d, D: Deserializer<'d>>(
+        from: D,
+    ) -> Result<Vec<(String, DataType)>, D::Error> {
+        Vec::<(String, String)>::deserialize(from)?
+            .into_iter()
+            .map(|(name, own)| Ok((name, own.parse().map_err(D::Error::custom)?)))
+            .collect()
+    }
 }
 
 /// How to read a Kafka topic.
@@ -48,6 +72,9 @@ pub struct Topic {
     pub starts_at_end: bool,
     /// Whether each partition ends where it has no more.
     pub is_bounded: bool,
+    /// The declared key, and the user's word that a rule of their own keeps each in one partition.
+    pub key: Vec<String>,
+    pub has_custom_partitioner: bool,
 }
 
 /// Whether more rows may come, and how.
@@ -87,6 +114,8 @@ pub struct FileTable {
     pub request: Arc<Request>,
     /// Unless it is still, the table has only the first rows.
     pub flow: Flow,
+    /// In a task of a cluster, the rows that are its own.
+    pub share: Option<Share>,
 }
 
 /// How one column is read.
@@ -130,6 +159,28 @@ impl Inputs {
             stdin,
             opener,
         }
+    }
+
+    pub fn extent(&self) -> Extent {
+        *lock(&self.extent)
+    }
+
+    pub fn files(&self) -> Vec<FileTable> {
+        lock(&self.opened).values().cloned().collect()
+    }
+
+    /// Each file's name, and its [signature](Table::signature).
+    pub fn signatures(&self) -> Vec<(String, String)> {
+        let files = self.files().into_iter().filter(|own| own.request.frame.is_none());
+        let mut all = BTreeMap::<String, std::collections::BTreeSet<String>>::new();
+        files.for_each(|own| {
+            _ = all.entry(own.request.path.clone()).or_default().insert(own.table.signature())
+        });
+        // A file that is read in two ways may have been opened in only one so far.
+        all.into_iter()
+            .filter(|own| own.1.len() == 1)
+            .map(|(name, mut own)| (name, own.pop_first().unwrap_or_default()))
+            .collect()
     }
 
     /// Whether they are those of a stream.
@@ -286,6 +337,7 @@ impl FileTable {
             table,
             request,
             flow,
+            share: None,
         })
     }
 

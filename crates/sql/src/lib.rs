@@ -11,6 +11,7 @@
 
 mod bind;
 mod catalog;
+mod cluster;
 mod error;
 mod functions;
 mod inputs;
@@ -26,6 +27,7 @@ pub mod types;
 
 pub use bind::Bound;
 pub use catalog::Catalog;
+pub use cluster::perform;
 pub use error::{Ours, tidy};
 pub use functions::{
     Caller, Foreign, IDENTITY, Usable, WINDOW_END, WINDOW_START, is_built_in, is_volatile,

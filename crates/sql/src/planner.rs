@@ -49,6 +49,7 @@ impl Planner {
     /// Does `work` with the types of a sample, then, if that may cure it, of the whole files.
     pub(crate) fn attempt<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
         loop {
+            self.0.engine.remote.iter().for_each(|own| own.begin());
             match work() {
                 Err(Error { kind: ErrorKind::Type | ErrorKind::Query, .. })
                     if self.0.inputs.survey_whole(self.pool())? => {}
@@ -195,6 +196,11 @@ impl Planner {
         let (loader, bound) =
             Loader::of(insert, &Environment { text: statement.text.clone(), ..self.0.clone() })?;
         Ok(Some((loader, plan::optimize(bound.plan)?, bound.notices)))
+    }
+
+    /// The table that an `INSERT` adds to.
+    pub fn target(&self, statement: &Statement) -> Result<Option<Arc<thence_store::Table>>> {
+        statement.insert().map(|own| self.0.catalog.database()?.table(&own.table)).transpose()
     }
 
     /// See [`run::Piecewise::new`].

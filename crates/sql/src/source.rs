@@ -13,7 +13,7 @@ use crate::functions::Usable;
 use crate::inputs::Request;
 use crate::types::{self, is_calendar, is_zoned};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Source {
     pub name: String,
     pub(crate) request: Request,
@@ -24,7 +24,7 @@ pub struct Source {
 }
 
 /// Columns are named as in the file.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Declared {
     pub key: Vec<String>,
     pub known: String,

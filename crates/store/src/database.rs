@@ -91,6 +91,11 @@ impl Database {
         self.journal.state()
     }
 
+    /// From now on it gives these [packed](crate::pack) entries, or with a `folder` that table's manifest.
+    pub fn pin(&self, folder: Option<&str>, packed: &[u8]) -> Result<()> {
+        folder.map_or_else(|| self.journal.pin(packed), |own| self.table(own).journal.pin(packed))
+    }
+
     pub fn table(&self, folder: &str) -> Arc<Table> {
         lock(&self.tables)
             .entry(folder.to_owned())

@@ -33,6 +33,15 @@ impl<'t> Drafts<'t> {
         self.create(extension)?.write_whole(body, tail).map_err(|cause| self.failed(cause))
     }
 
+    /// Its files' names, which it no longer removes. The process that commits them [adopts](Self::adopt) them.
+    pub fn release(self) -> Vec<String> {
+        std::mem::take(&mut lock(&self.names))
+    }
+
+    pub fn adopt(&self, names: Vec<String>) {
+        lock(&self.names).extend(names);
+    }
+
     /// Lets these outlast it.
     pub(crate) fn keep(&self, is_kept: impl Fn(&str) -> bool) {
         lock(&self.names).retain(|own| !is_kept(own));

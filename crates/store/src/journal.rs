@@ -16,15 +16,15 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use arrow::array::RecordBatch;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use thence_files::{Error, ErrorKind, Result, lock};
+use thence_files::{Error, ErrorKind, Result, lock, unique};
 
 use crate::envelope::{self, Envelope};
-use crate::storage::{Store, unique};
+use crate::storage::Store;
 
 const ENVELOPE: Envelope =
     Envelope { kind: "database", version: "1", cure: "put back a copy of this file" };
@@ -85,6 +85,8 @@ pub struct Journal<S> {
     head: Mutex<Option<Head<S>>>,
     /// The threads of one process take turns, where processes race.
     turn: Mutex<()>,
+    /// What it always gives, in a process that works for another.
+    pinned: OnceLock<Arc<S>>,
 }
 
 /// The length of some JSON, that JSON, and any rows.
@@ -107,6 +109,11 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, Vec<RecordBatch>)> {
     Ok((json, envelope::decode_all(rows)?))
 }
 
+/// A state, for another process.
+pub fn pack(state: &impl State) -> Result<Vec<u8>> {
+    encode(state, &state.rows())
+}
+
 /// The version and the id in a manifest's name.
 fn parse_manifest(name: &str) -> Option<(u64, u64)> {
     let (version, id) = name.strip_suffix(".manifest")?.split_once('-')?;
@@ -119,7 +126,13 @@ fn parse_entry(name: &str) -> Option<u64> {
 
 impl<S: State> Journal<S> {
     pub fn new(store: Store, folder: String) -> Self {
-        Self { store, folder, head: Mutex::default(), turn: Mutex::default() }
+        Self {
+            store,
+            folder,
+            head: Mutex::default(),
+            turn: Mutex::default(),
+            pinned: OnceLock::new(),
+        }
     }
 
     pub fn folders(&self) -> [String; 2] {
@@ -230,7 +243,15 @@ impl<S: State> Journal<S> {
 
     /// It has every commit that was acknowledged before the call.
     pub fn state(&self) -> Result<Arc<S>> {
-        self.latest(|head| head.state.clone())
+        self.pinned
+            .get()
+            .map_or_else(|| self.latest(|head| head.state.clone()), |own| Ok(own.clone()))
+    }
+
+    /// From now on its state is the one that [`pack`] was given.
+    pub fn pin(&self, packed: &[u8]) -> Result<()> {
+        let (mut state, rows) = decode::<S>(packed)?;
+        state.restore(rows).map(|()| _ = self.pinned.set(Arc::new(state)))
     }
 
     /// Commits what `propose` makes of the latest state, unless that is nothing. Returns whether it did.

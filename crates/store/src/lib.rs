@@ -4,6 +4,7 @@
 //! This crate knows no SQL. It says which tasks are due, and commits what a worker has made of them.
 //! It is internal to thence, and its interface may change in any release.
 
+mod bucket;
 mod checked;
 mod cleanup;
 mod database;
@@ -25,10 +26,12 @@ mod timeline;
 mod types;
 mod writer;
 
+pub use bucket::Bucket;
 pub use database::{Database, Entries, Entry, Object};
 pub use definition::{Column, Definition, Index, Method};
 pub use drafts::Drafts;
 pub use indexing::Opened;
+pub use journal::pack;
 pub use layout::{Field, Layout, ORDINAL, Wanted};
 pub use manifest::{Change, Manifest, Mark, Report};
 pub use planning::{Kind, Task};

@@ -1,7 +1,6 @@
 //! Where a database's files are, and what time it is. Tests pass in ones that fail and jump.
 
 use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -9,7 +8,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use thence_files::{Error, ErrorKind};
+use thence_files::{Error, ErrorKind, unique};
 
 use crate::memo::Budget;
 
@@ -39,10 +38,6 @@ pub type Clock = Arc<dyn Fn() -> i64 + Send + Sync>;
 
 pub fn system_clock() -> Clock {
     Arc::new(|| SystemTime::UNIX_EPOCH.elapsed().map_or(0, |own| own.as_millis() as i64))
-}
-
-pub(crate) fn unique() -> u64 {
-    RandomState::new().hash_one((std::process::id(), SystemTime::now()))
 }
 
 /// A name that no other file has, and that says when it was made.

@@ -10,8 +10,23 @@ use super::ReadOptions;
 use super::source::{Source, read_error};
 use crate::{Error, ErrorKind, Position, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct Encoding(&'static encoding_rs::Encoding);
+
+impl From<Encoding> for String {
+    fn from(encoding: Encoding) -> Self {
+        encoding.0.name().to_owned()
+    }
+}
+
+impl TryFrom<String> for Encoding {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, &'static str> {
+        name.parse()
+    }
+}
 
 impl FromStr for Encoding {
     type Err = &'static str;

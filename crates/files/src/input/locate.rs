@@ -7,6 +7,7 @@ use percent_encoding::percent_decode_str;
 
 use super::Format;
 use crate::limits::NESTING;
+use crate::object::{Object, is_remote};
 use crate::{Error, ErrorKind, Resources, Result};
 
 #[derive(Clone)]
@@ -30,8 +31,20 @@ pub(super) fn label(path: &Path) -> String {
     if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
 }
 
+/// Whether only this process can read it: standard input, or a pipe.
+pub fn is_private(path: &Path) -> bool {
+    path == Path::new("-")
+        || ["/dev/stdin", "/dev/fd", "/proc"].iter().any(|own| path.starts_with(own))
+        || (path.exists() && !path.is_file() && !path.is_dir())
+}
+
 /// The files that have something in them now, which may be none.
 pub fn listed(name: &Path, resources: &Resources) -> Result<Vec<Located>> {
+    if is_remote(name) {
+        return Err(Error::new(ErrorKind::Usage, "a stream cannot follow S3")
+            .in_file(&label(name))
+            .help("declare it WITH (static = true), or leave out --follow"));
+    }
     match locate(name, &mut Vec::new()) {
         Ok(files) => files
             .into_iter()
@@ -77,7 +90,9 @@ pub(super) fn root_of(name: &Path) -> &Path {
 /// The files in the order of their paths.
 pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
     let root = root_of(name);
-    let mut paths = if name.is_dir() {
+    let mut paths = if is_remote(name) {
+        return objects(name, notices);
+    } else if name.is_dir() {
         folder(name, notices)?
     } else if is_pattern(name) {
         matches(root, name.strip_prefix(root).unwrap_or(name), notices)?
@@ -95,6 +110,10 @@ pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Locat
             count - paths.len()
         ));
     }
+    under(root, paths)
+}
+
+fn under(root: &Path, paths: Vec<PathBuf>) -> Result<Vec<Located>> {
     if paths.is_empty() {
         return Err(Error::new(ErrorKind::Io, "found no files to read")
             .help("name a file, a folder of data files, or a pattern such as 'data/*.csv'"));
@@ -103,6 +122,50 @@ pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Locat
         .into_iter()
         .map(|path| Located { partitions: partitions(root, &path), path })
         .collect())
+}
+
+/// As [`locate`], in S3.
+fn objects(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
+    let (url, failed) = (name.to_string_lossy(), |cause| Error::io("list the folder", cause));
+    let (root, pattern) = url.split_at(
+        url.find(['*', '?', '[']).and_then(|own| url[..own].rfind('/')).unwrap_or(url.len()),
+    );
+    let place = Object::at(root).map_err(failed)?;
+    if pattern.is_empty() && !url.ends_with('/') && place.version().is_ok_and(|own| own.bytes > 0) {
+        return Ok(vec![Located::alone(name)]);
+    }
+    let wrong = |cause: glob::PatternError| {
+        Error::new(ErrorKind::Usage, format!("cannot read the pattern: {}", cause.msg))
+    };
+    let pattern = glob::Pattern::new(pattern.trim_matches('/')).map_err(wrong)?;
+    let options = glob::MatchOptions { require_literal_separator: true, ..Default::default() };
+    let all = place.list().map_err(failed)?;
+    if all.iter().any(|own| own.0.starts_with(DELTA_LOG)) {
+        return Err(delta_table());
+    }
+    let fits = |name: &String| {
+        Path::new(name).ancestors().any(|own| pattern.matches_path_with(own, options))
+    };
+    let names = all
+        .into_iter()
+        .filter(|own| own.1 > 0 && !own.0.split('/').any(is_hidden))
+        .map(|own| own.0)
+        .filter(fits);
+    let mut paths = of_data(names.map(|own| Path::new(root).join(own)).collect(), notices);
+    paths.sort();
+    under(Path::new(root), paths)
+}
+
+const DELTA_LOG: &str = "_delta_log";
+
+fn delta_table() -> Error {
+    Error::new(ErrorKind::Usage, "this folder is a Delta Lake table")
+        .help("its files include rows that were deleted; export it as plain Parquet")
+}
+
+/// Hidden files, Spark's markers such as `_SUCCESS`, and Excel's locks.
+fn is_hidden(name: &str) -> bool {
+    name.starts_with(['.', '~']) || (name.starts_with('_') && !name.contains('='))
 }
 
 fn matches(root: &Path, pattern: &Path, notices: &mut Vec<String>) -> Result<Vec<PathBuf>> {
@@ -126,22 +189,25 @@ fn matches(root: &Path, pattern: &Path, notices: &mut Vec<String>) -> Result<Vec
     Ok(paths)
 }
 
-/// The files with a data format's extension, or all files if none has one.
 fn folder(root: &Path, notices: &mut Vec<String>) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
-    walk(root, 0, &mut paths)?;
+    walk(root, 0, &mut paths).map(|()| of_data(paths, notices))
+}
+
+/// The files with a data format's extension, or all files if none has one.
+fn of_data(paths: Vec<PathBuf>, notices: &mut Vec<String>) -> Vec<PathBuf> {
     let (data, mut others): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| {
         Format::of_name(&path.file_name().unwrap_or_default().to_string_lossy()).is_some()
     });
     if data.is_empty() {
-        return Ok(others);
+        return others;
     }
     others.sort();
     if let Some(first) = others.first() {
         let (count, first) = (others.len(), first.display());
         notices.push(format!("passed over {count} file(s) not named as data, such as {first}"));
     }
-    Ok(data)
+    data
 }
 
 fn walk(folder: &Path, depth: usize, paths: &mut Vec<PathBuf>) -> Result<()> {
@@ -156,13 +222,9 @@ fn walk(folder: &Path, depth: usize, paths: &mut Vec<PathBuf>) -> Result<()> {
         let entry = entry.map_err(failed)?;
         let name = entry.file_name();
         let name = name.to_string_lossy();
-        if name == "_delta_log" {
-            return Err(Error::new(ErrorKind::Usage, "this folder is a Delta Lake table")
-                .in_file(&label)
-                .help("its files include rows that were deleted; export it as plain Parquet"));
-        }
-        // Hidden files, Spark's markers such as `_SUCCESS`, and Excel's locks.
-        if name.starts_with(['.', '~']) || (name.starts_with('_') && !name.contains('=')) {
+        if name == DELTA_LOG {
+            return Err(delta_table().in_file(&label));
+        } else if is_hidden(&name) {
             continue;
         }
         match entry.path() {

@@ -3,7 +3,7 @@
 use super::Encoding;
 use crate::text::Spelling;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Format {
     Csv,
     Tsv,
@@ -40,7 +40,7 @@ pub fn separator(text: &str) -> Result<u8, &'static str> {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct ReadOptions {
     pub format: Option<Format>,
     pub separator: Option<u8>,

@@ -76,6 +76,16 @@ impl ParquetReader {
     }
 
     /// Corrects the library's choice of type where it would lose something or cost a copy.
+    fn largest_group(&self) -> usize {
+        self.plain
+            .metadata()
+            .row_groups()
+            .iter()
+            .map(|own| own.num_rows() as usize)
+            .max()
+            .unwrap_or(0)
+    }
+
     fn choose_types(&mut self, footer: &ArrowReaderMetadata, file: &SharedFile) -> Result<()> {
         let mut plain: Vec<DataType> =
             self.columns.iter().map(|c| c.field.data_type().clone()).collect();
@@ -296,19 +306,40 @@ impl Reader for ParquetReader {
     }
 
     fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
+        self.scan_near(columns, size, 0..u64::MAX, 0)
+    }
+
+    fn scan_near(
+        &self,
+        columns: Vec<usize>,
+        size: PartSize,
+        wanted: std::ops::Range<u64>,
+        rows: u64,
+    ) -> Result<Scan<'_>> {
+        // A row group is one process's, and is not cut for the sake of fair shares.
+        let cuts = if rows == 0 {
+            self.cuts(&columns, size)
+        } else {
+            self.cuts(
+                &columns,
+                PartSize { rows: size.rows.max(self.largest_group().min(1 << 21)), ..size },
+            )
+        };
         let file = self.source.file()?;
-        let parts = self.cuts(&columns, size).into_iter().flat_map(move |cut| -> Scan<'_> {
-            let Some(rows) = cut.batch_rows else {
-                let rows = Box::new(Groups { reader: self, file: file.clone(), cut });
-                return Box::new(
-                    [Ok(Box::new(move || Ok(rows as Box<dyn Rows>)) as Pending)].into_iter(),
-                );
-            };
-            match self.batches(&file, cut.groups, &columns, rows) {
-                Ok(batches) => scan_decoded(batches, columns.clone(), cut.first_row),
-                Err(error) => Box::new([Err(error)].into_iter()),
-            }
-        });
+        let parts = cuts.into_iter().filter(move |own| wanted.contains(&own.first_row)).flat_map(
+            move |cut| -> Scan<'_> {
+                let Some(rows) = cut.batch_rows else {
+                    let rows = Box::new(Groups { reader: self, file: file.clone(), cut });
+                    return Box::new(
+                        [Ok(Box::new(move || Ok(rows as Box<dyn Rows>)) as Pending)].into_iter(),
+                    );
+                };
+                match self.batches(&file, cut.groups, &columns, rows) {
+                    Ok(batches) => scan_decoded(batches, columns.clone(), cut.first_row),
+                    Err(error) => Box::new([Err(error)].into_iter()),
+                }
+            },
+        );
         Ok(Box::new(parts))
     }
 

@@ -1,6 +1,6 @@
 //! What each format provides to a table.
 
-use std::ops::AddAssign;
+use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
@@ -20,6 +20,21 @@ pub struct PartSize {
     /// Bytes of a text file.
     pub text_bytes: usize,
     pub rows: usize,
+}
+
+/// One of some runs of about equal length, which in turn make up the whole.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Share {
+    pub index: usize,
+    pub count: usize,
+}
+
+impl Share {
+    pub fn of(self, total: u64) -> Range<u64> {
+        let edge =
+            |index: usize| (u128::from(total) * index as u128).div_ceil(self.count as u128) as u64;
+        edge(self.index)..edge(self.index + 1)
+    }
 }
 
 /// An estimate of a table's size once decoded.
@@ -55,7 +70,7 @@ impl std::iter::Sum for Size {
 }
 
 /// What reading passed over or mended.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Tally {
     /// Rows of nothing but separators.
     pub empty_rows: u64,
@@ -107,6 +122,25 @@ pub(super) trait Reader: Send + Sync {
 
     /// Cuts the file, the same way each time. The rows need only give `columns`, which ascend.
     fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>>;
+
+    /// Those of a scan's parts that are guessed to begin in `wanted`, in a file that is guessed to have so many `rows`.
+    fn scan_near(
+        &self,
+        columns: Vec<usize>,
+        size: PartSize,
+        wanted: Range<u64>,
+        rows: u64,
+    ) -> Result<Scan<'_>> {
+        let parts = self
+            .scan(columns, size)?
+            .zip((0u64..).map(move |own| (own * size.rows as u64).min(rows - 1)));
+        Ok(Box::new(
+            parts
+                .take_while(move |own| own.1 < wanted.end)
+                .filter(move |own| own.1 >= wanted.start || own.0.is_err())
+                .map(|own| own.0),
+        ))
+    }
 
     /// Writes the file again, with only the rows to keep.
     fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()>;

@@ -8,6 +8,8 @@ use flate2::bufread::MultiGzDecoder;
 use parquet::file::reader::Length;
 
 use super::Format;
+use crate::object::{Object, Version, is_remote};
+use crate::object_file::ObjectFile;
 use crate::shared_file::{SharedFile, spill_error};
 use crate::{Error, ErrorKind, Result};
 
@@ -22,6 +24,7 @@ enum Home {
     /// Opened for each use, since a folder may hold more files than a process may keep open.
     Path(PathBuf),
     Copy(SharedFile),
+    Remote(Object, Version),
 }
 
 pub(super) struct Source {
@@ -34,6 +37,10 @@ impl Source {
     pub fn new(path: &Path, temp_dir: &Path) -> Result<Self> {
         let source = if path == Path::new("-") {
             Self::copy(io::stdin().lock(), temp_dir)?
+        } else if is_remote(path) {
+            let home =
+                Object::at(path).and_then(|own| Ok(Home::Remote(own.clone(), own.version()?)));
+            Self { home: home.map_err(open_error)?, codec: Codec::None }
         } else {
             let file = open(path)?;
             if file.metadata().is_ok_and(|metadata| metadata.is_file()) {
@@ -88,6 +95,9 @@ impl Source {
         match &self.home {
             Home::Path(path) => open(path).map(SharedFile::new),
             Home::Copy(file) => Ok(file.at(0)),
+            Home::Remote(object, version) => {
+                Ok(SharedFile::remote(ObjectFile::new(object.clone(), version.clone())))
+            }
         }
     }
 
@@ -165,11 +175,15 @@ pub(super) fn format_of(head: &[u8], name: &str) -> Result<Format> {
 }
 
 fn open(path: &Path) -> Result<File> {
-    File::open(path).map_err(|cause| match cause.kind() {
+    File::open(path).map_err(open_error)
+}
+
+fn open_error(cause: io::Error) -> Error {
+    match cause.kind() {
         io::ErrorKind::NotFound => Error::new(ErrorKind::Io, "there is no such file")
             .help("check the path, which is taken from the current folder"),
         _ => Error::io("open the file", cause),
-    })
+    }
 }
 
 pub(super) fn empty_file() -> Error {
@@ -180,6 +194,9 @@ pub(super) fn empty_file() -> Error {
 pub(super) fn read_error(cause: io::Error) -> Error {
     match cause.raw_os_error() {
         Some(_) => Error::io("read the file", cause),
+        None if cause.get_ref().is_some_and(|own| own.is::<crate::object::Refusal>()) => {
+            Error::io("read the file", cause)
+        }
         None => Error::damaged("compressed data", cause),
     }
 }

@@ -14,7 +14,7 @@ use super::locate::{Located, label, locate};
 use super::parquet::ParquetReader;
 use super::reader::Reader;
 use super::source::Source;
-use super::{Column, Format, PartSize, ReadOptions, Size, Slice, Typing};
+use super::{Column, Format, PartSize, ReadOptions, Share, Size, Slice, Typing};
 use super::{find_column, fold_name, xlsx};
 use crate::limits::{check_columns, check_nesting};
 use crate::output::Compression;
@@ -54,11 +54,18 @@ impl Table {
     pub fn open(path: &Path, options: &ReadOptions, pool: &Pool) -> Result<Self> {
         let name = label(path);
         let mut notices = Vec::new();
-        let located = locate(path, &mut notices).map_err(|error| error.in_file(&name))?;
-        let mut table = Self { path: path.to_owned(), notices, ..Self::empty(name, options) };
+        let (is_relative, place) = (path.is_relative(), pool.resources.place(path));
+        let located = locate(&place, &mut notices).map_err(|error| error.in_file(&name))?;
+        let mut table = Self { path: place, notices, ..Self::empty(name, options) };
         for file in located {
             pool.resources.may_read(&file.path, path)?;
-            let label = label(&file.path);
+            let label = label(
+                file.path
+                    .strip_prefix(&pool.resources.folder)
+                    .ok()
+                    .filter(|_| is_relative && !crate::object::is_remote(path))
+                    .unwrap_or(&file.path),
+            );
             let mut notices = Vec::new();
             let source = Source::new(&file.path, &pool.resources.temp_dir);
             let opened = source
@@ -247,9 +254,31 @@ impl Table {
 
     /// Whether `path` is one of the table's files.
     pub fn includes(&self, path: &Path) -> bool {
-        let Ok(path) = path.canonicalize() else { return false };
-        path.is_file()
-            && self.files.iter().any(|file| file.path.canonicalize().is_ok_and(|p| p == path))
+        let real = |path: &Path| {
+            if crate::object::is_remote(path) {
+                Some(path.to_owned())
+            } else {
+                path.canonicalize().ok().filter(|own| own.is_file() || own.is_dir())
+            }
+        };
+        real(path).is_some_and(|path| {
+            self.files
+                .iter()
+                .filter_map(|file| real(&file.path))
+                .any(|own| own == path || own.parent() == Some(&path))
+        })
+    }
+
+    /// It differs if another process, opening the same name, finds other files.
+    pub fn signature(&self) -> String {
+        let size = self.size(&Vec::from_iter(0..self.columns.len()));
+        format!(
+            "{} file(s), {} column(s), about {} rows and {} bytes",
+            self.files.len(),
+            self.columns.len(),
+            size.rows,
+            size.bytes
+        )
     }
 
     pub fn size(&self, columns: &[usize]) -> Size {
@@ -262,9 +291,51 @@ impl Table {
         columns: &[usize],
         size: PartSize,
     ) -> impl Iterator<Item = Result<Slice<'_>>> + use<'_> {
-        let columns = columns.to_vec();
+        self.scan_share(columns, size, None)
+    }
+
+    /// A `share` is cut by the table's size alone, so that every process cuts alike.
+    pub fn scan_share(
+        &self,
+        columns: &[usize],
+        mut size: PartSize,
+        share: Option<Share>,
+    ) -> impl Iterator<Item = Result<Slice<'_>>> + use<'_> {
+        let (columns, mut before) = (columns.to_vec(), 0);
+        let rows_of = |file: &TableFile, columns: &[usize]| {
+            file.reader.size(&file.stored(columns)).rows.max(1)
+        };
+        let wanted = share.map(|share| {
+            let total: u64 = self.files.iter().map(|own| rows_of(own, &columns)).sum();
+            let most = ((16 << 20) / self.size(&columns).row_bytes()).clamp(1, 1 << 20);
+            size = PartSize {
+                bytes: 32 << 20,
+                text_bytes: 16 << 20,
+                rows: (total as usize / (16 * share.count)).clamp(1, most),
+            };
+            share.of(total)
+        });
         self.files.iter().flat_map(move |file| {
-            let (scan, failure) = match file.reader.scan(file.stored(&columns), size) {
+            let stored = file.stored(&columns);
+            let scan = match &wanted {
+                None => file.reader.scan(stored, size),
+                Some(wanted) => {
+                    let (start, rows) = (before, rows_of(file, &columns));
+                    before += rows;
+                    match wanted.start.saturating_sub(start).min(rows)
+                        ..wanted.end.saturating_sub(start).min(rows)
+                    {
+                        own if own.is_empty() => Ok(Box::new(std::iter::empty()) as _),
+                        own => file.reader.scan_near(
+                            stored,
+                            size,
+                            own.start..if own.end == rows { u64::MAX } else { own.end },
+                            rows,
+                        ),
+                    }
+                }
+            };
+            let (scan, failure) = match scan {
                 Ok(scan) => (Some(scan), None),
                 Err(error) => (None, Some(Err(error))),
             };

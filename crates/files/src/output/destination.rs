@@ -12,8 +12,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use tempfile::{Builder, SpooledTempFile, TempPath};
 
 use super::Target;
+use crate::object::{self, Object, ObjectWriter, is_remote};
 use crate::shared_file::spill_error;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// The temporary files and folders that have a name. Holding the lock also keeps any from being renamed.
 static NAMED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
@@ -25,12 +26,21 @@ fn named() -> MutexGuard<'static, Vec<PathBuf>> {
 /// Removes all unfinished output, and lets none be finished. For a process about to exit.
 pub fn abandon_outputs() {
     let paths = named();
-    paths.iter().for_each(|path| _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)));
+    object::abort_uploads();
+    paths.iter().for_each(|path| remove(path));
     std::mem::forget(paths);
 }
 
+fn remove(path: &Path) {
+    _ = if is_remote(path) {
+        Object::at(path).and_then(|own| own.remove_all())
+    } else {
+        fs::remove_file(path).or_else(|_| fs::remove_dir_all(path))
+    };
+}
+
 /// A private folder that goes when it is dropped, or when outputs are abandoned.
-pub struct Scratch(tempfile::TempDir);
+pub struct Scratch(PathBuf);
 
 impl Scratch {
     pub fn new(temp_dir: &Path) -> Result<Self> {
@@ -43,23 +53,38 @@ impl Scratch {
             .tempdir_in(temp_dir)
             .map_err(|cause| spill_error(temp_dir, cause))?;
         paths.push(folder.path().to_owned());
-        Ok(Self(folder))
+        Ok(Self(folder.keep()))
+    }
+
+    /// One that others may write to, on a disk or in S3.
+    pub(super) fn at(path: PathBuf) -> io::Result<Self> {
+        let mut paths = named();
+        if !is_remote(&path) {
+            fs::create_dir(&path)?;
+        }
+        paths.push(path.clone());
+        Ok(Self(path))
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.0
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.0.join(name)
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
         let mut paths = named();
-        _ = fs::remove_dir_all(self.0.path());
-        paths.retain(|path| path != self.0.path());
+        remove(&self.0);
+        paths.retain(|path| *path != self.0);
     }
 }
 
 pub(super) enum Destination {
+    Object(ObjectWriter),
     File {
         file: File,
         name: Option<Name>,
@@ -92,12 +117,13 @@ impl Destination {
         };
         let Target::File(given) = target else { return held(None) };
         let label = given.to_string_lossy();
+        if is_remote(given) {
+            return Object::at(given)
+                .map(|own| Self::Object(own.writer()))
+                .map_err(|cause| Error::io("create the output", cause).in_file(&label));
+        }
         let existing = fs::metadata(given).ok();
         match &existing {
-            Some(metadata) if metadata.is_dir() => {
-                let error = Error::new(ErrorKind::Usage, "the output is a folder");
-                return Err(error.in_file(&label).help("name a file inside it"));
-            }
             Some(metadata) if !metadata.is_file() || given.starts_with("/dev/stdout") => {
                 return held(Some(given.clone()));
             }
@@ -126,6 +152,9 @@ impl Destination {
 
     pub fn commit(self) -> Result<()> {
         match self {
+            Self::Object(mut writer) => writer.finish().map_err(|cause| {
+                Error::io("finish the output", cause).in_file(&writer.object.url())
+            }),
             Self::File { file, name, path } => {
                 let rename = || {
                     let name = match name {
@@ -174,6 +203,7 @@ fn folder(path: &Path) -> &Path {
 impl Write for Destination {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match self {
+            Self::Object(writer) => writer.write(bytes),
             Self::File { file, .. } => file.write(bytes),
             Self::Held { held, temp_dir, .. } => held.write(bytes).map_err(|cause| {
                 io::Error::other(format!("{} (see --temp-dir)", spill_error(temp_dir, cause)))

@@ -13,6 +13,7 @@ mod once;
 mod options;
 mod parquet;
 mod parquet_numbers;
+mod parts;
 mod preview;
 mod sink;
 
@@ -24,5 +25,6 @@ pub use destination::{Scratch, abandon_outputs};
 pub use digits::push_time;
 pub use once::Once;
 pub use options::{Compression, OutputColumn, OutputFormat, Receiver, Target, WriteOptions};
+pub use parts::Parts;
 pub use preview::Preview;
 pub use sink::{Encoded, Encoder, Writer, open, text};

@@ -11,11 +11,12 @@ use parquet::schema::types::TypePtr;
 use crate::input::{Format, Table};
 use crate::{Error, ErrorKind, Result};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Target {
     File(PathBuf),
     Stdout,
     /// Only for [`OutputFormat::Arrow`].
+    #[serde(skip)]
     Memory(Arc<dyn Receiver>),
 }
 
@@ -26,7 +27,7 @@ pub trait Receiver: std::fmt::Debug + Send + Sync {
     fn add(&self, batch: RecordBatch) -> Result<()>;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum OutputFormat {
     Csv,
     Tsv,
@@ -48,7 +49,7 @@ impl OutputFormat {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Compression {
     None,
     Snappy,
@@ -83,7 +84,7 @@ impl Compression {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct WriteOptions {
     pub target: Target,
     pub format: OutputFormat,
@@ -112,6 +113,8 @@ impl WriteOptions {
         };
         let refuse =
             |message: &str, help: &str| Err(Error::new(ErrorKind::Usage, message).help(help));
+        let is_folder =
+            Self { target: target.clone(), format: Csv, compression }.folder().is_some();
         let format = match (format, Format::of_name(&name)) {
             (Some(OutputFormat::Table), _) if !name.is_empty() => {
                 return refuse(
@@ -125,6 +128,7 @@ impl WriteOptions {
             (None, Some(Format::Parquet)) => Parquet,
             (None, Some(Format::Jsonl)) => Jsonl,
             (None, Some(Format::Arrow)) => Arrow,
+            (None, None) if is_folder => Parquet,
             (None, None) if !name.contains('.') || name.ends_with(".txt") => Csv,
             (None, _) => {
                 let message = format!("cannot tell what format to write from the name {name:?}");

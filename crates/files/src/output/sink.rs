@@ -15,7 +15,7 @@ use parquet::file::writer::SerializedFileWriter;
 use super::destination::Destination;
 use super::parquet::{ParquetEncoder, write_row_group};
 use super::{Block, Chunk, Compression, OutputColumn, OutputFormat, Preview, WriteOptions};
-use super::{Receiver, Target, delimited, jsonl};
+use super::{Parts, Receiver, Target, delimited, jsonl};
 use crate::{Error, Result};
 
 pub struct Encoder(Encoding);
@@ -40,7 +40,7 @@ enum Piece {
 }
 
 /// Dropping it before [`Writer::finish`] leaves no trace.
-pub struct Writer(Writing);
+pub struct Writer(Writing, Option<Parts>);
 
 enum Writing {
     Text(Destination),
@@ -59,7 +59,14 @@ pub fn open(
     if let Target::Memory(receiver) = target {
         let schema = Arc::new(Schema::new(columns.iter().map(frame_field).collect::<Vec<_>>()));
         receiver.start(schema.clone())?;
-        return Ok((Encoder(Encoding::Arrow(schema)), Writer(Writing::Memory(receiver.clone()))));
+        return Ok((
+            Encoder(Encoding::Arrow(schema)),
+            Writer(Writing::Memory(receiver.clone()), None),
+        ));
+    } else if let Some(parts) = options.folder().map(Parts::new).transpose()? {
+        let (encoder, Writer(writing, _)) =
+            open(&options.part(parts.staging(), 0), columns, temp_dir)?;
+        return Ok((encoder, Writer(writing, Some(parts))));
     }
     let mut destination = Destination::create(target, temp_dir)?;
     let (encoding, writing) = match format {
@@ -82,7 +89,7 @@ pub fn open(
             (encoding, Writing::Text(destination))
         }
     };
-    Ok((Encoder(encoding), Writer(writing)))
+    Ok((Encoder(encoding), Writer(writing, None)))
 }
 
 /// For a format of text: what comes before its rows, and their encoder.
@@ -184,7 +191,7 @@ impl Writer {
             Writing::Memory(_) => {}
             Writing::Table(preview) => return Ok(Some(preview)),
         }
-        Ok(None)
+        self.1.map_or(Ok(()), Parts::commit).map(|()| None)
     }
 }
 

@@ -13,7 +13,7 @@ pub use profile::{Kind, Numbers, Profile, Times};
 pub use time::{DateOrder, Form, Moment, parse_time};
 
 /// The conventions of one column. `None` means that a cell which depends on it is an error.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Spelling {
     pub date_order: Option<DateOrder>,
     pub decimal: Option<Decimal>,

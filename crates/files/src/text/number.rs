@@ -9,7 +9,7 @@ use thence_kernels::Number;
 use super::Misread;
 
 /// The mark before the decimals. The other one may set off thousands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Decimal {
     Point,
     Comma,

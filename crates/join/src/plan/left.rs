@@ -6,7 +6,7 @@ use arrow::array::{Array, BooleanArray};
 use arrow::buffer::NullBuffer;
 use arrow::compute::filter;
 use thence_files::Result;
-use thence_files::input::{Part, PartSize, Size, Slice};
+use thence_files::input::{Part, PartSize, Share, Size, Slice};
 use thence_files::output::{Block, Columns, Encoded, Encoder, OutputColumn, OutputFormat};
 use thence_kernels::{Keys, Tick};
 
@@ -27,6 +27,7 @@ pub(crate) struct Left<'a> {
     inner: bool,
     /// For each output column, whether its Parquet chunks are copied without being decoded.
     copied: Vec<bool>,
+    share: Option<Share>,
 }
 
 /// Counts a part's rows, and returns those that have both a key and all their times.
@@ -60,7 +61,13 @@ impl<'a> Left<'a> {
             copied =
                 payload.table.copyable(&payload.columns, (&scanned, part_size), output.compression);
         }
-        Self { keys, at, payload, scanned, part_size, layout, inner, copied }
+        Self { keys, at, payload, scanned, part_size, layout, inner, copied, share: None }
+    }
+
+    /// From now on it has only these rows. They are cut in another way, so no chunk is copied.
+    pub(super) fn share(&mut self, share: Option<Share>) {
+        self.share = share;
+        self.copied.fill(false);
     }
 
     pub(super) fn output_columns(&self) -> Vec<OutputColumn> {
@@ -73,7 +80,7 @@ impl<'a> Left<'a> {
     }
 
     pub fn scan(&self) -> impl Iterator<Item = Result<Slice<'a>>> + use<'a> {
-        self.payload.table.scan(&self.scanned, self.part_size)
+        self.payload.table.scan_share(&self.scanned, self.part_size, self.share)
     }
 
     pub fn read<T: Tick>(&self, part: &Part<'_>) -> Result<LeftRows<T>> {

@@ -10,7 +10,7 @@ mod left;
 mod payload;
 mod right;
 
-use thence_files::input::{Extent, Part, PartSize, Size, Slice, Survey, Table};
+use thence_files::input::{Extent, Part, PartSize, Share, Size, Slice, Survey, Table};
 use thence_files::output::{OutputColumn, OutputFormat};
 use thence_files::{Error, ErrorKind, Result, Tasks, Workers, ready, then};
 use thence_kernels::{Rule, Tick};
@@ -106,6 +106,13 @@ impl<'a> Plan<'a> {
         let left = Left::new(left_keys, at, left_payload, left_size, layout, options);
         let columns = layout.arrange(left.output_columns(), right.payload.output_columns());
         Ok(Self { options, rule, left, right, columns, notices })
+    }
+
+    /// From now on each side has only its share.
+    pub fn share(&mut self, [left, right]: [Option<Share>; 2]) {
+        self.left.share(left);
+        self.right.share = right;
+        self.columns.iter_mut().for_each(|own| own.copied = false);
     }
 }
 

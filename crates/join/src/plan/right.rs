@@ -2,7 +2,7 @@
 
 use arrow::buffer::NullBuffer;
 use thence_files::Result;
-use thence_files::input::{Part, PartSize, Size, Slice};
+use thence_files::input::{Part, PartSize, Share, Size, Slice};
 use thence_kernels::Tick;
 
 use super::clock::Clock;
@@ -20,6 +20,7 @@ pub(crate) struct Right<'a> {
     pub(super) payload: Payload<'a>,
     part_size: PartSize,
     pub schema: RightSchema,
+    pub(super) share: Option<Share>,
 }
 
 impl<'a> Right<'a> {
@@ -37,7 +38,7 @@ impl<'a> Right<'a> {
         };
         let times = (stored(&known), event.as_ref().map(stored), lag.is_some());
         let schema = RightSchema::new(types, keys.data_type(), times, wide);
-        Self { keys, known, event, lag, payload, part_size, schema }
+        Self { keys, known, event, lag, payload, part_size, schema, share: None }
     }
 
     /// The output columns, then the known time and any event.
@@ -55,7 +56,7 @@ impl<'a> Right<'a> {
     }
 
     pub fn scan(&self) -> impl Iterator<Item = Result<Slice<'a>>> + use<'a> {
-        self.payload.table.scan(&self.scanned(), self.part_size)
+        self.payload.table.scan_share(&self.scanned(), self.part_size, self.share)
     }
 
     pub fn read<T: Tick>(&self, part: &Part<'_>) -> Result<RightPart> {

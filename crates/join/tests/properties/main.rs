@@ -62,7 +62,7 @@ fn run(
             .map(str::to_owned)
             .collect(),
         output: WriteOptions::new(Target::File(out.clone()), None, None).unwrap(),
-        resources: Resources { memory, workers, part_bytes, temp_dir, fence: None },
+        resources: Resources { memory, workers, part_bytes, temp_dir, ..Resources::default() },
         holds_left: false,
         strategy: Some(strategy),
     };

@@ -27,6 +27,7 @@ use crate::operators::Lane;
 use crate::operators::gather::Gather;
 use crate::operators::rowwise::{Limit, Map};
 use crate::operators::watermark::{Marker, Partition};
+use crate::shard::Shard;
 use crate::sources::{self, Bell, Decoder, Heads};
 
 pub struct Planner<'p> {
@@ -37,6 +38,7 @@ pub struct Planner<'p> {
     pub keeps: (bool, bool),
     pub is_resuming: bool,
     pub found: Found,
+    pub shard: Option<Shard>,
 }
 
 #[derive(Default)]
@@ -51,7 +53,7 @@ pub struct Found {
     is_overridden: bool,
 }
 
-fn file_of(plan: &LogicalPlan) -> Option<&FileTable> {
+pub fn file_of(plan: &LogicalPlan) -> Option<&FileTable> {
     let LogicalPlan::TableScan(scan) = plan else { return None };
     (scan.source.as_ref() as &dyn std::any::Any).downcast_ref()
 }
@@ -206,10 +208,15 @@ impl Planner<'_> {
                 )
             },
             Flow::Topic => {
-                let (names, lanes) =
-                    sources::partitions(decoder, (self.heads, self.is_resuming), &pool, self.bell)?
-                        .into_iter()
-                        .unzip();
+                let (names, lanes) = sources::partitions(
+                    decoder,
+                    (self.heads, self.is_resuming),
+                    self.shard.as_mut(),
+                    &pool,
+                    self.bell,
+                )?
+                .into_iter()
+                .unzip();
                 Stream {
                     names,
                     lanes,

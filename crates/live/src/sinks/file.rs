@@ -1,8 +1,8 @@
 //! Files, standard output, and a receiver in the same process.
 //!
 //! Text is appended as it comes. A checkpoint has its length, and a restart cuts it back to that
-//! and writes the same rows again. Parquet and Arrow cannot be read until they are closed, so they
-//! appear when the run ends. Until then a checkpointed job keeps their rows in its own folder.
+//! and writes the same rows again. Parquet, Arrow and objects in S3 cannot be read until they are
+//! closed, so they appear when the run ends. Until then a checkpointed job keeps their rows in its own folder.
 
 use std::fs::File;
 use std::io::{self, BufReader, Seek, SeekFrom, Write};
@@ -41,8 +41,10 @@ pub fn open(options: &WriteOptions, schema: &SchemaRef, means: Means<'_>) -> Res
     let columns = columns_of(schema);
     let is_text =
         matches!(options.format, OutputFormat::Csv | OutputFormat::Tsv | OutputFormat::Jsonl);
+    let can_append = options.folder().is_none()
+        && !matches!(&options.target, Target::File(own) if thence_files::object::is_remote(own));
     match (&options.target, means.checkpoint) {
-        (target, checkpoint) if is_text => {
+        (target, checkpoint) if is_text && can_append => {
             let (header, encoder) = output::text(options, &columns)?;
             let mut log = match target {
                 Target::File(path) => Log::open(path, checkpoint.map_or(0, |(_, length)| length))?,

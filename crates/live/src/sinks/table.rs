@@ -7,7 +7,7 @@ use arrow::array::RecordBatch;
 use thence_files::{Result, batch_bytes};
 use thence_index::Bounds;
 use thence_sql::tables::{Loader, Receipt};
-use thence_store::{Mark, envelope};
+use thence_store::{Mark, Table, envelope};
 
 use super::Sink;
 use crate::checkpoint::{ENVELOPE, sealed};
@@ -40,14 +40,13 @@ impl TableSink {
         }
     }
 
-    /// It tells this table from any other, even of the same name.
-    pub fn identity(&self) -> &str {
-        &self.loader.snapshot.table.folder
+    pub fn table(&self) -> &Table {
+        &self.loader.snapshot.table
     }
 
     /// The checkpoint folder of a job that was given none.
-    pub fn folder(&self, job: &str) -> PathBuf {
-        self.loader.snapshot.table.label(&format!("streams/{job}")).into()
+    pub fn folder(table: &Table, job: &str) -> PathBuf {
+        table.label(&format!("streams/{job}")).into()
     }
 
     /// Returns whether the job has committed before.

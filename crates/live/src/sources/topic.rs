@@ -20,6 +20,7 @@ use super::decoder::Decoder;
 use super::{Bell, Heads, spawn};
 use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, READS, Reporter};
 use crate::operators::{Cx, Lane, Operator, Pulled};
+use crate::shard::Shard;
 use crate::state::{Restoring, Saving};
 
 /// How often the topic is asked whether it has more partitions, and, if the job is watched, where they end.
@@ -42,6 +43,8 @@ struct Topic {
     recount: Arc<AtomicUsize>,
     /// For each partition, the offset that comes next, unless that is its first.
     next: Vec<Cell<Option<i64>>>,
+    /// The partitions that it reads.
+    owned: Vec<usize>,
     is_assigned: Cell<bool>,
     /// For each partition, its first offset and the one after its last.
     extents: Arc<Mutex<Vec<(i64, i64)>>>,
@@ -65,6 +68,7 @@ fn serve(consumer: &BaseConsumer<Reporter>) {
 pub fn partitions(
     decoder: Decoder,
     (heads, is_resuming): (&Heads, bool),
+    mut shard: Option<&mut Shard>,
     pool: &Pool,
     bell: &Bell,
 ) -> Result<Vec<(String, Lane)>> {
@@ -82,6 +86,9 @@ pub fn partitions(
         || serve(&consumer),
     )?;
 
+    shard.iter_mut().try_for_each(|own| own.admit(&address.label(), count))?;
+    let owned: Vec<usize> =
+        (0..count).filter(|own| shard.as_ref().is_none_or(|shard| shard.owns(*own))).collect();
     let first = |index: usize| match request.topic.starts_at_end && !is_resuming {
         true => consumer
             .fetch_watermarks(&address.topic, index as i32, FIRST_WAIT)
@@ -101,6 +108,7 @@ pub fn partitions(
         count,
         recount: recount.clone(),
         next,
+        owned: owned.clone(),
         is_assigned: false.into(),
     });
     spawn(move || {
@@ -129,19 +137,21 @@ pub fn partitions(
         queue.set_nonempty_callback(move || bell.ring());
         let growing = Growing::open(&Located::alone(&name), Vec::new(), &options, pool)?
             .expect("its format is text");
+        let lane: Lane = Box::new(Partition {
+            queue,
+            topic: topic.clone(),
+            index,
+            growing,
+            has_ended: false,
+            caught_up: (false, 0),
+        });
+        let Decoder { file, columns, .. } = &topic.decoder;
         Ok((
             name,
-            Box::new(Partition {
-                queue,
-                topic: topic.clone(),
-                index,
-                growing,
-                has_ended: false,
-                caught_up: (false, 0),
-            }) as Lane,
+            shard.iter().fold(lane, |lane, own| own.guarded(lane, (file, columns), (index, count))),
         ))
     };
-    (0..count).map(lane).collect()
+    owned.into_iter().map(lane).collect()
 }
 
 impl Topic {
@@ -161,7 +171,7 @@ impl Topic {
                     next.get().map_or(Offset::Beginning, Offset::Offset),
                 )
             };
-            let added = self.next.iter().enumerate().try_for_each(&mut add);
+            let added = self.owned.iter().map(|&own| (own, &self.next[own])).try_for_each(&mut add);
             added
                 .and_then(|()| self.consumer.assign(&list))
                 .map_err(|cause| self.address.error("read the topic", cause))?;

@@ -105,6 +105,7 @@ impl Case {
             late_file: self.drops_late.then(|| file(self.path("late.csv"))),
             rejects: None,
             idle_timeout: None,
+            shard: None,
             status: None,
         };
         let stop = Arc::<std::sync::atomic::AtomicBool>::default();

@@ -43,6 +43,7 @@ use self::provider::Provider;
 use self::scope::Scope;
 pub use self::sources::column;
 pub use self::stored::{check_declared, option_text, row_expression, stored_source, ticks};
+pub use self::tables::scan;
 use crate::catalog::Catalog;
 use crate::error::{Ours, external};
 use crate::inputs::{Inputs, Request};

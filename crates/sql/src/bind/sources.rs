@@ -95,13 +95,17 @@ impl Binder<'_> {
                     "bounded" if request.is_topic() => {
                         request.topic.is_bounded = self.either(&folded, value, ["false", "true"])?
                     }
+                    "partitioner" if request.is_topic() => {
+                        request.topic.has_custom_partitioner =
+                            self.either(&folded, value, ["usual", "custom"])?
+                    }
                     _ if request.is_topic() && folded.contains('.') => {
                         request.topic.settings.push((folded.clone(), self.text(value.clone())?))
                     }
                     _ => {
                         let help = match request.is_topic() {
                             true => format!(
-                                "there are {OPTIONS}; start and bounded; and any setting of the Kafka client"
+                                "there are {OPTIONS}; start, bounded and partitioner; and any setting of the Kafka client"
                             ),
                             false => {
                                 format!("there are {OPTIONS}; a reader's go in FROM read_csv(…)")
@@ -201,6 +205,8 @@ impl Binder<'_> {
             }
             check_types(&plan, declared)?;
         }
+        request.topic.key =
+            times.iter().filter(|_| request.is_topic()).flat_map(|own| own.key.clone()).collect();
         let source = Source { name: name.to_owned(), request, times, is_undeclared: false };
         source.watermark(&plan).map(|_| source)
     }

@@ -65,7 +65,8 @@ impl Binder<'_> {
 
     /// A stored definition's relative path starts from where it was written.
     pub fn anchored(&self, mut request: Request) -> Request {
-        let is_file = request.frame.is_none() && !request.is_topic() && request.path != "-";
+        let is_file =
+            request.frame.is_none() && !request.path.contains("://") && request.path != "-";
         if let Some(folder) = lock(&self.state.text).folder.as_ref().filter(|_| is_file) {
             request.path = folder.join(Path::new(&request.path)).to_string_lossy().into_owned();
         }

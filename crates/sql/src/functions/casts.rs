@@ -79,6 +79,20 @@ pub fn cast(from: &DataType, to: &DataType, tries: bool) -> Option<Arc<ScalarUDF
     ))
 }
 
+/// The cast of an aggregate's total to its type. `text` is the aggregate.
+pub fn fitted(to: &DataType, text: String) -> ScalarUDF {
+    let (returns, shown) = (thence_files::input::plain_type(to), text.clone());
+    let run = move |call: Call<'_>| crate::run::fitted(&call.arguments[0], call.returns, &text);
+    Native::new(
+        &format!("fitted {shown}"),
+        "one value",
+        move |given, _| Some((given.to_vec(), returns.clone())),
+        run,
+    )
+    .spelled(move |_| shown.clone())
+    .into()
+}
+
 /// Fails at the first value that was lost. Words such as `NA` are missing, as in a file.
 fn check(given: &ArrayRef, converted: &ArrayRef) -> Result<()> {
     let texts = to_text(given)?;

@@ -24,7 +24,7 @@ use datafusion_expr::{AggregateUDF, HigherOrderUDF, ScalarUDF, Volatility, Windo
 use foldhash::HashMap;
 
 pub use self::arithmetic::{SUMMABLE, TIMES};
-pub use self::casts::{IDENTITY, cast, in_words};
+pub use self::casts::{IDENTITY, cast, fitted, in_words};
 pub use self::edges::{Edge, WINDOW_END, WINDOW_START};
 pub use self::foreign::{Caller, Foreign, foreign};
 pub use self::only::ONLY;

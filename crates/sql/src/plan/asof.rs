@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::fmt;
 
 use datafusion_common::DFSchemaRef;
-use datafusion_expr::{Expr, LogicalPlan, UserDefinedLogicalNodeCore};
+use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, UserDefinedLogicalNodeCore};
 use thence_files::Result;
 use thence_join::Terms;
 use thence_kernels::Direction;
@@ -49,6 +49,21 @@ pub struct KeyPair {
     pub left: Expr,
     pub right: Expr,
     pub nulls_match: bool,
+}
+
+/// Each side's keys, in the types in which they are compared.
+pub fn key_exprs(plans: [&LogicalPlan; 2], keys: &[KeyPair]) -> Result<[Vec<Expr>; 2]> {
+    let mut exprs = [Vec::new(), Vec::new()];
+    for KeyPair { left, right, .. } in keys {
+        let (own, other) =
+            (left.get_type(plans[0].schema()).ours()?, right.get_type(plans[1].schema()).ours()?);
+        let common = super::common_type(&own, &other)
+            .ok_or_else(|| crate::types::incomparable(&own, &other))?;
+        let common = thence_files::input::plain_type(&common);
+        exprs[0].push(left.clone().cast_to(&common, plans[0].schema()).ours()?);
+        exprs[1].push(right.clone().cast_to(&common, plans[1].schema()).ours()?);
+    }
+    Ok(exprs)
 }
 
 impl AsOf {

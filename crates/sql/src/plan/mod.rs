@@ -30,7 +30,7 @@ use datafusion_optimizer::analyzer::type_coercion::{TypeCoercion, TypeCoercionRe
 use datafusion_optimizer::{Analyzer, AnalyzerRule, Optimizer, OptimizerConfig, OptimizerContext};
 use thence_files::Result;
 
-pub use self::asof::{AsOf, Deletions, KeyPair};
+pub use self::asof::{AsOf, Deletions, KeyPair, key_exprs};
 pub use self::carrying::{carrying, named};
 pub use self::dependent::is_lateral;
 pub use self::lineage::{Lineage, Origin};
@@ -182,12 +182,24 @@ pub fn extension<T: 'static>(plan: &LogicalPlan) -> Option<&T> {
     extension.node.as_any().downcast_ref()
 }
 
+thread_local! {
+    static NOW: std::cell::Cell<Option<DateTime<Utc>>> = const { std::cell::Cell::new(None) };
+}
+
+/// In all that `work` plans, this is `now()`. So a client and its executors agree on it.
+pub fn at_time<T>(now: DateTime<Utc>, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let outer = NOW.replace(Some(now));
+    let result = thence_files::guard(work);
+    NOW.set(outer);
+    result
+}
+
 /// DataFusion's own, with the function that `DISTINCT ON` is rewritten to.
 struct Config(OptimizerContext, MemoryFunctionRegistry);
 
 impl OptimizerConfig for Config {
     fn query_execution_start_time(&self) -> Option<DateTime<Utc>> {
-        self.0.query_execution_start_time()
+        NOW.get().or(self.0.query_execution_start_time())
     }
 
     fn alias_generator(&self) -> &Arc<AliasGenerator> {

@@ -3,14 +3,13 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, NullArray, RecordBatch, RecordBatchOptions, UInt32Array,
-};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, NullArray, RecordBatch, UInt32Array};
 use arrow::compute::{FilterBuilder, take};
-use arrow::datatypes::{Field, Schema};
+use arrow::datatypes::{DataType, UInt32Type};
 use arrow::error::ArrowError;
 use thence_files::input::Part;
 use thence_files::output::Palette;
+pub use thence_files::record;
 use thence_files::{Error, Fault, Result};
 
 #[derive(Clone)]
@@ -60,6 +59,18 @@ impl Column<'_> {
         Self::Array(Arc::new(NullArray::new(rows)))
     }
 
+    /// The inverse of [`Batch::coded`], for a dictionary.
+    pub fn of_coded(array: &ArrayRef) -> Option<Self> {
+        let coded = array
+            .as_dictionary_opt::<UInt32Type>()
+            .filter(|own| *own.values().data_type() == DataType::Utf8)?;
+        Some(Self::Picked(
+            Palette::new(vec![coded.values().clone()], coded.values().len()),
+            0,
+            coded.keys().clone(),
+        ))
+    }
+
     pub fn array(&self) -> Result<ArrayRef> {
         Ok(match self {
             Self::Array(array) => array.clone(),
@@ -82,14 +93,6 @@ pub fn same(a: &UInt32Array, b: &UInt32Array) -> bool {
     a.values().ptr_eq(b.values())
 }
 
-/// Arrays as a batch with no names. There may be no arrays.
-pub fn record(arrays: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
-    let fields: Vec<Field> =
-        arrays.iter().map(|array| Field::new("", array.data_type().clone(), true)).collect();
-    let options = RecordBatchOptions::new().with_row_count(Some(rows));
-    Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), arrays, &options)?)
-}
-
 impl From<RecordBatch> for Batch<'_> {
     fn from(batch: RecordBatch) -> Self {
         Self::new(batch.columns().to_vec(), batch.num_rows())
@@ -103,6 +106,43 @@ impl Batch<'_> {
 
     pub fn array(&self, column: usize) -> Result<ArrayRef> {
         self.columns[column].array()
+    }
+
+    /// A column of text as a dictionary, if it has one that is far smaller, and any other as it is.
+    pub fn coded(&self, column: usize) -> Result<ArrayRef> {
+        let is_small = |entries: &ArrayRef| {
+            *entries.data_type() == DataType::Utf8
+                && 8 * entries.len() < self.rows
+                && entries.len() <= 1 << 14
+        };
+        match &self.columns[column] {
+            Column::Stored(part, own, decoded)
+                if decoded.get().is_none()
+                    && let Some(coded) = part.coded(*own)? =>
+            {
+                let entries = coded.as_any_dictionary().values();
+                Ok(if is_small(entries) {
+                    coded.clone()
+                } else {
+                    arrow::compute::cast(&coded, entries.data_type())?
+                })
+            }
+            Column::Picked(palette, own, picks) if is_small(&palette.arrays()[*own]) => {
+                Ok(Arc::new(arrow::array::DictionaryArray::try_new(
+                    picks.clone(),
+                    palette.arrays()[*own].clone(),
+                )?))
+            }
+            other => other.array(),
+        }
+    }
+
+    /// With its first columns as [`Self::coded`] has made them, so that none is decoded again.
+    pub fn with_coded(mut self, arrays: &[ArrayRef]) -> Self {
+        self.columns.iter_mut().zip(arrays).for_each(|(own, array)| {
+            *own = Column::of_coded(array).unwrap_or(Column::Array(array.clone()))
+        });
+        self
     }
 
     pub fn arrays(&self, columns: impl IntoIterator<Item = usize>) -> Result<Vec<ArrayRef>> {

@@ -8,7 +8,7 @@ use thence_files::{Allowance, Error, ErrorKind, Pool, Resources, Workers};
 use thence_join::Progress;
 
 use super::rejects::Rejected;
-use super::{Engine, Node, lock};
+use super::{Engine, Node};
 
 pub struct Job {
     pub pool: Arc<Pool>,
@@ -85,13 +85,13 @@ impl Job {
         (self.share.part_bytes / 2).min(64 << 20)
     }
 
-    pub fn notices(&self) -> Vec<String> {
+    pub fn tallied(tallies: &BTreeMap<String, BTreeMap<usize, Tally>>) -> Vec<String> {
         let sum = |parts: &BTreeMap<usize, Tally>| {
             let mut sum = Tally::default();
             parts.values().for_each(|&part| sum += part);
             sum
         };
-        lock(&self.tallies).iter().flat_map(|(table, parts)| sum(parts).notices(table)).collect()
+        tallies.iter().flat_map(|(table, parts)| sum(parts).notices(table)).collect()
     }
 }
 

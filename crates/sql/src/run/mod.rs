@@ -22,6 +22,7 @@ mod node;
 mod one_group;
 mod piecewise;
 mod positional;
+mod received;
 mod recursion;
 mod rejects;
 mod rows;
@@ -51,21 +52,23 @@ use thence_join::Progress;
 pub use self::accumulation::{accumulator, drifts, first_appearances, fitted};
 pub use self::asof::{AsOf, Times};
 pub use self::batch::{Batch, Column, Lineage, Places, record};
-use self::compile::Compiler;
+pub(crate) use self::compile::Compiler;
 pub use self::expression::{Expression, as_expected, exactly};
 pub use self::group::{Group, Groups};
 use self::job::Cx;
 pub use self::job::Job;
 pub use self::join::Join;
-pub use self::keys::{canonical, comparable};
+pub use self::keys::{KeyColumns, canonical, comparable};
 pub use self::node::{Node, flatten};
 pub use self::piecewise::Piecewise;
+pub use self::received::{Received, Said};
 pub use self::rejects::{Rejected, Rejects};
 pub use self::scan::read_part;
-pub use self::sink::{feed, write};
+pub use self::sink::{deal, feed, write};
 pub use self::watermark::{from_ticks, ticks, watermarks};
 pub use self::window::Window;
 use crate::Outcome;
+use crate::cluster::Remote;
 use crate::error::{Ours, several_rows, tidy};
 
 /// What the queries of one statement run on.
@@ -77,6 +80,8 @@ pub struct Engine {
     /// Whether a plan may give rows that turn out wrong. If not, one that starts again gives the same.
     pub may_recant: bool,
     rejected: Arc<Mutex<Rejected>>,
+    /// Who runs the queries that planning needs, if not this engine.
+    pub(crate) remote: Option<Arc<Remote>>,
 }
 
 impl Engine {
@@ -86,7 +91,16 @@ impl Engine {
         sets_aside: bool,
         may_recant: bool,
     ) -> Self {
-        Self { pool, progress, sets_aside, may_recant, rejected: Arc::default() }
+        Self { pool, progress, sets_aside, may_recant, rejected: Arc::default(), remote: None }
+    }
+
+    /// One that sends nothing to a cluster.
+    pub(crate) fn local(&self) -> Self {
+        Self::new(self.pool.clone(), self.progress.clone(), self.sets_aside, self.may_recant)
+    }
+
+    pub(crate) fn with_remote(&self, remote: Arc<Remote>) -> Self {
+        Self { remote: Some(remote), ..self.local() }
     }
 
     /// One on which a row that fails stops the job.
@@ -132,8 +146,16 @@ impl Engine {
 pub fn column(plan: &LogicalPlan, engine: &Engine, most: usize) -> Result<ArrayRef> {
     let first = LogicalPlanBuilder::from(plan.clone())
         .limit(0, Some(most))
-        .and_then(LogicalPlanBuilder::build);
-    let root = Compiler::new(engine, None).compile(&first.ours()?)?;
+        .and_then(LogicalPlanBuilder::build)
+        .ours()?;
+    engine
+        .remote
+        .as_ref()
+        .map_or_else(|| first_column(&first, engine), |own| own.ask(&first, engine))
+}
+
+pub(crate) fn first_column(plan: &LogicalPlan, engine: &Engine) -> Result<ArrayRef> {
+    let root = Compiler::new(engine, None).compile(plan)?;
     let (mut arrays, _) = engine.run(&root, |root, cx| {
         cx.workers
             .run(then(root.scan(cx)?, |batch: Batch| batch.array(0)))

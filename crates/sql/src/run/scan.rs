@@ -37,8 +37,9 @@ impl Scan {
         let scan =
             Self { file, columns, part_bytes: resources.part_bytes.min(resources.memory / 12) };
         let Self { file: FileTable { table, columns: readings, .. }, columns, .. } = &scan;
-        let copyable =
-            copies.map(|codec| table.copyable(columns, (columns, scan.part_size(true)), codec));
+        let copyable = copies
+            .filter(|_| scan.file.share.is_none())
+            .map(|codec| table.copyable(columns, (columns, scan.part_size(true)), codec));
         let output = |(place, &column): (usize, &usize)| {
             let origin =
                 readings[column].spelling.is_none().then(|| table.columns()[column].clone());
@@ -50,6 +51,8 @@ impl Scan {
             columns.iter().map(|&column| table.columns()[column].name()).collect();
         let (label, size) =
             (format!("Scan {}: {}", table.name(), names.join(", ")), table.size(columns));
+        let tasks = scan.file.share.map_or(1, |own| own.count as u64);
+        let size = Size { rows: size.rows.div_ceil(tasks), bytes: size.bytes.div_ceil(tasks) };
         let notices =
             columns.iter().filter_map(|&column| readings[column].notice.clone()).collect();
         Ok(Node::new(label, scan, Vec::new(), outputs).sized(Some(size)).noticing(notices))
@@ -132,8 +135,9 @@ fn typed(cells: &ArrayRef, reading: &Reading) -> Result<ArrayRef> {
 impl Operator for Scan {
     fn scan<'s, 'a>(&'a self, _: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let (table, job) = (&self.file.table, cx.job);
-        let slices = table.scan(&self.columns, self.part_size(cx.coarse));
-        let numbered = slices.enumerate().map(|(index, slice)| Ok((index, slice?)));
+        let slices = table.scan_share(&self.columns, self.part_size(cx.coarse), self.file.share);
+        let first = self.file.share.map_or(0, |own| own.index << 32);
+        let numbered = (first..).zip(slices).map(|(index, slice)| Ok((index, slice?)));
         Ok(then(ready(numbered), move |(index, slice): (usize, Slice<'a>)| {
             let part = slice.load()?;
             if part.tally() != Default::default() {

@@ -2,14 +2,14 @@
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field};
-use datafusion_expr::LogicalPlan;
+use datafusion_expr::{Expr, LogicalPlan};
 use thence_files::output::{self, Block, Columns, OutputColumn, OutputFormat, WriteOptions};
 use thence_files::{Result, then};
 
 use super::batch::{Column, same};
 use super::expression::exactly;
 use super::node::Output;
-use super::{Batch, Compiler, Engine, Job, Node};
+use super::{Batch, Compiler, Engine, Job, Node, Said};
 use crate::Outcome;
 
 pub fn write(plan: &LogicalPlan, engine: &Engine, options: &WriteOptions) -> Result<Outcome> {
@@ -43,12 +43,39 @@ pub fn write(plan: &LogicalPlan, engine: &Engine, options: &WriteOptions) -> Res
     })
 }
 
+fn said(root: &Node, job: &Job) -> Said {
+    job.said(
+        root.all()
+            .into_iter()
+            .flat_map(|node| [node.notices.clone(), node.operator.notices()].concat())
+            .collect(),
+    )
+}
+
 fn notices(root: &Node, job: &Job) -> Vec<String> {
-    let own = root
-        .all()
-        .into_iter()
-        .flat_map(|node| [node.notices.clone(), node.operator.notices()].concat());
-    Vec::from_iter(std::collections::BTreeSet::from_iter(own.chain(job.notices())))
+    said(root, job).into_notices()
+}
+
+/// Does `work` on each batch, which has the values of `keys` too, in the columns that it is told.
+/// `take` gets the results in order, and `None` before each attempt.
+pub fn deal<T: Send>(
+    plan: &LogicalPlan,
+    keys: &[Expr],
+    engine: &Engine,
+    work: &(impl Fn(Batch<'_>, &[usize]) -> Result<T> + Sync),
+    mut take: impl FnMut(Option<T>) -> Result<()>,
+) -> Result<Said> {
+    let compiler = Compiler::new(engine, None);
+    let (root, columns) = compiler.with_columns(compiler.compile(plan)?, plan.schema(), keys)?;
+    let ((), job) = engine.run(&root, |root, cx| {
+        take(None)?;
+        cx.job.pool.for_each(
+            root.scan(cx.coarse(true))?,
+            |task| work(task()?, &columns),
+            |own| take(Some(own)),
+        )
+    })?;
+    Ok(said(&root, &job))
 }
 
 /// What `take` makes of a plan's rows, and any notices. If the plan starts again, so does `take`.

@@ -2,10 +2,12 @@
 
 mod definitions;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use chrono::{DateTime, Utc};
 use datafusion_expr::LogicalPlan;
 use sqlparser::ast::{Ident, Query};
 use thence_files::input::Extent;
@@ -15,6 +17,7 @@ use thence_join::Progress;
 
 use crate::bind::{self, Bound, Environment};
 use crate::catalog::Catalog;
+use crate::cluster::{self, Client, Remote};
 use crate::error::{Point, in_sql_words, wrong};
 use crate::inputs::{Inputs, Opener, Request, Stdin};
 use crate::run::{self, Engine, Rejects};
@@ -37,6 +40,8 @@ pub struct Session {
     live: Option<(Arc<dyn Opener>, bool)>,
     /// The script of the running statement.
     text: Arc<crate::syntax::Text>,
+    /// If that runs on a cluster: its text, the names in it, and its time.
+    sent: Option<(String, BTreeSet<String>, DateTime<Utc>)>,
 }
 
 /// What a statement has to show, beyond the rows that it wrote.
@@ -60,12 +65,16 @@ impl Session {
     /// One that goes on from another's catalog.
     pub fn on(pool: Arc<Pool>, progress: Arc<Progress>, catalog: Catalog) -> Self {
         let (caller, streams, rejects, stdin, live, text) = Default::default();
-        Self { pool, progress, catalog, caller, streams, rejects, stdin, live, text }
+        Self { pool, progress, catalog, caller, streams, rejects, stdin, live, text, sent: None }
     }
 
     /// From now on its plans are those of a stream.
     pub fn go_live(&mut self, opener: Arc<dyn Opener>, sets_aside: bool) {
         (self.live, self.streams) = (Some((opener, sets_aside)), true);
+    }
+
+    pub fn resources(&self) -> &Resources {
+        &self.pool.resources
     }
 
     pub fn progress(&self) -> Arc<Progress> {
@@ -96,11 +105,29 @@ impl Session {
     /// Runs one of a script's statements. Any rows go to `output`.
     pub fn execute(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
         self.text = statement.text.clone();
-        let outcome = self.dispatch(statement, output);
+        let is_sent = self.catalog.cluster.is_some()
+            && self.live.is_none()
+            && (statement.has_query() || statement.explains())
+            && statement.pipeline().is_none();
+        let outcome =
+            if is_sent { self.send(statement, output) } else { self.dispatch(statement, output) };
         let mut outcome = outcome.map_err(|error| statement.explain(error))?;
 
         outcome.notices.iter_mut().for_each(|notice| *notice = in_sql_words(notice));
         Ok(outcome)
+    }
+
+    fn send(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
+        if self.rejects.is_some() {
+            return Err(thence_exchange::unshippable("a job with --rejects", "use TRY_CAST"));
+        }
+        let now =
+            DateTime::from_timestamp_millis(thence_store::system_clock()()).unwrap_or_default();
+        run::lock(&statement.prepared).take();
+        self.sent = Some((statement.sql(), self.catalog.resolved()?.names_in(statement), now));
+        let outcome = plan::at_time(now, || self.dispatch(statement, output));
+        self.sent = None;
+        outcome
     }
 
     fn dispatch(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
@@ -135,7 +162,7 @@ impl Session {
             }
             Command::Explain { query, analyze } => {
                 return self.attempt(query, Extent::Sample, None, |plan, engine| {
-                    run::explain(&plan, engine, *analyze)
+                    cluster::explain(&plan, engine, *analyze)
                 });
             }
             Command::Table { name, action } => {
@@ -217,19 +244,33 @@ impl Session {
 
     /// It sees what has been created so far, and takes types from this much of each file.
     pub fn planner(&self, extent: Extent) -> Result<Planner> {
-        let engine = Engine::new(
+        let mut engine = Engine::new(
             self.pool.clone(),
             self.progress.clone(),
             self.rejects.is_some() || self.live.as_ref().is_some_and(|(_, sets_aside)| *sets_aside),
             !self.streams,
         );
-        Ok(Planner(Environment {
-            catalog: self.catalog.resolved()?,
-            inputs: Arc::new(Inputs::new(
+        let (catalog, inputs) = (
+            self.catalog.resolved()?,
+            Arc::new(Inputs::new(
                 extent,
                 self.stdin.clone(),
                 self.live.clone().map(|(opener, _)| opener),
             )),
+        );
+        if let Some((cluster, (sql, names, now))) = catalog.cluster.clone().zip(self.sent.clone()) {
+            engine.remote = Some(Arc::new(Remote::new(Client {
+                cluster,
+                catalog: catalog.clone(),
+                inputs: inputs.clone(),
+                sql,
+                names,
+                now,
+            })));
+        }
+        Ok(Planner(Environment {
+            catalog,
+            inputs,
             engine: Arc::new(engine),
             text: self.text.clone(),
             caller: self.caller.clone(),
@@ -240,7 +281,9 @@ impl Session {
 
     fn write(&mut self, query: &Query, output: &WriteOptions) -> Result<Outcome> {
         let extent = if self.streams { Extent::Whole } else { Extent::Sample };
-        self.attempt(query, extent, Some(output), |plan, engine| run::write(&plan, engine, output))
+        self.attempt(query, extent, Some(output), |plan, engine| {
+            cluster::write(&plan, engine, output)
+        })
     }
 
     /// Plans a query, and does `work` with it.

@@ -171,6 +171,14 @@ impl Statement {
         }
     }
 
+    /// Any query that it runs, explains or names.
+    pub(crate) fn planned(&self) -> Option<&Query> {
+        match &self.command {
+            Command::Explain { query, .. } | Command::CreateView { query, .. } => Some(query),
+            _ => self.query(),
+        }
+    }
+
     pub(crate) fn query(&self) -> Option<&Query> {
         match &self.command {
             Command::Query(query) | Command::Copy { query, .. } => Some(query),

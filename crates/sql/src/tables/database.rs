@@ -6,8 +6,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use sqlparser::ast::Ident;
 use thence_files::input::fold_name;
+use thence_files::object::is_remote;
 use thence_files::{Error, ErrorKind, Resources, Result, lock};
-use thence_store::{Definition, Entries, Entry, Folder, Object, Store, Table, system_clock};
+use thence_store::{
+    Bucket, Definition, Entries, Entry, Folder, Object, Storage, Store, Table, system_clock,
+};
 
 use super::{Shape, Snapshot, Watch};
 use crate::bind::{self, Environment};
@@ -140,14 +143,17 @@ impl Database {
     /// The folder is made by the first statement that stores something.
     pub fn open(path: &Path, resources: &Resources) -> Result<Arc<Self>> {
         let label = path.to_string_lossy();
-        if path.exists() && !path.is_dir() || label.contains("://") {
-            return Err(Error::new(ErrorKind::Usage, "a database is a local folder")
+        let failed = |cause| Error::io("open the database", cause).in_file(&label);
+        let storage: Arc<dyn Storage> = if is_remote(path) {
+            Arc::new(Bucket::open(path).map_err(failed)?)
+        } else if path.exists() && !path.is_dir() || label.contains("://") {
+            return Err(Error::new(ErrorKind::Usage, "a database is a local folder, or one in S3")
                 .in_file(&label)
-                .help("name a folder, which need not exist yet"));
-        }
-        let folder = Folder::new(path)
-            .map_err(|cause| Error::io("open the database", cause).in_file(&label))?;
-        Ok(Arc::new(Self::new(Store::new(Arc::new(folder), system_clock(), resources.memory / 8))))
+                .help("name a folder or s3://bucket/prefix, which need not exist yet"));
+        } else {
+            Arc::new(Folder::new(path).map_err(failed)?)
+        };
+        Ok(Arc::new(Self::new(Store::new(storage, system_clock(), resources.memory / 8))))
     }
 
     pub fn stored(&self) -> Result<Arc<Stored>> {

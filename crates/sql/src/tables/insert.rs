@@ -111,6 +111,12 @@ impl Loader {
         let mut bound = bind::query(&insert.query, environment)?;
         bound.plan =
             loader.conform(bound.plan, &insert.columns, insert.by_name).point(insert.table.span)?;
+        if environment.engine.remote.is_some() {
+            run::lock(&environment.inputs.snapshots)
+                .entry(loader.snapshot.table.folder.clone())
+                .or_insert(loader.snapshot.clone());
+            bound.plan = crate::cluster::fetched(bound.plan, &environment.engine)?;
+        }
         Ok((loader, bound))
     }
 

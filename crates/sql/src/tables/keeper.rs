@@ -20,7 +20,7 @@ const MOST_CONFLICTS: usize = 20;
 
 pub struct Keeper {
     pub table: Arc<Table>,
-    database: Arc<Database>,
+    pub(super) database: Arc<Database>,
     pub(super) environment: Environment,
 }
 
@@ -34,6 +34,10 @@ pub(super) struct Made {
     /// The windows whose offline segments it has replaced.
     pub windows: Vec<Range<i128>>,
 }
+
+/// The same as a change, which holds only if no other has touched these windows.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(super) struct Built(Change, Vec<Range<i128>>);
 
 pub(super) fn rows_in(segments: &[Arc<Segment>]) -> u64 {
     segments.iter().map(|own| own.rows).sum()
@@ -212,25 +216,30 @@ impl Keeper {
         }
     }
 
-    fn perform(&self, task: &Task, started: i64) -> Result<()> {
-        let (snapshot, drafts) = (self.snapshot()?, Drafts::new(&self.table));
+    pub(super) fn build(
+        &self,
+        drafts: &Drafts<'_>,
+        snapshot: &Snapshot,
+        task: &Task,
+        started: i64,
+    ) -> Result<Built> {
         let (layout, mut inputs) = (snapshot.layout(), task.inputs(&snapshot.manifest)?);
         let plain = |segments| Made { segments, ..Made::default() };
         let Made { also, segments, dropped, windows } = match task.kind {
-            Kind::Spill => plain(self.rewrite(&drafts, &snapshot, &inputs, Tier::Consuming)?),
+            Kind::Spill => plain(self.rewrite(drafts, snapshot, &inputs, Tier::Consuming)?),
             Kind::Seal | Kind::Compact => {
-                plain(self.rewrite(&drafts, &snapshot, &inputs, Tier::Realtime)?)
+                plain(self.rewrite(drafts, snapshot, &inputs, Tier::Realtime)?)
             }
             Kind::Reload => plain(inputs.iter().map(|own| Segment::clone(own)).collect()),
             Kind::Move => {
-                self.moved(&drafts, &snapshot, &inputs, task.before.unwrap_or(i64::MIN).into())?
+                self.moved(drafts, snapshot, &inputs, task.before.unwrap_or(i64::MIN).into())?
             }
             Kind::Retention => Made { dropped: rows_in(&inputs), ..Made::default() },
             Kind::Backfill | Kind::Cleanup => {
                 return Err(Error::new(ErrorKind::Internal, "no such task is planned"));
             }
         };
-        let added = self.complete(&drafts, &snapshot, segments)?;
+        let added = self.complete(drafts, snapshot, segments)?;
         inputs.extend(also);
 
         let times = || inputs.iter().filter_map(|own| layout.times(own));
@@ -259,12 +268,47 @@ impl Keeper {
             report: (task.kind != Kind::Spill).then(|| report.into()),
             ..Change::default()
         };
-        let claim = Claim { layout, periods: Some(windows), tier: Tier::Offline };
-        self.table
-            .commit(&drafts, (change, None), |manifest, change| {
-                claim.check(manifest, change).map(|()| true)
-            })
-            .map(drop)
+        Ok(Built(change, windows))
+    }
+
+    /// A spill is a few rows of the log, and retention writes nothing, so those stay here.
+    fn cluster_for(&self, task: &Task) -> Option<&Arc<dyn thence_exchange::Cluster>> {
+        self.environment
+            .catalog
+            .cluster
+            .as_ref()
+            .filter(|_| ![Kind::Spill, Kind::Retention].contains(&task.kind))
+    }
+
+    /// Builds tasks that need no segment in common, and commits each.
+    fn perform(&self, tasks: &[Task], started: i64) -> Result<()> {
+        let (snapshot, drafts) = (self.snapshot()?, Drafts::new(&self.table));
+        let mut all = Vec::new();
+        match self.cluster_for(&tasks[0]) {
+            Some(cluster) => {
+                for (built, names) in
+                    super::building::elsewhere(self, cluster, &snapshot, (tasks, started))?
+                {
+                    drafts.adopt(names);
+                    all.push(built);
+                }
+            }
+            None => {
+                all = tasks
+                    .iter()
+                    .map(|own| self.build(&drafts, &snapshot, own, started))
+                    .collect::<Result<_>>()?
+            }
+        }
+        all.into_iter().try_for_each(|Built(change, windows)| {
+            let claim =
+                Claim { layout: snapshot.layout(), periods: Some(windows), tier: Tier::Offline };
+            self.table
+                .commit(&drafts, (change, None), |manifest, change| {
+                    claim.check(manifest, change).map(|()| true)
+                })
+                .map(drop)
+        })
     }
 
     fn record(&self, report: Report) -> Result<()> {
@@ -283,7 +327,11 @@ impl Keeper {
             let files = Task { log: None, ..Task::seal(&*self.table.snapshot()?) };
             return if files.segments.is_empty() { Ok(()) } else { self.run(&files) };
         }
-        let started = self.now();
+        self.run_together(std::slice::from_ref(task))
+    }
+
+    fn run_together(&self, tasks: &[Task]) -> Result<()> {
+        let (task, started) = (&tasks[0], self.now());
         let advise = |error: Error| {
             match error.kind {
             ErrorKind::Query | ErrorKind::Type => Error { message: format!("a {} failed: {}", task.kind.name(), error.message), ..error }
@@ -291,7 +339,7 @@ impl Keeper {
             _ => error,
         }
         };
-        self.perform(task, started).map_err(advise).inspect_err(|error| {
+        self.perform(tasks, started).map_err(advise).inspect_err(|error| {
             if ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&error.kind) {
                 let place =
                     error.place.file.as_ref().map_or(String::new(), |own| format!(" ({own})"));
@@ -308,7 +356,16 @@ impl Keeper {
         let mut conflicts = 0;
         loop {
             let tasks = next(&self.snapshot()?);
-            match tasks.iter().try_for_each(|own| self.run(own)) {
+            let width = tasks
+                .first()
+                .and_then(|own| self.cluster_for(own))
+                .map_or(Ok(1), |own| own.spread().map(|own| own.tasks))?;
+            let mut runs = tasks
+                .chunk_by(|one, other| [one.kind, other.kind] == [Kind::Reload; 2])
+                .flat_map(|own| own.chunks(width));
+            match runs.try_for_each(|own| {
+                if let [task] = own { self.run(task) } else { self.run_together(own) }
+            }) {
                 _ if tasks.is_empty() => return Ok(()),
                 Err(error) if error.kind == ErrorKind::Conflict && conflicts < MOST_CONFLICTS => {
                     conflicts += 1

@@ -4,6 +4,7 @@
 
 mod altering;
 mod backfill;
+mod building;
 mod database;
 mod insert;
 mod keeper;
@@ -13,6 +14,7 @@ mod snapshot;
 mod statements;
 mod system;
 
+pub(crate) use self::building::build;
 pub use self::database::{Database, Stored};
 pub use self::insert::{Loader, Receipt, Retry};
 pub use self::keeper::Keeper;

@@ -8,6 +8,7 @@ use datafusion_expr::{
     Expr, LogicalPlanBuilder, TableProviderFilterPushDown, TableScan, TableSource,
 };
 use thence_files::Result;
+use thence_files::input::Share;
 use thence_store::{Layout, Manifest, Segment, Table};
 
 use super::Shape;
@@ -53,6 +54,23 @@ impl Snapshot {
             .map_or_else(|| self.manifest.all().cloned().collect(), |own| own.to_vec());
         all.sort_by_key(|own| own.ordinals().start);
         all
+    }
+
+    /// One run of its rows. It is cut only where no segment's ordinals span the cut.
+    pub fn share(&self, share: Share) -> Self {
+        let (all, mut ids) = (self.segments(), foldhash::HashSet::default());
+        let (wanted, mut before, mut start, mut end) =
+            (share.of(all.iter().map(|own| own.rows).sum()), 0, 0, 0);
+        for own in &all {
+            start = if own.ordinals().start >= end { before } else { start };
+            (before, end) = (before + own.rows, end.max(own.ordinals().end));
+            ids.extend(wanted.contains(&start).then_some(Arc::as_ptr(own)));
+        }
+        let mut manifest = Manifest::clone(&self.manifest);
+        [&mut manifest.segments, &mut manifest.log]
+            .into_iter()
+            .for_each(|own| own.retain(|own| ids.contains(&Arc::as_ptr(own))));
+        Self { manifest: Arc::new(manifest), ..self.clone() }
     }
 
     /// The rows of some segments, with their ordinals.

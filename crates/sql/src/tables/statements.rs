@@ -86,7 +86,14 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
             let fill = || {
                 let loader = Loader::new(table.clone(), environment)?;
                 rows.map_or(Ok(Outcome::default()), |own| {
-                    loader.insert(loader.conform(own.plan, &[], false)?, None)
+                    loader.insert(
+                        loader.conform(
+                            crate::cluster::fetched(own.plan, &environment.engine)?,
+                            &[],
+                            false,
+                        )?,
+                        None,
+                    )
                 })
             };
             outcome = fill().inspect_err(|_| _ = database.store.discard(&table.folder))?;

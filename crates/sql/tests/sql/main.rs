@@ -4,5 +4,17 @@ mod client;
 mod disk;
 mod indexes;
 mod model;
+mod scripts;
 mod simulation;
-mod slt;
+
+#[test]
+fn every_script_passes_with_ample_memory_and_with_almost_none() {
+    let ample = thence_files::Resources::new(Some(1 << 30), Some(2), None);
+    let scant = thence_files::Resources {
+        memory: 200_000,
+        workers: 3,
+        part_bytes: 20_000,
+        ..ample.clone()
+    };
+    client::with_room(move || scripts::run_all(&[ample, scant], None));
+}

@@ -3,7 +3,7 @@
 use arrow::datatypes::DataType;
 use datafusion_common::{DFSchema, NullEquality};
 use datafusion_expr::utils::{conjunction, split_conjunction_owned};
-use datafusion_expr::{Expr, ExprSchemable, JoinType, LogicalPlan, UserDefinedLogicalNode};
+use datafusion_expr::{Expr, JoinType, LogicalPlan, UserDefinedLogicalNode};
 use thence_files::Result;
 
 use super::{Compiler, texts, unsupported};
@@ -15,7 +15,6 @@ use crate::run::join::Join;
 use crate::run::keys::KeyColumns;
 use crate::run::node::Output;
 use crate::run::versions::Versions;
-use crate::types;
 
 /// A join's inputs, with columns added for it.
 struct Prepared {
@@ -48,18 +47,7 @@ impl Compiler<'_> {
         keys: &[KeyPair],
         others: [Vec<&Expr>; 2],
     ) -> Result<Prepared> {
-        let mut exprs = [Vec::new(), Vec::new()];
-        for KeyPair { left, right, .. } in keys {
-            let (own, other) = (
-                left.get_type(plans[0].schema()).ours()?,
-                right.get_type(plans[1].schema()).ours()?,
-            );
-            let common =
-                plan::common_type(&own, &other).ok_or_else(|| types::incomparable(&own, &other))?;
-            let common = thence_files::input::plain_type(&common);
-            exprs[0].push(left.clone().cast_to(&common, plans[0].schema()).ours()?);
-            exprs[1].push(right.clone().cast_to(&common, plans[1].schema()).ours()?);
-        }
+        let exprs = plan::key_exprs(plans, keys)?;
         let widths = plans.map(|plan| plan.schema().fields().len());
         let mut prepared = Prepared {
             inputs: Vec::new(),

@@ -248,6 +248,11 @@ impl<'e> Compiler<'e> {
         } else if let Some(snapshot) = Snapshot::of(scan) {
             let reading = Reading::new(snapshot.clone(), scan.table_name.table(), &scan.filters)?;
             return Ok(table::TableScan::node(reading.into(), columns));
+        } else if let Ok(received) = (scan.source.clone()
+            as std::sync::Arc<dyn std::any::Any + Send + Sync>)
+            .downcast::<super::Received>()
+        {
+            return Ok(received.node(columns));
         } else if let Some(&series) = source.downcast_ref::<Series>() {
             return Ok(Count(series).node(Output::all(&scan.projected_schema)));
         }
@@ -282,7 +287,7 @@ impl<'e> Compiler<'e> {
     }
 
     /// A subquery that DataFusion has not turned into a join is run now, and becomes its value.
-    fn settled(&self, expr: &Expr) -> Result<Expr> {
+    pub fn settled(&self, expr: &Expr) -> Result<Expr> {
         const MOST_LISTED: usize = 1_000_000;
         let settle = |term: Expr| {
             let subquery = match &term {
@@ -327,7 +332,7 @@ impl<'e> Compiler<'e> {
     }
 
     /// `input` with a column for each of `exprs`, and where those are. `schema` is `input`'s.
-    fn with_columns<'x>(
+    pub(super) fn with_columns<'x>(
         &self,
         input: Node,
         schema: &DFSchema,

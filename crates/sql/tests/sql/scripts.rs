@@ -1,13 +1,15 @@
-//! Runs each file of `slt/` in a scratch folder, with ample memory and with almost none.
+//! Runs each file of `slt/` in a scratch folder.
 //!
 //! Results are never sorted, since order is part of the promise. The first row of each is its
 //! header. Those named `tables_*` have a database. `THENCE_BLESS=1` rewrites the expected results, which must then be read.
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use sqllogictest::{DB, DBOutput, DefaultColumnType, Runner, default_column_validator};
 use sqllogictest::{default_normalizer, default_validator};
+use thence_exchange::Cluster;
 use thence_files::output::{OutputFormat, Target, WriteOptions};
 use thence_files::{Error, Resources};
 use thence_sql::tables::Database;
@@ -65,47 +67,40 @@ impl DB for Thence {
     }
 }
 
-#[test]
-fn every_file_passes() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let ample = Resources::new(Some(1 << 30), Some(2), None);
-    let scant = Resources { memory: 200_000, workers: 3, part_bytes: 20_000, ..ample.clone() };
-    let run = move || {
-        let mut failures = Vec::new();
-        for file in fs::read_dir(root.join("tests/slt")).unwrap().map(|entry| entry.unwrap().path())
-        {
-            for (blesses, resources) in
-                [(std::env::var_os("THENCE_BLESS").is_some(), &ample), (false, &scant)]
-            {
-                let folder = tempfile::tempdir().unwrap();
-                std::env::set_current_dir(folder.path()).unwrap();
-                let mut runner = Runner::new(|| async {
-                    let mut session = Session::new(resources.clone(), None).unwrap();
-                    let has_tables =
-                        file.file_name().unwrap().to_string_lossy().starts_with("tables_");
-                    session.catalog.database =
-                        has_tables.then(|| Database::open(Path::new("db"), resources).unwrap());
-                    Ok(Thence(session))
-                });
-                if blesses {
-                    let update = runner.update_test_file(
-                        &file,
-                        " ",
-                        default_validator,
-                        default_normalizer,
-                        default_column_validator,
-                    );
-                    futures::executor::block_on(update).unwrap();
-                } else if let Err(error) = runner.run_file(&file) {
-                    failures.push(format!(
-                        "with {} bytes: {}",
-                        resources.memory,
-                        error.display(false)
-                    ));
-                }
+/// Runs every file with each of these resources. A record that says `skipif cluster` is for one machine only.
+pub fn run_all(ways: &[Resources], cluster: Option<Arc<dyn Cluster>>) {
+    let (root, mut failures) =
+        (Path::new(env!("CARGO_MANIFEST_DIR")).join("../sql/tests/slt"), Vec::new());
+    for file in fs::read_dir(root).unwrap().map(|entry| entry.unwrap().path()) {
+        for (place, resources) in ways.iter().enumerate() {
+            let folder = tempfile::tempdir().unwrap();
+            std::env::set_current_dir(folder.path()).unwrap();
+            let mut runner = Runner::new(|| async {
+                let mut session = Session::new(resources.clone(), None).unwrap();
+                let has_tables = file.file_name().unwrap().to_string_lossy().starts_with("tables_");
+                session.catalog.database =
+                    has_tables.then(|| Database::open(Path::new("db"), resources).unwrap());
+                session.catalog.cluster = cluster.clone();
+                Ok(Thence(session))
+            });
+            cluster.iter().for_each(|_| runner.add_label("cluster"));
+            if place == 0 && cluster.is_none() && std::env::var_os("THENCE_BLESS").is_some() {
+                let update = runner.update_test_file(
+                    &file,
+                    " ",
+                    default_validator,
+                    default_normalizer,
+                    default_column_validator,
+                );
+                futures::executor::block_on(update).unwrap();
+                continue;
+            }
+            for record in sqllogictest::parse_file(&file).unwrap() {
+                failures.extend(runner.run(record).err().map(|error| {
+                    format!("with {} bytes: {}", resources.memory, error.display(false))
+                }));
             }
         }
-        assert!(failures.is_empty(), "{}", failures.join("\n"));
-    };
-    crate::client::with_room(run);
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
 }

@@ -1,0 +1,72 @@
+//! Ballista's scheduler, with one more route that says who is there.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use ballista_core::config::TaskSchedulingPolicy;
+use ballista_core::serde::protobuf::scheduler_grpc_server::SchedulerGrpcServer;
+use ballista_scheduler::cluster::BallistaCluster;
+use ballista_scheduler::config::{SchedulerConfig, TaskDistributionPolicy};
+use ballista_scheduler::scheduler_process::create_scheduler;
+use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
+use thence_files::{Error, ErrorKind, Result};
+
+use crate::stage::Codec;
+use crate::{Census, MESSAGE_BYTES, RELEASE, SILENCE, runtime};
+
+/// A job's files are kept this many seconds for a client that has died and cannot say that it is done.
+const KEPT: u64 = 3_600;
+
+/// Serves for as long as the process lives. `is_up` is told where, once it listens.
+pub fn scheduler(
+    address: SocketAddr,
+    broadcast: u64,
+    is_up: impl FnOnce(SocketAddr),
+) -> Result<()> {
+    let failed = |cause: ballista_core::error::BallistaError| {
+        Error::new(ErrorKind::Io, format!("cannot start the scheduler: {cause}"))
+    };
+    runtime(2, 64 << 20)?.block_on(async {
+        let taken = |cause| {
+            Error::io(&format!("listen on {address}"), cause).help("give --bind another address")
+        };
+        let listener = tokio::net::TcpListener::bind(address).await.map_err(taken)?;
+        let address = listener.local_addr().map_err(taken)?;
+        let config = SchedulerConfig {
+            external_host: address.ip().to_string(),
+            bind_port: address.port(),
+            scheduling_policy: TaskSchedulingPolicy::PushStaged,
+            task_distribution: TaskDistributionPolicy::RoundRobin,
+            finished_job_data_clean_up_interval_seconds: KEPT,
+            finished_job_state_clean_up_interval_seconds: 60,
+            grpc_client_max_message_size: MESSAGE_BYTES as u32,
+            executor_timeout_seconds: SILENCE,
+            expire_dead_executor_interval_seconds: 1,
+            no_executors_grace_period_seconds: SILENCE,
+            override_physical_codec: Some(Arc::new(Codec::default())),
+            ..SchedulerConfig::default()
+        };
+        let cluster = BallistaCluster::new_from_config(&config).await.map_err(failed)?;
+        let server =
+            create_scheduler::<LogicalPlanNode, PhysicalPlanNode>(cluster, Arc::new(config))
+                .await
+                .map_err(failed)?;
+        let executors = server.state.executor_manager.clone();
+        let census = async move || {
+            let executors = executors.get_executors_state().await.map_or(0, |own| own.len());
+            serde_json::json!(Census { release: RELEASE.to_owned(), executors, broadcast })
+                .to_string()
+        };
+        let grpc = SchedulerGrpcServer::new(server)
+            .max_decoding_message_size(MESSAGE_BYTES)
+            .max_encoding_message_size(MESSAGE_BYTES);
+        let routes = tonic::service::Routes::new(grpc)
+            .into_axum_router()
+            .route("/thence", axum::routing::get(census));
+        is_up(address);
+        let listener = axum::serve::ListenerExt::tap_io(listener, |own| _ = own.set_nodelay(true));
+        axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>())
+            .await
+            .map_err(taken)
+    })
+}

@@ -1,0 +1,62 @@
+//! A job's result at the client.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use serde::de::DeserializeOwned;
+use thence_files::{Error, ErrorKind, Result, lock};
+
+use crate::{Arrival, Cluster, Inbox, Notes, Order, from_json};
+
+pub(crate) const RECANTED: &str = "a task has sent rows that it must take back";
+/// The scheduler runs lost tasks again, but a result that is lost after the job has ended is the client's to mend.
+const MOST_RUNS: usize = 4;
+
+pub struct Delivery {
+    cluster: Arc<dyn Cluster>,
+    cancelled: Arc<AtomicBool>,
+    /// The job, and how often it has run.
+    order: Mutex<(Order, usize)>,
+    pub notes: Notes,
+}
+
+impl Delivery {
+    /// Nothing runs yet.
+    pub fn new(cluster: Arc<dyn Cluster>, order: Order, cancelled: Arc<AtomicBool>) -> Self {
+        Self { cluster, cancelled, order: Mutex::new((order, 0)), notes: Notes::default() }
+    }
+
+    /// Runs the job. If reading its rows ends in a `Restart`, drop them and call this again.
+    pub fn run(&self) -> Result<Inbox> {
+        let (order, runs) = &mut *lock(&self.order);
+        while *runs < MOST_RUNS {
+            *runs += 1;
+            match self
+                .cluster
+                .run(order, &self.cancelled)
+                .and_then(|own| Inbox::new(own, &self.notes))
+            {
+                Err(error) if error.message == RECANTED => order.is_cautious = true,
+                Err(error) if error.kind == ErrorKind::Restart => {}
+                result => return result,
+            }
+        }
+        Err(Error::new(ErrorKind::Io, "cannot fetch the job's result from the executors")
+            .help("check that this machine can reach the hosts that they advertise"))
+    }
+
+    /// Runs a job that gives no rows, and returns what each task has said.
+    pub fn said<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+        loop {
+            match self.run()?.rows(Arrival::InTurn).try_for_each(|own| own.map(drop)) {
+                Err(error) if error.kind == ErrorKind::Restart => {}
+                result => return result.and_then(|()| self.heard()),
+            }
+        }
+    }
+
+    /// What each task has said, once the rows have been read.
+    pub fn heard<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+        self.notes.all().iter().map(|own| from_json(own.said.as_bytes())).collect()
+    }
+}

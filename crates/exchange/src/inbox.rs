@@ -1,0 +1,199 @@
+//! Reading what an earlier stage has sent.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::compute::{cast, interleave};
+use arrow::datatypes::{DataType, UInt32Type, UInt64Type};
+use serde::{Deserialize, Serialize};
+use thence_files::input::Size;
+use thence_files::{Result, lock, record};
+
+use crate::packet::{FAILED, Trailer, decode};
+use crate::{Post, ROW_BITS, from_json};
+
+/// What a task says when it ends.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Note {
+    pub stage: usize,
+    pub task: usize,
+    pub executor: String,
+    pub seconds: f64,
+    /// What it sent on.
+    pub rows: u64,
+    pub bytes: u64,
+    /// JSON.
+    pub said: String,
+}
+
+#[derive(Clone, Default)]
+pub struct Notes(Arc<Mutex<BTreeMap<(usize, usize), Note>>>);
+
+impl Notes {
+    /// Those that have come with the rows that have been read, by stage and task.
+    pub fn all(&self) -> Vec<Note> {
+        lock(&self.0).values().cloned().collect()
+    }
+}
+
+/// How rows from several senders become one sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrival {
+    InTurn,
+    /// In turn, and the last column becomes each row's number, as if so many senders came before the first.
+    Numbered(usize),
+    /// By the numbers in the last column, which is dropped.
+    Merged,
+}
+
+type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+
+pub struct Inbox {
+    post: Arc<dyn Post>,
+    /// By sender.
+    bundles: Vec<usize>,
+    notes: Notes,
+    /// An estimate.
+    pub size: Size,
+}
+
+impl Inbox {
+    pub fn new(post: Arc<dyn Post>, notes: &Notes) -> Result<Self> {
+        let (mut bundles, mut size) = (Vec::new(), Size::default());
+        for (bundle, bytes) in post.bundles().into_iter().enumerate() {
+            let Some(first) = post.open(bundle)?.next().transpose()? else { continue };
+            let (trailer, _) = Trailer::of(&first)?;
+            size = [
+                size,
+                Size {
+                    rows: (bytes as f64 / first.len() as f64 * f64::from(trailer.rows)) as u64,
+                    bytes,
+                },
+            ]
+            .into_iter()
+            .sum();
+            bundles.push((trailer.sender, bundle));
+        }
+        bundles.sort_unstable();
+        Ok(Self {
+            post,
+            bundles: bundles.into_iter().map(|own| own.1).collect(),
+            notes: notes.clone(),
+            size,
+        })
+    }
+
+    /// Text may come as dictionaries, unless the rows are merged.
+    pub fn rows(&self, arrival: Arrival) -> Batches {
+        let (post, notes) = (self.post.clone(), self.notes.clone());
+        let bundles = self.bundles.clone().into_iter().map(move |bundle| -> Batches {
+            let notes = notes.clone();
+            let packets =
+                post.open(bundle).unwrap_or_else(|error| Box::new([Err(error)].into_iter()));
+            Box::new(packets.filter_map(move |own| {
+                own.and_then(|own| unpack(&own, arrival, &notes)).transpose()
+            }))
+        });
+        if arrival != Arrival::Merged {
+            return Box::new(bundles.flatten());
+        }
+        let mut heads: Vec<_> = bundles
+            .map(|own| (own, RecordBatch::new_empty(arrow::datatypes::Schema::empty().into())))
+            .collect();
+        Box::new(std::iter::from_fn(move || merge(&mut heads).transpose()))
+    }
+}
+
+fn unpack(
+    packet: &arrow::buffer::Buffer,
+    arrival: Arrival,
+    notes: &Notes,
+) -> Result<Option<RecordBatch>> {
+    let (Trailer { sender, rows, before }, body) = Trailer::of(packet)?;
+    if before == FAILED {
+        return Err(from_json(&body)?);
+    } else if rows == 0 {
+        lock(&notes.0).extend(
+            from_json::<Vec<Note>>(&body)?.into_iter().map(|own| ((own.stage, own.task), own)),
+        );
+        return Ok(None);
+    }
+    let mut arrays = decode(body)?.columns().to_vec();
+    match (arrival, arrays.last_mut()) {
+        (Arrival::Numbered(earlier), Some(places)) => {
+            let first = (earlier as u64 + u64::from(sender)) << ROW_BITS | before;
+            *places = Arc::new(
+                places
+                    .as_primitive::<UInt32Type>()
+                    .unary::<_, UInt64Type>(|own| first + u64::from(own)),
+            );
+        }
+        (Arrival::Merged, _) => {
+            let plain = |own: &ArrayRef| {
+                if let DataType::Dictionary(_, values) = own.data_type() {
+                    cast(own, values)
+                } else {
+                    Ok(own.clone())
+                }
+            };
+            arrays = arrays.iter().map(plain).collect::<Result<_, _>>()?;
+        }
+        _ => {}
+    }
+    record(arrays, rows as usize).map(Some)
+}
+
+fn numbers(batch: &RecordBatch) -> &[u64] {
+    batch.column(batch.num_columns() - 1).as_primitive::<UInt64Type>().values()
+}
+
+/// The next rows of some bundles, each beside what is left of its last batch. Rows with one number
+/// are all in one bundle.
+fn merge(heads: &mut Vec<(Batches, RecordBatch)>) -> Result<Option<RecordBatch>> {
+    for (batches, rest) in heads.iter_mut().filter(|own| own.1.num_rows() == 0) {
+        batches.next().transpose()?.into_iter().for_each(|own| *rest = own);
+    }
+    heads.retain(|own| own.1.num_rows() > 0);
+    let Some(end) = heads.iter().filter_map(|own| numbers(&own.1).last().copied()).min() else {
+        return Ok(None);
+    };
+    let mut order: Vec<(u64, u32, u32)> = Vec::new();
+    let counts: Vec<usize> =
+        heads.iter().map(|own| numbers(&own.1).partition_point(|number| *number <= end)).collect();
+    for (place, (head, &count)) in (0..).zip(heads.iter().zip(&counts)) {
+        order.extend(
+            (0..).zip(&numbers(&head.1)[..count]).map(|(row, number)| (*number, place, row)),
+        );
+    }
+    let picks = sorted(order);
+    let column = |column: usize| {
+        interleave(
+            &heads.iter().map(|own| own.1.column(column) as &dyn Array).collect::<Vec<_>>(),
+            &picks,
+        )
+    };
+    let arrays = (0..heads[0].1.num_columns() - 1).map(column).collect::<Result<_, _>>()?;
+    heads
+        .iter_mut()
+        .zip(counts)
+        .for_each(|((_, rest), count)| *rest = rest.slice(count, rest.num_rows() - count));
+    record(arrays, picks.len()).map(Some)
+}
+
+/// Each row's bundle and place, by number. Where every row has come back once, its number says where it goes.
+fn sorted(mut order: Vec<(u64, u32, u32)>) -> Vec<(usize, usize)> {
+    let (least, mut picks) =
+        (order.iter().map(|own| own.0).min().unwrap_or(0), vec![(usize::MAX, 0); order.len()]);
+    let mut fits = |&(number, bundle, row): &(u64, u32, u32)| {
+        picks
+            .get_mut((number - least) as usize)
+            .filter(|own| own.0 == usize::MAX)
+            .map(|own| *own = (bundle as usize, row as usize))
+    };
+    if order.iter().all(|own| fits(own).is_some()) {
+        return picks;
+    }
+    order.sort_by_key(|own| own.0);
+    order.into_iter().map(|own| (own.1 as usize, own.2 as usize)).collect()
+}

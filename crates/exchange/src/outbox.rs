@@ -1,0 +1,204 @@
+//! Sending a task's rows on.
+
+use std::fs::File;
+use std::io::{BufReader, Read, Seek, Write};
+use std::sync::Arc;
+use std::time::Instant;
+
+use arrow::array::{ArrayRef, UInt32Array};
+use arrow::compute::take;
+use serde::Serialize;
+use thence_files::{Error, ErrorKind, Result, spill_error};
+use thence_kernels::Keys;
+
+use crate::packet::{Trailer, encode};
+use crate::{Note, Notes, ROW_BITS, Task, to_json};
+
+/// A batch is sent in packets of about these bytes at most, which stay in the cache.
+const PACKET_BYTES: usize = 1 << 20;
+/// It differs from every round in which one machine deals the same keys again.
+const ROUND: u64 = u64::MAX;
+
+/// Turns batches into packets, on any thread.
+#[derive(Clone, Copy)]
+pub struct Dealer {
+    receivers: usize,
+    sender: usize,
+}
+
+/// A batch's rows, and its packets: each one's receiver, rows and bytes.
+pub struct Dealt(usize, Vec<(usize, usize, Vec<u8>)>);
+
+/// Runs of rows that each make a packet for every one of `ways`.
+fn runs(
+    arrays: &[ArrayRef],
+    rows: usize,
+    ways: usize,
+) -> impl Iterator<Item = (usize, usize)> + use<> {
+    let bytes: usize =
+        arrays.iter().map(|own| own.to_data().get_slice_memory_size().unwrap_or(0)).sum();
+    let length = rows.div_ceil(bytes.div_ceil(ways * PACKET_BYTES).max(1)).max(1);
+    (0..rows).step_by(length).map(move |start| (start, length.min(rows - start)))
+}
+
+impl Dealer {
+    /// The receiver of each row. One with no key goes to the first if `nulls_meet`, and otherwise stays near.
+    pub fn by_key(self, keys: &Keys, nulls_meet: bool) -> Vec<u32> {
+        let (mut all, home) = (
+            keys.buckets(self.receivers, ROUND),
+            if nulls_meet { 0 } else { self.sender % self.receivers },
+        );
+        keys.nulls()
+            .iter()
+            .for_each(|own| (!own.inner()).set_indices().for_each(|row| all[row] = home as u32));
+        all
+    }
+
+    /// The receivers that put numbered rows from so many `senders` in turn again.
+    pub fn by_number(self, numbers: &[u64], senders: usize) -> Vec<u32> {
+        let homes: Vec<u32> =
+            (0..senders).map(|own| (own * self.receivers / senders) as u32).collect();
+        numbers.iter().map(|own| homes[(own >> ROW_BITS) as usize]).collect()
+    }
+
+    /// With `numbers`, each row's place in the batch goes with it as a last column.
+    pub fn scatter(self, arrays: &[ArrayRef], receivers: &[u32], numbers: bool) -> Result<Dealt> {
+        let mut packets = Vec::new();
+        for (start, length) in runs(arrays, receivers.len(), self.receivers) {
+            let mut places =
+                vec![Vec::with_capacity(length / self.receivers * 5 / 4); self.receivers];
+            (start as u32..)
+                .zip(&receivers[start..][..length])
+                .for_each(|(row, own)| places[*own as usize].push(row));
+            for (receiver, places) in places
+                .into_iter()
+                .map(UInt32Array::from)
+                .enumerate()
+                .filter(|own| !own.1.is_empty())
+            {
+                let (rows, mut taken) = (
+                    places.len(),
+                    arrays
+                        .iter()
+                        .map(|own| take(own, &places, None))
+                        .collect::<Result<Vec<_>, _>>()?,
+                );
+                taken.extend(numbers.then(|| Arc::new(places) as ArrayRef));
+                packets.push((receiver, rows, encode(taken, rows)?));
+            }
+        }
+        Ok(Dealt(receivers.len(), packets))
+    }
+
+    /// All the rows, to one receiver or else to each.
+    pub fn whole(self, arrays: &[ArrayRef], rows: usize, receiver: Option<usize>) -> Result<Dealt> {
+        let mut packets = Vec::new();
+        for (start, length) in runs(arrays, rows, 1) {
+            let packet =
+                encode(arrays.iter().map(|own| own.slice(start, length)).collect(), length)?;
+            packets.extend(
+                (1..self.receivers)
+                    .filter(|_| receiver.is_none())
+                    .map(|own| (own, length, packet.clone())),
+            );
+            packets.push((receiver.unwrap_or(0), length, packet));
+        }
+        Ok(Dealt(rows, packets))
+    }
+}
+
+pub struct Outbox<'t> {
+    task: &'t Task<'t>,
+    pub dealer: Dealer,
+    /// What the task's inputs have said.
+    pub notes: Notes,
+    started: Instant,
+    rows: u64,
+    bytes: u64,
+    /// In a cautious job: each packet after its receiver and its length.
+    held: Option<File>,
+}
+
+impl<'t> Outbox<'t> {
+    pub fn new(task: &'t Task<'t>) -> Self {
+        let dealer =
+            Dealer { receivers: task.order.receivers(task.stage), sender: task.share.index };
+        Self {
+            task,
+            dealer,
+            notes: Notes::default(),
+            started: Instant::now(),
+            rows: 0,
+            bytes: 0,
+            held: None,
+        }
+    }
+
+    fn failed(&self, cause: std::io::Error) -> Error {
+        spill_error(&self.task.pool.resources.temp_dir, cause)
+    }
+
+    /// Called before each attempt at the task's rows. What has gone cannot be taken back, so after
+    /// that the whole job must start again, cautiously.
+    pub fn begin(&mut self) -> Result<()> {
+        if self.task.order.is_cautious {
+            self.held = Some(
+                tempfile::tempfile_in(&self.task.pool.resources.temp_dir)
+                    .map_err(|cause| self.failed(cause))?,
+            );
+        } else if self.bytes > 0 {
+            return Err(Error::new(ErrorKind::Conflict, crate::delivery::RECANTED));
+        }
+        (self.rows, self.bytes) = (0, 0);
+        Ok(())
+    }
+
+    /// Batches must come in order.
+    pub fn put(&mut self, Dealt(rows, packets): Dealt) -> Result<()> {
+        for (receiver, count, mut packet) in packets {
+            Trailer { sender: self.dealer.sender as u32, rows: count as u32, before: self.rows }
+                .append(&mut packet);
+            self.bytes += packet.len() as u64;
+            let head = ((packet.len() as u128) << 64 | receiver as u128).to_le_bytes();
+            match self.held.as_ref() {
+                Some(mut file) => file
+                    .write_all(&head)
+                    .and_then(|()| file.write_all(&packet))
+                    .map_err(|cause| self.failed(cause))?,
+                None => (self.task.send)(receiver, packet)?,
+            }
+        }
+        self.rows += rows as u64;
+        Ok(())
+    }
+
+    /// What the task has `said` goes to the client, by way of each later stage's first task.
+    pub fn finish(mut self, said: &impl Serialize) -> Result<()> {
+        if let Some(mut file) = self.held.take() {
+            file.rewind().map_err(|cause| self.failed(cause))?;
+            let (mut file, mut head) = (BufReader::new(file), [0; 16]);
+            while file.read_exact(&mut head).is_ok() {
+                let mut packet = vec![0; (u128::from_le_bytes(head) >> 64) as usize];
+                file.read_exact(&mut packet).map_err(|cause| self.failed(cause))?;
+                (self.task.send)(u128::from_le_bytes(head) as u64 as usize, packet)?;
+            }
+        }
+        let Self { task: Task { stage, share, executor, send, .. }, rows, bytes, .. } = self;
+        let (said, seconds) = (
+            String::from_utf8_lossy(&to_json(said)?).into_owned(),
+            self.started.elapsed().as_secs_f64(),
+        );
+        let own = Note {
+            stage: *stage,
+            task: share.index,
+            executor: (*executor).to_owned(),
+            seconds,
+            rows,
+            bytes,
+            said,
+        };
+        let mut packet = to_json(&[self.notes.all(), vec![own]].concat())?;
+        Trailer { sender: share.index as u32, ..Trailer::default() }.append(&mut packet);
+        send(0, packet)
+    }
+}

@@ -1,0 +1,389 @@
+//! Objects in S3, for threads that block. object_store speaks the protocol.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::TryStreamExt;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key};
+use object_store::{
+    GetOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion, WriteMultipart,
+};
+use tokio::runtime::{Builder, Handle};
+
+use crate::lock;
+
+const SCHEME: &str = "s3://";
+/// S3 takes 10,000 parts, so an object has at most 160 GB.
+const PART_BYTES: usize = 16 << 20;
+
+/// A process, its threads for sockets, and its buckets. A fork has none of its parent's.
+type Clients = (u32, Handle, BTreeMap<String, Arc<AmazonS3>>);
+
+static CLIENTS: Mutex<Option<Clients>> = Mutex::new(None);
+/// Uploads that have begun and not ended, which the store would keep, and charge for.
+static UPLOADS: Mutex<Vec<std::sync::Weak<Mutex<Option<WriteMultipart>>>>> = Mutex::new(Vec::new());
+
+pub fn is_remote(path: impl AsRef<Path>) -> bool {
+    path.as_ref().as_os_str().as_encoded_bytes().starts_with(SCHEME.as_bytes())
+}
+
+/// The profile's settings in AWS's two files, the later ones to win.
+fn profile() -> Vec<(Key, String)> {
+    let name = std::env::var("AWS_PROFILE").unwrap_or("default".to_owned());
+    let mut found = Vec::new();
+    for (variable, file) in
+        [("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")]
+    {
+        let path = std::env::var_os(variable)
+            .map(PathBuf::from)
+            .or(std::env::home_dir().map(|own| own.join(".aws").join(file)));
+        let (text, mut is_ours) =
+            (path.and_then(|own| std::fs::read_to_string(own).ok()).unwrap_or_default(), false);
+        for line in text.lines().map(str::trim) {
+            if let Some(section) = line.strip_prefix('[') {
+                is_ours =
+                    section.trim_end_matches(']').trim_start_matches("profile ").trim() == name;
+            } else if let Some((key, value)) = line.split_once('=').filter(|_| is_ours) {
+                found.extend(
+                    format!("aws_{}", key.trim().trim_start_matches("aws_"))
+                        .parse()
+                        .ok()
+                        .map(|key| (key, value.trim().to_owned())),
+                );
+            }
+        }
+    }
+    found
+}
+
+fn client(bucket: &str) -> io::Result<AmazonS3> {
+    let mut builder = AmazonS3Builder::from_env();
+    let has_keys = builder.get_config_value(&Key::AccessKeyId).is_some();
+    for (key, value) in profile().into_iter().rev().filter(|own| !(has_keys && own.0 == Key::Token))
+    {
+        if builder.get_config_value(&key).is_none() {
+            builder = builder.with_config(key, value);
+        }
+    }
+    if let Ok(endpoint) = std::env::var("AWS_ENDPOINT_URL_S3") {
+        builder = builder.with_endpoint(endpoint);
+    }
+    if builder.get_config_value(&Key::Endpoint).is_some_and(|own| own.starts_with("http://")) {
+        builder = builder.with_allow_http(true);
+    }
+    if builder.get_config_value(&Key::AccessKeyId).is_none()
+        && std::env::var("AWS_EC2_METADATA_DISABLED")
+            .is_ok_and(|own| own.eq_ignore_ascii_case("true"))
+    {
+        builder = builder.with_skip_signature(true);
+    }
+    let retry = RetryConfig {
+        max_retries: 5,
+        retry_timeout: Duration::from_secs(60),
+        ..RetryConfig::default()
+    };
+    builder.with_bucket_name(bucket).with_retry(retry).build().map_err(failure)
+}
+
+/// What a store has said.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Refusal(String);
+
+fn failure(error: object_store::Error) -> io::Error {
+    use object_store::Error as Theirs;
+    let keys = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
+    let (kind, text) = match &error {
+        Theirs::NotFound { source, .. } if !source.to_string().contains("NoSuchBucket") => {
+            return io::ErrorKind::NotFound.into();
+        }
+        Theirs::AlreadyExists { .. } | Theirs::Precondition { .. } => {
+            (io::ErrorKind::AlreadyExists, "another writer has changed it".to_owned())
+        }
+        Theirs::PermissionDenied { .. } | Theirs::Unauthenticated { .. } => {
+            (io::ErrorKind::PermissionDenied, format!("the store refuses access ({keys})"))
+        }
+        _ if error.to_string().contains("NoSuchBucket") => {
+            (io::ErrorKind::Other, "there is no such bucket".to_owned())
+        }
+        _ => (
+            io::ErrorKind::Other,
+            format!(
+                "{} (check AWS_ENDPOINT_URL and AWS_REGION, and {keys})",
+                error.to_string().split("<?xml").next().unwrap_or_default().trim_end()
+            ),
+        ),
+    };
+    io::Error::new(kind, Refusal(text))
+}
+
+/// An object, or the prefix of some.
+#[derive(Clone, Debug)]
+pub struct Object {
+    runtime: Handle,
+    store: Arc<AmazonS3>,
+    bucket: Arc<str>,
+    key: object_store::path::Path,
+}
+
+/// An object as it was when it was looked at.
+#[derive(Clone, Debug)]
+pub struct Version {
+    pub bytes: u64,
+    pub tag: Option<String>,
+}
+
+impl Object {
+    pub fn at(url: impl AsRef<Path>) -> io::Result<Self> {
+        let url = url.as_ref().to_string_lossy();
+        let rest = url.strip_prefix(SCHEME).unwrap_or(&url);
+        let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
+        let key = object_store::path::Path::parse(key).ok().filter(|_| {
+            !bucket.is_empty()
+                && bucket.chars().all(|own| own.is_ascii_alphanumeric() || "._-".contains(own))
+        });
+        let key = key.ok_or_else(|| {
+            io::Error::other(
+                "an address is s3://bucket/key, with no empty part and no dots for one",
+            )
+        })?;
+        let mut clients = lock(&CLIENTS);
+        clients.take_if(|own| own.0 != std::process::id()).into_iter().for_each(std::mem::forget);
+        if clients.is_none() {
+            let runtime = Box::leak(Box::new(
+                Builder::new_multi_thread().worker_threads(2).enable_all().build()?,
+            ));
+            *clients = Some((std::process::id(), runtime.handle().clone(), BTreeMap::new()));
+        }
+        let (_, runtime, stores) = clients.as_mut().expect("it was just made");
+        if !stores.contains_key(bucket) {
+            stores.insert(bucket.to_owned(), Arc::new(client(bucket)?));
+        }
+        Ok(Self {
+            runtime: runtime.clone(),
+            store: stores[bucket].clone(),
+            bucket: bucket.into(),
+            key,
+        })
+    }
+
+    pub fn url(&self) -> String {
+        format!("{SCHEME}{}/{}", self.bucket, self.key)
+    }
+
+    /// One beneath it. `name` may have slashes.
+    pub fn join(&self, name: &str) -> Self {
+        Self {
+            key: self.key.parts().chain(name.split('/').map(Into::into)).collect(),
+            ..self.clone()
+        }
+    }
+
+    fn wait<T: Send + 'static, F: Future<Output = object_store::Result<T>> + Send + 'static>(
+        &self,
+        work: impl FnOnce(Self) -> F,
+    ) -> io::Result<T> {
+        let (work, (sender, receiver)) = (work(self.clone()), std::sync::mpsc::channel());
+        self.runtime.spawn(async move { sender.send(work.await).ok() });
+        receiver.recv().map_err(io::Error::other)?.map_err(failure)
+    }
+
+    pub fn version(&self) -> io::Result<Version> {
+        self.wait(async |own| own.store.head(&own.key).await)
+            .map(|own| Version { bytes: own.size, tag: own.e_tag })
+    }
+
+    /// With a `tag`, it fails if the object has been replaced.
+    pub fn read(
+        &self,
+        range: Option<Range<u64>>,
+        tag: Option<String>,
+    ) -> io::Result<(Bytes, Option<String>)> {
+        let (wanted, options) = (
+            range.as_ref().map(|own| own.end - own.start),
+            GetOptions { range: range.map(Into::into), if_match: tag, ..GetOptions::default() },
+        );
+        let found = self.wait(async move |own| {
+            let result = own.store.get_opts(&own.key, options).await?;
+            let tag = result.meta.e_tag.clone();
+            Ok((result.bytes().await?, tag))
+        })?;
+        if wanted.is_some_and(|own| own != found.0.len() as u64) {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        } else {
+            Ok(found)
+        }
+    }
+
+    pub fn put(&self, bytes: Bytes) -> io::Result<()> {
+        self.wait(async move |own| own.store.put(&own.key, bytes.into()).await).map(drop)
+    }
+
+    /// Writes it only if it has this tag, or with none is absent, and returns its new tag. Otherwise
+    /// it fails with `AlreadyExists`.
+    pub fn put_if(&self, bytes: Bytes, tag: Option<String>) -> io::Result<Option<String>> {
+        let (mode, sent) = (
+            tag.map_or(PutMode::Create, |own| {
+                PutMode::Update(UpdateVersion { e_tag: Some(own), version: None })
+            }),
+            bytes.clone(),
+        );
+        match self
+            .wait(async move |own| own.store.put_opts(&own.key, sent.into(), mode.into()).await)
+        {
+            // If an answer is lost, the request is sent again, and then meets its own write.
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
+                match self.read(None, None) {
+                    Ok((found, tag)) if found == bytes => Ok(tag),
+                    Err(other) if other.kind() != io::ErrorKind::NotFound => Err(other),
+                    _ => Err(cause),
+                }
+            }
+            result => result.map(|own| own.e_tag),
+        }
+    }
+
+    /// Fails unless the store turns down a second write of one name. One that takes no write at all passes.
+    pub fn check_conditional(&self) -> io::Result<()> {
+        let probe = self.join(&format!("probe-{:016x}", crate::unique()));
+        match probe.put_if("first".into(), None) {
+            Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => return Ok(()),
+            first => first?,
+        };
+        let second = probe.put_if("second".into(), None);
+        _ = probe.remove();
+        match second {
+            Ok(_) => Err(io::Error::other(
+                "the store ignores conditional writes (If-None-Match), so two writers could lose each other's rows",
+            )),
+            Err(cause) => (cause.kind() == io::ErrorKind::AlreadyExists).then_some(()).ok_or(cause),
+        }
+    }
+
+    /// Every object beneath it, in order: its name from here on, and its length.
+    pub fn list(&self) -> io::Result<Vec<(String, u64)>> {
+        let all: Vec<_> =
+            self.wait(async |own| own.store.list(Some(&own.key)).try_collect().await)?;
+        let name = |own: &object_store::ObjectMeta| {
+            Some((
+                own.location
+                    .as_ref()
+                    .strip_prefix(self.key.as_ref())?
+                    .trim_start_matches('/')
+                    .to_owned(),
+                own.size,
+            ))
+        };
+        Ok(BTreeMap::from_iter(all.iter().filter_map(name).filter(|own| !own.0.is_empty()))
+            .into_iter()
+            .collect())
+    }
+
+    /// The names one level beneath it.
+    pub fn children(&self) -> io::Result<Vec<String>> {
+        let found = self.wait(async |own| own.store.list_with_delimiter(Some(&own.key)).await)?;
+        let all = found
+            .objects
+            .iter()
+            .map(|own| &own.location)
+            .chain(&found.common_prefixes)
+            .filter(|own| **own != self.key);
+        Ok(all.filter_map(|own| own.filename().map(str::to_owned)).collect())
+    }
+
+    /// It need not exist.
+    pub fn remove(&self) -> io::Result<()> {
+        self.wait(async |own| own.store.delete(&own.key).await)
+            .or_else(|cause| (cause.kind() == io::ErrorKind::NotFound).then_some(()).ok_or(cause))
+    }
+
+    pub fn remove_all(&self) -> io::Result<()> {
+        self.list()?.iter().try_for_each(|own| self.join(&own.0).remove())
+    }
+
+    pub fn copy_to(&self, other: &Self) -> io::Result<()> {
+        let to = other.key.clone();
+        self.wait(async move |own| own.store.copy(&own.key, &to).await)
+    }
+
+    pub fn writer(&self) -> ObjectWriter {
+        ObjectWriter { object: self.clone(), held: Vec::new(), upload: Arc::default() }
+    }
+}
+
+/// The object appears whole at [`Self::finish`], or never. A large one goes in parts.
+pub struct ObjectWriter {
+    pub object: Object,
+    held: Vec<u8>,
+    upload: Arc<Mutex<Option<WriteMultipart>>>,
+}
+
+impl ObjectWriter {
+    fn send(&mut self) -> io::Result<()> {
+        let (bytes, mut slot) = (Bytes::from(std::mem::take(&mut self.held)), lock(&self.upload));
+        let upload = slot.take();
+        let (upload, sent) = self.object.wait(async move |own| {
+            let mut upload = match upload {
+                Some(upload) => upload,
+                None => WriteMultipart::new_with_chunk_size(
+                    own.store.put_multipart(&own.key).await?,
+                    PART_BYTES,
+                ),
+            };
+            let sent = upload.wait_for_capacity(2).await;
+            upload.put(bytes);
+            Ok((upload, sent))
+        })?;
+        *slot = Some(upload);
+        drop(slot);
+        let mut all = lock(&UPLOADS);
+        all.retain(|own| own.strong_count() > 0 && own.as_ptr() != Arc::as_ptr(&self.upload));
+        all.push(Arc::downgrade(&self.upload));
+        sent.map_err(failure)
+    }
+
+    pub fn finish(&mut self) -> io::Result<()> {
+        if lock(&self.upload).is_none() {
+            return self.object.put(std::mem::take(&mut self.held).into());
+        }
+        self.send()?;
+        let upload = lock(&self.upload).take().ok_or(io::ErrorKind::Interrupted)?;
+        self.object.wait(|_| upload.finish()).map(drop)
+    }
+}
+
+impl Write for ObjectWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.held.extend_from_slice(bytes);
+        if self.held.len() >= PART_BYTES {
+            self.send()?;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for ObjectWriter {
+    fn drop(&mut self) {
+        lock(&self.upload).take().into_iter().for_each(|own| _ = self.object.wait(|_| own.abort()));
+    }
+}
+
+/// For a process that is about to exit. No upload can be finished after this.
+pub(crate) fn abort_uploads() {
+    let Some(runtime) = lock(&CLIENTS).as_ref().map(|own| own.1.clone()) else { return };
+    let all: Vec<_> = lock(&UPLOADS).iter().filter_map(std::sync::Weak::upgrade).collect();
+    for upload in &all {
+        let mut slot = lock(upload);
+        slot.take().into_iter().for_each(|own| _ = runtime.block_on(own.abort()));
+        std::mem::forget(slot);
+    }
+}

@@ -1,0 +1,59 @@
+//! An object, read as a file is. Readers ask for a page or a line at a time, and each request is
+//! dear, so a few runs of bytes are kept, and a run that is read to its end is followed by a longer one.
+
+use std::io;
+use std::sync::Mutex;
+
+use bytes::Bytes;
+
+use crate::lock;
+use crate::object::{Object, Version};
+
+/// The least and the most bytes that are read ahead, and how many runs are kept.
+const AHEAD: [u64; 2] = [64 << 10, 4 << 20];
+const RUNS: usize = 8;
+
+#[derive(Debug)]
+pub(crate) struct ObjectFile {
+    object: Object,
+    pub version: Version,
+    /// Each with its offset, the latest used last.
+    runs: Mutex<Vec<(u64, Bytes)>>,
+}
+
+impl ObjectFile {
+    pub fn new(object: Object, version: Version) -> Self {
+        Self { object, version, runs: Mutex::default() }
+    }
+
+    pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        if offset >= self.version.bytes || buffer.is_empty() {
+            return Ok(0);
+        }
+        let take = |is_it: &dyn Fn(std::ops::Range<u64>) -> bool| {
+            let mut runs = lock(&self.runs);
+            runs.iter()
+                .position(|own| is_it(own.0..own.0 + own.1.len() as u64))
+                .map(|place| runs.remove(place))
+        };
+        let (start, bytes) = match take(&|own| own.contains(&offset)) {
+            Some(run) => run,
+            None => {
+                let ahead = take(&|own| own.end == offset)
+                    .map_or(0, |own| 2 * own.1.len() as u64)
+                    .clamp(AHEAD[0], AHEAD[1]);
+                // The next page's header follows a page.
+                let end = (offset + ahead.max(buffer.len() as u64 + 1_024)).min(self.version.bytes);
+                (offset, self.object.read(Some(offset..end), self.version.tag.clone())?.0)
+            }
+        };
+        let rest = &bytes[(offset - start) as usize..];
+        let count = rest.len().min(buffer.len());
+        buffer[..count].copy_from_slice(&rest[..count]);
+        let mut runs = lock(&self.runs);
+        runs.extend((bytes.len() as u64 <= 2 * AHEAD[1]).then_some((start, bytes)));
+        let extra = runs.len().saturating_sub(RUNS);
+        runs.drain(..extra);
+        Ok(count)
+    }
+}

@@ -1,0 +1,340 @@
+//! A join on a cluster.
+//!
+//! Executors find each left row's match, and only the right columns of that come back. Whoever
+//! writes the output reads the left side for itself, as one machine does, so the bytes are the same.
+//!
+//! ```text
+//! a small right side     each task matches its share of the left to all the right
+//! a large one            0 right by key ─┐
+//!                        1 left by key ──┴─ 2 match ─ the client, or 3, which writes parts
+//! ```
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array};
+use arrow::buffer::NullBuffer;
+use arrow::compute::{concat_batches, nullif};
+use arrow::datatypes::UInt64Type;
+use serde::{Deserialize, Serialize};
+use thence_exchange::{
+    Arrival, Cluster, Delivery, Inbox, Order, Outbox, Spread, Stage, Task, Work, check_same,
+    from_json, unshippable,
+};
+use thence_files::input::{Extent, Part, Share, Size, Survey, Table};
+use thence_files::output::{self, Palette, Parts, Preview, Target, WriteOptions};
+use thence_files::{Error, ErrorKind, Pool, Result, Tasks, Workers, ready, then};
+use thence_kernels::{Keys, Tick};
+
+use crate::job::{allowance, each_match, open_both};
+use crate::plan::{Plan, Roles};
+use crate::right_rows::{ticks, ticks_array};
+use crate::{
+    Counts, JoinOptions, LeftRows, Matched, Progress, Report, RightPart, RightSchema, Sides,
+    Strategy,
+};
+
+#[derive(Serialize, Deserialize)]
+struct Brief {
+    options: JoinOptions,
+    signatures: [String; 2],
+    is_whole: bool,
+    is_wide: bool,
+    /// Where executors write parts, if they do.
+    staging: Option<PathBuf>,
+}
+
+pub(crate) fn check_shippable(options: &JoinOptions) -> Result<()> {
+    match [&options.left, &options.right]
+        .into_iter()
+        .find(|own| own.frame.is_some() || thence_files::input::is_private(&own.path))
+    {
+        Some(own) if own.frame.is_some() => Err(unshippable("a frame", "write it to a file")),
+        Some(own) => Err(unshippable(
+            "standard input or a pipe",
+            "save it to a file that the executors can read",
+        )
+        .in_file(&own.path.to_string_lossy())),
+        None => Ok(()),
+    }
+}
+
+/// The client's part. `how` is the extent of the surveys, and whether ticks are wide.
+pub(crate) fn join(
+    plan: &Plan<'_>,
+    (tables, how): ([&Table; 2], (Extent, bool)),
+    cluster: &Arc<dyn Cluster>,
+    (pool, progress): (&Pool, &Progress),
+) -> Result<Report> {
+    let (Spread { tasks, broadcast }, mut options) = (cluster.spread()?, plan.options.clone());
+    let parts = options.output.folder().map(Parts::new).transpose()?;
+    let is_keyed = !options.by.is_empty() && plan.right.size().bytes > broadcast;
+    let inputs = if is_keyed {
+        [vec![], vec![], vec![0, 1], vec![2]][..3 + usize::from(parts.is_some())].to_vec()
+    } else {
+        vec![vec![]]
+    };
+    options.output.target = Target::Stdout;
+
+    let brief = Brief {
+        options,
+        signatures: tables.map(Table::signature),
+        is_whole: how.0 == Extent::Whole,
+        is_wide: how.1,
+        staging: parts.as_ref().map(|own| own.staging().to_owned()),
+    };
+    let order = Order::new(
+        Work::Join,
+        inputs.into_iter().map(|inputs| Stage { tasks, inputs }).collect(),
+        &brief,
+        Vec::new(),
+    )?;
+    let (delivery, mut preview) =
+        (Delivery::new(cluster.clone(), order, pool.cancelled.clone()), None);
+    let said = match parts {
+        Some(parts) => delivery.said::<Counts>().and_then(|own| parts.commit().map(|()| own))?,
+        None => loop {
+            let matches =
+                delivery.run()?.rows(if is_keyed { Arrival::Merged } else { Arrival::InTurn });
+            match write(plan, matches, &plan.options.output, (pool, progress)) {
+                Err(error) if error.kind == ErrorKind::Restart => {}
+                written => {
+                    break written.map(|own| preview = own).and_then(|()| delivery.heard())?;
+                }
+            }
+        },
+    };
+    let (mut counts, strategy) =
+        (Counts::default(), if is_keyed { Strategy::Partition } else { Strategy::Lookup });
+    said.into_iter().for_each(|own| counts += own);
+    Ok(Report {
+        counts,
+        notices: plan.notices.clone(),
+        strategy,
+        spilled: 0,
+        preview,
+        columns: Vec::new(),
+    })
+}
+
+/// Writes the left rows beside their `matches`, which have the right columns and then whether there is one.
+fn write(
+    plan: &Plan<'_>,
+    mut matches: impl Iterator<Item = Result<RecordBatch>>,
+    output: &WriteOptions,
+    (pool, progress): (&Pool, &Progress),
+) -> Result<Option<Preview>> {
+    let (encoder, mut writer) = output::open(output, &plan.columns, &pool.resources.temp_dir)?;
+    let (mut rest, changed) = (None::<RecordBatch>, || {
+        Error::new(ErrorKind::Io, "the left side has changed during the join").help("run it again")
+    });
+    let emit = |(part, batches): (Part<'_>, Vec<RecordBatch>)| {
+        progress.advance(part.rows());
+        let Some(first) = batches.first() else {
+            return plan.left.emit(
+                &encoder,
+                Matched {
+                    part,
+                    palette: plan.right.schema.empty_palette(),
+                    picks: UInt32Array::new_null(0),
+                },
+            );
+        };
+        let mut arrays = concat_batches(first.schema_ref(), &batches)?.columns().to_vec();
+        let found = arrays
+            .pop()
+            .map(|own| NullBuffer::new(own.as_boolean().values().clone()))
+            .filter(|own| own.null_count() > 0);
+        let (palette, picks) = (
+            Palette::new(arrays, part.rows()),
+            UInt32Array::new((0..part.rows() as u32).collect(), found),
+        );
+        plan.left.emit(&encoder, Matched { part, palette, picks })
+    };
+    progress.start(plan.left.size().rows);
+    pool.scope(|workers| {
+        let paired = workers.run(plan.left(workers)?).map(|part| {
+            let (part, mut batches) = (part?, Vec::new());
+            let mut wanted = part.rows();
+            while wanted > 0 {
+                let batch =
+                    rest.take().map(Ok).or_else(|| matches.next()).ok_or_else(changed)??;
+                let count = wanted.min(batch.num_rows());
+                (rest, wanted) = (
+                    (count < batch.num_rows())
+                        .then(|| batch.slice(count, batch.num_rows() - count)),
+                    wanted - count,
+                );
+                batches.push(batch.slice(0, count));
+            }
+            Ok((part, batches))
+        });
+        workers.map(paired, &emit).try_for_each(|encoded| writer.write(encoded?))
+    })?;
+    if rest.or(matches.next().transpose()?).is_some() { Err(changed()) } else { writer.finish() }
+}
+
+/// The right rows with their keys last, and the left as their keys, their times and their numbers.
+struct Dealt<'a> {
+    inboxes: &'a [Inbox],
+    schema: &'a RightSchema,
+}
+
+impl<'a> Sides<'a> for Dealt<'a> {
+    type Part = RecordBatch;
+
+    fn sizes(&self) -> [Size; 2] {
+        [self.inboxes[1].size, self.inboxes[0].size]
+    }
+
+    fn left<'s>(&self, _: Workers<'s, 'a>) -> Result<Tasks<'s, 'a, RecordBatch>> {
+        Ok(ready(self.inboxes[1].rows(Arrival::Numbered(0))))
+    }
+
+    fn right<'s>(&self, _: Workers<'s, 'a>) -> Result<Tasks<'s, 'a, RecordBatch>> {
+        Ok(ready(self.inboxes[0].rows(Arrival::InTurn)))
+    }
+
+    fn rows(part: &RecordBatch) -> usize {
+        part.num_rows()
+    }
+
+    fn read_left<T: Tick>(&self, part: &RecordBatch) -> Result<LeftRows<T>> {
+        let (keys, at) = (Keys::from_array(part.column(0)), part.column(1));
+        Ok(LeftRows {
+            keys,
+            at: ticks(at),
+            valid: at.nulls().filter(|own| own.null_count() > 0).cloned(),
+            counts: Default::default(),
+        })
+    }
+
+    fn read_right<T: Tick>(&self, part: &RecordBatch) -> Result<RightPart> {
+        self.schema.unkeyed(part)
+    }
+}
+
+fn matched_rows<P>(Matched { palette, picks, .. }: &Matched<P>) -> Result<Vec<ArrayRef>> {
+    let found: ArrayRef = Arc::new(arrow::compute::is_not_null(picks)?);
+    Ok([palette.take(0..palette.arrays().len(), picks)?, vec![found]].concat())
+}
+
+fn run<T: Tick>(plan: &Plan<'_>, brief: &Brief, task: &Task<'_>) -> Result<()> {
+    let (mut outbox, mut counts, pool, progress) =
+        (Outbox::new(task), Counts::default(), &*task.pool, &Progress::default());
+    let (dealer, is_keyed) = (outbox.dealer, task.order.stages.len() > 1);
+    let inboxes = task
+        .posts
+        .iter()
+        .map(|own| Inbox::new(own.clone(), &outbox.notes))
+        .collect::<Result<Vec<_>>>()?;
+    let part = brief.staging.as_ref().map(|own| brief.options.output.part(own, task.share.index));
+    let mut send = |dealt: Option<_>| match dealt {
+        Some(own) => outbox.put(own),
+        None => outbox.begin(),
+    };
+    match (task.stage, &part) {
+        (0, Some(part)) if !is_keyed => {
+            counts = crate::job::write::<T>(plan, part, pool, progress)?.counts
+        }
+        (0, None) if !is_keyed => {
+            let deal =
+                |own: Matched<_>| dealer.whole(&matched_rows(&own)?, own.picks.len(), Some(0));
+            counts = each_match::<T, _, _>(
+                plan,
+                || plan,
+                (pool, &allowance(pool), progress),
+                &deal,
+                send,
+            )?
+            .counts;
+        }
+        (0 | 1, _) => pool.scope(|workers| {
+            let deal = |part: Part<'_>| {
+                let mut own = Counts::default();
+                if task.stage == 0 {
+                    let RightPart { keys, batch, counts } = plan.right.read::<T>(&part)?;
+                    own.right = counts;
+                    return Ok((
+                        own,
+                        dealer.scatter(
+                            &[batch.columns(), &[keys.to_coded()?]].concat(),
+                            &dealer.by_key(&keys, false),
+                            false,
+                        )?,
+                    ));
+                }
+                let LeftRows { keys, at, valid, counts } = plan.left.read::<T>(&part)?;
+                let at = valid.map_or(Ok(ticks_array(at.clone())), |own| {
+                    nullif(&ticks_array(at), &BooleanArray::from(!own.inner()))
+                })?;
+                own.left = counts;
+                Ok((
+                    own,
+                    dealer.scatter(&[keys.to_coded()?, at], &dealer.by_key(&keys, false), true)?,
+                ))
+            };
+            let parts = if task.stage == 0 { plan.right(workers) } else { plan.left(workers) }?;
+            workers.run(then(parts, deal)).try_for_each(|own| {
+                own.and_then(|(own, dealt)| send(Some(dealt)).map(|()| counts += own))
+            })
+        })?,
+        (2, _) => {
+            let deal = |own: Matched<RecordBatch>| {
+                let (numbers, arrays) = (own.part.column(2), matched_rows(&own)?);
+                let arrays = [arrays, vec![numbers.clone()]].concat();
+                match part {
+                    Some(_) => dealer.scatter(
+                        &arrays,
+                        &dealer.by_number(
+                            numbers.as_primitive::<UInt64Type>().values(),
+                            task.share.count,
+                        ),
+                        false,
+                    ),
+                    None => dealer.whole(&arrays, numbers.len(), Some(0)),
+                }
+            };
+            let found = each_match::<T, _, _>(
+                plan,
+                || Dealt { inboxes: &inboxes, schema: &plan.right.schema },
+                (pool, &allowance(pool), progress),
+                &deal,
+                send,
+            )?
+            .counts;
+            counts = Counts { left: Default::default(), right: Default::default(), ..found };
+        }
+        _ => part.iter().try_for_each(|own| {
+            write(plan, inboxes[0].rows(Arrival::Merged), own, (pool, progress)).map(drop)
+        })?,
+    }
+    if !is_keyed && task.share.index > 0 {
+        counts.right = Default::default();
+    }
+    outbox.finish(&counts)
+}
+
+/// An executor's part.
+pub fn perform(task: &Task<'_>) -> Result<()> {
+    let mut brief: Brief = from_json(&task.order.brief[0])?;
+    brief.options.resources = task.pool.resources.clone();
+    let [left, right] = open_both(&brief.options, &task.pool)?;
+    [&left, &right]
+        .iter()
+        .zip(&brief.signatures)
+        .try_for_each(|(own, theirs)| check_same(own.name(), &own.signature(), theirs))?;
+    let (roles, extent) = (
+        Roles::find(&brief.options, &left, &right)?,
+        if brief.is_whole { Extent::Whole } else { Extent::Sample },
+    );
+    let surveys = [
+        Survey::new(&left, &roles.left_columns(), extent, &task.pool)?,
+        Survey::new(&right, &roles.right_columns(), extent, &task.pool)?,
+    ];
+    let mut plan = Plan::new(&brief.options, &roles, &surveys, extent, brief.is_wide)?;
+    let shares: [Option<Share>; 2] =
+        [Some(task.share), Some(task.share).filter(|_| task.order.stages.len() > 1)];
+    plan.share(shares);
+    if brief.is_wide { run::<i128>(&plan, &brief, task) } else { run::<i64>(&plan, &brief, task) }
+}

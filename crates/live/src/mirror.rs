@@ -1,0 +1,105 @@
+//! A checkpoint folder in S3.
+//!
+//! There is no lock. Each file is replaced only if it is as this process last saw it, so of two
+//! processes one stops at its next checkpoint. The files that only grow are kept on the local disk,
+//! and what each checkpoint adds to one is an object named by its offset.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+use std::sync::Mutex;
+
+use thence_files::lock;
+use thence_files::object::Object;
+use thence_files::output::Scratch;
+
+use crate::checkpoint::SPOOLS;
+
+pub struct Mirror {
+    root: Object,
+    pub local: Scratch,
+    tags: Mutex<BTreeMap<String, Option<String>>>,
+    /// How much of each spool is in the store.
+    sent: Mutex<[u64; 3]>,
+}
+
+impl Mirror {
+    pub fn open(url: &Path, local: Scratch) -> io::Result<Self> {
+        let mirror =
+            Self { root: Object::at(url)?, local, tags: Mutex::default(), sent: Mutex::default() };
+        mirror.root.check_conditional()?;
+        for name in
+            mirror.root.children()?.into_iter().filter(|own| !SPOOLS.contains(&own.as_str()))
+        {
+            lock(&mirror.tags).insert(name.clone(), mirror.root.join(&name).version()?.tag);
+        }
+        Ok(mirror)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        lock(&self.tags).contains_key(name)
+    }
+
+    pub fn read(&self, name: &str) -> io::Result<Vec<u8>> {
+        let tag = lock(&self.tags).get(name).cloned().ok_or(io::ErrorKind::NotFound)?;
+        Ok(self.root.join(name).read(None, tag)?.0.into())
+    }
+
+    fn piece(&self, spool: &str, offset: u64) -> Object {
+        self.root.join(&format!("{spool}/{offset:020}"))
+    }
+
+    /// Brings the committed part of each spool to the local disk.
+    pub fn fetch(&self, lengths: [u64; 3]) -> io::Result<()> {
+        let stored = self.root.children()?;
+        for (place, spool) in
+            SPOOLS.into_iter().enumerate().filter(|own| stored.iter().any(|name| name == own.1))
+        {
+            let (mut file, mut offset) = (File::create(self.local.path(spool))?, 0);
+            while offset < lengths[place] {
+                let bytes = self.piece(spool, offset).read(None, None)?.0;
+                file.write_all(&bytes)?;
+                offset += bytes.len().max(1) as u64;
+            }
+            lock(&self.sent)[place] = offset;
+        }
+        Ok(())
+    }
+
+    pub fn lengths(&self) -> [u64; 3] {
+        SPOOLS.map(|own| self.local.path(own).metadata().map_or(0, |own| own.len()))
+    }
+
+    /// Stores the spools up to these lengths.
+    pub fn send(&self, lengths: [u64; 3]) -> io::Result<()> {
+        for ((spool, sent), length) in SPOOLS
+            .into_iter()
+            .zip(lock(&self.sent).iter_mut())
+            .zip(lengths)
+            .filter(|own| *own.0.1 < own.1)
+        {
+            let (mut file, mut writer) =
+                (File::open(self.local.path(spool))?, self.piece(spool, *sent).writer());
+            file.seek(SeekFrom::Start(*sent))?;
+            io::copy(&mut file.take(length - *sent), &mut writer)?;
+            writer.finish()?;
+            *sent = length;
+        }
+        Ok(())
+    }
+
+    /// Writes a file, after the spools up to these lengths.
+    pub fn write(&self, name: &str, bytes: Vec<u8>, lengths: [u64; 3]) -> io::Result<()> {
+        self.send(lengths)?;
+        let before = lock(&self.tags).get(name).cloned().flatten();
+        let tag = self.root.join(name).put_if(bytes.into(), before)?;
+        lock(&self.tags).insert(name.to_owned(), tag);
+        Ok(())
+    }
+
+    pub fn remove(&self, name: &str) -> io::Result<()> {
+        lock(&self.tags).remove(name);
+        self.root.join(name).remove()
+    }
+}

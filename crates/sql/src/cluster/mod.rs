@@ -1,0 +1,170 @@
+//! SQL on a cluster.
+//!
+//! A plan has closures and open files in it, so it is not sent. The client sends a [brief](brief)
+//! with all that planning depends on, each executor makes the same plan, and each cuts it into the
+//! same [stages](stages). A task then runs its stage with the operators that one machine uses.
+//!
+//! Planning may itself need rows: a `PIVOT`'s columns, or a subquery's value. Each such *question*
+//! is a job of its own, and its answer goes in the briefs of the later ones.
+
+mod brief;
+mod groups;
+mod stages;
+mod task;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use arrow::array::ArrayRef;
+use chrono::{DateTime, Utc};
+use datafusion_common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion_expr::LogicalPlan;
+use thence_exchange::{Arrival, Cluster, Delivery, Order, Work};
+use thence_files::output::{Parts, WriteOptions};
+use thence_files::{Error, ErrorKind, Result, lock};
+
+use self::brief::Brief;
+pub use self::brief::Pinned;
+use self::stages::{Route, Stages};
+pub use self::task::perform;
+use crate::error::{Ours, external};
+use crate::inputs::Inputs;
+use crate::run::{self, Engine, Received, Said};
+use crate::{Catalog, Outcome, bind, plan};
+
+/// What a statement's client knows.
+pub struct Client {
+    pub cluster: Arc<dyn Cluster>,
+    pub catalog: Catalog,
+    pub inputs: Arc<Inputs>,
+    pub sql: String,
+    /// The folded names that it may use.
+    pub names: std::collections::BTreeSet<String>,
+    pub now: DateTime<Utc>,
+}
+
+/// One statement's dealings with a cluster.
+pub struct Remote {
+    /// An executor has none.
+    client: Option<Client>,
+    answers: Mutex<Vec<ArrayRef>>,
+    /// How many questions have been asked, and on an executor the first that has no answer.
+    asked: Mutex<(usize, Option<LogicalPlan>)>,
+}
+
+/// A plan with the values of its subqueries in their places, so that no task runs them again.
+fn settled(plan: &LogicalPlan, engine: &Engine) -> Result<LogicalPlan> {
+    let compiler = run::Compiler::new(engine, None);
+    let settle = |node: LogicalPlan| match node {
+        LogicalPlan::RecursiveQuery(_) => {
+            Ok(Transformed::new(node, false, TreeNodeRecursion::Jump))
+        }
+        _ => node.map_expressions(|own| {
+            compiler
+                .settled(&own)
+                .map(|new| Transformed::new_transformed(new.clone(), new != own))
+                .map_err(external)
+        }),
+    };
+    Ok(plan.clone().transform_down(settle).ours()?.data)
+}
+
+impl Remote {
+    pub fn new(client: Client) -> Self {
+        Self { client: Some(client), answers: Mutex::default(), asked: Mutex::default() }
+    }
+
+    /// Called each time that the statement is planned.
+    pub fn begin(&self) {
+        (*lock(&self.answers), *lock(&self.asked)) = Default::default();
+    }
+
+    /// The first column of a plan. One that reads no table runs here.
+    pub fn ask(&self, plan: &LogicalPlan, engine: &Engine) -> Result<ArrayRef> {
+        let plan = settled(plan, engine)?;
+        if !plan.exists(|own| Ok(matches!(own, LogicalPlan::TableScan(_)))).ours()? {
+            return run::first_column(&plan, &engine.local());
+        }
+        let number = lock(&self.asked).0;
+        if self.client.is_some() {
+            let answer = run::first_column(&self.submit(&plan, engine, None)?.0, &engine.local())?;
+            lock(&self.answers).push(answer);
+        }
+        let answer = lock(&self.answers).get(number).cloned();
+        *lock(&self.asked) = (number + 1, answer.is_none().then_some(plan));
+        answer.ok_or_else(|| Error::new(ErrorKind::Cancelled, "this is the job's own question"))
+    }
+
+    /// A plan with no subqueries, as one that reads its result from the cluster. Also its stages, as text.
+    fn submit(
+        &self,
+        plan: &LogicalPlan,
+        engine: &Engine,
+        parts: Option<(PathBuf, WriteOptions)>,
+    ) -> Result<(LogicalPlan, Arc<Delivery>, Stages)> {
+        let client = self.client.as_ref().expect("only a client submits");
+        // It fails here if it would on one machine, and says what one machine would write.
+        let local = run::Compiler::new(&engine.local(), None).compile(plan)?;
+        let spread = client.cluster.spread()?;
+        let stages = Stages::of(plan, (spread, 0), parts.is_some())?;
+        let (brief, more) =
+            Brief::of(client, &lock(&self.answers), (spread, stages.outline()), parts)?;
+        let order = Order::new(Work::Query, stages.shapes(), &brief, more)?;
+        let delivery =
+            Arc::new(Delivery::new(client.cluster.clone(), order, engine.pool.cancelled.clone()));
+        let arrival =
+            if stages.last().route == Route::Numbered { Arrival::Merged } else { Arrival::InTurn };
+        let result = Received::result(plan.schema(), &local, arrival, delivery.clone());
+        Ok((stages::leaf(Arc::new(result), plan.schema())?, delivery, stages))
+    }
+}
+
+/// Writes an optimized plan's rows. Executors write a folder's parts themselves.
+pub fn write(plan: &LogicalPlan, engine: &Engine, output: &WriteOptions) -> Result<Outcome> {
+    let Some(remote) = &engine.remote else { return run::write(plan, engine, output) };
+    let (plan, parts) = (settled(plan, engine)?, output.folder().map(Parts::new).transpose()?);
+    let (result, delivery, _) = remote.submit(
+        &plan,
+        engine,
+        parts.as_ref().map(|own| (own.staging().to_owned(), output.clone())),
+    )?;
+    let Some(parts) = parts else { return run::write(&result, &engine.local(), output) };
+    let said = Said::sum(delivery.said()?);
+    parts.commit().map(|()| Outcome {
+        rows: Some(said.written),
+        notices: said.into_notices(),
+        ..Outcome::default()
+    })
+}
+
+/// The same rows, from any cluster. The plan need not be optimized, and the new one can be.
+pub fn fetched(plan: LogicalPlan, engine: &Engine) -> Result<LogicalPlan> {
+    let Some(remote) = engine.remote.as_ref().filter(|own| own.client.is_some()) else {
+        return Ok(plan);
+    };
+    let (LogicalPlan::TableScan(result), ..) =
+        remote.submit(&settled(&plan::optimize(plan)?, engine)?, engine, None)?
+    else {
+        unreachable!("a leaf is a scan")
+    };
+    bind::scan("result", result.source)
+}
+
+/// Each stage's operators. To `analyze` is to run them, and say what each task did.
+pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Outcome> {
+    let Some(remote) = &engine.remote else { return run::explain(plan, engine, analyze) };
+    let ((result, delivery, stages), mut text) =
+        (remote.submit(&settled(plan, engine)?, engine, None)?, String::new());
+    let outcome = run::explain(&result, &engine.local(), analyze)?;
+    for (number, stage) in stages.all.iter().enumerate().rev() {
+        text += &format!("Stage {number}: {} task(s), {}\n", stage.tasks, stage.route);
+        text += &run::Compiler::new(&engine.local(), None).compile(&stage.plan)?.explain(1, false);
+        for own in delivery.notes.all().iter().filter(|own| own.stage == number) {
+            text += &format!(
+                "  [task {} on {}: {:.3} s, {} rows and {} bytes sent]\n",
+                own.task, own.executor, own.seconds, own.rows, own.bytes
+            );
+        }
+    }
+    Ok(Outcome { text: Some(crate::tidy(&text)), ..outcome })
+}

@@ -1,0 +1,173 @@
+//! Rows from another process: an earlier stage's on an executor, or a job's result at its client.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use datafusion_common::DFSchema;
+use datafusion_expr::TableSource;
+use serde::{Deserialize, Serialize};
+use thence_exchange::{Arrival, Delivery, Inbox};
+use thence_files::input::Tally;
+use thence_files::{Result, ready, then};
+
+use super::expression::exactly;
+use super::node::{Batches, Operator, Output};
+use super::rows::Project;
+use super::{Batch, Column, Cx, Job, Node, lock};
+
+/// What a task tells the client.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Said {
+    pub notices: Vec<String>,
+    pub tallies: BTreeMap<String, BTreeMap<usize, Tally>>,
+    /// The rows in its part of the output.
+    pub written: u64,
+}
+
+impl Said {
+    pub fn sum(all: Vec<Self>) -> Self {
+        let mut sum = Self::default();
+        for Self { notices, tallies, written } in all {
+            sum.notices.extend(notices);
+            tallies
+                .into_iter()
+                .for_each(|(table, parts)| sum.tallies.entry(table).or_default().extend(parts));
+            sum.written += written;
+        }
+        sum
+    }
+
+    pub fn into_notices(self) -> Vec<String> {
+        Vec::from_iter(std::collections::BTreeSet::from_iter(
+            self.notices.into_iter().chain(Job::tallied(&self.tallies)),
+        ))
+    }
+}
+
+pub struct Received {
+    label: String,
+    schema: SchemaRef,
+    outputs: Vec<Output>,
+    arrival: Arrival,
+    inbox: OnceLock<Inbox>,
+    delivery: Option<Arc<Delivery>>,
+}
+
+impl Received {
+    pub fn of_stage(stage: usize, schema: &DFSchema, arrival: Arrival) -> Self {
+        let field = |(place, own): (usize, &Arc<Field>)| {
+            Field::new(place.to_string(), own.data_type().clone(), true)
+        };
+        let fields = Schema::new(schema.fields().iter().enumerate().map(field).collect::<Vec<_>>());
+        Self {
+            label: format!("Rows of stage {stage}"),
+            schema: fields.into(),
+            outputs: Output::all(schema),
+            arrival,
+            inbox: OnceLock::new(),
+            delivery: None,
+        }
+    }
+
+    /// Its columns are written as those of the `local` plan would be.
+    pub fn result(
+        schema: &DFSchema,
+        local: &Node,
+        arrival: Arrival,
+        delivery: Arc<Delivery>,
+    ) -> Self {
+        let names =
+            crate::inputs::distinct_names(schema.fields().iter().map(|own| own.name().as_str()));
+        let fields = schema
+            .fields()
+            .iter()
+            .zip(names)
+            .map(|(own, name)| Field::new(name, own.data_type().clone(), true));
+        Self {
+            schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
+            outputs: local.moved(),
+            delivery: Some(delivery),
+            ..Self::of_stage(0, schema, arrival)
+        }
+    }
+
+    pub fn fill(&self, inbox: Inbox) {
+        _ = self.inbox.set(inbox);
+    }
+
+    pub(super) fn node(self: Arc<Self>, columns: Vec<usize>) -> Node {
+        let (label, outputs, size) =
+            (self.label.clone(), self.outputs.clone(), self.inbox.get().map(|own| own.size));
+        Project::pick(Node::new(label, self, Vec::new(), outputs).sized(size), columns)
+    }
+}
+
+impl TableSource for Received {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+}
+
+impl Operator for Arc<Received> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let batches = match (&self.delivery, self.inbox.get()) {
+            (Some(delivery), _) => delivery.run()?.rows(self.arrival),
+            (_, inbox) => inbox.expect("the task has filled it").rows(self.arrival),
+        };
+        // A batch may become a row group, and packets are small.
+        let most = if cx.coarse && self.delivery.is_some() {
+            cx.job.piece_bytes().min(16 << 20)
+        } else {
+            0
+        };
+        let mut batches = batches.peekable();
+        let runs = std::iter::from_fn(move || {
+            let (mut run, mut bytes) = (vec![batches.next()?], 0);
+            while let Some(next) = batches.next_if(|own| {
+                own.as_ref().is_ok_and(|own| {
+                    bytes += thence_files::batch_bytes(own);
+                    bytes < most
+                })
+            }) {
+                run.push(next);
+            }
+            Some(run.into_iter().collect::<Result<Vec<_>>>())
+        });
+        Ok(then(ready(runs), move |run: Vec<arrow::array::RecordBatch>| {
+            let column = |(place, output): (usize, &Output)| {
+                if let [only] = &run[..]
+                    && let Some(picked) = Column::of_coded(only.column(place))
+                        .filter(|_| output.data_type == arrow::datatypes::DataType::Utf8)
+                {
+                    return Ok(picked);
+                }
+                let arrays = run
+                    .iter()
+                    .map(|own| exactly(own.column(place), &output.data_type))
+                    .collect::<Result<Vec<_>>>()?;
+                Ok(Column::Array(arrow::compute::concat(
+                    &arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>(),
+                )?))
+            };
+            Ok(Batch {
+                rows: run.iter().map(|own| own.num_rows()).sum(),
+                columns: node.outputs.iter().enumerate().map(column).collect::<Result<_>>()?,
+                lineage: None,
+            })
+        }))
+    }
+
+    fn notices(&self) -> Vec<String> {
+        self.delivery
+            .iter()
+            .flat_map(|own| Said::sum(own.heard().unwrap_or_default()).into_notices())
+            .collect()
+    }
+}
+
+impl Job {
+    pub(super) fn said(&self, notices: Vec<String>) -> Said {
+        Said { notices, tallies: lock(&self.tallies).clone(), written: 0 }
+    }
+}

@@ -1,0 +1,264 @@
+"""A job on a cluster gives the bytes that it gives on one machine, whatever goes wrong."""
+
+import http.server
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import polars as pl
+import pyarrow.parquet as pq
+import pytest
+import thence as package
+from clustering import SCHEDULER, needs_cluster, run, write_sides
+from conftest import BINARY
+from running import text_of, until
+from serving import Server
+
+pytestmark = [needs_cluster, pytest.mark.usefixtures("thence")]
+
+L, R = "'left.csv' l", "'right.csv' r"
+ASOF = f"FROM {L} ASOF LEFT JOIN {R} ON l.k = r.k AND l.t >= r.t"
+QUERIES = [
+    f"{ASOF} LATEST BY r.e WITHIN 500",
+    f"{ASOF} AND l.a % 2 = r.b % 2 WHERE a % 5 > 0",
+    f"SELECT a, r.b, s.b {ASOF} ASOF JOIN 'right.csv' s ON l.e = s.e AND nearest(l.t, s.t)",
+    f"FROM {L} ASOF JOIN {R} ON l.t < r.t",
+    f"FROM {L} ASOF JOIN (FROM range(9) s) ON l.e >= i",
+    f"FROM {L} ASOF LEFT JOIN (FROM {R} ORDER BY b > 39000, t) s ON l.k = s.k AND l.t > s.t",
+    f"FROM (FROM {L} ORDER BY t) l ASOF JOIN (FROM {R} ORDER BY b > 39000, t) s ON l.k = s.k AND l.t > s.t",
+    f"FROM {L} FULL JOIN {R} ON l.t = r.t AND l.k = r.k",
+    f"FROM {L} WHERE t NOT IN (SELECT t FROM {R} WHERE b < 5000 AND t > 0) AND a > (SELECT median(b) / 2 FROM {R})",
+    f"SELECT k, e % 3, count(*), sum(a), avg(t), min(k) FILTER (t > 9) FROM {L} GROUP BY ALL",
+    f"SELECT t, list(a), median(e), count(DISTINCT k) FROM {L} GROUP BY t",
+    f"SELECT *, lag(a) OVER (PARTITION BY k ORDER BY e), rank() OVER (ORDER BY t) FROM {L}",
+    f"PIVOT (SELECT k, e % 4 AS c, a FROM {L}) ON c USING sum(a)",
+    f"SELECT k, e FROM {L} UNION SELECT k, e FROM {R} UNION ALL SELECT 'x', unnest([1, 2])",
+    f"FROM {L} ORDER BY e DESC LIMIT 100 OFFSET 7",
+    f"SELECT count(DISTINCT stamp) FROM (SELECT now() AS stamp FROM {L})",
+    f"CREATE FUNCTION f(x INT) RETURNS INT LANGUAGE rhai AS 'x * 2'; CREATE VIEW v(n) AS SELECT f(a) FROM {L}; FROM v",
+]
+JOIN = "join", "left.csv", "right.csv", "--at", "t", "--known", "t"
+SLOW = "SELECT i % 1000, max(md5(i::TEXT)), count(DISTINCT i % 7) FROM range({}) GROUP BY 1"
+
+
+def summary(done):
+    return re.sub(r"[\d.]+ s\b.*", "", done.stderr)
+
+
+@pytest.mark.parametrize("query", QUERIES, ids=range(len(QUERIES)))
+def test_sql_gives_the_same_bytes(query):
+    write_sides(20_000)
+    assert run("sql", query, "--cluster", SCHEDULER).stdout == run("sql", query).stdout
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--by k --event e", "--by k,e --inner --strict", "--by k --direction nearest --within 9", "--delay 5",
+     "--by k --select a,b --format jsonl"],
+)  # fmt: skip
+@pytest.mark.parametrize("rows", [0, 50, 20_000])
+def test_join_gives_the_same_bytes_and_the_same_summary(flags, rows):
+    write_sides(rows)
+    here = run(*JOIN, *flags.split())
+    there = run(*JOIN, *flags.split(), env=os.environ | {"THENCE_CLUSTER": SCHEDULER})
+    assert (there.stdout, summary(there)) == (here.stdout, summary(here))
+
+
+def test_a_type_that_only_the_last_row_shows_and_the_first_bad_row():
+    rows = "".join(f"{i},{i % 7}\n" for i in range(300_000))
+    Path("a.csv").write_text(f"n,m\n{rows},\n0.5,1\n")
+    for query, code in (
+        ("SELECT m, max(n) FROM 'a.csv' GROUP BY 1", 0),
+        ("SELECT 1 // m FROM 'a.csv'", 1),
+    ):
+        here, there = (
+            run("sql", query, code=code),
+            run("sql", query, "--cluster", SCHEDULER, code=code),
+        )
+        assert (there.stdout, there.stderr) == (here.stdout, here.stderr)
+
+
+def test_both_executors_work_and_only_needed_columns_are_sent():
+    write_sides(20_000)
+    plan = run("sql", f"EXPLAIN ANALYZE SELECT a, b {ASOF}", "--cluster", SCHEDULER).stdout
+    assert "Scan right.csv: k, t, b\n" in plan
+    assert plan.count("partitioned by") == 2
+    tasks = re.findall(r"task \d on (\S+): .* (\d+) rows", plan)
+    assert len({own[0] for own in tasks}) == 2
+    assert all(15_000 < int(own[1]) < 25_000 for own in tasks if own in tasks[2:4])
+    small = f"EXPLAIN FROM {L} ASOF JOIN range(9) ON e >= i"
+    assert run("sql", small, "--cluster", SCHEDULER).stdout.count("Stage") == 1
+
+
+@pytest.mark.parametrize("job", [("sql", ASOF), (*JOIN, "--by", "k"), JOIN])
+def test_executors_write_a_folders_parts(job):
+    write_sides(20_000)
+    run(*job, "-o", "out/")
+    here = pq.read_table("out")
+    run(*job, "-o", "out/", "--cluster", SCHEDULER)
+    assert sorted(os.listdir("out")) == ["part-00000.parquet", "part-00001.parquet"]
+    assert pq.read_table("out") == here
+    run("sql", f"SELECT 1 // (a - 19999) FROM {L}", "-o", "out/", "--cluster", SCHEDULER, code=1)
+    assert pq.read_table("out") == here
+    assert sorted(os.listdir()) == ["left.csv", "out", "right.csv"]
+
+
+def test_python_and_what_cannot_be_shipped():
+    write_sides(50)
+    db = package.connect(cluster=SCHEDULER)
+    db.source("frame", pl.DataFrame({"k": ["hot"], "t": [9000]}), key="k", known="t")
+    db.source("rights", "right.csv", key="k", known="t")
+    query = "SELECT b + $1 FROM frame ASOF JOIN rights USING (k)"
+    assert list(db.sql(query, [1]).rows()) == [
+        (
+            int(
+                run(
+                    "sql", f"SELECT arg_max(b, t) + 1 FROM {R} WHERE k = 'hot' AND t <= 9000"
+                ).stdout.split()[-1]
+            ),
+        )
+    ]
+    db.function("twice", lambda x: 2 * x, returns=int)
+    with pytest.raises(package.UsageError, match="Python function twice cannot be sent"):
+        db.sql("SELECT twice(t) FROM rights").to_arrow()
+    for job in ("sql", "FROM '-'"), ("join", "-", *JOIN[2:]):
+        assert "standard input" in run(*job, "--cluster", SCHEDULER, input="t\n1\n", code=2).stderr
+
+
+class Cluster:
+    """One of a test's own, to break."""
+
+    def __init__(self):
+        self.processes = []
+        self.address = self.start("scheduler", "--bind", "127.0.0.1:0", "--broadcast", "0")
+        os.mkdir("temp")
+
+    def start(self, *arguments, before=()):
+        name = f"log{len(self.processes)}"
+        with open(name, "w") as log:
+            self.processes.append(
+                subprocess.Popen([*before, BINARY, "cluster", *arguments], stderr=log)
+            )
+        return until(lambda: re.search(r"listening on (.*)\n", text_of(name)))[1]
+
+    def add(self, before=()):
+        flags = "--scheduler", self.address, "--threads", "1", "--temp-dir", "temp"
+        return self.start("executor", *flags, before=before)
+
+    def files(self):
+        return [
+            name for _, _, names in os.walk("temp") for name in names if name != "executor.lock"
+        ]
+
+    def job(self, query, *flags):
+        """It has begun to shuffle."""
+        command = [BINARY, "sql", query, "--cluster", self.address, *flags]
+        job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        self.processes.append(job)
+        until(self.files)
+        return job
+
+
+@pytest.fixture
+def cluster(thence):
+    own = Cluster()
+    yield own
+    for process in own.processes:
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.parametrize("delay", [0, 1.5])
+def test_a_killed_executor_changes_nothing(cluster, delay):
+    query = SLOW.format(600_000)
+    cluster.add(), cluster.add()
+    job = cluster.job(query)
+    time.sleep(delay)
+    cluster.processes[1].kill()
+    assert job.communicate(timeout=60) == (run("sql", query).stdout, "")
+    cluster.add()
+    until(lambda: not cluster.files())
+
+
+def test_ctrl_c_cancels_and_leaves_nothing(cluster):
+    cluster.add(), cluster.add()
+    job = cluster.job(SLOW.format(10**12), "-o", "out/")
+    job.send_signal(signal.SIGINT)
+    assert job.wait(10) == 130
+    until(lambda: not cluster.files())
+    assert not [own for own in os.listdir() if "out" in own or "thence" in own]
+    assert (
+        run("sql", "SELECT sum(i) AS n FROM range(5)", "--cluster", cluster.address).stdout
+        == "n\n10\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("killed", "words"), [([0], "lost the scheduler"), ([1, 2], "no executors")]
+)
+def test_a_cluster_that_goes_is_an_error(cluster, killed, words):
+    assert "has no executors" in run("sql", "SELECT 1", "--cluster", cluster.address, code=1).stderr
+    cluster.add(), cluster.add()
+    job = cluster.job(SLOW.format(10**12), "-o", "out.csv")
+    for place in killed:
+        cluster.processes[place].kill()
+    assert words in job.communicate(timeout=50)[1]
+    assert not Path("out.csv").exists()
+
+
+def test_a_path_that_an_executor_cannot_see(cluster):
+    Path("mine").mkdir()
+    Path("mine/a.csv").write_text("n\n1\n")
+    hidden = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs none mine && exec "$@"',
+        "sh",
+    ]
+    if subprocess.run([*hidden, "true"]).returncode:
+        pytest.skip("a process cannot have its own mounts")
+    name = cluster.add(before=hidden)
+    said = run("sql", "FROM 'mine/a.csv'", "--cluster", cluster.address, code=1).stderr
+    assert f"the executor at {name} cannot see this path\n  --> mine/a.csv" in said
+
+
+def test_no_scheduler_and_another_version():
+    class Later(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"release": "99.0.0"}')
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Later) as later:
+        address = f"127.0.0.1:{later.server_port}"
+        threading.Thread(target=later.serve_forever, daemon=True).start()
+        for job in ("sql", "SELECT 1", "--cluster"), ("cluster", "executor", "--scheduler"):
+            assert "has version 99.0.0" in run(*job, address, code=2).stderr
+        later.shutdown()
+    assert (
+        "cannot reach the scheduler" in run("sql", "SELECT 1", "--cluster", address, code=1).stderr
+    )
+
+
+def test_upkeep_builds_on_executors(cluster):
+    def sql(db, text, *flags, code=0):
+        return run("sql", "--db", db, text, *flags, code=code).stdout
+
+    made = """CREATE TABLE t WITH (time = 'ts', merge = 'dedup', flush_rows = 3000) AS
+        SELECT DATE '2024-01-01' + (i // 4000)::INT AS ts, i % 3000 AS n FROM range(12000)"""
+    upkeep = "MAINTAIN TABLE t; ALTER TABLE t ADD COLUMN m AS (n % 9); CREATE INDEX ON t (m); RELOAD TABLE t"
+    asked = """FROM t; SELECT m, count(*) FROM t WHERE m IN (1, 2) GROUP BY 1; SELECT missing_segments FROM system.indexes;
+        SELECT tier, rows FROM system.segments"""
+    sql("db", made), sql("here", f"{made}; {upkeep}")
+    sql("db", "MAINTAIN TABLE t", "--cluster", cluster.address, code=1)
+    with Server("--cluster", cluster.address) as server:
+        until(lambda: server.sql("FROM system.tasks WHERE error LIKE '%no executors%'"))
+        cluster.add(), cluster.add()
+        until(lambda: server.sql("SELECT DISTINCT tier FROM system.segments") == [("offline",)])
+    sql("db", upkeep, "--cluster", cluster.address)
+    assert sql("db", asked, "--cluster", cluster.address) == sql("here", asked)
