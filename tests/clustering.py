@@ -23,7 +23,8 @@ def run(*arguments, code=0, **options):
 
 def write_sides(rows, suffix="csv"):
     """Neither is in order. A third of the rows have one key, and a few lack a key or a time."""
-    side = """SELECT CASE WHEN i % 3 = 0 THEN 'hot' WHEN i % 101 > 0 THEN 'k' || i * {0} % 257 END AS k,
+    side = """SELECT CASE WHEN i % 3 = 0 THEN 'hot'
+            WHEN i % 101 > 0 THEN 'k' || i * {0} % 257 END AS k,
         CASE WHEN i % 103 > 0 THEN i * {0} % 9973 END AS t, i * 11 % 500 AS e, i AS {1}
         FROM range({2})"""
     sides = [("left", 7919, "a", rows), ("right", 104729, "b", 2 * rows)]

@@ -29,9 +29,11 @@ QUERIES = [
     f"FROM {L} ASOF JOIN {R} ON l.t < r.t",
     f"FROM {L} ASOF JOIN (FROM range(9) s) ON l.e >= i",
     f"FROM {L} ASOF LEFT JOIN (FROM {R} ORDER BY b > 39000, t) s ON l.k = s.k AND l.t > s.t",
-    f"FROM (FROM {L} ORDER BY t) l ASOF JOIN (FROM {R} ORDER BY b > 39000, t) s ON l.k = s.k AND l.t > s.t",
+    f"FROM (FROM {L} ORDER BY t) l ASOF JOIN (FROM {R} ORDER BY b > 39000, t) s ON l.k = s.k "
+    "AND l.t > s.t",
     f"FROM {L} FULL JOIN {R} ON l.t = r.t AND l.k = r.k",
-    f"FROM {L} WHERE t NOT IN (SELECT t FROM {R} WHERE b < 5000 AND t > 0) AND a > (SELECT median(b) / 2 FROM {R})",
+    f"FROM {L} WHERE t NOT IN (SELECT t FROM {R} WHERE b < 5000 AND t > 0) "
+    f"AND a > (SELECT median(b) / 2 FROM {R})",
     f"SELECT k, e % 3, count(*), sum(a), avg(t), min(k) FILTER (t > 9) FROM {L} GROUP BY ALL",
     f"SELECT t, list(a), median(e), count(DISTINCT k) FROM {L} GROUP BY t",
     f"SELECT *, lag(a) OVER (PARTITION BY k ORDER BY e), rank() OVER (ORDER BY t) FROM {L}",
@@ -39,7 +41,8 @@ QUERIES = [
     f"SELECT k, e FROM {L} UNION SELECT k, e FROM {R} UNION ALL SELECT 'x', unnest([1, 2])",
     f"FROM {L} ORDER BY e DESC LIMIT 100 OFFSET 7",
     f"SELECT count(DISTINCT stamp) FROM (SELECT now() AS stamp FROM {L})",
-    f"CREATE FUNCTION f(x INT) RETURNS INT LANGUAGE rhai AS 'x * 2'; CREATE VIEW v(n) AS SELECT f(a) FROM {L}; FROM v",
+    "CREATE FUNCTION f(x INT) RETURNS INT LANGUAGE rhai AS 'x * 2'; "
+    f"CREATE VIEW v(n) AS SELECT f(a) FROM {L}; FROM v",
 ]
 JOIN = "join", "left.csv", "right.csv", "--at", "t", "--known", "t"
 SLOW = "SELECT i % 1000, max(md5(i::TEXT)), count(DISTINCT i % 7) FROM range({}) GROUP BY 1"
@@ -57,9 +60,14 @@ def test_sql_gives_the_same_bytes(query):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--by k --event e", "--by k,e --inner --strict", "--by k --direction nearest --within 9", "--delay 5",
-     "--by k --select a,b --format jsonl"],
-)  # fmt: skip
+    [
+        "--by k --event e",
+        "--by k,e --inner --strict",
+        "--by k --direction nearest --within 9",
+        "--delay 5",
+        "--by k --select a,b --format jsonl",
+    ],
+)
 @pytest.mark.parametrize("rows", [0, 50, 20_000])
 def test_join_gives_the_same_bytes_and_the_same_summary(flags, rows):
     write_sides(rows)
@@ -251,8 +259,10 @@ def test_upkeep_builds_on_executors(cluster):
 
     made = """CREATE TABLE t WITH (time = 'ts', merge = 'dedup', flush_rows = 3000) AS
         SELECT DATE '2024-01-01' + (i // 4000)::INT AS ts, i % 3000 AS n FROM range(12000)"""
-    upkeep = "MAINTAIN TABLE t; ALTER TABLE t ADD COLUMN m AS (n % 9); CREATE INDEX ON t (m); RELOAD TABLE t"
-    asked = """FROM t; SELECT m, count(*) FROM t WHERE m IN (1, 2) GROUP BY 1; SELECT missing_segments FROM system.indexes;
+    upkeep = """MAINTAIN TABLE t; ALTER TABLE t ADD COLUMN m AS (n % 9);
+        CREATE INDEX ON t (m); RELOAD TABLE t"""
+    asked = """FROM t; SELECT m, count(*) FROM t WHERE m IN (1, 2) GROUP BY 1;
+        SELECT missing_segments FROM system.indexes;
         SELECT tier, rows FROM system.segments"""
     sql("db", made), sql("here", f"{made}; {upkeep}")
     sql("db", "MAINTAIN TABLE t", "--cluster", cluster.address, code=1)

@@ -68,7 +68,8 @@ def served(page):
 
 def test_a_query_has_a_grid_a_chart_and_a_verdict(page, served):
     page.run(
-        "SELECT p.tic, date, round(close / eps, 1) AS multiple\nFROM prices p ASOF LEFT JOIN filings f ON p.tic = f.tic"
+        "SELECT p.tic, date, round(close / eps, 1) AS multiple\nFROM prices p "
+        "ASOF LEFT JOIN filings f ON p.tic = f.tic"
     )
     assert page.texts("#result td")[:3] == ["ACME", "2024-01-15", "37.5"]
     assert len(page.texts("#chart polyline")) == 2

@@ -72,9 +72,18 @@ def test_users_and_roles():
                 with pytest.raises(psycopg.errors.InsufficientPrivilege):
                     db.execute(f"FROM '{name}'")
         server.headers = {"Authorization": f"Bearer {READER}"}
-        writes = ["INSERT INTO t VALUES (2)", "DROP TABLE t", "CREATE VIEW w AS FROM t", "COPY t TO 'a.csv'",
-                  "MAINTAIN TABLE t", "SELECT 1; ALTER TABLE t ADD COLUMN m INT", "CREATE FUNCTION f(x) AS x",
-                  "CREATE TABLE u AS FROM t", "DROP VIEW v", "CREATE PIPELINE p AS INSERT INTO t FROM t"]  # fmt: skip
+        writes = [
+            "INSERT INTO t VALUES (2)",
+            "DROP TABLE t",
+            "CREATE VIEW w AS FROM t",
+            "COPY t TO 'a.csv'",
+            "MAINTAIN TABLE t",
+            "SELECT 1; ALTER TABLE t ADD COLUMN m INT",
+            "CREATE FUNCTION f(x) AS x",
+            "CREATE TABLE u AS FROM t",
+            "DROP VIEW v",
+            "CREATE PIPELINE p AS INSERT INTO t FROM t",
+        ]
         with server.connect(user="bob", password=READER, **trust) as db:
             for write in writes:
                 assert server.refusal(write)[:2] == (403, "25006"), write
@@ -98,11 +107,32 @@ def test_sql_reaches_only_the_files_that_were_allowed(thence):
     os.mkfifo("open/pipe")
     thence("sql", "--db", "db", "CREATE VIEW old AS FROM 'secret/d.csv'; CREATE TABLE t (t BIGINT)")
     thence("sql", "--db", "db", "CREATE SOURCE older FROM 'secret/d.csv' WITH (known = 't')")
-    paths = ["secret/d.csv", "secret/none.csv", "open/../secret/d.csv", "open/sub/link.csv", "open/sub", "open/door",
-             "open/*/d.csv", "open/s*/../../secret/*", "open2/e.csv", "*/d.csv", "-", "/dev/stdin", "db", "open/pipe",
-             "open/none/../../secret/d.csv", "s3://bucket/a.csv", str(Path("secret/d.csv").resolve())]  # fmt: skip
-    reads = ["FROM '{}'", "DESCRIBE FROM read_csv('{}')", "CREATE SOURCE s FROM '{}' WITH (static = true)",
-             "CREATE VIEW v AS SELECT (SELECT max(t) FROM '{}')", "CREATE PIPELINE p AS INSERT INTO t FROM '{}'"]  # fmt: skip
+    paths = [
+        "secret/d.csv",
+        "secret/none.csv",
+        "open/../secret/d.csv",
+        "open/sub/link.csv",
+        "open/sub",
+        "open/door",
+        "open/*/d.csv",
+        "open/s*/../../secret/*",
+        "open2/e.csv",
+        "*/d.csv",
+        "-",
+        "/dev/stdin",
+        "db",
+        "open/pipe",
+        "open/none/../../secret/d.csv",
+        "s3://bucket/a.csv",
+        str(Path("secret/d.csv").resolve()),
+    ]
+    reads = [
+        "FROM '{}'",
+        "DESCRIBE FROM read_csv('{}')",
+        "CREATE SOURCE s FROM '{}' WITH (static = true)",
+        "CREATE VIEW v AS SELECT (SELECT max(t) FROM '{}')",
+        "CREATE PIPELINE p AS INSERT INTO t FROM '{}'",
+    ]
     outputs = [
         "secret/new.csv",
         "open/new.csv",
@@ -133,8 +163,13 @@ def test_sql_connects_only_to_the_brokers_that_were_allowed():
     ):
         address = f"127.0.0.1:{other.getsockname()[1]}"
         server.sql("CREATE TABLE t (t BIGINT)")
-        for place in (f"{address}/a", f"broker.invalid:1,{address}/a", f"broker.invalid:1/a?bootstrap.servers={address}",
-                      "broker.invalid:1/a?plugin.library.paths=x", "broker.invalid:1/a?ssl.ca.location=log"):  # fmt: skip
+        for place in (
+            f"{address}/a",
+            f"broker.invalid:1,{address}/a",
+            f"broker.invalid:1/a?bootstrap.servers={address}",
+            "broker.invalid:1/a?plugin.library.paths=x",
+            "broker.invalid:1/a?ssl.ca.location=log",
+        ):
             source = (
                 f"CREATE OR REPLACE SOURCE a (t BIGINT) FROM 'kafka://{place}' WITH (known = 't')"
             )
@@ -148,9 +183,14 @@ def test_sql_connects_only_to_the_brokers_that_were_allowed():
 def test_other_origins_and_hosts():
     with Server("--allow-host", "thence.example") as server:
         own = f"localhost:{server.port}"
-        cases = [(own, f"http://{own}", 200), ("thence.example", "https://thence.example", 200), (own, "null", 403),
-                 (own, "http://localhost:1", 403), ("evil.example", "http://evil.example", 403),
-                 ("localhost.evil.example", "http://localhost.evil.example", 403)]  # fmt: skip
+        cases = [
+            (own, f"http://{own}", 200),
+            ("thence.example", "https://thence.example", 200),
+            (own, "null", 403),
+            (own, "http://localhost:1", 403),
+            ("evil.example", "http://evil.example", 403),
+            ("localhost.evil.example", "http://localhost.evil.example", 403),
+        ]
         for host, origin, status in cases:
             assert (
                 server.call("/v1/query", {"sql": "SELECT 1"}, Host=host, Origin=origin)[0] == status

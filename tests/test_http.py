@@ -97,9 +97,15 @@ def test_rows_in_each_format(server):
 
 @pytest.mark.parametrize(
     ("last", "words"),
-    [('{"n": "x"}', "200001"), ('{"n": 1', "200001"), ('{"n": null}', "null"), ('{"n": 1, "m": 1}', "no column"),
-     ('{"n": 1.5}', "200001"), ('{"n": 3000000000}', "200001")],
-)  # fmt: skip
+    [
+        ('{"n": "x"}', "200001"),
+        ('{"n": 1', "200001"),
+        ('{"n": null}', "null"),
+        ('{"n": 1, "m": 1}', "no column"),
+        ('{"n": 1.5}', "200001"),
+        ('{"n": 3000000000}', "200001"),
+    ],
+)
 def test_one_bad_row_keeps_all_out(server, last, words):
     server.sql(TABLE)
     status, found = server.call(ROWS, '{"n": 1}\n' * 200_000 + last)

@@ -177,7 +177,8 @@ def test_a_pipeline_with_a_join_and_windows_writes_once_through_kills():
     with Server("--allow-kafka", BROKER) as server:
         server.sql(source("a", trades, ", kafka.sasl.password = 'hunter2'") + source("b", quotes))
         server.sql(
-            f"CREATE TABLE sums (t BIGINT, total BIGINT); CREATE PIPELINE p AS INSERT INTO sums {query}"
+            "CREATE TABLE sums (t BIGINT, total BIGINT); "
+            f"CREATE PIPELINE p AS INSERT INTO sums {query}"
         )
         for start in range(0, 500, 100):
             times = range(start, start + 100)
@@ -232,10 +233,13 @@ def test_what_cannot_be_sharded_is_refused():
     keyed(name, "murmur2", [{"t": t, "k": f"k{t}", "v": 1} for t in range(60)])
     sources = source("a", name, more) + source("b", topic(4), more)
     for query, words in [
-        (SUMS.replace(" k,", ""), "GROUP BY is not confined"), ("FROM a LIMIT 1", "LIMIT"), ("FROM range(1)", "no Kafka"),
-        ("FROM a ASOF JOIN b ON a.v = b.v", "join is not confined"), ("FROM a ASOF JOIN b USING (k)", "not partitioned alike"),
+        (SUMS.replace(" k,", ""), "GROUP BY is not confined"),
+        ("FROM a LIMIT 1", "LIMIT"),
+        ("FROM range(1)", "no Kafka"),
+        ("FROM a ASOF JOIN b ON a.v = b.v", "join is not confined"),
+        ("FROM a ASOF JOIN b USING (k)", "not partitioned alike"),
         ("SELECT lag(v) OVER (ORDER BY t) FROM a", "window function"),
-    ]:  # fmt: skip
+    ]:
         assert words in stream(sources + query, "--shard", "0/2", code=2).stderr
     stream(sources + SUMS, "--shard", "0/2")
     put(name, [(0, {"t": 60, "k": f"k{own}", "v": 1}) for own in range(9)])

@@ -25,13 +25,33 @@ INSERT INTO ads VALUES (1, 'a', 1.5, '2024-06-01', ['t']), (2, NULL, 0.25, '2024
 FOREVER = "SELECT max(i % 7) FROM range(1000000000000)"
 
 VALUES = [
-    None, True, 0, -32769, 2**63 - 1, -(2**63), 0.1, -1e300, math.inf, "", "it's \\ é\n$1; --",
-    b"\x00\xff", Decimal("0"), Decimal("-0.00012"), Decimal("10000"), Decimal("9" * 20 + "." + "1" * 18),
-    dt.date(1, 1, 1), dt.date(9999, 12, 31), dt.time(23, 59, 59, 999),
-    dt.datetime(1969, 12, 31, 23, 59, 59, 500), dt.datetime(2024, 1, 1, 9, tzinfo=dt.timezone(dt.timedelta(hours=-5))),
-    dt.timedelta(0), dt.timedelta(days=-3, seconds=5, microseconds=7), [1, None, 3], [0.5],
+    None,
+    True,
+    0,
+    -32769,
+    2**63 - 1,
+    -(2**63),
+    0.1,
+    -1e300,
+    math.inf,
+    "",
+    "it's \\ é\n$1; --",
+    b"\x00\xff",
+    Decimal("0"),
+    Decimal("-0.00012"),
+    Decimal("10000"),
+    Decimal("9" * 20 + "." + "1" * 18),
+    dt.date(1, 1, 1),
+    dt.date(9999, 12, 31),
+    dt.time(23, 59, 59, 999),
+    dt.datetime(1969, 12, 31, 23, 59, 59, 500),
+    dt.datetime(2024, 1, 1, 9, tzinfo=dt.timezone(dt.timedelta(hours=-5))),
+    dt.timedelta(0),
+    dt.timedelta(days=-3, seconds=5, microseconds=7),
+    [1, None, 3],
+    [0.5],
     [dt.date(2024, 1, 1)],
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize("is_binary", [False, True])
@@ -81,12 +101,23 @@ def test_writes_tags_and_transactions(server):
 
 @pytest.mark.parametrize(
     ("query", "code"),
-    [("SELEC 1", "42601"), ("SELECT 'a", "42601"), ("FROM nope", "42P01"), ("SELECT nope", "42703"),
-     ("SELECT nope(1)", "42883"), ("SELECT 1 // 0", "22012"), ("SELECT 'a'::INT", "22P02"),
-     ("FROM 'a.csv'", "42501"), ("CREATE TABLE ads (a INT)", "42P07"), ("UPDATE ads SET id = 1", "0A000"),
-     ("INSERT INTO ads (ts) VALUES ('2024-01-01')", "23502"), ("SET TIME ZONE 'CET'", "0A000"),
-     ("SELECT 1 // (i - 50000) FROM range(99999)", "22012"), ("SELECT repeat('x', 2000000000)", "54000")],
-)  # fmt: skip
+    [
+        ("SELEC 1", "42601"),
+        ("SELECT 'a", "42601"),
+        ("FROM nope", "42P01"),
+        ("SELECT nope", "42703"),
+        ("SELECT nope(1)", "42883"),
+        ("SELECT 1 // 0", "22012"),
+        ("SELECT 'a'::INT", "22P02"),
+        ("FROM 'a.csv'", "42501"),
+        ("CREATE TABLE ads (a INT)", "42P07"),
+        ("UPDATE ads SET id = 1", "0A000"),
+        ("INSERT INTO ads (ts) VALUES ('2024-01-01')", "23502"),
+        ("SET TIME ZONE 'CET'", "0A000"),
+        ("SELECT 1 // (i - 50000) FROM range(99999)", "22012"),
+        ("SELECT repeat('x', 2000000000)", "54000"),
+    ],
+)
 def test_an_error_has_its_code_and_the_connection_goes_on(server, query, code):
     server.sql(ADS)
     with server.connect() as db:
@@ -126,9 +157,20 @@ def test_psql_describes(server):
         "twice|bigint|||generated always as (id * 2) stored\n"
         'Indexes:\n    "by_id" inverted (id)\n'
     )
-    wanted = {"dt": "ads", "dt+": "ads", "dv": "Dear", "di": "by_id", "l": "UTF8", "dn": "system", "df": "Name",
-              "du": "thence", "d+ ads": "twice", 'd "Dear ads"': "cost|numeric", "d system.*": "last_error",
-              "d nope": "Did not find"}  # fmt: skip
+    wanted = {
+        "dt": "ads",
+        "dt+": "ads",
+        "dv": "Dear",
+        "di": "by_id",
+        "l": "UTF8",
+        "dn": "system",
+        "df": "Name",
+        "du": "thence",
+        "d+ ads": "twice",
+        'd "Dear ads"': "cost|numeric",
+        "d system.*": "last_error",
+        "d nope": "Did not find",
+    }
     for command, word in wanted.items():
         said = server.psql(f"\\{command}")
         assert word in said, command

@@ -88,7 +88,8 @@ def test_a_database_with_writers_that_race(s3, place):
         return run("sql", "--db", s3.url, text, *place).stdout.split()[1:]
 
     sql(
-        "CREATE TABLE t (who INT, n INT, ts DATE) WITH (time = 'ts', grace = 0); CREATE INDEX ON t (n)"
+        "CREATE TABLE t (who INT, n INT, ts DATE) WITH (time = 'ts', grace = 0); CREATE INDEX "
+        "ON t (n)"
     )
     inserts = [
         ";".join(f"INSERT INTO t VALUES ({who}, {n}, '2024-01-0{1 + n % 2}')" for n in range(30))
@@ -100,7 +101,8 @@ def test_a_database_with_writers_that_race(s3, place):
     assert len(set(before)) == len(before) == 90
     assert (
         sql(
-            "MAINTAIN TABLE t; ALTER TABLE t ADD COLUMN m AS (n + 1); RELOAD TABLE t; SELECT * EXCLUDE (m) FROM t"
+            "MAINTAIN TABLE t; ALTER TABLE t ADD COLUMN m AS (n + 1); RELOAD TABLE t; "
+            "SELECT * EXCLUDE (m) FROM t"
         )
         == before
     )

@@ -24,7 +24,8 @@ def test_a_pipeline_pauses_resumes_and_says_what_went_wrong():
     Path("a.csv").write_text("t,v\n1,1\n12,2\n3,4\n")
     with Server("--allow-read", "a.csv") as server:
         server.sql(
-            "CREATE TABLE sums (t BIGINT, v BIGINT); CREATE SOURCE a FROM 'a.csv' WITH (known = 't')"
+            "CREATE TABLE sums (t BIGINT, v BIGINT); CREATE SOURCE a "
+            "FROM 'a.csv' WITH (known = 't')"
         )
         assert (
             "ORDER BY"
@@ -66,7 +67,8 @@ def test_a_pipeline_pauses_resumes_and_says_what_went_wrong():
 
 
 def test_tables_are_sealed_moved_reloaded_and_expired(server):
-    server.sql("""CREATE TABLE t (ts TIMESTAMP, n INT) WITH (time = 'ts', flush_rows = 2, retention = '30d');
+    server.sql("""CREATE TABLE t (ts TIMESTAMP, n INT)
+        WITH (time = 'ts', flush_rows = 2, retention = '30d');
         INSERT INTO t SELECT now()::TIMESTAMP - i * INTERVAL '20 days', i FROM range(3);
         ALTER TABLE t ADD COLUMN m AS (n + 1); CREATE INDEX ON t (m)""")
     tiers = "SELECT tier, rows FROM system.segments ORDER BY tier"
