@@ -76,6 +76,27 @@ def test_join_gives_the_same_bytes_and_the_same_summary(flags, rows):
     assert (there.stdout, summary(there)) == (here.stdout, summary(here))
 
 
+@pytest.mark.parametrize(
+    "query",
+    [
+        ASOF,
+        f"SELECT b, a, l.t AS at, a + b, l.k {ASOF}",
+        f"SELECT a, l.k {ASOF}",
+        f"{ASOF} WHERE a % 3 > 0",
+        f"SELECT *, lag(a) OVER (PARTITION BY k ORDER BY e) FROM {L}",
+        f"SELECT *, 1 FROM {L} LEFT JOIN {R} ON a = b",
+        f"SELECT *, 1 FROM {L}",
+    ],
+)
+def test_parquet_columns_that_the_client_copies_line_up_with_the_rest(query):
+    write_sides(20_000)
+    pq.write_table(pl.read_csv("left.csv").to_arrow(), "left.parquet", row_group_size=7_000)
+    query = query.replace("left.csv", "left.parquet")
+    run("sql", query, "-o", "here.parquet")
+    run("sql", query, "-o", "there.parquet", "--cluster", SCHEDULER)
+    assert pq.read_table("there.parquet") == pq.read_table("here.parquet")
+
+
 def test_a_type_that_only_the_last_row_shows_and_the_first_bad_row():
     rows = "".join(f"{i},{i % 7}\n" for i in range(300_000))
     Path("a.csv").write_text(f"n,m\n{rows},\n0.5,1\n")

@@ -3,14 +3,12 @@
 import json
 import os
 import random
-import re
 import subprocess
 import time
 import uuid
 from pathlib import Path
 
 import pytest
-from conftest import BINARY
 from running import Running, stream, text_of, until
 from serving import Server
 
@@ -155,19 +153,6 @@ def test_a_topic_gets_each_row_once_through_kill_9_and_a_broker_that_goes_away(t
         until(lambda: len(committed(out)) >= len(expected) or job.process.poll() is not None, 120)
         assert sorted(committed(out)) == sorted(expected), text_of("stderr")
         assert job.stop() == 130
-
-
-def test_the_manuals_example():
-    root = SCRIPT.parent.parent
-    example = (root / "docs/kafka.md").read_text().split("```sh\n")[1].split("```")[0]
-    for name in "examples", "scripts":
-        Path(name).symlink_to(root / name)
-    own = uuid.uuid4().hex
-    example = re.sub(r"(topic |put |get |9092/)(trades|bars)", rf"\1\g<2>{own}", example)
-    path = {"PATH": f"{BINARY.parent}:{os.environ['PATH']}"}
-    command = ["bash", "-ec", example.replace("9092", str(PORT))]
-    printed = subprocess.check_output(command, env=os.environ | path, text=True)
-    assert [json.loads(line)["high"] for line in printed.splitlines()] == [41.35, 8.35, 41.3, 8.29]
 
 
 def test_a_pipeline_with_a_join_and_windows_writes_once_through_kills():

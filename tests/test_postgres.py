@@ -240,3 +240,21 @@ def test_damaged_messages_end_only_their_own_connection(server):
         assert db.execute("SELECT 1").fetchone() == (1,)
     with pytest.raises(psycopg.OperationalError, match="called thence"):
         server.connect(dbname="other")
+
+
+def test_an_offset_counts_only_where_the_type_has_a_zone(server):
+    """JDBC sends every time so: untyped, and with the offset of its machine."""
+    moment = "2024-06-01 22:30:00-04"
+    with server.connect() as db:
+        db.execute("CREATE TABLE t (a TIMESTAMP, b TIMESTAMPTZ, c DATE, d TEXT)")
+        db.execute(
+            "INSERT INTO t VALUES (%s, %s, %s, %s)", [moment, moment, "2024-06-01 -04", moment]
+        )
+        assert db.execute("FROM t WHERE a = %s", [moment]).fetchall() == [
+            (
+                dt.datetime(2024, 6, 1, 22, 30),
+                dt.datetime(2024, 6, 2, 2, 30, tzinfo=dt.timezone.utc),
+                dt.date(2024, 6, 1),
+                moment,
+            )
+        ]

@@ -127,7 +127,7 @@ impl Client {
         })
     }
 
-    /// Packets are large, and each is a batch to Ballista.
+    /// Compression pays only on a real network.
     fn settings(&self) -> Vec<KeyValuePair> {
         let is_local = self.scheduler.starts_with("127.")
             || self.scheduler.starts_with("localhost:")
@@ -136,8 +136,6 @@ impl Client {
             ("ballista.planner.adaptive.enabled", "false"),
             ("ballista.scheduler.max_partitions_per_task", "1"),
             ("ballista.shuffle.compression.codec", if is_local { "none" } else { "lz4" }),
-            ("ballista.shuffle.sort_based.batch_size", "1"),
-            ("ballista.shuffle.sort_based.memory_limit_per_task_bytes", "4194304"),
         ];
         all.map(|(key, value)| KeyValuePair { key: key.to_owned(), value: Some(value.to_owned()) })
             .into()

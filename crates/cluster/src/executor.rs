@@ -10,7 +10,8 @@ use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_
 use thence_files::output::Scratch;
 use thence_files::{Error, ErrorKind, Resources, Result};
 
-use crate::stage::{Codec, Home};
+use crate::engine::Home;
+use crate::stage::Codec;
 use crate::{MESSAGE_BYTES, census, runtime};
 
 /// In an executor's folder, and locked for as long as it lives.
@@ -91,7 +92,8 @@ pub fn executor(
         grpc_max_encoding_message_size: MESSAGE_BYTES as u32,
         executor_heartbeat_interval_seconds: 1,
         memory_pool_size: Some(0),
-        override_physical_codec: Some(Arc::new(Codec::of(home))),
+        override_physical_codec: Some(Arc::new(Codec::default())),
+        override_execution_engine: Some(Arc::new(home)),
         ..defaults
     };
     let health = config.health.clone();

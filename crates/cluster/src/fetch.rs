@@ -2,19 +2,22 @@
 //!
 //! Ballista's own reader mixes the senders, and holds all that one has sent in memory.
 
+use std::fs::File;
 use std::sync::Mutex;
 
 use arrow::array::{AsArray, RecordBatch};
+use arrow::ipc::reader::StreamReader;
 use ballista_core::client::BallistaClient;
 use ballista_core::error::BallistaError;
-use ballista_core::execution_plans::sort_shuffle::{get_index_path, stream_sort_shuffle_partition};
 use ballista_core::serde::scheduler::PartitionLocation;
 use datafusion::execution::SendableRecordBatchStream;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::StreamExt;
 use thence_exchange::{Packets, Post};
 use thence_files::{Error, ErrorKind, Result, lock};
 use tokio::runtime::Handle;
 
+use crate::stage::PACKETS;
 use crate::{MESSAGE_BYTES, PATIENCE};
 
 /// How much a sender may have on its way.
@@ -36,12 +39,10 @@ impl Shuffle {
     ) -> Result<SendableRecordBatchStream, BallistaError> {
         let PartitionLocation { executor_meta: sender, partition_id, file_id, .. } = location;
         if let Some((_, folder)) = self.home.as_ref().filter(|own| own.0 == sender.id) {
-            let path = location.path(folder)?;
-            return stream_sort_shuffle_partition(
-                &path,
-                &get_index_path(&path),
-                partition_id.partition_id,
-            );
+            let batches =
+                StreamReader::try_new_buffered(File::open(location.path(folder)?)?, None)?;
+            let batches = futures::stream::iter(batches.map(|own| Ok(own?)));
+            return Ok(Box::pin(RecordBatchStreamAdapter::new(PACKETS.clone(), batches)));
         }
         let mut client = BallistaClient::try_new(
             &sender.host,
@@ -60,7 +61,7 @@ impl Shuffle {
 }
 
 fn packets(batch: &RecordBatch) -> Vec<Result<arrow::buffer::Buffer>> {
-    let all = batch.column(1).as_binary::<i64>();
+    let all = batch.column(0).as_binary::<i64>();
     all.value_offsets()
         .windows(2)
         .map(|own| Ok(all.values().slice_with_length(own[0] as usize, (own[1] - own[0]) as usize)))

@@ -6,6 +6,7 @@
 //! This crate is internal to thence, and its interface may change in any release.
 
 mod client;
+mod engine;
 mod executor;
 mod fetch;
 mod scheduler;

@@ -1,18 +1,14 @@
 //! One stage of a job as an operator of Ballista's, and its codec.
 //!
 //! Its first child gives each task its number, and the rest are shuffles from earlier stages. Its
-//! rows are a packet and an *address*: a number that Ballista's hash takes to the packet's receiver.
+//! rows are packets. It only describes the work, which [the engine](crate::engine) does.
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{ArrayRef, AsArray, LargeBinaryArray, RecordBatch, UInt64Array};
-use arrow::buffer::OffsetBuffer;
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
-use ballista_core::execution_plans::ShuffleReaderExec;
+use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use ballista_core::serde::BallistaPhysicalExtensionCodec;
-use datafusion::common::hash_utils::create_hashes;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::error::{DataFusionError, Result as Planned};
@@ -20,45 +16,26 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
-use datafusion::physical_plan::repartition::{REPARTITION_RANDOM_STATE, RepartitionExec};
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, Partitioning,
     PlanProperties,
 };
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
-use futures::{StreamExt, stream};
-use thence_exchange::{Order, Post, Task, from_json, to_json};
-use thence_files::input::Share;
-use thence_files::{Error, ErrorKind, Pool, Resources, Result, guard, lock};
-use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use thence_exchange::{Order, from_json, to_json};
+use thence_files::{Error, Result};
 
-use crate::fetch::Shuffle;
 use crate::{RELEASE, mismatch};
 
 /// Begins what our codec writes, and stands on both sides of one of our errors in Ballista's text.
 const MARK: &str = "thence~";
 
-static PACKETS: LazyLock<SchemaRef> = LazyLock::new(|| {
-    Arc::new(Schema::new(vec![
-        Field::new("address", DataType::UInt64, false),
-        Field::new("packet", DataType::LargeBinary, false),
-    ]))
+pub static PACKETS: LazyLock<SchemaRef> = LazyLock::new(|| {
+    Arc::new(Schema::new(vec![Field::new("packet", DataType::LargeBinary, false)]))
 });
 
-/// The executor that a task is on.
-#[derive(Debug)]
-pub struct Home {
-    pub id: String,
-    pub name: String,
-    pub folder: String,
-    pub resources: Resources,
-    pub stack_bytes: usize,
-}
-
 /// Our error, as text that Ballista passes on unchanged.
-fn wrapped(error: &Error) -> DataFusionError {
+pub fn wrapped(error: &Error) -> DataFusionError {
     DataFusionError::Execution(format!(
         "{MARK}{}{MARK}",
         to_json(error)
@@ -79,28 +56,12 @@ pub fn unwrapped(text: &str) -> Option<Error> {
     from_json(&digits.collect::<Option<Vec<_>>>()?).ok()
 }
 
-/// One for each of so many receivers.
-fn addresses(receivers: usize) -> Planned<Vec<u64>> {
-    let (count, mut found) = (64 * receivers as u64, vec![None; receivers]);
-    let (all, mut hashes) =
-        (Arc::new(UInt64Array::from_iter_values(0..count)) as ArrayRef, vec![0; count as usize]);
-    create_hashes([&all], REPARTITION_RANDOM_STATE.random_state(), &mut hashes)?;
-    (0..)
-        .zip(hashes)
-        .for_each(|(address, hash)| found[(hash % receivers as u64) as usize] = Some(address));
-    found
-        .into_iter()
-        .collect::<Option<_>>()
-        .ok_or_else(|| DataFusionError::Internal("a receiver has no address".to_owned()))
-}
-
 #[derive(Clone)]
-struct Stage {
-    order: Arc<Order>,
-    number: usize,
-    children: Vec<Arc<dyn ExecutionPlan>>,
+pub struct Stage {
+    pub order: Arc<Order>,
+    pub number: usize,
+    pub children: Vec<Arc<dyn ExecutionPlan>>,
     properties: Arc<PlanProperties>,
-    home: Option<Arc<Home>>,
 }
 
 /// A stage, with all that feed it.
@@ -118,19 +79,14 @@ pub fn plan(order: &Arc<Order>, number: usize) -> Planned<Arc<dyn ExecutionPlan>
     for &input in &own.inputs {
         children.push(Arc::new(RepartitionExec::try_new(
             plan(order, input)?,
-            Partitioning::Hash(vec![Arc::new(Column::new("address", 0))], own.tasks),
+            Partitioning::Hash(vec![Arc::new(Column::new("packet", 0))], own.tasks),
         )?));
     }
-    Ok(Stage::on(order.clone(), number, children, None))
+    Ok(Stage::on(order.clone(), number, children))
 }
 
 impl Stage {
-    fn on(
-        order: Arc<Order>,
-        number: usize,
-        children: Vec<Arc<dyn ExecutionPlan>>,
-        home: Option<Arc<Home>>,
-    ) -> Arc<Self> {
+    fn on(order: Arc<Order>, number: usize, children: Vec<Arc<dyn ExecutionPlan>>) -> Arc<Self> {
         let tasks =
             Partitioning::UnknownPartitioning(children[0].output_partitioning().partition_count());
         let properties = PlanProperties::new(
@@ -139,90 +95,7 @@ impl Stage {
             EmissionType::Incremental,
             Boundedness::Bounded,
         );
-        Arc::new(Self { order, number, children, properties: properties.into(), home })
-    }
-
-    /// `partition` is its place among those that Ballista has sent here, and `index` among all.
-    fn perform(
-        &self,
-        (partition, index): (usize, usize),
-        runtime: Handle,
-        cancelled: Arc<AtomicBool>,
-        out: &mpsc::Sender<Planned<RecordBatch>>,
-    ) -> Planned<()> {
-        let (home, lost) =
-            (self.home.as_ref().expect("only an executor runs a stage"), Arc::default());
-        let post = |child: &Arc<dyn ExecutionPlan>| {
-            let locations =
-                child.downcast_ref::<ShuffleReaderExec>()?.partition.get(partition)?.clone();
-            Some(Arc::new(Shuffle {
-                locations,
-                runtime: runtime.clone(),
-                home: Some((home.id.clone(), home.folder.clone())),
-                lost: Arc::clone(&lost),
-            }) as Arc<dyn Post>)
-        };
-        let posts = self.children[1..]
-            .iter()
-            .map(post)
-            .collect::<Option<_>>()
-            .ok_or_else(|| DataFusionError::Internal("an input is not a shuffle".to_owned()))?;
-        let addresses = addresses(self.order.receivers(self.number))?;
-        let send = |receiver: usize, packet: Vec<u8>| {
-            let packet = LargeBinaryArray::new(
-                OffsetBuffer::from_lengths([packet.len()]),
-                packet.into(),
-                None,
-            );
-            let row = RecordBatch::try_new(
-                PACKETS.clone(),
-                vec![Arc::new(UInt64Array::from(vec![addresses[receiver]])), Arc::new(packet)],
-            )?;
-            out.blocking_send(Ok(row)).map_err(|_| Error::new(ErrorKind::Cancelled, "cancelled"))
-        };
-        let done = guard(|| {
-            let (mut pool, share) = (
-                Pool::new(Resources {
-                    folder: self.order.folder.clone(),
-                    ..home.resources.clone()
-                })?,
-                Share { index, count: self.order.stages[self.number].tasks },
-            );
-            pool.cancelled = cancelled;
-            thence_sql::perform(&Task {
-                order: &self.order,
-                stage: self.number,
-                share,
-                pool: Arc::new(pool),
-                posts,
-                send: &send,
-                executor: &home.name,
-            })
-        });
-        done.map_err(|error| {
-            lock(&lost).take().map_or_else(
-                || wrapped(&on_executor(error, &home.name)),
-                ballista_core::error::BallistaError::into_datafusion,
-            )
-        })
-    }
-}
-
-fn on_executor(error: Error, name: &str) -> Error {
-    match error.kind {
-        ErrorKind::Io if error.message.contains("no such file") || error.message.contains("no files") => Error { message: format!("the executor at {name} cannot see this path"), ..error }
-            .help("put it in S3, or where every machine has it by the same name; a relative one starts from the client's folder"),
-        ErrorKind::Io | ErrorKind::Limit | ErrorKind::Internal if !error.message.starts_with("an executor") => Error { message: format!("{} (on the executor at {name})", error.message), ..error },
-        _ => error,
-    }
-}
-
-/// Ballista cancels a task by dropping its stream.
-struct Canceller(Arc<AtomicBool>);
-
-impl Drop for Canceller {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
+        Arc::new(Self { order, number, children, properties: properties.into() })
     }
 }
 
@@ -266,42 +139,11 @@ impl ExecutionPlan for Stage {
         self: Arc<Self>,
         children: Vec<Arc<dyn ExecutionPlan>>,
     ) -> Planned<Arc<dyn ExecutionPlan>> {
-        Ok(Self::on(self.order.clone(), self.number, children, self.home.clone()))
+        Ok(Self::on(self.order.clone(), self.number, children))
     }
 
-    fn execute(
-        &self,
-        partition: usize,
-        context: Arc<TaskContext>,
-    ) -> Planned<SendableRecordBatchStream> {
-        let (stage, mut tickets) = (self.clone(), self.children[0].execute(partition, context)?);
-        let started = async move {
-            let ticket = tickets
-                .next()
-                .await
-                .ok_or_else(|| DataFusionError::Internal("a task has no number".to_owned()))??;
-            let (index, (out, rows)) =
-                (ticket.column(0).as_primitive::<UInt64Type>().value(0) as usize, mpsc::channel(8));
-            let (canceller, runtime) = (Canceller(Arc::default()), Handle::current());
-            let (cancelled, thread) = (
-                canceller.0.clone(),
-                std::thread::Builder::new()
-                    .stack_size(stage.home.as_ref().map_or(0, |own| own.stack_bytes)),
-            );
-            thread.spawn(move || {
-                stage
-                    .perform((partition, index), runtime, cancelled, &out)
-                    .map_err(|error| out.blocking_send(Err(error)).ok())
-            })?;
-            Ok::<_, DataFusionError>(stream::unfold(
-                (rows, canceller),
-                async |(mut rows, canceller)| Some((rows.recv().await?, (rows, canceller))),
-            ))
-        };
-        Ok(Box::pin(RecordBatchStreamAdapter::new(
-            PACKETS.clone(),
-            futures::TryStreamExt::try_flatten(stream::once(started)),
-        )))
+    fn execute(&self, _: usize, _: Arc<TaskContext>) -> Planned<SendableRecordBatchStream> {
+        Err(DataFusionError::Plan("only an executor of thence's can run this".to_owned()))
     }
 }
 
@@ -310,16 +152,10 @@ impl ExecutionPlan for Stage {
 #[derive(Debug, Default)]
 pub struct Codec {
     theirs: BallistaPhysicalExtensionCodec,
-    home: Option<Arc<Home>>,
 }
 
 impl Codec {
-    pub fn of(home: Home) -> Self {
-        Self { home: Some(Arc::new(home)), ..Self::default() }
-    }
-
     fn decode(
-        &self,
         mut bytes: &[u8],
         inputs: &[Arc<dyn ExecutionPlan>],
     ) -> Result<Arc<dyn ExecutionPlan>> {
@@ -337,7 +173,6 @@ impl Codec {
             Arc::new(Order { brief: runs.map(<[u8]>::to_vec).collect(), ..order }),
             number,
             inputs.to_vec(),
-            self.home.clone(),
         ))
     }
 }
@@ -351,7 +186,7 @@ impl PhysicalExtensionCodec for Codec {
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Planned<Arc<dyn ExecutionPlan>> {
         match bytes.strip_prefix(MARK.as_bytes()) {
-            Some(ours) => self.decode(ours, inputs).map_err(|own| wrapped(&own)),
+            Some(ours) => Self::decode(ours, inputs).map_err(|own| wrapped(&own)),
             None => self.theirs.try_decode(bytes, inputs, context, converter),
         }
     }

@@ -14,8 +14,9 @@ use thence_kernels::Keys;
 use crate::packet::{Trailer, encode};
 use crate::{Note, Notes, ROW_BITS, Task, to_json};
 
-/// A batch is sent in packets of about these bytes at most, which stay in the cache.
-const PACKET_BYTES: usize = 1 << 20;
+/// A batch is sent in packets of about these bytes at most. Each repeats any dictionary, and a
+/// join looks that up again, so smaller ones are slower.
+const PACKET_BYTES: usize = 4 << 20;
 /// It differs from every round in which one machine deals the same keys again.
 const ROUND: u64 = u64::MAX;
 

@@ -106,7 +106,10 @@ impl<'w> Connection<'w> {
                 _ if has_failed => continue,
                 Message::Query(query) => self.simple(&query.query).await,
                 Message::Parse(parse) => self.parse(parse),
-                Message::Bind(bind) => self.bind(bind),
+                Message::Bind(bind) => {
+                    self.find_times(&bind).await;
+                    self.bind(bind)
+                }
                 Message::Describe(own) if own.target_type == b'S' => {
                     self.describe(&own.name.unwrap_or_default()).await
                 }
@@ -217,6 +220,30 @@ impl<'w> Connection<'w> {
         self.statements.insert(name, Statement { prepared: all.pop(), types, told: None });
         self.wire.put(Reply::ParseComplete(ParseComplete::new()));
         Ok(())
+    }
+
+    /// An untyped value with an offset needs the type of where it stands, which says whether that counts.
+    async fn find_times(&mut self, bind: &Bind) {
+        let name = bind.statement_name.as_deref().unwrap_or_default();
+        let Some(Statement { prepared: Some(prepared), types, .. }) = self.statements.get_mut(name)
+        else {
+            return;
+        };
+        let is_open = |(oid, value): (&u32, &Option<bytes::Bytes>)| {
+            let text = value.as_deref().and_then(|own| std::str::from_utf8(own).ok());
+            *oid == 0 && text.and_then(parameters::before_offset).is_some()
+        };
+        let open: Vec<bool> = types.iter().zip(&bind.parameters).map(is_open).collect();
+        if !open.contains(&true) {
+            return;
+        }
+        let (prepared, state, given) = (prepared.clone(), self.state.clone(), types.clone());
+        let work =
+            move |mut session, _: Outlet<(), _>| prepared.describe(&mut session, &state, &given);
+        // If it cannot be planned, running it will say why.
+        if let Ok((found, _)) = async { self.client.start(false, work).await?.end().await }.await {
+            (0..open.len()).filter(|own| open[*own]).for_each(|own| types[own] = found[own]);
+        }
     }
 
     fn bind(&mut self, bind: Bind) -> Result<()> {

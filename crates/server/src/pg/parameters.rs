@@ -140,6 +140,16 @@ fn items(mut bytes: &[u8], is_binary: bool) -> Option<Vec<Option<Vec<u8>>>> {
     Some(all)
 }
 
+/// A time without the offset that ends it. JDBC gives one to every time, and Postgres passes over it
+/// where the type has no zone.
+pub fn before_offset(text: &str) -> Option<&str> {
+    let (time, offset) = text.rsplit_once(['+', '-'])?;
+    let is_time = time.starts_with(|own: char| own.is_ascii_digit()) && time.contains([':', ' ']);
+    let is_offset =
+        !offset.is_empty() && offset.bytes().all(|own| own.is_ascii_digit() || own == b':');
+    (is_time && is_offset).then_some(time.trim_end())
+}
+
 fn value(kind: &Type, bytes: Option<&[u8]>, is_binary: bool) -> Option<Parameter> {
     let member = if let Kind::Array(own) = kind.kind() { Some(own) } else { None };
     let Some(bytes) = bytes else {
@@ -184,9 +194,8 @@ fn value(kind: &Type, bytes: Option<&[u8]>, is_binary: bool) -> Option<Parameter
             };
             Parameter::Cast(named, text.trim_end_matches('.').to_owned())
         }
-        // Postgres passes over the zone that JDBC gives to a time that has none.
-        Type::DATE => {
-            Parameter::Cast(name(kind)?, text.split(" +").next()?.split(" -").next()?.to_owned())
+        Type::DATE | Type::TIME | Type::TIMESTAMP => {
+            Parameter::Cast(name(kind)?, before_offset(&text).unwrap_or(&text).to_owned())
         }
         _ => name(kind).map_or(Parameter::Text(text.clone()), |own| Parameter::Cast(own, text)),
     })

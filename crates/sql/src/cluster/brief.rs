@@ -33,7 +33,6 @@ pub struct Pinned {
 #[derive(Serialize, Deserialize)]
 pub struct Brief {
     sql: String,
-
     /// The session's own views and functions, each with its name.
     recipes: Vec<(String, String)>,
     /// Each with the place of any frame.
@@ -49,6 +48,8 @@ pub struct Brief {
     pub signatures: Vec<(String, String)>,
     /// Where the last stage writes parts, and how.
     pub parts: Option<(PathBuf, WriteOptions)>,
+    /// The places of the columns that the client wants, unless it wants all.
+    pub wanted: Option<Vec<usize>>,
 }
 
 /// The place of some bytes, after the JSON.
@@ -101,6 +102,7 @@ impl Brief {
         answers: &[ArrayRef],
         (spread, outline): (Spread, String),
         parts: Option<(PathBuf, WriteOptions)>,
+        wanted: Option<Vec<usize>>,
     ) -> Result<(Self, Vec<Vec<u8>>)> {
         let (Client { catalog, inputs, names, .. }, mut more, mut sources) =
             (client, Vec::new(), Vec::new());
@@ -157,7 +159,6 @@ impl Brief {
         };
         let brief = Self {
             sql: client.sql.clone(),
-
             recipes: catalog
                 .recipes
                 .iter()
@@ -173,6 +174,7 @@ impl Brief {
             spread,
             outline,
             signatures: inputs.signatures(),
+            wanted,
             parts: parts.map(|(staging, output)| {
                 (staging, WriteOptions { target: Target::Stdout, ..output })
             }),

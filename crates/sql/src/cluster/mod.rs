@@ -18,7 +18,7 @@ use std::sync::{Arc, Mutex};
 use arrow::array::ArrayRef;
 use chrono::{DateTime, Utc};
 use datafusion_common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion_expr::LogicalPlan;
+use datafusion_expr::{LogicalPlan, Projection};
 use thence_exchange::{Arrival, Cluster, Delivery, Order, Work};
 use thence_files::output::{Parts, WriteOptions};
 use thence_files::{Error, ErrorKind, Result, lock};
@@ -29,7 +29,7 @@ use self::stages::{Route, Stages};
 pub use self::task::perform;
 use crate::error::{Ours, external};
 use crate::inputs::Inputs;
-use crate::run::{self, Engine, Received, Said};
+use crate::run::{self, Beside, Engine, Received, Said};
 use crate::{Catalog, Outcome, bind, plan};
 
 /// What a statement's client knows.
@@ -69,6 +69,13 @@ fn settled(plan: &LogicalPlan, engine: &Engine) -> Result<LogicalPlan> {
     Ok(plan.clone().transform_down(settle).ours()?.data)
 }
 
+/// With only the columns at these places.
+fn narrowed(plan: LogicalPlan, wanted: Option<&[usize]>) -> Result<LogicalPlan> {
+    let Some(wanted) = wanted else { return Ok(plan) };
+    let columns = wanted.iter().map(|own| stages::column(plan.schema(), *own)).collect();
+    plan::pruned(LogicalPlan::Projection(Projection::try_new(columns, plan.into()).ours()?))
+}
+
 impl Remote {
     pub fn new(client: Client) -> Self {
         Self { client: Some(client), answers: Mutex::default(), asked: Mutex::default() }
@@ -87,7 +94,8 @@ impl Remote {
         }
         let number = lock(&self.asked).0;
         if self.client.is_some() {
-            let answer = run::first_column(&self.submit(&plan, engine, None)?.0, &engine.local())?;
+            let answer =
+                run::first_column(&self.submit(&plan, engine, None, None)?.0, &engine.local())?;
             lock(&self.answers).push(answer);
         }
         let answer = lock(&self.answers).get(number).cloned();
@@ -101,14 +109,16 @@ impl Remote {
         plan: &LogicalPlan,
         engine: &Engine,
         parts: Option<(PathBuf, WriteOptions)>,
+        wanted: Option<Vec<usize>>,
     ) -> Result<(LogicalPlan, Arc<Delivery>, Stages)> {
         let client = self.client.as_ref().expect("only a client submits");
+        let plan = &narrowed(plan.clone(), wanted.as_deref())?;
         // It fails here if it would on one machine, and says what one machine would write.
         let local = run::Compiler::new(&engine.local(), None).compile(plan)?;
         let spread = client.cluster.spread()?;
         let stages = Stages::of(plan, (spread, 0), parts.is_some())?;
         let (brief, more) =
-            Brief::of(client, &lock(&self.answers), (spread, stages.outline()), parts)?;
+            Brief::of(client, &lock(&self.answers), (spread, stages.outline()), parts, wanted)?;
         let order = Order::new(Work::Query, stages.shapes(), &brief, more)?;
         let delivery =
             Arc::new(Delivery::new(client.cluster.clone(), order, engine.pool.cancelled.clone()));
@@ -123,10 +133,17 @@ impl Remote {
 pub fn write(plan: &LogicalPlan, engine: &Engine, output: &WriteOptions) -> Result<Outcome> {
     let Some(remote) = &engine.remote else { return run::write(plan, engine, output) };
     let (plan, parts) = (settled(plan, engine)?, output.folder().map(Parts::new).transpose()?);
+    if parts.is_none()
+        && let Some(beside) = Beside::of(&plan, &engine.local(), output)?
+    {
+        let rest = remote.submit(&plan, engine, None, Some(beside.wanted()))?.0;
+        return beside.write([&plan, &rest], &engine.local(), output);
+    }
     let (result, delivery, _) = remote.submit(
         &plan,
         engine,
         parts.as_ref().map(|own| (own.staging().to_owned(), output.clone())),
+        None,
     )?;
     let Some(parts) = parts else { return run::write(&result, &engine.local(), output) };
     let said = Said::sum(delivery.said()?);
@@ -143,7 +160,7 @@ pub fn fetched(plan: LogicalPlan, engine: &Engine) -> Result<LogicalPlan> {
         return Ok(plan);
     };
     let (LogicalPlan::TableScan(result), ..) =
-        remote.submit(&settled(&plan::optimize(plan)?, engine)?, engine, None)?
+        remote.submit(&settled(&plan::optimize(plan)?, engine)?, engine, None, None)?
     else {
         unreachable!("a leaf is a scan")
     };
@@ -154,7 +171,7 @@ pub fn fetched(plan: LogicalPlan, engine: &Engine) -> Result<LogicalPlan> {
 pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Outcome> {
     let Some(remote) = &engine.remote else { return run::explain(plan, engine, analyze) };
     let ((result, delivery, stages), mut text) =
-        (remote.submit(&settled(plan, engine)?, engine, None)?, String::new());
+        (remote.submit(&settled(plan, engine)?, engine, None, None)?, String::new());
     let outcome = run::explain(&result, &engine.local(), analyze)?;
     for (number, stage) in stages.all.iter().enumerate().rev() {
         text += &format!("Stage {number}: {} task(s), {}\n", stage.tasks, stage.route);

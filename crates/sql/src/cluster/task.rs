@@ -12,7 +12,7 @@ use thence_files::{Error, ErrorKind, Result, lock};
 
 use super::brief::Brief;
 use super::stages::{Route, Stages};
-use super::{Remote, settled};
+use super::{Remote, narrowed, settled};
 use crate::bind::{self, Environment};
 use crate::run::{self, Batch, Engine, KeyColumns, Said};
 use crate::{Session, plan};
@@ -47,7 +47,7 @@ fn planned(brief: &Brief, task: &Task<'_>) -> Result<LogicalPlan> {
             .filter(|own| own.0 == name)
             .try_for_each(|own| check_same(&name, &ours, &own.1))?;
     }
-    Ok(plan)
+    narrowed(plan, brief.wanted.as_deref())
 }
 
 fn query(task: &Task<'_>) -> Result<()> {

@@ -114,6 +114,14 @@ pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
     }
 }
 
+/// An optimized plan, without the columns that nothing reads.
+pub fn pruned(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let rule = datafusion_optimizer::optimize_projections::OptimizeProjections::new();
+    Optimizer::with_rules(vec![Arc::new(rule)])
+        .optimize(plan, &Config(OptimizerContext::new(), MemoryFunctionRegistry::new()), |_, _| {})
+        .ours()
+}
+
 fn analyzed(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut analyzer = Analyzer::new();
     analyzer.rules.push(Arc::new(strictness::Strictness));

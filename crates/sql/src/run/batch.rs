@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, NullArray, RecordBatch, UInt32Array};
 use arrow::compute::{FilterBuilder, take};
-use arrow::datatypes::{DataType, UInt32Type};
+use arrow::datatypes::UInt32Type;
 use arrow::error::ArrowError;
 use thence_files::input::Part;
 use thence_files::output::Palette;
@@ -63,7 +63,7 @@ impl Column<'_> {
     pub fn of_coded(array: &ArrayRef) -> Option<Self> {
         let coded = array
             .as_dictionary_opt::<UInt32Type>()
-            .filter(|own| *own.values().data_type() == DataType::Utf8)?;
+            .filter(|own| own.values().data_type().is_string())?;
         Some(Self::Picked(
             Palette::new(vec![coded.values().clone()], coded.values().len()),
             0,
@@ -111,7 +111,7 @@ impl Batch<'_> {
     /// A column of text as a dictionary, if it has one that is far smaller, and any other as it is.
     pub fn coded(&self, column: usize) -> Result<ArrayRef> {
         let is_small = |entries: &ArrayRef| {
-            *entries.data_type() == DataType::Utf8
+            entries.data_type().is_string()
                 && 8 * entries.len() < self.rows
                 && entries.len() <= 1 << 14
         };

@@ -11,6 +11,7 @@
 mod accumulation;
 mod asof;
 mod batch;
+mod beside;
 mod compile;
 mod expression;
 mod group;
@@ -52,6 +53,7 @@ use thence_join::Progress;
 pub use self::accumulation::{accumulator, drifts, first_appearances, fitted};
 pub use self::asof::{AsOf, Times};
 pub use self::batch::{Batch, Column, Lineage, Places, record};
+pub use self::beside::Beside;
 pub(crate) use self::compile::Compiler;
 pub use self::expression::{Expression, as_expected, exactly};
 pub use self::group::{Group, Groups};

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
+use arrow::array::AsArray;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion_common::DFSchema;
 use datafusion_expr::TableSource;
@@ -137,8 +138,9 @@ impl Operator for Arc<Received> {
         Ok(then(ready(runs), move |run: Vec<arrow::array::RecordBatch>| {
             let column = |(place, output): (usize, &Output)| {
                 if let [only] = &run[..]
-                    && let Some(picked) = Column::of_coded(only.column(place))
-                        .filter(|_| output.data_type == arrow::datatypes::DataType::Utf8)
+                    && let Some(coded) = only.column(place).as_any_dictionary_opt()
+                    && let entries = exactly(coded.values(), &output.data_type)?
+                    && let Some(picked) = Column::of_coded(&coded.with_values(entries))
                 {
                     return Ok(picked);
                 }

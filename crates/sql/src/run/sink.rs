@@ -12,14 +12,31 @@ use super::node::Output;
 use super::{Batch, Compiler, Engine, Job, Node, Said};
 use crate::Outcome;
 
-pub fn write(plan: &LogicalPlan, engine: &Engine, options: &WriteOptions) -> Result<Outcome> {
+pub(super) fn compiled(
+    plan: &LogicalPlan,
+    engine: &Engine,
+    options: &WriteOptions,
+) -> Result<Node> {
     let copies = (options.format == OutputFormat::Parquet && !engine.sets_aside)
         .then_some(options.compression);
-    let root = Compiler::new(engine, copies).compile(plan)?;
+    Compiler::new(engine, copies).compile(plan)
+}
+
+pub fn write(plan: &LogicalPlan, engine: &Engine, options: &WriteOptions) -> Result<Outcome> {
+    write_node(&compiled(plan, engine, options)?, plan, engine, options)
+}
+
+/// The plan gives the columns their names.
+pub(super) fn write_node(
+    root: &Node,
+    plan: &LogicalPlan,
+    engine: &Engine,
+    options: &WriteOptions,
+) -> Result<Outcome> {
     let named = plan.schema().fields().iter().zip(&root.outputs);
     let columns: Vec<OutputColumn> =
         named.map(|(field, output)| column(field.name(), output)).collect();
-    let ((rows, writer), job) = engine.run(&root, |root, cx| {
+    let ((rows, writer), job) = engine.run(root, |root, cx| {
         let (encoder, mut writer) =
             output::open(options, &columns, &engine.pool.resources.temp_dir)?;
         let (columns, mut rows) = (columns.clone(), 0);
@@ -39,7 +56,7 @@ pub fn write(plan: &LogicalPlan, engine: &Engine, options: &WriteOptions) -> Res
         rows: Some(rows),
         preview: writer.finish()?,
         text: None,
-        notices: notices(&root, &job),
+        notices: notices(root, &job),
     })
 }
 

@@ -125,9 +125,11 @@ impl<'e> Compiler<'e> {
                     (projection.input.schema(), projection.input.schema().fields().len());
                 let mut columns = vec![false; width];
                 let (mut computed, mut picked) = (Vec::new(), Vec::new());
-                for expr in &projection.expr {
+                for (expr, is_read) in projection.expr.iter().zip(demand.columns) {
                     let expr = self.expression(expr, schema)?;
-                    expr.inputs.iter().for_each(|&input| columns[input] = true);
+                    if is_read || expr.column.is_none() {
+                        expr.inputs.iter().for_each(|&input| columns[input] = true);
+                    }
                     picked.push(expr.column.unwrap_or(width + computed.len()));
                     computed.extend(expr.column.is_none().then_some(expr));
                 }

@@ -1,0 +1,270 @@
+//! Running a task on an executor, and leaving its packets where Ballista serves them from.
+//!
+//! Each receiver has a file. Ballista's own writer would copy every packet three times to make one
+//! file of them all, which was a fifth of a large join.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use arrow::array::{AsArray, LargeBinaryArray, RecordBatch};
+use arrow::buffer::OffsetBuffer;
+use arrow::datatypes::UInt64Type;
+use arrow::error::ArrowError;
+use arrow::ipc::writer::{IpcWriteOptions, StreamWriter};
+use ballista_core::JobId;
+use ballista_core::error::BallistaError;
+use ballista_core::execution_plans::{ShuffleReaderExec, create_shuffle_path};
+use ballista_core::extension::SessionConfigExt;
+use ballista_core::serde::protobuf::ShuffleWritePartition;
+use ballista_executor::execution_engine::{ExecutionEngine, QueryStageExecutor};
+use datafusion::error::{DataFusionError, Result as Planned};
+use datafusion::execution::TaskContext;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::metrics::MetricsSet;
+use datafusion::prelude::SessionConfig;
+use futures::StreamExt;
+use thence_exchange::{Post, Task};
+use thence_files::input::Share;
+use thence_files::{Error, ErrorKind, Pool, Resources, Result, guard, lock, spill_error};
+use tokio::runtime::Handle;
+
+use crate::fetch::Shuffle;
+use crate::stage::{PACKETS, Stage, wrapped};
+
+/// The executor that a task is on.
+#[derive(Clone, Debug)]
+pub struct Home {
+    pub id: String,
+    pub name: String,
+    pub folder: String,
+    pub resources: Resources,
+    pub stack_bytes: usize,
+}
+
+#[derive(Clone, Debug)]
+struct Assignment {
+    home: Home,
+    job: JobId,
+    /// Ballista's number for it, which is not ours.
+    stage_id: usize,
+    stage: Stage,
+    options: IpcWriteOptions,
+}
+
+fn internal(text: &str) -> DataFusionError {
+    DataFusionError::Internal(text.to_owned())
+}
+
+impl ExecutionEngine for Home {
+    fn create_query_stage_exec(
+        &self,
+        job: JobId,
+        stage_id: usize,
+        _: usize,
+        _: Vec<usize>,
+        plan: Arc<dyn ExecutionPlan>,
+        _: &str,
+        config: &SessionConfig,
+    ) -> Planned<Arc<dyn QueryStageExecutor>> {
+        let stage = plan.children().first().and_then(|own| own.downcast_ref::<Stage>()).cloned();
+        let codec = config.ballista_config().shuffle_compression_codec()?;
+        Ok(Arc::new(Assignment {
+            home: self.clone(),
+            job,
+            stage_id,
+            stage: stage.ok_or_else(|| internal("the plan is not one of thence's"))?,
+            options: IpcWriteOptions::default().try_with_compression(codec)?,
+        }))
+    }
+}
+
+/// A file that is open only until the next flush, since a task may have thousands.
+struct Appender {
+    path: PathBuf,
+    file: Option<BufWriter<File>>,
+}
+
+impl Write for Appender {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match &mut self.file {
+            Some(own) => own,
+            none => none.insert(BufWriter::new(File::options().append(true).open(&self.path)?)),
+        }
+        .write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.take().map_or(Ok(()), |mut own| own.flush())
+    }
+}
+
+/// All that a task sends to one receiver.
+struct Bundle {
+    writer: StreamWriter<Appender>,
+    summary: ShuffleWritePartition,
+}
+
+impl Bundle {
+    fn add(&mut self, packet: Vec<u8>) -> Result<(), ArrowError> {
+        self.summary.num_bytes += packet.len() as u64;
+        self.summary.num_rows += 1;
+        self.summary.num_batches += 1;
+        let packet =
+            LargeBinaryArray::new(OffsetBuffer::from_lengths([packet.len()]), packet.into(), None);
+        self.writer.write(&RecordBatch::try_new(PACKETS.clone(), vec![Arc::new(packet)])?)?;
+        self.writer.flush()
+    }
+}
+
+impl Assignment {
+    /// A task that runs again has other files, so one that lingers does no harm.
+    fn bundle(&self, partition: usize) -> Result<Bundle, ArrowError> {
+        let file_id = Some(thence_files::unique());
+        let path = create_shuffle_path(
+            &self.home.folder,
+            &self.job,
+            self.stage_id,
+            partition,
+            file_id,
+            false,
+        )?;
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        File::create(&path)?;
+        let file = Appender { path, file: None };
+        Ok(Bundle {
+            writer: StreamWriter::try_new_with_options(file, &PACKETS, self.options.clone())?,
+            summary: ShuffleWritePartition {
+                partition_id: partition as u64,
+                file_id,
+                ..ShuffleWritePartition::default()
+            },
+        })
+    }
+
+    fn perform(
+        &self,
+        index: usize,
+        runtime: &Handle,
+        cancelled: &Arc<AtomicBool>,
+    ) -> Planned<Vec<ShuffleWritePartition>> {
+        let Self { home, stage: Stage { order, number, children, .. }, .. } = self;
+        let (lost, bundles) = (Arc::default(), Mutex::new(BTreeMap::new()));
+        let post = |child: &Arc<dyn ExecutionPlan>| {
+            Some(Arc::new(Shuffle {
+                locations: child.downcast_ref::<ShuffleReaderExec>()?.partition.first()?.clone(),
+                runtime: runtime.clone(),
+                home: Some((home.id.clone(), home.folder.clone())),
+                lost: Arc::clone(&lost),
+            }) as Arc<dyn Post>)
+        };
+        let posts = children[1..].iter().map(post).collect::<Option<_>>();
+        let posts = posts.ok_or_else(|| internal("an input is not a shuffle"))?;
+        let failed = |cause| match cause {
+            ArrowError::IoError(_, cause) => spill_error(&home.resources.temp_dir, cause),
+            other => other.into(),
+        };
+        let send = |receiver: usize, packet: Vec<u8>| {
+            if cancelled.load(Ordering::Relaxed) {
+                return Err(Error::new(ErrorKind::Cancelled, "cancelled"));
+            }
+            // The last stage's partitions are its own tasks.
+            let partition = if number + 1 == order.stages.len() { index } else { receiver };
+            match lock(&bundles).entry(partition) {
+                Entry::Occupied(own) => own.into_mut(),
+                Entry::Vacant(own) => own.insert(self.bundle(partition).map_err(failed)?),
+            }
+            .add(packet)
+            .map_err(failed)
+        };
+        let done = guard(|| {
+            let folder = order.folder.clone();
+            let mut pool = Pool::new(Resources { folder, ..home.resources.clone() })?;
+            pool.cancelled = cancelled.clone();
+            thence_sql::perform(&Task {
+                order,
+                stage: *number,
+                share: Share { index, count: order.stages[*number].tasks },
+                pool: Arc::new(pool),
+                posts,
+                send: &send,
+                executor: &home.name,
+            })?;
+            let finish = |own: &mut Bundle| {
+                own.writer.finish().and_then(|()| own.writer.flush()).map_err(failed)?;
+                Ok(own.summary)
+            };
+            lock(&bundles).values_mut().map(finish).collect()
+        });
+        done.map_err(|error| {
+            lock(&bundles).values().for_each(|own| _ = fs::remove_file(&own.writer.get_ref().path));
+            lock(&lost).take().map_or_else(
+                || wrapped(&on_executor(error, &home.name)),
+                BallistaError::into_datafusion,
+            )
+        })
+    }
+}
+
+fn on_executor(error: Error, name: &str) -> Error {
+    let said = &error.message;
+    match error.kind {
+        ErrorKind::Io if said.contains("no such file") || said.contains("no files") => {
+            let message = format!("the executor at {name} cannot see this path");
+            Error { message, ..error }.help(
+                "put it in S3, or where every machine has it by the same name; \
+                 a relative one starts from the client's folder",
+            )
+        }
+        ErrorKind::Io | ErrorKind::Limit | ErrorKind::Internal
+            if !said.starts_with("an executor") =>
+        {
+            Error { message: format!("{said} (on the executor at {name})"), ..error }
+        }
+        _ => error,
+    }
+}
+
+/// Ballista cancels a task by dropping its future.
+struct Canceller(Arc<AtomicBool>);
+
+impl Drop for Canceller {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+impl fmt::Display for Assignment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.stage)
+    }
+}
+
+#[async_trait::async_trait]
+impl QueryStageExecutor for Assignment {
+    async fn execute_query_stage(
+        &self,
+        _: usize,
+        context: Arc<TaskContext>,
+    ) -> Planned<Vec<ShuffleWritePartition>> {
+        let ticket = self.stage.children[0].execute(0, context)?.next().await;
+        let ticket = ticket.ok_or_else(|| internal("a task has no number"))??;
+        let index = ticket.column(0).as_primitive::<UInt64Type>().value(0) as usize;
+        let (canceller, (out, ended)) =
+            (Canceller(Arc::default()), tokio::sync::oneshot::channel());
+        let (task, runtime, cancelled) = (self.clone(), Handle::current(), canceller.0.clone());
+        std::thread::Builder::new()
+            .stack_size(self.home.stack_bytes)
+            .spawn(move || _ = out.send(task.perform(index, &runtime, &cancelled)))?;
+        ended.await.map_err(|_| internal("a task's thread has ended"))?
+    }
+
+    fn collect_plan_metrics(&self) -> Vec<MetricsSet> {
+        Vec::new()
+    }
+}
