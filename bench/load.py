@@ -128,7 +128,10 @@ async def run(start: Callable[[], Server], seconds: int) -> None:
             f"killed with {len(again)} batch(es) unanswered; "
             f"{load.sent * BATCH} rows are there once"
         )
-        print(await client.sql("SELECT kind, state, count(*) FROM system.tasks GROUP BY ALL"))
+        tasks_run = await client.sql("SELECT kind, state, count(*) FROM system.tasks GROUP BY ALL")
+        print(*(f"{count} {kind} {state}" for kind, state, count in tasks_run), sep=", ")
+        if not {"move", "reload"} <= {kind for kind, state, _ in tasks_run if state == "done"}:
+            sys.exit("no move or no reload has run: give it more --seconds")
     finally:
         server.kill()
 
