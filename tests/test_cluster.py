@@ -239,6 +239,16 @@ def test_a_cluster_that_goes_is_an_error(cluster, killed, words):
     assert not Path("out.csv").exists()
 
 
+def test_an_executor_may_start_just_before_its_scheduler(cluster):
+    cluster.processes[0].kill()
+    cluster.processes[0].wait()
+    later = threading.Timer(0.3, cluster.start, ["scheduler", "--bind", cluster.address])
+    later.start()
+    cluster.add()
+    later.join()
+    assert run("sql", "SELECT 1 AS n", "--cluster", cluster.address).stdout == "n\n1\n"
+
+
 def test_a_path_that_an_executor_cannot_see(cluster):
     Path("mine").mkdir()
     Path("mine/a.csv").write_text("n\n1\n")

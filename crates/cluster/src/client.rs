@@ -19,7 +19,7 @@ use tonic::transport::{Channel, Endpoint};
 
 use crate::fetch::Shuffle;
 use crate::stage::{self, Codec};
-use crate::{MESSAGE_BYTES, PATIENCE, census, runtime, unreachable};
+use crate::{MESSAGE_BYTES, PATIENCE, census_soon, runtime, unreachable};
 
 /// A job is asked after at first this often, and at last this seldom.
 const POLL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)];
@@ -224,7 +224,7 @@ impl Client {
 
 impl Cluster for Client {
     fn spread(&self) -> Result<Spread> {
-        match census(&self.scheduler)? {
+        match census_soon(&self.scheduler, |own| matches!(own, Ok(own) if own.executors == 0))? {
             own if own.executors > 0 => {
                 Ok(Spread { tasks: own.executors.min(MOST_TASKS), broadcast: own.broadcast })
             }

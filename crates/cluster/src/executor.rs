@@ -12,7 +12,7 @@ use thence_files::{Error, ErrorKind, Resources, Result};
 
 use crate::engine::Home;
 use crate::stage::Codec;
-use crate::{MESSAGE_BYTES, census, runtime};
+use crate::{MESSAGE_BYTES, census_soon, runtime};
 
 /// In an executor's folder, and locked for as long as it lives.
 const LOCK: &str = "executor.lock";
@@ -48,7 +48,7 @@ pub fn executor(
     is_up: impl FnOnce(&str) + Send + 'static,
 ) -> Result<()> {
     let ExecutorSettings { scheduler, bind, port, advertise, resources, stack_bytes } = settings;
-    census(&scheduler)?;
+    census_soon(&scheduler, Result::is_err)?;
     sweep(&resources.temp_dir);
     let (folder, failed) =
         (Scratch::new(&resources.temp_dir)?, |cause| Error::io("start the executor", cause));

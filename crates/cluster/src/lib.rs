@@ -14,7 +14,7 @@ mod stage;
 
 use std::io::{Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use thence_files::{Error, ErrorKind, Result};
@@ -60,6 +60,19 @@ fn mismatch(who: &str, theirs: &str) -> Error {
 fn unreachable(scheduler: &str, cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Io, format!("cannot reach the scheduler at {scheduler}: {cause}"))
         .help("start one with thence cluster scheduler, or check its address")
+}
+
+/// Asks again for a moment while `is_early`, since processes that start together come up in any order.
+fn census_soon(scheduler: &str, is_early: fn(&Result<Census>) -> bool) -> Result<Census> {
+    let started = Instant::now();
+    loop {
+        match census(scheduler) {
+            own if is_early(&own) && started.elapsed() < PATIENCE / 4 => {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            own => return own,
+        }
+    }
 }
 
 /// It fails unless this is a scheduler of the same release.

@@ -136,8 +136,10 @@ impl Expression {
 
     /// Says in an error what was being computed, and from which values. `row` has one row.
     pub fn blame(&self, mut error: Error, row: &Batch<'_>) -> Error {
-        // The expression that finds this is not one that the user wrote.
-        if error.message == several_rows().message {
+        // The expressions that find these are not ones that the user wrote.
+        if error.message == several_rows().message
+            || error.message.starts_with(&format!("overflow: {} ", self.text))
+        {
             return error;
         }
         let value = |(&input, field): (&usize, &FieldRef)| {
