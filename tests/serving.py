@@ -81,11 +81,5 @@ class Server:
         return done.stdout + done.stderr
 
     def resident(self):
-        return (
-            int(
-                re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[
-                    1
-                ]
-            )
-            << 10
-        )
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) << 10

@@ -4,6 +4,7 @@ import http.server
 import os
 import re
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -142,15 +143,15 @@ def test_python_and_what_cannot_be_shipped():
     db.source("frame", pl.DataFrame({"k": ["hot"], "t": [9000]}), key="k", known="t")
     db.source("rights", "right.csv", key="k", known="t")
     query = "SELECT b + $1 FROM frame ASOF JOIN rights USING (k)"
-    assert list(db.sql(query, [1]).rows()) == [
-        (
-            int(
-                run(
-                    "sql", f"SELECT arg_max(b, t) + 1 FROM {R} WHERE k = 'hot' AND t <= 9000"
-                ).stdout.split()[-1]
-            ),
-        )
-    ]
+    latest = run("sql", f"SELECT arg_max(b, t) + 1 FROM {R} WHERE k = 'hot' AND t <= 9000")
+    assert list(db.sql(query, [1]).rows()) == [(int(latest.stdout.split()[-1]),)]
+    package.join("left.csv", "right.csv", at="t", known="t", output="o.csv", cluster=SCHEDULER)
+    assert text_of("o.csv") == run(*JOIN).stdout
+    with socket.socket() as deaf, pytest.raises(package.FileError, match="cannot reach"):
+        deaf.bind(("127.0.0.1", 0))
+        nowhere = f"127.0.0.1:{deaf.getsockname()[1]}"
+        package.join("left.csv", "right.csv", at="t", known="t", cluster=nowhere)
+
     db.function("twice", lambda x: 2 * x, returns=int)
     with pytest.raises(package.UsageError, match="Python function twice cannot be sent"):
         db.sql("SELECT twice(t) FROM rights").to_arrow()

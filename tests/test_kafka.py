@@ -219,6 +219,7 @@ def test_what_cannot_be_sharded_is_refused():
     sources = source("a", name, more) + source("b", topic(4), more)
     for query, words in [
         (SUMS.replace(" k,", ""), "GROUP BY is not confined"),
+        (SUMS.replace(" k,", " k::INT,"), "GROUP BY is not confined"),
         ("FROM a LIMIT 1", "LIMIT"),
         ("FROM range(1)", "no Kafka"),
         ("FROM a ASOF JOIN b ON a.v = b.v", "join is not confined"),

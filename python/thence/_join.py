@@ -70,6 +70,7 @@ def join(
     memory: str | int | None = None,
     threads: int | None = None,
     temp_dir: Path | None = None,
+    cluster: str | None = None,
     input_format: Sided[str] = None,
     separator: Sided[str] = None,
     encoding: Sided[str] = None,
@@ -105,6 +106,7 @@ def join(
         output: A file to write, in `format` and with `compression`.
         quiet: Show no progress, and give no `Notice` warnings.
         memory, threads, temp_dir: Work beyond `memory`, such as "4GB", spills to `temp_dir`.
+        cluster: The "host:port" of a scheduler, on whose executors a join of two paths runs.
         input_format, separator, encoding, skip_rows, pad_rows, sheet, decimal, date_order, epoch,
         text: How to read the inputs, as with the command's flags. Give one value for both sides,
             or a dict such as {"right": "dmy"}.

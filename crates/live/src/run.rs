@@ -198,13 +198,15 @@ impl Run<'_> {
     fn publish(&mut self, is_committed: bool) -> Result<()> {
         let Some(status) = self.status.as_ref().filter(|_| is_committed) else { return Ok(()) };
         let (mut lag, Report { read, written, late, rejected, .. }) = (None, self.header.report);
+        let mut marks = Vec::new();
         each(&mut self.root, &mut |lane| {
+            marks.extend(lane.mark());
             lag = lag.into_iter().chain(lane.lag()).reduce(|sum, own| sum + own);
             Ok(())
         })?;
         let mut status = lock(status);
         (status.state, status.rows, status.lag) = ("running", [read, written, late, rejected], lag);
-        status.watermark = self.cx.idleness.watermark().or(status.watermark.take());
+        status.watermark = self.cx.idleness.least(marks).or(status.watermark.take());
         Ok(())
     }
 

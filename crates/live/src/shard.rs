@@ -8,7 +8,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use arrow::array::AsArray;
-use datafusion_expr::{Expr, JoinType, LogicalPlan};
+use datafusion_common::DFSchema;
+use datafusion_expr::{Expr, ExprSchemable, JoinType, LogicalPlan};
 use thence_files::input::Share;
 use thence_files::output::to_text;
 use thence_files::{Error, ErrorKind, Fault, Result};
@@ -72,6 +73,21 @@ pub struct Shard {
 /// Of a plan on topics: how many columns their key has, and which of those each of its own is.
 type Keyed = (usize, Vec<Option<usize>>);
 
+/// The column that an expression is, through casts that keep different values apart.
+fn column_of(expr: &Expr, schema: &DFSchema) -> Option<usize> {
+    match expr {
+        Expr::Column(own) => schema.maybe_index_of_column(own),
+        Expr::Alias(own) => column_of(&own.expr, schema),
+        Expr::Cast(own) => {
+            let (from, to) = (own.expr.get_type(schema).ok()?, own.field.data_type());
+            let keeps_apart =
+                from == *to || to.is_string() || (from.is_integer() && to.is_integer());
+            column_of(&own.expr, schema).filter(|_| keeps_apart)
+        }
+        _ => None,
+    }
+}
+
 fn unconfined(what: &str) -> Error {
     Error::new(ErrorKind::Usage, format!("the query cannot be sharded: {what}"))
         .help("declare each topic WITH (key = '…'), and group, partition and join by all of that key; or leave out --shard")
@@ -119,9 +135,7 @@ impl Shard {
                 })
         };
         let part = |side: usize, expr: &Expr| {
-            inputs[side].as_ref()?.1[plan.inputs()[side]
-                .schema()
-                .maybe_index_of_column(expr.clone().unalias().try_as_col()?)?]
+            inputs[side].as_ref()?.1[column_of(expr, plan.inputs()[side].schema())?]
         };
         let mut joined = |pairs: Vec<(&Expr, &Expr)>, keeps: [bool; 2]| {
             if (0..2).any(|side| keeps[side] && inputs[side].is_none()) {

@@ -7,6 +7,7 @@ use std::time::Instant;
 use clap::Parser;
 use pyo3::prelude::*;
 use thence_cli::arguments::{Cli, Command};
+use thence_exchange::Cluster;
 use thence_files::Result;
 use thence_files::output::WriteOptions;
 use thence_join::{JoinOptions, KeyPair, Side};
@@ -52,12 +53,13 @@ fn options(
     sides: [Data; 2],
     Names { by, at, known, event, select }: Names,
     flags: Vec<OsString>,
-) -> Result<JoinOptions> {
+) -> Result<(JoinOptions, Option<Arc<dyn Cluster>>)> {
     let Command::Join(arguments) =
         command(&["join", "left", "right", "--at=_", "--known=_"], flags)?
     else {
         unreachable!("the first word says so")
     };
+    let cluster = arguments.place.cluster()?;
     let by = by.into_iter().map(|(left, right)| KeyPair { left, right }).collect();
     let mut options =
         JoinOptions { by, at, known, event, select, ..thence_cli::join::options(*arguments)? };
@@ -67,7 +69,7 @@ fn options(
             Data::Rows(Rows(frame)) => input.frame = Some(frame),
         }
     }
-    Ok(options)
+    Ok((options, cluster))
 }
 
 /// Unless the flags name an output, the rows come back. For `holds_left`, see [`JoinOptions`].
@@ -80,17 +82,13 @@ pub fn join(
     holds_left: bool,
     watch: Watch<'_, '_>,
 ) -> PyResult<Joined> {
-    let (mut options, collector) = (
-        JoinOptions { holds_left, ..options(sides, names, flags).raise()? },
-        Arc::new(Collector::default()),
-    );
+    let (options, cluster) = options(sides, names, flags).raise()?;
+    let (mut options, collector) =
+        (JoinOptions { holds_left, ..options }, Arc::new(Collector::default()));
     if let thence_files::output::Target::Stdout = options.output.target {
         options.output = WriteOptions::to_memory(collector.clone());
     }
-    let (cluster, has_frame) = (
-        thence_cli::cluster::named(None).raise()?,
-        options.left.frame.is_some() || options.right.frame.is_some(),
-    );
+    let has_frame = options.left.frame.is_some() || options.right.frame.is_some();
     run(py, (options.resources.clone(), watch), move |means| {
         let started = Instant::now();
         let report = thence_join::join_on(
@@ -114,7 +112,7 @@ pub fn join(
             notices: looks_ahead
                 .into_iter()
                 .chain(cluster.filter(|_| has_frame).map(|_| {
-                    "frames are joined in this process, and not on THENCE_CLUSTER".to_owned()
+                    "frames are joined in this process, and not on the cluster".to_owned()
                 }))
                 .chain(report.notices)
                 .collect(),

@@ -46,6 +46,11 @@ pub trait Operator {
         None
     }
 
+    /// For one that marks a partition: its place in [`Cx::idleness`], and any watermark.
+    fn mark(&self) -> Option<(usize, i64)> {
+        None
+    }
+
     /// Its own state, without that of its inputs.
     fn save(&mut self, _: &mut Saving) -> Result<()> {
         Ok(())

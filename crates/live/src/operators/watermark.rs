@@ -88,10 +88,11 @@ impl Idleness {
         i64::try_from(greatest.div_euclid(own.unit().into()) + 1).ok()
     }
 
-    /// The least of the watermarks that partitions have.
-    pub fn watermark(&self) -> Option<String> {
-        let marked = self.partitions.iter().filter(|own| own.reached != NO_WATERMARK);
-        marked.min_by_key(|own| own.nanos()).map(|own| spelled(own.reached, &own.data_type))
+    /// The least of some partitions' watermarks, as text.
+    pub fn least(&self, marks: Vec<(usize, i64)>) -> Option<String> {
+        let all = marks.into_iter().map(|(place, mark)| (&self.partitions[place], mark));
+        all.min_by_key(|(own, mark)| i128::from(*mark) * i128::from(own.unit()))
+            .map(|(own, mark)| spelled(mark, &own.data_type))
     }
 
     /// Names the quiet partition that is furthest behind, once, if it is holding rows back.
@@ -149,6 +150,10 @@ impl Operator for Marker {
 
     fn inputs(&mut self) -> Vec<&mut Lane> {
         vec![&mut self.input]
+    }
+
+    fn mark(&self) -> Option<(usize, i64)> {
+        Some((self.partition, self.watermark.value())).filter(|own| own.1 != NO_WATERMARK)
     }
 
     fn save(&mut self, saving: &mut Saving) -> Result<()> {
