@@ -6,11 +6,12 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::compute::concat;
 use arrow::datatypes::{Field as ArrowField, FieldRef, Schema};
-use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::arrow::arrow_writer::{ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::{Compression, Encoding};
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::file::writer::SerializedFileWriter;
+use thence_files::output::{Chunk, write_row_group};
 use thence_files::{Error, ErrorKind, Pool, Result, batch_bytes};
 use thence_index::{Bounds, Cells, PAGE_ROWS};
 
@@ -86,7 +87,7 @@ struct Group {
 }
 
 struct Encoded {
-    chunks: Vec<ArrowColumnChunk>,
+    chunks: Vec<Chunk>,
     bounds: Vec<Option<Bounds>>,
 }
 
@@ -170,19 +171,28 @@ impl<'d> Writer<'d> {
             let array = arrow::compute::cast(&array, field.data_type())?;
             let schema = Arc::new(Schema::new(vec![field.clone()]));
             let root = ArrowSchemaConverter::new().convert(&schema)?.root_schema_ptr();
-            let properties = Style::of(&array)?.properties(field.data_type().is_primitive());
+            let style = Style::of(&array)?;
+            let properties = style.properties(field.data_type().is_primitive());
             let alone = SerializedFileWriter::new(io::sink(), root, Arc::new(properties))?;
+            if matches!(style, Style::Dictionary)
+                && field.data_type().is_primitive()
+                && let Some(chunk) =
+                    Chunk::of_numbers(&array, &alone.schema_descr().column(0), PAGE_ROWS)?
+            {
+                encoded.chunks.push(chunk);
+                encoded.bounds.push(Some(Bounds::of(&array)?));
+                continue;
+            }
             let writers =
                 ArrowRowGroupWriterFactory::new(&alone, schema).create_column_writers(0)?;
+            let mut stated = None;
             for (mut writer, leaf) in writers.into_iter().zip(compute_leaves(&field, &array)?) {
                 writer.write(&leaf)?;
-                encoded.chunks.push(writer.close()?);
+                let chunk = writer.close()?;
+                stated = chunk.close().metadata.statistics().cloned();
+                encoded.chunks.push(chunk.into());
             }
-            let stated = encoded
-                .chunks
-                .last()
-                .and_then(|own| own.close().metadata.statistics())
-                .filter(|_| field.data_type().is_string());
+            let stated = stated.as_ref().filter(|_| field.data_type().is_string());
             // The library has compared every text already.
             let bounds = match stated.and_then(|own| own.min_bytes_opt().zip(own.max_bytes_opt())) {
                 Some((least, greatest)) => {
@@ -266,9 +276,7 @@ impl<'d> Writer<'d> {
                 close(open.replace(self.open(label)?))?;
             }
             let own = open.as_mut().expect("the first group is a first");
-            let mut group = own.writer.next_row_group()?;
-            chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group))?;
-            group.close()?;
+            write_row_group(&mut own.writer, chunks)?;
             let earlier =
                 std::mem::take(&mut own.bounds).into_iter().chain(std::iter::repeat(None));
             own.bounds = bounds

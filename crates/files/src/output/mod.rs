@@ -17,7 +17,7 @@ mod parts;
 mod preview;
 mod sink;
 
-pub use self::parquet::Chunk;
+pub use self::parquet::{Chunk, write_row_group};
 pub use block::{Block, Columns, Lines, Palette};
 pub use cells::to_text;
 pub(crate) use delimited::push_cell;

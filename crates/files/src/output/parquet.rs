@@ -13,13 +13,14 @@ use parquet::basic::{ConvertedType, Repetition, Type as Physical};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::page_index::offset_index::OffsetIndexMetaData;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::{ColumnDescPtr, Type, TypePtr};
 
 use super::block::pick;
 use super::destination::Destination;
-use super::parquet_numbers::{self, Runs};
+use super::parquet_numbers::{self, Rows, Runs};
 use super::sink::plain_field;
 use super::{Block, Columns, Compression, OutputColumn};
 use crate::error::catch_panic;
@@ -47,12 +48,26 @@ impl Chunk {
                 metadata.dictionary_page_offset().map(|offset| offset - start),
             )
             .set_data_page_offset(metadata.data_page_offset() - start);
-        Ok(Self::new(bytes, builder.build()?, rows))
+        Ok(Self::new(bytes, builder.build()?, rows, None))
     }
 
-    pub(super) fn new(bytes: Bytes, metadata: ColumnChunkMetaData, rows: usize) -> Self {
+    /// With an index of its pages. `None` unless the values are numbers or times of 32 or 64 bits.
+    pub fn of_numbers(
+        array: &ArrayRef,
+        leaf: &ColumnDescPtr,
+        page_rows: usize,
+    ) -> Result<Option<Self>> {
+        parquet_numbers::encode(array, Rows::Indexed(page_rows), leaf, Compression::Snappy)
+    }
+
+    pub(super) fn new(
+        bytes: Bytes,
+        metadata: ColumnChunkMetaData,
+        rows: usize,
+        offset_index: Option<OffsetIndexMetaData>,
+    ) -> Self {
         let (bytes_written, rows_written) = (bytes.len() as u64, rows as u64);
-        let (bloom_filter, column_index, offset_index) = (None, None, None);
+        let (bloom_filter, column_index) = (None, None);
         let close = ColumnCloseResult {
             bytes_written,
             rows_written,
@@ -65,8 +80,14 @@ impl Chunk {
     }
 }
 
-pub(super) fn write_row_group(
-    writer: &mut SerializedFileWriter<Destination>,
+impl From<ArrowColumnChunk> for Chunk {
+    fn from(chunk: ArrowColumnChunk) -> Self {
+        Self(Box::new(Stored::Library(chunk)))
+    }
+}
+
+pub fn write_row_group(
+    writer: &mut SerializedFileWriter<impl io::Write + Send>,
     chunks: Vec<Chunk>,
 ) -> Result<()> {
     let mut group = writer.next_row_group()?;
@@ -175,9 +196,9 @@ impl ParquetEncoder {
         chunks: &mut Vec<Chunk>,
     ) -> Result<()> {
         let ColumnEncoder { field, first_leaf, factory } = encoder;
-        let runs = picks.map(|(_, runs)| runs);
+        let rows = picks.map_or(Rows::All, |(_, runs)| Rows::Picked(runs));
         if array.data_type() == field.data_type()
-            && let Some(chunk) = parquet_numbers::encode(array, runs, first_leaf, self.compression)?
+            && let Some(chunk) = parquet_numbers::encode(array, rows, first_leaf, self.compression)?
         {
             chunks.push(chunk);
             return Ok(());
@@ -193,7 +214,7 @@ impl ParquetEncoder {
             factory.create_column_writers(0)?.into_iter().zip(compute_leaves(field, &array)?)
         {
             writer.write(&leaf)?;
-            chunks.push(Chunk(Box::new(Stored::Library(writer.close()?))));
+            chunks.push(writer.close()?.into());
         }
         Ok(())
     }

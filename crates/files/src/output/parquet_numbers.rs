@@ -12,7 +12,7 @@ use bytes::Bytes;
 use foldhash::quality::RandomState;
 use parquet::basic::{Encoding, Type as Physical};
 use parquet::column::page::{CompressedPage, Page, PageWriter};
-use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::metadata::{ColumnChunkMetaData, OffsetIndexBuilder};
 use parquet::file::statistics::{Statistics, ValueStatistics};
 use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
@@ -58,16 +58,25 @@ impl Runs {
     }
 }
 
-/// Encodes the rows of `array` that `runs` pick, or all of them. `None` for other types.
+/// Which rows of an array to encode.
+#[derive(Clone, Copy)]
+pub(super) enum Rows<'r> {
+    All,
+    Picked(&'r Runs),
+    /// All, in pages of so many, with an index of the pages.
+    Indexed(usize),
+}
+
+/// `None` for other types.
 pub(super) fn encode(
     array: &ArrayRef,
-    runs: Option<&Runs>,
+    rows: Rows<'_>,
     leaf: &ColumnDescPtr,
     compression: Compression,
 ) -> Result<Option<Chunk>> {
     use DataType::{Date32, Duration, Float32, Float64, Int32, Int64, Timestamp, UInt32, UInt64};
 
-    let column = Column { array, runs, leaf, compression };
+    let column = Column { array, rows, leaf, compression };
     let signed = |word: u64| Some(word as i64);
     let double = |word: u64| Some(f64::from_bits(word)).filter(|float| !float.is_nan());
     let float = |word: u32| Some(f32::from_bits(word)).filter(|float| !float.is_nan());
@@ -91,7 +100,7 @@ pub(super) fn encode(
 
 struct Column<'a> {
     array: &'a ArrayRef,
-    runs: Option<&'a Runs>,
+    rows: Rows<'a>,
     leaf: &'a ColumnDescPtr,
     compression: Compression,
 }
@@ -137,7 +146,9 @@ impl Column<'_> {
             })?;
         }
         let data_offset = out.sink.bytes_written() as i64;
+        let mut places = OffsetIndexBuilder::new();
         for (index, page) in pages.iter().enumerate() {
+            let start = out.sink.bytes_written();
             body.clear();
             body.extend((page.levels.len() as u32).to_le_bytes());
             body.extend(&page.levels);
@@ -162,6 +173,8 @@ impl Column<'_> {
                 rep_level_encoding: Encoding::RLE,
                 statistics: None,
             })?;
+            places.append_offset_and_size(start as i64, (out.sink.bytes_written() - start) as i32);
+            places.append_row_count(page.rows as i64);
         }
 
         let range = match &dictionary {
@@ -183,7 +196,8 @@ impl Column<'_> {
             .set_dictionary_page_offset(dictionary.is_some().then_some(0))
             .set_data_page_offset(data_offset)
             .set_statistics(statistics.into());
-        Ok(Chunk::new(out.sink.into_inner()?.into(), metadata.build()?, rows))
+        let places = matches!(self.rows, Rows::Indexed(_)).then(|| places.build());
+        Ok(Chunk::new(out.sink.into_inner()?.into(), metadata.build()?, rows, places))
     }
 
     fn pages<W: ArrowNativeType>(&self) -> Vec<Values<W>> {
@@ -214,11 +228,17 @@ impl Column<'_> {
                 lengths.as_ref().map_or(words.len(), |all| all.iter().sum::<u32>() as usize);
             Values { rows, levels, words, lengths, count }
         };
-        let Some(Runs(pages)) = self.runs else {
-            let all: Vec<u32> = (0..words.len() as u32).collect();
-            return all.chunks(PAGE_ROWS).map(|heads| page(heads, None, heads.len())).collect();
+        let page_rows = match self.rows {
+            Rows::Picked(Runs(pages)) => {
+                let picked =
+                    |runs: &PageRuns| page(&runs.heads, runs.lengths.as_deref(), runs.rows);
+                return pages.iter().map(picked).collect();
+            }
+            Rows::All => PAGE_ROWS,
+            Rows::Indexed(rows) => rows,
         };
-        pages.iter().map(|runs| page(&runs.heads, runs.lengths.as_deref(), runs.rows)).collect()
+        let all: Vec<u32> = (0..words.len() as u32).collect();
+        all.chunks(page_rows).map(|heads| page(heads, None, heads.len())).collect()
     }
 }
 
@@ -243,8 +263,9 @@ fn dictionary<W: Copy + Hash + Eq>(
     // Open addressing over codes alone stays in the cache, where a map of words to codes does not.
     let (state, mut slots) = (RandomState::default(), Vec::new());
     let (mut entries, mut codes) = (Vec::<W>::new(), Vec::new());
+    let home = |slots: &[u32], word: W| state.hash_one(word) as usize & (slots.len() - 1);
     let find = |slots: &[u32], entries: &[W], word: W| {
-        let mut slot = state.hash_one(word) as usize & (slots.len() - 1);
+        let mut slot = home(slots, word);
         while entries.get(slots[slot] as usize).is_some_and(|&entry| entry != word) {
             slot = (slot + 1) & (slots.len() - 1);
         }
@@ -261,14 +282,19 @@ fn dictionary<W: Copy + Hash + Eq>(
                     slots[slot] = code;
                 }
             }
-            coded.extend(words.iter().map(|&word| {
-                let slot = find(&slots, &entries, word);
-                if slots[slot] == NULL {
-                    slots[slot] = entries.len() as u32;
-                    entries.push(word);
+            // Most first guesses are right, and with no branch between them their cache misses overlap.
+            let start = coded.len();
+            coded.extend(words.iter().map(|&word| slots[home(&slots, word)]));
+            for (code, &word) in coded[start..].iter_mut().zip(words) {
+                if entries.get(*code as usize) != Some(&word) {
+                    let slot = find(&slots, &entries, word);
+                    if slots[slot] == NULL {
+                        slots[slot] = entries.len() as u32;
+                        entries.push(word);
+                    }
+                    *code = slots[slot];
                 }
-                slots[slot]
-            }));
+            }
             // Rows that hardly ever repeat are ids or times: give up early.
             let is_first = codes.is_empty() && page.lengths.is_none();
             if entries.len() > most || (is_first && entries.len() * 100 > coded.len() * 99) {
