@@ -2,6 +2,7 @@
 
 import http.server
 import os
+import random
 import re
 import signal
 import socket
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import thence as package
@@ -110,6 +112,28 @@ def test_a_type_that_only_the_last_row_shows_and_the_first_bad_row():
             run("sql", query, "--cluster", SCHEDULER, code=code),
         )
         assert (there.stdout, there.stderr) == (here.stdout, here.stderr)
+
+
+def test_numbers_come_back_bit_for_bit_however_they_are_packed():
+    rng, rows = random.Random(1), 3_000
+    odd = [-0.0, float("nan"), float("inf"), 0.1 + 0.2, 1e300, 2.0**53, 5e-324, None]
+    cents = [rng.randrange(-(10**6), 10**6) / 100 for _ in range(rows)]
+    columns = {f"odd{own}": [*cents[:2_500], own, *cents[2_501:]] for own in odd}
+    columns |= {f"all{own}": pa.array([own] * rows, pa.float64()) for own in odd}
+    columns |= {f"scale{own}": [rng.randrange(999) / 10**own for _ in cents] for own in range(8)}
+    for bits in (7, 15, 31, 62):
+        for step in (2**bits - 1, 2**bits):
+            columns[f"step{step}"] = [step * (row >= 1_024) for row in range(rows)]
+    for kind, ends in [(pa.int64(), [-(2**63), 2**63 - 1]), (pa.int32(), [-(2**31), 2**31 - 1])]:
+        columns[f"ends{kind}"] = pa.array(rng.choices(ends, k=rows), kind)
+    small = pa.array(rng.choices([None, *range(200)], k=rows), pa.int32())
+    for kind in (pa.uint32(), pa.uint64(), pa.float32(), pa.date32(), pa.time32("ms")):
+        columns[str(kind)] = small.cast(kind)
+    for kind in (pa.timestamp("ns", "+05:30"), pa.timestamp("us", "Asia/Tokyo"), pa.duration("us")):
+        columns[str(kind)] = small.cast(pa.int64()).cast(kind)
+    pq.write_table(pa.table(columns), "numbers.parquet")
+    query = "FROM 'numbers.parquet' ORDER BY step127"
+    assert run("sql", query, "--cluster", SCHEDULER).stdout == run("sql", query).stdout
 
 
 def test_both_executors_work_and_only_needed_columns_are_sent():

@@ -112,7 +112,7 @@ struct Bundle {
 
 impl Bundle {
     fn add(&mut self, packet: Vec<u8>) -> Result<(), ArrowError> {
-        self.summary.num_bytes += packet.len() as u64;
+        self.summary.num_bytes += thence_exchange::opened_bytes(&packet);
         self.summary.num_rows += 1;
         self.summary.num_batches += 1;
         let packet =

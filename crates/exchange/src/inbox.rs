@@ -67,7 +67,8 @@ impl Inbox {
             size = [
                 size,
                 Size {
-                    rows: (bytes as f64 / first.len() as f64 * f64::from(trailer.rows)) as u64,
+                    rows: (bytes as f64 / trailer.bytes.max(1) as f64 * f64::from(trailer.rows))
+                        as u64,
                     bytes,
                 },
             ]
@@ -110,7 +111,7 @@ fn unpack(
     arrival: Arrival,
     notes: &Notes,
 ) -> Result<Option<RecordBatch>> {
-    let (Trailer { sender, rows, before }, body) = Trailer::of(packet)?;
+    let (Trailer { sender, rows, before, .. }, body) = Trailer::of(packet)?;
     if before == FAILED {
         return Err(from_json(&body)?);
     } else if rows == 0 {
@@ -119,7 +120,7 @@ fn unpack(
         );
         return Ok(None);
     }
-    let mut arrays = decode(body)?.columns().to_vec();
+    let mut arrays = decode(body)?;
     match (arrival, arrays.last_mut()) {
         (Arrival::Numbered(earlier), Some(places)) => {
             let first = (earlier as u64 + u64::from(sender)) << ROW_BITS | before;

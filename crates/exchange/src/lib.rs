@@ -18,6 +18,7 @@
 
 mod delivery;
 mod inbox;
+mod narrow;
 mod outbox;
 mod packet;
 
@@ -33,6 +34,7 @@ use thence_files::{Error, ErrorKind, Pool, Result};
 pub use self::delivery::Delivery;
 pub use self::inbox::{Arrival, Inbox, Note, Notes};
 pub use self::outbox::{Dealer, Outbox};
+pub use self::packet::opened_bytes;
 
 /// A row's number has its sender's in the bits above these.
 const ROW_BITS: u32 = 48;
@@ -91,7 +93,7 @@ pub type Packets = Box<dyn Iterator<Item = Result<Buffer>> + Send>;
 /// The packets that a stage has for one receiver, in bundles. Each bundle is all that one task
 /// sent, in order, and can be read any number of times.
 pub trait Post: Send + Sync {
-    /// About how many bytes each has.
+    /// The sum of [`opened_bytes`] for each.
     fn bundles(&self) -> Vec<u64>;
     /// An error of the kind `Restart` says that the bundle is lost.
     fn open(&self, bundle: usize) -> Result<Packets>;
@@ -121,8 +123,8 @@ impl Task<'_> {
                 let mut packet = to_json(&error)?;
                 packet::Trailer {
                     sender: self.share.index as u32,
-                    rows: 0,
                     before: packet::FAILED,
+                    ..Default::default()
                 }
                 .append(&mut packet);
                 (0..self.order.receivers(self.stage))

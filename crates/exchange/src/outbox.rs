@@ -27,8 +27,8 @@ pub struct Dealer {
     sender: usize,
 }
 
-/// A batch's rows, and its packets: each one's receiver, rows and bytes.
-pub struct Dealt(usize, Vec<(usize, usize, Vec<u8>)>);
+/// A batch's rows, and its packets: each one's receiver and what it holds.
+pub struct Dealt(usize, Vec<(usize, (Trailer, Vec<u8>))>);
 
 /// Runs of rows that each make a packet for every one of `ways`.
 fn runs(
@@ -85,7 +85,7 @@ impl Dealer {
                         .collect::<Result<Vec<_>, _>>()?,
                 );
                 taken.extend(numbers.then(|| Arc::new(places) as ArrayRef));
-                packets.push((receiver, rows, encode(taken, rows)?));
+                packets.push((receiver, encode(taken, rows)?));
             }
         }
         Ok(Dealt(receivers.len(), packets))
@@ -98,11 +98,9 @@ impl Dealer {
             let packet =
                 encode(arrays.iter().map(|own| own.slice(start, length)).collect(), length)?;
             packets.extend(
-                (1..self.receivers)
-                    .filter(|_| receiver.is_none())
-                    .map(|own| (own, length, packet.clone())),
+                (1..self.receivers).filter(|_| receiver.is_none()).map(|own| (own, packet.clone())),
             );
-            packets.push((receiver.unwrap_or(0), length, packet));
+            packets.push((receiver.unwrap_or(0), packet));
         }
         Ok(Dealt(rows, packets))
     }
@@ -156,8 +154,8 @@ impl<'t> Outbox<'t> {
 
     /// Batches must come in order.
     pub fn put(&mut self, Dealt(rows, packets): Dealt) -> Result<()> {
-        for (receiver, count, mut packet) in packets {
-            Trailer { sender: self.dealer.sender as u32, rows: count as u32, before: self.rows }
+        for (receiver, (trailer, mut packet)) in packets {
+            Trailer { sender: self.dealer.sender as u32, before: self.rows, ..trailer }
                 .append(&mut packet);
             self.bytes += packet.len() as u64;
             let head = ((packet.len() as u128) << 64 | receiver as u128).to_le_bytes();

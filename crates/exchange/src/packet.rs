@@ -1,12 +1,16 @@
 //! One message from a task: rows as an Arrow stream, or a note as JSON, and then a trailer.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::buffer::Buffer;
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
 use thence_files::{Result, batch_bytes, record};
 
-use crate::garbled;
+use crate::narrow::{Recipe, narrow};
+use crate::{from_json, garbled, to_json};
 
 /// At the end, so that the rows stay aligned, and can be read where they lie.
 #[derive(Clone, Copy, Default)]
@@ -16,11 +20,15 @@ pub struct Trailer {
     pub rows: u32,
     /// How many rows the sender had before the batch that these came from.
     pub before: u64,
+    /// What the rows take up in memory.
+    pub bytes: u64,
 }
 
 /// In `before`, with no rows: the packet is the error that ended its sender.
 pub const FAILED: u64 = u64::MAX;
-const TRAILER_BYTES: usize = 16;
+/// In the schema's metadata: how each narrowed column is widened.
+const RECIPES: &str = "recipes";
+const TRAILER_BYTES: usize = 24;
 
 impl Trailer {
     pub fn append(self, packet: &mut Vec<u8>) {
@@ -29,33 +37,59 @@ impl Trailer {
                 .to_le_bytes()
                 .into_iter()
                 .chain(self.rows.to_le_bytes())
-                .chain(self.before.to_le_bytes()),
+                .chain(self.before.to_le_bytes())
+                .chain(self.bytes.to_le_bytes()),
         );
+    }
+
+    fn read(packet: &[u8]) -> Option<Self> {
+        let (rest, bytes) = packet.split_last_chunk()?;
+        let all = u128::from_le_bytes(*rest.last_chunk()?);
+        Some(Self {
+            sender: all as u32,
+            rows: (all >> 32) as u32,
+            before: (all >> 64) as u64,
+            bytes: u64::from_le_bytes(*bytes),
+        })
     }
 
     /// The trailer, and what is before it.
     pub fn of(packet: &Buffer) -> Result<(Self, Buffer)> {
-        let (body, own) =
-            packet.split_last_chunk::<TRAILER_BYTES>().ok_or_else(|| garbled("it is cut short"))?;
-        let all = u128::from_le_bytes(*own);
-        Ok((
-            Self { sender: all as u32, rows: (all >> 32) as u32, before: (all >> 64) as u64 },
-            packet.slice_with_length(0, body.len()),
-        ))
+        let own = Self::read(packet).ok_or_else(|| garbled("it is cut short"))?;
+        Ok((own, packet.slice_with_length(0, packet.len() - TRAILER_BYTES)))
     }
 }
 
-pub fn encode(arrays: Vec<ArrayRef>, rows: usize) -> Result<Vec<u8>> {
-    let batch = record(arrays, rows)?;
-    let room = batch_bytes(&batch) + batch.num_columns() * (512 + rows / 8) + 1_024;
-    let mut writer = StreamWriter::try_new(Vec::with_capacity(room), batch.schema_ref())?;
-    writer.write(&batch)?;
-    Ok(writer.into_inner()?)
+/// What a packet's rows will take up in memory.
+pub fn opened_bytes(packet: &[u8]) -> u64 {
+    Trailer::read(packet).map_or(0, |own| own.bytes)
 }
 
-pub fn decode(mut body: Buffer) -> Result<RecordBatch> {
-    StreamDecoder::new()
-        .decode(&mut body)
-        .map_err(garbled)?
-        .ok_or_else(|| garbled("it has no rows"))
+/// The packet, and as much of its trailer as the rows say.
+pub fn encode(mut arrays: Vec<ArrayRef>, rows: usize) -> Result<(Trailer, Vec<u8>)> {
+    let bytes = batch_bytes(&record(arrays.clone(), rows)?) as u64;
+    let narrowed = |array: &mut ArrayRef| {
+        narrow(array).map(|(recipe, steps)| {
+            *array = steps;
+            recipe
+        })
+    };
+    let recipes = to_json(&arrays.iter_mut().map(narrowed).collect::<Vec<_>>())?;
+    let recipes = HashMap::from([(RECIPES.to_owned(), String::from_utf8_lossy(&recipes).into())]);
+    let batch = record(arrays, rows)?;
+    let schema = Arc::unwrap_or_clone(batch.schema()).with_metadata(recipes);
+    let room = batch_bytes(&batch) + batch.num_columns() * (640 + rows / 8) + 1_024;
+    let mut writer = StreamWriter::try_new(Vec::with_capacity(room), &schema)?;
+    writer.write(&batch)?;
+    Ok((Trailer { rows: rows as u32, bytes, ..Trailer::default() }, writer.into_inner()?))
+}
+
+pub fn decode(mut body: Buffer) -> Result<Vec<ArrayRef>> {
+    let batch: Option<RecordBatch> = StreamDecoder::new().decode(&mut body).map_err(garbled)?;
+    let batch = batch.ok_or_else(|| garbled("it has no rows"))?;
+    let recipes = batch.schema_ref().metadata.get(RECIPES).map_or("", String::as_str);
+    let widened = |(array, recipe): (&ArrayRef, Option<Recipe>)| {
+        recipe.map_or_else(|| Ok(array.clone()), |own| own.widen(array))
+    };
+    batch.columns().iter().zip(from_json::<Vec<_>>(recipes.as_bytes())?).map(widened).collect()
 }
