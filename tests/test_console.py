@@ -103,7 +103,9 @@ def test_segments_tasks_and_pipelines(page, served):
     until(lambda: served.sql("FROM system.tasks WHERE kind = 'move' AND state = 'done'"))
     page.one("a[href='#tables']").click()
     page.one("#page-tables .boundary")
-    assert len(page.texts("#page-tables .segment")) == len(served.sql("FROM system.segments"))
+    # Days are still moving, and the page catches up when it refreshes.
+    drawn = "#page-tables .segment"
+    until(lambda: len(page.texts(drawn)) == len(served.sql("FROM system.segments")))
     page.save("tables")
     page.one("a[href='#activity']").click()
     page.one("#pipelines button").click()
