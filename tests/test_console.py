@@ -104,8 +104,8 @@ def test_segments_tasks_and_pipelines(page, served):
     page.one("a[href='#tables']").click()
     page.one("#page-tables .boundary")
     # Days are still moving, and the page catches up when it refreshes.
-    drawn = "#page-tables .segment"
-    until(lambda: len(page.texts(drawn)) == len(served.sql("FROM system.segments")))
+    drawn, timed = "#page-tables .segment", "FROM system.segments WHERE table_name = 'clicks'"
+    until(lambda: len(page.texts(drawn)) == len(served.sql(timed)))
     page.save("tables")
     page.one("a[href='#activity']").click()
     page.one("#pipelines button").click()
