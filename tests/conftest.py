@@ -1,6 +1,7 @@
 """Tests against other tools. `THENCE` names the binary; the default is the debug build."""
 
 import os
+import signal
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,9 @@ import pytest
 BINARY = Path(
     os.environ.get("THENCE", Path(__file__).parent.parent / "target/debug/thence")
 ).resolve()
+
+# A shell's background job starts with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

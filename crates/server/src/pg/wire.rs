@@ -96,7 +96,7 @@ impl Wire {
                         .ok_or_else(malformed)?;
                     if !bytes.is_empty() && self.context.awaiting_frontend_ssl {
                         self.context.awaiting_frontend_ssl = false;
-                        bytes.unsplit(std::mem::replace(&mut self.input, BytesMut::new()));
+                        bytes.unsplit(std::mem::take(&mut self.input));
                         self.input = bytes;
                         continue;
                     }
