@@ -238,6 +238,30 @@ def test_a_killed_executor_changes_nothing(cluster, delay):
     until(lambda: not cluster.files())
 
 
+def alone_at_work(processes):
+    def ticks(process):
+        return sum(map(int, text_of(f"/proc/{process.pid}/stat").split()[13:15]))
+
+    before = {own: ticks(own) for own in processes}
+    time.sleep(0.3)
+    busy = [own for own in processes if ticks(own) - before[own] > 2]
+    return len(busy) == 1 and busy[0]
+
+
+@pytest.mark.parametrize("around", ["{}", "SELECT k % 3, count(*), max(m) FROM ({}) GROUP BY 1"])
+def test_a_task_that_ends_twice_counts_once(cluster, around):
+    """One key is slow. Its executor dies when the other has done its share of that stage, which
+    then runs again as a whole."""
+    slow = "md5(repeat(i::TEXT, CASE WHEN i < 50 THEN 1 ELSE 6000 END + n - n))"
+    keyed = "SELECT i, least(i, 50) AS k, count(*) OVER (PARTITION BY k) AS n FROM range(6000)"
+    query = around.format(f"SELECT k, {slow} AS m FROM ({keyed})")
+    cluster.add(), cluster.add()
+    job = cluster.job(query)
+    until(lambda: list(Path("temp").glob("**/2/*/*")))
+    until(lambda: alone_at_work(cluster.processes[1:3])).kill()
+    assert job.communicate(timeout=120) == (run("sql", query).stdout, "")
+
+
 def test_ctrl_c_cancels_and_leaves_nothing(cluster):
     cluster.add(), cluster.add()
     job = cluster.job(SLOW.format(10**12), "-o", "out/")

@@ -60,28 +60,19 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn new(post: Arc<dyn Post>, notes: &Notes) -> Result<Self> {
-        let (mut bundles, mut size) = (Vec::new(), Size::default());
+        let mut by_sender = BTreeMap::new();
         for (bundle, bytes) in post.bundles().into_iter().enumerate() {
             let Some(first) = post.open(bundle)?.next().transpose()? else { continue };
             let (trailer, _) = Trailer::of(&first)?;
-            size = [
-                size,
-                Size {
-                    rows: (bytes as f64 / trailer.bytes.max(1) as f64 * f64::from(trailer.rows))
-                        as u64,
-                    bytes,
-                },
-            ]
-            .into_iter()
-            .sum();
-            bundles.push((trailer.sender, bundle));
+            let rows = bytes as f64 / trailer.bytes.max(1) as f64 * f64::from(trailer.rows);
+            // Of a task that ran twice, the later bundle replaces the earlier.
+            by_sender.insert(trailer.sender, (bundle, Size { rows: rows as u64, bytes }));
         }
-        bundles.sort_unstable();
         Ok(Self {
             post,
-            bundles: bundles.into_iter().map(|own| own.1).collect(),
+            bundles: by_sender.values().map(|own| own.0).collect(),
             notes: notes.clone(),
-            size,
+            size: by_sender.values().map(|own| own.1).sum(),
         })
     }
 

@@ -91,7 +91,8 @@ pub trait Cluster: Send + Sync {
 pub type Packets = Box<dyn Iterator<Item = Result<Buffer>> + Send>;
 
 /// The packets that a stage has for one receiver, in bundles. Each bundle is all that one task
-/// sent, in order, and can be read any number of times.
+/// sent, in order, and can be read any number of times. A task may have several: when Ballista starts
+/// a stage again, it also lists what the tasks that had ended sent the first time.
 pub trait Post: Send + Sync {
     /// The sum of [`opened_bytes`] for each.
     fn bundles(&self) -> Vec<u64>;
