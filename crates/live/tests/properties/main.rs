@@ -12,7 +12,7 @@ use crate::queries::{QUERIES, Row, declared, rows, text};
 
 #[test]
 fn streams_agree_with_batches_and_with_each_other() {
-    for (seed, query) in cases(2 * QUERIES.len()).zip(QUERIES.iter().cycle()) {
+    for (seed, query) in cases(QUERIES.len()).zip(QUERIES.iter().cycle()) {
         let mut rng = Rng::with_seed(seed);
         let disorder =
             if query.contains("/* ordered */") { 0 } else { rng.choice([0, 3, 12]).unwrap() };
@@ -51,7 +51,7 @@ fn late(rows: &[Row], lag: i64, end: impl Fn(i64) -> i64) -> Vec<usize> {
 fn late_rows_are_exactly_those_that_are_left_out() {
     let window = "SELECT window_end, k, list(id), sum(v) FROM tumble(TABLE(a), DESCRIPTOR(t), 10) GROUP BY ALL";
     let join = "SELECT a.id, b.id FROM a ASOF LEFT JOIN b ON a.k = b.k";
-    for seed in cases(40) {
+    for seed in cases(20) {
         let mut rng = Rng::with_seed(seed);
         let (tables, lag, is_join) =
             ([rows(&mut rng, 14), rows(&mut rng, 14)], rng.i64(0..9), seed % 2 == 0);

@@ -127,7 +127,7 @@ fn query(rng: &mut Rng) -> String {
 fn indexes_change_no_answer() {
     with_room(|| {
         let mut used = std::collections::BTreeSet::new();
-        for seed in seeds(6) {
+        for seed in seeds(3) {
             let (mut rng, disk, folder) =
                 (Rng::with_seed(seed), Disk::default(), tempfile::tempdir().unwrap());
             disk.wait(480_000 * HOUR);

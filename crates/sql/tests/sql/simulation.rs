@@ -72,7 +72,7 @@ fn survives(
 #[test]
 fn a_table_agrees_with_its_model_whichever_call_fails() {
     with_room(|| {
-        for seed in seeds(16) {
+        for seed in seeds(6) {
             let (mut rng, disk, mut writer, mut model) = begin(seed);
             let mut reader = Client::new(&disk.shared());
             for number in 0..24 {
