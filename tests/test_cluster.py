@@ -9,6 +9,7 @@ import socket
 import subprocess
 import threading
 import time
+import urllib.request
 from pathlib import Path
 
 import polars as pl
@@ -248,18 +249,38 @@ def alone_at_work(processes):
     return len(busy) == 1 and busy[0]
 
 
+def with_a_slow_key(rows, repeats):
+    slow = f"md5(repeat(i::TEXT, CASE WHEN i < 50 THEN 1 ELSE {repeats} END + n - n))"
+    keyed = f"SELECT i, least(i, 50) AS k, count(*) OVER (PARTITION BY k) AS n FROM range({rows})"
+    return f"SELECT k, {slow} AS m FROM ({keyed})"
+
+
+def last_at_work(cluster):
+    """The executor with the slow key, once the other has done its share of the second stage."""
+    until(lambda: list(Path("temp").glob("**/2/*/*")))
+    return until(lambda: alone_at_work(cluster.processes[1:3]))
+
+
 @pytest.mark.parametrize("around", ["{}", "SELECT k % 3, count(*), max(m) FROM ({}) GROUP BY 1"])
 def test_a_task_that_ends_twice_counts_once(cluster, around):
-    """One key is slow. Its executor dies when the other has done its share of that stage, which
-    then runs again as a whole."""
-    slow = "md5(repeat(i::TEXT, CASE WHEN i < 50 THEN 1 ELSE 6000 END + n - n))"
-    keyed = "SELECT i, least(i, 50) AS k, count(*) OVER (PARTITION BY k) AS n FROM range(6000)"
-    query = around.format(f"SELECT k, {slow} AS m FROM ({keyed})")
+    query = around.format(with_a_slow_key(6_000, 6_000))
     cluster.add(), cluster.add()
     job = cluster.job(query)
-    until(lambda: list(Path("temp").glob("**/2/*/*")))
-    until(lambda: alone_at_work(cluster.processes[1:3])).kill()
+    last_at_work(cluster).kill()
     assert job.communicate(timeout=120) == (run("sql", query).stdout, "")
+
+
+def test_an_executor_is_used_again_after_its_stage_starts_anew(cluster):
+    cluster.add(), cluster.add()
+    job = cluster.job(with_a_slow_key(500_000, 300))
+    (other,) = set(cluster.processes[1:3]) - {last_at_work(cluster)}
+    other.kill()
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    until(lambda: b'"executors":1' in direct.open(f"http://{cluster.address}/thence").read())
+    job.send_signal(signal.SIGINT)
+    assert job.wait(30) == 130
+    small = "sql", "SELECT sum(i) AS n FROM range(5)", "--cluster", cluster.address
+    assert subprocess.check_output([BINARY, *small], timeout=90) == b"n\n10\n"
 
 
 def test_ctrl_c_cancels_and_leaves_nothing(cluster):

@@ -19,7 +19,7 @@ use tonic::transport::{Channel, Endpoint};
 
 use crate::fetch::Shuffle;
 use crate::stage::{self, Codec};
-use crate::{MESSAGE_BYTES, PATIENCE, census_soon, runtime, unreachable};
+use crate::{MESSAGE_BYTES, PATIENCE, census, census_soon, runtime, unreachable};
 
 /// A job is asked after at first this often, and at last this seldom.
 const POLL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)];
@@ -191,6 +191,9 @@ impl Client {
                 self.spread().map(drop).or_else(|error| {
                     if error.message.ends_with(NO_EXECUTORS) { Err(error) } else { Ok(()) }
                 })?;
+                if census(&self.scheduler).is_ok_and(|own| own.stalled.contains(&job.id)) {
+                    return Err(Error::new(ErrorKind::Restart, "the job has stalled"));
+                }
             }
             let asked = job
                 .grpc

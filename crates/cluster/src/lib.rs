@@ -10,7 +10,9 @@ mod engine;
 mod executor;
 mod fetch;
 mod scheduler;
+mod slots;
 mod stage;
+mod stalls;
 
 use std::io::{Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
@@ -38,6 +40,8 @@ struct Census {
     release: String,
     executors: usize,
     broadcast: u64,
+    /// The ids of the jobs that have [stalled](stalls).
+    stalled: Vec<String>,
 }
 
 fn runtime(threads: usize, stack_bytes: usize) -> Result<Runtime> {

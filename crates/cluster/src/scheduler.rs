@@ -11,11 +11,15 @@ use ballista_scheduler::scheduler_process::create_scheduler;
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 use thence_files::{Error, ErrorKind, Result};
 
+use crate::slots::OneEach;
 use crate::stage::Codec;
+use crate::stalls::Stalls;
 use crate::{Census, MESSAGE_BYTES, RELEASE, SILENCE, runtime};
 
 /// A job's files are kept this many seconds for a client that has died and cannot say that it is done.
 const KEPT: u64 = 3_600;
+/// A stage starts again for each of its inputs that each lost executor had a part of.
+const STAGE_RUNS: usize = 12;
 
 /// Serves for as long as the process lives. `is_up` is told where, once it listens.
 pub fn scheduler(
@@ -36,7 +40,8 @@ pub fn scheduler(
             external_host: address.ip().to_string(),
             bind_port: address.port(),
             scheduling_policy: TaskSchedulingPolicy::PushStaged,
-            task_distribution: TaskDistributionPolicy::RoundRobin,
+            task_distribution: TaskDistributionPolicy::Custom(Arc::new(OneEach)),
+            stage_max_failures: STAGE_RUNS,
             finished_job_data_clean_up_interval_seconds: KEPT,
             finished_job_state_clean_up_interval_seconds: 60,
             grpc_client_max_message_size: MESSAGE_BYTES as u32,
@@ -52,10 +57,12 @@ pub fn scheduler(
                 .await
                 .map_err(failed)?;
         let executors = server.state.executor_manager.clone();
+        let stalls = Stalls::default();
+        tokio::spawn(stalls.clone().watch(server.state.clone()));
         let census = async move || {
             let executors = executors.get_executors_state().await.map_or(0, |own| own.len());
-            serde_json::json!(Census { release: RELEASE.to_owned(), executors, broadcast })
-                .to_string()
+            let (release, stalled) = (RELEASE.to_owned(), stalls.jobs());
+            serde_json::json!(Census { release, executors, broadcast, stalled }).to_string()
         };
         let grpc = SchedulerGrpcServer::new(server)
             .max_decoding_message_size(MESSAGE_BYTES)
