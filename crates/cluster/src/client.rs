@@ -19,7 +19,7 @@ use tonic::transport::{Channel, Endpoint};
 
 use crate::fetch::Shuffle;
 use crate::stage::{self, Codec};
-use crate::{MESSAGE_BYTES, PATIENCE, census, census_soon, runtime, unreachable};
+use crate::{Census, MESSAGE_BYTES, PATIENCE, census_soon, runtime, unreachable};
 
 /// A job is asked after at first this often, and at last this seldom.
 const POLL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)];
@@ -111,6 +111,21 @@ impl Client {
         std::mem::take(&mut *lock(&OPEN)).into_iter().for_each(|own| own.close(true));
     }
 
+    /// It fails if there are no executors.
+    fn census(&self) -> Result<Census> {
+        match census_soon(&self.scheduler, |own| matches!(own, Ok(own) if own.executors == 0))? {
+            own if own.executors > 0 => Ok(own),
+            _ => Err(Error::new(
+                ErrorKind::Io,
+                format!("the scheduler at {} {NO_EXECUTORS}", self.scheduler),
+            )
+            .help(format!(
+                "start one with thence cluster executor --scheduler {}",
+                self.scheduler
+            ))),
+        }
+    }
+
     fn lost(&self, cause: tonic::Status) -> Error {
         Error::new(
             ErrorKind::Io,
@@ -188,11 +203,12 @@ impl Client {
             // A job that no executor has begun would wait for ever.
             if counted.elapsed() > PATIENCE / 2 {
                 counted = Instant::now();
-                self.spread().map(drop).or_else(|error| {
-                    if error.message.ends_with(NO_EXECUTORS) { Err(error) } else { Ok(()) }
-                })?;
-                if census(&self.scheduler).is_ok_and(|own| own.stalled.contains(&job.id)) {
-                    return Err(Error::new(ErrorKind::Restart, "the job has stalled"));
+                match self.census() {
+                    Err(error) if error.message.ends_with(NO_EXECUTORS) => return Err(error),
+                    Ok(own) if own.stalled.contains(&job.id) => {
+                        return Err(Error::new(ErrorKind::Restart, "the job has stalled"));
+                    }
+                    _ => {}
                 }
             }
             let asked = job
@@ -227,19 +243,8 @@ impl Client {
 
 impl Cluster for Client {
     fn spread(&self) -> Result<Spread> {
-        match census_soon(&self.scheduler, |own| matches!(own, Ok(own) if own.executors == 0))? {
-            own if own.executors > 0 => {
-                Ok(Spread { tasks: own.executors.min(MOST_TASKS), broadcast: own.broadcast })
-            }
-            _ => Err(Error::new(
-                ErrorKind::Io,
-                format!("the scheduler at {} {NO_EXECUTORS}", self.scheduler),
-            )
-            .help(format!(
-                "start one with thence cluster executor --scheduler {}",
-                self.scheduler
-            ))),
-        }
+        let Census { executors, broadcast, .. } = self.census()?;
+        Ok(Spread { tasks: executors.min(MOST_TASKS), broadcast })
     }
 
     fn run(&self, order: &Order, cancelled: &Arc<AtomicBool>) -> Result<Arc<dyn Post>> {
