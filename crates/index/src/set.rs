@@ -57,6 +57,20 @@ impl Set {
         self.0.get(self.0.partition_point(|own| own.end <= *value))
     }
 
+    /// For a set of floats: every NaN is in it or none is, whatever their bits.
+    pub fn with_one_nan(&self) -> Self {
+        let value = |float: f64| Value::Whole(crate::value::rank(float.to_bits() as i64).into());
+        let nans = Self::of([
+            Value::LEAST..value(f64::NEG_INFINITY),
+            value(f64::INFINITY).next()..Value::Null,
+        ]);
+        if self.contains(&value(f64::NAN)) {
+            self.union(&nans)
+        } else {
+            self.intersection(&nans.complement())
+        }
+    }
+
     pub fn contains(&self, value: &Value) -> bool {
         self.from(value).is_some_and(|own| own.start <= *value)
     }

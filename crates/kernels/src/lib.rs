@@ -1,7 +1,7 @@
 //! The pure parts of thence: time axes, durations, keys, the as-of rule, watermarks and windows.
 //!
-//! Nothing here reads a file or a clock. This crate is internal to thence, and its interface may
-//! change in any release.
+//! Nothing here reads a clock, or any file but the system's zone rules. This crate is internal to
+//! thence, and its interface may change in any release.
 
 mod axis;
 pub mod calendar;
@@ -10,12 +10,14 @@ mod key_table;
 mod keys;
 mod number;
 mod rule;
+pub mod sliding;
 mod span;
 mod sweep;
 mod timelines;
 mod watermark;
 mod windows;
 mod zone;
+mod zone_rules;
 
 pub use axis::{Axis, Step, Tick, Unit};
 pub use history::{Cursor, History};

@@ -1,18 +1,29 @@
 //! Time zones: between what a local clock shows and an instant, both in nanoseconds from 1970.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::str::FromStr;
+use std::sync::{Mutex, PoisonError};
 
-use arrow::array::timezone::Tz;
-use chrono::{DateTime, Offset, TimeZone};
+use jiff::Timestamp;
+use jiff::tz::{Offset, TimeZone};
 
 use crate::calendar::SECOND;
+use crate::zone_rules;
 
 /// A named zone, or a fixed offset.
-#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Zone(Tz);
+pub struct Zone(&'static Rules);
+
+struct Rules {
+    name: String,
+    offsets: TimeZone,
+}
+
+/// Each zone that has been named, which is kept for good so that a [`Zone`] can be copied.
+static LOADED: Mutex<BTreeMap<String, Zone>> = Mutex::new(BTreeMap::new());
 
 impl From<Zone> for String {
     fn from(zone: Zone) -> Self {
@@ -44,19 +55,46 @@ impl FromStr for Zone {
 
     fn from_str(name: &str) -> Result<Self, ZoneError> {
         let is_utc = name.eq_ignore_ascii_case("utc") || name == "Z";
-        if is_utc { "+00:00" } else { name }.parse().map(Self).map_err(|_| ZoneError)
+        let name = if is_utc { "+00:00" } else { name };
+        let mut loaded = LOADED.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = name.to_ascii_lowercase();
+        if let Some(zone) = loaded.get(&key) {
+            return Ok(*zone);
+        }
+        let zone = Self(Box::leak(Box::new(Rules::named(name).ok_or(ZoneError)?)));
+        loaded.insert(key, zone);
+        Ok(zone)
+    }
+}
+
+impl Rules {
+    fn named(name: &str) -> Option<Self> {
+        if !name.starts_with(['+', '-']) {
+            let offsets = zone_rules::named(name)?;
+            return Some(Self { name: offsets.iana_name()?.to_owned(), offsets });
+        }
+        // Arrow's spellings of an offset are those that its columns may have.
+        let name = name.parse::<arrow::array::timezone::Tz>().ok()?.to_string();
+        let seconds = name.parse::<chrono::FixedOffset>().ok()?.local_minus_utc();
+        Some(Self { name, offsets: TimeZone::fixed(Offset::from_seconds(seconds).ok()?) })
     }
 }
 
 impl fmt::Display for Zone {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
+        f.write_str(&self.0.name)
+    }
+}
+
+impl fmt::Debug for Zone {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 
 impl PartialEq for Zone {
     fn eq(&self, other: &Self) -> bool {
-        self.to_string() == other.to_string()
+        self.0.name == other.0.name
     }
 }
 
@@ -64,14 +102,14 @@ impl Eq for Zone {}
 
 impl Hash for Zone {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.to_string().hash(state);
+        self.0.name.hash(state);
     }
 }
 
 impl Zone {
     /// Whether its clocks never change.
     pub fn is_fixed(self) -> bool {
-        self.to_string().starts_with(['+', '-'])
+        self.0.name.starts_with(['+', '-'])
     }
 
     /// What the local clock shows at an instant.
@@ -105,28 +143,62 @@ impl Zone {
 
     /// The first instant at which the local clock shows `local`, or jumps past it.
     pub fn first_instant(self, local: i128) -> i128 {
-        let [mut before, mut after] =
+        let [before, after] =
             [Reading::Earlier, Reading::Later].map(|own| self.to_instant(local, own));
         if self.to_local(before) == local {
             return before;
         }
-        while after - before > 1 {
-            let middle = before + (after - before) / 2;
-            *if self.to_local(middle) < local { &mut before } else { &mut after } = middle;
+        first_where(before, after, |at| self.to_local(at) >= local)
+    }
+
+    /// The instant at which the clock shows `local`, coming from the instant `from`. A reading that
+    /// the clocks repeat is taken with the offset that `from` has.
+    pub fn instant_from(self, local: i128, from: i128) -> i128 {
+        let unchanged = local - (self.to_local(from) - from);
+        if self.to_local(unchanged) == local {
+            unchanged
+        } else {
+            self.to_instant(local, Reading::Later)
         }
-        after
+    }
+
+    /// Where the bucket that holds `instant` begins, for buckets of elapsed time whose edges are
+    /// readings of the clock, and `edge` the last of those. When the clocks go back, a bucket ends
+    /// there, so that none is longer than its width.
+    pub fn bucket_start(self, instant: i128, edge: i128) -> i128 {
+        let offset = |at: i128| self.to_local(at) - at;
+        let (current, unchanged) = (offset(instant), edge - offset(instant));
+        if offset(unchanged) == current {
+            return unchanged;
+        } else if offset(unchanged) < current {
+            return self.first_instant(edge);
+        }
+        first_where(unchanged, instant, |at| offset(at) == current)
     }
 
     /// Seconds east of UTC at an instant given in seconds.
     fn offset(self, instant: i64) -> i64 {
-        let utc = DateTime::from_timestamp(instant, 0).expect("`seconds` stays in range");
-        self.0.offset_from_utc_datetime(&utc.naive_utc()).fix().local_minus_utc().into()
+        let limit = if instant < 0 { Timestamp::MIN } else { Timestamp::MAX };
+        self.0.offsets.to_offset(Timestamp::from_second(instant).unwrap_or(limit)).seconds().into()
     }
 }
 
-/// Whole seconds, held within the range of the zone tables, beyond which no offset changes.
+/// The first instant that passes a test, which `before` fails and `after` passes.
+fn first_where(mut before: i128, mut after: i128, test: impl Fn(i128) -> bool) -> i128 {
+    while after - before > 1 {
+        let middle = before + (after - before) / 2;
+        *if test(middle) { &mut after } else { &mut before } = middle;
+    }
+    after
+}
+
+/// Whole seconds, held within a range beyond which no offset changes.
 fn seconds(nanos: i128) -> i64 {
-    nanos.div_euclid(SECOND.into()).clamp(-1 << 40, 1 << 40) as i64
+    // Dividing 128 bits is slow, and nearly all times fit in 64.
+    match i64::try_from(nanos) {
+        Ok(nanos) => nanos.div_euclid(SECOND),
+        Err(_) => nanos.div_euclid(SECOND.into()).clamp(-1 << 40, 1 << 40) as i64,
+    }
 }
 
 #[cfg(test)]
@@ -134,7 +206,7 @@ mod tests {
     use super::*;
 
     fn nanos(text: &str) -> i128 {
-        let time = DateTime::parse_from_rfc3339(&format!("{text}:00Z")).unwrap();
+        let time = chrono::DateTime::parse_from_rfc3339(&format!("{text}:00Z")).unwrap();
         time.timestamp_nanos_opt().unwrap().into()
     }
 
@@ -149,6 +221,24 @@ mod tests {
         ] {
             assert_eq!(berlin.to_instant(nanos(local), Reading::Earlier), nanos(earlier));
             assert_eq!(berlin.to_instant(nanos(local), Reading::Later), nanos(later));
+        }
+    }
+
+    #[test]
+    fn buckets_rise_and_are_never_too_long() {
+        let minute = i128::from(60 * SECOND);
+        for name in ["America/New_York", "Australia/Lord_Howe", "America/Havana", "Asia/Kolkata"] {
+            let zone: Zone = name.parse().unwrap();
+            for width in [15, 40, 60, 90, 240, 300, 1_440].map(|minutes| minutes * minute) {
+                let mut last = i128::MIN;
+                for step in 0..366 * 48 {
+                    let instant = nanos("2024-01-01T00:10") + step * 30 * minute;
+                    let local = zone.to_local(instant);
+                    let start = zone.bucket_start(instant, local - local.rem_euclid(width));
+                    assert!(last <= start && start <= instant && instant < start + width, "{name}");
+                    last = start;
+                }
+            }
         }
     }
 

@@ -9,7 +9,7 @@ use arrow::compute::{concat_batches, take, take_record_batch};
 use arrow::datatypes::Int64Type;
 use thence_files::Result;
 use thence_kernels::NO_WATERMARK;
-use thence_sql::run::{Batch, Job, Lineage, Node, record};
+use thence_sql::run::{Batch, Job, Lineage, Node, record, with_types};
 
 use crate::sources::Trace;
 
@@ -162,10 +162,17 @@ pub fn turns(held: &RecordBatch) -> &ScalarBuffer<i64> {
 
 /// There is at least one batch.
 pub fn joined(batches: &[RecordBatch]) -> Result<RecordBatch> {
-    match batches {
-        [only] => Ok(only.clone()),
-        _ => Ok(concat_batches(batches[0].schema_ref(), batches)?),
-    }
+    let [_, .., last] = batches else { return Ok(batches[0].clone()) };
+    // Rows from an earlier release's checkpoint may have other types than the newest.
+    let types = || last.columns().iter().map(|column| column.data_type());
+    let current = |batch: &RecordBatch| match batch.schema_ref() == last.schema_ref() {
+        true => Ok(batch.clone()),
+        false => with_types(batch, types()),
+    };
+    Ok(concat_batches(
+        last.schema_ref(),
+        &batches.iter().map(current).collect::<Result<Vec<_>>>()?,
+    )?)
 }
 
 /// Rows with equal keys keep their order.

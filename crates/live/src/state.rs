@@ -7,7 +7,7 @@ use arrow::datatypes::{DataType, Int64Type};
 use datafusion_common::ScalarValue;
 use thence_files::{Error, ErrorKind, Result};
 use thence_sql::Ours;
-use thence_sql::run::record;
+use thence_sql::run::{record, with_types};
 
 #[derive(Default)]
 pub struct Saving(pub Vec<RecordBatch>);
@@ -103,7 +103,16 @@ impl Restoring {
     }
 
     pub fn values(&mut self) -> Result<Vec<Vec<ScalarValue>>> {
-        let batch = self.next()?;
+        self.values_in([])
+    }
+
+    /// The same, with the first values of each row in the types that the job has now. An earlier
+    /// release may have computed them in others.
+    pub fn values_in<'t>(
+        &mut self,
+        types: impl IntoIterator<Item = &'t DataType>,
+    ) -> Result<Vec<Vec<ScalarValue>>> {
+        let batch = with_types(&self.next()?, types)?;
         (0..batch.num_rows()).map(|place| row(batch.columns(), place)).collect()
     }
 }

@@ -16,6 +16,7 @@ mod error;
 mod functions;
 mod inputs;
 mod limits;
+pub mod order;
 pub mod plan;
 mod planner;
 pub mod run;
@@ -30,7 +31,8 @@ pub use catalog::Catalog;
 pub use cluster::perform;
 pub use error::{Ours, tidy};
 pub use functions::{
-    Caller, Foreign, IDENTITY, Usable, WINDOW_END, WINDOW_START, is_built_in, is_volatile,
+    Caller, EARLIER, Foreign, IDENTITY, LATER, Usable, WINDOW_END, WINDOW_START, is_built_in,
+    is_volatile, without_exponent,
 };
 pub use inputs::{FileTable, Flow, Opener, Request};
 pub use planner::Planner;

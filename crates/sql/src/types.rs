@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
+use arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, TimeUnit};
 use datafusion_expr::planner::TypePlanner;
+use datafusion_expr::type_coercion::binary::comparison_coercion;
 use sqlparser::ast;
-use thence_kernels::Unit;
+use thence_kernels::{Unit, Zone};
 
 pub const TIMESTAMP: DataType = DataType::Timestamp(TimeUnit::Microsecond, None);
+pub const INTERVAL: DataType = DataType::Interval(IntervalUnit::MonthDayNano);
 
 pub fn timestamptz() -> DataType {
     DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into()))
@@ -41,6 +43,57 @@ pub fn tick(data_type: &DataType) -> i64 {
 
 pub fn is_zoned(data_type: &DataType) -> bool {
     matches!(data_type, DataType::Timestamp(_, Some(_)))
+}
+
+/// The zone whose clocks a timestamp goes by, unless that is UTC.
+pub fn zone_of(data_type: &DataType) -> Option<Zone> {
+    match data_type {
+        DataType::Timestamp(_, Some(name)) if &**name != "UTC" => name.parse().ok(),
+        _ => None,
+    }
+}
+
+/// An interval, or the time that has elapsed between two others.
+pub fn is_length(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Interval(_) | DataType::Duration(_))
+}
+
+/// The type of a list's items.
+pub fn item_of(data_type: &DataType) -> Option<&DataType> {
+    match data_type {
+        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
+            Some(item.data_type())
+        }
+        _ => None,
+    }
+}
+
+/// The type that holds the values of both, for the pairs where DataFusion's choice would lose some:
+/// it makes decimals of floats, drops digits of a second, and takes a date for midnight in UTC.
+pub fn lossless(left: &DataType, right: &DataType) -> Option<DataType> {
+    use DataType::{Date32, Duration, Timestamp};
+    let either = |test: fn(&DataType) -> bool| test(left) || test(right);
+    match (left, right) {
+        _ if left == right => None,
+        (Date32, time @ Timestamp(..)) | (time @ Timestamp(..), Date32) => Some(time.clone()),
+        (Timestamp(unit, zone), Timestamp(other_unit, other_zone)) => {
+            Some(Timestamp(*unit.max(other_unit), zone.clone().or(other_zone.clone())))
+        }
+        (Duration(unit), Duration(other)) => Some(Duration(*unit.max(other))),
+        _ if is_length(left) && is_length(right) => Some(INTERVAL),
+        _ if either(DataType::is_floating) && either(DataType::is_decimal) => {
+            Some(DataType::Float64)
+        }
+        _ => None,
+    }
+}
+
+/// The type in which values of all these types can stand together.
+pub fn common<'t>(types: impl IntoIterator<Item = &'t DataType>) -> Option<DataType> {
+    types.into_iter().try_fold(DataType::Null, |so_far, next| match (&so_far, next) {
+        (DataType::Null, other) | (other, DataType::Null) => Some(other.clone()),
+        _ => lossless(&so_far, next).or_else(|| comparison_coercion(&so_far, next)),
+    })
 }
 
 /// The types that DataFusion lacks, or reads otherwise. Its nanoseconds would end in 2262.

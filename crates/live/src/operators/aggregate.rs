@@ -183,8 +183,19 @@ impl Operator for Aggregate {
         for time in restoring.list()? {
             let batches = restoring.batches()?;
             let (first, state) = batches.split_first().ok_or_else(misfit)?;
-            self.panes
-                .insert(time, Pane { first: first.clone(), groups: self.within.resume(state)? });
+            self.panes.insert(
+                time,
+                Pane {
+                    first: first.clone(),
+                    groups: self.within.resume(
+                        state,
+                        self.within
+                            .keys
+                            .iter()
+                            .map(|&key| &self.plan.root.inputs[0].outputs[key].data_type),
+                    )?,
+                },
+            );
         }
         Ok(())
     }
@@ -229,7 +240,7 @@ impl Operator for Distinct {
     }
 
     fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
-        self.groups = group_of(&self.plan).resume(&restoring.batches()?)?;
+        self.groups = group_of(&self.plan).resume(&restoring.batches()?, self.plan.root.types())?;
         Ok(())
     }
 }

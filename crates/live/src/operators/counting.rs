@@ -11,7 +11,8 @@ use foldhash::{HashMap, HashSet};
 use thence_files::Result;
 use thence_kernels::NO_WATERMARK;
 use thence_sql::Ours;
-use thence_sql::run::{Piecewise, canonical, exactly, fitted};
+use thence_sql::order::{has_sort_form, normal};
+use thence_sql::run::{Piecewise, exactly, fitted};
 
 use super::aggregate::{Closing, group_of};
 use super::resumable::{self, Boxed};
@@ -101,8 +102,8 @@ fn open(plan: &Piecewise, key: Row) -> Result<Open> {
 
 /// Keys that are equal as SQL has it.
 fn identity(key: &[ScalarValue]) -> Result<Row> {
-    let same = |value: &ScalarValue| match value.data_type().is_floating() {
-        true => ScalarValue::try_from_array(&canonical(&value.to_array()?), 0),
+    let same = |value: &ScalarValue| match has_sort_form(&value.data_type()) {
+        true => ScalarValue::try_from_array(&normal(&value.to_array()?), 0),
         false => Ok(value.clone()),
     };
     key.iter().map(|value| same(value).ours()).collect()
@@ -219,7 +220,7 @@ impl Operator for Counting {
         saving.values(groups.iter().flat_map(|own| &own.given))?;
         for (index, aggregate) in group_of(&self.plan).aggregates.iter().enumerate() {
             let state = |own: &mut &mut Open| {
-                resumable::state(&mut own.accumulators[index], aggregate.accumulator()?)
+                resumable::state(&mut own.accumulators[index], &aggregate.function)
             };
             saving.values(&groups.iter_mut().map(state).collect::<Result<Vec<_>>>()?)?;
             saving.numbers(groups.iter().map(|own| own.seen[index].len() as i64));
@@ -231,13 +232,14 @@ impl Operator for Counting {
     fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
         self.has_ended = restoring.numbers::<1>()? != [0];
         let times = restoring.list()?;
+        let types = || self.plan.root.types();
         let mut groups = restoring
-            .values()?
+            .values_in(types())?
             .into_iter()
             .map(|key| open(&self.plan, key))
             .collect::<Result<Vec<_>>>()?;
         let (unsent, were_given, mut given) =
-            (restoring.list()?, restoring.list()?, restoring.values()?.into_iter());
+            (restoring.list()?, restoring.list()?, restoring.values_in(types())?.into_iter());
         for (group, (unsent, was_given)) in
             groups.iter_mut().zip(unsent.into_iter().zip(were_given))
         {
@@ -245,10 +247,14 @@ impl Operator for Counting {
                 (unsent as u64, given.by_ref().take(was_given as usize).next());
         }
         for (index, aggregate) in group_of(&self.plan).aggregates.iter().enumerate() {
-            let (states, counts, mut seen) =
-                (restoring.values()?, restoring.list()?, restoring.values()?.into_iter());
+            let arguments = aggregate.arguments.iter().map(|(_, data_type)| data_type);
+            let (states, counts, mut seen) = (
+                restoring.values()?,
+                restoring.list()?,
+                restoring.values_in(arguments)?.into_iter(),
+            );
             for (group, (state, count)) in groups.iter_mut().zip(states.iter().zip(counts)) {
-                group.accumulators[index] = resumable::resumed(aggregate.accumulator()?, state)?;
+                group.accumulators[index] = resumable::resumed(&aggregate.function, state)?;
                 group.seen[index] = seen.by_ref().take(count as usize).collect();
             }
         }

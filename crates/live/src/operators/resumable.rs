@@ -1,21 +1,27 @@
-//! Saving and restoring DataFusion's accumulators, one by one.
+//! Saving and restoring accumulators, one by one.
 
 use datafusion_common::ScalarValue;
 use datafusion_expr::Accumulator;
+use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_files::Result;
 use thence_sql::Ours;
+use thence_sql::run::{accumulator, current_state};
 
 pub type Boxed = Box<dyn Accumulator>;
 
-pub fn resumed(mut fresh: Boxed, state: &[ScalarValue]) -> Result<Boxed> {
+pub fn resumed(function: &AggregateFunctionExpr, state: &[ScalarValue]) -> Result<Boxed> {
     let arrays = state.iter().map(|value| value.to_array().ours()).collect::<Result<Vec<_>>>()?;
-    fresh.merge_batch(&arrays).ours()?;
+    let mut fresh = accumulator(function)?;
+    fresh.merge_batch(&current_state(function, &arrays)?).ours()?;
     Ok(fresh)
 }
 
 /// Asking for a state may empty the accumulator, so a fresh one takes its place.
-pub fn state(accumulator: &mut Boxed, fresh: Boxed) -> Result<Vec<ScalarValue>> {
+pub fn state(
+    accumulator: &mut Boxed,
+    function: &AggregateFunctionExpr,
+) -> Result<Vec<ScalarValue>> {
     let state = accumulator.state().ours()?;
-    *accumulator = resumed(fresh, &state)?;
+    *accumulator = resumed(function, &state)?;
     Ok(state)
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use datafusion_common::ScalarValue;
-use datafusion_expr::expr::{NullTreatment, WindowFunction};
+use datafusion_expr::expr::WindowFunction;
 use datafusion_expr::utils::grouping_set_to_exprlist;
 use datafusion_expr::{
     Expr, GroupingSet, LogicalPlan, Sort, Window, WindowFrameBound, WindowFrameUnits,
@@ -31,7 +31,7 @@ fn call_of(expr: &Expr) -> Option<WindowFunction> {
 }
 
 /// How far back a window function looks, unless it looks ahead.
-fn reach(WindowFunction { fun, params }: &WindowFunction) -> Option<(Reach, bool)> {
+fn reach(WindowFunction { fun, params }: &WindowFunction) -> Option<Reach> {
     let number = |place: usize, default| match params.args.get(place) {
         None => Some(default),
         Some(given) => match given.as_literal()?.cast_to(&DataType::Int64).ok()? {
@@ -42,7 +42,7 @@ fn reach(WindowFunction { fun, params }: &WindowFunction) -> Option<(Reach, bool
     let (frame, is_ordered) = (&params.window_frame, !params.order_by.is_empty());
     let trails = !matches!(frame.end_bound, WindowFrameBound::Following(_))
         && (is_ordered || frame.units == WindowFrameUnits::Rows);
-    let reach = match (fun, fun.name()) {
+    Some(match (fun, fun.name()) {
         (WindowFunctionDefinition::AggregateUDF(_), _) if trails => Reach::Frame,
         (_, "row_number") => Reach::Count { is_dense: false },
         (_, name @ ("rank" | "dense_rank")) if is_ordered => {
@@ -52,8 +52,7 @@ fn reach(WindowFunction { fun, params }: &WindowFunction) -> Option<(Reach, bool
         (_, "first_value" | "last_value") if trails => Reach::Picks(1),
         (_, "nth_value") if trails => Reach::Picks(number(1, 1)?),
         _ => return None,
-    };
-    Some((reach, params.null_treatment == Some(NullTreatment::IgnoreNulls)))
+    })
 }
 
 impl Planner<'_> {

@@ -13,10 +13,11 @@ use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::expr::ScalarFunction;
 use datafusion_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, col, lit};
 use thence_files::Result;
+use thence_kernels::calendar::SECOND;
 use thence_kernels::{NO_WATERMARK, Pace};
 use thence_sql::run::{Batch, Expression, ticks};
-use thence_sql::types::{is_calendar, is_time};
-use thence_sql::{IDENTITY, Ours, WINDOW_END, WINDOW_START};
+use thence_sql::types::{is_calendar, is_time, zone_of};
+use thence_sql::{EARLIER, IDENTITY, LATER, Ours, WINDOW_END, WINDOW_START};
 
 const BASE: &str = "base";
 
@@ -47,10 +48,27 @@ fn rises(name: &str, arguments: &[Expr], schema: &DFSchema) -> bool {
         "-" => arguments[0].as_literal().is_none(),
         "*" => arguments.iter().all(is_positive),
         _ if name.starts_with("CAST ") => {
-            arguments[0].get_type(schema).is_ok_and(|own| is_time(&own))
+            arguments[0].get_type(schema).is_ok_and(|from| is_time(&from))
         }
         _ => ["from_epoch_", "to_epoch_", "to_timestamp"].iter().any(|own| name.starts_with(own)),
     }
+}
+
+/// More than any change of a zone's clocks.
+fn clock_change() -> Expr {
+    lit(ScalarValue::new_interval_mdn(0, 0, 2 * 3_600 * SECOND))
+}
+
+/// Whether a call casts between a timestamp with no zone and one in a zone whose clocks change.
+fn is_across_zone(name: &str, arguments: &[Expr], call: &Expr, schema: &DFSchema) -> bool {
+    let types = || arguments[0].get_type(schema).ok().zip(call.get_type(schema).ok());
+    name.starts_with("CAST ")
+        && types().is_some_and(|(from, to)| match (&from, &to) {
+            (DataType::Timestamp(_, None), zoned) | (zoned, DataType::Timestamp(_, None)) => {
+                zone_of(zoned).is_some_and(|zone| !zone.is_fixed())
+            }
+            _ => false,
+        })
 }
 
 /// Adding months is not such a function: it takes 30 and 31 January to one day.
@@ -123,6 +141,20 @@ impl Timed {
             {
                 with(&args[0], &|own| func.call(vec![*own, lit(0i64)]))
                     .map(|own| Self { is_exact: false, ..own })
+            }
+            // Days in a zone are elapsed time, give or take a change of the clocks.
+            Expr::ScalarFunction(ScalarFunction { func, args })
+                if [LATER, EARLIER].contains(&func.name()) && is_step(&args[1]) =>
+            {
+                with(&args[0], &|time| func.call(vec![*time, args[1].clone()]) - clock_change())
+                    .map(|timed| Self { is_exact: false, ..timed })
+            }
+            // A zone's clock goes back, and a reading that it skips stands for a later one.
+            Expr::ScalarFunction(ScalarFunction { func, args })
+                if is_across_zone(func.name(), args, expr, schema) =>
+            {
+                with(&args[0], &|time| func.call(vec![*time]) - clock_change())
+                    .map(|timed| Self { is_exact: false, ..timed })
             }
             Expr::ScalarFunction(ScalarFunction { func, args })
                 if rises(func.name(), args, schema) =>

@@ -247,6 +247,17 @@ impl Resolver<'_> {
             let base = base.filter(|_| level < NESTING).cloned();
             let base =
                 base.ok_or_else(|| wrong(format!("there is no window {name}")).point(name.span))?;
+            let overridden = match (&window.partition_by[..], &window.order_by[..]) {
+                ([_, ..], _) if !base.partition_by.is_empty() => Some("a PARTITION BY"),
+                (_, [_, ..]) if !base.order_by.is_empty() => Some("an ORDER BY"),
+                _ => None,
+            };
+            if let Some(clause) = overridden {
+                let error = wrong(format!("the window {name} has {clause} already"));
+                return Err(error
+                    .help("leave one of the two out, or spell the window in full")
+                    .point(name.span));
+            }
             window = WindowSpec {
                 window_name: base.window_name,
                 partition_by: [base.partition_by, window.partition_by].concat(),

@@ -15,6 +15,7 @@ mod macros;
 mod operators;
 mod pivot;
 mod provider;
+mod qualify;
 mod query;
 mod respelling;
 mod scope;

@@ -2,27 +2,22 @@
 
 use arrow::datatypes::{DataType, Field};
 use datafusion_common::{Column, DFSchema, Result, ScalarValue, TableReference};
-use datafusion_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
-use datafusion_expr::{Expr, ExprSchemable, cast, lit};
-use datafusion_functions::core::expr_ext::FieldAccessor;
+use datafusion_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, RawFieldAccessExpr};
+use datafusion_expr::{Expr, ExprSchemable, GetFieldAccess, cast, lit};
 use sqlparser::ast::BinaryOperator;
 use thence_files::input::fold_name;
-use thence_kernels::Number;
 
 use crate::error::{external, wrong};
 use crate::functions::{BUILT_IN, TIMES};
-use crate::types::{TIMESTAMP, is_calendar, is_text};
+use crate::plan::{as_decimal, unify};
+use crate::types::{TIMESTAMP, is_calendar, is_length, is_text, item_of};
 
 #[derive(Debug)]
 pub(super) struct Operators;
 
-/// A literal such as `1.10` as the decimal that it spells.
-fn as_decimal(expr: &Expr) -> Option<Expr> {
-    let Expr::Literal(ScalarValue::Float64(Some(float)), _) = expr else { return None };
-    let number = Number::from_float(*float).filter(|number| number.decimals() <= 9)?;
-    let digits = number.scaled(number.decimals()).filter(|digits| digits.abs() < 1 << 50)?;
-    let precision = digits.unsigned_abs().max(1).ilog10().max(number.decimals()) + 1;
-    Some(lit(ScalarValue::Decimal128(Some(digits), precision as u8, number.decimals() as i8)))
+/// A call of one of the built-in functions.
+fn call<T>(name: &str, operands: impl Into<Vec<Expr>>) -> Result<PlannerResult<T>> {
+    Ok(PlannerResult::Planned(BUILT_IN.scalar[name].call(operands.into())))
 }
 
 impl ExprPlanner for Operators {
@@ -35,31 +30,34 @@ impl ExprPlanner for Operators {
         if matches!(raw.op, Op::And | Op::Or) {
             return Ok(PlannerResult::Original(raw));
         }
-        let RawBinaryExpr { op, left, right } = raw;
+        let RawBinaryExpr { op, mut left, mut right } = raw;
         let types =
             [&left, &right].map(|operand| operand.get_type(schema).unwrap_or(DataType::Null));
         let both = |test: fn(&DataType) -> bool| types.iter().all(|own| test(own) || own.is_null());
-        let call = |name: &str, operands: [Expr; 2]| {
-            Ok(PlannerResult::Planned(BUILT_IN.scalar[name].call(operands.into())))
-        };
         match op {
             Op::DuckIntegerDivide if both(DataType::is_integer) => {
+                // DataFusion would divide these as decimals.
+                let is_mixed = types.contains(&DataType::UInt64)
+                    && types.iter().any(DataType::is_signed_integer);
+                let [left, right] = [left, right]
+                    .map(|operand| if is_mixed { cast(operand, DataType::Int64) } else { operand });
                 return Ok(PlannerResult::Planned(left / right));
             }
             Op::Divide | Op::DuckIntegerDivide if both(DataType::is_numeric) => {
                 return call("/", [left, right]);
             }
-            Op::Multiply if matches!(types[0], DataType::Interval(_)) => {
+            Op::Multiply if is_length(&types[0]) => {
                 return call(TIMES, [left, right]);
             }
-            Op::Multiply if matches!(types[1], DataType::Interval(_)) => {
+            Op::Multiply if is_length(&types[1]) => {
                 return call(TIMES, [right, left]);
             }
-            Op::BitwiseXor => {
-                return call(
-                    "power",
-                    [left, right].map(|operand| cast(operand, DataType::Float64)),
-                );
+            Op::BitwiseXor => return call("power", [left, right]),
+            Op::AtArrow if both(|list| item_of(list).is_some()) => {
+                return call("array_has_all", [left, right]);
+            }
+            Op::ArrowAt if both(|list| item_of(list).is_some()) => {
+                return call("array_has_all", [right, left]);
             }
             Op::Plus | Op::Minus | Op::Multiply | Op::Divide | Op::Modulo
                 if types.iter().any(is_text) =>
@@ -69,9 +67,19 @@ impl ExprPlanner for Operators {
                     error.help("cast it to a number, which names any value that is not one"),
                 ));
             }
-            _ => {}
+            Op::StringConcat => {}
+            _ if types.iter().any(is_calendar) && types.iter().any(is_length) => {}
+            _ if types.iter().any(|operand| matches!(operand, DataType::Time64(_))) => {}
+            _ => _ = unify(vec![&mut left, &mut right], schema),
         }
-        let are_literals = as_decimal(&left).is_some() && as_decimal(&right).is_some();
+        let types =
+            [&left, &right].map(|operand| operand.get_type(schema).unwrap_or(DataType::Null));
+        // `0.1 + 0.2` is 0.3, as it is in DuckDB, while the digits are too few to overflow.
+        let is_short = |operand: &Expr| {
+            let decimal = as_decimal(operand).and_then(|decimal| decimal.as_literal().cloned());
+            matches!(decimal, Some(ScalarValue::Decimal128(_, ..=15, ..=9)))
+        };
+        let are_literals = is_short(&left) && is_short(&right);
         let [left, right] =
             [(left, 0), (right, 1)].map(|(operand, side)| match (&types[side], &types[1 - side]) {
                 (own, other) if op == Op::StringConcat => {
@@ -84,14 +92,52 @@ impl ExprPlanner for Operators {
                 (DataType::Date32, DataType::Interval(_) | DataType::Duration(_)) => {
                     cast(operand, TIMESTAMP)
                 }
-                (DataType::Date32, other @ DataType::Timestamp(..)) => cast(operand, other.clone()),
-                (DataType::Float64, other) if other.is_decimal() || are_literals => {
-                    as_decimal(&operand).unwrap_or(operand)
+                (DataType::Date32, DataType::Time64(_)) => cast(operand, TIMESTAMP),
+                (DataType::Time64(unit), DataType::Date32) => {
+                    cast(cast(operand, DataType::Int64), DataType::Duration(*unit))
                 }
-                (own, other) if is_text(own) && is_calendar(other) => cast(operand, other.clone()),
+                // Elapsed time is added as it is, where an interval's days would go by the calendar.
+                (DataType::Timestamp(unit, zone), DataType::Duration(finer)) if unit < finer => {
+                    cast(operand, DataType::Timestamp(*finer, zone.clone()))
+                }
+                (DataType::Duration(unit), DataType::Timestamp(finer, _)) if unit < finer => {
+                    cast(operand, DataType::Duration(*finer))
+                }
+                _ if are_literals => as_decimal(&operand).unwrap_or(operand),
                 _ => operand,
             });
         Ok(PlannerResult::Original(RawBinaryExpr { op, left, right }))
+    }
+
+    fn plan_field_access(
+        &self,
+        raw: RawFieldAccessExpr,
+        schema: &DFSchema,
+    ) -> Result<PlannerResult<RawFieldAccessExpr>> {
+        let RawFieldAccessExpr { expr, field_access } = raw;
+        match field_access {
+            GetFieldAccess::NamedStructField { name } => call("get_field", [expr, lit(name)]),
+            GetFieldAccess::ListIndex { key }
+                if matches!(expr.get_type(schema)?, DataType::Map(..)) =>
+            {
+                call(
+                    "array_element",
+                    [BUILT_IN.scalar["map_extract"].call(vec![expr, *key]), lit(1i64)],
+                )
+            }
+            GetFieldAccess::ListIndex { key } => call("array_element", [expr, *key]),
+            GetFieldAccess::ListRange { start, stop, stride } => {
+                call("array_slice", [expr, *start, *stop, *stride])
+            }
+        }
+    }
+
+    fn plan_extract(&self, arguments: Vec<Expr>) -> Result<PlannerResult<Vec<Expr>>> {
+        call("date_part", arguments)
+    }
+
+    fn plan_substring(&self, arguments: Vec<Expr>) -> Result<PlannerResult<Vec<Expr>>> {
+        call("substr", arguments)
     }
 
     /// The fields of a struct, in any case.
@@ -110,7 +156,8 @@ impl ExprPlanner for Operators {
                 }
                 _ => None,
             };
-            expr = expr.field(own.map_or(name, |own| own.name()).as_str());
+            expr = BUILT_IN.scalar["get_field"]
+                .call(vec![expr, lit(own.map_or(name, |own| own.name()))]);
             data_type = own.map_or(data_type, |own| own.data_type());
         }
         Ok(PlannerResult::Planned(expr))

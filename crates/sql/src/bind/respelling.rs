@@ -5,6 +5,7 @@ use sqlparser::ast::{
 };
 use sqlparser::ast::{Select, SelectItem, SetExpr, Spanned, Value};
 use thence_files::Result;
+use thence_kernels::Number;
 
 use super::expression::Resolver;
 use crate::error::{Point, wrong};
@@ -63,6 +64,34 @@ pub(super) fn before_names(expr: &mut Expr) {
     }
 }
 
+/// The text of a number that is written out, perhaps with a sign.
+fn number_in(expr: &Expr) -> Option<String> {
+    match expr {
+        Expr::Value(ast::ValueWithSpan { value: Value::Number(digits, _), .. }) => {
+            Some(digits.replace('_', ""))
+        }
+        Expr::Nested(inner) => number_in(inner),
+        Expr::UnaryOp { op: ast::UnaryOperator::Minus, expr } => number_in(expr)
+            .filter(|digits| !digits.starts_with('-'))
+            .map(|digits| format!("-{digits}")),
+        _ => None,
+    }
+}
+
+/// The decimal type of a literal whose digits no BIGINT or DOUBLE would keep.
+fn exact_type(digits: &str) -> Option<ast::DataType> {
+    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+    let precision = whole.trim_start_matches('0').len() + fraction.len();
+    let is_plain = (16..=38).contains(&precision) && !digits.contains(['e', 'E']);
+    let is_kept = || {
+        digits.parse::<u64>().is_ok()
+            || (digits.contains('.')
+                && Number::parse(digits) == digits.parse::<f64>().ok().and_then(Number::from_float))
+    };
+    let exact = ast::ExactNumberInfo::PrecisionAndScale(precision as u64, fraction.len() as i64);
+    (is_plain && !is_kept()).then_some(ast::DataType::Decimal(exact))
+}
+
 impl Resolver<'_> {
     /// What is respelled once the names inside it have been resolved.
     pub fn respell(&mut self, expr: &mut Expr) -> Result<()> {
@@ -92,8 +121,50 @@ impl Resolver<'_> {
                 **inner = terms::call(name.into(), [terms::take(inner), Expr::Value(pattern)]);
                 self.call(inner)?;
             }
-            Expr::Cast { expr: inner, .. } if !matches!(**inner, Expr::Value(_)) => {
-                *expr = terms::call(functions::IDENTITY.into(), [terms::take(expr)]);
+            Expr::Cast { expr: inner, data_type, .. } => {
+                let number = number_in(inner);
+                let is_decimal =
+                    ["DEC", "NUMERIC"].iter().any(|name| data_type.to_string().starts_with(name));
+                match number {
+                    // On its way through a float it would lose digits.
+                    Some(digits) if is_decimal => {
+                        **inner = Expr::value(Value::SingleQuotedString(digits))
+                    }
+                    None if matches!(**inner, Expr::Value(_)) => {}
+                    _ => *expr = terms::call(functions::IDENTITY.into(), [terms::take(expr)]),
+                }
+            }
+            Expr::Value(ast::ValueWithSpan { value: Value::Number(digits, _), .. }) => {
+                if let Some(decimal) = exact_type(digits) {
+                    *expr = terms::cast(
+                        Expr::value(Value::SingleQuotedString(digits.clone())),
+                        decimal,
+                    );
+                }
+            }
+            Expr::SimilarTo { negated, expr: text, pattern, escape_char: None } => {
+                let join = |left, right| Expr::BinaryOp {
+                    left: Box::new(left),
+                    op: BinaryOperator::StringConcat,
+                    right: Box::new(right),
+                };
+                let pattern = Expr::Nested(Box::new(terms::take(pattern)));
+                let whole = join(join(terms::expr("'^(?:'"), pattern), terms::expr("')$'"));
+                let op = if *negated {
+                    BinaryOperator::PGRegexNotMatch
+                } else {
+                    BinaryOperator::PGRegexMatch
+                };
+                *expr = Expr::BinaryOp {
+                    left: Box::new(terms::take(text)),
+                    op,
+                    right: Box::new(whole),
+                };
+            }
+            Expr::SimilarTo { .. } => {
+                return Err(wrong("SIMILAR TO takes a regular expression, and no ESCAPE")
+                    .help("escape with a backslash")
+                    .point(expr.span()));
             }
             Expr::Interval(Interval { value, leading_field: None, .. }) => {
                 if let Expr::Value(ast::ValueWithSpan {

@@ -10,10 +10,10 @@ use sqlparser::ast::{TableWithJoins, Value, visit_expressions};
 use thence_files::input::fold_name;
 use thence_files::{Error, Result};
 
-use super::Binder;
 use super::expression::Aliases;
 use super::query::renamed;
 use super::scope::Scope;
+use super::{Binder, qualify};
 use crate::error::{Point, wrong};
 use crate::inputs::distinct_names;
 use crate::syntax::{Quote, terms};
@@ -80,6 +80,10 @@ impl Binder<'_> {
             self.resolve(having, from, Some(&Aliases { come_first: true, ..aliases }))?;
         }
 
+        let is_anchored = select.qualify.as_mut().is_some_and(|condition| {
+            qualify::anchor(condition, items.iter().map(|(_, item)| item))
+        });
+
         // DataFusion would take an alias for the column of that name, so such aliases come later.
         let names = distinct_names(items.iter().map(|(name, _)| name.as_str()));
         for (index, ((_, expr), name)) in items.into_iter().zip(&names).enumerate() {
@@ -107,6 +111,7 @@ impl Binder<'_> {
         let plan = plan.map_err(|error| {
             kept.iter().fold(error, |error, query| ungrouped(error, query).point(span))
         })?;
+        let plan = if is_anchored { qualify::release(plan)? } else { plan };
         if plan.schema().fields().len() == names.len() {
             return Ok((renamed(plan, names)?, calls));
         }

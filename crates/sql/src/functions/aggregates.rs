@@ -1,14 +1,18 @@
 //! The aggregates that DataFusion lacks: mode, skewness, and the k least or greatest.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray};
-use arrow::compute::{SortOptions, sort_limit};
+use arrow::compute::{SortOptions, sort_to_indices, take};
 use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, Int64Type};
 use datafusion_common::{Result, ScalarValue, exec_err, plan_err};
 use datafusion_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, Signature, Volatility};
 use foldhash::HashMap;
+
+use crate::error::external;
+use crate::order::{normal, sort_form};
 
 /// The most values that `min(x, k)` keeps.
 const MOST_KEPT: i64 = 1_000_000;
@@ -101,59 +105,53 @@ fn list(values: &[ScalarValue], item: &DataType) -> ScalarValue {
 #[derive(Debug)]
 struct Mode {
     item: DataType,
-    /// Each value's count, and when it was first seen.
-    counts: HashMap<ScalarValue, (i64, usize)>,
+    /// By each value's [`normal`] form: its count, when it was first seen, and how it was spelled.
+    counts: HashMap<ScalarValue, (i64, usize, ScalarValue)>,
     bytes: usize,
     seen: usize,
 }
 
 impl Mode {
-    fn add(&mut self, value: ScalarValue, count: i64) {
-        let heap = value.size() - size_of::<ScalarValue>();
-        self.seen += 1;
-        let entry = self.counts.entry(value).or_insert_with(|| {
-            self.bytes += heap;
-            (0, self.seen)
-        });
-        entry.0 += count;
+    fn add(&mut self, values: &ArrayRef, counts: impl Iterator<Item = i64>) -> Result<()> {
+        let (nulls, keys) = (values.logical_nulls(), normal(values));
+        let is_present =
+            |(row, _): &(usize, i64)| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*row));
+        for (row, count) in (0..values.len()).zip(counts).filter(is_present) {
+            self.seen += 1;
+            match self.counts.entry(ScalarValue::try_from_array(&keys, row)?) {
+                Entry::Occupied(mut entry) => entry.get_mut().0 += count,
+                Entry::Vacant(entry) => {
+                    self.bytes += 2 * (entry.key().size() - size_of::<ScalarValue>());
+                    entry.insert((count, self.seen, ScalarValue::try_from_array(values, row)?));
+                }
+            }
+        }
+        Ok(())
     }
 }
 
 impl Accumulator for Mode {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        present(&values[0]).try_for_each(|value| value.map(|value| self.add(value, 1)))
-    }
-
-    fn retract_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        present(&values[0]).try_for_each(|value| value.map(|value| self.add(value, -1)))?;
-        self.counts.retain(|_, (count, _)| *count > 0);
-        Ok(())
-    }
-
-    fn supports_retract_batch(&self) -> bool {
-        true
+        self.add(&values[0], std::iter::repeat(1))
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        let best = self.counts.iter().min_by_key(|(_, (count, first))| (-count, *first));
-        best.map_or_else(|| ScalarValue::try_from(&self.item), |(value, _)| Ok(value.clone()))
+        let best = self.counts.values().min_by_key(|(count, first, _)| (-count, *first));
+        best.map_or_else(|| ScalarValue::try_from(&self.item), |(.., value)| Ok(value.clone()))
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
-        let mut counts: Vec<_> = self.counts.iter().collect();
-        counts.sort_by_key(|(_, (_, first))| *first);
+        let mut counts: Vec<_> = self.counts.values().collect();
+        counts.sort_by_key(|(_, first, _)| *first);
         let (values, counts): (Vec<_>, Vec<_>) =
-            counts.into_iter().map(|(v, (count, _))| (v.clone(), (*count).into())).unzip();
+            counts.into_iter().map(|(count, _, value)| (value.clone(), (*count).into())).unzip();
         Ok(vec![list(&values, &self.item), list(&counts, &DataType::Int64)])
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
         let [values, counts] = [0, 1].map(|place| states[place].as_list::<i32>().iter().flatten());
         for (values, counts) in values.zip(counts) {
-            for (value, &count) in present(&values).zip(counts.as_primitive::<Int64Type>().values())
-            {
-                self.add(value?, count);
-            }
+            self.add(&values, counts.as_primitive::<Int64Type>().values().iter().copied())?;
         }
         Ok(())
     }
@@ -161,7 +159,7 @@ impl Accumulator for Mode {
     fn size(&self) -> usize {
         size_of::<Self>()
             + self.bytes
-            + self.counts.capacity() * size_of::<(ScalarValue, i64, usize)>()
+            + self.counts.capacity() * size_of::<(ScalarValue, i64, usize, ScalarValue)>()
     }
 }
 
@@ -175,12 +173,10 @@ struct Moments {
 }
 
 impl Moments {
-    /// A negative count takes values away.
     fn add(&mut self, other: Self) {
         let (a, b, gap) = (self.count, other.count, other.mean - self.mean);
         let count = a + b;
         if count == 0.0 {
-            *self = Self::default();
             return;
         }
         self.cubes += other.cubes
@@ -189,37 +185,24 @@ impl Moments {
         self.squares += other.squares + gap * gap * a * b / count;
         (self.count, self.mean) = (count, self.mean + gap * b / count);
     }
+}
 
-    fn add_each(&mut self, values: &ArrayRef, count: f64) -> Result<()> {
-        values
-            .as_primitive::<Float64Type>()
-            .iter()
-            .flatten()
-            .for_each(|mean| self.add(Self { count, mean, ..Self::default() }));
-        Ok(())
-    }
+/// The sample skewness, corrected for bias, from the sums of powers about the mean.
+pub fn skewness(n: f64, squares: f64, cubes: f64) -> Option<f64> {
+    let is_defined = n > 2.0 && (squares > 0.0 || squares.is_nan());
+    is_defined.then(|| (n * (n - 1.0)).sqrt() / (n - 2.0) * (cubes / n) / (squares / n).powf(1.5))
 }
 
 impl Accumulator for Moments {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.add_each(&values[0], 1.0)
+        for mean in values[0].as_primitive::<Float64Type>().iter().flatten() {
+            self.add(Self { count: 1.0, mean, ..Self::default() });
+        }
+        Ok(())
     }
 
-    fn retract_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        self.add_each(&values[0], -1.0)
-    }
-
-    fn supports_retract_batch(&self) -> bool {
-        true
-    }
-
-    /// The sample skewness, corrected for bias.
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        let Self { count: n, squares, cubes, .. } = *self;
-        let is_defined = n > 2.0 && (squares > 0.0 || squares.is_nan());
-        Ok(is_defined
-            .then(|| (n * (n - 1.0)).sqrt() / (n - 2.0) * (cubes / n) / (squares / n).powf(1.5))
-            .into())
+        Ok(skewness(self.count, self.squares, self.cubes).into())
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
@@ -250,28 +233,29 @@ struct Extremes {
 }
 
 impl Extremes {
-    fn add(&mut self, values: &dyn Array, k: Option<i64>) -> Result<()> {
+    fn add(&mut self, values: &ArrayRef, k: Option<i64>) -> Result<()> {
         let Some(k @ 1..=MOST_KEPT) = k else {
             return exec_err!("k must be from 1 to {MOST_KEPT}");
         };
         self.k = k as usize;
-        let options = SortOptions { descending: self.descending, nulls_first: false };
-        self.kept.extend(
-            present(&sort_limit(values, Some(options), Some(self.k))?)
-                .collect::<Result<Vec<_>>>()?,
-        );
-        if self.kept.len() >= 2 * self.k {
-            self.prune();
-        }
-        Ok(())
+        self.kept.extend(self.best(values)?);
+        if self.kept.len() >= 2 * self.k { self.prune() } else { Ok(()) }
     }
 
-    fn prune(&mut self) {
-        let order = |a: &ScalarValue, b: &ScalarValue| {
-            a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal)
-        };
-        self.kept.sort_by(|a, b| if self.descending { order(b, a) } else { order(a, b) });
-        self.kept.truncate(self.k);
+    /// The first `k` of these values, in order.
+    fn best(&self, values: &ArrayRef) -> Result<Vec<ScalarValue>> {
+        let options = SortOptions { descending: self.descending, nulls_first: false };
+        let places =
+            sort_to_indices(&sort_form(values).map_err(external)?, Some(options), Some(self.k))?;
+        present(&take(values, &places, None)?).collect()
+    }
+
+    fn prune(&mut self) -> Result<()> {
+        if !self.kept.is_empty() {
+            let kept = ScalarValue::iter_to_array(std::mem::take(&mut self.kept))?;
+            self.kept = self.best(&kept)?;
+        }
+        Ok(())
     }
 }
 
@@ -285,7 +269,7 @@ impl Accumulator for Extremes {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        self.prune();
+        self.prune()?;
         if self.kept.is_empty() {
             ScalarValue::try_from(&DataType::new_list(self.item.clone(), true))
         } else {

@@ -22,7 +22,7 @@ pub const SUMMABLE: &str = "summable";
 
 type Kernel = fn(&dyn Datum, &dyn Datum) -> Result<arrow::array::ArrayRef, ArrowError>;
 
-fn between(sign: &'static str) -> impl Fn(&[Expr]) -> String {
+pub fn between(sign: &'static str) -> impl Fn(&[Expr]) -> String {
     move |operands| {
         let operands: Vec<String> =
             operands.iter().map(|own| own.schema_name().to_string()).collect();
@@ -48,9 +48,7 @@ pub fn functions() -> Vec<ScalarUDF> {
         |_, _| Some((vec![DataType::Float64; 2], DataType::Float64)),
         |call| {
             let [a, b] = [0, 1].map(|side| call.arguments[side].as_primitive::<Float64Type>());
-            // The processor's own NaN is negative, and would compare as less than any number.
-            let quotients: Float64Array =
-                binary(a, b, |a, b| if (a / b).is_nan() { f64::NAN } else { a / b })?;
+            let quotients: Float64Array = binary(a, b, |a, b| a / b)?;
             Ok(Arc::new(quotients))
         },
     );

@@ -1,28 +1,16 @@
-//! DataFusion's functions whose result can be any size, each with a look at that size first.
-
-use std::sync::Arc;
+//! The functions whose result can be any size, and a look at that size before they run.
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, FieldRef, Float64Type};
-use datafusion_common::Result as Planned;
-use datafusion_expr::{
-    ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
-};
-use thence_files::{Error, ErrorKind};
+use arrow::datatypes::{DataType, Float64Type};
+use datafusion_expr::ColumnarValue;
+use thence_files::{Error, ErrorKind, Result};
 
-use crate::error::external;
+use crate::error::Ours;
 use crate::limits::GENERATED_BYTES;
 
-const NAMES: [&str; 7] =
+pub const NAMES: [&str; 7] =
     ["repeat", "lpad", "rpad", "range", "generate_series", "array_repeat", "array_resize"];
-
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct Bounded(Arc<ScalarUDF>);
-
-pub fn bounded(function: Arc<ScalarUDF>) -> Arc<ScalarUDF> {
-    if NAMES.contains(&function.name()) { Arc::new(Bounded(function).into()) } else { function }
-}
 
 /// About how many bytes a call gives.
 fn size(name: &str, arguments: &[ArrayRef]) -> Option<f64> {
@@ -73,45 +61,18 @@ fn size(name: &str, arguments: &[ArrayRef]) -> Option<f64> {
     })
 }
 
-impl ScalarUDFImpl for Bounded {
-    fn name(&self) -> &str {
-        self.0.name()
+/// Fails if a call of the function `name` would make too much.
+pub fn check_size(name: &str, arguments: &mut [ColumnarValue]) -> Result<()> {
+    let bytes = size(name, &ColumnarValue::values_to_arrays(arguments).ours()?);
+    if bytes.is_some_and(|bytes| bytes > GENERATED_BYTES as f64) {
+        Err(too_much(name))
+    } else {
+        Ok(())
     }
+}
 
-    fn aliases(&self) -> &[String] {
-        self.0.aliases()
-    }
-
-    fn signature(&self) -> &Signature {
-        self.0.signature()
-    }
-
-    fn coerce_types(&self, given: &[DataType]) -> Planned<Vec<DataType>> {
-        self.0.coerce_types(given)
-    }
-
-    fn return_type(&self, given: &[DataType]) -> Planned<DataType> {
-        self.0.return_type(given)
-    }
-
-    fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Planned<FieldRef> {
-        self.0.return_field_from_args(arguments)
-    }
-
-    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Planned<ColumnarValue> {
-        if size(self.name(), &ColumnarValue::values_to_arrays(&call.args)?)
-            .is_some_and(|own| own > GENERATED_BYTES as f64)
-        {
-            let message = format!(
-                "{} would make more than {} MB at once",
-                self.name(),
-                GENERATED_BYTES >> 20
-            );
-            return Err(external(
-                Error::new(ErrorKind::Limit, message)
-                    .help("ask for less; FROM range(…) gives any number of rows"),
-            ));
-        }
-        self.0.invoke_with_args(call)
-    }
+pub fn too_much(name: &str) -> Error {
+    let message = format!("{name} would make more than {} MB at once", GENERATED_BYTES >> 20);
+    Error::new(ErrorKind::Limit, message)
+        .help("ask for less; FROM range(…) gives any number of rows")
 }

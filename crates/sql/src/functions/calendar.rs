@@ -1,67 +1,113 @@
-//! Months, buckets and zones. A time that has a zone goes by that zone's calendar.
+//! Moving times by months, days and zones. A time that has a zone goes by that zone's calendar.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array};
+use arrow::array::{ArrayRef, AsArray, ListArray};
+use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{
-    DataType, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, TimeUnit,
+    DataType, Field, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, TimeUnit,
 };
 use datafusion_expr::ScalarUDF;
+use datafusion_functions_nested::range::{gen_series_udf, range_udf};
 use thence_files::Result;
-use thence_kernels::calendar::{DAY, Date, SECOND};
+use thence_kernels::calendar::{DAY, Date};
 use thence_kernels::{Reading, Zone};
 
+use super::bounded::too_much;
+use super::clocks::{clocks, date, from_clocks, midnight, time_type};
 use super::epochs::{nanos, times};
-use super::native::{Call, Native, all, takes_integer, takes_text};
+use super::native::{Call, Literals, Native, all, takes_integer};
 use crate::error::wrong;
-use crate::types::{TIMESTAMP, is_calendar};
+use crate::limits::GENERATED_BYTES;
+use crate::types::{self, INTERVAL, is_calendar, zone_of};
 
-/// 2000-01-03, a Monday, from which DuckDB counts buckets. Those of months count from the 1st.
-const ORIGIN: i128 = 10_959 * DAY as i128;
-
-fn date(nanos: i128) -> Date {
-    Date::from_days(nanos.div_euclid(DAY.into()) as i64)
-}
-
-fn midnight(date: Date) -> i128 {
-    i128::from(date.days()) * i128::from(DAY)
-}
-
-fn month_number(nanos: i128) -> i64 {
-    date(nanos).year * 12 + i64::from(date(nanos).month) - 1
-}
+/// A time with a zone plus an interval, and less one.
+pub const LATER: &str = "later by";
+pub const EARLIER: &str = "earlier by";
 
 fn month_end(date: Date) -> Date {
     Date::month_end(date.year, date.month).expect("the month exists")
 }
 
-fn zone_of(data_type: &DataType) -> Option<Zone> {
-    match data_type {
-        DataType::Timestamp(_, Some(name)) if &**name != "UTC" => name.parse().ok(),
-        _ => None,
+/// `instant + sign * span`. Months and days move the local clock, and the rest is elapsed time.
+pub fn shifted(instant: i128, span: IntervalMonthDayNano, sign: i64, zone: Option<Zone>) -> i128 {
+    let mut clock = zone.map_or(instant, |zone| zone.to_local(instant));
+    if span.months != 0 {
+        clock +=
+            midnight(date(clock).add_months(sign * i64::from(span.months))) - midnight(date(clock));
     }
+    clock += i128::from(sign * i64::from(span.days)) * i128::from(DAY);
+    zone.map_or(clock, |zone| zone.instant_from(clock, instant))
+        + i128::from(sign) * i128::from(span.nanoseconds)
 }
 
-/// What the local clock shows at each time.
-fn clocks(array: &ArrayRef) -> Result<impl Iterator<Item = Option<i128>> + use<>> {
-    let zone = zone_of(array.data_type());
-    Ok(nanos(array)?
-        .map(move |time| Some(zone.map_or(time?, |zone| zone.to_local(time.unwrap_or(0))))))
+fn shift(name: &str, sign: i64) -> Native {
+    let types =
+        |given: &[DataType], _: Literals<'_>| Some((given.to_vec(), given.first()?.clone()));
+    let run = move |call: Call<'_>| {
+        let zone = zone_of(call.returns);
+        let pairs = nanos(&call.arguments[0])?
+            .zip(call.arguments[1].as_primitive::<IntervalMonthDayNanoType>());
+        let moved = pairs.map(|(time, span)| {
+            Ok(time.zip(span).map(|(time, span)| shifted(time, span, sign, zone)))
+        });
+        times(moved, call.returns)
+    };
+    let sign = if sign < 0 { '-' } else { '+' };
+    Native::new(name, "a time and an interval", types, run).spelled(move |given| {
+        format!("{} {sign} {}", given[0].schema_name(), given[1].schema_name())
+    })
 }
 
-/// The inverse of [`clocks`].
-fn from_clocks(
-    clocks: impl Iterator<Item = Result<Option<i128>>>,
-    to: &DataType,
-) -> Result<ArrayRef> {
-    let zone = zone_of(to);
-    let instant = |clock| zone.map_or(clock, |zone| zone.to_instant(clock, Reading::Earlier));
-    times(clocks.map(|clock| Ok(clock?.map(instant))), to)
+/// The list of times from one to another. `range` stops before the end.
+fn series(name: &'static str) -> Native {
+    let types = |given: &[DataType], _: Literals<'_>| {
+        let [start, end, DataType::Interval(_)] = given else { return None };
+        let time = types::common([&time_type(start)?, &time_type(end)?]).filter(is_calendar)?;
+        Some((vec![time.clone(), time.clone(), INTERVAL], DataType::new_list(time, true)))
+    };
+    let run = move |call: Call<'_>| {
+        let time = call.arguments[0].data_type();
+        let (zone, mut all, mut lengths) = (zone_of(time), Vec::new(), Vec::new());
+        let ends = nanos(&call.arguments[0])?.zip(nanos(&call.arguments[1])?);
+        for ((start, end), step) in
+            ends.zip(call.arguments[2].as_primitive::<IntervalMonthDayNanoType>())
+        {
+            let before = all.len();
+            if let Some(((mut next, end), step)) = start.zip(end).zip(step) {
+                let sign = direction(step, time)?;
+                while (end - next).signum() == sign || (next == end && name != "range") {
+                    if all.len() > GENERATED_BYTES / 16 {
+                        return Err(too_much(name));
+                    }
+                    all.push(next);
+                    next = shifted(next, step, 1, zone);
+                }
+            }
+            lengths.push(all.len() - before);
+        }
+        let nulls = call.arguments.iter().fold(None, |nulls, array| {
+            NullBuffer::union(nulls.as_ref(), array.logical_nulls().as_ref())
+        });
+        let items = times(all.into_iter().map(|time| Ok(Some(time))), time)?;
+        let field = Arc::new(Field::new_list_field(time.clone(), true));
+        Ok(Arc::new(ListArray::try_new(field, OffsetBuffer::from_lengths(lengths), items, nulls)?)
+            as ArrayRef)
+    };
+    Native::new(name, "two times and an interval, or whole numbers", types, run)
 }
 
-/// The type in which an argument is a time. Text is read as a timestamp.
-fn time_type(given: &DataType) -> Option<DataType> {
-    if is_calendar(given) { Some(given.clone()) } else { takes_text(given).then_some(TIMESTAMP) }
+/// Whether the steps of a series go up or down.
+fn direction(step: IntervalMonthDayNano, time: &DataType) -> Result<i128> {
+    let signs = [step.months.into(), step.days.into(), step.nanoseconds].map(i64::signum);
+    if signs.contains(&1) == signs.contains(&-1) {
+        return Err(wrong("the step of a series must go one way"));
+    } else if *time == DataType::Date32 && step.nanoseconds % DAY != 0 {
+        return Err(
+            wrong("a series of dates goes by whole days").help("cast its start to TIMESTAMP")
+        );
+    }
+    Ok(if signs.contains(&1) { 1 } else { -1 })
 }
 
 /// A month's last day goes to a month's last day, so that period ends stay period ends.
@@ -75,83 +121,11 @@ fn add_months(call: Call<'_>) -> Result<ArrayRef> {
             + midnight(if from == month_end(from) { month_end(to) } else { to }))
     };
     let pairs = clocks(&call.arguments[0])?.zip(call.arguments[1].as_primitive::<Int64Type>());
-    from_clocks(pairs.map(|(clock, months)| clock.zip(months).map(moved).transpose()), call.returns)
-}
-
-fn bucket(width: IntervalMonthDayNano, time: i128, origin: i128) -> Result<i128> {
-    let fixed = i128::from(width.days) * i128::from(DAY) + i128::from(width.nanoseconds);
-    match (i64::from(width.months), fixed) {
-        (0, 1..) => Ok(time - (time - origin).rem_euclid(fixed)),
-        (months @ 1.., 0) => {
-            let past = (month_number(time) - month_number(origin)).rem_euclid(months);
-            Ok(midnight(Date { day: 1, ..date(time) }.add_months(-past)))
-        }
-        _ => Err(wrong("a bucket's width must be positive, and either all months or none")),
-    }
-}
-
-fn time_bucket(call: Call<'_>) -> Result<ArrayRef> {
-    if let Some(widths) = call.arguments[0].as_primitive_opt::<Int64Type>() {
-        let start = |(width, time): (i64, i64)| {
-            let start = (width > 0).then(|| time.checked_sub(time.rem_euclid(width))).flatten();
-            start.ok_or_else(|| wrong("a bucket's width must be positive"))
-        };
-        let pairs = widths.iter().zip(call.arguments[1].as_primitive::<Int64Type>());
-        return Ok(Arc::new(
-            pairs
-                .map(|(width, time)| width.zip(time).map(start).transpose())
-                .collect::<Result<Int64Array>>()?,
-        ));
-    }
-    let mut origins = call.arguments.get(2).map(clocks).transpose()?;
-    let pairs = call.arguments[0]
-        .as_primitive::<IntervalMonthDayNanoType>()
-        .iter()
-        .zip(clocks(&call.arguments[1])?);
-    let starts = pairs.map(|(width, time)| {
-        let origin = origins.as_mut().map_or(Some(ORIGIN), |origins| origins.next().flatten());
-        width
-            .zip(time)
-            .zip(origin)
-            .map(|((width, time), origin)| bucket(width, time, origin))
-            .transpose()
-    });
-    from_clocks(starts, call.returns)
-}
-
-/// How many of a part's boundaries lie between two times.
-fn difference(part: &str, from: i128, to: i128) -> Result<i64> {
-    let months =
-        |length: i64| month_number(to).div_euclid(length) - month_number(from).div_euclid(length);
-    let fixed =
-        |length: i64| (to.div_euclid(length.into()) - from.div_euclid(length.into())) as i64;
-    Ok(match part.to_ascii_lowercase().trim_end_matches('s') {
-        "year" => months(12),
-        "quarter" => months(3),
-        "month" => months(1),
-        "week" => fixed(DAY) / 7,
-        "day" => fixed(DAY),
-        "hour" => fixed(3_600 * SECOND),
-        "minute" => fixed(60 * SECOND),
-        "second" => fixed(SECOND),
-        "millisecond" => fixed(1_000_000),
-        "microsecond" => fixed(1_000),
-        _ => {
-            return Err(wrong(format!("'{part}' is not a part of a time"))
-                .help("name one from 'year' down to 'microsecond'"));
-        }
-    })
-}
-
-fn date_diff(call: Call<'_>) -> Result<ArrayRef> {
-    let rows = call.arguments[0]
-        .as_string::<i32>()
-        .iter()
-        .zip(clocks(&call.arguments[1])?.zip(clocks(&call.arguments[2])?));
-    let counts = rows.map(|(part, (from, to))| {
-        part.zip(from.zip(to)).map(|(part, (from, to))| difference(part, from, to)).transpose()
-    });
-    Ok(Arc::new(counts.collect::<Result<Int64Array>>()?))
+    from_clocks(
+        pairs.map(|(clock, months)| clock.zip(months).map(moved).transpose()),
+        Reading::Earlier,
+        call.returns,
+    )
 }
 
 /// `t AT TIME ZONE z`: a clock's reading to an instant, or an instant to a clock's reading.
@@ -176,7 +150,7 @@ fn timezone(call: Call<'_>) -> Result<ArrayRef> {
 }
 
 pub fn functions() -> Vec<ScalarUDF> {
-    use DataType::{Date32, Int64, Interval, Timestamp, Utf8};
+    use DataType::{Date32, Int64, Timestamp, Utf8};
     all([
         Native::new(
             "add_months",
@@ -204,37 +178,19 @@ pub fn functions() -> Vec<ScalarUDF> {
             },
         ),
         Native::new(
-            "time_bucket",
-            "an interval, a time and perhaps an origin, or two whole numbers",
+            "to_local_time",
+            "a timestamp",
             |given, _| match given {
-                [width, time] if width.is_integer() && takes_integer(time) => {
-                    Some((vec![Int64; 2], Int64))
-                }
-                [width, rest @ ..]
-                    if (matches!(width, Interval(_)) || takes_text(width))
-                        && matches!(rest.len(), 1 | 2) =>
-                {
-                    let rest = rest.iter().map(time_type).collect::<Option<Vec<_>>>()?;
-                    Some((
-                        [&[Interval(IntervalUnit::MonthDayNano)], &rest[..]].concat(),
-                        rest[0].clone(),
-                    ))
-                }
+                [time @ Timestamp(unit, _)] => Some((vec![time.clone()], Timestamp(*unit, None))),
+                [other] => Some((vec![time_type(other)?], types::TIMESTAMP)),
                 _ => None,
             },
-            time_bucket,
+            |call| times(clocks(&call.arguments[0])?.map(Ok), call.returns),
         ),
-        Native::new(
-            "date_diff",
-            "a part such as 'day', and two times",
-            |given, _| match given {
-                [part, from, to] if takes_text(part) => {
-                    Some((vec![Utf8, time_type(from)?, time_type(to)?], Int64))
-                }
-                _ => None,
-            },
-            date_diff,
-        ),
+        shift(LATER, 1),
+        shift(EARLIER, -1),
+        series("range").or(range_udf()),
+        series("generate_series").or(gen_series_udf()),
         Native::new(
             "timezone",
             "a zone's name and a time",

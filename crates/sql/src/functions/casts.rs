@@ -2,20 +2,24 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, StringArray};
-use arrow::compute::kernels::zip::zip;
-use arrow::compute::{CastOptions, cast_with_options, is_not_null};
-use arrow::datatypes::{DataType, Float64Type};
-use datafusion_expr::{Cast, Expr, ScalarUDF};
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListArray};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Decimal128Type, Float32Type, Float64Type, TimeUnit};
+use arrow::datatypes::{IntervalMonthDayNano, IntervalMonthDayNanoType};
+use datafusion_expr::{Cast, Expr, ScalarUDF, TryCast};
 use thence_files::Result;
 use thence_files::output::to_text;
-use thence_files::text::{Form, parse_time, present, quote, trim};
+use thence_files::text::{parse_time, present, quote, trim};
 use thence_kernels::calendar::DAY;
+use thence_kernels::{Reading, Unit};
 
-use super::epochs::{nanos, times};
+use super::clocks::{clocks, floor_div};
+use super::epochs::nanos;
 use super::native::{Call, Native};
+use super::{from_text, lists, spelling};
 use crate::error::{Ours, wrong};
-use crate::types::{self, is_calendar, is_text};
+use crate::run::{exactly, ticks};
+use crate::types::{self, INTERVAL, is_calendar, is_length, is_text, is_zoned, item_of, zone_of};
 
 /// DataFusion tells expressions apart by their names, and names a cast as what is inside it. So
 /// while a query is planned, each of its casts stands inside this function, which has a full name.
@@ -33,50 +37,145 @@ pub fn identity() -> Arc<ScalarUDF> {
             Expr::Cast(Cast { expr, field }) => {
                 format!("CAST({} AS {})", expr.schema_name(), types::name(field.data_type()))
             }
+            Expr::TryCast(TryCast { expr, field }) => {
+                format!("TRY_CAST({} AS {})", expr.schema_name(), types::name(field.data_type()))
+            }
             other => other.schema_name().to_string(),
         })
         .into(),
     )
 }
 
-/// Gives a null for each value that it cannot convert.
-type Conversion = fn(&ArrayRef, &DataType) -> Result<ArrayRef>;
+/// What a cast makes of a value that its type cannot hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnFailure {
+    Fail,
+    Null,
+    /// A time becomes the first or the last that there is, which compares as it would have.
+    Nearest,
+}
 
-/// Our function for a cast, unless Arrow's will do. One that `tries` gives nulls for its failures.
-pub fn cast(from: &DataType, to: &DataType, tries: bool) -> Option<Arc<ScalarUDF>> {
-    let convert: Conversion = match from {
-        _ if is_text(from) && is_calendar(to) => text_to_time,
-        _ if is_text(from) && to.is_numeric() => text_to_number,
-        _ if is_text(from) && matches!(to, DataType::Interval(_)) => text_to_interval,
+/// Gives a null for each value that it cannot convert.
+pub type Conversion = fn(&ArrayRef, &DataType) -> Result<ArrayRef>;
+
+/// Our conversion between two flat types, unless Arrow's will do.
+fn conversion(from: &DataType, to: &DataType) -> Option<Conversion> {
+    use DataType::{Date32, Decimal128, Duration, Float32, Float64, Time32, Time64, Timestamp};
+    Some(match (from, to) {
+        _ if from == to => return None,
+        _ if is_text(from) => return from_text::conversion(to),
+        _ if is_text(to) && spelling::differs(from) => {
+            |values, to| or_null(&spelling::spelled(values)?, to)
+        }
         _ if (from.is_floating() || from.is_decimal()) && to.is_integer() => rounded,
-        DataType::Timestamp(..) if is_text(to) => time_to_text,
-        DataType::Timestamp(_, None)
-            if matches!(to, DataType::Date32 | DataType::Timestamp(_, None)) =>
-        {
-            |from, to| times(nanos(from)?.map(Ok), to)
+        (Float64, Float32) => narrowed,
+        (Float32 | Float64, Decimal128(..)) => float_to_decimal,
+        (Decimal128(..), Float64) => decimal_to_float,
+        (Duration(_), &INTERVAL) => in_days,
+        (Date32, Timestamp(unit, _)) if *unit != TimeUnit::Nanosecond && zone_of(to).is_none() => {
+            return None;
         }
+        _ if is_calendar(from) && is_calendar(to) => |times, to| in_type(moved(times, to)?, to),
+        (Timestamp(..), Time32(_) | Time64(_)) => time_of_day,
         _ => return None,
-    };
-    let (keyword, returns) = (if tries { "TRY_CAST" } else { "CAST" }, to.clone());
-    let run = move |call: Call<'_>| {
-        let converted = convert(&call.arguments[0], call.returns)?;
-        if !tries && converted.null_count() > call.arguments[0].null_count() {
-            check(&call.arguments[0], &converted)?;
+    })
+}
+
+/// Whether thence has a way of its own to cast between these types.
+fn is_ours(from: &DataType, to: &DataType) -> bool {
+    match (item_of(from), to) {
+        (Some(from), DataType::List(to)) => is_ours(from, to.data_type()),
+        _ => conversion(from, to).is_some() || (is_text(from) && item_of(to).is_some()),
+    }
+}
+
+/// Refuses a cast that a user wrote, and that Arrow would make by reading a value's bits as
+/// another type's: 20240131 as a date would be in the year 57385.
+pub fn check_meaning(from: &DataType, to: &DataType) -> Result<()> {
+    let cure = match (from, to) {
+        _ if from.is_null() || is_text(from) || is_text(to) => return Ok(()),
+        _ if from.is_numeric() && is_length(to) => "multiply one, as in n * INTERVAL '1 second'",
+        _ if from.is_numeric() && to.is_temporal() => {
+            "say what it counts, as in from_epoch_seconds(n), or how it is spelled, as in strptime(n, '%Y%m%d')"
         }
-        Ok(converted)
+        _ if from.is_temporal() && to.is_numeric() => {
+            "say what to count, as in epoch(t) or to_epoch_millis(t)"
+        }
+        _ if from.is_numeric() && to.is_binary() => "cast it to VARCHAR first",
+        _ => match (item_of(from), item_of(to)) {
+            (Some(from), Some(to)) => return check_meaning(from, to),
+            (None, Some(_)) => "put it in a list, as in [x]",
+            _ => return Ok(()),
+        },
     };
+    Err(wrong(format!("cannot cast {} to {}", types::name(from), types::name(to))).help(cure))
+}
+
+fn convert(values: &ArrayRef, to: &DataType, on_failure: OnFailure) -> Result<ArrayRef> {
+    let from = values.data_type();
+    if let (DataType::List(field), true) = (to, is_text(from) || item_of(from).is_some()) {
+        let lists = match item_of(from) {
+            Some(item) => exactly(values, &DataType::new_list(item.clone(), true))?,
+            None => checked(values, from_text::lists(values)?, on_failure)?,
+        };
+        // Items that no list has must not fail.
+        let lists = lists.as_list::<i32>();
+        let held = (0..lists.len()).map(|row| Some(lists::places(lists, row)?.collect()));
+        let (_, offsets, items, nulls) = lists::picked(lists.values(), held)?.into_parts();
+        let items = convert(&items, field.data_type(), on_failure)?;
+        return Ok(Arc::new(ListArray::try_new(field.clone(), offsets, items, nulls)?));
+    } else if on_failure == OnFailure::Nearest && is_calendar(from) {
+        let last = i128::from(i64::MAX) * i128::from(types::tick(to));
+        return in_type(moved(values, to)?.map(|time| Some(time?.clamp(-last, last))), to);
+    }
+    checked(
+        values,
+        conversion(from, to).unwrap_or(|values, to| or_null(values, to))(values, to)?,
+        on_failure,
+    )
+}
+
+fn checked(given: &ArrayRef, converted: ArrayRef, on_failure: OnFailure) -> Result<ArrayRef> {
+    if on_failure != OnFailure::Null && converted.null_count() > given.logical_null_count() {
+        check(given, &converted)?;
+    }
+    Ok(converted)
+}
+
+/// Our function for a cast, unless Arrow's will do.
+pub fn cast(from: &DataType, to: &DataType, on_failure: OnFailure) -> Option<Arc<ScalarUDF>> {
+    if !is_ours(from, to) {
+        return None;
+    }
+    let keyword = if on_failure == OnFailure::Null { "TRY_CAST" } else { "CAST" };
+    let (returns, shown) = (to.clone(), types::name(to));
     let function = Native::new(
-        &format!("{keyword} {to}"),
+        &format!("{keyword} {to} {on_failure:?}"),
         "one value",
         move |given, _| Some((given.to_vec(), returns.clone())),
-        run,
+        move |call| convert(&call.arguments[0], call.returns, on_failure),
     );
-    let to = types::name(to);
     Some(Arc::new(
         function
-            .spelled(move |given| format!("{keyword}({} AS {to})", given[0].schema_name()))
+            .spelled(move |given| format!("{keyword}({} AS {shown})", given[0].schema_name()))
             .into(),
     ))
+}
+
+/// Casts to the type of a second argument.
+pub fn functions() -> Vec<ScalarUDF> {
+    let to_type = |(name, on_failure)| {
+        let types = |given: &[DataType], _: super::native::Literals<'_>| {
+            let [from, to] = given else { return None };
+            check_meaning(from, to).ok().map(|()| (given.to_vec(), to.clone()))
+        };
+        Native::new(name, "a value, and one of a type that it can be cast to", types, move |call| {
+            convert(&call.arguments[0], call.returns, on_failure)
+        })
+    };
+    super::native::all(
+        [("cast_to_type", OnFailure::Fail), ("try_cast_to_type", OnFailure::Null)].map(to_type),
+    )
 }
 
 /// The cast of an aggregate's total to its type. `text` is the aggregate.
@@ -105,7 +204,7 @@ fn check(given: &ArrayRef, converted: &ArrayRef) -> Result<()> {
         return Ok(());
     };
     Err(match parse_time(trim(text), None) {
-        Err(misread) if is_calendar(converted.data_type()) => {
+        Err(misread) if is_calendar(converted.data_type()) && is_text(given.data_type()) => {
             wrong(misread.fault(0, text).error.message)
                 .help("give its format, as in strptime(x, '%d/%m/%Y'), or use TRY_CAST")
         }
@@ -116,72 +215,8 @@ fn check(given: &ArrayRef, converted: &ArrayRef) -> Result<()> {
     })
 }
 
-fn or_null(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
+pub fn or_null(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
     cast_with_options(array, to, &CastOptions { safe: true, ..CastOptions::default() }).ours()
-}
-
-fn text_to_time(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
-    let texts = or_null(texts, &DataType::Utf8)?;
-    let zone = if let DataType::Timestamp(_, Some(zone)) = to {
-        zone.parse::<thence_kernels::Zone>().ok()
-    } else {
-        None
-    };
-    let read = |text| {
-        let moment =
-            parse_time(present(text)?, None).ok().filter(|moment| moment.form != Form::Period)?;
-        Some(match zone {
-            _ if *to == DataType::Date32 => i128::from(moment.days) * i128::from(DAY),
-            Some(zone) if moment.form != Form::Instant => {
-                zone.to_instant(moment.since_epoch(), thence_kernels::Reading::Later)
-            }
-            _ => moment.since_epoch(),
-        })
-    };
-    times(texts.as_string::<i32>().iter().map(|text| Ok(text.and_then(read))), to)
-}
-
-/// An interval's text, with any `01:30:00` in it as words, which is all that Arrow reads.
-pub fn in_words(text: &str) -> String {
-    let word = |word: &str| {
-        let sign = if word.starts_with('-') { "-" } else { "" };
-        let parts =
-            word.trim_start_matches(['-', '+']).splitn(3, ':').zip(["hours", "minutes", "seconds"]);
-        if word.contains(':') {
-            parts.map(|(count, unit)| format!("{sign}{count} {unit}")).collect::<Vec<_>>().join(" ")
-        } else {
-            word.to_owned()
-        }
-    };
-    text.split_whitespace().map(word).collect::<Vec<_>>().join(" ")
-}
-
-fn text_to_interval(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
-    let texts = or_null(texts, &DataType::Utf8)?;
-    or_null(
-        &texts.as_string::<i32>().iter().map(|own| own.map(in_words)).collect::<StringArray>(),
-        to,
-    )
-}
-
-fn text_to_number(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
-    let quick = or_null(texts, to)?;
-    if quick.null_count() == texts.null_count() {
-        return Ok(quick);
-    }
-    let texts = or_null(texts, &DataType::Utf8)?;
-    let trimmed: StringArray = texts.as_string::<i32>().iter().map(|text| text.map(trim)).collect();
-    let exact = or_null(&trimmed, to)?;
-    if !to.is_integer() {
-        return Ok(exact);
-    }
-    // Past 2^53 a float would change the digits.
-    let floats = or_null(&trimmed, &DataType::Float64)?;
-    let floats = floats
-        .as_primitive::<Float64Type>()
-        .unary_opt::<_, Float64Type>(|x| (x.abs() < 9e15).then(|| x.round()));
-    let is_exact: BooleanArray = is_not_null(&exact)?;
-    Ok(zip(&is_exact, &exact, &or_null(&floats, to)?)?)
 }
 
 /// A float goes to the even neighbour, and a decimal away from zero.
@@ -193,9 +228,81 @@ fn rounded(numbers: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     or_null(&floats.as_primitive::<Float64Type>().unary::<_, Float64Type>(f64::round_ties_even), to)
 }
 
-fn time_to_text(times: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
-    let texts = to_text(times)?;
-    let spaced: StringArray =
-        texts.as_string::<i32>().iter().map(|text| Some(text?.replace('T', " "))).collect();
-    or_null(&spaced, to)
+fn narrowed(numbers: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
+    let fits =
+        |number: f64| Some(number as f32).filter(|narrow| narrow.is_finite() == number.is_finite());
+    Ok(Arc::new(numbers.as_primitive::<Float64Type>().unary_opt::<_, Float32Type>(fits)))
+}
+
+/// Past 2^53, multiplying by a power of ten would make up digits, so such a float goes by its text.
+fn float_to_decimal(numbers: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    let quick = or_null(numbers, to)?;
+    if quick.as_primitive::<Decimal128Type>().values().iter().all(|digits| digits.abs() < 1 << 53) {
+        return Ok(quick);
+    }
+    let is_short =
+        arrow::array::BooleanArray::from_unary(quick.as_primitive::<Decimal128Type>(), |digits| {
+            digits.abs() < 1 << 53
+        });
+    let exact = convert(&to_text(numbers)?, to, OnFailure::Null)?;
+    Ok(arrow::compute::kernels::zip::zip(&is_short, &quick, &exact)?)
+}
+
+/// The nearest float. One division gives it only while both its operands are exact.
+fn decimal_to_float(numbers: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
+    let numbers = numbers.as_primitive::<Decimal128Type>();
+    let (scale, unit) = (numbers.scale(), 10f64.powi(numbers.scale().into()));
+    Ok(Arc::new(numbers.unary::<_, Float64Type>(|digits| {
+        match (digits.unsigned_abs() < 1 << 53, scale) {
+            (true, 0..=22) => digits as i64 as f64 / unit,
+            _ => format!("{digits}e{}", -i32::from(scale)).parse().expect("it is a number"),
+        }
+    })))
+}
+
+/// Elapsed time as days of 24 hours, and the rest.
+fn in_days(lengths: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
+    let DataType::Duration(unit) = lengths.data_type() else { unreachable!("it is a duration") };
+    let tick = Unit::from(*unit).nanos();
+    let per_day = DAY / tick;
+    let span = |ticks: i64| {
+        Some(IntervalMonthDayNano::new(
+            0,
+            (ticks / per_day).try_into().ok()?,
+            ticks % per_day * tick,
+        ))
+    };
+    Ok(Arc::new(ticks(lengths)?.unary_opt::<_, IntervalMonthDayNanoType>(span)))
+}
+
+/// Times as nanoseconds in the terms of another type. Between a type with a zone and one without,
+/// the reading of the clock is kept.
+fn moved(times: &ArrayRef, to: &DataType) -> Result<impl Iterator<Item = Option<i128>> + use<>> {
+    let from = times.data_type();
+    let is_date = *from == DataType::Date32;
+    let (leaves, enters) =
+        (zone_of(from).filter(|_| !is_zoned(to)), zone_of(to).filter(|_| !is_zoned(from)));
+    Ok(nanos(times)?.map(move |time| {
+        Some(match (leaves, enters) {
+            (Some(zone), _) => zone.to_local(time?),
+            (_, Some(zone)) if is_date => zone.day_start(time?),
+            (_, Some(zone)) => zone.to_instant(time?, Reading::Later),
+            _ => time?,
+        })
+    }))
+}
+
+/// Nanoseconds as times, which round down, or as nulls if they are out of the type's range.
+pub fn in_type(nanos: impl Iterator<Item = Option<i128>>, to: &DataType) -> Result<ArrayRef> {
+    let tick = i128::from(types::tick(to));
+    or_null(
+        &nanos.map(|nanos| i64::try_from(floor_div(nanos?, tick)).ok()).collect::<Int64Array>(),
+        to,
+    )
+}
+
+fn time_of_day(times: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    let nanos: Int64Array =
+        clocks(times)?.map(|clock| Some(clock?.rem_euclid(DAY.into()) as i64)).collect();
+    or_null(&or_null(&nanos, &DataType::Time64(TimeUnit::Nanosecond))?, to)
 }

@@ -101,5 +101,13 @@ pub fn functions() -> Vec<ScalarUDF> {
             if call.returns.is_integer() { count(&call, milli) } else { moment(&call, milli) }
         },
     );
-    all(pairs.chain([either]))
+    let seconds = Native::new(
+        "to_unixtime",
+        "a time",
+        |given, _| {
+            matches!(given, [time] if is_calendar(time)).then(|| (given.to_vec(), DataType::Int64))
+        },
+        |call| count(&call, SECOND),
+    );
+    all(pairs.chain([either, seconds.or(datafusion_functions::datetime::to_unixtime())]))
 }

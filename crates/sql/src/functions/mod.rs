@@ -3,16 +3,30 @@
 mod aggregates;
 mod arithmetic;
 mod bounded;
+mod buckets;
 mod calendar;
 mod casts;
+mod clocks;
+mod comparisons;
 mod edges;
 mod epochs;
 mod foreign;
+mod from_text;
+mod lists;
+mod mathematics;
+mod means;
 mod native;
+mod now;
 mod only;
+mod parts;
+mod patterns;
+mod prepared;
+mod ranks;
 mod script;
+mod spelling;
 mod synonyms;
 mod text;
+mod time_formats;
 mod upkeep;
 mod usable;
 
@@ -23,10 +37,15 @@ use arrow::datatypes::DataType;
 use datafusion_expr::{AggregateUDF, HigherOrderUDF, ScalarUDF, Volatility, WindowUDF};
 use foldhash::HashMap;
 
+pub use self::aggregates::skewness;
 pub use self::arithmetic::{SUMMABLE, TIMES};
-pub use self::casts::{IDENTITY, cast, fitted, in_words};
+pub use self::calendar::{EARLIER, LATER, shifted};
+pub use self::casts::{IDENTITY, OnFailure, cast, check_meaning, fitted};
+pub use self::comparisons::SORT_FORM;
 pub use self::edges::{Edge, WINDOW_END, WINDOW_START};
 pub use self::foreign::{Caller, Foreign, foreign};
+pub use self::from_text::{in_words, without_exponent};
+pub use self::means::decimal_mean;
 pub use self::only::ONLY;
 pub use self::script::script;
 pub use self::synonyms::built_in_macro;
@@ -40,20 +59,37 @@ pub struct BuiltIn {
     pub higher_order: HashMap<String, Arc<HigherOrderUDF>>,
 }
 
-/// A later function takes the place of an earlier one of the same name.
+/// A later function takes the place of an earlier one of the same name, under all its aliases.
 fn by_name<F>(
     functions: Vec<Arc<F>>,
     names: impl Fn(&F) -> (&str, &[String]),
 ) -> HashMap<String, Arc<F>> {
-    let mut found = HashMap::default();
-    for function in functions {
-        let (name, aliases) = names(&function);
-        found.extend(
-            aliases.iter().cloned().chain([name.to_owned()]).map(|name| (name, function.clone())),
-        );
+    let (mut found, mut aliases) = (HashMap::default(), Vec::new());
+    for function in &functions {
+        let (name, others) = names(function);
+        aliases.extend(others.iter().map(|alias| (alias, name)));
+        found.insert(name.to_owned(), function.clone());
+    }
+    for (alias, name) in aliases {
+        let function = found[name].clone();
+        found.entry(alias.clone()).or_insert(function);
     }
     found
 }
+
+/// DataFusion's functions that are not offered. Some tell of its own scans or of types that thence
+/// lacks, and the rest turn their arguments into text, so that [`synonyms`] has them instead.
+const LEFT_OUT: [&str; 9] = [
+    "arrow_field",
+    "arrow_metadata",
+    "with_metadata",
+    "file_row_index",
+    "input_file_name",
+    "union_extract",
+    "union_tag",
+    "nvl",
+    "nvl2",
+];
 
 fn version() -> Arc<ScalarUDF> {
     let text = concat!("thence ", env!("CARGO_PKG_VERSION"));
@@ -69,14 +105,29 @@ fn version() -> Arc<ScalarUDF> {
 pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
     let mut scalar = datafusion_functions::all_default_functions();
     scalar.extend(datafusion_functions_nested::all_default_nested_functions());
-    let mut scalar: Vec<_> = scalar.into_iter().map(bounded::bounded).collect();
-    let ours =
-        [arithmetic::functions(), calendar::functions(), epochs::functions(), text::functions()];
+    scalar.retain(|function| !LEFT_OUT.contains(&function.name()));
+    let ours = [
+        arithmetic::functions(),
+        buckets::functions(),
+        calendar::functions(),
+        casts::functions(),
+        comparisons::functions(),
+        epochs::functions(),
+        lists::functions(),
+        mathematics::functions(),
+        parts::functions(),
+        patterns::functions(),
+        text::functions(),
+        time_formats::functions(),
+        vec![now::function()],
+    ];
     scalar.extend(ours.into_iter().flatten().map(Arc::new));
     scalar.extend([casts::identity(), only::function(), version()]);
+    let scalar = scalar.into_iter().map(prepared::prepared).collect();
     let mut aggregate = datafusion_functions_aggregate::all_default_aggregate_functions();
-    aggregate.extend(aggregates::functions().map(Arc::new));
+    aggregate.extend(aggregates::functions().chain([means::function()]).map(Arc::new));
     let window = datafusion_functions_window::all_default_window_functions();
+    let window = window.into_iter().map(ranks::signed).collect();
     let higher_order = datafusion_functions_nested::all_default_higher_order_functions();
     BuiltIn {
         scalar: by_name(scalar, |f| (f.name(), f.aliases())),

@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
-use arrow::array::ArrayRef;
+use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
 use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion_common::{Result as Planned, ScalarValue};
+use datafusion_expr::type_coercion::functions::fields_with_udf;
 use datafusion_expr::{ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF};
 use datafusion_expr::{ScalarUDFImpl, Signature, TypeSignature, Volatility};
 use thence_files::Result;
@@ -24,10 +26,30 @@ type Spell = dyn Fn(&[Expr]) -> String + Send + Sync;
 type Run = dyn Fn(Call<'_>) -> Result<ArrayRef> + Send + Sync;
 
 pub struct Call<'a> {
-    /// All have one value for each row.
+    /// Each has one value for each row, but for a [constant](Native::with_constant).
     pub arguments: &'a [ArrayRef],
     pub rows: usize,
     pub returns: &'a DataType,
+}
+
+impl<'a> Call<'a> {
+    pub fn texts(&self, place: usize) -> &'a StringArray {
+        self.arguments[place].as_string()
+    }
+
+    pub fn integers(&self, place: usize) -> &'a Int64Array {
+        self.arguments[place].as_primitive()
+    }
+
+    /// The text of an argument that must be the same in every row, unless it is null.
+    pub fn word(&self, place: usize) -> Result<Option<&'a str>> {
+        let mut words = self.texts(place).iter();
+        let first = words.next().flatten();
+        if words.any(|word| word != first) {
+            return Err(wrong(format!("argument {} must be a constant", place + 1)));
+        }
+        Ok(first)
+    }
 }
 
 pub struct Native {
@@ -39,6 +61,8 @@ pub struct Native {
     signature: Signature,
     types: Box<Types>,
     run: Box<Run>,
+    constant: Option<usize>,
+    fallback: Option<Arc<ScalarUDF>>,
 }
 
 impl Native {
@@ -56,11 +80,27 @@ impl Native {
             signature,
             types: Box::new(types),
             run: Box::new(run),
+            constant: None,
+            fallback: None,
         }
     }
 
     pub fn spelled(self, spell: impl Fn(&[Expr]) -> String + Send + Sync + 'static) -> Self {
         Self { spelling: Some(Box::new(spell)), ..self }
+    }
+
+    /// The argument at `place` comes as one value, if it is a constant.
+    pub fn with_constant(self, place: usize) -> Self {
+        Self { constant: Some(place), ..self }
+    }
+
+    /// DataFusion's function serves the types that this one does not take.
+    pub fn or(self, fallback: Arc<ScalarUDF>) -> Self {
+        Self { fallback: Some(fallback), ..self }
+    }
+
+    fn fallback_for(&self, given: &[DataType]) -> Option<&ScalarUDF> {
+        self.fallback.as_deref().filter(|_| (self.types)(given, &[]).is_none())
     }
 
     /// It may also have none. Unless it `is_pure`, the planner never calls it or moves it.
@@ -122,7 +162,12 @@ impl ScalarUDFImpl for Native {
     }
 
     fn coerce_types(&self, given: &[DataType]) -> Planned<Vec<DataType>> {
-        Ok(self.typed(given, &[])?.0)
+        let Some(fallback) = self.fallback_for(given) else {
+            return Ok(self.typed(given, &[])?.0);
+        };
+        let fields: Vec<FieldRef> =
+            given.iter().map(|data_type| Field::new("", data_type.clone(), true).into()).collect();
+        Ok(types_of(&fields_with_udf(&fields, fallback)?))
     }
 
     fn return_type(&self, given: &[DataType]) -> Planned<DataType> {
@@ -130,18 +175,24 @@ impl ScalarUDFImpl for Native {
     }
 
     fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Planned<FieldRef> {
-        let given: Vec<DataType> =
-            arguments.arg_fields.iter().map(|field| field.data_type().clone()).collect();
+        let given = types_of(arguments.arg_fields);
+        if let Some(fallback) = self.fallback_for(&given) {
+            return fallback.return_field_from_args(arguments);
+        }
         Ok(Field::new(&self.name, self.typed(&given, arguments.scalar_arguments)?.1, true).into())
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Planned<ColumnarValue> {
+        if let Some(fallback) = self.fallback_for(&types_of(&call.arg_fields)) {
+            return fallback.invoke_with_args(call);
+        }
         let rows = call.number_rows;
-        let arguments = call
-            .args
-            .into_iter()
-            .map(|value| value.into_array(rows))
-            .collect::<Planned<Vec<_>>>()?;
+        let array = |(place, value)| match value {
+            ColumnarValue::Scalar(value) if self.constant == Some(place) => value.to_array(),
+            other => other.into_array(rows),
+        };
+        let arguments =
+            call.args.into_iter().enumerate().map(array).collect::<Planned<Vec<_>>>()?;
         let result = (self.run)(Call {
             arguments: &arguments,
             rows,
@@ -149,6 +200,38 @@ impl ScalarUDFImpl for Native {
         });
         result.map(ColumnarValue::Array).map_err(external)
     }
+}
+
+fn types_of(fields: &[FieldRef]) -> Vec<DataType> {
+    fields.iter().map(|field| field.data_type().clone()).collect()
+}
+
+/// The types of a function whose arguments are each text or a whole number, and of which those
+/// after the first `required` may be left out.
+pub fn takes(
+    wanted: &'static [DataType],
+    required: usize,
+    returns: DataType,
+) -> impl Fn(&[DataType], Literals<'_>) -> Option<Typed> {
+    move |given, _| {
+        let wanted = wanted.get(..given.len()).filter(|_| given.len() >= required)?;
+        let fits = |(given, wanted): (&DataType, &DataType)| {
+            if wanted.is_integer() { takes_integer(given) } else { takes_text(given) }
+        };
+        given.iter().zip(wanted).all(fits).then(|| (wanted.to_vec(), returns.clone()))
+    }
+}
+
+/// A pattern is nearly always the same in every row, so the last one is kept compiled.
+pub fn compiled<P: PartialEq + Copy, T>(
+    last: &mut Option<(P, T)>,
+    pattern: P,
+    compile: impl Fn(P) -> Result<T>,
+) -> Result<&T> {
+    if last.as_ref().is_none_or(|(known, _)| *known != pattern) {
+        *last = Some((pattern, compile(pattern)?));
+    }
+    Ok(&last.as_ref().expect("set above").1)
 }
 
 pub fn all(functions: impl IntoIterator<Item = Native>) -> Vec<ScalarUDF> {
@@ -162,4 +245,8 @@ pub fn takes_text(data_type: &DataType) -> bool {
 
 pub fn takes_integer(data_type: &DataType) -> bool {
     data_type.is_integer() || data_type.is_null()
+}
+
+pub fn takes_number(data_type: &DataType) -> bool {
+    data_type.is_numeric() || data_type.is_null()
 }

@@ -7,26 +7,22 @@ use crate::syntax::terms;
 /// its place only for that number of arguments.
 type Synonym = (&'static str, &'static str, &'static str);
 
+const ARG_MAX: &str =
+    "first_value(x ORDER BY by DESC) FILTER (WHERE x IS NOT NULL AND by IS NOT NULL)";
+const ARG_MIN: &str = "first_value(x ORDER BY by) FILTER (WHERE x IS NOT NULL AND by IS NOT NULL)";
+
 const AGGREGATES: &[Synonym] = &[
-    (
-        "arg_max",
-        "x by",
-        "first_value(x ORDER BY by DESC) FILTER (WHERE x IS NOT NULL AND by IS NOT NULL)",
-    ),
-    (
-        "arg_min",
-        "x by",
-        "first_value(x ORDER BY by) FILTER (WHERE x IS NOT NULL AND by IS NOT NULL)",
-    ),
+    ("arg_max", "x by", ARG_MAX),
+    ("arg_min", "x by", ARG_MIN),
     ("count", "", "count(*)"),
     ("count_if", "x", "sum(CAST(CAST(x AS BOOLEAN) AS BIGINT))"),
     ("first", "x", "first_value(x)"),
     ("last", "x", "last_value(x)"),
     ("list", "x", "array_agg(x)"),
     ("max", "x k", "max_k(x, k)"),
-    ("max_by", "x by", "arg_max(x, by)"),
+    ("max_by", "x by", ARG_MAX),
     ("min", "x k", "min_k(x, k)"),
-    ("min_by", "x by", "arg_min(x, by)"),
+    ("min_by", "x by", ARG_MIN),
     ("string_agg", "x", "string_agg(x, ',')"),
     ("variance", "x", "var_samp(x)"),
 ];
@@ -43,19 +39,22 @@ const SCALARS: &[Synonym] = &[
     ("epoch_us", "t", "to_epoch_micros(t)"),
     ("hour", "t", "CAST(date_part('hour', t) AS BIGINT)"),
     ("if", "test a b", "CASE WHEN test THEN a ELSE b END"),
+    ("ifnull", "a b", "coalesce(a, b)"),
     ("isfinite", "x", "abs(CAST(x AS DOUBLE)) < CAST('inf' AS DOUBLE)"),
     ("isinf", "x", "abs(CAST(x AS DOUBLE)) = CAST('inf' AS DOUBLE)"),
     ("isodow", "t", "CAST(date_part('isodow', t) AS BIGINT)"),
+    ("list_min", "items", "array_min(items)"),
     ("monthname", "t", "to_char(t, '%B')"),
     ("minute", "t", "CAST(date_part('minute', t) AS BIGINT)"),
     ("mod", "a b", "a % b"),
     ("month", "t", "CAST(date_part('month', t) AS BIGINT)"),
+    ("nvl", "a b", "coalesce(a, b)"),
+    ("nvl2", "test a b", "CASE WHEN test IS NULL THEN b ELSE a END"),
     ("quarter", "t", "CAST(date_part('quarter', t) AS BIGINT)"),
     ("regexp_extract", "text pattern", "regexp_extract(text, pattern, 0)"),
     ("regexp_matches", "text pattern", "regexp_like(text, pattern)"),
     ("second", "t", "CAST(date_part('second', t) AS BIGINT)"),
-    ("sign", "x", "CAST(signum(x) AS TINYINT)"),
-    ("strftime", "t pattern", "to_char(t, replace(pattern, '%f', '%6f'))"),
+    ("sign", "x", "CAST(nanvl(signum(x), 0) AS TINYINT)"),
     ("string_split", "text separator", "string_to_array(text, separator)"),
     ("to_days", "n", "INTERVAL (n) DAY"),
     ("to_hours", "n", "INTERVAL (n) HOUR"),

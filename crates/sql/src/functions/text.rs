@@ -1,134 +1,110 @@
-//! Times and other values out of text.
+//! The functions of text in which DataFusion's meaning is not DuckDB's.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array, StringArray};
+use arrow::array::{ArrayRef, AsArray, Int64Array, ListBuilder, StringArray, StringBuilder};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Int64Type};
-use chrono::format::{Item, Parsed, StrftimeItems};
+use arrow::datatypes::DataType;
 use datafusion_expr::ScalarUDF;
-use regex::Regex;
 use thence_files::Result;
-use thence_files::text::{parse_time, present, quote, trim};
-use thence_kernels::calendar::SECOND;
 
-use super::epochs::times;
-use super::native::{Call, Literals, Native, all, takes_integer, takes_text};
+use super::native::{Call, Literals, Native, all, takes, takes_text};
 use crate::error::wrong;
-use crate::types::{self, TIMESTAMP, timestamptz};
+use crate::types;
 
-/// A pattern is nearly always the same in every row, so the last one is kept compiled.
-fn compiled<'a, 'p, T>(
-    last: &'a mut Option<(&'p str, T)>,
-    pattern: &'p str,
-    compile: impl Fn(&str) -> Result<T>,
-) -> Result<&'a T> {
-    if last.as_ref().is_none_or(|(own, _)| *own != pattern) {
-        *last = Some((pattern, compile(pattern)?));
+/// The characters from one place up to another, counted from 0.
+fn characters(text: &str, start: usize, end: usize) -> &str {
+    if text.is_ascii() {
+        return &text[start.min(text.len())..end.min(text.len())];
     }
-    Ok(&last.as_ref().expect("set above").1)
+    let byte = |place| text.char_indices().nth(place).map_or(text.len(), |(byte, _)| byte);
+    &text[byte(start)..byte(end)]
 }
 
-/// What the pattern leaves out is the start of the day, the month or the year.
-fn parse(text: &str, items: &[Item<'_>]) -> Option<i128> {
-    let mut parsed = Parsed::new();
-    chrono::format::parse(&mut parsed, trim(text), items.iter()).ok()?;
-    // Setting a field that the text has set to something else fails, and changes nothing.
-    if parsed.timestamp().is_none() {
-        if parsed.hour_mod_12().is_none() {
-            _ = parsed.set_hour(0);
-        }
-        _ = parsed.set_minute(0);
-        if parsed.to_naive_date().is_err() {
-            _ = (
-                parsed.set_month(parsed.quarter().map_or(1, |quarter| i64::from(quarter) * 3 - 2)),
-                parsed.set_day(1),
-            );
-        }
-    }
-    let offset = parsed.offset().unwrap_or(0);
-    let time = parsed.to_naive_datetime_with_offset(offset).ok()?.and_utc();
-    Some(
-        i128::from(time.timestamp() - i64::from(offset)) * i128::from(SECOND)
-            + i128::from(time.timestamp_subsec_nanos()),
-    )
+/// A negative start counts from the end, and a negative length takes what is before the start.
+fn substring(text: &str, start: i64, length: Option<i64>) -> &str {
+    let start =
+        if start < 0 { start.saturating_add(text.chars().count() as i64) } else { start - 1 };
+    let other = length.map_or(i64::MAX, |length| start.saturating_add(length));
+    characters(text, start.min(other).max(0) as usize, start.max(other).max(0) as usize)
 }
 
-fn strptime(name: &str, tries: bool) -> Native {
-    let run = move |call: Call<'_>| {
-        let mut last = None;
-        let mut read = |(text, pattern)| {
-            let items = compiled(&mut last, pattern, |pattern| {
-                let items = StrftimeItems::new(&pattern.replace(".%f", "%.f").replace("%z", "%#z"))
-                    .parse_to_owned();
-                items.map_err(|_| {
-                    wrong(format!("{} is not a format", quote(pattern)))
-                        .help("write one such as '%d/%m/%Y %H:%M'")
-                })
-            })?;
-            match parse(text, items) {
-                None if !tries => Err(wrong(format!(
-                    "cannot read {} in the format {}",
-                    quote(text),
-                    quote(pattern)
-                ))
-                .help("try_strptime gives a null instead")),
-                time => Ok(time),
-            }
+fn substr(call: Call<'_>) -> Result<ArrayRef> {
+    let mut lengths = (call.arguments.len() > 2).then(|| call.integers(2).iter());
+    let parts = call.texts(0).iter().zip(call.integers(1)).map(|(text, start)| {
+        let length = match &mut lengths {
+            Some(lengths) => Some(lengths.next().flatten()?),
+            None => None,
         };
-        let [texts, patterns] = [0, 1].map(|place| call.arguments[place].as_string::<i32>());
-        times(
-            texts
-                .iter()
-                .zip(patterns)
-                .map(|(text, pattern)| text.zip(pattern).map_or(Ok(None), &mut read)),
-            call.returns,
+        Some(substring(text?, start?, length))
+    });
+    Ok(Arc::new(parts.collect::<StringArray>()))
+}
+
+/// `lpad` or `rpad`, by its name.
+fn pad(name: &'static str) -> Native {
+    let padded = move |((text, width), filler): ((&str, i64), &str)| {
+        let kept = characters(text, 0, width.max(0) as usize);
+        let missing = width.max(0) as usize - kept.chars().count();
+        if missing > 0 && filler.is_empty() {
+            return Err(wrong("there is nothing to pad with"));
+        }
+        let filler: String = filler.chars().cycle().take(missing).collect();
+        Ok(if name == "lpad" { [&filler, kept].concat() } else { [kept, &filler].concat() })
+    };
+    let types = takes(&[DataType::Utf8, DataType::Int64, DataType::Utf8], 2, DataType::Utf8);
+    // Numbers are often padded with zeros.
+    let types = move |given: &[DataType], literals: Literals<'_>| match given {
+        [number, rest @ ..] if number.is_integer() => {
+            types(&[&[DataType::Utf8], rest].concat(), literals)
+        }
+        _ => types(given, literals),
+    };
+    Native::new(name, "text, a width and perhaps what to pad with", types, move |call| {
+        let mut fillers = (call.arguments.len() > 2).then(|| call.texts(2).iter());
+        let mut filler = || fillers.as_mut().map_or(Some(" "), |fillers| fillers.next().flatten());
+        let rows = call.texts(0).iter().zip(call.integers(1));
+        let texts = rows.map(|(text, width)| text.zip(width).zip(filler()).map(padded).transpose());
+        Ok(Arc::new(texts.collect::<Result<StringArray>>()?))
+    })
+}
+
+/// An empty separator stands between every two characters.
+fn split<'t>(text: &'t str, separator: &'t str) -> Box<dyn Iterator<Item = &'t str> + 't> {
+    if separator.is_empty() && !text.is_empty() {
+        Box::new(text.split_inclusive(|_| true))
+    } else if separator.is_empty() {
+        Box::new(std::iter::once(text))
+    } else {
+        Box::new(text.split(separator))
+    }
+}
+
+fn split_part(call: Call<'_>) -> Result<ArrayRef> {
+    let rows = call.texts(0).iter().zip(call.texts(1)).zip(call.integers(2));
+    let parts = rows.map(|((text, separator), place)| {
+        let (text, separator, place) = (text?, separator?, place?);
+        let index =
+            if place < 0 { place + split(text, separator).count() as i64 } else { place - 1 };
+        Some(
+            usize::try_from(index)
+                .ok()
+                .and_then(|index| split(text, separator).nth(index))
+                .unwrap_or(""),
         )
-    };
-    Native::new(
-        name,
-        "text and a format",
-        |given, literals| {
-            let is_zoned =
-                matches!(literals, [_, Some(pattern)] if pattern.to_string().contains("%z"));
-            let fits = matches!(given, [text, pattern] if (takes_text(text) || text.is_integer()) && takes_text(pattern));
-            fits.then(|| {
-                (vec![DataType::Utf8; 2], if is_zoned { timestamptz() } else { TIMESTAMP })
-            })
-        },
-        run,
-    )
+    });
+    Ok(Arc::new(parts.collect::<StringArray>()))
 }
 
-fn regexp_extract(call: Call<'_>) -> Result<ArrayRef> {
-    let [texts, patterns] = [0, 1].map(|place| call.arguments[place].as_string::<i32>());
-    let mut last = None;
-    let mut extract = |((text, pattern), group): ((_, _), i64)| {
-        let pattern = compiled(&mut last, pattern, |pattern| {
-            Regex::new(pattern).map_err(|cause| wrong(cause.to_string()))
-        })?;
-        Ok(pattern
-            .captures(text)
-            .and_then(|found| found.get(group as usize))
-            .map_or("", |found| found.as_str()))
-    };
-    let rows = texts.iter().zip(patterns).zip(call.arguments[2].as_primitive::<Int64Type>());
-    let found = rows
-        .map(|((text, pattern), group)| text.zip(pattern).zip(group).map(&mut extract).transpose());
-    Ok(Arc::new(found.collect::<Result<StringArray>>()?))
-}
-
-/// The last day of `2024Q1` or `2024-01`, as `thence join` reads an event.
-fn period_end(call: Call<'_>) -> Result<ArrayRef> {
-    let read = |text| {
-        let moment = parse_time(text, None).ok().filter(|moment| moment.nanos == 0);
-        moment.map(|moment| moment.since_epoch()).ok_or_else(|| {
-            wrong(format!("{} is text, and not a date or a period such as 2024Q1", quote(text)))
-                .help("cast it to a time or a number, or use strptime")
-        })
-    };
-    let texts = call.arguments[0].as_string::<i32>().iter();
-    times(texts.map(|text| text.and_then(present).map(read).transpose()), call.returns)
+fn string_to_array(call: Call<'_>) -> Result<ArrayRef> {
+    let mut lists = ListBuilder::new(StringBuilder::new());
+    for (text, separator) in call.texts(0).iter().zip(call.texts(1)) {
+        match (text, separator) {
+            (Some(text), Some(separator)) => lists.append_value(split(text, separator).map(Some)),
+            (text, _) => lists.append_option(text.map(|text| [Some(text)])),
+        }
+    }
+    Ok(Arc::new(lists.finish()))
 }
 
 /// The characters of a text, or the items of a list.
@@ -157,37 +133,52 @@ fn length(name: &str) -> Native {
 }
 
 pub fn functions() -> Vec<ScalarUDF> {
-    use DataType::{Date32, Int64, Utf8};
+    use DataType::{Int64, Utf8};
+    let bytes = Native::new(
+        "octet_length",
+        "text or a blob",
+        |given, _| {
+            matches!(given, [blob] if blob.is_binary())
+                .then(|| (vec![DataType::Binary], DataType::Int32))
+        },
+        |call| Ok(arrow::compute::kernels::length::length(&call.arguments[0])?),
+    );
+    let type_name = Native::new(
+        "typeof",
+        "one value",
+        |given, _| (given.len() == 1).then(|| (given.to_vec(), Utf8)),
+        |call| {
+            Ok(Arc::new(StringArray::new_repeated(
+                types::name(call.arguments[0].data_type()),
+                call.rows,
+            )))
+        },
+    );
     all([
-        strptime("strptime", false),
-        strptime("try_strptime", true),
         Native::new(
-            "regexp_extract",
-            "text, a pattern and perhaps a group's number",
-            |given, _| {
-                matches!(given, [text, _, group] if takes_text(text) && takes_integer(group))
-                    .then(|| (vec![Utf8, Utf8, Int64], Utf8))
-            },
-            regexp_extract,
+            "substr",
+            "text, a start and perhaps a length",
+            takes(&[Utf8, Int64, Int64], 2, Utf8),
+            substr,
+        ),
+        pad("lpad"),
+        pad("rpad"),
+        Native::new(
+            "split_part",
+            "text, a separator and a place",
+            takes(&[Utf8, Utf8, Int64], 3, Utf8),
+            split_part,
         ),
         Native::new(
-            "period_end",
-            "text",
-            |given, _| matches!(given, [text] if takes_text(text)).then(|| (vec![Utf8], Date32)),
-            period_end,
-        ),
+            "string_to_array",
+            "text and a separator",
+            takes(&[Utf8, Utf8], 2, DataType::new_list(Utf8, true)),
+            string_to_array,
+        )
+        .or(datafusion_functions_nested::string::string_to_array_udf()),
         length("length"),
         length("len"),
-        Native::new(
-            "typeof",
-            "one value",
-            |given, _| (given.len() == 1).then(|| (given.to_vec(), Utf8)),
-            |call| {
-                Ok(Arc::new(StringArray::new_repeated(
-                    types::name(call.arguments[0].data_type()),
-                    call.rows,
-                )))
-            },
-        ),
+        bytes.or(datafusion_functions::string::octet_length()),
+        type_name,
     ])
 }

@@ -2,8 +2,10 @@
 
 mod asof;
 mod carrying;
+mod coercion;
 mod dependent;
 mod derived;
+mod frames;
 mod lineage;
 mod membership;
 mod positional;
@@ -21,7 +23,6 @@ use datafusion_common::config::ConfigOptions;
 use datafusion_common::tree_node::TreeNode;
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::registry::{FunctionRegistry, MemoryFunctionRegistry};
-use datafusion_expr::type_coercion::binary::comparison_coercion;
 use datafusion_expr::{
     Expr, Extension, Limit, LogicalPlan, LogicalPlanBuilder, UserDefinedLogicalNode, col, lit,
 };
@@ -32,6 +33,7 @@ use thence_files::Result;
 
 pub use self::asof::{AsOf, Deletions, KeyPair, key_exprs};
 pub use self::carrying::{carrying, named};
+pub use self::coercion::{as_decimal, unify};
 pub use self::dependent::is_lateral;
 pub use self::lineage::{Lineage, Origin};
 pub use self::positional::Positional;
@@ -124,6 +126,7 @@ pub fn pruned(plan: LogicalPlan) -> Result<LogicalPlan> {
 
 fn analyzed(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut analyzer = Analyzer::new();
+    analyzer.rules.insert(0, Arc::new(coercion::Coercion));
     analyzer.rules.push(Arc::new(strictness::Strictness));
     analyzer.execute_and_check(plan, &OPTIONS, |_, _| {}).ours()
 }
@@ -170,6 +173,7 @@ fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
 
 /// Spells out every cast, and changes nothing else.
 pub fn coerce(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let plan = coercion::Coercion.analyze(plan, &OPTIONS).ours()?;
     TypeCoercion::new().analyze(plan, &OPTIONS).ours()
 }
 
@@ -226,7 +230,7 @@ impl OptimizerConfig for Config {
 /// Gives a union's columns the types that hold the values of all its sides.
 pub fn coerce_union(plan: LogicalPlan) -> Result<LogicalPlan> {
     let LogicalPlan::Union(union) = plan else { return Ok(plan) };
-    TypeCoercionRewriter::coerce_union(union).ours()
+    coercion::unify_sides(union).and_then(TypeCoercionRewriter::coerce_union).ours()
 }
 
 /// One of our joins, under a `LIMIT` with no limit. DataFusion would copy a filter that names no
@@ -259,13 +263,8 @@ fn by_side(inputs: &[LogicalPlan; 2], mut places: Vec<usize>) -> Vec<Vec<usize>>
 
 /// The type in which two columns are compared. Text is compared only with text.
 pub fn common_type(left: &DataType, right: &DataType) -> Option<DataType> {
-    match (left, right) {
-        (DataType::Null, other) | (other, DataType::Null) => Some(other.clone()),
-        _ if types::is_text(left) != types::is_text(right) => None,
-        (DataType::Date32, time @ DataType::Timestamp(..))
-        | (time @ DataType::Timestamp(..), DataType::Date32) => Some(time.clone()),
-        _ => comparison_coercion(left, right),
-    }
+    let is_mixed = types::is_text(left) != types::is_text(right);
+    types::common([left, right]).filter(|_| !is_mixed || left.is_null() || right.is_null())
 }
 
 /// The result of `DESCRIBE`.

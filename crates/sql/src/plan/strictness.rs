@@ -1,15 +1,24 @@
-//! Once types are settled: arithmetic that fails where DataFusion's would wrap round, and casts
-//! that round and read text as the rest of thence does, and `IN` that keeps its nulls.
+//! Once types are settled, our operators take the place of DataFusion's where those go wrong:
+//! arithmetic that would wrap round, casts, comparisons that go by [SQL's order](crate::order),
+//! days added in a zone, and `IN` that keeps its nulls.
 
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
 use datafusion_common::config::ConfigOptions;
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, Result, ScalarValue};
+use datafusion_expr::expr::{InSubquery, SetComparison};
 use datafusion_expr::expr_rewriter::NamePreserver;
 use datafusion_expr::utils::merge_schema;
-use datafusion_expr::{BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast, lit};
+use datafusion_expr::{BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, TryCast};
+use datafusion_expr::{Projection, Subquery, lit};
 use datafusion_optimizer::AnalyzerRule;
 
-use crate::functions::{self, BUILT_IN};
+use crate::error::external;
+use crate::functions::{self, BUILT_IN, OnFailure};
+use crate::order::has_sort_form;
+use crate::types::{INTERVAL, zone_of};
 
 #[derive(Debug)]
 pub struct Strictness;
@@ -25,7 +34,10 @@ impl AnalyzerRule for Strictness {
             plan.map_expressions(|expr| {
                 let name = names.save(&expr);
                 Ok(expr
-                    .transform_up(|term| strict(term, &schema))?
+                    .transform_down_up(
+                        |term| before_casts(term, &schema),
+                        |term| strict(term, &schema),
+                    )?
                     .update_data(|expr| name.restore(expr)))
             })
         });
@@ -49,15 +61,89 @@ fn hide_list(term: Expr) -> Result<Transformed<Expr>> {
     })
 }
 
-fn is_zero(term: &Expr) -> bool {
-    let value =
-        if let Expr::Cast(cast) = term { super::folded(&cast.expr) } else { super::folded(term) };
-    let as_float = value.and_then(|own| own.cast_to(&arrow::datatypes::DataType::Float64).ok());
-    matches!(as_float, Some(ScalarValue::Float64(Some(0.0))))
+pub fn is_comparison(operator: Operator) -> bool {
+    use Operator::{Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq};
+    matches!(operator, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom)
 }
 
-fn strict(term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
-    use Operator::{Minus, Multiply, Plus};
+/// The terms that an expression compares with each other.
+fn compared(term: &mut Expr) -> Vec<&mut Expr> {
+    match term {
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) if is_comparison(*op) => vec![left, right],
+        Expr::Between(test) => vec![&mut test.expr, &mut test.low, &mut test.high],
+        Expr::InList(test) => [&mut *test.expr].into_iter().chain(&mut test.list).collect(),
+        Expr::InSubquery(InSubquery { expr, .. })
+        | Expr::SetComparison(SetComparison { expr, .. }) => vec![expr],
+        Expr::Case(case) if case.expr.is_some() => {
+            let tests = case.when_then_expr.iter_mut().map(|(test, _)| &mut **test);
+            tests.chain(case.expr.as_deref_mut()).collect()
+        }
+        Expr::AggregateFunction(call) => {
+            call.params.order_by.iter_mut().map(|key| &mut key.expr).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// Puts a term in the form in which it is compared, and returns whether that has changed it.
+fn in_sort_form(term: &mut Expr, schema: &DFSchema) -> Result<bool> {
+    let is_plain = match &*term {
+        Expr::Literal(ScalarValue::Float64(Some(number)), _) => number.is_normal(),
+        Expr::Cast(Cast { expr, .. }) => expr.get_type(schema)?.is_integer(),
+        _ => false,
+    };
+    if is_plain || !has_sort_form(&term.get_type(schema)?) {
+        return Ok(false);
+    }
+    *term = BUILT_IN.scalar[functions::SORT_FORM].call(vec![std::mem::take(term)]);
+    Ok(true)
+}
+
+fn subquery_in_sort_form(subquery: &mut Subquery) -> Result<()> {
+    let plan = subquery.subquery.clone();
+    let mut column = Expr::Column(plan.schema().columns().remove(0));
+    if in_sort_form(&mut column, plan.schema())? {
+        let projection = Projection::try_new(vec![column.alias("compared")], plan)?;
+        subquery.subquery = Arc::new(LogicalPlan::Projection(projection));
+    }
+    Ok(())
+}
+
+/// What must be seen while the casts inside a term are still DataFusion's.
+fn before_casts(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    if let Expr::ScalarFunction(call) = &term
+        && call.name() == functions::IDENTITY
+        && let Expr::Cast(Cast { expr, field }) | Expr::TryCast(TryCast { expr, field }) =
+            &call.args[0]
+    {
+        functions::check_meaning(&expr.get_type(schema)?, field.data_type()).map_err(external)?;
+    }
+    // The year 9999 does not fit in nanoseconds, but can be compared with times that do.
+    let mut has_changed = false;
+    for operand in compared(&mut term) {
+        if let Expr::Cast(Cast { expr, field }) = operand
+            && let to @ DataType::Timestamp(..) = field.data_type()
+            && let Some(cast) = functions::cast(&expr.get_type(schema)?, to, OnFailure::Nearest)
+        {
+            (*operand, has_changed) = (cast.call(vec![std::mem::take(expr)]), true);
+        }
+    }
+    Ok(Transformed::new_transformed(term, has_changed))
+}
+
+fn strict(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    use Operator::{BitwiseShiftLeft, BitwiseShiftRight, Minus, Multiply, Plus};
+    let mut has_changed = false;
+    for operand in compared(&mut term) {
+        has_changed |= in_sort_form(operand, schema)?;
+    }
+    if let Expr::InSubquery(InSubquery { subquery, .. })
+    | Expr::SetComparison(SetComparison { subquery, .. }) = &mut term
+    {
+        subquery_in_sort_form(subquery)?;
+        has_changed = true;
+    }
+    let built_in = |name: &str| Some(BUILT_IN.scalar[name].clone());
     let (function, operands) = match &term {
         Expr::ScalarFunction(call)
             if [functions::IDENTITY, functions::SUMMABLE].contains(&call.name()) =>
@@ -82,35 +168,39 @@ fn strict(term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         {
             return term.transform_up(hide_list);
         }
-        // A long list is looked up by its bits, which tell the two zeros apart.
-        Expr::InList(own)
-            if own.expr.get_type(schema)?.is_floating() && own.list.iter().any(is_zero) =>
-        {
-            let zeros = [0.0, -0.0].map(|zero| {
-                ScalarValue::Float64(Some(zero)).cast_to(&own.expr.get_type(schema)?).map(lit)
-            });
-            let list = own
-                .list
-                .iter()
-                .filter(|own| !is_zero(own))
-                .cloned()
-                .map(Ok)
-                .chain(zeros)
-                .collect::<Result<_>>()?;
-            return Ok(Transformed::yes(own.expr.clone().in_list(list, own.negated)));
+        Expr::Negative(number) if number.get_type(schema)?.is_integer() => {
+            let zero = lit(ScalarValue::new_zero(&number.get_type(schema)?)?);
+            return Ok(Transformed::yes(BUILT_IN.scalar["-"].call(vec![zero, (**number).clone()])));
+        }
+        Expr::BinaryExpr(BinaryExpr {
+            left,
+            op: op @ (BitwiseShiftLeft | BitwiseShiftRight),
+            right,
+        }) => (built_in(&op.to_string()), vec![&**left, right]),
+        Expr::BinaryExpr(BinaryExpr { left, op: op @ (Plus | Minus), right }) => {
+            let (time, span) = match left.get_type(schema)? {
+                DataType::Interval(_) => (right, left),
+                _ => (left, right),
+            };
+            // Elapsed time is the same in any zone, and Arrow adds it.
+            let is_elapsed = matches!(span.as_literal(), Some(ScalarValue::IntervalMonthDayNano(Some(span))) if (span.months, span.days) == (0, 0));
+            let is_ours =
+                zone_of(&time.get_type(schema)?).is_some() && span.get_type(schema)? == INTERVAL;
+            let name = if *op == Plus { functions::LATER } else { functions::EARLIER };
+            (built_in(name).filter(|_| is_ours && !is_elapsed), vec![&**time, span])
         }
         Expr::Cast(Cast { expr, field }) => {
-            (functions::cast(&expr.get_type(schema)?, field.data_type(), false), vec![expr])
+            let from = expr.get_type(schema)?;
+            (functions::cast(&from, field.data_type(), OnFailure::Fail), vec![&**expr])
         }
         Expr::TryCast(TryCast { expr, field }) => {
-            (functions::cast(&expr.get_type(schema)?, field.data_type(), true), vec![expr])
+            let from = expr.get_type(schema)?;
+            (functions::cast(&from, field.data_type(), OnFailure::Null), vec![&**expr])
         }
         _ => (None, Vec::new()),
     };
     Ok(match function {
-        Some(function) => Transformed::yes(
-            function.call(operands.into_iter().map(|operand| (**operand).clone()).collect()),
-        ),
-        None => Transformed::no(term),
+        Some(function) => Transformed::yes(function.call(operands.into_iter().cloned().collect())),
+        None => Transformed::new_transformed(term, has_changed),
     })
 }

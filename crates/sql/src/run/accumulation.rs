@@ -9,6 +9,7 @@ use arrow::array::{
 };
 use arrow::compute::{concat_batches, filter, filter_record_batch};
 use arrow::datatypes::{DataType, Float32Type, Float64Type};
+use datafusion_common::ScalarValue;
 use datafusion_expr::{Accumulator, EmitTo, GroupsAccumulator};
 use datafusion_functions_aggregate_common::aggregate::groups_accumulator::prim_op::PrimitiveGroupsAccumulator;
 use datafusion_physical_expr::GroupsAccumulatorAdapter;
@@ -16,11 +17,12 @@ use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_files::Result;
 use thence_kernels::KeyTable;
 
+use super::accumulators::{Correlations, Determination, Extreme, Percentile, Quantile, Spread};
 use super::batch::record;
-use super::expression::exactly;
-use super::spread::Spread;
+use super::expression::{exactly, with_types};
 use super::{Batch, keys};
 use crate::error::{Ours, external, wrong};
+use crate::order::{canonical, has_sort_form};
 
 #[derive(Clone)]
 pub struct Aggregate {
@@ -48,8 +50,10 @@ pub struct Accumulation {
 
 impl Aggregate {
     pub fn values(&self, batch: &Batch<'_>) -> Result<Values> {
-        let arguments =
-            self.arguments.iter().map(|(column, to)| exactly(&batch.array(*column)?, to));
+        let arguments = self.arguments.iter().map(|(column, to)| {
+            let values = exactly(&batch.array(*column)?, to)?;
+            Ok(if self.function.fun().name() == "median" { canonical(&values) } else { values })
+        });
         let filter = self
             .filter
             .map(|column| exactly(&batch.array(column)?, &DataType::Boolean))
@@ -59,29 +63,25 @@ impl Aggregate {
 
     /// For one group.
     pub fn accumulator(&self) -> Result<Box<dyn Accumulator>> {
-        accumulator(&self.function, false)
+        accumulator(&self.function)
     }
 
     fn groups_accumulator(&self, is_resumable: bool) -> Result<Box<dyn GroupsAccumulator>> {
         let function = self.function.clone();
-        Ok(match function.groups_accumulator_supported() {
-            _ if is_resumable && spread(&function).is_some() => {
-                Box::new(GroupsAccumulatorAdapter::new(move || {
-                    accumulator(&function, false).map_err(external)
-                }))
-            }
-            true if matches!(function.fun().name(), "min" | "max")
-                && self.data_type == DataType::Float64 =>
+        let name = self.function.fun().name();
+        Ok(match (name, &self.data_type) {
+            ("min" | "max", DataType::Float64) => extremes::<Float64Type>(name),
+            ("min" | "max", DataType::Float32) => extremes::<Float32Type>(name),
+            ("corr", _) => Box::new(Correlations::default()),
+            _ if function.groups_accumulator_supported()
+                && (ours(&function)?.is_none()
+                    || (!is_resumable && Spread::named(name).is_some())) =>
             {
-                extremes::<Float64Type>(function.fun().name())
+                function.create_groups_accumulator().ours()?
             }
-            true if matches!(function.fun().name(), "min" | "max")
-                && self.data_type == DataType::Float32 =>
-            {
-                extremes::<Float32Type>(function.fun().name())
-            }
-            true => function.create_groups_accumulator().ours()?,
-            false => Box::new(GroupsAccumulatorAdapter::new(move || function.create_accumulator())),
+            _ => Box::new(GroupsAccumulatorAdapter::new(move || {
+                accumulator(&function).map_err(external)
+            })),
         })
     }
 
@@ -116,23 +116,47 @@ fn extremes<T: ArrowPrimitiveType + Send>(name: &str) -> Box<dyn GroupsAccumulat
     )
 }
 
-fn spread(function: &AggregateFunctionExpr) -> Option<Spread> {
-    Spread::named(function.fun().name()).filter(|_| !function.is_distinct())
+/// Our own accumulator for an aggregate, if it has one.
+fn ours(function: &AggregateFunctionExpr) -> Result<Option<Box<dyn Accumulator>>> {
+    let (name, data_type) = (function.fun().name(), function.field().data_type().clone());
+    Ok(match name {
+        "min" | "max" if has_sort_form(&data_type) => {
+            let wanted = if name == "min" { Ordering::Less } else { Ordering::Greater };
+            Some(Box::new(Extreme { wanted, best: ScalarValue::try_from(&data_type).ours()? }))
+        }
+        "regr_r2" => Some(Box::new(Determination(function.create_accumulator().ours()?))),
+        "percentile_cont" if function.is_distinct() => {
+            return Err(wrong("a quantile of DISTINCT values cannot be a window function"));
+        }
+        "percentile_cont" => Quantile::of(function)?
+            .map(|quantile| Box::new(Percentile { quantile, data_type, values: Vec::new() }) as _),
+        _ => Spread::named(name)
+            .filter(|_| !function.is_distinct())
+            .map(|spread| Box::new(spread) as _),
+    })
 }
 
-/// One whose state can be saved. If it `slides`, it can have rows taken away.
-pub fn accumulator(function: &AggregateFunctionExpr, slides: bool) -> Result<Box<dyn Accumulator>> {
-    match spread(function) {
-        Some(spread) => Ok(Box::new(spread)),
-        None if slides => function.create_sliding_accumulator().ours(),
-        None => function.create_accumulator().ours(),
-    }
+/// An accumulator for one group, whose state can be saved.
+pub fn accumulator(function: &AggregateFunctionExpr) -> Result<Box<dyn Accumulator>> {
+    ours(function)?.map_or_else(|| function.create_accumulator().ours(), Ok)
 }
 
-/// Whether its last digits depend on rows that have been taken away.
-pub fn drifts(function: &AggregateFunctionExpr) -> bool {
-    let is_sum = matches!(function.fun().name(), "sum" | "avg") && !function.is_distinct();
-    (is_sum && function.field().data_type().is_floating()) || spread(function).is_some()
+/// A saved state in the types that the aggregate has now. Ranks, for one, were once unsigned.
+pub fn current_state(
+    function: &AggregateFunctionExpr,
+    state: &[ArrayRef],
+) -> Result<Vec<ArrayRef>> {
+    let fields = function.state_fields().ours()?;
+    let current = |(place, array): (usize, &ArrayRef)| match fields
+        .get(place)
+        .map(|field| field.data_type())
+    {
+        Some(to) if !array.data_type().equals_datatype(to) && !array.data_type().is_decimal() => {
+            exactly(array, to)
+        }
+        _ => Ok(array.clone()),
+    };
+    state.iter().enumerate().map(current).collect()
 }
 
 /// The rows that hold the next new id, and the next, and so on. Ids count up from `known`.
@@ -168,10 +192,16 @@ impl Accumulation {
     /// The inverse of [`Self::state`].
     pub fn resume(&mut self, [state, seen]: &[RecordBatch; 2]) -> Result<()> {
         if let Some(table) = self.seen.as_mut().filter(|_| seen.num_rows() > 0) {
+            let width = seen.num_columns() - 1;
+            let seen =
+                with_types(seen, self.aggregate.arguments[..width].iter().map(|(_, to)| to))?;
             table.intern(&keys::whole(seen.columns(), 0)?);
-            self.kept = Some(vec![seen.clone()]);
+            self.kept = Some(vec![seen]);
         }
-        self.take_up(state)
+        self.take_up(&record(
+            current_state(&self.aggregate.function, state.columns())?,
+            state.num_rows(),
+        )?)
     }
 
     /// `groups` has each row's group, of `count` in all.
@@ -222,7 +252,7 @@ impl Accumulation {
             .update_batch(&none, &[], Some(&Vec::<bool>::new().into()), count)
             .ours()?;
         let values = self.accumulator.evaluate(EmitTo::All).ours()?;
-        fitted(&keys::canonical(&values), data_type, text)
+        fitted(&canonical(&values), data_type, text)
     }
 }
 

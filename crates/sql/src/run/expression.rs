@@ -37,6 +37,18 @@ pub fn exactly(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() }).ours()
 }
 
+/// The same rows, with their first columns in these types.
+pub fn with_types<'t>(
+    rows: &RecordBatch,
+    types: impl IntoIterator<Item = &'t DataType>,
+) -> Result<RecordBatch> {
+    let mut columns = rows.columns().to_vec();
+    for (column, to) in columns.iter_mut().zip(types) {
+        *column = exactly(column, to)?;
+    }
+    super::record(columns, rows.num_rows())
+}
+
 pub fn properties() -> ExecutionProps {
     let mut properties = ExecutionProps::new();
     properties.mark_start_execution(OPTIONS.clone());

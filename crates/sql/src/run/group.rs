@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::{SortOptions, concat_batches, filter_record_batch};
+use arrow::datatypes::DataType;
 use thence_files::input::Size;
 use thence_files::{Buckets, Error, ErrorKind, Result, batch_bytes, batch_of, ready, then};
 use thence_kernels::{KeyTable, Keys};
@@ -65,7 +66,7 @@ impl Group {
         let firsts = columns.map(|column| batch.columns[column].clone()).collect();
         let firsts =
             Batch { rows: batch.rows, columns: firsts, lineage: None }.take(&heads)?.record()?;
-        let firsts: Vec<ArrayRef> = firsts.columns().iter().map(keys::canonical).collect();
+        let firsts: Vec<ArrayRef> = firsts.columns().iter().map(crate::order::canonical).collect();
         let values = self
             .aggregates
             .iter()
@@ -86,10 +87,15 @@ impl Group {
         )
     }
 
-    /// The inverse of [`Groups::state`].
-    pub fn resume(&self, state: &[RecordBatch]) -> Result<Groups> {
+    /// The inverse of [`Groups::state`]. `types` begin with those of the keys.
+    pub fn resume<'t>(
+        &self,
+        state: &[RecordBatch],
+        types: impl IntoIterator<Item = &'t DataType>,
+    ) -> Result<Groups> {
         let mut groups = self.start(true)?;
         if let [firsts, rest @ ..] = state {
+            let firsts = &super::with_types(firsts, types)?;
             groups.ids.intern(&keys::whole(firsts.columns(), firsts.num_rows())?);
             (groups.first_bytes, groups.firsts) = (batch_bytes(firsts), vec![firsts.clone()]);
             groups

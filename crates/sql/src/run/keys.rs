@@ -1,18 +1,15 @@
 //! Columns as keys: to look rows up by, and to sort them by.
 
-use std::sync::Arc;
-
 use arrow::array::{Array, ArrayRef, AsArray, LargeBinaryArray, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{SortOptions, cast};
-use arrow::datatypes::{DataType, Float32Type, Float64Type, Int64Type, UInt32Type};
-use arrow::row::{RowConverter, Rows, SortField};
+use arrow::datatypes::{DataType, Int64Type, UInt32Type};
 use thence_files::Result;
 use thence_kernels::{KeyTable, Keys, NO_KEY};
 
 use super::Batch;
 use super::batch::Column;
-use crate::error::Ours;
+use crate::order::comparable;
 
 /// Which of a batch's columns make its key.
 #[derive(Clone, Default)]
@@ -24,32 +21,6 @@ pub struct KeyColumns {
 
 /// A column to sort by.
 pub type SortKey = (usize, SortOptions);
-
-/// Zero has one sign and NaN one spelling, which sorts last.
-pub fn canonical(array: &ArrayRef) -> ArrayRef {
-    match array.data_type() {
-        DataType::Float64 => Arc::new(
-            array
-                .as_primitive::<Float64Type>()
-                .unary::<_, Float64Type>(|x| if x.is_nan() { f64::NAN } else { x + 0.0 }),
-        ),
-        DataType::Float32 => Arc::new(
-            array
-                .as_primitive::<Float32Type>()
-                .unary::<_, Float32Type>(|x| if x.is_nan() { f32::NAN } else { x + 0.0 }),
-        ),
-        _ => array.clone(),
-    }
-}
-
-/// Rows as bytes that compare as the rows do.
-pub fn comparable<'k>(keys: impl Iterator<Item = (&'k ArrayRef, SortOptions)>) -> Result<Rows> {
-    let field = |(array, options): (&ArrayRef, _)| {
-        (SortField::new_with_options(array.data_type().clone(), options), canonical(array))
-    };
-    let (fields, arrays): (Vec<_>, Vec<_>) = keys.map(field).unzip();
-    RowConverter::new(fields).and_then(|converter| converter.convert_columns(&arrays)).ours()
-}
 
 /// Every row has a key, nulls and all.
 pub fn whole(arrays: &[ArrayRef], rows: usize) -> Result<Keys> {

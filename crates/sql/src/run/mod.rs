@@ -9,6 +9,7 @@
 //! it deals rows by key, it numbers them first, and a [`sorter`] puts its results back in order.
 
 mod accumulation;
+mod accumulators;
 mod asof;
 mod batch;
 mod beside;
@@ -32,7 +33,6 @@ mod sink;
 mod sort;
 mod sorter;
 mod spool;
-mod spread;
 mod table;
 mod unnest;
 mod versions;
@@ -50,17 +50,17 @@ pub use thence_files::lock;
 use thence_files::{ErrorKind, Pool, Result, then};
 use thence_join::Progress;
 
-pub use self::accumulation::{accumulator, drifts, first_appearances, fitted};
+pub use self::accumulation::{accumulator, current_state, first_appearances, fitted};
 pub use self::asof::{AsOf, Times};
 pub use self::batch::{Batch, Column, Lineage, Places, record};
 pub use self::beside::Beside;
 pub(crate) use self::compile::Compiler;
-pub use self::expression::{Expression, as_expected, exactly};
+pub use self::expression::{Expression, as_expected, exactly, with_types};
 pub use self::group::{Group, Groups};
 use self::job::Cx;
 pub use self::job::Job;
 pub use self::join::Join;
-pub use self::keys::{KeyColumns, canonical, comparable};
+pub use self::keys::KeyColumns;
 pub use self::node::{Node, flatten};
 pub use self::piecewise::Piecewise;
 pub use self::received::{Received, Said};
@@ -68,7 +68,7 @@ pub use self::rejects::{Rejected, Rejects};
 pub use self::scan::read_part;
 pub use self::sink::{deal, feed, write};
 pub use self::watermark::{from_ticks, ticks, watermarks};
-pub use self::window::Window;
+pub use self::window::{Carry, Sorted, Window, WindowCall};
 use crate::Outcome;
 use crate::cluster::Remote;
 use crate::error::{Ours, several_rows, tidy};

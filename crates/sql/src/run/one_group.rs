@@ -103,7 +103,7 @@ fn runs(
     let mut last = None;
     for batch in sorted {
         let batch = batch?;
-        let values = super::keys::canonical(batch.column(0));
+        let values = crate::order::sort_form(batch.column(0))?;
         let value = |row| ScalarValue::try_from_array(&values, row).ours();
         let goes_on = last.replace(value(batch.num_rows() - 1)?) == Some(value(0)?);
         let ranges = partition(std::slice::from_ref(&values))?.ranges();

@@ -11,8 +11,9 @@ use arrow::array::{Array, BinaryArray, RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
 use thence_files::{Buckets, Piece, Result, Scattered, Tasks, batch_bytes, ready, then};
 
-use super::keys::{SortKey, comparable};
+use super::keys::SortKey;
 use super::{Job, lock};
+use crate::order::comparable;
 
 /// A range of this size is sorted and gathered mostly within the cache.
 const RANGE_BYTES: usize = 1 << 20;

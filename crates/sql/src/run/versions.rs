@@ -13,9 +13,9 @@ use thence_kernels::{Cursor, Event, History, Known, NO_KEY, Usable};
 
 use super::asof::Times;
 use super::join_table::Pairs;
-use super::keys::comparable;
 use super::scan::BATCH_ROWS;
 use super::{Batch, Job};
+use crate::order::comparable;
 
 pub struct Versions {
     pub times: Times,

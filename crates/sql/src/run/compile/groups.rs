@@ -7,11 +7,8 @@ use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::expr::{AggregateFunction, NullTreatment, WindowFunction};
 use datafusion_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion_expr::utils::grouping_set_to_exprlist;
-use datafusion_expr::{Expr, ExprSchemable, GroupingSet, cast, lit};
-use datafusion_physical_expr::aggregate::LoweredAggregateBuilder;
-use datafusion_physical_expr::expressions::{Column, Literal};
-use datafusion_physical_expr::{PhysicalExpr, PhysicalSortExpr};
-use datafusion_physical_plan::windows::create_window_expr;
+use datafusion_expr::{Expr, ExprSchemable, GroupingSet, WindowFunctionDefinition, cast, lit};
+use datafusion_physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
 use thence_files::Result;
 
 use super::{Compiler, options, texts};
@@ -22,7 +19,7 @@ use crate::run::expression::properties;
 use crate::run::group::Group;
 use crate::run::node::Output;
 use crate::run::rows::{Project, Union};
-use crate::run::window::Window;
+use crate::run::window::{Argument, Window, WindowCall};
 
 /// A sum of whole numbers is taken as a decimal. See [`crate::run::accumulation::fitted`].
 fn widen(name: &str, arguments: &mut [Expr], schema: &DFSchema) -> Result<()> {
@@ -30,6 +27,14 @@ fn widen(name: &str, arguments: &mut [Expr], schema: &DFSchema) -> Result<()> {
         arguments[0] = cast(arguments[0].clone(), DataType::Decimal128(20, 0));
     }
     Ok(())
+}
+
+fn lowered(call: AggregateFunction, schema: &DFSchema) -> Result<Arc<AggregateFunctionExpr>> {
+    let (call, properties) = (Expr::AggregateFunction(call), properties());
+    let context = PhysicalPlanningContext::default();
+    let builder =
+        LoweredAggregateBuilder::new(&call, schema, schema.as_arrow(), &properties, &context);
+    Ok(builder.build().ours()?.aggregate)
 }
 
 impl Compiler<'_> {
@@ -99,18 +104,7 @@ impl Compiler<'_> {
             widen(func.name(), &mut params.args, schema)?;
             let (is_distinct, filter) =
                 (std::mem::take(&mut params.distinct), params.filter.take());
-            let call = Expr::AggregateFunction(AggregateFunction { func, params: params.clone() });
-            let (properties, context) = (properties(), PhysicalPlanningContext::default());
-            let function = LoweredAggregateBuilder::new(
-                &call,
-                schema,
-                schema.as_arrow(),
-                &properties,
-                &context,
-            )
-            .build()
-            .ours()?
-            .aggregate;
+            let function = lowered(AggregateFunction { func, params: params.clone() }, schema)?;
             if !function.order_bys().is_empty() && function.fun().name() == "nth_value" {
                 return Err(
                     wrong("nth_value takes no ORDER BY here").help("use list(x ORDER BY y)[n]")
@@ -188,62 +182,50 @@ impl Compiler<'_> {
             (&calls[0].0.params.partition_by, &calls[0].0.params.order_by);
         let mut exprs: Vec<Expr> =
             partition_by.iter().chain(order_by.iter().map(|key| &key.expr)).cloned().collect();
-        let column = |place: usize| {
-            Arc::new(Column::new(&place.to_string(), place)) as Arc<dyn PhysicalExpr>
-        };
-        let partitions: Vec<_> = (0..partition_by.len()).map(column).collect();
-        let order: Vec<_> = order_by
-            .iter()
-            .zip(partition_by.len()..)
-            .map(|(key, place)| PhysicalSortExpr::new(column(place), options(key)))
-            .collect();
-
         let mut argument = |expr: Expr| match expr {
-            Expr::Literal(value, _) => Arc::new(Literal::new(value)) as Arc<dyn PhysicalExpr>,
+            Expr::Literal(value, _) => Argument::Constant(value),
             expr => {
                 exprs.push(expr);
-                column(exprs.len() - 1)
+                Argument::Column(exprs.len() - 1)
             }
         };
-        let mut arguments = Vec::new();
-        for (WindowFunction { fun, params }, _) in calls {
-            let mut own = params.args.clone();
-            widen(fun.name(), &mut own, schema)?;
-            let own: Vec<_> = own.into_iter().map(&mut argument).collect();
-            arguments.push((own, params.filter.clone().map(|filter| argument(*filter))));
+        let mut compiled = Vec::new();
+        for (WindowFunction { fun, params }, output) in calls {
+            let mut arguments = params.args.clone();
+            widen(fun.name(), &mut arguments, schema)?;
+            let aggregate = match fun {
+                WindowFunctionDefinition::AggregateUDF(function) => {
+                    let (function, arguments) = (function.clone(), arguments.clone());
+                    let call = AggregateFunction::new_udf(
+                        function,
+                        arguments,
+                        params.distinct,
+                        None,
+                        Vec::new(),
+                        params.null_treatment,
+                    );
+                    Some(lowered(call, schema)?)
+                }
+                WindowFunctionDefinition::WindowUDF(_) => None,
+            };
+            compiled.push(WindowCall {
+                name: fun.name().to_owned(),
+                text: format!("{}({})", fun.name(), texts(&params.args)),
+                arguments: arguments.into_iter().map(&mut argument).collect(),
+                filter: params.filter.clone().map(|filter| argument(*filter)),
+                ignores_nulls: params.null_treatment == Some(NullTreatment::IgnoreNulls),
+                frame: params.window_frame.clone(),
+                aggregate,
+                data_type: output.data_type.clone(),
+            });
         }
         let field = |(place, expr): (usize, &Expr)| {
             Ok(Field::new(place.to_string(), expr.get_type(schema).ours()?, true))
         };
         let narrow =
             Arc::new(Schema::new(exprs.iter().enumerate().map(field).collect::<Result<Vec<_>>>()?));
-        let function = |((WindowFunction { fun, params }, output), (own, filter)): (
-            &(WindowFunction, Output),
-            (Vec<_>, _),
-        )| {
-            let (name, frame) = (
-                format!("{}({})", fun.name(), texts(&params.args)),
-                Arc::new(params.window_frame.clone()),
-            );
-            let ignores_nulls = params.null_treatment == Some(NullTreatment::IgnoreNulls);
-            let function = create_window_expr(
-                fun,
-                name,
-                &own,
-                &partitions,
-                &order,
-                frame,
-                narrow.clone(),
-                ignores_nulls,
-                params.distinct,
-                filter,
-            );
-            Ok((function.ours()?, output.data_type.clone()))
-        };
-        let filters = arguments.iter().map(|(_, filter)| filter.clone()).collect();
-        let functions: Vec<_> = calls.iter().zip(arguments).map(function).collect::<Result<_>>()?;
 
-        let names: Vec<&str> = functions.iter().map(|(function, _)| function.name()).collect();
+        let names: Vec<&str> = compiled.iter().map(|call| call.text.as_str()).collect();
         let keys = order_by.iter().map(|key| &key.expr);
         let label = format!(
             "Window over ({}) by ({}): {}",
@@ -264,8 +246,7 @@ impl Compiler<'_> {
             schema: narrow,
             partitions: partition_by.len(),
             order,
-            functions,
-            filters,
+            calls: compiled,
             width,
         };
         Ok(Node::new(label, operator, vec![input], outputs))

@@ -6,7 +6,7 @@ use datafusion_expr::expr::InList;
 use datafusion_expr::{BinaryExpr, Cast, Expr, ExprSchemable, Operator};
 use thence_index::{Cells, Set, Test, Value};
 
-use crate::functions::IDENTITY;
+use crate::functions::{IDENTITY, SORT_FORM};
 
 /// An expression without any casts that change no [`Value`].
 pub fn bare<'e>(expr: &'e Expr, schema: &DFSchema) -> &'e Expr {
@@ -28,6 +28,12 @@ pub fn bare<'e>(expr: &'e Expr, schema: &DFSchema) -> &'e Expr {
             bare(expr, schema)
         }
         Expr::ScalarFunction(call) if call.name() == IDENTITY => bare(&call.args[0], schema),
+        Expr::ScalarFunction(call)
+            if call.name() == SORT_FORM
+                && expr.get_type(schema).is_ok_and(|form| form.is_floating()) =>
+        {
+            bare(&call.args[0], schema)
+        }
         other => other,
     }
 }
@@ -89,7 +95,9 @@ pub fn test(expr: &Expr, schema: &DFSchema, truth: bool) -> Test {
         Some((column, [when_true, when_false]))
             if Cells::takes(schema.field(column).data_type()) =>
         {
-            Test::In(column, if truth { when_true } else { when_false })
+            let values = if truth { when_true } else { when_false };
+            let is_float = schema.field(column).data_type().is_floating();
+            Test::In(column, if is_float { values.with_one_nan() } else { values })
         }
         _ => Test::Opaque,
     };

@@ -17,10 +17,12 @@ use thence_kernels::KeyTable;
 use thence_store::{Method, Opened, Segment, Wanted};
 
 use super::{Probed, Reading, Unit};
+use crate::functions::decimal_mean;
+use crate::order::canonical;
 use crate::run::accumulation::{first_appearances, fitted};
 use crate::run::group::{MOST_GROUPS, in_batches};
 use crate::run::node::{Batches, Operator, flatten};
-use crate::run::{Batch, Column, Cx, Expression, Job, Node, canonical, keys, record};
+use crate::run::{Batch, Column, Cx, Expression, Job, Node, keys, record};
 
 /// A star-tree is passed over if it would read more records than this, and than half the rows.
 const FEW_RECORDS: usize = 1 << 16;
@@ -321,11 +323,10 @@ impl Summary {
                 Arc::new(pairs.map(|own| Some(own?.0 as i64)).collect::<Int64Array>())
             }
             (false, ..) => fold.array(pairs.map(|own| Some(own?.0)), column)?,
-            (true, DataType::Decimal128(_, to), DataType::Decimal128(_, from)) => {
-                let mean = |(sum, count): (i128, i128)| {
-                    sum.saturating_mul(10i128.pow((to - from) as u32)) / count
-                };
-                fold.array(pairs.map(|own| own.map(mean)), data_type)?
+            (true, _, DataType::Decimal128(_, scale)) => {
+                let mean =
+                    |(sum, count): (i128, i128)| decimal_mean(sum as f64, count as u64, *scale);
+                Arc::new(pairs.map(|pair| mean(pair?)).collect::<Float64Array>())
             }
             _ => {
                 let mean = |(sum, count): (i128, i128)| {

@@ -4,25 +4,28 @@
 //! partition, and the results are dealt back to the batches that they belong to. Each partition
 //! must fit in memory.
 
+mod call;
+mod frames;
+mod moving;
+
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
-use arrow::compute::{SortOptions, concat, partition, take};
-use arrow::datatypes::{DataType, SchemaRef, UInt64Type};
-use datafusion_physical_expr::window::WindowExpr;
+use arrow::compute::{SortOptions, take};
+use arrow::datatypes::{SchemaRef, UInt64Type};
 use thence_files::{Buckets, Result, Task, batch_of, then};
 use thence_kernels::Keys;
 
-use super::accumulation::fitted;
+pub use self::call::{Argument, Carry, WindowCall};
+pub use self::frames::Sorted;
 use super::batch::Column;
 use super::expression::as_expected;
 use super::job::too_large;
-use super::keys::{self, canonical};
+use super::keys;
 use super::node::{Batches, Operator};
 use super::sorter::sort;
 use super::spool::{self, Spool};
 use super::{Batch, Cx, Job, Node};
-use crate::error::Ours;
 
 /// Bytes for each row of a bucket, beyond two copies of it, while it is sorted and computed.
 const WORK_BYTES: usize = 56;
@@ -33,9 +36,7 @@ pub struct Window {
     pub schema: SchemaRef,
     pub partitions: usize,
     pub order: Vec<SortOptions>,
-    pub functions: Vec<(Arc<dyn WindowExpr>, DataType)>,
-    /// For each function, the rows that count.
-    pub filters: Vec<Option<Arc<dyn datafusion_physical_expr::PhysicalExpr>>>,
+    pub calls: Vec<WindowCall>,
     /// How many columns the input has, before those computed for the functions.
     pub width: usize,
 }
@@ -53,25 +54,10 @@ impl Window {
         if !keys.is_empty() {
             narrow = sort(&narrow, &keys, usize::MAX)?;
         }
-        let mut arrays = narrow.columns().to_vec();
-        arrays[..keys.len()].iter_mut().for_each(|array| *array = canonical(array));
-        let input = as_expected(&arrays, narrow.num_rows(), &self.schema)?;
-        let ranges = match self.partitions {
-            0 => std::iter::once(0..input.num_rows()).collect(),
-            count => partition(&arrays[..count])?.ranges(),
-        };
-        let computed = |(function, to): &(Arc<dyn WindowExpr>, DataType)| {
-            let each = ranges
-                .iter()
-                .map(|rows| function.evaluate(&input.slice(rows.start, rows.len())).ours());
-            let each = each.collect::<Result<Vec<_>>>()?;
-            fitted(
-                &concat(&each.iter().map(AsRef::as_ref).collect::<Vec<_>>())?,
-                to,
-                function.name(),
-            )
-        };
-        let mut arrays = self.functions.iter().map(computed).collect::<Result<Vec<_>>>()?;
+        let input = as_expected(narrow.columns(), narrow.num_rows(), &self.schema)?;
+        let sorted = Sorted::new(self, &input)?;
+        let computed = self.calls.iter().map(|call| call.evaluate(&sorted, &mut Carry::default()));
+        let mut arrays = computed.collect::<Result<Vec<_>>>()?;
         let numbers = spool::numbers(&narrow).as_primitive::<UInt64Type>().values();
         arrays.push(Arc::new(UInt32Array::from_iter_values(
             numbers.iter().map(|&number| number as u32),

@@ -1,0 +1,104 @@
+//! Taking and replacing the parts of a text that match a regular expression.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, StringArray};
+use arrow::datatypes::DataType;
+use datafusion_expr::ScalarUDF;
+use regex::{Regex, RegexBuilder};
+use thence_files::Result;
+
+use super::native::{Call, Native, all, compiled, takes};
+use crate::error::wrong;
+
+fn regex(pattern: &str, flags: &str) -> Result<Regex> {
+    let mut builder = RegexBuilder::new(&if flags.contains('l') {
+        regex::escape(pattern)
+    } else {
+        pattern.to_owned()
+    });
+    for flag in flags.chars() {
+        match flag {
+            'c' | 'i' => builder.case_insensitive(flag == 'i'),
+            's' => builder.dot_matches_new_line(true),
+            'm' => builder.multi_line(true),
+            'g' | 'l' => continue,
+            _ => {
+                return Err(wrong(format!("'{flag}' is not a flag of a pattern"))
+                    .help("the flags are c, g, i, l, m and s"));
+            }
+        };
+    }
+    builder.build().map_err(|cause| wrong(cause.to_string()))
+}
+
+fn regexp_extract(call: Call<'_>) -> Result<ArrayRef> {
+    let mut last = None;
+    let mut extract = |((text, pattern), group): ((_, _), i64)| {
+        let found = compiled(&mut last, pattern, |pattern| regex(pattern, ""))?.captures(text);
+        Ok(found.and_then(|found| found.get(group as usize)).map_or("", |found| found.as_str()))
+    };
+    let rows = call.texts(0).iter().zip(call.texts(1)).zip(call.integers(2));
+    let found = rows
+        .map(|((text, pattern), group)| text.zip(pattern).zip(group).map(&mut extract).transpose());
+    Ok(Arc::new(found.collect::<Result<StringArray>>()?))
+}
+
+/// A replacement in which `\1` is a group and `$` is itself, as the regex crate spells it.
+fn expansion(replacement: &str, regex: &Regex) -> Result<String> {
+    let (mut spelled, mut characters) = (String::new(), replacement.chars());
+    while let Some(character) = characters.next() {
+        match (character, (character == '\\').then(|| characters.next()).flatten()) {
+            ('$', _) => spelled += "$$",
+            (_, None | Some('\\')) => spelled.push(character),
+            (_, Some(group))
+                if group
+                    .to_digit(10)
+                    .is_some_and(|group| (group as usize) < regex.captures_len()) =>
+            {
+                spelled += &format!("${{{group}}}")
+            }
+            (_, Some(other)) => {
+                return Err(wrong(format!("the pattern has no group \\{other}"))
+                    .help("write \\\\ for a backslash"));
+            }
+        }
+    }
+    Ok(spelled)
+}
+
+fn regexp_replace(call: Call<'_>) -> Result<ArrayRef> {
+    let flags = if call.arguments.len() > 3 { call.word(3)? } else { Some("") };
+    let (mut last_pattern, mut last_replacement) = (None, None);
+    let mut replace = |(((text, pattern), replacement), flags): (((_, _), _), &str)| {
+        let regex = compiled(&mut last_pattern, pattern, |pattern| regex(pattern, flags))?;
+        let spelled = compiled(&mut last_replacement, (pattern, replacement), |_| {
+            expansion(replacement, regex)
+        })?;
+        Ok(regex.replacen(text, usize::from(!flags.contains('g')), spelled.as_str()))
+    };
+    let rows = call.texts(0).iter().zip(call.texts(1)).zip(call.texts(2));
+    let texts = rows.map(|((text, pattern), with)| {
+        text.zip(pattern).zip(with).zip(flags).map(&mut replace).transpose()
+    });
+    Ok(Arc::new(texts.collect::<Result<StringArray>>()?))
+}
+
+pub fn functions() -> Vec<ScalarUDF> {
+    use DataType::{Int64, Utf8};
+    all([
+        Native::new(
+            "regexp_extract",
+            "text, a pattern and perhaps a group's number",
+            takes(&[Utf8, Utf8, Int64], 3, Utf8),
+            regexp_extract,
+        ),
+        Native::new(
+            "regexp_replace",
+            "text, a pattern, a replacement and perhaps flags",
+            takes(&[Utf8, Utf8, Utf8, Utf8], 3, Utf8),
+            regexp_replace,
+        )
+        .with_constant(3),
+    ])
+}

@@ -1,0 +1,143 @@
+//! The casts that come before DataFusion's own coercion, where its choice of a type would lose
+//! values. See [`types::lossless`].
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_common::config::ConfigOptions;
+use datafusion_common::tree_node::{Transformed, TreeNode};
+use datafusion_common::{DFSchema, Result, ScalarValue};
+use datafusion_expr::expr_rewriter::NamePreserver;
+use datafusion_expr::utils::merge_schema;
+use datafusion_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Projection, Union, cast, lit};
+use datafusion_optimizer::AnalyzerRule;
+use thence_kernels::Number;
+
+use super::frames;
+use super::strictness::is_comparison;
+use crate::types;
+
+#[derive(Debug)]
+pub struct Coercion;
+
+impl AnalyzerRule for Coercion {
+    fn name(&self) -> &str {
+        "lossless coercion"
+    }
+
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        let mut has_changed = false;
+        let rewritten = plan.transform_up_with_subqueries(|plan| {
+            let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+            let coerced = plan.map_expressions(|expr| {
+                let name = names.save(&expr);
+                let coerced = expr.transform_up(|term| coerce(term, &schema))?;
+                Ok(coerced.update_data(|expr| name.restore(expr)))
+            })?;
+            has_changed |= coerced.transformed;
+            if has_changed { coerced.map_data(LogicalPlan::recompute_schema) } else { Ok(coerced) }
+        });
+        Ok(rewritten?.data)
+    }
+}
+
+fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let has_changed = match &mut term {
+        Expr::BinaryExpr(BinaryExpr { left, op, right }) if is_comparison(*op) => {
+            unify(vec![left, right], schema)
+        }
+        Expr::Between(test) => unify(vec![&mut test.expr, &mut test.low, &mut test.high], schema),
+        Expr::InList(test) => {
+            unify([&mut *test.expr].into_iter().chain(&mut test.list).collect(), schema)
+        }
+        Expr::Case(case) => {
+            let (tests, values): (Vec<_>, Vec<_>) = case
+                .when_then_expr
+                .iter_mut()
+                .map(|(test, value)| (&mut **test, &mut **value))
+                .unzip();
+            let subject = case.expr.as_deref_mut();
+            let tests =
+                subject.map_or(Vec::new(), |subject| tests.into_iter().chain([subject]).collect());
+            unify(tests, schema)
+                | unify(values.into_iter().chain(case.else_expr.as_deref_mut()).collect(), schema)
+        }
+        Expr::ScalarFunction(call) if UNIFYING.contains(&call.name()) => {
+            unify(call.args.iter_mut().collect(), schema)
+        }
+        Expr::WindowFunction(call) => frames::settle(call, schema)?,
+        _ => false,
+    };
+    Ok(Transformed::new_transformed(term, has_changed))
+}
+
+/// The functions whose arguments all take one type.
+const UNIFYING: [&str; 5] = ["coalesce", "make_array", "greatest", "least", "nullif"];
+
+/// A literal such as `1.10` as the decimal that it spells.
+pub fn as_decimal(expr: &Expr) -> Option<Expr> {
+    let Expr::Literal(ScalarValue::Float64(Some(float)), _) = expr else { return None };
+    let number = Number::from_float(*float).filter(|number| number.decimals() <= 18)?;
+    let digits = number.scaled(number.decimals()).filter(|digits| digits.abs() < 1 << 60)?;
+    let precision = digits.unsigned_abs().max(1).ilog10().max(number.decimals()) + 1;
+    Some(lit(ScalarValue::Decimal128(Some(digits), precision as u8, number.decimals() as i8)))
+}
+
+/// The type of values that stand together, if DataFusion would choose another.
+fn overriding(types: &[DataType]) -> Option<DataType> {
+    let mut distinct: Vec<&DataType> = types.iter().collect();
+    distinct.sort();
+    distinct.dedup();
+    let differs =
+        |left: &&DataType| distinct.iter().any(|right| types::lossless(left, right).is_some());
+    distinct.iter().any(differs).then(|| types::common(types)).flatten()
+}
+
+/// Casts terms that stand together to one type, and returns whether any has changed.
+pub fn unify(mut terms: Vec<&mut Expr>, schema: &DFSchema) -> bool {
+    let type_of = |term: &Expr| term.get_type(schema).unwrap_or(DataType::Null);
+    let mut types: Vec<DataType> = terms.iter().map(|term| type_of(term)).collect();
+    let mut has_changed = false;
+    if types.iter().any(DataType::is_decimal) {
+        for (term, data_type) in terms.iter_mut().zip(&mut types) {
+            if let Some(decimal) = as_decimal(term) {
+                *data_type = type_of(&decimal);
+                (**term, has_changed) = (decimal, true);
+            }
+        }
+    }
+    // Beside times, text is read as a time.
+    let has_time = types.iter().any(types::is_calendar);
+    let times = || types::common(types.iter().filter(|other| !types::is_text(other)));
+    let common = if has_time { times().filter(types::is_calendar) } else { overriding(&types) };
+    let Some(common) = common else { return has_changed };
+    for (term, data_type) in terms.into_iter().zip(&types) {
+        if *data_type != common {
+            (*term, has_changed) = (cast(std::mem::take(term), common.clone()), true);
+        }
+    }
+    has_changed
+}
+
+/// The same for each column of a union's sides.
+pub fn unify_sides(mut union: Union) -> Result<Union> {
+    let common = |column: usize| {
+        let sides = union.inputs.iter().map(|side| side.schema().field(column).data_type().clone());
+        overriding(&sides.collect::<Vec<_>>())
+    };
+    let common: Vec<_> = (0..union.schema.fields().len()).map(common).collect();
+    if common.iter().all(Option::is_none) {
+        return Ok(union);
+    }
+    for side in &mut union.inputs {
+        let columns = side.schema().columns().into_iter().zip(&common);
+        let exprs = columns.map(|(column, common)| match common {
+            Some(common) => cast(Expr::Column(column.clone()), common.clone())
+                .alias_qualified(column.relation, column.name),
+            None => Expr::Column(column),
+        });
+        *side =
+            Arc::new(LogicalPlan::Projection(Projection::try_new(exprs.collect(), side.clone())?));
+    }
+    Ok(union)
+}

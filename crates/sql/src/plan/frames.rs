@@ -1,0 +1,85 @@
+//! Giving the offsets of a window's frame their types, and refusing those that have no meaning.
+
+use arrow::datatypes::{DataType, IntervalMonthDayNano};
+use datafusion_common::{DFSchema, Result as Planned, ScalarValue};
+use datafusion_expr::expr::WindowFunction;
+use datafusion_expr::{ExprSchemable, WindowFrameBound, WindowFrameUnits};
+use thence_files::Result;
+use thence_kernels::Number;
+
+use crate::error::{Ours, external, wrong};
+use crate::functions::in_words;
+use crate::types::{self, INTERVAL};
+
+/// Returns whether the call has changed.
+pub fn settle(call: &mut WindowFunction, schema: &DFSchema) -> Planned<bool> {
+    let mut has_changed = false;
+    if let ("lag" | "lead", [value, _, default]) = (call.fun.name(), &mut call.params.args[..]) {
+        *default = std::mem::take(default).cast_to(&value.get_type(schema)?, schema)?;
+        has_changed = true;
+    }
+    let frame = &mut call.params.window_frame;
+    let (WindowFrameUnits::Range, Some(key)) = (frame.units, call.params.order_by.first()) else {
+        return Ok(has_changed);
+    };
+    let order = key.expr.get_type(schema)?;
+    let mut has_offset = false;
+    for bound in [&mut frame.start_bound, &mut frame.end_bound] {
+        if let WindowFrameBound::Preceding(offset) | WindowFrameBound::Following(offset) = bound {
+            has_offset |= !offset.is_null();
+            if let ScalarValue::Utf8(Some(text)) = offset {
+                (*offset, has_changed) = (typed(text, &order).map_err(external)?, true);
+            }
+        }
+    }
+    // With no offset the two units are the same, and DataFusion allows RANGE on only a few types.
+    if !has_offset && !order.is_numeric() && !types::is_calendar(&order) {
+        (frame.units, has_changed) = (WindowFrameUnits::Groups, true);
+    }
+    Ok(has_changed)
+}
+
+/// The offset of a `RANGE` frame, as it was written, over rows that are sorted by this type.
+fn typed(text: &str, order: &DataType) -> Result<ScalarValue> {
+    let negative = || {
+        wrong(format!("a frame's offset cannot be negative, as {text} is"))
+            .help("write a positive one, and swap PRECEDING and FOLLOWING")
+    };
+    let interval = |span: IntervalMonthDayNano| {
+        if span.months < 0 || span.days < 0 || span.nanoseconds < 0 {
+            return Err(negative());
+        }
+        Ok(ScalarValue::IntervalMonthDayNano(Some(span)))
+    };
+    let misfit = |cure: &str| {
+        wrong(format!("a RANGE frame over {} cannot be measured in {text}", types::name(order)))
+            .help(cure)
+    };
+    match text.trim().parse::<f64>() {
+        Ok(number) if number < 0.0 || number.is_nan() => Err(negative()),
+        Ok(number) if order.is_floating() || order.is_null() => Ok(number.into()),
+        Ok(float) if order.is_numeric() => {
+            let exact = text.parse::<i64>().ok().map(|whole| Number::new(whole.into(), 0));
+            let number =
+                exact.or(Number::from_float(float)).filter(|number| number.decimals() <= 18);
+            let scaled = number
+                .and_then(|number| Some((number.scaled(number.decimals())?, number.decimals())));
+            let (digits, scale) = scaled.ok_or_else(|| misfit("give a number of fewer digits"))?;
+            Ok(ScalarValue::Decimal128(Some(digits), 38, scale as i8))
+        }
+        Ok(days) if *order == DataType::Date32 && days.fract() == 0.0 => {
+            interval(IntervalMonthDayNano::new(0, days as i32, 0))
+        }
+        Err(_) if types::is_calendar(order) || order.is_null() => {
+            match ScalarValue::try_from_string(in_words(text), &INTERVAL).ours()? {
+                ScalarValue::IntervalMonthDayNano(Some(span)) => interval(span),
+                _ => Err(misfit("give an INTERVAL")),
+            }
+        }
+        _ if types::is_calendar(order) => {
+            Err(misfit("give an INTERVAL, as in INTERVAL '3 days' PRECEDING"))
+        }
+        _ if order.is_numeric() => Err(misfit("give a number")),
+        _ => Err(misfit("order by a number, a date or a timestamp, or count ROWS or GROUPS")),
+    }
+}
