@@ -59,7 +59,7 @@ impl Planner {
     }
 
     /// A statement's query as it is written: with its [sites](plan::Site) and all its casts.
-    /// It fails as running it would, short of reading rows.
+    /// Its types are those of the whole files, and it fails as running it would.
     pub fn inspect(&self, statement: &Statement) -> Result<Bound> {
         let query = statement.query().expect("the caller has asked");
         let environment =
@@ -74,7 +74,11 @@ impl Planner {
                 notices,
             })
         };
-        self.attempt(inspect).map_err(|error| statement.explain(error))
+        self.0
+            .inputs
+            .survey_whole(self.pool())
+            .and_then(|_| inspect())
+            .map_err(|error| statement.explain(error))
     }
 
     /// A statement's query, on sources that end at `cut`.

@@ -67,9 +67,16 @@ impl ExprPlanner for Operators {
                     error.help("cast it to a number, which names any value that is not one"),
                 ));
             }
+            Op::StringConcat
+                if both(|list| item_of(list).is_some()) && !both(DataType::is_null) =>
+            {
+                let are_present = left.clone().is_not_null().and(right.clone().is_not_null());
+                let joined = BUILT_IN.scalar["array_concat"].call(vec![left, right]);
+                return Ok(PlannerResult::Planned(
+                    datafusion_expr::when(are_present, joined).end()?,
+                ));
+            }
             Op::StringConcat => {}
-            _ if types.iter().any(is_calendar) && types.iter().any(is_length) => {}
-            _ if types.iter().any(|operand| matches!(operand, DataType::Time64(_))) => {}
             _ => _ = unify(vec![&mut left, &mut right], schema),
         }
         let types =

@@ -114,14 +114,14 @@ pub fn without_exponent(text: &str) -> String {
     }
 }
 
-/// Arrow would read a bare number as a count of ticks.
+/// Arrow would read a bare number as a count of ticks. A date may come first, and is dropped.
 fn text_to_time_of_day(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    fn clock(text: &str) -> Option<&str> {
+        let before = text[..text.find(':')?].rfind([' ', 'T']);
+        Some(trim(&text[before.map_or(0, |place| place + 1)..]))
+    }
     let texts = or_null(texts, &DataType::Utf8)?;
-    let clocks = texts
-        .as_string::<i32>()
-        .iter()
-        .map(|text| text.map(trim).filter(|text| text.contains(':')));
-    or_null(&clocks.collect::<StringArray>(), to)
+    or_null(&texts.as_string::<i32>().iter().map(|text| clock(text?)).collect::<StringArray>(), to)
 }
 
 /// `\x00ff` is PostgreSQL's spelling of two bytes, and `\x00\xff` is DuckDB's.

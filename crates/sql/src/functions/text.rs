@@ -71,10 +71,8 @@ fn pad(name: &'static str) -> Native {
 
 /// An empty separator stands between every two characters.
 fn split<'t>(text: &'t str, separator: &'t str) -> Box<dyn Iterator<Item = &'t str> + 't> {
-    if separator.is_empty() && !text.is_empty() {
+    if separator.is_empty() {
         Box::new(text.split_inclusive(|_| true))
-    } else if separator.is_empty() {
-        Box::new(std::iter::once(text))
     } else {
         Box::new(text.split(separator))
     }

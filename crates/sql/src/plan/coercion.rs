@@ -107,7 +107,10 @@ pub fn unify(mut terms: Vec<&mut Expr>, schema: &DFSchema) -> bool {
         }
     }
     // Beside times, text is read as a time.
-    let has_time = types.iter().any(types::is_calendar);
+    let is_time = |data_type: &DataType| {
+        types::is_calendar(data_type) || types::is_text(data_type) || data_type.is_null()
+    };
+    let has_time = types.iter().any(types::is_calendar) && types.iter().all(is_time);
     let times = || types::common(types.iter().filter(|other| !types::is_text(other)));
     let common = if has_time { times().filter(types::is_calendar) } else { overriding(&types) };
     let Some(common) = common else { return has_changed };

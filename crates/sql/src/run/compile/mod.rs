@@ -7,16 +7,16 @@ mod groups;
 mod joins;
 mod tables;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use arrow::compute::SortOptions;
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::expr::InSubquery;
 use datafusion_expr::{Expr, FetchType, LogicalPlan, SkipType, SortExpr, TableScan, Values, lit};
-use thence_files::Result;
 use thence_files::input::Size;
 use thence_files::output::Compression;
+use thence_files::{Error, ErrorKind, Result};
 
 use super::batch::record;
 use super::expression::{Expression, exactly};
@@ -35,6 +35,7 @@ use crate::error::{Ours, external, wrong};
 use crate::inputs::FileTable;
 use crate::plan::{self, Series, WorkTable};
 use crate::tables::Snapshot;
+use crate::types::is_text;
 
 pub struct Compiler<'e> {
     engine: &'e Engine,
@@ -44,6 +45,8 @@ pub struct Compiler<'e> {
     /// The nodes whose rows the caller brings, and whether every as-of join keeps its versions.
     feeds: Vec<(&'e LogicalPlan, Feed)>,
     keeps_versions: bool,
+    /// Whether a `LIMIT` may stop the node that is being compiled before its last row.
+    stops_early: Cell<bool>,
 }
 
 /// What will be read of a plan's result.
@@ -71,7 +74,7 @@ fn options(key: &SortExpr) -> SortOptions {
     SortOptions { descending: !key.asc, nulls_first: key.nulls_first }
 }
 
-fn unsupported(what: &str) -> thence_files::Error {
+fn unsupported(what: &str) -> Error {
     wrong(format!("{what} is not supported"))
         .help("write it as a join; for the latest row before a time, an ASOF JOIN")
 }
@@ -84,6 +87,7 @@ impl<'e> Compiler<'e> {
             recursions: RefCell::default(),
             feeds: Vec::new(),
             keeps_versions: false,
+            stops_early: Cell::new(false),
         }
     }
 
@@ -99,7 +103,19 @@ impl<'e> Compiler<'e> {
         self.node(plan, Demand::all(plan))
     }
 
-    fn node(&self, plan: &LogicalPlan, mut demand: Demand) -> Result<Node> {
+    fn node(&self, plan: &LogicalPlan, demand: Demand) -> Result<Node> {
+        let outer = self.stops_early.get();
+        self.stops_early.set(match plan {
+            LogicalPlan::Limit(limit) => outer || limit.fetch.is_some(),
+            LogicalPlan::Aggregate(_) | LogicalPlan::Sort(_) | LogicalPlan::Window(_) => false,
+            _ => outer,
+        });
+        let node = self.operator(plan, demand);
+        self.stops_early.set(outer);
+        node
+    }
+
+    fn operator(&self, plan: &LogicalPlan, mut demand: Demand) -> Result<Node> {
         let outputs = || Output::all(plan.schema());
         if let Some((_, feed)) = self.feeds.iter().find(|(own, _)| std::ptr::eq(*own, plan)) {
             return Ok(Node::new("Stream".into(), feed.clone(), Vec::new(), outputs()));
@@ -246,6 +262,13 @@ impl<'e> Compiler<'e> {
         let columns =
             scan.projection.clone().unwrap_or_else(|| (0..schema.fields().len()).collect());
         if let Some(file) = source.downcast_ref::<FileTable>() {
+            // A guessed type is checked only by the rows that are read, and text fits any row.
+            let is_open = |&column: &usize| {
+                file.columns[column].is_guess && !is_text(&file.columns[column].data_type)
+            };
+            if self.stops_early.get() && columns.iter().any(is_open) {
+                return Err(Error::new(ErrorKind::Type, "rows past the LIMIT may change a type"));
+            }
             return Scan::node(file.clone(), columns, &self.engine.pool.resources, self.copies);
         } else if let Some(snapshot) = Snapshot::of(scan) {
             let reading = Reading::new(snapshot.clone(), scan.table_name.table(), &scan.filters)?;
