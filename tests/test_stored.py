@@ -14,7 +14,7 @@ ROWS = "".join(f"{i - i * 7 % 3},{'xy'[i * i % 3]},{i * 37 % 11 / 4}\n" for i in
 @pytest.mark.usefixtures("thence")
 @pytest.mark.parametrize("folder", sorted((Path(__file__).parent / "stored").glob("checkpoint-*")))
 def test_a_checkpoint_goes_on(folder):
-    """Each was stopped after 56 rows."""
+    """Each was stopped after 56 rows. One holds values whose types have since changed."""
     shutil.copytree(folder, ".", dirs_exist_ok=True)
     before, whole = text_of("out.csv"), stream("-f", "job.sql", stdin=ROWS).stdout
     assert 1 < before.count("\n") < whole.count("\n")

@@ -152,7 +152,11 @@ impl Moments {
     /// The sum of squares about the mean.
     pub fn squares(self) -> f64 {
         let [first, second, _] = self.powers;
-        not_negative(second - first * first / self.count)
+        if second.is_infinite() {
+            second
+        } else {
+            not_negative(second - first * first / self.count)
+        }
     }
 
     /// The sum of cubes about the mean.

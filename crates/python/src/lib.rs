@@ -40,6 +40,12 @@ mod native {
         py.detach(|| thence_cli::main(arguments))
     }
 
+    /// The built-in functions of SQL.
+    #[pyfunction]
+    fn function_names() -> Vec<&'static str> {
+        thence_sql::function_names().collect()
+    }
+
     #[pyfunction]
     fn find_column(names: Vec<String>, wanted: &str, table: &str) -> PyResult<usize> {
         let names: Vec<&str> = names.iter().map(String::as_str).collect();

@@ -32,7 +32,7 @@ pub use cluster::perform;
 pub use error::{Ours, tidy};
 pub use functions::{
     Caller, EARLIER, Foreign, IDENTITY, LATER, Usable, WINDOW_END, WINDOW_START, is_built_in,
-    is_volatile, without_exponent,
+    is_volatile, names as function_names, without_exponent,
 };
 pub use inputs::{FileTable, Flow, Opener, Request};
 pub use planner::Planner;

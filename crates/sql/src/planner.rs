@@ -3,13 +3,18 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use arrow::array::AsArray;
+use arrow::datatypes::DataType;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion_expr::{Expr, LogicalPlan};
+use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, lit};
 use thence_files::input::{Format, Table};
 use thence_files::output::WriteOptions;
 use thence_files::{Error, ErrorKind, Pool, Result, lock};
+use thence_kernels::Zone;
 
 use crate::bind::{self, Bound, Environment};
+use crate::error::Ours;
+use crate::functions::BUILT_IN;
 use crate::inputs::Request;
 use crate::source::{Cut, Declared, Source};
 use crate::syntax::Statement;
@@ -95,6 +100,24 @@ impl Planner {
 
     pub fn source(&self, source: &Arc<Source>) -> Result<LogicalPlan> {
         bind::source(source, &self.0)
+    }
+
+    /// A known time of a source that the clocks of `zone` never show, as text. Rows that have yet
+    /// to come cannot be looked at.
+    pub fn skipped_time(&self, source: &Arc<Source>, zone: Zone) -> Result<Option<String>> {
+        let is_live = self.0.inputs.is_live() || source.request.is_topic();
+        let Some(declared) = source.times.as_ref().filter(|_| !is_live) else { return Ok(None) };
+        let rows = self.source(source)?;
+        let (known, DataType::Timestamp(_, None)) = bind::column(&rows, &declared.known)? else {
+            return Ok(None);
+        };
+        let turned =
+            |time: Expr| BUILT_IN.scalar["timezone"].call(vec![lit(zone.to_string()), time]);
+        let skipped = LogicalPlanBuilder::from(rows)
+            .filter(turned(turned(known.clone())).not_eq(known.clone()))
+            .and_then(|rows| rows.project([cast(known, DataType::Utf8)])?.build());
+        let times = run::column(&plan::optimize(skipped.ours()?)?, &self.0.engine, 1)?;
+        Ok(times.as_string::<i32>().iter().flatten().next().map(str::to_owned))
     }
 
     /// The files behind a source.

@@ -88,10 +88,16 @@ pub fn lossless(left: &DataType, right: &DataType) -> Option<DataType> {
     }
 }
 
+/// Whether one is a time and the other a number, which DataFusion would take for a count of days.
+fn are_unrelated(left: &DataType, right: &DataType) -> bool {
+    (left.is_temporal() && right.is_numeric()) || (left.is_numeric() && right.is_temporal())
+}
+
 /// The type in which values of all these types can stand together.
 pub fn common<'t>(types: impl IntoIterator<Item = &'t DataType>) -> Option<DataType> {
     types.into_iter().try_fold(DataType::Null, |so_far, next| match (&so_far, next) {
         (DataType::Null, other) | (other, DataType::Null) => Some(other.clone()),
+        _ if are_unrelated(&so_far, next) => None,
         _ => lossless(&so_far, next).or_else(|| comparison_coercion(&so_far, next)),
     })
 }

@@ -87,14 +87,26 @@ fn sql_runs_only_what_is_proved() {
 }
 
 #[test]
-fn check_reads_no_more_than_a_sample() {
-    let folder = Folder::with(
-        format!("{ROWS}{}too,many,cells,here\n", "a,2024-01-05,5\n".repeat(99_999)),
-        "",
-    );
-    folder.write("q.sql", format!("{SOURCE}FROM t"));
-    folder.says(("check -f q.sql", &[]), 0, &[]);
-    folder.says(("audit -f q.sql", &[]), 2, &["line 100005"]);
+fn check_proves_things_of_the_types_of_the_whole_file() {
+    let query = "CREATE SOURCE t FROM 'l.csv' WITH (known = 'at');
+        SELECT at, x FROM t WHERE x IN (SELECT x FROM t early WHERE early.at::BIGINT <= t.at)";
+    let whole = format!("at,x\n{}", "1,5\n".repeat(9_999));
+    for (rows, code) in [(whole.clone(), 0), (whole + "1.25,5\n", 1)] {
+        let folder = Folder::with(rows, "");
+        folder.write("q.sql", query);
+        folder.says(("check -f q.sql", &[]), code, &[]);
+    }
+}
+
+#[test]
+fn a_proof_that_needs_local_times_in_order_looks_for_one_that_the_clocks_skip() {
+    let query = "CREATE SOURCE t FROM 'l.csv' WITH (known = 'ts', timezone = 'Europe/Berlin');
+        SELECT ts AT TIME ZONE 'Europe/Berlin' AS instant, count(*) OVER (ORDER BY ts) FROM t";
+    for (clock, code, words) in [("01:45", 0, "point in time"), ("02:45", 1, "02:45:00")] {
+        let folder = Folder::with(format!("ts\n2024-03-31 {clock}:00\n2024-03-31 03:05:00\n"), "");
+        folder.write("q.sql", query);
+        folder.says(("check --time instant -f q.sql", &[]), code, &[words]);
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use arrow::datatypes::DataType;
 use thence_files::{Fault, Result};
 use thence_join::{Clock, Timing};
 use thence_kernels::{NO_WATERMARK, Tick};
-use thence_sql::run::{Batch, Piecewise, Times, from_ticks};
+use thence_sql::run::{Batch, Piecewise, Times, from_ticks, with_types};
 
 use super::{Cx, Lane, Operator, Pulled};
 use crate::chunk::{Chunk, split, turns};
@@ -173,7 +173,13 @@ impl<T: Tick, V: Versions<T> + 'static> Operator for AsOf<T, V> {
     fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
         let [left, right, ended @ ..] = restoring.numbers::<4>()?;
         (self.frontiers, self.have_ended) = ([left, right], ended.map(|own| own != 0));
-        restoring.batches()?.into_iter().try_for_each(|rows| self.hold(rows))?;
-        restoring.batches()?.into_iter().try_for_each(|rows| self.versions.add(rows, &self.terms))
+        for rows in restoring.batches()? {
+            self.hold(with_types(&rows, self.terms.plan.root.inputs[0].types())?)?;
+        }
+        for rows in restoring.batches()? {
+            let rows = with_types(&rows, self.terms.plan.root.inputs[1].types())?;
+            self.versions.add(rows, &self.terms)?;
+        }
+        Ok(())
     }
 }

@@ -12,7 +12,7 @@ use thence_files::Result;
 use thence_kernels::NO_WATERMARK;
 use thence_sql::Ours;
 use thence_sql::order::{has_sort_form, normal};
-use thence_sql::run::{Piecewise, exactly, fitted};
+use thence_sql::run::{Group, Piecewise, exactly, fitted};
 
 use super::aggregate::{Closing, group_of};
 use super::resumable::{self, Boxed};
@@ -232,7 +232,16 @@ impl Operator for Counting {
     fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
         self.has_ended = restoring.numbers::<1>()? != [0];
         let times = restoring.list()?;
-        let types = || self.plan.root.types();
+        let Group { keys, aggregates, .. } = group_of(&self.plan);
+        let results: Vec<_> =
+            aggregates.iter().map(|aggregate| aggregate.function.field()).collect();
+        let types = || {
+            self.plan
+                .root
+                .types()
+                .take(keys.len())
+                .chain(results.iter().map(|field| field.data_type()))
+        };
         let mut groups = restoring
             .values_in(types())?
             .into_iter()

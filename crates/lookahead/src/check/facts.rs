@@ -51,11 +51,11 @@ impl Facts {
     }
 
     pub fn not_null(&mut self, terms: &Terms, term: Term) {
-        self.present.extend(std::iter::successors(Some(term), |&term| terms.rises_with(term)));
+        self.present.extend(std::iter::successors(Some(term), |&term| terms.null_with(term)));
     }
 
     pub fn is_present(&self, terms: &Terms, term: Term) -> bool {
-        let mut chain = std::iter::successors(Some(term), |&term| terms.rises_with(term));
+        let mut chain = std::iter::successors(Some(term), |&term| terms.null_with(term));
         chain.any(|term| term == ZERO || self.present.contains(&term))
     }
 

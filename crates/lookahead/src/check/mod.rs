@@ -28,8 +28,10 @@ mod times;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use thence_files::{Error, ErrorKind, Result};
 use thence_join::Wait;
+use thence_kernels::Zone;
 use thence_sql::plan::{Lineage, Mark};
 use thence_sql::{Bound, Planner, Source, Statement};
 
@@ -95,25 +97,46 @@ struct Prover<'q> {
 
 /// The statement must have a query.
 pub fn check(planner: &Planner, statement: &Statement, question: &Question) -> Result<Verdict> {
-    let Bound { plan, evaluated, notices } = planner.inspect(statement)?;
-    let lineage = Lineage::of(&plan);
+    let bound = planner.inspect(statement)?;
+    let (mut verdict, zones) = prove(&bound, question, Terms::new(false))?;
+    if verdict.leaks.is_empty() || zones.is_empty() {
+        return Ok(verdict);
+    }
+    // The proof may need local times to be in the order of their instants, which only the data can show.
+    let (if_real, _) = prove(&bound, question, Terms::new(true))?;
+    if if_real.leaks.is_empty() {
+        for source in Lineage::of(&bound.plan).sources {
+            for &zone in &zones {
+                if let Some(time) = planner.skipped_time(&source, zone)? {
+                    let cure = format!(
+                        "{} has the time {time}, which the clocks of {zone} skip; correct it, or order by its instant, with AT TIME ZONE",
+                        source.name
+                    );
+                    verdict
+                        .leaks
+                        .iter_mut()
+                        .for_each(|leak| leak.error = leak.error.clone().help(&cure));
+                    return Ok(verdict);
+                }
+            }
+        }
+    }
+    Ok(if_real)
+}
+
+/// The verdict, and the zones in which known times are read as instants.
+fn prove(bound: &Bound, question: &Question, terms: Terms) -> Result<(Verdict, HashSet<Zone>)> {
+    let Bound { plan, evaluated, notices } = bound;
+    let lineage = Lineage::of(plan);
     let stamp = question.stamp(plan.schema(), &lineage)?;
     let (steps, sources, statics, sites, outer, failure) = Default::default();
-    let mut prover = Prover {
-        stamp: stamp.as_ref(),
-        terms: Terms::new(),
-        steps,
-        sources,
-        statics,
-        sites,
-        outer,
-        failure,
-    };
+    let mut prover =
+        Prover { stamp: stamp.as_ref(), terms, steps, sources, statics, sites, outer, failure };
 
-    let mut result = prover.relation(&plan);
+    let mut result = prover.relation(plan);
     for (plan, quote) in evaluated {
-        let own = prover.relation(&plan);
-        let step = prover.push(Step { kind: Kind::Evaluated, quote: Some(quote) });
+        let own = prover.relation(plan);
+        let step = prover.push(Step { kind: Kind::Evaluated, quote: Some(quote.clone()) });
         result.rows.add(&needs_of(&own.columns).with(&own.rows).map(|need| {
             need.bounds.clear();
             need.blame = need.source.map_or(need.blame, |_| step);
@@ -136,13 +159,9 @@ pub fn check(planner: &Planner, statement: &Statement, question: &Question) -> R
         }
     }
     let leaks = leaks.into_iter().map(|(_, leak)| leak).collect();
-    Ok(Verdict {
-        time: stamp.as_ref().map(|stamp| stamp.name.clone()),
-        columns,
-        leaks,
-        proof,
-        notices,
-    })
+    let time = stamp.as_ref().map(|stamp| stamp.name.clone());
+    let verdict = Verdict { time, columns, leaks, proof, notices: notices.clone() };
+    Ok((verdict, prover.terms.zones_of_known_times().into_iter().collect()))
 }
 
 impl Prover<'_> {
@@ -150,11 +169,16 @@ impl Prover<'_> {
         let (Some(source), Some(stamp)) = (need.source, self.stamp) else { return false };
         let zone = self.sources[source].1.zones.map(|[own, _]| own);
         let goal = self.terms.in_zone((time, &stamp.clock.data_type), zone);
-        // An earlier reading of the same clock is an earlier instant.
+        // An earlier reading of the same clock is an earlier instant, unless the clocks skip it.
         let is_earlier = |bound: &facts::Bound| match *self.terms.shape(bound.point.term) {
             Shape::Instant(local, own)
                 if Some(own) == zone && goal != time && bound.point.offset <= 0 =>
             {
+                let local = if self.terms.keeps_order(local) {
+                    local
+                } else {
+                    local.plus(terms::CLOCK_CHANGE)
+                };
                 facts.reaches(&self.terms, &[facts::Bound { point: local, ..*bound }], time)
             }
             _ => false,

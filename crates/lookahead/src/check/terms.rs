@@ -87,6 +87,13 @@ struct Entry {
 pub struct Terms {
     entries: Vec<Entry>,
     known: HashMap<Shape, Term>,
+    /// The terms that are the known columns of sources.
+    known_times: Vec<Term>,
+    /// The local times that some step reads as the later of their two instants. The left time of
+    /// an as-of join is read as the earlier, which no later reading of the clock comes before.
+    read_late: Vec<Point>,
+    /// Whether no known time is a reading that a zone's clocks skip.
+    are_known_times_real: bool,
 }
 
 fn gcd(a: i128, b: i128) -> i128 {
@@ -110,10 +117,16 @@ pub fn month_lengths(months: i64) -> [i128; 2] {
 }
 
 impl Terms {
-    pub fn new() -> Self {
+    pub fn new(are_known_times_real: bool) -> Self {
         let zero =
             Entry { shape: Shape::Call(String::new(), Vec::new()), grain: 0, laws: Vec::new() };
-        Self { entries: vec![zero], known: HashMap::default() }
+        Self {
+            entries: vec![zero],
+            known: HashMap::default(),
+            known_times: Vec::new(),
+            read_late: Vec::new(),
+            are_known_times_real,
+        }
     }
 
     /// Every term so far is below this, and no later one is.
@@ -202,7 +215,8 @@ impl Terms {
         })
     }
 
-    pub fn instant(&mut self, local: Point, zone: Zone) -> Point {
+    pub fn instant(&mut self, local: Point, zone: Zone, reading: Reading) -> Point {
+        self.read_late.extend((reading == Reading::Later).then_some(local));
         if zone.is_fixed() {
             return local.plus(zone.to_instant(0, Reading::Later));
         }
@@ -239,14 +253,47 @@ impl Terms {
         )
     }
 
-    /// The one term of which this is a function that keeps nulls and never falls, if there is one.
-    pub fn rises_with(&self, term: Term) -> Option<Term> {
+    pub fn add_known_time(&mut self, term: Term) {
+        self.known_times.push(term);
+    }
+
+    /// The zones with changing clocks in which some source's known time is read as an instant.
+    pub fn zones_of_known_times(&self) -> Vec<Zone> {
+        let zone = |entry: &Entry| match entry.shape {
+            Shape::Instant(local, zone) if self.known_times.contains(&local.term) => Some(zone),
+            _ => None,
+        };
+        self.entries.iter().filter_map(zone).collect()
+    }
+
+    /// Whether a later reading of the clock than `local` is never an earlier instant. A reading that
+    /// the clocks skip is an exception: 02:30 stands for 03:30, which is after 03:10.
+    pub fn keeps_order(&self, local: Point) -> bool {
+        let is_known_time = local.offset == 0 && self.known_times.contains(&local.term);
+        !self.read_late.contains(&local)
+            || self.grain(local) % ONE_DAY == 0
+            || (is_known_time && self.are_known_times_real)
+    }
+
+    /// The one term of which this is a function that keeps nulls, if there is one.
+    pub fn null_with(&self, term: Term) -> Option<Term> {
         match *self.shape(term) {
-            // With hours, 30 January at 23:00 passes 31 January at 01:00.
-            Shape::Months(from, _, None) if self.grain(from) % ONE_DAY == 0 => Some(from.term),
-            Shape::Instant(from, _) | Shape::Floor(from, _) => Some(from.term),
+            Shape::Months(from, ..) | Shape::Instant(from, _) | Shape::Floor(from, _) => {
+                Some(from.term)
+            }
             _ => None,
         }
+    }
+
+    /// The same, if the function also never falls.
+    pub fn rises_with(&self, term: Term) -> Option<Term> {
+        let rises = match *self.shape(term) {
+            // With hours, 30 January at 23:00 passes 31 January at 01:00.
+            Shape::Months(from, _, zone) => zone.is_none() && self.grain(from) % ONE_DAY == 0,
+            Shape::Instant(local, _) => self.keeps_order(local),
+            _ => true,
+        };
+        self.null_with(term).filter(|_| rises)
     }
 
     /// The terms of which this is a function, unless it is fresh.

@@ -4,7 +4,7 @@ use arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalUnit};
 use datafusion_common::ScalarValue;
 use thence_join::Wait;
 use thence_kernels::calendar::SECOND;
-use thence_kernels::{Number, Span, Zone};
+use thence_kernels::{Number, Reading, Span, Zone};
 use thence_sql::types::{is_calendar, is_zoned};
 use thence_sql::{WINDOW_END, WINDOW_START};
 
@@ -62,8 +62,12 @@ impl Terms {
     /// When a row that is known at `known` has finished waiting.
     pub fn waited(&mut self, (known, data_type): (Point, &DataType), wait: Wait) -> Point {
         let zone = wait.zones.map(|[_, right]| right);
-        let known =
-            self.in_zone((known.plus(if wait.next_day { ONE_DAY } else { 0 }), data_type), zone);
+        if known.offset == 0 && *self.shape(known.term) == Shape::Fresh {
+            self.add_known_time(known.term);
+        }
+        let known = known.plus(if wait.next_day { ONE_DAY } else { 0 });
+        let place = zone.filter(|_| !is_zoned(data_type));
+        let known = place.map_or(known, |zone| self.instant(known, zone, Reading::Later));
         match wait.delay {
             None => known,
             Some(Span::Calendar { months, nanos }) => self.months(known, months, zone).plus(nanos),
@@ -77,9 +81,10 @@ impl Terms {
         }
     }
 
-    /// A time as an instant, if it has no zone of its own and one is given.
+    /// A left time as an instant, if it has no zone of its own and one is given.
     pub fn in_zone(&mut self, (time, data_type): (Point, &DataType), zone: Option<Zone>) -> Point {
-        zone.filter(|_| !is_zoned(data_type)).map_or(time, |zone| self.instant(time, zone))
+        zone.filter(|_| !is_zoned(data_type))
+            .map_or(time, |zone| self.instant(time, zone, Reading::Earlier))
     }
 
     pub fn cast(
@@ -94,9 +99,8 @@ impl Terms {
             return is_exact.then_some(*point);
         }
         let point = match (is_zoned(from), is_zoned(to)) {
-            (false, true) => {
-                own_zone(to).map_or(Some(*point), |zone| Some(self.instant(*point, zone?)))?
-            }
+            (false, true) => own_zone(to)
+                .map_or(Some(*point), |zone| Some(self.instant(*point, zone?, Reading::Later)))?,
             (true, false) if own_zone(from).is_some() => return None,
             _ => *point,
         };
@@ -154,7 +158,7 @@ impl Terms {
             ("timezone", [zone, time]) if is_calendar(&time.data_type) && is_zoned(returns) => zone
                 .text()
                 .and_then(|zone| zone.parse().ok())
-                .map(|zone| self.instant(time.point, zone)),
+                .map(|zone| self.instant(time.point, zone, Reading::Later)),
             _ => None,
         };
         known.unwrap_or_else(|| {
@@ -220,6 +224,13 @@ impl Terms {
                     None => return,
                 };
                 let slack = match own_zone(&time.data_type) {
+                    // A bucket of elapsed time ends where the clocks go back.
+                    Some(_)
+                        if longest < ONE_DAY
+                            && longest % grain(&time.data_type).unwrap_or(1) == 0 =>
+                    {
+                        0
+                    }
                     Some(_) => CLOCK_CHANGE,
                     None if longest % grain(&time.data_type).unwrap_or(1) == 0
                         && (origin.is_empty() || time.data_type != DataType::Date32) =>

@@ -1,11 +1,16 @@
 //! `check` against `audit`: on queries whose verdict is known, and on random ones.
 
+mod clocks;
 mod generator;
 mod world;
 
+use thence_files::ErrorKind;
 use thence_lookahead::Finding;
 
 use self::world::World;
+
+/// More than any source here has times.
+const EVERY_CUT: usize = 1_000;
 
 /// Each query of a file, with the comment above it.
 fn cases(file: &str) -> impl Iterator<Item = (&str, &str)> {
@@ -65,7 +70,9 @@ fn try_random(world: &World, seeds: std::ops::Range<u64>) -> [usize; 3] {
     for seed in seeds {
         let query = generator::query(seed);
         let verdict = world.check(&query).unwrap_or_else(|error| panic!("{query}\n{error:?}"));
-        let finding = match world.audit(&query, 8) {
+        // Every cut takes twenty times as long, so it is for a run that asks for more cases.
+        let is_thorough = verdict.leaks.is_empty() && std::env::var_os("THENCE_CASES").is_some();
+        let finding = match world.audit(&query, if is_thorough { EVERY_CUT } else { 8 }) {
             Ok(audit) => audit.finding,
             Err(error) if error.message.starts_with("no rows were compared") => continue,
             Err(error) => panic!("{query}\n{error:?}"),
@@ -99,4 +106,33 @@ fn no_random_query_is_accepted_and_then_faulted() {
         faulted * 5 >= refused * 4 && refused > 0,
         "{faulted} of {refused} refused are faulted"
     );
+}
+
+#[test]
+fn every_proof_about_clocks_holds_at_every_cut() {
+    let cases: u64 = std::env::var("THENCE_CASES").map_or(200, |cases| cases.parse().unwrap());
+    let (mut proved, mut failures) = (0, Vec::new());
+    for first in (0..cases).step_by(10) {
+        world::run_on(clocks::files, clocks::SOURCES, first, |world| {
+            for (seed, query) in (first..first + 10).map(|seed| (seed, clocks::query(seed))) {
+                match world.check(&query) {
+                    Ok(verdict) if verdict.leaks.is_empty() => proved += 1,
+                    Err(error) if error.kind == ErrorKind::Internal => panic!("{query}\n{error:?}"),
+                    _ => continue,
+                }
+                let finding = match world.audit(&query, EVERY_CUT) {
+                    Ok(audit) => audit.finding,
+                    Err(error) if error.message.starts_with("no rows were compared") => None,
+                    Err(error) => panic!("{query}\n{error:?}"),
+                };
+                if let Some(Finding::LookAhead(found) | Finding::Unrepeatable(found)) = finding {
+                    failures.push(format!(
+                        "seed {seed} is accepted, and looks ahead:\n{query}\n{found:?}"
+                    ));
+                }
+            }
+        });
+    }
+    assert_none(failures.into_iter());
+    assert!(proved * 8 >= cases, "{proved} of {cases} are proved");
 }

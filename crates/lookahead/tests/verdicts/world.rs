@@ -38,7 +38,10 @@ fn day(days: i64) -> String {
     format!("{year}-{month:02}-{day:02}")
 }
 
-fn files(rng: &mut Rng) -> [(&'static str, &'static str, Vec<String>); 6] {
+/// Each file's name, header and rows.
+type Files = Vec<(&'static str, &'static str, Vec<String>)>;
+
+fn files(rng: &mut Rng) -> Files {
     let [mut prices, mut filings, mut trades, mut news, mut sectors] = [(); 5].map(|()| Vec::new());
     for (firm, tic) in ["A", "B", "C"].into_iter().enumerate() {
         sectors.push(format!("{tic},S{}", firm % 2));
@@ -76,7 +79,7 @@ fn files(rng: &mut Rng) -> [(&'static str, &'static str, Vec<String>); 6] {
     prices.push("A,,77,77".into());
     filings.push(format!("B,{},,99,false", day(4)));
     let steps = (0..40).map(|step| format!("{step},{}", rng.u32(..100))).collect();
-    [
+    vec![
         ("prices", "tic,date,close,volume", prices),
         ("filings", "tic,period,filed,eps,gone", filings),
         ("trades", "tic,ts,size", trades),
@@ -86,8 +89,17 @@ fn files(rng: &mut Rng) -> [(&'static str, &'static str, Vec<String>); 6] {
     ]
 }
 
-/// Does `work` on a thread with room for a query's tree.
 pub fn run<T: Send>(seed: u64, work: impl FnOnce(&World) -> T + Send) -> T {
+    run_on(files, SOURCES, seed, work)
+}
+
+/// Does `work` on a thread with room for a query's tree.
+pub fn run_on<T: Send>(
+    files: fn(&mut Rng) -> Files,
+    sources: &str,
+    seed: u64,
+    work: impl FnOnce(&World) -> T + Send,
+) -> T {
     let work = || {
         let (scratch, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
         for (name, header, mut rows) in files(&mut rng) {
@@ -99,7 +111,7 @@ pub fn run<T: Send>(seed: u64, work: impl FnOnce(&World) -> T + Send) -> T {
         let folder = scratch.path().to_str().unwrap().to_owned();
         let mut session = Session::new(Resources::new(Some(1 << 28), Some(1), None), None).unwrap();
         for statement in
-            Script::parse("sources", &SOURCES.replace('@', &folder)).unwrap().statements
+            Script::parse("sources", &sources.replace('@', &folder)).unwrap().statements
         {
             session
                 .execute(&statement, &WriteOptions::new(Target::Stdout, None, None).unwrap())

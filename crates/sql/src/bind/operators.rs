@@ -10,7 +10,7 @@ use thence_files::input::fold_name;
 use crate::error::{external, wrong};
 use crate::functions::{BUILT_IN, TIMES};
 use crate::plan::{as_decimal, unify};
-use crate::types::{TIMESTAMP, is_calendar, is_length, is_text, item_of};
+use crate::types::{TIMESTAMP, is_length, is_text, item_of};
 
 #[derive(Debug)]
 pub(super) struct Operators;
@@ -65,6 +65,20 @@ impl ExprPlanner for Operators {
                 let error = wrong(format!("cannot apply {op} to text"));
                 return Err(external(
                     error.help("cast it to a number, which names any value that is not one"),
+                ));
+            }
+            Op::BitwiseAnd | Op::BitwiseOr | Op::PGBitwiseShiftLeft | Op::PGBitwiseShiftRight
+                if !both(DataType::is_integer) =>
+            {
+                return Err(external(wrong(format!("{op} takes whole numbers"))));
+            }
+            Op::Plus
+                if types.iter().all(|operand| {
+                    matches!(operand, DataType::Time32(_) | DataType::Time64(_))
+                }) =>
+            {
+                return Err(external(
+                    wrong("two times of day cannot be added").help("add an INTERVAL"),
                 ));
             }
             Op::StringConcat

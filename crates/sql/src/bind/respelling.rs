@@ -130,6 +130,12 @@ impl Resolver<'_> {
                     Some(digits) if is_decimal => {
                         **inner = Expr::value(Value::SingleQuotedString(digits))
                     }
+                    // In a file's cell this is a missing value, but here it is meant as a number.
+                    None if is_decimal && inner.to_string().eq_ignore_ascii_case("'nan'") => {
+                        return Err(wrong("a DECIMAL cannot be NaN")
+                            .help("cast it to DOUBLE")
+                            .point(inner.span()));
+                    }
                     None if matches!(**inner, Expr::Value(_)) => {}
                     _ => *expr = terms::call(functions::IDENTITY.into(), [terms::take(expr)]),
                 }
@@ -160,6 +166,12 @@ impl Resolver<'_> {
                     op,
                     right: Box::new(whole),
                 };
+            }
+            Expr::Like { pattern, escape_char: escape @ Some(_), .. }
+            | Expr::ILike { pattern, escape_char: escape @ Some(_), .. } => {
+                let arguments =
+                    [terms::take(pattern)].into_iter().chain(escape.take().map(Expr::Value));
+                **pattern = terms::call(functions::LIKE_PATTERN.into(), arguments);
             }
             Expr::SimilarTo { .. } => {
                 return Err(wrong("SIMILAR TO takes a regular expression, and no ESCAPE")

@@ -147,7 +147,9 @@ fn bucket_types(given: &[DataType], _: Literals<'_>) -> Option<Typed> {
             if (matches!(width, DataType::Interval(_)) || takes_text(width))
                 && matches!(rest.len(), 1 | 2) =>
         {
-            let rest = rest.iter().map(time_type).collect::<Option<Vec<_>>>()?;
+            let has_hours = rest.iter().any(|time| matches!(time, DataType::Timestamp(..)));
+            let time = if has_hours { with_hours } else { time_type };
+            let rest = rest.iter().map(time).collect::<Option<Vec<_>>>()?;
             Some(([&[INTERVAL], &rest[..]].concat(), rest[0].clone()))
         }
         _ => None,

@@ -47,6 +47,7 @@ pub use self::foreign::{Caller, Foreign, foreign};
 pub use self::from_text::{in_words, without_exponent};
 pub use self::means::decimal_mean;
 pub use self::only::ONLY;
+pub use self::patterns::LIKE_PATTERN;
 pub use self::script::script;
 pub use self::synonyms::built_in_macro;
 pub use self::upkeep::{floor, partition, required};

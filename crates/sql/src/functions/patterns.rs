@@ -1,4 +1,4 @@
-//! Taking and replacing the parts of a text that match a regular expression.
+//! Patterns: taking and replacing what matches a regular expression, and the escapes of `LIKE`.
 
 use std::sync::Arc;
 
@@ -84,9 +84,39 @@ fn regexp_replace(call: Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(texts.collect::<Result<StringArray>>()?))
 }
 
+/// A pattern of `LIKE` and its escape character, as a pattern whose escape is the backslash.
+pub const LIKE_PATTERN: &str = "like pattern";
+
+fn like_pattern(call: Call<'_>) -> Result<ArrayRef> {
+    let respelled = |(pattern, escape): (&str, &str)| {
+        let (mut spelled, mut characters) = (String::new(), pattern.chars());
+        if escape.chars().count() > 1 {
+            return Err(wrong("an ESCAPE is one character"));
+        }
+        while let Some(character) = characters.next() {
+            if escape.contains(character) {
+                spelled.extend([
+                    '\\',
+                    characters.next().ok_or_else(|| wrong("the pattern ends with its ESCAPE"))?,
+                ]);
+            } else {
+                spelled
+                    .extend(std::iter::repeat_n(character, if character == '\\' { 2 } else { 1 }));
+            }
+        }
+        Ok(spelled)
+    };
+    let rows = call.texts(0).iter().zip(call.texts(1));
+    Ok(Arc::new(
+        rows.map(|(pattern, escape)| pattern.zip(escape).map(respelled).transpose())
+            .collect::<Result<StringArray>>()?,
+    ))
+}
+
 pub fn functions() -> Vec<ScalarUDF> {
     use DataType::{Int64, Utf8};
     all([
+        Native::new(LIKE_PATTERN, "text", takes(&[Utf8, Utf8], 2, Utf8), like_pattern),
         Native::new(
             "regexp_extract",
             "text, a pattern and perhaps a group's number",

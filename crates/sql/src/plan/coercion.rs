@@ -15,6 +15,7 @@ use thence_kernels::Number;
 
 use super::frames;
 use super::strictness::is_comparison;
+use crate::error::{external, wrong};
 use crate::types;
 
 #[derive(Debug)]
@@ -42,13 +43,30 @@ impl AnalyzerRule for Coercion {
 }
 
 fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
+    let together = |terms: Vec<&mut Expr>| {
+        let types: Vec<_> = terms.iter().filter_map(|term| term.get_type(schema).ok()).collect();
+        let time = types.iter().find(|data_type| data_type.is_temporal());
+        if let Some((time, number)) =
+            time.zip(types.iter().find(|data_type| data_type.is_numeric()))
+        {
+            let error = wrong(format!(
+                "{} and {} have no type in common",
+                types::name(time),
+                types::name(number)
+            ));
+            return Err(external(
+                error.help("write a time as one, as in DATE '2024-01-31' or INTERVAL '7 days'"),
+            ));
+        }
+        Ok(unify(terms, schema))
+    };
     let has_changed = match &mut term {
         Expr::BinaryExpr(BinaryExpr { left, op, right }) if is_comparison(*op) => {
-            unify(vec![left, right], schema)
+            together(vec![left, right])?
         }
-        Expr::Between(test) => unify(vec![&mut test.expr, &mut test.low, &mut test.high], schema),
+        Expr::Between(test) => together(vec![&mut test.expr, &mut test.low, &mut test.high])?,
         Expr::InList(test) => {
-            unify([&mut *test.expr].into_iter().chain(&mut test.list).collect(), schema)
+            together([&mut *test.expr].into_iter().chain(&mut test.list).collect())?
         }
         Expr::Case(case) => {
             let (tests, values): (Vec<_>, Vec<_>) = case
@@ -59,11 +77,20 @@ fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
             let subject = case.expr.as_deref_mut();
             let tests =
                 subject.map_or(Vec::new(), |subject| tests.into_iter().chain([subject]).collect());
-            unify(tests, schema)
-                | unify(values.into_iter().chain(case.else_expr.as_deref_mut()).collect(), schema)
+            together(tests)?
+                | together(values.into_iter().chain(case.else_expr.as_deref_mut()).collect())?
         }
         Expr::ScalarFunction(call) if UNIFYING.contains(&call.name()) => {
-            unify(call.args.iter_mut().collect(), schema)
+            together(call.args.iter_mut().collect())?
+        }
+        Expr::ScalarFunction(call)
+            if call.name() == "concat_ws"
+                && call
+                    .args
+                    .iter()
+                    .any(|term| term.get_type(schema).is_ok_and(|given| given.is_nested())) =>
+        {
+            return Err(external(wrong("concat_ws takes no list").help("use array_to_string")));
         }
         Expr::WindowFunction(call) => frames::settle(call, schema)?,
         _ => false,

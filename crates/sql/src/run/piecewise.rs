@@ -9,7 +9,7 @@ use thence_files::{Result, ready, then};
 use super::join::Join;
 use super::node::{Batches, Operator};
 use super::rows::conform;
-use super::{Batch, Compiler, Cx, Engine, Job, Node, lock};
+use super::{Batch, Column, Compiler, Cx, Engine, Job, Node, exactly, lock};
 
 /// Stands for an input that the caller brings.
 #[derive(Clone, Default)]
@@ -20,7 +20,16 @@ impl Operator for Feed {
         Ok(ready(lock(&self.0).clone().into_iter().map(|batch| conform(batch.into(), node))))
     }
 
-    fn step<'a>(&self, _: &Node, batch: Batch<'a>, _: &Job) -> Result<Batch<'a>> {
+    /// Rows from an earlier release's checkpoint may have other types than the plan now gives them.
+    fn step<'a>(&self, node: &Node, mut batch: Batch<'a>, _: &Job) -> Result<Batch<'a>> {
+        for (column, to) in batch.columns.iter_mut().zip(node.types()) {
+            if let Column::Array(array) = column
+                && array.data_type().is_primitive()
+                && array.data_type() != to
+            {
+                *array = exactly(array, to)?;
+            }
+        }
         Ok(batch)
     }
 }
