@@ -1,18 +1,14 @@
 """Where thence may differ from DuckDB.
 
-Each of `DIFFERENCES` is keyed by words from its entry in the list of differences in `docs/sql.md`,
-and a test fails if those words are not there. `REFUSALS` are the errors that thence may give where
-DuckDB has an answer.
+Each of `DIFFERENCES` is keyed by words from its entry in `docs/sql.md`, and a test fails if those
+words are not there. `REFUSALS` are the errors that thence may give where DuckDB has an answer.
 """
 
 import math
 import re
+from dataclasses import dataclass
 
 from engines import Refused
-
-
-def text_has(difference, pattern):
-    return re.search(pattern, str(difference.case)) is not None
 
 
 def leaves(value):
@@ -23,19 +19,36 @@ def leaves(value):
         yield value
 
 
-def given(difference, test):
-    return any(test(value) for value in leaves(difference.arguments))
-
-
 def is_nan(value):
     return isinstance(value, float) and math.isnan(value)
 
 
+def is_wild(value):
+    return isinstance(value, float) and not math.isfinite(value)
+
+
 def null_for_nan(ours, theirs):
-    pairs = zip(leaves(ours), leaves(theirs), strict=True)
     return all(
-        a is None if is_nan(b) else a == b or math.isclose(a, b, abs_tol=1e-9) for a, b in pairs
+        our is None if is_nan(their) else our == their or math.isclose(our, their, abs_tol=1e-9)
+        for our, their in zip(leaves(ours), leaves(theirs), strict=True)
     )
+
+
+@dataclass
+class Allowed:
+    """A difference in a case that matches `case`, where some argument passes `given`, and the two
+    answers pass `answers`."""
+
+    case: str = ""
+    given: object = None
+    answers: object = None
+
+    def covers(self, difference):
+        return (
+            re.search(self.case, str(difference.case))
+            and (not self.given or any(map(self.given, leaves(difference.arguments))))
+            and (not self.answers or self.answers(difference.ours, difference.theirs))
+        )
 
 
 # What thence computes and DuckDB refuses. Each has one natural meaning.
@@ -45,49 +58,60 @@ EXTENSIONS = [
     r"^(epoch_ms|skewness|sum|avg|gcd|lcm|make_date|make_time|flatten|to_timestamp)\(|'week'",
     r"^(round|trunc)\(decimal",
     # A value is taken as its text, or text as a value.
-    r"\btext\b.*(\btext\b|[<=>|]|LIKE)|[<=>|] text\b|^(CASE|if\(|coalesce|ifnull|nullif|least|greatest).*\btext\b",
+    r"\btext\b.*(\btext\b|[<=>|]|LIKE)|[<=>|] text\b",
+    r"^(CASE|if\(|coalesce|ifnull|nullif|least|greatest).*\btext\b",
     r"^(reverse|left|right|lpad|rpad|translate|concat|concat_ws|strptime|try_strptime)\(",
     r"\|\| |(list|array)_(concat|cat|append|prepend)\(",
 ]
+INFINITE_TIME = Allowed("AS (DATE|TIMESTAMP)|strptime", lambda value: value in ("-inf", "Infinity"))
+NOT_UTF8 = Allowed("blob", lambda value: value == b"\x00\xff")
+
 DIFFERENCES = {
-    "gives the answer that it would have": lambda d: (
-        isinstance(d.theirs, Refused) and any(text_has(d, pattern) for pattern in EXTENSIONS)
+    "gives the answer that it would have": Allowed(
+        "|".join(EXTENSIONS), answers=lambda _, theirs: isinstance(theirs, Refused)
     ),
-    "goes by that zone's calendar": lambda d: text_has(d, r"time_bucket\(.*zoned"),
-    "are elapsed time": lambda d: text_has(d, "^zoned - (date|timestamp)|^(date|timestamp) - zoned"),
-    "NaN has no sign": lambda d: "-nan" in str(d.theirs),
-    "no infinite times": lambda d: (
-        text_has(d, "AS (DATE|TIMESTAMP)|strptime") and given(d, lambda v: v in ("-inf", "Infinity"))
+    "goes by that zone's calendar": Allowed(r"time_bucket\(.*zoned"),
+    "are elapsed time": Allowed("^zoned - (date|timestamp)|^(date|timestamp) - zoned"),
+    "NaN has no sign": Allowed(answers=lambda _, theirs: "-nan" in str(theirs)),
+    "no infinite times": INFINITE_TIME,
+    "are missing in a cast": Allowed(
+        "CAST", lambda value: value in ("", "nan"), lambda ours, _: ours is None
     ),
-    "are missing in a cast": lambda d: d.ours is None and given(d, lambda v: v in ("", "nan")),
-    "keeps its instant": lambda d: text_has(d, "AS TIMESTAMP") and given(d, lambda v: "+02" in str(v)),
-    "rounds down": lambda d: (
-        text_has(d, "AS TIMESTAMP_M?S|epoch_ms")
-        and (given(d, lambda v: getattr(v, "microsecond", 0) or ":00.5" in str(v)) or text_has(d, "nanos AS TIMESTAMP_S"))
+    "keeps its instant": Allowed("AS TIMESTAMP", lambda value: "+02" in str(value)),
+    "rounds down": Allowed(
+        "AS TIMESTAMP_M?S|epoch_ms",
+        lambda value: getattr(value, "microsecond", 0) or ":00.5" in str(value),
     ),
-    "each of the two hours": lambda d: (
-        text_has(d, r"trunc\('hour', zoned|diff\('hour', .*zoned|nanos.*zoned|zoned.*nanos")
-        and given(d, lambda v: "2024-11-03 05:30" in str(v))
+    "for its types or its range": Allowed(
+        "TRY_CAST.nanos AS TIMESTAMP_S", answers=lambda _, theirs: theirs is None
     ),
-    "months and days first": lambda d: (
-        text_has(d, "zoned - interval") and given(d, lambda v: v == 14)
+    "each of the two hours": Allowed(
+        r"trunc\('hour', zoned|diff\('hour', .*zoned|nanos.*zoned|zoned.*nanos",
+        lambda value: "2024-11-03 05:30" in str(value),
     ),
-    "letters and digits of every script": lambda d: given(d, lambda v: v == "\\w+"),
-    "A null list gives null": lambda d: d.ours is None and d.theirs in ([], False) and None in d.arguments,
-    "`sha256` gives a `BLOB`": lambda d: text_has(d, "sha256") and d.ours.hex() == d.theirs,
-    "`to_hex` gives lower case": lambda d: text_has(d, "to_hex") and d.ours.upper() == d.theirs,
-    "in braces": lambda d: given(d, lambda v: v == "{a,b}"),
-    "is UTF-8": lambda d: text_has(d, "blob") and given(d, lambda v: v == b"\x00\xff"),
-    "A correlation or a slope": lambda d: text_has(d, "corr|slope") and null_for_nan(d.ours, d.theirs),
-    "A quantile of decimals": lambda d: text_has(d, r"quantile_cont\(decimal"),
-    "beside an infinity": lambda d: (
-        text_has(d, "median|quantile") and given(d, lambda v: v in (math.inf, -math.inf))
-        and any(map(is_nan, leaves(d.theirs)))
+    "months and days first": Allowed("zoned - interval", lambda value: value == 14),
+    "letters and digits of every script": Allowed(given=lambda value: value == "\\w+"),
+    "A null list gives null": Allowed(
+        "list|array",
+        lambda value: value is None,
+        lambda ours, theirs: ours is None and theirs in ([], False),
     ),
-    "past 2^53": lambda d: (
-        text_has(d, r"^(avg|mean)\((DISTINCT )?u?bigint") and given(d, lambda v: abs(v or 0) > 2**53)
+    "`sha256` gives a `BLOB`": Allowed("sha256", answers=lambda ours, theirs: ours.hex() == theirs),
+    "`to_hex` gives lower case": Allowed(
+        "to_hex", answers=lambda ours, theirs: ours.upper() == theirs
     ),
-}  # fmt: skip
+    "in braces": Allowed("CAST", lambda value: value == "{a,b}"),
+    "is UTF-8": NOT_UTF8,
+    "A correlation or a slope": Allowed("corr|slope", answers=null_for_nan),
+    "a variance or a regression is NaN": Allowed(
+        "^(var|stddev|covar|corr|regr)", is_wild, lambda ours, _: any(map(is_nan, leaves(ours)))
+    ),
+    "A quantile of decimals": Allowed(r"quantile_cont\(decimal"),
+    "beside an infinity": Allowed(
+        "median|quantile", is_wild, lambda _, theirs: any(map(is_nan, leaves(theirs)))
+    ),
+    "past 2^53": Allowed(r"^(avg|mean)\(u?bigint", lambda value: abs(value or 0) > 2**53),
+}
 
 REFUSALS = [
     r"overflow|Overflow|out of range|to TIMESTAMP_NS|to type Int64",
@@ -103,7 +127,6 @@ REFUSALS = [
 
 def is_documented(difference):
     if isinstance(difference.ours, Refused):
-        if any(re.search(words, str(difference.ours)) for words in REFUSALS):
-            return True
-        return DIFFERENCES["no infinite times"](difference) or DIFFERENCES["is UTF-8"](difference)
-    return any(test(difference) for test in DIFFERENCES.values())
+        is_listed = any(re.search(words, str(difference.ours)) for words in REFUSALS)
+        return is_listed or INFINITE_TIME.covers(difference) or NOT_UTF8.covers(difference)
+    return any(allowed.covers(difference) for allowed in DIFFERENCES.values())

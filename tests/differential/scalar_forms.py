@@ -166,16 +166,22 @@ TEXT = [
     ("regexp_instr({text}, 'b+')", strict(lambda text: match_start(text, "b+"))),
     ("regexp_match({text}, 'b+')", "if({0} ~ 'b', [regexp_extract({0}, 'b+')], NULL)"),
     ("initcap({text})", strict(str.title)),
-    ("find_in_set({needle}, {text})", "if({0} || {1} IS NULL, NULL, coalesce(list_position(split({1}, ','), {0}), 0))"),
+    (
+        "find_in_set({needle}, {text})",
+        "if({0} || {1} IS NULL, NULL, coalesce(list_position(split({1}, ','), {0}), 0))",
+    ),
     ("<substr_index|substring_index>({text}, {needle}, {small})", strict(levels)),
-    ("overlay({text} PLACING 'xy' FROM {count} FOR 1)", strict(lambda text, at: text[: at - 1] + "xy" + text[at:])),
+    (
+        "overlay({text} PLACING 'xy' FROM {count} FOR 1)",
+        strict(lambda text, at: text[: at - 1] + "xy" + text[at:]),
+    ),
     "sha256({text})",
     *[(f"{name}({{text}})", digest(name)) for name in ["sha224", "sha384", "sha512"]],
     ("digest({text}, 'sha256')", digest("sha256")),
     ("encode({blob}, 'hex')", strict(bytes.hex)),
     ("encode({blob}, 'base64')", strict(lambda data: base64.b64encode(data).decode().rstrip("="))),
     ("decode(encode({blob}, 'hex'), 'hex')", "{0}"),
-]  # fmt: skip
+]
 
 TIMES = [
     f"<date_part|datepart>('{PARTS}', {{moment}})",
@@ -195,10 +201,14 @@ TIMES = [
     f"time_bucket({WIDTHS}, {{utc}})",
     f"time_bucket({WIDTHS}, {{timestamp}}, TIMESTAMP '2024-02-01 00:00:00')",
     ("time_bucket({count}, {small})", "({0} * floor({1} / {0}))::BIGINT"),
-    ("date_bin(INTERVAL '<15 minutes|1 day|3 months>', {timestamp})", "time_bucket(INTERVAL '<0>', {0}, TIMESTAMP '1970-01-01')"),
+    (
+        "date_bin(INTERVAL '<15 minutes|1 day|3 months>', {timestamp})",
+        "time_bucket(INTERVAL '<0>', {0}, TIMESTAMP '1970-01-01')",
+    ),
     (
         "add_months({local}, {small})",
-        "CASE WHEN last_day({0}) = {0}::DATE THEN last_day({0} + to_months({1}::INTEGER)) + {0}::TIMESTAMP::TIME"
+        "CASE WHEN last_day({0}) = {0}::DATE"
+        " THEN last_day({0} + to_months({1}::INTEGER)) + {0}::TIMESTAMP::TIME"
         " ELSE {0} + to_months({1}::INTEGER) END",
     ),
     "<to_days|to_hours|to_minutes|to_months|to_seconds>({small}::INTEGER)",
@@ -223,12 +233,18 @@ TIMES = [
     ("<to_timestamp_micros|from_epoch_micros>({epoch})", "make_timestamp({0})"),
     ("<to_timestamp_nanos|from_epoch_nanos>({epoch})", "make_timestamp_ns({0})"),
     ("from_epoch_<minutes|hours|days>({small})", "TIMESTAMP '1970-01-01' + to_<0>({0}::INTEGER)"),
-    ("<to_unixtime|to_epoch_seconds>({moment})", "floor(epoch_us({0}::TIMESTAMPTZ)::DECIMAL(38) * 0.000001)"),
+    (
+        "<to_unixtime|to_epoch_seconds>({moment})",
+        "floor(epoch_us({0}::TIMESTAMPTZ)::DECIMAL(38) * 0.000001)",
+    ),
     ("to_epoch_millis({timestamp})", "floor(epoch_us({0})::DECIMAL(38) * 0.001)"),
     ("to_epoch_micros({moment})", "epoch_us({0})"),
     ("to_epoch_nanos({nanos})", "epoch_ns({0})"),
-    ("to_epoch_<minutes|hours|days>({timestamp})", "date_diff('<0>', TIMESTAMP '1970-01-01', date_trunc('<0>', {0}))"),
-]  # fmt: skip
+    (
+        "to_epoch_<minutes|hours|days>({timestamp})",
+        "date_diff('<0>', TIMESTAMP '1970-01-01', date_trunc('<0>', {0}))",
+    ),
+]
 
 EITHER = "<list|array>"
 NESTED = [
@@ -257,8 +273,14 @@ NESTED = [
     f"{EITHER}_prepend({{small}}, {{integers}})",
     (f"list_sort({EITHER}_intersect({{list}}, {{same}}))", "list_sort(list_intersect({0}, {1}))"),
     (f"{EITHER}_union({{integers}}, {{same}})", strict(lambda a, b: list(dict.fromkeys(a + b)))),
-    (f"{EITHER}_except({{integers}}, {{same}})", strict(lambda a, b: [x for x in dict.fromkeys(a) if x not in b])),
-    (f"{EITHER}_positions({{integers}}, 1)", strict(lambda a: [n for n, x in enumerate(a, 1) if x == 1])),
+    (
+        f"{EITHER}_except({{integers}}, {{same}})",
+        strict(lambda a, b: [x for x in dict.fromkeys(a) if x not in b]),
+    ),
+    (
+        f"{EITHER}_positions({{integers}}, 1)",
+        strict(lambda a: [n for n, x in enumerate(a, 1) if x == 1]),
+    ),
     (f"{EITHER}_remove({{integers}}, 1)", strict(lambda a: without(a, 1, 1))),
     (f"{EITHER}_remove_n({{integers}}, 1, {{count}})", strict(lambda a, n: without(a, 1, n))),
     (f"{EITHER}_remove_all({{integers}}, 1)", strict(lambda a: without(a, 1, 9))),
@@ -281,16 +303,22 @@ NESTED = [
     "flatten({lists})",
     "<range|generate_series>({small}<|, 3|, -4, -2>)",
     "<range|generate_series>({timestamp}, TIMESTAMP '1970-03-31', INTERVAL '-600 months')",
-    (f"{EITHER}_transform({{integers}}, x -> x * 2 // 3)", "list_transform({0}, lambda x: x * 2 // 3)"),
+    (
+        f"{EITHER}_transform({{integers}}, x -> x * 2 // 3)",
+        "list_transform({0}, lambda x: x * 2 // 3)",
+    ),
     (f"{EITHER}_filter({{doubles}}, x -> x > 0.5)", "list_filter({0}, lambda x: x > 0.5)"),
     (f"{EITHER}_first({{integers}}, x -> x > 1)", "list_filter({0}, lambda x: x > 1)[1]"),
-    ("<|list_|array_>any_match({vector}, x -> x > 1)", "len(list_filter({0}, lambda x: x > 1)) > 0"),
+    (
+        "<|list_|array_>any_match({vector}, x -> x > 1)",
+        "len(list_filter({0}, lambda x: x > 1)) > 0",
+    ),
     ("<struct|row>({bigint}, {text})", "{'a': {0}, 'b': {1}}"),
     ("named_struct('a', {any})", "{'a': {0}}"),
     ("get_field({struct}, 'a')", "{0}.a"),
     "map(['a', 'b'], [{small}, {small}])",
     "<map_keys|map_values|map_entries>({map})",
     "<map_extract|element_at>({map}, {needle})",
-]  # fmt: skip
+]
 
 FORMS = OPERATORS + CASTS + CONDITIONALS + MATHEMATICS + TEXT + TIMES + NESTED

@@ -3,9 +3,7 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use datafusion_common::tree_node::TreeNode;
 use datafusion_expr::ExprSchemable;
-use datafusion_optimizer::analyzer::type_coercion::TypeCoercionRewriter;
 use foldhash::HashMap;
 use sqlparser::ast::{self, Expr, Ident, Query, Spanned, VisitMut, VisitorMut};
 use sqlparser::ast::{WindowSpec, WindowType, visit_expressions_mut};
@@ -62,8 +60,10 @@ impl Binder<'_> {
         let mut check = |term: &Expr| {
             let planned =
                 self.within(scope, |context| context.sql_to_expr(term.clone(), scope.schema()))?;
-            let coerced = planned.rewrite(&mut TypeCoercionRewriter::new(scope.schema())).ours()?;
-            coerced.data.get_type(scope.schema()).ours()
+            crate::plan::coerce_term(planned, scope.schema())
+                .ours()?
+                .get_type(scope.schema())
+                .ours()
         };
         let Err(whole) = check(expr) else { return Ok(()) };
         let fault = visit_expressions_mut(expr, |term| match check(term) {

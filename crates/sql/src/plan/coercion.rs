@@ -11,6 +11,7 @@ use datafusion_expr::expr_rewriter::NamePreserver;
 use datafusion_expr::utils::merge_schema;
 use datafusion_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Projection, Union, cast, lit};
 use datafusion_optimizer::AnalyzerRule;
+use datafusion_optimizer::analyzer::type_coercion::TypeCoercionRewriter;
 use thence_kernels::Number;
 
 use super::frames;
@@ -40,6 +41,12 @@ impl AnalyzerRule for Coercion {
         });
         Ok(rewritten?.data)
     }
+}
+
+/// One expression, with our casts and then DataFusion's.
+pub fn coerce_term(expr: Expr, schema: &DFSchema) -> Result<Expr> {
+    let expr = expr.transform_up(|term| coerce(term, schema))?.data;
+    Ok(expr.rewrite(&mut TypeCoercionRewriter::new(schema))?.data)
 }
 
 fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {

@@ -33,7 +33,7 @@ use thence_files::Result;
 
 pub use self::asof::{AsOf, Deletions, KeyPair, key_exprs};
 pub use self::carrying::{carrying, named};
-pub use self::coercion::{as_decimal, unify};
+pub use self::coercion::{as_decimal, coerce_term, unify};
 pub use self::dependent::is_lateral;
 pub use self::lineage::{Lineage, Origin};
 pub use self::positional::Positional;

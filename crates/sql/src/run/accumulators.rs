@@ -45,7 +45,7 @@ impl Spread {
     /// Of so many values, with this sum of squares about their mean.
     pub fn of(&self, count: u64, squares: f64) -> Option<f64> {
         let freedom = count.checked_sub(self.is_sample.into()).filter(|&freedom| freedom > 0)?;
-        let variance = if count == 1 { 0.0 } else { squares / freedom as f64 };
+        let variance = squares / freedom as f64;
         Some(if self.is_root { variance.sqrt() } else { variance })
     }
 }
