@@ -13,7 +13,7 @@ use thence_kernels::calendar::{DAY, Date};
 
 use super::clocks::{clocks, date, floor_div, midnight, month_number, time_type};
 use super::epochs::{nanos, times};
-use super::native::{Call, Literals, Native, Typed, all, takes_integer, takes_text};
+use super::native::{Call, Literals, Native, Typed, all, for_each_row, takes_integer, takes_text};
 use super::parts::Part;
 use crate::error::wrong;
 use crate::run::{exactly, ticks};
@@ -97,7 +97,7 @@ fn time_bucket(call: Call<'_>) -> Result<ArrayRef> {
             let start = (width > 0).then(|| time.checked_sub(time.rem_euclid(width))).flatten();
             start.ok_or_else(|| wrong("a bucket's width must be positive"))
         };
-        let pairs = call.integers(1).iter().zip(std::iter::repeat_with(|| widths.iter()).flatten());
+        let pairs = call.integers(1).iter().zip(for_each_row(widths));
         let starts = pairs.map(|(time, width)| time.zip(width).map(start).transpose());
         return Ok(Arc::new(starts.collect::<Result<Int64Array>>()?));
     }
@@ -107,7 +107,7 @@ fn time_bucket(call: Call<'_>) -> Result<ArrayRef> {
     }
     let (zone, mut origins) =
         (zone_of(call.returns), call.arguments.get(2).map(clocks).transpose()?);
-    let pairs = nanos(&call.arguments[1])?.zip(std::iter::repeat_with(|| widths.iter()).flatten());
+    let pairs = nanos(&call.arguments[1])?.zip(for_each_row(widths));
     let starts = pairs.map(|(time, width)| {
         let origin = origins.as_mut().map_or(Some(MONDAY), |origins| origins.next().flatten());
         let start = |((time, width), origin)| Ok(Width::of(width)?.start(time, origin, zone));
@@ -120,7 +120,7 @@ fn time_bucket(call: Call<'_>) -> Result<ArrayRef> {
 fn date_bin(call: Call<'_>) -> Result<ArrayRef> {
     let widths = call.arguments[0].as_primitive::<IntervalMonthDayNanoType>();
     let mut origins = call.arguments.get(2).map(nanos).transpose()?;
-    let pairs = nanos(&call.arguments[1])?.zip(std::iter::repeat_with(|| widths.iter()).flatten());
+    let pairs = nanos(&call.arguments[1])?.zip(for_each_row(widths));
     let start = |((time, width), origin): ((i128, IntervalMonthDayNano), i128)| {
         let Width::Months(months) = Width::of(width)? else {
             return Ok(Width::of(width)?.edge(time, origin));

@@ -11,7 +11,9 @@ use datafusion_expr::ScalarUDF;
 use datafusion_functions::math;
 use thence_files::Result;
 
-use super::native::{Call, Literals, Native, Typed, all, takes_integer, takes_number};
+use super::native::{
+    Call, Literals, Native, Typed, all, for_each_row, takes_integer, takes_number,
+};
 use crate::error::Ours;
 use crate::run::exactly;
 
@@ -36,20 +38,25 @@ fn of_pairs(call: &Call<'_>, function: fn(f64, f64) -> f64) -> Result<ArrayRef> 
     Ok(Arc::new(binary::<_, _, _, Float64Type>(floats(call, 0), floats(call, 1), function)?))
 }
 
-/// A float rounded to so many decimal places, by `whole`. One that has no such digits stays.
-fn to_places(number: f64, places: i64, whole: fn(f64) -> f64) -> f64 {
+/// Rounds floats to so many decimal places, by `whole`. One that has no such digits stays.
+fn to_places(places: i64, whole: impl Fn(f64) -> f64) -> impl Fn(f64) -> f64 {
     let scale = 10f64.powi(places.unsigned_abs().min(400) as i32);
-    let rounded =
-        if places < 0 { whole(number / scale) * scale } else { whole(number * scale) / scale };
-    match rounded.is_finite() {
-        true => rounded,
-        false if places < 0 && number.is_finite() => 0.0,
-        false => number,
+    move |number| {
+        let rounded =
+            if places < 0 { whole(number / scale) * scale } else { whole(number * scale) / scale };
+        match rounded.is_finite() {
+            true => rounded,
+            false if places < 0 && number.is_finite() => 0.0,
+            false => number,
+        }
     }
 }
 
 /// `round` of floats, or `trunc` of floats and whole numbers.
-fn rounding(name: &'static str, whole: fn(f64) -> f64) -> Native {
+fn rounding(
+    name: &'static str,
+    whole: impl Fn(f64) -> f64 + Copy + Send + Sync + 'static,
+) -> Native {
     let types = move |given: &[DataType], _: Literals<'_>| {
         let (number, places) = given.split_first()?;
         let is_ours = number.is_floating() || (number.is_integer() && name == "trunc");
@@ -57,13 +64,19 @@ fn rounding(name: &'static str, whole: fn(f64) -> f64) -> Native {
         fits.then(|| ([number.clone(), DataType::Int64][..given.len()].to_vec(), number.clone()))
     };
     Native::new(name, "a number, and perhaps its decimal places", types, move |call| {
-        let zeros = || Int64Array::from_value(0, call.rows);
-        let places = if call.arguments.len() > 1 { call.integers(1).clone() } else { zeros() };
+        let places =
+            if call.arguments.len() > 1 { call.integers(1).clone() } else { vec![0].into() };
+        let constant = places.iter().next().flatten().filter(|_| places.len() == 1);
+        let each = || Int64Array::from_iter(for_each_row(&places).take(call.rows));
         if call.returns.is_floating() {
             let numbers = cast(&call.arguments[0], &DataType::Float64)?;
-            let round = |number, places| to_places(number, places, whole);
-            let rounded: Float64Array =
-                binary(numbers.as_primitive::<Float64Type>(), &places, round)?;
+            let numbers = numbers.as_primitive::<Float64Type>();
+            let rounded: Float64Array = match constant {
+                Some(places) => numbers.unary(to_places(places, whole)),
+                None => {
+                    binary(numbers, &each(), |number, places| to_places(places, whole)(number))?
+                }
+            };
             return Ok(cast(&rounded, call.returns)?);
         }
         let numbers = cast(&call.arguments[0], &DataType::Decimal128(38, 0))?;
@@ -72,7 +85,7 @@ fn rounding(name: &'static str, whole: fn(f64) -> f64) -> Native {
         };
         let cut = binary::<_, _, _, Decimal128Type>(
             numbers.as_primitive::<Decimal128Type>(),
-            &places,
+            &each(),
             cut,
         )?;
         exactly(
@@ -125,8 +138,8 @@ pub fn functions() -> Vec<ScalarUDF> {
         unary("log10", f64::log10),
         log,
         power,
-        rounding("round", f64::round).or(math::round()),
-        rounding("trunc", f64::trunc).or(math::trunc()),
+        rounding("round", f64::round).with_constant(1).or(math::round()),
+        rounding("trunc", f64::trunc).with_constant(1).or(math::trunc()),
         shift("<<"),
         shift(">>"),
     ])

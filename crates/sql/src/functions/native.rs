@@ -222,6 +222,11 @@ pub fn takes(
     }
 }
 
+/// An argument's value in each row, though it may have come as [one constant](Native::with_constant).
+pub fn for_each_row<A: IntoIterator + Copy>(argument: A) -> impl Iterator<Item = A::Item> {
+    std::iter::repeat(argument).flatten()
+}
+
 /// A pattern is nearly always the same in every row, so the last one is kept compiled.
 pub fn compiled<P: PartialEq + Copy, T>(
     last: &mut Option<(P, T)>,

@@ -15,7 +15,7 @@ use thence_kernels::calendar::{DAY, Date, SECOND};
 use super::buckets::Width;
 use super::clocks::{date, floor_div, local_ticks, month_number, time_type};
 use super::epochs::nanos;
-use super::native::{Call, Literals, Native, all, compiled, takes_text};
+use super::native::{Call, Literals, Native, all, compiled, for_each_row, takes_text};
 use crate::error::wrong;
 use crate::run::ticks;
 use crate::types::{INTERVAL, is_length, is_zoned, tick, zone_of};
@@ -238,7 +238,7 @@ fn difference(width: Width, instants: [i128; 2], zones: [Option<Zone>; 2]) -> i6
 fn date_diff(call: Call<'_>) -> Result<ArrayRef> {
     let (zones, mut last) = ([1, 2].map(|place| zone_of(call.arguments[place].data_type())), None);
     let names = call.texts(0);
-    let parts = std::iter::repeat_with(|| names.iter()).flatten();
+    let parts = for_each_row(names);
     let rows = nanos(&call.arguments[1])?.zip(nanos(&call.arguments[2])?).zip(parts);
     let mut count = |((from, to), part)| {
         let width = compiled(&mut last, part, |part| Part::named(part)?.width())?;

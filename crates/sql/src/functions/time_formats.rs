@@ -15,7 +15,7 @@ use thence_kernels::calendar::SECOND;
 
 use super::clocks::{floor_div, time_type};
 use super::epochs::{nanos, times};
-use super::native::{Call, Literals, Native, all, compiled, takes, takes_text};
+use super::native::{Call, Literals, Native, all, compiled, for_each_row, takes, takes_text};
 use crate::error::wrong;
 use crate::plan::OPTIONS;
 use crate::types::{TIMESTAMP, is_calendar, timestamptz, zone_of};
@@ -128,7 +128,7 @@ fn write(call: Call<'_>, letters: Letters) -> Result<ArrayRef> {
     let (time, formats) = (call.arguments[0].data_type(), call.texts(1));
     let (zone, mut last, mut texts) = (zone_of(time), None, StringBuilder::new());
     let zone_name = if let DataType::Timestamp(_, Some(name)) = time { &**name } else { "" };
-    let formats = std::iter::repeat_with(|| formats.iter()).flatten();
+    let formats = for_each_row(formats);
     for (instant, format) in nanos(&call.arguments[0])?.zip(formats) {
         let Some((instant, format)) = instant.zip(format) else {
             texts.append_null();

@@ -78,9 +78,6 @@ fn compared(term: &mut Expr) -> Vec<&mut Expr> {
             let tests = case.when_then_expr.iter_mut().map(|(test, _)| &mut **test);
             tests.chain(case.expr.as_deref_mut()).collect()
         }
-        Expr::AggregateFunction(call) => {
-            call.params.order_by.iter_mut().map(|key| &mut key.expr).collect()
-        }
         _ => Vec::new(),
     }
 }

@@ -22,7 +22,7 @@ use super::batch::record;
 use super::expression::{exactly, with_types};
 use super::{Batch, keys};
 use crate::error::{Ours, external, wrong};
-use crate::order::{canonical, has_sort_form};
+use crate::order::{canonical, has_sort_form, normal};
 
 #[derive(Clone)]
 pub struct Aggregate {
@@ -50,9 +50,14 @@ pub struct Accumulation {
 
 impl Aggregate {
     pub fn values(&self, batch: &Batch<'_>) -> Result<Values> {
-        let arguments = self.arguments.iter().map(|(column, to)| {
+        // The accumulators compare the values of a median, and the keys of an `ORDER BY`, by their bits.
+        let first_compared = match self.function.fun().name() {
+            "median" => 0,
+            _ => self.arguments.len() - self.function.order_bys().len(),
+        };
+        let arguments = self.arguments.iter().enumerate().map(|(place, (column, to))| {
             let values = exactly(&batch.array(*column)?, to)?;
-            Ok(if self.function.fun().name() == "median" { canonical(&values) } else { values })
+            Ok(if place >= first_compared { normal(&values) } else { values })
         });
         let filter = self
             .filter
