@@ -1,7 +1,7 @@
 // The console's pages, and moving between them.
 
 import { chartOf, timeline } from "./charts.js";
-import { $, count, described, grid, html, note, post, query, quoted } from "./page.js";
+import { $, count, described, grid, html, note, post, preview, query, quoted } from "./page.js";
 import { revisions } from "./revisions.js";
 
 const REFRESH_MILLIS = 3_000;
@@ -42,7 +42,7 @@ async function run() {
   for (const id of ["verdict", "chart", "result"]) $(id).replaceChildren();
   [$("status").textContent, $("cancel").hidden] = ["Running…", false];
   try {
-    const result = await query(sql, undefined, own.signal);
+    const result = await preview(sql, own.signal);
     const rows = result.isCut ? `More than ${count(result.rows.length, "row")}` : result.row_count === null ? "Done" : count(result.row_count, "row");
     $("status").textContent = `${rows} in ${Math.round(performance.now() - started)} ms`;
     $("result").append(...(result.notices ?? []).map((text) => note("faint", "Note", text)));
@@ -69,7 +69,7 @@ async function tables() {
     const facts = `${count(table.rows, "row")} · ${count(table.segments, "segment")} · ${(table.bytes / 2 ** 20).toFixed(1)} MB`;
     const home = html("div", { class: "faint" }, table.time_column ? "It has no rows." : "It has no time, so nothing moves.");
     $("page-tables").append(html("h2", {}, table.table_name, html("span", { class: "faint" }, facts)), home);
-    if (table.time_column && table.rows) timeline(home, byTable.get(table.table_name) ?? [], table.boundary);
+    if (table.time_column && Number(table.rows)) timeline(home, byTable.get(table.table_name) ?? [], table.boundary);
   }
 }
 

@@ -6,7 +6,7 @@ export const isNumber = (type) => /^(U?(TINY|SMALL|BIG)INT|U?INTEGER|FLOAT|DOUBL
 export const isTime = (type) => /^(DATE|TIMESTAMP[A-Z_ ]*)$/.test(type);
 export const count = (number, noun) => `${Number(number).toLocaleString("en")} ${noun}${Number(number) === 1 ? "" : "s"}`;
 
-// A result is cut off after so many characters, and a grid after so many rows.
+// The editor's result is cut off after so many characters, and a grid after so many rows.
 const MOST_TEXT = 4_000_000;
 const MOST_ROWS = 1_000;
 
@@ -15,7 +15,7 @@ function fill(element, attributes, children) {
     if (typeof value === "function") element.addEventListener(name, value);
     else element.setAttribute(name, value);
   }
-  element.append(...children.flat().filter((child) => child !== null && child !== false && child !== undefined));
+  for (const child of children.flat()) if (child !== null && child !== false && child !== undefined) element.append(child);
   return element;
 }
 
@@ -23,15 +23,11 @@ export const html = (tag, attributes = {}, ...children) => fill(document.createE
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-// A number that a double would change stays as it was written.
-const exact = (_, value, context) =>
-  typeof value === "number" && context?.source.length > 15 && String(value) !== context.source ? context.source : value;
-
 // The rows of a result that has been cut short, up to the last whole one.
 function firstRows(text) {
   for (let end = text.lastIndexOf("},{"); end > 0; end = text.lastIndexOf("},{", end - 1)) {
     try {
-      return { ...JSON.parse(text.slice(0, end) + "}]}", exact), isCut: true };
+      return { ...JSON.parse(text.slice(0, end) + "}]}"), isCut: true };
     } catch {
       // That was inside a value.
     }
@@ -39,7 +35,7 @@ function firstRows(text) {
   throw new Error("the first row is too large to show");
 }
 
-export async function post(route, body, signal) {
+export async function post(route, body, signal, mostText = Infinity) {
   const token = sessionStorage.getItem("token");
   const headers = { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) };
   const response = await fetch(route, { method: "POST", headers, body: JSON.stringify(body), signal });
@@ -48,18 +44,23 @@ export async function post(route, body, signal) {
   let text = "";
   try {
     for (let part; !(part = await reader.read()).done; ) {
-      if ((text += part.value).length > MOST_TEXT) return reader.cancel().then(() => firstRows(text));
+      if ((text += part.value).length > mostText) return reader.cancel().then(() => firstRows(text));
     }
   } catch (cause) {
     if (!text.includes('\n{"error"')) throw cause;
     text = text.slice(text.lastIndexOf('\n{"error"'));
   }
-  const found = JSON.parse(text, exact);
+  signal?.throwIfAborted();
+  const found = JSON.parse(text);
   if (found.error) throw Object.assign(new Error(found.error.message), found.error);
   return found;
 }
 
-export const query = (sql, params, signal) => post("v1/query", { sql, params }, signal);
+// Each value comes as the text that the command line prints, or as null. JSON's numbers have no NaN, and lose digits.
+export const query = (sql, params, signal, mostText) => post("v1/query", { sql, params, as_text: true }, signal, mostText);
+
+// The same, but a long result ends early, and then `isCut` is true.
+export const preview = (sql, signal) => query(sql, undefined, signal, MOST_TEXT);
 
 export function note(kind, title, ...lines) {
   return html("div", { class: `note ${kind}` }, html("b", {}, title), lines.flat().filter(Boolean).map((line) => html("p", {}, line)));
@@ -73,9 +74,8 @@ export function described({ message, line, column, sql, help }) {
 // `extra` may give each row one more cell.
 export function grid({ columns, rows }, extra) {
   const side = (type) => (isNumber(type) ? "number" : "");
-  const cell = (value, type) => {
-    if (value === null) return html("td", { class: `faint ${side(type)}` }, "null");
-    const text = typeof value === "object" ? JSON.stringify(value) : String(value);
+  const cell = (text, type) => {
+    if (text === null) return html("td", { class: `faint ${side(type)}` }, "null");
     return html("td", { class: side(type), ...(text.length > 60 && { title: text }) }, text);
   };
   const head = columns.map(({ name, type }) => html("th", { class: side(type) }, name, html("small", {}, type)));

@@ -2,84 +2,188 @@
 // deletions count as they do in a join.
 
 import { lines, position } from "./charts.js";
-import { $, html, isNumber, isTime, query, quoted } from "./page.js";
+import { $, count, html, isNumber, isTime, note, query, quoted } from "./page.js";
 
-const MOST_KEYS = 1_000;
-const MOST_POINTS = 5_000;
+// Past these a browser is slow, so the page shows a part, and says that it does.
+const MOST_KEYS = 10_000;
+const MOST_EVENTS = 100_000;
+const MOST_VINTAGES = 100_000;
 
-let sources = [], keys = [], columns = [], vintages = [], latest = [], room = [];
+let sources = [];
+// What has been loaded for the current choices. Each is null from a change until it is loaded again.
+let columns = null, keys = null, history = null;
 
 const source = () => sources[$("source").selectedIndex];
 const keyColumns = () => source().key?.split(", ") ?? [];
-const typeOf = (name) => columns.find((own) => own.name.toLowerCase() === name.toLowerCase()).type;
+const typeOf = (name) => columns.find((column) => column.name.toLowerCase() === name.toLowerCase()).type;
 const offer = (id, names) => $(id).replaceChildren(...names.map((name) => html("option", { value: name }, name)));
+const rowsOf = async (sql, params, signal) => (await query(sql, params, signal)).rows;
 
-// `known` is a time, or else all versions are wanted. The rows are the newest by their first column.
-async function ask(selected, known) {
-  const tests = keyColumns().map((name, place) => `${quoted(name)}::VARCHAR IS NOT DISTINCT FROM $k${place}`);
-  const params = Object.fromEntries(Object.values(keys[$("key").selectedIndex] ?? {}).map((own, place) => [`k${place}`, own]));
-  const when = known === undefined ? "" : `FOR SYSTEM_TIME AS OF $known::${typeOf(source().known)}`;
-  const sql = `SELECT ${selected} FROM ${quoted(source().name)} ${when} WHERE ${["true", ...tests].join(" AND ")} ORDER BY 1 DESC LIMIT ${MOST_POINTS}`;
-  return (await query(sql, { ...params, known })).rows.reverse();
+// Where an event stands on the axis, in SQL. A period such as 2023Q1 stands at its last day.
+function axis() {
+  const [event, type] = [quoted(source().event), typeOf(source().event)];
+  return type === "VARCHAR" ? { sql: `period_end(${event})`, type: "DATE" } : { sql: event, type };
 }
 
-async function points(known) {
-  const rows = await ask(`${quoted(source().event)} AS event, ${quoted($("value").value)} AS value`, known);
-  return rows.map(({ event, value }) => [position(event, typeOf(source().event)), position(value, "DOUBLE"), `${event}: ${value}`]);
+// The present by the source's clock, in SQL, and the test that a row's known time has passed.
+// A day has passed once it has ended. Plain numbers have no present, so all of them count.
+function present() {
+  const [known, type] = [quoted(source().known), typeOf(source().known)];
+  if (!isTime(type)) return { name: "last", sql: "1e308", hasPassed: `${known} IS NOT NULL` };
+  const sql = type.includes("ZONE") ? "$now::TIMESTAMPTZ" : "($now::TIMESTAMPTZ AT TIME ZONE $zone)";
+  return { name: "now", sql, hasPassed: type === "DATE" ? `${known} < ${sql}::DATE` : `${known} <= ${sql}` };
 }
 
-// The slider's last stop is after every row has become usable.
-const end = () => (isTime(typeOf(source().known)) ? "2200-01-01" : Math.max(2 ** 31 - 1, 2 * vintages.at(-1)));
-
-async function draw() {
-  const known = vintages[$("known").valueAsNumber];
-  const [shown, last] = [known === undefined ? latest : await points(known), new Map(latest)];
-  const series = [
-    { name: "as known now", colour: "ghost", points: latest },
-    { name: `as known ${known === undefined ? "now" : `on ${known}`}`, colour: "c0", points: shown },
-    { name: "revised since", colour: "c1", isDots: true, points: shown.filter(([event, value]) => last.get(event) !== value) },
-  ];
-  lines($("history"), series.slice(...(known === undefined ? [1, 2] : [])), typeOf(source().event), { height: 360, room });
-  $("known-on").value = known ?? "now";
+// The chosen key's rows, in SQL: those that stood at the time `asOf`, or with none every version.
+function versions(asOf, ...tests) {
+  const isKey = keyColumns().map((name, index) => `${quoted(name)}::VARCHAR IS NOT DISTINCT FROM $k${index}`);
+  const snapshot = asOf ? `FOR SYSTEM_TIME AS OF ${asOf}` : "";
+  return `FROM ${quoted(source().name)} ${snapshot} WHERE ${["true", ...isKey, ...tests].join(" AND ")}`;
 }
 
-async function chooseKey() {
-  vintages = (await ask(`DISTINCT ${quoted(source().known)} AS known`)).map((own) => own.known).filter((own) => own !== null);
-  if (!vintages.length || !$("value").value) return $("history").replaceChildren("There is nothing to draw.");
-  [room, latest] = await Promise.all([points(), points(end())]);
-  $("known").max = vintages.length;
-  $("known").value = vintages.length;
-  await draw();
+// Every snapshot starts at the same event, `since`, so that none seems to have lost one.
+function snapshot(asOf, params, signal) {
+  const tests = params.since === null ? [] : [`${axis().sql} >= $since::${axis().type}`];
+  const selected = `${quoted(source().event)} AS event, ${axis().sql} AS place, ${quoted($("value").value)} AS value`;
+  return rowsOf(`SELECT ${selected} ${versions(asOf, ...tests)} ORDER BY 2`, params, signal);
 }
 
-async function chooseSource() {
+const point = ({ event, place, value }, type) => [position(place, type), position(value, "DOUBLE"), `${event}: ${value}`];
+
+async function loadColumns(signal) {
   const { name, known, event } = source(), roles = [known, event, ...keyColumns()];
-  ({ columns } = await query(`FROM ${quoted(name)} LIMIT 0`));
-  const selected = keyColumns().map((own, place) => `${quoted(own)}::VARCHAR AS k${place}`);
-  keys = selected.length ? (await query(`SELECT DISTINCT ${selected} FROM ${quoted(name)} ORDER BY ALL LIMIT ${MOST_KEYS}`)).rows : [];
-  offer("key", keys.map((own) => Object.values(own).map(String).join(", ")));
-  offer("value", columns.filter((own) => isNumber(own.type) && !roles.includes(own.name)).map((own) => own.name));
-  $("key-label").hidden = !selected.length;
-  await chooseKey();
+  ({ columns } = await query(`FROM ${quoted(name)} LIMIT 0`, undefined, signal));
+  offer("value", columns.filter((column) => isNumber(column.type) && !roles.includes(column.name)).map((column) => column.name));
 }
 
-// `attempt` runs some work and shows its error. One runs at a time, and a drag draws only where it is.
-export function revisions(attempt) {
-  let queue = Promise.resolve(), isPending = false;
-  const next = (work) => (queue = queue.then(() => attempt(work)));
-  $("source").onchange = () => next(chooseSource);
-  $("key").onchange = $("value").onchange = () => next(chooseKey);
-  $("known").oninput = () => {
-    if (!isPending) next(() => ((isPending = false), draw()));
-    isPending = true;
+// A key that is exactly what was typed comes first, so each one can be reached.
+async function loadKeys(signal) {
+  const names = keyColumns().map((_, index) => `k${index}`);
+  $("key-label").hidden = $("key-search").hidden = !names.length;
+  if (!names.length) return void (keys = [{}]);
+  const selected = keyColumns().map((name, index) => `${quoted(name)}::VARCHAR AS ${names[index]}`);
+  const label = names.map((name) => `coalesce(${name}, 'null')`).join(" || ', ' || ");
+  const sql = `SELECT ${names}, ${label} AS label, count(*) OVER () AS total FROM (SELECT DISTINCT ${selected} FROM ${quoted(source().name)})
+    WHERE contains(lower(label), lower($typed)) ORDER BY label = $typed DESC, ${names} LIMIT ${MOST_KEYS}`;
+  keys = await rowsOf(sql, { typed: $("key-search").value }, signal);
+  offer("key", keys.map((key) => key.label));
+  if (keys.length && keys[0].total > keys.length) {
+    $("key-note").textContent = `The list has the first ${count(keys.length, "key")} of ${count(keys[0].total, "key")}. Type to find any other.`;
+  }
+}
+
+async function loadHistory(signal) {
+  const [known, value, { hasPassed, sql: now }, notes] = [quoted(source().known), quoted($("value").value), present(), []];
+  const [clock] = await rowsOf("SELECT now() AS now", undefined, signal);
+  const params = { ...keys[Math.max($("key").selectedIndex, 0)], now: clock.now, zone: source().timezone ?? "UTC", since: null };
+  const finite = `FILTER (WHERE abs(${value}::DOUBLE) < 'inf'::DOUBLE)`;
+  const [vintages, events, [future]] = await Promise.all(
+    [
+      `SELECT DISTINCT ${known} AS known ${versions(null, hasPassed)} ORDER BY 1 DESC LIMIT ${MOST_VINTAGES + 1}`,
+      `SELECT ${axis().sql} AS place, min(${value}) ${finite} AS low, max(${value}) ${finite} AS high
+        ${versions(null, hasPassed, `${axis().sql} IS NOT NULL`)} GROUP BY 1 ORDER BY 1 DESC LIMIT ${MOST_EVENTS + 1}`,
+      `SELECT count(*) AS total ${versions(null, `NOT (${hasPassed})`)}`,
+    ].map((sql) => rowsOf(sql, params, signal)),
+  );
+  if (events.splice(MOST_EVENTS).length) {
+    params.since = events.at(-1).place;
+    notes.push(`This key has more than ${count(MOST_EVENTS, "event")}. Only those from ${params.since} on are drawn.`);
+  }
+  if (vintages.splice(MOST_VINTAGES).length) {
+    notes.push(`This key has more than ${count(MOST_VINTAGES, "known time")}. The slider goes back only to ${vintages.at(-1).known}.`);
+  }
+  if (Number(future.total)) notes.push(`Not known yet, and left out: ${count(future.total, "row")}.`);
+  history = {
+    params,
+    notes,
+    vintages: vintages.map((row) => row.known).reverse(),
+    // The axes hold every version, so that they stay still while the slider moves.
+    room: events.flatMap(({ place, low, high }) => [low, high].map((value) => point({ place, value }, axis().type))),
+    latest: await snapshot(now, params, signal),
   };
-  return () => next(async () => {
-    const all = "FROM system.sources UNION ALL SELECT table_name, key, known, event FROM system.tables";
-    const chosen = $("source").value;
-    sources = (await query(`FROM (${all}) WHERE known <> event ORDER BY name`)).rows;
-    offer("source", sources.map((own) => own.name));
-    $("source").selectedIndex = Math.max(0, sources.findIndex((own) => own.name === chosen));
-    $("no-revisions").hidden = !($("has-revisions").hidden = !sources.length);
-    if (sources.length) await chooseSource();
-  });
+  $("known").max = history.vintages.length;
+  $("known").value = history.vintages.length;
+}
+
+async function draw(signal) {
+  const { params, notes, vintages, room, latest } = history;
+  const [known, now, { type }] = [vintages[$("known").valueAsNumber], present().name, axis()];
+  const shown = known === undefined ? latest : await snapshot(`$known::${typeOf(source().known)}`, { ...params, known }, signal);
+  // Values are compared as text, since a JavaScript number has too few digits to tell all of them apart.
+  const values = new Map(latest.map((row) => [row.event, row.value]));
+  const points = (rows) => rows.map((row) => point(row, type));
+  const series = known === undefined ? [{ name: `as known ${now}`, colour: "c0", points: points(latest) }] : [
+    { name: `as known ${now}`, colour: "ghost", points: points(latest) },
+    { name: `as known on ${known}`, colour: "c0", points: points(shown) },
+    { name: "revised since", colour: "c1", isDots: true, points: points(shown.filter((row) => values.get(row.event) !== row.value)) },
+  ];
+  lines($("history"), series, type, { height: 360, room });
+  const undrawn = points(shown).filter(([across, up]) => !Number.isFinite(across) || !Number.isFinite(up)).length;
+  const remarks = [...notes, ...(undrawn ? [`Null, NaN or infinite, and not drawn: ${count(undrawn, "point")}.`] : [])];
+  $("history-notes").replaceChildren(...remarks.map((text) => note("faint", "Note", text)));
+  $("known-on").value = known ?? now;
+}
+
+// Loads whatever the current choices lack, and draws.
+async function show(signal) {
+  if (!columns) await loadColumns(signal);
+  if (!keys) await loadKeys(signal);
+  if (!keys.length) return $("history").replaceChildren($("key-search").value ? "No key has that in it." : "There is nothing to draw.");
+  if (!$("value").value) return $("history").replaceChildren("There is no column of numbers to draw.");
+  if (!history) await loadHistory(signal);
+  await draw(signal);
+}
+
+function forgetHistory() {
+  history = null;
+  for (const id of ["history", "history-notes", "known-on"]) $(id).replaceChildren();
+  $("known").max = 0;
+}
+
+function forgetKeys() {
+  keys = null;
+  for (const id of ["key", "key-note"]) $(id).replaceChildren();
+  forgetHistory();
+}
+
+function forgetSource() {
+  columns = null;
+  $("value").replaceChildren();
+  $("key-search").value = "";
+  forgetKeys();
+}
+
+async function loadSources(signal) {
+  const chosen = $("source").value;
+  sources = await rowsOf("FROM system.sources WHERE known <> event ORDER BY name", undefined, signal);
+  offer("source", sources.map(({ name }) => name));
+  $("source").selectedIndex = Math.max(0, sources.findIndex(({ name }) => name === chosen));
+  $("no-revisions").hidden = !($("has-revisions").hidden = !sources.length);
+  if (sources.length) await show(signal);
+}
+
+// `attempt` runs some work and shows its error. A new choice clears what it outdates at once, and
+// stops the work for the choice before, so nothing is ever drawn under another's name.
+export function revisions(attempt) {
+  let running = null, isDrawing = false;
+  const restart = (forget, work = show) => {
+    running?.abort();
+    const { signal } = (running = new AbortController());
+    forget();
+    return attempt(() => work(signal).catch((error) => signal.aborted || Promise.reject(error)));
+  };
+  $("source").onchange = () => restart(forgetSource);
+  $("key-search").oninput = () => restart(forgetKeys);
+  $("key").onchange = $("value").onchange = () => restart(forgetHistory);
+  // A drag asks for one snapshot at a time, and ends with the one where it stops.
+  $("known").oninput = async () => {
+    if (isDrawing) return;
+    isDrawing = true;
+    for (let drawn; history && drawn !== $("known").value; ) {
+      drawn = $("known").value;
+      await restart(() => {});
+    }
+    isDrawing = false;
+  };
+  return () => restart(forgetSource, loadSources);
 }

@@ -9,12 +9,17 @@ pub struct Code(pub &'static str, pub u16);
 
 pub const PROTOCOL: Code = Code("08P01", 400);
 pub const UNSUPPORTED: Code = Code("0A000", 400);
+pub const NUMBER_RANGE: Code = Code("22003", 400);
+pub const TIME_RANGE: Code = Code("22008", 400);
 pub const BAD_VALUE: Code = Code("22P02", 400);
 pub const BAD_SETTING: Code = Code("22023", 400);
 pub const READ_ONLY: Code = Code("25006", 403);
 pub const UNKNOWN_USER: Code = Code("28P01", 401);
 pub const DENIED: Code = Code("42501", 403);
 pub const SYNTAX: Code = Code("42601", 400);
+pub const NO_OBJECT: Code = Code("42704", 400);
+pub const NO_FUNCTION: Code = Code("42883", 400);
+pub const NO_TABLE: Code = Code("42P01", 400);
 pub const OUT_OF_MEMORY: Code = Code("53200", 503);
 pub const CROWDED: Code = Code("53300", 503);
 pub const TOO_LARGE: Code = Code("54000", 413);

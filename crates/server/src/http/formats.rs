@@ -1,9 +1,10 @@
 //! A result as the body that `Accept` asks for.
 
-use arrow::datatypes::Schema;
+use arrow::datatypes::{DataType, Schema};
 use arrow::ipc::writer::StreamWriter;
 use serde_json::{Value, json};
 use thence_files::Result;
+use thence_files::input::plain_type;
 use thence_files::output::{
     self, Block, Columns, Encoder, OutputColumn, OutputFormat, Target, WriteOptions,
 };
@@ -57,6 +58,8 @@ impl Format {
 
 pub struct Writer {
     format: Format,
+    /// Whether each value in JSON is a string, spelled as in CSV.
+    as_text: bool,
     text: Option<Encoder>,
     arrow: Option<StreamWriter<Vec<u8>>>,
     has_rows: bool,
@@ -65,8 +68,9 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(format: Format) -> Self {
-        Self { format, text: None, arrow: None, has_rows: false, bytes: Vec::new() }
+    pub fn new(format: Format, as_text: bool) -> Self {
+        let as_text = as_text && [Format::Json, Format::Lines].contains(&format);
+        Self { format, as_text, text: None, arrow: None, has_rows: false, bytes: Vec::new() }
     }
 
     pub fn add(&mut self, piece: Piece) -> Result<()> {
@@ -75,11 +79,16 @@ impl Writer {
                 self.arrow = Some(StreamWriter::try_new(Vec::new(), &schema)?)
             }
             (Piece::Columns(schema), ..) => {
-                let columns: Vec<_> = schema
-                    .fields()
-                    .iter()
-                    .map(|own| OutputColumn::new(own.as_ref().clone()))
-                    .collect();
+                let columns: Vec<_> =
+                    schema
+                        .fields()
+                        .iter()
+                        .map(|field| field.as_ref().clone())
+                        .map(|field| {
+                            if self.as_text { field.with_data_type(DataType::Utf8) } else { field }
+                        })
+                        .map(OutputColumn::new)
+                        .collect();
                 let format = if self.format == Format::Csv {
                     OutputFormat::Csv
                 } else {
@@ -103,13 +112,14 @@ impl Writer {
                 }
             }
             (Piece::Rows(batch), Some(encoder), _) => {
-                let arrays = batch.columns().iter().map(|own| {
-                    arrow::compute::cast(own, &thence_files::input::plain_type(own.data_type()))
+                let arrays = batch.columns().iter().map(|values| {
+                    let plain = arrow::compute::cast(values, &plain_type(values.data_type()))?;
+                    if self.as_text { output::to_text(&plain) } else { Ok(plain) }
                 });
                 let mut text = encoder
                     .encode(Block {
                         rows: batch.num_rows(),
-                        groups: vec![Columns::Arrays(arrays.collect::<Result<_, _>>()?)],
+                        groups: vec![Columns::Arrays(arrays.collect::<Result<_>>()?)],
                     })?
                     .into_text();
                 if self.format == Format::Json {

@@ -30,6 +30,15 @@ struct Asked {
     time: Option<String>,
     #[serde(default)]
     allow: Vec<String>,
+    #[serde(default)]
+    as_text: bool,
+}
+
+/// A request's body, with its statements parsed.
+struct Parsed {
+    statements: Vec<Statement>,
+    question: Question,
+    as_text: bool,
 }
 
 fn parameter(value: Value) -> Result<Parameter> {
@@ -56,7 +65,7 @@ fn parameter(value: Value) -> Result<Parameter> {
     })
 }
 
-async fn asked(client: &Client, request: &mut Request) -> Result<(Vec<Statement>, Question)> {
+async fn asked(client: &Client, request: &mut Request) -> Result<Parsed> {
     let (mut body, form) = (Vec::new(), r#"send {"sql": "SELECT $1", "params": [1]}"#);
     read(request, client.server.settings.max_body, |bytes| {
         body.extend_from_slice(bytes);
@@ -64,7 +73,7 @@ async fn asked(client: &Client, request: &mut Request) -> Result<(Vec<Statement>
     })
     .await?;
     parsed(body.len(), || {
-        let Asked { sql, params, time, allow } =
+        let Asked { sql, params, time, allow, as_text } =
             serde_json::from_slice(&body).map_err(|cause| {
                 refuse(PROTOCOL, format!("cannot read the body: {cause}")).help(form)
             })?;
@@ -82,17 +91,19 @@ async fn asked(client: &Client, request: &mut Request) -> Result<(Vec<Statement>
         if statements.is_empty() {
             return Err(refuse(PROTOCOL, "there is no statement").help(form));
         }
-        Ok((statements, Question { time, allowed: allow }))
+        Ok(Parsed { statements, question: Question { time, allowed: allow }, as_text })
     })
 }
 
 pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
     let format = Format::of(header(request, "accept").unwrap_or_default())?;
-    let ((statements, _), server) = (asked(&client, request).await?, client.server.clone());
+    let Parsed { statements, as_text, .. } = asked(&client, request).await?;
+    let server = client.server.clone();
     let writes = !statements.iter().all(|own| own.only_reads(&client.catalog));
     let work = move |mut session: Session, outlet: Outlet<Vec<u8>, Vec<u8>>| {
         let (last, earlier) = statements.split_last().expect("there is one");
-        let (writer, mut notices) = (Arc::new(Mutex::new(Writer::new(format))), Vec::new());
+        let (writer, mut notices) =
+            (Arc::new(Mutex::new(Writer::new(format, as_text))), Vec::new());
         for statement in earlier {
             notices.extend(execute(&server, &mut session, statement, |_| Ok(()))?.notices);
         }
@@ -139,7 +150,8 @@ pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
 }
 
 pub async fn check(mut client: Client, request: &mut Request) -> Result<Response> {
-    let ((statements, question), server) = (asked(&client, request).await?, client.server.clone());
+    let Parsed { statements, question, .. } = asked(&client, request).await?;
+    let server = client.server.clone();
     client.catalog.is_private = true;
     let work = move |mut session: Session, _: Outlet<(), _>| {
         let mut jobs = Vec::new();

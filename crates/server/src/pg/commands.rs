@@ -12,14 +12,14 @@ use thence_files::Result;
 
 use super::wire::Wire;
 use crate::access::{Role, random};
-use crate::codes::{BAD_SETTING, Code, UNSUPPORTED, refuse};
+use crate::codes::{BAD_SETTING, Code, NO_OBJECT, READ_ONLY, UNSUPPORTED, refuse};
 use crate::running::Client;
 
 pub const VERSION: &str = concat!("15.0 (thence ", env!("CARGO_PKG_VERSION"), ")");
 
 /// Settings that cannot change: each one's name, its value, and other spellings of that.
 /// The first [`REPORTED`] are sent at the start.
-const FIXED: [(&str, &str, &str); 13] = [
+const FIXED: [(&str, &str, &str); 15] = [
     ("server_version", VERSION, ""),
     ("server_encoding", "UTF8", ""),
     ("client_encoding", "UTF8", "utf-8|unicode"),
@@ -33,12 +33,17 @@ const FIXED: [(&str, &str, &str); 13] = [
     ("default_transaction_isolation", "read committed", ""),
     ("max_identifier_length", "63", ""),
     ("bytea_output", "hex", ""),
+    ("max_index_keys", "32", ""),
+    ("default_table_access_method", "thence", ""),
 ];
 const REPORTED: usize = 8;
 
-/// Settings that are remembered, and their defaults. Only the first does anything.
-const FREE: [(&str, &str); 9] = [
+const DEFAULT_READ_ONLY: &str = "default_transaction_read_only";
+
+/// Settings that are remembered, and their defaults. Only the first two do anything.
+const FREE: [(&str, &str); 10] = [
     ("statement_timeout", "0"),
+    (DEFAULT_READ_ONLY, "off"),
     ("application_name", ""),
     ("search_path", "public"),
     ("extra_float_digits", "1"),
@@ -51,7 +56,9 @@ const FREE: [(&str, &str); 9] = [
 
 #[derive(Clone)]
 pub enum Command {
-    Begin,
+    /// With whether it is read-only, if it says.
+    Begin(Option<bool>),
+    SetTransaction(Option<bool>),
     Commit,
     Rollback,
     Savepoint(String),
@@ -88,8 +95,17 @@ impl Command {
                 }),
             )
         };
+        let is_read_only = || {
+            all.windows(2).find_map(|pair| match pair {
+                ["read", "only"] => Some(true),
+                ["read", "write"] => Some(false),
+                _ => None,
+            })
+        };
         Ok(Some(match all[..] {
-            ["begin", ..] | ["start", "transaction", ..]
+            ["begin", ..]
+            | ["start" | "set", "transaction", ..]
+            | ["set", "session", "characteristics", ..]
                 if all.contains(&"serializable") || all.contains(&"repeatable") =>
             {
                 return Err(refuse(
@@ -98,7 +114,7 @@ impl Command {
                 )
                 .help("use READ COMMITTED"));
             }
-            ["begin", ..] | ["start", "transaction", ..] => Self::Begin,
+            ["begin", ..] | ["start", "transaction", ..] => Self::Begin(is_read_only()),
             ["commit" | "end", ..] => Self::Commit,
             ["rollback", .., point] if all.contains(&"to") => Self::RollbackTo(bare(point)),
             ["rollback" | "abort", ..] => Self::Rollback,
@@ -109,9 +125,11 @@ impl Command {
             ["deallocate", .., statement] => Self::Deallocate(bare(statement)),
             ["discard", "all"] => Self::Discard,
             ["set" | "reset", "thence", ..] | ["show", "tables"] => return Ok(None),
-            ["set", "transaction", ..] | ["set", "session", "characteristics", ..] => {
-                Self::Nothing("SET")
-            }
+            ["set", "transaction", ..] => Self::SetTransaction(is_read_only()),
+            ["set", "session", "characteristics", ..] => match is_read_only() {
+                Some(is_on) => set(DEFAULT_READ_ONLY.to_owned(), &[on_or_off(is_on)]),
+                None => Self::Nothing("SET"),
+            },
             ["set", "time", "zone", ref value @ ..]
             | ["set", "session" | "local", "time", "zone", ref value @ ..] => {
                 set("timezone".to_owned(), value)
@@ -142,23 +160,31 @@ impl Command {
     }
 }
 
+fn on_or_off(is_on: bool) -> &'static str {
+    if is_on { "on" } else { "off" }
+}
+
 #[derive(Clone)]
 pub struct State {
     pub user: String,
     pub process: i32,
-    is_read_only: bool,
+    pub may_write: bool,
+    /// Whether the transaction under way is read-only, if it has said.
+    is_read_only: Option<bool>,
     settings: BTreeMap<&'static str, String>,
     /// In a transaction: the writes that it has committed, and how many it had at each savepoint.
     pub block: Option<(u64, BTreeMap<String, u64>)>,
 }
 
 impl State {
-    /// A setting at the start that cannot be had is passed over, as [`Self::report`] tells the client.
-    pub fn new(user: &str, given: &BTreeMap<String, String>, client: &mut Client) -> Self {
+    /// A setting that [`Self::report`] tells the client is passed over if it cannot be had, since
+    /// drivers ask for their machine's. Any other is refused.
+    pub fn new(user: &str, given: &BTreeMap<String, String>, client: &mut Client) -> Result<Self> {
         let mut state = Self {
             user: user.to_owned(),
             process: i32::from_ne_bytes(random()) & i32::MAX,
-            is_read_only: client.role == Role::Read,
+            may_write: client.role == Role::Write,
+            is_read_only: None,
             settings: BTreeMap::new(),
             block: None,
         };
@@ -167,9 +193,15 @@ impl State {
                 |own| own.trim_start_matches("-c").trim_start_matches('-').split_once('='),
             );
         for (name, value) in given.iter().map(|own| (&**own.0, &**own.1)).chain(options) {
-            _ = state.set(&name.to_lowercase(), Some(value), client);
+            let is_setting = !["user", "database", "options", "replication"].contains(&name)
+                && !name.starts_with("_pq_.");
+            let is_reported =
+                FIXED[..REPORTED].iter().any(|fixed| fixed.0.eq_ignore_ascii_case(name));
+            if is_setting && !is_reported {
+                state.set(&name.to_lowercase().replace('-', "_"), Some(value), client)?;
+            }
         }
-        state
+        Ok(state)
     }
 
     pub fn report(&self, wire: &mut Wire) {
@@ -181,17 +213,33 @@ impl State {
         }
     }
 
+    fn is_in_read_only(&self) -> bool {
+        let by_default = || self.settings.get(DEFAULT_READ_ONLY).is_some_and(|value| value == "on");
+        self.is_read_only.unwrap_or_else(by_default)
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        if self.is_in_read_only() {
+            return Err(refuse(READ_ONLY, "the transaction is read-only")
+                .help("write in one that is READ WRITE"));
+        }
+        Ok(())
+    }
+
+    /// Each setting's name and value.
+    pub fn settings(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let is_read_only = !self.may_write || self.is_in_read_only();
+        let defaults = FIXED.iter().map(|fixed| (fixed.0, fixed.1)).chain(FREE);
+        defaults
+            .chain([("transaction_read_only", on_or_off(is_read_only))])
+            .map(|(name, default)| (name, self.settings.get(name).map_or(default, String::as_str)))
+    }
+
     pub fn show(&self, name: &str) -> Result<String> {
-        let read_only = ("transaction_read_only", if self.is_read_only { "on" } else { "off" });
-        let found = FIXED
-            .iter()
-            .map(|own| (own.0, own.1))
-            .chain(FREE)
-            .chain([read_only])
-            .find(|own| own.0.eq_ignore_ascii_case(name));
-        let (name, default) = found
-            .ok_or_else(|| refuse(Code("42704", 400), format!("there is no setting {name}")))?;
-        Ok(self.settings.get(name).map_or(default, String::as_str).to_owned())
+        let found = self.settings().find(|setting| setting.0.eq_ignore_ascii_case(name));
+        found
+            .map(|setting| setting.1.to_owned())
+            .ok_or_else(|| refuse(NO_OBJECT, format!("there is no setting {name}")))
     }
 
     fn set(&mut self, name: &str, value: Option<&str>, client: &mut Client) -> Result<()> {
@@ -207,15 +255,24 @@ impl State {
                 .then_some(())
                 .ok_or_else(|| refuse(UNSUPPORTED, format!("{name} is always {now}")));
         };
-        let value = value.unwrap_or(default);
-        if name == FREE[0].0 {
+        let mut value = value.unwrap_or(default);
+        let bad_value = || refuse(BAD_SETTING, format!("{name} cannot be '{value}'"));
+        let is_public = |schema: &str| schema.trim().trim_matches('"') == "public";
+        if name == "search_path" && !value.split(',').any(is_public) {
+            return Err(bad_value()
+                .help("names are looked for in public; give any other schema with the name"));
+        } else if name == DEFAULT_READ_ONLY {
+            value = match &*value.to_lowercase() {
+                "on" | "true" | "yes" | "1" => "on",
+                "off" | "false" | "no" | "0" => "off",
+                _ => return Err(bad_value().help("it is on or off")),
+            };
+        } else if name == FREE[0].0 {
             let limit = value
                 .parse()
                 .map(Duration::from_millis)
                 .or_else(|_| thence_live::duration(&value.replace(' ', "").replace("min", "m")));
-            let limit = limit.map_err(|help| {
-                refuse(BAD_SETTING, format!("{name} cannot be '{value}'")).help(help)
-            })?;
+            let limit = limit.map_err(|help| bad_value().help(help))?;
             client.timeout = client
                 .server
                 .settings
@@ -241,20 +298,33 @@ impl State {
             (writes == 0).then_some("ROLLBACK").ok_or_else(refusal)
         };
         let tag = match command {
-            Command::Begin => {
+            Command::Begin(is_read_only) => {
                 self.block.get_or_insert_default();
+                self.is_read_only = is_read_only.or(self.is_read_only);
                 "BEGIN"
             }
+            Command::SetTransaction(is_read_only) => {
+                self.is_read_only =
+                    is_read_only.or(self.is_read_only).filter(|_| self.block.is_some());
+                "SET"
+            }
             Command::Commit => {
-                self.block = None;
+                (self.block, self.is_read_only) = (None, None);
                 "COMMIT"
             }
-            Command::Rollback => undo(self.block.take().map_or(0, |own| own.0))?,
-            Command::RollbackTo(point) => undo(
-                self.block
+            Command::Rollback => {
+                self.is_read_only = None;
+                undo(self.block.take().map_or(0, |block| block.0))?
+            }
+            Command::RollbackTo(point) => {
+                let since = self
+                    .block
                     .as_ref()
-                    .map_or(0, |(writes, points)| writes - points.get(point).unwrap_or(&0)),
-            )?,
+                    .and_then(|(writes, points)| Some(writes - points.get(point)?));
+                undo(since.ok_or_else(|| {
+                    refuse(Code("3B001", 400), format!("there is no savepoint {point}"))
+                })?)?
+            }
             Command::Savepoint(point) => {
                 self.block
                     .iter_mut()

@@ -172,15 +172,15 @@ impl<'w> Connection<'w> {
         let mut all = Vec::new();
         for prepared in Prepared::all(text)? {
             self.latest = Some(prepared.clone());
-            all.push((prepared.bind(Vec::new(), &self.state)?, prepared));
+            all.push((prepared.bind(Vec::new(), &self.state, &self.client.catalog)?, prepared));
         }
         if all.is_empty() {
             self.wire.put(Reply::EmptyQueryResponse(EmptyQueryResponse::new()));
         }
         for (bound, prepared) in all {
             self.latest = Some(prepared.clone());
-            let bound = if prepared.command.is_some() {
-                prepared.bind(Vec::new(), &self.state)?
+            let bound = if prepared.depends_on_session() {
+                prepared.bind(Vec::new(), &self.state, &self.client.catalog)?
             } else {
                 bound
             };
@@ -264,7 +264,8 @@ impl<'w> Connection<'w> {
         } else if self.portals.len() >= MOST_PORTALS {
             return Err(too_many("open portals", MOST_PORTALS));
         }
-        let given = Formats(bind.parameter_format_codes);
+        let given = Formats::new(bind.parameter_format_codes)?;
+        given.check_count(types.len())?;
         let values = (0..types.len())
             .map(|place| {
                 parameters::read(
@@ -275,14 +276,16 @@ impl<'w> Connection<'w> {
             })
             .collect::<Result<_>>()?;
         self.latest = prepared.clone();
-        let bound = prepared.as_ref().map_or(Ok(None), |own| own.bind(values, &self.state))?;
+        let bound = prepared
+            .as_ref()
+            .map_or(Ok(None), |own| own.bind(values, &self.state, &self.client.catalog))?;
         self.portals.insert(
             name,
             Portal {
                 statement,
                 prepared: prepared.clone(),
                 bound,
-                formats: Formats(bind.result_column_format_codes),
+                formats: Formats::new(bind.result_column_format_codes)?,
                 ..Portal::default()
             },
         );
@@ -358,16 +361,16 @@ impl<'w> Connection<'w> {
                         Piece::Columns(schema) => outlet.send(Item::Columns(schema)),
                         Piece::Rows(batch) => outlet.send(Item::Rows(Rows::of(&batch, &formats)?)),
                     };
-                    let outcome = own.within(&mut session, &state, |session| {
-                        execute(&server, session, &own.statement, send)
+                    let outcome = own.within(&mut session, &state, |session, statement| {
+                        execute(&server, session, statement, send)
                     })?;
                     Ok((outcome, session.catalog))
                 };
-                slot.insert(
-                    self.client
-                        .start(!bound.statement.only_reads(&self.client.catalog), work)
-                        .await?,
-                )
+                let writes = !bound.statement.only_reads(&self.client.catalog);
+                if writes {
+                    self.state.check_writable()?;
+                }
+                slot.insert(self.client.start(writes, work).await?)
             }
         };
         *lock(&self.current) = Some(running.ticket.clone());
@@ -383,6 +386,7 @@ impl<'w> Connection<'w> {
             portal.bound.clone().filter(|own| own.gives_rows() && portal.schema.is_none())
             && let Event::Item(Item::Columns(schema)) = self.next(portal, &bound).await?
         {
+            portal.formats.check_count(schema.fields().len())?;
             portal.schema = Some(schema);
         }
         Ok(portal.schema.clone())

@@ -153,7 +153,9 @@ async fn admit(
         return Err(fatal(Code("3D000", 404), format!("database \"{other}\" does not exist"))
             .help("the database is called thence"));
     }
-    let state = State::new(user, &parameters, &mut client);
+    let state = State::new(user, &parameters, &mut client).map_err(|error| {
+        thence_files::Error { kind: thence_files::ErrorKind::ClosedPipe, ..error }
+    })?;
     wire.put(Reply::Authentication(Authentication::Ok));
     state.report(wire);
     wire.largest = server.settings.max_body;

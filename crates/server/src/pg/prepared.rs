@@ -7,8 +7,8 @@ use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{Expr, ExprSchemable, LogicalPlan};
 use postgres_types::Type;
 use thence_files::input::Extent;
-use thence_files::{Error, Result, guard};
-use thence_sql::{Parameter, Parameters, Piece, Script, Session, Statement};
+use thence_files::{Error, ErrorKind, Result, guard};
+use thence_sql::{Catalog, Parameter, Parameters, Piece, Script, Session, Statement};
 
 use super::commands::{Command, State};
 use super::{catalog, parameters, values};
@@ -20,15 +20,21 @@ const PROBE: &str = "\0parameter ";
 pub struct Prepared {
     piece: Piece,
     pub command: Option<Command>,
-    /// In our dialect, if it asks about Postgres's own tables or functions.
-    rewritten: Option<String>,
+    /// Whether it may ask about Postgres's own tables or functions.
+    mentions_catalog: bool,
 }
 
 /// A statement that is the engine's.
 #[derive(Clone)]
 pub struct Bound {
     pub statement: Arc<Statement>,
-    pub prepared: Arc<Prepared>,
+    translated: Option<Arc<Translated>>,
+}
+
+/// What a statement needs if it was [translated](catalog::translate).
+struct Translated {
+    text: String,
+    with_columns: Option<Statement>,
 }
 
 impl Prepared {
@@ -36,7 +42,7 @@ impl Prepared {
         let one = |piece: Piece| {
             Ok(Arc::new(Self {
                 command: Command::of(&piece.words)?,
-                rewritten: catalog::rewritten(&piece),
+                mentions_catalog: catalog::is_mentioned(&piece),
                 piece,
             }))
         };
@@ -47,11 +53,17 @@ impl Prepared {
         self.piece.parameters
     }
 
+    /// Whether what it means depends on the statements before it, even before it is planned.
+    pub fn depends_on_session(&self) -> bool {
+        self.command.is_some() || self.mentions_catalog
+    }
+
     /// `None` for a [`Command`]. `SHOW` is a query of its value.
     pub fn bind(
-        self: &Arc<Self>,
+        &self,
         mut values: Vec<Parameter>,
         state: &State,
+        catalog: &Catalog,
     ) -> Result<Option<Bound>> {
         let shown;
         let text = match &self.command {
@@ -61,19 +73,31 @@ impl Prepared {
                 &shown
             }
             Some(_) => return Ok(None),
-            None => self.rewritten.as_ref().unwrap_or(&self.piece.text),
+            None => &self.piece.text,
         };
-        let values: Parameters = (1..).map(|own: usize| own.to_string()).zip(values).collect();
-        let statement =
-            parsed(text.len(), || guard(|| Script::with_parameters("query", text, &values)))?
-                .statements
-                .pop();
-        Ok(statement.map(|own| Bound { statement: Arc::new(own), prepared: self.clone() }))
+        let values: Parameters =
+            (1..).map(|number: usize| number.to_string()).zip(values).collect();
+        let parse = |text: &str| {
+            parsed(text.len(), || guard(|| Script::with_parameters("query", text, &values)))
+                .map(|mut script| script.statements.pop())
+        };
+        // Translating asks the database which names are the user's, which may wait for a disk.
+        let translate =
+            || tokio::task::block_in_place(|| guard(|| catalog::translate(text, catalog)));
+        let (statement, translated) =
+            match self.mentions_catalog.then(translate).transpose()?.flatten() {
+                None => (parse(text)?, None),
+                Some(catalog::Translation { text, with_columns }) => {
+                    let with_columns = with_columns.and_then(|text| parse(&text).ok()?);
+                    (parse(&text)?, Some(Arc::new(Translated { text, with_columns })))
+                }
+            };
+        Ok(statement.map(|statement| Bound { statement: Arc::new(statement), translated }))
     }
 
     /// The character that an error points at, from 1.
     pub fn position(&self, error: &Error) -> Option<usize> {
-        let excerpt = error.place.excerpt.as_ref().filter(|_| self.rewritten.is_none())?;
+        let excerpt = error.place.excerpt.as_ref().filter(|_| !self.mentions_catalog)?;
         let lines =
             self.piece.text.split_inclusive('\n').take(excerpt.line.saturating_sub(1) as usize);
         Some(
@@ -101,7 +125,7 @@ impl Prepared {
 
     /// The types of its parameters, where `given` has none, and its columns if it gives rows.
     pub fn describe(
-        self: &Arc<Self>,
+        &self,
         session: &mut Session,
         state: &State,
         given: &[u32],
@@ -127,11 +151,12 @@ impl Prepared {
         let bound = self.bind(
             types.iter().map(|own| parameters::read(*own, None, false)).collect::<Result<_>>()?,
             state,
+            &session.catalog,
         )?;
         let schema = match bound.filter(Bound::gives_rows) {
             Some(own) if own.statement.explains() => Some(plan_schema()),
-            Some(own) => Some(own.within(session, state, |session| {
-                session.planner(Extent::Whole)?.schema(&own.statement)
+            Some(own) => Some(own.within(session, state, |session, statement| {
+                session.planner(Extent::Whole)?.schema(statement)
             })?),
             None => None,
         };
@@ -139,7 +164,7 @@ impl Prepared {
     }
 
     fn infer(
-        self: &Arc<Self>,
+        &self,
         session: &mut Session,
         state: &State,
         mut values: Vec<Parameter>,
@@ -155,11 +180,13 @@ impl Prepared {
                     (Parameter::Null, if types[own] == 0 { Type::INT8.oid() } else { types[own] })
             });
         }
-        let Some(bound) = self.bind(values, state)?.filter(|own| own.statement.has_query()) else {
+        let Some(bound) =
+            self.bind(values, state, &session.catalog)?.filter(|own| own.statement.has_query())
+        else {
             return Ok(());
         };
-        let plan = bound.within(session, state, |session| {
-            session.planner(Extent::Sample)?.written(&bound.statement)
+        let plan = bound.within(session, state, |session, statement| {
+            session.planner(Extent::Sample)?.written(statement)
         })?;
         let mut note = |term: &Expr, to: &DataType| {
             let text = term.as_literal().and_then(|own| own.try_as_str()?);
@@ -230,12 +257,19 @@ impl Bound {
         &self,
         session: &mut Session,
         state: &State,
-        work: impl FnOnce(&mut Session) -> Result<T>,
+        work: impl FnOnce(&mut Session, &Statement) -> Result<T>,
     ) -> Result<T> {
-        let Some(text) = &self.prepared.rewritten else { return work(session) };
-        let own = session.catalog.clone();
-        let result = catalog::add(session, state, text).and_then(|()| work(session));
-        session.catalog = own;
+        let Some(translated) = &self.translated else { return work(session, &self.statement) };
+        let before = session.catalog.clone();
+        let result = catalog::add(session, state, &translated.text).and_then(|()| {
+            let planner = session.planner(Extent::Sample)?;
+            let has_columns = |statement: &&Statement| {
+                !planner.written(statement).is_err_and(|error| error.kind == ErrorKind::Column)
+            };
+            let with_columns = translated.with_columns.as_ref().filter(has_columns);
+            work(session, with_columns.unwrap_or(&self.statement))
+        });
+        session.catalog = before;
         result
     }
 }

@@ -10,12 +10,13 @@ use pgwire::messages::PgWireBackendMessage as Reply;
 use pgwire::messages::data::{FieldDescription, RowDescription};
 use postgres_types::{Kind, Type};
 use thence_files::Result;
+use thence_files::input::plain_type;
 use thence_files::output::to_text;
 use thence_kernels::Unit;
 use thence_kernels::calendar::Date;
 
 use super::wire::c_string;
-use crate::codes::{Code, TOO_LARGE, refuse};
+use crate::codes::{Code, PROTOCOL, TIME_RANGE, TOO_LARGE, refuse};
 
 /// Postgres counts from 2000.
 pub const EPOCH_DAYS: i64 = 10_957;
@@ -42,9 +43,24 @@ pub const TYPES: [(Type, Type, &str, i16); 15] = [
 
 /// None is all text, and one serves for all.
 #[derive(Clone, Default)]
-pub struct Formats(pub Vec<i16>);
+pub struct Formats(Vec<i16>);
 
 impl Formats {
+    pub fn new(codes: Vec<i16>) -> Result<Self> {
+        match codes.iter().find(|code| !(0..=1).contains(*code)) {
+            Some(code) => Err(refuse(PROTOCOL, format!("there is no format {code}"))),
+            None => Ok(Self(codes)),
+        }
+    }
+
+    pub fn check_count(&self, values: usize) -> Result<()> {
+        if self.0.len() > 1 && self.0.len() != values {
+            let message = format!("there are {} formats for {values} value(s)", self.0.len());
+            return Err(refuse(PROTOCOL, message));
+        }
+        Ok(())
+    }
+
     pub fn is_binary(&self, place: usize) -> bool {
         self.0.get(if self.0.len() == 1 { 0 } else { place }) == Some(&1)
     }
@@ -60,13 +76,14 @@ pub fn type_of(data_type: &DataType) -> Type {
         T::Float16 | T::Float32 => Type::FLOAT4,
         T::Float64 => Type::FLOAT8,
         other if other.is_numeric() => Type::NUMERIC,
-        T::Date32 => Type::DATE,
+        T::Date32 | T::Date64 => Type::DATE,
         T::Time32(_) | T::Time64(_) => Type::TIME,
         T::Timestamp(_, None) => Type::TIMESTAMP,
         T::Timestamp(..) => Type::TIMESTAMPTZ,
         T::Interval(_) | T::Duration(_) => Type::INTERVAL,
         T::Binary | T::LargeBinary | T::BinaryView | T::FixedSizeBinary(_) => Type::BYTEA,
         T::Dictionary(_, values) => type_of(values),
+        T::RunEndEncoded(_, values) => type_of(values.data_type()),
         T::List(item) | T::LargeList(item) | T::FixedSizeList(item, _)
             if !item.data_type().is_nested() =>
         {
@@ -240,19 +257,17 @@ fn times(array: &ArrayRef, kind: Type, is_binary: bool) -> Result<Push> {
     let ticks = cast(&ticks, &DataType::Int64)?.as_primitive::<Int64Type>().clone();
     let micros = move |ticks: i64| (i128::from(ticks) * i128::from(nanos)).div_euclid(1_000);
     let since = move |ticks| micros(ticks) - i128::from(EPOCH_DAYS * DAY_MICROS);
+    // The least and the greatest number stand for the infinities.
     let fits = |ticks: i64| {
         if kind == Type::DATE {
-            i32::try_from(ticks - EPOCH_DAYS).is_ok()
+            (ticks - EPOCH_DAYS).abs() < i32::MAX.into()
         } else {
-            i64::try_from(since(ticks)).is_ok()
+            since(ticks).abs() < i64::MAX.into()
         }
     };
     if is_binary && !ticks.iter().flatten().all(fits) {
-        return Err(refuse(
-            Code("22008", 400),
-            "a time is beyond the range of Postgres's binary format",
-        )
-        .help("ask for text"));
+        return Err(refuse(TIME_RANGE, "a time is beyond the range of Postgres's binary format")
+            .help("ask for text"));
     }
     Ok(Box::new(move |row, out| {
         let (own, day) = (ticks.value(row), i128::from(DAY_MICROS));
@@ -272,28 +287,59 @@ fn times(array: &ArrayRef, kind: Type, is_binary: bool) -> Result<Push> {
     }))
 }
 
+/// An interval as Postgres keeps it.
+#[derive(Clone, Copy)]
+struct Interval {
+    months: i32,
+    days: i32,
+    micros: i64,
+}
+
+/// Elapsed time is days of 24 hours and the rest, since nanoseconds alone end after 292 years.
+fn interval_parts(array: &ArrayRef) -> Result<Vec<Interval>> {
+    let DataType::Duration(unit) = array.data_type() else {
+        let spans = cast(array, &DataType::Interval(IntervalUnit::MonthDayNano))?;
+        let spans = spans.as_primitive::<IntervalMonthDayNanoType>().values().iter();
+        return Ok(spans
+            .map(|span| Interval {
+                months: span.months,
+                days: span.days,
+                micros: span.nanoseconds / 1_000,
+            })
+            .collect());
+    };
+    let (tick, day) = (i128::from(Unit::from(*unit).nanos()), i128::from(DAY_MICROS));
+    let split = |ticks: Option<i64>| {
+        let micros = i128::from(ticks.unwrap_or(0)) * tick / 1_000;
+        let days = i32::try_from(micros / day).map_err(|_| {
+            refuse(Code("22015", 400), "an interval is beyond the range of Postgres's")
+                .help("cast it to VARCHAR")
+        })?;
+        Ok(Interval { months: 0, days, micros: (micros % day) as i64 })
+    };
+    cast(array, &DataType::Int64)?.as_primitive::<Int64Type>().iter().map(split).collect()
+}
+
 fn intervals(array: &ArrayRef, is_binary: bool) -> Result<Push> {
-    let spans = cast(array, &DataType::Interval(IntervalUnit::MonthDayNano))?
-        .as_primitive::<IntervalMonthDayNanoType>()
-        .clone();
+    let intervals = interval_parts(array)?;
     Ok(Box::new(move |row, out| {
-        let (own, micros) = (spans.value(row), spans.value(row).nanoseconds / 1_000);
+        let Interval { months, days, micros } = intervals[row];
         if is_binary {
             return out.extend(
                 micros
                     .to_be_bytes()
                     .into_iter()
-                    .chain(own.days.to_be_bytes())
-                    .chain(own.months.to_be_bytes()),
+                    .chain(days.to_be_bytes())
+                    .chain(months.to_be_bytes()),
             );
         }
-        let parts = [(own.months / 12, "year"), (own.months % 12, "mon"), (own.days, "day")]
+        let parts = [(months / 12, "year"), (months % 12, "mon"), (days, "day")]
             .into_iter()
             .filter(|own| own.0 != 0);
         let mut words: Vec<String> = parts
             .map(|(count, unit)| format!("{count} {unit}{}", if count == 1 { "" } else { "s" }))
             .collect();
-        let sign = if micros > 0 && (own.months < 0 || own.days < 0) { "+" } else { "" };
+        let sign = if micros > 0 && (months < 0 || days < 0) { "+" } else { "" };
         words.extend(
             (micros != 0 || words.is_empty()).then(|| format!("{sign}{}", clock_text(micros))),
         );
@@ -303,8 +349,10 @@ fn intervals(array: &ArrayRef, is_binary: bool) -> Result<Push> {
 
 fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
     let kind = type_of(array.data_type());
-    if let DataType::Dictionary(_, values) = array.data_type() {
-        return pusher(&cast(array, values)?, is_binary);
+    if let DataType::Dictionary(..) | DataType::RunEndEncoded(..) | DataType::Date64 =
+        array.data_type()
+    {
+        return pusher(&cast(array, &plain_type(array.data_type()))?, is_binary);
     } else if let Kind::Array(member) = kind.kind() {
         return lists(array, member.oid(), is_binary);
     }

@@ -31,6 +31,16 @@ fn gone() -> Error {
     fatal(PROTOCOL, "the client has gone")
 }
 
+/// The decoder would put U+FFFD in place of what it cannot read. `Parse` has a name before its query.
+fn has_utf8_query(message: &[u8]) -> bool {
+    let is_utf8 = |text: &[u8]| std::str::from_utf8(text).is_ok();
+    match message[0] {
+        b'Q' => is_utf8(&message[5..]),
+        b'P' => message[5..].split(|byte| *byte == 0).take(2).all(is_utf8),
+        _ => true,
+    }
+}
+
 /// A zero would end the field early.
 pub fn c_string(text: &str) -> String {
     text.replace('\0', "\u{fffd}")
@@ -84,7 +94,7 @@ impl Wire {
                 // The decoder trusts a message's own counts, so it sees that message alone.
                 Some(own) if self.input.len() >= start + own => {
                     let mut bytes = self.input.split_to(start + own);
-                    if start == 1 && bytes[0] == b'Q' && std::str::from_utf8(&bytes[5..]).is_err() {
+                    if start == 1 && !has_utf8_query(&bytes) {
                         return Err(fatal(
                             crate::codes::Code("22021", 400),
                             "the query is not UTF-8",

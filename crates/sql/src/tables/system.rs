@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, new_empty_array};
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion_common::ScalarValue;
-use thence_files::input::Frame;
+use thence_files::input::{Frame, fold_name};
 use thence_files::{Error, ErrorKind, Result};
 use thence_store::{Object, Report, Segment, Tier};
 
@@ -13,6 +13,7 @@ use super::{Database, Snapshot};
 use crate::bind::Environment;
 use crate::error::Ours;
 use crate::types::{self, TIMESTAMP};
+use crate::{Catalog, Declared};
 
 /// A server's own knowledge, which is in no file.
 pub trait Watch: Send + Sync {
@@ -51,7 +52,7 @@ const TABLES: [(&str, &str); 8] = [
     ),
     ("indexes", "table_name index_name kind columns tier segments:n missing_segments:n bytes:n"),
     ("definitions", "name kind"),
-    ("sources", "name key known event"),
+    ("sources", "name key known event timezone"),
     (
         "pipelines",
         "name table_name state rows_read:n rows_written:n late_rows:n rejected_rows:n lag:n watermark last_error",
@@ -291,24 +292,28 @@ fn rows(kind: &str, environment: &Environment) -> Result<Vec<Row>> {
             .map(|own| vec![text(&*own.name), text(own.object.name())])
             .collect()),
         "sources" => {
-            // One whose file has gone is still listed.
-            let row = |entry: &thence_store::Entry| {
-                let times = crate::bind::stored_source(&entry.name, environment)
-                    .ok()
-                    .flatten()
-                    .and_then(|own| own.times);
-                let (times, key) = (
-                    times.as_ref(),
-                    times.as_ref().map(|own| own.key.join(", ")).filter(|own| !own.is_empty()),
-                );
+            let row = |name: &str, times: Option<Declared>| {
+                let times = times.as_ref();
+                let key = times.map(|times| times.key.join(", ")).filter(|key| !key.is_empty());
                 vec![
-                    text(&*entry.name),
+                    text(name),
                     text(key.as_deref()),
-                    text(times.map(|own| &*own.known)),
-                    text(times.and_then(|own| own.event.as_deref())),
+                    text(times.map(|times| &*times.known)),
+                    text(times.and_then(|times| times.event.as_deref())),
+                    text(times.and_then(|times| Some(times.zone?.to_string())).as_deref()),
                 ]
             };
-            Ok(stored.entries.all(Object::Source).map(row).collect())
+            let mut rows = Vec::new();
+            for entry in stored.entries.all(Object::Source) {
+                // One whose file has gone is still listed.
+                let source = crate::bind::stored_source(&entry.name, environment).ok().flatten();
+                rows.push(row(&entry.name, source.and_then(|source| source.times)));
+            }
+            for entry in stored.entries.all(Object::Table) {
+                let times = environment.snapshot(&entry.folder)?.shape.declared();
+                rows.extend(times.map(|times| row(&entry.name, Some(times))));
+            }
+            Ok(rows)
         }
         "pipelines" => Ok(stored.entries.all(Object::Pipeline).map(pipeline).collect()),
         _ => {
@@ -319,6 +324,21 @@ fn rows(kind: &str, environment: &Environment) -> Result<Vec<Row>> {
             }
             Ok(all)
         }
+    }
+}
+
+impl Catalog {
+    /// Whether the session or its database defines this name. Tables, views and sources share theirs.
+    pub fn has(&self, object: Object, name: &str) -> Result<bool> {
+        let is_temporary = match object {
+            Object::Function => self.has_function(&fold_name(name)),
+            Object::Pipeline => false,
+            Object::Table | Object::View | Object::Source => self.has_relation(&fold_name(name)),
+        };
+        let Some(database) = self.database.as_ref().filter(|_| !is_temporary) else {
+            return Ok(is_temporary);
+        };
+        Ok(database.stored()?.entry(object, name).is_some())
     }
 }
 

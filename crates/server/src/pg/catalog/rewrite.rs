@@ -1,298 +1,433 @@
-//! A query on Postgres's catalog, in our dialect.
-//!
-//! Most of that catalog is about what we have none of, such as triggers and foreign keys. A `SELECT`
-//! that needs a row of such a table has no rows, so it is replaced whole, with all its exotic SQL.
+//! A query that reads only Postgres's catalog, in our dialect.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use sqlparser::ast::{
-    self, BinaryOperator, Expr, Ident, JoinOperator, ObjectName, Query, Select, SelectItem,
-    SetExpr, TableFactor, Value,
+    AccessExpr, BinaryOperator, DataType, Expr, Function, FunctionArguments, Ident, ObjectName,
+    Query, Select, SelectItem, SetExpr, Statement, Subscript, TableAlias, TableFactor, Value,
+    Visit, VisitMut, Visitor, VisitorMut,
 };
-use sqlparser::ast::{VisitMut, VisitorMut, visit_expressions_mut};
 use sqlparser::dialect::PostgreSqlDialect;
-use sqlparser::parser::Parser;
+use sqlparser::parser::{Parser, ParserError, ParserOptions};
+use thence_files::{Error, Result};
+use thence_sql::Catalog;
 
-use super::{FUNCTIONS, PREFIX, has_table};
+use super::empty::{Names, has_no_rows};
+use super::functions::{KEYWORDS, OBJECT_NAME, OBJECT_NUMBER};
+use super::{OBJECT_TYPES, PREFIX, SCHEMAS, function_name, tables};
+use crate::codes::{NO_OBJECT, UNSUPPORTED, refuse};
 
-/// What is left of a `SELECT` that has no rows.
-const NEVER: &str = "0 = 1";
+/// No client's catalog query is longer, and a longer one could nest too deeply to visit.
+const LONGEST_QUERY: usize = 100_000;
 
-fn expr(text: &str) -> Expr {
+/// The table functions that read no data.
+const GENERATORS: [&str; 3] = ["generate_series", "unnest", "pg_options_to_table"];
+
+/// The arrays whose first item is number 0.
+const VECTORS: [&str; 4] = ["indkey", "indclass", "indoption", "indcollation"];
+
+/// Quotes inside text stay doubled, so that the text is printed as it was written.
+fn parse<T>(text: &str, read: fn(&mut Parser) -> Result<T, ParserError>) -> Result<T> {
     Parser::new(&PostgreSqlDialect {})
+        .with_options(ParserOptions::new().with_unescape(false))
         .try_with_sql(text)
-        .and_then(|mut own| own.parse_expr())
-        .unwrap_or(Expr::value(Value::Null))
+        .and_then(|mut parser| read(&mut parser))
+        .map_err(|_| refuse(UNSUPPORTED, "this query of Postgres's catalog cannot be translated"))
+}
+
+fn expr(text: &str) -> Result<Expr> {
+    parse(text, |parser| parser.parse_expr())
+}
+
+pub fn query(text: &str) -> Result<Box<Query>> {
+    parse(text, |parser| parser.parse_query())
+}
+
+fn flow(result: Result<()>) -> ControlFlow<Error> {
+    result.map_or_else(ControlFlow::Break, ControlFlow::Continue)
 }
 
 /// In lower case: any schema, and the name in it.
-fn parts(name: &ObjectName) -> (String, String) {
-    let mut all =
-        name.0.iter().rev().filter_map(|own| own.as_ident()).map(|own| own.value.to_lowercase());
-    let last = all.next().unwrap_or_default();
-    (all.next().unwrap_or_default(), last)
+pub fn parts(name: &ObjectName) -> (String, String) {
+    let idents = name.0.iter().rev().filter_map(|part| part.as_ident());
+    let mut names = idents.map(|ident| ident.value.to_lowercase());
+    let last = names.next().unwrap_or_default();
+    (names.next().unwrap_or_default(), last)
 }
 
-fn is_never(body: &SetExpr) -> bool {
-    match body {
-        SetExpr::Select(select) => {
-            select.selection.as_ref().is_some_and(|own| own.to_string() == NEVER)
-        }
-        SetExpr::Query(query) => is_never(&query.body),
-        SetExpr::SetOperation { left, right, .. } => is_never(left) && is_never(right),
-        _ => false,
-    }
-}
-
-fn name_of(term: &Expr) -> Option<Ident> {
+/// Postgres names a column after the function or the column that is in it.
+pub fn last_name(term: &Expr) -> Option<Ident> {
     match term {
-        Expr::Identifier(own) => Some(own.clone()),
-        Expr::CompoundIdentifier(all) => all.last().cloned(),
+        Expr::Identifier(name) => Some(name.clone()),
+        Expr::CompoundIdentifier(names) => names.last().cloned(),
         Expr::Function(call) => Some(Ident::with_quote('"', parts(&call.name).1)),
-        Expr::Cast { expr, .. } | Expr::Nested(expr) => name_of(expr),
+        Expr::Cast { expr, .. } | Expr::Nested(expr) => last_name(expr),
         _ => None,
     }
 }
 
-struct Rewriter {
-    /// Whether it asks which columns an index has, as only a key's could matter.
-    hides_indexes: bool,
+fn is_vector(array: &Expr) -> bool {
+    last_name(array).is_some_and(|name| VECTORS.contains(&&*name.value))
 }
 
-impl Rewriter {
-    /// What a relation with no rows goes by.
-    fn empty(&self, relation: &TableFactor) -> Option<String> {
-        match relation {
-            TableFactor::Table { name, alias, .. } => {
-                let own = parts(name).1;
-                let is_empty = own.strip_prefix(PREFIX).is_some_and(|own| {
-                    !has_table(own) || (own == "pg_index" && self.hides_indexes)
-                });
-                is_empty.then(|| alias.as_ref().map_or(own, |own| own.name.value.clone()))
-            }
-            TableFactor::Derived { subquery, alias, .. } if is_never(&subquery.body) => {
-                Some(alias.as_ref()?.name.value.clone())
-            }
-            TableFactor::NestedJoin { table_with_joins: own, .. } => {
-                let inner = own
-                    .joins
-                    .iter()
-                    .filter(|own| !is_left(&own.join_operator))
-                    .map(|own| &own.relation);
-                inner.chain([&own.relation]).find_map(|own| self.empty(own))
-            }
-            _ => None,
-        }
-    }
-
-    /// Adds to `gone` the relations of the left joins that it takes out.
-    fn select(&self, select: &mut Select, gone: &mut Vec<String>) {
-        let mut is_empty = false;
-        for from in &mut select.from {
-            from.joins.retain(|join| {
-                let found = self.empty(&join.relation);
-                is_empty |= found.is_some() && !is_left(&join.join_operator);
-                gone.extend(found.clone());
-                found.is_none()
-            });
-            is_empty |= self.empty(&from.relation).is_some();
-        }
-        forget(select, gone);
-        if !is_empty {
-            return;
-        }
-        let counts = |item: &SelectItem| item.to_string().to_lowercase().starts_with("count(");
-        let has_row = select.projection.iter().any(counts)
-            && select.group_by == ast::GroupByExpr::Expressions(Vec::new(), Vec::new());
-        let column = |item: &SelectItem| {
-            let name = if let SelectItem::ExprWithAlias { alias, .. } = item {
-                alias.to_string()
-            } else {
-                "oid".to_owned()
-            };
-            format!("{} AS {name}", if counts(item) { "0" } else { "NULL" })
-        };
-        let columns = select.projection.iter().map(column).collect::<Vec<_>>().join(", ");
-        if let Expr::Subquery(query) =
-            expr(&format!("(SELECT {columns} WHERE {})", if has_row { "1 = 1" } else { NEVER }))
-            && let SetExpr::Select(own) = *query.body
-        {
-            *select = *own;
-        }
-    }
+fn type_name(data_type: &DataType) -> String {
+    data_type.to_string().to_lowercase().trim_start_matches("pg_catalog.").to_owned()
 }
 
-/// Makes nulls of the columns of relations that have gone. psql names a constraint's with no table.
-fn forget(tree: &mut impl VisitMut, gone: &[String]) {
-    _ = visit_expressions_mut(tree, |term| {
-        let is_gone = match &*term {
-            Expr::CompoundIdentifier(all) => gone.contains(&all[0].value),
-            Expr::Identifier(own) => {
-                own.value.starts_with("con") && gone.iter().any(|own| own == "con")
-            }
-            _ => false,
-        };
-        if is_gone {
-            *term = expr("(NULL)");
-        }
-        ControlFlow::<()>::Continue(())
-    });
-}
-
-fn is_left(join: &JoinOperator) -> bool {
-    matches!(join, JoinOperator::Left(_) | JoinOperator::LeftOuter(_))
-}
-
-fn each_select(body: &mut SetExpr, visit: &mut impl FnMut(&mut Select)) {
+fn each_select(
+    body: &mut SetExpr,
+    visit: &mut impl FnMut(&mut Select) -> Result<()>,
+) -> Result<()> {
     match body {
         SetExpr::Select(select) => visit(select),
         SetExpr::SetOperation { left, right, .. } => {
-            [left, right].into_iter().for_each(|own| each_select(own, visit))
+            each_select(left, visit).and_then(|()| each_select(right, visit))
         }
-        _ => {}
+        _ => Ok(()),
     }
 }
 
-fn cast(value: &Expr, to: &str) -> Option<Expr> {
-    let is_named = matches!(value, Expr::Value(own) if !matches!(own.value, Value::Number(..)))
-        || value.to_string().contains("AS TEXT")
-        || value.to_string().ends_with("::TEXT");
-    Some(expr(&match to.to_lowercase().trim_start_matches("pg_catalog.") {
-        kind @ ("regclass" | "regtype") if is_named => format!("{PREFIX}to_{kind}({value})"),
-        kind @ ("regclass" | "regtype") => format!("{PREFIX}{kind}out({value})"),
-        "oid" | "int8" | "int4" | "int2" => format!("CAST({value} AS BIGINT)"),
-        "bool" => format!("CAST({value} AS BOOLEAN)"),
-        "text" | "name" | "\"char\"" | "char" | "bpchar" | "varchar" | "regproc"
-        | "regnamespace" | "regrole" => format!("CAST({value} AS TEXT)"),
-        other if other.ends_with("[]") => value.to_string(),
+/// Finds what a query reads, and the names that it gives.
+struct Reader<'c> {
+    catalog: &'c Catalog,
+    /// The names that a `WITH` defines.
+    defined: BTreeSet<String>,
+    names: Names,
+    reads_catalog: bool,
+    reads_other: bool,
+}
+
+impl Reader<'_> {
+    fn add_alias(&mut self, alias: &TableAlias) {
+        let names = alias.columns.iter().map(|column| &column.name).chain([&alias.name]);
+        self.names.aliases.extend(names.map(|name| name.value.to_lowercase()));
+    }
+
+    fn add_relation(&mut self, relation: &TableFactor) -> Result<()> {
+        let alias = match relation {
+            TableFactor::Table { name, alias, args, .. } => {
+                let (schema, name) = parts(name);
+                if args.is_some() {
+                    self.reads_other |= !GENERATORS.contains(&&*name);
+                    if name == "pg_options_to_table" {
+                        self.names
+                            .aliases
+                            .extend(["option_name", "option_value"].map(String::from));
+                    }
+                } else if !(schema.is_empty() && self.defined.contains(&name)) {
+                    let table = tables::resolve(&schema, &name, self.catalog)?;
+                    self.reads_catalog |= table.is_some();
+                    self.reads_other |= table.is_none();
+                    let name = alias.as_ref().map_or(name, |alias| alias.name.value.to_lowercase());
+                    self.names.tables.entry(name).or_default().extend(table);
+                    return Ok(());
+                }
+                alias
+            }
+            TableFactor::Derived { alias, .. }
+            | TableFactor::UNNEST { alias, .. }
+            | TableFactor::NestedJoin { alias, .. } => alias,
+            _ => {
+                self.reads_other = true;
+                &None
+            }
+        };
+        alias.iter().for_each(|alias| self.add_alias(alias));
+        Ok(())
+    }
+}
+
+impl Visitor for Reader<'_> {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<Error> {
+        for table in query.with.iter().flat_map(|with| &with.cte_tables) {
+            self.defined.insert(table.alias.name.value.to_lowercase());
+            self.add_alias(&table.alias);
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<Error> {
+        for item in &select.projection {
+            if let SelectItem::ExprWithAlias { alias, .. } = item {
+                self.names.aliases.insert(alias.value.to_lowercase());
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_table_factor(&mut self, relation: &TableFactor) -> ControlFlow<Error> {
+        flow(self.add_relation(relation))
+    }
+
+    fn pre_visit_expr(&mut self, term: &Expr) -> ControlFlow<Error> {
+        self.reads_catalog |= object_of(term).is_some();
+        ControlFlow::Continue(())
+    }
+}
+
+/// For a term that is an object's number and is shown as its name: the type, such as `regclass`.
+fn object_of(term: &Expr) -> Option<&'static str> {
+    let name = match term {
+        Expr::Nested(inner) => return object_of(inner),
+        Expr::Cast { data_type, .. } => type_name(data_type),
+        Expr::Function(call) => parts(&call.name).1.strip_prefix("to_")?.to_owned(),
         _ => return None,
-    }))
+    };
+    OBJECT_TYPES.into_iter().find(|object_type| *object_type == name)
 }
 
-impl VisitorMut for Rewriter {
-    type Break = ();
+fn show_as_name(term: &mut Expr) -> Result<()> {
+    if let Some(object_type) = object_of(term) {
+        *term = expr(&format!("{PREFIX}{OBJECT_NAME}({term}, '{object_type}')"))?;
+    }
+    Ok(())
+}
 
-    /// Postgres names a column after the function or the column that is in it.
-    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<()> {
-        each_select(&mut query.body, &mut |select| {
-            let mut taken = Vec::new();
-            for (place, item) in select.projection.iter_mut().enumerate() {
-                if let SelectItem::UnnamedExpr(term) = item {
-                    let alias = name_of(term)
-                        .filter(|own| !taken.contains(&own.value))
-                        .unwrap_or(Ident::new(format!("column{}", place + 1)));
-                    *item = SelectItem::ExprWithAlias { expr: term.clone(), alias };
-                }
-                if let SelectItem::ExprWithAlias { alias, .. } = item {
-                    taken.push(alias.value.clone());
-                }
+/// Our name for one of Postgres's types.
+fn our_type(name: &str) -> String {
+    match name {
+        _ if name.ends_with("[]") => our_type(&name[..name.len() - 2]) + "[]",
+        "oid" => "bigint".to_owned(),
+        "name" | "\"char\"" | "bpchar" | "regproc" => "text".to_owned(),
+        other => other.to_owned(),
+    }
+}
+
+/// The numbers of an array's items, one to a row.
+fn subscripts(array: &Expr, first: u8) -> String {
+    format!("unnest(range({first}, {first} + CAST(array_length({array}) AS BIGINT)))")
+}
+
+fn first_argument(call: &Function) -> Result<Expr> {
+    let FunctionArguments::List(list) = &call.args else { return expr("") };
+    expr(&list.args.first().map(ToString::to_string).unwrap_or_default())
+}
+
+/// The array in `information_schema._pg_expandarray(array)`, whose rows are each item `x` and its number `n`.
+fn expanded(term: &Expr) -> Option<Result<Expr>> {
+    match term {
+        Expr::Nested(inner) => expanded(inner),
+        Expr::Function(call) if parts(&call.name).1 == "_pg_expandarray" => {
+            Some(first_argument(call))
+        }
+        _ => None,
+    }
+}
+
+struct Rewriter<'c> {
+    catalog: &'c Catalog,
+    defined: BTreeSet<String>,
+    names: Names,
+    /// How many queries are around the current term.
+    depth: usize,
+}
+
+impl Rewriter<'_> {
+    fn name_columns(&self, select: &mut Select) -> Result<()> {
+        let mut taken = Vec::new();
+        for (index, item) in select.projection.iter_mut().enumerate() {
+            if let SelectItem::UnnamedExpr(term) = item {
+                let alias = last_name(term)
+                    .filter(|name| !taken.contains(&name.value))
+                    .unwrap_or(Ident::new(format!("column{}", index + 1)));
+                *item = SelectItem::ExprWithAlias { expr: term.clone(), alias };
             }
-        });
-        ControlFlow::Continue(())
-    }
-
-    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<()> {
-        let mut gone = Vec::new();
-        each_select(&mut query.body, &mut |own| self.select(own, &mut gone));
-        forget(&mut query.order_by, &gone);
-        query.order_by.take_if(|_| is_never(&query.body));
-        ControlFlow::Continue(())
-    }
-
-    fn post_visit_table_factor(&mut self, relation: &mut TableFactor) -> ControlFlow<()> {
-        if let TableFactor::Table { name, alias, args, .. } = relation {
-            let (schema, own) = parts(name);
-            let whole = if schema == "information_schema" {
-                format!("information_schema_{own}")
-            } else {
-                own.clone()
-            };
-            if args.is_some() && thence_sql::is_built_in(&own) {
-                *name = ObjectName::from(vec![Ident::new(own)]);
-            } else if ["pg_catalog", "information_schema"].contains(&&*schema)
-                || (schema.is_empty() && super::is_catalog_table(&own))
-            {
-                *name = ObjectName::from(vec![Ident::new(format!("{PREFIX}{whole}"))]);
-                alias.get_or_insert(ast::TableAlias {
-                    explicit: true,
-                    name: Ident::with_quote('"', own),
-                    columns: Vec::new(),
-                    at: None,
-                });
+            if let SelectItem::ExprWithAlias { alias, expr } = item {
+                taken.push(alias.value.clone());
+                if self.depth == 1 {
+                    show_as_name(expr)?;
+                }
             }
         }
-        ControlFlow::Continue(())
+        Ok(())
     }
 
-    fn post_visit_expr(&mut self, term: &mut Expr) -> ControlFlow<()> {
-        let other = match term {
-            Expr::Collate { expr, .. } => Some((**expr).clone()),
-            Expr::Cast { expr, data_type, .. } => cast(expr, &data_type.to_string()),
-            Expr::CompoundIdentifier(all) if all.len() > 2 => {
-                Some(Expr::CompoundIdentifier(all[all.len() - 2..].to_vec()))
+    fn relation(&self, relation: &mut TableFactor) -> Result<()> {
+        let TableFactor::Table { name: whole, alias, args, .. } = relation else { return Ok(()) };
+        let (schema, name) = parts(whole);
+        if args.is_some() {
+            *whole = ObjectName::from(vec![Ident::new(name)]);
+        } else if !(schema.is_empty() && self.defined.contains(&name))
+            && let Some(table) = tables::find(&schema, &name)
+        {
+            *whole = ObjectName::from(vec![Ident::new(&table.view)]);
+            let name = Ident::with_quote('"', name);
+            alias.get_or_insert(TableAlias { explicit: true, name, columns: Vec::new(), at: None });
+        }
+        Ok(())
+    }
+
+    /// The changes that need a term's parts as they were written.
+    fn before_parts(term: &mut Expr) -> Result<()> {
+        match term {
+            Expr::Cast { expr: value, data_type, .. } => {
+                match (&*type_name(data_type), &mut **value) {
+                    // A function is known by its bare name.
+                    ("regproc", Expr::Value(literal)) => {
+                        if let Value::SingleQuotedString(name) = &mut literal.value {
+                            *name = name.trim_start_matches("pg_catalog.").to_owned();
+                        }
+                    }
+                    ("text" | "varchar" | "name", value) => show_as_name(value)?,
+                    _ => {}
+                }
             }
-            Expr::Identifier(own)
-                if ["current_schema", "current_role"].contains(&&*own.value.to_lowercase()) =>
-            {
-                Some(expr(&format!("{PREFIX}{own}()")))
+            Expr::CompoundFieldAccess { root, access_chain } => {
+                let mut array = &**root;
+                let mut chain = &mut access_chain[..];
+                if let [AccessExpr::Dot(column), rest @ ..] = chain {
+                    if let (Some(array), []) = (expanded(root).transpose()?, &rest) {
+                        let field = column.to_string();
+                        let items = format!("unnest({array})");
+                        *term = expr(&if field == "n" { subscripts(&array, 1) } else { items })?;
+                        return Ok(());
+                    }
+                    (array, chain) = (column, rest);
+                }
+                if let (true, [AccessExpr::Subscript(Subscript::Index { index })]) =
+                    (is_vector(array), chain)
+                {
+                    *index = expr(&format!("({index}) + 1"))?;
+                }
             }
-            Expr::Subquery(query) if is_never(&query.body) => Some(expr("NULL")),
-            Expr::Exists { subquery, negated } | Expr::InSubquery { subquery, negated, .. }
-                if is_never(&subquery.body) =>
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn call(&self, call: &mut Function) -> Result<Option<String>> {
+        let (schema, name) = parts(&call.name);
+        Ok(Some(match (&*name, &call.args) {
+            ("array", FunctionArguments::Subquery(items)) if has_no_rows(&items.body) => {
+                "CAST(ARRAY[] AS TEXT[])".to_owned()
+            }
+            ("array", FunctionArguments::Subquery(items)) => {
+                format!(
+                    "coalesce((SELECT array_agg(item) FROM ({items}) AS items (item)), ARRAY[])"
+                )
+            }
+            ("generate_subscripts", _) => {
+                let array = first_argument(call)?;
+                subscripts(&array, (!is_vector(&array)).into())
+            }
+            ("_pg_expandarray", _) => {
+                let array = first_argument(call)?;
+                format!("named_struct('x', unnest({array}), 'n', {})", subscripts(&array, 1))
+            }
+            (_, FunctionArguments::None) if KEYWORDS.contains(&&*name) => {
+                format!("{PREFIX}{name}()")
+            }
+            _ => {
+                if let Some(name) = function_name(&schema, &name, self.catalog)? {
+                    call.name = ObjectName::from(vec![Ident::new(name)]);
+                }
+                return Ok(None);
+            }
+        }))
+    }
+
+    /// The text of any replacement for a term, whose parts have been rewritten.
+    fn term(&self, term: &mut Expr) -> Result<Option<String>> {
+        Ok(match term {
+            Expr::Collate { expr, collation } => match &*parts(collation).1 {
+                "default" | "c" | "posix" => Some(format!("({expr})")),
+                _ => {
+                    return Err(refuse(NO_OBJECT, format!("there is no collation {collation}"))
+                        .help("text is compared by its bytes"));
+                }
+            },
+            Expr::Cast { expr: value, data_type, .. } => {
+                let name = type_name(data_type);
+                if OBJECT_TYPES.contains(&&*name) {
+                    return Ok(Some(format!("{PREFIX}{OBJECT_NUMBER}({value}, '{name}')")));
+                }
+                *data_type = parse(&our_type(&name), |parser| parser.parse_data_type())?;
+                None
+            }
+            Expr::CompoundIdentifier(names) => {
+                if names.len() > 2 && SCHEMAS.contains(&&*names[0].value.to_lowercase()) {
+                    names.remove(0);
+                }
+                None
+            }
+            Expr::Identifier(name) => {
+                let written = name.to_string().to_lowercase();
+                (KEYWORDS.contains(&&*written) && !self.names.aliases.contains(&written))
+                    .then(|| format!("{PREFIX}{written}()"))
+            }
+            Expr::Subquery(query) if has_no_rows(&query.body) => Some("NULL".to_owned()),
+            Expr::Exists { subquery, negated } if has_no_rows(&subquery.body) => {
+                Some(negated.to_string())
+            }
+            Expr::InSubquery { expr, subquery, negated }
+                if has_no_rows(&subquery.body) && self.names.are_known(expr) =>
             {
-                Some(expr(&negated.to_string()))
+                Some(negated.to_string())
             }
             Expr::BinaryOp { left, op: BinaryOperator::PGCustomBinaryOperator(name), right } => {
-                name.last().map(|own| expr(&format!("({left} {own} {right})")))
+                name.last().map(|operator| format!("({left} {operator} {right})"))
             }
             Expr::AllOp { left, compare_op: BinaryOperator::NotEq, right } => {
-                Some(expr(&format!("NOT ({left} = ANY({right}))")))
+                Some(format!("(NOT ({left} = ANY({right})))"))
             }
-            Expr::Function(call) => {
-                let (schema, own) = parts(&call.name);
-                let is_theirs = !schema.is_empty()
-                    || ["pg_", "json", "has_"].iter().any(|start| own.starts_with(start))
-                    || own.ends_with("_description");
-                match (&*own, &call.args) {
-                    ("array", ast::FunctionArguments::Subquery(_)) => {
-                        Some(expr("CAST(NULL AS TEXT[])"))
-                    }
-                    ("current_schemas", _) => Some(expr("ARRAY['pg_catalog', 'public']")),
-                    (_, ast::FunctionArguments::None) if FUNCTIONS.contains(&&*own) => {
-                        Some(expr(&format!("{PREFIX}{own}()")))
-                    }
-
-                    _ if FUNCTIONS.contains(&&*own)
-                        || !is_theirs
-                        || thence_sql::is_built_in(&own) =>
-                    {
-                        call.name =
-                            ObjectName::from(vec![Ident::new(if FUNCTIONS.contains(&&*own) {
-                                format!("{PREFIX}{own}")
-                            } else {
-                                own
-                            })]);
-                        None
-                    }
-                    _ => {
-                        Some(expr(if own.ends_with("_is_visible") || own.ends_with("_privilege") {
-                            "true"
-                        } else {
-                            "NULL"
-                        }))
-                    }
-                }
-            }
+            Expr::Function(call) => self.call(call)?,
             _ => None,
-        };
-        other.into_iter().for_each(|own| *term = own);
-        ControlFlow::Continue(())
+        })
     }
 }
 
-/// `None` if Postgres would not have read it.
-pub fn rewrite(text: &str) -> Option<String> {
-    let mut statement = Parser::parse_sql(&PostgreSqlDialect {}, text).ok()?.pop()?;
-    _ = statement.visit(&mut Rewriter { hides_indexes: text.to_lowercase().contains("indkey") });
-    Some(statement.to_string())
+impl VisitorMut for Rewriter<'_> {
+    type Break = Error;
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        self.depth += 1;
+        flow(each_select(&mut query.body, &mut |select| self.name_columns(select)))
+    }
+
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
+        self.depth -= 1;
+        if self.names.are_known(&query.order_by) {
+            flow(each_select(&mut query.body, &mut |select| self.names.simplify(select)))?;
+            query.order_by.take_if(|_| has_no_rows(&query.body));
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_table_factor(&mut self, relation: &mut TableFactor) -> ControlFlow<Error> {
+        flow(self.relation(relation))
+    }
+
+    fn pre_visit_expr(&mut self, term: &mut Expr) -> ControlFlow<Error> {
+        flow(Self::before_parts(term))
+    }
+
+    fn post_visit_expr(&mut self, term: &mut Expr) -> ControlFlow<Error> {
+        flow(self.term(term).and_then(|replacement| {
+            replacement.map_or(Ok(()), |text| expr(&text).map(|other| *term = other))
+        }))
+    }
+}
+
+/// `None` unless Postgres would read the query, and it reads the catalog and nothing else.
+pub fn rewrite(text: &str, catalog: &Catalog) -> Result<Option<String>> {
+    if text.len() > LONGEST_QUERY {
+        return Ok(None);
+    }
+    let statements = parse(text, |parser| parser.parse_statements()).unwrap_or_default();
+    let Some(Statement::Query(mut query)) = statements.into_iter().next() else { return Ok(None) };
+    let (defined, names) = Default::default();
+    let mut reader = Reader { catalog, defined, names, reads_catalog: false, reads_other: false };
+    if let ControlFlow::Break(error) = Visit::visit(&query, &mut reader) {
+        return Err(error);
+    } else if reader.reads_other || !reader.reads_catalog {
+        return Ok(None);
+    }
+    let mut rewriter = Rewriter { catalog, defined: reader.defined, names: reader.names, depth: 0 };
+    match VisitMut::visit(&mut query, &mut rewriter) {
+        ControlFlow::Break(error) => Err(error),
+        ControlFlow::Continue(()) => Ok(Some(query.to_string())),
+    }
 }

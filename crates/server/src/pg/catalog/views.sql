@@ -1,12 +1,12 @@
--- The tables of Postgres's catalog that can have rows here, or that a left join may name.
+-- The tables of Postgres's catalog that can have rows here.
 
 CREATE VIEW _pg_pg_namespace AS
 SELECT *, 10 AS nspowner, NULL::TEXT[] AS nspacl
-FROM (VALUES (2200, 'public'), (2201, 'system'), (11, 'pg_catalog')) AS own (oid, nspname);
+FROM (VALUES (2200, 'public'), (2201, 'system'), (11, 'pg_catalog')) AS schemas (oid, nspname);
 
 CREATE VIEW _pg_pg_am AS
 SELECT *, 'i' AS amtype
-FROM (VALUES (1, 'inverted'), (2, 'range'), (3, 'bloom'), (4, 'sorted'), (5, 'star_tree')) AS own (oid, amname);
+FROM (VALUES (1, 'inverted'), (2, 'range'), (3, 'bloom'), (4, 'sorted'), (5, 'star_tree')) AS methods (oid, amname);
 
 CREATE VIEW _pg_pg_class AS
 SELECT r.oid, relname, n.oid AS relnamespace, relkind, coalesce(a.oid, 0) AS relam, 10 AS relowner,
@@ -21,7 +21,10 @@ FROM _pg_relations r JOIN _pg_pg_namespace n USING (nspname) LEFT JOIN _pg_pg_am
 CREATE VIEW _pg_pg_index AS
 SELECT oid AS indexrelid, parent AS indrelid, false AS indisunique, false AS indisprimary,
   false AS indisclustered, false AS indisreplident, false AS indisexclusion, true AS indisvalid,
-  false AS indnullsnotdistinct, NULL::TEXT AS indpred, NULL::TEXT AS indexprs
+  false AS indnullsnotdistinct, NULL::TEXT AS indpred, NULL::TEXT AS indexprs, true AS indimmediate,
+  true AS indisready, true AS indislive, keys::BIGINT[] AS indkey, array_length(indkey) AS indnatts,
+  indnatts AS indnkeyatts, array_repeat(0, indnatts::BIGINT) AS indoption, indoption AS indclass,
+  indoption AS indcollation
 FROM _pg_relations WHERE relkind = 'i';
 
 CREATE VIEW _pg_pg_attribute AS
@@ -44,21 +47,30 @@ SELECT *, 11 AS typnamespace, 10 AS typowner, 'b' AS typtype, ',' AS typdelim, 0
   CASE WHEN typelem = 0 THEN typname ELSE 'array_' END || 'recv' AS typreceive
 FROM _pg_types;
 
-CREATE VIEW _pg_pg_description AS
-SELECT 0 AS objoid, 0 AS classoid, 0 AS objsubid, '' AS description WHERE false;
+CREATE VIEW _pg_pg_proc AS
+SELECT oid, proname, 2200 AS pronamespace, 10 AS proowner, 'f' AS prokind, false AS proretset,
+  false AS prosecdef, NULL::TEXT[] AS proacl
+FROM _pg_functions;
+
+CREATE VIEW _pg_pg_tablespace AS
+SELECT 1663 AS oid, 'pg_default' AS spcname, 10 AS spcowner, NULL::TEXT[] AS spcacl, NULL::TEXT[] AS spcoptions;
 
 CREATE VIEW _pg_pg_database AS
 SELECT 1 AS oid, 'thence' AS datname, 10 AS datdba, 6 AS encoding, 'C' AS datcollate, 'C' AS datctype,
   'c' AS datlocprovider, NULL::TEXT AS daticulocale, false AS datistemplate, true AS datallowconn,
-  -1 AS datconnlimit, 0 AS dattablespace, NULL::TEXT[] AS datacl;
+  -1 AS datconnlimit, 1663 AS dattablespace, NULL::TEXT[] AS datacl;
 
 CREATE VIEW _pg_pg_roles AS
-SELECT 10 AS oid, 'thence' AS rolname, false AS rolsuper, true AS rolinherit, false AS rolcreaterole,
+SELECT oid, rolname, false AS rolsuper, true AS rolinherit, false AS rolcreaterole,
   false AS rolcreatedb, true AS rolcanlogin, -1 AS rolconnlimit, NULL::TIMESTAMPTZ AS rolvaliduntil,
-  false AS rolreplication, false AS rolbypassrls;
+  false AS rolreplication, false AS rolbypassrls
+FROM _pg_users;
+
+CREATE VIEW _pg_pg_user AS
+SELECT rolname AS usename, oid AS usesysid, false AS usecreatedb, false AS usesuper FROM _pg_users;
 
 CREATE VIEW _pg_pg_settings AS
-SELECT 'max_index_keys' AS name, '32' AS setting;
+SELECT name, setting FROM _pg_parameters;
 
 CREATE VIEW _pg_pg_tables AS
 SELECT nspname AS schemaname, relname AS tablename, 'thence' AS tableowner
@@ -95,4 +107,5 @@ SELECT 'thence' AS table_catalog, nspname AS table_schema, relname AS table_name
   CASE WHEN typname LIKE 'time%' THEN 6 END AS datetime_precision, 'pg_catalog' AS udt_schema, typname AS udt_name,
   'NO' AS is_identity, CASE WHEN expression IS NULL THEN 'NEVER' ELSE 'ALWAYS' END AS is_generated,
   expression AS generation_expression
-FROM _pg_columns JOIN _pg_relations r ON r.oid = attrelid JOIN _pg_types t ON t.oid = atttypid;
+FROM _pg_columns JOIN _pg_relations r ON r.oid = attrelid JOIN _pg_types t ON t.oid = atttypid
+WHERE relkind <> 'i';

@@ -1,0 +1,334 @@
+//! What a database has at this moment, as the few frames that the catalog's views read.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, StringArray};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion_expr::LogicalPlan;
+use postgres_types::Type;
+use sha2::{Digest, Sha256};
+use thence_files::Result;
+use thence_files::input::{Extent, Frame};
+use thence_sql::tables::Snapshot;
+use thence_sql::{Planner, Request, Script, Session};
+use thence_store::{Definition, Entry, Index, Object};
+
+use super::PREFIX;
+use super::tables::split_mark;
+use crate::pg::commands::State;
+use crate::pg::values::{TYPES, modifier, type_of};
+
+/// The role that owns every object, and its number.
+pub const OWNER: (&str, u32) = ("thence", 10);
+
+/// Stands for a view's query, which may have a password in it.
+const HIDDEN: &str = "/* thence does not show a stored definition */";
+
+#[derive(Default)]
+pub struct Relation {
+    pub oid: u32,
+    pub schema: &'static str,
+    pub name: String,
+    /// Postgres's letter for it: `r` for a table, `v` for a view and `i` for an index.
+    pub kind: char,
+    /// The statement of an index, or the query of a view.
+    pub definition: Option<String>,
+    /// Of its own files, so a table's are without those of its indexes.
+    pub bytes: u64,
+    pub index: Option<Indexed>,
+}
+
+pub struct Indexed {
+    pub table: u32,
+    method: &'static str,
+    /// Each one's position in the table, from 1, and its name.
+    pub columns: Vec<(usize, String)>,
+}
+
+/// A function that a user has stored.
+pub struct Routine {
+    pub oid: u32,
+    name: String,
+    pub arguments: String,
+    pub returns: String,
+}
+
+type Row = Vec<Option<String>>;
+
+pub struct Survey {
+    pub state: State,
+    pub relations: Vec<Relation>,
+    pub routines: Vec<Routine>,
+    columns: Vec<Row>,
+}
+
+/// The same name has the same number in every query.
+pub fn oid(name: &str) -> u32 {
+    let hash = Sha256::digest(name);
+    u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]]) >> 1 | 1 << 20
+}
+
+fn in_quotes(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// A name, in quotes if it needs them.
+pub fn quoted(name: &str) -> String {
+    let is_plain = name.starts_with(|first: char| !first.is_ascii_digit())
+        && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+    if is_plain { name.to_owned() } else { in_quotes(name) }
+}
+
+fn row<const N: usize>(cells: [&dyn ToString; N]) -> Row {
+    cells.map(|cell| Some(cell.to_string())).into()
+}
+
+impl Routine {
+    /// Reads `… name (arguments) [RETURNS type] …`. A macro with no type gives any.
+    fn of(entry: &Entry) -> Result<Self> {
+        let words = thence_sql::pieces(&entry.sql)?.pop().map(|piece| piece.words);
+        let words = words.unwrap_or_default();
+        let mut rest = words.iter().map(String::as_str).skip_while(|word| *word != "(").skip(1);
+        let mut depth = 1;
+        let arguments = spelled(rest.by_ref().take_while(|word| {
+            depth += i32::from(*word == "(") - i32::from(*word == ")");
+            depth > 0
+        }));
+        let returns = match rest.next() {
+            Some("returns") => spelled(rest.take_while(|word| {
+                !["as", "return", "language", "called", "returns", "strict"].contains(word)
+            })),
+            _ => "any".to_owned(),
+        };
+        let name = entry.name.clone();
+        Ok(Self { oid: oid(&format!("function {name}")), name, arguments, returns })
+    }
+}
+
+/// Words, with spaces where a person would put them.
+fn spelled<'w>(words: impl Iterator<Item = &'w str>) -> String {
+    words.fold(String::new(), |text, word| {
+        let is_tight = text.is_empty()
+            || text.ends_with(['(', '['])
+            || [",", "(", ")", "[", "]"].contains(&word);
+        text + if is_tight { "" } else { " " } + word
+    })
+}
+
+/// `None` for a view whose file has gone, which is still listed.
+fn schema_of(planner: &Planner, relation: &str) -> Option<SchemaRef> {
+    let script = Script::parse("query", &format!("FROM {relation}")).ok()?;
+    planner.schema(script.statements.first()?).ok()
+}
+
+/// The bytes of each index of a table, by name.
+fn index_sizes(planner: &Planner, table: &str) -> Result<BTreeMap<String, u64>> {
+    let script = Script::parse("query", &format!("FROM {}", in_quotes(table)))?;
+    let plan = planner.written(&script.statements[0])?;
+    let (mut node, mut sizes) = (&plan, BTreeMap::new());
+    while let [input] = node.inputs()[..] {
+        node = input;
+    }
+    if let LogicalPlan::TableScan(scan) = node
+        && let Some(snapshot) = Snapshot::of(scan)
+    {
+        for index in &snapshot.layout().indexes {
+            let files = snapshot.manifest.all().filter_map(|segment| segment.index(index));
+            sizes.insert(index.name.clone(), files.map(|index| index.file.bytes).sum());
+        }
+    }
+    Ok(sizes)
+}
+
+impl Survey {
+    /// Finding columns and the sizes of indexes opens every source, so it is done only with `is_detailed`.
+    pub fn of(session: &Session, state: &State, is_detailed: bool) -> Result<Self> {
+        let (relations, routines, columns) = Default::default();
+        let mut survey = Self { state: state.clone(), relations, routines, columns };
+        let Some(database) = &session.catalog.database else { return Ok(survey) };
+        let planner = session.planner(Extent::Sample)?;
+        let schema = |relation: &str| is_detailed.then(|| schema_of(&planner, relation)).flatten();
+        for entry in database.stored()?.entries.0.values() {
+            let name = &entry.name;
+            match entry.object {
+                Object::Function => survey.routines.push(Routine::of(entry)?),
+                Object::View | Object::Source => {
+                    survey.add_view("public", name, schema(&in_quotes(name)))
+                }
+                Object::Table => {
+                    // A table that has just been dropped has no snapshot.
+                    let manifest = database.store.table(&entry.folder).snapshot().ok();
+                    let segments = || manifest.iter().flat_map(|manifest| manifest.all());
+                    let table = Relation {
+                        oid: oid(&format!("public.{name}")),
+                        schema: "public",
+                        name: name.clone(),
+                        kind: 'r',
+                        bytes: segments().map(|segment| segment.bytes()).sum(),
+                        ..Relation::default()
+                    };
+                    let fields = schema(&in_quotes(name));
+                    let definition = manifest.as_ref().map(|manifest| &*manifest.definition);
+                    survey.add_columns(table.oid, fields.as_ref(), definition);
+                    if let Some(definition) = definition.filter(|found| !found.indexes.is_empty()) {
+                        let sizes = if is_detailed {
+                            index_sizes(&planner, name)?
+                        } else {
+                            BTreeMap::new()
+                        };
+                        for index in &definition.indexes {
+                            let bytes = sizes.get(&index.name).copied().unwrap_or(0);
+                            survey.add_index(
+                                &table,
+                                (definition, index),
+                                fields.as_ref(),
+                                bytes,
+                            )?;
+                        }
+                    }
+                    survey.relations.push(table);
+                }
+                Object::Pipeline => {}
+            }
+        }
+        for name in thence_sql::tables::system_tables() {
+            survey.add_view("system", name, schema(&format!("system.{name}")));
+        }
+        Ok(survey)
+    }
+
+    fn add_view(&mut self, schema: &'static str, name: &str, fields: Option<SchemaRef>) {
+        let oid = oid(&format!("{schema}.{name}"));
+        self.add_columns(oid, fields.as_ref(), None);
+        self.relations.push(Relation {
+            oid,
+            schema,
+            name: name.to_owned(),
+            kind: 'v',
+            definition: Some(HIDDEN.to_owned()),
+            ..Relation::default()
+        });
+    }
+
+    fn add_index(
+        &mut self,
+        table: &Relation,
+        (definition, index): (&Definition, &Index),
+        fields: Option<&SchemaRef>,
+        bytes: u64,
+    ) -> Result<()> {
+        let oid = oid(&format!("{} {}", table.name, index.name));
+        let positions: Vec<usize> =
+            index.columns.iter().map(|name| definition.find(name)).collect::<Result<_>>()?;
+        let fields = fields.map(|fields| fields.project(&positions)).transpose()?;
+        self.add_columns(oid, fields.map(Arc::new).as_ref(), None);
+        let names: Vec<String> = index.columns.iter().map(|name| quoted(name)).collect();
+        let method = index.method.name();
+        let statement = format!(
+            "CREATE INDEX {} ON {} USING {method} ({})",
+            quoted(&index.name),
+            quoted(&table.name),
+            names.join(", ")
+        );
+        let columns = positions.iter().map(|position| position + 1).zip(names).collect();
+        self.relations.push(Relation {
+            oid,
+            schema: table.schema,
+            name: index.name.clone(),
+            kind: 'i',
+            definition: Some(statement),
+            index: Some(Indexed { table: table.oid, method, columns }),
+            bytes,
+        });
+        Ok(())
+    }
+
+    fn add_columns(&mut self, oid: u32, fields: Option<&SchemaRef>, table: Option<&Definition>) {
+        for (index, field) in fields.iter().flat_map(|schema| schema.fields().iter().enumerate()) {
+            let column = table.and_then(|table| table.columns.get(index));
+            let mut cells = row([
+                &oid,
+                &(index + 1),
+                field.name(),
+                &type_of(field.data_type()).oid(),
+                &modifier(field.data_type()),
+                &column.is_some_and(|column| column.not_null),
+            ]);
+            cells.push(column.and_then(|column| column.default.clone()));
+            cells.push(column.and_then(|column| column.expression.clone()));
+            self.columns.push(cells);
+        }
+    }
+
+    /// Each role's name and number: the owner, and the user who is asking.
+    pub fn roles(&self) -> Vec<(&str, u32)> {
+        let user = (&*self.state.user, oid(&format!("role {}", self.state.user)));
+        if user.0 == OWNER.0 { vec![OWNER] } else { vec![OWNER, user] }
+    }
+
+    pub fn add_frames(&self, session: &mut Session) -> Result<()> {
+        let relation = |relation: &Relation| {
+            let index = relation.index.as_ref();
+            let keys = |index: &Indexed| {
+                format!("{:?}", index.columns.iter().map(|column| column.0).collect::<Vec<_>>())
+            };
+            let mut cells = row([&relation.oid, &relation.schema, &relation.name, &relation.kind]);
+            cells.extend([
+                relation.definition.clone(),
+                index.map(|index| index.table.to_string()),
+                index.map(|index| index.method.to_owned()),
+                index.map(keys),
+            ]);
+            cells
+        };
+        let types = TYPES.into_iter().flat_map(|(item, array, _, bytes): (Type, Type, _, _)| {
+            [
+                row([&item.oid(), &item.name(), &bytes, &0, &array.oid()]),
+                row([&array.oid(), &array.name(), &-1, &item.oid(), &0]),
+            ]
+        });
+        let routines = self.routines.iter().map(|routine| row([&routine.oid, &routine.name]));
+        let roles = self.roles().into_iter().map(|(name, oid)| row([&oid, &name]));
+        let settings = self.state.settings().map(|(name, value)| row([&name, &value]));
+        let frames: [(&str, &str, Vec<Row>); 6] = [
+            (
+                "relations",
+                "oid# nspname relname relkind definition parent# method keys",
+                self.relations.iter().map(relation).collect(),
+            ),
+            (
+                "columns",
+                "attrelid# attnum# attname atttypid# atttypmod# attnotnull? initial expression",
+                self.columns.clone(),
+            ),
+            ("types", "oid# typname typlen# typelem# typarray#", types.collect()),
+            ("functions", "oid# proname", routines.collect()),
+            ("users", "oid# rolname", roles.collect()),
+            ("parameters", "name setting", settings.collect()),
+        ];
+        frames.iter().try_for_each(|(name, columns, rows)| add_frame(session, name, columns, rows))
+    }
+}
+
+/// Each column's name has [the mark of its type](split_mark).
+fn add_frame(session: &mut Session, name: &str, columns: &str, rows: &[Row]) -> Result<()> {
+    let column = |(index, column): (usize, &str)| {
+        let (name, data_type) = match split_mark(column) {
+            (name, "BIGINT") => (name, DataType::Int64),
+            (name, "BOOLEAN") => (name, DataType::Boolean),
+            (name, _) => (name, DataType::Utf8),
+        };
+        let texts: StringArray = rows.iter().map(|row| row[index].as_deref()).collect();
+        Ok((name.to_owned(), cast(&texts, &data_type)?))
+    };
+    let columns = columns.split(' ').enumerate().map(column).collect::<Result<Vec<_>>>()?;
+    let batch = RecordBatch::try_from_iter(columns)?;
+    let name = format!("{PREFIX}{name}");
+    let frame = Frame { name: name.clone(), schema: batch.schema(), batches: vec![batch] };
+    let request = Request::of_frame(Arc::new(frame));
+    let source = session.planner(Extent::Sample)?.declare(&name, request, None)?;
+    session.catalog.add_source(source);
+    Ok(())
+}
