@@ -55,6 +55,7 @@ public class Jdbc {
                 }
             }
 
+            db.createStatement().execute("CREATE INDEX by_name ON ads USING inverted (name)");
             DatabaseMetaData about = db.getMetaData();
             print("catalogs", about.getCatalogs(), "TABLE_CAT");
             print("schemas", about.getSchemas(null, "p%c"), "TABLE_SCHEM");
@@ -62,7 +63,16 @@ public class Jdbc {
             print("columns", about.getColumns(null, "public", "ads", "%"), "COLUMN_NAME", "TYPE_NAME", "IS_NULLABLE");
             print("keys", about.getPrimaryKeys(null, "public", "ads"), "COLUMN_NAME");
             print("references", about.getImportedKeys(null, "public", "ads"), "FKCOLUMN_NAME");
-            print("indexes", about.getIndexInfo(null, "public", "ads", false, true), "INDEX_NAME");
+            print("indexes", about.getIndexInfo(null, "public", "ads", false, true), "INDEX_NAME", "COLUMN_NAME");
+            print("identifier", about.getBestRowIdentifier(null, "public", "ads", 0, true), "COLUMN_NAME");
+            db.createStatement().execute("CREATE FUNCTION twice(x) AS 2 * x");
+            print("functions", about.getFunctions(null, "public", "%"), "FUNCTION_NAME");
+            print("procedures", about.getProcedures(null, "public", "%"), "PROCEDURE_NAME");
+            print("types", about.getUDTs(null, "public", "%", null), "TYPE_NAME");
+            System.out.println("type names: " + about.getTypeInfo().next());
+            ResultSet list = db.createStatement().executeQuery("SELECT [1, 2], cost FROM ads");
+            list.next();
+            System.out.println("list: " + Arrays.toString((Object[]) list.getArray(1).getArray()) + " " + list.getMetaData().getColumnTypeName(2));
         }
     }
 }

@@ -1,5 +1,7 @@
 """The console, in headless Chromium. With `SCREENSHOTS=folder`, each page is saved there."""
 
+import csv
+import io
 import os
 import shutil
 from pathlib import Path
@@ -124,6 +126,84 @@ def test_dragging_back_shows_history_as_it_was(page, served):
     page.save("revisions")
     Select(page.one("#key")).select_by_visible_text("BOLT")
     until(lambda: page.texts("#history .c0 title") == ["2022-12-31: 0.1", "2023-12-31: 0.12"])
+
+
+def test_a_cell_reads_as_the_command_prints_it(page, served, thence):
+    query = """SELECT 'nan'::DOUBLE, 1 / 0, -1 / 0, 1.0, 1e21, 1.50::DECIMAL(5, 2), 0.1::FLOAT,
+        18446744073709551615::UBIGINT, [9007199254740993], [1.0, 2.5], {'b': 1.50::DECIMAL(5, 2), '1': 2},
+        'a"b', '', true, INTERVAL '1 day', TIMESTAMP '2024-01-01 09:00:00.5', 'ab'::BLOB"""
+    page.run(query)
+    printed = list(csv.reader(io.StringIO(thence("sql", query))))[1]
+    assert page.texts("#result td") == printed
+    assert printed[:6] == ["NaN", "inf", "-inf", "1.0", "1e+21", "1.50"]
+    page.run("SELECT NULL::DOUBLE, 'null'")
+    assert page.texts("#result td.faint") == ["null"]
+
+
+def open_revisions(page, server, name, query, options=""):
+    """Shows a table whose columns are `k`, `event`, `known` and a value."""
+    times = f"key = 'k', known = 'known', event = 'event'{options}"
+    server.sql(f"CREATE TABLE {name} WITH ({times}) AS {query}")
+    page.one("a[href='#revisions']").click()
+    until(lambda: name in page.texts("#source option"))
+    Select(page.one("#source")).select_by_visible_text(name)
+
+
+def step_back(page, known):
+    page.one("#known").send_keys(Keys.LEFT)
+    until(lambda: page.one("#known-on").text == known)
+
+
+@pytest.mark.parametrize(("events", "drawn"), [(6_000, 6_000), (100_050, 100_000)])
+def test_a_long_history_is_whole_or_says_so_and_only_a_revision_is_marked(
+    page, served, events, drawn
+):
+    query = f"""SELECT 'a' AS k, i AS event, DATE '2024-01-01' + (i >= {events - 20})::INT AS known,
+        i AS v FROM range({events}) UNION ALL SELECT 'a', 5900, DATE '2024-01-02', -1"""
+    open_revisions(page, served, "long", query)
+    points = "return document.querySelector('#history .c0 polyline')?.points.length"
+    until(lambda: page.driver.execute_script(points) == drawn)
+    assert ("Only those from 50 on" in page.one("#history-notes").text) == (drawn < events)
+    step_back(page, "2024-01-02")
+    step_back(page, "2024-01-01")
+    assert page.texts("#history .c1 title") == ["5900: 5900"]
+
+
+def test_every_key_can_be_reached(page, served):
+    query = "SELECT 'k' || i AS k, 1 AS event, 2 AS known, i AS v FROM range(10500)"
+    open_revisions(page, served, "wide", query)
+    until(lambda: "of 10,500 keys" in page.one("#key-note").text)
+    assert "k999" not in page.texts("#key option")
+    page.one("#key-search").send_keys("k999")
+    until(lambda: page.texts("#history .c0 title") == ["1: 999"])
+    assert page.texts("#key option")[:2] == ["k999", "k9990"]
+
+
+@pytest.mark.parametrize("options", ["", ", timezone = 'Asia/Tokyo'"])
+@pytest.mark.parametrize("known_type", ["DATE", "TIMESTAMP", "TIMESTAMPTZ"])
+def test_periods_are_drawn_and_the_future_is_not_known_now(page, served, known_type, options):
+    query = f"""SELECT 'a' AS k, event, known::{known_type} AS known, v FROM (VALUES
+        ('2023Q1', '2023-05-01', 9007199254740992), ('2023Q2', '2023-08-01', 2),
+        ('2023Q1', '2023-09-01', 9007199254740993), ('2023Q2', '2150-01-01', 7),
+        ('2023Q3', '2150-01-01', 8)) t (event, known, v)"""
+    open_revisions(page, served, "quarters", query, options)
+    until(lambda: page.texts("#history .c0 title") == ["2023Q1: 9007199254740993", "2023Q2: 2"])
+    assert "left out: 2 rows" in page.one("#history-notes").text
+    page.one("#known").send_keys(Keys.LEFT * 2)
+    until(lambda: page.one("#known-on").text.startswith("2023-08-01"))
+    assert page.texts("#history .c1 title") == ["2023Q1: 9007199254740992"]
+    page.save("periods")
+
+
+def test_a_source_that_fails_leaves_no_chart(page, served):
+    page.one("a[href='#revisions']").click()
+    page.one("#history svg")
+    page.one("a[href='#query']").click()
+    open_revisions(page, served, "odd", "SELECT 'a' AS k, 'soon' AS event, 1 AS known, 1 AS v")
+    until(lambda: "not a date or a period" in page.one("#trouble").text)
+    assert page.texts("#history svg") == []
+    Select(page.one("#source")).select_by_visible_text("filings")
+    until(lambda: "2023-12-31: 1.18" in page.texts("#history .c0 title"))
 
 
 def test_it_asks_for_a_token(page):

@@ -150,3 +150,10 @@ def test_health_metrics_and_openapi(server):
     for path, methods in document["paths"].items():
         found = server.call(re.sub("{.*}", "t", path), "" if "post" in methods else None)
         assert "route" not in str(found[1])
+
+
+def test_values_as_text_keep_what_json_numbers_lose(server):
+    query = "SELECT 'nan'::DOUBLE AS a, 1.50::DECIMAL(5, 2) AS b, [1.0] AS c, NULL::INT AS d"
+    found = server.call("/v1/query", {"sql": query, "as_text": True})[1]
+    assert found["rows"] == [{"a": "NaN", "b": "1.50", "c": "[1.0]", "d": None}]
+    assert found["columns"][1] == {"name": "b", "type": "DECIMAL(5,2)"}

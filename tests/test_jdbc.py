@@ -26,5 +26,11 @@ def test_a_java_program_writes_reads_and_browses(server, zone):
         "columns: id int4 NO name text YES cost numeric YES ts timestamp YES",
         "keys:",
         "references:",
-        "indexes:",
+        "indexes: by_name name",
+        "identifier:",
+        "functions: twice",
+        "procedures:",
+        "types:",
+        "type names: true",
+        "list: [1, 2] numeric",
     ]

@@ -40,6 +40,9 @@ VALUES = [
     Decimal("0"),
     Decimal("-0.00012"),
     Decimal("10000"),
+    Decimal("1.2345678901234567891E-7"),
+    Decimal("1E+40"),
+    [Decimal("1E+30"), None, Decimal("1.5")],
     Decimal("9" * 20 + "." + "1" * 18),
     dt.date(1, 1, 1),
     dt.date(9999, 12, 31),
@@ -159,7 +162,13 @@ def test_psql_describes(server):
     )
     wanted = {
         "dt": "ads",
-        "dt+": "ads",
+        "dt+": "bytes",
+        "d by_id": "id|integer|yes|id",
+        'd+ "Dear ads"': "does not show",
+        "df+": "Name",
+        "dp": "ads",
+        "l+": "pg_default",
+        **dict.fromkeys(["da", "dd", "dD", "do", "dO", "dT+", "dx"], "(0 rows)"),
         "dv": "Dear",
         "di": "by_id",
         "l": "UTF8",
@@ -190,6 +199,8 @@ def test_sqlalchemy_and_pandas(server):
     assert (found.get_table_names(), found.get_view_names()) == (["ads"], ["Dear ads"])
     columns = [(str(own["type"]), own["nullable"]) for own in found.get_columns("ads")]
     assert columns[:3] == [("INTEGER", False), ("TEXT", True), ("NUMERIC(9, 2)", True)]
+    indexes = found.get_indexes("ads")
+    assert [(index["name"], index["column_names"]) for index in indexes] == [("by_id", ["id"])]
     pd.DataFrame({"a": [1, 2], "b": ["x", None], "c": [0.5, 1]}).to_sql("made", engine, index=False)
     assert server.sql("FROM made") == [(1, "x", 0.5), (2, None, 1.0)]
     schema = (
@@ -208,6 +219,8 @@ def test_a_client_that_asks_for_types_and_reads_in_parts(server):
         await db.execute("INSERT INTO ads (id, ts, name) VALUES ($1, $2, $3)", 3, day, "c")
         query = "SELECT name, $1::INT + 1 FROM ads WHERE id > $2 AND ts IN ($3) LIMIT $4"
         assert tuple(await db.fetchrow(query, 1, 2, day, 5)) == ("c", 2)
+        assert await db.fetchval("SELECT $1::NUMERIC", Decimal("1.23456")) == Decimal("1.23456")
+        assert await db.fetchval("SELECT $1::INT[]", [1, None]) == [1, None]
         async with db.transaction():
             cursor = await db.cursor("FROM range(1000000000000)")
             assert [own[0] for own in await cursor.fetch(2) + await cursor.fetch(20000)] == [

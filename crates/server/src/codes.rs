@@ -27,7 +27,7 @@ pub const CANCELLED: Code = Code("57014", 504);
 pub const SHUTDOWN: Code = Code("57P01", 503);
 
 /// The errors of a query or its data, by some of their words. The first that fits holds.
-const BY_WORDS: [(&str, &str); 20] = [
+const BY_WORDS: [(&str, &str); 21] = [
     ("there is no table function", "42883"),
     ("there is no table", "42P01"),
     ("there is no view", "42P01"),
@@ -35,6 +35,7 @@ const BY_WORDS: [(&str, &str); 20] = [
     ("there is no column", "42703"),
     ("there is no function", "42883"),
     ("there is no ", "42704"),
+    ("Unsupported SQL type", NO_OBJECT.0),
     ("exists already", "42P07"),
     ("division by zero", "22012"),
     ("overflow", "22003"),

@@ -164,6 +164,12 @@ fn on_or_off(is_on: bool) -> &'static str {
     if is_on { "on" } else { "off" }
 }
 
+pub struct Setting<'s> {
+    pub name: &'static str,
+    pub value: &'s str,
+    pub default: &'static str,
+}
+
 #[derive(Clone)]
 pub struct State {
     pub user: String,
@@ -226,19 +232,22 @@ impl State {
         Ok(())
     }
 
-    /// Each setting's name and value.
-    pub fn settings(&self) -> impl Iterator<Item = (&'static str, &str)> {
+    pub fn settings(&self) -> impl Iterator<Item = Setting<'_>> {
         let is_read_only = !self.may_write || self.is_in_read_only();
         let defaults = FIXED.iter().map(|fixed| (fixed.0, fixed.1)).chain(FREE);
-        defaults
-            .chain([("transaction_read_only", on_or_off(is_read_only))])
-            .map(|(name, default)| (name, self.settings.get(name).map_or(default, String::as_str)))
+        defaults.chain([("transaction_read_only", on_or_off(is_read_only))]).map(
+            |(name, default)| Setting {
+                name,
+                value: self.settings.get(name).map_or(default, String::as_str),
+                default,
+            },
+        )
     }
 
     pub fn show(&self, name: &str) -> Result<String> {
-        let found = self.settings().find(|setting| setting.0.eq_ignore_ascii_case(name));
+        let found = self.settings().find(|setting| setting.name.eq_ignore_ascii_case(name));
         found
-            .map(|setting| setting.1.to_owned())
+            .map(|setting| setting.value.to_owned())
             .ok_or_else(|| refuse(NO_OBJECT, format!("there is no setting {name}")))
     }
 

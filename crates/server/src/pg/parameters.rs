@@ -13,6 +13,9 @@ use crate::codes::{BAD_VALUE, NO_OBJECT, NUMBER_RANGE, TIME_RANGE, refuse};
 const USUAL_DIGITS: usize = 38;
 const MAX_DIGITS: usize = 76;
 
+/// The decimal places of the least float, 2^-1074.
+const MAX_FLOAT_PLACES: usize = 1_074;
+
 /// Our name for a type. Any other is text, or has no name without its value.
 fn name(kind: &Type) -> Option<String> {
     let name = match *kind {
@@ -199,6 +202,17 @@ fn is_special(text: &str) -> bool {
     ["nan", "inf", "infinity"].iter().any(|special| word.eq_ignore_ascii_case(special))
 }
 
+/// Whether a float has just this value, as it has for Python's `Decimal(0.1)`.
+fn is_exact_float(text: &str) -> bool {
+    let digits =
+        |text: &str| text.trim_start_matches(['-', '+', '0']).trim_end_matches('.').to_owned();
+    let places = text.split_once('.').map_or(0, |(_, fraction)| fraction.len());
+    places <= MAX_FLOAT_PLACES
+        && text
+            .parse::<f64>()
+            .is_ok_and(|number| digits(&format!("{number:.places$}")) == digits(text))
+}
+
 /// Numbers in one type that has every digit of each.
 fn decimals(texts: &[Option<String>]) -> Result<Vec<Parameter>> {
     let too_long = || {
@@ -226,6 +240,12 @@ fn decimals(texts: &[Option<String>]) -> Result<Vec<Parameter>> {
     let data_type = match whole_digits + places {
         // No decimal of ours is NaN, and a float has this many digits for certain.
         ..=15 if is_float => "DOUBLE".to_owned(),
+        // The widest decimals have little arithmetic.
+        digits
+            if digits > USUAL_DIGITS && texts.iter().flatten().all(|text| is_exact_float(text)) =>
+        {
+            "DOUBLE".to_owned()
+        }
         _ if is_float => {
             return Err(refuse(
                 NUMBER_RANGE,

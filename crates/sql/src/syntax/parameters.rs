@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use sqlparser::tokenizer::{Token, TokenWithSpan};
 use thence_files::Result;
 
-use super::marks::says;
+use super::marks::{says, says_any};
 use super::tokenize;
 use crate::error::{Point, wrong};
 
@@ -31,6 +31,20 @@ fn ours(text: &str) -> Vec<Token> {
 }
 
 impl Parameter {
+    /// The `(precision, scale)` of a decimal, or of a list of them.
+    fn digits(&self) -> Option<&str> {
+        match self {
+            Self::Cast(data_type, _) => {
+                data_type.strip_prefix("DECIMAL").filter(|rest| !rest.is_empty())
+            }
+            Self::List(items) => {
+                let mut all = items.iter().filter_map(Self::digits);
+                all.next().filter(|first| all.all(|other| other == *first))
+            }
+            _ => None,
+        }
+    }
+
     fn tokens(&self, follows_in: bool) -> Vec<Token> {
         let text = |text: &String| vec![Token::SingleQuotedString(text.clone())];
         match self {
@@ -66,13 +80,26 @@ fn spelled(token: &Token) -> String {
     }
 }
 
+/// Whether the tokens begin with the end of a cast to a decimal that gives no precision.
+fn is_bare_decimal_cast(tokens: &[TokenWithSpan]) -> bool {
+    let [cast, named @ ..] = tokens else { return false };
+    (cast.token == Token::DoubleColon
+        || says(tokens, "AS")
+            && named
+                .get(1)
+                .is_some_and(|next| matches!(next.token, Token::RParen | Token::LBracket)))
+        && says_any(named, &["NUMERIC", "DECIMAL"])
+        && !says(&named[1..], "(")
+}
+
 pub(super) fn substitute(
     tokens: Vec<TokenWithSpan>,
     parameters: &Parameters,
     values: &mut Vec<(sqlparser::tokenizer::Span, String)>,
 ) -> Result<Vec<TokenWithSpan>> {
     let (mut filled, mut unnamed) = (Vec::<TokenWithSpan>::with_capacity(tokens.len()), 0);
-    for token in tokens {
+    let mut rest = tokens.into_iter();
+    while let Some(token) = rest.next() {
         let Token::Placeholder(written) = &token.token else {
             filled.push(token);
             continue;
@@ -87,7 +114,16 @@ pub(super) fn substitute(
         let follows_in = says(&filled[filled.len().saturating_sub(1)..], "IN");
         let tokens = value.tokens(follows_in);
         values.push((token.span, tokens.iter().map(spelled).collect()));
-        filled.extend(tokens.into_iter().map(|own| TokenWithSpan::new(own, token.span)));
+        filled.extend(tokens.into_iter().map(|part| TokenWithSpan::new(part, token.span)));
+        // Drivers write `$1::NUMERIC` to say that it is a decimal, and not to round it to three places.
+        if let Some(digits) = value.digits()
+            && is_bare_decimal_cast(rest.as_slice())
+        {
+            filled.extend(rest.by_ref().take(2));
+            let span = filled[filled.len() - 1].span;
+            values.push((span, format!(" DECIMAL{digits} ")));
+            filled.extend(ours(digits).into_iter().map(|part| TokenWithSpan::new(part, span)));
+        }
     }
     if unnamed > 0 && parameters.contains_key(&(unnamed + 1).to_string()) {
         return Err(wrong(format!(

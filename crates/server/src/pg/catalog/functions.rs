@@ -15,7 +15,9 @@ use thence_sql::{Foreign, Session};
 
 use super::survey::{OWNER, Relation, Routine, Survey, oid, quoted};
 use super::{PREFIX, tables};
-use crate::codes::{BAD_SETTING, BAD_VALUE, Code, NO_FUNCTION, NO_OBJECT, NO_TABLE, refuse};
+use crate::codes::{
+    BAD_SETTING, BAD_VALUE, Code, NO_FUNCTION, NO_OBJECT, NO_TABLE, UNSUPPORTED, refuse,
+};
 use crate::pg::commands::VERSION;
 use crate::pg::values::TYPES;
 
@@ -63,7 +65,7 @@ const fn function(
     Function { names, arguments, returns, value }
 }
 
-static FUNCTIONS: [Function; 34] = [
+static FUNCTIONS: [Function; 37] = [
     function(&["version"], 0..=0, Utf8, |_, _| some(format!("PostgreSQL {VERSION}"))),
     function(&["current_database", "current_catalog"], 0..=0, Utf8, |_, _| some("thence")),
     function(&["current_schema"], 0..=0, Utf8, |_, _| some("public")),
@@ -77,6 +79,15 @@ static FUNCTIONS: [Function; 34] = [
         let may_be_missing = given.get(1).is_some_and(|text| is_true(text));
         let found = survey.state.show(given[0]);
         if may_be_missing { Ok(found.ok()) } else { found.map(Some) }
+    }),
+    // A query cannot change the session, but asyncpg sets what is so already.
+    function(&["set_config"], 3..=3, Utf8, |survey, given| match survey.state.show(given[0])? {
+        value if value == given[1] => some(value),
+        _ => Err(refuse(UNSUPPORTED, "set_config cannot change a setting").help("use SET")),
+    }),
+    function(&["getdatabaseencoding"], 0..=0, Utf8, |_, _| some("UTF8")),
+    function(&["pg_char_to_encoding"], 1..=1, Int64, |_, given| {
+        some(if given[0].eq_ignore_ascii_case("utf8") { 6 } else { -1 })
     }),
     function(&["pg_backend_pid"], 0..=0, Int64, |survey, _| some(survey.state.process)),
     function(&["pg_is_in_recovery"], 0..=0, Boolean, |_, _| some(false)),
@@ -136,6 +147,7 @@ static FUNCTIONS: [Function; 34] = [
             "col_description",
             "shobj_description",
             "pg_get_constraintdef",
+            "pg_get_function_sqlbody",
             "pg_get_partkeydef",
             "pg_get_ruledef",
             "pg_get_serial_sequence",
@@ -151,6 +163,8 @@ static FUNCTIONS: [Function; 34] = [
             "pg_collation_is_visible",
             "pg_conversion_is_visible",
             "pg_opclass_is_visible",
+            "pg_operator_is_visible",
+            "pg_opfamily_is_visible",
             "pg_statistics_obj_is_visible",
             "pg_ts_config_is_visible",
             "pg_ts_dict_is_visible",

@@ -24,7 +24,10 @@ const LONGEST_QUERY: usize = 100_000;
 /// The table functions that read no data.
 const GENERATORS: [&str; 3] = ["generate_series", "unnest", "pg_options_to_table"];
 
-/// The arrays whose first item is number 0.
+/// The column of the subquery in `ARRAY(subquery)`.
+const ITEM: &str = "_pg_item";
+
+/// The arrays whose first item is number 0, and that are shown with spaces between their items.
 const VECTORS: [&str; 4] = ["indkey", "indclass", "indoption", "indcollation"];
 
 /// Quotes inside text stay doubled, so that the text is printed as it was written.
@@ -163,7 +166,13 @@ impl Visitor for Reader<'_> {
     }
 
     fn pre_visit_expr(&mut self, term: &Expr) -> ControlFlow<Error> {
-        self.reads_catalog |= object_of(term).is_some();
+        let has_catalog_type = matches!(term, Expr::Cast { data_type, .. }
+            if ["oid", "name"].contains(&&*type_name(data_type)));
+        self.reads_catalog |= has_catalog_type || object_of(term).is_some();
+        if matches!(term, Expr::Function(call) if matches!(call.args, FunctionArguments::Subquery(_)))
+        {
+            self.names.aliases.insert(ITEM.to_owned());
+        }
         ControlFlow::Continue(())
     }
 }
@@ -184,6 +193,14 @@ fn show_as_name(term: &mut Expr) -> Result<()> {
         *term = expr(&format!("{PREFIX}{OBJECT_NAME}({term}, '{object_type}')"))?;
     }
     Ok(())
+}
+
+/// For a column of the result. Inside a query, a term keeps the form that it is compared in.
+fn show_as_postgres(term: &mut Expr) -> Result<()> {
+    if matches!(term, Expr::Identifier(_) | Expr::CompoundIdentifier(_)) && is_vector(term) {
+        *term = expr(&format!("array_to_string({term}, ' ')"))?;
+    }
+    show_as_name(term)
 }
 
 /// Our name for one of Postgres's types.
@@ -238,7 +255,7 @@ impl Rewriter<'_> {
             if let SelectItem::ExprWithAlias { alias, expr } = item {
                 taken.push(alias.value.clone());
                 if self.depth == 1 {
-                    show_as_name(expr)?;
+                    show_as_postgres(expr)?;
                 }
             }
         }
@@ -306,7 +323,7 @@ impl Rewriter<'_> {
             }
             ("array", FunctionArguments::Subquery(items)) => {
                 format!(
-                    "coalesce((SELECT array_agg(item) FROM ({items}) AS items (item)), ARRAY[])"
+                    "coalesce((SELECT array_agg({ITEM}) FROM ({items}) AS items ({ITEM})), ARRAY[])"
                 )
             }
             ("generate_subscripts", _) => {

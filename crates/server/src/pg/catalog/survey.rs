@@ -23,7 +23,7 @@ use crate::pg::values::{TYPES, modifier, type_of};
 /// The role that owns every object, and its number.
 pub const OWNER: (&str, u32) = ("thence", 10);
 
-/// Stands for a view's query, which may have a password in it.
+/// Stands for a view's query or a function's body, which may have a password in it.
 const HIDDEN: &str = "/* thence does not show a stored definition */";
 
 #[derive(Default)]
@@ -53,6 +53,8 @@ pub struct Routine {
     name: String,
     pub arguments: String,
     pub returns: String,
+    arity: usize,
+    is_script: bool,
 }
 
 type Row = Vec<Option<String>>;
@@ -91,9 +93,10 @@ impl Routine {
         let words = thence_sql::pieces(&entry.sql)?.pop().map(|piece| piece.words);
         let words = words.unwrap_or_default();
         let mut rest = words.iter().map(String::as_str).skip_while(|word| *word != "(").skip(1);
-        let mut depth = 1;
+        let (mut depth, mut commas) = (1, 0);
         let arguments = spelled(rest.by_ref().take_while(|word| {
             depth += i32::from(*word == "(") - i32::from(*word == ")");
+            commas += usize::from(depth == 1 && *word == ",");
             depth > 0
         }));
         let returns = match rest.next() {
@@ -102,8 +105,17 @@ impl Routine {
             })),
             _ => "any".to_owned(),
         };
+        let arity = if arguments.is_empty() { 0 } else { commas + 1 };
+        let is_script = words.windows(2).any(|pair| pair == ["language", "rhai"]);
         let name = entry.name.clone();
-        Ok(Self { oid: oid(&format!("function {name}")), name, arguments, returns })
+        Ok(Self {
+            oid: oid(&format!("function {name}")),
+            name,
+            arguments,
+            returns,
+            arity,
+            is_script,
+        })
     }
 }
 
@@ -289,9 +301,15 @@ impl Survey {
                 row([&array.oid(), &array.name(), &-1, &item.oid(), &0]),
             ]
         });
-        let routines = self.routines.iter().map(|routine| row([&routine.oid, &routine.name]));
+        let routines = self.routines.iter().map(|routine| {
+            let language = if routine.is_script { 15 } else { 14 };
+            row([&routine.oid, &routine.name, &routine.arity, &language, &HIDDEN])
+        });
         let roles = self.roles().into_iter().map(|(name, oid)| row([&oid, &name]));
-        let settings = self.state.settings().map(|(name, value)| row([&name, &value]));
+        let settings = self
+            .state
+            .settings()
+            .map(|setting| row([&setting.name, &setting.value, &setting.default]));
         let frames: [(&str, &str, Vec<Row>); 6] = [
             (
                 "relations",
@@ -304,9 +322,9 @@ impl Survey {
                 self.columns.clone(),
             ),
             ("types", "oid# typname typlen# typelem# typarray#", types.collect()),
-            ("functions", "oid# proname", routines.collect()),
+            ("functions", "oid# proname pronargs# prolang# prosrc", routines.collect()),
             ("users", "oid# rolname", roles.collect()),
-            ("parameters", "name setting", settings.collect()),
+            ("parameters", "name setting boot_val", settings.collect()),
         ];
         frames.iter().try_for_each(|(name, columns, rows)| add_frame(session, name, columns, rows))
     }

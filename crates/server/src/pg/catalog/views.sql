@@ -42,15 +42,21 @@ FROM _pg_columns WHERE adbin IS NOT NULL;
 CREATE VIEW _pg_pg_type AS
 SELECT *, 11 AS typnamespace, 10 AS typowner, 'b' AS typtype, ',' AS typdelim, 0 AS typbasetype,
   0 AS typrelid, 0 AS typcollation, 0 AS typndims, -1 AS typtypmod, false AS typnotnull,
-  true AS typisdefined, NULL::TEXT AS typdefault, CASE WHEN typelem = 0 THEN 'U' ELSE 'A' END AS typcategory,
+  true AS typisdefined, NULL::TEXT AS typdefault, NULL::TEXT[] AS typacl,
+  CASE WHEN typelem = 0 THEN 'U' ELSE 'A' END AS typcategory,
   CASE WHEN typelem = 0 THEN typname ELSE 'array_' END || 'in' AS typinput,
   CASE WHEN typelem = 0 THEN typname ELSE 'array_' END || 'recv' AS typreceive
 FROM _pg_types;
 
 CREATE VIEW _pg_pg_proc AS
 SELECT oid, proname, 2200 AS pronamespace, 10 AS proowner, 'f' AS prokind, false AS proretset,
-  false AS prosecdef, NULL::TEXT[] AS proacl
+  false AS prosecdef, NULL::TEXT[] AS proacl, pronargs, prolang, 'v' AS provolatile, 's' AS proparallel,
+  2276 AS prorettype, prosrc
 FROM _pg_functions;
+
+CREATE VIEW _pg_pg_language AS
+SELECT *, 10 AS lanowner, true AS lanpltrusted, NULL::TEXT[] AS lanacl
+FROM (VALUES (14, 'sql', 0), (15, 'rhai', 1)) AS languages (oid, lanname, lanplcallfoid);
 
 CREATE VIEW _pg_pg_tablespace AS
 SELECT 1663 AS oid, 'pg_default' AS spcname, 10 AS spcowner, NULL::TEXT[] AS spcacl, NULL::TEXT[] AS spcoptions;
@@ -70,7 +76,7 @@ CREATE VIEW _pg_pg_user AS
 SELECT rolname AS usename, oid AS usesysid, false AS usecreatedb, false AS usesuper FROM _pg_users;
 
 CREATE VIEW _pg_pg_settings AS
-SELECT name, setting FROM _pg_parameters;
+SELECT *, CASE WHEN setting = boot_val THEN 'default' ELSE 'session' END AS source FROM _pg_parameters;
 
 CREATE VIEW _pg_pg_tables AS
 SELECT nspname AS schemaname, relname AS tablename, 'thence' AS tableowner
