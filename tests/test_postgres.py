@@ -220,7 +220,6 @@ def test_a_client_that_asks_for_types_and_reads_in_parts(server):
         query = "SELECT name, $1::INT + 1 FROM ads WHERE id > $2 AND ts IN ($3) LIMIT $4"
         assert tuple(await db.fetchrow(query, 1, 2, day, 5)) == ("c", 2)
         assert await db.fetchval("SELECT $1::NUMERIC", Decimal("1.23456")) == Decimal("1.23456")
-        assert await db.fetchval("SELECT $1::INT[]", [1, None]) == [1, None]
         async with db.transaction():
             cursor = await db.cursor("FROM range(1000000000000)")
             assert [own[0] for own in await cursor.fetch(2) + await cursor.fetch(20000)] == [

@@ -97,9 +97,9 @@ def test_a_query_means_what_it_says(db):
 
 @pytest.mark.parametrize("is_binary", [False, True])
 def test_a_long_gap_arrives_whole(db, is_binary):
-    gap = "TIMESTAMP '9999-12-31' - TIMESTAMP '2024-01-01 01:00:00'"
+    early, late = "TIMESTAMP '2024-01-01 01:00:00'", "TIMESTAMP '9999-12-31'"
     wanted = dt.datetime(9999, 12, 31) - dt.datetime(2024, 1, 1, 1)
-    found = db.execute(f"SELECT {gap}, [-({gap})]", binary=is_binary).fetchone()
+    found = db.execute(f"SELECT {late} - {early}, [{early} - {late}]", binary=is_binary).fetchone()
     assert found == (wanted, [-wanted])
 
 

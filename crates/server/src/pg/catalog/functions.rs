@@ -80,7 +80,7 @@ static FUNCTIONS: [Function; 37] = [
         let found = survey.state.show(given[0]);
         if may_be_missing { Ok(found.ok()) } else { found.map(Some) }
     }),
-    // A query cannot change the session, but asyncpg sets what is so already.
+    // A query cannot change the session, so it may set only what is so already.
     function(&["set_config"], 3..=3, Utf8, |survey, given| match survey.state.show(given[0])? {
         value if value == given[1] => some(value),
         _ => Err(refuse(UNSUPPORTED, "set_config cannot change a setting").help("use SET")),

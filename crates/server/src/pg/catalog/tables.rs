@@ -21,8 +21,9 @@ pub struct Table {
 }
 
 impl Table {
+    /// Every table of Postgres's also has the hidden column `tableoid`.
     pub fn has_column(&self, name: &str) -> bool {
-        self.columns.iter().any(|column| split_mark(column).0 == name)
+        name == "tableoid" || self.columns.iter().any(|column| split_mark(column).0 == name)
     }
 }
 
