@@ -130,7 +130,8 @@ def test_dragging_back_shows_history_as_it_was(page, served):
 
 def test_a_cell_reads_as_the_command_prints_it(page, served, thence):
     query = """SELECT 'nan'::DOUBLE, 1 / 0, -1 / 0, 1.0, 1e21, 1.50::DECIMAL(5, 2), 0.1::FLOAT,
-        18446744073709551615::UBIGINT, [9007199254740993], [1.0, 2.5], {'b': 1.50::DECIMAL(5, 2), '1': 2},
+        18446744073709551615::UBIGINT, [9007199254740993], [1.0, 2.5],
+        {'b': 1.50::DECIMAL(5, 2), '1': 2},
         'a"b', '', true, INTERVAL '1 day', TIMESTAMP '2024-01-01 09:00:00.5', 'ab'::BLOB"""
     page.run(query)
     printed = list(csv.reader(io.StringIO(thence("sql", query))))[1]

@@ -66,6 +66,7 @@ ANSWERS = {
     "SELECT has_table_privilege('t', 'insert'), has_table_privilege('t', 'update')": [
         (True, False)
     ],
+    """SELECT {'inf': 'a"NaN'}""": [({"inf": 'a"NaN'},)],
     "SELECT pg_size_pretty(10239), pg_size_pretty(20480)": [("10239 bytes", "20 kB")],
 }
 

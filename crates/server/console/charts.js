@@ -30,7 +30,7 @@ function numberTicks(range) {
   const rough = (range[1] - range[0]) / 6;
   const step = [1, 2, 5, 10].map((own) => own * 10 ** Math.floor(Math.log10(rough))).find((own) => own >= rough);
   const notation = Math.max(...range.map(Math.abs)) >= 1e7 ? "compact" : "standard";
-  return multiples(range, step).map((own) => [own, (own || 0).toLocaleString("en", { notation, useGrouping: "min2", maximumSignificantDigits: 7 })]);
+  return multiples(range, step).map((tick) => [tick, (tick || 0).toLocaleString("en", { notation, useGrouping: "min2", maximumSignificantDigits: 7 })]);
 }
 
 function timeTicks(range) {

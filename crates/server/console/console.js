@@ -37,12 +37,12 @@ let running = null;
 
 async function run() {
   running?.abort();
-  const [sql, started, own] = [$("sql").value, performance.now(), (running = new AbortController())];
+  const [sql, started, request] = [$("sql").value, performance.now(), (running = new AbortController())];
   sessionStorage.setItem("sql", sql);
   for (const id of ["verdict", "chart", "result"]) $(id).replaceChildren();
   [$("status").textContent, $("cancel").hidden] = ["Running…", false];
   try {
-    const result = await preview(sql, own.signal);
+    const result = await preview(sql, request.signal);
     const rows = result.isCut ? `More than ${count(result.rows.length, "row")}` : result.row_count === null ? "Done" : count(result.row_count, "row");
     $("status").textContent = `${rows} in ${Math.round(performance.now() - started)} ms`;
     $("result").append(...(result.notices ?? []).map((text) => note("faint", "Note", text)));
@@ -50,14 +50,14 @@ async function run() {
     $("result").append(grid(result));
     chartOf($("chart"), result);
     const unjudged = (error) => note("faint", "Not checked for look-ahead", described(error));
-    const judged = await post("v1/check", { sql }, own.signal).then(verdict, unjudged);
-    if (!own.signal.aborted) $("verdict").append(judged);
+    const judged = await post("v1/check", { sql }, request.signal).then(verdict, unjudged);
+    if (!request.signal.aborted) $("verdict").append(judged);
   } catch (error) {
-    if (running !== own) return;
-    $("status").textContent = own.signal.aborted ? "Cancelled" : "";
-    if (!own.signal.aborted) $("result").append(note("bad", "Error", described(error)));
+    if (running !== request) return;
+    $("status").textContent = request.signal.aborted ? "Cancelled" : "";
+    if (!request.signal.aborted) $("result").append(note("bad", "Error", described(error)));
   } finally {
-    if (running === own) $("cancel").hidden = true;
+    if (running === request) $("cancel").hidden = true;
   }
 }
 

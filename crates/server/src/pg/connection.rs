@@ -276,9 +276,9 @@ impl<'w> Connection<'w> {
             })
             .collect::<Result<_>>()?;
         self.latest = prepared.clone();
-        let bound = prepared
-            .as_ref()
-            .map_or(Ok(None), |own| own.bind(values, &self.state, &self.client.catalog))?;
+        let bound = prepared.as_ref().map_or(Ok(None), |prepared| {
+            prepared.bind(values, &self.state, &self.client.catalog)
+        })?;
         self.portals.insert(
             name,
             Portal {
@@ -350,7 +350,7 @@ impl<'w> Connection<'w> {
         let running = match &mut portal.running {
             Some(running) => running,
             slot => {
-                let (server, state, formats, own) = (
+                let (server, state, formats, shared) = (
                     self.client.server.clone(),
                     self.state.clone(),
                     portal.formats.clone(),
@@ -361,7 +361,7 @@ impl<'w> Connection<'w> {
                         Piece::Columns(schema) => outlet.send(Item::Columns(schema)),
                         Piece::Rows(batch) => outlet.send(Item::Rows(Rows::of(&batch, &formats)?)),
                     };
-                    let outcome = own.within(&mut session, &state, |session, statement| {
+                    let outcome = shared.within(&mut session, &state, |session, statement| {
                         execute(&server, session, statement, send)
                     })?;
                     Ok((outcome, session.catalog))

@@ -154,8 +154,8 @@ impl Prepared {
             &session.catalog,
         )?;
         let schema = match bound.filter(Bound::gives_rows) {
-            Some(own) if own.statement.explains() => Some(plan_schema()),
-            Some(own) => Some(own.within(session, state, |session, statement| {
+            Some(bound) if bound.statement.explains() => Some(plan_schema()),
+            Some(bound) => Some(bound.within(session, state, |session, statement| {
                 session.planner(Extent::Whole)?.schema(statement)
             })?),
             None => None,
@@ -181,7 +181,7 @@ impl Prepared {
             });
         }
         let Some(bound) =
-            self.bind(values, state, &session.catalog)?.filter(|own| own.statement.has_query())
+            self.bind(values, state, &session.catalog)?.filter(|bound| bound.statement.has_query())
         else {
             return Ok(());
         };

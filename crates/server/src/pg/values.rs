@@ -347,6 +347,24 @@ fn intervals(array: &ArrayRef, is_binary: bool) -> Result<Push> {
     }))
 }
 
+/// JSON has no NaN or infinity, so each becomes a string, as in Postgres's `to_json`.
+fn push_json(text: &str, out: &mut Vec<u8>) {
+    const WORDS: [(&str, &str); 3] =
+        [("NaN", "\"NaN\""), ("inf", "\"Infinity\""), ("-inf", "\"-Infinity\"")];
+    if !text.contains("NaN") && !text.contains("inf") {
+        return out.extend(text.as_bytes());
+    }
+    let (mut rest, mut is_in_string) = (text.as_bytes(), false);
+    while let Some(&first) = rest.first() {
+        let word = WORDS.iter().find(|word| !is_in_string && rest.starts_with(word.0.as_bytes()));
+        let length = word.map_or(if first == b'\\' { 2 } else { 1 }, |word| word.0.len());
+        let (taken, after) = rest.split_at(length.min(rest.len()));
+        out.extend(word.map_or(taken, |word| word.1.as_bytes()));
+        is_in_string ^= first == b'"';
+        rest = after;
+    }
+}
+
 fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
     let kind = type_of(array.data_type());
     if let DataType::Dictionary(..) | DataType::RunEndEncoded(..) | DataType::Date64 =
@@ -406,6 +424,7 @@ fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
                 Type::NUMERIC if is_binary => {
                     Box::new(move |row, out| push_numeric(texts.value(row), out))
                 }
+                Type::JSON => Box::new(move |row, out| push_json(texts.value(row), out)),
                 Type::FLOAT4 | Type::FLOAT8 => {
                     Box::new(move |row, out| match texts.value(row).strip_suffix("inf") {
                         Some(sign) => out.extend(sign.bytes().chain(*b"Infinity")),
