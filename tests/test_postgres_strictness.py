@@ -67,6 +67,9 @@ ANSWERS = {
         (True, False)
     ],
     """SELECT {'inf': 'a"NaN'}""": [({"inf": 'a"NaN'},)],
+    f"SELECT {'abs(' * 40}-oid{')' * 40} FROM pg_database": [(1,)],
+    "FROM pg_tables WHERE tablename = 't'": [("public", "t", "thence")],
+    "FROM pg_trigger": [],
     "SELECT pg_size_pretty(10239), pg_size_pretty(20480)": [("10239 bytes", "20 kB")],
 }
 

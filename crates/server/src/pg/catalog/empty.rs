@@ -58,7 +58,9 @@ pub fn has_no_rows(body: &SetExpr) -> bool {
     match body {
         SetExpr::Select(select) => {
             let is_null = |item: &SelectItem| matches!(item, SelectItem::ExprWithAlias { expr, .. } if *expr == Expr::value(Value::Null));
-            select.selection == Some(never()) && select.projection.iter().all(is_null)
+            select.from.is_empty()
+                && select.selection == Some(never())
+                && select.projection.iter().all(is_null)
         }
         SetExpr::Query(query) => has_no_rows(&query.body),
         SetExpr::SetOperation { left, right, .. } => has_no_rows(left) && has_no_rows(right),
@@ -204,6 +206,7 @@ impl Names {
             _ => None,
         };
         if is_empty
+            && !select.projection.is_empty()
             && !may_aggregate(select)
             && self.are_known(select)
             && let Some(nulls) = select.projection.iter().map(null).collect::<Option<Vec<_>>>()

@@ -8,7 +8,7 @@ use sqlparser::ast::{
     Query, Select, SelectItem, SetExpr, Statement, Subscript, TableAlias, TableFactor, Value,
     Visit, VisitMut, Visitor, VisitorMut,
 };
-use sqlparser::dialect::PostgreSqlDialect;
+use sqlparser::dialect::GenericDialect;
 use sqlparser::parser::{Parser, ParserError, ParserOptions};
 use thence_files::{Error, Result};
 use thence_sql::Catalog;
@@ -30,9 +30,11 @@ const ITEM: &str = "_pg_item";
 /// The arrays whose first item is number 0, and that are shown with spaces between their items.
 const VECTORS: [&str; 4] = ["indkey", "indclass", "indoption", "indcollation"];
 
-/// Quotes inside text stay doubled, so that the text is printed as it was written.
+/// sqlparser's dialect for Postgres reads each argument of a call twice, which takes time exponential
+/// in the depth of calls, so this uses the generic one. Quotes inside text stay doubled, so that the
+/// text is printed as it was written.
 fn parse<T>(text: &str, read: fn(&mut Parser) -> Result<T, ParserError>) -> Result<T> {
-    Parser::new(&PostgreSqlDialect {})
+    Parser::new(&GenericDialect)
         .with_options(ParserOptions::new().with_unescape(false))
         .try_with_sql(text)
         .and_then(|mut parser| read(&mut parser))
@@ -428,7 +430,7 @@ impl VisitorMut for Rewriter<'_> {
     }
 }
 
-/// `None` unless Postgres would read the query, and it reads the catalog and nothing else.
+/// `None` unless sqlparser can read the query, and it reads the catalog and nothing else.
 pub fn rewrite(text: &str, catalog: &Catalog) -> Result<Option<String>> {
     if text.len() > LONGEST_QUERY {
         return Ok(None);
