@@ -1,7 +1,7 @@
 // The console's pages, and moving between them.
 
 import { chartOf, timeline } from "./charts.js";
-import { $, count, described, grid, html, note, post, query, quoted } from "./page.js";
+import { $, count, described, grid, html, note, post, preview, query, quoted } from "./page.js";
 import { revisions } from "./revisions.js";
 
 const REFRESH_MILLIS = 3_000;
@@ -37,12 +37,12 @@ let running = null;
 
 async function run() {
   running?.abort();
-  const [sql, started, own] = [$("sql").value, performance.now(), (running = new AbortController())];
+  const [sql, started, request] = [$("sql").value, performance.now(), (running = new AbortController())];
   sessionStorage.setItem("sql", sql);
   for (const id of ["verdict", "chart", "result"]) $(id).replaceChildren();
   [$("status").textContent, $("cancel").hidden] = ["Running…", false];
   try {
-    const result = await query(sql, undefined, own.signal);
+    const result = await preview(sql, request.signal);
     const rows = result.isCut ? `More than ${count(result.rows.length, "row")}` : result.row_count === null ? "Done" : count(result.row_count, "row");
     $("status").textContent = `${rows} in ${Math.round(performance.now() - started)} ms`;
     $("result").append(...(result.notices ?? []).map((text) => note("faint", "Note", text)));
@@ -50,14 +50,14 @@ async function run() {
     $("result").append(grid(result));
     chartOf($("chart"), result);
     const unjudged = (error) => note("faint", "Not checked for look-ahead", described(error));
-    const judged = await post("v1/check", { sql }, own.signal).then(verdict, unjudged);
-    if (!own.signal.aborted) $("verdict").append(judged);
+    const judged = await post("v1/check", { sql }, request.signal).then(verdict, unjudged);
+    if (!request.signal.aborted) $("verdict").append(judged);
   } catch (error) {
-    if (running !== own) return;
-    $("status").textContent = own.signal.aborted ? "Cancelled" : "";
-    if (!own.signal.aborted) $("result").append(note("bad", "Error", described(error)));
+    if (running !== request) return;
+    $("status").textContent = request.signal.aborted ? "Cancelled" : "";
+    if (!request.signal.aborted) $("result").append(note("bad", "Error", described(error)));
   } finally {
-    if (running === own) $("cancel").hidden = true;
+    if (running === request) $("cancel").hidden = true;
   }
 }
 
@@ -69,7 +69,7 @@ async function tables() {
     const facts = `${count(table.rows, "row")} · ${count(table.segments, "segment")} · ${(table.bytes / 2 ** 20).toFixed(1)} MB`;
     const home = html("div", { class: "faint" }, table.time_column ? "It has no rows." : "It has no time, so nothing moves.");
     $("page-tables").append(html("h2", {}, table.table_name, html("span", { class: "faint" }, facts)), home);
-    if (table.time_column && table.rows) timeline(home, byTable.get(table.table_name) ?? [], table.boundary);
+    if (table.time_column && Number(table.rows)) timeline(home, byTable.get(table.table_name) ?? [], table.boundary);
   }
 }
 

@@ -9,12 +9,17 @@ pub struct Code(pub &'static str, pub u16);
 
 pub const PROTOCOL: Code = Code("08P01", 400);
 pub const UNSUPPORTED: Code = Code("0A000", 400);
+pub const NUMBER_RANGE: Code = Code("22003", 400);
+pub const TIME_RANGE: Code = Code("22008", 400);
 pub const BAD_VALUE: Code = Code("22P02", 400);
 pub const BAD_SETTING: Code = Code("22023", 400);
 pub const READ_ONLY: Code = Code("25006", 403);
 pub const UNKNOWN_USER: Code = Code("28P01", 401);
 pub const DENIED: Code = Code("42501", 403);
 pub const SYNTAX: Code = Code("42601", 400);
+pub const NO_OBJECT: Code = Code("42704", 400);
+pub const NO_FUNCTION: Code = Code("42883", 400);
+pub const NO_TABLE: Code = Code("42P01", 400);
 pub const OUT_OF_MEMORY: Code = Code("53200", 503);
 pub const CROWDED: Code = Code("53300", 503);
 pub const TOO_LARGE: Code = Code("54000", 413);
@@ -22,7 +27,7 @@ pub const CANCELLED: Code = Code("57014", 504);
 pub const SHUTDOWN: Code = Code("57P01", 503);
 
 /// The errors of a query or its data, by some of their words. The first that fits holds.
-const BY_WORDS: [(&str, &str); 20] = [
+const BY_WORDS: [(&str, &str); 21] = [
     ("there is no table function", "42883"),
     ("there is no table", "42P01"),
     ("there is no view", "42P01"),
@@ -30,6 +35,7 @@ const BY_WORDS: [(&str, &str); 20] = [
     ("there is no column", "42703"),
     ("there is no function", "42883"),
     ("there is no ", "42704"),
+    ("Unsupported SQL type", NO_OBJECT.0),
     ("exists already", "42P07"),
     ("division by zero", "22012"),
     ("overflow", "22003"),
