@@ -66,6 +66,19 @@ impl Catalog {
         Self { database, is_private: true, ..Self::default() }
     }
 
+    /// Whether the session or its database defines this name. Tables, views and sources share theirs.
+    pub fn has(&self, object: Object, name: &str) -> Result<bool> {
+        let is_temporary = match object {
+            Object::Function => self.has_function(&fold_name(name)),
+            Object::Pipeline => false,
+            Object::Table | Object::View | Object::Source => self.has_relation(&fold_name(name)),
+        };
+        let Some(database) = self.database.as_ref().filter(|_| !is_temporary) else {
+            return Ok(is_temporary);
+        };
+        Ok(database.stored()?.entry(object, name).is_some())
+    }
+
     pub(crate) fn database(&self) -> Result<&Arc<Database>> {
         let error =
             || Error::new(ErrorKind::Usage, "tables are kept in a database, and there is none");

@@ -99,10 +99,6 @@ fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         {
             return Err(external(wrong("concat_ws takes no list").help("use array_to_string")));
         }
-        Expr::Negative(length) if matches!(length.get_type(schema), Ok(DataType::Duration(_))) => {
-            let zero = lit(ScalarValue::new_zero(&length.get_type(schema)?)?);
-            return Ok(Transformed::yes(zero - std::mem::take(&mut **length)));
-        }
         Expr::WindowFunction(call) => frames::settle(call, schema)?,
         _ => false,
     };

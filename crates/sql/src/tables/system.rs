@@ -5,15 +5,15 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, new_empty_array};
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion_common::ScalarValue;
-use thence_files::input::{Frame, fold_name};
+use thence_files::input::Frame;
 use thence_files::{Error, ErrorKind, Result};
 use thence_store::{Object, Report, Segment, Tier};
 
 use super::{Database, Snapshot};
+use crate::Declared;
 use crate::bind::Environment;
 use crate::error::Ours;
 use crate::types::{self, TIMESTAMP};
-use crate::{Catalog, Declared};
 
 /// A server's own knowledge, which is in no file.
 pub trait Watch: Send + Sync {
@@ -324,21 +324,6 @@ fn rows(kind: &str, environment: &Environment) -> Result<Vec<Row>> {
             }
             Ok(all)
         }
-    }
-}
-
-impl Catalog {
-    /// Whether the session or its database defines this name. Tables, views and sources share theirs.
-    pub fn has(&self, object: Object, name: &str) -> Result<bool> {
-        let is_temporary = match object {
-            Object::Function => self.has_function(&fold_name(name)),
-            Object::Pipeline => false,
-            Object::Table | Object::View | Object::Source => self.has_relation(&fold_name(name)),
-        };
-        let Some(database) = self.database.as_ref().filter(|_| !is_temporary) else {
-            return Ok(is_temporary);
-        };
-        Ok(database.stored()?.entry(object, name).is_some())
     }
 }
 
