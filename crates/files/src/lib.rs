@@ -7,6 +7,7 @@ mod error;
 mod fence;
 pub mod input;
 pub mod limits;
+pub mod nested;
 pub mod object;
 mod object_file;
 pub mod output;
@@ -16,6 +17,7 @@ mod shared_file;
 mod spans;
 mod spare;
 pub mod text;
+mod uuid;
 
 pub use buckets::{Allowance, Buckets, Piece, Scattered, batch_bytes, batch_of, record};
 pub use error::{Error, ErrorKind, Excerpt, Fault, Place, Position, Result, catch_panic, guard};

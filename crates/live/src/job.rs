@@ -1,7 +1,7 @@
 //! Starting a query: planning it, making sure that a checkpoint is its own, and going on from there.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -99,7 +99,7 @@ impl Job {
         stop: Arc<AtomicBool>,
         notify: Notify,
     ) -> Result<Self> {
-        let (bytes, pipes, settled) = Default::default();
+        let (bytes, pipes, settled, legacy_types) = Default::default();
         let heads = Arc::new(Heads {
             follows: options.follow,
             is_watched: options.status.is_some(),
@@ -108,6 +108,7 @@ impl Job {
             bytes,
             pipes,
             settled,
+            legacy_types,
         });
         session.go_live(heads.clone(), options.rejects.is_some());
         session.catalog.is_private = true;
@@ -334,7 +335,13 @@ impl Job {
         if let Some(mut saved) =
             table.as_ref().map_or_else(|| self.recover(topic.as_ref()), TableSink::state)?
         {
-            header = header.after(Header::restore(&mut saved)?)?;
+            let before = Header::restore(&mut saved)?;
+            if before.types != header.types
+                && !self.heads.legacy_types.swap(true, Ordering::Relaxed)
+            {
+                return Err(Error::new(ErrorKind::Restart, "the checkpoint has older types"));
+            }
+            header = header.after(before)?;
             each(&mut root, &mut |lane| lane.restore(&mut saved))?;
         }
         let spools = self

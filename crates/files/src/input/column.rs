@@ -1,13 +1,16 @@
 //! A table's columns: their types, and finding them by name.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
+use arrow::datatypes::{DataType, Field, FieldRef};
 use parquet::schema::types::TypePtr;
 use unicode_normalization::UnicodeNormalization;
 
-use crate::text::{quote, trim};
+use super::conform::common_type;
+use super::json_shape::{Names, Shape};
+use crate::text::{Decimal, Spelling, quote, trim};
+use crate::uuid::{has_uuids, text_field};
 use crate::{Error, ErrorKind, Result};
 
 /// Where a column's type comes from.
@@ -15,7 +18,7 @@ use crate::{Error, ErrorKind, Result};
 pub enum Typing {
     /// The file, or the user, states it.
     Declared,
-    /// The cells are JSON strings, which is also how JSON holds times.
+    /// The cells are JSON strings or a workbook's text, which may hold times but not numbers.
     TextOrTimes,
     /// The cells are text that may spell anything.
     Inferred,
@@ -25,16 +28,23 @@ pub enum Typing {
 pub struct Column {
     /// The column as its file declares it.
     pub field: FieldRef,
-    /// The type of the arrays that parts give: see [`plain_type`].
+    /// The type of the arrays that parts give: see [`plain_type`]. UUIDs are text.
     pub data_type: DataType,
     pub typing: Typing,
     /// Its type in a Parquet file, which can say more than Arrow's.
     pub stored: Option<TypePtr>,
+    /// The mark in the text of numbers that the format types, which no guess or flag may change.
+    pub(super) decimal: Option<Decimal>,
+    /// Whether its file is known to have no value in it, so that it goes with any type.
+    pub(super) is_blank: bool,
+    /// The values that it has in files of JSON.
+    pub(super) shape: Option<Arc<Shape>>,
 }
 
 impl Column {
     pub(super) fn declared(field: FieldRef, stored: Option<TypePtr>) -> Self {
-        Self { data_type: plain_type(field.data_type()), field, typing: Typing::Declared, stored }
+        let (data_type, typing) = (plain_type(text_field(&field).data_type()), Typing::Declared);
+        Self { field, data_type, typing, stored, decimal: None, is_blank: false, shape: None }
     }
 
     pub(super) fn text(name: &str, typing: Typing) -> Self {
@@ -50,38 +60,32 @@ impl Column {
     }
 
     /// The column that holds the values of both, when files of one table disagree.
-    pub(super) fn widen(&self, other: &Self) -> Option<Self> {
-        use DataType::{Date32, Decimal128, Float64, Int64, LargeUtf8, Null, Timestamp, UInt64};
-
+    pub(super) fn widen(&self, other: &Self, given: Spelling) -> Option<Self> {
+        let of_type = |data_type| Arc::new(Field::new(self.name(), data_type, true));
+        if self.is_blank || other.is_blank {
+            let filled = if other.is_blank { self } else { other };
+            let field = filled.field.as_ref().clone().with_name(self.name()).with_nullable(true);
+            return Some(Self { field: Arc::new(field), ..filled.clone() });
+        }
+        if let (Some(ours), Some(theirs)) = (&self.shape, &other.shape) {
+            let mut shape = Shape::clone(ours);
+            shape.add(theirs, Names::Folded);
+            return Some(shape.into_column(self.name(), given));
+        }
+        if self.decimal.zip(other.decimal).is_some_and(|(ours, theirs)| ours != theirs) {
+            return None;
+        }
         let (a, b) = (&self.data_type, &other.data_type);
         let typing = if other.typing == Typing::Inferred { other.typing } else { self.typing };
-        let retyped = |data_type| {
-            let field = Arc::new(Field::new(self.name(), data_type, true));
-            Some(Self { typing, ..Self::declared(field, None) })
+        let column = if a == b && has_uuids(&self.field) == has_uuids(&other.field) {
+            let stored = self.stored.clone().filter(|_| self.stored == other.stored);
+            Self { stored, ..self.clone() }
+        } else if typing == Typing::Inferred && !a.is_nested() && !b.is_nested() {
+            Self::declared(of_type(DataType::LargeUtf8), None)
+        } else {
+            Self::declared(of_type(common_type(a, b)?), None)
         };
-        let is_plain_number = |t: &DataType| t.is_integer() || t.is_floating();
-        match (a, b) {
-            _ if a == b => {
-                let stored = self.stored.clone().filter(|_| self.stored == other.stored);
-                Some(Self { typing, stored, ..self.clone() })
-            }
-            (_, Null) => retyped(a.clone()),
-            (Null, _) => retyped(b.clone()),
-            _ if self.is_text() && other.is_text() => retyped(LargeUtf8),
-            _ if typing == Typing::Inferred && !a.is_nested() && !b.is_nested() => {
-                retyped(LargeUtf8)
-            }
-            _ if a.is_unsigned_integer() && b.is_unsigned_integer() => retyped(UInt64),
-            _ if a.is_integer() && b.is_integer() => retyped(Int64),
-            _ if is_plain_number(a) && is_plain_number(b) => retyped(Float64),
-            (Decimal128(_, s), Decimal128(_, t)) => retyped(Decimal128(38, *s.max(t))),
-            (Timestamp(s, zone), Timestamp(t, other)) if zone.is_some() == other.is_some() => {
-                retyped(Timestamp(TimeUnit::max(*s, *t), zone.clone()))
-            }
-            (Date32, _) | (_, Date32) => None,
-            _ if a.equals_datatype(b) => retyped(a.clone()),
-            _ => None,
-        }
+        Some(Self { typing, decimal: self.decimal.or(other.decimal), shape: None, ..column })
     }
 }
 
@@ -108,24 +112,28 @@ pub fn plain_type(data_type: &DataType) -> DataType {
     }
 }
 
-/// How many lists and structs lie inside one another.
-pub(super) fn nesting(data_type: &DataType) -> usize {
-    match data_type {
-        DataType::List(item)
-        | DataType::LargeList(item)
-        | DataType::FixedSizeList(item, _)
-        | DataType::Map(item, _) => 1 + nesting(item.data_type()),
-        DataType::Struct(fields) => {
-            1 + fields.iter().map(|f| nesting(f.data_type())).max().unwrap_or(0)
-        }
-        _ => 0,
-    }
-}
-
 /// A name without the case and padding that don't tell columns apart.
 pub fn fold_name(name: &str) -> String {
     let words = trim(name).split_whitespace().collect::<Vec<_>>().join(" ");
     words.to_lowercase().nfc().collect()
+}
+
+/// For each of `names`, the position of its partner among `others`: the same name if it is there,
+/// else one that is left over and the same by [`fold_name`].
+pub(super) fn pair_names(names: &[&str], others: &[&str]) -> Vec<Option<usize>> {
+    let (mut partners, mut is_taken) = (vec![None; names.len()], vec![false; others.len()]);
+    for key in [str::to_owned as fn(&str) -> String, fold_name] {
+        let mut free = HashMap::<String, Vec<usize>>::new();
+        for index in (0..others.len()).rev().filter(|&index| !is_taken[index]) {
+            free.entry(key(others[index])).or_default().push(index);
+        }
+        for (name, partner) in names.iter().zip(&mut partners).filter(|(_, found)| found.is_none())
+        {
+            *partner = free.get_mut(&key(name)).and_then(Vec::pop);
+            partner.iter().for_each(|&index| is_taken[index] = true);
+        }
+    }
+    partners
 }
 
 /// The position of `wanted` among `names`: as written if it is there, else by [`fold_name`].
@@ -174,7 +182,7 @@ fn suggestion(names: &[&str], folded: &str) -> String {
 /// Numbers the repeats of a name, `a`, `a_1`, `a_2`, and returns the names that were repeated.
 pub(super) fn make_distinct(columns: &mut [Column]) -> Vec<String> {
     let mut taken: HashSet<String> = columns.iter().map(|c| c.name().to_owned()).collect();
-    let mut counts = std::collections::HashMap::new();
+    let mut counts = HashMap::new();
     let mut repeated = Vec::new();
     for column in columns {
         let name = column.name().to_owned();

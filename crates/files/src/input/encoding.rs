@@ -1,12 +1,12 @@
 //! Text files in any encoding, as UTF-8.
 
-use std::io::{BufReader, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 use std::str::FromStr;
 
-use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use encoding_rs::{Decoder, DecoderResult, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 
 use super::ReadOptions;
+use super::binary::refuse_binary;
 use super::source::{Source, read_error};
 use crate::{Error, ErrorKind, Position, Result};
 
@@ -39,6 +39,8 @@ impl FromStr for Encoding {
 }
 
 impl Encoding {
+    pub(super) const UTF_8: Self = Self(&encoding_rs::UTF_8_INIT);
+
     /// Whether it is one that [`Text::check`] can read by itself.
     pub(super) fn is_by_line(self) -> bool {
         self.0 == UTF_8 || self.0 == WINDOWS_1252
@@ -64,9 +66,13 @@ impl Text {
         let marked = encoding_rs::Encoding::for_bom(&head);
         let encoding = match (marked, options.encoding) {
             (Some((encoding, _)), _) | (None, Some(Encoding(encoding))) => Some(encoding),
-            (None, None) => guess(&head, notices)?,
+            (None, None) => guess(&head, notices),
         };
-        let encoding = encoding.filter(|&own| !(options.grows && own == WINDOWS_1252));
+        match encoding.filter(|&encoding| encoding == UTF_16LE || encoding == UTF_16BE) {
+            Some(wide) => refuse_binary(&head, wide.decode(&head).0.as_bytes(), options.separator)?,
+            None => refuse_binary(&head, &head, options.separator)?,
+        }
+        let encoding = encoding.filter(|&found| !(options.grows && found == WINDOWS_1252));
         Ok(Self { source, encoding, bom: marked.map_or(0, |(_, length)| length) })
     }
 
@@ -84,13 +90,21 @@ impl Text {
         let mut stream = self.source.stream()?;
         skip(&mut stream, self.bom)?;
         if let Some(encoding) = self.encoding.filter(|&encoding| encoding != UTF_8) {
-            let mut builder = DecodeReaderBytesBuilder::new();
-            let decoder = builder.encoding(Some(encoding)).bom_sniffing(false).build(stream);
-            // The decoder can lose the end of its last character if it is read a few bytes at a time.
-            stream = Box::new(BufReader::new(decoder));
+            stream = Box::new(Transcoder {
+                stored: BufReader::with_capacity(32 << 10, stream),
+                decoder: Some(encoding.new_decoder_without_bom_handling()),
+                decoded: Cursor::default(),
+            });
         }
         skip(&mut stream, offset)?;
         Ok(stream)
+    }
+
+    /// Fails if the first `length` bytes of the text are not in its encoding.
+    pub fn check_start(&self, length: usize) -> Result<()> {
+        let mut bytes = Vec::new();
+        self.stream(0)?.take(length as u64).read_to_end(&mut bytes).map_err(read_error)?;
+        self.check(bytes, 1).map(drop)
     }
 
     /// Whole lines as valid UTF-8, and how many of them had to be read as Windows-1252.
@@ -100,11 +114,14 @@ impl Text {
             Err(error) => error,
         };
         let bytes = error.as_bytes();
-        if self.encoding.is_some() {
+        if let Some(encoding) = self.encoding {
             let before = &bytes[..error.utf8_error().valid_up_to()];
             let line = first_line + memchr::memchr_iter(b'\n', before).count() as u64;
-            let message =
-                format!("byte {:#04x} is not UTF-8, as the text before it is", bytes[before.len()]);
+            let message = if encoding == UTF_8 {
+                format!("byte {:#04x} is not UTF-8, as the text before it is", bytes[before.len()])
+            } else {
+                format!("the line has bytes that the encoding {} lacks", encoding.name())
+            };
             return Err(Error::new(ErrorKind::Malformed, message)
                 .at(Position::Line(line))
                 .help("save the file in one encoding, or name it with --encoding"));
@@ -124,11 +141,42 @@ impl Text {
     }
 }
 
-fn skip(stream: &mut dyn Read, bytes: usize) -> Result<u64> {
-    std::io::copy(&mut stream.take(bytes as u64), &mut std::io::sink()).map_err(read_error)
+/// Turns text into UTF-8. Bytes that its encoding lacks become a byte that UTF-8 lacks, which
+/// [`Text::check`] reports with its line. The usual U+FFFD would make different keys equal.
+struct Transcoder {
+    stored: BufReader<Box<dyn Read>>,
+    /// `None` once the text has ended.
+    decoder: Option<Decoder>,
+    decoded: Cursor<Vec<u8>>,
 }
 
-fn guess(head: &[u8], notices: &mut Vec<String>) -> Result<Option<&'static encoding_rs::Encoding>> {
+impl Read for Transcoder {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.decoded.fill_buf()?.is_empty() {
+            let Some(decoder) = &mut self.decoder else { break };
+            let (stored, text) = (self.stored.fill_buf()?, self.decoded.get_mut());
+            let is_last = stored.is_empty();
+            text.resize(16 << 10, 0);
+            let (result, read, written) =
+                decoder.decode_to_utf8_without_replacement(stored, text, is_last);
+            text.truncate(written);
+            match result {
+                DecoderResult::Malformed(..) => text.push(0xff),
+                DecoderResult::InputEmpty if is_last => self.decoder = None,
+                _ => {}
+            }
+            self.stored.consume(read);
+            self.decoded.set_position(0);
+        }
+        self.decoded.read(buffer)
+    }
+}
+
+fn skip(stream: &mut dyn Read, bytes: usize) -> Result<u64> {
+    io::copy(&mut stream.take(bytes as u64), &mut io::sink()).map_err(read_error)
+}
+
+fn guess(head: &[u8], notices: &mut Vec<String>) -> Option<&'static encoding_rs::Encoding> {
     // Separators, digits and Latin letters all have a zero byte in UTF-16, always on the same side.
     let start = &head[..head.len().min(4_096)];
     let zeros = |side| start.iter().skip(side).step_by(2).filter(|&&byte| byte == 0).count();
@@ -136,16 +184,8 @@ fn guess(head: &[u8], notices: &mut Vec<String>) -> Result<Option<&'static encod
         [(UTF_16LE, zeros(1), zeros(0)), (UTF_16BE, zeros(0), zeros(1))]
     {
         if zeros * 5 > start.len() && others * 10 < zeros {
-            return Ok(Some(encoding));
+            return Some(encoding);
         }
-    }
-    let is_control = |byte: &&u8| matches!(**byte, 1..=8 | 14..=25);
-    if start.iter().filter(is_control).count() * 40 > start.len().max(80) {
-        return Err(Error::new(
-            ErrorKind::Malformed,
-            "the file is not text, nor in a known format",
-        )
-        .help("thence reads CSV, TSV, Parquet, JSON Lines, Arrow and xlsx"));
     }
     let valid = match std::str::from_utf8(head) {
         Ok(text) => text.len(),
@@ -155,8 +195,8 @@ fn guess(head: &[u8], notices: &mut Vec<String>) -> Result<Option<&'static encod
         }
         Err(_) => {
             notices.push("it is not UTF-8, so it is read as Windows-1252 (see --encoding)".into());
-            return Ok(Some(WINDOWS_1252));
+            return Some(WINDOWS_1252);
         }
     };
-    Ok((!head[..valid].is_ascii()).then_some(UTF_8))
+    (!head[..valid].is_ascii()).then_some(UTF_8)
 }

@@ -1,19 +1,21 @@
 //! Arrow IPC, as a file (Feather 2) or as a stream.
 
-use std::io::BufReader;
+use std::io::{BufRead, BufReader, Seek};
 
 use arrow::array::{RecordBatch, RecordBatchReader};
 use arrow::datatypes::SchemaRef;
 use arrow::error::ArrowError;
-use arrow::ipc::reader::{FileReader, StreamReader};
+use arrow::ipc::reader::{FileReader, StreamReader, read_footer_length};
 use arrow::ipc::writer::{FileWriter, StreamWriter};
+use parquet::file::reader::Length;
 
 use super::reader::{Reader, Scan, scan_decoded};
 use super::source::Source;
 use super::subset::{Keeps, Out, kept};
 use super::{Column, PartSize, Size};
 use crate::error::decode;
-use crate::{Result, batch_bytes};
+use crate::shared_file::SharedFile;
+use crate::{Error, ErrorKind, Result, batch_bytes};
 
 const FORMAT: &str = "Arrow";
 
@@ -26,6 +28,12 @@ pub(super) struct IpcReader {
 impl IpcReader {
     pub fn open(source: Source) -> Result<Self> {
         let schema = batches(&source, None)?.schema();
+        if is_file(&source)? && has_unlisted_bytes(&source.file()?) == Some(true) {
+            let message = "the Arrow file has rows that its footer does not list";
+            return Err(Error::new(ErrorKind::Malformed, message).help(
+                "Arrow files cannot be joined end to end; put them in a folder and read that",
+            ));
+        }
         Ok(Self { length: source.estimated_length()?, source, schema })
     }
 }
@@ -35,12 +43,79 @@ fn is_file(source: &Source) -> Result<bool> {
     Ok(source.head(6)? == b"ARROW1")
 }
 
+/// Whether a file has more between its last batch and its footer than padding and an end mark. Of
+/// two files end to end, the second's footer would be read, and would point into the first.
+fn has_unlisted_bytes(file: &SharedFile) -> Option<bool> {
+    let end = file.len().checked_sub(10)?;
+    let length = read_footer_length(file.read_range(end, 10).ok()?.try_into().ok()?).ok()?;
+    let start = end.checked_sub(length as u64)?;
+    let bytes = file.read_range(start, length).ok()?;
+    let footer = arrow::ipc::root_as_footer(&bytes).ok()?;
+    let blocks = footer.recordBatches().into_iter().chain(footer.dictionaries()).flatten();
+    let ends = blocks.map(|block| {
+        i128::from(block.offset())
+            + i128::from(block.metaDataLength())
+            + i128::from(block.bodyLength())
+    });
+    Some(i128::from(start) - ends.max()? > 128)
+}
+
+/// Streams end to end, as appending to a file leaves them. The library stops after the first.
+struct Streams {
+    current: StreamReader<BufReader<SharedFile>>,
+    columns: Option<Vec<usize>>,
+    file: SharedFile,
+    /// Of all the columns.
+    schema: SchemaRef,
+}
+
+impl Streams {
+    fn open(file: SharedFile, columns: Option<Vec<usize>>) -> Result<Self, ArrowError> {
+        let schema = StreamReader::try_new(file.at(0), None)?.schema();
+        let current = StreamReader::try_new(BufReader::new(file.at(0)), columns.clone())?;
+        Ok(Self { current, columns, file, schema })
+    }
+
+    fn next_batch(&mut self) -> Result<Option<RecordBatch>, ArrowError> {
+        loop {
+            if let Some(batch) = self.current.next() {
+                return batch.map(Some);
+            } else if self.current.get_mut().fill_buf()?.is_empty() {
+                return Ok(None);
+            }
+            let offset = self.current.get_mut().stream_position()?;
+            let next = StreamReader::try_new(self.file.at(offset), None);
+            if !next.is_ok_and(|next| next.schema().fields() == self.schema.fields()) {
+                return Err(ArrowError::IpcError(format!(
+                    "the stream ends at byte {offset}, and what follows is not one of the same columns"
+                )));
+            }
+            let rest = BufReader::new(self.file.at(offset));
+            self.current = StreamReader::try_new(rest, self.columns.clone())?;
+        }
+    }
+}
+
+impl Iterator for Streams {
+    type Item = Result<RecordBatch, ArrowError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.next_batch().transpose()
+    }
+}
+
+impl RecordBatchReader for Streams {
+    fn schema(&self) -> SchemaRef {
+        self.current.schema()
+    }
+}
+
 fn batches(source: &Source, columns: Option<Vec<usize>>) -> Result<Box<dyn RecordBatchReader>> {
-    let file = BufReader::new(source.file()?);
+    let file = source.file()?;
     Ok(if is_file(source)? {
-        Box::new(decode(FORMAT, || FileReader::try_new(file, columns))?)
+        Box::new(decode(FORMAT, || FileReader::try_new(BufReader::new(file), columns))?)
     } else {
-        Box::new(decode(FORMAT, || StreamReader::try_new(file, columns))?)
+        Box::new(decode(FORMAT, || Streams::open(file, columns))?)
     })
 }
 

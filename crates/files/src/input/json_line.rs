@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use memchr::memchr;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
@@ -51,6 +52,26 @@ pub(super) fn mend_python_floats(line: &str) -> String {
         }
     }
     mended + &line[copied..]
+}
+
+/// Fails at an escape for half of a UTF-16 pair, which is no character. Cutting a line into keys
+/// and values does not look inside its strings.
+pub(super) fn check_surrogates(line: &str) -> Result<(), Error> {
+    let unit = |at: usize| u16::from_str_radix(line.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
+    let mut from = 0;
+    while let Some(found) = line.as_bytes().get(from..).and_then(|rest| memchr(b'\\', rest)) {
+        let at = from + found;
+        from = match (unit(at), unit(at + 6)) {
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => at + 12,
+            (Some(0xd800..0xe000), _) => {
+                let message = format!("{} is half of a surrogate pair", &line[at..at + 6]);
+                return Err(Error::new(ErrorKind::Malformed, message)
+                    .help("the string was cut in the middle of a character; remove the escape"));
+            }
+            _ => at + 2,
+        };
+    }
+    Ok(())
 }
 
 /// A string that borrows from the line unless it has escapes.

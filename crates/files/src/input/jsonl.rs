@@ -1,25 +1,22 @@
 //! JSON Lines: one object on each line.
 //!
-//! A key may first appear on any line, so opening the file reads all of it. Scalars come out as
-//! text, like cells of CSV, which keeps every digit. Lists and objects become Arrow's nested types.
+//! A key may first appear on any line, so opening the file reads all of it. Values come out as
+//! text, like cells of CSV, which keeps every digit. Each key's shape says what its type may be.
 
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringBuilder};
-use arrow::datatypes::Schema;
-use arrow::json::ReaderBuilder;
-use arrow::json::reader::infer_json_schema_from_iterator;
 use foldhash::HashMap;
 
 use super::chunks::{Chunk, chunks, newline_of, whole_lines};
 use super::encoding::Text;
 use super::growing::Body;
-use super::json_line::{Name, Object, depth, mend_python_floats, not_an_object};
+use super::json_line::{Object, check_surrogates, depth, mend_python_floats, not_an_object};
+use super::json_shape::{Members, Names, cell};
 use super::reader::{Pending, Reader, Rows, Scan};
 use super::source::{Source, empty_file};
 use super::subset::{Keeps, Out, copy_lines};
-use super::{Column, PartSize, ReadOptions, Size, Typing, Unreadable, fold_name};
-use crate::error::decode;
+use super::{Column, PartSize, ReadOptions, Size, Unreadable, fold_name};
 use crate::limits::{check_columns, check_nesting};
 use crate::{Error, Pool, Position, Result};
 
@@ -32,36 +29,6 @@ pub(super) struct JsonlReader {
     /// The declared columns that no line has yet had, by their folded names.
     unseen: HashMap<String, usize>,
     size: Size,
-}
-
-/// The sorts of value that a key has had.
-#[derive(Clone, Copy, Default)]
-struct Seen {
-    string: bool,
-    scalar: bool,
-    nested: bool,
-}
-
-/// Keys in order of first appearance.
-#[derive(Default)]
-struct Keys {
-    positions: HashMap<String, usize>,
-    seen: Vec<(String, Seen)>,
-}
-
-impl Keys {
-    fn note(&mut self, name: &str, new: Seen) -> Result<()> {
-        let position = self.positions.get(name).copied().unwrap_or_else(|| {
-            self.positions.insert(name.to_owned(), self.seen.len());
-            self.seen.push((name.to_owned(), new));
-            self.seen.len() - 1
-        });
-        let seen = &mut self.seen[position].1;
-        seen.string |= new.string;
-        seen.scalar |= new.scalar;
-        seen.nested |= new.nested;
-        check_columns(self.seen.len())
-    }
 }
 
 impl JsonlReader {
@@ -85,37 +52,42 @@ impl JsonlReader {
         };
         let target = (pool.resources.part_bytes / 4).clamp(1, 1 << 20);
 
-        let (mut keys, mut size) = (Keys::default(), Size::default());
+        let (mut keys, mut size) = (Members::default(), Size::default());
         pool.for_each(
             reader.chunks(target)?,
             |chunk| reader.keys(chunk),
             |(found, part)| {
                 size = Size { rows: size.rows + part.rows, bytes: size.bytes + part.bytes };
-                found.seen.iter().try_for_each(|(name, seen)| keys.note(name, *seen))
+                keys.add(&found, Names::Exact);
+                check_columns(keys.shapes.len())
             },
         )?;
         let seen: foldhash::HashSet<String> =
             keys.positions.keys().map(|name| fold_name(name)).collect();
         for name in options.declared.iter().filter(|name| !seen.contains(&fold_name(name))) {
-            keys.note(name, Seen::default())?;
-            reader.unseen.insert(fold_name(name), keys.seen.len() - 1);
+            keys.entry(name);
+            reader.unseen.insert(fold_name(name), keys.shapes.len() - 1);
         }
-        if keys.seen.is_empty() {
+        if keys.shapes.is_empty() {
             return Err(empty_file());
         }
-        let column = |(name, seen): &(String, Seen)| match seen {
-            Seen { nested: true, .. } => Column::text(name, Typing::Declared),
-            Seen { string: true, scalar: false, .. } => Column::text(name, Typing::TextOrTimes),
-            _ => Column::text(name, Typing::Inferred),
-        };
-        reader.columns = keys.seen.iter().map(column).collect();
-        (reader.positions, reader.size) = (keys.positions, size);
-        let is_nested = |(_, seen): &&(String, Seen)| seen.nested && !seen.string && !seen.scalar;
-        let nested: Vec<&str> =
-            keys.seen.iter().filter(is_nested).map(|(name, _)| &**name).collect();
-        if !nested.is_empty() {
-            reader.type_nested(&nested, target)?;
+        // A declared type may be text, which must then be the string as it was written.
+        if options.legacy_types || !options.declared.is_empty() {
+            keys.shapes.iter_mut().for_each(|(_, shape)| shape.keep_strings());
         }
+        let planned = |name: &str| {
+            let mut nested = options.planned.iter().filter(|column| column.data_type.is_nested());
+            let column = nested.find(|column| fold_name(column.name()) == fold_name(name))?;
+            let field = Arc::new(column.field.as_ref().clone().with_name(name));
+            Some(Column { field, ..column.clone() })
+        };
+        let shapes = keys.shapes.into_iter();
+        reader.columns = shapes
+            .map(|(name, shape)| {
+                planned(&name).unwrap_or_else(|| shape.into_column(&name, options.spelling))
+            })
+            .collect();
+        (reader.positions, reader.size) = (keys.positions, size);
         Ok(reader)
     }
 
@@ -131,6 +103,7 @@ impl JsonlReader {
     ) -> Result<Vec<Unreadable>> {
         let (text, _) = self.text.check(chunk.bytes, chunk.first_line)?;
         let mut unreadable = Vec::new();
+        let has_escapes = memchr::memmem::find(text.as_bytes(), b"\\u").is_some();
         for (number, lines) in (chunk.first_line..).zip(text.split(char::from(self.newline))) {
             for line in lines.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()) {
                 let mended;
@@ -140,6 +113,10 @@ impl JsonlReader {
                         mended = mend_python_floats(line);
                         serde_json::from_str(&mended).map_err(|_| not_an_object(line, &cause))
                     }
+                };
+                let object = match object {
+                    Ok(object) if has_escapes => check_surrogates(line).map(|()| object),
+                    object => object,
                 };
                 let locate = |error: Error| error.at(Position::Line(number));
                 match object.map_err(locate) {
@@ -153,52 +130,23 @@ impl JsonlReader {
         Ok(unreadable)
     }
 
-    fn keys(&self, chunk: Chunk) -> Result<(Keys, Size)> {
+    fn keys(&self, chunk: Chunk) -> Result<(Members, Size)> {
         let (mut keys, mut size) =
-            (Keys::default(), Size { rows: 0, bytes: chunk.bytes.len() as u64 });
+            (Members::default(), Size { rows: 0, bytes: chunk.bytes.len() as u64 });
         self.objects(chunk, |_, object| {
             size.rows += 1;
-            object.0.iter().try_for_each(|(name, value)| {
-                let first = value.get().as_bytes()[0];
-                let (string, nested) = (first == b'"', matches!(first, b'[' | b'{'));
-                if nested {
+            for (name, value) in &object.0 {
+                if value.get().starts_with(['[', '{']) {
                     check_nesting(depth(value.get())).map_err(|error| error.in_column(&name.0))?;
                 }
-                keys.note(
-                    &name.0,
-                    Seen { string, nested, scalar: !string && !nested && first != b'n' },
-                )
-            })
+                keys.entry(&name.0).observe(value.get())?;
+            }
+            check_columns(keys.shapes.len())
         })?;
         Ok((keys, size))
     }
 
-    /// Gives types to columns of lists and objects. If their shapes disagree, they stay JSON text.
-    fn type_nested(&mut self, names: &[&str], target: usize) -> Result<()> {
-        let mut failure = None;
-        let values = self.chunks(target)?.map_while(|chunk| {
-            let mut values = Vec::new();
-            let read = chunk.and_then(|chunk| {
-                self.objects(chunk, |_, object| {
-                    let nested = object.0.iter().filter(|(name, _)| names.contains(&&*name.0));
-                    let parsed = nested.filter_map(|(name, value)| {
-                        Some((name.0.to_string(), serde_json::from_str(value.get()).ok()?))
-                    });
-                    values.push(Ok(serde_json::Value::Object(parsed.collect())));
-                    Ok(())
-                })
-            });
-            failure = read.err();
-            failure.is_none().then_some(values)
-        });
-        let schema = infer_json_schema_from_iterator(values.flatten());
-        for field in schema.iter().flat_map(Schema::fields) {
-            self.columns[self.positions[field.name()]] = Column::declared(field.clone(), None);
-        }
-        failure.map_or(Ok(()), Err)
-    }
-
-    fn parse(&self, chunk: Chunk, columns: &[usize]) -> Result<JsonlRows<'_>> {
+    fn parse(&self, chunk: Chunk, columns: &[usize]) -> Result<JsonlRows> {
         let mut lines = Vec::new();
         let mut builders: Vec<Option<StringBuilder>> = self.columns.iter().map(|_| None).collect();
         for &column in columns {
@@ -220,10 +168,9 @@ impl JsonlReader {
             for &column in columns {
                 let builder = builders[column].as_mut().expect("made above");
                 match values[column] {
-                    Some(value) if value.starts_with('"') => {
-                        let text: Name =
-                            serde_json::from_str(value).map_err(|e| not_an_object("", &e))?;
-                        builder.append_value(text.0);
+                    // Among lists or objects a string keeps its quotes, and is not taken for one.
+                    Some(value) if value.starts_with('"') && self.columns[column].is_text() => {
+                        builder.append_value(cell(value)?);
                     }
                     value => builder.append_option(value),
                 }
@@ -232,13 +179,7 @@ impl JsonlReader {
             Ok(())
         })?;
         let cells = builders.into_iter().map(|builder| Some(builder?.finish()));
-        Ok(JsonlRows {
-            columns: &self.columns,
-            cells: cells.collect(),
-            lines,
-            unreadable,
-            source: None,
-        })
+        Ok(JsonlRows { cells: cells.collect(), lines, unreadable, source: None })
     }
 }
 
@@ -281,15 +222,14 @@ impl Reader for JsonlReader {
     }
 }
 
-struct JsonlRows<'a> {
-    columns: &'a [Column],
+struct JsonlRows {
     cells: Vec<Option<arrow::array::StringArray>>,
     lines: Vec<u64>,
     unreadable: Vec<Unreadable>,
     source: Option<(Arc<String>, u64)>,
 }
 
-impl Rows for JsonlRows<'_> {
+impl Rows for JsonlRows {
     fn count(&self) -> usize {
         self.lines.len()
     }
@@ -297,25 +237,9 @@ impl Rows for JsonlRows<'_> {
     fn arrays(&self, columns: &[usize]) -> Result<Vec<ArrayRef>> {
         let array = |&column: &usize| {
             let cells = self.cells[column].as_ref().expect("the scan named it");
-            let column = &self.columns[column];
-            if column.is_text() {
-                return Ok(Arc::new(cells.clone()) as ArrayRef);
-            }
-            let batch = decode("JSON", || {
-                let builder = ReaderBuilder::new_with_field(column.field.clone());
-                let builder = builder.with_batch_size(self.count() + 1).with_coerce_primitive(true);
-                let mut decoder = builder.build_decoder()?;
-                for value in cells {
-                    decoder.decode(value.unwrap_or("null").as_bytes())?;
-                    decoder.decode(b"\n")?;
-                }
-                decoder.flush()
-            });
-            let empty = || arrow::array::new_empty_array(&column.data_type);
-            let batch = batch.map_err(|error| error.in_column(column.name()))?;
-            Ok(batch.map_or_else(empty, |batch| batch.column(0).clone()))
+            Arc::new(cells.clone()) as ArrayRef
         };
-        columns.iter().map(array).collect()
+        Ok(columns.iter().map(array).collect())
     }
 
     fn source(&self) -> Option<(Arc<String>, u64)> {

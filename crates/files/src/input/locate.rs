@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
 
-use super::Format;
+use super::{Format, table_format};
 use crate::limits::NESTING;
 use crate::object::{Object, is_remote};
 use crate::{Error, ErrorKind, Resources, Result};
@@ -101,6 +101,7 @@ pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Locat
     };
     paths.sort();
     paths.dedup();
+    table_format::refuse_local(root, &paths)?;
     let count = paths.len();
     paths.retain(|path| fs::metadata(path).map_or(true, |metadata| metadata.len() > 0));
     if paths.len() < count {
@@ -137,30 +138,21 @@ fn objects(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
     let wrong = |cause: glob::PatternError| {
         Error::new(ErrorKind::Usage, format!("cannot read the pattern: {}", cause.msg))
     };
+    let written = Path::new(pattern);
     let pattern = glob::Pattern::new(pattern.trim_matches('/')).map_err(wrong)?;
     let options = glob::MatchOptions { require_literal_separator: true, ..Default::default() };
     let all = place.list().map_err(failed)?;
-    if all.iter().any(|own| own.0.starts_with(DELTA_LOG)) {
-        return Err(delta_table());
-    }
-    let fits = |name: &String| {
-        Path::new(name).ancestors().any(|own| pattern.matches_path_with(own, options))
+    let fits = |name: &&str| {
+        Path::new(name).ancestors().any(|path| pattern.matches_path_with(path, options))
+            && !is_passed_over(Path::new(name), written)
     };
-    let names = all
-        .into_iter()
-        .filter(|own| own.1 > 0 && !own.0.split('/').any(is_hidden))
-        .map(|own| own.0)
-        .filter(fits);
-    let mut paths = of_data(names.map(|own| Path::new(root).join(own)).collect(), notices);
+    let filled = all.iter().filter(|(_, bytes, ..)| *bytes > 0).map(|(name, ..)| name.as_str());
+    let root = Path::new(root);
+    let mut paths = of_data(filled.filter(fits).map(|name| root.join(name)).collect(), notices);
     paths.sort();
-    under(Path::new(root), paths)
-}
-
-const DELTA_LOG: &str = "_delta_log";
-
-fn delta_table() -> Error {
-    Error::new(ErrorKind::Usage, "this folder is a Delta Lake table")
-        .help("its files include rows that were deleted; export it as plain Parquet")
+    let listing: Vec<&str> = all.iter().map(|(name, ..)| name.as_str()).collect();
+    table_format::refuse_remote(root, &listing, &paths)?;
+    under(root, paths)
 }
 
 /// Hidden files, Spark's markers such as `_SUCCESS`, and Excel's locks.
@@ -168,10 +160,22 @@ fn is_hidden(name: &str) -> bool {
     name.starts_with(['.', '~']) || (name.starts_with('_') && !name.contains('='))
 }
 
+/// Whether a path has a hidden part that the pattern does not ask for, as `_*.csv` would.
+fn is_passed_over(path: &Path, pattern: &Path) -> bool {
+    let is_asked_for = |name: &str| {
+        let mut parts = pattern.iter().filter_map(|part| part.to_str());
+        parts.any(|part| {
+            part.starts_with(&name[..1])
+                && glob::Pattern::new(part).is_ok_and(|part| part.matches(name))
+        })
+    };
+    path.iter().filter_map(|name| name.to_str()).any(|name| is_hidden(name) && !is_asked_for(name))
+}
+
 fn matches(root: &Path, pattern: &Path, notices: &mut Vec<String>) -> Result<Vec<PathBuf>> {
-    let pattern = Path::new(&glob::Pattern::escape(&root.to_string_lossy())).join(pattern);
+    let whole = Path::new(&glob::Pattern::escape(&root.to_string_lossy())).join(pattern);
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
-    let found = glob::glob_with(&pattern.to_string_lossy(), options).map_err(|cause| {
+    let found = glob::glob_with(&whole.to_string_lossy(), options).map_err(|cause| {
         Error::new(
             ErrorKind::Usage,
             format!("there is no such file, and as a pattern: {}", cause.msg),
@@ -180,7 +184,12 @@ fn matches(root: &Path, pattern: &Path, notices: &mut Vec<String>) -> Result<Vec
     let mut paths = Vec::new();
     for path in found {
         let path = path.map_err(|cause| Error::io("list the folder", cause.into()))?;
-        if path.is_dir() {
+        // The matches lack any `./` with which the root begins.
+        let bare_root = root.strip_prefix(".").unwrap_or(root);
+        let relative = path.strip_prefix(root).or_else(|_| path.strip_prefix(bare_root));
+        if relative.is_ok_and(|relative| is_passed_over(relative, pattern)) {
+            continue;
+        } else if path.is_dir() {
             paths.extend(folder(&path, notices)?);
         } else {
             paths.push(path);
@@ -222,9 +231,7 @@ fn walk(folder: &Path, depth: usize, paths: &mut Vec<PathBuf>) -> Result<()> {
         let entry = entry.map_err(failed)?;
         let name = entry.file_name();
         let name = name.to_string_lossy();
-        if name == DELTA_LOG {
-            return Err(delta_table().in_file(&label));
-        } else if is_hidden(&name) {
+        if is_hidden(&name) {
             continue;
         }
         match entry.path() {
@@ -240,7 +247,7 @@ fn partitions(root: &Path, path: &Path) -> Vec<(String, Option<String>)> {
     let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let pairs = folders.filter_map(|folder| folder.to_str()?.split_once('='));
     let partition = |(name, value)| {
-        let is_null = matches!(value, "" | "__HIVE_DEFAULT_PARTITION__");
+        let is_null = value == "__HIVE_DEFAULT_PARTITION__";
         (decode(name), (!is_null).then(|| decode(value)))
     };
     pairs.filter(|(name, _)| !name.is_empty()).map(partition).collect()

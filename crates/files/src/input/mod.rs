@@ -2,28 +2,36 @@
 //!
 //! Text formats give columns of text, exactly as typed. A [`Survey`] says what types they have.
 
+mod binary;
 mod chunks;
 mod column;
+mod conform;
 mod csv;
 mod encoding;
 mod frame;
 mod growing;
 mod ipc;
 mod json_line;
+mod json_shape;
 mod jsonl;
 mod locate;
 mod options;
 mod parquet;
+mod parquet_footer;
 mod part;
 mod reader;
 mod source;
 mod subset;
 mod survey;
 mod table;
+mod table_format;
+mod thrift;
 mod upload;
 mod xlsx;
+mod xlsx_cells;
 
 pub use column::{Column, Typing, find_column, fold_name, plain_type};
+pub use conform::conform;
 pub use encoding::Encoding;
 pub use frame::Frame;
 pub use growing::Growing;

@@ -1,6 +1,6 @@
 //! What a user can say about an input, in place of each guess.
 
-use super::Encoding;
+use super::{Column, Encoding};
 use crate::text::Spelling;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -64,4 +64,13 @@ pub struct ReadOptions {
     pub declared: Vec<String>,
     /// Whether more text will follow, so that its encoding must be judged line by line.
     pub grows: bool,
+    /// The columns of the file from which a stream was planned. JSON's lists and objects take
+    /// their types, in place of those that this file would show.
+    #[serde(skip)]
+    pub planned: Vec<Column>,
+    /// Whether to guess the types that older checkpoints record: strings inside JSON's lists and
+    /// objects are never times, a UUID is bytes, a workbook's cells have no types, and `#DIV/0!`
+    /// makes its column text.
+    #[serde(default)]
+    pub legacy_types: bool,
 }

@@ -7,22 +7,21 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, IntervalMonthDayNanoArray, RecordBatch};
 use arrow::datatypes::{DataType, Field, IntervalDayTimeType, IntervalMonthDayNano, IntervalUnit};
 use arrow::datatypes::{IntervalYearMonthType, Schema, TimeUnit, TimestampSecondType};
-use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
-use parquet::basic::{Compression, ConvertedType, Type as Physical};
+use parquet::arrow::{ArrowWriter, ProjectionMask};
+use parquet::basic::{Compression, Type as Physical};
 use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::file::properties::WriterProperties;
 use parquet::schema::types::TypePtr;
 
 use super::column::plain_type;
-use parquet::arrow::ArrowWriter;
-use parquet::file::properties::WriterProperties;
-
 use super::reader::{Pending, Reader, Rows, Scan, scan_decoded};
 use super::source::Source;
 use super::subset::{Keeps, Out, kept};
-use super::{Column, PartSize, Size};
+use super::{Column, PartSize, Size, parquet_footer};
 use crate::error::decode;
+use crate::nested::{any_leaf, leaves, map_leaf_types, map_leaves};
 use crate::output::Chunk;
 use crate::shared_file::SharedFile;
 use crate::{Error, Position, Result};
@@ -41,6 +40,8 @@ pub(super) struct ParquetReader {
     plain: ArrowReaderMetadata,
     /// The same, with text as dictionaries, and with the months of intervals in place of the days.
     other: ArrowReaderMetadata,
+    /// Parquet's intervals are unsigned, but parquet-rs writes negative ones in two's complement.
+    has_signed_intervals: bool,
 }
 
 /// Row groups that make one part, or, with `batch_rows`, one row group that makes several.
@@ -54,8 +55,7 @@ struct Cut {
 impl ParquetReader {
     pub fn open(source: Source) -> Result<Self> {
         let file = source.file()?;
-        let footer =
-            decode(FORMAT, || ArrowReaderMetadata::load(&file, ArrowReaderOptions::new()))?;
+        let footer = decode(FORMAT, || parquet_footer::load(&file))?;
         let schema = footer.parquet_schema();
         let stored = schema.root_schema().get_fields();
         if stored.len() != footer.schema().fields().len() {
@@ -70,74 +70,89 @@ impl ParquetReader {
         let columns =
             fields.map(|(field, stored)| Column::declared(field.clone(), Some(stored.clone())));
         let (columns, plain, other) = (columns.collect(), footer.clone(), footer.clone());
-        let mut reader = Self { source, columns, leaves, plain, other };
+        let writer = footer.metadata().file_metadata().created_by().unwrap_or_default();
+        let has_signed_intervals = writer.starts_with("parquet-rs");
+        let mut reader = Self { source, columns, leaves, plain, other, has_signed_intervals };
         reader.choose_types(&footer, &file)?;
         Ok(reader)
     }
 
-    /// Corrects the library's choice of type where it would lose something or cost a copy.
     fn largest_group(&self) -> usize {
         self.plain
             .metadata()
             .row_groups()
             .iter()
-            .map(|own| own.num_rows() as usize)
+            .map(|group| group.num_rows() as usize)
             .max()
             .unwrap_or(0)
     }
 
+    /// Corrects the library's choice of type where it would lose something or cost a copy.
     fn choose_types(&mut self, footer: &ArrowReaderMetadata, file: &SharedFile) -> Result<()> {
-        let mut plain: Vec<DataType> =
-            self.columns.iter().map(|c| c.field.data_type().clone()).collect();
-        let mut other = plain.clone();
-        for index in 0..plain.len() {
-            let column = &self.columns[index];
-            let stored = column.stored.as_ref().filter(|stored| stored.is_primitive());
-            let Some(stored) = stored.filter(|_| !column.data_type.is_nested()) else { continue };
-            let mut retyped = None;
-            if column.is_text() {
-                plain[index] = plain_type(&plain[index]);
-                other[index] = DataType::Dictionary(DataType::UInt32.into(), DataType::Utf8.into());
-            } else if stored.get_basic_info().converted_type() == ConvertedType::INTERVAL {
-                plain[index] = DataType::Interval(IntervalUnit::DayTime);
-                other[index] = DataType::Interval(IntervalUnit::YearMonth);
-                retyped = Some(DataType::Interval(IntervalUnit::MonthDayNano));
-            } else if stored.get_physical_type() == Physical::INT96
-                && self.is_far(footer, file, index)?
-            {
-                let DataType::Timestamp(_, zone) = &plain[index] else { continue };
-                plain[index] = DataType::Timestamp(TimeUnit::Microsecond, zone.clone());
-                retyped = Some(plain[index].clone());
+        let (mut plain, mut other) = (Vec::new(), Vec::new());
+        for index in 0..self.columns.len() {
+            let (column, mut far) = (&self.columns[index], self.far_leaves(footer, file, index)?);
+            if is_stored_text(column) {
+                plain.push(plain_type(column.field.data_type()));
+                other.push(DataType::Dictionary(DataType::UInt32.into(), DataType::Utf8.into()));
+                continue;
             }
-            if let Some(data_type) = retyped {
-                let field = Arc::new(column.field.as_ref().clone().with_data_type(data_type));
-                self.columns[index] = Column::declared(field, column.stored.clone());
-            }
+            far.reverse();
+            let field = map_leaf_types(&column.field, |leaf| match (far.pop(), leaf) {
+                (Some(true), DataType::Timestamp(_, zone)) => {
+                    Some(DataType::Timestamp(TimeUnit::Microsecond, zone.clone()))
+                }
+                _ => None,
+            });
+            let with_intervals = |unit| {
+                map_leaf_types(&field, |leaf| is_interval(leaf).then_some(DataType::Interval(unit)))
+            };
+            plain.push(with_intervals(IntervalUnit::DayTime).data_type().clone());
+            other.push(with_intervals(IntervalUnit::YearMonth).data_type().clone());
+            let field = Arc::new(with_intervals(IntervalUnit::MonthDayNano));
+            self.columns[index] = Column::declared(field, column.stored.clone());
         }
         (self.plain, self.other) = (with_types(footer, plain)?, with_types(footer, other)?);
         Ok(())
     }
 
-    /// Whether a column of the old 96-bit timestamps would wrap round as 64-bit nanoseconds.
-    fn is_far(
+    /// For each leaf of a column, whether it has old 96-bit timestamps that would wrap round as
+    /// 64-bit nanoseconds.
+    fn far_leaves(
         &self,
         footer: &ArrowReaderMetadata,
         file: &SharedFile,
         column: usize,
-    ) -> Result<bool> {
-        let mut types: Vec<DataType> =
-            footer.schema().fields().iter().map(|f| f.data_type().clone()).collect();
-        types[column] = DataType::Timestamp(TimeUnit::Second, None);
+    ) -> Result<Vec<bool>> {
+        let stored = &footer.parquet_schema().columns()[self.leaves[column].clone()];
+        let is_int96 = || stored.iter().map(|leaf| leaf.physical_type() == Physical::INT96);
+        let mut far = vec![false; stored.len()];
+        if !is_int96().any(|is_int96| is_int96) {
+            return Ok(far);
+        }
+        let (fields, mut flags) = (footer.schema().fields(), is_int96());
+        let in_seconds = map_leaf_types(&fields[column], |_| {
+            flags.next()?.then_some(DataType::Timestamp(TimeUnit::Second, None))
+        });
+        let mut types: Vec<DataType> = fields.iter().map(|f| f.data_type().clone()).collect();
+        types[column] = in_seconds.data_type().clone();
         let groups = 0..footer.metadata().num_row_groups();
+        let is_far = |seconds: i64| seconds.unsigned_abs() >= i64::MAX as u64 / 1_000_000_000;
         for batch in read(file, &with_types(footer, types)?, groups, &[column], 1 << 16)? {
-            let batch = batch?;
-            let mut seconds =
-                batch.column(0).as_primitive::<TimestampSecondType>().iter().flatten();
-            if seconds.any(|seconds| seconds.unsigned_abs() >= i64::MAX as u64 / 1_000_000_000) {
-                return Ok(true);
+            let arrays = leaves(batch?.column(0));
+            for ((far, array), is_int96) in far.iter_mut().zip(arrays).zip(is_int96()) {
+                *far |= is_int96
+                    && array.as_primitive::<TimestampSecondType>().iter().flatten().any(is_far);
+            }
+            if far.iter().copied().eq(is_int96()) {
+                break;
             }
         }
-        Ok(false)
+        Ok(far)
+    }
+
+    fn has_intervals(&self, column: usize) -> bool {
+        any_leaf(&self.columns[column].field, &|leaf| is_interval(leaf.data_type()))
     }
 
     fn chunks(&self, group: usize, column: usize) -> &[ColumnChunkMetaData] {
@@ -186,6 +201,7 @@ impl ParquetReader {
         self.columns[column]
             .stored
             .as_ref()
+            .filter(|_| !(self.has_signed_intervals && self.has_intervals(column)))
             .filter(|_| chunks.all(|chunk| accepts(chunk.compression())))
     }
 
@@ -197,8 +213,8 @@ impl ParquetReader {
         rows: usize,
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
         // The library reads an interval's months, or its days and milliseconds, but not both.
-        let whole = DataType::Interval(IntervalUnit::MonthDayNano);
-        let intervals = (0..columns.len()).filter(|&i| self.columns[columns[i]].data_type == whole);
+        let is_signed = self.has_signed_intervals;
+        let intervals = (0..columns.len()).filter(|&i| self.has_intervals(columns[i]));
         let (places, intervals): (Vec<_>, Vec<_>) = intervals.map(|i| (i, columns[i])).unzip();
         let months =
             (!places.is_empty()).then(|| read(file, &self.other, groups.clone(), &intervals, rows));
@@ -207,7 +223,12 @@ impl ParquetReader {
             let Some(months) = months.as_mut().and_then(Iterator::next) else { return batch };
             let mut arrays = batch?.columns().to_vec();
             for (&place, months) in places.iter().zip(months?.columns()) {
-                arrays[place] = whole_intervals(months, &arrays[place]);
+                let mut months = leaves(months).into_iter();
+                arrays[place] = map_leaves(&arrays[place], &mut |leaf| {
+                    let months = months.next().filter(|_| is_interval(leaf.data_type()));
+                    Ok(months
+                        .map_or(leaf.clone(), |months| whole_intervals(&months, leaf, is_signed)))
+                })?;
             }
             Ok(RecordBatch::try_from_iter(arrays.into_iter().map(|array| ("", array)))?)
         }))
@@ -220,7 +241,19 @@ impl Cut {
     }
 }
 
+fn is_interval(data_type: &DataType) -> bool {
+    matches!(data_type, DataType::Interval(_))
+}
+
+/// Whether it is text in the file too, as a UUID is not.
+fn is_stored_text(column: &Column) -> bool {
+    column.is_text() && plain_type(column.field.data_type()) == column.data_type
+}
+
 fn with_types(footer: &ArrowReaderMetadata, types: Vec<DataType>) -> Result<ArrowReaderMetadata> {
+    if footer.schema().fields().iter().map(|field| field.data_type()).eq(&types) {
+        return Ok(footer.clone());
+    }
     let fields = footer.schema().fields().iter().zip(types);
     let fields: Vec<Field> =
         fields.map(|(field, to)| field.as_ref().clone().with_data_type(to)).collect();
@@ -248,13 +281,13 @@ fn read(
     Ok(std::iter::from_fn(move || decode(FORMAT, || batches.next().transpose()).transpose()))
 }
 
-fn whole_intervals(months: &ArrayRef, days: &ArrayRef) -> ArrayRef {
+fn whole_intervals(months: &ArrayRef, days: &ArrayRef, is_signed: bool) -> ArrayRef {
     let months = months.as_primitive::<IntervalYearMonthType>().values();
     let pairs = months.iter().zip(days.as_primitive::<IntervalDayTimeType>());
     let whole = pairs.map(|(&months, rest)| {
-        rest.map(|r| {
-            IntervalMonthDayNano::new(months, r.days, i64::from(r.milliseconds) * 1_000_000)
-        })
+        let (days, millis) = rest.map(|rest| (rest.days, rest.milliseconds))?;
+        let millis = if is_signed { i64::from(millis) } else { i64::from(millis as u32) };
+        Some(IntervalMonthDayNano::new(months, days, millis * 1_000_000))
     });
     Arc::new(whole.collect::<IntervalMonthDayNanoArray>())
 }
@@ -284,7 +317,8 @@ fn decoded_bytes(chunk: &ColumnChunkMetaData) -> u64 {
 impl Reader for ParquetReader {
     fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
         let file = self.source.file()?;
-        let builder = decode(FORMAT, || ParquetRecordBatchReaderBuilder::try_new(file))?;
+        let footer = decode(FORMAT, || parquet_footer::load(&file))?;
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer);
         // Other programs keep their own types, and the name of an index, here.
         let notes = builder.metadata().file_metadata().key_value_metadata().cloned();
         let properties = WriterProperties::builder().set_key_value_metadata(notes).build();
@@ -326,7 +360,7 @@ impl Reader for ParquetReader {
             )
         };
         let file = self.source.file()?;
-        let parts = cuts.into_iter().filter(move |own| wanted.contains(&own.first_row)).flat_map(
+        let parts = cuts.into_iter().filter(move |cut| wanted.contains(&cut.first_row)).flat_map(
             move |cut| -> Scan<'_> {
                 let Some(rows) = cut.batch_rows else {
                     let rows = Box::new(Groups { reader: self, file: file.clone(), cut });
@@ -386,7 +420,7 @@ impl Rows for Groups<'_> {
             chunk.encodings().any(|e| e.to_string().ends_with("DICTIONARY"))
                 && chunk.uncompressed_size() < chunk.num_values().saturating_mul(6)
         };
-        let whole = cut.groups.len() == 1 && reader.columns[column].is_text();
+        let whole = cut.groups.len() == 1 && is_stored_text(&reader.columns[column]);
         if !whole || !reader.chunks(cut.groups.start, column).iter().all(is_coded) {
             return Ok(None);
         }

@@ -3,12 +3,12 @@
 use std::iter::repeat_n;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StringArray, new_null_array};
-use arrow::compute::{CastOptions, cast_with_options};
+use arrow::array::{ArrayRef, AsArray, StringArray, new_null_array};
 
+use super::json_shape::Decoder;
 use super::reader::{Pending, Rows};
 use super::table::{Origin, TableFile};
-use super::{Table, Tally, Unreadable};
+use super::{Format, Table, Tally, Unreadable, conform};
 use crate::output::{Chunk, Lines};
 use crate::{Error, ErrorKind, Fault, Position, Result};
 
@@ -53,15 +53,18 @@ impl Part<'_> {
                     Arc::new(StringArray::from_iter_values(repeat_n(value, self.rows())))
                 }
             };
-            let exact = CastOptions { safe: false, ..CastOptions::default() };
-            self.located(cast_with_options(&array, &column.data_type, &exact).map_err(|cause| {
-                Error::new(
-                    ErrorKind::Malformed,
-                    format!("cannot read it as {}: {cause}", column.data_type),
-                )
-                .in_column(column.name())
-                .help("save the files with one type for it")
-            }))
+            // JSON is decoded only here, where the type that holds every file's values is known.
+            if self.file.format == Format::Jsonl
+                && column.data_type.is_nested()
+                && let Some(texts) = array.as_string_opt::<i32>()
+            {
+                let decoder =
+                    Decoder { shape: column.shape.as_deref(), given: self.table.spelling };
+                let decoded = decoder.decode(&Vec::from_iter(texts), &column.data_type);
+                return decoded.map_err(|fault| self.blame(index, fault));
+            }
+            let conformed = conform(&array, &column.data_type);
+            self.located(conformed.map_err(|error| error.in_column(column.name())))
         };
         columns.iter().map(array).collect()
     }

@@ -8,7 +8,7 @@ use arrow::array::AsArray;
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 
-use super::{PartSize, Slice, Table, Typing};
+use super::{Format, PartSize, Slice, Table, Typing};
 use crate::text::{Decimal, Kind, Numbers, Profile, Spelling, quote};
 use crate::{Pool, Result};
 
@@ -58,7 +58,7 @@ impl<'a> Survey<'a> {
                 table.scan(&columns, size).take(1).try_for_each(|slice| add(profile(slice?)?))?;
             }
         }
-        Ok(Self { table, common: common_spelling(&profiles), profiles })
+        Ok(Self { table, common: common_spelling(table, &profiles), profiles })
     }
 
     pub fn table(&self) -> &'a Table {
@@ -69,7 +69,7 @@ impl<'a> Survey<'a> {
         &self.profiles[column]
     }
 
-    /// What the user said, else what the column shows, else what its neighbours show.
+    /// What the format says, else the user, else the column's cells, else its neighbours'.
     pub fn spelling(&self, column: usize) -> Spelling {
         let (given, profile) = (self.table.spelling, &self.profiles[column]);
         let customary = match self.table.files[0].reader.separator() {
@@ -78,9 +78,10 @@ impl<'a> Survey<'a> {
             Some(separator) if separator != b',' && profile.has_commas => None,
             _ => Some(Decimal::Point),
         };
+        let stated = self.table.columns()[column].decimal.or(given.decimal);
         Spelling {
             date_order: given.date_order.or(profile.times.order()).or(self.common.date_order),
-            decimal: given.decimal.or(profile.decimal()).or(self.common.decimal).or(customary),
+            decimal: stated.or(profile.decimal()).or(self.common.decimal).or(customary),
         }
     }
 
@@ -91,7 +92,11 @@ impl<'a> Survey<'a> {
 
     /// What all the cells of a text column are.
     pub fn kind(&self, column: usize) -> Kind {
-        let kind = self.profiles[column].kind(self.spelling(column).decimal);
+        self.allowed(column, self.profiles[column].kind(self.spelling(column).decimal))
+    }
+
+    /// As much of a guess as the type of the column's cells leaves room for.
+    fn allowed(&self, column: usize, kind: Kind) -> Kind {
         match (self.table.columns()[column].typing, kind) {
             (Typing::Inferred, _) | (Typing::TextOrTimes, Kind::Time) => kind,
             _ => Kind::Text,
@@ -100,22 +105,29 @@ impl<'a> Survey<'a> {
 
     /// Whether a text column's dates could be either way round, for all that the table shows.
     pub fn is_ambiguous(&self, column: usize) -> bool {
-        let times = &self.profiles[column].times;
-        let unsettled = times.ambiguous && self.spelling(column).date_order.is_none();
-        self.kind(column) == Kind::Time && (unsettled || times.mixes_orders())
+        self.kind(column) == Kind::Time
+            && self.profiles[column].times.is_ambiguous(self.spelling(column).date_order)
     }
 
     /// Why a column that a user may take for numbers or times is text.
     pub fn notice(&self, column: usize) -> Option<String> {
         let (profile, name) = (&self.profiles[column], quote(self.table.columns()[column].name()));
-        let counts = [(self.numbers(column).count, "numbers"), (profile.times.count(), "times")];
-        let most = counts.into_iter().find(|(count, _)| count * 5 >= profile.values * 4);
+        let numbers = self.numbers(column).count;
+        let counts = [(numbers + profile.spoiled, "numbers"), (profile.times.count(), "times")];
+        let most = counts.into_iter().find(|(count, _)| count * 2 > profile.values);
+        let is_text = self.data_type(column).is_string();
         let reason = match (self.table.columns()[column].typing, self.kind(column), most) {
             _ if self.is_ambiguous(column) => {
                 "its days and months cannot be told apart (see --date-order)".to_owned()
             }
-            (Typing::Inferred, Kind::Text, Some((_, most))) => {
-                format!("a few of its cells are not {most}")
+            (Typing::Inferred, Kind::Text, Some((_, most))) if is_text => {
+                let share = if numbers == 0 && most == "numbers" { "" } else { "a few of " };
+                format!("{share}its cells are not {most}")
+            }
+            (Typing::TextOrTimes, Kind::Text, Some(_))
+                if numbers == profile.values && self.table.files[0].format == Format::Xlsx =>
+            {
+                "the workbook holds its numbers as text".to_owned()
             }
             _ => return None,
         };
@@ -128,9 +140,16 @@ impl<'a> Survey<'a> {
         is_open && (self.profiles[column].values == 0 || self.is_ambiguous(column))
     }
 
-    /// The type that holds a column's values with nothing lost.
+    /// The type that holds a column's values with nothing lost. A cell such as `#DIV/0!` among
+    /// numbers has no say, and fails when it is read.
     pub fn data_type(&self, column: usize) -> DataType {
-        let inferred = match self.kind(column) {
+        let (profile, decimal) = (&self.profiles[column], self.spelling(column).decimal);
+        let kind = if self.table.legacy_types {
+            profile.kind(decimal)
+        } else {
+            profile.intended_kind(decimal)
+        };
+        let inferred = match self.allowed(column, kind) {
             Kind::Bool => DataType::Boolean,
             Kind::Number => self.numbers(column).data_type(),
             Kind::Time if !self.is_ambiguous(column) => self.profiles[column].times.data_type(),
@@ -144,14 +163,18 @@ impl<'a> Survey<'a> {
     }
 }
 
-fn common_spelling(profiles: &[Profile]) -> Spelling {
+fn common_spelling(table: &Table, profiles: &[Profile]) -> Spelling {
     fn agreed<T: PartialEq>(mut clues: impl Iterator<Item = T>) -> Option<T> {
         clues.next().filter(|first| clues.all(|clue| clue == *first))
     }
-    let of_kind =
-        |kind| profiles.iter().filter(move |profile| profile.kind(profile.decimal()) == kind);
+    let of_kind = |kind| {
+        let columns = table.columns().iter().zip(profiles);
+        columns.filter(move |(_, profile)| profile.kind(profile.decimal()) == kind)
+    };
+    // The mark of a number that its format types is no clue to how a person wrote the others.
+    let written = of_kind(Kind::Number).filter(|(column, _)| column.decimal.is_none());
     Spelling {
-        date_order: agreed(of_kind(Kind::Time).filter_map(|profile| profile.times.shown_order())),
-        decimal: agreed(of_kind(Kind::Number).filter_map(Profile::decimal)),
+        date_order: agreed(of_kind(Kind::Time).filter_map(|(_, cells)| cells.times.shown_order())),
+        decimal: agreed(written.filter_map(|(_, cells)| cells.decimal())),
     }
 }

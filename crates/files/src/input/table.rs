@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 
-use super::column::{make_distinct, nesting};
+use super::column::{make_distinct, pair_names};
 use super::csv::CsvReader;
 use super::frame::{Frame, FrameReader};
 use super::ipc::IpcReader;
@@ -15,10 +15,11 @@ use super::parquet::ParquetReader;
 use super::reader::Reader;
 use super::source::Source;
 use super::{Column, Format, PartSize, ReadOptions, Share, Size, Slice, Typing};
-use super::{find_column, fold_name, xlsx};
+use super::{find_column, fold_name, plain_type, xlsx};
 use crate::limits::{check_columns, check_nesting};
+use crate::nested::depth;
 use crate::output::Compression;
-use crate::text::{Spelling, quote};
+use crate::text::{Decimal, Spelling, quote};
 use crate::{Error, ErrorKind, Pool, Result};
 
 pub struct Table {
@@ -29,6 +30,8 @@ pub struct Table {
     /// Names that stand more than once in a header.
     repeated: Vec<String>,
     pub(super) spelling: Spelling,
+    /// See [`ReadOptions::legacy_types`].
+    pub(super) legacy_types: bool,
     notices: Vec<String>,
 }
 
@@ -107,8 +110,25 @@ impl Table {
     fn settled(mut self, options: &ReadOptions) -> Result<Self> {
         self.fill_gaps(&options.expected)?;
         let text: HashSet<String> = options.text.iter().map(|name| fold_name(name)).collect();
-        for column in self.columns.iter_mut().filter(|c| text.contains(&fold_name(c.name()))) {
-            column.typing = Typing::Declared;
+        for column in &mut self.columns {
+            if self.legacy_types {
+                column.data_type = plain_type(column.field.data_type());
+            }
+            if text.contains(&fold_name(column.name())) {
+                if column.shape.is_some() && column.data_type.is_nested() {
+                    *column = Column::text(column.name(), Typing::Declared);
+                }
+                column.typing = Typing::Declared;
+            } else if self.spelling.decimal == Some(Decimal::Comma)
+                && column.shape.as_ref().is_some_and(|shape| shape.mixes_fractions_and_strings())
+            {
+                let message =
+                    "the column has JSON numbers, with a decimal point, among its strings";
+                let error = Error::new(ErrorKind::Type, message).in_file(&self.name);
+                return Err(error
+                    .in_column(column.name())
+                    .help("leave out --decimal, or keep the column as text with --text"));
+            }
         }
         Ok(self)
     }
@@ -126,7 +146,8 @@ impl Table {
 
     fn empty(name: String, options: &ReadOptions) -> Self {
         let (path, columns, files, repeated, notices) = Default::default();
-        Self { name, path, columns, files, repeated, spelling: options.spelling, notices }
+        let ReadOptions { spelling, legacy_types, .. } = *options;
+        Self { name, path, columns, files, repeated, spelling, legacy_types, notices }
     }
 
     fn add(
@@ -161,32 +182,28 @@ impl Table {
 
     /// Merges a file's columns into the table's, and returns their origins in the table's order.
     fn line_up(&mut self, columns: Vec<Column>, origins: Vec<Origin>) -> Result<Vec<Origin>> {
-        let mut free: HashMap<String, Vec<usize>> = HashMap::default();
-        for (position, column) in self.columns.iter().enumerate() {
-            free.entry(fold_name(column.name())).or_default().push(position);
-        }
+        let names: Vec<&str> = columns.iter().map(Column::name).collect();
+        let partners = pair_names(&names, &Vec::from_iter(self.columns.iter().map(Column::name)));
         let mut lined_up = vec![Origin::Constant(None); self.columns.len()];
-        for (column, origin) in columns.into_iter().zip(origins) {
-            check_nesting(nesting(&column.data_type))
+        for ((column, origin), partner) in columns.into_iter().zip(origins).zip(partners) {
+            check_nesting(depth(&column.data_type))
                 .map_err(|error| error.in_column(column.name()))?;
-            let alike = free.get_mut(&fold_name(column.name())).filter(|alike| !alike.is_empty());
-            let Some(alike) = alike else {
+            let Some(position) = partner else {
                 self.columns.push(column);
                 lined_up.push(origin);
                 continue;
             };
-            let exact =
-                alike.iter().position(|&position| self.columns[position].name() == column.name());
-            let position = alike.remove(exact.unwrap_or(0));
             let earlier = &self.columns[position];
-            self.columns[position] = earlier.widen(&column).ok_or_else(|| {
+            self.columns[position] = earlier.widen(&column, self.spelling).ok_or_else(|| {
                 let (here, there) = (&column.data_type, &earlier.data_type);
-                Error::new(
-                    ErrorKind::Type,
-                    format!("the column is {here} here, but {there} in an earlier file"),
-                )
-                .in_column(column.name())
-                .help("save the files with one type for it")
+                let message = if here == there {
+                    "the column has one decimal mark here, but another in an earlier file".into()
+                } else {
+                    format!("the column is {here} here, but {there} in an earlier file")
+                };
+                Error::new(ErrorKind::Type, message)
+                    .in_column(column.name())
+                    .help("save the files with one type for it")
             })?;
             lined_up[position] = origin;
         }

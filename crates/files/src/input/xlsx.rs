@@ -1,20 +1,21 @@
-//! Excel workbooks. A sheet is written out as CSV, so that it is read by the same rules.
+//! Excel workbooks. A sheet is written out as CSV, so that its header is found by the same rules.
+//! The types of its cells then say what each column may be.
 
-use std::fmt::Write as _;
 use std::io::{BufReader, BufWriter, Write};
 use std::path::Path;
 
-use calamine::{DataRef, ExcelDateTime, Reader, SheetType, SheetVisible, Xlsx};
+use calamine::{DataRef, Reader, SheetType, SheetVisible, Xlsx};
 use foldhash::HashSet;
 
 use super::csv::CsvReader;
 use super::source::Source;
-use super::{ReadOptions, find_column, fold_name};
+use super::xlsx_cells::{DateSystem, LastCells, Style};
+use super::{Column, Encoding, ReadOptions, find_column, fold_name};
 use crate::error::decode;
 use crate::limits::check_columns;
 use crate::output::push_cell;
 use crate::shared_file::{SharedFile, spill_error};
-use crate::text::quote;
+use crate::text::{Decimal, quote};
 use crate::{Error, ErrorKind, Result};
 
 const FORMAT: &str = "an xlsx workbook";
@@ -46,7 +47,8 @@ pub(super) fn open(
         names = vec![names[position]];
     }
 
-    let options = ReadOptions { separator: Some(b','), encoding: None, ..options.clone() };
+    let encoding = Some(Encoding::UTF_8);
+    let options = ReadOptions { separator: Some(b','), encoding, ..options.clone() };
     let mut best: Option<(usize, CsvReader, Vec<String>)> = None;
     let mut failure = None;
     for name in &names {
@@ -54,14 +56,23 @@ pub(super) fn open(
         if names.len() > 1 {
             said.push(format!("reading the sheet {} (see --sheet)", quote(name)));
         }
-        let text = Source::temporary(write_csv(&mut workbook, name, temp_dir)?);
-        let reader = match CsvReader::open(text, &options, &mut said) {
+        let (text, written) = write_csv(&mut workbook, name, options.spelling.decimal, temp_dir)?;
+        let mut reader = match CsvReader::open(Source::temporary(text), &options, &mut said) {
             Ok(reader) => reader,
             Err(error) => {
                 failure.get_or_insert(error);
                 continue;
             }
         };
+        let start = reader.data_start();
+        for (column, (last, decimal)) in reader.columns.iter_mut().zip(written) {
+            let typed = if options.legacy_types {
+                column.clone()
+            } else {
+                last.column(column.name(), start)
+            };
+            *column = Column { decimal, ..typed };
+        }
         let present: HashSet<String> = reader.names().iter().map(|name| fold_name(name)).collect();
         let lacking =
             options.expected.iter().filter(|name| !present.contains(&fold_name(name))).count();
@@ -98,78 +109,57 @@ fn cells(
     Ok(())
 }
 
+/// For each column, its last cells and the decimal mark of its numbers.
+type Written = Vec<(LastCells, Option<Decimal>)>;
+
 /// One line for each row of the sheet, so that line numbers are row numbers.
-fn write_csv(workbook: &mut Workbook, sheet: &str, temp_dir: &Path) -> Result<SharedFile> {
-    // A sheet has one type for dates and times. Midnight is a date unless its column has clocks.
-    let (mut first, mut end, mut clocks) = (u32::MAX, 0, HashSet::default());
+fn write_csv(
+    workbook: &mut Workbook,
+    sheet: &str,
+    decimal: Option<Decimal>,
+    temp_dir: &Path,
+) -> Result<(SharedFile, Written)> {
+    let dates = if workbook.has_1904_epoch() { DateSystem::From1904 } else { DateSystem::From1900 };
+    let (mut first, mut end, mut styles) = (u32::MAX, 0, Vec::new());
     cells(workbook, sheet, |_, column, value| {
+        check_columns(column as usize)?;
         (first, end) = (first.min(column), end.max(column + 1));
-        if matches!(value, DataRef::DateTime(time) if clock(time) != (0, 0, 0, 0)) {
-            clocks.insert(column);
-        }
-        check_columns(column as usize)
+        styles.resize_with(end as usize, Style::default);
+        styles[column as usize].observe(value);
+        Ok(())
     })?;
+    let mut last_cells = vec![LastCells::default(); styles.len()];
 
     let file = SharedFile::temporary(temp_dir)?;
     let mut out = BufWriter::new(file.clone());
     let (mut line, mut text) = (Vec::new(), String::new());
-    let (mut current, mut separators) = (0, 0);
+    let (mut current, mut separators, mut offset) = (0, 0, 0);
     let mut end_line = |line: &mut Vec<u8>, separators: u32, breaks: u32| {
         if !line.is_empty() {
             line.resize(line.len() + (end - first - 1 - separators) as usize, b',');
         }
         line.resize(line.len() + breaks as usize, b'\n');
         let written = out.write_all(line).map_err(|cause| spill_error(temp_dir, cause));
+        let length = line.len();
         line.clear();
-        written
+        written.map(|()| length)
     };
     cells(workbook, sheet, |row, column, value| {
         if row > current {
-            end_line(&mut line, separators, row - current)?;
+            offset += end_line(&mut line, separators, row - current)?;
             (current, separators) = (row, 0);
         }
         line.resize(line.len() + (column - first - separators) as usize, b',');
         separators = column - first;
         text.clear();
-        spell(value, clocks.contains(&column), &mut text).expect("writing to a string");
+        let style = &styles[column as usize];
+        style.spell(value, dates, decimal, &mut text).expect("writing to a string");
+        last_cells[column as usize].observe(value, &text, offset + line.len());
         push_cell(&mut line, text.as_bytes(), b',');
         Ok(())
     })?;
     end_line(&mut line, separators, 1)?;
     out.flush().map_err(|cause| spill_error(temp_dir, cause))?;
-    Ok(file)
-}
-
-fn clock(time: &ExcelDateTime) -> (u8, u8, u8, u16) {
-    let (.., hour, minute, second, milli) = time.to_ymd_hms_milli();
-    (hour, minute, second, milli)
-}
-
-fn spell(value: &DataRef, with_clock: bool, text: &mut String) -> std::fmt::Result {
-    match value {
-        DataRef::Int(value) => write!(text, "{value}"),
-        DataRef::Float(value) => write!(text, "{value}"),
-        DataRef::Bool(value) => write!(text, "{value}"),
-        DataRef::Error(value) => write!(text, "{value}"),
-        DataRef::SharedString(value) => text.write_str(value),
-        DataRef::String(value) | DataRef::DateTimeIso(value) | DataRef::DurationIso(value) => {
-            text.write_str(value)
-        }
-        DataRef::Empty => Ok(()),
-        DataRef::DateTime(time) => {
-            let (year, month, day, hour, minute, second, milli) = time.to_ymd_hms_milli();
-            let mut hours = i64::from(hour);
-            if time.is_duration() || (0.0..1.0).contains(&time.as_f64()) {
-                hours += 24 * time.as_f64() as i64;
-            } else {
-                write!(text, "{year:04}-{month:02}-{day:02}")?;
-                if !with_clock {
-                    return Ok(());
-                }
-                text.push('T');
-            }
-            write!(text, "{hours:02}:{minute:02}:{second:02}")?;
-            if milli > 0 { write!(text, ".{milli:03}") } else { Ok(()) }
-        }
-    }
+    let marks = styles.iter().map(|style| style.decimal(decimal));
+    Ok((file, last_cells.into_iter().zip(marks).skip(first as usize).collect()))
 }

@@ -1,19 +1,19 @@
 //! Values of any type as text. Times are ISO 8601, and lists and structs are JSON.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, StringArray, StringBuilder};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::cast;
-use arrow::datatypes::{ArrowPrimitiveType, DataType, Date32Type, Field, FieldRef};
+use arrow::datatypes::{ArrowPrimitiveType, DataType, Date32Type};
 use arrow::datatypes::{Float32Type, Float64Type, Int32Type, Int64Type, UInt32Type};
 use arrow::datatypes::{IntervalMonthDayNanoType, IntervalUnit};
-use arrow::json::writer::{EncoderOptions, make_encoder};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use thence_kernels::calendar::{DAY, SECOND};
 use thence_kernels::{Unit, Zone};
 
 use super::digits::{push_clock, push_date, push_float, push_integer, push_padded};
+use super::json::{self, NonFinite};
 use crate::spans::push_span;
 use crate::{Error, ErrorKind, Result};
 
@@ -37,7 +37,7 @@ enum Push<'a> {
     Other(Box<Other<'a>>),
 }
 
-type Other<'a> = dyn FnMut(usize, &mut Vec<u8>) -> Result<()> + 'a;
+pub(super) type Other<'a> = dyn FnMut(usize, &mut Vec<u8>) -> Result<()> + 'a;
 
 /// Writes the cells of one array.
 pub(super) struct Cells<'a> {
@@ -46,13 +46,17 @@ pub(super) struct Cells<'a> {
     push: Push<'a>,
 }
 
-static JSON: LazyLock<EncoderOptions> =
-    LazyLock::new(|| EncoderOptions::default().with_explicit_nulls(true));
-static ANY_FIELD: LazyLock<FieldRef> =
-    LazyLock::new(|| Arc::new(Field::new("", DataType::Null, true)));
-
 impl<'a> Cells<'a> {
     pub fn new(array: &'a dyn Array) -> Result<Self> {
+        Self::with(array, NonFinite::Words)
+    }
+
+    /// `non_finite` is for the numbers inside lists, structs and maps.
+    pub fn with(array: &'a dyn Array, non_finite: NonFinite) -> Result<Self> {
+        if let Some(push) = json::nested(array, non_finite)? {
+            let (nulls, push) = (array.logical_nulls(), Push::Other(push));
+            return Ok(Self { shape: Shape::Json, nulls, push });
+        }
         let (shape, push) = match array.data_type() {
             DataType::Utf8 => {
                 let texts = array.as_string::<i32>();
@@ -88,9 +92,15 @@ impl<'a> Cells<'a> {
             DataType::Timestamp(unit, zone) => {
                 (Shape::Tame, timestamps(array, (*unit).into(), zone.as_deref()))
             }
-            nested if nested.is_nested() => {
-                let mut encoder = make_encoder(&ANY_FIELD, array, &JSON).map_err(unwritable)?;
-                (Shape::Json, infallible(move |row, out| encoder.encode(row, out)))
+            DataType::Dictionary(..) if !array.as_any_dictionary().values().is_empty() => {
+                let dictionary = array.as_any_dictionary();
+                let keys = dictionary.normalized_keys();
+                let mut values = Self::with(dictionary.values(), non_finite)?;
+                let shape = values.shape;
+                (
+                    shape,
+                    Push::Other(Box::new(move |row, out| values.push(keys[row], out).map(drop))),
+                )
             }
             other => {
                 let formatter =

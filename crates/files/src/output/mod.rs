@@ -8,6 +8,7 @@ mod delimited;
 mod destination;
 mod digits;
 mod hybrid;
+mod json;
 mod jsonl;
 mod once;
 mod options;

@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Field, IntervalMonthDayNanoType, IntervalUnit, 
 use bytes::Bytes;
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::arrow::{ArrowSchemaConverter, add_encoded_arrow_schema_to_metadata};
-use parquet::basic::{ConvertedType, Repetition, Type as Physical};
+use parquet::basic::Repetition;
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::ColumnChunkMetaData;
@@ -21,9 +21,11 @@ use parquet::schema::types::{ColumnDescPtr, Type, TypePtr};
 use super::block::pick;
 use super::destination::Destination;
 use super::parquet_numbers::{self, Rows, Runs};
-use super::sink::plain_field;
+use super::sink::file_field;
 use super::{Block, Columns, Compression, OutputColumn};
 use crate::error::catch_panic;
+use crate::input::conform;
+use crate::nested::{map_leaf_types, map_leaves};
 use crate::{Error, ErrorKind, Result};
 
 /// One leaf column of one row group.
@@ -122,6 +124,11 @@ impl ParquetEncoder {
     ) -> Result<(Self, SerializedFileWriter<Destination>)> {
         let compression = compression.unwrap_or(Compression::Snappy);
         let mut properties = WriterProperties::builder()
+            // The name also tells a reader that intervals are unsigned, as those of parquet-rs are not.
+            .set_created_by(format!(
+                "thence version {} (build parquet-rs)",
+                env!("CARGO_PKG_VERSION")
+            ))
             .set_compression(compression.codec())
             .set_statistics_enabled(EnabledStatistics::Chunk)
             .set_offset_index_disabled(true)
@@ -133,12 +140,12 @@ impl ParquetEncoder {
         for column in columns {
             if let (Some(stored), true) = (&column.stored, column.copied) {
                 types.push(stored.clone());
-                declared.push(column.field.as_ref().clone());
+                declared.push(map_leaf_types(&column.field, interval_bytes));
                 continue;
             }
-            let plain = plain_field(column);
-            let field = plain.clone().with_data_type(storable_type(&column.data_type));
-            let stored = parquet_type(&field, column)?;
+            let plain = file_field(column);
+            let field = map_leaf_types(&plain, |leaf| interval_bytes(leaf).or(in_millis(leaf)));
+            let stored = parquet_type(&plain, column)?;
             let alone =
                 SerializedFileWriter::new(io::sink(), root(vec![stored.clone()])?, shared.clone())?;
             let factory =
@@ -155,12 +162,6 @@ impl ParquetEncoder {
                 factory,
             });
             types.push(stored);
-        }
-        for (field, stored) in declared.iter_mut().zip(&types) {
-            // This is the type that Arrow's readers expect of a stored interval.
-            if stored.get_basic_info().converted_type() == ConvertedType::INTERVAL {
-                field.set_data_type(DataType::FixedSizeBinary(12));
-            }
         }
         add_encoded_arrow_schema_to_metadata(&Schema::new(declared), &mut properties);
         let writer = SerializedFileWriter::new(destination, root(types)?, Arc::new(properties))?;
@@ -204,12 +205,13 @@ impl ParquetEncoder {
             return Ok(());
         }
         let array = picks.map_or(Ok(array.clone()), |(picks, _)| pick(array, picks))?;
-        let array = match array.as_primitive_opt::<IntervalMonthDayNanoType>() {
-            Some(intervals) => {
-                stored_intervals(intervals).map_err(|error| error.in_column(field.name()))?
-            }
-            None => cast(&array, field.data_type())?,
-        };
+        let array = map_leaves(&array, &mut |leaf| match leaf.data_type() {
+            DataType::Interval(_) => stored_intervals(leaf),
+            _ => Ok(leaf.clone()),
+        });
+        let array = array
+            .and_then(|array| conform(&array, field.data_type()))
+            .map_err(|error| error.in_column(field.name()))?;
         for (mut writer, leaf) in
             factory.create_column_writers(0)?.into_iter().zip(compute_leaves(field, &array)?)
         {
@@ -224,20 +226,29 @@ fn root(fields: Vec<TypePtr>) -> Result<TypePtr> {
     Ok(Arc::new(Type::group_type_builder("schema").with_fields(fields).build()?))
 }
 
-/// Parquet has no unit of seconds, and the library cannot write whole intervals itself.
-fn storable_type(data_type: &DataType) -> DataType {
+/// Parquet has no unit of seconds.
+fn in_millis(data_type: &DataType) -> Option<DataType> {
     match data_type {
         DataType::Timestamp(TimeUnit::Second, zone) => {
-            DataType::Timestamp(TimeUnit::Millisecond, zone.clone())
+            Some(DataType::Timestamp(TimeUnit::Millisecond, zone.clone()))
         }
-        DataType::Time32(TimeUnit::Second) => DataType::Time32(TimeUnit::Millisecond),
-        DataType::Interval(IntervalUnit::MonthDayNano) => DataType::FixedSizeBinary(12),
-        other => other.clone(),
+        DataType::Time32(TimeUnit::Second) => Some(DataType::Time32(TimeUnit::Millisecond)),
+        _ => None,
     }
+}
+
+/// The library cannot write whole intervals itself, and Arrow's readers expect them as bytes.
+fn interval_bytes(data_type: &DataType) -> Option<DataType> {
+    matches!(data_type, DataType::Interval(_)).then_some(DataType::FixedSizeBinary(12))
 }
 
 /// The library's Parquet type for a field, with any annotation from the input that Arrow lacks.
 fn parquet_type(field: &Field, column: &OutputColumn) -> Result<TypePtr> {
+    let field = &map_leaf_types(field, |leaf| match leaf {
+        // Parquet has one type of interval, which the library gives only for this unit.
+        DataType::Interval(_) => Some(DataType::Interval(IntervalUnit::DayTime)),
+        _ => in_millis(leaf),
+    });
     let converted =
         catch_panic(|| ArrowSchemaConverter::new().convert(&Schema::new(vec![field.clone()])));
     let converted = converted
@@ -254,10 +265,6 @@ fn parquet_type(field: &Field, column: &OutputColumn) -> Result<TypePtr> {
     let leaf = |physical| {
         Type::primitive_type_builder(field.name(), physical).with_repetition(Repetition::OPTIONAL)
     };
-    if column.data_type == DataType::Interval(IntervalUnit::MonthDayNano) {
-        let interval = leaf(Physical::FIXED_LEN_BYTE_ARRAY).with_length(12);
-        return Ok(Arc::new(interval.with_converted_type(ConvertedType::INTERVAL).build()?));
-    }
     match (converted.as_ref(), column.stored.as_deref()) {
         (
             Type::PrimitiveType { physical_type, type_length, .. },
@@ -273,17 +280,22 @@ fn parquet_type(field: &Field, column: &OutputColumn) -> Result<TypePtr> {
     }
 }
 
-/// Months, days and milliseconds, as three little-endian words.
-fn stored_intervals(intervals: &arrow::array::IntervalMonthDayNanoArray) -> Result<ArrayRef> {
+/// Months, days and milliseconds, as three little-endian words. Readers take the milliseconds as
+/// unsigned, so a negative number of them would come back as 49 days.
+fn stored_intervals(intervals: &ArrayRef) -> Result<ArrayRef> {
+    let intervals = cast(intervals, &DataType::Interval(IntervalUnit::MonthDayNano))?;
     let mut bytes = Vec::<u8>::with_capacity(intervals.len() * 12);
-    for interval in intervals.iter().map(Option::unwrap_or_default) {
-        let millis = i32::try_from(interval.nanoseconds / 1_000_000).ok();
+    for interval in intervals.as_primitive::<IntervalMonthDayNanoType>() {
+        let interval = interval.unwrap_or_default();
+        let millis = u32::try_from(interval.nanoseconds / 1_000_000).ok();
         let millis = millis.filter(|_| interval.nanoseconds % 1_000_000 == 0).ok_or_else(|| {
-            Error::new(ErrorKind::Usage, "Parquet holds intervals only in whole milliseconds")
-                .help("write Arrow, or leave the column out with --select")
+            let message = "Parquet holds the time of an interval only in whole milliseconds, \
+                           from 0 to 1,193 hours";
+            Error::new(ErrorKind::Usage, message)
+                .help("write its seconds, as in epoch(x), or write Arrow")
         })?;
-        bytes.extend([interval.months, interval.days, millis].map(i32::to_le_bytes).as_flattened());
+        let words = [interval.months as u32, interval.days as u32, millis];
+        bytes.extend(words.map(u32::to_le_bytes).as_flattened());
     }
-    let nulls = arrow::array::Array::nulls(intervals).cloned();
-    Ok(Arc::new(FixedSizeBinaryArray::new(12, bytes.into(), nulls)))
+    Ok(Arc::new(FixedSizeBinaryArray::new(12, bytes.into(), intervals.logical_nulls())))
 }

@@ -5,7 +5,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
-use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::ipc::CompressionType;
 use arrow::ipc::writer::{FileWriter, IpcWriteOptions};
@@ -16,6 +15,8 @@ use super::destination::Destination;
 use super::parquet::{ParquetEncoder, write_row_group};
 use super::{Block, Chunk, Compression, OutputColumn, OutputFormat, Preview, WriteOptions};
 use super::{Parts, Receiver, Target, delimited, jsonl};
+use crate::input::{conform, plain_type};
+use crate::uuid::{has_uuids, text_field};
 use crate::{Error, Result};
 
 pub struct Encoder(Encoding);
@@ -77,7 +78,7 @@ pub fn open(
             (Encoding::Parquet(encoder), Writing::Parquet(Box::new(writer)))
         }
         OutputFormat::Arrow => {
-            let schema = Arc::new(Schema::new(columns.iter().map(plain_field).collect::<Vec<_>>()));
+            let schema = Arc::new(Schema::new(columns.iter().map(file_field).collect::<Vec<_>>()));
             let codec = (*compression == Some(Compression::Zstd)).then_some(CompressionType::ZSTD);
             let options = IpcWriteOptions::default().try_with_compression(codec)?;
             let writer = FileWriter::try_new_with_options(destination, &schema, options)?;
@@ -114,11 +115,20 @@ impl Encoded {
 }
 
 /// The field of a column's arrays. Metadata about another type would mislead, so it is dropped.
-pub(super) fn plain_field(column: &OutputColumn) -> Field {
+fn plain_field(column: &OutputColumn) -> Field {
     if *column.field.data_type() == column.data_type {
         return column.field.as_ref().clone().with_nullable(true);
     }
     Field::new(column.field.name(), column.data_type.clone(), true)
+}
+
+/// As [`plain_field`], but UUIDs that were read as text are UUIDs again.
+pub(super) fn file_field(column: &OutputColumn) -> Field {
+    let field = column.field.as_ref();
+    if has_uuids(field) && plain_type(text_field(field).data_type()) == column.data_type {
+        return field.clone().with_data_type(plain_type(field.data_type())).with_nullable(true);
+    }
+    plain_field(column)
 }
 
 /// As [`plain_field`], but categories of text stay categories.
@@ -149,7 +159,7 @@ impl Encoder {
                 let options = RecordBatchOptions::new().with_row_count(Some(block.rows));
                 let arrays = block.into_arrays()?.into_iter().zip(schema.fields());
                 let arrays = arrays
-                    .map(|(array, field)| cast(&array, field.data_type()))
+                    .map(|(array, field)| conform(&array, field.data_type()))
                     .collect::<Result<_, _>>()?;
                 Piece::Batch(RecordBatch::try_new_with_options(schema.clone(), arrays, &options)?)
             }

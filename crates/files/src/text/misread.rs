@@ -2,6 +2,7 @@
 
 use crate::{Error, ErrorKind, Fault};
 
+use super::spoiled::is_spoiled;
 use super::time::MONTH_NAMES;
 
 /// Cheap to make, because guessing a type tries many readings that fail.
@@ -71,6 +72,11 @@ impl Misread {
                 String::new(),
                 "correct the value, or keep the column as text with --text",
             ),
+        };
+        let help = if is_spoiled(text) {
+            "correct the value or leave it empty, or keep the column as text with --text"
+        } else {
+            help
         };
         let message = format!("cannot read {} as {wanted}{reason}", quote(text));
         Fault { row, error: Error::new(ErrorKind::Type, message).help(help) }

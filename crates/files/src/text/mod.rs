@@ -4,6 +4,7 @@ mod convert;
 mod misread;
 mod number;
 mod profile;
+mod spoiled;
 mod time;
 
 pub use convert::convert;

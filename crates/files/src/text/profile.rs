@@ -6,6 +6,7 @@
 use arrow::datatypes::{DataType, TimeUnit};
 
 use super::number::{is_whole, plain, short_integer, value};
+use super::spoiled::is_spoiled;
 use super::time::{Clues, parse_with_clues};
 use super::{DateOrder, Decimal, Form, Misread, Moment, Numeric, parse_bool, present, trim};
 
@@ -165,8 +166,9 @@ impl Times {
         self.shown_order().or(self.dotted.then_some(DateOrder::Dmy))
     }
 
-    pub(crate) fn mixes_orders(&self) -> bool {
-        self.day_first > 0 && self.month_first > 0
+    /// Whether days and months cannot be told apart, even with this order.
+    pub(crate) fn is_ambiguous(&self, order: Option<DateOrder>) -> bool {
+        (self.ambiguous && order.is_none()) || (self.day_first > 0 && self.month_first > 0)
     }
 
     /// The type that holds all these times unchanged, which may only be text.
@@ -189,8 +191,10 @@ impl Times {
 pub struct Profile {
     /// Cells that are neither empty nor a word for a missing value.
     pub values: u64,
-    /// Cells such as `NA`.
+    /// Cells such as `NA`, and empty text that its format keeps apart from a null.
     pub missing_words: u64,
+    /// Values such as `#DIV/0!` and `$12`.
+    pub(crate) spoiled: u64,
     pub bools: u64,
     pub times: Times,
     point: Numbers,
@@ -202,7 +206,7 @@ pub struct Profile {
 impl Profile {
     pub fn observe(&mut self, cell: &str) {
         let Some(text) = present(cell) else {
-            self.missing_words += u64::from(!trim(cell).is_empty());
+            self.missing_words += u64::from(cell.is_empty() || !trim(cell).is_empty());
             return;
         };
         self.values += 1;
@@ -222,14 +226,18 @@ impl Profile {
             self.has_commas |= text.contains(',');
         } else if !text.bytes().any(|byte| byte.is_ascii_digit()) {
             self.bools += u64::from(parse_bool(text).is_ok());
+            self.spoiled += u64::from(!text.starts_with(char::is_alphabetic) && is_spoiled(text));
         } else if let Some(times) = Times::of(text) {
             self.times.add(times);
+        } else {
+            self.spoiled += u64::from(is_spoiled(text));
         }
     }
 
     pub fn add(&mut self, other: &Self) {
         self.values += other.values;
         self.missing_words += other.missing_words;
+        self.spoiled += other.spoiled;
         self.bools += other.bools;
         self.times.add(other.times);
         self.point.add(other.point);
@@ -247,6 +255,14 @@ impl Profile {
             std::cmp::Ordering::Less => Some(Decimal::Comma),
             std::cmp::Ordering::Equal => None,
             std::cmp::Ordering::Greater => Some(Decimal::Point),
+        }
+    }
+
+    /// What all the cells are, apart from any that are spoiled.
+    pub(crate) fn intended_kind(&self, decimal: Option<Decimal>) -> Kind {
+        match (Self { values: self.values - self.spoiled, ..*self }).kind(decimal) {
+            kind @ (Kind::Number | Kind::Time) => kind,
+            _ => self.kind(decimal),
         }
     }
 

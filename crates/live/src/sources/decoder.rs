@@ -3,8 +3,9 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use arrow::array::new_null_array;
-use thence_files::input::{Part, PartSize, ReadOptions, Table};
+use arrow::array::{ArrayRef, new_null_array};
+use arrow::datatypes::DataType;
+use thence_files::input::{Part, PartSize, ReadOptions, Table, conform};
 use thence_files::{Error, ErrorKind, Position, Result};
 use thence_sql::FileTable;
 use thence_sql::run::{Rejected, exactly, lock, read_part};
@@ -67,7 +68,13 @@ impl Decoder {
     /// How to open one more of the source's files.
     pub fn options(&self) -> ReadOptions {
         let declared = self.file.table.columns().iter().map(|own| own.name().to_owned()).collect();
-        ReadOptions { declared, sets_aside: self.sets_aside, ..self.file.request.options.clone() }
+        let planned = self.file.table.columns().to_vec();
+        ReadOptions {
+            declared,
+            planned,
+            sets_aside: self.sets_aside,
+            ..self.file.request.options.clone()
+        }
     }
 
     /// Where the columns are in one of the source's files. A column that it lacks is null.
@@ -108,7 +115,7 @@ impl Decoder {
             let to = &self.file.columns[column].data_type;
             let array = place
                 .and_then(|_| read.next())
-                .map_or(Ok(new_null_array(to, batch.rows)), |own| exactly(&own, to));
+                .map_or(Ok(new_null_array(to, batch.rows)), |array| as_planned(&array, to));
             array.map_err(|error| {
                 error.in_file(&file).in_column(self.file.schema.field(column).name())
             })
@@ -165,4 +172,9 @@ impl Decoder {
         let help = error.help.take().into_iter().chain([cure.to_owned()]);
         error.help(help.collect::<Vec<_>>().join("\n"))
     }
+}
+
+/// A later file's column in the first file's type. Structs line up by name, and UUIDs by value.
+fn as_planned(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    if to.is_nested() || to.is_binary() { conform(array, to) } else { exactly(array, to) }
 }

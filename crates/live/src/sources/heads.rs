@@ -33,6 +33,8 @@ pub struct Heads {
     pub pipes: Mutex<BTreeMap<String, Pipe>>,
     /// Paths that the query takes as static tables, and so are not followed.
     pub settled: Mutex<BTreeSet<String>>,
+    /// Set once the checkpoint turns out to record other types than today's rules give.
+    pub legacy_types: AtomicBool,
 }
 
 pub fn pipe_path(path: &str) -> Option<&str> {
@@ -128,10 +130,8 @@ impl Heads {
             std::thread::sleep(POLL);
         }
     }
-}
 
-impl Opener for Heads {
-    fn open(&self, request: &Request, pool: &Pool) -> Result<Option<(Table, Flow)>> {
+    fn of_live(&self, request: &Request, pool: &Pool) -> Result<Option<(Table, Flow)>> {
         if request.is_static || lock(&self.settled).contains(&request.path) {
             Ok(None)
         } else if let Some(path) = pipe_path(&request.path) {
@@ -141,5 +141,20 @@ impl Opener for Heads {
                 .then(|| Ok((self.of_files(request, pool)?, Flow::Growing)))
                 .transpose()
         }
+    }
+}
+
+impl Opener for Heads {
+    fn open(&self, request: &Request, pool: &Pool) -> Result<Option<(Table, Flow)>> {
+        if !self.legacy_types.load(Ordering::Relaxed) {
+            return self.of_live(request, pool);
+        }
+        let mut request = request.clone();
+        request.options.legacy_types = true;
+        let live = self.of_live(&request, pool)?;
+        if live.is_some() || matches!(&*request.path, "-" | "/dev/stdin") {
+            return Ok(live);
+        }
+        Ok(Some((Table::open(Path::new(&request.path), &request.options, pool)?, Flow::Still)))
     }
 }

@@ -19,6 +19,7 @@ use super::growing::Body;
 use super::reader::{Pending, Reader, Rows, Scan};
 use super::source::Source;
 use super::subset::{Keeps, Out, copy_lines};
+use super::xlsx_cells::durations;
 use super::{Column, PartSize, ReadOptions, Size, Tally, Typing, Unreadable};
 use crate::output::Lines;
 use crate::spans::push_span;
@@ -28,6 +29,8 @@ use crate::{Error, ErrorKind, Position, Result};
 pub(super) struct CsvReader {
     text: Text,
     dialect: Dialect,
+    /// A workbook, whose sheet is read as CSV, knows more of them than their names.
+    pub columns: Vec<Column>,
     pad_rows: bool,
     sets_aside: bool,
     length: u64,
@@ -38,7 +41,16 @@ impl CsvReader {
         let length = source.estimated_length()?;
         let text = Text::new(source, options, notices)?;
         let dialect = Dialect::sniff(&text, options, notices)?;
+        // The header is not among the rows, and has a `?` for each byte that could not be decoded.
+        if dialect.names.iter().any(|name| name.contains('?')) {
+            text.check_start(dialect.data_start.0)?;
+        }
         Ok(Self {
+            columns: dialect
+                .names
+                .iter()
+                .map(|name| Column::text(name, Typing::Inferred))
+                .collect(),
             text,
             dialect,
             pad_rows: options.pad_rows,
@@ -51,13 +63,27 @@ impl CsvReader {
         &self.dialect.names
     }
 
+    /// The byte at which the header ends.
+    pub fn data_start(&self) -> usize {
+        self.dialect.data_start.0
+    }
+
     fn parse(&self, chunk: Chunk) -> Result<CsvRows<'_>> {
         let (text, recoded_lines) = self.text.check(chunk.bytes, chunk.first_line)?;
         let grid = Grid::new(text.as_bytes(), self.dialect.separator);
         let tally = Tally { recoded_lines, ..Tally::default() };
         let (dialect, first_line) = (&self.dialect, chunk.first_line);
         let (text, unreadable, counted) = (Arc::new(text), Vec::new(), Mutex::default());
-        let mut rows = CsvRows { dialect, text, grid, first_line, counted, tally, unreadable };
+        let mut rows = CsvRows {
+            dialect,
+            columns: &self.columns,
+            text,
+            grid,
+            first_line,
+            counted,
+            tally,
+            unreadable,
+        };
         rows.keep_data(self)?;
         match rows.grid.runaway_quote {
             Some(at) => Err(runaway_quote(rows.line_at(at))),
@@ -68,7 +94,7 @@ impl CsvReader {
 
 impl Reader for CsvReader {
     fn columns(&self) -> Vec<Column> {
-        self.names().iter().map(|name| Column::text(name, Typing::Inferred)).collect()
+        self.columns.clone()
     }
 
     fn size(&self, columns: &[usize]) -> Size {
@@ -116,6 +142,7 @@ fn runaway_quote(line: u64) -> Error {
 
 struct CsvRows<'a> {
     dialect: &'a Dialect,
+    columns: &'a [Column],
     text: Arc<String>,
     grid: Grid,
     first_line: u64,
@@ -228,7 +255,11 @@ impl Rows for CsvRows<'_> {
     }
 
     fn arrays(&self, columns: &[usize]) -> Result<Vec<ArrayRef>> {
-        Ok(columns.iter().map(|&column| self.array(column)).collect())
+        let array = |&column: &usize| {
+            let cells = self.array(column);
+            if self.columns[column].is_text() { cells } else { durations(&cells) }
+        };
+        Ok(columns.iter().map(array).collect())
     }
 
     fn position(&self, row: usize) -> Position {

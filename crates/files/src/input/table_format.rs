@@ -1,0 +1,79 @@
+//! Folders that a table format manages. Their files include rows that were deleted or replaced,
+//! and only the format's log says which, so they are refused by whatever name they are reached.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use foldhash::HashSet;
+
+use crate::object::{Object, is_remote};
+use crate::{Error, ErrorKind, Result};
+
+/// A folder that marks its parent as a table, how some file in it is named, and the format.
+const LOGS: [(&str, &str, &str); 3] = [
+    ("_delta_log", "", "a Delta Lake table"),
+    (".hoodie", "", "a Hudi table"),
+    ("metadata", ".metadata.json", "an Iceberg table"),
+];
+
+fn refusal(format: &str, folder: &Path) -> Error {
+    Error::new(ErrorKind::Usage, format!("this folder is {format}"))
+        .in_file(&folder.to_string_lossy())
+        .help("its files include rows that were deleted; export it as plain Parquet")
+}
+
+/// The folders above `root` of whose table it could be a part: a partition, or Iceberg's `data`.
+fn enclosing(root: &Path) -> impl Iterator<Item = &Path> {
+    let is_part = |folder: &&Path| {
+        folder
+            .file_name()
+            .is_some_and(|name| name == "data" || name.to_string_lossy().contains('='))
+    };
+    root.ancestors().take_while(is_part).filter_map(Path::parent)
+}
+
+/// Fails if any of `files`, which were found under `root`, belongs to such a table.
+pub(super) fn refuse_local(root: &Path, files: &[PathBuf]) -> Result<()> {
+    let real = Path::new(".").join(root).canonicalize().unwrap_or_default();
+    let within = files.iter().flat_map(|file| {
+        file.ancestors().skip(1).take_while(move |folder| folder.starts_with(root))
+    });
+    let mut seen = HashSet::default();
+    for folder in [root].into_iter().chain(within).chain(enclosing(&real)) {
+        if !seen.insert(folder) {
+            continue;
+        }
+        for (log, ending, format) in LOGS {
+            let Ok(entries) = fs::read_dir(folder.join(log)) else { continue };
+            let mut names = entries.flatten().map(|entry| entry.file_name());
+            if ending.is_empty() || names.any(|name| name.to_string_lossy().ends_with(ending)) {
+                return Err(refusal(format, folder));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The same in S3, where `listing` names every object under `root`.
+pub(super) fn refuse_remote(root: &Path, listing: &[&str], files: &[PathBuf]) -> Result<()> {
+    for (log, ending, format) in LOGS {
+        let table_of = |name: &&str| {
+            let mut folders = Path::new(name).ancestors().skip(1);
+            let log = folders.find(|folder| folder.ends_with(log) && name.ends_with(ending))?;
+            Some(root.join(log.parent()?))
+        };
+        let tables: HashSet<PathBuf> = listing.iter().filter_map(table_of).collect();
+        let mut folders = files.iter().flat_map(|file| file.ancestors()).chain([root]);
+        // A key may be allowed to list one prefix and no other, so a failure here is no error.
+        let has_log = |folder: &&Path| {
+            let objects = Object::at(folder.join(log)).and_then(|place| place.list());
+            objects.is_ok_and(|objects| objects.iter().any(|(name, ..)| name.ends_with(ending)))
+        };
+        let table = folders.find(|folder| tables.contains(*folder));
+        let mut in_bucket = enclosing(root).filter(|folder| is_remote(folder));
+        if let Some(table) = table.or_else(|| in_bucket.find(has_log)) {
+            return Err(refusal(format, table));
+        }
+    }
+    Ok(())
+}
