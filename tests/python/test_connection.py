@@ -182,3 +182,35 @@ def test_statements_other_than_queries(db):
     db.close()
     with pytest.raises(thence.UsageError, match="closed"):
         db.sql("SELECT 1")
+
+
+def test_a_null_row_of_a_stream_is_nulls(db):
+    kind = pa.struct([pa.field("a", pa.int64(), nullable=False), ("b", pa.string())])
+    hidden = pa.array([False, False, True])
+    structs = pa.StructArray.from_arrays([[1, 2, 3], ["x", "y", "z"]], type=kind, mask=hidden)
+    db.source("x", pa.chunked_array([structs[1:]]))
+    assert list(db.sql("FROM x").rows()) == [(2, "y"), (None, None)]
+
+
+def test_polars_gets_an_interval_as_its_length(db):
+    query = (
+        "SELECT i, [{'i': i}] AS nested FROM (VALUES (INTERVAL '1 month -90 minutes'), (NULL)) t(i)"
+    )
+    expected = duckdb.sql(query).fetchall()
+    assert db.sql(query).to_polars().rows() == expected
+    assert [row for batch in db.sql(query).batches("polars") for row in batch.rows()] == expected
+    fine = db.sql("SELECT INTERVAL '1 nanosecond' AS i").to_polars()["i"]
+    assert fine.dt.total_nanoseconds().to_list() == [1]
+
+
+@pytest.mark.parametrize("times", [[5, 6], [0, 6]])
+@pytest.mark.parametrize(
+    "dtype", ["str", "string[pyarrow]", "category", "object", "int64[pyarrow]"]
+)
+def test_pandas_columns_join_whether_or_not_every_row_matches(times, dtype):
+    left = pd.DataFrame({"t": times})
+    right = pd.DataFrame({"known": [1, 6], "name": pd.Series([7, 8]).astype(dtype)})
+    expected = pd.merge_asof(left, right, left_on="t", right_on="known")["name"]
+    pd.testing.assert_series_equal(
+        thence.join(left, right, at="t", known="known")["name"], expected
+    )

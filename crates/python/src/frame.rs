@@ -7,15 +7,17 @@ use arrow::array::{
     ArrayRef, NullArray, RecordBatch, RecordBatchIterator, RecordBatchOptions, RecordBatchReader,
 };
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use arrow::ffi_stream::{ArrowArrayStreamReader, FFI_ArrowArrayStream};
-use arrow_pyarrow::FromPyArrow;
+use arrow::ffi_stream::FFI_ArrowArrayStream;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
 use thence_files::input::Frame;
+use thence_files::nested::map_leaf_types;
 use thence_files::output::Receiver;
 use thence_files::{Error, ErrorKind, Result, guard};
 use thence_sql::Request;
 
+use crate::c_stream::CStream;
+use crate::durations::{unit_for, with_durations};
 use crate::errors::Raise;
 use crate::values;
 
@@ -83,11 +85,11 @@ impl Rows {
             Error::new(ErrorKind::Malformed, format!("cannot read it as Arrow: {cause}"))
                 .in_file(&name)
         };
-        let mut reader =
-            guard(|| Ok(ArrowArrayStreamReader::from_pyarrow_bound(stream))).raise()??;
-        let (schema, mut batches) = (reader.schema(), Vec::new());
+        let mut stream = CStream::of(stream)?;
+        let schema = guard(|| stream.schema().map_err(|cause| unreadable(&cause))).raise()?;
+        let mut batches = Vec::new();
         while let Some(batch) = py
-            .detach(|| guard(|| reader.next().transpose().map_err(|cause| unreadable(&cause))))
+            .detach(|| guard(|| stream.next_batch(&schema).map_err(|cause| unreadable(&cause))))
             .raise()?
         {
             batches.push(batch);
@@ -125,6 +127,32 @@ impl Rows {
             Ok(Self(Arc::new(Frame { name: name.clone(), schema, batches })))
         };
         guard(arrange).raise()
+    }
+
+    /// The same rows with a duration for each interval.
+    fn with_durations(&self) -> PyResult<Self> {
+        let Frame { name, schema, batches } = &*self.0;
+        let convert = || {
+            let (mut fields, mut units) = (Vec::new(), Vec::new());
+            for (place, field) in schema.fields().iter().enumerate() {
+                let unit = unit_for(batches.iter().map(|batch| batch.column(place)))?;
+                fields.push(map_leaf_types(field, |leaf| {
+                    matches!(leaf, DataType::Interval(_)).then_some(DataType::Duration(unit))
+                }));
+                units.push(unit);
+            }
+            let schema = Arc::new(Schema::new(fields));
+            let converted = |rows: &RecordBatch| {
+                let columns = rows.columns().iter().zip(&units).zip(schema.fields());
+                let arrays = columns.map(|((array, &unit), field)| {
+                    with_durations(array, unit).map_err(|error| error.in_column(field.name()))
+                });
+                batch(&schema, arrays.collect::<Result<_>>()?, rows.num_rows())
+            };
+            let batches = batches.iter().map(converted).collect::<Result<_>>()?;
+            Ok(Self(Arc::new(Frame { name: name.clone(), schema, batches })))
+        };
+        guard(convert).raise()
     }
 
     /// Each row as a tuple of Python's own values, or, with `as_text`, of the text that CSV has.

@@ -2,6 +2,8 @@
 //!
 //! Rows cross by the Arrow C stream interface, in both directions and without being copied.
 
+mod c_stream;
+mod durations;
 mod engine;
 mod errors;
 mod frame;

@@ -113,8 +113,11 @@ def _take(column: Any, rows: Any, has_gaps: bool) -> Any:
         is_exact = is_small or max(int(column.max()), -int(column.min())) <= _EXACT
         if column.dtype.kind == "b" or not is_exact:
             column = pd.Series(pd.array(column.to_numpy()), copy=False)
-    values = column.to_numpy() if _is_plain(column, "iubfcO") else column.array
-    taken = pd.api.extensions.take(values, rows, allow_fill=has_gaps)
+    if _is_plain(column, "iubfcO"):
+        taken = pd.api.extensions.take(column.to_numpy(), rows, allow_fill=has_gaps)
+    else:
+        # The function above passes an axis, which not every extension array accepts.
+        taken = column.array.take(rows, allow_fill=has_gaps)
     return pd.Series(taken, dtype=taken.dtype, copy=False)
 
 

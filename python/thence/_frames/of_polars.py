@@ -30,7 +30,8 @@ class PolarsFrame(Frame):
 
     @staticmethod
     def of(rows: Rows) -> pl.DataFrame:
-        return pl.DataFrame(rows)
+        # Polars has no type for an interval of the calendar.
+        return pl.DataFrame(rows.with_durations())
 
     def take(self, places: Sequence[int], numbers: Rows | None) -> list[Any]:
         chosen = self._only(places)
