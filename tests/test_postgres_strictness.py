@@ -42,6 +42,7 @@ REFUSED = {
 }
 
 ANSWERS = {
+    "SELECT {'a': 'nan'::DOUBLE}": [({"a": "NaN"},)],
     "SELECT has_tax(v), job_description(v), current_user FROM t": [(True, "job", "ana")],
     "SELECT has_tax(oid) FROM pg_database": [(False,)],
     "SELECT 7 // 2, 'a''''b', {'a': 1}.a, session_user -- and": [(3, "a''b", 1, "ana")],
