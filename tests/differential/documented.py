@@ -60,7 +60,7 @@ EXTENSIONS = [
     # A value is taken as its text, or text as a value.
     r"\btext\b.*(\btext\b|[<=>|]|LIKE)|[<=>|] text\b",
     r"^(CASE|if\(|coalesce|ifnull|nullif|least|greatest).*\btext\b",
-    r"^(reverse|left|right|lpad|rpad|translate|concat|concat_ws|strptime|try_strptime)\(",
+    r"^(char(acter)?_length|reverse|left|right|lpad|rpad|translate|concat|concat_ws|strptime|try_strptime)\(",
     r"\|\| |(list|array)_(concat|cat|append|prepend)\(",
 ]
 INFINITE_TIME = Allowed("AS (DATE|TIMESTAMP)|strptime", lambda value: value in ("-inf", "Infinity"))
@@ -100,6 +100,11 @@ DIFFERENCES = {
     "`to_hex` gives lower case": Allowed(
         "to_hex", answers=lambda ours, theirs: ours.upper() == theirs
     ),
+    "by their length": Allowed(r"^(least|greatest)\((interval|elapsed), (interval|elapsed)"),
+    "only nulls join to empty text": Allowed(
+        "to_string|join", answers=lambda ours, theirs: (ours, theirs) == ("", None)
+    ),
+    "the text of a `BLOB`": Allowed("TRY_CAST.text AS BLOB", answers=lambda _, theirs: not theirs),
     "in braces": Allowed("CAST", lambda value: value == "{a,b}"),
     "is UTF-8": NOT_UTF8,
     "A correlation or a slope": Allowed("corr|slope", answers=null_for_nan),
