@@ -34,6 +34,11 @@ def null_for_nan(ours, theirs):
     )
 
 
+def within_a_millisecond(ours, theirs):
+    pairs = zip(leaves(ours), leaves(theirs), strict=True)
+    return all(our == their or abs(our - their) < 1_000_000 for our, their in pairs)
+
+
 @dataclass
 class Allowed:
     """A difference in a case that matches `case`, where some argument passes `given`, and the two
@@ -112,6 +117,7 @@ DIFFERENCES = {
         "^(var|stddev|covar|corr|regr)", is_wild, lambda ours, _: any(map(is_nan, leaves(ours)))
     ),
     "A quantile of decimals": Allowed(r"quantile_cont\(decimal"),
+    "mean of elapsed times": Allowed(r"avg\(elapsed", answers=within_a_millisecond),
     "beside an infinity": Allowed(
         "median|quantile", is_wild, lambda _, theirs: any(map(is_nan, leaves(theirs)))
     ),

@@ -59,6 +59,15 @@ impl Resolver<'_> {
                 };
             let error = Error::new(ErrorKind::Column, format!("there is no function {name}"));
             return Err(error.help(help).point(span));
+        } else if !BUILT_IN.aggregate.contains_key(&name) && !BUILT_IN.window.contains_key(&name) {
+            // DataFusion would pass over these.
+            let is_distinct = matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment.is_some() || !list.clauses.is_empty());
+            if is_distinct || function.over.is_some() || function.filter.is_some() {
+                let error = wrong(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER"));
+                return Err(error
+                    .help("put it after the aggregate, as in round(avg(x) OVER w, 2)")
+                    .point(span));
+            }
         }
         Ok(())
     }
