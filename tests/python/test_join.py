@@ -219,3 +219,16 @@ def test_looking_ahead_warns_at_the_callers_line():
     with pytest.warns(thence.Notice, match="look ahead") as seen:
         thence.join(*frames(5), **ROLES, direction="forward")
     assert seen[0].filename == __file__
+
+
+@pytest.mark.parametrize("zone", [None, "UTC", "America/New_York"])
+def test_refuses_midnights_that_may_be_dates(zone):
+    left = pd.DataFrame({"t": pd.to_datetime(["2024-02-08 09:30"]).tz_localize(zone)})
+    days = pd.to_datetime(["2024-01-05", "2024-02-08"]).tz_localize(zone)
+    right = pd.DataFrame({"u": days, "v": [1, 2]})
+    with pytest.raises(thence.UsageError, match=r'(?s)midnight.*delay="1d".*delay="0s"'):
+        thence.join(left, right, at="t", known="u")
+    assert thence.join(left, right, at="t", known="u", delay="1d")["v"].tolist() == [1]
+    assert thence.join(left, right, at="t", known="u", delay="0s")["v"].tolist() == [2]
+    # Two columns of midnights compare as days.
+    assert thence.join(right[["u"]], right, at="u", known="u")["v"].tolist() == [1, 2]

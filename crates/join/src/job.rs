@@ -130,12 +130,14 @@ pub(crate) fn each_match<'a, T: Tick, S: Sides<'a>, U: Send + 'a>(
         match taken {
             Err(error) if error.kind == ErrorKind::Restart => first = Some(Strategy::Partition),
             taken => {
+                let strategy = taken?;
+                plan.check_midnights()?;
                 let (counts, notices, spilled) =
                     (matcher.counts(), plan.notices.clone(), allowance.spilled());
                 return Ok(Report {
                     counts,
                     notices,
-                    strategy: taken?,
+                    strategy,
                     spilled,
                     preview: None,
                     columns: Vec::new(),

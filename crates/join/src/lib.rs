@@ -5,6 +5,7 @@
 
 mod indexed;
 mod job;
+mod midnights;
 mod options;
 mod plan;
 mod report;
@@ -13,8 +14,9 @@ mod spread;
 mod strategy;
 
 pub use job::{join, join_on};
+pub use midnights::Midnights;
 pub use options::{Epoch, Input, JoinOptions, KeyPair};
-pub use plan::{Clock, Side, Terms, Timing, Wait};
+pub use plan::{Clock, Precision, Side, Terms, Timing, Wait, day_end};
 pub use report::{Counts, Lacking, Progress, Report, SideCounts};
 pub use right_rows::{RightPart, RightSchema};
 pub use spread::perform;

@@ -29,10 +29,7 @@ use thence_kernels::{Keys, Tick};
 use crate::job::{allowance, each_match, open_both};
 use crate::plan::{Plan, Roles};
 use crate::right_rows::{ticks, ticks_array};
-use crate::{
-    Counts, JoinOptions, LeftRows, Matched, Progress, Report, RightPart, RightSchema, Sides,
-    Strategy,
-};
+use crate::{Counts, JoinOptions, LeftRows, Matched, Progress, Report, RightPart, Sides, Strategy};
 
 #[derive(Serialize, Deserialize)]
 struct Brief {
@@ -177,7 +174,7 @@ fn write(
 /// The right rows with their keys last, and the left as their keys, their times and their numbers.
 struct Dealt<'a> {
     inboxes: &'a [Inbox],
-    schema: &'a RightSchema,
+    plan: &'a Plan<'a>,
 }
 
 impl<'a> Sides<'a> for Dealt<'a> {
@@ -201,16 +198,16 @@ impl<'a> Sides<'a> for Dealt<'a> {
 
     fn read_left<T: Tick>(&self, part: &RecordBatch) -> Result<LeftRows<T>> {
         let (keys, at) = (Keys::from_array(part.column(0)), part.column(1));
-        Ok(LeftRows {
+        Ok(self.plan.watch_left(LeftRows {
             keys,
             at: ticks(at),
             valid: at.nulls().filter(|own| own.null_count() > 0).cloned(),
             counts: Default::default(),
-        })
+        }))
     }
 
     fn read_right<T: Tick>(&self, part: &RecordBatch) -> Result<RightPart> {
-        self.schema.unkeyed(part)
+        Ok(self.plan.watch_right::<T>(self.plan.right.schema.unkeyed(part)?))
     }
 }
 
@@ -297,7 +294,7 @@ fn run<T: Tick>(plan: &Plan<'_>, brief: &Brief, task: &Task<'_>) -> Result<()> {
             };
             let found = each_match::<T, _, _>(
                 plan,
-                || Dealt { inboxes: &inboxes, schema: &plan.right.schema },
+                || Dealt { inboxes: &inboxes, plan },
                 (pool, &allowance(pool), progress),
                 &deal,
                 send,

@@ -31,6 +31,8 @@ pub struct History<T> {
     by_time: Vec<u32>,
     /// For each row, the time from which it is withdrawn. Empty if there are no deletions.
     until: Vec<Option<T>>,
+    /// Each row that has an earlier one of the same key and rank, and the last such. Sorted.
+    twins: Vec<(u32, u32)>,
 }
 
 /// The candidates that a left row has yet to try.
@@ -53,10 +55,14 @@ impl<T: Tick> History<T> {
         let (event, usable) = (versions.event.0, versions.usable.0);
         let mut by_rank: Vec<u32> = (0..ids.len() as u32).collect();
         by_rank.retain(|&row| ids[row as usize] != NO_KEY);
-        by_rank.sort_by_key(|&row| {
+        let standing = |&row: &u32| {
             let row = row as usize;
             (ids[row], event[row], precedence(row), versions.rank(row))
-        });
+        };
+        by_rank.sort_by_key(standing);
+        let alike = by_rank.windows(2).filter(|pair| standing(&pair[0]) == standing(&pair[1]));
+        let mut twins: Vec<_> = alike.map(|pair| (pair[1], pair[0])).collect();
+        twins.sort_unstable();
         let start = |key| by_rank.partition_point(|&row| ids[row as usize] < key) as u32;
         let starts: Vec<u32> = (0..=keys as u32).map(start).collect();
 
@@ -71,7 +77,13 @@ impl<T: Tick> History<T> {
             by_time.clone_from(&by_rank);
             by_time.sort_by_key(|&row| (ids[row as usize], usable[row as usize], Reverse(row)));
         }
-        Self { starts, by_rank, soonest, by_time, until: Vec::new() }
+        Self { starts, by_rank, soonest, by_time, until: Vec::new(), twins }
+    }
+
+    /// The last earlier row that has the same key and rank, and so loses only by its place.
+    pub fn twin(&self, row: u32) -> Option<u32> {
+        let place = self.twins.binary_search_by_key(&row, |(later, _)| *later).ok()?;
+        Some(self.twins[place].1)
     }
 
     /// Lets each deletion withdraw itself, and the earlier rows that have its key and `subject`.

@@ -3,20 +3,23 @@
 //! Types first come from a sample. If the statement then fails in a way that other types might
 //! cure, [`Inputs::survey_whole`] reads all of each file, and the statement starts again.
 
+mod reading;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use datafusion_expr::TableSource;
+use datafusion_expr::{TableScan, TableSource};
 use thence_files::input::{
-    Extent, Frame, Growing, Located, ReadOptions, Share, Survey, Table, Typing, Upload, covers,
-    fold_name,
+    Extent, Frame, Growing, Located, ReadOptions, Share, Survey, Table, Upload, covers, fold_name,
 };
 use thence_files::output::{Target, WriteOptions};
-use thence_files::text::{Kind, Spelling};
 use thence_files::{Error, ErrorKind, Pool, Result};
+use thence_kernels::Zone;
 
+pub use self::reading::Reading;
+use crate::plan::provenance::hidden_name;
 use crate::run::lock;
 use crate::tables::Snapshot;
 
@@ -39,6 +42,9 @@ pub struct Request {
     pub types: Vec<(String, DataType)>,
     /// A column that is declared to hold times.
     pub known: Option<String>,
+    /// Where its times that have no zone are.
+    #[serde(default)]
+    pub zone: Option<Zone>,
     /// Whether the user has said that it never changes.
     pub is_static: bool,
     #[serde(skip)]
@@ -109,6 +115,7 @@ impl Request {
 #[derive(Clone)]
 pub struct FileTable {
     pub table: Arc<Table>,
+    /// One for each of the table's columns, and then any [second readings](Self::add_readings).
     pub columns: Arc<[Reading]>,
     pub schema: SchemaRef,
     pub request: Arc<Request>,
@@ -116,20 +123,6 @@ pub struct FileTable {
     pub flow: Flow,
     /// In a task of a cluster, the rows that are its own.
     pub share: Option<Share>,
-}
-
-/// How one column is read.
-pub struct Reading {
-    pub data_type: DataType,
-    /// For text that is given another type.
-    pub spelling: Option<Spelling>,
-    /// Whether more rows might give it another type.
-    pub is_guess: bool,
-    /// Whether the guess is too weak to begin on.
-    needs_more: bool,
-    /// Whether a time with a zone may stand for one in UTC with none, and the other way round.
-    pub is_lenient: bool,
-    pub notice: Option<String>,
 }
 
 impl TableSource for FileTable {
@@ -234,7 +227,7 @@ impl Inputs {
         *lock(&self.extent) = Extent::Whole;
         let mut guessed = false;
         for file in lock(&self.opened).values_mut() {
-            if file.columns.iter().any(|column| column.is_guess) {
+            if file.columns.iter().any(|column| column.is_guess || column.may_gain_dates) {
                 *file = FileTable::new(
                     (file.table.clone(), file.flow),
                     file.request.clone(),
@@ -291,6 +284,47 @@ fn topic(request: &Request, pool: &Pool) -> Result<Table> {
 }
 
 impl FileTable {
+    pub fn of(scan: &TableScan) -> Option<&Self> {
+        (scan.source.as_ref() as &dyn std::any::Any).downcast_ref()
+    }
+
+    /// The table's columns that some of its readings read.
+    pub fn table_columns(&self, readings: &[usize]) -> Vec<usize> {
+        readings.iter().map(|&reading| self.columns[reading].column).collect()
+    }
+
+    /// The column that its source declares as `known`.
+    pub fn known(&self) -> Option<usize> {
+        self.table.find(self.request.known.as_ref()?).ok()
+    }
+
+    /// The same file with [`Reading::is_waited_for`] set, if the column is text that may have dates
+    /// among its timestamps.
+    pub fn waited_for(&self, column: usize) -> Option<Self> {
+        let Reading { data_type: DataType::Timestamp(..), spelling: Some(_), .. } =
+            self.columns[column]
+        else {
+            return None;
+        };
+        let mut columns = self.columns.to_vec();
+        columns[column].is_waited_for = true;
+        Some(Self { columns: columns.into(), ..self.clone() })
+    }
+
+    /// Adds columns that read the same cells as others do, in another way. Returns their places.
+    pub fn add_readings(&mut self, readings: Vec<Option<Reading>>) -> Vec<Option<usize>> {
+        let (mut columns, mut fields) = (self.columns.to_vec(), self.schema.fields().to_vec());
+        let mut add = |reading: Reading| {
+            let name = hidden_name(fields[reading.column].name(), fields.len());
+            fields.push(Field::new(name, reading.data_type.clone(), true).into());
+            columns.push(reading);
+            columns.len() - 1
+        };
+        let places = readings.into_iter().map(|reading| reading.map(&mut add)).collect();
+        (self.columns, self.schema) = (columns.into(), Arc::new(Schema::new(fields)));
+        places
+    }
+
     pub fn is_live(&self) -> bool {
         self.flow != Flow::Still
     }
@@ -305,9 +339,9 @@ impl FileTable {
             request.known.iter().map(|name| table.find(name)).collect::<Result<Vec<_>>>()?;
         let survey = Survey::new(&table, &known, extent, pool)?;
         let read = |column| match request.all_text {
-            _ if known.contains(&column) => as_times(&survey, column, extent),
-            true => stated_as(&survey, column, &DataType::Utf8),
-            false => guess(&survey, column, extent),
+            _ if known.contains(&column) => Reading::times(&survey, column, extent, request.zone),
+            true => Reading::stated(&survey, column, &DataType::Utf8),
+            false => Reading::guess(&survey, column, extent),
         };
         let mut columns: Vec<Reading> = (0..table.columns().len()).map(read).collect();
         // A column that is empty so far may hold anything later.
@@ -315,16 +349,33 @@ impl FileTable {
             for (index, own) in
                 columns.iter_mut().enumerate().filter(|(_, own)| own.data_type.is_null())
             {
-                *own = stated_as(&survey, index, &DataType::Utf8);
+                let stated = Reading::stated(&survey, index, &DataType::Utf8);
+                *own = Reading { unstated: own.unstated, ..stated };
             }
         }
         let kept = request.options.text.iter().map(|name| (name, &DataType::Utf8));
         for (name, wanted) in kept.chain(request.types.iter().map(|(name, to)| (name, to))) {
             let index = table.find(name)?;
             columns[index] = Reading {
-                is_lenient: !request.options.declared.is_empty(),
-                ..stated_as(&survey, index, wanted)
+                is_lenient: !request.options.declared.is_empty() || request.zone.is_some(),
+                zone: request.zone,
+                ..Reading::stated(&survey, index, wanted)
             };
+        }
+        for (column, reading) in columns.iter_mut().enumerate() {
+            let is_it = |name: &str| table.find(name).is_ok_and(|found| found == column);
+            let is_stated_timestamp = || {
+                let mut stated = request.types.iter();
+                stated.any(|(name, to)| matches!(to, DataType::Timestamp(..)) && is_it(name))
+            };
+            reading.has_bare_dates = match reading.data_type {
+                DataType::Timestamp(..) => survey.profile(column).times.dates > 0,
+                DataType::Date32 => is_stated_timestamp(),
+                _ => false,
+            };
+            reading.may_gain_dates = matches!(reading.data_type, DataType::Timestamp(..))
+                && reading.spelling.is_some()
+                && extent == Extent::Sample;
         }
         let names = distinct_names(table.columns().iter().map(|column| column.name()));
         let fields = names
@@ -359,69 +410,6 @@ impl FileTable {
             true => Err(Error::new(ErrorKind::Type, "the sample does not settle every type")),
             false => Ok(()),
         }
-    }
-}
-
-fn guess(survey: &Survey<'_>, column: usize, extent: Extent) -> Reading {
-    let (source, profile) = (&survey.table().columns()[column], survey.profile(column));
-    let is_open = source.typing != Typing::Declared;
-    let (data_type, notice) = match survey.kind(column) {
-        // A column with nothing in it goes with any type.
-        _ if is_open && profile.values + profile.missing_words == 0 => (DataType::Null, None),
-        // As text such dates would compare wrongly, so reading one is an error that asks.
-        Kind::Time if survey.is_ambiguous(column) => (profile.times.data_type(), None),
-        _ => (survey.data_type(column), survey.notice(column)),
-    };
-    let is_guess = is_open && extent == Extent::Sample;
-    Reading {
-        spelling: (data_type != source.data_type).then(|| survey.spelling(column)),
-        needs_more: is_guess && survey.needs_more(column),
-        data_type,
-        is_guess,
-        is_lenient: false,
-        notice,
-    }
-}
-
-/// If most of a column of text is times, or numbers, each other cell is an error at its own line.
-fn as_times(survey: &Survey<'_>, column: usize, extent: Extent) -> Reading {
-    let (reading, times, numbers) =
-        (guess(survey, column, extent), &survey.profile(column).times, survey.numbers(column));
-    let data_type = match (times.count() - times.periods, numbers.count) {
-        _ if !crate::types::is_text(&reading.data_type) => return reading,
-        (0, 0) => return reading,
-        (own, other) if own >= other => times.data_type(),
-        _ => numbers.data_type(),
-    };
-    let is_guess = extent == Extent::Sample;
-    Reading {
-        data_type,
-        spelling: Some(survey.spelling(column)),
-        is_guess,
-        notice: None,
-        ..reading
-    }
-}
-
-/// The reader's own type that is nearest to `wanted`. A cast does the rest.
-fn stated_as(survey: &Survey<'_>, column: usize, wanted: &DataType) -> Reading {
-    use DataType::{Boolean, Date32, Float64, Int64, Timestamp, UInt64};
-    let source = &survey.table().columns()[column];
-    let data_type = match wanted {
-        _ if !source.is_text() => source.data_type.clone(),
-        Boolean | UInt64 | Date32 | Timestamp(..) => wanted.clone(),
-        integer if integer.is_integer() => Int64,
-        float if float.is_floating() => Float64,
-        _ => source.data_type.clone(),
-    };
-    let spelling = (data_type != source.data_type).then(|| survey.spelling(column));
-    Reading {
-        data_type,
-        spelling,
-        is_guess: false,
-        needs_more: false,
-        is_lenient: false,
-        notice: None,
     }
 }
 

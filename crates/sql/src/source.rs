@@ -1,16 +1,20 @@
 //! A declared source: a file, and what its columns say about time.
 
+mod placement;
+
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion_expr::{Expr, LogicalPlan, lit};
+use datafusion_common::tree_node::{Transformed, TreeNode};
+use datafusion_expr::{Expr, LogicalPlan, TableScan, lit};
 use thence_files::{Error, ErrorKind, Result};
-use thence_join::{Terms, Timing, Wait};
+use thence_join::{Precision, Terms, Timing, Wait};
 use thence_kernels::{Pace, Span, Zone};
 
-use crate::error::wrong;
+pub use self::placement::{DAY_START, Placement, bare_date, start_of_stored_days};
+use crate::error::{Ours, wrong};
 use crate::functions::Usable;
-use crate::inputs::Request;
+use crate::inputs::{FileTable, Request};
 use crate::types::{self, is_calendar, is_zoned};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
@@ -44,6 +48,64 @@ pub struct Clock {
     pub is_days: bool,
     /// Where it is, if it has no zone of its own.
     pub zone: Option<Zone>,
+    /// Whether it comes of `now()`, beside which a source that names no zone is in UTC.
+    pub is_present: bool,
+}
+
+/// The kind of time at which a source's rows are known.
+#[derive(Clone, Debug)]
+pub struct KnownTimes {
+    pub data_type: DataType,
+    /// Whether they are timestamps of which some were dates. Those are the midnights.
+    pub has_bare_dates: bool,
+}
+
+impl KnownTimes {
+    pub fn new(data_type: DataType) -> Self {
+        Self { data_type, has_bare_dates: false }
+    }
+
+    /// Those of a source's `rows`.
+    pub fn of(rows: &LogicalPlan, declared: &Declared) -> Self {
+        let field = rows.schema().fields().iter().find(|field| *field.name() == declared.known);
+        let has_dates = |node: &LogicalPlan| {
+            let LogicalPlan::TableScan(scan) = node else { return Ok(false) };
+            let known = FileTable::of(scan).and_then(|file| Some(&file.columns[file.known()?]));
+            Ok(known.is_some_and(|known| known.has_bare_dates))
+        };
+        Self {
+            data_type: field.map_or(DataType::Null, |field| field.data_type().clone()),
+            has_bare_dates: rows.exists(has_dates).unwrap_or(false),
+        }
+    }
+
+    fn precision(&self) -> Precision {
+        match self.data_type {
+            DataType::Date32 => Precision::Days,
+            DataType::Timestamp(..) if self.has_bare_dates => Precision::Mixed,
+            DataType::Timestamp(..) => Precision::Hours,
+            _ => Precision::Other,
+        }
+    }
+}
+
+/// The same rows, from scans that fail at a known time that the next-day rule would mistake.
+/// `known` gives a file's column of known times.
+pub(crate) fn waited_for(
+    rows: LogicalPlan,
+    known: impl Fn(&FileTable) -> Option<usize>,
+) -> Result<LogicalPlan> {
+    let checked = rows.transform_up(|node| {
+        let LogicalPlan::TableScan(scan) = &node else { return Ok(Transformed::no(node)) };
+        Ok(match FileTable::of(scan).and_then(|file| file.waited_for(known(file)?)) {
+            Some(file) => {
+                let scan = TableScan { source: Arc::new(file), ..scan.clone() };
+                Transformed::yes(LogicalPlan::TableScan(scan))
+            }
+            None => Transformed::no(node),
+        })
+    });
+    Ok(checked.ours()?.data)
 }
 
 /// The pace of a watermark that lags so far behind times of this type.
@@ -96,7 +158,15 @@ impl Source {
 
 impl Clock {
     pub fn new(data_type: DataType, zone: Option<Zone>) -> Self {
-        Self { is_days: data_type == DataType::Date32, data_type, zone }
+        Self { is_days: data_type == DataType::Date32, data_type, zone, is_present: false }
+    }
+
+    fn precision(&self) -> Precision {
+        match is_calendar(&self.data_type) {
+            true if self.is_days => Precision::Days,
+            true => Precision::Hours,
+            false => Precision::Other,
+        }
     }
 }
 
@@ -108,31 +178,26 @@ pub struct Cut {
 }
 
 impl Declared {
-    /// How long a row waits, when its known time is of this type and `at` looks at it.
-    pub fn wait(&self, known: &DataType, at: &Clock) -> Wait {
-        let (is_day, has_hours) = (*known == DataType::Date32, !at.is_days);
-        let are_times = is_calendar(known) && is_calendar(&at.data_type);
-        // Dates compare as days, wherever they are.
-        let zones = at.zone.or(self.zone).zip(self.zone.or(at.zone)).map(Into::into);
-        Wait {
-            delay: self.delay,
-            next_day: are_times && is_day && has_hours && self.delay.is_none(),
-            zones: zones.filter(|_| are_times && (has_hours || !is_day)),
-        }
+    /// How long a row waits when `at` looks at it. A side that names no zone is where the other is.
+    pub fn wait(&self, known: &KnownTimes, at: &Clock) -> Wait {
+        let utc = at.is_present.then(|| "UTC".parse().ok()).flatten();
+        let zones = at.zone.or(self.zone).or(utc).zip(self.zone.or(at.zone).or(utc));
+        Wait::between(at.precision(), known.precision(), self.delay, zones.map(Into::into))
     }
 
     /// The same by the wall clock, if that is enough: both clocks are in one place, and no delay
     /// can span a change of the clocks.
-    pub fn local_wait(&self, known: &DataType, at: &Clock) -> Option<Wait> {
+    pub fn local_wait(&self, known: &KnownTimes, at: &Clock) -> Option<Wait> {
         let wait = self.wait(known, at);
-        let is_local = !is_zoned(known) && !is_zoned(&at.data_type) && wait.delay.is_none();
+        let is_local =
+            !is_zoned(&known.data_type) && !is_zoned(&at.data_type) && wait.delay.is_none();
         let is_enough = wait.zones.is_none_or(|[left, right]| is_local && left == right);
         is_enough.then_some(Wait { zones: None, ..wait })
     }
 
     /// Fails unless times of these two kinds can be compared.
-    pub fn check_comparable(&self, name: &str, known: &DataType, at: &Clock) -> Result<()> {
-        let (wait, types) = (self.wait(known, at), [known, &at.data_type]);
+    pub fn check_comparable(&self, name: &str, known: &KnownTimes, at: &Clock) -> Result<()> {
+        let (wait, types) = (self.wait(known, at), [&known.data_type, &at.data_type]);
         let refuse = |problem: String, help: &str| {
             let message =
                 format!("the known times of {name} cannot be compared with it: {problem}");
@@ -148,7 +213,7 @@ impl Declared {
                 format!("they are {known}, and it is {at}"),
                 "give both as times, or both as numbers",
             )
-        } else if is_zoned(known) != is_zoned(&at.data_type) && wait.zones.is_none() {
+        } else if is_zoned(&known.data_type) != is_zoned(&at.data_type) && wait.zones.is_none() {
             let help = "say where times with no zone are, by declaring a timezone for the source";
             refuse("one has a time zone, and the other has none".to_owned(), help)
         } else {
@@ -157,8 +222,9 @@ impl Declared {
     }
 
     /// The first time by `at`'s clock at which each row is usable.
-    pub fn usable(&self, (known, data_type): (Expr, &DataType), at: &Clock) -> Result<Expr> {
-        let wait = self.local_wait(data_type, at).unwrap_or(self.wait(data_type, at));
+    pub fn usable(&self, known: Expr, times: &KnownTimes, at: &Clock) -> Result<Expr> {
+        let wait = self.local_wait(times, at).unwrap_or(self.wait(times, at));
+        let data_type = &times.data_type;
         if is_calendar(data_type) && is_calendar(&at.data_type) {
             let terms = Terms { wait, ..Terms::default() };
             let timing = Timing::declared((&at.data_type, data_type, None), terms, true)?;

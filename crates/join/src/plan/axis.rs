@@ -9,6 +9,7 @@ use thence_kernels::{Axis, Direction, Reading, Rule, Span, Step, Unit, Zone};
 use super::Roles;
 use super::clock::{Clock, Forms, Meaning};
 use super::lag::Lag;
+use super::wait::Wait;
 use crate::{Epoch, JoinOptions};
 
 /// The decimals of an exact axis. With 64-bit whole numbers, that fills a 128-bit tick.
@@ -21,6 +22,8 @@ pub struct Timing {
     pub known: Clock,
     pub event: Option<Clock>,
     pub lag: Lag,
+    /// Whether the known times must be [watched](crate::Midnights), as they may be days in disguise.
+    pub may_be_days: bool,
 }
 
 /// The options that bear on times.
@@ -31,16 +34,8 @@ pub struct Terms {
     pub within: Option<Span>,
     pub max_age: Option<Span>,
     pub wait: Wait,
-}
-
-/// When a right row becomes usable, by the left side's clock.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Wait {
-    pub delay: Option<Span>,
-    /// Whether, with no delay, a known date waits for the next day if the left has times of day.
-    pub next_day: bool,
-    /// The zone of the left's times that have none, and of the right's.
-    pub zones: Option<[Zone; 2]>,
+    /// Whether the query has said when a day's rows are known, so that a midnight is an instant.
+    pub trusts_midnights: bool,
 }
 
 impl Timing {
@@ -55,8 +50,13 @@ impl Timing {
         let of_right = |column| TimeColumn::surveyed(right, column, options.right.epoch);
         let columns = (at, of_right(roles.known)?, roles.event.map(of_right).transpose()?);
         let JoinOptions { direction, strict, delay, within, max_age, timezone, .. } = *options;
-        let wait = Wait { delay, next_day: true, zones: timezone.map(|zone| [zone; 2]) };
-        Self::of(columns, Terms { direction, strict, within, max_age, wait }, wide, notices)
+        let zones = timezone.map(|zone| [zone; 2]);
+        let wait = Wait { delay, zones, ..Wait::default() };
+        let terms = Terms { direction, strict, within, max_age, wait, trusts_midnights: false };
+        let wait = |at: Forms, known: Forms| {
+            Wait::between(at.precision(), known.precision(), delay, zones)
+        };
+        Self::of(columns, terms, wait, wide, notices)
     }
 
     /// For times whose types are declared and agree.
@@ -67,12 +67,14 @@ impl Timing {
     ) -> Result<Self> {
         let column = |data_type| TimeColumn::declared(data_type, String::new(), String::new());
         let columns = (column(at)?, column(known)?, event.map(column).transpose()?);
-        Self::of(columns, terms, wide, &mut Vec::new())
+        Self::of(columns, terms, |_, _| terms.wait, wide, &mut Vec::new())
     }
 
+    /// `wait` is asked once it is settled what the left times and the known times are.
     fn of(
         (mut at, mut known, mut event): (TimeColumn, TimeColumn, Option<TimeColumn>),
         options: Terms,
+        wait: impl Fn(Forms, Forms) -> Wait,
         wide: bool,
         notices: &mut Vec<String>,
     ) -> Result<Self> {
@@ -86,7 +88,8 @@ impl Timing {
         let (shared, alone) =
             if options.max_age.is_some() { (event.as_mut(), None) } else { (None, event.as_mut()) };
         let mut columns: Vec<_> = [&mut at, &mut known].into_iter().chain(shared).collect();
-        let [left_zone, zone] = [0, 1].map(|side| options.wait.zones.map(|zones| zones[side]));
+        let [left_zone, zone] =
+            [0, 1].map(|side| options.wait.instant_zones().map(|zones| zones[side]));
         let axis = choose(&mut columns, &given, zone, wide, notices)?;
         let event_axis = alone.map(|event| choose(&mut [event], &[], zone, wide, notices));
         let event_axis = event_axis.transpose()?.unwrap_or(axis);
@@ -95,13 +98,11 @@ impl Timing {
             spans.map(|(flag, span)| span.map(|span| step(axis, flag, span)).transpose());
         let (direction, strict) = (options.direction, options.strict);
         let rule = Rule { axis, direction, strict, within: within?, max_age: max_age? };
-        let lag = match delay? {
-            Some(delay) => Lag::Delay(delay),
-            None if direction == Direction::Backward
-                && options.wait.next_day
-                && known.forms.dates
-                && at.forms.has_clocks() =>
-            {
+        let (wait, is_backward) = (wait(at.forms, known.forms), direction == Direction::Backward);
+        let lag = match (delay?, wait.zones.filter(|_| wait.days_in_two_zones)) {
+            (delay, Some(zones)) => Lag::TwoZones { zones, delay, strict },
+            (Some(delay), None) => Lag::Delay(delay),
+            (None, None) if is_backward && wait.next_day => {
                 notices.push(format!(
                     "{} has dates with no hour, so each counts from the start of the next day \
                      (--delay replaces that day)",
@@ -109,8 +110,13 @@ impl Timing {
                 ));
                 Lag::NextDay
             }
-            None => Lag::None,
+            (None, None) => Lag::None,
         };
+        let may_be_days = is_backward
+            && !lag.is_some()
+            && !options.trusts_midnights
+            && at.forms.has_clocks()
+            && known.forms.has_clocks();
         let left_axis = match axis {
             Axis::Calendar { unit, zone } => Axis::Calendar { unit, zone: zone.and(left_zone) },
             numbers => numbers,
@@ -122,6 +128,7 @@ impl Timing {
             known: known.clock(axis, Reading::Later, false),
             event: event.map(|event| event.clock(event_axis, Reading::Later, true)),
             lag,
+            may_be_days,
         })
     }
 }
@@ -160,6 +167,8 @@ struct TimeColumn {
     short_years: bool,
     forms: Forms,
     unit: Unit,
+    /// The zone that its type names, unless that is UTC.
+    stated_zone: Option<Zone>,
     numbers: Option<Numbers>,
     epoch: Option<Epoch>,
 }
@@ -185,6 +194,10 @@ impl TimeColumn {
             DataType::Date32 => this.forms.dates = true,
             DataType::Timestamp(unit, zone) => {
                 this.unit = (*unit).into();
+                this.stated_zone = zone
+                    .as_deref()
+                    .filter(|name| *name != "UTC")
+                    .and_then(|name| name.parse().ok());
                 this.forms.add(if zone.is_some() { Form::Instant } else { Form::Local });
             }
 
@@ -245,7 +258,8 @@ impl TimeColumn {
             _ => Meaning::Number,
         };
         let (column, forms, spelling) = (self.column, self.forms, self.spelling);
-        Clock { column, axis, meaning, forms, spelling, reading, takes_periods }
+        let stated_zone = self.stated_zone;
+        Clock { column, axis, meaning, forms, spelling, reading, takes_periods, stated_zone }
     }
 
     fn describe(&self) -> String {

@@ -10,9 +10,12 @@ use thence_files::text::{Form, Misread, Moment, Numeric, Spelling};
 use thence_files::text::{parse_number, parse_time, present, quote, trim};
 use thence_files::{Error, ErrorKind, Fault, Result};
 use thence_kernels::calendar::DAY;
-use thence_kernels::{Axis, Number, Reading, Tick, Unit};
+use thence_kernels::{Axis, Number, Reading, Tick, Unit, Zone};
 
+use super::lag::day_end;
+use super::wait::Precision;
 use crate::Epoch;
+use crate::indexed::is_valid;
 use crate::right_rows::ticks;
 
 /// 1899-12-30, from which a spreadsheet counts days.
@@ -37,6 +40,15 @@ impl Forms {
 
     pub fn has_clocks(self) -> bool {
         self.locals || self.instants
+    }
+
+    pub fn precision(self) -> Precision {
+        match (self.dates, self.has_clocks()) {
+            (true, false) => Precision::Days,
+            (true, true) => Precision::Mixed,
+            (false, true) => Precision::Hours,
+            (false, false) => Precision::Other,
+        }
     }
 
     #[inline]
@@ -66,6 +78,8 @@ pub struct Clock {
     pub(super) reading: Reading,
     /// Whether `2024Q1` is a time here.
     pub(super) takes_periods: bool,
+    /// The zone that the column's type names, unless that is UTC.
+    pub(super) stated_zone: Option<Zone>,
 }
 
 /// Ticks, and which rows have one.
@@ -82,6 +96,41 @@ enum Refusal {
 impl Clock {
     pub(super) fn reads_compact_dates(&self) -> bool {
         self.meaning == Meaning::CompactDate
+    }
+
+    /// Nanoseconds in a tick, if the axis is the calendar.
+    pub(crate) fn tick_nanos(&self) -> i128 {
+        if let Axis::Calendar { unit, .. } = self.axis { unit.nanos().into() } else { 1 }
+    }
+
+    /// The zone in which the column's days begin.
+    pub(super) fn day_zone(&self) -> Option<Zone> {
+        let Axis::Calendar { zone, .. } = self.axis else { return None };
+        self.stated_zone.or(zone)
+    }
+
+    /// Dates that were given a zone on the way here are midnights in UTC, wherever they are from.
+    pub(crate) fn is_midnight(&self, tick: i128) -> bool {
+        let (nanos, zone) = (tick * self.tick_nanos(), self.day_zone());
+        day_end(nanos, zone).is_some() || (self.forms.instants && day_end(nanos, None).is_some())
+    }
+
+    /// The first valid row whose time is not a midnight.
+    pub(crate) fn first_with_hour<T: Tick>(
+        &self,
+        ticks: &[T],
+        valid: Option<&NullBuffer>,
+    ) -> Option<usize> {
+        // A column of days is read to its end, so each row must cost little.
+        const MICROS: i64 = DAY / 1_000;
+        let is_utc = self.day_zone().is_none();
+        let (tick_nanos, mut last) = (self.tick_nanos(), None);
+        let mut is_midnight = |tick: T| match (i64::try_from(tick.into()), tick_nanos) {
+            (Ok(nanos), 1) if is_utc => nanos % DAY == 0,
+            (Ok(micros), 1_000) if is_utc => micros % MICROS == 0,
+            _ => last.replace(tick) == Some(tick) || self.is_midnight(tick.into()),
+        };
+        (0..ticks.len()).find(|&row| is_valid(valid, row) && !is_midnight(ticks[row]))
     }
 
     /// Whether an array of this type holds 64-bit ticks as it is.

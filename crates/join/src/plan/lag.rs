@@ -2,17 +2,26 @@
 
 use arrow::array::ArrayRef;
 use arrow::buffer::ScalarBuffer;
+use arrow::datatypes::DataType;
 use thence_files::{Error, ErrorKind, Fault, Result};
-use thence_kernels::{Step, Tick};
+use thence_kernels::calendar::DAY;
+use thence_kernels::{Step, Tick, Zone};
 
 use super::clock::{Clock, Ticks};
 use crate::indexed::is_valid;
 
+/// A [`super::Wait`], laid on the join's axis.
 pub enum Lag {
     None,
     /// A bare date waits for the next day.
     NextDay,
     Delay(Step),
+    /// A day waits for the first left day that ends no sooner. `zones` are the left's and the right's.
+    TwoZones {
+        zones: [Zone; 2],
+        delay: Option<Step>,
+        strict: bool,
+    },
 }
 
 impl Lag {
@@ -24,22 +33,51 @@ impl Lag {
     pub fn usable<T: Tick>(
         &self,
         (clock, array): (&Clock, &ArrayRef),
-        (known, timed): &Ticks<T>,
+        known: &Ticks<T>,
         blame: &dyn Fn(Fault) -> Error,
     ) -> Result<ScalarBuffer<T>> {
-        let delay = match self {
-            Self::None => return Ok(known.clone()),
-            Self::NextDay => return Ok(clock.ticks(array, 1, blame)?.0),
-            Self::Delay(delay) => delay,
-        };
-        let usable = |(row, &known): (usize, &T)| match is_valid(timed.as_ref(), row) {
-            false => Ok(known),
-            true => T::try_from(delay.after(known.into())).map_err(|_| {
-                let error =
-                    Error::new(ErrorKind::Overflow, "the delay takes this time out of range");
-                blame(Fault { row, error })
-            }),
-        };
-        known.iter().enumerate().map(usable).collect::<Result<Vec<T>>>().map(Into::into)
+        let tick = clock.tick_nanos();
+        match self {
+            Self::None => Ok(known.0.clone()),
+            Self::NextDay if matches!(array.data_type(), DataType::Timestamp(..)) => {
+                let end = |known| day_end(known * tick, clock.day_zone());
+                moved(known, blame, |known| end(known).map_or(known, |end| end / tick))
+            }
+            Self::NextDay => Ok(clock.ticks(array, 1, blame)?.0),
+            Self::Delay(delay) => moved(known, blame, |known| delay.after(known)),
+            Self::TwoZones { zones: [left, right], delay, strict } => {
+                let day = i128::from(DAY);
+                moved(known, blame, |known| {
+                    let delayed = delay.map_or(known, |delay| delay.after(known));
+                    let end = right.day_start(known * tick + day) + (delayed - known) * tick;
+                    let left_day = left.to_local(end - 1).div_euclid(day) * day / tick;
+                    // A strict comparison is of the dates as written, and adds no second day.
+                    delayed.max(left_day - i128::from(*strict))
+                })
+            }
+        }
     }
+}
+
+/// The first instant of the next day, if `nanos` is the first of a day. With no zone, days are UTC's.
+pub fn day_end(nanos: i128, zone: Option<Zone>) -> Option<i128> {
+    let day = i128::from(DAY);
+    let Some(zone) = zone else { return (nanos % day == 0).then_some(nanos + day) };
+    let midnight = zone.to_local(nanos).div_euclid(day) * day;
+    (zone.day_start(midnight) == nanos).then(|| zone.day_start(midnight + day))
+}
+
+fn moved<T: Tick>(
+    (known, timed): &Ticks<T>,
+    blame: &dyn Fn(Fault) -> Error,
+    usable: impl Fn(i128) -> i128,
+) -> Result<ScalarBuffer<T>> {
+    let usable = |(row, &known): (usize, &T)| match is_valid(timed.as_ref(), row) {
+        false => Ok(known),
+        true => T::try_from(usable(known.into())).map_err(|_| {
+            let error = Error::new(ErrorKind::Overflow, "the delay takes this time out of range");
+            blame(Fault { row, error })
+        }),
+    };
+    known.iter().enumerate().map(usable).collect::<Result<Vec<T>>>().map(Into::into)
 }

@@ -18,7 +18,7 @@ use crate::{JoinOptions, LeftRows, Matched, SideCounts};
 
 pub(crate) struct Left<'a> {
     keys: KeyReader,
-    at: Clock,
+    pub(super) at: Clock,
     payload: Payload<'a>,
     /// Every column that a scan must be able to give.
     scanned: Vec<usize>,

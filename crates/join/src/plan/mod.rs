@@ -9,20 +9,24 @@ mod layout;
 mod left;
 mod payload;
 mod right;
+mod wait;
 
 use thence_files::input::{Extent, Part, PartSize, Share, Size, Slice, Survey, Table};
 use thence_files::output::{OutputColumn, OutputFormat};
+use thence_files::text::quote;
 use thence_files::{Error, ErrorKind, Result, Tasks, Workers, ready, then};
 use thence_kernels::{Rule, Tick};
 
-pub use self::axis::{Terms, Timing, Wait};
+pub use self::axis::{Terms, Timing};
 pub use self::clock::Clock;
+pub use self::lag::day_end;
 use self::layout::Layout;
 pub use self::layout::Side;
 use self::left::Left;
 use self::payload::Payload;
 use self::right::Right;
-use crate::{JoinOptions, LeftRows, RightPart, Sides};
+pub use self::wait::{Precision, Wait};
+use crate::{JoinOptions, LeftRows, Midnights, RightPart, Sides};
 
 /// The columns that the options name.
 pub(crate) struct Roles {
@@ -65,6 +69,8 @@ pub(crate) struct Plan<'a> {
     pub right: Right<'a>,
     pub columns: Vec<OutputColumn>,
     pub notices: Vec<String>,
+    /// `None` if the known times cannot be days in disguise.
+    midnights: Option<Midnights>,
 }
 
 impl<'a> Plan<'a> {
@@ -101,11 +107,42 @@ impl<'a> Plan<'a> {
         let right_size =
             PartSize { bytes, text_bytes: bytes.div_ceil(4).min(8 << 20), rows: 1 << 21 };
         let left_size = left_part_size(options, right_size, right_payload.size().row_bytes());
-        let Timing { rule, at, known, event, lag } = timing;
+        let Timing { rule, at, known, event, lag, may_be_days } = timing;
         let right = Right::new(right_keys, (known, event, lag), right_payload, right_size, wide);
         let left = Left::new(left_keys, at, left_payload, left_size, layout, options);
         let columns = layout.arrange(left.output_columns(), right.payload.output_columns());
-        Ok(Self { options, rule, left, right, columns, notices })
+        let midnights = may_be_days.then(Midnights::default);
+        Ok(Self { options, rule, left, right, columns, notices, midnights })
+    }
+
+    /// Notes what [`Self::check_midnights`] needs of some left rows.
+    pub fn watch_left<T: Tick>(&self, rows: LeftRows<T>) -> LeftRows<T> {
+        if let Some(midnights) = &self.midnights {
+            midnights.see_at(&self.left.at, &rows.at, rows.valid.as_ref());
+        }
+        rows
+    }
+
+    /// Notes what [`Self::check_midnights`] needs of some right rows.
+    pub fn watch_right<T: Tick>(&self, part: RightPart) -> RightPart {
+        if let Some(midnights) = self.midnights.as_ref().filter(|watch| !watch.is_settled()) {
+            let times = self.right.schema.times_of::<T>(&part.batch);
+            midnights.see_known(&self.right.known, times.versions().known.0, None);
+        }
+        part
+    }
+
+    /// Once both sides have been read, fails if the known times may be days in disguise.
+    pub fn check_midnights(&self) -> Result<()> {
+        if !self.midnights.as_ref().is_some_and(Midnights::is_ambiguous) {
+            return Ok(());
+        }
+        let JoinOptions { at, known, .. } = self.options;
+        let error = Error::new(ErrorKind::Usage, Midnights::complaint(&quote(known), &quote(at)));
+        Err(error.in_file(self.right.payload.table.name()).in_column(known).help(
+            "if they are dates, pass --delay 1d to use each once its day has ended; \
+             if the rows were known at midnight, pass --delay 0s",
+        ))
     }
 
     /// From now on each side has only its share.
@@ -136,11 +173,11 @@ impl<'a> Sides<'a> for &'a Plan<'a> {
     }
 
     fn read_left<T: Tick>(&self, part: &Part<'a>) -> Result<LeftRows<T>> {
-        self.left.read(part)
+        Ok(self.watch_left(self.left.read(part)?))
     }
 
     fn read_right<T: Tick>(&self, part: &Part<'a>) -> Result<RightPart> {
-        self.right.read::<T>(part)
+        Ok(self.watch_right::<T>(self.right.read::<T>(part)?))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{RightPart, RightSchema};
 
 pub(crate) struct Right<'a> {
     keys: KeyReader,
-    known: Clock,
+    pub(super) known: Clock,
     event: Option<Clock>,
     lag: Lag,
     pub(super) payload: Payload<'a>,

@@ -43,6 +43,8 @@ pub trait Sides<'a>: Send + Sync + 'a {
     fn rows(part: &Self::Part) -> usize;
     fn read_left<T: Tick>(&self, part: &Self::Part) -> Result<LeftRows<T>>;
     fn read_right<T: Tick>(&self, part: &Self::Part) -> Result<RightPart>;
+    /// Called when some left rows have had a tie that only row order settled.
+    fn note_tie(&self) {}
 }
 
 pub struct LeftRows<T: Tick> {
@@ -125,6 +127,9 @@ impl<'a, S: Sides<'a>> Matcher<'a, S> {
     }
 
     fn count(&self, more: Counts) {
+        if more.tied > 0 {
+            self.sides.note_tie();
+        }
         *self.counts.lock().unwrap_or_else(PoisonError::into_inner) += more;
     }
 }

@@ -145,6 +145,24 @@ impl Case {
         Self { rule, keys, clocks, left, right }
     }
 
+    /// Whether the known timestamps that `keep` allows are all midnights, with a time of day among them.
+    pub fn may_be_days(&self, keep: [&dyn Fn(&Row) -> bool; 2]) -> bool {
+        let times = |side: usize, rows: &[Row]| -> Vec<i128> {
+            let is_ranked = |row: &Row| side == 0 || !self.rule.has_event || row.event.is_some();
+            let rows =
+                rows.iter().filter(|row| keep[side](row) && row.key.is_some() && is_ranked(row));
+            rows.filter_map(|row| row.known).collect()
+        };
+        let (mut at, known) = (times(0, &self.left), times(1, &self.right));
+        at.retain(|time| time % DAY != 0);
+        self.rule.direction == Direction::Backward
+            && self.rule.delay.is_none()
+            && matches!(self.clocks[1], Clock::Stamp(_))
+            && known.iter().all(|time| time % DAY == 0)
+            && known.iter().any(|day| at.iter().any(|time| time > day))
+            && known.iter().any(|day| at.iter().any(|time| *time < day + DAY))
+    }
+
     pub fn span(&self, length: Option<Length>) -> Option<Span> {
         let text = match length? {
             Length::Months(months) => format!("{months}mo"),

@@ -43,7 +43,7 @@ fn run(
     let (memory, part_bytes) =
         pick(rng, &[(1 << 30, 1 << 20), (1 << 30, 2_000), (20_000, 1_500), (0, 700)]);
     let (workers, temp_dir) = (rng.usize(1..5), folder.path().to_owned());
-    let options = JoinOptions {
+    let mut options = JoinOptions {
         left: Input { path: left, ..Input::default() },
         right: Input { path: right, ..Input::default() },
         by: keys.iter().map(|&key| KeyPair { left: key.into(), right: key.into() }).collect(),
@@ -66,6 +66,11 @@ fn run(
         holds_left: false,
         strategy: Some(strategy),
     };
+    if case.may_be_days(keep) {
+        let refusal = join(&options, &Progress::default()).expect_err("they may be days");
+        assert!(refusal.message.contains("is a midnight"), "{refusal:?}");
+        options.delay = "0s".parse().ok();
+    }
     let report = join(&options, &Progress::default());
     let report = report.unwrap_or_else(|error| panic!("{error:?} from {options:?}"));
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 3, "a temporary file is left");

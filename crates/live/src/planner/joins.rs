@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use arrow::datatypes::DataType;
 use datafusion_expr::{Expr, ExprSchemable, Join, JoinType, LogicalPlan, Projection};
 use thence_files::Result;
+use thence_join::Terms;
 use thence_kernels::Direction;
 use thence_sql::Ours;
 use thence_sql::plan::AsOf;
@@ -97,16 +99,21 @@ impl Planner<'_> {
             |stream, rebase| Ok(rebase(stream)?.sorted(false)),
         )?;
 
-        let keeps_all =
-            join.condition.is_some() || join.events.len() > 1 || join.deletions.is_some();
-        let (piecewise, terms) =
-            (self.sql.piecewise(plan, &[left, right], keeps_all)?, (floor, other.is_endless));
         let types =
             [join.at.get_type(left.schema()).ours()?, join.known.get_type(right.schema()).ours()?];
+        // A bare date becomes usable after the timestamps of its day, which come later in the stream.
+        let has_bare_dates = join.terms.wait.next_day && types[1] != DataType::Date32;
+        let keeps_all = join.condition.is_some()
+            || join.events.len() > 1
+            || join.deletions.is_some()
+            || has_bare_dates;
+        let (piecewise, terms) =
+            (self.sql.piecewise(plan, &[left, right], keeps_all)?, (floor, other.is_endless));
+        let Terms { strict, trusts_midnights, .. } = join.terms;
         // Times of one type fit in 64 bits as they are.
         let is_narrow = types[0] == types[1]
             && join.events.is_empty()
-            && join.terms == thence_join::Terms { strict: join.terms.strict, ..Default::default() };
+            && join.terms == Terms { strict, trusts_midnights, ..Terms::default() };
         own.then(|lane| {
             let sides = [lane, other.lanes.remove(0)];
             match (keeps_all, is_narrow) {

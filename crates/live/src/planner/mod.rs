@@ -183,7 +183,8 @@ impl Planner<'_> {
             .notices
             .extend(columns.iter().filter_map(|&own| file.columns[own].notice.clone()));
         self.found.notices.extend_from_slice(file.table.notices());
-        self.found.columns.extend(file.schema.fields().iter().map(|own| own.as_ref().clone()));
+        let fields = file.schema.fields().iter().take(file.table.columns().len());
+        self.found.columns.extend(fields.map(|field| field.as_ref().clone()));
         let (decoder, pool) = (
             Decoder::new(
                 file.clone(),

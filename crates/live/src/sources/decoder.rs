@@ -39,6 +39,13 @@ impl Decoded {
     }
 }
 
+/// Whether a reading is the first of `columns` to read its cells. A row shows each of them once.
+fn is_shown(file: &FileTable, columns: &[usize], column: usize) -> bool {
+    let is_alike = |other: &&usize| file.columns[**other].column == file.columns[column].column;
+    file.columns.len() == file.table.columns().len()
+        || columns.iter().find(is_alike) == Some(&column)
+}
+
 impl Decoder {
     /// With `keeps_whole`, a late row can be kept with all its columns.
     pub fn new(
@@ -48,10 +55,12 @@ impl Decoder {
         size: (usize, Arc<AtomicUsize>),
     ) -> Result<Self> {
         let (width, all) = (columns.len(), file.schema.fields());
-        let rest: Vec<usize> =
-            (0..all.len()).filter(|own| keeps_whole && !columns.contains(own)).collect();
+        let rest: Vec<usize> = (0..file.table.columns().len())
+            .filter(|own| keeps_whole && !columns.contains(own))
+            .collect();
         columns.extend(rest);
-        let names = columns.iter().map(|&column| all[column].name().clone()).collect();
+        let firsts = columns.iter().filter(|&&column| is_shown(&file, &columns, column));
+        let names = firsts.map(|&column| all[file.columns[column].column].name().clone()).collect();
         Ok(Self { file, columns, width, names, sets_aside, size })
     }
 
@@ -80,11 +89,11 @@ impl Decoder {
     /// Where the columns are in one of the source's files. A column that it lacks is null.
     pub fn places(&self, table: &Table) -> Vec<Option<usize>> {
         let planned = self.file.table.columns();
-        let place = |&column: &usize| match table.columns().get(column) {
+        let place = |column: usize| match table.columns().get(column) {
             Some(own) if own.name() == planned[column].name() => Some(column),
             _ => table.find(planned[column].name()).ok(),
         };
-        self.columns.iter().map(place).collect()
+        self.columns.iter().map(|&column| place(self.file.columns[column].column)).collect()
     }
 
     /// `renumber` turns a position in the part's file into one in the source.
@@ -140,6 +149,8 @@ impl Decoder {
             (None, numbers) => numbers,
         };
         let chunk = Chunk::new(columns[..self.width].to_vec(), batch.rows);
+        let shown = columns.into_iter().zip(&self.columns);
+        let shown = shown.filter(|(_, column)| is_shown(&self.file, &self.columns, **column));
         let origin = Origin {
             file,
             first,
@@ -147,7 +158,7 @@ impl Decoder {
             text,
             line_starts: OnceLock::new(),
             names: self.names.clone(),
-            columns,
+            columns: shown.map(|(array, _)| array).collect(),
         };
         let rejected = std::mem::take(&mut *lock(&rejected)).renumbered(renumber);
         Ok(Decoded {

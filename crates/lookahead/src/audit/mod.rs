@@ -19,7 +19,7 @@ use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, cast
 use thence_files::output::Scratch;
 use thence_files::{Error, ErrorKind, Result};
 use thence_join::Progress;
-use thence_sql::plan::{Lineage, Site, What};
+use thence_sql::plan::{KnownTimes, Lineage, Site, What};
 use thence_sql::{Bound, Cut, Ours, Planner, Source, Statement};
 
 use self::cuts::{Ladder, Moment};
@@ -87,7 +87,8 @@ pub fn audit(
                     return Ok(Audit { finding: Some(Finding::Undeclared(error)), ..audit });
                 }
             };
-            audit.notices = bound.notices;
+            // These leave out the notes on look-ahead, which is for the experiment to judge.
+            audit.notices = planner.inspect(statement)?.notices;
             (Lineage::of(&bound.plan), bound.plan, sources)
         }
         Job::Program(program) => {
@@ -210,11 +211,12 @@ fn sources_of(bound: &Bound) -> Result<Vec<Arc<Source>>> {
 /// A source's rows, and when each is usable by the result's clock.
 fn usable(planner: &Planner, source: &Arc<Source>, stamp: &Stamp) -> Result<(LogicalPlan, Expr)> {
     let (plan, declared) = (planner.source(source)?, source.times.as_ref().expect("it has times"));
-    let (known, data_type) = Planner::column(&plan, &declared.known)?;
+    let (known, times) =
+        (Planner::column(&plan, &declared.known)?.0, KnownTimes::of(&plan, declared));
     declared
-        .check_comparable(&source.name, &data_type, &stamp.clock)
+        .check_comparable(&source.name, &times, &stamp.clock)
         .map_err(|error| stamp.blame(error))?;
-    Ok((plan, declared.usable((known, &data_type), &stamp.clock)?))
+    Ok((plan, declared.usable(known, &times, &stamp.clock)?))
 }
 
 impl Experiment<'_> {

@@ -12,7 +12,8 @@ use datafusion_expr::{BinaryExpr, Expr, Extension, Join, JoinType, LogicalPlan, 
 use thence_join::Wait;
 use thence_kernels::Direction;
 use thence_sql::IDENTITY;
-use thence_sql::plan::{AsOf, Deletions, Lineage, Site, What, is_lateral};
+use thence_sql::plan::provenance::routes_to_known;
+use thence_sql::plan::{AsOf, Deletions, Site, What, is_lateral};
 use thence_sql::types::is_zoned;
 
 use super::Prover;
@@ -314,14 +315,8 @@ impl Prover<'_> {
 
     pub(super) fn asof(&mut self, join: &AsOf) -> Relation {
         let sides = self.sides([&join.inputs[0], &join.inputs[1]]);
-        let lineage = Lineage::of(&join.inputs[1]);
-        let mut reads = join
-            .known
-            .column_refs()
-            .into_iter()
-            .filter_map(|own| sides[1].schema.maybe_index_of_column(own));
         let kind = match join.terms.direction {
-            Direction::Backward if reads.any(|place| lineage.known_of(place).is_some()) => {
+            Direction::Backward if !routes_to_known(&join.inputs[1], &join.known).is_empty() => {
                 Kind::AsOf
             }
             Direction::Backward => Kind::AsOfOther(join.known.schema_name().to_string()),
@@ -351,7 +346,7 @@ impl Prover<'_> {
                 if join.deletions.is_some() { &mut unused } else { facts },
             ));
         }
-        let (at, known) = (self.value(&join.at, row), self.value(&join.known, row));
+        let (at, known) = (self.value(join.written_at(), row), self.value(&join.known, row));
         if join.terms.direction == Direction::Backward {
             let (types, wait) =
                 ([&join.at, &join.known].map(|own| row.type_of(own)), join.terms.wait);
@@ -361,9 +356,14 @@ impl Prover<'_> {
                 && !types.iter().any(is_zoned);
             let local = is_local.then_some(Wait { zones: None, delay: None, ..wait });
             for wait in [wait].into_iter().chain(local) {
-                let usable = self.terms.waited((known.point, &types[1]), wait);
-                let at =
-                    self.terms.in_zone((at.point, &types[0]), wait.zones.map(|[left, _]| left));
+                let zone = wait.instant_zones().map(|[left, _]| left);
+                let at = self.terms.in_zone((at.point, &types[0]), zone);
+                let mut usable = self.terms.usable_from((known.point, &types[1]), wait);
+                if wait.days_in_two_zones {
+                    // A strict comparison is of the dates as written.
+                    facts.at_most(&self.terms, usable, at);
+                    usable = self.terms.waited((known.point, &types[1]), wait.without_day_rule());
+                }
                 facts.at_most(&self.terms, usable.plus(least), at);
             }
         }

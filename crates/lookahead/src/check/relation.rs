@@ -1,7 +1,14 @@
 //! The rule for each operator that works row by row, and for the leaves of a plan.
 
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
 use datafusion_expr::{Distinct, Expr, LogicalPlan, SortExpr};
-use thence_sql::plan::{self, AsOf, Positional, Site, What};
+use thence_join::Wait;
+use thence_kernels::Zone;
+use thence_kernels::calendar::Date;
+use thence_sql::plan::{self, AsOf, KnownTimes, Positional, Site, What};
+use thence_sql::types::is_zoned;
 use thence_sql::{Clock, Source};
 
 use super::Prover;
@@ -9,7 +16,7 @@ use super::expression::{Row, Value, needs_of};
 use super::facts::{Bound, Facts};
 use super::needs::{Needs, Order};
 use super::steps::Kind;
-use super::terms::{Point, Term};
+use super::terms::{CLOCK_CHANGE, Nulls, ONE_DAY, Point, Shape, Term, Terms};
 
 #[derive(Clone, Default)]
 pub struct Relation {
@@ -43,6 +50,47 @@ impl Relation {
 pub fn order_of(key: &SortExpr, value: &Value, is_reversed: bool) -> Option<Order> {
     (key.asc != is_reversed)
         .then_some(Order { term: value.point.term, nulls_first: key.nulls_first != is_reversed })
+}
+
+/// The most days by which a day in the `right` zone ends after that date does in the `left`.
+fn days_behind([left, right]: [Zone; 2]) -> i128 {
+    let [first, last] = [1970, 2100].map(|year| Date { year, month: 1, day: 1 }.days());
+    let gap = |day: i64| {
+        let instant = i128::from(day) * ONE_DAY;
+        left.to_local(instant) - right.to_local(instant)
+    };
+    // Zones that change their clocks on different dates differ for a week or more.
+    let widest = (first..last).step_by(5).map(gap).max().unwrap_or(0);
+    (widest.max(0) + ONE_DAY - 1) / ONE_DAY
+}
+
+impl Terms {
+    /// When a row that is known at `known` is usable. This is [`Terms::waited`], and also the waits
+    /// whose length depends on the row.
+    pub(super) fn usable_from(&mut self, known: (Point, &DataType), wait: Wait) -> Point {
+        let is_timestamp = self.grain(known.0) % ONE_DAY != 0;
+        let (without, longest) = match wait.zones {
+            Some(zones) if wait.days_in_two_zones => {
+                (wait.without_day_rule(), days_behind(zones) * ONE_DAY)
+            }
+            // Only the bare dates among the timestamps wait.
+            _ if wait.next_day && is_timestamp => {
+                let slack = if is_zoned(known.1) { CLOCK_CHANGE } else { 0 };
+                (wait.without_day_rule(), ONE_DAY + slack)
+            }
+            _ => return self.waited(known, wait),
+        };
+        let least = self.waited(known, without);
+        if longest == 0 {
+            return least;
+        }
+        let most = self.waited((known.0.plus(longest), known.1), without);
+        let shape = Shape::Call(format!("usable after {wait:?}"), vec![known.0]);
+        self.derive(shape, self.grain(least), |terms, usable| {
+            terms.law(least, usable, Nulls::Together);
+            terms.law(usable, most, Nulls::Together);
+        })
+    }
 }
 
 impl Prover<'_> {
@@ -120,10 +168,9 @@ impl Prover<'_> {
                     let mut input = self.relation(&own.input);
                     if own.shows {
                         let needs = self.unbounded(Kind::Watermark, None);
-                        input.columns.push(Value {
-                            point: self.terms.fresh(&arrow::datatypes::DataType::Null),
-                            needs,
-                        });
+                        input
+                            .columns
+                            .push(Value { point: self.terms.fresh(&DataType::Null), needs });
                     }
                     input
                 } else if plan::extension::<Positional>(plan).is_some() {
@@ -149,7 +196,7 @@ impl Prover<'_> {
         self.sites.push(mark.clone());
         let mut relation = self.relation(input);
         match &mark.what {
-            What::Source(source) => relation.rows = self.source(source, relation.row(input)),
+            What::Source(source) => relation.rows = self.source(source, input, &relation),
             What::File(path) => {
                 relation.rows = self.unbounded(Kind::Undeclared(path.clone()), None)
             }
@@ -159,7 +206,8 @@ impl Prover<'_> {
         relation
     }
 
-    fn source(&mut self, source: &std::sync::Arc<Source>, row: Row<'_>) -> Needs {
+    fn source(&mut self, source: &Arc<Source>, plan: &LogicalPlan, rows: &Relation) -> Needs {
+        let row = rows.row(plan);
         let Some(declared) = &source.times else {
             self.statics.insert(source.name.clone());
             return Needs::default();
@@ -169,13 +217,14 @@ impl Prover<'_> {
         let data_type = row.schema.field(place).data_type();
         let clock =
             self.stamp.map_or(Clock::new(data_type.clone(), None), |stamp| stamp.clock.clone());
-        if let Err(error) = declared.check_comparable(&source.name, data_type, &clock) {
+        let times = KnownTimes::of(plan, declared);
+        if let Err(error) = declared.check_comparable(&source.name, &times, &clock) {
             self.failure.get_or_insert(error);
         }
-        let wait =
-            declared.local_wait(data_type, &clock).unwrap_or(declared.wait(data_type, &clock));
-        let point = self.terms.waited((row.columns[place].point, data_type), wait);
-        self.sources.push((source.clone(), wait));
+        let wait = declared.local_wait(&times, &clock).unwrap_or(declared.wait(&times, &clock));
+        let point = self.terms.usable_from((row.columns[place].point, data_type), wait);
+        // Days in two zones are compared by the result's calendar, and never as instants.
+        self.sources.push((source.clone(), Wait { zones: wait.instant_zones(), ..wait }));
         let source = self.sources.len() - 1;
         // A row with no known time is never known.
         Needs::of(
@@ -200,7 +249,7 @@ impl Prover<'_> {
     pub(super) fn union<'t>(
         &mut self,
         inputs: Vec<Relation>,
-        types: impl Iterator<Item = &'t arrow::datatypes::DataType>,
+        types: impl Iterator<Item = &'t DataType>,
     ) -> Relation {
         let points: Vec<Point> = types.map(|data_type| self.terms.fresh(data_type)).collect();
         let shared = self.shared(points.iter().map(|point| point.term));

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use datafusion_common::ScalarValue;
+use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::utils::conjunction;
 use datafusion_expr::{Expr, ExprSchemable, JoinType, LogicalPlanBuilder};
 use sqlparser::ast::{self, BinaryOperator, JoinConstraint, Spanned};
 use thence_files::Result;
-use thence_join::{Terms, Timing, Wait};
+use thence_join::{Terms, Timing};
 use thence_kernels::{Direction, Span, SpanError, Unit};
 
 use super::Binder;
@@ -35,10 +35,11 @@ enum Across {
     Time(Time),
 }
 
-struct Time {
-    at: Expr,
-    known: Expr,
-    direction: Direction,
+/// The comparison of a left time with a right one.
+pub(super) struct Time {
+    pub at: Expr,
+    pub known: Expr,
+    pub direction: Direction,
     strict: bool,
     span: sqlparser::tokenizer::Span,
 }
@@ -114,7 +115,7 @@ impl Binder<'_> {
             }
             None => self.time(&mut conditions, &pair)?,
         };
-        let Time { at, known, direction, strict, span } = match time {
+        let time = match time {
             Some(time) => time,
             None => {
                 let [at, known] = declarations.times()?;
@@ -131,9 +132,9 @@ impl Binder<'_> {
                 }
             }
         };
-        let Implied { mut wait, mut event, mut deletions, notices } =
-            declarations.implied(&at, &known, &pair)?;
-        lock(&self.state.notices).extend(notices);
+        let latest_by = clause(marks::LATEST_BY)?;
+        let Implied { right, wait, trusts_midnights, event, mut deletions } =
+            declarations.implied(&time, latest_by.is_some()).point(time.span)?;
 
         let [mut gates, mut filters, mut others] = [(); 3].map(|()| Vec::new());
         for condition in conditions {
@@ -150,12 +151,17 @@ impl Binder<'_> {
             }
         }
 
+        let tests = keys.iter().map(|key| &key.right).chain(&others);
+        // `check` has more to say of such a join.
+        if !self.state.environment.inspects {
+            lock(&self.state.notices).extend(declarations.unbounded(&time, tests));
+        }
+        let Time { mut at, known, direction, strict, span } = time;
         if direction != Direction::Backward {
-            (wait, event) = (Wait { zones: wait.zones, ..Wait::default() }, None);
             filters.extend(deletions.take().map(|deletions| !deletions.test));
         }
         let mut events = Vec::new();
-        for event in clause(marks::LATEST_BY)?.iter().flat_map(|clause| &clause.arguments) {
+        for event in latest_by.iter().flat_map(|clause| &clause.arguments) {
             if direction != Direction::Backward {
                 return Err(wrong("LATEST BY has no meaning in a join that looks ahead")
                     .point(event.span()));
@@ -163,7 +169,7 @@ impl Binder<'_> {
             events.push(self.event(event, events.is_empty(), &pair).point(event.span())?);
         }
         if let (Some(event), []) = (event, &events[..]) {
-            events.push(as_event(event, &pair)?);
+            events.push(as_event(event, right.schema())?);
         }
         let mut limit = |name| {
             clause(name)?
@@ -176,13 +182,21 @@ impl Binder<'_> {
             within: limit(marks::WITHIN)?,
             max_age: limit(marks::MAX_AGE)?,
             wait,
+            // A cut leaves only some of the rows, and the audit has seen them all already.
+            trusts_midnights: trusts_midnights || self.state.environment.cut.is_some(),
         };
-        check_times([Some(&at), Some(&known), events.first()], terms, &pair).point(span)?;
+        let both = pair.left.schema().join(right.schema()).ours()?;
+        check_times([Some(&at), Some(&known), events.first()], terms, &both).point(span)?;
+        if direction == Direction::Backward && !self.state.environment.inputs.is_live() {
+            at = declarations.earliest(at)?;
+        }
 
-        let mut right = LogicalPlanBuilder::from(pair.right.plan.clone());
+        let has_grown = both.fields().len() > pair.both.schema().fields().len();
+        let mut right = LogicalPlanBuilder::from(right);
         if let Some(filter) = conjunction(filters) {
             // A deletion withdraws rows whether or not it meets the condition itself.
-            let filter = deletions.iter().fold(filter, |filter, own| filter.or(own.test.clone()));
+            let tests = deletions.iter().map(|deletions| deletions.test.clone());
+            let filter = tests.fold(filter, Expr::or);
             right = right.filter(filter).ours()?;
         }
         let (inputs, is_inner) =
@@ -202,7 +216,12 @@ impl Binder<'_> {
             terms,
             is_inner,
         };
-        Ok(Scope::showing(join.plan()?, pair.visible))
+        let mut plan = join.plan()?;
+        if has_grown {
+            let selected = pair.both.schema().columns().into_iter().map(Expr::Column);
+            plan = super::query::project(plan, selected.collect())?;
+        }
+        Ok(Scope::showing(plan, pair.visible))
     }
 
     fn across(&mut self, condition: &ast::Expr, pair: &Pair) -> Result<Option<Across>> {
@@ -268,7 +287,7 @@ impl Binder<'_> {
         if matches!(sides(&planned, pair), Sides::Left | Sides::Both) {
             return Err(wrong("LATEST BY takes columns of the right side only"));
         }
-        if is_first { as_event(planned, pair) } else { Ok(planned) }
+        if is_first { as_event(planned, pair.both.schema()) } else { Ok(planned) }
     }
 
     pub fn duration(&mut self, duration: &ast::Expr) -> Result<Span> {
@@ -291,8 +310,8 @@ impl Binder<'_> {
 }
 
 /// An event that is text is a date or a period.
-fn as_event(event: Expr, pair: &Pair) -> Result<Expr> {
-    let is_text = types::is_text(&event.get_type(pair.both.schema()).ours()?);
+fn as_event(event: Expr, schema: &DFSchema) -> Result<Expr> {
+    let is_text = types::is_text(&event.get_type(schema).ours()?);
     Ok(if is_text { BUILT_IN.scalar["period_end"].call(vec![event]) } else { event })
 }
 
@@ -302,10 +321,10 @@ fn check_keys(key: &KeyPair, pair: &Pair) -> Result<()> {
     plan::common_type(&left, &right).map(drop).ok_or_else(|| types::incomparable(&left, &right))
 }
 
-fn check_times(times: [Option<&Expr>; 3], terms: Terms, pair: &Pair) -> Result<()> {
+fn check_times(times: [Option<&Expr>; 3], terms: Terms, schema: &DFSchema) -> Result<()> {
     let mut found = Vec::new();
     for time in times.into_iter().flatten() {
-        let data_type = time.get_type(pair.both.schema()).ours()?;
+        let data_type = time.get_type(schema).ours()?;
         if !types::is_calendar(&data_type) && !data_type.is_numeric() && !data_type.is_null() {
             let what = if types::is_text(&data_type) {
                 "text".to_owned()

@@ -3,18 +3,22 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use datafusion_common::ScalarValue;
-use datafusion_expr::{BinaryExpr, Expr, ExprSchemable, Operator};
-use thence_files::Result;
+use datafusion_common::tree_node::TreeNode;
+use datafusion_expr::{Expr, ExprSchemable, LogicalPlan};
+use thence_files::{Error, Result};
 use thence_join::Wait;
+use thence_kernels::Direction;
 
+use super::asof::Time;
+use super::days;
 use super::from::Pair;
 use super::scope::Scope;
-use super::sources::is_deletion;
 use crate::error::{Ours, wrong};
-use crate::functions::IDENTITY;
-use crate::plan::{self, Deletions, KeyPair, Lineage};
-use crate::source::{Clock, Declared};
+use crate::inputs::FileTable;
+use crate::plan::provenance::{Route, declared_source, resolved, routes_to_known};
+use crate::plan::{Deletions, KeyPair, Lineage, Needed, Roles, Site, What};
+use crate::source::{self, Clock, Declared, KnownTimes};
+use crate::types::{is_zoned, zone_of};
 
 pub(super) struct Declarations {
     scopes: [Arc<Scope>; 2],
@@ -22,12 +26,13 @@ pub(super) struct Declarations {
 }
 
 /// What the right side's source adds to a join.
-#[derive(Default)]
 pub(super) struct Implied {
+    /// The right side, with any columns that the event and the deletions need after its own.
+    pub right: LogicalPlan,
     pub wait: Wait,
+    pub trusts_midnights: bool,
     pub event: Option<Expr>,
     pub deletions: Option<Deletions>,
-    pub notices: Vec<String>,
 }
 
 impl Declarations {
@@ -40,22 +45,21 @@ impl Declarations {
         Expr::Column(self.scopes[side].schema().qualified_field(place).into())
     }
 
-    /// The source whose known column is all that `time` reads.
-    fn source_of(&self, side: usize, time: &Expr) -> Option<usize> {
-        let [column] = time.column_refs().into_iter().collect::<Vec<_>>()[..] else { return None };
-        let (place, lineage) =
-            (self.scopes[side].schema().maybe_index_of_column(column)?, &self.lineages[side]);
-        lineage.known_of(place).filter(|_| {
-            side == 0 || !lineage.columns[place].as_ref().is_some_and(|own| own.is_mixed)
-        })
-    }
-
     /// The at and the known of a join that spells out neither.
     pub fn times(&self) -> Result<[Expr; 2]> {
         let time = |side: usize| {
             let (lineage, name) = (&self.lineages[side], ["left", "right"][side]);
-            let column = lineage.time().map(|place| self.column(side, place));
-            column.filter(|column| self.source_of(side, column).is_some()).ok_or_else(|| {
+            let is_declared = |&place: &usize| {
+                // Each side of a union must have its own known time there.
+                let is_known =
+                    |(rows, time): &(&LogicalPlan, Expr)| !routes_to_known(rows, time).is_empty();
+                lineage.known_of(place).is_some()
+                    && (side == 0
+                        || resolved(&self.scopes[1].plan, &self.column(1, place))
+                            .iter()
+                            .all(is_known))
+            };
+            lineage.time().filter(is_declared).map(|place| self.column(side, place)).ok_or_else(|| {
                 let reason = match lineage.declared(0) {
                     Some(Declared { known, .. }) => format!("its {name} side does not keep {}.{known} as it is", lineage.sources[0].name),
                     None => format!("its {name} side is not a source with a known time"),
@@ -98,58 +102,155 @@ impl Declarations {
         }
     }
 
-    pub fn implied(&self, at: &Expr, known: &Expr, pair: &Pair) -> Result<Implied> {
-        let [left, right] = &self.lineages;
-        let schema = pair.both.schema();
-        let zone =
-            left.declared(self.source_of(0, at).unwrap_or(0)).and_then(|declared| declared.zone);
-        let mut clock = Clock::new(at.get_type(schema).ours()?, zone);
-        clock.is_days = is_days(at, schema);
-        let known_type = known.get_type(schema).ours()?;
-        let Some((source, declared)) =
-            self.source_of(1, known).and_then(|own| Some((own, right.declared(own)?)))
-        else {
-            let wait = Wait { next_day: false, ..Declared::default().wait(&known_type, &clock) };
-            return Ok(Implied { wait, ..Implied::default() });
-        };
-        let mut wait = declared.wait(&known_type, &clock);
-        // Whoever writes `filed + 1` has said when the day ends.
-        wait.next_day &= matches!(known, Expr::Column(_));
+    /// The kind of time that the left side has.
+    fn left_clock(&self, at: &Expr, known: &DataType) -> Result<Clock> {
+        let left = &self.scopes[0].plan;
+        let source = routes_to_known(left, at).first().map(|route| route.declared);
+        let zone = source.or(self.lineages[0].declared(0)).and_then(|declared| declared.zone);
+        let mut clock = Clock::new(at.get_type(left.schema()).ours()?, zone);
+        clock.is_days = days::is_days(left, at);
+        clock.is_present =
+            is_zoned(&clock.data_type) && !is_zoned(known) && days::is_present(left, at);
+        Ok(clock)
+    }
 
-        let mut notices = Vec::new();
-        let mut find = |role: &str, name: &String| {
-            let found = right.find(source, name).map(|place| self.column(1, place));
-            let source = &right.sources[source].name;
-            notices.extend(found.is_none().then(|| {
-                format!("an as-of join goes without the {role} column of {source}, as its right side does not keep {name}")
-            }));
-            found
-        };
-        let event = declared.event.as_ref().and_then(|event| find("event", event));
-        let mut deletions = None;
-        if let Some(deleted) =
-            declared.deleted.as_ref().and_then(|deleted| find("deleted", deleted))
+    /// When the right rows are usable, and what else their source says of them.
+    /// `has_latest_by` says whether the query names an event of its own.
+    pub fn implied(&self, time: &Time, has_latest_by: bool) -> Result<Implied> {
+        let (right, known) = (&self.scopes[1].plan, &time.known);
+        let routes = routes_to_known(right, known);
+        let mut times = KnownTimes::new(known.get_type(right.schema()).ours()?);
+        let clock = self.left_clock(&time.at, &times.data_type)?;
+        let is_backward = time.direction == Direction::Backward;
+        let file_columns = days::file_columns(right, known);
+        let has_dates =
+            |route: &Route<'_>| KnownTimes::of(route.rows, route.declared).has_bare_dates;
+        let is_made_of_dates = days::hides_dates(right, known)
+            || file_columns.iter().any(|(file, column)| file.columns[*column].has_bare_dates);
+        // A date that was put in UTC is no midnight in its source's zone, where the rule would look.
+        let is_displaced = is_zoned(&times.data_type)
+            && zone_of(&times.data_type).is_none()
+            && routes.iter().any(|route| route.declared.zone.is_some());
+        times.has_bare_dates = routes.iter().any(has_dates) || (is_made_of_dates && !is_displaced);
+
+        let undeclared = Declared::default();
+        let mut wait =
+            routes.first().map_or(&undeclared, |route| route.declared).wait(&times, &clock);
+        if let Some(other) = routes.iter().find(|route| route.declared.wait(&times, &clock) != wait)
         {
-            let keys = declared.key.iter().filter_map(|key| find("key", key));
-            let subject = keys.chain(event.clone()).collect();
-            deletions = Some(Deletions { test: is_deletion(deleted, schema)?, subject });
+            let (first, second) = (&routes[0].source.name, &other.source.name);
+            let message = format!(
+                "the known time of this as-of join comes from {first} and {second}, whose delays or zones differ"
+            );
+            return Err(wrong(message).help("give each source an as-of join of its own"));
         }
-        Ok(Implied { wait, event, deletions, notices })
+        // Any other time of a declared source is not when its rows were known.
+        let is_stated = days::is_shifted(right, known)
+            || (routes.is_empty() && (days::is_cast_date(right, known) || is_all_declared(right)));
+        if !is_backward {
+            wait = Wait { zones: wait.instant_zones(), ..Wait::default() };
+        } else if is_stated {
+            wait = wait.without_day_rule();
+        } else if wait.next_day && routes.is_empty() {
+            return Err(undeclared_dates(time, &times.data_type));
+        }
+
+        let needed = Needed {
+            event: is_backward
+                && !has_latest_by
+                && routes.iter().any(|route| route.declared.event.is_some()),
+            deletions: routes.iter().any(|route| route.declared.deleted.is_some()),
+        };
+        let mut implied = Implied {
+            right: right.clone(),
+            wait,
+            trusts_midnights: is_stated || clock.is_days,
+            event: None,
+            deletions: None,
+        };
+        if needed.event || needed.deletions {
+            let roles = Roles::carried(right, &routes, needed)?;
+            implied.event = roles.event().filter(|_| needed.event);
+            implied.deletions = roles.deletions()?;
+            implied.right = roles.plan;
+        }
+        if is_backward && !implied.trusts_midnights && wait.delay.is_none() {
+            let known = |file: &FileTable| {
+                let is_it =
+                    |(other, _): &&(&FileTable, usize)| Arc::ptr_eq(&file.columns, &other.columns);
+                let undeclared = file_columns.iter().find(is_it).map(|(_, column)| *column);
+                undeclared.or(file.known().filter(|_| !routes.is_empty()))
+            };
+            implied.right = source::waited_for(implied.right, known)?;
+        }
+        Ok(implied)
+    }
+
+    /// The left time as the join reads it. See [`source::start_of_stored_days`].
+    pub fn earliest(&self, at: Expr) -> Result<Expr> {
+        let left = &self.scopes[0].plan;
+        let [(rows, Expr::Column(column))] = &resolved(left, &at)[..] else { return Ok(at) };
+        Ok(match declared_source(rows) {
+            Some((source, Declared { known, delay: None, zone, .. }))
+                if source.request.table.is_some() && *known == column.name =>
+            {
+                let data_type = at.get_type(left.schema()).ours()?;
+                source::start_of_stored_days(at, &data_type, *zone)
+            }
+            _ => at,
+        })
+    }
+
+    /// The note for a join that nothing keeps from taking rows of a declared source too early.
+    /// `conditions` are its keys and its other tests.
+    pub fn unbounded<'e>(
+        &self,
+        time: &'e Time,
+        conditions: impl Iterator<Item = &'e Expr>,
+    ) -> Option<String> {
+        let (right, lineage) = (&self.scopes[1].plan, &self.lineages[1]);
+        let (source, declared) = (lineage.sources.first()?, lineage.declared(0)?);
+        let compared = (time.direction == Direction::Backward).then_some(&time.known);
+        let is_snapshot = |node: &LogicalPlan| {
+            Ok(Site::of(node).is_some_and(|site| matches!(site.mark.what, What::Snapshot)))
+        };
+        if conditions.chain(compared).any(|expr| !routes_to_known(right, expr).is_empty())
+            || right.exists(is_snapshot).unwrap_or(false)
+        {
+            return None;
+        }
+        Some(format!(
+            "the as-of join on {} does not bound {}.{}, the known time, so it may look ahead",
+            crate::tidy(&time.known.schema_name().to_string()),
+            source.name,
+            declared.known,
+        ))
     }
 }
 
-/// Whether a time is a date, perhaps moved by whole days, which SQL makes a timestamp of.
-fn is_days(time: &Expr, schema: &datafusion_common::DFSchema) -> bool {
-    let is_whole = |span: &Expr| matches!(plan::folded(span), Some(ScalarValue::IntervalMonthDayNano(Some(span))) if span.nanoseconds == 0);
-    let moves = |moved: &Expr| {
-        is_days(if let Expr::Cast(cast) = moved { &cast.expr } else { moved }, schema)
+/// Whether a plan reads some source that declares its times or that it is static, and no other table.
+fn is_all_declared(plan: &LogicalPlan) -> bool {
+    let has = |test: fn(&What) -> bool| {
+        let is_it =
+            |node: &LogicalPlan| Ok(Site::of(node).is_some_and(|site| test(&site.mark.what)));
+        plan.exists(is_it).unwrap_or(false)
     };
-    match time {
-        _ if time.get_type(schema).is_ok_and(|own| own == DataType::Date32) => true,
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Plus | Operator::Minus, right }) => {
-            (moves(left) && is_whole(right)) || (moves(right) && is_whole(left))
-        }
-        Expr::ScalarFunction(call) => call.name() == IDENTITY && is_days(&call.args[0], schema),
-        _ => false,
-    }
+    has(|what| matches!(what, What::Source(_))) && !has(|what| matches!(what, What::File(_)))
+}
+
+/// The refusal of a join of timestamps to dates of which nothing says when in the day they count.
+fn undeclared_dates(time: &Time, known_type: &DataType) -> Error {
+    let [at, known] =
+        [&time.at, &time.known].map(|time| crate::tidy(&time.schema_name().to_string()));
+    let (next_day, midnight) = match known_type {
+        DataType::Date32 => (format!("{known} + 1"), format!("{known}::TIMESTAMP")),
+        _ => (format!("{known} + INTERVAL '1 day'"), format!("{known} + INTERVAL '0 hours'")),
+    };
+    wrong(format!(
+        "{known} has dates with no hour, and {at} has times of day, so a row could be used before it was known"
+    ))
+    .help(format!(
+        "to wait for the day's end, compare with {next_day}, or declare the source with CREATE SOURCE; \
+         if the rows were known at midnight, compare with {midnight}"
+    ))
 }

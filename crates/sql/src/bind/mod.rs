@@ -7,6 +7,7 @@
 
 mod asof;
 mod columns;
+mod days;
 mod declarations;
 mod definitions;
 mod expression;

@@ -4,21 +4,22 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use datafusion_common::ScalarValue;
-use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit};
+use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
 use sqlparser::ast::{self, Ident, Select, Spanned};
 use thence_files::input::{Format, find_column, fold_name};
 use thence_files::text::{Form, parse_time};
 use thence_files::{Error, ErrorKind, Result};
-use thence_join::{Terms, Timing};
+use thence_join::{Midnights, Terms, Timing};
 
-use super::Binder;
 use super::scope::Scope;
+use super::{Binder, days};
 use crate::error::{Ours, Point, wrong};
-use crate::inputs::Request;
+use crate::inputs::{FileTable, Request};
 use crate::plan::{Site, Watermarked, What};
-use crate::source::{Clock, Declared, Source};
+use crate::run::Times;
+use crate::source::{self, Clock, Declared, KnownTimes, Source};
 use crate::syntax::terms;
-use crate::types::{self, TIMESTAMP, is_calendar, is_text};
+use crate::types::{self, TIMESTAMP, is_calendar, is_text, is_zoned};
 
 const OPTIONS: &str = "key, known, event, delay, timezone, deleted, max_diff, static and format";
 
@@ -177,12 +178,13 @@ impl Binder<'_> {
         mut request: Request,
         mut times: Option<Declared>,
     ) -> Result<Source> {
-        if let Some(Declared { known, event, deleted, .. }) = &times {
+        if let Some(Declared { known, event, deleted, zone, .. }) = &times {
             request
                 .options
                 .expected
                 .extend([known].into_iter().chain(event).chain(deleted).cloned());
             request.known = Some(known.clone());
+            request.zone = *zone;
         }
         let plan = self.scan_file(request.clone())?.0;
         let in_file = |error: Error| {
@@ -219,10 +221,11 @@ impl Binder<'_> {
     ) -> Result<LogicalPlan> {
         let mut plan = self.scan_file(source.request.clone())?.0;
         if let Some(declared) = &source.times {
-            let (known, data_type) = column(&plan, &declared.known)?;
+            let (known, _) = column(&plan, &declared.known)?;
             check_types(&plan, declared)?;
             if let Some(cut) = &self.state.environment.cut {
-                let usable = declared.usable((known, &data_type), &cut.clock)?;
+                let usable =
+                    declared.usable(known, &KnownTimes::of(&plan, declared), &cut.clock)?;
                 plan = filtered(plan, usable.lt_eq(lit(cut.time.clone())))?;
             }
         }
@@ -241,10 +244,10 @@ impl Binder<'_> {
         Ok(Site::plan(plan, what, self.quote(span)))
     }
 
-    /// For each key and event, the last version that was usable at `time`.
+    /// The rows that were usable at `time`, less those that a later version or a deletion had replaced.
     pub fn snapshot(
         &mut self,
-        plan: LogicalPlan,
+        mut plan: LogicalPlan,
         time: &ast::Expr,
         span: sqlparser::tokenizer::Span,
     ) -> Result<LogicalPlan> {
@@ -260,10 +263,32 @@ impl Binder<'_> {
         let Some(declared @ Declared { key, known, event, deleted, .. }) = &source.times else {
             return Ok(plan);
         };
-        let (clock, (column, data_type)) =
-            (Clock::new(at.data_type(), None), column(&plan, known)?);
-        declared.check_comparable(&source.name, &data_type, &clock)?;
-        let plan = filtered(plan, declared.usable((column, &data_type), &clock)?.lt_eq(lit(at)))?;
+        let mut clock = Clock::new(at.data_type(), None);
+        let (column, times) = (column(&plan, known)?.0, KnownTimes::of(&plan, declared));
+        if is_zoned(&clock.data_type) && !is_zoned(&times.data_type) {
+            let scope = Scope::empty()?;
+            clock.is_present =
+                days::is_present(&scope.plan, &self.expression(time.clone(), &scope)?);
+        }
+        declared.check_comparable(&source.name, &times, &clock)?;
+        let is_usable = declared.usable(column.clone(), &times, &clock)?.lt_eq(lit(at.clone()));
+        if !clock.is_days && declared.delay.is_none() {
+            plan = source::waited_for(plan, FileTable::known)?;
+        }
+        let usable = filtered(plan.clone(), is_usable)?;
+        let terms = Terms { wait: declared.wait(&times, &clock), ..Terms::default() };
+        let timing = Timing::declared((&clock.data_type, &times.data_type, None), terms, true)?;
+        // The first look nearly always ends at the first row. The second is at that very day.
+        if self.may_be_days(&plan, &column, &timing, &at)?
+            && self.may_be_days(&usable, &column, &timing, &at)?
+        {
+            let known = format!("{}.{known}", source.name);
+            let error = Error::new(ErrorKind::Usage, Midnights::complaint(&known, "the snapshot"));
+            return Err(error.help(
+                "if they are dates, declare delay = '1d' to use each once its day has ended; \
+                 if the rows were known at midnight, declare delay = '0s'",
+            ));
+        }
 
         let quoted = |name: &String| Ident::with_quote('"', name).to_string();
         let over = |event: Option<&String>| {
@@ -276,8 +301,9 @@ impl Binder<'_> {
             format!("{partition} ORDER BY {}", quoted(known))
         };
         let mut tests = Vec::new();
-        if !key.is_empty() || event.is_some() {
-            tests.push(format!("lead(1) OVER ({}) IS NULL", over(event.as_ref().or(Some(known)))));
+        // With no event, each row is a fact of its own, even beside another of the same instant.
+        if event.is_some() {
+            tests.push(format!("lead(1) OVER ({}) IS NULL", over(event.as_ref())));
         }
         if let Some(deleted) = deleted {
             tests.push(format!(
@@ -287,8 +313,29 @@ impl Binder<'_> {
             ));
         }
         let qualify = (!tests.is_empty()).then(|| terms::expr(&tests.join(" AND ")));
-        let plan = self.select(Select { qualify, ..terms::star() }, &Scope::of(plan), None)?;
-        Ok(self.sited(plan, What::Snapshot, span.union(&time.span())))
+        let plan = self.select(Select { qualify, ..terms::star() }, &Scope::of(usable), None)?;
+        Ok(Site::plan(plan, What::Snapshot, self.quote(span.union(&time.span()))))
+    }
+
+    /// Whether the known times of `rows` are all midnights, and `at` is a time of day among them.
+    fn may_be_days(
+        &self,
+        rows: &LogicalPlan,
+        known: &Expr,
+        timing: &Timing,
+        at: &ScalarValue,
+    ) -> Result<bool> {
+        let environment = &self.state.environment;
+        if !timing.may_be_days || environment.cut.is_some() || environment.inputs.is_live() {
+            return Ok(false);
+        }
+        let (at, _) = timing.at.ticks::<i128>(&at.to_array().ours()?, 0, &|fault| fault.error)?;
+        let midnights = Midnights::default();
+        midnights.see_at(&timing.at, &at, None);
+        if midnights.has_times_of_day() {
+            Times::watch_known(rows, known, timing, &midnights, &environment.engine.pool)?;
+        }
+        Ok(midnights.is_ambiguous())
     }
 
     /// The value of a constant time, which may be written as text.
@@ -316,11 +363,6 @@ impl Binder<'_> {
 
 fn filtered(plan: LogicalPlan, test: Expr) -> Result<LogicalPlan> {
     LogicalPlanBuilder::from(plan).filter(test).and_then(LogicalPlanBuilder::build).ours()
-}
-
-/// Whether the row in this column is a deletion.
-pub fn is_deletion(deleted: Expr, schema: &datafusion_common::DFSchema) -> Result<Expr> {
-    Ok(deleted.cast_to(&DataType::Boolean, schema).ours()?.is_true())
 }
 
 pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
@@ -360,7 +402,8 @@ pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
         }
     }
     let at = Clock::new(if known == DataType::Date32 { TIMESTAMP } else { known.clone() }, None);
-    let terms = Terms { wait: declared.wait(&known, &at), ..Terms::default() };
+    let terms =
+        Terms { wait: declared.wait(&KnownTimes::new(known.clone()), &at), ..Terms::default() };
     let has_units = matches!(declared.delay, Some(thence_kernels::Span::Calendar { .. }));
     if known.is_numeric() && (has_units || declared.zone.is_some()) {
         let help = format!(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use datafusion_common::{ScalarValue, TableReference};
-use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource, cast};
+use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource};
 use sqlparser::ast::{self, BinaryOperator, FunctionArg, FunctionArgExpr, Ident, Spanned};
 use sqlparser::tokenizer::Span;
 use thence_files::input::{Format, find_column, fold_name, separator};
@@ -23,6 +23,7 @@ use crate::inputs::Request;
 use crate::limits::NESTING;
 use crate::plan::{self, Series, Site, What};
 use crate::run::{self, lock};
+use crate::source::Placement;
 use crate::syntax::{Quote, terms};
 
 /// An argument's name, if it has one, and its value.
@@ -145,6 +146,7 @@ impl Binder<'_> {
         let file_name = Path::new(&request.path).file_name().unwrap_or_default().to_string_lossy();
         let stem = file_name.split('.').find(|part| !part.is_empty()).unwrap_or("file").to_owned();
         let (types, declared) = (request.types.clone(), request.options.declared.clone());
+        let placement = Placement { zone: request.zone, ends_days: false };
         let plan =
             scan(&stem, Arc::new(environment.inputs.open(request, &environment.engine.pool)?))?;
         let names: Vec<&str> =
@@ -153,7 +155,9 @@ impl Binder<'_> {
             plan.schema().columns().into_iter().map(Expr::Column).collect();
         for (name, data_type) in &types {
             let place = find_column(&names, name)?;
-            columns[place] = cast(columns[place].clone(), data_type.clone()).alias(names[place]);
+            let from = plan.schema().field(place).data_type();
+            columns[place] =
+                placement.cast(columns[place].clone(), from, data_type).alias(names[place]);
         }
         if !declared.is_empty() {
             let named = |name: &String| {

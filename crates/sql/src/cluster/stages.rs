@@ -155,7 +155,7 @@ fn reads(plan: &LogicalPlan) -> u64 {
         .map(|own| own.rows)
         .or(Snapshot::of(scan).map(|own| own.manifest.all().map(|own| own.rows).sum()));
     let bytes = source::<FileTable>(scan)
-        .map(|own| own.table.size(&columns))
+        .map(|file| file.table.size(&file.table_columns(&columns)))
         .map(|own| own.bytes.max(own.rows));
     bytes.unwrap_or(rows.unwrap_or(0).saturating_mul(8 * columns.len().max(1) as u64))
 }

@@ -32,7 +32,8 @@ impl Usable {
         let (Timing { rule, known: clock, lag, .. }, blame) = (&*self.timing, |f: Fault| f.error);
         let Axis::Calendar { unit, .. } = rule.axis else { unreachable!("both types are times") };
         let known = clock.ticks::<i128>(array, 0, &blame)?;
-        let zone = self.wait.zones.filter(|_| !is_zoned(&self.returns)).map(|[left, _]| left);
+        let zone =
+            self.wait.instant_zones().filter(|_| !is_zoned(&self.returns)).map(|[left, _]| left);
         let most = if self.returns == DataType::Date32 { i32::MAX.into() } else { i64::MAX };
         let (tick, most) = (i128::from(tick(&self.returns)), i128::from(most));
         let rounded = |&usable: &i128| {

@@ -71,6 +71,14 @@ impl AsOf {
         Ok(fenced(Self { schema: side_by_side(&self.inputs).ours()?, ..self }))
     }
 
+    /// The left time as the query has it, which is never before the one that the join reads.
+    pub fn written_at(&self) -> &Expr {
+        match &self.at {
+            Expr::ScalarFunction(call) if call.name() == super::DAY_START => &call.args[0],
+            at => at,
+        }
+    }
+
     fn exprs_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         let keys = self.keys.iter_mut().flat_map(|key| [&mut key.left, &mut key.right]);
         let times = [&mut self.at, &mut self.known].into_iter().chain(&mut self.events);
@@ -113,9 +121,12 @@ impl UserDefinedLogicalNodeCore for AsOf {
     }
 
     fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Terms { direction, strict, within, max_age, wait } = self.terms;
-        let (at, known, or_equal) =
-            (self.at.schema_name(), self.known.schema_name(), if strict { "" } else { "=" });
+        let Terms { direction, strict, within, max_age, wait, .. } = self.terms;
+        let (at, known, or_equal) = (
+            self.written_at().schema_name(),
+            self.known.schema_name(),
+            if strict { "" } else { "=" },
+        );
         write!(f, "ASOF {} join: ", if self.is_inner { "inner" } else { "left" })?;
         self.keys.iter().try_for_each(|key| write!(f, "{key} AND "))?;
         match direction {

@@ -9,6 +9,8 @@ mod frames;
 mod lineage;
 mod membership;
 mod positional;
+pub mod provenance;
+mod roles;
 mod site;
 mod sources;
 mod strictness;
@@ -37,10 +39,12 @@ pub use self::coercion::{as_decimal, coerce_term, unify};
 pub use self::dependent::is_lateral;
 pub use self::lineage::{Lineage, Origin};
 pub use self::positional::Positional;
+pub use self::roles::{Needed, Roles};
 pub use self::site::{Mark, Site, What};
 pub use self::sources::{Series, WorkTable};
 pub use self::watermarked::{Triggered, Triggers, WATERMARK, Watermarked};
 use crate::error::Ours;
+pub use crate::source::{DAY_START, KnownTimes};
 use crate::types;
 
 pub static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {

@@ -2,8 +2,10 @@
 //!
 //! Those strategies may read a side twice. A side that is not cheap to read again is spooled.
 
-use std::sync::OnceLock;
+mod findings;
+
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::{Array, AsArray, BooleanArray};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
@@ -15,6 +17,7 @@ use thence_join::{
 };
 use thence_kernels::{Keys, Tick};
 
+pub use self::findings::{Findings, Progress, Watch};
 use super::batch::Column;
 use super::expression::exactly;
 use super::keys::KeyColumns;
@@ -26,6 +29,7 @@ use super::{Batch, Cx, Job, Node};
 pub type Typed = (usize, DataType);
 
 /// The columns that say which rows can match, and when.
+#[derive(Clone)]
 pub struct Times {
     pub terms: Terms,
     pub at: Typed,
@@ -35,6 +39,7 @@ pub struct Times {
     pub gate: Option<usize>,
     /// For each side, the keys that are floats, in which NaN matches nothing.
     pub floats: [Vec<usize>; 2],
+    pub(super) findings: Arc<Findings>,
 }
 
 type Valid = Option<NullBuffer>;
@@ -71,6 +76,10 @@ impl Times {
         left: &Batch<'_>,
     ) -> Result<(ScalarBuffer<T>, Valid)> {
         let (at, mut valid) = ticks(&timing.at, left, self.at.0)?;
+        if timing.may_be_days {
+            self.findings.midnights.see_at(&timing.at, &at, valid.as_ref());
+            self.findings.check_stream()?;
+        }
         if let Some(gate) = self.gate {
             let gate = exactly(&left.array(gate)?, &DataType::Boolean)?;
             valid = NullBuffer::union(
@@ -91,6 +100,9 @@ impl Times {
         let known = timing.known.ticks::<T>(&array, 0, &blame)?;
         let usable = timing.lag.usable((&timing.known, &array), &known, &blame)?;
         let (known, timed) = known;
+        if timing.may_be_days {
+            self.findings.midnights.see_known(&timing.known, &known, timed.as_ref());
+        }
         let event = timing
             .event
             .as_ref()
@@ -185,6 +197,10 @@ impl<'a> Sides<'a> for Inputs<'a> {
         let (keys, valid) = self.keys(1, right, valid)?;
         self.schema.part(keys, right.arrays(self.join.payload.iter().copied())?, times, valid)
     }
+
+    fn note_tie(&self) {
+        self.join.times.findings.has_tie.store(true, Ordering::Relaxed);
+    }
 }
 
 impl AsOf {
@@ -232,6 +248,8 @@ impl Operator for AsOf {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let Cx { workers, job, coarse } = cx;
         let timing = self.times.timing(job.wide)?;
+        // A merge that was given up may have seen ties among rows that did not win in the end.
+        self.times.findings.has_tie.store(false, Ordering::Relaxed);
         let (rule, schema) = (timing.rule, self.right_schema(&node.inputs[1], &timing, job.wide));
         let inputs = Inputs {
             join: self,
@@ -256,6 +274,7 @@ impl Operator for AsOf {
             true => matcher.matches::<i128>((first, job.may_recant), workers)?,
         };
         node.say(&format!("{strategy:?}").to_lowercase());
+        self.times.findings.is_merging.store(strategy == Strategy::Merge, Ordering::Relaxed);
         if strategy == Strategy::Merge {
             // An earlier scan that stopped short stays in doubt.
             let mut is_sure = !self.is_merging.swap(true, Ordering::Relaxed);

@@ -1,15 +1,17 @@
 //! The leaves of a plan: files, series and literal rows. Each gives its rows in input order.
 
+mod cells;
+
 use std::sync::{Arc, Mutex};
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, NullArray, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use thence_files::input::{Part, PartSize, Size, Slice};
 use thence_files::output::Compression;
-use thence_files::text::{Misread, Spelling, convert, trim};
-use thence_files::{Error, Fault, Resources, Result, ready, then};
+use thence_files::{Resources, Result, ready, then};
 
+use self::cells::{typed, with_days_ended};
 use super::batch::{Column, Lineage};
 use super::node::{Batches, Operator, Output};
 use super::{Batch, Cx, Node, Rejected, lock};
@@ -21,7 +23,10 @@ pub const BATCH_ROWS: usize = 1 << 16;
 
 pub struct Scan {
     file: FileTable,
+    /// Places among the file's readings.
     columns: Vec<usize>,
+    /// The table's columns that those read.
+    scanned: Vec<usize>,
     part_bytes: usize,
 }
 
@@ -34,23 +39,24 @@ impl Scan {
         copies: Option<Option<Compression>>,
     ) -> Result<Node> {
         file.check_settled(&columns)?;
-        let scan =
-            Self { file, columns, part_bytes: resources.part_bytes.min(resources.memory / 12) };
-        let Self { file: FileTable { table, columns: readings, .. }, columns, .. } = &scan;
+        let scanned = file.table_columns(&columns);
+        let part_bytes = resources.part_bytes.min(resources.memory / 12);
+        let scan = Self { file, columns, scanned, part_bytes };
+        let Self { file: FileTable { table, columns: readings, .. }, columns, scanned, .. } = &scan;
         let copyable = copies
             .filter(|_| scan.file.share.is_none())
-            .map(|codec| table.copyable(columns, (columns, scan.part_size(true)), codec));
+            .map(|codec| table.copyable(scanned, (scanned, scan.part_size(true)), codec));
         let output = |(place, &column): (usize, &usize)| {
-            let origin =
-                readings[column].spelling.is_none().then(|| table.columns()[column].clone());
+            let Reading { column, data_type, spelling, .. } = &readings[column];
+            let origin = spelling.is_none().then(|| table.columns()[*column].clone());
             let is_copyable = origin.is_some() && copyable.as_ref().is_some_and(|all| all[place]);
-            Output { data_type: readings[column].data_type.clone(), origin, is_copyable }
+            Output { data_type: data_type.clone(), origin, is_copyable }
         };
         let outputs = columns.iter().enumerate().map(output).collect();
         let names: Vec<&str> =
-            columns.iter().map(|&column| table.columns()[column].name()).collect();
+            scanned.iter().map(|&column| table.columns()[column].name()).collect();
         let (label, size) =
-            (format!("Scan {}: {}", table.name(), names.join(", ")), table.size(columns));
+            (format!("Scan {}: {}", table.name(), names.join(", ")), table.size(scanned));
         let tasks = scan.file.share.map_or(1, |own| own.count as u64);
         let size = Size { rows: size.rows.div_ceil(tasks), bytes: size.bytes.div_ceil(tasks) };
         let notices =
@@ -85,57 +91,36 @@ pub fn read_part<'a>(
         lineage: Some(Lineage { part: part.clone(), rows: None }),
     };
     for (place, &(column, reading)) in columns.iter().enumerate() {
-        let work = |batch: &Batch<'a>| typed(&batch.array(place)?, reading);
-        let array = match reading.spelling {
-            None => continue,
+        if reading.spelling.is_none() {
+            continue;
+        }
+        // Times that have been parsed for the query need not be parsed again for a table.
+        let is_parsed = |(other, first): &(usize, &Reading)| {
+            *other == column && first.data_type == reading.data_type && !first.ends_days
+        };
+        let parsed =
+            reading.ends_days.then(|| columns[..place].iter().position(is_parsed)).flatten();
+        let work = |batch: &Batch<'a>| match parsed {
+            Some(parsed) => {
+                let cells = cast(&batch.array(place)?, &DataType::Utf8)?;
+                with_days_ended(batch.array(parsed)?, cells.as_string(), reading)
+            }
+            None => typed(&batch.array(place)?, reading),
+        };
+        let array = match reading.rests_on_sample() {
             // A guess that fails is not the row's fault.
-            Some(_) if reading.is_guess => work(&batch)?,
-            Some(_) => batch.attempt(aside, work, |error, _| error.in_column(part.name(column)))?,
+            true => work(&batch)?,
+            false => batch.attempt(aside, work, |error, _| error.in_column(part.name(column)))?,
         };
         batch.columns[place] = Column::Array(array);
     }
     Ok(batch)
 }
 
-/// Times of which some may have a zone, and some none.
-fn in_utc(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result<ArrayRef, Fault> {
-    let DataType::Timestamp(unit, zone) = to else { return convert(cells, to, spelling) };
-    let other = DataType::Timestamp(*unit, zone.is_none().then(|| "UTC".into()));
-    let failure = |cause| Fault { row: 0, error: Error::from(cause) };
-    convert(cells, to, spelling).or_else(|fault| match convert(cells, &other, spelling) {
-        Ok(times) => cast(&times, to).map_err(failure),
-        Err(_) if cells.len() == 1 => Err(fault),
-        Err(_) => {
-            let middle = cells.len() / 2;
-            let (first, second) = (
-                in_utc(&cells.slice(0, middle), to, spelling)?,
-                in_utc(&cells.slice(middle, cells.len() - middle), to, spelling)?,
-            );
-            arrow::compute::concat(&[&first, &second]).map_err(failure)
-        }
-    })
-}
-
-fn typed(cells: &ArrayRef, reading: &Reading) -> Result<ArrayRef> {
-    let cells = cast(cells, &DataType::Utf8)?;
-    let cells = cells.as_string::<i32>();
-    let converted = match reading.data_type {
-        DataType::Null => match cells.iter().flatten().find(|cell| !trim(cell).is_empty()) {
-            Some(cell) => Err(Misread::Misfit.fault(0, cell)),
-            None => Ok(Arc::new(NullArray::new(cells.len())) as ArrayRef),
-        },
-        _ if reading.is_lenient => {
-            in_utc(cells, &reading.data_type, reading.spelling.unwrap_or_default())
-        }
-        _ => convert(cells, &reading.data_type, reading.spelling.unwrap_or_default()),
-    };
-    converted.map_err(|fault| -> Error { fault.error })
-}
-
 impl Operator for Scan {
     fn scan<'s, 'a>(&'a self, _: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let (table, job) = (&self.file.table, cx.job);
-        let slices = table.scan_share(&self.columns, self.part_size(cx.coarse), self.file.share);
+        let slices = table.scan_share(&self.scanned, self.part_size(cx.coarse), self.file.share);
         let first = self.file.share.map_or(0, |own| own.index << 32);
         let numbered = (first..).zip(slices).map(|(index, slice)| Ok((index, slice?)));
         Ok(then(ready(numbered), move |(index, slice): (usize, Slice<'a>)| {
@@ -147,11 +132,9 @@ impl Operator for Scan {
                     .insert(index, part.tally());
             }
             job.progress.advance(part.rows());
-            read_part(
-                part,
-                &self.columns.iter().map(|&own| (own, &self.file.columns[own])).collect::<Vec<_>>(),
-                job.aside(),
-            )
+            let readings = self.columns.iter().map(|&column| &self.file.columns[column]);
+            let columns: Vec<_> = readings.map(|reading| (reading.column, reading)).collect();
+            read_part(part, &columns, job.aside())
         }))
     }
 }

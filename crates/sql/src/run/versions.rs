@@ -4,6 +4,8 @@
 //! Each left row tries its best candidate, then the next two, the next four and so on, so that the
 //! condition is computed on many pairs at once and rarely on many more than it must be.
 
+use std::sync::atomic::Ordering;
+
 use arrow::array::{ArrayRef, AsArray};
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::SortOptions;
@@ -16,6 +18,8 @@ use super::join_table::Pairs;
 use super::scan::BATCH_ROWS;
 use super::{Batch, Job};
 use crate::order::comparable;
+
+const MAX_TWINS_TRIED: usize = 2;
 
 pub struct Versions {
     pub times: Times,
@@ -110,6 +114,41 @@ impl Versions {
             open.retain(|(row, _)| chosen[*row as usize].is_none());
             tries = (2 * tries).min(2 * BATCH_ROWS / open.len().max(1)).max(1);
         }
-        Ok((0u32..).zip(chosen).filter_map(|(row, choice)| Some((row, choice??))).unzip())
+        let chosen = (0u32..).zip(chosen).filter_map(|(row, choice)| Some((row, choice??))).unzip();
+        self.look_for_tie(history, &chosen, passes);
+        Ok(chosen)
+    }
+
+    /// Notes whether a left row could as well have had an earlier twin of its choice.
+    fn look_for_tie(
+        &self,
+        history: &History<i128>,
+        chosen: &Pairs,
+        passes: impl Fn(&Pairs) -> Result<Option<Vec<bool>>>,
+    ) {
+        let twins_of = |(left, right): &Pairs| -> Pairs {
+            left.iter()
+                .zip(right)
+                .filter_map(|(&left, &right)| Some((left, history.twin(right)?)))
+                .unzip()
+        };
+        let has_tie = &self.times.findings.has_tie;
+        if has_tie.load(Ordering::Relaxed) {
+            return;
+        }
+        let mut twins = twins_of(chosen);
+        // A condition may turn down any number of twins, and a note is not worth trying them all.
+        for _ in 0..MAX_TWINS_TRIED {
+            if twins.0.is_empty() {
+                break;
+            }
+            // A twin that was never a candidate may be one on which the condition fails.
+            if passes(&twins).is_ok_and(|passes| passes.is_none_or(|passes| passes.contains(&true)))
+            {
+                has_tie.store(true, Ordering::Relaxed);
+                break;
+            }
+            twins = twins_of(&twins);
+        }
     }
 }

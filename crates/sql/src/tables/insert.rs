@@ -6,14 +6,16 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 use datafusion_common::ScalarValue;
-use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, lit};
+use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit};
 use sqlparser::ast::{Ident, Spanned};
 use thence_files::{ErrorKind, Result, batch_bytes};
 use thence_store::{Change, Drafts, Label, Manifest, Mark, Segment, Table, Task, Tier};
 
+use super::rereading::{self, Target};
 use super::{Keeper, Snapshot};
 use crate::bind::{self, Environment};
 use crate::error::{Ours, Point, wrong};
+use crate::source::Placement;
 use crate::syntax::tables::Insert;
 use crate::{Outcome, functions, plan, run, types};
 
@@ -161,6 +163,19 @@ impl Loader {
             return Err(error.help("list the columns after the table's name, or write BY NAME"));
         }
 
+        let settings = &shape.layout.settings;
+        let placement = |column: usize| Placement {
+            zone: settings.zone,
+            // A delay says when a day's rows are known, and counts from its start.
+            ends_days: Some(column) == settings.known && settings.delay.is_none(),
+        };
+        let filled = targets.iter().enumerate().map(|(column, &target)| Target {
+            column,
+            data_type: &shape.layout.fields[target].data_type,
+            placement: placement(target),
+        });
+        let (plan, values) = rereading::values(plan, &filled.collect::<Vec<_>>())?;
+
         let checked =
             |own: usize, value: Expr| match (Some(own) == time, definition.columns[own].not_null) {
                 (false, false) => value,
@@ -174,11 +189,14 @@ impl Loader {
                 &shape.layout.fields[own].data_type,
                 targets.iter().position(|target| *target == own),
             );
-            let from = place.map(|place| plan.schema().field(place).data_type());
-            if let Some(from) = from.filter(|from| {
-                !arrow::compute::can_cast_types(from, to)
-                    || (from.is_numeric() && types::is_calendar(to))
-            }) {
+            let value = place
+                .map(|place| values[place].clone())
+                .or(shape.defaults[own].clone())
+                .unwrap_or(lit(ScalarValue::Null));
+            let from = &value.get_type(plan.schema()).ours()?;
+            if !arrow::compute::can_cast_types(from, to)
+                || (from.is_numeric() && types::is_calendar(to))
+            {
                 let error = wrong(format!(
                     "the column {} is {}, and the query gives it {}",
                     shape.name(own),
@@ -187,11 +205,7 @@ impl Loader {
                 ));
                 return Err(error.help("check the order of the columns, or convert it, as from_epoch_millis does a count"));
             }
-            let value = place
-                .map(|place| Expr::Column(given[place].clone()))
-                .or(shape.defaults[own].clone())
-                .unwrap_or(lit(ScalarValue::Null));
-            Ok(checked(own, cast(value, to.clone())).alias(shape.name(own)))
+            Ok(checked(own, placement(own).cast(value, from, to)).alias(shape.name(own)))
         };
         let plain = shape.plain().map(column).collect::<Result<Vec<_>>>()?;
         let all = shape.derive(

@@ -9,6 +9,7 @@ mod database;
 mod insert;
 mod keeper;
 mod moving;
+mod rereading;
 mod shape;
 mod snapshot;
 mod statements;

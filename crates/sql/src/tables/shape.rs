@@ -122,10 +122,10 @@ impl Shape {
                 Ok(Derived { written, written_type, compiled })
             };
             let default = |text: &String| {
-                Ok(cast(
-                    bound(text, &Arc::new(DFSchema::empty()), true, environment)?.0,
-                    to.clone(),
-                ))
+                let (value, from) = bound(text, &Arc::new(DFSchema::empty()), true, environment)?;
+                // A time is cast as it is loaded, since that depends on the table's zone.
+                let is_time = types::is_calendar(&from) && types::is_calendar(&to);
+                Ok(if is_time { value } else { cast(value, to.clone()) })
             };
             derived.push(
                 column

@@ -83,18 +83,16 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
             let table = database
                 .store
                 .prepare(checked(definition, &stored, environment).point(name.span)?)?;
-            let fill = || {
+            let fill = || -> Result<Outcome> {
                 let loader = Loader::new(table.clone(), environment)?;
-                rows.map_or(Ok(Outcome::default()), |own| {
-                    loader.insert(
-                        loader.conform(
-                            crate::cluster::fetched(own.plan, &environment.engine)?,
-                            &[],
-                            false,
-                        )?,
-                        None,
-                    )
-                })
+                let Some(rows) = rows else { return Ok(Outcome::default()) };
+                // Executors know nothing of a table that is yet to be made, so they would guess its types.
+                let plan = match columns.is_empty() {
+                    true => crate::cluster::fetched(rows.plan, &environment.engine)?,
+                    false => rows.plan,
+                };
+                let outcome = loader.insert(loader.conform(plan, &[], false)?, None)?;
+                Ok(Outcome { notices: [rows.notices, outcome.notices].concat(), ..outcome })
             };
             outcome = fill().inspect_err(|_| _ = database.store.discard(&table.folder))?;
             let entry = Entry {

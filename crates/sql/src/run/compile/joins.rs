@@ -1,5 +1,7 @@
 //! Compiling joins of every kind.
 
+use std::sync::Arc;
+
 use arrow::datatypes::DataType;
 use datafusion_common::{DFSchema, NullEquality};
 use datafusion_expr::utils::{conjunction, split_conjunction_owned};
@@ -10,10 +12,11 @@ use super::{Compiler, texts, unsupported};
 use crate::error::Ours;
 use crate::plan::{self, KeyPair};
 use crate::run::Node;
-use crate::run::asof::{AsOf, Times};
+use crate::run::asof::{AsOf, Findings, Progress, Times, Watch};
 use crate::run::join::Join;
 use crate::run::keys::KeyColumns;
 use crate::run::node::Output;
+use crate::run::table::Narrowing;
 use crate::run::versions::Versions;
 
 /// A join's inputs, with columns added for it.
@@ -153,9 +156,19 @@ impl Compiler<'_> {
         });
         let (at, known, event) =
             (typed(0, left[0]), typed(1, right[0]), right.get(1).map(|&event| typed(1, event)));
-        let times =
-            Times { terms: join.terms, at, known, event, gate: left.get(1).copied(), floats };
-        let (own_keys, at) = (keys[0].clone(), left[0]);
+        let progress = [Progress::Batch, Progress::Whole, Progress::SoFar][self.feeds.len().min(2)];
+        let (findings, gate) = (Arc::new(Findings::new(join, progress)), left.get(1).copied());
+        let times = Times { terms: join.terms, at, known, event, gate, floats, findings };
+        let (left_keys, watched) = (keys[0].clone(), times.clone());
+        let finish = |node: Node| {
+            let node = self.narrowed(join, node, left_keys, left[0]);
+            if progress != Progress::Batch {
+                return node;
+            }
+            let is_narrowed = node.operator::<Narrowing>().is_some();
+            let skipped = is_narrowed.then(|| (join.inputs[1].clone(), join.known.clone()));
+            Watch::above(node, watched, skipped)
+        };
         let label = std::fmt::from_fn(|f| join.fmt_for_explain(f)).to_string();
 
         if self.keeps_versions
@@ -182,12 +195,7 @@ impl Compiler<'_> {
                 wanted,
                 loaded: Default::default(),
             };
-            return Ok(self.narrowed(
-                join,
-                Node::new(label, operator, inputs, outputs),
-                own_keys,
-                at,
-            ));
+            return Ok(finish(Node::new(label, operator, inputs, outputs)));
         }
         // The left columns pass through, and stay whole unless rows are dropped or spooled.
         let stays_whole = !join.is_inner && inputs[0].size.is_some();
@@ -205,6 +213,6 @@ impl Compiler<'_> {
             is_merging,
             must_not_merge,
         };
-        Ok(self.narrowed(join, Node::new(label, operator, inputs, outputs), own_keys, at))
+        Ok(finish(Node::new(label, operator, inputs, outputs)))
     }
 }

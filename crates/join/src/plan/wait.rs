@@ -1,0 +1,71 @@
+//! The next-day rule: a known *day* is usable once it has ended, in its own zone.
+//!
+//! ```text
+//! known            at                  usable
+//! Feb 8            Feb 8, 09:30        no     it may have been published that evening
+//! Feb 8            Feb 9, 00:00        yes
+//! Feb 8            Feb 8               yes    both days end together
+//! Feb 8, New York  Feb 8, Tokyo        no     Tokyo's day ends first
+//! ```
+//!
+//! The command, SQL, tables, streams, `check` and `audit` all ask [`Wait::between`].
+
+use thence_kernels::{Span, Zone};
+
+/// What a column's times say of the hour.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Precision {
+    /// Each is a day, with no hour.
+    Days,
+    /// Some are days, and the rest have an hour.
+    Mixed,
+    Hours,
+    /// They are plain numbers, or there are none.
+    Other,
+}
+
+/// When a right row becomes usable, by the left side's clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Wait {
+    pub delay: Option<Span>,
+    /// Whether a known day waits for the next. In a column of timestamps, the days are its midnights.
+    pub next_day: bool,
+    /// The zone of the left's times that have none, and of the right's.
+    pub zones: Option<[Zone; 2]>,
+    /// Whether both sides are days, in two zones. A right day then waits for the first left day
+    /// that ends no sooner.
+    pub days_in_two_zones: bool,
+}
+
+impl Wait {
+    /// A `delay` says when a day's rows are known, and so replaces the wait for the next day.
+    pub fn between(
+        at: Precision,
+        known: Precision,
+        delay: Option<Span>,
+        zones: Option<[Zone; 2]>,
+    ) -> Self {
+        use Precision::{Days, Hours, Other};
+        if at == Other || known == Other {
+            return Self { delay, ..Self::default() };
+        }
+        let are_days = at == Days && known == Days;
+        let zones = zones.filter(|[left, right]| !are_days || left != right);
+        Self {
+            delay,
+            next_day: known != Hours && at != Days && delay.is_none(),
+            zones,
+            days_in_two_zones: are_days && zones.is_some(),
+        }
+    }
+
+    /// The zones in which times with none become instants. Days stay days.
+    pub fn instant_zones(self) -> Option<[Zone; 2]> {
+        self.zones.filter(|_| !self.days_in_two_zones)
+    }
+
+    /// The same wait, for a query that has itself said when a day's rows are known.
+    pub fn without_day_rule(self) -> Self {
+        Self { delay: self.delay, zones: self.instant_zones(), ..Self::default() }
+    }
+}
