@@ -91,7 +91,9 @@ def join(
     Args:
         left, right: A path, a frame of pandas, Polars or pyarrow, or any Arrow C stream.
         at: The left column with each row's own time.
-        known: The right column with the time when each row became available.
+        known: The right column with the time when each row became available. Against times of
+            day, a date counts from the next day. If they are all midnights, as pandas makes of
+            dates, say which is meant: delay="1d" for dates, or delay="0s" for instants.
         by: Key columns that must be equal, or a dict from left names to right names.
         event: The right column with the time that each row is about. The default is `known`.
         strict: Require known < at.

@@ -19,7 +19,7 @@ pub fn lineage(result: &LogicalPlan, sources: Vec<Arc<Source>>) -> Lineage {
         let known = sources.iter().filter_map(|source| Some(&source.times.as_ref()?.known));
         let (source, column) =
             known.enumerate().find(|(_, known)| fold_name(known) == fold_name(name))?;
-        Some(Origin { source, column: column.clone(), is_mixed: false })
+        Some(Origin { source, column: column.clone() })
     };
     Lineage {
         columns: result.schema().fields().iter().map(|field| origin(field.name())).collect(),

@@ -147,11 +147,14 @@ impl Declarations {
         // Any other time of a declared source is not when its rows were known.
         let is_stated = days::is_shifted(right, known)
             || (routes.is_empty() && (days::is_cast_date(right, known) || is_all_declared(right)));
+        // Times that lack a zone to be compared in have a refusal of their own, which comes first.
+        let are_comparable =
+            wait.zones.is_some() || is_zoned(&clock.data_type) == is_zoned(&times.data_type);
         if !is_backward {
             wait = Wait { zones: wait.instant_zones(), ..Wait::default() };
         } else if is_stated {
             wait = wait.without_day_rule();
-        } else if wait.next_day && routes.is_empty() {
+        } else if wait.next_day && routes.is_empty() && are_comparable {
             return Err(undeclared_dates(time, &times.data_type));
         }
 

@@ -21,8 +21,6 @@ pub struct Origin {
     /// A place in [`Lineage::sources`].
     pub source: usize,
     pub column: String,
-    /// Whether a union has added values from somewhere else.
-    pub is_mixed: bool,
 }
 
 type Origins = Vec<Option<Origin>>;
@@ -79,7 +77,7 @@ impl Lineage {
             (_, Some(What::Source(source))) if source.times.is_some() => {
                 let place = self.sources.len();
                 self.sources.push(source.clone());
-                let origin = |column| Some(Origin { source: place, column, is_mixed: false });
+                let origin = |column| Some(Origin { source: place, column });
                 plan.schema().fields().iter().map(|field| origin(field.name().clone())).collect()
             }
             (LogicalPlan::Projection(own), _) => picked(&own.expr, own.input.schema()),
@@ -93,26 +91,13 @@ impl Lineage {
             (LogicalPlan::Unnest(own), _) => {
                 own.dependency_indices.iter().map(|&place| inputs[0][place].clone()).collect()
             }
-            (LogicalPlan::Union(_), _) => {
-                let mut first = inputs.remove(0);
-                for other in &inputs {
-                    first.iter_mut().zip(other).for_each(|(own, other)| self.mix(own, other));
-                }
-                first
-            }
+            // A union goes by its first side. See `provenance` for all of them.
+            (LogicalPlan::Union(_), _) => inputs.remove(0),
             (LogicalPlan::RecursiveQuery(_), _) => Vec::new(),
             // The rest give their inputs' columns side by side, or the first of those, or more.
             _ => inputs.concat(),
         };
         origins.resize(plan.schema().fields().len(), None);
         origins
-    }
-
-    fn mix(&self, own: &mut Option<Origin>, other: &Option<Origin>) {
-        let Some(own) = own else { return };
-        own.is_mixed |= !other.as_ref().is_some_and(|other| {
-            let is_same = Arc::ptr_eq(&self.sources[own.source], &self.sources[other.source]);
-            is_same && own.column == other.column && !other.is_mixed
-        });
     }
 }

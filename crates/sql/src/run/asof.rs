@@ -17,7 +17,7 @@ use thence_join::{
 };
 use thence_kernels::{Keys, Tick};
 
-pub use self::findings::{Findings, Progress, Watch};
+pub use self::findings::{Coverage, Findings, Watch};
 use super::batch::Column;
 use super::expression::exactly;
 use super::keys::KeyColumns;

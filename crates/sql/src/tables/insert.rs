@@ -184,14 +184,14 @@ impl Loader {
                         .call(vec![value])
                 }
             };
-        let column = |own: usize| {
+        let column = |index: usize| {
             let (to, place) = (
-                &shape.layout.fields[own].data_type,
-                targets.iter().position(|target| *target == own),
+                &shape.layout.fields[index].data_type,
+                targets.iter().position(|target| *target == index),
             );
             let value = place
                 .map(|place| values[place].clone())
-                .or(shape.defaults[own].clone())
+                .or(shape.defaults[index].clone())
                 .unwrap_or(lit(ScalarValue::Null));
             let from = &value.get_type(plan.schema()).ours()?;
             if !arrow::compute::can_cast_types(from, to)
@@ -199,13 +199,13 @@ impl Loader {
             {
                 let error = wrong(format!(
                     "the column {} is {}, and the query gives it {}",
-                    shape.name(own),
+                    shape.name(index),
                     types::name(to),
                     types::name(from)
                 ));
                 return Err(error.help("check the order of the columns, or convert it, as from_epoch_millis does a count"));
             }
-            Ok(checked(own, placement(own).cast(value, from, to)).alias(shape.name(own)))
+            Ok(checked(index, placement(index).cast(value, from, to)).alias(shape.name(index)))
         };
         let plain = shape.plain().map(column).collect::<Result<Vec<_>>>()?;
         let all = shape.derive(

@@ -15,7 +15,7 @@ use crate::run::{self, Cx, Engine, Node};
 
 /// How much of the right side a join has read by the time that it matches a left row.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Progress {
+pub enum Coverage {
     /// It depends on the strategy, so [`Watch`] decides when to judge.
     Batch,
     /// A stream is joined to a static table.
@@ -29,25 +29,25 @@ pub struct Findings {
     pub has_tie: AtomicBool,
     /// Whether left rows are matched before all the right rows have been read.
     pub is_merging: AtomicBool,
-    progress: Progress,
+    coverage: Coverage,
     /// The known time and the left time, as the query has them.
     names: [String; 2],
 }
 
 impl Findings {
-    pub fn new(join: &plan::AsOf, progress: Progress) -> Self {
+    pub fn new(join: &plan::AsOf, coverage: Coverage) -> Self {
         let names = [&join.known, join.written_at()].map(|time| time.schema_name().to_string());
         let (midnights, has_tie, is_merging) = Default::default();
-        Self { midnights, has_tie, is_merging, progress, names }
+        Self { midnights, has_tie, is_merging, coverage, names }
     }
 
     /// A stream has no end to wait for, so it is judged as each left row is matched.
     pub fn check_stream(&self) -> Result<()> {
-        let is_due = match self.progress {
-            Progress::Batch => false,
-            Progress::Whole => true,
+        let is_due = match self.coverage {
+            Coverage::Batch => false,
+            Coverage::Whole => true,
             // Any stream that starts at midnight has only midnights at first.
-            Progress::SoFar => !self.midnights.is_settled() && self.midnights.spans_days(),
+            Coverage::SoFar => !self.midnights.is_settled() && self.midnights.spans_days(),
         };
         if is_due && self.midnights.is_ambiguous() { Err(self.refusal()) } else { Ok(()) }
     }

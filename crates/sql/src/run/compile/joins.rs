@@ -12,7 +12,7 @@ use super::{Compiler, texts, unsupported};
 use crate::error::Ours;
 use crate::plan::{self, KeyPair};
 use crate::run::Node;
-use crate::run::asof::{AsOf, Findings, Progress, Times, Watch};
+use crate::run::asof::{AsOf, Coverage, Findings, Times, Watch};
 use crate::run::join::Join;
 use crate::run::keys::KeyColumns;
 use crate::run::node::Output;
@@ -156,13 +156,13 @@ impl Compiler<'_> {
         });
         let (at, known, event) =
             (typed(0, left[0]), typed(1, right[0]), right.get(1).map(|&event| typed(1, event)));
-        let progress = [Progress::Batch, Progress::Whole, Progress::SoFar][self.feeds.len().min(2)];
-        let (findings, gate) = (Arc::new(Findings::new(join, progress)), left.get(1).copied());
+        let coverage = [Coverage::Batch, Coverage::Whole, Coverage::SoFar][self.feeds.len().min(2)];
+        let (findings, gate) = (Arc::new(Findings::new(join, coverage)), left.get(1).copied());
         let times = Times { terms: join.terms, at, known, event, gate, floats, findings };
         let (left_keys, watched) = (keys[0].clone(), times.clone());
         let finish = |node: Node| {
             let node = self.narrowed(join, node, left_keys, left[0]);
-            if progress != Progress::Batch {
+            if coverage != Coverage::Batch {
                 return node;
             }
             let is_narrowed = node.operator::<Narrowing>().is_some();
