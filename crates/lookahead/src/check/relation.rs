@@ -222,6 +222,7 @@ impl Prover<'_> {
             self.failure.get_or_insert(error);
         }
         let wait = declared.local_wait(&times, &clock).unwrap_or(declared.wait(&times, &clock));
+        self.terms.add_known_time(row.columns[place].point.term);
         let point = self.terms.usable_from((row.columns[place].point, data_type), wait);
         // Days in two zones are compared by the result's calendar, and never as instants.
         self.sources.push((source.clone(), Wait { zones: wait.instant_zones(), ..wait }));

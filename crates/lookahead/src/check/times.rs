@@ -62,9 +62,6 @@ impl Terms {
     /// When a row that is known at `known` has finished waiting.
     pub fn waited(&mut self, (known, data_type): (Point, &DataType), wait: Wait) -> Point {
         let zone = wait.zones.map(|[_, right]| right);
-        if known.offset == 0 && *self.shape(known.term) == Shape::Fresh {
-            self.add_known_time(known.term);
-        }
         let known = known.plus(if wait.next_day { ONE_DAY } else { 0 });
         let place = zone.filter(|_| !is_zoned(data_type));
         let known = place.map_or(known, |zone| self.instant(known, zone, Reading::Later));
