@@ -164,10 +164,11 @@ impl Prover<'_> {
         returns: &DataType,
     ) -> Option<Point> {
         let wait = call.func.inner().downcast_ref::<Usable>()?.wait;
-        let waited = self.terms.waited((known.point, &known.data_type), wait);
+        let waited = self.terms.usable_from((known.point, &known.data_type), wait);
         let shape = Shape::Call(format!("usable {wait:?} as {returns}"), vec![known.point]);
         Some(self.terms.derive(shape, grain(returns)?, |terms, usable| {
-            let instant = terms.in_zone((usable, returns), wait.zones.map(|[left, _]| left));
+            let instant =
+                terms.in_zone((usable, returns), wait.instant_zones().map(|[left, _]| left));
             terms.law(waited, instant, Nulls::Together);
         }))
     }
