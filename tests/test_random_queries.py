@@ -182,7 +182,8 @@ def correlated(rng):
 
 def asof(rng):
     """DuckDB's side is the rule itself: all the candidates, ranked."""
-    at, known = rng.choice([("l.t", "r.t"), ("l.d", "r.d"), ("l.t", "r.d"), ("l.id", "r.x * 40")])
+    times = [("l.t", "r.t"), ("l.d", "r.d"), ("l.t", "r.d::TIMESTAMP"), ("l.id", "r.x * 40")]
+    at, known = rng.choice(times)
     sign = rng.choice([">=", ">=", ">", "<=", "<", "nearest"])
     on = keys(rng, [0, 1, 1, 2]) + extra(rng) + ["l.n + r.n <> 3"] * (rng.random() < 0.3)
     events = rng.choice([[], ["r.n"], ["r.d", "r.s"]]) if sign[0] == ">" else []

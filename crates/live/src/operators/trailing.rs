@@ -5,13 +5,13 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat, take, take_record_batch};
 use arrow::datatypes::Int64Type;
 use thence_files::{Result, batch_bytes};
 use thence_sql::order::comparable;
 use thence_sql::run::{
-    Batch, Carry, Group, Groups, Piecewise, Sorted, Window, WindowCall, as_expected,
+    Batch, Carry, Group, Groups, Piecewise, Sorted, Window, WindowCall, as_expected, exactly, ticks,
 };
 
 use super::resumable;
@@ -73,12 +73,10 @@ impl Tail {
         let kept: Vec<usize> = match reach {
             Reach::Count { is_dense } => {
                 let before = self.carry.count as i64;
-                let counts = values
-                    .as_primitive::<Int64Type>()
-                    .unary::<_, Int64Type>(|count| count + before);
+                let counts = ticks(&values)?.unary::<_, Int64Type>(|count| count + before);
                 self.carry.count =
                     if is_dense { counts.value(count - 1) } else { before + count as i64 } as usize;
-                return Ok(Arc::new(counts));
+                return exactly(&(Arc::new(counts) as ArrayRef), &call.data_type);
             }
             Reach::Back(most) => {
                 let mut candidates = candidates()?;

@@ -128,6 +128,7 @@ impl Binder<'_> {
         }
         let span = values.span();
         let plan = self.context.plan(terms::derived(terms::query(SetExpr::Values(values)), None));
+        let plan = plan.and_then(crate::plan::unify_values);
         renamed(plan.ours().point(span)?, (0..).map(|column| format!("col{column}")))
     }
 }

@@ -9,7 +9,9 @@ use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, Result, ScalarValue};
 use datafusion_expr::expr_rewriter::NamePreserver;
 use datafusion_expr::utils::merge_schema;
-use datafusion_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Projection, Union, cast, lit};
+use datafusion_expr::{
+    BinaryExpr, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Projection, Union, cast, lit,
+};
 use datafusion_optimizer::AnalyzerRule;
 use datafusion_optimizer::analyzer::type_coercion::TypeCoercionRewriter;
 use thence_kernels::Number;
@@ -176,5 +178,26 @@ pub fn unify_sides(mut union: Union) -> Result<Union> {
         *side =
             Arc::new(LogicalPlan::Projection(Projection::try_new(exprs.collect(), side.clone())?));
     }
-    Ok(union)
+    Union::try_new_with_loose_types(union.inputs)
+}
+
+/// The same for each column of `VALUES`, to which DataFusion has added casts of its own.
+pub fn unify_values(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let (LogicalPlan::Values(values), schema) = (&plan, DFSchema::empty()) else { return Ok(plan) };
+    // A cast that the user wrote is of text, or stands inside a call.
+    let written = |value: &Expr| match value {
+        Expr::Cast(cast) if cast.expr.get_type(&schema).is_ok_and(|from| from.is_primitive()) => {
+            (*cast.expr).clone()
+        }
+        other => other.clone(),
+    };
+    let (mut rows, mut has_changed) = (values.values.clone(), false);
+    for column in 0..values.schema.fields().len() {
+        let mut cells: Vec<Expr> = rows.iter().map(|row| written(&row[column])).collect();
+        if unify(cells.iter_mut().collect(), &schema) {
+            rows.iter_mut().zip(cells).for_each(|(row, cell)| row[column] = cell);
+            has_changed = true;
+        }
+    }
+    if has_changed { LogicalPlanBuilder::values(rows)?.build() } else { Ok(plan) }
 }

@@ -33,6 +33,17 @@ pub fn has_correlation(plan: &LogicalPlan) -> bool {
     !outer_columns(plan).is_empty()
 }
 
+/// Whether a window function's rows depend on a row outside its query. DataFusion would move that
+/// condition above the window, which would then see other rows.
+pub fn has_correlated_window(plan: &LogicalPlan) -> bool {
+    let mut found = false;
+    _ = plan.apply_with_subqueries(|node| {
+        found |= matches!(node, LogicalPlan::Window(_)) && has_correlation(node);
+        Ok(TreeNodeRecursion::Continue)
+    });
+    found
+}
+
 pub fn decorrelate(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut count = 0;
     let flatten = |plan: LogicalPlan| match &plan {

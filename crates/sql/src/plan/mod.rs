@@ -35,7 +35,7 @@ use thence_files::Result;
 
 pub use self::asof::{AsOf, Deletions, KeyPair, key_exprs};
 pub use self::carrying::{carrying, named};
-pub use self::coercion::{as_decimal, coerce_term, unify};
+pub use self::coercion::{as_decimal, coerce_term, unify, unify_values};
 pub use self::dependent::is_lateral;
 pub use self::lineage::{Lineage, Origin};
 pub use self::positional::Positional;
@@ -114,8 +114,8 @@ pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
         return apply_rules(plan);
     }
     // DataFusion's own rewriting is the faster, where it has one.
-    match apply_rules(plan.clone()) {
-        Ok(optimized) if !dependent::has_correlation(&optimized) => Ok(optimized),
+    match (!dependent::has_correlated_window(&plan)).then(|| apply_rules(plan.clone())) {
+        Some(Ok(optimized)) if !dependent::has_correlation(&optimized) => Ok(optimized),
         _ => apply_rules(dependent::decorrelate(plan).ours()?),
     }
 }

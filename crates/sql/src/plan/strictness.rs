@@ -140,6 +140,21 @@ fn strict(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         subquery_in_sort_form(subquery)?;
         has_changed = true;
     }
+    // DataFusion would make `NULL ~ '.*'` false. The empty pattern matches the same texts.
+    let pattern = match &mut term {
+        Expr::BinaryExpr(BinaryExpr {
+            op: Operator::RegexMatch | Operator::RegexIMatch,
+            right,
+            ..
+        }) => Some(&mut **right),
+        Expr::ScalarFunction(call) if call.name() == "regexp_like" => call.args.get_mut(1),
+        _ => None,
+    };
+    if let Some(pattern) = pattern
+        && super::folded(pattern).is_some_and(|text| text.try_as_str() == Some(Some(".*")))
+    {
+        (*pattern, has_changed) = (lit("").cast_to(&pattern.get_type(schema)?, schema)?, true);
+    }
     let built_in = |name: &str| Some(BUILT_IN.scalar[name].clone());
     let (function, operands) = match &term {
         Expr::ScalarFunction(call)
