@@ -105,8 +105,9 @@ fn list(values: &[ScalarValue], item: &DataType) -> ScalarValue {
 #[derive(Debug)]
 struct Mode {
     item: DataType,
-    /// By each value's [`normal`] form: its count, when it was first seen, and how it was spelled.
-    counts: HashMap<ScalarValue, (i64, usize, ScalarValue)>,
+    /// By each value's [`normal`] form: its count, when it was first seen, and how it was spelled
+    /// if that is another way.
+    counts: HashMap<ScalarValue, (i64, usize, Option<Box<ScalarValue>>)>,
     bytes: usize,
     seen: usize,
 }
@@ -121,8 +122,12 @@ impl Mode {
             match self.counts.entry(ScalarValue::try_from_array(&keys, row)?) {
                 Entry::Occupied(mut entry) => entry.get_mut().0 += count,
                 Entry::Vacant(entry) => {
-                    self.bytes += 2 * (entry.key().size() - size_of::<ScalarValue>());
-                    entry.insert((count, self.seen, ScalarValue::try_from_array(values, row)?));
+                    let spelled = (!Arc::ptr_eq(values, &keys))
+                        .then(|| ScalarValue::try_from_array(values, row));
+                    let spelled = spelled.transpose()?.filter(|spelled| spelled != entry.key());
+                    self.bytes += entry.key().size() - size_of::<ScalarValue>();
+                    self.bytes += spelled.as_ref().map_or(0, ScalarValue::size);
+                    entry.insert((count, self.seen, spelled.map(Box::new)));
                 }
             }
         }
@@ -136,15 +141,22 @@ impl Accumulator for Mode {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        let best = self.counts.values().min_by_key(|(count, first, _)| (-count, *first));
-        best.map_or_else(|| ScalarValue::try_from(&self.item), |(.., value)| Ok(value.clone()))
+        let best = self.counts.iter().min_by_key(|(_, (count, first, _))| (-count, *first));
+        match best {
+            Some((key, (.., spelled))) => Ok(spelled.as_deref().unwrap_or(key).clone()),
+            None => ScalarValue::try_from(&self.item),
+        }
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
-        let mut counts: Vec<_> = self.counts.values().collect();
-        counts.sort_by_key(|(_, first, _)| *first);
-        let (values, counts): (Vec<_>, Vec<_>) =
-            counts.into_iter().map(|(count, _, value)| (value.clone(), (*count).into())).unzip();
+        let mut counts: Vec<_> = self.counts.iter().collect();
+        counts.sort_by_key(|(_, (_, first, _))| *first);
+        let (values, counts): (Vec<_>, Vec<_>) = counts
+            .into_iter()
+            .map(|(key, (count, _, spelled))| {
+                (spelled.as_deref().unwrap_or(key).clone(), (*count).into())
+            })
+            .unzip();
         Ok(vec![list(&values, &self.item), list(&counts, &DataType::Int64)])
     }
 
@@ -159,7 +171,7 @@ impl Accumulator for Mode {
     fn size(&self) -> usize {
         size_of::<Self>()
             + self.bytes
-            + self.counts.capacity() * size_of::<(ScalarValue, i64, usize, ScalarValue)>()
+            + self.counts.capacity() * size_of::<(ScalarValue, i64, usize, usize)>()
     }
 }
 

@@ -93,6 +93,15 @@ pub struct Extreme {
 
 impl Accumulator for Extreme {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        // A running extreme comes here once for each row, so doubles are spared any new array.
+        if let ScalarValue::Float64(best) = &mut self.best {
+            for value in canonical(&values[0]).as_primitive::<Float64Type>().iter().flatten() {
+                if best.is_none_or(|best| value.total_cmp(&best) == self.wanted) {
+                    *best = Some(value);
+                }
+            }
+            return Ok(());
+        }
         let all = canonical(&concat(&[
             &self.best.to_array()?,
             &cast(&values[0], &self.best.data_type())?,
