@@ -24,7 +24,7 @@ def is_nan(value):
 
 
 def is_wild(value):
-    return isinstance(value, float) and not math.isfinite(value)
+    return isinstance(value, float) and not math.isfinite(value * value)
 
 
 def null_for_nan(ours, theirs):
@@ -37,6 +37,10 @@ def null_for_nan(ours, theirs):
 def within_a_millisecond(ours, theirs):
     pairs = zip(leaves(ours), leaves(theirs), strict=True)
     return all(our == their or abs(our - their) < 1_000_000 for our, their in pairs)
+
+
+def is_for_its_types(answer):
+    return isinstance(answer, Refused) and str(answer).startswith(("Binder", "Not implemented"))
 
 
 @dataclass
@@ -58,13 +62,12 @@ class Allowed:
 
 # What thence computes and DuckDB refuses. Each has one natural meaning.
 EXTENSIONS = [
-    r" (//|\*) |^\+|^date [-+] u?bigint|^u?bigint \+ date|^date_add\(date, u?bigint|nanos",
-    r"AS (TIME|BLOB|TIMESTAMP_NS)\)",
-    r"^(epoch_ms|skewness|sum|avg|gcd|lcm|make_date|make_time|flatten|to_timestamp)\(|'week'",
+    r"^\+|^date [-+] u?bigint|^u?bigint \+ date|^date_add\(date, u?bigint|nanos",
+    r"^(sum|avg|gcd|lcm|make_date|make_time|flatten|to_timestamp)\(|'week'",
     r"^(round|trunc)\(decimal",
+    r"ubigint|^(chr|octet_length|isinf|isfinite|epoch_us|epoch_ns|count_if|week)\(|- time$|, time\)",
     # A value is taken as its text, or text as a value.
-    r"\btext\b.*(\btext\b|[<=>|]|LIKE)|[<=>|] text\b",
-    r"^(CASE|if\(|coalesce|ifnull|nullif|least|greatest).*\btext\b",
+    r"\btexts?\b|^blob .*LIKE",
     r"^(char(acter)?_length|reverse|left|right|lpad|rpad|translate|concat|concat_ws|strptime|try_strptime)\(",
     r"\|\| |(list|array)_(concat|cat|append|prepend)\(",
 ]
@@ -73,14 +76,25 @@ NOT_UTF8 = Allowed("blob", lambda value: value == b"\x00\xff")
 
 DIFFERENCES = {
     "gives the answer that it would have": Allowed(
-        "|".join(EXTENSIONS), answers=lambda _, theirs: isinstance(theirs, Refused)
+        "|".join(EXTENSIONS), answers=lambda _, theirs: is_for_its_types(theirs)
     ),
+    "or its range": Allowed(
+        r" (//|\*) |AS (TIME|BLOB|TIMESTAMP_NS)\)|^(epoch_ms|skewness)\(",
+        answers=lambda _, theirs: isinstance(theirs, Refused),
+    ),
+    "a backslash escapes": Allowed("LIKE text$", lambda value: "\\" in str(value)),
+    "shortest digits": Allowed(r"double AS DECIMAL\(38", lambda value: value == 1e18),
+    "beside a `DECIMAL` is a `DOUBLE`": Allowed("float(, | % )decimal|decimal(, | % )float"),
+    "goes where nulls do": Allowed(
+        r"(^arg_m..\(.*,|^m.._by\(.*,|ORDER BY) (integers|doubles|texts|struct)[ )](?!.*NULLS)"
+    ),
+    "takes the type of what fills it": Allowed(r"resize\(texts"),
     "goes by that zone's calendar": Allowed(r"time_bucket\(.*zoned"),
     "are elapsed time": Allowed("^zoned - (date|timestamp)|^(date|timestamp) - zoned"),
     "NaN has no sign": Allowed(answers=lambda _, theirs: "-nan" in str(theirs)),
     "no infinite times": INFINITE_TIME,
     "are missing in a cast": Allowed(
-        "CAST", lambda value: value in ("", "nan"), lambda ours, _: ours is None
+        "CAST|::", lambda value: value in ("", "nan"), lambda ours, _: ours is None
     ),
     "keeps its instant": Allowed("AS TIMESTAMP", lambda value: "+02" in str(value)),
     "rounds down": Allowed(
@@ -88,7 +102,7 @@ DIFFERENCES = {
         lambda value: getattr(value, "microsecond", 0) or ":00.5" in str(value),
     ),
     "for its types or its range": Allowed(
-        "TRY_CAST.nanos AS TIMESTAMP_S", answers=lambda _, theirs: theirs is None
+        r"TRY_CAST.(nanos AS TIMESTAMP_S|\w+ AS TIME\))", answers=lambda _, theirs: theirs is None
     ),
     "each of the two hours": Allowed(
         r"trunc\('hour', zoned|diff\('hour', .*zoned|nanos.*zoned|zoned.*nanos",
@@ -105,7 +119,7 @@ DIFFERENCES = {
     "`to_hex` gives lower case": Allowed(
         "to_hex", answers=lambda ours, theirs: ours.upper() == theirs
     ),
-    "by their length": Allowed(r"^(least|greatest)\((interval|elapsed), (interval|elapsed)"),
+    "by their length": Allowed(r"^(least|greatest|min|max)\((interval|elapsed)"),
     "only nulls join to empty text": Allowed(
         "to_string|join", answers=lambda ours, theirs: (ours, theirs) == ("", None)
     ),

@@ -176,6 +176,7 @@ pub fn functions() -> Vec<ScalarUDF> {
         .or(datafusion_functions_nested::string::string_to_array_udf()),
         length("length"),
         length("len"),
+        length("character_length").or(datafusion_functions::unicode::character_length()),
         bytes.or(datafusion_functions::string::octet_length()),
         type_name,
     ])

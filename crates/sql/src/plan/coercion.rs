@@ -101,6 +101,18 @@ fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         {
             return Err(external(wrong("concat_ws takes no list").help("use array_to_string")));
         }
+        // Its own spelling of the items is not that of a cast.
+        Expr::ScalarFunction(call) if call.name() == "array_to_string" => {
+            let list = call.args[0].get_type(schema)?;
+            let is_flat = types::item_of(&list).is_some_and(DataType::is_primitive);
+            if is_flat {
+                call.args[0] = cast(
+                    std::mem::take(&mut call.args[0]),
+                    DataType::new_list(DataType::Utf8, true),
+                );
+            }
+            is_flat
+        }
         Expr::WindowFunction(call) => frames::settle(call, schema)?,
         _ => false,
     };

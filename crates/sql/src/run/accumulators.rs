@@ -220,7 +220,11 @@ pub fn of_pairs(name: &str) -> Option<fn(Comoments) -> Option<f64>> {
         "regr_sxy" => |pairs| Some(pairs.cospread()),
         "regr_slope" => slope,
         "regr_intercept" => |pairs| Some(pairs.means()[1] - slope(pairs)? * pairs.means()[0]),
-        "regr_r2" => |pairs| slope(pairs).map(|_| pairs.correlation().map_or(1.0, |r| r * r)),
+        "regr_r2" => |pairs| {
+            slope(pairs).map(|slope| {
+                pairs.correlation().map_or(if slope.is_nan() { slope } else { 1.0 }, |r| r * r)
+            })
+        },
         _ => return None,
     })
 }
@@ -237,7 +241,7 @@ impl Accumulator for Determination {
     fn evaluate(&mut self) -> Result<ScalarValue> {
         match self.0.state()?[..] {
             [_, _, _, ScalarValue::Float64(Some(x)), ScalarValue::Float64(Some(0.0)), _]
-                if x != 0.0 =>
+                if x > 0.0 =>
             {
                 Ok(1.0.into())
             }
