@@ -65,7 +65,8 @@ EXTENSIONS = [
     r"^\+|^date [-+] u?bigint|^u?bigint \+ date|^date_add\(date, u?bigint|nanos",
     r"^(sum|avg|gcd|lcm|make_date|make_time|flatten|to_timestamp)\(|'week'",
     r"^(round|trunc)\(decimal",
-    r"ubigint|^(chr|octet_length|isinf|isfinite|epoch_us|epoch_ns|count_if|week)\(|- time$|, time\)",
+    r"^(chr|octet_length|isinf|isfinite|epoch_us|epoch_ns|count_if|week)\(",
+    r"ubigint|- time$|, time\)",
     # A value is taken as its text, or text as a value.
     r"\btexts?\b|^blob .*LIKE",
     r"^(char(acter)?_length|reverse|left|right|lpad|rpad|translate|concat|concat_ws|strptime|try_strptime)\(",

@@ -117,6 +117,9 @@ pub fn without_exponent(text: &str) -> String {
 /// Arrow would read a bare number as a count of ticks. A date may come first, and is dropped.
 fn text_to_time_of_day(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     fn clock(text: &str) -> Option<&str> {
+        if parse_time(trim(text), None).is_ok_and(|moment| moment.form == Form::Date) {
+            return Some("00:00");
+        }
         let before = text[..text.find(':')?].rfind([' ', 'T']);
         Some(trim(&text[before.map_or(0, |place| place + 1)..]))
     }

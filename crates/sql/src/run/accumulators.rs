@@ -241,9 +241,9 @@ impl Accumulator for Determination {
     fn evaluate(&mut self) -> Result<ScalarValue> {
         match self.0.state()?[..] {
             [_, _, _, ScalarValue::Float64(Some(x)), ScalarValue::Float64(Some(0.0)), _]
-                if x > 0.0 =>
+                if x != 0.0 =>
             {
-                Ok(1.0.into())
+                Ok(if x.is_nan() { x } else { 1.0 }.into())
             }
             _ => self.0.evaluate(),
         }
