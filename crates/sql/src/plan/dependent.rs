@@ -38,7 +38,8 @@ pub fn has_correlation(plan: &LogicalPlan) -> bool {
 pub fn has_correlated_window(plan: &LogicalPlan) -> bool {
     let mut found = false;
     _ = plan.apply_with_subqueries(|node| {
-        found |= matches!(node, LogicalPlan::Window(_)) && has_correlation(node);
+        found |= matches!(node, LogicalPlan::Window(_))
+            && node.exists(|step| Ok(step.contains_outer_reference()))?;
         Ok(TreeNodeRecursion::Continue)
     });
     found
