@@ -81,7 +81,13 @@ impl AggregateUDFImpl for Ours {
         }
         let item = arguments.expr_fields[0].data_type().clone();
         Ok(match self.1 {
-            Kind::Mode => Box::new(Mode { item, counts: HashMap::default(), bytes: 0, seen: 0 }),
+            Kind::Mode => Box::new(Mode {
+                item,
+                counts: HashMap::default(),
+                spellings: HashMap::default(),
+                bytes: 0,
+                seen: 0,
+            }),
             Kind::Skewness => Box::new(Moments::default()),
             Kind::Extremes { descending } => {
                 Box::new(Extremes { item, descending, k: 0, kept: Vec::new() })
@@ -105,9 +111,10 @@ fn list(values: &[ScalarValue], item: &DataType) -> ScalarValue {
 #[derive(Debug)]
 struct Mode {
     item: DataType,
-    /// By each value's [`normal`] form: its count, when it was first seen, and how it was spelled
-    /// if that is another way.
-    counts: HashMap<ScalarValue, (i64, usize, Option<Box<ScalarValue>>)>,
+    /// By each value's [`normal`] form: its count, and when it was first seen.
+    counts: HashMap<ScalarValue, (i64, usize)>,
+    /// By when it was first seen, each value that was not spelled in its normal form.
+    spellings: HashMap<usize, ScalarValue>,
     bytes: usize,
     seen: usize,
 }
@@ -127,7 +134,8 @@ impl Mode {
                     let spelled = spelled.transpose()?.filter(|spelled| spelled != entry.key());
                     self.bytes += entry.key().size() - size_of::<ScalarValue>();
                     self.bytes += spelled.as_ref().map_or(0, ScalarValue::size);
-                    entry.insert((count, self.seen, spelled.map(Box::new)));
+                    self.spellings.extend(spelled.map(|spelled| (self.seen, spelled)));
+                    entry.insert((count, self.seen));
                 }
             }
         }
@@ -141,20 +149,20 @@ impl Accumulator for Mode {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        let best = self.counts.iter().min_by_key(|(_, (count, first, _))| (-count, *first));
+        let best = self.counts.iter().min_by_key(|(_, (count, first))| (-count, *first));
         match best {
-            Some((key, (.., spelled))) => Ok(spelled.as_deref().unwrap_or(key).clone()),
+            Some((key, (_, first))) => Ok(self.spellings.get(first).unwrap_or(key).clone()),
             None => ScalarValue::try_from(&self.item),
         }
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
         let mut counts: Vec<_> = self.counts.iter().collect();
-        counts.sort_by_key(|(_, (_, first, _))| *first);
+        counts.sort_by_key(|(_, (_, first))| *first);
         let (values, counts): (Vec<_>, Vec<_>) = counts
             .into_iter()
-            .map(|(key, (count, _, spelled))| {
-                (spelled.as_deref().unwrap_or(key).clone(), (*count).into())
+            .map(|(key, (count, first))| {
+                (self.spellings.get(first).unwrap_or(key).clone(), (*count).into())
             })
             .unzip();
         Ok(vec![list(&values, &self.item), list(&counts, &DataType::Int64)])
@@ -171,7 +179,7 @@ impl Accumulator for Mode {
     fn size(&self) -> usize {
         size_of::<Self>()
             + self.bytes
-            + self.counts.capacity() * size_of::<(ScalarValue, i64, usize, usize)>()
+            + self.counts.capacity() * size_of::<(ScalarValue, i64, usize)>()
     }
 }
 
