@@ -46,6 +46,10 @@ pub struct Entry {
     pub folder: String,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_paused: bool,
+    /// Whether a pipeline with no `late` option stops at a late row. Those that were stored without
+    /// this field drop it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stops_at_late_rows: bool,
 }
 
 /// By [key](Object::key).

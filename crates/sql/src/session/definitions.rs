@@ -80,6 +80,7 @@ impl Session {
             sql: statement.sql(),
             folder,
             is_paused: false,
+            stops_at_late_rows: object == Object::Pipeline,
         };
         self.catalog
             .database()?

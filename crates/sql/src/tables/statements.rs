@@ -101,6 +101,7 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 sql: String::new(),
                 folder: table.folder.clone(),
                 is_paused: false,
+                stops_at_late_rows: false,
             };
             let put =
                 database.put((Object::Table, &name.value), Some(entry), environment, |before| {
