@@ -230,6 +230,11 @@ impl Planner {
         statement.insert().map(|own| self.0.catalog.database()?.table(&own.table)).transpose()
     }
 
+    /// The stored pipeline of this name.
+    pub fn pipeline(&self, name: &str) -> Option<thence_store::Entry> {
+        self.0.catalog.stored.as_ref()?.entry(thence_store::Object::Pipeline, name).cloned()
+    }
+
     /// See [`run::Piecewise::new`].
     pub fn piecewise(
         &self,

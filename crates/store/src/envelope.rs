@@ -12,6 +12,7 @@ use thence_files::{Error, ErrorKind, Result};
 #[derive(Clone, Copy)]
 pub struct Envelope {
     pub kind: &'static str,
+    /// The one that is written. It and every earlier one are read.
     pub version: &'static str,
     /// What to do about a damaged one.
     pub cure: &'static str,
@@ -28,22 +29,30 @@ impl Envelope {
     }
 
     pub fn open(self, bytes: &[u8]) -> Result<&[u8]> {
+        self.open_with_version(bytes).map(|(_, body)| body)
+    }
+
+    pub fn open_with_version(self, bytes: &[u8]) -> Result<(u32, &[u8])> {
         let Self { kind, version, .. } = self;
         let rest = bytes
             .strip_prefix(format!("thence {kind} ").as_bytes())
             .ok_or_else(|| self.damaged())?;
         let end =
             rest.iter().take(8).position(|&byte| byte == b'\n').ok_or_else(|| self.damaged())?;
-        if rest[..end] != *version.as_bytes() {
+        let found = std::str::from_utf8(&rest[..end]).ok().and_then(|text| text.parse().ok());
+        let Some(found) = found.filter(|found| (1..=version.parse().unwrap_or(0)).contains(found))
+        else {
             let message = format!(
                 "the {kind} has format version {}, and this release reads {version}",
                 rest[..end].escape_ascii()
             );
             return Err(Error::new(ErrorKind::Malformed, message)
                 .help("use the release that wrote it, or a later one"));
-        }
+        };
         match rest[end + 1..].split_first_chunk() {
-            Some((sum, body)) if u32::from_le_bytes(*sum) == crc32fast::hash(body) => Ok(body),
+            Some((sum, body)) if u32::from_le_bytes(*sum) == crc32fast::hash(body) => {
+                Ok((found, body))
+            }
             _ => Err(self.damaged()),
         }
     }

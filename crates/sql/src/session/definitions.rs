@@ -12,7 +12,7 @@ use crate::syntax::{Command, Script, Statement};
 use crate::{Planner, bind};
 
 /// What a pipeline can be told, as `thence stream` is by its flags.
-const PIPELINE_OPTIONS: [&str; 4] = ["late", "bad_rows", "idle_timeout", "follow"];
+const PIPELINE_OPTIONS: [&str; 5] = ["late", "bad_rows", "idle_timeout", "follow", "checkpoint"];
 
 impl Session {
     /// Whether a definition that is not temporary goes to a database.
