@@ -163,6 +163,7 @@ class Connection:
         params: Parameters = None,
         *,
         follow: bool = False,
+        replaced: Literal["fail", "read"] | None = None,
         late: Literal["fail", "drop"] | None = None,
         late_file: str | os.PathLike[str] | None = None,
         rejects: str | os.PathLike[str] | None = None,
@@ -175,6 +176,7 @@ class Connection:
 
         Args:
             follow: Go on reading files and folders as they grow.
+            replaced: At a file that was replaced after its rows were taken, fail or read it anew.
             late: At a row that comes after its watermark, raise `LateError`, or count it and go on.
             late_file: Keep late rows in this file, and go on.
             rejects: Set rows that cannot be read or computed aside in this file, and go on.
@@ -187,7 +189,8 @@ class Connection:
         if not (script and script[-1].can_stream and all(own.defines for own in script[:-1])):
             raise UsageError("a stream is one query, after any sources, views and functions")
         options = {"follow": follow, "late": late, "late_file": late_file, "rejects": rejects}
-        return Stream(engine, script, options | {"idle_timeout": idle_timeout}, self._quiet)
+        more = {"replaced": replaced, "idle_timeout": idle_timeout}
+        return Stream(engine, script, options | more, self._quiet)
 
     def _execute(self, statement: _native.Statement) -> _native.Rows | None:
         with progress(self._quiet) as watch:

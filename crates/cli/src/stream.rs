@@ -27,10 +27,14 @@ Examples:
                   window_length => INTERVAL '1 minute')
       GROUP BY ALL\"
 
+  Load the files and rows that are new since the last run:
+    thence stream --db db \"INSERT INTO orders FROM 'inbox'\"
+
   A job that writes each row exactly once, however often it is killed:
     thence stream -f signal.sql -o kafka://localhost:9092/signals --checkpoint signal.state";
 
 pub const LATE: &[(&str, bool)] = &[("fail", false), ("drop", true)];
+const REPLACED: &[(&str, bool)] = &[("fail", false), ("read", true)];
 
 #[derive(Args)]
 pub struct Stream {
@@ -50,6 +54,9 @@ pub struct Live {
     /// Go on reading files and folders as they grow
     #[arg(long)]
     follow: bool,
+    /// What to do at a file that was replaced or cut after its rows were taken [default: fail, or read with --follow]
+    #[arg(long, value_name = "POLICY", value_parser = choice(REPLACED))]
+    replaced: Option<bool>,
     /// Commit offsets, state and output together in this folder, and resume from it
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     checkpoint: Option<PathBuf>,
@@ -91,6 +98,7 @@ impl Stream {
     pub fn options(&self) -> Result<Options> {
         let Live {
             follow,
+            replaced,
             checkpoint,
             checkpoint_every,
             late,
@@ -123,7 +131,9 @@ impl Stream {
         Ok(Options {
             output,
             follow: *follow,
+            rereads_replaced: replaced.unwrap_or(*follow),
             checkpoint: checkpoint.clone(),
+            pipeline: None,
             interval: *checkpoint_every,
             drops_late: late.unwrap_or(late_file.is_some()),
             late_file: file(late_file)?,

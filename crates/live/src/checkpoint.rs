@@ -1,14 +1,15 @@
 //! A job's checkpoint folder. Each file in it is replaced whole, after what it speaks of is on disk.
 //!
 //! ```text
-//! job         which job this is, and the first rows of its inputs; written once
-//! state       the sources' offsets, the operators' state, and the length of each output
+//! job         which job this is, and the first rows of its inputs
+//! state       the sources' offsets, the operators' state, and the length and checksum of each output
 //! state.next  the same, while a Kafka transaction that goes with it is being committed
 //! lock        held by the one process that runs the job
 //! ```
 //!
 //! A file is batches of rows in an [envelope](thence_store::envelope). A job that writes to a table
-//! commits its state there, and the `state` here is empty.
+//! commits its state there, and the `state` here is empty. [`header`](crate::header) has the layout
+//! of a state, in format versions 1 and 2.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -19,14 +20,14 @@ use std::thread::JoinHandle;
 use thence_files::object::is_remote;
 use thence_files::output::Scratch;
 use thence_files::{Error, ErrorKind, Result};
-use thence_store::envelope::{Envelope, decode_all, encode};
+use thence_store::envelope::{Envelope, encode};
 
 use crate::mirror::Mirror;
 use crate::state::{Restoring, Saving};
 
 pub const ENVELOPE: Envelope = Envelope {
     kind: "checkpoint",
-    version: "1",
+    version: "2",
     cure: "put back a copy, or start afresh with an empty folder",
 };
 
@@ -36,8 +37,20 @@ pub const NEXT: &str = "state.next";
 /// Where the results, the late rows and the bad ones wait, if their outputs cannot be appended to.
 pub const SPOOLS: [&str; 3] = ["rows", "late-rows", "bad-rows"];
 
+/// The lock of a folder, and the process that took it.
+struct Lock(File, u32);
+
+impl Drop for Lock {
+    /// Closing the file is not enough: a child process that any thread is starting has a copy of it.
+    fn drop(&mut self) {
+        if self.1 == std::process::id() {
+            _ = self.0.unlock();
+        }
+    }
+}
+
 enum Home {
-    Local { _lock: File },
+    Local { _lock: Lock },
     Remote(Arc<Mirror>),
 }
 
@@ -104,7 +117,8 @@ impl Folder {
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
             return Err(taken().in_file(&path.to_string_lossy()));
         }
-        Ok(Self { path: path.to_owned(), home: Home::Local { _lock: lock }, behind: None })
+        let home = Home::Local { _lock: Lock(lock, std::process::id()) };
+        Ok(Self { path: path.to_owned(), home, behind: None })
     }
 
     fn mirror(&self) -> Option<&Arc<Mirror>> {
@@ -126,11 +140,7 @@ impl Folder {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(failed("read the checkpoint", &path))?,
         };
-        let batches = ENVELOPE
-            .open(&bytes)
-            .and_then(decode_all)
-            .map_err(|error| error.in_file(&path.to_string_lossy()))?;
-        Ok(Some(Restoring(batches.into_iter())))
+        Restoring::open(&bytes).map(Some).map_err(|error| error.in_file(&path.to_string_lossy()))
     }
 
     pub fn has_state(&self) -> bool {

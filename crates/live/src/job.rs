@@ -1,73 +1,63 @@
-//! Starting a query: planning it, making sure that a checkpoint is its own, and going on from there.
+//! Starting a query: planning it, finding the state that is its own, and going on from there.
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use arrow::array::{ArrayRef, AsArray, BinaryArray};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion_expr::LogicalPlan;
 use sha2::{Digest, Sha256};
-use thence_files::input::{Extent, Share, plain_type};
+use thence_files::input::{Extent, plain_type};
 use thence_files::output::{Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result};
-use thence_kernels::Span;
 use thence_sql::run::{lock, record};
-use thence_sql::tables::Status;
 use thence_sql::{Session, Statement};
+use thence_store::Table;
 
 use crate::checkpoint::{Folder, JOB, NEXT, STATE};
+use crate::chunk::Chunk;
+use crate::header::{Header, Saved};
+use crate::identity::succession::{Description, Earlier, Inheritance, Successor};
+use crate::identity::{now, resolved};
 use crate::kafka::Address;
 use crate::operators::watermark::Idleness;
-use crate::operators::{Cx, each};
+use crate::operators::{Cx, Lane};
+use crate::options::Options;
 use crate::outputs::{Outputs, Results};
 use crate::planner::{Found, Planner};
-use crate::run::{Header, Report, Run};
+use crate::run::{Report, Run};
 use crate::shard::Shard;
-use crate::sinks::{Output, TableSink, TopicSink};
+use crate::sinks::{Committed, Output, TableSink, TopicSink};
 use crate::sources::{Heads, Notify, bell};
-use crate::state::{Restoring, Saving, misfit};
+use crate::state::{Saving, Version, misfit};
 
 /// The time between checkpoints, and between commits to a table, whose rows are unseen until then.
 const INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(200)];
-
-#[derive(Clone)]
-pub struct Options {
-    pub output: Output,
-    pub follow: bool,
-    pub checkpoint: Option<PathBuf>,
-    /// Between checkpoints. With zero, there is one after every step.
-    pub interval: Option<Duration>,
-    pub drops_late: bool,
-    pub late_file: Option<WriteOptions>,
-    pub rejects: Option<WriteOptions>,
-    pub idle_timeout: Option<Duration>,
-    /// Its share of each topic's partitions.
-    pub shard: Option<Share>,
-    /// Kept up to date as it runs.
-    pub status: Option<Arc<Mutex<Status>>>,
-}
-
-/// A length of the clock's time, as a user writes it.
-pub fn duration(text: &str) -> Result<Duration, String> {
-    match text.parse::<Span>().map_err(|cause| cause.to_string())? {
-        Span::Calendar { months: 0, nanos } => {
-            Ok(Duration::from_nanos(nanos.min(i128::from(u64::MAX / 4)) as u64))
-        }
-        span @ Span::Number(_) if !span.is_bare() => Ok(Duration::ZERO),
-        _ => Err("write a fixed length with its unit, such as 500ms or 30s".to_owned()),
-    }
-}
 
 pub struct Job {
     options: Options,
     heads: Arc<Heads>,
     folder: Option<Folder>,
-    /// From the checkpoint: a hash of what the job is, and a name that no other job has.
-    identity: Option<[String; 2]>,
+    /// What the folder says of its job.
+    owner: Option<Owner>,
+    /// What a table knows the job by, if its checkpoint folder is in that table.
+    key: Option<String>,
     /// Whether it is only to be planned.
     is_trial: bool,
+}
+
+/// The contents of a checkpoint's [`JOB`].
+#[derive(PartialEq)]
+struct Owner {
+    /// Of what the job is. It is empty if the job has committed nothing.
+    hash: String,
+    /// No other job has it.
+    name: String,
+    /// See [`Heads::bytes`].
+    heads: BTreeMap<String, Vec<u8>>,
 }
 
 /// What a checkpoint knows an output by. Its folder may move.
@@ -90,6 +80,14 @@ fn schema_of(plan: &LogicalPlan, retracts: bool) -> SchemaRef {
     ))
 }
 
+fn key_of(hash: &str) -> String {
+    hash[..32].to_owned()
+}
+
+fn plan_again(reason: &str) -> Error {
+    Error::new(ErrorKind::Restart, reason)
+}
+
 impl Job {
     /// From now on the session opens inputs as this job will read them. Setting `stop` ends the job
     /// at a checkpoint.
@@ -99,44 +97,51 @@ impl Job {
         stop: Arc<AtomicBool>,
         notify: Notify,
     ) -> Result<Self> {
-        let (bytes, pipes, settled, legacy_types) = Default::default();
         let heads = Arc::new(Heads {
             follows: options.follow,
+            rereads_replaced: options.rereads_replaced,
             is_watched: options.status.is_some(),
+            is_checkpointed: options.checkpoint.is_some().into(),
+            checkpoint: Default::default(),
+            started: now(),
             stop,
             notify,
-            bytes,
-            pipes,
-            settled,
-            legacy_types,
+            bytes: Default::default(),
+            pipes: Default::default(),
+            settled: Default::default(),
+            legacy_types: false.into(),
         });
         session.go_live(heads.clone(), options.rejects.is_some());
         session.catalog.is_private = true;
-        let (folder, mut job) = (
-            options.checkpoint.clone(),
-            Self { options, heads, folder: None, identity: None, is_trial: false },
-        );
-        folder.map_or(Ok(()), |own| job.open(&own, session)).map(|()| job)
+        let folder = options.checkpoint.clone();
+        let mut job =
+            Self { options, heads, folder: None, owner: None, key: None, is_trial: false };
+        folder.map_or(Ok(()), |folder| job.open(&folder, session)).map(|()| job)
     }
 
     fn open(&mut self, path: &Path, session: &Session) -> Result<()> {
-        let (folder, heads, mut identity) =
-            (Some(Folder::open(path, &session.resources().temp_dir)?), &self.heads, None);
-        if let Some(mut saved) = folder.as_ref().map(|own| own.read(JOB)).transpose()?.flatten() {
+        let folder = Folder::open(path, &session.resources().temp_dir)?;
+        if let Some(mut saved) = folder.read(JOB)? {
             let [hash, name] = saved.texts()?.try_into().map_err(|_| misfit())?;
-            // One that has committed nothing is free for another job, or for other input.
-            let has_state = folder.as_ref().is_some_and(Folder::has_state);
-            identity = Some([if has_state { hash } else { String::new() }, name]);
             let (paths, bytes) = (saved.texts()?, saved.batches()?.pop().ok_or_else(misfit)?);
-            lock(&heads.bytes).extend(
-                paths
-                    .into_iter()
-                    .filter(|_| has_state)
-                    .zip(bytes.column(0).as_binary::<i32>().iter().flatten().map(<[u8]>::to_vec)),
-            );
+            let bytes = bytes.column(0).as_binary::<i32>().iter().flatten().map(<[u8]>::to_vec);
+            // One that has committed nothing is free for another job, or for other input.
+            let owner = match folder.has_state() {
+                true => Owner { hash, name, heads: paths.into_iter().zip(bytes).collect() },
+                false => Owner { hash: String::new(), name, heads: BTreeMap::new() },
+            };
+            lock(&self.heads.bytes).extend(owner.heads.clone());
+            self.owner = Some(owner);
         }
-        (self.folder, self.identity) = (folder, identity);
+        *lock(&self.heads.checkpoint) = path.to_owned();
+        self.folder = Some(folder);
         Ok(())
+    }
+
+    /// Takes the state and the folder that a table has under this key.
+    fn take_key(&mut self, key: String, table: &Table, session: &Session) -> Result<()> {
+        let folder = TableSink::folder(table, self.key.insert(key));
+        if self.is_trial { Ok(()) } else { self.open(&folder, session) }
     }
 
     /// The statement must have a query.
@@ -150,46 +155,42 @@ impl Job {
         }
     }
 
-    /// A hash of what it is, and with no folder of its own the name that a table knows it by. A
-    /// pipeline keeps its name when a view beneath it changes, so that it stops where it would read all again.
-    fn names(
-        &self,
-        session: &Session,
-        statement: &Statement,
-        target: &str,
-    ) -> Result<(String, Option<String>)> {
-        let shard = self
-            .options
-            .shard
-            .map_or(String::new(), |own| format!("\nshard {}/{}", own.index, own.count));
-        let digest = |what: String| {
-            Sha256::digest(format!("{what}\n{target}{shard}"))
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect::<String>()
-        };
-        let hash = digest(session.describe(statement)?);
-        let name = self
-            .options
-            .checkpoint
-            .is_none()
-            .then(|| statement.pipeline().map_or(hash.clone(), digest)[..32].to_owned());
-        Ok((hash, name))
+    /// Of some words, with the job's output and its shard. Checkpoints hold these, so it must not change.
+    fn hash(&self, words: &str, target: &str) -> String {
+        let shard =
+            self.options.shard.map(|share| format!("\nshard {}/{}", share.index, share.count));
+        let digest = Sha256::digest(format!("{words}\n{target}{}", shard.unwrap_or_default()));
+        digest.iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    /// The word by which a pipeline has an identity of its own.
+    fn label(&self) -> Option<&str> {
+        self.options.pipeline.as_ref()?.checkpoint.as_deref()
     }
 
     /// A job that has written to its table before must be planned with the types that it had then.
     fn rejoin(&mut self, session: &Session, statement: &Statement) -> Result<()> {
-        let Some(table) =
-            session.planner(Extent::Whole)?.target(statement)?.filter(|_| !self.is_trial)
-        else {
+        let table = session.planner(Extent::Whole)?.target(statement)?;
+        let Some(table) = table.filter(|_| self.options.checkpoint.is_none()) else {
             return Ok(());
         };
-        match self.names(session, statement, &table.folder)?.1 {
-            Some(name) if table.snapshot()?.jobs.contains_key(&name) => {
-                self.open(&TableSink::folder(&table, &name), session)
-            }
-            _ => Ok(()),
+        self.heads.is_checkpointed.store(true, Ordering::Relaxed);
+        if let Some(label) = self.label() {
+            let key = key_of(&self.hash(&format!("checkpoint {label}"), &table.folder));
+            return self.take_key(key, &table, session);
         }
+        let hash = self.hash(&session.describe(statement)?, &table.folder);
+        // Format 1 knows a pipeline by its name and its words.
+        let by_words = statement.pipeline().map(|words| key_of(&self.hash(&words, &table.folder)));
+        let manifest = table.snapshot()?;
+        let mut keys = by_words.into_iter().chain([key_of(&hash)]);
+        let key = match keys.find(|key| manifest.jobs.contains_key(key)) {
+            Some(key) => Some(key),
+            None => {
+                Earlier::all(&table)?.into_iter().find(|job| job.has_hash(&hash)).map(|job| job.key)
+            }
+        };
+        key.map_or(Ok(()), |key| self.take_key(key, &table, session))
     }
 
     /// Fails as starting it would, and writes nothing.
@@ -197,196 +198,256 @@ impl Job {
         Self { is_trial: true, ..self }.run(session, statement).map(drop)
     }
 
-    /// Fails if the checkpoint is another job's, and otherwise returns the job's name.
-    fn claim(&mut self, hash: String, has_table: bool) -> Result<Option<String>> {
+    /// Makes the folder this job's, and returns the job's name. Unless it `is_heir` to the state in
+    /// a table, it fails if the folder is another job's.
+    fn claim(&mut self, hash: &str, has_table: bool, is_heir: bool) -> Result<Option<String>> {
         let Some(folder) = &mut self.folder else { return Ok(None) };
-
-        match &self.identity {
-            Some([own, name]) if *own == hash => return Ok(Some(name.clone())),
-            Some(_) if folder.has_state() => {
-                return Err(Error::new(ErrorKind::Usage, "the checkpoint belongs to another query, or to one with other sources or outputs")
-                    .in_file(&folder.path.to_string_lossy())
-                    .help("run the job as it was, or give this one an empty folder"));
+        let is_free = is_heir || self.key.is_some() || !folder.has_state();
+        if !is_free && self.owner.as_ref().is_some_and(|owner| owner.hash != hash) {
+            let message =
+                "the checkpoint belongs to another query, or to one with other sources or outputs";
+            return Err(Error::new(ErrorKind::Usage, message)
+                .in_file(&folder.path.to_string_lossy())
+                .help("run the job as it was, or give this one an empty folder"));
+        }
+        let name = self.owner.as_ref().map(|owner| owner.name.clone());
+        let name = name.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)));
+        let heads = lock(&self.heads.bytes).clone();
+        let owner = Owner { hash: hash.to_owned(), name: name.clone(), heads };
+        if self.owner.as_ref() != Some(&owner) {
+            let bytes: ArrayRef = Arc::new(BinaryArray::from_iter_values(owner.heads.values()));
+            let mut saving = Saving::default();
+            saving.texts([hash, &name]);
+            saving.texts(owner.heads.keys());
+            saving.batches([record(vec![bytes], owner.heads.len())?]);
+            folder.write(JOB, saving, Vec::new())?;
+            if has_table {
+                folder.write(STATE, Saving::default(), Vec::new())?;
             }
-            _ => {}
+            folder.settle()?;
+            self.owner = Some(owner);
         }
-        let name = self
-            .identity
-            .take()
-            .map_or_else(|| format!("{:032x}", fastrand::u128(..)), |[_, name]| name);
-        let (identity, heads, mut saving) =
-            ([hash, name], lock(&self.heads.bytes), Saving::default());
-        saving.texts(&identity);
-        saving.texts(heads.keys());
-        saving.batches([record(
-            vec![Arc::new(BinaryArray::from_iter_values(heads.values())) as ArrayRef],
-            heads.len(),
-        )?]);
-        folder.write(JOB, saving, Vec::new())?;
-        if has_table {
-            folder.write(STATE, Saving::default(), Vec::new())?;
-        }
-        folder.settle()?;
-        Ok(Some(self.identity.insert(identity)[1].clone()))
+        Ok(Some(name))
     }
 
-    /// The last state that was committed.
-    fn recover(&mut self, topic: Option<&TopicSink>) -> Result<Option<Restoring>> {
+    /// The last state that was committed to the folder.
+    fn recover(&mut self, topic: Option<&TopicSink>) -> Result<Option<Saved>> {
         let Some(folder) = &mut self.folder else { return Ok(None) };
         folder.settle()?;
-        if let Some((mut next, topic)) = folder.read(NEXT)?.zip(topic) {
-            let is_committed = topic.has(Header::restore(&mut next)?.last_message, &self.heads)?.ok_or_else(|| {
-                Error::new(ErrorKind::Usage, "the topic no longer shows whether the job's last rows were committed")
-                    .in_file(&folder.path.to_string_lossy())
-                    .help(format!("if they were, rename {NEXT} to {STATE} in this folder, and otherwise remove it"))
+        if let Some((next, topic)) = folder.read(NEXT)?.zip(topic) {
+            let next = Saved::restore(next)?.header;
+            let is_committed = topic.has(next.last_message, &self.heads)?.ok_or_else(|| {
+                Error::new(
+                    ErrorKind::Usage,
+                    "the topic no longer shows whether the job's last rows were committed",
+                )
+                .in_file(&folder.path.to_string_lossy())
+                .help(format!(
+                    "if they were, rename {NEXT} to {STATE} in this folder, and otherwise remove it"
+                ))
             })?;
             folder.decide(is_committed)?;
         }
-        folder.read(STATE)
+        folder.read(STATE)?.map(Saved::restore).transpose()
+    }
+
+    /// What its table knows it by, once that is settled.
+    fn table_key(&self) -> Option<&str> {
+        self.key.as_deref().or(self.owner.as_ref().map(|owner| &*owner.name))
+    }
+
+    /// The last state that was committed to the table.
+    fn saved_in(&self, table: &mut TableSink, hash: &str) -> Result<Option<Saved>> {
+        let Some(key) = self.table_key() else { return Ok(None) };
+        table.claim(key)?;
+        let mut saved = table.state()?.map(Saved::restore).transpose()?;
+        if let Some(saved) =
+            saved.as_mut().filter(|saved| saved.operators.version == Version::First)
+        {
+            let owner = self.owner.as_ref().filter(|owner| !owner.hash.is_empty());
+            saved.header.job.hash = owner.map_or(hash, |owner| &owner.hash).to_owned();
+        }
+        Ok(saved)
+    }
+
+    /// Gives the operators their saved state. Returns any results that only wait to be written.
+    fn resume(
+        &self,
+        saved: Saved,
+        mut inheritance: Inheritance,
+        header: &mut Header,
+        root: &mut Lane,
+    ) -> Result<Vec<Chunk>> {
+        let before = &saved.header;
+        let is_first_format = saved.operators.version == Version::First;
+        if before.types != header.types {
+            if (is_first_format || before.extras.has_legacy_types)
+                && !self.heads.legacy_types.swap(true, Ordering::Relaxed)
+            {
+                return Err(plan_again("the checkpoint has older types"));
+            }
+            // A table has types of its own, so new files may change those of a job that holds no rows.
+            let is_adaptable = !header.job.home.is_empty() && header.job.is_stateless;
+            if let Inheritance::Whole = inheritance {
+                if !is_adaptable || is_first_format {
+                    return Err(misfit());
+                }
+                inheritance =
+                    Inheritance::Sources((0..header.job.inputs.len()).map(Some).collect());
+            }
+        }
+        header.go_on_from(before);
+        match inheritance {
+            Inheritance::Whole => saved.restore_all(root).map(|()| Vec::new()),
+            Inheritance::Sources(heirs) => saved.restore_sources(root, &header.job, &heirs),
+        }
+    }
+
+    fn describe(&self, hash: String, table: Option<&TableSink>, found: &Found) -> Description {
+        let home = table.map(|table| resolved(Path::new(&table.table().label(""))));
+        Description {
+            hash,
+            is_named: self.options.checkpoint.is_some() || self.label().is_some(),
+            pipeline: self.options.pipeline.as_ref().map(|pipeline| pipeline.name.clone()),
+            shard: self.options.shard.map(|share| (share.index, share.count)),
+            is_stateless: !found.is_stateful,
+            home: home.unwrap_or_default().to_string_lossy().into_owned(),
+            inputs: found.inputs.clone(),
+        }
     }
 
     fn attempt(&mut self, session: &Session, statement: &Statement) -> Result<Report> {
-        let (sql, (bell, ear), options) =
-            (session.planner(Extent::Whole)?, bell(), self.options.clone());
-        let (mut table, plan, notices) = match sql.loader(statement)? {
+        let sql = session.planner(Extent::Whole)?;
+        let options = self.options.clone();
+        let (mut table, plan, mut notices) = match sql.loader(statement)? {
             Some((loader, plan, notices)) => {
                 (Some(TableSink::new(loader, sql.pool().resources.memory)), plan, notices)
             }
             None => sql.optimized(statement).map(|(plan, notices)| (None, plan, notices))?,
         };
-        let (sides, interval) = (
-            [&options.late_file, &options.rejects],
-            options.interval.unwrap_or(INTERVALS[usize::from(table.is_some())]),
-        );
+        let sides = [&options.late_file, &options.rejects];
+        let interval = options.interval.unwrap_or(INTERVALS[usize::from(table.is_some())]);
         let target = match (&table, &options.output) {
             (Some(table), _) => table.table().folder.clone(),
-            (_, Output::Write(own)) => sql.check_spares(own).map(|()| known_as(own))?,
+            (_, Output::Write(file)) => sql.check_spares(file).map(|()| known_as(file))?,
             (_, Output::Topic(url, _)) => Address::parse(url)?.topic,
         };
-        sides.into_iter().flatten().try_for_each(|own| sql.check_spares(own))?;
-        let (hash, own_name) = self.names(session, statement, &target)?;
-        let mut is_resuming = self.folder.as_ref().is_some_and(Folder::has_state);
-        if let Some((table, name)) = table
-            .as_ref()
-            .zip(own_name.as_ref())
-            .filter(|_| self.folder.is_none() && sql.is_repeatable() && !self.is_trial)
-        {
-            self.open(&TableSink::folder(table.table(), name), session)?;
-            return Err(Error::new(
-                ErrorKind::Restart,
-                "the inputs' first rows are in the checkpoint",
-            ));
-        } else if let Some(table) = table.as_mut().filter(|_| self.folder.is_some()) {
-            is_resuming = own_name
-                .as_ref()
-                .or(self.identity.as_ref().map(|own| &own[1]))
-                .map_or(Ok(false), |name| table.claim(name))?;
-        }
-        let (keeps, found) = ((sides[0].is_some(), sides[1].is_some()), Found::default());
+        sides.into_iter().flatten().try_for_each(|file| sql.check_spares(file))?;
+        let hash = self.hash(&session.describe(statement)?, &target);
+        let mut saved = table.as_mut().map_or(Ok(None), |table| self.saved_in(table, &hash))?;
+        let is_resuming = match table {
+            Some(_) => saved.is_some(),
+            None => self.folder.as_ref().is_some_and(Folder::has_state),
+        };
+
+        let (bell, ear) = bell();
         let mut planner = Planner {
             sql: &sql,
             heads: &self.heads,
             bell: &bell,
-            keeps,
+            keeps: (sides[0].is_some(), sides[1].is_some()),
             is_resuming,
-            found,
-            shard: options.shard.map(|own| Shard::new(own, &plan)).transpose()?,
+            found: Found::default(),
+            shard: options.shard.map(|share| Shard::new(share, &plan)).transpose()?,
         };
         let (mut root, retracts) = planner.root(&plan)?;
-        let (Found { partitions, columns, lanes, notices: more, .. }, schema) =
-            (planner.found, schema_of(&plan, retracts));
-
+        let found = planner.found;
+        let schema = schema_of(&plan, retracts);
         if retracts && table.is_some() {
-            return Err(Error::new(
-                ErrorKind::Query,
-                "a table cannot take results that may be withdrawn",
-            )
-            .help("leave out TRIGGER COUNTING"));
-        } else if self.is_trial {
-            return Ok(Report::default());
+            let message = "a table cannot take results that may be withdrawn";
+            return Err(Error::new(ErrorKind::Query, message).help("leave out TRIGGER COUNTING"));
         }
-        let name = self.claim(hash, table.is_some()).map_err(|error| match error.kind {
-            ErrorKind::Usage if statement.pipeline().is_some() => Error::new(
-                error.kind,
-                "a source, view or function of the pipeline has changed since it began",
-            )
-            .help("put it back, or create a pipeline with another name, which starts afresh"),
-            _ => error,
-        })?;
-        if let Some((table, name)) = table.as_mut().zip(name.as_ref()).filter(|_| !is_resuming) {
-            table.claim(own_name.as_ref().unwrap_or(name))?;
-        }
-        let topic = Outputs::topic(
-            &options.output,
-            &schema,
-            name.as_deref().map(|own| (own, is_resuming)),
-            &self.heads,
-        )?;
-        let types = columns
-            .iter()
-            .map(|own| format!("{} {}", own.name(), thence_sql::types::name(own.data_type())))
-            .collect();
+        let spell = |field: &Field| {
+            format!("{} {}", field.name(), thence_sql::types::name(field.data_type()))
+        };
         let mut header = Header {
-            lanes,
-            types,
-            sides: sides.map(|own| own.as_ref().map_or(String::new(), known_as)),
+            lanes: found.lanes.clone(),
+            types: found.columns.iter().map(spell).collect(),
+            sides: sides.map(|file| file.as_ref().map_or(String::new(), known_as)),
+            job: self.describe(hash.clone(), table.as_ref(), &found),
             ..Header::default()
         };
-        if let Some(mut saved) =
-            table.as_ref().map_or_else(|| self.recover(topic.as_ref()), TableSink::state)?
-        {
-            let before = Header::restore(&mut saved)?;
-            if before.types != header.types
-                && !self.heads.legacy_types.swap(true, Ordering::Relaxed)
-            {
-                return Err(Error::new(ErrorKind::Restart, "the checkpoint has older types"));
-            }
-            header = header.after(before)?;
-            each(&mut root, &mut |lane| lane.restore(&mut saved))?;
-        }
-        let spools = self
-            .folder
-            .as_ref()
-            .map(|own| own.spools(header.lengths))
-            .transpose()?
-            .map(|own| (own, header.lengths));
-        let (newcomer, ended) = match &table {
-            Some(table) => (
-                table.notice(),
-                "the table has all of this job's input already; to load it again, give --checkpoint an empty folder",
-            ),
-            None => (
-                None,
-                "the checkpoint says that this job has ended, so there is nothing more to read",
-            ),
-        };
-        let outputs = Outputs::open(
-            &options,
-            table
-                .map(|own| Results::Table(own.into()))
-                .or(topic.map(|own| Results::Topic(own.into()))),
-            (schema, &columns),
-            (&sql.pool().resources.temp_dir, spools),
-        )?;
+        header.extras.has_legacy_types = self.heads.legacy_types.load(Ordering::Relaxed);
 
+        let successor = Successor::new(&header.job, &header.types, &sql);
+        if let Some(table) = &table
+            && self.key.is_none()
+            && options.checkpoint.is_none()
+            && sql.is_repeatable()
+        {
+            let key = successor.predecessor(table.table())?.unwrap_or_else(|| key_of(&hash));
+            self.take_key(key.clone(), table.table(), session)?;
+            if self.owner.is_some() || table.table().snapshot()?.jobs.contains_key(&key) {
+                return Err(plan_again("the inputs' first rows are in the checkpoint"));
+            }
+        }
+        let inheritance = saved.as_ref().map(|saved| successor.inheritance(saved)).transpose()?;
+        if self.is_trial {
+            return Ok(Report::default());
+        } else if let Some(Inheritance::Sources(_)) = inheritance {
+            notices.push("the query has changed, and goes on from where it was; to read its input from the start, give --checkpoint an empty folder".to_owned());
+        }
+
+        let name = self.claim(&hash, table.is_some(), saved.is_some())?;
+        if let Some((table, key)) = table.as_mut().zip(self.table_key())
+            && !is_resuming
+            && table.claim(key)?
+        {
+            return Err(plan_again("another process has run the job meanwhile"));
+        }
+        let job = name.as_deref().map(|name| (name, is_resuming));
+        let topic = Outputs::topic(&options.output, &schema, job, &self.heads)?;
+        if table.is_none() {
+            saved = self.recover(topic.as_ref())?;
+        }
+        let inheritance = inheritance.unwrap_or(Inheritance::Whole);
+        let waiting = saved.map(|saved| self.resume(saved, inheritance, &mut header, &mut root));
+        let waiting = waiting.transpose()?.unwrap_or_default();
+
+        // A job that reads its own table would find its own results new.
+        let feeds_itself =
+            |table: &TableSink| found.inputs.iter().any(|input| input.reads_table(table.name()));
+        let flushes = found.flushes || table.as_ref().is_some_and(feeds_itself);
+        let committed =
+            header.written.map(|written| Committed { written, is_all: header.extras.is_last });
+        let spools =
+            self.folder.as_ref().map(|folder| folder.spools(header.lengths())).transpose()?;
+        let results = table.map(|table| Results::Table(table.into()));
+        let mut outputs = Outputs::open(
+            &options,
+            results.or(topic.map(|topic| Results::Topic(topic.into()))),
+            (schema.clone(), &found.columns),
+            (&sql.pool().resources.temp_dir, spools.map(|folder| (folder, committed))),
+        )?;
+        for chunk in waiting {
+            if chunk.columns.len() != schema.fields().len() {
+                return Err(misfit());
+            }
+            header.report.written += chunk.rows as u64;
+            outputs.write(chunk)?;
+        }
+        let idleness = Idleness {
+            timeout: options.idle_timeout,
+            partitions: found.partitions,
+            is_stalled: false,
+        };
         let cx = Cx {
             now: Instant::now(),
             memory: sql.pool().resources.memory,
             drops_late: options.drops_late,
             failure: None,
-            idleness: Idleness { timeout: options.idle_timeout, partitions, is_stalled: false },
+            idleness,
             read: 0,
             late: 0,
             kept: sides[0].as_ref().map(|_| Vec::new()),
             rejected: Default::default(),
-            notices: more
-                .into_iter()
-                .chain(notices)
-                .chain(newcomer)
-                .chain(header.report.has_ended.then(|| ended.to_owned()))
-                .collect(),
+            notices: found.notices.into_iter().chain(notices).collect(),
         };
-        Run { root, outputs, cx, ear, folder: self.folder.as_mut(), header, status: options.status }
-            .finish(&sql, &self.heads, interval)
+        let (folder, status) = (self.folder.as_mut(), options.status);
+        Run { root, outputs, cx, ear, folder, header, flushes, status }.finish(
+            &sql,
+            &self.heads,
+            interval,
+        )
     }
 }

@@ -20,10 +20,13 @@
 
 mod checkpoint;
 mod chunk;
+mod header;
+mod identity;
 mod job;
 mod kafka;
 mod mirror;
 mod operators;
+mod options;
 mod outputs;
 mod planner;
 mod run;
@@ -32,7 +35,8 @@ mod sinks;
 mod sources;
 mod state;
 
-pub use job::{Job, Options, duration};
+pub use job::Job;
+pub use options::{Options, Pipeline, duration};
 pub use run::Report;
 pub use sinks::Output;
 

@@ -11,9 +11,9 @@ use thence_files::output::{WriteOptions, to_text};
 use thence_sql::run::Rejected;
 
 use crate::chunk::Chunk;
-use crate::job::Options;
 use crate::operators::Cx;
-use crate::sinks::{self, Means, Output, Sink, TableSink, TopicSink, named};
+use crate::options::Options;
+use crate::sinks::{self, Committed, Means, Output, Sink, TableSink, TopicSink, Written, named};
 use crate::sources::{EXTRA_COLUMNS, Heads};
 
 pub enum Results {
@@ -59,16 +59,16 @@ impl Outputs {
         TopicSink::open((url, *format), schema, job, heads).map(Some)
     }
 
-    /// `opened` is a topic or a table. `checkpoint` is its folder, and how much of each output is committed.
+    /// `opened` is a topic or a table. `checkpoint` is its folder, and what is committed of each output.
     pub fn open(
         options: &Options,
         opened: Option<Results>,
         (schema, sources): (SchemaRef, &[Field]),
-        (temp_dir, checkpoint): (&Path, Option<(&Path, [u64; 3])>),
+        (temp_dir, checkpoint): (&Path, Option<(&Path, [Committed; 3])>),
     ) -> Result<Self> {
         let open = |place: usize, options: &WriteOptions, schema: &SchemaRef| {
-            let checkpoint = checkpoint.map(|(folder, lengths)| {
-                (folder.join(crate::checkpoint::SPOOLS[place]), lengths[place])
+            let checkpoint = checkpoint.map(|(folder, committed)| {
+                (folder.join(crate::checkpoint::SPOOLS[place]), committed[place])
             });
             sinks::open(options, schema, Means { temp_dir, checkpoint })
         };
@@ -138,15 +138,15 @@ impl Outputs {
         sink.write(batch.clone()).map(|()| batch.num_rows() as u64)
     }
 
-    /// The length of each, and the files that must be on disk for those to hold.
-    pub fn mark(&mut self) -> Result<([u64; 3], Vec<File>)> {
-        let (mut lengths, mut files) = ([0; 3], Vec::new());
-        for (length, sink) in lengths.iter_mut().zip(self.sinks()) {
+    /// What each has written, and the files that must be on disk for that to hold.
+    pub fn mark(&mut self) -> Result<([Written; 3], Vec<File>)> {
+        let (mut all, mut files) = ([Written::default(); 3], Vec::new());
+        for (written, sink) in all.iter_mut().zip(self.sinks()) {
             let file;
-            (*length, file) = sink.map_or(Ok((0, None)), Sink::mark)?;
+            (*written, file) = sink.map_or(Ok(Default::default()), Sink::mark)?;
             files.extend(file);
         }
-        Ok((lengths, files))
+        Ok((all, files))
     }
 
     /// The Kafka sink, if it has rows to commit.

@@ -10,10 +10,11 @@ use thence_sql::Planner;
 use thence_sql::tables::Status;
 
 use crate::checkpoint::{Folder, NEXT, STATE};
+use crate::header::Header;
+use crate::identity::START_AGAIN;
 use crate::operators::{Cx, Lane, Pulled, each};
 use crate::outputs::Outputs;
 use crate::sources::{Ear, Heads, cancelled};
-use crate::state::{Restoring, Saving, misfit};
 
 /// A job with nothing to do looks up this often, for a signal or a time-out.
 const NAP: Duration = Duration::from_millis(20);
@@ -33,69 +34,6 @@ pub struct Report {
     pub has_ended: bool,
 }
 
-/// What a checkpoint has before the state of the operators.
-#[derive(Default)]
-pub struct Header {
-    pub report: Report,
-    /// Of the results, the late rows and the bad ones.
-    pub lengths: [u64; 3],
-    /// The partition and the offset of the last message that a Kafka sink sent.
-    pub last_message: [i64; 2],
-    /// The partitions of each source, and all their columns.
-    pub lanes: Vec<usize>,
-    pub types: Vec<String>,
-    /// The names of the files of late and bad rows.
-    pub sides: [String; 2],
-}
-
-impl Header {
-    fn save(&self, saving: &mut Saving) {
-        let Report { read, written, late, rejected, has_ended } = self.report;
-        saving.numbers(
-            [read, written, late, rejected, has_ended.into()]
-                .into_iter()
-                .chain(self.lengths)
-                .map(|own| own as i64),
-        );
-        saving.numbers(self.last_message);
-        saving.numbers(self.lanes.iter().map(|&own| own as i64));
-        saving.texts(&self.types);
-        saving.texts(&self.sides);
-    }
-
-    pub fn restore(restoring: &mut Restoring) -> Result<Self> {
-        let [read, written, late, rejected, has_ended, lengths @ ..] =
-            restoring.numbers::<8>()?.map(|own| own as u64);
-        Ok(Self {
-            report: Report { read, written, late, rejected, has_ended: has_ended != 0 },
-            lengths,
-            last_message: restoring.numbers()?,
-            lanes: restoring.list()?.into_iter().map(|own| own as usize).collect(),
-            types: restoring.texts()?,
-            sides: restoring.texts()?.try_into().map_err(|_| misfit())?,
-        })
-    }
-
-    /// That of a job that goes on from `saved`.
-    pub fn after(self, mut saved: Self) -> Result<Self> {
-        if let Some((before, now)) =
-            saved.lanes.iter().zip(&self.lanes).find(|(before, now)| before != now)
-        {
-            let message =
-                format!("a topic had {before} partition(s) at the checkpoint, and has {now}");
-            return Err(Error::new(ErrorKind::Usage, message)
-                .help("start afresh with an empty --checkpoint folder"));
-        } else if saved.types != self.types {
-            return Err(misfit());
-        }
-        // A file of late or bad rows that has another name begins empty.
-        for side in (0..2).filter(|&side| saved.sides[side] != self.sides[side]) {
-            saved.lengths[1 + side] = 0;
-        }
-        Ok(Self { sides: self.sides, ..saved })
-    }
-}
-
 pub struct Run<'j> {
     pub root: Lane,
     pub outputs: Outputs,
@@ -103,17 +41,56 @@ pub struct Run<'j> {
     pub ear: Ear,
     pub folder: Option<&'j mut Folder>,
     pub header: Header,
+    /// See [`Found::flushes`](crate::planner::Found::flushes).
+    pub flushes: bool,
     pub status: Option<Arc<Mutex<Status>>>,
 }
 
 impl Run<'_> {
     /// Goes on until the input ends or the job is stopped.
     pub fn finish(mut self, sql: &Planner, heads: &Heads, interval: Duration) -> Result<Report> {
+        let before = self.header.report;
+        self.reopen(heads)?;
         match self.drive(sql, heads, interval) {
             // What was sure before a late row still appears.
-            Err(error) if error.kind == ErrorKind::Late => self.outputs.finish().and(Err(error)),
-            result => result.and_then(|()| self.outputs.finish()).map(|()| self.header.report),
+            Err(error) if error.kind == ErrorKind::Late => {
+                return self.outputs.finish().and(Err(error));
+            }
+            result => result.and_then(|()| self.outputs.finish())?,
         }
+        let report = self.header.report;
+        if before.has_ended && report.has_ended {
+            (heads.notify)(&match (report.read - before.read, self.outputs.table()) {
+                (0, Some(_)) => "the table has all of this job's input already; to load it again, give --checkpoint an empty folder".to_owned(),
+                (0, None) => "the checkpoint says that this job has ended, and its input has no new rows".to_owned(),
+                (1, _) => "1 row was new since the last run".to_owned(),
+                (new, _) => format!("{new} rows were new since the last run"),
+            });
+        }
+        Ok(report)
+    }
+
+    /// Lets a job whose input has ended take what has been added since, or fails if it cannot.
+    fn reopen(&mut self, heads: &Heads) -> Result<()> {
+        if !self.flushes {
+            self.header.report.has_ended = false;
+            each(&mut self.root, &mut |lane| {
+                lane.reopen();
+                Ok(())
+            })?;
+        } else if self.header.report.has_ended {
+            let (cx, ear) = (&mut self.cx, &self.ear);
+            each(&mut self.root, &mut |lane| match lane.inputs().is_empty() && lane.reopen() {
+                true => refuse_new_rows(lane, cx, ear, heads),
+                false => Ok(()),
+            })?;
+        }
+        // From here on, a crash may leave rows past the checkpoint.
+        if std::mem::take(&mut self.header.extras.is_last) && self.header.lengths() != [0; 3] {
+            self.checkpoint()?;
+            self.folder.iter_mut().try_for_each(|folder| folder.settle())?;
+        }
+        Ok(())
     }
 
     fn drive(&mut self, sql: &Planner, heads: &Heads, interval: Duration) -> Result<()> {
@@ -155,6 +132,7 @@ impl Run<'_> {
                 }
                 Ok(Pulled::End) => {
                     report.has_ended |= !is_stopped;
+                    self.header.extras.is_last = true;
                     self.checkpoint()?;
                     self.publish(true)?;
                     return self.folder.as_mut().map_or(Ok(()), |folder| folder.settle());
@@ -214,14 +192,11 @@ impl Run<'_> {
         if self.cx.failure.is_some() || (self.folder.is_none() && self.outputs.table().is_none()) {
             return Ok(());
         }
-        let (mut saving, files);
-        (saving, (self.header.lengths, files)) = (Saving::default(), self.outputs.mark()?);
+        let files;
+        (self.header.written, files) = self.outputs.mark()?;
         self.header.last_message =
             self.outputs.transaction().map_or(Ok([0; 2]), |own| own.flush())?;
-        self.header.save(&mut saving);
-        if self.folder.is_some() {
-            each(&mut self.root, &mut |lane| lane.save(&mut saving))?;
-        }
+        let saving = self.header.save(self.folder.is_some().then_some(&mut self.root))?;
         let has_ended = self.header.report.has_ended;
         if let Some(table) = self.outputs.table() {
             self.folder.iter().try_for_each(|own| own.secure(&files))?;
@@ -237,4 +212,24 @@ impl Run<'_> {
         topic.commit()?;
         folder.decide(true)
     }
+}
+
+/// Reads a source of a job that has given its last results, and fails if it has gained rows.
+fn refuse_new_rows(source: &mut Lane, cx: &mut Cx, ear: &Ear, heads: &Heads) -> Result<()> {
+    while !heads.stop.load(Ordering::Relaxed) {
+        match source.pull(cx)? {
+            Pulled::End => return Ok(()),
+            Pulled::Waiting => ear.wait(NAP),
+            Pulled::Chunk(chunk) if chunk.rows == 0 && cx.rejected.is_empty() => {}
+            Pulled::Chunk(chunk) => {
+                let message = "the input has new rows, but the job has ended, and has given results that they would change";
+                let error = Error::new(ErrorKind::Usage, message).help(format!(
+                    "{START_AGAIN}; with --follow, a job keeps its windows and groups open between runs"
+                ));
+                let file = chunk.trace.origin.map(|origin| origin.file.clone());
+                return Err(file.iter().fold(error, |error, file| error.in_file(file)));
+            }
+        }
+    }
+    Err(cancelled())
 }

@@ -8,16 +8,30 @@ use datafusion_common::ScalarValue;
 use thence_files::{Error, ErrorKind, Result};
 use thence_sql::Ours;
 use thence_sql::run::{record, with_types};
+use thence_store::envelope::decode_all;
+
+use crate::checkpoint::ENVELOPE;
 
 #[derive(Default)]
 pub struct Saving(pub Vec<RecordBatch>);
 
-pub struct Restoring(pub std::vec::IntoIter<RecordBatch>);
+#[derive(Clone, Copy, PartialEq)]
+pub enum Version {
+    /// It knows files by their paths, has no checksum of outputs, and does not describe its job.
+    First,
+    Second,
+}
+
+#[derive(Clone)]
+pub struct Restoring {
+    batches: std::vec::IntoIter<RecordBatch>,
+    pub version: Version,
+}
 
 pub fn misfit() -> Error {
     Error::new(
         ErrorKind::Usage,
-        "the checkpoint does not fit the job: a source's columns have changed, or whether it is followed",
+        "the checkpoint does not fit the job: a source's columns or their types have changed, or whether it is followed",
     )
     .help("undo that change, or start afresh with an empty --checkpoint folder")
 }
@@ -67,8 +81,43 @@ pub fn row(arrays: &[ArrayRef], row: usize) -> Result<Vec<ScalarValue>> {
 }
 
 impl Restoring {
+    /// The contents of a checkpoint's file.
+    pub fn open(bytes: &[u8]) -> Result<Self> {
+        let (number, body) = ENVELOPE.open_with_version(bytes)?;
+        let version = if number == 1 { Version::First } else { Version::Second };
+        Ok(Self { batches: decode_all(body)?.into_iter(), version })
+    }
+
+    fn with(&self, batches: Vec<RecordBatch>) -> Self {
+        Self { batches: batches.into_iter(), version: self.version }
+    }
+
+    /// The next [batches](Saving::batches), as a state by themselves.
+    pub fn section(&mut self) -> Result<Self> {
+        self.batches().map(|batches| self.with(batches))
+    }
+
+    pub fn last(&self, count: usize) -> Self {
+        let all = self.batches.as_slice();
+        self.with(all[all.len().saturating_sub(count)..].to_vec())
+    }
+
+    /// A source's state, without whether it had ended.
+    pub fn past_end_flag(&self) -> Self {
+        self.last(self.batches.len().saturating_sub(1))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.batches.len() == 0
+    }
+
+    pub fn has_texts_next(&self) -> bool {
+        let next = self.batches.as_slice().first().and_then(|batch| batch.columns().first());
+        next.is_some_and(|column| *column.data_type() == DataType::Utf8)
+    }
+
     fn next(&mut self) -> Result<RecordBatch> {
-        self.0.next().ok_or_else(misfit)
+        self.batches.next().ok_or_else(misfit)
     }
 
     fn array(&mut self, data_type: DataType) -> Result<ArrayRef> {

@@ -10,7 +10,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use thence_files::input::fold_name;
 use thence_files::output::{Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result, guard, lock};
-use thence_live::{Job, Options, Output, duration};
+use thence_live::{Job, Options, Output, Pipeline, duration};
 use thence_sql::tables::Status;
 use thence_sql::{Session, Statement};
 use thence_store::{Entry, Object};
@@ -45,14 +45,18 @@ impl Pipelines {
     }
 }
 
-/// What a pipeline leaves out is kept under its `name`, unless it has none yet.
+/// `stored` is its entry, unless it is only being checked. Then nothing that it leaves out is kept.
 fn options(
     server: &Server,
     session: &Session,
     statement: &Statement,
-    name: Option<&str>,
+    stored: Option<&Entry>,
 ) -> Result<Options> {
-    let (mut follow, mut drops_late, mut skips_bad, mut idle_timeout) = (true, true, false, None);
+    let mut drops_late = stored.is_some_and(|entry| !entry.stops_at_late_rows);
+    let (mut follow, mut skips_bad, mut idle_timeout) = (true, false, None);
+    let words = statement.pipeline().unwrap_or_default();
+    let name = words.split(": insert ").next().unwrap_or_default().to_owned();
+    let mut pipeline = Pipeline { name, checkpoint: None };
     for (option, value) in session.options_of(statement)? {
         let bad = |help: &str| {
             Error::new(ErrorKind::Query, format!("{option} cannot be '{value}'")).help(help)
@@ -68,11 +72,14 @@ fn options(
             "follow" => follow = choose("true", "false")?,
             "late" => drops_late = choose("drop", "fail")?,
             "bad_rows" => skips_bad = choose("drop", "fail")?,
+            "checkpoint" => pipeline.checkpoint = Some(value.clone()),
             _ => idle_timeout = Some(duration(&value).map_err(|help| bad(&help))?),
         }
     }
     let kept = |is_wanted: bool, what: &str| {
-        let (Some(name), true) = (name, is_wanted) else { return Ok(None) };
+        if !is_wanted || stored.is_none() {
+            return Ok(None);
+        }
         let folder = server.settings.db.join("pipelines");
         if !thence_files::object::is_remote(&folder) {
             std::fs::create_dir_all(&folder)
@@ -80,7 +87,7 @@ fn options(
         }
         let file = format!(
             "{}.{what}.csv",
-            utf8_percent_encode(name, const { &NON_ALPHANUMERIC.remove(b'_') })
+            utf8_percent_encode(&pipeline.name, const { &NON_ALPHANUMERIC.remove(b'_') })
         );
         WriteOptions::new(Target::File(folder.join(file)), None, None).map(Some)
     };
@@ -92,7 +99,9 @@ fn options(
     Ok(Options {
         output,
         follow,
+        rereads_replaced: true,
         checkpoint: None,
+        pipeline: Some(pipeline),
         interval: None,
         drops_late,
         late_file,
@@ -101,6 +110,19 @@ fn options(
         shard: None,
         status: None,
     })
+}
+
+/// Adds what a pipeline has in place of the flags that a stream's cure may name.
+fn for_pipeline(mut error: Error) -> Error {
+    let hint = match error.kind {
+        ErrorKind::Late => "a pipeline drops and keeps late rows WITH (late = 'drop')",
+        ErrorKind::Usage => {
+            "a pipeline starts again from the first row WITH (checkpoint = 'a new name')"
+        }
+        _ => return error,
+    };
+    let help = error.help.take().into_iter().chain([hint.to_owned()]);
+    error.help(help.collect::<Vec<_>>().join("\n"))
 }
 
 /// Fails unless it could run.
@@ -128,14 +150,15 @@ pub fn check(server: &Server, statement: &Statement) -> Result<()> {
         tokio::time::sleep(TRIAL).await;
         stop.store(true, Ordering::Relaxed);
     });
-    job.try_out(&session, statement)
-        .or_else(|error| if error.kind == ErrorKind::Cancelled { Ok(()) } else { Err(error) })
+    job.try_out(&session, statement).or_else(|error| {
+        if error.kind == ErrorKind::Cancelled { Ok(()) } else { Err(for_pipeline(error)) }
+    })
 }
 
 /// Returns whether its input has ended.
 fn attempt(
     server: &Server,
-    (name, statement): (&str, &Statement),
+    (entry, statement): (&Entry, &Statement),
     stop: &Arc<AtomicBool>,
     status: &Arc<Mutex<Status>>,
 ) -> Result<bool> {
@@ -143,9 +166,9 @@ fn attempt(
         server.session(server.settings.each.clone(), Arc::default(), server.catalog())?;
     let options = Options {
         status: Some(status.clone()),
-        ..options(server, &session, statement, Some(name))?
+        ..options(server, &session, statement, Some(entry))?
     };
-    let (log, name, status) = (server.settings.log, name.to_owned(), status.clone());
+    let (log, name, status) = (server.settings.log, fold_name(&entry.name), status.clone());
     let notify = move |notice: &str| {
         log(&format!("pipeline {name}: {notice}"));
         if notice.ends_with("trying again") {
@@ -159,7 +182,7 @@ fn attempt(
 
 fn run(
     server: &Server,
-    pipeline: (&str, &Statement),
+    pipeline: (&Entry, &Statement),
     stop: &Arc<AtomicBool>,
     status: &Arc<Mutex<Status>>,
 ) {
@@ -168,11 +191,11 @@ fn run(
         let started = Instant::now();
         let error = match guard(|| attempt(server, pipeline, stop, status)) {
             Ok(true) => return lock(status).state = "ended",
-            Err(error) if error.kind != ErrorKind::Cancelled => summary(&error),
+            Err(error) if error.kind != ErrorKind::Cancelled => summary(&for_pipeline(error)),
             _ => return,
         };
         failures = if started.elapsed() > 2 * LONGEST_WAIT { 1 } else { failures + 1 };
-        (server.settings.log)(&format!("pipeline {}: {error}", pipeline.0));
+        (server.settings.log)(&format!("pipeline {}: {error}", fold_name(&pipeline.0.name)));
         {
             let mut status = lock(status);
             (status.state, status.error, status.lag) = ("retrying", Some(error), None);
@@ -216,7 +239,7 @@ pub fn follow(server: &Arc<Server>) {
             (status.state, status.lag) =
                 (if entry.is_paused { "paused" } else { "starting" }, None);
         }
-        let (own, flag) = (name.clone(), stop.clone());
+        let (own, flag) = (entry.clone(), stop.clone());
         if let Ok(thread) = (!entry.is_paused)
             .then(|| server.spawn(move |server| run(&server, (&own, &statement), &flag, &status)))
             .transpose()

@@ -5,7 +5,8 @@ use memchr::memchr_iter;
 use super::chunks::{Chunk, row_too_long, whole_lines};
 use super::csv::whole_rows;
 use super::source::{Source, format_of};
-use super::{Format, Located, Part, ReadOptions, Table};
+use super::table::{Origin, TableFile};
+use super::{Format, Located, Part, PartSize, ReadOptions, Slice, Table};
 use crate::limits::ROW_BYTES;
 use crate::{Pool, Result};
 
@@ -22,7 +23,6 @@ pub struct Growing {
     pub table: Table,
     /// The byte at which its rows begin, and the line of that.
     pub start: (usize, u64),
-    newline: u8,
 }
 
 impl Growing {
@@ -73,33 +73,81 @@ impl Growing {
             Source::copy(&head[..], &pool.resources.temp_dir)?,
         );
         let table = Table::of_one(located, source, &options, pool)?;
-        Ok(table.files[0].reader.body().map(|Body { start, newline }| Self {
-            table,
-            start,
-            newline,
-        }))
+        Ok(table.files[0].reader.body().map(|body| Self { table, start: body.start }))
+    }
+
+    pub fn member(&self) -> Member<'_> {
+        Member { table: &self.table, file: &self.table.files[0] }
+    }
+
+    /// See [`Member::whole_rows`].
+    pub fn whole_rows(&self, bytes: &[u8]) -> usize {
+        self.member().whole_rows(bytes)
+    }
+
+    /// See [`Member::part`].
+    pub fn part(&self, bytes: Vec<u8>, first_line: u64) -> Result<Part<'_>> {
+        self.member().part(bytes, first_line)
+    }
+}
+
+/// One of a table's files, for a caller that reads each by itself.
+#[derive(Clone, Copy)]
+pub struct Member<'t> {
+    pub table: &'t Table,
+    file: &'t TableFile,
+}
+
+impl Table {
+    pub fn members(&self) -> impl Iterator<Item = Member<'_>> {
+        self.files.iter().map(|file| Member { table: self, file })
+    }
+}
+
+impl<'t> Member<'t> {
+    pub fn located(self) -> Located {
+        let origins = self.table.columns().iter().zip(&self.file.origins);
+        let partitions = origins.filter_map(|(column, origin)| match origin {
+            Origin::Constant(Some(value)) => Some((column.name().to_owned(), Some(value.clone()))),
+            _ => None,
+        });
+        Located { path: self.file.path.clone(), partitions: partitions.collect() }
+    }
+
+    /// For text: the byte at which its rows begin, and the line of that.
+    pub fn start(self) -> Option<(usize, u64)> {
+        self.file.reader.body().map(|body| body.start)
     }
 
     /// The length of the whole rows at the start of `bytes`.
-    pub fn whole_rows(&self, bytes: &[u8]) -> usize {
-        self.table.files[0]
-            .reader
-            .separator()
-            .map_or_else(|| whole_lines(bytes), |separator| whole_rows(bytes, separator))
+    pub fn whole_rows(self, bytes: &[u8]) -> usize {
+        let separator = self.file.reader.separator();
+        separator.map_or_else(|| whole_lines(bytes), |separator| whole_rows(bytes, separator))
     }
 
-    pub fn lines(&self, bytes: &[u8]) -> u64 {
-        memchr_iter(self.newline, bytes).count() as u64
+    pub fn lines(self, bytes: &[u8]) -> u64 {
+        let newline = self.file.reader.body().map_or(b'\n', |body| body.newline);
+        memchr_iter(newline, bytes).count() as u64
     }
 
-    /// Whole rows, of which the first byte is on `first_line`.
-    pub fn part(&self, bytes: Vec<u8>, first_line: u64) -> Result<Part<'_>> {
-        let (table, file) = (&self.table, &self.table.files[0]);
-        super::Slice {
-            table,
-            file,
-            pending: Box::new(move || file.reader.piece(Chunk { bytes, first_line })),
-        }
-        .load()
+    /// Whole rows of text, of which the first byte is on `first_line`.
+    pub fn part(self, bytes: Vec<u8>, first_line: u64) -> Result<Part<'t>> {
+        let Self { table, file } = self;
+        let pending = Box::new(move || file.reader.piece(Chunk { bytes, first_line }));
+        Slice { table, file, pending }.load()
+    }
+
+    /// Its own slices of [`Table::scan`].
+    pub fn scan(
+        self,
+        columns: &[usize],
+        size: PartSize,
+    ) -> Result<impl Iterator<Item = Result<Slice<'t>>> + use<'t>> {
+        let Self { table, file } = self;
+        let scan = file.reader.scan(file.stored(columns), size);
+        Ok(scan.map_err(|error| error.in_file(&file.label))?.map(move |pending| match pending {
+            Ok(pending) => Ok(Slice { table, file, pending }),
+            Err(error) => Err(error.in_file(&file.label)),
+        }))
     }
 }

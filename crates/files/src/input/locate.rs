@@ -242,7 +242,7 @@ fn walk(folder: &Path, depth: usize, paths: &mut Vec<PathBuf>) -> Result<()> {
     Ok(())
 }
 
-fn partitions(root: &Path, path: &Path) -> Vec<(String, Option<String>)> {
+pub(super) fn partitions(root: &Path, path: &Path) -> Vec<(String, Option<String>)> {
     let folders = path.strip_prefix(root).ok().and_then(Path::parent).into_iter().flatten();
     let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let pairs = folders.filter_map(|folder| folder.to_str()?.split_once('='));

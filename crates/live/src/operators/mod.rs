@@ -35,7 +35,7 @@ pub enum Pulled {
 
 pub type Lane = Box<dyn Operator>;
 
-pub trait Operator {
+pub trait Operator: std::any::Any {
     /// Does a bounded amount of work.
     fn pull(&mut self, cx: &mut Cx) -> Result<Pulled>;
 
@@ -49,6 +49,11 @@ pub trait Operator {
     /// For one that marks a partition: its place in [`Cx::idleness`], and any watermark.
     fn mark(&self) -> Option<(usize, i64)> {
         None
+    }
+
+    /// Undoes the end of its input, for a finished job that is run again. Returns whether it had ended.
+    fn reopen(&mut self) -> bool {
+        false
     }
 
     /// Its own state, without that of its inputs.

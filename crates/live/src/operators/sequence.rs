@@ -61,6 +61,16 @@ impl Sequence {
         Box::new(Self { inputs: lanes.into_iter().map(input).collect(), keeps_peers })
     }
 
+    /// The rows that a saved one held, in order.
+    pub fn held_in(mut state: Restoring) -> Result<Option<Chunk>> {
+        let mut runs = Vec::new();
+        while !state.is_empty() {
+            state.numbers::<2>()?;
+            runs.extend(state.batches()?);
+        }
+        (!runs.is_empty()).then(|| Ok(Chunk::released(&in_order(&runs)?, NO_WATERMARK))).transpose()
+    }
+
     /// The least frontier and its lane, before which no row can come.
     fn bound(&self) -> Option<(i64, usize)> {
         self.inputs
@@ -108,6 +118,12 @@ impl Operator for Sequence {
 
     fn inputs(&mut self) -> Vec<&mut Lane> {
         self.inputs.iter_mut().map(|input| &mut input.lane).collect()
+    }
+
+    fn reopen(&mut self) -> bool {
+        let had_ended = self.bound().is_none();
+        self.inputs.iter_mut().for_each(|input| input.has_ended = false);
+        had_ended
     }
 
     fn save(&mut self, saving: &mut Saving) -> Result<()> {

@@ -102,7 +102,8 @@ impl Planner<'_> {
             Some(plan @ LogicalPlan::Aggregate(own)) => (plan, own),
             _ => (plan, own),
         };
-        let mut stream = self.held(&own.input, "GROUP BY")?;
+        let mut stream = self.remembered(&own.input, "GROUP BY")?;
+        let input_flushes = std::mem::replace(&mut self.found.flushes, true);
         let (given, keys) =
             (stream.triggers.take(), grouping_set_to_exprlist(&own.group_expr).ours()?);
         let time = Self::time_among(&stream, keys.iter().copied(), &own.input);
@@ -162,6 +163,8 @@ impl Planner<'_> {
         if own.aggr_expr.is_empty() && !keys.is_empty() && given.is_none() && window.is_none() {
             let times = keys.iter().map(|key| stream.timed(key, own.input.schema())).collect();
             let groups = group_of(&piecewise).start(true)?;
+            // DISTINCT gives each row as it comes.
+            self.found.flushes = input_flushes;
             return Ok(Stream {
                 times,
                 ..stream.then(|input| Ok(Box::new(Distinct { input, groups, plan: piecewise })))?
@@ -207,7 +210,7 @@ impl Planner<'_> {
 
     pub(super) fn sort(&mut self, plan: &LogicalPlan, own: &Sort) -> Result<Stream> {
         if self.is_plain(plan) {
-            return Ok(self.computed(plan));
+            return self.computed(plan);
         }
         let (stream, first) = (self.held(&own.input, "ORDER BY")?, &own.expr[0]);
         let column = first

@@ -10,6 +10,7 @@ mod stream;
 mod times;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use arrow::datatypes::Field;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -23,6 +24,7 @@ use thence_sql::{FileTable, Flow, Ours};
 use self::stream::{Stream, refusal};
 use self::times::Timed;
 pub use self::times::{Base, Floor};
+use crate::identity::succession::{Input, InputKind};
 use crate::operators::Lane;
 use crate::operators::gather::Gather;
 use crate::operators::rowwise::{Limit, Map};
@@ -48,6 +50,11 @@ pub struct Found {
     pub columns: Vec<Field>,
     pub lanes: Vec<usize>,
     pub notices: Vec<String>,
+    pub inputs: Vec<Input>,
+    /// Whether a result depends on rows before its own.
+    pub is_stateful: bool,
+    /// Whether the end of the input brings out results that later rows would have changed.
+    pub flushes: bool,
     fan_out: Arc<std::sync::atomic::AtomicUsize>,
     /// Whether a watermark function above takes the place of a source's own.
     is_overridden: bool,
@@ -86,8 +93,15 @@ impl Planner<'_> {
         Ok((stream.lanes.remove(0), stream.retracts))
     }
 
-    /// The input of an operator that holds rows.
+    /// The input of an operator that holds rows, until its input ends if need be.
     fn held(&mut self, plan: &LogicalPlan, operator: &str) -> Result<Stream> {
+        self.found.flushes = true;
+        self.remembered(plan, operator)
+    }
+
+    /// The input of an operator that has state.
+    fn remembered(&mut self, plan: &LogicalPlan, operator: &str) -> Result<Stream> {
+        self.found.is_stateful = true;
         let outer = std::mem::take(&mut self.found.is_overridden);
         let stream = self.stream(plan)?;
         self.found.is_overridden = outer;
@@ -138,7 +152,7 @@ impl Planner<'_> {
                     (SkipType::Literal(skip), FetchType::Literal(fetch))
                         if !matches!(*own.input, LogicalPlan::Sort(_)) || is_live(plan) =>
                     {
-                        let stream = self.held(&own.input, "LIMIT")?;
+                        let stream = self.remembered(&own.input, "LIMIT")?;
                         let is_endless = stream.is_endless && fetch.is_none();
                         let limit = |input| {
                             Ok(Box::new(Limit { input, skip, fetch: fetch.unwrap_or(usize::MAX) })
@@ -194,10 +208,17 @@ impl Planner<'_> {
             )?,
             self.sql.pool().clone(),
         );
+        let input = Input::of_scan(file, &pool.resources)?;
+        let is_checkpointed = self.heads.is_checkpointed.load(Ordering::Relaxed);
         let stream = match file.flow {
-            Flow::Still => {
-                Stream::of(file.table.name(), sources::replayed(decoder, pool, self.bell))
-            }
+            Flow::Still if is_checkpointed && input.kind == InputKind::Files => Stream::of(
+                file.table.name(),
+                sources::tracked(decoder, self.heads, pool, self.bell),
+            ),
+            Flow::Still => Stream::of(
+                file.table.name(),
+                sources::replayed(decoder, pool, is_checkpointed, self.bell),
+            ),
             Flow::Pipe => {
                 Stream::of(file.table.name(), sources::piped(decoder, self.heads, pool, self.bell))
             }
@@ -205,7 +226,7 @@ impl Planner<'_> {
                 is_endless: true,
                 ..Stream::of(
                     &file.request.path,
-                    sources::followed(decoder, self.heads, pool, self.bell),
+                    sources::tracked(decoder, self.heads, pool, self.bell),
                 )
             },
             Flow::Topic => {
@@ -227,6 +248,7 @@ impl Planner<'_> {
             }
         };
         self.found.lanes.push(stream.lanes.len());
+        self.found.inputs.push(input);
         Ok(stream)
     }
 
@@ -313,8 +335,17 @@ impl Planner<'_> {
     }
 
     /// A plan that no source can change.
-    fn computed(&mut self, plan: &LogicalPlan) -> Stream {
-        Stream::of("its input", sources::computed(plan.clone(), self.sql.clone(), self.bell))
+    fn computed(&mut self, plan: &LogicalPlan) -> Result<Stream> {
+        let input = Input::of_plan(plan, &self.sql.pool().resources)?;
+        let is_checkpointed = self.heads.is_checkpointed.load(Ordering::Relaxed);
+        let lane = sources::computed(
+            (plan.clone(), input.label()),
+            self.sql.clone(),
+            is_checkpointed,
+            self.bell,
+        );
+        self.found.inputs.push(input);
+        Ok(Stream::of("its input", lane))
     }
 
     /// Has the job planned again, if a table that is to be static is being followed.
@@ -341,7 +372,7 @@ impl Planner<'_> {
     /// An operator that needs all its input.
     fn at_the_end(&mut self, plan: &LogicalPlan, operator: &str, cure: &str) -> Result<Stream> {
         if self.is_plain(plan) {
-            return Ok(self.computed(plan));
+            return self.computed(plan);
         }
         let streams = plan
             .inputs()
@@ -374,7 +405,7 @@ impl Planner<'_> {
                 cure,
             ));
         } else if streams.is_empty() || self.is_plain(plan) {
-            return Ok(self.computed(plan));
+            return self.computed(plan);
         }
         let (name, piecewise) =
             (streams[0].source().to_owned(), self.sql.piecewise(plan, &fed, false)?);

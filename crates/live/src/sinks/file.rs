@@ -1,11 +1,11 @@
 //! Files, standard output, and a receiver in the same process.
 //!
-//! Text is appended as it comes. A checkpoint has its length, and a restart cuts it back to that
-//! and writes the same rows again. Parquet, Arrow and objects in S3 cannot be read until they are
+//! Text is appended as it comes. A checkpoint has its length and checksum, and a restart cuts it
+//! back to that and writes the same rows again. Parquet, Arrow and objects in S3 cannot be read until they are
 //! closed, so they appear when the run ends. Until then a checkpointed job keeps their rows in its own folder.
 
 use std::fs::File;
-use std::io::{self, BufReader, Seek, SeekFrom, Write};
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use arrow::array::RecordBatch;
@@ -13,10 +13,10 @@ use arrow::datatypes::SchemaRef;
 use thence_files::output::{
     self, Block, Columns, Encoder, OutputColumn, OutputFormat, Target, WriteOptions, Writer,
 };
-use thence_files::{Error, ErrorKind, Result, batch_bytes};
+use thence_files::{Error, Result, batch_bytes};
 
 use super::Sink;
-use crate::checkpoint::sync_folder;
+use super::log::{Committed, Log, Purpose, Written};
 use crate::chunk::joined;
 use thence_store::envelope::{decode, encode};
 
@@ -25,8 +25,8 @@ const GROUP_BYTES: usize = 8 << 20;
 
 pub struct Means<'m> {
     pub temp_dir: &'m Path,
-    /// In a job with a checkpoint: a file that it may use, and the length that is committed.
-    pub checkpoint: Option<(PathBuf, u64)>,
+    /// In a job with a checkpoint: a file that it may use, and what is committed.
+    pub checkpoint: Option<(PathBuf, Committed)>,
 }
 
 pub fn columns_of(schema: &SchemaRef) -> Vec<OutputColumn> {
@@ -46,19 +46,20 @@ pub fn open(options: &WriteOptions, schema: &SchemaRef, means: Means<'_>) -> Res
     match (&options.target, means.checkpoint) {
         (target, checkpoint) if is_text && can_append => {
             let (header, encoder) = output::text(options, &columns)?;
+            let committed = checkpoint.map(|(_, committed)| committed).unwrap_or_default();
             let mut log = match target {
-                Target::File(path) => Log::open(path, checkpoint.map_or(0, |(_, length)| length))?,
-                _ => Log { file: None, name: String::new(), length: 0 },
+                Target::File(path) => Log::open(path, Purpose::Output, committed)?,
+                _ => Log::stdout(),
             };
-            if log.length == 0 {
+            if log.written().length == 0 {
                 log.append(&header)?;
             }
             Ok(Box::new(Text { log, encoder }))
         }
-        (Target::File(_), Some((path, length))) => {
+        (Target::File(_), Some((path, committed))) => {
             let (options, temp_dir) = (options.clone(), means.temp_dir.to_owned());
             Ok(Box::new(Spooled {
-                log: Log::open(&path, length)?,
+                log: Log::open(&path, Purpose::Spool, committed)?,
                 path,
                 options,
                 schema: schema.clone(),
@@ -66,59 +67,6 @@ pub fn open(options: &WriteOptions, schema: &SchemaRef, means: Means<'_>) -> Res
             }))
         }
         _ => Ok(Box::new(Closed::open(options, schema, means.temp_dir)?)),
-    }
-}
-
-/// A file that only grows, or standard output.
-struct Log {
-    file: Option<File>,
-    name: String,
-    length: u64,
-}
-
-impl Log {
-    fn open(path: &Path, length: u64) -> Result<Self> {
-        let name = path.to_string_lossy().into_owned();
-        let failed = |cause| Error::io("open the output", cause).in_file(&name);
-        let mut file =
-            File::options().write(true).create(true).truncate(false).open(path).map_err(failed)?;
-        let metadata = file.metadata().map_err(failed)?;
-        if metadata.is_file() && metadata.len() < length {
-            return Err(Error::new(
-                ErrorKind::Usage,
-                "the output has lost rows that the checkpoint has committed",
-            )
-            .in_file(&name)
-            .help("put it back as it was, or start afresh with an empty --checkpoint folder"));
-        } else if metadata.is_file() {
-            file.set_len(length).and_then(|()| file.seek(SeekFrom::End(0))).map_err(failed)?;
-            _ = sync_folder(path.parent().unwrap_or(path));
-        }
-        Ok(Self { length: if metadata.is_file() { length } else { 0 }, file: Some(file), name })
-    }
-
-    fn append(&mut self, bytes: &[u8]) -> Result<()> {
-        self.length += bytes.len() as u64;
-        match &mut self.file {
-            Some(file) => file
-                .write_all(bytes)
-                .map_err(|cause| Error::io("write the output", cause).in_file(&self.name)),
-            None => {
-                let mut out = io::stdout().lock();
-                out.write_all(bytes)
-                    .and_then(|()| out.flush())
-                    .map_err(|cause| Error::io("write the output", cause))
-            }
-        }
-    }
-
-    fn mark(&self) -> Result<(u64, Option<File>)> {
-        let file = self.file.as_ref().filter(|own| own.metadata().is_ok_and(|own| own.is_file()));
-        let file = file
-            .map(File::try_clone)
-            .transpose()
-            .map_err(|cause| Error::io("write the output", cause))?;
-        Ok((if file.is_some() { self.length } else { 0 }, file))
     }
 }
 
@@ -132,8 +80,12 @@ impl Sink for Text {
         self.log.append(&self.encoder.encode(block(&batch))?.into_text())
     }
 
-    fn mark(&mut self) -> Result<(u64, Option<File>)> {
+    fn mark(&mut self) -> Result<(Written, Option<File>)> {
         self.log.mark()
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.log.sync()
     }
 }
 
@@ -195,13 +147,15 @@ impl Sink for Spooled {
         self.log.append(&bytes)
     }
 
-    fn mark(&mut self) -> Result<(u64, Option<File>)> {
+    fn mark(&mut self) -> Result<(Written, Option<File>)> {
         self.log.mark()
     }
 
     fn finish(&mut self) -> Result<()> {
-        let file = File::open(&self.path)
-            .map_err(|cause| Error::io("read the checkpoint", cause).in_file(&self.log.name))?;
+        self.log.verify_all()?;
+        let file = File::open(&self.path).map_err(|cause| {
+            Error::io("read the checkpoint", cause).in_file(&self.path.to_string_lossy())
+        })?;
         let (mut rows, mut closed) =
             (BufReader::new(file), Closed::open(&self.options, &self.schema, &self.temp_dir)?);
         while let Some(batch) = decode(&mut rows)? {

@@ -1,6 +1,7 @@
 //! Where rows go. A sink takes each as soon as it is sure, and waits if its reader is behind.
 
 mod file;
+mod log;
 mod table;
 mod topic;
 
@@ -12,6 +13,7 @@ use thence_files::output::{OutputFormat, WriteOptions};
 use thence_files::{Error, ErrorKind, Result};
 
 pub use self::file::{Means, open};
+pub use self::log::{Committed, Written};
 pub use self::table::TableSink;
 pub use self::topic::TopicSink;
 use crate::kafka::Address;
@@ -39,9 +41,9 @@ impl Output {
 pub trait Sink {
     fn write(&mut self, batch: RecordBatch) -> Result<()>;
 
-    /// For a checkpoint: how much it has written, and the file that must be on disk for that to hold.
-    fn mark(&mut self) -> Result<(u64, Option<File>)> {
-        Ok((0, None))
+    /// For a checkpoint: what it has written, and the file that must be on disk for that to hold.
+    fn mark(&mut self) -> Result<(Written, Option<File>)> {
+        Ok((Written::default(), None))
     }
 
     /// No more rows will come in this run.

@@ -7,10 +7,10 @@ use arrow::array::RecordBatch;
 use thence_files::{Result, batch_bytes};
 use thence_index::Bounds;
 use thence_sql::tables::{Loader, Receipt};
-use thence_store::{Mark, Table, envelope};
+use thence_store::{Mark, Table};
 
 use super::Sink;
-use crate::checkpoint::{ENVELOPE, sealed};
+use crate::checkpoint::sealed;
 use crate::state::{Restoring, Saving};
 
 /// A job that has had no row for this long has caught up with its input.
@@ -56,21 +56,12 @@ impl TableSink {
         Ok(self.mark.is_some())
     }
 
-    /// For a job that begins beside others, which may have read the same input.
-    pub fn notice(&self) -> Option<String> {
-        let manifest = &self.loader.snapshot.manifest;
-        (self.job.is_some() && self.mark.is_none() && !manifest.jobs.is_empty())
-            .then(|| format!("this is not a stream that has written to {} before, so it reads its input from the start", manifest.definition.name))
+    pub fn name(&self) -> &str {
+        &self.loader.snapshot.manifest.definition.name
     }
 
     pub fn state(&self) -> Result<Option<Restoring>> {
-        let read = |mark| {
-            Ok(Restoring(
-                envelope::decode_all(ENVELOPE.open(&self.loader.snapshot.table.state_of(mark)?)?)?
-                    .into_iter(),
-            ))
-        };
-        self.mark.as_ref().map(read).transpose()
+        self.mark.as_ref().map(|mark| Restoring::open(&self.table().state_of(mark)?)).transpose()
     }
 
     pub fn is_full(&self) -> bool {

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -15,17 +15,26 @@ use thence_files::{Pool, Result};
 use thence_sql::run::lock;
 use thence_sql::{Flow, Opener, Request};
 
+use super::file::SETTLED;
 use super::pipe::Pipe;
 use super::{Notify, cancelled};
+use crate::identity::Stamp;
 
-const HEAD_BYTES: usize = 1 << 20;
+pub const SAMPLE_BYTES: usize = 1 << 20;
 /// Once a pipe has a row, more are awaited until it pauses for the first, or the second has passed.
 const PATIENCE: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(50)];
 const POLL: Duration = Duration::from_millis(20);
 
 pub struct Heads {
     pub follows: bool,
+    /// Whether a file that has been replaced is read from its start, where otherwise it stops the job.
+    pub rereads_replaced: bool,
     pub is_watched: bool,
+    /// Whether a later run may go on from this one, and the folder of its checkpoint once it has one.
+    pub is_checkpointed: AtomicBool,
+    pub checkpoint: Mutex<PathBuf>,
+    /// When planning began, as a file's [stamp](Stamp) has times.
+    pub started: i64,
     pub stop: Arc<AtomicBool>,
     pub notify: Notify,
     /// By path.
@@ -49,10 +58,20 @@ pub fn pipe_path(path: &str) -> Option<&str> {
 }
 
 /// The first bytes of a file, or none if it cannot be read now.
-pub fn head_of(path: &Path) -> Vec<u8> {
+fn head_of(path: &Path) -> Vec<u8> {
     let mut bytes = Vec::new();
-    _ = File::open(path).and_then(|file| file.take(HEAD_BYTES as u64).read_to_end(&mut bytes));
+    _ = File::open(path).and_then(|file| file.take(SAMPLE_BYTES as u64).read_to_end(&mut bytes));
     bytes
+}
+
+/// A file that is not plain text, once it is whole. `head` is its first bytes.
+pub fn complete(table: Result<Table>, is_settled: bool, head: &[u8]) -> Result<Option<Table>> {
+    match table {
+        // Parquet ends in a footer, but other formats may stop anywhere.
+        Ok(table) if is_settled || head.starts_with(b"PAR1") => Ok(Some(table)),
+        Err(error) if is_settled => Err(error),
+        _ => Ok(None),
+    }
 }
 
 /// Whether these bytes have a row, from which to take types, or need none.
@@ -63,7 +82,7 @@ fn suffices(bytes: &[u8], request: &Request) -> bool {
     let has_header =
         request.options.declared.is_empty() && !bytes.trim_ascii_start().starts_with(b"{");
     lines.count() > usize::from(has_header) + request.options.skip_rows.unwrap_or(0)
-        || bytes.len() >= HEAD_BYTES
+        || bytes.len() >= SAMPLE_BYTES
 }
 
 impl Heads {
@@ -90,7 +109,7 @@ impl Heads {
             known = bytes.len();
             (bytes, is_all) = pipe.peek(known, PATIENCE[0]);
         }
-        if saved.is_none() && !(is_all && bytes.len() < HEAD_BYTES) {
+        if saved.is_none() && !(is_all && bytes.len() < SAMPLE_BYTES) {
             bytes.truncate(Growing::head_length(&bytes));
         }
         let growing = Growing::open(&located, bytes.clone(), &request.options, pool)?;
@@ -120,10 +139,14 @@ impl Heads {
                         lock(&self.bytes).insert(path.clone(), bytes);
                         return Ok(growing.table);
                     }
-                } else if !is_text
-                    && let Some(table) = super::tail::whole(&located, &request.options, pool)?
-                {
-                    return Ok(table);
+                } else if !is_text && let Ok(metadata) = fs::metadata(&located.path) {
+                    let is_settled = Stamp::of_file(&metadata).is_older_than(SETTLED);
+                    let table = Table::of_located(&located, &request.options, pool);
+                    if let Some(table) =
+                        complete(table, is_settled && located.path.exists(), &bytes)?
+                    {
+                        return Ok(table);
+                    }
                 }
             }
             self.pause((started, &mut is_said), path)?;

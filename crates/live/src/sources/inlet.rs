@@ -99,6 +99,10 @@ impl<B: Bookmark> Operator for Inlet<B> {
         Vec::new()
     }
 
+    fn reopen(&mut self) -> bool {
+        std::mem::take(&mut self.has_ended)
+    }
+
     fn save(&mut self, saving: &mut Saving) -> Result<()> {
         saving.numbers([self.has_ended.into()]);
         self.bookmark.save(saving);
@@ -113,6 +117,13 @@ impl<B: Bookmark> Operator for Inlet<B> {
 }
 
 impl Decoded {
+    /// Without its first rows, which an earlier run has taken. That run has also set aside the bad
+    /// rows among them, but if any rows are new, so may the bad ones be.
+    pub fn after(self, old: usize) -> Result<Self> {
+        let chunk = self.chunk.slice(old..self.chunk.rows)?;
+        Ok(if chunk.rows == 0 { Self::of(chunk) } else { Self { chunk, ..self } })
+    }
+
     pub fn enter(self, cx: &mut Cx) -> Result<Pulled> {
         cx.read += self.chunk.rows as u64;
         cx.notices.extend(self.notices);

@@ -1,12 +1,15 @@
 //! Where rows come from. Each source's state is how far the job has taken it.
 
 mod decoder;
+mod file;
+mod files;
 mod heads;
 mod inlet;
+mod lines;
 mod origin;
 mod pipe;
+mod piped;
 mod replay;
-mod tail;
 mod topic;
 
 use std::sync::Arc;
@@ -16,10 +19,11 @@ use std::time::Duration;
 use thence_files::{Error, ErrorKind, Result};
 
 pub use self::decoder::Decoder;
+pub use self::files::{sight, tracked};
 pub use self::heads::Heads;
 pub use self::origin::{EXTRA_COLUMNS, Trace};
-pub use self::replay::{computed, replayed};
-pub use self::tail::{followed, piped};
+pub use self::piped::piped;
+pub use self::replay::{computed, replayed, values_of_row};
 pub use self::topic::partitions;
 
 /// How a source tells a waiting job that it has more.
@@ -50,12 +54,6 @@ pub type Notify = Arc<dyn Fn(&str) + Send + Sync>;
 
 pub fn cancelled() -> Error {
     Error::new(ErrorKind::Cancelled, "cancelled")
-}
-
-fn changed(name: &str) -> Error {
-    Error::new(ErrorKind::Usage, "this is not the input that the checkpoint has read from")
-        .in_file(name)
-        .help("put it back as it was, or start afresh with an empty --checkpoint folder")
 }
 
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {

@@ -1,6 +1,6 @@
 //! Standard input or a named pipe, which can be read only once, for any number of readers.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io::{self, Read};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -16,10 +16,18 @@ const AHEAD_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 struct Shared {
-    /// What no reader has yet begun on, and then what each has yet to take.
-    queues: Vec<VecDeque<u8>>,
+    /// All that has come, until a reader begins.
+    first: VecDeque<u8>,
+    /// What each reader has yet to take.
+    queues: BTreeMap<usize, VecDeque<u8>>,
     is_shared_out: bool,
     end: Option<Result<()>>,
+}
+
+impl Shared {
+    fn waiting(&mut self) -> impl Iterator<Item = &mut VecDeque<u8>> {
+        self.queues.values_mut().chain((!self.is_shared_out).then_some(&mut self.first))
+    }
 }
 
 #[derive(Clone)]
@@ -27,10 +35,7 @@ pub struct Pipe(Arc<(Mutex<Shared>, Condvar)>);
 
 impl Pipe {
     pub fn open(path: String) -> Result<Self> {
-        let pipe = Self(Arc::new((
-            Mutex::new(Shared { queues: vec![VecDeque::new()], ..Shared::default() }),
-            Condvar::new(),
-        )));
+        let pipe = Self(Arc::default());
         let own = pipe.clone();
         spawn(move || {
             let end =
@@ -46,18 +51,13 @@ impl Pipe {
             if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
         let ((shared, changed), mut buffer) = (&*self.0, vec![0; 256 << 10]);
         loop {
-            let is_full = |own: &mut Shared| {
-                own.queues[usize::from(own.is_shared_out)..]
-                    .iter()
-                    .all(|queue| queue.len() >= AHEAD_BYTES)
-            };
+            let is_full =
+                |shared: &mut Shared| shared.waiting().all(|queue| queue.len() >= AHEAD_BYTES);
             drop(changed.wait_while(lock(shared), is_full));
             match input.read(&mut buffer) {
                 Ok(0) => return Ok(()),
                 Ok(count) => {
-                    let mut own = lock(shared);
-                    let first = usize::from(own.is_shared_out);
-                    own.queues[first..].iter_mut().for_each(|queue| queue.extend(&buffer[..count]));
+                    lock(shared).waiting().for_each(|queue| queue.extend(&buffer[..count]));
                     changed.notify_all();
                 }
                 Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
@@ -69,42 +69,54 @@ impl Pipe {
     /// What has come so far, once that is more than `known` bytes or `patience` has passed, and
     /// whether that is all there will be for now. No reader has been added yet.
     pub fn peek(&self, known: usize, patience: Duration) -> (Vec<u8>, bool) {
-        let is_old = |own: &mut Shared| own.queues[0].len() <= known && own.end.is_none();
+        let is_old = |own: &mut Shared| own.first.len() <= known && own.end.is_none();
         let (own, _) = self
             .0
             .1
             .wait_timeout_while(lock(&self.0.0), patience, is_old)
             .unwrap_or_else(PoisonError::into_inner);
-        (
-            own.queues[0].iter().copied().collect(),
-            own.end.is_some() || own.queues[0].len() >= AHEAD_BYTES,
-        )
+        (own.first.iter().copied().collect(), own.end.is_some() || own.first.len() >= AHEAD_BYTES)
     }
 
     /// A reader from the first byte. All are added before any reads.
-    pub fn add_reader(&self) -> usize {
-        let mut own = lock(&self.0.0);
-        let all = own.queues[0].clone();
-        own.queues.push(all);
-        own.queues.len() - 1
+    pub fn add_reader(&self) -> Reader {
+        let mut shared = lock(&self.0.0);
+        let id = shared.queues.last_key_value().map_or(0, |(last, _)| last + 1);
+        let all = shared.first.clone();
+        shared.queues.insert(id, all);
+        Reader { pipe: self.clone(), id }
     }
+}
 
+pub struct Reader {
+    pipe: Pipe,
+    id: usize,
+}
+
+impl Reader {
     /// Waits for more bytes, and takes up to `most`. Returns false at the end.
-    pub fn read(&self, reader: usize, most: usize, into: &mut Vec<u8>) -> Result<bool> {
-        let (shared, changed) = &*self.0;
-        let mut own = lock(shared);
-        (own.is_shared_out, own.queues[0]) = (true, VecDeque::new());
+    pub fn read(&self, most: usize, into: &mut Vec<u8>) -> Result<bool> {
+        let (shared, changed) = &*self.pipe.0;
+        let mut shared = lock(shared);
+        (shared.is_shared_out, shared.first) = (true, VecDeque::new());
         changed.notify_all();
-        let is_dry = |own: &mut Shared| own.queues[reader].is_empty() && own.end.is_none();
-        let mut own = changed.wait_while(own, is_dry).unwrap_or_else(PoisonError::into_inner);
-        if own.queues[reader].is_empty() {
-            return own.end.clone().unwrap_or(Ok(())).map(|()| false);
+        let is_dry =
+            |shared: &mut Shared| shared.queues[&self.id].is_empty() && shared.end.is_none();
+        let mut shared = changed.wait_while(shared, is_dry).unwrap_or_else(PoisonError::into_inner);
+        let queue = shared.queues.entry(self.id).or_default();
+        if queue.is_empty() {
+            return shared.end.clone().unwrap_or(Ok(())).map(|()| false);
         }
-        let queue = &mut own.queues[reader];
         let count = queue.as_slices().0.len().min(most);
         into.extend_from_slice(&queue.as_slices().0[..count]);
         queue.drain(..count);
         changed.notify_all();
         Ok(true)
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        lock(&self.pipe.0.0).queues.remove(&self.id);
     }
 }

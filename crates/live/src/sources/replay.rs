@@ -1,27 +1,22 @@
-//! Rows that are all there already: a table's, or those of a batch query.
+//! Rows that are all there already, and are read from the first in each run: a table's, a frame's,
+//! those of a batch query, and those of files in a job with no checkpoint.
 
 use std::sync::{Arc, Mutex};
 
 use datafusion_expr::LogicalPlan;
-use thence_files::input::{Slice, Table};
+use thence_files::input::Slice;
 use thence_files::output::{Once, WriteOptions};
 use thence_files::{Pool, Result};
 use thence_sql::Planner;
 use thence_sql::run::lock;
 
+use super::Bell;
 use super::decoder::{Decoded, Decoder};
 use super::inlet::{self, Bookmark, Outlet};
-use super::{Bell, changed};
 use crate::chunk::Chunk;
+use crate::identity::{RowDigest, Taken, changed};
 use crate::operators::Lane;
 use crate::state::{Restoring, Saving};
-
-#[derive(Clone, Default)]
-struct Taken {
-    rows: u64,
-    /// The last of them, by which a changed input is noticed.
-    last: Option<String>,
-}
 
 impl Bookmark for Taken {
     type Step = Self;
@@ -31,79 +26,123 @@ impl Bookmark for Taken {
     }
 
     fn save(&self, saving: &mut Saving) {
-        saving.numbers([self.rows as i64]);
-        saving.texts(&self.last);
+        Self::save(self, saving);
     }
 
     fn restore(restoring: &mut Restoring) -> Result<Self> {
-        Ok(Self { rows: restoring.numbers::<1>()?[0] as u64, last: restoring.texts()?.pop() })
+        Self::restore(restoring)
     }
 }
 
 /// A row's values that the query reads.
-fn spelled(chunk: &Chunk, row: usize) -> Result<String> {
-    Ok(format!(
-        "{:?}",
-        crate::state::row(&chunk.columns, row)?.iter().map(ToString::to_string).collect::<Vec<_>>()
-    ))
+fn values(chunk: &Chunk, row: usize) -> Result<Vec<String>> {
+    Ok(crate::state::row(&chunk.columns, row)?.iter().map(ToString::to_string).collect())
 }
 
-/// Gives `each` a table's rows after the first `skip`, with how many have then been read, and once
-/// the last row that was passed over. Returns how many there are.
-pub fn read(
-    table: &Table,
-    (decoder, pool): (&Decoder, &Pool),
-    skip: u64,
-    mut each: impl FnMut(Decoded, u64, Option<String>) -> Result<()>,
-) -> Result<u64> {
-    let (columns, mut count): (Vec<usize>, u64) =
-        (decoder.places(table).into_iter().flatten().collect(), 0);
-    let decode = |slice: Slice<'_>| decoder.read(table, slice.load()?, &|own| own);
-    pool.for_each(table.scan(&columns, decoder.part_size()), decode, |mut decoded| {
-        let (before, rows) = (count, decoded.chunk.rows);
-        count += rows as u64;
-        if before >= skip {
-            return each(decoded, count, None);
-        } else if count < skip {
-            return Ok(());
+/// Passes over the rows that an earlier run took, and fails unless they are the same.
+pub struct Replay {
+    name: String,
+    before: Taken,
+    seen: u64,
+    /// A job with no checkpoint needs none.
+    digest: Option<RowDigest>,
+}
+
+impl Replay {
+    pub fn new(name: &str, before: Taken, needs_digest: bool) -> Self {
+        Self {
+            name: name.to_owned(),
+            before,
+            seen: 0,
+            digest: needs_digest.then(RowDigest::default),
         }
-        let start = (skip - before) as usize;
-        let passed = spelled(&decoded.chunk, start - 1)?;
-        decoded = Decoded::of(decoded.chunk.slice(start..rows)?);
-        each(decoded, count, Some(passed))
-    })?;
-    if count < skip { Err(changed(table.name())) } else { Ok(count) }
+    }
+
+    pub fn has_caught_up(&self) -> bool {
+        self.seen >= self.before.rows
+    }
+
+    fn taken(&self) -> Taken {
+        Taken { rows: self.seen, sum: self.digest.as_ref().map(RowDigest::sum), last: None }
+    }
+
+    fn see(&mut self, chunk: &Chunk, rows: std::ops::Range<usize>) -> Result<()> {
+        self.seen += rows.len() as u64;
+        self.digest.as_mut().map_or(Ok(()), |digest| digest.add(&chunk.columns, rows))
+    }
+
+    /// The part of the next chunk that is new, once it has caught up.
+    pub fn pass(&mut self, decoded: Decoded) -> Result<Option<Decoded>> {
+        let chunk = &decoded.chunk;
+        if self.has_caught_up() {
+            return self.see(chunk, 0..chunk.rows).map(|()| Some(decoded));
+        }
+        let old = (self.before.rows - self.seen).min(chunk.rows as u64) as usize;
+        self.see(chunk, 0..old)?;
+        if !self.has_caught_up() {
+            return Ok(None);
+        }
+        let last = format!("{:?}", values(chunk, old - 1)?);
+        if self.before.sum.is_some_and(|sum| Some(sum) != self.taken().sum)
+            || self.before.last.as_ref().is_some_and(|before| *before != last)
+        {
+            return Err(changed(&self.name));
+        }
+        self.see(chunk, old..chunk.rows)?;
+        decoded.after(old).map(Some)
+    }
+
+    /// There are no more rows.
+    pub fn finish(&self) -> Result<()> {
+        if self.has_caught_up() { Ok(()) } else { Err(changed(&self.name)) }
+    }
+
+    fn send(&mut self, decoded: Decoded, outlet: &Outlet<Taken>) -> Result<()> {
+        self.pass(decoded)?.map_or(Ok(()), |new| outlet.send(new, self.taken()))
+    }
 }
 
-pub fn replayed(decoder: Decoder, pool: Arc<Pool>, bell: &Bell) -> Lane {
-    inlet::lane(bell, true, move |mut taken: Taken, outlet| {
-        let (table, skip) = (decoder.file.table.clone(), taken.rows);
-        let each = |decoded: Decoded, rows, passed: Option<String>| {
-            if passed.is_some() && passed != taken.last {
-                return Err(changed(table.name()));
-            }
-            if let Some(last) = decoded.chunk.rows.checked_sub(1) {
-                taken.last = Some(spelled(&decoded.chunk, last)?);
-            }
-            outlet.send(decoded, Taken { rows, last: taken.last.clone() })
-        };
-        read(&table, (&decoder, &pool), skip, each).map(drop)
+fn scan(decoder: &Decoder, pool: &Pool, each: impl FnMut(Decoded) -> Result<()>) -> Result<()> {
+    let table = &decoder.file.table;
+    let columns: Vec<usize> = decoder.places(table).into_iter().flatten().collect();
+    let decode = |slice: Slice<'_>| decoder.read(table, slice.load()?, &|position| position);
+    pool.for_each(table.scan(&columns, decoder.part_size()), decode, each)
+}
+
+/// The values of a table's row, counted from 1, if it has so many.
+pub fn values_of_row(decoder: &Decoder, pool: &Pool, number: u64) -> Result<Option<Vec<String>>> {
+    let (mut seen, mut found) = (0, None);
+    scan(decoder, pool, |Decoded { chunk, .. }| {
+        if (seen + 1..=seen + chunk.rows as u64).contains(&number) {
+            found = Some(values(&chunk, (number - seen - 1) as usize)?);
+        }
+        seen += chunk.rows as u64;
+        Ok(())
+    })?;
+    Ok(found)
+}
+
+pub fn replayed(decoder: Decoder, pool: Arc<Pool>, is_checkpointed: bool, bell: &Bell) -> Lane {
+    inlet::lane(bell, true, move |taken: Taken, outlet| {
+        let mut replay = Replay::new(decoder.file.table.name(), taken, is_checkpointed);
+        scan(&decoder, &pool, |decoded| replay.send(decoded, &outlet))?;
+        replay.finish()
     })
 }
 
-/// `plan` has been optimized.
-pub fn computed(plan: LogicalPlan, planner: Planner, bell: &Bell) -> Lane {
+/// `plan` has been optimized. `name` is that of what it reads.
+pub fn computed(
+    (plan, name): (LogicalPlan, String),
+    planner: Planner,
+    is_checkpointed: bool,
+    bell: &Bell,
+) -> Lane {
     inlet::lane(bell, false, move |taken: Taken, outlet: Outlet<Taken>| {
-        let rows = Mutex::new(taken.rows);
-        let receiver = Once::new(
-            taken.rows,
-            |_| Ok(()),
-            move |batch| {
-                *lock(&rows) += batch.num_rows() as u64;
-                outlet
-                    .send(Decoded::of(Chunk::of(&batch)), Taken { rows: *lock(&rows), last: None })
-            },
-        );
-        planner.write_optimized(&plan, &WriteOptions::to_memory(Arc::new(receiver))).map(drop)
+        let replay = Arc::new(Mutex::new(Replay::new(&name, taken, is_checkpointed)));
+        let shared = replay.clone();
+        let add = move |batch| lock(&shared).send(Decoded::of(Chunk::of(&batch)), &outlet);
+        let receiver = Arc::new(Once::new(0, |_| Ok(()), add));
+        planner.write_optimized(&plan, &WriteOptions::to_memory(receiver))?;
+        lock(&replay).finish()
     })
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicIsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicIsize, Ordering};
 use std::time::Duration;
 
 use arrow::array::{ArrayRef, BooleanArray};
@@ -41,10 +41,65 @@ fn file(path: PathBuf) -> WriteOptions {
     WriteOptions::new(Target::File(path), None, None).unwrap()
 }
 
+/// Checkpoints are quicker where there is no disk to wait for.
+pub fn scratch() -> tempfile::TempDir {
+    tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap()
+}
+
+/// It has a function `survives()`, which fails with "crash" once it has been called `fuse` times.
+pub fn fused_session(part_bytes: usize, fuse: isize) -> Session {
+    let resources = Resources { part_bytes, ..Resources::new(Some(1 << 30), Some(2), None) };
+    let (mut session, fuse) = (Session::new(resources, None).unwrap(), AtomicIsize::new(fuse));
+    let function = Foreign {
+        name: "survives".into(),
+        returns: DataType::Boolean,
+        is_pure: false,
+        handle: Box::new(()),
+    };
+    session.catalog.add_function(function).unwrap();
+    session.caller = Some(Arc::new(move |_, _, rows| match fuse.fetch_sub(1, Ordering::Relaxed) {
+        1.. => Ok(Arc::new(BooleanArray::from(vec![true; rows])) as ArrayRef),
+        _ => Err(Error::new(ErrorKind::Foreign, "crash")),
+    }));
+    session
+}
+
+/// With a checkpoint after every step, if it has a folder.
+pub fn options(output: PathBuf, checkpoint: Option<PathBuf>) -> Options {
+    Options {
+        output: Output::Write(file(output)),
+        follow: false,
+        rereads_replaced: false,
+        checkpoint,
+        pipeline: None,
+        interval: Some(Duration::ZERO),
+        drops_late: false,
+        late_file: None,
+        rejects: None,
+        idle_timeout: None,
+        shard: None,
+        status: None,
+    }
+}
+
+/// Returns whether the input has ended.
+pub fn run_job(
+    mut session: Session,
+    script: &Script,
+    options: Options,
+    stop: Arc<AtomicBool>,
+) -> Result<bool> {
+    let job = Job::new(options, &mut session, stop, Arc::new(|_| {}))?;
+    let (query, definitions) = script.statements.split_last().unwrap();
+    for statement in definitions {
+        session.execute(statement, &WriteOptions::new(Target::Stdout, None, None)?)?;
+    }
+    job.run(&session, query).map(|report| report.has_ended)
+}
+
 impl Case {
     pub fn new(script: &str, tables: [String; 2]) -> Self {
-        // Checkpoints are quicker where there is no disk to wait for.
-        let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+        let folder = scratch();
         for (name, text) in ["a.csv", "b.csv"].iter().zip(&tables) {
             fs::write(folder.path().join(name), text).unwrap();
         }
@@ -55,22 +110,9 @@ impl Case {
         self.folder.path().join(name)
     }
 
-    /// Each row that the query gives goes through `survives()`, which fails once `fuse` is spent.
+    /// Each row that the query gives goes through `survives()`.
     fn session(&self, ending: &str, part_bytes: usize, fuse: isize) -> (Session, Script) {
-        let resources = Resources { part_bytes, ..Resources::new(Some(1 << 30), Some(2), None) };
-        let (mut session, fuse) = (Session::new(resources, None).unwrap(), AtomicIsize::new(fuse));
-        let function = Foreign {
-            name: "survives".into(),
-            returns: DataType::Boolean,
-            is_pure: false,
-            handle: Box::new(()),
-        };
-        session.catalog.add_function(function).unwrap();
-        session.caller =
-            Some(Arc::new(move |_, _, rows| match fuse.fetch_sub(1, Ordering::Relaxed) {
-                1.. => Ok(Arc::new(BooleanArray::from(vec![true; rows])) as ArrayRef),
-                _ => Err(Error::new(ErrorKind::Foreign, "crash")),
-            }));
+        let session = fused_session(part_bytes, fuse);
         let (definitions, query) = self.script.rsplit_once(";\n").unwrap();
         let mut text = format!("{definitions}; SELECT * FROM ({query}) WHERE survives()");
         for name in ["a", "b"] {
@@ -92,35 +134,24 @@ impl Case {
 
     fn run(
         &self,
-        (mut session, script): (Session, Script),
+        (session, script): (Session, Script),
         checkpoint: Option<PathBuf>,
         stops_after: Option<Duration>,
     ) -> Result<bool> {
         let options = Options {
-            output: Output::Write(file(self.path("out.csv"))),
-            follow: false,
-            checkpoint,
-            interval: Some(Duration::ZERO),
             drops_late: self.drops_late,
             late_file: self.drops_late.then(|| file(self.path("late.csv"))),
-            rejects: None,
-            idle_timeout: None,
-            shard: None,
-            status: None,
+            ..options(self.path("out.csv"), checkpoint)
         };
-        let stop = Arc::<std::sync::atomic::AtomicBool>::default();
-        let job = Job::new(options, &mut session, stop.clone(), Arc::new(|_| {}))?;
-        let (query, definitions) = script.statements.split_last().unwrap();
-        for statement in definitions {
-            session.execute(statement, &file(self.path("unused.csv")))?;
-        }
+        let stop = Arc::<AtomicBool>::default();
         if let Some(pause) = stops_after {
+            let stop = stop.clone();
             std::thread::spawn(move || {
                 std::thread::sleep(pause);
                 stop.store(true, Ordering::Relaxed);
             });
         }
-        job.run(&session, query).map(|report| report.has_ended)
+        run_job(session, &script, options, stop)
     }
 
     pub fn stream(&self, feeding: Feeding, rng: &mut Rng) -> String {

@@ -2,6 +2,7 @@
 
 mod harness;
 mod queries;
+mod rotation;
 
 use std::collections::BTreeSet;
 

@@ -1,0 +1,67 @@
+//! The bytes of one open file or object, decompressed. They stay readable whatever becomes of its name.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use super::locate::partitions;
+use super::source::{Source, read_error};
+use super::{Located, ReadOptions, Table};
+use crate::object::{Object, Version};
+use crate::object_file::ObjectFile;
+use crate::shared_file::SharedFile;
+use crate::{Error, Pool, Result};
+
+pub struct Content(Source);
+
+impl Content {
+    pub fn of_file(file: File) -> Result<Self> {
+        Self::of(SharedFile::new(file))
+    }
+
+    /// Reading fails once the object has another version.
+    pub fn of_object(object: Object, version: Version) -> Result<Self> {
+        Self::of(SharedFile::remote(ObjectFile::new(object, version)))
+    }
+
+    fn of(stored: SharedFile) -> Result<Self> {
+        Source::temporary(stored).sniffed().map(Self)
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        self.0.is_compressed()
+    }
+
+    /// Compressed content is decompressed from its start, however large the offset.
+    pub fn stream(&self, offset: u64) -> Result<Box<dyn Read>> {
+        if !self.is_compressed() {
+            return Ok(Box::new(self.0.file()?.at(offset)));
+        }
+        let mut stream = self.0.stream()?;
+        io::copy(&mut stream.by_ref().take(offset), &mut io::sink()).map_err(read_error)?;
+        Ok(stream)
+    }
+
+    /// Fewer bytes only if the content ends first.
+    pub fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.stream(offset)?.take(length as u64).read_to_end(&mut bytes).map_err(read_error)?;
+        Ok(bytes)
+    }
+
+    /// Explains a failure of a [stream](Self::stream).
+    pub fn error(cause: io::Error) -> Error {
+        read_error(cause)
+    }
+
+    pub fn table(&self, located: &Located, options: &ReadOptions, pool: &Pool) -> Result<Table> {
+        Table::of_one(located, Self::of(self.0.file()?)?.0, options, pool)
+    }
+}
+
+impl Located {
+    /// With the partition values of the folders between `root` and it.
+    pub fn under(root: &Path, path: &Path) -> Self {
+        Self { path: path.to_owned(), partitions: partitions(root, path) }
+    }
+}

@@ -1,0 +1,210 @@
+//! The layout of a job's state: a header, and then each operator's own, from the last to the sources.
+//!
+//! In format 2 the header ends with a description of the job, and each operator's state is a section
+//! that says what kind of operator saved it. So a job with other operators can find the sources'.
+
+use std::any::Any;
+
+use serde::{Deserialize, Serialize};
+use thence_files::{Error, ErrorKind, Result};
+
+use crate::chunk::Chunk;
+use crate::identity::succession::{Description, InputKind};
+use crate::operators::sequence::Sequence;
+use crate::operators::{Lane, each};
+use crate::run::Report;
+use crate::sinks::Written;
+use crate::state::{Restoring, Saving, Version, misfit};
+
+#[derive(Default)]
+pub struct Header {
+    pub report: Report,
+    /// Of the results, the late rows and the bad ones.
+    pub written: [Written; 3],
+    /// The partition and the offset of the last message that a Kafka sink sent.
+    pub last_message: [i64; 2],
+    /// The partitions of each source, and all their columns.
+    pub lanes: Vec<usize>,
+    pub types: Vec<String>,
+    /// The names of the files of late and bad rows.
+    pub sides: [String; 2],
+    pub job: Description,
+    pub extras: Extras,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Extras {
+    /// Whether the run wrote nothing after this state.
+    pub is_last: bool,
+    /// See [`Heads::legacy_types`](crate::sources::Heads::legacy_types).
+    pub has_legacy_types: bool,
+    /// The broker's id for the topic that it writes to, if it has told.
+    pub topic_id: String,
+}
+
+/// The part of a header that format 1 lacks.
+#[derive(Serialize, Deserialize)]
+struct Appendix {
+    job: Description,
+    sums: [Option<u32>; 3],
+    extras: Extras,
+}
+
+#[derive(Clone, Copy)]
+enum Role {
+    Source,
+    Sequence,
+    Other,
+}
+
+impl Role {
+    fn of(lane: &mut Lane) -> Self {
+        if lane.inputs().is_empty() {
+            Self::Source
+        } else if (lane.as_ref() as &dyn Any).is::<Sequence>() {
+            Self::Sequence
+        } else {
+            Self::Other
+        }
+    }
+}
+
+impl Header {
+    /// With no `root`, no later run can go on from it.
+    pub fn save(&self, root: Option<&mut Lane>) -> Result<Saving> {
+        let mut saving = Saving::default();
+        let Report { read, written, late, rejected, has_ended } = self.report;
+        let counts = [read, written, late, rejected, has_ended.into()].into_iter();
+        saving.numbers(counts.chain(self.lengths()).map(|count| count as i64));
+        saving.numbers(self.last_message);
+        saving.numbers(self.lanes.iter().map(|&count| count as i64));
+        saving.texts(&self.types);
+        saving.texts(&self.sides);
+        let sums = self.written.map(|written| written.sum);
+        let appendix = Appendix { job: self.job.clone(), sums, extras: self.extras.clone() };
+        let appendix = serde_json::to_string(&appendix);
+        saving
+            .texts([appendix.map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?]);
+        let mut save = |lane: &mut Lane| {
+            let mut section = Saving::default();
+            lane.save(&mut section)?;
+            saving.numbers([Role::of(lane) as i64]);
+            saving.batches(section.0);
+            Ok(())
+        };
+        root.map_or(Ok(()), |root| each(root, &mut save))?;
+        Ok(saving)
+    }
+
+    pub fn lengths(&self) -> [u64; 3] {
+        self.written.map(|written| written.length)
+    }
+
+    /// Takes up the counts and the outputs of the run that saved `before`.
+    pub fn go_on_from(&mut self, before: &Self) {
+        self.report = before.report;
+        self.last_message = before.last_message;
+        self.written = before.written;
+        self.extras.is_last = before.extras.is_last;
+        // A file of late or bad rows that has another name begins empty.
+        for side in (0..2).filter(|&side| before.sides[side] != self.sides[side]) {
+            self.written[1 + side] = Written::default();
+        }
+    }
+}
+
+pub struct Saved {
+    pub header: Header,
+    pub operators: Restoring,
+}
+
+impl Saved {
+    pub fn restore(mut restoring: Restoring) -> Result<Self> {
+        let [read, written, late, rejected, has_ended, lengths @ ..] =
+            restoring.numbers::<8>()?.map(|count| count as u64);
+        let mut header = Header {
+            report: Report { read, written, late, rejected, has_ended: has_ended != 0 },
+            written: lengths.map(|length| Written { length, sum: None }),
+            last_message: restoring.numbers()?,
+            lanes: restoring.list()?.into_iter().map(|count| count as usize).collect(),
+            types: restoring.texts()?,
+            sides: restoring.texts()?.try_into().map_err(|_| misfit())?,
+            ..Header::default()
+        };
+        if restoring.version != Version::First {
+            let appendix = serde_json::from_str(&restoring.texts()?.concat());
+            let Appendix { job, sums, extras } = appendix.map_err(|_| misfit())?;
+            (header.job, header.extras) = (job, extras);
+            header.written.iter_mut().zip(sums).for_each(|(written, sum)| written.sum = sum);
+        }
+        Ok(Self { header, operators: restoring })
+    }
+
+    fn sections(&self, role: Role) -> Result<Vec<Restoring>> {
+        let (mut operators, mut sections) = (self.operators.clone(), Vec::new());
+        while !operators.is_empty() {
+            let is_wanted = operators.numbers()? == [role as i64];
+            sections.extend(Some(operators.section()?).filter(|_| is_wanted));
+        }
+        Ok(sections)
+    }
+
+    pub fn sources(&self) -> Result<Vec<Restoring>> {
+        self.sections(Role::Source)
+    }
+
+    /// The states of each input's lanes, in a job that is stateless.
+    pub fn sources_by_input(&self) -> Result<Vec<Vec<Restoring>>> {
+        let mut sources = self.sources()?.into_iter();
+        let counts = lane_counts(&self.header.job, &self.header.lanes);
+        Ok(counts.into_iter().map(|count| sources.by_ref().take(count).collect()).collect())
+    }
+
+    pub fn restore_all(mut self, root: &mut Lane) -> Result<()> {
+        let operators = &mut self.operators;
+        each(root, &mut |lane| {
+            if operators.version == Version::First {
+                lane.restore(operators)
+            } else if operators.numbers()? == [Role::of(lane) as i64] {
+                lane.restore(&mut operators.section()?)
+            } else {
+                Err(misfit())
+            }
+        })
+    }
+
+    /// Restores only the sources of a stateless `job`, each input's from the saved one in `heirs`.
+    /// Returns the results that were waiting for their turn, which are not computed again.
+    pub fn restore_sources(
+        &self,
+        root: &mut Lane,
+        job: &Description,
+        heirs: &[Option<usize>],
+    ) -> Result<Vec<Chunk>> {
+        let saved = self.sources_by_input()?;
+        let mut states = heirs.iter().flat_map(|heir| match heir {
+            Some(index) => saved[*index].iter().cloned().map(Some).collect(),
+            None => vec![None],
+        });
+        if job.inputs.iter().any(|input| input.kind == InputKind::Topic) {
+            // The root of such a job sheds the lanes of partitions that the state lacks.
+            root.restore(&mut self.operators.last(0))?;
+        }
+        each(root, &mut |lane| match Role::of(lane) {
+            Role::Source => states
+                .next()
+                .ok_or_else(misfit)?
+                .map_or(Ok(()), |mut state| lane.restore(&mut state)),
+            _ => Ok(()),
+        })?;
+        let sequences = self.sections(Role::Sequence)?.into_iter();
+        sequences.filter_map(|state| Sequence::held_in(state).transpose()).collect()
+    }
+}
+
+/// `scans` has the count of each input that is not computed.
+fn lane_counts(job: &Description, scans: &[usize]) -> Vec<usize> {
+    let mut scans = scans.iter().copied();
+    let count = |kind| if kind == InputKind::Computed { 1 } else { scans.next().unwrap_or(0) };
+    job.inputs.iter().map(|input| input.kind).map(count).collect()
+}

@@ -1,0 +1,285 @@
+//! Every file that one source has met, and how far each has been read.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use thence_files::Result;
+
+use super::stamp::Node;
+use super::{Fingerprint, Root, Stamp, Taken, now, resolved};
+use crate::state::{Restoring, Saving, Version, misfit};
+
+/// So many files that have left the source are remembered, in case they come back.
+const MAX_DEPARTED: usize = 10_000;
+/// More are remembered for this long, since a whole folder may be out of reach for a while.
+const GRACE: Duration = Duration::from_secs(3_600);
+/// Tells a ledger from the state of any other source.
+const TITLE: &str = "files";
+
+/// Files are numbered in the order in which they are to be read.
+pub type FileId = u64;
+
+#[derive(Clone, Default, PartialEq)]
+pub enum Whereabouts {
+    #[default]
+    Listed,
+    /// It has been renamed to this path, which is not one of the source's. It is still read.
+    MovedOut(PathBuf),
+    Gone,
+    /// It has gone, and another file has had its path.
+    Replaced,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Record {
+    /// The last of the source's paths that it had.
+    pub path: PathBuf,
+    pub whereabouts: Whereabouts,
+    /// When it ceased to be listed.
+    pub departed: i64,
+    pub was_renamed: bool,
+    /// As it was when the fingerprint was last found to hold.
+    pub stamp: Stamp,
+    /// Of the text that has been read, or of all of a file that is not read by lines.
+    pub fingerprint: Fingerprint,
+    pub next_line: u64,
+    /// The rows that have been taken, and those that have been set aside.
+    pub rows: u64,
+    pub rejected: u64,
+    /// Whether all that it had at `stamp` has been read.
+    pub is_drained: bool,
+}
+
+impl Record {
+    pub fn is_present(&self) -> bool {
+        matches!(self.whereabouts, Whereabouts::Listed | Whereabouts::MovedOut(_))
+    }
+
+    /// Format 1 has only the length of a file that is not text.
+    pub fn is_known_by_length(&self) -> bool {
+        self.is_drained && self.fingerprint.sum.is_none()
+    }
+
+    fn numbers(&self, id: FileId) -> [i64; 17] {
+        let Self { stamp, fingerprint, .. } = self;
+        let whereabouts = match self.whereabouts {
+            Whereabouts::Listed => 0,
+            Whereabouts::MovedOut(_) => 1,
+            Whereabouts::Gone => 2,
+            Whereabouts::Replaced => 3,
+        };
+        [
+            id as i64,
+            whereabouts,
+            self.departed,
+            self.was_renamed.into(),
+            stamp.node.inode as i64,
+            stamp.node.born,
+            stamp.length as i64,
+            stamp.modified,
+            stamp.changed,
+            fingerprint.length as i64,
+            fingerprint.head.into(),
+            fingerprint.sum.is_some().into(),
+            fingerprint.sum.unwrap_or(0).into(),
+            self.next_line as i64,
+            self.rows as i64,
+            self.rejected as i64,
+            self.is_drained.into(),
+        ]
+    }
+
+    /// The inverse of [`Self::numbers`]. It takes its path, and any that it was moved to.
+    fn restore(
+        numbers: &[i64; 17],
+        paths: &mut impl Iterator<Item = PathBuf>,
+    ) -> Option<(FileId, Self)> {
+        let [id, whereabouts, departed, was_renamed, rest @ ..] = *numbers;
+        let [inode, born, length, modified, changed, rest @ ..] = rest;
+        let [read, head, has_sum, sum, next_line, rows, rejected, is_drained] = rest;
+        let node = Node { inode: inode as u64, born };
+        let sum = (has_sum != 0).then_some(sum as u32);
+        let record = Self {
+            path: paths.next()?,
+            whereabouts: match whereabouts {
+                0 => Whereabouts::Listed,
+                1 => Whereabouts::MovedOut(paths.next()?),
+                2 => Whereabouts::Gone,
+                _ => Whereabouts::Replaced,
+            },
+            departed,
+            was_renamed: was_renamed != 0,
+            stamp: Stamp { node, length: length as u64, modified, changed },
+            fingerprint: Fingerprint { length: read as u64, head: head as u32, sum },
+            next_line: next_line as u64,
+            rows: rows as u64,
+            rejected: rejected as u64,
+            is_drained: is_drained != 0,
+        };
+        Some((id as FileId, record))
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Ledger {
+    root: Root,
+    records: BTreeMap<FileId, Record>,
+    /// Format 1 has only a count of the rows of files that are not followed. It stands until they
+    /// have been passed over again, which makes their records.
+    pub counted: Option<Taken>,
+    /// The records that have changed since the last [`Self::changes`].
+    dirty: BTreeSet<FileId>,
+}
+
+/// What brings a copy of a ledger up to date. A file with no record is forgotten.
+pub struct Changes {
+    root: Root,
+    records: Vec<(FileId, Option<Record>)>,
+}
+
+/// Each path with its offset, line and head checksum, as format 1 has followed files and pipes.
+pub fn first_format_marks(restoring: &mut Restoring) -> Result<Vec<(String, Record)>> {
+    let (paths, numbers) = (restoring.texts()?, restoring.list()?);
+    let (marks, []) = numbers.as_chunks() else { return Err(misfit()) };
+    let record = |&[offset, line, head]: &[i64; 3]| match head {
+        // A file that is not text has its rows, and its length once they have all been read.
+        0 => Record {
+            stamp: Stamp { length: line as u64, ..Stamp::default() },
+            fingerprint: Fingerprint { sum: (line == 0).then_some(0), ..Fingerprint::default() },
+            rows: offset as u64,
+            is_drained: line != 0,
+            ..Record::default()
+        },
+        _ => Record {
+            fingerprint: Fingerprint { length: offset as u64, head: head as u32, sum: None },
+            next_line: line as u64,
+            rows: line as u64,
+            ..Record::default()
+        },
+    };
+    Ok(paths.into_iter().zip(marks.iter().map(record)).collect())
+}
+
+impl Ledger {
+    pub fn root(&self) -> &Root {
+        &self.root
+    }
+
+    pub fn records(&self) -> &BTreeMap<FileId, Record> {
+        &self.records
+    }
+
+    pub fn add(&mut self, record: Record) -> FileId {
+        let id = self.records.last_key_value().map_or(0, |(last, _)| last + 1);
+        self.set(id, record);
+        id
+    }
+
+    pub fn set(&mut self, id: FileId, record: Record) {
+        if self.records.get(&id) != Some(&record) {
+            self.records.insert(id, record);
+            self.dirty.insert(id);
+        }
+    }
+
+    /// Gives the files their paths under `root`, if they have come along from the last one.
+    pub fn rebase(&mut self, root: &Root) {
+        if !root.has_moved_from(&self.root) {
+            return;
+        }
+        let rebase = |path: &mut PathBuf| {
+            if let Ok(rest) = path.strip_prefix(&self.root.path) {
+                *path = root.path.join(rest);
+            }
+        };
+        for (id, record) in &mut self.records {
+            rebase(&mut record.path);
+            if let Whereabouts::MovedOut(path) = &mut record.whereabouts {
+                rebase(path);
+            }
+            self.dirty.insert(*id);
+        }
+    }
+
+    /// Ends a round of matching.
+    pub fn settle(&mut self, root: Root) {
+        self.root = root;
+        let departed =
+            self.records.iter().filter(|(_, record)| record.whereabouts != Whereabouts::Listed);
+        let mut departed: Vec<_> = departed.map(|(id, record)| (record.departed, *id)).collect();
+        if departed.len() > MAX_DEPARTED {
+            departed.sort_unstable();
+            departed.truncate(departed.len() - MAX_DEPARTED);
+            let horizon = now() - GRACE.as_nanos() as i64;
+            for (_, id) in departed.into_iter().filter(|(since, _)| *since < horizon) {
+                self.records.remove(&id);
+                self.dirty.insert(id);
+            }
+        }
+    }
+
+    pub fn has_changes(&self) -> bool {
+        !self.dirty.is_empty()
+    }
+
+    pub fn changes(&mut self) -> Changes {
+        let dirty = std::mem::take(&mut self.dirty).into_iter();
+        let records = dirty.map(|id| (id, self.records.get(&id).cloned())).collect();
+        Changes { root: self.root.clone(), records }
+    }
+
+    pub fn apply(&mut self, changes: Changes) {
+        (self.root, self.counted) = (changes.root, None);
+        for (id, record) in changes.records {
+            match record {
+                Some(record) => self.records.insert(id, record),
+                None => self.records.remove(&id),
+            };
+        }
+    }
+
+    pub fn save(&self, saving: &mut Saving) {
+        let Root { path, node, checkpoint } = &self.root;
+        saving.texts([TITLE, &path.to_string_lossy(), &checkpoint.to_string_lossy()]);
+        saving.numbers([node.inode as i64, node.born, self.counted.is_some().into()]);
+        let paths = self.records.values().flat_map(|record| match &record.whereabouts {
+            Whereabouts::MovedOut(path) => [Some(&record.path), Some(path)],
+            _ => [Some(&record.path), None],
+        });
+        saving.texts(paths.flatten().map(|path| path.to_string_lossy()));
+        saving.numbers(self.records.iter().flat_map(|(id, record)| record.numbers(*id)));
+        self.counted.iter().for_each(|taken| taken.save(saving));
+    }
+
+    pub fn restore(restoring: &mut Restoring) -> Result<Self> {
+        if restoring.version == Version::First {
+            return Self::restore_first_format(restoring);
+        }
+        let [title, path, checkpoint] = restoring.texts()?.try_into().map_err(|_| misfit())?;
+        if title != TITLE {
+            return Err(misfit());
+        }
+        let [inode, born, is_counted] = restoring.numbers()?;
+        let node = Node { inode: inode as u64, born };
+        let mut paths = restoring.texts()?.into_iter().map(PathBuf::from);
+        let numbers = restoring.list()?;
+        let records = numbers.as_chunks().0.iter().map(|row| Record::restore(row, &mut paths));
+        Ok(Self {
+            root: Root { path: path.into(), node, checkpoint: checkpoint.into() },
+            records: records.collect::<Option<_>>().ok_or_else(misfit)?,
+            counted: (is_counted != 0).then(|| Taken::restore(restoring)).transpose()?,
+            dirty: BTreeSet::new(),
+        })
+    }
+
+    fn restore_first_format(restoring: &mut Restoring) -> Result<Self> {
+        if !restoring.has_texts_next() {
+            return Ok(Self { counted: Some(Taken::restore(restoring)?), ..Self::default() });
+        }
+        let records = first_format_marks(restoring)?
+            .into_iter()
+            .map(|(path, record)| Record { path: resolved(Path::new(&path)), ..record });
+        Ok(Self { records: (0..).zip(records).collect(), ..Self::default() })
+    }
+}

@@ -1,0 +1,82 @@
+//! What a file system or an object store says of a file, without its being read.
+
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, SystemTime};
+
+use sha2::{Digest, Sha256};
+use thence_files::object::Version;
+
+const SECOND: i64 = 1_000_000_000;
+/// The clock of a file system that keeps fractions of a second ticks at least this often.
+const TICK: i64 = SECOND / 50;
+
+/// Which file it is. Inode numbers are reused, but seldom with one birth time. Device numbers are
+/// left out, since a reboot or a remount changes them.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Node {
+    /// 0 for an object, and for a file whose node is not known.
+    pub inode: u64,
+    /// 0 where the file system does not say.
+    pub born: i64,
+}
+
+/// Times are nanoseconds since 1970. An object has a digest of its tag in their place.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Stamp {
+    pub node: Node,
+    pub length: u64,
+    pub modified: i64,
+    /// The inode's change time, which no program can set. It is 0 if it cannot vouch for the content.
+    pub changed: i64,
+}
+
+fn nanos(time: SystemTime) -> i64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_nanos() as i64)
+}
+
+pub fn now() -> i64 {
+    nanos(SystemTime::now())
+}
+
+impl Node {
+    pub fn is_known(self) -> bool {
+        self.inode != 0
+    }
+}
+
+impl Stamp {
+    pub fn of_file(metadata: &Metadata) -> Self {
+        let time = |seconds: i64, nanos| seconds.saturating_mul(SECOND).saturating_add(nanos);
+        let changed = time(metadata.ctime(), metadata.ctime_nsec());
+        // A second write within one tick would leave the same time, as with git's "racily clean" files.
+        let tick = if metadata.ctime_nsec() == 0 { 2 * SECOND } else { TICK };
+        Self {
+            node: Node { inode: metadata.ino(), born: metadata.created().map_or(0, nanos) },
+            length: metadata.len(),
+            modified: time(metadata.mtime(), metadata.mtime_nsec()),
+            changed: if now().abs_diff(changed) > tick as u64 { changed } else { 0 },
+        }
+    }
+
+    pub fn of_object(version: &Version) -> Self {
+        let digest = |tag: &String| {
+            Sha256::digest(tag)
+                .iter()
+                .take(8)
+                .fold(0, |number, &byte| number << 8 | i64::from(byte))
+        };
+        let tag = version.tag.as_ref().map_or(0, digest);
+        Self { node: Node::default(), length: version.bytes, modified: tag, changed: tag }
+    }
+
+    /// Whether a file that now has the stamp `later` is sure to have the content that it had.
+    pub fn vouches_for(&self, later: &Self) -> bool {
+        self == later && self.changed != 0
+    }
+
+    /// Whether nothing has been written to it for this long. An object is always complete.
+    pub fn is_older_than(&self, age: Duration) -> bool {
+        !self.node.is_known() || now().abs_diff(self.modified) > age.as_nanos() as u64
+    }
+}

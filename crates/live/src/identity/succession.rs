@@ -1,0 +1,399 @@
+//! Which earlier stream into a table a job goes on from.
+//!
+//! A table keeps the state of each stream under a key. A job that is edited, renamed or spelled
+//! another way has a new hash, but reads the same inputs. It takes over the key of the stream that
+//! read them, so there is one record of those inputs however often the query changes or changes back.
+
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
+
+use datafusion_common::tree_node::TreeNodeRecursion;
+use datafusion_expr::LogicalPlan;
+use foldhash::HashSet;
+use serde::{Deserialize, Serialize};
+use thence_files::input::{covers, fold_name};
+use thence_files::{Error, ErrorKind, Resources, Result};
+use thence_sql::tables::Snapshot;
+use thence_sql::{FileTable, Flow, Ours, Planner};
+use thence_store::Table;
+
+use super::search::relocated;
+use super::{Ledger, START_AGAIN, Sighting, first_format_marks, resolved};
+use crate::header::Saved;
+use crate::kafka::Address;
+use crate::sources::{Decoder, sight, values_of_row};
+use crate::state::{Restoring, Version};
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum InputKind {
+    Files,
+    Topic,
+    /// A pipe or a frame, which only this process can read.
+    Private,
+    /// The rows of a batch query, such as a scan of a table.
+    Computed,
+}
+
+/// One of a job's sources. The static side of a join is not one.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Input {
+    pub kind: InputKind,
+    /// Its files, folders and patterns, [resolved].
+    paths: Vec<String>,
+    /// Its tables, its topic or its pipe.
+    names: Vec<String>,
+    #[serde(skip)]
+    files: Vec<FileTable>,
+}
+
+/// What a checkpoint says of its job.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Description {
+    /// Of the query, all that it uses, and its output.
+    pub hash: String,
+    /// Whether the user gave it a checkpoint, and so an identity, of its own.
+    pub is_named: bool,
+    pub pipeline: Option<String>,
+    /// Its number, and how many there are.
+    pub shard: Option<(usize, usize)>,
+    /// Whether each of its results comes of one input row alone.
+    pub is_stateless: bool,
+    /// The table's folder, [resolved].
+    pub home: String,
+    pub inputs: Vec<Input>,
+}
+
+impl Input {
+    pub fn of_scan(file: &FileTable, resources: &Resources) -> Result<Self> {
+        let mut input = Self::empty(InputKind::Files);
+        input.kind = input.add(file, resources)?;
+        Ok(input)
+    }
+
+    pub fn of_plan(plan: &LogicalPlan, resources: &Resources) -> Result<Self> {
+        let (mut input, mut files) = (Self::empty(InputKind::Computed), Vec::new());
+        let visit = |node: &LogicalPlan| {
+            if let LogicalPlan::TableScan(scan) = node {
+                files.extend(FileTable::of(scan).cloned());
+                let table = Snapshot::of(scan).map(|table| &table.manifest.definition.name);
+                input.names.extend(table.map(|name| Self::table_name(name)));
+            }
+            Ok(TreeNodeRecursion::Continue)
+        };
+        plan.apply_with_subqueries(visit).ours()?;
+        files.iter().try_for_each(|file| input.add(file, resources).map(drop))?;
+        Ok(input)
+    }
+
+    fn empty(kind: InputKind) -> Self {
+        Self { kind, paths: Vec::new(), names: Vec::new(), files: Vec::new() }
+    }
+
+    fn table_name(name: &str) -> String {
+        format!("table {}", fold_name(name))
+    }
+
+    fn add(&mut self, file: &FileTable, resources: &Resources) -> Result<InputKind> {
+        let request = &file.request;
+        let is_private = file.flow == Flow::Pipe
+            || request.frame.is_some()
+            || request.upload.is_some()
+            || matches!(&*request.path, "-" | "/dev/stdin");
+        if file.flow == Flow::Topic {
+            self.names.push(format!("topic {}", Address::parse(&request.path)?.topic));
+            Ok(InputKind::Topic)
+        } else if is_private {
+            self.names.push(file.table.name().to_owned());
+            Ok(InputKind::Private)
+        } else {
+            let path = resolved(&resources.place(Path::new(&request.path)));
+            self.paths.push(path.to_string_lossy().into_owned());
+            self.files.push(file.clone());
+            Ok(InputKind::Files)
+        }
+    }
+
+    pub fn reads_table(&self, name: &str) -> bool {
+        self.names.contains(&Self::table_name(name))
+    }
+
+    pub fn label(&self) -> String {
+        let files = self.files.iter().map(|file| &file.request.path);
+        self.names.iter().chain(files).next().map_or("the query's input", |name| name).to_owned()
+    }
+}
+
+/// A stream that has committed to the table.
+pub struct Earlier {
+    pub key: String,
+    saved: Saved,
+    committed: i64,
+}
+
+impl Earlier {
+    pub fn all(table: &Table) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for (key, mark) in &table.snapshot()?.jobs {
+            let mut mark = mark.clone();
+            // A stream that is running deletes each state once it has committed the next.
+            let state = loop {
+                match (table.state_of(&mark), table.snapshot()?.jobs.get(key)) {
+                    (Err(_), Some(later)) if later.state.name != mark.state.name => {
+                        mark = later.clone()
+                    }
+                    (state, _) => break state?,
+                }
+            };
+            let saved = Saved::restore(Restoring::open(&state)?)?;
+            all.push(Self { key: key.clone(), saved, committed: mark.at });
+        }
+        Ok(all)
+    }
+
+    /// Whether it is this very job, under the key of one that it took over.
+    pub fn has_hash(&self, hash: &str) -> bool {
+        !self.job().is_named && self.job().hash == hash
+    }
+
+    fn job(&self) -> &Description {
+        &self.saved.header.job
+    }
+}
+
+/// How much of a saved state a job can go on from.
+pub enum Inheritance {
+    Whole,
+    /// Only how far the sources were read. Each input has that of a saved one, or is new.
+    Sources(Vec<Option<usize>>),
+}
+
+/// A job that has been planned, and has yet to find its state.
+pub struct Successor<'s> {
+    job: &'s Description,
+    /// The names and types of its sources' columns.
+    types: &'s [String],
+    sql: &'s Planner,
+    /// The files that each input has now.
+    sightings: Vec<OnceCell<Vec<Sighting>>>,
+}
+
+fn refusal(message: impl Into<String>, cure: &str) -> Error {
+    Error::new(ErrorKind::Usage, message).help(format!("{cure}, or {START_AGAIN}"))
+}
+
+impl<'s> Successor<'s> {
+    pub fn new(job: &'s Description, types: &'s [String], sql: &'s Planner) -> Self {
+        Self { job, types, sql, sightings: vec![OnceCell::new(); job.inputs.len()] }
+    }
+
+    fn sightings(&self, input: usize) -> Result<&[Sighting]> {
+        if let Some(sightings) = self.sightings[input].get() {
+            return Ok(sightings);
+        }
+        let mut all = Vec::new();
+        for file in &self.job.inputs[input].files {
+            all.extend(sight(file, &self.sql.pool().resources)?);
+        }
+        Ok(self.sightings[input].get_or_init(|| all))
+    }
+
+    /// Whether one of its inputs has a path, a table or a topic of one of the other job's.
+    fn shares_place(&self, input: usize, other: &Description, theirs: &Input) -> Result<bool> {
+        let ours = &self.job.inputs[input];
+        let are_other_shards =
+            self.job.shard.zip(other.shard).is_some_and(|(a, b)| a.1 == b.1 && a.0 != b.0);
+        if ours.names.iter().any(|name| theirs.names.contains(name)) {
+            return Ok(!are_other_shards);
+        }
+        for path in theirs.paths.iter().map(Path::new) {
+            let moved = relocated(path, Path::new(&other.home), Path::new(&self.job.home));
+            for path in [path].into_iter().chain(moved.as_deref().filter(|moved| *moved != path)) {
+                let is_pattern = path.to_string_lossy().contains(['*', '?', '[']);
+                let has = |file: &Sighting| {
+                    file.path.starts_with(path) || (is_pattern && covers(path, &file.path))
+                };
+                let is_within = |ours: &String| path.starts_with(ours);
+                if ours.paths.iter().any(is_within) || self.sightings(input)?.iter().any(has) {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether one of its inputs has a file that a source with this state has met.
+    fn shares_file(&self, input: usize, source: &Restoring) -> Result<bool> {
+        let Ok(ledger) = Ledger::restore(&mut source.past_end_flag()) else { return Ok(false) };
+        let records = ledger.records().values();
+        let nodes: HashSet<_> = records.clone().map(|record| record.stamp.node).collect();
+        let paths: HashSet<&PathBuf> = records.map(|record| &record.path).collect();
+        Ok(self.sightings(input)?.iter().any(|file| {
+            paths.contains(&file.path)
+                || (file.stamp.node.is_known() && nodes.contains(&file.stamp.node))
+        }))
+    }
+
+    fn overlaps(&self, saved: &Saved) -> Result<bool> {
+        if saved.operators.version == Version::First {
+            return self.may_overlap_first_format(saved);
+        }
+        let (other, sources) = (&saved.header.job, saved.sources()?);
+        for input in 0..self.job.inputs.len() {
+            for theirs in &other.inputs {
+                if self.shares_place(input, other, theirs)? {
+                    return Ok(true);
+                }
+            }
+            for source in &sources {
+                if self.shares_file(input, source)? {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Format 1 does not name a job's inputs. It has their columns, and ends with the paths of a
+    /// followed source or the last row of any other.
+    fn may_overlap_first_format(&self, saved: &Saved) -> Result<bool> {
+        let names = |types: &[String]| {
+            Vec::from_iter(types.iter().map(|column| column.split(' ').next().map(str::to_owned)))
+        };
+        let reads_nothing = |input: &Input| input.names.is_empty() && input.paths.is_empty();
+        if names(self.types) != names(&saved.header.types)
+            || self.job.inputs.iter().all(reads_nothing)
+        {
+            return Ok(false);
+        }
+        let ([input], [1]) = (&self.job.inputs[..], &saved.header.lanes[..]) else {
+            return Ok(true);
+        };
+        let [file] = &input.files[..] else { return Ok(true) };
+        let mut source = saved.operators.last(2);
+        if source.has_texts_next() {
+            let Ok(marks) = first_format_marks(&mut source) else { return Ok(false) };
+            let paths: HashSet<_> =
+                marks.iter().map(|(path, _)| resolved(Path::new(path))).collect();
+            return Ok(self.sightings(0)?.iter().any(|file| paths.contains(&file.path)));
+        }
+        let Ok(taken) = super::Taken::restore(&mut source) else { return Ok(false) };
+        let Some(last) = taken.last else { return Ok(false) };
+        let Ok(last) = serde_json::from_str::<Vec<String>>(&last) else { return Ok(true) };
+        let (pool, columns) = (self.sql.pool(), (0..file.schema.fields().len()).collect());
+        let size = (pool.resources.part_bytes, Default::default());
+        let decoder = Decoder::new(file.clone(), columns, (false, true), size)?;
+        Ok(match values_of_row(&decoder, pool, taken.rows)? {
+            Some(row) => last.iter().all(|value| row.contains(value)),
+            None => file.is_live(),
+        })
+    }
+
+    /// Another pipeline that still exists, if the job is its.
+    fn rival(&self, other: &Description) -> Option<thence_store::Entry> {
+        let name = other.pipeline.as_ref().filter(|_| other.pipeline != self.job.pipeline)?;
+        self.sql.pipeline(name)
+    }
+
+    /// The key of the stream that has read its inputs into the table, if one has.
+    pub fn predecessor(&self, table: &Table) -> Result<Option<String>> {
+        let mut found = Vec::new();
+        for earlier in Earlier::all(table)? {
+            // Two pipelines that run side by side, with different queries, are two streams.
+            let is_sibling = self.job.pipeline.is_some()
+                && earlier.job().hash != self.job.hash
+                && self.rival(earlier.job()).is_some_and(|pipeline| !pipeline.is_paused);
+            if !is_sibling && self.overlaps(&earlier.saved)? {
+                found.push(earlier);
+            }
+        }
+        let is_namesake = |earlier: &&Earlier| {
+            self.job.pipeline.is_some() && earlier.job().pipeline == self.job.pipeline
+        };
+        let namesake = found.iter().filter(is_namesake).max_by_key(|earlier| earlier.committed);
+        let earlier = match (namesake, &found[..]) {
+            (Some(earlier), _) | (None, [earlier]) => earlier,
+            (None, []) => return Ok(None),
+            (None, _) => {
+                let message = "several streams have loaded parts of this input into the table, so this one would load rows twice";
+                return Err(refusal(message, "run those as they were"));
+            }
+        };
+        if earlier.saved.operators.version == Version::First {
+            let message = "a stream of an earlier release seems to have loaded this input into the table, so this one would load rows twice";
+            Err(refusal(message, "run that one once as it was, and then edit it"))
+        } else if earlier.job().is_named {
+            let message = "a stream with a checkpoint of its own has loaded this input into the table, so this one would load rows twice";
+            Err(refusal(message, "give this one that checkpoint"))
+        } else {
+            Ok(Some(earlier.key.clone()))
+        }
+    }
+
+    /// Fails unless it can go on from a state that its table has.
+    pub fn inheritance(&self, saved: &Saved) -> Result<Inheritance> {
+        let other = &saved.header.job;
+        if let Some(pipeline) = self.rival(other) {
+            let message = format!(
+                "the pipeline {} loads this input into the table, so this would load rows twice",
+                pipeline.name
+            );
+            return Err(refusal(message, "drop that pipeline to go on from where it is"));
+        } else if other.hash == self.job.hash {
+            return Ok(Inheritance::Whole);
+        }
+        let edited = |reason: &str| {
+            let message = format!(
+                "the query has changed since it loaded rows into the table, and cannot go on from there: {reason}"
+            );
+            refusal(message, "run it as it was")
+        };
+        if saved.operators.version == Version::First {
+            return Err(edited("an earlier release wrote its state"));
+        } else if !self.job.is_stateless || !other.is_stateless {
+            return Err(edited("it groups, joins, orders or counts rows, or did so"));
+        } else if self.job.shard != other.shard {
+            return Err(edited("it was another shard"));
+        }
+        self.pair_inputs(saved)?
+            .map(Inheritance::Sources)
+            .ok_or_else(|| edited("it reads its inputs in another way"))
+    }
+
+    /// `None` unless each saved input has an heir, and no new one has any of their rows.
+    fn pair_inputs(&self, saved: &Saved) -> Result<Option<Vec<Option<usize>>>> {
+        let (other, inputs) = (&saved.header.job, &self.job.inputs);
+        if let ([ours], [theirs]) = (&inputs[..], &other.inputs[..])
+            && ours.kind == InputKind::Files
+            && theirs.kind == InputKind::Files
+        {
+            // A ledger tells the files that it has read from any others.
+            return Ok(Some(vec![Some(0)]));
+        }
+        let (sources, mut heirs) = (saved.sources_by_input()?, Vec::new());
+        for (input, ours) in inputs.iter().enumerate() {
+            let mut shared = Vec::new();
+            for (index, theirs) in other.inputs.iter().enumerate() {
+                let is_file_shared = || match &sources[index][..] {
+                    [source] => self.shares_file(input, source),
+                    _ => Ok(false),
+                };
+                if self.shares_place(input, other, theirs)? || is_file_shared()? {
+                    shared.push(index);
+                }
+            }
+            let is_free = |index: &usize| {
+                other.inputs[*index].kind == ours.kind && !heirs.contains(&Some(*index))
+            };
+            let heir = shared.iter().copied().find(is_free);
+            if heir.is_none() && !shared.is_empty() {
+                return Ok(None);
+            }
+            heirs.push(heir);
+        }
+        // A topic's partitions are kept by its place among the sources.
+        let keeps_order = heirs.iter().copied().eq((0..other.inputs.len()).map(Some));
+        let has_topic = inputs.iter().any(|input| input.kind == InputKind::Topic);
+        let is_complete = heirs.iter().flatten().count() == other.inputs.len();
+        Ok((is_complete && (keeps_order || !has_topic)).then_some(heirs))
+    }
+}

@@ -1,0 +1,51 @@
+//! How a user asks for a job to be run.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use thence_files::input::Share;
+use thence_files::output::WriteOptions;
+use thence_kernels::Span;
+use thence_sql::tables::Status;
+
+use crate::sinks::Output;
+
+#[derive(Clone)]
+pub struct Options {
+    pub output: Output,
+    pub follow: bool,
+    /// Whether a file that has been replaced is read from its start, where otherwise it stops the job.
+    pub rereads_replaced: bool,
+    pub checkpoint: Option<PathBuf>,
+    pub pipeline: Option<Pipeline>,
+    /// Between checkpoints. With zero, there is one after every step.
+    pub interval: Option<Duration>,
+    pub drops_late: bool,
+    pub late_file: Option<WriteOptions>,
+    pub rejects: Option<WriteOptions>,
+    pub idle_timeout: Option<Duration>,
+    /// Its share of each topic's partitions.
+    pub shard: Option<Share>,
+    /// Kept up to date as it runs.
+    pub status: Option<Arc<Mutex<Status>>>,
+}
+
+#[derive(Clone)]
+pub struct Pipeline {
+    /// Folded.
+    pub name: String,
+    /// A word that gives it an identity of its own, as a checkpoint folder gives a stream.
+    pub checkpoint: Option<String>,
+}
+
+/// A length of the clock's time, as a user writes it.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    match text.parse::<Span>().map_err(|cause| cause.to_string())? {
+        Span::Calendar { months: 0, nanos } => {
+            Ok(Duration::from_nanos(nanos.min(i128::from(u64::MAX / 4)) as u64))
+        }
+        span @ Span::Number(_) if !span.is_bare() => Ok(Duration::ZERO),
+        _ => Err("write a fixed length with its unit, such as 500ms or 30s".to_owned()),
+    }
+}

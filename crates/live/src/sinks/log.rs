@@ -1,0 +1,190 @@
+//! A file that only grows, and that its job knows again by its length and its checksum.
+
+use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use thence_files::{Error, ErrorKind, Result};
+
+use crate::checkpoint::{ENVELOPE, sync_folder};
+use crate::identity::{Fingerprint, START_AGAIN, Stamp};
+
+#[derive(Clone, Copy)]
+pub struct Written {
+    pub length: u64,
+    /// The CRC-32 of those bytes. Checkpoints of format 1 have none.
+    pub sum: Option<u32>,
+}
+
+impl Default for Written {
+    fn default() -> Self {
+        Self { length: 0, sum: Some(0) }
+    }
+}
+
+/// What a checkpoint says of a file.
+#[derive(Clone, Copy, Default)]
+pub struct Committed {
+    pub written: Written,
+    /// Whether the job is known to have written nothing after that.
+    pub is_all: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Output,
+    /// Rows that wait in the checkpoint's folder.
+    Spool,
+}
+
+pub struct Log {
+    /// With none, it is standard output.
+    file: Option<File>,
+    path: PathBuf,
+    purpose: Purpose,
+    written: Fingerprint,
+    /// The file as the job last left it. A pipe or a device has none, and is not checked.
+    stamp: Option<Stamp>,
+}
+
+impl Log {
+    pub fn stdout() -> Self {
+        let (path, written) = Default::default();
+        Self { file: None, path, purpose: Purpose::Output, written, stamp: None }
+    }
+
+    /// Cuts the file back to what is committed, once it has made sure that this is what it holds.
+    pub fn open(path: &Path, purpose: Purpose, committed: Committed) -> Result<Self> {
+        let mut log = Self { path: path.to_owned(), purpose, ..Self::stdout() };
+        let failed = log.failed("open the output");
+        let length = committed.written.length;
+        if length > 0 && !path.exists() {
+            return Err(log.foreign("it has gone"));
+        }
+        let mut file =
+            File::options().write(true).create(true).truncate(false).open(path).map_err(&failed)?;
+        let metadata = file.metadata().map_err(&failed)?;
+        if metadata.is_file() {
+            log.written = log.verify(committed.written)?;
+            // The job writes whole lines, so part of one is only what a crash has left.
+            if committed.is_all
+                && length > 0
+                && metadata.len() > length
+                && log.ends_line(metadata.len())?
+            {
+                return Err(log.foreign("something else has added to it"));
+            }
+            file.set_len(length).and_then(|()| file.seek(SeekFrom::End(0))).map_err(&failed)?;
+            _ = sync_folder(path.parent().unwrap_or(path));
+            log.stamp = Some(Stamp::of_file(&file.metadata().map_err(&failed)?));
+        }
+        log.file = Some(file);
+        Ok(log)
+    }
+
+    fn failed(&self, doing: &'static str) -> impl Fn(io::Error) -> Error + use<> {
+        let name = self.path.to_string_lossy().into_owned();
+        move |cause| match name.is_empty() {
+            true => Error::io(doing, cause),
+            false => Error::io(doing, cause).in_file(&name),
+        }
+    }
+
+    fn foreign(&self, reason: &str) -> Error {
+        let error = match self.purpose {
+            Purpose::Spool => ENVELOPE.damaged(),
+            Purpose::Output => Error::new(
+                ErrorKind::Usage,
+                format!("the output is no longer the job's own: {reason}"),
+            )
+            .help(format!("put it back as it was, or {START_AGAIN}")),
+        };
+        error.in_file(&self.path.to_string_lossy())
+    }
+
+    fn ends_line(&self, length: u64) -> Result<bool> {
+        let mut last = [0];
+        let read =
+            File::open(&self.path).and_then(|file| file.read_exact_at(&mut last, length - 1));
+        read.map(|()| self.purpose == Purpose::Output && last == *b"\n")
+            .map_err(self.failed("read the output"))
+    }
+
+    /// Fails unless the file begins with these bytes.
+    fn verify(&self, written: Written) -> Result<Fingerprint> {
+        if written.length == 0 {
+            return Ok(Fingerprint::default());
+        }
+        let found = File::open(&self.path).and_then(|file| Fingerprint::of(file, written.length));
+        let found = found.map_err(self.failed("read the output"))?;
+        if found.length < written.length {
+            Err(self.foreign("it has lost rows that the checkpoint has committed"))
+        } else if written.sum.is_some_and(|sum| Some(sum) != found.sum) {
+            Err(self.foreign("it has other rows than the job wrote"))
+        } else {
+            Ok(found)
+        }
+    }
+
+    pub fn written(&self) -> Written {
+        Written { length: self.written.length, sum: self.written.sum }
+    }
+
+    /// Fails unless it still holds what was written, whatever its stamp says.
+    pub fn verify_all(&self) -> Result<()> {
+        self.verify(self.written()).map(drop)
+    }
+
+    /// Fails if anything else has moved, replaced or written to the file.
+    fn check(&mut self) -> Result<()> {
+        // Others may write to the file that a standard stream goes to.
+        let is_shared = || {
+            ["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|name| self.path.starts_with(name))
+        };
+        let Some(left) = self.stamp.filter(|_| !is_shared()) else { return Ok(()) };
+        let found = fs::metadata(&self.path).ok().map(|metadata| Stamp::of_file(&metadata));
+        let Some(found) = found.filter(|found| found.node == left.node) else {
+            return Err(self.foreign("it has been moved, replaced or deleted"));
+        };
+        if found.length != self.written.length {
+            return Err(self.foreign("something else has written to it"));
+        } else if found.modified != left.modified {
+            self.verify_all()?;
+            self.stamp = Some(found);
+        }
+        Ok(())
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.check()?;
+        let done = match &mut self.file {
+            Some(file) => file.write_all(bytes).and_then(|()| {
+                if let Some(stamp) = &mut self.stamp {
+                    self.written.extend(bytes);
+                    *stamp = Stamp::of_file(&file.metadata()?);
+                }
+                Ok(())
+            }),
+            None => {
+                let mut out = io::stdout().lock();
+                out.write_all(bytes).and_then(|()| out.flush())
+            }
+        };
+        done.map_err(|cause| self.failed("write the output")(cause))
+    }
+
+    /// See [`Sink::mark`](super::Sink::mark).
+    pub fn mark(&mut self) -> Result<(Written, Option<File>)> {
+        self.check()?;
+        let file = self.file.as_ref().filter(|_| self.stamp.is_some()).map(File::try_clone);
+        Ok((self.written(), file.transpose().map_err(self.failed("write the output"))?))
+    }
+
+    pub fn sync(&mut self) -> Result<()> {
+        self.mark()?
+            .1
+            .map_or(Ok(()), |file| file.sync_data())
+            .map_err(self.failed("write the output"))
+    }
+}

@@ -1,0 +1,283 @@
+//! Reading one file on from where its record says, and sending the record along with the rows.
+//!
+//! Text is taken up at a byte. Any other file is read from its start, less the rows that were taken.
+
+use std::time::Duration;
+
+use thence_files::input::{Content, Growing, Member, Slice};
+use thence_files::{Pool, Result};
+
+use super::decoder::{Decoded, Decoder};
+use super::heads::{SAMPLE_BYTES, complete};
+use super::inlet::{Bookmark, Outlet};
+use super::lines::{Cutter, Lines, Offset};
+use super::replay::Replay;
+use crate::chunk::Chunk;
+use crate::identity::{Changes, FileId, Fingerprint, Handle, Ledger, Record, changed, raced};
+use crate::state::{Restoring, Saving};
+
+/// A file that has not changed for this long is not in the middle of being written.
+pub const SETTLED: Duration = Duration::from_secs(2);
+/// This much of a text's start says what its encoding is, and which files are copies of it.
+pub const KEPT_HEAD_BYTES: usize = 64 << 10;
+
+impl Bookmark for Ledger {
+    type Step = Changes;
+
+    fn advance(&mut self, step: Changes) {
+        self.apply(step);
+    }
+
+    fn save(&self, saving: &mut Saving) {
+        Self::save(self, saving);
+    }
+
+    fn restore(restoring: &mut Restoring) -> Result<Self> {
+        Self::restore(restoring)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Progress {
+    Drained,
+    /// All but a last line that has no end.
+    MidLine,
+    /// It is not plain text, and is still being written.
+    Incomplete,
+}
+
+/// How to read a file this time.
+#[derive(Clone, Copy)]
+pub struct Terms<'t> {
+    /// The file as the query was planned with it, if it has not changed since.
+    pub planned: Option<Member<'t>>,
+    /// Whether a file that is not plain text may be half written.
+    pub awaits_completion: bool,
+    pub takes_last_line: bool,
+}
+
+/// The rows of one file that have been decoded, and those that have been set aside.
+#[derive(Default)]
+struct Tally {
+    rows: u64,
+    rejected: u64,
+}
+
+pub struct FileReader<'r> {
+    decoder: &'r Decoder,
+    pool: &'r Pool,
+    outlet: Outlet<Ledger>,
+    /// It is ahead of the job's own, which gets each change with the rows that go with it.
+    pub ledger: Ledger,
+    /// See [`Ledger::counted`].
+    replay: Option<Replay>,
+}
+
+impl<'r> FileReader<'r> {
+    pub fn new(
+        decoder: &'r Decoder,
+        pool: &'r Pool,
+        outlet: Outlet<Ledger>,
+        mut ledger: Ledger,
+    ) -> Self {
+        let name = &decoder.file.request.path;
+        let replay = ledger.counted.take().map(|taken| Replay::new(name, taken, false));
+        Self { decoder, pool, outlet, ledger, replay }
+    }
+
+    fn send(&mut self, decoded: Decoded) -> Result<()> {
+        let new = match &mut self.replay {
+            Some(replay) => replay.pass(decoded)?,
+            None => Some(decoded),
+        };
+        new.map_or(Ok(()), |new| self.outlet.send(new, self.ledger.changes()))
+    }
+
+    /// Sends the changes to the ledger that no rows have taken along.
+    pub fn flush(&mut self) -> Result<()> {
+        match self.ledger.has_changes() {
+            true => self.send(Decoded::of(Chunk::new(Vec::new(), 0))),
+            false => Ok(()),
+        }
+    }
+
+    /// Every file has been read as far as it goes.
+    pub fn check_caught_up(&self) -> Result<()> {
+        self.replay.as_ref().map_or(Ok(()), Replay::finish)
+    }
+
+    pub fn read(&mut self, id: FileId, handle: &mut Handle, terms: Terms<'_>) -> Result<Progress> {
+        let record = handle.verify(&self.ledger.records()[&id])?.ok_or_else(raced)?;
+        self.ledger.set(id, record.clone());
+        if handle.stamp.length == 0 || (record.is_drained && !handle.head.is_empty()) {
+            return Ok(Progress::Drained);
+        }
+        let is_packed = handle.content.is_compressed();
+        if is_packed && terms.awaits_completion && !handle.stamp.is_older_than(SETTLED) {
+            return Ok(Progress::Incomplete);
+        }
+        let label = handle.located.label();
+        if handle.head.len() < KEPT_HEAD_BYTES {
+            let head = handle.content.read(0, KEPT_HEAD_BYTES);
+            handle.head = head.map_err(|error| error.in_file(&label))?;
+        }
+        if record.is_drained {
+            return Ok(Progress::Drained);
+        }
+        let is_text = handle.text.is_some()
+            || Growing::can_read(&handle.located, &handle.head, &self.decoder.file.request.options);
+        if !is_text {
+            return self.read_whole(id, handle, terms);
+        }
+        let takes_last_line = terms.takes_last_line || !handle.can_grow();
+        // A batch converts all of a text that is not UTF-8, and so cannot take it in pieces.
+        let is_utf8 = || {
+            let error = std::str::from_utf8(&handle.head).err();
+            self.decoder.file.request.options.encoding.is_none()
+                && error.is_none_or(|error| error.error_len().is_none())
+        };
+        if let Some(text) = terms.planned.filter(|text| text.start().is_some() && is_utf8()) {
+            return self.read_text(id, handle, text, takes_last_line);
+        }
+        let growing = match handle.text.take() {
+            Some(growing) => growing,
+            None => match self.open_text(handle, takes_last_line)? {
+                Some(growing) => growing,
+                None if handle.head.trim_ascii().is_empty() => return Ok(Progress::Drained),
+                None => return Ok(Progress::MidLine),
+            },
+        };
+        let progress = self.read_text(id, handle, growing.member(), takes_last_line);
+        handle.text = Some(growing);
+        progress
+    }
+
+    /// `None` if it has no whole line yet.
+    fn open_text(&self, handle: &Handle, takes_last_line: bool) -> Result<Option<Growing>> {
+        let label = handle.located.label();
+        let mut head =
+            handle.content.read(0, SAMPLE_BYTES).map_err(|error| error.in_file(&label))?;
+        if handle.can_grow() {
+            head.truncate(handle.stamp.length as usize);
+        }
+        if head.len() == SAMPLE_BYTES || !takes_last_line {
+            head.truncate(Growing::head_length(&head));
+        }
+        if head.is_empty() && handle.stamp.length > SAMPLE_BYTES as u64 {
+            head = handle.content.read(0, thence_files::limits::ROW_BYTES + 1)?;
+            let whole = Growing::head_length(&head);
+            Growing::check_length(&head[whole..], 1).map_err(|error| error.in_file(&label))?;
+            head.truncate(if whole == 0 && takes_last_line { head.len() } else { whole });
+        }
+        if head.trim_ascii().is_empty() {
+            return Ok(None);
+        }
+        let growing = Growing::open(&handle.located, head, &self.decoder.options(), self.pool)?;
+        growing.map(Some).ok_or_else(raced)
+    }
+
+    /// Counts a chunk, and sends what is new in it with the record that it leaves.
+    fn take(&mut self, id: FileId, tally: &mut Tally, decoded: Decoded, end: Offset) -> Result<()> {
+        let before = &self.ledger.records()[&id];
+        let is_behind = tally.rows < before.rows || tally.rejected < before.rejected;
+        let old = before.rows.saturating_sub(tally.rows).min(decoded.chunk.rows as u64) as usize;
+        tally.rows += decoded.chunk.rows as u64;
+        if !decoded.rejected.is_empty() {
+            tally.rejected += decoded.rejected.batch()?.num_rows() as u64;
+        }
+        if tally.rows < before.rows {
+            return Ok(());
+        }
+        let mut new = decoded;
+        if is_behind {
+            new.chunk = new.chunk.slice(old..new.chunk.rows)?;
+            if tally.rejected <= before.rejected {
+                new.rejected = Default::default();
+            }
+        }
+        let record = Record {
+            fingerprint: end.fingerprint,
+            next_line: end.line,
+            rows: tally.rows,
+            rejected: tally.rejected.max(before.rejected),
+            ..before.clone()
+        };
+        self.ledger.set(id, record);
+        self.send(new)
+    }
+
+    fn finish(&mut self, id: FileId, tally: &Tally, end: Offset, is_drained: bool) -> Result<()> {
+        let before = &self.ledger.records()[&id];
+        if tally.rows < before.rows {
+            return Err(changed(&before.path.to_string_lossy()));
+        }
+        let (fingerprint, next_line) = (end.fingerprint, end.line);
+        self.ledger.set(id, Record { fingerprint, next_line, is_drained, ..before.clone() });
+        Ok(())
+    }
+
+    fn read_text(
+        &mut self,
+        id: FileId,
+        handle: &mut Handle,
+        text: Member<'_>,
+        takes_last_line: bool,
+    ) -> Result<Progress> {
+        let record = &self.ledger.records()[&id];
+        let offset = Offset { fingerprint: record.fingerprint, line: record.next_line };
+        let mut tally = match offset.fingerprint.length {
+            0 => Tally::default(),
+            _ => Tally { rows: record.rows, rejected: record.rejected },
+        };
+        let (decoder, pool) = (self.decoder, self.pool);
+        let target_bytes = decoder.part_size().text_bytes;
+        let mut cutter = Cutter::new(handle, text, offset, target_bytes, takes_last_line)
+            .map_err(|error| error.in_file(&handle.located.label()))?;
+        let decode = |Lines { bytes, first_line, end }| {
+            decoder.read_lines(text, bytes, first_line).map(|decoded| (decoded, end))
+        };
+        pool.for_each(&mut cutter, decode, |(decoded, end)| {
+            self.take(id, &mut tally, decoded, end)
+        })?;
+        let (end, is_drained) = (cutter.offset, cutter.rest.trim_ascii().is_empty());
+        let tail = std::mem::take(&mut cutter.tail);
+        drop(cutter);
+        handle.tail = Some((end.fingerprint.length, tail));
+        self.finish(id, &tally, end, is_drained)?;
+        Ok(if is_drained { Progress::Drained } else { Progress::MidLine })
+    }
+
+    fn read_whole(&mut self, id: FileId, handle: &Handle, terms: Terms<'_>) -> Result<Progress> {
+        let (decoder, pool) = (self.decoder, self.pool);
+        let opened;
+        let member = match terms.planned {
+            Some(member) => member,
+            None => {
+                let is_settled = !terms.awaits_completion || handle.stamp.is_older_than(SETTLED);
+                let table = handle.content.table(&handle.located, &decoder.options(), pool);
+                let Some(table) = complete(table, is_settled, &handle.head)? else {
+                    return Ok(Progress::Incomplete);
+                };
+                opened = table;
+                opened.members().next().expect("it is one file")
+            }
+        };
+        let end = Offset { fingerprint: fingerprint_of_all(handle)?, line: 0 };
+        let columns: Vec<usize> = decoder.places(member.table).into_iter().flatten().collect();
+        let decode = |slice: Slice<'_>| decoder.read(member.table, slice.load()?, &|at| at);
+        let mut tally = Tally::default();
+        let slices = member.scan(&columns, decoder.part_size())?;
+        pool.for_each(slices, decode, |decoded| self.take(id, &mut tally, decoded, end))?;
+        self.finish(id, &tally, end, true).map(|()| Progress::Drained)
+    }
+}
+
+/// An object's tag stands in for its bytes, which would otherwise be fetched twice.
+pub fn fingerprint_of_all(handle: &Handle) -> Result<Fingerprint> {
+    let stamp = handle.stamp;
+    let fingerprint = match !stamp.node.is_known() && stamp.changed != 0 {
+        true => Fingerprint::of(&stamp.changed.to_le_bytes()[..], u64::MAX),
+        false => Fingerprint::of(handle.content.stream(0)?, u64::MAX),
+    };
+    fingerprint.map_err(|cause| Content::error(cause).in_file(&handle.located.label()))
+}

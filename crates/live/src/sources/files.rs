@@ -1,0 +1,375 @@
+//! The files of one source, in a job that follows them or has a checkpoint.
+//!
+//! A *survey* lists them, has [`identity`](crate::identity) say which is which, and reads what is
+//! new: first in the files that it knew, and then in the others by their paths. A job that does not
+//! follow makes one survey. One that does repeats it, and in between polls the file that last had rows.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use foldhash::{HashMap, HashSet};
+use thence_files::input::{Located, Member, listed};
+use thence_files::{Error, ErrorKind, Pool, Resources, Result, lock};
+use thence_sql::{FileTable, Flow};
+
+use super::decoder::Decoder;
+use super::file::{FileReader, KEPT_HEAD_BYTES, Progress, SETTLED, Terms, fingerprint_of_all};
+use super::heads::Heads;
+use super::inlet;
+use super::{Bell, cancelled};
+use crate::identity::matching::{Matched, NewFile, reconcile};
+use crate::identity::{
+    FileId, Handle, Handles, Ledger, Record, Root, START_AGAIN, Sighting, Whereabouts, now,
+    resolved,
+};
+use crate::operators::Lane;
+
+const POLL: Duration = Duration::from_millis(2);
+/// A new file that begins as an open one does waits this long, in case that one is about to be cut.
+const COPY_WAIT: Duration = Duration::from_secs(1);
+/// A deleted file is let go once nothing has been written to it for this long.
+const LINGER: Duration = Duration::from_secs(10);
+/// After a restart, so many of the latest files are opened though they have nothing new.
+const REOPENED: usize = 4;
+/// A job that does not follow its files gives up if they change under so many surveys in a row.
+const MAX_SURVEYS: usize = 100;
+
+/// The files of a source as they are now. Unless it is followed, they are those that it was planned with.
+pub fn sight(file: &FileTable, resources: &Resources) -> Result<Vec<Sighting>> {
+    let listing = match file.flow {
+        Flow::Growing => listed(Path::new(&file.request.path), resources)?,
+        _ => file.table.members().map(Member::located).collect(),
+    };
+    let mut folders = HashMap::<PathBuf, PathBuf>::default();
+    let mut sightings = Vec::with_capacity(listing.len());
+    for located in listing {
+        let folder = located.path.parent().unwrap_or(Path::new(""));
+        if !folders.contains_key(folder) {
+            folders.insert(folder.to_owned(), resolved(folder));
+        }
+        let path = folders[folder].join(located.path.file_name().unwrap_or_default());
+        sightings.extend(Sighting::of(located, path)?);
+    }
+    Ok(sightings)
+}
+
+struct Files<'f> {
+    decoder: &'f Decoder,
+    pool: &'f Pool,
+    heads: Weak<Heads>,
+    follows: bool,
+    reader: FileReader<'f>,
+    handles: Handles,
+    /// By their paths as listed. There are none if the source is followed.
+    planned: HashMap<PathBuf, Member<'f>>,
+    /// The file that last had rows.
+    current: Option<FileId>,
+    is_first_survey: bool,
+    said: HashSet<String>,
+}
+
+impl<'f> Files<'f> {
+    fn heads(&self) -> Result<Arc<Heads>> {
+        let heads = self.heads.upgrade();
+        heads.filter(|heads| !heads.stop.load(Ordering::Relaxed)).ok_or_else(cancelled)
+    }
+
+    fn record(&self, id: FileId) -> &Record {
+        &self.reader.ledger.records()[&id]
+    }
+
+    fn say(&self, notice: &str) {
+        self.heads.upgrade().inspect(|heads| (heads.notify)(notice));
+    }
+
+    /// Refuses, or tells of, the files whose rows may be read twice or never.
+    fn report(&mut self, matched: &Matched, heads: &Heads) -> Result<()> {
+        let label = |id: &FileId| {
+            let path = &self.record(*id).path;
+            let here = std::env::current_dir().unwrap_or_default();
+            path.strip_prefix(here).unwrap_or(path).to_string_lossy().into_owned()
+        };
+        let refusal = |message: &str, name: &str| {
+            Err(Error::new(ErrorKind::Usage, message).in_file(name).help(format!(
+                "if all its rows are new, pass --replaced read; otherwise put it back as it was, or {START_AGAIN}"
+            )))
+        };
+        if !heads.rereads_replaced {
+            if let Some(id) = matched.replaced.first() {
+                let message = "this file has changed since its rows were taken: it has been replaced or cut short";
+                return refusal(message, &label(id));
+            } else if let Some(path) = matched.repeated.first() {
+                let message = "this file has been replaced by one that begins with all the same rows, and the first still exists";
+                return refusal(message, &path.to_string_lossy());
+            }
+        }
+        for name in matched.replaced.iter().map(label) {
+            self.say(&format!(
+                "{name} has been replaced or cut short, so it is read from its start"
+            ));
+        }
+        for name in matched.lost.iter().map(label) {
+            self.say(&format!("{name} has gone before it was read to its end"));
+        }
+        for path in &matched.links {
+            let notice =
+                format!("{} is a link to another of the files, which is read once", path.display());
+            if self.said.insert(notice.clone()) {
+                self.say(&notice);
+            }
+        }
+        Ok(())
+    }
+
+    /// The open file of which this one may be a copy: it has nothing that that one did not.
+    fn original_of(&self, file: &Sighting) -> Result<Option<FileId>> {
+        let may_be = |(id, held): &(&FileId, &Handle)| {
+            let original = self.record(**id);
+            original.rows > 0
+                && held.stamp.node != file.stamp.node
+                && !held.head.is_empty()
+                && (original.is_present() || file.stamp.length <= original.fingerprint.length)
+                && file.stamp.length <= held.stamp.length.max(original.stamp.length)
+        };
+        let mut candidates = self.handles.0.iter().filter(may_be).peekable();
+        if candidates.peek().is_none() || file.is_named_as_compressed() {
+            return Ok(None);
+        }
+        let head = file.open()?.content.read(0, KEPT_HEAD_BYTES)?;
+        let agrees = |held: &Handle| head.starts_with(&held.head) || held.head.starts_with(&head);
+        Ok(candidates.find(|(_, held)| agrees(held)).map(|(id, _)| *id))
+    }
+
+    /// Adds the new files to the ledger, up to the first that may yet turn out to be a known one.
+    fn admit(&mut self, matched: &mut Matched) -> Result<()> {
+        for NewFile { sighting, rotated_from } in std::mem::take(&mut matched.new) {
+            let stamp = sighting.stamp;
+            let mut record = Record { path: sighting.path.clone(), stamp, ..Record::default() };
+            if let Some(path) = rotated_from {
+                let whereabouts = Whereabouts::MovedOut(sighting.path.clone());
+                record = Record { path, whereabouts, departed: now(), ..record };
+            } else if self.follows {
+                if sighting.is_named_as_compressed() && !stamp.is_older_than(SETTLED) {
+                    break;
+                }
+                let is_young = !stamp.is_older_than(COPY_WAIT);
+                let original = match is_young || !matched.replaced.is_empty() {
+                    true => self.original_of(&sighting)?,
+                    false => None,
+                };
+                match original.map(|id| (id, self.record(id))) {
+                    // It was copied a little before the last rows that were read were written.
+                    Some((id, cut))
+                        if matched.replaced.contains(&id) && cut.path != record.path =>
+                    {
+                        record.fingerprint = fingerprint_of_all(&sighting.open()?)?;
+                        (record.rows, record.is_drained, record.was_renamed) =
+                            (cut.rows, true, true);
+                    }
+                    Some((_, original)) if is_young && original.is_present() => break,
+                    _ => {}
+                }
+            }
+            matched.known.insert(self.reader.ledger.add(record), sighting);
+        }
+        Ok(())
+    }
+
+    /// Reads through a handle, which is then kept.
+    fn read(&mut self, id: FileId, mut handle: Handle, terms: Terms<'_>) -> Result<Progress> {
+        let before = self.record(id).fingerprint.length;
+        let progress = self.reader.read(id, &mut handle, terms);
+        if self.record(id).fingerprint.length > before && handle.text.is_some() {
+            self.current = Some(id);
+        }
+        self.handles.keep(id, handle);
+        progress
+    }
+
+    /// Reads a file that is not followed. Its last line may lack an end, or be half written.
+    fn read_to_end(&mut self, id: FileId, file: &Sighting, planned_at: i64) -> Result<()> {
+        let stamp = file.stamp;
+        let is_as_planned =
+            !stamp.node.is_known() || stamp.changed.max(stamp.modified) < planned_at;
+        let planned = self.planned.get(&file.located.path).copied();
+        let is_listed = self.record(id).whereabouts == Whereabouts::Listed;
+        let planned = planned.filter(|_| is_as_planned && is_listed);
+        let terms = Terms { planned, awaits_completion: false, takes_last_line: false };
+        let handle = self.handles.take(id, file)?;
+        if self.read(id, handle, terms)? == Progress::Drained {
+            return Ok(());
+        }
+        let length = self.record(id).stamp.length;
+        let mut handle = self.handles.take(id, file)?;
+        while handle.refresh()?.length == length && !handle.stamp.is_older_than(SETTLED) {
+            self.heads()?;
+            std::thread::sleep(10 * POLL);
+        }
+        if handle.stamp.length == length {
+            return self.read(id, handle, Terms { takes_last_line: true, ..terms }).map(drop);
+        }
+        if self.read(id, handle, terms)? != Progress::Drained {
+            let name = file.located.label();
+            self.say(&format!(
+                "{name} is being written, so its last line is left for the next run"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Reads a followed file. Returns whether those after it may be read.
+    fn read_so_far(&mut self, id: FileId, mut handle: Handle, is_superseded: bool) -> Result<bool> {
+        // Its writer has gone on to the next file, and may have left the last line without an end.
+        let takes_last_line = is_superseded && handle.refresh()?.is_older_than(SETTLED);
+        let terms = Terms { planned: None, awaits_completion: true, takes_last_line };
+        Ok(match self.read(id, handle, terms)? {
+            Progress::Drained => true,
+            Progress::MidLine => !is_superseded,
+            Progress::Incomplete => false,
+        })
+    }
+
+    /// Reads the last rows of files that are still open, and no longer have a name that is known.
+    fn drain_departed(&mut self) -> Result<()> {
+        for (id, mut handle) in std::mem::take(&mut self.handles.0) {
+            let Some(record) = self.reader.ledger.records().get(&id) else { continue };
+            if record.is_present() {
+                self.handles.keep(id, handle);
+            } else if handle.verify(record)?.is_some() {
+                let is_quiet = handle.stamp.is_older_than(LINGER)
+                    && now() - record.departed > LINGER.as_nanos() as i64;
+                self.read_so_far(id, handle, true)?;
+                self.handles.0.retain(|held, _| *held != id || !is_quiet);
+            }
+        }
+        Ok(())
+    }
+
+    fn follow_known(&mut self, known: &BTreeMap<FileId, Sighting>) -> Result<()> {
+        let is_fresh =
+            |record: &Record| !record.was_renamed && record.whereabouts == Whereabouts::Listed;
+        let fresh = known.iter().filter(|(id, _)| is_fresh(self.record(**id)));
+        let last = fresh.max_by_key(|(_, file)| &file.located.path).map(|(id, _)| *id);
+        let mut latest = Vec::new();
+        if std::mem::take(&mut self.is_first_survey) {
+            latest.extend(known.keys().copied());
+            latest.sort_by_key(|id| std::cmp::Reverse(known[id].stamp.modified));
+            latest.truncate(REOPENED);
+        }
+        for (&id, file) in known {
+            if self.record(id).is_drained && !latest.contains(&id) {
+                continue;
+            }
+            let handle = self.handles.take(id, file)?;
+            if !self.read_so_far(id, handle, last.is_some_and(|last| last != id))? {
+                return Ok(());
+            }
+        }
+        self.reader.check_caught_up()
+    }
+
+    /// Returns how long it took to see what there is to read.
+    fn survey(&mut self) -> Result<Duration> {
+        let (started, heads) = (Instant::now(), self.heads()?);
+        let (file, resources) = (&self.decoder.file, &self.pool.resources);
+        let root =
+            Root::of(&resources.place(Path::new(&file.request.path)), &lock(&heads.checkpoint));
+        let listing = sight(file, resources)?;
+        // If a file moves meanwhile, the ledger must not have been half matched.
+        let mut ledger = self.reader.ledger.clone();
+        let mut matched = reconcile(&mut ledger, &mut self.handles, root, &listing, resources)?;
+        self.reader.ledger = ledger;
+        self.report(&matched, &heads)?;
+        let planned_at = heads.started;
+        drop(heads);
+        self.admit(&mut matched)?;
+        let cost = started.elapsed();
+        self.drain_departed()?;
+        if self.follows {
+            self.follow_known(&matched.known)?;
+        } else {
+            for (&id, file) in &matched.known {
+                if !self.record(id).is_drained {
+                    self.read_to_end(id, file, planned_at)?;
+                }
+            }
+            self.reader.check_caught_up()?;
+        }
+        self.reader.flush().map(|()| cost)
+    }
+
+    /// Reads what has been added to the current file. Returns whether it had changed.
+    fn poll(&mut self) -> Result<bool> {
+        let Some(id) = self.current else { return Ok(false) };
+        let Some(handle) = self.handles.0.get_mut(&id) else { return Ok(false) };
+        let length = handle.refresh()?.length;
+        if self.reader.ledger.records().get(&id).is_none_or(|record| record.stamp.length == length)
+        {
+            return Ok(false);
+        }
+        let handle = self.handles.0.remove(&id).expect("it was just there");
+        self.read_so_far(id, handle, false).map(|_| true)
+    }
+
+    fn follow(&mut self) -> Result<()> {
+        let mut due = Instant::now();
+        loop {
+            self.heads()?;
+            let is_busy = if Instant::now() < due {
+                self.poll()
+            } else {
+                // However many files there are, listing them takes a small share of the time.
+                let pause = |cost: Duration| (10 * cost).clamp(25 * POLL, SETTLED / 2);
+                self.survey().map(|cost| due = Instant::now() + pause(cost)).map(|()| true)
+            };
+            match is_busy {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(error) if error.kind == ErrorKind::Restart => {
+                    (due, self.current) = (Instant::now(), None);
+                }
+                Err(error) => return Err(error),
+            }
+            std::thread::sleep(POLL);
+        }
+    }
+
+    fn read_once(&mut self) -> Result<()> {
+        for _ in 0..MAX_SURVEYS {
+            match self.survey() {
+                Err(error) if error.kind == ErrorKind::Restart => std::thread::sleep(POLL),
+                result => return result.map(drop),
+            }
+        }
+        Err(Error::new(ErrorKind::Io, "the files keep changing while they are read")
+            .in_file(&self.decoder.file.request.path)
+            .help("run it again, or pass --follow"))
+    }
+}
+
+pub fn tracked(decoder: Decoder, heads: &Arc<Heads>, pool: Arc<Pool>, bell: &Bell) -> Lane {
+    let (heads, follows) = (Arc::downgrade(heads), decoder.file.flow == Flow::Growing);
+    inlet::lane(bell, !follows, move |ledger: Ledger, outlet| {
+        let members = decoder.file.table.members().filter(|_| !follows);
+        let by_path = |member| {
+            let Located { path, .. } = Member::located(member);
+            (path, member)
+        };
+        let mut files = Files {
+            decoder: &decoder,
+            pool: &pool,
+            heads,
+            follows,
+            reader: FileReader::new(&decoder, &pool, outlet, ledger),
+            handles: Handles::default(),
+            planned: members.map(by_path).collect(),
+            current: None,
+            is_first_survey: true,
+            said: HashSet::default(),
+        };
+        if follows { files.follow() } else { files.read_once() }
+    })
+}
