@@ -37,7 +37,13 @@ pub fn run(arguments: Sql) -> Result<()> {
     let mut session = open()?;
     for (index, statement) in script.statements.iter().enumerate() {
         let options = if output.output.is_none() || Some(index) == last { &own } else { &printed };
-        execute(&mut session, statement, (options, output.quiet), question)?;
+        execute(&mut session, statement, (options, output.quiet), question).map_err(|error| {
+            // The statement is not done, so this is more than a reader that has had enough.
+            match error.kind {
+                ErrorKind::ClosedPipe => Error { kind: ErrorKind::Io, ..error },
+                _ => error,
+            }
+        })?;
     }
     Ok(())
 }
@@ -45,6 +51,12 @@ pub fn run(arguments: Sql) -> Result<()> {
 fn nothing_to_write() -> Error {
     Error::new(ErrorKind::Usage, "-o names a file, but there is no query whose rows to write")
         .help("give a SELECT, or leave out -o")
+}
+
+/// Prints, unless the reader has gone. The rest of the script must run either way.
+fn show(bytes: &[u8]) -> Result<()> {
+    print(bytes)
+        .or_else(|error| if error.kind == ErrorKind::ClosedPipe { Ok(()) } else { Err(error) })
 }
 
 /// Runs one statement, and prints whatever it has to show. With a `question`, a query must pass `check`.
@@ -65,10 +77,10 @@ pub fn execute(
     let outcome =
         progress::show(!quiet, || progress.fraction(), || session.execute(statement, options))?;
     if let Some(preview) = &outcome.preview {
-        print(table::render(preview).as_bytes())?;
+        show(table::render(preview).as_bytes())?;
     }
     for line in outcome.text.iter().flat_map(|text| text.lines()) {
-        print((table::printable(line) + "\n").as_bytes())?;
+        show((table::printable(line) + "\n").as_bytes())?;
     }
     outcome.notices.iter().filter(|_| !quiet).for_each(|notice| note(notice));
     Ok(outcome)

@@ -16,6 +16,7 @@ mod resources;
 mod shared_file;
 mod spans;
 mod spare;
+mod stamp;
 pub mod text;
 mod uuid;
 

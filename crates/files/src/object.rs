@@ -1,7 +1,9 @@
 //! Objects in S3, for threads that block. object_store speaks the protocol.
 
+mod writer;
+
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -10,23 +12,20 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key};
-use object_store::{
-    GetOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion, WriteMultipart,
-};
+use object_store::{GetOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, UpdateVersion};
 use tokio::runtime::{Builder, Handle};
 
+pub use self::writer::ObjectWriter;
+pub(crate) use self::writer::{abort_uploads, is_uncertain, uncertain};
 use crate::lock;
 
 const SCHEME: &str = "s3://";
-/// S3 takes 10,000 parts, so an object has at most 160 GB.
-const PART_BYTES: usize = 16 << 20;
+pub const MAX_COPY_BYTES: u64 = 5_000_000_000;
 
 /// A process, its threads for sockets, and its buckets. A fork has none of its parent's.
 type Clients = (u32, Handle, BTreeMap<String, Arc<AmazonS3>>);
 
 static CLIENTS: Mutex<Option<Clients>> = Mutex::new(None);
-/// Uploads that have begun and not ended, which the store would keep, and charge for.
-static UPLOADS: Mutex<Vec<std::sync::Weak<Mutex<Option<WriteMultipart>>>>> = Mutex::new(Vec::new());
 
 pub fn is_remote(path: impl AsRef<Path>) -> bool {
     path.as_ref().as_os_str().as_encoded_bytes().starts_with(SCHEME.as_bytes())
@@ -132,7 +131,7 @@ pub struct Object {
 }
 
 /// An object as it was when it was looked at.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Version {
     pub bytes: u64,
     pub tag: Option<String>,
@@ -226,7 +225,11 @@ impl Object {
 
     /// Writes it only if it has this tag, or with none is absent, and returns its new tag. Otherwise
     /// it fails with `AlreadyExists`.
+    ///
+    /// No failure proves that nothing was written. The answer may have been lost, and the object
+    /// then replaced, removed or out of reach when it was read back.
     pub fn put_if(&self, bytes: Bytes, tag: Option<String>) -> io::Result<Option<String>> {
+        let creates = tag.is_none();
         let (mode, sent) = (
             tag.map_or(PutMode::Create, |own| {
                 PutMode::Update(UpdateVersion { e_tag: Some(own), version: None })
@@ -240,7 +243,7 @@ impl Object {
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
                 match self.read(None, None) {
                     Ok((found, tag)) if found == bytes => Ok(tag),
-                    Err(other) if other.kind() != io::ErrorKind::NotFound => Err(other),
+                    Err(other) if !creates && other.kind() != io::ErrorKind::NotFound => Err(other),
                     _ => Err(cause),
                 }
             }
@@ -306,84 +309,13 @@ impl Object {
         self.list()?.iter().try_for_each(|own| self.join(&own.0).remove())
     }
 
+    /// Has the store copy it, which S3 does for at most [`MAX_COPY_BYTES`].
     pub fn copy_to(&self, other: &Self) -> io::Result<()> {
         let to = other.key.clone();
         self.wait(async move |own| own.store.copy(&own.key, &to).await)
     }
 
     pub fn writer(&self) -> ObjectWriter {
-        ObjectWriter { object: self.clone(), held: Vec::new(), upload: Arc::default() }
-    }
-}
-
-/// The object appears whole at [`Self::finish`], or never. A large one goes in parts.
-pub struct ObjectWriter {
-    pub object: Object,
-    held: Vec<u8>,
-    upload: Arc<Mutex<Option<WriteMultipart>>>,
-}
-
-impl ObjectWriter {
-    fn send(&mut self) -> io::Result<()> {
-        let (bytes, mut slot) = (Bytes::from(std::mem::take(&mut self.held)), lock(&self.upload));
-        let upload = slot.take();
-        let (upload, sent) = self.object.wait(async move |own| {
-            let mut upload = match upload {
-                Some(upload) => upload,
-                None => WriteMultipart::new_with_chunk_size(
-                    own.store.put_multipart(&own.key).await?,
-                    PART_BYTES,
-                ),
-            };
-            let sent = upload.wait_for_capacity(2).await;
-            upload.put(bytes);
-            Ok((upload, sent))
-        })?;
-        *slot = Some(upload);
-        drop(slot);
-        let mut all = lock(&UPLOADS);
-        all.retain(|own| own.strong_count() > 0 && own.as_ptr() != Arc::as_ptr(&self.upload));
-        all.push(Arc::downgrade(&self.upload));
-        sent.map_err(failure)
-    }
-
-    pub fn finish(&mut self) -> io::Result<()> {
-        if lock(&self.upload).is_none() {
-            return self.object.put(std::mem::take(&mut self.held).into());
-        }
-        self.send()?;
-        let upload = lock(&self.upload).take().ok_or(io::ErrorKind::Interrupted)?;
-        self.object.wait(|_| upload.finish()).map(drop)
-    }
-}
-
-impl Write for ObjectWriter {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.held.extend_from_slice(bytes);
-        if self.held.len() >= PART_BYTES {
-            self.send()?;
-        }
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Drop for ObjectWriter {
-    fn drop(&mut self) {
-        lock(&self.upload).take().into_iter().for_each(|own| _ = self.object.wait(|_| own.abort()));
-    }
-}
-
-/// For a process that is about to exit. No upload can be finished after this.
-pub(crate) fn abort_uploads() {
-    let Some(runtime) = lock(&CLIENTS).as_ref().map(|own| own.1.clone()) else { return };
-    let all: Vec<_> = lock(&UPLOADS).iter().filter_map(std::sync::Weak::upgrade).collect();
-    for upload in &all {
-        let mut slot = lock(upload);
-        slot.take().into_iter().for_each(|own| _ = runtime.block_on(own.abort()));
-        std::mem::forget(slot);
+        ObjectWriter::new(self.clone())
     }
 }

@@ -44,7 +44,12 @@ impl ObjectFile {
                     .clamp(AHEAD[0], AHEAD[1]);
                 // The next page's header follows a page.
                 let end = (offset + ahead.max(buffer.len() as u64 + 1_024)).min(self.version.bytes);
-                (offset, self.object.read(Some(offset..end), self.version.tag.clone())?.0)
+                let (bytes, tag) = self.object.read(Some(offset..end), self.version.tag.clone())?;
+                // Not every store heeds If-Match.
+                if tag.is_some() && self.version.tag.is_some() && tag != self.version.tag {
+                    return Err(io::ErrorKind::AlreadyExists.into());
+                }
+                (offset, bytes)
             }
         };
         let rest = &bytes[(offset - start) as usize..];

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use parquet::file::reader::{ChunkReader, Length};
 
 use crate::object_file::ObjectFile;
+use crate::stamp::Pinned;
 use crate::{Error, Result};
 
 #[derive(Debug)]
@@ -21,15 +22,17 @@ enum Backing {
 pub(crate) struct SharedFile {
     file: Arc<Backing>,
     offset: u64,
+    /// If there is one, a read of any other version fails.
+    pinned: Option<Arc<Pinned>>,
 }
 
 impl SharedFile {
     pub fn new(file: File) -> Self {
-        Self { file: Arc::new(Backing::Local(file)), offset: 0 }
+        Self { file: Arc::new(Backing::Local(file)), offset: 0, pinned: None }
     }
 
     pub fn remote(file: ObjectFile) -> Self {
-        Self { file: Arc::new(Backing::Remote(file)), offset: 0 }
+        Self { file: Arc::new(Backing::Remote(file)), offset: 0, pinned: None }
     }
 
     /// A file with no name, which the system removes however the process ends.
@@ -39,12 +42,32 @@ impl SharedFile {
 
     /// Another cursor on the same file.
     pub fn at(&self, offset: u64) -> Self {
-        Self { file: self.file.clone(), offset }
+        Self { offset, ..self.clone() }
+    }
+
+    pub fn pinned_to(self, pinned: Option<Arc<Pinned>>) -> Self {
+        Self { pinned, ..self }
+    }
+
+    fn check_version(&self) -> io::Result<()> {
+        match (&*self.file, &self.pinned) {
+            (Backing::Local(file), Some(pinned)) => pinned.check(&file.metadata()?),
+            _ => Ok(()),
+        }
+    }
+
+    /// The store refuses a read of an object that has been replaced, or finds none.
+    fn refused(&self, cause: io::Error) -> io::Error {
+        match (cause.kind(), &self.pinned) {
+            (io::ErrorKind::AlreadyExists | io::ErrorKind::NotFound, Some(pinned)) => pinned.fail(),
+            _ => cause,
+        }
     }
 
     pub fn read_range(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
         // A damaged file may claim any length.
         if length > 16 << 20 && offset.saturating_add(length as u64) > self.len() {
+            self.check_version()?;
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         let mut bytes = Vec::with_capacity(length.max(1));
@@ -58,6 +81,7 @@ impl SharedFile {
         let done = bytes.len().min(length);
         bytes.resize(length, 0);
         self.at(offset + done as u64).read_exact(&mut bytes[done..])?;
+        self.check_version()?;
         Ok(bytes)
     }
 }
@@ -76,8 +100,11 @@ impl Read for SharedFile {
             Backing::Local(file) => {
                 std::os::windows::fs::FileExt::seek_read(file, buffer, self.offset)
             }
-            Backing::Remote(file) => file.read_at(buffer, self.offset),
+            Backing::Remote(file) => {
+                file.read_at(buffer, self.offset).map_err(|cause| self.refused(cause))
+            }
         }?;
+        self.check_version()?;
         self.offset += count as u64;
         Ok(count)
     }
@@ -116,7 +143,11 @@ impl Seek for SharedFile {
 impl Length for SharedFile {
     fn len(&self) -> u64 {
         match &*self.file {
-            Backing::Local(file) => file.metadata().map_or(0, |metadata| metadata.len()),
+            Backing::Local(file) => file.metadata().map_or(0, |metadata| {
+                // A reader that trips over the new length is then explained.
+                self.pinned.iter().for_each(|pinned| _ = pinned.check(&metadata));
+                metadata.len()
+            }),
             Backing::Remote(file) => file.version.bytes,
         }
     }

@@ -29,6 +29,7 @@ pub fn join_on(
     options.check()?;
     cluster.iter().try_for_each(|_| spread::check_shippable(options))?;
     let [left, right] = open_both(options, pool)?;
+    right.check_same_versions(&left)?;
     let roles = Roles::find(options, &left, &right)?;
 
     let (mut extent, mut wide) = (Extent::Sample, false);

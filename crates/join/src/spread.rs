@@ -88,11 +88,18 @@ pub(crate) fn join(
     )?;
     let (delivery, mut preview) =
         (Delivery::new(cluster.clone(), order, pool.cancelled.clone()), None);
+    // Each executor opens the files for itself, and cannot tell a later version from a copy.
+    let check_inputs = || tables.into_iter().try_for_each(Table::check_unchanged);
     let said = match parts {
-        Some(parts) => delivery.said::<Counts>().and_then(|own| parts.commit().map(|()| own))?,
+        Some(parts) => {
+            let said = delivery.said::<Counts>();
+            check_inputs()?;
+            said.and_then(|said| parts.commit().map(|()| said))?
+        }
         None => loop {
-            let matches =
-                delivery.run()?.rows(if is_keyed { Arrival::Merged } else { Arrival::InTurn });
+            let inbox = delivery.run();
+            check_inputs()?;
+            let matches = inbox?.rows(if is_keyed { Arrival::Merged } else { Arrival::InTurn });
             match write(plan, matches, &plan.options.output, (pool, progress)) {
                 Err(error) if error.kind == ErrorKind::Restart => {}
                 written => {

@@ -128,20 +128,36 @@ fn under(root: &Path, paths: Vec<PathBuf>) -> Result<Vec<Located>> {
 /// As [`locate`], in S3.
 fn objects(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
     let (url, failed) = (name.to_string_lossy(), |cause| Error::io("list the folder", cause));
-    let (root, pattern) = url.split_at(
-        url.find(['*', '?', '[']).and_then(|own| url[..own].rfind('/')).unwrap_or(url.len()),
-    );
-    let place = Object::at(root).map_err(failed)?;
-    if pattern.is_empty() && !url.ends_with('/') && place.version().is_ok_and(|own| own.bytes > 0) {
+    if !url.ends_with('/')
+        && Object::at(name).and_then(|object| object.version()).is_ok_and(|found| found.bytes > 0)
+    {
         return Ok(vec![Located::alone(name)]);
     }
+    let mut root_length =
+        url.find(['*', '?', '[']).and_then(|first| url[..first].rfind('/')).unwrap_or(url.len());
+    let mut all = Object::at(&url[..root_length]).and_then(|root| root.list()).map_err(failed)?;
+    // As on a disk, a name that exists means itself, even with brackets in it.
+    while let Some(next) = url[root_length..].split('/').nth(1).filter(|next| !next.is_empty()) {
+        let beneath = |(name, bytes): &(String, u64)| {
+            Some((name.strip_prefix(next)?.strip_prefix('/')?.to_owned(), *bytes))
+        };
+        let inside: Vec<_> = all.iter().filter_map(beneath).collect();
+        if inside.is_empty() {
+            if url[root_length + 1..] == *next && all.iter().any(|(name, _)| name == next) {
+                return Ok(vec![Located::alone(name)]);
+            }
+            break;
+        }
+        root_length += 1 + next.len();
+        all = inside;
+    }
+    let (root, pattern) = url.split_at(root_length);
     let wrong = |cause: glob::PatternError| {
         Error::new(ErrorKind::Usage, format!("cannot read the pattern: {}", cause.msg))
     };
     let written = Path::new(pattern);
     let pattern = glob::Pattern::new(pattern.trim_matches('/')).map_err(wrong)?;
     let options = glob::MatchOptions { require_literal_separator: true, ..Default::default() };
-    let all = place.list().map_err(failed)?;
     let fits = |name: &&str| {
         Path::new(name).ancestors().any(|path| pattern.matches_path_with(path, options))
             && !is_passed_over(Path::new(name), written)

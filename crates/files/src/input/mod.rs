@@ -25,7 +25,7 @@ mod subset;
 mod survey;
 mod table;
 mod table_format;
-mod thrift;
+pub(crate) mod thrift;
 mod upload;
 mod xlsx;
 mod xlsx_cells;

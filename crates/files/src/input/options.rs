@@ -64,6 +64,9 @@ pub struct ReadOptions {
     pub declared: Vec<String>,
     /// Whether more text will follow, so that its encoding must be judged line by line.
     pub grows: bool,
+    /// Whether the caller answers for a file that changes as it is read. Otherwise that is an error.
+    #[serde(default)]
+    pub may_grow: bool,
     /// The columns of the file from which a stream was planned. JSON's lists and objects take
     /// their types, in place of those that this file would show.
     #[serde(skip)]

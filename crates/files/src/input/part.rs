@@ -22,7 +22,7 @@ pub struct Slice<'a> {
 impl<'a> Slice<'a> {
     pub fn load(self) -> Result<Part<'a>> {
         let Self { table, file, pending } = self;
-        Ok(Part { table, file, rows: pending().map_err(|error| error.in_file(&file.label))? })
+        Ok(Part { table, file, rows: pending().map_err(|error| file.explain(error))? })
     }
 }
 
@@ -137,6 +137,6 @@ impl Part<'_> {
     }
 
     fn located<T>(&self, result: Result<T>) -> Result<T> {
-        result.map_err(|error| error.in_file(&self.file.label))
+        result.map_err(|error| self.file.explain(error))
     }
 }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use flate2::bufread::MultiGzDecoder;
 use parquet::file::reader::Length;
@@ -11,6 +12,7 @@ use super::Format;
 use crate::object::{Object, Version, is_remote};
 use crate::object_file::ObjectFile;
 use crate::shared_file::{SharedFile, spill_error};
+use crate::stamp::{Pinned, Stamp};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,6 +32,8 @@ enum Home {
 pub(super) struct Source {
     home: Home,
     codec: Codec,
+    /// The one version that may be read, unless the file may grow.
+    pub pinned: Option<Arc<Pinned>>,
 }
 
 impl Source {
@@ -40,11 +44,11 @@ impl Source {
         } else if is_remote(path) {
             let home =
                 Object::at(path).and_then(|own| Ok(Home::Remote(own.clone(), own.version()?)));
-            Self { home: home.map_err(open_error)?, codec: Codec::None }
+            Self { home: home.map_err(open_error)?, codec: Codec::None, pinned: None }
         } else {
             let file = open(path)?;
             if file.metadata().is_ok_and(|metadata| metadata.is_file()) {
-                Self { home: Home::Path(path.to_owned()), codec: Codec::None }
+                Self { home: Home::Path(path.to_owned()), codec: Codec::None, pinned: None }
             } else {
                 Self::copy(file, temp_dir)?
             }
@@ -52,14 +56,31 @@ impl Source {
         source.sniffed()
     }
 
+    /// The same, held to the version that is there now.
+    pub fn pin(self) -> Result<Self> {
+        let stamp = match &self.home {
+            Home::Path(path) => Stamp::of(&path.metadata().map_err(open_error)?),
+            Home::Remote(_, version) => Stamp::Remote(version.clone()),
+            Home::Copy(_) => return Ok(self),
+        };
+        let pinned = Arc::new(Pinned::new(stamp));
+        let source = Self { pinned: Some(pinned.clone()), ..self };
+        // A local file may have been replaced since its first bytes were read.
+        if matches!(source.home, Home::Remote(..)) {
+            return Ok(source);
+        }
+        source.sniffed().map_err(|error| pinned.explain(error))
+    }
+
     /// With the compression that its first bytes show.
     pub fn sniffed(self) -> Result<Self> {
-        let codec = match self.head(4)?[..] {
+        let stored = Self { codec: Codec::None, ..self };
+        let codec = match stored.head(4)?[..] {
             [0x1f, 0x8b, ..] => Codec::Gzip,
             [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Codec::Zstd,
             _ => Codec::None,
         };
-        Ok(Self { codec, ..self })
+        Ok(Self { codec, ..stored })
     }
 
     pub fn is_compressed(&self) -> bool {
@@ -67,7 +88,7 @@ impl Source {
     }
 
     pub fn temporary(file: SharedFile) -> Self {
-        Self { home: Home::Copy(file), codec: Codec::None }
+        Self { home: Home::Copy(file), codec: Codec::None, pinned: None }
     }
 
     /// The same bytes, in a file that can be read at any offset.
@@ -92,13 +113,19 @@ impl Source {
 
     /// The bytes as stored.
     pub fn file(&self) -> Result<SharedFile> {
-        match &self.home {
-            Home::Path(path) => open(path).map(SharedFile::new),
-            Home::Copy(file) => Ok(file.at(0)),
+        let file = match &self.home {
+            Home::Path(path) => SharedFile::new(open(path).inspect_err(|_| {
+                self.pinned
+                    .iter()
+                    .filter(|pinned| !pinned.is_at(path))
+                    .for_each(|pinned| _ = pinned.fail());
+            })?),
+            Home::Copy(file) => file.at(0),
             Home::Remote(object, version) => {
-                Ok(SharedFile::remote(ObjectFile::new(object.clone(), version.clone())))
+                SharedFile::remote(ObjectFile::new(object.clone(), version.clone()))
             }
-        }
+        };
+        Ok(file.pinned_to(self.pinned.clone()))
     }
 
     pub fn stream(&self) -> Result<Box<dyn Read>> {

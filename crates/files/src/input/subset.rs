@@ -48,9 +48,8 @@ impl Table {
             let path = moved(&file.path);
             fs::create_dir_all(path.parent().unwrap_or(folder)).map_err(write_error)?;
             let mut out = BufWriter::new(File::create(&path).map_err(write_error)?);
-            let mut copy = |out: Out<'_>| {
-                file.reader.copy(keeps, out).map_err(|error| error.in_file(&file.label))
-            };
+            let mut copy =
+                |out: Out<'_>| file.reader.copy(keeps, out).map_err(|error| file.explain(error));
             match Compression::of_name(&path.to_string_lossy()) {
                 Some(Compression::Gzip) => {
                     let mut encoder = GzEncoder::new(&mut out, flate2::Compression::fast());
@@ -59,6 +58,7 @@ impl Table {
                 }
                 Some(_) => {
                     let mut encoder = zstd::Encoder::new(&mut out, 1).map_err(write_error)?;
+                    encoder.include_checksum(true).map_err(write_error)?;
                     copy(&mut encoder)?;
                     encoder.finish().map_err(write_error)?;
                 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use super::column::{make_distinct, pair_names};
 use super::csv::CsvReader;
@@ -19,6 +19,7 @@ use super::{find_column, fold_name, plain_type, xlsx};
 use crate::limits::{check_columns, check_nesting};
 use crate::nested::depth;
 use crate::output::Compression;
+use crate::stamp::{Pinned, Stamp, changed};
 use crate::text::{Decimal, Spelling, quote};
 use crate::{Error, ErrorKind, Pool, Result};
 
@@ -42,6 +43,13 @@ pub(super) struct TableFile {
     pub reader: Box<dyn Reader>,
     /// For each column of the table.
     pub origins: Vec<Origin>,
+    pinned: Option<Arc<Pinned>>,
+}
+
+struct Opened {
+    format: Format,
+    reader: Box<dyn Reader>,
+    pinned: Option<Arc<Pinned>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -77,6 +85,8 @@ impl Table {
                 .and_then(|opened| table.add((label.clone(), file), opened, notices))
                 .map_err(|error| error.in_file(&label))?;
         }
+        // The first of many files may have been replaced while the last were opened.
+        table.check_unchanged()?;
         table.settled(options)
     }
 
@@ -139,7 +149,11 @@ impl Table {
         let (mut table, reader) =
             (Self::empty(name.clone(), options), Box::new(FrameReader { frame, is_numbered }));
         table
-            .add((name.clone(), file), (Format::Arrow, reader), Vec::new())
+            .add(
+                (name.clone(), file),
+                Opened { format: Format::Arrow, reader, pinned: None },
+                Vec::new(),
+            )
             .map_err(|error| error.in_file(&name))?;
         Ok(table)
     }
@@ -153,7 +167,7 @@ impl Table {
     fn add(
         &mut self,
         (label, file): (String, Located),
-        (format, reader): (Format, Box<dyn Reader>),
+        Opened { format, reader, pinned }: Opened,
         mut notices: Vec<String>,
     ) -> Result<()> {
         let mut columns = reader.columns();
@@ -176,7 +190,7 @@ impl Table {
             }
         }
         let origins = self.line_up(columns, origins)?;
-        self.files.push(TableFile { label, path: file.path, format, reader, origins });
+        self.files.push(TableFile { label, path: file.path, format, reader, origins, pinned });
         check_columns(self.columns.len())
     }
 
@@ -286,11 +300,43 @@ impl Table {
         })
     }
 
+    fn pinned_files(&self) -> impl Iterator<Item = (&TableFile, &Pinned)> {
+        self.files.iter().filter_map(|file| Some((file, file.pinned.as_deref()?)))
+    }
+
+    /// Fails if a local file has changed since it was opened, as when other processes have read it.
+    pub fn check_unchanged(&self) -> Result<()> {
+        let found = self.pinned_files().find(|(file, pinned)| !pinned.is_at(&file.path));
+        found.map_or(Ok(()), |(file, _)| Err(changed().in_file(&file.label)))
+    }
+
+    /// Fails if a table that the same query opened earlier has another version of any file.
+    pub fn check_same_versions(&self, earlier: &Self) -> Result<()> {
+        earlier.check_unchanged()?;
+        let stamps: HashMap<&Path, &Stamp> =
+            earlier.pinned_files().map(|(file, pinned)| (&*file.path, &pinned.stamp)).collect();
+        let found = self.pinned_files().find(|(file, pinned)| {
+            stamps.get(&*file.path).is_some_and(|stamp| **stamp != pinned.stamp)
+        });
+        found.map_or(Ok(()), |(file, _)| Err(changed().in_file(&file.label)))
+    }
+
     /// It differs if another process, opening the same name, finds other files.
     pub fn signature(&self) -> String {
         let size = self.size(&Vec::from_iter(0..self.columns.len()));
+        let mut tags = flate2::Crc::new();
+        for (_, pinned) in self.pinned_files() {
+            if let Stamp::Remote(version) = &pinned.stamp {
+                tags.update(version.tag.as_deref().unwrap_or_default().as_bytes());
+            }
+        }
+        let version = if tags.amount() == 0 {
+            String::new()
+        } else {
+            format!(" in version {:08x}", tags.sum())
+        };
         format!(
-            "{} file(s), {} column(s), about {} rows and {} bytes",
+            "{} file(s), {} column(s), about {} rows and {} bytes{version}",
             self.files.len(),
             self.columns.len(),
             size.rows,
@@ -358,7 +404,7 @@ impl Table {
             };
             scan.into_iter().flatten().chain(failure).map(move |pending| match pending {
                 Ok(pending) => Ok(Slice { table: self, file, pending }),
-                Err(error) => Err(error.in_file(&file.label)),
+                Err(error) => Err(file.explain(error)),
             })
         })
     }
@@ -392,6 +438,11 @@ impl Table {
 }
 
 impl TableFile {
+    /// An error in reading the file, with its name, and its true cause if the file has changed.
+    pub fn explain(&self, error: Error) -> Error {
+        self.pinned.iter().fold(error, |error, pinned| pinned.explain(error)).in_file(&self.label)
+    }
+
     /// The file's own numbers for those of the table's `columns` that it stores, ascending.
     pub fn stored(&self, columns: &[usize]) -> Vec<usize> {
         let own = |&column: &usize| match self.origins[column] {
@@ -406,6 +457,20 @@ impl TableFile {
 }
 
 fn open_file(
+    (path, source): (&Path, Source),
+    options: &ReadOptions,
+    pool: &Pool,
+    notices: &mut Vec<String>,
+) -> Result<Opened> {
+    let source = if options.may_grow { source } else { source.pin()? };
+    let pinned = source.pinned.clone();
+    match open_reader((path, source), options, pool, notices) {
+        Ok((format, reader)) => Ok(Opened { format, reader, pinned }),
+        Err(error) => Err(pinned.iter().fold(error, |error, pinned| pinned.explain(error))),
+    }
+}
+
+fn open_reader(
     (path, source): (&Path, Source),
     options: &ReadOptions,
     pool: &Pool,

@@ -3,7 +3,7 @@
 
 use crate::limits::NESTING;
 
-pub(super) const I32: u8 = 5;
+pub(crate) const I32: u8 = 5;
 pub(super) const I64: u8 = 6;
 pub(super) const STRUCT: u8 = 12;
 const TRUE: u8 = 1;
@@ -21,7 +21,7 @@ type Keeps<'k> = &'k dyn Fn(&[i16], u8) -> bool;
 
 /// The struct at the start of `bytes` with only the fields to keep, and how many bytes it took.
 /// `None` if it is cut short or damaged.
-pub(super) fn filter_struct(bytes: &[u8], keeps: Keeps<'_>) -> Option<(Vec<u8>, usize)> {
+pub(crate) fn filter_struct(bytes: &[u8], keeps: Keeps<'_>) -> Option<(Vec<u8>, usize)> {
     let mut copier = Copier { rest: bytes, out: Vec::new(), path: Vec::new(), keeps };
     copier.fields(0)?;
     Some((copier.out, bytes.len() - copier.rest.len()))

@@ -1,6 +1,6 @@
 //! Output that appears whole or not at all.
 //!
-//! A file is written beside its final name and renamed at the end. On Linux it has no name until
+//! A file is written beside its final name, synced, and renamed. On Linux it has no name until
 //! then, so that not even `kill -9` leaves it behind. Output for a pipe is held back until the job
 //! has succeeded, because a job may start again, and a reader cannot tell half a result from a whole.
 
@@ -12,6 +12,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use tempfile::{Builder, SpooledTempFile, TempPath};
 
 use super::Target;
+use super::access::Access;
 use crate::object::{self, Object, ObjectWriter, is_remote};
 use crate::shared_file::spill_error;
 use crate::{Error, Result};
@@ -56,11 +57,17 @@ impl Scratch {
         Ok(Self(folder.keep()))
     }
 
-    /// One that others may write to, on a disk or in S3.
-    pub(super) fn at(path: PathBuf) -> io::Result<Self> {
+    /// One at this path, on a disk or in S3. Unless it `is_private`, it is as open as any new folder.
+    pub(super) fn at(path: PathBuf, is_private: bool) -> io::Result<Self> {
         let mut paths = named();
         if !is_remote(&path) {
-            fs::create_dir(&path)?;
+            let mut builder = fs::DirBuilder::new();
+            #[cfg(unix)]
+            std::os::unix::fs::DirBuilderExt::mode(
+                &mut builder,
+                if is_private { 0o700 } else { 0o777 },
+            );
+            builder.create(&path)?;
         }
         paths.push(path.clone());
         Ok(Self(path))
@@ -89,6 +96,8 @@ pub(super) enum Destination {
         file: File,
         name: Option<Name>,
         path: PathBuf,
+        /// That of the file that was at `path` at the start.
+        replaced: Option<Box<Access>>,
     },
     /// For standard output, or for a device or named pipe at `path`.
     Held {
@@ -132,14 +141,18 @@ impl Destination {
         // Writing through a link replaces the file that it points to.
         let path = given.canonicalize().unwrap_or_else(|_| given.clone());
         let create = || {
-            let (file, name) = match unnamed::create(folder(&path)) {
-                Some(file) => (file, None),
-                None => Name::make(&path, |path| File::create_new(path))
-                    .map(|(f, name)| (f, Some(name)))?,
-            };
-            if let Some(metadata) = existing {
-                file.set_permissions(metadata.permissions())?;
+            let mut options = File::options();
+            // One that replaces another gets that one's permissions at the end, and is private till then.
+            #[cfg(unix)]
+            if existing.is_some() {
+                std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
             }
+            options.write(true).create_new(true);
+            let (file, name) = match unnamed::create(folder(&path), existing.is_some()) {
+                Some(file) => (file, None),
+                None => Name::make(&path, |path| options.open(path))
+                    .map(|(file, name)| (file, Some(name)))?,
+            };
             Ok((file, name))
         };
         let (file, name) = create().map_err(|cause: io::Error| {
@@ -147,7 +160,7 @@ impl Destination {
                 .in_file(&label)
                 .help("check that its folder exists, and that you may write there")
         })?;
-        Ok(Self::File { file, name, path })
+        Ok(Self::File { file, name, replaced: Access::of(&path).map(Box::new), path })
     }
 
     pub fn commit(self) -> Result<()> {
@@ -155,18 +168,24 @@ impl Destination {
             Self::Object(mut writer) => writer.finish().map_err(|cause| {
                 Error::io("finish the output", cause).in_file(&writer.object.url())
             }),
-            Self::File { file, name, path } => {
+            Self::File { file, name, path, replaced } => {
                 let rename = || {
+                    file.sync_all()?;
                     let name = match name {
                         Some(name) => name,
                         None => Name::make(&path, |name| unnamed::link(&file, name))?.1,
                     };
+                    if let Some(access) = Access::of(&path).or(replaced.map(|access| *access)) {
+                        access.give_to(&file)?;
+                        file.sync_all()?;
+                    }
                     let _not_abandoned = named();
                     fs::rename(&name.0, &path).map(|()| name)
                 };
                 let failed =
                     |cause| Error::io("finish the output", cause).in_file(&path.to_string_lossy());
-                rename().map(drop).map_err(failed)
+                rename().map_err(failed)?;
+                sync_rename(&path)
             }
             Self::Held { mut held, temp_dir, path } => {
                 held.rewind().map_err(|cause| spill_error(&temp_dir, cause))?;
@@ -178,7 +197,11 @@ impl Destination {
                     io::copy(&mut io::BufReader::with_capacity(1 << 20, held), &mut to)?;
                     to.flush()
                 };
-                release().map_err(|cause| Error::io("write the output", cause))
+                match release() {
+                    // The reader has had all that it wants, and the job has done all its work.
+                    Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+                    result => result.map_err(|cause| Error::io("write the output", cause)),
+                }
             }
         }
     }
@@ -193,6 +216,20 @@ impl Name {
         path.disable_cleanup(true);
         paths.push(path.to_path_buf());
         Ok((made, Self(path)))
+    }
+}
+
+/// Makes it last that `path` has been given its name.
+pub(super) fn sync_rename(path: &Path) -> Result<()> {
+    use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
+    match File::open(folder(path)).and_then(|folder| folder.sync_all()) {
+        // Some folders may be written but not opened, and some file systems cannot sync one.
+        Err(cause) if !matches!(cause.kind(), PermissionDenied | InvalidInput | Unsupported) => {
+            Err(Error::io("sync the output's folder", cause).in_file(&path.to_string_lossy()).help(
+                "the output is in place, but may not outlast a loss of power; check the disk",
+            ))
+        }
+        _ => Ok(()),
     }
 }
 
@@ -225,9 +262,10 @@ mod unnamed {
     use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
 
     /// `None` where the file system cannot do this, or the file could not be given a name later.
-    pub fn create(folder: &Path) -> Option<File> {
+    pub fn create(folder: &Path, is_private: bool) -> Option<File> {
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
-        let file = File::from(open(folder, flags, Mode::from_raw_mode(0o666)).ok()?);
+        let mode = Mode::from_raw_mode(if is_private { 0o600 } else { 0o666 });
+        let file = File::from(open(folder, flags, mode).ok()?);
         Path::new(&handle(&file)).exists().then_some(file)
     }
 
@@ -245,7 +283,7 @@ mod unnamed {
     use std::fs::File;
     use std::path::Path;
 
-    pub fn create(_folder: &Path) -> Option<File> {
+    pub fn create(_folder: &Path, _is_private: bool) -> Option<File> {
         None
     }
 

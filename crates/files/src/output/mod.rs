@@ -2,12 +2,15 @@
 //!
 //! Workers turn [`Block`]s into bytes with an [`Encoder`], and one [`Writer`] takes those in order.
 
+mod access;
 mod block;
 mod cells;
+mod checksums;
 mod delimited;
 mod destination;
 mod digits;
 mod hybrid;
+mod ipc;
 mod json;
 mod jsonl;
 mod once;
@@ -21,6 +24,7 @@ mod sink;
 pub use self::parquet::{Chunk, write_row_group};
 pub use block::{Block, Columns, Lines, Palette};
 pub use cells::to_text;
+pub use checksums::zstd_frame;
 pub(crate) use delimited::push_cell;
 pub use destination::{Scratch, abandon_outputs};
 pub use digits::push_time;

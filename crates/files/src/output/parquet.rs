@@ -19,9 +19,10 @@ use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::{ColumnDescPtr, Type, TypePtr};
 
 use super::block::pick;
+use super::checksums::with_page_crcs;
 use super::destination::Destination;
 use super::parquet_numbers::{self, Rows, Runs};
-use super::sink::file_field;
+use super::sink::{file_field, write_error};
 use super::{Block, Columns, Compression, OutputColumn};
 use crate::error::catch_panic;
 use crate::input::conform;
@@ -80,6 +81,17 @@ impl Chunk {
         };
         Self(Box::new(Stored::Bytes(bytes, close)))
     }
+
+    /// With a CRC in each page, if it has its bytes at hand and no index of its pages.
+    fn checked(self) -> Result<Self> {
+        match *self.0 {
+            Stored::Bytes(bytes, close) if close.offset_index.is_none() => {
+                let (bytes, metadata) = with_page_crcs(bytes, close.metadata)?;
+                Ok(Self::new(bytes, metadata, close.rows_written as usize, None))
+            }
+            stored => Ok(Self(Box::new(stored))),
+        }
+    }
 }
 
 impl From<ArrowColumnChunk> for Chunk {
@@ -106,6 +118,8 @@ pub fn write_row_group(
 /// How one column is encoded.
 struct ColumnEncoder {
     field: Field,
+    /// The schema of a file that has only this column.
+    root: TypePtr,
     first_leaf: ColumnDescPtr,
     factory: ArrowRowGroupWriterFactory,
 }
@@ -158,6 +172,7 @@ impl ParquetEncoder {
             });
             encoders.push(ColumnEncoder {
                 field,
+                root: alone.schema_descr().root_schema_ptr(),
                 first_leaf: alone.schema_descr().column(0),
                 factory,
             });
@@ -186,7 +201,7 @@ impl ParquetEncoder {
                 }
             }
         }
-        Ok(chunks)
+        chunks.into_iter().map(Chunk::checked).collect()
     }
 
     fn column(
@@ -196,7 +211,7 @@ impl ParquetEncoder {
         picks: Option<(&UInt32Array, &Runs)>,
         chunks: &mut Vec<Chunk>,
     ) -> Result<()> {
-        let ColumnEncoder { field, first_leaf, factory } = encoder;
+        let ColumnEncoder { field, root, first_leaf, factory } = encoder;
         let rows = picks.map_or(Rows::All, |(_, runs)| Rows::Picked(runs));
         if array.data_type() == field.data_type()
             && let Some(chunk) = parquet_numbers::encode(array, rows, first_leaf, self.compression)?
@@ -212,11 +227,22 @@ impl ParquetEncoder {
         let array = array
             .and_then(|array| conform(&array, field.data_type()))
             .map_err(|error| error.in_column(field.name()))?;
+        // The library gives up a chunk's bytes only to a file.
+        let mut file = SerializedFileWriter::new(Vec::new(), root.clone(), Arc::default())?;
+        let mut group = file.next_row_group()?;
         for (mut writer, leaf) in
             factory.create_column_writers(0)?.into_iter().zip(compute_leaves(field, &array)?)
         {
             writer.write(&leaf)?;
-            chunks.push(writer.close()?.into());
+            writer.close()?.append_to_row_group(&mut group)?;
+        }
+        let group = group.close()?;
+        file.flush().map_err(write_error)?;
+        let bytes = Bytes::from(std::mem::take(file.inner_mut()));
+        for metadata in group.columns() {
+            let (start, length) = metadata.byte_range();
+            let bytes = bytes.slice(start as usize..(start + length) as usize);
+            chunks.push(Chunk::copied(bytes, metadata, array.len())?);
         }
         Ok(())
     }

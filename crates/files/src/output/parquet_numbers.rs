@@ -328,7 +328,7 @@ impl Pages {
     fn push(&mut self, body: &[u8], page: impl FnOnce(Bytes) -> Page) -> Result<()> {
         let compressed = match self.compression {
             Compression::Snappy => snap::raw::Encoder::new().compress_vec(body).map_err(Into::into),
-            Compression::Zstd => zstd::bulk::compress(body, 1),
+            Compression::Zstd => super::zstd_frame(body, 1),
             _ => Ok(body.to_vec()),
         };
         let compressed =

@@ -1,14 +1,18 @@
 //! A folder as output: numbered parts, which read back in order.
 //!
 //! They are written to a hidden folder. On a disk that takes the place of the output in one step.
-//! S3 has no such step, so there the parts are copied into place, and `_SUCCESS` is written last.
+//! S3 has no such step. There `_SUCCESS` is removed, the parts are put in place, and it is written again.
 
+use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
-use super::destination::Scratch;
+use super::access::{Access, open_to_owner};
+use super::destination::{Destination, Scratch, sync_rename};
 use super::{Compression, OutputFormat, Target, WriteOptions};
-use crate::object::{Object, is_remote};
+use crate::object::{MAX_COPY_BYTES, Object, ObjectWriter, is_remote, is_uncertain, uncertain};
+use crate::object_file::ObjectFile;
+use crate::shared_file::SharedFile;
 use crate::{Error, ErrorKind, Result};
 
 const SUCCESS: &str = "_SUCCESS";
@@ -18,8 +22,12 @@ pub struct Parts {
     staging: Scratch,
 }
 
+fn is_part(name: &str) -> bool {
+    name.starts_with("part-")
+}
+
 fn is_ours(name: &str) -> bool {
-    name.starts_with("part-") || name.starts_with(".thence-") || name == SUCCESS
+    is_part(name) || name.starts_with(".thence-") || name == SUCCESS
 }
 
 impl WriteOptions {
@@ -86,36 +94,159 @@ impl Parts {
                 .help("name a file inside it, or a new folder"));
         }
         let home = if is_remote(&path) { &path } else { path.parent().unwrap_or(&path) };
-        Ok(Self {
-            staging: Scratch::at(home.join(format!(".thence-{:016x}.partial", crate::unique())))
-                .map_err(failed)?,
-            path,
-        })
+        let staging = home.join(format!(".thence-{:016x}.partial", crate::unique()));
+        let replaced = Access::of(&path).filter(|_| !is_remote(&path));
+        let staging = Scratch::at(staging, replaced.is_some()).map_err(failed)?;
+        if let Some(replaced) = replaced {
+            // New parts get their permissions only at the end, so till then the folder hides them.
+            let is_private = strictest_part(&path).is_some_and(|part| part.mode() & 0o044 != 0o044);
+            let share = || {
+                replaced.give_to(&File::open(staging.root())?)?;
+                open_to_owner(staging.root(), is_private)
+            };
+            share().map_err(failed)?;
+        }
+        Ok(Self { staging, path })
     }
 
     pub fn staging(&self) -> &Path {
         self.staging.root()
     }
 
-    pub fn commit(self) -> Result<()> {
-        let moved =
-            if is_remote(&self.path) { self.copy() } else { swap(self.staging(), &self.path) };
-        moved.map_err(|cause| {
-            Error::io("finish the output", cause).in_file(&self.path.to_string_lossy())
-        })
+    /// Where to write a part that is the only one. An upload is unseen until it is finished, so it
+    /// needs no staging.
+    pub(super) fn home_of_one(&self) -> &Path {
+        if is_remote(&self.path) { &self.path } else { self.staging() }
     }
 
-    fn copy(&self) -> io::Result<()> {
-        let (from, to) = (Object::at(self.staging())?, Object::at(&self.path)?);
-        let names = from.children()?;
-        to.join(SUCCESS).remove()?;
-        names.iter().try_for_each(|own| from.join(own).copy_to(&to.join(own)))?;
-        to.children()?
-            .iter()
-            .filter(|own| own.starts_with("part-") && !names.contains(own))
-            .try_for_each(|own| to.join(own).remove())?;
-        to.join(SUCCESS).put(Default::default())
+    /// Makes the folder appear, with the one part that has been written to [`Self::home_of_one`].
+    pub(super) fn commit_one(self, part: Destination) -> Result<()> {
+        match part {
+            Destination::Object(writer) => {
+                let name = writer.object.url().rsplit('/').next().unwrap_or_default().to_owned();
+                self.publish(vec![(name, Arrival::Uploaded(writer))])
+            }
+            part => part.commit().and_then(|()| self.commit()),
+        }
     }
+
+    /// Makes the folder appear, with the parts in [`Self::staging`].
+    pub fn commit(self) -> Result<()> {
+        if is_remote(&self.path) {
+            return self.publish(self.staged().map_err(|cause| self.unfinished(cause))?);
+        }
+        let swapped = self.take_permissions().and_then(|()| swap(self.staging(), &self.path));
+        // Whichever parts are left there could not be removed from a folder that is read-only.
+        _ = open_to_owner(self.staging(), false);
+        swapped.map_err(|cause| self.unfinished(cause))?;
+        sync_rename(&self.path)
+    }
+
+    fn unfinished(&self, cause: io::Error) -> Error {
+        Error::io("finish the output", cause).in_file(&self.path.to_string_lossy())
+    }
+
+    /// Each part gets those of the part that it replaces, or else those of the strictest.
+    fn take_permissions(&self) -> io::Result<()> {
+        let Some(folder) = Access::of(&self.path) else { return Ok(()) };
+        let strictest = strictest_part(&self.path);
+        for entry in fs::read_dir(self.staging())? {
+            let entry = entry?;
+            let namesake = Access::of(&self.path.join(entry.file_name()));
+            if let Some(access) = namesake.as_ref().or(strictest.as_ref()) {
+                let part = File::open(entry.path())?;
+                access.give_to(&part)?;
+                part.sync_all()?;
+            }
+        }
+        let staging = File::open(self.staging())?;
+        folder.give_to(&staging)?;
+        _ = staging.sync_all();
+        Ok(())
+    }
+
+    /// The parts that executors have written to S3. The slow work is done here, before any is moved.
+    fn staged(&self) -> io::Result<Vec<(String, Arrival)>> {
+        let (from, to) = (Object::at(self.staging())?, Object::at(&self.path)?);
+        let arrival = |(name, bytes): (String, u64)| {
+            let arrival = match from.join(&name) {
+                part if bytes > MAX_COPY_BYTES => {
+                    Arrival::Uploaded(upload(&part, &to.join(&name))?)
+                }
+                part => Arrival::Staged(part),
+            };
+            Ok((name, arrival))
+        };
+        from.list()?.into_iter().map(arrival).collect()
+    }
+
+    fn publish(&self, parts: Vec<(String, Arrival)>) -> Result<()> {
+        let folder = Object::at(&self.path).map_err(|cause| self.unfinished(cause))?;
+        let before = folder.children().map_err(|cause| self.unfinished(cause))?;
+        let mark_whole = || folder.join(SUCCESS).writer().finish();
+        let mut placed = Vec::new();
+        let replace = || {
+            folder.join(SUCCESS).remove()?;
+            for (name, arrival) in parts {
+                arrival.place(&folder.join(&name))?;
+                placed.push(name);
+            }
+            let mut stale = before.iter().filter(|name| is_part(name) && !placed.contains(name));
+            stale.try_for_each(|name| folder.join(name).remove())?;
+            mark_whole()
+        };
+        let Err(cause) = replace() else { return Ok(()) };
+        let is_as_it_was = placed.is_empty()
+            && !is_uncertain(&cause)
+            && (!before.iter().any(|name| name == SUCCESS) || mark_whole().is_ok());
+        let error = self.unfinished(cause);
+        Err(if is_as_it_was {
+            error
+        } else {
+            error.help(format!(
+                "the folder may have new parts, and is whole only if it has {SUCCESS}; run the job again"
+            ))
+        })
+    }
+}
+
+/// How a part comes to its place in S3.
+enum Arrival {
+    Staged(Object),
+    /// All that is left is to finish it.
+    Uploaded(ObjectWriter),
+}
+
+impl Arrival {
+    fn place(self, to: &Object) -> io::Result<()> {
+        match self {
+            Self::Uploaded(mut writer) => writer.finish(),
+            // A store may have a lower limit than S3's. If the copy's answer was only lost, the
+            // upload puts the same bytes there.
+            Self::Staged(from) => from.copy_to(to).or_else(|cause| {
+                upload(&from, to)
+                    .and_then(|mut writer| writer.finish())
+                    .map_err(|_| uncertain(cause))
+            }),
+        }
+    }
+}
+
+/// An unfinished copy of an object, made by way of this process.
+fn upload(from: &Object, to: &Object) -> io::Result<ObjectWriter> {
+    let reader = SharedFile::remote(ObjectFile::new(from.clone(), from.version()?));
+    let mut writer = to.writer();
+    io::copy(&mut io::BufReader::with_capacity(16 << 20, reader), &mut writer)?;
+    Ok(writer)
+}
+
+/// Of the parts in a local folder, the one that lets its group and others do least.
+fn strictest_part(folder: &Path) -> Option<Access> {
+    let entries = fs::read_dir(folder).ok()?.flatten();
+    let parts = entries.filter(|entry| is_part(&entry.file_name().to_string_lossy()));
+    let rights =
+        |part: &Access| ((part.mode() & 0o044).count_ones(), (part.mode() & 0o077).count_ones());
+    parts.filter_map(|entry| Access::of(&entry.path())).min_by_key(rights)
 }
 
 /// Any old parts end up in `staging`.

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use arrow::ipc::CompressionType;
-use arrow::ipc::writer::{FileWriter, IpcWriteOptions};
 use flate2::write::GzEncoder;
 use parquet::file::writer::SerializedFileWriter;
 
+use super::checksums::zstd_frame;
 use super::destination::Destination;
+use super::ipc::IpcWriter;
 use super::parquet::{ParquetEncoder, write_row_group};
 use super::{Block, Chunk, Compression, OutputColumn, OutputFormat, Preview, WriteOptions};
 use super::{Parts, Receiver, Target, delimited, jsonl};
@@ -46,7 +46,7 @@ pub struct Writer(Writing, Option<Parts>);
 enum Writing {
     Text(Destination),
     Parquet(Box<SerializedFileWriter<Destination>>),
-    Arrow(Box<FileWriter<Destination>>),
+    Arrow(Box<IpcWriter>),
     Table(Preview),
     Memory(Arc<dyn Receiver>),
 }
@@ -66,7 +66,7 @@ pub fn open(
         ));
     } else if let Some(parts) = options.folder().map(Parts::new).transpose()? {
         let (encoder, Writer(writing, _)) =
-            open(&options.part(parts.staging(), 0), columns, temp_dir)?;
+            open(&options.part(parts.home_of_one(), 0), columns, temp_dir)?;
         return Ok((encoder, Writer(writing, Some(parts))));
     }
     let mut destination = Destination::create(target, temp_dir)?;
@@ -79,9 +79,8 @@ pub fn open(
         }
         OutputFormat::Arrow => {
             let schema = Arc::new(Schema::new(columns.iter().map(file_field).collect::<Vec<_>>()));
-            let codec = (*compression == Some(Compression::Zstd)).then_some(CompressionType::ZSTD);
-            let options = IpcWriteOptions::default().try_with_compression(codec)?;
-            let writer = FileWriter::try_new_with_options(destination, &schema, options)?;
+            let writer =
+                IpcWriter::open(destination, &schema, *compression == Some(Compression::Zstd))?;
             (Encoding::Arrow(schema), Writing::Arrow(Box::new(writer)))
         }
         _ => {
@@ -194,21 +193,25 @@ impl Writer {
 
     /// Makes the output appear.
     pub fn finish(self) -> Result<Option<Preview>> {
-        match self.0 {
-            Writing::Text(destination) => destination.commit()?,
-            Writing::Parquet(writer) => writer.into_inner()?.commit()?,
-            Writing::Arrow(writer) => writer.into_inner()?.commit()?,
-            Writing::Memory(_) => {}
+        let destination = match self.0 {
+            Writing::Text(destination) => destination,
+            Writing::Parquet(writer) => writer.into_inner()?,
+            Writing::Arrow(writer) => writer.finish()?,
+            Writing::Memory(_) => return Ok(None),
             Writing::Table(preview) => return Ok(Some(preview)),
+        };
+        match self.1 {
+            Some(parts) => parts.commit_one(destination)?,
+            None => destination.commit()?,
         }
-        self.1.map_or(Ok(()), Parts::commit).map(|()| None)
+        Ok(None)
     }
 }
 
 /// Both formats allow frames end to end, so each worker compresses its own.
 fn compress(bytes: Vec<u8>, compression: Option<Compression>) -> Result<Vec<u8>> {
     match compression {
-        Some(Compression::Zstd) => zstd::bulk::compress(&bytes, 3),
+        Some(Compression::Zstd) => zstd_frame(&bytes, 3),
         Some(Compression::Gzip) => {
             let mut encoder = GzEncoder::new(Vec::new(), flate2::Compression::new(3));
             encoder.write_all(&bytes).and_then(|()| encoder.finish())
@@ -218,6 +221,6 @@ fn compress(bytes: Vec<u8>, compression: Option<Compression>) -> Result<Vec<u8>>
     .map_err(write_error)
 }
 
-fn write_error(cause: io::Error) -> Error {
+pub(super) fn write_error(cause: io::Error) -> Error {
     Error::io("write the output", cause)
 }

@@ -168,7 +168,7 @@ fn encode(dimensions: &[Coded], nodes: &[Node], records: &Records) -> Result<Bui
             .iter()
             .for_each(|own| column(&mut own[block.clone()].iter().map(|&code| code.into())));
         records.cells.iter().for_each(|own| column(&mut own[block.clone()].iter().copied()));
-        let packed = zstd::bulk::compress(&bytes, 3).map_err(|_| damaged())?;
+        let packed = thence_files::output::zstd_frame(&bytes, 3).map_err(|_| damaged())?;
         put(&mut tail, packed.len() as u64);
         body.extend(packed);
     }

@@ -1,0 +1,118 @@
+//! Who may use a file or a folder, carried over to the one that takes its place.
+//!
+//! The mode is not enough. Its group bits mean nothing without the group, and if there is an access
+//! control list they are only that list's mask.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::path::Path;
+
+pub(super) struct Access {
+    metadata: Metadata,
+    lists: lists::Lists,
+}
+
+impl Access {
+    /// `None` if there is nothing at `path`.
+    pub fn of(path: &Path) -> Option<Self> {
+        Some(Self { metadata: path.metadata().ok()?, lists: lists::read(path) })
+    }
+
+    #[cfg(not(unix))]
+    pub fn give_to(&self, file: &File) -> io::Result<()> {
+        lists::write(file, &self.lists)?;
+        file.set_permissions(self.metadata.permissions())
+    }
+
+    #[cfg(unix)]
+    pub fn give_to(&self, file: &File) -> io::Result<()> {
+        use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+
+        let (owner, group) = (self.metadata.uid(), self.metadata.gid());
+        // Only root may give a file away, and others only to a group of their own.
+        _ = fchown(file, Some(owner), Some(group)).or_else(|_| fchown(file, None, Some(group)));
+        let mut mode = self.mode();
+        if file.metadata()?.gid() == group {
+            lists::write(file, &self.lists)?;
+        } else {
+            // Neither the new group nor the old one, who are now others, may gain by it.
+            let shared = if self.lists.is_empty() { mode >> 3 & mode & 0o7 } else { 0 };
+            mode = mode & !0o2077 | shared << 3 | shared;
+            lists::write(file, &lists::Lists::default())?;
+        }
+        if file.metadata()?.mode() & 0o7777 == mode {
+            return Ok(());
+        }
+        file.set_permissions(PermissionsExt::from_mode(mode))
+    }
+
+    pub fn mode(&self) -> u32 {
+        #[cfg(unix)]
+        return std::os::unix::fs::MetadataExt::mode(&self.metadata) & 0o7777;
+        #[cfg(not(unix))]
+        return 0o777;
+    }
+}
+
+/// Lets the owner of a folder change it. With `is_private`, nobody else may enter.
+pub(super) fn open_to_owner(folder: &Path, is_private: bool) -> io::Result<()> {
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::PermissionsExt;
+        let before = folder.metadata()?.permissions().mode() & 0o7777;
+        let mode = if is_private { before & !0o077 } else { before } | 0o700;
+        if mode != before {
+            std::fs::set_permissions(folder, PermissionsExt::from_mode(mode))?;
+        }
+    }
+    #[cfg(not(unix))]
+    let _ = (folder, is_private);
+    Ok(())
+}
+
+#[cfg(target_os = "linux")]
+mod lists {
+    use std::fs::File;
+    use std::path::Path;
+
+    use rustix::fs::{XattrFlags, fremovexattr, fsetxattr, getxattr};
+
+    const NAMES: [&str; 2] = ["system.posix_acl_access", "system.posix_acl_default"];
+    const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
+
+    /// Access control lists, by the names of their extended attributes.
+    pub type Lists = std::collections::BTreeMap<&'static str, Vec<u8>>;
+
+    pub fn read(path: &Path) -> Lists {
+        let mut buffer = vec![0; MAX_ATTRIBUTE_BYTES];
+        let list = |name| {
+            let length = getxattr(path, name, &mut buffer[..]).ok()?;
+            Some((name, buffer[..length].to_vec()))
+        };
+        NAMES.into_iter().filter_map(list).collect()
+    }
+
+    pub fn write(file: &File, lists: &Lists) -> std::io::Result<()> {
+        for name in NAMES {
+            match lists.get(name) {
+                Some(list) => fsetxattr(file, name, list, XattrFlags::empty())?,
+                // It may have inherited one from its folder.
+                None => _ = fremovexattr(file, name),
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod lists {
+    pub type Lists = Vec<()>;
+
+    pub fn read(_path: &std::path::Path) -> Lists {
+        Lists::new()
+    }
+
+    pub fn write(_file: &std::fs::File, _lists: &Lists) -> std::io::Result<()> {
+        Ok(())
+    }
+}
