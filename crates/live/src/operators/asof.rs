@@ -3,11 +3,11 @@
 //! A left row waits until the right frontier is strictly past its time. The right side is pulled
 //! only as far as the left has come, so whichever side is ahead waits at its source.
 
-use arrow::array::{Array, RecordBatch};
+use arrow::array::{Array, BooleanArray, RecordBatch};
 use arrow::datatypes::DataType;
 use thence_files::{Fault, Result};
 use thence_join::{Clock, Timing};
-use thence_kernels::{NO_WATERMARK, Tick};
+use thence_kernels::{NO_WATERMARK, Step, Tick};
 use thence_sql::run::{Batch, Piecewise, Times, from_ticks, with_types};
 
 use super::{Cx, Lane, Operator, Pulled};
@@ -22,8 +22,9 @@ pub trait Versions<T> {
     /// Takes rows that are known no earlier than any before them.
     fn add(&mut self, right: RecordBatch, join: &Terms) -> Result<()>;
 
-    /// No left row will come before `at`. Returns about how many bytes are held.
-    fn trim(&mut self, at: Option<T>, join: &Terms) -> Result<usize>;
+    /// No left row will come before `at`. Returns about how many bytes are held, which is more than
+    /// `memory` only if they are all needed.
+    fn trim(&mut self, at: Option<T>, join: &Terms, memory: usize) -> Result<usize>;
 
     /// The joined rows. Every right row that these left rows can see has been added.
     fn matched<'a>(&mut self, left: Batch<'a>, join: &Terms) -> Result<Batch<'a>>;
@@ -35,6 +36,37 @@ pub trait Versions<T> {
 pub struct Terms {
     pub plan: Piecewise,
     pub timing: Timing,
+}
+
+impl Terms {
+    /// The limits past which a row can be forgotten: on its known time, and on its event.
+    ///
+    /// A best row that is too old leaves its key with no match, so it can go only if every row that
+    /// it outranks is too old as well. One that was known long ago may outrank one known since.
+    fn expiry(&self) -> [Option<Step>; 2] {
+        let rule = &self.timing.rule;
+        [rule.within.filter(|_| self.timing.event.is_none()), rule.max_age]
+    }
+
+    pub fn rows_expire(&self) -> bool {
+        self.expiry().iter().any(Option::is_some)
+    }
+
+    /// Which of some right rows can still matter to a left row from `at` on.
+    pub fn fresh<T: Tick>(
+        &self,
+        times: &Times,
+        right: &RecordBatch,
+        at: T,
+    ) -> Result<BooleanArray> {
+        let ([known, event, _], _) = times.of_right::<T>(&self.timing, &right.clone().into())?;
+        let [least_known, least_event] =
+            self.expiry().map(|limit| limit.map_or(i128::MIN, |limit| limit.before(at.into())));
+        let is_fresh = |(&known, &event): (&T, &T)| {
+            Some(known.into() >= least_known && event.into() >= least_event)
+        };
+        Ok(known.iter().zip(event.iter()).map(is_fresh).collect())
+    }
 }
 
 pub struct AsOf<T, V> {
@@ -148,10 +180,11 @@ impl<T: Tick, V: Versions<T> + 'static> Operator for AsOf<T, V> {
             return Ok(Pulled::Chunk(chunk));
         }
         if self.waiting.is_some() || known <= next {
-            if self.versions.trim(next, &self.terms)? > cx.memory {
-                return Err(
-                    cx.too_much("the right rows of an as-of join", "limit their age with WITHIN")
-                );
+            if self.versions.trim(next, &self.terms, cx.memory)? > cx.memory {
+                return Err(cx.too_much(
+                    "the right rows of an as-of join",
+                    "limit their age with WITHIN, or with MAX AGE if they have events",
+                ));
             }
             has_news |= self.read(1, cx)?;
         }

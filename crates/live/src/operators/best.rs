@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, RecordBatch, new_null_array};
+use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::{filter_record_batch, interleave};
 use thence_files::{Result, batch_bytes};
@@ -33,6 +33,8 @@ pub struct Best<T: Tick> {
     pending: VecDeque<Pending<T>>,
     /// How many rows were left when the batches were last packed.
     packed: usize,
+    /// How many bytes were left when rows were last dropped.
+    trimmed: usize,
 }
 
 impl<T: Tick> Pending<T> {
@@ -101,18 +103,17 @@ impl<T: Tick> Best<T> {
         Ok(Some(won))
     }
 
-    /// Starts again without the keys whose one row is too old for any left row from `at` on.
-    fn expire(&mut self, won: RecordBatch, at: T, join: &Terms) -> Result<()> {
-        let rule = &join.timing.rule;
-        let Some(limit) = rule.within.or(rule.max_age).filter(|_| join.timing.event.is_none())
-        else {
-            return Ok(());
-        };
-        let ([known, ..], _) =
-            Self::times(&join.plan).of_right::<T>(&join.timing, &won.clone().into())?;
-        let is_fresh: BooleanArray =
-            known.iter().map(|&known| Some(known.into() >= limit.before(at.into()))).collect();
-        if is_fresh.false_count() * 2 > won.num_rows() {
+    fn bytes(&self) -> usize {
+        self.batches.iter().map(batch_bytes).sum::<usize>()
+            + self.sweep.memory()
+            + self.keys.memory()
+    }
+
+    /// Starts again without the keys whose one row is too old for any left row from `at` on. Unless
+    /// memory `is_short`, that is worth it only for most of them.
+    fn expire(&mut self, won: RecordBatch, at: T, join: &Terms, is_short: bool) -> Result<()> {
+        let is_fresh = join.fresh(Self::times(&join.plan), &won, at)?;
+        if is_fresh.false_count() > if is_short { 0 } else { won.num_rows() / 2 } {
             let unseen = self.unseen();
             *self = Self::default();
             [filter_record_batch(&won, &is_fresh)?]
@@ -159,7 +160,7 @@ impl<T: Tick> Versions<T> for Best<T> {
         }
     }
 
-    fn trim(&mut self, at: Option<T>, join: &Terms) -> Result<usize> {
+    fn trim(&mut self, at: Option<T>, join: &Terms, memory: usize) -> Result<usize> {
         while let Some((pending, at)) = self.pending.front_mut().zip(at) {
             self.sweep.admit(&mut pending.incoming(), |usable| join.timing.rule.sees(at, usable));
             if self.pending.pop_front_if(|own| own.is_spent()).is_none() {
@@ -168,14 +169,18 @@ impl<T: Tick> Versions<T> for Best<T> {
         }
         let unseen: usize = self.pending.iter().map(|own| own.ids.len()).sum();
         let rows: usize = self.batches.iter().map(RecordBatch::num_rows).sum();
-        if (rows - unseen > 2 * self.packed + MOST_LOSERS || self.batches.len() > MOST_BATCHES)
-            && let Some((won, at)) = self.pack()?.zip(at)
+        let bytes = self.bytes();
+        if rows - unseen > 2 * self.packed + MOST_LOSERS
+            || self.batches.len() > MOST_BATCHES
+            || bytes > memory.min(2 * self.trimmed + memory / 8)
         {
-            self.expire(won, at, join)?;
+            if let Some((won, at)) = self.pack()?.zip(at).filter(|_| join.rows_expire()) {
+                self.expire(won, at, join, bytes > memory)?;
+            }
+            self.trimmed = self.bytes();
+            return Ok(self.trimmed);
         }
-        Ok(self.batches.iter().map(batch_bytes).sum::<usize>()
-            + self.sweep.memory()
-            + self.keys.memory())
+        Ok(bytes)
     }
 
     fn matched<'a>(&mut self, mut left: Batch<'a>, join: &Terms) -> Result<Batch<'a>> {

@@ -2,7 +2,7 @@
 //!
 //! For each run of left rows, the versions of their keys go through the join of a batch query.
 
-use arrow::array::{BooleanArray, RecordBatch};
+use arrow::array::RecordBatch;
 use arrow::compute::{filter_record_batch, interleave_record_batch};
 use thence_files::{Result, batch_bytes};
 use thence_kernels::{KeyTable, NO_KEY};
@@ -45,20 +45,17 @@ impl asof::Versions<i128> for History {
         Ok(())
     }
 
-    fn trim(&mut self, at: Option<i128>, join: &Terms) -> Result<usize> {
-        // With one time, a row that is too old outranks only rows that are older still.
-        let rule = &join.timing.rule;
-        let limit = rule.within.or(rule.max_age).filter(|_| join.timing.event.is_none()).zip(at);
+    fn trim(&mut self, at: Option<i128>, join: &Terms, memory: usize) -> Result<usize> {
+        // A deletion's own event need not be that by which the rows that it withdraws are ranked.
+        let versions = join_of(&join.plan).versions.as_ref().expect("it is an as-of join");
+        let is_plain = versions.deletions.is_empty() || join.timing.event.is_none();
+        let expiry = at.filter(|_| join.rows_expire() && is_plain);
         if self.batches.len() > MOST_BATCHES
-            || (limit.is_some() && self.bytes > 2 * self.trimmed + (1 << 20))
+            || (expiry.is_some() && self.bytes > memory.min(2 * self.trimmed + (1 << 20)))
         {
             let mut all = joined(&std::mem::take(self).batches)?;
-            if let Some((limit, at)) = limit {
-                let ([known, ..], _) =
-                    Self::times(&join.plan).of_right::<i128>(&join.timing, &all.clone().into())?;
-                let is_fresh: BooleanArray =
-                    known.iter().map(|&known| Some(known >= limit.before(at))).collect();
-                all = filter_record_batch(&all, &is_fresh)?;
+            if let Some(at) = expiry {
+                all = filter_record_batch(&all, &join.fresh(&versions.times, &all, at)?)?;
             }
             self.add(all, join)?;
             self.trimmed = self.bytes;
