@@ -16,7 +16,7 @@ if "KAFKA_PORT" not in os.environ:
     pytest.skip("KAFKA_PORT names no broker", allow_module_level=True)
 
 import confluent_kafka as kafka
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 pytestmark = pytest.mark.usefixtures("thence")
 
@@ -28,8 +28,8 @@ COLUMNS = "(t BIGINT, k TEXT, v BIGINT)"
 SUMS = "SELECT window_end, k, sum(v) AS total FROM tumble(TABLE(a), DESCRIPTOR(t), 10) GROUP BY ALL"
 
 
-def topic(partitions=1):
-    admin, name = AdminClient(CLIENT), uuid.uuid4().hex
+def topic(partitions=1, name=None):
+    admin, name = AdminClient(CLIENT), name or uuid.uuid4().hex
     admin.create_topics([NewTopic(name, partitions)])[name].result()
     return name
 
@@ -102,7 +102,7 @@ def test_an_idle_partition_is_named_or_timed_out():
 
 def test_a_bad_message_names_its_offset_or_is_set_aside():
     name = topic()
-    put(name, [(0, value) for value in ['{\n"T": 1}', "{", None, b"\xff", {"t": "x"}, {"t": 2}]])
+    put(name, [(0, value) for value in ['{\n"T": 1}', "{", "", b"\xff", {"t": "x"}, {"t": 2}]])
     script = source("a", name, ", bounded") + "SELECT t FROM a"
     assert "partition 0, offset 2" in stream(script, code=1).stderr
     assert stream(script, "--rejects", "bad.jsonl").stdout == "t\n1\n2\n"
@@ -231,3 +231,218 @@ def test_what_cannot_be_sharded_is_refused():
     put(name, [(0, {"t": 60, "k": f"k{own}", "v": 1}) for own in range(9)])
     assert "is in the wrong partition" in stream(sources + SUMS, "--shard", "0/2", code=1).stderr
     stream(source("a", name, more + ", partitioner = 'custom'") + SUMS, "--shard", "0/2")
+
+
+def grow(name, partitions):
+    admin = AdminClient(CLIENT)
+    admin.create_partitions([NewPartitions(name, partitions)])[name].result()
+    until(lambda: len(admin.list_topics(name).topics[name].partitions) == partitions)
+
+
+def make_again(name):
+    admin = AdminClient(CLIENT)
+    admin.delete_topics([name])[name].result()
+    topic(name=name)
+
+
+def expire(name, partition=0):
+    admin = AdminClient(CLIENT)
+    place = kafka.TopicPartition(name, partition, kafka.OFFSET_END)
+    for done in admin.delete_records([place]).values():
+        done.result()
+
+
+def at(partition, *times):
+    return [(partition, {"t": t, "k": "a", "v": 1}) for t in times]
+
+
+def times_of(name):
+    """The arguments of a job that copies a topic's times to a file, and can resume."""
+    return source("a", name) + "SELECT t FROM a", "--checkpoint", "state", "-o", "out.csv"
+
+
+def test_a_topic_that_is_made_again_stops_a_job_that_runs_or_resumes():
+    name = topic()
+    put(name, at(0, 1, 2))
+    with Running(*times_of(name), "--checkpoint-every", "0") as job:
+        job.gives("t\n1\n2\n", "out.csv")
+        make_again(name)
+        put(name, at(0, 11, 12, 13))
+        job.says("made again")
+        assert job.process.wait(60) == 2
+    assert "made again" in stream(*times_of(name), code=2).stderr
+    assert text_of("out.csv") == "t\n1\n2\n"
+
+
+def test_only_messages_that_expire_unread_are_an_error():
+    name = topic()
+    producer = kafka.Producer(CLIENT | {"transactional.id": name})
+    producer.init_transactions()
+    for t, end in (1, producer.commit_transaction), (2, producer.abort_transaction):
+        producer.begin_transaction()
+        producer.produce(name, json.dumps({"t": t}))
+        producer.flush()
+        end()
+    reader = kafka.Consumer(CLIENT | {"group.id": "test"})
+    until(lambda: reader.get_watermark_offsets(kafka.TopicPartition(name, 0)) == (0, 4))
+    reader.close()
+    with Running(*times_of(name)) as job:
+        job.gives("t\n1\n", "out.csv")
+        assert job.stop() == 130
+    expire(name)
+    put(name, at(0, 3))
+    with Running(*times_of(name)) as job:
+        job.gives("t\n1\n3\n", "out.csv")
+        assert job.stop() == 130
+    put(name, at(0, 4))
+    expire(name)
+    assert "no longer in the topic" in stream(*times_of(name), code=1).stderr
+
+
+def test_expiry_is_noticed_in_a_partition_that_had_given_nothing():
+    name = topic(2)
+    script = f"CREATE SOURCE a {COLUMNS} FROM 'kafka://{BROKER}/{name}'; SELECT t FROM a"
+    put(name, at(0, 1))
+    with Running(script, "--checkpoint", "state") as job:
+        job.gives("t\n1\n")
+        assert job.stop() == 130
+    put(name, at(1, 2))
+    expire(name, 1)
+    assert "partition 1" in stream(script, "--checkpoint", "state", code=1).stderr
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        SUMS,
+        "SELECT DISTINCT t FROM a",
+        "SELECT t, sum(v) OVER (ORDER BY t) AS total FROM a",
+        "SELECT a.t, b.t AS u FROM a ASOF JOIN a AS b ON a.k = b.k AND a.t > b.t",
+    ],
+)
+def test_new_partitions_are_read_by_a_job_that_runs_or_resumes(thence, query):
+    name, rows = topic(), []
+    words = source("a", name) + query, "--checkpoint", "state", "-o", "out.jsonl"
+
+    def send(partitions, start):
+        # The old partitions come first, and would leave the new one's rows behind.
+        for partition in range(partitions):
+            messages = at(partition, *range(start + partition, start + 50, partitions))
+            put(name, messages + at(partition, start + 50), **{"enable.idempotence": False})
+            rows.extend(row for _, row in messages + at(partition, start + 50))
+
+    def has_written(least):
+        lines = text_of("out.jsonl").splitlines(keepends=True)
+        times = [next(iter(json.loads(line).values())) for line in lines if line.endswith("\n")]
+        return max(times, default=0) >= least or job.process.poll() is not None
+
+    with Running(*words) as job:
+        send(1, 0)
+        until(lambda: has_written(40))
+        grow(name, 2)
+        send(2, 100)
+        until(lambda: has_written(140))
+        assert job.stop() == 130, text_of("stderr")
+    grow(name, 4)
+    send(4, 200)
+    with Running(*words) as job:
+        until(lambda: has_written(240))
+        assert job.stop() == 130, text_of("stderr")
+    send(4, 300)
+    rows.sort(key=lambda row: row["t"])
+    expected = [
+        line
+        for line in in_batch(thence, {"a": rows}, query)
+        if next(iter(json.loads(line).values())) < 350
+    ]
+    with Running(*words) as job:
+        until(lambda: has_written(340) and text_of("out.jsonl").count("\n") >= len(expected))
+    assert text_of("out.jsonl").splitlines()[: len(expected)] == expected, text_of("stderr")
+
+
+def test_a_new_partition_needs_no_checkpoint_and_cannot_turn_time_back():
+    name = topic()
+    put(name, at(0, 1, 25))
+    with Running(
+        f"CREATE SOURCE a {COLUMNS} FROM 'kafka://{BROKER}/{name}'; SELECT t FROM a"
+    ) as job:
+        job.gives("t\n1\n25\n")
+        grow(name, 2)
+        put(name, at(1, 30))
+        job.gives("t\n1\n25\n30\n")
+    put(name, at(0, 30))
+    with Running(source("a", name) + SUMS) as job:
+        job.gives("window_end,k,total\n10,a,1\n30,a,1\n")
+        grow(name, 3)
+        put(name, at(2, 5))
+        job.says("too late")
+
+
+def test_shards_that_go_by_key_refuse_a_new_partition():
+    name = topic(2)
+    words = source("a", name, ", key = 'k'") + SUMS, "--shard", "0/2", "--checkpoint", "state"
+    with Running(*words) as job:
+        until(Path("state/state").exists)
+        grow(name, 3)
+        job.says("moves keys between shards")
+    assert "moves keys between shards" in stream(*words, code=2).stderr
+
+
+@pytest.mark.parametrize("form", ["json", "csv"])
+def test_a_tombstone_deletes_its_key_at_its_timestamp(form):
+    name, producer = topic(), kafka.Producer(CLIENT)
+    for key in "a", 'b,"', "c":
+        row = {"k": key, "ts": "1970-01-01T09:00:01", "v": 1}
+        line = '"{}",{ts},{v},'.format(key.replace('"', '""'), **row)
+        producer.produce(name, json.dumps(row) if form == "json" else line, key=key)
+    producer.produce(name, None, key='b,"', timestamp=5_000)
+    producer.produce(name, None, key='{"K": "c", "ts": "1970-01-01T09:00:07"}')
+    producer.flush()
+    script = f"""CREATE SOURCE a (k TEXT, ts TIMESTAMP, v BIGINT, gone BOOLEAN)
+        FROM 'kafka://{BROKER}/{name}' WITH (key = 'k', known = 'ts', deleted = 'gone',
+            timezone = 'Asia/Tokyo', format = '{form}', bounded);
+        CREATE SOURCE b FROM 'b.csv' WITH (key = 'k', known = 'ts');
+        SELECT second(b.ts) AS s, count(v) AS present
+        FROM b ASOF LEFT JOIN a USING (k) GROUP BY 1"""
+    keys = "a", '"b,"""', "c"
+    lines = (f"{key},1970-01-01T09:00:0{second}\n" for second in (4, 5, 7) for key in keys)
+    Path("b.csv").write_text("k,ts\n" + "".join(lines))
+    assert stream(script).stdout == "s,present\n4,3\n5,2\n7,1\n"
+    put(name, [(0, None)])
+    assert "its key does not give k" in stream(script, code=1).stderr
+
+
+def test_a_tombstone_is_otherwise_counted_and_can_be_kept():
+    name = topic()
+    put(name, [*at(0, 1), (0, None), (0, None), *at(0, 2)])
+    script = source("a", name, ", bounded") + "SELECT t FROM a"
+    done = stream(script)
+    assert done.stdout == "t\n1\n2\n"
+    assert "2 tombstone(s) were skipped" in done.stderr
+    assert "2 rows rejected" in done.stderr
+    stream(script, "--rejects", "bad.jsonl")
+    assert [json.loads(line)["line"] for line in text_of("bad.jsonl").splitlines()] == [1, 2]
+
+
+def test_rows_are_committed_before_their_transaction_times_out():
+    name, out = topic(), topic()
+    output = f"kafka://{BROKER}/{out}?transaction.timeout.ms="
+    words = source("a", name) + "SELECT t FROM a", "--checkpoint", "state"
+    words += "--checkpoint-every", "1d", "-o"
+    assert "refuses a transaction.timeout.ms" in stream(*words, output + "9999999", code=2).stderr
+    with Running(*words, output + "4000"):
+        until(Path("state/state").exists)
+        put(name, at(0, 1))
+        until(lambda: committed(out) == ['{"t":1}'])
+
+
+def test_an_output_topic_that_is_made_again_stops_the_job():
+    name, out = topic(), topic()
+    put(name, at(0, 1))
+    with Running(
+        source("a", name) + "FROM a", "--checkpoint", "c", "-o", f"kafka://{BROKER}/{out}"
+    ) as job:
+        until(lambda: committed(out))
+        make_again(out)
+        put(name, at(0, 2))
+        job.says("made again")

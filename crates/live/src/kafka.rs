@@ -1,5 +1,7 @@
 //! What a Kafka source and a Kafka sink share: the address, the settings, and a broker that is away.
 
+mod description;
+
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -13,6 +15,7 @@ use rdkafka::{ClientConfig, ClientContext};
 use thence_files::{Error, ErrorKind, Resources, Result};
 use thence_sql::run::lock;
 
+pub use self::description::{Description, TopicId, describe};
 use crate::sources::{Notify, cancelled};
 
 /// How long a job that has no checkpoint to go on from waits for its first answer.
@@ -186,7 +189,9 @@ impl ClientContext for Reporter {
     fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
 
     fn error(&self, error: KafkaError, reason: &str) {
-        if error.rdkafka_error_code() != Some(RDKafkaErrorCode::PartitionEOF) {
+        // Whoever reads the partition deals with these.
+        use RDKafkaErrorCode::{AutoOffsetReset, PartitionEOF};
+        if !matches!(error.rdkafka_error_code(), Some(PartitionEOF | AutoOffsetReset)) {
             self.report(reason);
         }
     }

@@ -64,7 +64,7 @@ struct Seen {
 pub struct Shard {
     pub share: Share,
     /// Whether any result needs several rows.
-    needs_key: bool,
+    pub needs_key: bool,
     /// The first topic, and how many partitions it has.
     first: Option<(String, usize)>,
     seen: Rc<RefCell<Seen>>,
@@ -215,10 +215,6 @@ impl Shard {
         };
         own.resize(plan.schema().fields().len(), None);
         Ok(Some((width, own)))
-    }
-
-    pub fn owns(&self, partition: usize) -> bool {
-        partition % self.share.count == self.share.index
     }
 
     /// Fails unless a topic of so many partitions can be shared as the others are.

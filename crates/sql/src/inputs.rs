@@ -81,6 +81,9 @@ pub struct Topic {
     /// The declared key, and the user's word that a rule of their own keeps each in one partition.
     pub key: Vec<String>,
     pub has_custom_partitioner: bool,
+    /// The declared columns that make a deletion of a tombstone.
+    pub deleted: Option<String>,
+    pub event: Option<String>,
 }
 
 /// Whether more rows may come, and how.
@@ -217,6 +220,9 @@ impl Inputs {
         } else {
             open(&request.path)?
         };
+        if !self.is_live() {
+            self.tables().iter().try_for_each(|earlier| table.check_same_versions(earlier))?;
+        }
         let file = FileTable::new((table, flow), Arc::new(request), extent, pool)?;
         lock(&self.opened).insert(key, file.clone());
         Ok(file)

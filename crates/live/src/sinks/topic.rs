@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
@@ -22,7 +22,7 @@ use thence_sql::run::lock;
 
 use super::Sink;
 use super::file::{block, columns_of};
-use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, READS, Reporter};
+use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, READS, Reporter, describe};
 use crate::sources::{Heads, cancelled};
 
 const DEFAULTS: &[(&str, &str)] = &[
@@ -30,6 +30,13 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("linger.ms", "2"),
     ("partitioner", "murmur2_random"),
 ];
+
+/// The broker aborts a transaction that outlives its timeout. These are Kafka's default timeout, and
+/// the longest that a broker allows by default.
+const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(900);
+const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
+const TIMEOUT_SETTING: &str = "transaction.timeout.ms";
 
 pub struct Deliveries {
     reporter: Reporter,
@@ -67,7 +74,11 @@ pub struct TopicSink {
     address: Address,
     producer: ThreadedProducer<Deliveries>,
     is_transactional: bool,
-    is_open: bool,
+    /// When the open transaction began, and how long the broker lets one last.
+    opened: Option<Instant>,
+    timeout: Duration,
+    /// The topic's id, or nothing if the broker gives none.
+    id: String,
     /// The encoder, whether its rows are JSON, and the column of the messages' keys.
     rows: (Encoder, bool, Option<usize>),
     stop: Arc<AtomicBool>,
@@ -83,11 +94,55 @@ fn lines(text: &[u8], is_json: bool) -> impl Iterator<Item = &[u8]> {
 }
 
 impl TopicSink {
-    /// `job` is the name of a job that has a checkpoint, and whether it has run before.
+    /// `job` is the name of a job that has a checkpoint, and whether it has run before. `interval`
+    /// is the time between its checkpoints.
     pub fn open(
+        output: (&str, OutputFormat),
+        schema: &SchemaRef,
+        job: Option<(&str, bool)>,
+        interval: Duration,
+        heads: &Heads,
+    ) -> Result<Self> {
+        let mut timeout = interval.saturating_mul(2).clamp(USUAL_TIMEOUT, LONGEST_TIMEOUT);
+        loop {
+            let sink = Self::connect(output, schema, job, timeout, heads)?;
+            // A broker does not say what its longest timeout is, only that this one is too long.
+            if !sink.is_transactional || sink.init_transactions()? {
+                return Ok(sink);
+            } else if sink.timeout != timeout || timeout == SHORTEST_TIMEOUT {
+                let message = format!(
+                    "the broker refuses a {TIMEOUT_SETTING} of {}",
+                    sink.timeout.as_millis()
+                );
+                return Err(Error::new(ErrorKind::Usage, message)
+                    .in_file(&sink.address.label())
+                    .help(
+                        "leave the setting out, or raise the broker's transaction.max.timeout.ms",
+                    ));
+            }
+            timeout = (timeout / 2).max(SHORTEST_TIMEOUT);
+        }
+    }
+
+    /// Ends any transaction that an earlier run left open. Returns false if the timeout is refused.
+    fn init_transactions(&self) -> Result<bool> {
+        self.persist(|| match self.producer.init_transactions(ATTEMPT) {
+            Err(cause)
+                if cause.rdkafka_error_code()
+                    == Some(RDKafkaErrorCode::InvalidTransactionTimeout) =>
+            {
+                Ok(false)
+            }
+            result => result.map(|()| true),
+        })
+    }
+
+    /// The user's own setting takes the place of `timeout`.
+    fn connect(
         (url, format): (&str, OutputFormat),
         schema: &SchemaRef,
         job: Option<(&str, bool)>,
+        timeout: Duration,
         heads: &Heads,
     ) -> Result<Self> {
         let mut address = Address::parse(url)?;
@@ -104,7 +159,12 @@ impl TopicSink {
             failure: Mutex::default(),
             last: Mutex::default(),
         };
-        let producer = address.config(DEFAULTS, &needed).create_with_context(context);
+        let millis = timeout.as_millis().to_string();
+        let config = address.config(&[DEFAULTS, &[(TIMEOUT_SETTING, &millis)]].concat(), &needed);
+        let given = config.get(TIMEOUT_SETTING).filter(|given| *given != millis);
+        let timeout =
+            given.and_then(|given| given.parse().ok()).map_or(timeout, Duration::from_millis);
+        let producer = config.create_with_context(context);
         let producer: ThreadedProducer<Deliveries> =
             producer.map_err(|cause| address.error("start a Kafka client", cause))?;
         let patience = (!job.is_some_and(|(_, has_run)| has_run)).then_some(FIRST_WAIT);
@@ -113,19 +173,41 @@ impl TopicSink {
         let options = WriteOptions { target: Target::Stdout, format, compression: None };
         let rows =
             (output::text(&options, &columns_of(schema))?.1, format == OutputFormat::Jsonl, key);
-        let sink = Self {
+        let mut sink = Self {
             address,
             producer,
             is_transactional: id.is_some(),
-            is_open: false,
+            opened: None,
+            timeout,
+            id: String::new(),
             rows,
             stop: heads.stop.clone(),
         };
-        if sink.is_transactional {
-            // This also ends any transaction that an earlier run left open.
-            sink.persist(|| sink.producer.init_transactions(ATTEMPT))?;
-        }
+        sink.id = sink.current_id();
         Ok(sink)
+    }
+
+    fn current_id(&self) -> String {
+        let id =
+            describe(self.producer.client(), &self.address.topic).ok().and_then(|topic| topic.id);
+        id.map_or(String::new(), |[high, low]| format!("{high:016x}{low:016x}"))
+    }
+
+    /// What a checkpoint knows the topic by.
+    pub fn id(&self) -> String {
+        self.id.clone()
+    }
+
+    /// Fails if the topic had another [id](Self::id) at some other time.
+    pub fn check_id(&self, other: &str) -> Result<()> {
+        if other.is_empty() || self.id.is_empty() || other == self.id() {
+            return Ok(());
+        }
+        let message =
+            "the topic has been deleted and made again, and has lost the rows that the job wrote";
+        Err(Error::new(ErrorKind::Usage, message)
+            .in_file(&self.address.label())
+            .help("start afresh with an empty --checkpoint folder"))
     }
 
     /// Tries until the broker answers. If a transaction is lost, the job goes back to its checkpoint.
@@ -159,7 +241,8 @@ impl TopicSink {
     }
 
     fn begin(&mut self) -> Result<()> {
-        if self.is_transactional && !std::mem::replace(&mut self.is_open, true) {
+        if self.is_transactional && self.opened.is_none() {
+            self.opened = Some(Instant::now());
             self.persist(|| self.producer.begin_transaction())?;
         }
         Ok(())
@@ -167,12 +250,18 @@ impl TopicSink {
 
     /// Whether it has rows that only a commit can make visible.
     pub fn is_open(&self) -> bool {
-        self.is_open
+        self.opened.is_some()
+    }
+
+    /// Whether those rows must be committed now, though no checkpoint is due, or be aborted.
+    pub fn is_expiring(&self) -> bool {
+        self.opened.is_some_and(|opened| opened.elapsed() > self.timeout / 2)
     }
 
     /// Waits until the broker has every row. Returns the place of the last.
     pub fn flush(&self) -> Result<[i64; 2]> {
         self.persist(|| self.producer.flush(ATTEMPT))?;
+        self.check_id(&self.current_id())?;
         self.check().map(|()| *lock(&self.producer.context().last))
     }
 
@@ -182,7 +271,7 @@ impl TopicSink {
 
     pub fn commit(&mut self) -> Result<()> {
         self.persist(|| self.producer.commit_transaction(ATTEMPT))?;
-        self.is_open = false;
+        self.opened = None;
         Ok(())
     }
 

@@ -1,30 +1,31 @@
 //! A Kafka topic, as a lane for each partition. Offsets are kept in the checkpoint, not by the broker.
 //!
-//! Each partition has a small queue of its own in the client, which stops fetching while it is full.
+//! An offset means something only in the topic that gave it, so the checkpoint has the topic's id too.
 
-use std::cell::Cell;
+mod lane;
+mod tombstone;
+mod watch;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
-use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::consumer::{BaseConsumer, Consumer};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::{Message, Offset, TopicPartitionList};
-use thence_files::input::{Format, Growing, Located};
-use thence_files::{Error, ErrorKind, Pool, Position, Result, lock};
-use thence_sql::run::Rejected;
+use rdkafka::{Offset, TopicPartitionList};
+use thence_files::input::{Growing, Located, Share};
+use thence_files::{Error, ErrorKind, Pool, Result};
 
+use self::lane::Partition;
+pub use self::lane::TopicLane;
+use self::watch::{Look, Watch};
 use super::decoder::Decoder;
-use super::{Bell, Heads, spawn};
-use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, READS, Reporter};
-use crate::operators::{Cx, Lane, Operator, Pulled};
+use super::{Bell, Heads, Notify, cancelled};
+use crate::kafka::{ATTEMPT, Address, Description, FIRST_WAIT, READS, Reporter, TopicId, describe};
+use crate::operators::Lane;
 use crate::shard::Shard;
-use crate::state::{Restoring, Saving};
-
-/// How often the topic is asked whether it has more partitions, and, if the job is watched, where they end.
-const RECOUNT: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(1)];
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("group.id", "thence"),
@@ -34,272 +35,308 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("fetch.wait.max.ms", "20"),
 ];
 
-struct Topic {
+const START_AFRESH: &str =
+    "start afresh with an empty --checkpoint folder, or a pipeline of another name";
+
+/// The topics that a job reads. Its clones share them.
+#[derive(Clone, Default)]
+pub struct Topics(Rc<RefCell<Vec<Rc<Topic>>>>);
+
+pub struct Topic {
+    /// Its place among the query's sources.
+    source: usize,
     address: Address,
     decoder: Decoder,
+    /// Those that this process reads, by number.
+    partitions: RefCell<BTreeMap<usize, Rc<RefCell<Partition>>>>,
     consumer: Arc<BaseConsumer<Reporter>>,
-    /// How many partitions it had at the start, and has now.
-    count: usize,
-    recount: Arc<AtomicUsize>,
-    /// For each partition, the offset that comes next, unless that is its first.
-    next: Vec<Cell<Option<i64>>>,
-    /// The partitions that it reads.
-    owned: Vec<usize>,
+    watch: Arc<Watch>,
+    id: Cell<Option<TopicId>>,
+    /// How many partitions the plan provides for, with those of other shards.
+    count: Cell<usize>,
+    share: Share,
+    /// Whether shards rely on each key's staying in one partition.
+    is_sharded_by_key: bool,
     is_assigned: Cell<bool>,
-    /// For each partition, its first offset and the one after its last.
-    extents: Arc<Mutex<Vec<(i64, i64)>>>,
+    /// Tombstones that this run has skipped, and those of them that the job has not counted yet.
+    skipped: Cell<u64>,
+    uncounted: Cell<u64>,
+    notify: Notify,
+    bell: Bell,
 }
 
-struct Partition {
-    queue: PartitionQueue<Reporter>,
-    topic: Rc<Topic>,
-    index: usize,
-    growing: Growing,
-    has_ended: bool,
-    /// Whether the last that it gave was its end, and where that was. Not every offset is a message.
-    caught_up: (bool, i64),
+impl Topics {
+    pub fn is_empty(&self) -> bool {
+        self.0.borrow().is_empty()
+    }
+
+    /// The topic that is this source of the query, if it has been opened.
+    pub fn get(&self, source: usize) -> Option<Rc<Topic>> {
+        self.0.borrow().iter().find(|topic| topic.source == source).cloned()
+    }
+
+    pub fn open(
+        &self,
+        (source, decoder): (usize, Decoder),
+        (heads, is_resuming): (&Heads, bool),
+        shard: Option<&mut Shard>,
+        pool: &Pool,
+        bell: &Bell,
+    ) -> Result<Rc<Topic>> {
+        let request = decoder.file.request.clone();
+        let mut address = Address::parse(&request.path)?;
+        address.settings.extend(request.topic.settings.iter().cloned());
+        address.check(&pool.resources)?;
+        let reporter = Reporter::new(&address, &heads.notify);
+        let consumer = address.config(DEFAULTS, READS).create_with_context(reporter);
+        let consumer: Arc<BaseConsumer<Reporter>> =
+            Arc::new(consumer.map_err(|cause| address.error("start a Kafka client", cause))?);
+        let patience = (!is_resuming).then_some(FIRST_WAIT);
+        let count =
+            address.partitions(consumer.client(), (patience, &heads.stop), || serve(&consumer))?;
+        let id = describe(consumer.client(), &address.topic).ok().and_then(|found| found.id);
+        let description = Description { id, partitions: count };
+
+        let (share, is_sharded_by_key) = match shard {
+            Some(shard) => {
+                shard.admit(&address.label(), count)?;
+                (shard.share, shard.needs_key)
+            }
+            None => (Share { index: 0, count: 1 }, false),
+        };
+        let topic = Rc::new(Topic {
+            watch: Watch::start(&consumer, &address.topic, description, heads.is_watched, bell)?,
+            source,
+            address,
+            decoder,
+            partitions: RefCell::default(),
+            consumer,
+            id: Cell::new(id),
+            count: Cell::new(count),
+            share,
+            is_sharded_by_key,
+            is_assigned: Cell::new(false),
+            skipped: Cell::new(0),
+            uncounted: Cell::new(0),
+            notify: heads.notify.clone(),
+            bell: bell.clone(),
+        });
+        let starts_at_end = request.topic.starts_at_end && !is_resuming;
+        for index in topic.owned() {
+            let (first, end) = topic.extent(index, patience, heads)?;
+            topic.add_partition(index, if starts_at_end { end } else { first })?;
+        }
+        self.0.borrow_mut().push(topic.clone());
+        Ok(topic)
+    }
+
+    /// Goes back to the partitions of a checkpoint, in which each source had so many `lanes`. The
+    /// others are then new, as if they had been added under the running job.
+    pub fn resume_with(&self, lanes: &[usize]) -> Result<()> {
+        for topic in self.0.borrow().iter() {
+            let Some(&saved) = lanes.get(topic.source) else { continue };
+            if topic.owned().count() < saved {
+                return Err(topic.made_again());
+            } else if let Some(first_new) = topic.owned().nth(saved) {
+                topic.partitions.borrow_mut().retain(|&index, _| index < first_new);
+                topic.count.set(first_new);
+            }
+        }
+        Ok(())
+    }
+
+    /// Brings the number of lanes of each source up to date.
+    pub fn count_lanes(&self, lanes: &mut [usize]) {
+        for topic in self.0.borrow().iter() {
+            if let Some(count) = lanes.get_mut(topic.source) {
+                *count = topic.owned().count();
+            }
+        }
+    }
+
+    /// How many partitions the plan must have lanes for.
+    pub fn partition_count(&self) -> usize {
+        self.0.borrow().iter().map(|topic| topic.owned().count()).sum()
+    }
+
+    /// Takes in the partitions that have been added, which then need lanes.
+    pub fn grow(&self) -> Result<()> {
+        self.0.borrow().iter().try_for_each(|topic| topic.grow())
+    }
+
+    /// How many tombstones have been skipped since the last call.
+    pub fn take_skipped(&self) -> u64 {
+        self.0.borrow().iter().map(|topic| topic.uncounted.take()).sum()
+    }
 }
 
 fn serve(consumer: &BaseConsumer<Reporter>) {
     while consumer.poll(Duration::ZERO).is_some() {}
 }
 
-/// Each partition's name, and its lane.
-pub fn partitions(
-    decoder: Decoder,
-    (heads, is_resuming): (&Heads, bool),
-    mut shard: Option<&mut Shard>,
-    pool: &Pool,
-    bell: &Bell,
-) -> Result<Vec<(String, Lane)>> {
-    let (request, options) = (decoder.file.request.clone(), decoder.options());
-    let mut address = Address::parse(&request.path)?;
-    address.settings.extend(request.topic.settings.iter().cloned());
-    address.check(&pool.resources)?;
-    let consumer =
-        address.config(DEFAULTS, READS).create_with_context(Reporter::new(&address, &heads.notify));
-    let consumer: Arc<BaseConsumer<Reporter>> =
-        Arc::new(consumer.map_err(|cause| address.error("start a Kafka client", cause))?);
-    let count = address.partitions(
-        consumer.client(),
-        ((!is_resuming).then_some(FIRST_WAIT), &heads.stop),
-        || serve(&consumer),
-    )?;
-
-    shard.iter_mut().try_for_each(|own| own.admit(&address.label(), count))?;
-    let owned: Vec<usize> =
-        (0..count).filter(|own| shard.as_ref().is_none_or(|shard| shard.owns(*own))).collect();
-    let first = |index: usize| match request.topic.starts_at_end && !is_resuming {
-        true => consumer
-            .fetch_watermarks(&address.topic, index as i32, FIRST_WAIT)
-            .map(|(_, end)| Some(end)),
-        false => Ok(None),
-    };
-    let next = (0..count).map(|index| first(index).map(Cell::new)).collect::<Result<_, _>>();
-    let next = next.map_err(|cause| address.error("find the end of the topic", cause))?;
-    let (recount, weak, name) =
-        (Arc::new(AtomicUsize::new(count)), Arc::downgrade(&consumer), address.topic.clone());
-    let (extents, is_watched) = (Arc::<Mutex<Vec<_>>>::default(), heads.is_watched);
-    let topic = Rc::new(Topic {
-        extents: extents.clone(),
-        address,
-        decoder,
-        consumer,
-        count,
-        recount: recount.clone(),
-        next,
-        owned: owned.clone(),
-        is_assigned: false.into(),
-    });
-    spawn(move || {
-        while let Some(consumer) = {
-            std::thread::sleep(RECOUNT[usize::from(is_watched)]);
-            weak.upgrade()
-        } {
-            let extent = |index| consumer.fetch_watermarks(&name, index as i32, ATTEMPT);
-            if let Ok(found) = (0..count).filter(|_| is_watched).map(extent).collect() {
-                *lock(&extents) = found;
-            }
-            let all = consumer.fetch_metadata(Some(&name), ATTEMPT);
-            all.iter()
-                .flat_map(|all| all.topics())
-                .for_each(|own| _ = recount.fetch_max(own.partitions().len(), Ordering::Relaxed));
-        }
-    })?;
-
-    let lane = |index: usize| {
-        let name = format!("{}, partition {index}", topic.address.label());
-        let queue = topic.consumer.split_partition_queue(&topic.address.topic, index as i32);
-        let (mut queue, bell) = (
-            queue.ok_or_else(|| Error::new(ErrorKind::Internal, "a partition has no queue"))?,
-            bell.clone(),
-        );
-        queue.set_nonempty_callback(move || bell.ring());
-        let growing = Growing::open(&Located::alone(&name), Vec::new(), &options, pool)?
-            .expect("its format is text");
-        let lane: Lane = Box::new(Partition {
-            queue,
-            topic: topic.clone(),
-            index,
-            growing,
-            has_ended: false,
-            caught_up: (false, 0),
-        });
-        let Decoder { file, columns, .. } = &topic.decoder;
-        Ok((
-            name,
-            shard.iter().fold(lane, |lane, own| own.guarded(lane, (file, columns), (index, count))),
-        ))
-    };
-    owned.into_iter().map(lane).collect()
-}
-
 impl Topic {
-    fn grown(&self, count: usize) -> Error {
-        Error::new(ErrorKind::Usage, format!("the topic has gone from {} to {count} partitions", self.count.min(count)))
-            .in_file(&self.address.label())
-            .help("a job keeps to the partitions that it began with; start another, with an empty --checkpoint folder")
+    /// The name and the lane of each partition that this process reads.
+    pub fn lanes(
+        self: &Rc<Self>,
+        shard: Option<&Shard>,
+        pool: &Pool,
+    ) -> Result<Vec<(String, Lane)>> {
+        let Decoder { file, columns, .. } = &self.decoder;
+        let options = self.decoder.options();
+        let mut lanes = Vec::new();
+        for (&index, partition) in self.partitions.borrow().iter() {
+            let name = format!("{}, partition {index}", self.address.label());
+            let growing = Growing::open(&Located::alone(&name), Vec::new(), &options, pool)?
+                .expect("its format is text");
+            let mut lane: Lane = Box::new(TopicLane {
+                partition: partition.clone(),
+                topic: self.clone(),
+                index,
+                growing,
+            });
+            if let Some(shard) = shard {
+                lane = shard.guarded(lane, (file, columns), (index, self.count.get()));
+            }
+            lanes.push((name, lane));
+        }
+        Ok(lanes)
     }
 
-    fn ready(&self) -> Result<()> {
+    fn owned(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.share.index..self.count.get()).step_by(self.share.count)
+    }
+
+    /// A partition's first offset, and the one after its last.
+    fn extent(
+        &self,
+        index: usize,
+        patience: Option<Duration>,
+        heads: &Heads,
+    ) -> Result<(i64, i64)> {
+        let started = Instant::now();
+        loop {
+            match self.consumer.fetch_watermarks(&self.address.topic, index as i32, ATTEMPT) {
+                Ok(extent) => return Ok(extent),
+                Err(_) if heads.stop.load(Ordering::Relaxed) => return Err(cancelled()),
+                Err(cause) if patience.is_some_and(|patience| started.elapsed() > patience) => {
+                    return Err(self.address.error("find where the topic begins and ends", cause));
+                }
+                Err(_) => {
+                    serve(&self.consumer);
+                    self.checked_look()?;
+                    std::thread::sleep(ATTEMPT / 20);
+                }
+            }
+        }
+    }
+
+    fn add_partition(&self, index: usize, next: i64) -> Result<()> {
+        let mut queue = (self.consumer.split_partition_queue(&self.address.topic, index as i32))
+            .ok_or_else(|| Error::new(ErrorKind::Internal, "a partition has no queue"))?;
+        let bell = self.bell.clone();
+        queue.set_nonempty_callback(move || bell.ring());
+        let partition = Rc::new(RefCell::new(Partition::new(queue, next)));
+        self.partitions.borrow_mut().insert(index, partition);
+        self.is_assigned.set(false);
+        Ok(())
+    }
+
+    /// Has the client fetch every partition, and passes on its news.
+    fn serve(&self) -> Result<()> {
         if !self.is_assigned.replace(true) {
+            let failed = |cause| self.address.error("read the topic", cause);
             let mut list = TopicPartitionList::new();
-            let mut add = |(index, next): (usize, &Cell<Option<i64>>)| {
-                list.add_partition_offset(
-                    &self.address.topic,
-                    index as i32,
-                    next.get().map_or(Offset::Beginning, Offset::Offset),
-                )
-            };
-            let added = self.owned.iter().map(|&own| (own, &self.next[own])).try_for_each(&mut add);
-            added
-                .and_then(|()| self.consumer.assign(&list))
-                .map_err(|cause| self.address.error("read the topic", cause))?;
+            for (&index, partition) in self.partitions.borrow().iter() {
+                let mut partition = partition.borrow_mut();
+                if !std::mem::replace(&mut partition.is_assigned, true) {
+                    let offset = Offset::Offset(partition.next);
+                    list.add_partition_offset(&self.address.topic, index as i32, offset)
+                        .map_err(failed)?;
+                }
+            }
+            self.consumer.incremental_assign(&list).map_err(failed)?;
         }
         serve(&self.consumer);
-        Some(self.recount.load(Ordering::Relaxed))
-            .filter(|&now| now > self.count)
-            .map_or(Ok(()), |now| Err(self.grown(now)))
+        Ok(())
+    }
+
+    /// The latest look at the topic, unless it shows that this is no longer the job's.
+    fn checked_look(&self) -> Result<Look> {
+        let look = self.watch.latest();
+        if look.is_deleted {
+            return Err(Error::new(ErrorKind::Io, "the topic has been deleted")
+                .in_file(&self.address.label())
+                .help(format!("create it, and {START_AFRESH}")));
+        }
+        match (self.id.get(), look.description.id) {
+            (Some(ours), Some(found)) if ours != found => return Err(self.made_again()),
+            (None, found) => self.id.set(found),
+            _ => {}
+        }
+        Ok(look)
+    }
+
+    /// Fails unless this is the topic of a checkpoint, where it had this id and so many partitions.
+    fn expect(&self, id: TopicId, count: usize) -> Result<()> {
+        self.id.set(Some(id).filter(|id| *id != TopicId::default()));
+        self.check_keys_stay(count, self.checked_look()?.description.partitions)
+    }
+
+    fn made_again(&self) -> Error {
+        let message = "the topic has been deleted and made again, so messages may have gone unread";
+        Error::new(ErrorKind::Usage, message)
+            .in_file(&self.address.label())
+            .help(format!("to read the new topic, {START_AFRESH}"))
+    }
+
+    fn check_keys_stay(&self, before: usize, now: usize) -> Result<()> {
+        if !self.is_sharded_by_key || now <= before {
+            return Ok(());
+        }
+        let message =
+            format!("the topic has grown to {now} partitions, which moves keys between shards");
+        Err(Error::new(ErrorKind::Usage, message)
+            .in_file(&self.address.label())
+            .help("start afresh without --shard, or copy the topic by key into a new one"))
+    }
+
+    fn grow(&self) -> Result<()> {
+        let before = self.count.get();
+        let has_ended = || self.partitions.borrow().values().all(|lane| lane.borrow().has_ended);
+        if self.watch.latest().description.partitions <= before || has_ended() {
+            return Ok(());
+        }
+        let now = self.checked_look()?.description.partitions.max(before);
+        self.check_keys_stay(before, now)?;
+        // The client would learn of them by itself only minutes later.
+        _ = self.consumer.fetch_metadata(Some(&self.address.topic), ATTEMPT);
+        self.count.set(now);
+        (self.notify)(&format!("{} now has {now} partitions", self.address.label()));
+        // All that a new partition has ever had is new to the job.
+        self.owned()
+            .filter(|&index| index >= before)
+            .try_for_each(|index| self.add_partition(index, 0))
+    }
+
+    fn count_tombstones(&self, count: u64) {
+        if count > 0 && self.skipped.get() == 0 {
+            (self.notify)(&format!(
+                "{}: tombstones are skipped and counted as rejected, since the source has no deleted option",
+                self.address.label()
+            ));
+        }
+        self.skipped.update(|skipped| skipped + count);
+        self.uncounted.update(|uncounted| uncounted + count);
     }
 }
 
-impl Partition {
-    /// Adds a message as whole lines, or says what is wrong with it.
-    fn append(&self, value: &[u8], text: &mut Vec<u8>) -> Result<(), &'static str> {
-        let start = text.len();
-        if value.trim_ascii().is_empty() {
-            return Err("the message has no value");
-        } else if std::str::from_utf8(value).is_err() {
-            return Err("the message is not UTF-8");
+impl Drop for Topic {
+    fn drop(&mut self) {
+        if let skipped @ 1.. = self.skipped.get() {
+            (self.notify)(&format!(
+                "{}: {skipped} tombstone(s) were skipped",
+                self.address.label()
+            ));
         }
-        match self.topic.decoder.file.request.options.format {
-            // Outside its strings, a line end in JSON is a space.
-            Some(Format::Jsonl) => text.extend(
-                value.iter().map(|&byte| if matches!(byte, b'\n' | b'\r') { b' ' } else { byte }),
-            ),
-            _ => text.extend(value.strip_suffix(b"\n").unwrap_or(value)),
-        }
-        text.push(b'\n');
-        if self.growing.whole_rows(&text[start..]) < text.len() - start {
-            text.truncate(start);
-            return Err("a quote in the message is not closed");
-        }
-        Ok(())
-    }
-}
-
-impl Operator for Partition {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
-        let (topic, name) = (&self.topic, self.growing.table.name());
-        topic.ready()?;
-        // The offset of each line.
-        let (mut text, mut offsets, mut refused, mut count) =
-            (Vec::new(), Vec::new(), Rejected::default(), 0);
-        while !self.has_ended && text.len() + 64 * count < topic.decoder.part_size().text_bytes / 4
-        {
-            let message = match self.queue.poll(Duration::ZERO) {
-                None if self.caught_up.0 => {
-                    self.caught_up.1 = lock(&topic.extents).get(self.index).map_or(0, |own| own.1);
-                    break;
-                }
-                None => break,
-                Some(Ok(message)) => message,
-                Some(Err(KafkaError::PartitionEOF(_))) => {
-                    (self.has_ended, self.caught_up.0) =
-                        (topic.decoder.file.request.topic.is_bounded, true);
-                    continue;
-                }
-                Some(Err(cause))
-                    if cause.rdkafka_error_code() == Some(RDKafkaErrorCode::AutoOffsetReset) =>
-                {
-                    let error = Error::new(
-                        ErrorKind::Io,
-                        "the messages that come next are no longer in the topic",
-                    )
-                    .in_file(name);
-                    return Err(error.help(
-                        "keep them for longer, and start afresh with an empty --checkpoint folder",
-                    ));
-                }
-                Some(Err(cause @ KafkaError::MessageConsumptionFatal(_))) => {
-                    return Err(topic.address.error("read the topic", cause));
-                }
-                Some(Err(cause)) => {
-                    topic.consumer.context().report(&cause.to_string());
-                    break;
-                }
-            };
-            let (value, offset, start) =
-                (message.payload().unwrap_or_default(), message.offset(), text.len());
-            match self.append(value, &mut text) {
-                Ok(()) => offsets
-                    .extend(memchr::memchr_iter(b'\n', &text[start..]).map(|_| offset as u64)),
-                Err(reason) => {
-                    let error = Error::new(ErrorKind::Malformed, reason)
-                        .in_file(name)
-                        .at(Position::Offset(offset as u64));
-                    if !topic.decoder.sets_aside {
-                        return Err(topic.decoder.explain(error, &|own| own));
-                    }
-                    refused.add(error, String::from_utf8_lossy(value).into_owned())?;
-                }
-            }
-            topic.next[self.index].set(Some(offset + 1));
-            (count, self.caught_up.0) = (count + 1, false);
-        }
-        if count == 0 {
-            return Ok(if self.has_ended { Pulled::End } else { Pulled::Waiting });
-        }
-        cx.rejected.absorb(refused)?;
-        let renumber = |line: Position| {
-            Position::Offset(offsets.get(line.number() as usize).copied().unwrap_or_default())
-        };
-        let part =
-            self.growing.part(text, 0).map_err(|error| topic.decoder.explain(error, &renumber))?;
-        topic.decoder.read(&self.growing.table, part, &renumber)?.enter(cx)
-    }
-
-    fn inputs(&mut self) -> Vec<&mut Lane> {
-        Vec::new()
-    }
-
-    fn lag(&self) -> Option<u64> {
-        let (first, end) = *lock(&self.topic.extents).get(self.index)?;
-        Some(
-            (end - self.topic.next[self.index].get().unwrap_or(0).max(first).max(self.caught_up.1))
-                .max(0) as u64,
-        )
-    }
-
-    fn save(&mut self, saving: &mut Saving) -> Result<()> {
-        saving.numbers([self.topic.next[self.index].get().unwrap_or(-1), self.has_ended.into()]);
-        Ok(())
-    }
-
-    fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
-        let [next, has_ended] = restoring.numbers()?;
-        self.topic.next[self.index].set((next >= 0).then_some(next));
-        self.has_ended = has_ended != 0;
-        Ok(())
     }
 }

@@ -207,8 +207,11 @@ impl Binder<'_> {
             }
             check_types(&plan, declared)?;
         }
-        request.topic.key =
-            times.iter().filter(|_| request.is_topic()).flat_map(|own| own.key.clone()).collect();
+        if let Some(declared) = times.as_ref().filter(|_| request.is_topic()) {
+            request.topic.key.clone_from(&declared.key);
+            request.topic.deleted.clone_from(&declared.deleted);
+            request.topic.event.clone_from(&declared.event);
+        }
         let source = Source { name: name.to_owned(), request, times, is_undeclared: false };
         source.watermark(&plan).map(|_| source)
     }

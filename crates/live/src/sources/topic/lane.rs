@@ -1,0 +1,264 @@
+//! One partition of a topic, read as chunks of rows.
+//!
+//! Each partition has a small queue of its own in the client, which stops fetching while it is full.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Duration;
+
+use rdkafka::consumer::Consumer;
+use rdkafka::consumer::base_consumer::PartitionQueue;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::{Message, Offset};
+use thence_files::input::{Format, Growing};
+use thence_files::{Error, ErrorKind, Position, Result};
+use thence_sql::run::Rejected;
+
+use super::{Topic, tombstone};
+use crate::chunk::Chunk;
+use crate::kafka::Reporter;
+use crate::operators::{Cx, Lane, Operator, Pulled};
+use crate::state::{Restoring, Saving, misfit};
+
+/// So many batches are fetched ahead, so that a busy partition seldom waits for a look at its topic.
+const BATCHES_AHEAD: usize = 4;
+
+/// How far a partition has been read. It outlasts its lane when the query is planned again.
+pub struct Partition {
+    queue: PartitionQueue<Reporter>,
+    /// The offset after all that the job has taken, with any markers and aborted messages that follow.
+    pub next: i64,
+    pub is_assigned: bool,
+    pub has_ended: bool,
+    fetched: VecDeque<Batch>,
+}
+
+/// Messages that have been fetched, and that the job has not taken yet.
+#[derive(Default)]
+struct Batch {
+    /// The [look](super::watch) that must confirm them.
+    look: u64,
+    text: Vec<u8>,
+    /// The offset of each line.
+    offsets: Vec<u64>,
+    messages: usize,
+    rejected: Rejected,
+    skipped_tombstones: u64,
+    next: Option<i64>,
+    /// The end of a bounded partition, or what stops the job.
+    end: Option<Result<()>>,
+}
+
+impl Partition {
+    pub fn new(queue: PartitionQueue<Reporter>, next: i64) -> Self {
+        Self { queue, next, is_assigned: false, has_ended: false, fetched: VecDeque::new() }
+    }
+}
+
+pub struct TopicLane {
+    pub(super) partition: Rc<RefCell<Partition>>,
+    pub(super) topic: Rc<Topic>,
+    pub(super) index: usize,
+    pub(super) growing: Growing,
+}
+
+impl TopicLane {
+    /// Its source's place among the query's sources, and its partition.
+    pub fn id(&self) -> (usize, usize) {
+        (self.topic.source, self.index)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.partition.borrow().has_ended
+    }
+
+    /// Adds a message's value as whole lines.
+    fn append(&self, value: &[u8], text: &mut Vec<u8>) -> Result<()> {
+        let malformed = |reason| Err(Error::new(ErrorKind::Malformed, reason));
+        let start = text.len();
+        if value.trim_ascii().is_empty() {
+            return malformed("the message has no value");
+        } else if std::str::from_utf8(value).is_err() {
+            return malformed("the message is not UTF-8");
+        }
+        match self.topic.decoder.file.request.options.format {
+            // Outside its strings, a line end in JSON is a space.
+            Some(Format::Jsonl) => text.extend(
+                value.iter().map(|&byte| if matches!(byte, b'\n' | b'\r') { b' ' } else { byte }),
+            ),
+            _ => text.extend(value.strip_suffix(b"\n").unwrap_or(value)),
+        }
+        text.push(b'\n');
+        if self.growing.whole_rows(&text[start..]) < text.len() - start {
+            text.truncate(start);
+            return malformed("a quote in the message is not closed");
+        }
+        Ok(())
+    }
+
+    fn add(&self, message: &BorrowedMessage<'_>, batch: &mut Batch) -> Result<()> {
+        let decoder = &self.topic.decoder;
+        let request = &decoder.file.request;
+        let start = batch.text.len();
+        let added = match (message.payload(), &request.topic.deleted) {
+            (Some(value), _) => self.append(value, &mut batch.text),
+            (None, Some(deleted)) => tombstone::deletion(
+                request,
+                deleted,
+                message.key(),
+                message.timestamp().to_millis(),
+            )
+            .and_then(|row| self.append(row.as_bytes(), &mut batch.text)),
+            (None, None) if decoder.sets_aside => {
+                Err(Error::new(ErrorKind::Malformed, "the message is a tombstone"))
+            }
+            (None, None) => {
+                batch.skipped_tombstones += 1;
+                Ok(())
+            }
+        };
+        let offset = message.offset() as u64;
+        let lines = memchr::memchr_iter(b'\n', &batch.text[start..]);
+        batch.offsets.extend(lines.map(|_| offset));
+        batch.messages += 1;
+        batch.next = Some(message.offset() + 1);
+
+        let Err(error) = added else { return Ok(()) };
+        let error = error.in_file(self.growing.table.name()).at(Position::Offset(offset));
+        if !decoder.sets_aside {
+            return Err(decoder.explain(error, &|position| position));
+        }
+        let shown = message.payload().or(message.key()).unwrap_or_default();
+        batch.rejected.add(error, String::from_utf8_lossy(shown).into_owned())
+    }
+
+    /// Where the client has got to. It passes over markers and aborted messages without a word.
+    fn client_position(&self) -> Option<i64> {
+        let positions = self.topic.consumer.position().ok()?;
+        match positions.find_partition(&self.topic.address.topic, self.index as i32)?.offset() {
+            Offset::Offset(next) => Some(next),
+            _ => None,
+        }
+    }
+
+    fn expired(&self) -> Error {
+        Error::new(ErrorKind::Io, "the messages that come next are no longer in the topic")
+            .in_file(self.growing.table.name())
+            .help("keep them for longer, and start afresh with an empty --checkpoint folder")
+    }
+
+    /// What the client has ready, if anything.
+    fn fetch(&self, queue: &PartitionQueue<Reporter>) -> Option<Batch> {
+        let topic = &self.topic;
+        let most_bytes = topic.decoder.part_size().text_bytes / 4;
+        let mut batch = Batch::default();
+        while batch.end.is_none() && batch.text.len() + 64 * batch.messages < most_bytes {
+            match queue.poll(Duration::ZERO) {
+                None if batch.messages == 0 => break,
+                None => {
+                    batch.next = batch.next.max(self.client_position());
+                    break;
+                }
+                Some(Ok(message)) => batch.end = self.add(&message, &mut batch).err().map(Err),
+                Some(Err(KafkaError::PartitionEOF(_))) => {
+                    batch.next = batch.next.max(self.client_position());
+                    batch.end = topic.decoder.file.request.topic.is_bounded.then_some(Ok(()));
+                }
+                Some(Err(cause))
+                    if cause.rdkafka_error_code() == Some(RDKafkaErrorCode::AutoOffsetReset) =>
+                {
+                    batch.end = Some(Err(self.expired()));
+                }
+                Some(Err(cause @ KafkaError::MessageConsumptionFatal(_))) => {
+                    batch.end = Some(Err(topic.address.error("read the topic", cause)));
+                }
+                Some(Err(cause)) => {
+                    topic.consumer.context().report(&cause.to_string());
+                    break;
+                }
+            }
+        }
+        (batch.next.is_some() || batch.end.is_some())
+            .then(|| Batch { look: topic.watch.ask(), ..batch })
+    }
+}
+
+impl Operator for TopicLane {
+    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+        if self.has_ended() {
+            return Ok(Pulled::End);
+        }
+        let topic = &self.topic;
+        topic.serve()?;
+        let look = topic.checked_look()?;
+        let mut partition = self.partition.borrow_mut();
+        while partition.fetched.len() < BATCHES_AHEAD
+            && partition.fetched.back().is_none_or(|batch| batch.end.is_none())
+            && let Some(batch) = self.fetch(&partition.queue)
+        {
+            partition.fetched.push_back(batch);
+        }
+        // A new partition must have its lane before the others move the watermark on.
+        let has_all_lanes = look.description.partitions <= topic.count.get();
+        let is_confirmed = |batch: &mut Batch| has_all_lanes && batch.look <= look.number;
+        let Some(batch) = partition.fetched.pop_front_if(is_confirmed) else {
+            return Ok(Pulled::Waiting);
+        };
+        partition.has_ended = batch.end.transpose()?.is_some();
+        partition.next = partition.next.max(batch.next.unwrap_or(0));
+        topic.count_tombstones(batch.skipped_tombstones);
+        cx.rejected.absorb(batch.rejected)?;
+        if batch.text.is_empty() {
+            // Its offset has moved, which is news for the checkpoint.
+            return Ok(Pulled::Chunk(Chunk::new(Vec::new(), 0)));
+        }
+        let renumber = |line: Position| {
+            Position::Offset(batch.offsets.get(line.number() as usize).copied().unwrap_or_default())
+        };
+        let part = self.growing.part(batch.text, 0);
+        let part = part.map_err(|error| topic.decoder.explain(error, &renumber))?;
+        topic.decoder.read(&self.growing.table, part, &renumber)?.enter(cx)
+    }
+
+    fn inputs(&mut self) -> Vec<&mut Lane> {
+        Vec::new()
+    }
+
+    fn lag(&self) -> Option<u64> {
+        let (first, end) = self.topic.watch.extent(self.index)?;
+        Some((end - self.partition.borrow().next.max(first)).max(0) as u64)
+    }
+
+    fn save(&mut self, saving: &mut Saving) -> Result<()> {
+        let Partition { next, has_ended, .. } = *self.partition.borrow();
+        let [high, low] = self.topic.id.get().unwrap_or_default();
+        saving.numbers([next, has_ended.into(), high, low, self.topic.count.get() as i64]);
+        Ok(())
+    }
+
+    fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
+        let (next, has_ended) = match restoring.list()?[..] {
+            [next, has_ended, high, low, count] => {
+                self.topic.expect([high, low], count as usize)?;
+                (next, has_ended)
+            }
+            // Format 1 has no id, and no offset for a partition that has given nothing.
+            [next, has_ended] => (next, has_ended),
+            _ => return Err(misfit()),
+        };
+        let mut partition = self.partition.borrow_mut();
+        partition.has_ended = has_ended != 0;
+        if next >= 0 {
+            partition.next = next;
+        } else if partition.next > 0 {
+            (self.topic.notify)(&format!(
+                "{} now begins at offset {}, and the checkpoint does not say whether it did when the job began",
+                self.growing.table.name(),
+                partition.next
+            ));
+        }
+        Ok(())
+    }
+}
