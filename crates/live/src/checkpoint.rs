@@ -13,6 +13,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -98,7 +99,9 @@ fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 impl Folder {
-    pub fn open(path: &Path, temp_dir: &Path) -> Result<Self> {
+    /// A folder that `is_private` is made for its owner alone, since it holds rows of the input and
+    /// the output. Any other has the permissions of the database that it is in.
+    pub fn open(path: &Path, is_private: bool, temp_dir: &Path) -> Result<Self> {
         if is_remote(path) {
             let mirror = Mirror::open(path, Scratch::new(temp_dir)?)
                 .map_err(failed("open the checkpoint folder", path))?;
@@ -109,7 +112,9 @@ impl Folder {
             });
         }
         let open = || {
-            fs::create_dir_all(path)?;
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            let mode = if is_private { 0o700 } else { 0o777 };
+            fs::DirBuilder::new().recursive(true).mode(mode).create(path)?;
             sync_folder(path.parent().unwrap_or(path))?;
             File::create(path.join("lock"))
         };

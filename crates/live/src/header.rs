@@ -105,7 +105,8 @@ impl Header {
         self.report = before.report;
         self.last_message = before.last_message;
         self.written = before.written;
-        self.extras.is_last = before.extras.is_last;
+        self.extras =
+            Extras { has_legacy_types: self.extras.has_legacy_types, ..before.extras.clone() };
         // A file of late or bad rows that has another name begins empty.
         for side in (0..2).filter(|&side| before.sides[side] != self.sides[side]) {
             self.written[1 + side] = Written::default();

@@ -120,7 +120,7 @@ impl Job {
     }
 
     fn open(&mut self, path: &Path, session: &Session) -> Result<()> {
-        let folder = Folder::open(path, &session.resources().temp_dir)?;
+        let folder = Folder::open(path, self.key.is_none(), &session.resources().temp_dir)?;
         if let Some(mut saved) = folder.read(JOB)? {
             let [hash, name] = saved.texts()?.try_into().map_err(|_| misfit())?;
             let (paths, bytes) = (saved.texts()?, saved.batches()?.pop().ok_or_else(misfit)?);
@@ -236,6 +236,7 @@ impl Job {
         folder.settle()?;
         if let Some((next, topic)) = folder.read(NEXT)?.zip(topic) {
             let next = Saved::restore(next)?.header;
+            topic.check_id(&next.extras.topic_id)?;
             let is_committed = topic.has(next.last_message, &self.heads)?.ok_or_else(|| {
                 Error::new(
                     ErrorKind::Usage,
@@ -396,9 +397,13 @@ impl Job {
             return Err(plan_again("another process has run the job meanwhile"));
         }
         let job = name.as_deref().map(|name| (name, is_resuming));
-        let topic = Outputs::topic(&options.output, &schema, job, &self.heads)?;
+        let topic = Outputs::topic(&options.output, &schema, job, interval, &self.heads)?;
         if table.is_none() {
             saved = self.recover(topic.as_ref())?;
+        }
+        if let Some(Saved { header: before, .. }) = &saved {
+            found.topics.resume_with(&before.lanes)?;
+            topic.iter().try_for_each(|topic| topic.check_id(&before.extras.topic_id))?;
         }
         let inheritance = inheritance.unwrap_or(Inheritance::Whole);
         let waiting = saved.map(|saved| self.resume(saved, inheritance, &mut header, &mut root));
@@ -444,10 +449,7 @@ impl Job {
             notices: found.notices.into_iter().chain(notices).collect(),
         };
         let (folder, status) = (self.folder.as_mut(), options.status);
-        Run { root, outputs, cx, ear, folder, header, flushes, status }.finish(
-            &sql,
-            &self.heads,
-            interval,
-        )
+        Run { root, topics: found.topics, outputs, cx, ear, folder, header, flushes, status }
+            .finish(&sql, &self.heads, interval)
     }
 }

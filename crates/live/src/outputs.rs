@@ -53,10 +53,11 @@ impl Outputs {
         output: &Output,
         schema: &SchemaRef,
         job: Option<(&str, bool)>,
+        interval: std::time::Duration,
         heads: &Heads,
     ) -> Result<Option<TopicSink>> {
         let Output::Topic(url, format) = output else { return Ok(None) };
-        TopicSink::open((url, *format), schema, job, heads).map(Some)
+        TopicSink::open((url, *format), schema, job, interval, heads).map(Some)
     }
 
     /// `opened` is a topic or a table. `checkpoint` is its folder, and what is committed of each output.

@@ -14,7 +14,7 @@ use crate::header::Header;
 use crate::identity::START_AGAIN;
 use crate::operators::{Cx, Lane, Pulled, each};
 use crate::outputs::Outputs;
-use crate::sources::{Ear, Heads, cancelled};
+use crate::sources::{Ear, Heads, Topics, cancelled};
 
 /// A job with nothing to do looks up this often, for a signal or a time-out.
 const NAP: Duration = Duration::from_millis(20);
@@ -36,6 +36,7 @@ pub struct Report {
 
 pub struct Run<'j> {
     pub root: Lane,
+    pub topics: Topics,
     pub outputs: Outputs,
     pub cx: Cx,
     pub ear: Ear,
@@ -105,7 +106,7 @@ impl Run<'_> {
             let pulled =
                 if report.has_ended || is_stopped { Ok(Pulled::End) } else { self.root.pull(cx) };
             cx.rejected.absorb(sql.take_rejected())?;
-            report.rejected += self.outputs.set_aside(cx)?;
+            report.rejected += self.outputs.set_aside(cx)? + self.topics.take_skipped();
             (report.read, report.late) = (
                 report.read + std::mem::take(&mut cx.read),
                 report.late + std::mem::take(&mut cx.late),
@@ -157,7 +158,8 @@ impl Run<'_> {
                     folder.as_ref().is_some_and(|folder| interval.is_zero() || !folder.is_busy())
                 }
             };
-            if is_free && has_news && self.cx.now >= due {
+            let is_expiring = self.outputs.transaction().is_some_and(|topic| topic.is_expiring());
+            if is_expiring || (is_free && has_news && self.cx.now >= due) {
                 let started = Instant::now();
                 self.checkpoint()?;
                 self.publish(true)?;
@@ -196,6 +198,10 @@ impl Run<'_> {
         (self.header.written, files) = self.outputs.mark()?;
         self.header.last_message =
             self.outputs.transaction().map_or(Ok([0; 2]), |own| own.flush())?;
+        self.topics.count_lanes(&mut self.header.lanes);
+        if let Some(topic) = self.outputs.transaction() {
+            self.header.extras.topic_id = topic.id();
+        }
         let saving = self.header.save(self.folder.is_some().then_some(&mut self.root))?;
         let has_ended = self.header.report.has_ended;
         if let Some(table) = self.outputs.table() {

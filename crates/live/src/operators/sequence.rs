@@ -30,6 +30,10 @@ fn in_order(batches: &[RecordBatch]) -> Result<RecordBatch> {
 }
 
 impl Input {
+    fn new(lane: Lane) -> Self {
+        Self { lane, runs: Vec::new(), frontier: NO_WATERMARK, has_ended: false }
+    }
+
     /// Returns whether anything came.
     fn pull(&mut self, cx: &mut Cx) -> Result<bool> {
         let chunk = match self.lane.pull(cx)? {
@@ -56,9 +60,19 @@ impl Input {
 
 impl Sequence {
     pub fn lane(lanes: Vec<Lane>, keeps_peers: bool) -> Lane {
-        let input =
-            |lane| Input { lane, runs: Vec::new(), frontier: NO_WATERMARK, has_ended: false };
-        Box::new(Self { inputs: lanes.into_iter().map(input).collect(), keeps_peers })
+        Box::new(Self { inputs: lanes.into_iter().map(Input::new).collect(), keeps_peers })
+    }
+
+    pub fn insert(&mut self, index: usize, lane: Lane) {
+        self.inputs.insert(index, Input::new(lane));
+    }
+
+    pub fn remove(&mut self, index: usize) -> Lane {
+        self.inputs.remove(index).lane
+    }
+
+    pub fn holds_rows(&self) -> bool {
+        self.inputs.iter().any(|input| !input.runs.is_empty())
     }
 
     /// The rows that a saved one held, in order.

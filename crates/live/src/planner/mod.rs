@@ -6,6 +6,7 @@
 mod arrival;
 mod groups;
 mod joins;
+mod repartition;
 mod stream;
 mod times;
 
@@ -49,6 +50,7 @@ pub struct Found {
     /// The columns of every source, and the number of lanes that each has.
     pub columns: Vec<Field>,
     pub lanes: Vec<usize>,
+    pub topics: sources::Topics,
     pub notices: Vec<String>,
     pub inputs: Vec<Input>,
     /// Whether a result depends on rows before its own.
@@ -85,6 +87,11 @@ fn stepped(stream: Stream, plan: thence_sql::run::Piecewise) -> Stream {
 impl Planner<'_> {
     /// The last operator, and whether its rows may withdraw earlier ones.
     pub fn root(&mut self, plan: &LogicalPlan) -> Result<(Lane, bool)> {
+        let (root, retracts) = self.operators(plan)?;
+        Ok((self.following_partitions(root, plan), retracts))
+    }
+
+    fn operators(&mut self, plan: &LogicalPlan) -> Result<(Lane, bool)> {
         let mut stream = self.stream(plan)?;
         if stream.base.is_some() && !stream.shows_watermark {
             stream = stream.sorted(false);
@@ -230,15 +237,7 @@ impl Planner<'_> {
                 )
             },
             Flow::Topic => {
-                let (names, lanes) = sources::partitions(
-                    decoder,
-                    (self.heads, self.is_resuming),
-                    self.shard.as_mut(),
-                    &pool,
-                    self.bell,
-                )?
-                .into_iter()
-                .unzip();
+                let (names, lanes) = self.topic_lanes(decoder)?.into_iter().unzip();
                 Stream {
                     names,
                     lanes,

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use thence_files::input::{Growing, Located, Table, listed};
+use thence_files::input::{Growing, Located, ReadOptions, Table, listed};
 use thence_files::{Pool, Result};
 use thence_sql::run::lock;
 use thence_sql::{Flow, Opener, Request};
@@ -141,7 +141,8 @@ impl Heads {
                     }
                 } else if !is_text && let Ok(metadata) = fs::metadata(&located.path) {
                     let is_settled = Stamp::of_file(&metadata).is_older_than(SETTLED);
-                    let table = Table::of_located(&located, &request.options, pool);
+                    let options = ReadOptions { may_grow: true, ..request.options.clone() };
+                    let table = Table::of_located(&located, &options, pool);
                     if let Some(table) =
                         complete(table, is_settled && located.path.exists(), &bytes)?
                     {
@@ -169,13 +170,17 @@ impl Heads {
 
 impl Opener for Heads {
     fn open(&self, request: &Request, pool: &Pool) -> Result<Option<(Table, Flow)>> {
-        if !self.legacy_types.load(Ordering::Relaxed) {
-            return self.of_live(request, pool);
-        }
         let mut request = request.clone();
-        request.options.legacy_types = true;
+        request.options.legacy_types = self.legacy_types.load(Ordering::Relaxed);
+        // Such a job tells for itself what has become of its files.
+        request.options.may_grow = self.is_checkpointed.load(Ordering::Relaxed);
         let live = self.of_live(&request, pool)?;
-        if live.is_some() || matches!(&*request.path, "-" | "/dev/stdin") {
+        let is_ordinary = !request.options.legacy_types && !request.options.may_grow;
+        if live.is_some()
+            || is_ordinary
+            || request.upload.is_some()
+            || matches!(&*request.path, "-" | "/dev/stdin")
+        {
             return Ok(live);
         }
         Ok(Some((Table::open(Path::new(&request.path), &request.options, pool)?, Flow::Still)))

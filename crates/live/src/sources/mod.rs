@@ -24,7 +24,7 @@ pub use self::heads::Heads;
 pub use self::origin::{EXTRA_COLUMNS, Trace};
 pub use self::piped::piped;
 pub use self::replay::{computed, replayed, values_of_row};
-pub use self::topic::partitions;
+pub use self::topic::{TopicLane, Topics};
 
 /// How a source tells a waiting job that it has more.
 #[derive(Clone)]

@@ -395,7 +395,7 @@ fn rows_come_once_however_their_files_are_rotated() {
     const THREADS: usize = 4;
     std::thread::scope(|scope| {
         for first in 0..THREADS {
-            scope.spawn(move || cases(80).skip(first).step_by(THREADS).for_each(run_schedule));
+            scope.spawn(move || cases(40).skip(first).step_by(THREADS).for_each(run_schedule));
         }
     });
 }

@@ -231,6 +231,10 @@ impl Operator for TopicLane {
         Some((end - self.partition.borrow().next.max(first)).max(0) as u64)
     }
 
+    fn reopen(&mut self) -> bool {
+        std::mem::take(&mut self.partition.borrow_mut().has_ended)
+    }
+
     fn save(&mut self, saving: &mut Saving) -> Result<()> {
         let Partition { next, has_ended, .. } = *self.partition.borrow();
         let [high, low] = self.topic.id.get().unwrap_or_default();
