@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 from conftest import BINARY
-from running import Running, stream, text_of, until
+from running import Running, append, stream, text_of, until
+from serving import Server
 
 ROWS = "".join(f"{i - i * 7 % 3},{'xy'[i * i % 3]},{i * 37 % 11 / 4}\n" for i in range(100))
 
@@ -18,10 +19,12 @@ def test_a_checkpoint_goes_on(folder):
     shutil.copytree(folder, ".", dirs_exist_ok=True)
     before, whole = text_of("out.csv"), stream("-f", "job.sql", stdin=ROWS).stdout
     assert 1 < before.count("\n") < whole.count("\n")
-    # A job that began again would write over this.
-    Path("out.csv").write_text(before.upper())
+    if folder.name.startswith("checkpoint-1"):
+        # A job that began again would write over this. Later formats would refuse it.
+        before = before.upper()
+    Path("out.csv").write_text(before)
     stream("-f", "job.sql", "-o", "out.csv", "--checkpoint", "state", stdin=ROWS)
-    assert text_of("out.csv") == before.upper() + whole[len(before) :]
+    assert text_of("out.csv") == before + whole[len(before) :]
 
 
 JOB = """CREATE SOURCE a FROM 'a.csv' WITH (known = 't');
@@ -50,3 +53,27 @@ def test_a_database_answers_as_a_new_one_and_its_stream_goes_on(folder):
         with Running("--db", db, "--follow", JOB):
             until(lambda db=db: sql(db, "SELECT max(t) AS t FROM sums") == "t\n49\n")
     assert sql("db", QUERIES) == sql("new", QUERIES)
+
+
+@pytest.mark.parametrize("folder", sorted((Path(__file__).parent / "stored").glob("files-*")))
+def test_jobs_over_files_go_on(folder, thence):
+    """Each job had read `in`, which held 1 to 4. The pipeline was stored, and had not run."""
+    shutil.copytree(folder, ".", dirs_exist_ok=True)
+    append("in/c.csv", "5\n")
+    load = "--db", "db", "INSERT INTO t FROM 'in'"
+    stream("--db", "db", "INSERT INTO t FROM 'other.csv'")
+    if folder.name == "files-1":
+        assert "earlier release" in stream(*load[:2], f"{load[2]} WHERE id > 0", code=2).stderr
+    stream(*load)
+    stream(*load[:2], f"{load[2]} WHERE id > 0")
+    assert thence("sql", "--db", "db", "FROM t").split() == ["id", *"123495"]
+
+    Path("in/a.csv").rename("in/z.csv")
+    append("in/z.csv", "6\n")
+    with Running("--follow", "FROM 'in'", "--checkpoint", "state", "-o", "out.csv"):
+        until(lambda: len(text_of("out.csv").split()) > 6)
+    assert sorted(text_of("out.csv").split()) == [*"123456", "id"]
+
+    with Server("--allow-read", "late.csv") as server:
+        query = "SELECT late_rows = 1, last_error IS NOT NULL FROM system.pipelines"
+        until(lambda: server.sql(query)[0][0 if folder.name == "files-1" else 1])

@@ -225,7 +225,7 @@ def test_a_checkpoint_is_refused_if_it_is_another_jobs_or_damaged():
     for other in [script.replace("10", "20"), script.replace("'t'", "'t', max_diff = 1")]:
         assert "another query" in stream(other, *words, code=2).stderr
     saved = Path("state/state").read_bytes()
-    Path("state/state").write_bytes(saved.replace(b"checkpoint 1", b"checkpoint 9"))
+    Path("state/state").write_bytes(saved.replace(b"checkpoint 2", b"checkpoint 9"))
     assert "format version 9" in stream(script, *words, code=1).stderr
     Path("state/state").write_bytes(saved[:-1] + b"?")
     assert "damaged" in stream(script, *words, code=1).stderr

@@ -36,6 +36,9 @@ def test_a_pipeline_pauses_resumes_and_says_what_went_wrong():
             in server.refusal(f"CREATE PIPELINE p WITH (late = 'x') AS INSERT INTO sums {SUMS}")[2]
         )
         server.sql(f"CREATE PIPELINE p AS INSERT INTO sums {SUMS}")
+        assert "late = 'drop'" in until(lambda: status(server, "last_error")[0])
+        replace = "CREATE OR REPLACE PIPELINE p WITH (late = 'drop'{}) AS INSERT INTO sums " + SUMS
+        server.sql(replace.format(""))
         until(
             lambda: (
                 status(server, "state, rows_written, late_rows, watermark")
@@ -53,10 +56,8 @@ def test_a_pipeline_pauses_resumes_and_says_what_went_wrong():
         until(lambda: server.sql("FROM sums") == [(10, 1), (20, 2)])
 
         append("a.csv", "26,oops\n31,16\n")
-        assert "line 6" in until(lambda: status(server, "last_error")[0])
-        server.sql(
-            f"CREATE OR REPLACE PIPELINE p WITH (bad_rows = 'drop') AS INSERT INTO sums {SUMS}"
-        )
+        until(lambda: "line 6" in str(status(server, "last_error")))
+        server.sql(replace.format(", bad_rows = 'drop'"))
         until(lambda: status(server, "state, rejected_rows, rows_written") == ("running", 1, 3))
         assert server.sql("FROM sums") == [(10, 1), (20, 2), (30, 8)]
 
@@ -64,6 +65,41 @@ def test_a_pipeline_pauses_resumes_and_says_what_went_wrong():
         server.sql("PAUSE PIPELINE p; RESUME PIPELINE p")
         until(lambda: "has changed" in status(server, "last_error")[0])
         assert server.sql("DROP PIPELINE p; FROM system.pipelines") == []
+
+
+def test_a_pipeline_that_is_edited_or_renamed_goes_on_unless_it_is_to_start_again():
+    Path("a.csv").write_text("n\n1\n")
+    with Server("--allow-read", "a.csv") as server:
+
+        def holds(*numbers):
+            until(lambda: server.sql("FROM t") == [(number,) for number in numbers])
+
+        server.sql("CREATE TABLE t (n INT); CREATE PIPELINE p AS INSERT INTO t FROM 'a.csv'")
+        holds(1)
+        negated = "AS INSERT INTO t SELECT -n FROM 'a.csv'"
+        server.sql(f"CREATE OR REPLACE PIPELINE p {negated}")
+        append("a.csv", "2\n")
+        holds(1, -2)
+        assert "the pipeline p loads" in server.refusal(f"CREATE PIPELINE q {negated}")[2]
+        server.sql(f"DROP PIPELINE p; CREATE PIPELINE q {negated}")
+        append("a.csv", "3\n")
+        holds(1, -2, -3)
+
+        distinct = "AS INSERT INTO t SELECT DISTINCT n FROM 'a.csv'"
+        assert "cannot go on" in server.refusal(f"CREATE OR REPLACE PIPELINE q {distinct}")[2]
+        server.sql(f"CREATE OR REPLACE PIPELINE q WITH (checkpoint = 'again') {distinct}")
+        holds(1, -2, -3, 1, 2, 3)
+        server.sql("CREATE OR REPLACE TABLE t (n BIGINT)")
+        holds(1, 2, 3)
+
+
+def test_two_pipelines_may_load_one_file_into_one_table():
+    Path("a.csv").write_text("n\n1\n2\n")
+    with Server("--allow-read", "a.csv") as server:
+        server.sql("CREATE TABLE t (n INT)")
+        for n in 1, 2:
+            server.sql(f"CREATE PIPELINE p{n} AS INSERT INTO t FROM 'a.csv' WHERE n = {n}")
+            until(lambda n=n: server.sql("SELECT count(*), max(n) FROM t") == [(n, n)])
 
 
 def test_tables_are_sealed_moved_reloaded_and_expired(server):

@@ -163,6 +163,11 @@ impl Job {
         digest.iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
+    /// For a pipeline, a hash of its name and its own words.
+    fn definition(&self, statement: &Statement, target: &str) -> Option<String> {
+        statement.pipeline().map(|words| self.hash(&words, target))
+    }
+
     /// The word by which a pipeline has an identity of its own.
     fn label(&self) -> Option<&str> {
         self.options.pipeline.as_ref()?.checkpoint.as_deref()
@@ -180,16 +185,15 @@ impl Job {
             return self.take_key(key, &table, session);
         }
         let hash = self.hash(&session.describe(statement)?, &table.folder);
-        // Format 1 knows a pipeline by its name and its words.
-        let by_words = statement.pipeline().map(|words| key_of(&self.hash(&words, &table.folder)));
+        // A pipeline keeps its state when a view beneath it changes. In format 1 this is its key.
+        let definition = self.definition(statement, &table.folder);
         let manifest = table.snapshot()?;
-        let mut keys = by_words.into_iter().chain([key_of(&hash)]);
-        let key = match keys.find(|key| manifest.jobs.contains_key(key)) {
-            Some(key) => Some(key),
-            None => {
-                Earlier::all(&table)?.into_iter().find(|job| job.has_hash(&hash)).map(|job| job.key)
-            }
-        };
+        let mut keys = definition.iter().chain([&hash]).map(|hash| key_of(hash));
+        let mut key = keys.find(|key| manifest.jobs.contains_key(key));
+        if key.is_none() {
+            let mut earlier = Earlier::all(&table)?.into_iter();
+            key = earlier.find(|job| job.is(&hash, definition.as_deref())).map(|job| job.key);
+        }
         key.map_or(Ok(()), |key| self.take_key(key, &table, session))
     }
 
@@ -304,12 +308,19 @@ impl Job {
         }
     }
 
-    fn describe(&self, hash: String, table: Option<&TableSink>, found: &Found) -> Description {
+    fn describe(
+        &self,
+        statement: &Statement,
+        hash: String,
+        table: Option<&TableSink>,
+        found: &Found,
+    ) -> Description {
         let home = table.map(|table| resolved(Path::new(&table.table().label(""))));
         Description {
             hash,
             is_named: self.options.checkpoint.is_some() || self.label().is_some(),
             pipeline: self.options.pipeline.as_ref().map(|pipeline| pipeline.name.clone()),
+            definition: table.and_then(|table| self.definition(statement, &table.table().folder)),
             shard: self.options.shard.map(|share| (share.index, share.count)),
             is_stateless: !found.is_stateful,
             home: home.unwrap_or_default().to_string_lossy().into_owned(),
@@ -365,7 +376,7 @@ impl Job {
             lanes: found.lanes.clone(),
             types: found.columns.iter().map(spell).collect(),
             sides: sides.map(|file| file.as_ref().map_or(String::new(), known_as)),
-            job: self.describe(hash.clone(), table.as_ref(), &found),
+            job: self.describe(statement, hash.clone(), table.as_ref(), &found),
             ..Header::default()
         };
         header.extras.has_legacy_types = self.heads.legacy_types.load(Ordering::Relaxed);
@@ -413,8 +424,9 @@ impl Job {
         let feeds_itself =
             |table: &TableSink| found.inputs.iter().any(|input| input.reads_table(table.name()));
         let flushes = found.flushes || table.as_ref().is_some_and(feeds_itself);
-        let committed =
-            header.written.map(|written| Committed { written, is_all: header.extras.is_last });
+        let is_all = header.extras.is_last;
+        let job = name.as_ref().map(|name| crc32fast::hash(name.as_bytes()));
+        let committed = header.written.map(|written| Committed { written, is_all, job });
         let spools =
             self.folder.as_ref().map(|folder| folder.spools(header.lengths())).transpose()?;
         let results = table.map(|table| Results::Table(table.into()));

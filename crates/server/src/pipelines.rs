@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use thence_files::input::fold_name;
+use thence_files::input::{Extent, fold_name};
 use thence_files::output::{Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result, guard, lock};
 use thence_live::{Job, Options, Output, Pipeline, duration};
@@ -22,9 +22,17 @@ const TRIAL: Duration = Duration::from_secs(5);
 /// No pipeline waits longer than this between two tries.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
+/// What a pipeline's thread shares with the supervisor.
+#[derive(Clone, Default)]
+struct Control {
+    stop: Arc<AtomicBool>,
+    /// The folder of the table that it is writing to.
+    table: Arc<Mutex<Option<String>>>,
+}
+
 struct Worker {
     entry: Entry,
-    stop: Arc<AtomicBool>,
+    control: Control,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -159,7 +167,7 @@ pub fn check(server: &Server, statement: &Statement) -> Result<()> {
 fn attempt(
     server: &Server,
     (entry, statement): (&Entry, &Statement),
-    stop: &Arc<AtomicBool>,
+    control: &Control,
     status: &Arc<Mutex<Status>>,
 ) -> Result<bool> {
     let mut session =
@@ -175,7 +183,9 @@ fn attempt(
             lock(&status).error = Some(notice.to_owned());
         }
     };
-    Ok(Job::new(options, &mut session, stop.clone(), Arc::new(notify))?
+    let table = session.planner(Extent::Sample)?.target(statement)?;
+    *lock(&control.table) = table.map(|table| table.folder.clone());
+    Ok(Job::new(options, &mut session, control.stop.clone(), Arc::new(notify))?
         .run(&session, statement)?
         .has_ended)
 }
@@ -183,13 +193,14 @@ fn attempt(
 fn run(
     server: &Server,
     pipeline: (&Entry, &Statement),
-    stop: &Arc<AtomicBool>,
+    control: &Control,
     status: &Arc<Mutex<Status>>,
 ) {
+    let stop = &control.stop;
     let mut failures = 0;
     while !stop.load(Ordering::Relaxed) {
         let started = Instant::now();
-        let error = match guard(|| attempt(server, pipeline, stop, status)) {
+        let error = match guard(|| attempt(server, pipeline, control, status)) {
             Ok(true) => return lock(status).state = "ended",
             Err(error) if error.kind != ErrorKind::Cancelled => summary(&for_pipeline(error)),
             _ => return,
@@ -217,15 +228,23 @@ pub fn follow(server: &Arc<Server>) {
         stored => stored,
     };
     let wanted = |name: &str| stored.as_ref()?.entry(Object::Pipeline, name);
-    let stale: Vec<_> =
-        workers.extract_if(.., |name, own| wanted(name) != Some(&own.entry)).collect();
-    stale.iter().for_each(|own| own.1.stop.store(true, Ordering::Relaxed));
+    // One that is idle would not notice by itself that its table has been dropped or replaced.
+    let has_lost_table = |worker: &Worker| {
+        let mut tables = stored.iter().flat_map(|stored| stored.entries.all(Object::Table));
+        let folder = lock(&worker.control.table);
+        folder.as_ref().is_some_and(|folder| !tables.any(|table| table.folder == *folder))
+    };
+    let is_stale = |name: &String, worker: &mut Worker| {
+        wanted(name) != Some(&worker.entry) || has_lost_table(worker)
+    };
+    let stale: Vec<_> = workers.extract_if(.., is_stale).collect();
+    stale.iter().for_each(|own| own.1.control.stop.store(true, Ordering::Relaxed));
     stale.into_iter().filter_map(|own| own.1.thread).for_each(|own| _ = own.join());
     lock(statuses).retain(|name, _| wanted(name).is_some());
 
     let Some(stored) = &stored else { return };
     for entry in stored.entries.all(Object::Pipeline) {
-        let (name, stop) = (fold_name(&entry.name), Arc::<AtomicBool>::default());
+        let name = fold_name(&entry.name);
         let Some(statement) = stored
             .statement(Object::Pipeline, &name)
             .filter(|_| !workers.contains_key(&name))
@@ -239,12 +258,13 @@ pub fn follow(server: &Arc<Server>) {
             (status.state, status.lag) =
                 (if entry.is_paused { "paused" } else { "starting" }, None);
         }
-        let (own, flag) = (entry.clone(), stop.clone());
+        let control = Control::default();
+        let (own, shared) = (entry.clone(), control.clone());
         if let Ok(thread) = (!entry.is_paused)
-            .then(|| server.spawn(move |server| run(&server, (&own, &statement), &flag, &status)))
+            .then(|| server.spawn(move |server| run(&server, (&own, &statement), &shared, &status)))
             .transpose()
         {
-            workers.insert(name, Worker { entry: entry.clone(), stop, thread });
+            workers.insert(name, Worker { entry: entry.clone(), control, thread });
         }
     }
 }

@@ -53,7 +53,9 @@ pub struct Description {
     pub hash: String,
     /// Whether the user gave it a checkpoint, and so an identity, of its own.
     pub is_named: bool,
+    /// A pipeline's name, and a hash of that with its own words.
     pub pipeline: Option<String>,
+    pub definition: Option<String>,
     /// Its number, and how many there are.
     pub shard: Option<(usize, usize)>,
     /// Whether each of its results comes of one input row alone.
@@ -151,8 +153,10 @@ impl Earlier {
     }
 
     /// Whether it is this very job, under the key of one that it took over.
-    pub fn has_hash(&self, hash: &str) -> bool {
-        !self.job().is_named && self.job().hash == hash
+    pub fn is(&self, hash: &str, definition: Option<&str>) -> bool {
+        let job = self.job();
+        let is_same_pipeline = definition.is_some() && job.definition.as_deref() == definition;
+        !job.is_named && (job.hash == hash || is_same_pipeline)
     }
 
     fn job(&self) -> &Description {

@@ -85,7 +85,7 @@ impl Sink for Text {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.log.sync()
+        self.log.finish()
     }
 }
 

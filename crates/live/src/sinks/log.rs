@@ -5,10 +5,15 @@ use std::io::{self, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
 use thence_files::{Error, ErrorKind, Result};
 
 use crate::checkpoint::{ENVELOPE, sync_folder};
 use crate::identity::{Fingerprint, START_AGAIN, Stamp};
+
+/// An extended attribute in which a run leaves its job and the length that it wrote. By that, a job
+/// whose checkpoint has been put back from a copy knows the later rows for its own.
+const SIGNATURE: &str = "user.thence.written";
 
 #[derive(Clone, Copy)]
 pub struct Written {
@@ -29,6 +34,8 @@ pub struct Committed {
     pub written: Written,
     /// Whether the job is known to have written nothing after that.
     pub is_all: bool,
+    /// A checksum of the job's name, unless it has no checkpoint.
+    pub job: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,6 +50,7 @@ pub struct Log {
     file: Option<File>,
     path: PathBuf,
     purpose: Purpose,
+    job: Option<u32>,
     written: Fingerprint,
     /// The file as the job last left it. A pipe or a device has none, and is not checked.
     stamp: Option<Stamp>,
@@ -51,12 +59,12 @@ pub struct Log {
 impl Log {
     pub fn stdout() -> Self {
         let (path, written) = Default::default();
-        Self { file: None, path, purpose: Purpose::Output, written, stamp: None }
+        Self { file: None, path, purpose: Purpose::Output, job: None, written, stamp: None }
     }
 
     /// Cuts the file back to what is committed, once it has made sure that this is what it holds.
     pub fn open(path: &Path, purpose: Purpose, committed: Committed) -> Result<Self> {
-        let mut log = Self { path: path.to_owned(), purpose, ..Self::stdout() };
+        let mut log = Self { path: path.to_owned(), purpose, job: committed.job, ..Self::stdout() };
         let failed = log.failed("open the output");
         let length = committed.written.length;
         if length > 0 && !path.exists() {
@@ -67,12 +75,8 @@ impl Log {
         let metadata = file.metadata().map_err(&failed)?;
         if metadata.is_file() {
             log.written = log.verify(committed.written)?;
-            // The job writes whole lines, so part of one is only what a crash has left.
-            if committed.is_all
-                && length > 0
-                && metadata.len() > length
-                && log.ends_line(metadata.len())?
-            {
+            let has_grown = committed.is_all && length > 0 && metadata.len() > length;
+            if has_grown && log.has_foreign_end(metadata.len())? {
                 return Err(log.foreign("something else has added to it"));
             }
             file.set_len(length).and_then(|()| file.seek(SeekFrom::End(0))).map_err(&failed)?;
@@ -103,12 +107,23 @@ impl Log {
         error.in_file(&self.path.to_string_lossy())
     }
 
-    fn ends_line(&self, length: u64) -> Result<bool> {
+    fn signature(&self, length: u64) -> Option<String> {
+        self.job
+            .filter(|_| self.purpose == Purpose::Output)
+            .map(|job| format!("{job:08x} {length}"))
+    }
+
+    /// Whether a file of this length ends in whole lines that the job has not signed for. Part of
+    /// a line is no one's row.
+    fn has_foreign_end(&self, length: u64) -> Result<bool> {
+        let Some(signature) = self.signature(length) else { return Ok(false) };
+        let failed = self.failed("read the output");
+        let file = File::open(&self.path).map_err(&failed)?;
+        let mut found = [0; 32];
+        let count = fgetxattr(&file, SIGNATURE, &mut found[..]).unwrap_or(0);
         let mut last = [0];
-        let read =
-            File::open(&self.path).and_then(|file| file.read_exact_at(&mut last, length - 1));
-        read.map(|()| self.purpose == Purpose::Output && last == *b"\n")
-            .map_err(self.failed("read the output"))
+        file.read_exact_at(&mut last, length - 1).map_err(&failed)?;
+        Ok(last == *b"\n" && found[..count] != *signature.as_bytes())
     }
 
     /// Fails unless the file begins with these bytes.
@@ -181,10 +196,13 @@ impl Log {
         Ok((self.written(), file.transpose().map_err(self.failed("write the output"))?))
     }
 
-    pub fn sync(&mut self) -> Result<()> {
-        self.mark()?
-            .1
-            .map_or(Ok(()), |file| file.sync_data())
-            .map_err(self.failed("write the output"))
+    /// No more will be written in this run.
+    pub fn finish(&mut self) -> Result<()> {
+        let (written, Some(file)) = self.mark()? else { return Ok(()) };
+        if let Some(signature) = self.signature(written.length) {
+            // Where there are no such attributes, the later rows are refused as another's.
+            _ = fsetxattr(&file, SIGNATURE, signature.as_bytes(), XattrFlags::empty());
+        }
+        file.sync_data().map_err(self.failed("write the output"))
     }
 }
