@@ -183,6 +183,25 @@ def test_other_inputs_load_beside_each_other_and_not_twice():
     assert sql("FROM t") == [1, 1, 2]
 
 
+def test_a_job_that_has_written_nothing_starts_again_when_it_is_edited():
+    write("a.csv", 1, 2)
+    load("FROM 'a.csv' WHERE id > 9")
+    load("SELECT sum(id) FROM 'a.csv'")
+    assert sql("FROM t") == [3]
+
+
+def test_the_static_side_of_a_join_may_change_only_if_it_is_declared():
+    write("a.csv", 1, 2)
+    write("b.csv", 1)
+    job = "CREATE SOURCE b FROM 'b.csv' {}; INSERT INTO t FROM 'a.csv' JOIN b USING (id)"
+    stream("--db", "db", TABLE + job.format(""))
+    append("a.csv", "3\n")
+    append("b.csv", "2\n3\n")
+    assert "static = true" in stream("--db", "db", job.format(""), code=2).stderr
+    stream("--db", "db", job.format("WITH (static = true)"))
+    assert sql("FROM t") == [1, 3]
+
+
 def test_an_edit_keeps_the_rows_that_waited_for_the_watermark():
     write("a.csv", 1, 20)
     source = f"{TABLE} CREATE SOURCE a FROM 'a.csv' WITH (known = 'id', max_diff = 5);"

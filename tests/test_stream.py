@@ -1,6 +1,7 @@
 """`thence stream` as a process: pipes, growing files, late rows, signals and `kill -9`."""
 
 import gzip
+import itertools
 import json
 import os
 import pty
@@ -63,7 +64,9 @@ def test_an_idle_time_out_lets_rows_go_at_the_cost_of_late_ones():
         append("a.csv", "20\n")
         job.gives("t,v\n5,x\n7,x\n20,x\n")
         append("b.csv", "6,y\n")
-        append("a.csv", "30\n")
+        # The right side is read only while the left moves on.
+        times = itertools.count(30, 10)
+        until(lambda: append("a.csv", f"{next(times)}\n") or job.process.poll() is not None)
         job.says("a row is too late for an as-of join: its t is 6")
 
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use thence_files::{Error, ErrorKind, Result};
 
 use crate::chunk::Chunk;
-use crate::identity::succession::{Description, InputKind};
+use crate::identity::{Description, InputKind};
 use crate::operators::sequence::Sequence;
 use crate::operators::{Lane, each};
 use crate::run::Report;
@@ -187,7 +187,7 @@ impl Saved {
             Some(index) => saved[*index].iter().cloned().map(Some).collect(),
             None => vec![None],
         });
-        if job.inputs.iter().any(|input| input.kind == InputKind::Topic) {
+        if job.reads_topic() {
             // The root of such a job sheds the lanes of partitions that the state lacks.
             root.restore(&mut self.operators.last(0))?;
         }

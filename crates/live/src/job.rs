@@ -20,8 +20,8 @@ use thence_store::Table;
 use crate::checkpoint::{Folder, JOB, NEXT, STATE};
 use crate::chunk::Chunk;
 use crate::header::{Header, Saved};
-use crate::identity::succession::{Description, Earlier, Inheritance, Successor};
-use crate::identity::{now, resolved};
+use crate::identity::succession::{Earlier, Inheritance, Successor};
+use crate::identity::{Description, now, resolved};
 use crate::kafka::Address;
 use crate::operators::watermark::Idleness;
 use crate::operators::{Cx, Lane};
@@ -283,7 +283,11 @@ impl Job {
         header: &mut Header,
         root: &mut Lane,
     ) -> Result<Vec<Chunk>> {
+        if let Inheritance::Nothing = inheritance {
+            return Ok(Vec::new());
+        }
         let before = &saved.header;
+        header.job.check_lookups(&before.job)?;
         let is_first_format = saved.operators.version == Version::First;
         if before.types != header.types {
             if (is_first_format || before.extras.has_legacy_types)
@@ -303,8 +307,8 @@ impl Job {
         }
         header.go_on_from(before);
         match inheritance {
-            Inheritance::Whole => saved.restore_all(root).map(|()| Vec::new()),
             Inheritance::Sources(heirs) => saved.restore_sources(root, &header.job, &heirs),
+            _ => saved.restore_all(root).map(|()| Vec::new()),
         }
     }
 
@@ -325,6 +329,7 @@ impl Job {
             is_stateless: !found.is_stateful,
             home: home.unwrap_or_default().to_string_lossy().into_owned(),
             inputs: found.inputs.clone(),
+            lookups: found.lookups.clone(),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, StringArray};
+use arrow::array::{ArrayRef, AsArray, BinaryArray, Int64Array, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Int64Type};
 use datafusion_common::ScalarValue;
 use thence_files::{Error, ErrorKind, Result};
@@ -47,6 +47,12 @@ impl Saving {
 
     pub fn texts<T: AsRef<str>>(&mut self, texts: impl IntoIterator<Item = T>) {
         self.array(Arc::new(texts.into_iter().map(Some).collect::<StringArray>()));
+    }
+
+    /// For long lists that repeat themselves, and are saved whole at each checkpoint.
+    pub fn compressed(&mut self, bytes: &[u8]) {
+        let frame = zstd::bulk::compress(bytes, 1).expect("there is room for any bytes");
+        self.array(Arc::new(BinaryArray::from_iter_values([frame])));
     }
 
     pub fn batches(&mut self, batches: impl IntoIterator<Item = RecordBatch>) {
@@ -145,6 +151,12 @@ impl Restoring {
             .flatten()
             .map(str::to_owned)
             .collect())
+    }
+
+    pub fn compressed(&mut self) -> Result<Vec<u8>> {
+        let array = self.array(DataType::Binary)?;
+        let frame = array.as_binary::<i32>().iter().flatten().next().ok_or_else(misfit)?;
+        zstd::decode_all(frame).map_err(|_| misfit())
     }
 
     pub fn batches(&mut self) -> Result<Vec<RecordBatch>> {

@@ -125,6 +125,15 @@ impl Handle {
         self.file.is_some() && !self.content.is_compressed()
     }
 
+    /// An object's tag stands in for its bytes, which would otherwise be fetched twice.
+    pub fn fingerprint_of_all(&self) -> Result<Fingerprint> {
+        let fingerprint = match self.file.is_none() && self.stamp.changed != 0 {
+            true => Fingerprint::of(&self.stamp.changed.to_le_bytes()[..], u64::MAX),
+            false => Fingerprint::of(self.content.stream(0)?, u64::MAX),
+        };
+        fingerprint.map_err(|cause| Content::error(cause).in_file(&self.located.label()))
+    }
+
     /// The record as it stands for this file, if the file begins with what the record has read.
     pub fn verify(&mut self, record: &Record) -> Result<Option<Record>> {
         let mut stamp = self.refresh()?;

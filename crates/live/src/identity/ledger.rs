@@ -1,6 +1,8 @@
 //! Every file that one source has met, and how far each has been read.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -247,8 +249,13 @@ impl Ledger {
             Whereabouts::MovedOut(path) => [Some(&record.path), Some(path)],
             _ => [Some(&record.path), None],
         });
-        saving.texts(paths.flatten().map(|path| path.to_string_lossy()));
-        saving.numbers(self.records.iter().flat_map(|(id, record)| record.numbers(*id)));
+        let paths: Vec<_> = paths.flatten().map(|path| path.as_os_str().as_bytes()).collect();
+        saving.compressed(&paths.join(&0));
+        let mut numbers = Vec::new();
+        for (id, record) in &self.records {
+            numbers.extend_from_slice(record.numbers(*id).map(i64::to_le_bytes).as_flattened());
+        }
+        saving.compressed(&numbers);
         self.counted.iter().for_each(|taken| taken.save(saving));
     }
 
@@ -262,8 +269,11 @@ impl Ledger {
         }
         let [inode, born, is_counted] = restoring.numbers()?;
         let node = Node { inode: inode as u64, born };
-        let mut paths = restoring.texts()?.into_iter().map(PathBuf::from);
-        let numbers = restoring.list()?;
+        let paths = restoring.compressed()?;
+        let mut paths = paths.split(|&byte| byte == 0).map(|path| OsStr::from_bytes(path).into());
+        let numbers = restoring.compressed()?;
+        let numbers: Vec<_> =
+            numbers.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect();
         let records = numbers.as_chunks().0.iter().map(|row| Record::restore(row, &mut paths));
         Ok(Self {
             root: Root { path: path.into(), node, checkpoint: checkpoint.into() },

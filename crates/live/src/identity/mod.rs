@@ -17,6 +17,7 @@
 //! files that are there now. Rows that come from no file, such as a table's, are known by a
 //! [digest](RowDigest). [`succession`] says which earlier job has read the same inputs.
 
+mod description;
 mod digest;
 mod fingerprint;
 mod handle;
@@ -28,6 +29,7 @@ pub mod succession;
 
 use thence_files::{Error, ErrorKind};
 
+pub use self::description::{Description, Input, InputKind, Lookup};
 pub use self::digest::{RowDigest, Taken};
 pub use self::fingerprint::{Fingerprint, HEAD_BYTES};
 pub use self::handle::{Handle, Handles, Sighting, TAIL_BYTES, raced};

@@ -7,123 +7,20 @@
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
-use datafusion_common::tree_node::TreeNodeRecursion;
-use datafusion_expr::LogicalPlan;
 use foldhash::HashSet;
-use serde::{Deserialize, Serialize};
-use thence_files::input::{covers, fold_name};
-use thence_files::{Error, ErrorKind, Resources, Result};
-use thence_sql::tables::Snapshot;
-use thence_sql::{FileTable, Flow, Ours, Planner};
+use thence_files::input::covers;
+use thence_files::{Error, ErrorKind, Result};
+use thence_sql::Planner;
 use thence_store::Table;
 
 use super::search::relocated;
-use super::{Ledger, START_AGAIN, Sighting, first_format_marks, resolved};
+use super::{
+    Description, Input, InputKind, Ledger, START_AGAIN, Sighting, Taken, first_format_marks,
+    resolved,
+};
 use crate::header::Saved;
-use crate::kafka::Address;
 use crate::sources::{Decoder, sight, values_of_row};
 use crate::state::{Restoring, Version};
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum InputKind {
-    Files,
-    Topic,
-    /// A pipe or a frame, which only this process can read.
-    Private,
-    /// The rows of a batch query, such as a scan of a table.
-    Computed,
-}
-
-/// One of a job's sources. The static side of a join is not one.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Input {
-    pub kind: InputKind,
-    /// Its files, folders and patterns, [resolved].
-    paths: Vec<String>,
-    /// Its tables, its topic or its pipe.
-    names: Vec<String>,
-    #[serde(skip)]
-    files: Vec<FileTable>,
-}
-
-/// What a checkpoint says of its job.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Description {
-    /// Of the query, all that it uses, and its output.
-    pub hash: String,
-    /// Whether the user gave it a checkpoint, and so an identity, of its own.
-    pub is_named: bool,
-    /// A pipeline's name, and a hash of that with its own words.
-    pub pipeline: Option<String>,
-    pub definition: Option<String>,
-    /// Its number, and how many there are.
-    pub shard: Option<(usize, usize)>,
-    /// Whether each of its results comes of one input row alone.
-    pub is_stateless: bool,
-    /// The table's folder, [resolved].
-    pub home: String,
-    pub inputs: Vec<Input>,
-}
-
-impl Input {
-    pub fn of_scan(file: &FileTable, resources: &Resources) -> Result<Self> {
-        let mut input = Self::empty(InputKind::Files);
-        input.kind = input.add(file, resources)?;
-        Ok(input)
-    }
-
-    pub fn of_plan(plan: &LogicalPlan, resources: &Resources) -> Result<Self> {
-        let (mut input, mut files) = (Self::empty(InputKind::Computed), Vec::new());
-        let visit = |node: &LogicalPlan| {
-            if let LogicalPlan::TableScan(scan) = node {
-                files.extend(FileTable::of(scan).cloned());
-                let table = Snapshot::of(scan).map(|table| &table.manifest.definition.name);
-                input.names.extend(table.map(|name| Self::table_name(name)));
-            }
-            Ok(TreeNodeRecursion::Continue)
-        };
-        plan.apply_with_subqueries(visit).ours()?;
-        files.iter().try_for_each(|file| input.add(file, resources).map(drop))?;
-        Ok(input)
-    }
-
-    fn empty(kind: InputKind) -> Self {
-        Self { kind, paths: Vec::new(), names: Vec::new(), files: Vec::new() }
-    }
-
-    fn table_name(name: &str) -> String {
-        format!("table {}", fold_name(name))
-    }
-
-    fn add(&mut self, file: &FileTable, resources: &Resources) -> Result<InputKind> {
-        let request = &file.request;
-        let is_private = file.flow == Flow::Pipe
-            || request.frame.is_some()
-            || request.upload.is_some()
-            || matches!(&*request.path, "-" | "/dev/stdin");
-        if file.flow == Flow::Topic {
-            self.names.push(format!("topic {}", Address::parse(&request.path)?.topic));
-            Ok(InputKind::Topic)
-        } else if is_private {
-            self.names.push(file.table.name().to_owned());
-            Ok(InputKind::Private)
-        } else {
-            let path = resolved(&resources.place(Path::new(&request.path)));
-            self.paths.push(path.to_string_lossy().into_owned());
-            self.files.push(file.clone());
-            Ok(InputKind::Files)
-        }
-    }
-
-    pub fn reads_table(&self, name: &str) -> bool {
-        self.names.contains(&Self::table_name(name))
-    }
-
-    pub fn label(&self) -> String {
-        let files = self.files.iter().map(|file| &file.request.path);
-        self.names.iter().chain(files).next().map_or("the query's input", |name| name).to_owned()
-    }
-}
 
 /// A stream that has committed to the table.
 pub struct Earlier {
@@ -167,6 +64,8 @@ impl Earlier {
 /// How much of a saved state a job can go on from.
 pub enum Inheritance {
     Whole,
+    /// The table has no row of the saved job, so there is nothing to go on from.
+    Nothing,
     /// Only how far the sources were read. Each input has that of a saved one, or is new.
     Sources(Vec<Option<usize>>),
 }
@@ -239,7 +138,7 @@ impl<'s> Successor<'s> {
 
     fn overlaps(&self, saved: &Saved) -> Result<bool> {
         if saved.operators.version == Version::First {
-            return self.may_overlap_first_format(saved);
+            return Ok(saved.header.report.written > 0 && self.may_overlap_first_format(saved)?);
         }
         let (other, sources) = (&saved.header.job, saved.sources()?);
         for input in 0..self.job.inputs.len() {
@@ -280,7 +179,7 @@ impl<'s> Successor<'s> {
                 marks.iter().map(|(path, _)| resolved(Path::new(path))).collect();
             return Ok(self.sightings(0)?.iter().any(|file| paths.contains(&file.path)));
         }
-        let Ok(taken) = super::Taken::restore(&mut source) else { return Ok(false) };
+        let Ok(taken) = Taken::restore(&mut source) else { return Ok(false) };
         let Some(last) = taken.last else { return Ok(false) };
         let Ok(last) = serde_json::from_str::<Vec<String>>(&last) else { return Ok(true) };
         let (pool, columns) = (self.sql.pool(), (0..file.schema.fields().len()).collect());
@@ -344,6 +243,8 @@ impl<'s> Successor<'s> {
             return Err(refusal(message, "drop that pipeline to go on from where it is"));
         } else if other.hash == self.job.hash {
             return Ok(Inheritance::Whole);
+        } else if saved.header.report.written == 0 && !self.job.reads_topic() {
+            return Ok(Inheritance::Nothing);
         }
         let edited = |reason: &str| {
             let message = format!(
@@ -396,8 +297,7 @@ impl<'s> Successor<'s> {
         }
         // A topic's partitions are kept by its place among the sources.
         let keeps_order = heirs.iter().copied().eq((0..other.inputs.len()).map(Some));
-        let has_topic = inputs.iter().any(|input| input.kind == InputKind::Topic);
         let is_complete = heirs.iter().flatten().count() == other.inputs.len();
-        Ok((is_complete && (keeps_order || !has_topic)).then_some(heirs))
+        Ok((is_complete && (keeps_order || !self.job.reads_topic())).then_some(heirs))
     }
 }

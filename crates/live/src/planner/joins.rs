@@ -13,6 +13,7 @@ use thence_sql::plan::AsOf;
 
 use super::stream::Stream;
 use super::{Planner, file_of, has, is_live, is_marked, stepped};
+use crate::identity::Lookup;
 use crate::operators::asof;
 use crate::operators::best::Best;
 use crate::operators::history::History;
@@ -44,6 +45,11 @@ impl Planner<'_> {
     /// A stream's rows, each with what a static table has for it.
     fn looked_up(&mut self, plan: &LogicalPlan, left: &LogicalPlan) -> Result<Stream> {
         let (stream, piecewise) = (self.stream(left)?, self.sql.piecewise(plan, &[left], true)?);
+        if self.heads.is_checkpointed.load(Ordering::Relaxed) && !self.heads.follows {
+            self.found
+                .lookups
+                .extend(Lookup::all_in(plan.inputs()[1], &self.sql.pool().resources)?);
+        }
         let before = self.found.fan_out.load(Ordering::Relaxed).max(1);
         self.found.fan_out.store(before.saturating_mul(piecewise.fan_out()), Ordering::Relaxed);
         Ok(stepped(stream, piecewise))

@@ -25,7 +25,7 @@ use thence_sql::{FileTable, Flow, Ours};
 use self::stream::{Stream, refusal};
 use self::times::Timed;
 pub use self::times::{Base, Floor};
-use crate::identity::succession::{Input, InputKind};
+use crate::identity::{Input, InputKind, Lookup};
 use crate::operators::Lane;
 use crate::operators::gather::Gather;
 use crate::operators::rowwise::{Limit, Map};
@@ -53,6 +53,7 @@ pub struct Found {
     pub topics: sources::Topics,
     pub notices: Vec<String>,
     pub inputs: Vec<Input>,
+    pub lookups: Vec<Lookup>,
     /// Whether a result depends on rows before its own.
     pub is_stateful: bool,
     /// Whether the end of the input brings out results that later rows would have changed.

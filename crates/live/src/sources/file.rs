@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use thence_files::input::{Content, Growing, Member, Slice};
+use thence_files::input::{Growing, Member, Slice};
 use thence_files::{Pool, Result};
 
 use super::decoder::{Decoded, Decoder};
@@ -13,7 +13,7 @@ use super::inlet::{Bookmark, Outlet};
 use super::lines::{Cutter, Lines, Offset};
 use super::replay::Replay;
 use crate::chunk::Chunk;
-use crate::identity::{Changes, FileId, Fingerprint, Handle, Ledger, Record, changed, raced};
+use crate::identity::{Changes, FileId, Handle, Ledger, Record, changed, raced};
 use crate::state::{Restoring, Saving};
 
 /// A file that has not changed for this long is not in the middle of being written.
@@ -262,7 +262,7 @@ impl<'r> FileReader<'r> {
                 opened.members().next().expect("it is one file")
             }
         };
-        let end = Offset { fingerprint: fingerprint_of_all(handle)?, line: 0 };
+        let end = Offset { fingerprint: handle.fingerprint_of_all()?, line: 0 };
         let columns: Vec<usize> = decoder.places(member.table).into_iter().flatten().collect();
         let decode = |slice: Slice<'_>| decoder.read(member.table, slice.load()?, &|at| at);
         let mut tally = Tally::default();
@@ -270,14 +270,4 @@ impl<'r> FileReader<'r> {
         pool.for_each(slices, decode, |decoded| self.take(id, &mut tally, decoded, end))?;
         self.finish(id, &tally, end, true).map(|()| Progress::Drained)
     }
-}
-
-/// An object's tag stands in for its bytes, which would otherwise be fetched twice.
-pub fn fingerprint_of_all(handle: &Handle) -> Result<Fingerprint> {
-    let stamp = handle.stamp;
-    let fingerprint = match !stamp.node.is_known() && stamp.changed != 0 {
-        true => Fingerprint::of(&stamp.changed.to_le_bytes()[..], u64::MAX),
-        false => Fingerprint::of(handle.content.stream(0)?, u64::MAX),
-    };
-    fingerprint.map_err(|cause| Content::error(cause).in_file(&handle.located.label()))
 }

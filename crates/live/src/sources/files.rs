@@ -16,7 +16,7 @@ use thence_files::{Error, ErrorKind, Pool, Resources, Result, lock};
 use thence_sql::{FileTable, Flow};
 
 use super::decoder::Decoder;
-use super::file::{FileReader, KEPT_HEAD_BYTES, Progress, SETTLED, Terms, fingerprint_of_all};
+use super::file::{FileReader, KEPT_HEAD_BYTES, Progress, SETTLED, Terms};
 use super::heads::Heads;
 use super::inlet;
 use super::{Bell, cancelled};
@@ -92,18 +92,23 @@ impl<'f> Files<'f> {
             let here = std::env::current_dir().unwrap_or_default();
             path.strip_prefix(here).unwrap_or(path).to_string_lossy().into_owned()
         };
-        let refusal = |message: &str, name: &str| {
+        let refusal = |message: &str, name: &str, condition: &str| {
             Err(Error::new(ErrorKind::Usage, message).in_file(name).help(format!(
-                "if all its rows are new, pass --replaced read; otherwise put it back as it was, or {START_AGAIN}"
+                "{condition}, pass --replaced read; otherwise put it back as it was, or {START_AGAIN}"
             )))
         };
         if !heads.rereads_replaced {
+            let if_new = "if all its rows are new";
             if let Some(id) = matched.replaced.first() {
                 let message = "this file has changed since its rows were taken: it has been replaced or cut short";
-                return refusal(message, &label(id));
+                return refusal(message, &label(id), if_new);
             } else if let Some(path) = matched.repeated.first() {
                 let message = "this file has been replaced by one that begins with all the same rows, and the first still exists";
-                return refusal(message, &path.to_string_lossy());
+                return refusal(message, &path.to_string_lossy(), if_new);
+            } else if let Some(id) = matched.lost.first() {
+                let message =
+                    "the input has changed: this file has gone before it was read to its end";
+                return refusal(message, &label(id), "to go on without it");
             }
         }
         for name in matched.replaced.iter().map(label) {
@@ -165,7 +170,7 @@ impl<'f> Files<'f> {
                     Some((id, cut))
                         if matched.replaced.contains(&id) && cut.path != record.path =>
                     {
-                        record.fingerprint = fingerprint_of_all(&sighting.open()?)?;
+                        record.fingerprint = sighting.open()?.fingerprint_of_all()?;
                         (record.rows, record.is_drained, record.was_renamed) =
                             (cut.rows, true, true);
                     }

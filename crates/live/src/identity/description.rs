@@ -1,0 +1,157 @@
+//! What a checkpoint says of its job: its hash, its kind, and where its inputs are.
+
+use std::path::Path;
+
+use datafusion_common::tree_node::TreeNodeRecursion;
+use datafusion_expr::LogicalPlan;
+use serde::{Deserialize, Serialize};
+use thence_files::input::fold_name;
+use thence_files::{Error, ErrorKind, Resources, Result};
+use thence_sql::tables::Snapshot;
+use thence_sql::{FileTable, Flow, Ours};
+
+use super::{START_AGAIN, resolved};
+use crate::kafka::Address;
+use crate::sources::sight;
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum InputKind {
+    Files,
+    Topic,
+    /// A pipe or a frame, which only this process can read.
+    Private,
+    /// The rows of a batch query, such as a scan of a table.
+    Computed,
+}
+
+/// One of a job's sources. The static side of a join is not one.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Input {
+    pub kind: InputKind,
+    /// Its files, folders and patterns, [resolved].
+    pub(super) paths: Vec<String>,
+    /// Its tables, its topic or its pipe.
+    pub(super) names: Vec<String>,
+    #[serde(skip)]
+    pub(super) files: Vec<FileTable>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Description {
+    /// Of the query, all that it uses, and its output.
+    pub hash: String,
+    /// Whether the user gave it a checkpoint, and so an identity, of its own.
+    pub is_named: bool,
+    /// A pipeline's name, and a hash of that with its own words.
+    pub pipeline: Option<String>,
+    pub definition: Option<String>,
+    /// Its number, and how many there are.
+    pub shard: Option<(usize, usize)>,
+    /// Whether each of its results comes of one input row alone.
+    pub is_stateless: bool,
+    /// The table's folder, [resolved].
+    pub home: String,
+    pub inputs: Vec<Input>,
+    pub lookups: Vec<Lookup>,
+}
+
+/// A file on the static side of a join that nobody has declared static. Its new rows would belong
+/// with rows of the other side that have passed.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Lookup {
+    name: String,
+    sum: u32,
+}
+
+impl Lookup {
+    pub fn all_in(side: &LogicalPlan, resources: &Resources) -> Result<Vec<Self>> {
+        let lookup = |file: &FileTable| {
+            let mut sum = crc32fast::Hasher::new();
+            for sighting in sight(file, resources)? {
+                sum.update(&sighting.open()?.fingerprint_of_all()?.sum.unwrap_or(0).to_le_bytes());
+            }
+            Ok(Self { name: file.request.path.clone(), sum: sum.finalize() })
+        };
+        let files = Input::of_plan(side, resources)?.files;
+        files.iter().filter(|file| !file.request.is_static).map(lookup).collect()
+    }
+}
+
+impl Description {
+    pub fn reads_topic(&self) -> bool {
+        self.inputs.iter().any(|input| input.kind == InputKind::Topic)
+    }
+
+    /// Fails if a file that it looks rows up in has changed since the run that `before` describes.
+    pub fn check_lookups(&self, before: &Self) -> Result<()> {
+        let has_changed = |now: &&Lookup| {
+            before.lookups.iter().any(|then| then.name == now.name) && !before.lookups.contains(now)
+        };
+        let Some(lookup) = self.lookups.iter().find(has_changed) else { return Ok(()) };
+        let message =
+            "this side of a join has changed since the rows of the other were joined to it";
+        Err(Error::new(ErrorKind::Usage, message).in_file(&lookup.name).help(format!(
+            "to join it only to new rows, declare it with CREATE SOURCE … WITH (static = true); or {START_AGAIN}"
+        )))
+    }
+}
+
+impl Input {
+    pub fn of_scan(file: &FileTable, resources: &Resources) -> Result<Self> {
+        let mut input = Self::empty(InputKind::Files);
+        input.kind = input.add(file, resources)?;
+        Ok(input)
+    }
+
+    pub fn of_plan(plan: &LogicalPlan, resources: &Resources) -> Result<Self> {
+        let (mut input, mut files) = (Self::empty(InputKind::Computed), Vec::new());
+        let visit = |node: &LogicalPlan| {
+            if let LogicalPlan::TableScan(scan) = node {
+                files.extend(FileTable::of(scan).cloned());
+                let table = Snapshot::of(scan).map(|table| &table.manifest.definition.name);
+                input.names.extend(table.map(|name| Self::table_name(name)));
+            }
+            Ok(TreeNodeRecursion::Continue)
+        };
+        plan.apply_with_subqueries(visit).ours()?;
+        files.iter().try_for_each(|file| input.add(file, resources).map(drop))?;
+        Ok(input)
+    }
+
+    fn empty(kind: InputKind) -> Self {
+        Self { kind, paths: Vec::new(), names: Vec::new(), files: Vec::new() }
+    }
+
+    fn table_name(name: &str) -> String {
+        format!("table {}", fold_name(name))
+    }
+
+    fn add(&mut self, file: &FileTable, resources: &Resources) -> Result<InputKind> {
+        let request = &file.request;
+        let is_private = file.flow == Flow::Pipe
+            || request.frame.is_some()
+            || request.upload.is_some()
+            || matches!(&*request.path, "-" | "/dev/stdin");
+        if file.flow == Flow::Topic {
+            self.names.push(format!("topic {}", Address::parse(&request.path)?.topic));
+            Ok(InputKind::Topic)
+        } else if is_private {
+            self.names.push(file.table.name().to_owned());
+            Ok(InputKind::Private)
+        } else {
+            let path = resolved(&resources.place(Path::new(&request.path)));
+            self.paths.push(path.to_string_lossy().into_owned());
+            self.files.push(file.clone());
+            Ok(InputKind::Files)
+        }
+    }
+
+    pub fn reads_table(&self, name: &str) -> bool {
+        self.names.contains(&Self::table_name(name))
+    }
+
+    pub fn label(&self) -> String {
+        let files = self.files.iter().map(|file| &file.request.path);
+        self.names.iter().chain(files).next().map_or("the query's input", |name| name).to_owned()
+    }
+}
