@@ -55,7 +55,11 @@ impl ClientContext for Deliveries {
     fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.reporter.error(error, reason);
+        // Nothing tries again after these. They come back from the call that they fail.
+        use RDKafkaErrorCode::{Fatal, InvalidTransactionTimeout};
+        if !matches!(error.rdkafka_error_code(), Some(Fatal | InvalidTransactionTimeout)) {
+            self.reporter.error(error, reason);
+        }
     }
 }
 
