@@ -27,7 +27,7 @@ pub fn run(arguments: Join) -> Result<()> {
     if let Some(preview) = &report.preview {
         print(table::render(preview).as_bytes())?;
     }
-    if quiet {
+    if quiet || thence_files::output::reader_has_gone() {
         return Ok(());
     }
     if options.direction != Direction::Backward {

@@ -7,6 +7,7 @@
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tempfile::{Builder, SpooledTempFile, TempPath};
@@ -19,6 +20,13 @@ use crate::{Error, Result};
 
 /// The temporary files and folders that have a name. Holding the lock also keeps any from being renamed.
 static NAMED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+static READER_HAS_GONE: AtomicBool = AtomicBool::new(false);
+
+/// Whether the reader of a pipe has left before the end of some output, which is no error.
+pub fn reader_has_gone() -> bool {
+    READER_HAS_GONE.load(Ordering::Relaxed)
+}
 
 fn named() -> MutexGuard<'static, Vec<PathBuf>> {
     NAMED.lock().unwrap_or_else(PoisonError::into_inner)
@@ -199,7 +207,10 @@ impl Destination {
                 };
                 match release() {
                     // The reader has had all that it wants, and the job has done all its work.
-                    Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+                    Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {
+                        READER_HAS_GONE.store(true, Ordering::Relaxed);
+                        Ok(())
+                    }
                     result => result.map_err(|cause| Error::io("write the output", cause)),
                 }
             }

@@ -26,7 +26,7 @@ pub use block::{Block, Columns, Lines, Palette};
 pub use cells::to_text;
 pub use checksums::zstd_frame;
 pub(crate) use delimited::push_cell;
-pub use destination::{Scratch, abandon_outputs};
+pub use destination::{Scratch, abandon_outputs, reader_has_gone};
 pub use digits::push_time;
 pub use once::Once;
 pub use options::{Compression, OutputColumn, OutputFormat, Receiver, Target, WriteOptions};
