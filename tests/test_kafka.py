@@ -436,13 +436,34 @@ def test_rows_are_committed_before_their_transaction_times_out():
         until(lambda: committed(out) == ['{"t":1}'])
 
 
-def test_an_output_topic_that_is_made_again_stops_the_job():
+def test_an_output_topic_that_is_made_again_stops_a_job_that_runs_or_resumes():
     name, out = topic(), topic()
+    words = source("a", name) + "FROM a", "--checkpoint", "c", "-o", f"kafka://{BROKER}/{out}"
     put(name, at(0, 1))
-    with Running(
-        source("a", name) + "FROM a", "--checkpoint", "c", "-o", f"kafka://{BROKER}/{out}"
-    ) as job:
+    with Running(*words) as job:
         until(lambda: committed(out))
         make_again(out)
         put(name, at(0, 2))
         job.says("made again")
+    assert "made again" in stream(*words, code=2).stderr
+
+
+@pytest.mark.parametrize("shards", [[()], [("--shard", "0/2"), ("--shard", "1/2")]])
+def test_a_bounded_load_takes_what_is_new_though_it_is_edited_and_the_topic_grows(thence, shards):
+    name = topic(2)
+    thence("sql", "--db", "db", "CREATE TABLE loaded (t BIGINT)")
+
+    def load(value):
+        script = source("a", name, ", bounded") + f"INSERT INTO loaded SELECT {value} FROM a"
+        for shard in shards:
+            stream(script, "--db", "db", *shard)
+        return thence("sql", "--db", "db", "FROM loaded ORDER BY t").split()[1:]
+
+    put(name, at(0, 1) + at(1, 2))
+    assert load("t") == load("t") == ["1", "2"]
+    grow(name, 3)
+    put(name, at(1, 3) + at(2, 4))
+    assert load("t") == ["1", "2", "3", "4"]
+    grow(name, 4)
+    put(name, at(0, 5) + at(3, 6))
+    assert load("t * 10") == ["1", "2", "3", "4", "50", "60"]

@@ -22,6 +22,7 @@ use thence_sql::run::lock;
 
 use super::Sink;
 use super::file::{block, columns_of};
+use crate::identity::START_AGAIN;
 use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, READS, Reporter, describe};
 use crate::sources::{Heads, cancelled};
 
@@ -209,9 +210,7 @@ impl TopicSink {
         }
         let message =
             "the topic has been deleted and made again, and has lost the rows that the job wrote";
-        Err(Error::new(ErrorKind::Usage, message)
-            .in_file(&self.address.label())
-            .help("start afresh with an empty --checkpoint folder"))
+        Err(Error::new(ErrorKind::Usage, message).in_file(&self.address.label()).help(START_AGAIN))
     }
 
     /// Tries until the broker answers. If a transaction is lost, the job goes back to its checkpoint.

@@ -23,6 +23,7 @@ pub use self::lane::TopicLane;
 use self::watch::{Look, Watch};
 use super::decoder::Decoder;
 use super::{Bell, Heads, Notify, cancelled};
+use crate::identity::START_AGAIN;
 use crate::kafka::{ATTEMPT, Address, Description, FIRST_WAIT, READS, Reporter, TopicId, describe};
 use crate::operators::Lane;
 use crate::shard::Shard;
@@ -34,9 +35,6 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("fetch.queue.backoff.ms", "5"),
     ("fetch.wait.max.ms", "20"),
 ];
-
-const START_AFRESH: &str =
-    "start afresh with an empty --checkpoint folder, or a pipeline of another name";
 
 /// The topics that a job reads. Its clones share them.
 #[derive(Clone, Default)]
@@ -266,7 +264,7 @@ impl Topic {
         if look.is_deleted {
             return Err(Error::new(ErrorKind::Io, "the topic has been deleted")
                 .in_file(&self.address.label())
-                .help(format!("create it, and {START_AFRESH}")));
+                .help(format!("create it, and {START_AGAIN}")));
         }
         match (self.id.get(), look.description.id) {
             (Some(ours), Some(found)) if ours != found => return Err(self.made_again()),
@@ -286,7 +284,7 @@ impl Topic {
         let message = "the topic has been deleted and made again, so messages may have gone unread";
         Error::new(ErrorKind::Usage, message)
             .in_file(&self.address.label())
-            .help(format!("to read the new topic, {START_AFRESH}"))
+            .help(format!("to read the new topic, {START_AGAIN}"))
     }
 
     fn check_keys_stay(&self, before: usize, now: usize) -> Result<()> {

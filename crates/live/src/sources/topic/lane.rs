@@ -18,6 +18,7 @@ use thence_sql::run::Rejected;
 
 use super::{Topic, tombstone};
 use crate::chunk::Chunk;
+use crate::identity::START_AGAIN;
 use crate::kafka::Reporter;
 use crate::operators::{Cx, Lane, Operator, Pulled};
 use crate::state::{Restoring, Saving, misfit};
@@ -146,7 +147,7 @@ impl TopicLane {
     fn expired(&self) -> Error {
         Error::new(ErrorKind::Io, "the messages that come next are no longer in the topic")
             .in_file(self.growing.table.name())
-            .help("keep them for longer, and start afresh with an empty --checkpoint folder")
+            .help(format!("keep them for longer, and {START_AGAIN}"))
     }
 
     /// What the client has ready, if anything.
