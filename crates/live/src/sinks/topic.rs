@@ -22,6 +22,7 @@ use thence_sql::run::lock;
 
 use super::Sink;
 use super::file::{block, columns_of};
+use crate::identity::START_AGAIN;
 use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, READS, Reporter, describe};
 use crate::sources::{Heads, cancelled};
 
@@ -55,7 +56,11 @@ impl ClientContext for Deliveries {
     fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
 
     fn error(&self, error: KafkaError, reason: &str) {
-        self.reporter.error(error, reason);
+        // Nothing tries again after these. They come back from the call that they fail.
+        use RDKafkaErrorCode::{Fatal, InvalidTransactionTimeout};
+        if !matches!(error.rdkafka_error_code(), Some(Fatal | InvalidTransactionTimeout)) {
+            self.reporter.error(error, reason);
+        }
     }
 }
 
@@ -205,9 +210,7 @@ impl TopicSink {
         }
         let message =
             "the topic has been deleted and made again, and has lost the rows that the job wrote";
-        Err(Error::new(ErrorKind::Usage, message)
-            .in_file(&self.address.label())
-            .help("start afresh with an empty --checkpoint folder"))
+        Err(Error::new(ErrorKind::Usage, message).in_file(&self.address.label()).help(START_AGAIN))
     }
 
     /// Tries until the broker answers. If a transaction is lost, the job goes back to its checkpoint.
