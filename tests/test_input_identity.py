@@ -11,6 +11,7 @@ import polars as pl
 import pytest
 from conftest import BINARY
 from running import Running, append, stream, text_of, until
+from s3_mock import Bucket
 
 pytestmark = pytest.mark.usefixtures("thence")
 
@@ -64,7 +65,29 @@ def test_a_load_takes_grown_files_and_new_ones_of_any_name():
     os.rename("in/a.parquet", "in/b.parquet")
     os.remove("in/z.csv")
     assert "already" in load("FROM 'in'")
+    os.rename("in", "done")
+    assert "no such file" in load("FROM 'in'", code=1)
+    os.mkdir("in")
+    assert "nothing was read" in load("FROM 'in'")
     assert sql("FROM t") == [1, 2, 3, 4, 1, 2]
+
+
+def test_a_load_knows_objects_by_their_tags_and_their_text():
+    job = "stream", "--db", "db", f"{TABLE} INSERT INTO t FROM 's3://b/in/'"
+    write("in/b.parquet", 2)
+    write("in/other.parquet", 9)
+    with Bucket() as bucket:
+        objects = bucket.objects
+        objects["in/m.csv"] = lines(1).encode()
+        objects["in/p.parquet"] = Path("in/b.parquet").read_bytes()
+        bucket.run(*job)
+        objects["in/m.csv"] += b"3\n"
+        objects["in/a.csv"] = lines(4).encode()
+        objects["in/q.parquet"] = objects.pop("in/p.parquet")
+        bucket.run(*job)
+        objects["in/q.parquet"] = Path("in/other.parquet").read_bytes()
+        assert "replaced" in bucket.run(*job, code=2).stderr
+    assert sql("FROM t") == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("ending", FORMATS)
@@ -250,6 +273,19 @@ def test_a_followed_log_is_read_after_it_is_moved_or_deleted():
         log.write("4\n")
         os.remove("far/and/away/old")
         job.gives(lines(1, 2, 1, 3, 4), "out.csv")
+
+
+def test_a_log_that_was_rotated_while_its_job_was_down_gives_its_last_rows():
+    write("app.csv", 1)
+    with following("app.csv") as job:
+        job.gives(lines(1), "out.csv")
+        job.stop()
+    append("app.csv", "2\n")
+    os.rename("app.csv", "yesterday")
+    with following("app.csv") as job:
+        job.gives(lines(1, 2), "out.csv")
+        write("app.csv", 3)
+        job.gives(lines(1, 2, 3), "out.csv")
 
 
 def test_a_large_followed_file_that_is_rewritten_in_the_middle_is_noticed():

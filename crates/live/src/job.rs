@@ -32,7 +32,7 @@ use crate::run::{Report, Run};
 use crate::shard::Shard;
 use crate::sinks::{Committed, Output, TableSink, TopicSink};
 use crate::sources::{Heads, Notify, bell};
-use crate::state::{Saving, Version, misfit};
+use crate::state::{Restoring, Saving, Version, misfit};
 
 /// The time between checkpoints, and between commits to a table, whose rows are unseen until then.
 const INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(200)];
@@ -45,6 +45,8 @@ pub struct Job {
     owner: Option<Owner>,
     /// What a table knows the job by, if its checkpoint folder is in that table.
     key: Option<String>,
+    /// Whether its inputs have been opened, and its query bound to them.
+    has_planned: bool,
     /// Whether it is only to be planned.
     is_trial: bool,
 }
@@ -114,8 +116,15 @@ impl Job {
         session.go_live(heads.clone(), options.rejects.is_some());
         session.catalog.is_private = true;
         let folder = options.checkpoint.clone();
-        let mut job =
-            Self { options, heads, folder: None, owner: None, key: None, is_trial: false };
+        let mut job = Self {
+            options,
+            heads,
+            folder: None,
+            owner: None,
+            key: None,
+            has_planned: false,
+            is_trial: false,
+        };
         folder.map_or(Ok(()), |folder| job.open(&folder, session)).map(|()| job)
     }
 
@@ -150,9 +159,35 @@ impl Job {
         loop {
             match self.attempt(session, statement) {
                 Err(error) if error.kind == ErrorKind::Restart => {}
+                Err(error) if error.kind == ErrorKind::Io && !self.has_planned => {
+                    let report = self.idle_report(session, statement).unwrap_or(None);
+                    return report.ok_or_else(|| statement.explain(error));
+                }
                 result => return result.map_err(|error| statement.explain(error)),
             }
         }
+    }
+
+    /// A query over an empty folder cannot be planned. But a finished job whose files have since been
+    /// cleared away has only nothing to do.
+    fn idle_report(&self, session: &Session, statement: &Statement) -> Result<Option<Report>> {
+        let Some(table) = session.planner(Extent::Whole)?.target(statement)? else {
+            return Ok(None);
+        };
+        let hash = self.hash(&session.describe(statement)?, &table.folder);
+        let manifest = table.snapshot()?;
+        let Some(mark) = self.table_key().and_then(|key| manifest.jobs.get(key)) else {
+            return Ok(None);
+        };
+        let Header { job, report, .. } =
+            Saved::restore(Restoring::open(&table.state_of(mark)?)?)?.header;
+        let is_here = Path::new(&job.home) == resolved(Path::new(&table.label("")));
+        let is_finished = report.has_ended && job.hash == hash && is_here;
+        let source = job.emptied_source(session.resources()).filter(|_| is_finished);
+        source.inspect(|source| {
+            (self.heads.notify)(&format!("{source} has no files, so nothing was read"))
+        });
+        Ok(source.map(|_| report))
     }
 
     /// Of some words, with the job's output and its shard. Checkpoints hold these, so it must not change.
@@ -342,6 +377,7 @@ impl Job {
             }
             None => sql.optimized(statement).map(|(plan, notices)| (None, plan, notices))?,
         };
+        self.has_planned = true;
         let sides = [&options.late_file, &options.rejects];
         let interval = options.interval.unwrap_or(INTERVALS[usize::from(table.is_some())]);
         let target = match (&table, &options.output) {

@@ -5,12 +5,12 @@ use std::path::Path;
 use datafusion_common::tree_node::TreeNodeRecursion;
 use datafusion_expr::LogicalPlan;
 use serde::{Deserialize, Serialize};
-use thence_files::input::fold_name;
+use thence_files::input::{fold_name, listed};
 use thence_files::{Error, ErrorKind, Resources, Result};
 use thence_sql::tables::Snapshot;
 use thence_sql::{FileTable, Flow, Ours};
 
-use super::{START_AGAIN, resolved};
+use super::{START_AGAIN, is_pattern, resolved};
 use crate::kafka::Address;
 use crate::sources::sight;
 
@@ -78,6 +78,15 @@ impl Lookup {
 }
 
 impl Description {
+    /// Its one source, if that is a folder or a pattern that has no file in it now.
+    pub fn emptied_source(&self, resources: &Resources) -> Option<&str> {
+        let [Input { kind: InputKind::Files, paths, .. }] = &self.inputs[..] else { return None };
+        let path = Path::new(paths.first()?);
+        let folder = path.ancestors().find(|folder| !is_pattern(folder))?;
+        let is_empty = folder.read_dir().is_ok() && listed(path, resources).ok()?.is_empty();
+        path.to_str().filter(|_| is_empty)
+    }
+
     pub fn reads_topic(&self) -> bool {
         self.inputs.iter().any(|input| input.kind == InputKind::Topic)
     }

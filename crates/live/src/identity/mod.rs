@@ -34,7 +34,7 @@ pub use self::digest::{RowDigest, Taken};
 pub use self::fingerprint::{Fingerprint, HEAD_BYTES};
 pub use self::handle::{Handle, Handles, Sighting, TAIL_BYTES, raced};
 pub use self::ledger::{Changes, FileId, Ledger, Record, Whereabouts, first_format_marks};
-pub use self::search::{Root, resolved};
+pub use self::search::{Root, is_pattern, resolved};
 pub use self::stamp::{Stamp, now};
 
 /// The cure for a job that cannot go on.

@@ -30,6 +30,10 @@ fn split(path: &Path) -> (PathBuf, &Path) {
     (real, path.strip_prefix(folder).unwrap_or(path))
 }
 
+pub fn is_pattern(path: &Path) -> bool {
+    path.to_string_lossy().contains(['*', '?', '['])
+}
+
 /// One spelling for all those of a file, a folder or a pattern.
 pub fn resolved(path: &Path) -> PathBuf {
     if is_remote(path) {

@@ -13,7 +13,7 @@ use thence_files::{Error, ErrorKind, Result};
 use thence_sql::Planner;
 use thence_store::Table;
 
-use super::search::relocated;
+use super::search::{is_pattern, relocated};
 use super::{
     Description, Input, InputKind, Ledger, START_AGAIN, Sighting, Taken, first_format_marks,
     resolved,
@@ -111,7 +111,7 @@ impl<'s> Successor<'s> {
         for path in theirs.paths.iter().map(Path::new) {
             let moved = relocated(path, Path::new(&other.home), Path::new(&self.job.home));
             for path in [path].into_iter().chain(moved.as_deref().filter(|moved| *moved != path)) {
-                let is_pattern = path.to_string_lossy().contains(['*', '?', '[']);
+                let is_pattern = is_pattern(path);
                 let has = |file: &Sighting| {
                     file.path.starts_with(path) || (is_pattern && covers(path, &file.path))
                 };

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use thence_files::input::{Growing, Located, ReadOptions, Table, listed};
+use thence_files::input::{Format, Growing, Located, ReadOptions, Table, listed};
 use thence_files::{Pool, Result};
 use thence_sql::run::lock;
 use thence_sql::{Flow, Opener, Request};
@@ -18,7 +18,7 @@ use thence_sql::{Flow, Opener, Request};
 use super::file::SETTLED;
 use super::pipe::Pipe;
 use super::{Notify, cancelled};
-use crate::identity::Stamp;
+use crate::identity::{Stamp, is_pattern};
 
 pub const SAMPLE_BYTES: usize = 1 << 20;
 /// Once a pipe has a row, more are awaited until it pauses for the first, or the second has passed.
@@ -127,7 +127,17 @@ impl Heads {
     fn of_files(&self, request: &Request, pool: &Pool) -> Result<Table> {
         let (path, started, mut is_said) = (&request.path, Instant::now(), false);
         loop {
-            for located in listed(Path::new(path), &pool.resources)? {
+            let mut files = listed(Path::new(path), &pool.resources)?;
+            // A log that has been rotated away may have last rows, which need not wait for the next.
+            let is_one_file = Format::of_name(path).is_some() && !Path::new(path).exists();
+            if files.is_empty()
+                && is_one_file
+                && !is_pattern(Path::new(path))
+                && lock(&self.bytes).contains_key(path)
+            {
+                files.push(Located::alone(path));
+            }
+            for located in files {
                 let saved = lock(&self.bytes).get(path).cloned();
                 let mut bytes = saved.clone().unwrap_or_else(|| head_of(&located.path));
                 let is_text = Growing::can_read(&located, &bytes, &request.options);
