@@ -73,7 +73,7 @@ def test_a_load_takes_grown_files_and_new_ones_of_any_name():
 
 
 def test_a_load_knows_objects_by_their_tags_and_their_text():
-    job = "stream", "--db", "db", f"{TABLE} INSERT INTO t FROM 's3://b/in/'"
+    job = "stream", "--db", "db", f"{TABLE} INSERT INTO t FROM 's3://data/in/'"
     write("in/b.parquet", 2)
     write("in/other.parquet", 9)
     with Bucket() as bucket:

@@ -15,7 +15,7 @@ import duckdb
 import polars as pl
 import pytest
 from conftest import BINARY
-from running import Running, append, stream, text_of
+from running import Running, append, stream, text_of, until
 
 pytestmark = pytest.mark.usefixtures("thence")
 

@@ -38,6 +38,8 @@ struct Life {
     taken: usize,
     /// Whether it has been copied since then. No job could follow it through a further change.
     is_in_transit: bool,
+    /// Whether it has been renamed since then. A copy would keep neither its node nor its path.
+    is_renamed: bool,
 }
 
 struct World {
@@ -111,7 +113,14 @@ impl World {
     }
 
     fn begin_life(&mut self, path: PathBuf, rows: Vec<u64>) {
-        self.lives.push(Life { path, place: Place::Listed, rows, taken: 0, is_in_transit: false });
+        self.lives.push(Life {
+            path,
+            place: Place::Listed,
+            rows,
+            taken: 0,
+            is_in_transit: false,
+            is_renamed: false,
+        });
     }
 
     /// Writes over any file at `path`, in place.
@@ -162,7 +171,7 @@ impl World {
         self.note("rename", life);
         fs::rename(&from, &to).unwrap();
         let moved = &mut self.lives[life];
-        moved.path = to;
+        (moved.path, moved.is_renamed) = (to, true);
         if !stays {
             moved.place = if moved.taken > 0 { Place::Outside } else { Place::Lost };
         }
@@ -208,7 +217,8 @@ impl World {
 
     /// Puts a longer copy in a file's place, as rsync does.
     fn extend_by_copy(&mut self) {
-        let Some(life) = self.pick_settled() else { return };
+        let life = self.pick_settled().filter(|&life| !self.lives[life].is_renamed);
+        let Some(life) = life else { return };
         let rows = self.fresh_rows();
         self.lives[life].rows.extend(rows);
         self.lives[life].is_in_transit = true;
@@ -334,7 +344,7 @@ impl World {
         }
         self.missing().inspect(|id| self.fail(&format!("the row {id} is missing")));
         for life in self.lives.iter_mut().filter(|life| life.place != Place::Lost) {
-            (life.taken, life.is_in_transit) = (life.rows.len(), false);
+            (life.taken, life.is_in_transit, life.is_renamed) = (life.rows.len(), false, false);
         }
     }
 
