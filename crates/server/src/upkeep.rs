@@ -132,6 +132,10 @@ impl Worker<'_> {
         let Server { settings, upkeep, database, .. } = self.server;
         let resources =
             settings.each.within(settings.each.memory, settings.whole.workers.div_ceil(2));
+        if !self.seals {
+            // Each table's clean-up reports a failure of this.
+            _ = database.store.sweep();
+        }
         let mut catalog = self.server.catalog();
         catalog.cluster.clone_from(&settings.cluster);
         let (session, stored) =

@@ -7,13 +7,13 @@ use datafusion_expr::ScalarUDF;
 use sqlparser::ast::{Expr, Ident, Query};
 use thence_files::input::fold_name;
 use thence_files::{Error, ErrorKind, Result};
-use thence_store::Object;
+use thence_store::{Lease, Object};
 
 use crate::error::wrong;
 use crate::functions::{self, Foreign};
 use crate::source::Source;
 use crate::syntax::{Command, Statement, Text};
-use crate::tables::{Database, Stored};
+use crate::tables::{Database, Stored, Transaction};
 
 #[derive(Clone, Default)]
 pub struct Catalog {
@@ -39,6 +39,12 @@ pub struct Catalog {
     pub(crate) skips_indexes: bool,
     /// In one that has been [resolved](Self::resolved), the database's definitions.
     pub(crate) stored: Option<Arc<Stored>>,
+    /// The [sequence](thence_store::Catalog::sequence) of those definitions.
+    pub(crate) sequence: u64,
+    /// Keeps their tables from being deleted.
+    pub(crate) lease: Option<Arc<Lease>>,
+    /// The session's latest, which may have ended. Copies of the catalog share it.
+    pub(crate) transaction: Option<Arc<Transaction>>,
 }
 
 #[derive(Clone, Debug)]
@@ -66,6 +72,21 @@ impl Catalog {
         Self { database, is_private: true, ..Self::default() }
     }
 
+    /// One that sees the database as this one does, with none of the session's own definitions.
+    pub fn shared(&self) -> Self {
+        Self { transaction: self.transaction.clone(), ..Self::private(self.database.clone()) }
+    }
+
+    /// The database's definitions as they now are, with those of any open transaction, and their sequence.
+    pub fn definitions_now(&self) -> Result<(Arc<Stored>, u64)> {
+        let database = self.database()?;
+        let (stored, sequence) = database.stored_and_sequence()?;
+        match self.transaction() {
+            Some(transaction) => Ok((transaction.overlay(stored, database)?, sequence)),
+            None => Ok((stored, sequence)),
+        }
+    }
+
     /// Whether the session or its database defines this name. Tables, views and sources share theirs.
     pub fn has(&self, object: Object, name: &str) -> Result<bool> {
         let is_temporary = match object {
@@ -73,10 +94,10 @@ impl Catalog {
             Object::Pipeline => false,
             Object::Table | Object::View | Object::Source => self.has_relation(&fold_name(name)),
         };
-        let Some(database) = self.database.as_ref().filter(|_| !is_temporary) else {
+        if is_temporary || self.database.is_none() {
             return Ok(is_temporary);
-        };
-        Ok(database.stored()?.entry(object, name).is_some())
+        }
+        Ok(self.definitions_now()?.0.entry(object, name).is_some())
     }
 
     pub(crate) fn database(&self) -> Result<&Arc<Database>> {
@@ -91,7 +112,8 @@ impl Catalog {
     pub(crate) fn resolved(&self) -> Result<Self> {
         let mut all = self.clone();
         let Some(database) = &self.database else { return Ok(all) };
-        let stored = database.stored()?;
+        let lease = database.store.lease();
+        let (stored, sequence) = self.definitions_now()?;
         let Self { views, macros, scripts, definitions, .. } = &stored.catalog;
         all.views.extend(
             views
@@ -107,7 +129,7 @@ impl Catalog {
         );
         all.scripts = scripts.clone().into_iter().chain(all.scripts).collect();
         all.definitions = definitions.clone().into_iter().chain(all.definitions).collect();
-        Ok(Self { stored: Some(stored), ..all })
+        Ok(Self { stored: Some(stored), sequence, lease, ..all })
     }
 
     /// The folded names of its tables, views and sources.

@@ -38,4 +38,6 @@ pub use inputs::{FileTable, Flow, Opener, Request};
 pub use planner::Planner;
 pub use session::{Outcome, Session};
 pub use source::{Clock, Cut, Declared, Source};
-pub use syntax::{Parameter, Parameters, Piece, Quote, Script, Statement, is_complete, pieces};
+pub use syntax::{
+    Access, Control, Parameter, Parameters, Piece, Quote, Script, Statement, is_complete, pieces,
+};

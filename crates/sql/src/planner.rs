@@ -41,7 +41,8 @@ impl Prepared {
     pub fn is_current(&self, planner: &Planner) -> bool {
         let is_same =
             |own: &Snapshot| own.table.snapshot().is_ok_and(|now| Arc::ptr_eq(&now, &own.manifest));
-        planner.0.catalog.stored.as_ref().is_some_and(|own| Arc::ptr_eq(own, &self.stored))
+        planner.0.catalog.transaction().is_none()
+            && planner.0.catalog.stored.as_ref().is_some_and(|own| Arc::ptr_eq(own, &self.stored))
             && self.snapshots.iter().all(is_same)
     }
 }
@@ -152,7 +153,7 @@ impl Planner {
     pub fn written(&self, statement: &Statement) -> Result<LogicalPlan> {
         let plan = bind::written(statement.query().expect("the caller has asked"), &self.0)?;
         let Some(insert) = statement.insert() else { return Ok(plan) };
-        Loader::new(self.0.catalog.database()?.table(&insert.table)?, &self.0)?.conform(
+        Loader::new(self.0.table(&insert.table)?, &self.0)?.conform(
             plan,
             &insert.columns,
             insert.by_name,
@@ -193,6 +194,7 @@ impl Planner {
             inputs.tables().is_empty() && evaluated.is_empty() && catalog.foreign.is_empty();
         if let Some(stored) = catalog.stored.clone().filter(|_| {
             is_fixed
+                && catalog.transaction().is_none()
                 && written
                     .apply_with_subqueries(varies)
                     .is_ok_and(|own| own != TreeNodeRecursion::Stop)
@@ -227,7 +229,7 @@ impl Planner {
 
     /// The table that an `INSERT` adds to.
     pub fn target(&self, statement: &Statement) -> Result<Option<Arc<thence_store::Table>>> {
-        statement.insert().map(|own| self.0.catalog.database()?.table(&own.table)).transpose()
+        statement.insert().map(|own| self.0.table(&own.table)).transpose()
     }
 
     /// The stored pipeline of this name.

@@ -51,6 +51,10 @@ impl Storage for Bucket {
     fn remove(&self, name: &str) -> io::Result<()> {
         if name.contains('.') { self.0.join(name).remove() } else { self.0.join(name).remove_all() }
     }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
 }
 
 impl Upload for ObjectWriter {

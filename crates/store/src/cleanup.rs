@@ -28,8 +28,7 @@ impl Table {
     fn strays(&self, manifest: &Manifest, mut names: Vec<String>) -> Vec<String> {
         let states = manifest.jobs.values().map(|own| &*own.state.name);
         let used = manifest
-            .segments
-            .iter()
+            .stored()
             .flat_map(|own| own.names())
             .chain(states)
             .chain(manifest.retired.iter().map(|own| &*own.0));
@@ -58,7 +57,7 @@ impl Table {
                 horizon: (!strays.is_empty()).then_some(horizon),
                 ..Change::default()
             };
-            self.journal.commit(|_| Ok(Some((change.clone(), None))))?;
+            self.write(|_| Ok(Some((change.clone(), None))))?;
             strays = self.strays(&*self.snapshot()?, strays);
             strays.iter().try_for_each(|name| self.store.remove(name))?;
         }

@@ -1,110 +1,72 @@
-//! A database: the names of its tables, and the statements that define all else.
+//! A database: its catalog, its tables, and the deleting of those that have been dropped.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use arrow::array::RecordBatch;
-use serde::{Deserialize, Serialize};
 use thence_files::{Result, lock};
 
+use crate::catalog::{Catalog, Change, Update};
 use crate::cleanup::{ABANDONED_AFTER, older};
-use crate::journal::{Journal, State};
-use crate::storage::stamped;
-use crate::{Definition, Store, Table};
+use crate::journal::Journal;
+use crate::storage::{SharedLease, stamp_of, stamped};
+use crate::{Definition, Entries, Lease, Readers, Store, Table, secrets};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Object {
-    Table,
-    View,
-    Source,
-    Function,
-    Pipeline,
-}
-
-impl Object {
-    pub fn name(self) -> &'static str {
-        ["table", "view", "source", "function", "pipeline"][self as usize]
-    }
-
-    /// What an object with this folded name is filed under. Tables, views and sources share their names.
-    pub fn key(self, folded: &str) -> String {
-        format!(
-            "{} {folded}",
-            if matches!(self, Self::Function | Self::Pipeline) { self.name() } else { "relation" }
-        )
-    }
-}
-
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
-    pub object: Object,
-    pub name: String,
-    /// The statement that made it, unless it is a table.
-    pub sql: String,
-    /// A table's own folder, or the one that the statement's relative paths start from.
-    pub folder: String,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_paused: bool,
-    /// Whether a pipeline with no `late` option stops at a late row. Those that were stored without
-    /// this field drop it.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub stops_at_late_rows: bool,
-}
-
-/// By [key](Object::key).
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Entries(pub BTreeMap<String, Entry>);
-
-impl State for Entries {
-    type Change = (String, Option<Entry>);
-
-    fn apply(&mut self, (key, entry): Self::Change, _: Option<RecordBatch>) -> Result<()> {
-        _ = match entry {
-            Some(entry) => self.0.insert(key, entry),
-            None => self.0.remove(&key),
-        };
-        Ok(())
-    }
-}
-
-impl Entries {
-    pub fn all(&self, object: Object) -> impl Iterator<Item = &Entry> {
-        self.0.values().filter(move |own| own.object == object)
-    }
-}
+const TABLES: &str = "tables";
 
 pub struct Database {
     pub store: Store,
-    journal: Journal<Entries>,
+    pub(crate) journal: Arc<Journal<Catalog>>,
     /// By folder. Each remembers how far it has read its journal.
     tables: Mutex<BTreeMap<String, Arc<Table>>>,
+    lease: SharedLease,
+}
+
+impl Journal<Catalog> {
+    /// Commits what `propose` makes of the latest catalog, unless that is nothing.
+    pub(crate) fn update(
+        &self,
+        mut propose: impl FnMut(&Catalog) -> Result<Option<Update>>,
+    ) -> Result<bool> {
+        self.commit(|catalog| Ok(propose(catalog)?.map(|update| (Change::Update(update), None))))
+    }
 }
 
 impl Database {
     /// Nothing is read or written yet.
     pub fn new(store: Store) -> Self {
         Self {
-            journal: Journal::new(store.clone(), "catalog".into()),
+            journal: Arc::new(Journal::new(store.clone(), "catalog".into())),
             store,
             tables: Mutex::default(),
+            lease: SharedLease::default(),
         }
     }
 
-    pub fn entries(&self) -> Result<Arc<Entries>> {
+    /// While it is held, a table that is dropped stays for its grace. A statement takes it before it
+    /// reads the catalog, so that every table there can still be opened.
+    pub fn lease(&self) -> Option<Arc<Lease>> {
+        self.lease.take(&self.store, TABLES).ok()
+    }
+
+    pub fn catalog(&self) -> Result<Arc<Catalog>> {
         self.journal.state()
+    }
+
+    pub fn entries(&self) -> Result<Arc<Entries>> {
+        Ok(self.catalog()?.entries.clone())
     }
 
     /// From now on it gives these [packed](crate::pack) entries, or with a `folder` that table's manifest.
     pub fn pin(&self, folder: Option<&str>, packed: &[u8]) -> Result<()> {
-        folder.map_or_else(|| self.journal.pin(packed), |own| self.table(own).journal.pin(packed))
+        match folder {
+            Some(folder) => self.table(folder).journal.pin(packed),
+            None => self.journal.pin(packed),
+        }
     }
 
     pub fn table(&self, folder: &str) -> Arc<Table> {
-        lock(&self.tables)
-            .entry(folder.to_owned())
-            .or_insert_with(|| Arc::new(Table::new(self.store.clone(), folder.to_owned())))
-            .clone()
+        let open = || Table::new(self.store.clone(), folder.to_owned(), self.journal.clone());
+        lock(&self.tables).entry(folder.to_owned()).or_insert_with(|| Arc::new(open())).clone()
     }
 
     /// A table that nobody sees until an entry names it.
@@ -112,55 +74,80 @@ impl Database {
         let name: String = definition
             .name
             .chars()
-            .filter(|own| own.is_ascii_alphanumeric() || *own == '_')
+            .filter(|letter| letter.is_ascii_alphanumeric() || *letter == '_')
             .take(40)
             .collect();
-        let table = self.table(&format!("tables/{name}-{}", stamped(self.store.now())));
-        table.define(|_| Ok(definition.clone())).map(|()| table)
+        let table = self.table(&format!("{TABLES}/{name}-{}", stamped(self.store.now())));
+        table.begin(definition).inspect_err(|_| _ = self.discard(&table.folder)).map(|()| table)
     }
 
-    /// Deletes a table that no entry names.
-    pub fn discard(&self, folder: &str) -> Result<()> {
-        lock(&self.tables).remove(folder);
-        self.store.remove(folder)
+    /// Deletes the folder of a table, or the file of a secret, that no entry names.
+    pub fn discard(&self, name: &str) -> Result<()> {
+        lock(&self.tables).remove(name);
+        self.store.remove(name)
     }
 
-    /// Files under `key` what `edit` makes of the latest entries, and deletes any table that was there.
-    pub fn change(
-        &self,
-        key: &str,
-        mut edit: impl FnMut(&Entries) -> Result<Option<Entry>>,
-    ) -> Result<()> {
-        let mut before = None;
-        let is_changed = self.journal.commit(|entries| {
-            before = entries.0.get(key).cloned();
-            Ok(Some(edit(entries)?)
-                .filter(|own| *own != before)
-                .map(|own| ((key.to_owned(), own), None)))
-        })?;
-        // Clean-up finds what this misses.
-        before
-            .iter()
-            .filter(|own| is_changed && own.object == Object::Table)
-            .for_each(|own| _ = self.discard(&own.folder));
-        Ok(())
+    /// The same, unless a query may be reading it. Returns whether it did.
+    fn discard_unread(&self, name: &str, is_past_grace: bool) -> Result<bool> {
+        // A statement that begins after this moment finds that the table has no name.
+        if !is_past_grace && !matches!(self.store.storage.readers(TABLES), Readers::Absent(_)) {
+            return Ok(false);
+        }
+        match self.store.storage.readers(name) {
+            Readers::Absent(_lease) => self.discard(name).map(|()| true),
+            Readers::Unknown => self.discard(name).map(|()| true),
+            Readers::Present => Ok(false),
+        }
     }
 
-    /// Deletes the tables that a crash left half made or half dropped.
-    pub fn clean_up(&self, until: i64) -> Result<()> {
-        let entries = self.entries()?;
-        for folder in older(&self.store, &["tables".to_owned()], until - ABANDONED_AFTER)? {
-            let files = || self.store.list(&format!("{folder}/data"));
-            let is_busy = || {
-                files().map(|all| {
-                    all.iter()
-                        .any(|own| crate::storage::stamp_of(own) >= Some(until - ABANDONED_AFTER))
-                })
-            };
-            if entries.all(Object::Table).all(|own| own.folder != folder) && !is_busy()? {
-                self.discard(&folder)?;
+    /// Deletes a table that still has its name, since a full disk has no room to record that it is
+    /// dropped. Returns whether it did, which it does not while a query reads it.
+    pub fn make_room(&self, folder: &str) -> Result<bool> {
+        let Readers::Absent(_lease) = self.store.storage.readers(folder) else { return Ok(false) };
+        // In this order, what a crash leaves is an error to read, and not an earlier table.
+        self.store.remove(&format!("{folder}/data"))?;
+        self.store.remove(&format!("{folder}/manifests"))?;
+        self.discard(folder).map(|()| true)
+    }
+
+    /// Deletes what has been dropped, unless a query may still be reading it.
+    pub fn sweep(&self) -> Result<()> {
+        secrets::move_out(self)?;
+        let mut deleted = Vec::new();
+        for (name, until) in &self.catalog()?.dropped {
+            if self.discard_unread(name, *until <= self.store.now())? {
+                deleted.push(name.clone());
             }
         }
-        Ok(())
+        let update = (!deleted.is_empty()).then(|| Update { deleted, ..Update::default() });
+        update.map_or(Ok(()), |update| self.journal.update(|_| Ok(Some(update.clone()))).map(drop))
+    }
+
+    /// Deletes what has been dropped, and the tables and secrets that a crash left half made.
+    pub fn clean_up(&self, until: i64) -> Result<()> {
+        self.sweep()?;
+        let catalog = self.catalog()?;
+        let horizon = until - ABANDONED_AFTER;
+        let is_named = |name: &str| {
+            catalog.entries.has_table(name)
+                || catalog.dropped.contains_key(name)
+                || catalog.entries.0.values().any(|entry| entry.secret.as_deref() == Some(name))
+        };
+        for name in older(&self.store, &[secrets::FOLDER.to_owned()], horizon)? {
+            if !is_named(&name) {
+                self.discard(&name)?;
+            }
+        }
+        for folder in older(&self.store, &[TABLES.to_owned()], horizon)? {
+            let is_busy = || {
+                let files = self.store.list(&format!("{folder}/data"));
+                files.map(|files| files.iter().any(|file| stamp_of(file) >= Some(horizon)))
+            };
+            if !is_named(&folder) && !is_busy()? {
+                self.discard_unread(&folder, true)?;
+            }
+        }
+        // Format 1 kept the passwords of dropped sources in its log.
+        self.journal.condense()
     }
 }

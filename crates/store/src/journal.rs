@@ -13,6 +13,9 @@
 //! commit has a random id and names its parent's, and a manifest has the last few hundred. The
 //! invariant: *a history counts only if it leads through the newest manifest.* Readers and writers
 //! both look for that manifest last, so neither is fooled by such an entry.
+//!
+//! The ids also settle whether a commit was made. What the storage answers does not: a request whose
+//! answer was lost is sent again, and then meets its own entry, or a manifest that covers it.
 
 use std::collections::VecDeque;
 use std::io;
@@ -27,7 +30,7 @@ use crate::envelope::{self, Envelope};
 use crate::storage::Store;
 
 const ENVELOPE: Envelope =
-    Envelope { kind: "database", version: "1", cure: "put back a copy of this file" };
+    Envelope { kind: "database", version: "2", cure: "put back a copy of this file" };
 
 /// A manifest is written after so many entries, or once they have so many bytes.
 const MOST_ENTRIES: u64 = 64;
@@ -36,15 +39,21 @@ const RECENT_IDS: usize = 512;
 /// Each lost race is another writer's progress, so only a fault could lose this many.
 const MOST_TRIES: usize = 10_000;
 
-pub trait State: Clone + Default + Serialize + DeserializeOwned {
-    type Change: Serialize + DeserializeOwned;
-
-    fn apply(&mut self, change: Self::Change, rows: Option<RecordBatch>) -> Result<()>;
-
+/// What is stored as JSON, with any rows after it.
+pub trait Contents: Serialize {
     /// What it holds that is not JSON.
     fn rows(&self) -> Vec<RecordBatch> {
         Vec::new()
     }
+}
+
+pub trait State: Contents + Clone + Default + DeserializeOwned {
+    type Change: Serialize + DeserializeOwned;
+
+    fn apply(&mut self, change: Self::Change, rows: Option<RecordBatch>) -> Result<()>;
+
+    /// Whether a change is maintenance, which may be repeated without harm.
+    fn is_upkeep(change: &Self::Change) -> bool;
 
     fn restore(&mut self, _rows: Vec<RecordBatch>) -> Result<()> {
         Ok(())
@@ -63,6 +72,9 @@ struct Head<S> {
     version: u64,
     /// Of the last commits, this one last.
     ids: VecDeque<u64>,
+    /// The version and the id of the last commits that were not maintenance.
+    #[serde(default)]
+    writes: VecDeque<(u64, u64)>,
     state: Arc<S>,
     /// The version of the newest manifest, and the bytes of the entries since.
     #[serde(skip)]
@@ -72,6 +84,17 @@ struct Head<S> {
 impl<S> Head<S> {
     fn id_of(&self, version: u64) -> Option<u64> {
         self.ids.iter().rev().nth(self.version.checked_sub(version)? as usize).copied()
+    }
+
+    /// Whether the commit of this version has this id, unless that has been forgotten.
+    fn has(&self, version: u64, id: u64, is_upkeep: bool) -> Option<bool> {
+        if version > self.version {
+            return Some(false);
+        } else if let Some(found) = self.id_of(version) {
+            return Some(found == id);
+        }
+        let reaches_back = self.writes.len() < RECENT_IDS || self.writes[0].0 <= version;
+        (reaches_back && !is_upkeep).then(|| self.writes.contains(&(version, id)))
     }
 
     fn id(&self) -> u64 {
@@ -110,7 +133,7 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, Vec<RecordBatch>)> {
 }
 
 /// A state, for another process.
-pub fn pack(state: &impl State) -> Result<Vec<u8>> {
+pub fn pack(state: &impl Contents) -> Result<Vec<u8>> {
     encode(state, &state.rows())
 }
 
@@ -181,6 +204,10 @@ impl<S: State> Journal<S> {
         {
             if parent != head.id() {
                 return Ok(false);
+            }
+            if !S::is_upkeep(&change) {
+                head.writes.push_back((head.version + 1, id));
+                head.writes.drain(..head.writes.len().saturating_sub(RECENT_IDS));
             }
             Arc::make_mut(&mut head.state).apply(change, rows.pop())?;
             (head.version, head.since.1) = (head.version + 1, head.since.1 + length);
@@ -256,41 +283,49 @@ impl<S: State> Journal<S> {
 
     /// Commits what `propose` makes of the latest state, unless that is nothing. Returns whether it did.
     ///
-    /// Only after an error of the kind `Io` or `Malformed` may the change have been made all the same.
+    /// After some errors the change [may have been made](may_have_committed) all the same.
     pub fn commit(
         &self,
         mut propose: impl FnMut(&S) -> Result<Option<(S::Change, Option<RecordBatch>)>>,
     ) -> Result<bool> {
         let _turn = lock(&self.turn);
+        let id = unique();
         for _ in 0..MOST_TRIES {
             let (version, parent, state) =
                 self.latest(|head| (head.version + 1, head.id(), head.state.clone()))?;
             let Some((change, rows)) = propose(&state)? else { return Ok(false) };
             drop(state);
-            let (name, id) = (self.entry(version), unique());
+            let name = self.entry(version);
+            let is_upkeep = S::is_upkeep(&change);
             let bytes = encode(&Entry { id, parent, change }, rows.as_slice())?;
-            if !self
-                .store
-                .storage
-                .create_if_absent(&name, &bytes)
-                .map_err(self.store.failed("write to", &name))?
-            {
-                continue;
-            }
-            let is_long = |head: &Head<S>| {
-                head.version - head.since.0 >= MOST_ENTRIES || head.since.1 >= MOST_BYTES
+            let created = match self.store.storage.create_if_absent(&name, &bytes) {
+                // A local file that can be seen may still have missed the disk.
+                Err(cause)
+                    if !self.store.storage.is_remote()
+                        || cause.kind() == io::ErrorKind::PermissionDenied =>
+                {
+                    return Err(self.store.failed("write to", &name)(cause));
+                }
+                created => created,
             };
-            match self
-                .latest(|head| (head.id_of(version), is_long(head)))
-                .map_err(|error| unsure(&error.message).in_file(&self.store.storage.label(&name)))?
-            {
-                (Some(own), is_long) if own == id => {
+            let unsure = |cause: &str| unsure(cause).in_file(&self.store.storage.label(&name));
+            let look = |head: &Head<S>| {
+                let is_long =
+                    head.version - head.since.0 >= MOST_ENTRIES || head.since.1 >= MOST_BYTES;
+                (head.has(version, id, is_upkeep), is_long)
+            };
+            let (is_ours, is_long) = self.latest(look).map_err(|error| unsure(&error.message))?;
+            match (is_ours, created) {
+                (Some(true), _) => {
                     // The commit holds without it, and the next one tries again.
                     _ = is_long.then(|| self.condense());
                     return Ok(true);
                 }
-                (Some(_), _) => _ = self.store.remove(&name),
                 (None, _) => return Err(unsure("hundreds of others came after it")),
+                // The request may yet arrive.
+                (Some(false), Err(cause)) => return Err(unsure(&cause.to_string())),
+                (Some(false), Ok(true)) => _ = self.store.remove(&name),
+                (Some(false), Ok(false)) => {}
             }
         }
         Err(self.crowded())
@@ -318,6 +353,11 @@ impl<S: State> Journal<S> {
             .map(|own| self.manifest(own));
         entries.chain(manifests).try_for_each(|name| self.store.remove(&name))
     }
+}
+
+/// Whether a commit that failed with this error may have been made.
+pub fn may_have_committed(error: &Error) -> bool {
+    matches!(error.kind, ErrorKind::Io | ErrorKind::Malformed)
 }
 
 fn unsure(cause: &str) -> Error {

@@ -5,6 +5,7 @@
 //! It is internal to thence, and its interface may change in any release.
 
 mod bucket;
+mod catalog;
 mod checked;
 mod cleanup;
 mod database;
@@ -12,12 +13,14 @@ mod definition;
 mod drafts;
 pub mod envelope;
 mod indexing;
+mod joint;
 mod journal;
 mod layout;
 pub mod manifest;
 mod memo;
 mod planning;
 mod reader;
+mod secrets;
 mod segment;
 mod settings;
 mod storage;
@@ -27,18 +30,20 @@ mod types;
 mod writer;
 
 pub use bucket::Bucket;
-pub use database::{Database, Entries, Entry, Object};
+pub use catalog::{Assignment, Catalog, Entries, Entry, Object};
+pub use database::Database;
 pub use definition::{Column, Definition, Index, Method};
 pub use drafts::Drafts;
 pub use indexing::Opened;
-pub use journal::pack;
+pub use joint::{Decision, JointCommit};
+pub use journal::{may_have_committed, pack};
 pub use layout::{Field, Layout, ORDINAL, Wanted};
 pub use manifest::{Change, Manifest, Mark, Report};
 pub use planning::{Kind, Task};
 pub use reader::Picks;
 pub use segment::{DataFile, IndexFile, Label, Partition, Segment, Tier};
 pub use settings::{Settings, calls};
-pub use storage::{Clock, Folder, Storage, Store, Upload, system_clock};
+pub use storage::{Clock, Folder, Lease, Readers, Storage, Store, Upload, is_full, system_clock};
 pub use table::{Claim, Table};
 pub use timeline::Timeline;
 pub use types::Type;

@@ -27,7 +27,8 @@ use thence_files::Result;
 use thence_index::{Bounds, Cells};
 
 use crate::checked::File;
-use crate::journal::State;
+use crate::joint::{Intent, Ticket};
+use crate::journal::{Contents, State};
 use crate::{Definition, Kind, Segment, Tier};
 
 /// A piece of the log takes in the next while it has fewer rows than this.
@@ -43,6 +44,17 @@ pub struct Manifest {
     pub segments: Vec<Arc<Segment>>,
     /// Small writes, whose rows are in the journal itself.
     pub log: Vec<Arc<Segment>>,
+    /// For a table that dedups and then rolls up: the time and a hash of each row that it has rolled up.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub digests: Vec<Arc<Segment>>,
+    /// Counts the commits that overwrote rows.
+    #[serde(default)]
+    pub overwrites: u64,
+    /// Counts the commits whose writers had read a table.
+    #[serde(default)]
+    pub dependent_writes: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) intent: Option<Arc<Intent>>,
     next_ordinal: u64,
     next_segment: u64,
     /// Where the last window that has moved ends.
@@ -100,6 +112,19 @@ pub struct Change {
     /// New rows, whose ordinals count from the table's next.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub appended: Vec<Segment>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub digests: Vec<Segment>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub overwrites: bool,
+    /// Whether its writer had read a table.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_dependent: bool,
+    /// The change is held as the intent of this joint commit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub intends: Option<Ticket>,
+    /// Whether the intent that is held was committed. Such a change has nothing else.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resolves: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub boundary: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -113,6 +138,13 @@ pub struct Change {
     pub deleted: Vec<Arc<str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub horizon: Option<i64>,
+}
+
+impl Change {
+    /// Those that it puts in.
+    pub fn segments(&self) -> impl Iterator<Item = &Segment> {
+        self.added.iter().chain(&self.appended).chain(&self.digests)
+    }
 }
 
 fn piece(rows: RecordBatch, base: u64, created: i64) -> Result<Arc<Segment>> {
@@ -139,6 +171,27 @@ impl Manifest {
     /// The segments, and then the pieces of the log.
     pub fn all(&self) -> impl Iterator<Item = &Arc<Segment>> {
         self.segments.iter().chain(&self.log)
+    }
+
+    /// The segments that are files, of rows or of their digests.
+    pub(crate) fn stored(&self) -> impl Iterator<Item = &Arc<Segment>> {
+        self.segments.iter().chain(&self.digests)
+    }
+
+    /// What it would be after a change.
+    pub fn with(&self, change: Change, rows: Option<RecordBatch>) -> Result<Self> {
+        let mut changed = self.clone();
+        changed.apply(change, rows).map(|()| changed)
+    }
+
+    /// The change that appends all its rows to another table. Its log must follow its segments, and
+    /// have one set of columns.
+    pub fn as_appended(&self) -> Result<(Change, Option<RecordBatch>)> {
+        let appended = self.segments.iter().map(|segment| Segment::clone(segment)).collect();
+        let pieces = self.log.iter().map(|piece| rows_of(piece));
+        let rows =
+            self.log.first().map(|first| concat_batches(rows_of(first).schema_ref(), pieces));
+        Ok((Change { appended, ..Change::default() }, rows.transpose()?))
     }
 
     pub fn next_ordinal(&self) -> u64 {
@@ -206,10 +259,25 @@ impl Manifest {
     }
 }
 
+impl Contents for Manifest {
+    /// Those of each piece of the log, and then those of any intent.
+    fn rows(&self) -> Vec<RecordBatch> {
+        let intended = self.intent.as_ref().and_then(|intent| intent.rows.clone());
+        self.log.iter().map(|piece| rows_of(piece).clone()).chain(intended).collect()
+    }
+}
+
 impl State for Manifest {
     type Change = Change;
 
-    fn apply(&mut self, change: Change, rows: Option<RecordBatch>) -> Result<()> {
+    fn apply(&mut self, mut change: Change, rows: Option<RecordBatch>) -> Result<()> {
+        if let Some(ticket) = change.intends.take() {
+            self.intent = Some(Arc::new(Intent { ticket, change, rows }));
+            return Ok(());
+        } else if let Some(is_committed) = change.resolves {
+            let intent = self.intent.take().filter(|_| is_committed).map(Arc::unwrap_or_clone);
+            return intent.map_or(Ok(()), |intent| self.apply(intent.change, intent.rows));
+        }
         let Change {
             at,
             definition,
@@ -217,6 +285,11 @@ impl State for Manifest {
             drained,
             added,
             mut appended,
+            digests,
+            overwrites,
+            is_dependent,
+            intends: _,
+            resolves: _,
             boundary,
             job,
             request,
@@ -230,7 +303,9 @@ impl State for Manifest {
                 HashSet::from_iter(removed),
                 added.iter().flat_map(Segment::names).collect::<HashSet<_>>(),
             );
-            for segment in self.segments.extract_if(.., |own| removed.contains(&own.id)) {
+            let is_removed = |segment: &mut Arc<Segment>| removed.contains(&segment.id);
+            let rows = self.segments.extract_if(.., is_removed);
+            for segment in rows.chain(self.digests.extract_if(.., is_removed)) {
                 self.retired.extend(
                     segment.names().filter(|own| !kept.contains(own)).map(|own| (own.into(), at)),
                 );
@@ -249,6 +324,12 @@ impl State for Manifest {
                 .partition_point(|own| own.ordinals().start < segment.ordinals().start);
             self.segments.insert(place, Arc::new(Segment { id: self.next_segment, ..segment }));
         }
+        for segment in digests {
+            self.next_segment += 1;
+            self.digests.push(Arc::new(Segment { id: self.next_segment, ..segment }));
+        }
+        self.overwrites += u64::from(overwrites);
+        self.dependent_writes += u64::from(is_dependent);
         rows.into_iter()
             .filter(|own| own.num_rows() > 0)
             .try_for_each(|own| self.append(own, at))?;
@@ -273,11 +354,17 @@ impl State for Manifest {
         Ok(())
     }
 
-    fn rows(&self) -> Vec<RecordBatch> {
-        self.log.iter().map(|own| rows_of(own).clone()).collect()
+    fn is_upkeep(change: &Change) -> bool {
+        let is_task =
+            change.report.is_some() || !change.removed.is_empty() || change.drained.is_some();
+        let is_clean_up = !change.deleted.is_empty() || change.horizon.is_some();
+        (is_task && !change.overwrites) || is_clean_up || change.resolves.is_some()
     }
 
     fn restore(&mut self, rows: Vec<RecordBatch>) -> Result<()> {
+        if let Some(intent) = &mut self.intent {
+            Arc::make_mut(intent).rows = rows.get(self.log.len()).cloned();
+        }
         self.log = self
             .log
             .iter()

@@ -3,12 +3,13 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::ops::Range;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use thence_files::{Error, ErrorKind, unique};
+use thence_files::{Error, ErrorKind, lock, unique};
 
 use crate::memo::Budget;
 
@@ -26,6 +27,59 @@ pub trait Storage: Send + Sync {
     fn list(&self, folder: &str) -> io::Result<Vec<String>>;
     /// A file, or a folder with all that is in it. It need not exist.
     fn remove(&self, name: &str) -> io::Result<()>;
+
+    /// Whether a request that has failed may have been carried out, or may yet be.
+    fn is_remote(&self) -> bool;
+
+    /// As [`Self::create`], for a file that no other user of the machine may read.
+    fn create_private(&self, name: &str) -> io::Result<Box<dyn Upload>> {
+        self.create(name)
+    }
+
+    /// Marks a folder as being read, where the storage can.
+    fn lease(&self, _folder: &str) -> io::Result<Lease> {
+        Ok(Lease::default())
+    }
+
+    /// Whether a folder is being read.
+    fn readers(&self, _folder: &str) -> Readers {
+        Readers::Unknown
+    }
+
+    /// Waits for another process.
+    fn pause(&self, length: Duration) {
+        std::thread::sleep(length);
+    }
+}
+
+/// A lock on a folder. It ends when this is dropped, or with its process.
+#[derive(Default)]
+pub struct Lease {
+    _locked: Option<File>,
+}
+
+/// One lease on a folder, for all the statements of a process.
+#[derive(Default)]
+pub(crate) struct SharedLease(Mutex<Weak<Lease>>);
+
+impl SharedLease {
+    pub fn take(&self, store: &Store, folder: &str) -> Result<Arc<Lease>, Error> {
+        let mut shared = lock(&self.0);
+        if let Some(lease) = shared.upgrade() {
+            return Ok(lease);
+        }
+        let lease = Arc::new(store.storage.lease(folder).map_err(store.failed("read", folder))?);
+        *shared = Arc::downgrade(&lease);
+        Ok(lease)
+    }
+}
+
+pub enum Readers {
+    /// And none begins while the lease lasts.
+    Absent(Lease),
+    Present,
+    /// The storage has no locks.
+    Unknown,
 }
 
 pub trait Upload: Write + Send {
@@ -82,7 +136,8 @@ impl Store {
                 }
                 _ => "check the folder's permissions and its disk",
             };
-            Error::new(ErrorKind::Io, format!("cannot {doing} the database: {cause}"))
+            let error = Error::new(ErrorKind::Io, format!("cannot {doing} the database: {cause}"));
+            Error { cause: Some(Arc::new(cause.kind())), ..error }
                 .in_file(&self.storage.label(name))
                 .help(help)
         }
@@ -101,6 +156,12 @@ impl Store {
     pub(crate) fn remove(&self, name: &str) -> Result<(), Error> {
         self.storage.remove(name).map_err(self.failed("clean up", name))
     }
+}
+
+/// Whether the storage had no room for a write.
+pub fn is_full(error: &Error) -> bool {
+    let kind = error.cause.as_ref().and_then(|cause| cause.downcast_ref());
+    matches!(kind, Some(io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded))
 }
 
 /// A folder of the local file system.
@@ -185,6 +246,40 @@ impl Storage for Folder {
         match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed,
+        }
+    }
+
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    fn create_private(&self, name: &str) -> io::Result<Box<dyn Upload>> {
+        let path = self.0.join(name);
+        make_parent(&path)?;
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+        Ok(Box::new(Writing(file, path)))
+    }
+
+    fn lease(&self, folder: &str) -> io::Result<Lease> {
+        let path = self.0.join(folder);
+        let opened = File::open(&path)?;
+        // Where there are no locks, the table's grace protects its readers.
+        _ = opened.lock_shared();
+        // The lock may have waited for the folder to be deleted.
+        path.metadata().map(|_| Lease { _locked: Some(opened) })
+    }
+
+    fn readers(&self, folder: &str) -> Readers {
+        match File::open(self.0.join(folder)) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                Readers::Absent(Lease::default())
+            }
+            Err(_) => Readers::Unknown,
+            Ok(opened) => match opened.try_lock() {
+                Ok(()) => Readers::Absent(Lease { _locked: Some(opened) }),
+                Err(fs::TryLockError::WouldBlock) => Readers::Present,
+                Err(fs::TryLockError::Error(_)) => Readers::Unknown,
+            },
         }
     }
 }

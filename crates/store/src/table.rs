@@ -9,10 +9,11 @@ use foldhash::HashSet;
 use thence_files::{Error, ErrorKind, Result};
 
 use crate::checked::Checked;
-use crate::journal::Journal;
-use crate::storage::stamp_of;
+use crate::journal::{Journal, may_have_committed};
+use crate::storage::{SharedLease, stamp_of};
 use crate::{
-    Change, Definition, Drafts, IndexFile, Layout, Manifest, Mark, Segment, Store, Tier, Timeline,
+    Catalog, Change, Definition, Drafts, IndexFile, Layout, Lease, Manifest, Mark, Segment, Store,
+    Tier, Timeline,
 };
 
 pub struct Table {
@@ -20,6 +21,8 @@ pub struct Table {
     /// From the database's.
     pub folder: String,
     pub(crate) journal: Journal<Manifest>,
+    pub(crate) catalog: Arc<Journal<Catalog>>,
+    lease: SharedLease,
 }
 
 /// A change's word that it has taken out all that there is of some times, in this tier or a later one.
@@ -60,8 +63,9 @@ impl Claim<'_> {
 }
 
 impl Table {
-    pub(crate) fn new(store: Store, folder: String) -> Self {
-        Self { journal: Journal::new(store.clone(), folder.clone()), store, folder }
+    pub(crate) fn new(store: Store, folder: String, catalog: Arc<Journal<Catalog>>) -> Self {
+        let journal = Journal::new(store.clone(), folder.clone());
+        Self { journal, store, folder, catalog, lease: SharedLease::default() }
     }
 
     pub(crate) fn path(&self, name: &str) -> String {
@@ -74,13 +78,33 @@ impl Table {
     }
 
     pub fn snapshot(&self) -> Result<Arc<Manifest>> {
-        let manifest = self.journal.state()?;
+        let manifest = self.decided()?;
         if manifest.definition.columns.is_empty() {
             return Err(self.store.failed("read", &self.folder)(
                 std::io::ErrorKind::NotFound.into(),
             ));
         }
         Ok(manifest)
+    }
+
+    /// While it is held, the table's files stay, even if the table is dropped.
+    pub fn lease(&self) -> Result<Arc<Lease>> {
+        self.lease.take(&self.store, &self.folder)
+    }
+
+    /// Whether the catalog no longer names it.
+    pub fn is_dropped(&self) -> Result<bool> {
+        Ok(!self.catalog.state()?.entries.has_table(&self.folder))
+    }
+
+    /// The error of a statement whose table is gone.
+    pub fn dropped(&self) -> Error {
+        let stamped = self.folder.trim_start_matches("tables/");
+        let name = stamped.split('-').next().unwrap_or_default();
+        let message = format!(
+            "conflict: the table {name} has been dropped or replaced, so nothing was changed"
+        );
+        Error::new(ErrorKind::Conflict, message).help("run it again")
     }
 
     pub fn conflict(manifest: &Manifest, what: &str) -> Error {
@@ -91,14 +115,49 @@ impl Table {
         Error::new(ErrorKind::Conflict, message).help("run it again")
     }
 
-    /// Commits what `edit` makes of the latest definition.
-    pub fn define(&self, mut edit: impl FnMut(&Manifest) -> Result<Definition>) -> Result<()> {
-        let change = |own| (Change { definition: Some(Arc::new(own)), ..Change::default() }, None);
-        self.journal
-            .commit(|manifest| {
-                Ok(Some(edit(manifest)?).filter(|own| *own != *manifest.definition).map(change))
-            })
-            .map(drop)
+    /// Writes its first entry.
+    pub(crate) fn begin(&self, definition: Definition) -> Result<()> {
+        let change = Change { definition: Some(Arc::new(definition)), ..Change::default() };
+        self.journal.commit(|_| Ok(Some((change.clone(), None)))).map(drop)
+    }
+
+    /// Commits the first rows of a table that has yet to be named.
+    pub fn fill(&self, (mut change, rows): (Change, Option<RecordBatch>)) -> Result<()> {
+        change.at = self.store.now();
+        // Clean-up deletes a table that has had no name for a day.
+        if self.store.list(&self.journal.folders()[0])?.is_empty() {
+            return Err(self.dropped());
+        }
+        self.journal.commit(|_| Ok(Some((change.clone(), rows.clone())))).map(drop)
+    }
+
+    /// Commits what `propose` makes of the latest manifest, once that has no intent. It fails if the
+    /// table has been dropped.
+    pub(crate) fn write(
+        &self,
+        mut propose: impl FnMut(&Manifest) -> Result<Option<(Change, Option<RecordBatch>)>>,
+    ) -> Result<bool> {
+        loop {
+            let mut has_intent = false;
+            let mut has_proposed = false;
+            let committed = self.journal.commit(|manifest| {
+                has_intent = manifest.intent.is_some();
+                if has_intent {
+                    return Ok(None);
+                } else if self.is_dropped()? {
+                    return Err(self.dropped());
+                }
+                has_proposed = true;
+                propose(manifest)
+            });
+            match committed {
+                Ok(_) if has_intent => self.settle()?,
+                Err(_) if !has_proposed && self.is_dropped().unwrap_or(false) => {
+                    return Err(self.dropped());
+                }
+                committed => return committed,
+            }
+        }
     }
 
     /// Commits a change, if all that it removes is still there and `holds` says so. Returns whether it did.
@@ -109,22 +168,16 @@ impl Table {
         holds: impl Fn(&Manifest, &Change) -> Result<bool>,
     ) -> Result<bool> {
         change.at = self.store.now();
-        let segments = change.added.iter().chain(&change.appended);
-        let names: HashSet<&str> = segments
+        let names: HashSet<&str> = change
+            .segments()
             .flat_map(Segment::names)
             .chain(change.job.iter().map(|own| &*own.1.state.name))
             .collect();
-        let committed = self.journal.commit(|manifest| {
+        let committed = self.write(|manifest| {
             let removed = HashSet::from_iter(&change.removed);
-            let found: Vec<_> =
-                manifest.segments.iter().filter(|own| removed.contains(&own.id)).collect();
+            let found: Vec<_> = manifest.stored().filter(|own| removed.contains(&own.id)).collect();
             let old: HashSet<&str> = found.iter().flat_map(|own| own.names()).collect();
-            if manifest.definition.columns.is_empty() {
-                return Err(Error::new(
-                    ErrorKind::Conflict,
-                    "conflict: the table has been dropped",
-                ));
-            } else if found.len() < removed.len()
+            if found.len() < removed.len()
                 || change
                     .drained
                     .is_some_and(|(start, _)| manifest.logged().map(|own| own.0) != Some(start))
@@ -138,10 +191,7 @@ impl Table {
             }
             Ok(holds(manifest, &change)?.then(|| (change.clone(), rows.clone())))
         });
-        if committed.as_ref().map_or_else(
-            |error| matches!(error.kind, ErrorKind::Io | ErrorKind::Malformed),
-            |own| *own,
-        ) {
+        if committed.as_ref().map_or_else(may_have_committed, |is_committed| *is_committed) {
             drafts.keep(|name| names.contains(name));
         }
         committed
@@ -163,11 +213,10 @@ impl Table {
                 None,
             )
         };
-        self.journal
-            .commit(|manifest| {
-                Ok(manifest.segments.iter().find(|own| own.indexes.iter().any(is_it)).map(without))
-            })
-            .map(drop)
+        self.write(|manifest| {
+            Ok(manifest.segments.iter().find(|own| own.indexes.iter().any(is_it)).map(without))
+        })
+        .map(drop)
     }
 
     /// What a stream has committed with its rows.

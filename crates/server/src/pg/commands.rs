@@ -1,7 +1,4 @@
 //! The statements that drivers send of their own accord: transactions and settings.
-//!
-//! Each statement commits by itself. `BEGIN` and `COMMIT` are taken and change nothing, and a
-//! `ROLLBACK` that would have to undo a write is an error.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,11 +6,14 @@ use std::time::Duration;
 use pgwire::messages::PgWireBackendMessage as Reply;
 use pgwire::messages::startup::ParameterStatus;
 use thence_files::Result;
+use thence_sql::tables::{Misuse, Phase};
+use thence_sql::{Access, Control, Session};
 
 use super::wire::Wire;
 use crate::access::{Role, random};
-use crate::codes::{BAD_SETTING, Code, NO_OBJECT, READ_ONLY, UNSUPPORTED, refuse};
-use crate::running::Client;
+use crate::codes::{BAD_SETTING, NO_OBJECT, UNSUPPORTED, refuse};
+use crate::pipelines;
+use crate::running::{Client, Outlet};
 
 pub const VERSION: &str = concat!("15.0 (thence ", env!("CARGO_PKG_VERSION"), ")");
 
@@ -56,13 +56,7 @@ const FREE: [(&str, &str); 10] = [
 
 #[derive(Clone)]
 pub enum Command {
-    /// With whether it is read-only, if it says.
-    Begin(Option<bool>),
-    SetTransaction(Option<bool>),
-    Commit,
-    Rollback,
-    Savepoint(String),
-    RollbackTo(String),
+    Control(Control),
     /// With no value, it resets. The name `all` is every setting.
     Set(String, Option<String>),
     Show(String),
@@ -75,6 +69,9 @@ pub enum Command {
 impl Command {
     /// `None` for a statement that is the engine's.
     pub fn of(words: &[String]) -> Result<Option<Self>> {
+        if let Some(control) = Control::parse(words)? {
+            return Ok(Some(Self::Control(control)));
+        }
         let all: Vec<&str> = words.iter().take(64).map(String::as_str).collect();
         let bare = |word: &str| word.trim_matches(['"', '\'']).to_owned();
         let name = |words: &[&str]| match words {
@@ -95,41 +92,20 @@ impl Command {
                 }),
             )
         };
-        let is_read_only = || {
-            all.windows(2).find_map(|pair| match pair {
-                ["read", "only"] => Some(true),
-                ["read", "write"] => Some(false),
-                _ => None,
-            })
-        };
         Ok(Some(match all[..] {
-            ["begin", ..]
-            | ["start" | "set", "transaction", ..]
-            | ["set", "session", "characteristics", ..]
-                if all.contains(&"serializable") || all.contains(&"repeatable") =>
-            {
-                return Err(refuse(
-                    UNSUPPORTED,
-                    "each statement reads its own snapshot, and commits by itself",
-                )
-                .help("use READ COMMITTED"));
-            }
-            ["begin", ..] | ["start", "transaction", ..] => Self::Begin(is_read_only()),
-            ["commit" | "end", ..] => Self::Commit,
-            ["rollback", .., point] if all.contains(&"to") => Self::RollbackTo(bare(point)),
-            ["rollback" | "abort", ..] => Self::Rollback,
-            ["savepoint", point] => Self::Savepoint(bare(point)),
-            ["release", ..] => Self::Nothing("RELEASE"),
             ["unlisten", ..] => Self::Nothing("UNLISTEN"),
             ["close", "all"] => Self::Nothing("CLOSE CURSOR ALL"),
             ["deallocate", .., statement] => Self::Deallocate(bare(statement)),
             ["discard", "all"] => Self::Discard,
             ["set" | "reset", "thence", ..] | ["show", "tables"] => return Ok(None),
-            ["set", "transaction", ..] => Self::SetTransaction(is_read_only()),
-            ["set", "session", "characteristics", ..] => match is_read_only() {
-                Some(is_on) => set(DEFAULT_READ_ONLY.to_owned(), &[on_or_off(is_on)]),
-                None => Self::Nothing("SET"),
-            },
+            ["set", "session", "characteristics", "as", "transaction", ref modes @ ..] => {
+                match Access::of_modes(modes)? {
+                    Some(access) => {
+                        set(DEFAULT_READ_ONLY.to_owned(), &[on_or_off(access == Access::ReadOnly)])
+                    }
+                    None => Self::Nothing("SET"),
+                }
+            }
             ["set", "time", "zone", ref value @ ..]
             | ["set", "session" | "local", "time", "zone", ref value @ ..] => {
                 set("timezone".to_owned(), value)
@@ -175,11 +151,9 @@ pub struct State {
     pub user: String,
     pub process: i32,
     pub may_write: bool,
-    /// Whether the transaction under way is read-only, if it has said.
-    is_read_only: Option<bool>,
+    /// That of the transaction under way.
+    access: Option<Access>,
     settings: BTreeMap<&'static str, String>,
-    /// In a transaction: the writes that it has committed, and how many it had at each savepoint.
-    pub block: Option<(u64, BTreeMap<String, u64>)>,
 }
 
 impl State {
@@ -190,9 +164,8 @@ impl State {
             user: user.to_owned(),
             process: i32::from_ne_bytes(random()) & i32::MAX,
             may_write: client.role == Role::Write,
-            is_read_only: None,
+            access: None,
             settings: BTreeMap::new(),
-            block: None,
         };
         let options =
             given.get("options").into_iter().flat_map(|own| own.split_whitespace()).filter_map(
@@ -220,16 +193,59 @@ impl State {
     }
 
     fn is_in_read_only(&self) -> bool {
-        let by_default = || self.settings.get(DEFAULT_READ_ONLY).is_some_and(|value| value == "on");
-        self.is_read_only.unwrap_or_else(by_default)
+        self.access.unwrap_or(self.default_access()) == Access::ReadOnly
+    }
+
+    fn default_access(&self) -> Access {
+        match self.settings.get(DEFAULT_READ_ONLY) {
+            Some(value) if value == "on" => Access::ReadOnly,
+            _ => Access::ReadWrite,
+        }
     }
 
     pub fn check_writable(&self) -> Result<()> {
-        if self.is_in_read_only() {
-            return Err(refuse(READ_ONLY, "the transaction is read-only")
-                .help("write in one that is READ WRITE"));
-        }
-        Ok(())
+        if self.is_in_read_only() { Err(Misuse::read_only()) } else { Ok(()) }
+    }
+
+    /// Runs `BEGIN` or one of its kin. Returns its tag, and any notice.
+    pub async fn control(
+        &mut self,
+        control: &Control,
+        client: &mut Client,
+    ) -> Result<(&'static str, Vec<String>)> {
+        let open = client.catalog.transaction().cloned();
+        let has_failed = open.as_ref().is_some_and(|open| open.phase() == Phase::Failed);
+        let (tag, control) = match control {
+            Control::Begin(None) if open.is_none() => {
+                ("BEGIN", &Control::Begin(Some(self.default_access())))
+            }
+            Control::Begin(_) => ("BEGIN", control),
+            Control::Set(_) => ("SET", control),
+            // As in Postgres, the tag is what tells the client.
+            Control::Commit if has_failed => ("ROLLBACK", &Control::Rollback),
+            Control::Commit => ("COMMIT", control),
+            Control::Rollback | Control::RollbackTo(_) => ("ROLLBACK", control),
+            Control::Savepoint(_) => ("SAVEPOINT", control),
+            Control::Release(_) => ("RELEASE", control),
+        };
+        let notices = if *control == Control::Commit && open.is_some_and(|open| open.has_work()) {
+            let server = client.server.clone();
+            let commit = move |mut session: Session, _: Outlet<(), _>| {
+                let is_defining =
+                    session.catalog.transaction().is_some_and(|open| open.is_defining());
+                let outcome = session.control(&Control::Commit)?;
+                if is_defining {
+                    pipelines::follow(&server);
+                }
+                Ok(outcome.notices)
+            };
+            async { client.start(true, commit).await?.end().await }.await
+        } else {
+            // A rollback deletes the transaction's files.
+            tokio::task::block_in_place(|| client.catalog.control(control)).map(Vec::from_iter)
+        };
+        self.access = client.catalog.transaction().map(|open| open.access());
+        Ok((tag, notices?))
     }
 
     pub fn settings(&self) -> impl Iterator<Item = Setting<'_>> {
@@ -294,51 +310,15 @@ impl State {
         Ok(())
     }
 
-    /// Returns its tag.
+    /// Runs any command but a [`Control`], and returns its tag.
     pub fn run(&mut self, command: &Command, client: &mut Client) -> Result<&'static str> {
-        let undo = |writes: u64| {
-            let refusal = || {
-                refuse(
-                    UNSUPPORTED,
-                    format!("cannot roll back {writes} statement(s): each has committed by itself"),
-                )
-                .help("INSERT OVERWRITE replaces rows")
-            };
-            (writes == 0).then_some("ROLLBACK").ok_or_else(refusal)
-        };
+        client.catalog.transaction().map_or(Ok(()), |open| open.check_open())?;
         let tag = match command {
-            Command::Begin(is_read_only) => {
-                self.block.get_or_insert_default();
-                self.is_read_only = is_read_only.or(self.is_read_only);
-                "BEGIN"
-            }
-            Command::SetTransaction(is_read_only) => {
-                self.is_read_only =
-                    is_read_only.or(self.is_read_only).filter(|_| self.block.is_some());
-                "SET"
-            }
-            Command::Commit => {
-                (self.block, self.is_read_only) = (None, None);
-                "COMMIT"
-            }
-            Command::Rollback => {
-                self.is_read_only = None;
-                undo(self.block.take().map_or(0, |block| block.0))?
-            }
-            Command::RollbackTo(point) => {
-                let since = self
-                    .block
-                    .as_ref()
-                    .and_then(|(writes, points)| Some(writes - points.get(point)?));
-                undo(since.ok_or_else(|| {
-                    refuse(Code("3B001", 400), format!("there is no savepoint {point}"))
-                })?)?
-            }
-            Command::Savepoint(point) => {
-                self.block
-                    .iter_mut()
-                    .for_each(|(writes, points)| _ = points.insert(point.clone(), *writes));
-                "SAVEPOINT"
+            Command::Control(_) => unreachable!("the caller runs those"),
+            Command::Discard if client.catalog.in_transaction() => {
+                return Err(Misuse::InTransaction
+                    .error("DISCARD ALL cannot run inside a transaction")
+                    .help("end it first"));
             }
             Command::Set(name, Some(value)) => {
                 self.set(name, Some(value), client).map(|()| "SET")?

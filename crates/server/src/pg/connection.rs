@@ -13,6 +13,7 @@ use pgwire::messages::response::{
 };
 use pgwire::messages::{PgWireBackendMessage as Reply, PgWireFrontendMessage as Message};
 use thence_files::{Error, ErrorKind, Result, lock};
+use thence_sql::tables::Phase;
 use thence_sql::{Catalog, Outcome};
 
 use super::commands::{Command, State};
@@ -144,6 +145,7 @@ impl<'w> Connection<'w> {
             match result {
                 Err(error) if error.kind == ErrorKind::ClosedPipe => return Err(error),
                 Err(error) => {
+                    self.client.catalog.transaction().iter().for_each(|open| open.fail());
                     self.wire
                         .error(&error, self.latest.as_ref().and_then(|own| own.position(&error)));
                     self.wire.flush().await?;
@@ -157,13 +159,14 @@ impl<'w> Connection<'w> {
     }
 
     async fn ready(&mut self) -> Result<()> {
-        let is_in_block = self.state.block.is_some();
+        let status = match self.client.catalog.transaction().map(|open| open.phase()) {
+            None | Some(Phase::Ended) => TransactionStatus::Idle,
+            Some(Phase::Open) => TransactionStatus::Transaction,
+            Some(Phase::Failed) => TransactionStatus::Error,
+        };
+        let is_in_block = !matches!(status, TransactionStatus::Idle);
         self.portals.retain(|_, own| is_in_block && !own.has_ended);
-        self.wire.put(Reply::ReadyForQuery(ReadyForQuery::new(if is_in_block {
-            TransactionStatus::Transaction
-        } else {
-            TransactionStatus::Idle
-        })));
+        self.wire.put(Reply::ReadyForQuery(ReadyForQuery::new(status)));
         self.wire.flush().await
     }
 
@@ -367,6 +370,7 @@ impl<'w> Connection<'w> {
                     Ok((outcome, session.catalog))
                 };
                 let writes = !bound.statement.only_reads(&self.client.catalog);
+                self.client.catalog.transaction().map_or(Ok(()), |open| open.check_open())?;
                 if writes {
                     self.state.check_writable()?;
                 }
@@ -400,6 +404,11 @@ impl<'w> Connection<'w> {
         let tag = loop {
             let Some(bound) = portal.bound.clone().filter(|_| !portal.has_ended) else {
                 match &prepared.command {
+                    Some(Command::Control(control)) => {
+                        let (tag, notices) = self.state.control(control, &mut self.client).await?;
+                        notices.iter().for_each(|notice| self.wire.notice(notice));
+                        break tag.to_owned();
+                    }
                     Some(Command::Deallocate(name)) => {
                         self.statements.retain(|own, _| own != name && name != "all")
                     }
@@ -424,9 +433,6 @@ impl<'w> Connection<'w> {
                 Event::Item(Item::Rows(rows)) => portal.rows = rows,
                 Event::Item(Item::Columns(_)) => {}
                 Event::End((outcome, catalog)) => {
-                    self.state.block.iter_mut().for_each(|own| {
-                        own.0 += u64::from(!bound.statement.only_reads(&self.client.catalog))
-                    });
                     if bound.statement.defines() {
                         self.client.catalog = catalog;
                     }

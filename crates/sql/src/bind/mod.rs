@@ -29,6 +29,7 @@ mod streaming;
 mod tables;
 mod watermarks;
 
+use std::borrow::Cow;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 
@@ -53,7 +54,10 @@ use crate::plan::{self, What};
 use crate::run::{Engine, lock};
 use crate::source::{Cut, Declared, Source};
 use crate::syntax::{Quote, Text, marks, terms};
-use crate::tables::Snapshot;
+use crate::tables::{Snapshot, Stored};
+
+/// Each try but the first has its files open already, and takes only a moment.
+const MOST_TORN_READS: usize = 100;
 
 /// The mark of a query that the binder has yet to see.
 const QUERY: &str = "query";
@@ -81,10 +85,28 @@ impl Environment {
         if let Some(known) = lock(&self.inputs.snapshots).get(folder) {
             return Ok(known.clone());
         }
-        let database = self.catalog.database()?;
-        let stored = self.catalog.stored.clone().map_or_else(|| database.stored(), Ok)?;
-        let snapshot = stored.snapshot(database.store.table(folder), self)?;
+        let table = self.catalog.database()?.store.table(folder);
+        let snapshot = Snapshot::for_reading(table, self)?;
         Ok(lock(&self.inputs.snapshots).entry(folder.to_owned()).or_insert(snapshot).clone())
+    }
+
+    /// The database's definitions, as this statement sees them.
+    pub(crate) fn stored(&self) -> Result<Arc<Stored>> {
+        self.catalog.stored.clone().map_or_else(|| Ok(self.catalog.definitions_now()?.0), Ok)
+    }
+
+    pub(crate) fn table(&self, name: &Ident) -> Result<Arc<thence_store::Table>> {
+        Ok(self.catalog.database()?.store.table(self.stored()?.folder_of(name)?))
+    }
+
+    /// Whether its snapshots may have some of the changes of one commit, and lack others.
+    fn is_torn(&self) -> Result<bool> {
+        let folders: Vec<String> = lock(&self.inputs.snapshots).keys().cloned().collect();
+        if folders.len() < 2 {
+            return Ok(false);
+        }
+        let latest = self.catalog.database()?.store.catalog()?;
+        Ok(folders.iter().any(|folder| latest.is_written_since(folder, self.catalog.sequence)))
     }
 }
 
@@ -136,8 +158,29 @@ impl State {
     }
 }
 
-/// The plan as it is written, and as it would run.
+/// The plan as it is written, and as it would run. Of a commit to several tables it sees all or nothing.
 pub fn both(query: &Query, environment: &Environment) -> Result<(Bound, LogicalPlan)> {
+    let has_snapshots = !lock(&environment.inputs.snapshots).is_empty();
+    let mut environment = Cow::Borrowed(environment);
+    for _ in 0..MOST_TORN_READS {
+        let plans = planned(query, &environment)?;
+        if has_snapshots || !environment.is_torn()? {
+            return Ok(plans);
+        }
+        lock(&environment.inputs.snapshots).clear();
+        let catalog = &mut environment.to_mut().catalog;
+        let (stored, sequence) = catalog.definitions_now()?;
+        catalog.stored = Some(stored);
+        catalog.sequence = sequence;
+    }
+    Err(thence_files::Error::new(
+        ErrorKind::Conflict,
+        "conflict: the query's tables keep changing together while it is planned",
+    )
+    .help("run it again"))
+}
+
+fn planned(query: &Query, environment: &Environment) -> Result<(Bound, LogicalPlan)> {
     let attempt = |locates| {
         let state = State::new(environment, locates);
         let plan = Provider::new(state.clone()).plan(query.clone())?;

@@ -30,6 +30,7 @@ impl Binder<'_> {
         else {
             return Ok(None);
         };
+        stored.check_readable(Object::Source, &name.value)?;
         let Some(statement) = stored.statement(Object::Source, &name.value) else {
             let shape = environment.snapshot(&entry.folder)?.shape;
             let (request, times) = (
@@ -59,8 +60,9 @@ impl Binder<'_> {
     }
 
     pub fn system(&mut self, kind: &str) -> Result<Request> {
-        tables::system_table(kind, &self.state.environment)
-            .map(|own| Request::of_frame(Arc::new(own)))
+        let (frame, notices) = tables::system_table(kind, &self.state.environment)?;
+        lock(&self.state.notices).extend(notices);
+        Ok(Request::of_frame(Arc::new(frame)))
     }
 
     /// A stored definition's relative path starts from where it was written.

@@ -138,7 +138,7 @@ impl Binder<'_> {
         let environment = &self.state.environment;
         if let Some(folder) = &request.table {
             return Ok((
-                scan(&request.path, Arc::new(environment.snapshot(folder)?))?,
+                scan(&request.path, Arc::new(environment.snapshot(folder)?.scanned(environment)?))?,
                 request.path,
             ));
         }

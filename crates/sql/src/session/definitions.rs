@@ -5,10 +5,11 @@ use thence_files::input::{Extent, fold_name};
 use thence_files::{Error, ErrorKind, Result};
 use thence_store::{Entry, Object};
 
-use super::{Outcome, Session, is_free};
+use super::{Effect, Outcome, Session, is_free};
 use crate::catalog::{Catalog, View};
 use crate::error::{Point, wrong};
 use crate::syntax::{Command, Script, Statement};
+use crate::tables::{self, IfChanged};
 use crate::{Planner, bind};
 
 /// What a pipeline can be told, as `thence stream` is by its flags.
@@ -22,8 +23,7 @@ impl Session {
 
     /// One on the same database, with none of this one's own definitions.
     fn alone(&self) -> Self {
-        let catalog = Catalog::private(self.catalog.database.clone());
-        Self::on(self.pool.clone(), self.progress.clone(), catalog)
+        Self::on(self.pool.clone(), self.progress.clone(), self.catalog.shared())
     }
 
     /// Names a statement's query. It is stored unless it needs something that only this session has.
@@ -39,10 +39,12 @@ impl Session {
             Ident::with_quote('"', name),
             statement.sql()
         );
-        Script::parse("query", &sql)?
-            .statements
-            .iter()
-            .try_for_each(|own| self.define(own).map_err(|error| own.explain(error)))
+        for statement in &Script::parse("query", &sql)?.statements {
+            let define =
+                |session: &mut Self| session.define(statement).map(|()| Outcome::default());
+            self.transact(Effect::Defines, define).map_err(|error| statement.explain(error))?;
+        }
+        Ok(())
     }
 
     /// `check` fails if the definition is wrong, and `keep` adds it to the session's own.
@@ -78,15 +80,13 @@ impl Session {
             object,
             name: name.value.clone(),
             sql: statement.sql(),
+            secret: None,
             folder,
             is_paused: false,
             stops_at_late_rows: object == Object::Pipeline,
         };
-        self.catalog
-            .database()?
-            .put((object, &name.value), Some(entry), &planner.0, |before| {
-                is_free(name, replace, before.is_some())
-            })
+        let allows = |before: Option<&Entry>| is_free(name, replace, before.is_some());
+        tables::put((object, &name.value), Some(entry), IfChanged::Conflict, &planner.0, allows)
             .point(name.span)?;
         // What the session had by that name would hide it.
         let alike = if object == Object::Function {
@@ -115,9 +115,10 @@ impl Session {
             Object::View | Object::Source | Object::Function if !self.stores_definitions() => {
                 allows(None).map(drop)
             }
-            _ => self.catalog.database()?.put(
+            _ => tables::put(
                 (object, &name.value),
                 None,
+                IfChanged::Conflict,
                 &self.planner(Extent::Sample)?.0,
                 allows,
             ),
@@ -186,18 +187,21 @@ impl Session {
                 self.create(statement, (Object::Pipeline, name, *replace), check, |_, ()| Ok(()))
             }
             Command::Pause { pipeline, is_paused } => {
-                let key = Object::Pipeline.key(&fold_name(&pipeline.value));
                 let absent = || {
                     Error::new(ErrorKind::Column, format!("there is no pipeline {pipeline}"))
                         .help("system.pipelines lists them")
                         .point(pipeline.span)
                 };
-                self.catalog.database()?.store.change(&key, |entries| {
-                    Ok(Some(Entry {
-                        is_paused: *is_paused,
-                        ..entries.0.get(&key).ok_or_else(absent)?.clone()
-                    }))
-                })
+                let Planner(environment) = self.planner(Extent::Sample)?;
+                let stored = environment.stored()?;
+                let before = stored.entry(Object::Pipeline, &pipeline.value).ok_or_else(absent)?;
+                let after = Entry { is_paused: *is_paused, ..before.clone() };
+                environment.transaction()?.set_entry(
+                    Object::Pipeline.key(&fold_name(&pipeline.value)),
+                    Some(before),
+                    Some(after),
+                    IfChanged::Conflict,
+                )
             }
             Command::Drop { object, name, if_exists } => {
                 self.drop_object(*object, name, *if_exists)

@@ -1,6 +1,7 @@
 //! Running statements one after another.
 
 mod definitions;
+mod transactions;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use thence_files::output::{Compression, OutputFormat, Preview, Target, WriteOpti
 use thence_files::{Pool, Resources, Result};
 use thence_join::Progress;
 
+use self::transactions::Effect;
 use crate::bind::{self, Bound, Environment};
 use crate::catalog::Catalog;
 use crate::cluster::{self, Client, Remote};
@@ -109,8 +111,14 @@ impl Session {
             && self.live.is_none()
             && (statement.has_query() || statement.explains())
             && statement.pipeline().is_none();
-        let outcome =
-            if is_sent { self.send(statement, output) } else { self.dispatch(statement, output) };
+        let run = |session: &mut Self| match is_sent {
+            true => session.send(statement, output),
+            false => session.dispatch(statement, output),
+        };
+        let outcome = match statement.control() {
+            Some(control) => self.control(control),
+            None => self.transact(Effect::of(statement, &self.catalog), run),
+        };
         let mut outcome = outcome.map_err(|error| statement.explain(error))?;
 
         outcome.notices.iter_mut().for_each(|notice| *notice = in_sql_words(notice));
@@ -209,11 +217,8 @@ impl Session {
         rows: Request,
         request: Option<Retry<'_>>,
     ) -> Result<Outcome> {
-        self.storing(|environment| {
-            let loader = Loader::new(
-                environment.catalog.database()?.table(&Ident::new(table))?,
-                environment,
-            )?;
+        let load = |environment: &Environment| {
+            let loader = Loader::new(environment.table(&Ident::new(table))?, environment)?;
             // Text is read as the table's types, so that no guess loses a leading zero.
             let (mut rows, layout) = (rows.clone(), loader.snapshot.layout());
             if let Some(upload) = &rows.upload {
@@ -228,7 +233,8 @@ impl Session {
                     names.columns().iter().filter(|own| own.is_text()).filter_map(typed).collect();
             }
             loader.insert(loader.conform(bind::file(rows, environment)?, &[], true)?, request)
-        })
+        };
+        self.transact(Effect::WritesRows, |session| session.storing(load))
     }
 
     /// What runs the tasks of the table in this folder.
@@ -250,7 +256,7 @@ impl Session {
             self.rejects.is_some() || self.live.as_ref().is_some_and(|(_, sets_aside)| *sets_aside),
             !self.streams,
         );
-        let (catalog, inputs) = (
+        let (mut catalog, inputs) = (
             self.catalog.resolved()?,
             Arc::new(Inputs::new(
                 extent,
@@ -258,6 +264,8 @@ impl Session {
                 self.live.clone().map(|(opener, _)| opener),
             )),
         );
+        // A stream may run for ever, so it keeps only the tables that it reads.
+        catalog.lease.take_if(|_| self.live.is_some());
         if let Some((cluster, (sql, names, now))) = catalog.cluster.clone().zip(self.sent.clone()) {
             engine.remote = Some(Arc::new(Remote::new(Client {
                 cluster,

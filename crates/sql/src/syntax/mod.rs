@@ -1,5 +1,6 @@
 //! From text to statements.
 
+mod control;
 mod dialect;
 pub mod marks;
 mod parameters;
@@ -19,6 +20,7 @@ use thence_files::{Error, ErrorKind, Result};
 
 use thence_store::Object;
 
+pub use self::control::{Access, Control};
 use self::dialect::Thence;
 pub use self::parameters::{Parameter, Parameters};
 pub use self::pieces::{Piece, pieces};
@@ -107,7 +109,13 @@ impl Statement {
                     | Command::Copy { .. }
                     | Command::Describe(_)
                     | Command::Explain { .. }
+                    | Command::Control(_)
             )
+    }
+
+    /// What it does to a transaction, if it is `BEGIN`, `COMMIT` or one of their kin.
+    pub fn control(&self) -> Option<&Control> {
+        if let Command::Control(control) = &self.command { Some(control) } else { None }
     }
 
     /// Whether, in a session with this catalog, it leaves all that other sessions see as it is.
@@ -214,6 +222,23 @@ impl Script {
         Self::of(Text { name: name.to_owned(), text, ..Text::default() }, values)
     }
 
+    /// Fails if it would end inside a transaction, whose writes would be lost with its session.
+    pub fn check_ends_transactions(&self) -> Result<()> {
+        let is_edge = |statement: &&Statement| {
+            matches!(
+                statement.control(),
+                Some(Control::Begin(_) | Control::Commit | Control::Rollback)
+            )
+        };
+        match self.statements.iter().rfind(is_edge) {
+            Some(last) if matches!(last.control(), Some(Control::Begin(_))) => Err(last.explain(
+                wrong("this transaction has no end, so nothing was run")
+                    .help("end it with COMMIT or ROLLBACK, in the same script"),
+            )),
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) fn of(mut text: Text, values: &Parameters) -> Result<Self> {
         let tokens = tokenize(&text.text)
             .and_then(|own| parameters::substitute(own, values, &mut text.values));
@@ -224,11 +249,16 @@ impl Script {
             let statements: Vec<_> = statements.filter(|tokens| !tokens.is_empty()).collect();
             let statement = |tokens: &&[TokenWithSpan]| {
                 let span = (statements.len() > 1).then_some(tokens[0].span);
+                let words: Arc<[String]> = tokens.iter().map(word).collect();
+                let control = Control::parse(&words).point(tokens[0].span)?;
                 Ok(Statement {
-                    command: command_of(tokens)?,
+                    command: control.map_or_else(
+                        || command_of(tokens),
+                        |control| Ok(Command::Control(control)),
+                    )?,
                     text: text.clone(),
                     span,
-                    words: tokens.iter().map(word).collect(),
+                    words,
                     extent: tokens[0].span.union(&tokens[tokens.len() - 1].span),
                     limit: None,
                     prepared: Mutex::default(),

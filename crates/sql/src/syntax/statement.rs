@@ -69,6 +69,7 @@ pub enum Command {
     },
     /// With no value, it resets.
     Set(Ident, Option<Box<Expr>>),
+    Control(super::Control),
 }
 
 pub struct Function {
@@ -137,7 +138,7 @@ pub(super) fn parse(parser: &mut Parser) -> Parsed<Command> {
     } else if starts_query(parser, 0) {
         Ok(Command::Query(parser.parse_query()?))
     } else {
-        parser.expected("a query, COPY, CREATE, INSERT, ALTER, DROP, MAINTAIN, RELOAD, SET, DESCRIBE or EXPLAIN", parser.peek_token())
+        parser.expected("a query, COPY, CREATE, INSERT, ALTER, DROP, MAINTAIN, RELOAD, SET, BEGIN, DESCRIBE or EXPLAIN", parser.peek_token())
     }
 }
 

@@ -1,38 +1,108 @@
-//! `INSERT OVERWRITE`: the new rows of a period and the loss of its old ones, in one commit.
+//! `INSERT OVERWRITE`: the new rows of a period, and the loss of its old ones.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion_expr::LogicalPlan;
-use thence_files::{ErrorKind, Result};
-use thence_store::{Change, Claim, Drafts, Kind, Segment, Tier, Timeline};
+use datafusion_expr::{LogicalPlan, lit};
+use thence_files::Result;
+use thence_store::{Change, Claim, Drafts, Layout, Manifest, Segment, Table, Tier, Timeline};
 
-use super::insert::Loaded;
 use super::keeper::rows_in;
-use super::{Loader, Snapshot};
+use super::{Keeper, Loader, Snapshot};
 use crate::Outcome;
 use crate::error::Ours;
 
-/// The table's own upkeep may replace a segment meanwhile, and then only the cut is made again.
-const MOST_TRIES: usize = 5;
+/// The rows that are overwritten.
+#[derive(Clone)]
+pub(super) enum Cleared {
+    All,
+    /// Ticks of the column with this key and this many nanoseconds in a tick.
+    Periods {
+        periods: Vec<Range<i128>>,
+        clock: Option<(String, i128)>,
+    },
+}
 
-impl Loader {
-    /// What is left of some segments without the period.
+fn clock_of(layout: &Layout) -> Option<(String, i128)> {
+    layout.settings.time.map(|time| (layout.fields[time.column].key.clone(), time.tick))
+}
+
+fn other_time(manifest: &Manifest) -> thence_files::Error {
+    Table::conflict(manifest, "has given it another time since a period was overwritten")
+}
+
+impl Cleared {
+    pub fn of(period: Option<Range<i128>>, layout: &Layout) -> Self {
+        period.map_or(Self::All, |period| Self::Periods {
+            periods: vec![period],
+            clock: clock_of(layout),
+        })
+    }
+
+    /// With what an `earlier` statement has overwritten in the same table.
+    pub fn and(self, earlier: Option<Self>, manifest: &Manifest) -> Result<Self> {
+        match (earlier, self) {
+            (None, cleared) => Ok(cleared),
+            (Some(Self::All), _) | (_, Self::All) => Ok(Self::All),
+            (
+                Some(Self::Periods { periods: first, clock: then }),
+                Self::Periods { periods, clock },
+            ) => {
+                if then != clock {
+                    return Err(other_time(manifest));
+                }
+                let mut all = [first, periods].concat();
+                all.sort_by_key(|period| period.start);
+                all.dedup_by(|next, last| {
+                    let touches = next.start <= last.end;
+                    last.end = if touches { last.end.max(next.end) } else { last.end };
+                    touches
+                });
+                Ok(Self::Periods { periods: all, clock })
+            }
+        }
+    }
+
+    /// From the start of its first period to the end of its last.
+    pub fn extent(&self) -> Option<Range<i128>> {
+        let Self::Periods { periods, .. } = self else { return None };
+        Some(periods.first()?.start..periods.last()?.end)
+    }
+
+    pub fn claim<'l>(&self, layout: &'l Layout) -> Claim<'l> {
+        let periods = match self {
+            Self::All => None,
+            Self::Periods { periods, .. } => Some(periods.clone()),
+        };
+        Claim { layout, periods, tier: Tier::Consuming }
+    }
+}
+
+impl Keeper {
+    /// What is left of some segments without the cleared rows.
     fn outside(
         &self,
         drafts: &Drafts<'_>,
         snapshot: &Snapshot,
         segments: &[Arc<Segment>],
+        cleared: &Cleared,
     ) -> Result<Vec<Segment>> {
-        let (Some(period), Some(time)) = (&self.period, snapshot.layout().settings.time) else {
+        let layout = snapshot.layout();
+        let (Cleared::Periods { periods, .. }, Some(time)) = (cleared, layout.settings.time) else {
             return Ok(Vec::new());
         };
-        if segments.iter().all(|own| {
-            snapshot.layout().verdict(own, time.column, &Timeline::set(period)) == Some(true)
-        }) {
+        let is_within = |segment: &Arc<Segment>| {
+            let has = |period| layout.verdict(segment, time.column, &Timeline::set(period));
+            periods.iter().any(|period| has(period) == Some(true))
+        };
+        if segments.iter().all(is_within) {
             return Ok(Vec::new());
         }
-        let is_inside =
-            snapshot.time_is_under(period.end)?.and(!snapshot.time_is_under(period.start)?);
+        let mut is_inside = lit(false);
+        for period in periods {
+            let from_start = !snapshot.time_is_under(period.start)?;
+            is_inside = is_inside.or(snapshot.time_is_under(period.end)?.and(from_start));
+        }
         let rows = snapshot.rows(segments, false)?.filter(is_inside.is_not_true()).ours()?;
         let like = Segment {
             files: Vec::new(),
@@ -40,57 +110,56 @@ impl Loader {
             logged: None,
             ..Segment::clone(&segments[0])
         };
-        self.keeper.complete(drafts, snapshot, self.keeper.write(drafts, snapshot, rows, like)?)
+        self.complete(drafts, snapshot, self.write(drafts, snapshot, rows, like)?)
     }
 
-    pub(crate) fn overwrite(&self, plan: LogicalPlan) -> Result<Outcome> {
-        let (table, started) = (&self.snapshot.table, self.keeper.now());
-        let drafts = Drafts::new(table);
-        let (Loaded { segments, logged, rows }, mut notices) = self.run(&drafts, plan)?;
-        let attempt = || {
-            let snapshot = self.keeper.snapshot()?;
-            let (manifest, claim) = (
-                &snapshot.manifest,
-                Claim {
-                    layout: snapshot.layout(),
-                    periods: self.period.clone().map(|own| vec![own]),
-                    tier: Tier::Consuming,
-                },
-            );
-            let old: Vec<_> =
-                manifest.segments.iter().filter(|own| claim.covers(own)).cloned().collect();
-            let drained =
-                manifest.logged().filter(|_| manifest.log.iter().any(|own| claim.covers(own)));
-            let (log, mut added) =
-                (if drained.is_some() { &manifest.log[..] } else { &[] }, Vec::new());
-            for own in old.chunks(1).chain([log]).filter(|own| !own.is_empty()) {
-                added.extend(self.outside(&drafts, &snapshot, own)?);
+    /// The change that takes the cleared rows out of a snapshot, and how many they are.
+    pub(super) fn cut(
+        &self,
+        drafts: &Drafts<'_>,
+        snapshot: &Snapshot,
+        cleared: &Cleared,
+    ) -> Result<(Change, u64)> {
+        let manifest = &snapshot.manifest;
+        if matches!(cleared, Cleared::Periods { clock, .. } if *clock != clock_of(snapshot.layout()))
+        {
+            return Err(other_time(manifest));
+        }
+        let claim = cleared.claim(snapshot.layout());
+        let old: Vec<_> =
+            manifest.segments.iter().filter(|segment| claim.covers(segment)).cloned().collect();
+        let drained =
+            manifest.logged().filter(|_| manifest.log.iter().any(|piece| claim.covers(piece)));
+        let log = if drained.is_some() { &manifest.log[..] } else { &[] };
+        let removed = old.iter().map(|segment| segment.id).collect();
+        let mut change = Change { removed, drained, ..Change::default() };
+        for segments in old.chunks(1).chain([log]) {
+            change.added.extend(self.outside(drafts, snapshot, segments, cleared)?);
+        }
+        if !manifest.digests.is_empty() {
+            let digests = self.digests_of(snapshot)?;
+            let claim = cleared.claim(digests.layout());
+            for segments in manifest.digests.chunks(1).filter(|one| claim.covers(&one[0])) {
+                change.removed.push(segments[0].id);
+                change.digests.extend(self.outside(drafts, &digests, segments, cleared)?);
             }
-            let mut report = self.keeper.report(Kind::Backfill, started, self.period.clone());
-            (report.rows_in, report.rows_out) = (rows, rows);
-            report.rows_dropped =
-                rows_in(&old) + rows_in(log) - added.iter().map(|own| own.rows).sum::<u64>();
-            let removed = old.iter().map(|own| own.id).collect();
-            let change = Change {
-                removed,
-                drained,
-                added,
-                appended: segments.clone(),
-                report: Some(report.into()),
-                ..Change::default()
-            };
-            table.commit(&drafts, (change, logged.clone()), |manifest, change| {
-                claim.check(manifest, change).map(|()| true)
-            })
-        };
-        let is_final = |tried: &Result<bool>| {
-            !tried.as_ref().is_err_and(|error| error.kind == ErrorKind::Conflict)
-        };
-        std::iter::repeat_with(attempt)
-            .take(MOST_TRIES - 1)
-            .find(is_final)
-            .unwrap_or_else(attempt)?;
-        notices.extend(self.tidy());
+        }
+        let kept: u64 = change.added.iter().map(|segment| segment.rows).sum();
+        Ok((change, rows_in(&old) + rows_in(log) - kept))
+    }
+}
+
+impl Loader {
+    pub(crate) fn overwrite(&self, plan: LogicalPlan) -> Result<Outcome> {
+        let Self { keeper, snapshot, period, .. } = self;
+        let started = keeper.now();
+        let drafts = Drafts::new(&snapshot.table);
+        let (loaded, notices) = self.run(&drafts, plan)?;
+        let rows = loaded.rows;
+        self.environment.transaction()?.stage(&snapshot.table, drafts, |staged, drafts| {
+            staged.clear(period.clone(), rows, started, keeper, drafts, snapshot)?;
+            staged.append(loaded, keeper, drafts, snapshot)
+        })?;
         Ok(Outcome { rows: Some(rows), notices, ..Outcome::default() })
     }
 }

@@ -9,7 +9,8 @@ use thence_files::input::fold_name;
 use thence_files::object::is_remote;
 use thence_files::{Error, ErrorKind, Resources, Result, lock};
 use thence_store::{
-    Bucket, Definition, Entries, Entry, Folder, Object, Storage, Store, Table, system_clock,
+    Bucket, Definition, Entries, Entry, Folder, Manifest, Object, Storage, Store, Table,
+    system_clock,
 };
 
 use super::{Shape, Snapshot, Watch};
@@ -32,23 +33,33 @@ pub struct Stored {
     pub(crate) catalog: Catalog,
     /// By key. A source is opened only when a query names it.
     statements: BTreeMap<String, Arc<Statement>>,
+    /// By key: why a statement with a password could not be read.
+    unreadable: BTreeMap<String, Error>,
     /// By folder.
     shapes: Mutex<BTreeMap<String, Arc<Shape>>>,
 }
 
 impl Stored {
-    fn new(entries: Arc<Entries>) -> Result<Self> {
-        let (mut catalog, mut statements) = (Catalog::default(), BTreeMap::new());
-        for (key, Entry { object, name, sql, folder, .. }) in
-            entries.0.iter().filter(|own| own.1.object != Object::Table)
-        {
+    pub(super) fn new(entries: Arc<Entries>, store: &thence_store::Database) -> Result<Self> {
+        let mut catalog = Catalog::default();
+        let mut statements = BTreeMap::new();
+        let mut unreadable = BTreeMap::new();
+        for (key, entry) in entries.0.iter().filter(|(_, entry)| entry.object != Object::Table) {
+            let Entry { object, name, folder, .. } = entry;
+            let sql = match store.sql_of(entry) {
+                Ok(sql) => sql,
+                Err(error) => {
+                    unreadable.insert(key.clone(), error);
+                    continue;
+                }
+            };
             // A project that has moved with its data goes on from where it now is.
             let folder = Some(PathBuf::from(folder)).filter(|own| {
                 own.is_dir() && std::env::current_dir().is_ok_and(|here| here != *own)
             });
             let text = Text {
                 name: format!("the {} {name}", object.name()),
-                text: sql.clone(),
+                text: sql,
                 folder,
                 ..Text::default()
             };
@@ -77,7 +88,7 @@ impl Stored {
             }
             statements.insert(key.clone(), Arc::new(statement));
         }
-        Ok(Self { entries, catalog, statements, shapes: Mutex::default() })
+        Ok(Self { entries, catalog, statements, unreadable, shapes: Mutex::default() })
     }
 
     /// What has this name, which for a relation may be another kind of object.
@@ -87,6 +98,31 @@ impl Stored {
 
     pub fn statement(&self, object: Object, name: &str) -> Option<&Arc<Statement>> {
         self.statements.get(&object.key(&fold_name(name)))
+    }
+
+    /// Fails if the definition is in a file that this user cannot read.
+    pub fn check_readable(&self, object: Object, name: &str) -> Result<()> {
+        self.unreadable.get(&object.key(&fold_name(name))).cloned().map_or(Ok(()), Err)
+    }
+
+    /// The folder of the table that has this name.
+    pub(crate) fn folder_of(&self, name: &Ident) -> Result<&str> {
+        match self.entry(Object::Table, &name.value) {
+            Some(Entry { object: Object::Table, folder, .. }) => Ok(folder.as_str()),
+            Some(other) => {
+                Err(wrong(format!("{name} is a {}, and not a table", other.object.name()))
+                    .help("CREATE TABLE … AS SELECT copies its rows into one"))
+            }
+            None => {
+                let near = did_you_mean(
+                    &fold_name(&name.value),
+                    self.entries.all(Object::Table).map(|table| &*table.name),
+                );
+                Err(Error::new(ErrorKind::Column, format!("there is no table {name}"))
+                    .help(near.unwrap_or("CREATE TABLE makes one".to_owned())))
+            }
+        }
+        .point(name.span)
     }
 
     /// A table sees the stored functions, and none of the session's own.
@@ -110,9 +146,9 @@ impl Stored {
     pub(crate) fn snapshot(
         &self,
         table: Arc<Table>,
+        manifest: Arc<Manifest>,
         environment: &Environment,
     ) -> Result<Snapshot> {
-        let manifest = table.snapshot()?;
         let is_current =
             |own: &Arc<Shape>| Arc::ptr_eq(&own.layout.definition, &manifest.definition);
         let known = lock(&self.shapes).get(&table.folder).cloned().filter(is_current);
@@ -156,75 +192,22 @@ impl Database {
         Ok(Arc::new(Self::new(Store::new(storage, system_clock(), resources.memory / 8))))
     }
 
+    /// The definitions that have been committed.
     pub fn stored(&self) -> Result<Arc<Stored>> {
-        let (entries, mut known) = (self.store.entries()?, lock(&self.stored));
-        match &*known {
-            Some(own) if Arc::ptr_eq(&own.entries, &entries) => Ok(own.clone()),
-            _ => Ok(known.insert(Arc::new(Stored::new(entries)?)).clone()),
-        }
+        Ok(self.stored_and_sequence()?.0)
+    }
+
+    pub(crate) fn stored_and_sequence(&self) -> Result<(Arc<Stored>, u64)> {
+        let catalog = self.store.catalog()?;
+        let mut known = lock(&self.stored);
+        let stored = match &*known {
+            Some(stored) if Arc::ptr_eq(&stored.entries, &catalog.entries) => stored,
+            _ => known.insert(Arc::new(Stored::new(catalog.entries.clone(), &self.store)?)),
+        };
+        Ok((stored.clone(), catalog.sequence))
     }
 
     pub fn table(&self, name: &Ident) -> Result<Arc<Table>> {
-        let stored = self.stored()?;
-        match stored.entry(Object::Table, &name.value) {
-            Some(Entry { object: Object::Table, folder, .. }) => Ok(self.store.table(folder)),
-            Some(other) => {
-                Err(wrong(format!("{name} is a {}, and not a table", other.object.name()))
-                    .help("CREATE TABLE … AS SELECT copies its rows into one"))
-            }
-            None => {
-                let near = did_you_mean(
-                    &fold_name(&name.value),
-                    stored.entries.all(Object::Table).map(|own| &*own.name),
-                );
-                Err(Error::new(ErrorKind::Column, format!("there is no table {name}"))
-                    .help(near.unwrap_or("CREATE TABLE makes one".to_owned())))
-            }
-        }
-        .point(name.span)
-    }
-
-    /// Stores an entry, or with `None` drops what is there. `allows` is asked about that first.
-    pub(crate) fn put(
-        &self,
-        (object, name): (Object, &str),
-        entry: Option<Entry>,
-        environment: &Environment,
-        allows: impl Fn(Option<&Entry>) -> Result<bool>,
-    ) -> Result<()> {
-        let key = object.key(&fold_name(name));
-        self.store.change(&key, |entries| {
-            let before = entries.0.get(&key);
-            if !allows(before)? {
-                return Ok(before.cloned());
-            } else if let Some(other) = before
-                .filter(|own| own.object != object && [own.object, object].contains(&Object::Table))
-            {
-                return Err(wrong(format!("{name} is a {}", other.object.name()))
-                    .help(format!("write DROP {} {name}", other.object.name().to_uppercase())));
-            }
-            if object == Object::Function {
-                let mut after = entries.clone();
-                after.0.remove(&key);
-                after.0.extend(entry.clone().map(|own| (key.clone(), own)));
-                let after = Stored::new(Arc::new(after))?;
-                for table in entries.all(Object::Table) {
-                    let refuse = |error: Error| Error {
-                        message: format!(
-                            "the table {} needs the function {name}: {}",
-                            table.name, error.message
-                        ),
-                        ..error
-                    };
-                    after
-                        .shape(
-                            self.store.table(&table.folder).snapshot()?.definition.clone(),
-                            environment,
-                        )
-                        .map_err(|error| refuse(error).help("change or drop that column first"))?;
-                }
-            }
-            Ok(entry.clone())
-        })
+        Ok(self.store.table(self.stored()?.folder_of(name)?))
     }
 }

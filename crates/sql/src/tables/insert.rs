@@ -12,7 +12,7 @@ use thence_files::{ErrorKind, Result, batch_bytes};
 use thence_store::{Change, Drafts, Label, Manifest, Mark, Segment, Table, Task, Tier};
 
 use super::rereading::{self, Target};
-use super::{Keeper, Snapshot};
+use super::{Keeper, Misuse, Snapshot};
 use crate::bind::{self, Environment};
 use crate::error::{Ours, Point, wrong};
 use crate::source::Placement;
@@ -44,19 +44,22 @@ pub struct Retry<'r> {
 }
 
 impl Retry<'_> {
-    /// The rows that it wrote, if the table has seen it.
-    fn earlier(self, manifest: &Manifest) -> Result<Option<u64>> {
-        let digest = |own: &(Arc<str>, u64)| {
-            Some((own.0.strip_prefix(self.key)?.strip_prefix('\n')? == self.digest, own.1))
-        };
-        match manifest.requests.iter().rev().find_map(digest) {
-            Some((false, _)) => Err(thence_files::Error::new(
-                ErrorKind::Conflict,
-                "conflict: this Idempotency-Key has been used for other rows",
-            )
-            .help("give each batch a key of its own")),
-            found => Ok(found.map(|own| own.1)),
-        }
+    /// As a table remembers it.
+    fn name(self) -> Arc<str> {
+        format!("{}\n{}", self.key, self.digest).into()
+    }
+}
+
+/// The rows that a [named](Retry::name) request wrote, if the table has seen its key.
+pub(super) fn earlier_rows(request: &str, manifest: &Manifest) -> Result<Option<u64>> {
+    let key = request.split_inclusive('\n').next().unwrap_or_default();
+    match manifest.requests.iter().rfind(|(seen, _)| seen.starts_with(key)) {
+        Some((seen, _)) if **seen != *request => Err(thence_files::Error::new(
+            ErrorKind::Conflict,
+            "conflict: this Idempotency-Key has been used for other rows",
+        )
+        .help("give each batch a key of its own")),
+        found => Ok(found.map(|(_, rows)| *rows)),
     }
 }
 
@@ -70,9 +73,9 @@ pub(super) struct Loaded {
 
 impl Loader {
     pub(crate) fn new(table: Arc<Table>, environment: &Environment) -> Result<Self> {
-        let keeper = Keeper::new(table, environment)?;
+        let keeper = Keeper::new(table.clone(), environment)?;
         Ok(Self {
-            snapshot: keeper.snapshot()?,
+            snapshot: Snapshot::for_writing(table, environment)?,
             keeper,
             environment: environment.clone(),
             period: None,
@@ -81,8 +84,7 @@ impl Loader {
 
     /// The loader of a statement, and the rows that it is to write.
     pub(crate) fn of(insert: &Insert, environment: &Environment) -> Result<(Self, bind::Bound)> {
-        let mut loader =
-            Self::new(environment.catalog.database()?.table(&insert.table)?, environment)?;
+        let mut loader = Self::new(environment.table(&insert.table)?, environment)?;
         if let Some(edges) = &insert.period {
             let timeless = || {
                 wrong(format!("{} has no time, and so no periods", insert.table))
@@ -286,25 +288,24 @@ impl Loader {
         Ok((loaded, notices))
     }
 
-    /// Commits rows that have been [conformed](Self::conform). If the table has seen this `request`,
-    /// it writes nothing, and gives the count that it gave then.
-    pub fn insert(&self, plan: LogicalPlan, request: Option<Retry<'_>>) -> Result<Outcome> {
-        let earlier = |manifest: &Manifest| request.map_or(Ok(None), |own| own.earlier(manifest));
-        if let Some(rows) = earlier(&self.snapshot.manifest)? {
+    /// Adds rows that have been [conformed](Self::conform) to the statement's transaction. If the
+    /// table has seen this `request`, it writes nothing, and gives the count that it gave then.
+    pub(crate) fn insert(&self, plan: LogicalPlan, request: Option<Retry<'_>>) -> Result<Outcome> {
+        let Self { keeper, snapshot, .. } = self;
+        let request = request.map(Retry::name);
+        if let Some(request) = &request
+            && let Some(rows) = earlier_rows(request, &snapshot.manifest)?
+        {
             return Ok(Outcome { rows: Some(rows), ..Outcome::default() });
         }
-        let (table, drafts) = (&self.snapshot.table, Drafts::new(&self.snapshot.table));
-        let (Loaded { segments, logged, rows }, mut notices) = self.run(&drafts, plan)?;
-        let change = Change {
-            appended: segments,
-            request: request.map(|own| (format!("{}\n{}", own.key, own.digest).into(), rows)),
-            ..Change::default()
-        };
-        if table.commit(&drafts, (change, logged), |manifest, _| {
-            Ok(rows > 0 && earlier(manifest)?.is_none())
-        })? {
-            notices.extend(self.tidy());
-        }
+        let drafts = Drafts::new(&snapshot.table);
+        let (loaded, notices) = self.run(&drafts, plan)?;
+        keeper.check_copies_can_be_told(snapshot, &loaded)?;
+        let rows = loaded.rows;
+        self.environment.transaction()?.stage(&snapshot.table, drafts, |staged, drafts| {
+            staged.request = request.map(|request| (request, rows));
+            staged.append(loaded, keeper, drafts, snapshot)
+        })?;
         Ok(Outcome { rows: Some(rows), notices, ..Outcome::default() })
     }
 
@@ -315,8 +316,14 @@ impl Loader {
         receipt: Option<Receipt<'_>>,
     ) -> Result<Option<Mark>> {
         let (table, drafts) = (&self.snapshot.table, Drafts::new(&self.snapshot.table));
-        let Loaded { segments, logged, rows } =
-            self.load(&drafts, &mut batches.into_iter().map(Ok), Tier::Consuming)?;
+        if self.environment.catalog.in_transaction() {
+            return Err(Misuse::InTransaction
+                .error("a stream commits as it goes, so it cannot write inside a transaction")
+                .help("COMMIT first"));
+        }
+        let loaded = self.load(&drafts, &mut batches.into_iter().map(Ok), Tier::Consuming)?;
+        self.keeper.check_copies_can_be_told(&self.snapshot, &loaded)?;
+        let Loaded { segments, logged, rows } = loaded;
         let mark = |own: &Receipt<'_>| {
             Ok((
                 own.job.to_owned(),
@@ -347,13 +354,8 @@ impl Loader {
         Ok(job.map(|own| own.1))
     }
 
-    /// Spills the log and seals, if either is due. The rows are safe whatever comes of it, so a failure is only a notice.
+    /// See [`Keeper::tidy`].
     pub fn tidy(&self) -> Option<String> {
-        let error = self
-            .keeper
-            .after_write()
-            .err()
-            .filter(|own| ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&own.kind))?;
-        Some(format!("the rows are committed, but could not be sealed: {}", error.message))
+        self.keeper.tidy()
     }
 }

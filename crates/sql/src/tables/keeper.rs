@@ -3,8 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion_expr::LogicalPlanBuilder;
-use thence_files::output::to_text;
+use arrow::array::{Array, AsArray};
+use arrow::datatypes::{DataType, Int64Type};
+use datafusion_expr::{Expr, LogicalPlanBuilder, lit};
+use datafusion_functions_aggregate::expr_fn::count;
 use thence_files::{Error, ErrorKind, Pool, Result};
 use thence_store::{
     Change, Claim, Drafts, Field, Kind, Label, Report, Segment, Table, Task, Tier, Writer,
@@ -24,12 +26,23 @@ pub struct Keeper {
     pub(super) environment: Environment,
 }
 
+/// A statement that runs a table's tasks.
+#[derive(Clone, Copy)]
+pub(super) enum Upkeep {
+    Reload,
+    /// With any `UNTIL`, in milliseconds.
+    Maintain(Option<i64>),
+}
+
 /// A task's work, before it is committed.
 #[derive(Default)]
 pub(super) struct Made {
     /// What it read, besides the task's own segments.
     pub also: Vec<Arc<Segment>>,
     pub segments: Vec<Segment>,
+    pub digests: Vec<Segment>,
+    /// The ids of the digests that those replace, or that have expired.
+    pub old_digests: Vec<u64>,
     pub dropped: u64,
     /// The windows whose offline segments it has replaced.
     pub windows: Vec<Range<i128>>,
@@ -47,15 +60,27 @@ impl Keeper {
     pub(crate) fn new(table: Arc<Table>, environment: &Environment) -> Result<Self> {
         // No row that has been committed may be set aside.
         let engine = Arc::new(environment.engine.strict());
-        Ok(Self {
-            table,
-            database: environment.catalog.database()?.clone(),
-            environment: Environment { engine, ..environment.clone() },
-        })
+        let mut environment = Environment { engine, ..environment.clone() };
+        environment.catalog.lease = None;
+        Ok(Self { table, database: environment.catalog.database()?.clone(), environment })
     }
 
+    /// What has been committed, whatever transaction is open.
     pub fn snapshot(&self) -> Result<Snapshot> {
-        self.database.stored()?.snapshot(self.table.clone(), &self.environment)
+        let stored = self.database.stored()?;
+        stored.snapshot(self.table.clone(), self.table.snapshot()?, &self.environment)
+    }
+
+    /// The values of a plan's one column of whole numbers.
+    pub(super) fn numbers(&self, rows: LogicalPlanBuilder) -> Result<Vec<i64>> {
+        let plan = plan::optimize(rows.build().ours()?)?;
+        let values = run::column(&plan, &self.environment.engine, usize::MAX >> 1)?;
+        let numbers = run::exactly(&values, &DataType::Int64)?;
+        Ok(numbers.as_primitive::<Int64Type>().values()[..values.len()].to_vec())
+    }
+
+    pub(super) fn count(&self, rows: LogicalPlanBuilder) -> Result<u64> {
+        Ok(self.numbers(rows.aggregate(Vec::<Expr>::new(), [count(lit(1))]).ours()?)?[0] as u64)
     }
 
     pub fn now(&self) -> i64 {
@@ -114,7 +139,7 @@ impl Keeper {
     }
 
     /// The same rows in this tier, sorted as it wants.
-    fn rewrite(
+    pub(super) fn rewrite(
         &self,
         drafts: &Drafts<'_>,
         snapshot: &Snapshot,
@@ -225,7 +250,7 @@ impl Keeper {
     ) -> Result<Built> {
         let (layout, mut inputs) = (snapshot.layout(), task.inputs(&snapshot.manifest)?);
         let plain = |segments| Made { segments, ..Made::default() };
-        let Made { also, segments, dropped, windows } = match task.kind {
+        let Made { also, segments, digests, old_digests, dropped, windows } = match task.kind {
             Kind::Spill => plain(self.rewrite(drafts, snapshot, &inputs, Tier::Consuming)?),
             Kind::Seal | Kind::Compact => {
                 plain(self.rewrite(drafts, snapshot, &inputs, Tier::Realtime)?)
@@ -234,7 +259,12 @@ impl Keeper {
             Kind::Move => {
                 self.moved(drafts, snapshot, &inputs, task.before.unwrap_or(i64::MIN).into())?
             }
-            Kind::Retention => Made { dropped: rows_in(&inputs), ..Made::default() },
+            Kind::Retention => Made {
+                dropped: rows_in(&inputs),
+                old_digests: self
+                    .digests_before(snapshot, task.before.unwrap_or(i64::MIN).into())?,
+                ..Made::default()
+            },
             Kind::Backfill | Kind::Cleanup => {
                 return Err(Error::new(ErrorKind::Internal, "no such task is planned"));
             }
@@ -260,8 +290,10 @@ impl Keeper {
             rows_dropped: dropped,
             ..self.report(task.kind, started, period)
         };
+        let files = inputs.iter().filter(|segment| segment.logged.is_none());
         let change = Change {
-            removed: inputs.iter().filter(|own| own.logged.is_none()).map(|own| own.id).collect(),
+            removed: files.map(|segment| segment.id).chain(old_digests).collect(),
+            digests,
             drained: task.log,
             added,
             boundary: report.period.filter(|_| !windows.is_empty()).map(|own| own.1),
@@ -375,8 +407,25 @@ impl Keeper {
         }
     }
 
+    /// Spills the log and seals, if either is due. The rows are safe whatever comes of it, so a
+    /// failure is only a notice.
+    pub(super) fn tidy(&self) -> Option<String> {
+        let is_fault =
+            |error: &Error| ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&error.kind);
+        let error = self.after_write().err().filter(is_fault)?;
+        Some(format!("the rows are committed, but could not be sealed: {}", error.message))
+    }
+
+    /// Returns any notices.
+    pub(super) fn keep_up(&self, upkeep: Upkeep) -> Result<Vec<String>> {
+        match upkeep {
+            Upkeep::Reload => self.reload(),
+            Upkeep::Maintain(until) => self.maintain(until),
+        }
+    }
+
     /// A server's workers do the sealing, so that no write waits for it.
-    pub(super) fn after_write(&self) -> Result<()> {
+    fn after_write(&self) -> Result<()> {
         let snapshot = self.snapshot()?;
         let plan = if self.database.watch.get().is_some() {
             |own: &_, _: &_, _| Task::spill(own)
@@ -445,10 +494,9 @@ impl Keeper {
             })
             && free < due
         {
-            let time = to_text(&snapshot.time(free)?.to_array().ours()?)?;
             notices.push(format!(
                 "the windows from {} wait for a stream that is still catching up",
-                arrow::array::AsArray::as_string::<i32>(&time).value(0)
+                snapshot.time_as_text(free)?
             ));
         }
         Ok(notices)

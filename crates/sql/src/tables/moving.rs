@@ -3,25 +3,27 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::datatypes::{DataType, Int64Type};
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::Int64Type;
 use datafusion_common::ScalarValue;
 use datafusion_expr::{Expr, LogicalPlanBuilder, cast, lit};
-use datafusion_functions_aggregate::expr_fn::{count, max, min, sum};
+use datafusion_functions_aggregate::expr_fn::{max, min, sum};
 use thence_files::Result;
+use thence_files::output::to_text;
 use thence_index::{Fold, Value};
 use thence_store::{Claim, Drafts, Label, Partition, Segment, Tier, Timeline};
 
+use super::digests::Unseen;
 use super::keeper::Made;
 use super::shape::named;
 use super::{Keeper, Shape, Snapshot};
 use crate::error::{Ours, wrong};
-use crate::{functions, plan, run};
+use crate::functions;
 
 type Planned = datafusion_common::Result<LogicalPlanBuilder>;
 
 impl Snapshot {
-    fn timeline(&self) -> Result<Timeline> {
+    pub(super) fn timeline(&self) -> Result<Timeline> {
         self.layout().settings.time.ok_or_else(|| wrong("the table no longer has a time"))
     }
 
@@ -38,6 +40,18 @@ impl Snapshot {
             0,
         )
         .ours()
+    }
+
+    pub(super) fn time_as_text(&self, ticks: i128) -> Result<String> {
+        let text = to_text(&self.time(ticks)?.to_array().ours()?)?;
+        Ok(text.as_string::<i32>().value(0).to_owned())
+    }
+
+    /// The tick at which each row's window begins.
+    pub(super) fn window(&self) -> Result<Expr> {
+        let time = self.timeline()?;
+        let start = functions::floor("window of", move |ticks| time.window(ticks));
+        Ok(start.call(vec![self.shape.column(time.column)]))
     }
 
     pub(super) fn time_is_under(&self, ticks: i128) -> Result<Expr> {
@@ -113,7 +127,10 @@ impl Merge<'_> {
 }
 
 /// A batch that ends with its window and its partition, as runs without them.
-fn runs(batch: RecordBatch, partition: Option<&Partition>) -> Result<Vec<(Label, RecordBatch)>> {
+pub(super) fn runs(
+    batch: RecordBatch,
+    partition: Option<&Partition>,
+) -> Result<Vec<(Label, RecordBatch)>> {
     let width = batch.num_columns() - 2;
     let [windows, numbers] =
         [width, width + 1].map(|own| batch.column(own).as_primitive::<Int64Type>());
@@ -130,17 +147,6 @@ fn runs(batch: RecordBatch, partition: Option<&Partition>) -> Result<Vec<(Label,
 }
 
 impl Keeper {
-    fn numbers(&self, rows: Planned) -> Result<Vec<i64>> {
-        let values = run::column(
-            &plan::optimize(rows.and_then(LogicalPlanBuilder::build).ours()?)?,
-            &self.environment.engine,
-            usize::MAX >> 1,
-        )?;
-        Ok(run::exactly(&values, &DataType::Int64)?.as_primitive::<Int64Type>().values()
-            [..values.len()]
-            .to_vec())
-    }
-
     pub(super) fn moved(
         &self,
         drafts: &Drafts<'_>,
@@ -156,10 +162,9 @@ impl Keeper {
         );
         let (settings, due) =
             (&layout.settings, snapshot.rows(inputs, false)?.filter(is_due.clone()).ours()?);
-        let window = functions::floor("window of", move |own| time.window(own))
-            .call(vec![shape.column(time.column)]);
+        let window = snapshot.window()?;
         let mut starts =
-            self.numbers(due.clone().aggregate([window.clone()], Vec::<Expr>::new()))?;
+            self.numbers(due.clone().aggregate([window.clone()], Vec::<Expr>::new()).ours()?)?;
         starts.sort_unstable();
         let claim = Claim {
             layout,
@@ -171,12 +176,12 @@ impl Keeper {
 
         let (mut fresh, mut dropped, old) = (due.clone(), 0, snapshot.rows(&also, false)?);
         if let Some(keep) = &shape.keep {
-            dropped = self.numbers(
-                due.filter(keep.clone().is_not_true())
-                    .and_then(|own| own.aggregate(Vec::<Expr>::new(), [count(lit(1))])),
-            )?[0] as u64;
+            dropped = self.count(due.filter(keep.clone().is_not_true()).ours()?)?;
             fresh = fresh.filter(keep.clone()).ours()?;
         }
+        let windows = claim.periods.unwrap_or_default();
+        let Unseen { rows: fresh, digests, old_digests } =
+            self.unseen(drafts, snapshot, fresh, &windows)?;
         let merged = match settings.dedups || settings.rollup.is_some() || time.round.is_some() {
             true => shape
                 .derive(
@@ -220,6 +225,6 @@ impl Keeper {
         segments.extend(
             self.store(sorted, writer, |batch| runs(batch, partition.as_ref().map(|own| &own.1)))?,
         );
-        Ok(Made { also, segments, dropped, windows: claim.periods.unwrap_or_default() })
+        Ok(Made { also, segments, digests, old_digests, dropped, windows })
     }
 }

@@ -9,9 +9,11 @@ use datafusion_expr::{
 };
 use thence_files::Result;
 use thence_files::input::Share;
-use thence_store::{Layout, Manifest, Segment, Table};
+use thence_store::{Layout, Lease, Manifest, Segment, Table};
 
 use super::Shape;
+use super::reads::Recorder;
+use crate::bind::Environment;
 use crate::error::Ours;
 
 #[derive(Clone)]
@@ -25,6 +27,10 @@ pub struct Snapshot {
     pub is_ordered: bool,
     pub uses_indexes: bool,
     takes_filters: bool,
+    /// Keeps the files of a table that a query scans, even if it is dropped.
+    _lease: Option<Arc<Lease>>,
+    /// In a transaction, what is told of each scan.
+    pub(super) recorder: Option<Arc<Recorder>>,
 }
 
 impl Snapshot {
@@ -35,7 +41,51 @@ impl Snapshot {
         uses_indexes: bool,
         takes_filters: bool,
     ) -> Self {
-        Self { table, manifest, shape, only: None, is_ordered: true, uses_indexes, takes_filters }
+        Self {
+            table,
+            manifest,
+            shape,
+            only: None,
+            is_ordered: true,
+            uses_indexes,
+            takes_filters,
+            _lease: None,
+            recorder: None,
+        }
+    }
+
+    /// The latest rows that have been committed, with any definition that the statement's
+    /// transaction has given the table.
+    pub(super) fn for_writing(table: Arc<Table>, environment: &Environment) -> Result<Self> {
+        let manifest = environment.catalog.manifest(&table)?;
+        environment.stored()?.snapshot(table, manifest, environment)
+    }
+
+    /// The same, after the transaction's own writes.
+    pub(crate) fn for_reading(table: Arc<Table>, environment: &Environment) -> Result<Self> {
+        match environment.catalog.transaction() {
+            Some(transaction) => transaction.snapshot(table, environment),
+            None => Self::for_writing(table, environment),
+        }
+    }
+
+    /// The same, to stand in a plan.
+    pub(crate) fn scanned(self, environment: &Environment) -> Result<Self> {
+        // Executors do not say what they have read.
+        if environment.engine.remote.is_some() {
+            self.note_scan(&[]);
+        }
+        Ok(Self { _lease: Some(self.table.lease()?), ..self })
+    }
+
+    /// Tells any transaction that it has read the rows that pass these filters.
+    pub(crate) fn note_scan(&self, filters: &[Expr]) {
+        self.recorder.iter().for_each(|recorder| recorder.note(filters));
+    }
+
+    /// Other rows with the same columns.
+    pub(super) fn with(&self, manifest: Arc<Manifest>) -> Self {
+        Self { manifest, ..self.clone() }
     }
 
     pub fn of(scan: &TableScan) -> Option<&Self> {

@@ -6,26 +6,89 @@ use arrow::datatypes::DataType;
 use sqlparser::ast::{Ident, Spanned};
 use thence_files::input::fold_name;
 use thence_files::{Error, ErrorKind, Result};
-use thence_store::{Definition, Entry, Object, Settings, Table};
+use thence_store::{Definition, Drafts, Entries, Entry, Object, Settings, Table};
 
-use super::{Database, Keeper, Loader, Stored, altering};
+use super::keeper::Upkeep;
+use super::{IfChanged, Keeper, Loader, Stored, altering};
 use crate::bind::{self, Environment};
 use crate::error::{Point, did_you_mean, wrong};
 use crate::session::is_free;
 use crate::syntax::tables::{Action, Alteration};
 use crate::{Outcome, plan};
 
-/// Commits what `edit` makes of the latest definition, if all in that still holds together.
+/// Stages what `edit` makes of a table's definition, if all in that still holds together.
 fn redefine(
-    table: &Table,
-    (stored, environment): (&Stored, &Environment),
+    table: &Arc<Table>,
+    environment: &Environment,
     edit: impl Fn(&mut Definition) -> Result<()>,
 ) -> Result<()> {
-    table.define(|manifest| {
-        let mut definition = Definition::clone(&manifest.definition);
-        edit(&mut definition)?;
-        checked(definition, stored, environment)
+    let before = environment.catalog.manifest(table)?.definition.clone();
+    let mut after = Definition::clone(&before);
+    edit(&mut after)?;
+    let after = checked(after, &*environment.stored()?, environment)?;
+    environment.transaction()?.stage(table, Drafts::new(table), |staged, _| {
+        if after != *before {
+            staged.redefine(before, after);
+        }
+        Ok(())
     })
+}
+
+/// Stages an entry, or with `None` the drop of what is there. `allows` is asked about that first.
+pub fn put(
+    (object, name): (Object, &str),
+    entry: Option<Entry>,
+    if_changed: IfChanged,
+    environment: &Environment,
+    allows: impl Fn(Option<&Entry>) -> Result<bool>,
+) -> Result<()> {
+    let key = object.key(&fold_name(name));
+    let (stored, _) = environment.catalog.definitions_now()?;
+    let before = stored.entries.0.get(&key);
+    if !allows(before)? {
+        return Ok(());
+    } else if let Some(other) = before
+        .filter(|other| other.object != object && [other.object, object].contains(&Object::Table))
+    {
+        return Err(wrong(format!("{name} is a {}", other.object.name()))
+            .help(format!("write DROP {} {name}", other.object.name().to_uppercase())));
+    } else if object == Object::Function {
+        let mut after = Entries::clone(&stored.entries);
+        after.set(key.clone(), entry.clone());
+        check_tables_have_functions(after, name, environment)?;
+    }
+    environment.transaction()?.set_entry(key, before, entry, if_changed)
+}
+
+/// Fails if a table needs the function `name` as it was before `entries`.
+fn check_tables_have_functions(
+    entries: Entries,
+    name: &str,
+    environment: &Environment,
+) -> Result<()> {
+    let store = &environment.catalog.database()?.store;
+    let after = Stored::new(Arc::new(entries), store)?;
+    for table in after.entries.all(Object::Table) {
+        // One that is damaged has no say.
+        let Ok(manifest) = environment.catalog.manifest(&store.table(&table.folder)) else {
+            continue;
+        };
+        after.shape(manifest.definition.clone(), environment).map_err(|error| {
+            let message =
+                format!("the table {} needs the function {name}: {}", table.name, error.message);
+            Error { message, ..error }.help("change or drop that column first")
+        })?;
+    }
+    Ok(())
+}
+
+/// Runs `MAINTAIN` or `RELOAD`, which commit by themselves. Returns any notices.
+fn keep_up(name: &Ident, upkeep: Upkeep, environment: &Environment) -> Result<Vec<String>> {
+    let table = environment.table(name)?;
+    if environment.transaction()?.defer(&table, upkeep) {
+        return Ok(vec!["it will run once the transaction has committed".to_owned()]);
+    }
+    Keeper::new(table, environment)?.keep_up(upkeep)
 }
 
 fn checked(
@@ -57,10 +120,10 @@ fn checked(
 }
 
 pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<Outcome> {
-    let database = environment.catalog.database()?;
-    let (stored, mut outcome) = (database.stored()?, Outcome::default());
+    let stored = environment.stored()?;
+    let mut outcome = Outcome::default();
     let edit = |edit: &dyn Fn(&mut Definition) -> Result<()>| {
-        redefine(&*database.table(name)?, (&stored, environment), edit)
+        redefine(&environment.table(name)?, environment, edit)
     };
     match action {
         Action::Create { replace, columns, options, query } => {
@@ -80,46 +143,35 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                     altering::add_plain(&mut definition, own.name(), own.data_type())
                 })?;
             }
-            let table = database
-                .store
-                .prepare(checked(definition, &stored, environment).point(name.span)?)?;
-            let fill = || -> Result<Outcome> {
+            let definition = checked(definition, &stored, environment).point(name.span)?;
+            let table = environment.transaction()?.create_table(definition)?;
+            if let Some(rows) = rows {
                 let loader = Loader::new(table.clone(), environment)?;
-                let Some(rows) = rows else { return Ok(Outcome::default()) };
                 // Executors know nothing of a table that is yet to be made, so they would guess its types.
                 let plan = match columns.is_empty() {
                     true => crate::cluster::fetched(rows.plan, &environment.engine)?,
                     false => rows.plan,
                 };
-                let outcome = loader.insert(loader.conform(plan, &[], false)?, None)?;
-                Ok(Outcome { notices: [rows.notices, outcome.notices].concat(), ..outcome })
-            };
-            outcome = fill().inspect_err(|_| _ = database.store.discard(&table.folder))?;
+                outcome = loader.insert(loader.conform(plan, &[], false)?, None)?;
+                outcome.notices.splice(..0, rows.notices);
+            }
             let entry = Entry {
                 object: Object::Table,
                 name: name.value.clone(),
                 sql: String::new(),
+                secret: None,
                 folder: table.folder.clone(),
                 is_paused: false,
                 stops_at_late_rows: false,
             };
-            let put =
-                database.put((Object::Table, &name.value), Some(entry), environment, |before| {
-                    is_free(name, *replace, before.is_some())
-                });
-            let is_sure = !put
-                .as_ref()
-                .is_err_and(|error| matches!(error.kind, ErrorKind::Io | ErrorKind::Malformed));
-            if is_sure
-                && database
-                    .store
-                    .entries()?
-                    .all(Object::Table)
-                    .all(|own| own.folder != table.folder)
-            {
-                _ = database.store.discard(&table.folder);
-            }
-            put?;
+            let if_changed = match replace {
+                None => IfChanged::Conflict,
+                Some(true) => IfChanged::Replace,
+                Some(false) => IfChanged::Keep,
+            };
+            put((Object::Table, &name.value), Some(entry), if_changed, environment, |before| {
+                is_free(name, *replace, before.is_some())
+            })?;
         }
         Action::Alter(all) => {
             let dropped = all.iter().find_map(|own| {
@@ -160,17 +212,14 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
             })
             .point(name.span)?;
         }
-        Action::Reload => {
-            outcome.notices = Keeper::new(database.table(name)?, environment)?.reload()?
-        }
+        Action::Reload => outcome.notices = keep_up(name, Upkeep::Reload, environment)?,
         Action::Maintain(until) => {
-            let keeper = Keeper::new(database.table(name)?, environment)?;
             let millis = DataType::Timestamp(arrow::datatypes::TimeUnit::Millisecond, None);
             let until = until
                 .as_ref()
                 .map(|own| bind::ticks(own, &millis, environment).point(own.span()))
                 .transpose()?;
-            outcome.notices = keeper.maintain(until)?;
+            outcome.notices = keep_up(name, Upkeep::Maintain(until), environment)?;
         }
     }
     Ok(outcome)
@@ -182,25 +231,27 @@ pub fn drop_index(
     if_exists: bool,
     environment: &Environment,
 ) -> Result<()> {
-    let (database, folded): (&Database, _) =
-        (environment.catalog.database()?, fold_name(&name.value));
-    let stored = database.stored()?;
-    let tables = match table {
-        Some(own) => vec![database.table(own)?],
+    let folded = fold_name(&name.value);
+    let definition = |table: Arc<Table>| {
+        environment.catalog.manifest(&table).map(|manifest| (manifest.definition.clone(), table))
+    };
+    let found: Vec<(Arc<Definition>, Arc<Table>)> = match table {
+        Some(table) => vec![definition(environment.table(table)?)?],
         None => {
-            stored.entries.all(Object::Table).map(|own| database.store.table(&own.folder)).collect()
+            let store = &environment.catalog.database()?.store;
+            let stored = environment.stored()?;
+            let tables = stored.entries.all(Object::Table).map(|entry| store.table(&entry.folder));
+            // A damaged table is passed over.
+            tables.filter_map(|table| definition(table).ok()).collect()
         }
     };
-    let definitions = tables
-        .iter()
-        .map(|own| Ok(own.snapshot()?.definition.clone()))
-        .collect::<Result<Vec<_>>>()?;
+    let (definitions, tables): (Vec<_>, Vec<_>) = found.into_iter().unzip();
     let mut holders = tables
         .iter()
         .zip(&definitions)
         .filter(|(_, own)| own.indexes.iter().any(|index| fold_name(&index.name) == folded));
     match (holders.next(), holders.next()) {
-        (Some((table, _)), None) => redefine(table, (&stored, environment), |own| {
+        (Some((table, _)), None) => redefine(table, environment, |own| {
             own.indexes.retain(|index| fold_name(&index.name) != folded);
             Ok(())
         }),

@@ -255,11 +255,21 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
     }
 }
 
-fn rows(kind: &str, environment: &Environment) -> Result<Vec<Row>> {
+/// Adds to `notices` for each table that cannot be read.
+fn rows(kind: &str, environment: &Environment, notices: &mut Vec<String>) -> Result<Vec<Row>> {
     let (Some(database), Some(stored)) =
         (&environment.catalog.database, &environment.catalog.stored)
     else {
         return Ok(Vec::new());
+    };
+    let mut snapshot = |entry: &thence_store::Entry| {
+        let note = |error: Error| {
+            notices.push(format!(
+                "the table {} cannot be read: {}: {}",
+                entry.name, error.place, error.message
+            ))
+        };
+        environment.snapshot(&entry.folder).map_err(note).ok()
     };
     let pipeline = |entry: &thence_store::Entry| {
         let table = stored
@@ -310,7 +320,7 @@ fn rows(kind: &str, environment: &Environment) -> Result<Vec<Row>> {
                 rows.push(row(&entry.name, source.and_then(|source| source.times)));
             }
             for entry in stored.entries.all(Object::Table) {
-                let times = environment.snapshot(&entry.folder)?.shape.declared();
+                let times = snapshot(entry).and_then(|snapshot| snapshot.shape.declared());
                 rows.extend(times.map(|times| row(&entry.name, Some(times))));
             }
             Ok(rows)
@@ -319,7 +329,11 @@ fn rows(kind: &str, environment: &Environment) -> Result<Vec<Row>> {
         _ => {
             let mut all = Vec::new();
             for entry in stored.entries.all(Object::Table) {
-                let rows = of_table(kind, &environment.snapshot(&entry.folder)?, database);
+                let rows = match snapshot(entry) {
+                    Some(snapshot) => of_table(kind, &snapshot, database),
+                    None if kind == "tables" => vec![Vec::new()],
+                    None => Vec::new(),
+                };
                 all.extend(rows.into_iter().map(|row| [vec![text(&*entry.name)], row].concat()));
             }
             Ok(all)
@@ -331,8 +345,9 @@ pub fn system_tables<'a>() -> impl Iterator<Item = &'a str> {
     TABLES.into_iter().map(|own| own.0)
 }
 
-/// `kind` is what follows `system.`.
-pub fn system_table(kind: &str, environment: &Environment) -> Result<Frame> {
+/// Returns the table and any notices. `kind` is what follows `system.`.
+pub fn system_table(kind: &str, environment: &Environment) -> Result<(Frame, Vec<String>)> {
+    let mut notices = Vec::new();
     let unknown = || {
         Error::new(ErrorKind::Column, format!("there is no table system.{kind}"))
             .help(format!("there are {}", TABLES.map(|own| own.0).join(", ")))
@@ -346,17 +361,19 @@ pub fn system_table(kind: &str, environment: &Environment) -> Result<Frame> {
     };
     let (schema, rows) = (
         Arc::new(Schema::new(columns.split(' ').map(field).collect::<Vec<_>>())),
-        rows(kind, environment)?,
+        rows(kind, environment, &mut notices)?,
     );
     let column = |(place, field): (usize, &Arc<Field>)| match rows.is_empty() {
         true => Ok(new_empty_array(field.data_type())),
-        false => ScalarValue::iter_to_array(rows.iter().map(|row| row[place].clone())).ours(),
+        false => {
+            // The row of a damaged table has only its name.
+            let null = ScalarValue::try_from(field.data_type()).ours()?;
+            let cells = rows.iter().map(|row| row.get(place).unwrap_or(&null).clone());
+            ScalarValue::iter_to_array(cells).ours()
+        }
     };
     let arrays =
         schema.fields().iter().enumerate().map(column).collect::<Result<Vec<ArrayRef>>>()?;
-    Ok(Frame {
-        name: format!("system.{kind}"),
-        batches: vec![RecordBatch::try_new(schema.clone(), arrays)?],
-        schema,
-    })
+    let batches = vec![RecordBatch::try_new(schema.clone(), arrays)?];
+    Ok((Frame { name: format!("system.{kind}"), batches, schema }, notices))
 }

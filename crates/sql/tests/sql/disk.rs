@@ -9,6 +9,8 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use thence_store::{Storage, Upload};
 
+use crate::turns::Turns;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     /// The call fails, and does nothing.
@@ -23,6 +25,9 @@ pub enum Event {
     Fault(Fault),
     /// Another process gets this much done first.
     Rival(Box<dyn FnOnce() + Send>),
+    /// The next commit is made, but its answer is lost. Another process gets this much done, and then
+    /// the writer is told that the entry exists already.
+    LostAnswer(Box<dyn FnOnce() + Send>),
 }
 
 #[derive(Default)]
@@ -37,6 +42,8 @@ pub struct Disk {
     pub files: Arc<Mutex<BTreeMap<String, Bytes>>>,
     clock: Arc<AtomicI64>,
     script: Arc<Mutex<Script>>,
+    /// The processes that it takes turns with, and its own number among them.
+    turns: Option<(Arc<Turns>, usize)>,
 }
 
 impl Disk {
@@ -53,11 +60,16 @@ impl Disk {
         Self { script: Arc::default(), ..self.clone() }
     }
 
+    /// The same files, for a process that makes a call only in its turn.
+    pub fn in_turn(&self, turns: &Arc<Turns>, process: usize) -> Self {
+        Self { turns: Some((turns.clone(), process)), ..self.shared() }
+    }
+
     pub fn copy(&self) -> Self {
         Self {
             files: Arc::new(self.files.lock().unwrap().clone().into()),
             clock: Arc::new(self.now().into()),
-            script: Arc::default(),
+            ..Self::default()
         }
     }
 
@@ -74,11 +86,16 @@ impl Disk {
         &self,
         work: impl FnOnce(&mut BTreeMap<String, Bytes>) -> io::Result<T>,
     ) -> io::Result<T> {
+        self.turns.iter().for_each(|(turns, process)| _ = turns.step(*process));
         let (mut script, failure) =
             (self.script.lock().unwrap(), || Err(io::Error::from(io::ErrorKind::StorageFull)));
         let fault = match script.event.take() {
             _ if script.is_dead => return failure(),
             Some((0, Event::Fault(fault))) => Some(fault),
+            waiting @ Some((_, Event::LostAnswer(_))) => {
+                script.event = waiting;
+                None
+            }
             Some((0, Event::Rival(rival))) => {
                 rival();
                 None
@@ -143,10 +160,20 @@ impl Storage for Disk {
     }
 
     fn create_if_absent(&self, name: &str, bytes: &[u8]) -> io::Result<bool> {
-        self.call(|files| {
-            Ok(!files.contains_key(name)
-                && files.insert(name.to_owned(), bytes.to_vec().into()).is_none())
-        })
+        let request = || {
+            self.call(|files| {
+                Ok(!files.contains_key(name)
+                    && files.insert(name.to_owned(), bytes.to_vec().into()).is_none())
+            })
+        };
+        let is_lost = |(_, event): &mut (usize, Event)| matches!(event, Event::LostAnswer(_));
+        let lost = self.script.lock().unwrap().event.take_if(is_lost);
+        if let Some((_, Event::LostAnswer(rival))) = lost {
+            request()?;
+            rival();
+            return Ok(false);
+        }
+        request()
     }
 
     fn list(&self, folder: &str) -> io::Result<Vec<String>> {
@@ -166,4 +193,10 @@ impl Storage for Disk {
             Ok(())
         })
     }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+
+    fn pause(&self, _: std::time::Duration) {}
 }

@@ -1,11 +1,14 @@
 //! The dialect by example, and tables against models. `THENCE_CASES` runs more random cases.
 
 mod client;
+mod concurrency;
 mod disk;
 mod indexes;
 mod model;
 mod scripts;
+mod serial;
 mod simulation;
+mod turns;
 
 #[test]
 fn every_script_passes_with_ample_memory_and_with_almost_none() {

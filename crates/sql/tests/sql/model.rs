@@ -20,6 +20,8 @@ pub struct Model {
     keeps_all: bool,
     retention: Option<i64>,
     rows: Vec<Row>,
+    /// The rows that a table that dedups has rolled up, as they came.
+    rolled_up: Vec<Row>,
     /// The derived column `d` is `f(m) + offset`, where `f(x)` is `factor * x`, and `e` is `d * 2`.
     offset: Option<i64>,
     factor: i64,
@@ -69,6 +71,7 @@ impl Model {
                 keeps_all,
                 retention,
                 rows: Vec::new(),
+                rolled_up: Vec::new(),
                 offset: None,
                 factor: 1,
                 indexes: 0,
@@ -119,8 +122,9 @@ impl Model {
                 time: rng.i64(times.clone()),
                 is_offline: false,
             };
+            let earlier = [&self.rows[..], &self.rolled_up].concat();
             let copy =
-                rng.choice(&self.rows).filter(|own| times.contains(&own.time) && rng.u8(..3) == 0);
+                rng.choice(&earlier).filter(|own| times.contains(&own.time) && rng.u8(..3) == 0);
             let row = copy.map_or(fresh, |own| Row { is_offline: false, ..own.clone() });
             values.push(format!(
                 "({}, {}, {})",
@@ -148,6 +152,9 @@ impl Model {
         });
         if self.dedups && self.rolls_up {
             self.drop_earlier_copies(|own| is_due(own) && !own.is_offline);
+            self.rows.retain(|row| !(is_due(row) && self.rolled_up.contains(row)));
+            self.rolled_up
+                .extend(self.rows.iter().filter(|row| is_due(row) && !row.is_offline).cloned());
         }
         for row in self.rows.iter_mut().filter(|own| is_due(own)) {
             (row.time, row.is_offline) = (row.time - row.time.rem_euclid(self.round), true);
@@ -181,9 +188,11 @@ impl Model {
             next.move_day(day);
             states.push(next.clone());
         }
-        next.rows.retain(|own| {
-            self.retention.is_none_or(|age| (own.time.div_euclid(24) + 1) * 24 + age > now)
-        });
+        let is_kept = |row: &Row| {
+            self.retention.is_none_or(|age| (row.time.div_euclid(24) + 1) * 24 + age > now)
+        };
+        next.rows.retain(is_kept);
+        next.rolled_up.retain(is_kept);
         states.push(next);
         states
     }
@@ -198,6 +207,8 @@ impl Model {
             9 => {
                 let period = now - rng.i64(60..120)..now - rng.i64(0..60);
                 next.rows.retain(|own| !period.contains(&own.time));
+                next.rolled_up
+                    .retain(|row| !period.contains(&(row.time - row.time.rem_euclid(self.round))));
                 format!(
                     "INSERT OVERWRITE t FOR PERIOD FROM {} TO {} {}",
                     period.start * HOUR,

@@ -63,6 +63,7 @@ struct Unit {
 
 impl Reading {
     pub fn new(snapshot: Snapshot, table: &str, filters: &[Expr]) -> Result<Self> {
+        snapshot.note_scan(filters);
         let schema = DFSchema::try_from_qualified_schema(
             datafusion_common::TableReference::bare(table),
             &snapshot.shape.schemas[1],

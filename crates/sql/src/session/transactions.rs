@@ -1,0 +1,175 @@
+//! Which transaction a statement runs in. One that writes outside `BEGIN … COMMIT` has its own.
+
+use std::sync::Arc;
+
+use thence_files::input::Extent;
+use thence_files::{ErrorKind, Result};
+
+use super::{Outcome, Session};
+use crate::Catalog;
+use crate::syntax::{Access, Command, Control, Statement};
+use crate::tables::{Misuse, Phase, Transaction};
+
+/// A definition that loses a race is made again from the latest ones, but not for ever.
+const MOST_TRIES: usize = 50;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Effect {
+    /// It changes at most the session's own definitions.
+    Reads,
+    WritesFile,
+    /// It changes the database and takes no rows, so it can run again.
+    Defines,
+    WritesRows,
+}
+
+impl Effect {
+    pub fn of(statement: &Statement, catalog: &Catalog) -> Self {
+        if statement.only_reads(catalog) {
+            Self::Reads
+        } else if matches!(statement.command, Command::Copy { .. }) {
+            Self::WritesFile
+        } else if statement.has_query() && statement.pipeline().is_none() {
+            Self::WritesRows
+        } else {
+            Self::Defines
+        }
+    }
+}
+
+impl Catalog {
+    /// The transaction that has begun and has not ended.
+    pub fn transaction(&self) -> Option<&Arc<Transaction>> {
+        self.transaction.as_ref().filter(|transaction| transaction.phase() != Phase::Ended)
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.transaction().is_some()
+    }
+
+    /// Runs `BEGIN` or one of its kin, and returns any notice. A transaction that
+    /// [has work](Transaction::has_work) is committed by [`Session::control`].
+    pub fn control(&mut self, control: &Control) -> Result<Option<String>> {
+        let Some(transaction) = self.transaction().cloned() else {
+            return match control {
+                Control::Begin(access) => {
+                    let access = access.unwrap_or(Access::ReadWrite);
+                    self.transaction = Some(Transaction::explicit(self.database.clone(), access));
+                    Ok(None)
+                }
+                Control::Set(_) | Control::Commit | Control::Rollback => {
+                    Ok(Some("there is no transaction in progress".to_owned()))
+                }
+                Control::Savepoint(_) => Err(Misuse::NoTransaction
+                    .error("a savepoint is part of a transaction")
+                    .help("write BEGIN first")),
+                Control::RollbackTo(name) | Control::Release(name) => {
+                    Err(Misuse::no_savepoint(name))
+                }
+            };
+        };
+        let done = match control {
+            Control::Begin(access) | Control::Set(access) => transaction.set_access(*access),
+            Control::Commit => {
+                debug_assert!(!transaction.has_work());
+                let has_failed = transaction.phase() == Phase::Failed;
+                transaction.roll_back();
+                return match has_failed {
+                    true => Err(Misuse::Failed
+                        .error("the transaction had failed, so it has been rolled back")
+                        .help("run it again from BEGIN")),
+                    false => Ok(None),
+                };
+            }
+            Control::Rollback => {
+                transaction.roll_back();
+                Ok(())
+            }
+            Control::Savepoint(name) => transaction.save(name),
+            Control::RollbackTo(name) => transaction.roll_back_to(name),
+            Control::Release(name) => transaction.release(name),
+        };
+        done.inspect_err(|_| transaction.fail())?;
+        let is_nested = matches!(control, Control::Begin(_));
+        Ok(is_nested.then(|| "there is already a transaction in progress".to_owned()))
+    }
+}
+
+impl Session {
+    /// Runs `BEGIN` or one of its kin.
+    pub fn control(&mut self, control: &Control) -> Result<Outcome> {
+        let open = self.catalog.transaction().cloned();
+        let notices = match open.filter(|open| *control == Control::Commit && open.has_work()) {
+            Some(transaction) => self.commit(&transaction)?,
+            None => Vec::from_iter(self.catalog.control(control)?),
+        };
+        Ok(Outcome { notices, ..Outcome::default() })
+    }
+
+    /// Ends a transaction, whether or not its work can be committed. Returns any notices.
+    fn commit(&self, transaction: &Transaction) -> Result<Vec<String>> {
+        let is_defining = transaction.is_defining();
+        let planner = self.planner(Extent::Sample).inspect_err(|_| transaction.roll_back())?;
+        let notices = transaction.commit(&planner.0)?;
+        drop(planner);
+        if is_defining {
+            // Clean-up finds what this misses.
+            _ = self.catalog.database()?.store.sweep();
+        }
+        Ok(notices)
+    }
+
+    pub(super) fn transact(
+        &mut self,
+        effect: Effect,
+        work: impl Fn(&mut Self) -> Result<Outcome>,
+    ) -> Result<Outcome> {
+        if let Some(open) = self.catalog.transaction().cloned() {
+            let outcome = match effect {
+                Effect::Reads => open.read(|| work(self)),
+                _ => open.write(|| work(self)),
+            };
+            // A client may stop reading a result before its end.
+            let is_left = |kind| {
+                effect == Effect::Reads
+                    && matches!(kind, ErrorKind::Cancelled | ErrorKind::ClosedPipe)
+            };
+            return outcome.inspect_err(|error| {
+                if !is_left(error.kind) {
+                    open.fail();
+                }
+            });
+        }
+        let is_stored = matches!(effect, Effect::Defines | Effect::WritesRows);
+        if !is_stored || self.catalog.database.is_none() {
+            return work(self);
+        }
+        let mut tries = 1;
+        loop {
+            match self.commit_alone(&work) {
+                Err(error)
+                    if error.kind == ErrorKind::Conflict
+                        && effect == Effect::Defines
+                        && tries < MOST_TRIES =>
+                {
+                    tries += 1
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn commit_alone(&mut self, work: impl Fn(&mut Self) -> Result<Outcome>) -> Result<Outcome> {
+        let transaction = Transaction::implicit(self.catalog.database.clone());
+        self.catalog.transaction = Some(transaction.clone());
+        let outcome = transaction.write(|| work(self)).and_then(|mut outcome| {
+            if transaction.has_work() {
+                outcome.notices.extend(self.commit(&transaction)?);
+            }
+            Ok(outcome)
+        });
+        transaction.roll_back();
+        self.catalog.transaction = None;
+        outcome
+    }
+}

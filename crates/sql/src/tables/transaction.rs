@@ -1,0 +1,434 @@
+//! A transaction: writes that only its own statements see, until [one commit](super::commit) makes them all.
+//!
+//! It holds no lock. Each statement reads the latest commits, with the transaction's writes on top.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+
+use thence_files::{Error, ErrorKind, Result, lock};
+use thence_store::{Definition, Drafts, Entries, Entry, Manifest, Table};
+
+use super::commit::Commit;
+use super::keeper::Upkeep;
+use super::reads::{Reads, Recorder};
+use super::staged::Staged;
+use super::{Database, Keeper, Snapshot, Stored};
+use crate::Catalog;
+use crate::bind::Environment;
+use crate::syntax::Access;
+
+const MOST_SAVEPOINTS: usize = 10_000;
+
+/// The [cause](Error::cause) of an error in the use of transactions.
+#[derive(Clone, Copy)]
+pub enum Misuse {
+    ReadOnly,
+    Failed,
+    /// The statement cannot run once a transaction is under way.
+    InTransaction,
+    NoTransaction,
+    NoSavepoint,
+    Unsupported,
+}
+
+impl Misuse {
+    pub fn error(self, message: impl Into<String>) -> Error {
+        Error { cause: Some(Arc::new(self)), ..Error::new(ErrorKind::Usage, message) }
+    }
+
+    pub fn read_only() -> Error {
+        Self::ReadOnly.error("the transaction is read-only").help("write in one that is READ WRITE")
+    }
+
+    pub(crate) fn no_savepoint(name: &str) -> Error {
+        Self::NoSavepoint.error(format!("there is no savepoint {name}"))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    Open,
+    /// A statement has failed. Only a rollback can follow.
+    Failed,
+    Ended,
+}
+
+/// What to do if another writer has changed a name by the time of the commit.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum IfChanged {
+    Conflict,
+    Replace,
+    /// Commit nothing.
+    Keep,
+}
+
+/// A change to one name in the catalog.
+#[derive(Clone)]
+pub(super) struct Edit {
+    /// The committed entry that it was made from.
+    pub before: Option<Entry>,
+    pub after: Option<Entry>,
+    pub if_changed: IfChanged,
+}
+
+/// All that a savepoint restores.
+#[derive(Clone, Default)]
+pub(super) struct Work {
+    /// Whether it had no `BEGIN`.
+    pub is_one_statement: bool,
+    /// By the entry's key.
+    pub edits: BTreeMap<String, Edit>,
+    /// By folder.
+    pub tables: BTreeMap<String, Staged>,
+    /// What is to be run after the commit, and on the table in which folder.
+    pub upkeep: Vec<(String, Upkeep)>,
+}
+
+/// What a transaction has put in the database's folder. What it does not commit is deleted.
+#[derive(Default)]
+pub(super) struct Files {
+    /// By folder: the names of the files that it has added to each table.
+    pub drafts: BTreeMap<String, Vec<String>>,
+    /// The folders of its new tables, and the files of its secrets.
+    pub created: BTreeSet<String>,
+}
+
+struct State {
+    phase: Phase,
+    access: Access,
+    has_run: bool,
+    work: Work,
+    savepoints: Vec<(String, Work)>,
+    files: Files,
+    /// Committed definitions, and the same after the edits.
+    overlay: Option<(Arc<Stored>, Arc<Stored>)>,
+}
+
+/// Dropping it rolls it back.
+pub struct Transaction {
+    database: Option<Arc<Database>>,
+    state: Mutex<State>,
+    reads: Arc<Mutex<Reads>>,
+    /// Threads that share a session write in turn.
+    turn: Mutex<()>,
+}
+
+impl Catalog {
+    /// A table's latest commit, with any definition that the open transaction has given it.
+    pub fn manifest(&self, table: &Table) -> Result<Arc<Manifest>> {
+        let committed = table.snapshot()?;
+        Ok(match self.transaction().and_then(|transaction| transaction.staged(table)) {
+            Some(staged) => staged.defined(committed),
+            None => committed,
+        })
+    }
+}
+
+impl Environment {
+    /// The one that a statement writes in.
+    pub(crate) fn transaction(&self) -> Result<&Arc<Transaction>> {
+        self.catalog.database()?;
+        let ended = || Misuse::NoTransaction.error("the transaction has ended");
+        self.catalog.transaction().ok_or_else(ended)
+    }
+}
+
+impl State {
+    fn check_open(&self) -> Result<()> {
+        match self.phase {
+            Phase::Open => Ok(()),
+            Phase::Failed => Err(Misuse::Failed
+                .error("the transaction has failed, so it takes no more statements")
+                .help("end it with ROLLBACK")),
+            Phase::Ended => Err(Misuse::NoTransaction.error("the transaction has ended")),
+        }
+    }
+
+    /// The place of the latest savepoint that has this name.
+    fn savepoint(&self, name: &str) -> Result<usize> {
+        let place = self.savepoints.iter().rposition(|(saved, _)| saved == name);
+        place.ok_or_else(|| Misuse::no_savepoint(name))
+    }
+}
+
+impl Transaction {
+    fn new(database: Option<Arc<Database>>, access: Access, work: Work) -> Arc<Self> {
+        let state = Mutex::new(State {
+            phase: Phase::Open,
+            access,
+            has_run: false,
+            work,
+            savepoints: Vec::new(),
+            files: Files::default(),
+            overlay: None,
+        });
+        Arc::new(Self { database, state, reads: Arc::default(), turn: Mutex::default() })
+    }
+
+    pub(crate) fn explicit(database: Option<Arc<Database>>, access: Access) -> Arc<Self> {
+        Self::new(database, access, Work::default())
+    }
+
+    pub(crate) fn implicit(database: Option<Arc<Database>>) -> Arc<Self> {
+        Self::new(database, Access::ReadWrite, Work { is_one_statement: true, ..Work::default() })
+    }
+
+    pub fn phase(&self) -> Phase {
+        lock(&self.state).phase
+    }
+
+    pub fn access(&self) -> Access {
+        lock(&self.state).access
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        lock(&self.state).check_open()
+    }
+
+    /// Whether a commit has anything to write.
+    pub fn has_work(&self) -> bool {
+        let State { phase, work, .. } = &*lock(&self.state);
+        *phase == Phase::Open && !(work.edits.is_empty() && work.tables.is_empty())
+    }
+
+    /// Whether it changes the catalog.
+    pub fn is_defining(&self) -> bool {
+        !lock(&self.state).work.edits.is_empty()
+    }
+
+    /// From now on it can only be rolled back, whole or to a savepoint.
+    pub fn fail(&self) {
+        let mut state = lock(&self.state);
+        if state.phase == Phase::Open {
+            state.phase = Phase::Failed;
+        }
+    }
+
+    pub(crate) fn set_access(&self, access: Option<Access>) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.check_open()?;
+        if state.has_run && (state.access, access) == (Access::ReadOnly, Some(Access::ReadWrite)) {
+            return Err(Misuse::InTransaction
+                .error("a transaction that has begun as READ ONLY stays so")
+                .help("end it, and begin another"));
+        }
+        state.access = access.unwrap_or(state.access);
+        Ok(())
+    }
+
+    pub(crate) fn save(&self, name: &str) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.check_open()?;
+        if state.savepoints.len() >= MOST_SAVEPOINTS {
+            let message = format!("a transaction has at most {MOST_SAVEPOINTS} savepoints");
+            return Err(Error::new(ErrorKind::Limit, message).help("RELEASE those that it is past"));
+        }
+        let saved = (name.to_owned(), state.work.clone());
+        state.savepoints.push(saved);
+        Ok(())
+    }
+
+    /// What it has read since still counts, as the client has seen it.
+    pub(crate) fn roll_back_to(&self, name: &str) -> Result<()> {
+        let mut state = lock(&self.state);
+        let place = state.savepoint(name)?;
+        state.savepoints.truncate(place + 1);
+        state.work = state.savepoints[place].1.clone();
+        state.overlay = None;
+        state.phase = Phase::Open;
+        Ok(())
+    }
+
+    pub(crate) fn release(&self, name: &str) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.check_open()?;
+        let place = state.savepoint(name)?;
+        state.savepoints.truncate(place);
+        Ok(())
+    }
+
+    /// Runs a statement that changes nothing.
+    pub(crate) fn read<T>(&self, statement: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.check_open()?;
+        lock(&self.state).has_run = true;
+        statement()
+    }
+
+    pub(crate) fn write<T>(&self, statement: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _turn = lock(&self.turn);
+        let done = self.read(|| match self.access() {
+            Access::ReadOnly => Err(Misuse::read_only()),
+            Access::ReadWrite => statement(),
+        })?;
+        lock(&self.reads).values_mut().flatten().for_each(|read| read.precedes_write = true);
+        Ok(done)
+    }
+
+    /// Committed definitions, after its own edits.
+    pub(crate) fn overlay(
+        &self,
+        committed: Arc<Stored>,
+        database: &Database,
+    ) -> Result<Arc<Stored>> {
+        let mut state = lock(&self.state);
+        match &state.overlay {
+            _ if state.work.edits.is_empty() => Ok(committed),
+            Some((from, overlay)) if Arc::ptr_eq(from, &committed) => Ok(overlay.clone()),
+            _ => {
+                let mut entries = Entries::clone(&committed.entries);
+                for (key, edit) in &state.work.edits {
+                    entries.set(key.clone(), edit.after.clone());
+                }
+                let overlay = Arc::new(Stored::new(Arc::new(entries), &database.store)?);
+                Ok(state.overlay.insert((committed, overlay)).1.clone())
+            }
+        }
+    }
+
+    fn store(&self) -> &thence_store::Database {
+        &self.database.as_ref().expect("a statement that writes has found the database").store
+    }
+
+    /// Files `after` under a key where the statement has found `before`.
+    pub(crate) fn set_entry(
+        &self,
+        key: String,
+        before: Option<&Entry>,
+        after: Option<Entry>,
+        if_changed: IfChanged,
+    ) -> Result<()> {
+        if before == after.as_ref() {
+            return Ok(());
+        }
+        let is_inline = after.as_ref().is_some_and(|entry| entry.secret.is_none());
+        let after = after.map(|entry| self.store().conceal(entry)).transpose()?;
+        let mut state = lock(&self.state);
+        let secret = after.as_ref().and_then(|entry| entry.secret.clone());
+        state.files.created.extend(secret.filter(|_| is_inline));
+        let before =
+            state.work.edits.remove(&key).map_or(before.cloned(), |earlier| earlier.before);
+        // Later statements of a longer transaction may rest on the entry.
+        let if_changed = if state.work.is_one_statement { if_changed } else { IfChanged::Conflict };
+        if before != after {
+            state.work.edits.insert(key, Edit { before, after, if_changed });
+        }
+        state.overlay = None;
+        Ok(())
+    }
+
+    /// A table that is seen once an entry names it.
+    pub(super) fn create_table(&self, definition: Definition) -> Result<Arc<Table>> {
+        let table = self.store().prepare(definition)?;
+        lock(&self.state).files.created.insert(table.folder.clone());
+        Ok(table)
+    }
+
+    fn staged(&self, table: &Table) -> Option<Staged> {
+        lock(&self.state).work.tables.get(&table.folder).cloned()
+    }
+
+    /// Takes over the files of a statement, which would otherwise go with it.
+    fn adopt(&self, drafts: Drafts<'_>) -> Result<()> {
+        let mut state = lock(&self.state);
+        state.check_open()?;
+        let folder = drafts.table.folder.clone();
+        state.files.drafts.entry(folder).or_default().extend(drafts.release());
+        Ok(())
+    }
+
+    /// Adds to its writes to a table. `drafts` has the files of the new rows.
+    pub(super) fn stage(
+        &self,
+        table: &Arc<Table>,
+        drafts: Drafts<'_>,
+        write: impl FnOnce(&mut Staged, &Drafts<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut staged = self.staged(table).unwrap_or_else(|| Staged::new(table.clone()));
+        write(&mut staged, &drafts)?;
+        self.adopt(drafts)?;
+        if !staged.is_empty() {
+            lock(&self.state).work.tables.insert(table.folder.clone(), staged);
+        }
+        Ok(())
+    }
+
+    /// Puts maintenance off until the commit, if the table has changes that it would miss before
+    /// then. Returns whether it did.
+    pub(super) fn defer(&self, table: &Table, upkeep: Upkeep) -> bool {
+        let State { work, files, .. } = &mut *lock(&self.state);
+        let is_changed = work.tables.contains_key(&table.folder)
+            || files.created.contains(&table.folder)
+            || !work.edits.is_empty();
+        if is_changed {
+            work.upkeep.push((table.folder.clone(), upkeep));
+        }
+        is_changed
+    }
+
+    /// A table as one of its statements sees it.
+    pub(super) fn snapshot(
+        &self,
+        table: Arc<Table>,
+        environment: &Environment,
+    ) -> Result<Snapshot> {
+        let committed = table.snapshot()?;
+        let staged = self.staged(&table);
+        let defined =
+            staged.as_ref().map_or(committed.clone(), |staged| staged.defined(committed.clone()));
+        let mut snapshot = environment.stored()?.snapshot(table.clone(), defined, environment)?;
+        let is_private = lock(&self.state).files.created.contains(&table.folder)
+            || staged.as_ref().is_some_and(Staged::hides_all);
+        let recorder = (!is_private && self.access() == Access::ReadWrite).then(|| Recorder {
+            reads: self.reads.clone(),
+            snapshot: snapshot.with(committed.clone()),
+            sequence: environment.catalog.sequence,
+            foreign: environment.catalog.foreign.keys().cloned().collect(),
+        });
+        if let Some(staged) = staged {
+            let keeper = Keeper::new(table.clone(), environment)?;
+            let drafts = Drafts::new(&table);
+            snapshot.manifest = staged.view(&committed, &keeper, &drafts, &snapshot)?;
+            self.adopt(drafts)?;
+        }
+        snapshot.recorder = recorder.map(Arc::new);
+        Ok(snapshot)
+    }
+
+    /// Ends it, and hands over what it has done.
+    fn end(&self) -> (Work, Files, Reads) {
+        let mut state = lock(&self.state);
+        state.phase = Phase::Ended;
+        state.savepoints.clear();
+        state.overlay = None;
+        let reads = std::mem::take(&mut *lock(&self.reads));
+        (std::mem::take(&mut state.work), std::mem::take(&mut state.files), reads)
+    }
+
+    fn delete(&self, Files { drafts, created }: Files) {
+        for (folder, names) in drafts.into_iter().filter(|(_, names)| !names.is_empty()) {
+            Drafts::new(&self.store().table(&folder)).adopt(names);
+        }
+        // Clean-up finds what this misses.
+        created.iter().for_each(|name| _ = self.store().discard(name));
+    }
+
+    pub(crate) fn roll_back(&self) {
+        self.delete(self.end().1);
+    }
+
+    /// Ends it, whether or not its work can be committed. Returns any notices.
+    pub(crate) fn commit(&self, environment: &Environment) -> Result<Vec<String>> {
+        let _turn = lock(&self.turn);
+        self.check_open()?;
+        let (work, mut files, reads) = self.end();
+        let committed = Commit::new(&work, reads, &mut files, environment).and_then(Commit::run);
+        self.delete(files);
+        committed
+    }
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        self.roll_back();
+    }
+}

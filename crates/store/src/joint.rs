@@ -1,0 +1,229 @@
+//! One commit to several tables and to the catalog, with no lock that a crash could leave held.
+//!
+//! ```text
+//! table a    ──  intent 7f  ───────────────────────────  resolved
+//! table b    ───────  intent 7f  ──────────────────────────  resolved
+//! catalog    ───────────────────────  7f is committed
+//! ```
+//!
+//! Each table first takes its change as an *intent*, which is not yet part of it. One entry in the
+//! catalog then commits them all, with any change of names. So the invariant: *an intent counts if,
+//! and only if, the catalog has committed it.* A reader that meets one asks the catalog, and never waits.
+//!
+//! A table takes no other change until its intent is resolved, so what was checked when the intent
+//! was written still holds at the commit. A writer that meets an intent resolves it. If the catalog
+//! has not decided, it waits a little, and then takes the intent's writer for dead and ends the
+//! catalog's *epoch*. No commit that began in that epoch can be made any more.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrow::array::RecordBatch;
+use serde::{Deserialize, Serialize};
+use thence_files::{Result, unique};
+
+use crate::catalog::Update;
+use crate::journal::may_have_committed;
+use crate::secrets::is_confidential;
+use crate::{Assignment, Catalog, Change, Database, Drafts, Manifest, Object, Table};
+
+/// How long a writer waits for the catalog to decide another's intent.
+const PATIENCE: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// Once the catalog lists so many commits, it forgets those whose intents are resolved.
+const MOST_COMMITTED: usize = 32;
+
+/// What the intents of one joint commit have in common.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Ticket {
+    id: u64,
+    epoch: u64,
+}
+
+/// A change that a table holds until its joint commit is decided.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Intent {
+    pub ticket: Ticket,
+    pub change: Change,
+    #[serde(skip)]
+    pub rows: Option<RecordBatch>,
+}
+
+fn ticket_in(manifest: &Manifest) -> Option<Ticket> {
+    manifest.intent.as_ref().map(|intent| intent.ticket)
+}
+
+fn resolution(is_committed: bool) -> Change {
+    Change { resolves: Some(is_committed), ..Change::default() }
+}
+
+impl Table {
+    /// The latest manifest, with its intent if that is committed and without it if not.
+    pub(crate) fn decided(&self) -> Result<Arc<Manifest>> {
+        let mut manifest = self.journal.state()?;
+        while let Some(ticket) = ticket_in(&manifest) {
+            let is_committed = self.catalog.state()?.has_committed(ticket.id);
+            // The catalog forgets a commit once its intents are resolved.
+            let latest = self.journal.state()?;
+            if ticket_in(&latest) == Some(ticket) {
+                return latest.with(resolution(is_committed), None).map(Arc::new);
+            }
+            manifest = latest;
+        }
+        Ok(manifest)
+    }
+
+    fn resolve(&self, ticket: Ticket, is_committed: bool) -> Result<()> {
+        let propose = |manifest: &Manifest| {
+            Ok((ticket_in(manifest) == Some(ticket)).then(|| (resolution(is_committed), None)))
+        };
+        self.journal.commit(propose).map(drop)
+    }
+
+    /// Resolves any intent that it now holds.
+    pub fn settle(&self) -> Result<()> {
+        let Some(ticket) = ticket_in(&*self.journal.state()?) else { return Ok(()) };
+        let mut waited = Duration::ZERO;
+        while ticket_in(&*self.journal.state()?) == Some(ticket) {
+            let catalog = self.catalog.state()?;
+            let is_committed = catalog.has_committed(ticket.id);
+            if is_committed || catalog.epoch > ticket.epoch {
+                return self.resolve(ticket, is_committed);
+            } else if waited < PATIENCE {
+                let pause = waited.clamp(Duration::from_millis(1), LONGEST_PAUSE);
+                self.store.storage.pause(pause);
+                waited += pause;
+            } else {
+                self.catalog.update(|catalog| {
+                    let update = Update { ends_epoch: true, ..Update::default() };
+                    Ok((catalog.epoch == ticket.epoch).then_some(update))
+                })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// If it is dropped undecided, it takes its intents back.
+pub struct JointCommit<'d> {
+    database: &'d Database,
+    ticket: Ticket,
+    tables: Vec<Arc<Table>>,
+    /// Whether it was committed, unless that is not known.
+    outcome: Option<bool>,
+}
+
+/// What came of asking the catalog.
+pub enum Decision {
+    Committed,
+    /// The caller had nothing to commit after all.
+    Withdrawn,
+    /// Another writer ended the epoch. A new joint commit may succeed.
+    Overtaken,
+}
+
+impl<'d> JointCommit<'d> {
+    pub fn begin(database: &'d Database) -> Result<Self> {
+        let ticket = Ticket { id: unique(), epoch: database.catalog()?.epoch };
+        Ok(Self { database, ticket, tables: Vec::new(), outcome: Some(false) })
+    }
+
+    /// As [`Table::commit`], but the change is only an intent. Tables must come in order of their
+    /// folders, so that no two writers wait for each other.
+    pub fn intend(
+        &mut self,
+        table: &Arc<Table>,
+        (change, rows): (Change, Option<RecordBatch>),
+        holds: impl Fn(&Manifest, &Change) -> Result<bool>,
+    ) -> Result<bool> {
+        self.tables.push(table.clone());
+        let change = Change { intends: Some(self.ticket), ..change };
+        table.commit(&Drafts::new(table), (change, rows), holds)
+    }
+
+    /// The manifest of a table that the writer only read, unless another's intent is in it. Of two
+    /// writers that each read the other's table, at least one finds the other's intent or its commit.
+    pub fn look_at(&self, table: &Table) -> Result<Option<Arc<Manifest>>> {
+        Ok(Some(table.journal.state()?).filter(|manifest| manifest.intent.is_none()))
+    }
+
+    /// The commits that the catalog may forget.
+    fn resolved(&self) -> Result<Vec<u64>> {
+        let catalog = self.database.catalog()?;
+        if catalog.committed.len() < MOST_COMMITTED {
+            return Ok(Vec::new());
+        }
+        let mut folders: Vec<&String> =
+            catalog.committed.iter().flat_map(|(_, folders)| folders).collect();
+        folders.sort();
+        folders.dedup();
+        let mut resolved: Vec<_> = catalog.committed.iter().collect();
+        for folder in folders {
+            if !catalog.entries.has_table(folder) && !catalog.dropped.contains_key(folder) {
+                continue;
+            }
+            match self.database.table(folder).journal.state() {
+                Ok(manifest) => {
+                    let held = ticket_in(&manifest).map(|ticket| ticket.id);
+                    resolved.retain(|(id, _)| Some(*id) != held);
+                }
+                Err(_) => resolved.retain(|(_, folders)| !folders.contains(folder)),
+            }
+        }
+        Ok(resolved.into_iter().map(|(id, _)| *id).collect())
+    }
+
+    /// Commits the intents, with the entries that `edit` gives for the latest catalog. `grace` says
+    /// for how many milliseconds a query may go on reading the table in a folder.
+    pub fn decide(
+        mut self,
+        mut edit: impl FnMut(&Catalog) -> Result<Option<Vec<Assignment>>>,
+        grace: impl Fn(&str) -> i64,
+    ) -> Result<Decision> {
+        let database = self.database;
+        let resolved = self.resolved()?;
+        let folders: Vec<String> = self.tables.iter().map(|table| table.folder.clone()).collect();
+        let mut decision = Decision::Withdrawn;
+        let mut drops_password = false;
+        let committed = database.journal.update(|catalog| {
+            if catalog.epoch != self.ticket.epoch {
+                decision = Decision::Overtaken;
+                return Ok(None);
+            }
+            let Some(entries) = edit(catalog)? else { return Ok(None) };
+            let mut dropped = Vec::new();
+            for (key, after) in &entries {
+                let Some(before) = catalog.entries.0.get(key) else { continue };
+                drops_password |= is_confidential(&before.sql);
+                if before.object == Object::Table {
+                    let until = database.store.now().saturating_add(grace(&before.folder));
+                    dropped.push((before.folder.clone(), until));
+                } else if before.secret != after.as_ref().and_then(|entry| entry.secret.clone()) {
+                    dropped.extend(before.secret.clone().map(|name| (name, 0)));
+                }
+            }
+            let committed = (!folders.is_empty()).then(|| (self.ticket.id, folders.clone()));
+            let resolved = resolved.clone();
+            Ok(Some(Update { entries, committed, resolved, dropped, ..Update::default() }))
+        });
+        self.outcome = match &committed {
+            Ok(is_committed) => Some(*is_committed),
+            Err(error) => (!may_have_committed(error)).then_some(false),
+        };
+        if !committed? {
+            return Ok(decision);
+        } else if drops_password {
+            // Clean-up does the same.
+            _ = database.journal.condense();
+        }
+        Ok(Decision::Committed)
+    }
+}
+
+impl Drop for JointCommit<'_> {
+    fn drop(&mut self) {
+        let Some(is_committed) = self.outcome else { return };
+        // The next writer resolves any that this misses.
+        self.tables.iter().for_each(|table| _ = table.resolve(self.ticket, is_committed));
+    }
+}

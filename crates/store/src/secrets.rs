@@ -1,0 +1,78 @@
+//! Statements that may hold a password. Each is kept in a file of its own, which only its owner can
+//! read, and which goes when the statement is dropped.
+
+use thence_files::Result;
+
+use crate::catalog::Update;
+use crate::envelope::Envelope;
+use crate::storage::stamped;
+use crate::{Database, Entry};
+
+pub(crate) const FOLDER: &str = "secrets";
+
+const ENVELOPE: Envelope =
+    Envelope { kind: "secret", version: "1", cure: "drop what it defines, and create that again" };
+
+/// Kafka's passwords, keys and tokens are settings whose names have one of these.
+const SECRET_SETTINGS: [&str; 3] = ["sasl", "ssl.key", "password"];
+
+pub(crate) fn is_confidential(sql: &str) -> bool {
+    let sql = sql.to_lowercase();
+    let has_user =
+        |rest: &str| rest.split(['/', '\'']).next().is_some_and(|host| host.contains('@'));
+    let mut urls = sql.split("://").skip(1).peekable();
+    (urls.peek().is_some() && SECRET_SETTINGS.iter().any(|name| sql.contains(name)))
+        || sql.contains("sasl.")
+        || urls.any(has_user)
+}
+
+impl Database {
+    /// The same entry, with its statement in a private file if it may hold a password.
+    pub fn conceal(&self, entry: Entry) -> Result<Entry> {
+        if !is_confidential(&entry.sql) {
+            return Ok(entry);
+        }
+        let name = format!("{FOLDER}/{}.sql", stamped(self.store.now()));
+        let write = || {
+            let mut file = self.store.storage.create_private(&name)?;
+            file.write_all(&ENVELOPE.seal(entry.sql.as_bytes()))?;
+            file.finish()
+        };
+        write().map_err(self.store.failed("write to", &name))?;
+        Ok(Entry { sql: String::new(), secret: Some(name), ..entry })
+    }
+
+    /// The statement that made an entry.
+    pub fn sql_of(&self, entry: &Entry) -> Result<String> {
+        let Some(name) = &entry.secret else { return Ok(entry.sql.clone()) };
+        let bytes = self.store.storage.read(name, None).map_err(|cause| {
+            self.store.failed("read", name)(cause).help(format!(
+                "the {} {} has a password, so only the user who created it can use it",
+                entry.object.name(),
+                entry.name
+            ))
+        })?;
+        let sql = ENVELOPE
+            .open(&bytes)
+            .map_err(|error| error.in_file(&self.store.storage.label(name)))?;
+        Ok(String::from_utf8_lossy(sql).into_owned())
+    }
+}
+
+/// Takes the passwords that format 1 kept in the catalog out of it.
+pub(crate) fn move_out(database: &Database) -> Result<()> {
+    let entries = database.entries()?;
+    for (key, exposed) in entries.0.iter().filter(|(_, entry)| is_confidential(&entry.sql)) {
+        let concealed = database.conceal(exposed.clone())?;
+        let is_moved = database.journal.update(|catalog| {
+            let entries = vec![(key.clone(), Some(concealed.clone()))];
+            let is_unchanged = catalog.entries.0.get(key) == Some(exposed);
+            Ok(is_unchanged.then(|| Update { entries, ..Update::default() }))
+        })?;
+        if !is_moved {
+            concealed.secret.iter().try_for_each(|name| database.discard(name))?;
+        }
+        database.journal.condense()?;
+    }
+    Ok(())
+}
