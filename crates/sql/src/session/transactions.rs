@@ -113,10 +113,15 @@ impl Session {
         let notices = transaction.commit(&planner.0)?;
         drop(planner);
         if is_defining {
-            // Clean-up finds what this misses.
-            _ = self.catalog.database()?.store.sweep();
+            self.sweep();
         }
         Ok(notices)
+    }
+
+    /// Deletes dropped tables that nobody reads. The session must have no planner, as that counts
+    /// as a reader. A later sweep finds what this one misses.
+    fn sweep(&self) {
+        self.catalog.database.iter().for_each(|database| _ = database.store.sweep());
     }
 
     pub(super) fn transact(
@@ -165,6 +170,8 @@ impl Session {
         let outcome = transaction.write(|| work(self)).and_then(|mut outcome| {
             if transaction.has_work() {
                 outcome.notices.extend(self.commit(&transaction)?);
+            } else {
+                self.sweep();
             }
             Ok(outcome)
         });

@@ -290,8 +290,9 @@ pub(super) const SET_OPERATORS: [&str; 3] = ["UNION", "EXCEPT", "INTERSECT"];
 /// Whether a query may begin after these tokens.
 fn awaits_query(before: &Tokens) -> bool {
     let starts = ["SELECT", "FROM", "WITH", "UNION", "EXCEPT", "INTERSECT", "INSERT INTO"];
-    let open = &before[last_of(before, &starts)..];
+    let (earlier, open) = before.split_at(last_of(before, &starts));
     match open.last() {
+        _ if says(last(earlier, 2), "FOR PERIOD") => true,
         _ if says(open, "INSERT") => !says(last(open, 1), "PERIOD"),
         _ if says(open, "WITH (") && says(before, "CREATE") => says(last(open, 1), "AS"),
         Some(end) if end.token == Token::RParen => says(open, "WITH"),
