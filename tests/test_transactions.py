@@ -10,11 +10,10 @@ from pathlib import Path
 
 import psycopg
 import pytest
+import thence as package
 from conftest import BINARY
 from psycopg import errors
 from running import Running, append, text_of, until
-
-import thence as package
 
 pytestmark = pytest.mark.usefixtures("thence")
 
@@ -51,6 +50,8 @@ def held_up(text):
 ADDED = "INSERT INTO t VALUES (7, '2024-01-01')"
 ADDED_LATER = "INSERT INTO t VALUES (7, '2024-01-05')"
 PLUS_TEN = "SELECT v + n AS v, ts FROM t, 'gate.csv'"
+REFRESH = f"INSERT OVERWRITE u {PLUS_TEN}"
+LOAD = "INSERT INTO u SELECT n, NULL FROM 'gate.csv'"
 CORRECTION = f"INSERT OVERWRITE t {FIRST_DAY} {PLUS_TEN} WHERE ts < '2024-01-02'"
 
 
@@ -65,12 +66,12 @@ CORRECTION = f"INSERT OVERWRITE t {FIRST_DAY} {PLUS_TEN} WHERE ts < '2024-01-02'
         (CORRECTION, f"{ADDED_LATER}; MAINTAIN t", False, "2 7 11", ""),
         (CORRECTION, f"INSERT OVERWRITE t {FIRST_DAY} FROM u", True, "2", ""),
         (CORRECTION, f"INSERT OVERWRITE t {SECOND_DAY} FROM u", False, "11", ""),
-        (f"INSERT OVERWRITE u {PLUS_TEN}", ADDED, False, "1 2 7", "11 12"),
-        (f"INSERT OVERWRITE u {PLUS_TEN}", "INSERT OVERWRITE t FROM u", True, "", ""),
-        (f"INSERT OVERWRITE u {PLUS_TEN}", f"{ADDED}; INSERT INTO u FROM t", True, "1 2 7", "1 2 7"),
-        ("INSERT INTO u SELECT n, NULL FROM 'gate.csv'", "CREATE OR REPLACE TABLE u AS FROM t", True, "1 2", "1 2"),
+        (REFRESH, ADDED, False, "1 2 7", "11 12"),
+        (REFRESH, "INSERT OVERWRITE t FROM u", True, "", ""),
+        (REFRESH, f"{ADDED}; INSERT INTO u FROM t", True, "1 2 7", "1 2 7"),
+        (LOAD, "CREATE OR REPLACE TABLE u AS FROM t", True, "1 2", "1 2"),
     ],
-)  # fmt: skip
+)
 def test_a_write_fails_if_what_it_read_has_changed(slow, rival, is_conflict, in_t, in_u):
     sql(HOURS)
     with held_up(slow) as process:
@@ -170,8 +171,10 @@ def test_a_script_is_all_or_nothing_between_begin_and_commit():
 
 def test_a_transaction_gives_what_its_statements_give_one_by_one():
     steps = f"""INSERT INTO t VALUES (3, '2024-01-01 05:00:00'), (4, '2024-01-03'); FROM t;
-        INSERT INTO t SELECT i, '2024-01-02' FROM range(70000); INSERT INTO t VALUES (5, '2024-01-01');
-        ALTER TABLE t ADD COLUMN w INT; CREATE FUNCTION f(x) AS -x; ALTER TABLE t ADD COLUMN d AS (f(v));
+        INSERT INTO t SELECT i, '2024-01-02' FROM range(70000);
+        INSERT INTO t VALUES (5, '2024-01-01');
+        ALTER TABLE t ADD COLUMN w INT; CREATE FUNCTION f(x) AS -x;
+        ALTER TABLE t ADD COLUMN d AS (f(v));
         INSERT INTO t VALUES (6, '2024-01-04', 1); CREATE INDEX ON t (v); RELOAD t;
         INSERT OVERWRITE t {SECOND_DAY} SELECT max(v), max(ts), count(*) FROM t WHERE v > 9; FROM t;
         INSERT OVERWRITE t {FIRST_DAY} SELECT -v, ts, w FROM t WHERE ts < '2024-01-02'; FROM t"""

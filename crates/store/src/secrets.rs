@@ -1,6 +1,8 @@
 //! Statements that may hold a password. Each is kept in a file of its own, which only its owner can
 //! read, and which goes when the statement is dropped.
 
+use std::io::ErrorKind::{NotFound, PermissionDenied};
+
 use thence_files::Result;
 
 use crate::catalog::Update;
@@ -42,20 +44,23 @@ impl Database {
         Ok(Entry { sql: String::new(), secret: Some(name), ..entry })
     }
 
-    /// The statement that made an entry.
-    pub fn sql_of(&self, entry: &Entry) -> Result<String> {
-        let Some(name) = &entry.secret else { return Ok(entry.sql.clone()) };
-        let bytes = self.store.storage.read(name, None).map_err(|cause| {
-            self.store.failed("read", name)(cause).help(format!(
-                "the {} {} has a password, so only the user who created it can use it",
-                entry.object.name(),
-                entry.name
-            ))
-        })?;
-        let sql = ENVELOPE
-            .open(&bytes)
-            .map_err(|error| error.in_file(&self.store.storage.label(name)))?;
-        Ok(String::from_utf8_lossy(sql).into_owned())
+    /// The statement that made an entry. The outer error is the storage's, and may pass. The inner
+    /// one says why this user cannot have this statement.
+    pub fn sql_of(&self, entry: &Entry) -> Result<Result<String>> {
+        let Some(name) = &entry.secret else { return Ok(Ok(entry.sql.clone())) };
+        let failed = self.store.failed("read", name);
+        let bytes = match self.store.storage.read(name, None) {
+            Err(cause) if matches!(cause.kind(), PermissionDenied | NotFound) => {
+                return Ok(Err(failed(cause).help(format!(
+                    "the {} {} has a password, so only the user who created it can use it",
+                    entry.object.name(),
+                    entry.name
+                ))));
+            }
+            bytes => bytes.map_err(failed)?,
+        };
+        let sql = ENVELOPE.open(&bytes).map(|sql| String::from_utf8_lossy(sql).into_owned());
+        Ok(sql.map_err(|error| error.in_file(&self.store.storage.label(name))))
     }
 }
 

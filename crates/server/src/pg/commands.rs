@@ -240,9 +240,11 @@ impl State {
                 Ok(outcome.notices)
             };
             async { client.start(true, commit).await?.end().await }.await
-        } else {
-            // A rollback deletes the transaction's files.
+        } else if *control == Control::Rollback {
+            // It deletes the transaction's files.
             tokio::task::block_in_place(|| client.catalog.control(control)).map(Vec::from_iter)
+        } else {
+            client.catalog.control(control).map(Vec::from_iter)
         };
         self.access = client.catalog.transaction().map(|open| open.access());
         Ok((tag, notices?))

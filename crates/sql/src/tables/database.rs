@@ -46,7 +46,7 @@ impl Stored {
         let mut unreadable = BTreeMap::new();
         for (key, entry) in entries.0.iter().filter(|(_, entry)| entry.object != Object::Table) {
             let Entry { object, name, folder, .. } = entry;
-            let sql = match store.sql_of(entry) {
+            let sql = match store.sql_of(entry)? {
                 Ok(sql) => sql,
                 Err(error) => {
                     unreadable.insert(key.clone(), error);

@@ -224,7 +224,10 @@ fn a_writer_that_sleeps_through_a_manifest_still_commits_once() {
 fn damage_to_any_file_is_named_and_never_gives_wrong_rows() {
     with_room(|| {
         let (mut rng, disk, mut client, _) = begin(0);
-        client.rows("CREATE OR REPLACE TABLE t AS SELECT i, i % 50 AS k FROM range(70000); CREATE INDEX ON t (k); MAINTAIN t; INSERT INTO t VALUES (1, 7)");
+        // The files of the first table go after its grace.
+        client.rows("DROP TABLE t");
+        disk.wait(HOUR);
+        client.rows("CREATE TABLE t AS SELECT i, i % 50 AS k FROM range(70000); CREATE INDEX ON t (k); MAINTAIN t; INSERT INTO t VALUES (1, 7)");
         let query = "SELECT sum(i) FROM t WHERE k = 7; SELECT sum(i + k) FROM t";
         let (expected, names) =
             (client.rows(query), disk.files.lock().unwrap().keys().cloned().collect::<Vec<_>>());
