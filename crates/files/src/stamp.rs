@@ -75,5 +75,5 @@ impl Pinned {
 
 pub(crate) fn changed() -> Error {
     Error::new(ErrorKind::Io, "the file changed while it was being read")
-        .help("run the query again once it is at rest, or on a copy; thence stream --follow reads a file that grows")
+        .help("run the query again once it is at rest, or on a copy; a stream with --follow reads a file that grows")
 }
