@@ -2,12 +2,15 @@
 //!
 //! Workers turn [`Block`]s into bytes with an [`Encoder`], and one [`Writer`] takes those in order.
 
+mod access;
 mod block;
 mod cells;
+mod checksums;
 mod delimited;
 mod destination;
 mod digits;
 mod hybrid;
+mod ipc;
 mod json;
 mod jsonl;
 mod once;
@@ -21,8 +24,9 @@ mod sink;
 pub use self::parquet::{Chunk, write_row_group};
 pub use block::{Block, Columns, Lines, Palette};
 pub use cells::to_text;
+pub use checksums::zstd_frame;
 pub(crate) use delimited::push_cell;
-pub use destination::{Scratch, abandon_outputs};
+pub use destination::{Scratch, abandon_outputs, reader_has_gone};
 pub use digits::push_time;
 pub use once::Once;
 pub use options::{Compression, OutputColumn, OutputFormat, Receiver, Target, WriteOptions};

@@ -30,6 +30,10 @@ fn in_order(batches: &[RecordBatch]) -> Result<RecordBatch> {
 }
 
 impl Input {
+    fn new(lane: Lane) -> Self {
+        Self { lane, runs: Vec::new(), frontier: NO_WATERMARK, has_ended: false }
+    }
+
     /// Returns whether anything came.
     fn pull(&mut self, cx: &mut Cx) -> Result<bool> {
         let chunk = match self.lane.pull(cx)? {
@@ -56,9 +60,29 @@ impl Input {
 
 impl Sequence {
     pub fn lane(lanes: Vec<Lane>, keeps_peers: bool) -> Lane {
-        let input =
-            |lane| Input { lane, runs: Vec::new(), frontier: NO_WATERMARK, has_ended: false };
-        Box::new(Self { inputs: lanes.into_iter().map(input).collect(), keeps_peers })
+        Box::new(Self { inputs: lanes.into_iter().map(Input::new).collect(), keeps_peers })
+    }
+
+    pub fn insert(&mut self, index: usize, lane: Lane) {
+        self.inputs.insert(index, Input::new(lane));
+    }
+
+    pub fn remove(&mut self, index: usize) -> Lane {
+        self.inputs.remove(index).lane
+    }
+
+    pub fn holds_rows(&self) -> bool {
+        self.inputs.iter().any(|input| !input.runs.is_empty())
+    }
+
+    /// The rows that a saved one held, in order.
+    pub fn held_in(mut state: Restoring) -> Result<Option<Chunk>> {
+        let mut runs = Vec::new();
+        while !state.is_empty() {
+            state.numbers::<2>()?;
+            runs.extend(state.batches()?);
+        }
+        (!runs.is_empty()).then(|| Ok(Chunk::released(&in_order(&runs)?, NO_WATERMARK))).transpose()
     }
 
     /// The least frontier and its lane, before which no row can come.
@@ -108,6 +132,12 @@ impl Operator for Sequence {
 
     fn inputs(&mut self) -> Vec<&mut Lane> {
         self.inputs.iter_mut().map(|input| &mut input.lane).collect()
+    }
+
+    fn reopen(&mut self) -> bool {
+        let had_ended = self.bound().is_none();
+        self.inputs.iter_mut().for_each(|input| input.has_ended = false);
+        had_ended
     }
 
     fn save(&mut self, saving: &mut Saving) -> Result<()> {
