@@ -16,7 +16,7 @@ use super::json_shape::{Members, Names, cell};
 use super::reader::{Pending, Reader, Rows, Scan};
 use super::source::{Source, empty_file};
 use super::subset::{Keeps, Out, copy_lines};
-use super::{Column, PartSize, ReadOptions, Size, Unreadable, fold_name};
+use super::{Column, PartSize, ReadOptions, Size, Unreadable, absence_column, fold_name};
 use crate::limits::{check_columns, check_nesting};
 use crate::{Error, Pool, Position, Result};
 
@@ -28,6 +28,8 @@ pub(super) struct JsonlReader {
     positions: HashMap<String, usize>,
     /// The declared columns that no line has yet had, by their folded names.
     unseen: HashMap<String, usize>,
+    /// The keys whose absence is shown, each with the place of the column that shows it.
+    absences: Vec<(String, usize)>,
     size: Size,
 }
 
@@ -40,7 +42,7 @@ impl JsonlReader {
     ) -> Result<Self> {
         let newline = newline_of(&source.head(64 << 10)?);
         let text = Text::new(source, options, notices)?;
-        let (columns, positions, unseen, size) = Default::default();
+        let (columns, positions, unseen, absences, size) = Default::default();
         let mut reader = Self {
             text,
             newline,
@@ -48,6 +50,7 @@ impl JsonlReader {
             columns,
             positions,
             unseen,
+            absences,
             size,
         };
         let target = (pool.resources.part_bytes / 4).clamp(1, 1 << 20);
@@ -70,6 +73,10 @@ impl JsonlReader {
         }
         if keys.shapes.is_empty() {
             return Err(empty_file());
+        }
+        for key in &options.absences {
+            keys.entry(&absence_column(key)).observe("true")?;
+            reader.absences.push((key.clone(), keys.shapes.len() - 1));
         }
         // A declared type may be text, which must then be the string as it was written.
         if options.legacy_types || !options.declared.is_empty() {
@@ -164,6 +171,10 @@ impl JsonlReader {
                 if let Some(&position) = position.or_else(unseen) {
                     values[position] = Some(value.get()).filter(|&value| value != "null");
                 }
+            }
+            for (key, column) in &self.absences {
+                values[*column] =
+                    object.0.iter().all(|(name, _)| name.0 != **key).then_some("true");
             }
             for &column in columns {
                 let builder = builders[column].as_mut().expect("made above");

@@ -38,7 +38,7 @@ pub use encoding::Encoding;
 pub use frame::Frame;
 pub use growing::{Growing, Member};
 pub use locate::{Located, covers, is_private, listed};
-pub use options::{Format, ReadOptions, separator};
+pub use options::{Format, ReadOptions, absence_column, separator};
 pub use part::{Part, Slice};
 pub use reader::{PartSize, Share, Size, Tally, Unreadable};
 pub use survey::{Extent, Survey};

@@ -31,6 +31,11 @@ impl Format {
     }
 }
 
+/// The name of the column that says which lines lack a key.
+pub fn absence_column(key: &str) -> String {
+    format!("\nlacks {key}")
+}
+
 /// A separator as a user names it.
 pub fn separator(text: &str) -> Result<u8, &'static str> {
     match text.as_bytes() {
@@ -62,6 +67,10 @@ pub struct ReadOptions {
     /// The columns, if they are known beforehand. Text may then be empty, and delimited text that
     /// names none of them has no header, and has them in this order.
     pub declared: Vec<String>,
+    /// Keys of JSON Lines. Each gets [a last column](absence_column) that is true where a line lacks
+    /// the key, which a null does not show.
+    #[serde(skip)]
+    pub absences: Vec<String>,
     /// Whether more text will follow, so that its encoding must be judged line by line.
     pub grows: bool,
     /// Whether the caller answers for a file that changes as it is read. Otherwise that is an error.

@@ -231,6 +231,12 @@ impl Session {
                 };
                 rows.types =
                     names.columns().iter().filter(|own| own.is_text()).filter_map(typed).collect();
+                let keys = names.columns().iter().map(|column| column.name().to_owned());
+                let has_default = |key: &String| {
+                    let columns = &layout.definition.columns;
+                    layout.definition.find(key).is_ok_and(|place| columns[place].default.is_some())
+                };
+                rows.options.absences = keys.filter(has_default).collect();
             }
             loader.insert(loader.conform(bind::file(rows, environment)?, &[], true)?, request)
         };

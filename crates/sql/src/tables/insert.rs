@@ -6,8 +6,9 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 use datafusion_common::ScalarValue;
-use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit};
+use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit, when};
 use sqlparser::ast::{Ident, Spanned};
+use thence_files::input::absence_column;
 use thence_files::{ErrorKind, Result, batch_bytes};
 use thence_store::{Change, Drafts, Label, Manifest, Mark, Segment, Table, Task, Tier};
 
@@ -131,7 +132,10 @@ impl Loader {
         names: &[Ident],
         by_name: bool,
     ) -> Result<LogicalPlan> {
-        let (shape, given) = (&self.snapshot.shape, plan.schema().columns());
+        let shape = &self.snapshot.shape;
+        let mut given = plan.schema().columns();
+        let absences: Vec<_> =
+            given.extract_if(.., |column| column.name.starts_with(&absence_column(""))).collect();
         let (definition, time) =
             (&shape.layout.definition, shape.layout.settings.time.map(|own| own.column));
         let names = if by_name {
@@ -207,7 +211,15 @@ impl Loader {
                 ));
                 return Err(error.help("check the order of the columns, or convert it, as from_epoch_millis does a count"));
             }
-            Ok(checked(index, placement(index).cast(value, from, to)).alias(shape.name(index)))
+            let mut value = placement(index).cast(value, from, to);
+            let absence = place.map(|place| absence_column(&given[place].name));
+            let is_absent = absences.iter().find(|column| Some(&column.name) == absence.as_ref());
+            if let Some((is_absent, default)) = is_absent.zip(shape.defaults[index].clone()) {
+                let from = &default.get_type(plan.schema()).ours()?;
+                let default = placement(index).cast(default, from, to);
+                value = when(Expr::Column(is_absent.clone()), default).otherwise(value).ours()?;
+            }
+            Ok(checked(index, value).alias(shape.name(index)))
         };
         let plain = shape.plain().map(column).collect::<Result<Vec<_>>>()?;
         let all = shape.derive(
