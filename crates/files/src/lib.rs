@@ -3,6 +3,7 @@
 //! This crate is internal to thence, and its interface may change in any release.
 
 mod buckets;
+pub mod cancellation;
 mod error;
 mod fence;
 pub mod input;

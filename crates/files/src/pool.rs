@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rayon::{ScopeFifo, ThreadPool, ThreadPoolBuilder};
 
+use crate::cancellation::{Watch, cancelled, check_cancelled};
 use crate::{Error, ErrorKind, Resources, Result, Spares, guard};
 
 /// A panic in a worker is reported as an error, so nothing goes on to use what it left half done.
@@ -47,7 +48,7 @@ static SPARES: Spares<Arc<ThreadPool>> = Spares::none();
 
 pub struct Pool {
     threads: Arc<ThreadPool>,
-    /// While this is set, every stage fails at its next item.
+    /// While this is set, every stage fails at its next item, or its next [`check_cancelled`].
     pub cancelled: Arc<AtomicBool>,
     pub resources: Resources,
 }
@@ -66,6 +67,7 @@ impl Pool {
 
     /// Runs stages that share the workers, and returns once all have stopped.
     pub fn scope<'env, R>(&self, stages: impl FnOnce(Workers<'_, 'env>) -> R) -> R {
+        let _watch = Watch::new(&self.cancelled);
         let window = self.resources.workers + 1;
         self.threads
             .in_place_scope_fifo(|scope| stages(Workers { scope, window, stop: &self.cancelled }))
@@ -92,7 +94,7 @@ impl Drop for Pool {
 pub struct Workers<'scope, 'env> {
     scope: &'scope ScopeFifo<'env>,
     window: usize,
-    stop: &'scope AtomicBool,
+    stop: &'scope Arc<AtomicBool>,
 }
 
 impl<'scope, 'env> Workers<'scope, 'env> {
@@ -114,7 +116,7 @@ impl<'scope, 'env> Workers<'scope, 'env> {
         let mut flight = Flight { results: VecDeque::new(), cancelled: Arc::default() };
         std::iter::from_fn(move || {
             if self.stop.load(Ordering::Relaxed) {
-                return Some(Err(Error::new(ErrorKind::Cancelled, "cancelled")));
+                return Some(Err(cancelled()));
             }
             while flight.results.len() < self.window {
                 let (sender, receiver) = sync_channel(1);
@@ -129,10 +131,13 @@ impl<'scope, 'env> Workers<'scope, 'env> {
                     }
                     Some(Ok(item)) => {
                         let (work, cancelled) = (work.clone(), flight.cancelled.clone());
+                        let stop = self.stop.clone();
                         self.scope.spawn_fifo(move |_| {
+                            let _watch = Watch::new(&stop);
                             if !cancelled.load(Ordering::Relaxed) {
                                 // Nobody receives once an earlier item has failed.
-                                let _ = sender.send(guard(|| work(item)));
+                                let _ = sender
+                                    .send(guard(|| check_cancelled().and_then(|()| work(item))));
                             }
                         });
                     }

@@ -2,7 +2,7 @@
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float64Type};
+use arrow::datatypes::{DataType, Float64Type, IntervalMonthDayNanoType, IntervalUnit, TimeUnit};
 use datafusion_expr::ColumnarValue;
 use thence_files::{Error, ErrorKind, Result};
 
@@ -12,19 +12,42 @@ use crate::limits::GENERATED_BYTES;
 pub const NAMES: [&str; 7] =
     ["repeat", "lpad", "rpad", "range", "generate_series", "array_repeat", "array_resize"];
 
+/// Whole numbers as they are, and times and intervals as about so many seconds.
+fn magnitudes(values: &ArrayRef) -> Option<Vec<f64>> {
+    let to = |values: &ArrayRef, data_type| cast(values, &data_type).ok();
+    let (numbers, unit) = match values.data_type() {
+        whole if whole.is_integer() => (values.clone(), 1.0),
+        DataType::Date32 | DataType::Date64 | DataType::Timestamp(..) => (
+            to(&to(values, DataType::Timestamp(TimeUnit::Microsecond, None))?, DataType::Int64)?,
+            1e-6,
+        ),
+        DataType::Interval(_) => {
+            let spans = to(values, DataType::Interval(IntervalUnit::MonthDayNano))?;
+            let spans = spans
+                .as_primitive::<IntervalMonthDayNanoType>()
+                .iter()
+                .map(Option::unwrap_or_default);
+            let seconds = spans.map(|span| {
+                86_400.0 * (30.0 * f64::from(span.months) + f64::from(span.days))
+                    + 1e-9 * span.nanoseconds as f64
+            });
+            return Some(seconds.collect());
+        }
+        _ => return None,
+    };
+    let floats = to(&numbers, DataType::Float64)?;
+    Some(
+        floats
+            .as_primitive::<Float64Type>()
+            .iter()
+            .map(|number| unit * number.unwrap_or_default())
+            .collect(),
+    )
+}
+
 /// About how many bytes a call gives.
 fn size(name: &str, arguments: &[ArrayRef]) -> Option<f64> {
-    let numbers = |place: usize| {
-        let own = arguments.get(place).filter(|own| own.data_type().is_integer())?;
-        Some(
-            cast(own, &DataType::Float64)
-                .ok()?
-                .as_primitive::<Float64Type>()
-                .iter()
-                .map(Option::unwrap_or_default)
-                .collect::<Vec<_>>(),
-        )
-    };
+    let numbers = |place: usize| magnitudes(arguments.get(place)?);
     let (first, counts) = (arguments.first()?, || {
         numbers(1).map(|all| all.iter().map(|own| own.max(0.0)).sum::<f64>())
     });
@@ -47,13 +70,16 @@ fn size(name: &str, arguments: &[ArrayRef]) -> Option<f64> {
         }
         _ => {
             let (starts, ends, steps) = (numbers(0)?, numbers(1), numbers(2));
+            // Dates with no step go by days.
+            let step = if first.data_type().is_temporal() { 86_400.0 } else { 1.0 };
             let length = |(row, own): (usize, &f64)| {
                 ends.as_ref().map_or(*own, |ends| ends[row] - own)
-                    / steps.as_ref().map_or(1.0, |steps| steps[row])
+                    / steps.as_ref().map_or(step, |steps| steps[row])
             };
             8.0 * starts
                 .iter()
                 .enumerate()
+                .filter(|(row, _)| arguments.iter().all(|argument| argument.is_valid(*row)))
                 .map(length)
                 .filter(|own| own.is_finite() && *own > 0.0)
                 .sum::<f64>()

@@ -25,9 +25,13 @@ pub struct Foreign {
 /// Calls a function on some arguments, which have this many rows.
 pub type Caller = Arc<dyn Fn(&Arc<Foreign>, &[ArrayRef], usize) -> Result<ArrayRef> + Send + Sync>;
 
+pub fn is_foreign(function: &ScalarUDF) -> bool {
+    function.inner().downcast_ref::<Native>().is_some_and(|native| native.is_foreign)
+}
+
 pub fn foreign(function: Arc<Foreign>, caller: Caller) -> ScalarUDF {
     let (returns, own) = (function.returns.clone(), function.clone());
-    let native = Native::new(
+    let mut native = Native::new(
         &function.name,
         "any values",
         move |given, _| Some((given.iter().map(plain_type).collect(), returns.clone())),
@@ -53,5 +57,6 @@ pub fn foreign(function: Arc<Foreign>, caller: Caller) -> ScalarUDF {
             })
         },
     );
+    native.is_foreign = true;
     native.with_any_arguments(function.is_pure).into()
 }

@@ -39,11 +39,12 @@ use foldhash::HashMap;
 
 pub use self::aggregates::skewness;
 pub use self::arithmetic::{SUMMABLE, TIMES};
+pub use self::bounded::{NAMES as GENERATORS, too_much};
 pub use self::calendar::{EARLIER, LATER, shifted};
 pub use self::casts::{IDENTITY, OnFailure, cast, check_meaning, fitted};
 pub use self::comparisons::SORT_FORM;
 pub use self::edges::{Edge, WINDOW_END, WINDOW_START};
-pub use self::foreign::{Caller, Foreign, foreign};
+pub use self::foreign::{Caller, Foreign, foreign, is_foreign};
 pub use self::from_text::{in_words, without_exponent};
 pub use self::means::decimal_mean;
 pub use self::only::ONLY;

@@ -11,6 +11,7 @@ use datafusion_expr::type_coercion::functions::fields_with_udf;
 use datafusion_expr::{ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF};
 use datafusion_expr::{ScalarUDFImpl, Signature, TypeSignature, Volatility};
 use thence_files::Result;
+use thence_files::cancellation::check_cancelled;
 
 use crate::error::{external, wrong};
 use crate::types;
@@ -63,6 +64,8 @@ pub struct Native {
     run: Box<Run>,
     constant: Option<usize>,
     fallback: Option<Arc<ScalarUDF>>,
+    /// Whether the user's own program computes it, and so sees each batch that it is given.
+    pub is_foreign: bool,
 }
 
 impl Native {
@@ -82,6 +85,7 @@ impl Native {
             run: Box::new(run),
             constant: None,
             fallback: None,
+            is_foreign: false,
         }
     }
 
@@ -228,11 +232,14 @@ pub fn for_each_row<A: IntoIterator + Copy>(argument: A) -> impl Iterator<Item =
 }
 
 /// A pattern is nearly always the same in every row, so the last one is kept compiled.
+///
+/// Matching can be slow, so this also fails once the job is cancelled.
 pub fn compiled<P: PartialEq + Copy, T>(
     last: &mut Option<(P, T)>,
     pattern: P,
     compile: impl Fn(P) -> Result<T>,
 ) -> Result<&T> {
+    check_cancelled()?;
     if last.as_ref().is_none_or(|(known, _)| *known != pattern) {
         *last = Some((pattern, compile(pattern)?));
     }

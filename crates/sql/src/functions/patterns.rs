@@ -1,15 +1,20 @@
 //! Patterns: taking and replacing what matches a regular expression, and the escapes of `LIKE`.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StringArray};
+use arrow::array::{ArrayRef, Int64Array, StringArray};
 use arrow::datatypes::DataType;
 use datafusion_expr::ScalarUDF;
 use regex::{Regex, RegexBuilder};
 use thence_files::Result;
+use thence_files::cancellation::check_cancelled;
 
 use super::native::{Call, Native, all, compiled, takes};
 use crate::error::wrong;
+
+/// All the matches in a text of this many bytes are soon found, even if each search reads to its end.
+const SHORT_TEXT: usize = 1 << 10;
 
 fn regex(pattern: &str, flags: &str) -> Result<Regex> {
     let mut builder = RegexBuilder::new(&if flags.contains('l') {
@@ -67,6 +72,33 @@ fn expansion(replacement: &str, regex: &Regex) -> Result<String> {
     Ok(spelled)
 }
 
+fn replace_all<'t>(regex: &Regex, text: &'t str, expansion: &str) -> Result<Cow<'t, str>> {
+    if text.len() <= SHORT_TEXT {
+        return Ok(regex.replace_all(text, expansion));
+    }
+    let (mut replaced, mut copied) = (String::with_capacity(text.len()), 0);
+    for groups in regex.captures_iter(text) {
+        check_cancelled()?;
+        let whole = groups.get_match();
+        replaced += &text[copied..whole.start()];
+        groups.expand(expansion, &mut replaced);
+        copied = whole.end();
+    }
+    Ok(Cow::Owned(replaced + &text[copied..]))
+}
+
+/// As DataFusion's, which cannot be cancelled between two matches.
+fn regexp_count(call: Call<'_>) -> Result<ArrayRef> {
+    let mut last = None;
+    let mut count = |(text, pattern)| {
+        let regex = compiled(&mut last, pattern, |pattern| regex(pattern, ""))?;
+        regex.find_iter(text).try_fold(0, |count, _| check_cancelled().map(|()| count + 1))
+    };
+    let rows = call.texts(0).iter().zip(call.texts(1));
+    let counts = rows.map(|(text, pattern)| text.zip(pattern).map(&mut count).transpose());
+    Ok(Arc::new(counts.collect::<Result<Int64Array>>()?))
+}
+
 fn regexp_replace(call: Call<'_>) -> Result<ArrayRef> {
     let flags = if call.arguments.len() > 3 { call.word(3)? } else { Some("") };
     let (mut last_pattern, mut last_replacement) = (None, None);
@@ -75,7 +107,11 @@ fn regexp_replace(call: Call<'_>) -> Result<ArrayRef> {
         let spelled = compiled(&mut last_replacement, (pattern, replacement), |_| {
             expansion(replacement, regex)
         })?;
-        Ok(regex.replacen(text, usize::from(!flags.contains('g')), spelled.as_str()))
+        if flags.contains('g') {
+            replace_all(regex, text, spelled)
+        } else {
+            Ok(regex.replace(text, spelled.as_str()))
+        }
     };
     let rows = call.texts(0).iter().zip(call.texts(1)).zip(call.texts(2));
     let texts = rows.map(|((text, pattern), with)| {
@@ -117,6 +153,13 @@ pub fn functions() -> Vec<ScalarUDF> {
     use DataType::{Int64, Utf8};
     all([
         Native::new(LIKE_PATTERN, "text", takes(&[Utf8, Utf8], 2, Utf8), like_pattern),
+        Native::new(
+            "regexp_count",
+            "text and a pattern",
+            takes(&[Utf8, Utf8], 2, Int64),
+            regexp_count,
+        )
+        .or(datafusion_functions::regex::regexp_count()),
         Native::new(
             "regexp_extract",
             "text, a pattern and perhaps a group's number",

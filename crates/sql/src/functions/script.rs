@@ -10,6 +10,7 @@ use arrow::compute::{CastOptions, cast, cast_with_options};
 use arrow::datatypes::{DataType, Float64Type, Int64Type};
 use datafusion_expr::ScalarUDF;
 use rhai::{Dynamic, Engine, EvalAltResult, Scope};
+use thence_files::cancellation::check_cancelled;
 use thence_files::output::to_text;
 use thence_files::{Error, Result};
 
@@ -27,6 +28,7 @@ fn sandbox() -> Engine {
         .set_max_map_size(SCRIPT_VALUE);
     engine.set_max_variables(256).set_strict_variables(true).disable_symbol("eval");
     engine.on_print(|_| {}).on_debug(|_, _, _| {});
+    engine.on_progress(|_| check_cancelled().err().map(Dynamic::from));
     // Waiting takes no steps, so it would escape the limit.
     engine.register_fn("sleep", |_: i64| {
         Err::<(), Box<EvalAltResult>>("a script cannot sleep".into())
@@ -80,6 +82,7 @@ fn failure(name: &str, cause: &EvalAltResult) -> Error {
             wrong(format!("{name} passed the step limit of {SCRIPT_STEPS}"))
                 .help("look for a loop that does not end")
         }
+        EvalAltResult::ErrorTerminated(reason, _) if reason.is::<Error>() => reason.clone_cast(),
         _ => wrong(format!("{name} failed: {cause}")),
     }
 }

@@ -1,12 +1,15 @@
-//! The functions of text in which DataFusion's meaning is not DuckDB's.
+//! The functions of text in which DataFusion's meaning is not DuckDB's, or that it cannot cancel.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Int64Array, ListBuilder, StringArray, StringBuilder};
+use arrow::array::{
+    ArrayRef, AsArray, Int32Array, Int64Array, ListBuilder, StringArray, StringBuilder,
+};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use datafusion_expr::ScalarUDF;
 use thence_files::Result;
+use thence_files::cancellation::check_cancelled;
 
 use super::native::{Call, Literals, Native, all, takes, takes_text};
 use crate::error::wrong;
@@ -130,6 +133,32 @@ fn length(name: &str) -> Native {
     })
 }
 
+/// The cost is the product of the two lengths, so one pair of values can take hours.
+fn edit_distance(from: &str, to: &str, costs: &mut Vec<i32>) -> Result<i32> {
+    costs.clear();
+    costs.extend(0..=to.chars().count() as i32);
+    for old in from.chars() {
+        check_cancelled()?;
+        let mut diagonal = costs[0];
+        costs[0] += 1;
+        let mut left = costs[0];
+        for (cost, new) in costs[1..].iter_mut().zip(to.chars()) {
+            left = (diagonal + i32::from(old != new)).min(left.min(*cost) + 1);
+            diagonal = std::mem::replace(cost, left);
+        }
+    }
+    Ok(costs[costs.len() - 1])
+}
+
+fn levenshtein(call: Call<'_>) -> Result<ArrayRef> {
+    let mut costs = Vec::new();
+    let pairs = call.texts(0).iter().zip(call.texts(1));
+    let distances = pairs.map(|(from, to)| {
+        from.zip(to).map(|(from, to)| edit_distance(from, to, &mut costs)).transpose()
+    });
+    Ok(Arc::new(distances.collect::<Result<Int32Array>>()?))
+}
+
 pub fn functions() -> Vec<ScalarUDF> {
     use DataType::{Int64, Utf8};
     let bytes = Native::new(
@@ -158,6 +187,12 @@ pub fn functions() -> Vec<ScalarUDF> {
             "text, a start and perhaps a length",
             takes(&[Utf8, Int64, Int64], 2, Utf8),
             substr,
+        ),
+        Native::new(
+            "levenshtein",
+            "two texts",
+            takes(&[Utf8, Utf8], 2, DataType::Int32),
+            levenshtein,
         ),
         pad("lpad"),
         pad("rpad"),

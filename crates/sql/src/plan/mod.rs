@@ -1,6 +1,7 @@
 //! Logical plans: our own nodes, and those of DataFusion's rules that are safe to run.
 
 mod asof;
+mod cancellable;
 mod carrying;
 mod coercion;
 mod dependent;
@@ -170,6 +171,7 @@ fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
     if is_simple(&plan) {
         optimizer.rules.retain(|rule| SIMPLE.contains(&rule.name()));
     }
+    optimizer.rules = optimizer.rules.into_iter().map(cancellable::cancellable).collect();
     let mut functions = MemoryFunctionRegistry::new();
     functions.register_udaf(first_value_udaf()).ours()?;
     optimizer.optimize(plan, &Config(OptimizerContext::new(), functions), |_, _| {}).ours()

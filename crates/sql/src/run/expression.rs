@@ -10,12 +10,14 @@ use datafusion_expr::execution_props::ExecutionProps;
 use datafusion_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion_expr::{Expr, ExprSchemable};
 use datafusion_physical_expr::{PhysicalExpr, create_physical_expr};
+use thence_files::cancellation::check_cancelled;
 use thence_files::input::plain_type;
 use thence_files::output::{Palette, to_text};
 use thence_files::text::quote;
 use thence_files::{Error, Result};
 
 use super::Batch;
+use super::pacing::Pace;
 use crate::error::{Ours, several_rows};
 use crate::plan::OPTIONS;
 
@@ -30,6 +32,7 @@ pub struct Expression {
     /// The batch's column, if it is no more than that.
     pub column: Option<usize>,
     pub is_volatile: bool,
+    pace: Option<Pace>,
 }
 
 /// A cast that fails rather than lose a value.
@@ -86,6 +89,7 @@ impl Expression {
             text: expr.schema_name().to_string(),
             column: matches!(expr, Expr::Column(_)).then(|| inputs[0]),
             is_volatile: expr.is_volatile(),
+            pace: Pace::of(&expr, &own),
             schema: own.inner().clone(),
             inputs,
         })
@@ -97,8 +101,15 @@ impl Expression {
         }
         let input =
             as_expected(&batch.arrays(self.inputs.iter().copied())?, batch.rows, &self.schema)?;
-        let value = self.physical.evaluate(&input).and_then(|value| value.into_array(batch.rows));
-        exactly(&value.ours()?, &self.data_type)
+        let evaluate = |rows: &RecordBatch| {
+            let value =
+                self.physical.evaluate(rows).and_then(|value| value.into_array(rows.num_rows()));
+            exactly(&value.ours()?, &self.data_type)
+        };
+        match &self.pace {
+            Some(pace) => pace.run(&input, evaluate),
+            None => check_cancelled().and_then(|()| evaluate(&input)),
+        }
     }
 
     /// The rows for which it is true.

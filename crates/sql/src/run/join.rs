@@ -14,6 +14,7 @@ use arrow::array::{
 use arrow::compute::{SortOptions, take};
 use arrow::datatypes::DataType;
 use datafusion_expr::JoinType;
+use thence_files::cancellation::check_cancelled;
 use thence_files::{Buckets, Result, batch_bytes, batch_of, ready, then};
 
 use super::batch::{Column, record};
@@ -325,9 +326,7 @@ impl Join {
                         batch,
                         [take(&numbers, &UInt32Array::from(lefts), None)?, right_numbers(&rights)?],
                     )?;
-                    if job.pool.cancelled.load(Ordering::Relaxed) {
-                        return Ok(());
-                    }
+                    check_cancelled()?;
                 }
             }
             for rows in table.unmatched().chunks(BATCH_ROWS) {

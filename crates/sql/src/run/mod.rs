@@ -22,6 +22,7 @@ mod join_table;
 mod keys;
 mod node;
 mod one_group;
+mod pacing;
 mod piecewise;
 mod positional;
 mod received;

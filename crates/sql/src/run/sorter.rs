@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use arrow::array::{Array, BinaryArray, RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
+use thence_files::cancellation::check_cancelled;
 use thence_files::{Buckets, Piece, Result, Scattered, Tasks, batch_bytes, ready, then};
 
 use super::keys::SortKey;
@@ -17,6 +18,9 @@ use crate::order::comparable;
 
 /// A range of this size is sorted and gathered mostly within the cache.
 const RANGE_BYTES: usize = 1 << 20;
+
+/// So many entries are sorted without a look at whether the job is cancelled.
+const UNBROKEN_SORT: usize = 1 << 18;
 
 /// A key, its row's number, and the bytes of rows that it stands for.
 type Sample = (Vec<u8>, u64, usize);
@@ -50,8 +54,21 @@ fn prefix(keys: &BinaryArray, row: usize, depth: usize) -> u128 {
     u128::from_be_bytes(block) & !(u128::MAX >> (8 * (end - start).min(12)))
 }
 
+/// A window's partition is sorted in one task however large it is, so a long run is first halved.
+fn sort_entries(entries: &mut [u128]) -> Result<()> {
+    check_cancelled()?;
+    if entries.len() <= UNBROKEN_SORT {
+        entries.sort_unstable();
+    } else if !entries.is_sorted() {
+        let (lower, _, upper) = entries.select_nth_unstable(entries.len() / 2);
+        sort_entries(lower)?;
+        sort_entries(upper)?;
+    }
+    Ok(())
+}
+
 /// The rows in order of their keys, and then of their places.
-fn order(keys: &BinaryArray) -> UInt32Array {
+fn order(keys: &BinaryArray) -> Result<UInt32Array> {
     let row = |entry: u128| entry as u32 as usize;
     let mut entries: Vec<u128> = (0..keys.len() as u128).collect();
     // No key is the start of another, so those that agree until one ends are equal.
@@ -62,7 +79,7 @@ fn order(keys: &BinaryArray) -> UInt32Array {
         entries.iter_mut().for_each(|entry| {
             *entry = prefix(keys, row(*entry), depth) | u128::from(*entry as u32)
         });
-        entries.sort_unstable();
+        sort_entries(entries)?;
         for alike in entries.chunk_by(|a, b| a >> 32 == b >> 32) {
             if alike.len() > 1 && keys.value(row(alike[0])).len() > depth + 12 {
                 ties.push((start..start + alike.len(), depth + 12));
@@ -70,14 +87,14 @@ fn order(keys: &BinaryArray) -> UInt32Array {
             start += alike.len();
         }
     }
-    UInt32Array::from_iter_values(entries.into_iter().map(|entry| entry as u32))
+    Ok(UInt32Array::from_iter_values(entries.into_iter().map(|entry| entry as u32)))
 }
 
 /// The first `most` rows of one batch.
 pub fn sort(batch: &RecordBatch, keys: &[SortKey], most: usize) -> Result<RecordBatch> {
     Ok(take_record_batch(
         batch,
-        &order(&keys_of(batch, keys)?).slice(0, most.min(batch.num_rows())),
+        &order(&keys_of(batch, keys)?)?.slice(0, most.min(batch.num_rows())),
     )?)
 }
 

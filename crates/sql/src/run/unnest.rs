@@ -1,8 +1,10 @@
 //! `unnest`: a row for each item of a list, or a column for each field of a struct, in order.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, LargeListArray, UInt32Array, UInt64Array};
+use arrow::buffer::OffsetBuffer;
 use arrow::compute::{is_null, nullif, take};
 use arrow::datatypes::DataType;
 use thence_files::{Result, ready, then};
@@ -54,6 +56,14 @@ impl Unnest {
     fn cut<'a>(&self, batch: Batch<'a>) -> Result<Vec<Batch<'a>>> {
         let (mut pieces, mut start, mut count) = (Vec::new(), 0, 0);
         for (row, length) in self.lengths(&batch)?.into_iter().enumerate() {
+            if length > BATCH_ROWS {
+                if start < row {
+                    pieces.push(batch.slice(start..row)?);
+                }
+                pieces.extend(self.cut_lists(&batch.slice(row..row + 1)?, length)?);
+                (start, count) = (row + 1, 0);
+                continue;
+            }
             count += length;
             if count >= BATCH_ROWS || row + 1 == batch.rows {
                 pieces.push(batch.slice(start..row + 1)?);
@@ -61,6 +71,29 @@ impl Unnest {
             }
         }
         Ok(pieces)
+    }
+
+    /// Copies of one row, each with the next run of its lists' items. The longest has `length`.
+    fn cut_lists<'a>(&self, row: &Batch<'a>, length: usize) -> Result<Vec<Batch<'a>>> {
+        let lists = self.lists(row)?;
+        let piece = |skipped: usize| {
+            let mut piece = row.clone();
+            for (&column, list) in self.lists.iter().zip(&lists) {
+                let all = items(list, 0);
+                let ends = [skipped, skipped + BATCH_ROWS]
+                    .map(|count| all.end.min(all.start + count as u64) as i64);
+                let (field, _, values, _) = list.clone().into_parts();
+                let run = LargeListArray::try_new(
+                    field,
+                    OffsetBuffer::new(ends.to_vec().into()),
+                    values,
+                    None,
+                )?;
+                piece.columns[column] = Column::Array(Arc::new(run));
+            }
+            Ok(piece)
+        };
+        (0..length).step_by(BATCH_ROWS).map(piece).collect()
     }
 
     fn unnest<'a>(&self, mut batch: Batch<'a>) -> Result<Batch<'a>> {

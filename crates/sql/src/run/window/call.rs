@@ -12,6 +12,7 @@ use datafusion_common::ScalarValue;
 use datafusion_expr::{Accumulator, WindowFrame};
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_files::Result;
+use thence_files::cancellation::check_cancelled;
 
 use super::frames::Sorted;
 use super::moving;
@@ -63,6 +64,7 @@ impl WindowCall {
 
     /// A value for each row that needs a result.
     pub fn evaluate(&self, sorted: &Sorted<'_>, carry: &mut Carry) -> Result<ArrayRef> {
+        check_cancelled()?;
         let values = match (self.name.as_str(), &self.aggregate) {
             ("lag" | "lead", _) => self.neighbours(sorted)?,
             ("first_value" | "last_value" | "nth_value", _) => self.picks(sorted)?,
@@ -199,6 +201,7 @@ impl moving::Rows<'_> {
         let (is_resumed, mut held) = (carry.accumulator.is_some(), 0..carry.count);
         let (mut values, mut places) = (Vec::new(), Vec::with_capacity(self.frames.len()));
         for frame in self.frames {
+            check_cancelled()?;
             let grows = frame.start == held.start && frame.end >= held.end;
             if is_resumed && !grows {
                 return Err(wrong("a frame that ends whole months before its row has gone back, past rows that a stream no longer has")

@@ -11,6 +11,7 @@ use arrow::compute::{cast, take};
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_files::Result;
+use thence_files::cancellation::check_cancelled;
 use thence_kernels::KeyTable;
 use thence_kernels::sliding::{Comoments, FloatSum, Mergeable, Moments, Slider};
 
@@ -105,7 +106,7 @@ impl Sliding<'_> {
         &self,
         mut state: S,
         read: impl Fn(&S, Range<usize>) -> Option<T>,
-    ) -> All {
+    ) -> Result<All> {
         let outside = |rows: Range<usize>, other: &Range<usize>| {
             let (before, after) =
                 (rows.start..rows.end.min(other.start), rows.start.max(other.end)..rows.end);
@@ -113,10 +114,14 @@ impl Sliding<'_> {
         };
         let mut held = 0..0;
         let each = |frame: &Range<usize>| {
-            outside(held.clone(), frame).for_each(|row| state.remove(row));
+            check_cancelled()?;
+            for row in outside(held.clone(), frame) {
+                check_cancelled()?;
+                state.remove(row);
+            }
             state.extend(outside(frame.clone(), &held));
             held = frame.clone();
-            read(&state, frame.clone())
+            Ok(read(&state, frame.clone()))
         };
         self.frames.iter().map(each).collect()
     }
@@ -211,7 +216,7 @@ impl Rows<'_> {
         let rows: UInt32Array = match name {
             "count" if aggregate.is_distinct() && self.arguments.len() == 1 => {
                 let counts: Int64Array =
-                    sliding.track(Tally::new(values)?, |tally, _| Some(tally.distinct));
+                    sliding.track(Tally::new(values)?, |tally, _| Some(tally.distinct))?;
                 return Ok(Some(Arc::new(counts)));
             }
             _ if aggregate.is_distinct() || values.data_type().is_null() => return Ok(None),
@@ -234,7 +239,7 @@ impl Rows<'_> {
             "mode" => sliding.track(Tally::new(values)?, |tally, frame| {
                 let rows = frame.filter(|&row| sliding.counted.has(row));
                 rows.rev().max_by_key(|&row| tally.count(row)).map(|row| row as u32)
-            }),
+            })?,
             _ if values.data_type().is_floating() => {
                 return self.of_floats(aggregate, &mut sliding);
             }
@@ -274,7 +279,7 @@ impl Rows<'_> {
                 InOrder { column: floats(&canonical(&self.arguments[0]))?, values: Vec::new() };
             sliding.track(state, |state, _| {
                 quantile.among(state.values.len(), |place| state.values[place])
-            })
+            })?
         } else {
             return Ok(None);
         };
