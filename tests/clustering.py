@@ -1,6 +1,7 @@
 """The cluster and the bucket that `scripts/cluster start` provides. `CLUSTER_PORT` says where."""
 
 import os
+import re
 import subprocess
 import uuid
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import boto3
 import pytest
 from conftest import BINARY
+from running import text_of, until
 
 needs_cluster = pytest.mark.skipif("CLUSTER_PORT" not in os.environ, reason="there is no cluster")
 SCHEDULER = f"127.0.0.1:{os.environ.get('CLUSTER_PORT')}"
@@ -29,6 +31,48 @@ def write_sides(rows, suffix="csv"):
         FROM range({2})"""
     sides = [("left", 7919, "a", rows), ("right", 104729, "b", 2 * rows)]
     run("sql", ";".join(f"COPY ({side.format(*own[1:])}) TO '{own[0]}.{suffix}'" for own in sides))
+
+
+class Cluster:
+    """One of a test's own, to break. Its scheduler and executors all get the `flags`."""
+
+    def __init__(self, *flags):
+        self.flags, self.processes = flags, []
+        self.address = self.start("scheduler", "--bind", "127.0.0.1:0", "--broadcast", "0")
+        os.mkdir("temp")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
+    def start(self, *arguments, before=()):
+        name = f"log{len(self.processes)}"
+        with open(name, "w") as log:
+            self.processes.append(
+                subprocess.Popen([*before, BINARY, "cluster", *arguments, *self.flags], stderr=log)
+            )
+        return until(lambda: re.search(r"listening on (.*)\n", text_of(name)))[1]
+
+    def add(self, before=()):
+        flags = "--scheduler", self.address, "--threads", "1", "--temp-dir", "temp"
+        return self.start("executor", *flags, before=before)
+
+    def files(self):
+        return [
+            name for _, _, names in os.walk("temp") for name in names if name != "executor.lock"
+        ]
+
+    def job(self, query, *flags):
+        """It has begun to shuffle."""
+        command = [BINARY, "sql", query, "--cluster", self.address, *flags]
+        job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        self.processes.append(job)
+        until(self.files)
+        return job
 
 
 class Folder:

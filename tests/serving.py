@@ -12,6 +12,19 @@ from conftest import BINARY
 from running import text_of, until
 
 
+def ticks(process):
+    """The processor time that it has used, in hundredths of a second."""
+    return sum(map(int, text_of(f"/proc/{process.pid}/stat").split()[13:15]))
+
+
+def make_certificate():
+    """`cert.pem` and `key.pem`, for 127.0.0.1."""
+    make = """openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes
+        -subj /CN=localhost -addext subjectAltName=IP:127.0.0.1
+        -addext basicConstraints=CA:FALSE -keyout key.pem -out cert.pem"""
+    subprocess.run(make.split(), check=True, capture_output=True)
+
+
 class Server:
     """Its database is `db` and its log `log`, in the current folder."""
 

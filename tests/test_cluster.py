@@ -17,10 +17,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import thence as package
-from clustering import SCHEDULER, needs_cluster, run, write_sides
+from clustering import SCHEDULER, Cluster, needs_cluster, run, write_sides
 from conftest import BINARY
 from running import text_of, until
-from serving import Server
+from serving import Server, ticks
 
 pytestmark = [needs_cluster, pytest.mark.usefixtures("thence")]
 
@@ -184,47 +184,10 @@ def test_python_and_what_cannot_be_shipped():
         assert "standard input" in run(*job, "--cluster", SCHEDULER, input="t\n1\n", code=2).stderr
 
 
-class Cluster:
-    """One of a test's own, to break."""
-
-    def __init__(self):
-        self.processes = []
-        self.address = self.start("scheduler", "--bind", "127.0.0.1:0", "--broadcast", "0")
-        os.mkdir("temp")
-
-    def start(self, *arguments, before=()):
-        name = f"log{len(self.processes)}"
-        with open(name, "w") as log:
-            self.processes.append(
-                subprocess.Popen([*before, BINARY, "cluster", *arguments], stderr=log)
-            )
-        return until(lambda: re.search(r"listening on (.*)\n", text_of(name)))[1]
-
-    def add(self, before=()):
-        flags = "--scheduler", self.address, "--threads", "1", "--temp-dir", "temp"
-        return self.start("executor", *flags, before=before)
-
-    def files(self):
-        return [
-            name for _, _, names in os.walk("temp") for name in names if name != "executor.lock"
-        ]
-
-    def job(self, query, *flags):
-        """It has begun to shuffle."""
-        command = [BINARY, "sql", query, "--cluster", self.address, *flags]
-        job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-        self.processes.append(job)
-        until(self.files)
-        return job
-
-
 @pytest.fixture
 def cluster(thence):
-    own = Cluster()
-    yield own
-    for process in own.processes:
-        process.kill()
-        process.wait()
+    with Cluster() as started:
+        yield started
 
 
 @pytest.mark.parametrize("delay", [0, 1.5])
@@ -240,9 +203,6 @@ def test_a_killed_executor_changes_nothing(cluster, delay):
 
 
 def alone_at_work(processes):
-    def ticks(process):
-        return sum(map(int, text_of(f"/proc/{process.pid}/stat").split()[13:15]))
-
     before = {own: ticks(own) for own in processes}
     time.sleep(0.3)
     busy = [own for own in processes if ticks(own) - before[own] > 2]

@@ -92,6 +92,34 @@ def test_a_query_has_a_grid_a_chart_and_a_verdict(page, served):
     assert all(own.startswith(f"http://127.0.0.1:{served.port}/") for own in loaded)
 
 
+def test_a_double_click_or_a_held_key_runs_once(page, served):
+    def settled():
+        until(lambda: not page.one("#cancel").is_displayed())
+        return served.sql("SELECT count(*) FROM once")[0][0]
+
+    served.sql("CREATE TABLE once (n INT)")
+    page.one("#sql").send_keys("INSERT INTO once VALUES (1)")
+    webdriver.ActionChains(page.driver).double_click(page.one("#run")).perform()
+    assert settled() == 1
+    # The script has ended by the time that these come.
+    again = """const [box, run] = ["sql", "run"].map((id) => document.getElementById(id));
+        const held = {key: "Enter", ctrlKey: true, repeat: true};
+        box.dispatchEvent(new KeyboardEvent("keydown", held));
+        run.dispatchEvent(new MouseEvent("click", {detail: 2}))"""
+    page.driver.execute_script(again)
+    assert settled() == 1
+    page.run("INSERT INTO once VALUES (1)")
+    assert settled() == 2
+
+    forever = "SELECT max(i % 7) FROM range(1000000000000)"
+    page.one("#sql").send_keys(f"; INSERT INTO once {forever}", Keys.CONTROL, Keys.ENTER)
+    until(lambda: served.sql("SELECT count(*) FROM once") == [(3,)])
+    page.one("#sql").send_keys(Keys.CONTROL, Keys.ENTER)
+    page.one("#cancel").click()
+    assert (settled(), page.one("#status").text) == (3, "Cancelled")
+    assert page.texts("#result p") == ["Statement 1, 1 row: INSERT INTO once VALUES (1)"]
+
+
 def test_text_stays_text(page, served):
     name = '"' + TRAP.replace('"', '""') + '"'
     page.run(f"CREATE TABLE {name} AS SELECT '{TRAP}' AS {name}, i FROM range(2); FROM {name}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import threading
@@ -12,7 +13,7 @@ import psycopg
 import pytest
 from conftest import BINARY
 from running import text_of, until
-from serving import Server
+from serving import Server, make_certificate
 
 pytestmark = pytest.mark.usefixtures("thence")
 
@@ -27,11 +28,7 @@ def running(server, count):
 
 def secure():
     Path("users").write_text(f"# The team\nann write {WRITER}\r\nbob read {READER}\n")
-    make = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=localhost"
-    )
-    make += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
-    subprocess.run(make.split(), check=True, capture_output=True)
+    make_certificate()
 
 
 def test_it_leaves_loopback_only_with_credentials_and_tls():
@@ -218,6 +215,17 @@ def test_limits_of_size_time_and_connections():
         for own in held:
             own.close()
         until(lambda: server.call("/v1/query", {"sql": "FROM t"})[0] == 200)
+
+
+def test_clients_that_have_come_and_gone_leave_room():
+    with Server("--max-connections", "2") as server:
+        server.process.send_signal(signal.SIGSTOP)
+        for _ in range(100):
+            socket.create_connection(("127.0.0.1", server.pg)).close()
+        with socket.create_connection(("127.0.0.1", server.pg)) as last:
+            last.sendall(b"\0\0\0\x11\0\3\0\0user\0me\0\0")
+            server.process.send_signal(signal.SIGCONT)
+            assert last.recv(1) == b"R"
 
 
 def test_limits_of_memory():

@@ -248,6 +248,7 @@ def test_damaged_messages_end_only_their_own_connection(server):
             own.sendall(sent)
             while case == 0 and b"SELECT 1" not in own.recv(4096):
                 pass
+    until(lambda: b'thence_connections{port="pg"} 0\n' in server.call("/metrics")[1])
     with server.connect() as db:
         assert db.execute("SELECT 1").fetchone() == (1,)
     with pytest.raises(psycopg.OperationalError, match="called thence"):

@@ -1,16 +1,19 @@
 //! `thence cluster`, and the flag that sends a job to one.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use clap::{Args, Subcommand};
-use thence_cluster::{Client, ExecutorSettings};
+use clap::{Args, Subcommand, ValueHint};
+use thence_access::tls::Identity;
+use thence_cluster::{Client, ExecutorSettings, Security};
 use thence_exchange::Cluster;
 use thence_files::{Error, ErrorKind, Result};
 
 use crate::arguments::{Limits, size};
 use crate::serve::address;
-use crate::{STACK_BYTES, note, say};
+use crate::{STACK_BYTES, interrupt, say};
 
 pub const EXAMPLES: &str = "\
 Example:
@@ -18,8 +21,9 @@ Example:
   thence cluster executor --scheduler 127.0.0.1:50050 &
   thence sql --cluster 127.0.0.1:50050 -f job.sql -o out.parquet
 
-A cluster has no authentication and no encryption. Whoever reaches its ports can read and write all
-that its executors can, so keep it on a network where you trust every machine.";
+On loopback, a cluster lets in only the user who started it. Any other address needs --secret-file,
+--tls-cert and --tls-key. A client then names the secret's file in THENCE_CLUSTER_SECRET_FILE, and any
+authority of your own in THENCE_CLUSTER_TLS_CA.";
 
 #[derive(Args, Clone)]
 pub struct Where {
@@ -40,6 +44,30 @@ pub fn named(address: Option<String>) -> Result<Option<Arc<dyn Cluster>>> {
     address.map(|own| Ok(Arc::new(Client::new(&own)?) as _)).transpose()
 }
 
+#[derive(Args)]
+#[command(next_help_heading = "Access")]
+pub struct Access {
+    /// A file with the secret that every process of the cluster shows [default: let in only you, on this machine]
+    #[arg(long, value_name = "FILE", requires_all = ["tls_cert", "tls_key"], value_hint = ValueHint::FilePath)]
+    secret_file: Option<PathBuf>,
+    /// A certificate chain in PEM
+    #[arg(long, value_name = "FILE", requires = "secret_file", value_hint = ValueHint::FilePath)]
+    tls_cert: Option<PathBuf>,
+    /// Its private key in PEM
+    #[arg(long, value_name = "FILE", requires = "secret_file", value_hint = ValueHint::FilePath)]
+    tls_key: Option<PathBuf>,
+    /// The authority that signed the cluster's certificates, in PEM [default: those of the system]
+    #[arg(long, value_name = "FILE", requires = "secret_file", value_hint = ValueHint::FilePath)]
+    tls_ca: Option<PathBuf>,
+}
+
+impl Access {
+    fn security(self) -> Option<Security> {
+        let identity = Identity { certificate: self.tls_cert?, key: self.tls_key? };
+        Some(Security { secret: self.secret_file?, identity, authorities: self.tls_ca })
+    }
+}
+
 #[derive(Subcommand)]
 pub enum Role {
     /// Take jobs, and hand their tasks to executors
@@ -50,12 +78,14 @@ pub enum Role {
         /// Each task reads a join's right side for itself if that is smaller than this
         #[arg(long, value_name = "SIZE", default_value = "64MB", value_parser = |text: &str| if text == "0" { Ok(0) } else { size(text) })]
         broadcast: usize,
+        #[command(flatten)]
+        access: Box<Access>,
     },
     /// Run a scheduler's tasks
     Executor {
         #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:50050")]
         scheduler: String,
-        /// Where to listen. With a port, it takes the next one too
+        /// Where to listen. With no port, it takes a free one
         #[arg(long, value_name = "HOST[:PORT]", default_value = "127.0.0.1", value_parser = |text: &str| address(text).or_else(|_| address(&format!("{text}:0"))))]
         bind: SocketAddr,
         /// What other machines call this one [default: the address of --bind]
@@ -63,22 +93,15 @@ pub enum Role {
         advertise: Option<String>,
         #[command(flatten)]
         resources: Limits,
+        #[command(flatten)]
+        access: Box<Access>,
     },
-}
-
-fn warn_unless_local(address: IpAddr) {
-    if !address.is_loopback() {
-        note(
-            "there is no authentication: whoever reaches this port can read and write all that the executors can",
-        );
-    }
 }
 
 pub fn run(role: Role) -> Result<()> {
     match role {
-        Role::Scheduler { bind, broadcast } => {
-            warn_unless_local(bind.ip());
-            thence_cluster::scheduler(bind, broadcast as u64, |own| {
+        Role::Scheduler { bind, broadcast, access } => {
+            thence_cluster::scheduler(bind, access.security(), broadcast as u64, |own| {
                 say(format_args!("scheduler listening on {own}"))
             })
         }
@@ -86,22 +109,21 @@ pub fn run(role: Role) -> Result<()> {
             Err(Error::new(ErrorKind::Usage, format!("other machines cannot reach {}", bind.ip()))
                 .help("name this one with --advertise HOST"))
         }
-        Role::Executor { scheduler, bind, advertise, resources } => {
-            warn_unless_local(bind.ip());
+        Role::Executor { scheduler, bind, advertise, resources, access } => {
             let advertise = advertise.unwrap_or(
                 bind.to_string().rsplit_once(':').map(|own| own.0.to_owned()).unwrap_or_default(),
             );
             let settings = ExecutorSettings {
                 scheduler,
-                bind: bind.ip(),
-                port: bind.port(),
+                bind,
+                security: access.security(),
                 advertise,
                 resources: resources.into(),
                 stack_bytes: STACK_BYTES,
             };
-            thence_cluster::executor(settings, |own| {
-                say(format_args!("executor listening on {own}"))
-            })
+            let stop = Arc::new(AtomicBool::new(false));
+            let is_up = |name: &str| say(format_args!("executor listening on {name}"));
+            interrupt::cancels(stop.clone(), || thence_cluster::executor(settings, &stop, is_up))
         }
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use clap::{Args, ValueHint};
+use thence_access::tls::Identity;
 use thence_files::{Fence, Resources, Result};
 use thence_live::duration;
 use thence_server::Settings;
@@ -39,7 +40,7 @@ pub struct Serve {
     #[arg(long, value_name = "D", default_value = "5s", value_parser = duration)]
     maintain_every: Duration,
 
-    /// Who may connect: lines of NAME read|write SECRET
+    /// Who may connect: lines of NAME read|write SECRET [default: only you, on this machine]
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = "Access")]
     credentials: Option<PathBuf>,
     /// A certificate chain in PEM. With it, both ports take only TLS
@@ -96,7 +97,7 @@ pub fn run(arguments: Serve) -> Result<()> {
         http: arguments.http,
         maintain_every: arguments.maintain_every,
         credentials,
-        tls: tls_cert.zip(tls_key),
+        tls: tls_cert.zip(tls_key).map(|(certificate, key)| Identity { certificate, key }),
         hosts: arguments.allow_host,
         cluster: arguments.place.cluster()?,
         max_body: arguments.max_body,

@@ -1,11 +1,10 @@
-//! Running a task on an executor, and leaving its packets where Ballista serves them from.
+//! Running a task on an executor, and leaving its packets where [`fetch`](crate::fetch) serves them from.
 //!
 //! Each receiver has a file. Ballista's own writer would copy every packet three times to make one
 //! file of them all, which was a fifth of a large join.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
@@ -22,32 +21,32 @@ use ballista_core::error::BallistaError;
 use ballista_core::execution_plans::{ShuffleReaderExec, create_shuffle_path};
 use ballista_core::extension::SessionConfigExt;
 use ballista_core::serde::protobuf::ShuffleWritePartition;
-use ballista_executor::execution_engine::{ExecutionEngine, QueryStageExecutor};
+use ballista_core::serde::scheduler::TaskDefinition;
 use datafusion::error::{DataFusionError, Result as Planned};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::metrics::MetricsSet;
-use datafusion::prelude::SessionConfig;
 use futures::StreamExt;
 use thence_exchange::{Post, Task};
+use thence_files::cancellation::Watch;
 use thence_files::input::Share;
 use thence_files::{Error, ErrorKind, Pool, Resources, Result, guard, lock, spill_error};
 use tokio::runtime::Handle;
 
+use crate::dial::Dialer;
 use crate::fetch::Shuffle;
 use crate::stage::{PACKETS, Stage, wrapped};
 
 /// The executor that a task is on.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Home {
     pub id: String,
     pub name: String,
     pub folder: String,
+    pub dialer: Dialer,
     pub resources: Resources,
     pub stack_bytes: usize,
 }
 
-#[derive(Clone, Debug)]
 struct Assignment {
     home: Home,
     job: JobId,
@@ -61,26 +60,30 @@ fn internal(text: &str) -> DataFusionError {
     DataFusionError::Internal(text.to_owned())
 }
 
-impl ExecutionEngine for Home {
-    fn create_query_stage_exec(
-        &self,
-        job: JobId,
-        stage_id: usize,
-        _: usize,
-        _: Vec<usize>,
-        plan: Arc<dyn ExecutionPlan>,
-        _: &str,
-        config: &SessionConfig,
-    ) -> Planned<Arc<dyn QueryStageExecutor>> {
-        let stage = plan.children().first().and_then(|own| own.downcast_ref::<Stage>()).cloned();
-        let codec = config.ballista_config().shuffle_compression_codec()?;
-        Ok(Arc::new(Assignment {
+impl Home {
+    /// Runs a task on a thread of its own. Dropping the future cancels it.
+    pub async fn run(&self, task: &TaskDefinition) -> Planned<Vec<ShuffleWritePartition>> {
+        let stage =
+            task.plan.children().first().and_then(|plan| plan.downcast_ref::<Stage>()).cloned();
+        let codec = task.session_config.ballista_config().shuffle_compression_codec()?;
+        let assignment = Assignment {
             home: self.clone(),
-            job,
-            stage_id,
+            job: task.job_id.clone(),
+            stage_id: task.stage_id,
             stage: stage.ok_or_else(|| internal("the plan is not one of thence's"))?,
             options: IpcWriteOptions::default().try_with_compression(codec)?,
-        }))
+        };
+        let context = TaskContext::default().with_session_config(task.session_config.clone());
+        let ticket = assignment.stage.children[0].execute(0, Arc::new(context))?.next().await;
+        let ticket = ticket.ok_or_else(|| internal("a task has no number"))??;
+        let index = ticket.column(0).as_primitive::<UInt64Type>().value(0) as usize;
+        let canceller = Canceller(Arc::default());
+        let (out, ended) = tokio::sync::oneshot::channel();
+        let (runtime, cancelled) = (Handle::current(), canceller.0.clone());
+        std::thread::Builder::new()
+            .stack_size(self.stack_bytes)
+            .spawn(move || _ = out.send(assignment.perform(index, &runtime, &cancelled)))?;
+        ended.await.map_err(|_| internal("a task's thread has ended"))?
     }
 }
 
@@ -159,6 +162,7 @@ impl Assignment {
             Some(Arc::new(Shuffle {
                 locations: child.downcast_ref::<ShuffleReaderExec>()?.partition.first()?.clone(),
                 runtime: runtime.clone(),
+                dialer: home.dialer.clone(),
                 home: Some((home.id.clone(), home.folder.clone())),
                 lost: Arc::clone(&lost),
             }) as Arc<dyn Post>)
@@ -183,6 +187,7 @@ impl Assignment {
             .map_err(failed)
         };
         let done = guard(|| {
+            let _watch = Watch::new(cancelled);
             let folder = order.folder.clone();
             let mut pool = Pool::new(Resources { folder, ..home.resources.clone() })?;
             pool.cancelled = cancelled.clone();
@@ -230,41 +235,11 @@ fn on_executor(error: Error, name: &str) -> Error {
     }
 }
 
-/// Ballista cancels a task by dropping its future.
+/// It sets the flag when it is dropped.
 struct Canceller(Arc<AtomicBool>);
 
 impl Drop for Canceller {
     fn drop(&mut self) {
         self.0.store(true, Ordering::Relaxed);
-    }
-}
-
-impl fmt::Display for Assignment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}", self.stage)
-    }
-}
-
-#[async_trait::async_trait]
-impl QueryStageExecutor for Assignment {
-    async fn execute_query_stage(
-        &self,
-        _: usize,
-        context: Arc<TaskContext>,
-    ) -> Planned<Vec<ShuffleWritePartition>> {
-        let ticket = self.stage.children[0].execute(0, context)?.next().await;
-        let ticket = ticket.ok_or_else(|| internal("a task has no number"))??;
-        let index = ticket.column(0).as_primitive::<UInt64Type>().value(0) as usize;
-        let (canceller, (out, ended)) =
-            (Canceller(Arc::default()), tokio::sync::oneshot::channel());
-        let (task, runtime, cancelled) = (self.clone(), Handle::current(), canceller.0.clone());
-        std::thread::Builder::new()
-            .stack_size(self.home.stack_bytes)
-            .spawn(move || _ = out.send(task.perform(index, &runtime, &cancelled)))?;
-        ended.await.map_err(|_| internal("a task's thread has ended"))?
-    }
-
-    fn collect_plan_metrics(&self) -> Vec<MetricsSet> {
-        Vec::new()
     }
 }

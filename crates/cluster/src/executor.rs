@@ -1,27 +1,32 @@
-//! Ballista's executor. It takes one task at a time, which has all its threads and memory.
+//! An executor for Ballista's scheduler. It takes one task at a time, which has all its threads and memory.
 
 use std::fs::{self, File};
-use std::net::{IpAddr, TcpListener};
+use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use ballista_core::config::TaskSchedulingPolicy;
-use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
+use ballista_core::serde::protobuf::executor_grpc_server::ExecutorGrpcServer;
+use ballista_core::serde::protobuf::{
+    ExecutorRegistration, ExecutorResource, ExecutorSpecification, ExecutorStatus,
+    ExecutorStoppedParams, HeartBeatParams, RegisterExecutorParams, executor_resource,
+    executor_status,
+};
 use thence_files::output::Scratch;
 use thence_files::{Error, ErrorKind, Resources, Result};
 
+use crate::dial::{Address, Link, rpc};
 use crate::engine::Home;
-use crate::stage::Codec;
-use crate::{MESSAGE_BYTES, census_soon, runtime};
+use crate::gate::{Gate, Security};
+use crate::tasks::Tasks;
+use crate::{HEARTBEAT, MESSAGE_BYTES, MISSED_HEARTBEATS, census, fetch, runtime};
 
 /// In an executor's folder, and locked for as long as it lives.
 const LOCK: &str = "executor.lock";
 
 pub struct ExecutorSettings {
     pub scheduler: String,
-    pub bind: IpAddr,
-    /// The first of two, or 0 for any that are free.
-    pub port: u16,
+    pub bind: SocketAddr,
+    pub security: Option<Security>,
     /// What others call this machine.
     pub advertise: String,
     pub resources: Resources,
@@ -42,70 +47,157 @@ fn sweep(temp_dir: &Path) {
     }
 }
 
-/// Works until a signal stops it. `is_up` is told its name, once the scheduler has it.
+/// This executor, as its scheduler knows it.
+struct Membership {
+    scheduler: Link,
+    registration: ExecutorRegistration,
+}
+
+impl Membership {
+    fn new(scheduler: Link, id: String, address: Address) -> Self {
+        let one_task = ExecutorResource { resource: Some(executor_resource::Resource::Vcores(1)) };
+        let registration = ExecutorRegistration {
+            id,
+            host: Some(address.host),
+            port: address.port.into(),
+            grpc_port: address.port.into(),
+            specification: Some(ExecutorSpecification { resources: vec![one_task] }),
+            os_info: Some(Default::default()),
+            ballista_protocol_version: ballista_core::BALLISTA_PROTOCOL_VERSION,
+        };
+        Self { scheduler, registration }
+    }
+
+    async fn join(&self) -> Result<()> {
+        let request = RegisterExecutorParams { metadata: Some(self.registration.clone()) };
+        rpc(self.scheduler.scheduler().register_executor(request)).await.map_err(|cause| {
+            Error::new(ErrorKind::Io, format!("the scheduler has not taken this executor: {cause}"))
+                .help("check that it can reach the host in --advertise")
+        })?;
+        self.beat(executor_status::Status::Active(String::new())).await
+    }
+
+    async fn beat(&self, status: executor_status::Status) -> Result<()> {
+        let request = HeartBeatParams {
+            executor_id: self.registration.id.clone(),
+            metrics: Vec::new(),
+            status: Some(ExecutorStatus { status: Some(status) }),
+            metadata: Some(self.registration.clone()),
+        };
+        rpc(self.scheduler.scheduler().heart_beat_from_executor(request)).await.map(drop).map_err(
+            |cause| {
+                Error::new(ErrorKind::Io, format!("lost the scheduler: {cause}"))
+                    .help("start it again, and then this executor")
+            },
+        )
+    }
+
+    /// Returns only if the scheduler is lost.
+    async fn stay(&self) -> Error {
+        let mut missed = 0;
+        loop {
+            tokio::time::sleep(HEARTBEAT).await;
+            match self.beat(executor_status::Status::Active(String::new())).await {
+                Ok(()) => missed = 0,
+                Err(error) if missed + 1 == MISSED_HEARTBEATS => return error,
+                Err(_) => missed += 1,
+            }
+        }
+    }
+
+    async fn leave(&self) {
+        _ = self.beat(executor_status::Status::Terminating(String::new())).await;
+        let request = ExecutorStoppedParams {
+            executor_id: self.registration.id.clone(),
+            reason: "a signal".to_owned(),
+        };
+        _ = rpc(self.scheduler.scheduler().executor_stopped(request)).await;
+    }
+}
+
+/// A new folder for shuffle files, and the lock that keeps it from being swept.
+fn claim_folder(temp_dir: &Path) -> Result<(Scratch, File)> {
+    sweep(temp_dir);
+    let folder = Scratch::new(temp_dir)?;
+    let failed = |cause| Error::io("start the executor", cause);
+    let lock = File::create(folder.path("new")).map_err(failed)?;
+    lock.lock().and_then(|()| fs::rename(folder.path("new"), folder.path(LOCK))).map_err(failed)?;
+    Ok((folder, lock))
+}
+
+/// Works until `stop` is set. `is_up` is told its name, once the scheduler has it.
 pub fn executor(
     settings: ExecutorSettings,
-    is_up: impl FnOnce(&str) + Send + 'static,
+    stop: &AtomicBool,
+    is_up: impl FnOnce(&str),
 ) -> Result<()> {
-    let ExecutorSettings { scheduler, bind, port, advertise, resources, stack_bytes } = settings;
-    census_soon(&scheduler, Result::is_err)?;
-    sweep(&resources.temp_dir);
-    let (folder, failed) =
-        (Scratch::new(&resources.temp_dir)?, |cause| Error::io("start the executor", cause));
-    let lock = File::create(folder.path("new"))
-        .and_then(|own| {
-            own.lock()
-                .and_then(|()| fs::rename(folder.path("new"), folder.path(LOCK)))
-                .map(|()| own)
-        })
-        .map_err(failed)?;
-    let free = [port, port.saturating_add(port.min(1))].map(|own| TcpListener::bind((bind, own)));
-    let [flight, control] = free.map(|own| {
-        own.and_then(|own| own.local_addr())
-            .map(|own| own.port())
-            .map_err(|cause| failed(cause).help("give --bind and --port another address"))
-    });
-    let (host, scheduler_port) = scheduler
-        .rsplit_once(':')
-        .and_then(|own| Some((own.0, own.1.parse().ok()?)))
-        .expect("it has answered there");
-    let name = format!("{advertise}:{}", flight.clone()?);
-    let defaults = ExecutorProcessConfig::default();
+    let runtime = runtime(2, 16 << 20)?;
+    let ended = runtime.block_on(work(settings, stop, is_up));
+    runtime.shutdown_background();
+    ended
+}
+
+async fn work(
+    settings: ExecutorSettings,
+    stop: &AtomicBool,
+    is_up: impl FnOnce(&str),
+) -> Result<()> {
+    let ExecutorSettings { scheduler, bind, security, advertise, resources, stack_bytes } =
+        settings;
+    let scheduler = Address::parse(&scheduler)?;
+    let gate = Gate::bind(bind, security.as_ref()).await?;
+    let dialer = gate.dialer.clone();
+    if let Some((security, credentials)) = security.as_ref().zip(dialer.0.as_ref()) {
+        credentials.trust.check(&security.identity, &advertise).map_err(|error| {
+            error.help(
+                "give --advertise a name that it has, and --tls-ca its authority; \
+                 one that is its own authority needs basicConstraints=CA:FALSE",
+            )
+        })?;
+    }
+    census::ask_soon(&dialer, &scheduler, |answer| {
+        answer.as_ref().is_err_and(|error| error.kind == ErrorKind::Io)
+    })
+    .await?;
+
+    let (folder, _lock) = claim_folder(&resources.temp_dir)?;
+    let address = Address { host: advertise, port: gate.address.port() };
+    let name = address.to_string();
+    let link = dialer.link(&scheduler)?;
     let home = Home {
-        id: defaults.executor_id.clone(),
+        id: ballista_core::ids::new_instance_id(),
         name: name.clone(),
         folder: folder.root().to_string_lossy().into_owned(),
+        dialer,
         resources,
         stack_bytes,
     };
-    let config = ExecutorProcessConfig {
-        bind_host: if bind.is_ipv6() { format!("[{bind}]") } else { bind.to_string() },
-        external_host: Some(advertise),
-        port: flight?,
-        grpc_port: control?,
-        scheduler_host: host.to_owned(),
-        scheduler_port,
-        vcores: 1,
-        task_scheduling_policy: TaskSchedulingPolicy::PushStaged,
-        work_dir: Some(home.folder.clone()),
-        grpc_max_decoding_message_size: MESSAGE_BYTES as u32,
-        grpc_max_encoding_message_size: MESSAGE_BYTES as u32,
-        executor_heartbeat_interval_seconds: 1,
-        memory_pool_size: Some(0),
-        override_physical_codec: Some(Arc::new(Codec::default())),
-        override_execution_engine: Some(Arc::new(home)),
-        ..defaults
+    let membership = Membership::new(link.clone(), home.id.clone(), address);
+    let shuffles = fetch::route(home.folder.clone());
+    let tasks = Tasks::new(home, link);
+    let dismissed = tasks.dismissed.clone();
+    let grpc = ExecutorGrpcServer::new(tasks).max_decoding_message_size(MESSAGE_BYTES);
+    tokio::spawn(
+        gate.serve(
+            tonic::service::Routes::new(grpc).into_axum_router().route(fetch::PATH, shuffles),
+        ),
+    );
+
+    membership.join().await?;
+    is_up(&name);
+    let signalled = async {
+        while !stop.load(Ordering::Relaxed) {
+            tokio::time::sleep(HEARTBEAT / 20).await;
+        }
     };
-    let health = config.health.clone();
-    let ended = runtime(2, 16 << 20)?.block_on(async {
-        tokio::spawn(async move {
-            while !health.is_ready() {
-                tokio::time::sleep(std::time::Duration::from_millis(10)).await;
-            }
-            is_up(&name);
-        });
-        start_executor_process(Arc::new(config)).await
-    });
-    drop(lock);
-    ended.map_err(|cause| Error::new(ErrorKind::Io, format!("the executor has stopped: {cause}")))
+    tokio::select! {
+        lost = membership.stay() => Err(lost),
+        () = dismissed.notified() => Err(
+            Error::new(ErrorKind::Io, "the scheduler has given this executor up").help("start it again")
+        ),
+        () = signalled => {
+            _ = tokio::time::timeout(HEARTBEAT, membership.leave()).await;
+            Ok(())
+        }
+    }
 }

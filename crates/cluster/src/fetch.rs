@@ -1,31 +1,63 @@
-//! Reading a shuffle's packets, one sender's at a time.
+//! Serving a shuffle's packets, and reading them one sender's at a time.
 //!
 //! Ballista's own reader mixes the senders, and holds all that one has sent in memory.
 
 use std::fs::File;
+use std::io::{self, BufReader, Read};
 use std::sync::Mutex;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::ipc::reader::StreamReader;
-use ballista_core::client::BallistaClient;
+use axum::extract::Path;
+use axum::routing::MethodRouter;
 use ballista_core::error::BallistaError;
+use ballista_core::execution_plans::create_shuffle_path;
 use ballista_core::serde::scheduler::PartitionLocation;
-use datafusion::execution::SendableRecordBatchStream;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use futures::StreamExt;
+use http_body_util::BodyExt;
+use hyper::StatusCode;
 use thence_exchange::{Packets, Post};
 use thence_files::{Error, ErrorKind, Result, lock};
 use tokio::runtime::Handle;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use crate::stage::PACKETS;
-use crate::{MESSAGE_BYTES, PATIENCE};
+use crate::dial::{Address, Dialer, patiently};
+use crate::tasks::is_job_id;
 
-/// How much a sender may have on its way.
-const WINDOW: u32 = 4 << 20;
+pub const PATH: &str = "/thence/shuffles/{job}/{stage}/{partition}/{file}";
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// Sends the files in an executor's folder as they are.
+pub fn route(folder: String) -> MethodRouter {
+    axum::routing::post(
+        async move |Path((job, stage, partition, file)): Path<(String, usize, usize, u64)>| {
+            if !is_job_id(&job) {
+                return Err(StatusCode::BAD_REQUEST);
+            }
+            let path =
+                create_shuffle_path(&folder, &job.into(), stage, partition, Some(file), false);
+            let path = path.map_err(|_| StatusCode::BAD_REQUEST)?;
+            let file = tokio::fs::File::open(path).await.map_err(|_| StatusCode::NOT_FOUND)?;
+            Ok(axum::body::Body::from_stream(ReaderStream::with_capacity(file, CHUNK_BYTES)))
+        },
+    )
+}
+
+/// The body of an answer, for a thread outside the runtime to read.
+fn download(body: tonic::body::Body, runtime: Handle) -> impl Read + Send {
+    let chunks = futures::stream::try_unfold(body, |mut body| async move {
+        match patiently(body.frame()).await.map_err(io::Error::other)? {
+            Some(Ok(frame)) => Ok(Some((frame.into_data().unwrap_or_default(), body))),
+            Some(Err(status)) => Err(io::Error::other(status.message().to_owned())),
+            None => Ok(None),
+        }
+    });
+    SyncIoBridge::new_with_handle(tokio_util::io::StreamReader::new(Box::pin(chunks)), runtime)
+}
 
 pub struct Shuffle {
     pub locations: Vec<PartitionLocation>,
     pub runtime: Handle,
+    pub dialer: Dialer,
     /// On an executor: its id, and the folder of its own files.
     pub home: Option<(String, String)>,
     /// The first sender whose packets could not be read, and why.
@@ -33,30 +65,24 @@ pub struct Shuffle {
 }
 
 impl Shuffle {
-    async fn stream(
-        &self,
-        location: &PartitionLocation,
-    ) -> Result<SendableRecordBatchStream, BallistaError> {
-        let PartitionLocation { executor_meta: sender, partition_id, file_id, .. } = location;
-        if let Some((_, folder)) = self.home.as_ref().filter(|own| own.0 == sender.id) {
-            let batches =
-                StreamReader::try_new_buffered(File::open(location.path(folder)?)?, None)?;
-            let batches = futures::stream::iter(batches.map(|own| Ok(own?)));
-            return Ok(Box::pin(RecordBatchStreamAdapter::new(PACKETS.clone(), batches)));
+    fn file(&self, location: &PartitionLocation) -> Result<Box<dyn Read + Send>, String> {
+        let PartitionLocation { executor_meta: sender, partition_id: id, file_id, .. } = location;
+        if let Some((_, folder)) = self.home.as_ref().filter(|(home, _)| *home == sender.id) {
+            let path = location.path(folder).map_err(|cause| cause.to_string())?;
+            return Ok(Box::new(BufReader::new(
+                File::open(path).map_err(|cause| cause.to_string())?,
+            )));
         }
-        let mut client = BallistaClient::try_new(
-            &sender.host,
-            sender.port,
-            MESSAGE_BYTES,
-            false,
-            None,
-            1,
-            0,
-            WINDOW,
-            WINDOW,
-        )
-        .await?;
-        client.fetch_partition(&sender.id, partition_id, *file_id, location.layout(), false).await
+        let file = file_id.unwrap_or_default();
+        let path =
+            format!("/thence/shuffles/{}/{}/{}/{file}", id.job_id, id.stage_id, id.partition_id);
+        let request = async {
+            let address = Address { host: sender.host.clone(), port: sender.port };
+            let link = self.dialer.link(&address).map_err(|error| error.message)?;
+            link.post(&path, Vec::new()).await
+        };
+        let body = self.runtime.block_on(patiently(request))??;
+        Ok(Box::new(download(body, self.runtime.clone())))
     }
 }
 
@@ -74,10 +100,8 @@ impl Post for Shuffle {
     }
 
     fn open(&self, bundle: usize) -> Result<Packets> {
-        let (location, runtime, lost) =
-            (self.locations[bundle].clone(), self.runtime.clone(), self.lost.clone());
-        let opened = runtime
-            .block_on(async { tokio::time::timeout(3 * PATIENCE, self.stream(&location)).await });
+        let (location, lost) = (self.locations[bundle].clone(), self.lost.clone());
+        let file = self.file(&location);
         // A task ends, so that the scheduler makes the packets again. A client starts again by itself.
         let kind = if self.home.is_some() { ErrorKind::Io } else { ErrorKind::Restart };
         let lose = move |cause: String| {
@@ -90,16 +114,11 @@ impl Post for Shuffle {
             ));
             Error::new(kind, cause)
         };
-        let mut stream =
-            opened.map_err(|own| lose(own.to_string()))?.map_err(|own| lose(own.to_string()))?;
-        let next = move || match runtime
-            .block_on(async { tokio::time::timeout(3 * PATIENCE, stream.next()).await })
-        {
-            Ok(Some(Ok(batch))) => Some(packets(&batch)),
-            Ok(None) => None,
-            Ok(Some(Err(cause))) => Some(vec![Err(lose(cause.to_string()))]),
-            Err(cause) => Some(vec![Err(lose(cause.to_string()))]),
-        };
-        Ok(Box::new(std::iter::from_fn(next).flatten()))
+        let batches = StreamReader::try_new(file.map_err(&lose)?, None)
+            .map_err(|cause| lose(cause.to_string()))?;
+        Ok(Box::new(batches.flat_map(move |batch| match batch {
+            Ok(batch) => packets(&batch),
+            Err(cause) => vec![Err(lose(cause.to_string()))],
+        })))
     }
 }

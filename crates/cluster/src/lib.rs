@@ -3,27 +3,36 @@
 //! To Ballista a job is a tree of [one operator](stage), with a hash shuffle between each two, and
 //! a row is a packet. What a stage computes is in [`thence_sql::perform`].
 //!
+//! Ballista lets anyone in, so it is given no socket of its own. Each process listens at a [`gate`],
+//! and reaches the others by [`dial`].
+//!
 //! This crate is internal to thence, and its interface may change in any release.
 
+mod census;
 mod client;
+mod dial;
 mod engine;
 mod executor;
 mod fetch;
+mod gate;
+mod leases;
+mod relay;
 mod scheduler;
 mod slots;
 mod stage;
 mod stalls;
+mod tasks;
 
-use std::io::{Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use socket2::{SockRef, TcpKeepalive};
 use thence_files::{Error, ErrorKind, Result};
+use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
 
 pub use self::client::Client;
 pub use self::executor::{ExecutorSettings, executor};
+pub use self::gate::Security;
 pub use self::scheduler::scheduler;
 
 /// Executors plan for themselves, so all must be one release.
@@ -33,16 +42,9 @@ const MESSAGE_BYTES: usize = 256 << 20;
 /// An executor that has been silent for this many seconds is lost.
 const SILENCE: u64 = 10;
 const PATIENCE: Duration = Duration::from_secs(SILENCE);
-
-/// What a scheduler says at `/thence`.
-#[derive(Serialize, Deserialize)]
-struct Census {
-    release: String,
-    executors: usize,
-    broadcast: u64,
-    /// The ids of the jobs that have [stalled](stalls).
-    stalled: Vec<String>,
-}
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// An executor stops when so many in a row have failed.
+const MISSED_HEARTBEATS: u32 = 5;
 
 fn runtime(threads: usize, stack_bytes: usize) -> Result<Runtime> {
     let built = tokio::runtime::Builder::new_multi_thread()
@@ -61,49 +63,9 @@ fn mismatch(who: &str, theirs: &str) -> Error {
     .help("run the same version on every machine")
 }
 
-fn unreachable(scheduler: &str, cause: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot reach the scheduler at {scheduler}: {cause}"))
-        .help("start one with thence cluster scheduler, or check its address")
-}
-
-/// Asks again for a moment while `is_early`, since processes that start together come up in any order.
-fn census_soon(scheduler: &str, is_early: fn(&Result<Census>) -> bool) -> Result<Census> {
-    let started = Instant::now();
-    loop {
-        match census(scheduler) {
-            own if is_early(&own) && started.elapsed() < PATIENCE / 4 => {
-                std::thread::sleep(Duration::from_millis(50));
-            }
-            own => return own,
-        }
-    }
-}
-
-/// It fails unless this is a scheduler of the same release.
-fn census(scheduler: &str) -> Result<Census> {
-    let ask = || {
-        let connect = |own| TcpStream::connect_timeout(&own, PATIENCE / 2);
-        let mut socket = scheduler
-            .to_socket_addrs()?
-            .map(connect)
-            .reduce(std::io::Result::or)
-            .unwrap_or(Err(std::io::ErrorKind::NotFound.into()))?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.write_all(b"GET /thence HTTP/1.0\r\n\r\n")?;
-        let mut answer = Vec::new();
-        socket
-            .take(1 << 16)
-            .read_to_end(&mut answer)
-            .map(|_| String::from_utf8_lossy(&answer).into_owned())
-    };
-    let answer = ask().map_err(|cause: std::io::Error| unreachable(scheduler, cause))?;
-    let said: serde_json::Value = answer
-        .split_once("\r\n\r\n")
-        .and_then(|own| serde_json::from_str(own.1).ok())
-        .unwrap_or_default();
-    match said["release"].as_str() {
-        Some(theirs) if theirs != RELEASE => Err(mismatch("the scheduler", theirs)),
-        _ => serde_json::from_value(said)
-            .map_err(|_| unreachable(scheduler, "something else answers there")),
-    }
+/// Has the kernel send at once, and end the connection some minutes after the other machine has gone.
+fn keep_alive(socket: &TcpStream) {
+    _ = socket.set_nodelay(true);
+    let probes = TcpKeepalive::new().with_time(6 * PATIENCE).with_interval(3 * PATIENCE);
+    _ = SockRef::from(socket).set_tcp_keepalive(&probes);
 }

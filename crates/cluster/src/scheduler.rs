@@ -1,4 +1,4 @@
-//! Ballista's scheduler, with one more route that says who is there.
+//! Ballista's scheduler, with two more routes: its [`census`] and its [`leases`].
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,19 +11,21 @@ use ballista_scheduler::scheduler_process::create_scheduler;
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 use thence_files::{Error, ErrorKind, Result};
 
+use crate::census::{self, Census};
+use crate::gate::{Gate, Security};
+use crate::leases::{self, Leases};
 use crate::slots::OneEach;
 use crate::stage::Codec;
 use crate::stalls::Stalls;
-use crate::{Census, MESSAGE_BYTES, RELEASE, SILENCE, runtime};
+use crate::{MESSAGE_BYTES, RELEASE, SILENCE, relay, runtime};
 
-/// A job's files are kept this many seconds for a client that has died and cannot say that it is done.
-const KEPT: u64 = 3_600;
 /// A stage starts again for each of its inputs that each lost executor had a part of.
 const STAGE_RUNS: usize = 12;
 
 /// Serves for as long as the process lives. `is_up` is told where, once it listens.
 pub fn scheduler(
     address: SocketAddr,
+    security: Option<Security>,
     broadcast: u64,
     is_up: impl FnOnce(SocketAddr),
 ) -> Result<()> {
@@ -31,24 +33,23 @@ pub fn scheduler(
         Error::new(ErrorKind::Io, format!("cannot start the scheduler: {cause}"))
     };
     runtime(2, 64 << 20)?.block_on(async {
-        let taken = |cause| {
-            Error::io(&format!("listen on {address}"), cause).help("give --bind another address")
-        };
-        let listener = tokio::net::TcpListener::bind(address).await.map_err(taken)?;
-        let address = listener.local_addr().map_err(taken)?;
+        let gate = Gate::bind(address, security.as_ref()).await?;
+        let address = gate.address;
         let config = SchedulerConfig {
             external_host: address.ip().to_string(),
             bind_port: address.port(),
             scheduling_policy: TaskSchedulingPolicy::PushStaged,
             task_distribution: TaskDistributionPolicy::Custom(Arc::new(OneEach)),
             stage_max_failures: STAGE_RUNS,
-            finished_job_data_clean_up_interval_seconds: KEPT,
+            // Never: a result is deleted when its lease ends.
+            finished_job_data_clean_up_interval_seconds: 0,
             finished_job_state_clean_up_interval_seconds: 60,
             grpc_client_max_message_size: MESSAGE_BYTES as u32,
             executor_timeout_seconds: SILENCE,
             expire_dead_executor_interval_seconds: 1,
             no_executors_grace_period_seconds: SILENCE,
             override_physical_codec: Some(Arc::new(Codec::default())),
+            override_create_grpc_client_endpoint: Some(relay::start(gate.dialer.clone()).await?),
             ..SchedulerConfig::default()
         };
         let cluster = BallistaCluster::new_from_config(&config).await.map_err(failed)?;
@@ -64,16 +65,16 @@ pub fn scheduler(
             let (release, stalled) = (RELEASE.to_owned(), stalls.jobs());
             serde_json::json!(Census { release, executors, broadcast, stalled }).to_string()
         };
+        let leases =
+            Leases { server: server.clone(), compresses: !thence_access::is_loopback(address) };
         let grpc = SchedulerGrpcServer::new(server)
             .max_decoding_message_size(MESSAGE_BYTES)
             .max_encoding_message_size(MESSAGE_BYTES);
         let routes = tonic::service::Routes::new(grpc)
             .into_axum_router()
-            .route("/thence", axum::routing::get(census));
+            .route(census::PATH, axum::routing::get(census))
+            .route(leases::PATH, axum::routing::post(async move |plan| leases.grant(plan)));
         is_up(address);
-        let listener = axum::serve::ListenerExt::tap_io(listener, |own| _ = own.set_nodelay(true));
-        axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>())
-            .await
-            .map_err(taken)
+        match gate.serve(routes).await {}
     })
 }

@@ -5,6 +5,8 @@ import { $, count, described, grid, html, note, post, preview, query, quoted } f
 import { revisions } from "./revisions.js";
 
 const REFRESH_MILLIS = 3_000;
+const DOUBLE_CLICK_MILLIS = 500;
+const CANCEL_RETRY_MILLIS = 100;
 
 async function attempt(work) {
   try {
@@ -19,6 +21,7 @@ async function attempt(work) {
 async function names() {
   const { rows } = await query("FROM system.definitions WHERE kind IN ('table', 'source', 'view') ORDER BY kind, name");
   const show = (name) => {
+    if (running) return;
     $("sql").value = `SELECT * FROM ${quoted(name)} LIMIT 100`;
     run();
   };
@@ -33,31 +36,68 @@ function verdict({ ok, jobs }) {
   return note("good", time ? `Point in time: nothing in a row was known after its ${time}` : "Point in time: it reads nothing that changes", steps);
 }
 
+// What a script that has failed or been cancelled leaves behind.
+function aftermath({ code, committed }, isWorthSaying) {
+  if (!code) return note("bad", "The server's answer was lost", "Any statement may have committed. Look before you run it again.");
+  if (!committed?.length) return isWorthSaying ? note("faint", "Nothing was committed") : "";
+  const line = ({ statement, sql, row_count }) => `Statement ${statement}${row_count === null ? "" : `, ${count(row_count, "row")}`}: ${sql}`;
+  return note("bad", `${count(committed.length, "statement")} committed, and would run again`, committed.map(line));
+}
+
+// The editor's script, from Run until its verdict. Another cannot start meanwhile.
 let running = null;
 
-async function run() {
-  running?.abort();
-  const [sql, started, request] = [$("sql").value, performance.now(), (running = new AbortController())];
-  sessionStorage.setItem("sql", sql);
-  for (const id of ["verdict", "chart", "result"]) $(id).replaceChildren();
-  [$("status").textContent, $("cancel").hidden] = ["Running…", false];
+// The server is asked to stop, since only its answer says what has committed.
+async function cancel() {
+  const script = running;
+  if (!script || script.isCancelled) return;
+  script.isCancelled = true;
+  if (script.isAnswered) return script.request.abort();
+  $("status").textContent = "Cancelling…";
   try {
-    const result = await preview(sql, request.signal);
+    // This can overtake the script.
+    while (running === script && !script.isAnswered && !(await post("v1/cancel", { id: script.id })).found) {
+      await new Promise((resolve) => setTimeout(resolve, CANCEL_RETRY_MILLIS));
+    }
+  } catch {
+    script.request.abort();
+  }
+}
+
+async function run() {
+  if (running) return;
+  const sql = $("sql").value;
+  const started = performance.now();
+  const script = { id: crypto.getRandomValues(new Uint32Array(4)).join("-"), request: new AbortController(), isAnswered: false, isCancelled: false };
+  const { signal } = script.request;
+  sessionStorage.setItem("sql", sql);
+  running = script;
+  for (const id of ["verdict", "chart", "result"]) $(id).replaceChildren();
+  $("status").textContent = "Running…";
+  $("cancel").hidden = false;
+  $("run").ariaDisabled = "true";
+  try {
+    const result = await preview(sql, script.id, signal);
+    script.isAnswered = true;
     const rows = result.isCut ? `More than ${count(result.rows.length, "row")}` : result.row_count === null ? "Done" : count(result.row_count, "row");
     $("status").textContent = `${rows} in ${Math.round(performance.now() - started)} ms`;
     $("result").append(...(result.notices ?? []).map((text) => note("faint", "Note", text)));
-    if (!result.columns.length) return await names();
+    if (!result.columns.length) return await attempt(names);
     $("result").append(grid(result));
     chartOf($("chart"), result);
     const unjudged = (error) => note("faint", "Not checked for look-ahead", described(error));
-    const judged = await post("v1/check", { sql }, request.signal).then(verdict, unjudged);
-    if (!request.signal.aborted) $("verdict").append(judged);
+    const judged = await post("v1/check", { sql }, signal).then(verdict, unjudged);
+    if (!signal.aborted) $("verdict").append(judged);
   } catch (error) {
-    if (running !== request) return;
-    $("status").textContent = request.signal.aborted ? "Cancelled" : "";
-    if (!request.signal.aborted) $("result").append(note("bad", "Error", described(error)));
+    const isCancelled = script.isCancelled && (error.code === "57014" || signal.aborted);
+    $("status").textContent = isCancelled ? "Cancelled" : "";
+    if (!isCancelled) $("result").append(note("bad", "Error", described(error)));
+    if (!script.isAnswered) $("result").append(aftermath(signal.aborted ? {} : error, isCancelled || /;\s*\S/.test(sql)));
+    if (error.committed?.length) await attempt(names);
   } finally {
-    if (running === request) $("cancel").hidden = true;
+    running = null;
+    $("cancel").hidden = true;
+    $("run").ariaDisabled = null;
   }
 }
 
@@ -99,9 +139,16 @@ function open() {
 }
 
 $("sql").value = sessionStorage.getItem("sql") ?? "";
-$("sql").onkeydown = (event) => void (event.key === "Enter" && (event.ctrlKey || event.metaKey) && run());
-$("run").onclick = run;
-$("cancel").onclick = () => running?.abort();
+// A quick script ends before the second click of a double click, or before a held key repeats.
+let lastClick = -Infinity;
+$("sql").onkeydown = (event) => void (event.key === "Enter" && (event.ctrlKey || event.metaKey) && !event.repeat && run());
+$("run").onkeydown = (event) => void (event.key === "Enter" && event.repeat && event.preventDefault());
+$("run").onclick = (event) => {
+  const isRepeat = event.detail > 1 || (event.timeStamp - lastClick < DOUBLE_CLICK_MILLIS && $("sql").value === sessionStorage.getItem("sql"));
+  lastClick = event.timeStamp;
+  if (!isRepeat) run();
+};
+$("cancel").onclick = cancel;
 $("sign-in").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.setItem("token", $("token").value.trim());

@@ -57,10 +57,10 @@ export async function post(route, body, signal, mostText = Infinity) {
 }
 
 // Each value comes as the text that the command line prints, or as null. JSON's numbers have no NaN, and lose digits.
-export const query = (sql, params, signal, mostText) => post("v1/query", { sql, params, as_text: true }, signal, mostText);
+export const query = (sql, params, signal) => post("v1/query", { sql, params, as_text: true }, signal);
 
-// The same, but a long result ends early, and then `isCut` is true.
-export const preview = (sql, signal) => query(sql, undefined, signal, MOST_TEXT);
+// The same, but a long result ends early, and then `isCut` is true. `v1/cancel` takes the `id`.
+export const preview = (sql, id, signal) => post("v1/query", { sql, id, as_text: true }, signal, MOST_TEXT);
 
 export function note(kind, title, ...lines) {
   return html("div", { class: `note ${kind}` }, html("b", {}, title), lines.flat().filter(Boolean).map((line) => html("p", {}, line)));

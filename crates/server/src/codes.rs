@@ -14,6 +14,7 @@ pub const TIME_RANGE: Code = Code("22008", 400);
 pub const BAD_VALUE: Code = Code("22P02", 400);
 pub const BAD_SETTING: Code = Code("22023", 400);
 pub const READ_ONLY: Code = Code("25006", 403);
+pub const STRANGER: Code = Code("28000", 403);
 pub const UNKNOWN_USER: Code = Code("28P01", 401);
 pub const DENIED: Code = Code("42501", 403);
 pub const SYNTAX: Code = Code("42601", 400);

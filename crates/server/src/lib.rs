@@ -50,8 +50,7 @@ pub struct Settings {
     pub http: SocketAddr,
     pub maintain_every: Duration,
     pub credentials: Option<PathBuf>,
-    /// The certificate's file, and its key's.
-    pub tls: Option<(PathBuf, PathBuf)>,
+    pub tls: Option<thence_access::tls::Identity>,
     pub hosts: Vec<String>,
     /// Where tasks of upkeep build their segments, if not here.
     pub cluster: Option<Arc<dyn thence_exchange::Cluster>>,
@@ -70,6 +69,7 @@ struct Server {
     database: Arc<Database>,
     access: Access,
     statements: Statements,
+    requests: http::Requests,
     pipelines: Pipelines,
     upkeep: Upkeep,
     metrics: Metrics,
@@ -159,6 +159,7 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
     let listen =
         |address, flag| runtime.block_on(Listener::bind(address, flag, settings.max_connections));
     let (pg, web) = (listen(settings.pg, "--pg")?, listen(settings.http, "--http")?);
+    let access = access.or_owner(web.address)?;
     let (pipelines, upkeep, is_draining) = Default::default();
     let (statements, metrics) = (
         Statements::new(settings.whole.workers),
@@ -169,6 +170,7 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
         database,
         access,
         statements,
+        requests: http::Requests::default(),
         pipelines,
         upkeep,
         metrics,
@@ -183,6 +185,9 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
 
     let (log, scheme) =
         (server.settings.log, if server.access.tls.is_some() { "https" } else { "http" });
+    if let Some(file) = server.access.token_file() {
+        log(&format!("the password and token is in {}", file.display()));
+    }
     log(&format!(
         "listening on postgresql://{}/thence and {scheme}://{}/",
         pg.address, web.address
@@ -191,8 +196,8 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
         tokio::spawn(running::watch(server.clone()));
         let keys = Arc::<pg::Keys>::default();
         let ports = [
-            tokio::spawn(pg.run(server.clone(), move |server, socket, has_room| {
-                pg::serve(server, keys.clone(), socket, has_room)
+            tokio::spawn(pg.run(server.clone(), move |server, socket, visitor| {
+                pg::serve(server, keys.clone(), socket, visitor)
             })),
             tokio::spawn(web.run(server.clone(), http::serve)),
         ];

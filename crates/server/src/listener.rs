@@ -1,27 +1,55 @@
 //! A port, and the count of its connections.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
+use thence_access::Peer;
 use thence_files::{Error, Result};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{Server, TICK};
 
 /// A client that owes a byte, or takes none, for this long is cut off.
 pub const PATIENCE: Duration = Duration::from_secs(30);
-/// Past the limit, so many more are kept for a moment: to be told why, or to cancel a query.
+/// So many connections with no slot are kept for a moment: to get one, to be told why not, or to
+/// cancel a query.
 const LOBBY: usize = 256;
 const LOBBY_TIME: Duration = Duration::from_secs(3);
+/// A slot may be that of a client which has closed, and whose last bytes are still to be read.
+const SLOT_WAIT: Duration = Duration::from_secs(1);
 
 /// A socket, with or without TLS.
 pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
+
+/// A connection's standing: who made it, and whether it counts towards the limit.
+pub struct Visitor {
+    pub peer: Peer,
+    slots: Arc<Semaphore>,
+    slot: OnceLock<OwnedSemaphorePermit>,
+}
+
+impl Visitor {
+    pub fn has_slot(&self) -> bool {
+        self.slot.get().is_some()
+    }
+
+    /// Whether it has a slot, or gets one soon.
+    pub async fn take_slot(&self) -> bool {
+        if !self.has_slot()
+            && let Ok(Ok(slot)) =
+                tokio::time::timeout(SLOT_WAIT, self.slots.clone().acquire_owned()).await
+        {
+            _ = self.slot.set(slot);
+        }
+        self.has_slot()
+    }
+}
 
 pub struct Listener {
     socket: TcpListener,
@@ -43,12 +71,11 @@ impl Listener {
         })
     }
 
-    /// Serves until the server drains, and returns when the last connection has closed. `serve` is
-    /// told whether there is room for its client.
+    /// Serves until the server drains, and returns when the last connection has closed.
     pub async fn run<F: Future<Output = ()> + Send + 'static>(
         self,
         server: Arc<Server>,
-        serve: impl Fn(Arc<Server>, TcpStream, bool) -> F,
+        serve: impl Fn(Arc<Server>, TcpStream, Arc<Visitor>) -> F,
     ) {
         let lobby = Arc::new(Semaphore::new(LOBBY));
         loop {
@@ -66,18 +93,32 @@ impl Listener {
             );
             #[cfg(target_os = "linux")]
             let _ = SockRef::from(&socket).set_tcp_user_timeout(Some(4 * PATIENCE));
-            let slot = self.slots.clone().try_acquire_owned();
-            let has_room = slot.is_ok();
-            let Ok(permit) = slot.or_else(|_| lobby.clone().try_acquire_owned()) else { continue };
-            let served = serve(server.clone(), socket, has_room);
+            let peer = server.access.identify(&socket);
+            // Another user of the machine must not be able to crowd the owner out.
+            let slot =
+                self.slots.clone().try_acquire_owned().ok().filter(|_| peer != Peer::Stranger);
+            let place_in_lobby = match slot {
+                Some(_) => None,
+                None => match lobby.clone().try_acquire_owned() {
+                    Ok(place) => Some(place),
+                    Err(_) => continue,
+                },
+            };
+            let slot = slot.map_or_else(OnceLock::new, OnceLock::from);
+            let visitor = Arc::new(Visitor { peer, slots: self.slots.clone(), slot });
+            let served = serve(server.clone(), socket, visitor.clone());
             tokio::spawn(async move {
-                if has_room {
-                    served.await
-                } else {
-                    _ = tokio::time::timeout(LOBBY_TIME, served).await
+                let mut served = std::pin::pin!(served);
+                if let Some(_place) = place_in_lobby {
+                    let has_ended = tokio::time::timeout(LOBBY_TIME, &mut served).await.is_ok();
+                    if has_ended || !visitor.has_slot() {
+                        return;
+                    }
                 }
-                drop(permit);
+                served.await
             });
+            // In a burst, those that have come and gone give their slots back before more are taken.
+            tokio::task::yield_now().await;
         }
         drop(self.socket);
         _ = self.slots.acquire_many(server.settings.max_connections as u32).await;

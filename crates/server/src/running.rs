@@ -6,11 +6,12 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use thence_files::cancellation::Watch;
 use thence_files::output::{Once, WriteOptions};
 use thence_files::{Error, ErrorKind, Result, guard, lock};
 use thence_sql::{Catalog, Outcome, Session, Statement};
@@ -27,8 +28,10 @@ const PIECE_ROWS: usize = 8_192;
 const OVERHEAD: usize = 256 << 20;
 
 /// What others know of a statement.
+#[derive(Default)]
 pub struct Ticket {
-    started: Instant,
+    /// When it had its turn.
+    started: OnceLock<Instant>,
     timeout: Option<Duration>,
     cancelled: Arc<AtomicBool>,
     reason: Mutex<Option<Error>>,
@@ -36,7 +39,15 @@ pub struct Ticket {
     place: Mutex<Option<OwnedSemaphorePermit>>,
 }
 
+pub fn cancelled_by_client() -> Error {
+    coded(ErrorKind::Cancelled, CANCELLED, "the statement was cancelled")
+}
+
 impl Ticket {
+    fn age(&self) -> Duration {
+        self.started.get().map(Instant::elapsed).unwrap_or_default()
+    }
+
     pub fn cancel(&self, reason: Error) {
         lock(&self.reason).get_or_insert(reason);
         self.cancelled.store(true, Ordering::Relaxed);
@@ -79,10 +90,10 @@ pub async fn watch(server: Arc<Server>) {
     loop {
         tokio::time::sleep(TICK).await;
         let tickets = lock(&server.statements.tickets);
-        let old = || tickets.values().filter(|own| own.started.elapsed() > YOUTH);
+        let old = || tickets.values().filter(|own| own.age() > YOUTH);
         for ticket in old() {
             lock(&ticket.place).take();
-            if let Some(limit) = ticket.timeout.filter(|own| ticket.started.elapsed() > *own) {
+            if let Some(limit) = ticket.timeout.filter(|own| ticket.age() > *own) {
                 let message =
                     format!("the statement has run for longer than its time limit of {limit:?}");
                 ticket.cancel(
@@ -92,9 +103,9 @@ pub async fn watch(server: Arc<Server>) {
             }
         }
         // The newest heavy one has the least work to lose. Its memory takes a moment to come back.
-        if let Some(newest) = old().rfind(|own| {
-            !own.cancelled.load(Ordering::Relaxed) && own.started.elapsed() > 10 * YOUTH
-        }) && spared.elapsed() > 8 * TICK
+        if let Some(newest) =
+            old().rfind(|own| !own.cancelled.load(Ordering::Relaxed) && own.age() > 10 * YOUTH)
+            && spared.elapsed() > 8 * TICK
             && metrics::resident().is_some_and(|own| own > memory + OVERHEAD)
         {
             newest.cancel(
@@ -188,8 +199,22 @@ impl Client {
         (self.role == Role::Write).then_some(()).ok_or_else(refusal)
     }
 
+    /// For a statement that has yet to start.
+    pub fn ticket(&self) -> Arc<Ticket> {
+        Arc::new(Ticket { timeout: self.timeout, ..Ticket::default() })
+    }
+
     pub async fn start<T: Send + 'static, R: Send + 'static>(
         &self,
+        writes: bool,
+        work: impl FnOnce(Session, Outlet<T, R>) -> Result<R> + Send + 'static,
+    ) -> Result<Running<T, R>> {
+        self.start_with(self.ticket(), writes, work).await
+    }
+
+    pub async fn start_with<T: Send + 'static, R: Send + 'static>(
+        &self,
+        ticket: Arc<Ticket>,
         writes: bool,
         work: impl FnOnce(Session, Outlet<T, R>) -> Result<R> + Send + 'static,
     ) -> Result<Running<T, R>> {
@@ -200,19 +225,13 @@ impl Client {
         } else {
             server.statements.places.clone().acquire_owned().await.ok()
         };
-        let (cancelled, reason, woken) = Default::default();
-        let ticket = Arc::new(Ticket {
-            started: Instant::now(),
-            timeout: self.timeout,
-            cancelled,
-            reason,
-            woken,
-            place: place.into(),
-        });
+        *lock(&ticket.place) = place;
+        ticket.started.get_or_init(Instant::now);
         let number = server.statements.count.fetch_add(1, Ordering::Relaxed);
         lock(&server.statements.tickets).insert(number, ticket.clone());
         let running = Running { events, ticket: ticket.clone(), writes };
         tokio::task::spawn_blocking(move || {
+            let _watch = Watch::new(&ticket.cancelled);
             let session =
                 server.session(server.settings.each.clone(), ticket.cancelled.clone(), catalog);
             let result =
@@ -224,7 +243,7 @@ impl Client {
                     in_server_words(error)
                 }
             });
-            server.metrics.statement(ticket.started.elapsed(), result.is_ok());
+            server.metrics.statement(ticket.age(), result.is_ok());
             lock(&server.statements.tickets).remove(&number);
             lock(&ticket.place).take();
             _ = sender.blocking_send(result.map(Event::End));

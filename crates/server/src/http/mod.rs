@@ -1,8 +1,10 @@
 //! HTTP: the routes, and who may call them.
 
+mod cancel;
 mod formats;
 mod query;
 mod rows;
+mod script;
 
 use std::convert::Infallible;
 use std::net::IpAddr;
@@ -16,12 +18,15 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Method, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
+use thence_access::{Peer, bearer, is_loopback};
 use thence_files::{Error, Result};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+pub use self::cancel::Requests;
+use crate::access::{Role, stranger};
 use crate::codes::{CROWDED, Code, DENIED, PROTOCOL, TOO_LARGE, UNKNOWN_USER, code, refuse};
-use crate::listener::{PATIENCE, Stream};
+use crate::listener::{PATIENCE, Stream, Visitor};
 use crate::running::Client;
 use crate::{Server, metrics};
 
@@ -31,7 +36,7 @@ type Response = hyper::Response<UnsyncBoxBody<Bytes, Error>>;
 const JSON: &str = "application/json";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-/// What anyone may fetch: each one's path, type and text.
+/// What needs no token: each one's path, type and text.
 const FILES: [(&str, &str, &str); 8] = [
     ("/", "text/html; charset=utf-8", include_str!("../../console/index.html")),
     ("/console.css", "text/css; charset=utf-8", include_str!("../../console/console.css")),
@@ -79,7 +84,12 @@ fn error_json(error: &Error) -> Value {
 }
 
 fn failure(error: &Error) -> Response {
-    let (mut response, status) = (json(&json!({"error": error_json(error)})), code(error).1);
+    failure_with(error, error_json(error))
+}
+
+/// `details` are those of [`error_json`], and any more.
+fn failure_with(error: &Error, details: Value) -> Response {
+    let (mut response, status) = (json(&json!({"error": details})), code(error).1);
     *response.status_mut() =
         StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let extra = match status {
@@ -107,7 +117,7 @@ fn check_origin(server: &Server, request: &Request) -> Result<()> {
     let is_local = name.eq_ignore_ascii_case("localhost")
         || name.trim_matches(['[', ']']).parse().is_ok_and(|own: IpAddr| own.is_loopback());
     // Off loopback it has any number of names, and the token is what a page lacks.
-    if !is_local && !is_named(name) && !is_named(host) && server.settings.http.ip().is_loopback() {
+    if !is_local && !is_named(name) && !is_named(host) && is_loopback(server.settings.http) {
         return Err(refuse(DENIED, "the Host is not a name of this server")
             .help("its operator can add one with --allow-host NAME"));
     }
@@ -120,6 +130,16 @@ fn check_origin(server: &Server, request: &Request) -> Result<()> {
         .is_none_or(is_own)
         .then_some(())
         .ok_or_else(|| refuse(DENIED, "a page of another origin may not call this server"))
+}
+
+async fn whole_body(request: &mut Request, most: usize) -> Result<Vec<u8>> {
+    let mut body = Vec::new();
+    read(request, most, |bytes| {
+        body.extend_from_slice(bytes);
+        Ok(())
+    })
+    .await?;
+    Ok(body)
 }
 
 /// Gives `take` the body as it comes.
@@ -145,13 +165,30 @@ async fn read(
         .help("send it in parts, or give the server a larger --max-body"))
 }
 
-async fn route(server: Arc<Server>, request: &mut Request, has_room: bool) -> Result<Response> {
+fn token(request: &Request) -> Option<&str> {
+    header(request, "authorization").and_then(bearer)
+}
+
+fn authenticate(server: &Server, request: &Request, peer: Peer) -> Result<Role> {
+    if peer == Peer::Owner {
+        return Ok(Role::Write);
+    }
+    token(request).and_then(|token| server.access.bearer(token)).ok_or_else(|| {
+        let place = server.access.token_file().map(|file| format!("; it is in {}", file.display()));
+        refuse(UNKNOWN_USER, "the token is missing or wrong")
+            .help(format!("send Authorization: Bearer SECRET{}", place.unwrap_or_default()))
+    })
+}
+
+async fn route(server: Arc<Server>, request: &mut Request, visitor: &Visitor) -> Result<Response> {
     check_origin(&server, request)?;
     let path = request.uri().path().to_owned();
     let file = FILES.into_iter().find(|own| own.0 == path);
     let table = path.strip_prefix("/v1/tables/").and_then(|own| own.strip_suffix("/rows"));
-    let is_post = table.is_some() || ["/v1/query", "/v1/check"].contains(&&*path);
-    if !has_room && path != "/health" {
+    let is_post = table.is_some() || ["/v1/query", "/v1/check", "/v1/cancel"].contains(&&*path);
+    if visitor.peer == Peer::Stranger && path != "/health" {
+        return Err(stranger());
+    } else if !["/health", "/v1/cancel"].contains(&&*path) && !visitor.take_slot().await {
         let message =
             format!("too many connections: the limit is {}", server.settings.max_connections);
         return Err(refuse(CROWDED, message)
@@ -171,18 +208,11 @@ async fn route(server: Arc<Server>, request: &mut Request, has_room: bool) -> Re
     } else if let Some((_, media, text)) = file {
         return Ok(whole(media, text));
     }
-    let token = header(request, "authorization")
-        .and_then(|own| own.split_once(' '))
-        .filter(|own| own.0.eq_ignore_ascii_case("bearer"));
-    let role = server.access.bearer(token.map(|own| own.1.trim()));
-    let role = role.ok_or_else(|| {
-        refuse(UNKNOWN_USER, "the token is missing or wrong")
-            .help("send Authorization: Bearer SECRET")
-    })?;
-    let client = Client::new(server.clone(), role);
+    let client = Client::new(server.clone(), authenticate(&server, request, visitor.peer)?);
     match (&*path, table) {
         (_, Some(table)) => rows::post(client, table, request).await,
         ("/v1/query", _) => query::run(client, request).await,
+        ("/v1/cancel", _) => cancel::post(&server, request).await,
         ("/v1/check", _) => query::check(client, request).await,
         _ => tokio::task::block_in_place(|| metrics::text(&server))
             .map(|own| whole("text/plain; version=0.0.4; charset=utf-8", own)),
@@ -192,12 +222,12 @@ async fn route(server: Arc<Server>, request: &mut Request, has_room: bool) -> Re
 async fn answer(
     server: Arc<Server>,
     mut request: Request,
-    has_room: bool,
+    visitor: &Visitor,
 ) -> Result<Response, Infallible> {
     let most = server.settings.max_body;
     let mut response =
-        route(server, &mut request, has_room).await.unwrap_or_else(|error| failure(&error));
-    if !has_room {
+        route(server, &mut request, visitor).await.unwrap_or_else(|error| failure(&error));
+    if !visitor.has_slot() {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     // A client that is still sending would see a broken pipe, and never the refusal.
@@ -209,7 +239,7 @@ async fn answer(
     Ok(response)
 }
 
-pub async fn serve(server: Arc<Server>, socket: TcpStream, has_room: bool) {
+pub async fn serve(server: Arc<Server>, socket: TcpStream, visitor: Arc<Visitor>) {
     let stream: Box<dyn Stream> = match &server.access.tls {
         None => Box::new(socket),
         Some(tls) => match timeout(PATIENCE / 3, tls.accept(socket)).await {
@@ -217,7 +247,7 @@ pub async fn serve(server: Arc<Server>, socket: TcpStream, has_room: bool) {
             _ => return,
         },
     };
-    let service = hyper::service::service_fn(|request| answer(server.clone(), request, has_room));
+    let service = hyper::service::service_fn(|request| answer(server.clone(), request, &visitor));
     let mut builder = hyper::server::conn::http1::Builder::new();
     let mut connection = std::pin::pin!(
         builder

@@ -11,10 +11,11 @@ use serde_json::{Value, json};
 use thence_files::input::Extent;
 use thence_files::{Result, guard, lock};
 use thence_lookahead::Question;
-use thence_sql::{Outcome, Parameter, Parameters, Script, Session, Statement};
+use thence_sql::{Parameter, Parameters, Script, Session, Statement};
 
 use super::formats::{Format, Writer};
-use super::{Request, Response, error_json, header, read, reply, whole};
+use super::script::{self, Committed};
+use super::{Request, Response, failure_with, header, reply, whole, whole_body};
 use crate::codes::{PROTOCOL, refuse};
 use crate::running::{Client, Event, Outlet, execute, parsed};
 
@@ -32,6 +33,7 @@ struct Asked {
     allow: Vec<String>,
     #[serde(default)]
     as_text: bool,
+    id: Option<String>,
 }
 
 /// A request's body, with its statements parsed.
@@ -39,6 +41,7 @@ struct Parsed {
     statements: Vec<Statement>,
     question: Question,
     as_text: bool,
+    id: Option<String>,
 }
 
 fn parameter(value: Value) -> Result<Parameter> {
@@ -66,15 +69,11 @@ fn parameter(value: Value) -> Result<Parameter> {
 }
 
 async fn asked(client: &Client, request: &mut Request) -> Result<Parsed> {
-    let (mut body, form) = (Vec::new(), r#"send {"sql": "SELECT $1", "params": [1]}"#);
-    read(request, client.server.settings.max_body, |bytes| {
-        body.extend_from_slice(bytes);
-        Ok(())
-    })
-    .await?;
+    let form = r#"send {"sql": "SELECT $1", "params": [1]}"#;
+    let body = whole_body(request, client.server.settings.max_body).await?;
     parsed(body.len(), || {
-        let Asked { sql, params, time, allow, as_text } =
-            serde_json::from_slice(&body).map_err(|cause| {
+        let Asked { sql, params, time, allow, as_text, id } = serde_json::from_slice(&body)
+            .map_err(|cause| {
                 refuse(PROTOCOL, format!("cannot read the body: {cause}")).help(form)
             })?;
         let params: Vec<(String, Value)> = match params {
@@ -91,25 +90,25 @@ async fn asked(client: &Client, request: &mut Request) -> Result<Parsed> {
         if statements.is_empty() {
             return Err(refuse(PROTOCOL, "there is no statement").help(form));
         }
-        Ok(Parsed { statements, question: Question { time, allowed: allow }, as_text })
+        Ok(Parsed { statements, question: Question { time, allowed: allow }, as_text, id })
     })
 }
 
 pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
     let format = Format::of(header(request, "accept").unwrap_or_default())?;
-    let Parsed { statements, as_text, .. } = asked(&client, request).await?;
+    let Parsed { statements, as_text, id, .. } = asked(&client, request).await?;
     let server = client.server.clone();
     let writes = !statements.iter().all(|own| own.only_reads(&client.catalog));
+    let ticket = client.ticket();
+    let registration = id.map(|id| server.requests.register(request, id, &ticket)).transpose()?;
+    let committed = Committed::default();
+    let record = committed.clone();
     let work = move |mut session: Session, outlet: Outlet<Vec<u8>, Vec<u8>>| {
-        let (last, earlier) = statements.split_last().expect("there is one");
-        let (writer, mut notices) =
-            (Arc::new(Mutex::new(Writer::new(format, as_text))), Vec::new());
-        for statement in earlier {
-            notices.extend(execute(&server, &mut session, statement, |_| Ok(()))?.notices);
-        }
-        let own = writer.clone();
-        let outcome = execute(&server, &mut session, last, move |piece| {
-            let mut writer = lock(&own);
+        let _registration = registration;
+        let writer = Arc::new(Mutex::new(Writer::new(format, as_text)));
+        let shared = writer.clone();
+        let outcome = script::run(&server, &mut session, &statements, &record, move |piece| {
+            let mut writer = lock(&shared);
             writer.add(piece)?;
             if writer.bytes.len() < HELD_BYTES {
                 Ok(())
@@ -117,27 +116,25 @@ pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
                 outlet.send(std::mem::take(&mut writer.bytes))
             }
         })?;
-        lock(&writer).finish(&Outcome { notices: [notices, outcome.notices].concat(), ..outcome })
+        lock(&writer).finish(&outcome)
     };
-    let mut running = client.start(writes, work).await?;
-    let first = match running.next().await? {
-        Event::End(all) => return Ok(whole(format.media(), all)),
-        Event::Item(first) => first,
+    let mut running = client.start_with(ticket, writes, work).await?;
+    let first = match running.next().await {
+        Ok(Event::End(all)) => return Ok(whole(format.media(), all)),
+        Ok(Event::Item(first)) => first,
+        Err(error) => return Ok(failure_with(&error, committed.beside(&error))),
     };
-    let rest = stream::unfold(Some(running), move |running| async move {
-        let mut running = running?;
+    let rest = stream::unfold(Some((running, committed)), move |state| async move {
+        let (mut running, committed) = state?;
         Some(match running.next().await {
-            Ok(Event::Item(bytes)) => (vec![Ok(bytes)], Some(running)),
+            Ok(Event::Item(bytes)) => (vec![Ok(bytes)], Some((running, committed))),
             Ok(Event::End(bytes)) => (vec![Ok(bytes)], None),
             // The body is left unfinished, so that no client takes it for the whole.
             Err(error) if format == Format::Arrow => (vec![Err(error)], None),
-            Err(error) => (
-                vec![
-                    Ok(format!("\n{}\n", json!({"error": error_json(&error)})).into_bytes()),
-                    Err(error),
-                ],
-                None,
-            ),
+            Err(error) => {
+                let line = format!("\n{}\n", json!({"error": committed.beside(&error)}));
+                (vec![Ok(line.into_bytes()), Err(error)], None)
+            }
         })
     });
     let frames = stream::iter([Ok(first)]).chain(rest.flat_map(stream::iter)).then(|own| async {

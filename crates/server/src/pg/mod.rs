@@ -21,17 +21,18 @@ use pgwire::messages::{
     PgWireBackendMessage as Reply, PgWireFrontendMessage as Message, ProtocolVersion,
     SslNegotiationMetaMessage as Negotiation,
 };
-use thence_files::{ErrorKind, Result, lock};
+use thence_access::Peer;
+use thence_files::{Error, ErrorKind, Result, lock};
 use tokio::net::TcpStream;
 
 use self::commands::State;
 use self::connection::Connection;
 use self::wire::{Wire, fatal};
 use crate::Server;
-use crate::access::{Role, random};
-use crate::codes::{CANCELLED, CROWDED, Code, PROTOCOL, UNKNOWN_USER, coded};
-use crate::listener::PATIENCE;
-use crate::running::{Client, Ticket};
+use crate::access::{Role, random, stranger};
+use crate::codes::{CROWDED, Code, PROTOCOL, UNKNOWN_USER};
+use crate::listener::{PATIENCE, Visitor};
+use crate::running::{Client, Ticket, cancelled_by_client};
 
 /// The statement that a connection is waiting for.
 type Current = Arc<Mutex<Option<Arc<Ticket>>>>;
@@ -69,13 +70,7 @@ async fn greet(wire: &mut Wire, server: &Server, keys: &Keys) -> Result<Option<S
                     .as_i32()
                     .and_then(|key| lock(&keys.0).get(&(request.pid, key)).cloned());
                 let ticket = current.and_then(|own| lock(&own).clone());
-                ticket.iter().for_each(|own| {
-                    own.cancel(coded(
-                        ErrorKind::Cancelled,
-                        CANCELLED,
-                        "the statement was cancelled",
-                    ))
-                });
+                ticket.iter().for_each(|ticket| ticket.cancel(cancelled_by_client()));
                 return Ok(None);
             }
             (Message::Startup(_), Some(_)) if !is_secure => {
@@ -90,11 +85,12 @@ async fn greet(wire: &mut Wire, server: &Server, keys: &Keys) -> Result<Option<S
 }
 
 async fn authenticate(wire: &mut Wire, server: &Server, user: &str) -> Result<Role> {
-    if server.access.is_open() {
-        return Ok(Role::Write);
-    }
-    let failed =
-        || fatal(UNKNOWN_USER, format!("password authentication failed for user \"{user}\""));
+    let failed = || {
+        let message = format!("password authentication failed for user \"{user}\"");
+        let help =
+            server.access.token_file().map(|file| format!("the password is in {}", file.display()));
+        Error { help, ..fatal(UNKNOWN_USER, message) }
+    };
     let mut ask = async |step| {
         wire.put(Reply::Authentication(step));
         wire.flush().await?;
@@ -124,14 +120,16 @@ async fn admit(
     wire: &mut Wire,
     server: &Arc<Server>,
     keys: &Keys,
-    has_room: bool,
+    visitor: &Visitor,
 ) -> Result<Option<(Client, State)>> {
     let Some(Startup { protocol_number_minor, parameters, .. }) = greet(wire, server, keys).await?
     else {
         return Ok(None);
     };
     wire.context.awaiting_frontend_startup = false;
-    if !has_room {
+    if visitor.peer == Peer::Stranger {
+        return Err(Error { kind: ErrorKind::ClosedPipe, ..stranger() });
+    } else if !visitor.take_slot().await {
         let message =
             format!("too many connections: the limit is {}", server.settings.max_connections);
         return Err(fatal(CROWDED, message)
@@ -146,27 +144,30 @@ async fn admit(
         )));
     }
     let user = parameters.get("user").map_or("", String::as_str);
-    let mut client = Client::new(server.clone(), authenticate(wire, server, user).await?);
+    let role = match visitor.peer {
+        Peer::Owner => Role::Write,
+        _ => authenticate(wire, server, user).await?,
+    };
+    let mut client = Client::new(server.clone(), role);
     if let Some(other) =
         parameters.get("database").filter(|own| !["thence", ""].contains(&own.as_str()))
     {
         return Err(fatal(Code("3D000", 404), format!("database \"{other}\" does not exist"))
             .help("the database is called thence"));
     }
-    let state = State::new(user, &parameters, &mut client).map_err(|error| {
-        thence_files::Error { kind: thence_files::ErrorKind::ClosedPipe, ..error }
-    })?;
+    let state = State::new(user, &parameters, &mut client)
+        .map_err(|error| Error { kind: ErrorKind::ClosedPipe, ..error })?;
     wire.put(Reply::Authentication(Authentication::Ok));
     state.report(wire);
     wire.largest = server.settings.max_body;
     Ok(Some((client, state)))
 }
 
-pub async fn serve(server: Arc<Server>, keys: Arc<Keys>, socket: TcpStream, has_room: bool) {
+pub async fn serve(server: Arc<Server>, keys: Arc<Keys>, socket: TcpStream, visitor: Arc<Visitor>) {
     let mut wire = Wire::new(Box::new(socket));
     let admitted = tokio::select! {
         () = server.draining() => return,
-        admitted = tokio::time::timeout(PATIENCE / 3, admit(&mut wire, &server, &keys, has_room)) => admitted,
+        admitted = tokio::time::timeout(PATIENCE / 3, admit(&mut wire, &server, &keys, &visitor)) => admitted,
     };
     let result = match admitted {
         Ok(Ok(Some((client, state)))) => {

@@ -1,0 +1,85 @@
+//! What a scheduler says of itself. Every client and executor asks that first.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use thence_files::{Error, ErrorKind, Result};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use crate::dial::{Address, Dialer, patiently};
+use crate::{PATIENCE, RELEASE, mismatch};
+
+pub const PATH: &str = "/thence";
+
+#[derive(Serialize, Deserialize)]
+pub struct Census {
+    pub release: String,
+    pub executors: usize,
+    pub broadcast: u64,
+    /// The ids of the jobs that have [stalled](crate::stalls).
+    pub stalled: Vec<String>,
+}
+
+/// The answer to whoever is not let in.
+#[derive(Serialize, Deserialize)]
+pub struct Refusal {
+    pub refused: String,
+    pub help: String,
+}
+
+fn unreachable(scheduler: &Address, cause: Error) -> Error {
+    let message = format!("cannot reach the scheduler at {scheduler}: {}", cause.message);
+    let help = cause
+        .help
+        .as_deref()
+        .unwrap_or("start one with thence cluster scheduler, or check its address");
+    Error::new(cause.kind, message).help(help)
+}
+
+/// Asks again for a moment while `is_early`, since processes that start together come up in any order.
+pub async fn ask_soon(
+    dialer: &Dialer,
+    scheduler: &Address,
+    is_early: fn(&Result<Census>) -> bool,
+) -> Result<Census> {
+    let started = Instant::now();
+    loop {
+        let answer = ask(dialer, scheduler).await;
+        if !is_early(&answer) || started.elapsed() > PATIENCE / 4 {
+            return answer;
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
+/// It fails unless this is a scheduler of the same release, which lets this process in.
+async fn ask(dialer: &Dialer, scheduler: &Address) -> Result<Census> {
+    let failed = |cause: String| Error::new(ErrorKind::Io, cause);
+    let exchange = async {
+        let mut stream = dialer.connect(scheduler).await?;
+        let header =
+            dialer.authorization(scheduler).map(|value| format!("Authorization: {value}\r\n"));
+        let request = format!("GET {PATH} HTTP/1.0\r\n{}\r\n", header.unwrap_or_default());
+        let mut answer = Vec::new();
+        let talk = async {
+            stream.write_all(request.as_bytes()).await?;
+            stream.flush().await?;
+            stream.take(1 << 16).read_to_end(&mut answer).await
+        };
+        talk.await.map_err(|cause| failed(cause.to_string()))?;
+        Ok(String::from_utf8_lossy(&answer).into_owned())
+    };
+    let answer = patiently(exchange).await.unwrap_or_else(|cause| Err(failed(cause)));
+    let answer = answer.map_err(|cause| unreachable(scheduler, cause))?;
+    let body = answer.split_once("\r\n\r\n").map_or("", |(_, body)| body);
+    if let Ok(Refusal { refused, help }) = serde_json::from_str(body) {
+        let message = format!("the scheduler at {scheduler} refuses this process: {refused}");
+        return Err(Error::new(ErrorKind::Denied, message).help(help));
+    }
+    let said: serde_json::Value = serde_json::from_str(body).unwrap_or_default();
+    match said["release"].as_str() {
+        Some(theirs) if theirs != RELEASE => Err(mismatch("the scheduler", theirs)),
+        _ => serde_json::from_value(said)
+            .map_err(|_| unreachable(scheduler, failed("something else answers there".to_owned()))),
+    }
+}

@@ -1,0 +1,206 @@
+//! Connecting to a scheduler or an executor. The other end is a [`Gate`](crate::gate::Gate).
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use ballista_core::serde::protobuf::scheduler_grpc_client::SchedulerGrpcClient;
+use hyper::header::{AUTHORIZATION, HeaderValue};
+use hyper::{Request, Response};
+use hyper_util::rt::TokioIo;
+use thence_access::tls::Trust;
+use thence_access::{Secret, Token, is_loopback};
+use thence_files::{Error, ErrorKind, Result};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tonic::body::Body;
+use tonic::transport::{Channel, Endpoint};
+use tower::Service;
+
+use crate::{MESSAGE_BYTES, PATIENCE, keep_alive};
+
+/// How much of an answer may be on its way.
+const WINDOW: u32 = 4 << 20;
+
+pub const SECRET_CURE: &str = "name a file with the cluster's secret in THENCE_CLUSTER_SECRET_FILE, \
+    or for an executor with --secret-file";
+
+/// A socket, with or without TLS.
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Address {
+    /// An IPv6 address has its brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+impl Address {
+    pub fn parse(text: &str) -> Result<Self> {
+        let text = text.trim().trim_start_matches("http://").trim_end_matches('/');
+        match text.rsplit_once(':').map(|(host, port)| (host, port.parse())) {
+            Some((host, Ok(port))) if !host.is_empty() => Ok(Self { host: host.to_owned(), port }),
+            _ => {
+                Err(Error::new(ErrorKind::Usage, format!("{text:?} is not a scheduler's address"))
+                    .help("write a host and a port, such as 127.0.0.1:50050"))
+            }
+        }
+    }
+}
+
+impl std::fmt::Display for Address {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.host, self.port)
+    }
+}
+
+/// What a process of a cluster with a secret shows, and whom it shows that to.
+pub struct Credentials {
+    pub secret: Secret,
+    pub trust: Trust,
+}
+
+/// With credentials it speaks only TLS, and with none it stays on loopback.
+#[derive(Clone, Default)]
+pub struct Dialer(pub Option<Arc<Credentials>>);
+
+impl Dialer {
+    pub fn with_secret(secret: &Path, authorities: Option<&Path>) -> Result<Self> {
+        let credentials =
+            Credentials { secret: Secret::read(secret)?, trust: Trust::new(authorities)? };
+        Ok(Self(Some(Arc::new(credentials))))
+    }
+
+    /// A client's.
+    pub fn from_environment() -> Result<Self> {
+        let file = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+        match file("THENCE_CLUSTER_SECRET_FILE") {
+            Some(secret) => Self::with_secret(&secret, file("THENCE_CLUSTER_TLS_CA").as_deref()),
+            None => Ok(Self::default()),
+        }
+    }
+
+    /// The `Authorization` header. A token is read each time, as a process that starts again has a new one.
+    pub fn authorization(&self, address: &Address) -> Option<String> {
+        let secret = match &self.0 {
+            Some(credentials) => credentials.secret.clone(),
+            None => Token::of_port(address.port)?,
+        };
+        Some(format!("Bearer {}", secret.expose()))
+    }
+
+    pub async fn connect(&self, address: &Address) -> Result<Box<dyn Stream>> {
+        let failed = |cause: std::io::Error| Error::new(ErrorKind::Io, cause.to_string());
+        let mut candidates: Vec<_> =
+            tokio::net::lookup_host(address.to_string()).await.map_err(failed)?.collect();
+        // As a destination, 0.0.0.0 is this machine.
+        candidates.retain(|&to| self.0.is_some() || is_loopback(to) || to.ip().is_unspecified());
+        if candidates.is_empty() {
+            let message = "it is not on loopback, so it needs a secret and TLS";
+            return Err(Error::new(ErrorKind::Usage, message).help(SECRET_CURE));
+        }
+        let mut connected = Err(std::io::ErrorKind::NotFound.into());
+        for candidate in candidates {
+            let attempt = tokio::time::timeout(PATIENCE / 2, TcpStream::connect(candidate)).await;
+            connected = attempt.unwrap_or_else(|elapsed| Err(elapsed.into()));
+            if connected.is_ok() {
+                break;
+            }
+        }
+        let socket = connected.map_err(failed)?;
+        keep_alive(&socket);
+        let Some(credentials) = &self.0 else { return Ok(Box::new(socket)) };
+        match credentials.trust.connect(&address.host, socket).await {
+            Ok(stream) => Ok(Box::new(stream)),
+            Err(error) => Err(error.help(
+                "use a name that its certificate has, and name the certificate's authority in \
+                 THENCE_CLUSTER_TLS_CA or with --tls-ca; give no secret to a cluster that has none",
+            )),
+        }
+    }
+
+    /// It connects at its first request, and again after a failure. Call it within a runtime.
+    pub fn link(&self, address: &Address) -> Result<Link> {
+        let endpoint = Endpoint::from_shared(format!("http://{address}"))
+            .map_err(|_| Error::new(ErrorKind::Usage, format!("{address} is not an address")))?
+            .connect_timeout(2 * PATIENCE)
+            .initial_connection_window_size(WINDOW)
+            .initial_stream_window_size(WINDOW);
+        let (dialer, to) = (self.clone(), address.clone());
+        let connector = tower::service_fn(move |_| {
+            let (dialer, to) = (dialer.clone(), to.clone());
+            async move { dialer.connect(&to).await.map(TokioIo::new) }
+        });
+        let channel = endpoint.connect_with_connector_lazy(connector);
+        Ok(Link { channel, dialer: self.clone(), address: address.clone() })
+    }
+}
+
+/// An HTTP/2 connection whose requests say who they are from. It sets them no time limit.
+#[derive(Clone)]
+pub struct Link {
+    channel: Channel,
+    dialer: Dialer,
+    address: Address,
+}
+
+impl Link {
+    pub fn scheduler(&self) -> SchedulerGrpcClient<Self> {
+        SchedulerGrpcClient::new(self.clone())
+            .max_decoding_message_size(MESSAGE_BYTES)
+            .max_encoding_message_size(MESSAGE_BYTES)
+    }
+
+    /// Calls one of our own routes, and returns the body of its answer or the reason for none.
+    pub async fn post(&self, path: &str, body: Vec<u8>) -> Result<Body, String> {
+        let body = Body::new(http_body_util::Full::new(hyper::body::Bytes::from(body)));
+        let request = Request::post(path).body(body).map_err(|cause| cause.to_string())?;
+        match tower::ServiceExt::oneshot(self.clone(), request).await {
+            Ok(response) if response.status().is_success() => Ok(response.into_body()),
+            Ok(response) => Err(format!("{} has answered {}", self.address, response.status())),
+            Err(cause) => Err(tonic::Status::from_error(cause.into()).message().to_owned()),
+        }
+    }
+}
+
+impl Service<Request<Body>> for Link {
+    type Response = Response<Body>;
+    type Error = tonic::transport::Error;
+    type Future = <Channel as Service<Request<Body>>>::Future;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.channel.poll_ready(context)
+    }
+
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        let header = self.dialer.authorization(&self.address).map(HeaderValue::try_from);
+        if let Some(Ok(mut header)) = header {
+            header.set_sensitive(true);
+            request.headers_mut().insert(AUTHORIZATION, header);
+        }
+        self.channel.call(request)
+    }
+}
+
+/// Waits for another process, and gives up once it has had some time to answer.
+///
+/// The time is counted in steps, so that little counts of what this process spends suspended.
+pub async fn patiently<T>(answer: impl Future<Output = T>) -> Result<T, String> {
+    let mut answer = std::pin::pin!(answer);
+    for _ in 0..6 {
+        if let Ok(answer) = tokio::time::timeout(PATIENCE / 2, &mut answer).await {
+            return Ok(answer);
+        }
+    }
+    Err("it does not answer".to_owned())
+}
+
+/// Makes a gRPC call, [`patiently`].
+pub async fn rpc<T>(
+    call: impl Future<Output = tonic::Result<tonic::Response<T>>>,
+) -> Result<T, String> {
+    let answer = patiently(call).await?;
+    answer.map(tonic::Response::into_inner).map_err(|status| status.message().to_owned())
+}

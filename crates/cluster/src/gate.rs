@@ -1,0 +1,167 @@
+//! The port of a scheduler or an executor, and who gets through it.
+//!
+//! With a secret, that is whoever shows it over TLS. With none, it is the port's [`Owner`].
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use axum::Router;
+use axum::response::IntoResponse;
+use hyper::body::Incoming;
+use hyper::header::AUTHORIZATION;
+use hyper::{Request, StatusCode, Version};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+use thence_access::tls::{Identity, TlsAcceptor};
+use thence_access::{Owner, Peer, Secret, bearer, is_loopback};
+use thence_files::{Error, ErrorKind, Result};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::{sleep, timeout};
+use tower::ServiceExt;
+
+use crate::dial::{Dialer, SECRET_CURE, Stream};
+use crate::{PATIENCE, census, keep_alive};
+
+/// The first byte that a client of TLS sends.
+const TLS_HANDSHAKE: u8 = 22;
+
+/// The files of a cluster that has a secret.
+pub struct Security {
+    pub secret: PathBuf,
+    pub identity: Identity,
+    /// With none, the system's are trusted.
+    pub authorities: Option<PathBuf>,
+}
+
+enum Rule {
+    Owner(Owner),
+    Secret { secret: Secret, tls: TlsAcceptor },
+}
+
+pub struct Gate {
+    listener: TcpListener,
+    rule: Arc<Rule>,
+    pub address: SocketAddr,
+    /// How this process reaches the others.
+    pub dialer: Dialer,
+}
+
+impl Gate {
+    pub async fn bind(address: SocketAddr, security: Option<&Security>) -> Result<Self> {
+        if security.is_none() && !is_loopback(address) {
+            let message = format!("{} is not loopback, so it needs a secret and TLS", address.ip());
+            return Err(Error::new(ErrorKind::Usage, message)
+                .help("pass --secret-file FILE, --tls-cert FILE and --tls-key FILE"));
+        }
+        let dialer = match security {
+            Some(security) => {
+                Dialer::with_secret(&security.secret, security.authorities.as_deref())?
+            }
+            None => Dialer::default(),
+        };
+        let taken = |cause| {
+            Error::io(&format!("listen on {address}"), cause).help("give --bind another address")
+        };
+        let listener = TcpListener::bind(address).await.map_err(taken)?;
+        let address = listener.local_addr().map_err(taken)?;
+        let rule = match security.zip(dialer.0.as_ref()) {
+            Some((security, credentials)) => Rule::Secret {
+                secret: credentials.secret.clone(),
+                tls: security.identity.acceptor()?,
+            },
+            None => Rule::Owner(Owner::new(address)?),
+        };
+        Ok(Self { listener, rule: Arc::new(rule), address, dialer })
+    }
+
+    pub async fn serve(self, routes: Router) -> Infallible {
+        loop {
+            match self.listener.accept().await {
+                Ok((socket, _)) => {
+                    _ = tokio::spawn(connection(self.rule.clone(), socket, routes.clone()))
+                }
+                Err(_) => sleep(PATIENCE / 100).await,
+            }
+        }
+    }
+}
+
+impl Rule {
+    /// A client that does not speak TLS is still heard, so that it can be told what it lacks.
+    async fn open(&self, socket: TcpStream) -> Option<(Box<dyn Stream>, Peer)> {
+        match self {
+            Self::Owner(owner) => {
+                let peer = owner.identify(&socket);
+                Some((Box::new(socket), peer))
+            }
+            Self::Secret { tls, .. } => {
+                let mut first = [0];
+                socket.peek(&mut first).await.ok()?;
+                if first != [TLS_HANDSHAKE] {
+                    return Some((Box::new(socket), Peer::Stranger));
+                }
+                Some((Box::new(tls.accept(socket).await.ok()?), Peer::Unproven))
+            }
+        }
+    }
+
+    fn admits(&self, peer: Peer, request: &Request<Incoming>) -> bool {
+        // A page in the owner's browser can reach loopback, but only by HTTP/1.
+        if request.version() != Version::HTTP_2 && request.uri().path() != census::PATH {
+            return false;
+        }
+        let secret = match self {
+            Self::Owner(owner) => owner.token().map(|token| &token.secret),
+            Self::Secret { secret, .. } => Some(secret),
+        };
+        let shown =
+            request.headers().get(AUTHORIZATION).and_then(|header| bearer(header.to_str().ok()?));
+        match peer {
+            Peer::Owner => true,
+            Peer::Stranger => false,
+            Peer::Unproven => {
+                secret.zip(shown).is_some_and(|(secret, shown)| secret.matches(shown))
+            }
+        }
+    }
+
+    fn refusal(&self) -> census::Refusal {
+        let (refused, help) = match self {
+            Self::Owner(_) => (
+                "it lets in only the operating-system user who started it",
+                "connect as that user, or start the cluster with --secret-file, --tls-cert and --tls-key",
+            ),
+            Self::Secret { .. } => ("the secret is missing or wrong", SECRET_CURE),
+        };
+        census::Refusal { refused: refused.to_owned(), help: help.to_owned() }
+    }
+}
+
+async fn connection(rule: Arc<Rule>, socket: TcpStream, routes: Router) {
+    keep_alive(&socket);
+    let Ok(Some((stream, peer))) = timeout(PATIENCE, rule.open(socket)).await else { return };
+    let is_admitted = AtomicBool::new(peer == Peer::Owner);
+    let service = hyper::service::service_fn(|request: Request<Incoming>| {
+        let verdict =
+            if rule.admits(peer, &request) { Ok(routes.clone()) } else { Err(rule.refusal()) };
+        is_admitted.fetch_or(verdict.is_ok(), Ordering::Relaxed);
+        async move {
+            match verdict {
+                Ok(routes) => routes.oneshot(request).await,
+                Err(refusal) => {
+                    Ok((StatusCode::FORBIDDEN, serde_json::json!(refusal).to_string())
+                        .into_response())
+                }
+            }
+        }
+    });
+    // There are no pings, as a client that is suspended keeps its result.
+    let builder = auto::Builder::new(TokioExecutor::new());
+    let mut served = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+    if timeout(PATIENCE, &mut served).await.is_err() && is_admitted.load(Ordering::Relaxed) {
+        _ = served.await;
+    }
+}
