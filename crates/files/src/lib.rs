@@ -17,6 +17,7 @@ mod resources;
 mod shared_file;
 mod spans;
 mod spare;
+mod stamp;
 pub mod text;
 mod uuid;
 
