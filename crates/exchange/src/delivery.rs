@@ -17,13 +17,25 @@ pub struct Delivery {
     cancelled: Arc<AtomicBool>,
     /// The job, and how often it has run.
     order: Mutex<(Order, usize)>,
+    check: Box<dyn Fn() -> Result<()> + Send + Sync>,
     pub notes: Notes,
 }
 
 impl Delivery {
     /// Nothing runs yet.
     pub fn new(cluster: Arc<dyn Cluster>, order: Order, cancelled: Arc<AtomicBool>) -> Self {
-        Self { cluster, cancelled, order: Mutex::new((order, 0)), notes: Notes::default() }
+        Self {
+            cluster,
+            cancelled,
+            order: Mutex::new((order, 0)),
+            check: Box::new(|| Ok(())),
+            notes: Notes::default(),
+        }
+    }
+
+    /// Has `check` say, after each run, whether its result may be used.
+    pub fn checked_by(self, check: impl Fn() -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { check: Box::new(check), ..self }
     }
 
     /// Runs the job. If reading its rows ends in a `Restart`, drop them and call this again.
@@ -31,11 +43,9 @@ impl Delivery {
         let (order, runs) = &mut *lock(&self.order);
         while *runs < MOST_RUNS {
             *runs += 1;
-            match self
-                .cluster
-                .run(order, &self.cancelled)
-                .and_then(|own| Inbox::new(own, &self.notes))
-            {
+            let result = self.cluster.run(order, &self.cancelled);
+            (self.check)()?;
+            match result.and_then(|post| Inbox::new(post, &self.notes)) {
                 Err(error) if error.message == RECANTED => order.is_cautious = true,
                 Err(error) if error.kind == ErrorKind::Restart => {}
                 result => return result,

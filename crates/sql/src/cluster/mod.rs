@@ -120,8 +120,11 @@ impl Remote {
         let (brief, more) =
             Brief::of(client, &lock(&self.answers), (spread, stages.outline()), parts, wanted)?;
         let order = Order::new(Work::Query, stages.shapes(), &brief, more)?;
-        let delivery =
-            Arc::new(Delivery::new(client.cluster.clone(), order, engine.pool.cancelled.clone()));
+        // Executors open the files for themselves, so only the client can tell that all saw one version.
+        let tables = client.inputs.tables();
+        let delivery = Delivery::new(client.cluster.clone(), order, engine.pool.cancelled.clone())
+            .checked_by(move || tables.iter().try_for_each(|table| table.check_unchanged()));
+        let delivery = Arc::new(delivery);
         let arrival =
             if stages.last().route == Route::Numbered { Arrival::Merged } else { Arrival::InTurn };
         let result = Received::result(plan.schema(), &local, arrival, delivery.clone());
