@@ -166,24 +166,26 @@ def test_a_cluster_leaves_loopback_only_with_a_secret_and_tls():
     assert "chmod 600" in run("cluster", "scheduler", "--bind=127.0.0.1:0", *SECURE, code=2).stderr
 
 
-def test_a_cluster_with_a_secret():
-    make_certificate()
-    private_file("secret", SECRET)
-    private_file("wrong", SECRET + "x")
-    with Cluster(*SECURE, "--tls-ca", "cert.pem") as cluster:
+def test_a_cluster_with_a_secret_as_the_manual_makes_it():
+    manual = (Path(__file__).parent.parent / "docs/cluster.md").read_text()
+    recipe = manual.split("```bash\n")[1].split("```")[0].replace("10.0.0.", "127.0.0.")
+    flags = subprocess.check_output(["bash", "-ec", recipe + "echo $ACCESS"], text=True).split()
+    secret = text_of("secret").strip()
+    private_file("wrong", SECRET)
+    with Cluster(*flags) as cluster:
         executor, _ = cluster.add(), cluster.add()
 
-        def job(secret, authority="cert.pem", code=1):
-            files = {"THENCE_CLUSTER_SECRET_FILE": secret, "THENCE_CLUSTER_TLS_CA": authority}
+        def job(file, code=1):
+            files = {"THENCE_CLUSTER_SECRET_FILE": file, "THENCE_CLUSTER_TLS_CA": "cert.pem"}
             return run(
                 "sql", SHUFFLED, "--cluster", cluster.address, env=os.environ | files, code=code
             )
 
         assert job("secret", code=0).stdout == SHUFFLED_ROWS
-        for secret in "", "wrong":
-            assert "THENCE_CLUSTER_SECRET_FILE" in job(secret).stderr
-        in_the_clear = "-H", f"Authorization: Bearer {SECRET}"
+        for file in "", "wrong":
+            assert "THENCE_CLUSTER_SECRET_FILE" in job(file).stderr
+        in_the_clear = "-H", f"Authorization: Bearer {secret}"
         assert grpc_status(executor, "thence/shuffles/a/1/1/1", *in_the_clear) == 403
         make_certificate()
         assert "TLS failed" in job("secret").stderr
-    assert not any(SECRET in log.read_text() for log in Path().glob("log*"))
+    assert not any(secret in log.read_text() for log in Path().glob("log*"))

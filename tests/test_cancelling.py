@@ -94,7 +94,9 @@ def test_an_executor_stops_when_its_client_is_killed():
 
 
 READER = """import sys, thence
-batches = thence.connect(cluster=sys.argv[1]).sql(sys.argv[2]).batches()
+# With so little memory it reads only a few small batches ahead.
+db = thence.connect(cluster=sys.argv[1], threads=1, memory="32MB")
+batches = db.sql(sys.argv[2]).batches()
 first = len(next(batches))
 print("reading", flush=True)
 input()
@@ -103,7 +105,7 @@ print(first + sum(map(len, batches)))"""
 
 def test_a_result_is_kept_for_a_suspended_client_and_not_for_a_dead_one():
     def reader():
-        query = "SELECT repeat('x', 100) || i FROM range(1000000)"
+        query = "SELECT repeat('x', 100) || i FROM range(500000)"
         command = [sys.executable, "-c", READER, cluster.address, query]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         cluster.processes.append(process)
@@ -120,7 +122,7 @@ def test_a_result_is_kept_for_a_suspended_client_and_not_for_a_dead_one():
         dead.kill()
         until(lambda: set(cluster.files()) == kept)
         slow.send_signal(signal.SIGCONT)
-        assert slow.communicate(b"\n", timeout=60)[0] == b"1000000\n"
+        assert slow.communicate(b"\n", timeout=60)[0] == b"500000\n"
         until(lambda: not cluster.files())
 
 
