@@ -39,11 +39,11 @@ def private_file(name, text):
 
 
 def grpc_status(address, method, *flags, user=None):
-    """The HTTP status of a call with an empty message. It is 200 once past the gate."""
+    """The HTTP status of a call with no body. It is 200 once past the gate."""
     command = ["curl", "-s", "--noproxy", "*", "--http2-prior-knowledge", "-o", "/dev/null"]
     command += ["-w", "%{http_code}", "-H", "Content-Type: application/grpc", *flags]
-    command += ["--data-binary", "@-", f"{address}/{method}"]
-    done = subprocess.run(command, input=bytes(5), capture_output=True, user=user, timeout=60)
+    command += ["-X", "POST", f"{address}/{method}"]
+    done = subprocess.run(command, capture_output=True, user=user, timeout=60)
     return int(done.stdout)
 
 

@@ -117,6 +117,13 @@ impl Token {
         Ok(Self { secret, file })
     }
 
+    /// Unless the port's next holder has already put its own token there.
+    pub fn remove_file(&self) {
+        if Secret::read(&self.file).is_ok_and(|found| self.secret.matches(found.expose())) {
+            _ = std::fs::remove_file(&self.file);
+        }
+    }
+
     /// What this user shows to a port on loopback, if the process there has left a token.
     pub fn of_port(port: u16) -> Option<Secret> {
         Secret::read(&Self::path(port)?).ok()
@@ -125,6 +132,6 @@ impl Token {
 
 impl Drop for Token {
     fn drop(&mut self) {
-        _ = std::fs::remove_file(&self.file);
+        self.remove_file();
     }
 }

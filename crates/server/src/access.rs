@@ -8,7 +8,7 @@ use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, gen_salted_password};
 use sha2::{Digest, Sha256};
 pub use thence_access::random;
 use thence_access::tls::{Identity, TlsAcceptor};
-use thence_access::{Owner, Peer, Secret, file_error, is_loopback};
+use thence_access::{Owner, Peer, Secret, Token, file_error, is_loopback};
 use thence_files::{Error, ErrorKind, Position, Result};
 use tokio::net::TcpStream;
 
@@ -109,9 +109,13 @@ impl Access {
         self.owner.as_ref().map_or(Peer::Unproven, |owner| owner.identify(accepted))
     }
 
-    /// Where the owner's token is, if the owner must show one.
+    /// The owner's, if the owner must show one.
+    pub fn token(&self) -> Option<&Token> {
+        self.owner.as_ref()?.token()
+    }
+
     pub fn token_file(&self) -> Option<&Path> {
-        Some(&self.owner.as_ref()?.token()?.file)
+        self.token().map(|token| token.file.as_path())
     }
 
     fn salt(&self, name: &str) -> Vec<u8> {

@@ -215,6 +215,8 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
     });
     threads.into_iter().for_each(|own| _ = own.join());
     runtime.shutdown_background();
+    // A task may still hold the server when the process exits.
+    server.access.token().into_iter().for_each(thence_access::Token::remove_file);
     log("stopped");
     Ok(())
 }
