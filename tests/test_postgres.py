@@ -94,8 +94,8 @@ def test_writes_tags_and_transactions(server):
             ]
         db.rollback()
         assert db.execute("CREATE OR REPLACE VIEW v AS FROM ads").statusmessage == "CREATE VIEW"
-        with pytest.raises(errors.FeatureNotSupported, match="cannot roll back 1"):
-            db.rollback()
+        db.rollback()
+        assert server.refusal("FROM v")[1] == "42P01"
         db.execute("CREATE TEMP VIEW mine AS SELECT 7")
         assert db.execute("FROM mine").fetchall() == [(7,)]
         assert server.refusal("FROM mine")[1] == "42P01"

@@ -252,7 +252,8 @@ def test_a_transaction_over_http_is_one_request(server):
     server.sql("CREATE TABLE t (v INT)")
     assert "has no end" in server.refusal("BEGIN; INSERT INTO t VALUES (1)")[2]
     script = "INSERT INTO t VALUES (2); BEGIN; INSERT INTO t VALUES (3); SELECT nope; COMMIT"
-    assert server.refusal(script)[1] == "42703"
+    error = server.call("/v1/query", {"sql": script})[1]["error"]
+    assert (error["code"], [write["statement"] for write in error["committed"]]) == ("42703", [1])
     assert server.refusal("BEGIN READ ONLY; DROP TABLE t; COMMIT")[:2] == (403, "25006")
     assert server.sql("BEGIN; INSERT INTO t VALUES (4); COMMIT; FROM t") == [(2,), (4,)]
 

@@ -194,7 +194,7 @@ class Connection:
 
     def _execute(self, statement: _native.Statement) -> _native.Rows | None:
         with progress(self._quiet) as watch:
-            if statement.defines:
+            if statement.defines or statement.begins:
                 with self._lock:
                     self._open, rows, notices = self._engine.execute(statement, watch)
             else:

@@ -28,6 +28,8 @@ pub fn run(arguments: Sql) -> Result<()> {
         None => return Err(nothing_to_write()),
     };
 
+    script.check_ends_transactions()?;
+
     // A file takes the last result, and any before it are printed.
     let last = script.statements.iter().rposition(Statement::gives_rows);
     let (own, printed) = (output.options()?, Output::default().options()?);

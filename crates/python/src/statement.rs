@@ -75,4 +75,9 @@ impl Statement {
     fn defines(&self) -> bool {
         self.0.defines()
     }
+
+    #[getter]
+    fn begins(&self) -> bool {
+        matches!(self.0.control(), Some(thence_sql::Control::Begin(_)))
+    }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use thence_files::{Error, ErrorKind};
+use thence_sql::tables::Misuse;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Code(pub &'static str, pub u16);
@@ -61,6 +62,17 @@ pub fn refuse(code: Code, message: impl Into<String>) -> Error {
     coded(ErrorKind::Usage, code, message)
 }
 
+fn of_misuse(misuse: Misuse) -> Code {
+    match misuse {
+        Misuse::ReadOnly => READ_ONLY,
+        Misuse::Failed => Code("25P02", 400),
+        Misuse::InTransaction => Code("25001", 400),
+        Misuse::NoTransaction => Code("25P01", 400),
+        Misuse::NoSavepoint => Code("3B001", 400),
+        Misuse::Unsupported => UNSUPPORTED,
+    }
+}
+
 pub fn code(error: &Error) -> Code {
     let worded = |otherwise| {
         Code(
@@ -71,9 +83,10 @@ pub fn code(error: &Error) -> Code {
             400,
         )
     };
-    error.cause.as_ref().and_then(|own| own.downcast_ref().copied()).unwrap_or_else(|| match error
-        .kind
-    {
+    let stated = error.cause.as_ref().and_then(|cause| {
+        cause.downcast_ref().copied().or_else(|| cause.downcast_ref().copied().map(of_misuse))
+    });
+    stated.unwrap_or_else(|| match error.kind {
         ErrorKind::Io
             if error.message.contains("no such") || error.message.contains("no files") =>
         {

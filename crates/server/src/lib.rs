@@ -114,7 +114,7 @@ impl Watch for Watcher {
         self.0.upgrade()?.pipelines.status(name)
     }
 
-    fn check(&self, pipeline: &Statement) -> Result<()> {
+    fn check(&self, pipeline: &Statement, _catalog: Catalog) -> Result<()> {
         self.0.upgrade().map_or(Ok(()), |server| pipelines::check(&server, pipeline))
     }
 

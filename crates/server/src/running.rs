@@ -14,7 +14,7 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use thence_files::cancellation::Watch;
 use thence_files::output::{Once, WriteOptions};
 use thence_files::{Error, ErrorKind, Result, guard, lock};
-use thence_sql::{Catalog, Outcome, Session, Statement};
+use thence_sql::{Catalog, Control, Outcome, Session, Statement};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::access::Role;
@@ -293,13 +293,17 @@ pub fn execute(
     };
     let receiver: Arc<dyn thence_files::output::Receiver> = Arc::new(Once::new(0, start, add));
     session.streams = statement.gives_rows();
+    let commits_definitions = statement.control() == Some(&Control::Commit)
+        && session.catalog.transaction().is_some_and(|open| open.is_defining());
     let mut outcome = session.execute(statement, &WriteOptions::to_memory(receiver.clone()))?;
     if let Some(text) = outcome.text.take() {
         let lines: ArrayRef = Arc::new(StringArray::from(text.lines().collect::<Vec<_>>()));
         outcome.rows = Some(lines.len() as u64);
         receiver.start(plan_schema())?;
         receiver.add(RecordBatch::try_new(plan_schema(), vec![lines])?)?;
-    } else if statement.changes_tables() && !statement.has_query() || statement.pipeline().is_some()
+    } else if commits_definitions
+        || statement.changes_tables() && !statement.has_query()
+        || statement.pipeline().is_some()
     {
         // Once PAUSE or DROP has returned, the pipeline writes no more.
         pipelines::follow(server);

@@ -86,7 +86,9 @@ async fn asked(client: &Client, request: &mut Request) -> Result<Parsed> {
             .into_iter()
             .map(|(name, own)| Ok((name, parameter(own)?)))
             .collect::<Result<_>>()?;
-        let statements = guard(|| Script::with_parameters("query", &sql, &params))?.statements;
+        let script = guard(|| Script::with_parameters("query", &sql, &params))?;
+        script.check_ends_transactions()?;
+        let statements = script.statements;
         if statements.is_empty() {
             return Err(refuse(PROTOCOL, "there is no statement").help(form));
         }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use thence_files::cancellation::check_cancelled;
 use thence_files::{Error, Result, lock};
-use thence_sql::{Outcome, Session, Statement};
+use thence_sql::{Control, Outcome, Session, Statement};
 
 use super::error_json;
 use crate::Server;
@@ -55,6 +55,9 @@ pub fn run(
 ) -> Result<Outcome> {
     let mut take = Some(take);
     let mut outcome = Outcome::default();
+    // The writes of the open transaction, and how many it had at each savepoint.
+    let mut pending = Vec::new();
+    let mut savepoints = Vec::new();
     for (number, statement) in (1..).zip(statements) {
         check_cancelled()?;
         let writes = !statement.only_reads(&session.catalog);
@@ -65,7 +68,22 @@ pub fn run(
         if writes {
             let write =
                 Write { statement: number, sql: excerpt(statement), row_count: latest.rows };
-            lock(&committed.0).push(write);
+            pending.push(write);
+        }
+        let place = |name| savepoints.iter().rposition(|(saved, _)| *saved == name).unwrap_or(0);
+        match statement.control() {
+            Some(Control::Rollback) => pending.clear(),
+            Some(Control::Savepoint(name)) => savepoints.push((name, pending.len())),
+            Some(Control::Release(name)) => savepoints.truncate(place(name)),
+            Some(Control::RollbackTo(name)) => {
+                savepoints.truncate(place(name) + 1);
+                pending.truncate(savepoints.last().map_or(0, |(_, writes)| *writes));
+            }
+            _ => {}
+        }
+        if !session.catalog.in_transaction() {
+            lock(&committed.0).append(&mut pending);
+            savepoints.clear();
         }
         outcome.notices.extend(latest.notices);
         outcome = Outcome { notices: outcome.notices, ..latest };

@@ -84,7 +84,7 @@ impl Pinned {
         let database = Database::open(self.place.trim_end_matches('/').as_ref(), resources)?;
         // Its files would otherwise go to a folder that only this machine has.
         if !self.manifests.is_empty()
-            && database.store.store.storage.list("catalog").map_or(true, |own| own.is_empty())
+            && database.store.store.storage.list("tables").map_or(true, |own| own.is_empty())
         {
             return Err(Error::new(ErrorKind::Io, "there is no such file").in_file(&self.place));
         }

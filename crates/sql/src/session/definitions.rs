@@ -181,7 +181,7 @@ impl Session {
                 let check = |session: &mut Self, _: &Planner| {
                     session.catalog.database()?.watch.get().map_or_else(
                         || session.alone().planner(Extent::Sample)?.loader(statement).map(drop),
-                        |own| own.check(statement),
+                        |own| own.check(statement, session.catalog.shared()),
                     )
                 };
                 self.create(statement, (Object::Pipeline, name, *replace), check, |_, ()| Ok(()))

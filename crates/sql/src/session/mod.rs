@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicBool;
 use chrono::{DateTime, Utc};
 use datafusion_expr::LogicalPlan;
 use sqlparser::ast::{Ident, Query};
+use thence_files::cancellation::Watch;
 use thence_files::input::Extent;
 use thence_files::output::{Compression, OutputFormat, Preview, Target, WriteOptions};
 use thence_files::{Pool, Resources, Result};
@@ -106,6 +107,8 @@ impl Session {
 
     /// Runs one of a script's statements. Any rows go to `output`.
     pub fn execute(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
+        // Constants are folded while planning, where no pool looks at the flag.
+        let _watch = Watch::new(&self.pool.cancelled);
         self.text = statement.text.clone();
         let is_sent = self.catalog.cluster.is_some()
             && self.live.is_none()

@@ -18,8 +18,8 @@ use crate::types::{self, TIMESTAMP};
 /// A server's own knowledge, which is in no file.
 pub trait Watch: Send + Sync {
     fn pipeline(&self, name: &str) -> Option<Status>;
-    /// Fails unless the server could run this pipeline.
-    fn check(&self, pipeline: &crate::Statement) -> Result<()>;
+    /// Fails unless the server could run this pipeline, on the database as `catalog` sees it.
+    fn check(&self, pipeline: &crate::Statement, catalog: crate::Catalog) -> Result<()>;
     /// The tasks of the table in this folder that are queued, running or waiting for another try: each one's kind, state and failures.
     fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)>;
 }

@@ -162,7 +162,7 @@ impl Survey {
         let Some(database) = &session.catalog.database else { return Ok(survey) };
         let planner = session.planner(Extent::Sample)?;
         let schema = |relation: &str| is_detailed.then(|| schema_of(&planner, relation)).flatten();
-        for entry in database.stored()?.entries.0.values() {
+        for entry in session.catalog.definitions_now()?.0.entries.0.values() {
             let name = &entry.name;
             match entry.object {
                 Object::Function => survey.routines.push(Routine::of(entry)?),
@@ -171,7 +171,8 @@ impl Survey {
                 }
                 Object::Table => {
                     // A table that has just been dropped has no snapshot.
-                    let manifest = database.store.table(&entry.folder).snapshot().ok();
+                    let manifest =
+                        session.catalog.manifest(&database.store.table(&entry.folder)).ok();
                     let segments = || manifest.iter().flat_map(|manifest| manifest.all());
                     let table = Relation {
                         oid: oid(&format!("public.{name}")),
