@@ -33,7 +33,7 @@ pub enum Misuse {
 
 impl Misuse {
     pub fn error(self, message: impl Into<String>) -> Error {
-        Error { cause: Some(Arc::new(self)), ..Error::new(ErrorKind::Usage, message) }
+        Error { cause: Some(Arc::new(self)), ..Error::new(ErrorKind::Query, message) }
     }
 
     pub fn read_only() -> Error {
