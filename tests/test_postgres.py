@@ -94,8 +94,8 @@ def test_writes_tags_and_transactions(server):
             ]
         db.rollback()
         assert db.execute("CREATE OR REPLACE VIEW v AS FROM ads").statusmessage == "CREATE VIEW"
-        with pytest.raises(errors.FeatureNotSupported, match="cannot roll back 1"):
-            db.rollback()
+        db.rollback()
+        assert server.refusal("FROM v")[1] == "42P01"
         db.execute("CREATE TEMP VIEW mine AS SELECT 7")
         assert db.execute("FROM mine").fetchall() == [(7,)]
         assert server.refusal("FROM mine")[1] == "42P01"
@@ -248,6 +248,7 @@ def test_damaged_messages_end_only_their_own_connection(server):
             own.sendall(sent)
             while case == 0 and b"SELECT 1" not in own.recv(4096):
                 pass
+    until(lambda: b'thence_connections{port="pg"} 0\n' in server.call("/metrics")[1])
     with server.connect() as db:
         assert db.execute("SELECT 1").fetchone() == (1,)
     with pytest.raises(psycopg.OperationalError, match="called thence"):
