@@ -114,8 +114,8 @@ impl Watch for Watcher {
         self.0.upgrade()?.pipelines.status(name)
     }
 
-    fn check(&self, pipeline: &Statement, _catalog: Catalog) -> Result<()> {
-        self.0.upgrade().map_or(Ok(()), |server| pipelines::check(&server, pipeline))
+    fn check(&self, pipeline: &Statement, catalog: Catalog) -> Result<()> {
+        self.0.upgrade().map_or(Ok(()), |server| pipelines::check(&server, pipeline, catalog))
     }
 
     fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)> {

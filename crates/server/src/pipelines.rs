@@ -12,7 +12,7 @@ use thence_files::output::{Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result, guard, lock};
 use thence_live::{Job, Options, Output, Pipeline, duration};
 use thence_sql::tables::Status;
-use thence_sql::{Session, Statement};
+use thence_sql::{Catalog, Session, Statement};
 use thence_store::{Entry, Object};
 
 use crate::{Server, TICK, back_off, summary};
@@ -134,9 +134,9 @@ fn for_pipeline(mut error: Error) -> Error {
 }
 
 /// Fails unless it could run.
-pub fn check(server: &Server, statement: &Statement) -> Result<()> {
+pub fn check(server: &Server, statement: &Statement, catalog: Catalog) -> Result<()> {
     let (mut session, stop) = (
-        server.session(server.settings.each.clone(), Arc::default(), server.catalog())?,
+        server.session(server.settings.each.clone(), Arc::default(), catalog)?,
         Arc::<AtomicBool>::default(),
     );
     let job = Job::new(
