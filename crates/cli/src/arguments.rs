@@ -9,7 +9,7 @@ use thence_files::{Error, ErrorKind, Resources};
 use thence_join::KeyPair;
 use thence_kernels::{Direction, Span, Zone};
 
-use crate::reading::Reading;
+use crate::reading::InputFlags;
 use crate::script::Statements;
 use crate::{audit, check, cluster, serve, stream};
 
@@ -151,7 +151,7 @@ pub struct Join {
     pub place: cluster::Where,
 
     #[command(flatten)]
-    pub reading: Reading,
+    pub reading: InputFlags,
 }
 
 #[derive(Args)]

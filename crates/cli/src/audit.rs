@@ -10,7 +10,7 @@ use thence_files::text::quote;
 use thence_files::{Error, ErrorKind, Result};
 use thence_join::Progress;
 use thence_kernels::{Span, Zone};
-use thence_lookahead::{Difference, Example, Finding, Job, Program, Question};
+use thence_lookahead::{AuditSubject, Difference, Example, Finding, Program, Question};
 use thence_sql::{Declared, Planner, Request, Source};
 
 use crate::arguments::{Limits, choice};
@@ -87,7 +87,7 @@ fn named<T: FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), 
 
 pub fn run(arguments: Audit) -> u8 {
     let question = Question::from(arguments.asked.clone());
-    let judge = |planner: &Planner, job: Job<'_>, label: String| {
+    let judge = |planner: &Planner, job: AuditSubject<'_>, label: String| {
         let done = Progress::default();
         let work =
             || thence_lookahead::audit(planner, job, &question, arguments.cuts.into(), &done);
@@ -100,12 +100,16 @@ pub fn run(arguments: Audit) -> u8 {
         if arguments.program.is_empty() {
             sources.into_iter().for_each(|(source, _)| session.catalog.add_source(source));
             return each_query(session, &arguments.statements, |session, statement| {
-                judge(&session.planner(Extent::Whole)?, Job::Query(statement), statement.label())
+                judge(
+                    &session.planner(Extent::Whole)?,
+                    AuditSubject::Query(statement),
+                    statement.label(),
+                )
             });
         }
         let sources = sources.into_iter().map(|(source, path)| (Arc::new(source), path)).collect();
         let program = Program::new(arguments.program.clone(), sources, arguments.out_format)?;
-        Ok(vec![judge(&planner, Job::Program(&program), arguments.program[0].clone())?])
+        Ok(vec![judge(&planner, AuditSubject::Program(&program), arguments.program[0].clone())?])
     })
 }
 

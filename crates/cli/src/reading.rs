@@ -15,7 +15,7 @@ type Sided<T> = (Option<Side>, T);
 
 #[derive(Args)]
 #[command(next_help_heading = "Input (for both sides, or for one as in --date-order right=mdy)")]
-pub struct Reading {
+pub struct InputFlags {
     /// csv, tsv, parquet, jsonl, arrow or xlsx
     #[arg(long, value_name = "FORMAT", value_parser = sided(|name| one_of(FORMATS, name)))]
     input_format: Vec<Sided<Format>>,
@@ -70,7 +70,7 @@ const EPOCHS: &[(&str, Epoch)] = &[
     ("excel", Epoch::Excel),
 ];
 
-impl Reading {
+impl InputFlags {
     pub fn input(&self, side: Side, path: PathBuf) -> Input {
         let text = self.text.iter().filter(|(only, _)| only.is_none_or(|only| only == side));
         let read = ReadOptions {

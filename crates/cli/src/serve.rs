@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use clap::{Args, ValueHint};
 use thence_access::tls::Identity;
-use thence_files::{Fence, Resources, Result};
+use thence_files::{Resources, Result, Sandbox};
 use thence_live::duration;
 use thence_server::Settings;
 
@@ -89,8 +89,8 @@ pub fn run(arguments: Serve) -> Result<()> {
     let Serve { db, credentials, tls_cert, tls_key, allow_read, allow_write, .. } = arguments;
     let private: Vec<_> =
         [&credentials, &tls_key].into_iter().flatten().chain([&db]).cloned().collect();
-    let fence = Fence::new([&allow_read, &allow_write, &private], arguments.allow_kafka)?;
-    let resources = Resources { fence: Some(Arc::new(fence)), ..arguments.resources.into() };
+    let sandbox = Sandbox::new([&allow_read, &allow_write, &private], arguments.allow_kafka)?;
+    let resources = Resources { sandbox: Some(Arc::new(sandbox)), ..arguments.resources.into() };
     let settings = Settings {
         db,
         pg: arguments.pg,

@@ -9,7 +9,7 @@ use clap::{Args, ValueHint};
 use thence_files::input::Share;
 use thence_files::output::{OutputFormat, Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result};
-use thence_live::{Job, Options, Report, duration};
+use thence_live::{Options, Report, StreamJob, duration};
 
 use crate::arguments::{Limits, Output, choice};
 use crate::screen::Screen;
@@ -192,7 +192,7 @@ pub fn run(arguments: Stream) -> Result<u8> {
     };
     let result = interrupt::cancels(stop.clone(), || {
         let mut session = arguments.statements.session(arguments.resources.into(), None)?;
-        let job = Job::new(options.clone(), &mut session, stop, Arc::new(notify))?;
+        let job = StreamJob::new(options.clone(), &mut session, stop, Arc::new(notify))?;
         definitions
             .iter()
             .try_for_each(|own| session.execute(own, &Output::default().options()?).map(drop))?;

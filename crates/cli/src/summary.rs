@@ -56,7 +56,7 @@ fn lacking(lacking: &Lacking) -> String {
     }
     format!(
         "  the right side lacks {}{} ({}): {}",
-        if keys == Lacking::MOST_KEYS { "at least " } else { "" },
+        if keys == Lacking::MAX_KEYS { "at least " } else { "" },
         count(keys as u64, "left key"),
         count(lacking.rows, "row"),
         examples.join(", "),

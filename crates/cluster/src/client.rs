@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use ballista_core::serde::protobuf::{CancelJobParams, GetJobStatusParams, job_status};
 use datafusion_proto::physical_plan::AsExecutionPlan;
 use datafusion_proto::protobuf::PhysicalPlanNode;
-use thence_exchange::{Cluster, MOST_TASKS, Order, Packets, Post, Spread};
+use thence_exchange::{Cluster, JobSpec, MAX_TASKS, Packets, ShuffleReader, Spread};
 use thence_files::{Error, ErrorKind, Result, lock};
 use tokio::runtime::{Handle, Runtime};
 
-use crate::census::{self, Census};
+use crate::cluster_status::{self, ClusterStatus};
 use crate::dial::{Address, Dialer, Link, patiently, rpc};
 use crate::fetch::Shuffle;
 use crate::leases::{Lease, STOPPING};
@@ -24,7 +24,7 @@ const POLL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)
 /// The process that has it, as a fork has none of its parent's threads.
 static RUNTIME: Mutex<Option<(u32, &Runtime)>> = Mutex::new(None);
 /// The jobs that are running, for a process that is about to exit.
-static RUNNING: Mutex<Vec<Job>> = Mutex::new(Vec::new());
+static RUNNING: Mutex<Vec<SubmittedJob>> = Mutex::new(Vec::new());
 
 /// Nothing is started or reached until a job runs.
 pub struct Client {
@@ -33,13 +33,13 @@ pub struct Client {
 }
 
 #[derive(Clone)]
-struct Job {
+struct SubmittedJob {
     id: String,
     scheduler: Link,
     runtime: Handle,
 }
 
-impl Job {
+impl SubmittedJob {
     /// The end of its lease would stop it too, but an output is deleted only once its tasks have stopped.
     fn cancel(&self) {
         let cancelling = async {
@@ -60,13 +60,13 @@ struct Leased {
     lease: Arc<Lease>,
 }
 
-impl Post for Leased {
-    fn bundles(&self) -> Vec<u64> {
-        self.result.bundles()
+impl ShuffleReader for Leased {
+    fn blocks(&self) -> Vec<u64> {
+        self.result.blocks()
     }
 
-    fn open(&self, bundle: usize) -> Result<Packets> {
-        let (mut packets, lease) = (self.result.open(bundle)?, self.lease.clone());
+    fn open(&self, block: usize) -> Result<Packets> {
+        let (mut packets, lease) = (self.result.open(block)?, self.lease.clone());
         Ok(Box::new(std::iter::from_fn(move || {
             let _held = &lease;
             packets.next()
@@ -90,13 +90,14 @@ impl Client {
 
     /// Cancels every job of this process.
     pub fn abandon_jobs() {
-        std::mem::take(&mut *lock(&RUNNING)).iter().for_each(Job::cancel);
+        std::mem::take(&mut *lock(&RUNNING)).iter().for_each(SubmittedJob::cancel);
     }
 
-    async fn census(&self) -> Result<Census> {
-        let is_early =
-            |answer: &Result<Census>| answer.as_ref().is_ok_and(|census| census.executors == 0);
-        census::ask_soon(&self.dialer, &self.scheduler, is_early).await
+    async fn cluster_status(&self) -> Result<ClusterStatus> {
+        let is_early = |answer: &Result<ClusterStatus>| {
+            answer.as_ref().is_ok_and(|cluster_status| cluster_status.executors == 0)
+        };
+        cluster_status::ask_soon(&self.dialer, &self.scheduler, is_early).await
     }
 
     fn no_executors(&self) -> Error {
@@ -113,15 +114,15 @@ impl Client {
         if let Some(error) = stage::unwrapped(text) {
             return error;
         }
-        match self.census().await {
-            Ok(Census { executors: 0, .. }) => self.no_executors(),
+        match self.cluster_status().await {
+            Ok(ClusterStatus { executors: 0, .. }) => self.no_executors(),
             _ => Error::new(ErrorKind::Io, format!("the job failed on the cluster: {text}")),
         }
     }
 
-    async fn submit(&self, order: &Order) -> Result<(Job, Lease)> {
+    async fn submit(&self, job_spec: &JobSpec) -> Result<(SubmittedJob, Lease)> {
         let mut plan = Vec::new();
-        stage::plan(&Arc::new(order.clone()), order.stages.len() - 1)
+        stage::plan(&Arc::new(job_spec.clone()), job_spec.stages.len() - 1)
             .and_then(|root| {
                 PhysicalPlanNode::try_from_physical_plan(root, &Codec::default())?
                     .try_encode(&mut plan)
@@ -134,19 +135,19 @@ impl Client {
             .await
             .flatten()
             .map_err(|cause| self.lost(cause))?;
-        Ok((Job { id: lease.job.clone(), scheduler, runtime: Handle::current() }, lease))
+        Ok((SubmittedJob { id: lease.job.clone(), scheduler, runtime: Handle::current() }, lease))
     }
 
-    async fn wait(&self, job: &Job, cancelled: &AtomicBool) -> Result<Shuffle> {
+    async fn wait(&self, job: &SubmittedJob, cancelled: &AtomicBool) -> Result<Shuffle> {
         let (started, mut counted) = (Instant::now(), Instant::now());
         let mut scheduler = job.scheduler.scheduler();
         while !cancelled.load(Ordering::Relaxed) {
             // A job that no executor has begun would wait for ever.
             if counted.elapsed() > PATIENCE / 2 {
                 counted = Instant::now();
-                match self.census().await {
-                    Ok(Census { executors: 0, .. }) => return Err(self.no_executors()),
-                    Ok(census) if census.stalled.contains(&job.id) => {
+                match self.cluster_status().await {
+                    Ok(ClusterStatus { executors: 0, .. }) => return Err(self.no_executors()),
+                    Ok(cluster_status) if cluster_status.stalled.contains(&job.id) => {
                         return Err(Error::new(ErrorKind::Restart, "the job has stalled"));
                     }
                     _ => {}
@@ -168,7 +169,7 @@ impl Client {
                         locations: locations.map_err(|cause| self.lost(cause.to_string()))?,
                         runtime: job.runtime.clone(),
                         dialer: self.dialer.clone(),
-                        home: None,
+                        executor_context: None,
                         lost: Arc::default(),
                     });
                 }
@@ -188,17 +189,21 @@ impl Client {
 
 impl Cluster for Client {
     fn spread(&self) -> Result<Spread> {
-        match shared_runtime()?.block_on(self.census())? {
-            Census { executors: 0, .. } => Err(self.no_executors()),
-            Census { executors, broadcast, .. } => {
-                Ok(Spread { tasks: executors.min(MOST_TASKS), broadcast })
+        match shared_runtime()?.block_on(self.cluster_status())? {
+            ClusterStatus { executors: 0, .. } => Err(self.no_executors()),
+            ClusterStatus { executors, broadcast, .. } => {
+                Ok(Spread { tasks: executors.min(MAX_TASKS), broadcast })
             }
         }
     }
 
-    fn run(&self, order: &Order, cancelled: &Arc<AtomicBool>) -> Result<Arc<dyn Post>> {
+    fn run(
+        &self,
+        job_spec: &JobSpec,
+        cancelled: &Arc<AtomicBool>,
+    ) -> Result<Arc<dyn ShuffleReader>> {
         let runtime = shared_runtime()?;
-        let (job, lease) = runtime.block_on(self.submit(order))?;
+        let (job, lease) = runtime.block_on(self.submit(job_spec))?;
         lock(&RUNNING).push(job.clone());
         let result = runtime.block_on(self.wait(&job, cancelled)).inspect_err(|_| job.cancel());
         lock(&RUNNING).retain(|other| other.id != job.id);

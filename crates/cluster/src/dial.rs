@@ -154,7 +154,7 @@ impl Link {
     }
 
     /// Calls one of our own routes, and returns the body of its answer or the reason for none.
-    pub async fn post(&self, path: &str, body: Vec<u8>) -> Result<Body, String> {
+    pub async fn shuffle_reader(&self, path: &str, body: Vec<u8>) -> Result<Body, String> {
         let body = Body::new(http_body_util::Full::new(hyper::body::Bytes::from(body)));
         let request = Request::post(path).body(body).map_err(|cause| cause.to_string())?;
         match tower::ServiceExt::oneshot(self.clone(), request).await {

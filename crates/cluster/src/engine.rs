@@ -26,7 +26,7 @@ use datafusion::error::{DataFusionError, Result as Planned};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use futures::StreamExt;
-use thence_exchange::{Post, Task};
+use thence_exchange::{ShuffleReader, Task};
 use thence_files::cancellation::Watch;
 use thence_files::input::Share;
 use thence_files::{Error, ErrorKind, Pool, Resources, Result, guard, lock, spill_error};
@@ -38,7 +38,7 @@ use crate::stage::{PACKETS, Stage, wrapped};
 
 /// The executor that a task is on.
 #[derive(Clone)]
-pub struct Home {
+pub struct ExecutorContext {
     pub id: String,
     pub name: String,
     pub folder: String,
@@ -48,7 +48,7 @@ pub struct Home {
 }
 
 struct Assignment {
-    home: Home,
+    executor_context: ExecutorContext,
     job: JobId,
     /// Ballista's number for it, which is not ours.
     stage_id: usize,
@@ -60,14 +60,14 @@ fn internal(text: &str) -> DataFusionError {
     DataFusionError::Internal(text.to_owned())
 }
 
-impl Home {
+impl ExecutorContext {
     /// Runs a task on a thread of its own. Dropping the future cancels it.
     pub async fn run(&self, task: &TaskDefinition) -> Planned<Vec<ShuffleWritePartition>> {
         let stage =
             task.plan.children().first().and_then(|plan| plan.downcast_ref::<Stage>()).cloned();
         let codec = task.session_config.ballista_config().shuffle_compression_codec()?;
         let assignment = Assignment {
-            home: self.clone(),
+            executor_context: self.clone(),
             job: task.job_id.clone(),
             stage_id: task.stage_id,
             stage: stage.ok_or_else(|| internal("the plan is not one of thence's"))?,
@@ -108,12 +108,12 @@ impl Write for Appender {
 }
 
 /// All that a task sends to one receiver.
-struct Bundle {
+struct ShuffleBlock {
     writer: StreamWriter<Appender>,
     summary: ShuffleWritePartition,
 }
 
-impl Bundle {
+impl ShuffleBlock {
     fn add(&mut self, packet: Vec<u8>) -> Result<(), ArrowError> {
         self.summary.num_bytes += thence_exchange::opened_bytes(&packet);
         self.summary.num_rows += 1;
@@ -127,10 +127,10 @@ impl Bundle {
 
 impl Assignment {
     /// A task that runs again has other files, so one that lingers does no harm.
-    fn bundle(&self, partition: usize) -> Result<Bundle, ArrowError> {
+    fn block(&self, partition: usize) -> Result<ShuffleBlock, ArrowError> {
         let file_id = Some(thence_files::unique());
         let path = create_shuffle_path(
-            &self.home.folder,
+            &self.executor_context.folder,
             &self.job,
             self.stage_id,
             partition,
@@ -140,7 +140,7 @@ impl Assignment {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         File::create(&path)?;
         let file = Appender { path, file: None };
-        Ok(Bundle {
+        Ok(ShuffleBlock {
             writer: StreamWriter::try_new_with_options(file, &PACKETS, self.options.clone())?,
             summary: ShuffleWritePartition {
                 partition_id: partition as u64,
@@ -156,21 +156,27 @@ impl Assignment {
         runtime: &Handle,
         cancelled: &Arc<AtomicBool>,
     ) -> Planned<Vec<ShuffleWritePartition>> {
-        let Self { home, stage: Stage { order, number, children, .. }, .. } = self;
-        let (lost, bundles) = (Arc::default(), Mutex::new(BTreeMap::new()));
-        let post = |child: &Arc<dyn ExecutionPlan>| {
+        let Self { executor_context, stage: Stage { job_spec, number, children, .. }, .. } = self;
+        let (lost, blocks) = (Arc::default(), Mutex::new(BTreeMap::new()));
+        let shuffle_reader = |child: &Arc<dyn ExecutionPlan>| {
             Some(Arc::new(Shuffle {
                 locations: child.downcast_ref::<ShuffleReaderExec>()?.partition.first()?.clone(),
                 runtime: runtime.clone(),
-                dialer: home.dialer.clone(),
-                home: Some((home.id.clone(), home.folder.clone())),
+                dialer: executor_context.dialer.clone(),
+                executor_context: Some((
+                    executor_context.id.clone(),
+                    executor_context.folder.clone(),
+                )),
                 lost: Arc::clone(&lost),
-            }) as Arc<dyn Post>)
+            }) as Arc<dyn ShuffleReader>)
         };
-        let posts = children[1..].iter().map(post).collect::<Option<_>>();
-        let posts = posts.ok_or_else(|| internal("an input is not a shuffle"))?;
+        let shuffle_readers = children[1..].iter().map(shuffle_reader).collect::<Option<_>>();
+        let shuffle_readers =
+            shuffle_readers.ok_or_else(|| internal("an input is not a shuffle"))?;
         let failed = |cause| match cause {
-            ArrowError::IoError(_, cause) => spill_error(&home.resources.temp_dir, cause),
+            ArrowError::IoError(_, cause) => {
+                spill_error(&executor_context.resources.temp_dir, cause)
+            }
             other => other.into(),
         };
         let send = |receiver: usize, packet: Vec<u8>| {
@@ -178,38 +184,38 @@ impl Assignment {
                 return Err(Error::new(ErrorKind::Cancelled, "cancelled"));
             }
             // The last stage's partitions are its own tasks.
-            let partition = if number + 1 == order.stages.len() { index } else { receiver };
-            match lock(&bundles).entry(partition) {
+            let partition = if number + 1 == job_spec.stages.len() { index } else { receiver };
+            match lock(&blocks).entry(partition) {
                 Entry::Occupied(own) => own.into_mut(),
-                Entry::Vacant(own) => own.insert(self.bundle(partition).map_err(failed)?),
+                Entry::Vacant(own) => own.insert(self.block(partition).map_err(failed)?),
             }
             .add(packet)
             .map_err(failed)
         };
         let done = guard(|| {
             let _watch = Watch::new(cancelled);
-            let folder = order.folder.clone();
-            let mut pool = Pool::new(Resources { folder, ..home.resources.clone() })?;
+            let folder = job_spec.folder.clone();
+            let mut pool = Pool::new(Resources { folder, ..executor_context.resources.clone() })?;
             pool.cancelled = cancelled.clone();
             thence_sql::perform(&Task {
-                order,
+                job_spec,
                 stage: *number,
-                share: Share { index, count: order.stages[*number].tasks },
+                share: Share { index, count: job_spec.stages[*number].tasks },
                 pool: Arc::new(pool),
-                posts,
+                shuffle_readers,
                 send: &send,
-                executor: &home.name,
+                executor: &executor_context.name,
             })?;
-            let finish = |own: &mut Bundle| {
+            let finish = |own: &mut ShuffleBlock| {
                 own.writer.finish().and_then(|()| own.writer.flush()).map_err(failed)?;
                 Ok(own.summary)
             };
-            lock(&bundles).values_mut().map(finish).collect()
+            lock(&blocks).values_mut().map(finish).collect()
         });
         done.map_err(|error| {
-            lock(&bundles).values().for_each(|own| _ = fs::remove_file(&own.writer.get_ref().path));
+            lock(&blocks).values().for_each(|own| _ = fs::remove_file(&own.writer.get_ref().path));
             lock(&lost).take().map_or_else(
-                || wrapped(&on_executor(error, &home.name)),
+                || wrapped(&on_executor(error, &executor_context.name)),
                 BallistaError::into_datafusion,
             )
         })

@@ -15,10 +15,10 @@ use thence_files::output::Scratch;
 use thence_files::{Error, ErrorKind, Resources, Result};
 
 use crate::dial::{Address, Link, rpc};
-use crate::engine::Home;
+use crate::engine::ExecutorContext;
 use crate::gate::{Gate, Security};
 use crate::tasks::Tasks;
-use crate::{HEARTBEAT, MESSAGE_BYTES, MISSED_HEARTBEATS, census, fetch, runtime};
+use crate::{HEARTBEAT, MESSAGE_BYTES, MISSED_HEARTBEATS, cluster_status, fetch, runtime};
 
 /// In an executor's folder, and locked for as long as it lives.
 const LOCK: &str = "executor.lock";
@@ -155,7 +155,7 @@ async fn work(
             )
         })?;
     }
-    census::ask_soon(&dialer, &scheduler, |answer| {
+    cluster_status::ask_soon(&dialer, &scheduler, |answer| {
         answer.as_ref().is_err_and(|error| error.kind == ErrorKind::Io)
     })
     .await?;
@@ -164,7 +164,7 @@ async fn work(
     let address = Address { host: advertise, port: gate.address.port() };
     let name = address.to_string();
     let link = dialer.link(&scheduler)?;
-    let home = Home {
+    let executor_context = ExecutorContext {
         id: ballista_core::ids::new_instance_id(),
         name: name.clone(),
         folder: folder.root().to_string_lossy().into_owned(),
@@ -172,9 +172,9 @@ async fn work(
         resources,
         stack_bytes,
     };
-    let membership = Membership::new(link.clone(), home.id.clone(), address);
-    let shuffles = fetch::route(home.folder.clone());
-    let tasks = Tasks::new(home, link);
+    let membership = Membership::new(link.clone(), executor_context.id.clone(), address);
+    let shuffles = fetch::route(executor_context.folder.clone());
+    let tasks = Tasks::new(executor_context, link);
     let dismissed = tasks.dismissed.clone();
     let grpc = ExecutorGrpcServer::new(tasks).max_decoding_message_size(MESSAGE_BYTES);
     tokio::spawn(

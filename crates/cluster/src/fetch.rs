@@ -15,7 +15,7 @@ use ballista_core::execution_plans::create_shuffle_path;
 use ballista_core::serde::scheduler::PartitionLocation;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
-use thence_exchange::{Packets, Post};
+use thence_exchange::{Packets, ShuffleReader};
 use thence_files::{Error, ErrorKind, Result, lock};
 use tokio::runtime::Handle;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
@@ -59,7 +59,7 @@ pub struct Shuffle {
     pub runtime: Handle,
     pub dialer: Dialer,
     /// On an executor: its id, and the folder of its own files.
-    pub home: Option<(String, String)>,
+    pub executor_context: Option<(String, String)>,
     /// The first sender whose packets could not be read, and why.
     pub lost: std::sync::Arc<Mutex<Option<BallistaError>>>,
 }
@@ -67,7 +67,11 @@ pub struct Shuffle {
 impl Shuffle {
     fn file(&self, location: &PartitionLocation) -> Result<Box<dyn Read + Send>, String> {
         let PartitionLocation { executor_meta: sender, partition_id: id, file_id, .. } = location;
-        if let Some((_, folder)) = self.home.as_ref().filter(|(home, _)| *home == sender.id) {
+        if let Some((_, folder)) = self
+            .executor_context
+            .as_ref()
+            .filter(|(executor_context, _)| *executor_context == sender.id)
+        {
             let path = location.path(folder).map_err(|cause| cause.to_string())?;
             return Ok(Box::new(BufReader::new(
                 File::open(path).map_err(|cause| cause.to_string())?,
@@ -79,7 +83,7 @@ impl Shuffle {
         let request = async {
             let address = Address { host: sender.host.clone(), port: sender.port };
             let link = self.dialer.link(&address).map_err(|error| error.message)?;
-            link.post(&path, Vec::new()).await
+            link.shuffle_reader(&path, Vec::new()).await
         };
         let body = self.runtime.block_on(patiently(request))??;
         Ok(Box::new(download(body, self.runtime.clone())))
@@ -94,16 +98,16 @@ fn packets(batch: &RecordBatch) -> Vec<Result<arrow::buffer::Buffer>> {
         .collect()
 }
 
-impl Post for Shuffle {
-    fn bundles(&self) -> Vec<u64> {
+impl ShuffleReader for Shuffle {
+    fn blocks(&self) -> Vec<u64> {
         self.locations.iter().map(|own| own.partition_stats.num_bytes().unwrap_or(0)).collect()
     }
 
-    fn open(&self, bundle: usize) -> Result<Packets> {
-        let (location, lost) = (self.locations[bundle].clone(), self.lost.clone());
+    fn open(&self, block: usize) -> Result<Packets> {
+        let (location, lost) = (self.locations[block].clone(), self.lost.clone());
         let file = self.file(&location);
         // A task ends, so that the scheduler makes the packets again. A client starts again by itself.
-        let kind = if self.home.is_some() { ErrorKind::Io } else { ErrorKind::Restart };
+        let kind = if self.executor_context.is_some() { ErrorKind::Io } else { ErrorKind::Restart };
         let lose = move |cause: String| {
             let PartitionLocation { executor_meta, partition_id, map_partition_id, .. } = &location;
             lock(&lost).get_or_insert(BallistaError::FetchFailed(

@@ -23,7 +23,7 @@ use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
 use crate::dial::{Dialer, SECRET_CURE, Stream};
-use crate::{PATIENCE, census, keep_alive};
+use crate::{PATIENCE, cluster_status, keep_alive};
 
 /// The first byte that a client of TLS sends.
 const TLS_HANDSHAKE: u8 = 22;
@@ -110,7 +110,7 @@ impl Rule {
 
     fn admits(&self, peer: Peer, request: &Request<Incoming>) -> bool {
         // A page in the owner's browser can reach loopback, but only by HTTP/1.
-        if request.version() != Version::HTTP_2 && request.uri().path() != census::PATH {
+        if request.version() != Version::HTTP_2 && request.uri().path() != cluster_status::PATH {
             return false;
         }
         let secret = match self {
@@ -128,7 +128,7 @@ impl Rule {
         }
     }
 
-    fn refusal(&self) -> census::Refusal {
+    fn refusal(&self) -> cluster_status::Refusal {
         let (refused, help) = match self {
             Self::Owner(_) => (
                 "it lets in only the operating-system user who started it",
@@ -136,7 +136,7 @@ impl Rule {
             ),
             Self::Secret { .. } => ("the secret is missing or wrong", SECRET_CURE),
         };
-        census::Refusal { refused: refused.to_owned(), help: help.to_owned() }
+        cluster_status::Refusal { refused: refused.to_owned(), help: help.to_owned() }
     }
 }
 

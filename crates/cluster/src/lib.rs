@@ -8,8 +8,8 @@
 //!
 //! This crate is internal to thence, and its interface may change in any release.
 
-mod census;
 mod client;
+mod cluster_status;
 mod dial;
 mod engine;
 mod executor;

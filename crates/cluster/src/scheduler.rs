@@ -1,4 +1,4 @@
-//! Ballista's scheduler, with two more routes: its [`census`] and its [`leases`].
+//! Ballista's scheduler, with two more routes: its [`cluster_status`] and its [`leases`].
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use ballista_scheduler::scheduler_process::create_scheduler;
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 use thence_files::{Error, ErrorKind, Result};
 
-use crate::census::{self, Census};
+use crate::cluster_status::{self, ClusterStatus};
 use crate::gate::{Gate, Security};
 use crate::leases::{self, Leases};
 use crate::slots::OneEach;
@@ -60,10 +60,10 @@ pub fn scheduler(
         let executors = server.state.executor_manager.clone();
         let stalls = Stalls::default();
         tokio::spawn(stalls.clone().watch(server.state.clone()));
-        let census = async move || {
+        let cluster_status = async move || {
             let executors = executors.get_executors_state().await.map_or(0, |own| own.len());
             let (release, stalled) = (RELEASE.to_owned(), stalls.jobs());
-            serde_json::json!(Census { release, executors, broadcast, stalled }).to_string()
+            serde_json::json!(ClusterStatus { release, executors, broadcast, stalled }).to_string()
         };
         let leases =
             Leases { server: server.clone(), compresses: !thence_access::is_loopback(address) };
@@ -72,7 +72,7 @@ pub fn scheduler(
             .max_encoding_message_size(MESSAGE_BYTES);
         let routes = tonic::service::Routes::new(grpc)
             .into_axum_router()
-            .route(census::PATH, axum::routing::get(census))
+            .route(cluster_status::PATH, axum::routing::get(cluster_status))
             .route(leases::PATH, axum::routing::post(async move |plan| leases.grant(plan)));
         is_up(address);
         match gate.serve(routes).await {}

@@ -32,7 +32,7 @@ pub async fn busy(jobs: &Jobs) -> HashSet<String> {
     ids
 }
 
-async fn deal(free: Vec<String>, jobs: Jobs) -> Result<Vec<BoundTask>, BallistaError> {
+async fn assign_tasks(free: Vec<String>, jobs: Jobs) -> Result<Vec<BoundTask>, BallistaError> {
     let state = InMemoryClusterState::default();
     for id in free {
         let slots = ExecutorData { executor_id: id.clone(), total_vcores: 1, available_vcores: 1 };
@@ -61,7 +61,7 @@ impl DistributionPolicy for OneEach {
         // Ballista offers only those whose count is above zero.
         living.iter_mut().for_each(|own| own.vcores = 1);
         let free = living.iter().map(|own| own.executor_id.clone()).filter(|id| !busy.contains(id));
-        deal(free.collect(), jobs).await.map_err(BallistaError::into_datafusion)
+        assign_tasks(free.collect(), jobs).await.map_err(BallistaError::into_datafusion)
     }
 
     fn name(&self) -> &str {

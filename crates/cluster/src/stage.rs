@@ -22,7 +22,7 @@ use datafusion::physical_plan::{
     PlanProperties,
 };
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
-use thence_exchange::{Order, from_json, to_json};
+use thence_exchange::{JobSpec, from_json, to_json};
 use thence_files::{Error, Result};
 
 use crate::{RELEASE, mismatch};
@@ -58,15 +58,15 @@ pub fn unwrapped(text: &str) -> Option<Error> {
 
 #[derive(Clone)]
 pub struct Stage {
-    pub order: Arc<Order>,
+    pub job_spec: Arc<JobSpec>,
     pub number: usize,
     pub children: Vec<Arc<dyn ExecutionPlan>>,
     properties: Arc<PlanProperties>,
 }
 
 /// A stage, with all that feed it.
-pub fn plan(order: &Arc<Order>, number: usize) -> Planned<Arc<dyn ExecutionPlan>> {
-    let own = &order.stages[number];
+pub fn plan(job_spec: &Arc<JobSpec>, number: usize) -> Planned<Arc<dyn ExecutionPlan>> {
+    let own = &job_spec.stages[number];
     let ticket = |task: usize| {
         Ok(vec![RecordBatch::try_from_iter([(
             "task",
@@ -78,15 +78,19 @@ pub fn plan(order: &Arc<Order>, number: usize) -> Planned<Arc<dyn ExecutionPlan>
         vec![MemorySourceConfig::try_new_exec(&tickets, tickets[0][0].schema(), None)?];
     for &input in &own.inputs {
         children.push(Arc::new(RepartitionExec::try_new(
-            plan(order, input)?,
+            plan(job_spec, input)?,
             Partitioning::Hash(vec![Arc::new(Column::new("packet", 0))], own.tasks),
         )?));
     }
-    Ok(Stage::on(order.clone(), number, children))
+    Ok(Stage::on(job_spec.clone(), number, children))
 }
 
 impl Stage {
-    fn on(order: Arc<Order>, number: usize, children: Vec<Arc<dyn ExecutionPlan>>) -> Arc<Self> {
+    fn on(
+        job_spec: Arc<JobSpec>,
+        number: usize,
+        children: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> Arc<Self> {
         let tasks =
             Partitioning::UnknownPartitioning(children[0].output_partitioning().partition_count());
         let properties = PlanProperties::new(
@@ -95,13 +99,13 @@ impl Stage {
             EmissionType::Incremental,
             Boundedness::Bounded,
         );
-        Arc::new(Self { order, number, children, properties: properties.into() })
+        Arc::new(Self { job_spec, number, children, properties: properties.into() })
     }
 }
 
 impl fmt::Debug for Stage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stage {} of {:?}", self.number, self.order.work)
+        write!(f, "Stage {} of {:?}", self.number, self.job_spec.work)
     }
 }
 
@@ -139,7 +143,7 @@ impl ExecutionPlan for Stage {
         self: Arc<Self>,
         children: Vec<Arc<dyn ExecutionPlan>>,
     ) -> Planned<Arc<dyn ExecutionPlan>> {
-        Ok(Self::on(self.order.clone(), self.number, children))
+        Ok(Self::on(self.job_spec.clone(), self.number, children))
     }
 
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> Planned<SendableRecordBatchStream> {
@@ -168,9 +172,9 @@ impl Codec {
         if release != RELEASE {
             return Err(mismatch("the client", &release));
         }
-        let (number, order): (usize, Order) = from_json(runs.next().unwrap_or_default())?;
+        let (number, job_spec): (usize, JobSpec) = from_json(runs.next().unwrap_or_default())?;
         Ok(Stage::on(
-            Arc::new(Order { brief: runs.map(<[u8]>::to_vec).collect(), ..order }),
+            Arc::new(JobSpec { spec: runs.map(<[u8]>::to_vec).collect(), ..job_spec }),
             number,
             inputs.to_vec(),
         ))
@@ -197,12 +201,12 @@ impl PhysicalExtensionCodec for Codec {
         bytes: &mut Vec<u8>,
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Planned<()> {
-        let Some(Stage { order, number, .. }) = node.downcast_ref() else {
+        let Some(Stage { job_spec, number, .. }) = node.downcast_ref() else {
             return self.theirs.try_encode(node, bytes, converter);
         };
-        let head = [RELEASE.into(), to_json(&(number, order)).map_err(|own| wrapped(&own))?];
+        let head = [RELEASE.into(), to_json(&(number, job_spec)).map_err(|own| wrapped(&own))?];
         bytes.extend(MARK.bytes());
-        for run in head.iter().chain(order.brief.iter()) {
+        for run in head.iter().chain(job_spec.spec.iter()) {
             bytes.extend((run.len() as u64).to_le_bytes());
             bytes.extend_from_slice(run);
         }

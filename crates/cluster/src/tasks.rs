@@ -26,7 +26,7 @@ use tokio::sync::Notify;
 use tonic::{Request, Response, Status};
 
 use crate::dial::{Link, rpc};
-use crate::engine::Home;
+use crate::engine::ExecutorContext;
 use crate::stage::Codec;
 use crate::{HEARTBEAT, MISSED_HEARTBEATS};
 
@@ -41,7 +41,7 @@ struct State {
 
 #[derive(Clone)]
 pub struct Tasks {
-    home: Arc<Home>,
+    executor_context: Arc<ExecutorContext>,
     scheduler: Link,
     state: Arc<Mutex<State>>,
     /// The scheduler has told this executor to stop.
@@ -74,8 +74,13 @@ fn decode(tasks: MultiTaskDefinition) -> Result<Vec<TaskDefinition>, BallistaErr
 }
 
 impl Tasks {
-    pub fn new(home: Home, scheduler: Link) -> Self {
-        Self { home: Arc::new(home), scheduler, state: Arc::default(), dismissed: Arc::default() }
+    pub fn new(executor_context: ExecutorContext, scheduler: Link) -> Self {
+        Self {
+            executor_context: Arc::new(executor_context),
+            scheduler,
+            state: Arc::default(),
+            dismissed: Arc::default(),
+        }
     }
 
     fn launch(&self, task: TaskDefinition) {
@@ -90,11 +95,11 @@ impl Tasks {
         let tasks = self.clone();
         tokio::spawn(async move {
             let start_exec_time = ballista_scheduler::scheduler_server::timestamp_millis();
-            let result = Abortable::new(tasks.home.run(&task), registration).await;
+            let result = Abortable::new(tasks.executor_context.run(&task), registration).await;
             lock(&tasks.state).running.remove(&key);
             let status = match result {
                 Ok(Ok(partitions)) => task_status::Status::Successful(SuccessfulTask {
-                    executor_id: tasks.home.id.clone(),
+                    executor_id: tasks.executor_context.id.clone(),
                     partitions,
                     ..SuccessfulTask::default()
                 }),
@@ -117,8 +122,10 @@ impl Tasks {
     }
 
     async fn report(&self, status: TaskStatus) {
-        let update =
-            UpdateTaskStatusParams { executor_id: self.home.id.clone(), task_status: vec![status] };
+        let update = UpdateTaskStatusParams {
+            executor_id: self.executor_context.id.clone(),
+            task_status: vec![status],
+        };
         for _ in 0..MISSED_HEARTBEATS {
             if rpc(self.scheduler.scheduler().update_task_status(update.clone())).await.is_ok() {
                 return;
@@ -158,7 +165,7 @@ impl ExecutorGrpc for Tasks {
         &self,
         request: Request<StopExecutorParams>,
     ) -> tonic::Result<Response<StopExecutorResult>> {
-        if request.into_inner().executor_id == self.home.id {
+        if request.into_inner().executor_id == self.executor_context.id {
             self.dismissed.notify_one();
         }
         Ok(Response::new(StopExecutorResult {}))
@@ -190,7 +197,7 @@ impl ExecutorGrpc for Tasks {
         if !is_job_id(&job_id) {
             return Err(Status::invalid_argument("this is not the id of a job"));
         }
-        let job_folder = Path::new(&self.home.folder).join(&job_id);
+        let job_folder = Path::new(&self.executor_context.folder).join(&job_id);
         let mut folders: Vec<_> =
             remove_stage_ids.iter().map(|stage| job_folder.join(stage.to_string())).collect();
         if folders.is_empty() {

@@ -6,28 +6,28 @@ use std::sync::{Arc, Mutex};
 use serde::de::DeserializeOwned;
 use thence_files::{Error, ErrorKind, Result, lock};
 
-use crate::{Arrival, Cluster, Inbox, Notes, Order, from_json};
+use crate::{Arrival, Cluster, Inbox, JobSpec, Notes, from_json};
 
-pub(crate) const RECANTED: &str = "a task has sent rows that it must take back";
+pub(crate) const RETRY_NEEDED: &str = "a task has sent rows that it must take back";
 /// The scheduler runs lost tasks again, but a result that is lost after the job has ended is the client's to mend.
-const MOST_RUNS: usize = 4;
+const MAX_RUNS: usize = 4;
 
 pub struct Delivery {
     cluster: Arc<dyn Cluster>,
     cancelled: Arc<AtomicBool>,
     /// The job, and how often it has run.
-    order: Mutex<(Order, usize)>,
+    job_spec: Mutex<(JobSpec, usize)>,
     check: Box<dyn Fn() -> Result<()> + Send + Sync>,
     pub notes: Notes,
 }
 
 impl Delivery {
     /// Nothing runs yet.
-    pub fn new(cluster: Arc<dyn Cluster>, order: Order, cancelled: Arc<AtomicBool>) -> Self {
+    pub fn new(cluster: Arc<dyn Cluster>, job_spec: JobSpec, cancelled: Arc<AtomicBool>) -> Self {
         Self {
             cluster,
             cancelled,
-            order: Mutex::new((order, 0)),
+            job_spec: Mutex::new((job_spec, 0)),
             check: Box::new(|| Ok(())),
             notes: Notes::default(),
         }
@@ -40,13 +40,13 @@ impl Delivery {
 
     /// Runs the job. If reading its rows ends in a `Restart`, drop them and call this again.
     pub fn run(&self) -> Result<Inbox> {
-        let (order, runs) = &mut *lock(&self.order);
-        while *runs < MOST_RUNS {
+        let (job_spec, runs) = &mut *lock(&self.job_spec);
+        while *runs < MAX_RUNS {
             *runs += 1;
-            let result = self.cluster.run(order, &self.cancelled);
+            let result = self.cluster.run(job_spec, &self.cancelled);
             (self.check)()?;
-            match result.and_then(|post| Inbox::new(post, &self.notes)) {
-                Err(error) if error.message == RECANTED => order.is_cautious = true,
+            match result.and_then(|shuffle_reader| Inbox::new(shuffle_reader, &self.notes)) {
+                Err(error) if error.message == RETRY_NEEDED => job_spec.is_cautious = true,
                 Err(error) if error.kind == ErrorKind::Restart => {}
                 result => return result,
             }

@@ -11,7 +11,7 @@ use thence_files::input::Size;
 use thence_files::{Result, lock, record};
 
 use crate::packet::{FAILED, Trailer, decode};
-use crate::{Post, ROW_BITS, from_json};
+use crate::{ROW_BITS, ShuffleReader, from_json};
 
 /// What a task says when it ends.
 #[derive(Clone, Serialize, Deserialize)]
@@ -50,27 +50,27 @@ pub enum Arrival {
 type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
 pub struct Inbox {
-    post: Arc<dyn Post>,
+    shuffle_reader: Arc<dyn ShuffleReader>,
     /// By sender.
-    bundles: Vec<usize>,
+    blocks: Vec<usize>,
     notes: Notes,
     /// An estimate.
     pub size: Size,
 }
 
 impl Inbox {
-    pub fn new(post: Arc<dyn Post>, notes: &Notes) -> Result<Self> {
+    pub fn new(shuffle_reader: Arc<dyn ShuffleReader>, notes: &Notes) -> Result<Self> {
         let mut by_sender = BTreeMap::new();
-        for (bundle, bytes) in post.bundles().into_iter().enumerate() {
-            let Some(first) = post.open(bundle)?.next().transpose()? else { continue };
+        for (block, bytes) in shuffle_reader.blocks().into_iter().enumerate() {
+            let Some(first) = shuffle_reader.open(block)?.next().transpose()? else { continue };
             let (trailer, _) = Trailer::of(&first)?;
             let rows = bytes as f64 / trailer.bytes.max(1) as f64 * f64::from(trailer.rows);
             // Of a task that ran twice, the later bundle replaces the earlier.
-            by_sender.insert(trailer.sender, (bundle, Size { rows: rows as u64, bytes }));
+            by_sender.insert(trailer.sender, (block, Size { rows: rows as u64, bytes }));
         }
         Ok(Self {
-            post,
-            bundles: by_sender.values().map(|own| own.0).collect(),
+            shuffle_reader,
+            blocks: by_sender.values().map(|own| own.0).collect(),
             notes: notes.clone(),
             size: by_sender.values().map(|own| own.1).sum(),
         })
@@ -78,19 +78,20 @@ impl Inbox {
 
     /// Text may come as dictionaries, unless the rows are merged.
     pub fn rows(&self, arrival: Arrival) -> Batches {
-        let (post, notes) = (self.post.clone(), self.notes.clone());
-        let bundles = self.bundles.clone().into_iter().map(move |bundle| -> Batches {
+        let (shuffle_reader, notes) = (self.shuffle_reader.clone(), self.notes.clone());
+        let blocks = self.blocks.clone().into_iter().map(move |block| -> Batches {
             let notes = notes.clone();
-            let packets =
-                post.open(bundle).unwrap_or_else(|error| Box::new([Err(error)].into_iter()));
+            let packets = shuffle_reader
+                .open(block)
+                .unwrap_or_else(|error| Box::new([Err(error)].into_iter()));
             Box::new(packets.filter_map(move |own| {
                 own.and_then(|own| unpack(&own, arrival, &notes)).transpose()
             }))
         });
         if arrival != Arrival::Merged {
-            return Box::new(bundles.flatten());
+            return Box::new(blocks.flatten());
         }
-        let mut heads: Vec<_> = bundles
+        let mut heads: Vec<_> = blocks
             .map(|own| (own, RecordBatch::new_empty(arrow::datatypes::Schema::empty().into())))
             .collect();
         Box::new(std::iter::from_fn(move || merge(&mut heads).transpose()))
@@ -150,15 +151,15 @@ fn merge(heads: &mut Vec<(Batches, RecordBatch)>) -> Result<Option<RecordBatch>>
     let Some(end) = heads.iter().filter_map(|own| numbers(&own.1).last().copied()).min() else {
         return Ok(None);
     };
-    let mut order: Vec<(u64, u32, u32)> = Vec::new();
+    let mut job_spec: Vec<(u64, u32, u32)> = Vec::new();
     let counts: Vec<usize> =
         heads.iter().map(|own| numbers(&own.1).partition_point(|number| *number <= end)).collect();
     for (place, (head, &count)) in (0..).zip(heads.iter().zip(&counts)) {
-        order.extend(
+        job_spec.extend(
             (0..).zip(&numbers(&head.1)[..count]).map(|(row, number)| (*number, place, row)),
         );
     }
-    let picks = sorted(order);
+    let picks = sorted(job_spec);
     let column = |column: usize| {
         interleave(
             &heads.iter().map(|own| own.1.column(column) as &dyn Array).collect::<Vec<_>>(),
@@ -174,18 +175,20 @@ fn merge(heads: &mut Vec<(Batches, RecordBatch)>) -> Result<Option<RecordBatch>>
 }
 
 /// Each row's bundle and place, by number. Where every row has come back once, its number says where it goes.
-fn sorted(mut order: Vec<(u64, u32, u32)>) -> Vec<(usize, usize)> {
-    let (least, mut picks) =
-        (order.iter().map(|own| own.0).min().unwrap_or(0), vec![(usize::MAX, 0); order.len()]);
-    let mut fits = |&(number, bundle, row): &(u64, u32, u32)| {
+fn sorted(mut job_spec: Vec<(u64, u32, u32)>) -> Vec<(usize, usize)> {
+    let (least, mut picks) = (
+        job_spec.iter().map(|own| own.0).min().unwrap_or(0),
+        vec![(usize::MAX, 0); job_spec.len()],
+    );
+    let mut fits = |&(number, block, row): &(u64, u32, u32)| {
         picks
             .get_mut((number - least) as usize)
             .filter(|own| own.0 == usize::MAX)
-            .map(|own| *own = (bundle as usize, row as usize))
+            .map(|own| *own = (block as usize, row as usize))
     };
-    if order.iter().all(|own| fits(own).is_some()) {
+    if job_spec.iter().all(|own| fits(own).is_some()) {
         return picks;
     }
-    order.sort_by_key(|own| own.0);
-    order.into_iter().map(|own| (own.1 as usize, own.2 as usize)).collect()
+    job_spec.sort_by_key(|own| own.0);
+    job_spec.into_iter().map(|own| (own.1 as usize, own.2 as usize)).collect()
 }

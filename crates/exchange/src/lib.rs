@@ -33,14 +33,14 @@ use thence_files::{Error, ErrorKind, Pool, Result};
 
 pub use self::delivery::Delivery;
 pub use self::inbox::{Arrival, Inbox, Note, Notes};
-pub use self::outbox::{Dealer, Outbox};
+pub use self::outbox::{Outbox, Partitioner};
 pub use self::packet::opened_bytes;
 
 /// A row's number has its sender's in the bits above these.
 const ROW_BITS: u32 = 48;
 
 /// The most tasks in a stage.
-pub const MOST_TASKS: usize = 4_096;
+pub const MAX_TASKS: usize = 4_096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Work {
@@ -58,7 +58,7 @@ pub struct Stage {
 
 /// A job. Its last stage sends to the client.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Order {
+pub struct JobSpec {
     /// No other job has it.
     pub id: u64,
     pub work: Work,
@@ -69,7 +69,7 @@ pub struct Order {
     pub is_cautious: bool,
     /// What a task needs to plan the same job: JSON, and then any other bytes.
     #[serde(skip)]
-    pub brief: Arc<[Vec<u8>]>,
+    pub spec: Arc<[Vec<u8>]>,
 }
 
 /// How to spread a job.
@@ -85,7 +85,11 @@ pub trait Cluster: Send + Sync {
     /// It fails if no job could run now.
     fn spread(&self) -> Result<Spread>;
     /// Returns once every task has ended.
-    fn run(&self, order: &Order, cancelled: &Arc<AtomicBool>) -> Result<Arc<dyn Post>>;
+    fn run(
+        &self,
+        job_spec: &JobSpec,
+        cancelled: &Arc<AtomicBool>,
+    ) -> Result<Arc<dyn ShuffleReader>>;
 }
 
 pub type Packets = Box<dyn Iterator<Item = Result<Buffer>> + Send>;
@@ -93,21 +97,21 @@ pub type Packets = Box<dyn Iterator<Item = Result<Buffer>> + Send>;
 /// The packets that a stage has for one receiver, in bundles. Each bundle is all that one task
 /// sent, in order, and can be read any number of times. A task may have several: when Ballista starts
 /// a stage again, it also lists what the tasks that had ended sent the first time.
-pub trait Post: Send + Sync {
+pub trait ShuffleReader: Send + Sync {
     /// The sum of [`opened_bytes`] for each.
-    fn bundles(&self) -> Vec<u64>;
+    fn blocks(&self) -> Vec<u64>;
     /// An error of the kind `Restart` says that the bundle is lost.
-    fn open(&self, bundle: usize) -> Result<Packets>;
+    fn open(&self, block: usize) -> Result<Packets>;
 }
 
 /// What an executor is asked to do.
 pub struct Task<'t> {
-    pub order: &'t Order,
+    pub job_spec: &'t JobSpec,
     pub stage: usize,
     pub share: Share,
     pub pool: Arc<Pool>,
     /// From each of the stage's inputs.
-    pub posts: Vec<Arc<dyn Post>>,
+    pub shuffle_readers: Vec<Arc<dyn ShuffleReader>>,
     /// Takes a packet for one of the next stage's tasks.
     pub send: &'t (dyn Fn(usize, Vec<u8>) -> Result<()> + Sync),
     /// What the executor is called.
@@ -128,7 +132,7 @@ impl Task<'_> {
                     ..Default::default()
                 }
                 .append(&mut packet);
-                (0..self.order.receivers(self.stage))
+                (0..self.job_spec.receivers(self.stage))
                     .try_for_each(|own| (self.send)(own, packet.clone()))
             }
             result => result,
@@ -167,11 +171,11 @@ pub fn check_same(name: &str, ours: &str, theirs: &str) -> Result<()> {
     })
 }
 
-impl Order {
+impl JobSpec {
     pub fn new(
         work: Work,
         stages: Vec<Stage>,
-        brief: &impl Serialize,
+        spec: &impl Serialize,
         more: Vec<Vec<u8>>,
     ) -> Result<Self> {
         Ok(Self {
@@ -180,7 +184,7 @@ impl Order {
             folder: std::env::current_dir().unwrap_or_default(),
             stages,
             is_cautious: false,
-            brief: [to_json(brief)?].into_iter().chain(more).collect(),
+            spec: [to_json(spec)?].into_iter().chain(more).collect(),
         })
     }
 

@@ -22,13 +22,13 @@ const ROUND: u64 = u64::MAX;
 
 /// Turns batches into packets, on any thread.
 #[derive(Clone, Copy)]
-pub struct Dealer {
+pub struct Partitioner {
     receivers: usize,
     sender: usize,
 }
 
 /// A batch's rows, and its packets: each one's receiver and what it holds.
-pub struct Dealt(usize, Vec<(usize, (Trailer, Vec<u8>))>);
+pub struct PartitionedBatch(usize, Vec<(usize, (Trailer, Vec<u8>))>);
 
 /// Runs of rows that each make a packet for every one of `ways`.
 fn runs(
@@ -42,7 +42,7 @@ fn runs(
     (0..rows).step_by(length).map(move |start| (start, length.min(rows - start)))
 }
 
-impl Dealer {
+impl Partitioner {
     /// The receiver of each row. One with no key goes to the first if `nulls_meet`, and otherwise stays near.
     pub fn by_key(self, keys: &Keys, nulls_meet: bool) -> Vec<u32> {
         let (mut all, home) = (
@@ -63,7 +63,12 @@ impl Dealer {
     }
 
     /// With `numbers`, each row's place in the batch goes with it as a last column.
-    pub fn scatter(self, arrays: &[ArrayRef], receivers: &[u32], numbers: bool) -> Result<Dealt> {
+    pub fn scatter(
+        self,
+        arrays: &[ArrayRef],
+        receivers: &[u32],
+        numbers: bool,
+    ) -> Result<PartitionedBatch> {
         let mut packets = Vec::new();
         for (start, length) in runs(arrays, receivers.len(), self.receivers) {
             let mut places =
@@ -88,11 +93,16 @@ impl Dealer {
                 packets.push((receiver, encode(taken, rows)?));
             }
         }
-        Ok(Dealt(receivers.len(), packets))
+        Ok(PartitionedBatch(receivers.len(), packets))
     }
 
     /// All the rows, to one receiver or else to each.
-    pub fn whole(self, arrays: &[ArrayRef], rows: usize, receiver: Option<usize>) -> Result<Dealt> {
+    pub fn whole(
+        self,
+        arrays: &[ArrayRef],
+        rows: usize,
+        receiver: Option<usize>,
+    ) -> Result<PartitionedBatch> {
         let mut packets = Vec::new();
         for (start, length) in runs(arrays, rows, 1) {
             let packet =
@@ -102,13 +112,13 @@ impl Dealer {
             );
             packets.push((receiver.unwrap_or(0), packet));
         }
-        Ok(Dealt(rows, packets))
+        Ok(PartitionedBatch(rows, packets))
     }
 }
 
 pub struct Outbox<'t> {
     task: &'t Task<'t>,
-    pub dealer: Dealer,
+    pub partitioner: Partitioner,
     /// What the task's inputs have said.
     pub notes: Notes,
     started: Instant,
@@ -120,11 +130,13 @@ pub struct Outbox<'t> {
 
 impl<'t> Outbox<'t> {
     pub fn new(task: &'t Task<'t>) -> Self {
-        let dealer =
-            Dealer { receivers: task.order.receivers(task.stage), sender: task.share.index };
+        let partitioner = Partitioner {
+            receivers: task.job_spec.receivers(task.stage),
+            sender: task.share.index,
+        };
         Self {
             task,
-            dealer,
+            partitioner,
             notes: Notes::default(),
             started: Instant::now(),
             rows: 0,
@@ -140,22 +152,22 @@ impl<'t> Outbox<'t> {
     /// Called before each attempt at the task's rows. What has gone cannot be taken back, so after
     /// that the whole job must start again, cautiously.
     pub fn begin(&mut self) -> Result<()> {
-        if self.task.order.is_cautious {
+        if self.task.job_spec.is_cautious {
             self.held = Some(
                 tempfile::tempfile_in(&self.task.pool.resources.temp_dir)
                     .map_err(|cause| self.failed(cause))?,
             );
         } else if self.bytes > 0 {
-            return Err(Error::new(ErrorKind::Conflict, crate::delivery::RECANTED));
+            return Err(Error::new(ErrorKind::Conflict, crate::delivery::RETRY_NEEDED));
         }
         (self.rows, self.bytes) = (0, 0);
         Ok(())
     }
 
     /// Batches must come in order.
-    pub fn put(&mut self, Dealt(rows, packets): Dealt) -> Result<()> {
+    pub fn put(&mut self, PartitionedBatch(rows, packets): PartitionedBatch) -> Result<()> {
         for (receiver, (trailer, mut packet)) in packets {
-            Trailer { sender: self.dealer.sender as u32, before: self.rows, ..trailer }
+            Trailer { sender: self.partitioner.sender as u32, before: self.rows, ..trailer }
                 .append(&mut packet);
             self.bytes += packet.len() as u64;
             let head = ((packet.len() as u128) << 64 | receiver as u128).to_le_bytes();

@@ -35,13 +35,13 @@ pub fn batch_of(arrays: Vec<ArrayRef>) -> Result<RecordBatch> {
 }
 
 /// Memory that several [`Buckets`] share.
-pub struct Allowance {
+pub struct SpillBudget {
     left: AtomicUsize,
     temp_dir: PathBuf,
     spilled: AtomicU64,
 }
 
-impl Allowance {
+impl SpillBudget {
     pub fn new(bytes: usize, temp_dir: PathBuf) -> Self {
         Self { left: bytes.into(), temp_dir, spilled: 0.into() }
     }
@@ -62,11 +62,11 @@ struct Fragment {
     rows: u32,
     /// Its size in memory.
     bytes: usize,
-    home: Home,
+    location: FragmentLocation,
 }
 
 #[derive(Clone)]
-enum Home {
+enum FragmentLocation {
     Memory { batch: Arc<RecordBatch>, start: u32 },
     Disk { offset: u64 },
 }
@@ -75,9 +75,9 @@ enum Home {
 pub struct Scattered(Vec<(u32, Fragment)>);
 
 /// Neighbouring rows of one bucket.
-pub struct Piece(Vec<Fragment>);
+pub struct BucketSlice(Vec<Fragment>);
 
-impl Piece {
+impl BucketSlice {
     pub fn rows(&self) -> usize {
         self.0.iter().map(|fragment| fragment.rows as usize).sum()
     }
@@ -91,15 +91,15 @@ struct Disk {
 }
 
 pub struct Buckets<'a> {
-    allowance: &'a Allowance,
+    spill_budget: &'a SpillBudget,
     taken: AtomicUsize,
     disk: OnceLock<Disk>,
     fragments: Mutex<Vec<Vec<Fragment>>>,
 }
 
 impl<'a> Buckets<'a> {
-    pub fn new(allowance: &'a Allowance) -> Self {
-        Self { allowance, taken: 0.into(), disk: OnceLock::new(), fragments: Mutex::default() }
+    pub fn new(spill_budget: &'a SpillBudget) -> Self {
+        Self { spill_budget, taken: 0.into(), disk: OnceLock::new(), fragments: Mutex::default() }
     }
 
     /// Stores a batch, given each row's bucket. All batches have one schema, with no dictionaries.
@@ -129,12 +129,12 @@ impl<'a> Buckets<'a> {
     ) -> Result<Scattered> {
         let ranges = ranges.filter(|(_, (_, rows))| *rows > 0);
         let (bytes, sorted) = (batch_bytes(&sorted), Arc::new(sorted));
-        if self.allowance.take(bytes) {
+        if self.spill_budget.take(bytes) {
             self.taken.fetch_add(bytes, Ordering::Relaxed);
             let fragment = |(bucket, (start, rows))| {
                 let bytes = (bytes as u64 * u64::from(rows) / sorted.num_rows() as u64) as usize;
-                let home = Home::Memory { batch: sorted.clone(), start };
-                (bucket, Fragment { rows, bytes, home })
+                let location = FragmentLocation::Memory { batch: sorted.clone(), start };
+                (bucket, Fragment { rows, bytes, location })
             };
             return Ok(Scattered(ranges.map(fragment).collect()));
         }
@@ -153,8 +153,8 @@ impl<'a> Buckets<'a> {
                 let base = self.append(disk, writer.get_ref())?;
                 writer.get_mut().clear();
                 fragments.extend(pending.drain(..).map(|(bucket, rows, start, bytes)| {
-                    let home = Home::Disk { offset: base + start as u64 };
-                    (bucket, Fragment { rows, bytes, home })
+                    let location = FragmentLocation::Disk { offset: base + start as u64 };
+                    (bucket, Fragment { rows, bytes, location })
                 }));
             }
         }
@@ -189,14 +189,14 @@ impl<'a> Buckets<'a> {
     }
 
     /// The batches of [`Buckets::read`], for workers to load.
-    pub fn pieces(&self, bucket: usize, max_bytes: usize) -> Vec<Piece> {
-        let (mut pieces, mut bytes) = (Vec::<Piece>::new(), 0);
+    pub fn pieces(&self, bucket: usize, max_bytes: usize) -> Vec<BucketSlice> {
+        let (mut pieces, mut bytes) = (Vec::<BucketSlice>::new(), 0);
         for fragment in self.lock().get(bucket).into_iter().flatten() {
             bytes += fragment.bytes;
             match pieces.last_mut() {
                 Some(piece) if bytes <= max_bytes => piece.0.push(fragment.clone()),
                 _ => {
-                    pieces.push(Piece(vec![fragment.clone()]));
+                    pieces.push(BucketSlice(vec![fragment.clone()]));
                     bytes = fragment.bytes;
                 }
             }
@@ -204,19 +204,22 @@ impl<'a> Buckets<'a> {
         pieces
     }
 
-    pub fn load(&self, Piece(fragments): &Piece) -> Result<RecordBatch> {
+    pub fn load(&self, BucketSlice(fragments): &BucketSlice) -> Result<RecordBatch> {
         let mut decoder = StreamDecoder::new();
         if let Some(disk) = self.disk.get() {
             decoder.decode(&mut disk.header.clone())?;
         }
         let mut batches = Vec::with_capacity(fragments.len());
-        for Fragment { rows, bytes, home } in fragments {
-            batches.push(match home {
-                Home::Memory { batch, start } => batch.slice(*start as usize, *rows as usize),
-                Home::Disk { offset } => {
+        for Fragment { rows, bytes, location } in fragments {
+            batches.push(match location {
+                FragmentLocation::Memory { batch, start } => {
+                    batch.slice(*start as usize, *rows as usize)
+                }
+                FragmentLocation::Disk { offset } => {
                     let disk = self.disk.get().expect("a fragment was written to it");
                     let message = disk.file.read_range(*offset, *bytes);
-                    let message = message.map_err(|e| spill_error(&self.allowance.temp_dir, e))?;
+                    let message =
+                        message.map_err(|e| spill_error(&self.spill_budget.temp_dir, e))?;
                     decoder.decode(&mut Buffer::from_vec(message))?.expect("a whole message")
                 }
             });
@@ -228,15 +231,15 @@ impl<'a> Buckets<'a> {
         if let Some(disk) = self.disk.get() {
             return Ok(disk);
         }
-        let file = SharedFile::temporary(&self.allowance.temp_dir)?;
+        let file = SharedFile::temporary(&self.spill_budget.temp_dir)?;
         Ok(self.disk.get_or_init(|| Disk { file, header: Buffer::from_vec(header), end: 0.into() }))
     }
 
     fn append(&self, disk: &Disk, bytes: &[u8]) -> Result<u64> {
-        self.allowance.spilled.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        self.spill_budget.spilled.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         let offset = disk.end.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         let written = disk.file.at(offset).write_all(bytes);
-        written.map(|()| offset).map_err(|cause| spill_error(&self.allowance.temp_dir, cause))
+        written.map(|()| offset).map_err(|cause| spill_error(&self.spill_budget.temp_dir, cause))
     }
 
     fn lock(&self) -> MutexGuard<'_, Vec<Vec<Fragment>>> {
@@ -280,7 +283,7 @@ fn sort_by_bucket(
 
 impl Drop for Buckets<'_> {
     fn drop(&mut self) {
-        self.allowance.left.fetch_add(*self.taken.get_mut(), Ordering::Relaxed);
+        self.spill_budget.left.fetch_add(*self.taken.get_mut(), Ordering::Relaxed);
     }
 }
 

@@ -201,7 +201,7 @@ impl From<ParquetError> for Error {
     }
 }
 
-/// What is wrong with one cell. [`crate::input::Part::blame`] adds where it is.
+/// What is wrong with one cell. [`crate::input::Part::locate_error`] adds where it is.
 #[derive(Debug)]
 pub struct Fault {
     pub row: usize,

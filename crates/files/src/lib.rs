@@ -5,7 +5,6 @@
 mod buckets;
 pub mod cancellation;
 mod error;
-mod fence;
 pub mod input;
 pub mod limits;
 pub mod nested;
@@ -14,6 +13,7 @@ mod object_file;
 pub mod output;
 mod pool;
 mod resources;
+mod sandbox;
 mod shared_file;
 mod spans;
 mod spare;
@@ -21,11 +21,11 @@ mod stamp;
 pub mod text;
 mod uuid;
 
-pub use buckets::{Allowance, Buckets, Piece, Scattered, batch_bytes, batch_of, record};
+pub use buckets::{BucketSlice, Buckets, Scattered, SpillBudget, batch_bytes, batch_of, record};
 pub use error::{Error, ErrorKind, Excerpt, Fault, Place, Position, Result, catch_panic, guard};
-pub use fence::Fence;
 pub use pool::{Pool, Task, Tasks, Workers, lock, ready, then};
 pub use resources::Resources;
+pub use sandbox::Sandbox;
 pub use shared_file::spill_error;
 pub use spare::Spares;
 

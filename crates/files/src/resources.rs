@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-use crate::{Fence, Result};
+use crate::{Result, Sandbox};
 
 /// Below this much memory each, more workers would only cut the work too fine.
 const WORKER_BYTES: usize = 64 << 20;
@@ -21,7 +21,7 @@ pub struct Resources {
     /// What the names of inputs start from, if not the current folder.
     pub folder: PathBuf,
     /// With none, it may reach all that the user can.
-    pub fence: Option<Arc<Fence>>,
+    pub sandbox: Option<Arc<Sandbox>>,
 }
 
 impl Default for Resources {
@@ -43,14 +43,14 @@ impl Resources {
             part_bytes,
             temp_dir: temp_dir.unwrap_or_else(std::env::temp_dir),
             folder: PathBuf::new(),
-            fence: None,
+            sandbox: None,
         }
     }
 
     /// The same, with this much memory.
     pub fn within(&self, memory: usize, workers: usize) -> Self {
         Self {
-            fence: self.fence.clone(),
+            sandbox: self.sandbox.clone(),
             ..Self::new(Some(memory), Some(workers), Some(self.temp_dir.clone()))
         }
     }
@@ -60,9 +60,9 @@ impl Resources {
         if crate::object::is_remote(name) { name.to_owned() } else { self.folder.join(name) }
     }
 
-    /// See [`Fence::may_read`].
+    /// See [`Sandbox::may_read`].
     pub fn may_read(&self, path: &Path, name: &Path) -> Result<()> {
-        self.fence.iter().try_for_each(|own| own.may_read(path, name))
+        self.sandbox.iter().try_for_each(|own| own.may_read(path, name))
     }
 }
 

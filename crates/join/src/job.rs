@@ -9,7 +9,7 @@ use std::sync::Arc;
 use thence_exchange::Cluster;
 use thence_files::input::{Extent, ReadOptions, Survey, Table, fold_name};
 use thence_files::output::{self, WriteOptions};
-use thence_files::{Allowance, Error, ErrorKind, Pool, Result, then};
+use thence_files::{Error, ErrorKind, Pool, Result, SpillBudget, then};
 use thence_kernels::Tick;
 
 use crate::plan::{Plan, Roles};
@@ -78,8 +78,8 @@ pub(crate) fn open_both(options: &JoinOptions, pool: &Pool) -> Result<[Table; 2]
     check_text_columns(options, [&left, &right]).map(|()| [left, right])
 }
 
-pub(crate) fn allowance(pool: &Pool) -> Allowance {
-    Allowance::new(pool.resources.memory / 4, pool.resources.temp_dir.clone())
+pub(crate) fn spill_budget(pool: &Pool) -> SpillBudget {
+    SpillBudget::new(pool.resources.memory / 4, pool.resources.temp_dir.clone())
 }
 
 pub(crate) fn write<T: Tick>(
@@ -94,7 +94,7 @@ pub(crate) fn write<T: Tick>(
     let report = each_match::<T, _, _>(
         plan,
         || plan,
-        (pool, &allowance(pool), progress),
+        (pool, &spill_budget(pool), progress),
         &emit,
         |encoded| match encoded {
             Some(own) => writer.write(own),
@@ -110,7 +110,7 @@ pub(crate) fn write<T: Tick>(
 pub(crate) fn each_match<'a, T: Tick, S: Sides<'a>, U: Send + 'a>(
     plan: &Plan<'_>,
     sides: impl Fn() -> S,
-    (pool, allowance, progress): (&'a Pool, &'a Allowance, &'a Progress),
+    (pool, spill_budget, progress): (&'a Pool, &'a SpillBudget, &'a Progress),
     work: &'a (impl Fn(Matched<S::Part>) -> Result<U> + Sync),
     mut take: impl FnMut(Option<U>) -> Result<()>,
 ) -> Result<Report> {
@@ -121,7 +121,7 @@ pub(crate) fn each_match<'a, T: Tick, S: Sides<'a>, U: Send + 'a>(
             sides(),
             plan.rule,
             plan.right.schema.clone(),
-            (pool, allowance, progress),
+            (pool, spill_budget, progress),
             resources,
         );
         let taken = pool.scope(|workers| -> Result<Strategy> {
@@ -134,7 +134,7 @@ pub(crate) fn each_match<'a, T: Tick, S: Sides<'a>, U: Send + 'a>(
                 let strategy = taken?;
                 plan.check_midnights()?;
                 let (counts, notices, spilled) =
-                    (matcher.counts(), plan.notices.clone(), allowance.spilled());
+                    (matcher.counts(), plan.notices.clone(), spill_budget.spilled());
                 return Ok(Report {
                     counts,
                     notices,
@@ -163,7 +163,7 @@ fn open<'a>(
         Some(frame) => Table::of_frame(frame.clone(), &read, is_numbered)?,
         None => Table::open(&input.path, &read, pool)?,
     };
-    options.output.check_spares(&table)?;
+    options.output.refuse_overwriting_input(&table)?;
     Ok(table)
 }
 

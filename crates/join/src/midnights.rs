@@ -14,7 +14,7 @@ use thence_files::lock;
 use thence_kernels::Tick;
 use thence_kernels::calendar::DAY;
 
-use crate::Clock;
+use crate::TickReader;
 use crate::indexed::is_valid;
 
 /// The least and the greatest of some times, in nanoseconds.
@@ -40,7 +40,7 @@ impl Midnights {
         self.has_hours.load(Ordering::Relaxed)
     }
 
-    pub fn see_known<T: Tick>(&self, clock: &Clock, ticks: &[T], valid: Option<&NullBuffer>) {
+    pub fn see_known<T: Tick>(&self, clock: &TickReader, ticks: &[T], valid: Option<&NullBuffer>) {
         if self.is_settled() {
             return;
         }
@@ -53,7 +53,7 @@ impl Midnights {
         }
     }
 
-    pub fn see_at<T: Tick>(&self, clock: &Clock, ticks: &[T], valid: Option<&NullBuffer>) {
+    pub fn see_at<T: Tick>(&self, clock: &TickReader, ticks: &[T], valid: Option<&NullBuffer>) {
         if self.is_settled() {
             return;
         }

@@ -89,11 +89,11 @@ impl OwnedKey {
 
 impl Lacking {
     /// Distinct keys are counted up to this many.
-    pub const MOST_KEYS: usize = 1_000;
+    pub const MAX_KEYS: usize = 1_000;
 
     pub(crate) fn add(&mut self, key: Key<'_>, rows: u64) {
         self.rows += rows;
-        if self.keys.len() == Self::MOST_KEYS
+        if self.keys.len() == Self::MAX_KEYS
             && self.keys.last().is_some_and(|last| last.borrow() <= key)
         {
             return;
@@ -102,7 +102,7 @@ impl Lacking {
             Key::Integer(value) => OwnedKey::Integer(value),
             Key::Encoded(bytes) => OwnedKey::Encoded(bytes.to_vec()),
         });
-        if self.keys.len() > Self::MOST_KEYS {
+        if self.keys.len() > Self::MAX_KEYS {
             self.keys.pop_last();
         }
     }

@@ -8,7 +8,7 @@ use arrow::compute::filter_record_batch;
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Decimal128Type, Field, Schema, SchemaRef};
 use thence_files::Result;
 use thence_files::input::Size;
-use thence_files::output::Palette;
+use thence_files::output::MatchedRows;
 use thence_kernels::{Event, Keys, Known, Tick, Usable, Versions};
 
 use crate::SideCounts;
@@ -147,12 +147,12 @@ impl RightSchema {
         &batch.columns()[..self.outputs]
     }
 
-    pub(crate) fn palette(&self, batch: &RecordBatch) -> Arc<Palette> {
-        Palette::new(self.output_of(batch).to_vec(), batch.num_rows())
+    pub(crate) fn matched_rows(&self, batch: &RecordBatch) -> Arc<MatchedRows> {
+        MatchedRows::new(self.output_of(batch).to_vec(), batch.num_rows())
     }
 
     /// The palette of a part in which nothing matched.
-    pub(crate) fn empty_palette(&self) -> Arc<Palette> {
-        self.palette(&RecordBatch::new_empty(self.schema.clone()))
+    pub(crate) fn no_matched_rows(&self) -> Arc<MatchedRows> {
+        self.matched_rows(&RecordBatch::new_empty(self.schema.clone()))
     }
 }

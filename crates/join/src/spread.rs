@@ -18,21 +18,21 @@ use arrow::compute::{concat_batches, nullif};
 use arrow::datatypes::UInt64Type;
 use serde::{Deserialize, Serialize};
 use thence_exchange::{
-    Arrival, Cluster, Delivery, Inbox, Order, Outbox, Spread, Stage, Task, Work, check_same,
+    Arrival, Cluster, Delivery, Inbox, JobSpec, Outbox, Spread, Stage, Task, Work, check_same,
     from_json, unshippable,
 };
 use thence_files::input::{Extent, Part, Share, Size, Survey, Table};
-use thence_files::output::{self, Palette, Parts, Preview, Target, WriteOptions};
+use thence_files::output::{self, MatchedRows, Parts, Preview, Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Pool, Result, Tasks, Workers, ready, then};
 use thence_kernels::{Keys, Tick};
 
-use crate::job::{allowance, each_match, open_both};
+use crate::job::{each_match, open_both, spill_budget};
 use crate::plan::{Plan, Roles};
 use crate::right_rows::{ticks, ticks_array};
 use crate::{Counts, JoinOptions, LeftRows, Matched, Progress, Report, RightPart, Sides, Strategy};
 
 #[derive(Serialize, Deserialize)]
-struct Brief {
+struct JoinSpec {
     options: JoinOptions,
     signatures: [String; 2],
     is_whole: bool,
@@ -73,21 +73,21 @@ pub(crate) fn join(
     };
     options.output.target = Target::Stdout;
 
-    let brief = Brief {
+    let spec = JoinSpec {
         options,
         signatures: tables.map(Table::signature),
         is_whole: how.0 == Extent::Whole,
         is_wide: how.1,
         staging: parts.as_ref().map(|own| own.staging().to_owned()),
     };
-    let order = Order::new(
+    let job_spec = JobSpec::new(
         Work::Join,
         inputs.into_iter().map(|inputs| Stage { tasks, inputs }).collect(),
-        &brief,
+        &spec,
         Vec::new(),
     )?;
     let (delivery, mut preview) =
-        (Delivery::new(cluster.clone(), order, pool.cancelled.clone()), None);
+        (Delivery::new(cluster.clone(), job_spec, pool.cancelled.clone()), None);
     // Each executor opens the files for itself, and cannot tell a later version from a copy.
     let check_inputs = || tables.into_iter().try_for_each(Table::check_unchanged);
     let said = match parts {
@@ -139,7 +139,7 @@ fn write(
                 &encoder,
                 Matched {
                     part,
-                    palette: plan.right.schema.empty_palette(),
+                    matched_rows: plan.right.schema.no_matched_rows(),
                     picks: UInt32Array::new_null(0),
                 },
             );
@@ -149,11 +149,11 @@ fn write(
             .pop()
             .map(|own| NullBuffer::new(own.as_boolean().values().clone()))
             .filter(|own| own.null_count() > 0);
-        let (palette, picks) = (
-            Palette::new(arrays, part.rows()),
+        let (matched_rows, picks) = (
+            MatchedRows::new(arrays, part.rows()),
             UInt32Array::new((0..part.rows() as u32).collect(), found),
         );
-        plan.left.emit(&encoder, Matched { part, palette, picks })
+        plan.left.emit(&encoder, Matched { part, matched_rows, picks })
     };
     progress.start(plan.left.size().rows);
     pool.scope(|workers| {
@@ -179,12 +179,12 @@ fn write(
 }
 
 /// The right rows with their keys last, and the left as their keys, their times and their numbers.
-struct Dealt<'a> {
+struct ShuffledSides<'a> {
     inboxes: &'a [Inbox],
     plan: &'a Plan<'a>,
 }
 
-impl<'a> Sides<'a> for Dealt<'a> {
+impl<'a> Sides<'a> for ShuffledSides<'a> {
     type Part = RecordBatch;
 
     fn sizes(&self) -> [Size; 2] {
@@ -218,22 +218,22 @@ impl<'a> Sides<'a> for Dealt<'a> {
     }
 }
 
-fn matched_rows<P>(Matched { palette, picks, .. }: &Matched<P>) -> Result<Vec<ArrayRef>> {
+fn matched_rows<P>(Matched { matched_rows, picks, .. }: &Matched<P>) -> Result<Vec<ArrayRef>> {
     let found: ArrayRef = Arc::new(arrow::compute::is_not_null(picks)?);
-    Ok([palette.take(0..palette.arrays().len(), picks)?, vec![found]].concat())
+    Ok([matched_rows.take(0..matched_rows.arrays().len(), picks)?, vec![found]].concat())
 }
 
-fn run<T: Tick>(plan: &Plan<'_>, brief: &Brief, task: &Task<'_>) -> Result<()> {
+fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()> {
     let (mut outbox, mut counts, pool, progress) =
         (Outbox::new(task), Counts::default(), &*task.pool, &Progress::default());
-    let (dealer, is_keyed) = (outbox.dealer, task.order.stages.len() > 1);
+    let (partitioner, is_keyed) = (outbox.partitioner, task.job_spec.stages.len() > 1);
     let inboxes = task
-        .posts
+        .shuffle_readers
         .iter()
         .map(|own| Inbox::new(own.clone(), &outbox.notes))
         .collect::<Result<Vec<_>>>()?;
-    let part = brief.staging.as_ref().map(|own| brief.options.output.part(own, task.share.index));
-    let mut send = |dealt: Option<_>| match dealt {
+    let part = spec.staging.as_ref().map(|own| spec.options.output.part(own, task.share.index));
+    let mut send = |partitioned: Option<_>| match partitioned {
         Some(own) => outbox.put(own),
         None => outbox.begin(),
     };
@@ -242,28 +242,28 @@ fn run<T: Tick>(plan: &Plan<'_>, brief: &Brief, task: &Task<'_>) -> Result<()> {
             counts = crate::job::write::<T>(plan, part, pool, progress)?.counts
         }
         (0, None) if !is_keyed => {
-            let deal =
-                |own: Matched<_>| dealer.whole(&matched_rows(&own)?, own.picks.len(), Some(0));
+            let partition_rows =
+                |own: Matched<_>| partitioner.whole(&matched_rows(&own)?, own.picks.len(), Some(0));
             counts = each_match::<T, _, _>(
                 plan,
                 || plan,
-                (pool, &allowance(pool), progress),
-                &deal,
+                (pool, &spill_budget(pool), progress),
+                &partition_rows,
                 send,
             )?
             .counts;
         }
         (0 | 1, _) => pool.scope(|workers| {
-            let deal = |part: Part<'_>| {
+            let partition_rows = |part: Part<'_>| {
                 let mut own = Counts::default();
                 if task.stage == 0 {
                     let RightPart { keys, batch, counts } = plan.right.read::<T>(&part)?;
                     own.right = counts;
                     return Ok((
                         own,
-                        dealer.scatter(
+                        partitioner.scatter(
                             &[batch.columns(), &[keys.to_coded()?]].concat(),
-                            &dealer.by_key(&keys, false),
+                            &partitioner.by_key(&keys, false),
                             false,
                         )?,
                     ));
@@ -275,35 +275,39 @@ fn run<T: Tick>(plan: &Plan<'_>, brief: &Brief, task: &Task<'_>) -> Result<()> {
                 own.left = counts;
                 Ok((
                     own,
-                    dealer.scatter(&[keys.to_coded()?, at], &dealer.by_key(&keys, false), true)?,
+                    partitioner.scatter(
+                        &[keys.to_coded()?, at],
+                        &partitioner.by_key(&keys, false),
+                        true,
+                    )?,
                 ))
             };
             let parts = if task.stage == 0 { plan.right(workers) } else { plan.left(workers) }?;
-            workers.run(then(parts, deal)).try_for_each(|own| {
-                own.and_then(|(own, dealt)| send(Some(dealt)).map(|()| counts += own))
+            workers.run(then(parts, partition_rows)).try_for_each(|own| {
+                own.and_then(|(own, partitioned)| send(Some(partitioned)).map(|()| counts += own))
             })
         })?,
         (2, _) => {
-            let deal = |own: Matched<RecordBatch>| {
+            let partition_rows = |own: Matched<RecordBatch>| {
                 let (numbers, arrays) = (own.part.column(2), matched_rows(&own)?);
                 let arrays = [arrays, vec![numbers.clone()]].concat();
                 match part {
-                    Some(_) => dealer.scatter(
+                    Some(_) => partitioner.scatter(
                         &arrays,
-                        &dealer.by_number(
+                        &partitioner.by_number(
                             numbers.as_primitive::<UInt64Type>().values(),
                             task.share.count,
                         ),
                         false,
                     ),
-                    None => dealer.whole(&arrays, numbers.len(), Some(0)),
+                    None => partitioner.whole(&arrays, numbers.len(), Some(0)),
                 }
             };
             let found = each_match::<T, _, _>(
                 plan,
-                || Dealt { inboxes: &inboxes, plan },
-                (pool, &allowance(pool), progress),
-                &deal,
+                || ShuffledSides { inboxes: &inboxes, plan },
+                (pool, &spill_budget(pool), progress),
+                &partition_rows,
                 send,
             )?
             .counts;
@@ -321,24 +325,24 @@ fn run<T: Tick>(plan: &Plan<'_>, brief: &Brief, task: &Task<'_>) -> Result<()> {
 
 /// An executor's part.
 pub fn perform(task: &Task<'_>) -> Result<()> {
-    let mut brief: Brief = from_json(&task.order.brief[0])?;
-    brief.options.resources = task.pool.resources.clone();
-    let [left, right] = open_both(&brief.options, &task.pool)?;
+    let mut spec: JoinSpec = from_json(&task.job_spec.spec[0])?;
+    spec.options.resources = task.pool.resources.clone();
+    let [left, right] = open_both(&spec.options, &task.pool)?;
     [&left, &right]
         .iter()
-        .zip(&brief.signatures)
+        .zip(&spec.signatures)
         .try_for_each(|(own, theirs)| check_same(own.name(), &own.signature(), theirs))?;
     let (roles, extent) = (
-        Roles::find(&brief.options, &left, &right)?,
-        if brief.is_whole { Extent::Whole } else { Extent::Sample },
+        Roles::find(&spec.options, &left, &right)?,
+        if spec.is_whole { Extent::Whole } else { Extent::Sample },
     );
     let surveys = [
         Survey::new(&left, &roles.left_columns(), extent, &task.pool)?,
         Survey::new(&right, &roles.right_columns(), extent, &task.pool)?,
     ];
-    let mut plan = Plan::new(&brief.options, &roles, &surveys, extent, brief.is_wide)?;
+    let mut plan = Plan::new(&spec.options, &roles, &surveys, extent, spec.is_wide)?;
     let shares: [Option<Share>; 2] =
-        [Some(task.share), Some(task.share).filter(|_| task.order.stages.len() > 1)];
+        [Some(task.share), Some(task.share).filter(|_| task.job_spec.stages.len() > 1)];
     plan.share(shares);
-    if brief.is_wide { run::<i128>(&plan, &brief, task) } else { run::<i64>(&plan, &brief, task) }
+    if spec.is_wide { run::<i128>(&plan, &spec, task) } else { run::<i64>(&plan, &spec, task) }
 }

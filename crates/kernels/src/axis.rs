@@ -7,7 +7,7 @@
 use arrow::datatypes::{ArrowNativeType, ArrowPrimitiveType, Decimal128Type, Int64Type, TimeUnit};
 
 use crate::calendar::{DAY, Date, SECOND};
-use crate::{Reading, Span, Zone};
+use crate::{Disambiguation, Span, Zone};
 
 /// The integer that holds a tick.
 pub trait Tick: ArrowNativeType + Ord + Into<i128> + TryFrom<i128> + From<i64> {
@@ -134,17 +134,17 @@ impl Step {
     /// `tick + self`.
     #[inline]
     pub fn after(&self, tick: i128) -> i128 {
-        self.shift(tick, 1, Reading::Later)
+        self.shift(tick, 1, Disambiguation::Later)
     }
 
     /// `tick - self`.
     #[inline]
     pub fn before(&self, tick: i128) -> i128 {
-        self.shift(tick, -1, Reading::Earlier)
+        self.shift(tick, -1, Disambiguation::Earlier)
     }
 
     #[inline]
-    fn shift(&self, tick: i128, sign: i64, reading: Reading) -> i128 {
+    fn shift(&self, tick: i128, sign: i64, reading: Disambiguation) -> i128 {
         match *self {
             Self::Ticks(ticks) => tick.saturating_add(if sign < 0 { -ticks } else { ticks }),
             Self::Months { months, ticks, unit, zone } => {

@@ -30,4 +30,4 @@ pub use sweep::{Held, Incoming, Sweep};
 pub use timelines::{Choice, Timelines, edges};
 pub use watermark::{NO_WATERMARK, Pace, Percentile, Watermark};
 pub use windows::Windows;
-pub use zone::{Reading, Zone, ZoneError};
+pub use zone::{Disambiguation, Zone, ZoneError};

@@ -41,7 +41,7 @@ impl TryFrom<String> for Zone {
 
 /// Which instant to take when a change of the clocks repeats or skips a local time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
+pub enum Disambiguation {
     Earlier,
     Later,
 }
@@ -118,33 +118,33 @@ impl Zone {
     }
 
     /// The instant at which the local clock shows `local`.
-    pub fn to_instant(self, local: i128, reading: Reading) -> i128 {
+    pub fn to_instant(self, local: i128, reading: Disambiguation) -> i128 {
         let clock = seconds(local);
         let (before, after) = (self.offset(clock - 86_400), self.offset(clock + 86_400));
         let holds = |offset| self.offset(clock - offset) == offset;
         let offset = match reading {
             _ if before == after => before,
             _ if holds(before) != holds(after) => [after, before][usize::from(holds(before))],
-            Reading::Earlier => before.max(after),
-            Reading::Later => before.min(after),
+            Disambiguation::Earlier => before.max(after),
+            Disambiguation::Later => before.min(after),
         };
         local - i128::from(offset * SECOND)
     }
 
     /// The first instant of the local day that begins at `midnight`.
     pub fn day_start(self, midnight: i128) -> i128 {
-        let earlier = self.to_instant(midnight, Reading::Earlier);
+        let earlier = self.to_instant(midnight, Disambiguation::Earlier);
         if self.to_local(earlier) == midnight {
             earlier
         } else {
-            self.to_instant(midnight, Reading::Later)
+            self.to_instant(midnight, Disambiguation::Later)
         }
     }
 
     /// The first instant at which the local clock shows `local`, or jumps past it.
     pub fn first_instant(self, local: i128) -> i128 {
         let [before, after] =
-            [Reading::Earlier, Reading::Later].map(|own| self.to_instant(local, own));
+            [Disambiguation::Earlier, Disambiguation::Later].map(|own| self.to_instant(local, own));
         if self.to_local(before) == local {
             return before;
         }
@@ -158,7 +158,7 @@ impl Zone {
         if self.to_local(unchanged) == local {
             unchanged
         } else {
-            self.to_instant(local, Reading::Later)
+            self.to_instant(local, Disambiguation::Later)
         }
     }
 
@@ -219,8 +219,8 @@ mod tests {
             ("2023-10-29T01:59", "2023-10-28T23:59", "2023-10-28T23:59"),
             ("2023-10-29T03:00", "2023-10-29T02:00", "2023-10-29T02:00"),
         ] {
-            assert_eq!(berlin.to_instant(nanos(local), Reading::Earlier), nanos(earlier));
-            assert_eq!(berlin.to_instant(nanos(local), Reading::Later), nanos(later));
+            assert_eq!(berlin.to_instant(nanos(local), Disambiguation::Earlier), nanos(earlier));
+            assert_eq!(berlin.to_instant(nanos(local), Disambiguation::Later), nanos(later));
         }
     }
 

@@ -50,14 +50,14 @@ impl Drop for Lock {
     }
 }
 
-enum Home {
+enum CheckpointLocation {
     Local { _lock: Lock },
     Remote(Arc<Mirror>),
 }
 
 pub struct Folder {
     pub path: PathBuf,
-    home: Home,
+    location: CheckpointLocation,
     /// The write that is going on behind the job.
     behind: Option<JoinHandle<Result<()>>>,
 }
@@ -107,7 +107,7 @@ impl Folder {
                 .map_err(failed("open the checkpoint folder", path))?;
             return Ok(Self {
                 path: path.to_owned(),
-                home: Home::Remote(Arc::new(mirror)),
+                location: CheckpointLocation::Remote(Arc::new(mirror)),
                 behind: None,
             });
         }
@@ -122,12 +122,12 @@ impl Folder {
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
             return Err(taken().in_file(&path.to_string_lossy()));
         }
-        let home = Home::Local { _lock: Lock(lock, std::process::id()) };
-        Ok(Self { path: path.to_owned(), home, behind: None })
+        let location = CheckpointLocation::Local { _lock: Lock(lock, std::process::id()) };
+        Ok(Self { path: path.to_owned(), location, behind: None })
     }
 
     fn mirror(&self) -> Option<&Arc<Mirror>> {
-        if let Home::Remote(own) = &self.home { Some(own) } else { None }
+        if let CheckpointLocation::Remote(own) = &self.location { Some(own) } else { None }
     }
 
     /// The local folder of the [`SPOOLS`], which have at least these lengths.

@@ -9,7 +9,7 @@ use arrow::compute::{concat_batches, take, take_record_batch};
 use arrow::datatypes::Int64Type;
 use thence_files::Result;
 use thence_kernels::NO_WATERMARK;
-use thence_sql::run::{Batch, Job, Lineage, Node, record, with_types};
+use thence_sql::run::{Batch, Lineage, Node, QueryContext, record, with_types};
 
 use crate::sources::Trace;
 
@@ -117,7 +117,7 @@ impl Chunk {
     }
 
     /// Puts it through operators that hold nothing.
-    pub fn through(self, node: &Node, job: &Job) -> Result<Self> {
+    pub fn through(self, node: &Node, job: &QueryContext) -> Result<Self> {
         if self.rows == 0 {
             return Ok(Self::empty(self.frontier));
         }

@@ -24,7 +24,7 @@ use crate::identity::succession::{Earlier, Inheritance, Successor};
 use crate::identity::{Description, now, resolved};
 use crate::kafka::Address;
 use crate::operators::watermark::Idleness;
-use crate::operators::{Cx, Lane};
+use crate::operators::{Lane, StreamContext};
 use crate::options::Options;
 use crate::outputs::{Outputs, Results};
 use crate::planner::{Found, Planner};
@@ -37,7 +37,7 @@ use crate::state::{Restoring, Saving, Version, misfit};
 /// The time between checkpoints, and between commits to a table, whose rows are unseen until then.
 const INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(200)];
 
-pub struct Job {
+pub struct StreamJob {
     options: Options,
     heads: Arc<Heads>,
     folder: Option<Folder>,
@@ -90,7 +90,7 @@ fn plan_again(reason: &str) -> Error {
     Error::new(ErrorKind::Restart, reason)
 }
 
-impl Job {
+impl StreamJob {
     /// From now on the session opens inputs as this job will read them. Setting `stop` ends the job
     /// at a checkpoint.
     pub fn new(
@@ -382,10 +382,12 @@ impl Job {
         let interval = options.interval.unwrap_or(INTERVALS[usize::from(table.is_some())]);
         let target = match (&table, &options.output) {
             (Some(table), _) => table.table().folder.clone(),
-            (_, Output::Write(file)) => sql.check_spares(file).map(|()| known_as(file))?,
+            (_, Output::Write(file)) => {
+                sql.refuse_overwriting_input(file).map(|()| known_as(file))?
+            }
             (_, Output::Topic(url, _)) => Address::parse(url)?.topic,
         };
-        sides.into_iter().flatten().try_for_each(|file| sql.check_spares(file))?;
+        sides.into_iter().flatten().try_for_each(|file| sql.refuse_overwriting_input(file))?;
         let hash = self.hash(&session.describe(statement)?, &target);
         let mut saved = table.as_mut().map_or(Ok(None), |table| self.saved_in(table, &hash))?;
         let is_resuming = match table {
@@ -489,7 +491,7 @@ impl Job {
             partitions: found.partitions,
             is_stalled: false,
         };
-        let cx = Cx {
+        let cx = StreamContext {
             now: Instant::now(),
             memory: sql.pool().resources.memory,
             drops_late: options.drops_late,

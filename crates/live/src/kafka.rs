@@ -64,7 +64,7 @@ impl Address {
     }
 
     pub fn check(&self, resources: &Resources) -> Result<()> {
-        resources.fence.iter().try_for_each(|own| own.may_connect(&self.brokers, &self.settings))
+        resources.sandbox.iter().try_for_each(|own| own.may_connect(&self.brokers, &self.settings))
     }
 
     /// It leaves out the settings, which may be secret.

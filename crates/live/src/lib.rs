@@ -35,7 +35,7 @@ mod sinks;
 mod sources;
 mod state;
 
-pub use job::Job;
+pub use job::StreamJob;
 pub use options::{Options, Pipeline, duration};
 pub use run::Report;
 pub use sinks::Output;

@@ -11,9 +11,11 @@ use thence_files::output::{WriteOptions, to_text};
 use thence_sql::run::Rejected;
 
 use crate::chunk::Chunk;
-use crate::operators::Cx;
+use crate::operators::StreamContext;
 use crate::options::Options;
-use crate::sinks::{self, Committed, Means, Output, Sink, TableSink, TopicSink, Written, named};
+use crate::sinks::{
+    self, Committed, Output, Sink, SinkContext, TableSink, TopicSink, Written, named,
+};
 use crate::sources::{EXTRA_COLUMNS, Heads};
 
 pub enum Results {
@@ -71,7 +73,7 @@ impl Outputs {
             let checkpoint = checkpoint.map(|(folder, committed)| {
                 (folder.join(crate::checkpoint::SPOOLS[place]), committed[place])
             });
-            sinks::open(options, schema, Means { temp_dir, checkpoint })
+            sinks::open(options, schema, SinkContext { temp_dir, checkpoint })
         };
         let results = match (opened, &options.output) {
             (None, Output::Write(own)) => Results::Sink(open(0, own, &schema)?),
@@ -115,7 +117,7 @@ impl Outputs {
     }
 
     /// Writes the rows that the last pull left out. Returns how many were bad.
-    pub fn set_aside(&mut self, cx: &mut Cx) -> Result<u64> {
+    pub fn set_aside(&mut self, cx: &mut StreamContext) -> Result<u64> {
         if let Some(((sink, schema), kept)) = self.late.as_mut().zip(cx.kept.as_mut()) {
             let column =
                 |batch: &RecordBatch, field: &Field| match batch.column_by_name(field.name()) {

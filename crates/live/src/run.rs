@@ -12,7 +12,7 @@ use thence_sql::tables::Status;
 use crate::checkpoint::{Folder, NEXT, STATE};
 use crate::header::Header;
 use crate::identity::START_AGAIN;
-use crate::operators::{Cx, Lane, Pulled, each};
+use crate::operators::{Lane, Pulled, StreamContext, each};
 use crate::outputs::Outputs;
 use crate::sources::{Ear, Heads, Topics, cancelled};
 
@@ -21,7 +21,7 @@ const NAP: Duration = Duration::from_millis(20);
 /// Checkpoints take at most one part in this many of the job's time.
 const CHECKPOINT_SHARE: u32 = 10;
 /// Each notice is given once, and so many are remembered.
-const MOST_NOTICES: usize = 1_000;
+const MAX_NOTICES: usize = 1_000;
 
 /// The counts are those of all the job's runs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,7 +38,7 @@ pub struct Run<'j> {
     pub root: Lane,
     pub topics: Topics,
     pub outputs: Outputs,
-    pub cx: Cx,
+    pub cx: StreamContext,
     pub ear: Ear,
     pub folder: Option<&'j mut Folder>,
     pub header: Header,
@@ -114,7 +114,7 @@ impl Run<'_> {
             let notices = cx
                 .notices
                 .drain(..)
-                .filter(|own| said.len() < MOST_NOTICES && said.insert(own.clone()));
+                .filter(|own| said.len() < MAX_NOTICES && said.insert(own.clone()));
             notices.chain(cx.idleness.notice(cx.now)).for_each(|own| (heads.notify)(&own));
             let is_over = matches!(pulled, Ok(Pulled::Waiting | Pulled::End));
             match cx
@@ -221,7 +221,12 @@ impl Run<'_> {
 }
 
 /// Reads a source of a job that has given its last results, and fails if it has gained rows.
-fn refuse_new_rows(source: &mut Lane, cx: &mut Cx, ear: &Ear, heads: &Heads) -> Result<()> {
+fn refuse_new_rows(
+    source: &mut Lane,
+    cx: &mut StreamContext,
+    ear: &Ear,
+    heads: &Heads,
+) -> Result<()> {
     while !heads.stop.load(Ordering::Relaxed) {
         match source.pull(cx)? {
             Pulled::End => return Ok(()),

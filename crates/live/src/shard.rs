@@ -17,11 +17,11 @@ use thence_sql::FileTable;
 use thence_sql::plan::{self, AsOf, Triggered, Watermarked};
 use thence_sql::run::Places;
 
-use crate::operators::{Cx, Lane, Operator, Pulled, chunk};
+use crate::operators::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::planner::file_of;
 
 /// So many keys are remembered with their partitions.
-const MOST_KEYS: usize = 1 << 20;
+const MAX_KEYS: usize = 1 << 20;
 
 /// A key's partition among so many, as Java's client, librdkafka and Sarama choose it, and as a number's remainder.
 const PARTITIONERS: [fn(&str, u32) -> Option<u32>; 4] = [
@@ -291,7 +291,7 @@ impl Guard {
         ruled_out.extend(all.clone().filter(|&(one, part)| {
             PARTITIONERS[one](&key[part], self.count as u32) != Some(self.partition as u32)
         }));
-        if partitions.len() < MOST_KEYS {
+        if partitions.len() < MAX_KEYS {
             partitions.insert(key.to_vec(), self.partition);
         }
         (!self.is_custom && all.into_iter().all(|own| ruled_out.contains(&own))).then(|| {
@@ -301,7 +301,7 @@ impl Guard {
 }
 
 impl Operator for Guard {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk = chunk!(self.input.pull(cx)?);
         let texts = self
             .columns
@@ -317,7 +317,7 @@ impl Operator for Guard {
             if let Some(reason) = self.test(&key) {
                 let error = Error::new(ErrorKind::Malformed, format!("the key {} is in the wrong partition: {reason}", thence_files::text::quote(&key.join(", "))))
                     .help("give each message its key column's text as its Kafka key; if a rule of your own keeps each key in one partition, declare partitioner = 'custom'");
-                return Err(chunk.trace.blame_row(Fault { row, error }));
+                return Err(chunk.trace.locate_row_error(Fault { row, error }));
             }
         }
         Ok(Pulled::Chunk(chunk))

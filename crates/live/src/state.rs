@@ -6,7 +6,7 @@ use arrow::array::{ArrayRef, AsArray, BinaryArray, Int64Array, RecordBatch, Stri
 use arrow::datatypes::{DataType, Int64Type};
 use datafusion_common::ScalarValue;
 use thence_files::{Error, ErrorKind, Result};
-use thence_sql::Ours;
+use thence_sql::MapDataFusionError;
 use thence_sql::run::{record, with_types};
 use thence_store::envelope::decode_all;
 
@@ -73,7 +73,7 @@ impl Saving {
 
 pub fn table(rows: &[impl AsRef<[ScalarValue]>]) -> Result<RecordBatch> {
     let column = |place: usize| {
-        ScalarValue::iter_to_array(rows.iter().map(|row| row.as_ref()[place].clone())).ours()
+        ScalarValue::iter_to_array(rows.iter().map(|row| row.as_ref()[place].clone())).map_df_err()
     };
     let width = rows.first().map_or(0, |row| row.as_ref().len());
     record((0..width).map(column).collect::<Result<_>>()?, rows.len())
@@ -82,7 +82,7 @@ pub fn table(rows: &[impl AsRef<[ScalarValue]>]) -> Result<RecordBatch> {
 pub fn row(arrays: &[ArrayRef], row: usize) -> Result<Vec<ScalarValue>> {
     arrays
         .iter()
-        .map(|array| Ok(ScalarValue::try_from_array(array, row).ours()?.compacted()))
+        .map(|array| Ok(ScalarValue::try_from_array(array, row).map_df_err()?.compacted()))
         .collect()
 }
 

@@ -8,6 +8,8 @@ mod audit;
 mod check;
 mod stamp;
 
-pub use audit::{Audit, Change, Difference, Example, Finding, Function, Job, Program, audit};
+pub use audit::{
+    Audit, AuditSubject, Change, Difference, Example, Finding, Function, Program, audit,
+};
 pub use check::{Leak, Verdict, check};
 pub use stamp::Question;

@@ -4,7 +4,7 @@ use datafusion_common::DFSchema;
 use thence_files::input::{find_column, fold_name};
 use thence_files::{Error, ErrorKind, Result};
 use thence_sql::plan::Lineage;
-use thence_sql::{Clock, types};
+use thence_sql::{TimeDomain, types};
 
 #[derive(Clone, Debug, Default)]
 pub struct Question {
@@ -19,12 +19,12 @@ pub struct Question {
 pub(crate) struct Stamp {
     pub place: usize,
     pub name: String,
-    pub clock: Clock,
+    pub clock: TimeDomain,
 }
 
 impl Stamp {
     /// Adds itself to the error of a source whose times it cannot be compared with.
-    pub fn blame(&self, mut error: Error) -> Error {
+    pub fn locate_error(&self, mut error: Error) -> Error {
         error.message = format!("the result's time is {:?}, and {}", self.name, error.message);
         error
     }
@@ -60,7 +60,7 @@ impl Question {
         Ok(Some(Stamp {
             place,
             name,
-            clock: Clock::new(data_type, source.and_then(|own| own.zone)),
+            clock: TimeDomain::new(data_type, source.and_then(|own| own.zone)),
         }))
     }
 }

@@ -17,7 +17,7 @@ use crate::errors::{Raise, usage};
 use crate::frame::{Collector, Data, Rows};
 use crate::functions::{self, Function};
 use crate::live;
-use crate::running::{Line, Means, Running, run};
+use crate::running::{JobContext, Line, Running, run};
 use crate::statement::Statement;
 use crate::stream::{self, Stream};
 
@@ -78,9 +78,9 @@ impl Engine {
     fn job<T, F: FnOnce(Session, Line) -> Result<T> + Send>(
         &self,
         work: F,
-    ) -> impl FnOnce(Means) -> Result<T> + Send + use<T, F> {
+    ) -> impl FnOnce(JobContext) -> Result<T> + Send + use<T, F> {
         let catalog = self.catalog.clone();
-        move |Means { pool, progress, line }| {
+        move |JobContext { pool, progress, line }| {
             let mut session = Session::on(pool, progress, Catalog::clone(&catalog));
             session.caller = Some(functions::caller(line.clone()));
             work(session, line)

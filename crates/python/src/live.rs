@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use thence_cli::arguments::Command;
 use thence_files::Result;
-use thence_live::{Job, Options, Output, Report};
+use thence_live::{Options, Output, Report, StreamJob};
 use thence_sql::{Session, Statement};
 
 use crate::running::Line;
@@ -37,7 +37,7 @@ pub fn run(
         _ = line.call(move |py| notify.bind(py).call1((notice,)).map(drop));
     };
     let stop = session.cancelled();
-    let job = Job::new(options.clone(), &mut session, stop, Arc::new(tell))?;
+    let job = StreamJob::new(options.clone(), &mut session, stop, Arc::new(tell))?;
     let nowhere = thence_cli::arguments::Output::default().options()?;
     definitions.iter().try_for_each(|own| session.execute(own, &nowhere).map(drop))?;
     job.run(&session, query)

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use thence_cli::check::{Judged, check_allowed};
 use thence_files::Result;
 use thence_files::input::Extent;
-use thence_lookahead::{Function, Job, Question};
+use thence_lookahead::{AuditSubject, Function, Question};
 use thence_sql::Session;
 
 use crate::engine::Declaration;
@@ -62,12 +62,12 @@ pub fn audit(
     let (question, progress) = (Question { time, allowed }, session.progress());
     // Its own queries would each start the bar again.
     let planner = session.unwatched().planner(Extent::Whole)?;
-    let judge = |label, job: Job<'_>| {
+    let judge = |label, job: AuditSubject<'_>| {
         let found = thence_lookahead::audit(&planner, job, &question, cuts, &progress)?;
         answer(thence_cli::audit::judged(label, found), &question)
     };
     match job {
-        Audited::Query(statement) => judge(statement.0.label(), Job::Query(&statement.0)),
+        Audited::Query(statement) => judge(statement.0.label(), AuditSubject::Query(&statement.0)),
         Audited::Function(name, sources, callable) => {
             let (sources, callable) = (
                 sources.into_iter().map(|own| own.source(&planner).map(Arc::new)),
@@ -85,7 +85,10 @@ pub fn audit(
             };
             judge(
                 name,
-                Job::Function(&Function { sources: sources.collect::<Result<_>>()?, call: &call }),
+                AuditSubject::Function(&Function {
+                    sources: sources.collect::<Result<_>>()?,
+                    call: &call,
+                }),
             )
         }
     }

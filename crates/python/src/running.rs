@@ -32,7 +32,7 @@ pub enum Event {
 pub struct Line(SyncSender<Event>);
 
 /// What a job runs on.
-pub struct Means {
+pub struct JobContext {
     pub pool: Arc<Pool>,
     pub progress: Arc<Progress>,
     pub line: Line,
@@ -105,13 +105,13 @@ impl<T> Drop for Running<T> {
 impl<T: Send + 'static> Running<T> {
     pub fn start(
         resources: Resources,
-        work: impl FnOnce(Means) -> Result<T> + Send + 'static,
+        work: impl FnOnce(JobContext) -> Result<T> + Send + 'static,
     ) -> Result<Self> {
         let (pool, progress, (line, events)) =
             (Arc::new(Pool::new(resources)?), Arc::<Progress>::default(), sync_channel(3));
         let (cancelled, means) = (
             pool.cancelled.clone(),
-            Means { pool, progress: progress.clone(), line: Line(line.clone()) },
+            JobContext { pool, progress: progress.clone(), line: Line(line.clone()) },
         );
         let (reply, result) = sync_channel(1);
         spawn(Box::new(move || {
@@ -177,7 +177,7 @@ impl<T: Send + 'static> Running<T> {
 pub fn run<T: Send + 'static>(
     py: Python<'_>,
     (resources, watch): (Resources, Option<&Bound<'_, PyAny>>),
-    work: impl FnOnce(Means) -> Result<T> + Send + 'static,
+    work: impl FnOnce(JobContext) -> Result<T> + Send + 'static,
 ) -> PyResult<T> {
     let mut running = Running::start(resources, work).raise()?;
     while !matches!(running.next(py, watch)?, Event::End) {}

@@ -10,7 +10,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use thence_files::input::{Extent, fold_name};
 use thence_files::output::{Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result, guard, lock};
-use thence_live::{Job, Options, Output, Pipeline, duration};
+use thence_live::{Options, Output, Pipeline, StreamJob, duration};
 use thence_sql::tables::Status;
 use thence_sql::{Catalog, Session, Statement};
 use thence_store::{Entry, Object};
@@ -20,7 +20,7 @@ use crate::{Server, TICK, back_off, summary};
 /// `CREATE PIPELINE` waits this long for a broker or a first row, and then takes them on trust.
 const TRIAL: Duration = Duration::from_secs(5);
 /// No pipeline waits longer than this between two tries.
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const MAX_WAIT: Duration = Duration::from_secs(30);
 
 /// What a pipeline's thread shares with the supervisor.
 #[derive(Clone, Default)]
@@ -139,7 +139,7 @@ pub fn check(server: &Server, statement: &Statement, catalog: Catalog) -> Result
         server.session(server.settings.each.clone(), Arc::default(), catalog)?,
         Arc::<AtomicBool>::default(),
     );
-    let job = Job::new(
+    let job = StreamJob::new(
         options(server, &session, statement, None)?,
         &mut session,
         stop.clone(),
@@ -185,7 +185,7 @@ fn attempt(
     };
     let table = session.planner(Extent::Sample)?.target(statement)?;
     *lock(&control.table) = table.map(|table| table.folder.clone());
-    Ok(Job::new(options, &mut session, control.stop.clone(), Arc::new(notify))?
+    Ok(StreamJob::new(options, &mut session, control.stop.clone(), Arc::new(notify))?
         .run(&session, statement)?
         .has_ended)
 }
@@ -205,13 +205,13 @@ fn run(
             Err(error) if error.kind != ErrorKind::Cancelled => summary(&for_pipeline(error)),
             _ => return,
         };
-        failures = if started.elapsed() > 2 * LONGEST_WAIT { 1 } else { failures + 1 };
+        failures = if started.elapsed() > 2 * MAX_WAIT { 1 } else { failures + 1 };
         (server.settings.log)(&format!("pipeline {}: {error}", fold_name(&pipeline.0.name)));
         {
             let mut status = lock(status);
             (status.state, status.error, status.lag) = ("retrying", Some(error), None);
         }
-        let again = Instant::now() + back_off(failures).min(LONGEST_WAIT);
+        let again = Instant::now() + back_off(failures).min(MAX_WAIT);
         while Instant::now() < again && !stop.load(Ordering::Relaxed) {
             std::thread::sleep(TICK);
         }

@@ -259,7 +259,7 @@ fn in_server_words(error: Error) -> Error {
     Error { help, ..error }
 }
 
-pub enum Piece {
+pub enum ResultPart {
     Columns(SchemaRef),
     Rows(RecordBatch),
 }
@@ -274,7 +274,7 @@ pub fn execute(
     server: &Arc<Server>,
     session: &mut Session,
     statement: &Statement,
-    take: impl FnMut(Piece) -> Result<()> + Send + 'static,
+    take: impl FnMut(ResultPart) -> Result<()> + Send + 'static,
 ) -> Result<Outcome> {
     let (take, has_started) = (Arc::new(Mutex::new(take)), AtomicBool::new(false));
     let first = take.clone();
@@ -282,13 +282,13 @@ pub fn execute(
         if has_started.swap(true, Ordering::Relaxed) {
             Ok(())
         } else {
-            lock(&first)(Piece::Columns(schema))
+            lock(&first)(ResultPart::Columns(schema))
         }
     };
     let add = move |batch: RecordBatch| {
         let (rows, mut take) = (batch.num_rows(), lock(&take));
         (0..rows).step_by(PIECE_ROWS).try_for_each(|start| {
-            take(Piece::Rows(batch.slice(start, PIECE_ROWS.min(rows - start))))
+            take(ResultPart::Rows(batch.slice(start, PIECE_ROWS.min(rows - start))))
         })
     };
     let receiver: Arc<dyn thence_files::output::Receiver> = Arc::new(Once::new(0, start, add));

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use thence_files::{ErrorKind, Result, guard, lock};
-use thence_sql::tables::{Keeper, Snapshot};
+use thence_sql::tables::{Maintenance, Snapshot};
 use thence_store::{Entry, Kind, Object, Task};
 
 use crate::{Server, TICK, back_off, summary};
@@ -104,8 +104,8 @@ impl Worker<'_> {
     }
 
     /// Runs a table's next task, among the rows before `end`. Returns whether there was one.
-    fn step(&self, table: &Entry, keeper: &Keeper, end: u64) -> Result<bool> {
-        let (Snapshot { manifest, shape, .. }, now) = (keeper.snapshot()?, keeper.now());
+    fn step(&self, table: &Entry, maintenance: &Maintenance, end: u64) -> Result<bool> {
+        let (Snapshot { manifest, shape, .. }, now) = (maintenance.snapshot()?, maintenance.now());
         let (manifest, layout) = (manifest.before(end), &shape.layout);
         let task = self.server.upkeep.board(&table.folder, |board| {
             if self.seals {
@@ -123,7 +123,7 @@ impl Worker<'_> {
             });
             task
         });
-        task.iter().for_each(|own| self.perform(table, own.kind, || keeper.run(own)));
+        task.iter().for_each(|own| self.perform(table, own.kind, || maintenance.run(own)));
         Ok(task.is_some())
     }
 
@@ -144,8 +144,10 @@ impl Worker<'_> {
             .retain(|folder, _| stored.entries.all(Object::Table).any(|own| own.folder == *folder));
         let open = |table: &Entry| {
             session
-                .keeper(&table.folder)
-                .and_then(|keeper| Ok((keeper.table.snapshot()?.next_ordinal(), keeper)))
+                .maintenance(&table.folder)
+                .and_then(|maintenance| {
+                    Ok((maintenance.table.snapshot()?.next_ordinal(), maintenance))
+                })
                 .ok()
         };
         let mut busy: Vec<_> = stored
@@ -154,15 +156,15 @@ impl Worker<'_> {
             .filter_map(|own| Some((own, open(own)?, false)))
             .collect();
         while !busy.is_empty() && !upkeep.stopped.load(Ordering::Relaxed) {
-            busy.retain_mut(|(table, (end, keeper), has_worked)| {
-                let is_busy = self.step(table, keeper, *end).unwrap_or(false);
+            busy.retain_mut(|(table, (end, maintenance), has_worked)| {
+                let is_busy = self.step(table, maintenance, *end).unwrap_or(false);
                 let is_untidy = |board: &mut Board| {
                     board.may_run(Kind::Cleanup)
                         && (*has_worked
                             || board.cleaned.is_none_or(|own| own.elapsed() > CLEAN_EVERY))
                 };
                 if !is_busy && !self.seals && upkeep.board(&table.folder, is_untidy) {
-                    self.perform(table, Kind::Cleanup, || keeper.clean_up(keeper.now()));
+                    self.perform(table, Kind::Cleanup, || maintenance.clean_up(maintenance.now()));
                     upkeep.board(&table.folder, |board| board.cleaned = Some(Instant::now()));
                 }
                 *has_worked = true;

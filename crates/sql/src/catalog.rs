@@ -9,7 +9,7 @@ use thence_files::input::fold_name;
 use thence_files::{Error, ErrorKind, Result};
 use thence_store::{Lease, Object};
 
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::functions::{self, Foreign};
 use crate::source::Source;
 use crate::syntax::{Command, Statement, Text};
@@ -171,7 +171,8 @@ impl Catalog {
 
     /// Names a statement's query.
     pub fn add_query(&mut self, name: &str, statement: &Statement) -> Result<()> {
-        let query = statement.planned().ok_or_else(|| wrong("only a query can be a view"))?.clone();
+        let query =
+            statement.planned().ok_or_else(|| query_error("only a query can be a view"))?.clone();
         let columns = if let Command::CreateView { columns, .. } = &statement.command {
             columns.clone()
         } else {
@@ -185,7 +186,7 @@ impl Catalog {
     pub fn add_function(&mut self, mut function: Foreign) -> Result<()> {
         function.name = fold_name(&function.name);
         if functions::names().any(|own| own == function.name) {
-            return Err(wrong(format!("{} is a built-in function", function.name))
+            return Err(query_error(format!("{} is a built-in function", function.name))
                 .help("choose another name"));
         }
         self.macros.remove(&function.name);

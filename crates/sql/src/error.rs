@@ -8,12 +8,12 @@ use regex::{Captures, Regex};
 use sqlparser::tokenizer::Span;
 use thence_files::{Error, ErrorKind, Excerpt};
 
-pub fn wrong(message: impl Into<String>) -> Error {
+pub fn query_error(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Query, message)
 }
 
 pub fn several_rows() -> Error {
-    wrong("a subquery that stands for a value has more than one row")
+    query_error("a subquery that stands for a value has more than one row")
         .help("aggregate it, or add LIMIT 1")
 }
 
@@ -46,12 +46,12 @@ pub fn external(error: Error) -> DataFusionError {
 }
 
 /// `?` for DataFusion's results.
-pub trait Ours<T> {
-    fn ours(self) -> Result<T, Error>;
+pub trait MapDataFusionError<T> {
+    fn map_df_err(self) -> Result<T, Error>;
 }
 
-impl<T, E: Into<DataFusionError>> Ours<T> for Result<T, E> {
-    fn ours(self) -> Result<T, Error> {
+impl<T, E: Into<DataFusionError>> MapDataFusionError<T> for Result<T, E> {
+    fn map_df_err(self) -> Result<T, Error> {
         self.map_err(|error| translate(&error.into()))
     }
 }
@@ -68,10 +68,11 @@ fn translate(error: &DataFusionError) -> Error {
         },
         Theirs::ArrowError(cause, _) => match &**cause {
             ArrowError::DivideByZero => {
-                return wrong("division by zero").help("divide by nullif(x, 0) to get a null");
+                return query_error("division by zero")
+                    .help("divide by nullif(x, 0) to get a null");
             }
             ArrowError::ArithmeticOverflow(_) => {
-                return wrong("overflow: the result is too large for its type")
+                return query_error("overflow: the result is too large for its type")
                     .help("cast an operand to DOUBLE or DECIMAL(38, 0) first");
             }
             ArrowError::CastError(what) | ArrowError::ComputeError(what) => what.clone(),
@@ -85,9 +86,10 @@ fn translate(error: &DataFusionError) -> Error {
             rest.split_once("but received ").and_then(|(_, rest)| rest.split_once(" (DataType"))
     {
         let name = name.rsplit(' ').next().unwrap_or_default().trim_matches('\'');
-        return wrong(format!("{name} does not take an argument of type {given}")).help("cast it");
+        return query_error(format!("{name} does not take an argument of type {given}"))
+            .help("cast it");
     } else if message.contains("Fail to find the coerced type") {
-        return wrong("these values have no type in common").help("cast them to one");
+        return query_error("these values have no type in common").help("cast them to one");
     }
     // What follows is a list of signatures, or a request for a bug report.
     static NOISE: LazyLock<Regex> = LazyLock::new(|| {
@@ -95,7 +97,7 @@ fn translate(error: &DataFusionError) -> Error {
         Regex::new(&format!(r"(?s){kinds}|\.?\s*(No function matches|This issue was likely).*"))
             .expect("the pattern is valid")
     });
-    wrong(NOISE.replace_all(&message, "").split_whitespace().collect::<Vec<_>>().join(" "))
+    query_error(NOISE.replace_all(&message, "").split_whitespace().collect::<Vec<_>>().join(" "))
 }
 
 /// A reader's advice, with the flags of `thence join` spelled as arguments of `read_csv`.

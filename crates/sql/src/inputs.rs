@@ -18,7 +18,7 @@ use thence_files::output::{Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Pool, Result};
 use thence_kernels::Zone;
 
-pub use self::reading::Reading;
+pub use self::reading::ColumnReading;
 use crate::plan::provenance::hidden_name;
 use crate::run::lock;
 use crate::tables::Snapshot;
@@ -119,7 +119,7 @@ impl Request {
 pub struct FileTable {
     pub table: Arc<Table>,
     /// One for each of the table's columns, and then any [second readings](Self::add_readings).
-    pub columns: Arc<[Reading]>,
+    pub columns: Arc<[ColumnReading]>,
     pub schema: SchemaRef,
     pub request: Arc<Request>,
     /// Unless it is still, the table has only the first rows.
@@ -247,7 +247,7 @@ impl Inputs {
     }
 
     /// Fails if the output is one of the files, or would become one.
-    pub fn check_spares(&self, output: &WriteOptions) -> Result<()> {
+    pub fn refuse_overwriting_input(&self, output: &WriteOptions) -> Result<()> {
         lock(&self.opened).values().try_for_each(|file| match &output.target {
             Target::File(path)
                 if file.flow == Flow::Growing && covers(Path::new(&file.request.path), path) =>
@@ -256,7 +256,7 @@ impl Inputs {
                     .in_file(&path.to_string_lossy());
                 Err(error.help("write outside what it follows"))
             }
-            _ => output.check_spares(&file.table),
+            _ => output.refuse_overwriting_input(&file.table),
         })
     }
 
@@ -304,10 +304,10 @@ impl FileTable {
         self.table.find(self.request.known.as_ref()?).ok()
     }
 
-    /// The same file with [`Reading::is_waited_for`] set, if the column is text that may have dates
+    /// The same file with [`ColumnReading::is_waited_for`] set, if the column is text that may have dates
     /// among its timestamps.
     pub fn waited_for(&self, column: usize) -> Option<Self> {
-        let Reading { data_type: DataType::Timestamp(..), spelling: Some(_), .. } =
+        let ColumnReading { data_type: DataType::Timestamp(..), spelling: Some(_), .. } =
             self.columns[column]
         else {
             return None;
@@ -318,9 +318,9 @@ impl FileTable {
     }
 
     /// Adds columns that read the same cells as others do, in another way. Returns their places.
-    pub fn add_readings(&mut self, readings: Vec<Option<Reading>>) -> Vec<Option<usize>> {
+    pub fn add_readings(&mut self, readings: Vec<Option<ColumnReading>>) -> Vec<Option<usize>> {
         let (mut columns, mut fields) = (self.columns.to_vec(), self.schema.fields().to_vec());
-        let mut add = |reading: Reading| {
+        let mut add = |reading: ColumnReading| {
             let name = hidden_name(fields[reading.column].name(), fields.len());
             fields.push(Field::new(name, reading.data_type.clone(), true).into());
             columns.push(reading);
@@ -345,27 +345,29 @@ impl FileTable {
             request.known.iter().map(|name| table.find(name)).collect::<Result<Vec<_>>>()?;
         let survey = Survey::new(&table, &known, extent, pool)?;
         let read = |column| match request.all_text {
-            _ if known.contains(&column) => Reading::times(&survey, column, extent, request.zone),
-            true => Reading::stated(&survey, column, &DataType::Utf8),
-            false => Reading::guess(&survey, column, extent),
+            _ if known.contains(&column) => {
+                ColumnReading::times(&survey, column, extent, request.zone)
+            }
+            true => ColumnReading::stated(&survey, column, &DataType::Utf8),
+            false => ColumnReading::guess(&survey, column, extent),
         };
-        let mut columns: Vec<Reading> = (0..table.columns().len()).map(read).collect();
+        let mut columns: Vec<ColumnReading> = (0..table.columns().len()).map(read).collect();
         // A column that is empty so far may hold anything later.
         if flow != Flow::Still && columns.iter().any(|own| !own.data_type.is_null()) {
             for (index, own) in
                 columns.iter_mut().enumerate().filter(|(_, own)| own.data_type.is_null())
             {
-                let stated = Reading::stated(&survey, index, &DataType::Utf8);
-                *own = Reading { unstated: own.unstated, ..stated };
+                let stated = ColumnReading::stated(&survey, index, &DataType::Utf8);
+                *own = ColumnReading { unstated: own.unstated, ..stated };
             }
         }
         let kept = request.options.text.iter().map(|name| (name, &DataType::Utf8));
         for (name, wanted) in kept.chain(request.types.iter().map(|(name, to)| (name, to))) {
             let index = table.find(name)?;
-            columns[index] = Reading {
+            columns[index] = ColumnReading {
                 is_lenient: !request.options.declared.is_empty() || request.zone.is_some(),
                 zone: request.zone,
-                ..Reading::stated(&survey, index, wanted)
+                ..ColumnReading::stated(&survey, index, wanted)
             };
         }
         for (column, reading) in columns.iter_mut().enumerate() {

@@ -29,7 +29,7 @@ pub mod types;
 pub use bind::Bound;
 pub use catalog::Catalog;
 pub use cluster::perform;
-pub use error::{Ours, tidy};
+pub use error::{MapDataFusionError, tidy};
 pub use functions::{
     Caller, EARLIER, Foreign, IDENTITY, LATER, Usable, WINDOW_END, WINDOW_START, is_built_in,
     is_volatile, names as function_names, without_exponent,
@@ -37,7 +37,8 @@ pub use functions::{
 pub use inputs::{FileTable, Flow, Opener, Request};
 pub use planner::Planner;
 pub use session::{Outcome, Session};
-pub use source::{Clock, Cut, Declared, Source};
+pub use source::{Cut, Declared, Source, TimeDomain};
 pub use syntax::{
-    Access, Control, Parameter, Parameters, Piece, Quote, Script, Statement, is_complete, pieces,
+    Access, Control, Parameter, Parameters, Quote, Script, Statement, StatementText, is_complete,
+    pieces,
 };

@@ -14,7 +14,7 @@ use arrow::row::{RowConverter, Rows, SortField};
 use thence_files::Result;
 use thence_kernels::calendar::DAY;
 
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::types::INTERVAL;
 
 pub const ASCENDING: SortOptions = SortOptions { descending: false, nulls_first: false };
@@ -95,7 +95,7 @@ fn encode(keys: Vec<(ArrayRef, SortOptions)>) -> Result<Rows> {
         (SortField::new_with_options(array.data_type().clone(), options), array)
     };
     let (fields, arrays): (Vec<_>, Vec<_>) = keys.into_iter().map(field).unzip();
-    RowConverter::new(fields).and_then(|converter| converter.convert_columns(&arrays)).ours()
+    RowConverter::new(fields).and_then(|converter| converter.convert_columns(&arrays)).map_df_err()
 }
 
 /// Rows as bytes that compare as the rows do.

@@ -13,7 +13,7 @@ use thence_files::{Error, ErrorKind, Pool, Result, lock};
 use thence_kernels::Zone;
 
 use crate::bind::{self, Bound, Environment};
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::functions::BUILT_IN;
 use crate::inputs::Request;
 use crate::source::{Cut, Declared, Source};
@@ -117,7 +117,7 @@ impl Planner {
         let skipped = LogicalPlanBuilder::from(rows)
             .filter(turned(turned(known.clone())).not_eq(known.clone()))
             .and_then(|rows| rows.project([cast(known, DataType::Utf8)])?.build());
-        let times = run::column(&plan::optimize(skipped.ours()?)?, &self.0.engine, 1)?;
+        let times = run::column(&plan::optimize(skipped.map_df_err()?)?, &self.0.engine, 1)?;
         Ok(times.as_string::<i32>().iter().flatten().next().map(str::to_owned))
     }
 
@@ -258,8 +258,8 @@ impl Planner {
     }
 
     /// Fails if the output would replace one of the files that have been opened.
-    pub fn check_spares(&self, output: &WriteOptions) -> Result<()> {
-        self.0.inputs.check_spares(output)
+    pub fn refuse_overwriting_input(&self, output: &WriteOptions) -> Result<()> {
+        self.0.inputs.refuse_overwriting_input(output)
     }
 
     pub fn write_optimized(&self, plan: &LogicalPlan, options: &WriteOptions) -> Result<Outcome> {

@@ -12,7 +12,7 @@ use thence_join::{Precision, Terms, Timing, Wait};
 use thence_kernels::{Pace, Span, Zone};
 
 pub use self::placement::{DAY_START, Placement, bare_date, start_of_stored_days};
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::functions::Usable;
 use crate::inputs::{FileTable, Request};
 use crate::types::{self, is_calendar, is_zoned};
@@ -42,7 +42,7 @@ pub struct Declared {
 
 /// The kind of time at which a source is looked at.
 #[derive(Clone, Debug)]
-pub struct Clock {
+pub struct TimeDomain {
     pub data_type: DataType,
     /// Whether each is a day, with no hour.
     pub is_days: bool,
@@ -105,7 +105,7 @@ pub(crate) fn waited_for(
             None => Transformed::no(node),
         })
     });
-    Ok(checked.ours()?.data)
+    Ok(checked.map_df_err()?.data)
 }
 
 /// The pace of a watermark that lags so far behind times of this type.
@@ -121,7 +121,7 @@ pub(crate) fn lag(span: Span, time: &DataType) -> Result<Pace> {
     let wanted =
         if is_calendar(time) { "a fixed length, such as '5s' or '30d'" } else { "a whole number" };
     let refusal = || {
-        wrong(format!("max_diff cannot be {span} for times of type {}", types::name(time)))
+        query_error(format!("max_diff cannot be {span} for times of type {}", types::name(time)))
             .help(format!("give {wanted}"))
     };
     ticks.map(|own| Pace::Lag(own.min(i64::MAX.into()) as i64)).ok_or_else(refusal)
@@ -156,7 +156,7 @@ impl Source {
     }
 }
 
-impl Clock {
+impl TimeDomain {
     pub fn new(data_type: DataType, zone: Option<Zone>) -> Self {
         Self { is_days: data_type == DataType::Date32, data_type, zone, is_present: false }
     }
@@ -173,13 +173,13 @@ impl Clock {
 /// The experiment of `thence audit`: no source has a row that is not yet usable at `time`.
 #[derive(Clone)]
 pub struct Cut {
-    pub clock: Clock,
+    pub clock: TimeDomain,
     pub time: datafusion_common::ScalarValue,
 }
 
 impl Declared {
     /// How long a row waits when `at` looks at it. A side that names no zone is where the other is.
-    pub fn wait(&self, known: &KnownTimes, at: &Clock) -> Wait {
+    pub fn wait(&self, known: &KnownTimes, at: &TimeDomain) -> Wait {
         let utc = at.is_present.then(|| "UTC".parse().ok()).flatten();
         let zones = at.zone.or(self.zone).or(utc).zip(self.zone.or(at.zone).or(utc));
         Wait::between(at.precision(), known.precision(), self.delay, zones.map(Into::into))
@@ -187,7 +187,7 @@ impl Declared {
 
     /// The same by the wall clock, if that is enough: both clocks are in one place, and no delay
     /// can span a change of the clocks.
-    pub fn local_wait(&self, known: &KnownTimes, at: &Clock) -> Option<Wait> {
+    pub fn local_wait(&self, known: &KnownTimes, at: &TimeDomain) -> Option<Wait> {
         let wait = self.wait(known, at);
         let is_local =
             !is_zoned(&known.data_type) && !is_zoned(&at.data_type) && wait.delay.is_none();
@@ -196,7 +196,7 @@ impl Declared {
     }
 
     /// Fails unless times of these two kinds can be compared.
-    pub fn check_comparable(&self, name: &str, known: &KnownTimes, at: &Clock) -> Result<()> {
+    pub fn check_comparable(&self, name: &str, known: &KnownTimes, at: &TimeDomain) -> Result<()> {
         let (wait, types) = (self.wait(known, at), [&known.data_type, &at.data_type]);
         let refuse = |problem: String, help: &str| {
             let message =
@@ -222,7 +222,7 @@ impl Declared {
     }
 
     /// The first time by `at`'s clock at which each row is usable.
-    pub fn usable(&self, known: Expr, times: &KnownTimes, at: &Clock) -> Result<Expr> {
+    pub fn usable(&self, known: Expr, times: &KnownTimes, at: &TimeDomain) -> Result<Expr> {
         let wait = self.local_wait(times, at).unwrap_or(self.wait(times, at));
         let data_type = &times.data_type;
         if is_calendar(data_type) && is_calendar(&at.data_type) {

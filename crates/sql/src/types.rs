@@ -176,6 +176,6 @@ pub fn name(data_type: &DataType) -> String {
 }
 
 pub fn incomparable(left: &DataType, right: &DataType) -> thence_files::Error {
-    crate::error::wrong(format!("{} cannot be compared with {}", name(left), name(right)))
+    crate::error::query_error(format!("{} cannot be compared with {}", name(left), name(right)))
         .help("cast one of them, and check that neither lost leading zeros")
 }

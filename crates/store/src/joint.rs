@@ -29,9 +29,9 @@ use crate::{Assignment, Catalog, Change, Database, Drafts, Manifest, Object, Tab
 
 /// How long a writer waits for the catalog to decide another's intent.
 const PATIENCE: Duration = Duration::from_secs(5);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const MAX_PAUSE: Duration = Duration::from_millis(250);
 /// Once the catalog lists so many commits, it forgets those whose intents are resolved.
-const MOST_COMMITTED: usize = 32;
+const MAX_COMMITTED: usize = 32;
 
 /// What the intents of one joint commit have in common.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -90,7 +90,7 @@ impl Table {
             if is_committed || catalog.epoch > ticket.epoch {
                 return self.resolve(ticket, is_committed);
             } else if waited < PATIENCE {
-                let pause = waited.clamp(Duration::from_millis(1), LONGEST_PAUSE);
+                let pause = waited.clamp(Duration::from_millis(1), MAX_PAUSE);
                 self.store.storage.pause(pause);
                 waited += pause;
             } else {
@@ -150,7 +150,7 @@ impl<'d> JointCommit<'d> {
     /// The commits that the catalog may forget.
     fn resolved(&self) -> Result<Vec<u64>> {
         let catalog = self.database.catalog()?;
-        if catalog.committed.len() < MOST_COMMITTED {
+        if catalog.committed.len() < MAX_COMMITTED {
             return Ok(Vec::new());
         }
         let mut folders: Vec<&String> =

@@ -33,11 +33,11 @@ const ENVELOPE: Envelope =
     Envelope { kind: "database", version: "2", cure: "put back a copy of this file" };
 
 /// A manifest is written after so many entries, or once they have so many bytes.
-const MOST_ENTRIES: u64 = 64;
-const MOST_BYTES: usize = 8 << 20;
+const MAX_ENTRIES: u64 = 64;
+const MAX_BYTES: usize = 8 << 20;
 const RECENT_IDS: usize = 512;
 /// Each lost race is another writer's progress, so only a fault could lose this many.
-const MOST_TRIES: usize = 10_000;
+const MAX_TRIES: usize = 10_000;
 
 /// What is stored as JSON, with any rows after it.
 pub trait Contents: Serialize {
@@ -221,7 +221,7 @@ impl<S: State> Journal<S> {
         // One that starts from nothing knows how far it must get, and so notices a lost entry.
         let last = if known.is_some() { None } else { self.entries()?.into_iter().max() };
         let mut known = known;
-        for _ in 0..MOST_TRIES {
+        for _ in 0..MAX_TRIES {
             let is_whole = known.as_mut().map(|head| self.follow(head)).transpose()?;
             let newest = self.manifests()?.into_iter().max();
             match (known.take(), newest) {
@@ -290,7 +290,7 @@ impl<S: State> Journal<S> {
     ) -> Result<bool> {
         let _turn = lock(&self.turn);
         let id = unique();
-        for _ in 0..MOST_TRIES {
+        for _ in 0..MAX_TRIES {
             let (version, parent, state) =
                 self.latest(|head| (head.version + 1, head.id(), head.state.clone()))?;
             let Some((change, rows)) = propose(&state)? else { return Ok(false) };
@@ -311,7 +311,7 @@ impl<S: State> Journal<S> {
             let unsure = |cause: &str| unsure(cause).in_file(&self.store.storage.label(&name));
             let look = |head: &Head<S>| {
                 let is_long =
-                    head.version - head.since.0 >= MOST_ENTRIES || head.since.1 >= MOST_BYTES;
+                    head.version - head.since.0 >= MAX_ENTRIES || head.since.1 >= MAX_BYTES;
                 (head.has(version, id, is_upkeep), is_long)
             };
             let (is_ours, is_long) = self.latest(look).map_err(|error| unsure(&error.message))?;

@@ -16,7 +16,7 @@ use crate::{Definition, Index, Method, Segment, Settings, Tier, calls};
 /// The key and the name of the stored column of ordinals.
 pub const ORDINAL: &str = "_ordinal";
 
-const MOST_DIMENSIONS: usize = 16;
+const MAX_DIMENSIONS: usize = 16;
 
 #[derive(Clone)]
 pub struct Field {
@@ -110,13 +110,13 @@ impl Layout {
                 format!("this index has no option {other}"),
                 "any has tier, and a star_tree has aggregates and max_leaf_rows",
             ));
-        } else if columns.len() > if is_tree { MOST_DIMENSIONS } else { 1 }
+        } else if columns.len() > if is_tree { MAX_DIMENSIONS } else { 1 }
             || (1..columns.len()).any(|own| columns[..own].contains(&columns[own]))
         {
             return Err(refusal(
                 "the index has too many columns, or one twice",
                 format!(
-                    "a star_tree takes up to {MOST_DIMENSIONS}; of the others, create one for each column, and a query combines them"
+                    "a star_tree takes up to {MAX_DIMENSIONS}; of the others, create one for each column, and a query combines them"
                 ),
             ));
         } else if let Some(&own) =

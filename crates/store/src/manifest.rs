@@ -34,8 +34,8 @@ use crate::{Definition, Kind, Segment, Tier};
 /// A piece of the log takes in the next while it has fewer rows than this.
 const PIECE_ROWS: u64 = 1_024;
 /// So many are remembered: reports of each kind, and the keys of requests.
-const MOST_REPORTS: usize = 200;
-const MOST_REQUESTS: usize = 10_000;
+const MAX_REPORTS: usize = 200;
+const MAX_REQUESTS: usize = 10_000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Manifest {
@@ -338,11 +338,11 @@ impl State for Manifest {
             (self.boundary.max(boundary), self.horizon.max(horizon.unwrap_or(0)));
         self.jobs.extend(job);
         self.requests.extend(request);
-        self.requests.drain(..self.requests.len().saturating_sub(MOST_REQUESTS));
+        self.requests.drain(..self.requests.len().saturating_sub(MAX_REQUESTS));
         if let Some(report) = report {
             let mut alike =
                 (0..self.reports.len()).filter(|&own| self.reports[own].kind == report.kind);
-            if let Some(oldest) = alike.next().filter(|_| alike.count() + 1 >= MOST_REPORTS) {
+            if let Some(oldest) = alike.next().filter(|_| alike.count() + 1 >= MAX_REPORTS) {
                 self.reports.remove(oldest);
             }
             self.reports.push(report);

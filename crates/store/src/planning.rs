@@ -11,7 +11,7 @@ use crate::{Layout, Manifest, Segment, Table, Tier};
 const LOG_ROWS: u64 = 1 << 16;
 const LOG_BYTES: u64 = 4 << 20;
 /// The consuming segment is sealed early if it comes to have this many files.
-const MOST_PIECES: usize = 200;
+const MAX_PIECES: usize = 200;
 /// A stream that has not committed for this many milliseconds no longer holds a window back.
 const PATIENCE: i64 = 3_600_000;
 
@@ -94,7 +94,7 @@ impl Task {
             .consuming()
             .fold((0, 0), |(rows, files), own| (rows + own.rows, files + own.files.len()));
         if rows >= layout.settings.flush_rows
-            || files >= MOST_PIECES
+            || files >= MAX_PIECES
             || oldest + layout.settings.flush_after <= now
         {
             return Some(Self::seal(manifest));
@@ -107,7 +107,7 @@ impl Task {
             .log
             .iter()
             .fold((0, 0), |(rows, bytes), own| (rows + own.rows, bytes + own.bytes()));
-        (!Self::fits_log(rows, bytes) || manifest.log.len() >= MOST_PIECES)
+        (!Self::fits_log(rows, bytes) || manifest.log.len() >= MAX_PIECES)
             .then(|| Self { log: manifest.logged(), ..Self::new(Kind::Spill, []) })
     }
 

@@ -47,8 +47,8 @@ const TIMED: [&str; 10] = [
     "partition_by",
 ];
 
-const MOST_SEGMENT_ROWS: u64 = 1_000_000_000;
-const MOST_PARTITIONS: u64 = 1_024;
+const MAX_SEGMENT_ROWS: u64 = 1_000_000_000;
+const MAX_PARTITIONS: u64 = 1_024;
 
 /// Columns are places in the definition.
 #[derive(Clone)]
@@ -109,9 +109,9 @@ pub(crate) fn count(name: &str, text: Option<&String>, (default, most): (u64, u6
     })
 }
 
-struct Reading<'d>(&'d Definition);
+struct OptionReader<'d>(&'d Definition);
 
-impl Reading<'_> {
+impl OptionReader<'_> {
     fn get(&self, name: &str) -> Option<&String> {
         self.0.options.get(name)
     }
@@ -282,7 +282,7 @@ impl Settings {
     }
 
     pub fn of(definition: &Definition) -> Result<Self> {
-        let reading = Reading(definition);
+        let reading = OptionReader(definition);
         let given =
             |names: &[&'static str]| names.iter().copied().find(|own| reading.get(own).is_some());
         let known = reading.column("known")?;
@@ -334,7 +334,7 @@ impl Settings {
             return Err(refusal("aggregates belong to a rollup", "add merge = 'rollup'"));
         }
         let count = |name, limits| count(name, reading.get(name), limits);
-        let partitions = count("partitions", (8, MOST_PARTITIONS))? as u32;
+        let partitions = count("partitions", (8, MAX_PARTITIONS))? as u32;
         let settings = Self {
             time: column.map(|own| reading.timeline(own)).transpose()?,
             dedups,
@@ -342,8 +342,8 @@ impl Settings {
             keep: reading.get("keep").cloned(),
             sort: reading.columns("sort")?,
             partition: reading.column("partition_by")?.map(|own| (own, partitions)),
-            flush_rows: count("flush_rows", (5_000_000, MOST_SEGMENT_ROWS))?,
-            max_segment_rows: count("max_segment_rows", (5_000_000, MOST_SEGMENT_ROWS))?,
+            flush_rows: count("flush_rows", (5_000_000, MAX_SEGMENT_ROWS))?,
+            max_segment_rows: count("max_segment_rows", (5_000_000, MAX_SEGMENT_ROWS))?,
             flush_after: reading.millis("flush_after", 6)?,
             grace: reading.millis("grace", 1)?,
             key: reading.columns("key")?,

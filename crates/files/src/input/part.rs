@@ -61,7 +61,7 @@ impl Part<'_> {
                 let decoder =
                     Decoder { shape: column.shape.as_deref(), given: self.table.spelling };
                 let decoded = decoder.decode(&Vec::from_iter(texts), &column.data_type);
-                return decoded.map_err(|fault| self.blame(index, fault));
+                return decoded.map_err(|fault| self.locate_error(index, fault));
             }
             let conformed = conform(&array, &column.data_type);
             self.located(conformed.map_err(|error| error.in_column(column.name())))
@@ -128,11 +128,11 @@ impl Part<'_> {
     }
 
     /// Says where a faulty cell is.
-    pub fn blame(&self, column: usize, fault: Fault) -> Error {
-        self.blame_row(fault).in_column(self.name(column))
+    pub fn locate_error(&self, column: usize, fault: Fault) -> Error {
+        self.locate_row_error(fault).in_column(self.name(column))
     }
 
-    pub fn blame_row(&self, fault: Fault) -> Error {
+    pub fn locate_row_error(&self, fault: Fault) -> Error {
         fault.error.in_file(&self.file.label).at(self.rows.position(fault.row))
     }
 

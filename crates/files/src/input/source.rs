@@ -22,7 +22,7 @@ enum Codec {
     Zstd,
 }
 
-enum Home {
+enum SourceLocation {
     /// Opened for each use, since a folder may hold more files than a process may keep open.
     Path(PathBuf),
     Copy(SharedFile),
@@ -30,7 +30,7 @@ enum Home {
 }
 
 pub(super) struct Source {
-    home: Home,
+    location: SourceLocation,
     codec: Codec,
     /// The one version that may be read, unless the file may grow.
     pub pinned: Option<Arc<Pinned>>,
@@ -42,13 +42,17 @@ impl Source {
         let source = if path == Path::new("-") {
             Self::copy(io::stdin().lock(), temp_dir)?
         } else if is_remote(path) {
-            let home =
-                Object::at(path).and_then(|own| Ok(Home::Remote(own.clone(), own.version()?)));
-            Self { home: home.map_err(open_error)?, codec: Codec::None, pinned: None }
+            let location = Object::at(path)
+                .and_then(|own| Ok(SourceLocation::Remote(own.clone(), own.version()?)));
+            Self { location: location.map_err(open_error)?, codec: Codec::None, pinned: None }
         } else {
             let file = open(path)?;
             if file.metadata().is_ok_and(|metadata| metadata.is_file()) {
-                Self { home: Home::Path(path.to_owned()), codec: Codec::None, pinned: None }
+                Self {
+                    location: SourceLocation::Path(path.to_owned()),
+                    codec: Codec::None,
+                    pinned: None,
+                }
             } else {
                 Self::copy(file, temp_dir)?
             }
@@ -58,15 +62,15 @@ impl Source {
 
     /// The same, held to the version that is there now.
     pub fn pin(self) -> Result<Self> {
-        let stamp = match &self.home {
-            Home::Path(path) => Stamp::of(&path.metadata().map_err(open_error)?),
-            Home::Remote(_, version) => Stamp::Remote(version.clone()),
-            Home::Copy(_) => return Ok(self),
+        let stamp = match &self.location {
+            SourceLocation::Path(path) => Stamp::of(&path.metadata().map_err(open_error)?),
+            SourceLocation::Remote(_, version) => Stamp::Remote(version.clone()),
+            SourceLocation::Copy(_) => return Ok(self),
         };
         let pinned = Arc::new(Pinned::new(stamp));
         let source = Self { pinned: Some(pinned.clone()), ..self };
         // A local file may have been replaced since its first bytes were read.
-        if matches!(source.home, Home::Remote(..)) {
+        if matches!(source.location, SourceLocation::Remote(..)) {
             return Ok(source);
         }
         source.sniffed().map_err(|error| pinned.explain(error))
@@ -88,7 +92,7 @@ impl Source {
     }
 
     pub fn temporary(file: SharedFile) -> Self {
-        Self { home: Home::Copy(file), codec: Codec::None, pinned: None }
+        Self { location: SourceLocation::Copy(file), codec: Codec::None, pinned: None }
     }
 
     /// The same bytes, in a file that can be read at any offset.
@@ -113,15 +117,15 @@ impl Source {
 
     /// The bytes as stored.
     pub fn file(&self) -> Result<SharedFile> {
-        let file = match &self.home {
-            Home::Path(path) => SharedFile::new(open(path).inspect_err(|_| {
+        let file = match &self.location {
+            SourceLocation::Path(path) => SharedFile::new(open(path).inspect_err(|_| {
                 self.pinned
                     .iter()
                     .filter(|pinned| !pinned.is_at(path))
                     .for_each(|pinned| _ = pinned.fail());
             })?),
-            Home::Copy(file) => file.at(0),
-            Home::Remote(object, version) => {
+            SourceLocation::Copy(file) => file.at(0),
+            SourceLocation::Remote(object, version) => {
                 SharedFile::remote(ObjectFile::new(object.clone(), version.clone()))
             }
         };

@@ -20,7 +20,7 @@ pub enum Columns {
     Arrays(Vec<ArrayRef>),
     /// For each row, a row of some of a palette's columns, or nulls.
     Picked {
-        palette: Arc<Palette>,
+        matched_rows: Arc<MatchedRows>,
         columns: Range<usize>,
         picks: UInt32Array,
     },
@@ -31,14 +31,14 @@ pub enum Columns {
 }
 
 /// Rows that output rows pick from, perhaps many times each and in many blocks.
-pub struct Palette {
+pub struct MatchedRows {
     pub(super) arrays: Vec<ArrayRef>,
     pub(super) rows: usize,
     /// Its rows as text, for each group of columns that has been written.
     pub(super) rendered: Mutex<Vec<(Range<usize>, Arc<Rendered>)>>,
 }
 
-impl Palette {
+impl MatchedRows {
     pub fn new(arrays: Vec<ArrayRef>, rows: usize) -> Arc<Self> {
         Arc::new(Self { arrays, rows, rendered: Mutex::default() })
     }
@@ -77,7 +77,7 @@ impl Columns {
     pub(super) fn into_arrays(self) -> Result<Vec<ArrayRef>> {
         match self {
             Self::Arrays(arrays) => Ok(arrays),
-            Self::Picked { palette, columns, picks } => palette.take(columns, &picks),
+            Self::Picked { matched_rows, columns, picks } => matched_rows.take(columns, &picks),
             Self::Lines(_) | Self::Chunks(_) => {
                 unreachable!("these come only for their own format")
             }

@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError};
 use arrow::array::{Array, ArrayRef, UInt32Array};
 
 use super::cells::{Cells, Shape};
-use super::{Block, Columns, Lines, Palette};
+use super::{Block, Columns, Lines, MatchedRows};
 use crate::Result;
 use crate::spans::push_span;
 
@@ -89,9 +89,13 @@ impl Ready {
         Ok(match group {
             Columns::Lines(lines) => Self::Lines(lines),
             // Rendering each row of the palette once pays unless few of them will be used.
-            Columns::Picked { palette, columns, picks } if palette.rows <= 16 * rows => {
+            Columns::Picked { matched_rows, columns, picks } if matched_rows.rows <= 16 * rows => {
                 let nulls = vec![separator; columns.len()];
-                Self::Picked { rendered: render_once(&palette, columns, separator)?, picks, nulls }
+                Self::Picked {
+                    rendered: render_once(&matched_rows, columns, separator)?,
+                    picks,
+                    nulls,
+                }
             }
             group => Self::Rows(Rendered::new(&group.into_arrays()?, rows, separator)?),
         })
@@ -112,13 +116,20 @@ impl Ready {
     }
 }
 
-fn render_once(palette: &Palette, columns: Range<usize>, separator: u8) -> Result<Arc<Rendered>> {
-    let mut cache = palette.rendered.lock().unwrap_or_else(PoisonError::into_inner);
+fn render_once(
+    matched_rows: &MatchedRows,
+    columns: Range<usize>,
+    separator: u8,
+) -> Result<Arc<Rendered>> {
+    let mut cache = matched_rows.rendered.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some((_, rendered)) = cache.iter().find(|(group, _)| *group == columns) {
         return Ok(rendered.clone());
     }
-    let rendered =
-        Arc::new(Rendered::new(&palette.arrays[columns.clone()], palette.rows, separator)?);
+    let rendered = Arc::new(Rendered::new(
+        &matched_rows.arrays[columns.clone()],
+        matched_rows.rows,
+        separator,
+    )?);
     cache.push((columns, rendered.clone()));
     Ok(rendered)
 }

@@ -22,7 +22,7 @@ mod preview;
 mod sink;
 
 pub use self::parquet::{Chunk, write_row_group};
-pub use block::{Block, Columns, Lines, Palette};
+pub use block::{Block, Columns, Lines, MatchedRows};
 pub use cells::to_text;
 pub use checksums::zstd_frame;
 pub(crate) use delimited::push_cell;

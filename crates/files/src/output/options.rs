@@ -158,7 +158,7 @@ impl WriteOptions {
     }
 
     /// Fails if the output would replace one of a table's files.
-    pub fn check_spares(&self, table: &Table) -> Result<()> {
+    pub fn refuse_overwriting_input(&self, table: &Table) -> Result<()> {
         match &self.target {
             Target::File(path) if table.includes(path) => {
                 Err(Error::new(ErrorKind::Usage, "the output would replace one of the inputs")

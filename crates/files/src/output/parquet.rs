@@ -188,9 +188,9 @@ impl ParquetEncoder {
         for group in block.groups {
             match group {
                 Columns::Chunks(copied) => chunks.extend(copied),
-                Columns::Picked { palette, columns, picks } => {
+                Columns::Picked { matched_rows, columns, picks } => {
                     let runs = Runs::of(&picks);
-                    for (array, encoder) in palette.arrays[columns].iter().zip(&mut encoders) {
+                    for (array, encoder) in matched_rows.arrays[columns].iter().zip(&mut encoders) {
                         self.column(encoder, array, Some((&picks, &runs)), &mut chunks)?;
                     }
                 }

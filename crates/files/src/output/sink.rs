@@ -30,9 +30,9 @@ enum Encoding {
 }
 
 /// A block that is ready for the [`Writer`].
-pub struct Encoded(Piece);
+pub struct Encoded(EncodedPart);
 
-enum Piece {
+enum EncodedPart {
     Nothing,
     Bytes(Vec<u8>),
     RowGroup(Vec<Chunk>),
@@ -109,7 +109,7 @@ pub fn text(options: &WriteOptions, columns: &[OutputColumn]) -> Result<(Vec<u8>
 impl Encoded {
     /// What an encoder of [`text`] has made.
     pub fn into_text(self) -> Vec<u8> {
-        if let Piece::Bytes(bytes) = self.0 { bytes } else { Vec::new() }
+        if let EncodedPart::Bytes(bytes) = self.0 { bytes } else { Vec::new() }
     }
 }
 
@@ -146,23 +146,27 @@ fn frame_field(column: &OutputColumn) -> Field {
 impl Encoder {
     pub fn encode(&self, block: Block) -> Result<Encoded> {
         Ok(Encoded(match &self.0 {
-            _ if block.rows == 0 => Piece::Nothing,
+            _ if block.rows == 0 => EncodedPart::Nothing,
             Encoding::Delimited(separator, compression) => {
-                Piece::Bytes(compress(delimited::encode(block, *separator)?, *compression)?)
+                EncodedPart::Bytes(compress(delimited::encode(block, *separator)?, *compression)?)
             }
             Encoding::Jsonl(columns, compression) => {
-                Piece::Bytes(compress(jsonl::encode(block, columns)?, *compression)?)
+                EncodedPart::Bytes(compress(jsonl::encode(block, columns)?, *compression)?)
             }
-            Encoding::Parquet(encoder) => Piece::RowGroup(encoder.encode(block)?),
+            Encoding::Parquet(encoder) => EncodedPart::RowGroup(encoder.encode(block)?),
             Encoding::Arrow(schema) => {
                 let options = RecordBatchOptions::new().with_row_count(Some(block.rows));
                 let arrays = block.into_arrays()?.into_iter().zip(schema.fields());
                 let arrays = arrays
                     .map(|(array, field)| conform(&array, field.data_type()))
                     .collect::<Result<_, _>>()?;
-                Piece::Batch(RecordBatch::try_new_with_options(schema.clone(), arrays, &options)?)
+                EncodedPart::Batch(RecordBatch::try_new_with_options(
+                    schema.clone(),
+                    arrays,
+                    &options,
+                )?)
             }
-            Encoding::Table => Piece::Preview(Preview::of(block)?),
+            Encoding::Table => EncodedPart::Preview(Preview::of(block)?),
         }))
     }
 
@@ -178,14 +182,16 @@ impl Encoder {
 impl Writer {
     pub fn write(&mut self, encoded: Encoded) -> Result<()> {
         match (&mut self.0, encoded.0) {
-            (_, Piece::Nothing) => {}
-            (Writing::Text(file), Piece::Bytes(bytes)) => {
+            (_, EncodedPart::Nothing) => {}
+            (Writing::Text(file), EncodedPart::Bytes(bytes)) => {
                 file.write_all(&bytes).map_err(write_error)?
             }
-            (Writing::Parquet(writer), Piece::RowGroup(chunks)) => write_row_group(writer, chunks)?,
-            (Writing::Arrow(writer), Piece::Batch(batch)) => writer.write(&batch)?,
-            (Writing::Memory(receiver), Piece::Batch(batch)) => receiver.add(batch)?,
-            (Writing::Table(preview), Piece::Preview(next)) => preview.extend(next),
+            (Writing::Parquet(writer), EncodedPart::RowGroup(chunks)) => {
+                write_row_group(writer, chunks)?
+            }
+            (Writing::Arrow(writer), EncodedPart::Batch(batch)) => writer.write(&batch)?,
+            (Writing::Memory(receiver), EncodedPart::Batch(batch)) => receiver.add(batch)?,
+            (Writing::Table(preview), EncodedPart::Preview(next)) => preview.extend(next),
             _ => unreachable!("an encoder and its writer have one format"),
         }
         Ok(())

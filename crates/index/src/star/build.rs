@@ -10,7 +10,7 @@ use crate::wire::{damaged, put, put_signed, put_values};
 use crate::{Built, Coded, Fold};
 
 /// Stars can double the records at each level. Past this many for each of the first, there are no more.
-const MOST_GROWTH: usize = 4;
+const MAX_GROWTH: usize = 4;
 
 impl Records {
     fn count(&self) -> usize {
@@ -101,7 +101,7 @@ impl StarTree {
             vec![0],
             Records::default(),
         );
-        let most = (MOST_GROWTH * firsts.len()).max(1 << 16);
+        let most = (MAX_GROWTH * firsts.len()).max(1 << 16);
         let mut place = 0;
         while let Some((range, depth)) =
             nodes.get(place).map(|own| (own.records.clone(), depths[place]))

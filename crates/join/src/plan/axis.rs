@@ -4,10 +4,10 @@ use arrow::datatypes::DataType;
 use thence_files::input::Survey;
 use thence_files::text::{Form, Spelling, quote};
 use thence_files::{Error, ErrorKind, Result};
-use thence_kernels::{Axis, Direction, Reading, Rule, Span, Step, Unit, Zone};
+use thence_kernels::{Axis, Direction, Disambiguation, Rule, Span, Step, Unit, Zone};
 
 use super::Roles;
-use super::clock::{Clock, Forms, Meaning};
+use super::clock::{Forms, Meaning, TickReader};
 use super::lag::Lag;
 use super::wait::Wait;
 use crate::{Epoch, JoinOptions};
@@ -18,9 +18,9 @@ const MAX_SCALE: u32 = 18;
 /// The rule, and how to read its times.
 pub struct Timing {
     pub rule: Rule,
-    pub at: Clock,
-    pub known: Clock,
-    pub event: Option<Clock>,
+    pub at: TickReader,
+    pub known: TickReader,
+    pub event: Option<TickReader>,
     pub lag: Lag,
     /// Whether the known times must be [watched](crate::Midnights), as they may be days in disguise.
     pub may_be_days: bool,
@@ -124,9 +124,9 @@ impl Timing {
         // In a repeated hour, `at` is as early as it can be and `known` as late.
         Ok(Self {
             rule,
-            at: at.clock(left_axis, Reading::Earlier, false),
-            known: known.clock(axis, Reading::Later, false),
-            event: event.map(|event| event.clock(event_axis, Reading::Later, true)),
+            at: at.clock(left_axis, Disambiguation::Earlier, false),
+            known: known.clock(axis, Disambiguation::Later, false),
+            event: event.map(|event| event.clock(event_axis, Disambiguation::Later, true)),
             lag,
             may_be_days,
         })
@@ -250,7 +250,7 @@ impl TimeColumn {
         self.forms.dates |= self.epoch == Some(Epoch::Excel);
     }
 
-    fn clock(&self, axis: Axis, reading: Reading, takes_periods: bool) -> Clock {
+    fn clock(&self, axis: Axis, reading: Disambiguation, takes_periods: bool) -> TickReader {
         let meaning = match (self.numbers, axis, self.epoch) {
             (None, ..) => Meaning::Calendar,
             (_, Axis::Calendar { .. }, Some(epoch)) => Meaning::Epoch(epoch),
@@ -259,7 +259,7 @@ impl TimeColumn {
         };
         let (column, forms, spelling) = (self.column, self.forms, self.spelling);
         let stated_zone = self.stated_zone;
-        Clock { column, axis, meaning, forms, spelling, reading, takes_periods, stated_zone }
+        TickReader { column, axis, meaning, forms, spelling, reading, takes_periods, stated_zone }
     }
 
     fn describe(&self) -> String {

@@ -10,7 +10,7 @@ use thence_files::text::{Form, Misread, Moment, Numeric, Spelling};
 use thence_files::text::{parse_number, parse_time, present, quote, trim};
 use thence_files::{Error, ErrorKind, Fault, Result};
 use thence_kernels::calendar::DAY;
-use thence_kernels::{Axis, Number, Reading, Tick, Unit, Zone};
+use thence_kernels::{Axis, Disambiguation, Number, Tick, Unit, Zone};
 
 use super::lag::day_end;
 use super::wait::Precision;
@@ -69,13 +69,13 @@ pub(super) enum Meaning {
     Epoch(Epoch),
 }
 
-pub struct Clock {
+pub struct TickReader {
     pub(super) column: usize,
     pub(super) axis: Axis,
     pub(super) meaning: Meaning,
     pub(super) forms: Forms,
     pub(super) spelling: Spelling,
-    pub(super) reading: Reading,
+    pub(super) reading: Disambiguation,
     /// Whether `2024Q1` is a time here.
     pub(super) takes_periods: bool,
     /// The zone that the column's type names, unless that is UTC.
@@ -93,7 +93,7 @@ enum Refusal {
     NotCompact,
 }
 
-impl Clock {
+impl TickReader {
     pub(super) fn reads_compact_dates(&self) -> bool {
         self.meaning == Meaning::CompactDate
     }
@@ -145,15 +145,15 @@ impl Clock {
     }
 
     pub(super) fn read<T: Tick>(&self, part: &Part<'_>, array: &ArrayRef) -> Result<Ticks<T>> {
-        self.ticks(array, 0, &|fault| part.blame(self.column, fault))
+        self.ticks(array, 0, &|fault| part.locate_error(self.column, fault))
     }
 
-    /// `days` is added to each bare date, and `blame` says which row is at fault.
+    /// `days` is added to each bare date, and `locate_error` says which row is at fault.
     pub fn ticks<T: Tick>(
         &self,
         array: &ArrayRef,
         days: i64,
-        blame: &dyn Fn(Fault) -> Error,
+        locate_error: &dyn Fn(Fault) -> Error,
     ) -> Result<Ticks<T>> {
         let nulls = array.logical_nulls().filter(|nulls| nulls.null_count() > 0);
         if size_of::<T>() == 8 && self.is_stored_in(array.data_type()) {
@@ -203,7 +203,7 @@ impl Clock {
         };
         read.or_else(|(row, refusal)| {
             let text = to_text(&array.slice(row, 1))?;
-            Err(blame(refusal.fault(row, trim(text.as_string::<i32>().value(0)))))
+            Err(locate_error(refusal.fault(row, trim(text.as_string::<i32>().value(0)))))
         })
     }
 

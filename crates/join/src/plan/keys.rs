@@ -12,7 +12,7 @@ use thence_files::output::to_text;
 use thence_files::text::{Form, Kind, Misread, Moment, Numeric, Spelling};
 use thence_files::text::{parse_bool, parse_integer, parse_number, parse_time, present, trim};
 use thence_files::{Error, Result};
-use thence_kernels::{KeyBuilder, KeyPart, Keys, Number, Reading, Unit, Zone};
+use thence_kernels::{Disambiguation, KeyBuilder, KeyPart, Keys, Number, Unit, Zone};
 use unicode_normalization::UnicodeNormalization;
 
 use super::clock::{Forms, numbers};
@@ -104,8 +104,8 @@ impl KeyReader {
             let mut present = true;
             for (key, cells) in self.columns.iter().zip(cells) {
                 let pushed = key.push(cells, row, &mut builder);
-                present &=
-                    pushed.map_err(|misread| key.blame(part, cells.array(), row, misread))?;
+                present &= pushed
+                    .map_err(|misread| key.locate_error(part, cells.array(), row, misread))?;
             }
             builder.close(present);
         }
@@ -141,7 +141,7 @@ impl KeyColumn {
             let Some(text) = cell.and_then(present) else { return Ok(None) };
             let whole = parse_integer(text, self.spelling.decimal);
             let whole = whole.and_then(|whole| whole.try_into().map_err(|_| Misread::Misfit));
-            whole.map(Some).map_err(|misread| self.blame(part, &cells, row, misread))
+            whole.map(Some).map_err(|misread| self.locate_error(part, &cells, row, misread))
         };
         cells.as_string::<i32>().iter().enumerate().map(integer).collect()
     }
@@ -228,10 +228,16 @@ impl KeyColumn {
         }))
     }
 
-    fn blame(&self, part: &Part<'_>, array: &dyn Array, row: usize, misread: Misread) -> Error {
+    fn locate_error(
+        &self,
+        part: &Part<'_>,
+        array: &dyn Array,
+        row: usize,
+        misread: Misread,
+    ) -> Error {
         match to_text(&array.slice(row, 1)) {
             Ok(text) => {
-                part.blame(self.column, misread.fault(row, text.as_string::<i32>().value(0)))
+                part.locate_error(self.column, misread.fault(row, text.as_string::<i32>().value(0)))
             }
             Err(error) => error,
         }
@@ -270,7 +276,7 @@ fn time(moment: Moment, zone: Option<Zone>) -> KeyPart<'static> {
 }
 
 fn local_time(nanos: i128, zone: Option<Zone>) -> KeyPart<'static> {
-    KeyPart::Time(zone.map_or(nanos, |zone| zone.to_instant(nanos, Reading::Later)))
+    KeyPart::Time(zone.map_or(nanos, |zone| zone.to_instant(nanos, Disambiguation::Later)))
 }
 
 /// Sixteen bytes as a text file spells them.

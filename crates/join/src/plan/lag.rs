@@ -7,7 +7,7 @@ use thence_files::{Error, ErrorKind, Fault, Result};
 use thence_kernels::calendar::DAY;
 use thence_kernels::{Step, Tick, Zone};
 
-use super::clock::{Clock, Ticks};
+use super::clock::{TickReader, Ticks};
 use crate::indexed::is_valid;
 
 /// A [`super::Wait`], laid on the join's axis.
@@ -29,25 +29,25 @@ impl Lag {
         !matches!(self, Self::None)
     }
 
-    /// `clock` has read `known` from `array`, and `blame` says which row is at fault.
+    /// `clock` has read `known` from `array`, and `locate_error` says which row is at fault.
     pub fn usable<T: Tick>(
         &self,
-        (clock, array): (&Clock, &ArrayRef),
+        (clock, array): (&TickReader, &ArrayRef),
         known: &Ticks<T>,
-        blame: &dyn Fn(Fault) -> Error,
+        locate_error: &dyn Fn(Fault) -> Error,
     ) -> Result<ScalarBuffer<T>> {
         let tick = clock.tick_nanos();
         match self {
             Self::None => Ok(known.0.clone()),
             Self::NextDay if matches!(array.data_type(), DataType::Timestamp(..)) => {
                 let end = |known| day_end(known * tick, clock.day_zone());
-                moved(known, blame, |known| end(known).map_or(known, |end| end / tick))
+                moved(known, locate_error, |known| end(known).map_or(known, |end| end / tick))
             }
-            Self::NextDay => Ok(clock.ticks(array, 1, blame)?.0),
-            Self::Delay(delay) => moved(known, blame, |known| delay.after(known)),
+            Self::NextDay => Ok(clock.ticks(array, 1, locate_error)?.0),
+            Self::Delay(delay) => moved(known, locate_error, |known| delay.after(known)),
             Self::TwoZones { zones: [left, right], delay, strict } => {
                 let day = i128::from(DAY);
-                moved(known, blame, |known| {
+                moved(known, locate_error, |known| {
                     let delayed = delay.map_or(known, |delay| delay.after(known));
                     let end = right.day_start(known * tick + day) + (delayed - known) * tick;
                     let left_day = left.to_local(end - 1).div_euclid(day) * day / tick;
@@ -69,14 +69,14 @@ pub fn day_end(nanos: i128, zone: Option<Zone>) -> Option<i128> {
 
 fn moved<T: Tick>(
     (known, timed): &Ticks<T>,
-    blame: &dyn Fn(Fault) -> Error,
+    locate_error: &dyn Fn(Fault) -> Error,
     usable: impl Fn(i128) -> i128,
 ) -> Result<ScalarBuffer<T>> {
     let usable = |(row, &known): (usize, &T)| match is_valid(timed.as_ref(), row) {
         false => Ok(known),
         true => T::try_from(usable(known.into())).map_err(|_| {
             let error = Error::new(ErrorKind::Overflow, "the delay takes this time out of range");
-            blame(Fault { row, error })
+            locate_error(Fault { row, error })
         }),
     };
     known.iter().enumerate().map(usable).collect::<Result<Vec<T>>>().map(Into::into)

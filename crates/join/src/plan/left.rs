@@ -10,7 +10,7 @@ use thence_files::input::{Part, PartSize, Share, Size, Slice};
 use thence_files::output::{Block, Columns, Encoded, Encoder, OutputColumn, OutputFormat};
 use thence_kernels::{Keys, Tick};
 
-use super::clock::Clock;
+use super::clock::TickReader;
 use super::keys::KeyReader;
 use super::layout::{Layout, Side};
 use super::payload::Payload;
@@ -18,7 +18,7 @@ use crate::{JoinOptions, LeftRows, Matched, SideCounts};
 
 pub(crate) struct Left<'a> {
     keys: KeyReader,
-    pub(super) at: Clock,
+    pub(super) at: TickReader,
     payload: Payload<'a>,
     /// Every column that a scan must be able to give.
     scanned: Vec<usize>,
@@ -31,7 +31,7 @@ pub(crate) struct Left<'a> {
 }
 
 /// Counts a part's rows, and returns those that have both a key and all their times.
-pub(super) fn census(
+pub(super) fn cluster_status(
     part: &Part<'_>,
     keys: &Keys,
     times: Option<NullBuffer>,
@@ -48,7 +48,7 @@ pub(super) fn census(
 impl<'a> Left<'a> {
     pub(super) fn new(
         keys: KeyReader,
-        at: Clock,
+        at: TickReader,
         payload: Payload<'a>,
         part_size: PartSize,
         layout: &'a Layout,
@@ -86,13 +86,13 @@ impl<'a> Left<'a> {
     pub fn read<T: Tick>(&self, part: &Part<'_>) -> Result<LeftRows<T>> {
         let keys = self.keys.read(part)?;
         let (at, timed) = self.at.read(part, &part.arrays(&[self.at.column])?[0])?;
-        let (counts, valid) = census(part, &keys, timed);
+        let (counts, valid) = cluster_status(part, &keys, timed);
         Ok(LeftRows { keys, at, valid, counts })
     }
 
     /// Encodes a part's rows, each beside the right row that it picks from the palette.
     pub fn emit(&self, encoder: &Encoder, matched: Matched<Part<'_>>) -> Result<Encoded> {
-        let Matched { ref part, palette, mut picks } = matched;
+        let Matched { ref part, matched_rows, mut picks } = matched;
         let keep = picks
             .nulls()
             .filter(|_| self.inner)
@@ -104,7 +104,7 @@ impl<'a> Left<'a> {
         for (side, range) in self.layout.stretches.iter().cloned() {
             if side == Side::Right {
                 groups.push(Columns::Picked {
-                    palette: palette.clone(),
+                    matched_rows: matched_rows.clone(),
                     columns: range,
                     picks: picks.clone(),
                 });

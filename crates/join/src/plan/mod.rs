@@ -18,7 +18,7 @@ use thence_files::{Error, ErrorKind, Result, Tasks, Workers, ready, then};
 use thence_kernels::{Rule, Tick};
 
 pub use self::axis::{Terms, Timing};
-pub use self::clock::Clock;
+pub use self::clock::TickReader;
 pub use self::lag::day_end;
 use self::layout::Layout;
 pub use self::layout::Side;

@@ -11,7 +11,7 @@ use thence_files::input::{Part, Size, Survey, Table, Typing};
 use thence_files::output::OutputColumn;
 use thence_files::text::{Spelling, convert};
 
-use super::clock::Clock;
+use super::clock::TickReader;
 
 pub(crate) struct Payload<'a> {
     pub table: &'a Table,
@@ -25,7 +25,7 @@ impl<'a> Payload<'a> {
     pub(super) fn new(
         survey: &Survey<'a>,
         named: &[(usize, String)],
-        clocks: &[&Clock],
+        clocks: &[&TickReader],
         is_typed: bool,
         notices: &mut Vec<String>,
     ) -> Self {
@@ -38,7 +38,7 @@ impl<'a> Payload<'a> {
             if is_typed && column.typing != Typing::Declared {
                 data_type = survey.data_type(*index);
                 let is_compact =
-                    |clock: &&Clock| clock.column == *index && clock.reads_compact_dates();
+                    |clock: &&TickReader| clock.column == *index && clock.reads_compact_dates();
                 if data_type.is_numeric() && clocks.iter().any(is_compact) {
                     data_type = DataType::Date32;
                 }
@@ -77,7 +77,7 @@ impl<'a> Payload<'a> {
             let Some(spelling) = self.conversions[place] else { return Ok(array.clone()) };
             let cells = cast(array, &DataType::Utf8)?;
             convert(cells.as_string(), &self.outputs[place].data_type, spelling)
-                .map_err(|fault| part.blame(self.columns[place], fault))
+                .map_err(|fault| part.locate_error(self.columns[place], fault))
         };
         range.zip(arrays).map(typed).collect()
     }

@@ -5,17 +5,17 @@ use thence_files::Result;
 use thence_files::input::{Part, PartSize, Share, Size, Slice};
 use thence_kernels::Tick;
 
-use super::clock::Clock;
+use super::clock::TickReader;
 use super::keys::KeyReader;
 use super::lag::Lag;
-use super::left::census;
+use super::left::cluster_status;
 use super::payload::Payload;
 use crate::{RightPart, RightSchema};
 
 pub(crate) struct Right<'a> {
     keys: KeyReader,
-    pub(super) known: Clock,
-    event: Option<Clock>,
+    pub(super) known: TickReader,
+    event: Option<TickReader>,
     lag: Lag,
     pub(super) payload: Payload<'a>,
     part_size: PartSize,
@@ -26,13 +26,13 @@ pub(crate) struct Right<'a> {
 impl<'a> Right<'a> {
     pub(super) fn new(
         keys: KeyReader,
-        (known, event, lag): (Clock, Option<Clock>, Lag),
+        (known, event, lag): (TickReader, Option<TickReader>, Lag),
         payload: Payload<'a>,
         part_size: PartSize,
         wide: bool,
     ) -> Self {
         let types = payload.output_columns().into_iter().map(|c| c.data_type).collect();
-        let stored = |clock: &Clock| {
+        let stored = |clock: &TickReader| {
             let is_stored = clock.is_stored_in(&payload.table.columns()[clock.column].data_type);
             payload.columns.iter().position(|&column| is_stored && column == clock.column)
         };
@@ -64,8 +64,8 @@ impl<'a> Right<'a> {
         let decoded = part.arrays(&self.decoded())?;
         let (output, clocks) = decoded.split_at(self.payload.columns.len());
         let known = self.known.read::<T>(part, &clocks[0])?;
-        let blame = |fault| part.blame(self.known.column, fault);
-        let usable = self.lag.usable((&self.known, &clocks[0]), &known, &blame)?;
+        let locate_error = |fault| part.locate_error(self.known.column, fault);
+        let usable = self.lag.usable((&self.known, &clocks[0]), &known, &locate_error)?;
         let (known, mut timed) = known;
         let event = self.event.as_ref().map(|event| event.read(part, &clocks[1])).transpose()?;
 
@@ -73,7 +73,7 @@ impl<'a> Right<'a> {
         timed = NullBuffer::union(timed.as_ref(), about.as_ref());
 
         let arrays = self.payload.typed(part, 0..output.len(), output)?;
-        let (counts, valid) = census(part, &keys, timed);
+        let (counts, valid) = cluster_status(part, &keys, timed);
         Ok(RightPart { counts, ..self.schema.part(keys, arrays, [known, event, usable], valid)? })
     }
 }

@@ -49,7 +49,7 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     matcher.count(counts);
 
     let indexed = Indexed::<T>::new(&matcher.right, batches)?;
-    let (palette, shared) = (matcher.right.palette(&indexed.batch), matcher.clone());
+    let (matched_rows, shared) = (matcher.right.matched_rows(&indexed.batch), matcher.clone());
     Ok(Some(then(matcher.sides.left(workers)?, move |part| {
         let rows = shared.sides.read_left::<T>(&part)?;
         let mut counts = Counts { left: rows.counts, ..Counts::default() };
@@ -57,6 +57,6 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
         let matches = indexed.probe(&shared.rule, left, rows.valid.as_ref(), &mut counts);
         shared.progress.advance(matches.len());
         shared.count(counts);
-        Ok(Matched { part, palette: palette.clone(), picks: picks(matches) })
+        Ok(Matched { part, matched_rows: matched_rows.clone(), picks: picks(matches) })
     })))
 }

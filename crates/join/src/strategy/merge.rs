@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat, interleave, interleave_record_batch};
-use thence_files::output::Palette;
+use thence_files::output::MatchedRows;
 use thence_files::{Error, ErrorKind, Result, Workers, batch_bytes, ready, then};
 use thence_kernels::{At, Held, Incoming, KeyTable, NO_KEY, Sweep, Tick};
 
@@ -18,7 +18,7 @@ use crate::right_rows::Times;
 use crate::{Counts, RightPart};
 
 /// Gathering rows has a cost for each batch that they might be in.
-const MOST_BATCHES: usize = 32;
+const MAX_BATCHES: usize = 32;
 
 /// `None` if the first rows are out of order. If later ones are, or there are too many keys to
 /// hold, the matches end in an [`ErrorKind::Restart`].
@@ -41,8 +41,8 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     let mut merger = Some(Merger::<T, _, S>::new(matcher.clone(), rights));
     let mut matched = std::iter::from_fn(move || match lefts.next() {
         Some(next) => Some(next.and_then(|(rows, part)| {
-            let (palette, picks) = merger.as_mut().expect("it is taken last").advance(rows)?;
-            Ok(Matched { part, palette, picks })
+            let (matched_rows, picks) = merger.as_mut().expect("it is taken last").advance(rows)?;
+            Ok(Matched { part, matched_rows, picks })
         })),
         None => merger.take()?.finish().err().map(Err),
     });
@@ -123,7 +123,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
     }
 
     /// Matches the next left part, or gives up.
-    fn advance(&mut self, rows: LeftRows<T>) -> Result<(Arc<Palette>, UInt32Array)> {
+    fn advance(&mut self, rows: LeftRows<T>) -> Result<(Arc<MatchedRows>, UInt32Array)> {
         let mut ids = self.table.intern(&rows.keys);
         forget_invalid(&mut ids, rows.valid.as_ref());
         self.make_room();
@@ -164,7 +164,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
         self.counts.left += rows.counts;
         self.matcher.progress.advance(ids.len());
         self.check()?;
-        Ok((self.palette(gathered)?, picks))
+        Ok((self.matched_rows(gathered)?, picks))
     }
 
     fn check(&self) -> Result<()> {
@@ -210,8 +210,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
     fn keep_held_rows(&mut self, ids: &[u32]) -> Result<()> {
         let last = self.batches.len() - 1;
         let earlier: usize = self.batches[..last].iter().map(RecordBatch::num_rows).sum();
-        let target =
-            if earlier > 2 * self.table.count() || last >= MOST_BATCHES { 0 } else { last };
+        let target = if earlier > 2 * self.table.count() || last >= MAX_BATCHES { 0 } else { last };
         let sources = match target {
             0 => self.sweep.pack_all(),
             _ => self.sweep.pack_batch(target as u16, ids),
@@ -240,15 +239,18 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
         Ok(())
     }
 
-    fn palette(&self, mut gathered: Gathered) -> Result<Arc<Palette>> {
+    fn matched_rows(&self, mut gathered: Gathered) -> Result<Arc<MatchedRows>> {
         self.copy_pending(&mut gathered)?;
         let Some(first) = gathered.pieces.first() else {
-            return Ok(self.matcher.right.empty_palette());
+            return Ok(self.matcher.right.no_matched_rows());
         };
         let column = |index: usize| {
             concat(&gathered.pieces.iter().map(|piece| &*piece[index]).collect::<Vec<_>>())
         };
-        Ok(Palette::new((0..first.len()).map(column).collect::<Result<_, _>>()?, gathered.copied))
+        Ok(MatchedRows::new(
+            (0..first.len()).map(column).collect::<Result<_, _>>()?,
+            gathered.copied,
+        ))
     }
 
     /// Reads the rest of the right side, where a row out of order could still change a match.

@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arrow::array::UInt32Array;
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use thence_files::input::Size;
-use thence_files::output::Palette;
-use thence_files::{Allowance, Pool, Resources, Result, Tasks, Workers};
+use thence_files::output::MatchedRows;
+use thence_files::{Pool, Resources, Result, SpillBudget, Tasks, Workers};
 use thence_kernels::{Direction, Keys, Rule, Tick};
 
 use crate::{Counts, Progress, RightPart, RightSchema, SideCounts};
@@ -58,7 +58,7 @@ pub struct LeftRows<T: Tick> {
 /// A left part, some right rows, and which of them each left row gets.
 pub struct Matched<P> {
     pub part: P,
-    pub palette: Arc<Palette>,
+    pub matched_rows: Arc<MatchedRows>,
     pub picks: UInt32Array,
 }
 
@@ -70,7 +70,7 @@ pub struct Matcher<'a, S> {
     rule: Rule,
     right: RightSchema,
     pool: &'a Pool,
-    allowance: &'a Allowance,
+    spill_budget: &'a SpillBudget,
     progress: &'a Progress,
     memory: usize,
     part_bytes: usize,
@@ -83,11 +83,21 @@ impl<'a, S: Sides<'a>> Matcher<'a, S> {
         sides: S,
         rule: Rule,
         right: RightSchema,
-        (pool, allowance, progress): (&'a Pool, &'a Allowance, &'a Progress),
+        (pool, spill_budget, progress): (&'a Pool, &'a SpillBudget, &'a Progress),
         share: &Resources,
     ) -> Arc<Self> {
         let (memory, part_bytes, counts) = (share.memory, share.part_bytes, Mutex::default());
-        Arc::new(Self { sides, rule, right, pool, allowance, progress, memory, part_bytes, counts })
+        Arc::new(Self {
+            sides,
+            rule,
+            right,
+            pool,
+            spill_budget,
+            progress,
+            memory,
+            part_bytes,
+            counts,
+        })
     }
 
     /// Each left part's matches, by the first strategy from `first` on that suits the input.

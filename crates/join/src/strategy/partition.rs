@@ -18,7 +18,7 @@ use arrow::array::{AsArray, BooleanArray, RecordBatch, UInt32Array, UInt64Array}
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::{filter_record_batch, take};
 use arrow::datatypes::{UInt32Type, UInt64Type};
-use thence_files::{Allowance, Buckets, Pool, Result, Scattered, Task, Workers};
+use thence_files::{Buckets, Pool, Result, Scattered, SpillBudget, Task, Workers};
 use thence_files::{batch_bytes, batch_of, ready, then};
 use thence_kernels::{At, Keys, Rule, Tick};
 
@@ -31,7 +31,7 @@ use crate::{Counts, Progress, RightSchema};
 const BUCKET_BYTES: usize = 3 << 19;
 
 /// Both sides' rows, dealt alike.
-pub(super) struct Dealt<'a> {
+pub(super) struct PartitionedSides<'a> {
     pub left: Buckets<'a>,
     pub right: Buckets<'a>,
 }
@@ -54,7 +54,7 @@ impl<T: Tick> Probes<T> {
 pub(super) struct Joiner<'j, 'a> {
     pub right: &'j RightSchema,
     pub pool: &'a Pool,
-    pub allowance: &'a Allowance,
+    pub spill_budget: &'a SpillBudget,
     /// The most that a worker holds of one side at once.
     pub limit: usize,
     rule: &'j Rule,
@@ -68,38 +68,41 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     matcher: &Matcher<'a, S>,
     workers: Workers<'s, 'a>,
 ) -> Result<Matches<'s, 'a, S>> {
-    let Matcher { sides, rule, right, pool, allowance, progress, .. } = matcher;
+    let Matcher { sides, rule, right, pool, spill_budget, progress, .. } = matcher;
     let (limit, size) = (matcher.part_bytes.min(64 << 20), sides.sizes()[1]);
-    let (matches, right_row_bytes) = (Buckets::new(allowance), size.row_bytes());
-    let joiner = Joiner { right, pool, allowance, limit, rule, progress, right_row_bytes, matches };
+    let (matches, right_row_bytes) = (Buckets::new(spill_budget), size.row_bytes());
+    let joiner =
+        Joiner { right, pool, spill_budget, limit, rule, progress, right_row_bytes, matches };
 
     // More buckets mean smaller fragments, so go past 512 only to keep the buckets within the limit.
     let bytes = size.bytes as usize;
     let count = (bytes / BUCKET_BYTES).min(512).max((bytes / limit.div_ceil(2)).min(1_024));
     let count = count.max(2 * pool.resources.workers);
-    let dealt = Dealt { left: Buckets::new(allowance), right: Buckets::new(allowance) };
-    let mut counts = deal::<T, S>(matcher, workers, &dealt, count)?;
+    let partitioned =
+        PartitionedSides { left: Buckets::new(spill_budget), right: Buckets::new(spill_budget) };
+    let mut counts = partition_rows::<T, S>(matcher, workers, &partitioned, count)?;
 
-    let wanted = (0..count).filter(|&bucket| dealt.left.size(bucket).0 > 0);
+    let wanted = (0..count).filter(|&bucket| partitioned.left.size(bucket).0 > 0);
     let (large, small): (Vec<_>, Vec<_>) =
-        wanted.partition(|&bucket| dealt.right.size(bucket).1 > limit);
-    counts += joiner.join_all::<T>(&dealt, small, |_| Vec::new())?;
+        wanted.partition(|&bucket| partitioned.right.size(bucket).1 > limit);
+    counts += joiner.join_all::<T>(&partitioned, small, |_| Vec::new())?;
     for bucket in large {
-        counts += split::join::<T>(&joiner, &dealt, bucket)?;
+        counts += split::join::<T>(&joiner, &partitioned, bucket)?;
     }
     matcher.count(counts);
 
     let (matches, right, progress) = (joiner.matches, right.clone(), *progress);
     Ok(then(ready(numbered(sides.left(workers)?)), move |(index, task)| {
         let part = task()?;
-        let (mut palette, mut chosen) = (right.empty_palette(), vec![UNMATCHED; S::rows(&part)]);
+        let (mut matched_rows, mut chosen) =
+            (right.no_matched_rows(), vec![UNMATCHED; S::rows(&part)]);
         if let Some(batch) = matches.read(index, usize::MAX).next().transpose()? {
             let rows = batch.column(batch.num_columns() - 1).as_primitive::<UInt32Type>();
             (0..).zip(rows.values()).for_each(|(choice, &row)| chosen[row as usize] = choice);
-            palette = right.palette(&batch);
+            matched_rows = right.matched_rows(&batch);
         }
         progress.advance(chosen.len());
-        Ok(Matched { part, palette, picks: picks(chosen) })
+        Ok(Matched { part, matched_rows, picks: picks(chosen) })
     }))
 }
 
@@ -107,17 +110,20 @@ fn numbered<T>(items: impl Iterator<Item = Result<T>>) -> impl Iterator<Item = R
     items.enumerate().map(|(index, item)| Ok((index, item?)))
 }
 
-fn deal<'a, T: Tick, S: Sides<'a>>(
+fn partition_rows<'a, T: Tick, S: Sides<'a>>(
     Matcher { sides, right, pool, progress, .. }: &Matcher<'a, S>,
     workers: Workers<'_, 'a>,
-    dealt: &Dealt<'_>,
+    partitioned: &PartitionedSides<'_>,
     count: usize,
 ) -> Result<Counts> {
-    let deal_right = |task: Task<'a, S::Part>| {
+    let partition_right = |task: Task<'a, S::Part>| {
         let part = sides.read_right::<T>(&task()?)?;
-        Ok((dealt.right.scatter(&right.keyed(&part)?, &part.keys.buckets(count, 0))?, part.counts))
+        Ok((
+            partitioned.right.scatter(&right.keyed(&part)?, &part.keys.buckets(count, 0))?,
+            part.counts,
+        ))
     };
-    let deal_left = |(index, task): (usize, Task<'a, S::Part>)| {
+    let partition_left = |(index, task): (usize, Task<'a, S::Part>)| {
         let LeftRows { mut keys, at, valid, counts } = sides.read_left::<T>(&task()?)?;
         let places = (0..at.len() as u64).map(|row| (index as u64) << 32 | row);
         let places = Arc::new(UInt64Array::from_iter_values(places));
@@ -126,20 +132,20 @@ fn deal<'a, T: Tick, S: Sides<'a>>(
             let keep = BooleanArray::from(valid.into_inner());
             (keys, batch) = (keys.filter(&keep)?, filter_record_batch(&batch, &keep)?);
         }
-        Ok((dealt.left.scatter(&batch, &keys.buckets(count, 0))?, counts))
+        Ok((partitioned.left.scatter(&batch, &keys.buckets(count, 0))?, counts))
     };
 
     let mut counts = Counts::default();
-    pool.for_each(sides.right(workers)?, deal_right, |(scattered, seen)| {
+    pool.for_each(sides.right(workers)?, partition_right, |(scattered, seen)| {
         progress.advance(seen.rows as usize);
         counts.right += seen;
-        dealt.right.add(scattered);
+        partitioned.right.add(scattered);
         Ok(())
     })?;
-    pool.for_each(numbered(sides.left(workers)?), deal_left, |(scattered, seen)| {
+    pool.for_each(numbered(sides.left(workers)?), partition_left, |(scattered, seen)| {
         progress.advance(seen.rows as usize);
         counts.left += seen;
-        dealt.left.add(scattered);
+        partitioned.left.add(scattered);
         Ok(())
     })?;
     Ok(counts)
@@ -149,17 +155,17 @@ impl Joiner<'_, '_> {
     /// Joins `buckets`, each with any right rows that it `borrows` from others.
     pub fn join_all<T: Tick>(
         &self,
-        dealt: &Dealt<'_>,
+        partitioned: &PartitionedSides<'_>,
         buckets: Vec<usize>,
         borrows: impl Fn(usize) -> Vec<RecordBatch> + Sync,
     ) -> Result<Counts> {
         let join = |bucket| {
-            let indexed = self.index::<T>(borrows(bucket), &dealt.right, bucket)?;
+            let indexed = self.index::<T>(borrows(bucket), &partitioned.right, bucket)?;
             let mut counts = Counts::default();
-            for batch in dealt.left.read(bucket, self.probe_bytes()) {
+            for batch in partitioned.left.read(bucket, self.probe_bytes()) {
                 self.matches.add(self.probe(&indexed, Probes::of(&batch?), &mut counts)?);
             }
-            self.progress.advance(dealt.right.size(bucket).0);
+            self.progress.advance(partitioned.right.size(bucket).0);
             Ok(counts)
         };
         let mut counts = Counts::default();

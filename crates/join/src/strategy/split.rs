@@ -16,7 +16,7 @@ use arrow::compute::{concat_batches, take_record_batch};
 use thence_files::{Buckets, Result};
 use thence_kernels::{KeyTable, Keys, NO_KEY, Tick, edges};
 
-use super::partition::{Dealt, Joiner, Probes};
+use super::partition::{Joiner, PartitionedSides, Probes};
 use crate::Counts;
 use crate::RightSchema;
 
@@ -25,7 +25,7 @@ const SAMPLES_PER_RANGE: usize = 64;
 
 pub(super) fn join<T: Tick>(
     joiner: &Joiner<'_, '_>,
-    whole: &Dealt<'_>,
+    whole: &PartitionedSides<'_>,
     bucket: usize,
 ) -> Result<Counts> {
     let (right, pool) = (joiner.right, joiner.pool);
@@ -34,21 +34,24 @@ pub(super) fn join<T: Tick>(
         let range = |point: (u64, T)| bounds.partition_point(|&bound| bound <= point) as u32;
         keys.hashes().into_iter().zip(times.iter().copied()).map(range).collect()
     };
-    let dealt =
-        Dealt { left: Buckets::new(joiner.allowance), right: Buckets::new(joiner.allowance) };
-    let deal = |from: &Buckets<'_>,
-                to: &Buckets<'_>,
-                ranges: &(dyn Fn(&RecordBatch) -> Vec<u32> + Sync)| {
-        let scatter = |batch: RecordBatch| to.scatter(&batch, &ranges(&batch));
-        pool.for_each(from.read(bucket, joiner.limit / 2), scatter, |scattered| {
-            to.add(scattered);
-            Ok(())
-        })
+    let partitioned = PartitionedSides {
+        left: Buckets::new(joiner.spill_budget),
+        right: Buckets::new(joiner.spill_budget),
     };
-    deal(&whole.right, &dealt.right, &|batch| {
+    let partition_rows =
+        |from: &Buckets<'_>,
+         to: &Buckets<'_>,
+         ranges: &(dyn Fn(&RecordBatch) -> Vec<u32> + Sync)| {
+            let scatter = |batch: RecordBatch| to.scatter(&batch, &ranges(&batch));
+            pool.for_each(from.read(bucket, joiner.limit / 2), scatter, |scattered| {
+                to.add(scattered);
+                Ok(())
+            })
+        };
+    partition_rows(&whole.right, &partitioned.right, &|batch| {
         ranges(&right.keys_of(batch), right.times_of(batch).usable())
     })?;
-    deal(&whole.left, &dealt.left, &|batch| {
+    partition_rows(&whole.left, &partitioned.left, &|batch| {
         let probes = Probes::<T>::of(batch);
         ranges(&probes.keys, &probes.at)
     })?;
@@ -62,8 +65,10 @@ pub(super) fn join<T: Tick>(
     };
     let lend = |range: usize| {
         let cut = cut(range);
-        let parts =
-            dealt.right.read(range, joiner.limit).map(|batch| edge_rows::<T>(right, &batch?, &cut));
+        let parts = partitioned
+            .right
+            .read(range, joiner.limit)
+            .map(|batch| edge_rows::<T>(right, &batch?, &cut));
         let parts = concat_batches(right.keyed_schema(), &parts.collect::<Result<Vec<_>>>()?)?;
         edge_rows::<T>(right, &parts, &cut)
     };
@@ -74,8 +79,8 @@ pub(super) fn join<T: Tick>(
     })?;
 
     let borrows = |range: usize| [&lent[..range], &lent[range + 1..]].concat();
-    let wanted = (0..=bounds.len()).filter(|&range| dealt.left.size(range).0 > 0).collect();
-    joiner.join_all::<T>(&dealt, wanted, borrows)
+    let wanted = (0..=bounds.len()).filter(|&range| partitioned.left.size(range).0 > 0).collect();
+    joiner.join_all::<T>(&partitioned, wanted, borrows)
 }
 
 /// Ascending points of (hash, usable time) that cut a bucket into ranges of half the limit or less.

@@ -18,7 +18,7 @@ use crate::model::{DAY, Length, Row, Rule};
 const SECOND: i128 = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Clock {
+pub enum TimeType {
     Integer,
     Float,
     Date,
@@ -37,7 +37,7 @@ pub enum KeyShape {
 pub struct Case {
     pub rule: Rule,
     pub keys: KeyShape,
-    clocks: [Clock; 2],
+    clocks: [TimeType; 2],
     pub left: Vec<Row>,
     pub right: Vec<Row>,
 }
@@ -46,7 +46,7 @@ pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-impl Clock {
+impl TimeType {
     fn resolution(self) -> i128 {
         match self {
             Self::Integer => 4,
@@ -88,10 +88,10 @@ impl Clock {
 impl Case {
     pub fn random(rng: &mut Rng) -> Self {
         use TimeUnit::{Microsecond, Millisecond, Nanosecond};
-        let calendar = [Millisecond, Microsecond, Nanosecond].map(Clock::Stamp);
+        let calendar = [Millisecond, Microsecond, Nanosecond].map(TimeType::Stamp);
         let family = match rng.u8(..3) {
-            0 => vec![Clock::Integer, Clock::Float],
-            _ => [&calendar[..], &[Clock::Date, Clock::Date]].concat(),
+            0 => vec![TimeType::Integer, TimeType::Float],
+            _ => [&calendar[..], &[TimeType::Date, TimeType::Date]].concat(),
         };
         let clocks = [pick(rng, &family), pick(rng, &family)];
         let keys = pick(rng, &[KeyShape::None, KeyShape::Integer, KeyShape::Text, KeyShape::Pair]);
@@ -111,7 +111,7 @@ impl Case {
             direction,
             strict: rng.bool(),
             has_event: is_backward && rng.bool(),
-            waits_a_day: clocks[1] == Clock::Date && clocks[0] != Clock::Date,
+            waits_a_day: clocks[1] == TimeType::Date && clocks[0] != TimeType::Date,
             delay,
             within,
             max_age,
@@ -157,7 +157,7 @@ impl Case {
         at.retain(|time| time % DAY != 0);
         self.rule.direction == Direction::Backward
             && self.rule.delay.is_none()
-            && matches!(self.clocks[1], Clock::Stamp(_))
+            && matches!(self.clocks[1], TimeType::Stamp(_))
             && known.iter().all(|time| time % DAY == 0)
             && known.iter().any(|day| at.iter().any(|time| time > day))
             && known.iter().any(|day| at.iter().any(|time| *time < day + DAY))

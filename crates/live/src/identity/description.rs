@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use thence_files::input::{fold_name, listed};
 use thence_files::{Error, ErrorKind, Resources, Result};
 use thence_sql::tables::Snapshot;
-use thence_sql::{FileTable, Flow, Ours};
+use thence_sql::{FileTable, Flow, MapDataFusionError};
 
 use super::{START_AGAIN, is_pattern, resolved};
 use crate::kafka::Address;
@@ -122,7 +122,7 @@ impl Input {
             }
             Ok(TreeNodeRecursion::Continue)
         };
-        plan.apply_with_subqueries(visit).ours()?;
+        plan.apply_with_subqueries(visit).map_df_err()?;
         files.iter().try_for_each(|file| input.add(file, resources).map(drop))?;
         Ok(input)
     }

@@ -12,7 +12,7 @@ use thence_kernels::NO_WATERMARK;
 use thence_sql::run::{Batch, Group, Groups, Piecewise, first_appearances, record};
 
 use super::gather::by_time;
-use super::{Cx, Lane, Operator, Pulled};
+use super::{Lane, Operator, Pulled, StreamContext};
 use crate::chunk::{Chunk, joined};
 use crate::state::{Restoring, Saving, misfit};
 
@@ -49,7 +49,7 @@ pub fn group_of(plan: &Piecewise) -> &Group {
     plan.root.operator().expect("the plan is one GROUP BY")
 }
 
-fn too_many(cx: &Cx) -> thence_files::Error {
+fn too_many(cx: &StreamContext) -> thence_files::Error {
     cx.too_much("the open groups", "group by a shorter window")
 }
 
@@ -64,7 +64,7 @@ impl Aggregate {
         Box::new(Self { input, plan, closing, within, panes: BTreeMap::new(), has_ended: false })
     }
 
-    fn add(&mut self, time: i64, rows: Batch<'_>, cx: &Cx) -> Result<()> {
+    fn add(&mut self, time: i64, rows: Batch<'_>, cx: &StreamContext) -> Result<()> {
         if !self.panes.contains_key(&time) {
             let first = rows
                 .clone()
@@ -83,7 +83,7 @@ impl Aggregate {
     }
 
     /// Adds each row to its pane. Returns any groups that both began and closed here.
-    fn deal(&mut self, chunk: &Chunk, cx: &Cx) -> Result<Option<RecordBatch>> {
+    fn partition_rows(&mut self, chunk: &Chunk, cx: &StreamContext) -> Result<Option<RecordBatch>> {
         let (batch, marks) = (Batch::new(chunk.columns.clone(), chunk.rows), &chunk.marks().times);
         let mut rows = BTreeMap::<i64, Vec<u32>>::new();
         let times: Vec<i64> = marks.iter().map(|time| time.unwrap_or(i64::MAX)).collect();
@@ -142,7 +142,7 @@ impl Aggregate {
 }
 
 impl Operator for Aggregate {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk = match self.input.pull(cx)? {
             Pulled::Chunk(chunk) => chunk.through(&self.plan.root.inputs[0], &self.plan.job)?,
             Pulled::End if !std::mem::replace(&mut self.has_ended, true) => {
@@ -159,7 +159,7 @@ impl Operator for Aggregate {
             }
             return Ok(Pulled::Chunk(Chunk::empty(NO_WATERMARK)));
         }
-        let passing = if chunk.rows == 0 { None } else { self.deal(&chunk, cx)? };
+        let passing = if chunk.rows == 0 { None } else { self.partition_rows(&chunk, cx)? };
         let open = self.panes.split_off(&chunk.frontier);
         let closed = std::mem::replace(&mut self.panes, open);
         self.give(closed, passing, chunk.frontier)
@@ -209,7 +209,7 @@ pub struct Distinct {
 }
 
 impl Operator for Distinct {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk = super::chunk!(self.input.pull(cx)?)
             .through(&self.plan.root.inputs[0], &self.plan.job)?;
         if chunk.rows == 0 {

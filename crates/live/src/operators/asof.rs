@@ -6,11 +6,11 @@
 use arrow::array::{Array, BooleanArray, RecordBatch};
 use arrow::datatypes::DataType;
 use thence_files::{Fault, Result};
-use thence_join::{Clock, Timing};
+use thence_join::{TickReader, Timing};
 use thence_kernels::{NO_WATERMARK, Step, Tick};
 use thence_sql::run::{Batch, Piecewise, Times, from_ticks, with_types};
 
-use super::{Cx, Lane, Operator, Pulled};
+use super::{Lane, Operator, Pulled, StreamContext};
 use crate::chunk::{Chunk, split, turns};
 use crate::planner::Floor;
 use crate::state::{Restoring, Saving};
@@ -82,7 +82,7 @@ pub struct AsOf<T, V> {
     have_ended: [bool; 2],
 }
 
-fn tick<T: Tick>(clock: &Clock, time: i64, data_type: &DataType) -> Result<Option<T>> {
+fn tick<T: Tick>(clock: &TickReader, time: i64, data_type: &DataType) -> Result<Option<T>> {
     let array = from_ticks(&[time], data_type)?;
     let (ticks, _) = clock.ticks(&array, 0, &|fault: Fault| fault.error)?;
     Ok((array.logical_null_count() == 0).then(|| ticks[0]))
@@ -119,7 +119,7 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
     }
 
     /// Returns whether anything came.
-    fn read(&mut self, side: usize, cx: &mut Cx) -> Result<bool> {
+    fn read(&mut self, side: usize, cx: &mut StreamContext) -> Result<bool> {
         let Piecewise { root, job, .. } = &self.terms.plan;
         let chunk = match self.sides[side].pull(cx)? {
             Pulled::Chunk(chunk) => chunk.through(&root.inputs[side], job)?,
@@ -160,7 +160,7 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
 }
 
 impl<T: Tick, V: Versions<T> + 'static> Operator for AsOf<T, V> {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let mut has_news = self.waiting.is_none() && self.read(0, cx)?;
         if self.have_ended[0] {
             // A right row that comes late even now would have changed a result.

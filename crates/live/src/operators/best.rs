@@ -13,8 +13,8 @@ use super::asof::{Terms, Versions};
 use crate::chunk::{joined, sorted_by, split};
 
 /// Past either, the rows that have won are copied out of their batches, and the rest dropped.
-const MOST_BATCHES: usize = 256;
-const MOST_LOSERS: usize = 1 << 18;
+const MAX_BATCHES: usize = 256;
+const MAX_LOSERS: usize = 1 << 18;
 
 /// A batch of which some rows are not yet usable.
 struct Pending<T: Tick> {
@@ -145,7 +145,7 @@ impl<T: Tick> Versions<T> for Best<T> {
             // A delay of months, or a change of the clocks, has put them out of order.
             self.add(sorted_by(right, &times[2])?, join)
         } else if last.is_some_and(|last| *last > times[2][0])
-            || self.pending.len() >= MOST_BATCHES / 2
+            || self.pending.len() >= MAX_BATCHES / 2
         {
             let all = [self.unseen(), vec![right]].concat();
             self.pending.clear();
@@ -170,8 +170,8 @@ impl<T: Tick> Versions<T> for Best<T> {
         let unseen: usize = self.pending.iter().map(|own| own.ids.len()).sum();
         let rows: usize = self.batches.iter().map(RecordBatch::num_rows).sum();
         let bytes = self.bytes();
-        if rows - unseen > 2 * self.packed + MOST_LOSERS
-            || self.batches.len() > MOST_BATCHES
+        if rows - unseen > 2 * self.packed + MAX_LOSERS
+            || self.batches.len() > MAX_BATCHES
             || bytes > memory.min(2 * self.trimmed + memory / 8)
         {
             if let Some((won, at)) = self.pack()?.zip(at).filter(|_| join.rows_expire()) {

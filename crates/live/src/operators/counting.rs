@@ -10,13 +10,13 @@ use datafusion_common::ScalarValue;
 use foldhash::{HashMap, HashSet};
 use thence_files::Result;
 use thence_kernels::NO_WATERMARK;
-use thence_sql::Ours;
+use thence_sql::MapDataFusionError;
 use thence_sql::order::{has_sort_form, normal};
 use thence_sql::run::{Group, Piecewise, exactly, fitted};
 
 use super::aggregate::{Closing, group_of};
 use super::resumable::{self, Boxed};
-use super::{Cx, Lane, Operator, Pulled};
+use super::{Lane, Operator, Pulled, StreamContext};
 use crate::chunk::Chunk;
 use crate::state::{Restoring, Saving, row, table};
 
@@ -56,7 +56,7 @@ struct Results(Vec<Row>, Vec<bool>);
 
 impl Results {
     fn give(&mut self, group: &mut Open) -> Result<()> {
-        let values = group.accumulators.iter_mut().map(|own| own.evaluate().ours());
+        let values = group.accumulators.iter_mut().map(|own| own.evaluate().map_df_err());
         let row: Row = group.key.iter().cloned().map(Ok).chain(values).collect::<Result<_>>()?;
         for (row, retracts) in group
             .given
@@ -106,7 +106,7 @@ fn identity(key: &[ScalarValue]) -> Result<Row> {
         true => ScalarValue::try_from_array(&normal(&value.to_array()?), 0),
         false => Ok(value.clone()),
     };
-    key.iter().map(|value| same(value).ours()).collect()
+    key.iter().map(|value| same(value).map_df_err()).collect()
 }
 
 impl Counting {
@@ -145,7 +145,7 @@ impl Counting {
                         || own.seen[index].insert(identity(&row(&arguments[..width], place)?)?));
                 if counts {
                     let one: Vec<_> = arguments.iter().map(|array| array.slice(place, 1)).collect();
-                    own.accumulators[index].update_batch(&one).ours()?;
+                    own.accumulators[index].update_batch(&one).map_df_err()?;
                 }
             }
             own.unsent += 1;
@@ -174,7 +174,7 @@ impl Counting {
 }
 
 impl Operator for Counting {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let mut results = Results::default();
         match self.input.pull(cx)? {
             Pulled::Chunk(chunk) => {

@@ -4,7 +4,7 @@ use arrow::array::RecordBatch;
 use thence_files::{Result, batch_bytes};
 use thence_sql::run::{Piecewise, ticks};
 
-use super::{Cx, Lane, Operator, Pulled, chunk};
+use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, joined, sorted_by};
 use crate::state::{Restoring, Saving};
 
@@ -29,7 +29,7 @@ impl Gather {
 }
 
 impl Operator for Gather {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         if let Some(result) = &mut self.result {
             return Ok(result.pop().map_or(Pulled::End, |batch| Pulled::Chunk(Chunk::of(&batch))));
         }
@@ -86,7 +86,7 @@ pub struct Slices {
 }
 
 impl Operator for Slices {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk = chunk!(self.input.pull(cx)?);
         let result = if chunk.rows == 0 {
             Vec::new()

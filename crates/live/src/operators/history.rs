@@ -12,7 +12,7 @@ use super::asof::{self, Terms};
 use crate::chunk::joined;
 
 /// With more batches than this they become one.
-const MOST_BATCHES: usize = 256;
+const MAX_BATCHES: usize = 256;
 
 #[derive(Default)]
 pub struct History {
@@ -50,7 +50,7 @@ impl asof::Versions<i128> for History {
         let versions = join_of(&join.plan).versions.as_ref().expect("it is an as-of join");
         let is_plain = versions.deletions.is_empty() || join.timing.event.is_none();
         let expiry = at.filter(|_| join.rows_expire() && is_plain);
-        if self.batches.len() > MOST_BATCHES
+        if self.batches.len() > MAX_BATCHES
             || (expiry.is_some() && self.bytes > memory.min(2 * self.trimmed + (1 << 20)))
         {
             let mut all = joined(&std::mem::take(self).batches)?;

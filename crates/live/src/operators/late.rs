@@ -13,7 +13,7 @@ use thence_kernels::calendar::SECOND;
 use thence_sql::run::{Places, from_ticks, ticks};
 use thence_sql::types::{is_calendar, tick};
 
-use super::{Cx, Lane, Operator, Pulled, chunk};
+use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, Marks};
 use crate::planner::{Base, Floor};
 
@@ -106,10 +106,10 @@ impl Late {
             ErrorKind::Late,
             format!("a row is too late for {}: {problem}", self.operator),
         );
-        chunk.trace.blame_row(Fault { row, error: error.help(format!("{shown}{help}")) })
+        chunk.trace.locate_row_error(Fault { row, error: error.help(format!("{shown}{help}")) })
     }
 
-    fn count(&self, chunk: &Chunk, late: &[u32], cx: &mut Cx) -> Result<()> {
+    fn count(&self, chunk: &Chunk, late: &[u32], cx: &mut StreamContext) -> Result<()> {
         // A row may have become several, as in a hop.
         let mut once = late.to_vec();
         once.dedup_by_key(|row| chunk.trace.place(*row as usize));
@@ -126,7 +126,7 @@ impl Late {
 }
 
 impl Operator for Late {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         if let Some(failure) = cx.failure.as_ref().filter(|_| self.has_failed) {
             return Err(failure.clone());
         }

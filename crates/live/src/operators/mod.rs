@@ -37,7 +37,7 @@ pub type Lane = Box<dyn Operator>;
 
 pub trait Operator: std::any::Any {
     /// Does a bounded amount of work.
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled>;
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled>;
 
     fn inputs(&mut self) -> Vec<&mut Lane>;
 
@@ -46,7 +46,7 @@ pub trait Operator: std::any::Any {
         None
     }
 
-    /// For one that marks a partition: its place in [`Cx::idleness`], and any watermark.
+    /// For one that marks a partition: its place in [`StreamContext::idleness`], and any watermark.
     fn mark(&self) -> Option<(usize, i64)> {
         None
     }
@@ -73,7 +73,7 @@ pub fn each(lane: &mut Lane, visit: &mut impl FnMut(&mut Lane) -> Result<()>) ->
 }
 
 /// What the operators tell the job on the side, and it them.
-pub struct Cx {
+pub struct StreamContext {
     pub now: Instant,
     /// The most bytes that an operator may hold.
     pub memory: usize,
@@ -89,7 +89,7 @@ pub struct Cx {
     pub notices: Vec<String>,
 }
 
-impl Cx {
+impl StreamContext {
     pub fn too_much(&self, what: &str, cure: &str) -> Error {
         Error::new(
             ErrorKind::Limit,

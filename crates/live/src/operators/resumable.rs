@@ -4,15 +4,16 @@ use datafusion_common::ScalarValue;
 use datafusion_expr::Accumulator;
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_files::Result;
-use thence_sql::Ours;
+use thence_sql::MapDataFusionError;
 use thence_sql::run::{accumulator, current_state};
 
 pub type Boxed = Box<dyn Accumulator>;
 
 pub fn resumed(function: &AggregateFunctionExpr, state: &[ScalarValue]) -> Result<Boxed> {
-    let arrays = state.iter().map(|value| value.to_array().ours()).collect::<Result<Vec<_>>>()?;
+    let arrays =
+        state.iter().map(|value| value.to_array().map_df_err()).collect::<Result<Vec<_>>>()?;
     let mut fresh = accumulator(function)?;
-    fresh.merge_batch(&current_state(function, &arrays)?).ours()?;
+    fresh.merge_batch(&current_state(function, &arrays)?).map_df_err()?;
     Ok(fresh)
 }
 
@@ -21,7 +22,7 @@ pub fn state(
     accumulator: &mut Boxed,
     function: &AggregateFunctionExpr,
 ) -> Result<Vec<ScalarValue>> {
-    let state = accumulator.state().ours()?;
+    let state = accumulator.state().map_df_err()?;
     *accumulator = resumed(function, &state)?;
     Ok(state)
 }

@@ -7,7 +7,7 @@ use arrow::datatypes::DataType;
 use thence_files::Result;
 use thence_sql::run::{Piecewise, exactly, ticks};
 
-use super::{Cx, Lane, Operator, Pulled, chunk};
+use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, Marks};
 use crate::planner::Floor;
 use crate::state::{Restoring, Saving};
@@ -58,7 +58,7 @@ impl Map {
 }
 
 impl Operator for Map {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         (self.change)(chunk!(self.input.pull(cx)?)).map(Pulled::Chunk)
     }
 
@@ -74,7 +74,7 @@ pub struct Limit {
 }
 
 impl Operator for Limit {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         if self.fetch == 0 {
             return Ok(Pulled::End);
         }
@@ -109,7 +109,7 @@ pub struct Interleave {
 }
 
 impl Operator for Interleave {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let (count, mut last) = (self.lanes.len(), Pulled::End);
         for place in (self.next..self.next + count).map(|place| place % count) {
             match self.lanes[place].pull(cx)? {

@@ -6,7 +6,7 @@ use arrow::array::RecordBatch;
 use thence_files::{Result, batch_bytes};
 use thence_kernels::NO_WATERMARK;
 
-use super::{Cx, Lane, Operator, Pulled};
+use super::{Lane, Operator, Pulled, StreamContext};
 use crate::chunk::{Chunk, joined, sorted_by, split, turns};
 use crate::state::{Restoring, Saving};
 
@@ -35,7 +35,7 @@ impl Input {
     }
 
     /// Returns whether anything came.
-    fn pull(&mut self, cx: &mut Cx) -> Result<bool> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<bool> {
         let chunk = match self.lane.pull(cx)? {
             Pulled::Chunk(chunk) => chunk,
             Pulled::Waiting => return Ok(false),
@@ -97,7 +97,7 @@ impl Sequence {
 }
 
 impl Operator for Sequence {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let Some((_, slowest)) = self.bound() else { return Ok(Pulled::End) };
         let mut has_news = self.inputs[slowest].pull(cx)?;
         if !has_news {

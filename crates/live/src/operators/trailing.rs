@@ -15,7 +15,7 @@ use thence_sql::run::{
 };
 
 use super::resumable;
-use super::{Cx, Lane, Operator, Pulled, chunk};
+use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, joined};
 use crate::state::{Restoring, Saving, misfit};
 
@@ -160,7 +160,7 @@ impl Trailing {
 }
 
 impl Operator for Trailing {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk =
             chunk!(self.input.pull(cx)?).through(&self.plan.root.inputs[0], &self.plan.job)?;
         if self.bytes + self.partitions.1.bytes() > cx.memory {

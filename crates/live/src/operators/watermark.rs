@@ -10,7 +10,7 @@ use thence_sql::run::{from_ticks, ticks, watermarks};
 use thence_sql::types::{is_calendar, tick};
 
 use super::late::spelled;
-use super::{Cx, Lane, Operator, Pulled};
+use super::{Lane, Operator, Pulled, StreamContext};
 use crate::chunk::{Chunk, Marks};
 use crate::state::{Restoring, Saving, misfit};
 
@@ -115,7 +115,7 @@ impl Idleness {
 }
 
 impl Operator for Marker {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let mut chunk = match self.input.pull(cx)? {
             Pulled::Chunk(chunk) => chunk,
             Pulled::End => {

@@ -8,7 +8,7 @@ use datafusion_functions_window::row_number::row_number;
 use thence_files::Result;
 use thence_kernels::Pace;
 use thence_sql::plan::{self, AsOf, Watermarked, carrying, named};
-use thence_sql::{Flow, Ours};
+use thence_sql::{Flow, MapDataFusionError};
 
 use super::{file_of, has};
 
@@ -52,7 +52,7 @@ pub fn numbered(own: &Aggregate) -> Result<Option<LogicalPlan>> {
         (is_disordered && sorts(&own.input) > sorts(plan) && !has(plan, is_merged))
             .then(number)
             .transpose()
-            .ours()
+            .map_df_err()
     };
     carrying(&own.input, ARRIVAL, &add)?.map(|input| over(own, Arc::new(input))).transpose()
 }
@@ -73,5 +73,5 @@ pub fn in_order(own: &Aggregate) -> Result<LogicalPlan> {
 fn over(own: &Aggregate, input: Arc<LogicalPlan>) -> Result<LogicalPlan> {
     Aggregate::try_new(input, own.group_expr.clone(), own.aggr_expr.clone())
         .map(LogicalPlan::Aggregate)
-        .ours()
+        .map_df_err()
 }

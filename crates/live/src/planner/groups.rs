@@ -11,7 +11,7 @@ use datafusion_expr::{
     WindowFunctionDefinition,
 };
 use thence_files::Result;
-use thence_sql::Ours;
+use thence_sql::MapDataFusionError;
 use thence_sql::plan::Triggers;
 
 use super::stream::{Stream, refusal};
@@ -105,7 +105,7 @@ impl Planner<'_> {
         let mut stream = self.remembered(&own.input, "GROUP BY")?;
         let input_flushes = std::mem::replace(&mut self.found.flushes, true);
         let (given, keys) =
-            (stream.triggers.take(), grouping_set_to_exprlist(&own.group_expr).ours()?);
+            (stream.triggers.take(), grouping_set_to_exprlist(&own.group_expr).map_df_err()?);
         let time = Self::time_among(&stream, keys.iter().copied(), &own.input);
         let window = keys.iter().find_map(|key| window_time(key, &own.input));
         let by_default = window.is_some() || (stream.is_endless && time.is_some());
@@ -242,7 +242,7 @@ impl Planner<'_> {
         };
         for exprs in own.window_expr.chunk_by(|a, b| over(a) == over(b)) {
             let plan =
-                Arc::new(LogicalPlan::Window(Window::try_new(exprs.to_vec(), input).ours()?));
+                Arc::new(LogicalPlan::Window(Window::try_new(exprs.to_vec(), input).map_df_err()?));
             stream = self.window(&plan, stream, exprs.iter().filter_map(call_of).collect())?;
             input = plan;
         }

@@ -8,7 +8,7 @@ use datafusion_expr::{Expr, ExprSchemable, Join, JoinType, LogicalPlan, Projecti
 use thence_files::Result;
 use thence_join::Terms;
 use thence_kernels::Direction;
-use thence_sql::Ours;
+use thence_sql::MapDataFusionError;
 use thence_sql::plan::AsOf;
 
 use super::stream::Stream;
@@ -34,10 +34,10 @@ fn swapped(join: &Join) -> Result<LogicalPlan> {
         null_equality,
         false,
     )
-    .ours()?;
+    .map_df_err()?;
     let columns = join.schema.columns().into_iter().map(Expr::Column).collect();
     Ok(LogicalPlan::Projection(
-        Projection::try_new(columns, Arc::new(LogicalPlan::Join(other))).ours()?,
+        Projection::try_new(columns, Arc::new(LogicalPlan::Join(other))).map_df_err()?,
     ))
 }
 
@@ -105,8 +105,10 @@ impl Planner<'_> {
             |stream, rebase| Ok(rebase(stream)?.sorted(false)),
         )?;
 
-        let types =
-            [join.at.get_type(left.schema()).ours()?, join.known.get_type(right.schema()).ours()?];
+        let types = [
+            join.at.get_type(left.schema()).map_df_err()?,
+            join.known.get_type(right.schema()).map_df_err()?,
+        ];
         // A bare date becomes usable after the timestamps of its day, which come later in the stream.
         let has_bare_dates = join.terms.wait.next_day && types[1] != DataType::Date32;
         let keeps_all = join.condition.is_some()

@@ -20,7 +20,7 @@ use thence_files::{Error, ErrorKind, Result};
 use thence_kernels::Watermark;
 use thence_sql::plan::{self, Triggered, Watermarked};
 use thence_sql::run::lock;
-use thence_sql::{FileTable, Flow, Ours};
+use thence_sql::{FileTable, Flow, MapDataFusionError};
 
 use self::stream::{Stream, refusal};
 use self::times::Timed;
@@ -155,7 +155,7 @@ impl Planner<'_> {
                 })
             }
             LogicalPlan::Limit(own) => {
-                match (own.get_skip_type().ours()?, own.get_fetch_type().ours()?) {
+                match (own.get_skip_type().map_df_err()?, own.get_fetch_type().map_df_err()?) {
                     (SkipType::Literal(0), FetchType::Literal(None)) => self.stream(&own.input),
                     (SkipType::Literal(skip), FetchType::Literal(fetch))
                         if !matches!(*own.input, LogicalPlan::Sort(_)) || is_live(plan) =>
@@ -361,7 +361,7 @@ impl Planner<'_> {
             }
             Ok(TreeNodeRecursion::Continue)
         };
-        plan.apply(&mut visit).ours()?;
+        plan.apply(&mut visit).map_df_err()?;
         if is_new {
             Err(Error::new(ErrorKind::Restart, "a followed file is static"))
         } else {
@@ -431,7 +431,7 @@ impl Planner<'_> {
             .collect();
         let times = all.iter().map(|own| stream.timed(own, schema)).collect();
         let wider = LogicalPlan::Projection(
-            datafusion_expr::Projection::try_new(all, Arc::new(input.clone())).ours()?,
+            datafusion_expr::Projection::try_new(all, Arc::new(input.clone())).map_df_err()?,
         );
         Ok((
             Stream {
@@ -457,8 +457,10 @@ impl Planner<'_> {
         if let Some(operator) = operator {
             stream = stream.on_time((column, &timed), operator, needs_time)?;
         }
-        let (name, data_type) =
-            (time.clone().unalias().qualified_name().1, time.get_type(input.schema()).ours()?);
+        let (name, data_type) = (
+            time.clone().unalias().qualified_name().1,
+            time.get_type(input.schema()).map_df_err()?,
+        );
         let stream =
             arrange(stream, &|stream| stream.rebased((column, &timed), (&name, &data_type)))?;
         let width = input.schema().fields().len();

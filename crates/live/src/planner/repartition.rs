@@ -23,7 +23,7 @@ use crate::identity::START_AGAIN;
 use crate::operators::rowwise::Interleave;
 use crate::operators::sequence::Sequence;
 use crate::operators::watermark::{Marker, Partition};
-use crate::operators::{Cx, Lane, Operator, Pulled, each};
+use crate::operators::{Lane, Operator, Pulled, StreamContext, each};
 use crate::sources::{Decoder, TopicLane, Topics};
 use crate::state::Restoring;
 
@@ -110,7 +110,7 @@ impl Repartition {
 }
 
 impl Operator for Repartition {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         self.topics.grow()?;
         if self.topics.partition_count() != self.lanes {
             self.reshape(&mut cx.idleness.partitions)?;

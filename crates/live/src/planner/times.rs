@@ -17,7 +17,7 @@ use thence_kernels::calendar::SECOND;
 use thence_kernels::{NO_WATERMARK, Pace};
 use thence_sql::run::{Batch, Expression, ticks};
 use thence_sql::types::{is_calendar, is_time, zone_of};
-use thence_sql::{EARLIER, IDENTITY, LATER, Ours, WINDOW_END, WINDOW_START};
+use thence_sql::{EARLIER, IDENTITY, LATER, MapDataFusionError, WINDOW_END, WINDOW_START};
 
 const BASE: &str = "base";
 
@@ -213,7 +213,7 @@ impl Timed {
     pub fn floor(&self, base: &Base) -> Result<Floor> {
         let schema =
             DFSchema::try_from(Schema::new(vec![Field::new(BASE, base.data_type.clone(), true)]))
-                .ours()?;
+                .map_df_err()?;
         let expression = (self.floor != col(BASE))
             .then(|| Expression::new(self.floor.clone(), &schema))
             .transpose()?;

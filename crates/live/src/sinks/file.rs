@@ -23,7 +23,7 @@ use thence_store::envelope::{decode, encode};
 /// A row group has about this much.
 const GROUP_BYTES: usize = 8 << 20;
 
-pub struct Means<'m> {
+pub struct SinkContext<'m> {
     pub temp_dir: &'m Path,
     /// In a job with a checkpoint: a file that it may use, and what is committed.
     pub checkpoint: Option<(PathBuf, Committed)>,
@@ -37,7 +37,11 @@ pub fn block(batch: &RecordBatch) -> Block {
     Block { rows: batch.num_rows(), groups: vec![Columns::Arrays(batch.columns().to_vec())] }
 }
 
-pub fn open(options: &WriteOptions, schema: &SchemaRef, means: Means<'_>) -> Result<Box<dyn Sink>> {
+pub fn open(
+    options: &WriteOptions,
+    schema: &SchemaRef,
+    means: SinkContext<'_>,
+) -> Result<Box<dyn Sink>> {
     let columns = columns_of(schema);
     let is_text =
         matches!(options.format, OutputFormat::Csv | OutputFormat::Tsv | OutputFormat::Jsonl);

@@ -12,7 +12,7 @@ use arrow::datatypes::SchemaRef;
 use thence_files::output::{OutputFormat, WriteOptions};
 use thence_files::{Error, ErrorKind, Result};
 
-pub use self::file::{Means, open};
+pub use self::file::{SinkContext, open};
 pub use self::log::{Committed, Written};
 pub use self::table::TableSink;
 pub use self::topic::TopicSink;

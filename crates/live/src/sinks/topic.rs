@@ -35,7 +35,7 @@ const DEFAULTS: &[(&str, &str)] = &[
 /// The broker aborts a transaction that outlives its timeout. These are Kafka's default timeout, and
 /// the longest that a broker allows by default.
 const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(900);
+const MAX_TIMEOUT: Duration = Duration::from_secs(900);
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 const TIMEOUT_SETTING: &str = "transaction.timeout.ms";
 
@@ -108,7 +108,7 @@ impl TopicSink {
         interval: Duration,
         heads: &Heads,
     ) -> Result<Self> {
-        let mut timeout = interval.saturating_mul(2).clamp(USUAL_TIMEOUT, LONGEST_TIMEOUT);
+        let mut timeout = interval.saturating_mul(2).clamp(USUAL_TIMEOUT, MAX_TIMEOUT);
         loop {
             let sink = Self::connect(output, schema, job, timeout, heads)?;
             // A broker does not say what its longest timeout is, only that this one is too long.

@@ -6,7 +6,7 @@ use thence_files::{Result, guard};
 
 use super::decoder::Decoded;
 use super::{Bell, cancelled, spawn};
-use crate::operators::{Cx, Lane, Operator, Pulled};
+use crate::operators::{Lane, Operator, Pulled, StreamContext};
 use crate::state::{Restoring, Saving};
 
 /// How many chunks wait for the job, after which the reader waits too.
@@ -22,9 +22,9 @@ pub trait Bookmark: Clone + Default + Send + 'static {
     fn restore(restoring: &mut Restoring) -> Result<Self>;
 }
 
-type Piece<B> = Result<(Decoded, <B as Bookmark>::Step)>;
+type DecodedChunk<B> = Result<(Decoded, <B as Bookmark>::Step)>;
 
-pub struct Outlet<B: Bookmark>(SyncSender<Piece<B>>, Bell);
+pub struct Outlet<B: Bookmark>(SyncSender<DecodedChunk<B>>, Bell);
 
 impl<B: Bookmark> Outlet<B> {
     pub fn send(&self, decoded: Decoded, step: B::Step) -> Result<()> {
@@ -40,8 +40,8 @@ struct Inlet<B: Bookmark> {
     bookmark: B,
     has_ended: bool,
     /// It begins at the first pull, when the bookmark is settled.
-    read: Option<(Read<B>, SyncSender<Piece<B>>, Bell)>,
-    pieces: Receiver<Piece<B>>,
+    read: Option<(Read<B>, SyncSender<DecodedChunk<B>>, Bell)>,
+    pieces: Receiver<DecodedChunk<B>>,
     /// Whether it is sure to have more soon, so that there is no call to give way to other lanes.
     blocks: bool,
 }
@@ -62,7 +62,7 @@ pub fn lane<B: Bookmark>(
 }
 
 impl<B: Bookmark> Operator for Inlet<B> {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         if self.has_ended {
             return Ok(Pulled::End);
         }
@@ -124,7 +124,7 @@ impl Decoded {
         Ok(if chunk.rows == 0 { Self::of(chunk) } else { Self { chunk, ..self } })
     }
 
-    pub fn enter(self, cx: &mut Cx) -> Result<Pulled> {
+    pub fn enter(self, cx: &mut StreamContext) -> Result<Pulled> {
         cx.read += self.chunk.rows as u64;
         cx.notices.extend(self.notices);
         cx.rejected.absorb(self.rejected)?;

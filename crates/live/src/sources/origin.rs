@@ -92,7 +92,7 @@ impl Trace {
 }
 
 impl Places for Trace {
-    fn blame_row(&self, Fault { row, error }: Fault) -> Error {
+    fn locate_row_error(&self, Fault { row, error }: Fault) -> Error {
         match &self.origin {
             Some(origin) => error.in_file(&origin.file).at(origin.position(self.place(row))),
             None => error,

@@ -12,7 +12,7 @@ use arrow::datatypes::DataType;
 use fastrand::Rng;
 use thence_files::output::{Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Resources, Result};
-use thence_live::{Job, Options, Output};
+use thence_live::{Options, Output, StreamJob};
 use thence_sql::{Foreign, Script, Session};
 
 pub fn cases(usual: usize) -> std::ops::Range<u64> {
@@ -89,7 +89,7 @@ pub fn run_job(
     options: Options,
     stop: Arc<AtomicBool>,
 ) -> Result<bool> {
-    let job = Job::new(options, &mut session, stop, Arc::new(|_| {}))?;
+    let job = StreamJob::new(options, &mut session, stop, Arc::new(|_| {}))?;
     let (query, definitions) = script.statements.split_last().unwrap();
     for statement in definitions {
         session.execute(statement, &WriteOptions::new(Target::Stdout, None, None)?)?;

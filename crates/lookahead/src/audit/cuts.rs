@@ -12,7 +12,7 @@ use datafusion_common::ScalarValue;
 use datafusion_expr::{Expr, LogicalPlanBuilder};
 use thence_files::Result;
 use thence_files::output::to_text;
-use thence_sql::Ours;
+use thence_sql::MapDataFusionError;
 
 use super::saved::{NO_TIME, Saved, Tick, ticks};
 
@@ -36,7 +36,7 @@ pub struct Ladder {
 pub fn distinct(times: LogicalPlanBuilder) -> Result<LogicalPlanBuilder> {
     let time = Expr::Column(times.schema().columns().remove(0));
     let distinct = times.filter(time.clone().is_not_null()).and_then(LogicalPlanBuilder::distinct);
-    distinct.and_then(|times| times.sort([time.sort(true, false)])).ours()
+    distinct.and_then(|times| times.sort([time.sort(true, false)])).map_df_err()
 }
 
 impl Ladder {
@@ -69,7 +69,7 @@ impl Ladder {
         let text = to_text(&time)?.as_string::<i32>().value(0).to_owned();
         Ok(Moment {
             tick: ticks(&time)?[0],
-            value: ScalarValue::try_from_array(&time, 0).ours()?,
+            value: ScalarValue::try_from_array(&time, 0).map_df_err()?,
             text,
         })
     }

@@ -20,7 +20,7 @@ use thence_files::output::Scratch;
 use thence_files::{Error, ErrorKind, Result};
 use thence_join::Progress;
 use thence_sql::plan::{KnownTimes, Lineage, Site, What};
-use thence_sql::{Bound, Cut, Ours, Planner, Source, Statement};
+use thence_sql::{Bound, Cut, MapDataFusionError, Planner, Source, Statement};
 
 use self::cuts::{Ladder, Moment};
 pub use self::difference::{Change, Difference, Example};
@@ -30,7 +30,7 @@ use self::saved::Saved;
 use crate::stamp::{Question, Stamp, ask};
 
 #[derive(Clone, Copy)]
-pub enum Job<'j> {
+pub enum AuditSubject<'j> {
     /// It must have a query.
     Query(&'j Statement),
     Program(&'j Program),
@@ -70,7 +70,7 @@ struct Experiment<'e> {
 /// Tries up to `cuts` cuts. `planner` must take its types from whole files.
 pub fn audit(
     planner: &Planner,
-    job: Job<'_>,
+    job: AuditSubject<'_>,
     question: &Question,
     cuts: usize,
     progress: &Progress,
@@ -79,7 +79,7 @@ pub fn audit(
         (Scratch::new(&planner.pool().resources.temp_dir)?, Audit::default());
     progress.start(cuts as u64 + 2);
     let (lineage, whole, sources) = match job {
-        Job::Query(statement) => {
+        AuditSubject::Query(statement) => {
             let bound = planner.query(statement, None)?;
             let sources = match sources_of(&bound) {
                 Ok(sources) => sources,
@@ -91,12 +91,12 @@ pub fn audit(
             audit.notices = planner.inspect(statement)?.notices;
             (Lineage::of(&bound.plan), bound.plan, sources)
         }
-        Job::Program(program) => {
+        AuditSubject::Program(program) => {
             audit.notices = program.notices(planner)?;
             let plan = program.run(planner, &scratch, None)?.ok_or_else(no_rows)?;
             (opaque::lineage(&plan, program.timed()), plan, program.timed())
         }
-        Job::Function(function) => {
+        AuditSubject::Function(function) => {
             let plan =
                 function.run(planner, question.time.as_deref(), None)?.ok_or_else(no_rows)?;
             (opaque::lineage(&plan, function.sources.clone()), plan, function.sources.clone())
@@ -105,7 +105,7 @@ pub fn audit(
     let mut stamp = question.stamp(whole.schema(), &lineage)?.ok_or_else(|| ask(&lineage))?;
     if stamp.clock.data_type.is_null() {
         return Err(no_rows());
-    } else if !matches!(job, Job::Query(_)) {
+    } else if !matches!(job, AuditSubject::Query(_)) {
         opaque::days_if_midnights(planner, &whole, &mut stamp, &scratch)?;
     }
     audit.columns = whole.schema().fields().iter().map(|field| field.name().clone()).collect();
@@ -114,7 +114,8 @@ pub fn audit(
         sources.iter().map(|source| usable(planner, source, &stamp)).collect::<Result<Vec<_>>>()?;
     let mut axis = stamp.clock.data_type.clone();
     for (plan, usable) in &usable {
-        axis = comparison_coercion(&axis, &usable.get_type(plan.schema()).ours()?).unwrap_or(axis);
+        axis = comparison_coercion(&axis, &usable.get_type(plan.schema()).map_df_err()?)
+            .unwrap_or(axis);
     }
     let experiment = Experiment { planner, question, scratch, stamp, axis };
 
@@ -134,20 +135,21 @@ pub fn audit(
     for (index, (plan, usable)) in usable.into_iter().enumerate() {
         let times = LogicalPlanBuilder::from(plan)
             .project([cast(usable, experiment.axis.clone()).alias("time")])
-            .ours()?;
+            .map_df_err()?;
         ladders.push(Ladder::new(
             experiment.save(&format!("ladder{index}"), cuts::distinct(times.clone())?)?,
         )?);
-        if !matches!(job, Job::Query(_)) {
+        if !matches!(job, AuditSubject::Query(_)) {
             masks.push(experiment.save(&format!("mask{index}"), times)?);
         }
     }
     let results = planner.file(&first.path, thence_files::input::Format::Arrow)?;
-    let results = LogicalPlanBuilder::from(results).select([0]).ours()?;
+    let results = LogicalPlanBuilder::from(results).select([0]).map_df_err()?;
     let results = Ladder::new(experiment.save("ladder", cuts::distinct(results)?)?)?;
 
-    let written =
-        || if let Job::Program(own) = job { own.written(&experiment.scratch) } else { None };
+    let written = || {
+        if let AuditSubject::Program(own) = job { own.written(&experiment.scratch) } else { None }
+    };
     let (mut found, mut unmoved): (Option<Difference>, _) = (None, written());
     for moment in cuts::choose(&ladders, &results, cuts)? {
         let run = experiment
@@ -215,7 +217,7 @@ fn usable(planner: &Planner, source: &Arc<Source>, stamp: &Stamp) -> Result<(Log
         (Planner::column(&plan, &declared.known)?.0, KnownTimes::of(&plan, declared));
     declared
         .check_comparable(&source.name, &times, &stamp.clock)
-        .map_err(|error| stamp.blame(error))?;
+        .map_err(|error| stamp.locate_error(error))?;
     Ok((plan, declared.usable(known, &times, &stamp.clock)?))
 }
 
@@ -227,24 +229,24 @@ impl Experiment<'_> {
     /// The job's result, unless it has not even columns. `masks` are the usable times of a program's sources.
     fn run(
         &self,
-        job: Job<'_>,
+        job: AuditSubject<'_>,
         moment: Option<&Moment>,
         masks: &[Saved],
     ) -> Result<Option<LogicalPlan>> {
         match job {
-            Job::Query(statement) => {
+            AuditSubject::Query(statement) => {
                 let cut = moment.map(|moment| Cut {
                     clock: self.stamp.clock.clone(),
                     time: moment.value.clone(),
                 });
                 Ok(Some(self.planner.query(statement, cut)?.plan))
             }
-            Job::Function(function) => function.run(
+            AuditSubject::Function(function) => function.run(
                 self.planner,
                 Some(&self.stamp.name),
                 moment.map(|moment| (moment, masks)),
             ),
-            Job::Program(program) => {
+            AuditSubject::Program(program) => {
                 program.run(self.planner, &self.scratch, moment.map(|moment| (moment, masks)))
             }
         }
@@ -261,7 +263,7 @@ impl Experiment<'_> {
             Some(plan) => (Planner::column(&plan, &self.stamp.name)?.0, plan),
             None => (
                 lit(datafusion_common::ScalarValue::Null),
-                LogicalPlanBuilder::empty(false).build().ours()?,
+                LogicalPlanBuilder::empty(false).build().map_df_err()?,
             ),
         };
         let compared = rows
@@ -274,10 +276,10 @@ impl Experiment<'_> {
             .chain(compared.map(Expr::Column))
             .collect();
         let time = Expr::Column(datafusion_common::Column::from_name(saved::TIME));
-        let mut rows = LogicalPlanBuilder::from(rows).project(columns).ours()?;
+        let mut rows = LogicalPlanBuilder::from(rows).project(columns).map_df_err()?;
         if let Some(until) = until {
-            rows = rows.filter(time.clone().lt_eq(lit(until.value.clone()))).ours()?;
+            rows = rows.filter(time.clone().lt_eq(lit(until.value.clone()))).map_df_err()?;
         }
-        self.save(name, rows.sort([time.sort(true, false)]).ours()?)
+        self.save(name, rows.sort([time.sort(true, false)]).map_df_err()?)
     }
 }

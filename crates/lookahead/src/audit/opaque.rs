@@ -8,7 +8,7 @@ use thence_files::Result;
 use thence_files::input::fold_name;
 use thence_files::output::Scratch;
 use thence_sql::plan::{Lineage, Origin};
-use thence_sql::{Clock, Ours, Planner, Source};
+use thence_sql::{MapDataFusionError, Planner, Source, TimeDomain};
 
 use super::saved::Saved;
 use crate::stamp::Stamp;
@@ -41,8 +41,8 @@ pub fn days_if_midnights(
     let first = LogicalPlanBuilder::from(result.clone())
         .filter(has_hours)
         .and_then(|rows| rows.project([time])?.limit(0, Some(1)));
-    if Saved::new(planner, first.ours()?, scratch.path("hours"))?.ticks()?.next().is_none() {
-        stamp.clock = Clock::new(DataType::Date32, stamp.clock.zone);
+    if Saved::new(planner, first.map_df_err()?, scratch.path("hours"))?.ticks()?.next().is_none() {
+        stamp.clock = TimeDomain::new(DataType::Date32, stamp.clock.zone);
     }
     Ok(())
 }

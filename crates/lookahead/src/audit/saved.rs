@@ -12,7 +12,7 @@ use datafusion_expr::LogicalPlanBuilder;
 use thence_files::output::{OutputFormat, Target, WriteOptions};
 use thence_files::{Error, Result};
 use thence_kernels::Axis;
-use thence_sql::{Ours, Planner};
+use thence_sql::{MapDataFusionError, Planner};
 
 /// The name of the first column of a sorted result. No column of a user's has a line end first.
 pub const TIME: &str = "\ntime";
@@ -62,7 +62,7 @@ impl Saved {
     pub fn new(planner: &Planner, rows: LogicalPlanBuilder, path: PathBuf) -> Result<Self> {
         let options =
             WriteOptions::new(Target::File(path.clone()), Some(OutputFormat::Arrow), None)?;
-        planner.write(rows.build().ours()?, &options)?;
+        planner.write(rows.build().map_df_err()?, &options)?;
         Ok(Self { path })
     }
 

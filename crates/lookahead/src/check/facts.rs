@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use super::terms::{Edge, Nulls, Point, Term, Terms, ZERO};
 
 /// Facts that contradict each other lower a bound for ever. They hold of no row, so any bound will do.
-const MOST_VISITS: usize = 32;
+const MAX_VISITS: usize = 32;
 
 /// Some time is no later than `point`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,7 +66,7 @@ impl Facts {
         while let Some(Bound { point: Point { term, offset }, is_sure }) = queue.pop_front() {
             let is_sure = is_sure || self.is_present(terms, term);
             let (least, visits) = best.entry((term, is_sure)).or_insert((i128::MAX, 0));
-            if offset >= *least || *visits == MOST_VISITS {
+            if offset >= *least || *visits == MAX_VISITS {
                 continue;
             }
             (*least, *visits) = (offset, *visits + 1);

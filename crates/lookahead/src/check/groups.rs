@@ -12,7 +12,7 @@ use thence_sql::plan::folded;
 use super::Prover;
 use super::expression::{Value, needs_of};
 use super::facts::Facts;
-use super::needs::{Needs, Order, Shared};
+use super::needs::{Needs, Shared, SortKey};
 use super::relation::{Relation, order_of, unaliased};
 use super::steps::{Kind, Reach};
 use super::terms::Term;
@@ -169,7 +169,9 @@ impl Prover<'_> {
             None
         };
         let from_start = Shared {
-            order: earliest.as_ref().map(|own| Order { term: own.point.term, nulls_first: false }),
+            order: earliest
+                .as_ref()
+                .map(|own| SortKey { term: own.point.term, nulls_first: false }),
             ..shared.clone()
         };
         let kind = Kind::Aggregate {

@@ -182,11 +182,11 @@ impl Prover<'_> {
         let are_timed = is_timed(&left) && is_timed(&right);
         let rows = left.rows.with(&right.rows).map(|need| {
             if are_timed
-                && matches!(self.steps[need.blame].kind, Kind::Source(_) | Kind::Join)
+                && matches!(self.steps[need.locate_error].kind, Kind::Source(_) | Kind::Join)
                 && !need.is_adrift
                 && !need.bounds.is_empty()
             {
-                (need.blame, need.is_adrift) = (step, true);
+                (need.locate_error, need.is_adrift) = (step, true);
             }
             are_timed.then_some(step)
         });

@@ -139,12 +139,12 @@ fn prove(bound: &Bound, question: &Question, terms: Terms) -> Result<(Verdict, H
         let step = prover.push(Step { kind: Kind::Evaluated, quote: Some(quote.clone()) });
         result.rows.add(&needs_of(&own.columns).with(&own.rows).map(|need| {
             need.bounds.clear();
-            need.blame = need.source.map_or(need.blame, |_| step);
+            need.locate_error = need.source.map_or(need.locate_error, |_| step);
             None
         }));
     }
     if let Some((error, stamp)) = prover.failure.take().zip(stamp.as_ref()) {
-        return Err(stamp.blame(error));
+        return Err(stamp.locate_error(error));
     }
     let columns: Vec<String> =
         plan.schema().fields().iter().map(|field| field.name().clone()).collect();
@@ -215,8 +215,8 @@ impl Prover<'_> {
             }
             for need in unmet {
                 let is_same = |(own, ..): &(&Need, _, _)| {
-                    own.blame == need.blame
-                        || self.steps[own.blame].is_same(&self.steps[need.blame])
+                    own.locate_error == need.locate_error
+                        || self.steps[own.locate_error].is_same(&self.steps[need.locate_error])
                 };
                 let place = faults.iter().position(is_same).unwrap_or_else(|| {
                     faults.push((need, false, Vec::new()));
@@ -227,10 +227,10 @@ impl Prover<'_> {
                 columns.extend(name.filter(|name| columns.last() != Some(name)).cloned());
             }
         }
-        faults.sort_by_key(|(need, ..)| need.blame);
+        faults.sort_by_key(|(need, ..)| need.locate_error);
         let leaks = faults
             .into_iter()
-            .map(|(need, rows, columns)| (need.blame, self.leak(need, rows, columns)));
+            .map(|(need, rows, columns)| (need.locate_error, self.leak(need, rows, columns)));
 
         let mut proof: Vec<String> = Vec::new();
         let lines =
@@ -242,8 +242,10 @@ impl Prover<'_> {
     }
 
     fn leak(&self, need: &Need, rows: bool, columns: Vec<String>) -> Leak {
-        let (step, time) =
-            (&self.steps[need.blame], self.stamp.map_or("the row's time", |stamp| &stamp.name));
+        let (step, time) = (
+            &self.steps[need.locate_error],
+            self.stamp.map_or("the row's time", |stamp| &stamp.name),
+        );
         let (reason, cure) = step.fault(need.source.map(|source| &self.sources[source]), time);
         let mut subjects: Vec<String> =
             rows.then(|| "the set of rows".to_owned()).into_iter().collect();

@@ -21,7 +21,7 @@ pub struct Need {
     /// A place in [`Prover::sources`]. Chance and the clock have none.
     pub source: Option<usize>,
     /// What to blame if the bounds turn out too late.
-    pub blame: StepId,
+    pub locate_error: StepId,
     /// Whether that is a join whose sides nothing has yet related in time.
     pub is_adrift: bool,
 }
@@ -31,8 +31,11 @@ pub struct Need {
 pub struct Needs(pub BTreeMap<Need, BTreeSet<StepId>>);
 
 impl Needs {
-    pub fn of(bounds: Vec<Bound>, source: Option<usize>, blame: StepId) -> Self {
-        Self([(Need { bounds, source, blame, is_adrift: false }, [blame].into())].into())
+    pub fn of(bounds: Vec<Bound>, source: Option<usize>, locate_error: StepId) -> Self {
+        Self(
+            [(Need { bounds, source, locate_error, is_adrift: false }, [locate_error].into())]
+                .into(),
+        )
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -61,7 +64,7 @@ impl Needs {
 
 /// Rows in rising order of a term.
 #[derive(Clone, Copy)]
-pub struct Order {
+pub struct SortKey {
     pub term: Term,
     pub nulls_first: bool,
 }
@@ -73,7 +76,7 @@ pub struct Shared {
     pub keys: BTreeSet<Term>,
     pub ranges: Vec<Range<Term>>,
     /// None comes after it in this order.
-    pub order: Option<Order>,
+    pub order: Option<SortKey>,
 }
 
 impl Shared {
@@ -102,7 +105,7 @@ impl Shared {
             if self.fixes(terms, bound.point.term) {
                 return Some(bound);
             }
-            let Order { term, nulls_first } = self.order?;
+            let SortKey { term, nulls_first } = self.order?;
             std::iter::successors(Some(bound.point.term), |&own| terms.rises_with(own))
                 .find(|&own| own == term)?;
             // Nulls that come first are seen by every row, and a null that comes last sees every row.
@@ -136,7 +139,7 @@ impl Prover<'_> {
             let is_kept =
                 bounds.iter().any(|new| need.bounds.iter().any(|old| old.point == new.point));
             if !is_kept && !need.is_adrift {
-                need.blame = step;
+                need.locate_error = step;
             }
             need.bounds = bounds;
             Some(step)

@@ -9,12 +9,12 @@ use thence_kernels::Zone;
 use thence_kernels::calendar::Date;
 use thence_sql::plan::{self, AsOf, KnownTimes, Positional, Site, What};
 use thence_sql::types::is_zoned;
-use thence_sql::{Clock, Source};
+use thence_sql::{Source, TimeDomain};
 
 use super::Prover;
 use super::expression::{Row, Value, needs_of};
 use super::facts::{Bound, Facts};
-use super::needs::{Needs, Order};
+use super::needs::{Needs, SortKey};
 use super::steps::Kind;
 use super::terms::{CLOCK_CHANGE, Nulls, ONE_DAY, Point, Shape, Term, Terms};
 
@@ -28,7 +28,7 @@ pub struct Relation {
     pub facts: Facts,
     /// Terms in which no two rows are alike.
     pub unique: Option<Vec<Term>>,
-    pub sorted: Option<Order>,
+    pub sorted: Option<SortKey>,
 }
 
 impl Relation {
@@ -47,9 +47,9 @@ impl Relation {
 }
 
 /// The order of a sort key, if it rises. With `is_reversed`, if it falls.
-pub fn order_of(key: &SortExpr, value: &Value, is_reversed: bool) -> Option<Order> {
+pub fn order_of(key: &SortExpr, value: &Value, is_reversed: bool) -> Option<SortKey> {
     (key.asc != is_reversed)
-        .then_some(Order { term: value.point.term, nulls_first: key.nulls_first != is_reversed })
+        .then_some(SortKey { term: value.point.term, nulls_first: key.nulls_first != is_reversed })
 }
 
 /// The most days by which a day in the `right` zone ends after that date does in the `left`.
@@ -215,8 +215,9 @@ impl Prover<'_> {
         let place = row.schema.fields().iter().position(|field| *field.name() == declared.known);
         let Some(place) = place else { return self.unbounded(Kind::Unknown, None) };
         let data_type = row.schema.field(place).data_type();
-        let clock =
-            self.stamp.map_or(Clock::new(data_type.clone(), None), |stamp| stamp.clock.clone());
+        let clock = self
+            .stamp
+            .map_or(TimeDomain::new(data_type.clone(), None), |stamp| stamp.clock.clone());
         let times = KnownTimes::of(plan, declared);
         if let Err(error) = declared.check_comparable(&source.name, &times, &clock) {
             self.failure.get_or_insert(error);

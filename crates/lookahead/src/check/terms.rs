@@ -6,7 +6,7 @@
 use arrow::datatypes::DataType;
 use foldhash::HashMap;
 use thence_kernels::calendar::{DAY, SECOND};
-use thence_kernels::{Reading, Unit, Zone};
+use thence_kernels::{Disambiguation, Unit, Zone};
 
 pub const ONE: i128 = 1_000_000_000;
 pub const ONE_DAY: i128 = DAY as i128;
@@ -215,10 +215,10 @@ impl Terms {
         })
     }
 
-    pub fn instant(&mut self, local: Point, zone: Zone, reading: Reading) -> Point {
-        self.read_late.extend((reading == Reading::Later).then_some(local));
+    pub fn instant(&mut self, local: Point, zone: Zone, reading: Disambiguation) -> Point {
+        self.read_late.extend((reading == Disambiguation::Later).then_some(local));
         if zone.is_fixed() {
-            return local.plus(zone.to_instant(0, Reading::Later));
+            return local.plus(zone.to_instant(0, Disambiguation::Later));
         }
         self.derive(Shape::Instant(local, zone), gcd(self.grain(local), SECOND.into()), |_, _| {})
     }

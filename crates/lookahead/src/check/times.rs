@@ -4,7 +4,7 @@ use arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalUnit};
 use datafusion_common::ScalarValue;
 use thence_join::Wait;
 use thence_kernels::calendar::SECOND;
-use thence_kernels::{Number, Reading, Span, Zone};
+use thence_kernels::{Disambiguation, Number, Span, Zone};
 use thence_sql::types::{is_calendar, is_zoned};
 use thence_sql::{WINDOW_END, WINDOW_START};
 
@@ -64,7 +64,7 @@ impl Terms {
         let zone = wait.zones.map(|[_, right]| right);
         let known = known.plus(if wait.next_day { ONE_DAY } else { 0 });
         let place = zone.filter(|_| !is_zoned(data_type));
-        let known = place.map_or(known, |zone| self.instant(known, zone, Reading::Later));
+        let known = place.map_or(known, |zone| self.instant(known, zone, Disambiguation::Later));
         match wait.delay {
             None => known,
             Some(Span::Calendar { months, nanos }) => self.months(known, months, zone).plus(nanos),
@@ -81,7 +81,7 @@ impl Terms {
     /// A left time as an instant, if it has no zone of its own and one is given.
     pub fn in_zone(&mut self, (time, data_type): (Point, &DataType), zone: Option<Zone>) -> Point {
         zone.filter(|_| !is_zoned(data_type))
-            .map_or(time, |zone| self.instant(time, zone, Reading::Earlier))
+            .map_or(time, |zone| self.instant(time, zone, Disambiguation::Earlier))
     }
 
     pub fn cast(
@@ -96,8 +96,9 @@ impl Terms {
             return is_exact.then_some(*point);
         }
         let point = match (is_zoned(from), is_zoned(to)) {
-            (false, true) => own_zone(to)
-                .map_or(Some(*point), |zone| Some(self.instant(*point, zone?, Reading::Later)))?,
+            (false, true) => own_zone(to).map_or(Some(*point), |zone| {
+                Some(self.instant(*point, zone?, Disambiguation::Later))
+            })?,
             (true, false) if own_zone(from).is_some() => return None,
             _ => *point,
         };
@@ -155,7 +156,7 @@ impl Terms {
             ("timezone", [zone, time]) if is_calendar(&time.data_type) && is_zoned(returns) => zone
                 .text()
                 .and_then(|zone| zone.parse().ok())
-                .map(|zone| self.instant(time.point, zone, Reading::Later)),
+                .map(|zone| self.instant(time.point, zone, Disambiguation::Later)),
             _ => None,
         };
         known.unwrap_or_else(|| {

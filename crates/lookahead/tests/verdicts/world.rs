@@ -8,7 +8,7 @@ use thence_files::output::{Target, WriteOptions};
 use thence_files::{Resources, Result};
 use thence_join::Progress;
 use thence_kernels::calendar::Date;
-use thence_lookahead::{Audit, Job, Question, Verdict};
+use thence_lookahead::{Audit, AuditSubject, Question, Verdict};
 use thence_sql::{Planner, Script, Session};
 
 const SOURCES: &str = "
@@ -148,7 +148,7 @@ impl World {
         let (script, question) = self.ask(query)?;
         thence_lookahead::audit(
             &self.planner,
-            Job::Query(&script.statements[0]),
+            AuditSubject::Query(&script.statements[0]),
             &question,
             cuts,
             &Progress::default(),

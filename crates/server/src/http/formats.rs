@@ -11,7 +11,7 @@ use thence_files::output::{
 use thence_sql::{Outcome, types};
 
 use crate::codes::{Code, PROTOCOL, refuse};
-use crate::running::Piece;
+use crate::running::ResultPart;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -73,12 +73,12 @@ impl Writer {
         Self { format, as_text, text: None, arrow: None, has_rows: false, bytes: Vec::new() }
     }
 
-    pub fn add(&mut self, piece: Piece) -> Result<()> {
+    pub fn add(&mut self, piece: ResultPart) -> Result<()> {
         match (piece, &self.text, &mut self.arrow) {
-            (Piece::Columns(schema), ..) if self.format == Format::Arrow => {
+            (ResultPart::Columns(schema), ..) if self.format == Format::Arrow => {
                 self.arrow = Some(StreamWriter::try_new(Vec::new(), &schema)?)
             }
-            (Piece::Columns(schema), ..) => {
+            (ResultPart::Columns(schema), ..) => {
                 let columns: Vec<_> =
                     schema
                         .fields()
@@ -111,7 +111,7 @@ impl Writer {
                     self.bytes.extend(format!("{{\"columns\":{columns},\"rows\":[").bytes());
                 }
             }
-            (Piece::Rows(batch), Some(encoder), _) => {
+            (ResultPart::Rows(batch), Some(encoder), _) => {
                 let arrays = batch.columns().iter().map(|values| {
                     let plain = arrow::compute::cast(values, &plain_type(values.data_type()))?;
                     if self.as_text { output::to_text(&plain) } else { Ok(plain) }
@@ -129,7 +129,7 @@ impl Writer {
                 }
                 self.bytes.append(&mut text);
             }
-            (Piece::Rows(batch), _, writer) => {
+            (ResultPart::Rows(batch), _, writer) => {
                 writer.iter_mut().try_for_each(|own| own.write(&batch))?
             }
         }
@@ -139,7 +139,7 @@ impl Writer {
 
     pub fn finish(&mut self, outcome: &Outcome) -> Result<Vec<u8>> {
         if self.text.is_none() && self.arrow.is_none() {
-            self.add(Piece::Columns(Schema::empty().into()))?;
+            self.add(ResultPart::Columns(Schema::empty().into()))?;
         }
         if let Some(writer) = self.arrow.take() {
             self.bytes.extend(writer.into_inner()?);

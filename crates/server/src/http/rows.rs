@@ -12,7 +12,7 @@ use super::{Request, Response, header, read};
 use crate::codes::{Code, PROTOCOL, coded, refuse};
 use crate::running::{Client, Outlet};
 
-const LONGEST_KEY: usize = 255;
+const MAX_KEY_LENGTH: usize = 255;
 
 /// With none, the first bytes decide. `curl -d` calls everything a form.
 fn format_of(media: &str) -> Result<Option<Format>> {
@@ -52,10 +52,10 @@ pub async fn post(client: Client, table: &str, request: &mut Request) -> Result<
         format_of(header(request, "content-type").unwrap_or_default())?,
         header(request, "idempotency-key").map(str::to_owned),
     );
-    if key.as_ref().is_some_and(|own| !(1..=LONGEST_KEY).contains(&own.len())) {
+    if key.as_ref().is_some_and(|own| !(1..=MAX_KEY_LENGTH).contains(&own.len())) {
         return Err(refuse(
             PROTOCOL,
-            format!("an Idempotency-Key has 1 to {LONGEST_KEY} characters of ASCII"),
+            format!("an Idempotency-Key has 1 to {MAX_KEY_LENGTH} characters of ASCII"),
         ));
     }
     let (most, mut hasher) = (server.settings.max_body, Sha256::new());

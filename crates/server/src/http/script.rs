@@ -10,7 +10,7 @@ use thence_sql::{Control, Outcome, Session, Statement};
 
 use super::error_json;
 use crate::Server;
-use crate::running::{Piece, execute};
+use crate::running::{ResultPart, execute};
 
 /// So much of a statement's text is enough to know it by.
 const EXCERPT_CHARACTERS: usize = 120;
@@ -51,7 +51,7 @@ pub fn run(
     session: &mut Session,
     statements: &[Statement],
     committed: &Committed,
-    take: impl FnMut(Piece) -> Result<()> + Send + 'static,
+    take: impl FnMut(ResultPart) -> Result<()> + Send + 'static,
 ) -> Result<Outcome> {
     let mut take = Some(take);
     let mut outcome = Outcome::default();

@@ -22,11 +22,11 @@ use super::values::{self, Formats, Rows};
 use super::wire::{Wire, fatal};
 use super::{Current, parameters};
 use crate::codes::{Code, PROTOCOL, SHUTDOWN, SYNTAX, TOO_LARGE, UNSUPPORTED, refuse};
-use crate::running::{Client, Event, Outlet, Piece, Running, execute};
+use crate::running::{Client, Event, Outlet, ResultPart, Running, execute};
 
 /// What one connection may keep: prepared statements, and portals, each of which may have a thread.
-const MOST_STATEMENTS: usize = 10_000;
-const MOST_PORTALS: usize = 16;
+const MAX_STATEMENTS: usize = 10_000;
+const MAX_PORTALS: usize = 16;
 
 enum Item {
     Columns(SchemaRef),
@@ -207,8 +207,8 @@ impl<'w> Connection<'w> {
                 Code("42P05", 400),
                 format!("prepared statement \"{name}\" exists already"),
             ));
-        } else if self.statements.len() >= MOST_STATEMENTS && !self.statements.contains_key(&name) {
-            return Err(too_many("prepared statements", MOST_STATEMENTS));
+        } else if self.statements.len() >= MAX_STATEMENTS && !self.statements.contains_key(&name) {
+            return Err(too_many("prepared statements", MAX_STATEMENTS));
         } else if count > u16::MAX.into() {
             return Err(refuse(
                 TOO_LARGE,
@@ -264,8 +264,8 @@ impl<'w> Connection<'w> {
                     bind.parameters.len()
                 ),
             ));
-        } else if self.portals.len() >= MOST_PORTALS {
-            return Err(too_many("open portals", MOST_PORTALS));
+        } else if self.portals.len() >= MAX_PORTALS {
+            return Err(too_many("open portals", MAX_PORTALS));
         }
         let given = Formats::new(bind.parameter_format_codes)?;
         given.check_count(types.len())?;
@@ -361,8 +361,10 @@ impl<'w> Connection<'w> {
                 );
                 let work = move |mut session, outlet: Outlet<_, _>| {
                     let send = move |piece| match piece {
-                        Piece::Columns(schema) => outlet.send(Item::Columns(schema)),
-                        Piece::Rows(batch) => outlet.send(Item::Rows(Rows::of(&batch, &formats)?)),
+                        ResultPart::Columns(schema) => outlet.send(Item::Columns(schema)),
+                        ResultPart::Rows(batch) => {
+                            outlet.send(Item::Rows(Rows::of(&batch, &formats)?))
+                        }
                     };
                     let outcome = shared.within(&mut session, &state, |session, statement| {
                         execute(&server, session, statement, send)

@@ -8,7 +8,7 @@ use datafusion_expr::{Expr, ExprSchemable, LogicalPlan};
 use postgres_types::Type;
 use thence_files::input::Extent;
 use thence_files::{Error, ErrorKind, Result, guard};
-use thence_sql::{Catalog, Parameter, Parameters, Piece, Script, Session, Statement};
+use thence_sql::{Catalog, Parameter, Parameters, Script, Session, Statement, StatementText};
 
 use super::commands::{Command, State};
 use super::{catalog, parameters, values};
@@ -18,7 +18,7 @@ use crate::running::{parsed, plan_schema};
 const PROBE: &str = "\0parameter ";
 
 pub struct Prepared {
-    piece: Piece,
+    piece: StatementText,
     pub command: Option<Command>,
     /// Whether it may ask about Postgres's own tables or functions.
     mentions_catalog: bool,
@@ -39,7 +39,7 @@ struct Translated {
 
 impl Prepared {
     pub fn all(text: &str) -> Result<Vec<Arc<Self>>> {
-        let one = |piece: Piece| {
+        let one = |piece: StatementText| {
             Ok(Arc::new(Self {
                 command: Command::of(&piece.words)?,
                 mentions_catalog: catalog::is_mentioned(&piece),

@@ -14,7 +14,7 @@ use super::Binder;
 use super::declarations::{Declarations, Implied};
 use super::from::{Marked, Pair};
 use super::scope::Scope;
-use crate::error::{Ours, Point, wrong};
+use crate::error::{MapDataFusionError, Point, query_error};
 use crate::functions::BUILT_IN;
 use crate::plan::{self, AsOf, KeyPair};
 use crate::run::lock;
@@ -74,7 +74,7 @@ impl Binder<'_> {
         clauses: Vec<Marked>,
     ) -> Result<Arc<Scope>> {
         if !matches!(kind, JoinType::Inner | JoinType::Left) {
-            return Err(wrong("an as-of join is inner or left")
+            return Err(query_error("an as-of join is inner or left")
                 .help("swap the sides, and write ASOF LEFT JOIN"));
         }
         let clause = |name: &str| match clauses
@@ -83,7 +83,8 @@ impl Binder<'_> {
             .collect::<Vec<_>>()[..]
         {
             [_, again, ..] => {
-                Err(wrong(format!("{} is given twice", name.to_uppercase())).point(again.span))
+                Err(query_error(format!("{} is given twice", name.to_uppercase()))
+                    .point(again.span))
             }
             ref found => Ok(found.first().copied()),
         };
@@ -108,8 +109,9 @@ impl Binder<'_> {
         let is_bare = conditions.is_empty();
         let time = match named {
             Some(named) => {
-                let none =
-                    || wrong("MATCH_CONDITION takes an inequality between a time of each side");
+                let none = || {
+                    query_error("MATCH_CONDITION takes an inequality between a time of each side")
+                };
                 let time = self.time(&mut named.arguments.clone(), &pair);
                 Some(time.and_then(|time| time.ok_or_else(none)).point(named.span)?)
             }
@@ -163,7 +165,7 @@ impl Binder<'_> {
         let mut events = Vec::new();
         for event in latest_by.iter().flat_map(|clause| &clause.arguments) {
             if direction != Direction::Backward {
-                return Err(wrong("LATEST BY has no meaning in a join that looks ahead")
+                return Err(query_error("LATEST BY has no meaning in a join that looks ahead")
                     .point(event.span()));
             }
             events.push(self.event(event, events.is_empty(), &pair).point(event.span())?);
@@ -185,7 +187,7 @@ impl Binder<'_> {
             // A cut leaves only some of the rows, and the audit has seen them all already.
             trusts_midnights: trusts_midnights || self.state.environment.cut.is_some(),
         };
-        let both = pair.left.schema().join(right.schema()).ours()?;
+        let both = pair.left.schema().join(right.schema()).map_df_err()?;
         check_times([Some(&at), Some(&known), events.first()], terms, &both).point(span)?;
         if direction == Direction::Backward && !self.state.environment.inputs.is_live() {
             at = declarations.earliest(at)?;
@@ -197,10 +199,10 @@ impl Binder<'_> {
             // A deletion withdraws rows whether or not it meets the condition itself.
             let tests = deletions.iter().map(|deletions| deletions.test.clone());
             let filter = tests.fold(filter, Expr::or);
-            right = right.filter(filter).ours()?;
+            right = right.filter(filter).map_df_err()?;
         }
         let (inputs, is_inner) =
-            ([pair.left.plan.clone(), right.build().ours()?], kind == JoinType::Inner);
+            ([pair.left.plan.clone(), right.build().map_df_err()?], kind == JoinType::Inner);
         let (schema, gate, condition) =
             (pair.both.schema().clone(), conjunction(gates), conjunction(others));
         let join = AsOf {
@@ -267,7 +269,7 @@ impl Binder<'_> {
             match self.across(&condition, pair)? {
                 Some(Across::Time(time)) if found.is_none() => found = Some(time),
                 Some(Across::Time(time)) => {
-                    let error = wrong(
+                    let error = query_error(
                         "more than one inequality spans the two sides, so it is not clear which is the time",
                     );
                     let help = "name it, as in ASOF JOIN r MATCH_CONDITION (l.t >= r.t) ON …, which is a left join";
@@ -285,7 +287,7 @@ impl Binder<'_> {
             .expression(event.clone(), &pair.right)
             .or_else(|_| self.expression(event.clone(), &pair.both))?;
         if matches!(sides(&planned, pair), Sides::Left | Sides::Both) {
-            return Err(wrong("LATEST BY takes columns of the right side only"));
+            return Err(query_error("LATEST BY takes columns of the right side only"));
         }
         if is_first { as_event(planned, pair.both.schema()) } else { Ok(planned) }
     }
@@ -304,19 +306,21 @@ impl Binder<'_> {
             }
             other => other.to_string(),
         };
-        text.parse()
-            .map_err(|cause: SpanError| wrong(cause.to_string()).help("as in INTERVAL '400 days'"))
+        text.parse().map_err(|cause: SpanError| {
+            query_error(cause.to_string()).help("as in INTERVAL '400 days'")
+        })
     }
 }
 
 /// An event that is text is a date or a period.
 fn as_event(event: Expr, schema: &DFSchema) -> Result<Expr> {
-    let is_text = types::is_text(&event.get_type(schema).ours()?);
+    let is_text = types::is_text(&event.get_type(schema).map_df_err()?);
     Ok(if is_text { BUILT_IN.scalar["period_end"].call(vec![event]) } else { event })
 }
 
 fn check_keys(key: &KeyPair, pair: &Pair) -> Result<()> {
-    let [left, right] = [&key.left, &key.right].map(|key| key.get_type(pair.both.schema()).ours());
+    let [left, right] =
+        [&key.left, &key.right].map(|key| key.get_type(pair.both.schema()).map_df_err());
     let (left, right) = (left?, right?);
     plan::common_type(&left, &right).map(drop).ok_or_else(|| types::incomparable(&left, &right))
 }
@@ -324,7 +328,7 @@ fn check_keys(key: &KeyPair, pair: &Pair) -> Result<()> {
 fn check_times(times: [Option<&Expr>; 3], terms: Terms, schema: &DFSchema) -> Result<()> {
     let mut found = Vec::new();
     for time in times.into_iter().flatten() {
-        let data_type = time.get_type(schema).ours()?;
+        let data_type = time.get_type(schema).map_df_err()?;
         if !types::is_calendar(&data_type) && !data_type.is_numeric() && !data_type.is_null() {
             let what = if types::is_text(&data_type) {
                 "text".to_owned()
@@ -332,7 +336,9 @@ fn check_times(times: [Option<&Expr>; 3], terms: Terms, schema: &DFSchema) -> Re
                 types::name(&data_type)
             };
             let help = "cast it to DATE or TIMESTAMP, or use strptime; either names any value that is not a time";
-            return Err(wrong(format!("the time {} is {what}", time.schema_name())).help(help));
+            return Err(
+                query_error(format!("the time {} is {what}", time.schema_name())).help(help)
+            );
         }
         found.push(data_type);
     }
@@ -342,13 +348,15 @@ fn check_times(times: [Option<&Expr>; 3], terms: Terms, schema: &DFSchema) -> Re
         && !compared.iter().all(|time| is_zoned(time) || time.is_null())
     {
         let help = "say where the other is, as in t AT TIME ZONE 'America/New_York', or declare its source's timezone";
-        return Err(wrong("one of these times has a time zone, and the other has none").help(help));
+        return Err(
+            query_error("one of these times has a time zone, and the other has none").help(help)
+        );
     }
     Timing::declared((&found[0], &found[1], found.get(2)), terms, false).map(drop).map_err(
         |error| {
             let message =
                 error.message.replace("--within", "WITHIN").replace("--max-age", "MAX AGE");
-            wrong(message).help(
+            query_error(message).help(
                 "among dates and timestamps a duration is an INTERVAL, and among numbers a number",
             )
         },

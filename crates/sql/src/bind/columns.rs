@@ -10,7 +10,7 @@ use thence_files::Result;
 use thence_files::input::fold_name;
 
 use super::scope::{Named, Scope};
-use crate::error::{Point, wrong};
+use crate::error::{Point, query_error};
 use crate::syntax::terms;
 
 /// Each column's name, and an expression that has yet to be resolved.
@@ -34,7 +34,7 @@ pub(super) fn expand(item: SelectItem, from: &Scope) -> Result<Columns> {
                 star(columns, &options, from)
             };
         }
-        other => return Err(wrong("this cannot be selected").point(other.span())),
+        other => return Err(query_error("this cannot be selected").point(other.span())),
     };
     // A subquery expands its own.
     let search = |expr: &Expr| match expr {
@@ -92,7 +92,7 @@ fn chosen(argument: &FunctionArgExpr, from: &Scope) -> Result<Columns> {
         let text =
             if let Expr::Value(value) = expr { value.value.clone().into_string() } else { None };
         text.ok_or_else(|| {
-            wrong("COLUMNS takes *, * EXCLUDE (…), a regular expression or a list of names")
+            query_error("COLUMNS takes *, * EXCLUDE (…), a regular expression or a list of names")
         })
     };
     let columns: Vec<&Named> = match argument {
@@ -105,12 +105,13 @@ fn chosen(argument: &FunctionArgExpr, from: &Scope) -> Result<Columns> {
             .map(|name| from.get(&Ident::with_span(name.span(), text(name)?)))
             .collect::<Result<_>>()?,
         FunctionArgExpr::Expr(pattern) => {
-            let pattern = Regex::new(&text(pattern)?).map_err(|cause| wrong(cause.to_string()))?;
+            let pattern =
+                Regex::new(&text(pattern)?).map_err(|cause| query_error(cause.to_string()))?;
             from.visible.iter().filter(|column| pattern.is_match(&column.name)).collect()
         }
     };
     if columns.is_empty() {
-        return Err(wrong("no column fits this")
+        return Err(query_error("no column fits this")
             .help("DESCRIBE lists the columns; (?i) makes a pattern ignore case"));
     }
     star(columns, &WildcardAdditionalOptions::default(), from)
@@ -122,7 +123,7 @@ fn star(
     from: &Scope,
 ) -> Result<Columns> {
     if from.all.is_empty() {
-        return Err(wrong("* needs a FROM").point(options.wildcard_token.0.span));
+        return Err(query_error("* needs a FROM").point(options.wildcard_token.0.span));
     }
     let places = |table: Option<&Ident>, name: &Ident| {
         let folded = fold_name(&name.value);
@@ -134,7 +135,7 @@ fn star(
         match from.find(table, name) {
             _ if !places.is_empty() => Ok(places),
             Ok(None) => Err(from.missing(table, name)),
-            _ => Err(wrong(format!("{name} is not among these columns")).point(name.span)),
+            _ => Err(query_error(format!("{name} is not among these columns")).point(name.span)),
         }
     };
     let mut items: Vec<_> =

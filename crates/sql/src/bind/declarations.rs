@@ -13,11 +13,11 @@ use super::asof::Time;
 use super::days;
 use super::from::Pair;
 use super::scope::Scope;
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::inputs::FileTable;
 use crate::plan::provenance::{Route, declared_source, resolved, routes_to_known};
 use crate::plan::{Deletions, KeyPair, Lineage, Needed, Roles, Site, What};
-use crate::source::{self, Clock, Declared, KnownTimes};
+use crate::source::{self, Declared, KnownTimes, TimeDomain};
 use crate::types::{is_zoned, zone_of};
 
 pub(super) struct Declarations {
@@ -64,7 +64,7 @@ impl Declarations {
                     Some(Declared { known, .. }) => format!("its {name} side does not keep {}.{known} as it is", lineage.sources[0].name),
                     None => format!("its {name} side is not a source with a known time"),
                 };
-                wrong(format!("this as-of join needs an inequality between a time of each side, since {reason}"))
+                query_error(format!("this as-of join needs an inequality between a time of each side, since {reason}"))
                     .help("add one such as l.t >= r.t or nearest(l.t, r.t), or declare both with CREATE SOURCE")
             })
         };
@@ -97,17 +97,17 @@ impl Declarations {
                 .zip(right)
                 .map(|(left, right)| KeyPair { left, right, nulls_match: false })
                 .collect()),
-            _ => Err(wrong("the two sides do not declare the same keys")
+            _ => Err(query_error("the two sides do not declare the same keys")
                 .help("say which must match, with ON or USING")),
         }
     }
 
     /// The kind of time that the left side has.
-    fn left_clock(&self, at: &Expr, known: &DataType) -> Result<Clock> {
+    fn left_clock(&self, at: &Expr, known: &DataType) -> Result<TimeDomain> {
         let left = &self.scopes[0].plan;
         let source = routes_to_known(left, at).first().map(|route| route.declared);
         let zone = source.or(self.lineages[0].declared(0)).and_then(|declared| declared.zone);
-        let mut clock = Clock::new(at.get_type(left.schema()).ours()?, zone);
+        let mut clock = TimeDomain::new(at.get_type(left.schema()).map_df_err()?, zone);
         clock.is_days = days::is_days(left, at);
         clock.is_present =
             is_zoned(&clock.data_type) && !is_zoned(known) && days::is_present(left, at);
@@ -119,7 +119,7 @@ impl Declarations {
     pub fn implied(&self, time: &Time, has_latest_by: bool) -> Result<Implied> {
         let (right, known) = (&self.scopes[1].plan, &time.known);
         let routes = routes_to_known(right, known);
-        let mut times = KnownTimes::new(known.get_type(right.schema()).ours()?);
+        let mut times = KnownTimes::new(known.get_type(right.schema()).map_df_err()?);
         let clock = self.left_clock(&time.at, &times.data_type)?;
         let is_backward = time.direction == Direction::Backward;
         let file_columns = days::file_columns(right, known);
@@ -142,7 +142,7 @@ impl Declarations {
             let message = format!(
                 "the known time of this as-of join comes from {first} and {second}, whose delays or zones differ"
             );
-            return Err(wrong(message).help("give each source an as-of join of its own"));
+            return Err(query_error(message).help("give each source an as-of join of its own"));
         }
         // Any other time of a declared source is not when its rows were known.
         let is_stated = days::is_shifted(right, known)
@@ -197,7 +197,7 @@ impl Declarations {
             Some((source, Declared { known, delay: None, zone, .. }))
                 if source.request.table.is_some() && *known == column.name =>
             {
-                let data_type = at.get_type(left.schema()).ours()?;
+                let data_type = at.get_type(left.schema()).map_df_err()?;
                 source::start_of_stored_days(at, &data_type, *zone)
             }
             _ => at,
@@ -249,7 +249,7 @@ fn undeclared_dates(time: &Time, known_type: &DataType) -> Error {
         DataType::Date32 => (format!("{known} + 1"), format!("{known}::TIMESTAMP")),
         _ => (format!("{known} + INTERVAL '1 day'"), format!("{known} + INTERVAL '0 hours'")),
     };
-    wrong(format!(
+    query_error(format!(
         "{known} has dates with no hour, and {at} has times of day, so a row could be used before it was known"
     ))
     .help(format!(

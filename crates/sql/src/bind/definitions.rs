@@ -10,7 +10,7 @@ use thence_files::{ErrorKind, Result};
 
 use super::Environment;
 use crate::catalog::{Catalog, Macro};
-use crate::error::{Point, wrong};
+use crate::error::{Point, query_error};
 use crate::functions;
 use crate::syntax::{Body, Function, terms};
 
@@ -20,10 +20,12 @@ pub fn add_function(name: &Ident, function: &Function, catalog: &mut Catalog) ->
     let parameters: Vec<String> =
         function.parameters.iter().map(|(name, _)| fold_name(&name.value)).collect();
     if let Some(twice) = (0..parameters.len()).find(|&i| parameters[..i].contains(&parameters[i])) {
-        return Err(wrong("two parameters have this name").point(function.parameters[twice].0.span));
+        return Err(
+            query_error("two parameters have this name").point(function.parameters[twice].0.span)
+        );
     }
     if functions::is_aggregate(&folded) {
-        return Err(wrong(format!("{name} is a built-in aggregate"))
+        return Err(query_error(format!("{name} is a built-in aggregate"))
             .help("choose another name")
             .point(name.span));
     }
@@ -73,7 +75,8 @@ pub fn define(name: &Ident, function: &Function, mut environment: Environment) -
 
 /// The type that SQL calls by this name.
 pub fn named_type(name: &str, environment: &Environment) -> Result<DataType> {
-    let named = terms::data_type(name).ok_or_else(|| wrong(format!("'{name}' is not a type")))?;
+    let named =
+        terms::data_type(name).ok_or_else(|| query_error(format!("'{name}' is not a type")))?;
     type_of(terms::cast(terms::null(), named), environment)
 }
 

@@ -14,7 +14,7 @@ use thence_files::{Error, Result};
 use super::scope::Scope;
 use super::{Binder, query, respelling};
 use crate::catalog::Catalog;
-use crate::error::{Ours, Point, wrong};
+use crate::error::{MapDataFusionError, Point, query_error};
 use crate::functions;
 use crate::limits::{EXPRESSION_DEPTH, NESTING, too_many_operators};
 use crate::run::lock;
@@ -61,9 +61,9 @@ impl Binder<'_> {
             let planned =
                 self.within(scope, |context| context.sql_to_expr(term.clone(), scope.schema()))?;
             crate::plan::coerce_term(planned, scope.schema())
-                .ours()?
+                .map_df_err()?
                 .get_type(scope.schema())
-                .ours()
+                .map_df_err()
         };
         let Err(whole) = check(expr) else { return Ok(()) };
         let fault = visit_expressions_mut(expr, |term| match check(term) {
@@ -245,15 +245,16 @@ impl Resolver<'_> {
             let base =
                 self.aliases.and_then(|aliases| aliases.windows.get(&fold_name(&name.value)));
             let base = base.filter(|_| level < NESTING).cloned();
-            let base =
-                base.ok_or_else(|| wrong(format!("there is no window {name}")).point(name.span))?;
+            let base = base.ok_or_else(|| {
+                query_error(format!("there is no window {name}")).point(name.span)
+            })?;
             let overridden = match (&window.partition_by[..], &window.order_by[..]) {
                 ([_, ..], _) if !base.partition_by.is_empty() => Some("a PARTITION BY"),
                 (_, [_, ..]) if !base.order_by.is_empty() => Some("an ORDER BY"),
                 _ => None,
             };
             if let Some(clause) = overridden {
-                let error = wrong(format!("the window {name} has {clause} already"));
+                let error = query_error(format!("the window {name} has {clause} already"));
                 return Err(error
                     .help("leave one of the two out, or spell the window in full")
                     .point(name.span));

@@ -14,7 +14,7 @@ use thence_files::Result;
 use super::Binder;
 use super::query::{renamed, wrap};
 use super::scope::{Named, Scope};
-use crate::error::{Ours, Point, wrong};
+use crate::error::{MapDataFusionError, Point, query_error};
 use crate::inputs::distinct_names;
 use crate::limits::{RELATIONS, too_many_relations};
 use crate::plan::{Positional, What};
@@ -81,8 +81,10 @@ impl Pair {
     ) -> Result<Self> {
         let mut visible = [&left.visible[..], &right.visible].concat();
         let crossed = LogicalPlanBuilder::from(left.plan.clone()).cross_join(right.plan.clone());
-        let both =
-            Scope::showing(crossed.and_then(LogicalPlanBuilder::build).ours()?, visible.clone());
+        let both = Scope::showing(
+            crossed.and_then(LogicalPlanBuilder::build).map_df_err()?,
+            visible.clone(),
+        );
         let is_shared = |name: &Ident| right.find(None, name).is_ok_and(|found| found.is_some());
         let mut conditions = Vec::new();
         let shared: Vec<Ident> = match constraint {
@@ -150,8 +152,8 @@ impl Binder<'_> {
                 Some(mark) => joins.next().filter(|_| mark.opens()).map(|(_, join)| join),
             };
             let join =
-                join.ok_or_else(|| wrong("this clause belongs to an ASOF JOIN").point(span))?;
-            let unknown = || wrong("this kind of join is not supported").point(span);
+                join.ok_or_else(|| query_error("this clause belongs to an ASOF JOIN").point(span))?;
+            let unknown = || query_error("this kind of join is not supported").point(span);
             let (kind, constraint) = parts_of(join.join_operator).ok_or_else(unknown)?;
             let condition =
                 if let JoinConstraint::On(on) = &constraint { on.span() } else { Span::empty() };
@@ -171,7 +173,7 @@ impl Binder<'_> {
                         .point(span)?
                 }
                 Some(_) if constraint != JoinConstraint::None => {
-                    return Err(wrong("a POSITIONAL JOIN has no condition").point(span));
+                    return Err(query_error("a POSITIONAL JOIN has no condition").point(span));
                 }
                 Some(_) => {
                     let Pair { left, right, visible, .. } = Pair::new(sides, kind, constraint)?;
@@ -183,7 +185,7 @@ impl Binder<'_> {
             };
             if self.state.environment.inspects {
                 left = Scope::showing(
-                    self.sited(left.plan.clone(), What::Join, place.unwrap_or(span)),
+                    self.with_span(left.plan.clone(), What::Join, place.unwrap_or(span)),
                     left.visible.clone(),
                 );
             }
@@ -196,14 +198,14 @@ impl Binder<'_> {
             pair.conditions.into_iter().map(|condition| self.expression(condition, &pair.both));
         let conditions = conditions.collect::<Result<Vec<_>>>()?;
         if conditions.is_empty() && kind != JoinType::Inner {
-            return Err(wrong("this join needs ON or USING"));
+            return Err(query_error("this join needs ON or USING"));
         }
         let joined = LogicalPlanBuilder::from(pair.left.plan.clone()).join_on(
             pair.right.plan.clone(),
             kind,
             conditions,
         );
-        Ok(Scope::showing(joined.and_then(LogicalPlanBuilder::build).ours()?, pair.visible))
+        Ok(Scope::showing(joined.and_then(LogicalPlanBuilder::build).map_df_err()?, pair.visible))
     }
 
     /// One relation under its alias. `earlier` are those to its left, and `group` is a pivot's.
@@ -238,7 +240,7 @@ impl Binder<'_> {
                         Some((mark, [time])) if marks::name_of(mark) == Some(marks::AS_OF) => {
                             (mark, terms::plain(time))
                         }
-                        _ => return Err(wrong("a table takes no hints").point(hint.span())),
+                        _ => return Err(query_error("a table takes no hints").point(hint.span())),
                     };
                     plan = self
                         .snapshot(plan, time.expect("it parsed as an expression"), mark.span)
@@ -325,7 +327,9 @@ impl Binder<'_> {
                 (self.unpivot(&source, columns, (name, value), null_inclusion)?, alias)
             }
             (other, _) => {
-                return Err(wrong("this kind of relation is not supported").point(other.span()));
+                return Err(
+                    query_error("this kind of relation is not supported").point(other.span())
+                );
             }
         };
         self.count_relation()?;
@@ -363,7 +367,7 @@ fn check_leaves(plan: &LogicalPlan) -> Result<()> {
         leaves += usize::from(node.inputs().is_empty());
         Ok(if leaves > RELATIONS { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
     };
-    plan.apply(count).ours()?;
+    plan.apply(count).map_df_err()?;
     check_relations(leaves)
 }
 
@@ -387,7 +391,7 @@ fn aliased(
     let is_taken = |name: &str| earlier.is_some_and(|earlier| !earlier.of_table(name).is_empty());
     if let Some(TableAlias { name: given, columns, .. }) = alias {
         if is_taken(&given.value) {
-            return Err(wrong(format!("two tables are called {given}"))
+            return Err(query_error(format!("two tables are called {given}"))
                 .help("give each its own alias")
                 .point(given.span));
         }
@@ -400,16 +404,15 @@ fn aliased(
     LogicalPlanBuilder::from(plan)
         .alias(TableReference::bare(name))
         .and_then(LogicalPlanBuilder::build)
-        .ours()
+        .map_df_err()
 }
 
 /// Renames the first columns.
 pub(super) fn with_columns(plan: LogicalPlan, given: Vec<Ident>) -> Result<LogicalPlan> {
     let fields = plan.schema().fields().clone();
     if let Some(extra) = given.get(fields.len()) {
-        return Err(
-            wrong(format!("there are only {} column(s) to name", fields.len())).point(extra.span)
-        );
+        return Err(query_error(format!("there are only {} column(s) to name", fields.len()))
+            .point(extra.span));
     }
     let rest = fields.iter().skip(given.len()).map(|field| field.name().as_str());
     let names = given.iter().map(|name| name.value.as_str()).chain(rest);

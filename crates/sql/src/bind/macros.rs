@@ -12,7 +12,7 @@ use thence_files::{Error, ErrorKind, Result};
 use super::expression::{Resolver, flow};
 use super::scope::Scope;
 use crate::catalog::Macro;
-use crate::error::{Point, did_you_mean, wrong};
+use crate::error::{Point, did_you_mean, query_error};
 use crate::functions::{self, BUILT_IN};
 use crate::limits::{EXPANSION, NESTING};
 use crate::plan::WATERMARK;
@@ -63,7 +63,8 @@ impl Resolver<'_> {
             // DataFusion would pass over these.
             let is_distinct = matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment.is_some() || !list.clauses.is_empty());
             if is_distinct || function.over.is_some() || function.filter.is_some() {
-                let error = wrong(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER"));
+                let error =
+                    query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER"));
                 return Err(error
                     .help("put it after the aggregate, as in round(avg(x) OVER w, 2)")
                     .point(span));
@@ -75,7 +76,7 @@ impl Resolver<'_> {
     /// A macro's body, with the call's arguments for its parameters.
     fn expand(&mut self, name: &str, definition: &Macro, call: &Function) -> Result<Expr> {
         let usage =
-            || wrong(format!("the function is {name}({})", definition.parameters.join(", ")));
+            || query_error(format!("the function is {name}({})", definition.parameters.join(", ")));
         let FunctionArguments::List(list) = &call.args else { return Err(usage()) };
         let arguments: Option<Vec<&Expr>> = list.args.iter().map(terms::plain).collect();
         let arguments = arguments
@@ -135,7 +136,7 @@ impl Resolver<'_> {
             ..
         }) = &mut body
         else {
-            return Err(wrong(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER")));
+            return Err(query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER")));
         };
         own.duplicate_treatment = list.duplicate_treatment.or(own.duplicate_treatment);
         own.clauses.extend(list.clauses.iter().cloned());

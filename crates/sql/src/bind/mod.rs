@@ -48,7 +48,7 @@ pub use self::sources::column;
 pub use self::stored::{check_declared, option_text, row_expression, stored_source, ticks};
 pub use self::tables::scan;
 use crate::catalog::Catalog;
-use crate::error::{Ours, external};
+use crate::error::{MapDataFusionError, external};
 use crate::inputs::{Inputs, Request};
 use crate::plan::{self, What};
 use crate::run::{Engine, lock};
@@ -57,7 +57,7 @@ use crate::syntax::{Quote, Text, marks, terms};
 use crate::tables::{Snapshot, Stored};
 
 /// Each try but the first has its files open already, and takes only a moment.
-const MOST_TORN_READS: usize = 100;
+const MAX_TORN_READS: usize = 100;
 
 /// The mark of a query that the binder has yet to see.
 const QUERY: &str = "query";
@@ -162,7 +162,7 @@ impl State {
 pub fn both(query: &Query, environment: &Environment) -> Result<(Bound, LogicalPlan)> {
     let has_snapshots = !lock(&environment.inputs.snapshots).is_empty();
     let mut environment = Cow::Borrowed(environment);
-    for _ in 0..MOST_TORN_READS {
+    for _ in 0..MAX_TORN_READS {
         let plans = planned(query, &environment)?;
         if has_snapshots || !environment.is_torn()? {
             return Ok(plans);
@@ -271,7 +271,7 @@ impl RelationPlanner for Hook {
                 let Query { body, order_by, .. } = *subquery;
                 let mut binder = Binder { state: &self.0, context };
                 let plan = binder.body(*body, order_by).map_err(external)?;
-                binder.sited(plan, What::Limited, alias.name.span)
+                binder.with_span(plan, What::Limited, alias.name.span)
             }
             TableFactor::Table { name, .. }
                 if name.0[0].as_ident().and_then(marks::name_of) == Some(PLANNED) =>
@@ -300,6 +300,6 @@ impl Binder<'_> {
         lock(&self.state.scopes).push(scope.clone());
         let result = work(self.context);
         lock(&self.state.scopes).pop();
-        result.ours()
+        result.map_df_err()
     }
 }

@@ -7,7 +7,7 @@ use datafusion_expr::{Expr, ExprSchemable, GetFieldAccess, cast, lit};
 use sqlparser::ast::BinaryOperator;
 use thence_files::input::fold_name;
 
-use crate::error::{external, wrong};
+use crate::error::{external, query_error};
 use crate::functions::{BUILT_IN, TIMES};
 use crate::plan::{as_decimal, unify};
 use crate::types::{TIMESTAMP, is_length, is_text, item_of};
@@ -62,7 +62,7 @@ impl ExprPlanner for Operators {
             Op::Plus | Op::Minus | Op::Multiply | Op::Divide | Op::Modulo
                 if types.iter().any(is_text) =>
             {
-                let error = wrong(format!("cannot apply {op} to text"));
+                let error = query_error(format!("cannot apply {op} to text"));
                 return Err(external(
                     error.help("cast it to a number, which names any value that is not one"),
                 ));
@@ -70,7 +70,7 @@ impl ExprPlanner for Operators {
             Op::BitwiseAnd | Op::BitwiseOr | Op::PGBitwiseShiftLeft | Op::PGBitwiseShiftRight
                 if !both(DataType::is_integer) =>
             {
-                return Err(external(wrong(format!("{op} takes whole numbers"))));
+                return Err(external(query_error(format!("{op} takes whole numbers"))));
             }
             Op::Plus
                 if types.iter().all(|operand| {
@@ -78,7 +78,7 @@ impl ExprPlanner for Operators {
                 }) =>
             {
                 return Err(external(
-                    wrong("two times of day cannot be added").help("add an INTERVAL"),
+                    query_error("two times of day cannot be added").help("add an INTERVAL"),
                 ));
             }
             Op::StringConcat

@@ -20,7 +20,7 @@ use thence_files::{Error, ErrorKind, Result};
 use super::query::{project, renamed};
 use super::scope::Scope;
 use super::{Binder, columns};
-use crate::error::{Ours, Point, wrong};
+use crate::error::{MapDataFusionError, Point, query_error};
 use crate::functions::BUILT_IN;
 use crate::inputs::distinct_names;
 use crate::{plan, run, types};
@@ -45,7 +45,7 @@ fn narrowed(aggregate: &Expr, test: Option<&Expr>) -> Result<Expr> {
         }
         Ok(Transformed::yes(term))
     });
-    Ok(narrowed.ours()?.data)
+    Ok(narrowed.map_df_err()?.data)
 }
 
 /// Groups by the first `keys` of `columns`, and computes the rest.
@@ -55,7 +55,8 @@ fn grouped(source: &Scope, columns: &[(String, Expr)], keys: usize) -> Result<Lo
     let mut aliased =
         computed.iter().enumerate().map(|(place, &expr)| expr.clone().alias(format!("#{place}")));
     let keys: Vec<Expr> = aliased.by_ref().take(keys).collect();
-    let grouped = LogicalPlanBuilder::from(source.plan.clone()).aggregate(keys, aliased).ours()?;
+    let grouped =
+        LogicalPlanBuilder::from(source.plan.clone()).aggregate(keys, aliased).map_df_err()?;
 
     let rebase = |term: Expr| {
         Ok(match computed.iter().position(|&own| *own == term) {
@@ -64,11 +65,10 @@ fn grouped(source: &Scope, columns: &[(String, Expr)], keys: usize) -> Result<Lo
         })
     };
     let names = distinct_names(columns.iter().map(|(name, _)| name.as_str()));
-    let outputs = columns
-        .iter()
-        .zip(names)
-        .map(|((_, expr), name)| Ok(expr.clone().transform_down(rebase).ours()?.data.alias(name)));
-    project(grouped.build().ours()?, outputs.collect::<Result<_>>()?)
+    let outputs = columns.iter().zip(names).map(|((_, expr), name)| {
+        Ok(expr.clone().transform_down(rebase).map_df_err()?.data.alias(name))
+    });
+    project(grouped.build().map_df_err()?, outputs.collect::<Result<_>>()?)
 }
 
 impl Binder<'_> {
@@ -106,7 +106,7 @@ impl Binder<'_> {
             (aggregates[0].expr.span(), aggregates.len() > 1 || aggregates[0].alias.is_some());
         let aggregates = self.items(aggregates, source)?;
         if aggregates.iter().any(|(_, expr)| find_aggregate_exprs([expr]).is_empty()) {
-            return Err(wrong("PIVOT needs an aggregate")
+            return Err(query_error("PIVOT needs an aggregate")
                 .help("first(x) takes a value as it is")
                 .point(span));
         }
@@ -132,7 +132,7 @@ impl Binder<'_> {
                 ));
             }
         }
-        Ok(self.sited(
+        Ok(self.with_span(
             grouped(source, &columns, keys).point(span)?,
             plan::What::Select(Vec::new()),
             span,
@@ -146,7 +146,7 @@ impl Binder<'_> {
     ) -> Result<Heading> {
         let parts = if let ast::Expr::Tuple(parts) = expr { parts } else { vec![expr] };
         if parts.len() != width {
-            return Err(wrong(format!("each value must have {width} part(s)")));
+            return Err(query_error(format!("each value must have {width} part(s)")));
         }
         // DuckDB takes a bare word here as text.
         let value = |part| match part {
@@ -173,7 +173,7 @@ impl Binder<'_> {
                 (vec![self.subquery(*query)?], false)
             }
             PivotValueSource::Subquery(_) => {
-                return Err(wrong("a subquery lists the values of one column"));
+                return Err(query_error("a subquery lists the values of one column"));
             }
             PivotValueSource::Any(_) => (
                 on.iter()
@@ -189,8 +189,10 @@ impl Binder<'_> {
                 let list = list.filter(value.clone().is_not_null())?.distinct()?;
                 if sorts { list.sort([value.clone().sort(true, false)])? } else { list }.build()
             };
-            let list = self
-                .to_evaluate(distinct(renamed(list, ["value".to_owned()])?.into()).ours()?, span)?;
+            let list = self.to_evaluate(
+                distinct(renamed(list, ["value".to_owned()])?.into()).map_df_err()?,
+                span,
+            )?;
             let found = run::column(&list, &self.state.environment.engine, COLUMNS + 1)?;
             if headings.len() * found.len() > COLUMNS {
                 let error = Error::new(
@@ -202,7 +204,7 @@ impl Binder<'_> {
             let texts = to_text(&found)?;
             for (name, values) in std::mem::take(&mut headings) {
                 for (row, text) in texts.as_string::<i32>().iter().flatten().enumerate() {
-                    let value = lit(ScalarValue::try_from_array(&found, row).ours()?);
+                    let value = lit(ScalarValue::try_from_array(&found, row).map_df_err()?);
                     let name =
                         if values.is_empty() { text.to_owned() } else { format!("{name}_{text}") };
                     headings.push((name, [&values[..], &[value]].concat()));
@@ -221,15 +223,15 @@ impl Binder<'_> {
         nulls: Option<NullInclusion>,
     ) -> Result<LogicalPlan> {
         let ast::Expr::Identifier(value) = value else {
-            return Err(wrong("UNPIVOT makes one column of values").point(value.span()));
+            return Err(query_error("UNPIVOT makes one column of values").point(value.span()));
         };
         let (span, turned) = (columns[0].expr.span(), self.items(columns, source)?);
         let mut common = DataType::Null;
         for (column, expr) in &turned {
-            let own = expr.get_type(source.schema()).ours()?;
+            let own = expr.get_type(source.schema()).map_df_err()?;
             common = plan::common_type(&common, &own).ok_or_else(|| {
                 let (own, common) = (types::name(&own), types::name(&common));
-                wrong(format!("{column} is {own}, but the columns before it are {common}"))
+                query_error(format!("{column} is {own}, but the columns before it are {common}"))
                     .help("leave it out, or cast them all, as in COLUMNS(* EXCLUDE (k))::DOUBLE")
                     .point(span)
             })?;
@@ -252,13 +254,13 @@ impl Binder<'_> {
         let has_value = Expr::Column(unnested[1].clone()).is_not_null();
         let rows = LogicalPlanBuilder::from(lists)
             .unnest_columns_with_options(unnested, UnnestOptions::new())
-            .ours()?;
+            .map_df_err()?;
         if nulls == Some(NullInclusion::IncludeNulls) {
             rows
         } else {
-            rows.filter(has_value).ours()?
+            rows.filter(has_value).map_df_err()?
         }
         .build()
-        .ours()
+        .map_df_err()
     }
 }

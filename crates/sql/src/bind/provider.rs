@@ -17,7 +17,7 @@ use thence_files::Result;
 
 use super::operators::Operators;
 use super::{Environment, Hook, State, query};
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::functions::{self, BUILT_IN};
 use crate::plan::{self, WorkTable};
 use crate::syntax::terms;
@@ -47,7 +47,7 @@ impl Provider {
     /// Plans a query that sees no `WITH` but its own.
     pub fn plan(&self, mut query: Query) -> Result<LogicalPlan> {
         query::wrap(&mut query)?;
-        SqlToRel::new(self).sql_statement_to_plan(Statement::Query(Box::new(query))).ours()
+        SqlToRel::new(self).sql_statement_to_plan(Statement::Query(Box::new(query))).map_df_err()
     }
 }
 
@@ -97,7 +97,8 @@ pub fn data_type(named: ast::DataType) -> Result<DataType> {
         &DFSchema::empty(),
         &mut PlannerContext::new(),
     );
-    datafusion_expr::ExprSchemable::get_type(&planned.ours()?, &DFSchema::empty()).ours()
+    datafusion_expr::ExprSchemable::get_type(&planned.map_df_err()?, &DFSchema::empty())
+        .map_df_err()
 }
 
 type Source = datafusion_common::Result<Arc<dyn TableSource>>;

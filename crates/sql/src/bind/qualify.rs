@@ -10,7 +10,7 @@ use datafusion_expr::{BinaryExpr, Filter, LogicalPlan};
 use sqlparser::ast::{BinaryOperator, Expr, Function, Query, Visit, Visitor};
 use thence_files::Result;
 
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::syntax::terms;
 
 /// Finds a call of a window function that is not in a subquery.
@@ -70,5 +70,5 @@ pub(super) fn release(plan: LogicalPlan) -> Result<LogicalPlan> {
         }
         other => Ok(Transformed::no(other)),
     });
-    Ok(released.ours()?.data)
+    Ok(released.map_df_err()?.data)
 }

@@ -11,7 +11,7 @@ use thence_files::input::fold_name;
 
 use super::scope::Scope;
 use super::{Binder, QUERY};
-use crate::error::{Ours, Point, wrong};
+use crate::error::{MapDataFusionError, Point, query_error};
 use crate::plan::What;
 use crate::syntax::{marks, terms};
 
@@ -28,7 +28,7 @@ pub(super) fn wrap(query: &mut Query) -> Result<()> {
         (*limit, query.fetch) = (quantity.or_else(|| Some(terms::expr("1"))), None);
     }
     if query.fetch.is_some() || !query.locks.is_empty() || query.for_clause.is_some() {
-        return Err(wrong("this FETCH or FOR is not supported")
+        return Err(query_error("this FETCH or FOR is not supported")
             .help("use LIMIT and OFFSET")
             .point(query.span()));
     }
@@ -77,7 +77,7 @@ pub(super) fn renamed(
 }
 
 pub(super) fn project(plan: LogicalPlan, columns: Vec<Expr>) -> Result<LogicalPlan> {
-    Projection::try_new(columns, plan.into()).map(LogicalPlan::Projection).ours()
+    Projection::try_new(columns, plan.into()).map(LogicalPlan::Projection).map_df_err()
 }
 
 fn names(plan: &LogicalPlan) -> Vec<String> {
@@ -97,7 +97,7 @@ impl Binder<'_> {
                 trigger.iter().try_for_each(|&own| {
                     super::watermarks::check_trigger(&plan, &from.plan).point(own)
                 })?;
-                return Ok(self.sited(plan, What::Select(calls), span));
+                return Ok(self.with_span(plan, What::Select(calls), span));
             }
             SetExpr::Query(query) => self.subquery(*query)?,
             SetExpr::Values(values) => self.values(values)?,
@@ -107,7 +107,7 @@ impl Binder<'_> {
                 combine([self.body(*left, None)?, self.body(*right, None)?], op, set_quantifier)
                     .point(span)?
             }
-            other => return Err(wrong("only a query can stand here").point(other.span())),
+            other => return Err(query_error("only a query can stand here").point(other.span())),
         };
         if order_by.is_some() {
             self.select(terms::star(), &Scope::of(plan), order_by)
@@ -118,7 +118,7 @@ impl Binder<'_> {
 
     pub fn subquery(&mut self, mut query: Query) -> Result<LogicalPlan> {
         wrap(&mut query)?;
-        self.context.plan(terms::derived(query, None)).ours()
+        self.context.plan(terms::derived(query, None)).map_df_err()
     }
 
     fn values(&mut self, mut values: Values) -> Result<LogicalPlan> {
@@ -129,7 +129,7 @@ impl Binder<'_> {
         let span = values.span();
         let plan = self.context.plan(terms::derived(terms::query(SetExpr::Values(values)), None));
         let plan = plan.and_then(crate::plan::unify_values);
-        renamed(plan.ours().point(span)?, (0..).map(|column| format!("col{column}")))
+        renamed(plan.map_df_err().point(span)?, (0..).map(|column| format!("col{column}")))
     }
 }
 
@@ -144,8 +144,10 @@ fn combine(
     let [left, right] = if by_name { line_up(sides)? } else { sides };
     let (names, width) = (names(&left), right.schema().fields().len());
     if names.len() != width {
-        let error =
-            wrong(format!("one side of {op} has {} column(s), and the other {width}", names.len()));
+        let error = query_error(format!(
+            "one side of {op} has {} column(s), and the other {width}",
+            names.len()
+        ));
         return Err(error.help("UNION ALL BY NAME fills in the missing ones with nulls"));
     }
     let right = renamed(right, names.clone())?;
@@ -154,9 +156,11 @@ fn combine(
         let both = LogicalPlanBuilder::from(left)
             .union(right)
             .and_then(LogicalPlanBuilder::build)
-            .ours()?;
+            .map_df_err()?;
         let both = LogicalPlanBuilder::from(crate::plan::coerce_union(both)?);
-        return if keeps_copies { both } else { both.distinct().ours()? }.build().ours();
+        return if keeps_copies { both } else { both.distinct().map_df_err()? }
+            .build()
+            .map_df_err();
     }
     // With each copy of a row numbered, the copies are distinct rows.
     let [left, right] = [(left, "left"), (right, "right")].map(|(plan, side)| {
@@ -172,7 +176,7 @@ fn combine(
     } else {
         LogicalPlanBuilder::except
     };
-    renamed(combine(left.ours()?, right.ours()?, keeps_copies).ours()?, names)
+    renamed(combine(left.map_df_err()?, right.map_df_err()?, keeps_copies).map_df_err()?, names)
 }
 
 /// Gives both sides all the columns of either.

@@ -8,7 +8,7 @@ use thence_files::Result;
 use thence_kernels::Number;
 
 use super::expression::Resolver;
-use crate::error::{Point, wrong};
+use crate::error::{Point, query_error};
 use crate::functions;
 use crate::syntax::terms;
 
@@ -108,7 +108,7 @@ impl Resolver<'_> {
             }
             Expr::Cast { kind, expr: inner, format: format @ Some(_), data_type, .. } => {
                 let Some(CastFormat::Value(pattern)) = format.take() else {
-                    return Err(wrong("put AT TIME ZONE after the cast").point(inner.span()));
+                    return Err(query_error("put AT TIME ZONE after the cast").point(inner.span()));
                 };
                 let is_text = ["CHAR", "TEXT", "STRING"]
                     .iter()
@@ -132,7 +132,7 @@ impl Resolver<'_> {
                     }
                     // In a file's cell this is a missing value, but here it is meant as a number.
                     None if is_decimal && inner.to_string().eq_ignore_ascii_case("'nan'") => {
-                        return Err(wrong("a DECIMAL cannot be NaN")
+                        return Err(query_error("a DECIMAL cannot be NaN")
                             .help("cast it to DOUBLE")
                             .point(inner.span()));
                     }
@@ -174,7 +174,7 @@ impl Resolver<'_> {
                 **pattern = terms::call(functions::LIKE_PATTERN.into(), arguments);
             }
             Expr::SimilarTo { .. } => {
-                return Err(wrong("SIMILAR TO takes a regular expression, and no ESCAPE")
+                return Err(query_error("SIMILAR TO takes a regular expression, and no ESCAPE")
                     .help("escape with a backslash")
                     .point(expr.span()));
             }

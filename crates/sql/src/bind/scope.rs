@@ -9,7 +9,7 @@ use sqlparser::ast::{Expr, Ident};
 use thence_files::input::{find_column, fold_name};
 use thence_files::{Error, ErrorKind, Result};
 
-use crate::error::{Ours, Point};
+use crate::error::{MapDataFusionError, Point};
 
 /// A column, and the exact way to write it.
 #[derive(Clone)]
@@ -66,7 +66,7 @@ impl Scope {
 
     /// One row with no columns.
     pub fn empty() -> Result<Arc<Self>> {
-        LogicalPlanBuilder::empty(true).build().ours().map(Self::of)
+        LogicalPlanBuilder::empty(true).build().map_df_err().map(Self::of)
     }
 
     pub fn schema(&self) -> &DFSchemaRef {

@@ -14,7 +14,7 @@ use super::expression::Aliases;
 use super::query::renamed;
 use super::scope::Scope;
 use super::{Binder, qualify};
-use crate::error::{Point, wrong};
+use crate::error::{Point, query_error};
 use crate::inputs::distinct_names;
 use crate::syntax::{Quote, terms};
 
@@ -37,7 +37,7 @@ impl Binder<'_> {
     ) -> Result<(LogicalPlan, Vec<(String, Quote)>)> {
         let span = select.select_token.0.span;
         if select.into.is_some() || select.prewhere.is_some() || !select.connect_by.is_empty() {
-            let error = wrong("INTO, PREWHERE and CONNECT BY are not supported");
+            let error = query_error("INTO, PREWHERE and CONNECT BY are not supported");
             return Err(error.help("COPY (…) TO writes a file").point(span));
         }
 
@@ -45,7 +45,7 @@ impl Binder<'_> {
             std::mem::take(&mut select.named_window).into_iter().map(|named| match named.1 {
                 NamedWindowExpr::WindowSpec(window) => Ok((fold_name(&named.0.value), window)),
                 NamedWindowExpr::NamedWindow(name) => {
-                    Err(wrong("put the window in parentheses").point(name.span))
+                    Err(query_error("put the window in parentheses").point(name.span))
                 }
             });
         let mut aliases =
@@ -61,7 +61,7 @@ impl Binder<'_> {
             }
         }
         if items.is_empty() {
-            return Err(wrong("this SELECT has no columns").point(span));
+            return Err(query_error("this SELECT has no columns").point(span));
         }
 
         let mut clauses: Vec<&mut Expr> =
@@ -156,7 +156,7 @@ fn ungrouped(error: Error, query: &Query) -> Error {
             true => ControlFlow::Break(expr.span()),
             false => ControlFlow::Continue(()),
         });
-    let error = wrong(format!("{column} is neither in GROUP BY nor inside an aggregate"));
+    let error = query_error(format!("{column} is neither in GROUP BY nor inside an aggregate"));
     let error = error.help("add it to GROUP BY, write GROUP BY ALL, or take first() of it");
     found.break_value().into_iter().fold(error, Error::point)
 }

@@ -57,7 +57,7 @@ impl Binder<'_> {
     }
 
     /// `plan`, marked if it is being inspected. What we wrote ourselves has no place to mark.
-    pub fn sited(&self, plan: LogicalPlan, what: What, span: Span) -> LogicalPlan {
+    pub fn with_span(&self, plan: LogicalPlan, what: What, span: Span) -> LogicalPlan {
         match self.state.environment.inspects && span != Span::empty() {
             true => Site::plan(plan, what, self.quote(span)),
             false => plan,

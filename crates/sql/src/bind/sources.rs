@@ -13,11 +13,11 @@ use thence_join::{Midnights, Terms, Timing};
 
 use super::scope::Scope;
 use super::{Binder, days};
-use crate::error::{Ours, Point, wrong};
+use crate::error::{MapDataFusionError, Point, query_error};
 use crate::inputs::{FileTable, Request};
 use crate::plan::{Site, Watermarked, What};
 use crate::run::Times;
-use crate::source::{self, Clock, Declared, KnownTimes, Source};
+use crate::source::{self, Declared, KnownTimes, Source, TimeDomain};
 use crate::syntax::terms;
 use crate::types::{self, TIMESTAMP, is_calendar, is_text, is_zoned};
 
@@ -42,7 +42,7 @@ impl Binder<'_> {
         let mut request = match (from, terms::as_call(from)) {
             (_, Some((reader, arguments))) => self.reader(reader, arguments.to_vec()),
             (ast::Expr::Value(_), _) => self.text(from.clone()).map(Request::of),
-            _ => Err(wrong("a source is a file")
+            _ => Err(query_error("a source is a file")
                 .help("write its path in single quotes, or call read_csv(…)")),
         }
         .map(|own| self.anchored(own))
@@ -50,7 +50,7 @@ impl Binder<'_> {
         for (column, data_type) in columns {
             if request.options.declared.iter().any(|own| fold_name(own) == fold_name(&column.value))
             {
-                return Err(wrong(format!("{column} is declared twice")).point(column.span));
+                return Err(query_error(format!("{column} is declared twice")).point(column.span));
             }
             request.options.declared.push(column.value.clone());
             request.types.push((
@@ -66,7 +66,7 @@ impl Binder<'_> {
             let (folded, span) =
                 (option.value.to_lowercase(), option.span.union_opt(&Some(value.span())));
             if options[..index].iter().any(|(own, _)| own.value.eq_ignore_ascii_case(&folded)) {
-                return Err(wrong(format!("{option} is given twice")).point(option.span));
+                return Err(query_error(format!("{option} is given twice")).point(option.span));
             }
             let mut set = || {
                 match folded.as_str() {
@@ -78,7 +78,7 @@ impl Binder<'_> {
                     "timezone" => {
                         let zone = self.text(value.clone())?.parse();
                         declared.zone = Some(zone.map_err(|cause| {
-                            wrong("this is not a zone").help(format!("{cause}"))
+                            query_error("this is not a zone").help(format!("{cause}"))
                         })?);
                     }
                     "max_diff" => declared.max_diff = Some(self.duration(value)?),
@@ -86,7 +86,7 @@ impl Binder<'_> {
                     "format" => {
                         let format = Format::of_name(&format!(".{}", self.name(value)?));
                         request.options.format = Some(format.ok_or_else(|| {
-                            wrong("format is csv, tsv, json, parquet, arrow or xlsx")
+                            query_error("format is csv, tsv, json, parquet, arrow or xlsx")
                         })?);
                     }
                     "start" if request.is_topic() => {
@@ -112,7 +112,9 @@ impl Binder<'_> {
                                 format!("there are {OPTIONS}; a reader's go in FROM read_csv(…)")
                             }
                         };
-                        return Err(wrong(format!("a source has no option {option}")).help(help));
+                        return Err(
+                            query_error(format!("a source has no option {option}")).help(help)
+                        );
                     }
                 }
                 Ok(())
@@ -128,12 +130,12 @@ impl Binder<'_> {
             || zone.is_some()
             || max_diff.is_some();
         if is_static && has_times {
-            return Err(wrong("a static source has no times")
+            return Err(query_error("a static source has no times")
                 .help("leave out static, or all but key")
                 .point(name.span));
         } else if has_times && known.is_empty() {
             let help = "name the column in WITH (known = '…'), or, if it never changes, say WITH (static = true)";
-            return Err(wrong(format!("say when the rows of {name} became known"))
+            return Err(query_error(format!("say when the rows of {name} became known"))
                 .help(help)
                 .point(name.span));
         }
@@ -150,7 +152,7 @@ impl Binder<'_> {
         let place = choices.iter().position(|own| *own == given);
         place
             .map(|own| own == 1)
-            .ok_or_else(|| wrong(format!("{option} is {} or {}", choices[1], choices[0])))
+            .ok_or_else(|| query_error(format!("{option} is {} or {}", choices[1], choices[0])))
     }
 
     pub fn name(&mut self, value: &ast::Expr) -> Result<String> {
@@ -259,14 +261,14 @@ impl Binder<'_> {
             _ => {
                 let help =
                     "declare it with CREATE SOURCE, and take the snapshot inside any view or WITH";
-                return Err(wrong("FOR SYSTEM_TIME needs a declared source").help(help));
+                return Err(query_error("FOR SYSTEM_TIME needs a declared source").help(help));
             }
         };
         let at = self.moment(time)?;
         let Some(declared @ Declared { key, known, event, deleted, .. }) = &source.times else {
             return Ok(plan);
         };
-        let mut clock = Clock::new(at.data_type(), None);
+        let mut clock = TimeDomain::new(at.data_type(), None);
         let (column, times) = (column(&plan, known)?.0, KnownTimes::of(&plan, declared));
         if is_zoned(&clock.data_type) && !is_zoned(&times.data_type) {
             let scope = Scope::empty()?;
@@ -332,7 +334,8 @@ impl Binder<'_> {
         if !timing.may_be_days || environment.cut.is_some() || environment.inputs.is_live() {
             return Ok(false);
         }
-        let (at, _) = timing.at.ticks::<i128>(&at.to_array().ours()?, 0, &|fault| fault.error)?;
+        let (at, _) =
+            timing.at.ticks::<i128>(&at.to_array().map_df_err()?, 0, &|fault| fault.error)?;
         let midnights = Midnights::default();
         midnights.see_at(&timing.at, &at, None);
         if midnights.has_times_of_day() {
@@ -344,7 +347,7 @@ impl Binder<'_> {
     /// The value of a constant time, which may be written as text.
     pub fn moment(&mut self, time: &ast::Expr) -> Result<ScalarValue> {
         let mut value = self.constant(time.clone()).map_err(|error| match error.kind {
-            ErrorKind::Column => wrong("the time must be a constant")
+            ErrorKind::Column => query_error("the time must be a constant")
                 .help("for each row's own time, write an ASOF JOIN"),
             _ => error,
         })?;
@@ -358,19 +361,20 @@ impl Binder<'_> {
                 self.constant(terms::cast(time.clone(), terms::data_type(named).expect("a type")))?;
         }
         if value.is_null() {
-            return Err(wrong("the time is null").help("give one, as in DATE '2024-05-15'"));
+            return Err(query_error("the time is null").help("give one, as in DATE '2024-05-15'"));
         }
         Ok(value)
     }
 }
 
 fn filtered(plan: LogicalPlan, test: Expr) -> Result<LogicalPlan> {
-    LogicalPlanBuilder::from(plan).filter(test).and_then(LogicalPlanBuilder::build).ours()
+    LogicalPlanBuilder::from(plan).filter(test).and_then(LogicalPlanBuilder::build).map_df_err()
 }
 
 pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
     let refuse = |role: &str, name: &str, data_type: &DataType, help: &str| {
-        Err(wrong(format!("the {role} column {name} is {}", types::name(data_type))).help(help))
+        Err(query_error(format!("the {role} column {name} is {}", types::name(data_type)))
+            .help(help))
     };
     let is_time = |own: &DataType| is_calendar(own) || own.is_numeric() || own.is_null();
     let known = column(plan, &declared.known)?.1;
@@ -404,7 +408,8 @@ pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
             );
         }
     }
-    let at = Clock::new(if known == DataType::Date32 { TIMESTAMP } else { known.clone() }, None);
+    let at =
+        TimeDomain::new(if known == DataType::Date32 { TIMESTAMP } else { known.clone() }, None);
     let terms =
         Terms { wait: declared.wait(&KnownTimes::new(known.clone()), &at), ..Terms::default() };
     let has_units = matches!(declared.delay, Some(thence_kernels::Span::Calendar { .. }));
@@ -413,14 +418,14 @@ pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
             "if they are dates, read them so: FROM read_csv(…, types => {{'{}': 'DATE'}})",
             declared.known
         );
-        return Err(wrong(
+        return Err(query_error(
             "the known times are plain numbers, so they have no zone, and their delay has no unit",
         )
         .help(help));
     }
     match Timing::declared((&at.data_type, &known, None), terms, false) {
         Ok(_) => Ok(()),
-        Err(_) => Err(wrong("the known times are dates, but the delay has no unit")
+        Err(_) => Err(query_error("the known times are dates, but the delay has no unit")
             .help("add one, as in delay = '1d'")),
     }
 }

@@ -11,12 +11,12 @@ use thence_store::Object;
 
 use super::scope::Scope;
 use super::{Binder, Environment, alone};
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::inputs::Request;
 use crate::run::{self, lock};
 use crate::source::{Declared, Source};
 use crate::syntax::Command;
-use crate::{Ours, tables, types};
+use crate::{MapDataFusionError, tables, types};
 
 impl Binder<'_> {
     /// The table or the source that the database has by this name.
@@ -135,14 +135,15 @@ pub fn ticks(
 ) -> Result<i64> {
     let value = alone(environment, |binder| binder.moment(time))?;
     let (from, wrong_kind) = (value.data_type(), |help| {
-        wrong(format!(
+        query_error(format!(
             "this time is {}, and cannot be {}",
             types::name(&value.data_type()),
             types::name(to)
         ))
         .help(help)
     });
-    let own = || Ok::<_, thence_files::Error>(run::ticks(&value.to_array().ours()?)?.value(0));
+    let own =
+        || Ok::<_, thence_files::Error>(run::ticks(&value.to_array().map_df_err()?)?.value(0));
     match (from.is_integer(), types::is_calendar(&from), to.is_integer()) {
         (true, _, true) => own(),
         (_, true, false) => {

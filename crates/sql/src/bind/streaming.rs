@@ -14,7 +14,7 @@ use super::Binder;
 use super::query::project;
 use super::sources::column;
 use super::tables::{Argument, scan};
-use crate::error::{Ours, Point, wrong};
+use crate::error::{MapDataFusionError, Point, query_error};
 use crate::functions::Edge;
 use crate::limits::{OVERLAP, PERCENTILE_EVENTS};
 use crate::plan::{Lineage, Series, Watermarked};
@@ -55,7 +55,7 @@ impl Given {
             };
             let found = found.filter(|name| given.find(name).is_none());
             let refusal = || {
-                wrong("there is no such argument, or it is given twice")
+                query_error("there is no such argument, or it is given twice")
                     .help(&given.usage)
                     .point(span)
             };
@@ -70,7 +70,7 @@ impl Given {
 
     fn get(&self, name: &str) -> Result<&ast::Expr> {
         self.find(name)
-            .ok_or_else(|| wrong(format!("the argument {name} is missing")).help(&self.usage))
+            .ok_or_else(|| query_error(format!("the argument {name} is missing")).help(&self.usage))
     }
 }
 
@@ -108,7 +108,7 @@ impl Binder<'_> {
                 let path = self.text(source.clone())?;
                 Ok(self.table(&Ident::with_quote_and_span('\'', source.span(), path))?.0)
             }
-            _ => Err(wrong("this is not a table").help("write source => TABLE(name)")),
+            _ => Err(query_error("this is not a table").help("write source => TABLE(name)")),
         }
     }
 
@@ -118,7 +118,7 @@ impl Binder<'_> {
             let count =
                 self.text(value.clone())?.parse().ok().filter(|own| (1..=most).contains(own));
             count.ok_or_else(|| {
-                wrong(format!("{name} must be a positive whole number, up to {most}"))
+                query_error(format!("{name} must be a positive whole number, up to {most}"))
                     .point(value.span())
             })
         };
@@ -131,7 +131,7 @@ impl Binder<'_> {
         let above = written.or(Number::parse(&self.text(value.clone())?));
         let rule = above.and_then(|above| Percentile::new(events as usize, above, frequency));
         rule.map(Pace::Percentile).ok_or_else(|| {
-            wrong("percentile must be more than 0 and less than 100").point(value.span())
+            query_error("percentile must be more than 0 and less than 100").point(value.span())
         })
     }
 
@@ -169,16 +169,18 @@ impl Binder<'_> {
             .filter(|&own| is_interval == is_calendar(time) || own == (0, 0) || time.is_null())
         {
             Some(length) if length.1 % unit == 0 && length.0.abs() <= 1_200_000 => Ok(length),
-            Some(_) => {
-                Err(wrong(format!("this length is too fine or too long for times of type {name}"))
-                    .help("cast the time to TIMESTAMP or TIMESTAMP_NS"))
-            }
+            Some(_) => Err(query_error(format!(
+                "this length is too fine or too long for times of type {name}"
+            ))
+            .help("cast the time to TIMESTAMP or TIMESTAMP_NS")),
             None if is_calendar(time) => {
-                Err(wrong(format!("the times are {name}, so this must be an interval"))
+                Err(query_error(format!("the times are {name}, so this must be an interval"))
                     .help("as in INTERVAL '1 minute'"))
             }
-            None => Err(wrong(format!("the times are {name}, so this must be a whole number"))
-                .help("or make timestamps of them, with from_epoch_seconds or its kin")),
+            None => {
+                Err(query_error(format!("the times are {name}, so this must be a whole number"))
+                    .help("or make timestamps of them, with from_epoch_seconds or its kin"))
+            }
         }
         .point(value.span())
     }
@@ -194,9 +196,9 @@ impl Binder<'_> {
         let zone = self
             .text(value.clone())?
             .parse()
-            .map_err(|cause| wrong("this is not a zone").help(format!("{cause}")));
+            .map_err(|cause| query_error("this is not a zone").help(format!("{cause}")));
         if !matches!(time, DataType::Timestamp(..) | DataType::Null) {
-            return Err(wrong(format!("times of type {} have no zone", types::name(time)))
+            return Err(query_error(format!("times of type {} have no zone", types::name(time)))
                 .help("leave out timezone")
                 .point(value.span()));
         } else if !is_zoned(time) {
@@ -217,8 +219,10 @@ impl Binder<'_> {
     ) -> Result<LogicalPlan> {
         let mut positive = |name: &str| match self.length(given.get(name)?, &data_type)? {
             length @ ((1.., 0) | (0, 1..)) => Ok(length),
-            _ => Err(wrong(format!("{name} must be positive, and either all months or none"))
-                .point(given.get(name)?.span())),
+            _ => {
+                Err(query_error(format!("{name} must be positive, and either all months or none"))
+                    .point(given.get(name)?.span()))
+            }
         };
         let length = positive("window_length")?;
         let slide = if hops { positive("slide")? } else { length };
@@ -231,7 +235,7 @@ impl Binder<'_> {
             }
             ((0, _), (0, _), (0, _)) => Windows::of_numbers(length.1, slide.1, offset.1),
             _ => {
-                return Err(wrong("months and fixed lengths do not mix in one window")
+                return Err(query_error("months and fixed lengths do not mix in one window")
                     .help("give the length and the slide both in months, or neither"));
             }
         };
@@ -263,17 +267,17 @@ impl Binder<'_> {
                 vec![Expr::Column(counts.schema().columns().remove(0)).alias("\nhop")],
             )?;
             (plan, count) = (
-                plan.cross_join(counts).ours()?,
+                plan.cross_join(counts).map_df_err()?,
                 col(datafusion_common::Column::from_name("\nhop")),
             );
         }
         let end = end.call(vec![time.clone(), count]);
         let start = start.call(vec![end.clone()]);
         if slide != length {
-            plan = plan.filter(start.clone().lt_eq(time)).ours()?;
+            plan = plan.filter(start.clone().lt_eq(time)).map_df_err()?;
         }
         columns.extend([start.alias(EDGES[0]), end.alias(EDGES[1])]);
-        project(plan.build().ours()?, columns)
+        project(plan.build().map_df_err()?, columns)
     }
 }
 
@@ -304,11 +308,11 @@ fn time_field(plan: &LogicalPlan, given: &Given) -> Result<(Expr, DataType)> {
         }
     };
     let name = name.ok_or_else(|| {
-        wrong("this is not a column").help("write time_field => DESCRIPTOR(name)").point(span)
+        query_error("this is not a column").help("write time_field => DESCRIPTOR(name)").point(span)
     })?;
     let (time, data_type) = column(plan, &name).point(span)?;
     if !is_time(&data_type) && !data_type.is_null() {
-        let error = wrong(format!("the time {name} is {}", types::name(&data_type)));
+        let error = query_error(format!("the time {name} is {}", types::name(&data_type)));
         return Err(error.help("name a column of timestamps, dates or whole numbers, casting it in a view if need be").point(span));
     }
     Ok((time, data_type))

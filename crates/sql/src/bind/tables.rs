@@ -18,7 +18,7 @@ use super::query::project;
 use super::scope::Scope;
 use super::{Binder, State};
 use crate::catalog::Catalog;
-use crate::error::{Ours, Point, did_you_mean, wrong};
+use crate::error::{MapDataFusionError, Point, did_you_mean, query_error};
 use crate::inputs::Request;
 use crate::limits::NESTING;
 use crate::plan::{self, Series, Site, What};
@@ -32,7 +32,7 @@ pub type Argument = (Option<Ident>, ast::Expr);
 pub fn scan(name: &str, source: Arc<dyn TableSource>) -> Result<LogicalPlan> {
     LogicalPlanBuilder::scan(TableReference::bare(name), source, None)
         .and_then(LogicalPlanBuilder::build)
-        .ours()
+        .map_df_err()
 }
 
 fn split(argument: FunctionArg) -> Result<Argument> {
@@ -48,7 +48,7 @@ fn split(argument: FunctionArg) -> Result<Argument> {
             }
             Ok((None, value))
         }
-        other => Err(wrong("this is not an argument").point(other.span())),
+        other => Err(query_error("this is not an argument").point(other.span())),
     }
 }
 
@@ -226,7 +226,7 @@ impl Binder<'_> {
             self.reader_option(&mut request, &option, value).point(span)?;
         }
         if request.path.is_empty() {
-            return Err(wrong(format!("{name} takes a path first")));
+            return Err(query_error(format!("{name} takes a path first")));
         }
         Ok(request)
     }
@@ -277,7 +277,8 @@ impl Binder<'_> {
     }
 
     fn series(&mut self, arguments: Vec<Argument>, includes_end: bool) -> Result<Series> {
-        let usage = || wrong("this takes whole numbers: (end), (start, end) or (start, end, step)");
+        let usage =
+            || query_error("this takes whole numbers: (end), (start, end) or (start, end, step)");
         let (mut bounds, first) = ([Some(0), None, Some(1)], usize::from(arguments.len() == 1));
         for (index, (name, value)) in arguments.into_iter().enumerate() {
             let named = |name: Ident| {
@@ -300,7 +301,7 @@ impl Binder<'_> {
 
 /// Each has the name of its flag in `thence join`, and DuckDB's name too.
 fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
-    let bad = |choices: &str| wrong(format!("{option} cannot be '{text}'")).help(choices);
+    let bad = |choices: &str| query_error(format!("{option} cannot be '{text}'")).help(choices);
     let flag = || text.parse::<bool>().map_err(|_| bad("write true or false"));
     let options = &mut request.options;
     match (option, text.to_lowercase().as_str()) {
@@ -333,7 +334,7 @@ fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
         // These are always so.
         ("auto_detect" | "union_by_name" | "hive_partitioning", "true") => {}
         _ => {
-            return Err(wrong("there is no such argument").help(
+            return Err(query_error("there is no such argument").help(
                 "after the path, name any of separator, encoding, skip_rows, header, pad_rows, \
                  sheet, decimal, date_order, text, all_varchar and types",
             ));

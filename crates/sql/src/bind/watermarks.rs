@@ -11,7 +11,7 @@ use thence_files::Result;
 use super::Binder;
 use super::query::project;
 use super::scope::Scope;
-use crate::error::{Ours, Point, wrong};
+use crate::error::{MapDataFusionError, Point, query_error};
 use crate::plan::{self, Site, Triggered, Triggers, WATERMARK, Watermarked, What, carrying};
 use crate::syntax::{marks, terms};
 
@@ -24,7 +24,7 @@ pub fn is_call(expr: &ast::Expr) -> bool {
 /// The same rows and [`WATERMARK`], if this is where a watermark is set.
 fn showing(plan: &LogicalPlan) -> Result<Option<LogicalPlan>> {
     if let Some(own) = plan::extension::<Watermarked>(plan) {
-        let node = Arc::new(Watermarked { shows: true, ..own.clone() }.settled().ours()?);
+        let node = Arc::new(Watermarked { shows: true, ..own.clone() }.settled().map_df_err()?);
         return Ok(Some(LogicalPlan::Extension(Extension { node })));
     }
     // In a stream a source has its watermark already, and in a batch it is given one now.
@@ -38,7 +38,7 @@ fn showing(plan: &LogicalPlan) -> Result<Option<LogicalPlan>> {
         return Ok(None);
     };
     plan.with_new_exprs(Vec::new(), vec![Watermarked::plan(input.clone(), own, true, true)?])
-        .ours()
+        .map_df_err()
         .map(Some)
 }
 
@@ -80,11 +80,12 @@ impl Binder<'_> {
             let Some((name, [on_watermark, counting])) = terms::as_call(mark)
                 .filter(|(name, _)| marks::name_of(name) == Some(marks::TRIGGER))
             else {
-                return Err(wrong("CLUSTER BY is not supported").point(mark.span()));
+                return Err(query_error("CLUSTER BY is not supported").point(mark.span()));
             };
             let mut value = |own| self.text(terms::plain(own).expect("it was spelled so").clone());
             let (on_watermark, counting) = (value(on_watermark)? == "true", value(counting)?);
-            let positive = || wrong("COUNTING takes a positive whole number").point(name.span);
+            let positive =
+                || query_error("COUNTING takes a positive whole number").point(name.span);
             let counting = (counting != "false")
                 .then(|| counting.parse().ok().filter(|&own| own > 0).ok_or_else(positive))
                 .transpose()?;
@@ -110,6 +111,6 @@ pub fn check_trigger(select: &LogicalPlan, from: &LogicalPlan) -> Result<()> {
     if aggregates(select) > aggregates(from) {
         Ok(())
     } else {
-        Err(wrong("TRIGGER belongs after a GROUP BY, or an aggregate"))
+        Err(query_error("TRIGGER belongs after a GROUP BY, or an aggregate"))
     }
 }

@@ -8,9 +8,10 @@ use datafusion_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, Window, cast,
 use thence_files::Result;
 
 use super::stages::{
-    Piece, Stages, column, has_table, last_column, number_last, numbered, project, with_number,
+    PartialStage, Stages, column, has_table, last_column, number_last, numbered, project,
+    with_number,
 };
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::functions::BUILT_IN;
 
 fn call(name: &str, argument: Expr, filter: Option<Box<Expr>>) -> Expr {
@@ -25,7 +26,7 @@ fn call(name: &str, argument: Expr, filter: Option<Box<Expr>>) -> Expr {
 }
 
 fn grouped(input: LogicalPlan, keys: Vec<Expr>, aggregates: Vec<Expr>) -> Result<LogicalPlan> {
-    Aggregate::try_new(Arc::new(input), keys, aggregates).map(LogicalPlan::Aggregate).ours()
+    Aggregate::try_new(Arc::new(input), keys, aggregates).map(LogicalPlan::Aggregate).map_df_err()
 }
 
 /// An aggregate that is taken in two steps, so that only each task's totals are sent.
@@ -97,12 +98,17 @@ impl Steps {
 }
 
 impl Stages {
-    pub(super) fn aggregate(&mut self, node: &LogicalPlan, plan: &Aggregate) -> Result<Piece> {
+    pub(super) fn aggregate(
+        &mut self,
+        node: &LogicalPlan,
+        plan: &Aggregate,
+    ) -> Result<PartialStage> {
         let (input, keys) = (self.ordered(&plan.input)?, plan.group_expr.clone());
         let is_plain =
             input.tasks > 1 && !keys.iter().any(|own| matches!(own, Expr::GroupingSet(_)));
-        let least =
-            |piece: &Piece| call("min", last_column(&piece.plan), None).alias("(row number)");
+        let least = |piece: &PartialStage| {
+            call("min", last_column(&piece.plan), None).alias("(row number)")
+        };
         let Some(Steps { first, mut second, results }) =
             is_plain.then(|| Steps::of(plan)).flatten()
         else {
@@ -117,7 +123,7 @@ impl Stages {
                 aggregates,
                 numbered(&plan.schema)?,
             )
-            .ours()?;
+            .map_df_err()?;
             return Ok(sent.with(LogicalPlan::Aggregate(whole)));
         };
         let partial = grouped(
@@ -148,7 +154,7 @@ impl Stages {
     }
 
     /// By the keys that all its partitions have.
-    pub(super) fn window(&mut self, node: &LogicalPlan, plan: &Window) -> Result<Piece> {
+    pub(super) fn window(&mut self, node: &LogicalPlan, plan: &Window) -> Result<PartialStage> {
         let partition = |own: &Expr| {
             if let Expr::WindowFunction(call) = own.clone().unalias_nested().data {
                 call.params.partition_by

@@ -7,8 +7,8 @@
 //! Planning may itself need rows: a `PIVOT`'s columns, or a subquery's value. Each such *question*
 //! is a job of its own, and its answer goes in the briefs of the later ones.
 
-mod brief;
 mod groups;
+mod spec;
 mod stages;
 mod task;
 
@@ -19,17 +19,17 @@ use arrow::array::ArrayRef;
 use chrono::{DateTime, Utc};
 use datafusion_common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion_expr::{LogicalPlan, Projection};
-use thence_exchange::{Arrival, Cluster, Delivery, Order, Work};
+use thence_exchange::{Arrival, Cluster, Delivery, JobSpec, Work};
 use thence_files::output::{Parts, WriteOptions};
 use thence_files::{Error, ErrorKind, Result, lock};
 
-use self::brief::Brief;
-pub use self::brief::Pinned;
-use self::stages::{Route, Stages};
+pub use self::spec::Pinned;
+use self::spec::QuerySpec;
+use self::stages::{Distribution, Stages};
 pub use self::task::perform;
-use crate::error::{Ours, external};
+use crate::error::{MapDataFusionError, external};
 use crate::inputs::Inputs;
-use crate::run::{self, Beside, Engine, Received, Said};
+use crate::run::{self, Engine, PassthroughColumns, Received, Said};
 use crate::{Catalog, Outcome, bind, plan};
 
 /// What a statement's client knows.
@@ -66,14 +66,14 @@ fn settled(plan: &LogicalPlan, engine: &Engine) -> Result<LogicalPlan> {
                 .map_err(external)
         }),
     };
-    Ok(plan.clone().transform_down(settle).ours()?.data)
+    Ok(plan.clone().transform_down(settle).map_df_err()?.data)
 }
 
 /// With only the columns at these places.
 fn narrowed(plan: LogicalPlan, wanted: Option<&[usize]>) -> Result<LogicalPlan> {
     let Some(wanted) = wanted else { return Ok(plan) };
     let columns = wanted.iter().map(|own| stages::column(plan.schema(), *own)).collect();
-    plan::pruned(LogicalPlan::Projection(Projection::try_new(columns, plan.into()).ours()?))
+    plan::pruned(LogicalPlan::Projection(Projection::try_new(columns, plan.into()).map_df_err()?))
 }
 
 impl Remote {
@@ -89,7 +89,7 @@ impl Remote {
     /// The first column of a plan. One that reads no table runs here.
     pub fn ask(&self, plan: &LogicalPlan, engine: &Engine) -> Result<ArrayRef> {
         let plan = settled(plan, engine)?;
-        if !plan.exists(|own| Ok(matches!(own, LogicalPlan::TableScan(_)))).ours()? {
+        if !plan.exists(|own| Ok(matches!(own, LogicalPlan::TableScan(_)))).map_df_err()? {
             return run::first_column(&plan, &engine.local());
         }
         let number = lock(&self.asked).0;
@@ -117,16 +117,20 @@ impl Remote {
         let local = run::Compiler::new(&engine.local(), None).compile(plan)?;
         let spread = client.cluster.spread()?;
         let stages = Stages::of(plan, (spread, 0), parts.is_some())?;
-        let (brief, more) =
-            Brief::of(client, &lock(&self.answers), (spread, stages.outline()), parts, wanted)?;
-        let order = Order::new(Work::Query, stages.shapes(), &brief, more)?;
+        let (spec, more) =
+            QuerySpec::of(client, &lock(&self.answers), (spread, stages.outline()), parts, wanted)?;
+        let job_spec = JobSpec::new(Work::Query, stages.shapes(), &spec, more)?;
         // Executors open the files for themselves, so only the client can tell that all saw one version.
         let tables = client.inputs.tables();
-        let delivery = Delivery::new(client.cluster.clone(), order, engine.pool.cancelled.clone())
-            .checked_by(move || tables.iter().try_for_each(|table| table.check_unchanged()));
+        let delivery =
+            Delivery::new(client.cluster.clone(), job_spec, engine.pool.cancelled.clone())
+                .checked_by(move || tables.iter().try_for_each(|table| table.check_unchanged()));
         let delivery = Arc::new(delivery);
-        let arrival =
-            if stages.last().route == Route::Numbered { Arrival::Merged } else { Arrival::InTurn };
+        let arrival = if stages.last().distribution == Distribution::Numbered {
+            Arrival::Merged
+        } else {
+            Arrival::InTurn
+        };
         let result = Received::result(plan.schema(), &local, arrival, delivery.clone());
         Ok((stages::leaf(Arc::new(result), plan.schema())?, delivery, stages))
     }
@@ -137,7 +141,7 @@ pub fn write(plan: &LogicalPlan, engine: &Engine, output: &WriteOptions) -> Resu
     let Some(remote) = &engine.remote else { return run::write(plan, engine, output) };
     let (plan, parts) = (settled(plan, engine)?, output.folder().map(Parts::new).transpose()?);
     if parts.is_none()
-        && let Some(beside) = Beside::of(&plan, &engine.local(), output)?
+        && let Some(beside) = PassthroughColumns::of(&plan, &engine.local(), output)?
     {
         let rest = remote.submit(&plan, engine, None, Some(beside.wanted()))?.0;
         return beside.write([&plan, &rest], &engine.local(), output);
@@ -177,7 +181,7 @@ pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Out
         (remote.submit(&settled(plan, engine)?, engine, None, None)?, String::new());
     let outcome = run::explain(&result, &engine.local(), analyze)?;
     for (number, stage) in stages.all.iter().enumerate().rev() {
-        text += &format!("Stage {number}: {} task(s), {}\n", stage.tasks, stage.route);
+        text += &format!("Stage {number}: {} task(s), {}\n", stage.tasks, stage.distribution);
         text += &run::Compiler::new(&engine.local(), None).compile(&stage.plan)?.explain(1, false);
         for own in delivery.notes.all().iter().filter(|own| own.stage == number) {
             text += &format!(

@@ -22,7 +22,7 @@ use thence_exchange::{Arrival, Spread};
 use thence_files::Result;
 use thence_files::input::Share;
 
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::inputs::FileTable;
 use crate::plan::{self, AsOf, KeyPair, Series, Triggered, Watermarked};
 use crate::run::Received;
@@ -30,7 +30,7 @@ use crate::tables::Snapshot;
 
 /// Where a stage's rows go.
 #[derive(Clone, PartialEq)]
-pub enum Route {
+pub enum Distribution {
     /// To the one task of the next stage, or to the client. Numbered ones are merged there.
     InTurn,
     Numbered,
@@ -46,7 +46,7 @@ pub enum Route {
     Among(Share),
 }
 
-impl fmt::Display for Route {
+impl fmt::Display for Distribution {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::InTurn | Self::Among(_) => f.write_str("sent in order"),
@@ -66,11 +66,11 @@ pub struct Stage {
     pub tasks: usize,
     /// Earlier stages, and the leaves that read them.
     pub inputs: Vec<(usize, Arc<Received>)>,
-    pub route: Route,
+    pub distribution: Distribution,
 }
 
 /// A stage so far.
-pub(super) struct Piece {
+pub(super) struct PartialStage {
     pub plan: LogicalPlan,
     pub tasks: usize,
     pub inputs: Vec<(usize, Arc<Received>)>,
@@ -101,7 +101,7 @@ pub(super) fn with_number(schema: &DFSchema, place: usize, name: &str) -> Result
         place,
         (None, Arc::new(Field::new(format!("(row {name})"), DataType::UInt64, true))),
     );
-    DFSchema::new_with_metadata(fields, Default::default()).map(Arc::new).ours()
+    DFSchema::new_with_metadata(fields, Default::default()).map(Arc::new).map_df_err()
 }
 
 pub(super) fn numbered(schema: &DFSchema) -> Result<DFSchemaRef> {
@@ -115,7 +115,7 @@ pub(super) fn project(
 ) -> Result<LogicalPlan> {
     Projection::try_new_with_schema(exprs, Arc::new(input), schema)
         .map(LogicalPlan::Projection)
-        .ours()
+        .map_df_err()
 }
 
 pub(super) fn leaf(source: Arc<dyn TableSource>, schema: &DFSchemaRef) -> Result<LogicalPlan> {
@@ -134,7 +134,7 @@ pub(super) fn on(
     Ok(plan
         .clone()
         .map_children(|own| Ok(Transformed::yes(inputs.next().unwrap_or(own))))
-        .ours()?
+        .map_df_err()?
         .data)
 }
 
@@ -164,7 +164,7 @@ fn is_volatile(plan: &LogicalPlan) -> bool {
     plan.exists(|own| Ok(own.expressions().iter().any(Expr::is_volatile))).unwrap_or(true)
 }
 
-impl Piece {
+impl PartialStage {
     pub(super) fn with(self, plan: LogicalPlan) -> Self {
         Self { plan, ..self }
     }
@@ -202,8 +202,14 @@ impl Stages {
         if writes_parts {
             last = stages.in_turn(last, plan.schema())?;
         }
-        let route = if last.numbered.is_some() { Route::Numbered } else { Route::InTurn };
-        stages.all.push(Stage { plan: last.plan, tasks: last.tasks, inputs: last.inputs, route });
+        let distribution =
+            if last.numbered.is_some() { Distribution::Numbered } else { Distribution::InTurn };
+        stages.all.push(Stage {
+            plan: last.plan,
+            tasks: last.tasks,
+            inputs: last.inputs,
+            distribution,
+        });
         Ok(stages)
     }
 
@@ -227,7 +233,7 @@ impl Stages {
             format!(
                 "{} {} {:?}",
                 own.tasks,
-                own.route,
+                own.distribution,
                 own.plan
                     .schema()
                     .fields()
@@ -248,14 +254,19 @@ impl Stages {
     /// Ends a stage, and begins one of so many tasks that reads it as `schema`.
     pub(super) fn send(
         &mut self,
-        piece: Piece,
-        (route, arrival): (Route, Arrival),
+        piece: PartialStage,
+        (distribution, arrival): (Distribution, Arrival),
         tasks: usize,
         schema: &DFSchemaRef,
-    ) -> Result<Piece> {
+    ) -> Result<PartialStage> {
         let received = Arc::new(Received::of_stage(self.all.len(), schema, arrival));
-        self.all.push(Stage { plan: piece.plan, tasks: piece.tasks, inputs: piece.inputs, route });
-        Ok(Piece {
+        self.all.push(Stage {
+            plan: piece.plan,
+            tasks: piece.tasks,
+            inputs: piece.inputs,
+            distribution,
+        });
+        Ok(PartialStage {
             plan: leaf(received.clone(), schema)?,
             tasks,
             inputs: vec![(self.all.len() - 1, received)],
@@ -263,27 +274,35 @@ impl Stages {
         })
     }
 
-    pub(super) fn in_turn(&mut self, piece: Piece, schema: &DFSchemaRef) -> Result<Piece> {
+    pub(super) fn in_turn(
+        &mut self,
+        piece: PartialStage,
+        schema: &DFSchemaRef,
+    ) -> Result<PartialStage> {
         let Some(senders) = piece.numbered else { return Ok(piece) };
         self.send(
             piece,
-            (Route::Back(senders), Arrival::Merged),
+            (Distribution::Back(senders), Arrival::Merged),
             self.spread.tasks.min(senders),
             schema,
         )
     }
 
-    pub(super) fn in_one(&mut self, piece: Piece, schema: &DFSchemaRef) -> Result<Piece> {
+    pub(super) fn in_one(
+        &mut self,
+        piece: PartialStage,
+        schema: &DFSchemaRef,
+    ) -> Result<PartialStage> {
         match piece.numbered {
-            Some(_) => self.send(piece, (Route::Numbered, Arrival::Merged), 1, schema),
+            Some(_) => self.send(piece, (Distribution::Numbered, Arrival::Merged), 1, schema),
             None if piece.tasks > 1 => {
-                self.send(piece, (Route::InTurn, Arrival::InTurn), 1, schema)
+                self.send(piece, (Distribution::InTurn, Arrival::InTurn), 1, schema)
             }
             None => Ok(piece),
         }
     }
 
-    pub(super) fn ordered(&mut self, plan: &LogicalPlan) -> Result<Piece> {
+    pub(super) fn ordered(&mut self, plan: &LogicalPlan) -> Result<PartialStage> {
         let piece = self.cut(plan, usize::MAX)?;
         self.in_turn(piece, plan.schema())
     }
@@ -291,29 +310,33 @@ impl Stages {
     /// Rows that are in turn, by key and with their numbers last.
     pub(super) fn by_key(
         &mut self,
-        piece: Piece,
+        piece: PartialStage,
         keys: Vec<Expr>,
         nulls_meet: bool,
-    ) -> Result<Piece> {
+    ) -> Result<PartialStage> {
         let (senders, schema) = (piece.tasks, numbered(piece.plan.schema())?);
         let sent = self.send(
             piece,
-            (Route::ByKey { keys, numbers: true, nulls_meet }, Arrival::Numbered(0)),
+            (Distribution::ByKey { keys, numbers: true, nulls_meet }, Arrival::Numbered(0)),
             self.spread.tasks,
             &schema,
         )?;
-        Ok(Piece { numbered: Some(senders), ..sent })
+        Ok(PartialStage { numbered: Some(senders), ..sent })
     }
 
     /// A node in one task, on these pieces of its inputs.
-    pub(super) fn gathered(&mut self, plan: &LogicalPlan, pieces: Vec<Piece>) -> Result<Piece> {
+    pub(super) fn gathered(
+        &mut self,
+        plan: &LogicalPlan,
+        pieces: Vec<PartialStage>,
+    ) -> Result<PartialStage> {
         let pieces = pieces
             .into_iter()
             .zip(plan.inputs())
             .map(|(piece, own)| self.in_one(piece, own.schema()))
             .collect::<Result<Vec<_>>>()?;
         let inputs = pieces.iter().flat_map(|own| own.inputs.clone()).collect();
-        Ok(Piece {
+        Ok(PartialStage {
             plan: on(plan, pieces.into_iter().map(|own| own.plan))?,
             tasks: 1,
             inputs,
@@ -322,16 +345,17 @@ impl Stages {
     }
 
     /// Only the first `most` rows will be read.
-    pub(super) fn cut(&mut self, plan: &LogicalPlan, most: usize) -> Result<Piece> {
-        let whole = || Piece { plan: plan.clone(), tasks: 1, inputs: Vec::new(), numbered: None };
+    pub(super) fn cut(&mut self, plan: &LogicalPlan, most: usize) -> Result<PartialStage> {
+        let whole =
+            || PartialStage { plan: plan.clone(), tasks: 1, inputs: Vec::new(), numbered: None };
         let is_mark = plan::extension::<Watermarked>(plan).is_some_and(|own| !own.shows)
             || plan::extension::<Triggered>(plan).is_some();
         match plan {
             // Starting tasks would take longer than the work.
             _ if reads(plan) < self.spread.broadcast / 64 || self.spread.tasks == 1 => Ok(whole()),
-            LogicalPlan::TableScan(scan) => Ok(self
-                .shared(scan)
-                .map_or_else(whole, |plan| Piece { plan, tasks: self.spread.tasks, ..whole() })),
+            LogicalPlan::TableScan(scan) => Ok(self.shared(scan).map_or_else(whole, |plan| {
+                PartialStage { plan, tasks: self.spread.tasks, ..whole() }
+            })),
             LogicalPlan::RecursiveQuery(_) => Ok(whole()),
             _ if is_mark => self.cut(plan.inputs()[0], most),
             LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) => {
@@ -341,7 +365,7 @@ impl Stages {
             LogicalPlan::Unnest(own) => self.ordered(&own.input)?.under(plan),
             LogicalPlan::Limit(own) => {
                 let (skip, fetch) =
-                    match (own.get_skip_type().ours()?, own.get_fetch_type().ours()?) {
+                    match (own.get_skip_type().map_df_err()?, own.get_fetch_type().map_df_err()?) {
                         (SkipType::Literal(0), FetchType::Literal(None)) => {
                             return self.cut(&own.input, most);
                         }
@@ -410,7 +434,7 @@ impl Stages {
     }
 
     /// Each input goes to a run of the tasks, so that all are in turn.
-    fn union(&mut self, union: &Union) -> Result<Piece> {
+    fn union(&mut self, union: &Union) -> Result<PartialStage> {
         let pieces =
             union.inputs.iter().map(|own| self.ordered(own)).collect::<Result<Vec<_>>>()?;
         if pieces.iter().all(|own| own.tasks == 1) {
@@ -421,14 +445,14 @@ impl Stages {
         for (index, piece) in pieces.into_iter().enumerate() {
             let sent = self.send(
                 piece,
-                (Route::Among(Share { index, count }), Arrival::InTurn),
+                (Distribution::Among(Share { index, count }), Arrival::InTurn),
                 tasks,
                 union.inputs[index].schema(),
             )?;
             inputs.extend(sent.inputs);
             plans.push(Arc::new(sent.plan));
         }
-        Ok(Piece {
+        Ok(PartialStage {
             plan: LogicalPlan::Union(Union { inputs: plans, schema: union.schema.clone() }),
             tasks,
             inputs,
@@ -437,7 +461,12 @@ impl Stages {
     }
 
     /// With `keeps_right`, right rows that match nothing come out too, after all others.
-    fn join(&mut self, plan: &LogicalPlan, keys: &[KeyPair], keeps_right: bool) -> Result<Piece> {
+    fn join(
+        &mut self,
+        plan: &LogicalPlan,
+        keys: &[KeyPair],
+        keeps_right: bool,
+    ) -> Result<PartialStage> {
         let [left_plan, right_plan] = plan.inputs()[..] else {
             unreachable!("a join has two sides")
         };
@@ -452,11 +481,11 @@ impl Stages {
         if !is_keyed && !keeps_right && left.tasks > 1 {
             let right = self.send(
                 right,
-                (Route::Everywhere, Arrival::InTurn),
+                (Distribution::Everywhere, Arrival::InTurn),
                 left.tasks,
                 right_plan.schema(),
             )?;
-            return Ok(Piece {
+            return Ok(PartialStage {
                 plan: on(plan, [left.plan, right.plan])?,
                 inputs: [left.inputs, right.inputs].concat(),
                 ..left
@@ -473,20 +502,20 @@ impl Stages {
             [left_plan, right_plan].map(|own| own.schema().fields().len()),
         );
         let left = self.by_key(left, left_keys, nulls_meet)?;
-        let (route, mut schema) = (
-            Route::ByKey { keys: right_keys, numbers: keeps_right, nulls_meet },
+        let (distribution, mut schema) = (
+            Distribution::ByKey { keys: right_keys, numbers: keeps_right, nulls_meet },
             with_number(plan.schema(), width, "number")?,
         );
         let right = if keeps_right {
             schema = with_number(&schema, schema.fields().len(), "right")?;
             self.send(
                 right,
-                (route, Arrival::Numbered(senders[0])),
+                (distribution, Arrival::Numbered(senders[0])),
                 left.tasks,
                 &with_number(right_plan.schema(), right_width, "right")?,
             )?
         } else {
-            self.send(right, (route, Arrival::InTurn), left.tasks, right_plan.schema())?
+            self.send(right, (distribution, Arrival::InTurn), left.tasks, right_plan.schema())?
         };
         let joined = match (plan, plan::extension::<AsOf>(plan)) {
             (LogicalPlan::Join(own), _) => LogicalPlan::Join(datafusion_expr::Join {
@@ -505,7 +534,7 @@ impl Stages {
         };
         let own = column(joined.schema(), width);
         let number = if keeps_right {
-            when(own.clone().is_null(), last_column(&joined)).otherwise(own).ours()?
+            when(own.clone().is_null(), last_column(&joined)).otherwise(own).map_df_err()?
         } else {
             own
         };
@@ -513,7 +542,7 @@ impl Stages {
             [left.inputs, right.inputs].concat(),
             Some(senders[0] + if keeps_right { senders[1] } else { 0 }),
         );
-        Ok(Piece {
+        Ok(PartialStage {
             plan: number_last(joined, (width, number), plan.schema())?,
             inputs,
             numbered,
@@ -537,12 +566,12 @@ pub(super) fn number_last(
 }
 
 /// Each task's first rows, among which are the first of all.
-fn first(piece: Piece, most: usize) -> Result<Piece> {
+fn first(piece: PartialStage, most: usize) -> Result<PartialStage> {
     let fetch = Some(most).filter(|own| i64::try_from(*own).is_ok());
     let plan = LogicalPlanBuilder::from(piece.plan.clone())
         .limit(0, fetch)
         .and_then(LogicalPlanBuilder::build)
-        .ours()?;
+        .map_df_err()?;
     Ok(piece.with(plan))
 }
 

@@ -15,7 +15,7 @@ use crate::error::external;
 use crate::order::{normal, sort_form};
 
 /// The most values that `min(x, k)` keeps.
-const MOST_KEPT: i64 = 1_000_000;
+const MAX_KEPT: i64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Kind {
@@ -254,8 +254,8 @@ struct Extremes {
 
 impl Extremes {
     fn add(&mut self, values: &ArrayRef, k: Option<i64>) -> Result<()> {
-        let Some(k @ 1..=MOST_KEPT) = k else {
-            return exec_err!("k must be from 1 to {MOST_KEPT}");
+        let Some(k @ 1..=MAX_KEPT) = k else {
+            return exec_err!("k must be from 1 to {MAX_KEPT}");
         };
         self.k = k as usize;
         self.kept.extend(self.best(values)?);

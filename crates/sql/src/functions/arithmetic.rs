@@ -12,7 +12,7 @@ use arrow::error::ArrowError;
 use datafusion_expr::{Expr, ScalarUDF};
 
 use super::native::{Literals, Native, all, takes_integer};
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 
 /// An interval times a whole number.
 pub const TIMES: &str = "interval_times";
@@ -38,7 +38,7 @@ pub fn functions() -> Vec<ScalarUDF> {
             |given: &[DataType], _: Literals<'_>| Some((given.to_vec(), given.first()?.clone()));
         Native::new(sign, "numbers", types, move |call| {
             let (first, rest) = (call.arguments[0].clone(), &call.arguments[1..]);
-            rest.iter().try_fold(first, |result, next| kernel(&result, next)).ours()
+            rest.iter().try_fold(first, |result, next| kernel(&result, next)).map_df_err()
         })
         .spelled(between(sign))
     });
@@ -69,7 +69,8 @@ pub fn functions() -> Vec<ScalarUDF> {
                 span.mul_checked(IntervalMonthDayNano::new(count, count, count.into()))
             };
             Ok(Arc::new(
-                try_binary::<_, _, _, IntervalMonthDayNanoType>(spans, counts, times).ours()?,
+                try_binary::<_, _, _, IntervalMonthDayNanoType>(spans, counts, times)
+                    .map_df_err()?,
             ))
         },
     );

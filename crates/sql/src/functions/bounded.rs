@@ -6,7 +6,7 @@ use arrow::datatypes::{DataType, Float64Type, IntervalMonthDayNanoType, Interval
 use datafusion_expr::ColumnarValue;
 use thence_files::{Error, ErrorKind, Result};
 
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::limits::GENERATED_BYTES;
 
 pub const NAMES: [&str; 7] =
@@ -89,7 +89,7 @@ fn size(name: &str, arguments: &[ArrayRef]) -> Option<f64> {
 
 /// Fails if a call of the function `name` would make too much.
 pub fn check_size(name: &str, arguments: &mut [ColumnarValue]) -> Result<()> {
-    let bytes = size(name, &ColumnarValue::values_to_arrays(arguments).ours()?);
+    let bytes = size(name, &ColumnarValue::values_to_arrays(arguments).map_df_err()?);
     if bytes.is_some_and(|bytes| bytes > GENERATED_BYTES as f64) {
         Err(too_much(name))
     } else {

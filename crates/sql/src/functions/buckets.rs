@@ -15,7 +15,7 @@ use super::clocks::{clocks, date, floor_div, midnight, month_number, time_type};
 use super::epochs::{nanos, times};
 use super::native::{Call, Literals, Native, Typed, all, for_each_row, takes_integer, takes_text};
 use super::parts::Part;
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::run::{exactly, ticks};
 use crate::types::{INTERVAL, TIMESTAMP, tick, zone_of};
 
@@ -38,7 +38,9 @@ impl Width {
             (0, 1..) if span.days == 0 => Ok(Self::Elapsed(length)),
             (0, 1..) => Ok(Self::Clock(length)),
             (months @ 1.., 0) => Ok(Self::Months(months)),
-            _ => Err(wrong("a bucket's width must be positive, and either all months or none")),
+            _ => {
+                Err(query_error("a bucket's width must be positive, and either all months or none"))
+            }
         }
     }
 
@@ -95,7 +97,7 @@ fn time_bucket(call: Call<'_>) -> Result<ArrayRef> {
     if let Some(widths) = call.arguments[0].as_primitive_opt::<Int64Type>() {
         let start = |(time, width): (i64, i64)| {
             let start = (width > 0).then(|| time.checked_sub(time.rem_euclid(width))).flatten();
-            start.ok_or_else(|| wrong("a bucket's width must be positive"))
+            start.ok_or_else(|| query_error("a bucket's width must be positive"))
         };
         let pairs = call.integers(1).iter().zip(for_each_row(widths));
         let starts = pairs.map(|(time, width)| time.zip(width).map(start).transpose());

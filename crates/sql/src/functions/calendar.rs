@@ -11,13 +11,13 @@ use datafusion_expr::ScalarUDF;
 use datafusion_functions_nested::range::{gen_series_udf, range_udf};
 use thence_files::Result;
 use thence_kernels::calendar::{DAY, Date};
-use thence_kernels::{Reading, Zone};
+use thence_kernels::{Disambiguation, Zone};
 
 use super::bounded::too_much;
 use super::clocks::{clocks, date, from_clocks, midnight, time_type};
 use super::epochs::{nanos, times};
 use super::native::{Call, Literals, Native, all, takes_integer};
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::limits::GENERATED_BYTES;
 use crate::types::{self, INTERVAL, is_calendar, zone_of};
 
@@ -101,10 +101,10 @@ fn series(name: &'static str) -> Native {
 fn direction(step: IntervalMonthDayNano, time: &DataType) -> Result<i128> {
     let signs = [step.months.into(), step.days.into(), step.nanoseconds].map(i64::signum);
     if signs.contains(&1) == signs.contains(&-1) {
-        return Err(wrong("the step of a series must go one way"));
+        return Err(query_error("the step of a series must go one way"));
     } else if *time == DataType::Date32 && step.nanoseconds % DAY != 0 {
         return Err(
-            wrong("a series of dates goes by whole days").help("cast its start to TIMESTAMP")
+            query_error("a series of dates goes by whole days").help("cast its start to TIMESTAMP")
         );
     }
     Ok(if signs.contains(&1) { 1 } else { -1 })
@@ -114,7 +114,7 @@ fn direction(step: IntervalMonthDayNano, time: &DataType) -> Result<i128> {
 fn add_months(call: Call<'_>) -> Result<ArrayRef> {
     let moved = |(clock, months): (i128, i64)| {
         if months.abs() > 1_200_000 {
-            return Err(wrong("the time is out of range"));
+            return Err(query_error("the time is out of range"));
         }
         let (from, to) = (date(clock), date(clock).add_months(months));
         Ok(clock - midnight(from)
@@ -123,7 +123,7 @@ fn add_months(call: Call<'_>) -> Result<ArrayRef> {
     let pairs = clocks(&call.arguments[0])?.zip(call.arguments[1].as_primitive::<Int64Type>());
     from_clocks(
         pairs.map(|(clock, months)| clock.zip(months).map(moved).transpose()),
-        Reading::Earlier,
+        Disambiguation::Earlier,
         call.returns,
     )
 }
@@ -135,14 +135,14 @@ fn timezone(call: Call<'_>) -> Result<ArrayRef> {
         let zone = match known {
             Some((last, zone)) if last == name => zone,
             _ => str::parse(name).map_err(|cause| {
-                wrong(format!("'{name}' is not a zone")).help(format!("{cause}"))
+                query_error(format!("'{name}' is not a zone")).help(format!("{cause}"))
             })?,
         };
         known = Some((name, zone));
         Ok(match (call.arguments[1].data_type(), call.returns) {
             (DataType::Date32, _) => zone.day_start(time),
             (_, DataType::Timestamp(_, None)) => zone.to_local(time),
-            _ => zone.to_instant(time, Reading::Later),
+            _ => zone.to_instant(time, Disambiguation::Later),
         })
     };
     let pairs = call.arguments[0].as_string::<i32>().iter().zip(nanos(&call.arguments[1])?);

@@ -11,13 +11,13 @@ use thence_files::Result;
 use thence_files::output::to_text;
 use thence_files::text::{parse_time, present, quote, trim};
 use thence_kernels::calendar::DAY;
-use thence_kernels::{Reading, Unit};
+use thence_kernels::{Disambiguation, Unit};
 
 use super::clocks::{clocks, floor_div};
 use super::epochs::nanos;
 use super::native::{Call, Native};
 use super::{from_text, lists, spelling};
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::run::{exactly, ticks};
 use crate::types::{self, INTERVAL, is_calendar, is_length, is_text, is_zoned, item_of, zone_of};
 
@@ -108,7 +108,7 @@ pub fn check_meaning(from: &DataType, to: &DataType) -> Result<()> {
             _ => return Ok(()),
         },
     };
-    Err(wrong(format!("cannot cast {} to {}", types::name(from), types::name(to))).help(cure))
+    Err(query_error(format!("cannot cast {} to {}", types::name(from), types::name(to))).help(cure))
 }
 
 fn convert(values: &ArrayRef, to: &DataType, on_failure: OnFailure) -> Result<ArrayRef> {
@@ -205,18 +205,20 @@ fn check(given: &ArrayRef, converted: &ArrayRef) -> Result<()> {
     };
     Err(match parse_time(trim(text), None) {
         Err(misread) if is_calendar(converted.data_type()) && is_text(given.data_type()) => {
-            wrong(misread.fault(0, text).error.message)
+            query_error(misread.fault(0, text).error.message)
                 .help("give its format, as in strptime(x, '%d/%m/%Y'), or use TRY_CAST")
         }
-        _ => {
-            wrong(format!("cannot cast {} to {}", quote(text), types::name(converted.data_type())))
-                .help("TRY_CAST gives a null instead, and --rejects FILE sets the row aside")
-        }
+        _ => query_error(format!(
+            "cannot cast {} to {}",
+            quote(text),
+            types::name(converted.data_type())
+        ))
+        .help("TRY_CAST gives a null instead, and --rejects FILE sets the row aside"),
     })
 }
 
 pub fn or_null(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
-    cast_with_options(array, to, &CastOptions { safe: true, ..CastOptions::default() }).ours()
+    cast_with_options(array, to, &CastOptions { safe: true, ..CastOptions::default() }).map_df_err()
 }
 
 /// A float goes to the even neighbour, and a decimal away from zero.
@@ -286,7 +288,7 @@ fn moved(times: &ArrayRef, to: &DataType) -> Result<impl Iterator<Item = Option<
         Some(match (leaves, enters) {
             (Some(zone), _) => zone.to_local(time?),
             (_, Some(zone)) if is_date => zone.day_start(time?),
-            (_, Some(zone)) => zone.to_instant(time?, Reading::Later),
+            (_, Some(zone)) => zone.to_instant(time?, Disambiguation::Later),
             _ => time?,
         })
     }))

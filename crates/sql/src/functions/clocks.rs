@@ -3,7 +3,7 @@
 use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::DataType;
 use thence_files::Result;
-use thence_kernels::Reading;
+use thence_kernels::Disambiguation;
 use thence_kernels::calendar::{DAY, Date};
 
 use super::epochs::{nanos, times};
@@ -53,7 +53,7 @@ pub fn local_ticks(array: &ArrayRef) -> Result<Int64Array> {
 /// The inverse of [`clocks`].
 pub fn from_clocks(
     clocks: impl Iterator<Item = Result<Option<i128>>>,
-    reading: Reading,
+    reading: Disambiguation,
     to: &DataType,
 ) -> Result<ArrayRef> {
     let zone = zone_of(to);

@@ -11,7 +11,7 @@ use datafusion_expr::{
 use thence_files::Result;
 use thence_kernels::Windows;
 
-use crate::error::{external, wrong};
+use crate::error::{external, query_error};
 use crate::run::{exactly, ticks};
 use crate::types::{self, is_calendar, tick};
 
@@ -43,7 +43,8 @@ impl Edge {
     fn compute(&self, times: &ArrayRef, counts: Option<Int64Array>) -> Result<ArrayRef> {
         let (data_type, windows, given) = (times.data_type(), &self.windows, ticks(times)?);
         let unit = i128::from(if is_calendar(data_type) { tick(data_type) } else { 1 });
-        let far = || wrong(format!("the window is out of range for {}", types::name(data_type)));
+        let far =
+            || query_error(format!("the window is out of range for {}", types::name(data_type)));
         let in_ticks = |nanos: i128| (nanos + unit - 1).div_euclid(unit);
         // Most times are in the window of the one before: these ticks, this window, and its edges so far.
         let (mut span, mut window, mut edges) = (0..0, 0, Vec::<i64>::new());

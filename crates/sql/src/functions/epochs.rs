@@ -11,7 +11,7 @@ use thence_kernels::Unit;
 use thence_kernels::calendar::{DAY, SECOND};
 
 use super::native::{Call, Literals, Native, all, takes_integer};
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::run::ticks;
 use crate::types::{self, TIMESTAMP, is_calendar, tick};
 
@@ -30,7 +30,8 @@ pub fn times(nanos: impl Iterator<Item = Result<Option<i128>>>, to: &DataType) -
         let ticks = i64::try_from(nanos)
             .map_or_else(|_| nanos.div_euclid(tick.into()), |n| n.div_euclid(tick).into());
         let ticks = i64::try_from(ticks).ok().filter(|ticks| (-most..=most).contains(ticks));
-        ticks.ok_or_else(|| wrong(format!("the time is out of range for {}", types::name(to))))
+        ticks
+            .ok_or_else(|| query_error(format!("the time is out of range for {}", types::name(to))))
     };
     let ticks = nanos.map(|nanos| nanos?.map(ticks).transpose()).collect::<Result<Int64Array>>()?;
     Ok(cast(&ticks, to)?)
@@ -40,7 +41,7 @@ fn count(call: &Call<'_>, unit: i64) -> Result<ArrayRef> {
     let (tick, ticks) = (tick(call.arguments[0].data_type()), ticks(&call.arguments[0])?);
     Ok(Arc::new(match unit / tick {
         0 => ticks.try_unary::<_, Int64Type, _>(|n| {
-            n.checked_mul(tick / unit).ok_or_else(|| wrong("the count is too large"))
+            n.checked_mul(tick / unit).ok_or_else(|| query_error("the count is too large"))
         })?,
         ratio => ticks.unary(|n| n.div_euclid(ratio)),
     }))

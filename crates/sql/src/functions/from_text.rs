@@ -10,7 +10,7 @@ use arrow::compute::kernels::zip::zip;
 use arrow::datatypes::{DataType, Float64Type};
 use thence_files::Result;
 use thence_files::text::{Form, parse_time, present, trim};
-use thence_kernels::Reading;
+use thence_kernels::Disambiguation;
 use thence_kernels::calendar::DAY;
 
 use super::casts::{Conversion, in_type, or_null};
@@ -36,7 +36,7 @@ fn text_to_time(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         Some(match zone {
             _ if *to == DataType::Date32 => i128::from(moment.days) * i128::from(DAY),
             Some(zone) if moment.form != Form::Instant => {
-                zone.to_instant(moment.since_epoch(), Reading::Later)
+                zone.to_instant(moment.since_epoch(), Disambiguation::Later)
             }
             _ => moment.since_epoch(),
         })

@@ -14,7 +14,7 @@ use foldhash::HashSet;
 use thence_files::Result;
 
 use super::native::{Call, Literals, Native, Typed, all, takes_integer, takes_text};
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::order::{ASCENDING, ascending, comparable};
 use crate::types::{self, item_of};
 
@@ -118,7 +118,7 @@ fn sort(call: Call<'_>) -> Result<ArrayRef> {
             order @ ("ASC" | "DESC") => options.descending = order == "DESC",
             nulls @ ("NULLS FIRST" | "NULLS LAST") => options.nulls_first = nulls == "NULLS FIRST",
             _ => {
-                return Err(wrong(
+                return Err(query_error(
                     "a list is sorted 'ASC' or 'DESC', with 'NULLS FIRST' or 'NULLS LAST'",
                 ));
             }
@@ -206,7 +206,7 @@ fn slice(call: Call<'_>) -> Result<ArrayRef> {
     };
     let step = |row| if call.arguments.len() > 3 { number(3, row) } else { Some(1) };
     if (0..call.rows).any(|row| step(row) == Some(0)) {
-        return Err(wrong("the step of a slice cannot be zero"));
+        return Err(query_error("the step of a slice cannot be zero"));
     }
     let sliced = |row| {
         let (all, step) = (places(lists, row)?, step(row)?);

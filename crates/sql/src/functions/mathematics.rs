@@ -14,7 +14,7 @@ use thence_files::Result;
 use super::native::{
     Call, Literals, Native, Typed, all, for_each_row, takes_integer, takes_number,
 };
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::run::exactly;
 
 fn floats<'a>(call: &Call<'a>, place: usize) -> &'a Float64Array {
@@ -114,7 +114,7 @@ fn shift(sign: &'static str) -> Native {
             bits.as_primitive::<Int64Type>(),
             shifted,
         );
-        exactly(&(Arc::new(result.ours()?) as ArrayRef), call.returns)
+        exactly(&(Arc::new(result.map_df_err()?) as ArrayRef), call.returns)
     })
     .spelled(super::arithmetic::between(sign))
 }

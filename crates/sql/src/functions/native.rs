@@ -13,7 +13,7 @@ use datafusion_expr::{ScalarUDFImpl, Signature, TypeSignature, Volatility};
 use thence_files::Result;
 use thence_files::cancellation::check_cancelled;
 
-use crate::error::{external, wrong};
+use crate::error::{external, query_error};
 use crate::types;
 
 /// The types that the arguments are cast to, and the type of the result.
@@ -47,7 +47,7 @@ impl<'a> Call<'a> {
         let mut words = self.texts(place).iter();
         let first = words.next().flatten();
         if words.any(|word| word != first) {
-            return Err(wrong(format!("argument {} must be a constant", place + 1)));
+            return Err(query_error(format!("argument {} must be a constant", place + 1)));
         }
         Ok(first)
     }
@@ -117,7 +117,7 @@ impl Native {
     fn typed(&self, given: &[DataType], literals: Literals<'_>) -> Planned<Typed> {
         (self.types)(given, literals).ok_or_else(|| {
             let given: Vec<String> = given.iter().map(types::name).collect();
-            external(wrong(format!(
+            external(query_error(format!(
                 "{} takes {}, not ({})",
                 self.name,
                 self.usage,

@@ -16,7 +16,7 @@ use super::buckets::Width;
 use super::clocks::{date, floor_div, local_ticks, month_number, time_type};
 use super::epochs::nanos;
 use super::native::{Call, Literals, Native, all, compiled, for_each_row, takes_text};
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::run::ticks;
 use crate::types::{INTERVAL, is_length, is_zoned, tick, zone_of};
 
@@ -71,7 +71,7 @@ impl Part {
             "nanosecond" | "nsec" | "ns" => Self::Nanosecond,
             "epoch" => Self::Epoch,
             _ => {
-                return Err(wrong(format!("'{name}' is not a part of a time")).help(
+                return Err(query_error(format!("'{name}' is not a part of a time")).help(
                     "name one from 'millennium' down to 'nanosecond', or 'dow', 'doy' or 'epoch'",
                 ));
             }
@@ -97,7 +97,7 @@ impl Part {
             Self::Microsecond => elapsed(1_000),
             Self::Nanosecond => elapsed(1),
             _ => {
-                return Err(wrong("this part of a time has no length")
+                return Err(query_error("this part of a time has no length")
                     .help("name one from 'millennium' down to 'nanosecond'"));
             }
         })
@@ -152,7 +152,7 @@ impl Part {
             (Self::Month, ..) => months % 12,
             (Self::Quarter, ..) => months % 12 / 3 + 1,
             (_, _, Ok(Width::Months(length))) => months / length,
-            _ => return Err(wrong("an interval has no such part")),
+            _ => return Err(query_error("an interval has no such part")),
         })
     }
 }
@@ -189,7 +189,7 @@ fn date_part(call: Call<'_>) -> Result<ArrayRef> {
                 local_ticks(values)?
                     .unary(|ticks| part.of_clock(ticks.rem_euclid(per_day) * tick).unwrap_or(0))
             } else if is_time_of_day {
-                return Err(wrong(format!("a time of day has no {name}")));
+                return Err(query_error(format!("a time of day has no {name}")));
             } else {
                 local_ticks(values)?.unary(|ticks| part.of_day(ticks.div_euclid(per_day)))
             }

@@ -11,7 +11,7 @@ use thence_files::Result;
 use thence_files::cancellation::check_cancelled;
 
 use super::native::{Call, Native, all, compiled, takes};
-use crate::error::wrong;
+use crate::error::query_error;
 
 /// All the matches in a text of this many bytes are soon found, even if each search reads to its end.
 const SHORT_TEXT: usize = 1 << 10;
@@ -29,12 +29,12 @@ fn regex(pattern: &str, flags: &str) -> Result<Regex> {
             'm' => builder.multi_line(true),
             'g' | 'l' => continue,
             _ => {
-                return Err(wrong(format!("'{flag}' is not a flag of a pattern"))
+                return Err(query_error(format!("'{flag}' is not a flag of a pattern"))
                     .help("the flags are c, g, i, l, m and s"));
             }
         };
     }
-    builder.build().map_err(|cause| wrong(cause.to_string()))
+    builder.build().map_err(|cause| query_error(cause.to_string()))
 }
 
 fn regexp_extract(call: Call<'_>) -> Result<ArrayRef> {
@@ -64,7 +64,7 @@ fn expansion(replacement: &str, regex: &Regex) -> Result<String> {
                 spelled += &format!("${{{group}}}")
             }
             (_, Some(other)) => {
-                return Err(wrong(format!("the pattern has no group \\{other}"))
+                return Err(query_error(format!("the pattern has no group \\{other}"))
                     .help("write \\\\ for a backslash"));
             }
         }
@@ -127,13 +127,15 @@ fn like_pattern(call: Call<'_>) -> Result<ArrayRef> {
     let respelled = |(pattern, escape): (&str, &str)| {
         let (mut spelled, mut characters) = (String::new(), pattern.chars());
         if escape.chars().count() > 1 {
-            return Err(wrong("an ESCAPE is one character"));
+            return Err(query_error("an ESCAPE is one character"));
         }
         while let Some(character) = characters.next() {
             if escape.contains(character) {
                 spelled.extend([
                     '\\',
-                    characters.next().ok_or_else(|| wrong("the pattern ends with its ESCAPE"))?,
+                    characters
+                        .next()
+                        .ok_or_else(|| query_error("the pattern ends with its ESCAPE"))?,
                 ]);
             } else {
                 spelled

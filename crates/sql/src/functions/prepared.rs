@@ -13,7 +13,7 @@ use datafusion_expr::{
 use thence_files::Result;
 
 use super::bounded;
-use crate::error::{Ours, external};
+use crate::error::{MapDataFusionError, external};
 use crate::order::normal;
 
 /// It is given the function's name, and the arguments.
@@ -57,7 +57,8 @@ fn change(argument: &mut ColumnarValue, how: fn(&ArrayRef) -> Result<ArrayRef>) 
     match argument {
         ColumnarValue::Array(array) => *array = how(array)?,
         ColumnarValue::Scalar(value) => {
-            *value = ScalarValue::try_from_array(&how(&value.to_array().ours()?)?, 0).ours()?
+            *value = ScalarValue::try_from_array(&how(&value.to_array().map_df_err()?)?, 0)
+                .map_df_err()?
         }
     }
     Ok(())

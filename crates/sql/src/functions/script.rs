@@ -15,7 +15,7 @@ use thence_files::output::to_text;
 use thence_files::{Error, Result};
 
 use super::native::{Call, Native};
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::limits::{SCRIPT_STEPS, SCRIPT_VALUE};
 use crate::types;
 
@@ -51,7 +51,7 @@ pub fn script(
     parameters.iter().for_each(|name| _ = scope.push(name, ()));
     let program = engine
         .compile_with_scope(&scope, text)
-        .map_err(|cause| wrong(format!("cannot read the script: {cause}")))?;
+        .map_err(|cause| query_error(format!("cannot read the script: {cause}")))?;
     let run = move |call: Call<'_>| {
         let arguments = call.arguments.iter().map(values).collect::<Result<Vec<_>>>()?;
         let result = |row: usize| {
@@ -79,11 +79,11 @@ pub fn script(
 fn failure(name: &str, cause: &EvalAltResult) -> Error {
     match cause.unwrap_inner() {
         EvalAltResult::ErrorTooManyOperations(_) => {
-            wrong(format!("{name} passed the step limit of {SCRIPT_STEPS}"))
+            query_error(format!("{name} passed the step limit of {SCRIPT_STEPS}"))
                 .help("look for a loop that does not end")
         }
         EvalAltResult::ErrorTerminated(reason, _) if reason.is::<Error>() => reason.clone_cast(),
-        _ => wrong(format!("{name} failed: {cause}")),
+        _ => query_error(format!("{name} failed: {cause}")),
     }
 }
 
@@ -96,7 +96,9 @@ fn values(array: &ArrayRef) -> Result<Vec<Dynamic>> {
     Ok(match array.data_type() {
         DataType::Boolean => each(array.as_boolean()),
         whole if whole.is_integer() => each(
-            cast_with_options(array, &DataType::Int64, &exact).ours()?.as_primitive::<Int64Type>(),
+            cast_with_options(array, &DataType::Int64, &exact)
+                .map_df_err()?
+                .as_primitive::<Int64Type>(),
         ),
         number if number.is_numeric() => {
             each(cast(array, &DataType::Float64)?.as_primitive::<Float64Type>())
@@ -112,7 +114,11 @@ fn array(results: Vec<Dynamic>, to: &DataType) -> Result<ArrayRef> {
         read: impl Fn(&Dynamic) -> Option<T>,
     ) -> Result<A> {
         let misfit = |value: &Dynamic| {
-            wrong(format!("the script gave {}, but RETURNS {}", value.type_name(), types::name(to)))
+            query_error(format!(
+                "the script gave {}, but RETURNS {}",
+                value.type_name(),
+                types::name(to)
+            ))
         };
         results
             .iter()
@@ -133,5 +139,6 @@ fn array(results: Vec<Dynamic>, to: &DataType) -> Result<ArrayRef> {
         _ if to.is_numeric() => Arc::<Float64Array>::new(each(&results, to, float)?),
         _ => Arc::<StringArray>::new(each(&results, to, |value| Some(value.to_string()))?),
     };
-    cast_with_options(&array, to, &CastOptions { safe: false, ..CastOptions::default() }).ours()
+    cast_with_options(&array, to, &CastOptions { safe: false, ..CastOptions::default() })
+        .map_df_err()
 }

@@ -12,7 +12,7 @@ use thence_files::Result;
 use thence_files::cancellation::check_cancelled;
 
 use super::native::{Call, Literals, Native, all, takes, takes_text};
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::types;
 
 /// The characters from one place up to another, counted from 0.
@@ -50,7 +50,7 @@ fn pad(name: &'static str) -> Native {
         let kept = characters(text, 0, width.max(0) as usize);
         let missing = width.max(0) as usize - kept.chars().count();
         if missing > 0 && filler.is_empty() {
-            return Err(wrong("there is nothing to pad with"));
+            return Err(query_error("there is nothing to pad with"));
         }
         let filler: String = filler.chars().cycle().take(missing).collect();
         Ok(if name == "lpad" { [&filler, kept].concat() } else { [kept, &filler].concat() })

@@ -16,7 +16,7 @@ use thence_kernels::calendar::SECOND;
 use super::clocks::{floor_div, time_type};
 use super::epochs::{nanos, times};
 use super::native::{Call, Literals, Native, all, compiled, for_each_row, takes, takes_text};
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::plan::OPTIONS;
 use crate::types::{TIMESTAMP, is_calendar, timestamptz, zone_of};
 
@@ -56,7 +56,7 @@ fn items(format: &str, written: &str) -> Result<Vec<Item<'static>>> {
     let items = StrftimeItems::new(format).parse_to_owned().ok();
     // Other databases' patterns, such as YYYY-MM, would be copied as they are.
     items.filter(|_| written.contains('%') || written.is_empty()).ok_or_else(|| {
-        wrong(format!("{} is not a format", quote(written)))
+        query_error(format!("{} is not a format", quote(written)))
             .help("write one as for strftime, such as '%d/%m/%Y %H:%M'")
     })
 }
@@ -104,10 +104,12 @@ fn read(call: Call<'_>, letters: Letters, tries: bool) -> Result<ArrayRef> {
             items(&respelled(&format, |letter| (letter == 'z').then(|| "%#z".to_owned())), written)
         })?;
         match parse(text, items) {
-            None if !tries => {
-                Err(wrong(format!("cannot read {} in the format {}", quote(text), quote(format)))
-                    .help("try_strptime gives a null instead"))
-            }
+            None if !tries => Err(query_error(format!(
+                "cannot read {} in the format {}",
+                quote(text),
+                quote(format)
+            ))
+            .help("try_strptime gives a null instead")),
             time => Ok(time),
         }
     };
@@ -152,9 +154,11 @@ fn write(call: Call<'_>, letters: Letters) -> Result<ArrayRef> {
             .and_then(|seconds| DateTime::from_timestamp(seconds, fraction));
         let (moment, offset) = moment
             .zip(FixedOffset::east_opt(east))
-            .ok_or_else(|| wrong("the time is out of range"))?;
+            .ok_or_else(|| query_error("the time is out of range"))?;
         write!(texts, "{}", moment.with_timezone(&offset).format_with_items(items.iter()))
-            .map_err(|_| wrong(format!("cannot write a time in the format {}", quote(format))))?;
+            .map_err(|_| {
+                query_error(format!("cannot write a time in the format {}", quote(format)))
+            })?;
         texts.append_value("");
     }
     Ok(Arc::new(texts.finish()))
@@ -176,8 +180,11 @@ fn period_end(call: Call<'_>) -> Result<ArrayRef> {
     let read = |text| {
         let moment = parse_time(text, None).ok().filter(|moment| moment.nanos == 0);
         moment.map(|moment| moment.since_epoch()).ok_or_else(|| {
-            wrong(format!("{} is text, and not a date or a period such as 2024Q1", quote(text)))
-                .help("cast it to a time or a number, or use strptime")
+            query_error(format!(
+                "{} is text, and not a date or a period such as 2024Q1",
+                quote(text)
+            ))
+            .help("cast it to a time or a number, or use strptime")
         })
     };
     let texts = call.arguments[0].as_string::<i32>().iter();
@@ -202,7 +209,7 @@ fn to_timestamp() -> Native {
             true => Ok((seconds.trunc() as i128)
                 .saturating_mul(SECOND.into())
                 .saturating_add((seconds.fract() * 1e6).round() as i128 * 1_000)),
-            false => Err(wrong("the time is out of range")),
+            false => Err(query_error("the time is out of range")),
         };
         times(seconds.iter().map(|seconds| seconds.map(instant).transpose()), call.returns)
     })

@@ -9,7 +9,7 @@ use datafusion_expr::ScalarUDF;
 use thence_index::Cells;
 
 use super::native::Native;
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::run::ticks;
 
 /// The ticks at which the range around each time begins.
@@ -60,14 +60,14 @@ pub fn required(column: &str, period: Option<Range<i128>>) -> ScalarUDF {
         move |call| {
             let values = &call.arguments[0];
             match &period {
-                _ if values.logical_null_count() > 0 => Err(wrong(format!(
+                _ if values.logical_null_count() > 0 => Err(query_error(format!(
                     "{name} cannot be null"
                 ))
                 .help("give it a value, filter such rows out, or set them aside with --rejects")),
                 Some(period)
                     if ticks(values)?.values().iter().any(|&own| !period.contains(&own.into())) =>
                 {
-                    Err(wrong("a row is outside the period that is being overwritten")
+                    Err(query_error("a row is outside the period that is being overwritten")
                         .help("filter it out with WHERE, or widen the period"))
                 }
                 _ => Ok(values.clone()),

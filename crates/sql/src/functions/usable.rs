@@ -29,9 +29,10 @@ impl Usable {
     }
 
     fn of(&self, array: &ArrayRef) -> Result<ArrayRef> {
-        let (Timing { rule, known: clock, lag, .. }, blame) = (&*self.timing, |f: Fault| f.error);
+        let (Timing { rule, known: clock, lag, .. }, locate_error) =
+            (&*self.timing, |f: Fault| f.error);
         let Axis::Calendar { unit, .. } = rule.axis else { unreachable!("both types are times") };
-        let known = clock.ticks::<i128>(array, 0, &blame)?;
+        let known = clock.ticks::<i128>(array, 0, &locate_error)?;
         let zone =
             self.wait.instant_zones().filter(|_| !is_zoned(&self.returns)).map(|[left, _]| left);
         let most = if self.returns == DataType::Date32 { i32::MAX.into() } else { i64::MAX };
@@ -41,7 +42,7 @@ impl Usable {
             let nanos = zone.map_or(nanos, |zone| zone.to_local(nanos));
             (nanos + tick - 1).div_euclid(tick).clamp(-most, most) as i64
         };
-        let usable = lag.usable((clock, array), &known, &blame)?;
+        let usable = lag.usable((clock, array), &known, &locate_error)?;
         Ok(cast(&Int64Array::new(usable.iter().map(rounded).collect(), known.1), &self.returns)?)
     }
 }

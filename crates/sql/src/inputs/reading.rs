@@ -10,7 +10,7 @@ use crate::types::{is_text, timestamptz};
 
 /// How one column is read.
 #[derive(Clone)]
-pub struct Reading {
+pub struct ColumnReading {
     /// Its place among the file's columns.
     pub column: usize,
     pub data_type: DataType,
@@ -39,7 +39,7 @@ pub struct Reading {
     pub notice: Option<String>,
 }
 
-impl Reading {
+impl ColumnReading {
     fn new(survey: &Survey<'_>, column: usize, data_type: DataType) -> Self {
         let stored_type = survey.table().columns()[column].data_type.clone();
         let is_converted = data_type != stored_type;

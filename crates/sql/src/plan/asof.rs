@@ -10,7 +10,7 @@ use thence_join::Terms;
 use thence_kernels::Direction;
 
 use super::{by_side, fenced, side_by_side};
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct AsOf {
@@ -55,20 +55,22 @@ pub struct KeyPair {
 pub fn key_exprs(plans: [&LogicalPlan; 2], keys: &[KeyPair]) -> Result<[Vec<Expr>; 2]> {
     let mut exprs = [Vec::new(), Vec::new()];
     for KeyPair { left, right, .. } in keys {
-        let (own, other) =
-            (left.get_type(plans[0].schema()).ours()?, right.get_type(plans[1].schema()).ours()?);
+        let (own, other) = (
+            left.get_type(plans[0].schema()).map_df_err()?,
+            right.get_type(plans[1].schema()).map_df_err()?,
+        );
         let common = super::common_type(&own, &other)
             .ok_or_else(|| crate::types::incomparable(&own, &other))?;
         let common = thence_files::input::plain_type(&common);
-        exprs[0].push(left.clone().cast_to(&common, plans[0].schema()).ours()?);
-        exprs[1].push(right.clone().cast_to(&common, plans[1].schema()).ours()?);
+        exprs[0].push(left.clone().cast_to(&common, plans[0].schema()).map_df_err()?);
+        exprs[1].push(right.clone().cast_to(&common, plans[1].schema()).map_df_err()?);
     }
     Ok(exprs)
 }
 
 impl AsOf {
     pub fn plan(self) -> Result<LogicalPlan> {
-        Ok(fenced(Self { schema: side_by_side(&self.inputs).ours()?, ..self }))
+        Ok(fenced(Self { schema: side_by_side(&self.inputs).map_df_err()?, ..self }))
     }
 
     /// The left time as the query has it, which is never before the one that the join reads.

@@ -4,7 +4,7 @@ use datafusion_expr::{Expr, LogicalPlan, Projection};
 use thence_files::Result;
 
 use super::{AsOf, Site, Triggered, extension};
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 
 pub fn named(plan: &LogicalPlan, name: &str) -> Option<Expr> {
     plan.schema().columns().into_iter().find(|own| own.name == name).map(Expr::Column)
@@ -50,6 +50,6 @@ pub fn carrying(
         }
         _ => plan.with_new_exprs(plan.expressions(), inputs),
     }
-    .ours()
+    .map_df_err()
     .map(Some)
 }

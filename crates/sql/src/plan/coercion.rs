@@ -18,7 +18,7 @@ use thence_kernels::Number;
 
 use super::frames;
 use super::strictness::is_comparison;
-use crate::error::{external, wrong};
+use crate::error::{external, query_error};
 use crate::types;
 
 #[derive(Debug)]
@@ -58,7 +58,7 @@ fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         if let Some((time, number)) =
             time.zip(types.iter().find(|data_type| data_type.is_numeric()))
         {
-            let error = wrong(format!(
+            let error = query_error(format!(
                 "{} and {} have no type in common",
                 types::name(time),
                 types::name(number)
@@ -99,7 +99,9 @@ fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
                     .iter()
                     .any(|term| term.get_type(schema).is_ok_and(|given| given.is_nested())) =>
         {
-            return Err(external(wrong("concat_ws takes no list").help("use array_to_string")));
+            return Err(external(
+                query_error("concat_ws takes no list").help("use array_to_string"),
+            ));
         }
         // Its own spelling of the items is not that of a cast.
         Expr::ScalarFunction(call) if call.name() == "array_to_string" => {

@@ -24,8 +24,8 @@ use datafusion_expr::{LogicalPlanBuilder as Builder, lit, when};
 use datafusion_functions_aggregate::expr_fn::{bool_or, count, first_value};
 use datafusion_functions_window::row_number::row_number;
 
-use super::fence;
-use crate::error::{external, wrong};
+use super::sandbox;
+use crate::error::{external, query_error};
 use crate::functions::{BUILT_IN, ONLY};
 
 /// Whether a subquery in `plan` still reads a row outside it.
@@ -70,7 +70,7 @@ pub fn is_lateral(plan: &LogicalPlan) -> bool {
 }
 
 fn unsupported<T>(what: &str) -> Result<T> {
-    let error = wrong(format!("a correlated subquery {what} is not supported"));
+    let error = query_error(format!("a correlated subquery {what} is not supported"));
     Err(external(error.help("write it as a join; for the latest row before a time, an ASOF JOIN")))
 }
 
@@ -264,7 +264,7 @@ impl Domain {
         Builder::from(left)
             .join_detailed(right, kind, keys, test, NullEquality::NullEqualsNull)?
             .build()
-            .map(fence)
+            .map(sandbox)
     }
 
     fn inside(&self, expr: &Expr) -> Result<Expr> {
@@ -335,7 +335,7 @@ impl Domain {
                 input()?.sort(keys.collect::<Result<Vec<_>>>()?)?.build()
             }
             LogicalPlan::Limit(Limit { skip: None, fetch: None, .. }) => {
-                input()?.build().map(fence)
+                input()?.build().map(sandbox)
             }
             LogicalPlan::Limit(Limit { skip, fetch, .. }) => {
                 let (place, skip) =

@@ -7,7 +7,7 @@ use datafusion_expr::{ExprSchemable, WindowFrameBound, WindowFrameUnits};
 use thence_files::Result;
 use thence_kernels::Number;
 
-use crate::error::{Ours, external, wrong};
+use crate::error::{MapDataFusionError, external, query_error};
 use crate::functions::in_words;
 use crate::types::{self, INTERVAL};
 
@@ -42,7 +42,7 @@ pub fn settle(call: &mut WindowFunction, schema: &DFSchema) -> Planned<bool> {
 /// The offset of a `RANGE` frame, as it was written, over rows that are sorted by this type.
 fn typed(text: &str, order: &DataType) -> Result<ScalarValue> {
     let negative = || {
-        wrong(format!("a frame's offset cannot be negative, as {text} is"))
+        query_error(format!("a frame's offset cannot be negative, as {text} is"))
             .help("write a positive one, and swap PRECEDING and FOLLOWING")
     };
     let interval = |span: IntervalMonthDayNano| {
@@ -52,8 +52,11 @@ fn typed(text: &str, order: &DataType) -> Result<ScalarValue> {
         Ok(ScalarValue::IntervalMonthDayNano(Some(span)))
     };
     let misfit = |cure: &str| {
-        wrong(format!("a RANGE frame over {} cannot be measured in {text}", types::name(order)))
-            .help(cure)
+        query_error(format!(
+            "a RANGE frame over {} cannot be measured in {text}",
+            types::name(order)
+        ))
+        .help(cure)
     };
     match text.trim().parse::<f64>() {
         Ok(number) if number < 0.0 || number.is_nan() => Err(negative()),
@@ -71,7 +74,7 @@ fn typed(text: &str, order: &DataType) -> Result<ScalarValue> {
             interval(IntervalMonthDayNano::new(0, days as i32, 0))
         }
         Err(_) if types::is_calendar(order) || order.is_null() => {
-            match ScalarValue::try_from_string(in_words(text), &INTERVAL).ours()? {
+            match ScalarValue::try_from_string(in_words(text), &INTERVAL).map_df_err()? {
                 ScalarValue::IntervalMonthDayNano(Some(span)) => interval(span),
                 _ => Err(misfit("give an INTERVAL")),
             }

@@ -44,7 +44,7 @@ pub use self::roles::{Needed, Roles};
 pub use self::site::{Mark, Site, What};
 pub use self::sources::{Series, WorkTable};
 pub use self::watermarked::{Triggered, Triggers, WATERMARK, Watermarked};
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 pub use crate::source::{DAY_START, KnownTimes};
 use crate::types;
 
@@ -110,14 +110,14 @@ fn is_simple(plan: &LogicalPlan) -> bool {
 const SPLITS_GROUPS: &str = "single_distinct_aggregation_to_group_by";
 
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let plan = Site::strip(plan).and_then(derived::use_stored).ours()?;
+    let plan = Site::strip(plan).and_then(derived::use_stored).map_df_err()?;
     if !dependent::has_correlation(&plan) {
         return apply_rules(plan);
     }
     // DataFusion's own rewriting is the faster, where it has one.
     match (!dependent::has_correlated_window(&plan)).then(|| apply_rules(plan.clone())) {
         Some(Ok(optimized)) if !dependent::has_correlation(&optimized) => Ok(optimized),
-        _ => apply_rules(dependent::decorrelate(plan).ours()?),
+        _ => apply_rules(dependent::decorrelate(plan).map_df_err()?),
     }
 }
 
@@ -126,14 +126,14 @@ pub fn pruned(plan: LogicalPlan) -> Result<LogicalPlan> {
     let rule = datafusion_optimizer::optimize_projections::OptimizeProjections::new();
     Optimizer::with_rules(vec![Arc::new(rule)])
         .optimize(plan, &Config(OptimizerContext::new(), MemoryFunctionRegistry::new()), |_, _| {})
-        .ours()
+        .map_df_err()
 }
 
 fn analyzed(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut analyzer = Analyzer::new();
     analyzer.rules.insert(0, Arc::new(coercion::Coercion));
     analyzer.rules.push(Arc::new(strictness::Strictness));
-    analyzer.execute_and_check(plan, &OPTIONS, |_, _| {}).ours()
+    analyzer.execute_and_check(plan, &OPTIONS, |_, _| {}).map_df_err()
 }
 
 /// An expression of these columns, ready to run by itself.
@@ -146,25 +146,25 @@ pub fn prepared(expr: Expr, schema: &Arc<DFSchema>) -> Result<Expr> {
         LogicalPlanBuilder::from(input)
             .project([expr.alias("value")])
             .and_then(LogicalPlanBuilder::build)
-            .ours()?,
+            .map_df_err()?,
     )?;
     let simplifier = Optimizer::with_rules(vec![Arc::new(
         datafusion_optimizer::simplify_expressions::SimplifyExpressions::new(),
     )]);
     let plan = simplifier
         .optimize(plan, &Config(OptimizerContext::new(), MemoryFunctionRegistry::new()), |_, _| {})
-        .ours()?;
+        .map_df_err()?;
     Ok(plan.expressions().remove(0).unalias())
 }
 
 fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let plan = analyzed(membership::keep_nulls(plan).ours()?)?;
+    let plan = analyzed(membership::keep_nulls(plan).map_df_err()?)?;
     let mut optimizer = Optimizer::new();
     // A stream's groups must close in one step.
     let is_timed = |own: &LogicalPlan| {
         Ok(extension::<Watermarked>(own).is_some() || extension::<Triggered>(own).is_some())
     };
-    let splitting = plan.exists(is_timed).ours()?.then_some(SPLITS_GROUPS);
+    let splitting = plan.exists(is_timed).map_df_err()?.then_some(SPLITS_GROUPS);
     optimizer
         .rules
         .retain(|rule| !UNWANTED.contains(&rule.name()) && Some(rule.name()) != splitting);
@@ -173,14 +173,14 @@ fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
     }
     optimizer.rules = optimizer.rules.into_iter().map(cancellable::cancellable).collect();
     let mut functions = MemoryFunctionRegistry::new();
-    functions.register_udaf(first_value_udaf()).ours()?;
-    optimizer.optimize(plan, &Config(OptimizerContext::new(), functions), |_, _| {}).ours()
+    functions.register_udaf(first_value_udaf()).map_df_err()?;
+    optimizer.optimize(plan, &Config(OptimizerContext::new(), functions), |_, _| {}).map_df_err()
 }
 
 /// Spells out every cast, and changes nothing else.
 pub fn coerce(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let plan = coercion::Coercion.analyze(plan, &OPTIONS).ours()?;
-    TypeCoercion::new().analyze(plan, &OPTIONS).ours()
+    let plan = coercion::Coercion.analyze(plan, &OPTIONS).map_df_err()?;
+    TypeCoercion::new().analyze(plan, &OPTIONS).map_df_err()
 }
 
 /// The value of an expression that reads no column, if it has one.
@@ -236,16 +236,16 @@ impl OptimizerConfig for Config {
 /// Gives a union's columns the types that hold the values of all its sides.
 pub fn coerce_union(plan: LogicalPlan) -> Result<LogicalPlan> {
     let LogicalPlan::Union(union) = plan else { return Ok(plan) };
-    coercion::unify_sides(union).and_then(TypeCoercionRewriter::coerce_union).ours()
+    coercion::unify_sides(union).and_then(TypeCoercionRewriter::coerce_union).map_df_err()
 }
 
 /// One of our joins, under a `LIMIT` with no limit. DataFusion would copy a filter that names no
 /// column, such as `random() < 0.1`, into both its sides, but no filter passes a `LIMIT`.
 fn fenced(node: impl UserDefinedLogicalNode + 'static) -> LogicalPlan {
-    fence(LogicalPlan::Extension(Extension { node: Arc::new(node) }))
+    sandbox(LogicalPlan::Extension(Extension { node: Arc::new(node) }))
 }
 
-fn fence(plan: LogicalPlan) -> LogicalPlan {
+fn sandbox(plan: LogicalPlan) -> LogicalPlan {
     LogicalPlan::Limit(Limit { skip: None, fetch: None, input: Arc::new(plan) })
 }
 
@@ -276,9 +276,10 @@ pub fn common_type(left: &DataType, right: &DataType) -> Option<DataType> {
 /// The result of `DESCRIBE`.
 pub fn describe(schema: &DFSchema) -> Result<LogicalPlan> {
     let row = |field: &FieldRef| vec![lit(field.name()), lit(types::name(field.data_type()))];
-    let values = LogicalPlanBuilder::values(schema.fields().iter().map(row).collect()).ours()?;
+    let values =
+        LogicalPlanBuilder::values(schema.fields().iter().map(row).collect()).map_df_err()?;
     let names = [col("column1").alias("column_name"), col("column2").alias("column_type")];
-    values.project(names).and_then(LogicalPlanBuilder::build).ours()
+    values.project(names).and_then(LogicalPlanBuilder::build).map_df_err()
 }
 
 #[cfg(test)]

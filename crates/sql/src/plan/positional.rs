@@ -7,7 +7,7 @@ use datafusion_common::DFSchemaRef;
 use datafusion_expr::{Expr, LogicalPlan, UserDefinedLogicalNodeCore};
 
 use super::{by_side, fenced, side_by_side};
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Positional {
@@ -17,7 +17,7 @@ pub struct Positional {
 
 impl Positional {
     pub fn plan(inputs: [LogicalPlan; 2]) -> thence_files::Result<LogicalPlan> {
-        Ok(fenced(Self { schema: side_by_side(&inputs).ours()?, inputs }))
+        Ok(fenced(Self { schema: side_by_side(&inputs).map_df_err()?, inputs }))
     }
 }
 

@@ -10,7 +10,7 @@ use datafusion_expr::{Aggregate, Distinct, DistinctOn, Expr, LogicalPlan, Projec
 use thence_files::Result;
 
 use super::{Site, What};
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::source::{Declared, Source};
 
 /// A column of one of a node's [inputs].
@@ -172,20 +172,21 @@ pub fn lifted(
     Ok(match plan {
         LogicalPlan::Projection(projection) => {
             let (exprs, places) = with_wanted(&projection.expr, &inputs[0], true);
-            let projection = Projection::try_new(exprs, inputs.remove(0).into()).ours()?;
+            let projection = Projection::try_new(exprs, inputs.remove(0).into()).map_df_err()?;
             (LogicalPlan::Projection(projection), places)
         }
         LogicalPlan::Aggregate(aggregate) => {
             let (keys, places) = with_wanted(&aggregate.group_expr, &inputs[0], false);
             let calls = aggregate.aggr_expr.clone();
-            let aggregate = Aggregate::try_new(inputs.remove(0).into(), keys, calls).ours()?;
+            let aggregate =
+                Aggregate::try_new(inputs.remove(0).into(), keys, calls).map_df_err()?;
             (LogicalPlan::Aggregate(aggregate), places)
         }
         LogicalPlan::Distinct(Distinct::On(distinct)) => {
             let (exprs, places) = with_wanted(&distinct.select_expr, &inputs[0], true);
             let (keys, order) = (distinct.on_expr.clone(), distinct.sort_expr.clone());
             let distinct = DistinctOn::try_new(keys, exprs, order, inputs.remove(0).into());
-            (LogicalPlan::Distinct(Distinct::On(distinct.ours()?)), places)
+            (LogicalPlan::Distinct(Distinct::On(distinct.map_df_err()?)), places)
         }
         LogicalPlan::Unnest(unnest) => {
             let columns: Vec<_> = wanted
@@ -193,8 +194,9 @@ pub fn lifted(
                 .map(|wanted| inputs[0].schema().qualified_field(wanted.column).into())
                 .collect();
             let (lists, options) = (unnest.exec_columns.clone(), unnest.options.clone());
-            let plan = unnest_with_options(inputs.remove(0), lists, options).ours()?;
-            let places = columns.iter().map(|column| plan.schema().index_of_column(column).ours());
+            let plan = unnest_with_options(inputs.remove(0), lists, options).map_df_err()?;
+            let places =
+                columns.iter().map(|column| plan.schema().index_of_column(column).map_df_err());
             let places = places.collect::<Result<_>>()?;
             (plan, places)
         }
@@ -205,7 +207,7 @@ pub fn lifted(
         }
         _ => {
             let places = side_by_side(&inputs);
-            (plan.with_new_exprs(plan.expressions(), inputs).ours()?, places)
+            (plan.with_new_exprs(plan.expressions(), inputs).map_df_err()?, places)
         }
     })
 }
@@ -231,9 +233,10 @@ pub fn widened_union(
         }
         let kept = before.schema().columns().into_iter().map(Expr::Column);
         let extras = extras.into_iter().zip(&names).map(|(extra, name)| extra.alias(name));
-        let projection = Projection::try_new(kept.chain(extras).collect(), side.into()).ours()?;
+        let projection =
+            Projection::try_new(kept.chain(extras).collect(), side.into()).map_df_err()?;
         inputs.push(Arc::new(LogicalPlan::Projection(projection)));
     }
-    let union = datafusion_expr::Union::try_new_with_loose_types(inputs).ours()?;
+    let union = datafusion_expr::Union::try_new_with_loose_types(inputs).map_df_err()?;
     Ok((super::coerce_union(LogicalPlan::Union(union))?, (width..width + names.len()).collect()))
 }

@@ -16,7 +16,7 @@ use thence_files::{Error, Result};
 
 use super::provenance::{self, InputColumn, Route, column_at, columns_read};
 use super::{AsOf, Site, What, extension};
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::source::Declared;
 
 /// Which of a source's declarations a join needs.
@@ -37,7 +37,7 @@ pub struct Roles {
 
 /// Whether the row in this column is a deletion.
 fn is_deletion(deleted: Expr, schema: &DFSchema) -> Result<Expr> {
-    Ok(deleted.cast_to(&arrow::datatypes::DataType::Boolean, schema).ours()?.is_true())
+    Ok(deleted.cast_to(&arrow::datatypes::DataType::Boolean, schema).map_df_err()?.is_true())
 }
 
 impl Roles {
@@ -188,7 +188,7 @@ impl Carrier<'_> {
             tests.push(test.or(deletions.test));
         }
         let predicate = conjunction(tests).expect("a filter has a test");
-        let filter = Filter::try_new(predicate, below.plan.into()).ours()?;
+        let filter = Filter::try_new(predicate, below.plan.into()).map_df_err()?;
         Ok(Roles { plan: LogicalPlan::Filter(filter), ..below })
     }
 
@@ -226,7 +226,7 @@ impl Carrier<'_> {
             self.routes.iter().find(has).unwrap_or(&self.routes[0]);
         let (name, known) = (&source.name, &declared.known);
         if let Some(deleted) = declared.deleted.as_ref().filter(|_| self.needed.deletions) {
-            return wrong(format!(
+            return query_error(format!(
                 "this as-of join needs the deletions of {name}, which {deleted} marks, but {reason}"
             ))
             .help(format!(
@@ -235,11 +235,13 @@ impl Carrier<'_> {
             ));
         }
         let event = declared.event.as_deref().unwrap_or(known);
-        wrong(format!("this as-of join needs {name}.{event}, the declared event, but {reason}"))
-            .help(format!(
-                "keep {event} on the right side and write LATEST BY {event}; \
+        query_error(format!(
+            "this as-of join needs {name}.{event}, the declared event, but {reason}"
+        ))
+        .help(format!(
+            "keep {event} on the right side and write LATEST BY {event}; \
                  or, for the row that was known last, write LATEST BY {known}"
-            ))
+        ))
     }
 }
 

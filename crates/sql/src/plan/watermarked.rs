@@ -11,7 +11,7 @@ use thence_files::Result;
 use thence_kernels::Pace;
 
 use super::fenced;
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 
 /// The column that `watermark()` stands for. No user can name it.
 pub const WATERMARK: &str = "\nwatermark";
@@ -38,7 +38,7 @@ impl Watermarked {
         is_declared: bool,
     ) -> Result<LogicalPlan> {
         let schema = input.schema().clone();
-        Ok(fenced(Self { input, schema, time, pace, shows, is_declared }.settled().ours()?))
+        Ok(fenced(Self { input, schema, time, pace, shows, is_declared }.settled().map_df_err()?))
     }
 
     pub fn settled(mut self) -> datafusion_common::Result<Self> {
@@ -57,9 +57,9 @@ impl Watermarked {
         self.input
             .schema()
             .index_of_column(
-                self.time.try_as_col().ok_or_else(|| wrong("a watermark is on a column"))?,
+                self.time.try_as_col().ok_or_else(|| query_error("a watermark is on a column"))?,
             )
-            .ours()
+            .map_df_err()
     }
 }
 

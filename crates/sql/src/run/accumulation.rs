@@ -21,7 +21,7 @@ use super::accumulators::{Correlations, Determination, Extreme, Percentile, Quan
 use super::batch::record;
 use super::expression::{exactly, with_types};
 use super::{Batch, keys};
-use crate::error::{Ours, external, wrong};
+use crate::error::{MapDataFusionError, external, query_error};
 use crate::order::{canonical, has_sort_form, normal};
 
 #[derive(Clone)]
@@ -82,7 +82,7 @@ impl Aggregate {
                 && (ours(&function)?.is_none()
                     || (!is_resumable && Spread::named(name).is_some())) =>
             {
-                function.create_groups_accumulator().ours()?
+                function.create_groups_accumulator().map_df_err()?
             }
             _ => Box::new(GroupsAccumulatorAdapter::new(move || {
                 accumulator(&function).map_err(external)
@@ -127,11 +127,14 @@ fn ours(function: &AggregateFunctionExpr) -> Result<Option<Box<dyn Accumulator>>
     Ok(match name {
         "min" | "max" if has_sort_form(&data_type) => {
             let wanted = if name == "min" { Ordering::Less } else { Ordering::Greater };
-            Some(Box::new(Extreme { wanted, best: ScalarValue::try_from(&data_type).ours()? }))
+            Some(Box::new(Extreme {
+                wanted,
+                best: ScalarValue::try_from(&data_type).map_df_err()?,
+            }))
         }
-        "regr_r2" => Some(Box::new(Determination(function.create_accumulator().ours()?))),
+        "regr_r2" => Some(Box::new(Determination(function.create_accumulator().map_df_err()?))),
         "percentile_cont" if function.is_distinct() => {
-            return Err(wrong("a quantile of DISTINCT values cannot be a window function"));
+            return Err(query_error("a quantile of DISTINCT values cannot be a window function"));
         }
         "percentile_cont" => Quantile::of(function)?
             .map(|quantile| Box::new(Percentile { quantile, data_type, values: Vec::new() }) as _),
@@ -143,7 +146,7 @@ fn ours(function: &AggregateFunctionExpr) -> Result<Option<Box<dyn Accumulator>>
 
 /// An accumulator for one group, whose state can be saved.
 pub fn accumulator(function: &AggregateFunctionExpr) -> Result<Box<dyn Accumulator>> {
-    ours(function)?.map_or_else(|| function.create_accumulator().ours(), Ok)
+    ours(function)?.map_or_else(|| function.create_accumulator().map_df_err(), Ok)
 }
 
 /// A saved state in the types that the aggregate has now. Ranks, for one, were once unsigned.
@@ -151,7 +154,7 @@ pub fn current_state(
     function: &AggregateFunctionExpr,
     state: &[ArrayRef],
 ) -> Result<Vec<ArrayRef>> {
-    let fields = function.state_fields().ours()?;
+    let fields = function.state_fields().map_df_err()?;
     let current = |(place, array): (usize, &ArrayRef)| match fields
         .get(place)
         .map(|field| field.data_type())
@@ -177,7 +180,7 @@ pub fn first_appearances(ids: &[u32], mut known: usize) -> BooleanArray {
 impl Accumulation {
     /// Two batches: the state of each of `count` groups, and the values that have been seen.
     pub fn state(&mut self, count: usize) -> Result<[RecordBatch; 2]> {
-        let state = record(self.accumulator.state(EmitTo::All).ours()?, count)?;
+        let state = record(self.accumulator.state(EmitTo::All).map_df_err()?, count)?;
         // Asking has emptied it.
         self.take_up(&state)?;
         let kept = self.kept.get_or_insert_default();
@@ -191,7 +194,9 @@ impl Accumulation {
     fn take_up(&mut self, state: &RecordBatch) -> Result<()> {
         let count = state.num_rows();
         self.accumulator = self.aggregate.groups_accumulator(true)?;
-        self.accumulator.merge_batch(state.columns(), &(0..count).collect::<Vec<_>>(), count).ours()
+        self.accumulator
+            .merge_batch(state.columns(), &(0..count).collect::<Vec<_>>(), count)
+            .map_df_err()
     }
 
     /// The inverse of [`Self::state`].
@@ -217,7 +222,10 @@ impl Accumulation {
         count: usize,
     ) -> Result<()> {
         let Some(seen) = &mut self.seen else {
-            return self.accumulator.update_batch(arguments, groups, keep.as_ref(), count).ours();
+            return self
+                .accumulator
+                .update_batch(arguments, groups, keep.as_ref(), count)
+                .map_df_err();
         };
         let groups: ArrayRef =
             Arc::new(UInt64Array::from_iter_values(groups.iter().map(|&group| group as u64)));
@@ -238,7 +246,7 @@ impl Accumulation {
             .iter()
             .map(|&g| g as usize)
             .collect();
-        self.accumulator.update_batch(&arrays, &groups, Some(&is_new), count).ours()
+        self.accumulator.update_batch(&arrays, &groups, Some(&is_new), count).map_df_err()
     }
 
     pub fn bytes(&self) -> usize {
@@ -255,8 +263,8 @@ impl Accumulation {
             .collect();
         self.accumulator
             .update_batch(&none, &[], Some(&Vec::<bool>::new().into()), count)
-            .ours()?;
-        let values = self.accumulator.evaluate(EmitTo::All).ours()?;
+            .map_df_err()?;
+        let values = self.accumulator.evaluate(EmitTo::All).map_df_err()?;
         fitted(&canonical(&values), data_type, text)
     }
 }
@@ -264,7 +272,7 @@ impl Accumulation {
 /// A sum of whole numbers is taken as a decimal, so that it cannot wrap round unseen.
 pub fn fitted(values: &ArrayRef, to: &DataType, text: &str) -> Result<ArrayRef> {
     exactly(values, to).map_err(|_| {
-        wrong(format!("overflow: {text} is too large for {}", crate::types::name(to)))
+        query_error(format!("overflow: {text} is too large for {}", crate::types::name(to)))
             .help("cast its argument to DOUBLE or DECIMAL(38, 0)")
     })
 }

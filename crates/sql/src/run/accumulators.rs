@@ -15,7 +15,7 @@ use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use datafusion_physical_expr::expressions::Literal;
 use thence_kernels::sliding::Comoments;
 
-use crate::error::{external, wrong};
+use crate::error::{external, query_error};
 use crate::order::{ASCENDING, canonical, sort_form};
 
 /// Variance and standard deviation, by Welford's method. DataFusion's multiplies the mean by the
@@ -147,7 +147,7 @@ impl Quantile {
         let share =
             function.expressions()[1].downcast_ref::<Literal>().map(|share| share.value().clone());
         let Some(ScalarValue::Float64(Some(share @ 0.0..=1.0))) = share else {
-            return Err(wrong("a quantile is a constant from 0 to 1"));
+            return Err(query_error("a quantile is a constant from 0 to 1"));
         };
         let is_descending = function.order_bys().first().is_some_and(|key| key.options.descending);
         Ok(Some(Self(if is_descending { 1.0 - share } else { share })))

@@ -13,7 +13,7 @@ use arrow::datatypes::DataType;
 use thence_files::input::Size;
 use thence_files::{Result, Workers, then};
 use thence_join::{
-    Clock, LeftRows, Matched, Matcher, RightPart, RightSchema, Sides, Strategy, Terms, Timing,
+    LeftRows, Matched, Matcher, RightPart, RightSchema, Sides, Strategy, Terms, TickReader, Timing,
 };
 use thence_kernels::{Keys, Tick};
 
@@ -23,7 +23,7 @@ use super::expression::exactly;
 use super::keys::KeyColumns;
 use super::node::{Batches, Operator};
 use super::spool::Spool;
-use super::{Batch, Cx, Job, Node};
+use super::{Batch, Node, QueryContext, ScanContext};
 
 /// A column, and its type.
 pub type Typed = (usize, DataType);
@@ -45,7 +45,7 @@ pub struct Times {
 type Valid = Option<NullBuffer>;
 
 fn ticks<T: Tick>(
-    clock: &Clock,
+    clock: &TickReader,
     batch: &Batch<'_>,
     column: usize,
 ) -> Result<(ScalarBuffer<T>, Valid)> {
@@ -96,9 +96,9 @@ impl Times {
         timing: &Timing,
         right: &Batch<'_>,
     ) -> Result<([ScalarBuffer<T>; 3], [Valid; 2])> {
-        let (array, blame) = (right.array(self.known.0)?, |fault| right.locate(fault));
-        let known = timing.known.ticks::<T>(&array, 0, &blame)?;
-        let usable = timing.lag.usable((&timing.known, &array), &known, &blame)?;
+        let (array, locate_error) = (right.array(self.known.0)?, |fault| right.locate(fault));
+        let known = timing.known.ticks::<T>(&array, 0, &locate_error)?;
+        let usable = timing.lag.usable((&timing.known, &array), &known, &locate_error)?;
         let (known, timed) = known;
         if timing.may_be_days {
             self.findings.midnights.see_known(&timing.known, &known, timed.as_ref());
@@ -133,7 +133,7 @@ struct Inputs<'a> {
     spools: [OnceLock<Spool<'a>>; 2],
     timing: Timing,
     schema: RightSchema,
-    job: &'a Job,
+    job: &'a QueryContext,
     coarse: bool,
 }
 
@@ -141,7 +141,7 @@ impl<'a> Inputs<'a> {
     fn scan<'s>(&self, side: usize, workers: Workers<'s, 'a>) -> Result<Batches<'s, 'a>> {
         // A small left part suits the cache when nothing else is large.
         let coarse = self.coarse || self.sizes()[1].bytes > 32 << 20;
-        let cx = Cx { workers, job: self.job, coarse };
+        let cx = ScanContext { workers, job: self.job, coarse };
         self.spools[side]
             .get()
             .map_or_else(|| self.nodes[side].scan(cx), |spool| Ok(spool.scan(cx)))
@@ -206,7 +206,7 @@ impl<'a> Sides<'a> for Inputs<'a> {
 impl AsOf {
     fn right_schema(&self, right: &Node, timing: &Timing, wide: bool) -> RightSchema {
         let types: Vec<&DataType> = right.types().collect();
-        let stored = |clock: &Clock, (column, data_type): &Typed| {
+        let stored = |clock: &TickReader, (column, data_type): &Typed| {
             self.payload
                 .iter()
                 .position(|own| own == column)
@@ -228,12 +228,12 @@ impl AsOf {
 
     fn emit<'a>(
         &self,
-        Matched { part: mut batch, palette, picks }: Matched<Batch<'a>>,
+        Matched { part: mut batch, matched_rows, picks }: Matched<Batch<'a>>,
     ) -> Result<Batch<'a>> {
         batch.columns.truncate(self.widths[0]);
         batch.columns.extend((0..self.widths[1]).map(|column| {
             match self.payload.binary_search(&column) {
-                Ok(place) => Column::Picked(palette.clone(), place, picks.clone()),
+                Ok(place) => Column::Picked(matched_rows.clone(), place, picks.clone()),
                 Err(_) => Column::absent(picks.len()),
             }
         }));
@@ -245,8 +245,8 @@ impl AsOf {
 }
 
 impl Operator for AsOf {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let Cx { workers, job, coarse } = cx;
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let ScanContext { workers, job, coarse } = cx;
         let timing = self.times.timing(job.wide)?;
         // A merge that was given up may have seen ties among rows that did not win in the end.
         self.times.findings.has_tie.store(false, Ordering::Relaxed);
@@ -265,13 +265,13 @@ impl Operator for AsOf {
             inputs,
             rule,
             schema,
-            (&job.pool, &job.allowance, &job.unwatched),
+            (&job.pool, &job.spill_budget, &job.unwatched),
             &job.share,
         );
         let first = self.must_not_merge.load(Ordering::Relaxed).then_some(Strategy::Partition);
         let (strategy, mut matched) = match job.wide {
-            false => matcher.matches::<i64>((first, job.may_recant), workers)?,
-            true => matcher.matches::<i128>((first, job.may_recant), workers)?,
+            false => matcher.matches::<i64>((first, job.may_retry), workers)?,
+            true => matcher.matches::<i128>((first, job.may_retry), workers)?,
         };
         node.say(&format!("{strategy:?}").to_lowercase());
         self.times.findings.is_merging.store(strategy == Strategy::Merge, Ordering::Relaxed);
@@ -295,9 +295,9 @@ impl Operator for AsOf {
         true
     }
 
-    fn doubts(&self) -> bool {
-        let doubts = self.is_merging.swap(false, Ordering::Relaxed);
-        self.must_not_merge.fetch_or(doubts, Ordering::Relaxed);
-        doubts
+    fn must_retry(&self) -> bool {
+        let must_retry = self.is_merging.swap(false, Ordering::Relaxed);
+        self.must_not_merge.fetch_or(must_retry, Ordering::Relaxed);
+        must_retry
     }
 }

@@ -8,7 +8,7 @@ use arrow::compute::{FilterBuilder, take};
 use arrow::datatypes::UInt32Type;
 use arrow::error::ArrowError;
 use thence_files::input::Part;
-use thence_files::output::Palette;
+use thence_files::output::MatchedRows;
 pub use thence_files::record;
 use thence_files::{Error, Fault, Result};
 
@@ -25,7 +25,7 @@ pub enum Column<'a> {
     /// A whole column of a file's part, and its array once it has been decoded.
     Stored(Arc<Part<'a>>, usize, Arc<OnceLock<ArrayRef>>),
     /// For each row, a row of one of a palette's columns. This is a join's right side.
-    Picked(Arc<Palette>, usize, UInt32Array),
+    Picked(Arc<MatchedRows>, usize, UInt32Array),
 }
 
 /// Where in a file the rows came from, so that an error can name its line.
@@ -38,14 +38,14 @@ pub struct Lineage<'a> {
 
 /// Rows that know where they were read.
 pub trait Places: Send + Sync {
-    fn blame_row(&self, fault: Fault) -> Error;
+    fn locate_row_error(&self, fault: Fault) -> Error;
     /// A row as it was written, if it is text.
     fn text(&self, row: usize) -> Option<&str>;
 }
 
 impl Places for Part<'_> {
-    fn blame_row(&self, fault: Fault) -> Error {
-        Part::blame_row(self, fault)
+    fn locate_row_error(&self, fault: Fault) -> Error {
+        Part::locate_row_error(self, fault)
     }
 
     fn text(&self, row: usize) -> Option<&str> {
@@ -65,7 +65,7 @@ impl Column<'_> {
             .as_dictionary_opt::<UInt32Type>()
             .filter(|own| own.values().data_type().is_string())?;
         Some(Self::Picked(
-            Palette::new(vec![coded.values().clone()], coded.values().len()),
+            MatchedRows::new(vec![coded.values().clone()], coded.values().len()),
             0,
             coded.keys().clone(),
         ))
@@ -74,8 +74,8 @@ impl Column<'_> {
     pub fn array(&self) -> Result<ArrayRef> {
         Ok(match self {
             Self::Array(array) => array.clone(),
-            Self::Picked(palette, column, picks) => {
-                palette.take(*column..column + 1, picks)?.remove(0)
+            Self::Picked(matched_rows, column, picks) => {
+                matched_rows.take(*column..column + 1, picks)?.remove(0)
             }
             Self::Stored(part, column, decoded) => match decoded.get() {
                 Some(array) => array.clone(),
@@ -127,10 +127,10 @@ impl Batch<'_> {
                     arrow::compute::cast(&coded, entries.data_type())?
                 })
             }
-            Column::Picked(palette, own, picks) if is_small(&palette.arrays()[*own]) => {
+            Column::Picked(matched_rows, own, picks) if is_small(&matched_rows.arrays()[*own]) => {
                 Ok(Arc::new(arrow::array::DictionaryArray::try_new(
                     picks.clone(),
-                    palette.arrays()[*own].clone(),
+                    matched_rows.arrays()[*own].clone(),
                 )?))
             }
             other => other.array(),
@@ -186,7 +186,7 @@ impl Batch<'_> {
         let mut last: Option<(&UInt32Array, UInt32Array)> = None;
         let mut columns = Vec::with_capacity(self.columns.len());
         for column in &self.columns {
-            let Column::Picked(palette, index, picks) = column else {
+            let Column::Picked(matched_rows, index, picks) = column else {
                 let array = column.array()?;
                 columns.push(if array.data_type().is_null() {
                     Column::absent(rows)
@@ -198,7 +198,7 @@ impl Batch<'_> {
             let known =
                 last.take().filter(|(before, _)| same(before, picks)).map(|(_, after)| after);
             let after = known.map_or_else(|| places(picks), Ok)?;
-            columns.push(Column::Picked(palette.clone(), *index, after.clone()));
+            columns.push(Column::Picked(matched_rows.clone(), *index, after.clone()));
             last = Some((picks, after));
         }
         let lineage = self.lineage.as_ref().map(|Lineage { part, rows }| {

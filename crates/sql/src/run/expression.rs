@@ -12,13 +12,13 @@ use datafusion_expr::{Expr, ExprSchemable};
 use datafusion_physical_expr::{PhysicalExpr, create_physical_expr};
 use thence_files::cancellation::check_cancelled;
 use thence_files::input::plain_type;
-use thence_files::output::{Palette, to_text};
+use thence_files::output::{MatchedRows, to_text};
 use thence_files::text::quote;
 use thence_files::{Error, Result};
 
 use super::Batch;
 use super::pacing::Pace;
-use crate::error::{Ours, several_rows};
+use crate::error::{MapDataFusionError, several_rows};
 use crate::plan::OPTIONS;
 
 pub struct Expression {
@@ -37,7 +37,8 @@ pub struct Expression {
 
 /// A cast that fails rather than lose a value.
 pub fn exactly(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
-    cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() }).ours()
+    cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() })
+        .map_df_err()
 }
 
 /// The same rows, with their first columns in these types.
@@ -59,7 +60,8 @@ pub fn properties() -> ExecutionProps {
 }
 
 pub fn physical(expr: &Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>> {
-    create_physical_expr(expr, schema, &properties(), &PhysicalPlanningContext::default()).ours()
+    create_physical_expr(expr, schema, &properties(), &PhysicalPlanningContext::default())
+        .map_df_err()
 }
 
 /// Arrays as the batch that DataFusion expects.
@@ -74,7 +76,7 @@ impl Expression {
     /// `expr` has no subquery, and `schema` is that of the batches.
     pub fn new(expr: Expr, schema: &DFSchema) -> Result<Self> {
         let expr = expr.unalias_nested().data;
-        let place = |column: &Column| schema.index_of_column(column).ours();
+        let place = |column: &Column| schema.index_of_column(column).map_df_err();
         let mut inputs = expr.column_refs().into_iter().map(place).collect::<Result<Vec<_>>>()?;
         inputs.sort_unstable();
         inputs.dedup();
@@ -82,10 +84,10 @@ impl Expression {
             let (table, field) = schema.qualified_field(input);
             (table.cloned(), Arc::new(field.as_ref().clone().with_nullable(true)))
         });
-        let own = DFSchema::new_with_metadata(fields.collect(), Default::default()).ours()?;
+        let own = DFSchema::new_with_metadata(fields.collect(), Default::default()).map_df_err()?;
         Ok(Self {
             physical: physical(&expr, &own)?,
-            data_type: plain_type(&expr.get_type(&own).ours()?),
+            data_type: plain_type(&expr.get_type(&own).map_df_err()?),
             text: expr.schema_name().to_string(),
             column: matches!(expr, Expr::Column(_)).then(|| inputs[0]),
             is_volatile: expr.is_volatile(),
@@ -104,7 +106,7 @@ impl Expression {
         let evaluate = |rows: &RecordBatch| {
             let value =
                 self.physical.evaluate(rows).and_then(|value| value.into_array(rows.num_rows()));
-            exactly(&value.ours()?, &self.data_type)
+            exactly(&value.map_df_err()?, &self.data_type)
         };
         match &self.pace {
             Some(pace) => pace.run(&input, evaluate),
@@ -120,10 +122,10 @@ impl Expression {
     /// The same for each row as [`Self::evaluate`], but computed once for each entry of a small dictionary.
     fn once_each<'a>(&self, batch: &Batch<'a>) -> Option<super::Column<'a>> {
         let &[input] = &self.inputs[..] else { return None };
-        let super::Column::Picked(palette, column, picks) = &batch.columns[input] else {
+        let super::Column::Picked(matched_rows, column, picks) = &batch.columns[input] else {
             return None;
         };
-        let entries = &palette.arrays()[*column];
+        let entries = &matched_rows.arrays()[*column];
         (!self.is_volatile && 2 * entries.len() < batch.rows).then_some(())?;
         let all = arrow::compute::concat(&[
             entries,
@@ -137,7 +139,7 @@ impl Expression {
         } else {
             picks.iter().map(|own| own.unwrap_or(entries.len() as u32)).collect()
         };
-        Some(super::Column::Picked(Palette::new(vec![values], all.len()), 0, picks))
+        Some(super::Column::Picked(MatchedRows::new(vec![values], all.len()), 0, picks))
     }
 
     /// Its values, or an error that names the first row to fail.
@@ -145,7 +147,7 @@ impl Expression {
         match self.column.map(|own| batch.columns[own].clone()).or_else(|| self.once_each(batch)) {
             Some(column) => Ok(column),
             None => batch
-                .attempt(None, |own| self.evaluate(own), |error, row| self.blame(error, row))
+                .attempt(None, |own| self.evaluate(own), |error, row| self.locate_error(error, row))
                 .map(super::Column::Array),
         }
     }
@@ -158,7 +160,7 @@ impl Expression {
     }
 
     /// Says in an error what was being computed, and from which values. `row` has one row.
-    pub fn blame(&self, mut error: Error, row: &Batch<'_>) -> Error {
+    pub fn locate_error(&self, mut error: Error, row: &Batch<'_>) -> Error {
         // The expressions that find these are not ones that the user wrote.
         if error.message == several_rows().message
             || error.message.starts_with(&format!("overflow: {} ", self.text))

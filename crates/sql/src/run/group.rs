@@ -20,11 +20,11 @@ use super::node::{Batches, Operator};
 use super::scan::BATCH_ROWS;
 use super::sorter::Sorter;
 use super::spool::{self, Spool};
-use super::{Batch, Cx, Job, Node, one_group};
+use super::{Batch, Node, QueryContext, ScanContext, one_group};
 
 /// Past either of these, buckets that fit the cache and use every core are the quicker way.
-pub(super) const MOST_GROUPS: usize = 1 << 19;
-const MOST_BYTES: usize = 256 << 20;
+pub(super) const MAX_GROUPS: usize = 1 << 19;
+const MAX_BYTES: usize = 256 << 20;
 
 pub struct Group {
     pub keys: Vec<usize>,
@@ -123,16 +123,17 @@ impl Group {
     }
 
     /// Gives `sorter` the groups of these numbered rows. Each has its keys, its number, then its values.
-    fn deal<'a>(
+    fn partition_rows<'a>(
         &'a self,
         batches: Batches<'_, 'a>,
         (size, round): (Option<Size>, u64),
         sorter: &Sorter<'a>,
-        job: &'a Job,
+        job: &'a QueryContext,
     ) -> Result<()> {
         let (limit, mut large) = (job.piece_bytes(), Vec::new());
         let count = spool::bucket_count(size, limit / 4);
-        let buckets = spool::deal(batches, |batch| self.whole_keys(batch), (count, round), job)?;
+        let buckets =
+            spool::partition_rows(batches, |batch| self.whole_keys(batch), (count, round), job)?;
         let group = |bucket| {
             let mut groups = self.start(false)?;
             for batch in buckets.read(bucket, limit / 8) {
@@ -156,7 +157,7 @@ impl Group {
             } else {
                 let (rows, bytes) = buckets.size(bucket);
                 let size = Some(Size { rows: rows as u64, bytes: bytes as u64 });
-                self.deal(
+                self.partition_rows(
                     then(spool::read(&buckets, bucket, limit / 4), |batch| Ok(batch.into())),
                     (size, round + 1),
                     sorter,
@@ -167,21 +168,30 @@ impl Group {
         Ok(())
     }
 
-    fn of_one(&self, buckets: &Buckets<'_>, bucket: usize, job: &Job) -> Result<Vec<ArrayRef>> {
+    fn of_one(
+        &self,
+        buckets: &Buckets<'_>,
+        bucket: usize,
+        job: &QueryContext,
+    ) -> Result<Vec<ArrayRef>> {
         self.aggregates
             .iter()
             .map(|aggregate| one_group::aggregate(aggregate, buckets, bucket, job))
             .collect()
     }
 
-    fn spill<'s, 'a>(&'a self, input: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn spill<'s, 'a>(
+        &'a self,
+        input: &'a Node,
+        cx: ScanContext<'s, 'a>,
+    ) -> Result<Batches<'s, 'a>> {
         let (batches, number) = (spool::numbered(input.scan(cx.coarse(true))?), self.keys.len());
         if self.keys.is_empty() {
             let values = self.of_one(&Spool::new(batches, cx.job)?.0, 0, cx.job)?;
             return Ok(ready([Ok(Batch::new(values, 1))].into_iter()));
         }
         let sorter = Sorter::new(cx.job, vec![(number, SortOptions::default())]);
-        self.deal(batches, (input.size, 0), &sorter, cx.job)?;
+        self.partition_rows(batches, (input.size, 0), &sorter, cx.job)?;
         Ok(then(sorter.finish()?, move |mut sorted: RecordBatch| {
             sorted.remove_column(number);
             Ok(sorted.into())
@@ -261,7 +271,7 @@ pub(super) fn in_batches<'s, 'a>(all: RecordBatch) -> Batches<'s, 'a> {
 }
 
 impl Operator for Group {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         if self.spills.load(Ordering::Relaxed) {
             node.say("partitioned");
             return self.spill(&node.inputs[0], cx);
@@ -271,8 +281,8 @@ impl Operator for Group {
             .workers
             .run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.prepare(&batch, false)))
         {
-            if !groups.add(prepared?, cx.job.table_bytes().min(MOST_BYTES))?
-                || groups.ids.count() > MOST_GROUPS
+            if !groups.add(prepared?, cx.job.table_bytes().min(MAX_BYTES))?
+                || groups.ids.count() > MAX_GROUPS
             {
                 self.spills.store(true, Ordering::Relaxed);
                 return Err(Error::new(ErrorKind::Restart, "the groups outgrew memory"));
@@ -281,7 +291,7 @@ impl Operator for Group {
         let all = match groups.finish()? {
             Some(all) => all,
             None if self.keys.is_empty() => {
-                record(self.of_one(&Buckets::new(&cx.job.allowance), 0, cx.job)?, 1)?
+                record(self.of_one(&Buckets::new(&cx.job.spill_budget), 0, cx.job)?, 1)?
             }
             None => return Ok(ready(std::iter::empty())),
         };

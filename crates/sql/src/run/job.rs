@@ -4,25 +4,25 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use thence_files::input::Tally;
-use thence_files::{Allowance, Error, ErrorKind, Pool, Resources, Workers};
+use thence_files::{Error, ErrorKind, Pool, Resources, SpillBudget, Workers};
 use thence_join::Progress;
 
 use super::rejects::Rejected;
 use super::{Engine, Node};
 
-pub struct Job {
+pub struct QueryContext {
     pub pool: Arc<Pool>,
     pub progress: Arc<Progress>,
     /// For what would count the same rows again.
     pub unwatched: Progress,
     /// A quarter of the memory is for rows that wait, which can spill.
-    pub allowance: Allowance,
+    pub spill_budget: SpillBudget,
     /// What each operator that holds a table may think of as its own.
     pub share: Resources,
     /// Whether as-of joins use 128-bit ticks.
     pub wide: bool,
-    /// See [`Engine::may_recant`].
-    pub may_recant: bool,
+    /// See [`Engine::may_retry`].
+    pub may_retry: bool,
     pub(super) sets_aside: bool,
     pub rejected: Arc<Mutex<Rejected>>,
     /// For each table and each of its parts, so that a second scan adds nothing.
@@ -31,20 +31,20 @@ pub struct Job {
 
 /// What an operator needs to give its rows.
 #[derive(Clone, Copy)]
-pub struct Cx<'s, 'a> {
+pub struct ScanContext<'s, 'a> {
     pub workers: Workers<'s, 'a>,
-    pub job: &'a Job,
+    pub job: &'a QueryContext,
     /// Whether large batches are wanted, since each will be cut small or become a row group.
     pub coarse: bool,
 }
 
-impl Cx<'_, '_> {
+impl ScanContext<'_, '_> {
     pub fn coarse(self, coarse: bool) -> Self {
         Self { coarse, ..self }
     }
 }
 
-impl Job {
+impl QueryContext {
     pub(super) fn new(engine: &Engine, root: &Node, wide: bool) -> Self {
         let (nodes, whole) = (root.all(), &engine.pool.resources);
         let holders = nodes.iter().filter(|node| node.operator.holds_table()).count().max(1);
@@ -55,15 +55,15 @@ impl Job {
         let (unwatched, rejected, tallies) = Default::default();
         let (pool, progress, sets_aside) =
             (engine.pool.clone(), engine.progress.clone(), engine.sets_aside);
-        let allowance = Allowance::new(whole.memory / 4, whole.temp_dir.clone());
+        let spill_budget = SpillBudget::new(whole.memory / 4, whole.temp_dir.clone());
         Self {
             pool,
             progress,
             unwatched,
-            allowance,
+            spill_budget,
             share,
             wide,
-            may_recant: engine.may_recant,
+            may_retry: engine.may_retry,
             sets_aside,
             rejected,
             tallies,

@@ -26,7 +26,7 @@ use super::node::{Batches, Operator, flatten};
 use super::scan::BATCH_ROWS;
 use super::sorter::Sorter;
 use super::versions::Versions;
-use super::{Batch, Cx, Job, Node, spool};
+use super::{Batch, Node, QueryContext, ScanContext, spool};
 
 pub struct Join {
     pub kind: JoinType,
@@ -86,7 +86,7 @@ impl Join {
         &self,
         mut rights: Vec<RecordBatch>,
         node: &Node,
-        job: &Job,
+        job: &QueryContext,
     ) -> Result<(JoinTable, Facts)> {
         let facts = Facts::default();
         if rights.is_empty() {
@@ -96,7 +96,12 @@ impl Join {
         Ok((JoinTable::new(self, rights, job)?, facts))
     }
 
-    pub(super) fn load(&self, rights: Vec<RecordBatch>, node: &Node, job: &Job) -> Result<()> {
+    pub(super) fn load(
+        &self,
+        rights: Vec<RecordBatch>,
+        node: &Node,
+        job: &QueryContext,
+    ) -> Result<()> {
         if rights.iter().map(weight).sum::<usize>() > job.share.memory {
             return Err(too_large("the static side of a stream's join", "filter it first"));
         }
@@ -114,7 +119,7 @@ impl Join {
         right: Option<RecordBatch>,
         left: Batch<'a>,
         node: &Node,
-        job: &Job,
+        job: &QueryContext,
     ) -> Result<Batch<'a>> {
         self.once(&self.table(right.into_iter().collect(), node, job)?, left)
     }
@@ -216,7 +221,7 @@ impl Join {
         table: JoinTable,
         facts: Facts,
         node: &'a Node,
-        cx: Cx<'s, 'a>,
+        cx: ScanContext<'s, 'a>,
     ) -> Result<Batches<'s, 'a>> {
         let (table, mut lefts) = (Arc::new(table), node.inputs[0].scan(cx)?);
         if table.fan_out > 2 {
@@ -249,7 +254,7 @@ impl Join {
         &'a self,
         rights: Batches<'s, 'a>,
         node: &'a Node,
-        cx: Cx<'s, 'a>,
+        cx: ScanContext<'s, 'a>,
     ) -> Result<Batches<'s, 'a>> {
         let (job, facts, width) = (cx.job, Facts::default(), node.outputs.len());
         let weighed = node.inputs[1].size.map(|mut size| {
@@ -263,9 +268,9 @@ impl Join {
         };
         let right_keys =
             |right: &Batch<'a>| self.learn(&facts, right).and_then(|()| self.keys[1].read(right));
-        let rights = spool::deal(spool::numbered(rights), right_keys, (count, 0), job)?;
+        let rights = spool::partition_rows(spool::numbered(rights), right_keys, (count, 0), job)?;
         let lefts = spool::numbered(node.inputs[0].scan(cx.coarse(true))?);
-        let lefts = spool::deal(lefts, |left| self.keys[0].read(left), (count, 0), job)?;
+        let lefts = spool::partition_rows(lefts, |left| self.keys[0].read(left), (count, 0), job)?;
 
         let nulls_last = SortOptions::default().nulls_last();
         let sorter = Sorter::new(job, vec![(width, nulls_last), (width + 1, nulls_last)]);
@@ -283,7 +288,7 @@ impl Join {
         [lefts, rights]: [&Buckets<'_>; 2],
         bucket: usize,
         sorter: &Sorter<'_>,
-        (node, facts, job): (&Node, &Facts, &Job),
+        (node, facts, job): (&Node, &Facts, &QueryContext),
     ) -> Result<()> {
         let (rows, bytes) = rights.size(bucket);
         let mut limit = job.piece_bytes() / (1 + rows * INDEX_BYTES / bytes.max(1));
@@ -309,7 +314,7 @@ impl Join {
                 .map_or_else(|| nothing(&node.inputs[1], true), |piece| rights.load(piece))?;
             let (last, table) = (right.num_columns() - 1, JoinTable::new(self, vec![right], job)?);
             let right_numbers = |rows: &UInt32Array| {
-                table.palette.take(last..last + 1, rows).map(|mut one| one.remove(0))
+                table.matched_rows.take(last..last + 1, rows).map(|mut one| one.remove(0))
             };
             let mut rest = &mut matched[..];
             for left in lefts.read(bucket, job.piece_bytes() / 4) {
@@ -341,16 +346,16 @@ impl Join {
     }
 }
 
-fn most_pairs(node: &Node, job: &Job) -> usize {
+fn most_pairs(node: &Node, job: &QueryContext) -> usize {
     (job.piece_bytes() / (32 * (node.outputs.len() + 2))).clamp(1, 2 * BATCH_ROWS)
 }
 
 impl Operator for Join {
-    fn step<'a>(&self, _: &Node, left: Batch<'a>, _: &Job) -> Result<Batch<'a>> {
+    fn step<'a>(&self, _: &Node, left: Batch<'a>, _: &QueryContext) -> Result<Batch<'a>> {
         self.once(self.loaded.get().expect("its right side has been loaded"), left)
     }
 
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let mut rights = cx
             .workers
             .run(then(node.inputs[1].scan(cx.coarse(true))?, |batch: Batch| batch.record()));

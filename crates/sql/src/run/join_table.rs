@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::concat_batches;
 use thence_files::Result;
-use thence_files::output::Palette;
+use thence_files::output::MatchedRows;
 use thence_kernels::{KeyTable, NO_KEY};
 
 use super::batch::Column;
 use super::join::Join;
 use super::versions::Ranked;
-use super::{Batch, Job};
+use super::{Batch, QueryContext};
 
 /// Bytes for each right row, beyond the row itself.
 pub const INDEX_BYTES: usize = 40;
@@ -22,7 +22,7 @@ pub const INDEX_BYTES: usize = 40;
 pub type Pairs = (Vec<u32>, Vec<u32>);
 
 pub struct JoinTable {
-    pub palette: Arc<Palette>,
+    pub matched_rows: Arc<MatchedRows>,
     keys: KeyTable,
     /// Key `k` has the `rows` from `starts[k]` up to `starts[k + 1]`.
     starts: Vec<u32>,
@@ -36,7 +36,7 @@ pub struct JoinTable {
 
 impl JoinTable {
     /// `batches` has at least one batch, which may be empty.
-    pub fn new(join: &Join, batches: Vec<RecordBatch>, job: &Job) -> Result<Self> {
+    pub fn new(join: &Join, batches: Vec<RecordBatch>, job: &QueryContext) -> Result<Self> {
         let all = concat_batches(batches[0].schema_ref(), &batches)?;
         drop(batches);
         let (mut keys, right) = (KeyTable::default(), Batch::from(all.clone()));
@@ -62,7 +62,7 @@ impl JoinTable {
         let matched =
             (0..if join.keeps_right() { ids.len() } else { 0 }).map(|_| false.into()).collect();
         Ok(Self {
-            palette: Palette::new(all.columns().to_vec(), ids.len()),
+            matched_rows: MatchedRows::new(all.columns().to_vec(), ids.len()),
             keys,
             starts,
             rows,
@@ -148,7 +148,7 @@ impl JoinTable {
         let passes = both.attempt(
             None,
             |batch| condition.test(batch),
-            |error, row| condition.blame(error, row),
+            |error, row| condition.locate_error(error, row),
         )?;
         Ok(Some(passes.iter().map(|passes| passes == Some(true)).collect()))
     }
@@ -168,7 +168,7 @@ impl JoinTable {
             .for_each(|column| left.columns[column] = Column::absent(left.rows));
         let mut both = left.take(&lefts.into())?;
         both.columns.extend((0..right_width).map(|column| match wanted(width + column) {
-            true => Column::Picked(self.palette.clone(), column, rights.clone()),
+            true => Column::Picked(self.matched_rows.clone(), column, rights.clone()),
             false => Column::absent(rights.len()),
         }));
         Ok(both)

@@ -65,10 +65,10 @@ fn codes(batch: &Batch<'_>, column: usize, most: usize) -> Result<(Vec<u32>, usi
         Ok((codes, count + 1))
     };
     match &batch.columns[column] {
-        Column::Picked(palette, own, picks) if palette.arrays()[*own].len() <= most => {
+        Column::Picked(matched_rows, own, picks) if matched_rows.arrays()[*own].len() <= most => {
             return with_nulls(
                 picks.values().to_vec(),
-                palette.arrays()[*own].len(),
+                matched_rows.arrays()[*own].len(),
                 picks.nulls().cloned(),
             );
         }
@@ -170,8 +170,8 @@ impl KeyColumns {
                 return Ok(Keys::from_array(&cast(coded.values(), &DataType::LargeBinary)?)
                     .with_codes(coded.keys().clone()));
             }
-            if let Column::Picked(palette, column, picks) = &batch.columns[only]
-                && let entries = &palette.arrays()[*column]
+            if let Column::Picked(matched_rows, column, picks) = &batch.columns[only]
+                && let entries = &matched_rows.arrays()[*column]
                 && entries.data_type().is_string()
                 && entries.null_count() == 0
                 && entries.len() <= batch.rows

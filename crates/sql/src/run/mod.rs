@@ -12,7 +12,6 @@ mod accumulation;
 mod accumulators;
 mod asof;
 mod batch;
-mod beside;
 mod compile;
 mod expression;
 mod group;
@@ -23,6 +22,7 @@ mod keys;
 mod node;
 mod one_group;
 mod pacing;
+mod passthrough;
 mod piecewise;
 mod positional;
 mod received;
@@ -54,25 +54,25 @@ use thence_join::Progress;
 pub use self::accumulation::{accumulator, current_state, first_appearances, fitted};
 pub use self::asof::{AsOf, Times};
 pub use self::batch::{Batch, Column, Lineage, Places, record};
-pub use self::beside::Beside;
 pub(crate) use self::compile::Compiler;
 pub use self::expression::{Expression, as_expected, exactly, with_types};
 pub use self::group::{Group, Groups};
-use self::job::Cx;
-pub use self::job::Job;
+pub use self::job::QueryContext;
+use self::job::ScanContext;
 pub use self::join::Join;
 pub use self::keys::KeyColumns;
 pub use self::node::{Node, flatten};
+pub use self::passthrough::PassthroughColumns;
 pub use self::piecewise::Piecewise;
 pub use self::received::{Received, Said};
 pub use self::rejects::{Rejected, Rejects};
 pub use self::scan::read_part;
-pub use self::sink::{deal, feed, write};
+pub use self::sink::{feed, partition_rows, write};
 pub use self::watermark::{from_ticks, ticks, watermarks};
 pub use self::window::{Carry, Sorted, Window, WindowCall};
 use crate::Outcome;
 use crate::cluster::Remote;
-use crate::error::{Ours, several_rows, tidy};
+use crate::error::{MapDataFusionError, several_rows, tidy};
 
 /// What the queries of one statement run on.
 pub struct Engine {
@@ -81,7 +81,7 @@ pub struct Engine {
     /// Whether a row that fails is set aside, where otherwise it stops the job.
     pub sets_aside: bool,
     /// Whether a plan may give rows that turn out wrong. If not, one that starts again gives the same.
-    pub may_recant: bool,
+    pub may_retry: bool,
     rejected: Arc<Mutex<Rejected>>,
     /// Who runs the queries that planning needs, if not this engine.
     pub(crate) remote: Option<Arc<Remote>>,
@@ -92,14 +92,14 @@ impl Engine {
         pool: Arc<Pool>,
         progress: Arc<Progress>,
         sets_aside: bool,
-        may_recant: bool,
+        may_retry: bool,
     ) -> Self {
-        Self { pool, progress, sets_aside, may_recant, rejected: Arc::default(), remote: None }
+        Self { pool, progress, sets_aside, may_retry, rejected: Arc::default(), remote: None }
     }
 
     /// One that sends nothing to a cluster.
     pub(crate) fn local(&self) -> Self {
-        Self::new(self.pool.clone(), self.progress.clone(), self.sets_aside, self.may_recant)
+        Self::new(self.pool.clone(), self.progress.clone(), self.sets_aside, self.may_retry)
     }
 
     pub(crate) fn with_remote(&self, remote: Arc<Remote>) -> Self {
@@ -122,20 +122,24 @@ impl Engine {
     fn run<T>(
         &self,
         root: &Node,
-        mut take: impl for<'s, 'a> FnMut(&'a Node, Cx<'s, 'a>) -> Result<T>,
-    ) -> Result<(T, Job)> {
+        mut take: impl for<'s, 'a> FnMut(&'a Node, ScanContext<'s, 'a>) -> Result<T>,
+    ) -> Result<(T, QueryContext)> {
         let mut wide = false;
         loop {
-            let job = Job::new(self, root, wide);
-            let taken =
-                self.pool.scope(|workers| take(root, Cx { workers, job: &job, coarse: false }));
+            let job = QueryContext::new(self, root, wide);
+            let taken = self
+                .pool
+                .scope(|workers| take(root, ScanContext { workers, job: &job, coarse: false }));
             // Every operator must learn of the end, so this does not stop at the first.
-            let doubts = root.all().into_iter().filter(|node| node.operator.doubts()).count();
+            let must_retry =
+                root.all().into_iter().filter(|node| node.operator.must_retry()).count();
             match taken {
                 Err(error) if error.kind == ErrorKind::Overflow && !wide => wide = true,
                 Err(error) if error.kind == ErrorKind::Restart => {}
-                Err(error) if doubts == 0 || error.kind != ErrorKind::Query => return Err(error),
-                Ok(taken) if doubts == 0 => {
+                Err(error) if must_retry == 0 || error.kind != ErrorKind::Query => {
+                    return Err(error);
+                }
+                Ok(taken) if must_retry == 0 => {
                     lock(&self.rejected).absorb(std::mem::take(&mut lock(&job.rejected)))?;
                     return Ok((taken, job));
                 }
@@ -150,7 +154,7 @@ pub fn column(plan: &LogicalPlan, engine: &Engine, most: usize) -> Result<ArrayR
     let first = LogicalPlanBuilder::from(plan.clone())
         .limit(0, Some(most))
         .and_then(LogicalPlanBuilder::build)
-        .ours()?;
+        .map_df_err()?;
     engine
         .remote
         .as_ref()
@@ -172,10 +176,10 @@ pub(crate) fn first_column(plan: &LogicalPlan, engine: &Engine) -> Result<ArrayR
 pub fn scalar(plan: &LogicalPlan, engine: &Engine) -> Result<ScalarValue> {
     let (values, data_type) = (column(plan, engine, 2)?, plan.schema().field(0).data_type());
     match values.len() {
-        0 => ScalarValue::try_from(data_type).ours(),
+        0 => ScalarValue::try_from(data_type).map_df_err(),
         1 => ScalarValue::try_from_array(&values, 0)
             .and_then(|value| value.cast_to(data_type))
-            .ours(),
+            .map_df_err(),
         _ => Err(several_rows()),
     }
 }
@@ -190,7 +194,8 @@ pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Out
                 .run(then(root.scan(cx)?, |batch: Batch| batch.record()))
                 .try_for_each(|batch| batch.map(drop))
         })?;
-        let (seconds, spilled) = (started.elapsed().as_secs_f64(), job.allowance.spilled() >> 20);
+        let (seconds, spilled) =
+            (started.elapsed().as_secs_f64(), job.spill_budget.spilled() >> 20);
         footer = format!("{seconds:.3} s, {spilled} MB spilled\n");
     }
     Ok(Outcome {

@@ -9,16 +9,16 @@ use datafusion_common::DFSchema;
 use thence_files::input::{Column, Size, plain_type};
 use thence_files::{Error, ErrorKind, Result, Tasks, then};
 
-use super::{Batch, Cx, Job, lock};
+use super::{Batch, QueryContext, ScanContext, lock};
 
 pub type Batches<'s, 'a> = Tasks<'s, 'a, Batch<'a>>;
 
 pub trait Operator: Any + Send + Sync {
     /// Its rows, in the order that it promises. Anything that needs all the input is done here.
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>>;
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>>;
 
     /// Its rows for one batch of its first input, if they depend on no other.
-    fn step<'a>(&self, node: &Node, _: Batch<'a>, _: &Job) -> Result<Batch<'a>> {
+    fn step<'a>(&self, node: &Node, _: Batch<'a>, _: &QueryContext) -> Result<Batch<'a>> {
         Err(Error::new(ErrorKind::Internal, format!("{} needs all its input", node.label)))
     }
 
@@ -38,7 +38,7 @@ pub trait Operator: Any + Send + Sync {
     }
 
     /// Called when a run ends: whether it gave rows that it had yet to make sure of.
-    fn doubts(&self) -> bool {
+    fn must_retry(&self) -> bool {
         false
     }
 }
@@ -120,7 +120,7 @@ impl Node {
         self.outputs.iter().map(|output| &output.data_type)
     }
 
-    pub fn scan<'s, 'a>(&'a self, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    pub fn scan<'s, 'a>(&'a self, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         self.rows.store(0, Ordering::Relaxed);
         Ok(then(self.operator.scan(self, cx)?, |batch: Batch<'a>| {
             self.rows.fetch_add(batch.rows as u64, Ordering::Relaxed);
@@ -129,7 +129,7 @@ impl Node {
     }
 
     /// Takes a batch from the first leaf through every operator up to this one.
-    pub fn step<'a>(&self, batch: Batch<'a>, job: &Job) -> Result<Batch<'a>> {
+    pub fn step<'a>(&self, batch: Batch<'a>, job: &QueryContext) -> Result<Batch<'a>> {
         let batch =
             if let Some(input) = self.inputs.first() { input.step(batch, job)? } else { batch };
         self.operator.step(self, batch, job)

@@ -11,19 +11,19 @@ use arrow::datatypes::UInt64Type;
 use datafusion_common::ScalarValue;
 use thence_files::{Buckets, Result, batch_of, ready, then};
 
-use super::Job;
+use super::QueryContext;
 use super::accumulation::{Accumulation, Aggregate};
 use super::job::too_large;
 use super::sorter::Sorter;
 use super::spool::numbers;
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 
 /// The bucket's rows are numbered.
 pub fn aggregate(
     aggregate: &Aggregate,
     buckets: &Buckets<'_>,
     bucket: usize,
-    job: &Job,
+    job: &QueryContext,
 ) -> Result<ArrayRef> {
     let (mut whole, bytes) =
         (aggregate.start(aggregate.is_distinct, false)?, job.piece_bytes() / 4);
@@ -104,7 +104,7 @@ fn runs(
     for batch in sorted {
         let batch = batch?;
         let values = crate::order::sort_form(batch.column(0))?;
-        let value = |row| ScalarValue::try_from_array(&values, row).ours();
+        let value = |row| ScalarValue::try_from_array(&values, row).map_df_err();
         let goes_on = last.replace(value(batch.num_rows() - 1)?) == Some(value(0)?);
         let ranges = partition(std::slice::from_ref(&values))?.ranges();
         let heads: UInt32Array = ranges.iter().map(|run| run.start as u32).collect();

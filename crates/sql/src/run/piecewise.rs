@@ -9,19 +9,19 @@ use thence_files::{Result, ready, then};
 use super::join::Join;
 use super::node::{Batches, Operator};
 use super::rows::conform;
-use super::{Batch, Column, Compiler, Cx, Engine, Job, Node, exactly, lock};
+use super::{Batch, Column, Compiler, Engine, Node, QueryContext, ScanContext, exactly, lock};
 
 /// Stands for an input that the caller brings.
 #[derive(Clone, Default)]
 pub struct Feed(Arc<Mutex<Vec<RecordBatch>>>);
 
 impl Operator for Feed {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, _: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, _: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         Ok(ready(lock(&self.0).clone().into_iter().map(|batch| conform(batch.into(), node))))
     }
 
     /// Rows from an earlier release's checkpoint may have other types than the plan now gives them.
-    fn step<'a>(&self, node: &Node, mut batch: Batch<'a>, _: &Job) -> Result<Batch<'a>> {
+    fn step<'a>(&self, node: &Node, mut batch: Batch<'a>, _: &QueryContext) -> Result<Batch<'a>> {
         for (column, to) in batch.columns.iter_mut().zip(node.types()) {
             if let Column::Array(array) = column
                 && array.data_type().is_primitive()
@@ -36,7 +36,7 @@ impl Operator for Feed {
 
 pub struct Piecewise {
     pub root: Node,
-    pub job: Job,
+    pub job: QueryContext,
     engine: Arc<Engine>,
     feeds: Vec<Feed>,
 }
@@ -53,7 +53,10 @@ impl Piecewise {
         let root = Compiler::new(&engine, None)
             .fed(fed.iter().copied().zip(feeds.clone()), keeps_versions)
             .compile(plan)?;
-        let job = Job { rejected: engine.rejected.clone(), ..Job::new(&engine, &root, false) };
+        let job = QueryContext {
+            rejected: engine.rejected.clone(),
+            ..QueryContext::new(&engine, &root, false)
+        };
         let own = Self { root, job, engine, feeds };
         if let Some(join) = own.root.operator::<Join>().filter(|_| fed.len() == 1) {
             join.load(own.collect(&own.root.inputs[1])?, &own.root, &own.job)?;

@@ -4,7 +4,7 @@ use arrow::array::new_null_array;
 use thence_files::{Result, ready, then};
 
 use super::node::{Batches, Operator};
-use super::{Batch, Cx, Node};
+use super::{Batch, Node, ScanContext};
 
 pub struct Positional;
 
@@ -39,7 +39,7 @@ impl<'a, I: Iterator<Item = Result<Batch<'a>>>> Side<'a, I> {
 }
 
 impl Operator for Positional {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let side = |node: &'a Node| -> Result<_> {
             let decoded = |batch: Batch<'a>| {
                 Ok(Batch { lineage: batch.lineage.clone(), ..batch.record()?.into() })

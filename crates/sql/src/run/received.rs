@@ -15,7 +15,7 @@ use thence_files::{Result, ready, then};
 use super::expression::exactly;
 use super::node::{Batches, Operator, Output};
 use super::rows::Project;
-use super::{Batch, Column, Cx, Job, Node, lock};
+use super::{Batch, Column, Node, QueryContext, ScanContext, lock};
 
 /// What a task tells the client.
 #[derive(Default, Serialize, Deserialize)]
@@ -41,7 +41,7 @@ impl Said {
 
     pub fn into_notices(self) -> Vec<String> {
         Vec::from_iter(std::collections::BTreeSet::from_iter(
-            self.notices.into_iter().chain(Job::tallied(&self.tallies)),
+            self.notices.into_iter().chain(QueryContext::tallied(&self.tallies)),
         ))
     }
 }
@@ -111,7 +111,7 @@ impl TableSource for Received {
 }
 
 impl Operator for Arc<Received> {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let batches = match (&self.delivery, self.inbox.get()) {
             (Some(delivery), _) => delivery.run()?.rows(self.arrival),
             (_, inbox) => inbox.expect("the task has filled it").rows(self.arrival),
@@ -168,7 +168,7 @@ impl Operator for Arc<Received> {
     }
 }
 
-impl Job {
+impl QueryContext {
     pub(super) fn said(&self, notices: Vec<String>) -> Said {
         Said { notices, tallies: lock(&self.tallies).clone(), written: 0 }
     }

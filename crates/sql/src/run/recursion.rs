@@ -12,7 +12,7 @@ use super::job::too_large;
 use super::node::{Batches, Operator};
 use super::rows::conform;
 use super::spool::Spool;
-use super::{Cx, Node, keys, lock};
+use super::{Node, ScanContext, keys, lock};
 use crate::limits::ROUNDS;
 
 /// The rows that the last round added.
@@ -20,7 +20,7 @@ use crate::limits::ROUNDS;
 pub struct LastRound(Arc<Mutex<Vec<RecordBatch>>>);
 
 impl Operator for LastRound {
-    fn scan<'s, 'a>(&'a self, _: &'a Node, _: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, _: &'a Node, _: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         Ok(ready(lock(&self.0).clone().into_iter().map(|batch| Ok(batch.into()))))
     }
 }
@@ -31,8 +31,8 @@ pub struct Recursion {
 }
 
 impl Operator for Recursion {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (all, mut seen) = (Buckets::new(&cx.job.allowance), KeyTable::default());
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let (all, mut seen) = (Buckets::new(&cx.job.spill_budget), KeyTable::default());
         for round in 0..ROUNDS {
             let (mut added, mut bytes) = (Vec::new(), 0);
             for batch in cx.workers.run(then(node.inputs[round.min(1)].scan(cx)?, |batch| {

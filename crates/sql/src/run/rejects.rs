@@ -157,7 +157,7 @@ impl<'a> Batch<'a> {
     /// Names the file and the line, if they are known.
     pub fn locate(&self, fault: Fault) -> Error {
         let Some(lineage) = &self.lineage else { return fault.error };
-        lineage.part.blame_row(Fault { row: lineage.place(fault.row), ..fault })
+        lineage.part.locate_row_error(Fault { row: lineage.place(fault.row), ..fault })
     }
 
     /// The first row as its file has it, or else its values.
@@ -173,12 +173,12 @@ impl<'a> Batch<'a> {
     }
 
     /// Does `work` on the batch. If some rows fail, that is an error which names the first, or
-    /// they are set `aside` and taken out of the batch. `blame` adds to the error of one row.
+    /// they are set `aside` and taken out of the batch. `locate_error` adds to the error of one row.
     pub fn attempt<T>(
         &mut self,
         aside: Option<&Mutex<Rejected>>,
         work: impl Fn(&Self) -> Result<T>,
-        blame: impl Fn(Error, &Self) -> Error,
+        locate_error: impl Fn(Error, &Self) -> Error,
     ) -> Result<T> {
         match work(self) {
             Err(Error { kind: ErrorKind::Query | ErrorKind::Type, .. }) if self.rows > 0 => {}
@@ -189,7 +189,7 @@ impl<'a> Batch<'a> {
         }
         let mut keep = vec![true; self.rows];
         failures(self, 0..self.rows, &|some| work(some).map(drop), &mut |row, one, error| {
-            let error = one.locate(Fault { row: 0, error: blame(error, one) });
+            let error = one.locate(Fault { row: 0, error: locate_error(error, one) });
             keep[row] = false;
             aside.map_or(Err(error.clone()), |aside| lock(aside).add(error, one.first_row()?))
         })?;

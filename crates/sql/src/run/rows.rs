@@ -5,9 +5,9 @@ use thence_files::{Result, ready, then};
 use super::batch::Column;
 use super::expression::{Expression, exactly};
 use super::node::{Batches, Operator, Output};
-use super::{Batch, Cx, Job, Node};
+use super::{Batch, Node, QueryContext, ScanContext};
 
-fn stepped<'s, 'a>(node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+fn stepped<'s, 'a>(node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
     let job = cx.job;
     Ok(then(node.inputs[0].scan(cx)?, move |batch| node.operator.step(node, batch, job)))
 }
@@ -22,15 +22,15 @@ impl Filter {
 }
 
 impl Operator for Filter {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         stepped(node, cx)
     }
 
-    fn step<'a>(&self, _: &Node, mut batch: Batch<'a>, job: &Job) -> Result<Batch<'a>> {
+    fn step<'a>(&self, _: &Node, mut batch: Batch<'a>, job: &QueryContext) -> Result<Batch<'a>> {
         let keep = batch.attempt(
             job.aside(),
             |batch| self.0.test(batch),
-            |error, row| self.0.blame(error, row),
+            |error, row| self.0.locate_error(error, row),
         )?;
         batch.filter(&keep)
     }
@@ -71,24 +71,24 @@ impl Project {
 }
 
 impl Operator for Project {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         stepped(node, cx)
     }
 
-    fn step<'a>(&self, _: &Node, mut batch: Batch<'a>, job: &Job) -> Result<Batch<'a>> {
+    fn step<'a>(&self, _: &Node, mut batch: Batch<'a>, job: &QueryContext) -> Result<Batch<'a>> {
         // The error is that of the first row to fail, whichever expression fails on it.
         let compute = |batch: &Batch<'a>| {
             self.computed.iter().map(|expr| expr.evaluate(batch)).collect::<Result<Vec<_>>>()
         };
-        let blame = |error, row: &Batch<'a>| match self
+        let locate_error = |error, row: &Batch<'a>| match self
             .computed
             .iter()
             .find(|expr| expr.evaluate(row).is_err())
         {
-            Some(expr) => expr.blame(error, row),
+            Some(expr) => expr.locate_error(error, row),
             None => error,
         };
-        let computed = batch.attempt(job.aside(), compute, blame)?;
+        let computed = batch.attempt(job.aside(), compute, locate_error)?;
         batch.columns.extend(computed.into_iter().map(Column::Array));
         batch.columns = self.picked.iter().map(|&place| batch.columns[place].clone()).collect();
         Ok(batch)
@@ -101,7 +101,7 @@ pub struct Limit {
 }
 
 impl Operator for Limit {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let Self { mut skip, mut fetch } = *self;
         if fetch == 0 {
             return Ok(ready(std::iter::empty()));
@@ -124,7 +124,7 @@ impl Operator for Limit {
 pub struct Union;
 
 impl Operator for Union {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let each = node.inputs.iter().flat_map(move |input| {
             input.scan(cx).unwrap_or_else(|error| ready([Err(error)].into_iter()))
         });

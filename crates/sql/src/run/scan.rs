@@ -14,8 +14,8 @@ use thence_files::{Resources, Result, ready, then};
 use self::cells::{typed, with_days_ended};
 use super::batch::{Column, Lineage};
 use super::node::{Batches, Operator, Output};
-use super::{Batch, Cx, Node, Rejected, lock};
-use crate::inputs::{FileTable, Reading};
+use super::{Batch, Node, Rejected, ScanContext, lock};
+use crate::inputs::{ColumnReading, FileTable};
 use crate::plan::Series;
 
 /// The rows in a batch that no file has cut.
@@ -47,7 +47,7 @@ impl Scan {
             .filter(|_| scan.file.share.is_none())
             .map(|codec| table.copyable(scanned, (scanned, scan.part_size(true)), codec));
         let output = |(place, &column): (usize, &usize)| {
-            let Reading { column, data_type, spelling, .. } = &readings[column];
+            let ColumnReading { column, data_type, spelling, .. } = &readings[column];
             let origin = spelling.is_none().then(|| table.columns()[*column].clone());
             let is_copyable = origin.is_some() && copyable.as_ref().is_some_and(|all| all[place]);
             Output { data_type: data_type.clone(), origin, is_copyable }
@@ -74,7 +74,7 @@ impl Scan {
 /// the rest can wait.
 pub fn read_part<'a>(
     part: Part<'a>,
-    columns: &[(usize, &Reading)],
+    columns: &[(usize, &ColumnReading)],
     aside: Option<&Mutex<Rejected>>,
 ) -> Result<Batch<'a>> {
     part.unreadable().try_for_each(|row| {
@@ -95,7 +95,7 @@ pub fn read_part<'a>(
             continue;
         }
         // Times that have been parsed for the query need not be parsed again for a table.
-        let is_parsed = |(other, first): &(usize, &Reading)| {
+        let is_parsed = |(other, first): &(usize, &ColumnReading)| {
             *other == column && first.data_type == reading.data_type && !first.ends_days
         };
         let parsed =
@@ -118,7 +118,7 @@ pub fn read_part<'a>(
 }
 
 impl Operator for Scan {
-    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let (table, job) = (&self.file.table, cx.job);
         let slices = table.scan_share(&self.scanned, self.part_size(cx.coarse), self.file.share);
         let first = self.file.share.map_or(0, |own| own.index << 32);
@@ -150,7 +150,7 @@ impl Count {
 }
 
 impl Operator for Count {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let (Series { start, step, rows }, job) = (self.0, cx.job);
         let most = (job.piece_bytes() / 64).clamp(1, BATCH_ROWS);
         Ok(then(ready((0..rows).step_by(most).map(Ok)), move |first: u64| {
@@ -169,7 +169,7 @@ impl Operator for Count {
 pub struct Literal(pub RecordBatch);
 
 impl Operator for Literal {
-    fn scan<'s, 'a>(&'a self, _: &'a Node, _: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, _: &'a Node, _: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         Ok(ready([Ok(self.0.clone().into())].into_iter()))
     }
 }

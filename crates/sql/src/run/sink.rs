@@ -9,7 +9,7 @@ use thence_files::{Result, then};
 use super::batch::{Column, same};
 use super::expression::exactly;
 use super::node::Output;
-use super::{Batch, Compiler, Engine, Job, Node, Said};
+use super::{Batch, Compiler, Engine, Node, QueryContext, Said};
 use crate::Outcome;
 
 pub(super) fn compiled(
@@ -60,7 +60,7 @@ pub(super) fn write_node(
     })
 }
 
-fn said(root: &Node, job: &Job) -> Said {
+fn said(root: &Node, job: &QueryContext) -> Said {
     job.said(
         root.all()
             .into_iter()
@@ -69,13 +69,13 @@ fn said(root: &Node, job: &Job) -> Said {
     )
 }
 
-fn notices(root: &Node, job: &Job) -> Vec<String> {
+fn notices(root: &Node, job: &QueryContext) -> Vec<String> {
     said(root, job).into_notices()
 }
 
 /// Does `work` on each batch, which has the values of `keys` too, in the columns that it is told.
 /// `take` gets the results in order, and `None` before each attempt.
-pub fn deal<T: Send>(
+pub fn partition_rows<T: Send>(
     plan: &LogicalPlan,
     keys: &[Expr],
     engine: &Engine,
@@ -135,15 +135,15 @@ fn block(batch: Batch<'_>, outputs: &[OutputColumn]) -> Result<Block> {
                 if *own.arrays()[*index].data_type() == output.data_type =>
             {
                 match last {
-                    Some(Columns::Picked { palette, columns, picks })
-                        if std::sync::Arc::ptr_eq(own, palette)
+                    Some(Columns::Picked { matched_rows, columns, picks })
+                        if std::sync::Arc::ptr_eq(own, matched_rows)
                             && columns.end == *index
                             && same(own_picks, picks) =>
                     {
                         columns.end += 1;
                     }
                     _ => groups.push(Columns::Picked {
-                        palette: own.clone(),
+                        matched_rows: own.clone(),
                         columns: *index..index + 1,
                         picks: own_picks.clone(),
                     }),

@@ -5,7 +5,7 @@ use thence_files::{Result, then};
 use super::keys::SortKey;
 use super::node::{Batches, Operator};
 use super::sorter::{Sorter, sort};
-use super::{Batch, Cx, Node};
+use super::{Batch, Node, ScanContext};
 
 pub struct Sort {
     pub keys: Vec<SortKey>,
@@ -14,7 +14,7 @@ pub struct Sort {
 }
 
 impl Operator for Sort {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let batches = then(node.inputs[0].scan(cx.coarse(false))?, |batch: Batch<'a>| {
             match batch.rows / 2 > self.most {
                 true => sort(&batch.record()?, &self.keys, self.most),

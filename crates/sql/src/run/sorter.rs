@@ -10,10 +10,10 @@ use std::sync::{Arc, Mutex};
 use arrow::array::{Array, BinaryArray, RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
 use thence_files::cancellation::check_cancelled;
-use thence_files::{Buckets, Piece, Result, Scattered, Tasks, batch_bytes, ready, then};
+use thence_files::{BucketSlice, Buckets, Result, Scattered, Tasks, batch_bytes, ready, then};
 
 use super::keys::SortKey;
-use super::{Job, lock};
+use super::{QueryContext, lock};
 use crate::order::comparable;
 
 /// A range of this size is sorted and gathered mostly within the cache.
@@ -26,7 +26,7 @@ const UNBROKEN_SORT: usize = 1 << 18;
 type Sample = (Vec<u8>, u64, usize);
 
 pub struct Sorter<'a> {
-    job: &'a Job,
+    job: &'a QueryContext,
     keys: Vec<SortKey>,
     spool: Buckets<'a>,
     /// And the rows so far.
@@ -99,14 +99,14 @@ pub fn sort(batch: &RecordBatch, keys: &[SortKey], most: usize) -> Result<Record
 }
 
 impl<'a> Sorter<'a> {
-    pub fn new(job: &'a Job, keys: Vec<SortKey>) -> Self {
-        Self { job, keys, spool: Buckets::new(&job.allowance), samples: Mutex::default() }
+    pub fn new(job: &'a QueryContext, keys: Vec<SortKey>) -> Self {
+        Self { job, keys, spool: Buckets::new(&job.spill_budget), samples: Mutex::default() }
     }
 
     /// A sorter that has all these batches.
     pub fn of(
         batches: Tasks<'_, 'a, RecordBatch>,
-        job: &'a Job,
+        job: &'a QueryContext,
         keys: Vec<SortKey>,
     ) -> Result<Self> {
         let sorter = Self::new(job, keys);
@@ -173,8 +173,9 @@ impl<'a> Sorter<'a> {
     {
         let bounds = self.bounds();
         let Self { job, keys, spool, .. } = self;
-        let ranges = if bounds.is_empty() { spool } else { deal(&spool, &keys, &bounds, job)? };
-        let pieces: Vec<Piece> =
+        let ranges =
+            if bounds.is_empty() { spool } else { partition_rows(&spool, &keys, &bounds, job)? };
+        let pieces: Vec<BucketSlice> =
             (0..=bounds.len()).flat_map(|range| ranges.pieces(range, usize::MAX)).collect();
         let ranges = Arc::new(ranges);
         Ok(then(ready(pieces.into_iter().map(Ok)), move |piece| {
@@ -183,17 +184,17 @@ impl<'a> Sorter<'a> {
     }
 }
 
-fn deal<'a>(
+fn partition_rows<'a>(
     spool: &Buckets<'a>,
     keys: &[SortKey],
     bounds: &[(Vec<u8>, u64)],
-    job: &'a Job,
+    job: &'a QueryContext,
 ) -> Result<Buckets<'a>> {
-    let ranges = Buckets::new(&job.allowance);
+    let ranges = Buckets::new(&job.spill_budget);
     let bound_keys = BinaryArray::from_iter_values(bounds.iter().map(|(key, _)| key));
     let words: Vec<u64> =
         (0..bounds.len()).map(|bound| (prefix(&bound_keys, bound, 0) >> 64) as u64).collect();
-    let scatter = |(first, piece): (u64, Piece)| {
+    let scatter = |(first, piece): (u64, BucketSlice)| {
         let batch = spool.load(&piece)?;
         let keys = keys_of(&batch, keys)?;
         let range = |row: usize| {

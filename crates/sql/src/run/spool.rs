@@ -8,15 +8,15 @@ use thence_files::{Buckets, Result, Task, Tasks, batch_of, ready, then};
 use thence_kernels::Keys;
 
 use super::node::Batches;
-use super::{Batch, Cx, Job};
+use super::{Batch, QueryContext, ScanContext};
 
 /// Rows that can be read any number of times, cut the same way each time.
 #[derive(Clone)]
 pub struct Spool<'a>(pub Arc<Buckets<'a>>);
 
 impl<'a> Spool<'a> {
-    pub fn new(batches: Batches<'_, 'a>, job: &'a Job) -> Result<Self> {
-        let buckets = Buckets::new(&job.allowance);
+    pub fn new(batches: Batches<'_, 'a>, job: &'a QueryContext) -> Result<Self> {
+        let buckets = Buckets::new(&job.spill_budget);
         job.pool.for_each(
             batches,
             |task| buckets.keep(task()?.record()?, 0),
@@ -33,7 +33,7 @@ impl<'a> Spool<'a> {
         Size { rows: rows as u64, bytes: bytes as u64 }
     }
 
-    pub fn scan<'s>(&self, cx: Cx<'s, 'a>) -> Batches<'s, 'a> {
+    pub fn scan<'s>(&self, cx: ScanContext<'s, 'a>) -> Batches<'s, 'a> {
         let bytes = if cx.coarse { cx.job.piece_bytes() / 2 } else { 0 };
         then(read(&self.0, 0, bytes.min(8 << 20)), |batch| Ok(batch.into()))
     }
@@ -70,22 +70,22 @@ pub fn bucket_count(size: Option<Size>, limit: usize) -> usize {
 }
 
 /// Deals batches into `count` buckets by their keys. Each bucket keeps the order of the input.
-pub fn deal<'a>(
+pub fn partition_rows<'a>(
     batches: Batches<'_, 'a>,
     keys: impl Fn(&Batch<'a>) -> Result<Keys> + Sync,
     (count, round): (usize, u64),
-    job: &'a Job,
+    job: &'a QueryContext,
 ) -> Result<Arc<Buckets<'a>>> {
-    let buckets = Buckets::new(&job.allowance);
+    let buckets = Buckets::new(&job.spill_budget);
     let scatter = |task: Task<'a, Batch<'a>>| {
         let batch = task()?;
         let (keys, arrays) = (keys(&batch)?, batch.arrays(0..batch.columns.len())?);
-        let mut dealt = keys.buckets(count, round);
+        let mut partitioned = keys.buckets(count, round);
         // Rows with no key match nothing, so any bucket will do, and they may be many.
         if let Some(nulls) = keys.nulls() {
-            (!nulls.inner()).set_indices().for_each(|row| dealt[row] = (row % count) as u32);
+            (!nulls.inner()).set_indices().for_each(|row| partitioned[row] = (row % count) as u32);
         }
-        buckets.scatter(&batch_of(arrays)?, &dealt)
+        buckets.scatter(&batch_of(arrays)?, &partitioned)
     };
     job.pool.for_each(batches, scatter, |scattered| {
         buckets.add(scattered);

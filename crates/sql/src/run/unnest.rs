@@ -14,7 +14,7 @@ use super::expression::exactly;
 use super::node::{Batches, Operator};
 use super::rows::conform;
 use super::scan::BATCH_ROWS;
-use super::{Batch, Cx, Node};
+use super::{Batch, Node, ScanContext};
 
 pub struct Unnest {
     pub lists: Vec<usize>,
@@ -126,13 +126,18 @@ impl Unnest {
 }
 
 impl Operator for Unnest {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let cut =
             cx.workers.run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.cut(batch)));
         Ok(then(ready(super::node::flatten(cut)), |batch| conform(self.unnest(batch)?, node)))
     }
 
-    fn step<'a>(&self, node: &Node, batch: Batch<'a>, _: &super::Job) -> Result<Batch<'a>> {
+    fn step<'a>(
+        &self,
+        node: &Node,
+        batch: Batch<'a>,
+        _: &super::QueryContext,
+    ) -> Result<Batch<'a>> {
         conform(self.unnest(batch)?, node)
     }
 }

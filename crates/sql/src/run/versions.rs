@@ -16,7 +16,7 @@ use thence_kernels::{Cursor, Event, History, Known, NO_KEY, Usable};
 use super::asof::Times;
 use super::join_table::Pairs;
 use super::scan::BATCH_ROWS;
-use super::{Batch, Job};
+use super::{Batch, QueryContext};
 use crate::order::comparable;
 
 const MAX_TWINS_TRIED: usize = 2;
@@ -57,7 +57,7 @@ impl Versions {
         right: &Batch<'_>,
         mut ids: Vec<u32>,
         keys: usize,
-        job: &Job,
+        job: &QueryContext,
     ) -> Result<Ranked> {
         let timing = self.times.timing(job.wide)?;
         let (times, [timed, valid]) = self.times.of_right::<i128>(&timing, right)?;

@@ -11,7 +11,7 @@ use thence_kernels::{NO_WATERMARK, Pace, Watermark};
 use super::batch::Column;
 use super::expression::exactly;
 use super::node::{Batches, Operator};
-use super::{Cx, Node};
+use super::{Node, ScanContext};
 
 /// Timestamps, dates or whole numbers, as they are stored.
 pub fn ticks(times: &ArrayRef) -> Result<Int64Array> {
@@ -47,7 +47,7 @@ pub struct Shown {
 }
 
 impl Operator for Shown {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let mut watermark = Watermark::new(self.pace);
         Ok(ready(cx.workers.run(node.inputs[0].scan(cx)?).map(move |batch| {
             let mut batch = batch?;

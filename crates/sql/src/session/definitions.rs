@@ -7,7 +7,7 @@ use thence_store::{Entry, Object};
 
 use super::{Effect, Outcome, Session, is_free};
 use crate::catalog::{Catalog, View};
-use crate::error::{Point, wrong};
+use crate::error::{Point, query_error};
 use crate::syntax::{Command, Script, Statement};
 use crate::tables::{self, IfChanged};
 use crate::{Planner, bind};
@@ -107,7 +107,7 @@ impl Session {
                 Ok(true)
             }
             _ if if_exists => Ok(false),
-            _ => Err(wrong(format!("there is no {} {name}", object.name()))
+            _ => Err(query_error(format!("there is no {} {name}", object.name()))
                 .help("DROP … IF EXISTS allows that")),
         };
         match object {
@@ -169,11 +169,11 @@ impl Session {
                     .iter()
                     .find(|own| !PIPELINE_OPTIONS.contains(&&*own.0.value.to_lowercase()))
                 {
-                    return Err(wrong(format!("a pipeline has no option {option}"))
+                    return Err(query_error(format!("a pipeline has no option {option}"))
                         .help(format!("there are {}", PIPELINE_OPTIONS.join(", ")))
                         .point(option.span));
                 } else if insert.overwrites {
-                    return Err(wrong("a pipeline only adds rows")
+                    return Err(query_error("a pipeline only adds rows")
                         .help("write INSERT INTO")
                         .point(insert.table.span));
                 }
@@ -207,7 +207,7 @@ impl Session {
                 self.drop_object(*object, name, *if_exists)
             }
             Command::Set(name, _) if !name.value.eq_ignore_ascii_case("thence.use_indexes") => {
-                Err(wrong(format!("there is no setting {name}"))
+                Err(query_error(format!("there is no setting {name}"))
                     .help("there is thence.use_indexes")
                     .point(name.span))
             }
@@ -220,11 +220,10 @@ impl Session {
                     None | Some("true" | "on" | "1" | "default") => false,
                     Some("false" | "off" | "0") => true,
                     _ => {
-                        return Err(value
-                            .iter()
-                            .fold(wrong("thence.use_indexes is true or false"), |error, own| {
-                                error.point(own.span())
-                            }));
+                        return Err(value.iter().fold(
+                            query_error("thence.use_indexes is true or false"),
+                            |error, own| error.point(own.span()),
+                        ));
                     }
                 };
                 Ok(())

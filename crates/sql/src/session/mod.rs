@@ -21,11 +21,11 @@ use self::transactions::Effect;
 use crate::bind::{self, Bound, Environment};
 use crate::catalog::Catalog;
 use crate::cluster::{self, Client, Remote};
-use crate::error::{Point, in_sql_words, wrong};
+use crate::error::{Point, in_sql_words, query_error};
 use crate::inputs::{Inputs, Opener, Request, Stdin};
 use crate::run::{self, Engine, Rejects};
 use crate::syntax::{Command, Statement};
-use crate::tables::{self, Keeper, Loader, Retry};
+use crate::tables::{self, Loader, Maintenance, Retry};
 use crate::{Caller, Planner, functions, plan};
 
 pub struct Session {
@@ -160,7 +160,7 @@ impl Session {
             Command::Copy { query, path, options } => {
                 self.pool
                     .resources
-                    .fence
+                    .sandbox
                     .iter()
                     .try_for_each(|own| own.may_write(path.as_ref()))?;
                 return self.write(query, &copy_options(path, options)?);
@@ -207,7 +207,9 @@ impl Session {
     fn storing(&mut self, work: impl Fn(&Environment) -> Result<Outcome>) -> Result<Outcome> {
         let planner = self.planner(Extent::Sample)?;
         let outcome = planner.attempt(|| {
-            self.rejects.iter().try_for_each(|own| planner.check_spares(&own.output))?;
+            self.rejects
+                .iter()
+                .try_for_each(|own| planner.refuse_overwriting_input(&own.output))?;
             work(&planner.0)
         })?;
         self.noticed(outcome, &planner)
@@ -247,8 +249,11 @@ impl Session {
     }
 
     /// What runs the tasks of the table in this folder.
-    pub fn keeper(&self, folder: &str) -> Result<Keeper> {
-        Keeper::new(self.catalog.database()?.store.table(folder), &self.planner(Extent::Sample)?.0)
+    pub fn maintenance(&self, folder: &str) -> Result<Maintenance> {
+        Maintenance::new(
+            self.catalog.database()?.store.table(folder),
+            &self.planner(Extent::Sample)?.0,
+        )
     }
 
     /// What a checkpoint knows a statement by. See `Catalog::describe`.
@@ -317,7 +322,7 @@ impl Session {
             output.into_iter().chain(self.rejects.as_ref().map(|rejects| &rejects.output));
         let outcome = planner.attempt(|| {
             let (plan, notices) = bind::optimized(query, &planner.0)?;
-            outputs.clone().try_for_each(|output| inputs.check_spares(output))?;
+            outputs.clone().try_for_each(|output| inputs.refuse_overwriting_input(output))?;
             let mut outcome = work(plan, engine)?;
             outcome.notices.extend(notices.into_iter().filter(|_| outcome.rows.is_some()));
             Ok(outcome)
@@ -341,7 +346,7 @@ impl Session {
 /// Whether to go on and create `name`.
 pub(crate) fn is_free(name: &Ident, replace: Option<bool>, is_taken: bool) -> Result<bool> {
     if is_taken && replace.is_none() {
-        return Err(wrong(format!("{name} exists already"))
+        return Err(query_error(format!("{name} exists already"))
             .help("write CREATE OR REPLACE")
             .point(name.span));
     }
@@ -365,7 +370,7 @@ fn copy_options(path: &str, options: &[(Ident, String)]) -> Result<WriteOptions>
             ("header", "true") | ("delimiter" | "sep", ",") => {}
             _ => {
                 let help = "COPY takes FORMAT csv|tsv|parquet|jsonl|arrow and COMPRESSION snappy|zstd|none";
-                return Err(wrong(format!("cannot write with {name} {value}"))
+                return Err(query_error(format!("cannot write with {name} {value}"))
                     .help(help)
                     .point(name.span));
             }
@@ -375,7 +380,7 @@ fn copy_options(path: &str, options: &[(Ident, String)]) -> Result<WriteOptions>
     let options = WriteOptions::new(target, format, compression)?;
     if compression.is_some_and(|given| given != options.compression.unwrap_or(Compression::None)) {
         return Err(
-            wrong("text is compressed as its name says").help("end the name in .gz or .zst")
+            query_error("text is compressed as its name says").help("end the name in .gz or .zst")
         );
     }
     Ok(options)

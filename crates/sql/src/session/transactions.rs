@@ -11,7 +11,7 @@ use crate::syntax::{Access, Command, Control, Statement};
 use crate::tables::{Misuse, Phase, Transaction};
 
 /// A definition that loses a race is made again from the latest ones, but not for ever.
-const MOST_TRIES: usize = 50;
+const MAX_TRIES: usize = 50;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Effect {
@@ -155,7 +155,7 @@ impl Session {
                 Err(error)
                     if error.kind == ErrorKind::Conflict
                         && effect == Effect::Defines
-                        && tries < MOST_TRIES =>
+                        && tries < MAX_TRIES =>
                 {
                     tries += 1
                 }

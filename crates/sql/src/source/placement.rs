@@ -9,9 +9,9 @@ use thence_files::Result;
 use thence_files::text::{DateOrder, Form, Moment, parse_time, present};
 use thence_join::day_end;
 use thence_kernels::calendar::DAY;
-use thence_kernels::{Reading, Zone};
+use thence_kernels::{Disambiguation, Zone};
 
-use crate::error::{external, wrong};
+use crate::error::{external, query_error};
 use crate::run::ticks;
 use crate::types::{self, TIMESTAMP, is_text, is_zoned, tick, zone_of};
 
@@ -47,7 +47,7 @@ impl Placement {
                     "a date with no hour cannot be a known time in a {} column",
                     types::name(to)
                 );
-                return Err(wrong(message).help(
+                return Err(query_error(message).help(
                     "add the hour when it was known, as in + INTERVAL '1 day' for the day's end or \
                      ::TIMESTAMP for its midnight; or make the column a DATE or a TIMESTAMP",
                 ));
@@ -55,11 +55,11 @@ impl Placement {
             (Form::Date, ..) if self.ends_days => day_start(nanos + i128::from(DAY)) - 1,
             (Form::Date, ..) => day_start(nanos),
             (Form::Instant, Some(zone), false) => zone.to_local(nanos),
-            (Form::Local, Some(zone), true) => zone.to_instant(nanos, Reading::Later),
+            (Form::Local, Some(zone), true) => zone.to_instant(nanos, Disambiguation::Later),
             _ => nanos,
         };
         i64::try_from(placed.div_euclid(tick(to).into())).map_err(|_| {
-            wrong(format!("a time is out of the range of {}", types::name(to)))
+            query_error(format!("a time is out of the range of {}", types::name(to)))
                 .help("declare the column as TIMESTAMP or TIMESTAMPTZ")
         })
     }

@@ -2,7 +2,7 @@
 
 use thence_files::Result;
 
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::tables::Misuse;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,7 +24,7 @@ pub enum Control {
 }
 
 fn unexpected(word: &str) -> thence_files::Error {
-    wrong(format!("expected the end of the statement, but found {word}"))
+    query_error(format!("expected the end of the statement, but found {word}"))
         .help("put a semicolon between statements")
 }
 

@@ -24,7 +24,7 @@ use sqlparser::tokenizer::{Span, Token, TokenWithSpan};
 use thence_files::Result;
 
 use super::{parser, syntax_error, tokenize};
-use crate::error::{Point, wrong};
+use crate::error::{Point, query_error};
 
 pub const ASOF: &str = "asof";
 pub const POSITIONAL: &str = "positional";
@@ -202,7 +202,7 @@ fn trigger(rest: &Tokens, follows: bool) -> Result<Respelled> {
             counting = vec![next[1].clone()];
             2
         } else {
-            let error = wrong("a trigger is ON WATERMARK, COUNTING n or ON END OF STREAM")
+            let error = query_error("a trigger is ON WATERMARK, COUNTING n or ON END OF STREAM")
                 .help("n is a positive whole number");
             return Err(error.point(next.first().map_or(span, |own| own.span)));
         };
@@ -240,7 +240,7 @@ fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
             .get(1)
             .is_some_and(|next| is_value(&next.token) || matches!(next.token, LParen | Minus));
     if is_operand || !follows_asof(before) {
-        let misplaced = wrong("LATEST BY belongs after the ON of an ASOF JOIN").point(span);
+        let misplaced = query_error("LATEST BY belongs after the ON of an ASOF JOIN").point(span);
         return if name == LATEST_BY { Err(misplaced) } else { Ok(None) };
     }
     let words = name.split(' ').count();

@@ -23,10 +23,10 @@ use thence_store::Object;
 pub use self::control::{Access, Control};
 use self::dialect::Thence;
 pub use self::parameters::{Parameter, Parameters};
-pub use self::pieces::{Piece, pieces};
+pub use self::pieces::{StatementText, pieces};
 pub use self::quote::{Quote, Text};
 pub use self::statement::{Body, Command, Function, Options};
-use crate::error::{Point, in_sql_words, tidy, wrong};
+use crate::error::{Point, in_sql_words, query_error, tidy};
 use crate::limits::{NESTING, too_deep};
 
 /// Some statements, all of which have parsed.
@@ -232,7 +232,7 @@ impl Script {
         };
         match self.statements.iter().rfind(is_edge) {
             Some(last) if matches!(last.control(), Some(Control::Begin(_))) => Err(last.explain(
-                wrong("this transaction has no end, so nothing was run")
+                query_error("this transaction has no end, so nothing was run")
                     .help("end it with COMMIT or ROLLBACK, in the same script"),
             )),
             _ => Ok(()),
@@ -280,7 +280,8 @@ pub fn is_complete(text: &str) -> bool {
 
 fn tokenize(text: &str) -> Result<Vec<TokenWithSpan>> {
     let tokens = Tokenizer::new(&Thence, text).tokenize_with_location();
-    let mut tokens = tokens.map_err(|error| wrong(error.message).point(at(error.location)))?;
+    let mut tokens =
+        tokens.map_err(|error| query_error(error.message).point(at(error.location)))?;
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
     Ok(tokens)
 }
@@ -322,5 +323,5 @@ fn syntax_error(error: ParserError, tokens: &[TokenWithSpan]) -> Error {
     let message = message.replace("Expected: ", "expected ").replace(", found: ", ", but found ");
     let end = at(tokens[tokens.len() - 1].span.end);
     let span = tokens.iter().find(is_there).map_or(end, |token| token.span);
-    wrong(message.replace("found EOF", "the statement ends")).point(span)
+    query_error(message.replace("found EOF", "the statement ends")).point(span)
 }

@@ -7,7 +7,7 @@ use thence_files::Result;
 
 use super::marks::{says, says_any};
 use super::tokenize;
-use crate::error::{Point, wrong};
+use crate::error::{Point, query_error};
 
 #[derive(Clone, Debug)]
 pub enum Parameter {
@@ -107,7 +107,7 @@ pub(super) fn substitute(
         unnamed += usize::from(written == "?");
         let name = if written == "?" { unnamed.to_string() } else { written[1..].to_owned() };
         let missing = || {
-            wrong(format!("there is no value for {written}"))
+            query_error(format!("there is no value for {written}"))
                 .help("pass one in params, or write it in the query")
         };
         let value = parameters.get(&name).ok_or_else(missing).point(token.span)?;
@@ -126,7 +126,7 @@ pub(super) fn substitute(
         }
     }
     if unnamed > 0 && parameters.contains_key(&(unnamed + 1).to_string()) {
-        return Err(wrong(format!(
+        return Err(query_error(format!(
             "there are more values than the {unnamed} that the query asks for"
         ))
         .help("give one for each ?"));

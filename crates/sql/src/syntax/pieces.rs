@@ -5,7 +5,7 @@ use thence_files::Result;
 
 use super::{tokenize, word};
 
-pub struct Piece {
+pub struct StatementText {
     pub text: String,
     /// The characters before it.
     pub start: usize,
@@ -15,7 +15,7 @@ pub struct Piece {
     pub parameters: usize,
 }
 
-pub fn pieces(text: &str) -> Result<Vec<Piece>> {
+pub fn pieces(text: &str) -> Result<Vec<StatementText>> {
     let (tokens, mut all) = (tokenize(text)?, Vec::new());
     let (mut rest, mut here, mut start) = (text, Location::new(1, 1), 0);
     for tokens in tokens.split_inclusive(|own| own.token == Token::SemiColon) {
@@ -39,7 +39,7 @@ pub fn pieces(text: &str) -> Result<Vec<Piece>> {
         let parameters =
             words.iter().filter_map(|own| own.strip_prefix('$')?.parse().ok()).max().unwrap_or(0);
         if !words.is_empty() {
-            all.push(Piece { text: own.to_owned(), start, words, parameters });
+            all.push(StatementText { text: own.to_owned(), start, words, parameters });
         }
         start += count;
     }

@@ -33,7 +33,7 @@ pub fn stored(text: &str) -> thence_files::Result<Expr> {
     let mut parser = parser(tokens);
     let expr = parser.parse_expr().ok().filter(|_| parser.peek_token().token == Token::EOF);
     expr.ok_or_else(|| {
-        crate::error::wrong(format!("cannot read {text} as an expression"))
+        crate::error::query_error(format!("cannot read {text} as an expression"))
             .help("write it as it would stand after WHERE")
     })
 }

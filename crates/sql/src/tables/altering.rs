@@ -10,7 +10,7 @@ use thence_store::{Column, Definition, Index, Method, ORDINAL, Settings, Type};
 
 use super::shape::{bound, schema_of};
 use crate::bind::{self, Environment};
-use crate::error::{Point, wrong};
+use crate::error::{Point, query_error};
 use crate::limits::COLUMNS;
 use crate::syntax::Options;
 use crate::syntax::tables::{Alteration, Declaration};
@@ -18,18 +18,20 @@ use crate::types;
 
 pub fn add_plain(definition: &mut Definition, name: &str, data_type: &DataType) -> Result<()> {
     let unstorable = || {
-        wrong(format!("a table cannot hold {name}, which is {}", types::name(data_type)))
+        query_error(format!("a table cannot hold {name}, which is {}", types::name(data_type)))
             .help("cast it to a number, a text, a list or a struct")
     };
     if fold_name(name) == ORDINAL {
-        return Err(wrong(format!("{ORDINAL} is the name under which a table numbers its rows"))
-            .help("rename the column, or leave it out with EXCLUDE"));
+        return Err(query_error(format!(
+            "{ORDINAL} is the name under which a table numbers its rows"
+        ))
+        .help("rename the column, or leave it out with EXCLUDE"));
     } else if definition.columns.iter().any(|own| fold_name(&own.name) == fold_name(name)) {
         return Err(
-            wrong(format!("there is a column {name} already")).help("give each its own name")
+            query_error(format!("there is a column {name} already")).help("give each its own name")
         );
     } else if definition.columns.len() >= COLUMNS {
-        return Err(wrong(format!("a table has at most {COLUMNS} columns"))
+        return Err(query_error(format!("a table has at most {COLUMNS} columns"))
             .help("put some of them in a list or a struct"));
     }
     let kind = Type::of(data_type).ok_or_else(unstorable)?;
@@ -54,7 +56,7 @@ pub fn add(
     let [expression, default] =
         [expression, default].map(|own| own.as_ref().map(ToString::to_string));
     if expression.is_some() && (default.is_some() || *not_null) {
-        return Err(wrong("a derived column takes neither DEFAULT nor NOT NULL")
+        return Err(query_error("a derived column takes neither DEFAULT nor NOT NULL")
             .help("use coalesce in its expression")
             .point(name.span));
     }
@@ -90,7 +92,7 @@ pub fn texts(
             )
             .is_some()
         {
-            return Err(wrong(format!("{name} is given twice"))
+            return Err(query_error(format!("{name} is given twice"))
                 .help("leave one out")
                 .point(name.span));
         }
@@ -107,7 +109,7 @@ pub fn alter(
         Alteration::Add { column, if_absent: true }
             if definition.find(&column.name.value).is_ok() => {}
         Alteration::Add { column, .. } if column.not_null || column.default.is_some() => {
-            let error = wrong(
+            let error = query_error(
                 "an added column is null in the rows that are there, so it takes neither DEFAULT nor NOT NULL",
             );
             return Err(error
@@ -126,7 +128,7 @@ pub fn alter(
         Alteration::Express(column, expression) => {
             let place = definition.find(&column.value).point(column.span)?;
             let refusal = || {
-                wrong(format!("{column} is not a derived column"))
+                query_error(format!("{column} is not a derived column"))
                     .help("add a derived one beside it")
                     .point(column.span)
             };
@@ -153,7 +155,7 @@ pub fn index(
     options: BTreeMap<String, String>,
 ) -> Result<Index> {
     let unknown = || {
-        wrong(format!("there is no kind of index {method}"))
+        query_error(format!("there is no kind of index {method}"))
             .help("there are inverted, range, bloom, sorted and star_tree")
             .point(method.span)
     };

@@ -7,10 +7,10 @@ use datafusion_expr::{LogicalPlan, lit};
 use thence_files::Result;
 use thence_store::{Change, Claim, Drafts, Layout, Manifest, Segment, Table, Tier, Timeline};
 
-use super::keeper::rows_in;
-use super::{Keeper, Loader, Snapshot};
+use super::maintenance::rows_in;
+use super::{Loader, Maintenance, Snapshot};
 use crate::Outcome;
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 
 /// The rows that are overwritten.
 #[derive(Clone)]
@@ -78,7 +78,7 @@ impl Cleared {
     }
 }
 
-impl Keeper {
+impl Maintenance {
     /// What is left of some segments without the cleared rows.
     fn outside(
         &self,
@@ -103,7 +103,7 @@ impl Keeper {
             let from_start = !snapshot.time_is_under(period.start)?;
             is_inside = is_inside.or(snapshot.time_is_under(period.end)?.and(from_start));
         }
-        let rows = snapshot.rows(segments, false)?.filter(is_inside.is_not_true()).ours()?;
+        let rows = snapshot.rows(segments, false)?.filter(is_inside.is_not_true()).map_df_err()?;
         let like = Segment {
             files: Vec::new(),
             indexes: Vec::new(),
@@ -151,14 +151,14 @@ impl Keeper {
 
 impl Loader {
     pub(crate) fn overwrite(&self, plan: LogicalPlan) -> Result<Outcome> {
-        let Self { keeper, snapshot, period, .. } = self;
-        let started = keeper.now();
+        let Self { maintenance, snapshot, period, .. } = self;
+        let started = maintenance.now();
         let drafts = Drafts::new(&snapshot.table);
         let (loaded, notices) = self.run(&drafts, plan)?;
         let rows = loaded.rows;
         self.environment.transaction()?.stage(&snapshot.table, drafts, |staged, drafts| {
-            staged.clear(period.clone(), rows, started, keeper, drafts, snapshot)?;
-            staged.append(loaded, keeper, drafts, snapshot)
+            staged.clear(period.clone(), rows, started, maintenance, drafts, snapshot)?;
+            staged.append(loaded, maintenance, drafts, snapshot)
         })?;
         Ok(Outcome { rows: Some(rows), notices, ..Outcome::default() })
     }

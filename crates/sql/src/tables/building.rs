@@ -4,17 +4,17 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use thence_exchange::{Cluster, Delivery, Order, Outbox, Stage, Work, from_json};
+use thence_exchange::{Cluster, Delivery, JobSpec, Outbox, Stage, Work, from_json};
 use thence_files::Result;
 use thence_store::{Drafts, Task};
 
-use super::keeper::Built;
-use super::{Keeper, Snapshot};
+use super::maintenance::Built;
+use super::{Maintenance, Snapshot};
 use crate::cluster::Pinned;
 use crate::{Catalog, Session};
 
 #[derive(Serialize, Deserialize)]
-struct Brief {
+struct MaintenanceSpec {
     database: Pinned,
     folder: String,
     /// One for each of the stage's tasks, and when they began.
@@ -24,7 +24,7 @@ struct Brief {
 
 /// What each task has built, with the names of its files.
 pub(super) fn elsewhere(
-    keeper: &Keeper,
+    maintenance: &Maintenance,
     cluster: &Arc<dyn Cluster>,
     snapshot: &Snapshot,
     (tasks, started): (&[Task], i64),
@@ -32,30 +32,35 @@ pub(super) fn elsewhere(
     cluster.spread()?;
     let mut more = Vec::new();
     let database =
-        Pinned::of(&keeper.database, &*keeper.database.stored()?, [snapshot], &mut more)?;
-    let brief =
-        Brief { database, folder: keeper.table.folder.clone(), tasks: tasks.to_vec(), started };
-    let order = Order::new(
+        Pinned::of(&maintenance.database, &*maintenance.database.stored()?, [snapshot], &mut more)?;
+    let spec = MaintenanceSpec {
+        database,
+        folder: maintenance.table.folder.clone(),
+        tasks: tasks.to_vec(),
+        started,
+    };
+    let job_spec = JobSpec::new(
         Work::Upkeep,
         vec![Stage { tasks: tasks.len(), inputs: Vec::new() }],
-        &brief,
+        &spec,
         more,
     )?;
-    Delivery::new(cluster.clone(), order, keeper.pool().cancelled.clone()).said()
+    Delivery::new(cluster.clone(), job_spec, maintenance.pool().cancelled.clone()).said()
 }
 
 /// An executor's part.
 pub(crate) fn build(task: &thence_exchange::Task<'_>) -> Result<()> {
-    let (brief, outbox) = (from_json::<Brief>(&task.order.brief[0])?, Outbox::new(task));
+    let (spec, outbox) = (from_json::<MaintenanceSpec>(&task.job_spec.spec[0])?, Outbox::new(task));
     let catalog =
-        Catalog::private(Some(brief.database.open(&task.order.brief, &task.pool.resources)?));
-    let keeper = Session::on(task.pool.clone(), Arc::default(), catalog).keeper(&brief.folder)?;
-    let drafts = Drafts::new(&keeper.table);
-    let built = keeper.build(
+        Catalog::private(Some(spec.database.open(&task.job_spec.spec, &task.pool.resources)?));
+    let maintenance =
+        Session::on(task.pool.clone(), Arc::default(), catalog).maintenance(&spec.folder)?;
+    let drafts = Drafts::new(&maintenance.table);
+    let built = maintenance.build(
         &drafts,
-        &keeper.snapshot()?,
-        &brief.tasks[task.share.index],
-        brief.started,
+        &maintenance.snapshot()?,
+        &spec.tasks[task.share.index],
+        spec.started,
     )?;
     outbox.finish(&(built, drafts.release()))
 }

@@ -25,11 +25,11 @@ use super::insert::earlier_rows;
 use super::reads::Reads;
 use super::staged::Staged;
 use super::transaction::{Edit, Files, IfChanged, Work};
-use super::{Keeper, Snapshot};
+use super::{Maintenance, Snapshot};
 use crate::bind::Environment;
 
 /// Maintenance may replace a segment that is being cut, and then only the cut is made again.
-const MOST_TRIES: u64 = 10;
+const MAX_TRIES: u64 = 10;
 /// In milliseconds, for a table that is too damaged to give its own.
 const USUAL_GRACE: i64 = 3_600_000;
 
@@ -121,8 +121,8 @@ impl<'c> Commit<'c> {
         })
     }
 
-    fn keeper(&self, table: &Arc<Table>) -> Result<Keeper> {
-        Keeper::new(table.clone(), self.environment)
+    fn maintenance(&self, table: &Arc<Table>) -> Result<Maintenance> {
+        Maintenance::new(table.clone(), self.environment)
     }
 
     fn is_target(&self, folder: &str) -> bool {
@@ -140,7 +140,7 @@ impl<'c> Commit<'c> {
     fn check_reads(&self, table: &Arc<Table>, latest: &Manifest) -> Result<()> {
         let mut reads = self.reads.borrow_mut();
         let Some(reads) = reads.get_mut(&table.folder) else { return Ok(()) };
-        let keeper = self.keeper(table)?;
+        let maintenance = self.maintenance(table)?;
         let catalog = (!self.is_target(&table.folder)).then(|| self.store.catalog()).transpose()?;
         for read in reads {
             let is_first =
@@ -148,7 +148,7 @@ impl<'c> Commit<'c> {
             if is_first && (self.only_creates || read.can_precede(latest)) {
                 self.precedes.set(self.precedes.get().into_iter().chain([read.sequence]).min());
             } else {
-                read.check(latest, &keeper)?;
+                read.check(latest, &maintenance)?;
             }
         }
         Ok(())
@@ -224,7 +224,8 @@ impl<'c> Commit<'c> {
             self.environment.stored()?.snapshot(table.clone(), manifest, self.environment)
         };
         let cut_from = staged.cleared.is_some().then(latest).transpose()?;
-        let (mut change, rows) = staged.change(&self.keeper(table)?, drafts, cut_from.as_ref())?;
+        let (mut change, rows) =
+            staged.change(&self.maintenance(table)?, drafts, cut_from.as_ref())?;
         // Rows that come with other changes cannot be moved after a reader on their own.
         change.is_dependent = !self.reads.borrow().is_empty() || self.targets.len() > 1;
         Ok(Planned { staged, cut_from, change: (change, rows) })
@@ -256,8 +257,9 @@ impl<'c> Commit<'c> {
             self.check_reads(&table, &*joint.look_at(&table)?.ok_or_else(crowded)?)?;
         }
         let grace = |folder: &str| {
-            let snapshot =
-                self.keeper(&self.store.table(folder)).and_then(|keeper| keeper.snapshot());
+            let snapshot = self
+                .maintenance(&self.store.table(folder))
+                .and_then(|maintenance| maintenance.snapshot());
             snapshot.map_or(USUAL_GRACE, |snapshot| snapshot.layout().settings.grace)
         };
         Ok(joint.decide(|catalog| self.entries(catalog), grace).and_then(
@@ -308,7 +310,7 @@ impl<'c> Commit<'c> {
                 self.check()?;
             }
             match self.attempt() {
-                Err(error) if error.kind == ErrorKind::Conflict && tries < MOST_TRIES => {
+                Err(error) if error.kind == ErrorKind::Conflict && tries < MAX_TRIES => {
                     // Two writers that have met should not meet again.
                     self.store
                         .store
@@ -346,7 +348,7 @@ impl<'c> Commit<'c> {
             created.iter().filter_map(|folder| work.tables.get(*folder)).collect();
         for staged in &filled {
             let table = &staged.table;
-            let change = staged.change(&self.keeper(table)?, &Drafts::new(table), None)?;
+            let change = staged.change(&self.maintenance(table)?, &Drafts::new(table), None)?;
             self.keep(&table.folder, &change.0);
             table.fill(change)?;
         }
@@ -366,10 +368,10 @@ impl<'c> Commit<'c> {
 
         let mut notices = Vec::new();
         for staged in self.targets.iter().chain(filled).filter(|staged| staged.has_rows()) {
-            notices.extend(self.keeper(&staged.table)?.tidy());
+            notices.extend(self.maintenance(&staged.table)?.tidy());
         }
         for (folder, upkeep) in &work.upkeep {
-            match self.keeper(&self.store.table(folder))?.keep_up(*upkeep) {
+            match self.maintenance(&self.store.table(folder))?.keep_up(*upkeep) {
                 Ok(more) => notices.extend(more),
                 Err(error) => notices.push(format!(
                     "the transaction is committed, but its maintenance failed: {}",

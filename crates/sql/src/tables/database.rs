@@ -16,7 +16,7 @@ use thence_store::{
 use super::{Shape, Snapshot, Watch};
 use crate::bind::{self, Environment};
 use crate::catalog::{Catalog, View};
-use crate::error::{Point, did_you_mean, wrong};
+use crate::error::{Point, did_you_mean, query_error};
 use crate::syntax::{Command, Script, Statement, Text};
 
 pub struct Database {
@@ -66,7 +66,7 @@ impl Stored {
             let statement = Script::of(text, &BTreeMap::new())?
                 .statements
                 .pop()
-                .ok_or_else(|| wrong(format!("{name} has no definition")))?;
+                .ok_or_else(|| query_error(format!("{name} has no definition")))?;
             match &statement.command {
                 Command::CreateView { columns, query, .. } => {
                     catalog.add_view(
@@ -110,7 +110,7 @@ impl Stored {
         match self.entry(Object::Table, &name.value) {
             Some(Entry { object: Object::Table, folder, .. }) => Ok(folder.as_str()),
             Some(other) => {
-                Err(wrong(format!("{name} is a {}, and not a table", other.object.name()))
+                Err(query_error(format!("{name} is a {}, and not a table", other.object.name()))
                     .help("CREATE TABLE … AS SELECT copies its rows into one"))
             }
             None => {

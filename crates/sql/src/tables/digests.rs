@@ -20,8 +20,8 @@ use thence_store::{Change, Claim, Definition, Drafts, Manifest, Segment, Tier};
 use super::insert::Loaded;
 use super::moving::runs;
 use super::shape::named;
-use super::{Keeper, Snapshot, altering};
-use crate::error::{Ours, external, wrong};
+use super::{Maintenance, Snapshot, altering};
+use crate::error::{MapDataFusionError, external, query_error};
 use crate::functions;
 
 /// The columns of a digest. No column of a user's can have these names.
@@ -90,7 +90,7 @@ impl Snapshot {
     }
 }
 
-impl Keeper {
+impl Maintenance {
     /// A snapshot whose columns are those of a digest, and whose time is the first of them.
     pub(super) fn digests_of(&self, snapshot: &Snapshot) -> Result<Snapshot> {
         let mut definition = Definition::default();
@@ -156,12 +156,12 @@ impl Keeper {
             Manifest::default().with(change, loaded.logged.clone())?.all().cloned().collect();
         let windows =
             snapshot.rows(&new, false)?.aggregate([snapshot.window()?], Vec::<Expr>::new());
-        let windows = self.numbers(windows.ours()?)?;
+        let windows = self.numbers(windows.map_df_err()?)?;
         let Some(&start) = windows.iter().find(|start| unknown.contains(&i128::from(**start)))
         else {
             return Ok(());
         };
-        Err(wrong(format!(
+        Err(query_error(format!(
             "cannot dedup a row of the window from {}, which was rolled up with no record of its rows",
             snapshot.time_as_text(start.into())?
         ))
@@ -202,8 +202,8 @@ impl Keeper {
         let seen = digests
             .rows(&old, false)?
             .project([named("ticks").alias("\nseen ticks"), named("hash").alias("\nseen hash")])
-            .ours()?;
-        let mut unseen = fresh.project(columns().chain(snapshot.digest()?)).ours()?;
+            .map_df_err()?;
+        let mut unseen = fresh.project(columns().chain(snapshot.digest()?)).map_df_err()?;
         if !old.is_empty() {
             let is_seen =
                 [named(TICKS).eq(named("\nseen ticks")), named(HASH).eq(named("\nseen hash"))];
@@ -211,7 +211,7 @@ impl Keeper {
                 .clone()
                 .build()
                 .and_then(|seen| unseen.join_on(seen, JoinType::LeftAnti, is_seen))
-                .ours()?;
+                .map_df_err()?;
         }
 
         let time = snapshot.timeline()?;
@@ -234,8 +234,8 @@ impl Keeper {
         let fields = digests.layout().fields[..2].to_vec();
         let writer = self.writer(drafts, fields, like, u32::MAX.into());
         Ok(Unseen {
-            digests: self.store(all().ours()?, writer, |batch| runs(batch, None))?,
-            rows: unseen.project(columns()).ours()?,
+            digests: self.store(all().map_df_err()?, writer, |batch| runs(batch, None))?,
+            rows: unseen.project(columns()).map_df_err()?,
             old_digests,
         })
     }

@@ -13,16 +13,16 @@ use thence_files::{ErrorKind, Result, batch_bytes};
 use thence_store::{Change, Drafts, Label, Manifest, Mark, Segment, Table, Task, Tier};
 
 use super::rereading::{self, Target};
-use super::{Keeper, Misuse, Snapshot};
+use super::{Maintenance, Misuse, Snapshot};
 use crate::bind::{self, Environment};
-use crate::error::{Ours, Point, wrong};
+use crate::error::{MapDataFusionError, Point, query_error};
 use crate::source::Placement;
 use crate::syntax::tables::Insert;
 use crate::{Outcome, functions, plan, run, types};
 
 /// Writes rows with the columns that a table had when this was made. Later ones are computed on the fly.
 pub struct Loader {
-    pub keeper: Keeper,
+    pub maintenance: Maintenance,
     pub snapshot: Snapshot,
     pub(super) environment: Environment,
     /// A backfill's. Every row's time must be in it.
@@ -74,10 +74,10 @@ pub(super) struct Loaded {
 
 impl Loader {
     pub(crate) fn new(table: Arc<Table>, environment: &Environment) -> Result<Self> {
-        let keeper = Keeper::new(table.clone(), environment)?;
+        let maintenance = Maintenance::new(table.clone(), environment)?;
         Ok(Self {
             snapshot: Snapshot::for_writing(table, environment)?,
-            keeper,
+            maintenance,
             environment: environment.clone(),
             period: None,
         })
@@ -88,7 +88,7 @@ impl Loader {
         let mut loader = Self::new(environment.table(&insert.table)?, environment)?;
         if let Some(edges) = &insert.period {
             let timeless = || {
-                wrong(format!("{} has no time, and so no periods", insert.table))
+                query_error(format!("{} has no time, and so no periods", insert.table))
                     .help("give it one with ALTER TABLE … SET (time = '…')")
             };
             let time = loader
@@ -108,7 +108,7 @@ impl Loader {
             });
             loader.period = Some(from?.into()..to?.into());
             if loader.period.as_ref().is_some_and(Range::is_empty) {
-                return Err(wrong("the period is empty")
+                return Err(query_error("the period is empty")
                     .help("it goes from the first time up to, but not including, the second")
                     .point(edges[0].span()));
             }
@@ -147,11 +147,13 @@ impl Loader {
         for name in &names {
             let own = definition.find(&name.value).point(name.span)?;
             if shape.derived[own].is_some() {
-                return Err(wrong(format!("{name} is a derived column, which the table computes"))
-                    .help("leave it out")
-                    .point(name.span));
+                return Err(query_error(format!(
+                    "{name} is a derived column, which the table computes"
+                ))
+                .help("leave it out")
+                .point(name.span));
             } else if targets.contains(&own) {
-                return Err(wrong(format!("{name} is named twice"))
+                return Err(query_error(format!("{name} is named twice"))
                     .help("leave one out")
                     .point(name.span));
             }
@@ -159,7 +161,7 @@ impl Loader {
         }
         if targets.len() != given.len() {
             let names: Vec<&str> = targets.iter().map(|&own| shape.name(own)).collect();
-            let error = wrong(format!(
+            let error = query_error(format!(
                 "the query has {} column(s), and {} takes {}: {}",
                 given.len(),
                 definition.name,
@@ -199,11 +201,11 @@ impl Loader {
                 .map(|place| values[place].clone())
                 .or(shape.defaults[index].clone())
                 .unwrap_or(lit(ScalarValue::Null));
-            let from = &value.get_type(plan.schema()).ours()?;
+            let from = &value.get_type(plan.schema()).map_df_err()?;
             if !arrow::compute::can_cast_types(from, to)
                 || (from.is_numeric() && types::is_calendar(to))
             {
-                let error = wrong(format!(
+                let error = query_error(format!(
                     "the column {} is {}, and the query gives it {}",
                     shape.name(index),
                     types::name(to),
@@ -215,9 +217,10 @@ impl Loader {
             let absence = place.map(|place| absence_column(&given[place].name));
             let is_absent = absences.iter().find(|column| Some(&column.name) == absence.as_ref());
             if let Some((is_absent, default)) = is_absent.zip(shape.defaults[index].clone()) {
-                let from = &default.get_type(plan.schema()).ours()?;
+                let from = &default.get_type(plan.schema()).map_df_err()?;
                 let default = placement(index).cast(default, from, to);
-                value = when(Expr::Column(is_absent.clone()), default).otherwise(value).ours()?;
+                value =
+                    when(Expr::Column(is_absent.clone()), default).otherwise(value).map_df_err()?;
             }
             Ok(checked(index, value).alias(shape.name(index)))
         };
@@ -226,7 +229,7 @@ impl Loader {
             LogicalPlanBuilder::from(plan)
                 .project(plain)
                 .and_then(LogicalPlanBuilder::build)
-                .ours()?,
+                .map_df_err()?,
         )?;
         let Some(time) = time.filter(|&own| shape.derived[own].is_some()) else { return Ok(all) };
         let column = |own: usize| {
@@ -239,7 +242,7 @@ impl Loader {
         LogicalPlanBuilder::from(all)
             .project((0..shape.derived.len()).map(column))
             .and_then(LogicalPlanBuilder::build)
-            .ours()
+            .map_df_err()
     }
 
     /// A few rows are kept for the log, and more become segments of this tier.
@@ -273,15 +276,15 @@ impl Loader {
             (rows, bytes) = (rows + batch.num_rows() as u64, bytes + batch_bytes(&batch) as u64);
             first.push(batch);
         }
-        let like = Segment { tier, created: self.keeper.now(), ..Segment::default() };
-        let writer = self.keeper.writer(
+        let like = Segment { tier, created: self.maintenance.now(), ..Segment::default() };
+        let writer = self.maintenance.writer(
             drafts,
             layout.fields[..layout.ordinal()].to_vec(),
             like,
             layout.settings.flush_rows,
         );
         let segments = writer.write(
-            self.keeper.pool(),
+            self.maintenance.pool(),
             first.into_iter().map(Ok).chain(batches).map(|own| Ok((Label::default(), own?))),
         )?;
         Ok(Loaded { rows: segments.iter().map(|own| own.rows).sum(), segments, logged: None })
@@ -296,14 +299,14 @@ impl Loader {
             run::feed(&plan::optimize(plan)?, &self.environment.engine, |batches| {
                 self.load(drafts, batches, Tier::Realtime)
             })?;
-        loaded.segments = self.keeper.complete(drafts, &self.snapshot, loaded.segments)?;
+        loaded.segments = self.maintenance.complete(drafts, &self.snapshot, loaded.segments)?;
         Ok((loaded, notices))
     }
 
     /// Adds rows that have been [conformed](Self::conform) to the statement's transaction. If the
     /// table has seen this `request`, it writes nothing, and gives the count that it gave then.
     pub(crate) fn insert(&self, plan: LogicalPlan, request: Option<Retry<'_>>) -> Result<Outcome> {
-        let Self { keeper, snapshot, .. } = self;
+        let Self { maintenance, snapshot, .. } = self;
         let request = request.map(Retry::name);
         if let Some(request) = &request
             && let Some(rows) = earlier_rows(request, &snapshot.manifest)?
@@ -312,11 +315,11 @@ impl Loader {
         }
         let drafts = Drafts::new(&snapshot.table);
         let (loaded, notices) = self.run(&drafts, plan)?;
-        keeper.check_copies_can_be_told(snapshot, &loaded)?;
+        maintenance.check_copies_can_be_told(snapshot, &loaded)?;
         let rows = loaded.rows;
         self.environment.transaction()?.stage(&snapshot.table, drafts, |staged, drafts| {
             staged.request = request.map(|request| (request, rows));
-            staged.append(loaded, keeper, drafts, snapshot)
+            staged.append(loaded, maintenance, drafts, snapshot)
         })?;
         Ok(Outcome { rows: Some(rows), notices, ..Outcome::default() })
     }
@@ -334,7 +337,7 @@ impl Loader {
                 .help("COMMIT first"));
         }
         let loaded = self.load(&drafts, &mut batches.into_iter().map(Ok), Tier::Consuming)?;
-        self.keeper.check_copies_can_be_told(&self.snapshot, &loaded)?;
+        self.maintenance.check_copies_can_be_told(&self.snapshot, &loaded)?;
         let Loaded { segments, logged, rows } = loaded;
         let mark = |own: &Receipt<'_>| {
             Ok((
@@ -342,7 +345,7 @@ impl Loader {
                 Mark {
                     state: drafts.write("state", own.state, &[])?,
                     behind: own.behind,
-                    at: self.keeper.now(),
+                    at: self.maintenance.now(),
                 },
             ))
         };
@@ -366,8 +369,8 @@ impl Loader {
         Ok(job.map(|own| own.1))
     }
 
-    /// See [`Keeper::tidy`].
+    /// See [`Maintenance::tidy`].
     pub fn tidy(&self) -> Option<String> {
-        self.keeper.tidy()
+        self.maintenance.tidy()
     }
 }

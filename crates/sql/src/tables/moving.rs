@@ -14,17 +14,17 @@ use thence_index::{Fold, Value};
 use thence_store::{Claim, Drafts, Label, Partition, Segment, Tier, Timeline};
 
 use super::digests::Unseen;
-use super::keeper::Made;
+use super::maintenance::Made;
 use super::shape::named;
-use super::{Keeper, Shape, Snapshot};
-use crate::error::{Ours, wrong};
+use super::{Maintenance, Shape, Snapshot};
+use crate::error::{MapDataFusionError, query_error};
 use crate::functions;
 
 type Planned = datafusion_common::Result<LogicalPlanBuilder>;
 
 impl Snapshot {
     pub(super) fn timeline(&self) -> Result<Timeline> {
-        self.layout().settings.time.ok_or_else(|| wrong("the table no longer has a time"))
+        self.layout().settings.time.ok_or_else(|| query_error("the table no longer has a time"))
     }
 
     /// Ticks as a value of the time column, or the nearest that it can hold.
@@ -39,11 +39,11 @@ impl Snapshot {
             &Value::array(&[Value::Whole(ticks.clamp(-most - 1, most))], data_type)?,
             0,
         )
-        .ours()
+        .map_df_err()
     }
 
     pub(super) fn time_as_text(&self, ticks: i128) -> Result<String> {
-        let text = to_text(&self.time(ticks)?.to_array().ours()?)?;
+        let text = to_text(&self.time(ticks)?.to_array().map_df_err()?)?;
         Ok(text.as_string::<i32>().value(0).to_owned())
     }
 
@@ -146,7 +146,7 @@ pub(super) fn runs(
     Ok(edges.ranges().into_iter().map(run).collect())
 }
 
-impl Keeper {
+impl Maintenance {
     pub(super) fn moved(
         &self,
         drafts: &Drafts<'_>,
@@ -161,10 +161,10 @@ impl Keeper {
             snapshot.time_is_under(before)?,
         );
         let (settings, due) =
-            (&layout.settings, snapshot.rows(inputs, false)?.filter(is_due.clone()).ours()?);
+            (&layout.settings, snapshot.rows(inputs, false)?.filter(is_due.clone()).map_df_err()?);
         let window = snapshot.window()?;
-        let mut starts =
-            self.numbers(due.clone().aggregate([window.clone()], Vec::<Expr>::new()).ours()?)?;
+        let mut starts = self
+            .numbers(due.clone().aggregate([window.clone()], Vec::<Expr>::new()).map_df_err()?)?;
         starts.sort_unstable();
         let claim = Claim {
             layout,
@@ -176,8 +176,8 @@ impl Keeper {
 
         let (mut fresh, mut dropped, old) = (due.clone(), 0, snapshot.rows(&also, false)?);
         if let Some(keep) = &shape.keep {
-            dropped = self.count(due.filter(keep.clone().is_not_true()).ours()?)?;
-            fresh = fresh.filter(keep.clone()).ours()?;
+            dropped = self.count(due.filter(keep.clone().is_not_true()).map_df_err()?)?;
+            fresh = fresh.filter(keep.clone()).map_df_err()?;
         }
         let windows = claim.periods.unwrap_or_default();
         let Unseen { rows: fresh, digests, old_digests } =
@@ -188,10 +188,10 @@ impl Keeper {
                     Merge(shape, time)
                         .merged(fresh, old)
                         .and_then(LogicalPlanBuilder::build)
-                        .ours()?,
+                        .map_df_err()?,
                 )?
                 .into(),
-            false => old.union(fresh.build().ours()?).ours()?,
+            false => old.union(fresh.build().map_df_err()?).map_df_err()?,
         };
 
         let partition = settings.partition.map(|(column, count)| {
@@ -211,13 +211,13 @@ impl Keeper {
             .map(|own| own.sort(true, false));
         let sorted = LogicalPlanBuilder::project(merged, columns)
             .and_then(|own| own.sort(keys.collect::<Vec<_>>()))
-            .ours()?;
+            .map_df_err()?;
         let created = inputs.iter().chain(&also).map(|own| own.created).min().unwrap_or(0);
         let like = Segment { tier: Tier::Realtime, created, ..Segment::default() };
         let mut segments = self.write(
             drafts,
             snapshot,
-            snapshot.rows(inputs, true)?.filter(is_due.is_not_true()).ours()?,
+            snapshot.rows(inputs, true)?.filter(is_due.is_not_true()).map_df_err()?,
             like.clone(),
         )?;
         let like = Segment { tier: Tier::Offline, sorted_by: layout.keys(&order), ..like };

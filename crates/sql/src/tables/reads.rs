@@ -13,12 +13,12 @@ use datafusion_expr::{Expr, lit};
 use thence_files::{ErrorKind, Result, lock};
 use thence_store::{Manifest, Segment, Table, Tier};
 
-use super::{Keeper, Snapshot};
-use crate::error::Ours;
+use super::{Maintenance, Snapshot};
+use crate::error::MapDataFusionError;
 use crate::is_volatile;
 
 /// Past this many scans of a table, a transaction is taken to have read all of it.
-const MOST_READS: usize = 64;
+const MAX_READS: usize = 64;
 
 #[derive(Clone)]
 pub(super) struct Read {
@@ -62,7 +62,7 @@ impl Recorder {
         };
         if reads.iter().any(covers) {
             return;
-        } else if reads.len() >= MOST_READS {
+        } else if reads.len() >= MAX_READS {
             reads.truncate(1);
             return reads[0].filters.clear();
         }
@@ -89,7 +89,7 @@ impl Read {
 
     /// Fails unless it would read the same rows now. It is then a read of `latest`, so that the next
     /// check looks only at what has come since.
-    pub fn check(&mut self, latest: &Manifest, keeper: &Keeper) -> Result<()> {
+    pub fn check(&mut self, latest: &Manifest, maintenance: &Maintenance) -> Result<()> {
         let read = &self.snapshot.manifest;
         if read.definition.columns != latest.definition.columns {
             return Err(Table::conflict(latest, "has changed the columns that this one read"));
@@ -98,7 +98,7 @@ impl Read {
         {
             return Ok(());
         }
-        let is_same = match self.is_same_in(latest, keeper) {
+        let is_same = match self.is_same_in(latest, maintenance) {
             Err(error) if matches!(error.kind, ErrorKind::Query | ErrorKind::Type) => false,
             is_same => is_same?,
         };
@@ -109,7 +109,7 @@ impl Read {
         Ok(())
     }
 
-    fn is_same_in(&self, latest: &Manifest, keeper: &Keeper) -> Result<bool> {
+    fn is_same_in(&self, latest: &Manifest, maintenance: &Maintenance) -> Result<bool> {
         let Snapshot { manifest: read, shape, .. } = &self.snapshot;
         let Some(filter) = self.filters.iter().cloned().reduce(Expr::and) else { return Ok(false) };
         let added = only_in(latest, read);
@@ -121,7 +121,7 @@ impl Read {
             return Ok(false);
         }
         let count = |segments: &[Arc<Segment>], condition: Expr| {
-            keeper.count(self.snapshot.rows(segments, false)?.filter(condition).ours()?)
+            maintenance.count(self.snapshot.rows(segments, false)?.filter(condition).map_df_err()?)
         };
         let first_new = read.next_ordinal();
         let is_new = shape.column(shape.layout.ordinal()).gt_eq(lit(first_new as i64));

@@ -12,7 +12,7 @@ use datafusion_expr::{Distinct, Expr, ExprSchemable, LogicalPlan, TableScan};
 use thence_files::Result;
 
 use crate::bind;
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::inputs::FileTable;
 use crate::plan::provenance::{self, InputColumn, column_at};
 use crate::plan::{AsOf, extension};
@@ -130,7 +130,7 @@ fn through_union(union: &LogicalPlan, targets: &[Target<'_>]) -> Result<Reread> 
             let value = columns[index].map_or(column_at(before.schema(), column), |place| {
                 column_at(side.schema(), place)
             });
-            let from = value.get_type(side.schema()).ours()?;
+            let from = value.get_type(side.schema()).map_df_err()?;
             Ok(placement.cast(value, &from, data_type))
         };
         let extras = indices.iter().map(extra).collect::<Result<_>>()?;

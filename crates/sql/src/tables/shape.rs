@@ -13,7 +13,7 @@ use thence_store::{Definition, Layout, Object, Settings};
 
 use super::Stored;
 use crate::bind::{self, Environment};
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::run::Expression;
 use crate::source::Declared;
 use crate::syntax::terms;
@@ -51,8 +51,11 @@ pub fn bound(
     let expr = bind::row_expression(terms::stored(text)?, schema, environment)?;
     let check = |term: &Expr| match term {
         Expr::ScalarFunction(call) if is_volatile(&call.func) && !may_vary => Some(
-            wrong(format!("{}() is volatile: it would give another value each time", call.name()))
-                .help("give a plain column that DEFAULT, or compute it in the INSERT"),
+            query_error(format!(
+                "{}() is volatile: it would give another value each time",
+                call.name()
+            ))
+            .help("give a plain column that DEFAULT, or compute it in the INSERT"),
         ),
         Expr::AggregateFunction(_)
         | Expr::WindowFunction(_)
@@ -61,15 +64,15 @@ pub fn bound(
         | Expr::InSubquery(_)
         | Expr::Exists(_)
         | Expr::SetComparison(_) => Some(
-            wrong("it can use only its own row")
+            query_error("it can use only its own row")
                 .help("put aggregates, windows and subqueries in a view"),
         ),
         _ => None,
     };
     let mut refusal = None;
-    expr.exists(|term| Ok(check(term).map(|own| refusal = Some(own)).is_some())).ours()?;
+    expr.exists(|term| Ok(check(term).map(|own| refusal = Some(own)).is_some())).map_df_err()?;
     refusal.map_or(Ok(()), Err)?;
-    let data_type = plan::prepared(expr.clone(), schema)?.get_type(schema).ours()?;
+    let data_type = plan::prepared(expr.clone(), schema)?.get_type(schema).map_df_err()?;
     Ok((expr, data_type))
 }
 
@@ -78,7 +81,7 @@ pub fn schema_of<'c>(
 ) -> Result<Arc<DFSchema>> {
     let fields: Vec<Field> =
         columns.map(|own| Field::new(&own.name, own.kind.data_type(), true)).collect();
-    DFSchema::try_from(Schema::new(fields)).map(Arc::new).ours()
+    DFSchema::try_from(Schema::new(fields)).map(Arc::new).map_df_err()
 }
 
 /// The definitions of the functions that some SQL calls, and of those that they call.
@@ -160,7 +163,7 @@ impl Shape {
                 .position(|&own| inputs(own).iter().all(|input| !pending.contains(input)))
             else {
                 let names: Vec<&str> = pending.iter().map(|&own| &*columns[own].name).collect();
-                return Err(wrong(format!(
+                return Err(query_error(format!(
                     "there is a cycle among the derived columns {}",
                     names.join(", ")
                 ))
@@ -181,8 +184,10 @@ impl Shape {
         let layout = Layout::new(definition.clone(), &recipes)?;
         let keep = |text: &String| match bound(text, &schema, false, environment)? {
             (test, DataType::Boolean) => Ok(test),
-            (_, other) => Err(wrong(format!("it is {}, and not a condition", types::name(&other)))
-                .help("write it as it would stand after WHERE")),
+            (_, other) => {
+                Err(query_error(format!("it is {}, and not a condition", types::name(&other)))
+                    .help("write it as it would stand after WHERE"))
+            }
         };
         let keep = layout
             .settings
@@ -253,10 +258,10 @@ impl Shape {
                 .alias(self.name(own));
             let columns: Vec<Expr> =
                 plan.schema().columns().into_iter().map(Expr::Column).chain([added]).collect();
-            plan = plan.project(columns).ours()?;
+            plan = plan.project(columns).map_df_err()?;
         }
         plan.project((0..self.derived.len()).map(|own| self.column(own)).chain(others))
             .and_then(LogicalPlanBuilder::build)
-            .ours()
+            .map_df_err()
     }
 }

@@ -14,7 +14,7 @@ use thence_store::{Layout, Lease, Manifest, Segment, Table};
 use super::Shape;
 use super::reads::Recorder;
 use crate::bind::Environment;
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 
 #[derive(Clone)]
 pub struct Snapshot {
@@ -136,7 +136,7 @@ impl Snapshot {
             takes_filters: true,
             ..self.clone()
         };
-        LogicalPlanBuilder::scan("rows", Arc::new(source), None).ours()
+        LogicalPlanBuilder::scan("rows", Arc::new(source), None).map_df_err()
     }
 }
 

@@ -12,7 +12,7 @@ use thence_store::{Change, Definition, Drafts, Kind, Manifest, Report, Table, Ta
 
 use super::backfill::Cleared;
 use super::insert::Loaded;
-use super::{Keeper, Snapshot};
+use super::{Maintenance, Snapshot};
 
 #[derive(Clone)]
 pub(super) struct Redefinition {
@@ -79,20 +79,34 @@ impl Staged {
         manifest
     }
 
-    fn apply(&mut self, change: Change, rows: Option<RecordBatch>, keeper: &Keeper) -> Result<()> {
-        self.rows = Arc::new(self.rows.with(Change { at: keeper.now(), ..change }, rows)?);
+    fn apply(
+        &mut self,
+        change: Change,
+        rows: Option<RecordBatch>,
+        maintenance: &Maintenance,
+    ) -> Result<()> {
+        self.rows = Arc::new(self.rows.with(Change { at: maintenance.now(), ..change }, rows)?);
         Ok(())
     }
 
-    fn spill(&mut self, keeper: &Keeper, drafts: &Drafts<'_>, snapshot: &Snapshot) -> Result<()> {
-        let added = keeper.rewrite(drafts, snapshot, &self.rows.log, Tier::Consuming)?;
-        self.apply(Change { drained: self.rows.logged(), added, ..Change::default() }, None, keeper)
+    fn spill(
+        &mut self,
+        maintenance: &Maintenance,
+        drafts: &Drafts<'_>,
+        snapshot: &Snapshot,
+    ) -> Result<()> {
+        let added = maintenance.rewrite(drafts, snapshot, &self.rows.log, Tier::Consuming)?;
+        self.apply(
+            Change { drained: self.rows.logged(), added, ..Change::default() },
+            None,
+            maintenance,
+        )
     }
 
     pub fn append(
         &mut self,
         Loaded { segments, logged, .. }: Loaded,
-        keeper: &Keeper,
+        maintenance: &Maintenance,
         drafts: &Drafts<'_>,
         snapshot: &Snapshot,
     ) -> Result<()> {
@@ -101,9 +115,9 @@ impl Staged {
             && (logged.as_ref().is_none_or(|rows| rows.schema() != last.schema())
                 || Task::spill(&self.rows).is_some())
         {
-            self.spill(keeper, drafts, snapshot)?;
+            self.spill(maintenance, drafts, snapshot)?;
         }
-        self.apply(Change { appended: segments, ..Change::default() }, logged, keeper)
+        self.apply(Change { appended: segments, ..Change::default() }, logged, maintenance)
     }
 
     /// Takes out the rows of a period, or all, to make way for `rows` others.
@@ -112,18 +126,18 @@ impl Staged {
         period: Option<Range<i128>>,
         rows: u64,
         started: i64,
-        keeper: &Keeper,
+        maintenance: &Maintenance,
         drafts: &Drafts<'_>,
         snapshot: &Snapshot,
     ) -> Result<()> {
         let cleared = Cleared::of(period, snapshot.layout());
-        let (cut, _) = keeper.cut(drafts, &snapshot.with(self.rows.clone()), &cleared)?;
-        self.apply(cut, None, keeper)?;
+        let (cut, _) = maintenance.cut(drafts, &snapshot.with(self.rows.clone()), &cleared)?;
+        self.apply(cut, None, maintenance)?;
         let cleared = cleared.and(self.cleared.take(), &snapshot.manifest)?;
         let earlier = self.report.take();
         let started = earlier.as_ref().map_or(started, |report| report.started);
         let rows = rows + earlier.map_or(0, |report| report.rows_in);
-        let report = keeper.report(Kind::Backfill, started, cleared.extent());
+        let report = maintenance.report(Kind::Backfill, started, cleared.extent());
         self.report = Some(Report { rows_in: rows, rows_out: rows, ..report });
         self.cleared = Some(cleared);
         self.last_remainder = Arc::default();
@@ -134,7 +148,7 @@ impl Staged {
     pub fn view(
         &self,
         committed: &Arc<Manifest>,
-        keeper: &Keeper,
+        maintenance: &Maintenance,
         drafts: &Drafts<'_>,
         snapshot: &Snapshot,
     ) -> Result<Arc<Manifest>> {
@@ -143,27 +157,28 @@ impl Staged {
             (None, _) => &snapshot.manifest,
             (_, Some((from, remainder))) if Arc::ptr_eq(from, committed) => remainder,
             (Some(cleared), _) => {
-                let (cut, _) = keeper.cut(drafts, snapshot, cleared)?;
+                let (cut, _) = maintenance.cut(drafts, snapshot, cleared)?;
                 &last.insert((committed.clone(), Arc::new(snapshot.manifest.with(cut, None)?))).1
             }
         };
         let (appended, rows) = self.rows.as_appended()?;
-        remainder.with(Change { at: keeper.now(), ..appended }, rows).map(Arc::new)
+        remainder.with(Change { at: maintenance.now(), ..appended }, rows).map(Arc::new)
     }
 
     /// All of it as one change. `latest` gives the table, if rows must be taken out of it.
     pub fn change(
         &self,
-        keeper: &Keeper,
+        maintenance: &Maintenance,
         drafts: &Drafts<'_>,
         latest: Option<&Snapshot>,
     ) -> Result<(Change, Option<RecordBatch>)> {
         let (Change { appended, .. }, rows) = self.rows.as_appended()?;
         let (cut, rows_dropped) = match self.cleared.as_ref().zip(latest) {
-            Some((cleared, latest)) => keeper.cut(drafts, latest, cleared)?,
+            Some((cleared, latest)) => maintenance.cut(drafts, latest, cleared)?,
             None => (Change::default(), 0),
         };
-        let finish = |report| Arc::new(Report { rows_dropped, finished: keeper.now(), ..report });
+        let finish =
+            |report| Arc::new(Report { rows_dropped, finished: maintenance.now(), ..report });
         let change = Change {
             definition: self.redefinition.as_ref().map(|redefinition| redefinition.after.clone()),
             appended,

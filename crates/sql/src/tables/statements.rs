@@ -8,10 +8,10 @@ use thence_files::input::fold_name;
 use thence_files::{Error, ErrorKind, Result};
 use thence_store::{Definition, Drafts, Entries, Entry, Object, Settings, Table};
 
-use super::keeper::Upkeep;
-use super::{IfChanged, Keeper, Loader, Stored, altering};
+use super::maintenance::Upkeep;
+use super::{IfChanged, Loader, Maintenance, Stored, altering};
 use crate::bind::{self, Environment};
-use crate::error::{Point, did_you_mean, wrong};
+use crate::error::{Point, did_you_mean, query_error};
 use crate::session::is_free;
 use crate::syntax::tables::{Action, Alteration};
 use crate::{Outcome, plan};
@@ -50,7 +50,7 @@ pub fn put(
     } else if let Some(other) = before
         .filter(|other| other.object != object && [other.object, object].contains(&Object::Table))
     {
-        return Err(wrong(format!("{name} is a {}", other.object.name()))
+        return Err(query_error(format!("{name} is a {}", other.object.name()))
             .help(format!("write DROP {} {name}", other.object.name().to_uppercase())));
     } else if object == Object::Function {
         let mut after = Entries::clone(&stored.entries);
@@ -88,7 +88,7 @@ fn keep_up(name: &Ident, upkeep: Upkeep, environment: &Environment) -> Result<Ve
     if environment.transaction()?.defer(&table, upkeep) {
         return Ok(vec!["it will run once the transaction has committed".to_owned()]);
     }
-    Keeper::new(table, environment)?.keep_up(upkeep)
+    Maintenance::new(table, environment)?.keep_up(upkeep)
 }
 
 fn checked(
@@ -97,9 +97,8 @@ fn checked(
     environment: &Environment,
 ) -> Result<Definition> {
     if definition.columns.iter().all(|own| own.expression.is_some()) {
-        return Err(
-            wrong("a table needs a column that is not derived").help("add one, or drop the table")
-        );
+        return Err(query_error("a table needs a column that is not derived")
+            .help("add one, or drop the table"));
     }
     let is_own = |name: &String| {
         environment.catalog.has_function(name) && !stored.catalog.has_function(name)
@@ -111,7 +110,7 @@ fn checked(
         .flatten()
         .chain(definition.options.get("keep"));
     if let Some(name) = texts.flat_map(|own| crate::syntax::terms::called(own)).find(is_own) {
-        let error = wrong(format!(
+        let error = query_error(format!(
             "the function {name} is this session's own, and any process must be able to compute a table's columns"
         ));
         return Err(error.help("store it with CREATE FUNCTION, in SQL or Rhai"));
@@ -184,7 +183,7 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 Some(column)
                     if error.kind == ErrorKind::Column && error.place.excerpt.is_none() =>
                 {
-                    wrong(format!("{column} is still needed: without it, {}", error.message))
+                    query_error(format!("{column} is still needed: without it, {}", error.message))
                         .help("change or drop what uses it first")
                         .point(column.span)
                 }
@@ -203,8 +202,11 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 {
                     true if *if_absent => {}
                     true => {
-                        return Err(wrong(format!("the index {} exists already", index.name))
-                            .help("drop it first, or give this one another name"));
+                        return Err(query_error(format!(
+                            "the index {} exists already",
+                            index.name
+                        ))
+                        .help("drop it first, or give this one another name"));
                     }
                     false => definition.indexes.push(index),
                 }
@@ -264,7 +266,7 @@ pub fn drop_index(
             Err(Error::new(ErrorKind::Column, format!("there is no index {name}"))
                 .help(near.unwrap_or("system.indexes lists them".to_owned())))
         }
-        _ => Err(wrong(format!("several tables have an index {name}"))
+        _ => Err(query_error(format!("several tables have an index {name}"))
             .help(format!("write DROP INDEX {name} ON its table"))),
     }
     .point(name.span)

@@ -12,7 +12,7 @@ use thence_store::{Object, Report, Segment, Tier};
 use super::{Database, Snapshot};
 use crate::Declared;
 use crate::bind::Environment;
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::types::{self, TIMESTAMP};
 
 /// A server's own knowledge, which is in no file.
@@ -367,9 +367,9 @@ pub fn system_table(kind: &str, environment: &Environment) -> Result<(Frame, Vec
         true => Ok(new_empty_array(field.data_type())),
         false => {
             // The row of a damaged table has only its name.
-            let null = ScalarValue::try_from(field.data_type()).ours()?;
+            let null = ScalarValue::try_from(field.data_type()).map_df_err()?;
             let cells = rows.iter().map(|row| row.get(place).unwrap_or(&null).clone());
-            ScalarValue::iter_to_array(cells).ours()
+            ScalarValue::iter_to_array(cells).map_df_err()
         }
     };
     let arrays =

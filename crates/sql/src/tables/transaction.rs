@@ -9,15 +9,15 @@ use thence_files::{Error, ErrorKind, Result, lock};
 use thence_store::{Definition, Drafts, Entries, Entry, Manifest, Table};
 
 use super::commit::Commit;
-use super::keeper::Upkeep;
+use super::maintenance::Upkeep;
 use super::reads::{Reads, Recorder};
 use super::staged::Staged;
-use super::{Database, Keeper, Snapshot, Stored};
+use super::{Database, Maintenance, Snapshot, Stored};
 use crate::Catalog;
 use crate::bind::Environment;
 use crate::syntax::Access;
 
-const MOST_SAVEPOINTS: usize = 10_000;
+const MAX_SAVEPOINTS: usize = 10_000;
 
 /// The [cause](Error::cause) of an error in the use of transactions.
 #[derive(Clone, Copy)]
@@ -219,8 +219,8 @@ impl Transaction {
     pub(crate) fn save(&self, name: &str) -> Result<()> {
         let mut state = lock(&self.state);
         state.check_open()?;
-        if state.savepoints.len() >= MOST_SAVEPOINTS {
-            let message = format!("a transaction has at most {MOST_SAVEPOINTS} savepoints");
+        if state.savepoints.len() >= MAX_SAVEPOINTS {
+            let message = format!("a transaction has at most {MAX_SAVEPOINTS} savepoints");
             return Err(Error::new(ErrorKind::Limit, message).help("RELEASE those that it is past"));
         }
         let saved = (name.to_owned(), state.work.clone());
@@ -385,9 +385,9 @@ impl Transaction {
             foreign: environment.catalog.foreign.keys().cloned().collect(),
         });
         if let Some(staged) = staged {
-            let keeper = Keeper::new(table.clone(), environment)?;
+            let maintenance = Maintenance::new(table.clone(), environment)?;
             let drafts = Drafts::new(&table);
-            snapshot.manifest = staged.view(&committed, &keeper, &drafts, &snapshot)?;
+            snapshot.manifest = staged.view(&committed, &maintenance, &drafts, &snapshot)?;
             self.adopt(drafts)?;
         }
         snapshot.recorder = recorder.map(Arc::new);

@@ -20,7 +20,7 @@ use super::{Topic, tombstone};
 use crate::chunk::Chunk;
 use crate::identity::START_AGAIN;
 use crate::kafka::Reporter;
-use crate::operators::{Cx, Lane, Operator, Pulled};
+use crate::operators::{Lane, Operator, Pulled, StreamContext};
 use crate::state::{Restoring, Saving, misfit};
 
 /// So many batches are fetched ahead, so that a busy partition seldom waits for a look at its topic.
@@ -187,7 +187,7 @@ impl TopicLane {
 }
 
 impl Operator for TopicLane {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         if self.has_ended() {
             return Ok(Pulled::End);
         }

@@ -18,7 +18,7 @@ mod tables;
 use std::sync::Arc;
 
 use thence_files::Result;
-use thence_sql::{Catalog, Piece, Session};
+use thence_sql::{Catalog, Session, StatementText};
 use thence_store::Object;
 
 use super::commands::State;
@@ -39,7 +39,7 @@ pub struct Translation {
 }
 
 /// Whether a statement may need translating. It is quick, as every statement is asked.
-pub fn is_mentioned(Piece { words, .. }: &Piece) -> bool {
+pub fn is_mentioned(StatementText { words, .. }: &StatementText) -> bool {
     let is_postgres = |(index, word): (usize, &String)| {
         let word = word.trim_matches('"');
         let is_call = words.get(index + 1).is_some_and(|next| next == "(");

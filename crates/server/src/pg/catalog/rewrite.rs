@@ -19,7 +19,7 @@ use super::{OBJECT_TYPES, PREFIX, SCHEMAS, function_name, tables};
 use crate::codes::{NO_OBJECT, UNSUPPORTED, refuse};
 
 /// No client's catalog query is longer, and a longer one could nest too deeply to visit.
-const LONGEST_QUERY: usize = 100_000;
+const MAX_QUERY_LENGTH: usize = 100_000;
 
 /// The table functions that read no data.
 const GENERATORS: [&str; 3] = ["generate_series", "unnest", "pg_options_to_table"];
@@ -432,7 +432,7 @@ impl VisitorMut for Rewriter<'_> {
 
 /// `None` unless sqlparser can read the query, and it reads the catalog and nothing else.
 pub fn rewrite(text: &str, catalog: &Catalog) -> Result<Option<String>> {
-    if text.len() > LONGEST_QUERY {
+    if text.len() > MAX_QUERY_LENGTH {
         return Ok(None);
     }
     let statements = parse(text, |parser| parser.parse_statements()).unwrap_or_default();

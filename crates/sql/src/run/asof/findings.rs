@@ -8,10 +8,10 @@ use thence_files::{Error, ErrorKind, Fault, Pool, Result, then};
 use thence_join::{Midnights, Timing};
 
 use super::Times;
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::plan;
 use crate::run::node::{Batches, Operator};
-use crate::run::{self, Cx, Engine, Node};
+use crate::run::{self, Engine, Node, ScanContext};
 
 /// How much of the right side a join has read by the time that it matches a left row.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,15 +70,16 @@ impl Times {
         midnights: &Midnights,
         pool: &Arc<Pool>,
     ) -> Result<()> {
-        let times = LogicalPlanBuilder::from(rows.clone()).project([known.clone()]).ours()?;
+        let times = LogicalPlanBuilder::from(rows.clone()).project([known.clone()]).map_df_err()?;
         // A row that cannot be read is for the query itself to report.
         let engine = Engine::new(pool.clone(), Arc::default(), true, true);
-        let watch = run::feed(&plan::optimize(times.build().ours()?)?, &engine, |batches| {
+        let watch = run::feed(&plan::optimize(times.build().map_df_err()?)?, &engine, |batches| {
             while !midnights.is_settled()
                 && let Some(batch) = batches.next()
             {
-                let blame = |fault: Fault| fault.error;
-                let (ticks, valid) = timing.known.ticks::<i128>(batch?.column(0), 0, &blame)?;
+                let locate_error = |fault: Fault| fault.error;
+                let (ticks, valid) =
+                    timing.known.ticks::<i128>(batch?.column(0), 0, &locate_error)?;
                 midnights.see_known(&timing.known, &ticks, valid.as_ref());
             }
             Ok(())
@@ -116,7 +117,7 @@ impl Watch {
 }
 
 impl Operator for Watch {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let findings = &self.times.findings;
         if let Some((rows, known)) = &self.skipped
             && self.needs_all_rows.swap(false, Ordering::Relaxed)

@@ -12,7 +12,7 @@ use datafusion_physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregat
 use thence_files::Result;
 
 use super::{Compiler, options, texts};
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::run::Node;
 use crate::run::accumulation::Aggregate;
 use crate::run::expression::properties;
@@ -23,7 +23,7 @@ use crate::run::window::{Argument, Window, WindowCall};
 
 /// A sum of whole numbers is taken as a decimal. See [`crate::run::accumulation::fitted`].
 fn widen(name: &str, arguments: &mut [Expr], schema: &DFSchema) -> Result<()> {
-    if name == "sum" && arguments[0].get_type(schema).ours()?.is_integer() {
+    if name == "sum" && arguments[0].get_type(schema).map_df_err()?.is_integer() {
         arguments[0] = cast(arguments[0].clone(), DataType::Decimal128(20, 0));
     }
     Ok(())
@@ -34,7 +34,7 @@ fn lowered(call: AggregateFunction, schema: &DFSchema) -> Result<Arc<AggregateFu
     let context = PhysicalPlanningContext::default();
     let builder =
         LoweredAggregateBuilder::new(&call, schema, schema.as_arrow(), &properties, &context);
-    Ok(builder.build().ours()?.aggregate)
+    Ok(builder.build().map_df_err()?.aggregate)
 }
 
 impl Compiler<'_> {
@@ -42,7 +42,7 @@ impl Compiler<'_> {
         let [Expr::GroupingSet(sets)] = &plan.group_expr[..] else {
             return self.summarized(plan, self.group(plan, &plan.group_expr)?);
         };
-        let all: Vec<&Expr> = grouping_set_to_exprlist(&plan.group_expr).ours()?;
+        let all: Vec<&Expr> = grouping_set_to_exprlist(&plan.group_expr).map_df_err()?;
         let sets: Vec<Vec<Expr>> = match sets.clone() {
             GroupingSet::GroupingSets(sets) => sets,
             GroupingSet::Rollup(keys) => {
@@ -60,7 +60,7 @@ impl Compiler<'_> {
                 (0..1 << keys.len()).map(subset).collect()
             }
             GroupingSet::Cube(_) => {
-                return Err(wrong("a CUBE can have at most 10 keys")
+                return Err(query_error("a CUBE can have at most 10 keys")
                     .help("list the GROUPING SETS that you need"));
             }
         };
@@ -99,22 +99,21 @@ impl Compiler<'_> {
             let Expr::AggregateFunction(AggregateFunction { func, mut params }) =
                 self.settled(expr)?.unalias_nested().data
             else {
-                return Err(wrong(format!("{} is not an aggregate", texts([expr]))));
+                return Err(query_error(format!("{} is not an aggregate", texts([expr]))));
             };
             widen(func.name(), &mut params.args, schema)?;
             let (is_distinct, filter) =
                 (std::mem::take(&mut params.distinct), params.filter.take());
             let function = lowered(AggregateFunction { func, params: params.clone() }, schema)?;
             if !function.order_bys().is_empty() && function.fun().name() == "nth_value" {
-                return Err(
-                    wrong("nth_value takes no ORDER BY here").help("use list(x ORDER BY y)[n]")
-                );
+                return Err(query_error("nth_value takes no ORDER BY here")
+                    .help("use list(x ORDER BY y)[n]"));
             }
             let ordering =
                 params.order_by.into_iter().take(function.order_bys().len()).map(|key| key.expr);
             let mut add = |expr: Expr| {
                 exprs.push(expr);
-                Ok((exprs.len() - 1, exprs[exprs.len() - 1].get_type(schema).ours()?))
+                Ok((exprs.len() - 1, exprs[exprs.len() - 1].get_type(schema).map_df_err()?))
             };
             let arguments =
                 params.args.into_iter().chain(ordering).map(&mut add).collect::<Result<_>>()?;
@@ -154,7 +153,7 @@ impl Compiler<'_> {
         let call =
             |(expr, field): (&Expr, &Arc<Field>)| match self.settled(expr)?.unalias_nested().data {
                 Expr::WindowFunction(call) => Ok((*call, Output::new(field.data_type()))),
-                _ => Err(wrong(format!("{} is not a window function", texts([expr])))),
+                _ => Err(query_error(format!("{} is not a window function", texts([expr])))),
             };
         let calls = plan
             .window_expr
@@ -220,7 +219,7 @@ impl Compiler<'_> {
             });
         }
         let field = |(place, expr): (usize, &Expr)| {
-            Ok(Field::new(place.to_string(), expr.get_type(schema).ours()?, true))
+            Ok(Field::new(place.to_string(), expr.get_type(schema).map_df_err()?, true))
         };
         let narrow =
             Arc::new(Schema::new(exprs.iter().enumerate().map(field).collect::<Result<Vec<_>>>()?));

@@ -9,7 +9,7 @@ use datafusion_expr::{Expr, JoinType, LogicalPlan, UserDefinedLogicalNode};
 use thence_files::Result;
 
 use super::{Compiler, texts, unsupported};
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::plan::{self, KeyPair};
 use crate::run::Node;
 use crate::run::asof::{AsOf, Coverage, Findings, Times, Watch};
@@ -107,7 +107,7 @@ impl Compiler<'_> {
             .chain(condition.iter().map(|condition| texts([condition])));
         let label = format!("{kind} join: {}", tests.collect::<Vec<_>>().join(" AND "));
 
-        let both = join.left.schema().join(join.right.schema()).ours()?;
+        let both = join.left.schema().join(join.right.schema()).map_df_err()?;
         let condition =
             condition.map(|condition| self.expression(&condition, &both)).transpose()?;
         let prepared = self.prepare([&join.left, &join.right], &keys, Default::default())?;

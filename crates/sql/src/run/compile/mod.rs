@@ -27,11 +27,11 @@ use super::recursion::{LastRound, Recursion};
 use super::rows::{Filter, Limit, Project, Union};
 use super::scan::{Count, Literal, Scan};
 use super::sort::Sort;
-use super::table::{self, Reading};
+use super::table::{self, TableReader};
 use super::unnest::Unnest;
 use super::watermark::Shown;
 use super::{Batch, Engine, Node};
-use crate::error::{Ours, external, wrong};
+use crate::error::{MapDataFusionError, external, query_error};
 use crate::inputs::FileTable;
 use crate::plan::{self, Series, WorkTable};
 use crate::tables::Snapshot;
@@ -75,7 +75,7 @@ fn options(key: &SortExpr) -> SortOptions {
 }
 
 fn unsupported(what: &str) -> Error {
-    wrong(format!("{what} is not supported"))
+    query_error(format!("{what} is not supported"))
         .help("write it as a join; for the latest row before a time, an ASOF JOIN")
 }
 
@@ -167,9 +167,9 @@ impl<'e> Compiler<'e> {
             }
             LogicalPlan::Limit(limit) => {
                 let (SkipType::Literal(skip), FetchType::Literal(fetch)) =
-                    (limit.get_skip_type().ours()?, limit.get_fetch_type().ours()?)
+                    (limit.get_skip_type().map_df_err()?, limit.get_fetch_type().map_df_err()?)
                 else {
-                    return Err(wrong("LIMIT and OFFSET take whole numbers"));
+                    return Err(query_error("LIMIT and OFFSET take whole numbers"));
                 };
                 let rows = skip.saturating_add(fetch.unwrap_or(usize::MAX).min(demand.rows));
                 let input = self.node(&limit.input, Demand { rows, ..demand })?;
@@ -237,7 +237,7 @@ impl<'e> Compiler<'e> {
             }
             LogicalPlan::Unnest(unnest) => {
                 if unnest.list_type_columns.iter().any(|(_, list)| list.depth > 1) {
-                    return Err(wrong("unnest takes one level at a time")
+                    return Err(query_error("unnest takes one level at a time")
                         .help("unnest each level in its own subquery"));
                 }
                 let lists = unnest.list_type_columns.iter().map(|(column, _)| *column).collect();
@@ -271,7 +271,8 @@ impl<'e> Compiler<'e> {
             }
             return Scan::node(file.clone(), columns, &self.engine.pool.resources, self.copies);
         } else if let Some(snapshot) = Snapshot::of(scan) {
-            let reading = Reading::new(snapshot.clone(), scan.table_name.table(), &scan.filters)?;
+            let reading =
+                TableReader::new(snapshot.clone(), scan.table_name.table(), &scan.filters)?;
             return Ok(table::TableScan::node(reading.into(), columns));
         } else if let Ok(received) = (scan.source.clone()
             as std::sync::Arc<dyn std::any::Any + Send + Sync>)
@@ -313,7 +314,7 @@ impl<'e> Compiler<'e> {
 
     /// A subquery that DataFusion has not turned into a join is run now, and becomes its value.
     pub fn settled(&self, expr: &Expr) -> Result<Expr> {
-        const MOST_LISTED: usize = 1_000_000;
+        const MAX_LISTED: usize = 1_000_000;
         let settle = |term: Expr| {
             let subquery = match &term {
                 Expr::ScalarSubquery(subquery) | Expr::InSubquery(InSubquery { subquery, .. }) => {
@@ -328,15 +329,15 @@ impl<'e> Compiler<'e> {
             }
             Ok(Transformed::yes(match term {
                 Expr::InSubquery(InSubquery { expr, negated, .. }) => {
-                    let values = super::column(&plan, engine, MOST_LISTED + 1)?;
-                    if values.len() > MOST_LISTED {
+                    let values = super::column(&plan, engine, MAX_LISTED + 1)?;
+                    if values.len() > MAX_LISTED {
                         return Err(unsupported(&format!(
-                            "an IN of over {MOST_LISTED} values outside WHERE"
+                            "an IN of over {MAX_LISTED} values outside WHERE"
                         )));
                     }
                     let values = exactly(&values, plan.schema().field(0).data_type())?;
                     let list = (0..values.len())
-                        .map(|row| ScalarValue::try_from_array(&values, row).map(lit).ours());
+                        .map(|row| ScalarValue::try_from_array(&values, row).map(lit).map_df_err());
                     if values.is_empty() {
                         lit(negated)
                     } else {
@@ -349,7 +350,7 @@ impl<'e> Compiler<'e> {
                 _ => lit(super::scalar(&plan, engine)?),
             }))
         };
-        Ok(expr.clone().transform_up(|term| settle(term).map_err(external)).ours()?.data)
+        Ok(expr.clone().transform_up(|term| settle(term).map_err(external)).map_df_err()?.data)
     }
 
     fn expression(&self, expr: &Expr, schema: &DFSchema) -> Result<Expression> {

@@ -11,10 +11,10 @@ use thence_files::Result;
 use thence_index::{Cells, Fold, Measure};
 
 use super::Compiler;
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::plan;
 use crate::run::keys::KeyColumns;
-use crate::run::table::{Held, Narrowing, Reading, Summary, TableScan, Total, bare, column};
+use crate::run::table::{Held, Narrowing, Summary, TableReader, TableScan, Total, bare, column};
 use crate::run::{Expression, Node};
 use crate::tables::Snapshot;
 
@@ -48,7 +48,7 @@ fn over_table(plan: &LogicalPlan, exprs: Vec<Expr>) -> Option<Vec<Expr>> {
     )
 }
 
-fn reading_in(node: &Node) -> Option<Arc<Reading>> {
+fn reading_in(node: &Node) -> Option<Arc<TableReader>> {
     node.all()
         .into_iter()
         .find_map(|own| own.operator::<TableScan>())
@@ -94,13 +94,13 @@ impl Compiler<'_> {
             if let Expr::Cast(Cast { expr, field }) = argument
                 && is_mean
                 && *field.data_type() == DataType::Float64
-                && expr.get_type(schema).ours()?.is_integer()
+                && expr.get_type(schema).map_df_err()?.is_integer()
             {
                 argument = expr;
             }
             let Some(fold) = Fold::named(
                 if is_mean { "sum" } else { func.name() },
-                &argument.get_type(schema).ours()?,
+                &argument.get_type(schema).map_df_err()?,
             ) else {
                 return Ok(otherwise);
             };

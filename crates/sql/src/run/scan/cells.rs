@@ -10,7 +10,7 @@ use thence_files::text::{convert, parse_number, present, quote, trim};
 use thence_files::{Error, ErrorKind, Fault, Result};
 use thence_join::day_end;
 
-use crate::inputs::Reading;
+use crate::inputs::ColumnReading;
 use crate::run::ticks;
 use crate::source::{Placement, bare_date};
 use crate::types::{is_zoned, tick};
@@ -18,7 +18,7 @@ use crate::types::{is_zoned, tick};
 /// More than any decimal type has. A smaller number is left to a float.
 const MAX_DECIMALS: u32 = 100;
 
-pub fn typed(cells: &ArrayRef, reading: &Reading) -> Result<ArrayRef> {
+pub fn typed(cells: &ArrayRef, reading: &ColumnReading) -> Result<ArrayRef> {
     let cells = cast(cells, &DataType::Utf8)?;
     let (cells, spelling) = (cells.as_string::<i32>(), reading.spelling.unwrap_or_default());
     let to = &reading.data_type;
@@ -48,7 +48,7 @@ pub fn typed(cells: &ArrayRef, reading: &Reading) -> Result<ArrayRef> {
 pub fn with_days_ended(
     times: ArrayRef,
     cells: &StringArray,
-    reading: &Reading,
+    reading: &ColumnReading,
 ) -> Result<ArrayRef> {
     let order = reading.spelling.and_then(|spelling| spelling.date_order);
     if !reading.ends_days || !cells.iter().flatten().any(|cell| bare_date(cell, order).is_some()) {
@@ -108,7 +108,7 @@ fn plain_numbers(cells: &StringArray, decimal: Option<Decimal>) -> ArrayRef {
 
 /// The next-day rule knows a bare date among timestamps by its being a midnight, in a column that
 /// was seen to have such dates. This fails at a cell that the rule would mistake.
-fn check_days(times: &ArrayRef, cells: &StringArray, reading: &Reading) -> Result<()> {
+fn check_days(times: &ArrayRef, cells: &StringArray, reading: &ColumnReading) -> Result<()> {
     let order = reading.spelling.and_then(|spelling| spelling.date_order);
     let is_date = |cell: &str| bare_date(cell, order).is_some();
     let message = if reading.has_bare_dates {

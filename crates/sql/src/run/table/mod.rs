@@ -1,6 +1,6 @@
 //! Reading a table.
 //!
-//! [`probe`] asks each segment's bounds and indexes which of its rows may pass. [`Reading`] decodes
+//! [`probe`] asks each segment's bounds and indexes which of its rows may pass. [`TableReader`] decodes
 //! those a *unit* at a time, and computes whatever the indexes left open. Then [`order`] puts the
 //! rows in order of their ordinals, or [`summary`] folds them where they lie.
 
@@ -20,7 +20,7 @@ use arrow::datatypes::{DataType, Int64Type, UInt32Type};
 use datafusion_common::DFSchema;
 use datafusion_expr::Expr;
 use thence_files::input::Size;
-use thence_files::output::Palette;
+use thence_files::output::MatchedRows;
 use thence_files::{Result, lock};
 use thence_index::{PAGE_ROWS, Test};
 use thence_store::{Picks, Segment};
@@ -31,15 +31,15 @@ pub use self::narrowing::{Held, Narrowing};
 pub use self::order::TableScan;
 use self::probe::Probed;
 pub use self::summary::{Summary, Total};
-use super::{Batch, Column, Expression, Job};
-use crate::error::Ours;
+use super::{Batch, Column, Expression, QueryContext};
+use crate::error::MapDataFusionError;
 use crate::tables::Snapshot;
 
 /// More than this would not stay in the cache.
-const MOST_UNIT_ROWS: usize = 1 << 17;
+const MAX_UNIT_ROWS: usize = 1 << 17;
 
 /// A table's rows that pass some filters. Columns are places among its fields.
-pub struct Reading {
+pub struct TableReader {
     pub snapshot: Snapshot,
     pub schema: DFSchema,
     segments: Vec<Arc<Segment>>,
@@ -61,14 +61,14 @@ struct Unit {
     open: Arc<[usize]>,
 }
 
-impl Reading {
+impl TableReader {
     pub fn new(snapshot: Snapshot, table: &str, filters: &[Expr]) -> Result<Self> {
         snapshot.note_scan(filters);
         let schema = DFSchema::try_from_qualified_schema(
             datafusion_common::TableReference::bare(table),
             &snapshot.shape.schemas[1],
         )
-        .ours()?;
+        .map_df_err()?;
         let filter = |own: &Expr| {
             let test = if snapshot.uses_indexes {
                 condition::test(own, &schema, true)
@@ -149,9 +149,9 @@ impl Reading {
     }
 
     /// The most rows in a unit of this many columns.
-    fn unit_rows(&self, job: &Job, columns: usize) -> usize {
+    fn unit_rows(&self, job: &QueryContext, columns: usize) -> usize {
         let rows = (job.share.part_bytes / (16 * (columns + self.filters.len() + 1))).max(64);
-        if rows < PAGE_ROWS { rows } else { MOST_UNIT_ROWS.min(1 << rows.ilog2()) }
+        if rows < PAGE_ROWS { rows } else { MAX_UNIT_ROWS.min(1 << rows.ilog2()) }
     }
 
     /// A segment's units, but for those that its row groups' bounds or its indexes rule out.
@@ -228,7 +228,7 @@ impl Reading {
                 let array = table.read(segment, field, picks, batch.rows > 1_024)?;
                 match array.as_dictionary_opt::<UInt32Type>() {
                     Some(coded) => Column::Picked(
-                        Palette::new(vec![coded.values().clone()], coded.values().len()),
+                        MatchedRows::new(vec![coded.values().clone()], coded.values().len()),
                         0,
                         coded.keys().clone(),
                     ),
@@ -248,7 +248,7 @@ impl Reading {
 
     /// The rows that pass, with these columns and perhaps others. A filter's columns are decoded first,
     /// and the rest only for the rows that are left.
-    fn read(&self, unit: Unit, columns: &[usize], job: &Job) -> Result<Batch<'static>> {
+    fn read(&self, unit: Unit, columns: &[usize], job: &QueryContext) -> Result<Batch<'static>> {
         self.read_some(unit, columns, false, job).map(|own| own.0)
     }
 
@@ -258,7 +258,7 @@ impl Reading {
         mut unit: Unit,
         columns: &[usize],
         may_mark: bool,
-        job: &Job,
+        job: &QueryContext,
     ) -> Result<(Batch<'static>, Option<BooleanBuffer>)> {
         let mut batch = self.blank(unit.picks.count());
         self.count_read(&unit.segment, batch.rows);

@@ -18,10 +18,10 @@ use thence_join::Terms;
 use thence_kernels::{Direction, KeyTable, NO_KEY, Span, Unit as Tick};
 use thence_store::Segment;
 
-use super::{Reading, Unit};
+use super::{TableReader, Unit};
 use crate::run::keys::KeyColumns;
 use crate::run::node::{Batches, Operator};
-use crate::run::{Batch, Column, Cx, Job, Node, exactly, ticks};
+use crate::run::{Batch, Column, Node, QueryContext, ScanContext, exactly, ticks};
 use crate::types::{is_calendar, is_zoned, tick};
 
 /// With more left rows than this, most of a table is needed anyway.
@@ -32,7 +32,7 @@ const FEW_ROWS: usize = 1_024;
 pub struct Held(Arc<Mutex<Option<Vec<RecordBatch>>>>);
 
 impl Operator for Held {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         lock(&self.0).clone().map_or_else(
             || node.inputs[0].scan(cx),
             |all| Ok(ready(all.into_iter().map(|own| Ok(own.into())))),
@@ -58,7 +58,7 @@ impl Narrowed {
 
 pub struct Narrowing {
     pub held: Held,
-    pub reading: Arc<Reading>,
+    pub reading: Arc<TableReader>,
     pub keys: KeyColumns,
     /// The table's column for each key, if that is all it is.
     pub columns: Vec<Option<usize>>,
@@ -140,7 +140,7 @@ impl Search<'_> {
         })
     }
 
-    fn learn(&mut self, unit: Unit, job: &Job) -> Result<()> {
+    fn learn(&mut self, unit: Unit, job: &QueryContext) -> Result<()> {
         let (Narrowing { reading, keys, columns, .. }, width) = (self.narrowing, self.types.len());
         let columns: Vec<usize> =
             columns.iter().flatten().copied().chain([self.known, self.rank]).collect();
@@ -184,7 +184,7 @@ impl Search<'_> {
         Ok(())
     }
 
-    fn stretches(&mut self, job: &Job) -> Result<BTreeMap<u64, Vec<Range<usize>>>> {
+    fn stretches(&mut self, job: &QueryContext) -> Result<BTreeMap<u64, Vec<Range<usize>>>> {
         let Narrowing { reading, columns, falls_back, .. } = self.narrowing;
         let can_learn = !falls_back
             && columns.iter().all(Option::is_some)
@@ -230,7 +230,7 @@ impl Search<'_> {
 
 impl Narrowing {
     /// All the left rows, if they are few.
-    fn few<'a>(left: &'a Node, cx: Cx<'_, 'a>) -> Result<Option<Vec<RecordBatch>>> {
+    fn few<'a>(left: &'a Node, cx: ScanContext<'_, 'a>) -> Result<Option<Vec<RecordBatch>>> {
         let (mut all, mut rows) = (Vec::new(), 0);
         let small = |batch: Batch<'a>| (batch.rows <= FEW_ROWS).then(|| batch.record()).transpose();
         for batch in cx.workers.run(then(left.scan(cx.coarse(false))?, small)) {
@@ -243,7 +243,7 @@ impl Narrowing {
         Ok(Some(all))
     }
 
-    fn narrow(&self, left: &RecordBatch, job: &Job) -> Result<()> {
+    fn narrow(&self, left: &RecordBatch, job: &QueryContext) -> Result<()> {
         let (reading, rows) = (&self.reading, 0..left.num_rows());
         let values = |(&own, column): (&usize, &Option<usize>)| match column {
             Some(_) => Cells::of(left.column(own))
@@ -319,7 +319,7 @@ impl Narrowing {
 
 /// Its input is the join, whose left input is [`Held`].
 impl Operator for Narrowing {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let join = &node.inputs[0];
         (*lock(&self.held.0), *lock(&self.reading.narrowed)) = (None, None);
         if let Some(left) = Self::few(&join.inputs[0].inputs[0], cx)? {

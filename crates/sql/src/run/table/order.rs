@@ -12,14 +12,14 @@ use arrow::datatypes::Int64Type;
 use thence_files::{Result, Task, batch_bytes, lock, ready, then};
 use thence_store::{ORDINAL, Segment};
 
-use super::{Reading, Unit};
+use super::{TableReader, Unit};
 use crate::run::node::{Batches, Operator, Output, flatten};
 use crate::run::scan::BATCH_ROWS;
 use crate::run::sorter::Sorter;
-use crate::run::{Batch, Cx, Job, Node};
+use crate::run::{Batch, Node, QueryContext, ScanContext};
 
 pub struct TableScan {
-    pub reading: Arc<Reading>,
+    pub reading: Arc<TableReader>,
     columns: Vec<usize>,
 }
 
@@ -47,7 +47,7 @@ fn without_ordinals<'a>(mut batch: RecordBatch) -> Result<Batch<'a>> {
 }
 
 struct Merge<'a> {
-    job: &'a Job,
+    job: &'a QueryContext,
     /// Each is in order.
     waiting: Vec<RecordBatch>,
     sorter: Option<Sorter<'a>>,
@@ -125,7 +125,7 @@ impl<'a> Merge<'a> {
 }
 
 impl TableScan {
-    pub fn node(reading: Arc<Reading>, columns: Vec<usize>) -> Node {
+    pub fn node(reading: Arc<TableReader>, columns: Vec<usize>) -> Node {
         let outputs = columns
             .iter()
             .map(|&own| Output::new(&reading.snapshot.layout().fields[own].data_type))
@@ -184,7 +184,7 @@ impl TableScan {
         Ok(units.into_iter().zip(bounds).map(|((_, unit), bound)| (unit, Some(bound))).collect())
     }
 
-    fn read(&self, (unit, bound): (Unit, Option<i64>), job: &Job) -> Result<Read> {
+    fn read(&self, (unit, bound): (Unit, Option<i64>), job: &QueryContext) -> Result<Read> {
         let columns: Vec<usize> = self
             .columns
             .iter()
@@ -198,7 +198,7 @@ impl TableScan {
 }
 
 impl Operator for TableScan {
-    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let (job, clusters) = (cx.job, self.clusters());
         let is_plain = !self.reading.snapshot.is_ordered
             || clusters.iter().all(|own| own.len() == 1 && own[0].0.is_in_order());

@@ -6,14 +6,14 @@ use thence_files::{Error, Result, lock};
 use thence_index::{Postings, RoaringBitmap, Set, Test};
 use thence_store::{Method, Opened, Segment};
 
-use super::Reading;
+use super::TableReader;
 
 /// An index is passed over if it finds more than one row in so many: a scan is then the quicker.
 /// A range is dearer, as it merges the rows of many values.
 const SHARE_OF_POINTS: u64 = 4;
 const SHARE_OF_RANGE: u64 = 16;
 /// Each value that a Bloom filter is asked for brings one page in a hundred that is read in vain.
-const MOST_POINTS: usize = 32;
+const MAX_POINTS: usize = 32;
 
 pub struct Probed {
     /// What the segment's bounds leave to ask.
@@ -27,7 +27,7 @@ pub struct Probed {
 /// Rows among which are all that pass, and whether they are just those.
 type Found = Option<(RoaringBitmap, bool)>;
 
-impl Reading {
+impl TableReader {
     /// `None` if its bounds rule it out.
     pub(super) fn bounded(&self, segment: &Segment) -> Option<Probed> {
         let verdict = |column, set: &Set| self.snapshot.layout().verdict(segment, column, set);
@@ -104,7 +104,7 @@ impl Reading {
                             == Some(&self.snapshot.layout().fields[*column].key),
                     );
                     let is_few = |set: &Set, count: u64| {
-                        let is_points = set.points(MOST_POINTS).is_some();
+                        let is_points = set.points(MAX_POINTS).is_some();
                         is_sorted
                             || (is_points && must_know)
                             || count
@@ -121,7 +121,7 @@ impl Reading {
                         .then(|| Ok(all - postings.rows(&others)?))
                         .transpose()
                 };
-                let pages = |own: &Opened| match (own, set.points(MOST_POINTS)) {
+                let pages = |own: &Opened| match (own, set.points(MAX_POINTS)) {
                     (Opened::Bloom(bloom), Some(points)) => bloom.rows(&points).map(Some),
                     _ => Ok(None),
                 };

@@ -10,19 +10,19 @@ use arrow::array::{ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch, UIn
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{concat_batches, filter_record_batch, take_record_batch};
 use arrow::datatypes::{DataType, Int64Type, UInt32Type};
-use thence_files::output::Palette;
+use thence_files::output::MatchedRows;
 use thence_files::{Result, ready};
 use thence_index::{Fold, Measure, Records, Test};
 use thence_kernels::KeyTable;
 use thence_store::{Method, Opened, Segment, Wanted};
 
-use super::{Probed, Reading, Unit};
+use super::{Probed, TableReader, Unit};
 use crate::functions::decimal_mean;
 use crate::order::canonical;
 use crate::run::accumulation::{first_appearances, fitted};
-use crate::run::group::{MOST_GROUPS, in_batches};
+use crate::run::group::{MAX_GROUPS, in_batches};
 use crate::run::node::{Batches, Operator, flatten};
-use crate::run::{Batch, Column, Cx, Expression, Job, Node, keys, record};
+use crate::run::{Batch, Column, Expression, Node, QueryContext, ScanContext, keys, record};
 
 /// A star-tree is passed over if it would read more records than this, and than half the rows.
 const FEW_RECORDS: usize = 1 << 16;
@@ -38,7 +38,7 @@ pub struct Total {
 }
 
 pub struct Summary {
-    pub reading: Arc<Reading>,
+    pub reading: Arc<TableReader>,
     pub keys: Vec<Expression>,
     pub arguments: Vec<Expression>,
     /// Of the arguments.
@@ -98,7 +98,7 @@ impl Summary {
         Ok((groups, heads.clone(), record(keys, heads.len())?))
     }
 
-    fn of_rows(&self, unit: Unit, columns: &[usize], job: &Job) -> Result<Partial> {
+    fn of_rows(&self, unit: Unit, columns: &[usize], job: &QueryContext) -> Result<Partial> {
         // Folding a row into a group that is thrown away is cheaper than filtering, but computing it might fail.
         let (is_in_order, may_mark) = (
             unit.segment.is_in_order(),
@@ -219,7 +219,7 @@ impl Summary {
                 .nulls()
                 .map(|own| codes.iter().map(|&code| own.is_valid(code as usize)).collect());
             batch.columns[column] = Column::Picked(
-                Palette::new(vec![values.clone()], values.len()),
+                MatchedRows::new(vec![values.clone()], values.len()),
                 0,
                 UInt32Array::new(codes.into(), nulls),
             );
@@ -290,7 +290,7 @@ impl Summary {
         &self,
         all: &mut Merged,
         Partial { keys, firsts, cells }: Partial,
-        job: &Job,
+        job: &QueryContext,
     ) -> Result<bool> {
         let (known, groups) =
             (all.ids.count(), all.ids.intern(&keys::whole(keys.columns(), keys.num_rows())?));
@@ -302,7 +302,7 @@ impl Summary {
         for ((own, more), (fold, _)) in all.cells.iter_mut().zip(cells).zip(&self.measures) {
             merge_into(own, *fold, (&groups, count), more.into_iter());
         }
-        Ok(count <= MOST_GROUPS
+        Ok(count <= MAX_GROUPS
             && 2 * all.ids.memory() + 16 * count * (1 + all.cells.len()) <= job.table_bytes())
     }
 
@@ -341,7 +341,7 @@ impl Summary {
 }
 
 impl Operator for Summary {
-    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let (layout, job) = (self.reading.snapshot.layout(), cx.job);
         let indexes =
             layout.indexes.iter().enumerate().filter(|_| self.reading.snapshot.uses_indexes);

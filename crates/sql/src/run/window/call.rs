@@ -16,7 +16,7 @@ use thence_files::cancellation::check_cancelled;
 
 use super::frames::Sorted;
 use super::moving;
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::order::{canonical, normal};
 use crate::run::accumulation::{accumulator, fitted};
 use crate::run::{exactly, ticks};
@@ -51,7 +51,7 @@ impl Argument {
     fn array(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
         match self {
             Self::Column(column) => Ok(sorted.rows.column(*column).clone()),
-            Self::Constant(value) => value.to_array_of_size(sorted.rows.num_rows()).ours(),
+            Self::Constant(value) => value.to_array_of_size(sorted.rows.num_rows()).map_df_err(),
         }
     }
 }
@@ -122,7 +122,9 @@ impl WindowCall {
                     "dense_rank" => (number + 1) as f64,
                     "percent_rank" => before / (size - 1.0).max(1.0),
                     "cume_dist" => (before + run.len() as f64) / size,
-                    other => return Err(wrong(format!("{other} cannot be a window function"))),
+                    other => {
+                        return Err(query_error(format!("{other} cannot be a window function")));
+                    }
                 };
                 ranks.extend(std::iter::repeat_n(rank, run.len()));
             }
@@ -204,7 +206,7 @@ impl moving::Rows<'_> {
             check_cancelled()?;
             let grows = frame.start == held.start && frame.end >= held.end;
             if is_resumed && !grows {
-                return Err(wrong("a frame that ends whole months before its row has gone back, past rows that a stream no longer has")
+                return Err(query_error("a frame that ends whole months before its row has gone back, past rows that a stream no longer has")
                     .help("end it a number of hours before the row"));
             }
             let total = match &mut carry.accumulator {
@@ -228,17 +230,17 @@ impl moving::Rows<'_> {
                     .update_batch(
                         &self.arguments.iter().map(entering).collect::<Result<Vec<_>, _>>()?,
                     )
-                    .ours()?;
+                    .map_df_err()?;
             }
             if *frame != held || !grows || values.is_empty() {
-                values.push(total.evaluate().ours()?);
+                values.push(total.evaluate().map_df_err()?);
             }
             places.push(values.len() as u32 - 1);
             held = frame.clone();
         }
         carry.count = held.end;
         Ok(take(
-            &canonical(&ScalarValue::iter_to_array(values).ours()?),
+            &canonical(&ScalarValue::iter_to_array(values).map_df_err()?),
             &UInt32Array::from(places),
             None,
         )?)
@@ -257,7 +259,7 @@ fn nth(rows: Range<usize>, place: i64, candidates: Option<&[usize]>) -> Option<u
 /// The number of the tile that a row is in. The first tiles have a row more than the rest.
 fn tile(row: usize, rows: usize, tiles: i64) -> Result<i64> {
     let tiles = usize::try_from(tiles).ok().filter(|&tiles| tiles > 0);
-    let tiles = tiles.ok_or_else(|| wrong("ntile takes a positive number of tiles"))?;
+    let tiles = tiles.ok_or_else(|| query_error("ntile takes a positive number of tiles"))?;
     let (size, larger) = (rows / tiles, rows % tiles);
     let number = if row < larger * (size + 1) { row / (size + 1) } else { (row - larger) / size };
     Ok(number as i64 + 1)

@@ -12,7 +12,7 @@ use thence_files::Result;
 use thence_kernels::calendar::DAY;
 
 use super::Window;
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::functions::shifted;
 use crate::order::sort_form;
 use crate::run::{exactly, ticks};
@@ -244,7 +244,7 @@ fn measured(key: &ArrayRef, offset: &ScalarValue, sign: i64) -> Result<Measured>
             let numbers = numbers.as_primitive::<Decimal128Type>().values().clone();
             (numbers.to_vec(), Box::new(move |row| numbers[row].saturating_add(offset)))
         }
-        _ => return Err(wrong(format!("a RANGE frame cannot be measured in {offset}"))),
+        _ => return Err(query_error(format!("a RANGE frame cannot be measured in {offset}"))),
     };
     Ok(Measured { values, moved })
 }

@@ -25,7 +25,7 @@ use super::keys;
 use super::node::{Batches, Operator};
 use super::sorter::sort;
 use super::spool::{self, Spool};
-use super::{Batch, Cx, Job, Node};
+use super::{Batch, Node, QueryContext, ScanContext};
 
 /// Bytes for each row of a bucket, beyond two copies of it, while it is sorted and computed.
 const WORK_BYTES: usize = 56;
@@ -67,15 +67,15 @@ impl Window {
         Ok(())
     }
 
-    fn deal<'a>(
+    fn partition_rows<'a>(
         &self,
         narrow: Batches<'_, 'a>,
         (bytes, round): (usize, u64),
         results: &Buckets<'_>,
-        job: &'a Job,
+        job: &'a QueryContext,
     ) -> Result<()> {
         let count = (bytes >> 22).min(256).max(bytes / job.piece_bytes().max(1)).clamp(8, 4_096);
-        let buckets = spool::deal(narrow, |batch| self.keys(batch), (count, round), job)?;
+        let buckets = spool::partition_rows(narrow, |batch| self.keys(batch), (count, round), job)?;
         let work = |bucket| buckets.size(bucket).1 * 2 + buckets.size(bucket).0 * WORK_BYTES;
         let compute = |bucket| {
             buckets.read(bucket, usize::MAX).try_for_each(|narrow| self.compute(narrow?, results))
@@ -88,7 +88,7 @@ impl Window {
                 let again = then(spool::read(&buckets, bucket, job.piece_bytes() / 4), |batch| {
                     Ok(batch.into())
                 });
-                self.deal(again, (work(bucket), round + 1), results, job)?;
+                self.partition_rows(again, (work(bucket), round + 1), results, job)?;
             } else if work(bucket) <= job.pool.resources.memory {
                 compute(bucket)?;
             } else {
@@ -101,14 +101,15 @@ impl Window {
 }
 
 impl Operator for Window {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let (job, cx) = (cx.job, cx.coarse(true));
         let spool = Spool::new(node.inputs[0].scan(cx.coarse(false))?, job)?;
         let narrow = then(spool.scan(cx), |batch: Batch<'a>| {
             Ok(Batch::new(batch.arrays(self.columns.iter().copied())?, batch.rows))
         });
-        let (results, rows) = (Arc::new(Buckets::new(&job.allowance)), spool.size().rows as usize);
-        self.deal(
+        let (results, rows) =
+            (Arc::new(Buckets::new(&job.spill_budget)), spool.size().rows as usize);
+        self.partition_rows(
             spool::numbered(narrow),
             (rows * (24 * self.columns.len() + WORK_BYTES), 0),
             &results,

@@ -19,7 +19,7 @@ use crate::tables::{Database, Snapshot, Stored};
 use crate::{Catalog, Source, bind};
 
 /// A brief goes with every task.
-const MOST_FRAME_BYTES: usize = 32 << 20;
+const MAX_FRAME_BYTES: usize = 32 << 20;
 
 /// A database as the client saw it. Each number is a place in the brief's bytes.
 #[derive(Serialize, Deserialize)]
@@ -31,7 +31,7 @@ pub struct Pinned {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Brief {
+pub struct QuerySpec {
     sql: String,
     /// The session's own views and functions, each with its name.
     recipes: Vec<(String, String)>,
@@ -96,7 +96,7 @@ impl Pinned {
     }
 }
 
-impl Brief {
+impl QuerySpec {
     pub fn of(
         client: &Client,
         answers: &[ArrayRef],
@@ -131,12 +131,12 @@ impl Brief {
                 .flat_map(|own| &own.batches)
                 .map(thence_files::batch_bytes)
                 .sum::<usize>();
-            if frame_bytes > MOST_FRAME_BYTES {
+            if frame_bytes > MAX_FRAME_BYTES {
                 return Err(unshippable(
                     &format!(
                         "the frame {}, past the limit of {} MB for all frames,",
                         source.name,
-                        MOST_FRAME_BYTES >> 20
+                        MAX_FRAME_BYTES >> 20
                     ),
                     "write it to a file",
                 ));
@@ -157,7 +157,7 @@ impl Brief {
         let answer = |own: &ArrayRef| {
             Ok(attach(&mut more, encoded([&record(vec![own.clone()], own.len())?])?))
         };
-        let brief = Self {
+        let spec = Self {
             sql: client.sql.clone(),
             recipes: catalog
                 .recipes
@@ -179,7 +179,7 @@ impl Brief {
                 (staging, WriteOptions { target: Target::Stdout, ..output })
             }),
         };
-        Ok((brief, more))
+        Ok((spec, more))
     }
 
     /// The client's catalog, its statement, and the answers to its questions.

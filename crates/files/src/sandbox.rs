@@ -31,7 +31,7 @@ const KEY_FILES: [&str; 4] =
     ["ssl.ca.location", "ssl.certificate.location", "ssl.key.location", "ssl.keystore.location"];
 
 #[derive(Debug, Default)]
-pub struct Fence {
+pub struct Sandbox {
     readable: Vec<PathBuf>,
     writable: Vec<PathBuf>,
     /// Out of reach even inside those.
@@ -60,7 +60,7 @@ fn refusal(message: String, flag: &str) -> Error {
     Error::new(ErrorKind::Denied, message).help(format!("its operator can allow that with {flag}"))
 }
 
-impl Fence {
+impl Sandbox {
     /// `places` are those to read, those to write too, and those that stay private.
     pub fn new(places: [&[PathBuf]; 3], brokers: Vec<String>) -> Result<Self> {
         let one = |(path, must_exist): (&PathBuf, bool)| {

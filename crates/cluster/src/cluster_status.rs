@@ -12,7 +12,7 @@ use crate::{PATIENCE, RELEASE, mismatch};
 pub const PATH: &str = "/thence";
 
 #[derive(Serialize, Deserialize)]
-pub struct Census {
+pub struct ClusterStatus {
     pub release: String,
     pub executors: usize,
     pub broadcast: u64,
@@ -40,8 +40,8 @@ fn unreachable(scheduler: &Address, cause: Error) -> Error {
 pub async fn ask_soon(
     dialer: &Dialer,
     scheduler: &Address,
-    is_early: fn(&Result<Census>) -> bool,
-) -> Result<Census> {
+    is_early: fn(&Result<ClusterStatus>) -> bool,
+) -> Result<ClusterStatus> {
     let started = Instant::now();
     loop {
         let answer = ask(dialer, scheduler).await;
@@ -53,7 +53,7 @@ pub async fn ask_soon(
 }
 
 /// It fails unless this is a scheduler of the same release, which lets this process in.
-async fn ask(dialer: &Dialer, scheduler: &Address) -> Result<Census> {
+async fn ask(dialer: &Dialer, scheduler: &Address) -> Result<ClusterStatus> {
     let failed = |cause: String| Error::new(ErrorKind::Io, cause);
     let exchange = async {
         let mut stream = dialer.connect(scheduler).await?;

@@ -14,13 +14,13 @@ use thence_store::{
 
 use super::{Database, Snapshot};
 use crate::bind::Environment;
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::{plan, run};
 
 /// A task that loses a race is planned again, but not for ever.
-const MOST_CONFLICTS: usize = 20;
+const MAX_CONFLICTS: usize = 20;
 
-pub struct Keeper {
+pub struct Maintenance {
     pub table: Arc<Table>,
     pub(super) database: Arc<Database>,
     pub(super) environment: Environment,
@@ -56,7 +56,7 @@ pub(super) fn rows_in(segments: &[Arc<Segment>]) -> u64 {
     segments.iter().map(|own| own.rows).sum()
 }
 
-impl Keeper {
+impl Maintenance {
     pub(crate) fn new(table: Arc<Table>, environment: &Environment) -> Result<Self> {
         // No row that has been committed may be set aside.
         let engine = Arc::new(environment.engine.strict());
@@ -73,14 +73,15 @@ impl Keeper {
 
     /// The values of a plan's one column of whole numbers.
     pub(super) fn numbers(&self, rows: LogicalPlanBuilder) -> Result<Vec<i64>> {
-        let plan = plan::optimize(rows.build().ours()?)?;
+        let plan = plan::optimize(rows.build().map_df_err()?)?;
         let values = run::column(&plan, &self.environment.engine, usize::MAX >> 1)?;
         let numbers = run::exactly(&values, &DataType::Int64)?;
         Ok(numbers.as_primitive::<Int64Type>().values()[..values.len()].to_vec())
     }
 
     pub(super) fn count(&self, rows: LogicalPlanBuilder) -> Result<u64> {
-        Ok(self.numbers(rows.aggregate(Vec::<Expr>::new(), [count(lit(1))]).ours()?)?[0] as u64)
+        Ok(self.numbers(rows.aggregate(Vec::<Expr>::new(), [count(lit(1))]).map_df_err()?)?[0]
+            as u64)
     }
 
     pub fn now(&self) -> i64 {
@@ -131,7 +132,7 @@ impl Keeper {
         writer: Writer<'_>,
         labelled: impl Fn(arrow::array::RecordBatch) -> Result<Vec<(Label, arrow::array::RecordBatch)>>,
     ) -> Result<Vec<Segment>> {
-        let plan = plan::optimize(rows.build().ours()?)?;
+        let plan = plan::optimize(rows.build().map_df_err()?)?;
         let written = run::feed(&plan, &self.environment.engine, |batches| {
             writer.write(self.pool(), run::flatten(batches.map(|own| labelled(own?))))
         });
@@ -166,7 +167,7 @@ impl Keeper {
         self.write(
             drafts,
             snapshot,
-            if order.is_empty() { rows } else { rows.sort(keys).ours()? },
+            if order.is_empty() { rows } else { rows.sort(keys).map_df_err()? },
             like,
         )
     }
@@ -193,7 +194,7 @@ impl Keeper {
                 let rows = snapshot
                     .rows(&[Arc::new(segment.clone())], false)?
                     .project(missing.iter().map(|&own| snapshot.shape.column(own)))
-                    .ours()?;
+                    .map_df_err()?;
                 let writer = self.writer(
                     drafts,
                     missing.iter().map(|&own| layout.fields[own].clone()).collect(),
@@ -399,7 +400,7 @@ impl Keeper {
                 if let [task] = own { self.run(task) } else { self.run_together(own) }
             }) {
                 _ if tasks.is_empty() => return Ok(()),
-                Err(error) if error.kind == ErrorKind::Conflict && conflicts < MOST_CONFLICTS => {
+                Err(error) if error.kind == ErrorKind::Conflict && conflicts < MAX_CONFLICTS => {
                     conflicts += 1
                 }
                 result => result?,

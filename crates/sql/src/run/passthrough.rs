@@ -10,17 +10,17 @@ use thence_files::{Error, ErrorKind, Result, ready, then};
 
 use super::node::{Batches, Operator};
 use super::rows::Project;
-use super::{Batch, Column, Compiler, Cx, Engine, Node, sink};
+use super::{Batch, Column, Compiler, Engine, Node, ScanContext, sink};
 use crate::Outcome;
 
 /// A plan that is being written, some of whose columns are its first scan's chunks.
-pub struct Beside {
+pub struct PassthroughColumns {
     scan: Node,
     /// For each column of the plan, the scan's.
     sources: Vec<Option<usize>>,
 }
 
-impl Beside {
+impl PassthroughColumns {
     /// `None` unless some columns can be copied, and some cannot.
     pub fn of(plan: &LogicalPlan, engine: &Engine, options: &WriteOptions) -> Result<Option<Self>> {
         let mut scan = sink::compiled(plan, engine, options)?;
@@ -65,7 +65,7 @@ impl Beside {
 struct Paired;
 
 impl Operator for Paired {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let changed = || {
             Error::new(ErrorKind::Io, "an input has changed during the job").help("run it again")
         };
