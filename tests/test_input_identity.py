@@ -225,6 +225,16 @@ def test_the_static_side_of_a_join_may_change_only_if_it_is_declared():
     assert sql("FROM t") == [1, 3]
 
 
+def test_a_table_that_is_replaced_is_loaded_again_only_if_it_is_empty():
+    write("a.csv", 1)
+    load("FROM 'a.csv'")
+    sql("CREATE OR REPLACE TABLE t AS SELECT id::INT AS id FROM t")
+    assert "has been replaced" in load("FROM 'a.csv'", code=2)
+    sql("INSERT OVERWRITE t FROM t WHERE false")
+    load("FROM 'a.csv'")
+    assert sql("FROM t") == [1]
+
+
 def test_an_edit_keeps_the_rows_that_waited_for_the_watermark():
     write("a.csv", 1, 20)
     source = f"{TABLE} CREATE SOURCE a FROM 'a.csv' WITH (known = 'id', max_diff = 5);"

@@ -10,7 +10,7 @@ use arrow::array::{ArrayRef, AsArray, BinaryArray};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion_expr::LogicalPlan;
 use sha2::{Digest, Sha256};
-use thence_files::input::{Extent, plain_type};
+use thence_files::input::{Extent, fold_name, plain_type};
 use thence_files::output::{Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result};
 use thence_sql::run::{lock, record};
@@ -21,7 +21,7 @@ use crate::checkpoint::{Folder, JOB, NEXT, STATE};
 use crate::chunk::Chunk;
 use crate::header::{Header, Saved};
 use crate::identity::succession::{Earlier, Inheritance, Successor};
-use crate::identity::{Description, now, resolved};
+use crate::identity::{Description, Loads, now, resolved};
 use crate::kafka::Address;
 use crate::operators::watermark::Idleness;
 use crate::operators::{Cx, Lane};
@@ -386,7 +386,8 @@ impl Job {
             (_, Output::Topic(url, _)) => Address::parse(url)?.topic,
         };
         sides.into_iter().flatten().try_for_each(|file| sql.check_spares(file))?;
-        let hash = self.hash(&session.describe(statement)?, &target);
+        let words = session.describe(statement)?;
+        let hash = self.hash(&words, &target);
         let mut saved = table.as_mut().map_or(Ok(None), |table| self.saved_in(table, &hash))?;
         let is_resuming = match table {
             Some(_) => saved.is_some(),
@@ -432,6 +433,14 @@ impl Job {
             self.take_key(key.clone(), table.table(), session)?;
             if self.owner.is_some() || table.table().snapshot()?.jobs.contains_key(&key) {
                 return Err(plan_again("the inputs' first rows are in the checkpoint"));
+            }
+        }
+        if let Some(table) = table.as_ref().filter(|_| self.key.is_some() && !header.job.is_named) {
+            let stream = key_of(&self.hash(&words, &fold_name(table.name())));
+            let loads = Loads { table: table.table(), stream };
+            loads.check_first()?;
+            if !self.is_trial {
+                loads.record()?;
             }
         }
         let inheritance = saved.as_ref().map(|saved| successor.inheritance(saved)).transpose()?;

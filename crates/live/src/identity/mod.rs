@@ -22,6 +22,7 @@ mod digest;
 mod fingerprint;
 mod handle;
 mod ledger;
+mod loads;
 pub mod matching;
 mod search;
 mod stamp;
@@ -34,6 +35,7 @@ pub use self::digest::{RowDigest, Taken};
 pub use self::fingerprint::{Fingerprint, HEAD_BYTES};
 pub use self::handle::{Handle, Handles, Sighting, TAIL_BYTES, raced};
 pub use self::ledger::{Changes, FileId, Ledger, Record, Whereabouts, first_format_marks};
+pub use self::loads::Loads;
 pub use self::search::{Root, is_pattern, resolved};
 pub use self::stamp::{Stamp, now};
 
