@@ -84,13 +84,13 @@ _KINDS: dict[str, type[Error]] = {
 _SWITCHES = "strict|inner|pad-rows|follow"
 _CHOICES = (
     "date-order|epoch|decimal|direction|encoding|input-format|format|compression|timezone|late"
-    "|delay"
+    "|delay|replaced"
 )
 _NAMES = "by|at|known|event|within|max-age|select|separator|skip-rows|sheet|text|time|allow"
 _LIVE = "late-file|checkpoint|checkpoint-every|idle-timeout|output"
 _WORDS = (
     r"dmy|mdy|ymd|[mun]?s|excel|point|comma|utf-\d+|windows-\d+|\w+/\w+|UTC|csv|parquet|jsonl|drop"
-    r"|\d+[dhs]"
+    r"|read|\d+[dhs]"
 )
 # A quoted name or value is the user's own text, and is matched so as to be left alone.
 _FLAG = re.compile(
