@@ -42,7 +42,8 @@ fn canonical(address: SocketAddr) -> SocketAddr {
 impl SocketTable {
     /// The user who holds the socket at `from` that is connected to `to`.
     pub fn user(self, from: SocketAddr, to: SocketAddr) -> Option<u32> {
-        let (from, to) = (canonical(from), canonical(to));
+        let from = canonical(from);
+        let to = canonical(to);
         match self {
             Self::Netlink => ask_netlink(from, to)?.holder(),
             Self::Proc => ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().find_map(|file| {
@@ -67,7 +68,8 @@ fn ask_netlink(from: SocketAddr, to: SocketAddr) -> Option<Entry> {
         IpAddr::V6(ip) => ip.octets().to_vec(),
     };
     let family = i32::from(Domain::for_address(from)) as u8;
-    let (any_state, no_cookie) = ([0xff; 4], [0xff; 8]);
+    let any_state = [0xff; 4];
+    let no_cookie = [0xff; 8];
     // `struct inet_diag_req_v2`, and before it `struct nlmsghdr`.
     let request = [
         &[family, IPPROTO_TCP, 0, 0][..],

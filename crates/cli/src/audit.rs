@@ -122,7 +122,8 @@ impl Audit {
         fn of<T: Clone>(pairs: &[(String, T)], name: &str) -> Option<T> {
             pairs.iter().find(|(own, _)| own == name).map(|(_, value)| value.clone())
         }
-        let (sources, timed) = (names(&self.source), names(&self.known));
+        let sources = names(&self.source);
+        let timed = names(&self.known);
         for (flag, given, (needs, among)) in [
             ("source", &sources, ("source", &sources)),
             ("known", &timed, ("source", &sources)),
@@ -145,7 +146,8 @@ impl Audit {
             }
         }
         let declare = |(name, path): &(String, String)| {
-            let (delay, zone) = (of(&self.delay, name), of(&self.timezone, name));
+            let delay = of(&self.delay, name);
+            let zone = of(&self.timezone, name);
             let times = of(&self.known, name).map(|known| Declared {
                 known,
                 delay,
@@ -179,7 +181,8 @@ pub fn judged(label: String, audit: thence_lookahead::Audit) -> Judged {
             )
         }
         Some(Finding::LookAhead(difference)) => {
-            let (failed, all) = (difference.cuts, count(cuts.len() as u64, "cut"));
+            let failed = difference.cuts;
+            let all = count(cuts.len() as u64, "cut");
             let most = if failed > 1 { "up to " } else { "" };
             let message = format!(
                 "{label} looks ahead: at {failed} of {all}, later data changed {}",

@@ -91,7 +91,8 @@ pub fn each_query(
     statements: &Statements,
     judge: impl Fn(&Session, &Statement) -> Result<Judged>,
 ) -> Result<Vec<Judged>> {
-    let (script, mut all) = (statements.read()?, Vec::new());
+    let script = statements.read()?;
+    let mut all = Vec::new();
     session.catalog.is_private = true;
     for statement in script.iter().flat_map(|script| &script.statements) {
         if statement.has_query() {

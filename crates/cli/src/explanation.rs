@@ -10,12 +10,14 @@ pub fn explanation(error: &Error, colours: bool) -> String {
     let paint = |style: Style, text: &str| {
         if colours { style.for_stderr().apply_to(text).to_string() } else { text.to_owned() }
     };
-    let (mut lines, place) = (vec![printable(&error.message)], error.place.to_string());
+    let mut lines = vec![printable(&error.message)];
+    let place = error.place.to_string();
     if !place.is_empty() {
         lines.push(format!("  {} {}", paint(Style::new().blue(), "-->"), printable(&place)));
     }
     if let Some(excerpt) = &error.place.excerpt {
-        let (bar, (text, before, width)) = (paint(Style::new().blue(), "|"), shown(excerpt));
+        let bar = paint(Style::new().blue(), "|");
+        let (text, before, width) = shown(excerpt);
         let marks = paint(Style::new().red(), &"^".repeat(width.max(1)));
         lines.extend([
             format!("   {bar} {text}"),
@@ -40,7 +42,8 @@ pub fn explanation(error: &Error, colours: bool) -> String {
 fn shown(Excerpt { characters, text, .. }: &Excerpt) -> (String, usize, usize) {
     let text: Vec<char> = text.replace('\t', " ").chars().collect();
     let start = (characters.start - 1).min(text.len());
-    let (from, to) = (start.saturating_sub(60), text.len().min(start + 80));
+    let from = start.saturating_sub(60);
+    let to = text.len().min(start + 80);
     let shown = |range: std::ops::Range<usize>| printable(&String::from_iter(&text[range]));
     let width = measure_text_width(&shown(start..(characters.end - 1).clamp(start, to)));
     (shown(from..to), measure_text_width(&shown(from..start)), width)

@@ -15,8 +15,10 @@ pub const LOOKS_AHEAD: &str =
 
 pub fn run(arguments: Join) -> Result<()> {
     let started = Instant::now();
-    let (quiet, compression) = (arguments.output.quiet, arguments.output.compression);
-    let (cluster, options) = (arguments.place.cluster()?, options(arguments)?);
+    let quiet = arguments.output.quiet;
+    let compression = arguments.output.compression;
+    let cluster = arguments.place.cluster()?;
+    let options = options(arguments)?;
     let pool = thence_files::Pool::new(options.resources.clone())?;
     let progress = Progress::default();
     let report = progress::show(

@@ -93,7 +93,8 @@ pub fn run(mut session: Session, output: &Output, question: Option<&Question>) -
     let known = KEYWORDS.split_whitespace().map(str::to_owned).collect();
     editor.set_helper(Some(Words { known, files: FilenameCompleter::new() }));
     // The prompt works as well with no history, so its failures are not worth a word.
-    let (history, options) = (history_file(), output.options()?);
+    let history = history_file();
+    let options = output.options()?;
     history.iter().for_each(|file| _ = editor.load_history(file));
     say(format_args!("thence {}. {HELP}", env!("CARGO_PKG_VERSION")));
 

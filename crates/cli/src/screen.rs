@@ -53,7 +53,8 @@ impl Shown {
             "earlier row",
         );
         self.wipe();
-        (self.lines, self.is_stale) = (text.lines().count(), false);
+        self.lines = text.lines().count();
+        self.is_stale = false;
         print(text.as_bytes())
     }
 }
@@ -99,8 +100,8 @@ impl Receiver for Screen {
         let shown = &mut *lock(&self.0);
         if !shown.retracts {
             let passed = batch.num_rows().saturating_sub(KEPT_ROWS);
-            (shown.total, batch) =
-                (shown.total + passed as u64, batch.slice(passed, batch.num_rows() - passed));
+            shown.total = shown.total + passed as u64;
+            batch = batch.slice(passed, batch.num_rows() - passed);
         }
         let texts = batch.columns().iter().map(|own| to_text(own)).collect::<Result<Vec<_>>>()?;
         for place in 0..batch.num_rows() {

@@ -50,7 +50,8 @@ fn query(text: &str) -> Result<String, &'static str> {
 }
 
 fn read(path: &Path) -> Result<Script> {
-    let (mut bytes, is_stdin) = (Vec::new(), path == Path::new("-"));
+    let mut bytes = Vec::new();
+    let is_stdin = path == Path::new("-");
     let name = if is_stdin { "standard input".into() } else { path.to_string_lossy() };
     let read = match is_stdin {
         true => std::io::stdin().read_to_end(&mut bytes),

@@ -32,7 +32,8 @@ pub fn run(arguments: Sql) -> Result<()> {
 
     // A file takes the last result, and any before it are printed.
     let last = script.statements.iter().rposition(Statement::gives_rows);
-    let (own, printed) = (output.options()?, Output::default().options()?);
+    let own = output.options()?;
+    let printed = Output::default().options()?;
     if output.output.is_some() && last.is_none() {
         return Err(nothing_to_write());
     }

@@ -160,7 +160,8 @@ pub fn omissions(report: &Report, options: &Options) -> Vec<String> {
 
 /// The code is 130 if a signal stopped it.
 pub fn run(arguments: Stream) -> Result<u8> {
-    let (mut options, quiet) = (arguments.options()?, arguments.output.quiet);
+    let mut options = arguments.options()?;
+    let quiet = arguments.output.quiet;
     let statements =
         arguments.statements.read()?.map(|script| script.statements).unwrap_or_default();
     let Some((query, definitions)) = statements.split_last().filter(|(last, rest)| {
@@ -184,7 +185,8 @@ pub fn run(arguments: Stream) -> Result<u8> {
     if let Some(screen) = &screen {
         options.output = thence_live::Output::Write(WriteOptions::to_memory(screen.clone()));
     }
-    let (stop, shown) = (Arc::new(AtomicBool::new(false)), screen.clone());
+    let stop = Arc::new(AtomicBool::new(false));
+    let shown = screen.clone();
     let notify = move |notice: &str| match &shown {
         _ if quiet => {}
         Some(screen) => screen.beneath(|| note(notice)),

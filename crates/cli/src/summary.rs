@@ -7,7 +7,8 @@ use thence_join::{JoinOptions, Lacking, Report, SideCounts};
 
 pub fn lines(report: &Report, options: &JoinOptions, elapsed: Duration) -> Vec<String> {
     let counts = &report.counts;
-    let (rows, matched) = (counts.left.rows, counts.matched);
+    let rows = counts.left.rows;
+    let matched = counts.matched;
     // Rounding down keeps 100% for when every row matched.
     let share = (matched as f64 * 1_000.0 / rows.max(1) as f64).floor() / 10.0;
     let mut lines = vec![format!(
@@ -30,7 +31,8 @@ pub fn lines(report: &Report, options: &JoinOptions, elapsed: Duration) -> Vec<S
     lines.extend(nulls(&counts.right, "right row"));
     let spilled =
         (report.spilled > 0).then(|| format!(", {} spilled to disk", HumanBytes(report.spilled)));
-    let (right_rows, seconds) = (count(counts.right.rows, "right row"), elapsed.as_secs_f64());
+    let right_rows = count(counts.right.rows, "right row");
+    let seconds = elapsed.as_secs_f64();
     lines.push(format!("{right_rows} read; {seconds:.2} s{}", spilled.unwrap_or_default()));
     lines
 }

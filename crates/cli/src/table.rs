@@ -59,7 +59,9 @@ pub fn render_as(preview: &Preview, others: &str) -> String {
         None => (1 << 30, preview.rows.len(), 10_000),
     };
     // Columns are taken from both ends, because the ones that a join adds are the last.
-    let (mut first, mut last, mut used) = (Vec::new(), Vec::new(), 0);
+    let mut first = Vec::new();
+    let mut last = Vec::new();
+    let mut used = 0;
     let mut hidden = 0..preview.names.len();
     while !hidden.is_empty() {
         let from_start = first.len() <= last.len();

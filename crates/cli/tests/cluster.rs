@@ -22,7 +22,8 @@ fn start(arguments: &[&str]) -> (Process, String) {
         .args(arguments)
         .stderr(Stdio::piped())
         .spawn();
-    let (mut process, mut line) = (Process(command.unwrap()), String::new());
+    let mut process = Process(command.unwrap());
+    let mut line = String::new();
     BufReader::new(process.0.stderr.as_mut().unwrap()).read_line(&mut line).unwrap();
     let address = line.trim().split_once("listening on ").unwrap_or_else(|| panic!("{line}")).1;
     (process, address.to_owned())

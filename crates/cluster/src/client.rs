@@ -66,7 +66,8 @@ impl ShuffleReader for Leased {
     }
 
     fn open(&self, block: usize) -> Result<Packets> {
-        let (mut packets, lease) = (self.result.open(block)?, self.lease.clone());
+        let mut packets = self.result.open(block)?;
+        let lease = self.lease.clone();
         Ok(Box::new(std::iter::from_fn(move || {
             let _held = &lease;
             packets.next()
@@ -139,7 +140,8 @@ impl Client {
     }
 
     async fn wait(&self, job: &SubmittedJob, cancelled: &AtomicBool) -> Result<Shuffle> {
-        let (started, mut counted) = (Instant::now(), Instant::now());
+        let started = Instant::now();
+        let mut counted = Instant::now();
         let mut scheduler = job.scheduler.scheduler();
         while !cancelled.load(Ordering::Relaxed) {
             // A job that no executor has begun would wait for ever.

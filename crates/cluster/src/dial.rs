@@ -128,9 +128,11 @@ impl Dialer {
             .connect_timeout(2 * PATIENCE)
             .initial_connection_window_size(WINDOW)
             .initial_stream_window_size(WINDOW);
-        let (dialer, to) = (self.clone(), address.clone());
+        let dialer = self.clone();
+        let to = address.clone();
         let connector = tower::service_fn(move |_| {
-            let (dialer, to) = (dialer.clone(), to.clone());
+            let dialer = dialer.clone();
+            let to = to.clone();
             async move { dialer.connect(&to).await.map(TokioIo::new) }
         });
         let channel = endpoint.connect_with_connector_lazy(connector);

@@ -79,7 +79,8 @@ impl ExecutorContext {
         let index = ticket.column(0).as_primitive::<UInt64Type>().value(0) as usize;
         let canceller = Canceller(Arc::default());
         let (out, ended) = tokio::sync::oneshot::channel();
-        let (runtime, cancelled) = (Handle::current(), canceller.0.clone());
+        let runtime = Handle::current();
+        let cancelled = canceller.0.clone();
         std::thread::Builder::new()
             .stack_size(self.stack_bytes)
             .spawn(move || _ = out.send(assignment.perform(index, &runtime, &cancelled)))?;
@@ -157,7 +158,8 @@ impl Assignment {
         cancelled: &Arc<AtomicBool>,
     ) -> Planned<Vec<ShuffleWritePartition>> {
         let Self { executor_context, stage: Stage { job_spec, number, children, .. }, .. } = self;
-        let (lost, blocks) = (Arc::default(), Mutex::new(BTreeMap::new()));
+        let lost = Arc::default();
+        let blocks = Mutex::new(BTreeMap::new());
         let shuffle_reader = |child: &Arc<dyn ExecutionPlan>| {
             Some(Arc::new(Shuffle {
                 locations: child.downcast_ref::<ShuffleReaderExec>()?.partition.first()?.clone(),

@@ -104,7 +104,8 @@ impl ShuffleReader for Shuffle {
     }
 
     fn open(&self, block: usize) -> Result<Packets> {
-        let (location, lost) = (self.locations[block].clone(), self.lost.clone());
+        let location = self.locations[block].clone();
+        let lost = self.lost.clone();
         let file = self.file(&location);
         // A task ends, so that the scheduler makes the packets again. A client starts again by itself.
         let kind = if self.executor_context.is_some() { ErrorKind::Io } else { ErrorKind::Restart };

@@ -62,7 +62,8 @@ pub fn scheduler(
         tokio::spawn(stalls.clone().watch(server.state.clone()));
         let cluster_status = async move || {
             let executors = executors.get_executors_state().await.map_or(0, |own| own.len());
-            let (release, stalled) = (RELEASE.to_owned(), stalls.jobs());
+            let release = RELEASE.to_owned();
+            let stalled = stalls.jobs();
             serde_json::json!(ClusterStatus { release, executors, broadcast, stalled }).to_string()
         };
         let leases =

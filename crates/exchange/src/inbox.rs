@@ -78,7 +78,8 @@ impl Inbox {
 
     /// Text may come as dictionaries, unless the rows are merged.
     pub fn rows(&self, arrival: Arrival) -> Batches {
-        let (shuffle_reader, notes) = (self.shuffle_reader.clone(), self.notes.clone());
+        let shuffle_reader = self.shuffle_reader.clone();
+        let notes = self.notes.clone();
         let blocks = self.blocks.clone().into_iter().map(move |block| -> Batches {
             let notes = notes.clone();
             let packets = shuffle_reader
@@ -176,10 +177,8 @@ fn merge(heads: &mut Vec<(Batches, RecordBatch)>) -> Result<Option<RecordBatch>>
 
 /// Each row's bundle and place, by number. Where every row has come back once, its number says where it goes.
 fn sorted(mut job_spec: Vec<(u64, u32, u32)>) -> Vec<(usize, usize)> {
-    let (least, mut picks) = (
-        job_spec.iter().map(|own| own.0).min().unwrap_or(0),
-        vec![(usize::MAX, 0); job_spec.len()],
-    );
+    let least = job_spec.iter().map(|own| own.0).min().unwrap_or(0);
+    let mut picks = vec![(usize::MAX, 0); job_spec.len()];
     let mut fits = |&(number, block, row): &(u64, u32, u32)| {
         picks
             .get_mut((number - least) as usize)

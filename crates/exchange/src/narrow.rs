@@ -68,7 +68,8 @@ fn stepped<V: ArrowNativeType>(
     data: &ArrayData,
     word: impl Fn(V) -> i64,
 ) -> Option<(i64, ArrayRef)> {
-    let (values, nulls) = (&data.buffer::<V>(0)[..data.len()], data.nulls());
+    let values = &data.buffer::<V>(0)[..data.len()];
+    let nulls = data.nulls();
     let mut bits = 0;
     for start in (0..values.len()).step_by(STRIDE) {
         let part = &values[start..values.len().min(start + STRIDE + 1)];
@@ -91,7 +92,8 @@ pub fn narrow(array: &ArrayRef) -> Option<(Recipe, ArrayRef)> {
     if array.is_empty() {
         return None;
     }
-    let (data, mut scale) = (array.to_data(), None);
+    let data = array.to_data();
+    let mut scale = None;
     let (first, steps) = match (array.data_type(), array.data_type().primitive_width()?) {
         (DataType::Float64, _) => {
             let floats = &data.buffer::<f64>(0)[..data.len()];

@@ -45,10 +45,8 @@ fn runs(
 impl Partitioner {
     /// The receiver of each row. One with no key goes to the first if `nulls_meet`, and otherwise stays near.
     pub fn by_key(self, keys: &Keys, nulls_meet: bool) -> Vec<u32> {
-        let (mut all, home) = (
-            keys.buckets(self.receivers, ROUND),
-            if nulls_meet { 0 } else { self.sender % self.receivers },
-        );
+        let mut all = keys.buckets(self.receivers, ROUND);
+        let home = if nulls_meet { 0 } else { self.sender % self.receivers };
         keys.nulls()
             .iter()
             .for_each(|own| (!own.inner()).set_indices().for_each(|row| all[row] = home as u32));
@@ -82,13 +80,11 @@ impl Partitioner {
                 .enumerate()
                 .filter(|own| !own.1.is_empty())
             {
-                let (rows, mut taken) = (
-                    places.len(),
-                    arrays
-                        .iter()
-                        .map(|own| take(own, &places, None))
-                        .collect::<Result<Vec<_>, _>>()?,
-                );
+                let rows = places.len();
+                let mut taken = arrays
+                    .iter()
+                    .map(|own| take(own, &places, None))
+                    .collect::<Result<Vec<_>, _>>()?;
                 taken.extend(numbers.then(|| Arc::new(places) as ArrayRef));
                 packets.push((receiver, encode(taken, rows)?));
             }
@@ -160,7 +156,8 @@ impl<'t> Outbox<'t> {
         } else if self.bytes > 0 {
             return Err(Error::new(ErrorKind::Conflict, crate::delivery::RETRY_NEEDED));
         }
-        (self.rows, self.bytes) = (0, 0);
+        self.rows = 0;
+        self.bytes = 0;
         Ok(())
     }
 
@@ -187,7 +184,8 @@ impl<'t> Outbox<'t> {
     pub fn finish(mut self, said: &impl Serialize) -> Result<()> {
         if let Some(mut file) = self.held.take() {
             file.rewind().map_err(|cause| self.failed(cause))?;
-            let (mut file, mut head) = (BufReader::new(file), [0; 16]);
+            let mut file = BufReader::new(file);
+            let mut head = [0; 16];
             while file.read_exact(&mut head).is_ok() {
                 let mut packet = vec![0; (u128::from_le_bytes(head) >> 64) as usize];
                 file.read_exact(&mut packet).map_err(|cause| self.failed(cause))?;
@@ -195,10 +193,8 @@ impl<'t> Outbox<'t> {
             }
         }
         let Self { task: Task { stage, share, executor, send, .. }, rows, bytes, .. } = self;
-        let (said, seconds) = (
-            String::from_utf8_lossy(&to_json(said)?).into_owned(),
-            self.started.elapsed().as_secs_f64(),
-        );
+        let said = String::from_utf8_lossy(&to_json(said)?).into_owned();
+        let seconds = self.started.elapsed().as_secs_f64();
         let own = Note {
             stage: *stage,
             task: share.index,

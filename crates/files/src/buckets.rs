@@ -128,7 +128,8 @@ impl<'a> Buckets<'a> {
         ranges: impl Iterator<Item = (u32, (u32, u32))>,
     ) -> Result<Scattered> {
         let ranges = ranges.filter(|(_, (_, rows))| *rows > 0);
-        let (bytes, sorted) = (batch_bytes(&sorted), Arc::new(sorted));
+        let bytes = batch_bytes(&sorted);
+        let sorted = Arc::new(sorted);
         if self.spill_budget.take(bytes) {
             self.taken.fetch_add(bytes, Ordering::Relaxed);
             let fragment = |(bucket, (start, rows))| {
@@ -190,7 +191,8 @@ impl<'a> Buckets<'a> {
 
     /// The batches of [`Buckets::read`], for workers to load.
     pub fn pieces(&self, bucket: usize, max_bytes: usize) -> Vec<BucketSlice> {
-        let (mut pieces, mut bytes) = (Vec::<BucketSlice>::new(), 0);
+        let mut pieces = Vec::<BucketSlice>::new();
+        let mut bytes = 0;
         for fragment in self.lock().get(bucket).into_iter().flatten() {
             bytes += fragment.bytes;
             match pieces.last_mut() {

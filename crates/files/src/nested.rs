@@ -82,7 +82,9 @@ pub fn map_leaves(
     change: &mut dyn FnMut(&ArrayRef) -> Result<ArrayRef>,
 ) -> Result<ArrayRef> {
     let Some(fields) = children(array.data_type()) else { return change(array) };
-    let (data, mut new_fields, mut new_children) = (array.to_data(), Vec::new(), Vec::new());
+    let data = array.to_data();
+    let mut new_fields = Vec::new();
+    let mut new_children = Vec::new();
     for (field, child) in fields.iter().zip(data.child_data()) {
         let child = map_leaves(&make_array(child.clone()), change)?;
         new_fields.push(Arc::new(field.as_ref().clone().with_data_type(child.data_type().clone())));

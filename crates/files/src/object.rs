@@ -41,8 +41,8 @@ fn profile() -> Vec<(Key, String)> {
         let path = std::env::var_os(variable)
             .map(PathBuf::from)
             .or(std::env::home_dir().map(|own| own.join(".aws").join(file)));
-        let (text, mut is_ours) =
-            (path.and_then(|own| std::fs::read_to_string(own).ok()).unwrap_or_default(), false);
+        let text = path.and_then(|own| std::fs::read_to_string(own).ok()).unwrap_or_default();
+        let mut is_ours = false;
         for line in text.lines().map(str::trim) {
             if let Some(section) = line.strip_prefix('[') {
                 is_ours =
@@ -187,7 +187,8 @@ impl Object {
         &self,
         work: impl FnOnce(Self) -> F,
     ) -> io::Result<T> {
-        let (work, (sender, receiver)) = (work(self.clone()), std::sync::mpsc::channel());
+        let work = work(self.clone());
+        let (sender, receiver) = std::sync::mpsc::channel();
         self.runtime.spawn(async move { sender.send(work.await).ok() });
         receiver.recv().map_err(io::Error::other)?.map_err(failure)
     }
@@ -203,10 +204,9 @@ impl Object {
         range: Option<Range<u64>>,
         tag: Option<String>,
     ) -> io::Result<(Bytes, Option<String>)> {
-        let (wanted, options) = (
-            range.as_ref().map(|own| own.end - own.start),
-            GetOptions { range: range.map(Into::into), if_match: tag, ..GetOptions::default() },
-        );
+        let wanted = range.as_ref().map(|own| own.end - own.start);
+        let options =
+            GetOptions { range: range.map(Into::into), if_match: tag, ..GetOptions::default() };
         let found = self.wait(async move |own| {
             let result = own.store.get_opts(&own.key, options).await?;
             let tag = result.meta.e_tag.clone();
@@ -230,12 +230,10 @@ impl Object {
     /// then replaced, removed or out of reach when it was read back.
     pub fn put_if(&self, bytes: Bytes, tag: Option<String>) -> io::Result<Option<String>> {
         let creates = tag.is_none();
-        let (mode, sent) = (
-            tag.map_or(PutMode::Create, |own| {
-                PutMode::Update(UpdateVersion { e_tag: Some(own), version: None })
-            }),
-            bytes.clone(),
-        );
+        let mode = tag.map_or(PutMode::Create, |own| {
+            PutMode::Update(UpdateVersion { e_tag: Some(own), version: None })
+        });
+        let sent = bytes.clone();
         match self
             .wait(async move |own| own.store.put_opts(&own.key, sent.into(), mode.into()).await)
         {

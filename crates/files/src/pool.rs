@@ -39,7 +39,8 @@ pub fn then<'scope, 'env: 'scope, A: 'env, B>(
 ) -> Tasks<'scope, 'env, B> {
     let work = Arc::new(work);
     Box::new(tasks.map(move |task| {
-        let (task, work) = (task?, work.clone());
+        let task = task?;
+        let work = work.clone();
         Ok(Box::new(move || work(task()?)) as Task<'env, B>)
     }))
 }
@@ -112,7 +113,9 @@ impl<'scope, 'env> Workers<'scope, 'env> {
         items: impl Iterator<Item = Result<A>>,
         work: impl Fn(A) -> Result<B> + Send + Sync + 'env,
     ) -> impl Iterator<Item = Result<B>> {
-        let (mut items, work, mut is_first) = (Some(items.peekable()), Arc::new(work), true);
+        let mut items = Some(items.peekable());
+        let work = Arc::new(work);
+        let mut is_first = true;
         let mut flight = Flight { results: VecDeque::new(), cancelled: Arc::default() };
         std::iter::from_fn(move || {
             if self.stop.load(Ordering::Relaxed) {
@@ -130,7 +133,8 @@ impl<'scope, 'env> Workers<'scope, 'env> {
                         return Some(guard(|| work(item)));
                     }
                     Some(Ok(item)) => {
-                        let (work, cancelled) = (work.clone(), flight.cancelled.clone());
+                        let work = work.clone();
+                        let cancelled = flight.cancelled.clone();
                         let stop = self.stop.clone();
                         self.scope.spawn_fifo(move |_| {
                             let _watch = Watch::new(&stop);
@@ -179,7 +183,8 @@ mod tests {
 
     #[test]
     fn keeps_order_with_few_in_flight() {
-        let (taken, mut next) = (AtomicUsize::new(0), 0);
+        let taken = AtomicUsize::new(0);
+        let mut next = 0;
         let items = (0..200).inspect(|_| _ = taken.fetch_add(1, Ordering::Relaxed)).map(Ok);
         let work = |item: usize| {
             std::thread::sleep(std::time::Duration::from_micros(item as u64 % 5 * 100));

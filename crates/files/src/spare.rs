@@ -15,7 +15,8 @@ impl<T> Spares<T> {
 
     /// It never waits, since a fork may have copied the lock while it was held.
     pub fn take(&self, fits: impl Fn(&T) -> bool) -> Option<T> {
-        let (mut all, process) = (self.0.try_lock().ok()?, std::process::id());
+        let mut all = self.0.try_lock().ok()?;
+        let process = std::process::id();
         all.extract_if(.., |own| own.0 != process).for_each(std::mem::forget);
         let place = all.iter().rposition(|own| fits(&own.1))?;
         Some(all.remove(place).1)

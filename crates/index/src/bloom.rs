@@ -44,8 +44,8 @@ impl BloomBuilder {
 
     pub fn finish(self) -> Built {
         let most = self.0.chunks(PAGE_ROWS).map(distinct).max().unwrap_or(1);
-        let (blocks, pages) =
-            ((most * BITS).div_ceil(8 * BLOCK_BYTES), self.0.len().div_ceil(PAGE_ROWS));
+        let blocks = (most * BITS).div_ceil(8 * BLOCK_BYTES);
+        let pages = self.0.len().div_ceil(PAGE_ROWS);
         let Built { mut body, mut tail } = Built::new();
         body.resize(blocks * pages * BLOCK_BYTES, 0);
         for (row, &hash) in self.0.iter().enumerate() {
@@ -71,8 +71,8 @@ impl Bloom {
 
     /// The rows of the pages that may have one of these values.
     pub fn rows(&self, values: &[Value]) -> Result<RoaringBitmap> {
-        let (length, mut found) =
-            (self.rows.div_ceil(PAGE_ROWS) * BLOCK_BYTES, RoaringBitmap::new());
+        let length = self.rows.div_ceil(PAGE_ROWS) * BLOCK_BYTES;
+        let mut found = RoaringBitmap::new();
         for value in values {
             let hash = value.digest();
             let start = (block_of(hash, self.blocks) * length) as u64;

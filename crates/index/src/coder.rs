@@ -68,7 +68,8 @@ impl Coder {
             .chain(bytes.into_iter().map(|(value, code)| (Value::Bytes(value), code)))
             .chain([(Value::Null, 0)])
             .collect();
-        let (mut places, mut is_used) = (vec![0; entries.len()], vec![false; entries.len()]);
+        let mut places = vec![0; entries.len()];
+        let mut is_used = vec![false; entries.len()];
         codes.iter().for_each(|&code| is_used[code as usize] = true);
         entries.retain(|(_, code)| is_used[*code as usize]);
         entries.sort_unstable();

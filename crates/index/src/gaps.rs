@@ -9,17 +9,21 @@ fn width(count: usize, all: u32) -> u32 {
 }
 
 pub fn encode(rows: &[u32], all: u32, out: &mut Vec<u8>) {
-    let (width, mut next) = (width(rows.len(), all), 0);
-    let (mut word, mut bits) = (0u64, 0);
+    let width = width(rows.len(), all);
+    let mut next = 0;
+    let mut word = 0u64;
+    let mut bits = 0;
     for &row in rows {
         let gap = row - std::mem::replace(&mut next, row + 1);
         for (value, length) in
             [(0, gap >> width), (u64::from(gap & ((1 << width) - 1)) << 1 | 1, width + 1)]
         {
-            (word, bits) = (word | value << bits, bits + length);
+            word = word | value << bits;
+            bits = bits + length;
             while bits >= 8 {
                 out.push(word as u8);
-                (word, bits) = (word >> 8, bits - 8);
+                word = word >> 8;
+                bits = bits - 8;
             }
         }
     }
@@ -36,7 +40,9 @@ pub fn decode(bytes: &[u8], count: usize, all: u32, mut each: impl FnMut(u32)) {
             .unwrap_or_else(|| std::array::from_fn(|place| rest.get(place).copied().unwrap_or(0)));
         u64::from_le_bytes(word) >> (bit % 8)
     };
-    let (width, mut bit, mut next) = (width(count, all), 0, 0u32);
+    let width = width(count, all);
+    let mut bit = 0;
+    let mut next = 0u32;
     for _ in 0..count {
         let start = bit;
         while peek(bit) == 0 {
@@ -66,7 +72,8 @@ mod tests {
             (vec![u32::MAX - 1], u32::MAX),
             (crowded, 5_000_000),
         ] {
-            let (mut bytes, mut back) = (Vec::new(), Vec::new());
+            let mut bytes = Vec::new();
+            let mut back = Vec::new();
             encode(&rows, all, &mut bytes);
             decode(&bytes, rows.len(), all, |row| back.push(row));
             assert_eq!(back, rows);

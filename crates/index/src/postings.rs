@@ -63,7 +63,8 @@ impl Postings {
         let mut starts = vec![0; values.len() + 1];
         codes.iter().for_each(|&code| starts[code as usize + 1] += 1);
         (0..values.len()).for_each(|code| starts[code + 1] += starts[code]);
-        let (mut rows, mut next) = (vec![0; codes.len()], starts.clone());
+        let mut rows = vec![0; codes.len()];
+        let mut next = starts.clone();
         for (row, &code) in (0..).zip(codes) {
             rows[next[code as usize]] = row;
             next[code as usize] += 1;
@@ -73,10 +74,12 @@ impl Postings {
         put(&mut tail, codes.len() as u64);
         put_values(&mut tail, values.iter().step_by(BLOCK_VALUES));
         for (block, first) in values.chunks(BLOCK_VALUES).zip((0..).step_by(BLOCK_VALUES)) {
-            let (start, mut entries) = (body.len(), Vec::new());
+            let start = body.len();
+            let mut entries = Vec::new();
             put_values(&mut entries, block.iter());
             for code in first..first + block.len() {
-                let (own, before) = (&rows[starts[code]..starts[code + 1]], body.len());
+                let own = &rows[starts[code]..starts[code + 1]];
+                let before = body.len();
                 let is_bitmap = encode(own, codes.len() as u32, &mut body);
                 put(&mut entries, own.len() as u64);
                 put(&mut entries, ((body.len() - before) as u64) << 1 | u64::from(is_bitmap));
@@ -91,9 +94,12 @@ impl Postings {
 
     pub fn open(tail: &[u8], body: Box<dyn Body>) -> Result<Self> {
         let mut tail = Reader::of_tail(tail)?;
-        let (rows, firsts, mut end) = (tail.number()? as u32, tail.values()?, 0);
+        let rows = tail.number()? as u32;
+        let firsts = tail.values()?;
+        let mut end = 0;
         let block = |_| {
-            let (rows_before, start) = (tail.number()?, end);
+            let rows_before = tail.number()?;
+            let start = end;
             let middle = start + tail.number()?;
             end = middle + tail.number()?;
             Ok(Block { rows_before, offsets: [start, middle, end], entries: OnceLock::new() })
@@ -116,11 +122,13 @@ impl Postings {
         }
         let bytes = self.body.read(*middle..*end)?;
         let mut reader = Reader(&bytes);
-        let (values, mut marks, mut is_bitmap) =
-            (reader.values()?, vec![(*rows_before, *start)], Vec::new());
+        let values = reader.values()?;
+        let mut marks = vec![(*rows_before, *start)];
+        let mut is_bitmap = Vec::new();
         for place in 0..values.len() {
-            let ((rows, offset), count, length) =
-                (marks[place], reader.number()?, reader.number()?);
+            let (rows, offset) = marks[place];
+            let count = reader.number()?;
+            let length = reader.number()?;
             marks.push((rows + count, offset + (length >> 1)));
             is_bitmap.push(length & 1 == 1);
         }
@@ -141,9 +149,11 @@ impl Postings {
     }
 
     pub fn rows(&self, set: &Set) -> Result<RoaringBitmap> {
-        let (mut found, mut scattered) = (RoaringBitmap::new(), Vec::new());
+        let mut found = RoaringBitmap::new();
+        let mut scattered = Vec::new();
         for Range { start, end } in set.ranges() {
-            let (first, last) = (self.seek(start)?, self.seek(end)?);
+            let first = self.seek(start)?;
+            let last = self.seek(end)?;
             for block in first.0..=last.0 {
                 let Entries { values, marks, is_bitmap } = self.entries(block)?;
                 let from = if block == first.0 { first.1 } else { 0 };

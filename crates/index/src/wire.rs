@@ -113,7 +113,8 @@ impl<'b> Reader<'b> {
     }
 
     pub fn values(&mut self) -> Result<Vec<Value>> {
-        let (count, mut last) = (self.size()?, 0i128);
+        let count = self.size()?;
+        let mut last = 0i128;
         let value = |_| {
             Ok(match self.size()? {
                 0 => Value::Null,

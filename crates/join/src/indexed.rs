@@ -80,7 +80,9 @@ impl<T: Tick> Indexed<T> {
             }
         }
         forget_invalid(&mut ids, valid);
-        let (mut rows, mut matched, mut tied) = (Vec::with_capacity(ids.len()), 0, 0);
+        let mut rows = Vec::with_capacity(ids.len());
+        let mut matched = 0;
+        let mut tied = 0;
         self.timelines.probe(rule, self.times.versions(), &ids, at, |choice, count| {
             let row = choice.map_or(UNMATCHED, |choice| choice.row);
             if count == 1 {

@@ -32,7 +32,8 @@ pub fn join_on(
     right.check_same_versions(&left)?;
     let roles = Roles::find(options, &left, &right)?;
 
-    let (mut extent, mut wide) = (Extent::Sample, false);
+    let mut extent = Extent::Sample;
+    let mut wide = false;
     let mut report = 'survey: loop {
         let surveys = [
             Survey::new(&left, &roles.left_columns(), extent, pool)?,
@@ -89,7 +90,8 @@ pub(crate) fn write<T: Tick>(
     progress: &Progress,
 ) -> Result<Report> {
     let open = || output::open(output, &plan.columns, &pool.resources.temp_dir);
-    let ((encoder, mut writer), mut is_fresh) = (open()?, true);
+    let (encoder, mut writer) = open()?;
+    let mut is_fresh = true;
     let emit = |matched: Matched<_>| plan.left.emit(&encoder, matched);
     let report = each_match::<T, _, _>(
         plan,
@@ -114,7 +116,8 @@ pub(crate) fn each_match<'a, T: Tick, S: Sides<'a>, U: Send + 'a>(
     work: &'a (impl Fn(Matched<S::Part>) -> Result<U> + Sync),
     mut take: impl FnMut(Option<U>) -> Result<()>,
 ) -> Result<Report> {
-    let (resources, mut first) = (&pool.resources, plan.options.strategy);
+    let resources = &pool.resources;
+    let mut first = plan.options.strategy;
     loop {
         take(None)?;
         let matcher = Matcher::new(
@@ -133,8 +136,9 @@ pub(crate) fn each_match<'a, T: Tick, S: Sides<'a>, U: Send + 'a>(
             taken => {
                 let strategy = taken?;
                 plan.check_midnights()?;
-                let (counts, notices, spilled) =
-                    (matcher.counts(), plan.notices.clone(), spill_budget.spilled());
+                let counts = matcher.counts();
+                let notices = plan.notices.clone();
+                let spilled = spill_budget.spilled();
                 return Ok(Report {
                     counts,
                     notices,

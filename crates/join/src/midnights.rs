@@ -31,7 +31,8 @@ pub struct Midnights {
 
 fn widen(extremes: &mut Extremes, time: i128) {
     let [least, greatest] = extremes.get_or_insert([time; 2]);
-    (*least, *greatest) = (time.min(*least), time.max(*greatest));
+    *least = time.min(*least);
+    *greatest = time.max(*greatest);
 }
 
 impl Midnights {

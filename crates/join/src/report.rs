@@ -139,7 +139,8 @@ pub struct Progress {
 impl Progress {
     /// From 0 to 1. The total is an estimate, and a join that starts again goes back to 0.
     pub fn fraction(&self) -> f64 {
-        let (done, total) = (self.done.load(Ordering::Relaxed), self.total.load(Ordering::Relaxed));
+        let done = self.done.load(Ordering::Relaxed);
+        let total = self.total.load(Ordering::Relaxed);
         (done as f64 / total.max(1) as f64).min(1.0)
     }
 

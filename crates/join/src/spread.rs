@@ -63,7 +63,8 @@ pub(crate) fn join(
     cluster: &Arc<dyn Cluster>,
     (pool, progress): (&Pool, &Progress),
 ) -> Result<Report> {
-    let (Spread { tasks, broadcast }, mut options) = (cluster.spread()?, plan.options.clone());
+    let Spread { tasks, broadcast } = cluster.spread()?;
+    let mut options = plan.options.clone();
     let parts = options.output.folder().map(Parts::new).transpose()?;
     let is_keyed = !options.by.is_empty() && plan.right.size().bytes > broadcast;
     let inputs = if is_keyed {
@@ -86,8 +87,8 @@ pub(crate) fn join(
         &spec,
         Vec::new(),
     )?;
-    let (delivery, mut preview) =
-        (Delivery::new(cluster.clone(), job_spec, pool.cancelled.clone()), None);
+    let delivery = Delivery::new(cluster.clone(), job_spec, pool.cancelled.clone());
+    let mut preview = None;
     // Each executor opens the files for itself, and cannot tell a later version from a copy.
     let check_inputs = || tables.into_iter().try_for_each(Table::check_unchanged);
     let said = match parts {
@@ -108,8 +109,8 @@ pub(crate) fn join(
             }
         },
     };
-    let (mut counts, strategy) =
-        (Counts::default(), if is_keyed { Strategy::Partition } else { Strategy::Lookup });
+    let mut counts = Counts::default();
+    let strategy = if is_keyed { Strategy::Partition } else { Strategy::Lookup };
     said.into_iter().for_each(|own| counts += own);
     Ok(Report {
         counts,
@@ -129,9 +130,10 @@ fn write(
     (pool, progress): (&Pool, &Progress),
 ) -> Result<Option<Preview>> {
     let (encoder, mut writer) = output::open(output, &plan.columns, &pool.resources.temp_dir)?;
-    let (mut rest, changed) = (None::<RecordBatch>, || {
+    let mut rest = None::<RecordBatch>;
+    let changed = || {
         Error::new(ErrorKind::Io, "the left side has changed during the join").help("run it again")
-    });
+    };
     let emit = |(part, batches): (Part<'_>, Vec<RecordBatch>)| {
         progress.advance(part.rows());
         let Some(first) = batches.first() else {
@@ -149,26 +151,23 @@ fn write(
             .pop()
             .map(|own| NullBuffer::new(own.as_boolean().values().clone()))
             .filter(|own| own.null_count() > 0);
-        let (matched_rows, picks) = (
-            MatchedRows::new(arrays, part.rows()),
-            UInt32Array::new((0..part.rows() as u32).collect(), found),
-        );
+        let matched_rows = MatchedRows::new(arrays, part.rows());
+        let picks = UInt32Array::new((0..part.rows() as u32).collect(), found);
         plan.left.emit(&encoder, Matched { part, matched_rows, picks })
     };
     progress.start(plan.left.size().rows);
     pool.scope(|workers| {
         let paired = workers.run(plan.left(workers)?).map(|part| {
-            let (part, mut batches) = (part?, Vec::new());
+            let part = part?;
+            let mut batches = Vec::new();
             let mut wanted = part.rows();
             while wanted > 0 {
                 let batch =
                     rest.take().map(Ok).or_else(|| matches.next()).ok_or_else(changed)??;
                 let count = wanted.min(batch.num_rows());
-                (rest, wanted) = (
-                    (count < batch.num_rows())
-                        .then(|| batch.slice(count, batch.num_rows() - count)),
-                    wanted - count,
-                );
+                rest = (count < batch.num_rows())
+                    .then(|| batch.slice(count, batch.num_rows() - count));
+                wanted = wanted - count;
                 batches.push(batch.slice(0, count));
             }
             Ok((part, batches))
@@ -204,7 +203,8 @@ impl<'a> Sides<'a> for ShuffledSides<'a> {
     }
 
     fn read_left<T: Tick>(&self, part: &RecordBatch) -> Result<LeftRows<T>> {
-        let (keys, at) = (Keys::from_array(part.column(0)), part.column(1));
+        let keys = Keys::from_array(part.column(0));
+        let at = part.column(1);
         Ok(self.plan.watch_left(LeftRows {
             keys,
             at: ticks(at),
@@ -224,9 +224,12 @@ fn matched_rows<P>(Matched { matched_rows, picks, .. }: &Matched<P>) -> Result<V
 }
 
 fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()> {
-    let (mut outbox, mut counts, pool, progress) =
-        (Outbox::new(task), Counts::default(), &*task.pool, &Progress::default());
-    let (partitioner, is_keyed) = (outbox.partitioner, task.job_spec.stages.len() > 1);
+    let mut outbox = Outbox::new(task);
+    let mut counts = Counts::default();
+    let pool = &*task.pool;
+    let progress = &Progress::default();
+    let partitioner = outbox.partitioner;
+    let is_keyed = task.job_spec.stages.len() > 1;
     let inboxes = task
         .shuffle_readers
         .iter()
@@ -289,7 +292,8 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
         })?,
         (2, _) => {
             let partition_rows = |own: Matched<RecordBatch>| {
-                let (numbers, arrays) = (own.part.column(2), matched_rows(&own)?);
+                let numbers = own.part.column(2);
+                let arrays = matched_rows(&own)?;
                 let arrays = [arrays, vec![numbers.clone()]].concat();
                 match part {
                     Some(_) => partitioner.scatter(
@@ -332,10 +336,8 @@ pub fn perform(task: &Task<'_>) -> Result<()> {
         .iter()
         .zip(&spec.signatures)
         .try_for_each(|(own, theirs)| check_same(own.name(), &own.signature(), theirs))?;
-    let (roles, extent) = (
-        Roles::find(&spec.options, &left, &right)?,
-        if spec.is_whole { Extent::Whole } else { Extent::Sample },
-    );
+    let roles = Roles::find(&spec.options, &left, &right)?;
+    let extent = if spec.is_whole { Extent::Whole } else { Extent::Sample };
     let surveys = [
         Survey::new(&left, &roles.left_columns(), extent, &task.pool)?,
         Survey::new(&right, &roles.right_columns(), extent, &task.pool)?,

@@ -63,7 +63,8 @@ impl Date {
     /// The same day of another month, or that month's last day if it is shorter.
     pub fn add_months(self, months: i64) -> Self {
         let count = self.year * 12 + i64::from(self.month) - 1 + months;
-        let (year, month) = (count.div_euclid(12), count.rem_euclid(12) as u32 + 1);
+        let year = count.div_euclid(12);
+        let month = count.rem_euclid(12) as u32 + 1;
         Self { year, month, day: self.day.min(month_length(year, month)) }
     }
 }

@@ -52,7 +52,8 @@ impl<T: Tick> History<T> {
         versions: Versions<'_, T>,
         precedence: impl Fn(usize) -> P,
     ) -> Self {
-        let (event, usable) = (versions.event.0, versions.usable.0);
+        let event = versions.event.0;
+        let usable = versions.usable.0;
         let mut by_rank: Vec<u32> = (0..ids.len() as u32).collect();
         by_rank.retain(|&row| ids[row as usize] != NO_KEY);
         let standing = |&row: &u32| {
@@ -95,7 +96,8 @@ impl<T: Tick> History<T> {
         subject: impl Fn(usize) -> S,
         is_deletion: impl Fn(usize) -> bool,
     ) {
-        let (known, usable) = (versions.known.0, versions.usable.0);
+        let known = versions.known.0;
+        let usable = versions.usable.0;
         let mut rows: Vec<usize> = (0..ids.len()).filter(|&row| ids[row] != NO_KEY).collect();
         rows.sort_by_key(|&row| (ids[row], subject(row), known[row]));
         self.until = vec![None; ids.len()];
@@ -112,8 +114,8 @@ impl<T: Tick> History<T> {
         if id == NO_KEY {
             return Cursor::default();
         }
-        let (start, end) =
-            (self.starts[id as usize] as usize, self.starts[id as usize + 1] as usize);
+        let start = self.starts[id as usize] as usize;
+        let end = self.starts[id as usize + 1] as usize;
         let times = &self.soonest[start..end];
         let seen = start + times.partition_point(|&time| rule.sees(at, time));
         let ahead = start + times.partition_point(|&time| !rule.foresees(at, time));
@@ -133,7 +135,8 @@ impl<T: Tick> History<T> {
         versions: Versions<'_, T>,
         cursor: &mut Cursor<T>,
     ) -> Option<(u32, bool)> {
-        let (at, usable) = (cursor.at, |row: u32| versions.usable.0[row as usize]);
+        let at = cursor.at;
+        let usable = |row: u32| versions.usable.0[row as usize];
         let stands = |row: u32| {
             let until = self.until.get(row as usize).copied().flatten();
             rule.sees(at, usable(row)) && until.is_none_or(|until| !rule.sees(at, until))
@@ -142,7 +145,8 @@ impl<T: Tick> History<T> {
         cursor.earlier.end = visible.map_or(cursor.earlier.start, |place| place + 1);
         let later = cursor.later.clone().next().map(|place| self.by_time[place]);
         let is_nearer = |&earlier: &u32| {
-            let (earlier, at) = (usable(earlier).into(), at.into());
+            let earlier = usable(earlier).into();
+            let at = at.into();
             later.is_none_or(|later| {
                 rule.axis.is_nearer_to_earlier(earlier, at, usable(later).into())
             })

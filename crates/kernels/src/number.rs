@@ -15,12 +15,14 @@ impl Number {
         // Dividing 128 bits is slow, and nearly all numbers fit in 64.
         if let Ok(mut small) = i64::try_from(digits) {
             while small != 0 && small % 10 == 0 {
-                (small, exponent) = (small / 10, exponent + 1);
+                small = small / 10;
+                exponent = exponent + 1;
             }
             return Self { digits: small.into(), exponent: if small == 0 { 0 } else { exponent } };
         }
         while digits % 10 == 0 {
-            (digits, exponent) = (digits / 10, exponent + 1);
+            digits = digits / 10;
+            exponent = exponent + 1;
         }
         Self { digits, exponent }
     }
@@ -32,7 +34,9 @@ impl Number {
             None => (text, 0),
         };
         let unsigned = text.strip_prefix(['-', '+']).unwrap_or(text);
-        let (mut digits, mut seen, mut point) = (0u128, 0, None);
+        let mut digits = 0u128;
+        let mut seen = 0;
+        let mut point = None;
         for byte in unsigned.bytes() {
             match byte {
                 b'0'..=b'9' if digits < 10u128.pow(37) => {

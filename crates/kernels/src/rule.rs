@@ -127,7 +127,9 @@ impl Rule {
     /// Whether the chosen row is within the limits. If not, no other row takes its place.
     #[inline]
     pub(crate) fn keeps<T: Tick>(&self, at: T, chosen: Rank<T>) -> bool {
-        let (at, known, event) = (at.into(), chosen.known.into(), chosen.event.into());
+        let at = at.into();
+        let known = chosen.known.into();
+        let event = chosen.event.into();
         let near = |limit: &Step| {
             if known <= at { known >= limit.before(at) } else { known <= limit.after(at) }
         };

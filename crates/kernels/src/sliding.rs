@@ -60,9 +60,11 @@ impl<'a, A: Mergeable> Slider<'a, A> {
         if frame.start >= self.split || frame.end < self.split {
             self.split = frame.end;
             self.front.clear();
-            (self.back, self.back_end) = (A::EMPTY, self.split);
+            self.back = A::EMPTY;
+            self.back_end = self.split;
         } else if frame.end < self.back_end {
-            (self.back, self.back_end) = (A::EMPTY, self.split);
+            self.back = A::EMPTY;
+            self.back_end = self.split;
         }
         let needed = self.split - frame.start;
         while self.front.len() < needed {
@@ -139,7 +141,8 @@ impl Moments {
         if self.count == 0.0 || later.count == 0.0 {
             return if self.count == 0.0 { later } else { self };
         }
-        let (gap, count) = (later.pivot - self.pivot, later.count);
+        let gap = later.pivot - self.pivot;
+        let count = later.count;
         let [first, second, third] = later.powers;
         let powers = [
             self.powers[0] + (first + count * gap),
@@ -214,7 +217,8 @@ impl Comoments {
         if self.count == 0.0 {
             self.pivots = [x, y];
         }
-        let (x, y) = (x - self.pivots[0], y - self.pivots[1]);
+        let x = x - self.pivots[0];
+        let y = y - self.pivots[1];
         self.count += 1.0;
         self.sums = [self.sums[0] + x, self.sums[1] + y];
         self.squares = [self.squares[0] + x * x, self.squares[1] + y * y];
@@ -268,7 +272,9 @@ mod tests {
     #[test]
     fn a_result_has_the_rows_of_its_frame_and_no_others() {
         let mut rng = fastrand::Rng::with_seed(1);
-        let (mut slider, mut start, mut end) = (Slider::new(&Rows, 0), 0usize, 0usize);
+        let mut slider = Slider::new(&Rows, 0);
+        let mut start = 0usize;
+        let mut end = 0usize;
         for _ in 0..100_000 {
             start = start.saturating_add_signed(rng.isize(-1..3));
             end = end.saturating_add_signed(rng.isize(-1..3)).clamp(start, start + 20);

@@ -82,7 +82,8 @@ impl FromStr for Span {
         if let Some(number) = Number::parse(rest) {
             return Ok(Self::Number(number));
         }
-        let (mut months, mut nanos) = (0, 0);
+        let mut months = 0;
+        let mut nanos = 0;
         loop {
             let (count, tail) = split(rest, |c| c.is_ascii_digit() || c == '.');
             let (unit, tail) = split(tail, char::is_alphabetic);

@@ -78,7 +78,9 @@ impl<T: Tick> Sweep<T> {
     #[inline(always)]
     pub fn admit(&mut self, incoming: &mut Incoming<'_, T>, due: impl Fn(T) -> bool) {
         let Incoming { ids, versions, next } = incoming;
-        let (best, batch, from) = (&mut self.best[..], next.batch, next.row as usize);
+        let best = &mut self.best[..];
+        let batch = next.batch;
+        let from = next.row as usize;
         let rows = (next.row..).zip(ids[from..].iter().zip(&versions.usable.0[from..]));
         let rows = rows.take_while(|(_, (_, usable))| due(**usable));
         let mut count = 0;
@@ -92,7 +94,8 @@ impl<T: Tick> Sweep<T> {
             }
         } else {
             for (row, (&id, _)) in rows {
-                let (best, rank) = (&mut best[id as usize], versions.rank(row as usize));
+                let best = &mut best[id as usize];
+                let rank = versions.rank(row as usize);
                 if !best.present || rank >= best.rank {
                     let tied = best.present && rank == best.rank;
                     *best = Best { rank, row, batch, tied, present: true };
@@ -136,7 +139,8 @@ impl<T: Tick> Sweep<T> {
             let best = &mut self.best[id as usize];
             if best.present {
                 sources.push(Held { batch: best.batch, row: best.row });
-                (best.batch, best.row) = (batch, sources.len() as u32 - 1);
+                best.batch = batch;
+                best.row = sources.len() as u32 - 1;
             }
         }
         sources

@@ -120,7 +120,9 @@ impl<T: Tick> Timelines<T> {
         at: At<'_, T>,
         mut chosen: impl FnMut(Option<Choice>, usize),
     ) {
-        let (mut seen, mut next, ats) = (0, 0, &at.0[..ids.len()]);
+        let mut seen = 0;
+        let mut next = 0;
+        let ats = &at.0[..ids.len()];
         let repeats = rule.direction == Direction::Backward && !rule.has_limits();
         while let Some((&id, &at)) = ids.get(next).zip(ats.get(next)) {
             next += 1;

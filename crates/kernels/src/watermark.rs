@@ -146,12 +146,15 @@ mod tests {
     fn percentiles_agree_with_sorting_across_restores() {
         for seed in 0..300 {
             let mut rng = fastrand::Rng::with_seed(seed);
-            let (events, frequency, tenths) =
-                (rng.usize(1..12), rng.usize(1..9), rng.usize(1..1000));
+            let events = rng.usize(1..12);
+            let frequency = rng.usize(1..9);
+            let tenths = rng.usize(1..1000);
             let rule = Percentile::new(events, Number::new(tenths as i128, -1), frequency as u64);
-            let (pace, first) = (Pace::Percentile(rule.unwrap()), events.max(frequency));
-            let (mut watermark, mut expected, mut times) =
-                (Watermark::new(pace), NO_WATERMARK, Vec::new());
+            let pace = Pace::Percentile(rule.unwrap());
+            let first = events.max(frequency);
+            let mut watermark = Watermark::new(pace);
+            let mut expected = NO_WATERMARK;
+            let mut times = Vec::new();
             for row in 1..80 {
                 times.push(row as i64 / 2 + rng.i64(-9..9));
                 if row >= first && (row - first) % frequency == 0 {

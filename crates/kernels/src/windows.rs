@@ -97,10 +97,8 @@ mod tests {
 
     #[test]
     fn every_instant_is_in_one_window_across_changes_of_the_clocks() {
-        let (minute, zones) = (
-            i128::from(60 * SECOND),
-            ["America/New_York", "America/Sao_Paulo", "Australia/Lord_Howe"],
-        );
+        let minute = i128::from(60 * SECOND);
+        let zones = ["America/New_York", "America/Sao_Paulo", "Australia/Lord_Howe"];
         let year = i128::from(Date { year: 2018, month: 1, day: 1 }.days()) * 1_440;
         for (zone, minutes) in
             zones.into_iter().flat_map(|zone| [20, 45, 90, 360, 1_440].map(|own| (zone, own)))

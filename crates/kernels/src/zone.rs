@@ -120,7 +120,8 @@ impl Zone {
     /// The instant at which the local clock shows `local`.
     pub fn to_instant(self, local: i128, reading: Disambiguation) -> i128 {
         let clock = seconds(local);
-        let (before, after) = (self.offset(clock - 86_400), self.offset(clock + 86_400));
+        let before = self.offset(clock - 86_400);
+        let after = self.offset(clock + 86_400);
         let holds = |offset| self.offset(clock - offset) == offset;
         let offset = match reading {
             _ if before == after => before,
@@ -167,7 +168,8 @@ impl Zone {
     /// there, so that none is longer than its width.
     pub fn bucket_start(self, instant: i128, edge: i128) -> i128 {
         let offset = |at: i128| self.to_local(at) - at;
-        let (current, unchanged) = (offset(instant), edge - offset(instant));
+        let current = offset(instant);
+        let unchanged = edge - offset(instant);
         if offset(unchanged) == current {
             return unchanged;
         } else if offset(unchanged) < current {

@@ -169,10 +169,8 @@ impl Folder {
     /// Begins to write a file, once `outputs` are on disk. The job need not wait for that.
     pub fn write(&mut self, name: &str, saving: Saving, outputs: Vec<File>) -> Result<()> {
         self.settle()?;
-        let (path, remote) = (
-            self.path.join(name),
-            self.mirror().map(|own| (own.clone(), name.to_owned(), own.lengths())),
-        );
+        let path = self.path.join(name);
+        let remote = self.mirror().map(|own| (own.clone(), name.to_owned(), own.lengths()));
         let thread = std::thread::Builder::new().spawn(move || {
             let failed = failed("write the checkpoint", &path);
             outputs.iter().try_for_each(File::sync_data).map_err(&failed)?;

@@ -135,14 +135,16 @@ impl Saved {
         if restoring.version != Version::First {
             let appendix = serde_json::from_str(&restoring.texts()?.concat());
             let Appendix { job, sums, extras } = appendix.map_err(|_| misfit())?;
-            (header.job, header.extras) = (job, extras);
+            header.job = job;
+            header.extras = extras;
             header.written.iter_mut().zip(sums).for_each(|(written, sum)| written.sum = sum);
         }
         Ok(Self { header, operators: restoring })
     }
 
     fn sections(&self, role: Role) -> Result<Vec<Restoring>> {
-        let (mut operators, mut sections) = (self.operators.clone(), Vec::new());
+        let mut operators = self.operators.clone();
+        let mut sections = Vec::new();
         while !operators.is_empty() {
             let is_wanted = operators.numbers()? == [role as i64];
             sections.extend(Some(operators.section()?).filter(|_| is_wanted));

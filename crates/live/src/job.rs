@@ -132,7 +132,8 @@ impl StreamJob {
         let folder = Folder::open(path, self.key.is_none(), &session.resources().temp_dir)?;
         if let Some(mut saved) = folder.read(JOB)? {
             let [hash, name] = saved.texts()?.try_into().map_err(|_| misfit())?;
-            let (paths, bytes) = (saved.texts()?, saved.batches()?.pop().ok_or_else(misfit)?);
+            let paths = saved.texts()?;
+            let bytes = saved.batches()?.pop().ok_or_else(misfit)?;
             let bytes = bytes.column(0).as_binary::<i32>().iter().flatten().map(<[u8]>::to_vec);
             // One that has committed nothing is free for another job, or for other input.
             let owner = match folder.has_state() {
@@ -512,7 +513,8 @@ impl StreamJob {
             rejected: Default::default(),
             notices: found.notices.into_iter().chain(notices).collect(),
         };
-        let (folder, status) = (self.folder.as_mut(), options.status);
+        let folder = self.folder.as_mut();
+        let status = options.status;
         Run { root, topics: found.topics, outputs, cx, ear, folder, header, flushes, status }
             .finish(&sql, &self.heads, interval)
     }

@@ -56,7 +56,8 @@ impl Mirror {
         for (place, spool) in
             SPOOLS.into_iter().enumerate().filter(|own| stored.iter().any(|name| name == own.1))
         {
-            let (mut file, mut offset) = (File::create(self.local.path(spool))?, 0);
+            let mut file = File::create(self.local.path(spool))?;
+            let mut offset = 0;
             while offset < lengths[place] {
                 let bytes = self.piece(spool, offset).read(None, None)?.0;
                 file.write_all(&bytes)?;
@@ -79,8 +80,8 @@ impl Mirror {
             .zip(lengths)
             .filter(|own| *own.0.1 < own.1)
         {
-            let (mut file, mut writer) =
-                (File::open(self.local.path(spool))?, self.piece(spool, *sent).writer());
+            let mut file = File::open(self.local.path(spool))?;
+            let mut writer = self.piece(spool, *sent).writer();
             file.seek(SeekFrom::Start(*sent))?;
             io::copy(&mut file.take(length - *sent), &mut writer)?;
             writer.finish()?;

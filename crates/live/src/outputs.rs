@@ -143,7 +143,8 @@ impl Outputs {
 
     /// What each has written, and the files that must be on disk for that to hold.
     pub fn mark(&mut self) -> Result<([Written; 3], Vec<File>)> {
-        let (mut all, mut files) = ([Written::default(); 3], Vec::new());
+        let mut all = [Written::default(); 3];
+        let mut files = Vec::new();
         for (written, sink) in all.iter_mut().zip(self.sinks()) {
             let file;
             (*written, file) = sink.map_or(Ok(Default::default()), Sink::mark)?;

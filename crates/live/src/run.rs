@@ -80,7 +80,8 @@ impl Run<'_> {
                 Ok(())
             })?;
         } else if self.header.report.has_ended {
-            let (cx, ear) = (&mut self.cx, &self.ear);
+            let cx = &mut self.cx;
+            let ear = &self.ear;
             each(&mut self.root, &mut |lane| match lane.inputs().is_empty() && lane.reopen() {
                 true => refuse_new_rows(lane, cx, ear, heads),
                 false => Ok(()),
@@ -95,9 +96,12 @@ impl Run<'_> {
     }
 
     fn drive(&mut self, sql: &Planner, heads: &Heads, interval: Duration) -> Result<()> {
-        let (mut due, mut has_news, mut said) = (Instant::now(), true, BTreeSet::new());
+        let mut due = Instant::now();
+        let mut has_news = true;
+        let mut said = BTreeSet::new();
         loop {
-            let (cx, report) = (&mut self.cx, &mut self.header.report);
+            let cx = &mut self.cx;
+            let report = &mut self.header.report;
             let is_stopped = heads.stop.load(Ordering::Relaxed);
             if sql.pool().cancelled.load(Ordering::Relaxed) {
                 return Err(cancelled());
@@ -107,10 +111,8 @@ impl Run<'_> {
                 if report.has_ended || is_stopped { Ok(Pulled::End) } else { self.root.pull(cx) };
             cx.rejected.absorb(sql.take_rejected())?;
             report.rejected += self.outputs.set_aside(cx)? + self.topics.take_skipped();
-            (report.read, report.late) = (
-                report.read + std::mem::take(&mut cx.read),
-                report.late + std::mem::take(&mut cx.late),
-            );
+            report.read = report.read + std::mem::take(&mut cx.read);
+            report.late = report.late + std::mem::take(&mut cx.late);
             let notices = cx
                 .notices
                 .drain(..)
@@ -124,7 +126,8 @@ impl Run<'_> {
                 .map_or(pulled, Err)
             {
                 Ok(Pulled::Chunk(chunk)) => {
-                    (report.written, has_news) = (report.written + chunk.rows as u64, true);
+                    report.written = report.written + chunk.rows as u64;
+                    has_news = true;
                     self.outputs.write(chunk)?;
                 }
                 Ok(Pulled::Waiting) => {
@@ -148,10 +151,8 @@ impl Run<'_> {
             }
             let is_free = match (self.outputs.table(), &self.folder) {
                 (Some(table), _) => {
-                    (has_news, due) = (
-                        has_news || table.has_news(),
-                        if table.is_full() { self.cx.now } else { due },
-                    );
+                    has_news = has_news || table.has_news();
+                    due = if table.is_full() { self.cx.now } else { due };
                     true
                 }
                 (None, folder) => {
@@ -169,7 +170,8 @@ impl Run<'_> {
                 } else {
                     interval.max(CHECKPOINT_SHARE * started.elapsed())
                 };
-                (due, has_news) = ((started + pause).max(Instant::now() + interval / 2), false);
+                due = (started + pause).max(Instant::now() + interval / 2);
+                has_news = false;
             }
         }
     }
@@ -177,7 +179,8 @@ impl Run<'_> {
     /// Tells whoever is watching how far it is. They see no row counted before it `is_committed`.
     fn publish(&mut self, is_committed: bool) -> Result<()> {
         let Some(status) = self.status.as_ref().filter(|_| is_committed) else { return Ok(()) };
-        let (mut lag, Report { read, written, late, rejected, .. }) = (None, self.header.report);
+        let mut lag = None;
+        let Report { read, written, late, rejected, .. } = self.header.report;
         let mut marks = Vec::new();
         each(&mut self.root, &mut |lane| {
             marks.extend(lane.mark());
@@ -185,7 +188,9 @@ impl Run<'_> {
             Ok(())
         })?;
         let mut status = lock(status);
-        (status.state, status.rows, status.lag) = ("running", [read, written, late, rejected], lag);
+        status.state = "running";
+        status.rows = [read, written, late, rejected];
+        status.lag = lag;
         status.watermark = self.cx.idleness.least(marks).or(status.watermark.take());
         Ok(())
     }

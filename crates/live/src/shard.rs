@@ -41,7 +41,8 @@ const PARTITIONERS: [fn(&str, u32) -> Option<u32>; 4] = [
 
 /// MurmurHash2, with Kafka's seed.
 fn murmur2(bytes: &[u8]) -> u32 {
-    let (mix, (words, tail)) = (|own: u32| own.wrapping_mul(0x5bd1_e995), bytes.as_chunks());
+    let mix = |own: u32| own.wrapping_mul(0x5bd1_e995);
+    let (words, tail) = bytes.as_chunks();
     let mut hash = words
         .iter()
         .map(|own| mix(u32::from_le_bytes(*own)))
@@ -79,7 +80,8 @@ fn column_of(expr: &Expr, schema: &DFSchema) -> Option<usize> {
         Expr::Column(own) => schema.maybe_index_of_column(own),
         Expr::Alias(own) => column_of(&own.expr, schema),
         Expr::Cast(own) => {
-            let (from, to) = (own.expr.get_type(schema).ok()?, own.field.data_type());
+            let from = own.expr.get_type(schema).ok()?;
+            let to = own.field.data_type();
             let keeps_apart =
                 from == *to || to.is_string() || (from.is_integer() && to.is_integer());
             column_of(&own.expr, schema).filter(|_| keeps_apart)

@@ -44,7 +44,8 @@ impl Question {
         };
         let named = self.time.as_deref().map(|name| find_column(&names, name).map_err(in_result));
         let Some(place) = named.transpose()?.or(lineage.time()) else { return Ok(None) };
-        let (name, data_type) = (names[place].to_owned(), schema.field(place).data_type().clone());
+        let name = names[place].to_owned();
+        let data_type = schema.field(place).data_type().clone();
         if !types::is_calendar(&data_type) && !data_type.is_numeric() && !data_type.is_null() {
             let message = format!("the result's time {name:?} is {}", types::name(&data_type));
             return Err(Error::new(ErrorKind::Usage, message)

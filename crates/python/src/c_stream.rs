@@ -27,8 +27,8 @@ impl CStream {
 
     /// Every column may hold nulls, since any row may be one.
     pub fn schema(&mut self) -> Result<SchemaRef, ArrowError> {
-        let (get_schema, mut schema) =
-            (self.callback(self.0.get_schema)?, FFI_ArrowSchema::empty());
+        let get_schema = self.callback(self.0.get_schema)?;
+        let mut schema = FFI_ArrowSchema::empty();
         // SAFETY: the stream is not released, and the callback is its own.
         let code = unsafe { get_schema(&raw mut self.0, &raw mut schema) };
         self.check(code)?;
@@ -39,7 +39,8 @@ impl CStream {
 
     /// `schema` is what [`Self::schema`] gave.
     pub fn next_batch(&mut self, schema: &SchemaRef) -> Result<Option<RecordBatch>, ArrowError> {
-        let (get_next, mut array) = (self.callback(self.0.get_next)?, FFI_ArrowArray::empty());
+        let get_next = self.callback(self.0.get_next)?;
+        let mut array = FFI_ArrowArray::empty();
         // SAFETY: the stream is not released, and the callback is its own.
         let code = unsafe { get_next(&raw mut self.0, &raw mut array) };
         self.check(code)?;

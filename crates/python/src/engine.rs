@@ -62,8 +62,8 @@ impl Declaration {
         let Self { name, data, key, known, event, deleted, delay, timezone, max_diff, is_static } =
             self;
         let max_diff = option("max_diff", max_diff, str::parse)?;
-        let (delay, zone) =
-            (option("delay", delay, str::parse)?, option("timezone", timezone, str::parse)?);
+        let delay = option("delay", delay, str::parse)?;
+        let zone = option("timezone", timezone, str::parse)?;
         let is_undeclared = known.is_none() && !is_static;
         let times =
             known.map(|known| Declared { key, known, event, deleted, delay, zone, max_diff });
@@ -170,10 +170,8 @@ impl Engine {
     ) -> PyResult<Self> {
         let (is_batched, takes_nulls, is_pure) = flags;
         self.changed(py, move |session| {
-            let (returns, handle) = (
-                session.planner(Extent::Sample)?.named_type(&returns)?,
-                Box::new(Function { callable, is_batched, takes_nulls }),
-            );
+            let returns = session.planner(Extent::Sample)?.named_type(&returns)?;
+            let handle = Box::new(Function { callable, is_batched, takes_nulls });
             session.catalog.add_function(Foreign { name, returns, is_pure, handle })
         })
     }

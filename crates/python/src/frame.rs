@@ -133,7 +133,8 @@ impl Rows {
     fn with_durations(&self) -> PyResult<Self> {
         let Frame { name, schema, batches } = &*self.0;
         let convert = || {
-            let (mut fields, mut units) = (Vec::new(), Vec::new());
+            let mut fields = Vec::new();
+            let mut units = Vec::new();
             for (place, field) in schema.fields().iter().enumerate() {
                 let unit = unit_for(batches.iter().map(|batch| batch.column(place)))?;
                 fields.push(map_leaf_types(field, |leaf| {

@@ -23,7 +23,8 @@ pub struct Function {
 
 pub fn caller(line: Line) -> Caller {
     Arc::new(move |function, arguments, rows| {
-        let (function, arguments) = (function.clone(), arguments.to_vec());
+        let function = function.clone();
+        let arguments = arguments.to_vec();
         line.call(move |py| call(py, &function, arguments, rows))
     })
 }
@@ -59,7 +60,8 @@ fn call(
         .map(value)
         .collect::<PyResult<Vec<_>>>()?;
     values::array(&given, &function.returns).or_else(|cause| {
-        let (name, wanted) = (&function.name, thence_sql::types::name(&function.returns));
+        let name = &function.name;
+        let wanted = thence_sql::types::name(&function.returns);
         let error = thence_files::Error::new(
             thence_files::ErrorKind::Type,
             format!("{name} gave a value that is not {wanted}: {}", cause.value(py)),

@@ -83,8 +83,8 @@ pub fn join(
     watch: Watch<'_, '_>,
 ) -> PyResult<Joined> {
     let (options, cluster) = options(sides, names, flags).raise()?;
-    let (mut options, collector) =
-        (JoinOptions { holds_left, ..options }, Arc::new(Collector::default()));
+    let mut options = JoinOptions { holds_left, ..options };
+    let collector = Arc::new(Collector::default());
     if let thence_files::output::Target::Stdout = options.output.target {
         options.output = WriteOptions::to_memory(collector.clone());
     }

@@ -30,10 +30,11 @@ pub fn run(
     {
         options.output = Output::Write(crate::stream::options(line.clone()));
     }
-    let (notify, (query, definitions)) =
-        (Arc::new(notify), script.split_last().expect("the caller has a query"));
+    let notify = Arc::new(notify);
+    let (query, definitions) = script.split_last().expect("the caller has a query");
     let tell = move |notice: &str| {
-        let (notify, notice) = (notify.clone(), notice.to_owned());
+        let notify = notify.clone();
+        let notice = notice.to_owned();
         _ = line.call(move |py| notify.bind(py).call1((notice,)).map(drop));
     };
     let stop = session.cancelled();

@@ -59,7 +59,8 @@ pub fn audit(
     (time, allowed): Asked,
     cuts: usize,
 ) -> Result<Answer> {
-    let (question, progress) = (Question { time, allowed }, session.progress());
+    let question = Question { time, allowed };
+    let progress = session.progress();
     // Its own queries would each start the bar again.
     let planner = session.unwatched().planner(Extent::Whole)?;
     let judge = |label, job: AuditSubject<'_>| {
@@ -69,10 +70,8 @@ pub fn audit(
     match job {
         Audited::Query(statement) => judge(statement.0.label(), AuditSubject::Query(&statement.0)),
         Audited::Function(name, sources, callable) => {
-            let (sources, callable) = (
-                sources.into_iter().map(|own| own.source(&planner).map(Arc::new)),
-                Arc::new(callable),
-            );
+            let sources = sources.into_iter().map(|own| own.source(&planner).map(Arc::new));
+            let callable = Arc::new(callable);
             let call = |masks: Option<Vec<BooleanArray>>| {
                 let rows = |mask: BooleanArray| {
                     Rows::of_arrays(vec![Arc::new(mask.clone()) as ArrayRef], mask.len())

@@ -107,12 +107,11 @@ impl<T: Send + 'static> Running<T> {
         resources: Resources,
         work: impl FnOnce(JobContext) -> Result<T> + Send + 'static,
     ) -> Result<Self> {
-        let (pool, progress, (line, events)) =
-            (Arc::new(Pool::new(resources)?), Arc::<Progress>::default(), sync_channel(3));
-        let (cancelled, means) = (
-            pool.cancelled.clone(),
-            JobContext { pool, progress: progress.clone(), line: Line(line.clone()) },
-        );
+        let pool = Arc::new(Pool::new(resources)?);
+        let progress = Arc::<Progress>::default();
+        let (line, events) = sync_channel(3);
+        let cancelled = pool.cancelled.clone();
+        let means = JobContext { pool, progress: progress.clone(), line: Line(line.clone()) };
         let (reply, result) = sync_channel(1);
         spawn(Box::new(move || {
             _ = reply.send(guard(|| work(means)));

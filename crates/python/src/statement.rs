@@ -44,8 +44,8 @@ pub fn parse(
         .into_iter()
         .map(|(name, value)| Ok((name, parameter(&value)?)))
         .collect::<PyResult<_>>()?;
-    let (is_short, parse) =
-        (text.len() < 1_000, move || Script::with_parameters("query", &text, &values));
+    let is_short = text.len() < 1_000;
+    let parse = move || Script::with_parameters("query", &text, &values);
     // The job's thread has room for a deep tree.
     let script = match is_short {
         true => thence_files::guard(parse).raise()?,

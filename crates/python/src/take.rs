@@ -12,7 +12,8 @@ use crate::running::run;
 #[pyfunction]
 pub fn take(py: Python<'_>, columns: Rows, numbers: Rows) -> PyResult<Rows> {
     run(py, (Resources::new(None, None, None), None), move |means| {
-        let (schema, mut batches) = (columns.0.schema.clone(), Vec::new());
+        let schema = columns.0.schema.clone();
+        let mut batches = Vec::new();
         let take = |numbers: &RecordBatch| {
             let column = |own: &ArrayRef| arrow::compute::take(own, numbers.column(0), None);
             let arrays =

@@ -97,8 +97,8 @@ impl Server {
         self: &Arc<Self>,
         work: impl FnOnce(Arc<Self>) + Send + 'static,
     ) -> Result<std::thread::JoinHandle<()>> {
-        let (server, builder) =
-            (self.clone(), std::thread::Builder::new().stack_size(self.settings.stack_bytes));
+        let server = self.clone();
+        let builder = std::thread::Builder::new().stack_size(self.settings.stack_bytes);
         builder.spawn(move || work(server)).map_err(|cause| Error::io("start a thread", cause))
     }
 
@@ -146,8 +146,8 @@ fn shutting_down() -> Error {
 
 /// Returns once `stop` has been set, and what was running has finished.
 pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
-    let (access, database) =
-        (Access::new(&settings)?, Database::open(&settings.db, &settings.whole)?);
+    let access = Access::new(&settings)?;
+    let database = Database::open(&settings.db, &settings.whole)?;
     database.stored()?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(settings.whole.workers.div_ceil(2).min(8))
@@ -158,13 +158,12 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
         .map_err(|cause| Error::io("start the server", cause))?;
     let listen =
         |address, flag| runtime.block_on(Listener::bind(address, flag, settings.max_connections));
-    let (pg, web) = (listen(settings.pg, "--pg")?, listen(settings.http, "--http")?);
+    let pg = listen(settings.pg, "--pg")?;
+    let web = listen(settings.http, "--http")?;
     let access = access.or_owner(web.address)?;
     let (pipelines, upkeep, is_draining) = Default::default();
-    let (statements, metrics) = (
-        Statements::new(settings.whole.workers),
-        Metrics::new([pg.slots.clone(), web.slots.clone()]),
-    );
+    let statements = Statements::new(settings.whole.workers);
+    let metrics = Metrics::new([pg.slots.clone(), web.slots.clone()]);
     let server = Arc::new(Server {
         settings,
         database,
@@ -183,8 +182,8 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
         server.spawn(|own| upkeep::work(&own, false))?,
     ];
 
-    let (log, scheme) =
-        (server.settings.log, if server.access.tls.is_some() { "https" } else { "http" });
+    let log = server.settings.log;
+    let scheme = if server.access.tls.is_some() { "https" } else { "http" };
     if let Some(file) = server.access.token_file() {
         log(&format!("the password and token is in {}", file.display()));
     }

@@ -50,7 +50,8 @@ impl Metrics {
     }
 
     pub fn statement(&self, taken: Duration, is_ok: bool) {
-        let (mut counts, seconds) = (lock(&self.counts), taken.as_secs_f64());
+        let mut counts = lock(&self.counts);
+        let seconds = taken.as_secs_f64();
         counts.statements[usize::from(is_ok)] += 1;
         counts.seconds += seconds;
         counts
@@ -70,15 +71,14 @@ impl Metrics {
 }
 
 pub fn text(server: &Server) -> Result<String> {
-    let (counts, mut text) = (lock(&server.metrics.counts).clone(), String::new());
+    let counts = lock(&server.metrics.counts).clone();
+    let mut text = String::new();
     let mut family = |name: &str, kind: &str, help: &str, samples: Vec<(String, f64)>| {
         text += &format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
         samples.iter().for_each(|(rest, value)| text += &format!("{name}{rest} {value}\n"));
     };
-    let (one, outcome) = (
-        |value: usize| vec![(String::new(), value as f64)],
-        |is_ok| ("outcome", if is_ok { "ok" } else { "error" }),
-    );
+    let one = |value: usize| vec![(String::new(), value as f64)];
+    let outcome = |is_ok| ("outcome", if is_ok { "ok" } else { "error" });
     let statements = [true, false]
         .map(|own| (labels(&[outcome(own)]), counts.statements[usize::from(own)] as f64));
     family(

@@ -61,7 +61,9 @@ fn options(
     stored: Option<&Entry>,
 ) -> Result<Options> {
     let mut drops_late = stored.is_some_and(|entry| !entry.stops_at_late_rows);
-    let (mut follow, mut skips_bad, mut idle_timeout) = (true, false, None);
+    let mut follow = true;
+    let mut skips_bad = false;
+    let mut idle_timeout = None;
     let words = statement.pipeline().unwrap_or_default();
     let name = words.split(": insert ").next().unwrap_or_default().to_owned();
     let mut pipeline = Pipeline { name, checkpoint: None };
@@ -99,11 +101,9 @@ fn options(
         );
         WriteOptions::new(Target::File(folder.join(file)), None, None).map(Some)
     };
-    let (output, late_file, rejects) = (
-        Output::Write(WriteOptions::new(Target::Stdout, None, None)?),
-        kept(drops_late, "late")?,
-        kept(skips_bad, "rejects")?,
-    );
+    let output = Output::Write(WriteOptions::new(Target::Stdout, None, None)?);
+    let late_file = kept(drops_late, "late")?;
+    let rejects = kept(skips_bad, "rejects")?;
     Ok(Options {
         output,
         follow,
@@ -135,10 +135,8 @@ fn for_pipeline(mut error: Error) -> Error {
 
 /// Fails unless it could run.
 pub fn check(server: &Server, statement: &Statement, catalog: Catalog) -> Result<()> {
-    let (mut session, stop) = (
-        server.session(server.settings.each.clone(), Arc::default(), catalog)?,
-        Arc::<AtomicBool>::default(),
-    );
+    let mut session = server.session(server.settings.each.clone(), Arc::default(), catalog)?;
+    let stop = Arc::<AtomicBool>::default();
     let job = StreamJob::new(
         options(server, &session, statement, None)?,
         &mut session,
@@ -176,7 +174,9 @@ fn attempt(
         status: Some(status.clone()),
         ..options(server, &session, statement, Some(entry))?
     };
-    let (log, name, status) = (server.settings.log, fold_name(&entry.name), status.clone());
+    let log = server.settings.log;
+    let name = fold_name(&entry.name);
+    let status = status.clone();
     let notify = move |notice: &str| {
         log(&format!("pipeline {name}: {notice}"));
         if notice.ends_with("trying again") {
@@ -209,7 +209,9 @@ fn run(
         (server.settings.log)(&format!("pipeline {}: {error}", fold_name(&pipeline.0.name)));
         {
             let mut status = lock(status);
-            (status.state, status.error, status.lag) = ("retrying", Some(error), None);
+            status.state = "retrying";
+            status.error = Some(error);
+            status.lag = None;
         }
         let again = Instant::now() + back_off(failures).min(MAX_WAIT);
         while Instant::now() < again && !stop.load(Ordering::Relaxed) {
@@ -221,7 +223,8 @@ fn run(
 /// Makes what runs agree with the catalog. Each one that stops has committed what it had.
 pub fn follow(server: &Arc<Server>) {
     let Pipelines { workers, statuses } = &server.pipelines;
-    let (mut workers, stored) = (lock(workers), server.database.stored().ok());
+    let mut workers = lock(workers);
+    let stored = server.database.stored().ok();
     let stored = match stored {
         _ if *server.is_draining.borrow() => None,
         None => return,
@@ -255,11 +258,12 @@ pub fn follow(server: &Arc<Server>) {
         let status = lock(statuses).entry(name.clone()).or_default().clone();
         {
             let mut status = lock(&status);
-            (status.state, status.lag) =
-                (if entry.is_paused { "paused" } else { "starting" }, None);
+            status.state = if entry.is_paused { "paused" } else { "starting" };
+            status.lag = None;
         }
         let control = Control::default();
-        let (own, shared) = (entry.clone(), control.clone());
+        let own = entry.clone();
+        let shared = control.clone();
         if let Ok(thread) = (!entry.is_paused)
             .then(|| server.spawn(move |server| run(&server, (&own, &statement), &shared, &status)))
             .transpose()

@@ -86,7 +86,8 @@ impl Statements {
 
 /// Enforces the limits for as long as the server runs.
 pub async fn watch(server: Arc<Server>) {
-    let (memory, mut spared) = (server.settings.whole.memory, Instant::now());
+    let memory = server.settings.whole.memory;
+    let mut spared = Instant::now();
     loop {
         tokio::time::sleep(TICK).await;
         let tickets = lock(&server.statements.tickets);
@@ -218,8 +219,9 @@ impl Client {
         writes: bool,
         work: impl FnOnce(Session, Outlet<T, R>) -> Result<R> + Send + 'static,
     ) -> Result<Running<T, R>> {
-        let (server, catalog, (sender, events)) =
-            (self.server.clone(), self.catalog.clone(), mpsc::channel(2));
+        let server = self.server.clone();
+        let catalog = self.catalog.clone();
+        let (sender, events) = mpsc::channel(2);
         let place = if writes {
             self.may_write().map(|()| None)?
         } else {
@@ -276,7 +278,8 @@ pub fn execute(
     statement: &Statement,
     take: impl FnMut(ResultPart) -> Result<()> + Send + 'static,
 ) -> Result<Outcome> {
-    let (take, has_started) = (Arc::new(Mutex::new(take)), AtomicBool::new(false));
+    let take = Arc::new(Mutex::new(take));
+    let has_started = AtomicBool::new(false);
     let first = take.clone();
     let start = move |schema| {
         if has_started.swap(true, Ordering::Relaxed) {
@@ -286,7 +289,8 @@ pub fn execute(
         }
     };
     let add = move |batch: RecordBatch| {
-        let (rows, mut take) = (batch.num_rows(), lock(&take));
+        let rows = batch.num_rows();
+        let mut take = lock(&take);
         (0..rows).step_by(PIECE_ROWS).try_for_each(|start| {
             take(ResultPart::Rows(batch.slice(start, PIECE_ROWS.min(rows - start))))
         })

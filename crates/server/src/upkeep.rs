@@ -83,8 +83,8 @@ struct Worker<'s> {
 
 impl Worker<'_> {
     fn perform(&self, table: &Entry, kind: Kind, work: impl FnOnce() -> Result<()>) {
-        let (Server { upkeep, metrics, settings, .. }, lane) =
-            (self.server, usize::from(self.seals));
+        let Server { upkeep, metrics, settings, .. } = self.server;
+        let lane = usize::from(self.seals);
         upkeep.board(&table.folder, |board| board.running[lane] = Some(kind));
         let error = guard(work)
             .err()
@@ -105,8 +105,10 @@ impl Worker<'_> {
 
     /// Runs a table's next task, among the rows before `end`. Returns whether there was one.
     fn step(&self, table: &Entry, maintenance: &Maintenance, end: u64) -> Result<bool> {
-        let (Snapshot { manifest, shape, .. }, now) = (maintenance.snapshot()?, maintenance.now());
-        let (manifest, layout) = (manifest.before(end), &shape.layout);
+        let Snapshot { manifest, shape, .. } = maintenance.snapshot()?;
+        let now = maintenance.now();
+        let manifest = manifest.before(end);
+        let layout = &shape.layout;
         let task = self.server.upkeep.board(&table.folder, |board| {
             if self.seals {
                 return Task::after_write(&manifest, layout, now)
@@ -138,8 +140,8 @@ impl Worker<'_> {
         }
         let mut catalog = self.server.catalog();
         catalog.cluster.clone_from(&settings.cluster);
-        let (session, stored) =
-            (self.server.session(resources, upkeep.stopped.clone(), catalog)?, database.stored()?);
+        let session = self.server.session(resources, upkeep.stopped.clone(), catalog)?;
+        let stored = database.stored()?;
         lock(&upkeep.boards)
             .retain(|folder, _| stored.entries.all(Object::Table).any(|own| own.folder == *folder));
         let open = |table: &Entry| {
@@ -177,8 +179,8 @@ impl Worker<'_> {
 
 /// Goes on until upkeep is stopped.
 pub fn work(server: &Server, seals: bool) {
-    let (pause, mut said) =
-        (if seals { SEAL_EVERY } else { server.settings.maintain_every.max(TICK) }, None);
+    let pause = if seals { SEAL_EVERY } else { server.settings.maintain_every.max(TICK) };
+    let mut said = None;
     let is_stopped = || server.upkeep.stopped.load(Ordering::Relaxed);
     while !is_stopped() {
         let trouble = guard(|| Worker { server, seals }.round()).err().map(|own| summary(&own));

@@ -223,7 +223,8 @@ impl Catalog {
         statement: &Statement,
         stored: impl Fn(&str) -> Result<Option<Source>>,
     ) -> Result<String> {
-        let (mut lines, mut pending) = (BTreeMap::new(), vec![statement.job_words()]);
+        let mut lines = BTreeMap::new();
+        let mut pending = vec![statement.job_words()];
         while let Some(words) = pending.pop() {
             for name in words.iter().map(|word| fold_name(word.trim_matches('"'))) {
                 if let Some(source) = self.sources.get(&name) {
@@ -248,7 +249,8 @@ impl Catalog {
 
     /// Every word of a statement and of the definitions that it may use, folded.
     pub(crate) fn names_in(&self, statement: &Statement) -> std::collections::BTreeSet<String> {
-        let (mut all, mut pending) = (std::collections::BTreeSet::new(), statement.words.to_vec());
+        let mut all = std::collections::BTreeSet::new();
+        let mut pending = statement.words.to_vec();
         while let Some(name) =
             pending.pop().map(|own| fold_name(&own.trim_matches('"').replace("\"\"", "\"")))
         {

@@ -319,7 +319,8 @@ impl FileTable {
 
     /// Adds columns that read the same cells as others do, in another way. Returns their places.
     pub fn add_readings(&mut self, readings: Vec<Option<ColumnReading>>) -> Vec<Option<usize>> {
-        let (mut columns, mut fields) = (self.columns.to_vec(), self.schema.fields().to_vec());
+        let mut columns = self.columns.to_vec();
+        let mut fields = self.schema.fields().to_vec();
         let mut add = |reading: ColumnReading| {
             let name = hidden_name(fields[reading.column].name(), fields.len());
             fields.push(Field::new(name, reading.data_type.clone(), true).into());
@@ -327,7 +328,8 @@ impl FileTable {
             columns.len() - 1
         };
         let places = readings.into_iter().map(|reading| reading.map(&mut add)).collect();
-        (self.columns, self.schema) = (columns.into(), Arc::new(Schema::new(fields)));
+        self.columns = columns.into();
+        self.schema = Arc::new(Schema::new(fields));
         places
     }
 

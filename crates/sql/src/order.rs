@@ -75,8 +75,8 @@ fn length(span: IntervalMonthDayNano) -> i128 {
 pub fn normal(array: &ArrayRef) -> ArrayRef {
     if let Some(spans) = array.as_primitive_opt::<IntervalMonthDayNanoType>() {
         return Arc::new(spans.unary::<_, IntervalMonthDayNanoType>(|span| {
-            let (days, clock) =
-                (length(span).div_euclid(DAY.into()), length(span).rem_euclid(DAY.into()));
+            let days = length(span).div_euclid(DAY.into());
+            let clock = length(span).rem_euclid(DAY.into());
             let months = days.div_euclid(30).clamp(i32::MIN.into(), i32::MAX.into());
             IntervalMonthDayNano::new(months as i32, (days - months * 30) as i32, clock as i64)
         }));

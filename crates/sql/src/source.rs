@@ -197,7 +197,8 @@ impl Declared {
 
     /// Fails unless times of these two kinds can be compared.
     pub fn check_comparable(&self, name: &str, known: &KnownTimes, at: &TimeDomain) -> Result<()> {
-        let (wait, types) = (self.wait(known, at), [&known.data_type, &at.data_type]);
+        let wait = self.wait(known, at);
+        let types = [&known.data_type, &at.data_type];
         let refuse = |problem: String, help: &str| {
             let message =
                 format!("the known times of {name} cannot be compared with it: {problem}");

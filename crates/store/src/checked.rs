@@ -45,8 +45,8 @@ impl Checking {
 
     /// Returns the checksums, which must be written next.
     pub fn end_body(&mut self) -> Vec<u8> {
-        let (mut sums, last) =
-            (self.sums.take().unwrap_or_default(), std::mem::take(&mut self.hasher));
+        let mut sums = self.sums.take().unwrap_or_default();
+        let last = std::mem::take(&mut self.hasher);
         self.file.body = self.file.bytes;
         sums.extend(
             last.finalize()
@@ -78,7 +78,8 @@ impl Write for Checking {
             let (own, later) =
                 rest.split_at(rest.len().min((BLOCK - self.file.bytes % BLOCK) as usize));
             self.hasher.update(own);
-            (self.file.bytes, rest) = (self.file.bytes + own.len() as u64, later);
+            self.file.bytes = self.file.bytes + own.len() as u64;
+            rest = later;
             if let Some(sums) = self.sums.as_mut().filter(|_| self.file.bytes.is_multiple_of(BLOCK))
             {
                 sums.extend(std::mem::take(&mut self.hasher).finalize().to_le_bytes());

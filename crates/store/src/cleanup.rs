@@ -39,8 +39,9 @@ impl Table {
 
     /// Returns how many files it deleted. `grace` counts milliseconds.
     pub fn clean_up(&self, grace: i64, until: i64) -> Result<usize> {
-        let (manifest, horizon, [log, manifests]) =
-            (self.snapshot()?, until - ABANDONED_AFTER, self.journal.folders());
+        let manifest = self.snapshot()?;
+        let horizon = until - ABANDONED_AFTER;
+        let [log, manifests] = self.journal.folders();
         let deleted: Vec<Arc<str>> = manifest
             .retired
             .iter()

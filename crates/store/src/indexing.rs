@@ -33,7 +33,8 @@ impl Opened {
                 let values = wanted.columns.iter().enumerate().map(|(own, &column)| {
                     Value::array(tree.values(own), &layout.fields[column].data_type)
                 });
-                let (values, weight) = (values.collect::<Result<_>>()?, tree.weight());
+                let values = values.collect::<Result<_>>()?;
+                let weight = tree.weight();
                 (Self::Tree(tree, values), weight)
             }
             _ => Postings::open(tail, body)

@@ -210,7 +210,8 @@ impl<S: State> Journal<S> {
                 head.writes.drain(..head.writes.len().saturating_sub(RECENT_IDS));
             }
             Arc::make_mut(&mut head.state).apply(change, rows.pop())?;
-            (head.version, head.since.1) = (head.version + 1, head.since.1 + length);
+            head.version = head.version + 1;
+            head.since.1 = head.since.1 + length;
             head.ids.push_back(id);
             head.ids.drain(..head.ids.len().saturating_sub(RECENT_IDS));
         }

@@ -136,12 +136,13 @@ impl Layout {
             options.get("aggregates").map_or(Ok(Vec::new()), |own| calls(own))?
         {
             if (&*function, argument) != ("count", "*") {
-                let (column, refuse) = (find(argument)?, || {
+                let column = find(argument)?;
+                let refuse = || {
                     refusal(
                         format!("a star_tree cannot take {function}({argument})"),
                         "it takes count of any column, sum and avg of numbers, and min and max of numbers and times",
                     )
-                });
+                };
                 let fold = Fold::named(
                     if function == "avg" { "sum" } else { &function },
                     &self.fields[column].data_type,
@@ -227,7 +228,8 @@ impl Layout {
 
     /// The same rows, without the files that nothing asks for any more.
     pub fn trimmed(&self, segment: &Segment) -> Segment {
-        let (mut own, mut place) = (segment.clone(), 0);
+        let mut own = segment.clone();
+        let mut place = 0;
         own.indexes.retain(|index| {
             self.indexes
                 .iter()

@@ -152,7 +152,8 @@ fn piece(rows: RecordBatch, base: u64, created: i64) -> Result<Arc<Segment>> {
         .columns()
         .iter()
         .map(|own| Cells::takes(own.data_type()).then(|| Bounds::of(own)).transpose());
-    let (bounds, count) = (bounds.collect::<Result<_>>()?, rows.num_rows() as u64);
+    let bounds = bounds.collect::<Result<_>>()?;
+    let count = rows.num_rows() as u64;
     Ok(Arc::new(Segment {
         rows: count,
         base,
@@ -225,7 +226,8 @@ impl Manifest {
     /// The pieces of the log, cut to these ordinals.
     pub fn log_within(&self, (start, end): (u64, u64)) -> Result<Vec<Arc<Segment>>> {
         let cut = |own: &Arc<Segment>| {
-            let (from, to) = (start.max(own.base), end.min(own.ordinals().end));
+            let from = start.max(own.base);
+            let to = end.min(own.ordinals().end);
             match to.saturating_sub(from) {
                 0 => None,
                 rows if rows == own.rows => Some(Ok(own.clone())),
@@ -240,7 +242,8 @@ impl Manifest {
     }
 
     fn append(&mut self, mut rows: RecordBatch, at: i64) -> Result<()> {
-        let (mut base, mut created) = (self.next_ordinal, at);
+        let mut base = self.next_ordinal;
+        let mut created = at;
         self.next_ordinal += rows.num_rows() as u64;
         let joins = |last: &mut Arc<Segment>| {
             last.rows < PIECE_ROWS
@@ -299,10 +302,8 @@ impl State for Manifest {
         } = change;
         self.definition = definition.unwrap_or(self.definition.clone());
         if !removed.is_empty() {
-            let (removed, kept) = (
-                HashSet::from_iter(removed),
-                added.iter().flat_map(Segment::names).collect::<HashSet<_>>(),
-            );
+            let removed = HashSet::from_iter(removed);
+            let kept = added.iter().flat_map(Segment::names).collect::<HashSet<_>>();
             let is_removed = |segment: &mut Arc<Segment>| removed.contains(&segment.id);
             let rows = self.segments.extract_if(.., is_removed);
             for segment in rows.chain(self.digests.extract_if(.., is_removed)) {
@@ -334,8 +335,8 @@ impl State for Manifest {
             .filter(|own| own.num_rows() > 0)
             .try_for_each(|own| self.append(own, at))?;
 
-        (self.boundary, self.horizon) =
-            (self.boundary.max(boundary), self.horizon.max(horizon.unwrap_or(0)));
+        self.boundary = self.boundary.max(boundary);
+        self.horizon = self.horizon.max(horizon.unwrap_or(0));
         self.jobs.extend(job);
         self.requests.extend(request);
         self.requests.drain(..self.requests.len().saturating_sub(MAX_REQUESTS));

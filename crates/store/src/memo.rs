@@ -51,8 +51,8 @@ impl Memo {
         if let Some(value) = known.and_then(|own| own.downcast().ok()) {
             return Ok(value);
         }
-        let ((value, bytes), mut all) =
-            (load().map(|(value, bytes)| (Arc::new(value), bytes))?, lock(&self.0));
+        let (value, bytes) = load().map(|(value, bytes)| (Arc::new(value), bytes))?;
+        let mut all = lock(&self.0);
         let take = || {
             budget
                 .0

@@ -153,7 +153,8 @@ impl Task {
     /// The oldest window, and those after it for as long as they need no further segment. So each
     /// segment is cut once, however many windows it spans.
     fn next_move(manifest: &Manifest, layout: &Layout, times: (i64, i64)) -> Option<Self> {
-        let (time, (_, end)) = (layout.settings.time?, Self::movable(manifest, layout, times)?);
+        let time = layout.settings.time?;
+        let (_, end) = Self::movable(manifest, layout, times)?;
         let first = |own: &Arc<Segment>| layout.times(own).map_or(i128::MAX, |own| own.0);
         if manifest.consuming().any(|own| first(own) < end) {
             return Some(Self::seal(manifest));
@@ -186,7 +187,9 @@ impl Task {
         let realtime: Vec<_> =
             manifest.segments.iter().filter(|own| own.tier == Tier::Realtime).collect();
         (0..realtime.len()).find_map(|start| {
-            let (mut rows, mut largest, mut length) = (0, 0, 0);
+            let mut rows = 0;
+            let mut largest = 0;
+            let mut length = 0;
             for (place, own) in realtime[start..].iter().enumerate() {
                 (rows, largest) = (rows + own.rows, largest.max(own.rows));
                 if rows > most {

@@ -42,7 +42,8 @@ impl Picks {
         let mask = (runs.len() > 1).then(|| {
             let mut words = vec![0u64; range.len().div_ceil(64)];
             for run in runs {
-                let (mut start, end) = (run.start - range.start, run.end - range.start);
+                let mut start = run.start - range.start;
+                let end = run.end - range.start;
                 while start < end {
                     let length = (end - start).min(64 - start % 64);
                     words[start / 64] |= u64::MAX >> (64 - length) << (start % 64);
@@ -75,7 +76,8 @@ impl Picks {
 
     /// Its runs of rows, if they are few enough that skipping to each beats decoding all.
     fn runs(&self) -> Option<Vec<Range<usize>>> {
-        let (start, most) = (self.range.start, self.range.len() / 128);
+        let start = self.range.start;
+        let most = self.range.len() / 128;
         let runs: Vec<_> = self
             .mask
             .as_ref()?
@@ -179,10 +181,11 @@ impl Parquet {
     }
 
     fn read(&self, column: usize, picks: &Picks, wants_codes: bool) -> Result<ArrayRef> {
-        let (groups, schema, runs) =
-            (self.groups(&picks.range), self.plain.parquet_schema(), picks.runs());
-        let (first, length) =
-            (self.edges[groups.start], self.edges[groups.end] - self.edges[groups.start]);
+        let groups = self.groups(&picks.range);
+        let schema = self.plain.parquet_schema();
+        let runs = picks.runs();
+        let first = self.edges[groups.start];
+        let length = self.edges[groups.end] - self.edges[groups.start];
         let leaves =
             || (0..schema.num_columns()).filter(|&leaf| schema.get_column_root_idx(leaf) == column);
         let chunks =
@@ -191,16 +194,14 @@ impl Parquet {
             && groups.len() == 1
             && chunks().all(|own| own.dictionary_page_offset().is_some());
 
-        let (mut ahead, mut ranges) =
-            ((0, Bytes::new()), runs.clone().unwrap_or_else(|| vec![picks.range.clone()]));
+        let mut ahead = (0, Bytes::new());
+        let mut ranges = runs.clone().unwrap_or_else(|| vec![picks.range.clone()]);
         ranges.iter_mut().for_each(|own| *own = own.start - first..own.end - first);
         let count: usize = ranges.iter().map(Range::len).sum();
         if groups.len() == 1 && (2 * count > length || ranges.len() > 32) {
             let spans = || chunks().map(|own| own.byte_range());
-            let (start, end) = (
-                spans().map(|own| own.0).min().unwrap_or(0),
-                spans().map(|own| own.0 + own.1).max().unwrap_or(0),
-            );
+            let start = spans().map(|own| own.0).min().unwrap_or(0);
+            let end = spans().map(|own| own.0 + own.1).max().unwrap_or(0);
             ahead = (start, self.body.read(start..end)?);
         }
         let failure = Arc::<Mutex<Option<Error>>>::default();
@@ -240,8 +241,8 @@ impl Parquet {
     /// The library's statistics leave NaN out, so floats have none.
     fn bounds(&self, column: usize) -> Option<&Vec<Bounds>> {
         let load = || {
-            let (field, groups) =
-                (self.plain.schema().field(column), self.plain.metadata().row_groups());
+            let field = self.plain.schema().field(column);
+            let groups = self.plain.metadata().row_groups();
             (Cells::takes(field.data_type()) && !field.data_type().is_floating()).then_some(())?;
             let stated = StatisticsConverter::try_new(
                 field.name(),
@@ -251,8 +252,9 @@ impl Parquet {
             .ok()?;
             let [least, greatest] = [stated.row_group_mins(groups), stated.row_group_maxes(groups)]
                 .map(|own| Cells::of(&own.ok()?).ok());
-            let (least, greatest, nulls) =
-                (least?, greatest?, stated.row_group_null_counts(groups).ok()?);
+            let least = least?;
+            let greatest = greatest?;
+            let nulls = stated.row_group_null_counts(groups).ok()?;
             let of = |group: usize| match (least.get(group), greatest.get(group)) {
                 _ if nulls.value(group) == groups[group].num_rows() as u64 => Bounds::NULLS,
                 (Value::Null, _) | (_, Value::Null) => Bounds(Value::LEAST, Value::End, true),

@@ -201,7 +201,8 @@ impl OptionReader<'_> {
                     "name a column of type TIMESTAMP, DATE, or BIGINT for milliseconds from 1970",
                 )),
             };
-        let (tick, day) = (i128::from(unit.nanos()), i128::from(Unit::Day.nanos()));
+        let tick = i128::from(unit.nanos());
+        let day = i128::from(Unit::Day.nanos());
         let length = |name| self.length(name, data_type.is_integer().then_some(tick));
         let windows = |name: &str, span: Span| match span {
             Span::Calendar { months: months @ 1.., nanos: 0 } => {

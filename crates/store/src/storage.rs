@@ -195,7 +195,8 @@ impl Storage for Folder {
         let Some(Range { start, end }) = range else {
             return fs::read(self.0.join(name)).map(Bytes::from);
         };
-        let (file, length) = (File::open(self.0.join(name))?, (end - start) as usize);
+        let file = File::open(self.0.join(name))?;
+        let length = (end - start) as usize;
         let mut bytes = Vec::with_capacity(length);
         while bytes.len() < length {
             let offset = start + bytes.len() as u64;

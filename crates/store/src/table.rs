@@ -45,8 +45,8 @@ impl Claim<'_> {
     }
 
     pub fn check(&self, manifest: &Manifest, change: &Change) -> Result<()> {
-        let (removed, drained) =
-            (HashSet::from_iter(&change.removed), change.drained.map_or(0, |(_, end)| end));
+        let removed = HashSet::from_iter(&change.removed);
+        let drained = change.drained.map_or(0, |(_, end)| end);
         let is_taken = |own: &Segment| {
             if own.logged.is_some() {
                 own.ordinals().end <= drained

@@ -120,7 +120,9 @@ impl<'d> Writer<'d> {
         &self,
         mut runs: impl Iterator<Item = Result<(Label, RecordBatch)>>,
     ) -> impl Iterator<Item = Result<Group>> {
-        let (mut held, mut last, mut in_segment) = (None::<(Label, RecordBatch)>, None::<Label>, 0);
+        let mut held = None::<(Label, RecordBatch)>;
+        let mut last = None::<Label>;
+        let mut in_segment = 0;
         let mut next = move || {
             let mut group: Option<Group> = None;
             while let Some((label, batch)) =
@@ -144,14 +146,16 @@ impl<'d> Writer<'d> {
                     rows: 0,
                     bytes: 0,
                 });
-                (last, in_segment) = (Some(label.clone()), if is_first { 0 } else { in_segment });
+                last = Some(label.clone());
+                in_segment = if is_first { 0 } else { in_segment };
                 let width = batch_bytes(&batch).div_ceil(rows).max(1);
                 let room =
                     (self.group_bytes - own.bytes).div_ceil(width).min(GROUP_ROWS - own.rows);
                 let taken = rows.min(room).min((self.segment_rows - in_segment) as usize);
                 own.batches.push(batch.slice(0, taken));
-                (own.rows, own.bytes, in_segment) =
-                    (own.rows + taken, own.bytes + taken * width, in_segment + taken as u64);
+                own.rows = own.rows + taken;
+                own.bytes = own.bytes + taken * width;
+                in_segment = in_segment + taken as u64;
                 held = Some((label, batch.slice(taken, rows - taken)));
             }
             Ok(group)
@@ -247,7 +251,8 @@ impl<'d> Writer<'d> {
         if let Some((least, greatest)) =
             segment.bounds(ORDINAL).and_then(|own| own.0.whole().zip(own.1.whole()))
         {
-            (segment.base, segment.span) = (0, least as u64..greatest as u64 + 1);
+            segment.base = 0;
+            segment.span = least as u64..greatest as u64 + 1;
         }
         Ok(segment)
     }
@@ -258,7 +263,9 @@ impl<'d> Writer<'d> {
         pool: &Pool,
         runs: impl Iterator<Item = Result<(Label, RecordBatch)>>,
     ) -> Result<Vec<Segment>> {
-        let (mut segments, mut open, mut before) = (Vec::new(), None::<Open>, 0);
+        let mut segments = Vec::new();
+        let mut open = None::<Open>;
+        let mut before = 0;
         let encode = |group: Group| {
             Ok((self.encode(&group.batches)?, Group { batches: Vec::new(), ..group }))
         };

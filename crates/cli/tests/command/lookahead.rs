@@ -69,7 +69,8 @@ fn json_says_where_and_what() {
     assert_eq!(found, json!([false, ["next"], false, 2, "lead(v) OVER (ORDER BY day)"]));
 
     let audited = parsed("audit -f q.sql --format json");
-    let (job, difference) = (&audited["jobs"][0], &audited["jobs"][0]["difference"]);
+    let job = &audited["jobs"][0];
+    let difference = &audited["jobs"][0]["difference"];
     assert_eq!(job["cuts"], json!(["2024-01-01", "2024-01-02", "2024-01-03"]));
     assert_eq!(difference["columns"], json!({"next": 1}));
     assert_eq!(difference["example"]["whole"], json!({"day": "2024-01-01", "next": "2"}));
@@ -111,7 +112,8 @@ fn a_proof_that_needs_local_times_in_order_looks_for_one_that_the_clocks_skip() 
 
 #[test]
 fn any_program_can_be_audited() {
-    let (folder, flags) = (Folder::with(ROWS, ""), "--source t=l.csv");
+    let folder = Folder::with(ROWS, "");
+    let flags = "--source t=l.csv";
     folder.audits(flags, "(head -1 $0; tail -n +2 $0 | sort -r) > $1", 0, &["3 rows, at 3 cuts"]);
     let total = r#"awk -F, 'NR==FNR {n=NR; next} {print $0 "," (FNR==1 ? "n" : n)}' $0 $0 > $1"#;
     folder.audits(flags, total, 1, &["\"n\" (up to 3 rows)", "n = 5", "n = 2"]);

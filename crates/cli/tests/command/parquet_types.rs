@@ -42,7 +42,9 @@ fn write(folder: &Folder, side: &str, times: Int64Array, columns: &[ArrayRef]) {
 fn every_type_survives() {
     // More rows than a page holds, with right rows that stand for runs of every length.
     const ROWS: i64 = 70_000;
-    let (folder, left, right) = (Folder::new(), columns(ROWS), columns(370));
+    let folder = Folder::new();
+    let left = columns(ROWS);
+    let right = columns(370);
     write(&folder, "l", (0..ROWS).collect(), &left);
     write(&folder, "r", (0..370).map(|row| 10 + row * (row + 1) / 2).collect(), &right);
     let last_known = |at: u32| (0..370).take_while(|row| 10 + row * (row + 1) / 2 <= at).last();
@@ -55,7 +57,8 @@ fn every_type_survives() {
         let batches: Vec<_> = batches.map(Result::unwrap).collect();
         let out = concat_batches(batches[0].schema_ref(), &batches).unwrap();
         for (index, (left, right)) in left.iter().zip(&right).enumerate() {
-            let (name, right) = (left.data_type(), take(right, &picks, None).unwrap());
+            let name = left.data_type();
+            let right = take(right, &picks, None).unwrap();
             assert!(*out[&*format!("l{index}")] == **left, "left {name} with {flags:?}");
             assert!(*out[&*format!("r{index}")] == *right, "right {name} with {flags:?}");
         }

@@ -23,7 +23,8 @@ fn a_closed_pipe_ends_quietly() {
 
 #[test]
 fn a_signal_leaves_the_old_output_or_the_new() {
-    let (folder, mut stopped) = (large(), 0);
+    let folder = large();
+    let mut stopped = 0;
     let signals = if cfg!(target_os = "linux") { &["-INT", "-KILL"][..] } else { &["-INT"] };
     for (signal, millis) in signals.iter().flat_map(|s| [5, 40, 150, 400].map(|wait| (s, wait))) {
         folder.write("out.csv", "old");

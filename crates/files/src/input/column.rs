@@ -43,7 +43,8 @@ pub struct Column {
 
 impl Column {
     pub(super) fn declared(field: FieldRef, stored: Option<TypePtr>) -> Self {
-        let (data_type, typing) = (plain_type(text_field(&field).data_type()), Typing::Declared);
+        let data_type = plain_type(text_field(&field).data_type());
+        let typing = Typing::Declared;
         Self { field, data_type, typing, stored, decimal: None, is_blank: false, shape: None }
     }
 
@@ -75,7 +76,8 @@ impl Column {
         if self.decimal.zip(other.decimal).is_some_and(|(ours, theirs)| ours != theirs) {
             return None;
         }
-        let (a, b) = (&self.data_type, &other.data_type);
+        let a = &self.data_type;
+        let b = &other.data_type;
         let typing = if other.typing == Typing::Inferred { other.typing } else { self.typing };
         let column = if a == b && has_uuids(&self.field) == has_uuids(&other.field) {
             let stored = self.stored.clone().filter(|_| self.stored == other.stored);
@@ -121,7 +123,8 @@ pub fn fold_name(name: &str) -> String {
 /// For each of `names`, the position of its partner among `others`: the same name if it is there,
 /// else one that is left over and the same by [`fold_name`].
 pub(super) fn pair_names(names: &[&str], others: &[&str]) -> Vec<Option<usize>> {
-    let (mut partners, mut is_taken) = (vec![None; names.len()], vec![false; others.len()]);
+    let mut partners = vec![None; names.len()];
+    let mut is_taken = vec![false; others.len()];
     for key in [str::to_owned as fn(&str) -> String, fold_name] {
         let mut free = HashMap::<String, Vec<usize>>::new();
         for index in (0..others.len()).rev().filter(|&index| !is_taken[index]) {

@@ -85,7 +85,8 @@ pub fn conform(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
                 Some(index) => conform(structs.column(index), field.data_type()),
                 None => Ok(new_null_array(field.data_type(), array.len())),
             });
-            let (columns, nulls) = (columns.collect::<Result<_>>()?, array.nulls().cloned());
+            let columns = columns.collect::<Result<_>>()?;
+            let nulls = array.nulls().cloned();
             let structs =
                 StructArray::try_new_with_length(wanted.clone(), columns, nulls, array.len());
             Ok(Arc::new(structs.map_err(|cause| unfit(to, cause))?))
@@ -109,7 +110,8 @@ pub fn conform(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
             let keys = conform(maps.keys(), pair[0].data_type())?;
             let values = conform(maps.values(), pair[1].data_type())?;
             let pairs = StructArray::try_new(pair.clone(), vec![keys, values], None)?;
-            let (offsets, nulls) = (maps.offsets().clone(), maps.nulls().cloned());
+            let offsets = maps.offsets().clone();
+            let nulls = maps.nulls().cloned();
             Ok(Arc::new(MapArray::try_new(entries.clone(), offsets, pairs, nulls, *is_sorted)?))
         }
         (&uuid::BYTES, _) if to.is_string() => exactly(&uuid::to_text(array), to),

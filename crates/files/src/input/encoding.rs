@@ -127,7 +127,8 @@ impl Text {
                 .help("save the file in one encoding, or name it with --encoding"));
         }
         // Deciding line by line gives the same text wherever the file is cut.
-        let (mut text, mut recoded) = (String::with_capacity(bytes.len() + bytes.len() / 8), 0);
+        let mut text = String::with_capacity(bytes.len() + bytes.len() / 8);
+        let mut recoded = 0;
         for line in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
             match std::str::from_utf8(line) {
                 Ok(line) => text += line,
@@ -154,7 +155,8 @@ impl Read for Transcoder {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.decoded.fill_buf()?.is_empty() {
             let Some(decoder) = &mut self.decoder else { break };
-            let (stored, text) = (self.stored.fill_buf()?, self.decoded.get_mut());
+            let stored = self.stored.fill_buf()?;
+            let text = self.decoded.get_mut();
             let is_last = stored.is_empty();
             text.resize(16 << 10, 0);
             let (result, read, written) =

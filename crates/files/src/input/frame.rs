@@ -85,7 +85,9 @@ impl Reader for FrameReader {
             let rows = batch.num_rows();
             (0..rows).step_by(most).map(move |start| batch.slice(start, most.min(rows - start)))
         });
-        let (mut slices, mut first, number_type) = (slices.peekable(), 0, self.number_type());
+        let mut slices = slices.peekable();
+        let mut first = 0;
+        let number_type = self.number_type();
         Ok(Box::new(std::iter::from_fn(move || {
             let mut part = Slices {
                 slices: vec![slices.next()?],
@@ -168,7 +170,8 @@ impl Rows for Slices {
             DataType::Utf8View => {
                 // A view is the text itself if that is short, and else says where it is.
                 let texts = array.as_string_view();
-                let (views, is_short) = (texts.views(), texts.data_buffers().is_empty());
+                let views = texts.views();
+                let is_short = texts.data_buffers().is_empty();
                 if is_short {
                     dictionary(texts, |row| views[row], |row| texts.value(row))
                 } else {
@@ -187,15 +190,16 @@ impl Rows for Slices {
 }
 
 fn with_offsets<O: OffsetSizeTrait>(texts: &GenericStringArray<O>) -> Option<ArrayRef> {
-    let (bytes, offsets) = (texts.value_data(), texts.value_offsets());
+    let bytes = texts.value_data();
+    let offsets = texts.value_offsets();
     let longest = offsets.windows(2).map(|ends| ends[1] - ends[0]).max()?;
     if longest.as_usize() > 7 {
         return by_text(texts, |row| texts.value(row));
     }
     // A short text and its length are one word, which is quicker to hash and to compare.
     let word = |row: usize| {
-        let (start, length) =
-            (offsets[row].as_usize(), (offsets[row + 1] - offsets[row]).as_usize());
+        let start = offsets[row].as_usize();
+        let length = (offsets[row + 1] - offsets[row]).as_usize();
         let eight = bytes[start..].first_chunk().copied().unwrap_or_else(|| {
             std::array::from_fn(|at| bytes.get(start + at).copied().unwrap_or(0))
         });
@@ -215,8 +219,11 @@ fn dictionary<'t, I: Eq + std::hash::Hash + Copy>(
     identity: impl Fn(usize) -> I,
     text: impl Fn(usize) -> &'t str,
 ) -> Option<ArrayRef> {
-    let (mut known, mut entries) = (HashMap::<I, u32>::default(), Vec::new());
-    let (mut codes, nulls, rows) = (Vec::with_capacity(texts.len()), texts.nulls(), texts.len());
+    let mut known = HashMap::<I, u32>::default();
+    let mut entries = Vec::new();
+    let mut codes = Vec::with_capacity(texts.len());
+    let nulls = texts.nulls();
+    let rows = texts.len();
     while codes.len() < rows {
         let row = codes.len();
         if nulls.is_some_and(|nulls| nulls.is_null(row)) {
@@ -237,7 +244,7 @@ fn dictionary<'t, I: Eq + std::hash::Hash + Copy>(
         }
     }
     entries.resize(entries.len().max(1), "");
-    let (codes, entries) =
-        (UInt32Array::new(codes.into(), nulls.cloned()), LargeStringArray::from(entries));
+    let codes = UInt32Array::new(codes.into(), nulls.cloned());
+    let entries = LargeStringArray::from(entries);
     Some(Arc::new(DictionaryArray::new(codes, Arc::new(entries))))
 }

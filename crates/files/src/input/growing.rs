@@ -68,10 +68,8 @@ impl Growing {
             return Ok(None);
         }
         let format = options.format.or(head.is_empty().then_some(Format::Csv));
-        let (options, source) = (
-            ReadOptions { format, grows: true, ..options.clone() },
-            Source::copy(&head[..], &pool.resources.temp_dir)?,
-        );
+        let options = ReadOptions { format, grows: true, ..options.clone() };
+        let source = Source::copy(&head[..], &pool.resources.temp_dir)?;
         let table = Table::of_one(located, source, &options, pool)?;
         Ok(table.files[0].reader.body().map(|body| Self { table, start: body.start }))
     }

@@ -24,7 +24,8 @@ pub(super) fn not_an_object(line: &str, cause: &serde_json::Error) -> Error {
 
 /// The bytes of a JSON text that stand outside its strings, with their offsets.
 fn outside_strings(json: &str) -> impl Iterator<Item = (usize, u8)> {
-    let (mut inside, mut escaped) = (false, false);
+    let mut inside = false;
+    let mut escaped = false;
     json.bytes().enumerate().filter(move |&(_, byte)| {
         inside ^= byte == b'"' && !escaped;
         escaped = inside && byte == b'\\' && !escaped;
@@ -42,7 +43,8 @@ pub(super) fn depth(json: &str) -> usize {
 
 /// Python writes `NaN` and `Infinity`, which JSON lacks.
 pub(super) fn mend_python_floats(line: &str) -> String {
-    let (mut mended, mut copied) = (String::new(), 0);
+    let mut mended = String::new();
+    let mut copied = 0;
     for (at, _) in outside_strings(line).filter(|(_, byte)| b"NI".contains(byte)) {
         for (word, json) in [("NaN", "null"), ("Infinity", "1e999")] {
             if at >= copied && line[at..].starts_with(word) {

@@ -149,7 +149,8 @@ impl Shape {
     /// Makes the strings inside its lists and objects text, even if they spell times or `#DIV/0!`.
     pub fn keep_strings(&mut self) {
         if let Some(profile) = &mut self.profile {
-            (profile.times, profile.spoiled) = (Times::default(), 0);
+            profile.times = Times::default();
+            profile.spoiled = 0;
         }
         self.items.iter_mut().for_each(|items| items.keep_strings());
         let members = self.members.iter_mut().flat_map(|members| &mut members.shapes);
@@ -246,7 +247,8 @@ impl Decoder<'_> {
     }
 
     fn lists(self, values: &[Option<&str>], item: &FieldRef) -> Result<ArrayRef, Fault> {
-        let (mut items, mut ends) = (Vec::new(), vec![0]);
+        let mut items = Vec::new();
+        let mut ends = vec![0];
         for (row, value) in values.iter().enumerate() {
             if let Some(json) = value {
                 let list: Vec<&RawValue> =

@@ -55,7 +55,8 @@ impl JsonlReader {
         };
         let target = (pool.resources.part_bytes / 4).clamp(1, 1 << 20);
 
-        let (mut keys, mut size) = (Members::default(), Size::default());
+        let mut keys = Members::default();
+        let mut size = Size::default();
         pool.for_each(
             reader.chunks(target)?,
             |chunk| reader.keys(chunk),
@@ -94,7 +95,8 @@ impl JsonlReader {
                 planned(&name).unwrap_or_else(|| shape.into_column(&name, options.spelling))
             })
             .collect();
-        (reader.positions, reader.size) = (keys.positions, size);
+        reader.positions = keys.positions;
+        reader.size = size;
         Ok(reader)
     }
 
@@ -138,8 +140,8 @@ impl JsonlReader {
     }
 
     fn keys(&self, chunk: Chunk) -> Result<(Members, Size)> {
-        let (mut keys, mut size) =
-            (Members::default(), Size { rows: 0, bytes: chunk.bytes.len() as u64 });
+        let mut keys = Members::default();
+        let mut size = Size { rows: 0, bytes: chunk.bytes.len() as u64 };
         self.objects(chunk, |_, object| {
             size.rows += 1;
             for (name, value) in &object.0 {
@@ -226,7 +228,8 @@ impl Reader for JsonlReader {
     fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
         let columns: Arc<[usize]> = columns.into();
         Ok(Box::new(self.chunks(self.size.text_in(size))?.map(move |chunk| {
-            let (chunk, columns) = (chunk?, columns.clone());
+            let chunk = chunk?;
+            let columns = columns.clone();
             let load = move || Ok(Box::new(self.parse(chunk, &columns)?) as Box<dyn Rows>);
             Ok(Box::new(load) as Pending)
         })))

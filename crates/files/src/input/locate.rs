@@ -127,7 +127,8 @@ fn under(root: &Path, paths: Vec<PathBuf>) -> Result<Vec<Located>> {
 
 /// As [`locate`], in S3.
 fn objects(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
-    let (url, failed) = (name.to_string_lossy(), |cause| Error::io("list the folder", cause));
+    let url = name.to_string_lossy();
+    let failed = |cause| Error::io("list the folder", cause);
     if !url.ends_with('/')
         && Object::at(name).and_then(|object| object.version()).is_ok_and(|found| found.bytes > 0)
     {
@@ -229,7 +230,8 @@ fn of_data(paths: Vec<PathBuf>, notices: &mut Vec<String>) -> Vec<PathBuf> {
     }
     others.sort();
     if let Some(first) = others.first() {
-        let (count, first) = (others.len(), first.display());
+        let count = others.len();
+        let first = first.display();
         notices.push(format!("passed over {count} file(s) not named as data, such as {first}"));
     }
     data

@@ -69,7 +69,9 @@ impl ParquetReader {
         let fields = footer.schema().fields().iter().zip(stored);
         let columns =
             fields.map(|(field, stored)| Column::declared(field.clone(), Some(stored.clone())));
-        let (columns, plain, other) = (columns.collect(), footer.clone(), footer.clone());
+        let columns = columns.collect();
+        let plain = footer.clone();
+        let other = footer.clone();
         let writer = footer.metadata().file_metadata().created_by().unwrap_or_default();
         let has_signed_intervals = writer.starts_with("parquet-rs");
         let mut reader = Self { source, columns, leaves, plain, other, has_signed_intervals };
@@ -89,9 +91,11 @@ impl ParquetReader {
 
     /// Corrects the library's choice of type where it would lose something or cost a copy.
     fn choose_types(&mut self, footer: &ArrowReaderMetadata, file: &SharedFile) -> Result<()> {
-        let (mut plain, mut other) = (Vec::new(), Vec::new());
+        let mut plain = Vec::new();
+        let mut other = Vec::new();
         for index in 0..self.columns.len() {
-            let (column, mut far) = (&self.columns[index], self.far_leaves(footer, file, index)?);
+            let column = &self.columns[index];
+            let mut far = self.far_leaves(footer, file, index)?;
             if is_stored_text(column) {
                 plain.push(plain_type(column.field.data_type()));
                 other.push(DataType::Dictionary(DataType::UInt32.into(), DataType::Utf8.into()));
@@ -130,7 +134,8 @@ impl ParquetReader {
         if !is_int96().any(|is_int96| is_int96) {
             return Ok(far);
         }
-        let (fields, mut flags) = (footer.schema().fields(), is_int96());
+        let fields = footer.schema().fields();
+        let mut flags = is_int96();
         let in_seconds = map_leaf_types(&fields[column], |_| {
             flags.next()?.then_some(DataType::Timestamp(TimeUnit::Second, None))
         });
@@ -166,10 +171,12 @@ impl ParquetReader {
     }
 
     fn cuts(&self, columns: &[usize], part: PartSize) -> Vec<Cut> {
-        let (mut cuts, mut first_row) = (Vec::<Cut>::new(), 0);
+        let mut cuts = Vec::<Cut>::new();
+        let mut first_row = 0;
         for group in 0..self.plain.metadata().num_row_groups() {
             let size = self.group_size(group, columns);
-            let (rows, most) = (size.rows as usize, size.rows_in(part));
+            let rows = size.rows as usize;
+            let most = size.rows_in(part);
             match cuts.last_mut() {
                 _ if rows == 0 => {}
                 Some(last) if rows < FEW_ROWS && last.is_small() && last.rows + rows <= most => {

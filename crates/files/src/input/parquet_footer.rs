@@ -109,7 +109,8 @@ fn with_dictionary_headers(
 /// Early versions of parquet-rs left the file's count of rows at 0. The row groups have it.
 fn with_row_count(metadata: ParquetMetaData) -> ParquetMetaData {
     let counts = metadata.row_groups().iter().map(|group| group.num_rows());
-    let (rows, file) = (counts.fold(0, i64::saturating_add), metadata.file_metadata());
+    let rows = counts.fold(0, i64::saturating_add);
+    let file = metadata.file_metadata();
     if rows == file.num_rows() {
         return metadata;
     }

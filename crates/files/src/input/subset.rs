@@ -86,7 +86,8 @@ pub(super) fn copy_lines(
     keeps: Keeps<'_>,
     out: Out<'_>,
 ) -> Result<()> {
-    let (mut stream, end) = (BufReader::new(text.source.stream()?), text.stored(newline));
+    let mut stream = BufReader::new(text.source.stream()?);
+    let end = text.stored(newline);
     let mut bytes = vec![0; text.bom];
     io::Read::read_exact(&mut stream, &mut bytes).map_err(read_error)?;
     out.write_all(&bytes).map_err(write_error)?;
@@ -105,8 +106,8 @@ pub(super) fn copy_lines(
         }
         Ok::<_, Error>(())
     };
-    let (mut last, size) =
-        ((0, true), PartSize { bytes: 4 << 20, text_bytes: 1 << 20, rows: 1 << 20 });
+    let mut last = (0, true);
+    let size = PartSize { bytes: 4 << 20, text_bytes: 1 << 20, rows: 1 << 20 };
     for pending in reader.scan(Vec::new(), size)? {
         let rows = pending?()?;
         for row in 0..rows.count() {

@@ -71,7 +71,8 @@ impl<'a> Survey<'a> {
 
     /// What the format says, else the user, else the column's cells, else its neighbours'.
     pub fn spelling(&self, column: usize) -> Spelling {
-        let (given, profile) = (self.table.spelling, &self.profiles[column]);
+        let given = self.table.spelling;
+        let profile = &self.profiles[column];
         let customary = match self.table.files[0].reader.separator() {
             // Semicolons are common wherever a comma marks the decimals.
             Some(b';') => None,
@@ -111,7 +112,8 @@ impl<'a> Survey<'a> {
 
     /// Why a column that a user may take for numbers or times is text.
     pub fn notice(&self, column: usize) -> Option<String> {
-        let (profile, name) = (&self.profiles[column], quote(self.table.columns()[column].name()));
+        let profile = &self.profiles[column];
+        let name = quote(self.table.columns()[column].name());
         let numbers = self.numbers(column).count;
         let counts = [(numbers + profile.spoiled, "numbers"), (profile.times.count(), "times")];
         let most = counts.into_iter().find(|(count, _)| count * 2 > profile.values);
@@ -143,7 +145,8 @@ impl<'a> Survey<'a> {
     /// The type that holds a column's values with nothing lost. A cell such as `#DIV/0!` among
     /// numbers has no say, and fails when it is read.
     pub fn data_type(&self, column: usize) -> DataType {
-        let (profile, decimal) = (&self.profiles[column], self.spelling(column).decimal);
+        let profile = &self.profiles[column];
+        let decimal = self.spelling(column).decimal;
         let kind = if self.table.legacy_types {
             profile.kind(decimal)
         } else {

@@ -65,7 +65,8 @@ impl Table {
     pub fn open(path: &Path, options: &ReadOptions, pool: &Pool) -> Result<Self> {
         let name = label(path);
         let mut notices = Vec::new();
-        let (is_relative, place) = (path.is_relative(), pool.resources.place(path));
+        let is_relative = path.is_relative();
+        let place = pool.resources.place(path);
         let located = locate(&place, &mut notices).map_err(|error| error.in_file(&name))?;
         let mut table = Self { path: place, notices, ..Self::empty(name, options) };
         for file in located {
@@ -107,7 +108,9 @@ impl Table {
         options: &ReadOptions,
         pool: &Pool,
     ) -> Result<Self> {
-        let (name, mut options, mut notices) = (located.label(), options.clone(), Vec::new());
+        let name = located.label();
+        let mut options = options.clone();
+        let mut notices = Vec::new();
         options.declared.retain(|own| located.partitions.iter().all(|(name, _)| name != own));
         let mut table = Self { path: located.path.clone(), ..Self::empty(name.clone(), &options) };
         let opened = open_file((&located.path, source), &options, pool, &mut notices);
@@ -145,9 +148,10 @@ impl Table {
 
     /// With `is_numbered`, its last column is each row's number, from 0.
     pub fn of_frame(frame: Arc<Frame>, options: &ReadOptions, is_numbered: bool) -> Result<Self> {
-        let (name, file) = (frame.name.clone(), Located::alone(""));
-        let (mut table, reader) =
-            (Self::empty(name.clone(), options), Box::new(FrameReader { frame, is_numbered }));
+        let name = frame.name.clone();
+        let file = Located::alone("");
+        let mut table = Self::empty(name.clone(), options);
+        let reader = Box::new(FrameReader { frame, is_numbered });
         table
             .add(
                 (name.clone(), file),
@@ -209,7 +213,8 @@ impl Table {
             };
             let earlier = &self.columns[position];
             self.columns[position] = earlier.widen(&column, self.spelling).ok_or_else(|| {
-                let (here, there) = (&column.data_type, &earlier.data_type);
+                let here = &column.data_type;
+                let there = &earlier.data_type;
                 let message = if here == there {
                     "the column has one decimal mark here, but another in an earlier file".into()
                 } else {
@@ -364,7 +369,8 @@ impl Table {
         mut size: PartSize,
         share: Option<Share>,
     ) -> impl Iterator<Item = Result<Slice<'_>>> + use<'_> {
-        let (columns, mut before) = (columns.to_vec(), 0);
+        let columns = columns.to_vec();
+        let mut before = 0;
         let rows_of = |file: &TableFile, columns: &[usize]| {
             file.reader.size(&file.stored(columns)).rows.max(1)
         };
@@ -383,7 +389,8 @@ impl Table {
             let scan = match &wanted {
                 None => file.reader.scan(stored, size),
                 Some(wanted) => {
-                    let (start, rows) = (before, rows_of(file, &columns));
+                    let start = before;
+                    let rows = rows_of(file, &columns);
                     before += rows;
                     match wanted.start.saturating_sub(start).min(rows)
                         ..wanted.end.saturating_sub(start).min(rows)

@@ -51,7 +51,8 @@ impl<'a> Copier<'a> {
     fn fields(&mut self, depth: usize) -> Option<()> {
         let mut number: i16 = 0;
         loop {
-            let (start, header) = (self.out.len(), self.bytes(1)?[0]);
+            let start = self.out.len();
+            let header = self.bytes(1)?[0];
             let wire_type = header & 15;
             number = match header >> 4 {
                 _ if header == 0 => return Some(()),

@@ -40,8 +40,8 @@ impl Upload {
 
     /// The same, decompressed.
     pub fn unpacked(self) -> Result<Self> {
-        let (source, most) =
-            (Source::temporary(self.file.at(0)).sniffed()?, EXPANSION * self.limit);
+        let source = Source::temporary(self.file.at(0)).sniffed()?;
+        let most = EXPANSION * self.limit;
         if !source.is_compressed() {
             return Ok(self);
         }

@@ -120,10 +120,13 @@ fn write_csv(
     temp_dir: &Path,
 ) -> Result<(SharedFile, Written)> {
     let dates = if workbook.has_1904_epoch() { DateSystem::From1904 } else { DateSystem::From1900 };
-    let (mut first, mut end, mut styles) = (u32::MAX, 0, Vec::new());
+    let mut first = u32::MAX;
+    let mut end = 0;
+    let mut styles = Vec::new();
     cells(workbook, sheet, |_, column, value| {
         check_columns(column as usize)?;
-        (first, end) = (first.min(column), end.max(column + 1));
+        first = first.min(column);
+        end = end.max(column + 1);
         styles.resize_with(end as usize, Style::default);
         styles[column as usize].observe(value);
         Ok(())
@@ -132,8 +135,11 @@ fn write_csv(
 
     let file = SharedFile::temporary(temp_dir)?;
     let mut out = BufWriter::new(file.clone());
-    let (mut line, mut text) = (Vec::new(), String::new());
-    let (mut current, mut separators, mut offset) = (0, 0, 0);
+    let mut line = Vec::new();
+    let mut text = String::new();
+    let mut current = 0;
+    let mut separators = 0;
+    let mut offset = 0;
     let mut end_line = |line: &mut Vec<u8>, separators: u32, breaks: u32| {
         if !line.is_empty() {
             line.resize(line.len() + (end - first - 1 - separators) as usize, b',');
@@ -147,7 +153,8 @@ fn write_csv(
     cells(workbook, sheet, |row, column, value| {
         if row > current {
             offset += end_line(&mut line, separators, row - current)?;
-            (current, separators) = (row, 0);
+            current = row;
+            separators = 0;
         }
         line.resize(line.len() + (column - first - separators) as usize, b',');
         separators = column - first;

@@ -116,7 +116,8 @@ impl Style {
         text: &mut String,
     ) -> fmt::Result {
         let millis = millis(time);
-        let (serial, clock) = (millis.div_euclid(DAY_MILLIS), millis.rem_euclid(DAY_MILLIS));
+        let serial = millis.div_euclid(DAY_MILLIS);
+        let clock = millis.rem_euclid(DAY_MILLIS);
         let has_day_zero = dates == DateSystem::From1904 && self.has_dates;
         if time.is_duration() {
             return spell_clock(millis, text);
@@ -146,7 +147,8 @@ fn text_of<'a>(value: &'a DataRef) -> Option<&'a str> {
 
 fn spell_clock(millis: i64, text: &mut String) -> fmt::Result {
     let sign = if millis < 0 { "-" } else { "" };
-    let (seconds, fraction) = (millis.unsigned_abs() / 1_000, millis.unsigned_abs() % 1_000);
+    let seconds = millis.unsigned_abs() / 1_000;
+    let fraction = millis.unsigned_abs() % 1_000;
     write!(text, "{sign}{:02}:{:02}:{:02}", seconds / 3_600, seconds / 60 % 60, seconds % 60)?;
     if fraction > 0 { write!(text, ".{fraction:03}") } else { Ok(()) }
 }

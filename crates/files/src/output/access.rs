@@ -28,7 +28,8 @@ impl Access {
     pub fn give_to(&self, file: &File) -> io::Result<()> {
         use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 
-        let (owner, group) = (self.metadata.uid(), self.metadata.gid());
+        let owner = self.metadata.uid();
+        let group = self.metadata.gid();
         // Only root may give a file away, and others only to a group of their own.
         _ = fchown(file, Some(owner), Some(group)).or_else(|_| fchown(file, None, Some(group)));
         let mut mode = self.mode();

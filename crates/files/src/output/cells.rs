@@ -54,7 +54,8 @@ impl<'a> Cells<'a> {
     /// `non_finite` is for the numbers inside lists, structs and maps.
     pub fn with(array: &'a dyn Array, non_finite: NonFinite) -> Result<Self> {
         if let Some(push) = json::nested(array, non_finite)? {
-            let (nulls, push) = (array.logical_nulls(), Push::Other(push));
+            let nulls = array.logical_nulls();
+            let push = Push::Other(push);
             return Ok(Self { shape: Shape::Json, nulls, push });
         }
         let (shape, push) = match array.data_type() {
@@ -75,8 +76,8 @@ impl<'a> Cells<'a> {
                 (Shape::Bare, Push::Integers(array.as_primitive::<Int64Type>().values()))
             }
             DataType::Float32 => {
-                let (values, mut buffer) =
-                    (array.as_primitive::<Float32Type>().values(), zmij::Buffer::new());
+                let values = array.as_primitive::<Float32Type>().values();
+                let mut buffer = zmij::Buffer::new();
                 (
                     Shape::Bare,
                     infallible(move |row, out| out.extend(buffer.format(values[row]).as_bytes())),
@@ -139,7 +140,9 @@ impl<'a> Cells<'a> {
 
 /// Each value as CSV would show it.
 pub fn to_text(array: &dyn Array) -> Result<ArrayRef> {
-    let (mut cells, mut builder, mut cell) = (Cells::new(array)?, StringBuilder::new(), Vec::new());
+    let mut cells = Cells::new(array)?;
+    let mut builder = StringBuilder::new();
+    let mut cell = Vec::new();
     for row in 0..array.len() {
         cell.clear();
         let present = cells.push(row, &mut cell)?;
@@ -180,7 +183,8 @@ fn lengths<'a>(array: &dyn Array) -> Result<Push<'a>> {
     let day = i128::from(DAY);
     let parts: Vec<(i32, i128, i128)> = match array.data_type() {
         DataType::Duration(unit) => {
-            let (ticks, unit) = (cast(array, &DataType::Int64)?, Unit::from(*unit).nanos());
+            let ticks = cast(array, &DataType::Int64)?;
+            let unit = Unit::from(*unit).nanos();
             let nanos = ticks
                 .as_primitive::<Int64Type>()
                 .values()
@@ -195,7 +199,8 @@ fn lengths<'a>(array: &dyn Array) -> Result<Push<'a>> {
         }
     };
     Ok(infallible(move |row, out| {
-        let ((months, days, nanos), mut words) = (parts[row], Vec::new());
+        let (months, days, nanos) = parts[row];
+        let mut words = Vec::new();
         for (count, unit) in
             [((months / 12).into(), "year"), ((months % 12).into(), "month"), (days, "day")]
         {
@@ -205,8 +210,9 @@ fn lengths<'a>(array: &dyn Array) -> Result<Push<'a>> {
             );
         }
         if nanos != 0 || words.is_empty() {
-            let (hour, sign, mut clock) =
-                (i128::from(3_600 * SECOND), if nanos < 0 { "-" } else { "" }, Vec::new());
+            let hour = i128::from(3_600 * SECOND);
+            let sign = if nanos < 0 { "-" } else { "" };
+            let mut clock = Vec::new();
             push_clock(&mut clock, (nanos.abs() % hour) as i64);
             words.push(format!(
                 "{sign}{:02}{}",

@@ -86,7 +86,8 @@ pub(super) fn push_date(out: &mut Vec<u8>, days: i64) {
 
 /// Appends `T` and a time of day, with as many thousandths as it needs.
 pub(super) fn push_clock(out: &mut Vec<u8>, nanos: i64) {
-    let (seconds, fraction) = ((nanos / SECOND) as u64, (nanos % SECOND) as u64);
+    let seconds = (nanos / SECOND) as u64;
+    let fraction = (nanos % SECOND) as u64;
     let number = seconds / 3_600 * 10_000 + seconds / 60 % 60 * 100 + seconds % 60;
     let [_, _, a, b, c, d, e, f] = (digits(number) | ZEROS).to_le_bytes();
     out.extend_from_slice(&[b'T', a, b, b':', c, d, b':', e, f]);

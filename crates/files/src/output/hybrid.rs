@@ -9,7 +9,8 @@ pub(super) fn encode(values: &[u32], lengths: Option<&[u32]>, width: u32, out: &
 }
 
 fn encode_runs(values: &[u32], lengths: &[u32], width: u32, out: &mut Vec<u8>) {
-    let (mut literals, mut lengths) = (Vec::new(), lengths.iter());
+    let mut literals = Vec::new();
+    let mut lengths = lengths.iter();
     for alike in values.chunk_by(|a, b| a == b) {
         let count = lengths.by_ref().take(alike.len()).sum::<u32>() as usize;
         // A run can begin only after a whole number of groups.
@@ -27,7 +28,8 @@ fn encode_runs(values: &[u32], lengths: &[u32], width: u32, out: &mut Vec<u8>) {
 
 /// Looks for a run only where a group would begin, and takes it if it saves more than its header.
 fn encode_singles(values: &[u32], width: u32, out: &mut Vec<u8>) {
-    let (mut written, mut next) = (0, 0);
+    let mut written = 0;
+    let mut next = 0;
     while let Some(group) = values[next..].first_chunk::<8>() {
         let alike = || values[next..].iter().take_while(|&&value| value == group[0]).count();
         let count = if *group == [group[0]; 8] { alike() } else { 0 };
@@ -55,13 +57,15 @@ fn push_literals(literals: &[u32], width: u32, out: &mut Vec<u8>) {
         let groups = literals.len().div_ceil(8);
         push_varint(out, groups << 1 | 1);
         let end = out.len() + groups * width as usize;
-        let (mut word, mut bits) = (0u64, 0);
+        let mut word = 0u64;
+        let mut bits = 0;
         for &value in literals {
             word |= u64::from(value) << bits;
             bits += width;
             if bits >= 32 {
                 out.extend_from_slice(&(word as u32).to_le_bytes());
-                (word, bits) = (word >> 32, bits - 32);
+                word = word >> 32;
+                bits = bits - 32;
             }
         }
         out.extend_from_slice(&word.to_le_bytes());

@@ -57,7 +57,8 @@ pub(super) fn nested(array: &dyn Array, non_finite: NonFinite) -> Result<Option<
         DataType::ListView(_) => list_views::<i32>(array, non_finite)?,
         DataType::LargeListView(_) => list_views::<i64>(array, non_finite)?,
         &DataType::FixedSizeList(_, length) => {
-            let (items, length) = (array.as_fixed_size_list().values(), length as usize);
+            let items = array.as_fixed_size_list().values();
+            let length = length as usize;
             arrays(Json::new(items, non_finite)?, move |row| row * length..(row + 1) * length)
         }
         DataType::Struct(fields) => {
@@ -77,7 +78,8 @@ pub(super) fn nested(array: &dyn Array, non_finite: NonFinite) -> Result<Option<
             })
         }
         DataType::Map(..) => {
-            let (maps, mut key) = (array.as_map(), Vec::new());
+            let maps = array.as_map();
+            let mut key = Vec::new();
             let mut keys = Cells::new(maps.keys())?;
             let mut values = Json::new(maps.values(), non_finite)?;
             Box::new(move |row, out| {

@@ -69,8 +69,10 @@ impl Chunk {
         rows: usize,
         offset_index: Option<OffsetIndexMetaData>,
     ) -> Self {
-        let (bytes_written, rows_written) = (bytes.len() as u64, rows as u64);
-        let (bloom_filter, column_index) = (None, None);
+        let bytes_written = bytes.len() as u64;
+        let rows_written = rows as u64;
+        let bloom_filter = None;
+        let column_index = None;
         let close = ColumnCloseResult {
             bytes_written,
             rows_written,
@@ -150,7 +152,9 @@ impl ParquetEncoder {
             .set_write_batch_size(8_192)
             .build();
         let shared = Arc::new(properties.clone());
-        let (mut encoders, mut types, mut declared) = (Vec::new(), Vec::new(), Vec::new());
+        let mut encoders = Vec::new();
+        let mut types = Vec::new();
+        let mut declared = Vec::new();
         for column in columns {
             if let (Some(stored), true) = (&column.stored, column.copied) {
                 types.push(stored.clone());
@@ -184,7 +188,8 @@ impl ParquetEncoder {
     }
 
     pub fn encode(&self, block: Block) -> Result<Vec<Chunk>> {
-        let (mut chunks, mut encoders) = (Vec::new(), self.columns.iter());
+        let mut chunks = Vec::new();
+        let mut encoders = self.columns.iter();
         for group in block.groups {
             match group {
                 Columns::Chunks(copied) => chunks.extend(copied),

@@ -244,7 +244,8 @@ impl Column<'_> {
 
 /// The values whose flag is 1. It has no branch, since nulls fall unpredictably.
 fn kept(values: &[u32], flags: &[u32]) -> Vec<u32> {
-    let (mut kept, mut count) = (vec![0; values.len() + 1], 0);
+    let mut kept = vec![0; values.len() + 1];
+    let mut count = 0;
     for (&value, &flag) in values.iter().zip(flags) {
         kept[count] = value;
         count += flag as usize;
@@ -261,8 +262,10 @@ fn dictionary<W: Copy + Hash + Eq>(
     const STRIDE: usize = 1 << 13;
 
     // Open addressing over codes alone stays in the cache, where a map of words to codes does not.
-    let (state, mut slots) = (RandomState::default(), Vec::new());
-    let (mut entries, mut codes) = (Vec::<W>::new(), Vec::new());
+    let state = RandomState::default();
+    let mut slots = Vec::new();
+    let mut entries = Vec::<W>::new();
+    let mut codes = Vec::new();
     let home = |slots: &[u32], word: W| state.hash_one(word) as usize & (slots.len() - 1);
     let find = |slots: &[u32], entries: &[W], word: W| {
         let mut slot = home(slots, word);

@@ -167,7 +167,8 @@ impl Parts {
 
     /// The parts that executors have written to S3. The slow work is done here, before any is moved.
     fn staged(&self) -> io::Result<Vec<(String, Arrival)>> {
-        let (from, to) = (Object::at(self.staging())?, Object::at(&self.path)?);
+        let from = Object::at(self.staging())?;
+        let to = Object::at(&self.path)?;
         let arrival = |(name, bytes): (String, u64)| {
             let arrival = match from.join(&name) {
                 part if bytes > MAX_COPY_BYTES => {

@@ -94,8 +94,8 @@ pub fn open(
 
 /// For a format of text: what comes before its rows, and their encoder.
 pub fn text(options: &WriteOptions, columns: &[OutputColumn]) -> Result<(Vec<u8>, Encoder)> {
-    let (names, compression) =
-        (columns.iter().map(|c| c.field.name().as_str()), options.compression);
+    let names = columns.iter().map(|c| c.field.name().as_str());
+    let compression = options.compression;
     let (header, encoding) = match options.format.separator() {
         Some(separator) => {
             (delimited::header(names, separator), Encoding::Delimited(separator, compression))

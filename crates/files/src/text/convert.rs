@@ -114,8 +114,10 @@ fn read<V: Default + Clone>(
     short: impl Fn(&[u8]) -> Option<V>,
     parse: impl Fn(&str) -> Result<V, Misread>,
 ) -> Result<(Vec<V>, Option<NullBuffer>), Fault> {
-    let (mut values, mut missing) = (vec![V::default(); cells.len()], Vec::new());
-    let (bytes, nulls) = (cells.value_data(), cells.nulls());
+    let mut values = vec![V::default(); cells.len()];
+    let mut missing = Vec::new();
+    let bytes = cells.value_data();
+    let nulls = cells.nulls();
     for (row, (value, ends)) in values.iter_mut().zip(cells.value_offsets().windows(2)).enumerate()
     {
         if nulls.is_some_and(|nulls| nulls.is_null(row)) {

@@ -76,7 +76,8 @@ pub(super) fn short_decimal(cell: &[u8], mark: u8) -> Option<(i64, usize)> {
     if unsigned.len() > 15 || matches!(unsigned, [] | [b'0', b'0'..=b'9', ..]) {
         return None;
     }
-    let (mut digits, mut decimals) = (0, 0);
+    let mut digits = 0;
+    let mut decimals = 0;
     for (place, &byte) in unsigned.iter().enumerate() {
         match byte.wrapping_sub(b'0') {
             digit @ 0..=9 => digits = digits * 10 + i64::from(digit),

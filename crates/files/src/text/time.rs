@@ -363,7 +363,8 @@ fn day_and_month(
     order: Option<DateOrder>,
     clues: &mut Clues,
 ) -> Result<Date, Misread> {
-    let (dmy, mdy) = (Date::new(year, second, first), Date::new(year, first, second));
+    let dmy = Date::new(year, second, first);
+    let mdy = Date::new(year, first, second);
     clues.order = match (dmy, mdy) {
         (None, None) => return Err(Misread::NoSuchDay),
         (Some(_), None) => Some(DateOrder::Dmy),

@@ -14,7 +14,8 @@ type Cells = Vec<Vec<String>>;
 
 fn table(rng: &mut Rng) -> Cells {
     let pieces = ["a", "Noël", "1", "2.5", "2024-01-31", ",", ";", "\t", "|", "\"", "\n", " ", "€"];
-    let (width, most) = (rng.usize(2..6), pick(rng, &[2, 4, 40]));
+    let width = rng.usize(2..6);
+    let most = pick(rng, &[2, 4, 40]);
     let mut cells = vec![(0..width).map(|column| format!("name {column}")).collect()];
     for row in 0..rng.usize(0..30) {
         let mut cell = || (0..rng.usize(..most)).map(|_| pick(rng, &pieces)).collect();
@@ -25,7 +26,8 @@ fn table(rng: &mut Rng) -> Cells {
 
 fn save(cells: &Cells, rng: &mut Rng) -> Vec<u8> {
     let separator = pick(rng, &[",", ";", "\t", "|"]);
-    let (end, quotes_all) = (pick(rng, &["\n", "\r\n", "\r", "\n\n"]), rng.bool());
+    let end = pick(rng, &["\n", "\r\n", "\r", "\n\n"]);
+    let quotes_all = rng.bool();
     let mut text = pick(rng, &["", "", "Quarterly report\n\n"]).replace('\n', end);
     for row in cells {
         let quoted = row.iter().map(|cell| {
@@ -64,7 +66,8 @@ fn pool() -> Pool {
 
 #[test]
 fn any_dialect_gives_the_same_cells() {
-    let (folder, pool) = (tempfile::tempdir().unwrap(), pool());
+    let folder = tempfile::tempdir().unwrap();
+    let pool = pool();
     let path = folder.path().join("table.csv");
     for mut rng in generators(1_000) {
         let cells = table(&mut rng);
@@ -79,7 +82,8 @@ fn any_dialect_gives_the_same_cells() {
 
 #[test]
 fn a_damaged_file_reads_the_same_however_it_is_cut_or_is_refused() {
-    let (folder, pool) = (tempfile::tempdir().unwrap(), pool());
+    let folder = tempfile::tempdir().unwrap();
+    let pool = pool();
     let path = folder.path().join("table.csv");
     let pieces: [&[u8]; 11] =
         [b"\"", b"\"\"", b",", b";", b"\n", b"\r", b"\0", b"\xff", b"\xc3", b" ", b"sep=;\n"];

@@ -37,8 +37,10 @@ const CLOCKS: [(&str, Form, i128); 8] = [
 ];
 
 fn spelled(rng: &mut Rng) -> (String, Option<DateOrder>, Form, i128) {
-    let ((date, order), (clock, form, unit)) = (pick(rng, &DATES), pick(rng, &CLOCKS));
-    let (seconds, nanos) = (rng.i64(-62_135_000_000..253_402_000_000), rng.u32(..1_000_000_000));
+    let (date, order) = pick(rng, &DATES);
+    let (clock, form, unit) = pick(rng, &CLOCKS);
+    let seconds = rng.i64(-62_135_000_000..253_402_000_000);
+    let nanos = rng.u32(..1_000_000_000);
     let east = if form == Form::Instant { rng.i32(-48..=56) * 900 } else { 0 };
     let time = DateTime::from_timestamp(seconds, nanos).unwrap();
     let time = time.with_timezone(&FixedOffset::east_opt(east).unwrap());

@@ -58,7 +58,8 @@ impl Records {
 
 /// Numbers the distinct keys in order of appearance, and returns the first row of each.
 fn renumber(keys: &mut [u64]) -> Vec<usize> {
-    let (mut known, mut firsts) = (HashMap::default(), Vec::new());
+    let mut known = HashMap::default();
+    let mut firsts = Vec::new();
     for (row, key) in keys.iter_mut().enumerate() {
         *key = *known.entry(*key).or_insert_with(|| {
             firsts.push(row);
@@ -76,7 +77,8 @@ impl StarTree {
         leaf_records: usize,
         fill: impl FnOnce(&[u32], &mut [Vec<i128>]) -> Result<()>,
     ) -> Result<Built> {
-        let (mut keys, mut span) = (vec![0u64; dimensions[0].codes.len()], 1u64);
+        let mut keys = vec![0u64; dimensions[0].codes.len()];
+        let mut span = 1u64;
         for Coded { values, codes } in dimensions {
             let count = values.len() as u64;
             span =
@@ -96,11 +98,9 @@ impl StarTree {
         fill(&keys.into_iter().map(|own| own as u32).collect::<Vec<_>>(), &mut records.cells)?;
         records = records.merged(records.sorted(0..firsts.len(), 0).chunks(1), folds);
 
-        let (mut nodes, mut depths, mut totals) = (
-            vec![Node { records: 0..firsts.len(), ..Node::default() }],
-            vec![0],
-            Records::default(),
-        );
+        let mut nodes = vec![Node { records: 0..firsts.len(), ..Node::default() }];
+        let mut depths = vec![0];
+        let mut totals = Records::default();
         let most = (MAX_GROWTH * firsts.len()).max(1 << 16);
         let mut place = 0;
         while let Some((range, depth)) =
@@ -109,7 +109,8 @@ impl StarTree {
             let own: Vec<usize> = range.clone().collect();
             totals.extend(records.merged([&own[..]].into_iter(), folds));
             if own.len() > leaf_records && depth < dimensions.len() {
-                let (start, codes) = (nodes.len(), &records.codes[depth]);
+                let start = nodes.len();
+                let codes = &records.codes[depth];
                 nodes.extend(own.chunk_by(|&a, &b| codes[a] == codes[b]).map(|run| Node {
                     code: codes[run[0]],
                     records: run[0]..run[0] + run.len(),
@@ -121,7 +122,8 @@ impl StarTree {
                 nodes[place] =
                     Node { records: 0..0, children: start..nodes.len(), has_star, ..nodes[place] };
                 if has_star {
-                    let (order, start) = (records.sorted(range, depth + 1), records.count());
+                    let order = records.sorted(range, depth + 1);
+                    let start = records.count();
                     let groups: Vec<_> =
                         order.chunk_by(|&a, &b| records.compare(a, b, depth + 1).is_eq()).collect();
                     records.extend(records.merged(groups.into_iter(), folds));
@@ -156,7 +158,8 @@ fn encode(dimensions: &[Coded], nodes: &[Node], records: &Records) -> Result<Bui
         .chain(nodes.iter().flat_map(node));
     numbers.for_each(|own| put(&mut tail, own as u64));
     for start in (0..records.count()).step_by(BLOCK_RECORDS) {
-        let (block, mut bytes) = (start..records.count().min(start + BLOCK_RECORDS), Vec::new());
+        let block = start..records.count().min(start + BLOCK_RECORDS);
+        let mut bytes = Vec::new();
         let mut column = |values: &mut dyn Iterator<Item = i128>| {
             values.fold(0, |last, own| {
                 put_signed(&mut bytes, own.wrapping_sub(last));

@@ -62,13 +62,17 @@ impl StarTree {
     pub fn open(tail: &[u8], body: Box<dyn Body>) -> Result<Self> {
         let mut tail = Reader::of_tail(tail)?;
         let values = (0..tail.size()?).map(|_| tail.values()).collect::<Result<_>>()?;
-        let (measures, records, count) = (tail.size()?, tail.size()?, tail.size()?);
+        let measures = tail.size()?;
+        let records = tail.size()?;
+        let count = tail.size()?;
         let node = |_| {
-            let (code, has_star) = (tail.number()? as u32, tail.number()? == 1);
+            let code = tail.number()? as u32;
+            let has_star = tail.number()? == 1;
             let mut range = || tail.size().and_then(|start| Ok(start..start + tail.size()?));
             Ok(Node { code, has_star, records: range()?, children: range()? })
         };
-        let (nodes, mut end) = ((0..count).map(node).collect::<Result<_>>()?, 0);
+        let nodes = (0..count).map(node).collect::<Result<_>>()?;
+        let mut end = 0;
         let block = |_| {
             let start = end;
             end += tail.number()?;
@@ -96,8 +100,8 @@ impl StarTree {
             return Ok(records);
         }
         let bytes = zstd::decode_all(&self.body.read(range.clone())?[..]).map_err(|_| damaged())?;
-        let (mut reader, count) =
-            (Reader(&bytes), BLOCK_RECORDS.min(self.records - block * BLOCK_RECORDS));
+        let mut reader = Reader(&bytes);
+        let count = BLOCK_RECORDS.min(self.records - block * BLOCK_RECORDS);
         let mut column = || {
             let mut last = 0i128;
             let step =
@@ -136,7 +140,8 @@ impl StarTree {
         let is_used = |dimension: usize| wanted[dimension] || allowed[dimension].is_some();
         let deepest = (0..wanted.len()).rfind(|&own| is_used(own)).map_or(0, |own| own + 1);
 
-        let (mut pending, mut reached) = (vec![(0, 0)], Vec::new());
+        let mut pending = vec![(0, 0)];
+        let mut reached = Vec::new();
         while let Some((place, depth)) = pending.pop() {
             let Node { records, children, has_star, .. } = &self.nodes[place];
             if depth >= deepest {
@@ -169,8 +174,8 @@ impl StarTree {
         });
         for (mut records, depth) in reached {
             while !records.is_empty() {
-                let (Records { codes, cells }, start) =
-                    (self.block(records.start / BLOCK_RECORDS)?, records.start % BLOCK_RECORDS);
+                let Records { codes, cells } = self.block(records.start / BLOCK_RECORDS)?;
+                let start = records.start % BLOCK_RECORDS;
                 places.clear();
                 places.extend(start..BLOCK_RECORDS.min(start + records.len()));
                 records.start += places.len();

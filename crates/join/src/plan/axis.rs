@@ -96,9 +96,11 @@ impl Timing {
 
         let [delay, within, max_age] =
             spans.map(|(flag, span)| span.map(|span| step(axis, flag, span)).transpose());
-        let (direction, strict) = (options.direction, options.strict);
+        let direction = options.direction;
+        let strict = options.strict;
         let rule = Rule { axis, direction, strict, within: within?, max_age: max_age? };
-        let (wait, is_backward) = (wait(at.forms, known.forms), direction == Direction::Backward);
+        let wait = wait(at.forms, known.forms);
+        let is_backward = direction == Direction::Backward;
         let lag = match (delay?, wait.zones.filter(|_| wait.days_in_two_zones)) {
             (delay, Some(zones)) => Lag::TwoZones { zones, delay, strict },
             (Some(delay), None) => Lag::Delay(delay),
@@ -175,8 +177,10 @@ struct TimeColumn {
 
 impl TimeColumn {
     fn surveyed(survey: &Survey<'_>, column: usize, epoch: Option<Epoch>) -> Result<Self> {
-        let (table, spelling) = (survey.table(), survey.spelling(column));
-        let (file, source) = (table.name().to_owned(), &table.columns()[column]);
+        let table = survey.table();
+        let spelling = survey.spelling(column);
+        let file = table.name().to_owned();
+        let source = &table.columns()[column];
         let data_type = if source.is_text() { &DataType::Null } else { &source.data_type };
         let declared = Self::declared(data_type, file, source.name().to_owned())?;
         let mut this = Self { column, spelling, epoch, ..declared };
@@ -220,7 +224,8 @@ impl TimeColumn {
 
     /// Takes what most cells are. The others then fail to read, each at its own line.
     fn profile(&mut self, survey: &Survey<'_>) {
-        let (times, numbers) = (survey.profile(self.column).times, survey.numbers(self.column));
+        let times = survey.profile(self.column).times;
+        let numbers = survey.numbers(self.column);
         self.short_years = times.short_years;
         if times.count() > 0
             && times.count() + numbers.compact_dates >= numbers.count - numbers.compact_dates
@@ -257,7 +262,9 @@ impl TimeColumn {
             (_, Axis::Calendar { .. }, None) => Meaning::CompactDate,
             _ => Meaning::Number,
         };
-        let (column, forms, spelling) = (self.column, self.forms, self.spelling);
+        let column = self.column;
+        let forms = self.forms;
+        let spelling = self.spelling;
         let stated_zone = self.stated_zone;
         TickReader { column, axis, meaning, forms, spelling, reading, takes_periods, stated_zone }
     }
@@ -330,7 +337,8 @@ fn calendar(
     let zoned = columns.iter().find(|column| column.forms.instants);
     let zoneless = columns.iter().find(|column| column.forms.dates || column.forms.locals);
     if let (Some(zoned), Some(zoneless), None) = (zoned, zoneless, zone) {
-        let (with, without) = (zoned.describe(), zoneless.describe());
+        let with = zoned.describe();
+        let without = zoneless.describe();
         let message = match with == without {
             true => format!("some times of {with} have a zone, and others have none"),
             false => format!("the times of {with} have a zone, but those of {without} have none"),

@@ -111,7 +111,8 @@ impl TickReader {
 
     /// Dates that were given a zone on the way here are midnights in UTC, wherever they are from.
     pub(crate) fn is_midnight(&self, tick: i128) -> bool {
-        let (nanos, zone) = (tick * self.tick_nanos(), self.day_zone());
+        let nanos = tick * self.tick_nanos();
+        let zone = self.day_zone();
         day_end(nanos, zone).is_some() || (self.forms.instants && day_end(nanos, None).is_some())
     }
 
@@ -124,7 +125,8 @@ impl TickReader {
         // A column of days is read to its end, so each row must cost little.
         const MICROS: i64 = DAY / 1_000;
         let is_utc = self.day_zone().is_none();
-        let (tick_nanos, mut last) = (self.tick_nanos(), None);
+        let tick_nanos = self.tick_nanos();
+        let mut last = None;
         let mut is_midnight = |tick: T| match (i64::try_from(tick.into()), tick_nanos) {
             (Ok(nanos), 1) if is_utc => nanos % DAY == 0,
             (Ok(micros), 1_000) if is_utc => micros % MICROS == 0,
@@ -173,12 +175,13 @@ impl TickReader {
                 collect(array, |row| self.of_moment(Moment::date(stored[row].into()), days))
             }
             (DataType::Timestamp(unit, zone), _) => {
-                let (stored, unit) = (ticks::<i64>(array), Unit::from(*unit).nanos());
+                let stored = ticks::<i64>(array);
+                let unit = Unit::from(*unit).nanos();
                 let form = if zone.is_some() { Form::Instant } else { Form::Local };
                 let per_day = DAY / unit;
                 collect(array, |row| {
-                    let (days, rest) =
-                        (stored[row].div_euclid(per_day), stored[row].rem_euclid(per_day));
+                    let days = stored[row].div_euclid(per_day);
+                    let rest = stored[row].rem_euclid(per_day);
                     self.of_moment(Moment { form, days, nanos: rest * unit }, 0)
                 })
             }
@@ -296,8 +299,10 @@ fn collect<T: Tick>(
     array: &dyn Array,
     tick: impl Fn(usize) -> Result<Option<i128>, Refusal>,
 ) -> Result<Ticks<T>, (usize, Refusal)> {
-    let (stored, rows) = (array.nulls(), array.len());
-    let (mut ticks, mut nulls) = (Vec::with_capacity(rows), NullBufferBuilder::new(rows));
+    let stored = array.nulls();
+    let rows = array.len();
+    let mut ticks = Vec::with_capacity(rows);
+    let mut nulls = NullBufferBuilder::new(rows);
     for row in 0..rows {
         let is_null = stored.is_some_and(|stored| stored.is_null(row));
         let tick = if is_null { None } else { tick(row).map_err(|refusal| (row, refusal))? };

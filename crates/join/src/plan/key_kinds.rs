@@ -26,7 +26,8 @@ impl<'a> Shown<'a> {
             Self { survey, column, kind: Kind::Text, forms: Forms::default(), is_integer: false };
         match data_type {
             DataType::Utf8 | DataType::LargeUtf8 => {
-                let (times, numbers) = (survey.profile(column).times, survey.numbers(column));
+                let times = survey.profile(column).times;
+                let numbers = survey.numbers(column);
                 this.kind = survey.kind(column);
                 this.is_integer =
                     numbers.decimals == 0 && !numbers.beyond_i64 && !numbers.unbounded;
@@ -56,8 +57,8 @@ impl<'a> Shown<'a> {
 
     /// Whether a column of another kind has any value of `kind`, which might then match.
     fn has_some(&self, kind: Kind) -> bool {
-        let (profile, numbers) =
-            (self.survey.profile(self.column), self.survey.numbers(self.column));
+        let profile = self.survey.profile(self.column);
+        let numbers = self.survey.numbers(self.column);
         match (self.kind, kind) {
             // A column of nulls is text only for want of a better type.
             (Kind::Text, _) if self.is_text() && profile.values + profile.missing_words == 0 => {
@@ -108,7 +109,8 @@ pub(super) fn readers(
         let zoned = sides.iter().find(|side| side.forms.instants);
         let zoneless = sides.iter().find(|side| side.forms.dates || side.forms.locals);
         if let (Kind::Time, Some(zoned), Some(zoneless), None) = (kind, zoned, zoneless, zone) {
-            let (with, without) = (zoned.describe(), zoneless.describe());
+            let with = zoned.describe();
+            let without = zoneless.describe();
             let error = zoneless
                 .error(format!("the keys of {with} have a zone, but those of {without} have none"));
             return Err(error.help("name the zone of those that have none with --timezone"));

@@ -78,7 +78,8 @@ impl KeyReader {
         let cells = self.columns.iter().zip(&arrays).map(|(key, array)| key.cells(array));
         let cells = cells.collect::<Result<Vec<_>>>()?;
         // A file sorted by key repeats each for many rows, which then share one entry.
-        let (mut heads, mut codes) = (Vec::new(), Vec::with_capacity(part.rows()));
+        let mut heads = Vec::new();
+        let mut codes = Vec::with_capacity(part.rows());
         for row in 0..part.rows() {
             if row == 0 || !cells.iter().all(|cells| cells.repeats(row)) {
                 heads.push(row);
@@ -147,7 +148,8 @@ impl KeyColumn {
     }
 
     fn cells(&self, array: &ArrayRef) -> Result<Cells> {
-        let (kind, zone) = (self.kind, self.zone);
+        let kind = self.kind;
+        let zone = self.zone;
         let typed = |read| Ok(Cells::Typed(array.clone(), read));
         match array.data_type() {
             DataType::Utf8 | DataType::LargeUtf8 => {
@@ -167,7 +169,8 @@ impl KeyColumn {
                 typed(Box::new(move |row| Ok(Some(time(Moment::date(days[row].into()), zone)))))
             }
             DataType::Timestamp(unit, stated) => {
-                let (stored, unit) = (ticks::<i64>(array), i128::from(Unit::from(*unit).nanos()));
+                let stored = ticks::<i64>(array);
+                let unit = i128::from(Unit::from(*unit).nanos());
                 let zone = zone.filter(|_| stated.is_none());
                 typed(Box::new(move |row| {
                     Ok(Some(local_time(i128::from(stored[row]) * unit, zone)))

@@ -42,7 +42,8 @@ impl Layout {
                 .map(|(i, c)| (side, i, c.name().to_owned()))
                 .collect()
         };
-        let (mut all, mut right) = (named(Side::Left, left), named(Side::Right, right));
+        let mut all = named(Side::Left, left);
+        let mut right = named(Side::Right, right);
         let numbers = right.pop_if(|_| options.holds_left && options.right.frame.is_some());
         right.retain(|(_, column, _)| keys.iter().all(|key| key[1] != *column));
         let on_left: HashSet<String> = all.iter().map(|(.., name)| fold_name(name)).collect();

@@ -41,7 +41,8 @@ pub(super) fn cluster_status(
     let keyed = keys.nulls();
     let valid =
         NullBuffer::union(keyed.as_ref(), times.as_ref()).filter(|valid| valid.null_count() > 0);
-    let (null_keys, null_times) = (count(&keyed), count(&valid) - count(&keyed));
+    let null_keys = count(&keyed);
+    let null_times = count(&valid) - count(&keyed);
     (SideCounts { rows: part.rows() as u64, null_keys, null_times, tally: part.tally() }, valid)
 }
 
@@ -55,7 +56,8 @@ impl<'a> Left<'a> {
         options: &JoinOptions,
     ) -> Self {
         let scanned = [keys.indices(), vec![at.column], payload.columns.clone()].concat();
-        let (inner, output) = (options.inner && !options.holds_left, &options.output);
+        let inner = options.inner && !options.holds_left;
+        let output = &options.output;
         let mut copied = vec![false; payload.columns.len()];
         if output.format == OutputFormat::Parquet && !inner {
             copied =

@@ -42,7 +42,8 @@ impl Roles {
     pub fn find(options: &JoinOptions, left: &Table, right: &Table) -> Result<Self> {
         let pair = |key: &crate::KeyPair| Ok([left.find(&key.left)?, right.find(&key.right)?]);
         let keys = options.by.iter().map(pair).collect::<Result<Vec<_>>>()?;
-        let (at, known) = (left.find(&options.at)?, right.find(&options.known)?);
+        let at = left.find(&options.at)?;
+        let known = right.find(&options.known)?;
         Ok(Self {
             at,
             known,
@@ -83,7 +84,8 @@ impl<'a> Plan<'a> {
         wide: bool,
     ) -> Result<Self> {
         let [left_survey, right_survey] = surveys;
-        let (layout, is_typed) = (&roles.layout, options.output.format.separator().is_none());
+        let layout = &roles.layout;
+        let is_typed = options.output.format.separator().is_none();
         for (side, (survey, output)) in
             surveys.iter().zip([&layout.left, &layout.right]).enumerate()
         {

@@ -49,8 +49,8 @@ impl<'a> Payload<'a> {
                 true => Field::new(name, data_type.clone(), true),
                 false => column.field.as_ref().clone().with_name(name),
             };
-            let (field, stored) =
-                (Arc::new(field), column.stored.clone().filter(|_| !is_converted));
+            let field = Arc::new(field);
+            let stored = column.stored.clone().filter(|_| !is_converted);
             payload.columns.push(*index);
             payload.outputs.push(OutputColumn { field, data_type, stored, copied: false });
             payload.conversions.push(is_converted.then(|| survey.spelling(*index)));

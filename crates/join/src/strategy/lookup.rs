@@ -29,7 +29,9 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     matcher: &Arc<Matcher<'a, S>>,
     workers: Workers<'s, 'a>,
 ) -> Result<Option<Matches<'s, 'a, S>>> {
-    let (mut counts, mut batches, mut size) = (Counts::default(), Vec::new(), Size::default());
+    let mut counts = Counts::default();
+    let mut batches = Vec::new();
+    let mut size = Size::default();
     let shared = matcher.clone();
     let read = move |part| {
         let part = shared.sides.read_right::<T>(&part)?;
@@ -49,7 +51,8 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     matcher.count(counts);
 
     let indexed = Indexed::<T>::new(&matcher.right, batches)?;
-    let (matched_rows, shared) = (matcher.right.matched_rows(&indexed.batch), matcher.clone());
+    let matched_rows = matcher.right.matched_rows(&indexed.batch);
+    let shared = matcher.clone();
     Ok(Some(then(matcher.sides.left(workers)?, move |part| {
         let rows = shared.sides.read_left::<T>(&part)?;
         let mut counts = Counts { left: rows.counts, ..Counts::default() };

@@ -106,7 +106,9 @@ struct Gathered {
 impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> Merger<'a, T, R, S> {
     fn new(matcher: Arc<Matcher<'a, S>>, rights: R) -> Self {
         let (batches, table, sweep, unmatched, counts) = Default::default();
-        let (current, last_at, last_usable) = (None, None, None);
+        let current = None;
+        let last_at = None;
+        let last_usable = None;
         Self {
             matcher,
             rights,
@@ -132,13 +134,16 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
         self.gave_up |= !self.last_at.into_iter().chain(times.clone()).is_sorted();
         self.last_at = times.next_back().or(self.last_at);
 
-        let (mut matches, mut gathered) = (Vec::with_capacity(ids.len()), Gathered::default());
+        let mut matches = Vec::with_capacity(ids.len());
+        let mut gathered = Gathered::default();
         while !self.gave_up && matches.len() < ids.len() {
             if self.current.as_ref().is_none_or(Current::is_spent) {
                 self.next_part(&mut gathered)?;
             }
-            let (first, pending) = (matches.len(), &mut gathered.pending);
-            let (copied, mut tied) = (gathered.copied, 0);
+            let first = matches.len();
+            let pending = &mut gathered.pending;
+            let copied = gathered.copied;
+            let mut tied = 0;
             let incoming = self.current.as_mut().map(Current::incoming);
             let left = (&ids[first..], At(&rows.at[first..]));
             self.sweep.advance(&self.matcher.rule, incoming, left, |choice| {

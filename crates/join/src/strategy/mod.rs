@@ -86,7 +86,9 @@ impl<'a, S: Sides<'a>> Matcher<'a, S> {
         (pool, spill_budget, progress): (&'a Pool, &'a SpillBudget, &'a Progress),
         share: &Resources,
     ) -> Arc<Self> {
-        let (memory, part_bytes, counts) = (share.memory, share.part_bytes, Mutex::default());
+        let memory = share.memory;
+        let part_bytes = share.part_bytes;
+        let counts = Mutex::default();
         Arc::new(Self {
             sides,
             rule,

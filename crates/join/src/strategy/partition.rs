@@ -69,8 +69,10 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     workers: Workers<'s, 'a>,
 ) -> Result<Matches<'s, 'a, S>> {
     let Matcher { sides, rule, right, pool, spill_budget, progress, .. } = matcher;
-    let (limit, size) = (matcher.part_bytes.min(64 << 20), sides.sizes()[1]);
-    let (matches, right_row_bytes) = (Buckets::new(spill_budget), size.row_bytes());
+    let limit = matcher.part_bytes.min(64 << 20);
+    let size = sides.sizes()[1];
+    let matches = Buckets::new(spill_budget);
+    let right_row_bytes = size.row_bytes();
     let joiner =
         Joiner { right, pool, spill_budget, limit, rule, progress, right_row_bytes, matches };
 
@@ -91,11 +93,13 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     }
     matcher.count(counts);
 
-    let (matches, right, progress) = (joiner.matches, right.clone(), *progress);
+    let matches = joiner.matches;
+    let right = right.clone();
+    let progress = *progress;
     Ok(then(ready(numbered(sides.left(workers)?)), move |(index, task)| {
         let part = task()?;
-        let (mut matched_rows, mut chosen) =
-            (right.no_matched_rows(), vec![UNMATCHED; S::rows(&part)]);
+        let mut matched_rows = right.no_matched_rows();
+        let mut chosen = vec![UNMATCHED; S::rows(&part)];
         if let Some(batch) = matches.read(index, usize::MAX).next().transpose()? {
             let rows = batch.column(batch.num_columns() - 1).as_primitive::<UInt32Type>();
             (0..).zip(rows.values()).for_each(|(choice, &row)| chosen[row as usize] = choice);
@@ -188,7 +192,8 @@ impl Joiner<'_, '_> {
         right: &Buckets<'_>,
         bucket: usize,
     ) -> Result<Indexed<T>> {
-        let (mut bytes, mut most) = (0, self.limit);
+        let mut bytes = 0;
+        let mut most = self.limit;
         for batch in right.read(bucket, self.limit) {
             let batch = batch?;
             if bytes >= most / 2 {
@@ -210,7 +215,9 @@ impl Joiner<'_, '_> {
     ) -> Result<Scattered> {
         let Self { rule, right, .. } = self;
         let matches = indexed.probe(rule, (&probes.keys, At(&probes.at)), None, counts);
-        let (mut chosen, mut parts, mut rows) = (Vec::new(), Vec::new(), Vec::new());
+        let mut chosen = Vec::new();
+        let mut parts = Vec::new();
+        let mut rows = Vec::new();
         for (&choice, &place) in
             matches.iter().zip(&probes.places).filter(|(choice, _)| **choice != UNMATCHED)
         {

@@ -28,7 +28,8 @@ pub(super) fn join<T: Tick>(
     whole: &PartitionedSides<'_>,
     bucket: usize,
 ) -> Result<Counts> {
-    let (right, pool) = (joiner.right, joiner.pool);
+    let right = joiner.right;
+    let pool = joiner.pool;
     let bounds = bounds::<T>(joiner, &whole.right, bucket)?;
     let ranges = |keys: &Keys, times: &[T]| -> Vec<u32> {
         let range = |point: (u64, T)| bounds.partition_point(|&bound| bound <= point) as u32;
@@ -94,7 +95,8 @@ fn bounds<T: Tick>(
     let ranges = bytes.div_ceil(joiner.limit.div_ceil(2).min(16 << 20));
     // An odd stride does not fall in step with keys that take turns.
     let stride = (rows / (ranges * SAMPLES_PER_RANGE)) | 1;
-    let (mut sample, mut passed) = (Vec::new(), 0);
+    let mut sample = Vec::new();
+    let mut passed = 0;
     for batch in buckets.read(bucket, 0) {
         let batch = batch?;
         let rows = (stride - passed % stride) % stride..batch.num_rows();
@@ -120,7 +122,8 @@ fn edge_rows<T: Tick>(
     batch: &RecordBatch,
     cut: &[u64],
 ) -> Result<RecordBatch> {
-    let (keys, mut table) = (right.keys_of(batch), KeyTable::default());
+    let keys = right.keys_of(batch);
+    let mut table = KeyTable::default();
     let mut ids = table.intern(&keys);
     for (id, hash) in ids.iter_mut().zip(keys.hashes()) {
         *id = if cut.contains(&hash) { *id } else { NO_KEY };

@@ -106,7 +106,9 @@ impl Case {
             };
             (allowed && rng.u8(..3) == 0).then_some(length)
         };
-        let (delay, within, max_age) = (length(is_backward), length(true), length(is_backward));
+        let delay = length(is_backward);
+        let within = length(true);
+        let max_age = length(is_backward);
         let rule = Rule {
             direction,
             strict: rng.bool(),
@@ -117,8 +119,11 @@ impl Case {
             max_age,
         };
 
-        let (key_count, spread) = (pick(rng, &[1, 3, 40]), pick(rng, &[3, 20, 200]));
-        let (is_skewed, is_sorted, far) = (rng.bool(), rng.bool(), rng.u8(..5) == 0);
+        let key_count = pick(rng, &[1, 3, 40]);
+        let spread = pick(rng, &[3, 20, 200]);
+        let is_skewed = rng.bool();
+        let is_sorted = rng.bool();
+        let far = rng.u8(..5) == 0;
         let [left, right] = clocks.map(|clock| {
             let count = pick(rng, &[1, 8, 60, 300, 300]);
             let mut row = |index| {
@@ -153,7 +158,8 @@ impl Case {
                 rows.iter().filter(|row| keep[side](row) && row.key.is_some() && is_ranked(row));
             rows.filter_map(|row| row.known).collect()
         };
-        let (mut at, known) = (times(0, &self.left), times(1, &self.right));
+        let mut at = times(0, &self.left);
+        let known = times(1, &self.right);
         at.retain(|time| time % DAY != 0);
         self.rule.direction == Direction::Backward
             && self.rule.delay.is_none()
@@ -213,7 +219,8 @@ impl Case {
             "parquet" => {
                 let group = Some(pick(rng, &[7, 50, 1_000]));
                 let options = WriterProperties::builder().set_max_row_group_row_count(group);
-                let (file, options) = (File::create(&path).unwrap(), Some(options.build()));
+                let file = File::create(&path).unwrap();
+                let options = Some(options.build());
                 let mut writer = ArrowWriter::try_new(file, batch.schema(), options).unwrap();
                 writer.write(&batch).unwrap();
                 writer.close().unwrap();

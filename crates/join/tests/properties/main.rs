@@ -42,7 +42,8 @@ fn run(
     };
     let (memory, part_bytes) =
         pick(rng, &[(1 << 30, 1 << 20), (1 << 30, 2_000), (20_000, 1_500), (0, 700)]);
-    let (workers, temp_dir) = (rng.usize(1..5), folder.path().to_owned());
+    let workers = rng.usize(1..5);
+    let temp_dir = folder.path().to_owned();
     let mut options = JoinOptions {
         left: Input { path: left, ..Input::default() },
         right: Input { path: right, ..Input::default() },
@@ -97,10 +98,12 @@ fn read(out: &Path) -> Vec<String> {
 
 #[test]
 fn every_strategy_agrees_with_the_model() {
-    let (mut used, mut spills) = (HashSet::new(), 0);
+    let mut used = HashSet::new();
+    let mut spills = 0;
     for seed in seeds(200) {
         let rng = &mut Rng::with_seed(seed);
-        let (case, inner) = (Case::random(rng), rng.u8(..4) == 0);
+        let case = Case::random(rng);
+        let inner = rng.u8(..4) == 0;
         let chosen: Vec<_> = case.left.iter().map(|&l| case.rule.choose(l, &case.right)).collect();
         let line = |(id, choice): (usize, &Option<(usize, bool)>)| match *choice {
             Some((row, _)) => Some(format!("{id},{row},{}", note(row as i64).unwrap_or_default())),

@@ -52,7 +52,8 @@ impl Rule {
 
     /// The right row for a left row, and whether only row order chose it.
     pub fn choose(&self, left: Row, right: &[Row]) -> Option<(usize, bool)> {
-        let (key, at) = (left.key?, left.known?);
+        let key = left.key?;
+        let at = left.known?;
         let times = |row: &Row| {
             let event = if self.has_event { row.event? } else { row.known? };
             (row.key? == key).then_some((row.known?, event))

@@ -113,7 +113,8 @@ impl Input {
     }
 
     pub fn of_plan(plan: &LogicalPlan, resources: &Resources) -> Result<Self> {
-        let (mut input, mut files) = (Self::empty(InputKind::Computed), Vec::new());
+        let mut input = Self::empty(InputKind::Computed);
+        let mut files = Vec::new();
         let visit = |node: &LogicalPlan| {
             if let LogicalPlan::TableScan(scan) = node {
                 files.extend(FileTable::of(scan).cloned());

@@ -156,7 +156,8 @@ impl Handle {
 
     /// If it looks at only the two ends, it leaves a `stamp` that does not vouch for the rest.
     fn fingerprint(&mut self, record: &Record, stamp: &mut Stamp) -> Result<Option<Fingerprint>> {
-        let (wanted, content) = (record.fingerprint, &self.content);
+        let wanted = record.fingerprint;
+        let content = &self.content;
         let read = |most| Fingerprint::of(content.stream(0)?, most).map_err(Content::error);
         if record.is_known_by_length() {
             return (record.stamp.length == stamp.length).then(|| read(u64::MAX)).transpose();
@@ -201,7 +202,8 @@ impl Handles {
         };
         if handle.located.path != sighting.located.path {
             // Its name and its folders' values are part of how it is read.
-            (handle.located, handle.text) = (sighting.located.clone(), None);
+            handle.located = sighting.located.clone();
+            handle.text = None;
         }
         Ok(handle)
     }

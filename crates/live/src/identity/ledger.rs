@@ -142,7 +142,8 @@ pub struct Changes {
 
 /// Each path with its offset, line and head checksum, as format 1 has followed files and pipes.
 pub fn first_format_marks(restoring: &mut Restoring) -> Result<Vec<(String, Record)>> {
-    let (paths, numbers) = (restoring.texts()?, restoring.list()?);
+    let paths = restoring.texts()?;
+    let numbers = restoring.list()?;
     let (marks, []) = numbers.as_chunks() else { return Err(misfit()) };
     let record = |&[offset, line, head]: &[i64; 3]| match head {
         // A file that is not text has its rows, and its length once they have all been read.
@@ -232,7 +233,8 @@ impl Ledger {
     }
 
     pub fn apply(&mut self, changes: Changes) {
-        (self.root, self.counted) = (changes.root, None);
+        self.root = changes.root;
+        self.counted = None;
         for (id, record) in changes.records {
             match record {
                 Some(record) => self.records.insert(id, record),

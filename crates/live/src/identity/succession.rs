@@ -140,7 +140,8 @@ impl<'s> Successor<'s> {
         if saved.operators.version == Version::First {
             return Ok(saved.header.report.written > 0 && self.may_overlap_first_format(saved)?);
         }
-        let (other, sources) = (&saved.header.job, saved.sources()?);
+        let other = &saved.header.job;
+        let sources = saved.sources()?;
         for input in 0..self.job.inputs.len() {
             for theirs in &other.inputs {
                 if self.shares_place(input, other, theirs)? {
@@ -182,7 +183,8 @@ impl<'s> Successor<'s> {
         let Ok(taken) = Taken::restore(&mut source) else { return Ok(false) };
         let Some(last) = taken.last else { return Ok(false) };
         let Ok(last) = serde_json::from_str::<Vec<String>>(&last) else { return Ok(true) };
-        let (pool, columns) = (self.sql.pool(), (0..file.schema.fields().len()).collect());
+        let pool = self.sql.pool();
+        let columns = (0..file.schema.fields().len()).collect();
         let size = (pool.resources.part_bytes, Default::default());
         let decoder = Decoder::new(file.clone(), columns, (false, true), size)?;
         Ok(match values_of_row(&decoder, pool, taken.rows)? {
@@ -266,7 +268,8 @@ impl<'s> Successor<'s> {
 
     /// `None` unless each saved input has an heir, and no new one has any of their rows.
     fn pair_inputs(&self, saved: &Saved) -> Result<Option<Vec<Option<usize>>>> {
-        let (other, inputs) = (&saved.header.job, &self.job.inputs);
+        let other = &saved.header.job;
+        let inputs = &self.job.inputs;
         if let ([ours], [theirs]) = (&inputs[..], &other.inputs[..])
             && ours.kind == InputKind::Files
             && theirs.kind == InputKind::Files
@@ -274,7 +277,8 @@ impl<'s> Successor<'s> {
             // A ledger tells the files that it has read from any others.
             return Ok(Some(vec![Some(0)]));
         }
-        let (sources, mut heirs) = (saved.sources_by_input()?, Vec::new());
+        let sources = saved.sources_by_input()?;
+        let mut heirs = Vec::new();
         for (input, ours) in inputs.iter().enumerate() {
             let mut shared = Vec::new();
             for (index, theirs) in other.inputs.iter().enumerate() {

@@ -84,7 +84,8 @@ impl Aggregate {
 
     /// Adds each row to its pane. Returns any groups that both began and closed here.
     fn partition_rows(&mut self, chunk: &Chunk, cx: &StreamContext) -> Result<Option<RecordBatch>> {
-        let (batch, marks) = (Batch::new(chunk.columns.clone(), chunk.rows), &chunk.marks().times);
+        let batch = Batch::new(chunk.columns.clone(), chunk.rows);
+        let marks = &chunk.marks().times;
         let mut rows = BTreeMap::<i64, Vec<u32>>::new();
         let times: Vec<i64> = marks.iter().map(|time| time.unwrap_or(i64::MAX)).collect();
         let mut start = 0;
@@ -92,9 +93,11 @@ impl Aggregate {
             rows.entry(run[0]).or_default().extend(start..start + run.len() as u32);
             start += run.len() as u32;
         }
-        let (is_crowded, mut passing) = (rows.len() > MANY_PANES, Vec::new());
+        let is_crowded = rows.len() > MANY_PANES;
+        let mut passing = Vec::new();
         for (time, own) in rows {
-            let (first, last) = (own[0] as usize, own[own.len() - 1] as usize);
+            let first = own[0] as usize;
+            let last = own[own.len() - 1] as usize;
             if is_crowded && time < chunk.frontier && !self.panes.contains_key(&time) {
                 passing.extend(own);
             } else if last - first + 1 == own.len() {
@@ -114,8 +117,8 @@ impl Aggregate {
 
     fn close(&self, Pane { first, groups }: Pane) -> Result<RecordBatch> {
         let found = groups.finish()?.expect("a pane has a row");
-        let (mut columns, firsts) =
-            (found.columns().to_vec(), UInt32Array::from(vec![0; found.num_rows()]));
+        let mut columns = found.columns().to_vec();
+        let firsts = UInt32Array::from(vec![0; found.num_rows()]);
         for &place in &self.closing.fixed {
             columns.insert(place, take(first.column(place), &firsts, None)?);
         }
@@ -146,7 +149,8 @@ impl Operator for Aggregate {
         let chunk = match self.input.pull(cx)? {
             Pulled::Chunk(chunk) => chunk.through(&self.plan.root.inputs[0], &self.plan.job)?,
             Pulled::End if !std::mem::replace(&mut self.has_ended, true) => {
-                let (rest, whole) = (std::mem::take(&mut self.panes), group_of(&self.plan));
+                let rest = std::mem::take(&mut self.panes);
+                let whole = group_of(&self.plan);
                 let of_nothing =
                     (rest.is_empty() && whole.keys.is_empty()).then(|| whole.of_nothing());
                 return self.give(rest, of_nothing.transpose()?, NO_WATERMARK);
@@ -215,7 +219,9 @@ impl Operator for Distinct {
         if chunk.rows == 0 {
             return Ok(Pulled::Chunk(chunk));
         }
-        let (group, batch, known) = (group_of(&self.plan), chunk.batch(), self.groups.count());
+        let group = group_of(&self.plan);
+        let batch = chunk.batch();
+        let known = self.groups.count();
         let ids: Vec<u32> = self
             .groups
             .number(&group.prepare(&batch, false)?)?

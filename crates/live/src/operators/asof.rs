@@ -96,7 +96,8 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
         versions: V,
     ) -> Result<Lane> {
         let terms = Terms { timing: V::times(&plan).timing(false)?, plan };
-        let (frontiers, have_ended) = ([NO_WATERMARK; 2], [false; 2]);
+        let frontiers = [NO_WATERMARK; 2];
+        let have_ended = [false; 2];
         Ok(Box::new(Self {
             sides,
             terms,
@@ -173,7 +174,8 @@ impl<T: Tick, V: Versions<T> + 'static> Operator for AsOf<T, V> {
                 Pulled::Waiting
             });
         }
-        let (Times { at, known, .. }, timing) = (V::times(&self.terms.plan), &self.terms.timing);
+        let Times { at, known, .. } = V::times(&self.terms.plan);
+        let timing = &self.terms.timing;
         let next = tick::<T>(&timing.at, self.floor.at(self.frontier())?, &at.1)?;
         let known = tick::<T>(&timing.known, self.frontiers[1], &known.1)?;
         if let Some(chunk) = self.give(known)? {
@@ -205,7 +207,8 @@ impl<T: Tick, V: Versions<T> + 'static> Operator for AsOf<T, V> {
 
     fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
         let [left, right, ended @ ..] = restoring.numbers::<4>()?;
-        (self.frontiers, self.have_ended) = ([left, right], ended.map(|own| own != 0));
+        self.frontiers = [left, right];
+        self.have_ended = ended.map(|own| own != 0);
         for rows in restoring.batches()? {
             self.hold(with_types(&rows, self.terms.plan.root.inputs[0].types())?)?;
         }

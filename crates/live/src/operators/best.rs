@@ -99,7 +99,8 @@ impl<T: Tick> Best<T> {
             batches.push(self.batches[pending.next.batch as usize].clone());
             pending.next.batch = batches.len() as u16 - 1;
         }
-        (self.batches, self.packed) = (batches, rows.len());
+        self.batches = batches;
+        self.packed = rows.len();
         Ok(Some(won))
     }
 
@@ -131,9 +132,10 @@ impl<T: Tick> Versions<T> for Best<T> {
     }
 
     fn add(&mut self, right: RecordBatch, join: &Terms) -> Result<()> {
-        let (own, batch) = (join_of(&join.plan), Batch::from(right.clone()));
-        let ((times, [_, valid]), keys) =
-            (own.times.of_right::<T>(&join.timing, &batch)?, own.keys[1].read(&batch)?);
+        let own = join_of(&join.plan);
+        let batch = Batch::from(right.clone());
+        let (times, [_, valid]) = own.times.of_right::<T>(&join.timing, &batch)?;
+        let keys = own.keys[1].read(&batch)?;
         let last = self.pending.back().and_then(|own| own.times[2].last());
         if let Some(valid) = NullBuffer::union(valid.as_ref(), keys.nulls().as_ref())
             .filter(|own| own.null_count() > 0)
@@ -151,8 +153,8 @@ impl<T: Tick> Versions<T> for Best<T> {
             self.pending.clear();
             self.add(joined(&all)?, join)
         } else {
-            let (ids, next) =
-                (self.keys.intern(&keys), Held { batch: self.batches.len() as u16, row: 0 });
+            let ids = self.keys.intern(&keys);
+            let next = Held { batch: self.batches.len() as u16, row: 0 };
             self.sweep.grow(self.keys.count());
             self.pending.push_back(Pending { ids, times, next });
             self.batches.push(right);
@@ -185,19 +187,16 @@ impl<T: Tick> Versions<T> for Best<T> {
 
     fn matched<'a>(&mut self, mut left: Batch<'a>, join: &Terms) -> Result<Batch<'a>> {
         let own = join_of(&join.plan);
-        let ((at, valid), mut ids) = (
-            own.times.of_left::<T>(&join.timing, &left)?,
-            self.keys.find(&own.keys[0].read(&left)?),
-        );
+        let (at, valid) = own.times.of_left::<T>(&join.timing, &left)?;
+        let mut ids = self.keys.find(&own.keys[0].read(&left)?);
         valid
             .iter()
             .for_each(|valid| (!valid.inner()).set_indices().for_each(|row| ids[row] = NO_KEY));
-        let (mut picks, nothing) = (Vec::with_capacity(left.rows), (self.batches.len(), 0));
+        let mut picks = Vec::with_capacity(left.rows);
+        let nothing = (self.batches.len(), 0);
         while picks.len() < left.rows {
-            let (rest, incoming) = (
-                (&ids[picks.len()..], At(&at[picks.len()..])),
-                self.pending.front_mut().map(Pending::incoming),
-            );
+            let rest = (&ids[picks.len()..], At(&at[picks.len()..]));
+            let incoming = self.pending.front_mut().map(Pending::incoming);
             self.sweep.advance(&join.timing.rule, incoming, rest, |chosen| {
                 picks.push(
                     chosen.map_or(nothing, |(own, _)| (own.batch as usize, own.row as usize)),

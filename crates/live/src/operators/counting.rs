@@ -115,7 +115,8 @@ impl Counting {
     }
 
     fn add(&mut self, chunk: &Chunk, results: &mut Results) -> Result<()> {
-        let (group, batch) = (group_of(&self.plan), chunk.batch());
+        let group = group_of(&self.plan);
+        let batch = chunk.batch();
         let keys = batch.arrays(group.keys.iter().copied())?;
         let values =
             group.aggregates.iter().map(|own| own.values(&batch)).collect::<Result<Vec<_>>>()?;
@@ -127,8 +128,8 @@ impl Counting {
             let time = marks
                 .filter(|marks| marks.times.is_valid(place))
                 .map_or(i64::MAX, |marks| marks.times.value(place));
-            let (Pane { places, groups }, key) =
-                (self.panes.entry(time).or_default(), row(&keys, place)?);
+            let Pane { places, groups } = self.panes.entry(time).or_default();
+            let key = row(&keys, place)?;
             let found = *places.entry(identity(&key)?).or_insert(groups.len());
             if found == groups.len() {
                 groups.push(open(&self.plan, key)?);
@@ -157,7 +158,8 @@ impl Counting {
     }
 
     fn chunk(&self, Results(rows, retracts): Results) -> Result<Pulled> {
-        let (group, found) = (group_of(&self.plan), table(&rows)?);
+        let group = group_of(&self.plan);
+        let found = table(&rows)?;
         let typed = found.columns().iter().zip(self.plan.root.types()).enumerate().map(
             |(place, (array, to))| match place.checked_sub(group.keys.len()) {
                 Some(own) => fitted(array, to, &group.aggregates[own].text),
@@ -247,21 +249,20 @@ impl Operator for Counting {
             .into_iter()
             .map(|key| open(&self.plan, key))
             .collect::<Result<Vec<_>>>()?;
-        let (unsent, were_given, mut given) =
-            (restoring.list()?, restoring.list()?, restoring.values_in(types())?.into_iter());
+        let unsent = restoring.list()?;
+        let were_given = restoring.list()?;
+        let mut given = restoring.values_in(types())?.into_iter();
         for (group, (unsent, was_given)) in
             groups.iter_mut().zip(unsent.into_iter().zip(were_given))
         {
-            (group.unsent, group.given) =
-                (unsent as u64, given.by_ref().take(was_given as usize).next());
+            group.unsent = unsent as u64;
+            group.given = given.by_ref().take(was_given as usize).next();
         }
         for (index, aggregate) in group_of(&self.plan).aggregates.iter().enumerate() {
             let arguments = aggregate.arguments.iter().map(|(_, data_type)| data_type);
-            let (states, counts, mut seen) = (
-                restoring.values()?,
-                restoring.list()?,
-                restoring.values_in(arguments)?.into_iter(),
-            );
+            let states = restoring.values()?;
+            let counts = restoring.list()?;
+            let mut seen = restoring.values_in(arguments)?.into_iter();
             for (group, (state, count)) in groups.iter_mut().zip(states.iter().zip(counts)) {
                 group.accumulators[index] = resumable::resumed(&aggregate.function, state)?;
                 group.seen[index] = seen.by_ref().take(count as usize).collect();

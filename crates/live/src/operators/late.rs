@@ -53,15 +53,16 @@ fn length(nanos: i128) -> String {
 
 impl Late {
     fn find(&self, chunk: &Chunk) -> Result<Vec<u32>> {
-        let (Marks { times, before }, column) = (chunk.marks(), &chunk.columns[self.column]);
+        let Marks { times, before } = chunk.marks();
+        let column = &chunk.columns[self.column];
         let suspects = (0u32..)
             .zip(times.values().iter().zip(before))
             .filter(|(_, (time, before))| time < before);
         let mut late: Vec<u32> =
             suspects.map(|(row, _)| row).filter(|&row| column.is_valid(row as usize)).collect();
         if !late.is_empty() {
-            let (values, marks) =
-                (ticks(column)?, late.iter().map(|&row| before[row as usize]).collect());
+            let values = ticks(column)?;
+            let marks = late.iter().map(|&row| before[row as usize]).collect();
             let floors = self.floor.of(&marks)?;
             let mut floors = floors.iter();
             late.retain(|&row| {
@@ -76,9 +77,11 @@ impl Late {
     }
 
     fn error(&self, chunk: &Chunk, row: usize) -> Error {
-        let (Base { name, data_type, pace }, Marks { times, before }) = (&self.base, chunk.marks());
-        let (time, watermark, keeps) =
-            (times.value(row), before[row], "pass --late drop or --late-file FILE");
+        let Base { name, data_type, pace } = &self.base;
+        let Marks { times, before } = chunk.marks();
+        let time = times.value(row);
+        let watermark = before[row];
+        let keeps = "pass --late drop or --late-file FILE";
         let (problem, help) = if times.is_null(row) || chunk.columns[self.column].is_null(row) {
             (format!("it has no {name}"), format!("filter such rows out, or {keeps}"))
         } else {

@@ -81,7 +81,8 @@ impl Operator for Limit {
         let chunk = chunk!(self.input.pull(cx)?);
         let start = self.skip.min(chunk.rows);
         let count = self.fetch.min(chunk.rows - start);
-        (self.skip, self.fetch) = (self.skip - start, self.fetch - count);
+        self.skip = self.skip - start;
+        self.fetch = self.fetch - count;
         chunk.slice(start..start + count).map(Pulled::Chunk)
     }
 
@@ -110,7 +111,8 @@ pub struct Interleave {
 
 impl Operator for Interleave {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
-        let (count, mut last) = (self.lanes.len(), Pulled::End);
+        let count = self.lanes.len();
+        let mut last = Pulled::End;
         for place in (self.next..self.next + count).map(|place| place % count) {
             match self.lanes[place].pull(cx)? {
                 Pulled::Chunk(chunk) => {

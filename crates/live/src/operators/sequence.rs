@@ -110,7 +110,8 @@ impl Operator for Sequence {
         if !has_news {
             return Ok(Pulled::Waiting);
         }
-        let (bound, mut due) = (self.bound(), Vec::new());
+        let bound = self.bound();
+        let mut due = Vec::new();
         for (place, input) in self.inputs.iter_mut().enumerate() {
             let place = if self.keeps_peers { usize::MAX } else { place };
             for run in &mut input.runs {

@@ -63,7 +63,8 @@ impl Tail {
     ) -> Result<ArrayRef> {
         let first = self.rows.as_ref().map_or(0, RecordBatch::num_rows);
         let rows = joined(&self.rows.iter().chain([new]).cloned().collect::<Vec<_>>())?;
-        let (sorted, count) = (Sorted::of_one(window, &rows, first), rows.num_rows());
+        let sorted = Sorted::of_one(window, &rows, first);
+        let count = rows.num_rows();
         let values = call.evaluate(&sorted, &mut self.carry)?;
         let candidates = || {
             Ok::<_, thence_files::Error>(
@@ -116,12 +117,14 @@ impl Trailing {
     pub fn lane(input: Lane, plan: Piecewise, reaches: Vec<Reach>) -> Result<Lane> {
         let group = Group::new((0..window_of(&plan).partitions).collect(), Vec::new());
         let functions = reaches.into_iter().map(|reach| Function { reach, tails: Vec::new() });
-        let (functions, groups) = (functions.collect(), group.start(true)?);
+        let functions = functions.collect();
+        let groups = group.start(true)?;
         Ok(Box::new(Self { input, plan, partitions: (group, groups), functions, bytes: 0 }))
     }
 
     fn compute(&mut self, mut chunk: Chunk) -> Result<Chunk> {
-        let (window, (group, groups)) = (window_of(&self.plan), &mut self.partitions);
+        let window = window_of(&self.plan);
+        let (group, groups) = &mut self.partitions;
         let narrow = chunk.batch().arrays(window.columns.iter().copied())?;
         let narrow = as_expected(&narrow, chunk.rows, &window.schema)?.columns().to_vec();
         let keys = window.partitions + window.order.len();
@@ -136,14 +139,16 @@ impl Trailing {
         order.sort_by_key(|&row| ids[row as usize]);
         let mut places = vec![0; chunk.rows];
         (0..).zip(&order).for_each(|(place, &row)| places[row as usize] = place);
-        let (places, order) = (UInt32Array::from(places), UInt32Array::from(order));
+        let places = UInt32Array::from(places);
+        let order = UInt32Array::from(order);
         let sorted =
             narrow.iter().map(|array| take(array, &order, None)).collect::<Result<Vec<_>, _>>()?;
         let sorted = as_expected(&sorted, chunk.rows, &window.schema)?;
 
         chunk.columns.truncate(window.width);
         for (Function { reach, tails }, call) in self.functions.iter_mut().zip(&window.calls) {
-            let (mut values, mut start) = (Vec::new(), 0);
+            let mut values = Vec::new();
+            let mut start = 0;
             tails.resize_with(groups.count(), Tail::default);
             for run in order.values().chunk_by(|&a, &b| ids[a as usize] == ids[b as usize]) {
                 let tail = &mut tails[ids[run[0] as usize]];
@@ -198,8 +203,10 @@ impl Operator for Trailing {
         let types = window.schema.fields().iter().map(|field| field.data_type());
         self.partitions.1 = self.partitions.0.resume(&restoring.batches()?, types)?;
         for (function, call) in self.functions.iter_mut().zip(&window.calls) {
-            let (counts, lengths, all, states) =
-                (restoring.list()?, restoring.list()?, restoring.batches()?, restoring.values()?);
+            let counts = restoring.list()?;
+            let lengths = restoring.list()?;
+            let all = restoring.batches()?;
+            let states = restoring.values()?;
             let all = all
                 .first()
                 .map(|all| as_expected(all.columns(), all.num_rows(), &window.schema))

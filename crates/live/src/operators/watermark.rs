@@ -133,7 +133,8 @@ impl Operator for Marker {
             }
         };
         let partition = &mut cx.idleness.partitions[self.partition];
-        (partition.quiet, partition.is_reported) = (None, false);
+        partition.quiet = None;
+        partition.is_reported = false;
         if chunk.rows > 0 {
             let times = ticks(&chunk.columns[self.column])?;
             let marks = watermarks(&mut self.watermark, &times);

@@ -39,7 +39,8 @@ fn reach(WindowFunction { fun, params }: &WindowFunction) -> Option<Reach> {
             _ => None,
         },
     };
-    let (frame, is_ordered) = (&params.window_frame, !params.order_by.is_empty());
+    let frame = &params.window_frame;
+    let is_ordered = !params.order_by.is_empty();
     let trails = !matches!(frame.end_bound, WindowFrameBound::Following(_))
         && (is_ordered || frame.units == WindowFrameUnits::Rows);
     Some(match (fun, fun.name()) {
@@ -104,8 +105,8 @@ impl Planner<'_> {
         };
         let mut stream = self.remembered(&own.input, "GROUP BY")?;
         let input_flushes = std::mem::replace(&mut self.found.flushes, true);
-        let (given, keys) =
-            (stream.triggers.take(), grouping_set_to_exprlist(&own.group_expr).map_df_err()?);
+        let given = stream.triggers.take();
+        let keys = grouping_set_to_exprlist(&own.group_expr).map_df_err()?;
         let time = Self::time_among(&stream, keys.iter().copied(), &own.input);
         let window = keys.iter().find_map(|key| window_time(key, &own.input));
         let by_default = window.is_some() || (stream.is_endless && time.is_some());
@@ -212,7 +213,8 @@ impl Planner<'_> {
         if self.is_plain(plan) {
             return self.computed(plan);
         }
-        let (stream, first) = (self.held(&own.input, "ORDER BY")?, &own.expr[0]);
+        let stream = self.held(&own.input, "ORDER BY")?;
+        let first = &own.expr[0];
         let column = first
             .expr
             .try_as_col()
@@ -235,8 +237,8 @@ impl Planner<'_> {
     }
 
     pub(super) fn windows(&mut self, own: &Window) -> Result<Stream> {
-        let (mut stream, mut input) =
-            (self.held(&own.input, "a window function")?, own.input.clone());
+        let mut stream = self.held(&own.input, "a window function")?;
+        let mut input = own.input.clone();
         let over = |expr: &Expr| {
             call_of(expr).map(|call| (call.params.partition_by, call.params.order_by))
         };
@@ -257,7 +259,8 @@ impl Planner<'_> {
         calls: Vec<WindowFunction>,
     ) -> Result<Stream> {
         const OPERATOR: &str = "a window function";
-        let (input, params) = (plan.inputs()[0], &calls[0].params);
+        let input = plan.inputs()[0];
+        let params = &calls[0].params;
         let section = Self::time_among(&stream, &params.partition_by, input)
             .map(|(place, _)| &params.partition_by[place]);
         if let Some((time, column)) = section

@@ -44,7 +44,8 @@ fn swapped(join: &Join) -> Result<LogicalPlan> {
 impl Planner<'_> {
     /// A stream's rows, each with what a static table has for it.
     fn looked_up(&mut self, plan: &LogicalPlan, left: &LogicalPlan) -> Result<Stream> {
-        let (stream, piecewise) = (self.stream(left)?, self.sql.piecewise(plan, &[left], true)?);
+        let stream = self.stream(left)?;
+        let piecewise = self.sql.piecewise(plan, &[left], true)?;
         if self.heads.is_checkpointed.load(Ordering::Relaxed) && !self.heads.follows {
             self.found
                 .lookups
@@ -56,7 +57,8 @@ impl Planner<'_> {
     }
 
     pub(super) fn join(&mut self, plan: &LogicalPlan, join: &Join) -> Result<Stream> {
-        let ([left, right], kind) = ([&*join.left, &*join.right], join.join_type);
+        let [left, right] = [&*join.left, &*join.right];
+        let kind = join.join_type;
         // Of two files that are followed, the one with times is the stream, or else the left.
         let weight =
             |side: &LogicalPlan| (is_live(side) && is_marked(side), is_live(side), is_marked(side));
@@ -92,7 +94,8 @@ impl Planner<'_> {
                 .filter(|own| own.is_exact || side == 1);
             found.ok_or_else(|| sides[side].untimed(OPERATOR, time))
         };
-        let (at, _) = (timed(0, &join.at)?, timed(1, &join.known)?);
+        let at = timed(0, &join.at)?;
+        let _ = timed(1, &join.known)?;
         let [own, other] = sides;
         let floor = at.floor(own.base.as_ref().expect("it is timed"))?;
         let own = self.by_time((own, left), &join.at, (Some(OPERATOR), false), |stream, _| {
@@ -115,8 +118,8 @@ impl Planner<'_> {
             || join.events.len() > 1
             || join.deletions.is_some()
             || has_bare_dates;
-        let (piecewise, terms) =
-            (self.sql.piecewise(plan, &[left, right], keeps_all)?, (floor, other.is_endless));
+        let piecewise = self.sql.piecewise(plan, &[left, right], keeps_all)?;
+        let terms = (floor, other.is_endless);
         let Terms { strict, trusts_midnights, .. } = join.terms;
         // Times of one type fit in 64 bits as they are.
         let is_narrow = types[0] == types[1]

@@ -207,15 +207,13 @@ impl Planner<'_> {
         self.found.notices.extend_from_slice(file.table.notices());
         let fields = file.schema.fields().iter().take(file.table.columns().len());
         self.found.columns.extend(fields.map(|field| field.as_ref().clone()));
-        let (decoder, pool) = (
-            Decoder::new(
-                file.clone(),
-                columns,
-                self.keeps,
-                (self.sql.pool().resources.part_bytes, self.found.fan_out.clone()),
-            )?,
-            self.sql.pool().clone(),
-        );
+        let decoder = Decoder::new(
+            file.clone(),
+            columns,
+            self.keeps,
+            (self.sql.pool().resources.part_bytes, self.found.fan_out.clone()),
+        )?;
+        let pool = self.sql.pool().clone();
         let input = Input::of_scan(file, &pool.resources)?;
         let is_checkpointed = self.heads.is_checkpointed.load(Ordering::Relaxed);
         let stream = match file.flow {
@@ -265,15 +263,17 @@ impl Planner<'_> {
                 "leave out TRIGGER COUNTING",
             ));
         }
-        let (column, schema) = (own.column()?, own.input.schema());
-        let (name, data_type) =
-            (schema.field(column).name().clone(), schema.field(column).data_type().clone());
-        let (mut names, partitions) =
-            (stream.names.clone().into_iter(), &mut self.found.partitions);
+        let column = own.column()?;
+        let schema = own.input.schema();
+        let name = schema.field(column).name().clone();
+        let data_type = schema.field(column).data_type().clone();
+        let mut names = stream.names.clone().into_iter();
+        let partitions = &mut self.found.partitions;
         stream = stream.map(|input| {
             partitions
                 .push(Partition::new(names.next().unwrap_or_default().into(), data_type.clone()));
-            let (watermark, partition) = (Watermark::new(own.pace), partitions.len() - 1);
+            let watermark = Watermark::new(own.pace);
+            let partition = partitions.len() - 1;
             Box::new(Marker {
                 input,
                 column,
@@ -325,8 +325,8 @@ impl Planner<'_> {
             }
             all.lanes.append(&mut input.lanes);
             all.names.append(&mut input.names);
-            (all.is_endless, all.retracts) =
-                (all.is_endless || input.is_endless, all.retracts || input.retracts);
+            all.is_endless = all.is_endless || input.is_endless;
+            all.retracts = all.retracts || input.retracts;
         }
         Ok(Stream {
             times: (0..fields.len()).map(|place| (Some(place) == time).then(Timed::base)).collect(),
@@ -407,8 +407,8 @@ impl Planner<'_> {
         } else if streams.is_empty() || self.is_plain(plan) {
             return self.computed(plan);
         }
-        let (name, piecewise) =
-            (streams[0].source().to_owned(), self.sql.piecewise(plan, &fed, false)?);
+        let name = streams[0].source().to_owned();
+        let piecewise = self.sql.piecewise(plan, &fed, false)?;
         // Lanes that follow one another are in the order of a batch.
         let lanes =
             streams.into_iter().map(|own| own.timeless().merged().lanes.remove(0)).collect();
@@ -457,10 +457,8 @@ impl Planner<'_> {
         if let Some(operator) = operator {
             stream = stream.on_time((column, &timed), operator, needs_time)?;
         }
-        let (name, data_type) = (
-            time.clone().unalias().qualified_name().1,
-            time.get_type(input.schema()).map_df_err()?,
-        );
+        let name = time.clone().unalias().qualified_name().1;
+        let data_type = time.get_type(input.schema()).map_df_err()?;
         let stream =
             arrange(stream, &|stream| stream.rebased((column, &timed), (&name, &data_type)))?;
         let width = input.schema().fields().len();

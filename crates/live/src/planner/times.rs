@@ -175,7 +175,8 @@ impl Timed {
     pub fn around(plan: &LogicalPlan, base: usize) -> Vec<Option<Self>> {
         let beneath = match plan {
             LogicalPlan::Projection(own) => {
-                let (schema, column) = (own.input.schema(), own.expr[base].clone().unalias());
+                let schema = own.input.schema();
+                let column = own.expr[base].clone().unalias();
                 let times = column
                     .try_as_col()
                     .and_then(|column| schema.maybe_index_of_column(column))

@@ -61,7 +61,8 @@ pub fn open(
             Ok(Box::new(Text { log, encoder }))
         }
         (Target::File(_), Some((path, committed))) => {
-            let (options, temp_dir) = (options.clone(), means.temp_dir.to_owned());
+            let options = options.clone();
+            let temp_dir = means.temp_dir.to_owned();
             Ok(Box::new(Spooled {
                 log: Log::open(&path, Purpose::Spool, committed)?,
                 path,
@@ -160,8 +161,8 @@ impl Sink for Spooled {
         let file = File::open(&self.path).map_err(|cause| {
             Error::io("read the checkpoint", cause).in_file(&self.path.to_string_lossy())
         })?;
-        let (mut rows, mut closed) =
-            (BufReader::new(file), Closed::open(&self.options, &self.schema, &self.temp_dir)?);
+        let mut rows = BufReader::new(file);
+        let mut closed = Closed::open(&self.options, &self.schema, &self.temp_dir)?;
         while let Some(batch) = decode(&mut rows)? {
             closed.write(batch)?;
         }

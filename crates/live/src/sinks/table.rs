@@ -92,18 +92,18 @@ impl TableSink {
 
     /// Returns any notice.
     pub fn commit(&mut self, state: Saving, has_ended: bool) -> Result<Option<String>> {
-        let (state, behind) = (
-            sealed(state)?,
-            self.reached()?.filter(|_| !has_ended && self.last_row.elapsed() <= CAUGHT_UP),
-        );
+        let state = sealed(state)?;
+        let behind = self.reached()?.filter(|_| !has_ended && self.last_row.elapsed() <= CAUGHT_UP);
         let receipt = self.job.as_ref().map(|job| Receipt {
             job,
             before: self.mark.as_ref(),
             state: &state,
             behind,
         });
-        (self.mark, self.bytes) = (self.loader.append(std::mem::take(&mut self.rows), receipt)?, 0);
-        let (started, notice) = (Instant::now(), self.loader.tidy());
+        self.mark = self.loader.append(std::mem::take(&mut self.rows), receipt)?;
+        self.bytes = 0;
+        let started = Instant::now();
+        let notice = self.loader.tidy();
         self.last_row += started.elapsed();
         Ok(notice)
     }
@@ -111,7 +111,8 @@ impl TableSink {
 
 impl Sink for TableSink {
     fn write(&mut self, batch: RecordBatch) -> Result<()> {
-        (self.bytes, self.last_row) = (self.bytes + batch_bytes(&batch), Instant::now());
+        self.bytes = self.bytes + batch_bytes(&batch);
+        self.last_row = Instant::now();
         self.rows.push(batch);
         Ok(())
     }

@@ -280,8 +280,9 @@ impl TopicSink {
 
     /// Whether the message at this place was committed. `None` if the topic no longer reaches it.
     pub fn has(&self, [partition, offset]: [i64; 2], heads: &Heads) -> Result<Option<bool>> {
-        let (address, partition, failed) =
-            (&self.address, partition as i32, |cause| self.address.error("read the topic", cause));
+        let address = &self.address;
+        let partition = partition as i32;
+        let failed = |cause| self.address.error("read the topic", cause);
         let config = address.config(
             &[("group.id", "thence")],
             &[READS, &[("isolation.level", "read_committed")]].concat(),
@@ -322,10 +323,8 @@ impl Sink for TopicSink {
     fn write(&mut self, batch: RecordBatch) -> Result<()> {
         self.begin()?;
         let (encoder, is_json, key) = &self.rows;
-        let (text, keys) = (
-            encoder.encode(block(&batch))?.into_text(),
-            key.map(|own| to_text(batch.column(own))).transpose()?,
-        );
+        let text = encoder.encode(block(&batch))?.into_text();
+        let keys = key.map(|own| to_text(batch.column(own))).transpose()?;
         let mut keys = keys.as_ref().map(|own| own.as_string::<i32>().iter());
         for line in lines(&text, *is_json) {
             let key = keys.as_mut().and_then(Iterator::next).flatten();

@@ -54,7 +54,8 @@ impl Decoder {
         (keeps_whole, sets_aside): (bool, bool),
         size: (usize, Arc<AtomicUsize>),
     ) -> Result<Self> {
-        let (width, all) = (columns.len(), file.schema.fields());
+        let width = columns.len();
+        let all = file.schema.fields();
         let rest: Vec<usize> = (0..file.table.columns().len())
             .filter(|own| keeps_whole && !columns.contains(own))
             .collect();
@@ -103,8 +104,11 @@ impl Decoder {
         part: Part<'_>,
         renumber: &dyn Fn(Position) -> Position,
     ) -> Result<Decoded> {
-        let (rows, places, rejected) = (part.rows(), self.places(table), Mutex::default());
-        let (file, notices) = (part.file().to_owned(), part.tally().notices(part.file()).collect());
+        let rows = part.rows();
+        let places = self.places(table);
+        let rejected = Mutex::default();
+        let file = part.file().to_owned();
+        let notices = part.tally().notices(part.file()).collect();
         let at = |row| renumber(part.position(row));
         let first = if rows == 0 { Position::Row(1) } else { at(0) };
         let is_dense = rows == 0 || at(rows - 1).number() - first.number() == rows as u64 - 1;

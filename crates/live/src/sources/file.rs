@@ -211,7 +211,8 @@ impl<'r> FileReader<'r> {
         if tally.rows < before.rows {
             return Err(changed(&before.path.to_string_lossy()));
         }
-        let (fingerprint, next_line) = (end.fingerprint, end.line);
+        let fingerprint = end.fingerprint;
+        let next_line = end.line;
         self.ledger.set(id, Record { fingerprint, next_line, is_drained, ..before.clone() });
         Ok(())
     }
@@ -229,7 +230,8 @@ impl<'r> FileReader<'r> {
             0 => Tally::default(),
             _ => Tally { rows: record.rows, rejected: record.rejected },
         };
-        let (decoder, pool) = (self.decoder, self.pool);
+        let decoder = self.decoder;
+        let pool = self.pool;
         let target_bytes = decoder.part_size().text_bytes;
         let mut cutter = Cutter::new(handle, text, offset, target_bytes, takes_last_line)
             .map_err(|error| error.in_file(&handle.located.label()))?;
@@ -239,7 +241,8 @@ impl<'r> FileReader<'r> {
         pool.for_each(&mut cutter, decode, |(decoded, end)| {
             self.take(id, &mut tally, decoded, end)
         })?;
-        let (end, is_drained) = (cutter.offset, cutter.rest.trim_ascii().is_empty());
+        let end = cutter.offset;
+        let is_drained = cutter.rest.trim_ascii().is_empty();
         let tail = std::mem::take(&mut cutter.tail);
         drop(cutter);
         handle.tail = Some((end.fingerprint.length, tail));
@@ -248,7 +251,8 @@ impl<'r> FileReader<'r> {
     }
 
     fn read_whole(&mut self, id: FileId, handle: &Handle, terms: Terms<'_>) -> Result<Progress> {
-        let (decoder, pool) = (self.decoder, self.pool);
+        let decoder = self.decoder;
+        let pool = self.pool;
         let opened;
         let member = match terms.planned {
             Some(member) => member,

@@ -171,8 +171,9 @@ impl<'f> Files<'f> {
                         if matched.replaced.contains(&id) && cut.path != record.path =>
                     {
                         record.fingerprint = sighting.open()?.fingerprint_of_all()?;
-                        (record.rows, record.is_drained, record.was_renamed) =
-                            (cut.rows, true, true);
+                        record.rows = cut.rows;
+                        record.is_drained = true;
+                        record.was_renamed = true;
                     }
                     Some((_, original)) if is_young && original.is_present() => break,
                     _ => {}
@@ -278,8 +279,10 @@ impl<'f> Files<'f> {
 
     /// Returns how long it took to see what there is to read.
     fn survey(&mut self) -> Result<Duration> {
-        let (started, heads) = (Instant::now(), self.heads()?);
-        let (file, resources) = (&self.decoder.file, &self.pool.resources);
+        let started = Instant::now();
+        let heads = self.heads()?;
+        let file = &self.decoder.file;
+        let resources = &self.pool.resources;
         let root =
             Root::of(&resources.place(Path::new(&file.request.path)), &lock(&heads.checkpoint));
         let listing = sight(file, resources)?;
@@ -334,7 +337,8 @@ impl<'f> Files<'f> {
                 Ok(true) => continue,
                 Ok(false) => {}
                 Err(error) if error.kind == ErrorKind::Restart => {
-                    (due, self.current) = (Instant::now(), None);
+                    due = Instant::now();
+                    self.current = None;
                 }
                 Err(error) => return Err(error),
             }
@@ -356,7 +360,8 @@ impl<'f> Files<'f> {
 }
 
 pub fn tracked(decoder: Decoder, heads: &Arc<Heads>, pool: Arc<Pool>, bell: &Bell) -> Lane {
-    let (heads, follows) = (Arc::downgrade(heads), decoder.file.flow == Flow::Growing);
+    let heads = Arc::downgrade(heads);
+    let follows = decoder.file.flow == Flow::Growing;
     inlet::lane(bell, !follows, move |ledger: Ledger, outlet| {
         let members = decoder.file.table.members().filter(|_| !follows);
         let by_path = |member| {

@@ -97,14 +97,18 @@ impl Heads {
         let known = lock(&self.pipes).get(path).cloned();
         let pipe = known.map_or_else(|| Pipe::open(path.to_owned()), Ok)?;
         lock(&self.pipes).insert(path.to_owned(), pipe.clone());
-        let (located, saved) = (Located::alone(path), lock(&self.bytes).get(path).cloned());
-        let (mut bytes, mut is_all, started, mut is_said) =
-            (saved.clone().unwrap_or_default(), saved.is_some(), Instant::now(), false);
+        let located = Located::alone(path);
+        let saved = lock(&self.bytes).get(path).cloned();
+        let mut bytes = saved.clone().unwrap_or_default();
+        let mut is_all = saved.is_some();
+        let started = Instant::now();
+        let mut is_said = false;
         while !is_all && !suffices(&bytes, request) {
             self.pause((started, &mut is_said), &located.label())?;
             (bytes, is_all) = pipe.peek(bytes.len(), POLL);
         }
-        let (first, mut known) = (Instant::now(), 0);
+        let first = Instant::now();
+        let mut known = 0;
         while !is_all && known < bytes.len() && first.elapsed() < PATIENCE[1] {
             known = bytes.len();
             (bytes, is_all) = pipe.peek(known, PATIENCE[0]);
@@ -125,7 +129,9 @@ impl Heads {
     }
 
     fn of_files(&self, request: &Request, pool: &Pool) -> Result<Table> {
-        let (path, started, mut is_said) = (&request.path, Instant::now(), false);
+        let path = &request.path;
+        let started = Instant::now();
+        let mut is_said = false;
         loop {
             let mut files = listed(Path::new(path), &pool.resources)?;
             // A log that has been rotated away may have last rows, which need not wait for the next.

@@ -49,7 +49,8 @@ impl Pipe {
     fn fill(&self, path: &str) -> io::Result<()> {
         let mut input: Box<dyn Read> =
             if path == "-" { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
-        let ((shared, changed), mut buffer) = (&*self.0, vec![0; 256 << 10]);
+        let (shared, changed) = &*self.0;
+        let mut buffer = vec![0; 256 << 10];
         loop {
             let is_full =
                 |shared: &mut Shared| shared.waiting().all(|queue| queue.len() >= AHEAD_BYTES);
@@ -98,7 +99,8 @@ impl Reader {
     pub fn read(&self, most: usize, into: &mut Vec<u8>) -> Result<bool> {
         let (shared, changed) = &*self.pipe.0;
         let mut shared = lock(shared);
-        (shared.is_shared_out, shared.first) = (true, VecDeque::new());
+        shared.is_shared_out = true;
+        shared.first = VecDeque::new();
         changed.notify_all();
         let is_dry =
             |shared: &mut Shared| shared.queues[&self.id].is_empty() && shared.end.is_none();

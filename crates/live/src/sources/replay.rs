@@ -111,7 +111,8 @@ fn scan(decoder: &Decoder, pool: &Pool, each: impl FnMut(Decoded) -> Result<()>)
 
 /// The values of a table's row, counted from 1, if it has so many.
 pub fn values_of_row(decoder: &Decoder, pool: &Pool, number: u64) -> Result<Option<Vec<String>>> {
-    let (mut seen, mut found) = (0, None);
+    let mut seen = 0;
+    let mut found = None;
     scan(decoder, pool, |Decoded { chunk, .. }| {
         if (seen + 1..=seen + chunk.rows as u64).contains(&number) {
             found = Some(values(&chunk, (number - seen - 1) as usize)?);

@@ -49,7 +49,8 @@ pub fn scratch() -> tempfile::TempDir {
 /// It has a function `survives()`, which fails with "crash" once it has been called `fuse` times.
 pub fn fused_session(part_bytes: usize, fuse: isize) -> Session {
     let resources = Resources { part_bytes, ..Resources::new(Some(1 << 30), Some(2), None) };
-    let (mut session, fuse) = (Session::new(resources, None).unwrap(), AtomicIsize::new(fuse));
+    let mut session = Session::new(resources, None).unwrap();
+    let fuse = AtomicIsize::new(fuse);
     let function = Foreign {
         name: "survives".into(),
         returns: DataType::Boolean,
@@ -155,10 +156,8 @@ impl Case {
     }
 
     pub fn stream(&self, feeding: Feeding, rng: &mut Rng) -> String {
-        let (bytes, about) = (
-            rng.usize(30..400),
-            format!("{feeding:?}: {}", self.script.rsplit(";\n").next().unwrap()),
-        );
+        let bytes = rng.usize(30..400);
+        let about = format!("{feeding:?}: {}", self.script.rsplit(";\n").next().unwrap());
         match feeding {
             Feeding::Whole => assert!(
                 self.run(self.session("csv", 1 << 20, isize::MAX), None, None).expect(&about)
@@ -205,10 +204,11 @@ impl Case {
 
 fn trickle(path: &Path, text: String, mut rng: Rng) {
     assert!(std::process::Command::new("mkfifo").arg(path).status().unwrap().success());
-    let (path, pace) = (path.to_owned(), rng.u64(1..900));
+    let path = path.to_owned();
+    let pace = rng.u64(1..900);
     std::thread::spawn(move || {
-        let (mut pipe, mut rest) =
-            (fs::File::options().write(true).open(path).unwrap(), text.as_bytes());
+        let mut pipe = fs::File::options().write(true).open(path).unwrap();
+        let mut rest = text.as_bytes();
         // The first pause is long enough to end the sample.
         let mut pause = Duration::from_millis(8);
         while let Some(some) =

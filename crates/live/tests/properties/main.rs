@@ -54,8 +54,9 @@ fn late_rows_are_exactly_those_that_are_left_out() {
     let join = "SELECT a.id, b.id FROM a ASOF LEFT JOIN b ON a.k = b.k";
     for seed in cases(20) {
         let mut rng = Rng::with_seed(seed);
-        let (tables, lag, is_join) =
-            ([rows(&mut rng, 14), rows(&mut rng, 14)], rng.i64(0..9), seed % 2 == 0);
+        let tables = [rows(&mut rng, 14), rows(&mut rng, 14)];
+        let lag = rng.i64(0..9);
+        let is_join = seed % 2 == 0;
         let late = match is_join {
             true => tables.each_ref().map(|own| late(own, lag, |time| time + 1)),
             false => [late(&tables[0], lag, |time| time.div_euclid(10) * 10 + 10), Vec::new()],

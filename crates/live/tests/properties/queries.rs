@@ -11,14 +11,13 @@ pub struct Row {
 
 /// No time is more than `disorder` behind one before it.
 pub fn rows(rng: &mut Rng, disorder: i64) -> Vec<Row> {
-    let (first, mut clock) = (rng.u32(..1 << 30), rng.i64(-20..20));
+    let first = rng.u32(..1 << 30);
+    let mut clock = rng.i64(-20..20);
     let row = |id| {
         clock += rng.choice([0, 0, 1, 2, 7]).unwrap();
         let time = clock - rng.i64(0..=disorder);
-        let (key, value) = (
-            rng.choice(["x", "x", "y", "z", ""]).unwrap(),
-            rng.choice(["", "1", "2", "3", "5", "8"]).unwrap(),
-        );
+        let key = rng.choice(["x", "x", "y", "z", ""]).unwrap();
+        let value = rng.choice(["", "1", "2", "3", "5", "8"]).unwrap();
         Row {
             id,
             time: Some(time),

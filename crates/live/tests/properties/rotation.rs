@@ -161,7 +161,8 @@ impl World {
     /// Renames a file within the source or out of it, and may put a new one in its place.
     fn rotate(&mut self) {
         let Some(life) = self.pick_settled() else { return };
-        let (from, number) = (self.lives[life].path.clone(), self.number());
+        let from = self.lives[life].path.clone();
+        let number = self.number();
         let stays = self.is_folder && self.rng.bool();
         let to = match self.rng.bool() {
             _ if stays => self.listed_name(),
@@ -171,7 +172,8 @@ impl World {
         self.note("rename", life);
         fs::rename(&from, &to).unwrap();
         let moved = &mut self.lives[life];
-        (moved.path, moved.is_renamed) = (to, true);
+        moved.path = to;
+        moved.is_renamed = true;
         if !stays {
             moved.place = if moved.taken > 0 { Place::Outside } else { Place::Lost };
         }
@@ -184,7 +186,8 @@ impl World {
     /// Destroys a file's rows, in one of the ways that leave others at its path.
     fn replace(&mut self) {
         let Some(life) = self.pick_settled() else { return };
-        let (path, way) = (self.lives[life].path.clone(), self.rng.u8(..3));
+        let path = self.lives[life].path.clone();
+        let way = self.rng.u8(..3);
         self.note(["overwrite", "delete and create", "rename over"][usize::from(way)], life);
         self.lives[life].place = Place::Lost;
         if way == 2 {
@@ -199,7 +202,8 @@ impl World {
 
     fn copy_and_truncate(&mut self) {
         let Some(life) = self.pick_settled() else { return };
-        let (from, number) = (self.lives[life].path.clone(), self.number());
+        let from = self.lives[life].path.clone();
+        let number = self.number();
         let to = match self.is_folder {
             true => self.listed_name(),
             false => from.with_added_extension(number.to_string()),
@@ -207,7 +211,8 @@ impl World {
         self.note("copy and truncate", life);
         fs::copy(&from, &to).unwrap();
         let copied = &mut self.lives[life];
-        (copied.path, copied.is_in_transit) = (to, true);
+        copied.path = to;
+        copied.is_in_transit = true;
         if !self.is_folder {
             copied.place = if copied.taken > 0 { Place::Outside } else { Place::Lost };
         }
@@ -230,7 +235,8 @@ impl World {
     fn imitate(&mut self) {
         self.catch_up();
         let life = self.pick_settled().unwrap();
-        let (path, mut rows) = (self.lives[life].path.clone(), self.lives[life].rows.clone());
+        let path = self.lives[life].path.clone();
+        let mut rows = self.lives[life].rows.clone();
         if self.is_folder && self.rng.bool() {
             self.note("make a twin", life);
             let twin = self.listed_name();
@@ -344,7 +350,9 @@ impl World {
         }
         self.missing().inspect(|id| self.fail(&format!("the row {id} is missing")));
         for life in self.lives.iter_mut().filter(|life| life.place != Place::Lost) {
-            (life.taken, life.is_in_transit, life.is_renamed) = (life.rows.len(), false, false);
+            life.taken = life.rows.len();
+            life.is_in_transit = false;
+            life.is_renamed = false;
         }
     }
 

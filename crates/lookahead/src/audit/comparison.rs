@@ -38,7 +38,9 @@ impl Cursor {
     fn peek(&mut self) -> Result<Option<Tick>> {
         while self.next == self.ticks.len() {
             let Some(batch) = self.batches.next().transpose()? else { return Ok(None) };
-            (self.ticks, self.batch, self.next) = (ticks(batch.column(0))?, batch, 0);
+            self.ticks = ticks(batch.column(0))?;
+            self.batch = batch;
+            self.next = 0;
         }
         Ok(Some(self.ticks[self.next]))
     }
@@ -47,8 +49,8 @@ impl Cursor {
     fn take(&mut self, time: Tick, columns: &[(String, bool)]) -> Result<Vec<Row>> {
         let mut rows: Vec<Row> = Vec::new();
         while self.peek()? == Some(time) {
-            let (start, count) =
-                (rows.len(), self.ticks[self.next..].partition_point(|&own| own == time));
+            let start = rows.len();
+            let count = self.ticks[self.next..].partition_point(|&own| own == time);
             rows.resize_with(start + count, Vec::new);
             for (name, is_text) in columns {
                 let texts = self
@@ -87,7 +89,8 @@ pub fn compare(results: [&Saved; 2], cut: Option<&Moment>) -> Result<(u64, Optio
         columns.iter().map(|(name, _)| name.clone()).collect(),
         cut.map(|cut| cut.text.clone()),
     );
-    let (mut rows, end) = (0, cut.map_or(NO_TIME, |cut| cut.tick));
+    let mut rows = 0;
+    let end = cut.map_or(NO_TIME, |cut| cut.tick);
     loop {
         let times = [whole.peek()?.filter(|&time| time <= end), other.peek()?];
         let Some(time) = times.into_iter().flatten().min() else {
@@ -96,7 +99,9 @@ pub fn compare(results: [&Saved; 2], cut: Option<&Moment>) -> Result<(u64, Optio
         let count = STRIDE.min(whole.ticks.len() - whole.next).min(other.ticks.len() - other.next);
         if count > 0 && whole.batch.slice(whole.next, count) == other.batch.slice(other.next, count)
         {
-            (whole.next, other.next, rows) = (whole.next + count, other.next + count, rows + count);
+            whole.next = whole.next + count;
+            other.next = other.next + count;
+            rows = rows + count;
             continue;
         }
         let sides = [whole.take(time, &columns)?, other.take(time, &columns)?];

@@ -41,7 +41,8 @@ pub fn distinct(times: LogicalPlanBuilder) -> Result<LogicalPlanBuilder> {
 
 impl Ladder {
     pub fn new(saved: Saved) -> Result<Self> {
-        let (mut ends, mut count) = (Vec::new(), 0);
+        let mut ends = Vec::new();
+        let mut count = 0;
         for batch in saved.batches()? {
             let ticks = ticks(batch?.column(0))?;
             count += ticks.partition_point(|&tick| tick < NO_TIME);
@@ -95,8 +96,8 @@ impl Ladder {
 /// Up to `count` cuts, in rising order. Each leaves out some row of a source.
 pub fn choose(sources: &[Ladder], results: &Ladder, count: usize) -> Result<Vec<Moment>> {
     // Before both the result and the first source begin there is nothing to compare.
-    let (result, first) =
-        (results.span()?, sources.first().map(Ladder::span).transpose()?.flatten());
+    let result = results.span()?;
+    let first = sources.first().map(Ladder::span).transpose()?.flatten();
     let start = result.iter().chain(&first).map(|[start, _]| *start).min().unwrap_or(Tick::MIN);
     let mut pools: Vec<(&Ladder, Range<usize>)> = Vec::new();
     for source in sources {
@@ -109,12 +110,13 @@ pub fn choose(sources: &[Ladder], results: &Ladder, count: usize) -> Result<Vec<
     }
     pools.retain(|(_, places)| !places.is_empty());
 
-    let (mut cuts, mut tried) = (BTreeMap::new(), foldhash::HashSet::default());
+    let mut cuts = BTreeMap::new();
+    let mut tried = foldhash::HashSet::default();
     for (turn, (index, (source, places))) in
         pools.iter().enumerate().cycle().take(16 * count * pools.len()).enumerate()
     {
-        let (round, phase) =
-            ((turn / pools.len()) as f64, (index as f64 + 0.7) / pools.len() as f64);
+        let round = (turn / pools.len()) as f64;
+        let phase = (index as f64 + 0.7) / pools.len() as f64;
         let place =
             places.start + ((round * GOLDEN_RATIO + phase).fract() * places.len() as f64) as usize;
         if cuts.len() == count {
@@ -122,7 +124,8 @@ pub fn choose(sources: &[Ladder], results: &Ladder, count: usize) -> Result<Vec<
         } else if !tried.insert((index, place)) {
             continue;
         }
-        let (next, mut before) = (source.get(place)?.tick, Vec::new());
+        let next = source.get(place)?.tick;
+        let mut before = Vec::new();
         for ladder in sources.iter().chain([results]) {
             before.extend(
                 ladder

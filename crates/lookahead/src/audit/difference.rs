@@ -48,11 +48,9 @@ impl Difference {
                 None => self.columns.push(change),
             }
         }
-        let (changed, removed, added) = (
-            self.changed.max(later.changed),
-            self.removed.max(later.removed),
-            self.added.max(later.added),
-        );
+        let changed = self.changed.max(later.changed);
+        let removed = self.removed.max(later.removed);
+        let added = self.added.max(later.added);
         Self { cuts: self.cuts + later.cuts, changed, removed, added, ..self }
     }
 }
@@ -133,9 +131,11 @@ fn ranked(sides: &[Vec<Row>; 2]) -> (Vec<usize>, [Vec<usize>; 2]) {
 /// The rows of each side that agree with none of the other's, in their own order.
 fn unmatched(sides: [Vec<Row>; 2]) -> [Vec<Row>; 2] {
     let (columns, ranks) = ranked(&sides);
-    let (mut next, mut left_over) = ([0, 0], [Vec::new(), Vec::new()]);
+    let mut next = [0, 0];
+    let mut left_over = [Vec::new(), Vec::new()];
     while let Some((&a, &b)) = ranks[0].get(next[0]).zip(ranks[1].get(next[1])) {
-        let (a, b) = (&sides[0][a], &sides[1][b]);
+        let a = &sides[0][a];
+        let b = &sides[1][b];
         match columns.iter().find(|&&own| !a[own].agrees(&b[own])) {
             None => next = next.map(|own| own + 1),
             Some(&column) => {

@@ -75,8 +75,8 @@ pub fn audit(
     cuts: usize,
     progress: &Progress,
 ) -> Result<Audit> {
-    let (scratch, mut audit) =
-        (Scratch::new(&planner.pool().resources.temp_dir)?, Audit::default());
+    let scratch = Scratch::new(&planner.pool().resources.temp_dir)?;
+    let mut audit = Audit::default();
     progress.start(cuts as u64 + 2);
     let (lineage, whole, sources) = match job {
         AuditSubject::Query(statement) => {
@@ -131,7 +131,8 @@ pub fn audit(
         format!("{untimed} row(s) of the result have no time, so they were not compared")
     }));
 
-    let (mut ladders, mut masks) = (Vec::new(), Vec::new());
+    let mut ladders = Vec::new();
+    let mut masks = Vec::new();
     for (index, (plan, usable)) in usable.into_iter().enumerate() {
         let times = LogicalPlanBuilder::from(plan)
             .project([cast(usable, experiment.axis.clone()).alias("time")])
@@ -184,7 +185,8 @@ fn no_rows() -> Error {
 
 /// The sources that have times, from left to right, or else the refusal of a file that is not one.
 fn sources_of(bound: &Bound) -> Result<Vec<Arc<Source>>> {
-    let (mut sources, mut undeclared) = (Lineage::of(&bound.plan).sources, None);
+    let mut sources = Lineage::of(&bound.plan).sources;
+    let mut undeclared = None;
     for plan in [&bound.plan].into_iter().chain(bound.evaluated.iter().map(|(plan, _)| plan)) {
         _ = plan.apply_with_subqueries(|node| {
             match Site::of(node).map(|site| (&site.mark.what, &site.mark.quote)) {
@@ -212,9 +214,10 @@ fn sources_of(bound: &Bound) -> Result<Vec<Arc<Source>>> {
 
 /// A source's rows, and when each is usable by the result's clock.
 fn usable(planner: &Planner, source: &Arc<Source>, stamp: &Stamp) -> Result<(LogicalPlan, Expr)> {
-    let (plan, declared) = (planner.source(source)?, source.times.as_ref().expect("it has times"));
-    let (known, times) =
-        (Planner::column(&plan, &declared.known)?.0, KnownTimes::of(&plan, declared));
+    let plan = planner.source(source)?;
+    let declared = source.times.as_ref().expect("it has times");
+    let known = Planner::column(&plan, &declared.known)?.0;
+    let times = KnownTimes::of(&plan, declared);
     declared
         .check_comparable(&source.name, &times, &stamp.clock)
         .map_err(|error| stamp.locate_error(error))?;

@@ -96,8 +96,8 @@ impl Program {
     ) -> Result<Option<LogicalPlan>> {
         let out = self.out(scratch);
         _ = fs::remove_file(&out).or_else(|_| fs::remove_dir_all(&out));
-        let (mut paths, mut masks) =
-            (vec![(OUT, out.clone())], cut.into_iter().flat_map(|(_, masks)| masks));
+        let mut paths = vec![(OUT, out.clone())];
+        let mut masks = cut.into_iter().flat_map(|(_, masks)| masks);
         for (index, (source, path)) in self.sources.iter().enumerate() {
             if source.times.is_none() {
                 paths.push((&source.name, path.into()));
@@ -183,7 +183,8 @@ fn filled(word: &str, paths: &[(&str, PathBuf)]) -> std::ffi::OsString {
 }
 
 fn last_lines(log: &Path) -> Option<String> {
-    let (mut file, mut bytes) = (File::open(log).ok()?, Vec::new());
+    let mut file = File::open(log).ok()?;
+    let mut bytes = Vec::new();
     _ = file.seek(SeekFrom::End(-4_096));
     file.read_to_end(&mut bytes).ok()?;
     let text = String::from_utf8_lossy(&bytes);

@@ -87,7 +87,8 @@ impl Prover<'_> {
             children.push(child);
             Ok(TreeNodeRecursion::Continue)
         });
-        let (values, data_type) = (self.values(children.iter().copied(), row), row.type_of(expr));
+        let values = self.values(children.iter().copied(), row);
+        let data_type = row.type_of(expr);
         let mut needs = needs_of(&values);
         let name = match expr {
             Expr::ScalarFunction(call) if is_volatile(&call.func) => {
@@ -205,7 +206,8 @@ impl Prover<'_> {
         plan: &LogicalPlan,
         reads: bool,
     ) -> Value {
-        let (step, seen) = (self.step_in(Kind::Subquery, plan), (&inner.facts, &shared));
+        let step = self.step_in(Kind::Subquery, plan);
+        let seen = (&inner.facts, &shared);
         let first = inner.columns.first().filter(|_| reads);
         let needs = self.gather(&needs_of(first).with(&inner.rows), seen, step);
         let point = match first {
@@ -260,7 +262,9 @@ impl Prover<'_> {
         facts: &mut Facts,
     ) -> Needs {
         let values = self.values(operands, row);
-        let (a, b, terms) = (values[0].point, values[1].point, &self.terms);
+        let a = values[0].point;
+        let b = values[1].point;
+        let terms = &self.terms;
         let least = i128::from(operands.iter().all(|own| grain(&row.type_of(own)).is_some()));
         match op {
             Operator::Lt => facts.at_most(terms, a.plus(least), b),

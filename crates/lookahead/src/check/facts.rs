@@ -69,7 +69,8 @@ impl Facts {
             if offset >= *least || *visits == MAX_VISITS {
                 continue;
             }
-            (*least, *visits) = (offset, *visits + 1);
+            *least = offset;
+            *visits = *visits + 1;
             for Edge { high, nulls } in
                 terms.laws(term).iter().chain(self.edges.get(&term).into_iter().flatten())
             {

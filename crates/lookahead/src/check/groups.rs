@@ -94,13 +94,14 @@ impl Prover<'_> {
                 input.columns.push(value);
                 continue;
             };
-            let (name, params) = (call.fun.name(), &call.params);
+            let name = call.fun.name();
+            let params = &call.params;
             let partition = self.values(&params.partition_by, row);
             let order = self.values(params.order_by.iter().map(|key| &key.expr), row);
             let arguments = self.values(params.args.iter().chain(params.filter.as_deref()), row);
 
-            let (mut shared, (is_back, is_ahead)) =
-                (self.shared(terms_of(&partition)), looks(call));
+            let mut shared = self.shared(terms_of(&partition));
+            let (is_back, is_ahead) = looks(call);
             let leading = self.leading(&params.order_by, &order, &shared);
             shared.order = leading.and_then(|(key, value)| {
                 let back = order_of(key, value, false).filter(|_| is_back);
@@ -144,7 +145,8 @@ impl Prover<'_> {
 
     pub(super) fn aggregate(&mut self, plan: &Aggregate) -> Relation {
         let input = self.relation(&plan.input);
-        let (row, fields) = (input.row(&plan.input), plan.schema.fields());
+        let row = input.row(&plan.input);
+        let fields = plan.schema.fields();
         let exprs = grouping_set_to_exprlist(&plan.group_expr).unwrap_or_default();
         let mut columns = self.values(exprs.iter().copied(), row);
         let members = needs_of(&columns).with(&input.rows);
@@ -156,7 +158,8 @@ impl Prover<'_> {
             }
         }
         let is_plain = !plan.group_expr.iter().any(|own| matches!(own, Expr::GroupingSet(_)));
-        let (shared, calls) = (self.shared(keys.clone()), fields.len() - plan.aggr_expr.len());
+        let shared = self.shared(keys.clone());
+        let calls = fields.len() - plan.aggr_expr.len();
         for field in &fields[columns.len()..calls] {
             columns.push(Value {
                 point: self.terms.fresh(field.data_type()),
@@ -187,7 +190,8 @@ impl Prover<'_> {
                 });
                 continue;
             };
-            let (name, step) = (func.name(), self.step(kind.clone(), Some(field.name())));
+            let name = func.name();
+            let step = self.step(kind.clone(), Some(field.name()));
             let arguments = self.values(&params.args, row);
             let order = self.values(params.order_by.iter().map(|key| &key.expr), row);
             let mut needs = needs_of(arguments.iter().chain(&order)).with(&members);
@@ -264,9 +268,10 @@ impl Prover<'_> {
 
     pub(super) fn distinct(&mut self, plan: &LogicalPlan) -> Relation {
         let input = self.relation(plan);
-        let (keys, step) = (terms_of(&input.columns), self.step(Kind::Distinct, None));
-        let (members, shared) =
-            (needs_of(&input.columns).with(&input.rows), self.shared(keys.clone()));
+        let keys = terms_of(&input.columns);
+        let step = self.step(Kind::Distinct, None);
+        let members = needs_of(&input.columns).with(&input.rows);
+        let shared = self.shared(keys.clone());
         let rows = self.gather(&members, (&input.facts, &shared), step);
         Relation {
             rows,
@@ -279,9 +284,10 @@ impl Prover<'_> {
 
     pub(super) fn distinct_on(&mut self, plan: &DistinctOn) -> Relation {
         let input = self.relation(&plan.input);
-        let (row, sort) = (input.row(&plan.input), plan.sort_expr.as_deref().unwrap_or_default());
-        let (keys, order) =
-            (self.values(&plan.on_expr, row), self.values(sort.iter().map(|key| &key.expr), row));
+        let row = input.row(&plan.input);
+        let sort = plan.sort_expr.as_deref().unwrap_or_default();
+        let keys = self.values(&plan.on_expr, row);
+        let order = self.values(sort.iter().map(|key| &key.expr), row);
         let mut shared = self.shared(terms_of(&keys));
         let members = needs_of(keys.iter().chain(&order)).with(&input.rows);
         // Sorted, the groups are in order of their keys alone.
@@ -319,10 +325,8 @@ impl Prover<'_> {
             plan.skip.as_deref().into_iter().chain(plan.fetch.as_deref()),
             input.row(&plan.input),
         );
-        let (shared, step) = (
-            Shared { order: input.sorted, ..self.shared([]) },
-            self.step_in(Kind::Limit, &plan.input),
-        );
+        let shared = Shared { order: input.sorted, ..self.shared([]) };
+        let step = self.step_in(Kind::Limit, &plan.input);
         let rows = self.gather(
             &needs_of(&counts).with(&input.rows).with(&input.order),
             (&input.facts, &shared),

@@ -186,7 +186,8 @@ impl Prover<'_> {
                 && !need.is_adrift
                 && !need.bounds.is_empty()
             {
-                (need.locate_error, need.is_adrift) = (step, true);
+                need.locate_error = step;
+                need.is_adrift = true;
             }
             are_timed.then_some(step)
         });
@@ -227,7 +228,8 @@ impl Prover<'_> {
         picks_one: bool,
     ) -> Relation {
         let shared = self.shared_by(kept);
-        let (seen, step) = ((&pairs.facts, &shared), pairs.step);
+        let seen = (&pairs.facts, &shared);
+        let step = pairs.step;
         let candidates = self.gather(&pairs.needs.clone().with(&other.relation.rows), seen, step);
         let is_matched = |term: &Term| {
             let fixes = |[own, key]: [Term; 2]| own == *term && shared.fixes(&self.terms, key);
@@ -324,7 +326,8 @@ impl Prover<'_> {
         };
         let step = self.step(kind, None);
         let (mut pairs, columns) = self.crossed(&sides, step);
-        let (row, facts) = (Row { schema: &join.schema, columns: &columns }, &mut pairs.facts);
+        let row = Row { schema: &join.schema, columns: &columns };
+        let facts = &mut pairs.facts;
 
         let mut needs = Needs::default();
         for key in &join.keys {
@@ -346,10 +349,11 @@ impl Prover<'_> {
                 if join.deletions.is_some() { &mut unused } else { facts },
             ));
         }
-        let (at, known) = (self.value(join.written_at(), row), self.value(&join.known, row));
+        let at = self.value(join.written_at(), row);
+        let known = self.value(&join.known, row);
         if join.terms.direction == Direction::Backward {
-            let (types, wait) =
-                ([&join.at, &join.known].map(|own| row.type_of(own)), join.terms.wait);
+            let types = [&join.at, &join.known].map(|own| row.type_of(own));
+            let wait = join.terms.wait;
             let least =
                 i128::from(join.terms.strict && types.iter().all(|own| grain(own).is_some()));
             let is_local = wait.zones.is_some_and(|[left, right]| left == right)

@@ -197,8 +197,9 @@ impl Prover<'_> {
         let time = self.stamp.map(|stamp| result.columns[stamp.place].point);
         let columns =
             names.iter().zip(&result.columns).map(|(name, column)| (Some(name), &column.needs));
-        let (mut faults, mut used, mut allowed) =
-            (Vec::<(&Need, bool, Vec<String>)>::new(), BTreeSet::new(), Vec::new());
+        let mut faults = Vec::<(&Need, bool, Vec<String>)>::new();
+        let mut used = BTreeSet::new();
+        let mut allowed = Vec::new();
         for (name, Needs(needs)) in [(None, &result.rows)].into_iter().chain(columns) {
             let mut unmet = Vec::new();
             for (need, steps) in needs {
@@ -242,10 +243,8 @@ impl Prover<'_> {
     }
 
     fn leak(&self, need: &Need, rows: bool, columns: Vec<String>) -> Leak {
-        let (step, time) = (
-            &self.steps[need.locate_error],
-            self.stamp.map_or("the row's time", |stamp| &stamp.name),
-        );
+        let step = &self.steps[need.locate_error];
+        let time = self.stamp.map_or("the row's time", |stamp| &stamp.name);
         let (reason, cure) = step.fault(need.source.map(|source| &self.sources[source]), time);
         let mut subjects: Vec<String> =
             rows.then(|| "the set of rows".to_owned()).into_iter().collect();

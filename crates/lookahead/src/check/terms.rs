@@ -147,7 +147,8 @@ impl Terms {
     }
 
     pub fn fresh(&mut self, data_type: &DataType) -> Point {
-        let (term, grain) = (self.next(), grain(data_type).unwrap_or(1));
+        let term = self.next();
+        let grain = grain(data_type).unwrap_or(1);
         self.entries.push(Entry { shape: Shape::Fresh, grain, laws: Vec::new() });
         term.into()
     }

@@ -103,7 +103,8 @@ impl Terms {
             _ => *point,
         };
         // Before 1970 a coarser unit may round up, but a date is always the day that the time is in.
-        let (own, unit) = (self.grain(point), grain(to)?);
+        let own = self.grain(point);
+        let unit = grain(to)?;
         (own % unit == 0 || *to == DataType::Date32 || !is_zoned(from) && !is_zoned(to))
             .then(|| self.floor(point, Width::Fixed(unit)))
     }
@@ -121,16 +122,14 @@ impl Terms {
             });
         }
         let interval = by.interval().filter(|_| is_calendar(&time.data_type))?;
-        let (months, length) = (
-            i64::from(interval.months) * i64::from(sign),
-            fixed_length(interval) * i128::from(sign),
-        );
+        let months = i64::from(interval.months) * i64::from(sign);
+        let length = fixed_length(interval) * i128::from(sign);
         let unit = grain(&time.data_type).filter(|unit| length % unit == 0)?;
         if own_zone(&time.data_type).is_none() || (interval.months, interval.days) == (0, 0) {
             return Some(self.months(time.point, months, None).plus(length));
         }
-        let ([least, most], name) =
-            (month_lengths(months), format!("{sign} {interval:?} in {}", time.data_type));
+        let [least, most] = month_lengths(months);
+        let name = format!("{sign} {interval:?} in {}", time.data_type);
         Some(self.derive(
             Shape::Call(name, vec![time.point]),
             unit.min(SECOND.into()),

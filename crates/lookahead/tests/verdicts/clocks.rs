@@ -93,7 +93,8 @@ impl Generator {
             let time = if source == "slow" { "ts + INTERVAL '90 minutes'" } else { "ts" };
             return format!("(SELECT k, {time} AS t, x FROM {source})");
         }
-        let (a, time) = (self.relation(depth - 1), self.time());
+        let a = self.relation(depth - 1);
+        let time = self.time();
         let source = self.any(&["york", "slow", "tokyo", "world", "daily", "mixed"]);
         let query = match self.0.u32(..7) {
             0 | 1 => {

@@ -180,8 +180,8 @@ impl Generator {
         ];
         let time = self
             .pick(&usual, &["a.t + 3 >= b.t", "a.t < b.t", "nearest(a.t, b.t)", "a.t >= b.t - 4"]);
-        let (kind, keys) =
-            (self.any(&["", "LEFT"]), self.any(&["a.k = b.k AND", "a.k = b.k AND", ""]));
+        let kind = self.any(&["", "LEFT"]);
+        let keys = self.any(&["a.k = b.k AND", "a.k = b.k AND", ""]);
         format!(
             "SELECT a.k, a.t, b.t AS e, a.x + 3 * b.x AS x FROM {a} a ASOF {kind} JOIN {b} b ON {keys} {time}"
         )
@@ -207,8 +207,8 @@ impl Generator {
     }
 
     fn join(&mut self, a: &str, b: &str) -> String {
-        let (both, on) =
-            ("a.k, a.t, b.t AS e, a.x + 3 * b.x AS x", format!("a.k = b.k AND {}", self.bound()));
+        let both = "a.k, a.t, b.t AS e, a.x + 3 * b.x AS x";
+        let on = format!("a.k = b.k AND {}", self.bound());
         match self.0.u32(..7) {
             0 => format!("SELECT {both} FROM {a} a, {b} b WHERE {on}"),
             1 => format!("SELECT {both} FROM {b} b RIGHT JOIN {a} a ON {on}"),

@@ -111,7 +111,8 @@ fn no_random_query_is_accepted_and_then_faulted() {
 #[test]
 fn every_proof_about_clocks_holds_at_every_cut() {
     let cases: u64 = std::env::var("THENCE_CASES").map_or(200, |cases| cases.parse().unwrap());
-    let (mut proved, mut failures) = (0, Vec::new());
+    let mut proved = 0;
+    let mut failures = Vec::new();
     for first in (0..cases).step_by(10) {
         world::run_on(clocks::files, clocks::SOURCES, first, |world| {
             for (seed, query) in (first..first + 10).map(|seed| (seed, clocks::query(seed))) {

@@ -101,7 +101,8 @@ pub fn run_on<T: Send>(
     work: impl FnOnce(&World) -> T + Send,
 ) -> T {
     let work = || {
-        let (scratch, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
+        let scratch = tempfile::tempdir().unwrap();
+        let mut rng = Rng::with_seed(seed);
         for (name, header, mut rows) in files(&mut rng) {
             rng.shuffle(&mut rows);
             let mut text = format!("{header}\n");

@@ -98,8 +98,8 @@ impl Writer {
                     &WriteOptions { target: Target::Stdout, format, compression: None },
                     &columns,
                 )?;
-                (self.bytes, self.text) =
-                    (if columns.is_empty() { Vec::new() } else { header }, Some(encoder));
+                self.bytes = if columns.is_empty() { Vec::new() } else { header };
+                self.text = Some(encoder);
                 if self.format == Format::Json {
                     let columns: Value = schema
                         .fields()

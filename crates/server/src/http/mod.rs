@@ -89,7 +89,8 @@ fn failure(error: &Error) -> Response {
 
 /// `details` are those of [`error_json`], and any more.
 fn failure_with(error: &Error, details: Value) -> Response {
-    let (mut response, status) = (json(&json!({"error": details})), code(error).1);
+    let mut response = json(&json!({"error": details}));
+    let status = code(error).1;
     *response.status_mut() =
         StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let extra = match status {
@@ -148,7 +149,8 @@ async fn read(
     most: usize,
     mut take: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
-    let (body, mut bytes) = (request.body_mut(), 0);
+    let body = request.body_mut();
+    let mut bytes = 0;
     while bytes as u64 + body.size_hint().lower() <= most as u64 {
         let frame = timeout(PATIENCE, body.frame())
             .await

@@ -35,8 +35,8 @@ fn format_of(media: &str) -> Result<Option<Format>> {
 }
 
 pub async fn post(client: Client, table: &str, request: &mut Request) -> Result<Response> {
-    let (server, table) =
-        (&client.server, percent_decode_str(table).decode_utf8_lossy().into_owned());
+    let server = &client.server;
+    let table = percent_decode_str(table).decode_utf8_lossy().into_owned();
     client.may_write()?;
     let absent = |error: thence_files::Error| thence_files::Error {
         help: error.help,
@@ -48,17 +48,16 @@ pub async fn post(client: Client, table: &str, request: &mut Request) -> Result<
             .stored()
             .and_then(|_| server.database.table(&Ident::new(&table)).map_err(absent))
     })?;
-    let (format, key) = (
-        format_of(header(request, "content-type").unwrap_or_default())?,
-        header(request, "idempotency-key").map(str::to_owned),
-    );
+    let format = format_of(header(request, "content-type").unwrap_or_default())?;
+    let key = header(request, "idempotency-key").map(str::to_owned);
     if key.as_ref().is_some_and(|own| !(1..=MAX_KEY_LENGTH).contains(&own.len())) {
         return Err(refuse(
             PROTOCOL,
             format!("an Idempotency-Key has 1 to {MAX_KEY_LENGTH} characters of ASCII"),
         ));
     }
-    let (most, mut hasher) = (server.settings.max_body, Sha256::new());
+    let most = server.settings.max_body;
+    let mut hasher = Sha256::new();
     let mut upload = Upload::new(&server.settings.each.temp_dir, most as u64)?;
     read(request, most, |bytes| {
         key.iter().for_each(|_| hasher.update(bytes));

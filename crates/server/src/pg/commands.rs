@@ -271,10 +271,9 @@ impl State {
 
     fn set(&mut self, name: &str, value: Option<&str>, client: &mut Client) -> Result<()> {
         let Some(&(name, default)) = FREE.iter().find(|own| own.0 == name) else {
-            let (now, spellings) = (
-                self.show(name)?,
-                FIXED.iter().find(|own| own.0.eq_ignore_ascii_case(name)).map_or("", |own| own.2),
-            );
+            let now = self.show(name)?;
+            let spellings =
+                FIXED.iter().find(|own| own.0.eq_ignore_ascii_case(name)).map_or("", |own| own.2);
             let is_same = value.is_none_or(|value| {
                 spellings.split('|').chain([&*now]).any(|own| own.eq_ignore_ascii_case(value))
             });
@@ -332,8 +331,8 @@ impl State {
                 FREE.iter().try_for_each(|own| self.set(own.0, None, client)).map(|()| "RESET")?
             }
             Command::Discard => {
-                (*client, self.settings) =
-                    (Client::new(client.server.clone(), client.role), BTreeMap::new());
+                *client = Client::new(client.server.clone(), client.role);
+                self.settings = BTreeMap::new();
                 "DISCARD ALL"
             }
             Command::Show(_) => "SHOW",

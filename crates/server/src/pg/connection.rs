@@ -88,7 +88,9 @@ impl<'w> Connection<'w> {
 
     pub async fn run(mut self) -> Result<()> {
         // After an error in the extended protocol, all is passed over until the next Sync.
-        let (server, mut is_idle, mut has_failed) = (self.client.server.clone(), true, false);
+        let server = self.client.server.clone();
+        let mut is_idle = true;
+        let mut has_failed = false;
         self.ready().await?;
         loop {
             let message = tokio::select! {
@@ -96,11 +98,9 @@ impl<'w> Connection<'w> {
                 () = server.draining(), if is_idle && self.portals.is_empty() => return Err(fatal(SHUTDOWN, crate::shutting_down().message)),
                 message = self.wire.read() => message?,
             };
-            (is_idle, self.latest) = (
-                matches!(message, Message::Sync(_))
-                    || (matches!(message, Message::Query(_)) && !has_failed),
-                None,
-            );
+            is_idle = matches!(message, Message::Sync(_))
+                || (matches!(message, Message::Query(_)) && !has_failed);
+            self.latest = None;
             let result = match message {
                 Message::Terminate(_) => return Ok(()),
                 Message::Sync(_) => Ok(()),
@@ -197,7 +197,8 @@ impl<'w> Connection<'w> {
     }
 
     fn parse(&mut self, Parse { name, query, type_oids: mut types, .. }: Parse) -> Result<()> {
-        let (name, mut all) = (name.unwrap_or_default(), Prepared::all(&query)?);
+        let name = name.unwrap_or_default();
+        let mut all = Prepared::all(&query)?;
         let count = all.first().map_or(0, |own| own.parameters()).max(types.len());
         if all.len() > 1 {
             return Err(refuse(SYNTAX, "a prepared statement is one statement")
@@ -240,7 +241,9 @@ impl<'w> Connection<'w> {
         if !open.contains(&true) {
             return;
         }
-        let (prepared, state, given) = (prepared.clone(), self.state.clone(), types.clone());
+        let prepared = prepared.clone();
+        let state = self.state.clone();
+        let given = types.clone();
         let work =
             move |mut session, _: Outlet<(), _>| prepared.describe(&mut session, &state, &given);
         // If it cannot be planned, running it will say why.
@@ -250,8 +253,8 @@ impl<'w> Connection<'w> {
     }
 
     fn bind(&mut self, bind: Bind) -> Result<()> {
-        let (name, statement) =
-            (bind.portal_name.unwrap_or_default(), bind.statement_name.unwrap_or_default());
+        let name = bind.portal_name.unwrap_or_default();
+        let statement = bind.statement_name.unwrap_or_default();
         let Statement { prepared, types, .. } =
             self.statements.get(&statement).ok_or_else(|| no_statement(&statement))?;
         self.portals.retain(|own, portal| *own != name && !portal.has_ended);
@@ -298,7 +301,9 @@ impl<'w> Connection<'w> {
 
     async fn describe(&mut self, name: &str) -> Result<()> {
         let statement = self.statements.get_mut(name).ok_or_else(|| no_statement(name))?;
-        let (state, given, mut schema) = (self.state.clone(), statement.types.clone(), None);
+        let state = self.state.clone();
+        let given = statement.types.clone();
+        let mut schema = None;
         if let Some(prepared) = statement.prepared.clone() {
             self.latest = Some(prepared.clone());
             let work = move |mut session, _: Outlet<(), _>| {
@@ -323,10 +328,8 @@ impl<'w> Connection<'w> {
         })?;
         self.latest = portal.prepared.clone();
         let schema = self.columns(&mut portal).await?;
-        let (types, told) = (
-            schema.as_ref().map(values::oids),
-            self.statements.get_mut(&portal.statement).map(|own| &mut own.told),
-        );
+        let types = schema.as_ref().map(values::oids);
+        let told = self.statements.get_mut(&portal.statement).map(|own| &mut own.told);
         match rows {
             None => {
                 told.into_iter().for_each(|own| own.clone_from(&types));
@@ -353,12 +356,10 @@ impl<'w> Connection<'w> {
         let running = match &mut portal.running {
             Some(running) => running,
             slot => {
-                let (server, state, formats, shared) = (
-                    self.client.server.clone(),
-                    self.state.clone(),
-                    portal.formats.clone(),
-                    bound.clone(),
-                );
+                let server = self.client.server.clone();
+                let state = self.state.clone();
+                let formats = portal.formats.clone();
+                let shared = bound.clone();
                 let work = move |mut session, outlet: Outlet<_, _>| {
                     let send = move |piece| match piece {
                         ResultPart::Columns(schema) => outlet.send(Item::Columns(schema)),
@@ -446,7 +447,8 @@ impl<'w> Connection<'w> {
                 }
             }
         };
-        (portal.has_ended, portal.running) = (true, None);
+        portal.has_ended = true;
+        portal.running = None;
         self.wire.put(Reply::CommandComplete(CommandComplete::new(tag)));
         Ok(())
     }

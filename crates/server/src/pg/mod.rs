@@ -53,10 +53,9 @@ async fn greet(wire: &mut Wire, server: &Server, keys: &Keys) -> Result<Option<S
                 wire.put(Reply::SslResponse(SslResponse::Accept));
                 wire.flush().await?;
                 let plain = std::mem::replace(&mut wire.stream, Box::new(tokio::io::empty()));
-                (wire.stream, is_secure) = (
-                    Box::new(tls.accept(plain).await.map_err(|_| fatal(PROTOCOL, "TLS failed"))?),
-                    true,
-                );
+                wire.stream =
+                    Box::new(tls.accept(plain).await.map_err(|_| fatal(PROTOCOL, "TLS failed"))?);
+                is_secure = true;
             }
             (Message::SslNegotiation(Negotiation::PostgresSsl(_)), None) => {
                 wire.put(Reply::SslResponse(SslResponse::Refuse))
@@ -171,8 +170,8 @@ pub async fn serve(server: Arc<Server>, keys: Arc<Keys>, socket: TcpStream, visi
     };
     let result = match admitted {
         Ok(Ok(Some((client, state)))) => {
-            let (key, current) =
-                ((state.process, i32::from_ne_bytes(random())), Current::default());
+            let key = (state.process, i32::from_ne_bytes(random()));
+            let current = Current::default();
             wire.put(Reply::BackendKeyData(BackendKeyData::new(key.0, SecretKey::I32(key.1))));
             lock(&keys.0).insert(key, current.clone());
             let result = Connection::new(&mut wire, client, state, current).run().await;

@@ -41,7 +41,8 @@ fn unreadable(kind: &Type) -> Error {
 /// From groups of four digits, after their count, the first one's power, a sign and the places.
 fn numeric_text(mut bytes: &[u8]) -> Option<String> {
     let [count, power, sign, places] = [(); 4].map(|()| bytes.try_get_i16().ok());
-    let (power, places) = (i32::from(power?), usize::try_from(places?).ok()?);
+    let power = i32::from(power?);
+    let places = usize::try_from(places?).ok()?;
     let groups: Vec<u16> = std::iter::from_fn(|| bytes.try_get_u16().ok()).collect();
     if Ok(groups.len()) != count?.try_into() || groups.iter().any(|group| *group > 9_999) {
         return None;
@@ -87,8 +88,11 @@ fn binary_text(kind: &Type, mut bytes: &[u8]) -> Option<String> {
             ),
         },
         Type::INTERVAL if bytes.len() == 16 => {
-            let (micros, days, months) = (bytes.get_i64(), bytes.get_i32(), bytes.get_i32());
-            let (seconds, micros) = (micros / 1_000_000, micros % 1_000_000);
+            let micros = bytes.get_i64();
+            let days = bytes.get_i32();
+            let months = bytes.get_i32();
+            let seconds = micros / 1_000_000;
+            let micros = micros % 1_000_000;
             format!("{months} months {days} days {seconds} seconds {micros} microseconds")
         }
         Type::UUID if bytes.len() == 16 => {
@@ -128,12 +132,16 @@ fn binary_items(mut bytes: &[u8], member: &Type) -> Option<Items> {
 /// The items of `{a, "b c", NULL}`.
 fn text_items(bytes: &[u8]) -> Option<Items> {
     let inside = bytes.trim_ascii().strip_prefix(b"{")?.strip_suffix(b"}")?;
-    let (mut items, mut rest) = (Vec::new(), inside.iter().copied());
+    let mut items = Vec::new();
+    let mut rest = inside.iter().copied();
     if inside.trim_ascii().is_empty() {
         return Some(items);
     }
     // `kept` is the item's length without the spaces at its end.
-    let (mut item, mut kept, mut is_open, mut is_literal) = (Vec::new(), 0, false, false);
+    let mut item = Vec::new();
+    let mut kept = 0;
+    let mut is_open = false;
+    let mut is_literal = false;
     loop {
         let next = rest.next();
         match (next, is_open) {
@@ -221,7 +229,9 @@ fn decimals(texts: &[Option<String>]) -> Result<Vec<Parameter>> {
     };
     let texts: Vec<Option<String>> =
         texts.iter().map(|text| Some(without_exponent(text.as_ref()?.trim()))).collect();
-    let (mut whole_digits, mut places, mut needed_places) = (0, 0, 0);
+    let mut whole_digits = 0;
+    let mut places = 0;
+    let mut needed_places = 0;
     for text in texts.iter().flatten().filter(|text| !is_special(text)) {
         let unsigned = text.trim_start_matches(['-', '+']).trim_start_matches('0');
         let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));

@@ -68,8 +68,8 @@ impl Prepared {
         let shown;
         let text = match &self.command {
             Some(Command::Show(name)) => {
-                (values, shown) =
-                    (vec![Parameter::Text(state.show(name)?)], format!("SELECT $1 AS {name}"));
+                values = vec![Parameter::Text(state.show(name)?)];
+                shown = format!("SELECT $1 AS {name}");
                 &shown
             }
             Some(_) => return Ok(None),

@@ -136,7 +136,8 @@ pub fn description(schema: &SchemaRef, formats: &Formats) -> Result<Reply> {
 type Push = Box<dyn Fn(usize, &mut Vec<u8>)>;
 
 fn clock(micros: u64) -> String {
-    let (seconds, fraction) = (micros / 1_000_000, format!(".{:06}", micros % 1_000_000));
+    let seconds = micros / 1_000_000;
+    let fraction = format!(".{:06}", micros % 1_000_000);
     format!(
         "{:02}:{:02}:{:02}{}",
         seconds / 3_600,
@@ -168,7 +169,8 @@ pub fn clock_text(micros: i64) -> String {
 fn push_numeric(text: &str, out: &mut Vec<u8>) {
     let unsigned = text.trim_start_matches('-');
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let (before, after) = (whole.len().next_multiple_of(4), fraction.len().next_multiple_of(4));
+    let before = whole.len().next_multiple_of(4);
+    let after = fraction.len().next_multiple_of(4);
     let groups: Vec<i16> = format!("{whole:0>before$}{fraction:0<after$}")
         .as_bytes()
         .chunks(4)
@@ -203,7 +205,8 @@ fn lists(array: &ArrayRef, member: u32, is_binary: bool) -> Result<Push> {
         unreachable!("only a list is an array")
     };
     let lists = cast(array, &DataType::LargeList(item.clone()))?.as_list::<i64>().clone();
-    let (push, nulls) = (pusher(lists.values(), is_binary)?, lists.values().logical_nulls());
+    let push = pusher(lists.values(), is_binary)?;
+    let nulls = lists.values().logical_nulls();
     Ok(Box::new(move |row, out| {
         let range = lists.value_offsets()[row] as usize..lists.value_offsets()[row + 1] as usize;
         let items = range.clone().map(|own| {
@@ -270,9 +273,10 @@ fn times(array: &ArrayRef, kind: Type, is_binary: bool) -> Result<Push> {
             .help("ask for text"));
     }
     Ok(Box::new(move |row, out| {
-        let (own, day) = (ticks.value(row), i128::from(DAY_MICROS));
-        let (days, clock) =
-            (micros(own).div_euclid(day) as i64, micros(own).rem_euclid(day) as i64);
+        let own = ticks.value(row);
+        let day = i128::from(DAY_MICROS);
+        let days = micros(own).div_euclid(day) as i64;
+        let clock = micros(own).rem_euclid(day) as i64;
         match (&kind, is_binary) {
             (&Type::DATE, true) => out.extend(((own - EPOCH_DAYS) as i32).to_be_bytes()),
             (&Type::TIME, true) => out.extend((micros(own) as i64).to_be_bytes()),
@@ -308,7 +312,8 @@ fn interval_parts(array: &ArrayRef) -> Result<Vec<Interval>> {
             })
             .collect());
     };
-    let (tick, day) = (i128::from(Unit::from(*unit).nanos()), i128::from(DAY_MICROS));
+    let tick = i128::from(Unit::from(*unit).nanos());
+    let day = i128::from(DAY_MICROS);
     let split = |ticks: Option<i64>| {
         let micros = i128::from(ticks.unwrap_or(0)) * tick / 1_000;
         let days = i32::try_from(micros / day).map_err(|_| {
@@ -354,7 +359,8 @@ fn push_json(text: &str, out: &mut Vec<u8>) {
     if !text.contains("NaN") && !text.contains("inf") {
         return out.extend(text.as_bytes());
     }
-    let (mut rest, mut is_in_string) = (text.as_bytes(), false);
+    let mut rest = text.as_bytes();
+    let mut is_in_string = false;
     while let Some(&first) = rest.first() {
         let word = WORDS.iter().find(|word| !is_in_string && rest.starts_with(word.0.as_bytes()));
         let length = word.map_or(if first == b'\\' { 2 } else { 1 }, |word| word.0.len());
@@ -380,8 +386,8 @@ fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
         }
         (&Type::INTERVAL, _) => intervals(array, is_binary)?,
         (&Type::BOOL, _) => {
-            let (values, spellings) =
-                (array.as_boolean().clone(), if is_binary { [0, 1] } else { *b"ft" });
+            let values = array.as_boolean().clone();
+            let spellings = if is_binary { [0, 1] } else { *b"ft" };
             Box::new(move |row, out| out.push(spellings[usize::from(values.value(row))]))
         }
         (&Type::BYTEA, _) => {
@@ -397,14 +403,12 @@ fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
             })
         }
         (&Type::INT2 | &Type::INT4 | &Type::INT8, true) => {
-            let (values, skipped) = (
-                cast(array, &DataType::Int64)?.as_primitive::<Int64Type>().clone(),
-                match kind {
-                    Type::INT2 => 6,
-                    Type::INT4 => 4,
-                    _ => 0,
-                },
-            );
+            let values = cast(array, &DataType::Int64)?.as_primitive::<Int64Type>().clone();
+            let skipped = match kind {
+                Type::INT2 => 6,
+                Type::INT4 => 4,
+                _ => 0,
+            };
             Box::new(move |row, out| out.extend(&values.value(row).to_be_bytes()[skipped..]))
         }
         (&Type::FLOAT4, true) => {
@@ -452,7 +456,8 @@ impl Rows {
             Ok((pusher(array, formats.is_binary(place))?, array.logical_nulls()))
         };
         let columns = batch.columns().iter().enumerate().map(column).collect::<Result<Vec<_>>>()?;
-        let (mut bytes, mut edges) = (Vec::new(), vec![0]);
+        let mut bytes = Vec::new();
+        let mut edges = vec![0];
         for row in 0..batch.num_rows() {
             bytes.extend(b"D\0\0\0\0".iter().chain(&(columns.len() as u16).to_be_bytes()));
             for (push, nulls) in &columns {
@@ -471,8 +476,8 @@ impl Rows {
 
     /// Up to so many more: their count, and their bytes.
     pub fn take(&mut self, most: usize) -> (usize, &[u8]) {
-        let (first, count) =
-            (self.taken, most.min(self.edges.len().saturating_sub(self.taken + 1)));
+        let first = self.taken;
+        let count = most.min(self.edges.len().saturating_sub(self.taken + 1));
         self.taken += count;
         (
             count,

@@ -201,10 +201,11 @@ impl Binder<'_> {
             let filter = tests.fold(filter, Expr::or);
             right = right.filter(filter).map_df_err()?;
         }
-        let (inputs, is_inner) =
-            ([pair.left.plan.clone(), right.build().map_df_err()?], kind == JoinType::Inner);
-        let (schema, gate, condition) =
-            (pair.both.schema().clone(), conjunction(gates), conjunction(others));
+        let inputs = [pair.left.plan.clone(), right.build().map_df_err()?];
+        let is_inner = kind == JoinType::Inner;
+        let schema = pair.both.schema().clone();
+        let gate = conjunction(gates);
+        let condition = conjunction(others);
         let join = AsOf {
             inputs,
             schema,
@@ -240,10 +241,8 @@ impl Binder<'_> {
             }
             _ => return Ok(None),
         };
-        let (first, second) = (
-            self.expression(first.clone(), &pair.both)?,
-            self.expression(second.clone(), &pair.both)?,
-        );
+        let first = self.expression(first.clone(), &pair.both)?;
+        let second = self.expression(second.clone(), &pair.both)?;
         let (left, right, is_mirrored) = match (sides(&first, pair), sides(&second, pair)) {
             (Sides::Left, Sides::Right) => (first, second, false),
             (Sides::Right, Sides::Left) => (second, first, true),
@@ -258,7 +257,8 @@ impl Binder<'_> {
             Some(op) if matches!(op, Gt | GtEq) != is_mirrored => Direction::Backward,
             Some(_) => Direction::Forward,
         };
-        let (strict, span) = (matches!(op, Some(Gt | Lt)), condition.span());
+        let strict = matches!(op, Some(Gt | Lt));
+        let span = condition.span();
         Ok(Some(Across::Time(Time { at: left, known: right, direction, strict, span })))
     }
 
@@ -321,7 +321,8 @@ fn as_event(event: Expr, schema: &DFSchema) -> Result<Expr> {
 fn check_keys(key: &KeyPair, pair: &Pair) -> Result<()> {
     let [left, right] =
         [&key.left, &key.right].map(|key| key.get_type(pair.both.schema()).map_df_err());
-    let (left, right) = (left?, right?);
+    let left = left?;
+    let right = right?;
     plan::common_type(&left, &right).map(drop).ok_or_else(|| types::incomparable(&left, &right))
 }
 

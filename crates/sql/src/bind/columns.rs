@@ -27,7 +27,8 @@ pub(super) fn expand(item: SelectItem, from: &Scope) -> Result<Columns> {
             SelectItemQualifiedWildcardKind::ObjectName(table),
             options,
         ) => {
-            let (columns, table) = (from.of_table(&last(&table).value), last(&table));
+            let columns = from.of_table(&last(&table).value);
+            let table = last(&table);
             return if columns.is_empty() {
                 Err(from.missing(Some(table), table))
             } else {

@@ -48,7 +48,8 @@ impl Declarations {
     /// The at and the known of a join that spells out neither.
     pub fn times(&self) -> Result<[Expr; 2]> {
         let time = |side: usize| {
-            let (lineage, name) = (&self.lineages[side], ["left", "right"][side]);
+            let lineage = &self.lineages[side];
+            let name = ["left", "right"][side];
             let is_declared = |&place: &usize| {
                 // Each side of a union must have its own known time there.
                 let is_known =
@@ -73,7 +74,8 @@ impl Declarations {
 
     /// Whether the right side declares its times, and this column of it is not one.
     pub fn is_key(&self, right: &Expr) -> bool {
-        let (schema, lineage) = (self.scopes[1].schema(), &self.lineages[1]);
+        let schema = self.scopes[1].schema();
+        let lineage = &self.lineages[1];
         let (Some(declared), Ok(data_type)) = (lineage.declared(0), right.get_type(schema)) else {
             return false;
         };
@@ -117,7 +119,8 @@ impl Declarations {
     /// When the right rows are usable, and what else their source says of them.
     /// `has_latest_by` says whether the query names an event of its own.
     pub fn implied(&self, time: &Time, has_latest_by: bool) -> Result<Implied> {
-        let (right, known) = (&self.scopes[1].plan, &time.known);
+        let right = &self.scopes[1].plan;
+        let known = &time.known;
         let routes = routes_to_known(right, known);
         let mut times = KnownTimes::new(known.get_type(right.schema()).map_df_err()?);
         let clock = self.left_clock(&time.at, &times.data_type)?;
@@ -138,7 +141,8 @@ impl Declarations {
             routes.first().map_or(&undeclared, |route| route.declared).wait(&times, &clock);
         if let Some(other) = routes.iter().find(|route| route.declared.wait(&times, &clock) != wait)
         {
-            let (first, second) = (&routes[0].source.name, &other.source.name);
+            let first = &routes[0].source.name;
+            let second = &other.source.name;
             let message = format!(
                 "the known time of this as-of join comes from {first} and {second}, whose delays or zones differ"
             );
@@ -211,8 +215,10 @@ impl Declarations {
         time: &'e Time,
         conditions: impl Iterator<Item = &'e Expr>,
     ) -> Option<String> {
-        let (right, lineage) = (&self.scopes[1].plan, &self.lineages[1]);
-        let (source, declared) = (lineage.sources.first()?, lineage.declared(0)?);
+        let right = &self.scopes[1].plan;
+        let lineage = &self.lineages[1];
+        let source = lineage.sources.first()?;
+        let declared = lineage.declared(0)?;
         let compared = (time.direction == Direction::Backward).then_some(&time.known);
         let is_snapshot = |node: &LogicalPlan| {
             Ok(Site::of(node).is_some_and(|site| matches!(site.mark.what, What::Snapshot)))

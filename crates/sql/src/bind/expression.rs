@@ -39,7 +39,8 @@ impl Binder<'_> {
     ) -> Result<()> {
         let mut scopes = lock(&self.state.scopes).clone();
         scopes.push(scope.clone());
-        let (catalog, (parameters, around)) = (&self.state.environment.catalog, Default::default());
+        let catalog = &self.state.environment.catalog;
+        let (parameters, around) = Default::default();
         Resolver { scopes: &scopes, aliases, catalog, parameters, around, added: 0 }
             .resolve(expr)?;
         if self.state.locates { self.check_terms(expr, scope) } else { Ok(()) }
@@ -192,7 +193,8 @@ impl Resolver<'_> {
 
     /// A column, perhaps after its table and before the fields of a struct.
     fn column(&mut self, parts: &[Ident]) -> Result<Expr> {
-        let (first, span) = (&parts[0], parts[0].span.union(&parts[parts.len() - 1].span));
+        let first = &parts[0];
+        let span = parts[0].span.union(&parts[parts.len() - 1].span);
         let folded = fold_name(&first.value);
         if let Some(parameter) =
             self.parameters.iter().rfind(|name| fold_name(&name.value) == folded)

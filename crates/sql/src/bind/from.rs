@@ -31,8 +31,8 @@ pub(super) struct Marked {
 impl Marked {
     fn of(join: &Join) -> Option<Self> {
         let TableFactor::Table { name, args: Some(args), .. } = &join.relation else { return None };
-        let (ident, (_, constraint)) =
-            (name.0[0].as_ident()?, parts_of(join.join_operator.clone())?);
+        let ident = name.0[0].as_ident()?;
+        let (_, constraint) = parts_of(join.join_operator.clone())?;
         let arguments = args.args.iter().filter_map(terms::plain).cloned().collect();
         Some(Self {
             name: marks::name_of(ident)?.to_owned(),
@@ -99,7 +99,8 @@ impl Pair {
             JoinConstraint::None => Vec::new(),
         };
         for name in &shared {
-            let (own, other) = (&left.get(name)?.expr, &right.get(name)?.expr);
+            let own = &left.get(name)?.expr;
+            let other = &right.get(name)?.expr;
             visible.retain(|column| column.expr != *other);
             let merged = match kind {
                 JoinType::Right => other.clone(),
@@ -309,8 +310,8 @@ impl Binder<'_> {
                 },
                 _,
             ) => {
-                let (source, group) =
-                    (self.relation(*table, None, None)?, group.map(|group| group.arguments));
+                let source = self.relation(*table, None, None)?;
+                let group = group.map(|group| group.arguments);
                 (
                     self.pivot(
                         &source,

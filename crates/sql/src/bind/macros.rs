@@ -22,8 +22,8 @@ impl Resolver<'_> {
     /// The call's arguments have been resolved.
     pub fn call(&mut self, expr: &mut Expr) -> Result<()> {
         let Expr::Function(function) = expr else { return Ok(()) };
-        let (span, name) =
-            (function.name.span(), function.name.to_string().replace('"', "").to_lowercase());
+        let span = function.name.span();
+        let name = function.name.to_string().replace('"', "").to_lowercase();
         function.name = ObjectName::from(vec![Ident::with_span(span, &name)]);
         let count =
             if let FunctionArguments::List(list) = &function.args { list.args.len() } else { 0 };
@@ -90,8 +90,8 @@ impl Resolver<'_> {
 
         // The body is resolved with the parameters as its only names.
         let mut body = definition.body.clone();
-        let (scopes, parameters) =
-            ([Scope::empty()?], definition.parameters.iter().map(Ident::new).collect());
+        let scopes = [Scope::empty()?];
+        let parameters = definition.parameters.iter().map(Ident::new).collect();
         let mut inner = Resolver { scopes: &scopes, aliases: None, parameters, ..*self };
         inner.around.macros += 1;
         inner.resolve(&mut body).map_err(|mut error| {
@@ -142,7 +142,8 @@ impl Resolver<'_> {
         own.clauses.extend(list.clauses.iter().cloned());
         let both = |left, right| Box::new(Expr::BinaryOp { left, op: BinaryOperator::And, right });
         *filter = filter.take().into_iter().chain(call.filter.clone()).reduce(both);
-        (*over, *null_treatment) = (call.over.clone(), call.null_treatment.or(*null_treatment));
+        *over = call.over.clone();
+        *null_treatment = call.null_treatment.or(*null_treatment);
         Ok(body)
     }
 

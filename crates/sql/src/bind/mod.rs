@@ -143,7 +143,8 @@ struct Binder<'b> {
 impl State {
     fn new(environment: &Environment, locates: bool) -> Arc<Self> {
         let (scopes, planned, views, relations, evaluated, notices) = Default::default();
-        let (text, environment) = (environment.text.clone().into(), environment.clone());
+        let text = environment.text.clone().into();
+        let environment = environment.clone();
         Arc::new(Self {
             environment,
             scopes,
@@ -185,8 +186,8 @@ fn planned(query: &Query, environment: &Environment) -> Result<(Bound, LogicalPl
         let state = State::new(environment, locates);
         let plan = Provider::new(state.clone()).plan(query.clone())?;
         let optimized = plan::optimize(plan.clone())?;
-        let (evaluated, mut notices) =
-            (lock(&state.evaluated).clone(), lock(&state.notices).clone());
+        let evaluated = lock(&state.evaluated).clone();
+        let mut notices = lock(&state.notices).clone();
         notices.sort();
         notices.dedup();
         Ok((Bound { plan, evaluated, notices }, optimized))

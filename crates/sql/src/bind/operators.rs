@@ -168,8 +168,8 @@ impl ExprPlanner for Operators {
         table: Option<&TableReference>,
         names: &[String],
     ) -> Result<PlannerResult<Vec<Expr>>> {
-        let (mut expr, mut data_type) =
-            (Expr::Column(Column::new(table.cloned(), field.name())), field.data_type());
+        let mut expr = Expr::Column(Column::new(table.cloned(), field.name()));
+        let mut data_type = field.data_type();
         for name in names {
             let own = match data_type {
                 DataType::Struct(fields) => {

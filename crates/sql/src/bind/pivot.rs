@@ -102,8 +102,8 @@ impl Binder<'_> {
         let unnamed = |exprs: Vec<ast::Expr>| {
             exprs.into_iter().map(|expr| ExprWithAlias { expr, alias: None }).collect()
         };
-        let (span, names_each) =
-            (aggregates[0].expr.span(), aggregates.len() > 1 || aggregates[0].alias.is_some());
+        let span = aggregates[0].expr.span();
+        let names_each = aggregates.len() > 1 || aggregates[0].alias.is_some();
         let aggregates = self.items(aggregates, source)?;
         if aggregates.iter().any(|(_, expr)| find_aggregate_exprs([expr]).is_empty()) {
             return Err(query_error("PIVOT needs an aggregate")
@@ -117,8 +117,8 @@ impl Binder<'_> {
             Some(group) => self.items(unnamed(group), source)?,
             None => others(source, on.iter().chain(aggregates.iter().map(|(_, expr)| expr))),
         };
-        let (keys, default) =
-            (columns.len(), default.map(|default| self.expression(default, source)).transpose()?);
+        let keys = columns.len();
+        let default = default.map(|default| self.expression(default, source)).transpose()?;
         for (heading, values) in self.headings(source, &on, values, on_span).point(span)? {
             let test = conjunction(on.iter().cloned().zip(values).map(|(on, value)| on.eq(value)));
             for (name, aggregate) in &aggregates {
@@ -225,12 +225,14 @@ impl Binder<'_> {
         let ast::Expr::Identifier(value) = value else {
             return Err(query_error("UNPIVOT makes one column of values").point(value.span()));
         };
-        let (span, turned) = (columns[0].expr.span(), self.items(columns, source)?);
+        let span = columns[0].expr.span();
+        let turned = self.items(columns, source)?;
         let mut common = DataType::Null;
         for (column, expr) in &turned {
             let own = expr.get_type(source.schema()).map_df_err()?;
             common = plan::common_type(&common, &own).ok_or_else(|| {
-                let (own, common) = (types::name(&own), types::name(&common));
+                let own = types::name(&own);
+                let common = types::name(&common);
                 query_error(format!("{column} is {own}, but the columns before it are {common}"))
                     .help("leave it out, or cast them all, as in COLUMNS(* EXCLUDE (k))::DOUBLE")
                     .point(span)

@@ -25,7 +25,8 @@ pub(super) fn wrap(query: &mut Query) -> Result<()> {
                 limit_by: Vec::new(),
             })
     {
-        (*limit, query.fetch) = (quantity.or_else(|| Some(terms::expr("1"))), None);
+        *limit = quantity.or_else(|| Some(terms::expr("1")));
+        query.fetch = None;
     }
     if query.fetch.is_some() || !query.locks.is_empty() || query.for_clause.is_some() {
         return Err(query_error("this FETCH or FOR is not supported")
@@ -142,7 +143,8 @@ fn combine(
     let keeps_copies = matches!(quantifier, All | AllByName);
     let by_name = matches!(quantifier, ByName | AllByName | DistinctByName);
     let [left, right] = if by_name { line_up(sides)? } else { sides };
-    let (names, width) = (names(&left), right.schema().fields().len());
+    let names = names(&left);
+    let width = right.schema().fields().len();
     if names.len() != width {
         let error = query_error(format!(
             "one side of {op} has {} column(s), and the other {width}",

@@ -61,10 +61,11 @@ impl Binder<'_> {
         }
         request.options.format =
             request.options.format.or(request.is_topic().then_some(Format::Jsonl));
-        let (mut declared, mut is_static) = (Declared::default(), false);
+        let mut declared = Declared::default();
+        let mut is_static = false;
         for (index, (option, value)) in options.iter().enumerate() {
-            let (folded, span) =
-                (option.value.to_lowercase(), option.span.union_opt(&Some(value.span())));
+            let folded = option.value.to_lowercase();
+            let span = option.span.union_opt(&Some(value.span()));
             if options[..index].iter().any(|(own, _)| own.value.eq_ignore_ascii_case(&folded)) {
                 return Err(query_error(format!("{option} is given twice")).point(option.span));
             }
@@ -269,7 +270,8 @@ impl Binder<'_> {
             return Ok(plan);
         };
         let mut clock = TimeDomain::new(at.data_type(), None);
-        let (column, times) = (column(&plan, known)?.0, KnownTimes::of(&plan, declared));
+        let column = column(&plan, known)?.0;
+        let times = KnownTimes::of(&plan, declared);
         if is_zoned(&clock.data_type) && !is_zoned(&times.data_type) {
             let scope = Scope::empty()?;
             clock.is_present =

@@ -21,7 +21,8 @@ use crate::{MapDataFusionError, tables, types};
 impl Binder<'_> {
     /// The table or the source that the database has by this name.
     pub fn stored(&mut self, name: &Ident) -> Result<Option<Arc<Source>>> {
-        let (environment, state) = (&self.state.environment, self.state);
+        let environment = &self.state.environment;
+        let state = self.state;
         let Some((stored, entry)) = environment
             .catalog
             .stored
@@ -33,10 +34,9 @@ impl Binder<'_> {
         stored.check_readable(Object::Source, &name.value)?;
         let Some(statement) = stored.statement(Object::Source, &name.value) else {
             let shape = environment.snapshot(&entry.folder)?.shape;
-            let (request, times) = (
-                Request { table: Some(entry.folder.clone()), ..Request::of(entry.name.clone()) },
-                shape.declared(),
-            );
+            let request =
+                Request { table: Some(entry.folder.clone()), ..Request::of(entry.name.clone()) };
+            let times = shape.declared();
             return Ok(Some(Arc::new(Source {
                 name: entry.name.clone(),
                 request,
@@ -134,14 +134,15 @@ pub fn ticks(
     environment: &Environment,
 ) -> Result<i64> {
     let value = alone(environment, |binder| binder.moment(time))?;
-    let (from, wrong_kind) = (value.data_type(), |help| {
+    let from = value.data_type();
+    let wrong_kind = |help| {
         query_error(format!(
             "this time is {}, and cannot be {}",
             types::name(&value.data_type()),
             types::name(to)
         ))
         .help(help)
-    });
+    };
     let own =
         || Ok::<_, thence_files::Error>(run::ticks(&value.to_array().map_df_err()?)?.value(0));
     match (from.is_integer(), types::is_calendar(&from), to.is_integer()) {

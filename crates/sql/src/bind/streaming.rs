@@ -122,8 +122,8 @@ impl Binder<'_> {
                     .point(value.span())
             })
         };
-        let (events, frequency) =
-            (count("events", PERCENTILE_EVENTS)?, count("frequency", u32::MAX.into())?);
+        let events = count("events", PERCENTILE_EVENTS)?;
+        let frequency = count("frequency", u32::MAX.into())?;
         let value = given.get("percentile")?;
         // As a float, 59.9 is not 59.9.
         let written =
@@ -163,8 +163,8 @@ impl Binder<'_> {
                 }
             }
         };
-        let (unit, name) =
-            (i128::from(if is_calendar(time) { tick(time) } else { 1 }), types::name(time));
+        let unit = i128::from(if is_calendar(time) { tick(time) } else { 1 });
+        let name = types::name(time);
         match length
             .filter(|&own| is_interval == is_calendar(time) || own == (0, 0) || time.is_null())
         {
@@ -255,7 +255,8 @@ impl Binder<'_> {
         let is_own = |own: &datafusion_common::Column| !EDGES.contains(&&*fold_name(&own.name));
         let mut columns: Vec<Expr> =
             plan.schema().columns().into_iter().filter(is_own).map(Expr::Column).collect();
-        let ([start, end], mut plan) = (Edge::of(windows), LogicalPlanBuilder::from(plan));
+        let [start, end] = Edge::of(windows);
+        let mut plan = LogicalPlanBuilder::from(plan);
         let mut count = lit(0i64);
         if windows.overlap() > 1 {
             let counts = scan(
@@ -266,10 +267,8 @@ impl Binder<'_> {
                 counts.clone(),
                 vec![Expr::Column(counts.schema().columns().remove(0)).alias("\nhop")],
             )?;
-            (plan, count) = (
-                plan.cross_join(counts).map_df_err()?,
-                col(datafusion_common::Column::from_name("\nhop")),
-            );
+            plan = plan.cross_join(counts).map_df_err()?;
+            count = col(datafusion_common::Column::from_name("\nhop"));
         }
         let end = end.call(vec![time.clone(), count]);
         let start = start.call(vec![end.clone()]);

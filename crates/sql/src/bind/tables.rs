@@ -55,8 +55,8 @@ fn split(argument: FunctionArg) -> Result<Argument> {
 impl Binder<'_> {
     /// The relation, and the name that it goes by.
     pub fn table(&mut self, name: &Ident) -> Result<(LogicalPlan, String)> {
-        let (folded, Catalog { views, sources, .. }) =
-            (fold_name(&name.value), &self.state.environment.catalog);
+        let folded = fold_name(&name.value);
+        let Catalog { views, sources, .. } = &self.state.environment.catalog;
         if name.quote_style != Some('\'') {
             let in_sight =
                 |name| self.context.plan(terms::table(Ident::with_quote('"', name))).ok();
@@ -145,7 +145,8 @@ impl Binder<'_> {
         request.options.sets_aside = environment.engine.sets_aside;
         let file_name = Path::new(&request.path).file_name().unwrap_or_default().to_string_lossy();
         let stem = file_name.split('.').find(|part| !part.is_empty()).unwrap_or("file").to_owned();
-        let (types, declared) = (request.types.clone(), request.options.declared.clone());
+        let types = request.types.clone();
+        let declared = request.options.declared.clone();
         let placement = Placement { zone: request.zone, ends_days: false };
         let plan =
             scan(&stem, Arc::new(environment.inputs.open(request, &environment.engine.pool)?))?;
@@ -198,10 +199,8 @@ impl Binder<'_> {
 
     /// A call of `read_csv` or its kin.
     pub fn reader(&mut self, name: &Ident, arguments: Vec<FunctionArg>) -> Result<Request> {
-        let (name, arguments) = (
-            name.value.to_lowercase(),
-            arguments.into_iter().map(split).collect::<Result<Vec<_>>>()?,
-        );
+        let name = name.value.to_lowercase();
+        let arguments = arguments.into_iter().map(split).collect::<Result<Vec<_>>>()?;
         let mut request = Request::default();
         request.options.format = Some(match name.as_str() {
             "read_csv" | "read_csv_auto" => Format::Csv,
@@ -233,7 +232,8 @@ impl Binder<'_> {
 
     /// The value of an expression with no columns in it.
     pub fn constant(&mut self, value: ast::Expr) -> Result<ScalarValue> {
-        let (span, scope) = (value.span(), Scope::empty()?);
+        let span = value.span();
+        let scope = Scope::empty()?;
         let planned = self.expression(value, &scope)?;
         let plan =
             self.to_evaluate(project(scope.plan.clone(), vec![planned])?, span).point(span)?;
@@ -279,7 +279,8 @@ impl Binder<'_> {
     fn series(&mut self, arguments: Vec<Argument>, includes_end: bool) -> Result<Series> {
         let usage =
             || query_error("this takes whole numbers: (end), (start, end) or (start, end, step)");
-        let (mut bounds, first) = ([Some(0), None, Some(1)], usize::from(arguments.len() == 1));
+        let mut bounds = [Some(0), None, Some(1)];
+        let first = usize::from(arguments.len() == 1);
         for (index, (name, value)) in arguments.into_iter().enumerate() {
             let named = |name: Ident| {
                 ["start", "end", "step"].iter().position(|own| name.value.eq_ignore_ascii_case(own))

@@ -58,7 +58,8 @@ impl Binder<'_> {
         select: &mut Select,
         from: Arc<Scope>,
     ) -> Result<(Arc<Scope>, Option<sqlparser::tokenizer::Span>)> {
-        let (mut plan, mut span) = (from.plan.clone(), None);
+        let mut plan = from.plan.clone();
+        let mut span = None;
         let asks = visit_expressions(&*select, |own| {
             if is_call(own) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
@@ -83,7 +84,8 @@ impl Binder<'_> {
                 return Err(query_error("CLUSTER BY is not supported").point(mark.span()));
             };
             let mut value = |own| self.text(terms::plain(own).expect("it was spelled so").clone());
-            let (on_watermark, counting) = (value(on_watermark)? == "true", value(counting)?);
+            let on_watermark = value(on_watermark)? == "true";
+            let counting = value(counting)?;
             let positive =
                 || query_error("COUNTING takes a positive whole number").point(name.span);
             let counting = (counting != "false")

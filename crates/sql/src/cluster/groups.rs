@@ -67,10 +67,8 @@ impl Steps {
             else {
                 return None;
             };
-            let (given, mut add) =
-                (argument.get_type(plan.input.schema()).ok()?, |names, own: &Expr| {
-                    steps.add(names, own.clone(), params.filter.clone())
-                });
+            let given = argument.get_type(plan.input.schema()).ok()?;
+            let mut add = |names, own: &Expr| steps.add(names, own.clone(), params.filter.clone());
             let result = match func.name() {
                 "count" => add(("count", "sum"), argument),
                 name @ ("min" | "max") => add((name, name), argument),
@@ -103,7 +101,8 @@ impl Stages {
         node: &LogicalPlan,
         plan: &Aggregate,
     ) -> Result<PartialStage> {
-        let (input, keys) = (self.ordered(&plan.input)?, plan.group_expr.clone());
+        let input = self.ordered(&plan.input)?;
+        let keys = plan.group_expr.clone();
         let is_plain =
             input.tasks > 1 && !keys.iter().any(|own| matches!(own, Expr::GroupingSet(_)));
         let least = |piece: &PartialStage| {
@@ -134,7 +133,8 @@ impl Stages {
                 .collect(),
             first,
         )?;
-        let (schema, input) = (partial.schema().clone(), input.with(partial));
+        let schema = partial.schema().clone();
+        let input = input.with(partial);
         let keys: Vec<Expr> = (0..keys.len()).map(|own| column(&schema, own)).collect();
         let sent = if keys.is_empty() {
             self.in_one(input, &schema)?
@@ -162,10 +162,8 @@ impl Stages {
                 Vec::new()
             }
         };
-        let (input, all) = (
-            self.ordered(&plan.input)?,
-            plan.window_expr.iter().map(partition).collect::<Vec<_>>(),
-        );
+        let input = self.ordered(&plan.input)?;
+        let all = plan.window_expr.iter().map(partition).collect::<Vec<_>>();
         let keys: Vec<Expr> = all[0]
             .iter()
             .filter(|key| !key.is_volatile() && all.iter().all(|own| own.contains(key)))
@@ -174,7 +172,8 @@ impl Stages {
         if keys.is_empty() || input.tasks == 1 {
             return self.gathered(node, vec![input]);
         }
-        let (sent, width) = (self.by_key(input, keys, true)?, plan.input.schema().fields().len());
+        let sent = self.by_key(input, keys, true)?;
+        let width = plan.input.schema().fields().len();
         let window = Window {
             input: Arc::new(sent.plan.clone()),
             window_expr: plan.window_expr.clone(),

@@ -139,7 +139,8 @@ impl Remote {
 /// Writes an optimized plan's rows. Executors write a folder's parts themselves.
 pub fn write(plan: &LogicalPlan, engine: &Engine, output: &WriteOptions) -> Result<Outcome> {
     let Some(remote) = &engine.remote else { return run::write(plan, engine, output) };
-    let (plan, parts) = (settled(plan, engine)?, output.folder().map(Parts::new).transpose()?);
+    let plan = settled(plan, engine)?;
+    let parts = output.folder().map(Parts::new).transpose()?;
     if parts.is_none()
         && let Some(beside) = PassthroughColumns::of(&plan, &engine.local(), output)?
     {
@@ -177,8 +178,8 @@ pub fn fetched(plan: LogicalPlan, engine: &Engine) -> Result<LogicalPlan> {
 /// Each stage's operators. To `analyze` is to run them, and say what each task did.
 pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Outcome> {
     let Some(remote) = &engine.remote else { return run::explain(plan, engine, analyze) };
-    let ((result, delivery, stages), mut text) =
-        (remote.submit(&settled(plan, engine)?, engine, None, None)?, String::new());
+    let (result, delivery, stages) = remote.submit(&settled(plan, engine)?, engine, None, None)?;
+    let mut text = String::new();
     let outcome = run::explain(&result, &engine.local(), analyze)?;
     for (number, stage) in stages.all.iter().enumerate().rev() {
         text += &format!("Stage {number}: {} task(s), {}\n", stage.tasks, stage.distribution);

@@ -104,15 +104,17 @@ impl QuerySpec {
         parts: Option<(PathBuf, WriteOptions)>,
         wanted: Option<Vec<usize>>,
     ) -> Result<(Self, Vec<Vec<u8>>)> {
-        let (Client { catalog, inputs, names, .. }, mut more, mut sources) =
-            (client, Vec::new(), Vec::new());
+        let Client { catalog, inputs, names, .. } = client;
+        let mut more = Vec::new();
+        let mut sources = Vec::new();
         if let Some(name) = catalog.foreign.keys().find(|own| names.contains(*own)) {
             return Err(unshippable(
                 &format!("the Python function {name}"),
                 "write it in SQL or Rhai",
             ));
         }
-        let (files, mut frame_bytes) = (inputs.files(), 0);
+        let files = inputs.files();
+        let mut frame_bytes = 0;
         if let Some(own) = files
             .iter()
             .find(|own| own.request.frame.is_none() && is_private(own.request.path.as_ref()))
@@ -212,8 +214,8 @@ impl QuerySpec {
             }
         }
         for (source, frame) in &self.sources {
-            let (mut source, batches) =
-                (source.clone(), frame.map(|own| decode_all(&bytes[own])).transpose()?);
+            let mut source = source.clone();
+            let batches = frame.map(|own| decode_all(&bytes[own])).transpose()?;
             source.request.frame = batches.map(|batches| {
                 Arc::new(Frame {
                     name: source.request.path.clone(),

@@ -171,7 +171,8 @@ impl PartialStage {
 
     /// A node of one input, which does to each task's rows what it would do to all.
     fn under(self, node: &LogicalPlan) -> Result<Self> {
-        let (input, schema) = (self.plan.clone(), node.schema());
+        let input = self.plan.clone();
+        let schema = node.schema();
         let plan = match node {
             _ if self.numbered.is_none() => on(node, [input])?,
             LogicalPlan::Projection(own) => project(
@@ -314,7 +315,8 @@ impl Stages {
         keys: Vec<Expr>,
         nulls_meet: bool,
     ) -> Result<PartialStage> {
-        let (senders, schema) = (piece.tasks, numbered(piece.plan.schema())?);
+        let senders = piece.tasks;
+        let schema = numbered(piece.plan.schema())?;
         let sent = self.send(
             piece,
             (Distribution::ByKey { keys, numbers: true, nulls_meet }, Arrival::Numbered(0)),
@@ -440,8 +442,10 @@ impl Stages {
         if pieces.iter().all(|own| own.tasks == 1) {
             return self.gathered(&LogicalPlan::Union(union.clone()), pieces);
         }
-        let (count, tasks, mut inputs, mut plans) =
-            (pieces.len(), self.spread.tasks, Vec::new(), Vec::new());
+        let count = pieces.len();
+        let tasks = self.spread.tasks;
+        let mut inputs = Vec::new();
+        let mut plans = Vec::new();
         for (index, piece) in pieces.into_iter().enumerate() {
             let sent = self.send(
                 piece,
@@ -493,19 +497,14 @@ impl Stages {
         } else if !is_keyed || left.tasks.max(right.tasks) == 1 {
             return self.gathered(plan, vec![left, right]);
         }
-        let ([left_keys, right_keys], nulls_meet) = (
-            plan::key_exprs([left_plan, right_plan], keys)?,
-            keys.iter().any(|own| own.nulls_match),
-        );
-        let (senders, [width, right_width]) = (
-            [left.tasks, right.tasks],
-            [left_plan, right_plan].map(|own| own.schema().fields().len()),
-        );
+        let [left_keys, right_keys] = plan::key_exprs([left_plan, right_plan], keys)?;
+        let nulls_meet = keys.iter().any(|own| own.nulls_match);
+        let senders = [left.tasks, right.tasks];
+        let [width, right_width] = [left_plan, right_plan].map(|own| own.schema().fields().len());
         let left = self.by_key(left, left_keys, nulls_meet)?;
-        let (distribution, mut schema) = (
-            Distribution::ByKey { keys: right_keys, numbers: keeps_right, nulls_meet },
-            with_number(plan.schema(), width, "number")?,
-        );
+        let distribution =
+            Distribution::ByKey { keys: right_keys, numbers: keeps_right, nulls_meet };
+        let mut schema = with_number(plan.schema(), width, "number")?;
         let right = if keeps_right {
             schema = with_number(&schema, schema.fields().len(), "right")?;
             self.send(
@@ -538,10 +537,8 @@ impl Stages {
         } else {
             own
         };
-        let (inputs, numbered) = (
-            [left.inputs, right.inputs].concat(),
-            Some(senders[0] + if keeps_right { senders[1] } else { 0 }),
-        );
+        let inputs = [left.inputs, right.inputs].concat();
+        let numbered = Some(senders[0] + if keeps_right { senders[1] } else { 0 });
         Ok(PartialStage {
             plan: number_last(joined, (width, number), plan.schema())?,
             inputs,

@@ -50,7 +50,8 @@ fn planned(spec: &QuerySpec, task: &Task<'_>) -> Result<LogicalPlan> {
 }
 
 fn query(task: &Task<'_>) -> Result<()> {
-    let (spec, mut outbox) = (from_json::<QuerySpec>(&task.job_spec.spec[0])?, Outbox::new(task));
+    let spec = from_json::<QuerySpec>(&task.job_spec.spec[0])?;
+    let mut outbox = Outbox::new(task);
     let known = lock(&LATEST).take().filter(|own| own.0 == task.job_spec.id);
     let plan = known.map_or_else(|| planned(&spec, task), |own| Ok(own.1))?;
     let stages = Stages::of(&plan, (spec.spread, task.share.index), spec.parts.is_some())?;
@@ -61,13 +62,14 @@ fn query(task: &Task<'_>) -> Result<()> {
         )
         .help("give every machine the same files and the same release of thence"));
     }
-    let (stage, is_last) = (&stages.all[task.stage], task.stage + 1 == stages.all.len());
+    let stage = &stages.all[task.stage];
+    let is_last = task.stage + 1 == stages.all.len();
     *lock(&LATEST) = (!is_last).then_some((task.job_spec.id, plan));
     for ((_, received), shuffle_reader) in stage.inputs.iter().zip(&task.shuffle_readers) {
         received.fill(Inbox::new(shuffle_reader.clone(), &outbox.notes)?);
     }
-    let (engine, partitioner) =
-        (Engine::new(task.pool.clone(), Arc::default(), false, true), outbox.partitioner);
+    let engine = Engine::new(task.pool.clone(), Arc::default(), false, true);
+    let partitioner = outbox.partitioner;
     if let Some((staging, output)) = spec.parts.as_ref().filter(|_| is_last) {
         let outcome = run::write(&stage.plan, &engine, &output.part(staging, task.share.index))?;
         return outbox.finish(&Said {
@@ -76,10 +78,9 @@ fn query(task: &Task<'_>) -> Result<()> {
             ..Said::default()
         });
     }
-    let (width, keys) = (
-        stage.plan.schema().fields().len(),
-        if let Distribution::ByKey { keys, .. } = &stage.distribution { &keys[..] } else { &[] },
-    );
+    let width = stage.plan.schema().fields().len();
+    let keys =
+        if let Distribution::ByKey { keys, .. } = &stage.distribution { &keys[..] } else { &[] };
     let partition_rows = |batch: Batch<'_>, columns: &[usize]| {
         let arrays = (0..width).map(|own| batch.coded(own)).collect::<Result<Vec<_>>>()?;
         match stage.distribution {

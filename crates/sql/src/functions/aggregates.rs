@@ -121,7 +121,8 @@ struct Mode {
 
 impl Mode {
     fn add(&mut self, values: &ArrayRef, counts: impl Iterator<Item = i64>) -> Result<()> {
-        let (nulls, keys) = (values.logical_nulls(), normal(values));
+        let nulls = values.logical_nulls();
+        let keys = normal(values);
         let is_present =
             |(row, _): &(usize, i64)| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*row));
         for (row, count) in (0..values.len()).zip(counts).filter(is_present) {
@@ -194,7 +195,9 @@ struct Moments {
 
 impl Moments {
     fn add(&mut self, other: Self) {
-        let (a, b, gap) = (self.count, other.count, other.mean - self.mean);
+        let a = self.count;
+        let b = other.count;
+        let gap = other.mean - self.mean;
         let count = a + b;
         if count == 0.0 {
             return;
@@ -203,7 +206,8 @@ impl Moments {
             + gap.powi(3) * a * b * (a - b) / (count * count)
             + 3.0 * gap * (a * other.squares - b * self.squares) / count;
         self.squares += other.squares + gap * gap * a * b / count;
-        (self.count, self.mean) = (count, self.mean + gap * b / count);
+        self.count = count;
+        self.mean = self.mean + gap * b / count;
     }
 }
 

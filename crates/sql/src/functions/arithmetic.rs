@@ -37,7 +37,8 @@ pub fn functions() -> Vec<ScalarUDF> {
         let types =
             |given: &[DataType], _: Literals<'_>| Some((given.to_vec(), given.first()?.clone()));
         Native::new(sign, "numbers", types, move |call| {
-            let (first, rest) = (call.arguments[0].clone(), &call.arguments[1..]);
+            let first = call.arguments[0].clone();
+            let rest = &call.arguments[1..];
             rest.iter().try_fold(first, |result, next| kernel(&result, next)).map_df_err()
         })
         .spelled(between(sign))
@@ -61,10 +62,8 @@ pub fn functions() -> Vec<ScalarUDF> {
                 .then(|| (vec![interval.clone(), DataType::Int32], interval))
         },
         |call| {
-            let (spans, counts) = (
-                call.arguments[0].as_primitive::<IntervalMonthDayNanoType>(),
-                call.arguments[1].as_primitive::<Int32Type>(),
-            );
+            let spans = call.arguments[0].as_primitive::<IntervalMonthDayNanoType>();
+            let counts = call.arguments[1].as_primitive::<Int32Type>();
             let times = |span: IntervalMonthDayNano, count: i32| {
                 span.mul_checked(IntervalMonthDayNano::new(count, count, count.into()))
             };

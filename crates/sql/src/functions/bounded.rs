@@ -48,9 +48,8 @@ fn magnitudes(values: &ArrayRef) -> Option<Vec<f64>> {
 /// About how many bytes a call gives.
 fn size(name: &str, arguments: &[ArrayRef]) -> Option<f64> {
     let numbers = |place: usize| magnitudes(arguments.get(place)?);
-    let (first, counts) = (arguments.first()?, || {
-        numbers(1).map(|all| all.iter().map(|own| own.max(0.0)).sum::<f64>())
-    });
+    let first = arguments.first()?;
+    let counts = || numbers(1).map(|all| all.iter().map(|own| own.max(0.0)).sum::<f64>());
     let item =
         || first.to_data().get_slice_memory_size().unwrap_or(0) as f64 / first.len().max(1) as f64;
     Some(match name {
@@ -69,7 +68,9 @@ fn size(name: &str, arguments: &[ArrayRef]) -> Option<f64> {
                 .sum()
         }
         _ => {
-            let (starts, ends, steps) = (numbers(0)?, numbers(1), numbers(2));
+            let starts = numbers(0)?;
+            let ends = numbers(1);
+            let steps = numbers(2);
             // Dates with no step go by days.
             let step = if first.data_type().is_temporal() { 86_400.0 } else { 1.0 };
             let length = |(row, own): (usize, &f64)| {

@@ -71,7 +71,8 @@ impl Width {
 }
 
 fn starts(values: &ArrayRef, width: Width, origin: i128, returns: &DataType) -> Result<ArrayRef> {
-    let (zone, tick) = (zone_of(returns), i128::from(tick(returns)));
+    let zone = zone_of(returns);
+    let tick = i128::from(tick(returns));
     // Most buckets are a whole number of the column's own ticks, which is far quicker to count in.
     if let (None, Width::Clock(length) | Width::Elapsed(length)) = (zone, width)
         && length % tick == 0
@@ -107,8 +108,8 @@ fn time_bucket(call: Call<'_>) -> Result<ArrayRef> {
     if let ([_, values], 1, 0) = (call.arguments, widths.len(), widths.null_count()) {
         return starts(values, Width::of(widths.value(0))?, MONDAY, call.returns);
     }
-    let (zone, mut origins) =
-        (zone_of(call.returns), call.arguments.get(2).map(clocks).transpose()?);
+    let zone = zone_of(call.returns);
+    let mut origins = call.arguments.get(2).map(clocks).transpose()?;
     let pairs = nanos(&call.arguments[1])?.zip(for_each_row(widths));
     let starts = pairs.map(|(time, width)| {
         let origin = origins.as_mut().map_or(Some(MONDAY), |origins| origins.next().flatten());

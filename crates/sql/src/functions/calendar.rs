@@ -68,7 +68,9 @@ fn series(name: &'static str) -> Native {
     };
     let run = move |call: Call<'_>| {
         let time = call.arguments[0].data_type();
-        let (zone, mut all, mut lengths) = (zone_of(time), Vec::new(), Vec::new());
+        let zone = zone_of(time);
+        let mut all = Vec::new();
+        let mut lengths = Vec::new();
         let ends = nanos(&call.arguments[0])?.zip(nanos(&call.arguments[1])?);
         for ((start, end), step) in
             ends.zip(call.arguments[2].as_primitive::<IntervalMonthDayNanoType>())
@@ -116,7 +118,8 @@ fn add_months(call: Call<'_>) -> Result<ArrayRef> {
         if months.abs() > 1_200_000 {
             return Err(query_error("the time is out of range"));
         }
-        let (from, to) = (date(clock), date(clock).add_months(months));
+        let from = date(clock);
+        let to = date(clock).add_months(months);
         Ok(clock - midnight(from)
             + midnight(if from == month_end(from) { month_end(to) } else { to }))
     };

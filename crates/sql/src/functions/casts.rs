@@ -148,7 +148,8 @@ pub fn cast(from: &DataType, to: &DataType, on_failure: OnFailure) -> Option<Arc
         return None;
     }
     let keyword = if on_failure == OnFailure::Null { "TRY_CAST" } else { "CAST" };
-    let (returns, shown) = (to.clone(), types::name(to));
+    let returns = to.clone();
+    let shown = types::name(to);
     let function = Native::new(
         &format!("{keyword} {to} {on_failure:?}"),
         "one value",
@@ -180,7 +181,8 @@ pub fn functions() -> Vec<ScalarUDF> {
 
 /// The cast of an aggregate's total to its type. `text` is the aggregate.
 pub fn fitted(to: &DataType, text: String) -> ScalarUDF {
-    let (returns, shown) = (thence_files::input::plain_type(to), text.clone());
+    let returns = thence_files::input::plain_type(to);
+    let shown = text.clone();
     let run = move |call: Call<'_>| crate::run::fitted(&call.arguments[0], call.returns, &text);
     Native::new(
         &format!("fitted {shown}"),
@@ -253,7 +255,8 @@ fn float_to_decimal(numbers: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
 /// The nearest float. One division gives it only while both its operands are exact.
 fn decimal_to_float(numbers: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
     let numbers = numbers.as_primitive::<Decimal128Type>();
-    let (scale, unit) = (numbers.scale(), 10f64.powi(numbers.scale().into()));
+    let scale = numbers.scale();
+    let unit = 10f64.powi(numbers.scale().into());
     Ok(Arc::new(numbers.unary::<_, Float64Type>(|digits| {
         match (digits.unsigned_abs() < 1 << 53, scale) {
             (true, 0..=22) => digits as i64 as f64 / unit,
@@ -282,8 +285,8 @@ fn in_days(lengths: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
 fn moved(times: &ArrayRef, to: &DataType) -> Result<impl Iterator<Item = Option<i128>> + use<>> {
     let from = times.data_type();
     let is_date = *from == DataType::Date32;
-    let (leaves, enters) =
-        (zone_of(from).filter(|_| !is_zoned(to)), zone_of(to).filter(|_| !is_zoned(from)));
+    let leaves = zone_of(from).filter(|_| !is_zoned(to));
+    let enters = zone_of(to).filter(|_| !is_zoned(from));
     Ok(nanos(times)?.map(move |time| {
         Some(match (leaves, enters) {
             (Some(zone), _) => zone.to_local(time?),

@@ -42,7 +42,8 @@ pub fn clocks(array: &ArrayRef) -> Result<impl Iterator<Item = Option<i128>> + u
 
 /// The same as [`clocks`], in the ticks of the array's own type.
 pub fn local_ticks(array: &ArrayRef) -> Result<Int64Array> {
-    let (ticks, tick) = (ticks(array)?, tick(array.data_type()));
+    let ticks = ticks(array)?;
+    let tick = tick(array.data_type());
     let Some(zone) = zone_of(array.data_type()) else { return Ok(ticks) };
     Ok(ticks.unary(|ticks| {
         let instant = i128::from(ticks) * i128::from(tick);

@@ -41,16 +41,21 @@ impl Edge {
     }
 
     fn compute(&self, times: &ArrayRef, counts: Option<Int64Array>) -> Result<ArrayRef> {
-        let (data_type, windows, given) = (times.data_type(), &self.windows, ticks(times)?);
+        let data_type = times.data_type();
+        let windows = &self.windows;
+        let given = ticks(times)?;
         let unit = i128::from(if is_calendar(data_type) { tick(data_type) } else { 1 });
         let far =
             || query_error(format!("the window is out of range for {}", types::name(data_type)));
         let in_ticks = |nanos: i128| (nanos + unit - 1).div_euclid(unit);
         // Most times are in the window of the one before: these ticks, this window, and its edges so far.
-        let (mut span, mut window, mut edges) = (0..0, 0, Vec::<i64>::new());
+        let mut span = 0..0;
+        let mut window = 0;
+        let mut edges = Vec::<i64>::new();
         let mut found = Vec::with_capacity(given.len());
         while let Some(&time) = given.values().get(found.len()) {
-            let (row, back) = (found.len(), i64::from(!self.is_end));
+            let row = found.len();
+            let back = i64::from(!self.is_end);
             if given.is_null(row) {
                 found.push(0);
                 continue;
@@ -111,8 +116,8 @@ impl ScalarUDFImpl for Edge {
             Some(ColumnarValue::Array(counts)) => Some(counts.clone()),
             _ => None,
         };
-        let (times, counts) =
-            (call.args[0].to_array(call.number_rows)?, counts.as_ref().map(ticks).transpose());
+        let times = call.args[0].to_array(call.number_rows)?;
+        let counts = counts.as_ref().map(ticks).transpose();
         counts
             .and_then(|counts| self.compute(&times, counts))
             .map(ColumnarValue::Array)

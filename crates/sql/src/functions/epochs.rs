@@ -17,14 +17,16 @@ use crate::types::{self, TIMESTAMP, is_calendar, tick};
 
 /// Each time as nanoseconds from 1970.
 pub fn nanos(times: &ArrayRef) -> Result<impl Iterator<Item = Option<i128>> + use<>> {
-    let (tick, ticks) = (i128::from(tick(times.data_type())), ticks(times)?);
+    let tick = i128::from(tick(times.data_type()));
+    let ticks = ticks(times)?;
     Ok((0..ticks.len())
         .map(move |row| ticks.is_valid(row).then(|| i128::from(ticks.value(row)) * tick)))
 }
 
 /// The inverse of [`nanos`]. Times round down to the type's unit.
 pub fn times(nanos: impl Iterator<Item = Result<Option<i128>>>, to: &DataType) -> Result<ArrayRef> {
-    let (tick, most) = (tick(to), if *to == DataType::Date32 { i32::MAX.into() } else { i64::MAX });
+    let tick = tick(to);
+    let most = if *to == DataType::Date32 { i32::MAX.into() } else { i64::MAX };
     let ticks = |nanos: i128| {
         // Dividing 128 bits is slow, and nearly all times fit in 64.
         let ticks = i64::try_from(nanos)
@@ -38,7 +40,8 @@ pub fn times(nanos: impl Iterator<Item = Result<Option<i128>>>, to: &DataType) -
 }
 
 fn count(call: &Call<'_>, unit: i64) -> Result<ArrayRef> {
-    let (tick, ticks) = (tick(call.arguments[0].data_type()), ticks(&call.arguments[0])?);
+    let tick = tick(call.arguments[0].data_type());
+    let ticks = ticks(&call.arguments[0])?;
     Ok(Arc::new(match unit / tick {
         0 => ticks.try_unary::<_, Int64Type, _>(|n| {
             n.checked_mul(tick / unit).ok_or_else(|| query_error("the count is too large"))

@@ -30,7 +30,8 @@ pub fn is_foreign(function: &ScalarUDF) -> bool {
 }
 
 pub fn foreign(function: Arc<Foreign>, caller: Caller) -> ScalarUDF {
-    let (returns, own) = (function.returns.clone(), function.clone());
+    let returns = function.returns.clone();
+    let own = function.clone();
     let mut native = Native::new(
         &function.name,
         "any values",

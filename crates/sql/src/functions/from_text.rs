@@ -104,8 +104,8 @@ pub fn without_exponent(text: &str) -> String {
     };
     let unsigned = number.trim_start_matches(['-', '+']);
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let (digits, point) =
-        ([whole, fraction].concat(), whole.len() as isize + isize::from(exponent));
+    let digits = [whole, fraction].concat();
+    let point = whole.len() as isize + isize::from(exponent);
     let sign = if number.starts_with('-') { "-" } else { "" };
     match usize::try_from(point) {
         Ok(point) if point >= digits.len() => format!("{sign}{digits:0<point$}"),
@@ -157,7 +157,9 @@ fn items(text: &str) -> Option<Vec<Option<String>>> {
     let mut rest = inside('[', ']').or_else(|| inside('{', '}'))?.trim_start();
     let mut items = Vec::new();
     while !rest.is_empty() {
-        let (mut depth, mut quote, mut is_escaped) = (0, None, false);
+        let mut depth = 0;
+        let mut quote = None;
+        let mut is_escaped = false;
         let is_end = |&(place, character): &(usize, char)| {
             let begins = place == 0 || depth > 0;
             match (character, quote) {
@@ -199,8 +201,8 @@ fn unquoted(item: &str) -> Option<String> {
 
 /// Lists of texts.
 pub fn lists(texts: &ArrayRef) -> Result<ArrayRef> {
-    let (texts, mut lists) =
-        (or_null(texts, &DataType::Utf8)?, ListBuilder::new(StringBuilder::new()));
+    let texts = or_null(texts, &DataType::Utf8)?;
+    let mut lists = ListBuilder::new(StringBuilder::new());
     texts.as_string::<i32>().iter().for_each(|text| lists.append_option(text.and_then(items)));
     Ok(Arc::new(lists.finish()))
 }

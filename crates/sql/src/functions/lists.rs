@@ -35,7 +35,9 @@ pub fn picked(
     items: &ArrayRef,
     rows: impl Iterator<Item = Option<Vec<usize>>>,
 ) -> Result<ListArray> {
-    let (mut all, mut lengths, mut valid) = (Vec::new(), Vec::new(), Vec::new());
+    let mut all = Vec::new();
+    let mut lengths = Vec::new();
+    let mut valid = Vec::new();
     for places in rows {
         valid.push(places.is_some());
         lengths.push(places.as_ref().map_or(0, Vec::len));
@@ -149,7 +151,8 @@ fn extreme(name: &'static str) -> Native {
 
 /// For each row, the place from 1 of the first item that is the second argument, or 0.
 fn positions(call: &Call<'_>) -> Result<impl Iterator<Item = Option<i64>>> {
-    let (lists, wanted) = (Lists::new(call, 0)?, ascending(&call.arguments[1])?);
+    let lists = Lists::new(call, 0)?;
+    let wanted = ascending(&call.arguments[1])?;
     Ok((0..call.rows).map(move |row| {
         let found =
             places(lists.array, row)?.position(|place| lists.keys.row(place) == wanted.row(row));
@@ -169,9 +172,11 @@ fn has(call: Call<'_>) -> Result<ArrayRef> {
 /// `array_has_all` or `array_has_any`, by its name.
 fn has_several(name: &'static str) -> Native {
     Native::new(name, "two lists", two_lists(|_| DataType::Boolean), move |call| {
-        let (lists, wanted) = (Lists::new(&call, 0)?, Lists::new(&call, 1)?);
+        let lists = Lists::new(&call, 0)?;
+        let wanted = Lists::new(&call, 1)?;
         let test = |row| {
-            let (held, wanted) = (lists.set(row)?, wanted.set(row)?);
+            let held = lists.set(row)?;
+            let wanted = wanted.set(row)?;
             Some(if name == "array_has_all" {
                 wanted.is_subset(&held)
             } else {
@@ -191,7 +196,8 @@ fn distinct(call: Call<'_>) -> Result<ArrayRef> {
 }
 
 fn intersect(call: Call<'_>) -> Result<ArrayRef> {
-    let (lists, others) = (Lists::new(&call, 0)?, Lists::new(&call, 1)?);
+    let lists = Lists::new(&call, 0)?;
+    let others = Lists::new(&call, 1)?;
     let shared =
         |row| others.set(row).and_then(|others| lists.distinct(row, |key| others.contains(key)));
     Ok(Arc::new(picked(lists.array.values(), (0..call.rows).map(shared))?))
@@ -209,7 +215,8 @@ fn slice(call: Call<'_>) -> Result<ArrayRef> {
         return Err(query_error("the step of a slice cannot be zero"));
     }
     let sliced = |row| {
-        let (all, step) = (places(lists, row)?, step(row)?);
+        let all = places(lists, row)?;
+        let step = step(row)?;
         let length = all.len() as i64;
         let ends = [number(1, row)?, number(2, row)?]
             .map(|end| if end < 0 { end + length + 1 } else { end });
@@ -228,7 +235,8 @@ fn slice(call: Call<'_>) -> Result<ArrayRef> {
 /// A list of the value that a map has for a key, or an empty one.
 fn map_extract(call: Call<'_>) -> Result<ArrayRef> {
     let maps = call.arguments[0].as_map();
-    let (keys, wanted) = (ascending(maps.keys())?, ascending(&call.arguments[1])?);
+    let keys = ascending(maps.keys())?;
+    let wanted = ascending(&call.arguments[1])?;
     let found = |row: usize| {
         let entries = maps.offsets()[row] as usize..maps.offsets()[row + 1] as usize;
         maps.is_valid(row)

@@ -108,7 +108,8 @@ fn shift(sign: &'static str) -> Native {
         |given: &[DataType], _: Literals<'_>| Some((given.to_vec(), given.first()?.clone()));
     Native::new(sign, "whole numbers", types, move |call| {
         let [numbers, bits] = [0, 1].map(|place| exactly(&call.arguments[place], &DataType::Int64));
-        let (numbers, bits) = (numbers?, bits?);
+        let numbers = numbers?;
+        let bits = bits?;
         let result = try_binary::<_, _, _, Int64Type>(
             numbers.as_primitive::<Int64Type>(),
             bits.as_primitive::<Int64Type>(),

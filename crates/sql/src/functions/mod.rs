@@ -66,7 +66,8 @@ fn by_name<F>(
     functions: Vec<Arc<F>>,
     names: impl Fn(&F) -> (&str, &[String]),
 ) -> HashMap<String, Arc<F>> {
-    let (mut found, mut aliases) = (HashMap::default(), Vec::new());
+    let mut found = HashMap::default();
+    let mut aliases = Vec::new();
     for function in &functions {
         let (name, others) = names(function);
         aliases.extend(others.iter().map(|alias| (alias, name)));

@@ -167,7 +167,8 @@ fn seconds(span: IntervalMonthDayNano) -> f64 {
 
 fn date_part(call: Call<'_>) -> Result<ArrayRef> {
     let Some(name) = call.word(0)? else { return Ok(new_null_array(call.returns, call.rows)) };
-    let (part, values) = (Part::named(name)?, &call.arguments[1]);
+    let part = Part::named(name)?;
+    let values = &call.arguments[1];
     let parts: Int64Array =
         if let Some(spans) = values.as_primitive_opt::<IntervalMonthDayNanoType>() {
             if part == Part::Epoch {
@@ -179,7 +180,8 @@ fn date_part(call: Call<'_>) -> Result<ArrayRef> {
             let tick = if is_time_of_day { 1 } else { tick(values.data_type()) };
             let per_day = DAY / tick;
             if part == Part::Epoch {
-                let (ticks, per_second) = (ticks(values)?, SECOND / tick);
+                let ticks = ticks(values)?;
+                let per_second = SECOND / tick;
                 let seconds: Float64Array = match per_second {
                     0 => ticks.unary(|days| days as f64 * 86_400.0),
                     _ => ticks.unary(|ticks| ticks as f64 / per_second as f64),
@@ -236,7 +238,8 @@ fn difference(width: Width, instants: [i128; 2], zones: [Option<Zone>; 2]) -> i6
 }
 
 fn date_diff(call: Call<'_>) -> Result<ArrayRef> {
-    let (zones, mut last) = ([1, 2].map(|place| zone_of(call.arguments[place].data_type())), None);
+    let zones = [1, 2].map(|place| zone_of(call.arguments[place].data_type()));
+    let mut last = None;
     let names = call.texts(0);
     let parts = for_each_row(names);
     let rows = nanos(&call.arguments[1])?.zip(nanos(&call.arguments[2])?).zip(parts);

@@ -51,7 +51,8 @@ fn regexp_extract(call: Call<'_>) -> Result<ArrayRef> {
 
 /// A replacement in which `\1` is a group and `$` is itself, as the regex crate spells it.
 fn expansion(replacement: &str, regex: &Regex) -> Result<String> {
-    let (mut spelled, mut characters) = (String::new(), replacement.chars());
+    let mut spelled = String::new();
+    let mut characters = replacement.chars();
     while let Some(character) = characters.next() {
         match (character, (character == '\\').then(|| characters.next()).flatten()) {
             ('$', _) => spelled += "$$",
@@ -76,7 +77,8 @@ fn replace_all<'t>(regex: &Regex, text: &'t str, expansion: &str) -> Result<Cow<
     if text.len() <= SHORT_TEXT {
         return Ok(regex.replace_all(text, expansion));
     }
-    let (mut replaced, mut copied) = (String::with_capacity(text.len()), 0);
+    let mut replaced = String::with_capacity(text.len());
+    let mut copied = 0;
     for groups in regex.captures_iter(text) {
         check_cancelled()?;
         let whole = groups.get_match();
@@ -101,7 +103,8 @@ fn regexp_count(call: Call<'_>) -> Result<ArrayRef> {
 
 fn regexp_replace(call: Call<'_>) -> Result<ArrayRef> {
     let flags = if call.arguments.len() > 3 { call.word(3)? } else { Some("") };
-    let (mut last_pattern, mut last_replacement) = (None, None);
+    let mut last_pattern = None;
+    let mut last_replacement = None;
     let mut replace = |(((text, pattern), replacement), flags): (((_, _), _), &str)| {
         let regex = compiled(&mut last_pattern, pattern, |pattern| regex(pattern, flags))?;
         let spelled = compiled(&mut last_replacement, (pattern, replacement), |_| {
@@ -125,7 +128,8 @@ pub const LIKE_PATTERN: &str = "like pattern";
 
 fn like_pattern(call: Call<'_>) -> Result<ArrayRef> {
     let respelled = |(pattern, escape): (&str, &str)| {
-        let (mut spelled, mut characters) = (String::new(), pattern.chars());
+        let mut spelled = String::new();
+        let mut characters = pattern.chars();
         if escape.chars().count() > 1 {
             return Err(query_error("an ESCAPE is one character"));
         }

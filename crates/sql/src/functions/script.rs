@@ -47,7 +47,9 @@ pub fn script(
     returns: DataType,
     takes_nulls: bool,
 ) -> Result<ScalarUDF> {
-    let (engine, mut scope, own) = (sandbox(), Scope::new(), name.to_owned());
+    let engine = sandbox();
+    let mut scope = Scope::new();
+    let own = name.to_owned();
     parameters.iter().for_each(|name| _ = scope.push(name, ()));
     let program = engine
         .compile_with_scope(&scope, text)

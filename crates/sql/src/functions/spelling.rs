@@ -88,7 +88,8 @@ pub fn spelled(values: &ArrayRef) -> Result<ArrayRef> {
         }
         (DataType::Map(..), _) => {
             let maps = values.as_map();
-            let (keys, items) = (nested(maps.keys())?, nested(maps.values())?);
+            let keys = nested(maps.keys())?;
+            let items = nested(maps.values())?;
             let entries = |row: usize| -> Vec<String> {
                 let places = maps.offsets()[row] as usize..maps.offsets()[row + 1] as usize;
                 places.map(|place| format!("{}={}", keys[place], items[place])).collect()

@@ -84,7 +84,9 @@ fn split<'t>(text: &'t str, separator: &'t str) -> Box<dyn Iterator<Item = &'t s
 fn split_part(call: Call<'_>) -> Result<ArrayRef> {
     let rows = call.texts(0).iter().zip(call.texts(1)).zip(call.integers(2));
     let parts = rows.map(|((text, separator), place)| {
-        let (text, separator, place) = (text?, separator?, place?);
+        let text = text?;
+        let separator = separator?;
+        let place = place?;
         let index =
             if place < 0 { place + split(text, separator).count() as i64 } else { place - 1 };
         Some(

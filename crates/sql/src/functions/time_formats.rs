@@ -29,7 +29,8 @@ enum Letters {
 
 /// A format with some of its letters spelled another way.
 fn respelled(format: &str, spelling: impl Fn(char) -> Option<String>) -> String {
-    let (mut spelled, mut characters) = (String::new(), format.chars());
+    let mut spelled = String::new();
+    let mut characters = format.chars();
     while let Some(character) = characters.next() {
         match (character == '%').then(|| characters.next()).flatten() {
             Some(letter) => spelled += &spelling(letter).unwrap_or(format!("%{letter}")),
@@ -127,8 +128,11 @@ fn strptime(name: &str, tries: bool) -> Native {
 }
 
 fn write(call: Call<'_>, letters: Letters) -> Result<ArrayRef> {
-    let (time, formats) = (call.arguments[0].data_type(), call.texts(1));
-    let (zone, mut last, mut texts) = (zone_of(time), None, StringBuilder::new());
+    let time = call.arguments[0].data_type();
+    let formats = call.texts(1);
+    let zone = zone_of(time);
+    let mut last = None;
+    let mut texts = StringBuilder::new();
     let zone_name = if let DataType::Timestamp(_, Some(name)) = time { &**name } else { "" };
     let formats = for_each_row(formats);
     for (instant, format) in nanos(&call.arguments[0])?.zip(formats) {

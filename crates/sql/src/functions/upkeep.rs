@@ -22,7 +22,8 @@ pub fn floor(
         "a time",
         |given, _| Some((given.to_vec(), DataType::Int64)),
         move |call| {
-            let (times, mut last) = (ticks(&call.arguments[0])?, 0..0);
+            let times = ticks(&call.arguments[0])?;
+            let mut last = 0..0;
             let starts = times.values().iter().map(|&own| {
                 if !last.contains(&own.into()) {
                     last = around(own.into());

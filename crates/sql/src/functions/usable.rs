@@ -29,14 +29,15 @@ impl Usable {
     }
 
     fn of(&self, array: &ArrayRef) -> Result<ArrayRef> {
-        let (Timing { rule, known: clock, lag, .. }, locate_error) =
-            (&*self.timing, |f: Fault| f.error);
+        let Timing { rule, known: clock, lag, .. } = &*self.timing;
+        let locate_error = |f: Fault| f.error;
         let Axis::Calendar { unit, .. } = rule.axis else { unreachable!("both types are times") };
         let known = clock.ticks::<i128>(array, 0, &locate_error)?;
         let zone =
             self.wait.instant_zones().filter(|_| !is_zoned(&self.returns)).map(|[left, _]| left);
         let most = if self.returns == DataType::Date32 { i32::MAX.into() } else { i64::MAX };
-        let (tick, most) = (i128::from(tick(&self.returns)), i128::from(most));
+        let tick = i128::from(tick(&self.returns));
+        let most = i128::from(most);
         let rounded = |&usable: &i128| {
             let nanos = usable * i128::from(unit.nanos());
             let nanos = zone.map_or(nanos, |zone| zone.to_local(nanos));

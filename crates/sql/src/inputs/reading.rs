@@ -67,7 +67,8 @@ impl ColumnReading {
     }
 
     pub(super) fn guess(survey: &Survey<'_>, column: usize, extent: Extent) -> Self {
-        let (source, profile) = (&survey.table().columns()[column], survey.profile(column));
+        let source = &survey.table().columns()[column];
+        let profile = survey.profile(column);
         let is_open = source.typing != Typing::Declared;
         let (data_type, notice) = match survey.kind(column) {
             // A column with nothing in it goes with any type.
@@ -95,7 +96,8 @@ impl ColumnReading {
         zone: Option<Zone>,
     ) -> Self {
         let reading = Self::guess(survey, column, extent);
-        let (times, numbers) = (&survey.profile(column).times, survey.numbers(column));
+        let times = &survey.profile(column).times;
+        let numbers = survey.numbers(column);
         let is_lenient = zone.is_some() && times.instants > 0 && times.dates + times.locals > 0;
         let data_type = match (times.count() - times.periods, numbers.count) {
             _ if !is_text(&reading.data_type) => return reading,

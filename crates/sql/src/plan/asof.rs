@@ -55,10 +55,8 @@ pub struct KeyPair {
 pub fn key_exprs(plans: [&LogicalPlan; 2], keys: &[KeyPair]) -> Result<[Vec<Expr>; 2]> {
     let mut exprs = [Vec::new(), Vec::new()];
     for KeyPair { left, right, .. } in keys {
-        let (own, other) = (
-            left.get_type(plans[0].schema()).map_df_err()?,
-            right.get_type(plans[1].schema()).map_df_err()?,
-        );
+        let own = left.get_type(plans[0].schema()).map_df_err()?;
+        let other = right.get_type(plans[1].schema()).map_df_err()?;
         let common = super::common_type(&own, &other)
             .ok_or_else(|| crate::types::incomparable(&own, &other))?;
         let common = thence_files::input::plain_type(&common);
@@ -124,11 +122,9 @@ impl UserDefinedLogicalNodeCore for AsOf {
 
     fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Terms { direction, strict, within, max_age, wait, .. } = self.terms;
-        let (at, known, or_equal) = (
-            self.written_at().schema_name(),
-            self.known.schema_name(),
-            if strict { "" } else { "=" },
-        );
+        let at = self.written_at().schema_name();
+        let known = self.known.schema_name();
+        let or_equal = if strict { "" } else { "=" };
         write!(f, "ASOF {} join: ", if self.is_inner { "inner" } else { "left" })?;
         self.keys.iter().try_for_each(|key| write!(f, "{key} AND "))?;
         match direction {

@@ -32,7 +32,8 @@ impl AnalyzerRule for Coercion {
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
         let mut has_changed = false;
         let rewritten = plan.transform_up_with_subqueries(|plan| {
-            let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+            let schema = merge_schema(&plan.inputs());
+            let names = NamePreserver::new(&plan);
             let coerced = plan.map_expressions(|expr| {
                 let name = names.save(&expr);
                 let coerced = expr.transform_up(|term| coerce(term, &schema))?;
@@ -152,7 +153,8 @@ pub fn unify(mut terms: Vec<&mut Expr>, schema: &DFSchema) -> bool {
         for (term, data_type) in terms.iter_mut().zip(&mut types) {
             if let Some(decimal) = as_decimal(term) {
                 *data_type = type_of(&decimal);
-                (**term, has_changed) = (decimal, true);
+                **term = decimal;
+                has_changed = true;
             }
         }
     }
@@ -166,7 +168,8 @@ pub fn unify(mut terms: Vec<&mut Expr>, schema: &DFSchema) -> bool {
     let Some(common) = common else { return has_changed };
     for (term, data_type) in terms.into_iter().zip(&types) {
         if *data_type != common {
-            (*term, has_changed) = (cast(std::mem::take(term), common.clone()), true);
+            *term = cast(std::mem::take(term), common.clone());
+            has_changed = true;
         }
     }
     has_changed
@@ -205,7 +208,8 @@ pub fn unify_values(plan: LogicalPlan) -> Result<LogicalPlan> {
         }
         other => other.clone(),
     };
-    let (mut rows, mut has_changed) = (values.values.clone(), false);
+    let mut rows = values.values.clone();
+    let mut has_changed = false;
     for column in 0..values.schema.fields().len() {
         let mut cells: Vec<Expr> = rows.iter().map(|row| written(&row[column])).collect();
         if unify(cells.iter_mut().collect(), &schema) {

@@ -126,9 +126,10 @@ fn one_value(term: &Expr, outside: &DFSchema, name: &str) -> Result<Option<Logic
     if !has_correlation(&own.subquery) {
         return Ok(None);
     }
-    let (rows, none) = (Builder::from(own.subquery.clone()), Vec::<Expr>::new());
-    let (first, all) =
-        (columns(own.subquery.schema()).next().unwrap_or_default(), count(lit(1)).alias("#all"));
+    let rows = Builder::from(own.subquery.clone());
+    let none = Vec::<Expr>::new();
+    let first = columns(own.subquery.schema()).next().unwrap_or_default();
+    let all = count(lit(1)).alias("#all");
     let not_if = |negated: bool, test: Expr| if negated { !test } else { test };
     let (rows, value) = match term {
         Expr::Exists(exists) => {
@@ -156,8 +157,9 @@ fn one_value(term: &Expr, outside: &DFSchema, name: &str) -> Result<Option<Logic
 
 /// An operator with one input, with a column of that input in place of each correlated subquery.
 fn subqueries(plan: LogicalPlan, count: &mut usize) -> Result<Transformed<LogicalPlan>> {
-    let (input, schema, names) =
-        (plan.inputs()[0].clone(), plan.schema().clone(), NamePreserver::new(&plan));
+    let input = plan.inputs()[0].clone();
+    let schema = plan.schema().clone();
+    let names = NamePreserver::new(&plan);
     let mut joined = input.clone();
     let replaced = plan.map_expressions(|expr| {
         let saved = names.save(&expr);
@@ -338,8 +340,8 @@ impl Domain {
                 input()?.build().map(sandbox)
             }
             LogicalPlan::Limit(Limit { skip, fetch, .. }) => {
-                let (place, skip) =
-                    (named("#place"), skip.as_deref().cloned().unwrap_or(lit(0i64)));
+                let place = named("#place");
+                let skip = skip.as_deref().cloned().unwrap_or(lit(0i64));
                 let end =
                     fetch.as_deref().map(|fetch| place.clone().lt_eq(skip.clone() + fetch.clone()));
                 let rows = input()?.window([row_number()

@@ -94,8 +94,9 @@ fn patterns(input: &LogicalPlan) -> Result<Vec<(Expr, Expr)>> {
                     .map(|own| own.data)
                     .filter(|own| is_small(own) && own.any_column_refs())
             };
-            let (both, from, to) =
-                ([spell(0), spell(1)], &derived.written_type, &shape.layout.fields[own].data_type);
+            let both = [spell(0), spell(1)];
+            let from = &derived.written_type;
+            let to = &shape.layout.fields[own].data_type;
             let is_exact = from == to
                 || (from.is_string() && to.is_string())
                 || (from.is_integer() && to.is_integer());

@@ -28,13 +28,15 @@ pub fn settle(call: &mut WindowFunction, schema: &DFSchema) -> Planned<bool> {
         if let WindowFrameBound::Preceding(offset) | WindowFrameBound::Following(offset) = bound {
             has_offset |= !offset.is_null();
             if let ScalarValue::Utf8(Some(text)) = offset {
-                (*offset, has_changed) = (typed(text, &order).map_err(external)?, true);
+                *offset = typed(text, &order).map_err(external)?;
+                has_changed = true;
             }
         }
     }
     // With no offset the two units are the same, and DataFusion allows RANGE on only a few types.
     if !has_offset && !order.is_numeric() && !types::is_calendar(&order) {
-        (frame.units, has_changed) = (WindowFrameUnits::Groups, true);
+        frame.units = WindowFrameUnits::Groups;
+        has_changed = true;
     }
     Ok(has_changed)
 }

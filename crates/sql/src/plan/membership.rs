@@ -41,7 +41,8 @@ fn marked(mut test: InSubquery) -> Result<Expr> {
 
 fn spelled_out(term: Expr) -> Result<Transformed<Expr>> {
     let Expr::InSubquery(own) = term else { return Ok(Transformed::no(term)) };
-    let (rows, negated) = (own.subquery.subquery.clone(), own.negated);
+    let rows = own.subquery.subquery.clone();
+    let negated = own.negated;
     let value = Expr::Column(rows.schema().qualified_field(0).into());
     let nulls = Arc::new(LogicalPlanBuilder::from(rows.clone()).filter(value.is_null())?.build()?);
     let is_unknown = own.expr.clone().is_null().and(exists(rows)).or(exists(nulls));

@@ -184,7 +184,8 @@ pub fn lifted(
         }
         LogicalPlan::Distinct(Distinct::On(distinct)) => {
             let (exprs, places) = with_wanted(&distinct.select_expr, &inputs[0], true);
-            let (keys, order) = (distinct.on_expr.clone(), distinct.sort_expr.clone());
+            let keys = distinct.on_expr.clone();
+            let order = distinct.sort_expr.clone();
             let distinct = DistinctOn::try_new(keys, exprs, order, inputs.remove(0).into());
             (LogicalPlan::Distinct(Distinct::On(distinct.map_df_err()?)), places)
         }
@@ -193,7 +194,8 @@ pub fn lifted(
                 .iter()
                 .map(|wanted| inputs[0].schema().qualified_field(wanted.column).into())
                 .collect();
-            let (lists, options) = (unnest.exec_columns.clone(), unnest.options.clone());
+            let lists = unnest.exec_columns.clone();
+            let options = unnest.options.clone();
             let plan = unnest_with_options(inputs.remove(0), lists, options).map_df_err()?;
             let places =
                 columns.iter().map(|column| plan.schema().index_of_column(column).map_df_err());
@@ -223,7 +225,8 @@ pub fn widened_union(
     union: &LogicalPlan,
     sides: Vec<(LogicalPlan, Vec<Expr>)>,
 ) -> Result<(LogicalPlan, Vec<usize>)> {
-    let (width, mut inputs) = (union.schema().fields().len(), Vec::new());
+    let width = union.schema().fields().len();
+    let mut inputs = Vec::new();
     let mut names = Vec::new();
     for (before, (side, extras)) in union.inputs().into_iter().zip(sides) {
         if inputs.is_empty() {

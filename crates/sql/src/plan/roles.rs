@@ -224,7 +224,8 @@ impl Carrier<'_> {
         };
         let Route { source, declared, .. } =
             self.routes.iter().find(has).unwrap_or(&self.routes[0]);
-        let (name, known) = (&source.name, &declared.known);
+        let name = &source.name;
+        let known = &declared.known;
         if let Some(deleted) = declared.deleted.as_ref().filter(|_| self.needed.deletions) {
             return query_error(format!(
                 "this as-of join needs the deletions of {name}, which {deleted} marks, but {reason}"

@@ -30,7 +30,8 @@ impl AnalyzerRule for Strictness {
 
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
         let rewritten = plan.transform_up_with_subqueries(|plan| {
-            let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+            let schema = merge_schema(&plan.inputs());
+            let names = NamePreserver::new(&plan);
             plan.map_expressions(|expr| {
                 let name = names.save(&expr);
                 Ok(expr
@@ -122,7 +123,8 @@ fn before_casts(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> 
             && let to @ DataType::Timestamp(..) = field.data_type()
             && let Some(cast) = functions::cast(&expr.get_type(schema)?, to, OnFailure::Nearest)
         {
-            (*operand, has_changed) = (cast.call(vec![std::mem::take(expr)]), true);
+            *operand = cast.call(vec![std::mem::take(expr)]);
+            has_changed = true;
         }
     }
     Ok(Transformed::new_transformed(term, has_changed))
@@ -153,7 +155,8 @@ fn strict(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     if let Some(pattern) = pattern
         && super::folded(pattern).is_some_and(|text| text.try_as_str() == Some(Some(".*")))
     {
-        (*pattern, has_changed) = (lit("").cast_to(&pattern.get_type(schema)?, schema)?, true);
+        *pattern = lit("").cast_to(&pattern.get_type(schema)?, schema)?;
+        has_changed = true;
     }
     let built_in = |name: &str| Some(BUILT_IN.scalar[name].clone());
     let (function, operands) = match &term {

@@ -99,7 +99,8 @@ impl UserDefinedLogicalNodeCore for Watermarked {
     }
 
     fn necessary_children_exprs(&self, output: &[usize]) -> Option<Vec<Vec<usize>>> {
-        let (width, time) = (self.input.schema().fields().len(), self.column().ok()?);
+        let width = self.input.schema().fields().len();
+        let time = self.column().ok()?;
         Some(vec![(0..width).filter(|place| *place == time || output.contains(place)).collect()])
     }
 }

@@ -91,8 +91,8 @@ impl Aggregate {
     }
 
     pub fn start(&self, is_distinct: bool, is_resumable: bool) -> Result<Accumulation> {
-        let (accumulator, seen) =
-            (self.groups_accumulator(is_resumable)?, is_distinct.then(KeyTable::default));
+        let accumulator = self.groups_accumulator(is_resumable)?;
+        let seen = is_distinct.then(KeyTable::default);
         Ok(Accumulation {
             aggregate: self.clone(),
             accumulator,
@@ -123,7 +123,8 @@ fn extremes<T: ArrowPrimitiveType + Send>(name: &str) -> Box<dyn GroupsAccumulat
 
 /// Our own accumulator for an aggregate, if it has one.
 fn ours(function: &AggregateFunctionExpr) -> Result<Option<Box<dyn Accumulator>>> {
-    let (name, data_type) = (function.fun().name(), function.field().data_type().clone());
+    let name = function.fun().name();
+    let data_type = function.field().data_type().clone();
     Ok(match name {
         "min" | "max" if has_sort_form(&data_type) => {
             let wanted = if name == "min" { Ordering::Less } else { Ordering::Greater };
@@ -233,7 +234,8 @@ impl Accumulation {
         if let Some(keep) = keep {
             arrays = arrays.iter().map(|array| filter(array, keep)).collect::<Result<_, _>>()?;
         }
-        let (known, width) = (seen.count(), self.aggregate.function.expressions().len());
+        let known = seen.count();
+        let width = self.aggregate.function.expressions().len();
         let identity = [&arrays[..width], &arrays[arguments.len()..]].concat();
         let is_new = first_appearances(&seen.intern(&keys::whole(&identity, 0)?), known);
         if let Some(kept) = self.kept.as_mut().filter(|_| is_new.true_count() > 0) {

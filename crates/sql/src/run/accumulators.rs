@@ -156,7 +156,9 @@ impl Quantile {
     /// Of `count` values, where `at` gives the one at each place in order.
     pub fn among(self, count: usize, mut at: impl FnMut(usize) -> f64) -> Option<f64> {
         let place = self.0 * count.checked_sub(1)? as f64;
-        let (low, high, share) = (at(place as usize), at(place.ceil() as usize), place.fract());
+        let low = at(place as usize);
+        let high = at(place.ceil() as usize);
+        let share = place.fract();
         Some(match low + (high - low) * share {
             _ if share == 0.0 => low,
             _ if share == 0.5 => low.midpoint(high),

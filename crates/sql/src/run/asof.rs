@@ -96,7 +96,8 @@ impl Times {
         timing: &Timing,
         right: &Batch<'_>,
     ) -> Result<([ScalarBuffer<T>; 3], [Valid; 2])> {
-        let (array, locate_error) = (right.array(self.known.0)?, |fault| right.locate(fault));
+        let array = right.array(self.known.0)?;
+        let locate_error = |fault| right.locate(fault);
         let known = timing.known.ticks::<T>(&array, 0, &locate_error)?;
         let usable = timing.lag.usable((&timing.known, &array), &known, &locate_error)?;
         let (known, timed) = known;
@@ -250,7 +251,8 @@ impl Operator for AsOf {
         let timing = self.times.timing(job.wide)?;
         // A merge that was given up may have seen ties among rows that did not win in the end.
         self.times.findings.has_tie.store(false, Ordering::Relaxed);
-        let (rule, schema) = (timing.rule, self.right_schema(&node.inputs[1], &timing, job.wide));
+        let rule = timing.rule;
+        let schema = self.right_schema(&node.inputs[1], &timing, job.wide);
         let inputs = Inputs {
             join: self,
             nodes: &node.inputs,

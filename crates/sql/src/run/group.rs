@@ -97,7 +97,8 @@ impl Group {
         if let [firsts, rest @ ..] = state {
             let firsts = &super::with_types(firsts, types)?;
             groups.ids.intern(&keys::whole(firsts.columns(), firsts.num_rows())?);
-            (groups.first_bytes, groups.firsts) = (batch_bytes(firsts), vec![firsts.clone()]);
+            groups.first_bytes = batch_bytes(firsts);
+            groups.firsts = vec![firsts.clone()];
             groups
                 .accumulations
                 .iter_mut()
@@ -130,7 +131,8 @@ impl Group {
         sorter: &Sorter<'a>,
         job: &'a QueryContext,
     ) -> Result<()> {
-        let (limit, mut large) = (job.piece_bytes(), Vec::new());
+        let limit = job.piece_bytes();
+        let mut large = Vec::new();
         let count = spool::bucket_count(size, limit / 4);
         let buckets =
             spool::partition_rows(batches, |batch| self.whole_keys(batch), (count, round), job)?;
@@ -185,7 +187,8 @@ impl Group {
         input: &'a Node,
         cx: ScanContext<'s, 'a>,
     ) -> Result<Batches<'s, 'a>> {
-        let (batches, number) = (spool::numbered(input.scan(cx.coarse(true))?), self.keys.len());
+        let batches = spool::numbered(input.scan(cx.coarse(true))?);
+        let number = self.keys.len();
         if self.keys.is_empty() {
             let values = self.of_one(&Spool::new(batches, cx.job)?.0, 0, cx.job)?;
             return Ok(ready([Ok(Batch::new(values, 1))].into_iter()));
@@ -215,7 +218,8 @@ impl Groups {
         &mut self,
         Prepared { places, keys, firsts, .. }: &Prepared,
     ) -> Result<Vec<usize>> {
-        let (known, ids) = (self.count(), self.ids.intern(keys));
+        let known = self.count();
+        let ids = self.ids.intern(keys);
         if self.count() > known {
             self.firsts.push(filter_record_batch(firsts, &first_appearances(&ids, known))?);
             self.first_bytes += self.firsts.last().map_or(0, batch_bytes);
@@ -228,7 +232,8 @@ impl Groups {
         if prepared.places.is_empty() {
             return Ok(true);
         }
-        let (groups, count) = (self.number(&prepared)?, self.count());
+        let groups = self.number(&prepared)?;
+        let count = self.count();
         for (accumulation, values) in self.accumulations.iter_mut().zip(&prepared.values) {
             accumulation.add(values, &groups, count)?;
         }
@@ -244,7 +249,8 @@ impl Groups {
     pub fn state(&mut self) -> Result<Vec<RecordBatch>> {
         let Some(first) = self.firsts.first() else { return Ok(Vec::new()) };
         self.firsts = vec![concat_batches(first.schema_ref(), &self.firsts)?];
-        let (count, mut state) = (self.count(), self.firsts.clone());
+        let count = self.count();
+        let mut state = self.firsts.clone();
         for own in &mut self.accumulations {
             state.extend(own.state(count)?);
         }
@@ -254,7 +260,8 @@ impl Groups {
     /// `None` if there were no rows.
     pub fn finish(self) -> Result<Option<RecordBatch>> {
         let Some(first) = self.firsts.first() else { return Ok(None) };
-        let (count, keys) = (self.ids.count(), concat_batches(first.schema_ref(), &self.firsts)?);
+        let count = self.ids.count();
+        let keys = concat_batches(first.schema_ref(), &self.firsts)?;
         let values = self.accumulations.into_iter().map(|own| own.finish(count));
         record(keys.columns().iter().cloned().map(Ok).chain(values).collect::<Result<_>>()?, count)
             .map(Some)

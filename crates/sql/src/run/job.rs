@@ -46,15 +46,17 @@ impl ScanContext<'_, '_> {
 
 impl QueryContext {
     pub(super) fn new(engine: &Engine, root: &Node, wide: bool) -> Self {
-        let (nodes, whole) = (root.all(), &engine.pool.resources);
+        let nodes = root.all();
+        let whole = &engine.pool.resources;
         let holders = nodes.iter().filter(|node| node.operator.holds_table()).count().max(1);
         let share = share(whole, holders);
         let leaves =
             nodes.iter().filter(|node| node.inputs.is_empty()).filter_map(|node| node.size);
         engine.progress.start(leaves.map(|size| size.rows).fold(0, u64::saturating_add));
         let (unwatched, rejected, tallies) = Default::default();
-        let (pool, progress, sets_aside) =
-            (engine.pool.clone(), engine.progress.clone(), engine.sets_aside);
+        let pool = engine.pool.clone();
+        let progress = engine.progress.clone();
+        let sets_aside = engine.sets_aside;
         let spill_budget = SpillBudget::new(whole.memory / 4, whole.temp_dir.clone());
         Self {
             pool,

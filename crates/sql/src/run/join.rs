@@ -154,7 +154,8 @@ impl Join {
         let (mut lefts, rights) = table.pairs(self, &left, &keys)?;
         lefts.iter().for_each(|&row| matched[row as usize] = true);
         if self.is_null_aware && facts.has_rows.load(Ordering::Relaxed) {
-            let (has_null, nulls) = (facts.has_null.load(Ordering::Relaxed), keys.nulls());
+            let has_null = facts.has_null.load(Ordering::Relaxed);
+            let nulls = keys.nulls();
             (0..left.rows).for_each(|row| {
                 matched[row] |= has_null || nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))
             });
@@ -174,10 +175,8 @@ impl Join {
                     .chain(rows(Some(false)).into_iter().map(|row| (row, None)));
                 let mut pairs: Vec<(u32, Option<u32>)> = pairs.collect();
                 pairs.sort_by_key(|&(row, _)| row);
-                (lefts, rights) = (
-                    pairs.iter().map(|pair| pair.0).collect(),
-                    pairs.iter().map(|pair| pair.1).collect(),
-                );
+                lefts = pairs.iter().map(|pair| pair.0).collect();
+                rights = pairs.iter().map(|pair| pair.1).collect();
             }
             _ if self.gives_right() => {}
             kind => {
@@ -223,9 +222,11 @@ impl Join {
         node: &'a Node,
         cx: ScanContext<'s, 'a>,
     ) -> Result<Batches<'s, 'a>> {
-        let (table, mut lefts) = (Arc::new(table), node.inputs[0].scan(cx)?);
+        let table = Arc::new(table);
+        let mut lefts = node.inputs[0].scan(cx)?;
         if table.fan_out > 2 {
-            let (table, most) = (table.clone(), most_pairs(node, cx.job));
+            let table = table.clone();
+            let most = most_pairs(node, cx.job);
             let cut = move |left: Batch<'a>| {
                 table.cuts(self, &left, most)?.into_iter().map(|rows| left.slice(rows)).collect()
             };
@@ -256,7 +257,9 @@ impl Join {
         node: &'a Node,
         cx: ScanContext<'s, 'a>,
     ) -> Result<Batches<'s, 'a>> {
-        let (job, facts, width) = (cx.job, Facts::default(), node.outputs.len());
+        let job = cx.job;
+        let facts = Facts::default();
+        let width = node.outputs.len();
         let weighed = node.inputs[1].size.map(|mut size| {
             size.bytes += size.rows * INDEX_BYTES as u64;
             size
@@ -301,7 +304,8 @@ impl Join {
                     "one key of an as-of join with several events or a condition on both sides";
                 return Err(too_large(what, "add a key"));
             }
-            (_alone, limit) = ((bytes > limit).then(|| super::lock(&facts.large)), usize::MAX);
+            _alone = (bytes > limit).then(|| super::lock(&facts.large));
+            limit = usize::MAX;
         }
         let pieces = rights.pieces(bucket, limit);
         let mut matched = vec![false; lefts.size(bucket).0];
@@ -312,7 +316,8 @@ impl Join {
             let right = pieces
                 .get(index)
                 .map_or_else(|| nothing(&node.inputs[1], true), |piece| rights.load(piece))?;
-            let (last, table) = (right.num_columns() - 1, JoinTable::new(self, vec![right], job)?);
+            let last = right.num_columns() - 1;
+            let table = JoinTable::new(self, vec![right], job)?;
             let right_numbers = |rows: &UInt32Array| {
                 table.matched_rows.take(last..last + 1, rows).map(|mut one| one.remove(0))
             };
@@ -320,10 +325,8 @@ impl Join {
             for left in lefts.read(bucket, job.piece_bytes() / 4) {
                 let left = Batch::from(left?);
                 for rows in table.cuts(self, &left, most_pairs(node, job))? {
-                    let (left, own) = (
-                        left.slice(rows.clone())?,
-                        rest.split_off_mut(..rows.len()).expect("one for each row"),
-                    );
+                    let left = left.slice(rows.clone())?;
+                    let own = rest.split_off_mut(..rows.len()).expect("one for each row");
                     let numbers = left.array(left.columns.len() - 1)?;
                     let (batch, lefts, rights) =
                         self.probe(&table, left, own, index + 1 >= pieces.len(), facts)?;
@@ -359,8 +362,9 @@ impl Operator for Join {
         let mut rights = cx
             .workers
             .run(then(node.inputs[1].scan(cx.coarse(true))?, |batch: Batch| batch.record()));
-        let (mut held, mut bytes, facts) =
-            (vec![nothing(&node.inputs[1], false)?], 0, Facts::default());
+        let mut held = vec![nothing(&node.inputs[1], false)?];
+        let mut bytes = 0;
+        let facts = Facts::default();
         while let Some(batch) = rights.next().transpose()? {
             self.learn(&facts, &batch.clone().into())?;
             bytes += weight(&batch);

@@ -39,7 +39,8 @@ impl JoinTable {
     pub fn new(join: &Join, batches: Vec<RecordBatch>, job: &QueryContext) -> Result<Self> {
         let all = concat_batches(batches[0].schema_ref(), &batches)?;
         drop(batches);
-        let (mut keys, right) = (KeyTable::default(), Batch::from(all.clone()));
+        let mut keys = KeyTable::default();
+        let right = Batch::from(all.clone());
         let ids = keys.intern(&join.keys[1].read(&right)?);
         let ranked = join
             .versions
@@ -83,7 +84,8 @@ impl JoinTable {
 
     /// Cuts a left batch into runs of rows that make about `most` pairs or fewer.
     pub fn cuts(&self, join: &Join, left: &Batch<'_>, most: usize) -> Result<Vec<Range<usize>>> {
-        let (mut cuts, mut pairs) = (Vec::<Range<usize>>::new(), 0);
+        let mut cuts = Vec::<Range<usize>>::new();
+        let mut pairs = 0;
         for (row, id) in self.keys.find(&join.keys[0].read(left)?).into_iter().enumerate() {
             let more = self.candidates(id).len().max(1);
             pairs += more;

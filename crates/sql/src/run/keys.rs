@@ -120,13 +120,11 @@ pub fn distinct(
                 .for_each(|(group, code)| *group = *group * span as u32 + code);
             count *= span;
         } else {
-            let (mut table, pairs) = (
-                KeyTable::default(),
-                groups
-                    .iter()
-                    .zip(own)
-                    .map(|(&group, code)| i64::from(group) * span as i64 + i64::from(code)),
-            );
+            let mut table = KeyTable::default();
+            let pairs = groups
+                .iter()
+                .zip(own)
+                .map(|(&group, code)| i64::from(group) * span as i64 + i64::from(code));
             groups =
                 table.intern(&Keys::integers(arrow::array::Int64Array::from_iter_values(pairs)));
             count = table.count();
@@ -134,7 +132,8 @@ pub fn distinct(
     }
     let unmarked = marked.map(|own| !own);
     unmarked.iter().flat_map(BooleanBuffer::set_indices).for_each(|row| groups[row] = count as u32);
-    let (mut renumbered, mut heads) = (vec![NO_KEY; count + 1], Vec::new());
+    let mut renumbered = vec![NO_KEY; count + 1];
+    let mut heads = Vec::new();
     renumbered[count] = 0;
     for (row, group) in (0..).zip(&mut groups) {
         let own = &mut renumbered[*group as usize];

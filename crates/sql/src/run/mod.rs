@@ -174,7 +174,8 @@ pub(crate) fn first_column(plan: &LogicalPlan, engine: &Engine) -> Result<ArrayR
 
 /// The one value of a plan, or null if it has no row.
 pub fn scalar(plan: &LogicalPlan, engine: &Engine) -> Result<ScalarValue> {
-    let (values, data_type) = (column(plan, engine, 2)?, plan.schema().field(0).data_type());
+    let values = column(plan, engine, 2)?;
+    let data_type = plan.schema().field(0).data_type();
     match values.len() {
         0 => ScalarValue::try_from(data_type).map_df_err(),
         1 => ScalarValue::try_from_array(&values, 0)
@@ -186,7 +187,8 @@ pub fn scalar(plan: &LogicalPlan, engine: &Engine) -> Result<ScalarValue> {
 
 /// The operators, outermost first. To `analyze` is to run them, and count each one's rows.
 pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Outcome> {
-    let (root, started) = (Compiler::new(engine, None).compile(plan)?, Instant::now());
+    let root = Compiler::new(engine, None).compile(plan)?;
+    let started = Instant::now();
     let mut footer = String::new();
     if analyze {
         let ((), job) = engine.run(&root, |root, cx| {
@@ -194,8 +196,8 @@ pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Out
                 .run(then(root.scan(cx)?, |batch: Batch| batch.record()))
                 .try_for_each(|batch| batch.map(drop))
         })?;
-        let (seconds, spilled) =
-            (started.elapsed().as_secs_f64(), job.spill_budget.spilled() >> 20);
+        let seconds = started.elapsed().as_secs_f64();
+        let spilled = job.spill_budget.spilled() >> 20;
         footer = format!("{seconds:.3} s, {spilled} MB spilled\n");
     }
     Ok(Outcome {

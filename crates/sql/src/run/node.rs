@@ -145,7 +145,8 @@ impl Node {
 
     /// This node and all beneath it.
     pub fn all(&self) -> Vec<&Self> {
-        let (mut all, mut next) = (vec![self], 0);
+        let mut all = vec![self];
+        let mut next = 0;
         while let Some(node) = all.get(next) {
             all.extend(&node.inputs);
             next += 1;
@@ -156,7 +157,8 @@ impl Node {
     pub fn explain(&self, depth: usize, with_counts: bool) -> String {
         let mut text = String::new();
         if !self.label.is_empty() {
-            let (rows, note) = (self.rows.load(Ordering::Relaxed), lock(&self.note));
+            let rows = self.rows.load(Ordering::Relaxed);
+            let note = lock(&self.note);
             let counts = format!(
                 "  [{}]",
                 self.operator.note().unwrap_or(format!(

@@ -25,8 +25,8 @@ pub fn aggregate(
     bucket: usize,
     job: &QueryContext,
 ) -> Result<ArrayRef> {
-    let (mut whole, bytes) =
-        (aggregate.start(aggregate.is_distinct, false)?, job.piece_bytes() / 4);
+    let mut whole = aggregate.start(aggregate.is_distinct, false)?;
+    let bytes = job.piece_bytes() / 4;
     let name = aggregate.function.fun().name();
     let can_sort = aggregate.arguments.len() == 1
         && (aggregate.is_distinct != matches!(name, "median" | "mode"));
@@ -57,7 +57,8 @@ pub fn aggregate(
     };
     let values = then(ready(buckets.pieces(bucket, bytes).into_iter().map(Ok)), present);
     let sorter = Sorter::of(values, job, vec![(0, SortOptions::default())])?;
-    let (count, mut narrowed) = (sorter.rows(), aggregate.start(false, false)?);
+    let count = sorter.rows();
+    let mut narrowed = aggregate.start(false, false)?;
     job.pool.scope(|workers| {
         let sorted = workers.run(sorter.finish()?);
         match name {
@@ -84,8 +85,8 @@ fn middle(
     let mut first = 0;
     for batch in sorted {
         let batch = batch?;
-        let (start, end) =
-            (((count - 1) / 2).max(first), (count / 2 + 1).min(first + batch.num_rows()));
+        let start = ((count - 1) / 2).max(first);
+        let end = (count / 2 + 1).min(first + batch.num_rows());
         if start < end {
             give(batch.column(0).slice(start - first, end - start), to)?;
         }
@@ -138,7 +139,8 @@ fn commonest(
     to: &mut Accumulation,
 ) -> Result<()> {
     // A run's standing is its length, then how early it first appears.
-    let (mut standing, mut best) = ((0, 0), None);
+    let mut standing = (0, 0);
+    let mut best = None;
     runs(sorted, |heads, lengths, goes_on| {
         let firsts = numbers(&heads).as_primitive::<UInt64Type>().values();
         for (run, (length, first)) in lengths.into_iter().zip(firsts).enumerate() {

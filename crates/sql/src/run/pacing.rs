@@ -70,7 +70,8 @@ impl Pace {
         evaluate: impl Fn(&RecordBatch) -> Result<ArrayRef>,
     ) -> Result<ArrayRef> {
         let mut parts = Vec::new();
-        let (mut done, mut bytes) = (0, 0);
+        let mut done = 0;
+        let mut bytes = 0;
         while done < rows.num_rows() {
             check_cancelled()?;
             let allowed = self.rows.load(Ordering::Relaxed);

@@ -52,8 +52,8 @@ impl PassthroughColumns {
         engine: &Engine,
         options: &WriteOptions,
     ) -> Result<Outcome> {
-        let (rest, mut places) =
-            (Compiler::new(engine, None).compile(rest)?, self.scan.outputs.len()..);
+        let rest = Compiler::new(engine, None).compile(rest)?;
+        let mut places = self.scan.outputs.len()..;
         let picked = self.sources.iter().filter_map(|own| own.or_else(|| places.next())).collect();
         let outputs = [self.scan.outputs.clone(), rest.outputs.clone()].concat();
         let both = Node::new(String::new(), Paired, vec![self.scan, rest], outputs);
@@ -71,13 +71,15 @@ impl Operator for Paired {
         };
         let mut others =
             node.inputs[1].scan(cx.coarse(false))?.map(|own| own.and_then(|own| own()));
-        let (mut wholes, mut rest) = (cx.workers.run(node.inputs[0].scan(cx)?), None::<Batch<'a>>);
+        let mut wholes = cx.workers.run(node.inputs[0].scan(cx)?);
+        let mut rest = None::<Batch<'a>>;
         let mut next = move || {
             let Some(whole) = wholes.next().transpose()? else {
                 let more = rest.take().or(others.next().transpose()?);
                 return more.map_or(Ok(None), |_| Err(changed()));
             };
-            let (mut wanted, mut pieces) = (whole.rows, Vec::new());
+            let mut wanted = whole.rows;
+            let mut pieces = Vec::new();
             while wanted > 0 {
                 let batch = rest.take().map(Ok).or_else(|| others.next()).ok_or_else(changed)??;
                 let count = wanted.min(batch.rows);

@@ -50,7 +50,8 @@ impl Operator for Positional {
                 current: Batch::new(Vec::new(), 0),
             })
         };
-        let (mut left, mut right) = (side(&node.inputs[0])?, side(&node.inputs[1])?);
+        let mut left = side(&node.inputs[0])?;
+        let mut right = side(&node.inputs[1])?;
         let mut next = move || {
             let Some(rows) = left.fill()?.into_iter().chain(right.fill()?).min() else {
                 return Ok(None);

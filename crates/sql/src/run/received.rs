@@ -98,8 +98,9 @@ impl Received {
     }
 
     pub(super) fn node(self: Arc<Self>, columns: Vec<usize>) -> Node {
-        let (label, outputs, size) =
-            (self.label.clone(), self.outputs.clone(), self.inbox.get().map(|own| own.size));
+        let label = self.label.clone();
+        let outputs = self.outputs.clone();
+        let size = self.inbox.get().map(|own| own.size);
         Project::pick(Node::new(label, self, Vec::new(), outputs).sized(size), columns)
     }
 }
@@ -124,7 +125,8 @@ impl Operator for Arc<Received> {
         };
         let mut batches = batches.peekable();
         let runs = std::iter::from_fn(move || {
-            let (mut run, mut bytes) = (vec![batches.next()?], 0);
+            let mut run = vec![batches.next()?];
+            let mut bytes = 0;
             while let Some(next) = batches.next_if(|own| {
                 own.as_ref().is_ok_and(|own| {
                     bytes += thence_files::batch_bytes(own);

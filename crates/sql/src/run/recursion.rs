@@ -32,18 +32,18 @@ pub struct Recursion {
 
 impl Operator for Recursion {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (all, mut seen) = (Buckets::new(&cx.job.spill_budget), KeyTable::default());
+        let all = Buckets::new(&cx.job.spill_budget);
+        let mut seen = KeyTable::default();
         for round in 0..ROUNDS {
-            let (mut added, mut bytes) = (Vec::new(), 0);
+            let mut added = Vec::new();
+            let mut bytes = 0;
             for batch in cx.workers.run(then(node.inputs[round.min(1)].scan(cx)?, |batch| {
                 conform(batch, node)?.record()
             })) {
                 let mut batch = batch?;
                 if self.is_distinct {
-                    let (known, ids) = (
-                        seen.count(),
-                        seen.intern(&keys::whole(batch.columns(), batch.num_rows())?),
-                    );
+                    let known = seen.count();
+                    let ids = seen.intern(&keys::whole(batch.columns(), batch.num_rows())?);
                     batch = filter_record_batch(&batch, &first_appearances(&ids, known))?;
                 }
                 bytes += batch_bytes(&batch);

@@ -27,7 +27,8 @@ pub struct Rejected(BTreeMap<Reject, usize>);
 
 impl Rejected {
     pub fn add(&mut self, error: Error, row: String) -> Result<()> {
-        let (place, reason) = (*error.place, error.message);
+        let place = *error.place;
+        let reason = error.message;
         self.count(
             Reject {
                 file: place.file,

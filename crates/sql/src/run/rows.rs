@@ -16,7 +16,8 @@ pub struct Filter(Expression);
 
 impl Filter {
     pub fn node(input: Node, test: Expression) -> Node {
-        let (outputs, size) = (input.moved(), input.size.filter(|_| !test.is_volatile));
+        let outputs = input.moved();
+        let size = input.size.filter(|_| !test.is_volatile);
         Node::new(format!("Filter: {}", test.text), Self(test), vec![input], outputs).sized(size)
     }
 }
@@ -111,7 +112,8 @@ impl Operator for Limit {
             let next = batches.as_mut()?.next()?.and_then(|batch| {
                 let start = skip.min(batch.rows);
                 let count = fetch.min(batch.rows - start);
-                (skip, fetch) = (skip - start, fetch - count);
+                skip = skip - start;
+                fetch = fetch - count;
                 batch.slice(start..start + count)
             });
             batches.take_if(|_| fetch == 0);

@@ -55,8 +55,8 @@ impl Scan {
         let outputs = columns.iter().enumerate().map(output).collect();
         let names: Vec<&str> =
             scanned.iter().map(|&column| table.columns()[column].name()).collect();
-        let (label, size) =
-            (format!("Scan {}: {}", table.name(), names.join(", ")), table.size(scanned));
+        let label = format!("Scan {}: {}", table.name(), names.join(", "));
+        let size = table.size(scanned);
         let tasks = scan.file.share.map_or(1, |own| own.count as u64);
         let size = Size { rows: size.rows.div_ceil(tasks), bytes: size.bytes.div_ceil(tasks) };
         let notices =
@@ -119,7 +119,8 @@ pub fn read_part<'a>(
 
 impl Operator for Scan {
     fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (table, job) = (&self.file.table, cx.job);
+        let table = &self.file.table;
+        let job = cx.job;
         let slices = table.scan_share(&self.scanned, self.part_size(cx.coarse), self.file.share);
         let first = self.file.share.map_or(0, |own| own.index << 32);
         let numbered = (first..).zip(slices).map(|(index, slice)| Ok((index, slice?)));
@@ -151,7 +152,8 @@ impl Count {
 
 impl Operator for Count {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (Series { start, step, rows }, job) = (self.0, cx.job);
+        let Series { start, step, rows } = self.0;
+        let job = cx.job;
         let most = (job.piece_bytes() / 64).clamp(1, BATCH_ROWS);
         Ok(then(ready((0..rows).step_by(most).map(Ok)), move |first: u64| {
             let places = first..rows.min(first.saturating_add(most as u64));

@@ -39,7 +39,8 @@ pub(super) fn write_node(
     let ((rows, writer), job) = engine.run(root, |root, cx| {
         let (encoder, mut writer) =
             output::open(options, &columns, &engine.pool.resources.temp_dir)?;
-        let (columns, mut rows) = (columns.clone(), 0);
+        let columns = columns.clone();
+        let mut rows = 0;
         let batches = root.scan(
             cx.coarse(matches!(options.format, OutputFormat::Parquet | OutputFormat::Arrow)),
         )?;

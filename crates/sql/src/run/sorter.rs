@@ -44,7 +44,8 @@ fn keys_of(batch: &RecordBatch, keys: &[SortKey]) -> Result<BinaryArray> {
 /// Twelve bytes of a row's key, from `depth` on, in the high bits.
 #[inline(always)]
 fn prefix(keys: &BinaryArray, row: usize, depth: usize) -> u128 {
-    let (bytes, ends) = (keys.value_data(), keys.value_offsets());
+    let bytes = keys.value_data();
+    let ends = keys.value_offsets();
     let end = ends[row + 1] as usize;
     let start = end.min(ends[row] as usize + depth);
     // Reading on into the next key and masking it off is quicker than copying just this one.
@@ -131,7 +132,8 @@ impl<'a> Sorter<'a> {
     }
 
     fn stage(&self, batch: RecordBatch) -> Result<Staged> {
-        let (rows, bytes) = (batch.num_rows(), batch_bytes(&batch));
+        let rows = batch.num_rows();
+        let bytes = batch_bytes(&batch);
         let count =
             bytes.div_ceil((self.job.piece_bytes() / 128).clamp(1, RANGE_BYTES / 8)).min(rows);
         let drawn: UInt32Array =

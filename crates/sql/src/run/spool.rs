@@ -45,7 +45,8 @@ pub fn read<'s, 'a: 's>(
     bucket: usize,
     max_bytes: usize,
 ) -> Tasks<'s, 'a, RecordBatch> {
-    let (pieces, buckets) = (buckets.pieces(bucket, max_bytes), buckets.clone());
+    let pieces = buckets.pieces(bucket, max_bytes);
+    let buckets = buckets.clone();
     then(ready(pieces.into_iter().map(Ok)), move |piece| buckets.load(&piece))
 }
 
@@ -79,7 +80,8 @@ pub fn partition_rows<'a>(
     let buckets = Buckets::new(&job.spill_budget);
     let scatter = |task: Task<'a, Batch<'a>>| {
         let batch = task()?;
-        let (keys, arrays) = (keys(&batch)?, batch.arrays(0..batch.columns.len())?);
+        let keys = keys(&batch)?;
+        let arrays = batch.arrays(0..batch.columns.len())?;
         let mut partitioned = keys.buckets(count, round);
         // Rows with no key match nothing, so any bucket will do, and they may be many.
         if let Some(nulls) = keys.nulls() {

@@ -54,20 +54,24 @@ impl Unnest {
 
     /// Pieces of a batch that each give a batch of the usual size.
     fn cut<'a>(&self, batch: Batch<'a>) -> Result<Vec<Batch<'a>>> {
-        let (mut pieces, mut start, mut count) = (Vec::new(), 0, 0);
+        let mut pieces = Vec::new();
+        let mut start = 0;
+        let mut count = 0;
         for (row, length) in self.lengths(&batch)?.into_iter().enumerate() {
             if length > BATCH_ROWS {
                 if start < row {
                     pieces.push(batch.slice(start..row)?);
                 }
                 pieces.extend(self.cut_lists(&batch.slice(row..row + 1)?, length)?);
-                (start, count) = (row + 1, 0);
+                start = row + 1;
+                count = 0;
                 continue;
             }
             count += length;
             if count >= BATCH_ROWS || row + 1 == batch.rows {
                 pieces.push(batch.slice(start..row + 1)?);
-                (start, count) = (row + 1, 0);
+                start = row + 1;
+                count = 0;
             }
         }
         Ok(pieces)
@@ -97,7 +101,8 @@ impl Unnest {
     }
 
     fn unnest<'a>(&self, mut batch: Batch<'a>) -> Result<Batch<'a>> {
-        let (lists, lengths) = (self.lists(&batch)?, self.lengths(&batch)?);
+        let lists = self.lists(&batch)?;
+        let lengths = self.lengths(&batch)?;
         self.lists.iter().for_each(|&column| batch.columns[column] = Column::absent(batch.rows));
         let rows: UInt32Array = (0u32..)
             .zip(&lengths)

@@ -71,7 +71,8 @@ impl Versions {
         let precedence = |row| ranks.as_ref().map(|ranks| ranks.row(row));
         let mut history = History::new(&timing.rule, (&ids, keys), versions(&times), precedence);
         if let [marks, subject @ ..] = &right.arrays(self.deletions.iter().copied())?[..] {
-            let (marks, subjects) = (marks.as_boolean(), rows_of(subject)?);
+            let marks = marks.as_boolean();
+            let subjects = rows_of(subject)?;
             let subject = |row| subjects.as_ref().map(|subjects| subjects.row(row));
             history.withdraw(&timed_ids, versions(&times), subject, |row| marks.value(row));
         }
@@ -92,9 +93,11 @@ impl Versions {
         let mut open: Vec<(u32, Cursor<i128>)> =
             (0..).zip(ids.iter().zip(&at).map(|(&id, &at)| history.cursor(rule, id, at))).collect();
         // A row's choice, once it has one, is its right row unless that is past a limit.
-        let (mut chosen, mut tries) = (vec![None; left.rows], 1);
+        let mut chosen = vec![None; left.rows];
+        let mut tries = 1;
         while !open.is_empty() {
-            let (mut pairs, mut kept) = (Pairs::default(), Vec::new());
+            let mut pairs = Pairs::default();
+            let mut kept = Vec::new();
             open.retain_mut(|(row, cursor)| {
                 let before = kept.len();
                 for (other, is_kept) in

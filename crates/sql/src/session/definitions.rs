@@ -55,7 +55,8 @@ impl Session {
         check: impl FnOnce(&mut Self, &Planner) -> Result<T>,
         keep: impl FnOnce(&mut Catalog, T) -> Result<()>,
     ) -> Result<()> {
-        let (planner, folded) = (self.planner(Extent::Sample)?, fold_name(&name.value));
+        let planner = self.planner(Extent::Sample)?;
+        let folded = fold_name(&name.value);
         let is_stored =
             object == Object::Pipeline || (self.stores_definitions() && !statement.is_temporary());
         let seen = if is_stored { &planner.0.catalog } else { &self.catalog };

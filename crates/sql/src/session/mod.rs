@@ -73,7 +73,8 @@ impl Session {
 
     /// From now on its plans are those of a stream.
     pub fn go_live(&mut self, opener: Arc<dyn Opener>, sets_aside: bool) {
-        (self.live, self.streams) = (Some((opener, sets_aside)), true);
+        self.live = Some((opener, sets_aside));
+        self.streams = true;
     }
 
     pub fn resources(&self) -> &Resources {
@@ -225,7 +226,8 @@ impl Session {
         let load = |environment: &Environment| {
             let loader = Loader::new(environment.table(&Ident::new(table))?, environment)?;
             // Text is read as the table's types, so that no guess loses a leading zero.
-            let (mut rows, layout) = (rows.clone(), loader.snapshot.layout());
+            let mut rows = rows.clone();
+            let layout = loader.snapshot.layout();
             if let Some(upload) = &rows.upload {
                 let names = upload.table(&rows.path, &rows.options, &environment.engine.pool)?;
                 let typed = |own: &thence_files::input::Column| {
@@ -270,14 +272,12 @@ impl Session {
             self.rejects.is_some() || self.live.as_ref().is_some_and(|(_, sets_aside)| *sets_aside),
             !self.streams,
         );
-        let (mut catalog, inputs) = (
-            self.catalog.resolved()?,
-            Arc::new(Inputs::new(
-                extent,
-                self.stdin.clone(),
-                self.live.clone().map(|(opener, _)| opener),
-            )),
-        );
+        let mut catalog = self.catalog.resolved()?;
+        let inputs = Arc::new(Inputs::new(
+            extent,
+            self.stdin.clone(),
+            self.live.clone().map(|(opener, _)| opener),
+        ));
         // A stream may run for ever, so it keeps only the tables that it reads.
         catalog.lease.take_if(|_| self.live.is_some());
         if let Some((cluster, (sql, names, now))) = catalog.cluster.clone().zip(self.sent.clone()) {
@@ -354,7 +354,8 @@ pub(crate) fn is_free(name: &Ident, replace: Option<bool>, is_taken: bool) -> Re
 }
 
 fn copy_options(path: &str, options: &[(Ident, String)]) -> Result<WriteOptions> {
-    let (mut format, mut compression) = (None, None);
+    let mut format = None;
+    let mut compression = None;
     for (name, value) in options {
         match (name.value.to_lowercase().as_str(), value.to_lowercase().as_str()) {
             ("format", "csv") => format = format.or(Some(OutputFormat::Csv)),

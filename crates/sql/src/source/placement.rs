@@ -71,7 +71,8 @@ impl Placement {
         cells: &StringArray,
         order: Option<DateOrder>,
     ) -> Result<ArrayRef> {
-        let (to, mut adjusted) = (times.data_type(), None::<Vec<i64>>);
+        let to = times.data_type();
+        let mut adjusted = None::<Vec<i64>>;
         let stored = ticks(times)?;
         for row in (0..cells.len()).filter(|&row| stored.is_valid(row)) {
             let moment = match self.zone {
@@ -90,7 +91,8 @@ impl Placement {
 
     /// The cast of `value`, whose type is `from`, to a column's type.
     pub fn cast(self, value: Expr, from: &DataType, to: &DataType) -> Expr {
-        let (has_zone, returns) = (self.zone.is_some(), to.clone());
+        let has_zone = self.zone.is_some();
+        let returns = to.clone();
         let form = match (from, to) {
             (_, DataType::Date32) if is_zoned(from) && has_zone => {
                 return cast(self.cast(value, from, &TIMESTAMP), returns);
@@ -138,13 +140,15 @@ pub fn start_of_stored_days(time: Expr, data_type: &DataType, zone: Option<Zone>
     if !marks_days(data_type) {
         return time;
     }
-    let (zone, length) = (zone.filter(|_| is_zoned(data_type)), i128::from(tick(data_type)));
+    let zone = zone.filter(|_| is_zoned(data_type));
+    let length = i128::from(tick(data_type));
     let start = move |last: i64| {
         // Whole seconds are multiples of 64 ticks, which rules out most times with no division.
         if last & 63 != 63 {
             return None;
         }
-        let (next, day) = ((i128::from(last) + 1) * length, i128::from(DAY));
+        let next = (i128::from(last) + 1) * length;
+        let day = i128::from(DAY);
         day_end(next, zone)?;
         let midnight = zone.map_or(next - 1, |zone| zone.to_local(next - 1)).div_euclid(day) * day;
         i64::try_from(zone.map_or(midnight, |zone| zone.day_start(midnight)) / length).ok()

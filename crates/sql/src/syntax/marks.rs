@@ -102,7 +102,8 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
             continue;
         };
         // sqlparser reads CLUSTER BY before these.
-        let (clauses, mut place) = (["SELECT", "HAVING", "WINDOW", "QUALIFY"], at);
+        let clauses = ["SELECT", "HAVING", "WINDOW", "QUALIFY"];
+        let mut place = at;
         while let earlier = last_of(&tokens[..place], &clauses)
             && earlier < place
             && says_any(&tokens[earlier..], &clauses[1..])
@@ -185,7 +186,8 @@ fn trigger(rest: &Tokens, follows: bool) -> Result<Respelled> {
     if !says_any(rest, &["TRIGGER ON WATERMARK", "TRIGGER ON END", "TRIGGER COUNTING"]) || follows {
         return Ok(None);
     }
-    let (span, mut at) = (rest[0].span, 0);
+    let span = rest[0].span;
+    let mut at = 0;
     let [mut on_watermark, mut counting] = [(); 2].map(|()| spell("false", "", &[], span));
     while at == 0
         || rest.get(at).is_some_and(|own| own.token == Token::Comma || says(&rest[at..], "TRIGGER"))
@@ -342,7 +344,9 @@ fn pivot(before: &Tokens, rest: &Tokens) -> Respelled {
     if on == length {
         return None;
     }
-    let (end, source, span) = (find(on, &["ORDER BY", "LIMIT"]), &rest[1..on], rest[0].span);
+    let end = find(on, &["ORDER BY", "LIMIT"]);
+    let source = &rest[1..on];
+    let span = rest[0].span;
     let part = |start: usize, stop: usize, default| match &rest[start.min(stop)..stop] {
         [] => spell(default, "", &[], span),
         given => given.to_vec(),
@@ -350,7 +354,8 @@ fn pivot(before: &Tokens, rest: &Tokens) -> Respelled {
     if says(rest, "UNPIVOT") {
         let into = find(on, &["INTO NAME"]).min(end);
         let value = find(into + 3, &["VALUE", "VALUES"]).min(end);
-        let (name, value) = (part(into + 2, value, "name"), part(value + 1, end, "value"));
+        let name = part(into + 2, value, "name");
+        let value = part(value + 1, end, "value");
         let mut columns = part(on + 1, into, ")");
         if columns[0].token == Token::Mul {
             columns = spell("COLUMNS ( ? )", "", &[&columns], span);
@@ -364,8 +369,8 @@ fn pivot(before: &Tokens, rest: &Tokens) -> Respelled {
     let group = find(on, &["GROUP BY"]).min(end);
     let using = find(on, &["USING"]).min(group);
     let listed = find(on, &["IN ("]).min(using);
-    let (aggregates, values) =
-        (part(using + 1, group, "count ( * )"), part(listed + 1, using, "( ANY )"));
+    let aggregates = part(using + 1, group, "count ( * )");
+    let values = part(listed + 1, using, "( ANY )");
     let parts = [source, &aggregates, &part(on + 1, listed, ")"), &values];
     let mut respelled = spell("SELECT * FROM ? PIVOT ( ? FOR ( ? ) IN ? )", "", &parts, span);
     if group < end {

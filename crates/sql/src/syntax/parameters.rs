@@ -97,7 +97,8 @@ pub(super) fn substitute(
     parameters: &Parameters,
     values: &mut Vec<(sqlparser::tokenizer::Span, String)>,
 ) -> Result<Vec<TokenWithSpan>> {
-    let (mut filled, mut unnamed) = (Vec::<TokenWithSpan>::with_capacity(tokens.len()), 0);
+    let mut filled = Vec::<TokenWithSpan>::with_capacity(tokens.len());
+    let mut unnamed = 0;
     let mut rest = tokens.into_iter();
     while let Some(token) = rest.next() {
         let Token::Placeholder(written) = &token.token else {

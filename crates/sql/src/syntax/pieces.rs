@@ -16,10 +16,14 @@ pub struct StatementText {
 }
 
 pub fn pieces(text: &str) -> Result<Vec<StatementText>> {
-    let (tokens, mut all) = (tokenize(text)?, Vec::new());
-    let (mut rest, mut here, mut start) = (text, Location::new(1, 1), 0);
+    let tokens = tokenize(text)?;
+    let mut all = Vec::new();
+    let mut rest = text;
+    let mut here = Location::new(1, 1);
+    let mut start = 0;
     for tokens in tokens.split_inclusive(|own| own.token == Token::SemiColon) {
-        let (last, mut count) = (&tokens[tokens.len() - 1], 0);
+        let last = &tokens[tokens.len() - 1];
+        let mut count = 0;
         let end = rest.find(|own| {
             let is_there = here >= last.span.end;
             if !is_there {

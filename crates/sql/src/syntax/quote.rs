@@ -27,12 +27,10 @@ impl Text {
     /// A stretch of it, with values in place of its parameters.
     pub fn spell(&self, Span { start, end }: Span) -> String {
         let mut values = self.values.iter().skip_while(|(own, _)| own.start < start).peekable();
-        let (mut spelled, lines) = (
-            String::new(),
-            (1..=end.line)
-                .zip(self.text.split_inclusive('\n'))
-                .skip(start.line.saturating_sub(1) as usize),
-        );
+        let mut spelled = String::new();
+        let lines = (1..=end.line)
+            .zip(self.text.split_inclusive('\n'))
+            .skip(start.line.saturating_sub(1) as usize);
         let characters = lines.flat_map(|(line, text)| {
             (1..).zip(text.chars()).map(move |(column, own)| (Location::new(line, column), own))
         });
@@ -108,9 +106,11 @@ impl Quote {
                 .map_or(self.span, |own| own.span);
         }
         first -= usize::from(first > 0 && says(&tokens[first - 1..], "LIMIT"));
-        let (mut next, mut depth) = (first, 0);
+        let mut next = first;
+        let mut depth = 0;
         while let Some(TokenWithSpan { token, span }) = tokens.get(next) {
-            let (before, rest) = (&tokens[next.saturating_sub(1)..], &tokens[next..]);
+            let before = &tokens[next.saturating_sub(1)..];
+            let rest = &tokens[next..];
             let follows_call = before[0].token == Token::RParen || says(before, "NULLS");
             let goes_on = (*token == Token::LParen && matches!(before[0].token, Token::Word(_)))
                 || (follows_call

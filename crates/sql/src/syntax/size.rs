@@ -26,7 +26,9 @@ pub fn check(tokens: &[TokenWithSpan]) -> Result<()> {
         let error = Error::new(ErrorKind::Limit, format!("a statement has over {TOKENS} tokens"));
         return Err(error.help("put the values in a file, and read that").point(tokens[0].span));
     }
-    let (mut level, mut around, mut sets) = (Level::default(), Vec::new(), 0);
+    let mut level = Level::default();
+    let mut around = Vec::new();
+    let mut sets = 0;
     for (at, TokenWithSpan { token, span }) in tokens.iter().enumerate() {
         let is = |word| says_any(&tokens[at..], &[word]);
         let is_set = says_any(&tokens[at..], &SET_OPERATORS);
@@ -37,10 +39,12 @@ pub fn check(tokens: &[TokenWithSpan]) -> Result<()> {
             }
             _ if matches!(token, RParen | RBracket | RBrace) || (is("END") && level.is_case) => {
                 let inner = std::mem::replace(&mut level, around.pop().unwrap_or_default()).longest;
-                (level.run, level.inner) = (level.run + 1, level.inner.max(inner));
+                level.run = level.run + 1;
+                level.inner = level.inner.max(inner);
             }
             _ if is_set || *token == Comma || is("WHEN") || is("JOIN") => {
-                (level.run, level.inner) = (0, 0);
+                level.run = 0;
+                level.inner = 0;
             }
             _ => level.run += 1,
         }

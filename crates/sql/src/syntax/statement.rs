@@ -97,7 +97,8 @@ pub(super) fn parse(parser: &mut Parser) -> Parsed<Command> {
     if let Some(command) = tables::parse(parser)? {
         Ok(command)
     } else if eat(parser, "DROP INDEX") {
-        let (if_exists, name) = (eat(parser, "IF EXISTS"), parser.parse_identifier()?);
+        let if_exists = eat(parser, "IF EXISTS");
+        let name = parser.parse_identifier()?;
         Ok(Command::DropIndex {
             name,
             if_exists,
@@ -119,7 +120,8 @@ pub(super) fn parse(parser: &mut Parser) -> Parsed<Command> {
     {
         Ok(Command::Pause { pipeline: parser.parse_identifier()?, is_paused })
     } else if eat(parser, "ALTER PIPELINE") {
-        let (pipeline, is_paused) = (parser.parse_identifier()?, eat(parser, "PAUSE"));
+        let pipeline = parser.parse_identifier()?;
+        let is_paused = eat(parser, "PAUSE");
         if !is_paused && !eat(parser, "RESUME") {
             return parser.expected("PAUSE or RESUME", parser.peek_token());
         }
@@ -133,7 +135,8 @@ pub(super) fn parse(parser: &mut Parser) -> Parsed<Command> {
     } else if eat(parser, "CREATE") {
         create(parser)
     } else if eat(parser, "DROP") {
-        let (object, if_exists) = (object(parser)?, eat(parser, "IF EXISTS"));
+        let object = object(parser)?;
+        let if_exists = eat(parser, "IF EXISTS");
         Ok(Command::Drop { object, if_exists, name: parser.parse_identifier()? })
     } else if starts_query(parser, 0) {
         Ok(Command::Query(parser.parse_query()?))
@@ -160,7 +163,8 @@ fn query_or<'p>(
 fn copy(parser: &mut Parser) -> Parsed<Command> {
     let query = query_or(parser, |parser| dotted(parser).map(terms::table))?;
     parser.expect_keyword_is(Keyword::TO)?;
-    let (path, mut options) = (parser.parse_literal_string()?, Vec::new());
+    let path = parser.parse_literal_string()?;
+    let mut options = Vec::new();
     if eat(parser, "WITH (") || eat(parser, "(") {
         options = parser.parse_comma_separated(|parser| {
             let name = parser.parse_identifier()?;
@@ -193,8 +197,8 @@ fn object(parser: &mut Parser) -> Parsed<Object> {
 
 fn create(parser: &mut Parser) -> Parsed<Command> {
     let or_replace = eat(parser, "OR REPLACE").then_some(true);
-    let (is_temporary, next) =
-        (eat(parser, "TEMP") || eat(parser, "TEMPORARY"), parser.peek_token());
+    let is_temporary = eat(parser, "TEMP") || eat(parser, "TEMPORARY");
+    let next = parser.peek_token();
     let object = object(parser)?;
     if is_temporary && matches!(object, Object::Table | Object::Pipeline) {
         return parser.expected("VIEW, SOURCE or FUNCTION, as only those can be temporary", next);
@@ -228,7 +232,8 @@ fn create(parser: &mut Parser) -> Parsed<Command> {
             parser.expect_token(&Token::RParen)?;
         }
         parser.expect_keyword_is(Keyword::FROM)?;
-        let (from, options) = (Box::new(parser.parse_prefix()?), options(parser)?);
+        let from = Box::new(parser.parse_prefix()?);
+        let options = options(parser)?;
         return Ok(Command::CreateSource { name, replace, columns, from, options });
     }
     let columns = parser.parse_parenthesized_column_list(IsOptional::Optional, false)?;
@@ -274,7 +279,10 @@ fn function(parser: &mut Parser) -> Parsed<Function> {
     let parameters = parser.parse_comma_separated0(parameter, Token::RParen)?;
     parser.expect_token(&Token::RParen)?;
 
-    let (mut returns, mut body, mut is_rhai, mut takes_nulls) = (None, None, false, false);
+    let mut returns = None;
+    let mut body = None;
+    let mut is_rhai = false;
+    let mut takes_nulls = false;
     loop {
         if eat(parser, "RETURNS") {
             returns = Some(parser.parse_data_type()?);

@@ -175,8 +175,10 @@ pub fn insert(parser: &mut Parser) -> Parsed<Insert> {
         return parser.expected("INTO or OVERWRITE", parser.peek_token());
     }
     _ = eat(parser, "TABLE");
-    let (table, mut columns, mut by_name, mut period) =
-        (parser.parse_identifier()?, Vec::new(), false, None);
+    let table = parser.parse_identifier()?;
+    let mut columns = Vec::new();
+    let mut by_name = false;
+    let mut period = None;
     loop {
         if eat(parser, "BY NAME") {
             by_name = true;

@@ -72,7 +72,9 @@ pub fn add(
     };
     data_type.and_then(|own| add_plain(definition, &name.value, &own)).point(name.span)?;
     let added = definition.columns.last_mut().expect("just added");
-    (added.expression, added.default, added.not_null) = (expression, default, *not_null);
+    added.expression = expression;
+    added.default = default;
+    added.not_null = *not_null;
     Ok(())
 }
 

@@ -50,7 +50,8 @@ pub(super) fn elsewhere(
 
 /// An executor's part.
 pub(crate) fn build(task: &thence_exchange::Task<'_>) -> Result<()> {
-    let (spec, outbox) = (from_json::<MaintenanceSpec>(&task.job_spec.spec[0])?, Outbox::new(task));
+    let spec = from_json::<MaintenanceSpec>(&task.job_spec.spec[0])?;
+    let outbox = Outbox::new(task);
     let catalog =
         Catalog::private(Some(spec.database.open(&task.job_spec.spec, &task.pool.resources)?));
     let maintenance =

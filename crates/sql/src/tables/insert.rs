@@ -136,8 +136,8 @@ impl Loader {
         let mut given = plan.schema().columns();
         let absences: Vec<_> =
             given.extract_if(.., |column| column.name.starts_with(&absence_column(""))).collect();
-        let (definition, time) =
-            (&shape.layout.definition, shape.layout.settings.time.map(|own| own.column));
+        let definition = &shape.layout.definition;
+        let time = shape.layout.settings.time.map(|own| own.column);
         let names = if by_name {
             given.iter().map(|own| Ident::new(&own.name)).collect()
         } else {
@@ -193,10 +193,8 @@ impl Loader {
                 }
             };
         let column = |index: usize| {
-            let (to, place) = (
-                &shape.layout.fields[index].data_type,
-                targets.iter().position(|target| *target == index),
-            );
+            let to = &shape.layout.fields[index].data_type;
+            let place = targets.iter().position(|target| *target == index);
             let value = place
                 .map(|place| values[place].clone())
                 .or(shape.defaults[index].clone())
@@ -252,7 +250,10 @@ impl Loader {
         batches: &mut dyn Iterator<Item = Result<RecordBatch>>,
         tier: Tier,
     ) -> Result<Loaded> {
-        let (layout, mut first, mut rows, mut bytes) = (self.snapshot.layout(), Vec::new(), 0, 0);
+        let layout = self.snapshot.layout();
+        let mut first = Vec::new();
+        let mut rows = 0;
+        let mut bytes = 0;
         let is_few =
             |rows: u64, bytes| Task::fits_log(rows, bytes) && rows < layout.settings.flush_rows;
         while is_few(rows, bytes) {
@@ -273,7 +274,8 @@ impl Loader {
                     rows,
                 });
             };
-            (rows, bytes) = (rows + batch.num_rows() as u64, bytes + batch_bytes(&batch) as u64);
+            rows = rows + batch.num_rows() as u64;
+            bytes = bytes + batch_bytes(&batch) as u64;
             first.push(batch);
         }
         let like = Segment { tier, created: self.maintenance.now(), ..Segment::default() };
@@ -330,7 +332,8 @@ impl Loader {
         batches: Vec<RecordBatch>,
         receipt: Option<Receipt<'_>>,
     ) -> Result<Option<Mark>> {
-        let (table, drafts) = (&self.snapshot.table, Drafts::new(&self.snapshot.table));
+        let table = &self.snapshot.table;
+        let drafts = Drafts::new(&self.snapshot.table);
         if self.environment.catalog.in_transaction() {
             return Err(Misuse::InTransaction
                 .error("a stream commits as it goes, so it cannot write inside a transaction")

@@ -116,8 +116,8 @@ impl Maintenance {
         rows: LogicalPlanBuilder,
         like: Segment,
     ) -> Result<Vec<Segment>> {
-        let (layout, label) =
-            (snapshot.layout(), Label { window: 0, partition: like.partition.clone() });
+        let layout = snapshot.layout();
+        let label = Label { window: 0, partition: like.partition.clone() };
         self.store(
             rows,
             self.writer(drafts, layout.fields.clone(), like, u32::MAX.into()),
@@ -147,10 +147,10 @@ impl Maintenance {
         segments: &[Arc<Segment>],
         tier: Tier,
     ) -> Result<Vec<Segment>> {
-        let (layout, created) =
-            (snapshot.layout(), segments.iter().map(|own| own.created).min().unwrap_or(0));
-        let (order, partition) =
-            (layout.order(tier), segments.first().and_then(|own| own.partition.clone()));
+        let layout = snapshot.layout();
+        let created = segments.iter().map(|own| own.created).min().unwrap_or(0);
+        let order = layout.order(tier);
+        let partition = segments.first().and_then(|own| own.partition.clone());
         let like = Segment {
             tier,
             created,
@@ -179,7 +179,8 @@ impl Maintenance {
         snapshot: &Snapshot,
         segments: Vec<Segment>,
     ) -> Result<Vec<Segment>> {
-        let (layout, mut done) = (snapshot.layout(), Vec::new());
+        let layout = snapshot.layout();
+        let mut done = Vec::new();
         for mut segment in segments {
             let missing = layout.missing_columns(&segment);
             if !layout.is_sorted(&segment) {
@@ -249,7 +250,8 @@ impl Maintenance {
         task: &Task,
         started: i64,
     ) -> Result<Built> {
-        let (layout, mut inputs) = (snapshot.layout(), task.inputs(&snapshot.manifest)?);
+        let layout = snapshot.layout();
+        let mut inputs = task.inputs(&snapshot.manifest)?;
         let plain = |segments| Made { segments, ..Made::default() };
         let Made { also, segments, digests, old_digests, dropped, windows } = match task.kind {
             Kind::Spill => plain(self.rewrite(drafts, snapshot, &inputs, Tier::Consuming)?),
@@ -315,7 +317,8 @@ impl Maintenance {
 
     /// Builds tasks that need no segment in common, and commits each.
     fn perform(&self, tasks: &[Task], started: i64) -> Result<()> {
-        let (snapshot, drafts) = (self.snapshot()?, Drafts::new(&self.table));
+        let snapshot = self.snapshot()?;
+        let drafts = Drafts::new(&self.table);
         let mut all = Vec::new();
         match self.cluster_for(&tasks[0]) {
             Some(cluster) => {
@@ -364,7 +367,8 @@ impl Maintenance {
     }
 
     fn run_together(&self, tasks: &[Task]) -> Result<()> {
-        let (task, started) = (&tasks[0], self.now());
+        let task = &tasks[0];
+        let started = self.now();
         let advise = |error: Error| {
             match error.kind {
             ErrorKind::Query | ErrorKind::Type => Error { message: format!("a {} failed: {}", task.kind.name(), error.message), ..error }
@@ -438,7 +442,8 @@ impl Maintenance {
 
     /// Returns what it found damaged.
     pub fn reload(&self) -> Result<Vec<String>> {
-        let (snapshot, mut notices) = (self.snapshot()?, Vec::new());
+        let snapshot = self.snapshot()?;
+        let mut notices = Vec::new();
         let indexes = snapshot.manifest.segments.iter().flat_map(|own| &own.indexes).map(Ok);
         let mut damaged = Vec::new();
         let verify = |index| Ok(self.table.verify(index).err().map(|error| (index, error)));
@@ -472,7 +477,8 @@ impl Maintenance {
 
     /// Runs all that was due by `until`, which counts milliseconds and is never later than now.
     pub fn maintain(&self, until: Option<i64>) -> Result<Vec<String>> {
-        let (now, first) = (self.now(), self.table.snapshot()?.next_ordinal());
+        let now = self.now();
+        let first = self.table.snapshot()?.next_ordinal();
         let until = until.map_or(now, |own| own.min(now));
         self.drain(|Snapshot { manifest, shape, .. }| {
             // A busy stream of old rows would otherwise keep it going for ever.
@@ -487,7 +493,8 @@ impl Maintenance {
         self.clean_up(if until < now { until } else { self.now() })?;
 
         let snapshot = self.snapshot()?;
-        let (layout, mut notices) = (snapshot.layout(), Vec::new());
+        let layout = snapshot.layout();
+        let mut notices = Vec::new();
         if let Some((due, free)) = Task::movable(&snapshot.manifest, layout, (until, now))
             && snapshot.manifest.all().any(|own| {
                 own.tier != Tier::Offline

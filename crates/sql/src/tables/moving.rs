@@ -86,7 +86,8 @@ impl Merge<'_> {
 
     /// One row for each value of the columns that have no fold.
     fn grouped(&self, rows: LogicalPlanBuilder, folds: &[(Fold, usize)]) -> Planned {
-        let (shape, alias) = (self.0, |own: usize| format!("the merged {}", self.0.name(own)));
+        let shape = self.0;
+        let alias = |own: usize| format!("the merged {}", self.0.name(own));
         let is_folded = |own: usize| folds.iter().any(|(_, column)| *column == own);
         let aggregate = |&(fold, own): &(Fold, usize)| {
             let function = match fold {
@@ -111,9 +112,11 @@ impl Merge<'_> {
 
     /// Of equal rows the last stays, and a row that is rolled up stands where its first did.
     fn merged(&self, fresh: LogicalPlanBuilder, old: LogicalPlanBuilder) -> Planned {
-        let (settings, ordinal) = (&self.0.layout.settings, self.0.layout.ordinal());
+        let settings = &self.0.layout.settings;
+        let ordinal = self.0.layout.ordinal();
         let plain = |rows| self.columns(rows, |own| self.0.column(own));
-        let (mut fresh, last) = (plain(fresh)?, [(Fold::Max, ordinal)]);
+        let mut fresh = plain(fresh)?;
+        let last = [(Fold::Max, ordinal)];
         if settings.dedups && settings.rollup.is_some() {
             fresh = self.grouped(fresh, &last)?;
         }
@@ -134,10 +137,8 @@ pub(super) fn runs(
     let width = batch.num_columns() - 2;
     let [windows, numbers] =
         [width, width + 1].map(|own| batch.column(own).as_primitive::<Int64Type>());
-    let (rows, edges) = (
-        batch.project(&(0..width).collect::<Vec<_>>())?,
-        arrow::compute::partition(&batch.columns()[width..])?,
-    );
+    let rows = batch.project(&(0..width).collect::<Vec<_>>())?;
+    let edges = arrow::compute::partition(&batch.columns()[width..])?;
     let run = |run: Range<usize>| {
         let partition = partition
             .map(|own| Partition { number: numbers.value(run.start) as u32, ..own.clone() });
@@ -154,14 +155,12 @@ impl Maintenance {
         inputs: &[Arc<Segment>],
         before: i128,
     ) -> Result<Made> {
-        let (shape, layout, time, is_due) = (
-            &snapshot.shape,
-            snapshot.layout(),
-            snapshot.timeline()?,
-            snapshot.time_is_under(before)?,
-        );
-        let (settings, due) =
-            (&layout.settings, snapshot.rows(inputs, false)?.filter(is_due.clone()).map_df_err()?);
+        let shape = &snapshot.shape;
+        let layout = snapshot.layout();
+        let time = snapshot.timeline()?;
+        let is_due = snapshot.time_is_under(before)?;
+        let settings = &layout.settings;
+        let due = snapshot.rows(inputs, false)?.filter(is_due.clone()).map_df_err()?;
         let window = snapshot.window()?;
         let mut starts = self
             .numbers(due.clone().aggregate([window.clone()], Vec::<Expr>::new()).map_df_err()?)?;
@@ -174,7 +173,9 @@ impl Maintenance {
         let also: Vec<_> =
             snapshot.manifest.segments.iter().filter(|own| claim.covers(own)).cloned().collect();
 
-        let (mut fresh, mut dropped, old) = (due.clone(), 0, snapshot.rows(&also, false)?);
+        let mut fresh = due.clone();
+        let mut dropped = 0;
+        let old = snapshot.rows(&also, false)?;
         if let Some(keep) = &shape.keep {
             dropped = self.count(due.filter(keep.clone().is_not_true()).map_df_err()?)?;
             fresh = fresh.filter(keep.clone()).map_df_err()?;

@@ -68,7 +68,8 @@ fn reread(plan: &LogicalPlan, targets: &[Target<'_>]) -> Result<Reread> {
             asked[input].extend(column.map(|column| (index, Target { column, ..*target })));
         }
     }
-    let (mut found, mut wanted) = (Vec::new(), Vec::new());
+    let mut found = Vec::new();
+    let mut wanted = Vec::new();
     for (input, asked) in asked.into_iter().enumerate() {
         let (indices, targets): (Vec<_>, Vec<_>) = asked.into_iter().unzip();
         let places;

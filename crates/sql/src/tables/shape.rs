@@ -104,15 +104,17 @@ impl Shape {
         stored: &Stored,
         environment: &Environment,
     ) -> Result<Self> {
-        let (columns, schema) = (&definition.columns, schema_of(definition.columns.iter())?);
+        let columns = &definition.columns;
+        let schema = schema_of(definition.columns.iter())?;
         let within = |what: String| {
             move |mut error: Error| {
-                (error.message, error.place) =
-                    (format!("in {what}: {}", error.message), Box::default());
+                error.message = format!("in {what}: {}", error.message);
+                error.place = Box::default();
                 error
             }
         };
-        let (mut derived, mut defaults) = (Vec::new(), Vec::new());
+        let mut derived = Vec::new();
+        let mut defaults = Vec::new();
         for column in columns {
             let to = column.kind.data_type();
             let derive = |text: &String| {
@@ -154,7 +156,8 @@ impl Shape {
                 used.filter_map(|column| schema.maybe_index_of_column(column)),
             )
         };
-        let (mut order, mut recipes) = (Vec::new(), vec![None; columns.len()]);
+        let mut order = Vec::new();
+        let mut recipes = vec![None; columns.len()];
         let mut pending: Vec<usize> =
             (0..columns.len()).filter(|&own| derived[own].is_some()).collect();
         while !pending.is_empty() {
@@ -169,7 +172,8 @@ impl Shape {
                 ))
                 .help("one may use another, but none may come back to itself"));
             };
-            let (own, mut used) = (pending.remove(ready), BTreeMap::new());
+            let own = pending.remove(ready);
+            let mut used = BTreeMap::new();
             let text = columns[own].expression.as_deref().unwrap_or_default();
             functions(text, stored, &mut used);
             let inputs = inputs(own)
@@ -227,8 +231,9 @@ impl Shape {
     }
 
     pub fn declared(&self) -> Option<Declared> {
-        let (Settings { key, known, event, deleted, delay, zone, max_diff, .. }, name) =
-            (&self.layout.settings, |own: usize| self.name(own).to_owned());
+        let Settings { key, known, event, deleted, delay, zone, max_diff, .. } =
+            &self.layout.settings;
+        let name = |own: usize| self.name(own).to_owned();
         let key = key.iter().copied().map(name).collect();
         Some(Declared {
             key,

@@ -108,12 +108,16 @@ impl Snapshot {
 
     /// One run of its rows. It is cut only where no segment's ordinals span the cut.
     pub fn share(&self, share: Share) -> Self {
-        let (all, mut ids) = (self.segments(), foldhash::HashSet::default());
-        let (wanted, mut before, mut start, mut end) =
-            (share.of(all.iter().map(|own| own.rows).sum()), 0, 0, 0);
+        let all = self.segments();
+        let mut ids = foldhash::HashSet::default();
+        let wanted = share.of(all.iter().map(|own| own.rows).sum());
+        let mut before = 0;
+        let mut start = 0;
+        let mut end = 0;
         for own in &all {
             start = if own.ordinals().start >= end { before } else { start };
-            (before, end) = (before + own.rows, end.max(own.ordinals().end));
+            before = before + own.rows;
+            end = end.max(own.ordinals().end);
             ids.extend(wanted.contains(&start).then_some(Arc::as_ptr(own)));
         }
         let mut manifest = Manifest::clone(&self.manifest);

@@ -75,7 +75,8 @@ fn moment(millis: impl Into<Option<i64>>) -> ScalarValue {
 
 fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
     let Snapshot { table, manifest, shape, .. } = snapshot;
-    let (layout, name) = (&shape.layout, |own: usize| shape.name(own));
+    let layout = &shape.layout;
+    let name = |own: usize| shape.name(own);
     let names = |all: &[usize]| {
         text(
             (!all.is_empty())
@@ -108,7 +109,8 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
                 .iter()
                 .map(|(name, value)| format!("{name} = '{}'", value.replace('\'', "''")))
                 .collect();
-            let (settings, boundary) = (&layout.settings, time(manifest.boundary.map(Into::into)));
+            let settings = &layout.settings;
+            let boundary = time(manifest.boundary.map(Into::into));
             let sizes = [
                 total(&|own| own.rows),
                 count(groups().count() as u64),
@@ -140,13 +142,11 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
         }
         "segments" => {
             let row = |pieces: Vec<&Segment>| {
-                let (first, times, sum) = (
-                    pieces[0],
-                    || pieces.iter().filter_map(|own| layout.times(own)),
-                    |part: fn(&Segment) -> u64| {
-                        count(pieces.iter().map(|own| part(own)).sum::<u64>())
-                    },
-                );
+                let first = pieces[0];
+                let times = || pieces.iter().filter_map(|own| layout.times(own));
+                let sum = |part: fn(&Segment) -> u64| {
+                    count(pieces.iter().map(|own| part(own)).sum::<u64>())
+                };
                 let sorted: Vec<usize> = first
                     .sorted_by
                     .iter()
@@ -188,10 +188,8 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
                     period,
                     error,
                 } = &**report;
-                let (state, (from, to)) = (
-                    if error.is_some() { "failed" } else { "done" },
-                    period.map(|own| (own.0.into(), own.1.into())).unzip(),
-                );
+                let state = if error.is_some() { "failed" } else { "done" };
+                let (from, to) = period.map(|own| (own.0.into(), own.1.into())).unzip();
                 let counts = [rows_in, rows_out, rows_dropped].map(|own| count(*own));
                 let first = [text(kind.name()), text(state), moment(*started), moment(*finished)];
                 first
@@ -277,14 +275,10 @@ fn rows(kind: &str, environment: &Environment, notices: &mut Vec<String>) -> Res
             .and_then(|own| own.insert())
             .map(|own| own.table.value.as_str());
         let status = database.watch.get().and_then(|own| own.pipeline(&entry.name));
-        let (state, rows) = (
-            status
-                .as_ref()
-                .map_or(if entry.is_paused { "paused" } else { "not served here" }, |own| {
-                    own.state
-                }),
-            status.as_ref().map(|own| own.rows),
-        );
+        let state = status
+            .as_ref()
+            .map_or(if entry.is_paused { "paused" } else { "not served here" }, |own| own.state);
+        let rows = status.as_ref().map(|own| own.rows);
         let Status { lag, watermark, error, .. } = status.unwrap_or_default();
         let rest = [count(lag), text(watermark.as_deref()), text(error.as_deref())];
         [text(&*entry.name), text(table), text(state)]
@@ -359,10 +353,8 @@ pub fn system_table(kind: &str, environment: &Environment) -> Result<(Frame, Vec
         }
         None => Field::new(column, DataType::Utf8, true),
     };
-    let (schema, rows) = (
-        Arc::new(Schema::new(columns.split(' ').map(field).collect::<Vec<_>>())),
-        rows(kind, environment, &mut notices)?,
-    );
+    let schema = Arc::new(Schema::new(columns.split(' ').map(field).collect::<Vec<_>>()));
+    let rows = rows(kind, environment, &mut notices)?;
     let column = |(place, field): (usize, &Arc<Field>)| match rows.is_empty() {
         true => Ok(new_empty_array(field.data_type())),
         false => {

@@ -28,7 +28,8 @@ impl Client {
     }
 
     pub fn with(disk: &Disk, resources: Resources) -> Self {
-        let (mut session, clock) = (Session::new(resources, None).unwrap(), disk.clone());
+        let mut session = Session::new(resources, None).unwrap();
+        let clock = disk.clone();
         let store = Store::new(Arc::new(disk.clone()), Arc::new(move || clock.now()), 1 << 26);
         session.catalog.database = Some(Arc::new(Database::new(store)));
         Self(session)

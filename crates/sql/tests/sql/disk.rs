@@ -87,8 +87,8 @@ impl Disk {
         work: impl FnOnce(&mut BTreeMap<String, Bytes>) -> io::Result<T>,
     ) -> io::Result<T> {
         self.turns.iter().for_each(|(turns, process)| _ = turns.step(*process));
-        let (mut script, failure) =
-            (self.script.lock().unwrap(), || Err(io::Error::from(io::ErrorKind::StorageFull)));
+        let mut script = self.script.lock().unwrap();
+        let failure = || Err(io::Error::from(io::ErrorKind::StorageFull));
         let fault = match script.event.take() {
             _ if script.is_dead => return failure(),
             Some((0, Event::Fault(fault))) => Some(fault),

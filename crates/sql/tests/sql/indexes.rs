@@ -17,16 +17,10 @@ fn pick<T: Copy>(rng: &mut Rng, all: &[T]) -> T {
 
 /// So many rows, whose values are hashes of their numbers.
 fn rows(rng: &mut Rng, count: usize, start: usize) -> String {
-    let (mut hash, floats) = (
-        |modulus: usize| {
-            format!(
-                "((i + {}) * (i + {}) % 1000003 % {modulus})",
-                rng.u32(..999),
-                rng.u32(1000..9999)
-            )
-        },
-        FLOATS.join("', '"),
-    );
+    let mut hash = |modulus: usize| {
+        format!("((i + {}) * (i + {}) % 1000003 % {modulus})", rng.u32(..999), rng.u32(1000..9999))
+    };
+    let floats = FLOATS.join("', '");
     let columns = [
         format!("nullif({}, 3)::INT", hash(12)),
         format!("nullif(repeat('é', {}::INT * 30) || {}, '5')", hash(2), hash(9)),
@@ -106,13 +100,11 @@ fn query(rng: &mut Rng) -> String {
                 .map(|_| format!("({}, {})", literal(rng, key), literal(rng, "ts")))
                 .collect::<Vec<_>>()
                 .join(", ");
-            let (on, rule) = (
-                pick(
-                    rng,
-                    &["at >= ts", "at >= ts", "at > ts", "at <= ts", "at >= ts AND u <> day(at)"],
-                ),
-                pick(rng, &["", "LATEST BY p", "WITHIN INTERVAL '3 hours'"]),
+            let on = pick(
+                rng,
+                &["at >= ts", "at >= ts", "at > ts", "at <= ts", "at >= ts AND u <> day(at)"],
             );
+            let rule = pick(rng, &["", "LATEST BY p", "WITHIN INTERVAL '3 hours'"]);
             let rule = if on.contains('<') { "" } else { rule };
             format!(
                 "FROM (VALUES {left}, ({}, TIMESTAMP '2030-01-01')) l(k, \"at\") ASOF LEFT JOIN (FROM t WHERE {test}) r ON k = {key} AND {on} {rule}",
@@ -128,8 +120,9 @@ fn indexes_change_no_answer() {
     with_room(|| {
         let mut used = std::collections::BTreeSet::new();
         for seed in seeds(3) {
-            let (mut rng, disk, folder) =
-                (Rng::with_seed(seed), Disk::default(), tempfile::tempdir().unwrap());
+            let mut rng = Rng::with_seed(seed);
+            let disk = Disk::default();
+            let folder = tempfile::tempdir().unwrap();
             disk.wait(480_000 * HOUR);
             let ample = Resources::new(Some(1 << 28), Some(2), None);
             let scant = Resources { memory: 600_000, part_bytes: 60_000, ..ample.clone() };
@@ -153,7 +146,9 @@ fn indexes_change_no_answer() {
                 pick(&mut rng, &[1, 20, 10_000])
             );
             indexes.push(&tree);
-            let (mut parts, mut start, mut expression) = (Vec::new(), 0, "n // 2");
+            let mut parts = Vec::new();
+            let mut start = 0;
+            let mut expression = "n // 2";
             for round in 0..5 {
                 let count = if (seed % 3, round) == (0, 0) {
                     35_000

@@ -37,8 +37,11 @@ pub struct Step {
 impl Model {
     /// With the statements that make its table.
     pub fn new(rng: &mut Rng, seed: u64) -> (Self, String) {
-        let (dedups, rolls_up, round) = (seed % 2 == 1, seed % 4 >= 2, [1, 1, 6][rng.usize(..3)]);
-        let (keeps_all, retention) = (rng.u8(..4) > 0, rng.bool().then_some(24 * 6));
+        let dedups = seed % 2 == 1;
+        let rolls_up = seed % 4 >= 2;
+        let round = [1, 1, 6][rng.usize(..3)];
+        let keeps_all = rng.u8(..4) > 0;
+        let retention = rng.bool().then_some(24 * 6);
         let merge = [["concat", "rollup"], ["dedup", "dedup, rollup"]][usize::from(dedups)]
             [usize::from(rolls_up)];
         let options = [
@@ -138,7 +141,8 @@ impl Model {
     }
 
     fn drop_earlier_copies(&mut self, counts: impl Fn(&Row) -> bool) {
-        let (all, mut place) = (self.rows.clone(), 0);
+        let all = self.rows.clone();
+        let mut place = 0;
         self.rows.retain(|row| {
             place += 1;
             !(counts(row) && all[place..].contains(row))
@@ -157,7 +161,8 @@ impl Model {
                 .extend(self.rows.iter().filter(|row| is_due(row) && !row.is_offline).cloned());
         }
         for row in self.rows.iter_mut().filter(|own| is_due(own)) {
-            (row.time, row.is_offline) = (row.time - row.time.rem_euclid(self.round), true);
+            row.time = row.time - row.time.rem_euclid(self.round);
+            row.is_offline = true;
         }
         if self.rolls_up {
             for row in std::mem::take(&mut self.rows) {
@@ -176,7 +181,8 @@ impl Model {
     }
 
     pub fn maintain(&self, now: i64) -> Vec<Self> {
-        let (mut states, mut next) = (Vec::new(), self.clone());
+        let mut states = Vec::new();
+        let mut next = self.clone();
         while let Some(day) = next
             .rows
             .iter()

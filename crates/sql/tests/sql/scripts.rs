@@ -69,8 +69,8 @@ impl DB for Thence {
 
 /// Runs every file with each of these resources. A record that says `skipif cluster` is for one machine only.
 pub fn run_all(ways: &[Resources], cluster: Option<Arc<dyn Cluster>>) {
-    let (root, mut failures) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")).join("../sql/tests/slt"), Vec::new());
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../sql/tests/slt");
+    let mut failures = Vec::new();
     for file in fs::read_dir(root).unwrap().map(|entry| entry.unwrap().path()) {
         for (place, resources) in ways.iter().enumerate() {
             let folder = tempfile::tempdir().unwrap();

@@ -12,9 +12,11 @@ use crate::model::{HOUR, Model, Step};
 const START: i64 = 480_000;
 
 fn begin(seed: u64) -> (Rng, Disk, Client, Model) {
-    let (mut rng, disk) = (Rng::with_seed(seed), Disk::default());
+    let mut rng = Rng::with_seed(seed);
+    let disk = Disk::default();
     disk.wait(START * HOUR);
-    let ((model, sql), mut client) = (Model::new(&mut rng, seed), Client::new(&disk));
+    let (model, sql) = Model::new(&mut rng, seed);
+    let mut client = Client::new(&disk);
     client.rows(&sql);
     (rng, disk, client, model)
 }
@@ -41,9 +43,10 @@ fn survives(
     fault: Fault,
     context: &str,
 ) -> bool {
-    let (disk, after) = (disk.copy(), step.states.last().unwrap());
-    let (mut client, context) =
-        (Client::new(&disk), format!("{context}, {fault:?} at call {calls}"));
+    let disk = disk.copy();
+    let after = step.states.last().unwrap();
+    let mut client = Client::new(&disk);
+    let context = format!("{context}, {fault:?} at call {calls}");
     disk.schedule(calls, Event::Fault(fault));
     let result = client.run(&step.sql);
     if disk.cancel() {
@@ -145,18 +148,18 @@ fn two_writers_both_commit_in_some_order_or_one_is_told() {
                     40 * HOUR
                 )
             };
-            let (mut expected, mut conflicts) = (Vec::new(), 0);
+            let mut expected = Vec::new();
+            let mut conflicts = 0;
             for round in 0..24 {
                 let choose = |rng: &mut Rng, who| {
                     if rng.bool() { insert(who, round) } else { "MAINTAIN TABLE t".to_owned() }
                 };
-                let (own, other, shared, outcome) = (
-                    choose(&mut rng, "a"),
-                    choose(&mut rng, "b"),
-                    disk.shared(),
-                    Arc::new(Mutex::new(None)),
-                );
-                let (sql, kept) = (other.clone(), outcome.clone());
+                let own = choose(&mut rng, "a");
+                let other = choose(&mut rng, "b");
+                let shared = disk.shared();
+                let outcome = Arc::new(Mutex::new(None));
+                let sql = other.clone();
+                let kept = outcome.clone();
                 disk.schedule(
                     rng.usize(..30),
                     Event::Rival(Box::new(move || {
@@ -229,8 +232,8 @@ fn damage_to_any_file_is_named_and_never_gives_wrong_rows() {
         disk.wait(HOUR);
         client.rows("CREATE TABLE t AS SELECT i, i % 50 AS k FROM range(70000); CREATE INDEX ON t (k); MAINTAIN t; INSERT INTO t VALUES (1, 7)");
         let query = "SELECT sum(i) FROM t WHERE k = 7; SELECT sum(i + k) FROM t";
-        let (expected, names) =
-            (client.rows(query), disk.files.lock().unwrap().keys().cloned().collect::<Vec<_>>());
+        let expected = client.rows(query);
+        let names = disk.files.lock().unwrap().keys().cloned().collect::<Vec<_>>();
         for name in names.iter().cycle().take(6 * names.len()) {
             let disk = disk.copy();
             let mut bytes = disk.files.lock().unwrap()[name].to_vec();

@@ -60,10 +60,8 @@ impl Dialect {
             |sample: &Sample| sample.rows.iter().any(|&row| sample.is_header(row, &expected));
         if !options.declared.is_empty() && (options.no_header || !samples.iter().any(is_named)) {
             let fits = |sample: &&Sample| sample.rows[0].cells as usize == options.declared.len();
-            let (separator, names) = (
-                samples.iter().find(fits).map_or(usual, |own| own.separator),
-                options.declared.clone(),
-            );
+            let separator = samples.iter().find(fits).map_or(usual, |own| own.separator);
+            let names = options.declared.clone();
             return Ok(Self {
                 separator,
                 newline,
@@ -113,7 +111,8 @@ impl Dialect {
 
 /// Whole lines from the start of the file: at least `lines` of them, within reason.
 fn read_head(text: &Text, lines: usize) -> Result<String> {
-    let (mut stream, mut head) = (text.stream(0)?, Vec::new());
+    let mut stream = text.stream(0)?;
+    let mut head = Vec::new();
     loop {
         let wanted = head.len().max(60 << 10);
         if stream.by_ref().take(wanted as u64).read_to_end(&mut head).map_err(read_error)? < wanted

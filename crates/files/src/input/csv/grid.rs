@@ -37,7 +37,8 @@ impl Grid {
         let mut grid = Self::default();
         grid.ends.reserve(text.len() / 6);
         grid.rows.reserve(text.len() / 24);
-        let (mut start, mut first) = (0, 0);
+        let mut start = 0;
+        let mut first = 0;
         let mut block = 0;
         'blocks: while block < text.len() {
             let mut marks = special_bytes(&text[block..], separator);
@@ -107,7 +108,8 @@ impl Grid {
 
 /// The length of the whole rows at the start of `text`.
 pub fn whole_rows(text: &[u8], separator: u8) -> usize {
-    let (mut length, mut from) = (0, 0);
+    let mut length = 0;
+    let mut from = 0;
     let mut outside = from;
     loop {
         let quote = memchr(b'"', &text[from..]).map(|at| from + at);

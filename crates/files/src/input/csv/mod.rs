@@ -72,8 +72,11 @@ impl CsvReader {
         let (text, recoded_lines) = self.text.check(chunk.bytes, chunk.first_line)?;
         let grid = Grid::new(text.as_bytes(), self.dialect.separator);
         let tally = Tally { recoded_lines, ..Tally::default() };
-        let (dialect, first_line) = (&self.dialect, chunk.first_line);
-        let (text, unreadable, counted) = (Arc::new(text), Vec::new(), Mutex::default());
+        let dialect = &self.dialect;
+        let first_line = chunk.first_line;
+        let text = Arc::new(text);
+        let unreadable = Vec::new();
+        let counted = Mutex::default();
         let mut rows = CsvRows {
             dialect,
             columns: &self.columns,
@@ -191,7 +194,8 @@ impl CsvRows<'_> {
     }
 
     fn ragged(&self, row: Row) -> Error {
-        let (cells, names) = (row.cells as usize, &self.dialect.names);
+        let cells = row.cells as usize;
+        let names = &self.dialect.names;
         let text = self.row_text(row);
         let message =
             format!("the header has {} columns, but {} has {cells}", names.len(), quote(text));
@@ -229,7 +233,9 @@ impl CsvRows<'_> {
 
     /// An empty cell is null.
     fn array(&self, column: usize) -> ArrayRef {
-        let (rows, text, is_bare) = (&self.grid.rows, self.text.as_bytes(), self.is_bare());
+        let rows = &self.grid.rows;
+        let text = self.text.as_bytes();
+        let is_bare = self.is_bare();
         let mut bytes = Vec::with_capacity(text.len() / self.dialect.names.len() * 3 / 2);
         let push = |&row: &Row| {
             if is_bare {

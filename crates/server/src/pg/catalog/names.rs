@@ -51,7 +51,8 @@ fn words(text: &str) -> Option<(&str, Vec<Word<'_>>)> {
     let tokens = Tokenizer::new(&GenericDialect, text).tokenize_with_location().ok()?;
     let tokens: Vec<_> =
         tokens.into_iter().filter(|token| !matches!(token.token, Token::Whitespace(_))).collect();
-    let (mut starts, mut here) = (Vec::new(), Location::new(1, 1));
+    let mut starts = Vec::new();
+    let mut here = Location::new(1, 1);
     for (offset, character) in text.char_indices() {
         if tokens.get(starts.len()).is_some_and(|token| token.span.start == here) {
             starts.push(offset);
@@ -62,7 +63,8 @@ fn words(text: &str) -> Option<(&str, Vec<Word<'_>>)> {
         };
     }
     starts.resize(tokens.len() + 1, text.len());
-    let (mut words, mut clauses) = (Vec::<Word>::new(), vec![""]);
+    let mut words = Vec::<Word>::new();
+    let mut clauses = vec![""];
     for (token, ends) in tokens.into_iter().map(|token| token.token).zip(starts.windows(2)) {
         let written = token.to_string().to_lowercase();
         let before = |distance: usize| {
@@ -201,7 +203,9 @@ struct Change {
 pub fn replace(text: &str, catalog: &Catalog, columns: &[&str]) -> Result<String> {
     let Some((lead, words)) = words(text) else { return Ok(text.to_owned()) };
     let query = Query { words: &words, catalog, columns };
-    let (mut replaced, mut aliases, mut index) = (lead.to_owned(), Vec::new(), 0);
+    let mut replaced = lead.to_owned();
+    let mut aliases = Vec::new();
+    let mut index = 0;
     while index < words.len() {
         if let Some(Change { end, text, alias }) = query.change(index)? {
             replaced.extend([&*text, " "]);

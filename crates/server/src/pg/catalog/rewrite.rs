@@ -304,7 +304,8 @@ impl Rewriter<'_> {
                         *term = expr(&if field == "n" { subscripts(&array, 1) } else { items })?;
                         return Ok(());
                     }
-                    (array, chain) = (column, rest);
+                    array = column;
+                    chain = rest;
                 }
                 if let (true, [AccessExpr::Subscript(Subscript::Index { index })]) =
                     (is_vector(array), chain)

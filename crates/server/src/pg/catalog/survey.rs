@@ -93,7 +93,8 @@ impl Routine {
         let words = thence_sql::pieces(&entry.sql)?.pop().map(|piece| piece.words);
         let words = words.unwrap_or_default();
         let mut rest = words.iter().map(String::as_str).skip_while(|word| *word != "(").skip(1);
-        let (mut depth, mut commas) = (1, 0);
+        let mut depth = 1;
+        let mut commas = 0;
         let arguments = spelled(rest.by_ref().take_while(|word| {
             depth += i32::from(*word == "(") - i32::from(*word == ")");
             commas += usize::from(depth == 1 && *word == ",");
@@ -139,7 +140,8 @@ fn schema_of(planner: &Planner, relation: &str) -> Option<SchemaRef> {
 fn index_sizes(planner: &Planner, table: &str) -> Result<BTreeMap<String, u64>> {
     let script = Script::parse("query", &format!("FROM {}", in_quotes(table)))?;
     let plan = planner.written(&script.statements[0])?;
-    let (mut node, mut sizes) = (&plan, BTreeMap::new());
+    let mut node = &plan;
+    let mut sizes = BTreeMap::new();
     while let [input] = node.inputs()[..] {
         node = input;
     }

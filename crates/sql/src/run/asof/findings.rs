@@ -99,7 +99,8 @@ pub struct Watch {
 
 impl Watch {
     pub fn above(join: Node, times: Times, skipped: Option<(LogicalPlan, Expr)>) -> Node {
-        let (outputs, size) = (join.outputs.clone(), join.size);
+        let outputs = join.outputs.clone();
+        let size = join.size;
         let watch = Self { times, skipped, needs_all_rows: AtomicBool::new(false) };
         Node::new(String::new(), watch, vec![join], outputs).sized(size)
     }

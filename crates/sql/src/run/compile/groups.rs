@@ -30,7 +30,8 @@ fn widen(name: &str, arguments: &mut [Expr], schema: &DFSchema) -> Result<()> {
 }
 
 fn lowered(call: AggregateFunction, schema: &DFSchema) -> Result<Arc<AggregateFunctionExpr>> {
-    let (call, properties) = (Expr::AggregateFunction(call), properties());
+    let call = Expr::AggregateFunction(call);
+    let properties = properties();
     let context = PhysicalPlanningContext::default();
     let builder =
         LoweredAggregateBuilder::new(&call, schema, schema.as_arrow(), &properties, &context);
@@ -93,7 +94,9 @@ impl Compiler<'_> {
     }
 
     fn group(&self, plan: &datafusion_expr::Aggregate, keys: &[Expr]) -> Result<Node> {
-        let (schema, mut exprs, mut aggregates) = (plan.input.schema(), keys.to_vec(), Vec::new());
+        let schema = plan.input.schema();
+        let mut exprs = keys.to_vec();
+        let mut aggregates = Vec::new();
         let results = &plan.schema.fields()[plan.schema.fields().len() - plan.aggr_expr.len()..];
         for (expr, result) in plan.aggr_expr.iter().zip(results) {
             let Expr::AggregateFunction(AggregateFunction { func, mut params }) =
@@ -102,8 +105,8 @@ impl Compiler<'_> {
                 return Err(query_error(format!("{} is not an aggregate", texts([expr]))));
             };
             widen(func.name(), &mut params.args, schema)?;
-            let (is_distinct, filter) =
-                (std::mem::take(&mut params.distinct), params.filter.take());
+            let is_distinct = std::mem::take(&mut params.distinct);
+            let filter = params.filter.take();
             let function = lowered(AggregateFunction { func, params: params.clone() }, schema)?;
             if !function.order_bys().is_empty() && function.fun().name() == "nth_value" {
                 return Err(query_error("nth_value takes no ORDER BY here")
@@ -118,7 +121,8 @@ impl Compiler<'_> {
             let arguments =
                 params.args.into_iter().chain(ordering).map(&mut add).collect::<Result<_>>()?;
             let filter = filter.map(|filter| add(*filter)).transpose()?.map(|(place, _)| place);
-            let (data_type, text) = (Output::new(result.data_type()).data_type, texts([expr]));
+            let data_type = Output::new(result.data_type()).data_type;
+            let text = texts([expr]);
             aggregates.push(Aggregate {
                 function,
                 is_distinct,
@@ -149,7 +153,8 @@ impl Compiler<'_> {
     }
 
     pub(super) fn windows(&self, plan: &datafusion_expr::Window) -> Result<Node> {
-        let (schema, mut node) = (plan.input.schema(), self.compile(&plan.input)?);
+        let schema = plan.input.schema();
+        let mut node = self.compile(&plan.input)?;
         let call =
             |(expr, field): (&Expr, &Arc<Field>)| match self.settled(expr)?.unalias_nested().data {
                 Expr::WindowFunction(call) => Ok((*call, Output::new(field.data_type()))),
@@ -177,8 +182,8 @@ impl Compiler<'_> {
         schema: &DFSchema,
         calls: &[(WindowFunction, Output)],
     ) -> Result<Node> {
-        let (partition_by, order_by) =
-            (&calls[0].0.params.partition_by, &calls[0].0.params.order_by);
+        let partition_by = &calls[0].0.params.partition_by;
+        let order_by = &calls[0].0.params.order_by;
         let mut exprs: Vec<Expr> =
             partition_by.iter().chain(order_by.iter().map(|key| &key.expr)).cloned().collect();
         let mut argument = |expr: Expr| match expr {
@@ -194,7 +199,8 @@ impl Compiler<'_> {
             widen(fun.name(), &mut arguments, schema)?;
             let aggregate = match fun {
                 WindowFunctionDefinition::AggregateUDF(function) => {
-                    let (function, arguments) = (function.clone(), arguments.clone());
+                    let function = function.clone();
+                    let arguments = arguments.clone();
                     let call = AggregateFunction::new_udf(
                         function,
                         arguments,
@@ -237,8 +243,8 @@ impl Compiler<'_> {
             .into_iter()
             .chain(calls.iter().map(|(_, output)| output.clone()))
             .collect();
-        let (width, (input, columns)) =
-            (input.outputs.len(), self.with_columns(input, schema, &exprs)?);
+        let width = input.outputs.len();
+        let (input, columns) = self.with_columns(input, schema, &exprs)?;
         let order = order_by.iter().map(options).collect();
         let operator = Window {
             columns,

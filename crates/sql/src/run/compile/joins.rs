@@ -78,8 +78,8 @@ impl Compiler<'_> {
     }
 
     pub(super) fn join(&self, join: &datafusion_expr::Join, mut wanted: Vec<bool>) -> Result<Node> {
-        let (kind, nulls_match) =
-            (join.join_type, join.null_equality == NullEquality::NullEqualsNull);
+        let kind = join.join_type;
+        let nulls_match = join.null_equality == NullEquality::NullEqualsNull;
         if matches!(kind, JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark) {
             return Err(unsupported("this kind of join"));
         }
@@ -154,12 +154,15 @@ impl Compiler<'_> {
                 .filter(|&key| typed(side, key).1.is_floating())
                 .collect()
         });
-        let (at, known, event) =
-            (typed(0, left[0]), typed(1, right[0]), right.get(1).map(|&event| typed(1, event)));
+        let at = typed(0, left[0]);
+        let known = typed(1, right[0]);
+        let event = right.get(1).map(|&event| typed(1, event));
         let coverage = [Coverage::Batch, Coverage::Whole, Coverage::SoFar][self.feeds.len().min(2)];
-        let (findings, gate) = (Arc::new(Findings::new(join, coverage)), left.get(1).copied());
+        let findings = Arc::new(Findings::new(join, coverage));
+        let gate = left.get(1).copied();
         let times = Times { terms: join.terms, at, known, event, gate, floats, findings };
-        let (left_keys, watched) = (keys[0].clone(), times.clone());
+        let left_keys = keys[0].clone();
+        let watched = times.clone();
         let finish = |node: Node| {
             let node = self.narrowed(join, node, left_keys, left[0]);
             if coverage != Coverage::Batch {

@@ -137,10 +137,11 @@ impl<'e> Compiler<'e> {
             LogicalPlan::TableScan(scan) => self.scan(scan)?,
             LogicalPlan::SubqueryAlias(alias) => self.node(&alias.input, demand)?,
             LogicalPlan::Projection(projection) => {
-                let (schema, width) =
-                    (projection.input.schema(), projection.input.schema().fields().len());
+                let schema = projection.input.schema();
+                let width = projection.input.schema().fields().len();
                 let mut columns = vec![false; width];
-                let (mut computed, mut picked) = (Vec::new(), Vec::new());
+                let mut computed = Vec::new();
+                let mut picked = Vec::new();
                 for (expr, is_read) in projection.expr.iter().zip(demand.columns) {
                     let expr = self.expression(expr, schema)?;
                     if is_read || expr.column.is_none() {
@@ -258,7 +259,8 @@ impl<'e> Compiler<'e> {
     }
 
     fn scan(&self, scan: &TableScan) -> Result<Node> {
-        let (source, schema) = (scan.source.as_ref() as &dyn std::any::Any, scan.source.schema());
+        let source = scan.source.as_ref() as &dyn std::any::Any;
+        let schema = scan.source.schema();
         let columns =
             scan.projection.clone().unwrap_or_else(|| (0..schema.fields().len()).collect());
         if let Some(file) = source.downcast_ref::<FileTable>() {
@@ -295,7 +297,8 @@ impl<'e> Compiler<'e> {
     }
 
     fn values(&self, rows: &[Vec<Expr>], outputs: Vec<Output>) -> Result<Node> {
-        let (schema, one) = (DFSchema::empty(), Batch::new(Vec::new(), 1));
+        let schema = DFSchema::empty();
+        let one = Batch::new(Vec::new(), 1);
         let column = |(column, output): (usize, &Output)| {
             let value = |row: &Vec<Expr>| {
                 exactly(&self.expression(&row[column], &schema)?.evaluate(&one)?, &output.data_type)
@@ -323,7 +326,8 @@ impl<'e> Compiler<'e> {
                 Expr::Exists(exists) => &exists.subquery,
                 _ => return Ok(Transformed::no(term)),
             };
-            let (plan, engine) = (subquery.subquery.clone(), self.engine);
+            let plan = subquery.subquery.clone();
+            let engine = self.engine;
             if !subquery.outer_ref_columns.is_empty() {
                 return Err(unsupported("this kind of correlated subquery"));
             }
@@ -364,7 +368,9 @@ impl<'e> Compiler<'e> {
         schema: &DFSchema,
         exprs: impl IntoIterator<Item = &'x Expr>,
     ) -> Result<(Node, Vec<usize>)> {
-        let (width, mut computed, mut columns) = (input.outputs.len(), Vec::new(), Vec::new());
+        let width = input.outputs.len();
+        let mut computed = Vec::new();
+        let mut columns = Vec::new();
         let mut known = foldhash::HashMap::<&Expr, usize>::default();
         for expr in exprs {
             let compiled = self.expression(expr, schema)?;

@@ -74,9 +74,11 @@ impl Compiler<'_> {
         else {
             return Ok(otherwise);
         };
-        let (calls, schema) = (keys.split_off(plan.group_expr.len()), &reading.schema);
-        let (mut arguments, mut measures, mut totals) =
-            (Vec::<Expr>::new(), Vec::<Measure<usize>>::new(), Vec::new());
+        let calls = keys.split_off(plan.group_expr.len());
+        let schema = &reading.schema;
+        let mut arguments = Vec::<Expr>::new();
+        let mut measures = Vec::<Measure<usize>>::new();
+        let mut totals = Vec::new();
         for ((call, output), written) in
             calls.into_iter().zip(&otherwise.outputs[keys.len()..]).zip(&plan.aggr_expr)
         {
@@ -90,7 +92,8 @@ impl Compiler<'_> {
             else {
                 return Ok(otherwise);
             };
-            let (is_mean, mut argument) = (func.name() == "avg", bare(argument, schema));
+            let is_mean = func.name() == "avg";
+            let mut argument = bare(argument, schema);
             if let Expr::Cast(Cast { expr, field }) = argument
                 && is_mean
                 && *field.data_type() == DataType::Float64
@@ -121,15 +124,14 @@ impl Compiler<'_> {
         let compile = |all: &[Expr]| {
             all.iter().map(|own| self.expression(own, schema)).collect::<Result<Vec<Expression>>>()
         };
-        let (keys, arguments) = (compile(&keys)?, compile(&arguments)?);
+        let keys = compile(&keys)?;
+        let arguments = compile(&arguments)?;
         let columns = std::collections::BTreeSet::from_iter(
             keys.iter().chain(&arguments).flat_map(|own| own.inputs.iter().copied()),
         );
-        let (label, outputs, scan) = (
-            otherwise.label.clone(),
-            otherwise.moved(),
-            TableScan::node(reading.clone(), columns.into_iter().collect()),
-        );
+        let label = otherwise.label.clone();
+        let outputs = otherwise.moved();
+        let scan = TableScan::node(reading.clone(), columns.into_iter().collect());
         Ok(Node::new(
             label,
             Summary { reading, keys, arguments, measures, totals, otherwise },
@@ -164,7 +166,8 @@ impl Compiler<'_> {
         };
         let schema = &reading.schema;
         let key = |(expr, &left): (&Expr, &usize)| {
-            let (own, other) = (column(expr, schema)?, &join.inputs[0].outputs[left].data_type);
+            let own = column(expr, schema)?;
+            let other = &join.inputs[0].outputs[left].data_type;
             let data_type = schema.field(own).data_type();
             let is_alike = data_type == other
                 || (data_type.is_string() && other.is_string())
@@ -180,8 +183,10 @@ impl Compiler<'_> {
         let times = plain(&exprs[0]).map(|known| (at, known, plain(&exprs[1]).unwrap_or(known)));
         let falls_back =
             plan.condition.is_some() || plan.deletions.is_some() || plain(&exprs[1]).is_none();
-        let (held, left) = (Held::default(), join.inputs.remove(0));
-        let (size, outputs) = (left.size, left.moved());
+        let held = Held::default();
+        let left = join.inputs.remove(0);
+        let size = left.size;
+        let outputs = left.moved();
         join.inputs
             .insert(0, Node::new(String::new(), held.clone(), vec![left], outputs).sized(size));
         let outputs = join.moved();

@@ -20,7 +20,8 @@ const MAX_DECIMALS: u32 = 100;
 
 pub fn typed(cells: &ArrayRef, reading: &ColumnReading) -> Result<ArrayRef> {
     let cells = cast(cells, &DataType::Utf8)?;
-    let (cells, spelling) = (cells.as_string::<i32>(), reading.spelling.unwrap_or_default());
+    let cells = cells.as_string::<i32>();
+    let spelling = reading.spelling.unwrap_or_default();
     let to = &reading.data_type;
     let converted = match to {
         DataType::Null => match cells.iter().flatten().find(|cell| !trim(cell).is_empty()) {
@@ -67,10 +68,8 @@ fn in_utc(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result<Arra
         Err(_) if cells.len() == 1 => Err(fault),
         Err(_) => {
             let middle = cells.len() / 2;
-            let (first, second) = (
-                in_utc(&cells.slice(0, middle), to, spelling)?,
-                in_utc(&cells.slice(middle, cells.len() - middle), to, spelling)?,
-            );
+            let first = in_utc(&cells.slice(0, middle), to, spelling)?;
+            let second = in_utc(&cells.slice(middle, cells.len() - middle), to, spelling)?;
             arrow::compute::concat(&[&first, &second]).map_err(failure)
         }
     })
@@ -92,8 +91,8 @@ fn plain_numbers(cells: &StringArray, decimal: Option<Decimal>) -> ArrayRef {
         let cell = present(cell)?;
         Some(match parse_number(cell, decimal) {
             Ok(Numeric::Exact(number)) if (1..=MAX_DECIMALS).contains(&number.decimals()) => {
-                let (sign, decimals) =
-                    (if number.digits() < 0 { "-" } else { "" }, number.decimals() as usize);
+                let sign = if number.digits() < 0 { "-" } else { "" };
+                let decimals = number.decimals() as usize;
                 let digits = format!("{:0>1$}", number.digits().unsigned_abs(), decimals + 1);
                 let (whole, fraction) = digits.split_at(digits.len() - decimals);
                 format!("{sign}{whole}.{fraction}")
@@ -112,7 +111,8 @@ fn check_days(times: &ArrayRef, cells: &StringArray, reading: &ColumnReading) ->
     let order = reading.spelling.and_then(|spelling| spelling.date_order);
     let is_date = |cell: &str| bare_date(cell, order).is_some();
     let message = if reading.has_bare_dates {
-        let (to, stored) = (times.data_type(), ticks(times)?);
+        let to = times.data_type();
+        let stored = ticks(times)?;
         let is_midnight = |time: i64| {
             let nanos = i128::from(time) * i128::from(tick(to));
             day_end(nanos, reading.zone.filter(|_| is_zoned(to))).is_some()

@@ -48,7 +48,8 @@ fn equals(
     literal: &Expr,
     schema: &DFSchema,
 ) -> Option<Option<std::ops::Range<Value>>> {
-    let (literal, data_type) = (literal.as_literal()?, operand.get_type(schema).ok()?);
+    let literal = literal.as_literal()?;
+    let data_type = operand.get_type(schema).ok()?;
     (Cells::takes(&data_type) && literal.data_type() == data_type).then_some(())?;
     let value = Cells::of(&literal.to_array().ok()?).ok()?.get(0);
     Some(match value {
@@ -89,8 +90,8 @@ fn compared(
 
 /// The rows for which an expression has this truth. A null has neither.
 pub fn test(expr: &Expr, schema: &DFSchema, truth: bool) -> Test {
-    let (nulls, values) =
-        (|| Set::of_points([Value::Null]), || Set::of([Value::LEAST..Value::Null]));
+    let nulls = || Set::of_points([Value::Null]);
+    let values = || Set::of([Value::LEAST..Value::Null]);
     let leaf = |operand: &Expr, sets: Option<[Set; 2]>| match column(operand, schema).zip(sets) {
         Some((column, [when_true, when_false]))
             if Cells::takes(schema.field(column).data_type()) =>

@@ -77,8 +77,8 @@ impl TableReader {
             };
             Ok((Expression::new(own.clone(), &schema)?, test))
         };
-        let (filters, segments) =
-            (filters.iter().map(filter).collect::<Result<_>>()?, snapshot.segments());
+        let filters = filters.iter().map(filter).collect::<Result<_>>()?;
+        let segments = snapshot.segments();
         let (narrowed, rows_read, segments_read, used, damaged) = Default::default();
         Ok(Self {
             snapshot,
@@ -133,8 +133,8 @@ impl TableReader {
         let layout = self.snapshot.layout();
         let used: Vec<String> =
             lock(&self.used).iter().map(|&own| layout.indexes[own].label(layout)).collect();
-        let (rows, segments) =
-            (self.rows_read.load(Ordering::Relaxed), lock(&self.segments_read).len());
+        let rows = self.rows_read.load(Ordering::Relaxed);
+        let segments = lock(&self.segments_read).len();
         let used = if used.is_empty() {
             "no index".to_owned()
         } else {
@@ -156,8 +156,9 @@ impl TableReader {
 
     /// A segment's units, but for those that its row groups' bounds or its indexes rule out.
     fn units(&self, segment: &Arc<Segment>, probed: Probed, most: usize) -> Result<Vec<Unit>> {
-        let (table, layout, narrowed) =
-            (&self.snapshot.table, self.snapshot.layout(), lock(&self.narrowed).clone());
+        let table = &self.snapshot.table;
+        let layout = self.snapshot.layout();
+        let narrowed = lock(&self.narrowed).clone();
         let mut units = Vec::new();
         for range in table.stretches(segment, most)? {
             let within = range.start as u32..range.end as u32;
@@ -213,10 +214,8 @@ impl TableReader {
         unit @ Unit { segment, picks, .. }: &Unit,
         column: usize,
     ) -> Result<()> {
-        let (Snapshot { table, shape, .. }, is_absent) = (
-            &self.snapshot,
-            matches!(&batch.columns[column], Column::Array(own) if own.data_type() == &DataType::Null),
-        );
+        let Snapshot { table, shape, .. } = &self.snapshot;
+        let is_absent = matches!(&batch.columns[column], Column::Array(own) if own.data_type() == &DataType::Null);
         let field = &shape.layout.fields[column];
         batch.columns[column] = match shape.derived.get(column).and_then(Option::as_ref) {
             _ if !is_absent => return Ok(()),
@@ -263,7 +262,8 @@ impl TableReader {
         let mut batch = self.blank(unit.picks.count());
         self.count_read(&unit.segment, batch.rows);
         job.progress.advance(unit.picks.range.len());
-        let (open, mut marks) = (unit.open.clone(), None);
+        let open = unit.open.clone();
+        let mut marks = None;
         for (place, (filter, _)) in open.iter().map(|&own| &self.filters[own]).enumerate() {
             filter.inputs.iter().try_for_each(|&own| self.fill(&mut batch, &unit, own))?;
             let keep = filter.test_of(&mut batch)?;
@@ -278,7 +278,8 @@ impl TableReader {
                 .for_each(|own| batch.columns[own] = Column::absent(batch.rows));
             let count = keep.true_count();
             if count == 0 {
-                (unit.picks, batch) = (Picks { range: 0..0, mask: None }, self.blank(0));
+                unit.picks = Picks { range: 0..0, mask: None };
+                batch = self.blank(0);
             } else if count < batch.rows
                 && may_mark
                 && place + 1 == open.len()

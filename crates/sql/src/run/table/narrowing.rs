@@ -120,8 +120,8 @@ impl Search<'_> {
     }
 
     fn is_needed(&self, segment: &Segment, rows: Option<&Range<usize>>) -> bool {
-        let ((first, last), (_, best)) =
-            (self.edges(segment, rows, self.known), self.edges(segment, rows, self.rank));
+        let (first, last) = self.edges(segment, rows, self.known);
+        let (_, best) = self.edges(segment, rows, self.rank);
         let time = |own: &Value| own.whole().map_or(i128::MAX, |own| own.saturating_mul(self.tick));
         let keys: Vec<_> = self
             .narrowing
@@ -141,7 +141,8 @@ impl Search<'_> {
     }
 
     fn learn(&mut self, unit: Unit, job: &QueryContext) -> Result<()> {
-        let (Narrowing { reading, keys, columns, .. }, width) = (self.narrowing, self.types.len());
+        let Narrowing { reading, keys, columns, .. } = self.narrowing;
+        let width = self.types.len();
         let columns: Vec<usize> =
             columns.iter().flatten().copied().chain([self.known, self.rank]).collect();
         let mut batch = reading.read(unit, &columns, job)?;
@@ -156,17 +157,16 @@ impl Search<'_> {
         let found = self
             .ids
             .find(&KeyColumns { columns: (0..width).collect(), ..keys.clone() }.read(&batch)?);
-        let (known, ranks) = (ticks(&batch.array(width)?)?, Cells::of(&batch.array(width + 1)?)?);
+        let known = ticks(&batch.array(width)?)?;
+        let ranks = Cells::of(&batch.array(width + 1)?)?;
         for (row, key) in found
             .into_iter()
             .enumerate()
             .filter(|(row, key)| *key != NO_KEY && known.is_valid(*row))
         {
             let usable = i128::from(known.value(row)) * self.tick + self.slack[1];
-            let (place, rank) = (
-                self.probes.partition_point(|own| (own.key, own.at) <= (key, usable)),
-                ranks.get(row),
-            );
+            let place = self.probes.partition_point(|own| (own.key, own.at) <= (key, usable));
+            let rank = ranks.get(row);
             if let Some(probe) = self
                 .probes
                 .get_mut(place)
@@ -190,10 +190,8 @@ impl Search<'_> {
             && columns.iter().all(Option::is_some)
             && !reading.snapshot.layout().fields[self.rank].data_type.is_floating();
         // Looking reads some rows twice, so it stops before that costs much.
-        let (mut looks, mut found) = (
-            if can_learn { 2 * self.probes.len() + 16 } else { 0 },
-            BTreeMap::<u64, Vec<_>>::new(),
-        );
+        let mut looks = if can_learn { 2 * self.probes.len() + 16 } else { 0 };
+        let mut found = BTreeMap::<u64, Vec<_>>::new();
         let mut rows = (reading.size(&[]).rows as usize / 4).max(1 << 20);
         let mut segments: Vec<_> = reading.segments.iter().collect();
         segments.sort_by_cached_key(|own| std::cmp::Reverse(self.edges(own, None, self.rank).1));
@@ -218,7 +216,8 @@ impl Search<'_> {
                         .or_default()
                         .push(unit.picks.range.clone());
                     if looks > 0 && rows > 0 {
-                        (looks, rows) = (looks - 1, rows.saturating_sub(unit.picks.count()));
+                        looks = looks - 1;
+                        rows = rows.saturating_sub(unit.picks.count());
                         self.learn(unit, job)?;
                     }
                 }
@@ -231,7 +230,8 @@ impl Search<'_> {
 impl Narrowing {
     /// All the left rows, if they are few.
     fn few<'a>(left: &'a Node, cx: ScanContext<'_, 'a>) -> Result<Option<Vec<RecordBatch>>> {
-        let (mut all, mut rows) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut rows = 0;
         let small = |batch: Batch<'a>| (batch.rows <= FEW_ROWS).then(|| batch.record()).transpose();
         for batch in cx.workers.run(then(left.scan(cx.coarse(false))?, small)) {
             let Some(batch) = batch?.filter(|own| rows + own.num_rows() <= FEW_ROWS) else {
@@ -244,7 +244,8 @@ impl Narrowing {
     }
 
     fn narrow(&self, left: &RecordBatch, job: &QueryContext) -> Result<()> {
-        let (reading, rows) = (&self.reading, 0..left.num_rows());
+        let reading = &self.reading;
+        let rows = 0..left.num_rows();
         let values = |(&own, column): (&usize, &Option<usize>)| match column {
             Some(_) => Cells::of(left.column(own))
                 .map(|cells| rows.clone().map(|row| cells.get(row)).collect()),
@@ -276,10 +277,11 @@ impl Narrowing {
             false if types.iter().all(is_whole) => [1, 1],
             false => return Ok(()),
         };
-        let (wait, days) =
-            (self.terms.wait, |is_so: bool| i128::from(is_so) * 2 * i128::from(Tick::Day.nanos()));
+        let wait = self.terms.wait;
+        let days = |is_so: bool| i128::from(is_so) * 2 * i128::from(Tick::Day.nanos());
         let zones = days(wait.zones.is_some() || is_zoned(types[0]) != is_zoned(types[1]));
-        let (mut ids, times) = (KeyTable::default(), ticks(left.column(at))?);
+        let mut ids = KeyTable::default();
+        let times = ticks(left.column(at))?;
         let keys = ids.intern(&self.keys.read(&left.clone().into())?);
         let probe = |row: usize| Probe {
             key: keys[row],

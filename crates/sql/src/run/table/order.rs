@@ -56,10 +56,8 @@ struct Merge<'a> {
 impl<'a> Merge<'a> {
     /// Takes out the rows under `bound`, as tasks of a batch or so each.
     fn release(&mut self, bound: i64) -> Result<Vec<Task<'a, Batch<'a>>>> {
-        let (mut tasks, before) = (
-            Vec::<Task<'a, Batch<'a>>>::new(),
-            self.waiting.iter().map(RecordBatch::num_rows).collect::<Vec<_>>(),
-        );
+        let mut tasks = Vec::<Task<'a, Batch<'a>>>::new();
+        let before = self.waiting.iter().map(RecordBatch::num_rows).collect::<Vec<_>>();
         loop {
             let due = self
                 .waiting
@@ -76,8 +74,8 @@ impl<'a> Merge<'a> {
                 .filter_map(|own| ordinals(own).get(step))
                 .fold(bound, |a, b| a.min(*b));
             let cut = |own: &mut RecordBatch| {
-                let (count, whole) =
-                    (ordinals(own).partition_point(|&ordinal| ordinal < end), own.clone());
+                let count = ordinals(own).partition_point(|&ordinal| ordinal < end);
+                let whole = own.clone();
                 *own = whole.slice(count, whole.num_rows() - count);
                 (count > 0).then(|| whole.slice(0, count))
             };
@@ -130,13 +128,15 @@ impl TableScan {
             .iter()
             .map(|&own| Output::new(&reading.snapshot.layout().fields[own].data_type))
             .collect();
-        let (label, size) = (reading.label(&columns), reading.size(&columns));
+        let label = reading.label(&columns);
+        let size = reading.size(&columns);
         Node::new(label, Self { reading, columns }, Vec::new(), outputs).sized(Some(size))
     }
 
     /// The segments that may have a row, in runs whose ordinals overlap.
     fn clusters(&self) -> Vec<Vec<(&Arc<Segment>, super::Probed)>> {
-        let (mut clusters, mut end) = (Vec::<Vec<_>>::new(), 0);
+        let mut clusters = Vec::<Vec<_>>::new();
+        let mut end = 0;
         for (segment, probed) in
             self.reading.segments.iter().filter_map(|own| Some((own, self.reading.bounded(own)?)))
         {
@@ -157,7 +157,8 @@ impl TableScan {
         cluster: Vec<(&Arc<Segment>, super::Probed)>,
         most: usize,
     ) -> Result<Vec<(Unit, Option<i64>)>> {
-        let (reading, mut units) = (&self.reading, Vec::new());
+        let reading = &self.reading;
+        let mut units = Vec::new();
         let needs_merge =
             reading.snapshot.is_ordered && (cluster.len() > 1 || !cluster[0].0.is_in_order());
         for (segment, probed) in cluster {
@@ -199,7 +200,8 @@ impl TableScan {
 
 impl Operator for TableScan {
     fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (job, clusters) = (cx.job, self.clusters());
+        let job = cx.job;
+        let clusters = self.clusters();
         let is_plain = !self.reading.snapshot.is_ordered
             || clusters.iter().all(|own| own.len() == 1 && own[0].0.is_in_order());
         let most = self.reading.unit_rows(job, self.columns.len());

@@ -52,7 +52,8 @@ impl TableReader {
         index: usize,
         ask: impl FnOnce(&Opened) -> Result<Option<T>>,
     ) -> Option<T> {
-        let (table, layout) = (&self.snapshot.table, self.snapshot.layout());
+        let table = &self.snapshot.table;
+        let layout = self.snapshot.layout();
         let wanted = &layout.indexes[index];
         let opened = table.index(layout, segment, wanted);
         match opened.and_then(|own: Option<Arc<Opened>>| own.map_or(Ok(None), |own| ask(&own))) {
@@ -98,11 +99,9 @@ impl TableReader {
         match test {
             Test::In(column, set) => {
                 let exact = |postings: &Postings| {
-                    let (count, is_sorted) = (
-                        postings.count(set)?,
-                        segment.sorted_by.first()
-                            == Some(&self.snapshot.layout().fields[*column].key),
-                    );
+                    let count = postings.count(set)?;
+                    let is_sorted = segment.sorted_by.first()
+                        == Some(&self.snapshot.layout().fields[*column].key);
                     let is_few = |set: &Set, count: u64| {
                         let is_points = set.points(MAX_POINTS).is_some();
                         is_sorted
@@ -115,7 +114,8 @@ impl TableReader {
                         return postings.rows(set).map(Some);
                     }
                     // Leaving out a few rows saves little, unless it saves reading any.
-                    let (others, mut all) = (set.complement(), RoaringBitmap::new());
+                    let others = set.complement();
+                    let mut all = RoaringBitmap::new();
                     all.insert_range(0..segment.rows as u32);
                     (must_know && is_few(&others, segment.rows - count))
                         .then(|| Ok(all - postings.rows(&others)?))
@@ -169,8 +169,8 @@ impl TableReader {
 
     /// Narrows a segment's rows by its indexes. If only their count is wanted, it tries harder to leave no filter open.
     pub(super) fn indexed(&self, segment: &Segment, mut probed: Probed, is_count: bool) -> Probed {
-        let (must_know, mut answered) =
-            (is_count && self.is_indexed(&probed.test, false), Vec::new());
+        let must_know = is_count && self.is_indexed(&probed.test, false);
+        let mut answered = Vec::new();
         for part in probed.test.parts() {
             if let Some((rows, is_exact)) = self.find(segment, part, must_know) {
                 probed.rows = Some(probed.rows.take().into_iter().fold(rows, |a, b| a & b));

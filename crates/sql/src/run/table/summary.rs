@@ -100,10 +100,8 @@ impl Summary {
 
     fn of_rows(&self, unit: Unit, columns: &[usize], job: &QueryContext) -> Result<Partial> {
         // Folding a row into a group that is thrown away is cheaper than filtering, but computing it might fail.
-        let (is_in_order, may_mark) = (
-            unit.segment.is_in_order(),
-            self.keys.iter().chain(&self.arguments).all(|own| own.column.is_some()),
-        );
+        let is_in_order = unit.segment.is_in_order();
+        let may_mark = self.keys.iter().chain(&self.arguments).all(|own| own.column.is_some());
         let (mut batch, marked) = self.reading.read_some(unit, columns, may_mark, job)?;
         let (groups, heads, keys) = self.grouped(&mut batch, marked.as_ref())?;
         let mut firsts = vec![i128::MAX; heads.len() + 1];
@@ -165,8 +163,8 @@ impl Summary {
         probed: &Probed,
         (index, measures): &(usize, Vec<usize>),
     ) -> Result<Option<Partial>> {
-        let (reading, dimensions) =
-            (&self.reading, &self.reading.snapshot.layout().indexes[*index].columns);
+        let reading = &self.reading;
+        let dimensions = &self.reading.snapshot.layout().indexes[*index].columns;
         let set = |dimension: &usize| {
             probed.test.parts().iter().find_map(|own| {
                 if let Test::In(column, set) = own {
@@ -231,11 +229,12 @@ impl Summary {
             let keep = filter.test_of(&mut batch)?;
             batch = batch.filter(&keep)?;
         }
-        let ((groups, heads, keys), records) =
-            (self.grouped(&mut batch, None)?, batch.array(batch.columns.len() - 1)?);
+        let (groups, heads, keys) = self.grouped(&mut batch, None)?;
+        let records = batch.array(batch.columns.len() - 1)?;
         let folds = [Fold::Min].into_iter().chain(self.measures.iter().map(|own| own.0));
         let merged = |(fold, cells): (Fold, Vec<i128>)| {
-            let (mut own, records) = (Vec::new(), records.as_primitive::<UInt32Type>().values());
+            let mut own = Vec::new();
+            let records = records.as_primitive::<UInt32Type>().values();
             merge_into(
                 &mut own,
                 fold,
@@ -292,8 +291,8 @@ impl Summary {
         Partial { keys, firsts, cells }: Partial,
         job: &QueryContext,
     ) -> Result<bool> {
-        let (known, groups) =
-            (all.ids.count(), all.ids.intern(&keys::whole(keys.columns(), keys.num_rows())?));
+        let known = all.ids.count();
+        let groups = all.ids.intern(&keys::whole(keys.columns(), keys.num_rows())?);
         let count = all.ids.count();
         if count > known {
             all.keys.push(filter_record_batch(&keys, &first_appearances(&groups, known))?);
@@ -342,7 +341,8 @@ impl Summary {
 
 impl Operator for Summary {
     fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (layout, job) = (self.reading.snapshot.layout(), cx.job);
+        let layout = self.reading.snapshot.layout();
+        let job = cx.job;
         let indexes =
             layout.indexes.iter().enumerate().filter(|_| self.reading.snapshot.uses_indexes);
         let mut trees: Vec<_> =
@@ -359,11 +359,9 @@ impl Operator for Summary {
             firsts: Vec::new(),
             cells: vec![Vec::new(); self.measures.len()],
         };
-        let (all, is_small, most) = (
-            std::cell::RefCell::new(all),
-            std::cell::Cell::new(true),
-            self.reading.unit_rows(job, columns.len()),
-        );
+        let all = std::cell::RefCell::new(all);
+        let is_small = std::cell::Cell::new(true);
+        let most = self.reading.unit_rows(job, columns.len());
         let add = |partial| {
             self.merge(&mut all.borrow_mut(), partial, job)
                 .map(|own| is_small.set(is_small.get() && own))

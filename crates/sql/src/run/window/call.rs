@@ -116,7 +116,8 @@ impl WindowCall {
         let mut ranks = Vec::with_capacity(sorted.rows.num_rows());
         for (partition, runs) in sorted.peers()? {
             for (number, run) in runs.iter().enumerate() {
-                let (before, size) = ((run.start - partition.start) as f64, partition.len() as f64);
+                let before = (run.start - partition.start) as f64;
+                let size = partition.len() as f64;
                 let rank = match self.name.as_str() {
                     "rank" => before + 1.0,
                     "dense_rank" => (number + 1) as f64,
@@ -134,7 +135,8 @@ impl WindowCall {
 
     /// `lag` and `lead`.
     fn neighbours(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
-        let (counts, candidates) = (self.counts(1, sorted)?, self.candidates(sorted)?);
+        let counts = self.counts(1, sorted)?;
+        let candidates = self.candidates(sorted)?;
         let neighbour = |(row, partition): (usize, &Range<usize>)| {
             let steps = counts.is_valid(row).then(|| counts.value(row))?;
             let steps = if self.name == "lag" { steps.saturating_neg() } else { steps };
@@ -157,7 +159,8 @@ impl WindowCall {
 
     /// `first_value`, `last_value` and `nth_value`.
     fn picks(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
-        let (counts, candidates) = (self.counts(1, sorted)?, self.candidates(sorted)?);
+        let counts = self.counts(1, sorted)?;
+        let candidates = self.candidates(sorted)?;
         let sign = if self.name == "last_value" { -1 } else { 1 };
         let pick = |(frame, row): (Range<usize>, usize)| {
             let place = counts.is_valid(row).then(|| sign * counts.value(row))?;
@@ -183,7 +186,8 @@ impl WindowCall {
             })
         };
         let arguments = self.arguments.iter().map(argument).collect::<Result<Vec<_>>>()?;
-        let (frames, passing) = (sorted.frames(&self.frame)?, self.passing(sorted)?);
+        let frames = sorted.frames(&self.frame)?;
+        let passing = self.passing(sorted)?;
         let rows =
             moving::Rows { arguments: &arguments, passing: passing.as_ref(), frames: &frames };
         if self.slides()
@@ -200,8 +204,10 @@ impl WindowCall {
 impl moving::Rows<'_> {
     /// Each frame's value by an accumulator, which is kept for as long as the frames only grow.
     fn accumulate(&self, aggregate: &AggregateFunctionExpr, carry: &mut Carry) -> Result<ArrayRef> {
-        let (is_resumed, mut held) = (carry.accumulator.is_some(), 0..carry.count);
-        let (mut values, mut places) = (Vec::new(), Vec::with_capacity(self.frames.len()));
+        let is_resumed = carry.accumulator.is_some();
+        let mut held = 0..carry.count;
+        let mut values = Vec::new();
+        let mut places = Vec::with_capacity(self.frames.len());
         for frame in self.frames {
             check_cancelled()?;
             let grows = frame.start == held.start && frame.end >= held.end;
@@ -250,8 +256,8 @@ impl moving::Rows<'_> {
 /// The row at a place among `rows`, counted from 1, or back from -1. Only `candidates` count.
 fn nth(rows: Range<usize>, place: i64, candidates: Option<&[usize]>) -> Option<usize> {
     let index = |row| candidates.map_or(row, |rows| rows.partition_point(|&other| other < row));
-    let (mut indexes, skipped) =
-        (index(rows.start)..index(rows.end), place.unsigned_abs().checked_sub(1)? as usize);
+    let mut indexes = index(rows.start)..index(rows.end);
+    let skipped = place.unsigned_abs().checked_sub(1)? as usize;
     let found = if place < 0 { indexes.nth_back(skipped) } else { indexes.nth(skipped) }?;
     Some(candidates.map_or(found, |rows| rows[found]))
 }
@@ -260,7 +266,8 @@ fn nth(rows: Range<usize>, place: i64, candidates: Option<&[usize]>) -> Option<u
 fn tile(row: usize, rows: usize, tiles: i64) -> Result<i64> {
     let tiles = usize::try_from(tiles).ok().filter(|&tiles| tiles > 0);
     let tiles = tiles.ok_or_else(|| query_error("ntile takes a positive number of tiles"))?;
-    let (size, larger) = (rows / tiles, rows % tiles);
+    let size = rows / tiles;
+    let larger = rows % tiles;
     let number = if row < larger * (size + 1) { row / (size + 1) } else { (row - larger) / size };
     Ok(number as i64 + 1)
 }

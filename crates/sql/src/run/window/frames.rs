@@ -164,7 +164,8 @@ impl<'a> Sorted<'a> {
         end: End,
         slack: i64,
     ) -> Result<Vec<usize>> {
-        let (key, direction) = (self.key(), if self.window.order[0].descending { -1 } else { 1 });
+        let key = self.key();
+        let direction = if self.window.order[0].descending { -1 } else { 1 };
         let Measured { values, moved } = measured(key, offset, sign * direction)?;
         let rising = |value: i128| value.saturating_mul(direction.into());
         let mut edges = Vec::with_capacity(self.rows.num_rows() - self.first);
@@ -216,8 +217,9 @@ fn rank(float: f64) -> i128 {
 fn measured(key: &ArrayRef, offset: &ScalarValue, sign: i64) -> Result<Measured> {
     let (values, moved): (Vec<i128>, Box<dyn Fn(usize) -> i128>) = match *offset {
         ScalarValue::IntervalMonthDayNano(Some(span)) if is_calendar(key.data_type()) => {
-            let (ticks, tick, zone) =
-                (ticks(key)?, i128::from(tick(key.data_type())), zone_of(key.data_type()));
+            let ticks = ticks(key)?;
+            let tick = i128::from(tick(key.data_type()));
+            let zone = zone_of(key.data_type());
             let values = ticks.values().iter().map(|&ticks| i128::from(ticks) * tick).collect();
             (
                 values,

@@ -102,13 +102,14 @@ impl Window {
 
 impl Operator for Window {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (job, cx) = (cx.job, cx.coarse(true));
+        let job = cx.job;
+        let cx = cx.coarse(true);
         let spool = Spool::new(node.inputs[0].scan(cx.coarse(false))?, job)?;
         let narrow = then(spool.scan(cx), |batch: Batch<'a>| {
             Ok(Batch::new(batch.arrays(self.columns.iter().copied())?, batch.rows))
         });
-        let (results, rows) =
-            (Arc::new(Buckets::new(&job.spill_budget)), spool.size().rows as usize);
+        let results = Arc::new(Buckets::new(&job.spill_budget));
+        let rows = spool.size().rows as usize;
         self.partition_rows(
             spool::numbered(narrow),
             (rows * (24 * self.columns.len() + WORK_BYTES), 0),
@@ -117,7 +118,8 @@ impl Operator for Window {
         )?;
 
         Ok(Box::new(spool.scan(cx).enumerate().map(move |(number, task)| {
-            let (task, results) = (task?, results.clone());
+            let task = task?;
+            let results = results.clone();
             Ok(Box::new(move || {
                 let mut batch = task()?;
                 let found =

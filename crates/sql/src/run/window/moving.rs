@@ -108,8 +108,8 @@ impl Sliding<'_> {
         read: impl Fn(&S, Range<usize>) -> Option<T>,
     ) -> Result<All> {
         let outside = |rows: Range<usize>, other: &Range<usize>| {
-            let (before, after) =
-                (rows.start..rows.end.min(other.start), rows.start.max(other.end)..rows.end);
+            let before = rows.start..rows.end.min(other.start);
+            let after = rows.start.max(other.end)..rows.end;
             before.chain(after).filter(|&row| self.counted.has(row))
         };
         let mut held = 0..0;
@@ -212,7 +212,8 @@ impl Rows<'_> {
             NullBuffer::union(counted.as_ref(), values.logical_nulls().as_ref())
         });
         let mut sliding = Sliding { counted: Counted(counted), frames: self.frames, split };
-        let (name, values) = (aggregate.fun().name(), &self.arguments[0]);
+        let name = aggregate.fun().name();
+        let values = &self.arguments[0];
         let rows: UInt32Array = match name {
             "count" if aggregate.is_distinct() && self.arguments.len() == 1 => {
                 let counts: Int64Array =
@@ -253,7 +254,8 @@ impl Rows<'_> {
         aggregate: &AggregateFunctionExpr,
         sliding: &mut Sliding<'_>,
     ) -> Result<Option<ArrayRef>> {
-        let (name, values) = (aggregate.fun().name(), floats(&self.arguments[0])?);
+        let name = aggregate.fun().name();
+        let values = floats(&self.arguments[0])?;
         let moments = |row: usize| Moments::of(values[row]);
         let results: Float64Array = if matches!(name, "sum" | "avg" | "regr_avgy" | "regr_avgx") {
             let values = if name == "regr_avgx" { floats(&self.arguments[1])? } else { values };
