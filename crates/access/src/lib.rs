@@ -1,7 +1,7 @@
 //! Who may connect, to the server and to the cluster alike.
 //!
-//! With no credentials, a port is on loopback and lets in only its [`Owner`]. Any other address needs
-//! a [`Secret`] and [`tls`].
+//! With no credentials, a port is on loopback and lets in only its [`Owner`]. Any other address
+//! needs a [`Secret`] and [`tls`].
 //!
 //! This crate is internal to thence, and its interface may change in any release.
 
@@ -18,7 +18,7 @@ use thence_files::{Error, ErrorKind};
 pub use self::owner::{Owner, Peer, Token};
 pub use self::secret::{Secret, bearer, random};
 
-/// Also for an IPv4 address that is written as IPv6.
+/// Whether `address` is on loopback. An IPv4 address that is written as IPv6 counts too.
 pub fn is_loopback(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
 }

@@ -1,7 +1,8 @@
 //! Letting in only the operating-system user who started this process.
 //!
-//! Linux says who holds the other end of a loopback connection, so that user has nothing to show.
-//! Where the kernel does not say, the user shows a token, which is in a file that only they can read.
+//! Linux reports which user holds the other end of a loopback connection, so that user needs no
+//! credentials. Where the kernel cannot report it, the user presents a token, which is in a file
+//! that only they can read.
 
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener};
@@ -13,10 +14,10 @@ use tokio::net::TcpStream;
 use crate::Secret;
 use crate::sockets::SocketTable;
 
-/// Set to `token`, it asks for a token on Linux too.
+/// The environment variable that, set to `token`, makes a port ask for a token on Linux too.
 const VARIABLE: &str = "THENCE_OWNER_CHECK";
 
-/// How a port knows its owner.
+/// Recognizes a port's owner, the user who started this process, among those who connect.
 pub struct Owner(Proof);
 
 enum Proof {
@@ -28,20 +29,23 @@ enum Proof {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Peer {
     Owner,
-    /// Another user, or one who has closed the connection and so cannot be told.
+    /// Another user, or a peer that has closed the connection and so cannot be identified.
     Stranger,
-    /// Only a secret can tell.
+    /// The connection does not identify the peer, who must present a secret.
     Unproven,
 }
 
-/// It is new for each process, so one that a client has shown to the port's next holder is of no use.
+/// The secret by which a port's owner proves who they are, and the file that holds it.
+///
+/// Each process makes a new token, so one that a client has sent to the port's next holder is of no
+/// use.
 pub struct Token {
     pub secret: Secret,
     pub file: PathBuf,
 }
 
 impl Owner {
-    /// For a port that is listening at `address`, on loopback.
+    /// Sets up the owner check for a port that is listening at `address`, on loopback.
     pub fn new(address: SocketAddr) -> Result<Self> {
         let kernel = match std::env::var(VARIABLE).unwrap_or_default().as_str() {
             "" if cfg!(target_os = "linux") => ask_kernel(address.ip()),
@@ -77,7 +81,8 @@ impl Owner {
     }
 }
 
-/// Tries each table on a connection of this process to itself, which also tells who its user is.
+/// Finds a socket table that works, by trying each on a connection of this process to itself. That
+/// also tells which user this process runs as.
 fn ask_kernel(ip: IpAddr) -> Option<Proof> {
     let listener = TcpListener::bind((ip, 0)).ok()?;
     let to = listener.local_addr().ok()?;
@@ -89,7 +94,7 @@ fn ask_kernel(ip: IpAddr) -> Option<Proof> {
     })
 }
 
-/// In a user namespace, all users who have no id there are shown with one and the same.
+/// Whether `user` is the overflow id of a user namespace, which all unmapped users share.
 fn stands_for_others(user: u32) -> bool {
     let read = |file| std::fs::read_to_string(file).unwrap_or_default();
     let overflow = read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65_534);
@@ -110,21 +115,21 @@ impl Token {
         let folder = file.parent().expect("it is in one");
         let secret = Secret::generate();
         std::fs::create_dir_all(folder).map_err(failed)?;
-        // A temporary file is its user's alone from the start.
+        // Only its owner can read a temporary file, from the moment that it is created.
         let mut staged = tempfile::NamedTempFile::new_in(folder).map_err(failed)?;
         writeln!(staged, "{}", secret.expose()).map_err(failed)?;
         staged.persist(&file).map_err(|cause| failed(cause.error))?;
         Ok(Self { secret, file })
     }
 
-    /// Unless the port's next holder has already put its own token there.
+    /// Deletes the token's file, unless the port's next holder has already put its token there.
     pub fn remove_file(&self) {
         if Secret::read(&self.file).is_ok_and(|found| self.secret.matches(found.expose())) {
             _ = std::fs::remove_file(&self.file);
         }
     }
 
-    /// What this user shows to a port on loopback, if the process there has left a token.
+    /// Reads the token for a port on loopback, if the process there has left one for this user.
     pub fn of_port(port: u16) -> Option<Secret> {
         Secret::read(&Self::path(port)?).ok()
     }

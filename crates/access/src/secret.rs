@@ -8,10 +8,10 @@ use thence_files::{Error, ErrorKind, Result};
 
 use crate::file_error;
 
-/// A secret is tried with no name, so it must be too long to guess.
+/// A secret is accepted without a user name, so it must be too long to guess.
 const MIN_LENGTH: usize = 16;
 
-/// It has no `Debug` or `Display`, so that it reaches no message by accident.
+/// A password or token. It has no `Debug` or `Display`, so that it reaches no message by accident.
 #[derive(Clone)]
 pub struct Secret(String);
 
@@ -44,7 +44,7 @@ impl Secret {
         Self(format!("{:032x}", u128::from_ne_bytes(random())))
     }
 
-    /// The one secret in a file. It fails if every user may read or change the file.
+    /// Reads a file that holds one secret. Fails if every user may read or change the file.
     pub fn read(path: &Path) -> Result<Self> {
         let unreadable = |cause| {
             file_error(
@@ -72,7 +72,7 @@ impl Secret {
         &self.0
     }
 
-    /// Digests are compared, so the time that it takes tells nothing of the secret.
+    /// Whether `given` is this secret. Digests are compared, so timing reveals nothing of it.
     pub fn matches(&self, given: &str) -> bool {
         Sha256::digest(given) == Sha256::digest(&self.0)
     }

@@ -24,7 +24,7 @@ pub enum SocketTable {
 struct Entry {
     state: u8,
     user: u32,
-    /// It is 0 once no process holds the socket.
+    /// The socket's inode, which is 0 once no process holds the socket.
     inode: u64,
 }
 
@@ -34,7 +34,8 @@ impl Entry {
     }
 }
 
-/// A socket of IPv6 can be connected to one of IPv4, and then each has its own spelling of an address.
+/// Turns an IPv4-mapped address into plain IPv4. An IPv6 socket can be connected to an IPv4 one,
+/// and then the two spell the same address differently.
 fn canonical(address: SocketAddr) -> SocketAddr {
     SocketAddr::new(address.ip().to_canonical(), address.port())
 }
@@ -98,16 +99,16 @@ fn ask_netlink(from: SocketAddr, to: SocketAddr) -> Option<Entry> {
     socket.send(&message).ok()?;
     let mut answer = [0; 1024];
     let length = socket.read(&mut answer).ok()?;
-    let (header, found) = answer[..length].split_at_checked(HEADER_BYTES)?;
+    let (header, diagnosis) = answer[..length].split_at_checked(HEADER_BYTES)?;
     if header[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes() {
         return None;
     }
     // `struct inet_diag_msg`.
-    let word = |offset: usize| Some(u32::from_ne_bytes(*found.get(offset..)?.first_chunk()?));
-    Some(Entry { state: *found.get(1)?, user: word(64)?, inode: word(68)?.into() })
+    let word = |offset: usize| Some(u32::from_ne_bytes(*diagnosis.get(offset..)?.first_chunk()?));
+    Some(Entry { state: *diagnosis.get(1)?, user: word(64)?, inode: word(68)?.into() })
 }
 
-/// An address is 32-bit words in the machine's byte order, and a port.
+/// Parses an address in `/proc/net/tcp`: 32-bit words in the machine's byte order, then a port.
 fn parse_address(text: &str) -> Option<SocketAddr> {
     let (host, port) = text.split_once(':')?;
     let mut octets = Vec::new();
@@ -121,7 +122,7 @@ fn parse_address(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
 }
 
-/// A line of `/proc/net/tcp`, if it is of this connection.
+/// Parses a line of `/proc/net/tcp`, if it describes the connection from `from` to `to`.
 fn parse_line(line: &str, from: SocketAddr, to: SocketAddr) -> Option<Entry> {
     let fields: Vec<&str> = line.split_whitespace().collect();
     let [_, local, remote, state, _, _, _, user, _, inode, ..] = fields[..] else { return None };

@@ -1,4 +1,4 @@
-//! Certificates: showing one, and trusting those of others.
+//! TLS: presenting a certificate, and verifying those of others.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::file_error;
 
 const PEM: &str = "name a file in PEM, with no password";
 
-/// The files with which a port proves what it is.
+/// The certificate chain and private key, as PEM files, with which a server identifies itself.
 pub struct Identity {
     pub certificate: PathBuf,
     pub key: PathBuf,
@@ -33,11 +33,11 @@ fn provider() -> Arc<CryptoProvider> {
     Arc::new(crypto::ring::default_provider())
 }
 
-/// There is at least one.
+/// Reads the certificates in a PEM file. Fails unless there is at least one.
 fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let all = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    all.ok()
-        .filter(|all| !all.is_empty())
+    let chain = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    chain.ok()
+        .filter(|chain| !chain.is_empty())
         .ok_or_else(|| file_error("cannot read a certificate", file, PEM))
 }
 
@@ -59,7 +59,7 @@ impl Identity {
     }
 }
 
-/// The authorities whose certificates a process believes.
+/// The certificate authorities that a process trusts.
 pub struct Trust {
     verifier: Arc<WebPkiServerVerifier>,
     connector: TlsConnector,
@@ -71,7 +71,7 @@ fn server_name(host: &str) -> Result<ServerName<'static>> {
 }
 
 impl Trust {
-    /// Those in a file, or else the system's.
+    /// Trusts the authorities in the file `authorities`, or else the system's.
     pub fn new(authorities: Option<&Path>) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match authorities {

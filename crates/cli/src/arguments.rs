@@ -1,4 +1,4 @@
-//! The command line, and the small languages of its values.
+//! The command line's definition, and parsers for its values, such as sizes and key pairs.
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -250,7 +250,7 @@ pub const FORMATS: &[(&str, OutputFormat)] = &[
 pub const COMPRESSIONS: &[(&str, Compression)] =
     &[("snappy", Compression::Snappy), ("zstd", Compression::Zstd), ("none", Compression::None)];
 
-/// Parses one of some named values, which help and completions then list.
+/// A parser that takes one of the names in `choices`, which help and completions then list.
 pub fn choice<T: Copy + Send + Sync>(
     choices: &'static [(&'static str, T)],
 ) -> impl clap::builder::TypedValueParser<Value = T> {
@@ -275,7 +275,7 @@ fn key_pair(text: &str) -> Result<KeyPair, &'static str> {
     Ok(KeyPair { left: left.to_owned(), right: right.to_owned() })
 }
 
-/// Bytes, in powers of 1,024.
+/// Parses a size such as `256MB` into bytes. Units are powers of 1,024.
 pub fn size(text: &str) -> Result<usize, &'static str> {
     const HELP: &str = "write a size such as 256MB or 1.5GB";
     let text = text.trim().to_ascii_lowercase();

@@ -1,4 +1,4 @@
-//! `thence audit`.
+//! `thence audit`: tests a query or a program for look-ahead, by running it on cut-off data.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -114,13 +114,13 @@ pub fn run(arguments: Audit) -> u8 {
 }
 
 impl Audit {
-    /// Those that the flags declare, each with its path.
+    /// Returns the sources that the flags declare, each with its path.
     fn sources(&self, planner: &Planner) -> Result<Vec<(Source, String)>> {
         fn names<T>(pairs: &[(String, T)]) -> Vec<&String> {
             pairs.iter().map(|(name, _)| name).collect()
         }
         fn of<T: Clone>(pairs: &[(String, T)], name: &str) -> Option<T> {
-            pairs.iter().find(|(own, _)| own == name).map(|(_, value)| value.clone())
+            pairs.iter().find(|(source, _)| source == name).map(|(_, value)| value.clone())
         }
         let sources = names(&self.source);
         let timed = names(&self.known);
@@ -160,6 +160,7 @@ impl Audit {
     }
 }
 
+/// Turns the result of an audit into the text and JSON that are printed.
 pub fn judged(label: String, audit: thence_lookahead::Audit) -> Judged {
     let thence_lookahead::Audit { time, columns, cuts, rows, finding, notices } = audit;
     let (verdict, difference, refusal) = match &finding {
@@ -182,11 +183,11 @@ pub fn judged(label: String, audit: thence_lookahead::Audit) -> Judged {
         }
         Some(Finding::LookAhead(difference)) => {
             let failed = difference.cuts;
-            let all = count(cuts.len() as u64, "cut");
-            let most = if failed > 1 { "up to " } else { "" };
+            let all_cuts = count(cuts.len() as u64, "cut");
+            let qualifier = if failed > 1 { "up to " } else { "" };
             let message = format!(
-                "{label} looks ahead: at {failed} of {all}, later data changed {}",
-                summary(difference, most)
+                "{label} looks ahead: at {failed} of {all_cuts}, later data changed {}",
+                summary(difference, qualifier)
             );
             (
                 "look-ahead",
@@ -222,31 +223,32 @@ pub fn judged(label: String, audit: thence_lookahead::Audit) -> Judged {
     }
 }
 
-/// What differs, and in how many rows.
-fn summary(Difference { columns, removed, added, .. }: &Difference, most: &str) -> String {
+/// Describes what differs, and in how many rows. `qualifier` goes before each count.
+fn summary(Difference { columns, removed, added, .. }: &Difference, qualifier: &str) -> String {
     let mut parts: Vec<String> = columns
         .iter()
-        .map(|own| format!("{} ({most}{})", quote(&own.column), count(own.rows, "row")))
+        .map(|change| format!("{} ({qualifier}{})", quote(&change.column), count(change.rows, "row")))
         .collect();
     let rows = [(*removed, "only with it"), (*added, "only without it")]
         .into_iter()
         .filter(|(rows, _)| *rows > 0);
     let rows: Vec<String> =
-        rows.map(|(rows, side)| format!("{most}{} {side}", count(rows, "row"))).collect();
+        rows.map(|(rows, side)| format!("{qualifier}{} {side}", count(rows, "row"))).collect();
     parts.extend((!rows.is_empty()).then(|| format!("the set of rows ({})", rows.join(", "))));
     parts.join(", ")
 }
 
+/// Describes the first row that differs between two runs.
 fn example(Example { cut, names, rows, places }: &Example) -> String {
-    let cells = |row: &[Option<String>], places: &mut dyn Iterator<Item = usize>| {
-        let cell = |place: usize| {
+    let cells = |row: &[Option<String>], indices: &mut dyn Iterator<Item = usize>| {
+        let cell = |index: usize| {
             format!(
                 "{} = {}",
-                names[place],
-                row[place].as_deref().map_or("null".to_owned(), shortened)
+                names[index],
+                row[index].as_deref().map_or("null".to_owned(), shortened)
             )
         };
-        places.take(CELLS).map(cell).collect::<Vec<_>>().join(", ")
+        indices.take(CELLS).map(cell).collect::<Vec<_>>().join(", ")
     };
     let runs = match cut {
         Some(cut) => ["on the whole data".to_owned(), format!("cut off at {cut}")],
@@ -254,7 +256,7 @@ fn example(Example { cut, names, rows, places }: &Example) -> String {
     };
     match rows {
         [Some(first), Some(second)] => {
-            let same = cells(first, &mut (0..names.len()).filter(|place| !places.contains(place)));
+            let same = cells(first, &mut (0..names.len()).filter(|index| !places.contains(index)));
             let [first, second] =
                 [first, second].map(|row| cells(row, &mut places.iter().copied()));
             format!("the first such row has {same}\n{}, {first}\n{}, {second}", runs[0], runs[1])
@@ -288,7 +290,7 @@ fn difference_json(
     };
     json!({
         "cuts": cuts,
-        "columns": columns.iter().map(|own| (own.column.clone(), own.rows)).collect::<Value>(),
+        "columns": columns.iter().map(|change| (change.column.clone(), change.rows)).collect::<Value>(),
         "changed": changed,
         "removed": removed,
         "added": added,

@@ -22,7 +22,7 @@ Examples:
   A training set, whose label looks ahead on purpose:
     thence check -f training.sql --time date --allow next_return";
 
-/// A longer proof shows its first lines, and JSON has them all.
+/// The most lines of a proof that are printed as text. JSON has them all.
 const PROOF_LINES: usize = 12;
 
 #[derive(Args)]
@@ -61,7 +61,7 @@ pub struct Answer {
     pub quiet: bool,
 }
 
-/// The answer for one query or program.
+/// The outcome of checking or auditing one query or program, ready to print.
 pub struct Judged {
     pub columns: Vec<String>,
     /// What is printed if there are no refusals.
@@ -92,22 +92,23 @@ pub fn each_query(
     judge: impl Fn(&Session, &Statement) -> Result<Judged>,
 ) -> Result<Vec<Judged>> {
     let script = statements.read()?;
-    let mut all = Vec::new();
+    let mut jobs = Vec::new();
     session.catalog.is_private = true;
     for statement in script.iter().flat_map(|script| &script.statements) {
         if statement.has_query() {
-            all.push(judge(&session, statement)?);
+            jobs.push(judge(&session, statement)?);
         } else if statement.defines() {
             session.execute(statement, &Output::default().options()?)?;
         }
     }
-    if all.is_empty() {
+    if jobs.is_empty() {
         return Err(Error::new(ErrorKind::Usage, "there is no query to judge")
             .help("give a SELECT after the sources, or name a script with -f"));
     }
-    Ok(all)
+    Ok(jobs)
 }
 
+/// Turns the prover's verdict on a statement into the text and JSON that are printed.
 pub fn judged(statement: &Statement, verdict: Verdict) -> Judged {
     let json = verdict.json(&statement.label());
     let Verdict { time, columns, leaks, proof, notices } = verdict;
@@ -128,7 +129,8 @@ pub fn judged(statement: &Statement, verdict: Verdict) -> Judged {
     }
 }
 
-/// A mistyped `--allow` allows nothing, but should not pass for one that does.
+/// Fails if `--allow` names a column that is not in `columns`. A mistyped name allows nothing, and
+/// should not look as if it did.
 pub fn check_allowed<'c>(
     question: &Question,
     columns: impl Iterator<Item = &'c String> + Clone,
@@ -146,36 +148,37 @@ pub fn check_allowed<'c>(
 }
 
 impl Answer {
-    /// Prints what `judge` finds. The code is 0 if all is well, 1 for a refusal and 2 for an error.
+    /// Prints what `judge` finds. Returns the exit code: 0 if all is well, 1 for a refusal and 2
+    /// for an error.
     pub fn give(self, question: &Question, judge: impl FnOnce() -> Result<Vec<Judged>>) -> u8 {
-        let found = thence_files::guard(judge).and_then(|all| {
+        let outcome = thence_files::guard(judge).and_then(|jobs| {
             // A job that was not run has no columns to show.
-            if all.iter().all(|own| !own.columns.is_empty()) {
-                check_allowed(question, all.iter().flat_map(|own| &own.columns))?;
+            if jobs.iter().all(|job| !job.columns.is_empty()) {
+                check_allowed(question, jobs.iter().flat_map(|job| &job.columns))?;
             }
-            Ok(all)
+            Ok(jobs)
         });
-        let is_ok = found.as_ref().is_ok_and(|all| all.iter().all(|own| own.refusals.is_empty()));
-        // The code is the answer, whether or not anyone is still reading.
+        let is_ok = outcome.as_ref().is_ok_and(|jobs| jobs.iter().all(|job| job.refusals.is_empty()));
+        // The exit code carries the verdict, whether or not anyone is still reading.
         let line = |text: &str| _ = print(format!("{text}\n").as_bytes());
-        match (&found, self.is_json) {
-            (Ok(all), true) => {
-                let jobs: Vec<&Value> = all.iter().map(|own| &own.json).collect();
+        match (&outcome, self.is_json) {
+            (Ok(judged), true) => {
+                let jobs: Vec<&Value> = judged.iter().map(|job| &job.json).collect();
                 line(&format!("{:#}", json!({"ok": is_ok, "jobs": jobs})));
             }
             (Err(error), true) => {
                 line(&format!("{:#}", json!({"ok": false, "error": error.json()})))
             }
             (Err(error), false) => report(error),
-            (Ok(all), false) => {
-                for Judged { lines, refusals, notices, .. } in all {
+            (Ok(judged), false) => {
+                for Judged { lines, refusals, notices, .. } in judged {
                     let lines = lines.iter().filter(|_| refusals.is_empty() && !self.quiet);
-                    lines.for_each(|own| line(&table::printable(own)));
+                    lines.for_each(|text| line(&table::printable(text)));
                     refusals.iter().for_each(report);
                     notices.iter().filter(|_| !self.quiet).for_each(|notice| note(notice));
                 }
             }
         }
-        if found.is_err() { 2 } else { u8::from(!is_ok) }
+        if outcome.is_err() { 2 } else { u8::from(!is_ok) }
     }
 }

@@ -38,10 +38,11 @@ impl Where {
     }
 }
 
-/// With no address it is that in `THENCE_CLUSTER`. An empty one is none.
+/// Returns a client for the scheduler at `address`, or else at `THENCE_CLUSTER`. An empty address
+/// means no cluster.
 pub fn named(address: Option<String>) -> Result<Option<Arc<dyn Cluster>>> {
-    let address = address.or(std::env::var("THENCE_CLUSTER").ok()).filter(|own| !own.is_empty());
-    address.map(|own| Ok(Arc::new(Client::new(&own)?) as _)).transpose()
+    let address = address.or(std::env::var("THENCE_CLUSTER").ok()).filter(|address| !address.is_empty());
+    address.map(|address| Ok(Arc::new(Client::new(&address)?) as _)).transpose()
 }
 
 #[derive(Args)]
@@ -101,8 +102,8 @@ pub enum Role {
 pub fn run(role: Role) -> Result<()> {
     match role {
         Role::Scheduler { bind, broadcast, access } => {
-            thence_cluster::scheduler(bind, access.security(), broadcast as u64, |own| {
-                say(format_args!("scheduler listening on {own}"))
+            thence_cluster::scheduler(bind, access.security(), broadcast as u64, |address| {
+                say(format_args!("scheduler listening on {address}"))
             })
         }
         Role::Executor { bind, advertise: None, .. } if bind.ip().is_unspecified() => {
@@ -111,7 +112,7 @@ pub fn run(role: Role) -> Result<()> {
         }
         Role::Executor { scheduler, bind, advertise, resources, access } => {
             let advertise = advertise.unwrap_or(
-                bind.to_string().rsplit_once(':').map(|own| own.0.to_owned()).unwrap_or_default(),
+                bind.to_string().rsplit_once(':').map(|host_and_port| host_and_port.0.to_owned()).unwrap_or_default(),
             );
             let settings = ExecutorSettings {
                 scheduler,

@@ -5,7 +5,7 @@ use thence_files::{Error, ErrorKind, Excerpt};
 
 use crate::table::printable;
 
-/// With `colours`, it has them if standard error can show them.
+/// Renders an error. With `colours`, the text is coloured if standard error can show that.
 pub fn explanation(error: &Error, colours: bool) -> String {
     let paint = |style: Style, text: &str| {
         if colours { style.for_stderr().apply_to(text).to_string() } else { text.to_owned() }
@@ -37,8 +37,8 @@ pub fn explanation(error: &Error, colours: bool) -> String {
     lines.join("\n")
 }
 
-/// A line of a query, and where in it the place begins and how wide it is. A long line is shown only
-/// near the place.
+/// Returns the line of the query to show, then the offset and the width of the marked span in it,
+/// in terminal columns. A long line is cut to the part near the span.
 fn shown(Excerpt { characters, text, .. }: &Excerpt) -> (String, usize, usize) {
     let text: Vec<char> = text.replace('\t', " ").chars().collect();
     let start = (characters.start - 1).min(text.len());

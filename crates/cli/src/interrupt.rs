@@ -3,13 +3,15 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// What a signal sets in place of ending the process, unless it is set already.
+/// The flag that a signal sets instead of ending the process. If the flag is already set, or there
+/// is none, the process exits.
 static CANCELS: Mutex<Option<Arc<AtomicBool>>> = Mutex::new(None);
 
 fn flag() -> MutexGuard<'static, Option<Arc<AtomicBool>>> {
     CANCELS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Installs the signal handler, which abandons cluster jobs and unfinished outputs before it exits.
 pub fn listen() {
     // Without a handler the signal still ends the process, so a failure here changes little.
     _ = ctrlc::set_handler(|| {
@@ -21,7 +23,7 @@ pub fn listen() {
     });
 }
 
-/// During `work`, the first signal only sets `cancelled`.
+/// Runs `work`, during which the first signal only sets `cancelled`.
 pub fn cancels<T>(cancelled: Arc<AtomicBool>, work: impl FnOnce() -> T) -> T {
     *flag() = Some(cancelled);
     let result = work();

@@ -1,4 +1,4 @@
-//! `thence join`.
+//! `thence join`: runs a file-to-file as-of join, and prints its summary.
 
 use std::time::Instant;
 

@@ -31,11 +31,11 @@ use thence_files::{Error, ErrorKind};
 use crate::arguments::{Cli, Command};
 pub use crate::explanation::explanation;
 
-/// A query's tree is walked by recursion, in frames that are far larger when not optimized. Only the
-/// pages that are used take any memory.
+/// The stack size of a thread that runs queries. A query's tree is walked by recursion, in frames
+/// that are far larger when not optimized. Only the pages that are used take any memory.
 pub const STACK_BYTES: usize = if cfg!(debug_assertions) { 1 << 30 } else { 256 << 20 };
 
-/// Returns the exit code. The first argument is the program's name.
+/// Runs the command and returns its exit code. The first argument is the program's name.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let cli = Cli::parse_from(arguments);
     // A panic in a worker or a decoder comes back as an error, which is reported once.

@@ -1,6 +1,7 @@
 //! The `thence` binary.
 
-// It keeps freed pages for the next part, where the system's allocator would fault them in again.
+// mimalloc keeps freed pages for the next part of the input, where the system's allocator would
+// fault them in again.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

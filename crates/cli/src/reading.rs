@@ -91,12 +91,13 @@ impl InputFlags {
     }
 }
 
-/// The last value for this side alone, else the last for both.
+/// Returns the last value given for this side alone, or else the last given for both.
 fn pick<T: Clone>(values: &[Sided<T>], side: Side) -> Option<T> {
     let last = |wanted| values.iter().rfind(|(only, _)| *only == wanted);
     last(Some(side)).or(last(None)).map(|(_, value)| value.clone())
 }
 
+/// Wraps a value's parser so that it also takes a `left=` or `right=` prefix.
 fn sided<T, E>(
     parse: impl Fn(&str) -> Result<T, E> + Clone,
 ) -> impl Fn(&str) -> Result<Sided<T>, E> + Clone {

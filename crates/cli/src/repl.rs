@@ -32,7 +32,7 @@ struct Words {
     files: FilenameCompleter,
 }
 
-/// A line that is not SQL: whether it asks to leave, or else for help.
+/// Recognizes a line that is not SQL. Returns `true` if it asks to quit, and `false` if for help.
 fn command(line: &str) -> Option<bool> {
     match line.trim().trim_end_matches(';').trim_start_matches(['.', '\\']) {
         "q" | "quit" | "exit" => Some(true),
@@ -92,7 +92,7 @@ pub fn run(mut session: Session, output: &Output, question: Option<&Question>) -
         .map_err(failed)?;
     let known = KEYWORDS.split_whitespace().map(str::to_owned).collect();
     editor.set_helper(Some(Words { known, files: FilenameCompleter::new() }));
-    // The prompt works as well with no history, so its failures are not worth a word.
+    // The prompt works as well with no history, so failures to load or save it are not reported.
     let history = history_file();
     let options = output.options()?;
     history.iter().for_each(|file| _ = editor.load_history(file));

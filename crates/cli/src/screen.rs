@@ -17,6 +17,7 @@ use crate::{print, table};
 const KEPT_ROWS: usize = 1_000;
 const FRAME: Duration = Duration::from_millis(100);
 
+/// A receiver of a stream's output that shows the latest rows on standard output.
 #[derive(Debug, Default)]
 pub struct Screen(Mutex<Shown>);
 
@@ -26,7 +27,7 @@ struct Shown {
     retracts: bool,
     rows: VecDeque<Vec<Option<String>>>,
     total: u64,
-    /// Where a row has just been withdrawn, which is where the next goes.
+    /// The index of the row that has just been retracted, which is where the next row goes.
     gap: Option<usize>,
     is_stale: bool,
     /// How many lines are on the terminal.
@@ -60,7 +61,7 @@ impl Shown {
 }
 
 impl Screen {
-    /// Anything but a terminal gets the table once, at the end.
+    /// Starts redrawing the table on a terminal. Any other output gets it once, at the end.
     pub fn open() -> Arc<Self> {
         let screen = Arc::new(Self::default());
         let weak = Arc::downgrade(&screen);
@@ -74,7 +75,7 @@ impl Screen {
         screen
     }
 
-    /// The table makes way for whatever `say` prints.
+    /// Erases the table and calls `say`, so that the table is next drawn beneath what it prints.
     pub fn beneath(&self, say: impl FnOnce()) {
         let mut shown = lock(&self.0);
         shown.wipe();
@@ -91,7 +92,7 @@ impl Receiver for Screen {
         let mut shown = lock(&self.0);
         shown.names = schema.fields().iter().map(|field| field.name().clone()).collect();
         shown.retracts =
-            shown.names.len() > 1 && shown.names.pop_if(|own| own == RETRACT).is_some();
+            shown.names.len() > 1 && shown.names.pop_if(|name| name == RETRACT).is_some();
         shown.is_stale = true;
         Ok(())
     }
@@ -103,18 +104,18 @@ impl Receiver for Screen {
             shown.total = shown.total + passed as u64;
             batch = batch.slice(passed, batch.num_rows() - passed);
         }
-        let texts = batch.columns().iter().map(|own| to_text(own)).collect::<Result<Vec<_>>>()?;
-        for place in 0..batch.num_rows() {
-            let cell = |own: &arrow::array::ArrayRef| {
-                own.is_valid(place).then(|| own.as_string::<i32>().value(place).to_owned())
+        let texts = batch.columns().iter().map(|column| to_text(column)).collect::<Result<Vec<_>>>()?;
+        for index in 0..batch.num_rows() {
+            let cell = |column: &arrow::array::ArrayRef| {
+                column.is_valid(index).then(|| column.as_string::<i32>().value(index).to_owned())
             };
             let mut row: Vec<Option<String>> = texts.iter().map(cell).collect();
-            if shown.retracts && row.pop().flatten().is_some_and(|own| own == "true") {
+            if shown.retracts && row.pop().flatten().is_some_and(|flag| flag == "true") {
                 shown.gap = shown
                     .rows
                     .iter()
-                    .rposition(|own| *own == row)
-                    .inspect(|&own| drop(shown.rows.remove(own)));
+                    .rposition(|shown_row| *shown_row == row)
+                    .inspect(|&index| drop(shown.rows.remove(index)));
                 shown.total = shown.total.saturating_sub(1);
             } else {
                 shown.rows.insert(shown.gap.take().unwrap_or(shown.rows.len()), row);

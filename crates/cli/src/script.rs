@@ -24,15 +24,16 @@ pub struct Statements {
 }
 
 impl Statements {
-    /// One on the database, if there is one. See [`Session::new`].
+    /// Opens a session, on the database if `--db` names one. See [`Session::new`].
     pub fn session(&self, resources: Resources, rejects: Option<PathBuf>) -> Result<Session> {
-        let database = self.db.as_ref().map(|own| Database::open(own, &resources)).transpose()?;
+        let database = self.db.as_ref().map(|folder| Database::open(folder, &resources)).transpose()?;
         let mut session = Session::new(resources, rejects)?;
         session.catalog.database = database;
         Ok(session)
     }
 
-    /// `None` if none are given, and standard input is a terminal.
+    /// Reads and parses the statements. Returns `None` if none are given and standard input is a
+    /// terminal.
     pub fn read(&self) -> Result<Option<Script>> {
         match (&self.query, &self.file) {
             (Some(query), _) => Script::parse("query", query).map(Some),

@@ -1,4 +1,4 @@
-//! `thence serve`.
+//! `thence serve`: turns its flags into the server's settings, and runs it until a signal.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
@@ -81,8 +81,8 @@ pub struct Serve {
 }
 
 pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let found = text.to_socket_addrs().ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
-    found.ok_or("write a host and a port, such as 127.0.0.1:8080")
+    let resolved = text.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+    resolved.ok_or("write a host and a port, such as 127.0.0.1:8080")
 }
 
 pub fn run(arguments: Serve) -> Result<()> {
@@ -102,7 +102,7 @@ pub fn run(arguments: Serve) -> Result<()> {
         cluster: arguments.place.cluster()?,
         max_body: arguments.max_body,
         max_connections: arguments.max_connections.into(),
-        timeout: Some(arguments.query_timeout).filter(|own| !own.is_zero()),
+        timeout: Some(arguments.query_timeout).filter(|timeout| !timeout.is_zero()),
         each: resources
             .within(arguments.query_memory.unwrap_or(resources.memory / 8), resources.workers),
         whole: resources,

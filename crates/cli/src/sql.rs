@@ -1,4 +1,4 @@
-//! `thence sql`.
+//! `thence sql`: runs a script's statements in order, or opens the prompt.
 
 use thence_files::output::WriteOptions;
 use thence_files::{Error, ErrorKind, Result};
@@ -18,7 +18,7 @@ pub fn run(arguments: Sql) -> Result<()> {
     let question = check.then_some(&question);
     let open = || {
         let mut session = statements.session(resources.clone().into(), rejects.clone())?;
-        place.cluster().map(|own| session.catalog.cluster = own).map(|()| session)
+        place.cluster().map(|cluster| session.catalog.cluster = cluster).map(|()| session)
     };
     let script = match statements.read()? {
         Some(script) => script,
@@ -32,14 +32,14 @@ pub fn run(arguments: Sql) -> Result<()> {
 
     // A file takes the last result, and any before it are printed.
     let last = script.statements.iter().rposition(Statement::gives_rows);
-    let own = output.options()?;
+    let requested = output.options()?;
     let printed = Output::default().options()?;
     if output.output.is_some() && last.is_none() {
         return Err(nothing_to_write());
     }
     let mut session = open()?;
     for (index, statement) in script.statements.iter().enumerate() {
-        let options = if output.output.is_none() || Some(index) == last { &own } else { &printed };
+        let options = if output.output.is_none() || Some(index) == last { &requested } else { &printed };
         execute(&mut session, statement, (options, output.quiet), question).map_err(|error| {
             // The statement is not done, so this is more than a reader that has had enough.
             match error.kind {
@@ -62,7 +62,8 @@ fn show(bytes: &[u8]) -> Result<()> {
         .or_else(|error| if error.kind == ErrorKind::ClosedPipe { Ok(()) } else { Err(error) })
 }
 
-/// Runs one statement, and prints whatever it has to show. With a `question`, a query must pass `check`.
+/// Runs one statement, and prints whatever it has to show. With a `question`, a query must first
+/// pass `check`.
 pub fn execute(
     session: &mut Session,
     statement: &Statement,

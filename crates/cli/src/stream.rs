@@ -1,4 +1,4 @@
-//! `thence stream`.
+//! `thence stream`: runs one query as a stream, after the definitions that it needs.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -80,12 +80,12 @@ pub struct Live {
     shard: Option<Share>,
 }
 
-/// N/N is 0/N, so that shards can be counted from 0 or from 1.
+/// Parses `I/N`. `N/N` is the same as `0/N`, so that shards can be counted from 0 or from 1.
 fn shard(text: &str) -> Result<Share, &'static str> {
     let numbers =
-        text.split_once('/').and_then(|own| own.0.parse::<usize>().ok().zip(own.1.parse().ok()));
+        text.split_once('/').and_then(|halves| halves.0.parse::<usize>().ok().zip(halves.1.parse().ok()));
     let (index, count) = numbers
-        .filter(|own| own.1 > 0 && own.0 <= own.1)
+        .filter(|shard| shard.1 > 0 && shard.0 <= shard.1)
         .ok_or("write one such as 0/4: the shard, and how many there are")?;
     Ok(Share { index: index % count, count })
 }
@@ -108,22 +108,22 @@ impl Stream {
             shard,
         } = &self.live;
         let paths = [&self.output.output, late_file, rejects]
-            .map(|own| own.as_ref().and_then(|path| std::path::absolute(path).ok()));
-        if (0..3).any(|place| paths[place].is_some() && paths[..place].contains(&paths[place])) {
+            .map(|output| output.as_ref().and_then(|path| std::path::absolute(path).ok()));
+        if (0..3).any(|index| paths[index].is_some() && paths[..index].contains(&paths[index])) {
             return Err(usage(
                 "two outputs have one file",
                 "give --output, --late-file and --rejects each its own",
             ));
         }
         let file = |path: &Option<PathBuf>| {
-            path.clone().map(|own| WriteOptions::new(Target::File(own), None, None)).transpose()
+            path.clone().map(|path| WriteOptions::new(Target::File(path), None, None)).transpose()
         };
         let output = match self
             .output
             .output
             .as_ref()
-            .and_then(|own| own.to_str())
-            .filter(|own| own.starts_with("kafka://"))
+            .and_then(|path| path.to_str())
+            .filter(|path| path.starts_with("kafka://"))
         {
             Some(url) => thence_live::Output::topic(url, self.output.format)?,
             None => thence_live::Output::Write(self.output.options()?),
@@ -145,9 +145,9 @@ impl Stream {
     }
 }
 
-/// What was left out, and where it is.
+/// Returns notes on how many rows were dropped as late or rejected, and where they are kept.
 pub fn omissions(report: &Report, options: &Options) -> Vec<String> {
-    let kept = |own: &Option<WriteOptions>| match own.as_ref().map(|own| &own.target) {
+    let kept = |file: &Option<WriteOptions>| match file.as_ref().map(|file| &file.target) {
         Some(Target::File(path)) => format!(", and kept in {}", path.display()),
         _ => String::new(),
     };
@@ -158,7 +158,7 @@ pub fn omissions(report: &Report, options: &Options) -> Vec<String> {
     late.into_iter().chain(bad).collect()
 }
 
-/// The code is 130 if a signal stopped it.
+/// Runs the stream and returns the exit code, which is 130 if a signal stopped it.
 pub fn run(arguments: Stream) -> Result<u8> {
     let mut options = arguments.options()?;
     let quiet = arguments.output.quiet;
@@ -166,7 +166,7 @@ pub fn run(arguments: Stream) -> Result<u8> {
         arguments.statements.read()?.map(|script| script.statements).unwrap_or_default();
     let Some((query, definitions)) = statements.split_last().filter(|(last, rest)| {
         (last.appends() || (last.has_query() && last.gives_rows()))
-            && rest.iter().all(|own| own.defines() || own.is_idempotent())
+            && rest.iter().all(|statement| statement.defines() || statement.is_idempotent())
     }) else {
         return Err(usage(
             "a stream is one query, after any sources, views and functions",
@@ -181,7 +181,7 @@ pub fn run(arguments: Stream) -> Result<u8> {
     } else if !query.appends() && options.interval.is_some() && options.checkpoint.is_none() {
         return Err(usage("--checkpoint-every needs a checkpoint", "add --checkpoint DIR"));
     }
-    let screen = matches!(&options.output, thence_live::Output::Write(own) if own.format == OutputFormat::Table && !query.appends()).then(Screen::open);
+    let screen = matches!(&options.output, thence_live::Output::Write(write) if write.format == OutputFormat::Table && !query.appends()).then(Screen::open);
     if let Some(screen) = &screen {
         options.output = thence_live::Output::Write(WriteOptions::to_memory(screen.clone()));
     }
@@ -197,7 +197,7 @@ pub fn run(arguments: Stream) -> Result<u8> {
         let job = StreamJob::new(options.clone(), &mut session, stop, Arc::new(notify))?;
         definitions
             .iter()
-            .try_for_each(|own| session.execute(own, &Output::default().options()?).map(drop))?;
+            .try_for_each(|definition| session.execute(definition, &Output::default().options()?).map(drop))?;
         job.run(&session, query)
     });
     screen.iter().try_for_each(|screen| screen.close())?;
@@ -206,7 +206,7 @@ pub fn run(arguments: Stream) -> Result<u8> {
         result => result?,
     };
     if !quiet {
-        omissions(&report, &options).iter().for_each(|own| note(own));
+        omissions(&report, &options).iter().for_each(|omission| note(omission));
         let end = if report.has_ended { "" } else { "; stopped before the end of the input" };
         say(format_args!(
             "{} read, {} written{end}",

@@ -37,19 +37,21 @@ pub fn lines(report: &Report, options: &JoinOptions, elapsed: Duration) -> Vec<S
     lines
 }
 
+/// Formats a count with its noun, such as "1 row" or "1,200 rows".
 pub fn count(count: u64, noun: &str) -> String {
     format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }
 
 fn nulls(side: &SideCounts, noun: &str) -> impl Iterator<Item = String> {
-    let found = [(side.null_keys, "key"), (side.null_times, "time")]
+    let counts = [(side.null_keys, "key"), (side.null_times, "time")]
         .into_iter()
         .filter(|(rows, _)| *rows > 0);
-    found.map(move |(rows, what)| {
+    counts.map(move |(rows, what)| {
         format!("  {} with a null {what} could not match", count(rows, noun))
     })
 }
 
+/// Describes the left keys that the right side lacks, with a few examples.
 fn lacking(lacking: &Lacking) -> String {
     let keys = lacking.keys().len();
     let mut examples: Vec<String> = lacking.keys().take(3).collect();

@@ -7,7 +7,7 @@ use thence_files::output::Preview;
 
 use crate::summary::count;
 
-/// On a terminal. A pipe gets all the rows that a preview has, and whole cells.
+/// The most rows shown on a terminal. A pipe gets all the rows that a preview has, and whole cells.
 pub const MAX_ROWS: usize = 40;
 const MAX_CELL_WIDTH: usize = 48;
 const GAP: &str = "  ";
@@ -23,7 +23,7 @@ pub fn printable(text: &str) -> String {
     shown
 }
 
-/// One column's lines, all of one width: the name, a rule, then the cells.
+/// Returns one column's width, and its lines padded to that: the name, a rule, then the cells.
 fn column(preview: &Preview, index: usize, (rows, widest): (usize, usize)) -> (usize, Vec<String>) {
     let cells: Vec<Option<String>> =
         preview.rows[..rows].iter().map(|row| row[index].as_deref().map(printable)).collect();
@@ -49,7 +49,7 @@ pub fn render(preview: &Preview) -> String {
     render_as(preview, "more row")
 }
 
-/// `others` is what to call a row that the preview lacks.
+/// Renders a preview. `others` is the noun by which the footer counts the rows not shown.
 pub fn render_as(preview: &Preview, others: &str) -> String {
     let size = Term::stdout().size_checked().filter(|_| std::io::stdout().is_terminal());
     let (room, rows, widest) = match size {

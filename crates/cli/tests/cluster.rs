@@ -15,7 +15,7 @@ impl Drop for Process {
     }
 }
 
-/// The process, and where it listens.
+/// Starts `thence cluster`, and returns the process and the address where it listens.
 fn start(arguments: &[&str]) -> (Process, String) {
     let command = Command::new(env!("CARGO_BIN_EXE_thence"))
         .arg("cluster")

@@ -18,15 +18,16 @@ use crate::leases::{Lease, STOPPING};
 use crate::stage::{self, Codec};
 use crate::{PATIENCE, runtime};
 
-/// A job is asked after at first this often, and at last this seldom.
+/// The shortest and the longest interval between polls of a job's status.
 const POLL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)];
 
-/// The process that has it, as a fork has none of its parent's threads.
+/// The shared runtime, with the id of the process that started it. A fork has none of its parent's
+/// threads, so it needs a new one.
 static RUNTIME: Mutex<Option<(u32, &Runtime)>> = Mutex::new(None);
-/// The jobs that are running, for a process that is about to exit.
+/// The jobs that are running, so that a process that is about to exit can cancel them.
 static RUNNING: Mutex<Vec<SubmittedJob>> = Mutex::new(Vec::new());
 
-/// Nothing is started or reached until a job runs.
+/// Runs jobs on a scheduler. It starts no threads and opens no connections until a job runs.
 pub struct Client {
     scheduler: Address,
     dialer: Dialer,
@@ -40,7 +41,8 @@ struct SubmittedJob {
 }
 
 impl SubmittedJob {
-    /// The end of its lease would stop it too, but an output is deleted only once its tasks have stopped.
+    /// Cancels the job, and gives its tasks time to stop. The end of its lease would cancel it too,
+    /// but an output is deleted only once its tasks have stopped.
     fn cancel(&self) {
         let cancelling = async {
             _ = self
@@ -84,7 +86,7 @@ fn shared_runtime() -> Result<&'static Runtime> {
 }
 
 impl Client {
-    /// `scheduler` is `host:port`. Any secret is named by the environment.
+    /// Makes a client for `scheduler`, which is `host:port`. The environment names any secret.
     pub fn new(scheduler: &str) -> Result<Self> {
         Ok(Self { scheduler: Address::parse(scheduler)?, dialer: Dialer::from_environment()? })
     }
@@ -175,7 +177,8 @@ impl Client {
                         lost: Arc::default(),
                     });
                 }
-                // It has ended while this process was suspended, or the scheduler has started again.
+                // The job has ended while this process was suspended, or the scheduler has
+                // restarted.
                 None if started.elapsed() > PATIENCE => {
                     return Err(Error::new(
                         ErrorKind::Restart,

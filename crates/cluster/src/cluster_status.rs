@@ -1,4 +1,4 @@
-//! What a scheduler says of itself. Every client and executor asks that first.
+//! The status that a scheduler reports. Every client and executor asks for it first.
 
 use std::time::{Duration, Instant};
 
@@ -15,12 +15,13 @@ pub const PATH: &str = "/thence";
 pub struct ClusterStatus {
     pub release: String,
     pub executors: usize,
+    /// Each task reads a join's right side for itself if that has at most this many bytes.
     pub broadcast: u64,
     /// The ids of the jobs that have [stalled](crate::stalls).
     pub stalled: Vec<String>,
 }
 
-/// The answer to whoever is not let in.
+/// The body of the response to a request that is not let in.
 #[derive(Serialize, Deserialize)]
 pub struct Refusal {
     pub refused: String,
@@ -36,7 +37,8 @@ fn unreachable(scheduler: &Address, cause: Error) -> Error {
     Error::new(cause.kind, message).help(help)
 }
 
-/// Asks again for a moment while `is_early`, since processes that start together come up in any order.
+/// Asks for the cluster's status, and retries briefly while `is_early` holds for the answer, since
+/// processes that start together come up in any order.
 pub async fn ask_soon(
     dialer: &Dialer,
     scheduler: &Address,
@@ -52,7 +54,8 @@ pub async fn ask_soon(
     }
 }
 
-/// It fails unless this is a scheduler of the same release, which lets this process in.
+/// Asks once for the cluster's status. Fails unless the other end is a scheduler of the same
+/// release, which lets this process in.
 async fn ask(dialer: &Dialer, scheduler: &Address) -> Result<ClusterStatus> {
     let failed = |cause: String| Error::new(ErrorKind::Io, cause);
     let exchange = async {

@@ -19,7 +19,7 @@ use tower::Service;
 
 use crate::{MESSAGE_BYTES, PATIENCE, keep_alive};
 
-/// How much of an answer may be on its way.
+/// The HTTP/2 flow-control window: how many bytes of a response may be in flight.
 const WINDOW: u32 = 4 << 20;
 
 pub const SECRET_CURE: &str = "name a file with the cluster's secret in THENCE_CLUSTER_SECRET_FILE, \
@@ -32,7 +32,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
-    /// An IPv6 address has its brackets.
+    /// A name or an IP address. An IPv6 address keeps its brackets.
     pub host: String,
     pub port: u16,
 }
@@ -56,13 +56,14 @@ impl std::fmt::Display for Address {
     }
 }
 
-/// What a process of a cluster with a secret shows, and whom it shows that to.
+/// The secret that a process presents, and the authorities that must vouch for whoever gets it.
 pub struct Credentials {
     pub secret: Secret,
     pub trust: Trust,
 }
 
-/// With credentials it speaks only TLS, and with none it stays on loopback.
+/// Opens connections to the cluster's other processes. With credentials it speaks only TLS, and
+/// with none it stays on loopback.
 #[derive(Clone, Default)]
 pub struct Dialer(pub Option<Arc<Credentials>>);
 
@@ -73,7 +74,7 @@ impl Dialer {
         Ok(Self(Some(Arc::new(credentials))))
     }
 
-    /// A client's.
+    /// Makes a client's dialer, from `THENCE_CLUSTER_SECRET_FILE` and `THENCE_CLUSTER_TLS_CA`.
     pub fn from_environment() -> Result<Self> {
         let file = |name| std::env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
         match file("THENCE_CLUSTER_SECRET_FILE") {
@@ -82,7 +83,8 @@ impl Dialer {
         }
     }
 
-    /// The `Authorization` header. A token is read each time, as a process that starts again has a new one.
+    /// Returns the `Authorization` header for `address`. An owner's token is read each time, as a
+    /// process that restarts has a new one.
     pub fn authorization(&self, address: &Address) -> Option<String> {
         let secret = match &self.0 {
             Some(credentials) => credentials.secret.clone(),
@@ -121,7 +123,8 @@ impl Dialer {
         }
     }
 
-    /// It connects at its first request, and again after a failure. Call it within a runtime.
+    /// Returns a link that connects at its first request, and again after a failure. Call this
+    /// within a runtime.
     pub fn link(&self, address: &Address) -> Result<Link> {
         let endpoint = Endpoint::from_shared(format!("http://{address}"))
             .map_err(|_| Error::new(ErrorKind::Usage, format!("{address} is not an address")))?
@@ -140,7 +143,7 @@ impl Dialer {
     }
 }
 
-/// An HTTP/2 connection whose requests say who they are from. It sets them no time limit.
+/// An HTTP/2 connection that adds the `Authorization` header to requests. It sets no time limit.
 #[derive(Clone)]
 pub struct Link {
     channel: Channel,
@@ -155,7 +158,7 @@ impl Link {
             .max_encoding_message_size(MESSAGE_BYTES)
     }
 
-    /// Calls one of our own routes, and returns the body of its answer or the reason for none.
+    /// POSTs to one of thence's routes, and returns the response's body or the reason for failure.
     pub async fn shuffle_reader(&self, path: &str, body: Vec<u8>) -> Result<Body, String> {
         let body = Body::new(http_body_util::Full::new(hyper::body::Bytes::from(body)));
         let request = Request::post(path).body(body).map_err(|cause| cause.to_string())?;
@@ -188,7 +191,7 @@ impl Service<Request<Body>> for Link {
 
 /// Waits for another process, and gives up once it has had some time to answer.
 ///
-/// The time is counted in steps, so that little counts of what this process spends suspended.
+/// The time is counted in steps, so that a suspension of this process uses up little of it.
 pub async fn patiently<T>(answer: impl Future<Output = T>) -> Result<T, String> {
     let mut answer = std::pin::pin!(answer);
     for _ in 0..6 {

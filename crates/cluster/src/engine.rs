@@ -1,4 +1,5 @@
-//! Running a task on an executor, and leaving its packets where [`fetch`](crate::fetch) serves them from.
+//! Running a task on an executor, and writing its packets to the shuffle files that
+//! [`fetch`](crate::fetch) serves.
 //!
 //! Each receiver has a file. Ballista's own writer would copy every packet three times to make one
 //! file of them all, which was a fifth of a large join.
@@ -36,21 +37,23 @@ use crate::dial::Dialer;
 use crate::fetch::Shuffle;
 use crate::stage::{PACKETS, Stage, wrapped};
 
-/// The executor that a task is on.
+/// What a task needs of the executor that it runs on.
 #[derive(Clone)]
 pub struct ExecutorContext {
     pub id: String,
     pub name: String,
+    /// The folder of this executor's shuffle files.
     pub folder: String,
     pub dialer: Dialer,
     pub resources: Resources,
     pub stack_bytes: usize,
 }
 
+/// One task of a stage, as given to this executor.
 struct Assignment {
     executor_context: ExecutorContext,
     job: JobId,
-    /// Ballista's number for it, which is not ours.
+    /// Ballista's number for the stage, which differs from [`Stage::number`].
     stage_id: usize,
     stage: Stage,
     options: IpcWriteOptions,
@@ -97,14 +100,14 @@ struct Appender {
 impl Write for Appender {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         match &mut self.file {
-            Some(own) => own,
+            Some(file) => file,
             none => none.insert(BufWriter::new(File::options().append(true).open(&self.path)?)),
         }
         .write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.file.take().map_or(Ok(()), |mut own| own.flush())
+        self.file.take().map_or(Ok(()), |mut file| file.flush())
     }
 }
 
@@ -127,7 +130,8 @@ impl ShuffleBlock {
 }
 
 impl Assignment {
-    /// A task that runs again has other files, so one that lingers does no harm.
+    /// Creates the shuffle block for `partition`. Each run of a task has new files, so an earlier
+    /// run that lingers does no harm.
     fn block(&self, partition: usize) -> Result<ShuffleBlock, ArrowError> {
         let file_id = Some(thence_files::unique());
         let path = create_shuffle_path(
@@ -188,8 +192,8 @@ impl Assignment {
             // The last stage's partitions are its own tasks.
             let partition = if number + 1 == job_spec.stages.len() { index } else { receiver };
             match lock(&blocks).entry(partition) {
-                Entry::Occupied(own) => own.into_mut(),
-                Entry::Vacant(own) => own.insert(self.block(partition).map_err(failed)?),
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => entry.insert(self.block(partition).map_err(failed)?),
             }
             .add(packet)
             .map_err(failed)
@@ -208,14 +212,14 @@ impl Assignment {
                 send: &send,
                 executor: &executor_context.name,
             })?;
-            let finish = |own: &mut ShuffleBlock| {
-                own.writer.finish().and_then(|()| own.writer.flush()).map_err(failed)?;
-                Ok(own.summary)
+            let finish = |block: &mut ShuffleBlock| {
+                block.writer.finish().and_then(|()| block.writer.flush()).map_err(failed)?;
+                Ok(block.summary)
             };
             lock(&blocks).values_mut().map(finish).collect()
         });
         done.map_err(|error| {
-            lock(&blocks).values().for_each(|own| _ = fs::remove_file(&own.writer.get_ref().path));
+            lock(&blocks).values().for_each(|block| _ = fs::remove_file(&block.writer.get_ref().path));
             lock(&lost).take().map_or_else(
                 || wrapped(&on_executor(error, &executor_context.name)),
                 BallistaError::into_datafusion,
@@ -224,6 +228,7 @@ impl Assignment {
     }
 }
 
+/// Names the executor in an error that may be particular to its machine.
 fn on_executor(error: Error, name: &str) -> Error {
     let said = &error.message;
     match error.kind {
@@ -243,7 +248,7 @@ fn on_executor(error: Error, name: &str) -> Error {
     }
 }
 
-/// It sets the flag when it is dropped.
+/// Sets a task's cancellation flag when it is dropped.
 struct Canceller(Arc<AtomicBool>);
 
 impl Drop for Canceller {

@@ -1,4 +1,5 @@
-//! An executor for Ballista's scheduler. It takes one task at a time, which has all its threads and memory.
+//! An executor for Ballista's scheduler. It takes one task at a time, which has all its threads and
+//! memory.
 
 use std::fs::{self, File};
 use std::net::SocketAddr;
@@ -20,14 +21,14 @@ use crate::gate::{Gate, Security};
 use crate::tasks::Tasks;
 use crate::{HEARTBEAT, MESSAGE_BYTES, MISSED_HEARTBEATS, cluster_status, fetch, runtime};
 
-/// In an executor's folder, and locked for as long as it lives.
+/// The name of a file in an executor's folder, which is locked for as long as the executor lives.
 const LOCK: &str = "executor.lock";
 
 pub struct ExecutorSettings {
     pub scheduler: String,
     pub bind: SocketAddr,
     pub security: Option<Security>,
-    /// What others call this machine.
+    /// The host name by which other machines reach this one.
     pub advertise: String,
     pub resources: Resources,
     pub stack_bytes: usize,
@@ -39,9 +40,9 @@ fn sweep(temp_dir: &Path) {
         .into_iter()
         .flatten()
         .flatten()
-        .filter(|own| own.file_name().to_string_lossy().starts_with("thence-"))
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with("thence-"))
     {
-        if File::open(folder.path().join(LOCK)).is_ok_and(|own| own.try_lock().is_ok()) {
+        if File::open(folder.path().join(LOCK)).is_ok_and(|lock| lock.try_lock().is_ok()) {
             _ = fs::remove_dir_all(folder.path());
         }
     }
@@ -92,7 +93,7 @@ impl Membership {
         )
     }
 
-    /// Returns only if the scheduler is lost.
+    /// Sends heartbeats, and returns only if the scheduler is lost.
     async fn stay(&self) -> Error {
         let mut missed = 0;
         loop {
@@ -125,7 +126,8 @@ fn claim_folder(temp_dir: &Path) -> Result<(Scratch, File)> {
     Ok((folder, lock))
 }
 
-/// Works until `stop` is set. `is_up` is told its name, once the scheduler has it.
+/// Runs an executor until `stop` is set. Calls `is_up` with the executor's address, once the
+/// scheduler has registered it.
 pub fn executor(
     settings: ExecutorSettings,
     stop: &AtomicBool,

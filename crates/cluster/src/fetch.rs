@@ -26,7 +26,7 @@ use crate::tasks::is_job_id;
 pub const PATH: &str = "/thence/shuffles/{job}/{stage}/{partition}/{file}";
 const CHUNK_BYTES: usize = 1 << 20;
 
-/// Sends the files in an executor's folder as they are.
+/// The route that serves the shuffle files in an executor's folder, as they are.
 pub fn route(folder: String) -> MethodRouter {
     axum::routing::post(
         async move |Path((job, stage, partition, file)): Path<(String, usize, usize, u64)>| {
@@ -42,7 +42,7 @@ pub fn route(folder: String) -> MethodRouter {
     )
 }
 
-/// The body of an answer, for a thread outside the runtime to read.
+/// Wraps a response's body as a blocking reader, for a thread outside the runtime.
 fn download(body: tonic::body::Body, runtime: Handle) -> impl Read + Send {
     let chunks = futures::stream::try_unfold(body, |mut body| async move {
         match patiently(body.frame()).await.map_err(io::Error::other)? {
@@ -54,11 +54,12 @@ fn download(body: tonic::body::Body, runtime: Handle) -> impl Read + Send {
     SyncIoBridge::new_with_handle(tokio_util::io::StreamReader::new(Box::pin(chunks)), runtime)
 }
 
+/// Reads one receiver's shuffle blocks: from disk if they are on this executor, or else over HTTP.
 pub struct Shuffle {
     pub locations: Vec<PartitionLocation>,
     pub runtime: Handle,
     pub dialer: Dialer,
-    /// On an executor: its id, and the folder of its own files.
+    /// The id and the shuffle folder of the executor that is reading, or `None` on a client.
     pub executor_context: Option<(String, String)>,
     /// The first sender whose packets could not be read, and why.
     pub lost: std::sync::Arc<Mutex<Option<BallistaError>>>,
@@ -70,7 +71,7 @@ impl Shuffle {
         if let Some((_, folder)) = self
             .executor_context
             .as_ref()
-            .filter(|(executor_context, _)| *executor_context == sender.id)
+            .filter(|(executor_id, _)| *executor_id == sender.id)
         {
             let path = location.path(folder).map_err(|cause| cause.to_string())?;
             return Ok(Box::new(BufReader::new(
@@ -91,23 +92,24 @@ impl Shuffle {
 }
 
 fn packets(batch: &RecordBatch) -> Vec<Result<arrow::buffer::Buffer>> {
-    let all = batch.column(0).as_binary::<i64>();
-    all.value_offsets()
+    let column = batch.column(0).as_binary::<i64>();
+    column.value_offsets()
         .windows(2)
-        .map(|own| Ok(all.values().slice_with_length(own[0] as usize, (own[1] - own[0]) as usize)))
+        .map(|bounds| Ok(column.values().slice_with_length(bounds[0] as usize, (bounds[1] - bounds[0]) as usize)))
         .collect()
 }
 
 impl ShuffleReader for Shuffle {
     fn blocks(&self) -> Vec<u64> {
-        self.locations.iter().map(|own| own.partition_stats.num_bytes().unwrap_or(0)).collect()
+        self.locations.iter().map(|location| location.partition_stats.num_bytes().unwrap_or(0)).collect()
     }
 
     fn open(&self, block: usize) -> Result<Packets> {
         let location = self.locations[block].clone();
         let lost = self.lost.clone();
         let file = self.file(&location);
-        // A task ends, so that the scheduler makes the packets again. A client starts again by itself.
+        // A task fails, so that the scheduler has the packets made again. A client restarts the job
+        // by itself.
         let kind = if self.executor_context.is_some() { ErrorKind::Io } else { ErrorKind::Restart };
         let lose = move |cause: String| {
             let PartitionLocation { executor_meta, partition_id, map_partition_id, .. } = &location;

@@ -1,6 +1,7 @@
 //! The port of a scheduler or an executor, and who gets through it.
 //!
-//! With a secret, that is whoever shows it over TLS. With none, it is the port's [`Owner`].
+//! A cluster with a secret lets in whoever presents it over TLS. One with none lets in only the
+//! port's [`Owner`].
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -32,15 +33,17 @@ const TLS_HANDSHAKE: u8 = 22;
 pub struct Security {
     pub secret: PathBuf,
     pub identity: Identity,
-    /// With none, the system's are trusted.
+    /// The certificate authorities to trust. With none, the system's are trusted.
     pub authorities: Option<PathBuf>,
 }
 
+/// Who is let in.
 enum Rule {
     Owner(Owner),
     Secret { secret: Secret, tls: TlsAcceptor },
 }
 
+/// A listening port that authenticates each request before routing it.
 pub struct Gate {
     listener: TcpListener,
     rule: Arc<Rule>,
@@ -90,7 +93,8 @@ impl Gate {
 }
 
 impl Rule {
-    /// A client that does not speak TLS is still heard, so that it can be told what it lacks.
+    /// Does any TLS handshake, and identifies the peer. A client that does not speak TLS is still
+    /// heard, so that it can be told what it lacks.
     async fn open(&self, socket: TcpStream) -> Option<(Box<dyn Stream>, Peer)> {
         match self {
             Self::Owner(owner) => {

@@ -2,8 +2,8 @@
 //!
 //! The answer to the request that submits a job gives its id, and then never ends. A client that is
 //! slow, or even suspended, keeps it open at no cost. When the client is done or dies, its kernel
-//! closes the connection, and the job is cancelled and its files are deleted. A client whose machine
-//! has gone is noticed by TCP's keep-alive.
+//! closes the connection, and the job is cancelled and its files are deleted. A client whose
+//! machine has gone is noticed by TCP's keep-alive.
 
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
@@ -29,7 +29,7 @@ pub const STOPPING: Duration = Duration::from_millis(200);
 /// A job's id, or why the scheduler has not taken it. It is sent as a line of JSON.
 type Receipt = Result<String, String>;
 
-/// The client's end. Dropping it ends the job.
+/// The client's end of a lease: the open response that keeps a job alive. Dropping it ends the job.
 pub struct Lease {
     pub job: String,
     _answer: std::sync::Mutex<tonic::body::Body>,
@@ -54,15 +54,16 @@ impl Lease {
     }
 }
 
-/// The scheduler's end.
+/// The scheduler's end of the leases, which submits jobs and ends them when their clients go.
 #[derive(Clone)]
 pub struct Leases {
     pub server: SchedulerServer<LogicalPlanNode, PhysicalPlanNode>,
-    /// Compression pays only on a real network.
+    /// Whether shuffles are compressed, which pays only on a real network.
     pub compresses: bool,
 }
 
 impl Leases {
+    /// Submits `plan`, and returns the response body whose closing ends the job.
     pub fn grant(self, plan: Body) -> Body {
         let (sender, mut receiver) = tokio::sync::mpsc::channel::<Result<String, Infallible>>(1);
         // This outlives the request, so no job is submitted and then forgotten.
@@ -109,7 +110,8 @@ impl Leases {
         }
     }
 
-    /// Ballista cannot cancel a job that it has yet to plan, so this asks until the job has ended.
+    /// Cancels a job and deletes its files. Ballista cannot cancel a job that it has yet to plan,
+    /// so this asks until the job has ended.
     async fn end(&self, job: JobId, submitted: Instant) {
         let state = &self.server.state;
         loop {

@@ -1,9 +1,9 @@
-//! Taking the calls of Ballista's scheduler to the executors, through their gates.
+//! Relaying the calls of Ballista's scheduler to the executors, through their gates.
 //!
-//! Ballista opens its own connections, which have no TLS and show no secret. All that it lets us
-//! change is their `Endpoint`. So each is pointed at a port of this process, which passes the calls on.
-//! That port takes only calls with a key that never leaves the process. The key is sent as the user
-//! agent, which is the one header that an `Endpoint` can carry.
+//! Ballista opens its own connections, which have no TLS and present no secret. All that it lets us
+//! change is their `Endpoint`. So each is pointed at a port of this process, which passes the calls
+//! on. That port takes only calls with a key that never leaves the process. The key is sent as the
+//! user agent, which is the one header that an `Endpoint` can carry.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -53,7 +53,8 @@ impl Relay {
     }
 }
 
-/// Returns what points Ballista at the relay, which serves for as long as the runtime does.
+/// Starts the relay, which serves for as long as the runtime does. Returns the hook that points
+/// Ballista's connections at it.
 pub async fn start(dialer: Dialer) -> Result<EndpointOverrideFn> {
     let failed = |cause| Error::io("listen on loopback", cause);
     let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.map_err(failed)?;

@@ -19,10 +19,12 @@ use crate::stage::Codec;
 use crate::stalls::Stalls;
 use crate::{MESSAGE_BYTES, RELEASE, SILENCE, relay, runtime};
 
-/// A stage starts again for each of its inputs that each lost executor had a part of.
+/// How many times a stage may fail. It starts again for each of its inputs that each lost executor
+/// had a part of.
 const STAGE_RUNS: usize = 12;
 
-/// Serves for as long as the process lives. `is_up` is told where, once it listens.
+/// Runs a scheduler for as long as the process lives. Calls `is_up` with its address, once it
+/// listens.
 pub fn scheduler(
     address: SocketAddr,
     security: Option<Security>,
@@ -61,7 +63,7 @@ pub fn scheduler(
         let stalls = Stalls::default();
         tokio::spawn(stalls.clone().watch(server.state.clone()));
         let cluster_status = async move || {
-            let executors = executors.get_executors_state().await.map_or(0, |own| own.len());
+            let executors = executors.get_executors_state().await.map_or(0, |states| states.len());
             let release = RELEASE.to_owned();
             let stalled = stalls.jobs();
             serde_json::json!(ClusterStatus { release, executors, broadcast, stalled }).to_string()

@@ -1,8 +1,9 @@
 //! Giving each executor one task at a time.
 //!
-//! Ballista counts an executor's free slots up and down, and does not give back those of a stage that
-//! it starts again. A cluster that had lost one executor could then never use the others. So who is
-//! free is read from the jobs each time, and Ballista's round robin deals to those.
+//! Ballista counts an executor's free slots up and down, and does not give back those of a stage
+//! that it starts again. A cluster that had lost one executor could then never use the others. So
+//! the free executors are worked out from the jobs each time, and Ballista's round robin assigns
+//! tasks to those.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use datafusion::error::Result;
 
 type Jobs = Arc<HashMap<JobId, JobInfoCache>>;
 
+/// The task distribution policy that gives an executor a task only when it has none.
 #[derive(Debug)]
 pub struct OneEach;
 
@@ -27,7 +29,7 @@ pub async fn busy(jobs: &Jobs) -> HashSet<String> {
     let mut ids = HashSet::new();
     for job in jobs.values() {
         let tasks = job.execution_graph.read().await.running_tasks();
-        ids.extend(tasks.into_iter().map(|own| own.executor_id));
+        ids.extend(tasks.into_iter().map(|task| task.executor_id));
     }
     ids
 }
@@ -58,9 +60,9 @@ impl DistributionPolicy for OneEach {
         jobs: Jobs,
     ) -> Result<Vec<BoundTask>> {
         let busy = busy(&jobs).await;
-        // Ballista offers only those whose count is above zero.
-        living.iter_mut().for_each(|own| own.vcores = 1);
-        let free = living.iter().map(|own| own.executor_id.clone()).filter(|id| !busy.contains(id));
+        // Ballista offers only the executors whose count of free slots is above zero.
+        living.iter_mut().for_each(|executor| executor.vcores = 1);
+        let free = living.iter().map(|executor| executor.executor_id.clone()).filter(|id| !busy.contains(id));
         assign_tasks(free.collect(), jobs).await.map_err(BallistaError::into_datafusion)
     }
 

@@ -1,7 +1,8 @@
 //! One stage of a job as an operator of Ballista's, and its codec.
 //!
-//! Its first child gives each task its number, and the rest are shuffles from earlier stages. Its
-//! rows are packets. It only describes the work, which [the engine](crate::engine) does.
+//! The operator's first child gives each task its number, and the rest are shuffles from earlier
+//! stages. Its rows are packets. It only describes the work, which [the engine](crate::engine)
+//! does.
 
 use std::fmt;
 use std::sync::{Arc, LazyLock};
@@ -27,35 +28,38 @@ use thence_files::{Error, Result};
 
 use crate::{RELEASE, mismatch};
 
-/// Begins what our codec writes, and stands on both sides of one of our errors in Ballista's text.
+/// The marker that begins an encoded stage, and that encloses one of our errors in Ballista's text.
 const MARK: &str = "thence~";
 
+/// The schema of every stage's output: one packet in each row.
 pub static PACKETS: LazyLock<SchemaRef> = LazyLock::new(|| {
     Arc::new(Schema::new(vec![Field::new("packet", DataType::LargeBinary, false)]))
 });
 
-/// Our error, as text that Ballista passes on unchanged.
+/// Encodes one of our errors as text that Ballista passes on unchanged.
 pub fn wrapped(error: &Error) -> DataFusionError {
     DataFusionError::Execution(format!(
         "{MARK}{}{MARK}",
         to_json(error)
             .unwrap_or_default()
             .iter()
-            .map(|own| format!("{own:02x}"))
+            .map(|byte| format!("{byte:02x}"))
             .collect::<String>()
     ))
 }
 
+/// Recovers an error that [`wrapped`] encoded, from the text of Ballista's error.
 pub fn unwrapped(text: &str) -> Option<Error> {
     let digits = text
         .split(MARK)
         .nth(1)?
         .as_bytes()
         .chunks(2)
-        .map(|own| u8::from_str_radix(std::str::from_utf8(own).ok()?, 16).ok());
+        .map(|pair| u8::from_str_radix(std::str::from_utf8(pair).ok()?, 16).ok());
     from_json(&digits.collect::<Option<Vec<_>>>()?).ok()
 }
 
+/// Stage `number` of a job, as a node in Ballista's plan.
 #[derive(Clone)]
 pub struct Stage {
     pub job_spec: Arc<JobSpec>,
@@ -64,22 +68,22 @@ pub struct Stage {
     properties: Arc<PlanProperties>,
 }
 
-/// A stage, with all that feed it.
+/// Builds the plan of stage `number`, with all the stages that feed it.
 pub fn plan(job_spec: &Arc<JobSpec>, number: usize) -> Planned<Arc<dyn ExecutionPlan>> {
-    let own = &job_spec.stages[number];
+    let stage = &job_spec.stages[number];
     let ticket = |task: usize| {
         Ok(vec![RecordBatch::try_from_iter([(
             "task",
             Arc::new(UInt64Array::from(vec![task as u64])) as ArrayRef,
         )])?])
     };
-    let tickets = (0..own.tasks).map(ticket).collect::<Planned<Vec<_>>>()?;
+    let tickets = (0..stage.tasks).map(ticket).collect::<Planned<Vec<_>>>()?;
     let mut children: Vec<Arc<dyn ExecutionPlan>> =
         vec![MemorySourceConfig::try_new_exec(&tickets, tickets[0][0].schema(), None)?];
-    for &input in &own.inputs {
+    for &input in &stage.inputs {
         children.push(Arc::new(RepartitionExec::try_new(
             plan(job_spec, input)?,
-            Partitioning::Hash(vec![Arc::new(Column::new("packet", 0))], own.tasks),
+            Partitioning::Hash(vec![Arc::new(Column::new("packet", 0))], stage.tasks),
         )?));
     }
     Ok(Stage::on(job_spec.clone(), number, children))
@@ -151,8 +155,10 @@ impl ExecutionPlan for Stage {
     }
 }
 
-/// A stage is the mark, and then runs of bytes, each after its length: the release, the stage's
-/// number with the order, and the brief.
+/// Serializes a [`Stage`], and leaves other nodes to Ballista's codec.
+///
+/// A stage is [`MARK`], and then runs of bytes, each after its length: the release, the stage's
+/// number with the job spec, and the parts of [`JobSpec::spec`].
 #[derive(Debug, Default)]
 pub struct Codec {
     theirs: BallistaPhysicalExtensionCodec,
@@ -164,8 +170,8 @@ impl Codec {
         inputs: &[Arc<dyn ExecutionPlan>],
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let mut runs = std::iter::from_fn(|| {
-            bytes.split_off(..8).and_then(|own| {
-                bytes.split_off(..u64::from_le_bytes(own.try_into().ok()?) as usize)
+            bytes.split_off(..8).and_then(|length| {
+                bytes.split_off(..u64::from_le_bytes(length.try_into().ok()?) as usize)
             })
         });
         let release = String::from_utf8_lossy(runs.next().unwrap_or_default());
@@ -190,7 +196,7 @@ impl PhysicalExtensionCodec for Codec {
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Planned<Arc<dyn ExecutionPlan>> {
         match bytes.strip_prefix(MARK.as_bytes()) {
-            Some(ours) => Self::decode(ours, inputs).map_err(|own| wrapped(&own)),
+            Some(ours) => Self::decode(ours, inputs).map_err(|error| wrapped(&error)),
             None => self.theirs.try_decode(bytes, inputs, context, converter),
         }
     }
@@ -204,7 +210,7 @@ impl PhysicalExtensionCodec for Codec {
         let Some(Stage { job_spec, number, .. }) = node.downcast_ref() else {
             return self.theirs.try_encode(node, bytes, converter);
         };
-        let head = [RELEASE.into(), to_json(&(number, job_spec)).map_err(|own| wrapped(&own))?];
+        let head = [RELEASE.into(), to_json(&(number, job_spec)).map_err(|error| wrapped(&error))?];
         bytes.extend(MARK.bytes());
         for run in head.iter().chain(job_spec.spec.iter()) {
             bytes.extend((run.len() as u64).to_le_bytes());

@@ -1,7 +1,7 @@
 //! Noticing the jobs that Ballista will never finish.
 //!
-//! After an executor is lost, a stage can be left waiting for an input that no task will make again.
-//! Nothing fails, so the job would wait for ever. Its client is told, and starts it anew.
+//! After an executor is lost, a stage can be left waiting for an input that no task will make
+//! again. Nothing fails, so the job would wait for ever. Its client is told, and restarts it.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -15,37 +15,38 @@ use crate::slots::busy;
 
 type State = SchedulerState<LogicalPlanNode, PhysicalPlanNode>;
 
-/// A job has stalled if it is idle at so many looks in a row, a second apart.
+/// A job has stalled if it is idle at this many checks in a row, a second apart.
 const LOOKS: u32 = 3;
 
-/// For each idle job, at how many looks it has been.
+/// For each idle job, the number of checks in a row at which it has been idle.
 #[derive(Clone, Default)]
 pub struct Stalls(Arc<Mutex<HashMap<String, u32>>>);
 
-/// All the jobs, if there are executors and none of them has a task.
+/// Returns the ids of all running jobs if there are executors and none has a task, or else none.
 async fn idle(state: &State) -> Vec<String> {
     let executors = state.executor_manager.get_executors_state().await.unwrap_or_default();
     let jobs = state.task_manager.get_running_job_cache();
     let busy = busy(&jobs).await;
-    if executors.is_empty() || executors.iter().any(|own| busy.contains(&own.0.id)) {
+    if executors.is_empty() || executors.iter().any(|executor| busy.contains(&executor.0.id)) {
         return Vec::new();
     }
     jobs.keys().map(ToString::to_string).collect()
 }
 
 impl Stalls {
-    /// Never returns.
+    /// Checks for idle jobs once a second, and never returns.
     pub async fn watch(self, state: Arc<State>) {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let idle = idle(&state).await;
             let mut looks = lock(&self.0);
-            let counted = |id: String| (id.clone(), looks.get(&id).map_or(1, |own| own + 1));
+            let counted = |id: String| (id.clone(), looks.get(&id).map_or(1, |count| count + 1));
             *looks = idle.into_iter().map(counted).collect();
         }
     }
 
+    /// Returns the ids of the jobs that have stalled.
     pub fn jobs(&self) -> Vec<String> {
-        lock(&self.0).iter().filter(|own| *own.1 >= LOOKS).map(|own| own.0.clone()).collect()
+        lock(&self.0).iter().filter(|entry| *entry.1 >= LOOKS).map(|entry| entry.0.clone()).collect()
     }
 }

@@ -39,12 +39,13 @@ struct State {
     ended_jobs: VecDeque<String>,
 }
 
+/// An executor's gRPC service, which runs and cancels tasks for the scheduler.
 #[derive(Clone)]
 pub struct Tasks {
     executor_context: Arc<ExecutorContext>,
     scheduler: Link,
     state: Arc<Mutex<State>>,
-    /// The scheduler has told this executor to stop.
+    /// Notified when the scheduler tells this executor to stop.
     pub dismissed: Arc<Notify>,
 }
 
@@ -188,7 +189,7 @@ impl ExecutorGrpc for Tasks {
         Ok(Response::new(CancelTasksResult { cancelled: true }))
     }
 
-    /// With no stages, the whole job has ended.
+    /// Deletes the shuffle files of some stages. If none is named, the whole job has ended.
     async fn remove_job_data(
         &self,
         request: Request<RemoveJobDataParams>,
@@ -209,7 +210,7 @@ impl ExecutorGrpc for Tasks {
             state.ended_jobs.truncate(ENDED_JOBS);
         }
         for folder in folders {
-            // This executor may have had no task of it.
+            // The folder is missing if this executor ran none of those tasks.
             _ = tokio::fs::remove_dir_all(folder).await;
         }
         Ok(Response::new(RemoveJobDataResult {}))

@@ -1,4 +1,4 @@
-//! A job's result at the client.
+//! The client's side of a job: running it, retrying it, and reading its result.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
@@ -9,20 +9,22 @@ use thence_files::{Error, ErrorKind, Result, lock};
 use crate::{Arrival, Cluster, Inbox, JobSpec, Notes, from_json};
 
 pub(crate) const RETRY_NEEDED: &str = "a task has sent rows that it must take back";
-/// The scheduler runs lost tasks again, but a result that is lost after the job has ended is the client's to mend.
+/// The most times that a client runs a job. The scheduler runs lost tasks again, but if a result is
+/// lost after the job has ended, the client must run the job again.
 const MAX_RUNS: usize = 4;
 
+/// A job for a cluster, which is run again if its result is lost or a task must retry.
 pub struct Delivery {
     cluster: Arc<dyn Cluster>,
     cancelled: Arc<AtomicBool>,
-    /// The job, and how often it has run.
+    /// The job spec, and how many times it has run.
     job_spec: Mutex<(JobSpec, usize)>,
     check: Box<dyn Fn() -> Result<()> + Send + Sync>,
     pub notes: Notes,
 }
 
 impl Delivery {
-    /// Nothing runs yet.
+    /// Prepares a job, without running it.
     pub fn new(cluster: Arc<dyn Cluster>, job_spec: JobSpec, cancelled: Arc<AtomicBool>) -> Self {
         Self {
             cluster,
@@ -55,18 +57,18 @@ impl Delivery {
             .help("check that this machine can reach the hosts that they advertise"))
     }
 
-    /// Runs a job that gives no rows, and returns what each task has said.
+    /// Runs a job that gives no rows, and returns each task's report.
     pub fn said<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         loop {
-            match self.run()?.rows(Arrival::InTurn).try_for_each(|own| own.map(drop)) {
+            match self.run()?.rows(Arrival::InTurn).try_for_each(|batch| batch.map(drop)) {
                 Err(error) if error.kind == ErrorKind::Restart => {}
                 result => return result.and_then(|()| self.heard()),
             }
         }
     }
 
-    /// What each task has said, once the rows have been read.
+    /// Returns each task's report. Call it after the rows have been read.
     pub fn heard<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
-        self.notes.all().iter().map(|own| from_json(own.said.as_bytes())).collect()
+        self.notes.all().iter().map(|note| from_json(note.said.as_bytes())).collect()
     }
 }

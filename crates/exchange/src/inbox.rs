@@ -13,25 +13,26 @@ use thence_files::{Result, lock, record};
 use crate::packet::{FAILED, Trailer, decode};
 use crate::{ROW_BITS, ShuffleReader, from_json};
 
-/// What a task says when it ends.
+/// What a task reports when it ends: its statistics, and a report for the client.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Note {
     pub stage: usize,
     pub task: usize,
     pub executor: String,
     pub seconds: f64,
-    /// What it sent on.
+    /// How many rows the task sent on.
     pub rows: u64,
     pub bytes: u64,
-    /// JSON.
+    /// The task's report, as JSON.
     pub said: String,
 }
 
+/// The notes that have been received, shared by the readers of a task's or a client's inputs.
 #[derive(Clone, Default)]
 pub struct Notes(Arc<Mutex<BTreeMap<(usize, usize), Note>>>);
 
 impl Notes {
-    /// Those that have come with the rows that have been read, by stage and task.
+    /// Returns the notes that came with the rows read so far, in order of stage and task.
     pub fn all(&self) -> Vec<Note> {
         lock(&self.0).values().cloned().collect()
     }
@@ -40,21 +41,24 @@ impl Notes {
 /// How rows from several senders become one sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arrival {
+    /// All the rows of each sender, in order of sender.
     InTurn,
-    /// In turn, and the last column becomes each row's number, as if so many senders came before the first.
+    /// As `InTurn`, and the last column becomes each row's number, as if this many senders came
+    /// before the first.
     Numbered(usize),
-    /// By the numbers in the last column, which is dropped.
+    /// Merged by the row numbers in the last column, which is dropped.
     Merged,
 }
 
 type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
+/// The rows that one stage has sent to one receiver.
 pub struct Inbox {
     shuffle_reader: Arc<dyn ShuffleReader>,
-    /// By sender.
+    /// The index of each sender's shuffle block, in order of sender.
     blocks: Vec<usize>,
     notes: Notes,
-    /// An estimate.
+    /// The estimated size of all the rows.
     pub size: Size,
 }
 
@@ -65,18 +69,18 @@ impl Inbox {
             let Some(first) = shuffle_reader.open(block)?.next().transpose()? else { continue };
             let (trailer, _) = Trailer::of(&first)?;
             let rows = bytes as f64 / trailer.bytes.max(1) as f64 * f64::from(trailer.rows);
-            // Of a task that ran twice, the later bundle replaces the earlier.
+            // If a task ran twice, its later shuffle block replaces the earlier.
             by_sender.insert(trailer.sender, (block, Size { rows: rows as u64, bytes }));
         }
         Ok(Self {
             shuffle_reader,
-            blocks: by_sender.values().map(|own| own.0).collect(),
+            blocks: by_sender.values().map(|sent| sent.0).collect(),
             notes: notes.clone(),
-            size: by_sender.values().map(|own| own.1).sum(),
+            size: by_sender.values().map(|sent| sent.1).sum(),
         })
     }
 
-    /// Text may come as dictionaries, unless the rows are merged.
+    /// Reads the rows. Text may come as dictionaries, unless the rows are merged.
     pub fn rows(&self, arrival: Arrival) -> Batches {
         let shuffle_reader = self.shuffle_reader.clone();
         let notes = self.notes.clone();
@@ -85,20 +89,21 @@ impl Inbox {
             let packets = shuffle_reader
                 .open(block)
                 .unwrap_or_else(|error| Box::new([Err(error)].into_iter()));
-            Box::new(packets.filter_map(move |own| {
-                own.and_then(|own| unpack(&own, arrival, &notes)).transpose()
+            Box::new(packets.filter_map(move |packet| {
+                packet.and_then(|packet| unpack(&packet, arrival, &notes)).transpose()
             }))
         });
         if arrival != Arrival::Merged {
             return Box::new(blocks.flatten());
         }
         let mut heads: Vec<_> = blocks
-            .map(|own| (own, RecordBatch::new_empty(arrow::datatypes::Schema::empty().into())))
+            .map(|batches| (batches, RecordBatch::new_empty(arrow::datatypes::Schema::empty().into())))
             .collect();
         Box::new(std::iter::from_fn(move || merge(&mut heads).transpose()))
     }
 }
 
+/// Decodes a packet. One that holds notes adds them to `notes`, and gives no batch.
 fn unpack(
     packet: &arrow::buffer::Buffer,
     arrival: Arrival,
@@ -109,26 +114,26 @@ fn unpack(
         return Err(from_json(&body)?);
     } else if rows == 0 {
         lock(&notes.0).extend(
-            from_json::<Vec<Note>>(&body)?.into_iter().map(|own| ((own.stage, own.task), own)),
+            from_json::<Vec<Note>>(&body)?.into_iter().map(|note| ((note.stage, note.task), note)),
         );
         return Ok(None);
     }
     let mut arrays = decode(body)?;
     match (arrival, arrays.last_mut()) {
-        (Arrival::Numbered(earlier), Some(places)) => {
+        (Arrival::Numbered(earlier), Some(row_indices)) => {
             let first = (earlier as u64 + u64::from(sender)) << ROW_BITS | before;
-            *places = Arc::new(
-                places
+            *row_indices = Arc::new(
+                row_indices
                     .as_primitive::<UInt32Type>()
-                    .unary::<_, UInt64Type>(|own| first + u64::from(own)),
+                    .unary::<_, UInt64Type>(|row| first + u64::from(row)),
             );
         }
         (Arrival::Merged, _) => {
-            let plain = |own: &ArrayRef| {
-                if let DataType::Dictionary(_, values) = own.data_type() {
-                    cast(own, values)
+            let plain = |array: &ArrayRef| {
+                if let DataType::Dictionary(_, values) = array.data_type() {
+                    cast(array, values)
                 } else {
-                    Ok(own.clone())
+                    Ok(array.clone())
                 }
             };
             arrays = arrays.iter().map(plain).collect::<Result<_, _>>()?;
@@ -142,29 +147,29 @@ fn numbers(batch: &RecordBatch) -> &[u64] {
     batch.column(batch.num_columns() - 1).as_primitive::<UInt64Type>().values()
 }
 
-/// The next rows of some bundles, each beside what is left of its last batch. Rows with one number
-/// are all in one bundle.
+/// Merges the next rows of some shuffle blocks by row number. Each head is a block's remaining
+/// batches, and what is left of its current one. Rows with one number are all in one block.
 fn merge(heads: &mut Vec<(Batches, RecordBatch)>) -> Result<Option<RecordBatch>> {
-    for (batches, rest) in heads.iter_mut().filter(|own| own.1.num_rows() == 0) {
-        batches.next().transpose()?.into_iter().for_each(|own| *rest = own);
+    for (batches, rest) in heads.iter_mut().filter(|head| head.1.num_rows() == 0) {
+        batches.next().transpose()?.into_iter().for_each(|batch| *rest = batch);
     }
-    heads.retain(|own| own.1.num_rows() > 0);
-    let Some(end) = heads.iter().filter_map(|own| numbers(&own.1).last().copied()).min() else {
+    heads.retain(|head| head.1.num_rows() > 0);
+    let Some(end) = heads.iter().filter_map(|head| numbers(&head.1).last().copied()).min() else {
         return Ok(None);
     };
-    let mut job_spec: Vec<(u64, u32, u32)> = Vec::new();
+    let mut numbered_rows: Vec<(u64, u32, u32)> = Vec::new();
     let counts: Vec<usize> =
-        heads.iter().map(|own| numbers(&own.1).partition_point(|number| *number <= end)).collect();
-    for (place, (head, &count)) in (0..).zip(heads.iter().zip(&counts)) {
-        job_spec.extend(
-            (0..).zip(&numbers(&head.1)[..count]).map(|(row, number)| (*number, place, row)),
+        heads.iter().map(|head| numbers(&head.1).partition_point(|number| *number <= end)).collect();
+    for (block, (head, &count)) in (0..).zip(heads.iter().zip(&counts)) {
+        numbered_rows.extend(
+            (0..).zip(&numbers(&head.1)[..count]).map(|(row, number)| (*number, block, row)),
         );
     }
-    let picks = sorted(job_spec);
+    let indices = sorted(numbered_rows);
     let column = |column: usize| {
         interleave(
-            &heads.iter().map(|own| own.1.column(column) as &dyn Array).collect::<Vec<_>>(),
-            &picks,
+            &heads.iter().map(|head| head.1.column(column) as &dyn Array).collect::<Vec<_>>(),
+            &indices,
         )
     };
     let arrays = (0..heads[0].1.num_columns() - 1).map(column).collect::<Result<_, _>>()?;
@@ -172,22 +177,23 @@ fn merge(heads: &mut Vec<(Batches, RecordBatch)>) -> Result<Option<RecordBatch>>
         .iter_mut()
         .zip(counts)
         .for_each(|((_, rest), count)| *rest = rest.slice(count, rest.num_rows() - count));
-    record(arrays, picks.len()).map(Some)
+    record(arrays, indices.len()).map(Some)
 }
 
-/// Each row's bundle and place, by number. Where every row has come back once, its number says where it goes.
-fn sorted(mut job_spec: Vec<(u64, u32, u32)>) -> Vec<(usize, usize)> {
-    let least = job_spec.iter().map(|own| own.0).min().unwrap_or(0);
-    let mut picks = vec![(usize::MAX, 0); job_spec.len()];
+/// Orders `(number, block, row)` entries by number, and returns each one's block and row index. If
+/// the numbers have no gaps or repeats, each gives its row's position and no sort is needed.
+fn sorted(mut numbered_rows: Vec<(u64, u32, u32)>) -> Vec<(usize, usize)> {
+    let first_number = numbered_rows.iter().map(|row| row.0).min().unwrap_or(0);
+    let mut indices = vec![(usize::MAX, 0); numbered_rows.len()];
     let mut fits = |&(number, block, row): &(u64, u32, u32)| {
-        picks
-            .get_mut((number - least) as usize)
-            .filter(|own| own.0 == usize::MAX)
-            .map(|own| *own = (block as usize, row as usize))
+        indices
+            .get_mut((number - first_number) as usize)
+            .filter(|slot| slot.0 == usize::MAX)
+            .map(|slot| *slot = (block as usize, row as usize))
     };
-    if job_spec.iter().all(|own| fits(own).is_some()) {
-        return picks;
+    if numbered_rows.iter().all(|row| fits(row).is_some()) {
+        return indices;
     }
-    job_spec.sort_by_key(|own| own.0);
-    job_spec.into_iter().map(|own| (own.1 as usize, own.2 as usize)).collect()
+    numbered_rows.sort_by_key(|row| row.0);
+    numbered_rows.into_iter().map(|row| (row.1 as usize, row.2 as usize)).collect()
 }

@@ -1,8 +1,8 @@
 //! A job on many machines, with its rows in the order that one machine gives.
 //!
-//! A job is stages, and a stage is tasks. Rows are *in turn* if those of task 0 come before those of
-//! task 1, as they do when each task reads its share of a file. To bring equal keys together, each
-//! row is sent with its number, and the results are merged by that again:
+//! A job is made of stages, and a stage of tasks. Rows are *in turn* if those of task 0 come before
+//! those of task 1, as they do when each task reads its share of a file. To bring equal keys
+//! together, each row is sent with its number, and the results are merged by that again:
 //!
 //! ```text
 //! in turn              by key, numbered       merged
@@ -10,8 +10,9 @@
 //! task 1: b a     ──┴──  b₁ b₃      ──┘
 //! ```
 //!
-//! The invariant: *what a task sends depends only on its inputs*, and not on its threads, its memory
-//! or how it cuts batches. So a task can run again elsewhere, after some have read what it first sent.
+//! The invariant: *what a task sends depends only on its inputs*, and not on its threads, its
+//! memory or how it cuts batches. So a task can run again elsewhere, after some receivers have read
+//! what it first sent.
 //!
 //! This crate knows nothing of sockets or of Ballista. It is internal to thence, and its interface
 //! may change in any release.
@@ -36,12 +37,13 @@ pub use self::inbox::{Arrival, Inbox, Note, Notes};
 pub use self::outbox::{Outbox, Partitioner};
 pub use self::packet::opened_bytes;
 
-/// A row's number has its sender's in the bits above these.
+/// How many low bits of a row's number count its sender's rows. The bits above hold the sender.
 const ROW_BITS: u32 = 48;
 
 /// The most tasks in a stage.
 pub const MAX_TASKS: usize = 4_096;
 
+/// The kind of a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Work {
     Query,
@@ -49,30 +51,32 @@ pub enum Work {
     Upkeep,
 }
 
+/// One stage of a job: how many tasks it has, and which stages feed it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Stage {
     pub tasks: usize,
-    /// Earlier stages. Each sends to only one.
+    /// The indices of the earlier stages that send to this one. Each stage sends to only one.
     pub inputs: Vec<usize>,
 }
 
-/// A job. Its last stage sends to the client.
+/// The description of a job that every task gets. The last stage sends to the client.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct JobSpec {
-    /// No other job has it.
+    /// An id that no other job has.
     pub id: u64,
     pub work: Work,
     /// The client's current folder.
     pub folder: std::path::PathBuf,
     pub stages: Vec<Stage>,
-    /// Whether tasks hold back all that they send until they are sure of it.
+    /// Whether tasks buffer all their output until they finish, so that they can retry a failed
+    /// speculation.
     pub is_cautious: bool,
     /// What a task needs to plan the same job: JSON, and then any other bytes.
     #[serde(skip)]
     pub spec: Arc<[Vec<u8>]>,
 }
 
-/// How to spread a job.
+/// How to spread a job over a cluster's executors.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Spread {
     /// The tasks in a stage, unless it needs all its rows in one.
@@ -81,10 +85,11 @@ pub struct Spread {
     pub broadcast: u64,
 }
 
+/// A cluster that can run jobs, as a client sees it.
 pub trait Cluster: Send + Sync {
-    /// It fails if no job could run now.
+    /// Returns how to spread a job. Fails if no job could run now.
     fn spread(&self) -> Result<Spread>;
-    /// Returns once every task has ended.
+    /// Runs a job, and returns its last stage's output once every task has ended.
     fn run(
         &self,
         job_spec: &JobSpec,
@@ -94,13 +99,13 @@ pub trait Cluster: Send + Sync {
 
 pub type Packets = Box<dyn Iterator<Item = Result<Buffer>> + Send>;
 
-/// The packets that a stage has for one receiver, in bundles. Each bundle is all that one task
-/// sent, in order, and can be read any number of times. A task may have several: when Ballista starts
-/// a stage again, it also lists what the tasks that had ended sent the first time.
+/// The packets that a stage has for one receiver, in shuffle blocks. Each block is all that one
+/// task sent, in order, and can be read any number of times. A task may have several: when Ballista
+/// starts a stage again, it also lists what the tasks that had ended sent the first time.
 pub trait ShuffleReader: Send + Sync {
-    /// The sum of [`opened_bytes`] for each.
+    /// Returns the size of each block, as the sum of [`opened_bytes`] over its packets.
     fn blocks(&self) -> Vec<u64>;
-    /// An error of the kind `Restart` says that the bundle is lost.
+    /// Reads the packets of one block. An error of the kind `Restart` means that it is lost.
     fn open(&self, block: usize) -> Result<Packets>;
 }
 
@@ -110,17 +115,17 @@ pub struct Task<'t> {
     pub stage: usize,
     pub share: Share,
     pub pool: Arc<Pool>,
-    /// From each of the stage's inputs.
+    /// A reader for each of the stage's inputs.
     pub shuffle_readers: Vec<Arc<dyn ShuffleReader>>,
-    /// Takes a packet for one of the next stage's tasks.
+    /// Sends a packet to the task of the next stage that has the given index.
     pub send: &'t (dyn Fn(usize, Vec<u8>) -> Result<()> + Sync),
     /// What the executor is called.
     pub executor: &'t str,
 }
 
 impl Task<'_> {
-    /// Does its `work`. An error in the data is sent on in place of the rows after it, so that the
-    /// job fails at its first bad row, and not at whichever a task met soonest.
+    /// Runs `work`. An error in the data is sent on in place of the rows after it, so that the job
+    /// fails at its first bad row, and not at whichever a task met soonest.
     pub fn attempt(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
         use ErrorKind::{Malformed, Overflow, Query, Type};
         match work() {
@@ -133,7 +138,7 @@ impl Task<'_> {
                 }
                 .append(&mut packet);
                 (0..self.job_spec.receivers(self.stage))
-                    .try_for_each(|own| (self.send)(own, packet.clone()))
+                    .try_for_each(|receiver| (self.send)(receiver, packet.clone()))
             }
             result => result,
         }
@@ -154,7 +159,7 @@ pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(garbled)
 }
 
-/// The error for what only the client has.
+/// The error for something that only the client has, and so cannot be sent to a cluster.
 pub fn unshippable(what: &str, cure: &str) -> Error {
     Error::new(ErrorKind::Usage, format!("{what} cannot be sent to a cluster"))
         .help(format!("{cure}, or run the job without one"))
@@ -190,6 +195,6 @@ impl JobSpec {
 
     /// How many tasks a stage sends to.
     pub fn receivers(&self, stage: usize) -> usize {
-        self.stages.iter().find(|own| own.inputs.contains(&stage)).map_or(1, |own| own.tasks)
+        self.stages.iter().find(|consumer| consumer.inputs.contains(&stage)).map_or(1, |consumer| consumer.tasks)
     }
 }

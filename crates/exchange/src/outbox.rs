@@ -1,4 +1,4 @@
-//! Sending a task's rows on.
+//! Partitioning a task's rows into packets, and sending them to the next stage.
 
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, Write};
@@ -17,7 +17,8 @@ use crate::{Note, Notes, ROW_BITS, Task, to_json};
 /// A batch is sent in packets of about these bytes at most. Each repeats any dictionary, and a
 /// join looks that up again, so smaller ones are slower.
 const PACKET_BYTES: usize = 4 << 20;
-/// It differs from every round in which one machine deals the same keys again.
+/// The round of hashing that a shuffle uses. It differs from every round in which one machine
+/// partitions the same keys again.
 const ROUND: u64 = u64::MAX;
 
 /// Turns batches into packets, on any thread.
@@ -27,40 +28,42 @@ pub struct Partitioner {
     sender: usize,
 }
 
-/// A batch's rows, and its packets: each one's receiver and what it holds.
+/// A batch's row count, and its packets, each with its receiver.
 pub struct PartitionedBatch(usize, Vec<(usize, (Trailer, Vec<u8>))>);
 
-/// Runs of rows that each make a packet for every one of `ways`.
+/// Splits a batch into `(start, length)` runs, each large enough for about `ways` packets.
 fn runs(
     arrays: &[ArrayRef],
     rows: usize,
     ways: usize,
 ) -> impl Iterator<Item = (usize, usize)> + use<> {
     let bytes: usize =
-        arrays.iter().map(|own| own.to_data().get_slice_memory_size().unwrap_or(0)).sum();
+        arrays.iter().map(|array| array.to_data().get_slice_memory_size().unwrap_or(0)).sum();
     let length = rows.div_ceil(bytes.div_ceil(ways * PACKET_BYTES).max(1)).max(1);
     (0..rows).step_by(length).map(move |start| (start, length.min(rows - start)))
 }
 
 impl Partitioner {
-    /// The receiver of each row. One with no key goes to the first if `nulls_meet`, and otherwise stays near.
+    /// Returns each row's receiver, by its key. A row with a null key goes to the first receiver if
+    /// `nulls_meet`, and otherwise to one that is chosen by its sender.
     pub fn by_key(self, keys: &Keys, nulls_meet: bool) -> Vec<u32> {
-        let mut all = keys.buckets(self.receivers, ROUND);
+        let mut receivers = keys.buckets(self.receivers, ROUND);
         let home = if nulls_meet { 0 } else { self.sender % self.receivers };
         keys.nulls()
             .iter()
-            .for_each(|own| (!own.inner()).set_indices().for_each(|row| all[row] = home as u32));
-        all
+            .for_each(|nulls| (!nulls.inner()).set_indices().for_each(|row| receivers[row] = home as u32));
+        receivers
     }
 
-    /// The receivers that put numbered rows from so many `senders` in turn again.
+    /// Returns each row's receiver, such that numbered rows from `senders` tasks are in turn again.
     pub fn by_number(self, numbers: &[u64], senders: usize) -> Vec<u32> {
         let homes: Vec<u32> =
-            (0..senders).map(|own| (own * self.receivers / senders) as u32).collect();
-        numbers.iter().map(|own| homes[(own >> ROW_BITS) as usize]).collect()
+            (0..senders).map(|sender| (sender * self.receivers / senders) as u32).collect();
+        numbers.iter().map(|number| homes[(number >> ROW_BITS) as usize]).collect()
     }
 
-    /// With `numbers`, each row's place in the batch goes with it as a last column.
+    /// Splits a batch into packets, given each row's receiver. With `numbers`, each row's index in
+    /// the batch goes with it as a last column.
     pub fn scatter(
         self,
         arrays: &[ArrayRef],
@@ -69,30 +72,30 @@ impl Partitioner {
     ) -> Result<PartitionedBatch> {
         let mut packets = Vec::new();
         for (start, length) in runs(arrays, receivers.len(), self.receivers) {
-            let mut places =
+            let mut indices =
                 vec![Vec::with_capacity(length / self.receivers * 5 / 4); self.receivers];
             (start as u32..)
                 .zip(&receivers[start..][..length])
-                .for_each(|(row, own)| places[*own as usize].push(row));
-            for (receiver, places) in places
+                .for_each(|(row, receiver)| indices[*receiver as usize].push(row));
+            for (receiver, indices) in indices
                 .into_iter()
                 .map(UInt32Array::from)
                 .enumerate()
-                .filter(|own| !own.1.is_empty())
+                .filter(|partition| !partition.1.is_empty())
             {
-                let rows = places.len();
+                let rows = indices.len();
                 let mut taken = arrays
                     .iter()
-                    .map(|own| take(own, &places, None))
+                    .map(|array| take(array, &indices, None))
                     .collect::<Result<Vec<_>, _>>()?;
-                taken.extend(numbers.then(|| Arc::new(places) as ArrayRef));
+                taken.extend(numbers.then(|| Arc::new(indices) as ArrayRef));
                 packets.push((receiver, encode(taken, rows)?));
             }
         }
         Ok(PartitionedBatch(receivers.len(), packets))
     }
 
-    /// All the rows, to one receiver or else to each.
+    /// Makes packets of all the rows, for `receiver`, or with none for every receiver.
     pub fn whole(
         self,
         arrays: &[ArrayRef],
@@ -102,9 +105,9 @@ impl Partitioner {
         let mut packets = Vec::new();
         for (start, length) in runs(arrays, rows, 1) {
             let packet =
-                encode(arrays.iter().map(|own| own.slice(start, length)).collect(), length)?;
+                encode(arrays.iter().map(|array| array.slice(start, length)).collect(), length)?;
             packets.extend(
-                (1..self.receivers).filter(|_| receiver.is_none()).map(|own| (own, packet.clone())),
+                (1..self.receivers).filter(|_| receiver.is_none()).map(|other| (other, packet.clone())),
             );
             packets.push((receiver.unwrap_or(0), packet));
         }
@@ -112,15 +115,16 @@ impl Partitioner {
     }
 }
 
+/// A task's output, which numbers its packets and sends them to the next stage.
 pub struct Outbox<'t> {
     task: &'t Task<'t>,
     pub partitioner: Partitioner,
-    /// What the task's inputs have said.
+    /// The notes that came from the task's inputs, which are passed on when it finishes.
     pub notes: Notes,
     started: Instant,
     rows: u64,
     bytes: u64,
-    /// In a cautious job: each packet after its receiver and its length.
+    /// The packets that a cautious job holds back, each after its receiver and its length.
     held: Option<File>,
 }
 
@@ -145,8 +149,8 @@ impl<'t> Outbox<'t> {
         spill_error(&self.task.pool.resources.temp_dir, cause)
     }
 
-    /// Called before each attempt at the task's rows. What has gone cannot be taken back, so after
-    /// that the whole job must start again, cautiously.
+    /// Starts an attempt at the task's rows. Sent packets cannot be taken back, so a retry after
+    /// any has gone fails, and the whole job must start again with `is_cautious` set.
     pub fn begin(&mut self) -> Result<()> {
         if self.task.job_spec.is_cautious {
             self.held = Some(
@@ -161,7 +165,7 @@ impl<'t> Outbox<'t> {
         Ok(())
     }
 
-    /// Batches must come in order.
+    /// Sends a batch's packets, or in a cautious job holds them back. Batches must come in order.
     pub fn put(&mut self, PartitionedBatch(rows, packets): PartitionedBatch) -> Result<()> {
         for (receiver, (trailer, mut packet)) in packets {
             Trailer { sender: self.partitioner.sender as u32, before: self.rows, ..trailer }
@@ -180,7 +184,8 @@ impl<'t> Outbox<'t> {
         Ok(())
     }
 
-    /// What the task has `said` goes to the client, by way of each later stage's first task.
+    /// Sends any packets that were held back, and then the task's note. Its report, `said`, goes to
+    /// the client by way of each later stage's first task.
     pub fn finish(mut self, said: &impl Serialize) -> Result<()> {
         if let Some(mut file) = self.held.take() {
             file.rewind().map_err(|cause| self.failed(cause))?;
@@ -195,7 +200,7 @@ impl<'t> Outbox<'t> {
         let Self { task: Task { stage, share, executor, send, .. }, rows, bytes, .. } = self;
         let said = String::from_utf8_lossy(&to_json(said)?).into_owned();
         let seconds = self.started.elapsed().as_secs_f64();
-        let own = Note {
+        let note = Note {
             stage: *stage,
             task: share.index,
             executor: (*executor).to_owned(),
@@ -204,7 +209,7 @@ impl<'t> Outbox<'t> {
             bytes,
             said,
         };
-        let mut packet = to_json(&[self.notes.all(), vec![own]].concat())?;
+        let mut packet = to_json(&[self.notes.all(), vec![note]].concat())?;
         Trailer { sender: share.index as u32, ..Trailer::default() }.append(&mut packet);
         send(0, packet)
     }

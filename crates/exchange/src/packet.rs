@@ -12,11 +12,11 @@ use thence_files::{Result, batch_bytes, record};
 use crate::narrow::{Recipe, narrow};
 use crate::{from_json, garbled, to_json};
 
-/// At the end, so that the rows stay aligned, and can be read where they lie.
+/// A packet's metadata. It is at the end, so that the rows stay aligned and can be read in place.
 #[derive(Clone, Copy, Default)]
 pub struct Trailer {
     pub sender: u32,
-    /// With none, the packet is a note.
+    /// How many rows the packet has. With none, it holds notes or an error.
     pub rows: u32,
     /// How many rows the sender had before the batch that these came from.
     pub before: u64,
@@ -24,9 +24,9 @@ pub struct Trailer {
     pub bytes: u64,
 }
 
-/// In `before`, with no rows: the packet is the error that ended its sender.
+/// The value of [`Trailer::before`] in a packet that holds the error that ended its sender.
 pub const FAILED: u64 = u64::MAX;
-/// In the schema's metadata: how each narrowed column is widened.
+/// The key, in the schema's metadata, of the recipes that widen the narrowed columns.
 const RECIPES: &str = "recipes";
 const TRAILER_BYTES: usize = 24;
 
@@ -44,28 +44,28 @@ impl Trailer {
 
     fn read(packet: &[u8]) -> Option<Self> {
         let (rest, bytes) = packet.split_last_chunk()?;
-        let all = u128::from_le_bytes(*rest.last_chunk()?);
+        let fields = u128::from_le_bytes(*rest.last_chunk()?);
         Some(Self {
-            sender: all as u32,
-            rows: (all >> 32) as u32,
-            before: (all >> 64) as u64,
+            sender: fields as u32,
+            rows: (fields >> 32) as u32,
+            before: (fields >> 64) as u64,
             bytes: u64::from_le_bytes(*bytes),
         })
     }
 
-    /// The trailer, and what is before it.
+    /// Splits a packet into its trailer and its body.
     pub fn of(packet: &Buffer) -> Result<(Self, Buffer)> {
-        let own = Self::read(packet).ok_or_else(|| garbled("it is cut short"))?;
-        Ok((own, packet.slice_with_length(0, packet.len() - TRAILER_BYTES)))
+        let trailer = Self::read(packet).ok_or_else(|| garbled("it is cut short"))?;
+        Ok((trailer, packet.slice_with_length(0, packet.len() - TRAILER_BYTES)))
     }
 }
 
-/// What a packet's rows will take up in memory.
+/// Returns how many bytes a packet's rows take up in memory, once decoded.
 pub fn opened_bytes(packet: &[u8]) -> u64 {
-    Trailer::read(packet).map_or(0, |own| own.bytes)
+    Trailer::read(packet).map_or(0, |trailer| trailer.bytes)
 }
 
-/// The packet, and as much of its trailer as the rows say.
+/// Encodes rows as a packet's body. Returns it with a trailer that has only `rows` and `bytes` set.
 pub fn encode(mut arrays: Vec<ArrayRef>, rows: usize) -> Result<(Trailer, Vec<u8>)> {
     let bytes = batch_bytes(&record(arrays.clone(), rows)?) as u64;
     let narrowed = |array: &mut ArrayRef| {
@@ -89,7 +89,7 @@ pub fn decode(mut body: Buffer) -> Result<Vec<ArrayRef>> {
     let batch = batch.ok_or_else(|| garbled("it has no rows"))?;
     let recipes = batch.schema_ref().metadata.get(RECIPES).map_or("", String::as_str);
     let widened = |(array, recipe): (&ArrayRef, Option<Recipe>)| {
-        recipe.map_or_else(|| Ok(array.clone()), |own| own.widen(array))
+        recipe.map_or_else(|| Ok(array.clone()), |recipe| recipe.widen(array))
     };
     batch.columns().iter().zip(from_json::<Vec<_>>(recipes.as_bytes())?).map(widened).collect()
 }

@@ -1,4 +1,4 @@
-//! Rows dealt into numbered buckets: in memory while an allowance lasts, then on disk.
+//! Rows partitioned into numbered buckets: in memory while a spill budget lasts, then on disk.
 //!
 //! Workers sort each batch by bucket and store it whole. A bucket is the list of its fragments of
 //! those batches, in the order that they were added. However many buckets there are, they share
@@ -29,12 +29,12 @@ pub fn batch_bytes(batch: &RecordBatch) -> usize {
     batch.columns().iter().map(|array| bytes(array)).sum()
 }
 
-/// Some columns, at least one, as a batch with no names.
+/// Makes a batch with unnamed columns from at least one array.
 pub fn batch_of(arrays: Vec<ArrayRef>) -> Result<RecordBatch> {
     Ok(RecordBatch::try_from_iter_with_nullable(arrays.into_iter().map(|array| ("", array, true)))?)
 }
 
-/// Memory that several [`Buckets`] share.
+/// The memory that several [`Buckets`] may use between them before they spill to disk.
 pub struct SpillBudget {
     left: AtomicUsize,
     temp_dir: PathBuf,
@@ -46,7 +46,7 @@ impl SpillBudget {
         Self { left: bytes.into(), temp_dir, spilled: 0.into() }
     }
 
-    /// The bytes that went to disk instead.
+    /// Returns how many bytes have been spilled to disk.
     pub fn spilled(&self) -> u64 {
         self.spilled.load(Ordering::Relaxed)
     }
@@ -57,6 +57,7 @@ impl SpillBudget {
     }
 }
 
+/// The rows of one batch that belong to one bucket.
 #[derive(Clone)]
 struct Fragment {
     rows: u32,
@@ -71,7 +72,7 @@ enum FragmentLocation {
     Disk { offset: u64 },
 }
 
-/// A stored batch that has yet to take its turn in the buckets.
+/// A stored batch whose rows are in no bucket until it is passed to [`Buckets::add`].
 pub struct Scattered(Vec<(u32, Fragment)>);
 
 /// Neighbouring rows of one bucket.
@@ -90,6 +91,7 @@ struct Disk {
     end: AtomicU64,
 }
 
+/// Numbered lists of rows, which keep their order and spill when a [`SpillBudget`] runs out.
 pub struct Buckets<'a> {
     spill_budget: &'a SpillBudget,
     taken: AtomicUsize,
@@ -121,7 +123,7 @@ impl<'a> Buckets<'a> {
         self.store(batch, [(bucket, (0, rows))].into_iter())
     }
 
-    /// `ranges` gives each bucket's first row, and how many it has.
+    /// Stores a batch that is sorted by bucket. `ranges` gives each bucket's first row and count.
     fn store(
         &self,
         sorted: RecordBatch,
@@ -173,7 +175,7 @@ impl<'a> Buckets<'a> {
         }
     }
 
-    /// A bucket's rows and bytes.
+    /// Returns how many rows and bytes a bucket has.
     pub fn size(&self, bucket: usize) -> (usize, usize) {
         let buckets = self.lock();
         let fragments = buckets.get(bucket).into_iter().flatten();
@@ -249,31 +251,31 @@ impl<'a> Buckets<'a> {
     }
 }
 
-/// `cursors` are where each bucket's rows begin.
+/// Reorders a batch's rows by bucket, stably. `cursors` are where each bucket's rows begin.
 fn sort_by_bucket(
     batch: &RecordBatch,
     buckets: &[u32],
     mut cursors: Vec<u32>,
 ) -> Result<RecordBatch> {
-    // Writing each value to its place touches one cache line for each bucket. Fetching each place's
-    // value, as `take` does, passes over the whole column once for each bucket.
-    fn place<W: ArrowNativeType>(values: impl Iterator<Item = W>, places: &[u32]) -> Vec<W> {
-        let mut placed = vec![W::default(); places.len()];
-        values.zip(places).for_each(|(value, &place)| placed[place as usize] = value);
+    // Writing each value to its destination touches one cache line for each bucket. Fetching each
+    // destination's value, as `take` does, passes over the whole column once for each bucket.
+    fn place<W: ArrowNativeType>(values: impl Iterator<Item = W>, destinations: &[u32]) -> Vec<W> {
+        let mut placed = vec![W::default(); destinations.len()];
+        values.zip(destinations).for_each(|(value, &index)| placed[index as usize] = value);
         placed
     }
     let next = |&bucket: &u32| {
         cursors[bucket as usize] += 1;
         cursors[bucket as usize] - 1
     };
-    let places: Vec<u32> = buckets.iter().map(next).collect();
-    let order = LazyCell::new(|| UInt32Array::from(place(0u32.., &places)));
+    let destinations: Vec<u32> = buckets.iter().map(next).collect();
+    let order = LazyCell::new(|| UInt32Array::from(place(0u32.., &destinations)));
     let sort = |array: &ArrayRef| {
         let data = array.to_data();
         let values = match data.data_type().primitive_width().filter(|_| data.null_count() == 0) {
-            Some(4) => Buffer::from_vec(place(data.buffer::<u32>(0).iter().copied(), &places)),
+            Some(4) => Buffer::from_vec(place(data.buffer::<u32>(0).iter().copied(), &destinations)),
             Some(8) if !matches!(data.data_type(), DataType::Interval(_)) => {
-                Buffer::from_vec(place(data.buffer::<u64>(0).iter().copied(), &places))
+                Buffer::from_vec(place(data.buffer::<u64>(0).iter().copied(), &destinations))
             }
             _ => return take(array, &*order, None),
         };
@@ -289,7 +291,7 @@ impl Drop for Buckets<'_> {
     }
 }
 
-/// Arrays as a batch with no names. There may be no arrays.
+/// Makes a batch of `rows` rows with unnamed columns. There may be no arrays.
 pub fn record(arrays: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
     let fields: Vec<Field> =
         arrays.iter().map(|array| Field::new("", array.data_type().clone(), true)).collect();

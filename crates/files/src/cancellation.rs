@@ -1,8 +1,8 @@
 //! Stopping in the middle of a task.
 //!
-//! The pool looks at a job's flag between tasks. Code that can run long within one, such as a script
-//! or a window's frames, is often called through DataFusion, which passes nothing of ours along. So
-//! each thread knows the flag of the job that it is working for.
+//! The pool checks a job's cancellation flag between tasks. Code that can run long within one, such
+//! as a script or a window's frames, is often called through DataFusion, which passes nothing of
+//! ours along. So each thread knows the flag of the job that it is working for.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
@@ -15,7 +15,7 @@ thread_local! {
     static FLAG: RefCell<Option<Arc<AtomicBool>>> = const { RefCell::new(None) };
 }
 
-/// While it lives, [`check_cancelled`] on this thread reads the flag that it was given.
+/// A guard that makes [`check_cancelled`] on this thread read a given flag, until it is dropped.
 pub struct Watch {
     outer: Option<Arc<AtomicBool>>,
     stays_on_its_thread: PhantomData<*const ()>,

@@ -11,6 +11,7 @@ use parquet::errors::ParquetError;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The class of an [`Error`], for callers to match on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum ErrorKind {
     /// The system refused a read or a write.
@@ -27,7 +28,7 @@ pub enum ErrorKind {
     Overflow,
     /// A file breaks the rules of its format.
     Malformed,
-    /// One of [`crate::limits`] was passed.
+    /// One of [`crate::limits`] was exceeded.
     Limit,
     /// A query is wrong.
     Query,
@@ -39,7 +40,7 @@ pub enum ErrorKind {
     Foreign,
     /// Another writer changed a table first, and nothing was written.
     Conflict,
-    /// The job may not do that.
+    /// The job lacks permission for what it tried.
     Denied,
     /// The user stopped the job.
     Cancelled,
@@ -56,7 +57,7 @@ pub enum ErrorKind {
 pub enum Position {
     Line(u64),
     Row(u64),
-    /// A message's place in a partition, counted from 0.
+    /// A message's offset in a partition, counted from 0.
     Offset(u64),
 }
 
@@ -66,7 +67,7 @@ impl Position {
         number
     }
 
-    /// Another of the same kind.
+    /// Returns a position of the same kind, at `number`.
     pub fn with(self, number: u64) -> Self {
         match self {
             Self::Line(_) => Self::Line(number),
@@ -76,6 +77,7 @@ impl Position {
     }
 }
 
+/// Where an error is, in a file or a query, as far as that is known.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Place {
     pub file: Option<String>,
@@ -87,7 +89,7 @@ pub struct Place {
 /// Some characters on one line of a query.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Excerpt {
-    /// Lines and characters count from 1.
+    /// The line's number. Lines and characters count from 1.
     pub line: u64,
     pub characters: Range<usize>,
     /// The whole line.
@@ -131,7 +133,7 @@ impl Error {
         self
     }
 
-    /// Names the file, unless code closer to the fault has.
+    /// Sets the error's file, unless code closer to the fault has already set it.
     pub fn in_file(mut self, file: &str) -> Self {
         self.place.file.get_or_insert_with(|| file.to_owned());
         self
@@ -150,31 +152,31 @@ impl Error {
     pub fn json(&self) -> serde_json::Value {
         let Self { message, place, help, .. } = self;
         let excerpt = place.excerpt.as_ref();
-        let sql = excerpt.map(|own| {
-            own.text
+        let sql = excerpt.map(|excerpt| {
+            excerpt.text
                 .chars()
-                .take(own.characters.end - 1)
-                .skip(own.characters.start - 1)
+                .take(excerpt.characters.end - 1)
+                .skip(excerpt.characters.start - 1)
                 .collect::<String>()
         });
         serde_json::json!({
             "message": message,
             "file": place.file,
             "line": place.position.map(Position::number),
-            "column": excerpt.map(|own| own.characters.start),
+            "column": excerpt.map(|excerpt| excerpt.characters.start),
             "sql": sql,
             "help": help,
         })
     }
 
-    /// A failed system call, as in "cannot *read the file*".
+    /// The error for a failed system call. `doing` completes its message: "cannot *read the file*".
     pub fn io(doing: &str, error: io::Error) -> Self {
         let closed = error.kind() == io::ErrorKind::BrokenPipe;
         let kind = if closed { ErrorKind::ClosedPipe } else { ErrorKind::Io };
         Self::new(kind, format!("cannot {doing}: {error}"))
     }
 
-    /// A decoder's complaint about a user's file.
+    /// The error for a user's file that the decoder of `format` cannot read.
     pub(crate) fn damaged(format: &str, cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Malformed, format!("cannot read the file as {format}: {cause}"))
             .help("it may be cut short or damaged; export or copy it again")

@@ -1,12 +1,13 @@
-//! The largest inputs that are read. Each is far above real use, and is refused as soon as it is met.
+//! The largest inputs that are read. Each limit is far above real use, and an input is refused as
+//! soon as it passes one.
 
-/// Bytes in one row of a text file, quoted line breaks included.
+/// The most bytes in one row of a text file, quoted line breaks included.
 pub const ROW_BYTES: usize = 32 << 20;
 
-/// Columns in one table. A spreadsheet has at most 16,384.
+/// The most columns in one table. A spreadsheet has at most 16,384.
 pub const COLUMNS: usize = 20_000;
 
-/// Lists and structs inside one another.
+/// The most levels of lists and structs inside one another.
 pub const NESTING: usize = 32;
 
 use crate::{Error, ErrorKind, Result};

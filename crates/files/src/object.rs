@@ -1,4 +1,4 @@
-//! Objects in S3, for threads that block. object_store speaks the protocol.
+//! A blocking interface to objects in S3. The object_store crate speaks the protocol.
 
 mod writer;
 
@@ -22,7 +22,8 @@ use crate::lock;
 const SCHEME: &str = "s3://";
 pub const MAX_COPY_BYTES: u64 = 5_000_000_000;
 
-/// A process, its threads for sockets, and its buckets. A fork has none of its parent's.
+/// A process's id, its runtime for requests, and a client for each bucket. A fork has none of its
+/// parent's threads, so it starts afresh.
 type Clients = (u32, Handle, BTreeMap<String, Arc<AmazonS3>>);
 
 static CLIENTS: Mutex<Option<Clients>> = Mutex::new(None);
@@ -31,24 +32,24 @@ pub fn is_remote(path: impl AsRef<Path>) -> bool {
     path.as_ref().as_os_str().as_encoded_bytes().starts_with(SCHEME.as_bytes())
 }
 
-/// The profile's settings in AWS's two files, the later ones to win.
+/// Reads the profile's settings from AWS's config and credentials files. Later ones take priority.
 fn profile() -> Vec<(Key, String)> {
     let name = std::env::var("AWS_PROFILE").unwrap_or("default".to_owned());
-    let mut found = Vec::new();
+    let mut settings = Vec::new();
     for (variable, file) in
         [("AWS_CONFIG_FILE", "config"), ("AWS_SHARED_CREDENTIALS_FILE", "credentials")]
     {
         let path = std::env::var_os(variable)
             .map(PathBuf::from)
-            .or(std::env::home_dir().map(|own| own.join(".aws").join(file)));
-        let text = path.and_then(|own| std::fs::read_to_string(own).ok()).unwrap_or_default();
+            .or(std::env::home_dir().map(|home| home.join(".aws").join(file)));
+        let text = path.and_then(|path| std::fs::read_to_string(path).ok()).unwrap_or_default();
         let mut is_ours = false;
         for line in text.lines().map(str::trim) {
             if let Some(section) = line.strip_prefix('[') {
                 is_ours =
                     section.trim_end_matches(']').trim_start_matches("profile ").trim() == name;
             } else if let Some((key, value)) = line.split_once('=').filter(|_| is_ours) {
-                found.extend(
+                settings.extend(
                     format!("aws_{}", key.trim().trim_start_matches("aws_"))
                         .parse()
                         .ok()
@@ -57,13 +58,13 @@ fn profile() -> Vec<(Key, String)> {
             }
         }
     }
-    found
+    settings
 }
 
 fn client(bucket: &str) -> io::Result<AmazonS3> {
     let mut builder = AmazonS3Builder::from_env();
     let has_keys = builder.get_config_value(&Key::AccessKeyId).is_some();
-    for (key, value) in profile().into_iter().rev().filter(|own| !(has_keys && own.0 == Key::Token))
+    for (key, value) in profile().into_iter().rev().filter(|setting| !(has_keys && setting.0 == Key::Token))
     {
         if builder.get_config_value(&key).is_none() {
             builder = builder.with_config(key, value);
@@ -72,12 +73,12 @@ fn client(bucket: &str) -> io::Result<AmazonS3> {
     if let Ok(endpoint) = std::env::var("AWS_ENDPOINT_URL_S3") {
         builder = builder.with_endpoint(endpoint);
     }
-    if builder.get_config_value(&Key::Endpoint).is_some_and(|own| own.starts_with("http://")) {
+    if builder.get_config_value(&Key::Endpoint).is_some_and(|endpoint| endpoint.starts_with("http://")) {
         builder = builder.with_allow_http(true);
     }
     if builder.get_config_value(&Key::AccessKeyId).is_none()
         && std::env::var("AWS_EC2_METADATA_DISABLED")
-            .is_ok_and(|own| own.eq_ignore_ascii_case("true"))
+            .is_ok_and(|flag| flag.eq_ignore_ascii_case("true"))
     {
         builder = builder.with_skip_signature(true);
     }
@@ -89,7 +90,7 @@ fn client(bucket: &str) -> io::Result<AmazonS3> {
     builder.with_bucket_name(bucket).with_retry(retry).build().map_err(failure)
 }
 
-/// What a store has said.
+/// A failed request to the object store, worded for the user.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct Refusal(String);
@@ -121,7 +122,7 @@ fn failure(error: object_store::Error) -> io::Error {
     io::Error::new(kind, Refusal(text))
 }
 
-/// An object, or the prefix of some.
+/// An object in S3, or a prefix of the keys of some.
 #[derive(Clone, Debug)]
 pub struct Object {
     runtime: Handle,
@@ -130,7 +131,7 @@ pub struct Object {
     key: object_store::path::Path,
 }
 
-/// An object as it was when it was looked at.
+/// An object's length and ETag, at the time that they were read.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Version {
     pub bytes: u64,
@@ -144,7 +145,7 @@ impl Object {
         let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
         let key = object_store::path::Path::parse(key).ok().filter(|_| {
             !bucket.is_empty()
-                && bucket.chars().all(|own| own.is_ascii_alphanumeric() || "._-".contains(own))
+                && bucket.chars().all(|character| character.is_ascii_alphanumeric() || "._-".contains(character))
         });
         let key = key.ok_or_else(|| {
             io::Error::other(
@@ -152,7 +153,7 @@ impl Object {
             )
         })?;
         let mut clients = lock(&CLIENTS);
-        clients.take_if(|own| own.0 != std::process::id()).into_iter().for_each(std::mem::forget);
+        clients.take_if(|clients| clients.0 != std::process::id()).into_iter().for_each(std::mem::forget);
         if clients.is_none() {
             let runtime = Box::leak(Box::new(
                 Builder::new_multi_thread().worker_threads(2).enable_all().build()?,
@@ -175,7 +176,7 @@ impl Object {
         format!("{SCHEME}{}/{}", self.bucket, self.key)
     }
 
-    /// One beneath it. `name` may have slashes.
+    /// Returns the object `name` under this prefix. `name` may have slashes.
     pub fn join(&self, name: &str) -> Self {
         Self {
             key: self.key.parts().chain(name.split('/').map(Into::into)).collect(),
@@ -194,62 +195,64 @@ impl Object {
     }
 
     pub fn version(&self) -> io::Result<Version> {
-        self.wait(async |own| own.store.head(&own.key).await)
-            .map(|own| Version { bytes: own.size, tag: own.e_tag })
+        self.wait(async |object| object.store.head(&object.key).await)
+            .map(|metadata| Version { bytes: metadata.size, tag: metadata.e_tag })
     }
 
-    /// With a `tag`, it fails if the object has been replaced.
+    /// Reads the object, or a `range` of it, and returns the bytes and the ETag. With a `tag`, it
+    /// fails if the object has been replaced.
     pub fn read(
         &self,
         range: Option<Range<u64>>,
         tag: Option<String>,
     ) -> io::Result<(Bytes, Option<String>)> {
-        let wanted = range.as_ref().map(|own| own.end - own.start);
+        let wanted = range.as_ref().map(|range| range.end - range.start);
         let options =
             GetOptions { range: range.map(Into::into), if_match: tag, ..GetOptions::default() };
-        let found = self.wait(async move |own| {
-            let result = own.store.get_opts(&own.key, options).await?;
+        let response = self.wait(async move |object| {
+            let result = object.store.get_opts(&object.key, options).await?;
             let tag = result.meta.e_tag.clone();
             Ok((result.bytes().await?, tag))
         })?;
-        if wanted.is_some_and(|own| own != found.0.len() as u64) {
+        if wanted.is_some_and(|length| length != response.0.len() as u64) {
             Err(io::ErrorKind::UnexpectedEof.into())
         } else {
-            Ok(found)
+            Ok(response)
         }
     }
 
     pub fn put(&self, bytes: Bytes) -> io::Result<()> {
-        self.wait(async move |own| own.store.put(&own.key, bytes.into()).await).map(drop)
+        self.wait(async move |object| object.store.put(&object.key, bytes.into()).await).map(drop)
     }
 
-    /// Writes it only if it has this tag, or with none is absent, and returns its new tag. Otherwise
-    /// it fails with `AlreadyExists`.
+    /// Writes the object only if its ETag is `tag`, or with no `tag` only if it is absent, and
+    /// returns the new ETag. Otherwise it fails with `AlreadyExists`.
     ///
     /// No failure proves that nothing was written. The answer may have been lost, and the object
     /// then replaced, removed or out of reach when it was read back.
     pub fn put_if(&self, bytes: Bytes, tag: Option<String>) -> io::Result<Option<String>> {
         let creates = tag.is_none();
-        let mode = tag.map_or(PutMode::Create, |own| {
-            PutMode::Update(UpdateVersion { e_tag: Some(own), version: None })
+        let mode = tag.map_or(PutMode::Create, |tag| {
+            PutMode::Update(UpdateVersion { e_tag: Some(tag), version: None })
         });
         let sent = bytes.clone();
         match self
-            .wait(async move |own| own.store.put_opts(&own.key, sent.into(), mode.into()).await)
+            .wait(async move |object| object.store.put_opts(&object.key, sent.into(), mode.into()).await)
         {
             // If an answer is lost, the request is sent again, and then meets its own write.
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
                 match self.read(None, None) {
-                    Ok((found, tag)) if found == bytes => Ok(tag),
+                    Ok((stored, tag)) if stored == bytes => Ok(tag),
                     Err(other) if !creates && other.kind() != io::ErrorKind::NotFound => Err(other),
                     _ => Err(cause),
                 }
             }
-            result => result.map(|own| own.e_tag),
+            result => result.map(|written| written.e_tag),
         }
     }
 
-    /// Fails unless the store turns down a second write of one name. One that takes no write at all passes.
+    /// Checks that the store honours conditional writes, by refusing to create one name twice. A
+    /// store that allows no writes at all passes.
     pub fn check_conditional(&self) -> io::Result<()> {
         let probe = self.join(&format!("probe-{:016x}", crate::unique()));
         match probe.put_if("first".into(), None) {
@@ -266,51 +269,51 @@ impl Object {
         }
     }
 
-    /// Every object beneath it, in order: its name from here on, and its length.
+    /// Lists every object under this prefix, in order, as its relative name and its length.
     pub fn list(&self) -> io::Result<Vec<(String, u64)>> {
-        let all: Vec<_> =
-            self.wait(async |own| own.store.list(Some(&own.key)).try_collect().await)?;
-        let name = |own: &object_store::ObjectMeta| {
+        let listing: Vec<_> =
+            self.wait(async |object| object.store.list(Some(&object.key)).try_collect().await)?;
+        let name = |metadata: &object_store::ObjectMeta| {
             Some((
-                own.location
+                metadata.location
                     .as_ref()
                     .strip_prefix(self.key.as_ref())?
                     .trim_start_matches('/')
                     .to_owned(),
-                own.size,
+                metadata.size,
             ))
         };
-        Ok(BTreeMap::from_iter(all.iter().filter_map(name).filter(|own| !own.0.is_empty()))
+        Ok(BTreeMap::from_iter(listing.iter().filter_map(name).filter(|entry| !entry.0.is_empty()))
             .into_iter()
             .collect())
     }
 
-    /// The names one level beneath it.
+    /// Lists the names one level under this prefix.
     pub fn children(&self) -> io::Result<Vec<String>> {
-        let found = self.wait(async |own| own.store.list_with_delimiter(Some(&own.key)).await)?;
-        let all = found
+        let listing = self.wait(async |object| object.store.list_with_delimiter(Some(&object.key)).await)?;
+        let keys = listing
             .objects
             .iter()
-            .map(|own| &own.location)
-            .chain(&found.common_prefixes)
-            .filter(|own| **own != self.key);
-        Ok(all.filter_map(|own| own.filename().map(str::to_owned)).collect())
+            .map(|metadata| &metadata.location)
+            .chain(&listing.common_prefixes)
+            .filter(|key| **key != self.key);
+        Ok(keys.filter_map(|key| key.filename().map(str::to_owned)).collect())
     }
 
-    /// It need not exist.
+    /// Deletes the object, which need not exist.
     pub fn remove(&self) -> io::Result<()> {
-        self.wait(async |own| own.store.delete(&own.key).await)
+        self.wait(async |object| object.store.delete(&object.key).await)
             .or_else(|cause| (cause.kind() == io::ErrorKind::NotFound).then_some(()).ok_or(cause))
     }
 
     pub fn remove_all(&self) -> io::Result<()> {
-        self.list()?.iter().try_for_each(|own| self.join(&own.0).remove())
+        self.list()?.iter().try_for_each(|entry| self.join(&entry.0).remove())
     }
 
-    /// Has the store copy it, which S3 does for at most [`MAX_COPY_BYTES`].
+    /// Copies the object within the store, which S3 does for at most [`MAX_COPY_BYTES`].
     pub fn copy_to(&self, other: &Self) -> io::Result<()> {
         let to = other.key.clone();
-        self.wait(async move |own| own.store.copy(&own.key, &to).await)
+        self.wait(async move |object| object.store.copy(&object.key, &to).await)
     }
 
     pub fn writer(&self) -> ObjectWriter {

@@ -1,4 +1,4 @@
-//! Bad input: each error names the place and the cure, and leaves nothing behind.
+//! Bad input: each error says where it is and how to fix it, and leaves nothing behind.
 
 use crate::folder::Folder;
 
@@ -12,9 +12,9 @@ fn refuses(right: impl AsRef<[u8]>, flags: &str, words: &[&str]) {
 
 #[test]
 fn bad_times() {
-    let place = "r.csv, line 3, column \"known\"";
-    refuses("k,known\na,2024-01-01\na,soon\n", "", &["\"soon\"", place]);
-    refuses("k,known\na,2024-01-01\na,2023-02-29\n", "", &["no such day", place]);
+    let location = "r.csv, line 3, column \"known\"";
+    refuses("k,known\na,2024-01-01\na,soon\n", "", &["\"soon\"", location]);
+    refuses("k,known\na,2024-01-01\na,2023-02-29\n", "", &["no such day", location]);
     refuses("k,known\na,03/04/2024\n", "", &["3 April or March 4", "line 2", "--date-order"]);
     refuses("k,known\na,2024-01-01T00:00Z\n", "", &["--timezone"]);
     refuses("k,known\na,2024Q1\n", "", &["--event"]);

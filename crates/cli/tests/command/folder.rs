@@ -44,7 +44,7 @@ impl Folder {
         names
     }
 
-    /// `arguments` are split at spaces.
+    /// Builds a `thence` command that runs in this folder. `arguments` are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(THENCE);
         command.args(arguments.split_whitespace()).current_dir(self.0.path());
@@ -58,7 +58,7 @@ impl Folder {
         succeeded(self.command(arguments).output().unwrap())
     }
 
-    /// The lines after the header, of a join on `k`, `t` and `known`.
+    /// Joins on `k`, `t` and `known`, and returns the output's lines after the header.
     #[track_caller]
     pub fn join(&self, files_and_flags: &str) -> Vec<String> {
         let (out, _) = self.run(&format!("join {files_and_flags} --by k --at t --known known"));

@@ -11,7 +11,7 @@ const SOURCE: &str = "CREATE SOURCE t FROM 'l.csv' WITH (known = 'day');\n";
 const LEAK: &str = "SELECT day, lead(v) OVER (ORDER BY day) AS next FROM t";
 
 impl Folder {
-    /// The exit code, and all that is printed.
+    /// Runs a command, and returns its exit code and all that it printed.
     fn answer(&self, arguments: &str, more: &[&str]) -> (i32, String) {
         let output = self.command(arguments).args(more).output().unwrap();
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
@@ -21,8 +21,8 @@ impl Folder {
 
     #[track_caller]
     fn says(&self, (arguments, more): (&str, &[&str]), code: i32, words: &[&str]) {
-        let (own, text) = self.answer(arguments, more);
-        assert!(own == code && words.iter().all(|word| text.contains(word)), "{own}: {text}");
+        let (exit_code, text) = self.answer(arguments, more);
+        assert!(exit_code == code && words.iter().all(|word| text.contains(word)), "{exit_code}: {text}");
     }
 
     /// Audits a shell script, which gets the source as `$0` and the result as `$1`.
@@ -151,7 +151,8 @@ fn floats_agree_to_nine_digits_and_whole_numbers_to_all() {
     }
 }
 
-/// What the program is given at the one cut, by way of a script that keeps a copy.
+/// Audits a script that copies its input to `seen`, so that the folder returned shows what a
+/// program is given at the one cut.
 fn copy_of(name: &str, bytes: &[u8], source: &str) -> Folder {
     let folder = Folder::with(ROWS, "");
     let keep = "rm -rf seen; mkdir seen; cp -r $0 seen; cp l.csv $1";
@@ -167,7 +168,7 @@ fn copies_keep_their_bytes() {
         [0xfeff].into_iter().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect()
     };
     let encodings: [fn(String) -> Vec<u8>; 3] =
-        [String::into_bytes, utf16, |text| text.chars().map(|own| own as u8).collect()];
+        [String::into_bytes, utf16, |text| text.chars().map(|character| character as u8).collect()];
     for encode in encodings {
         let folder = copy_of("t.txt", &encode([head, late, early, late].concat()), "t.txt");
         assert_eq!(

@@ -48,7 +48,7 @@ fn every_type_survives() {
     write(&folder, "l", (0..ROWS).collect(), &left);
     write(&folder, "r", (0..370).map(|row| 10 + row * (row + 1) / 2).collect(), &right);
     let last_known = |at: u32| (0..370).take_while(|row| 10 + row * (row + 1) / 2 <= at).last();
-    let picks: UInt32Array = (0..ROWS as u32).map(last_known).collect();
+    let matched_rows: UInt32Array = (0..ROWS as u32).map(last_known).collect();
 
     for flags in ["", "--compression zstd", "--memory 1MB --compression none"] {
         folder.run(&format!("join l.parquet r.parquet --at l --known r -o o.parquet {flags}"));
@@ -58,7 +58,7 @@ fn every_type_survives() {
         let out = concat_batches(batches[0].schema_ref(), &batches).unwrap();
         for (index, (left, right)) in left.iter().zip(&right).enumerate() {
             let name = left.data_type();
-            let right = take(right, &picks, None).unwrap();
+            let right = take(right, &matched_rows, None).unwrap();
             assert!(*out[&*format!("l{index}")] == **left, "left {name} with {flags:?}");
             assert!(*out[&*format!("r{index}")] == *right, "right {name} with {flags:?}");
         }

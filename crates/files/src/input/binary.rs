@@ -2,7 +2,8 @@
 
 use crate::{Error, ErrorKind, Result};
 
-/// Formats by a mark and its offset. Some begin with a page or more of plain text.
+/// Known binary formats, each as an offset, the magic bytes there, and a name. Some of them begin
+/// with a page or more of plain text.
 const SIGNATURES: [(usize, &[u8], &str); 23] = [
     (0, b"<stata_dta>", "a Stata file"),
     (12, b"\xc2\xea\x81\x60", "a SAS file"),

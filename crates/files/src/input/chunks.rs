@@ -30,7 +30,8 @@ pub(super) fn row_too_long(line: u64) -> Error {
         .help("look for a quote that is never closed, or for missing line ends")
 }
 
-/// Chunks of about `target` bytes. `whole_rows` gives the length of the whole rows in a text.
+/// Cuts a stream into chunks of about `target` bytes. `whole_rows` gives the length of the whole
+/// rows at the start of a text.
 pub(super) fn chunks(
     mut stream: Box<dyn Read>,
     target: usize,

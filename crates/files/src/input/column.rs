@@ -31,13 +31,14 @@ pub struct Column {
     /// The type of the arrays that parts give: see [`plain_type`]. UUIDs are text.
     pub data_type: DataType,
     pub typing: Typing,
-    /// Its type in a Parquet file, which can say more than Arrow's.
+    /// The column's type in a Parquet file, which can say more than Arrow's.
     pub stored: Option<TypePtr>,
-    /// The mark in the text of numbers that the format types, which no guess or flag may change.
+    /// The decimal mark of numbers that the format itself types, as JSON and workbooks do. No guess
+    /// or flag may change it.
     pub(super) decimal: Option<Decimal>,
-    /// Whether its file is known to have no value in it, so that it goes with any type.
+    /// Whether the column is known to have no values in its file, so that it goes with any type.
     pub(super) is_blank: bool,
-    /// The values that it has in files of JSON.
+    /// The kinds of value that the column has in JSON files.
     pub(super) shape: Option<Arc<Shape>>,
 }
 
@@ -60,7 +61,8 @@ impl Column {
         matches!(self.data_type, DataType::Utf8 | DataType::LargeUtf8)
     }
 
-    /// The column that holds the values of both, when files of one table disagree.
+    /// Returns a column that holds the values of both, when files of one table disagree, or `None`
+    /// if there is no such type.
     pub(super) fn widen(&self, other: &Self, given: Spelling) -> Option<Self> {
         let of_type = |data_type| Arc::new(Field::new(self.name(), data_type, true));
         if self.is_blank || other.is_blank {
@@ -91,8 +93,8 @@ impl Column {
     }
 }
 
-/// The same values in a layout that shares nothing between rows: no dictionaries, views or runs.
-/// Any rows of such an array can be copied, counted and spilled alone.
+/// Returns the type for the same values in a layout that shares nothing between rows: no
+/// dictionaries, views or runs. Any rows of such an array can be copied, counted and spilled alone.
 pub fn plain_type(data_type: &DataType) -> DataType {
     let plain = |field: &FieldRef| {
         Arc::new(field.as_ref().clone().with_data_type(plain_type(field.data_type())))
@@ -114,7 +116,7 @@ pub fn plain_type(data_type: &DataType) -> DataType {
     }
 }
 
-/// A name without the case and padding that don't tell columns apart.
+/// Normalizes a name for comparison: its case, its white space and its Unicode form.
 pub fn fold_name(name: &str) -> String {
     let words = trim(name).split_whitespace().collect::<Vec<_>>().join(" ");
     words.to_lowercase().nfc().collect()
@@ -130,7 +132,7 @@ pub(super) fn pair_names(names: &[&str], others: &[&str]) -> Vec<Option<usize>> 
         for index in (0..others.len()).rev().filter(|&index| !is_taken[index]) {
             free.entry(key(others[index])).or_default().push(index);
         }
-        for (name, partner) in names.iter().zip(&mut partners).filter(|(_, found)| found.is_none())
+        for (name, partner) in names.iter().zip(&mut partners).filter(|(_, partner)| partner.is_none())
         {
             *partner = free.get_mut(&key(name)).and_then(Vec::pop);
             partner.iter().for_each(|&index| is_taken[index] = true);
@@ -145,11 +147,11 @@ pub fn find_column(names: &[&str], wanted: &str) -> Result<usize> {
         (0..names.len()).filter(|&i| fits(names[i])).collect()
     };
     let folded = fold_name(wanted);
-    let mut found = positions(&|name| name == wanted);
-    if found.is_empty() {
-        found = positions(&|name| fold_name(name) == folded);
+    let mut candidates = positions(&|name| name == wanted);
+    if candidates.is_empty() {
+        candidates = positions(&|name| fold_name(name) == folded);
     }
-    match found[..] {
+    match candidates[..] {
         [position] => Ok(position),
         [] => Err(Error::new(ErrorKind::Column, format!("there is no column {}", quote(wanted)))
             .help(suggestion(names, &folded))),

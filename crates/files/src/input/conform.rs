@@ -1,7 +1,7 @@
 //! One type for a column whose files disagree, and each file's values in that type.
 //!
 //! The fields of a struct line up by name, as columns do, and are null where a file lacks them.
-//! Arrow's own cast falls back on their places, which would put one field's values in another.
+//! Arrow's own cast falls back on their positions, which would put one field's values in another.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::column::pair_names;
 use crate::output::to_text;
 use crate::{Error, ErrorKind, Result, uuid};
 
-/// The type that holds the values of both.
+/// Returns a type that holds the values of both `a` and `b`, if there is one.
 pub(super) fn common_type(a: &DataType, b: &DataType) -> Option<DataType> {
     use DataType::{Decimal128, FixedSizeList, Float64, Int64, LargeList, LargeUtf8, List, Map};
     use DataType::{Null, Struct, Timestamp, UInt64};
@@ -70,7 +70,7 @@ fn common_fields(ours: &Fields, theirs: &Fields) -> Option<Fields> {
     Some(fields.into())
 }
 
-/// The same values in another type. It fails rather than lose one.
+/// Casts an array to the type `to`. Fails rather than lose a value.
 pub fn conform(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     use DataType::{FixedSizeList, Float64, Int64, LargeList, List, Map, Struct, UInt64, Utf8};
 

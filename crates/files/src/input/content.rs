@@ -1,4 +1,5 @@
-//! The bytes of one open file or object, decompressed. They stay readable whatever becomes of its name.
+//! The bytes of one open file or object, decompressed. They stay readable whatever becomes of its
+//! name.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -19,7 +20,7 @@ impl Content {
         Self::of(SharedFile::new(file))
     }
 
-    /// Reading fails once the object has another version.
+    /// Opens one version of an object. Reading fails once the object has another version.
     pub fn of_object(object: Object, version: Version) -> Result<Self> {
         Self::of(SharedFile::remote(ObjectFile::new(object, version)))
     }
@@ -32,7 +33,8 @@ impl Content {
         self.0.is_compressed()
     }
 
-    /// Compressed content is decompressed from its start, however large the offset.
+    /// Streams the content from `offset`. Compressed content is decompressed from its start,
+    /// however large the offset.
     pub fn stream(&self, offset: u64) -> Result<Box<dyn Read>> {
         if !self.is_compressed() {
             return Ok(Box::new(self.0.file()?.at(offset)));
@@ -42,7 +44,7 @@ impl Content {
         Ok(stream)
     }
 
-    /// Fewer bytes only if the content ends first.
+    /// Reads `length` bytes at `offset`, or fewer if the content ends first.
     pub fn read(&self, offset: u64, length: usize) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.stream(offset)?.take(length as u64).read_to_end(&mut bytes).map_err(read_error)?;
@@ -60,7 +62,7 @@ impl Content {
 }
 
 impl Located {
-    /// With the partition values of the folders between `root` and it.
+    /// Locates `path`, with the partition values of the folders between `root` and it.
     pub fn under(root: &Path, path: &Path) -> Self {
         Self { path: path.to_owned(), partitions: partitions(root, path) }
     }

@@ -41,7 +41,7 @@ impl FromStr for Encoding {
 impl Encoding {
     pub(super) const UTF_8: Self = Self(&encoding_rs::UTF_8_INIT);
 
-    /// Whether it is one that [`Text::check`] can read by itself.
+    /// Whether [`Text::check`] can decode this encoding by itself, line by line.
     pub(super) fn is_by_line(self) -> bool {
         self.0 == UTF_8 || self.0 == WINDOWS_1252
     }
@@ -50,8 +50,10 @@ impl Encoding {
 /// A source of text whose encoding is settled.
 pub(super) struct Text {
     pub source: Source,
-    /// `None` when the start is plain ASCII, which says nothing about the rest.
+    /// The encoding, or `None` if it is decided line by line. That is so when the start is plain
+    /// ASCII, which says nothing about the rest.
     encoding: Option<&'static encoding_rs::Encoding>,
+    /// The length of the byte order mark, or 0.
     pub bom: usize,
 }
 
@@ -76,7 +78,7 @@ impl Text {
         Ok(Self { source, encoding, bom: marked.map_or(0, |(_, length)| length) })
     }
 
-    /// How an ASCII character is stored.
+    /// Returns the bytes with which this encoding stores an ASCII character.
     pub fn stored(&self, ascii: u8) -> Vec<u8> {
         match self.encoding {
             Some(encoding) if encoding == UTF_16LE => vec![ascii, 0],
@@ -107,7 +109,7 @@ impl Text {
         self.check(bytes, 1).map(drop)
     }
 
-    /// Whole lines as valid UTF-8, and how many of them had to be read as Windows-1252.
+    /// Returns whole lines as valid UTF-8, and how many of them had to be read as Windows-1252.
     pub fn check(&self, bytes: Vec<u8>, first_line: u64) -> Result<(String, u64)> {
         let error = match String::from_utf8(bytes) {
             Ok(text) => return Ok((text, 0)),

@@ -13,11 +13,12 @@ use super::subset::{Keeps, Out};
 use super::{Column, PartSize, Size, plain_type};
 use crate::{Error, ErrorKind, Position, Result};
 
-/// Parts have at least and at most this many rows: enough to be worth a task, and a row group.
+/// The bounds on a part's target row count: enough to be worth a task, and at most a row group.
 const PART_ROWS: [u64; 2] = [1 << 15, 1 << 19];
 
+/// Record batches in memory, which can be read as a table.
 pub struct Frame {
-    /// What to call it in an error.
+    /// The frame's name in error messages.
     pub name: String,
     pub schema: SchemaRef,
     pub batches: Vec<RecordBatch>,
@@ -29,7 +30,7 @@ impl Frame {
     }
 }
 
-/// It tells frames apart, and leaves out their rows.
+/// Shows the name and the address, which tell frames apart, and leaves out the rows.
 impl std::fmt::Debug for Frame {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} at {:p}", self.name, std::ptr::from_ref(self))
@@ -38,7 +39,7 @@ impl std::fmt::Debug for Frame {
 
 pub(super) struct FrameReader {
     pub frame: Arc<Frame>,
-    /// Whether it has a last column of row numbers, from 0.
+    /// Whether to add a last column of row numbers, from 0.
     pub is_numbered: bool,
 }
 
@@ -71,7 +72,7 @@ impl Reader for FrameReader {
         let batch = |batch: &RecordBatch| {
             let bytes = columns
                 .iter()
-                .map(|&own| batch.columns().get(own).map_or(4 * batch.num_rows(), of));
+                .map(|&column| batch.columns().get(column).map_or(4 * batch.num_rows(), of));
             Size { rows: batch.num_rows() as u64, bytes: bytes.sum::<usize>() as u64 }
         };
         self.frame.batches.iter().map(batch).sum()
@@ -79,11 +80,11 @@ impl Reader for FrameReader {
 
     fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>> {
         let whole = self.size(&columns);
-        let most =
+        let max_rows =
             whole.rows_in(size).min((whole.rows / 16).clamp(PART_ROWS[0], PART_ROWS[1]) as usize);
         let slices = self.frame.batches.iter().flat_map(move |batch| {
             let rows = batch.num_rows();
-            (0..rows).step_by(most).map(move |start| batch.slice(start, most.min(rows - start)))
+            (0..rows).step_by(max_rows).map(move |start| batch.slice(start, max_rows.min(rows - start)))
         });
         let mut slices = slices.peekable();
         let mut first = 0;
@@ -98,7 +99,7 @@ impl Reader for FrameReader {
             part.rows = part.slices[0].num_rows();
             // Copying is the lesser cost only for small batches.
             while let Some(next) = slices
-                .next_if(|next| part.rows + next.num_rows() <= most.min(PART_ROWS[0] as usize))
+                .next_if(|next| part.rows + next.num_rows() <= max_rows.min(PART_ROWS[0] as usize))
             {
                 part.rows += next.num_rows();
                 part.slices.push(next);
@@ -127,7 +128,7 @@ impl Slices {
         match &self.slices[..] {
             [first, ..] if column == first.num_columns() => Ok(match self.number_type {
                 DataType::UInt32 => {
-                    Arc::new(UInt32Array::from_iter_values(numbers.map(|own| own as u32)))
+                    Arc::new(UInt32Array::from_iter_values(numbers.map(|number| number as u32)))
                 }
                 _ => Arc::new(UInt64Array::from_iter_values(numbers)),
             }),
@@ -152,15 +153,16 @@ impl Rows for Slices {
         columns.iter().map(|&column| self.array(column)).collect()
     }
 
-    /// Looking a short text up here is far quicker than making a key of it.
+    /// Dictionary-encodes a text column whose values repeat. Looking a short text up here is far
+    /// quicker than making a key of it.
     fn coded(&self, column: usize) -> Result<Option<ArrayRef>> {
         let array = self.array(column)?;
-        if let Some(own) = array.as_any_dictionary_opt() {
-            let values = own.values();
+        if let Some(dictionary) = array.as_any_dictionary_opt() {
+            let values = dictionary.values();
             if !values.data_type().is_string() || values.len() > array.len() {
                 return Ok(None);
             }
-            let codes = cast(own.keys(), &DataType::UInt32)?.as_primitive().clone();
+            let codes = cast(dictionary.keys(), &DataType::UInt32)?.as_primitive().clone();
             let values = cast(values, &DataType::LargeUtf8)?;
             return Ok(Some(Arc::new(DictionaryArray::<arrow::datatypes::UInt32Type>::try_new(
                 codes, values,
@@ -212,7 +214,8 @@ fn by_text<'t>(texts: &dyn Array, text: impl Fn(usize) -> &'t str + Copy) -> Opt
     dictionary(texts, text, text)
 }
 
-/// `None` if the texts seldom repeat. Rows with the same `identity` have the same text.
+/// Dictionary-encodes `texts`, or returns `None` if they seldom repeat. Rows with the same
+/// `identity` have the same text.
 #[inline]
 fn dictionary<'t, I: Eq + std::hash::Hash + Copy>(
     texts: &dyn Array,
@@ -230,15 +233,15 @@ fn dictionary<'t, I: Eq + std::hash::Hash + Copy>(
             codes.push(0);
             continue;
         }
-        let own = identity(row);
-        let code = known.get(&own).copied().unwrap_or_else(|| {
+        let key = identity(row);
+        let code = known.get(&key).copied().unwrap_or_else(|| {
             entries.push(text(row));
-            *known.entry(own).or_insert(entries.len() as u32 - 1)
+            *known.entry(key).or_insert(entries.len() as u32 - 1)
         });
         if entries.len() > rows / 8 {
             return None;
         }
-        match (row + 1..rows).take_while(|&next| identity(next) == own).count() {
+        match (row + 1..rows).take_while(|&next| identity(next) == key).count() {
             0 => codes.push(code),
             repeats => codes.resize(row + 1 + repeats, code),
         }

@@ -1,4 +1,5 @@
-//! Text that is still being written. Its first lines say how to read it, and the rest comes in pieces.
+//! Text that is still being written. Its first lines say how to read it, and the rest comes in
+//! pieces.
 
 use memchr::memchr_iter;
 
@@ -13,20 +14,21 @@ use crate::{Pool, Result};
 /// Where a text's rows begin, and how they end.
 #[derive(Clone, Copy)]
 pub(super) struct Body {
-    /// The byte, and its line.
+    /// The byte offset at which the rows begin, and its line number.
     pub start: (usize, u64),
     pub newline: u8,
 }
 
+/// A text file that is still being written, whose format is known from its first lines.
 pub struct Growing {
-    /// Its first lines.
+    /// The table that the file's first lines make.
     pub table: Table,
-    /// The byte at which its rows begin, and the line of that.
+    /// The byte offset at which the rows begin, and its line number.
     pub start: (usize, u64),
 }
 
 impl Growing {
-    /// Whether a file that begins so can be cut at its line ends.
+    /// Whether a file that begins with `head` can be cut at its line ends, and so read as it grows.
     pub fn can_read(located: &Located, head: &[u8], options: &ReadOptions) -> bool {
         let name = located.path.file_name().unwrap_or_default().to_string_lossy();
         let format = options.format.or_else(|| {
@@ -34,17 +36,18 @@ impl Growing {
         });
         let is_coded = [&b"\x1f\x8b"[..], b"\x28\xb5\x2f\xfd", b"\xff\xfe", b"\xfe\xff"]
             .iter()
-            .any(|own| head.starts_with(own));
+            .any(|magic| head.starts_with(magic));
         let is_plain = !is_coded
             && head.iter().take(64).filter(|&&byte| byte == 0).count() * 5 <= head.len().min(64)
-            && options.encoding.is_none_or(|own| own.is_by_line());
+            && options.encoding.is_none_or(|encoding| encoding.is_by_line());
         is_plain
-            && format.map_or(head.is_empty(), |own| {
-                matches!(own, Format::Csv | Format::Tsv | Format::Jsonl)
+            && format.map_or(head.is_empty(), |format| {
+                matches!(format, Format::Csv | Format::Tsv | Format::Jsonl)
             })
     }
 
-    /// How much of its first bytes is whole rows, whatever the separator turns out to be.
+    /// Returns the length of the whole rows in a file's first bytes, whatever the separator turns
+    /// out to be.
     pub fn head_length(bytes: &[u8]) -> usize {
         let delimited = b",;\t|".iter().map(|&separator| whole_rows(bytes, separator)).min();
         delimited
@@ -52,12 +55,13 @@ impl Growing {
             .unwrap_or_else(|| whole_lines(bytes))
     }
 
-    /// Fails if the unfinished row that begins on `line` is past any hope.
+    /// Fails if the unfinished row that begins on `line` is already longer than any row may be.
     pub fn check_length(row: &[u8], line: u64) -> Result<()> {
         if row.len() > ROW_BYTES { Err(row_too_long(line)) } else { Ok(()) }
     }
 
-    /// `None` unless it [can be read so](Self::can_read).
+    /// Opens a file from its first bytes. Returns `None` unless it [can be read as it
+    /// grows](Self::can_read).
     pub fn open(
         located: &Located,
         head: Vec<u8>,
@@ -112,7 +116,7 @@ impl<'t> Member<'t> {
         Located { path: self.file.path.clone(), partitions: partitions.collect() }
     }
 
-    /// For text: the byte at which its rows begin, and the line of that.
+    /// For a text file, returns the byte offset at which its rows begin, and its line number.
     pub fn start(self) -> Option<(usize, u64)> {
         self.file.reader.body().map(|body| body.start)
     }
@@ -128,14 +132,14 @@ impl<'t> Member<'t> {
         memchr_iter(newline, bytes).count() as u64
     }
 
-    /// Whole rows of text, of which the first byte is on `first_line`.
+    /// Parses whole rows of text, of which the first byte is on `first_line`.
     pub fn part(self, bytes: Vec<u8>, first_line: u64) -> Result<Part<'t>> {
         let Self { table, file } = self;
         let pending = Box::new(move || file.reader.piece(Chunk { bytes, first_line }));
         Slice { table, file, pending }.load()
     }
 
-    /// Its own slices of [`Table::scan`].
+    /// Returns this file's slices of [`Table::scan`].
     pub fn scan(
         self,
         columns: &[usize],

@@ -38,7 +38,7 @@ impl IpcReader {
     }
 }
 
-/// Whether it is a file, and not a stream.
+/// Whether the source is in Arrow's file format, and not its stream format.
 fn is_file(source: &Source) -> Result<bool> {
     Ok(source.head(6)? == b"ARROW1")
 }
@@ -65,7 +65,7 @@ struct Streams {
     current: StreamReader<BufReader<SharedFile>>,
     columns: Option<Vec<usize>>,
     file: SharedFile,
-    /// Of all the columns.
+    /// The schema of all the columns, before any projection.
     schema: SchemaRef,
 }
 
@@ -125,9 +125,9 @@ impl Reader for IpcReader {
     }
 
     fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
-        let mut all = batches(&self.source, None)?;
+        let mut reader = batches(&self.source, None)?;
         let mut each = |write: &mut dyn FnMut(&RecordBatch) -> Result<(), ArrowError>| {
-            while let Some(batch) = decode(FORMAT, || all.next().transpose())? {
+            while let Some(batch) = decode(FORMAT, || reader.next().transpose())? {
                 write(&kept(&batch, keeps)?)?;
             }
             Ok::<_, crate::Error>(())

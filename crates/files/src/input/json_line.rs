@@ -41,7 +41,7 @@ pub(super) fn depth(json: &str) -> usize {
     levels.max().unwrap_or(0)
 }
 
-/// Python writes `NaN` and `Infinity`, which JSON lacks.
+/// Replaces the `NaN` and `Infinity` that Python writes, and JSON lacks, by `null` and `1e999`.
 pub(super) fn mend_python_floats(line: &str) -> String {
     let mut mended = String::new();
     let mut copied = 0;
@@ -61,8 +61,8 @@ pub(super) fn mend_python_floats(line: &str) -> String {
 pub(super) fn check_surrogates(line: &str) -> Result<(), Error> {
     let unit = |at: usize| u16::from_str_radix(line.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
     let mut from = 0;
-    while let Some(found) = line.as_bytes().get(from..).and_then(|rest| memchr(b'\\', rest)) {
-        let at = from + found;
+    while let Some(distance) = line.as_bytes().get(from..).and_then(|rest| memchr(b'\\', rest)) {
+        let at = from + distance;
         from = match (unit(at), unit(at + 6)) {
             (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => at + 12,
             (Some(0xd800..0xe000), _) => {

@@ -1,8 +1,8 @@
 //! The values that a JSON key has had, and the type that follows from them.
 //!
-//! Shapes of separate chunks and files add up to the shape of the whole. A value inside a list or an
-//! object gets its type by the rules of a column: numbers keep every digit, a string is text or a
-//! time, and what has no one shape stays JSON text.
+//! Shapes of separate chunks and files add up to the shape of the whole. A value inside a list or
+//! an object gets its type by the rules of a column: numbers keep every digit, a string is text or
+//! a time, and what has no one shape stays JSON text.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -21,6 +21,7 @@ use crate::limits::check_columns;
 use crate::text::{Decimal, Kind, Misread, Profile, Spelling, Times, convert};
 use crate::{Error, Fault, Result};
 
+/// A summary of the JSON values that one key has had.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Shape {
     has_strings: bool,
@@ -28,7 +29,8 @@ pub(super) struct Shape {
     /// Whether a number has a decimal point.
     has_fractions: bool,
     has_bools: bool,
-    /// What the strings, numbers and Booleans spell. A survey does this for those of a column.
+    /// What the scalars inside a list or an object spell. For a top-level column, a survey finds
+    /// that out instead.
     profile: Option<Box<Profile>>,
     items: Option<Box<Shape>>,
     members: Option<Members>,
@@ -55,7 +57,8 @@ impl Members {
         self.shapes.iter().map(|(name, _)| name.as_str()).collect()
     }
 
-    /// An object with more keys than a table has columns is a map in all but name.
+    /// Whether there are more keys than a table may have columns, which makes this a map in all but
+    /// name.
     fn is_too_wide(&self) -> bool {
         check_columns(self.shapes.len()).is_err()
     }
@@ -75,7 +78,7 @@ impl Members {
     }
 }
 
-/// Which keys are one. Within a file case tells them apart, and between files it does not.
+/// How keys are matched. Within a file case tells them apart, and between files it does not.
 #[derive(Clone, Copy)]
 pub(super) enum Names {
     Exact,
@@ -92,7 +95,7 @@ pub(super) fn cell(json: &str) -> Result<Cow<'_, str>> {
 }
 
 impl Shape {
-    /// Notes one value of a column.
+    /// Records one value of a column, given as JSON text.
     #[inline]
     pub fn observe(&mut self, json: &str) -> Result<()> {
         match json.as_bytes()[0] {
@@ -201,7 +204,7 @@ impl Shape {
         }
     }
 
-    /// The column of a key of this shape.
+    /// Returns the column for a key of this shape.
     pub fn into_column(self, name: &str, given: Spelling) -> Column {
         let mut column = if self.items.is_some() || self.members.is_some() {
             Column::declared(Arc::new(Field::new(name, self.data_type(given), true)), None)
@@ -220,7 +223,7 @@ impl Shape {
 /// Turns values, as JSON texts, into an array of a given type.
 #[derive(Clone, Copy)]
 pub(super) struct Decoder<'a> {
-    /// It says which way round the dates are.
+    /// The values' shape, which says whether days or months come first in their dates.
     pub shape: Option<&'a Shape>,
     pub given: Spelling,
 }
@@ -273,7 +276,7 @@ impl Decoder<'_> {
         let folded: HashMap<String, usize> =
             numbered().map(|(name, at)| (fold_name(name), at)).collect();
         // Only one field at a time takes room for the rows that lack it.
-        let mut found: Vec<Vec<(usize, Option<&str>)>> = vec![Vec::new(); fields.len()];
+        let mut field_values: Vec<Vec<(usize, Option<&str>)>> = vec![Vec::new(); fields.len()];
         for (row, value) in values.iter().enumerate() {
             let Some(json) = value else { continue };
             let object: Object = parse(json).map_err(|_| Misread::Misfit.fault(row, json))?;
@@ -281,19 +284,19 @@ impl Decoder<'_> {
                 if let Some(&index) =
                     exact.get(&*name.0).or_else(|| folded.get(&fold_name(&name.0)))
                 {
-                    found[index].push((row, unless_null(value)));
+                    field_values[index].push((row, unless_null(value)));
                 }
             }
         }
         let members = self.shape.and_then(|shape| shape.members.as_ref());
-        let column = |(field, found): (&FieldRef, Vec<(usize, Option<&str>)>)| {
+        let column = |(field, present): (&FieldRef, Vec<(usize, Option<&str>)>)| {
             let mut cells = vec![None; values.len()];
-            found.into_iter().for_each(|(row, value)| cells[row] = value);
+            present.into_iter().for_each(|(row, value)| cells[row] = value);
             let shape = members
                 .and_then(|members| Some(&members.shapes[*members.positions.get(field.name())?].1));
             Self { shape, ..self }.decode(&cells, field.data_type())
         };
-        let columns = fields.iter().zip(found).map(column).collect::<Result<_, _>>()?;
+        let columns = fields.iter().zip(field_values).map(column).collect::<Result<_, _>>()?;
         let structs =
             StructArray::try_new_with_length(fields.clone(), columns, nulls(values), values.len());
         Ok(Arc::new(structs.map_err(|cause| at(0)(cause.into()))?))

@@ -28,7 +28,7 @@ pub(super) struct JsonlReader {
     positions: HashMap<String, usize>,
     /// The declared columns that no line has yet had, by their folded names.
     unseen: HashMap<String, usize>,
-    /// The keys whose absence is shown, each with the place of the column that shows it.
+    /// The keys whose absence is shown, each with the index of the column that shows it.
     absences: Vec<(String, usize)>,
     size: Size,
 }
@@ -60,9 +60,9 @@ impl JsonlReader {
         pool.for_each(
             reader.chunks(target)?,
             |chunk| reader.keys(chunk),
-            |(found, part)| {
+            |(chunk_keys, part)| {
                 size = Size { rows: size.rows + part.rows, bytes: size.bytes + part.bytes };
-                keys.add(&found, Names::Exact);
+                keys.add(&chunk_keys, Names::Exact);
                 check_columns(keys.shapes.len())
             },
         )?;
@@ -104,7 +104,7 @@ impl JsonlReader {
         Ok(chunks(self.text.stream(0)?, target, (1, self.newline), whole_lines))
     }
 
-    /// Calls `each` with every object of a chunk and its line. Returns the lines set aside.
+    /// Calls `each` with every object of a chunk and its line. Returns the rejected lines.
     fn objects(
         &self,
         chunk: Chunk,

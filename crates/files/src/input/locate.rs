@@ -10,10 +10,11 @@ use crate::limits::NESTING;
 use crate::object::{Object, is_remote};
 use crate::{Error, ErrorKind, Resources, Result};
 
+/// One file of a table, with the Hive partition values in its path.
 #[derive(Clone)]
 pub struct Located {
     pub path: PathBuf,
-    /// From folders named `name=value`.
+    /// The partition values, from folders named `name=value`.
     pub partitions: Vec<(String, Option<String>)>,
 }
 
@@ -31,14 +32,14 @@ pub(super) fn label(path: &Path) -> String {
     if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
 }
 
-/// Whether only this process can read it: standard input, or a pipe.
+/// Whether only this process can read `path`, as with standard input or a pipe.
 pub fn is_private(path: &Path) -> bool {
     path == Path::new("-")
-        || ["/dev/stdin", "/dev/fd", "/proc"].iter().any(|own| path.starts_with(own))
+        || ["/dev/stdin", "/dev/fd", "/proc"].iter().any(|prefix| path.starts_with(prefix))
         || (path.exists() && !path.is_file() && !path.is_dir())
 }
 
-/// The files that have something in them now, which may be none.
+/// Lists the finished, non-empty files that `name` has now, for a stream. There may be none.
 pub fn listed(name: &Path, resources: &Resources) -> Result<Vec<Located>> {
     if is_remote(name) {
         return Err(Error::new(ErrorKind::Usage, "a stream cannot follow S3")
@@ -48,8 +49,8 @@ pub fn listed(name: &Path, resources: &Resources) -> Result<Vec<Located>> {
     match locate(name, &mut Vec::new()) {
         Ok(files) => files
             .into_iter()
-            .filter(|own| own.path.exists() && !is_unfinished(own, name))
-            .map(|own| resources.may_read(&own.path, name).map(|()| own))
+            .filter(|file| file.path.exists() && !is_unfinished(file, name))
+            .map(|file| resources.may_read(&file.path, name).map(|()| file))
             .collect(),
         // A file may go while its folder is being listed.
         Err(error) if error.kind == ErrorKind::Io => Ok(Vec::new()),
@@ -65,14 +66,14 @@ pub fn covers(name: &Path, path: &Path) -> bool {
     let options = glob::MatchOptions { require_literal_separator: true, ..Default::default() };
     path.starts_with(&name)
         || glob::Pattern::new(&name.to_string_lossy())
-            .is_ok_and(|own| own.matches_path_with(&path, options))
+            .is_ok_and(|pattern| pattern.matches_path_with(&path, options))
 }
 
-/// Whether it is named as writers name a file that they will rename.
+/// Whether a file has a temporary name, such as `.tmp` or `.part`, that its writer will change.
 fn is_unfinished(file: &Located, name: &Path) -> bool {
     file.path != name
-        && file.path.extension().is_some_and(|own| {
-            ["tmp", "part", "partial", "inprogress"].iter().any(|end| own == *end)
+        && file.path.extension().is_some_and(|extension| {
+            ["tmp", "part", "partial", "inprogress"].iter().any(|end| extension == *end)
         })
 }
 
@@ -80,14 +81,14 @@ fn is_pattern(name: &Path) -> bool {
     !name.exists() && name.to_string_lossy().contains(['*', '?', '['])
 }
 
-/// The folder under which all of a name's files are. One that exists means itself, even with
-/// brackets in its name.
+/// Returns the folder under which all of a name's files are. A folder that exists means itself,
+/// even with brackets in its name.
 pub(super) fn root_of(name: &Path) -> &Path {
     let root = name.ancestors().find(|path| path.is_dir() || path.as_os_str().is_empty());
     root.unwrap_or(Path::new(""))
 }
 
-/// The files in the order of their paths.
+/// Expands a path, a folder or a glob into files, in the order of their paths.
 pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
     let root = root_of(name);
     let mut paths = if is_remote(name) {
@@ -130,27 +131,27 @@ fn objects(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
     let url = name.to_string_lossy();
     let failed = |cause| Error::io("list the folder", cause);
     if !url.ends_with('/')
-        && Object::at(name).and_then(|object| object.version()).is_ok_and(|found| found.bytes > 0)
+        && Object::at(name).and_then(|object| object.version()).is_ok_and(|version| version.bytes > 0)
     {
         return Ok(vec![Located::alone(name)]);
     }
     let mut root_length =
         url.find(['*', '?', '[']).and_then(|first| url[..first].rfind('/')).unwrap_or(url.len());
-    let mut all = Object::at(&url[..root_length]).and_then(|root| root.list()).map_err(failed)?;
+    let mut entries = Object::at(&url[..root_length]).and_then(|root| root.list()).map_err(failed)?;
     // As on a disk, a name that exists means itself, even with brackets in it.
     while let Some(next) = url[root_length..].split('/').nth(1).filter(|next| !next.is_empty()) {
         let beneath = |(name, bytes): &(String, u64)| {
             Some((name.strip_prefix(next)?.strip_prefix('/')?.to_owned(), *bytes))
         };
-        let inside: Vec<_> = all.iter().filter_map(beneath).collect();
+        let inside: Vec<_> = entries.iter().filter_map(beneath).collect();
         if inside.is_empty() {
-            if url[root_length + 1..] == *next && all.iter().any(|(name, _)| name == next) {
+            if url[root_length + 1..] == *next && entries.iter().any(|(name, _)| name == next) {
                 return Ok(vec![Located::alone(name)]);
             }
             break;
         }
         root_length += 1 + next.len();
-        all = inside;
+        entries = inside;
     }
     let (root, pattern) = url.split_at(root_length);
     let wrong = |cause: glob::PatternError| {
@@ -163,16 +164,16 @@ fn objects(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
         Path::new(name).ancestors().any(|path| pattern.matches_path_with(path, options))
             && !is_passed_over(Path::new(name), written)
     };
-    let filled = all.iter().filter(|(_, bytes, ..)| *bytes > 0).map(|(name, ..)| name.as_str());
+    let filled = entries.iter().filter(|(_, bytes, ..)| *bytes > 0).map(|(name, ..)| name.as_str());
     let root = Path::new(root);
     let mut paths = of_data(filled.filter(fits).map(|name| root.join(name)).collect(), notices);
     paths.sort();
-    let listing: Vec<&str> = all.iter().map(|(name, ..)| name.as_str()).collect();
+    let listing: Vec<&str> = entries.iter().map(|(name, ..)| name.as_str()).collect();
     table_format::refuse_remote(root, &listing, &paths)?;
     under(root, paths)
 }
 
-/// Hidden files, Spark's markers such as `_SUCCESS`, and Excel's locks.
+/// Whether a name is that of a hidden file, a Spark marker such as `_SUCCESS`, or an Excel lock.
 fn is_hidden(name: &str) -> bool {
     name.starts_with(['.', '~']) || (name.starts_with('_') && !name.contains('='))
 }

@@ -36,7 +36,7 @@ pub fn absence_column(key: &str) -> String {
     format!("\nlacks {key}")
 }
 
-/// A separator as a user names it.
+/// Parses a separator as a user names it: one character, `tab` or `\t`.
 pub fn separator(text: &str) -> Result<u8, &'static str> {
     match text.as_bytes() {
         b"tab" | b"\\t" => Ok(b'\t'),
@@ -45,18 +45,19 @@ pub fn separator(text: &str) -> Result<u8, &'static str> {
     }
 }
 
+/// How to read an input. Whatever is not set is guessed from the file.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct ReadOptions {
     pub format: Option<Format>,
     pub separator: Option<u8>,
     pub encoding: Option<Encoding>,
-    /// The lines above the header.
+    /// The number of lines above the header.
     pub skip_rows: Option<usize>,
     /// Whether a row may stop short of the last columns, which are then empty.
     pub pad_rows: bool,
     /// Whether the first row is data. The columns are then `column0`, `column1` and so on.
     pub no_header: bool,
-    /// Whether a row that breaks its format is [set aside](super::Part::unreadable), not an error.
+    /// Whether a row that breaks its format is [rejected](super::Part::unreadable), not an error.
     pub sets_aside: bool,
     pub sheet: Option<String>,
     pub spelling: Spelling,
@@ -64,16 +65,16 @@ pub struct ReadOptions {
     pub text: Vec<String>,
     /// Columns that the caller will ask for. They help to find the header and the sheet.
     pub expected: Vec<String>,
-    /// The columns, if they are known beforehand. Text may then be empty, and delimited text that
-    /// names none of them has no header, and has them in this order.
+    /// The columns' names, if they are known beforehand. A text file may then be empty. A delimited
+    /// file that names none of them is taken to have no header, and these columns in this order.
     pub declared: Vec<String>,
-    /// Keys of JSON Lines. Each gets [a last column](absence_column) that is true where a line lacks
-    /// the key, which a null does not show.
+    /// Keys of JSON Lines. Each gets [a last column](absence_column) that is true where a line
+    /// lacks the key, which a null does not show.
     #[serde(skip)]
     pub absences: Vec<String>,
     /// Whether more text will follow, so that its encoding must be judged line by line.
     pub grows: bool,
-    /// Whether the caller answers for a file that changes as it is read. Otherwise that is an error.
+    /// Whether the caller handles a file that changes as it is read. Otherwise that is an error.
     #[serde(default)]
     pub may_grow: bool,
     /// The columns of the file from which a stream was planned. JSON's lists and objects take

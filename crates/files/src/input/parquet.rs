@@ -34,13 +34,15 @@ const FEW_ROWS: usize = 16_384;
 pub(super) struct ParquetReader {
     source: Source,
     columns: Vec<Column>,
-    /// Each column's leaves.
+    /// For each column, the range of its Parquet leaf columns.
     leaves: Vec<Range<usize>>,
     /// The footer, with a schema that decodes each column to its plain type where it can.
     plain: ArrowReaderMetadata,
-    /// The same, with text as dictionaries, and with the months of intervals in place of the days.
+    /// The footer again, with a schema that decodes text as dictionaries, and the months of
+    /// intervals in place of their days.
     other: ArrowReaderMetadata,
-    /// Parquet's intervals are unsigned, but parquet-rs writes negative ones in two's complement.
+    /// Whether parquet-rs wrote the file. Parquet's intervals are unsigned, but that writer stores
+    /// negative ones in two's complement.
     has_signed_intervals: bool,
 }
 
@@ -176,14 +178,14 @@ impl ParquetReader {
         for group in 0..self.plain.metadata().num_row_groups() {
             let size = self.group_size(group, columns);
             let rows = size.rows as usize;
-            let most = size.rows_in(part);
+            let max_rows = size.rows_in(part);
             match cuts.last_mut() {
                 _ if rows == 0 => {}
-                Some(last) if rows < FEW_ROWS && last.is_small() && last.rows + rows <= most => {
+                Some(last) if rows < FEW_ROWS && last.is_small() && last.rows + rows <= max_rows => {
                     (last.groups.end, last.rows) = (group + 1, last.rows + rows);
                 }
                 _ => {
-                    let batch_rows = (rows > most).then(|| rows.div_ceil(rows.div_ceil(most)));
+                    let batch_rows = (rows > max_rows).then(|| rows.div_ceil(rows.div_ceil(max_rows)));
                     cuts.push(Cut { groups: group..group + 1, first_row, rows, batch_rows });
                 }
             }
@@ -192,12 +194,12 @@ impl ParquetReader {
         cuts
     }
 
-    /// Whether each part of such a scan is one whole row group.
+    /// Whether each part of a scan of `columns` is one whole row group.
     pub fn keeps_groups(&self, columns: &[usize], part: PartSize) -> bool {
         self.cuts(columns, part).iter().all(|cut| cut.groups.len() == 1 && cut.batch_rows.is_none())
     }
 
-    /// A column's stored type, if all its chunks are compressed in a way that `accepts`.
+    /// Returns a column's Parquet type, if `accepts` allows the compression of all its chunks.
     pub fn stored_as(
         &self,
         column: usize,
@@ -222,16 +224,16 @@ impl ParquetReader {
         // The library reads an interval's months, or its days and milliseconds, but not both.
         let is_signed = self.has_signed_intervals;
         let intervals = (0..columns.len()).filter(|&i| self.has_intervals(columns[i]));
-        let (places, intervals): (Vec<_>, Vec<_>) = intervals.map(|i| (i, columns[i])).unzip();
+        let (indices, intervals): (Vec<_>, Vec<_>) = intervals.map(|i| (i, columns[i])).unzip();
         let months =
-            (!places.is_empty()).then(|| read(file, &self.other, groups.clone(), &intervals, rows));
+            (!indices.is_empty()).then(|| read(file, &self.other, groups.clone(), &intervals, rows));
         let mut months = months.transpose()?;
         Ok(read(file, &self.plain, groups, columns, rows)?.map(move |batch| {
             let Some(months) = months.as_mut().and_then(Iterator::next) else { return batch };
             let mut arrays = batch?.columns().to_vec();
-            for (&place, months) in places.iter().zip(months?.columns()) {
+            for (&index, months) in indices.iter().zip(months?.columns()) {
                 let mut months = leaves(months).into_iter();
-                arrays[place] = map_leaves(&arrays[place], &mut |leaf| {
+                arrays[index] = map_leaves(&arrays[index], &mut |leaf| {
                     let months = months.next().filter(|_| is_interval(leaf.data_type()));
                     Ok(months
                         .map_or(leaf.clone(), |months| whole_intervals(&months, leaf, is_signed)))
@@ -252,7 +254,7 @@ fn is_interval(data_type: &DataType) -> bool {
     matches!(data_type, DataType::Interval(_))
 }
 
-/// Whether it is text in the file too, as a UUID is not.
+/// Whether a column is text both once read and in the file. A UUID is text only once read.
 fn is_stored_text(column: &Column) -> bool {
     column.is_text() && plain_type(column.field.data_type()) == column.data_type
 }
@@ -357,7 +359,7 @@ impl Reader for ParquetReader {
         wanted: std::ops::Range<u64>,
         rows: u64,
     ) -> Result<Scan<'_>> {
-        // A row group is one process's, and is not cut for the sake of fair shares.
+        // A row group goes to one process, and is not cut for the sake of equal shares.
         let cuts = if rows == 0 {
             self.cuts(&columns, size)
         } else {
@@ -389,6 +391,7 @@ impl Reader for ParquetReader {
     }
 }
 
+/// A part made of whole row groups, whose columns are decoded on demand.
 struct Groups<'a> {
     reader: &'a ParquetReader,
     file: SharedFile,

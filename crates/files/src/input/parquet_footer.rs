@@ -55,8 +55,9 @@ fn footer_range(file: &SharedFile) -> Option<(u64, usize)> {
     Some((end.checked_sub(length.into())?, length as usize))
 }
 
-/// Some writers gave a column chunk fields of their own, under numbers that the format has since
-/// given out. Thrift passes over a field of the wrong type, and the library does not.
+/// Parses the footer without its private fields. Some writers gave a column chunk fields of their
+/// own, under numbers that the format has since given out. Thrift passes over a field of the wrong
+/// type, and the library does not.
 fn without_private_fields(file: &SharedFile) -> Option<ParquetMetaData> {
     // FileMetaData.row_groups, RowGroup.columns, ColumnChunk.meta_data, and then the field.
     let keeps = |path: &[i16], wire_type: u8| match path {
@@ -70,12 +71,13 @@ fn without_private_fields(file: &SharedFile) -> Option<ParquetMetaData> {
     ParquetMetaDataReader::decode_metadata(&footer).ok()
 }
 
-/// Some writers give a chunk with no dictionary page one at offset 0.
+/// Whether a chunk claims a dictionary page at offset 0, as some writers do when it has none.
 fn has_false_dictionary(chunk: &ColumnChunkMetaData) -> bool {
     chunk.dictionary_page_offset().is_some_and(|offset| offset < MAGIC_BYTES)
 }
 
-/// Before 1.2.9, parquet-mr left the header of a dictionary page out of its chunk's length.
+/// Whether the writer is parquet-mr before 1.2.9, which left the header of a dictionary page out of
+/// its chunk's length.
 fn omits_dictionary_headers(writer: Option<&str>) -> bool {
     let Some(rest) = writer.and_then(|writer| writer.strip_prefix("parquet-mr")) else {
         return false;
@@ -89,7 +91,7 @@ fn with_dictionary_headers(
     metadata: ParquetMetaData,
     file: &SharedFile,
 ) -> Result<ParquetMetaData> {
-    /// How the header of a dictionary page begins, and more bytes than it has.
+    /// The first bytes of a dictionary page's header, and an upper bound on its length.
     const HEADER: (&[u8], u64) = (&[0x15, 0x04], 100);
     let (footer, _) = footer_range(file).ok_or_else(|| ParquetError::EOF("no footer".into()))?;
     let mut starts: Vec<u64> = chunks(&metadata).map(|chunk| chunk.byte_range().0).collect();
@@ -106,7 +108,7 @@ fn with_dictionary_headers(
     })
 }
 
-/// Early versions of parquet-rs left the file's count of rows at 0. The row groups have it.
+/// Sets the file's row count from its row groups. Early versions of parquet-rs left it at 0.
 fn with_row_count(metadata: ParquetMetaData) -> ParquetMetaData {
     let counts = metadata.row_groups().iter().map(|group| group.num_rows());
     let rows = counts.fold(0, i64::saturating_add);

@@ -26,6 +26,7 @@ impl<'a> Slice<'a> {
     }
 }
 
+/// A run of rows from one of a table's files, whose columns can be decoded.
 pub struct Part<'a> {
     table: &'a Table,
     file: &'a TableFile,
@@ -45,8 +46,8 @@ impl Part<'_> {
         let array = |&index: &usize| {
             let column = &self.table.columns()[index];
             let array = match &self.file.origins[index] {
-                Origin::Stored(own) => {
-                    decoded[stored.binary_search(own).expect("listed above")].clone()
+                Origin::Stored(file_column) => {
+                    decoded[stored.binary_search(file_column).expect("listed above")].clone()
                 }
                 Origin::Constant(None) => new_null_array(&column.data_type, self.rows()),
                 Origin::Constant(Some(value)) => {
@@ -72,7 +73,7 @@ impl Part<'_> {
     /// A column of text as a dictionary with `u32` codes, if that is how it is stored.
     pub fn coded(&self, column: usize) -> Result<Option<ArrayRef>> {
         match self.file.origins[column] {
-            Origin::Stored(own) => self.located(self.rows.coded(own)),
+            Origin::Stored(file_column) => self.located(self.rows.coded(file_column)),
             Origin::Constant(_) => Ok(None),
         }
     }
@@ -80,7 +81,7 @@ impl Part<'_> {
     /// The rows' own text, if writing `columns` with this separator would give exactly that.
     pub fn lines(&self, columns: &[usize], separator: u8) -> Option<Lines> {
         let in_place =
-            |(place, &column): (usize, &usize)| self.file.origins[column] == Origin::Stored(place);
+            |(index, &column): (usize, &usize)| self.file.origins[column] == Origin::Stored(index);
         let whole =
             columns.len() == self.table.columns().len() && columns.iter().enumerate().all(in_place);
         whole.then(|| self.rows.lines(separator))?
@@ -89,7 +90,7 @@ impl Part<'_> {
     /// The stored chunks of a column that [`Table::copyable`] allowed.
     pub fn chunks(&self, column: usize) -> Result<Vec<Chunk>> {
         let chunks = match self.file.origins[column] {
-            Origin::Stored(own) => self.located(self.rows.chunks(own))?,
+            Origin::Stored(file_column) => self.located(self.rows.chunks(file_column))?,
             Origin::Constant(_) => None,
         };
         chunks.ok_or_else(|| Error::new(ErrorKind::Internal, "the part is not one row group"))
@@ -99,7 +100,7 @@ impl Part<'_> {
         self.rows.tally()
     }
 
-    /// The rows that were left out because of [`super::ReadOptions::sets_aside`].
+    /// The rows that were rejected, because of [`super::ReadOptions::sets_aside`].
     pub fn unreadable(&self) -> impl Iterator<Item = Unreadable> {
         let rows = self.rows.unreadable().iter().cloned();
         rows.map(|row| Unreadable { error: row.error.in_file(&self.file.label), ..row })
@@ -127,7 +128,7 @@ impl Part<'_> {
         self.rows.position(row)
     }
 
-    /// Says where a faulty cell is.
+    /// Adds the file, the position and the column to a cell's error.
     pub fn locate_error(&self, column: usize, fault: Fault) -> Error {
         self.locate_row_error(fault).in_column(self.name(column))
     }

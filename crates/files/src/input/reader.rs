@@ -22,7 +22,7 @@ pub struct PartSize {
     pub rows: usize,
 }
 
-/// One of some runs of about equal length, which in turn make up the whole.
+/// The run at `index`, when a whole is cut into `count` consecutive runs of about equal length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share {
     pub index: usize,
@@ -49,12 +49,12 @@ impl Size {
         (self.bytes / self.rows.max(1)).max(1) as usize
     }
 
-    /// The rows of such a table that fit in a part.
+    /// Returns how many rows of a table of this size fit in a part.
     pub(super) fn rows_in(self, part: PartSize) -> usize {
         (part.bytes / self.row_bytes()).clamp(1, part.rows)
     }
 
-    /// The bytes of such a table's text that fit in a part.
+    /// Returns how many bytes of text, of a table of this size, fit in a part.
     pub(super) fn text_in(self, part: PartSize) -> usize {
         part.text_bytes.min(part.rows.saturating_mul(self.row_bytes()))
     }
@@ -69,7 +69,7 @@ impl std::iter::Sum for Size {
     }
 }
 
-/// What reading passed over or mended.
+/// Counts of the rows and lines that reading skipped or repaired.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Tally {
     /// Rows of nothing but separators.
@@ -102,7 +102,7 @@ impl AddAssign for Tally {
     }
 }
 
-/// A row that was set aside.
+/// A rejected row: why it could not be read, and its text.
 #[derive(Clone)]
 pub struct Unreadable {
     pub error: Error,
@@ -114,7 +114,7 @@ pub(super) type Pending<'a> = Box<dyn FnOnce() -> Result<Box<dyn Rows + 'a>> + S
 
 pub(super) type Scan<'a> = Box<dyn Iterator<Item = Result<Pending<'a>>> + 'a>;
 
-/// One file.
+/// Reads one file, in one format.
 pub(super) trait Reader: Send + Sync {
     fn columns(&self) -> Vec<Column>;
 
@@ -123,7 +123,8 @@ pub(super) trait Reader: Send + Sync {
     /// Cuts the file, the same way each time. The rows need only give `columns`, which ascend.
     fn scan(&self, columns: Vec<usize>, size: PartSize) -> Result<Scan<'_>>;
 
-    /// Those of a scan's parts that are guessed to begin in `wanted`, in a file that is guessed to have so many `rows`.
+    /// Returns the parts of a scan that are estimated to begin in the `wanted` range of rows.
+    /// `rows` is the estimated number in the file.
     fn scan_near(
         &self,
         columns: Vec<usize>,
@@ -133,12 +134,12 @@ pub(super) trait Reader: Send + Sync {
     ) -> Result<Scan<'_>> {
         let parts = self
             .scan(columns, size)?
-            .zip((0u64..).map(move |own| (own * size.rows as u64).min(rows - 1)));
+            .zip((0u64..).map(move |index| (index * size.rows as u64).min(rows - 1)));
         Ok(Box::new(
             parts
-                .take_while(move |own| own.1 < wanted.end)
-                .filter(move |own| own.1 >= wanted.start || own.0.is_err())
-                .map(|own| own.0),
+                .take_while(move |part| part.1 < wanted.end)
+                .filter(move |part| part.1 >= wanted.start || part.0.is_err())
+                .map(|part| part.0),
         ))
     }
 
@@ -150,12 +151,13 @@ pub(super) trait Reader: Send + Sync {
         None
     }
 
-    /// For text that can be read a piece at a time.
+    /// Returns where the rows begin, if the file is text that can be read a piece at a time.
     fn body(&self) -> Option<Body> {
         None
     }
 
-    /// Whole rows of the same form as the file's own, if it has a body.
+    /// Parses a chunk of whole rows in this file's dialect. Only for a reader with a
+    /// [`Self::body`].
     fn piece(&self, _: super::chunks::Chunk) -> Result<Box<dyn Rows + '_>> {
         Err(Error::new(crate::ErrorKind::Internal, "the format has no pieces"))
     }
@@ -234,8 +236,8 @@ impl Rows for Decoded {
     }
 
     fn arrays(&self, columns: &[usize]) -> Result<Vec<ArrayRef>> {
-        let place = |column| self.columns.binary_search(column).expect("the scan named it");
-        Ok(columns.iter().map(|column| self.batch.column(place(column)).clone()).collect())
+        let index_of = |column| self.columns.binary_search(column).expect("the scan named it");
+        Ok(columns.iter().map(|column| self.batch.column(index_of(column)).clone()).collect())
     }
 
     fn position(&self, row: usize) -> Position {

@@ -23,7 +23,8 @@ enum Codec {
 }
 
 enum SourceLocation {
-    /// Opened for each use, since a folder may hold more files than a process may keep open.
+    /// A local file. It is opened for each use, since a folder may hold more files than a process
+    /// may keep open.
     Path(PathBuf),
     Copy(SharedFile),
     Remote(Object, Version),
@@ -37,13 +38,13 @@ pub(super) struct Source {
 }
 
 impl Source {
-    /// `-` is standard input.
+    /// Opens a file, an object, or `-` for standard input. A pipe is copied to a temporary file.
     pub fn new(path: &Path, temp_dir: &Path) -> Result<Self> {
         let source = if path == Path::new("-") {
             Self::copy(io::stdin().lock(), temp_dir)?
         } else if is_remote(path) {
             let location = Object::at(path)
-                .and_then(|own| Ok(SourceLocation::Remote(own.clone(), own.version()?)));
+                .and_then(|object| Ok(SourceLocation::Remote(object.clone(), object.version()?)));
             Self { location: location.map_err(open_error)?, codec: Codec::None, pinned: None }
         } else {
             let file = open(path)?;
@@ -60,7 +61,7 @@ impl Source {
         source.sniffed()
     }
 
-    /// The same, held to the version that is there now.
+    /// Pins the source to the version that is there now, so that a later change is an error.
     pub fn pin(self) -> Result<Self> {
         let stamp = match &self.location {
             SourceLocation::Path(path) => Stamp::of(&path.metadata().map_err(open_error)?),
@@ -76,7 +77,7 @@ impl Source {
         source.sniffed().map_err(|error| pinned.explain(error))
     }
 
-    /// With the compression that its first bytes show.
+    /// Sets the source's compression from its first bytes.
     pub fn sniffed(self) -> Result<Self> {
         let stored = Self { codec: Codec::None, ..self };
         let codec = match stored.head(4)?[..] {
@@ -95,7 +96,7 @@ impl Source {
         Self { location: SourceLocation::Copy(file), codec: Codec::None, pinned: None }
     }
 
-    /// The same bytes, in a file that can be read at any offset.
+    /// Returns the decompressed bytes, in a file that can be read at any offset.
     pub fn decompressed(self, temp_dir: &Path) -> Result<Self> {
         if self.codec == Codec::None { Ok(self) } else { Self::copy(self.stream()?, temp_dir) }
     }
@@ -115,7 +116,7 @@ impl Source {
         }
     }
 
-    /// The bytes as stored.
+    /// Opens the bytes as they are stored, without decompressing them.
     pub fn file(&self) -> Result<SharedFile> {
         let file = match &self.location {
             SourceLocation::Path(path) => SharedFile::new(open(path).inspect_err(|_| {
@@ -172,7 +173,7 @@ impl Source {
     }
 }
 
-/// The format by the first bytes, and for text by the name.
+/// Detects a file's format by its first bytes, and for text by its name.
 pub(super) fn format_of(head: &[u8], name: &str) -> Result<Format> {
     let unsupported = |what: &str, help: &str| {
         Err(Error::new(ErrorKind::Malformed, format!("cannot read {what}")).help(help))
@@ -225,7 +226,7 @@ pub(super) fn empty_file() -> Error {
 pub(super) fn read_error(cause: io::Error) -> Error {
     match cause.raw_os_error() {
         Some(_) => Error::io("read the file", cause),
-        None if cause.get_ref().is_some_and(|own| own.is::<crate::object::Refusal>()) => {
+        None if cause.get_ref().is_some_and(|error| error.is::<crate::object::Refusal>()) => {
             Error::io("read the file", cause)
         }
         None => Error::damaged("compressed data", cause),

@@ -24,7 +24,7 @@ pub type Keeps<'k> = &'k mut dyn FnMut() -> Result<bool>;
 pub(super) type Out<'o> = &'o mut (dyn Write + Send);
 
 impl Table {
-    /// Whether its copies are CSV, though it is not.
+    /// Whether any of the table's files is a workbook, whose copy is CSV.
     pub fn is_workbook(&self) -> bool {
         self.files.iter().any(|file| file.format == Format::Xlsx)
     }
@@ -35,7 +35,7 @@ impl Table {
         let moved = |path: &Path| {
             let relative = path.strip_prefix(root).unwrap_or(path).components();
             let mut moved = folder.join(
-                relative.filter(|own| matches!(own, Component::Normal(_))).collect::<PathBuf>(),
+                relative.filter(|component| matches!(component, Component::Normal(_))).collect::<PathBuf>(),
             );
             if Format::of_name(&moved.file_name().unwrap_or_default().to_string_lossy())
                 == Some(Format::Xlsx)
@@ -79,7 +79,8 @@ pub(super) fn kept(batch: &RecordBatch, keeps: Keeps<'_>) -> Result<RecordBatch>
     Ok(filter_record_batch(batch, &BooleanArray::from(mask))?)
 }
 
-/// A row has the lines from its own up to the next row's. Those before the first are always kept.
+/// Copies the lines of the rows to keep. A row has the lines from its own up to the next row's. The
+/// lines before the first row are always kept.
 pub(super) fn copy_lines(
     reader: &dyn Reader,
     (text, newline): (&Text, u8),

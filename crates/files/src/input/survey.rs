@@ -12,6 +12,7 @@ use super::{Format, PartSize, Slice, Table, Typing};
 use crate::text::{Decimal, Kind, Numbers, Profile, Spelling, quote};
 use crate::{Pool, Result};
 
+/// How much of a table a survey reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Extent {
     /// The first rows.
@@ -19,6 +20,7 @@ pub enum Extent {
     Whole,
 }
 
+/// What the cells of a table's text columns look like, and the types that follow from that.
 pub struct Survey<'a> {
     table: &'a Table,
     profiles: Vec<Profile>,
@@ -29,12 +31,12 @@ pub struct Survey<'a> {
 impl<'a> Survey<'a> {
     /// Profiles the columns that have no declared type, and those of `also` that are text.
     pub fn new(table: &'a Table, also: &[usize], extent: Extent, pool: &Pool) -> Result<Self> {
-        let all = table.columns();
+        let table_columns = table.columns();
         let is_open = |&i: &usize| {
-            all[i].is_text() && (all[i].typing != Typing::Declared || also.contains(&i))
+            table_columns[i].is_text() && (table_columns[i].typing != Typing::Declared || also.contains(&i))
         };
-        let columns: Vec<usize> = (0..all.len()).filter(is_open).collect();
-        let mut profiles = vec![Profile::default(); all.len()];
+        let columns: Vec<usize> = (0..table_columns.len()).filter(is_open).collect();
+        let mut profiles = vec![Profile::default(); table_columns.len()];
         let profile = |slice: Slice<'_>| -> Result<Vec<Profile>> {
             let arrays = slice.load()?.arrays(&columns)?;
             let mut profiles = vec![Profile::default(); columns.len()];
@@ -44,8 +46,8 @@ impl<'a> Survey<'a> {
             }
             Ok(profiles)
         };
-        let mut add = |found: Vec<Profile>| {
-            columns.iter().zip(&found).for_each(|(&column, found)| profiles[column].add(found));
+        let mut add = |part_profiles: Vec<Profile>| {
+            columns.iter().zip(&part_profiles).for_each(|(&column, profile)| profiles[column].add(profile));
             Ok(())
         };
         let bytes = pool.resources.part_bytes;
@@ -69,7 +71,8 @@ impl<'a> Survey<'a> {
         &self.profiles[column]
     }
 
-    /// What the format says, else the user, else the column's cells, else its neighbours'.
+    /// Returns a column's date order and decimal mark: as the format says, else the user, else the
+    /// column's cells, else the other columns'.
     pub fn spelling(&self, column: usize) -> Spelling {
         let given = self.table.spelling;
         let profile = &self.profiles[column];
@@ -86,17 +89,17 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// The cells of a text column that are numbers.
+    /// Returns the profile of those cells of a text column that are numbers.
     pub fn numbers(&self, column: usize) -> &Numbers {
         self.profiles[column].numbers(self.spelling(column).decimal)
     }
 
-    /// What all the cells of a text column are.
+    /// Returns the kind of value that all the cells of a text column spell.
     pub fn kind(&self, column: usize) -> Kind {
         self.allowed(column, self.profiles[column].kind(self.spelling(column).decimal))
     }
 
-    /// As much of a guess as the type of the column's cells leaves room for.
+    /// Returns `kind` if the column's [`Typing`] allows it, or else text.
     fn allowed(&self, column: usize, kind: Kind) -> Kind {
         match (self.table.columns()[column].typing, kind) {
             (Typing::Inferred, _) | (Typing::TextOrTimes, Kind::Time) => kind,
@@ -110,21 +113,21 @@ impl<'a> Survey<'a> {
             && self.profiles[column].times.is_ambiguous(self.spelling(column).date_order)
     }
 
-    /// Why a column that a user may take for numbers or times is text.
+    /// Explains why a column that a user may take for numbers or times stays text.
     pub fn notice(&self, column: usize) -> Option<String> {
         let profile = &self.profiles[column];
         let name = quote(self.table.columns()[column].name());
         let numbers = self.numbers(column).count;
         let counts = [(numbers + profile.spoiled, "numbers"), (profile.times.count(), "times")];
-        let most = counts.into_iter().find(|(count, _)| count * 2 > profile.values);
+        let majority = counts.into_iter().find(|(count, _)| count * 2 > profile.values);
         let is_text = self.data_type(column).is_string();
-        let reason = match (self.table.columns()[column].typing, self.kind(column), most) {
+        let reason = match (self.table.columns()[column].typing, self.kind(column), majority) {
             _ if self.is_ambiguous(column) => {
                 "its days and months cannot be told apart (see --date-order)".to_owned()
             }
-            (Typing::Inferred, Kind::Text, Some((_, most))) if is_text => {
-                let share = if numbers == 0 && most == "numbers" { "" } else { "a few of " };
-                format!("{share}its cells are not {most}")
+            (Typing::Inferred, Kind::Text, Some((_, noun))) if is_text => {
+                let share = if numbers == 0 && noun == "numbers" { "" } else { "a few of " };
+                format!("{share}its cells are not {noun}")
             }
             (Typing::TextOrTimes, Kind::Text, Some(_))
                 if numbers == profile.values && self.table.files[0].format == Format::Xlsx =>

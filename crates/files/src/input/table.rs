@@ -23,6 +23,7 @@ use crate::stamp::{Pinned, Stamp, changed};
 use crate::text::{Decimal, Spelling, quote};
 use crate::{Error, ErrorKind, Pool, Result};
 
+/// An opened input: its files, and their columns merged into one schema.
 pub struct Table {
     name: String,
     pub(super) path: PathBuf,
@@ -41,7 +42,7 @@ pub(super) struct TableFile {
     pub path: PathBuf,
     pub format: Format,
     pub reader: Box<dyn Reader>,
-    /// For each column of the table.
+    /// Where each column of the table comes from, in this file.
     pub origins: Vec<Origin>,
     pinned: Option<Arc<Pinned>>,
 }
@@ -66,9 +67,9 @@ impl Table {
         let name = label(path);
         let mut notices = Vec::new();
         let is_relative = path.is_relative();
-        let place = pool.resources.place(path);
-        let located = locate(&place, &mut notices).map_err(|error| error.in_file(&name))?;
-        let mut table = Self { path: place, notices, ..Self::empty(name, options) };
+        let resolved = pool.resources.place(path);
+        let located = locate(&resolved, &mut notices).map_err(|error| error.in_file(&name))?;
+        let mut table = Self { path: resolved, notices, ..Self::empty(name, options) };
         for file in located {
             pool.resources.may_read(&file.path, path)?;
             let label = label(
@@ -91,7 +92,7 @@ impl Table {
         table.settled(options)
     }
 
-    /// One of the files that a folder or a glob has.
+    /// Opens one file of a folder or a glob as a table by itself.
     pub fn of_located(located: &Located, options: &ReadOptions, pool: &Pool) -> Result<Self> {
         let source = Source::new(&located.path, &pool.resources.temp_dir);
         Self::of_one(
@@ -111,7 +112,7 @@ impl Table {
         let name = located.label();
         let mut options = options.clone();
         let mut notices = Vec::new();
-        options.declared.retain(|own| located.partitions.iter().all(|(name, _)| name != own));
+        options.declared.retain(|column| located.partitions.iter().all(|(name, _)| name != column));
         let mut table = Self { path: located.path.clone(), ..Self::empty(name.clone(), &options) };
         let opened = open_file((&located.path, source), &options, pool, &mut notices);
         opened
@@ -146,7 +147,8 @@ impl Table {
         Ok(self)
     }
 
-    /// With `is_numbered`, its last column is each row's number, from 0.
+    /// Makes a table of rows in memory. With `is_numbered`, a last column has each row's number,
+    /// from 0.
     pub fn of_frame(frame: Arc<Frame>, options: &ReadOptions, is_numbered: bool) -> Result<Self> {
         let name = frame.name.clone();
         let file = Located::alone("");
@@ -229,7 +231,7 @@ impl Table {
         Ok(lined_up)
     }
 
-    /// A file may lack a column, unless the caller depends on it.
+    /// Makes a column null in the files that lack it. Fails if it is one of the `expected`.
     fn fill_gaps(&mut self, expected: &[String]) -> Result<()> {
         let expected: Vec<usize> =
             expected.iter().filter_map(|name| self.find(name).ok()).collect();
@@ -294,14 +296,14 @@ impl Table {
             if crate::object::is_remote(path) {
                 Some(path.to_owned())
             } else {
-                path.canonicalize().ok().filter(|own| own.is_file() || own.is_dir())
+                path.canonicalize().ok().filter(|canonical| canonical.is_file() || canonical.is_dir())
             }
         };
         real(path).is_some_and(|path| {
             self.files
                 .iter()
                 .filter_map(|file| real(&file.path))
-                .any(|own| own == path || own.parent() == Some(&path))
+                .any(|file_path| file_path == path || file_path.parent() == Some(&path))
         })
     }
 
@@ -311,8 +313,8 @@ impl Table {
 
     /// Fails if a local file has changed since it was opened, as when other processes have read it.
     pub fn check_unchanged(&self) -> Result<()> {
-        let found = self.pinned_files().find(|(file, pinned)| !pinned.is_at(&file.path));
-        found.map_or(Ok(()), |(file, _)| Err(changed().in_file(&file.label)))
+        let changed_file = self.pinned_files().find(|(file, pinned)| !pinned.is_at(&file.path));
+        changed_file.map_or(Ok(()), |(file, _)| Err(changed().in_file(&file.label)))
     }
 
     /// Fails if a table that the same query opened earlier has another version of any file.
@@ -320,13 +322,14 @@ impl Table {
         earlier.check_unchanged()?;
         let stamps: HashMap<&Path, &Stamp> =
             earlier.pinned_files().map(|(file, pinned)| (&*file.path, &pinned.stamp)).collect();
-        let found = self.pinned_files().find(|(file, pinned)| {
+        let changed_file = self.pinned_files().find(|(file, pinned)| {
             stamps.get(&*file.path).is_some_and(|stamp| **stamp != pinned.stamp)
         });
-        found.map_or(Ok(()), |(file, _)| Err(changed().in_file(&file.label)))
+        changed_file.map_or(Ok(()), |(file, _)| Err(changed().in_file(&file.label)))
     }
 
-    /// It differs if another process, opening the same name, finds other files.
+    /// Summarizes the table's files, to detect that another process finds others under the same
+    /// name.
     pub fn signature(&self) -> String {
         let size = self.size(&Vec::from_iter(0..self.columns.len()));
         let mut tags = flate2::Crc::new();
@@ -362,7 +365,8 @@ impl Table {
         self.scan_share(columns, size, None)
     }
 
-    /// A `share` is cut by the table's size alone, so that every process cuts alike.
+    /// As [`Self::scan`], for one `share` of the table. A share is cut by the table's size alone,
+    /// so that every process cuts alike.
     pub fn scan_share(
         &self,
         columns: &[usize],
@@ -375,12 +379,12 @@ impl Table {
             file.reader.size(&file.stored(columns)).rows.max(1)
         };
         let wanted = share.map(|share| {
-            let total: u64 = self.files.iter().map(|own| rows_of(own, &columns)).sum();
-            let most = ((16 << 20) / self.size(&columns).row_bytes()).clamp(1, 1 << 20);
+            let total: u64 = self.files.iter().map(|file| rows_of(file, &columns)).sum();
+            let max_rows = ((16 << 20) / self.size(&columns).row_bytes()).clamp(1, 1 << 20);
             size = PartSize {
                 bytes: 32 << 20,
                 text_bytes: 16 << 20,
-                rows: (total as usize / (16 * share.count)).clamp(1, most),
+                rows: (total as usize / (16 * share.count)).clamp(1, max_rows),
             };
             share.of(total)
         });
@@ -395,11 +399,11 @@ impl Table {
                     match wanted.start.saturating_sub(start).min(rows)
                         ..wanted.end.saturating_sub(start).min(rows)
                     {
-                        own if own.is_empty() => Ok(Box::new(std::iter::empty()) as _),
-                        own => file.reader.scan_near(
+                        range if range.is_empty() => Ok(Box::new(std::iter::empty()) as _),
+                        range => file.reader.scan_near(
                             stored,
                             size,
-                            own.start..if own.end == rows { u64::MAX } else { own.end },
+                            range.start..if range.end == rows { u64::MAX } else { range.end },
                             rows,
                         ),
                     }
@@ -416,8 +420,8 @@ impl Table {
         })
     }
 
-    /// For each of `wanted`, whether the parts of such a scan can give its stored
-    /// chunks, compressed as the output should be.
+    /// For each of the `wanted` columns, whether the parts of a scan of `columns` can give its
+    /// stored Parquet chunks, compressed as the output should be.
     pub fn copyable(
         &self,
         wanted: &[usize],
@@ -435,7 +439,7 @@ impl Table {
             let stored = stored.as_ref().filter(|stored| whole && stored.name() == field.name());
             let agrees = |file: &TableFile| match (&file.origins[column], file.reader.as_parquet())
             {
-                (&Origin::Stored(own), Some(reader)) => reader.stored_as(own, &accepts) == stored,
+                (&Origin::Stored(file_column), Some(reader)) => reader.stored_as(file_column, &accepts) == stored,
                 _ => false,
             };
             stored.is_some() && self.files.iter().all(agrees)
@@ -445,18 +449,18 @@ impl Table {
 }
 
 impl TableFile {
-    /// An error in reading the file, with its name, and its true cause if the file has changed.
+    /// Adds the file's name to an error in reading it, and the true cause if the file has changed.
     pub fn explain(&self, error: Error) -> Error {
         self.pinned.iter().fold(error, |error, pinned| pinned.explain(error)).in_file(&self.label)
     }
 
-    /// The file's own numbers for those of the table's `columns` that it stores, ascending.
+    /// Returns the file's own indices for those of the table's `columns` that it stores, ascending.
     pub fn stored(&self, columns: &[usize]) -> Vec<usize> {
-        let own = |&column: &usize| match self.origins[column] {
-            Origin::Stored(own) => Some(own),
+        let stored_index = |&column: &usize| match self.origins[column] {
+            Origin::Stored(index) => Some(index),
             Origin::Constant(_) => None,
         };
-        let mut stored: Vec<usize> = columns.iter().filter_map(own).collect();
+        let mut stored: Vec<usize> = columns.iter().filter_map(stored_index).collect();
         stored.sort_unstable();
         stored.dedup();
         stored

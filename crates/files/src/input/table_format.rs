@@ -9,7 +9,8 @@ use foldhash::HashSet;
 use crate::object::{Object, is_remote};
 use crate::{Error, ErrorKind, Result};
 
-/// A folder that marks its parent as a table, how some file in it is named, and the format.
+/// For each table format: the folder that marks its parent as a table, the ending of some file's
+/// name in that folder, and what to call the table.
 const LOGS: [(&str, &str, &str); 3] = [
     ("_delta_log", "", "a Delta Lake table"),
     (".hoodie", "", "a Hudi table"),
@@ -22,7 +23,8 @@ fn refusal(format: &str, folder: &Path) -> Error {
         .help("its files include rows that were deleted; export it as plain Parquet")
 }
 
-/// The folders above `root` of whose table it could be a part: a partition, or Iceberg's `data`.
+/// Returns the folders above `root` that could be a table of which it is a part, such as a
+/// partition or Iceberg's `data`.
 fn enclosing(root: &Path) -> impl Iterator<Item = &Path> {
     let is_part = |folder: &&Path| {
         folder
@@ -32,7 +34,7 @@ fn enclosing(root: &Path) -> impl Iterator<Item = &Path> {
     root.ancestors().take_while(is_part).filter_map(Path::parent)
 }
 
-/// Fails if any of `files`, which were found under `root`, belongs to such a table.
+/// Fails if any of `files`, which were found under `root`, belongs to a table of one of [`LOGS`].
 pub(super) fn refuse_local(root: &Path, files: &[PathBuf]) -> Result<()> {
     let real = Path::new(".").join(root).canonicalize().unwrap_or_default();
     let within = files.iter().flat_map(|file| {
@@ -54,7 +56,7 @@ pub(super) fn refuse_local(root: &Path, files: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-/// The same in S3, where `listing` names every object under `root`.
+/// As [`refuse_local`], in S3, where `listing` names every object under `root`.
 pub(super) fn refuse_remote(root: &Path, listing: &[&str], files: &[PathBuf]) -> Result<()> {
     for (log, ending, format) in LOGS {
         let table_of = |name: &&str| {
@@ -64,9 +66,9 @@ pub(super) fn refuse_remote(root: &Path, listing: &[&str], files: &[PathBuf]) ->
         };
         let tables: HashSet<PathBuf> = listing.iter().filter_map(table_of).collect();
         let mut folders = files.iter().flat_map(|file| file.ancestors()).chain([root]);
-        // A key may be allowed to list one prefix and no other, so a failure here is no error.
+        // An access key may be allowed to list only one prefix, so a failure here is no error.
         let has_log = |folder: &&Path| {
-            let objects = Object::at(folder.join(log)).and_then(|place| place.list());
+            let objects = Object::at(folder.join(log)).and_then(|prefix| prefix.list());
             objects.is_ok_and(|objects| objects.iter().any(|(name, ..)| name.ends_with(ending)))
         };
         let table = folders.find(|folder| tables.contains(*folder));

@@ -19,8 +19,8 @@ const MAP: u8 = 11;
 /// Says whether to keep a field, from the field numbers that lead to it and its type.
 type Keeps<'k> = &'k dyn Fn(&[i16], u8) -> bool;
 
-/// The struct at the start of `bytes` with only the fields to keep, and how many bytes it took.
-/// `None` if it is cut short or damaged.
+/// Re-encodes the struct at the start of `bytes` with only the fields to keep, and returns it with
+/// the original's length. Returns `None` if it is cut short or damaged.
 pub(crate) fn filter_struct(bytes: &[u8], keeps: Keeps<'_>) -> Option<(Vec<u8>, usize)> {
     let mut copier = Copier { rest: bytes, out: Vec::new(), path: Vec::new(), keeps };
     copier.fields(0)?;

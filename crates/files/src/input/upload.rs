@@ -11,6 +11,7 @@ use crate::{Error, ErrorKind, Pool, Result};
 /// Compressed text may unpack to this many times its limit.
 const EXPANSION: u64 = 16;
 
+/// The bytes that a client has sent so far, kept in a temporary file.
 #[derive(Clone, Debug)]
 pub struct Upload {
     file: SharedFile,
@@ -38,18 +39,18 @@ impl Upload {
         self.bytes == 0
     }
 
-    /// The same, decompressed.
+    /// Decompresses the upload. Fails if it grows past `EXPANSION` times its limit.
     pub fn unpacked(self) -> Result<Self> {
         let source = Source::temporary(self.file.at(0)).sniffed()?;
-        let most = EXPANSION * self.limit;
+        let max_bytes = EXPANSION * self.limit;
         if !source.is_compressed() {
             return Ok(self);
         }
-        let file = Source::copy(source.stream()?.take(most + 1), &self.temp_dir)?.file()?;
-        if parquet::file::reader::Length::len(&file) > most {
+        let file = Source::copy(source.stream()?.take(max_bytes + 1), &self.temp_dir)?.file()?;
+        if parquet::file::reader::Length::len(&file) > max_bytes {
             return Err(Error::new(
                 ErrorKind::Limit,
-                format!("the body unpacks to more than {most} bytes"),
+                format!("the body unpacks to more than {max_bytes} bytes"),
             )
             .help("send it in parts"));
         }

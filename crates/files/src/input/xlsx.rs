@@ -20,7 +20,7 @@ use crate::{Error, ErrorKind, Result};
 
 const FORMAT: &str = "an xlsx workbook";
 
-/// The rows that a sheet can have.
+/// The most rows that a sheet can have.
 const MAX_ROWS: u32 = 1 << 20;
 
 type Workbook = Xlsx<BufReader<SharedFile>>;
@@ -112,7 +112,8 @@ fn cells(
 /// For each column, its last cells and the decimal mark of its numbers.
 type Written = Vec<(LastCells, Option<Decimal>)>;
 
-/// One line for each row of the sheet, so that line numbers are row numbers.
+/// Writes a sheet to a temporary CSV file, with one line for each row, so that line numbers are row
+/// numbers.
 fn write_csv(
     workbook: &mut Workbook,
     sheet: &str,

@@ -1,4 +1,5 @@
-//! A workbook's cells as text that reads back as the same values, and the column that their types make.
+//! A workbook's cells as text that reads back as the same values, and the column that their types
+//! make.
 
 use std::fmt::{self, Write};
 use std::sync::Arc;
@@ -35,15 +36,17 @@ impl DateSystem {
     }
 }
 
-/// Rounding comes before any split into days and hours, so that 0.999999999999999 is one day.
+/// Converts a serial time to milliseconds. Rounding comes before any split into days and hours, so
+/// that 0.999999999999999 is one day.
 fn millis(time: &ExcelDateTime) -> i64 {
     (time.as_f64() * DAY_MILLIS as f64).round() as i64
 }
 
-/// What a column's cells need of their spelling.
+/// What has been seen of a column's cells, which decides how they are written as text.
 #[derive(Clone, Default)]
 pub(super) struct Style {
-    /// A sheet has one type for dates and times. Midnight is a date unless its column has clocks.
+    /// Whether any cell has a time of day. A sheet has one type for dates and times, so midnight is
+    /// written as a date unless this is set.
     has_clocks: bool,
     has_dates: bool,
     has_fractions: bool,
@@ -67,7 +70,8 @@ impl Style {
         }
     }
 
-    /// The mark with which to write its numbers: that of any numbers typed as text beside them.
+    /// Returns the decimal mark with which to write the column's numbers: that of any numbers typed
+    /// as text beside them.
     pub fn decimal(&self, given: Option<Decimal>) -> Option<Decimal> {
         let has_text_numbers = self.marked.numbers(Some(Decimal::Comma)).count > 0;
         let mark = given.or(self.marked.decimal()).filter(|_| has_text_numbers);
@@ -190,7 +194,7 @@ impl LastCells {
         *last = Some(offset);
     }
 
-    /// The column of the cells from `start` on.
+    /// Returns the column that the cells from offset `start` on make.
     pub fn column(self, name: &str, start: usize) -> Column {
         let has = |last: Option<usize>| last >= Some(start);
         match (has(self.text), has(self.duration), has(self.other)) {

@@ -18,6 +18,7 @@ use crate::{Position, Result};
 /// The header is looked for among this many rows, and judged by them.
 const SAMPLE_ROWS: usize = 200;
 
+/// How a delimited file is laid out: its separator, its line end and its header.
 #[derive(Debug)]
 pub(super) struct Dialect {
     pub separator: u8,
@@ -60,7 +61,7 @@ impl Dialect {
             |sample: &Sample| sample.rows.iter().any(|&row| sample.is_header(row, &expected));
         if !options.declared.is_empty() && (options.no_header || !samples.iter().any(is_named)) {
             let fits = |sample: &&Sample| sample.rows[0].cells as usize == options.declared.len();
-            let separator = samples.iter().find(fits).map_or(usual, |own| own.separator);
+            let separator = samples.iter().find(fits).map_or(usual, |sample| sample.separator);
             let names = options.declared.clone();
             return Ok(Self {
                 separator,
@@ -109,7 +110,7 @@ impl Dialect {
     }
 }
 
-/// Whole lines from the start of the file: at least `lines` of them, within reason.
+/// Reads whole lines from the start of the file: at least `lines` of them, within reason.
 fn read_head(text: &Text, lines: usize) -> Result<String> {
     let mut stream = text.stream(0)?;
     let mut head = Vec::new();
@@ -129,7 +130,7 @@ fn read_head(text: &Text, lines: usize) -> Result<String> {
             break;
         }
     }
-    // Offsets must hold for the stream, so a bad byte gives way to exactly one other.
+    // Offsets must hold for the stream, so each invalid byte is replaced by exactly one `?`.
     let mut valid = String::with_capacity(head.len());
     for chunk in head.utf8_chunks() {
         valid += chunk.valid();
@@ -138,7 +139,7 @@ fn read_head(text: &Text, lines: usize) -> Result<String> {
     Ok(valid)
 }
 
-/// Excel's `sep=;` on the first line.
+/// Returns the separator that Excel's `sep=;` states on the first line, if it is there.
 fn excel_separator(head: &str) -> Option<u8> {
     match head.strip_prefix('"').unwrap_or(head).as_bytes() {
         &[b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', separator, b'\r' | b'\n' | b'"', ..] => {
@@ -160,7 +161,7 @@ struct Sample<'a> {
     text: &'a str,
     separator: u8,
     grid: Grid,
-    /// Those that are not blank.
+    /// The first rows that are not blank.
     rows: Vec<Row>,
 }
 
@@ -186,7 +187,8 @@ impl<'a> Sample<'a> {
         names.intersection(expected).count()
     }
 
-    /// Whether a row is a header of some declared columns, and not data that happens to hold a name.
+    /// Whether a row is a header of some declared columns, and not data that happens to hold a
+    /// name.
     fn is_header(&self, row: Row, declared: &HashSet<String>) -> bool {
         let hits = self.hits(row, declared);
         hits > 0 && (hits == declared.len() || self.is_words(row) && 2 * hits >= declared.len())
@@ -199,13 +201,13 @@ impl<'a> Sample<'a> {
         profile.times.count() + profile.numbers(profile.decimal()).count == 0
     }
 
-    /// Which row is the header.
+    /// Returns the index of the header among `rows`. Without `search`, it is the first.
     fn header(&self, expected: &HashSet<String>, search: bool) -> usize {
         if !search {
             return 0;
         }
         let hits: Vec<usize> = self.rows.iter().map(|&row| self.hits(row, expected)).collect();
-        let most = hits.iter().copied().max().unwrap_or(0);
+        let max_hits = hits.iter().copied().max().unwrap_or(0);
         let mut widths: Vec<u32> = self.rows.iter().map(|row| row.cells).collect();
         widths.sort_unstable();
         let usual = widths[widths.len() / 2];
@@ -216,8 +218,8 @@ impl<'a> Sample<'a> {
         let is_full =
             |&index: &usize| self.rows[index].cells >= usual && filled(index) * 2 > fullest;
         let is_words = |&index: &usize| self.is_words(self.rows[index]);
-        let candidates = || (0..self.rows.len()).filter(|&index| hits[index] == most);
-        if most > 0 {
+        let candidates = || (0..self.rows.len()).filter(|&index| hits[index] == max_hits);
+        if max_hits > 0 {
             let best = candidates().filter(is_full).find(is_words);
             return best.or(candidates().find(is_full)).or(candidates().next()).unwrap_or(0);
         }

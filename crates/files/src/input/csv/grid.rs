@@ -14,21 +14,23 @@ use crate::input::chunks::whole_lines;
 
 #[derive(Clone, Copy)]
 pub(super) struct Row {
-    /// Where its text begins.
+    /// The byte offset at which the row's text begins.
     pub start: u32,
-    /// Its first cell among [`Grid::ends`].
+    /// The index of the row's first cell in [`Grid::ends`].
     first: u32,
     pub cells: u32,
 }
 
+/// The offsets of the rows and cells in a piece of delimited text.
 #[derive(Default)]
 pub(super) struct Grid {
-    /// Empty lines have no row.
+    /// The rows in order. Empty lines have no row.
     pub rows: Vec<Row>,
     /// Where each cell ends. The next one begins a byte later.
     ends: Vec<u32>,
     pub has_quotes: bool,
-    /// A quote that swallows lines and is not properly closed. The rows stop before it.
+    /// The offset of a quote that swallows lines and is not properly closed. The rows stop before
+    /// it.
     pub runaway_quote: Option<usize>,
 }
 
@@ -166,7 +168,8 @@ fn closing_quote(text: &[u8], open: usize) -> Option<usize> {
     }
 }
 
-/// `"Big" Al` is harmless, but over several lines the same shape has swallowed rows.
+/// Whether a quoted run spans lines and is followed by more text in its cell. `"Big" Al` is
+/// harmless, but over several lines the same shape has swallowed rows.
 #[inline]
 fn runs_away(text: &[u8], open: usize, close: usize, separator: u8) -> bool {
     let after = text[close + 1..].iter().find(|&&byte| byte != b' ' || byte == separator);

@@ -29,7 +29,7 @@ use crate::{Error, ErrorKind, Position, Result};
 pub(super) struct CsvReader {
     text: Text,
     dialect: Dialect,
-    /// A workbook, whose sheet is read as CSV, knows more of them than their names.
+    /// The columns. A workbook, whose sheet is read as CSV, replaces them with typed ones.
     pub columns: Vec<Column>,
     pad_rows: bool,
     sets_aside: bool,
@@ -149,7 +149,7 @@ struct CsvRows<'a> {
     text: Arc<String>,
     grid: Grid,
     first_line: u64,
-    /// The last byte whose line was asked for, and the line ends before it.
+    /// The last offset whose line was asked for, and the count of line ends before it.
     counted: Mutex<(usize, u64)>,
     tally: Tally,
     unreadable: Vec<Unreadable>,
@@ -231,7 +231,7 @@ impl CsvRows<'_> {
         !self.dialect.spaced && !self.grid.has_quotes && self.tally.padded_rows == 0
     }
 
-    /// An empty cell is null.
+    /// Returns one column's cells as text. An empty cell is null.
     fn array(&self, column: usize) -> ArrayRef {
         let rows = &self.grid.rows;
         let text = self.text.as_bytes();
