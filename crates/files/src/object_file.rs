@@ -1,5 +1,6 @@
-//! An object, read as a file is. Readers ask for a page or a line at a time, and each request is
-//! dear, so a few runs of bytes are kept, and a run that is read to its end is followed by a longer one.
+//! Reads a remote object as if it were a file. Readers ask for a page or a line at a time, and each
+//! request is expensive, so a few runs of bytes are cached, and a run that is read to its end is
+//! followed by a longer one.
 
 use std::io;
 use std::sync::Mutex;
@@ -9,15 +10,16 @@ use bytes::Bytes;
 use crate::lock;
 use crate::object::{Object, Version};
 
-/// The least and the most bytes that are read ahead, and how many runs are kept.
+/// The minimum and maximum number of bytes to read ahead.
 const AHEAD: [u64; 2] = [64 << 10, 4 << 20];
+/// How many runs of bytes are cached.
 const RUNS: usize = 8;
 
 #[derive(Debug)]
 pub(crate) struct ObjectFile {
     object: Object,
     pub version: Version,
-    /// Each with its offset, the latest used last.
+    /// The cached runs, each with its offset in the object. The most recently used is last.
     runs: Mutex<Vec<(u64, Bytes)>>,
 }
 
@@ -30,17 +32,17 @@ impl ObjectFile {
         if offset >= self.version.bytes || buffer.is_empty() {
             return Ok(0);
         }
-        let take = |is_it: &dyn Fn(std::ops::Range<u64>) -> bool| {
+        let take = |is_wanted: &dyn Fn(std::ops::Range<u64>) -> bool| {
             let mut runs = lock(&self.runs);
             runs.iter()
-                .position(|own| is_it(own.0..own.0 + own.1.len() as u64))
-                .map(|place| runs.remove(place))
+                .position(|run| is_wanted(run.0..run.0 + run.1.len() as u64))
+                .map(|index| runs.remove(index))
         };
-        let (start, bytes) = match take(&|own| own.contains(&offset)) {
+        let (start, bytes) = match take(&|range| range.contains(&offset)) {
             Some(run) => run,
             None => {
-                let ahead = take(&|own| own.end == offset)
-                    .map_or(0, |own| 2 * own.1.len() as u64)
+                let ahead = take(&|range| range.end == offset)
+                    .map_or(0, |run| 2 * run.1.len() as u64)
                     .clamp(AHEAD[0], AHEAD[1]);
                 // The next page's header follows a page.
                 let end = (offset + ahead.max(buffer.len() as u64 + 1_024)).min(self.version.bytes);

@@ -14,7 +14,8 @@ use rayon::{ScopeFifo, ThreadPool, ThreadPoolBuilder};
 use crate::cancellation::{Watch, cancelled, check_cancelled};
 use crate::{Error, ErrorKind, Resources, Result, Spares, guard};
 
-/// A panic in a worker is reported as an error, so nothing goes on to use what it left half done.
+/// Locks a mutex and ignores poisoning. A panic in a worker is reported as an error, so nothing
+/// goes on to use what it left half done.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -25,7 +26,8 @@ pub type Task<'env, T> = Box<dyn FnOnce() -> Result<T> + Send + 'env>;
 /// Tasks whose results are wanted in this order.
 pub type Tasks<'scope, 'env, T> = Box<dyn Iterator<Item = Result<Task<'env, T>>> + 'scope>;
 
-/// A task for each item. The same worker goes on to whatever [`then`] adds, while it is cached.
+/// Wraps each item in a task. Whatever [`then`] adds runs on the same worker, while the item is in
+/// its cache.
 pub fn ready<'scope, 'env, T: Send + 'env>(
     items: impl Iterator<Item = Result<T>> + 'scope,
 ) -> Tasks<'scope, 'env, T> {
@@ -58,7 +60,7 @@ impl Pool {
     pub fn new(resources: Resources) -> Result<Self> {
         // Arrow recurses once for each level of a nested type.
         let builder = ThreadPoolBuilder::new().num_threads(resources.workers).stack_size(8 << 20);
-        let spare = SPARES.take(|own| own.current_num_threads() == resources.workers);
+        let spare = SPARES.take(|threads| threads.current_num_threads() == resources.workers);
         let threads = spare.map_or_else(|| builder.build().map(Arc::new), Ok).map_err(|cause| {
             Error::new(ErrorKind::Io, format!("cannot start the workers: {cause}"))
                 .help("pass a lower --threads")
@@ -74,7 +76,7 @@ impl Pool {
             .in_place_scope_fifo(|scope| stages(Workers { scope, window, stop: &self.cancelled }))
     }
 
-    /// One stage: `work` on the workers, then `consume` on this thread, in order.
+    /// Runs one stage: `work` on the workers, then `consume` on this thread, in order.
     pub fn for_each<A: Send, B: Send>(
         &self,
         items: impl Iterator<Item = Result<A>>,
@@ -91,6 +93,7 @@ impl Drop for Pool {
     }
 }
 
+/// A handle for running stages on the pool, within [`Pool::scope`].
 #[derive(Clone, Copy)]
 pub struct Workers<'scope, 'env> {
     scope: &'scope ScopeFifo<'env>,
@@ -99,7 +102,7 @@ pub struct Workers<'scope, 'env> {
 }
 
 impl<'scope, 'env> Workers<'scope, 'env> {
-    /// The tasks' results.
+    /// Runs the tasks on the workers, and returns their results in order.
     pub fn run<T: Send + 'env>(
         self,
         tasks: Tasks<'scope, 'env, T>,
@@ -124,10 +127,11 @@ impl<'scope, 'env> Workers<'scope, 'env> {
             while flight.results.len() < self.window {
                 let (sender, receiver) = sync_channel(1);
                 match items.as_mut().and_then(Iterator::next) {
-                    // Waking a worker takes longer than the whole of a small query.
+                    // A lone item runs on this thread: waking a worker takes longer than the whole
+                    // of a small query.
                     Some(Ok(item))
                         if std::mem::take(&mut is_first)
-                            && items.as_mut().is_some_and(|own| own.peek().is_none()) =>
+                            && items.as_mut().is_some_and(|remaining| remaining.peek().is_none()) =>
                     {
                         items = None;
                         return Some(guard(|| work(item)));
@@ -161,6 +165,7 @@ impl<'scope, 'env> Workers<'scope, 'env> {
     }
 }
 
+/// The results that are still to come, in order. Dropping it cancels the items not yet begun.
 struct Flight<B> {
     results: VecDeque<Receiver<Result<B>>>,
     cancelled: Arc<AtomicBool>,

@@ -18,9 +18,9 @@ pub struct Resources {
     /// Decoded bytes in one unit of work. A worker may hold about three times as much.
     pub part_bytes: usize,
     pub temp_dir: PathBuf,
-    /// What the names of inputs start from, if not the current folder.
+    /// The folder that relative input paths start from. Empty for the current folder.
     pub folder: PathBuf,
-    /// With none, it may reach all that the user can.
+    /// Limits what the job may reach. With none, it may reach all that the user can.
     pub sandbox: Option<Arc<Sandbox>>,
 }
 
@@ -47,7 +47,8 @@ impl Resources {
         }
     }
 
-    /// The same, with this much memory.
+    /// Returns resources with this memory and at most these workers, and the same sandbox and
+    /// temporary folder.
     pub fn within(&self, memory: usize, workers: usize) -> Self {
         Self {
             sandbox: self.sandbox.clone(),
@@ -55,14 +56,14 @@ impl Resources {
         }
     }
 
-    /// Where an input with this name is.
+    /// Resolves an input's name against [`Self::folder`], unless it is remote.
     pub fn place(&self, name: &Path) -> PathBuf {
         if crate::object::is_remote(name) { name.to_owned() } else { self.folder.join(name) }
     }
 
     /// See [`Sandbox::may_read`].
     pub fn may_read(&self, path: &Path, name: &Path) -> Result<()> {
-        self.sandbox.iter().try_for_each(|own| own.may_read(path, name))
+        self.sandbox.iter().try_for_each(|sandbox| sandbox.may_read(path, name))
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use crate::{Error, ErrorKind, Result};
 
-/// Kafka settings that can name no file, host or program. Each stands for all that begin with it.
+/// Prefixes of the Kafka settings that can name no file, host or program.
 const HARMLESS: [&str; 17] = [
     "security.protocol",
     "sasl.mechanism",
@@ -27,33 +27,35 @@ const HARMLESS: [&str; 17] = [
     "fetch.wait.max.ms",
     "fetch.min.bytes",
 ];
+/// Kafka settings that name a file, which must be readable in the sandbox.
 const KEY_FILES: [&str; 4] =
     ["ssl.ca.location", "ssl.certificate.location", "ssl.key.location", "ssl.keystore.location"];
 
+/// The paths that a job may read or write, and the Kafka brokers that it may connect to.
 #[derive(Debug, Default)]
 pub struct Sandbox {
     readable: Vec<PathBuf>,
     writable: Vec<PathBuf>,
-    /// Out of reach even inside those.
+    /// Paths that are out of reach even inside a readable or writable one.
     private: Vec<PathBuf>,
     brokers: Vec<String>,
 }
 
-/// Where a path leads, though its last parts need not exist.
+/// Resolves links and `..` in a path, whose last components need not exist.
 fn resolved(path: &Path) -> Option<PathBuf> {
     if crate::object::is_remote(path) {
-        return (!path.components().any(|own| own == Component::ParentDir))
+        return (!path.components().any(|component| component == Component::ParentDir))
             .then(|| path.to_owned());
     }
     let path = std::path::absolute(path).ok()?;
-    let found = path.ancestors().find(|own| own.symlink_metadata().is_ok())?;
-    let rest = path.strip_prefix(found).ok()?;
-    let is_plain = rest.components().all(|own| matches!(own, Component::Normal(_)));
-    found
+    let existing = path.ancestors().find(|ancestor| ancestor.symlink_metadata().is_ok())?;
+    let rest = path.strip_prefix(existing).ok()?;
+    let is_plain = rest.components().all(|component| matches!(component, Component::Normal(_)));
+    existing
         .canonicalize()
         .ok()
         .filter(|_| is_plain)
-        .map(|own| own.components().chain(rest.components()).collect())
+        .map(|canonical| canonical.components().chain(rest.components()).collect())
 }
 
 fn refusal(message: String, flag: &str) -> Error {
@@ -61,11 +63,12 @@ fn refusal(message: String, flag: &str) -> Error {
 }
 
 impl Sandbox {
-    /// `places` are those to read, those to write too, and those that stay private.
+    /// Creates a sandbox. `places` are the readable paths, the paths that are writable too, and the
+    /// private paths.
     pub fn new(places: [&[PathBuf]; 3], brokers: Vec<String>) -> Result<Self> {
-        let one = |(path, must_exist): (&PathBuf, bool)| {
+        let resolve = |(path, must_exist): (&PathBuf, bool)| {
             resolved(path)
-                .filter(|own| !must_exist || own.exists() || crate::object::is_remote(own))
+                .filter(|target| !must_exist || target.exists() || crate::object::is_remote(target))
                 .ok_or_else(|| {
                     Error::new(ErrorKind::Usage, "there is no such file or folder")
                         .in_file(&path.to_string_lossy())
@@ -73,7 +76,7 @@ impl Sandbox {
                 })
         };
         let [readable, writable, private] = [0, 1, 2].map(|kind| {
-            places[kind].iter().map(|own| one((own, kind < 2))).collect::<Result<Vec<_>>>()
+            places[kind].iter().map(|path| resolve((path, kind < 2))).collect::<Result<Vec<_>>>()
         });
         let writable = writable?;
         Ok(Self {
@@ -85,17 +88,18 @@ impl Sandbox {
     }
 
     fn holds(&self, places: &[PathBuf], path: &Path) -> bool {
-        let is_in = |all: &[PathBuf], own: &Path| all.iter().any(|place| own.starts_with(place));
+        let is_in = |roots: &[PathBuf], target: &Path| roots.iter().any(|root| target.starts_with(root));
         // A device or a pipe may never end, and the standard streams are the server's own.
-        let is_data = |own: &Path| !own.exists() || own.is_file() || own.is_dir();
+        let is_data = |target: &Path| !target.exists() || target.is_file() || target.is_dir();
         path != Path::new("-")
             && !path.starts_with("/dev")
-            && resolved(path).is_some_and(|own| {
-                is_in(places, &own) && !is_in(&self.private, &own) && is_data(&own)
+            && resolved(path).is_some_and(|target| {
+                is_in(places, &target) && !is_in(&self.private, &target) && is_data(&target)
             })
     }
 
-    /// `path` is the user's `name`, or one of the files that it stands for.
+    /// Fails unless `path` is readable. `path` is the user's `name`, which the error shows, or one
+    /// of the files that it stands for.
     pub fn may_read(&self, path: &Path, name: &Path) -> Result<()> {
         let refused =
             || refusal(format!("the server may not read '{}'", name.display()), "--allow-read DIR");
@@ -109,11 +113,11 @@ impl Sandbox {
         self.holds(&self.writable, path).then_some(()).ok_or_else(refused)
     }
 
-    /// `brokers` have commas between them.
+    /// Fails unless all the comma-separated `brokers`, and all the Kafka `settings`, are allowed.
     pub fn may_connect(&self, brokers: &str, settings: &[(String, String)]) -> Result<()> {
         if let Some(other) = brokers
             .split(',')
-            .find(|own| !self.brokers.iter().any(|known| known.eq_ignore_ascii_case(own)))
+            .find(|broker| !self.brokers.iter().any(|known| known.eq_ignore_ascii_case(broker)))
         {
             return Err(refusal(
                 format!("the server may not connect to {other}"),
@@ -125,7 +129,7 @@ impl Sandbox {
                 name if KEY_FILES.contains(&name) => {
                     self.may_read(Path::new(value), Path::new(value))
                 }
-                name if HARMLESS.iter().any(|own| name.starts_with(own)) => Ok(()),
+                name if HARMLESS.iter().any(|prefix| name.starts_with(prefix)) => Ok(()),
                 name => Err(Error::new(
                     ErrorKind::Denied,
                     format!("the server takes no Kafka setting {name}"),

@@ -22,7 +22,7 @@ enum Backing {
 pub(crate) struct SharedFile {
     file: Arc<Backing>,
     offset: u64,
-    /// If there is one, a read of any other version fails.
+    /// The version of the file that is expected, if any. A read of any other version fails.
     pinned: Option<Arc<Pinned>>,
 }
 
@@ -35,7 +35,7 @@ impl SharedFile {
         Self { file: Arc::new(Backing::Remote(file)), offset: 0, pinned: None }
     }
 
-    /// A file with no name, which the system removes however the process ends.
+    /// Creates a file with no name, which the system removes however the process ends.
     pub fn temporary(folder: &Path) -> Result<Self> {
         tempfile::tempfile_in(folder).map(Self::new).map_err(|cause| spill_error(folder, cause))
     }
@@ -56,7 +56,8 @@ impl SharedFile {
         }
     }
 
-    /// The store refuses a read of an object that has been replaced, or finds none.
+    /// Reports a failed read of a pinned object as a change, if the store refused it because the
+    /// object was replaced, or found no object.
     fn refused(&self, cause: io::Error) -> io::Error {
         match (cause.kind(), &self.pinned) {
             (io::ErrorKind::AlreadyExists | io::ErrorKind::NotFound, Some(pinned)) => pinned.fail(),
@@ -144,7 +145,8 @@ impl Length for SharedFile {
     fn len(&self) -> u64 {
         match &*self.file {
             Backing::Local(file) => file.metadata().map_or(0, |metadata| {
-                // A reader that trips over the new length is then explained.
+                // Records any change, to explain the error of a reader that trips over the new
+                // length.
                 self.pinned.iter().for_each(|pinned| _ = pinned.check(&metadata));
                 metadata.len()
             }),

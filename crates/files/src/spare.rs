@@ -1,11 +1,13 @@
-//! Threads that a job has finished with, kept for the next. Starting them takes longer than a small query.
+//! Threads that a job has finished with, kept for the next job. Starting them takes longer than a
+//! small query.
 
 use std::sync::Mutex;
 
-/// No more than this many wait.
+/// The maximum number of spares that are kept.
 const MOST: usize = 64;
 
-/// Each with the process that it belongs to, as a fork has none of its parent's threads.
+/// A cache of idle threads. Each entry has the id of its process, as a fork has none of its
+/// parent's threads.
 pub struct Spares<T>(Mutex<Vec<(u32, T)>>);
 
 impl<T> Spares<T> {
@@ -13,22 +15,23 @@ impl<T> Spares<T> {
         Self(Mutex::new(Vec::new()))
     }
 
-    /// It never waits, since a fork may have copied the lock while it was held.
+    /// Takes the newest spare that `fits`. Never waits for the lock, since a fork may have copied
+    /// it while it was held.
     pub fn take(&self, fits: impl Fn(&T) -> bool) -> Option<T> {
-        let mut all = self.0.try_lock().ok()?;
+        let mut spares = self.0.try_lock().ok()?;
         let process = std::process::id();
-        all.extract_if(.., |own| own.0 != process).for_each(std::mem::forget);
-        let place = all.iter().rposition(|own| fits(&own.1))?;
-        Some(all.remove(place).1)
+        spares.extract_if(.., |entry| entry.0 != process).for_each(std::mem::forget);
+        let index = spares.iter().rposition(|entry| fits(&entry.1))?;
+        Some(spares.remove(index).1)
     }
 
     pub fn put(&self, spare: T) {
-        if let Ok(mut all) = self.0.try_lock() {
+        if let Ok(mut spares) = self.0.try_lock() {
             let process = std::process::id();
-            all.extract_if(.., |own| own.0 != process).for_each(std::mem::forget);
-            all.push((process, spare));
-            let extra = all.len().saturating_sub(MOST);
-            all.drain(..extra);
+            spares.extract_if(.., |entry| entry.0 != process).for_each(std::mem::forget);
+            spares.push((process, spare));
+            let extra = spares.len().saturating_sub(MOST);
+            spares.drain(..extra);
         }
     }
 }

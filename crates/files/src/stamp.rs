@@ -1,7 +1,7 @@
 //! Noticing that an input is no longer the file that a query began to read.
 //!
-//! A query reads a file in several passes: for its types, for its rows, and again if it starts over.
-//! Each read is checked *after* it is done, so no byte of another version is ever used.
+//! A query reads a file in several passes: for its types, for its rows, and again if it starts
+//! over. Each read is checked *after* it is done, so no byte of another version is ever used.
 
 use std::fs::Metadata;
 use std::io;
@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use crate::object::Version;
 use crate::{Error, ErrorKind};
 
-/// What differs between any two versions of a file.
+/// The metadata that tells one version of a file from another.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Stamp {
     Local {
@@ -42,7 +42,8 @@ impl Stamp {
 #[derive(Debug)]
 pub(crate) struct Pinned {
     pub stamp: Stamp,
-    /// Decoders report a failed read as damage, so the true cause is kept here.
+    /// Whether a read has found another version. Decoders report a failed read as damage, so the
+    /// true cause is kept here.
     has_changed: AtomicBool,
 }
 
@@ -67,7 +68,7 @@ impl Pinned {
             || path.metadata().is_ok_and(|metadata| Stamp::of(&metadata) == self.stamp)
     }
 
-    /// The error to show for one that came of reading the file.
+    /// Replaces an error from reading the file with "the file changed", if it has.
     pub fn explain(&self, error: Error) -> Error {
         if self.has_changed.load(Ordering::Relaxed) { changed() } else { error }
     }

@@ -1,5 +1,6 @@
-//! UUIDs. Parquet and Arrow store sixteen bytes, and a query sees their usual text, which compares
-//! and joins with the same UUID from CSV, from JSON or from the query itself.
+//! Converts UUIDs between bytes and text. Parquet and Arrow store sixteen bytes, and a query sees
+//! their usual text, which compares and joins with the same UUID from CSV, from JSON or from the
+//! query itself.
 
 use std::sync::Arc;
 
@@ -39,8 +40,8 @@ pub(crate) fn to_text(uuids: &ArrayRef) -> ArrayRef {
     let mut texts = StringBuilder::with_capacity(uuids.len(), uuids.len() * 36);
     for bytes in uuids.as_fixed_size_binary() {
         let mut text = [b'-'; 36];
-        for (&place, &byte) in PLACES.iter().zip(bytes.unwrap_or_default()) {
-            (text[place], text[place + 1]) = (digit(byte >> 4), digit(byte & 15));
+        for (&offset, &byte) in PLACES.iter().zip(bytes.unwrap_or_default()) {
+            (text[offset], text[offset + 1]) = (digit(byte >> 4), digit(byte & 15));
         }
         texts.append_option(bytes.and(std::str::from_utf8(&text).ok()));
     }
@@ -55,8 +56,8 @@ pub(crate) fn from_text(texts: &ArrayRef) -> Result<ArrayRef> {
             continue;
         };
         let mut bytes = [0; 16];
-        for (byte, place) in bytes.iter_mut().zip(PLACES) {
-            let digits = text.get(place..place + 2);
+        for (byte, offset) in bytes.iter_mut().zip(PLACES) {
+            let digits = text.get(offset..offset + 2);
             *byte =
                 digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()).ok_or_else(|| {
                     Error::new(ErrorKind::Malformed, format!("{} is not a UUID", quote(text)))

@@ -1,7 +1,7 @@
 //! A Bloom filter for each page of a column, which says where a value cannot be.
 //!
-//! A value sets eight bits in one 256-bit block of its page's filter. It has the same block in every
-//! page, and those blocks are stored side by side, so one short read probes a whole segment.
+//! A value sets eight bits in one 256-bit block of its page's filter. It has the same block in
+//! every page, and those blocks are stored side by side, so one short read probes a whole segment.
 
 use arrow::array::Array;
 use roaring::RoaringBitmap;
@@ -18,21 +18,24 @@ fn block_of(hash: u64, blocks: usize) -> usize {
     (((hash >> 40) * blocks as u64) >> 24) as usize
 }
 
-/// One bit in each word of four bytes.
+/// The bits that a hash sets in its block, as (byte index, mask): one bit in each word of four
+/// bytes.
 fn bits_of(hash: u64) -> impl Iterator<Item = (usize, u8)> {
     (0..8)
         .map(move |word| (hash >> (5 * word)) as usize % 32 + 32 * word)
         .map(|bit| (bit / 8, 1 << (bit % 8)))
 }
 
-/// From how many of some slots the hashes leave empty.
+/// Estimates the number of distinct hashes by linear counting: from how many slots they leave
+/// empty.
 fn distinct(hashes: &[u64]) -> usize {
     let mut is_empty = [true; PAGE_ROWS];
     hashes.iter().for_each(|&hash| is_empty[hash as usize % PAGE_ROWS] = false);
-    let empty = is_empty.iter().filter(|own| **own).count().max(1);
+    let empty = is_empty.iter().filter(|is_empty| **is_empty).count().max(1);
     ((PAGE_ROWS as f64 * (PAGE_ROWS as f64 / empty as f64).ln()) as usize + 1).min(hashes.len())
 }
 
+/// Collects the hash of each row of a column, and builds its [`Bloom`] index.
 #[derive(Default)]
 pub struct BloomBuilder(Vec<u64>);
 
@@ -43,8 +46,8 @@ impl BloomBuilder {
     }
 
     pub fn finish(self) -> Built {
-        let most = self.0.chunks(PAGE_ROWS).map(distinct).max().unwrap_or(1);
-        let blocks = (most * BITS).div_ceil(8 * BLOCK_BYTES);
+        let max_distinct = self.0.chunks(PAGE_ROWS).map(distinct).max().unwrap_or(1);
+        let blocks = (max_distinct * BITS).div_ceil(8 * BLOCK_BYTES);
         let pages = self.0.len().div_ceil(PAGE_ROWS);
         let Built { mut body, mut tail } = Built::new();
         body.resize(blocks * pages * BLOCK_BYTES, 0);
@@ -52,7 +55,7 @@ impl BloomBuilder {
             let start = (block_of(hash, blocks) * pages + row / PAGE_ROWS) * BLOCK_BYTES;
             bits_of(hash).for_each(|(byte, bit)| body[start + byte] |= bit);
         }
-        [self.0.len(), blocks].into_iter().for_each(|own| put(&mut tail, own as u64));
+        [self.0.len(), blocks].into_iter().for_each(|number| put(&mut tail, number as u64));
         Built { body, tail }
     }
 }
@@ -72,7 +75,7 @@ impl Bloom {
     /// The rows of the pages that may have one of these values.
     pub fn rows(&self, values: &[Value]) -> Result<RoaringBitmap> {
         let length = self.rows.div_ceil(PAGE_ROWS) * BLOCK_BYTES;
-        let mut found = RoaringBitmap::new();
+        let mut candidates = RoaringBitmap::new();
         for value in values {
             let hash = value.digest();
             let start = (block_of(hash, self.blocks) * length) as u64;
@@ -80,12 +83,12 @@ impl Bloom {
                 self.body.read(start..start + length as u64)?.chunks(BLOCK_BYTES).enumerate()
             {
                 if bits_of(hash).all(|(byte, bit)| block[byte] & bit != 0) {
-                    found.insert_range(
+                    candidates.insert_range(
                         (page * PAGE_ROWS) as u32..self.rows.min((page + 1) * PAGE_ROWS) as u32,
                     );
                 }
             }
         }
-        Ok(found)
+        Ok(candidates)
     }
 }

@@ -1,4 +1,4 @@
-//! A column as its distinct values in order, and each row's place among them.
+//! Dictionary-encodes a column: its distinct values in order, and each row's index among them.
 
 use std::hash::Hash;
 
@@ -9,12 +9,14 @@ use thence_files::Result;
 
 use crate::{Cells, Value};
 
+/// A dictionary-encoded column. `values` are sorted, and `codes` has each row's index in them.
 pub struct Coded {
     pub values: Vec<Value>,
     pub codes: Vec<u32>,
 }
 
-/// Codes count from 1 in order of appearance, and 0 is null.
+/// Builds a [`Coded`] column from arrays. Until [`Self::finish`] sorts them, codes count from 1 in
+/// order of appearance, and 0 is null.
 #[derive(Default)]
 pub struct Coder {
     narrow: HashMap<i64, u32>,
@@ -29,18 +31,18 @@ fn intern<K: Hash + Eq>(known: &mut HashMap<K, u32>, value: Option<K>) -> u32 {
 }
 
 impl Coder {
-    /// The array may be a dictionary with `u32` codes.
+    /// Appends the rows of `array`, which may be a dictionary with `u32` codes.
     pub fn add(&mut self, array: &dyn Array) -> Result<()> {
         match array.as_dictionary_opt::<UInt32Type>() {
             Some(coded) => {
-                let own = self.codes_of(coded.values())?;
+                let entry_codes = self.codes_of(coded.values())?;
                 self.codes.extend(
-                    coded.keys().iter().map(|code| code.map_or(0, |code| own[code as usize])),
+                    coded.keys().iter().map(|code| code.map_or(0, |code| entry_codes[code as usize])),
                 );
             }
             None => {
-                let own = self.codes_of(array)?;
-                self.codes.extend(own);
+                let row_codes = self.codes_of(array)?;
+                self.codes.extend(row_codes);
             }
         }
         Ok(())
@@ -48,12 +50,12 @@ impl Coder {
 
     fn codes_of(&mut self, array: &dyn Array) -> Result<Vec<u32>> {
         Ok(match Cells::of(array)? {
-            Cells::Narrow(cells) => cells.iter().map(|own| intern(&mut self.narrow, own)).collect(),
-            Cells::Wide(cells) => cells.iter().map(|own| intern(&mut self.wide, own)).collect(),
+            Cells::Narrow(cells) => cells.iter().map(|cell| intern(&mut self.narrow, cell)).collect(),
+            Cells::Wide(cells) => cells.iter().map(|cell| intern(&mut self.wide, cell)).collect(),
             Cells::Bytes(cells) => {
-                let code = |own: Option<&[u8]>| {
-                    let known = own.and_then(|own| self.bytes.get(own)).copied();
-                    known.unwrap_or_else(|| intern(&mut self.bytes, own.map(Into::into)))
+                let code = |cell: Option<&[u8]>| {
+                    let known = cell.and_then(|bytes| self.bytes.get(bytes)).copied();
+                    known.unwrap_or_else(|| intern(&mut self.bytes, cell.map(Into::into)))
                 };
                 cells.iter().map(code).collect()
             }
@@ -68,13 +70,13 @@ impl Coder {
             .chain(bytes.into_iter().map(|(value, code)| (Value::Bytes(value), code)))
             .chain([(Value::Null, 0)])
             .collect();
-        let mut places = vec![0; entries.len()];
+        let mut sorted_codes = vec![0; entries.len()];
         let mut is_used = vec![false; entries.len()];
         codes.iter().for_each(|&code| is_used[code as usize] = true);
         entries.retain(|(_, code)| is_used[*code as usize]);
         entries.sort_unstable();
-        (0..).zip(&entries).for_each(|(place, (_, code))| places[*code as usize] = place);
-        codes.iter_mut().for_each(|code| *code = places[*code as usize]);
+        (0..).zip(&entries).for_each(|(sorted_code, (_, code))| sorted_codes[*code as usize] = sorted_code);
+        codes.iter_mut().for_each(|code| *code = sorted_codes[*code as usize]);
         Coded { values: entries.into_iter().map(|(value, _)| value).collect(), codes }
     }
 }

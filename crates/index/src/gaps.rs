@@ -1,15 +1,16 @@
-//! Rows that are few and far between, as Rice codes of the gaps: a quotient in unary, then the rest.
+//! Encodes a sparse list of rows as Rice codes of the gaps between them: a quotient in unary, then
+//! the remainder.
 //!
 //! A roaring bitmap spends 16 bits on each such row, and 64 on each 65,536 rows that have any. This
 //! comes within a bit or two of the least that any code could.
 
-/// How many low bits of a gap are written plainly, for `count` rows among `all`.
-fn width(count: usize, all: u32) -> u32 {
-    (all as usize * 2 / 3 / count.max(1)).max(1).ilog2()
+/// How many low bits of a gap are written plainly, for `count` rows among `total_rows`.
+fn width(count: usize, total_rows: u32) -> u32 {
+    (total_rows as usize * 2 / 3 / count.max(1)).max(1).ilog2()
 }
 
-pub fn encode(rows: &[u32], all: u32, out: &mut Vec<u8>) {
-    let width = width(rows.len(), all);
+pub fn encode(rows: &[u32], total_rows: u32, out: &mut Vec<u8>) {
+    let width = width(rows.len(), total_rows);
     let mut next = 0;
     let mut word = 0u64;
     let mut bits = 0;
@@ -30,17 +31,17 @@ pub fn encode(rows: &[u32], all: u32, out: &mut Vec<u8>) {
     out.extend((bits > 0).then_some(word as u8));
 }
 
-/// Stops early if the bytes do.
-pub fn decode(bytes: &[u8], count: usize, all: u32, mut each: impl FnMut(u32)) {
+/// Calls `each` with the `count` rows that `bytes` encode. Stops early if the bytes run out.
+pub fn decode(bytes: &[u8], count: usize, total_rows: u32, mut each: impl FnMut(u32)) {
     let peek = |bit: usize| {
         let rest = bytes.get(bit / 8..).unwrap_or_default();
         let word = rest
             .first_chunk()
             .copied()
-            .unwrap_or_else(|| std::array::from_fn(|place| rest.get(place).copied().unwrap_or(0)));
+            .unwrap_or_else(|| std::array::from_fn(|index| rest.get(index).copied().unwrap_or(0)));
         u64::from_le_bytes(word) >> (bit % 8)
     };
-    let width = width(count, all);
+    let width = width(count, total_rows);
     let mut bit = 0;
     let mut next = 0u32;
     for _ in 0..count {
@@ -66,7 +67,7 @@ mod tests {
     #[test]
     fn rows_come_back() {
         let crowded: Vec<u32> = (0..900).chain([4_999_999]).collect();
-        for (rows, all) in [
+        for (rows, total_rows) in [
             (vec![0], 1),
             (vec![7, 8, 70], 100),
             (vec![u32::MAX - 1], u32::MAX),
@@ -74,8 +75,8 @@ mod tests {
         ] {
             let mut bytes = Vec::new();
             let mut back = Vec::new();
-            encode(&rows, all, &mut bytes);
-            decode(&bytes, rows.len(), all, |row| back.push(row));
+            encode(&rows, total_rows, &mut bytes);
+            decode(&bytes, rows.len(), total_rows, |row| back.push(row));
             assert_eq!(back, rows);
         }
     }

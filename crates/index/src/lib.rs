@@ -1,7 +1,7 @@
 //! The indexes of one segment: how each is built, stored and probed.
 //!
-//! All of them see a column as [`Value`]s, and a condition as [`Set`]s of those. A stored index is a
-//! *body*, read a piece at a time, and a *tail* that says where the pieces are.
+//! All of them see a column as [`Value`]s, and a condition as [`Set`]s of those. A stored index is
+//! a *body*, read a piece at a time, and a *tail* that says where the pieces are.
 //!
 //! This crate is internal to thence, and its interface may change in any release.
 
@@ -25,5 +25,5 @@ pub use star::{Records, StarTree};
 pub use value::{Cells, Value};
 pub use wire::{Body, Built};
 
-/// The rows in a page of a segment, which is the least that can be decoded alone.
+/// The number of rows in a page of a segment, which is the smallest unit that can be decoded alone.
 pub const PAGE_ROWS: usize = 1 << 14;

@@ -1,4 +1,5 @@
-//! Counts, sums and extremes that can be taken in parts and merged. Each is one 128-bit cell.
+//! Counts, sums and extremes that can be computed in parts and merged. The state of each is one
+//! 128-bit integer, called a *cell*.
 
 use std::sync::Arc;
 
@@ -13,13 +14,14 @@ use thence_files::Result;
 use crate::value::rank;
 use crate::{Cells, Value};
 
+/// An aggregate function whose state fits in one cell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Fold {
-    /// Of the values that are not null.
+    /// Counts the values that are not null.
     Count,
     Sum,
-    /// The cell has a float's bits.
+    /// A sum of floats. The cell holds the bits of an `f64`.
     FloatSum,
     Min,
     Max,
@@ -81,7 +83,7 @@ impl Fold {
         }
     }
 
-    /// Takes each row's value into the cell of its group.
+    /// Folds each row's value into the cell of its group.
     pub fn add(self, cells: &mut [i128], groups: &[u32], values: Option<&dyn Array>) -> Result<()> {
         let Some(values) = values.filter(|_| self != Self::Count) else {
             match values.and_then(Array::logical_nulls) {
@@ -97,32 +99,33 @@ impl Fold {
             let floats = floats.as_primitive::<Float64Type>();
             // Every NaN is the greatest, as in a sort.
             let rank =
-                |own: f64| rank(if own.is_nan() { f64::NAN } else { own }.to_bits() as i64).into();
+                |float: f64| rank(if float.is_nan() { f64::NAN } else { float }.to_bits() as i64).into();
             match self {
                 Self::FloatSum => each(cells, groups, floats, add_float),
-                Self::Min => each(cells, groups, floats, |cell, own| cell.min(rank(own))),
-                _ => each(cells, groups, floats, |cell, own| cell.max(rank(own))),
+                Self::Min => each(cells, groups, floats, |cell, float| cell.min(rank(float))),
+                _ => each(cells, groups, floats, |cell, float| cell.max(rank(float))),
             }
             return Ok(());
-        } else if let (Self::Sum, Some(own)) = (self, values.as_primitive_opt::<Int32Type>()) {
-            each(cells, groups, own, |cell, own| cell + i128::from(own));
+        } else if let (Self::Sum, Some(integers)) = (self, values.as_primitive_opt::<Int32Type>()) {
+            each(cells, groups, integers, |cell, integer| cell + i128::from(integer));
             return Ok(());
         }
         match (Cells::of(values)?, self) {
-            (Cells::Narrow(own), Self::Sum) => {
-                each(cells, groups, &own, |cell, own| cell + i128::from(own))
+            (Cells::Narrow(integers), Self::Sum) => {
+                each(cells, groups, &integers, |cell, integer| cell + i128::from(integer))
             }
-            (Cells::Narrow(own), Self::Min) => {
-                each(cells, groups, &own, |cell, own| cell.min(own.into()))
+            (Cells::Narrow(integers), Self::Min) => {
+                each(cells, groups, &integers, |cell, integer| cell.min(integer.into()))
             }
-            (Cells::Narrow(own), _) => each(cells, groups, &own, |cell, own| cell.max(own.into())),
-            (Cells::Wide(own), _) => each(cells, groups, &own, |cell, own| self.merge(cell, own)),
+            (Cells::Narrow(integers), _) => each(cells, groups, &integers, |cell, integer| cell.max(integer.into())),
+            (Cells::Wide(integers), _) => each(cells, groups, &integers, |cell, integer| self.merge(cell, integer)),
             (Cells::Bytes(_), _) => unreachable!("no fold but a count is named for text"),
         }
         Ok(())
     }
 
-    /// The cells of a fold of a column of this type. A sum of whole numbers is a decimal.
+    /// Converts this fold's cells to an array, for a column of type `column`. A sum of whole
+    /// numbers is a decimal.
     pub fn array(
         self,
         cells: impl Iterator<Item = Option<i128>>,
@@ -138,11 +141,11 @@ impl Fold {
                 Arc::new(cells.collect::<Decimal128Array>().with_precision_and_scale(38, scale)?)
             }
             Self::FloatSum => Arc::new(
-                cells.map(|own| Some(f64::from_bits(own? as u64))).collect::<Float64Array>(),
+                cells.map(|cell| Some(f64::from_bits(cell? as u64))).collect::<Float64Array>(),
             ),
             Self::Min | Self::Max => {
-                let values = cells.map(|own| {
-                    own.filter(|own| *own != self.empty()).map_or(Value::Null, Value::Whole)
+                let values = cells.map(|cell| {
+                    cell.filter(|cell| *cell != self.empty()).map_or(Value::Null, Value::Whole)
                 });
                 Value::array(&values.collect::<Vec<_>>(), column)?
             }

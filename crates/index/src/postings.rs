@@ -1,5 +1,6 @@
-//! Each distinct value, in order, with the rows that have it. This is the inverted index; with its
-//! running counts it is the range index; and on a segment in that order it is the sorted index.
+//! Postings: each distinct value, in order, with the rows that have it. This is the inverted index;
+//! with its running counts it is the range index; and on a segment in that order it is the sorted
+//! index.
 //!
 //! ```text
 //! row    0   1   2   3   4          value   rows before   rows
@@ -8,8 +9,9 @@
 //!                                   us      3             {1, 4}
 //! ```
 //!
-//! The count of any range is the difference of two running counts, and reads no rows. The values are
-//! in blocks, and the tail has the first of each, so a probe reads one block for each end of a range.
+//! The count of any range is the difference of two running counts, and reads no rows. The values
+//! are in blocks, and the tail has the first of each, so a probe reads one block for each end of a
+//! range.
 
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -25,13 +27,15 @@ const BLOCK_VALUES: usize = 256;
 pub struct Postings {
     body: Box<dyn Body>,
     rows: u32,
+    /// The first value of each block.
     firsts: Vec<Value>,
     blocks: Vec<Block>,
 }
 
 struct Block {
     rows_before: u64,
-    /// Where its lists of rows begin, where its values do, and where they end.
+    /// Offsets in the body: where the block's row lists begin, where its values begin, and where
+    /// they end.
     offsets: [u64; 3],
     entries: OnceLock<Entries>,
 }
@@ -43,17 +47,17 @@ struct Entries {
     is_bitmap: Vec<bool>,
 }
 
-/// Appends one value's rows, and returns whether as a roaring bitmap.
-fn encode(rows: &[u32], all: u32, out: &mut Vec<u8>) -> bool {
+/// Appends one value's rows, and returns whether it wrote them as a roaring bitmap.
+fn encode(rows: &[u32], total_rows: u32, out: &mut Vec<u8>) -> bool {
     let runs = 1 + rows.windows(2).filter(|pair| pair[0] + 1 != pair[1]).count();
-    let is_bitmap = rows.len() > 32 && (rows.len() > all as usize / 16 || runs < rows.len() / 4);
+    let is_bitmap = rows.len() > 32 && (rows.len() > total_rows as usize / 16 || runs < rows.len() / 4);
     if is_bitmap {
         let mut bitmap =
             RoaringBitmap::from_sorted_iter(rows.iter().copied()).expect("they ascend");
         bitmap.optimize();
         bitmap.serialize_into(out).expect("a vector takes any bytes");
     } else {
-        gaps::encode(rows, all, out);
+        gaps::encode(rows, total_rows, out);
     }
     is_bitmap
 }
@@ -78,15 +82,15 @@ impl Postings {
             let mut entries = Vec::new();
             put_values(&mut entries, block.iter());
             for code in first..first + block.len() {
-                let own = &rows[starts[code]..starts[code + 1]];
+                let value_rows = &rows[starts[code]..starts[code + 1]];
                 let before = body.len();
-                let is_bitmap = encode(own, codes.len() as u32, &mut body);
-                put(&mut entries, own.len() as u64);
+                let is_bitmap = encode(value_rows, codes.len() as u32, &mut body);
+                put(&mut entries, value_rows.len() as u64);
                 put(&mut entries, ((body.len() - before) as u64) << 1 | u64::from(is_bitmap));
             }
             [starts[first], body.len() - start, entries.len()]
                 .into_iter()
-                .for_each(|own| put(&mut tail, own as u64));
+                .for_each(|number| put(&mut tail, number as u64));
             body.extend(entries);
         }
         Built { body, tail }
@@ -107,11 +111,11 @@ impl Postings {
         Ok(Self { blocks: firsts.iter().map(block).collect::<Result<_>>()?, body, rows, firsts })
     }
 
-    /// About the most memory that it comes to hold.
+    /// Estimates the bytes of memory that the index holds once all its blocks are loaded.
     pub fn weight(&self) -> u64 {
         self.blocks
             .iter()
-            .map(|own| own.offsets[2] - own.offsets[1] + 56 * BLOCK_VALUES as u64)
+            .map(|block| block.offsets[2] - block.offsets[1] + 56 * BLOCK_VALUES as u64)
             .sum()
     }
 
@@ -125,8 +129,8 @@ impl Postings {
         let values = reader.values()?;
         let mut marks = vec![(*rows_before, *start)];
         let mut is_bitmap = Vec::new();
-        for place in 0..values.len() {
-            let (rows, offset) = marks[place];
+        for index in 0..values.len() {
+            let (rows, offset) = marks[index];
             let count = reader.number()?;
             let length = reader.number()?;
             marks.push((rows + count, offset + (length >> 1)));
@@ -135,21 +139,21 @@ impl Postings {
         Ok(entries.get_or_init(|| Entries { values, marks, is_bitmap }))
     }
 
-    /// The block and the place in it of the first value that is not under `value`.
+    /// Finds the first value that is not under `value`, and returns its block and its index there.
     fn seek(&self, value: &Value) -> Result<(usize, usize)> {
         let block = self.firsts.partition_point(|first| first <= value).saturating_sub(1);
-        Ok((block, self.entries(block)?.values.partition_point(|own| own < value)))
+        Ok((block, self.entries(block)?.values.partition_point(|stored| stored < value)))
     }
 
     pub fn count(&self, set: &Set) -> Result<u64> {
         let before = |value| {
-            self.seek(value).and_then(|(block, place)| Ok(self.entries(block)?.marks[place].0))
+            self.seek(value).and_then(|(block, index)| Ok(self.entries(block)?.marks[index].0))
         };
         set.ranges().iter().map(|Range { start, end }| Ok(before(end)? - before(start)?)).sum()
     }
 
     pub fn rows(&self, set: &Set) -> Result<RoaringBitmap> {
-        let mut found = RoaringBitmap::new();
+        let mut rows = RoaringBitmap::new();
         let mut scattered = Vec::new();
         for Range { start, end } in set.ranges() {
             let first = self.seek(start)?;
@@ -159,14 +163,14 @@ impl Postings {
                 let from = if block == first.0 { first.1 } else { 0 };
                 let to = if block == last.0 { last.1 } else { values.len() };
                 let bytes = self.body.read(marks[from].1..marks[to].1)?;
-                for place in from..to {
+                for index in from..to {
                     let [start, end] =
-                        [place, place + 1].map(|own| (marks[own].1 - marks[from].1) as usize);
-                    if is_bitmap[place] {
-                        found |= RoaringBitmap::deserialize_from(&bytes[start..end])
+                        [index, index + 1].map(|boundary| (marks[boundary].1 - marks[from].1) as usize);
+                    if is_bitmap[index] {
+                        rows |= RoaringBitmap::deserialize_from(&bytes[start..end])
                             .map_err(|_| damaged())?;
                     } else {
-                        let count = (marks[place + 1].0 - marks[place].0) as usize;
+                        let count = (marks[index + 1].0 - marks[index].0) as usize;
                         gaps::decode(&bytes[start..end], count, self.rows, |row| {
                             scattered.push(row)
                         });
@@ -175,6 +179,6 @@ impl Postings {
             }
         }
         scattered.sort_unstable();
-        Ok(found | RoaringBitmap::from_sorted_iter(scattered).map_err(|_| damaged())?)
+        Ok(rows | RoaringBitmap::from_sorted_iter(scattered).map_err(|_| damaged())?)
     }
 }

@@ -1,4 +1,4 @@
-//! A condition, as far as it can be said in ranges of values.
+//! Filter conditions as sets of value ranges, and the bounds that they are tested against.
 
 use std::ops::Range;
 
@@ -12,13 +12,13 @@ use crate::{Cells, Value};
 /// Text in a bound is cut to this many bytes.
 const BOUND_BYTES: usize = 48;
 
-/// Ranges in order, with gaps between them. Null is a value like any other.
+/// A set of values, as sorted ranges with gaps between them. Null is a value like any other.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Set(Vec<Range<Value>>);
 
 impl Set {
     pub fn of(ranges: impl IntoIterator<Item = Range<Value>>) -> Self {
-        let mut ranges: Vec<_> = ranges.into_iter().filter(|own| own.start < own.end).collect();
+        let mut ranges: Vec<_> = ranges.into_iter().filter(|range| range.start < range.end).collect();
         ranges.sort_by(|a, b| a.start.cmp(&b.start));
         ranges.dedup_by(|next, last| {
             let touches = next.start <= last.end;
@@ -39,8 +39,8 @@ impl Set {
     }
 
     pub fn complement(&self) -> Self {
-        let starts = [Value::LEAST].into_iter().chain(self.0.iter().map(|own| own.end.clone()));
-        let ends = self.0.iter().map(|own| own.start.clone()).chain([Value::End]);
+        let starts = [Value::LEAST].into_iter().chain(self.0.iter().map(|range| range.end.clone()));
+        let ends = self.0.iter().map(|range| range.start.clone()).chain([Value::End]);
         Self::of(starts.zip(ends).map(|(start, end)| start..end))
     }
 
@@ -54,10 +54,10 @@ impl Set {
 
     /// The first range that ends after `value`.
     fn from(&self, value: &Value) -> Option<&Range<Value>> {
-        self.0.get(self.0.partition_point(|own| own.end <= *value))
+        self.0.get(self.0.partition_point(|range| range.end <= *value))
     }
 
-    /// For a set of floats: every NaN is in it or none is, whatever their bits.
+    /// Returns this set of floats with every NaN in it or none, whatever their bits.
     pub fn with_one_nan(&self) -> Self {
         let value = |float: f64| Value::Whole(crate::value::rank(float.to_bits() as i64).into());
         let nans = Self::of([
@@ -72,44 +72,45 @@ impl Set {
     }
 
     pub fn contains(&self, value: &Value) -> bool {
-        self.from(value).is_some_and(|own| own.start <= *value)
+        self.from(value).is_some_and(|range| range.start <= *value)
     }
 
-    /// Its values one by one, unless there are more than `most`.
-    pub fn points(&self, most: usize) -> Option<Vec<Value>> {
+    /// Lists the set's values, unless there are more than `max_points`.
+    pub fn points(&self, max_points: usize) -> Option<Vec<Value>> {
         let mut points = Vec::new();
         for Range { start, end } in &self.0 {
             match (start, end) {
                 _ if start.next() == *end => points.push(start.clone()),
                 (&Value::Whole(start), &Value::Whole(end))
-                    if end.abs_diff(start) <= most as u128 =>
+                    if end.abs_diff(start) <= max_points as u128 =>
                 {
                     points.extend((start..end).map(Value::Whole));
                 }
                 _ => return None,
             }
         }
-        (points.len() <= most).then_some(points)
+        (points.len() <= max_points).then_some(points)
     }
 
-    /// Whether all the values within these bounds are in it, or none is.
+    /// Returns `Some(true)` if all the values within the bounds are in the set, `Some(false)` if
+    /// none is, and `None` if the bounds do not tell.
     pub fn verdict(&self, Bounds(least, greatest, has_nulls): &Bounds) -> Option<bool> {
         let of_values = (*least != Value::End).then(|| match self.from(least) {
-            Some(own) if own.start <= *least && (*greatest < own.end || own.end >= Value::Null) => {
+            Some(range) if range.start <= *least && (*greatest < range.end || range.end >= Value::Null) => {
                 Some(true)
             }
-            Some(own) if own.start <= *greatest && own.start < Value::Null => None,
+            Some(range) if range.start <= *greatest && range.start < Value::Null => None,
             _ => Some(false),
         });
         match (of_values, has_nulls.then(|| self.contains(&Value::Null))) {
-            (Some(values), Some(nulls)) => values.filter(|own| *own == nulls),
+            (Some(values), Some(nulls)) => values.filter(|verdict| *verdict == nulls),
             (values, nulls) => values.unwrap_or(Some(nulls.unwrap_or(false))),
         }
     }
 }
 
-/// No value is under the first or over the second, and only if the third is true is any null.
-/// With no values at all, the first is [`Value::End`].
+/// A lower bound, an upper bound, and whether any value may be null. With no values at all, the
+/// lower bound is [`Value::End`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bounds(pub Value, pub Value, pub bool);
 
@@ -117,14 +118,14 @@ impl Bounds {
     pub const NULLS: Self = Self(Value::End, Value::End, true);
 
     pub fn of(array: &dyn Array) -> Result<Self> {
-        let whole = |own: Option<i128>| own.map_or(Value::End, Value::Whole);
-        let bytes = |own: Option<&[u8]>| own.map_or(Value::End, |own| Value::Bytes(own.into()));
+        let whole = |bound: Option<i128>| bound.map_or(Value::End, Value::Whole);
+        let bytes = |bound: Option<&[u8]>| bound.map_or(Value::End, |bytes| Value::Bytes(bytes.into()));
         let (least, greatest) = match Cells::of(array)? {
-            Cells::Narrow(own) => {
-                (whole(min(&own).map(i128::from)), whole(max(&own).map(i128::from)))
+            Cells::Narrow(cells) => {
+                (whole(min(&cells).map(i128::from)), whole(max(&cells).map(i128::from)))
             }
-            Cells::Wide(own) => (whole(min(&own)), whole(max(&own))),
-            Cells::Bytes(own) => (bytes(min_binary(&own)), bytes(max_binary(&own))),
+            Cells::Wide(cells) => (whole(min(&cells)), whole(max(&cells))),
+            Cells::Bytes(cells) => (bytes(min_binary(&cells)), bytes(max_binary(&cells))),
         };
         Ok(Self(least, greatest, array.null_count() > 0))
     }
@@ -132,8 +133,8 @@ impl Bounds {
     pub fn union(self, other: Self) -> Self {
         let has_nulls = self.2 || other.2;
         match (self, other) {
-            (Self(Value::End, ..), own) | (own, Self(Value::End, ..)) => {
-                Self(own.0, own.1, has_nulls)
+            (Self(Value::End, ..), bounds) | (bounds, Self(Value::End, ..)) => {
+                Self(bounds.0, bounds.1, has_nulls)
             }
             (a, b) => Self(a.0.min(b.0), a.1.max(b.1), has_nulls),
         }
@@ -143,7 +144,7 @@ impl Bounds {
     pub fn shortened(self) -> Self {
         let short = |bytes: &[u8]| -> Box<[u8]> {
             let first = bytes[..bytes.len().min(BOUND_BYTES)].utf8_chunks().next();
-            first.map_or("", |own| own.valid()).as_bytes().into()
+            first.map_or("", |chunk| chunk.valid()).as_bytes().into()
         };
         match self {
             Self(Value::Bytes(least), Value::Bytes(greatest), has_nulls) => {
@@ -156,7 +157,7 @@ impl Bounds {
     }
 }
 
-/// Which rows pass. There is no NOT, since it can be moved into the sets.
+/// A filter on rows. There is no NOT, since it can be moved into the sets.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Test {
     /// A column's value is in a set.
@@ -171,7 +172,8 @@ impl Test {
     pub const TRUE: Self = Self::All(Vec::new());
     pub const FALSE: Self = Self::Any(Vec::new());
 
-    /// The rows that pass all of `tests`, or any. Those on one column become one.
+    /// Combines `tests` with AND if `needs_all`, and otherwise with OR. Tests on the same column
+    /// are merged into one.
     pub fn combine(needs_all: bool, tests: impl IntoIterator<Item = Self>) -> Self {
         let mut parts = Vec::new();
         let flat = tests.into_iter().flat_map(|test| match (test, needs_all) {
@@ -183,7 +185,7 @@ impl Test {
                 return test;
             }
             let earlier = parts.iter_mut().find_map(|part| match (part, &test) {
-                (Self::In(own, earlier), Self::In(column, set)) if own == column => {
+                (Self::In(earlier_column, earlier), Self::In(column, set)) if earlier_column == column => {
                     Some((earlier, set))
                 }
                 _ => None,
@@ -201,7 +203,8 @@ impl Test {
         }
     }
 
-    /// What is left to ask of rows of which `verdict` knows something.
+    /// Simplifies the test, given a `verdict` on whether all or none of a column's values are in a
+    /// set.
     pub fn given(&self, verdict: &impl Fn(usize, &Set) -> Option<bool>) -> Self {
         match self {
             Self::In(column, set) => match verdict(*column, set) {
@@ -211,7 +214,7 @@ impl Test {
             },
             Self::All(parts) | Self::Any(parts) => Self::combine(
                 matches!(self, Self::All(_)),
-                parts.iter().map(|own| own.given(verdict)),
+                parts.iter().map(|part| part.given(verdict)),
             ),
             Self::Opaque => Self::Opaque,
         }
@@ -234,8 +237,8 @@ mod tests {
             universe
                 .iter()
                 .enumerate()
-                .filter(move |(place, _)| bits >> place & 1 == 1)
-                .map(|own| own.1.clone())
+                .filter(move |(bit, _)| bits >> bit & 1 == 1)
+                .map(|entry| entry.1.clone())
         };
         for (a, b) in (0..64).flat_map(|a| (0..64).map(move |b| (a, b))) {
             let set =
@@ -249,7 +252,7 @@ mod tests {
             );
             let set = Set::of_points(subset(a));
             if let Some(verdict) = set.verdict(&bounds) {
-                assert!(subset(b).all(|own| set.contains(&own) == verdict), "{set:?} {bounds:?}");
+                assert!(subset(b).all(|value| set.contains(&value) == verdict), "{set:?} {bounds:?}");
             } else {
                 assert!(b.count_ones() > 1);
             }

@@ -12,18 +12,19 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use thence_files::Result;
 use twox_hash::XxHash64;
 
-/// A column has only one of the first two kinds.
+/// A value as the indexes see it. A column has `Whole` values or `Bytes` values, never both.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Value {
     /// A whole number, a count of ticks, a decimal's digits, or a float's [rank](rank).
     Whole(i128),
     Bytes(Box<[u8]>),
     Null,
-    /// After every other, to end a range.
+    /// Sorts after every other value, to end a range.
     End,
 }
 
-/// Floats and their ranks have one order, in which the two zeros differ. This is its own inverse.
+/// Maps a float's bits to its *rank*, an integer that sorts as the float does, except that the two
+/// zeros differ. The function is its own inverse.
 pub(crate) fn rank(bits: i64) -> i64 {
     bits ^ (((bits >> 63) as u64) >> 1) as i64
 }
@@ -33,7 +34,7 @@ fn of_bytes(bytes: Option<&[u8]>) -> u64 {
 }
 
 fn of_whole(whole: Option<i128>) -> u64 {
-    of_bytes(whole.map(i128::to_le_bytes).as_ref().map(|own| &own[..]))
+    of_bytes(whole.map(i128::to_le_bytes).as_ref().map(|bytes| &bytes[..]))
 }
 
 impl Value {
@@ -57,26 +58,26 @@ impl Value {
         if let Self::Bytes(bytes) = self { of_bytes(Some(bytes)) } else { of_whole(self.whole()) }
     }
 
-    /// The inverse of [`Cells::get`].
+    /// Builds an array of type `to` from values. This is the inverse of [`Cells::get`].
     pub fn array(values: &[Self], to: &DataType) -> Result<ArrayRef> {
         let wholes = values.iter().map(Self::whole);
-        let narrow = || wholes.clone().map(|own| own.map(|own| own as i64));
+        let narrow = || wholes.clone().map(|whole| whole.map(|whole| whole as i64));
         let array: ArrayRef = match to {
             DataType::Decimal128(..) => {
                 Arc::new(wholes.collect::<Decimal128Array>().with_data_type(to.clone()))
             }
             DataType::UInt64 => {
-                Arc::new(wholes.map(|own| own.map(|own| own as u64)).collect::<UInt64Array>())
+                Arc::new(wholes.map(|whole| whole.map(|whole| whole as u64)).collect::<UInt64Array>())
             }
             _ if to.is_floating() => Arc::new(
                 narrow()
-                    .map(|own| Some(f64::from_bits(rank(own?) as u64)))
+                    .map(|float_rank| Some(f64::from_bits(rank(float_rank?) as u64)))
                     .collect::<Float64Array>(),
             ),
             _ if has_bytes(to) => {
                 let bytes = values
                     .iter()
-                    .map(|own| if let Self::Bytes(bytes) = own { Some(bytes) } else { None });
+                    .map(|value| if let Self::Bytes(bytes) = value { Some(bytes) } else { None });
                 Arc::new(bytes.collect::<LargeBinaryArray>())
             }
             DataType::Time32(_) => cast(&narrow().collect::<Int64Array>(), &DataType::Int32)?,
@@ -99,7 +100,7 @@ pub enum Cells {
 }
 
 impl Cells {
-    /// Whether values of this type have an order here.
+    /// Whether values of this type can be converted to `Cells`, and so have an order here.
     pub fn takes(data_type: &DataType) -> bool {
         use DataType::{Boolean, Date32, Decimal128, Duration, Time32, Time64, Timestamp};
         data_type.is_integer()
@@ -122,13 +123,13 @@ impl Cells {
             DataType::Decimal128(..) => Self::Wide(array.as_primitive::<Decimal128Type>().clone()),
             DataType::UInt64 => Self::Wide(array.as_primitive::<UInt64Type>().unary(i128::from)),
             DataType::Time32(_) => return Self::of(&cast(array, &DataType::Int32)?),
-            own if own.is_floating() => {
+            data_type if data_type.is_floating() => {
                 let floats = cast(array, &DataType::Float64)?;
                 Self::Narrow(
-                    floats.as_primitive::<Float64Type>().unary(|own| rank(own.to_bits() as i64)),
+                    floats.as_primitive::<Float64Type>().unary(|float| rank(float.to_bits() as i64)),
                 )
             }
-            own if has_bytes(own) => {
+            data_type if has_bytes(data_type) => {
                 Self::Bytes(cast(array, &DataType::LargeBinary)?.as_binary().clone())
             }
             _ => Self::Narrow(cast(array, &DataType::Int64)?.as_primitive::<Int64Type>().clone()),
@@ -138,7 +139,7 @@ impl Cells {
     /// Each row's [`Value::digest`].
     pub fn digests(&self) -> Vec<u64> {
         match self {
-            Self::Narrow(cells) => cells.iter().map(|own| of_whole(own.map(i128::from))).collect(),
+            Self::Narrow(cells) => cells.iter().map(|cell| of_whole(cell.map(i128::from))).collect(),
             Self::Wide(cells) => cells.iter().map(of_whole).collect(),
             Self::Bytes(cells) => cells.iter().map(of_bytes).collect(),
         }
@@ -146,9 +147,9 @@ impl Cells {
 
     pub fn get(&self, row: usize) -> Value {
         match self {
-            Self::Narrow(own) if own.is_valid(row) => Value::Whole(own.value(row).into()),
-            Self::Wide(own) if own.is_valid(row) => Value::Whole(own.value(row)),
-            Self::Bytes(own) if own.is_valid(row) => Value::Bytes(own.value(row).into()),
+            Self::Narrow(cells) if cells.is_valid(row) => Value::Whole(cells.value(row).into()),
+            Self::Wide(cells) if cells.is_valid(row) => Value::Whole(cells.value(row)),
+            Self::Bytes(cells) if cells.is_valid(row) => Value::Bytes(cells.value(row).into()),
             _ => Value::Null,
         }
     }

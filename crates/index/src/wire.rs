@@ -1,4 +1,5 @@
-//! The bytes of a stored index: numbers of seven bits to the byte, and values after the one before.
+//! The byte encoding of a stored index: numbers as varints, and whole values as deltas from the one
+//! before.
 
 use std::ops::Range;
 
@@ -7,7 +8,7 @@ use thence_files::{Error, ErrorKind, Result};
 
 use crate::Value;
 
-/// The first number of every tail.
+/// The format version, which is the first number of every tail.
 const VERSION: u64 = 1;
 
 /// Where an index's body is kept.
@@ -21,6 +22,7 @@ impl Body for Bytes {
     }
 }
 
+/// An encoded index: a body that is read in pieces, and a tail that says where the pieces are.
 pub struct Built {
     pub body: Vec<u8>,
     pub tail: Vec<u8>,
@@ -50,12 +52,13 @@ pub fn put(out: &mut Vec<u8>, number: u64) {
     put_wide(out, number.into());
 }
 
-/// The sign goes in the lowest bit.
+/// Appends a zigzag varint, whose lowest bit is the sign.
 pub fn put_signed(out: &mut Vec<u8>, number: i128) {
     put_wide(out, ((number << 1) ^ (number >> 127)) as u128);
 }
 
-/// A tag of 0 for null, 1 for a step from the last whole number, or 2 and a length for bytes.
+/// Appends a count, and then each value after a tag: 0 for null, 1 for a delta from the last whole
+/// number, or 2 plus the length for bytes.
 pub fn put_values<'v>(out: &mut Vec<u8>, values: impl ExactSizeIterator<Item = &'v Value>) {
     put(out, values.len() as u64);
     let mut last = 0i128;
@@ -90,10 +93,10 @@ impl<'b> Reader<'b> {
 
     fn wide(&mut self) -> Result<u128> {
         let mut number = 0;
-        for (place, &byte) in self.0.iter().take(19).enumerate() {
-            number |= u128::from(byte & 0x7f) << (7 * place);
+        for (index, &byte) in self.0.iter().take(19).enumerate() {
+            number |= u128::from(byte & 0x7f) << (7 * index);
             if byte < 0x80 {
-                self.0 = &self.0[place + 1..];
+                self.0 = &self.0[index + 1..];
                 return Ok(number);
             }
         }
@@ -109,7 +112,7 @@ impl<'b> Reader<'b> {
     }
 
     pub fn signed(&mut self) -> Result<i128> {
-        self.wide().map(|own| (own >> 1) as i128 ^ -((own & 1) as i128))
+        self.wide().map(|zigzag| (zigzag >> 1) as i128 ^ -((zigzag & 1) as i128))
     }
 
     pub fn values(&mut self) -> Result<Vec<Value>> {

@@ -15,6 +15,7 @@ pub(crate) const UNMATCHED: u32 = u32::MAX;
 /// Bytes for each row, beyond the row itself, while an index is built.
 pub(crate) const INDEX_BYTES: usize = 56;
 
+/// Converts matched row indices to an array, in which each [`UNMATCHED`] is null.
 pub(crate) fn picks(mut rows: Vec<u32>) -> UInt32Array {
     let matched =
         NullBuffer::new(BooleanBuffer::collect_bool(rows.len(), |row| rows[row] != UNMATCHED));
@@ -30,7 +31,7 @@ pub(crate) fn is_valid(valid: Option<&NullBuffer>, row: usize) -> bool {
     valid.is_none_or(|valid| valid.is_valid(row))
 }
 
-/// Takes the key from each row that lacks a time, so that it matches nothing.
+/// Sets the id of each row that is not `valid` to [`NO_KEY`], so that it matches nothing.
 pub(crate) fn forget_invalid(ids: &mut [u32], valid: Option<&NullBuffer>) {
     if let Some(valid) = valid {
         (!valid.inner()).set_indices().for_each(|row| ids[row] = NO_KEY);
@@ -45,7 +46,7 @@ pub(crate) struct Indexed<T: Tick> {
 }
 
 impl<T: Tick> Indexed<T> {
-    /// Takes batches from [`RightSchema::keyed`], in input order.
+    /// Indexes batches from [`RightSchema::keyed`], which must be in input order.
     pub fn new(right: &RightSchema, batches: Vec<RecordBatch>) -> Result<Self> {
         let batch = concat_batches(right.keyed_schema(), &batches)?;
         drop(batches);
@@ -56,7 +57,7 @@ impl<T: Tick> Indexed<T> {
         Ok(Self { batch, table, times, timelines })
     }
 
-    /// The same rows without those that can never be chosen.
+    /// Returns the indexed rows, without those that can never be chosen.
     pub fn survivors(self) -> Result<RecordBatch> {
         Ok(take_record_batch(&self.batch, &UInt32Array::from(self.timelines.survivors()))?)
     }

@@ -1,8 +1,8 @@
-//! A join from start to finish.
+//! Runs a file-to-file join from start to finish.
 //!
-//! A join begins on three hopes: that a sample of each text file shows its types, that its times
-//! fit in 64 bits, and that the quickest strategy suits it. Each is checked as the rows go by. When
-//! one fails, the output so far is dropped and the join starts again without that hope.
+//! A join starts on three assumptions: that a sample of each text file shows its types, that its
+//! times fit in 64 bits, and that the quickest strategy suits it. Each is checked as the rows go
+//! by. When one fails, the output so far is dropped and the join retries without that assumption.
 
 use std::sync::Arc;
 
@@ -19,7 +19,8 @@ pub fn join(options: &JoinOptions, progress: &Progress) -> Result<Report> {
     join_on(options, &Pool::new(options.resources.clone())?, progress, None)
 }
 
-/// `pool` has the options' resources, and lets the caller cancel the join.
+/// Runs a join on `pool`, or on `cluster` if there is one. `pool` has the options' resources, and
+/// lets the caller cancel the join.
 pub fn join_on(
     options: &JoinOptions,
     pool: &Pool,
@@ -99,16 +100,16 @@ pub(crate) fn write<T: Tick>(
         (pool, &spill_budget(pool), progress),
         &emit,
         |encoded| match encoded {
-            Some(own) => writer.write(own),
+            Some(encoded) => writer.write(encoded),
             None if std::mem::take(&mut is_fresh) => Ok(()),
-            None => open().map(|own| writer = own.1),
+            None => open().map(|reopened| writer = reopened.1),
         },
     )?;
     Ok(Report { preview: writer.finish()?, ..report })
 }
 
-/// Does `work` on each left part's matches, and gives `take` the results in order. That gets `None`
-/// before each attempt, and must then drop what it has had.
+/// Runs `work` on each left part's matches, and passes the results to `take` in order. `take` gets
+/// `None` before each attempt, and must then drop what it has received.
 pub(crate) fn each_match<'a, T: Tick, S: Sides<'a>, U: Send + 'a>(
     plan: &Plan<'_>,
     sides: impl Fn() -> S,
@@ -129,7 +130,7 @@ pub(crate) fn each_match<'a, T: Tick, S: Sides<'a>, U: Send + 'a>(
         );
         let taken = pool.scope(|workers| -> Result<Strategy> {
             let (strategy, matched) = matcher.matches::<T>((first, true), workers)?;
-            workers.run(then(matched, work)).try_for_each(|own| take(Some(own?))).map(|()| strategy)
+            workers.run(then(matched, work)).try_for_each(|result| take(Some(result?))).map(|()| strategy)
         });
         match taken {
             Err(error) if error.kind == ErrorKind::Restart => first = Some(Strategy::Partition),
@@ -171,7 +172,7 @@ fn open<'a>(
     Ok(table)
 }
 
-/// A column that is to stay text must be on at least one side.
+/// Checks that each column that is to stay text exists on at least one side.
 fn check_text_columns(options: &JoinOptions, tables: [&Table; 2]) -> Result<()> {
     for (input, table) in [&options.left, &options.right].into_iter().zip(tables) {
         for name in &input.read.text {

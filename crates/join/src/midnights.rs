@@ -1,8 +1,9 @@
-//! Noticing known times that may be days in disguise.
+//! Detects known times that may really be dates, stored as timestamps at midnight.
 //!
 //! pandas and spreadsheets have no type for dates, so theirs come as timestamps at midnight. If
-//! every known time is a midnight, and a left row has a time of day on one of those days, the answer
-//! depends on whether they are days or instants. Nothing in the data says which, so the join refuses.
+//! every known time is a midnight, and a left row has a time of day on one of those days, the
+//! answer depends on whether they are days or instants. Nothing in the data says which, so the join
+//! refuses.
 //!
 //! The first known time that has an hour ends the watch, so an ordinary join pays for one row.
 
@@ -20,12 +21,14 @@ use crate::indexed::is_valid;
 /// The least and the greatest of some times, in nanoseconds.
 type Extremes = Option<[i128; 2]>;
 
+/// Watches both sides' times during a join, to tell whether the known times may be dates.
 #[derive(Default)]
 pub struct Midnights {
     /// Whether some known time is not a midnight.
     has_hours: AtomicBool,
+    /// The extremes of the known times, while all are midnights.
     known: Mutex<Extremes>,
-    /// Of the left times that are not midnights.
+    /// The extremes of the left times that are not midnights.
     at: Mutex<Extremes>,
 }
 
@@ -36,7 +39,7 @@ fn widen(extremes: &mut Extremes, time: i128) {
 }
 
 impl Midnights {
-    /// Whether no further row can raise a doubt.
+    /// Whether some known time has an hour, so that no further row can make the join ambiguous.
     pub fn is_settled(&self) -> bool {
         self.has_hours.load(Ordering::Relaxed)
     }
@@ -71,7 +74,8 @@ impl Midnights {
         }
     }
 
-    /// Whether the rows so far leave the answer in doubt.
+    /// Whether, on the rows so far, the answer may depend on reading the known times as days or as
+    /// instants.
     pub fn is_ambiguous(&self) -> bool {
         match (self.is_settled(), *lock(&self.known), *lock(&self.at)) {
             (false, Some([first_day, last_day]), Some([first, last])) => {
@@ -91,7 +95,8 @@ impl Midnights {
         lock(&self.known).is_some_and(|[first, last]| first < last)
     }
 
-    /// The message of the refusal. Each front end spells its two cures.
+    /// The error message for an ambiguous join. Each front end adds its own wording of the two
+    /// fixes.
     pub fn complaint(known: &str, at: &str) -> String {
         format!(
             "every time of {known} is a midnight, so they may be dates with no hour, \

@@ -1,4 +1,4 @@
-//! Everything that a user says about a join.
+//! The options of a file-to-file join, as a user gives them.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -55,9 +55,10 @@ pub struct JoinOptions {
     pub inner: bool,
     /// Output columns by their output names. Empty means all.
     pub select: Vec<String>,
-    /// Whether the caller holds the left rows, and will put the output beside them. There is then a
-    /// row for each, whatever `inner` says. It has the right columns, unless the right side is a
-    /// frame, and then one that is null where nothing matched: for a frame, the row's number.
+    /// Whether the caller holds the left rows, and will put the output beside them. The output then
+    /// has one row for each left row, whatever `inner` says. Its columns are the right ones (unless
+    /// the right side is a frame), and then one that is null where nothing matched. For a frame,
+    /// that column is the matched row's number.
     pub holds_left: bool,
     pub output: WriteOptions,
     #[serde(skip)]

@@ -20,11 +20,11 @@ pub struct Report {
     /// Bytes that did not fit in memory.
     pub spilled: u64,
     pub preview: Option<Preview>,
-    /// Each column of the joined rows: its side, its place there, and its name.
+    /// Each column of the joined rows: its side, its index there, and its name.
     pub columns: Vec<(Side, usize, String)>,
 }
 
-/// These are the same whatever the strategy, the threads or the memory.
+/// A join's row counts. They are the same whatever the strategy, the threads or the memory.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Counts {
     pub left: SideCounts,
@@ -68,7 +68,7 @@ impl AddAssign for Counts {
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Lacking {
     pub rows: u64,
-    /// The least of the keys, so that the order in which they are met does not matter.
+    /// The least [`Self::MAX_KEYS`] keys, so that the order in which they are met does not matter.
     keys: BTreeSet<OwnedKey>,
 }
 
@@ -137,7 +137,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// From 0 to 1. The total is an estimate, and a join that starts again goes back to 0.
+    /// The fraction done, from 0 to 1. The total is an estimate, and a join that retries goes back
+    /// to 0.
     pub fn fraction(&self) -> f64 {
         let done = self.done.load(Ordering::Relaxed);
         let total = self.total.load(Ordering::Relaxed);

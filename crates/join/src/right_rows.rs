@@ -30,7 +30,7 @@ pub struct RightPart {
     pub(crate) counts: SideCounts,
 }
 
-/// The times of a batch of right rows.
+/// The known, event and usable times of a batch of right rows.
 pub(crate) struct Times<T: Tick>([ScalarBuffer<T>; 3]);
 
 impl<T: Tick> Times<T> {
@@ -44,11 +44,12 @@ impl<T: Tick> Times<T> {
     }
 }
 
+/// The layout of a batch of right rows: which columns are output, and which hold ticks.
 #[derive(Clone)]
 pub struct RightSchema {
     outputs: usize,
-    /// Where a batch has its known, event and usable ticks. A time that is stored as ticks is not
-    /// held twice, so these may be output columns, and may be the same.
+    /// The column indices of the known, event and usable ticks. A time that is stored as ticks is
+    /// not held twice, so these may be output columns, and may be the same.
     places: [usize; 3],
     schema: SchemaRef,
     /// The schema with the key as a last column.
@@ -56,8 +57,9 @@ pub struct RightSchema {
 }
 
 impl RightSchema {
-    /// `known`, and `event` if there is one, name any output column that holds their 64-bit ticks.
-    /// `waits` says that rows are not usable as soon as they are known.
+    /// Lays out batches whose output columns have these `types`. `known`, and `event` if there is
+    /// one, name any output column that holds their 64-bit ticks. `waits` says that rows are not
+    /// usable as soon as they are known.
     pub fn new(
         mut types: Vec<DataType>,
         key: DataType,
@@ -65,15 +67,15 @@ impl RightSchema {
         wide: bool,
     ) -> Self {
         let outputs = types.len();
-        let mut place = |stored: Option<usize>| {
+        let mut column_index = |stored: Option<usize>| {
             stored.filter(|_| !wide).unwrap_or_else(|| {
                 types.push(if wide { Decimal128Type::DATA_TYPE } else { DataType::Int64 });
                 types.len() - 1
             })
         };
-        let known = place(known);
+        let known = column_index(known);
         let places =
-            [known, event.map_or(known, &mut place), if waits { place(None) } else { known }];
+            [known, event.map_or(known, &mut column_index), if waits { column_index(None) } else { known }];
         let schema = |types: &[DataType]| {
             let fields = types.iter().map(|data_type| Field::new("", data_type.clone(), true));
             Arc::new(Schema::new(fields.collect::<Vec<_>>()))
@@ -86,7 +88,7 @@ impl RightSchema {
         }
     }
 
-    /// Keeps the `valid` rows. The times are the known, the event and the usable.
+    /// Builds a part from the `valid` rows. `times` are the known, the event and the usable times.
     pub fn part<T: Tick>(
         &self,
         mut keys: Keys,
@@ -94,8 +96,8 @@ impl RightSchema {
         times: [ScalarBuffer<T>; 3],
         valid: Option<NullBuffer>,
     ) -> Result<RightPart> {
-        for (place, ticks) in self.places.into_iter().zip(times) {
-            if place == arrays.len() {
+        for (index, ticks) in self.places.into_iter().zip(times) {
+            if index == arrays.len() {
                 arrays.push(ticks_array(ticks));
             }
         }
@@ -120,7 +122,7 @@ impl RightSchema {
         Ok(RecordBatch::try_new(self.keyed.clone(), arrays)?)
     }
 
-    /// The part whose batch has its keys as a last column.
+    /// The inverse of [`Self::keyed`]: splits the keys off a batch's last column.
     pub(crate) fn unkeyed(&self, keyed: &RecordBatch) -> Result<RightPart> {
         let batch = RecordBatch::try_new(
             self.schema.clone(),
@@ -139,7 +141,7 @@ impl RightSchema {
     }
 
     pub(crate) fn times_of<T: Tick>(&self, batch: &RecordBatch) -> Times<T> {
-        Times(self.places.map(|place| ticks(batch.column(place))))
+        Times(self.places.map(|index| ticks(batch.column(index))))
     }
 
     /// The output columns, which come first in every batch.
@@ -151,7 +153,7 @@ impl RightSchema {
         MatchedRows::new(self.output_of(batch).to_vec(), batch.num_rows())
     }
 
-    /// The palette of a part in which nothing matched.
+    /// The empty matched rows of a part in which nothing matched.
     pub(crate) fn no_matched_rows(&self) -> Arc<MatchedRows> {
         self.matched_rows(&RecordBatch::new_empty(self.schema.clone()))
     }

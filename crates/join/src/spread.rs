@@ -1,7 +1,8 @@
-//! A join on a cluster.
+//! Runs a file-to-file join on a cluster.
 //!
-//! Executors find each left row's match, and only the right columns of that come back. Whoever
-//! writes the output reads the left side for itself, as one machine does, so the bytes are the same.
+//! Executors find each left row's match, and only the match's right columns come back. Whoever
+//! writes the output reads the left side for itself, as one machine does, so the bytes are the
+//! same.
 //!
 //! ```text
 //! a small right side     each task matches its share of the left to all the right
@@ -31,6 +32,7 @@ use crate::plan::{Plan, Roles};
 use crate::right_rows::{ticks, ticks_array};
 use crate::{Counts, JoinOptions, LeftRows, Matched, Progress, Report, RightPart, Sides, Strategy};
 
+/// What an executor needs to make the same plan as the client.
 #[derive(Serialize, Deserialize)]
 struct JoinSpec {
     options: JoinOptions,
@@ -44,19 +46,20 @@ struct JoinSpec {
 pub(crate) fn check_shippable(options: &JoinOptions) -> Result<()> {
     match [&options.left, &options.right]
         .into_iter()
-        .find(|own| own.frame.is_some() || thence_files::input::is_private(&own.path))
+        .find(|input| input.frame.is_some() || thence_files::input::is_private(&input.path))
     {
-        Some(own) if own.frame.is_some() => Err(unshippable("a frame", "write it to a file")),
-        Some(own) => Err(unshippable(
+        Some(input) if input.frame.is_some() => Err(unshippable("a frame", "write it to a file")),
+        Some(input) => Err(unshippable(
             "standard input or a pipe",
             "save it to a file that the executors can read",
         )
-        .in_file(&own.path.to_string_lossy())),
+        .in_file(&input.path.to_string_lossy())),
         None => Ok(()),
     }
 }
 
-/// The client's part. `how` is the extent of the surveys, and whether ticks are wide.
+/// Runs the client's side of a cluster join. `how` is the extent of the surveys, and whether ticks
+/// are wide.
 pub(crate) fn join(
     plan: &Plan<'_>,
     (tables, how): ([&Table; 2], (Extent, bool)),
@@ -79,7 +82,7 @@ pub(crate) fn join(
         signatures: tables.map(Table::signature),
         is_whole: how.0 == Extent::Whole,
         is_wide: how.1,
-        staging: parts.as_ref().map(|own| own.staging().to_owned()),
+        staging: parts.as_ref().map(|parts| parts.staging().to_owned()),
     };
     let job_spec = JobSpec::new(
         Work::Join,
@@ -91,11 +94,11 @@ pub(crate) fn join(
     let mut preview = None;
     // Each executor opens the files for itself, and cannot tell a later version from a copy.
     let check_inputs = || tables.into_iter().try_for_each(Table::check_unchanged);
-    let said = match parts {
+    let task_counts = match parts {
         Some(parts) => {
-            let said = delivery.said::<Counts>();
+            let task_counts = delivery.said::<Counts>();
             check_inputs()?;
-            said.and_then(|said| parts.commit().map(|()| said))?
+            task_counts.and_then(|task_counts| parts.commit().map(|()| task_counts))?
         }
         None => loop {
             let inbox = delivery.run();
@@ -104,14 +107,14 @@ pub(crate) fn join(
             match write(plan, matches, &plan.options.output, (pool, progress)) {
                 Err(error) if error.kind == ErrorKind::Restart => {}
                 written => {
-                    break written.map(|own| preview = own).and_then(|()| delivery.heard())?;
+                    break written.map(|written_preview| preview = written_preview).and_then(|()| delivery.heard())?;
                 }
             }
         },
     };
     let mut counts = Counts::default();
     let strategy = if is_keyed { Strategy::Partition } else { Strategy::Lookup };
-    said.into_iter().for_each(|own| counts += own);
+    task_counts.into_iter().for_each(|of_task| counts += of_task);
     Ok(Report {
         counts,
         notices: plan.notices.clone(),
@@ -122,7 +125,8 @@ pub(crate) fn join(
     })
 }
 
-/// Writes the left rows beside their `matches`, which have the right columns and then whether there is one.
+/// Writes the left rows beside their `matches`, whose columns are the right columns and then a flag
+/// for whether the row matched.
 fn write(
     plan: &Plan<'_>,
     mut matches: impl Iterator<Item = Result<RecordBatch>>,
@@ -147,12 +151,12 @@ fn write(
             );
         };
         let mut arrays = concat_batches(first.schema_ref(), &batches)?.columns().to_vec();
-        let found = arrays
+        let match_nulls = arrays
             .pop()
-            .map(|own| NullBuffer::new(own.as_boolean().values().clone()))
-            .filter(|own| own.null_count() > 0);
+            .map(|is_matched| NullBuffer::new(is_matched.as_boolean().values().clone()))
+            .filter(|nulls| nulls.null_count() > 0);
         let matched_rows = MatchedRows::new(arrays, part.rows());
-        let picks = UInt32Array::new((0..part.rows() as u32).collect(), found);
+        let picks = UInt32Array::new((0..part.rows() as u32).collect(), match_nulls);
         plan.left.emit(&encoder, Matched { part, matched_rows, picks })
     };
     progress.start(plan.left.size().rows);
@@ -177,7 +181,8 @@ fn write(
     if rest.or(matches.next().transpose()?).is_some() { Err(changed()) } else { writer.finish() }
 }
 
-/// The right rows with their keys last, and the left as their keys, their times and their numbers.
+/// Both sides as they arrive from the shuffle: right rows with their keys last, and left rows as
+/// their keys, times and row numbers.
 struct ShuffledSides<'a> {
     inboxes: &'a [Inbox],
     plan: &'a Plan<'a>,
@@ -208,7 +213,7 @@ impl<'a> Sides<'a> for ShuffledSides<'a> {
         Ok(self.plan.watch_left(LeftRows {
             keys,
             at: ticks(at),
-            valid: at.nulls().filter(|own| own.null_count() > 0).cloned(),
+            valid: at.nulls().filter(|nulls| nulls.null_count() > 0).cloned(),
             counts: Default::default(),
         }))
     }
@@ -218,9 +223,10 @@ impl<'a> Sides<'a> for ShuffledSides<'a> {
     }
 }
 
+/// Returns each left row's right columns, and then a flag for whether it matched.
 fn matched_rows<P>(Matched { matched_rows, picks, .. }: &Matched<P>) -> Result<Vec<ArrayRef>> {
-    let found: ArrayRef = Arc::new(arrow::compute::is_not_null(picks)?);
-    Ok([matched_rows.take(0..matched_rows.arrays().len(), picks)?, vec![found]].concat())
+    let is_matched: ArrayRef = Arc::new(arrow::compute::is_not_null(picks)?);
+    Ok([matched_rows.take(0..matched_rows.arrays().len(), picks)?, vec![is_matched]].concat())
 }
 
 fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()> {
@@ -233,11 +239,11 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
     let inboxes = task
         .shuffle_readers
         .iter()
-        .map(|own| Inbox::new(own.clone(), &outbox.notes))
+        .map(|reader| Inbox::new(reader.clone(), &outbox.notes))
         .collect::<Result<Vec<_>>>()?;
-    let part = spec.staging.as_ref().map(|own| spec.options.output.part(own, task.share.index));
+    let part = spec.staging.as_ref().map(|staging| spec.options.output.part(staging, task.share.index));
     let mut send = |partitioned: Option<_>| match partitioned {
-        Some(own) => outbox.put(own),
+        Some(partitioned) => outbox.put(partitioned),
         None => outbox.begin(),
     };
     match (task.stage, &part) {
@@ -246,7 +252,7 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
         }
         (0, None) if !is_keyed => {
             let partition_rows =
-                |own: Matched<_>| partitioner.whole(&matched_rows(&own)?, own.picks.len(), Some(0));
+                |matched: Matched<_>| partitioner.whole(&matched_rows(&matched)?, matched.picks.len(), Some(0));
             counts = each_match::<T, _, _>(
                 plan,
                 || plan,
@@ -258,12 +264,12 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
         }
         (0 | 1, _) => pool.scope(|workers| {
             let partition_rows = |part: Part<'_>| {
-                let mut own = Counts::default();
+                let mut part_counts = Counts::default();
                 if task.stage == 0 {
                     let RightPart { keys, batch, counts } = plan.right.read::<T>(&part)?;
-                    own.right = counts;
+                    part_counts.right = counts;
                     return Ok((
-                        own,
+                        part_counts,
                         partitioner.scatter(
                             &[batch.columns(), &[keys.to_coded()?]].concat(),
                             &partitioner.by_key(&keys, false),
@@ -272,12 +278,12 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
                     ));
                 }
                 let LeftRows { keys, at, valid, counts } = plan.left.read::<T>(&part)?;
-                let at = valid.map_or(Ok(ticks_array(at.clone())), |own| {
-                    nullif(&ticks_array(at), &BooleanArray::from(!own.inner()))
+                let at = valid.map_or(Ok(ticks_array(at.clone())), |valid| {
+                    nullif(&ticks_array(at), &BooleanArray::from(!valid.inner()))
                 })?;
-                own.left = counts;
+                part_counts.left = counts;
                 Ok((
-                    own,
+                    part_counts,
                     partitioner.scatter(
                         &[keys.to_coded()?, at],
                         &partitioner.by_key(&keys, false),
@@ -286,14 +292,14 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
                 ))
             };
             let parts = if task.stage == 0 { plan.right(workers) } else { plan.left(workers) }?;
-            workers.run(then(parts, partition_rows)).try_for_each(|own| {
-                own.and_then(|(own, partitioned)| send(Some(partitioned)).map(|()| counts += own))
+            workers.run(then(parts, partition_rows)).try_for_each(|result| {
+                result.and_then(|(part_counts, partitioned)| send(Some(partitioned)).map(|()| counts += part_counts))
             })
         })?,
         (2, _) => {
-            let partition_rows = |own: Matched<RecordBatch>| {
-                let numbers = own.part.column(2);
-                let arrays = matched_rows(&own)?;
+            let partition_rows = |matched: Matched<RecordBatch>| {
+                let numbers = matched.part.column(2);
+                let arrays = matched_rows(&matched)?;
                 let arrays = [arrays, vec![numbers.clone()]].concat();
                 match part {
                     Some(_) => partitioner.scatter(
@@ -307,7 +313,7 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
                     None => partitioner.whole(&arrays, numbers.len(), Some(0)),
                 }
             };
-            let found = each_match::<T, _, _>(
+            let match_counts = each_match::<T, _, _>(
                 plan,
                 || ShuffledSides { inboxes: &inboxes, plan },
                 (pool, &spill_budget(pool), progress),
@@ -315,10 +321,10 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
                 send,
             )?
             .counts;
-            counts = Counts { left: Default::default(), right: Default::default(), ..found };
+            counts = Counts { left: Default::default(), right: Default::default(), ..match_counts };
         }
-        _ => part.iter().try_for_each(|own| {
-            write(plan, inboxes[0].rows(Arrival::Merged), own, (pool, progress)).map(drop)
+        _ => part.iter().try_for_each(|output| {
+            write(plan, inboxes[0].rows(Arrival::Merged), output, (pool, progress)).map(drop)
         })?,
     }
     if !is_keyed && task.share.index > 0 {
@@ -327,7 +333,7 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
     outbox.finish(&counts)
 }
 
-/// An executor's part.
+/// Runs one task of a cluster join, on an executor.
 pub fn perform(task: &Task<'_>) -> Result<()> {
     let mut spec: JoinSpec = from_json(&task.job_spec.spec[0])?;
     spec.options.resources = task.pool.resources.clone();
@@ -335,7 +341,7 @@ pub fn perform(task: &Task<'_>) -> Result<()> {
     [&left, &right]
         .iter()
         .zip(&spec.signatures)
-        .try_for_each(|(own, theirs)| check_same(own.name(), &own.signature(), theirs))?;
+        .try_for_each(|(table, theirs)| check_same(table.name(), &table.signature(), theirs))?;
     let roles = Roles::find(&spec.options, &left, &right)?;
     let extent = if spec.is_whole { Extent::Whole } else { Extent::Sample };
     let surveys = [

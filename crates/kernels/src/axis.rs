@@ -74,6 +74,7 @@ impl From<TimeUnit> for Unit {
     }
 }
 
+/// What a tick stands for.
 #[derive(Clone, Copy, Debug)]
 pub enum Axis {
     /// Units since 1970. With a zone, ticks are instants, and months follow that zone's calendar.
@@ -100,7 +101,7 @@ impl Axis {
         (!float.is_nan()).then(|| flip_negative((float + 0.0).to_bits() as i64))
     }
 
-    /// Whether `at` is at least as close to `earlier` as to `later`. It lies between them.
+    /// Whether `at`, which lies between `earlier` and `later`, is at least as close to `earlier`.
     pub fn is_nearer_to_earlier(self, earlier: i128, at: i128, later: i128) -> bool {
         match self {
             Self::Float => {
@@ -110,7 +111,8 @@ impl Axis {
         }
     }
 
-    /// `None` when the span is of the wrong kind for the axis, or finer than a tick.
+    /// Converts a span to a step on this axis. `None` when the span is of the wrong kind for the
+    /// axis, or finer than a tick.
     pub fn step(self, span: Span) -> Option<Step> {
         match (self, span) {
             (_, Span::Number(_)) if !span.is_bare() => Some(Step::Ticks(0)),

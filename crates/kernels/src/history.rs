@@ -21,13 +21,15 @@ use std::ops::Range;
 
 use crate::{Direction, NO_KEY, Rule, Tick, Versions};
 
+/// Every version of each key's right rows, sorted so that a left row can try them best first.
 pub struct History<T> {
-    /// Key `k` has the places from `starts[k]` up to `starts[k + 1]`.
+    /// Key `k` has the indices from `starts[k]` up to `starts[k + 1]`.
     starts: Vec<u32>,
-    /// By key, then rank, then row.
+    /// The right rows, sorted by key, then rank, then row.
     by_rank: Vec<u32>,
+    /// For each entry of `by_rank`, the least usable time from there to the end of its key.
     soonest: Vec<T>,
-    /// By key, then time, with later rows first. Only for looking ahead.
+    /// The right rows, sorted by key, then time, with later rows first. Empty in a backward join.
     by_time: Vec<u32>,
     /// For each row, the time from which it is withdrawn. Empty if there are no deletions.
     until: Vec<Option<T>>,
@@ -44,8 +46,8 @@ pub struct Cursor<T> {
 }
 
 impl<T: Tick> History<T> {
-    /// `ids` gives each right row's key, below `keys`, or [`NO_KEY`]. Among equal events,
-    /// `precedence` counts before the known time does.
+    /// Sorts the right rows. `ids` gives each row's key, below `keys`, or [`NO_KEY`]. Among equal
+    /// events, `precedence` counts before the known time does.
     pub fn new<P: Ord>(
         rule: &Rule,
         (ids, keys): (&[u32], usize),
@@ -69,8 +71,8 @@ impl<T: Tick> History<T> {
 
         let mut soonest: Vec<T> = by_rank.iter().map(|&row| usable[row as usize]).collect();
         for range in starts.windows(2) {
-            for place in (range[0] as usize + 1..range[1] as usize).rev() {
-                soonest[place - 1] = soonest[place - 1].min(soonest[place]);
+            for index in (range[0] as usize + 1..range[1] as usize).rev() {
+                soonest[index - 1] = soonest[index - 1].min(soonest[index]);
             }
         }
         let mut by_time = Vec::new();
@@ -81,10 +83,11 @@ impl<T: Tick> History<T> {
         Self { starts, by_rank, soonest, by_time, until: Vec::new(), twins }
     }
 
-    /// The last earlier row that has the same key and rank, and so loses only by its place.
+    /// The last earlier row that has the same key and rank as `row`, and so loses only by row
+    /// order.
     pub fn twin(&self, row: u32) -> Option<u32> {
-        let place = self.twins.binary_search_by_key(&row, |(later, _)| *later).ok()?;
-        Some(self.twins[place].1)
+        let index = self.twins.binary_search_by_key(&row, |(later, _)| *later).ok()?;
+        Some(self.twins[index].1)
     }
 
     /// Lets each deletion withdraw itself, and the earlier rows that have its key and `subject`.
@@ -141,9 +144,9 @@ impl<T: Tick> History<T> {
             let until = self.until.get(row as usize).copied().flatten();
             rule.sees(at, usable(row)) && until.is_none_or(|until| !rule.sees(at, until))
         };
-        let visible = cursor.earlier.clone().rfind(|&place| stands(self.by_rank[place]));
-        cursor.earlier.end = visible.map_or(cursor.earlier.start, |place| place + 1);
-        let later = cursor.later.clone().next().map(|place| self.by_time[place]);
+        let visible = cursor.earlier.clone().rfind(|&index| stands(self.by_rank[index]));
+        cursor.earlier.end = visible.map_or(cursor.earlier.start, |index| index + 1);
+        let later = cursor.later.clone().next().map(|index| self.by_time[index]);
         let is_nearer = |&earlier: &u32| {
             let earlier = usable(earlier).into();
             let at = at.into();
@@ -151,7 +154,7 @@ impl<T: Tick> History<T> {
                 rule.axis.is_nearer_to_earlier(earlier, at, usable(later).into())
             })
         };
-        let row = match visible.map(|place| self.by_rank[place]).filter(is_nearer) {
+        let row = match visible.map(|index| self.by_rank[index]).filter(is_nearer) {
             Some(earlier) => cursor.earlier.next_back().and(Some(earlier))?,
             None => cursor.later.next().and(later)?,
         };

@@ -18,7 +18,7 @@ pub struct KeyTable {
     state: RandomState,
     /// For each id: the integer key, or where the encoded key ends in `bytes`.
     words: Vec<i64>,
-    /// Empty when the keys are integers.
+    /// The encoded keys, end to end. Empty when the keys are integers.
     bytes: Vec<u8>,
 }
 

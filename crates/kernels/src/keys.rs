@@ -111,7 +111,7 @@ pub struct Keys {
 }
 
 impl Keys {
-    /// The keys of a join that has none: all rows are alike.
+    /// The keys of a join with no key columns: all rows are alike.
     pub fn constant(rows: usize) -> Self {
         Self::integers(vec![0].into()).with_codes(vec![0; rows].into())
     }
@@ -126,7 +126,8 @@ impl Keys {
         Self { codes: Some(codes), ..self }
     }
 
-    /// As [`Keys::to_array`], but a dictionary if that is much smaller.
+    /// Returns the keys as a dictionary array if that is much smaller, and otherwise as
+    /// [`Keys::to_array`] does.
     pub fn to_coded(&self) -> Result<ArrayRef, ArrowError> {
         match (&self.entries, &self.codes) {
             (Entries::Encoded(values), Some(codes)) if 8 * values.len() < codes.len() => {
@@ -150,7 +151,7 @@ impl Keys {
         }
     }
 
-    /// One value for each row, to travel beside other columns.
+    /// Returns the keys as an array with one value for each row, to travel beside other columns.
     pub fn to_array(&self) -> Result<ArrayRef, ArrowError> {
         let entries: ArrayRef = match &self.entries {
             Entries::Integers(values) => Arc::new(values.clone()),
@@ -200,7 +201,7 @@ impl Keys {
         self.by_row(hashes, 0)
     }
 
-    /// One of `count` buckets for each row. Each `round` deals afresh.
+    /// Assigns each row to one of `count` buckets. Each `round` partitions with a different hash.
     pub fn buckets(&self, count: usize, round: u64) -> Vec<u32> {
         let state = FixedState::with_seed(round);
         let bucket = |hash| {
@@ -247,7 +248,7 @@ impl KeyBuilder {
         part.encode(&mut self.bytes);
     }
 
-    /// Closes the open entry. One that is not `present` matches nothing.
+    /// Closes the open entry. An entry that is not `present` is null, and matches nothing.
     #[inline]
     pub fn close(&mut self, present: bool) {
         self.ends.push(self.bytes.len() as i64);

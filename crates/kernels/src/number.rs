@@ -52,7 +52,7 @@ impl Number {
         (seen > 0).then(|| Self::new(sign * digits as i128, i32::from(exponent) - decimals))
     }
 
-    /// A whole float exactly, and any other as the shortest decimal that reads back as it.
+    /// Converts a whole float exactly, and any other to the shortest decimal that reads back as it.
     /// `None` for NaN and the infinities.
     pub fn from_float<F: Into<f64> + fmt::LowerExp + Copy>(float: F) -> Option<Self> {
         let wide: f64 = float.into();

@@ -13,8 +13,8 @@
 //! ```
 //!
 //! The invariant: looking backward, the choice at `at` depends on no row that is usable after
-//! `at`. [`crate::Timelines`], [`crate::Sweep`] and [`crate::History`] are ways to find that choice;
-//! the ranking, the comparison and the limits that they share are here.
+//! `at`. [`crate::Timelines`], [`crate::Sweep`] and [`crate::History`] are ways to find that
+//! choice; the ranking, the comparison and the limits that they share are here.
 
 use crate::{Axis, Step, Tick};
 
@@ -93,10 +93,11 @@ pub enum Direction {
     Nearest,
 }
 
+/// The settings of an as-of join that decide which right row a left row gets.
 #[derive(Clone, Copy, Debug)]
 pub struct Rule {
     pub axis: Axis,
-    /// Any but backward needs [`Versions`] whose three times are the same.
+    /// Any direction but backward needs [`Versions`] whose three times are the same.
     pub direction: Direction,
     /// Whether a row usable exactly at `at` is passed over.
     pub strict: bool,

@@ -26,7 +26,7 @@ pub trait Mergeable {
 
     fn of_row(&self, row: usize) -> Self::Partial;
 
-    /// All the rows of `earlier` come before those of `later`.
+    /// Merges two partials. All the rows of `earlier` come before those of `later`.
     fn merge(&self, earlier: Self::Partial, later: Self::Partial) -> Self::Partial;
 }
 
@@ -34,15 +34,16 @@ pub trait Mergeable {
 pub struct Slider<'a, A: Mergeable> {
     aggregate: &'a A,
     split: usize,
-    /// The partial of the `n + 1` rows before the split, at place `n`.
+    /// The partial of the `n + 1` rows before the split, at index `n`.
     front: Vec<A::Partial>,
     back: A::Partial,
     back_end: usize,
 }
 
 impl<'a, A: Mergeable> Slider<'a, A> {
-    /// `split` is 0, or the [split](Self::split) at which another slider stopped. That is all the
-    /// state there is: from the same rows and split come the same results, to the bit.
+    /// Creates a slider. `split` is 0, or the [split](Self::split) at which another slider stopped.
+    /// That is all the state there is: from the same rows and split come the same results, to the
+    /// bit.
     pub fn new(aggregate: &'a A, split: usize) -> Self {
         Self { aggregate, split, front: Vec::new(), back: A::EMPTY, back_end: split }
     }
@@ -94,7 +95,7 @@ impl FloatSum {
         Self { count: 1, rounded: value, lost: 0.0 }
     }
 
-    /// By Knuth's two-sum.
+    /// Adds two sums, and finds the rounding error by Knuth's two-sum.
     #[inline]
     pub fn merge(self, later: Self) -> Self {
         let rounded = self.rounded + later.rounded;
@@ -170,7 +171,7 @@ impl Moments {
     }
 }
 
-/// What [`Moments`] is to values, for pairs of an x and a y.
+/// Sums, squares and products of (x, y) pairs, measured from the first pair as in [`Moments`].
 #[derive(Clone, Copy)]
 pub struct Comoments {
     pub count: f64,
@@ -211,7 +212,7 @@ impl Comoments {
         }
     }
 
-    /// The same as merging one more pair, in fewer steps.
+    /// Adds one pair. This equals merging it, in fewer steps.
     #[inline]
     pub fn add(&mut self, x: f64, y: f64) {
         if self.count == 0.0 {
@@ -239,7 +240,7 @@ impl Comoments {
         self.products - self.sums[0] * self.sums[1] / self.count
     }
 
-    /// `None` unless both x and y vary.
+    /// The correlation coefficient. `None` unless both x and y vary.
     pub fn correlation(self) -> Option<f64> {
         let [x, y] = self.spreads();
         let is_defined = self.count > 1.0 && x != 0.0 && y != 0.0;
@@ -251,7 +252,8 @@ impl Comoments {
 mod tests {
     use super::*;
 
-    /// Its partial is the rows themselves, if they were merged in order and none was left out.
+    /// An aggregate whose partial is its range of rows, if they were merged in order and none was
+    /// left out.
     struct Rows;
 
     impl Mergeable for Rows {

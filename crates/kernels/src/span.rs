@@ -6,7 +6,7 @@ use std::str::FromStr;
 use crate::Number;
 use crate::calendar::{DAY, SECOND};
 
-/// Far above real use, and low enough that no sum of a time and a span overflows.
+/// The longest span: far above real use, and low enough that no sum of a time and a span overflows.
 const MAX_YEARS: i128 = 100_000;
 
 const HOUR: i64 = 3_600 * SECOND;
@@ -105,13 +105,13 @@ fn split(text: &str, belongs: impl Fn(char) -> bool) -> (&str, &str) {
     (head, tail.trim_start())
 }
 
-fn multiply(count: Number, unit: i64, most: i128) -> Result<i128, SpanError> {
+fn multiply(count: Number, unit: i64, limit: i128) -> Result<i128, SpanError> {
     let digits = count.digits().checked_mul(unit.into()).ok_or(SpanError::TooLong)?;
     let product = Number::new(digits, count.exponent());
     if product.decimals() > 0 {
         return Err(SpanError::Fraction);
     }
-    product.scaled(0).filter(|&product| product <= most).ok_or(SpanError::TooLong)
+    product.scaled(0).filter(|&product| product <= limit).ok_or(SpanError::TooLong)
 }
 
 #[cfg(test)]

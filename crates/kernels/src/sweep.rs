@@ -23,7 +23,8 @@ pub struct Incoming<'a, T> {
     pub next: &'a mut Held,
 }
 
-/// 32 bytes with 64-bit ticks, so that two share a cache line.
+/// A key's best right row so far. It takes 32 bytes with 64-bit ticks, so that two share a cache
+/// line.
 #[derive(Clone, Copy, Default)]
 struct Best<T> {
     rank: Rank<T>,
@@ -33,6 +34,7 @@ struct Best<T> {
     present: bool,
 }
 
+/// The state of a merge: the best admitted right row of each key.
 #[derive(Default)]
 pub struct Sweep<T> {
     best: Vec<Best<T>>,
@@ -48,7 +50,7 @@ impl<T: Tick> Sweep<T> {
     /// each one's match, and whether only row order decided it.
     ///
     /// It stops short at a row that sees all of `incoming`, since that row may see the next right
-    /// rows too. `None` says that there are no more.
+    /// rows too. An `incoming` of `None` says that there are no more right rows.
     #[inline]
     pub fn advance(
         &mut self,
@@ -111,7 +113,7 @@ impl<T: Tick> Sweep<T> {
         self.best[id as usize].present
     }
 
-    /// Closes up the held rows of one batch, whose rows have `ids`, so that the rest of it can be
+    /// Renumbers the held rows of one batch, whose rows have `ids`, so that the rest of it can be
     /// dropped. Returns where they were, in their new order.
     pub fn pack_batch(&mut self, batch: u16, ids: &[u32]) -> Vec<Held> {
         let mut keys: Vec<u32> = if ids.len() < self.best.len() {
@@ -124,7 +126,7 @@ impl<T: Tick> Sweep<T> {
         self.relocate(keys.into_iter(), batch)
     }
 
-    /// As [`Sweep::pack_batch`], but moves all held rows into batch 0.
+    /// Moves all held rows into batch 0. Returns where they were, in their new order.
     pub fn pack_all(&mut self) -> Vec<Held> {
         self.relocate(0..self.best.len() as u32, 0)
     }

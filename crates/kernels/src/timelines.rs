@@ -70,7 +70,7 @@ pub struct Timelines<T> {
 }
 
 impl<T: Tick> Timelines<T> {
-    /// `ids` gives each right row's key, below `keys`.
+    /// Builds the timelines. `ids` gives each right row's key, below `keys`.
     pub fn new(ids: &[u32], keys: usize, versions: Versions<'_, T>) -> Self {
         let sorted = Sorted::new(ids, keys, versions.usable.0);
         let mut starts = Vec::with_capacity(keys + 1);
@@ -139,11 +139,11 @@ impl<T: Tick> Timelines<T> {
             if !stands {
                 seen = times.partition_point(|&usable| rule.sees(at, usable));
             }
-            let place = match rule.direction {
+            let index = match rule.direction {
                 Direction::Backward => seen.checked_sub(1),
                 _ => look_ahead(rule, times, at, seen),
             };
-            let kept = place.map(|place| self.winners[start + place]).filter(|&(row, _)| {
+            let kept = index.map(|index| self.winners[start + index]).filter(|&(row, _)| {
                 !rule.has_limits() || rule.keeps(at, versions.rank(row as usize))
             });
             let mut count = 1;
@@ -161,7 +161,8 @@ impl<T: Tick> Timelines<T> {
     }
 }
 
-/// The forward or nearest place in `times`, of which a backward look sees the first `seen`.
+/// Returns the index of the forward or nearest match in `times`, of which a backward look sees the
+/// first `seen`.
 fn look_ahead<T: Tick>(rule: &Rule, times: &[T], at: T, seen: usize) -> Option<usize> {
     let earlier = seen.checked_sub(1);
     let later = (seen.saturating_sub(1)..times.len()).find(|&i| rule.foresees(at, times[i]));

@@ -31,12 +31,12 @@ pub struct Percentile {
 }
 
 impl Percentile {
-    /// `above` is the percentage of times that lie above it. `None` unless the counts are positive
-    /// and that is between 0 and 100.
+    /// Creates a rule in which `above` percent of the recent times lie above the watermark. `None`
+    /// unless the counts are positive and `above` is between 0 and 100.
     pub fn new(events: usize, above: Number, frequency: u64) -> Option<Self> {
         let whole =
-            100 * 10i128.checked_pow(above.decimals()).filter(|&own| own <= 10i128.pow(20))?;
-        let above = above.scaled(above.decimals()).filter(|own| (1..whole).contains(own))?;
+            100 * 10i128.checked_pow(above.decimals()).filter(|&scale| scale <= 10i128.pow(20))?;
+        let above = above.scaled(above.decimals()).filter(|above| (1..whole).contains(above))?;
         let rank = (events as i128).checked_mul(whole - above)? / whole;
         (events > 0 && frequency > 0).then_some(Self {
             events,
@@ -51,8 +51,10 @@ pub struct Watermark {
     pace: Pace,
     value: i64,
     rows: u64,
-    /// The last times, and the same with their rows' numbers: the least `rank` of them, and the rest.
+    /// The most recent times, oldest first.
     recent: VecDeque<i64>,
+    /// The recent times with their rows' numbers, in two sets: the least `rank` of them, and the
+    /// rest.
     halves: [BTreeSet<(i64, u64)>; 2],
 }
 
@@ -128,7 +130,7 @@ impl Watermark {
         [self.value, self.rows as i64].into_iter().chain(self.recent.iter().copied())
     }
 
-    /// The inverse of [`Self::state`], for one that has seen nothing.
+    /// Restores what [`Self::state`] saved, into a watermark that has seen no rows.
     pub fn restore(&mut self, state: &[i64]) -> Option<()> {
         let [value, rows, recent @ ..] = state else { return None };
         self.rows = (*rows as u64).checked_sub(recent.len() as u64)?;

@@ -12,15 +12,15 @@ use tokio::task::JoinSet;
 use super::{CLIENTS, Object, Refusal, failure};
 use crate::lock;
 
-/// The metadata by which a writer knows its own upload among others of the same name.
+/// The metadata key by which a writer tells its upload from others to the same object name.
 const MARK: &str = "thence-upload";
 const PARTS_IN_FLIGHT: usize = 2;
 
 /// Uploads that have begun and not ended, which the store would keep, and charge for.
 static UPLOADS: Mutex<Vec<Weak<Mutex<Option<Upload>>>>> = Mutex::new(Vec::new());
 
-/// S3 takes 10,000 parts of up to 5 GB. They are held in memory, so they stay small for the first
-/// 80 GB, and then double often enough to pass 5 TB.
+/// Returns the size of the next part. S3 takes 10,000 parts of up to 5 GB. Parts are held in
+/// memory, so they stay small for the first 80 GB, and then double often enough to pass 5 TB.
 fn part_bytes(parts_before: usize) -> u64 {
     (16 << 20) << (parts_before.saturating_sub(4_500) / 500).min(8)
 }
@@ -31,8 +31,8 @@ struct Upload {
 }
 
 impl Upload {
-    async fn wait_for_parts(&mut self, most_in_flight: usize) -> object_store::Result<()> {
-        while self.in_flight.len() > most_in_flight
+    async fn wait_for_parts(&mut self, max_in_flight: usize) -> object_store::Result<()> {
+        while self.in_flight.len() > max_in_flight
             && let Some(sent) = self.in_flight.join_next().await
         {
             sent??;
@@ -59,7 +59,8 @@ pub(crate) fn is_uncertain(error: &io::Error) -> bool {
     error.get_ref().is_some_and(|cause| cause.is::<Uncertain>())
 }
 
-/// The object appears whole at [`Self::finish`], or never. A large one goes in parts.
+/// Uploads an object, which appears whole at [`Self::finish`], or never. A large object goes as a
+/// multipart upload.
 pub struct ObjectWriter {
     pub object: Object,
     held: Vec<u8>,
@@ -85,8 +86,8 @@ impl ObjectWriter {
         Ok(Upload { parts, in_flight: JoinSet::new() })
     }
 
-    /// Sends any held bytes as a part, and waits until no more than so many are on their way.
-    fn send(&mut self, most_in_flight: usize) -> io::Result<()> {
+    /// Sends any held bytes as a part, and waits until at most `max_in_flight` parts are in flight.
+    fn send(&mut self, max_in_flight: usize) -> io::Result<()> {
         if self.parts_sent == 0 {
             let mut uploads = lock(&UPLOADS);
             uploads.retain(|upload| upload.strong_count() > 0);
@@ -104,7 +105,7 @@ impl ObjectWriter {
             if !bytes.is_empty() {
                 upload.in_flight.spawn(upload.parts.put_part(bytes.into()));
             }
-            let sent = upload.wait_for_parts(most_in_flight).await;
+            let sent = upload.wait_for_parts(max_in_flight).await;
             Ok((upload, sent))
         })?;
         match sent {
@@ -114,7 +115,8 @@ impl ObjectWriter {
         sent.map_err(failure)
     }
 
-    /// Unless the error [says so](is_uncertain), a failure leaves the object as it was.
+    /// Completes the upload. Unless the error [is uncertain](is_uncertain), a failure leaves the
+    /// object as it was.
     pub fn finish(&mut self) -> io::Result<()> {
         if self.parts_sent == 0 {
             let bytes = std::mem::take(&mut self.held);
@@ -127,7 +129,7 @@ impl ObjectWriter {
             Ok((upload, completed))
         })?;
         let Err(cause) = completed.map_err(failure) else { return Ok(()) };
-        // Once it is aborted it cannot complete later, so a look at the object is final.
+        // An aborted upload cannot complete later, so a look at the object is final.
         let is_aborted = self.object.wait(|_| upload.abort()).is_ok();
         match self.is_in_place() {
             Some(true) => Ok(()),
@@ -144,8 +146,8 @@ impl ObjectWriter {
         if cause.kind() == io::ErrorKind::PermissionDenied {
             return Err(cause);
         }
-        let is_in_place = self.object.version().and_then(|found| {
-            Ok(found.bytes == bytes.len() as u64 && self.object.read(None, None)?.0 == bytes)
+        let is_in_place = self.object.version().and_then(|version| {
+            Ok(version.bytes == bytes.len() as u64 && self.object.read(None, None)?.0 == bytes)
         });
         match is_in_place {
             Ok(true) => Ok(()),
@@ -154,7 +156,7 @@ impl ObjectWriter {
         }
     }
 
-    /// Whether the object is this upload, if the store shows that.
+    /// Whether the stored object came from this upload. `None` if the store does not show that.
     fn is_in_place(&self) -> Option<bool> {
         let options = GetOptions { head: true, ..GetOptions::default() };
         let found = self.object.wait(async move |object| {
@@ -196,7 +198,8 @@ impl Drop for ObjectWriter {
     }
 }
 
-/// For a process that is about to exit. No upload can be finished after this.
+/// Aborts all open uploads, for a process that is about to exit. None of them can be finished after
+/// this.
 pub(crate) fn abort_uploads() {
     let Some(runtime) = lock(&CLIENTS).as_ref().map(|clients| clients.1.clone()) else { return };
     let uploads: Vec<_> = lock(&UPLOADS).iter().filter_map(Weak::upgrade).collect();

@@ -1,4 +1,4 @@
-//! Who may use a file or a folder, carried over to the one that takes its place.
+//! Carries the owner and permissions of a file or folder over to the one that replaces it.
 //!
 //! The mode is not enough. Its group bits mean nothing without the group, and if there is an access
 //! control list they are only that list's mask.
@@ -13,7 +13,7 @@ pub(super) struct Access {
 }
 
 impl Access {
-    /// `None` if there is nothing at `path`.
+    /// Reads the permissions of `path`. `None` if there is nothing there.
     pub fn of(path: &Path) -> Option<Self> {
         Some(Self { metadata: path.metadata().ok()?, lists: lists::read(path) })
     }
@@ -36,7 +36,8 @@ impl Access {
         if file.metadata()?.gid() == group {
             lists::write(file, &self.lists)?;
         } else {
-            // Neither the new group nor the old one, who are now others, may gain by it.
+            // The group could not be kept. Neither the new group nor the old one, whose members now
+            // count as others, may gain access by that.
             let shared = if self.lists.is_empty() { mode >> 3 & mode & 0o7 } else { 0 };
             mode = mode & !0o2077 | shared << 3 | shared;
             lists::write(file, &lists::Lists::default())?;
@@ -97,7 +98,7 @@ mod lists {
         for name in NAMES {
             match lists.get(name) {
                 Some(list) => fsetxattr(file, name, list, XattrFlags::empty())?,
-                // It may have inherited one from its folder.
+                // The file may have inherited a list from its folder.
                 None => _ = fremovexattr(file, name),
             }
         }

@@ -18,23 +18,24 @@ pub struct Block {
 
 pub enum Columns {
     Arrays(Vec<ArrayRef>),
-    /// For each row, a row of some of a palette's columns, or nulls.
+    /// Each output row is the row of `matched_rows` whose index is in `picks`, limited to
+    /// `columns`. A null index gives nulls.
     Picked {
         matched_rows: Arc<MatchedRows>,
         columns: Range<usize>,
         picks: UInt32Array,
     },
-    /// Only for delimited text.
+    /// Rows that are already text. Only for delimited output.
     Lines(Lines),
     /// Only for Parquet: the leaves of a column that is [`super::OutputColumn::copied`].
     Chunks(Vec<Chunk>),
 }
 
-/// Rows that output rows pick from, perhaps many times each and in many blocks.
+/// Rows that output rows refer to by index, perhaps many times each and in many blocks.
 pub struct MatchedRows {
     pub(super) arrays: Vec<ArrayRef>,
     pub(super) rows: usize,
-    /// Its rows as text, for each group of columns that has been written.
+    /// A cache of the rows as text, for each range of columns that has been written.
     pub(super) rendered: Mutex<Vec<(Range<usize>, Arc<Rendered>)>>,
 }
 

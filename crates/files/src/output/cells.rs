@@ -1,4 +1,4 @@
-//! Values of any type as text. Times are ISO 8601, and lists and structs are JSON.
+//! Formats values of any type as text. Times are ISO 8601, and lists and structs are JSON.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use super::json::{self, NonFinite};
 use crate::spans::push_span;
 use crate::{Error, ErrorKind, Result};
 
-/// What a cell's text may hold.
+/// Which characters a cell's text may hold, and so whether it may need quoting.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Shape {
     /// A number or a Boolean.
@@ -28,7 +28,8 @@ pub(super) enum Shape {
     Json,
 }
 
-/// The common types are told apart by a branch, which is quicker than a call.
+/// How to append a cell. The common types are told apart by a branch, which is quicker than a
+/// dynamic call.
 enum Push<'a> {
     Integers(&'a [i64]),
     Floats(&'a [f64]),
@@ -51,7 +52,8 @@ impl<'a> Cells<'a> {
         Self::with(array, NonFinite::Words)
     }
 
-    /// `non_finite` is for the numbers inside lists, structs and maps.
+    /// Creates a writer that spells NaN and infinities inside lists, structs and maps as
+    /// `non_finite` says.
     pub fn with(array: &'a dyn Array, non_finite: NonFinite) -> Result<Self> {
         if let Some(push) = json::nested(array, non_finite)? {
             let nulls = array.logical_nulls();
@@ -138,7 +140,7 @@ impl<'a> Cells<'a> {
     }
 }
 
-/// Each value as CSV would show it.
+/// Converts each value to the text that CSV would show.
 pub fn to_text(array: &dyn Array) -> Result<ArrayRef> {
     let mut cells = Cells::new(array)?;
     let mut builder = StringBuilder::new();
@@ -163,7 +165,8 @@ fn infallible<'a>(mut push: impl FnMut(usize, &mut Vec<u8>) + 'a) -> Push<'a> {
     }))
 }
 
-/// One pass over all the bytes spares a look at each cell. Empty text needs quotes too.
+/// Finds the shape of a string array in one pass over its bytes, which saves checking each cell.
+/// Empty text needs quotes too.
 fn shape_of(texts: &StringArray) -> Shape {
     let ends = texts.value_offsets();
     let bytes = &texts.value_data()[ends[0] as usize..ends[texts.len()] as usize];
@@ -178,7 +181,7 @@ fn integers<T: ArrowPrimitiveType<Native: Into<i64>>>(array: &dyn Array) -> (Sha
     (Shape::Bare, infallible(move |row, out| push_integer(out, values[row].into())))
 }
 
-/// Lengths of time as DuckDB and PostgreSQL write them: `1 year 2 days 01:30:00`.
+/// Formats intervals and durations as DuckDB and PostgreSQL do: `1 year 2 days 01:30:00`.
 fn lengths<'a>(array: &dyn Array) -> Result<Push<'a>> {
     let day = i128::from(DAY);
     let parts: Vec<(i32, i128, i128)> = match array.data_type() {
@@ -233,7 +236,7 @@ fn timestamps<'a>(array: &dyn Array, unit: Unit, zone: Option<&str>) -> Push<'a>
     let per_day = DAY / unit.nanos();
     infallible(move |row, out| {
         let instant = i128::from(ticks[row]) * i128::from(unit.nanos());
-        // An offset is written in minutes, which some from before 1920 are not.
+        // An offset is written in whole minutes, though some from before 1920 are not whole.
         let minutes =
             zone.map_or(0, |zone| (zone.to_local(instant) - instant) as i64 / (60 * SECOND));
         let nanos = ticks[row].rem_euclid(per_day) * unit.nanos() + minutes * 60 * SECOND;

@@ -1,5 +1,5 @@
-//! Checksums on all that is written compressed. The Parquet and Arrow libraries verify them, but
-//! write none, so they are added to what those have encoded.
+//! Adds checksums to compressed output. The Parquet and Arrow libraries verify checksums but write
+//! none, so they are added to the bytes that the libraries have encoded.
 
 use std::io;
 
@@ -9,17 +9,19 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use crate::Result;
 use crate::input::thrift::{I32, filter_struct};
 
-/// One zstd frame, which ends in a checksum of its content.
+/// Compresses `bytes` as one zstd frame, which ends in a checksum of its content.
 pub fn zstd_frame(bytes: &[u8], level: i32) -> io::Result<Vec<u8>> {
     let mut compressor = zstd::bulk::Compressor::new(level)?;
     compressor.include_checksum(true)?;
     compressor.compress(bytes)
 }
 
-/// In Thrift's compact protocol, the byte before a 32-bit field whose number follows the last one's.
+/// In Thrift's compact protocol, the header byte of a 32-bit field whose id is one more than the
+/// previous field's.
 const NEXT_I32: u8 = 1 << 4 | I32;
 
-/// A Parquet page header. Its fields are the page's type, its two sizes, any CRC, and then the rest.
+/// The layout of a Parquet page header. Its fields are the page's type, its two sizes, any CRC, and
+/// then the rest.
 struct PageHeader {
     length: usize,
     /// Where the CRC is, or would be.
@@ -28,7 +30,7 @@ struct PageHeader {
 }
 
 impl PageHeader {
-    /// `None` unless it is spelled in the usual way.
+    /// Parses the header at the start of `bytes`. `None` unless it is encoded in the usual way.
     fn at_start_of(bytes: &[u8]) -> Option<Self> {
         let (_, length) = filter_struct(bytes, &|_, _| false)?;
         let mut rest = &bytes[..length];
@@ -49,8 +51,8 @@ impl PageHeader {
     }
 }
 
-/// A column chunk with a CRC in each page, and where the page at `data_offset` now is. `None` if it
-/// needs none, or is another writer's that cannot be followed.
+/// Returns the column chunk with a CRC in each page, and the new offset of the page at
+/// `data_offset`. `None` if the chunk needs no CRCs, or is another writer's and cannot be parsed.
 fn add_page_crcs(chunk: &[u8], data_offset: usize) -> Option<(Vec<u8>, usize)> {
     let mut out = Vec::new();
     let mut new_data_offset = None;
@@ -77,7 +79,7 @@ fn add_page_crcs(chunk: &[u8], data_offset: usize) -> Option<(Vec<u8>, usize)> {
             zigzag >>= 7;
         }
         out.push(zigzag as u8);
-        // The next field's number is a step from the CRC's now.
+        // Field ids are stored as deltas, and the next one now counts from the CRC's.
         out.push(page[crc_at] - (1 << 4));
         out.extend_from_slice(&page[crc_at + 1..]);
         rest = later;
@@ -85,7 +87,8 @@ fn add_page_crcs(chunk: &[u8], data_offset: usize) -> Option<(Vec<u8>, usize)> {
     Some((out, new_data_offset?))
 }
 
-/// A column chunk with a CRC in each page. Its metadata's offsets count from the start of its bytes.
+/// Adds a CRC to each page of a column chunk, and updates its metadata. The metadata's offsets
+/// count from the start of `bytes`.
 pub(super) fn with_page_crcs(
     bytes: Bytes,
     metadata: ColumnChunkMetaData,

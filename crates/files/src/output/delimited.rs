@@ -1,4 +1,4 @@
-//! CSV and TSV out. A cell is quoted only if it must be, and a null is empty.
+//! Writes CSV and TSV. A cell is quoted only if it must be, and a null is empty.
 
 use std::ops::Range;
 use std::sync::{Arc, PoisonError};
@@ -88,7 +88,7 @@ impl Ready {
     fn new(group: Columns, rows: usize, separator: u8) -> Result<Self> {
         Ok(match group {
             Columns::Lines(lines) => Self::Lines(lines),
-            // Rendering each row of the palette once pays unless few of them will be used.
+            // Rendering each matched row once pays unless few of them will be used.
             Columns::Picked { matched_rows, columns, picks } if matched_rows.rows <= 16 * rows => {
                 let nulls = vec![separator; columns.len()];
                 Self::Picked {

@@ -2,7 +2,8 @@
 //!
 //! A file is written beside its final name, synced, and renamed. On Linux it has no name until
 //! then, so that not even `kill -9` leaves it behind. Output for a pipe is held back until the job
-//! has succeeded, because a job may start again, and a reader cannot tell half a result from a whole.
+//! has succeeded, because a job may start again, and a reader cannot tell half a result from a
+//! whole.
 
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
@@ -18,7 +19,8 @@ use crate::object::{self, Object, ObjectWriter, is_remote};
 use crate::shared_file::spill_error;
 use crate::{Error, Result};
 
-/// The temporary files and folders that have a name. Holding the lock also keeps any from being renamed.
+/// The temporary files and folders that have a name. Holding the lock also keeps any of them from
+/// being renamed.
 static NAMED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 static READER_HAS_GONE: AtomicBool = AtomicBool::new(false);
@@ -42,13 +44,13 @@ pub fn abandon_outputs() {
 
 fn remove(path: &Path) {
     _ = if is_remote(path) {
-        Object::at(path).and_then(|own| own.remove_all())
+        Object::at(path).and_then(|object| object.remove_all())
     } else {
         fs::remove_file(path).or_else(|_| fs::remove_dir_all(path))
     };
 }
 
-/// A private folder that goes when it is dropped, or when outputs are abandoned.
+/// A private temporary folder that is removed when dropped, or when outputs are abandoned.
 pub struct Scratch(PathBuf);
 
 impl Scratch {
@@ -65,7 +67,8 @@ impl Scratch {
         Ok(Self(folder.keep()))
     }
 
-    /// One at this path, on a disk or in S3. Unless it `is_private`, it is as open as any new folder.
+    /// Creates a scratch folder at `path`, on a disk or in S3. Unless it `is_private`, it has the
+    /// permissions of any new folder.
     pub(super) fn at(path: PathBuf, is_private: bool) -> io::Result<Self> {
         let mut paths = named();
         if !is_remote(&path) {
@@ -98,16 +101,18 @@ impl Drop for Scratch {
     }
 }
 
+/// Where an output's bytes go until [`Destination::commit`] makes them visible.
 pub(super) enum Destination {
     Object(ObjectWriter),
     File {
         file: File,
         name: Option<Name>,
         path: PathBuf,
-        /// That of the file that was at `path` at the start.
+        /// The permissions of the file that was at `path` when the output was created.
         replaced: Option<Box<Access>>,
     },
-    /// For standard output, or for a device or named pipe at `path`.
+    /// Output that is held back until the commit: for standard output, or for a device or named
+    /// pipe at `path`.
     Held {
         held: SpooledTempFile,
         temp_dir: PathBuf,
@@ -136,7 +141,7 @@ impl Destination {
         let label = given.to_string_lossy();
         if is_remote(given) {
             return Object::at(given)
-                .map(|own| Self::Object(own.writer()))
+                .map(|object| Self::Object(object.writer()))
                 .map_err(|cause| Error::io("create the output", cause).in_file(&label));
         }
         let existing = fs::metadata(given).ok();
@@ -150,7 +155,8 @@ impl Destination {
         let path = given.canonicalize().unwrap_or_else(|_| given.clone());
         let create = || {
             let mut options = File::options();
-            // One that replaces another gets that one's permissions at the end, and is private till then.
+            // A file that replaces another gets the old file's permissions at the end, and is
+            // private until then.
             #[cfg(unix)]
             if existing.is_some() {
                 std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
@@ -230,7 +236,7 @@ impl Name {
     }
 }
 
-/// Makes it last that `path` has been given its name.
+/// Syncs the parent folder, so that the rename to `path` is durable.
 pub(super) fn sync_rename(path: &Path) -> Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
     match File::open(folder(path)).and_then(|folder| folder.sync_all()) {
@@ -272,7 +278,8 @@ mod unnamed {
 
     use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
 
-    /// `None` where the file system cannot do this, or the file could not be given a name later.
+    /// Creates a file with no name in `folder`. `None` where the file system cannot do this, or the
+    /// file could not be given a name later.
     pub fn create(folder: &Path, is_private: bool) -> Option<File> {
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
         let mode = Mode::from_raw_mode(if is_private { 0o600 } else { 0o666 });

@@ -1,5 +1,5 @@
-//! Numbers, dates and clock times as text. This is most of the work of writing CSV, so the common
-//! cases put eight digits in a word at once, and copy blocks of fixed length.
+//! Formats numbers, dates and clock times as text. This is most of the work of writing CSV, so the
+//! common cases put eight digits in a word at once, and copy blocks of fixed length.
 
 use std::io::Write;
 
@@ -8,7 +8,7 @@ use thence_kernels::calendar::{DAY, Date, SECOND};
 const ZEROS: u64 = u64::from_ne_bytes([b'0'; 8]);
 const EIGHT_DIGITS: u64 = 100_000_000;
 
-/// A byte for each digit of a number below 10^8, the first digit lowest.
+/// Returns a byte for each digit of a number below 10^8, with the first digit in the lowest byte.
 #[inline(always)]
 fn digits(value: u64) -> u64 {
     // Each step halves every group of digits, dividing by a multiplication and a shift.
@@ -56,8 +56,8 @@ pub(super) fn push_integer(out: &mut Vec<u8>, value: i64) {
     push_unsigned(out, value.unsigned_abs());
 }
 
-/// The shortest digits that read back as `value`. Prices and the like have few decimals, and a
-/// search for those is much quicker than the general way.
+/// Appends the shortest digits that read back as `value`. Prices and the like have few decimals,
+/// and trying four decimals first is much quicker than the general algorithm.
 #[inline(always)]
 pub(super) fn push_float(out: &mut Vec<u8>, value: f64) {
     let scaled = (value.abs() * 1e4 + 0.5) as i64;
@@ -84,7 +84,7 @@ pub(super) fn push_date(out: &mut Vec<u8>, days: i64) {
     out.extend_from_slice(&[a, b, c, d, b'-', e, f, b'-', g, h]);
 }
 
-/// Appends `T` and a time of day, with as many thousandths as it needs.
+/// Appends `T` and a time of day, with 0, 3, 6 or 9 decimals as needed.
 pub(super) fn push_clock(out: &mut Vec<u8>, nanos: i64) {
     let seconds = (nanos / SECOND) as u64;
     let fraction = (nanos % SECOND) as u64;

@@ -1,4 +1,5 @@
-//! Parquet's encoding for small integers: runs of one value, between bit-packed groups of eight.
+//! Parquet's RLE/bit-packing hybrid encoding for small integers: runs of one value, between
+//! bit-packed groups of eight.
 
 /// Appends the encoding of `values`, each repeated by its entry of `lengths`, or once.
 pub(super) fn encode(values: &[u32], lengths: Option<&[u32]>, width: u32, out: &mut Vec<u8>) {
@@ -26,7 +27,8 @@ fn encode_runs(values: &[u32], lengths: &[u32], width: u32, out: &mut Vec<u8>) {
     push_literals(&literals, width, out);
 }
 
-/// Looks for a run only where a group would begin, and takes it if it saves more than its header.
+/// Encodes values that have no run lengths. Looks for a run only where a group would begin, and
+/// takes it if it saves more than its header.
 fn encode_singles(values: &[u32], width: u32, out: &mut Vec<u8>) {
     let mut written = 0;
     let mut next = 0;
@@ -50,7 +52,7 @@ fn push_run(value: u32, count: usize, width: u32, out: &mut Vec<u8>) {
     out.extend_from_slice(&value.to_le_bytes()[..width.div_ceil(8) as usize]);
 }
 
-/// Only the last literals of a page may stop short of a whole group.
+/// Appends bit-packed values. Only the last literals of a page may stop short of a whole group.
 fn push_literals(literals: &[u32], width: u32, out: &mut Vec<u8>) {
     // Some readers keep the number of groups in one byte.
     for literals in literals.chunks(63 * 8) {

@@ -1,4 +1,4 @@
-//! Arrow IPC files out.
+//! Writes Arrow IPC files.
 //!
 //! The format has no checksum of its own, and the library's zstd frames have none. So the library
 //! lays a compressed file out, and each buffer is then made a frame that has one. The lengths and
@@ -34,10 +34,11 @@ pub(super) enum IpcWriter {
 pub(super) struct ZstdWriter {
     library: FileWriter<Vec<u8>>,
     destination: Destination,
-    /// How many bytes the library has written, and how many the file has.
+    /// How many bytes the library has written.
     laid_out: usize,
+    /// How many bytes the file has.
     written: usize,
-    /// Where each message is in the file, by where the library put it.
+    /// Each message's position in the file, keyed by the offset at which the library put it.
     blocks: BTreeMap<i64, Block>,
 }
 
@@ -90,7 +91,8 @@ fn offset_in(whole: &[u8], part: &[u8]) -> usize {
     part.as_ptr().addr() - whole.as_ptr().addr()
 }
 
-/// A buffer is its length and a frame, or -1 and its bytes, or nothing.
+/// Appends `buffer` to `body`, compressed as a frame with a checksum. An IPC buffer is its length
+/// and a frame, or -1 and its raw bytes, or empty.
 fn add_checked(buffer: &[u8], body: &mut Vec<u8>) -> std::io::Result<()> {
     let Some((length, stored)) = buffer.split_first_chunk() else { return Ok(()) };
     let decompressed;
@@ -119,7 +121,7 @@ impl ZstdWriter {
         Ok(())
     }
 
-    /// Writes the message with which `bytes` begin, and returns how many of them it had.
+    /// Writes the message at the start of `bytes`, and returns its length in `bytes`.
     fn write_message(&mut self, bytes: &[u8]) -> Result<usize> {
         let metadata_length = u32::from_le_bytes([bytes[4], bytes[5], bytes[6], bytes[7]]);
         let (head, old_body) = bytes.split_at(PREFIX_BYTES + metadata_length as usize);

@@ -1,4 +1,4 @@
-//! Values as JSON. A value inside a list, a struct or a map is spelled as it is in a column.
+//! Formats values as JSON. A value inside a list, a struct or a map is spelled as in a column.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use crate::Result;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum NonFinite {
     Null,
-    /// As a column of CSV has them.
+    /// `NaN` and `inf`, as in a CSV column.
     Words,
 }
 
@@ -49,7 +49,7 @@ pub(super) fn push_string(out: &mut Vec<u8>, text: &str) {
     serde_json::to_writer(out, text).expect("writing to memory");
 }
 
-/// The writer of an array of lists, structs or maps. `None` for any other.
+/// Returns the writer for an array of lists, structs or maps. `None` for any other type.
 pub(super) fn nested(array: &dyn Array, non_finite: NonFinite) -> Result<Option<Box<Other<'_>>>> {
     Ok(Some(match array.data_type() {
         DataType::List(_) => lists::<i32>(array, non_finite)?,

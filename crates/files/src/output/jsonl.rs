@@ -1,4 +1,5 @@
-//! JSON Lines out. Every key is written on every line. JSON has no NaN or infinity: they are null.
+//! Writes JSON Lines. Every key is written on every line. JSON has no NaN or infinity, so they
+//! become null.
 
 use super::json::{Json, NonFinite, push_string};
 use super::{Block, OutputColumn};

@@ -1,4 +1,4 @@
-//! Rows out, in any format, to a file that appears whole or not at all.
+//! Writes rows, in any format, to a file that appears whole or not at all.
 //!
 //! Workers turn [`Block`]s into bytes with an [`Encoder`], and one [`Writer`] takes those in order.
 

@@ -1,4 +1,4 @@
-//! A receiver for those who cannot take a row back.
+//! Delivers each row once, to a consumer that cannot take rows back when a job retries.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -8,16 +8,19 @@ use arrow::datatypes::SchemaRef;
 use super::Receiver;
 use crate::Result;
 
-/// A job that starts again gives the same rows, so those that have gone already are passed over.
+/// A [`Receiver`] that skips the rows it has already delivered. This relies on a retried job giving
+/// the same rows.
 pub struct Once<S, A> {
+    /// How many rows have been delivered, over all attempts.
     sent: AtomicU64,
+    /// How many rows the current attempt has produced.
     seen: AtomicU64,
     start: S,
     add: A,
 }
 
 impl<S: Fn(SchemaRef) -> Result<()>, A: Fn(RecordBatch) -> Result<()>> Once<S, A> {
-    /// The first `sent` rows have gone before it begins.
+    /// Creates a receiver that treats the first `sent` rows as already delivered.
     pub fn new(sent: u64, start: S, add: A) -> Self {
         Self { sent: sent.into(), seen: 0.into(), start, add }
     }

@@ -22,7 +22,8 @@ pub enum Target {
 
 /// Takes a job's rows as they are made.
 pub trait Receiver: std::fmt::Debug + Send + Sync {
-    /// A job that starts again calls this again, and then gives its rows from the first.
+    /// Announces the schema. A job that retries calls this again, and then gives its rows from the
+    /// first.
     fn start(&self, schema: SchemaRef) -> Result<()>;
     fn add(&self, batch: RecordBatch) -> Result<()>;
 }
@@ -58,7 +59,7 @@ pub enum Compression {
 }
 
 impl Compression {
-    /// How a file of this name is compressed as a whole.
+    /// Returns the whole-file compression that a file name's extension implies.
     pub(crate) fn of_name(name: &str) -> Option<Self> {
         match name.to_ascii_lowercase().rsplit('.').next() {
             Some("gz" | "gzip") => Some(Self::Gzip),
@@ -76,7 +77,8 @@ impl Compression {
         }
     }
 
-    /// Whether a Parquet chunk may be copied as it is. Unless the user chose, either usual codec may.
+    /// Whether a Parquet chunk with the `stored` codec may be copied as it is. If the user chose no
+    /// codec, both Snappy and zstd may.
     pub(crate) fn accepts(chosen: Option<Self>, stored: Codec) -> bool {
         let is =
             |ours: Self| std::mem::discriminant(&ours.codec()) == std::mem::discriminant(&stored);
@@ -170,15 +172,16 @@ impl WriteOptions {
     }
 }
 
+/// A column of the output, and the form in which blocks supply it.
 #[derive(Clone, Debug)]
 pub struct OutputColumn {
-    /// Its name, and its type as the input declared it.
+    /// The column's name, and its type as the input declared it.
     pub field: FieldRef,
     /// The type of the arrays in blocks.
     pub data_type: DataType,
-    /// Its type in a Parquet input.
+    /// The column's Parquet type, if it comes from a Parquet input.
     pub stored: Option<TypePtr>,
-    /// Whether blocks bring its stored chunks in place of arrays.
+    /// Whether blocks supply the input's Parquet chunks in place of arrays.
     pub copied: bool,
 }
 

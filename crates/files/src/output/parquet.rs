@@ -1,4 +1,4 @@
-//! Parquet out: one row group for each block, its chunks either copied or encoded by a worker.
+//! Writes Parquet: one row group for each block, its chunks either copied or encoded by a worker.
 
 use std::io;
 use std::sync::Arc;
@@ -39,7 +39,7 @@ enum Stored {
 }
 
 impl Chunk {
-    /// A chunk of another file, whose `bytes` are the range that its metadata gives.
+    /// Wraps a chunk of another file. `bytes` are the byte range that its metadata gives.
     pub(crate) fn copied(
         bytes: Bytes,
         metadata: &ColumnChunkMetaData,
@@ -54,7 +54,8 @@ impl Chunk {
         Ok(Self::new(bytes, builder.build()?, rows, None))
     }
 
-    /// With an index of its pages. `None` unless the values are numbers or times of 32 or 64 bits.
+    /// Encodes `array` as a chunk with an offset index. `None` unless the values are numbers or
+    /// times of 32 or 64 bits.
     pub fn of_numbers(
         array: &ArrayRef,
         leaf: &ColumnDescPtr,
@@ -84,7 +85,7 @@ impl Chunk {
         Self(Box::new(Stored::Bytes(bytes, close)))
     }
 
-    /// With a CRC in each page, if it has its bytes at hand and no index of its pages.
+    /// Adds a CRC to each page, if the chunk's bytes are at hand and it has no offset index.
     fn checked(self) -> Result<Self> {
         match *self.0 {
             Stored::Bytes(bytes, close) if close.offset_index.is_none() => {
@@ -127,7 +128,7 @@ struct ColumnEncoder {
 }
 
 pub(super) struct ParquetEncoder {
-    /// The columns that are not copied.
+    /// An encoder for each column that is not copied.
     columns: Vec<ColumnEncoder>,
     compression: Compression,
 }
@@ -140,7 +141,8 @@ impl ParquetEncoder {
     ) -> Result<(Self, SerializedFileWriter<Destination>)> {
         let compression = compression.unwrap_or(Compression::Snappy);
         let mut properties = WriterProperties::builder()
-            // The name also tells a reader that intervals are unsigned, as those of parquet-rs are not.
+            // The name also tells a reader that intervals are unsigned, as those of parquet-rs are
+            // not.
             .set_created_by(format!(
                 "thence version {} (build parquet-rs)",
                 env!("CARGO_PKG_VERSION")
@@ -164,10 +166,10 @@ impl ParquetEncoder {
             let plain = file_field(column);
             let field = map_leaf_types(&plain, |leaf| interval_bytes(leaf).or(in_millis(leaf)));
             let stored = parquet_type(&plain, column)?;
-            let alone =
+            let single_column_writer =
                 SerializedFileWriter::new(io::sink(), root(vec![stored.clone()])?, shared.clone())?;
             let factory =
-                ArrowRowGroupWriterFactory::new(&alone, Arc::new(Schema::new(vec![field.clone()])));
+                ArrowRowGroupWriterFactory::new(&single_column_writer, Arc::new(Schema::new(vec![field.clone()])));
             // Dictionaries and views are stored as plain values are, so the reader gets them back.
             let as_declared = field == plain && *column.field.data_type() != DataType::Date64;
             declared.push(match as_declared {
@@ -176,8 +178,8 @@ impl ParquetEncoder {
             });
             encoders.push(ColumnEncoder {
                 field,
-                root: alone.schema_descr().root_schema_ptr(),
-                first_leaf: alone.schema_descr().column(0),
+                root: single_column_writer.schema_descr().root_schema_ptr(),
+                first_leaf: single_column_writer.schema_descr().column(0),
                 factory,
             });
             types.push(stored);
@@ -257,7 +259,7 @@ fn root(fields: Vec<TypePtr>) -> Result<TypePtr> {
     Ok(Arc::new(Type::group_type_builder("schema").with_fields(fields).build()?))
 }
 
-/// Parquet has no unit of seconds.
+/// Maps a type in seconds to one in milliseconds, since Parquet has no unit of seconds.
 fn in_millis(data_type: &DataType) -> Option<DataType> {
     match data_type {
         DataType::Timestamp(TimeUnit::Second, zone) => {
@@ -268,7 +270,8 @@ fn in_millis(data_type: &DataType) -> Option<DataType> {
     }
 }
 
-/// The library cannot write whole intervals itself, and Arrow's readers expect them as bytes.
+/// Maps an interval type to 12 bytes. The library cannot write whole intervals itself, and Arrow's
+/// readers expect them as bytes.
 fn interval_bytes(data_type: &DataType) -> Option<DataType> {
     matches!(data_type, DataType::Interval(_)).then_some(DataType::FixedSizeBinary(12))
 }
@@ -311,8 +314,8 @@ fn parquet_type(field: &Field, column: &OutputColumn) -> Result<TypePtr> {
     }
 }
 
-/// Months, days and milliseconds, as three little-endian words. Readers take the milliseconds as
-/// unsigned, so a negative number of them would come back as 49 days.
+/// Encodes intervals as three little-endian words: months, days and milliseconds. Readers take the
+/// milliseconds as unsigned, so a negative number of them would come back as 49 days.
 fn stored_intervals(intervals: &ArrayRef) -> Result<ArrayRef> {
     let intervals = cast(intervals, &DataType::Interval(IntervalUnit::MonthDayNano))?;
     let mut bytes = Vec::<u8>::with_capacity(intervals.len() * 12);

@@ -27,14 +27,14 @@ const MAX_DICTIONARY: usize = 1 << 17;
 
 const NULL: u32 = u32::MAX;
 
-/// Picks, with neighbours that are alike taken together. No run crosses a page.
+/// Row indices, run-length encoded. No run crosses a page.
 pub(super) struct Runs(Vec<PageRuns>);
 
 struct PageRuns {
     rows: usize,
-    /// A row, or [`NULL`].
+    /// The row index of each run, or [`NULL`].
     heads: Vec<u32>,
-    /// `None` when runs are too few to pay, and each head stands once.
+    /// The length of each run. `None` when runs are too few to pay, and each head is one row.
     lengths: Option<Vec<u32>>,
 }
 
@@ -63,11 +63,12 @@ impl Runs {
 pub(super) enum Rows<'r> {
     All,
     Picked(&'r Runs),
-    /// All, in pages of so many, with an index of the pages.
+    /// All rows, in pages of this many, with an offset index.
     Indexed(usize),
 }
 
-/// `None` for other types.
+/// Encodes the chosen rows of a 32- or 64-bit array as one chunk. `None` for other types, and for
+/// gzip.
 pub(super) fn encode(
     array: &ArrayRef,
     rows: Rows<'_>,
@@ -86,7 +87,7 @@ pub(super) fn encode(
         (UInt32, Physical::INT32) => column.encode(Some::<u32>, |v, _| v as i32),
         (Int64 | Timestamp(..) | Duration(_), Physical::INT64) => column.encode(signed, |v, _| v),
         (UInt64, Physical::INT64) => column.encode(Some::<u64>, |v, _| v as i64),
-        // The format wants a least zero to be negative and a greatest one positive.
+        // Parquet wants a minimum of zero to be negative, and a maximum of zero positive.
         (Float32, Physical::FLOAT) => {
             column.encode(float, |v, sign| if v == 0.0 { 0.0 * f32::from(sign) } else { v })
         }
@@ -117,7 +118,8 @@ struct Values<W> {
 }
 
 impl Column<'_> {
-    /// `order` gives a word's place in the statistics, and `bound` stores the least (-1) or greatest (1).
+    /// Encodes the chunk. `order` maps a word to the value that statistics compare, and `bound`
+    /// converts the minimum (-1) or maximum (1) to its stored type.
     fn encode<W: ArrowNativeType + Hash + Eq, V: PartialOrd + Copy, S>(
         &self,
         order: impl Fn(W) -> Option<V>,
@@ -146,7 +148,7 @@ impl Column<'_> {
             })?;
         }
         let data_offset = out.sink.bytes_written() as i64;
-        let mut places = OffsetIndexBuilder::new();
+        let mut offset_index = OffsetIndexBuilder::new();
         for (index, page) in pages.iter().enumerate() {
             let start = out.sink.bytes_written();
             body.clear();
@@ -173,8 +175,8 @@ impl Column<'_> {
                 rep_level_encoding: Encoding::RLE,
                 statistics: None,
             })?;
-            places.append_offset_and_size(start as i64, (out.sink.bytes_written() - start) as i32);
-            places.append_row_count(page.rows as i64);
+            offset_index.append_offset_and_size(start as i64, (out.sink.bytes_written() - start) as i32);
+            offset_index.append_row_count(page.rows as i64);
         }
 
         let range = match &dictionary {
@@ -184,7 +186,7 @@ impl Column<'_> {
             }
         };
         let (least, greatest) =
-            range.map(|(least, most)| (bound(least, -1), bound(most, 1))).unzip();
+            range.map(|(least, greatest)| (bound(least, -1), bound(greatest, 1))).unzip();
         let statistics =
             ValueStatistics::new(least, greatest, None, Some((rows - count) as u64), false);
         let metadata = ColumnChunkMetaData::builder(self.leaf.clone())
@@ -196,8 +198,8 @@ impl Column<'_> {
             .set_dictionary_page_offset(dictionary.is_some().then_some(0))
             .set_data_page_offset(data_offset)
             .set_statistics(statistics.into());
-        let places = matches!(self.rows, Rows::Indexed(_)).then(|| places.build());
-        Ok(Chunk::new(out.sink.into_inner()?.into(), metadata.build()?, rows, places))
+        let offset_index = matches!(self.rows, Rows::Indexed(_)).then(|| offset_index.build());
+        Ok(Chunk::new(out.sink.into_inner()?.into(), metadata.build()?, rows, offset_index))
     }
 
     fn pages<W: ArrowNativeType>(&self) -> Vec<Values<W>> {
@@ -225,7 +227,7 @@ impl Column<'_> {
                 kept(heads, &set).into_iter().map(|row| words[row as usize]).collect();
             let lengths = lengths.map(|lengths| kept(lengths, &set));
             let count =
-                lengths.as_ref().map_or(words.len(), |all| all.iter().sum::<u32>() as usize);
+                lengths.as_ref().map_or(words.len(), |lengths| lengths.iter().sum::<u32>() as usize);
             Values { rows, levels, words, lengths, count }
         };
         let page_rows = match self.rows {
@@ -237,12 +239,12 @@ impl Column<'_> {
             Rows::All => PAGE_ROWS,
             Rows::Indexed(rows) => rows,
         };
-        let all: Vec<u32> = (0..words.len() as u32).collect();
-        all.chunks(page_rows).map(|heads| page(heads, None, heads.len())).collect()
+        let row_indices: Vec<u32> = (0..words.len() as u32).collect();
+        row_indices.chunks(page_rows).map(|heads| page(heads, None, heads.len())).collect()
     }
 }
 
-/// The values whose flag is 1. It has no branch, since nulls fall unpredictably.
+/// Returns the values whose flag is 1. The loop has no branch, since nulls fall unpredictably.
 fn kept(values: &[u32], flags: &[u32]) -> Vec<u32> {
     let mut kept = vec![0; values.len() + 1];
     let mut count = 0;
@@ -254,10 +256,11 @@ fn kept(values: &[u32], flags: &[u32]) -> Vec<u32> {
     kept
 }
 
-/// The distinct words and each page's codes, unless there are more than `most`.
+/// Returns the distinct words and each page's codes, or `None` if there are more than `max_entries`
+/// words.
 fn dictionary<W: Copy + Hash + Eq>(
     pages: &[Values<W>],
-    most: usize,
+    max_entries: usize,
 ) -> Option<(Vec<W>, Vec<Vec<u32>>)> {
     const STRIDE: usize = 1 << 13;
 
@@ -266,9 +269,9 @@ fn dictionary<W: Copy + Hash + Eq>(
     let mut slots = Vec::new();
     let mut entries = Vec::<W>::new();
     let mut codes = Vec::new();
-    let home = |slots: &[u32], word: W| state.hash_one(word) as usize & (slots.len() - 1);
+    let first_slot = |slots: &[u32], word: W| state.hash_one(word) as usize & (slots.len() - 1);
     let find = |slots: &[u32], entries: &[W], word: W| {
-        let mut slot = home(slots, word);
+        let mut slot = first_slot(slots, word);
         while entries.get(slots[slot] as usize).is_some_and(|&entry| entry != word) {
             slot = (slot + 1) & (slots.len() - 1);
         }
@@ -285,9 +288,10 @@ fn dictionary<W: Copy + Hash + Eq>(
                     slots[slot] = code;
                 }
             }
-            // Most first guesses are right, and with no branch between them their cache misses overlap.
+            // Most first guesses are right, and with no branch between them their cache misses
+            // overlap.
             let start = coded.len();
-            coded.extend(words.iter().map(|&word| slots[home(&slots, word)]));
+            coded.extend(words.iter().map(|&word| slots[first_slot(&slots, word)]));
             for (code, &word) in coded[start..].iter_mut().zip(words) {
                 if entries.get(*code as usize) != Some(&word) {
                     let slot = find(&slots, &entries, word);
@@ -300,7 +304,7 @@ fn dictionary<W: Copy + Hash + Eq>(
             }
             // Rows that hardly ever repeat are ids or times: give up early.
             let is_first = codes.is_empty() && page.lengths.is_none();
-            if entries.len() > most || (is_first && entries.len() * 100 > coded.len() * 99) {
+            if entries.len() > max_entries || (is_first && entries.len() * 100 > coded.len() * 99) {
                 return None;
             }
         }
@@ -311,8 +315,8 @@ fn dictionary<W: Copy + Hash + Eq>(
 
 fn range<V: PartialOrd + Copy>(mut values: impl Iterator<Item = V>) -> Option<(V, V)> {
     let first = values.next()?;
-    Some(values.fold((first, first), |(least, most), value| {
-        (if value < least { value } else { least }, if value > most { value } else { most })
+    Some(values.fold((first, first), |(least, greatest), value| {
+        (if value < least { value } else { least }, if value > greatest { value } else { greatest })
     }))
 }
 

@@ -1,7 +1,8 @@
-//! A folder as output: numbered parts, which read back in order.
+//! Writes a folder as output: numbered part files, which read back in order.
 //!
-//! They are written to a hidden folder. On a disk that takes the place of the output in one step.
-//! S3 has no such step. There `_SUCCESS` is removed, the parts are put in place, and it is written again.
+//! The parts are written to a hidden staging folder. On a disk, that folder replaces the output in
+//! one step. S3 has no such step, so there `_SUCCESS` is removed, the parts are put in place, and
+//! `_SUCCESS` is written again.
 
 use std::fs::{self, File};
 use std::io;
@@ -17,6 +18,7 @@ use crate::{Error, ErrorKind, Result};
 
 const SUCCESS: &str = "_SUCCESS";
 
+/// An output folder that is being written, with the folder in which its parts are staged.
 pub struct Parts {
     path: PathBuf,
     staging: Scratch,
@@ -31,16 +33,16 @@ fn is_ours(name: &str) -> bool {
 }
 
 impl WriteOptions {
-    /// The target, if its name ends in a slash or is a folder's.
+    /// Returns the target's path if it is a folder, or ends in a slash.
     pub fn folder(&self) -> Option<&Path> {
         let Target::File(path) = &self.target else { return None };
         (path.to_string_lossy().ends_with('/') || path.is_dir()).then_some(path)
     }
 
-    /// For one of the parts in a [staging](Parts::staging) folder.
+    /// Returns the options for writing part `number` in a [staging](Parts::staging) folder.
     pub fn part(&self, staging: &Path, number: usize) -> Self {
         let format = format!("{:?}", self.format).to_lowercase();
-        let packed = match self
+        let suffix = match self
             .compression
             .filter(|_| !matches!(self.format, OutputFormat::Parquet | OutputFormat::Arrow))
         {
@@ -49,7 +51,7 @@ impl WriteOptions {
             _ => "",
         };
         Self {
-            target: Target::File(staging.join(format!("part-{number:05}.{format}{packed}"))),
+            target: Target::File(staging.join(format!("part-{number:05}.{format}{suffix}"))),
             ..self.clone()
         }
     }
@@ -60,7 +62,7 @@ impl Parts {
         let failed =
             |cause| Error::io("create the output", cause).in_file(&given.to_string_lossy());
         let (path, names) = if is_remote(given) {
-            (given.to_owned(), Object::at(given).and_then(|own| own.children()).map_err(failed)?)
+            (given.to_owned(), Object::at(given).and_then(|folder| folder.children()).map_err(failed)?)
         } else {
             let path: PathBuf = given
                 .canonicalize()
@@ -68,8 +70,8 @@ impl Parts {
                 .map_err(failed)?
                 .components()
                 .collect();
-            let names = fs::read_dir(&path).and_then(|all| {
-                all.map(|own| Ok(own?.file_name().to_string_lossy().into_owned())).collect()
+            let names = fs::read_dir(&path).and_then(|entries| {
+                entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
             });
             (
                 path,
@@ -84,7 +86,7 @@ impl Parts {
                     .map_err(failed)?,
             )
         };
-        if let Some(other) = names.iter().find(|own| !is_ours(own)) {
+        if let Some(other) = names.iter().find(|name| !is_ours(name)) {
             let error = Error::new(
                 ErrorKind::Usage,
                 format!("the output is a folder that has more than parts in it, such as {other}"),
@@ -98,7 +100,7 @@ impl Parts {
         let replaced = Access::of(&path).filter(|_| !is_remote(&path));
         let staging = Scratch::at(staging, replaced.is_some()).map_err(failed)?;
         if let Some(replaced) = replaced {
-            // New parts get their permissions only at the end, so till then the folder hides them.
+            // New parts get their permissions only at the end, so the folder hides them until then.
             let is_private = strictest_part(&path).is_some_and(|part| part.mode() & 0o044 != 0o044);
             let share = || {
                 replaced.give_to(&File::open(staging.root())?)?;
@@ -113,8 +115,8 @@ impl Parts {
         self.staging.root()
     }
 
-    /// Where to write a part that is the only one. An upload is unseen until it is finished, so it
-    /// needs no staging.
+    /// Returns the folder to write to when there is only one part. An upload is unseen until it is
+    /// finished, so it needs no staging.
     pub(super) fn home_of_one(&self) -> &Path {
         if is_remote(&self.path) { &self.path } else { self.staging() }
     }
@@ -136,7 +138,7 @@ impl Parts {
             return self.publish(self.staged().map_err(|cause| self.unfinished(cause))?);
         }
         let swapped = self.take_permissions().and_then(|()| swap(self.staging(), &self.path));
-        // Whichever parts are left there could not be removed from a folder that is read-only.
+        // Parts that are left in the staging folder could not be removed if it were read-only.
         _ = open_to_owner(self.staging(), false);
         swapped.map_err(|cause| self.unfinished(cause))?;
         sync_rename(&self.path)
@@ -146,7 +148,8 @@ impl Parts {
         Error::io("finish the output", cause).in_file(&self.path.to_string_lossy())
     }
 
-    /// Each part gets those of the part that it replaces, or else those of the strictest.
+    /// Gives each new part the permissions of the part that it replaces, or else those of the
+    /// strictest old part.
     fn take_permissions(&self) -> io::Result<()> {
         let Some(folder) = Access::of(&self.path) else { return Ok(()) };
         let strictest = strictest_part(&self.path);
@@ -165,7 +168,8 @@ impl Parts {
         Ok(())
     }
 
-    /// The parts that executors have written to S3. The slow work is done here, before any is moved.
+    /// Lists the parts that executors have staged in S3. Any that are too large to copy are
+    /// uploaded here, so the slow work is done before any part is moved.
     fn staged(&self) -> io::Result<Vec<(String, Arrival)>> {
         let from = Object::at(self.staging())?;
         let to = Object::at(&self.path)?;
@@ -211,10 +215,10 @@ impl Parts {
     }
 }
 
-/// How a part comes to its place in S3.
+/// How a part reaches its final name in S3.
 enum Arrival {
     Staged(Object),
-    /// All that is left is to finish it.
+    /// An upload that only needs finishing.
     Uploaded(ObjectWriter),
 }
 
@@ -233,7 +237,7 @@ impl Arrival {
     }
 }
 
-/// An unfinished copy of an object, made by way of this process.
+/// Copies an object by way of this process, and returns the unfinished upload.
 fn upload(from: &Object, to: &Object) -> io::Result<ObjectWriter> {
     let reader = SharedFile::remote(ObjectFile::new(from.clone(), from.version()?));
     let mut writer = to.writer();
@@ -241,7 +245,7 @@ fn upload(from: &Object, to: &Object) -> io::Result<ObjectWriter> {
     Ok(writer)
 }
 
-/// Of the parts in a local folder, the one that lets its group and others do least.
+/// Returns the permissions of the part in a local folder that grants its group and others least.
 fn strictest_part(folder: &Path) -> Option<Access> {
     let entries = fs::read_dir(folder).ok()?.flatten();
     let parts = entries.filter(|entry| is_part(&entry.file_name().to_string_lossy()));
@@ -250,7 +254,8 @@ fn strictest_part(folder: &Path) -> Option<Access> {
     parts.filter_map(|entry| Access::of(&entry.path())).min_by_key(rights)
 }
 
-/// Any old parts end up in `staging`.
+/// Renames `staging` to `path`. Any old parts end up in `staging`, or are removed where the two
+/// cannot be exchanged atomically.
 fn swap(staging: &Path, path: &Path) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     if rustix::fs::renameat_with(

@@ -10,9 +10,9 @@ const ROWS: usize = 1_000;
 #[derive(Clone, Debug, Default)]
 pub struct Preview {
     pub names: Vec<String>,
-    /// A null is `None`.
+    /// The cells of the first rows, as text. A null is `None`.
     pub rows: Vec<Vec<Option<String>>>,
-    /// The rows of the whole result.
+    /// The number of rows in the whole result.
     pub total: u64,
 }
 

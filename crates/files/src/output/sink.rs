@@ -1,4 +1,5 @@
-//! The two halves of an output: the part that workers share, and the part that keeps order.
+//! The two halves of an output: the [`Encoder`] that workers share, and the [`Writer`] that keeps
+//! order.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -40,7 +41,7 @@ enum EncodedPart {
     Preview(Preview),
 }
 
-/// Dropping it before [`Writer::finish`] leaves no trace.
+/// Writes encoded blocks in order. Dropping it before [`Writer::finish`] leaves no trace.
 pub struct Writer(Writing, Option<Parts>);
 
 enum Writing {
@@ -92,7 +93,7 @@ pub fn open(
     Ok((Encoder(encoding), Writer(writing, None)))
 }
 
-/// For a format of text: what comes before its rows, and their encoder.
+/// Returns the header of a text format, and the encoder for its rows.
 pub fn text(options: &WriteOptions, columns: &[OutputColumn]) -> Result<(Vec<u8>, Encoder)> {
     let names = columns.iter().map(|c| c.field.name().as_str());
     let compression = options.compression;
@@ -107,7 +108,7 @@ pub fn text(options: &WriteOptions, columns: &[OutputColumn]) -> Result<(Vec<u8>
 }
 
 impl Encoded {
-    /// What an encoder of [`text`] has made.
+    /// Returns the bytes that an encoder from [`text`] has made.
     pub fn into_text(self) -> Vec<u8> {
         if let EncodedPart::Bytes(bytes) = self.0 { bytes } else { Vec::new() }
     }
@@ -121,7 +122,8 @@ fn plain_field(column: &OutputColumn) -> Field {
     Field::new(column.field.name(), column.data_type.clone(), true)
 }
 
-/// As [`plain_field`], but UUIDs that were read as text are UUIDs again.
+/// The field to write to a file: [`plain_field`], except that UUIDs that were read as text are
+/// UUIDs again.
 pub(super) fn file_field(column: &OutputColumn) -> Field {
     let field = column.field.as_ref();
     if has_uuids(field) && plain_type(text_field(field).data_type()) == column.data_type {
@@ -130,7 +132,8 @@ pub(super) fn file_field(column: &OutputColumn) -> Field {
     plain_field(column)
 }
 
-/// As [`plain_field`], but categories of text stay categories.
+/// The field to give a receiver in memory: [`plain_field`], except that dictionaries of text stay
+/// dictionaries.
 fn frame_field(column: &OutputColumn) -> Field {
     match column.field.data_type() {
         DataType::Dictionary(..) if column.data_type.is_string() => Field::new_dictionary(
@@ -170,7 +173,8 @@ impl Encoder {
         }))
     }
 
-    /// The separator with which blocks may bring [`super::Lines`].
+    /// The separator that a block's [`super::Lines`] must use. `None` unless the output is
+    /// delimited.
     pub fn separator(&self) -> Option<u8> {
         match self.0 {
             Encoding::Delimited(separator, _) => Some(separator),
@@ -214,7 +218,8 @@ impl Writer {
     }
 }
 
-/// Both formats allow frames end to end, so each worker compresses its own.
+/// Compresses one block. Both gzip and zstd allow frames end to end, so each worker compresses its
+/// own.
 fn compress(bytes: Vec<u8>, compression: Option<Compression>) -> Result<Vec<u8>> {
     match compression {
         Some(Compression::Zstd) => zstd_frame(&bytes, 3),

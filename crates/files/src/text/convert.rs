@@ -1,4 +1,4 @@
-//! Columns of text to columns of the type that their profile gave.
+//! Converts columns of text to the type that their profile gave.
 
 use std::sync::Arc;
 
@@ -18,10 +18,12 @@ use crate::Fault;
 const TENS: [f64; 15] =
     [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14];
 
-/// Fails at the first cell that, had it been profiled, would have given the column another type.
+/// Parses `cells` as the type `to`. Fails at the first cell that, had it been profiled, would have
+/// given the column another type.
 pub fn convert(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result<ArrayRef, Fault> {
     let Spelling { date_order, decimal } = spelling;
-    // No digit is a mark, so with none settled only whole numbers go the short way.
+    // `0` never matches as a decimal mark, so with no mark settled only whole numbers take the fast
+    // path.
     let mark = decimal.map_or(b'0', |decimal| if decimal == Decimal::Point { b'.' } else { b',' });
     let short_integer = |cell: &[u8]| short_decimal(cell, b'0').map(|(digits, _)| digits);
     let short_float = |cell: &[u8]| {
@@ -93,7 +95,7 @@ fn float(text: &str, decimal: Option<Decimal>) -> Result<f64, Misread> {
     }
 }
 
-/// A spreadsheet may have saved 20240131 as `20240131.0`.
+/// Reads a number such as 20240131 as a date. A spreadsheet may have saved it as `20240131.0`.
 fn compact(text: &str, decimal: Option<Decimal>, misread: Misread) -> Result<Moment, Misread> {
     parse_integer(text, decimal).ok().and_then(Moment::compact).ok_or(misread)
 }
@@ -107,7 +109,8 @@ fn primitive<T: ArrowPrimitiveType>(
     Ok(Arc::new(PrimitiveArray::<T>::new(values.into(), nulls)))
 }
 
-/// `short` reads the commonest spelling quickly, and leaves any other to `parse`.
+/// Parses every cell, and returns the values and their nulls. `short` reads the commonest spelling
+/// quickly, and leaves any other to `parse`.
 #[inline(always)]
 fn read<V: Default + Clone>(
     cells: &StringArray,
@@ -131,7 +134,7 @@ fn read<V: Default + Clone>(
             },
         }
     }
-    let mut worded = NullBufferBuilder::new_with_len(cells.len());
-    missing.into_iter().for_each(|row| worded.set_bit(row, false));
-    Ok((values, NullBuffer::union(nulls, worded.finish().as_ref())))
+    let mut missing_nulls = NullBufferBuilder::new_with_len(cells.len());
+    missing.into_iter().for_each(|row| missing_nulls.set_bit(row, false));
+    Ok((values, NullBuffer::union(nulls, missing_nulls.finish().as_ref())))
 }

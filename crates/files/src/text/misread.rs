@@ -1,11 +1,11 @@
-//! Why a cell could not be read, and the words for it.
+//! Why a cell could not be read, and the error message for each reason.
 
 use crate::{Error, ErrorKind, Fault};
 
 use super::spoiled::is_spoiled;
 use super::time::MONTH_NAMES;
 
-/// Cheap to make, because guessing a type tries many readings that fail.
+/// Why a cell did not parse. Cheap to make, because guessing a type tries many readings that fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Misread {
     NotBool,
@@ -13,14 +13,14 @@ pub enum Misread {
     /// `1,234` is about one, or about a thousand.
     AmbiguousNumber,
     NotTime,
-    /// It is spelled as a date, but the calendar has no such day.
+    /// The cell is spelled as a date, but the calendar has no such day.
     NoSuchDay,
-    /// It is a date only with day and month the other way round.
+    /// The cell is a date only with day and month the other way round.
     OtherOrder,
     /// The first two fields could each be the month.
     AmbiguousDate(u8, u8),
     TooFine,
-    /// It is of another type than the cells from which the column's type was taken.
+    /// The cell is of another type than the cells from which the column's type was inferred.
     Misfit,
 }
 
@@ -83,7 +83,7 @@ impl Misread {
     }
 }
 
-/// A user's text for a message: in quotes, escaped, and cut to a readable length.
+/// Formats a user's text for a message: in quotes, escaped, and cut to a readable length.
 pub fn quote(text: &str) -> String {
     match text.char_indices().nth(60) {
         Some((end, _)) => format!("{:?}…", &text[..end]),

@@ -30,8 +30,8 @@ pub fn trim(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\0' | '\u{feff}' | '\u{200b}'))
 }
 
-/// A cell of numbers or times without its padding, or `None` if it stands for a missing value.
-/// Among text these words are ordinary values: `NA` is a ticker.
+/// Trims a cell of numbers or times, or returns `None` if it stands for a missing value. In a
+/// column of text such words are ordinary values: `NA` is a ticker.
 #[inline(always)]
 pub fn present(text: &str) -> Option<&str> {
     match text.as_bytes() {

@@ -1,4 +1,4 @@
-//! Numbers as people write them: `1234.5`, `1,234.5`, `1.234,5`, `1 234,5`, `(12)`, `1e3`.
+//! Parses numbers as people write them: `1234.5`, `1,234.5`, `1.234,5`, `1 234,5`, `(12)`, `1e3`.
 //!
 //! Digits with a leading zero, such as `007`, are a code and not a number.
 
@@ -31,7 +31,8 @@ impl Numeric {
     }
 }
 
-/// Reads a trimmed cell.
+/// Parses a trimmed cell as a number. With no `decimal` mark given, a cell whose value depends on
+/// the mark is an error.
 pub fn parse_number(text: &str, decimal: Option<Decimal>) -> Result<Numeric, Misread> {
     let read = |decimal| value(&plain(text, decimal)?);
     match decimal {
@@ -55,7 +56,7 @@ pub fn parse_integer(text: &str, decimal: Option<Decimal>) -> Result<i128, Misre
     }
 }
 
-/// The commonest spelling, which no convention changes.
+/// Parses a plain integer of up to 18 digits: the commonest spelling, which no convention changes.
 #[inline]
 pub(super) fn short_integer(text: &str) -> Option<i64> {
     let digits = text.strip_prefix('-').unwrap_or(text).as_bytes();
@@ -68,8 +69,9 @@ pub(super) fn short_integer(text: &str) -> Option<i64> {
     Some(if digits.len() < text.len() { -value } else { value })
 }
 
-/// The digits of a cell such as `-12.50`, and how many are decimals. `None` past 15 digits, and for
-/// any other spelling. Within those, one division of two exact floats gives the nearest float.
+/// Returns the digits of a cell such as `-12.50`, and how many are decimals. `None` past 15 digits,
+/// and for any other spelling. Within that limit, one division of two exact floats gives the
+/// nearest float.
 #[inline(always)]
 pub(super) fn short_decimal(cell: &[u8], mark: u8) -> Option<(i64, usize)> {
     let unsigned = cell.strip_prefix(b"-").unwrap_or(cell);
@@ -78,16 +80,16 @@ pub(super) fn short_decimal(cell: &[u8], mark: u8) -> Option<(i64, usize)> {
     }
     let mut digits = 0;
     let mut decimals = 0;
-    for (place, &byte) in unsigned.iter().enumerate() {
+    for (index, &byte) in unsigned.iter().enumerate() {
         match byte.wrapping_sub(b'0') {
             digit @ 0..=9 => digits = digits * 10 + i64::from(digit),
-            _ if byte == mark && decimals == 0 && place + 1 < unsigned.len() => {
-                decimals = unsigned.len() - place - 1
+            _ if byte == mark && decimals == 0 && index + 1 < unsigned.len() => {
+                decimals = unsigned.len() - index - 1
             }
             _ => return None,
         }
     }
-    // Only the long way keeps the sign of a zero.
+    // Only the slow path keeps the sign of a zero.
     if unsigned.len() < cell.len() {
         (digits != 0).then_some((-digits, decimals))
     } else {
@@ -95,7 +97,7 @@ pub(super) fn short_decimal(cell: &[u8], mark: u8) -> Option<(i64, usize)> {
     }
 }
 
-/// The value of what [`plain`] returns.
+/// Parses a number that [`plain`] has respelled.
 pub(super) fn value(plain: &str) -> Option<Numeric> {
     match Number::parse(plain) {
         Some(number) if number.exponent().abs() < 290 => Some(Numeric::Exact(number)),
@@ -105,7 +107,7 @@ pub(super) fn value(plain: &str) -> Option<Numeric> {
     }
 }
 
-/// Whether what [`plain`] returns has neither decimals nor an exponent.
+/// Whether a number that [`plain`] has respelled has neither decimals nor an exponent.
 pub(super) fn is_whole(plain: &str) -> bool {
     plain.bytes().all(|byte| byte.is_ascii_digit() || matches!(byte, b'-' | b'+'))
 }

@@ -1,4 +1,4 @@
-//! What a column's cells could be read as, from which its type follows.
+//! Type inference for text: counts what a column's cells could be read as.
 //!
 //! Profiles of separate parts add up to the profile of the whole, so workers make them in parallel
 //! and the type does not depend on where the file was cut.
@@ -10,6 +10,7 @@ use super::spoiled::is_spoiled;
 use super::time::{Clues, parse_with_clues};
 use super::{DateOrder, Decimal, Form, Misread, Moment, Numeric, parse_bool, present, trim};
 
+/// The broad type that all of a column's cells share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// No cell has a value, so any type fits.
@@ -20,21 +21,21 @@ pub enum Kind {
     Text,
 }
 
-/// The cells that are numbers under one decimal mark.
+/// A summary of the cells that are numbers under one decimal mark.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Numbers {
     pub count: u64,
-    /// Those that also spell a date, such as 20240131.
+    /// How many of the numbers also spell a date, such as 20240131.
     pub compact_dates: u64,
     /// The most digits after the mark, not counting trailing zeros.
     pub decimals: u32,
-    /// Some are infinite, or too long or too large for exact arithmetic.
+    /// Whether any number is infinite, or too long or too large for exact arithmetic.
     pub unbounded: bool,
     pub beyond_i64: bool,
     beyond_u64: bool,
-    /// Some are written with decimals or an exponent.
+    /// Whether any number is written with decimals or an exponent.
     fractional: bool,
-    /// A float would change the digits of some whole number.
+    /// Whether a float would change the digits of any whole number.
     beyond_float: bool,
 }
 
@@ -87,22 +88,22 @@ impl Numbers {
     }
 }
 
-/// The cells that are times, apart from those that are also numbers.
+/// A summary of the cells that are times, apart from those that are also numbers.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Times {
     pub periods: u64,
     pub dates: u64,
     pub locals: u64,
     pub instants: u64,
-    /// Some could be read with day and month either way round.
+    /// Whether any date could be read with day and month either way round.
     pub ambiguous: bool,
     pub short_years: bool,
     day_first: u64,
     month_first: u64,
     dotted: bool,
-    /// Some need nanoseconds.
+    /// Whether any time needs nanoseconds.
     fine: bool,
-    /// Some lie outside the range of 64-bit nanoseconds.
+    /// Whether any time lies outside the range of 64-bit nanoseconds.
     far: bool,
 }
 
@@ -153,7 +154,8 @@ impl Times {
         self.periods + self.dates + self.locals + self.instants
     }
 
-    /// The order that most of the telling cells have. The others then fail to read.
+    /// The date order that most of the unambiguous cells have. Cells in the other order then fail
+    /// to read.
     pub(crate) fn shown_order(&self) -> Option<DateOrder> {
         if self.month_first > self.day_first {
             return Some(DateOrder::Mdy);
@@ -187,6 +189,7 @@ impl Times {
     }
 }
 
+/// Counts of what a column's cells could be read as, from which its type follows.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Profile {
     /// Cells that are neither empty nor a word for a missing value.
@@ -199,7 +202,7 @@ pub struct Profile {
     pub times: Times,
     point: Numbers,
     comma: Numbers,
-    /// Some number has a comma in it.
+    /// Whether any number has a comma in it.
     pub(crate) has_commas: bool,
 }
 
@@ -258,7 +261,7 @@ impl Profile {
         }
     }
 
-    /// What all the cells are, apart from any that are spoiled.
+    /// The kind of the column, ignoring spoiled cells if all the others are numbers or times.
     pub(crate) fn intended_kind(&self, decimal: Option<Decimal>) -> Kind {
         match (Self { values: self.values - self.spoiled, ..*self }).kind(decimal) {
             kind @ (Kind::Number | Kind::Time) => kind,
@@ -266,7 +269,7 @@ impl Profile {
         }
     }
 
-    /// What all the cells are.
+    /// The kind that fits every cell.
     pub fn kind(&self, decimal: Option<Decimal>) -> Kind {
         let numbers = self.numbers(decimal);
         match self.values {

@@ -12,7 +12,8 @@ pub(super) fn is_spoiled(text: &str) -> bool {
     is_spreadsheet_error(text) || !text.contains(char::is_alphanumeric) || is_decorated_number(text)
 }
 
-/// Excel translates its errors, as in `#WERT!` and `#¡VALOR!`. LibreOffice numbers some.
+/// Whether `text` is a spreadsheet's error value. Excel translates its errors, as in `#WERT!` and
+/// `#¡VALOR!`. LibreOffice numbers some.
 fn is_spreadsheet_error(text: &str) -> bool {
     match text.strip_prefix('#') {
         Some("NV" | "N/D" | "N/B" | "GETTING_DATA") => true,

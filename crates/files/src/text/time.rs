@@ -50,7 +50,7 @@ pub enum DateOrder {
     Ymd,
 }
 
-/// How much a cell says.
+/// How precisely a cell gives a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     /// A quarter or a month, which stands for its last day.
@@ -62,12 +62,14 @@ pub enum Form {
     Instant,
 }
 
+/// A parsed date or time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Moment {
     pub form: Form,
     /// Days from 1970-01-01.
     pub days: i64,
-    /// From that day's midnight. An offset has been taken off, so it may lie outside the day.
+    /// Nanoseconds from that day's midnight. Any UTC offset has been subtracted, so the time may
+    /// lie outside the day.
     pub nanos: i64,
 }
 
@@ -94,14 +96,14 @@ impl Moment {
 /// What a cell shows of its column's conventions.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Clues {
-    /// The only order in which it is a date.
+    /// The only order in which the cell is a date, if just one fits.
     pub order: Option<DateOrder>,
-    /// It is written `3.4.2024`, which no country reads month first.
+    /// Whether the cell is written like `3.4.2024`, which no country reads month first.
     pub dotted: bool,
     pub short_year: bool,
 }
 
-/// Reads a trimmed cell.
+/// Parses a trimmed cell as a date or a time.
 #[inline(always)]
 pub fn parse_time(text: &str, order: Option<DateOrder>) -> Result<Moment, Misread> {
     parse_with_clues(text, order, &mut Clues::default())
@@ -123,7 +125,7 @@ pub(super) fn parse_with_clues(
 #[inline(always)]
 pub(super) fn iso_date(bytes: &[u8]) -> Option<Date> {
     let &[a, b, c, d, b'-', e, f, b'-', g, h] = bytes.first_chunk()? else { return None };
-    // All eight digits at once: a byte is one if it is below ten without the bits of '0'.
+    // Checks all eight bytes at once: a byte is a digit if it is below ten without the bits of '0'.
     const EACH: u64 = u64::MAX / 0xff;
     let digits = u64::from_le_bytes([a, b, c, d, e, f, g, h]) ^ (EACH * 0x30);
     if (digits | digits.wrapping_add(EACH * 6)) & (EACH * 0xf0) != 0 {
@@ -204,7 +206,7 @@ impl<'a> Cursor<'a> {
         if !self.0.starts_with(".0") {
             self.eat(&["日", "일", "."]);
         }
-        // A bad clock time is reported before any doubt about the date.
+        // A bad clock time is reported before any error in the date.
         self.clock(date.unwrap_or(Date { year: 1970, month: 1, day: 1 })).and_then(|moment| {
             date?;
             Ok(moment)
@@ -233,7 +235,7 @@ impl<'a> Cursor<'a> {
         }
     }
 
-    /// What stands between two fields, without its spaces.
+    /// Consumes the separator between two fields, and returns it without its spaces.
     fn gap(&mut self) -> &'a str {
         self.take(char::is_whitespace);
         let before = self.0;
@@ -307,7 +309,8 @@ impl<'a> Cursor<'a> {
         Ok(value * 10i64.pow(9 - kept.len() as u32))
     }
 
-    /// Seconds east of UTC. Names such as `CST` mean different offsets in different places.
+    /// Parses an offset, as seconds east of UTC. Names such as `CST` are refused, since they mean
+    /// different offsets in different places.
     fn offset(&mut self) -> Option<i64> {
         let named = self.eat(&["Z", "z", "UTC", "GMT"]);
         let mut seconds = 0;

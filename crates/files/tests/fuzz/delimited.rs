@@ -1,4 +1,4 @@
-//! The CSV sniffer and parser: random tables in random dialects, whole and damaged.
+//! Fuzzes the CSV sniffer and parser with random tables in random dialects, whole and damaged.
 
 use std::path::Path;
 
@@ -15,10 +15,10 @@ type Cells = Vec<Vec<String>>;
 fn table(rng: &mut Rng) -> Cells {
     let pieces = ["a", "Noël", "1", "2.5", "2024-01-31", ",", ";", "\t", "|", "\"", "\n", " ", "€"];
     let width = rng.usize(2..6);
-    let most = pick(rng, &[2, 4, 40]);
+    let max_pieces = pick(rng, &[2, 4, 40]);
     let mut cells = vec![(0..width).map(|column| format!("name {column}")).collect()];
     for row in 0..rng.usize(0..30) {
-        let mut cell = || (0..rng.usize(..most)).map(|_| pick(rng, &pieces)).collect();
+        let mut cell = || (0..rng.usize(..max_pieces)).map(|_| pick(rng, &pieces)).collect();
         cells.push([row.to_string()].into_iter().chain((1..width).map(|_| cell())).collect());
     }
     cells

@@ -14,7 +14,8 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-/// Cuts out, repeats and puts in a few pieces.
+/// Damages `bytes` in a few places, by deleting a range, repeating it or replacing it with one of
+/// `pieces`.
 fn damage(bytes: &mut Vec<u8>, pieces: &[&[u8]], rng: &mut Rng) {
     for _ in 0..rng.usize(1..5) {
         let start = rng.usize(..=bytes.len());

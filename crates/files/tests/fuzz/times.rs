@@ -1,4 +1,4 @@
-//! The time and number parsers: chrono writes, thence reads.
+//! Fuzzes the time and number parsers: chrono writes, thence reads.
 
 use std::fmt::Write;
 
@@ -24,7 +24,7 @@ const DATES: [(&str, Option<DateOrder>); 11] = [
     ("%d-%m-%Y", Some(DateOrder::Dmy)),
 ];
 
-/// Each with its form, and the nanoseconds that it counts in.
+/// Clock formats, each with the form that it parses as and its resolution in nanoseconds.
 const CLOCKS: [(&str, Form, i128); 8] = [
     ("", Form::Date, 86_400_000_000_000),
     (" %H:%M", Form::Local, 60_000_000_000),
@@ -56,7 +56,7 @@ fn every_spelling_reads_back() {
         let (text, order, form, nanos) = spelled(&mut rng);
         let read = |order| parse_time(&text, order).map(|time| (time.form, time.since_epoch()));
         assert_eq!(read(order), Ok((form, nanos)), "{text}");
-        // Untold of the order, it may refuse, but never guesses wrong.
+        // Without the date order, the parser may refuse, but never guesses wrong.
         assert!(read(None).is_err() || read(None) == Ok((form, nanos)), "{text}");
     }
 }

@@ -9,7 +9,8 @@ use super::{BLOCK_RECORDS, Node, Records, StarTree};
 use crate::wire::{damaged, put, put_signed, put_values};
 use crate::{Built, Coded, Fold};
 
-/// Stars can double the records at each level. Past this many for each of the first, there are no more.
+/// Star nodes can double the records at each level. No more stars are added once there are this
+/// many records for each original one.
 const MAX_GROWTH: usize = 4;
 
 impl Records {
@@ -19,7 +20,7 @@ impl Records {
 
     /// Orders records by their dimensions from `depth` on.
     fn compare(&self, a: usize, b: usize, depth: usize) -> std::cmp::Ordering {
-        let codes = |record: usize| self.codes[depth..].iter().map(move |own| own[record]);
+        let codes = |record: usize| self.codes[depth..].iter().map(move |column| column[record]);
         codes(a).cmp(codes(b))
     }
 
@@ -29,19 +30,19 @@ impl Records {
         order
     }
 
-    /// One record for each group of these.
+    /// Merges each group of records into one record.
     fn merged<'g>(
         &self,
         groups: impl Iterator<Item = &'g [usize]> + Clone,
         folds: &[Fold],
     ) -> Self {
         let codes =
-            self.codes.iter().map(|own| groups.clone().map(|group| own[group[0]]).collect());
-        let cells = self.cells.iter().zip(folds).map(|(own, fold)| {
+            self.codes.iter().map(|column| groups.clone().map(|group| column[group[0]]).collect());
+        let cells = self.cells.iter().zip(folds).map(|(column, fold)| {
             groups
                 .clone()
                 .map(|group| {
-                    group.iter().fold(fold.empty(), |cell, &record| fold.merge(cell, own[record]))
+                    group.iter().fold(fold.empty(), |cell, &record| fold.merge(cell, column[record]))
                 })
                 .collect()
         });
@@ -51,8 +52,8 @@ impl Records {
     fn extend(&mut self, other: Self) {
         self.codes.resize(other.codes.len(), Vec::new());
         self.cells.resize(other.cells.len(), Vec::new());
-        self.codes.iter_mut().zip(other.codes).for_each(|(own, more)| own.extend(more));
-        self.cells.iter_mut().zip(other.cells).for_each(|(own, more)| own.extend(more));
+        self.codes.iter_mut().zip(other.codes).for_each(|(column, more)| column.extend(more));
+        self.cells.iter_mut().zip(other.cells).for_each(|(column, more)| column.extend(more));
     }
 }
 
@@ -70,7 +71,8 @@ fn renumber(keys: &mut [u64]) -> Vec<usize> {
 }
 
 impl StarTree {
-    /// `fill` takes the segment's rows into the cells of `folds`, given each row's record.
+    /// Builds and encodes a star-tree. `fill` is given each row's record, and folds the segment's
+    /// rows into the cells of `folds`.
     pub fn build(
         dimensions: &[Coded],
         folds: &[Fold],
@@ -91,36 +93,36 @@ impl StarTree {
         let mut records = Records {
             codes: dimensions
                 .iter()
-                .map(|own| firsts.iter().map(|&row| own.codes[row]).collect())
+                .map(|dimension| firsts.iter().map(|&row| dimension.codes[row]).collect())
                 .collect(),
             cells: folds.iter().map(|fold| vec![fold.empty(); firsts.len()]).collect(),
         };
-        fill(&keys.into_iter().map(|own| own as u32).collect::<Vec<_>>(), &mut records.cells)?;
+        fill(&keys.into_iter().map(|key| key as u32).collect::<Vec<_>>(), &mut records.cells)?;
         records = records.merged(records.sorted(0..firsts.len(), 0).chunks(1), folds);
 
         let mut nodes = vec![Node { records: 0..firsts.len(), ..Node::default() }];
         let mut depths = vec![0];
         let mut totals = Records::default();
-        let most = (MAX_GROWTH * firsts.len()).max(1 << 16);
-        let mut place = 0;
+        let max_records = (MAX_GROWTH * firsts.len()).max(1 << 16);
+        let mut node_index = 0;
         while let Some((range, depth)) =
-            nodes.get(place).map(|own| (own.records.clone(), depths[place]))
+            nodes.get(node_index).map(|node| (node.records.clone(), depths[node_index]))
         {
-            let own: Vec<usize> = range.clone().collect();
-            totals.extend(records.merged([&own[..]].into_iter(), folds));
-            if own.len() > leaf_records && depth < dimensions.len() {
+            let node_records: Vec<usize> = range.clone().collect();
+            totals.extend(records.merged([&node_records[..]].into_iter(), folds));
+            if node_records.len() > leaf_records && depth < dimensions.len() {
                 let start = nodes.len();
                 let codes = &records.codes[depth];
-                nodes.extend(own.chunk_by(|&a, &b| codes[a] == codes[b]).map(|run| Node {
+                nodes.extend(node_records.chunk_by(|&a, &b| codes[a] == codes[b]).map(|run| Node {
                     code: codes[run[0]],
                     records: run[0]..run[0] + run.len(),
                     ..Node::default()
                 }));
                 let has_star = nodes.len() > start + 1
                     && depth + 1 < dimensions.len()
-                    && records.count() < most;
-                nodes[place] =
-                    Node { records: 0..0, children: start..nodes.len(), has_star, ..nodes[place] };
+                    && records.count() < max_records;
+                nodes[node_index] =
+                    Node { records: 0..0, children: start..nodes.len(), has_star, ..nodes[node_index] };
                 if has_star {
                     let order = records.sorted(range, depth + 1);
                     let start = records.count();
@@ -131,18 +133,19 @@ impl StarTree {
                 }
                 depths.resize(nodes.len(), depth + 1);
             }
-            place += 1;
+            node_index += 1;
         }
         totals.extend(records);
         encode(dimensions, &nodes, &totals)
     }
 }
 
-/// `records` has the nodes' totals, and then the records that their ranges count.
+/// Serializes the tree. `records` has the nodes' totals, and then the records that the nodes'
+/// ranges refer to.
 fn encode(dimensions: &[Coded], nodes: &[Node], records: &Records) -> Result<Built> {
     let Built { mut body, mut tail } = Built::new();
     put(&mut tail, dimensions.len() as u64);
-    dimensions.iter().for_each(|own| put_values(&mut tail, own.values.iter()));
+    dimensions.iter().for_each(|dimension| put_values(&mut tail, dimension.values.iter()));
     let node = |Node { code, records, children, has_star }: &Node| {
         [
             *code as usize,
@@ -156,21 +159,21 @@ fn encode(dimensions: &[Coded], nodes: &[Node], records: &Records) -> Result<Bui
     let numbers = [records.cells.len(), records.count(), nodes.len()]
         .into_iter()
         .chain(nodes.iter().flat_map(node));
-    numbers.for_each(|own| put(&mut tail, own as u64));
+    numbers.for_each(|number| put(&mut tail, number as u64));
     for start in (0..records.count()).step_by(BLOCK_RECORDS) {
         let block = start..records.count().min(start + BLOCK_RECORDS);
         let mut bytes = Vec::new();
         let mut column = |values: &mut dyn Iterator<Item = i128>| {
-            values.fold(0, |last, own| {
-                put_signed(&mut bytes, own.wrapping_sub(last));
-                own
+            values.fold(0, |last, current| {
+                put_signed(&mut bytes, current.wrapping_sub(last));
+                current
             });
         };
         records
             .codes
             .iter()
-            .for_each(|own| column(&mut own[block.clone()].iter().map(|&code| code.into())));
-        records.cells.iter().for_each(|own| column(&mut own[block.clone()].iter().copied()));
+            .for_each(|codes| column(&mut codes[block.clone()].iter().map(|&code| code.into())));
+        records.cells.iter().for_each(|cells| column(&mut cells[block.clone()].iter().copied()));
         let packed = thence_files::output::zstd_frame(&bytes, 3).map_err(|_| damaged())?;
         put(&mut tail, packed.len() as u64);
         body.extend(packed);

@@ -1,4 +1,4 @@
-//! The star-tree: aggregates by some dimensions, taken ahead for every subset of them.
+//! The star-tree: aggregates by some dimensions, precomputed for every subset of them.
 //!
 //! Rows with equal dimensions become one *record*. The records are split by each dimension in turn,
 //! until few enough are left for a leaf. Beside the children for its values, a node has a *star*
@@ -13,8 +13,8 @@
 //! us       opera    5
 //! ```
 //!
-//! A query goes to the matching children of a dimension that it uses, and to the star of one that it
-//! does not. Where it uses none further down, it takes the node's own total. The invariant: the
+//! A query goes to the matching children of a dimension that it uses, and to the star of one that
+//! it does not. Where it uses none further down, it takes the node's own total. The invariant: the
 //! records that a query reaches count each of its rows exactly once.
 
 mod build;
@@ -29,23 +29,25 @@ use crate::{Body, Set, Value};
 
 const BLOCK_RECORDS: usize = 1 << 11;
 
-/// A node's total is the record that has the node's own number. The root is 0.
+/// A node of the tree. Its total is the record that has the node's own index. The root is node 0.
 #[derive(Clone, Default)]
 struct Node {
-    /// Of the dimension that its parent splits.
+    /// The node's value in the dimension that its parent splits, as a code.
     code: u32,
-    /// A leaf's.
+    /// The node's records, if it is a leaf.
     records: Range<usize>,
-    /// In order of their codes. Any star comes just after them.
+    /// The indices of the node's children, in order of their codes. Any star child comes just after
+    /// them.
     children: Range<usize>,
     has_star: bool,
 }
 
-/// Some records, by column.
+/// Aggregated records, stored by column.
 #[derive(Default)]
 pub struct Records {
-    /// Places in each dimension's [values](StarTree::values).
+    /// For each dimension, the records' indices in its [values](StarTree::values).
     pub codes: Vec<Vec<u32>>,
+    /// For each measure, the records' aggregate states.
     pub cells: Vec<Vec<i128>>,
 }
 
@@ -82,7 +84,7 @@ impl StarTree {
         Ok(Self { body, values, measures, nodes, blocks, records })
     }
 
-    /// About the most memory that it comes to hold.
+    /// Estimates the bytes of memory that the tree holds once all its blocks are loaded.
     pub fn weight(&self) -> u64 {
         let values: usize = self.values.iter().map(Vec::len).sum();
         (self.records * (4 * self.values.len() + 16 * self.measures)
@@ -105,19 +107,20 @@ impl StarTree {
         let mut column = || {
             let mut last = 0i128;
             let step =
-                |_| reader.signed().map(|own| last.wrapping_add(own)).inspect(|own| last = *own);
+                |_| reader.signed().map(|delta| last.wrapping_add(delta)).inspect(|current| last = *current);
             (0..count).map(step).collect::<Result<Vec<i128>>>()
         };
         let codes = self
             .values
             .iter()
-            .map(|_| Ok(column()?.into_iter().map(|own| own as u32).collect()))
+            .map(|_| Ok(column()?.into_iter().map(|code| code as u32).collect()))
             .collect::<Result<_>>()?;
         let cells = (0..self.measures).map(|_| column()).collect::<Result<_>>()?;
         Ok(records.get_or_init(|| Records { codes, cells }))
     }
 
-    /// The records with the rows whose dimensions are in these sets, unless more than `most` would be read.
+    /// Returns the records that cover the rows whose dimensions are in `sets`, or `None` if more
+    /// than `max_records` would be read.
     ///
     /// Only the dimensions that are `wanted` have codes, and the cells are those of `measures`.
     pub fn find(
@@ -125,39 +128,39 @@ impl StarTree {
         sets: &[Option<&Set>],
         wanted: &[bool],
         measures: &[usize],
-        most: usize,
+        max_records: usize,
     ) -> Result<Option<Records>> {
         let allowed = |(set, values): (&Option<&Set>, &Vec<Value>)| {
             let mut is_allowed = vec![false; set.map(|_| values.len())?];
             for Range { start, end } in (*set)?.ranges() {
                 let [start, end] =
-                    [start, end].map(|value| values.partition_point(|own| own < value));
+                    [start, end].map(|value| values.partition_point(|stored| stored < value));
                 is_allowed[start..end].fill(true);
             }
             Some(is_allowed)
         };
         let allowed: Vec<Option<Vec<bool>>> = sets.iter().zip(&self.values).map(allowed).collect();
         let is_used = |dimension: usize| wanted[dimension] || allowed[dimension].is_some();
-        let deepest = (0..wanted.len()).rfind(|&own| is_used(own)).map_or(0, |own| own + 1);
+        let deepest = (0..wanted.len()).rfind(|&dimension| is_used(dimension)).map_or(0, |dimension| dimension + 1);
 
         let mut pending = vec![(0, 0)];
         let mut reached = Vec::new();
-        while let Some((place, depth)) = pending.pop() {
-            let Node { records, children, has_star, .. } = &self.nodes[place];
+        while let Some((node_index, depth)) = pending.pop() {
+            let Node { records, children, has_star, .. } = &self.nodes[node_index];
             if depth >= deepest {
-                reached.push((place..place + 1, depth));
+                reached.push((node_index..node_index + 1, depth));
             } else if children.is_empty() {
                 reached.push((records.clone(), depth));
             } else if *has_star && !is_used(depth) {
                 pending.push((children.end, depth + 1));
             } else {
                 let passes = |&child: &usize| {
-                    allowed[depth].as_ref().is_none_or(|own| own[self.nodes[child].code as usize])
+                    allowed[depth].as_ref().is_none_or(|is_allowed| is_allowed[self.nodes[child].code as usize])
                 };
                 pending.extend(children.clone().filter(passes).map(|child| (child, depth + 1)));
             }
         }
-        if reached.iter().map(|(records, _)| records.len()).sum::<usize>() > most {
+        if reached.iter().map(|(records, _)| records.len()).sum::<usize>() > max_records {
             return Ok(None);
         }
 
@@ -165,7 +168,7 @@ impl StarTree {
             codes: vec![Vec::new(); wanted.len()],
             cells: vec![Vec::new(); measures.len()],
         };
-        let mut places = Vec::new();
+        let mut indices = Vec::new();
         // The totals of neighbours lie side by side.
         reached.dedup_by(|next, last| {
             let touches = next.0.end == last.0.start && next.1 == last.1;
@@ -176,21 +179,21 @@ impl StarTree {
             while !records.is_empty() {
                 let Records { codes, cells } = self.block(records.start / BLOCK_RECORDS)?;
                 let start = records.start % BLOCK_RECORDS;
-                places.clear();
-                places.extend(start..BLOCK_RECORDS.min(start + records.len()));
-                records.start += places.len();
+                indices.clear();
+                indices.extend(start..BLOCK_RECORDS.min(start + records.len()));
+                records.start += indices.len();
                 for (allowed, codes) in allowed.iter().zip(codes).skip(depth) {
                     allowed
                         .iter()
-                        .for_each(|own| places.retain(|&place| own[codes[place] as usize]));
+                        .for_each(|is_allowed| indices.retain(|&index| is_allowed[codes[index] as usize]));
                 }
                 for ((found, codes), _) in
-                    found.codes.iter_mut().zip(codes).zip(wanted).filter(|own| *own.1)
+                    found.codes.iter_mut().zip(codes).zip(wanted).filter(|dimension| *dimension.1)
                 {
-                    found.extend(places.iter().map(|&place| codes[place]));
+                    found.extend(indices.iter().map(|&index| codes[index]));
                 }
                 for (found, &measure) in found.cells.iter_mut().zip(measures) {
-                    found.extend(places.iter().map(|&place| cells[measure][place]));
+                    found.extend(indices.iter().map(|&index| cells[measure][index]));
                 }
             }
         }

@@ -15,18 +15,19 @@ use crate::{Epoch, JoinOptions};
 /// The decimals of an exact axis. With 64-bit whole numbers, that fills a 128-bit tick.
 const MAX_SCALE: u32 = 18;
 
-/// The rule, and how to read its times.
+/// A join's as-of rule, and the readers that turn its time columns into ticks.
 pub struct Timing {
     pub rule: Rule,
     pub at: TickReader,
     pub known: TickReader,
     pub event: Option<TickReader>,
     pub lag: Lag,
-    /// Whether the known times must be [watched](crate::Midnights), as they may be days in disguise.
+    /// Whether the known times must be [watched](crate::Midnights), as they may be dates stored as
+    /// midnights.
     pub may_be_days: bool,
 }
 
-/// The options that bear on times.
+/// The join options that affect how times are compared.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Terms {
     pub direction: Direction,
@@ -59,7 +60,7 @@ impl Timing {
         Self::of(columns, terms, wait, wide, notices)
     }
 
-    /// For times whose types are declared and agree.
+    /// Plans the timing of columns whose types are declared and agree.
     pub fn declared(
         (at, known, event): (&DataType, &DataType, Option<&DataType>),
         terms: Terms,
@@ -70,34 +71,35 @@ impl Timing {
         Self::of(columns, terms, |_, _| terms.wait, wide, &mut Vec::new())
     }
 
-    /// `wait` is asked once it is settled what the left times and the known times are.
+    /// Chooses the axis and builds the readers. `wait` is called once the forms of the left times
+    /// and the known times are settled.
     fn of(
         (mut at, mut known, mut event): (TimeColumn, TimeColumn, Option<TimeColumn>),
-        options: Terms,
+        terms: Terms,
         wait: impl Fn(Forms, Forms) -> Wait,
         wide: bool,
         notices: &mut Vec<String>,
     ) -> Result<Self> {
         let spans = [
-            ("--delay", options.wait.delay),
-            ("--within", options.within),
-            ("--max-age", options.max_age),
+            ("--delay", terms.wait.delay),
+            ("--within", terms.within),
+            ("--max-age", terms.max_age),
         ];
         let given: Vec<Span> = spans.iter().filter_map(|(_, span)| *span).collect();
         // Events are compared only with each other, unless their age is limited.
         let (shared, alone) =
-            if options.max_age.is_some() { (event.as_mut(), None) } else { (None, event.as_mut()) };
+            if terms.max_age.is_some() { (event.as_mut(), None) } else { (None, event.as_mut()) };
         let mut columns: Vec<_> = [&mut at, &mut known].into_iter().chain(shared).collect();
         let [left_zone, zone] =
-            [0, 1].map(|side| options.wait.instant_zones().map(|zones| zones[side]));
+            [0, 1].map(|side| terms.wait.instant_zones().map(|zones| zones[side]));
         let axis = choose(&mut columns, &given, zone, wide, notices)?;
         let event_axis = alone.map(|event| choose(&mut [event], &[], zone, wide, notices));
         let event_axis = event_axis.transpose()?.unwrap_or(axis);
 
         let [delay, within, max_age] =
             spans.map(|(flag, span)| span.map(|span| step(axis, flag, span)).transpose());
-        let direction = options.direction;
-        let strict = options.strict;
+        let direction = terms.direction;
+        let strict = terms.strict;
         let rule = Rule { axis, direction, strict, within: within?, max_age: max_age? };
         let wait = wait(at.forms, known.forms);
         let is_backward = direction == Direction::Backward;
@@ -116,7 +118,7 @@ impl Timing {
         };
         let may_be_days = is_backward
             && !lag.is_some()
-            && !options.trusts_midnights
+            && !terms.trusts_midnights
             && at.forms.has_clocks()
             && known.forms.has_clocks();
         let left_axis = match axis {
@@ -155,7 +157,7 @@ fn step(axis: Axis, flag: &str, span: Span) -> Result<Step> {
 struct Numbers {
     scale: u32,
     is_float: bool,
-    /// Whether they are text that looks like 20240131.
+    /// Whether the numbers are text that looks like 20240131.
     look_like_dates: bool,
 }
 
@@ -169,7 +171,7 @@ struct TimeColumn {
     short_years: bool,
     forms: Forms,
     unit: Unit,
-    /// The zone that its type names, unless that is UTC.
+    /// The zone that the column's type names, unless that is UTC.
     stated_zone: Option<Zone>,
     numbers: Option<Numbers>,
     epoch: Option<Epoch>,
@@ -222,7 +224,8 @@ impl TimeColumn {
         Ok(this)
     }
 
-    /// Takes what most cells are. The others then fail to read, each at its own line.
+    /// Infers what a text column holds from the majority of its cells. The others then fail to
+    /// read, each at its own line.
     fn profile(&mut self, survey: &Survey<'_>) {
         let times = survey.profile(self.column).times;
         let numbers = survey.numbers(self.column);
@@ -278,6 +281,7 @@ impl TimeColumn {
     }
 }
 
+/// Chooses an axis that is fine enough for all the `columns` and `spans`.
 fn choose(
     columns: &mut [&mut TimeColumn],
     spans: &[Span],

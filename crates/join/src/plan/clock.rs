@@ -59,7 +59,7 @@ impl Forms {
     }
 }
 
-/// What a column's values are.
+/// How a time column's values are interpreted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Meaning {
     Calendar,
@@ -69,6 +69,7 @@ pub(super) enum Meaning {
     Epoch(Epoch),
 }
 
+/// Converts one time column to ticks: whole numbers on the join's [`Axis`].
 pub struct TickReader {
     pub(super) column: usize,
     pub(super) axis: Axis,
@@ -109,7 +110,8 @@ impl TickReader {
         self.stated_zone.or(zone)
     }
 
-    /// Dates that were given a zone on the way here are midnights in UTC, wherever they are from.
+    /// Whether a tick is the start of a day. For instants, midnight in UTC counts too: dates that
+    /// were given a zone on the way here are midnights in UTC, wherever they are from.
     pub(crate) fn is_midnight(&self, tick: i128) -> bool {
         let nanos = tick * self.tick_nanos();
         let zone = self.day_zone();
@@ -150,7 +152,8 @@ impl TickReader {
         self.ticks(array, 0, &|fault| part.locate_error(self.column, fault))
     }
 
-    /// `days` is added to each bare date, and `locate_error` says which row is at fault.
+    /// Converts `array` to ticks. `days` is added to each bare date, and `locate_error` says which
+    /// row is at fault.
     pub fn ticks<T: Tick>(
         &self,
         array: &ArrayRef,

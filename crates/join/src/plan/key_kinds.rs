@@ -9,7 +9,7 @@ use thence_kernels::Zone;
 use super::clock::Forms;
 use super::keys::{KeyColumn, KeyReader};
 
-/// A key column, as its own side shows it.
+/// What one side's survey shows about a key column.
 struct Shown<'a> {
     survey: &'a Survey<'a>,
     column: usize,
@@ -96,7 +96,7 @@ impl<'a> Shown<'a> {
     }
 }
 
-/// The readers of the left keys and of the right.
+/// Returns the readers of the left keys and of the right keys.
 pub(super) fn readers(
     keys: &[[usize; 2]],
     surveys: &[Survey<'_>; 2],

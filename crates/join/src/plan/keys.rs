@@ -20,11 +20,11 @@ use crate::right_rows::ticks;
 
 pub(super) struct KeyColumn {
     pub column: usize,
-    /// What both sides are compared as.
+    /// The kind as which both sides are compared.
     pub kind: Kind,
-    /// Whether a cell that is not of that kind is a key of text, where otherwise it is an error.
+    /// Whether a cell that is not of that kind becomes a text key. Otherwise it is an error.
     pub or_text: bool,
-    /// Whether padding and the two ways to write an accent are disregarded, as in typed files.
+    /// Whether to trim padding and normalize Unicode accents, as hand-typed files need.
     pub tidies: bool,
     pub forms: Forms,
     pub spelling: Spelling,
@@ -63,7 +63,8 @@ impl KeyReader {
         match &self.columns[..] {
             [] => return Ok(Keys::constant(part.rows())),
             [key] if self.is_integer => return key.integers(part).map(Keys::integers),
-            // Text cannot fail to read, so no entry of the dictionary needs a row to blame.
+            // Text cannot fail to read, so no dictionary entry needs a row at which to locate an
+            // error.
             [key] if key.kind == Kind::Text || key.or_text => {
                 if let Some(coded) = part.coded(key.column)? {
                     let coded = coded.as_dictionary::<UInt32Type>();
@@ -123,7 +124,7 @@ impl Cells {
         }
     }
 
-    /// Whether a row is known to be as the one before.
+    /// Whether a row is known to equal the row before it.
     #[inline]
     fn repeats(&self, row: usize) -> bool {
         let Self::Text(cells) = self else { return false };
@@ -210,7 +211,7 @@ impl KeyColumn {
         Ok(part.map(|part| builder.push(part)).is_some())
     }
 
-    /// A cell as a value of the key's kind.
+    /// Parses a cell as a value of the key's kind. `None` if it is missing, or the kind is text.
     #[inline]
     fn parse(&self, cell: &str) -> Result<Option<KeyPart<'static>>, Misread> {
         let Some(text) = (self.kind != Kind::Text).then(|| present(cell)).flatten() else {
@@ -282,7 +283,7 @@ fn local_time(nanos: i128, zone: Option<Zone>) -> KeyPart<'static> {
     KeyPart::Time(zone.map_or(nanos, |zone| zone.to_instant(nanos, Disambiguation::Later)))
 }
 
-/// Sixteen bytes as a text file spells them.
+/// Formats 16-byte values as UUIDs, the way that a text file spells them.
 fn uuids(array: &ArrayRef) -> StringArray {
     let spell = |bytes: &[u8]| {
         let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();

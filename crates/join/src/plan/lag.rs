@@ -1,4 +1,4 @@
-//! From a right row's known time to the time when it is usable.
+//! Computes when a right row becomes usable, from its known time.
 
 use arrow::array::ArrayRef;
 use arrow::buffer::ScalarBuffer;
@@ -16,7 +16,8 @@ pub enum Lag {
     /// A bare date waits for the next day.
     NextDay,
     Delay(Step),
-    /// A day waits for the first left day that ends no sooner. `zones` are the left's and the right's.
+    /// A day waits for the first left day that ends no sooner. `zones` are the left's and the
+    /// right's.
     TwoZones {
         zones: [Zone; 2],
         delay: Option<Step>,
@@ -29,7 +30,8 @@ impl Lag {
         !matches!(self, Self::None)
     }
 
-    /// `clock` has read `known` from `array`, and `locate_error` says which row is at fault.
+    /// Returns each row's usable time. `clock` has read `known` from `array`, and `locate_error`
+    /// says which row is at fault.
     pub fn usable<T: Tick>(
         &self,
         (clock, array): (&TickReader, &ArrayRef),
@@ -59,7 +61,8 @@ impl Lag {
     }
 }
 
-/// The first instant of the next day, if `nanos` is the first of a day. With no zone, days are UTC's.
+/// The first instant of the next day, if `nanos` is the first of a day. With no zone, days are
+/// UTC's.
 pub fn day_end(nanos: i128, zone: Option<Zone>) -> Option<i128> {
     let day = i128::from(DAY);
     let Some(zone) = zone else { return (nanos % day == 0).then_some(nanos + day) };

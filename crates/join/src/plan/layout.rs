@@ -16,17 +16,19 @@ pub enum Side {
 }
 
 pub(crate) struct Layout {
-    /// Each column of the joined rows, whether or not it is written here.
+    /// The side, index and name of each column of the joined rows, whether or not it is written
+    /// here.
     pub columns: Vec<(Side, usize, String)>,
     /// The left columns that come out, with their names, in output order.
     pub left: Vec<(usize, String)>,
     pub right: Vec<(usize, String)>,
-    /// The output, as stretches of `left` and `right`.
+    /// The output columns in order, as ranges of `left` and `right`.
     pub stretches: Vec<(Side, Range<usize>)>,
 }
 
 impl Layout {
-    /// `known` is that column's place on the right.
+    /// Names and orders the output columns. `known` is the index of the known-time column on the
+    /// right.
     pub fn new(
         [left, right]: [&Table; 2],
         keys: &[[usize; 2]],
@@ -42,21 +44,21 @@ impl Layout {
                 .map(|(i, c)| (side, i, c.name().to_owned()))
                 .collect()
         };
-        let mut all = named(Side::Left, left);
+        let mut available = named(Side::Left, left);
         let mut right = named(Side::Right, right);
         let numbers = right.pop_if(|_| options.holds_left && options.right.frame.is_some());
         right.retain(|(_, column, _)| keys.iter().all(|key| key[1] != *column));
-        let on_left: HashSet<String> = all.iter().map(|(.., name)| fold_name(name)).collect();
+        let on_left: HashSet<String> = available.iter().map(|(.., name)| fold_name(name)).collect();
         let mut taken: HashSet<String> =
-            all.iter().chain(&right).map(|(.., name)| fold_name(name)).collect();
+            available.iter().chain(&right).map(|(.., name)| fold_name(name)).collect();
         for (.., name) in right.iter_mut().filter(|(.., name)| on_left.contains(&fold_name(name))) {
             while !taken.insert(fold_name(name)) {
                 name.push_str("_right");
             }
         }
-        all.extend(right);
+        available.extend(right);
 
-        let names: Vec<&str> = all.iter().map(|(.., name)| name.as_str()).collect();
+        let names: Vec<&str> = available.iter().map(|(.., name)| name.as_str()).collect();
         let mut chosen =
             select.iter().map(|name| find_column(&names, name)).collect::<Result<Vec<_>>>()?;
         let mut seen = HashSet::new();
@@ -65,10 +67,10 @@ impl Layout {
             return Err(Error::new(ErrorKind::Usage, message).help("name each column once"));
         }
         if select.is_empty() {
-            chosen.extend(0..all.len());
+            chosen.extend(0..available.len());
         }
 
-        let columns: Vec<_> = chosen.into_iter().map(|position| all[position].clone()).collect();
+        let columns: Vec<_> = chosen.into_iter().map(|position| available[position].clone()).collect();
         let mut written = columns.clone();
         if options.holds_left {
             written.retain(|(side, ..)| *side == Side::Right && numbers.is_none());
@@ -87,7 +89,7 @@ impl Layout {
         Ok(layout)
     }
 
-    /// Puts something about each left and each right column in output order.
+    /// Merges one item for each left column and one for each right column into output order.
     pub fn arrange<T: Clone>(&self, left: Vec<T>, right: Vec<T>) -> Vec<T> {
         let stretch = |(side, range): &(Side, Range<usize>)| match side {
             Side::Left => &left[range.clone()],

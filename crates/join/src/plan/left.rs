@@ -66,7 +66,8 @@ impl<'a> Left<'a> {
         Self { keys, at, payload, scanned, part_size, layout, inner, copied, share: None }
     }
 
-    /// From now on it has only these rows. They are cut in another way, so no chunk is copied.
+    /// Restricts later scans to `share`. A share is cut into parts differently, so no Parquet chunk
+    /// is copied.
     pub(super) fn share(&mut self, share: Option<Share>) {
         self.share = share;
         self.copied.fill(false);
@@ -92,7 +93,7 @@ impl<'a> Left<'a> {
         Ok(LeftRows { keys, at, valid, counts })
     }
 
-    /// Encodes a part's rows, each beside the right row that it picks from the palette.
+    /// Encodes a part's rows, each beside the right row that it matched.
     pub fn emit(&self, encoder: &Encoder, matched: Matched<Part<'_>>) -> Result<Encoded> {
         let Matched { ref part, matched_rows, mut picks } = matched;
         let keep = picks
@@ -126,7 +127,7 @@ impl<'a> Left<'a> {
         encoder.encode(Block { rows: picks.len(), groups })
     }
 
-    /// Neighbouring output columns, in the form that takes the least work.
+    /// Returns a range of neighbouring output columns, in the form that takes the least work.
     fn columns(
         &self,
         encoder: &Encoder,

@@ -28,9 +28,9 @@ use self::right::Right;
 pub use self::wait::{Precision, Wait};
 use crate::{JoinOptions, LeftRows, Midnights, RightPart, Sides};
 
-/// The columns that the options name.
+/// The indices of the columns that the options name, and the layout of the output.
 pub(crate) struct Roles {
-    /// Each key, on the left and on the right.
+    /// Each key's column index on the left and on the right.
     keys: Vec<[usize; 2]>,
     at: usize,
     known: usize,
@@ -70,12 +70,12 @@ pub(crate) struct Plan<'a> {
     pub right: Right<'a>,
     pub columns: Vec<OutputColumn>,
     pub notices: Vec<String>,
-    /// `None` if the known times cannot be days in disguise.
+    /// Watches for known times that may be dates stored as midnights. `None` if they cannot be.
     midnights: Option<Midnights>,
 }
 
 impl<'a> Plan<'a> {
-    /// `wide` says that ticks will have 128 bits.
+    /// Plans a join from the surveys of both sides. `wide` says that ticks will have 128 bits.
     pub fn new(
         options: &'a JoinOptions,
         roles: &'a Roles,
@@ -134,7 +134,7 @@ impl<'a> Plan<'a> {
         part
     }
 
-    /// Once both sides have been read, fails if the known times may be days in disguise.
+    /// Once both sides have been read, fails if the known times may be dates stored as midnights.
     pub fn check_midnights(&self) -> Result<()> {
         if !self.midnights.as_ref().is_some_and(Midnights::is_ambiguous) {
             return Ok(());
@@ -147,11 +147,11 @@ impl<'a> Plan<'a> {
         ))
     }
 
-    /// From now on each side has only its share.
+    /// Restricts each side's later scans to its share.
     pub fn share(&mut self, [left, right]: [Option<Share>; 2]) {
         self.left.share(left);
         self.right.share = right;
-        self.columns.iter_mut().for_each(|own| own.copied = false);
+        self.columns.iter_mut().for_each(|column| column.copied = false);
     }
 }
 
@@ -183,7 +183,8 @@ impl<'a> Sides<'a> for &'a Plan<'a> {
     }
 }
 
-/// A left part becomes one block of output, so its size allows for the right columns.
+/// Chooses the size of left parts. Each becomes one block of output, so its size allows for the
+/// right columns.
 fn left_part_size(options: &JoinOptions, size: PartSize, right_row_bytes: usize) -> PartSize {
     let (bytes, text_bytes) = match options.output.format {
         // Each part is a row group, and large ones compress and scan better.

@@ -17,7 +17,7 @@ pub(crate) struct Payload<'a> {
     pub table: &'a Table,
     pub columns: Vec<usize>,
     outputs: Vec<OutputColumn>,
-    /// For a column of text that is given a type.
+    /// For each column, the spelling to parse it with, if it is text that is given a type.
     conversions: Vec<Option<Spelling>>,
 }
 
@@ -73,11 +73,11 @@ impl<'a> Payload<'a> {
         range: Range<usize>,
         arrays: &[ArrayRef],
     ) -> Result<Vec<ArrayRef>> {
-        let typed = |(place, array): (usize, &ArrayRef)| {
-            let Some(spelling) = self.conversions[place] else { return Ok(array.clone()) };
+        let typed = |(index, array): (usize, &ArrayRef)| {
+            let Some(spelling) = self.conversions[index] else { return Ok(array.clone()) };
             let cells = cast(array, &DataType::Utf8)?;
-            convert(cells.as_string(), &self.outputs[place].data_type, spelling)
-                .map_err(|fault| part.locate_error(self.columns[place], fault))
+            convert(cells.as_string(), &self.outputs[index].data_type, spelling)
+                .map_err(|fault| part.locate_error(self.columns[index], fault))
         };
         range.zip(arrays).map(typed).collect()
     }

@@ -12,15 +12,15 @@
 
 use thence_kernels::{Span, Zone};
 
-/// What a column's times say of the hour.
+/// Whether a column's times have an hour.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
-    /// Each is a day, with no hour.
+    /// Every time is a day, with no hour.
     Days,
-    /// Some are days, and the rest have an hour.
+    /// Some times are days, and the rest have an hour.
     Mixed,
     Hours,
-    /// They are plain numbers, or there are none.
+    /// The times are plain numbers, or there are none.
     Other,
 }
 
@@ -28,7 +28,8 @@ pub enum Precision {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Wait {
     pub delay: Option<Span>,
-    /// Whether a known day waits for the next. In a column of timestamps, the days are its midnights.
+    /// Whether a known day waits for the next. In a column of timestamps, the days are its
+    /// midnights.
     pub next_day: bool,
     /// The zone of the left's times that have none, and of the right's.
     pub zones: Option<[Zone; 2]>,
@@ -38,7 +39,8 @@ pub struct Wait {
 }
 
 impl Wait {
-    /// A `delay` says when a day's rows are known, and so replaces the wait for the next day.
+    /// Decides the wait from the precisions of the two sides. A `delay` says when a day's rows are
+    /// known, and so replaces the wait for the next day.
     pub fn between(
         at: Precision,
         known: Precision,
@@ -64,7 +66,8 @@ impl Wait {
         self.zones.filter(|_| !self.days_in_two_zones)
     }
 
-    /// The same wait, for a query that has itself said when a day's rows are known.
+    /// Returns this wait without the next-day rule, for a query that has itself said when a day's
+    /// rows are known.
     pub fn without_day_rule(self) -> Self {
         Self { delay: self.delay, zones: self.instant_zones(), ..Self::default() }
     }

@@ -1,4 +1,5 @@
-//! The right side is held in memory and indexed, and each left part looks its rows up.
+//! The lookup strategy: the right side is held in memory and indexed, and each left part looks its
+//! rows up.
 //!
 //! It needs no order of either side. Memory is the right side's, plus the parts in flight.
 
@@ -12,7 +13,8 @@ use super::{Matched, Matcher, Matches, Sides};
 use crate::Counts;
 use crate::indexed::{INDEX_BYTES, Indexed, picks};
 
-/// One thread builds the index, and searching it misses the cache once it is large.
+/// The right side may have this many rows however small the left is. One thread builds the index,
+/// and searching it misses the cache once it is large.
 const FEW_ROWS: u64 = 1 << 20;
 
 pub(super) fn suits([left, right]: [Size; 2], memory: usize) -> bool {
@@ -24,7 +26,8 @@ fn fits(Size { rows, bytes }: Size, memory: usize) -> bool {
     bytes < 1 << 30 && rows < 1 << 30 && 2 * bytes + rows * INDEX_BYTES as u64 <= memory as u64 / 2
 }
 
-/// `None` if the right side is larger than it seemed.
+/// Indexes the right side, and returns the matches. `None` if the right side is larger than it
+/// seemed.
 pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     matcher: &Arc<Matcher<'a, S>>,
     workers: Workers<'s, 'a>,

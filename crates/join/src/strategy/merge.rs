@@ -1,4 +1,5 @@
-//! Both sides stream past in time order, and each key holds its best right row so far.
+//! The merge strategy: both sides stream past in time order, and each key holds its best right row
+//! so far.
 //!
 //! Workers decode both sides and encode the output, while this thread sweeps. Order is verified on
 //! every row, to the end of both sides. Memory is one right row for each key, plus the parts in
@@ -17,11 +18,12 @@ use crate::indexed::{UNMATCHED, forget_invalid, is_valid, picks};
 use crate::right_rows::Times;
 use crate::{Counts, RightPart};
 
-/// Gathering rows has a cost for each batch that they might be in.
+/// The most batches to hold before packing them into one. Gathering rows has a cost for each batch
+/// that they might be in.
 const MAX_BATCHES: usize = 32;
 
-/// `None` if the first rows are out of order. If later ones are, or there are too many keys to
-/// hold, the matches end in an [`ErrorKind::Restart`].
+/// Starts the merge, and returns the matches. `None` if the first rows are out of order. If later
+/// ones are, or there are too many keys to hold, the matches end in an [`ErrorKind::Restart`].
 pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     matcher: &Arc<Matcher<'a, S>>,
     workers: Workers<'s, 'a>,
@@ -52,7 +54,8 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     }
 }
 
-/// A look at the first left part, which saves starting on most shuffled inputs.
+/// Whether the first left part is in time order. This saves starting a merge on most shuffled
+/// inputs.
 fn starts_in_order<'a, T: Tick, S: Sides<'a>>(sides: &S, workers: Workers<'_, 'a>) -> Result<bool> {
     let Some(task) = sides.left(workers)?.next() else { return Ok(true) };
     let LeftRows { at, valid, .. } = sides.read_left::<T>(&task?()?)?;
@@ -85,7 +88,7 @@ struct Merger<'a, T: Tick, R, S> {
     batches: Vec<RecordBatch>,
     table: KeyTable,
     sweep: Sweep<T>,
-    /// For each key, its left rows that have no match.
+    /// For each key, how many of its left rows have no match.
     unmatched: Vec<u64>,
     last_at: Option<T>,
     last_usable: Option<T>,
@@ -93,13 +96,13 @@ struct Merger<'a, T: Tick, R, S> {
     gave_up: bool,
 }
 
-/// Matched right rows on their way into a palette.
+/// Matched right rows that are being collected into [`MatchedRows`].
 #[derive(Default)]
 struct Gathered {
-    /// Those not yet copied, by batch and row.
+    /// The rows not yet copied, as (batch, row).
     pending: Vec<(usize, usize)>,
     pieces: Vec<Vec<ArrayRef>>,
-    /// The rows in `pieces`.
+    /// The number of rows in `pieces`.
     copied: usize,
 }
 

@@ -16,14 +16,14 @@ use thence_kernels::{Direction, Keys, Rule, Tick};
 
 use crate::{Counts, Progress, RightPart, RightSchema, SideCounts};
 
-/// In the order in which one gives way to the next.
+/// The join strategies, in the order in which each falls back to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Strategy {
     /// The right side is small: index it, and stream the left.
     Lookup,
     /// Both sides are in time order: stream both.
     Merge,
-    /// Any size, any order: deal both sides into buckets by key.
+    /// Any size, any order: partition both sides into buckets by key.
     Partition,
 }
 
@@ -32,7 +32,7 @@ pub trait Sides<'a>: Send + Sync + 'a {
     /// A run of either side's rows.
     type Part: Send + 'a;
 
-    /// Estimates, of the left and of the right.
+    /// The estimated sizes of the left side and of the right.
     fn sizes(&self) -> [Size; 2];
     fn left<'s>(&self, workers: Workers<'s, 'a>) -> Result<Tasks<'s, 'a, Self::Part>>;
     fn right<'s>(&self, workers: Workers<'s, 'a>) -> Result<Tasks<'s, 'a, Self::Part>>;
@@ -47,6 +47,7 @@ pub trait Sides<'a>: Send + Sync + 'a {
     fn note_tie(&self) {}
 }
 
+/// The keys and times of a left part, which are all that matching needs of it.
 pub struct LeftRows<T: Tick> {
     pub keys: Keys,
     pub at: ScalarBuffer<T>,
@@ -78,7 +79,7 @@ pub struct Matcher<'a, S> {
 }
 
 impl<'a, S: Sides<'a>> Matcher<'a, S> {
-    /// `share` is the part of the pool's resources that this join may use.
+    /// Prepares a run. `share` is the part of the pool's resources that this join may use.
     pub fn new(
         sides: S,
         rule: Rule,
@@ -133,7 +134,7 @@ impl<'a, S: Sides<'a>> Matcher<'a, S> {
         Ok((Strategy::Partition, partition::run::<T, S>(self, workers)?))
     }
 
-    /// These are whole once all the matches have been taken.
+    /// The counts so far, which are complete once all the matches have been taken.
     pub fn counts(&self) -> Counts {
         self.counts.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }

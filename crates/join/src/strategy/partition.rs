@@ -1,16 +1,18 @@
-//! Both sides are dealt into buckets by key, and each bucket is joined alone.
+//! The partition strategy: both sides are partitioned into buckets by key, and each bucket is
+//! joined alone.
 //!
 //! ```text
-//! right parts ─ deal by key ─┐
-//!                            ├─ index and probe each bucket ─ deal matches by left part ─┐
-//! left parts ── deal by key ─┘                                                           │
-//! left parts, read again ──────────────────────────── each beside its matches ─ output ◄─┘
+//! right parts ─ partition by key ─┐
+//!                                 ├─ index and probe each bucket ─ matches by left part ───┐
+//! left parts ── partition by key ─┘                                                        │
+//! left parts, read again ────────────────────────────── each beside its matches ─ output ◄─┘
 //! ```
 //!
-//! Of the left side only the key, the time and the row's place are dealt. A bucket is small enough
-//! to index within the cache, which makes this the fast way for shuffled input as well as the way
-//! that spills. It needs no order of either side. Memory is an allowance for the buckets, plus one
-//! bucket or part for each worker. A bucket that is too large is [split](super::split).
+//! Of the left side only the key, the time and the row's position are partitioned. A bucket is
+//! small enough to index within the cache, which makes this the fast way for shuffled input as well
+//! as the way that spills. It needs no order of either side. Memory is a spill budget for the
+//! buckets, plus one bucket or part for each worker. A bucket that is too large is
+//! [split](super::split).
 
 use std::sync::Arc;
 
@@ -30,16 +32,17 @@ use crate::{Counts, Progress, RightSchema};
 /// A bucket of this size is indexed and searched mostly within the cache.
 const BUCKET_BYTES: usize = 3 << 19;
 
-/// Both sides' rows, dealt alike.
+/// Both sides' rows, partitioned in the same way.
 pub(super) struct PartitionedSides<'a> {
     pub left: Buckets<'a>,
     pub right: Buckets<'a>,
 }
 
-/// Left rows as they are dealt: a key, a time, and the part and row that they came from.
+/// Left rows as a bucket holds them: a key, a time, and the part and row that they came from.
 pub(super) struct Probes<T: Tick> {
     pub keys: Keys,
     pub at: ScalarBuffer<T>,
+    /// Each row's origin: its part's index in the high 32 bits, and its row in the low 32.
     places: ScalarBuffer<u64>,
 }
 
@@ -55,7 +58,7 @@ pub(super) struct Joiner<'j, 'a> {
     pub right: &'j RightSchema,
     pub pool: &'a Pool,
     pub spill_budget: &'a SpillBudget,
-    /// The most that a worker holds of one side at once.
+    /// The most bytes of one side that a worker holds at once.
     pub limit: usize,
     rule: &'j Rule,
     progress: &'a Progress,
@@ -76,7 +79,8 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     let joiner =
         Joiner { right, pool, spill_budget, limit, rule, progress, right_row_bytes, matches };
 
-    // More buckets mean smaller fragments, so go past 512 only to keep the buckets within the limit.
+    // More buckets mean smaller fragments, so go past 512 only to keep the buckets within the
+    // limit.
     let bytes = size.bytes as usize;
     let count = (bytes / BUCKET_BYTES).min(512).max((bytes / limit.div_ceil(2)).min(1_024));
     let count = count.max(2 * pool.resources.workers);
@@ -180,12 +184,14 @@ impl Joiner<'_, '_> {
         Ok(counts)
     }
 
-    /// Few enough left rows that their matches stay within the limit. A left row is about 24 bytes.
+    /// How many bytes of left rows to probe at once, so that their matches stay within the limit. A
+    /// left row is about 24 bytes.
     fn probe_bytes(&self) -> usize {
         self.limit / 2 / self.right_row_bytes.div_ceil(24)
     }
 
-    /// A bucket can still be too large if many rows have one key and time. Few of those survive.
+    /// Indexes `batches` and a bucket's right rows. A bucket can still be too large if many rows
+    /// have one key and time, so rows that can never be chosen are dropped as it is read.
     fn index<T: Tick>(
         &self,
         mut batches: Vec<RecordBatch>,
@@ -193,13 +199,13 @@ impl Joiner<'_, '_> {
         bucket: usize,
     ) -> Result<Indexed<T>> {
         let mut bytes = 0;
-        let mut most = self.limit;
+        let mut max_bytes = self.limit;
         for batch in right.read(bucket, self.limit) {
             let batch = batch?;
-            if bytes >= most / 2 {
+            if bytes >= max_bytes / 2 {
                 batches = vec![Indexed::<T>::new(self.right, batches)?.survivors()?];
                 bytes = batch_bytes(&batches[0]);
-                most = most.max(4 * bytes);
+                max_bytes = max_bytes.max(4 * bytes);
             }
             bytes += batch_bytes(&batch);
             batches.push(batch);
@@ -218,12 +224,12 @@ impl Joiner<'_, '_> {
         let mut chosen = Vec::new();
         let mut parts = Vec::new();
         let mut rows = Vec::new();
-        for (&choice, &place) in
+        for (&choice, &origin) in
             matches.iter().zip(&probes.places).filter(|(choice, _)| **choice != UNMATCHED)
         {
             chosen.push(choice);
-            parts.push((place >> 32) as u32);
-            rows.push(place as u32);
+            parts.push((origin >> 32) as u32);
+            rows.push(origin as u32);
         }
         let chosen = UInt32Array::from(chosen);
         let output = right.output_of(&indexed.batch).iter().map(|array| take(array, &chosen, None));

@@ -1,7 +1,8 @@
 //! Joining a bucket that is too large to index: one with a very common key, or with no key at all.
 //!
-//! Its rows are dealt again, into ranges of (hash of key, time), at bounds drawn from a sample. A
-//! key that a bound cuts through is then spread over several ranges, each a stretch of its time:
+//! Its rows are partitioned again, into ranges of (hash of key, time), at bounds drawn from a
+//! sample. A key that a bound cuts through is then spread over several ranges, each a stretch of
+//! its time:
 //!
 //! ```text
 //!   range 0          range 1          range 2
@@ -20,7 +21,7 @@ use super::partition::{Joiner, PartitionedSides, Probes};
 use crate::Counts;
 use crate::RightSchema;
 
-/// Enough that a range is rarely twice its intended size.
+/// Enough samples that a range is rarely twice its intended size.
 const SAMPLES_PER_RANGE: usize = 64;
 
 pub(super) fn join<T: Tick>(

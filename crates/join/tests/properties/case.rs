@@ -62,7 +62,7 @@ impl TimeType {
         matches!(self, Self::Integer | Self::Float)
     }
 
-    /// Few enough distinct times that ties and exact bounds are common.
+    /// Draws a random time, from few enough distinct ones that ties and exact bounds are common.
     fn time(self, rng: &mut Rng, spread: i128, far: bool) -> i128 {
         let time = match self {
             _ if self.is_number() => rng.i128(-spread..spread) * 2,
@@ -150,7 +150,8 @@ impl Case {
         Self { rule, keys, clocks, left, right }
     }
 
-    /// Whether the known timestamps that `keep` allows are all midnights, with a time of day among them.
+    /// Whether the known timestamps that `keep` allows are all midnights, with a time of day among
+    /// them.
     pub fn may_be_days(&self, keep: [&dyn Fn(&Row) -> bool; 2]) -> bool {
         let times = |side: usize, rows: &[Row]| -> Vec<i128> {
             let is_ranked = |row: &Row| side == 0 || !self.rule.has_event || row.event.is_some();

@@ -84,8 +84,8 @@ fn read(out: &Path) -> Vec<String> {
         let text = fs::read_to_string(out).unwrap();
         let mut rows = text.lines().map(|line| line.split(',').collect::<Vec<_>>());
         let header = rows.next().unwrap();
-        let places = COLUMNS.map(|name| header.iter().position(|&cell| cell == name).unwrap());
-        return rows.map(|row| places.map(|place| row[place]).join(",")).collect();
+        let indices = COLUMNS.map(|name| header.iter().position(|&cell| cell == name).unwrap());
+        return rows.map(|row| indices.map(|index| row[index]).join(",")).collect();
     }
     let batches = ParquetRecordBatchReader::try_new(File::open(out).unwrap(), 100).unwrap();
     let lines = |batch: arrow::array::RecordBatch| {

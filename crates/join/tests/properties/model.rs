@@ -1,11 +1,12 @@
-//! The rule by brute force. It shares no code with thence, and takes its calendar from chrono.
+//! The as-of rule by brute force. It shares no code with thence, and takes its calendar from
+//! chrono.
 
 use chrono::{DateTime, Months};
 use thence_kernels::Direction;
 
 pub const DAY: i128 = 86_400_000_000_000;
 
-/// Times are nanoseconds on the calendar, or quarters among numbers.
+/// A row of either side. Times are nanoseconds on the calendar, or quarters on an axis of numbers.
 #[derive(Clone, Copy, Debug)]
 pub struct Row {
     pub key: Option<u32>,
@@ -36,7 +37,7 @@ pub struct Rule {
     pub direction: Direction,
     pub strict: bool,
     pub has_event: bool,
-    /// Known dates against left timestamps.
+    /// Whether the known times are dates while the left times are timestamps.
     pub waits_a_day: bool,
     pub delay: Option<Length>,
     pub within: Option<Length>,
