@@ -1,4 +1,4 @@
-//! Planning each table's tasks, and running them.
+//! The server's background maintenance: planning each table's tasks, and running them.
 //!
 //! One worker only seals, so that a long move never lets a consuming segment outgrow its size. The
 //! other takes the tables in turn, a task each. Both have half the cores.
@@ -17,37 +17,39 @@ use crate::{Server, TICK, back_off, summary};
 const SEAL_EVERY: Duration = Duration::from_millis(500);
 const CLEAN_EVERY: Duration = Duration::from_secs(60);
 
+/// The state of one table's maintenance tasks, shared by the two workers.
 #[derive(Default)]
 struct Board {
-    /// By each worker.
+    /// The task that each worker is running. The worker that seals is at index 1.
     running: [Option<Kind>; 2],
     /// Reloads that are planned, and have not begun.
     queued: usize,
-    /// How often each has failed in a row, and when it may be tried again.
+    /// Each kind of task that is failing, its consecutive failures, and when it may be tried again.
     failing: Vec<(Kind, u32, Instant)>,
     cleaned: Option<Instant>,
 }
 
 impl Board {
     fn failures(&self, kind: Kind) -> u32 {
-        self.failing.iter().find(|own| own.0 == kind).map_or(0, |own| own.1)
+        self.failing.iter().find(|failure| failure.0 == kind).map_or(0, |failure| failure.1)
     }
 
     fn may_run(&self, kind: Kind) -> bool {
         !self.running.contains(&Some(kind))
-            && self.failing.iter().all(|own| own.0 != kind || own.2 <= Instant::now())
+            && self.failing.iter().all(|failure| failure.0 != kind || failure.2 <= Instant::now())
     }
 }
 
+/// The maintenance state of all tables, and the flag that stops the workers.
 #[derive(Default)]
 pub struct Upkeep {
-    /// By the table's folder.
+    /// Each table's task state, keyed by the table's folder.
     boards: Mutex<BTreeMap<String, Board>>,
     stopped: Arc<AtomicBool>,
 }
 
 impl Upkeep {
-    /// A task that is cut short has changed nothing.
+    /// Tells the workers to stop. A task that is cut short has changed nothing.
     pub fn stop(&self) {
         self.stopped.store(true, Ordering::Relaxed);
     }
@@ -56,22 +58,23 @@ impl Upkeep {
         work(lock(&self.boards).entry(folder.to_owned()).or_default())
     }
 
+    /// Returns the kind, state and failure count of a table's running, retrying and queued tasks.
     /// See [`thence_sql::tables::Watch::tasks`].
     pub fn pending(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)> {
         self.board(folder, |board| {
             let waiting = board
                 .failing
                 .iter()
-                .filter(|own| !board.running.contains(&Some(own.0)))
-                .map(|own| (own.0, "retrying"));
-            let all = board
+                .filter(|failure| !board.running.contains(&Some(failure.0)))
+                .map(|failure| (failure.0, "retrying"));
+            let tasks = board
                 .running
                 .iter()
                 .flatten()
-                .map(|own| (*own, "running"))
+                .map(|kind| (*kind, "running"))
                 .chain(waiting)
                 .chain(std::iter::repeat_n((Kind::Reload, "queued"), board.queued));
-            all.map(|(kind, state)| (kind.name(), state, board.failures(kind))).collect()
+            tasks.map(|(kind, state)| (kind.name(), state, board.failures(kind))).collect()
         })
     }
 }
@@ -82,25 +85,26 @@ struct Worker<'s> {
 }
 
 impl Worker<'_> {
+    /// Runs one task and records its outcome. A conflict or a cancellation is not a failure.
     fn perform(&self, table: &Entry, kind: Kind, work: impl FnOnce() -> Result<()>) {
         let Server { upkeep, metrics, settings, .. } = self.server;
-        let lane = usize::from(self.seals);
-        upkeep.board(&table.folder, |board| board.running[lane] = Some(kind));
+        let worker = usize::from(self.seals);
+        upkeep.board(&table.folder, |board| board.running[worker] = Some(kind));
         let error = guard(work)
             .err()
-            .filter(|own| ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&own.kind));
+            .filter(|error| ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&error.kind));
         metrics.task(kind.name(), error.is_none());
         upkeep.board(&table.folder, |board| {
             let failures = board.failures(kind) + 1;
-            board.running[lane] = None;
-            board.failing.retain(|own| own.0 != kind);
+            board.running[worker] = None;
+            board.failing.retain(|failure| failure.0 != kind);
             board.failing.extend(
                 error.as_ref().map(|_| (kind, failures, Instant::now() + back_off(failures))),
             );
         });
         error
             .iter()
-            .for_each(|own| (settings.log)(&format!("table {}: {}", table.name, summary(own))));
+            .for_each(|error| (settings.log)(&format!("table {}: {}", table.name, summary(error))));
     }
 
     /// Runs a table's next task, among the rows before `end`. Returns whether there was one.
@@ -112,30 +116,31 @@ impl Worker<'_> {
         let task = self.server.upkeep.board(&table.folder, |board| {
             if self.seals {
                 return Task::after_write(&manifest, layout, now)
-                    .filter(|own| own.kind == Kind::Seal && board.may_run(own.kind));
+                    .filter(|task| task.kind == Kind::Seal && board.may_run(task.kind));
             }
             let task = Task::due(&manifest, layout, (now, now), |kind| board.may_run(kind));
             board.queued = Task::reloads(&manifest, layout).count()
-                - usize::from(task.as_ref().is_some_and(|own| own.kind == Kind::Reload));
+                - usize::from(task.as_ref().is_some_and(|task| task.kind == Kind::Reload));
             // What is no longer due is no longer failing.
-            board.failing.retain(|own| {
+            board.failing.retain(|failure| {
                 task.is_some()
-                    || own.0 == Kind::Cleanup
-                    || own.2 > Instant::now() - Duration::from_secs(1)
+                    || failure.0 == Kind::Cleanup
+                    || failure.2 > Instant::now() - Duration::from_secs(1)
             });
             task
         });
-        task.iter().for_each(|own| self.perform(table, own.kind, || maintenance.run(own)));
+        task.iter().for_each(|task| self.perform(table, task.kind, || maintenance.run(task)));
         Ok(task.is_some())
     }
 
-    /// All that is due. Rows that come meanwhile wait for the next round, so that it ends.
+    /// Runs every task that is due. Rows that arrive meanwhile wait for the next round, so that
+    /// this round ends.
     fn round(&self) -> Result<()> {
         let Server { settings, upkeep, database, .. } = self.server;
         let resources =
             settings.each.within(settings.each.memory, settings.whole.workers.div_ceil(2));
         if !self.seals {
-            // Each table's clean-up reports a failure of this.
+            // If the sweep fails, each table's clean-up reports the failure.
             _ = database.store.sweep();
         }
         let mut catalog = self.server.catalog();
@@ -143,7 +148,7 @@ impl Worker<'_> {
         let session = self.server.session(resources, upkeep.stopped.clone(), catalog)?;
         let stored = database.stored()?;
         lock(&upkeep.boards)
-            .retain(|folder, _| stored.entries.all(Object::Table).any(|own| own.folder == *folder));
+            .retain(|folder, _| stored.entries.all(Object::Table).any(|table| table.folder == *folder));
         let open = |table: &Entry| {
             session
                 .maintenance(&table.folder)
@@ -155,17 +160,17 @@ impl Worker<'_> {
         let mut busy: Vec<_> = stored
             .entries
             .all(Object::Table)
-            .filter_map(|own| Some((own, open(own)?, false)))
+            .filter_map(|table| Some((table, open(table)?, false)))
             .collect();
         while !busy.is_empty() && !upkeep.stopped.load(Ordering::Relaxed) {
             busy.retain_mut(|(table, (end, maintenance), has_worked)| {
                 let is_busy = self.step(table, maintenance, *end).unwrap_or(false);
-                let is_untidy = |board: &mut Board| {
+                let needs_cleanup = |board: &mut Board| {
                     board.may_run(Kind::Cleanup)
                         && (*has_worked
-                            || board.cleaned.is_none_or(|own| own.elapsed() > CLEAN_EVERY))
+                            || board.cleaned.is_none_or(|cleaned_at| cleaned_at.elapsed() > CLEAN_EVERY))
                 };
-                if !is_busy && !self.seals && upkeep.board(&table.folder, is_untidy) {
+                if !is_busy && !self.seals && upkeep.board(&table.folder, needs_cleanup) {
                     self.perform(table, Kind::Cleanup, || maintenance.clean_up(maintenance.now()));
                     upkeep.board(&table.folder, |board| board.cleaned = Some(Instant::now()));
                 }
@@ -177,18 +182,18 @@ impl Worker<'_> {
     }
 }
 
-/// Goes on until upkeep is stopped.
+/// Runs one worker until maintenance is stopped. `seals` selects the worker that only seals.
 pub fn work(server: &Server, seals: bool) {
     let pause = if seals { SEAL_EVERY } else { server.settings.maintain_every.max(TICK) };
-    let mut said = None;
+    let mut last_logged = None;
     let is_stopped = || server.upkeep.stopped.load(Ordering::Relaxed);
     while !is_stopped() {
-        let trouble = guard(|| Worker { server, seals }.round()).err().map(|own| summary(&own));
-        trouble.iter().filter(|_| trouble != said).for_each(|own| (server.settings.log)(own));
+        let failure = guard(|| Worker { server, seals }.round()).err().map(|error| summary(&error));
+        failure.iter().filter(|_| failure != last_logged).for_each(|message| (server.settings.log)(message));
         let next = Instant::now() + pause;
         while Instant::now() < next && !is_stopped() {
             std::thread::sleep(TICK);
         }
-        said = trouble;
+        last_logged = failure;
     }
 }

@@ -1,4 +1,4 @@
-//! What a session has created. Names are kept folded.
+//! The catalog: the views, sources and functions that a session has created, by case-folded name.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,6 +15,7 @@ use crate::source::Source;
 use crate::syntax::{Command, Statement, Text};
 use crate::tables::{Database, Stored, Transaction};
 
+/// A session's definitions, and the database, transaction and cluster that it uses.
 #[derive(Clone, Default)]
 pub struct Catalog {
     /// A view is planned afresh at each use, so it sees its files as they then are.
@@ -23,27 +24,28 @@ pub struct Catalog {
     pub(crate) sources: BTreeMap<String, Arc<Source>>,
     pub(crate) macros: BTreeMap<String, Arc<Macro>>,
     pub(crate) foreign: BTreeMap<String, Arc<Foreign>>,
-    /// Each is called by a macro, which has the name that the user gave.
+    /// Compiled Rhai scripts. Each is called by a macro, which has the name that the user gave.
     pub(crate) scripts: BTreeMap<String, Arc<ScalarUDF>>,
     /// The words of the statement that made each view and function.
     definitions: BTreeMap<String, Arc<[String]>>,
 
-    /// The text of those that are the session's own.
+    /// The SQL that defined each of the session's own views and functions.
     pub(crate) recipes: BTreeMap<String, Arc<str>>,
 
-    /// Where its queries and its tables' tasks run, if not here.
+    /// The cluster that runs the session's queries and its tables' tasks. With none, they run
+    /// locally.
     pub cluster: Option<Arc<dyn thence_exchange::Cluster>>,
     pub database: Option<Arc<Database>>,
     /// Whether the session keeps its definitions to itself, even with a database.
     pub is_private: bool,
     pub(crate) skips_indexes: bool,
-    /// In one that has been [resolved](Self::resolved), the database's definitions.
+    /// The database's definitions, once the catalog has been [resolved](Self::resolved).
     pub(crate) stored: Option<Arc<Stored>>,
     /// The [sequence](thence_store::Catalog::sequence) of those definitions.
     pub(crate) sequence: u64,
-    /// Keeps their tables from being deleted.
+    /// Keeps the tables in those definitions from being deleted.
     pub(crate) lease: Option<Arc<Lease>>,
-    /// The session's latest, which may have ended. Copies of the catalog share it.
+    /// The session's latest transaction, which may have ended. Copies of the catalog share it.
     pub(crate) transaction: Option<Arc<Transaction>>,
 }
 
@@ -60,24 +62,27 @@ pub struct Macro {
     pub body: Expr,
 }
 
-/// A function and a view may have one name.
+/// Returns a definition's key in `recipes`. A function's key ends in `(`, since a function and a
+/// view may have the same name.
 fn key(object: Object, folded: &str) -> String {
     if object == Object::Function { format!("{folded}(") } else { folded.to_owned() }
 }
 
-/// Each addition takes the place of anything of its kind that has its name.
+/// Adding a definition replaces anything of its kind that has the same name.
 impl Catalog {
-    /// One that sees a database, and stores no definition in it.
+    /// Makes a catalog that sees a database, and stores no definition in it.
     pub fn private(database: Option<Arc<Database>>) -> Self {
         Self { database, is_private: true, ..Self::default() }
     }
 
-    /// One that sees the database as this one does, with none of the session's own definitions.
+    /// Makes a catalog that sees the database as this one does, with none of the session's own
+    /// definitions.
     pub fn shared(&self) -> Self {
         Self { transaction: self.transaction.clone(), ..Self::private(self.database.clone()) }
     }
 
-    /// The database's definitions as they now are, with those of any open transaction, and their sequence.
+    /// Returns the database's current definitions, with those of any open transaction, and their
+    /// sequence number.
     pub fn definitions_now(&self) -> Result<(Arc<Stored>, u64)> {
         let database = self.database()?;
         let (stored, sequence) = database.stored_and_sequence()?;
@@ -87,7 +92,8 @@ impl Catalog {
         }
     }
 
-    /// Whether the session or its database defines this name. Tables, views and sources share theirs.
+    /// Whether the session or its database defines this name. Tables, views and sources share one
+    /// namespace.
     pub fn has(&self, object: Object, name: &str) -> Result<bool> {
         let is_temporary = match object {
             Object::Function => self.has_function(&fold_name(name)),
@@ -108,7 +114,8 @@ impl Catalog {
         })
     }
 
-    /// With what the database now has, behind the session's own.
+    /// Returns a copy with the database's current definitions added. The session's own take
+    /// precedence.
     pub(crate) fn resolved(&self) -> Result<Self> {
         let mut all = self.clone();
         let Some(database) = &self.database else { return Ok(all) };
@@ -118,31 +125,31 @@ impl Catalog {
         all.views.extend(
             views
                 .iter()
-                .filter(|own| !self.has_relation(own.0))
-                .map(|(name, own)| (name.clone(), own.clone())),
+                .filter(|entry| !self.has_relation(entry.0))
+                .map(|(name, view)| (name.clone(), view.clone())),
         );
         all.macros.extend(
             macros
                 .iter()
-                .filter(|own| !self.has_function(own.0))
-                .map(|(name, own)| (name.clone(), own.clone())),
+                .filter(|entry| !self.has_function(entry.0))
+                .map(|(name, definition)| (name.clone(), definition.clone())),
         );
         all.scripts = scripts.clone().into_iter().chain(all.scripts).collect();
         all.definitions = definitions.clone().into_iter().chain(all.definitions).collect();
         Ok(Self { stored: Some(stored), sequence, lease, ..all })
     }
 
-    /// The folded names of its tables, views and sources.
+    /// Returns the case-folded names of the tables, views and sources.
     pub(crate) fn relations(&self) -> impl Iterator<Item = &str> {
         let stored = self
             .stored
             .iter()
-            .flat_map(|own| own.entries.0.keys())
-            .filter_map(|own| own.strip_prefix(&Object::Table.key("")));
+            .flat_map(|stored| stored.entries.0.keys())
+            .filter_map(|key| key.strip_prefix(&Object::Table.key("")));
         self.views.keys().chain(self.sources.keys()).map(String::as_str).chain(stored)
     }
 
-    /// Drops one of the session's own, and returns whether it was there.
+    /// Drops one of the session's own definitions, and returns whether it was there.
     pub(crate) fn remove(&mut self, object: Object, folded: &str) -> bool {
         let was_there = match object {
             Object::View => self.views.remove(folded).is_some(),
@@ -169,7 +176,7 @@ impl Catalog {
         self.views.insert(fold_name(name), Arc::new(view));
     }
 
-    /// Names a statement's query.
+    /// Adds a statement's query as a view called `name`.
     pub fn add_query(&mut self, name: &str, statement: &Statement) -> Result<()> {
         let query =
             statement.planned().ok_or_else(|| query_error("only a query can be a view"))?.clone();
@@ -185,7 +192,7 @@ impl Catalog {
 
     pub fn add_function(&mut self, mut function: Foreign) -> Result<()> {
         function.name = fold_name(&function.name);
-        if functions::names().any(|own| own == function.name) {
+        if functions::names().any(|built_in| built_in == function.name) {
             return Err(query_error(format!("{} is a built-in function", function.name))
                 .help("choose another name"));
         }
@@ -194,6 +201,8 @@ impl Catalog {
         Ok(())
     }
 
+    /// Records the statement that defined `name`. An earlier record is kept unless `replaces` is
+    /// set.
     pub(crate) fn remember(&mut self, name: &str, statement: &Statement, replaces: bool) {
         if replaces || !self.definitions.contains_key(&fold_name(name)) {
             match statement.command {
@@ -206,9 +215,10 @@ impl Catalog {
                 _ => _ = self.recipes.insert(fold_name(name), statement.sql().into()),
             }
             let (head, rest) = statement.words.split_at(statement.words.len().min(5));
-            // Saying the same again, with OR REPLACE, makes no other job of those that use it.
+            // OR REPLACE is left out, so that repeating a definition with it does not change the
+            // identity of the jobs that use the definition.
             let is_plain =
-                |own: &&String| head[0] != "create" || !["or", "replace"].contains(&own.as_str());
+                |word: &&String| head[0] != "create" || !["or", "replace"].contains(&word.as_str());
             self.definitions.insert(
                 fold_name(name),
                 head.iter().filter(is_plain).chain(rest).cloned().collect(),
@@ -216,8 +226,9 @@ impl Catalog {
         }
     }
 
-    /// A statement, and all that it uses. Spacing, comments, and how a broker is reached are left out.
-    /// A checkpoint holds a hash of this, so it must not change from one release to the next.
+    /// Describes a statement and every definition that it uses. Spacing, comments, and how a broker
+    /// is reached are left out. A checkpoint holds a hash of this, so it must not change from one
+    /// release to the next.
     pub(crate) fn describe(
         &self,
         statement: &Statement,
@@ -233,10 +244,10 @@ impl Catalog {
                     && let Some(source) = stored(&name)?
                 {
                     lines.insert(name, source.describe());
-                } else if let Some(own) = self.definitions.get(&name)
-                    && lines.insert(name, own.join(" ")).is_none()
+                } else if let Some(definition) = self.definitions.get(&name)
+                    && lines.insert(name, definition.join(" ")).is_none()
                 {
-                    pending.push(own.clone());
+                    pending.push(definition.clone());
                 }
             }
         }
@@ -247,23 +258,23 @@ impl Catalog {
             .collect())
     }
 
-    /// Every word of a statement and of the definitions that it may use, folded.
+    /// Returns every word of a statement and of the definitions that it may use, case-folded.
     pub(crate) fn names_in(&self, statement: &Statement) -> std::collections::BTreeSet<String> {
         let mut all = std::collections::BTreeSet::new();
         let mut pending = statement.words.to_vec();
         while let Some(name) =
-            pending.pop().map(|own| fold_name(&own.trim_matches('"').replace("\"\"", "\"")))
+            pending.pop().map(|word| fold_name(&word.trim_matches('"').replace("\"\"", "\"")))
         {
             if all.insert(name.clone()) {
-                let own = [name.clone(), key(Object::Function, &name)]
+                let recipes = [name.clone(), key(Object::Function, &name)]
                     .into_iter()
-                    .filter_map(|own| self.recipes.get(&own));
+                    .filter_map(|recipe_key| self.recipes.get(&recipe_key));
                 pending.extend(
-                    own.flat_map(|own| crate::pieces(own).unwrap_or_default())
-                        .flat_map(|own| own.words),
+                    recipes.flat_map(|sql| crate::pieces(sql).unwrap_or_default())
+                        .flat_map(|piece| piece.words),
                 );
                 pending.extend(
-                    self.definitions.get(&name).into_iter().flat_map(|own| own.iter().cloned()),
+                    self.definitions.get(&name).into_iter().flat_map(|words| words.iter().cloned()),
                 );
             }
         }
@@ -273,7 +284,7 @@ impl Catalog {
     pub(crate) fn has_relation(&self, folded: &str) -> bool {
         self.views.contains_key(folded)
             || self.sources.contains_key(folded)
-            || self.stored.as_ref().is_some_and(|own| own.entry(Object::Table, folded).is_some())
+            || self.stored.as_ref().is_some_and(|stored| stored.entry(Object::Table, folded).is_some())
     }
 
     pub(crate) fn has_function(&self, folded: &str) -> bool {

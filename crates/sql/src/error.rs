@@ -1,4 +1,4 @@
-//! Errors between DataFusion and thence, and their place in the query.
+//! Converts errors between DataFusion and thence, and locates them in the query's text.
 
 use std::sync::LazyLock;
 
@@ -17,8 +17,9 @@ pub fn several_rows() -> Error {
         .help("aggregate it, or add LIMIT 1")
 }
 
+/// Gives an error a location in the query's text.
 pub trait Point {
-    /// Points at a place in the query, unless code closer to the fault has.
+    /// Points the error at `span`, unless code closer to the fault has located it already.
     fn point(self, span: Span) -> Self;
 }
 
@@ -40,12 +41,12 @@ impl<T> Point for Result<T, Error> {
     }
 }
 
-/// One of our errors, on its way through DataFusion.
+/// Wraps one of our errors, so that it passes through DataFusion unchanged.
 pub fn external(error: Error) -> DataFusionError {
     DataFusionError::External(Box::new(error))
 }
 
-/// `?` for DataFusion's results.
+/// Converts the error in one of DataFusion's results to ours, so that `?` can be used on it.
 pub trait MapDataFusionError<T> {
     fn map_df_err(self) -> Result<T, Error>;
 }
@@ -100,7 +101,7 @@ fn translate(error: &DataFusionError) -> Error {
     query_error(NOISE.replace_all(&message, "").split_whitespace().collect::<Vec<_>>().join(" "))
 }
 
-/// A reader's advice, with the flags of `thence join` spelled as arguments of `read_csv`.
+/// Rewrites a reader's advice, with the flags of `thence join` spelled as arguments of `read_csv`.
 pub fn in_sql_words(advice: &str) -> String {
     static FLAG: LazyLock<Regex> = LazyLock::new(|| {
         let flags = "separator|encoding|skip-rows|pad-rows|sheet|decimal|date-order|text|select";
@@ -125,7 +126,7 @@ pub fn in_sql_words(advice: &str) -> String {
     }
 }
 
-/// DataFusion's text of an expression, with its literals as a user writes them.
+/// Rewrites DataFusion's text of an expression, with its literals as a user writes them.
 pub fn tidy(text: &str) -> String {
     static LITERAL: LazyLock<Regex> = LazyLock::new(|| {
         let number = r"(?:U?Int|Float)\d\d?|Boolean";
@@ -141,7 +142,7 @@ pub fn tidy(text: &str) -> String {
     LITERAL.replace_all(text, respell).into_owned()
 }
 
-/// The name that is most like `wanted`, as a question.
+/// Suggests the name that is most like `wanted`, if any is close enough.
 pub fn did_you_mean<'a>(wanted: &str, names: impl Iterator<Item = &'a str>) -> Option<String> {
     let likeness = |name: &'a str| (strsim::jaro_winkler(&name.to_lowercase(), wanted), name);
     let nearest = names.map(likeness).max_by(|a, b| a.0.total_cmp(&b.0).then(b.1.cmp(a.1)))?;

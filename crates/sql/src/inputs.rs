@@ -30,10 +30,10 @@ pub struct Request {
     /// Rows in memory, which take the place of the path.
     #[serde(skip)]
     pub frame: Option<Arc<Frame>>,
-    /// So does a client's file.
+    /// A client's file, which takes the place of the path.
     #[serde(skip)]
     pub upload: Option<Upload>,
-    /// And the folder of one of the database's tables.
+    /// The folder of one of the database's tables, which takes the place of the path.
     pub table: Option<String>,
     pub options: ReadOptions,
     pub all_text: bool,
@@ -42,10 +42,10 @@ pub struct Request {
     pub types: Vec<(String, DataType)>,
     /// A column that is declared to hold times.
     pub known: Option<String>,
-    /// Where its times that have no zone are.
+    /// The zone of the file's times that have none of their own.
     #[serde(default)]
     pub zone: Option<Zone>,
-    /// Whether the user has said that it never changes.
+    /// Whether the user has said that the file never changes.
     pub is_static: bool,
     #[serde(skip)]
     pub topic: Topic,
@@ -57,7 +57,7 @@ mod spelled_types {
     use serde::{Deserialize, Deserializer, Serializer};
 
     pub fn serialize<S: Serializer>(all: &[(String, DataType)], to: S) -> Result<S::Ok, S::Error> {
-        to.collect_seq(all.iter().map(|(name, own)| (name, own.to_string())))
+        to.collect_seq(all.iter().map(|(name, data_type)| (name, data_type.to_string())))
     }
 
     pub fn deserialize<'d, D: Deserializer<'d>>(
@@ -65,7 +65,7 @@ mod spelled_types {
     ) -> Result<Vec<(String, DataType)>, D::Error> {
         Vec::<(String, String)>::deserialize(from)?
             .into_iter()
-            .map(|(name, own)| Ok((name, own.parse().map_err(D::Error::custom)?)))
+            .map(|(name, spelled)| Ok((name, spelled.parse().map_err(D::Error::custom)?)))
             .collect()
     }
 }
@@ -73,15 +73,16 @@ mod spelled_types {
 /// How to read a Kafka topic.
 #[derive(Clone, Debug, Default)]
 pub struct Topic {
-    /// For the client.
+    /// Settings for the Kafka client.
     pub settings: Vec<(String, String)>,
     pub starts_at_end: bool,
     /// Whether each partition ends where it has no more.
     pub is_bounded: bool,
-    /// The declared key, and the user's word that a rule of their own keeps each in one partition.
+    /// The declared key columns.
     pub key: Vec<String>,
+    /// The user's promise that a rule of their own keeps each key in one partition.
     pub has_custom_partitioner: bool,
-    /// The declared columns that make a deletion of a tombstone.
+    /// The declared `deleted` column. It and `event` turn a tombstone into a deletion.
     pub deleted: Option<String>,
     pub event: Option<String>,
 }
@@ -115,16 +116,18 @@ impl Request {
     }
 }
 
+/// An opened input as a DataFusion table source, with the type in which each column is read.
 #[derive(Clone)]
 pub struct FileTable {
     pub table: Arc<Table>,
-    /// One for each of the table's columns, and then any [second readings](Self::add_readings).
+    /// A reading for each of the table's columns, and then any [second
+    /// readings](Self::add_readings).
     pub columns: Arc<[ColumnReading]>,
     pub schema: SchemaRef,
     pub request: Arc<Request>,
-    /// Unless it is still, the table has only the first rows.
+    /// Whether more rows may come. Unless this is [`Flow::Still`], `table` has only the first rows.
     pub flow: Flow,
-    /// In a task of a cluster, the rows that are its own.
+    /// On a cluster, the share of the rows that this task reads.
     pub share: Option<Share>,
 }
 
@@ -137,10 +140,11 @@ impl TableSource for FileTable {
 /// Standard input can be read only once, so it is kept for the whole session.
 pub type Stdin = Arc<Mutex<Option<Arc<Table>>>>;
 
+/// The files and the table snapshots that one statement has opened.
 pub struct Inputs {
     extent: Mutex<Extent>,
     opened: Mutex<BTreeMap<String, FileTable>>,
-    /// By folder, so that a statement sees each table at one moment.
+    /// Each table's snapshot, keyed by folder, so that a statement sees each table at one moment.
     pub snapshots: Mutex<BTreeMap<String, Snapshot>>,
     stdin: Stdin,
     opener: Option<Arc<dyn Opener>>,
@@ -167,24 +171,24 @@ impl Inputs {
 
     /// Each file's name, and its [signature](Table::signature).
     pub fn signatures(&self) -> Vec<(String, String)> {
-        let files = self.files().into_iter().filter(|own| own.request.frame.is_none());
+        let files = self.files().into_iter().filter(|file| file.request.frame.is_none());
         let mut all = BTreeMap::<String, std::collections::BTreeSet<String>>::new();
-        files.for_each(|own| {
-            _ = all.entry(own.request.path.clone()).or_default().insert(own.table.signature())
+        files.for_each(|file| {
+            _ = all.entry(file.request.path.clone()).or_default().insert(file.table.signature())
         });
         // A file that is read in two ways may have been opened in only one so far.
         all.into_iter()
-            .filter(|own| own.1.len() == 1)
-            .map(|(name, mut own)| (name, own.pop_first().unwrap_or_default()))
+            .filter(|entry| entry.1.len() == 1)
+            .map(|(name, mut signatures)| (name, signatures.pop_first().unwrap_or_default()))
             .collect()
     }
 
-    /// Whether they are those of a stream.
+    /// Whether these are the inputs of a stream.
     pub fn is_live(&self) -> bool {
         self.opener.is_some()
     }
 
-    /// The same settings, with no file open.
+    /// Returns inputs with the same settings, and no file open.
     pub fn fresh(&self) -> Self {
         Self::new(*lock(&self.extent), self.stdin.clone(), self.opener.clone())
     }
@@ -228,7 +232,8 @@ impl Inputs {
         Ok(file)
     }
 
-    /// Returns whether any type was still a guess.
+    /// Settles guessed types by reading all of their files. Returns whether any type was still a
+    /// guess.
     pub fn survey_whole(&self, pool: &Pool) -> Result<bool> {
         *lock(&self.extent) = Extent::Whole;
         let mut guessed = false;
@@ -262,12 +267,12 @@ impl Inputs {
 
     /// Whether a later run could read the same rows again.
     pub fn is_repeatable(&self) -> bool {
-        let is_once = |own: &FileTable| {
-            own.flow == Flow::Pipe
-                || own.request.frame.is_some()
-                || matches!(&*own.request.path, "-" | "/dev/stdin")
+        let is_read_once = |file: &FileTable| {
+            file.flow == Flow::Pipe
+                || file.request.frame.is_some()
+                || matches!(&*file.request.path, "-" | "/dev/stdin")
         };
-        !lock(&self.opened).values().any(|own| is_once(own) && !own.request.is_static)
+        !lock(&self.opened).values().any(|file| is_read_once(file) && !file.request.is_static)
     }
 
     pub fn tables(&self) -> Vec<Arc<Table>> {
@@ -275,7 +280,7 @@ impl Inputs {
     }
 }
 
-/// A topic's declared columns, with no rows.
+/// Returns a table with a topic's declared columns, and no rows.
 fn topic(request: &Request, pool: &Pool) -> Result<Table> {
     let located = Located::alone(request.path.split('?').next().unwrap_or_default());
     let is_declared = !request.options.declared.is_empty();
@@ -283,7 +288,7 @@ fn topic(request: &Request, pool: &Pool) -> Result<Table> {
         .then(|| Growing::open(&located, Vec::new(), &request.options, pool))
         .transpose()?
         .flatten();
-    table.map(|own| own.table).ok_or_else(|| {
+    table.map(|growing| growing.table).ok_or_else(|| {
         let error = Error::new(ErrorKind::Usage, "a topic is a source with declared columns, of JSON or CSV").in_file(&located.label());
         error.help("write CREATE SOURCE t (ts TIMESTAMP, …) FROM 'kafka://…' WITH (format = 'json', known = 'ts')")
     })
@@ -294,18 +299,18 @@ impl FileTable {
         (scan.source.as_ref() as &dyn std::any::Any).downcast_ref()
     }
 
-    /// The table's columns that some of its readings read.
+    /// Returns the index of the table's column that each of `readings` reads.
     pub fn table_columns(&self, readings: &[usize]) -> Vec<usize> {
         readings.iter().map(|&reading| self.columns[reading].column).collect()
     }
 
-    /// The column that its source declares as `known`.
+    /// Returns the index of the column that the file's source declares as `known`.
     pub fn known(&self) -> Option<usize> {
         self.table.find(self.request.known.as_ref()?).ok()
     }
 
-    /// The same file with [`ColumnReading::is_waited_for`] set, if the column is text that may have dates
-    /// among its timestamps.
+    /// Returns a copy with [`ColumnReading::is_waited_for`] set, if the column is text that may
+    /// have dates among its timestamps.
     pub fn waited_for(&self, column: usize) -> Option<Self> {
         let ColumnReading { data_type: DataType::Timestamp(..), spelling: Some(_), .. } =
             self.columns[column]
@@ -317,7 +322,7 @@ impl FileTable {
         Some(Self { columns: columns.into(), ..self.clone() })
     }
 
-    /// Adds columns that read the same cells as others do, in another way. Returns their places.
+    /// Adds columns that read the same cells as others do, in another way. Returns their indices.
     pub fn add_readings(&mut self, readings: Vec<Option<ColumnReading>>) -> Vec<Option<usize>> {
         let mut columns = self.columns.to_vec();
         let mut fields = self.schema.fields().to_vec();
@@ -327,10 +332,10 @@ impl FileTable {
             columns.push(reading);
             columns.len() - 1
         };
-        let places = readings.into_iter().map(|reading| reading.map(&mut add)).collect();
+        let indices = readings.into_iter().map(|reading| reading.map(&mut add)).collect();
         self.columns = columns.into();
         self.schema = Arc::new(Schema::new(fields));
-        places
+        indices
     }
 
     pub fn is_live(&self) -> bool {
@@ -355,12 +360,12 @@ impl FileTable {
         };
         let mut columns: Vec<ColumnReading> = (0..table.columns().len()).map(read).collect();
         // A column that is empty so far may hold anything later.
-        if flow != Flow::Still && columns.iter().any(|own| !own.data_type.is_null()) {
-            for (index, own) in
-                columns.iter_mut().enumerate().filter(|(_, own)| own.data_type.is_null())
+        if flow != Flow::Still && columns.iter().any(|reading| !reading.data_type.is_null()) {
+            for (index, reading) in
+                columns.iter_mut().enumerate().filter(|(_, reading)| reading.data_type.is_null())
             {
                 let stated = ColumnReading::stated(&survey, index, &DataType::Utf8);
-                *own = ColumnReading { unstated: own.unstated, ..stated };
+                *reading = ColumnReading { unstated: reading.unstated, ..stated };
             }
         }
         let kept = request.options.text.iter().map(|name| (name, &DataType::Utf8));
@@ -409,12 +414,12 @@ impl FileTable {
                 ErrorKind::Usage,
                 "this needs all the rows of an input that is still being written",
             );
-            let cure = if self.flow == Flow::Topic {
+            let help = if self.flow == Flow::Topic {
                 "read a topic with thence stream, in the query's FROM"
             } else {
                 "declare it WITH (static = true) to read it once"
             };
-            return Err(error.in_file(self.table.name()).help(cure));
+            return Err(error.in_file(self.table.name()).help(help));
         }
         match columns.iter().any(|&column| self.columns[column].needs_more) {
             true => Err(Error::new(ErrorKind::Type, "the sample does not settle every type")),

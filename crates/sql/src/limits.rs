@@ -1,4 +1,5 @@
-//! The largest queries that are run. Each is far above real use, and is refused as soon as it is met.
+//! Limits on the size of a query. Each is far above real use, and a query is refused as soon as it
+//! passes one.
 
 use thence_files::{Error, ErrorKind};
 
@@ -32,7 +33,7 @@ pub const GENERATED_BYTES: usize = 1 << 30;
 /// Columns in a table.
 pub const COLUMNS: usize = 4_096;
 
-/// Rows that `--rejects` sets aside.
+/// Rejected rows that `--rejects` keeps.
 pub const REJECTS: usize = 1_000_000;
 
 pub fn too_deep() -> Error {

@@ -32,7 +32,7 @@ pub fn sort_form_type(data_type: &DataType) -> DataType {
     }
 }
 
-/// Values that Arrow compares as SQL compares those of `array`.
+/// Returns the *sort form* of `array`: values that Arrow compares as SQL compares the originals.
 pub fn sort_form(array: &ArrayRef) -> Result<ArrayRef> {
     match array.data_type() {
         DataType::Interval(_) => Ok(normal(&cast(array, &INTERVAL)?)),
@@ -45,7 +45,7 @@ pub fn sort_form(array: &ArrayRef) -> Result<ArrayRef> {
     }
 }
 
-/// The same values, with one sign for zero and one spelling for NaN.
+/// Returns `array` with one sign for zero and one bit pattern for NaN.
 pub fn canonical(array: &ArrayRef) -> ArrayRef {
     macro_rules! floats {
         ($type:ty, $nan:expr) => {{
@@ -71,7 +71,8 @@ fn length(span: IntervalMonthDayNano) -> i128 {
     days * i128::from(DAY) + i128::from(span.nanoseconds)
 }
 
-/// Values of the same type, in which equal values have equal bits.
+/// Returns the *normal form* of `array`: values of the same type, in which equal values have equal
+/// bits.
 pub fn normal(array: &ArrayRef) -> ArrayRef {
     if let Some(spans) = array.as_primitive_opt::<IntervalMonthDayNanoType>() {
         return Arc::new(spans.unary::<_, IntervalMonthDayNanoType>(|span| {
@@ -98,12 +99,12 @@ fn encode(keys: Vec<(ArrayRef, SortOptions)>) -> Result<Rows> {
     RowConverter::new(fields).and_then(|converter| converter.convert_columns(&arrays)).map_df_err()
 }
 
-/// Rows as bytes that compare as the rows do.
+/// Encodes rows as bytes that compare as the rows do.
 pub fn comparable<'k>(keys: impl Iterator<Item = (&'k ArrayRef, SortOptions)>) -> Result<Rows> {
     encode(keys.map(|(array, options)| Ok((sort_form(array)?, options))).collect::<Result<_>>()?)
 }
 
-/// One column's values as bytes that compare as they do, with nulls last.
+/// Encodes one column's values as bytes that compare as they do, with nulls last.
 pub fn ascending(values: &ArrayRef) -> Result<Rows> {
     comparable([(values, ASCENDING)].into_iter())
 }

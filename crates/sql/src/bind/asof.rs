@@ -1,4 +1,4 @@
-//! `ASOF JOIN`: telling the time, the keys and the other conditions apart.
+//! Binds `ASOF JOIN`, sorting its conditions into the time comparison, the keys and the rest.
 
 use std::sync::Arc;
 
@@ -21,6 +21,7 @@ use crate::run::lock;
 use crate::syntax::{marks, terms};
 use crate::types::{self, is_zoned};
 
+/// Which of the join's inputs an expression refers to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Sides {
     Neither,
@@ -29,7 +30,7 @@ enum Sides {
     Both,
 }
 
-/// A condition that sets an expression of the left side against one of the right.
+/// A condition that compares an expression of the left side with one of the right.
 enum Across {
     Key(KeyPair),
     Time(Time),
@@ -66,6 +67,7 @@ fn sides(expr: &Expr, pair: &Pair) -> Sides {
 }
 
 impl Binder<'_> {
+    /// Plans an as-of join of `inputs`. `clauses` are those that follow it, such as `WITHIN`.
     pub fn asof(
         &mut self,
         inputs: [Arc<Scope>; 2],
@@ -154,7 +156,7 @@ impl Binder<'_> {
         }
 
         let tests = keys.iter().map(|key| &key.right).chain(&others);
-        // `check` has more to say of such a join.
+        // `check` reports an unbounded join itself, in more detail than this notice.
         if !self.state.environment.inspects {
             lock(&self.state.notices).extend(declarations.unbounded(&time, tests));
         }
@@ -227,6 +229,7 @@ impl Binder<'_> {
         Ok(Scope::showing(plan, pair.visible))
     }
 
+    /// Classifies a condition as a key or a time comparison. Returns `None` if it is neither.
     fn across(&mut self, condition: &ast::Expr, pair: &Pair) -> Result<Option<Across>> {
         use BinaryOperator::{Eq, Gt, GtEq, Lt, LtEq};
         let (first, second, op) = match (condition, terms::as_call(condition)) {
@@ -262,7 +265,7 @@ impl Binder<'_> {
         Ok(Some(Across::Time(Time { at: left, known: right, direction, strict, span })))
     }
 
-    /// Takes any one comparison of times out of `conditions`.
+    /// Removes the time comparison from `conditions` and returns it. Fails if there are several.
     fn time(&mut self, conditions: &mut Vec<ast::Expr>, pair: &Pair) -> Result<Option<Time>> {
         let mut found = None;
         for condition in std::mem::take(conditions) {
@@ -281,6 +284,7 @@ impl Binder<'_> {
         Ok(found)
     }
 
+    /// Plans one expression of `LATEST BY`. The first is the event time.
     fn event(&mut self, event: &ast::Expr, is_first: bool, pair: &Pair) -> Result<Expr> {
         // A bare name means the right side's column, even if the left has one too.
         let planned = self
@@ -292,6 +296,7 @@ impl Binder<'_> {
         if is_first { as_event(planned, pair.both.schema()) } else { Ok(planned) }
     }
 
+    /// Evaluates a constant as a length of time, which may not be negative.
     pub fn duration(&mut self, duration: &ast::Expr) -> Result<Span> {
         // Going through text applies the one rule for a span's sign and length.
         let text = match self.constant(duration.clone())? {
@@ -312,7 +317,7 @@ impl Binder<'_> {
     }
 }
 
-/// An event that is text is a date or a period.
+/// Converts a text event, which names a date or a period, to the end of that period.
 fn as_event(event: Expr, schema: &DFSchema) -> Result<Expr> {
     let is_text = types::is_text(&event.get_type(schema).map_df_err()?);
     Ok(if is_text { BUILT_IN.scalar["period_end"].call(vec![event]) } else { event })
@@ -326,6 +331,7 @@ fn check_keys(key: &KeyPair, pair: &Pair) -> Result<()> {
     plan::common_type(&left, &right).map(drop).ok_or_else(|| types::incomparable(&left, &right))
 }
 
+/// Fails unless the left, known and event times, in that order, have types that suit `terms`.
 fn check_times(times: [Option<&Expr>; 3], terms: Terms, schema: &DFSchema) -> Result<()> {
     let mut found = Vec::new();
     for time in times.into_iter().flatten() {

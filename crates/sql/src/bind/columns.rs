@@ -1,4 +1,4 @@
-//! The columns that an item of a `SELECT` stands for. `*` and `COLUMNS(…)` stand for several.
+//! Expands an item of a `SELECT` list into columns. `*` and `COLUMNS(…)` stand for several.
 
 use std::ops::ControlFlow;
 
@@ -37,7 +37,7 @@ pub(super) fn expand(item: SelectItem, from: &Scope) -> Result<Columns> {
         }
         other => return Err(query_error("this cannot be selected").point(other.span())),
     };
-    // A subquery expands its own.
+    // A `COLUMNS(…)` inside a subquery is expanded when that subquery is bound.
     let search = |expr: &Expr| match expr {
         Expr::Subquery(_) | Expr::Exists { .. } | Expr::InSubquery { .. } => {
             ControlFlow::Break(None)
@@ -62,7 +62,7 @@ pub(super) fn expand(item: SelectItem, from: &Scope) -> Result<Columns> {
     Ok(chosen(&argument, from).point(expr.span())?.into_iter().map(with).collect())
 }
 
-/// The argument of `COLUMNS(…)`.
+/// Returns the argument of `expr` if it is a call of `COLUMNS(…)`.
 fn as_columns(expr: &Expr) -> Option<&FunctionArgExpr> {
     match terms::as_call(expr)? {
         (name, [FunctionArg::Unnamed(argument)]) if name.value.eq_ignore_ascii_case("columns") => {
@@ -76,7 +76,8 @@ fn last(name: &ObjectName) -> &Ident {
     name.0.last().and_then(|part| part.as_ident()).expect("this dialect's names are identifiers")
 }
 
-/// A column keeps its own spelling, and anything else is named by its text.
+/// Returns the output name of an item with no alias. A column keeps its own spelling, and anything
+/// else is named by its text.
 fn name_of(expr: &Expr, from: &Scope) -> Result<String> {
     let (table, name) = match expr {
         Expr::Identifier(name) => (None, name),
@@ -87,6 +88,7 @@ fn name_of(expr: &Expr, from: &Scope) -> Result<String> {
     Ok(from.find(table, name)?.map_or(&name.value, |column| &column.name).clone())
 }
 
+/// Returns the columns that the argument of `COLUMNS(…)` selects.
 fn chosen(argument: &FunctionArgExpr, from: &Scope) -> Result<Columns> {
     let all = || from.visible.iter().collect();
     let text = |expr: &Expr| {
@@ -118,6 +120,7 @@ fn chosen(argument: &FunctionArgExpr, from: &Scope) -> Result<Columns> {
     star(columns, &WildcardAdditionalOptions::default(), from)
 }
 
+/// Applies the `REPLACE`, `RENAME`, `EXCLUDE` and `EXCEPT` options of a `*` to `columns`.
 fn star(
     columns: Vec<&Named>,
     options: &WildcardAdditionalOptions,
@@ -126,15 +129,15 @@ fn star(
     if from.all.is_empty() {
         return Err(query_error("* needs a FROM").point(options.wildcard_token.0.span));
     }
-    let places = |table: Option<&Ident>, name: &Ident| {
+    let indices = |table: Option<&Ident>, name: &Ident| {
         let folded = fold_name(&name.value);
         let fits = |column: &Named| {
             fold_name(&column.name) == folded
                 && table.is_none_or(|table| column.is_in(&table.value))
         };
-        let places: Vec<usize> = (0..columns.len()).filter(|&place| fits(columns[place])).collect();
+        let indices: Vec<usize> = (0..columns.len()).filter(|&index| fits(columns[index])).collect();
         match from.find(table, name) {
-            _ if !places.is_empty() => Ok(places),
+            _ if !indices.is_empty() => Ok(indices),
             Ok(None) => Err(from.missing(table, name)),
             _ => Err(query_error(format!("{name} is not among these columns")).point(name.span)),
         }
@@ -142,8 +145,8 @@ fn star(
     let mut items: Vec<_> =
         columns.iter().map(|column| Some((column.name.clone(), column.expr.clone()))).collect();
     for replaced in options.opt_replace.iter().flat_map(|replace| &replace.items) {
-        for place in places(None, &replaced.column_name)? {
-            items[place] = Some((columns[place].name.clone(), replaced.expr.clone()));
+        for index in indices(None, &replaced.column_name)? {
+            items[index] = Some((columns[index].name.clone(), replaced.expr.clone()));
         }
     }
     let renames = match &options.opt_rename {
@@ -152,8 +155,8 @@ fn star(
         None => &[],
     };
     for rename in renames {
-        for place in places(None, &rename.ident)? {
-            items[place].iter_mut().for_each(|(name, _)| name.clone_from(&rename.alias.value));
+        for index in indices(None, &rename.ident)? {
+            items[index].iter_mut().for_each(|(name, _)| name.clone_from(&rename.alias.value));
         }
     }
     let excluded = match &options.opt_exclude {
@@ -168,7 +171,7 @@ fn star(
         .iter()
         .flat_map(|all| [&all.first_element].into_iter().chain(&all.additional_elements));
     for (table, name) in excluded.chain(excepted.map(|name| (None, name))) {
-        places(table, name)?.into_iter().for_each(|place| items[place] = None);
+        indices(table, name)?.into_iter().for_each(|index| items[index] = None);
     }
     Ok(items.into_iter().flatten().collect())
 }

@@ -1,4 +1,4 @@
-//! What the way that a time is written says of it: that it is a day, is shifted, or is the present.
+//! Infers from a time's expression whether it is a whole day, has been shifted, or is the present.
 
 use arrow::datatypes::DataType;
 use datafusion_common::ScalarValue;
@@ -10,7 +10,7 @@ use crate::inputs::FileTable;
 use crate::plan::{self, provenance::resolved};
 use crate::types::is_zoned;
 
-/// Whether everything that `time` may stand for passes a test.
+/// Whether every expression that `time` resolves to in `plan` passes `test`.
 fn is_always(plan: &LogicalPlan, time: &Expr, test: impl Fn(&LogicalPlan, &Expr) -> bool) -> bool {
     resolved(plan, time).iter().all(|(plan, time)| test(plan, time))
 }
@@ -19,7 +19,7 @@ fn is_date(plan: &LogicalPlan, time: &Expr) -> bool {
     time.get_type(plan.schema()).is_ok_and(|data_type| data_type == DataType::Date32)
 }
 
-/// What a cast is of.
+/// Returns the operand of `time` if it is a cast.
 fn uncast(time: &Expr) -> Option<&Expr> {
     match time {
         Expr::Cast(cast) => Some(&cast.expr),
@@ -60,7 +60,8 @@ pub fn is_shifted(plan: &LogicalPlan, known: &Expr) -> bool {
         Expr::ScalarFunction(call) if call.name() == "timezone" => {
             call.args.last().is_some_and(|time| is_shifted(plan, time))
         }
-        // `(filed + 1)::TIMESTAMP` is still moved, where `(ts - INTERVAL '5 hours')::DATE` is a day.
+        // `(filed + 1)::TIMESTAMP` is still shifted, whereas `(ts - INTERVAL '5 hours')::DATE` is a
+        // day.
         _ => uncast(known).is_some_and(|inner| {
             is_shifted(plan, inner) && (!is_date(plan, known) || is_days(plan, inner))
         }),
@@ -102,12 +103,12 @@ pub fn hides_dates(plan: &LogicalPlan, known: &Expr) -> bool {
     })
 }
 
-/// The columns of undeclared files that a time is, but for casts.
+/// Returns the columns of undeclared files that a time is read from, looking through casts.
 pub fn file_columns<'p>(plan: &'p LogicalPlan, time: &Expr) -> Vec<(&'p FileTable, usize)> {
     let of = |(plan, time): (&'p LogicalPlan, Expr)| match (plan, &time) {
         (LogicalPlan::TableScan(scan), Expr::Column(column)) => {
-            let place = plan.schema().maybe_index_of_column(column);
-            FileTable::of(scan).zip(place).into_iter().collect()
+            let index = plan.schema().maybe_index_of_column(column);
+            FileTable::of(scan).zip(index).into_iter().collect()
         }
         _ => uncast(&time).map_or(Vec::new(), |inner| file_columns(plan, inner)),
     };

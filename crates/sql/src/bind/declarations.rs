@@ -20,6 +20,7 @@ use crate::plan::{Deletions, KeyPair, Lineage, Needed, Roles, Site, What};
 use crate::source::{self, Declared, KnownTimes, TimeDomain};
 use crate::types::{is_zoned, zone_of};
 
+/// The scope and the lineage of each side of an as-of join: left at index 0, right at index 1.
 pub(super) struct Declarations {
     scopes: [Arc<Scope>; 2],
     lineages: [Lineage; 2],
@@ -27,7 +28,7 @@ pub(super) struct Declarations {
 
 /// What the right side's source adds to a join.
 pub(super) struct Implied {
-    /// The right side, with any columns that the event and the deletions need after its own.
+    /// The right side's plan, with any columns that the event and the deletions need appended.
     pub right: LogicalPlan,
     pub wait: Wait,
     pub trusts_midnights: bool,
@@ -41,26 +42,26 @@ impl Declarations {
         Self { lineages: scopes.each_ref().map(|scope| Lineage::of(&scope.plan)), scopes }
     }
 
-    fn column(&self, side: usize, place: usize) -> Expr {
-        Expr::Column(self.scopes[side].schema().qualified_field(place).into())
+    fn column(&self, side: usize, index: usize) -> Expr {
+        Expr::Column(self.scopes[side].schema().qualified_field(index).into())
     }
 
-    /// The at and the known of a join that spells out neither.
+    /// Returns the declared left and right times, for a join that has no time comparison.
     pub fn times(&self) -> Result<[Expr; 2]> {
         let time = |side: usize| {
             let lineage = &self.lineages[side];
             let name = ["left", "right"][side];
-            let is_declared = |&place: &usize| {
+            let is_declared = |&index: &usize| {
                 // Each side of a union must have its own known time there.
                 let is_known =
                     |(rows, time): &(&LogicalPlan, Expr)| !routes_to_known(rows, time).is_empty();
-                lineage.known_of(place).is_some()
+                lineage.known_of(index).is_some()
                     && (side == 0
-                        || resolved(&self.scopes[1].plan, &self.column(1, place))
+                        || resolved(&self.scopes[1].plan, &self.column(1, index))
                             .iter()
                             .all(is_known))
             };
-            lineage.time().filter(is_declared).map(|place| self.column(side, place)).ok_or_else(|| {
+            lineage.time().filter(is_declared).map(|index| self.column(side, index)).ok_or_else(|| {
                 let reason = match lineage.declared(0) {
                     Some(Declared { known, .. }) => format!("its {name} side does not keep {}.{known} as it is", lineage.sources[0].name),
                     None => format!("its {name} side is not a source with a known time"),
@@ -72,7 +73,8 @@ impl Declarations {
         Ok([time(0)?, time(1)?])
     }
 
-    /// Whether the right side declares its times, and this column of it is not one.
+    /// Whether the right side is a declared source, and `right` is a key and not a time: either a
+    /// declared key or text.
     pub fn is_key(&self, right: &Expr) -> bool {
         let schema = self.scopes[1].schema();
         let lineage = &self.lineages[1];
@@ -80,12 +82,12 @@ impl Declarations {
             return false;
         };
         let is_declared = |key: &String| {
-            lineage.find(0, key).is_some_and(|place| self.column(1, place) == *right)
+            lineage.find(0, key).is_some_and(|index| self.column(1, index) == *right)
         };
         declared.key.iter().any(is_declared) || crate::types::is_text(&data_type)
     }
 
-    /// The keys of a join that has no condition at all.
+    /// Pairs the two sides' declared keys, for a join that has no condition at all.
     pub fn keys(&self) -> Result<Vec<KeyPair>> {
         let keys = |side: usize| {
             let lineage = &self.lineages[side];
@@ -104,7 +106,7 @@ impl Declarations {
         }
     }
 
-    /// The kind of time that the left side has.
+    /// Returns the kind of time that the left side has. `known` is the type of the right time.
     fn left_clock(&self, at: &Expr, known: &DataType) -> Result<TimeDomain> {
         let left = &self.scopes[0].plan;
         let source = routes_to_known(left, at).first().map(|route| route.declared);
@@ -116,8 +118,8 @@ impl Declarations {
         Ok(clock)
     }
 
-    /// When the right rows are usable, and what else their source says of them.
-    /// `has_latest_by` says whether the query names an event of its own.
+    /// Works out when the right rows are usable, and the event and deletions that their source
+    /// declares. `has_latest_by` says whether the query names an event of its own.
     pub fn implied(&self, time: &Time, has_latest_by: bool) -> Result<Implied> {
         let right = &self.scopes[1].plan;
         let known = &time.known;
@@ -130,7 +132,8 @@ impl Declarations {
             |route: &Route<'_>| KnownTimes::of(route.rows, route.declared).has_bare_dates;
         let is_made_of_dates = days::hides_dates(right, known)
             || file_columns.iter().any(|(file, column)| file.columns[*column].has_bare_dates);
-        // A date that was put in UTC is no midnight in its source's zone, where the rule would look.
+        // A date that was put in UTC is not a midnight in its source's zone, where the next-day
+        // rule would look.
         let is_displaced = is_zoned(&times.data_type)
             && zone_of(&times.data_type).is_none()
             && routes.iter().any(|route| route.declared.zone.is_some());
@@ -193,7 +196,7 @@ impl Declarations {
         Ok(implied)
     }
 
-    /// The left time as the join reads it. See [`source::start_of_stored_days`].
+    /// Returns the left time as the join reads it. See [`source::start_of_stored_days`].
     pub fn earliest(&self, at: Expr) -> Result<Expr> {
         let left = &self.scopes[0].plan;
         let [(rows, Expr::Column(column))] = &resolved(left, &at)[..] else { return Ok(at) };
@@ -208,8 +211,8 @@ impl Declarations {
         })
     }
 
-    /// The note for a join that nothing keeps from taking rows of a declared source too early.
-    /// `conditions` are its keys and its other tests.
+    /// Returns a notice if nothing keeps the join from taking rows of a declared source too early.
+    /// `conditions` are the join's keys and its other tests.
     pub fn unbounded<'e>(
         &self,
         time: &'e Time,
@@ -237,7 +240,8 @@ impl Declarations {
     }
 }
 
-/// Whether a plan reads some source that declares its times or that it is static, and no other table.
+/// Whether a plan reads some source that declares its times or that it is static, and no other
+/// table.
 fn is_all_declared(plan: &LogicalPlan) -> bool {
     let has = |test: fn(&What) -> bool| {
         let is_it =
@@ -247,7 +251,8 @@ fn is_all_declared(plan: &LogicalPlan) -> bool {
     has(|what| matches!(what, What::Source(_))) && !has(|what| matches!(what, What::File(_)))
 }
 
-/// The refusal of a join of timestamps to dates of which nothing says when in the day they count.
+/// The error for a join of timestamps to dates, when nothing says at what time of day a date
+/// counts.
 fn undeclared_dates(time: &Time, known_type: &DataType) -> Error {
     let [at, known] =
         [&time.at, &time.known].map(|time| crate::tidy(&time.schema_name().to_string()));

@@ -1,4 +1,5 @@
-//! `CREATE FUNCTION`. Every function is a macro, and a script's macro casts and calls it.
+//! Binds `CREATE FUNCTION`. Every function becomes a macro. For a Rhai script, the macro casts the
+//! arguments and calls the compiled script.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -14,14 +15,14 @@ use crate::error::{Point, query_error};
 use crate::functions;
 use crate::syntax::{Body, Function, terms};
 
-/// Adds a function, and does not try it.
+/// Adds a function to the catalog, without checking that a call of it can be planned.
 pub fn add_function(name: &Ident, function: &Function, catalog: &mut Catalog) -> Result<()> {
     let folded = fold_name(&name.value);
     let parameters: Vec<String> =
         function.parameters.iter().map(|(name, _)| fold_name(&name.value)).collect();
-    if let Some(twice) = (0..parameters.len()).find(|&i| parameters[..i].contains(&parameters[i])) {
+    if let Some(duplicate) = (0..parameters.len()).find(|&i| parameters[..i].contains(&parameters[i])) {
         return Err(
-            query_error("two parameters have this name").point(function.parameters[twice].0.span)
+            query_error("two parameters have this name").point(function.parameters[duplicate].0.span)
         );
     }
     if functions::is_aggregate(&folded) {
@@ -47,8 +48,8 @@ pub fn add_function(name: &Ident, function: &Function, catalog: &mut Catalog) ->
     };
     _ = visit_expressions_mut(&mut body, |term| {
         if let Expr::Identifier(used) = term
-            && let Some(place) = parameters.iter().position(|name| *name == fold_name(&used.value))
-            && let Some(data_type) = &function.parameters[place].1
+            && let Some(index) = parameters.iter().position(|name| *name == fold_name(&used.value))
+            && let Some(data_type) = &function.parameters[index].1
         {
             *term = terms::cast(terms::take(term), data_type.clone());
         }
@@ -60,12 +61,12 @@ pub fn add_function(name: &Ident, function: &Function, catalog: &mut Catalog) ->
     Ok(())
 }
 
-/// Fails unless the function can be called.
+/// Checks a definition by planning a trial call, with nulls as its arguments.
 pub fn define(name: &Ident, function: &Function, mut environment: Environment) -> Result<()> {
     add_function(name, function, &mut environment.catalog)?;
     let trial = terms::call(name.clone(), function.parameters.iter().map(|_| terms::null()));
 
-    // With no types for its parameters, only its names can be checked now.
+    // If a parameter has no type, only the names in the body can be checked now.
     let is_typed = function.parameters.iter().all(|(_, data_type)| data_type.is_some());
     match type_of(trial, &environment) {
         Err(error) if is_typed || error.kind != ErrorKind::Query => Err(error.point(name.span)),
@@ -73,7 +74,7 @@ pub fn define(name: &Ident, function: &Function, mut environment: Environment) -
     }
 }
 
-/// The type that SQL calls by this name.
+/// Returns the Arrow type for a SQL type name.
 pub fn named_type(name: &str, environment: &Environment) -> Result<DataType> {
     let named =
         terms::data_type(name).ok_or_else(|| query_error(format!("'{name}' is not a type")))?;

@@ -20,7 +20,7 @@ use crate::limits::{EXPRESSION_DEPTH, NESTING, too_many_operators};
 use crate::run::lock;
 use crate::syntax::terms;
 
-/// What a `SELECT` has named so far, by folded name.
+/// The aliases and windows that a `SELECT` has defined so far, keyed by case-folded name.
 #[derive(Default)]
 pub(super) struct Aliases {
     pub items: HashMap<String, Expr>,
@@ -30,7 +30,7 @@ pub(super) struct Aliases {
 }
 
 impl Binder<'_> {
-    /// Respells an expression so that DataFusion finds each name as it is written.
+    /// Rewrites an expression so that DataFusion finds each name exactly as it is written.
     pub fn resolve(
         &mut self,
         expr: &mut Expr,
@@ -46,6 +46,7 @@ impl Binder<'_> {
         if self.state.locates { self.check_terms(expr, scope) } else { Ok(()) }
     }
 
+    /// Resolves the names in an expression, and has DataFusion plan it.
     pub fn expression(
         &mut self,
         mut expr: Expr,
@@ -56,7 +57,7 @@ impl Binder<'_> {
         self.within(scope, |context| context.sql_to_expr(expr, scope.schema())).point(span)
     }
 
-    /// Fails at the smallest term that DataFusion refuses by itself.
+    /// Locates an error in `expr`: fails at the smallest term that DataFusion refuses by itself.
     fn check_terms(&mut self, expr: &mut Expr, scope: &Arc<Scope>) -> Result<()> {
         let mut check = |term: &Expr| {
             let planned =
@@ -77,19 +78,20 @@ impl Binder<'_> {
     }
 }
 
+/// A visitor that resolves the names in an expression, and expands its macros and aliases.
 pub(super) struct Resolver<'r> {
-    /// Innermost last.
+    /// The scopes in which a column is looked up, innermost last.
     pub scopes: &'r [Arc<Scope>],
     pub aliases: Option<&'r Aliases>,
     pub catalog: &'r Catalog,
-    /// Those of the lambdas and the macro around the current term.
+    /// The parameters of the lambdas and the macro around the current term.
     pub parameters: Vec<Ident>,
     pub around: Around,
-    /// The terms that macros and aliases have added.
+    /// The number of terms that expanding macros and aliases has added.
     pub added: usize,
 }
 
-/// How many of each are around the current term.
+/// How many expressions, subqueries, aggregates and macros enclose the current term.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Around {
     terms: usize,
@@ -154,7 +156,8 @@ impl VisitorMut for Resolver<'_> {
     }
 }
 
-/// `column`, standing at `span`, then some fields of a struct.
+/// Returns `column` followed by accesses to the struct `fields`. A name gets `span` as its
+/// position.
 fn with_fields(mut column: Expr, fields: &[Ident], span: Span) -> Expr {
     let mut parts = match column {
         Expr::Identifier(name) => vec![name],
@@ -191,7 +194,7 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    /// A column, perhaps after its table and before the fields of a struct.
+    /// Resolves a dotted name: a column, perhaps after its table and before the fields of a struct.
     fn column(&mut self, parts: &[Ident]) -> Result<Expr> {
         let first = &parts[0];
         let span = parts[0].span.union(&parts[parts.len() - 1].span);

@@ -20,7 +20,7 @@ use crate::limits::{RELATIONS, too_many_relations};
 use crate::plan::{Positional, What};
 use crate::syntax::{marks, terms};
 
-/// A clause that [`marks`] respelled as a join.
+/// A clause that sqlparser lacks, such as `ASOF` or `WITHIN`, which [`marks`] respelled as a join.
 pub(super) struct Marked {
     pub name: String,
     pub arguments: Vec<Expr>,
@@ -42,7 +42,7 @@ impl Marked {
         })
     }
 
-    /// Whether it comes before a join, where the others come after.
+    /// Whether this clause comes before the join that it modifies. The others come after.
     fn opens(&self) -> bool {
         self.name == marks::ASOF || self.name == marks::POSITIONAL
     }
@@ -65,11 +65,11 @@ fn parts_of(operator: JoinOperator) -> Option<(JoinType, JoinConstraint)> {
 pub(super) struct Pair {
     pub left: Arc<Scope>,
     pub right: Arc<Scope>,
-    /// What the condition can see.
+    /// The columns of both sides, which the condition can refer to.
     pub both: Arc<Scope>,
-    /// What `*` gives after the join.
+    /// The columns that `*` gives after the join.
     pub visible: Vec<Named>,
-    /// For `USING`, one equality for each column.
+    /// The `ON` condition or, for `USING` and `NATURAL`, one equality for each shared column.
     pub conditions: Vec<Expr>,
 }
 
@@ -99,20 +99,20 @@ impl Pair {
             JoinConstraint::None => Vec::new(),
         };
         for name in &shared {
-            let own = &left.get(name)?.expr;
+            let left_column = &left.get(name)?.expr;
             let other = &right.get(name)?.expr;
             visible.retain(|column| column.expr != *other);
             let merged = match kind {
                 JoinType::Right => other.clone(),
-                JoinType::Full => terms::call("coalesce".into(), [own.clone(), other.clone()]),
-                _ => own.clone(),
+                JoinType::Full => terms::call("coalesce".into(), [left_column.clone(), other.clone()]),
+                _ => left_column.clone(),
             };
             visible
                 .iter_mut()
-                .filter(|column| column.expr == *own)
+                .filter(|column| column.expr == *left_column)
                 .for_each(|column| column.expr = merged.clone());
             conditions.push(Expr::BinaryOp {
-                left: own.clone().into(),
+                left: left_column.clone().into(),
                 op: BinaryOperator::Eq,
                 right: other.clone().into(),
             });
@@ -158,9 +158,9 @@ impl Binder<'_> {
             let (kind, constraint) = parts_of(join.join_operator).ok_or_else(unknown)?;
             let condition =
                 if let JoinConstraint::On(on) = &constraint { on.span() } else { Span::empty() };
-            let place = [condition, join.relation.span(), span]
+            let join_span = [condition, join.relation.span(), span]
                 .into_iter()
-                .find(|own| *own != Span::empty());
+                .find(|candidate| *candidate != Span::empty());
             let sides = [left.clone(), self.relation(join.relation, Some(&left), None)?];
             left = match mark.as_ref().map(|mark| mark.name.as_str()) {
                 None => self.join(Pair::new(sides, kind, constraint)?, kind).point(span)?,
@@ -186,7 +186,7 @@ impl Binder<'_> {
             };
             if self.state.environment.inspects {
                 left = Scope::showing(
-                    self.with_span(left.plan.clone(), What::Join, place.unwrap_or(span)),
+                    self.with_span(left.plan.clone(), What::Join, join_span.unwrap_or(span)),
                     left.visible.clone(),
                 );
             }
@@ -209,7 +209,8 @@ impl Binder<'_> {
         Ok(Scope::showing(joined.and_then(LogicalPlanBuilder::build).map_df_err()?, pair.visible))
     }
 
-    /// One relation under its alias. `earlier` are those to its left, and `group` is a pivot's.
+    /// Plans one relation under its alias. `earlier` holds the relations to its left, and `group`
+    /// is the `GROUP BY` of a pivot.
     fn relation(
         &mut self,
         relation: TableFactor,
@@ -235,7 +236,7 @@ impl Binder<'_> {
                     Some(args) => self.table_function(&given, args.args),
                     None => self.table(&given),
                 };
-                let (mut plan, own) = found.point(given.span)?;
+                let (mut plan, default_alias) = found.point(given.span)?;
                 for hint in &with_hints {
                     let (mark, time) = match terms::as_call(hint) {
                         Some((mark, [time])) if marks::name_of(mark) == Some(marks::AS_OF) => {
@@ -247,7 +248,7 @@ impl Binder<'_> {
                         .snapshot(plan, time.expect("it parsed as an expression"), mark.span)
                         .point(mark.span)?;
                 }
-                name = own;
+                name = default_alias;
                 (plan, alias)
             }
             (
@@ -338,7 +339,8 @@ impl Binder<'_> {
         aliased(plan, name, alias, earlier).map(Scope::of)
     }
 
-    /// DataFusion lets a subquery see the relations to its left only in a join that it plans.
+    /// Plans a lateral subquery as the right input of a cross join, since DataFusion lets a
+    /// subquery see the relations to its left only in a join that it plans.
     fn lateral(&mut self, relation: TableFactor, left: &Arc<Scope>) -> Result<LogicalPlan> {
         let join = Join {
             relation,
@@ -355,13 +357,15 @@ impl Binder<'_> {
         Ok(joined.inputs()[1].clone())
     }
 
-    /// A view is planned each time it is used, so views of views can grow exponentially.
+    /// Counts a relation against the limit. A view is planned each time it is used, so views of
+    /// views can grow exponentially.
     pub fn count_relation(&self) -> Result<()> {
         check_relations(self.state.relations.fetch_add(1, Ordering::Relaxed))
     }
 }
 
-/// A `WITH` query is planned once, but run each time it is used.
+/// Fails if a plan has too many leaves. A `WITH` query is planned once, but run each time it is
+/// used.
 fn check_leaves(plan: &LogicalPlan) -> Result<()> {
     let mut leaves = 0;
     let count = |node: &LogicalPlan| {
@@ -376,7 +380,7 @@ fn check_relations(count: usize) -> Result<()> {
     if count <= RELATIONS { Ok(()) } else { Err(too_many_relations()) }
 }
 
-/// `data.csv` with no quotes parses as two names.
+/// Joins the parts of a name with dots, since `data.csv` with no quotes parses as two names.
 fn dotted(name: &ObjectName) -> Ident {
     let parts: Vec<&Ident> = name.0.iter().filter_map(|part| part.as_ident()).collect();
     let value = parts.iter().map(|part| part.value.as_str()).collect::<Vec<_>>().join(".");
@@ -408,7 +412,7 @@ fn aliased(
         .map_df_err()
 }
 
-/// Renames the first columns.
+/// Renames a plan's first columns to the `given` names.
 pub(super) fn with_columns(plan: LogicalPlan, given: Vec<Ident>) -> Result<LogicalPlan> {
     let fields = plan.schema().fields().clone();
     if let Some(extra) = given.get(fields.len()) {

@@ -19,7 +19,8 @@ use crate::plan::WATERMARK;
 use crate::syntax::terms;
 
 impl Resolver<'_> {
-    /// The call's arguments have been resolved.
+    /// Expands a call of a macro, or checks a call of any other function. The call's arguments have
+    /// been resolved already.
     pub fn call(&mut self, expr: &mut Expr) -> Result<()> {
         let Expr::Function(function) = expr else { return Ok(()) };
         let span = function.name.span();
@@ -32,26 +33,26 @@ impl Resolver<'_> {
         {
             *term = terms::call(functions::SUMMABLE.into(), [terms::take(term)]);
         }
-        let own = self.catalog.macros.get(&name).map(|own| (**own).clone());
-        if let Some(definition) = own.or_else(|| functions::built_in_macro(&name, count)) {
+        let user_macro = self.catalog.macros.get(&name).map(|definition| (**definition).clone());
+        if let Some(definition) = user_macro.or_else(|| functions::built_in_macro(&name, count)) {
             *expr = self.expand(&name, &definition, function).point(span)?;
         } else if (name.as_str(), count, self.around.macros) == ("watermark", 0, 0)
             && !self.catalog.foreign.contains_key(&name)
         {
-            let shown = self
+            let watermark = self
                 .scopes
                 .last()
-                .and_then(|scope| scope.all.iter().find(|own| own.name == WATERMARK));
-            *expr = shown.map_or_else(terms::null, |own| own.expr.clone());
+                .and_then(|scope| scope.all.iter().find(|column| column.name == WATERMARK));
+            *expr = watermark.map_or_else(terms::null, |column| column.expr.clone());
         } else if !BUILT_IN.has(&name)
             && !self.catalog.scripts.contains_key(&name)
             && !self.catalog.foreign.contains_key(&name)
             && name != "unnest"
         {
-            let own =
+            let user_functions =
                 self.catalog.macros.keys().chain(self.catalog.foreign.keys()).map(String::as_str);
             let help =
-                match did_you_mean(&name, own.chain(functions::names().map(|name| name as &str))) {
+                match did_you_mean(&name, user_functions.chain(functions::names().map(|name| name as &str))) {
                     _ if name == "nearest" => {
                         "nearest(l.t, r.t) is a condition of an ASOF JOIN".to_owned()
                     }
@@ -60,7 +61,7 @@ impl Resolver<'_> {
             let error = Error::new(ErrorKind::Column, format!("there is no function {name}"));
             return Err(error.help(help).point(span));
         } else if !BUILT_IN.aggregate.contains_key(&name) && !BUILT_IN.window.contains_key(&name) {
-            // DataFusion would pass over these.
+            // DataFusion would silently ignore these modifiers on a scalar function.
             let is_distinct = matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment.is_some() || !list.clauses.is_empty());
             if is_distinct || function.over.is_some() || function.filter.is_some() {
                 let error =
@@ -73,7 +74,7 @@ impl Resolver<'_> {
         Ok(())
     }
 
-    /// A macro's body, with the call's arguments for its parameters.
+    /// Returns a macro's body, with the call's arguments substituted for its parameters.
     fn expand(&mut self, name: &str, definition: &Macro, call: &Function) -> Result<Expr> {
         let usage =
             || query_error(format!("the function is {name}({})", definition.parameters.join(", ")));
@@ -102,10 +103,10 @@ impl Resolver<'_> {
         self.added = inner.added;
         let substituted = visit_expressions_mut(&mut body, |term| {
             let Expr::Identifier(used) = term else { return flow(self.count(&terms::null())) };
-            if let Some(place) =
-                definition.parameters.iter().position(|own| *own == fold_name(&used.value))
+            if let Some(index) =
+                definition.parameters.iter().position(|parameter| *parameter == fold_name(&used.value))
             {
-                *term = match arguments[place] {
+                *term = match arguments[index] {
                     bare @ (Expr::Value(_) | Expr::Nested(_) | Expr::CompoundIdentifier(_)) => {
                         bare.clone()
                     }
@@ -116,20 +117,20 @@ impl Resolver<'_> {
         });
         substituted.break_value().map_or(Ok(()), Err)?;
 
-        if let Expr::Function(own) = &mut body
-            && let [ObjectNamePart::Identifier(own)] = &mut own.name.0[..]
+        if let Expr::Function(body_call) = &mut body
+            && let [ObjectNamePart::Identifier(body_name)] = &mut body_call.name.0[..]
         {
-            own.span = call.name.span();
+            body_name.span = call.name.span();
         }
 
-        // What modifies the call goes to the aggregate that it stands for.
+        // The call's modifiers, such as FILTER and OVER, go to the aggregate that it expands to.
         let is_plain =
             call.filter.is_none() && call.over.is_none() && call.null_treatment.is_none();
         if is_plain && list.duplicate_treatment.is_none() && list.clauses.is_empty() {
             return Ok(Expr::Nested(Box::new(body)));
         }
         let Expr::Function(Function {
-            args: FunctionArguments::List(own),
+            args: FunctionArguments::List(body_arguments),
             filter,
             over,
             null_treatment,
@@ -138,8 +139,8 @@ impl Resolver<'_> {
         else {
             return Err(query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER")));
         };
-        own.duplicate_treatment = list.duplicate_treatment.or(own.duplicate_treatment);
-        own.clauses.extend(list.clauses.iter().cloned());
+        body_arguments.duplicate_treatment = list.duplicate_treatment.or(body_arguments.duplicate_treatment);
+        body_arguments.clauses.extend(list.clauses.iter().cloned());
         let both = |left, right| Box::new(Expr::BinaryOp { left, op: BinaryOperator::And, right });
         *filter = filter.take().into_iter().chain(call.filter.clone()).reduce(both);
         *over = call.over.clone();

@@ -1,4 +1,4 @@
-//! From a syntax tree to DataFusion's logical plan.
+//! The binder, which turns a syntax tree into DataFusion's logical plan.
 //!
 //! DataFusion plans expressions, aggregates and windows. It has no hook for a whole `SELECT`, only
 //! for a relation, so each query is [wrapped](query::wrap) as `SELECT * FROM (query) [query]`. When
@@ -56,7 +56,8 @@ use crate::source::{Cut, Declared, Source};
 use crate::syntax::{Quote, Text, marks, terms};
 use crate::tables::{Snapshot, Stored};
 
-/// Each try but the first has its files open already, and takes only a moment.
+/// How many times a query may be planned in search of consistent table snapshots. Each try but the
+/// first has its files open already, and takes only a moment.
 const MAX_TORN_READS: usize = 100;
 
 /// The mark of a query that the binder has yet to see.
@@ -69,7 +70,7 @@ const PLANNED: &str = "planned";
 pub struct Environment {
     pub catalog: Catalog,
     pub inputs: Arc<Inputs>,
-    /// `PIVOT` runs a query to find its columns.
+    /// The engine for queries that run during planning, as when `PIVOT` finds its columns.
     pub engine: Arc<Engine>,
     /// The script that the statement is in.
     pub text: Arc<Text>,
@@ -99,7 +100,8 @@ impl Environment {
         Ok(self.catalog.database()?.store.table(self.stored()?.folder_of(name)?))
     }
 
-    /// Whether its snapshots may have some of the changes of one commit, and lack others.
+    /// Whether the statement's snapshots may have some of the changes of one commit, and lack
+    /// others.
     fn is_torn(&self) -> Result<bool> {
         let folders: Vec<String> = lock(&self.inputs.snapshots).keys().cloned().collect();
         if folders.len() < 2 {
@@ -113,15 +115,15 @@ impl Environment {
 /// A query's plan, before it is optimized.
 pub struct Bound {
     pub plan: LogicalPlan,
-    /// What was run to make the plan: constants, and the columns of a `PIVOT`.
+    /// The plans that were run to make this one: constants, and the columns of a `PIVOT`.
     pub evaluated: Vec<(LogicalPlan, Quote)>,
     pub notices: Vec<String>,
 }
 
-/// What lasts from one of DataFusion's calls to the next.
+/// The binder's state, which lasts from one of DataFusion's calls of the [`Hook`] to the next.
 struct State {
     environment: Environment,
-    /// The queries around the current one, innermost last.
+    /// The scopes of the queries around the current one, innermost last.
     scopes: Mutex<Vec<Arc<Scope>>>,
     planned: Mutex<Vec<LogicalPlan>>,
     /// The views being planned, innermost last.
@@ -131,10 +133,11 @@ struct State {
     relations: AtomicUsize,
     evaluated: Mutex<Vec<(LogicalPlan, Quote)>>,
     notices: Mutex<Vec<String>>,
-    /// Whether to check each term by itself, which finds the place of an error.
+    /// Whether to check each term by itself, in order to locate an error.
     locates: bool,
 }
 
+/// Plans `FROM` clauses and resolves names, and calls back into DataFusion for the rest.
 struct Binder<'b> {
     state: &'b Arc<State>,
     context: &'b mut dyn RelationPlannerContext,
@@ -159,7 +162,8 @@ impl State {
     }
 }
 
-/// The plan as it is written, and as it would run. Of a commit to several tables it sees all or nothing.
+/// Returns a query's plan both as it is written and optimized. Of a commit to several tables, the
+/// plan sees all or nothing.
 pub fn both(query: &Query, environment: &Environment) -> Result<(Bound, LogicalPlan)> {
     let has_snapshots = !lock(&environment.inputs.snapshots).is_empty();
     let mut environment = Cow::Borrowed(environment);
@@ -181,6 +185,8 @@ pub fn both(query: &Query, environment: &Environment) -> Result<(Bound, LogicalP
     .help("run it again"))
 }
 
+/// Binds and optimizes a query. A query error with no location causes a second attempt to locate
+/// it.
 fn planned(query: &Query, environment: &Environment) -> Result<(Bound, LogicalPlan)> {
     let attempt = |locates| {
         let state = State::new(environment, locates);
@@ -200,7 +206,7 @@ fn planned(query: &Query, environment: &Environment) -> Result<(Bound, LogicalPl
     })
 }
 
-/// A plan that has not been checked by optimizing it.
+/// Returns a query's plan as it is written, without checking it by optimizing it.
 pub fn written(query: &Query, environment: &Environment) -> Result<LogicalPlan> {
     Provider::new(State::new(environment, false)).plan(query.clone())
 }
@@ -209,12 +215,12 @@ pub fn query(query: &Query, environment: &Environment) -> Result<Bound> {
     Ok(both(query, environment)?.0)
 }
 
-/// The plan of a query, ready to run, and what the user should know of it.
+/// Returns the plan of a query, ready to run, and the notices for the user.
 pub fn optimized(query: &Query, environment: &Environment) -> Result<(LogicalPlan, Vec<String>)> {
     both(query, environment).map(|(bound, optimized)| (optimized, bound.notices))
 }
 
-/// Does `work` with a binder that is in no query.
+/// Runs `work` with a binder that is outside any query.
 fn alone<T>(
     environment: &Environment,
     work: impl FnOnce(&mut Binder<'_>) -> Result<T>,
@@ -223,7 +229,7 @@ fn alone<T>(
     work(&mut Binder { state: &state, context: &mut Provider::new(state.clone()) })
 }
 
-/// `CREATE SOURCE`.
+/// Binds `CREATE SOURCE`.
 pub fn declare(
     name: &Ident,
     from: (&[(Ident, sqlparser::ast::DataType)], &Expr),
@@ -233,7 +239,7 @@ pub fn declare(
     alone(environment, |binder| binder.declare(name, from, options))
 }
 
-/// A source that no statement spells out.
+/// Makes a source from a request and its declared times, with no `CREATE SOURCE` statement.
 pub fn settle(
     name: &str,
     request: Request,
@@ -251,6 +257,7 @@ pub fn file(request: Request, environment: &Environment) -> Result<LogicalPlan> 
     alone(environment, |binder| Ok(binder.scan_file(request)?.0))
 }
 
+/// The relation planner through which DataFusion hands marked relations to the [`Binder`].
 struct Hook(Arc<State>);
 
 impl std::fmt::Debug for Hook {
@@ -286,7 +293,7 @@ impl RelationPlanner for Hook {
 }
 
 impl Binder<'_> {
-    /// A relation that stands for `plan`. It must be the next that DataFusion plans.
+    /// Returns a placeholder relation for `plan`. It must be the next that DataFusion plans.
     fn planned(&self, plan: LogicalPlan) -> TableFactor {
         lock(&self.state.planned).push(plan);
         terms::table(marks::mark(PLANNED))

@@ -15,7 +15,7 @@ use crate::types::{TIMESTAMP, is_length, is_text, item_of};
 #[derive(Debug)]
 pub(super) struct Operators;
 
-/// A call of one of the built-in functions.
+/// Plans a call of a built-in scalar function.
 fn call<T>(name: &str, operands: impl Into<Vec<Expr>>) -> Result<PlannerResult<T>> {
     Ok(PlannerResult::Planned(BUILT_IN.scalar[name].call(operands.into())))
 }
@@ -33,7 +33,7 @@ impl ExprPlanner for Operators {
         let RawBinaryExpr { op, mut left, mut right } = raw;
         let types =
             [&left, &right].map(|operand| operand.get_type(schema).unwrap_or(DataType::Null));
-        let both = |test: fn(&DataType) -> bool| types.iter().all(|own| test(own) || own.is_null());
+        let both = |test: fn(&DataType) -> bool| types.iter().all(|data_type| test(data_type) || data_type.is_null());
         match op {
             Op::DuckIntegerDivide if both(DataType::is_integer) => {
                 // DataFusion would divide these as decimals.
@@ -103,8 +103,8 @@ impl ExprPlanner for Operators {
         let are_literals = is_short(&left) && is_short(&right);
         let [left, right] =
             [(left, 0), (right, 1)].map(|(operand, side)| match (&types[side], &types[1 - side]) {
-                (own, other) if op == Op::StringConcat => {
-                    match own.is_primitive() && !other.is_nested() {
+                (operand_type, other) if op == Op::StringConcat => {
+                    match operand_type.is_primitive() && !other.is_nested() {
                         true => cast(operand, DataType::Utf8),
                         false => operand,
                     }
@@ -161,7 +161,7 @@ impl ExprPlanner for Operators {
         call("substr", arguments)
     }
 
-    /// The fields of a struct, in any case.
+    /// Plans access to the fields of a struct, matching their names without regard to case.
     fn plan_compound_identifier(
         &self,
         field: &Field,
@@ -171,15 +171,15 @@ impl ExprPlanner for Operators {
         let mut expr = Expr::Column(Column::new(table.cloned(), field.name()));
         let mut data_type = field.data_type();
         for name in names {
-            let own = match data_type {
+            let member = match data_type {
                 DataType::Struct(fields) => {
-                    fields.iter().find(|own| fold_name(own.name()) == fold_name(name))
+                    fields.iter().find(|child| fold_name(child.name()) == fold_name(name))
                 }
                 _ => None,
             };
             expr = BUILT_IN.scalar["get_field"]
-                .call(vec![expr, lit(own.map_or(name, |own| own.name()))]);
-            data_type = own.map_or(data_type, |own| own.data_type());
+                .call(vec![expr, lit(member.map_or(name, |member| member.name()))]);
+            data_type = member.map_or(data_type, |member| member.data_type());
         }
         Ok(PlannerResult::Planned(expr))
     }

@@ -28,19 +28,19 @@ use crate::{plan, run, types};
 /// A new column's name, and the value that each pivoted expression has in it.
 type Heading = (String, Vec<Expr>);
 
-/// The columns that none of `used` refers to.
+/// Returns the columns of `source` that none of `used` refers to.
 fn others<'e>(source: &Scope, used: impl Iterator<Item = &'e Expr>) -> Vec<(String, Expr)> {
     let used: foldhash::HashSet<&Column> = used.flat_map(Expr::column_refs).collect();
     let columns = source.schema().columns().into_iter().filter(|column| !used.contains(column));
     columns.map(|column| (column.name.clone(), Expr::Column(column))).collect()
 }
 
-/// The same expression, in which each aggregate sees only the rows that pass `test`.
+/// Rewrites an expression so that each aggregate in it sees only the rows that pass `test`.
 fn narrowed(aggregate: &Expr, test: Option<&Expr>) -> Result<Expr> {
     let narrowed = aggregate.clone().transform_up(|mut term| {
         if let Expr::AggregateFunction(call) = &mut term {
             let filters =
-                call.params.filter.take().map(|own| *own).into_iter().chain(test.cloned());
+                call.params.filter.take().map(|filter| *filter).into_iter().chain(test.cloned());
             call.params.filter = conjunction(filters).map(Box::new);
         }
         Ok(Transformed::yes(term))
@@ -53,14 +53,14 @@ fn grouped(source: &Scope, columns: &[(String, Expr)], keys: usize) -> Result<Lo
     let calls = find_aggregate_exprs(columns.iter().map(|(_, expr)| expr));
     let computed: Vec<&Expr> = columns[..keys].iter().map(|(_, key)| key).chain(&calls).collect();
     let mut aliased =
-        computed.iter().enumerate().map(|(place, &expr)| expr.clone().alias(format!("#{place}")));
+        computed.iter().enumerate().map(|(index, &expr)| expr.clone().alias(format!("#{index}")));
     let keys: Vec<Expr> = aliased.by_ref().take(keys).collect();
     let grouped =
         LogicalPlanBuilder::from(source.plan.clone()).aggregate(keys, aliased).map_df_err()?;
 
     let rebase = |term: Expr| {
-        Ok(match computed.iter().position(|&own| *own == term) {
-            Some(place) => Transformed::yes(Expr::Column(Column::from_name(format!("#{place}")))),
+        Ok(match computed.iter().position(|&expr| *expr == term) {
+            Some(index) => Transformed::yes(Expr::Column(Column::from_name(format!("#{index}")))),
             None => Transformed::no(term),
         })
     };
@@ -72,7 +72,7 @@ fn grouped(source: &Scope, columns: &[(String, Expr)], keys: usize) -> Result<Lo
 }
 
 impl Binder<'_> {
-    /// Items as `SELECT` would expand and name them.
+    /// Expands, names and plans `items` as a `SELECT` list would.
     fn items(
         &mut self,
         items: Vec<ExprWithAlias>,
@@ -139,6 +139,7 @@ impl Binder<'_> {
         ))
     }
 
+    /// Evaluates one entry of a pivot's `IN` list, which must have `width` parts.
     fn listed(
         &mut self,
         ExprWithAlias { expr, alias }: ExprWithAlias,
@@ -158,6 +159,7 @@ impl Binder<'_> {
         Ok((alias.map_or(name, |alias| alias.value), values.into_iter().map(lit).collect()))
     }
 
+    /// Returns a pivot's new columns. Unless the values are listed, it runs a query to find them.
     fn headings(
         &mut self,
         source: &Arc<Scope>,
@@ -193,18 +195,18 @@ impl Binder<'_> {
                 distinct(renamed(list, ["value".to_owned()])?.into()).map_df_err()?,
                 span,
             )?;
-            let found = run::column(&list, &self.state.environment.engine, COLUMNS + 1)?;
-            if headings.len() * found.len() > COLUMNS {
+            let distinct_values = run::column(&list, &self.state.environment.engine, COLUMNS + 1)?;
+            if headings.len() * distinct_values.len() > COLUMNS {
                 let error = Error::new(
                     ErrorKind::Limit,
                     format!("the pivot would have more than {COLUMNS} columns"),
                 );
                 return Err(error.help("filter the rows first, or list the values with IN"));
             }
-            let texts = to_text(&found)?;
+            let texts = to_text(&distinct_values)?;
             for (name, values) in std::mem::take(&mut headings) {
                 for (row, text) in texts.as_string::<i32>().iter().flatten().enumerate() {
-                    let value = lit(ScalarValue::try_from_array(&found, row).map_df_err()?);
+                    let value = lit(ScalarValue::try_from_array(&distinct_values, row).map_df_err()?);
                     let name =
                         if values.is_empty() { text.to_owned() } else { format!("{name}_{text}") };
                     headings.push((name, [&values[..], &[value]].concat()));
@@ -214,7 +216,8 @@ impl Binder<'_> {
         Ok(headings)
     }
 
-    /// Each row becomes a list of names and a list of values, and both are unnested.
+    /// Plans `UNPIVOT`. Each row becomes a list of names and a list of values, and both are
+    /// unnested.
     pub fn unpivot(
         &mut self,
         source: &Arc<Scope>,
@@ -226,25 +229,25 @@ impl Binder<'_> {
             return Err(query_error("UNPIVOT makes one column of values").point(value.span()));
         };
         let span = columns[0].expr.span();
-        let turned = self.items(columns, source)?;
+        let unpivoted = self.items(columns, source)?;
         let mut common = DataType::Null;
-        for (column, expr) in &turned {
-            let own = expr.get_type(source.schema()).map_df_err()?;
-            common = plan::common_type(&common, &own).ok_or_else(|| {
-                let own = types::name(&own);
+        for (column, expr) in &unpivoted {
+            let column_type = expr.get_type(source.schema()).map_df_err()?;
+            common = plan::common_type(&common, &column_type).ok_or_else(|| {
+                let column_type = types::name(&column_type);
                 let common = types::name(&common);
-                query_error(format!("{column} is {own}, but the columns before it are {common}"))
+                query_error(format!("{column} is {column_type}, but the columns before it are {common}"))
                     .help("leave it out, or cast them all, as in COLUMNS(* EXCLUDE (k))::DOUBLE")
                     .point(span)
             })?;
         }
-        let kept = others(source, turned.iter().map(|(_, expr)| expr));
+        let kept = others(source, unpivoted.iter().map(|(_, expr)| expr));
         let names = distinct_names(
             kept.iter().map(|(name, _)| name.as_str()).chain([&*name.value, &*value.value]),
         );
-        let labels = make_array(turned.iter().map(|(name, _)| lit(name)).collect());
+        let labels = make_array(unpivoted.iter().map(|(name, _)| lit(name)).collect());
         let values =
-            make_array(turned.into_iter().map(|(_, expr)| cast(expr, common.clone())).collect());
+            make_array(unpivoted.into_iter().map(|(_, expr)| cast(expr, common.clone())).collect());
         let exprs = kept.into_iter().map(|(_, expr)| expr).chain([labels, values]);
         let lists = project(
             source.plan.clone(),

@@ -1,4 +1,4 @@
-//! What DataFusion's planner asks of us: functions, options and hooks.
+//! The `ContextProvider` that gives DataFusion's planner our functions, options and hooks.
 
 use std::sync::{Arc, LazyLock};
 
@@ -51,7 +51,7 @@ impl Provider {
     }
 }
 
-/// For a binder that DataFusion has not called.
+/// The planning context for a binder that DataFusion has not called.
 impl RelationPlannerContext for Provider {
     fn context_provider(&self) -> &dyn ContextProvider {
         self
@@ -90,7 +90,7 @@ impl RelationPlannerContext for Provider {
     }
 }
 
-/// The type that SQL calls by this name.
+/// Returns the Arrow type for a parsed SQL type.
 pub fn data_type(named: ast::DataType) -> Result<DataType> {
     let planned = SqlToRel::new(&Provider { state: None, hooks: Vec::new() }).sql_to_expr(
         terms::cast(terms::null(), named),
@@ -104,7 +104,7 @@ pub fn data_type(named: ast::DataType) -> Result<DataType> {
 type Source = datafusion_common::Result<Arc<dyn TableSource>>;
 
 impl ContextProvider for Provider {
-    /// The binder finds files and views itself.
+    /// Always fails, since the binder finds files and views itself.
     fn get_table_source(&self, name: TableReference) -> Source {
         plan_err!("there is no table {name}")
     }
@@ -129,7 +129,7 @@ impl ContextProvider for Provider {
         let Environment { catalog, caller, .. } = &self.state.as_ref()?.environment;
         let foreign = catalog.foreign.get(name).zip(caller.clone());
         let foreign =
-            foreign.map(|(own, caller)| Arc::new(functions::foreign(own.clone(), caller)));
+            foreign.map(|(function, caller)| Arc::new(functions::foreign(function.clone(), caller)));
         foreign.or_else(|| BUILT_IN.scalar.get(name).or_else(|| catalog.scripts.get(name)).cloned())
     }
 

@@ -1,7 +1,7 @@
-//! A `QUALIFY` that calls no window function itself, which DataFusion would refuse.
+//! Plans a `QUALIFY` that calls no window function itself, which DataFusion would refuse.
 //!
-//! While it is planned, it is joined to a test of one of the `SELECT` list's window functions. That
-//! places it after them all, and the test is then taken out again.
+//! During planning, a test of one of the `SELECT` list's window functions is added to the condition
+//! with `AND`. That puts the filter after them all, and the test is then taken out again.
 
 use std::ops::ControlFlow;
 
@@ -45,7 +45,8 @@ fn first_window(expr: &Expr) -> Option<Box<Expr>> {
     expr.visit(&mut FirstWindow { queries: 0 }).break_value()
 }
 
-/// Joins the test to a condition that needs it, and returns whether it did.
+/// Adds a test of a window function in `items` to a condition that calls none. Returns whether it
+/// did.
 pub(super) fn anchor<'e>(condition: &mut Expr, mut items: impl Iterator<Item = &'e Expr>) -> bool {
     let Some(window) = items.find_map(first_window).filter(|_| first_window(condition).is_none())
     else {
@@ -57,7 +58,8 @@ pub(super) fn anchor<'e>(condition: &mut Expr, mut items: impl Iterator<Item = &
     true
 }
 
-/// Takes the test out of the plan of the `SELECT`, whose first filter is its `QUALIFY`.
+/// Removes the test that [`anchor`] added from the plan of the `SELECT`, whose first filter is its
+/// `QUALIFY`.
 pub(super) fn release(plan: LogicalPlan) -> Result<LogicalPlan> {
     let released = plan.transform_down(|plan| match plan {
         LogicalPlan::Filter(Filter {

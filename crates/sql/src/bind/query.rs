@@ -59,7 +59,7 @@ fn wrap_body(body: &mut SetExpr, order_by: Option<OrderBy>, limit: Span) {
     *body = terms::all_of(terms::derived(inner, Some(Ident { span: limit, ..marks::mark(QUERY) })));
 }
 
-/// The same rows, with these names.
+/// Projects a plan's columns under new names.
 pub(super) fn renamed(
     plan: LogicalPlan,
     names: impl IntoIterator<Item = String>,
@@ -86,7 +86,7 @@ fn names(plan: &LogicalPlan) -> Vec<String> {
 }
 
 impl Binder<'_> {
-    /// Its columns have distinct names.
+    /// Plans the body of a query and its `ORDER BY`. The plan's columns have distinct names.
     pub fn body(&mut self, body: SetExpr, order_by: Option<OrderBy>) -> Result<LogicalPlan> {
         let plan = match body {
             SetExpr::Select(mut select) => {
@@ -95,8 +95,8 @@ impl Binder<'_> {
                 let from = self.from(std::mem::take(&mut select.from))?;
                 let (from, trigger) = self.prepared(&mut select, from)?;
                 let (plan, calls) = self.select_with_calls(*select, &from, order_by)?;
-                trigger.iter().try_for_each(|&own| {
-                    super::watermarks::check_trigger(&plan, &from.plan).point(own)
+                trigger.iter().try_for_each(|&trigger_span| {
+                    super::watermarks::check_trigger(&plan, &from.plan).point(trigger_span)
                 })?;
                 return Ok(self.with_span(plan, What::Select(calls), span));
             }
@@ -134,6 +134,7 @@ impl Binder<'_> {
     }
 }
 
+/// Plans `UNION`, `INTERSECT` or `EXCEPT`.
 fn combine(
     sides: [LogicalPlan; 2],
     op: SetOperator,
@@ -181,25 +182,25 @@ fn combine(
     renamed(combine(left.map_df_err()?, right.map_df_err()?, keeps_copies).map_df_err()?, names)
 }
 
-/// Gives both sides all the columns of either.
+/// Gives both sides all the columns of either, for `BY NAME`. Missing columns are null.
 fn line_up(sides: [LogicalPlan; 2]) -> Result<[LogicalPlan; 2]> {
     let mut seen = foldhash::HashSet::default();
-    let all: Vec<String> =
+    let all_names: Vec<String> =
         sides.iter().flat_map(names).filter(|name| seen.insert(fold_name(name))).collect();
     let [left, right] = sides.map(|side| {
-        let own: foldhash::HashMap<String, Column> = side
+        let columns_by_name: foldhash::HashMap<String, Column> = side
             .schema()
             .columns()
             .into_iter()
             .map(|column| (fold_name(&column.name), column))
             .collect();
         let column = |name: &String| {
-            own.get(&fold_name(name))
+            columns_by_name.get(&fold_name(name))
                 .cloned()
                 .map_or(lit(ScalarValue::Null), Expr::Column)
                 .alias(name)
         };
-        project(side, all.iter().map(column).collect())
+        project(side, all_names.iter().map(column).collect())
     });
     Ok([left?, right?])
 }

@@ -1,4 +1,4 @@
-//! Expressions that DuckDB has, respelled as ones that DataFusion plans rightly.
+//! Rewrites DuckDB's expressions into forms that DataFusion plans correctly.
 
 use sqlparser::ast::{
     self, AccessExpr, BinaryOperator, CastFormat, CastKind, Expr, Interval, Query,
@@ -12,7 +12,7 @@ use crate::error::{Point, query_error};
 use crate::functions;
 use crate::syntax::terms;
 
-/// `SELECT item FROM (query)`, under an alias that no column outside it has.
+/// Wraps a query as `SELECT item FROM (query)`, under an alias that no column outside it has.
 fn around(query: &mut Query, item: Option<Expr>) {
     let inner = std::mem::replace(query, terms::query(SetExpr::Select(terms::star().into())));
     let relation = terms::derived(inner, Some(ast::Ident::with_quote('"', "inner query")));
@@ -22,7 +22,7 @@ fn around(query: &mut Query, item: Option<Expr>) {
     *query.body = SetExpr::Select(Select { projection, from, ..terms::star() }.into());
 }
 
-/// `EXISTS` as a value, which DataFusion plans only in `WHERE`.
+/// Rewrites `EXISTS` as a comparison of `count(*)`, since DataFusion plans it only in `WHERE`.
 pub(super) fn count_in_place_of_exists(expr: &mut Expr) {
     if let Expr::Exists { subquery, negated } = expr {
         around(subquery, Some(terms::expr("count(*)")));
@@ -32,7 +32,7 @@ pub(super) fn count_in_place_of_exists(expr: &mut Expr) {
     }
 }
 
-/// What must be respelled before the names inside it are resolved.
+/// Applies the rewrites that must come before the names inside `expr` are resolved.
 pub(super) fn before_names(expr: &mut Expr) {
     match expr {
         // DataFusion would take the outer `t.n` for the inner in `n > ALL (SELECT n FROM t)`.
@@ -93,7 +93,7 @@ fn exact_type(digits: &str) -> Option<ast::DataType> {
 }
 
 impl Resolver<'_> {
-    /// What is respelled once the names inside it have been resolved.
+    /// Applies the rewrites that come after the names inside `expr` have been resolved.
     pub fn respell(&mut self, expr: &mut Expr) -> Result<()> {
         match expr {
             // Inside DataFusion's own list, a subquery could not see the query around it.

@@ -1,4 +1,4 @@
-//! The columns that a name can mean.
+//! Scopes: the columns of a `FROM` clause that a name can refer to.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use thence_files::{Error, ErrorKind, Result};
 
 use crate::error::{MapDataFusionError, Point};
 
-/// A column, and the exact way to write it.
+/// A column's table and name, and the expression that refers to it exactly.
 #[derive(Clone)]
 pub(super) struct Named {
     pub table: Option<String>,
@@ -31,18 +31,19 @@ impl Named {
     }
 
     pub fn is_in(&self, table: &str) -> bool {
-        self.table.as_deref().is_some_and(|own| own == table || fold_name(own) == fold_name(table))
+        self.table.as_deref().is_some_and(|qualifier| qualifier == table || fold_name(qualifier) == fold_name(table))
     }
 }
 
-/// The rows of a `FROM` clause.
+/// The plan of a `FROM` clause, and its columns by name.
 pub(super) struct Scope {
     pub plan: LogicalPlan,
-    /// What `*` gives, and a bare name can mean. A column of `USING` is there once.
+    /// The columns that `*` gives, and that a bare name can mean. A column of `USING` is there
+    /// once.
     pub visible: Vec<Named>,
-    /// What a name after a table's can mean.
+    /// The columns that a name qualified by a table can mean.
     pub all: Vec<Named>,
-    /// The places in `visible`, and in `all`, of each folded name.
+    /// The indices in `visible`, and in `all`, of each case-folded name.
     places: [HashMap<String, Vec<usize>>; 2],
 }
 
@@ -52,19 +53,20 @@ impl Scope {
         Self::showing(plan, visible)
     }
 
+    /// Makes a scope in which `*` and bare names see only the `visible` columns.
     pub fn showing(plan: LogicalPlan, visible: Vec<Named>) -> Arc<Self> {
         let all: Vec<Named> = plan.schema().columns().into_iter().map(Named::of).collect();
         let places = [&visible, &all].map(|columns| {
             let mut places = HashMap::<String, Vec<usize>>::default();
-            for (place, column) in columns.iter().enumerate() {
-                places.entry(fold_name(&column.name)).or_default().push(place);
+            for (index, column) in columns.iter().enumerate() {
+                places.entry(fold_name(&column.name)).or_default().push(index);
             }
             places
         });
         Arc::new(Self { plan, visible, all, places })
     }
 
-    /// One row with no columns.
+    /// Returns a scope of one row with no columns.
     pub fn empty() -> Result<Arc<Self>> {
         LogicalPlanBuilder::empty(true).build().map_df_err().map(Self::of)
     }
@@ -77,13 +79,14 @@ impl Scope {
         self.all.iter().filter(|column| column.is_in(table)).collect()
     }
 
+    /// Looks up a column by name, within `table` if one is given. Fails if the name is ambiguous.
     pub fn find(&self, table: Option<&Ident>, name: &Ident) -> Result<Option<&Named>> {
         let (columns, places) = match table {
             None => (&self.visible, &self.places[0]),
             Some(_) => (&self.all, &self.places[1]),
         };
         let named =
-            places.get(&fold_name(&name.value)).into_iter().flatten().map(|&place| &columns[place]);
+            places.get(&fold_name(&name.value)).into_iter().flatten().map(|&index| &columns[index]);
         let mut found = named.filter(|column| table.is_none_or(|table| column.is_in(&table.value)));
         let first = found.next();
         let Some(second) = found.next() else { return Ok(first) };

@@ -1,4 +1,4 @@
-//! One `SELECT`, whose `FROM` has been planned.
+//! Binds one `SELECT`, whose `FROM` has been planned already.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ impl Binder<'_> {
         Ok(self.select_with_calls(select, from, order_by)?.0)
     }
 
-    /// The plan, and the [calls](Self::calls) in it.
+    /// Plans a `SELECT`, and returns the plan and the [calls](Self::calls) in it.
     pub fn select_with_calls(
         &mut self,
         mut select: Select,
@@ -116,11 +116,11 @@ impl Binder<'_> {
             return Ok((renamed(plan, names)?, calls));
         }
         // Unnesting a struct has made several columns of one item, each named after it and a dot.
-        let own = plan.schema().fields().iter().map(|field| match field.name().rsplit_once(").") {
+        let unnested_names = plan.schema().fields().iter().map(|field| match field.name().rsplit_once(").") {
             Some((_, name)) => name,
             None => field.name().split('#').next().unwrap_or_default(),
         });
-        Ok((renamed(plan.clone(), distinct_names(own))?, calls))
+        Ok((renamed(plan.clone(), distinct_names(unnested_names))?, calls))
     }
 }
 

@@ -1,7 +1,7 @@
-//! `WITH` queries that have the name of one around them, which DataFusion does not allow.
+//! Renames `WITH` queries that shadow an enclosing one, which DataFusion does not allow.
 //!
-//! Each is planned under its name and a number: how many of that name lie one inside another within
-//! it. So of those that are in sight, the innermost has the least number.
+//! Each is planned under its name and a height: how deeply queries of that name nest within it. So
+//! among those in scope, the innermost has the least height.
 
 use std::ops::ControlFlow;
 
@@ -9,9 +9,10 @@ use foldhash::HashMap;
 use sqlparser::ast::{Query, Visit, Visitor};
 use thence_files::input::fold_name;
 
-/// How many of one name can be in sight at once.
+/// The most `WITH` queries of one name that can be in scope at once.
 const MOST: usize = 8;
 
+/// A visitor that tracks the current and the greatest nesting depth of each `WITH` name.
 #[derive(Default)]
 struct Heights {
     open: HashMap<String, usize>,
@@ -19,7 +20,7 @@ struct Heights {
 }
 
 fn defined(query: &Query) -> impl Iterator<Item = String> {
-    query.with.iter().flat_map(|with| &with.cte_tables).map(|own| fold_name(&own.alias.name.value))
+    query.with.iter().flat_map(|with| &with.cte_tables).map(|cte| fold_name(&cte.alias.name.value))
 }
 
 impl Visitor for Heights {

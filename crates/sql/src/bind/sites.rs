@@ -38,7 +38,7 @@ impl Visitor for Calls {
         if let (Expr::Function(call), 1) = (expr, self.queries) {
             let name = call.name.to_string();
             let is_volatile =
-                BUILT_IN.scalar.get(&name).is_some_and(|own| functions::is_volatile(own));
+                BUILT_IN.scalar.get(&name).is_some_and(|function| functions::is_volatile(function));
             if call.over.is_some()
                 || functions::is_aggregate(&name)
                 || is_volatile
@@ -56,7 +56,7 @@ impl Binder<'_> {
         Quote { text: lock(&self.state.text).clone(), span, string: None }
     }
 
-    /// `plan`, marked if it is being inspected. What we wrote ourselves has no place to mark.
+    /// Marks `plan` with its span if it is being inspected. Generated SQL has no span to mark.
     pub fn with_span(&self, plan: LogicalPlan, what: What, span: Span) -> LogicalPlan {
         match self.state.environment.inspects && span != Span::empty() {
             true => Site::plan(plan, what, self.quote(span)),
@@ -64,7 +64,8 @@ impl Binder<'_> {
         }
     }
 
-    /// For [`What::Select`]. The names in `query` have been resolved.
+    /// Returns the name and location of each call that may look beyond its row, for
+    /// [`What::Select`]. The names in `query` have been resolved.
     pub fn calls(&mut self, query: &Query, scope: &Arc<Scope>) -> Vec<(String, Quote)> {
         let mut calls = Calls::default();
         if self.state.environment.inspects {
@@ -78,7 +79,7 @@ impl Binder<'_> {
             // `count(*)` goes by two names.
             Some(
                 [planned.clone(), planned.unalias()]
-                    .map(|own| (own.schema_name().to_string(), self.quote(span))),
+                    .map(|expr| (expr.schema_name().to_string(), self.quote(span))),
             )
         };
         calls.found.into_iter().filter_map(named).flatten().collect()

@@ -23,7 +23,7 @@ use crate::types::{self, TIMESTAMP, is_calendar, is_text, is_zoned};
 
 const OPTIONS: &str = "key, known, event, delay, timezone, deleted, max_diff, static and format";
 
-/// One of a plan's columns by its name, and its type.
+/// Finds one of a plan's columns by name, and returns it with its type.
 pub fn column(plan: &LogicalPlan, name: &str) -> Result<(Expr, DataType)> {
     let names: Vec<&str> =
         plan.schema().fields().iter().map(|field| field.name().as_str()).collect();
@@ -32,7 +32,7 @@ pub fn column(plan: &LogicalPlan, name: &str) -> Result<(Expr, DataType)> {
 }
 
 impl Binder<'_> {
-    /// `from` is a path or a call of a reader.
+    /// Binds `CREATE SOURCE`. `from` is a path or a call of a reader.
     pub fn declare(
         &mut self,
         name: &Ident,
@@ -45,10 +45,10 @@ impl Binder<'_> {
             _ => Err(query_error("a source is a file")
                 .help("write its path in single quotes, or call read_csv(…)")),
         }
-        .map(|own| self.anchored(own))
+        .map(|request| self.anchored(request))
         .point(from.span())?;
         for (column, data_type) in columns {
-            if request.options.declared.iter().any(|own| fold_name(own) == fold_name(&column.value))
+            if request.options.declared.iter().any(|earlier| fold_name(earlier) == fold_name(&column.value))
             {
                 return Err(query_error(format!("{column} is declared twice")).point(column.span));
             }
@@ -66,7 +66,7 @@ impl Binder<'_> {
         for (index, (option, value)) in options.iter().enumerate() {
             let folded = option.value.to_lowercase();
             let span = option.span.union_opt(&Some(value.span()));
-            if options[..index].iter().any(|(own, _)| own.value.eq_ignore_ascii_case(&folded)) {
+            if options[..index].iter().any(|(earlier, _)| earlier.value.eq_ignore_ascii_case(&folded)) {
                 return Err(query_error(format!("{option} is given twice")).point(option.span));
             }
             let mut set = || {
@@ -147,12 +147,12 @@ impl Binder<'_> {
         Ok(Source { is_undeclared: !is_static && !has_times, ..source })
     }
 
-    /// Whether an option has the second of its two values.
+    /// Whether an option's value is the second of its two `choices`. Fails if it is neither.
     fn either(&mut self, option: &str, value: &ast::Expr, choices: [&str; 2]) -> Result<bool> {
         let given = self.name(value)?.to_lowercase();
-        let place = choices.iter().position(|own| *own == given);
-        place
-            .map(|own| own == 1)
+        let index = choices.iter().position(|choice| *choice == given);
+        index
+            .map(|index| index == 1)
             .ok_or_else(|| query_error(format!("{option} is {} or {}", choices[1], choices[0])))
     }
 
@@ -219,7 +219,7 @@ impl Binder<'_> {
         source.watermark(&plan).map(|_| source)
     }
 
-    /// A source's rows, as far as any cut.
+    /// Plans a scan of a source. If the environment has a cut, only rows usable by then are kept.
     pub fn source(
         &mut self,
         source: &Arc<Source>,
@@ -236,11 +236,11 @@ impl Binder<'_> {
             }
         }
         let environment = &self.state.environment;
-        if let Some(own) = source
+        if let Some(watermark) = source
             .watermark(&plan)?
             .filter(|_| environment.inputs.is_live() && !environment.inspects)
         {
-            plan = Watermarked::plan(plan, own, false, true)?;
+            plan = Watermarked::plan(plan, watermark, false, true)?;
         }
         let what = if source.is_undeclared {
             What::File(source.name.clone())
@@ -250,7 +250,8 @@ impl Binder<'_> {
         Ok(Site::plan(plan, what, self.quote(span)))
     }
 
-    /// The rows that were usable at `time`, less those that a later version or a deletion had replaced.
+    /// Plans `FOR SYSTEM_TIME AS OF`: the rows that were usable at `time`, less those that a later
+    /// version or a deletion had replaced.
     pub fn snapshot(
         &mut self,
         mut plan: LogicalPlan,
@@ -285,7 +286,8 @@ impl Binder<'_> {
         let usable = filtered(plan.clone(), is_usable)?;
         let terms = Terms { wait: declared.wait(&times, &clock), ..Terms::default() };
         let timing = Timing::declared((&clock.data_type, &times.data_type, None), terms, true)?;
-        // The first look nearly always ends at the first row. The second is at that very day.
+        // The first scan nearly always ends at the first row. The second looks at the snapshot's
+        // day.
         if self.may_be_days(&plan, &column, &timing, &at)?
             && self.may_be_days(&usable, &column, &timing, &at)?
         {
@@ -346,7 +348,7 @@ impl Binder<'_> {
         Ok(midnights.is_ambiguous())
     }
 
-    /// The value of a constant time, which may be written as text.
+    /// Evaluates a constant time, which may be written as text.
     pub fn moment(&mut self, time: &ast::Expr) -> Result<ScalarValue> {
         let mut value = self.constant(time.clone()).map_err(|error| match error.kind {
             ErrorKind::Column => query_error("the time must be a constant")
@@ -373,12 +375,14 @@ fn filtered(plan: LogicalPlan, test: Expr) -> Result<LogicalPlan> {
     LogicalPlanBuilder::from(plan).filter(test).and_then(LogicalPlanBuilder::build).map_df_err()
 }
 
+/// Fails unless the known, event and deleted columns have types that suit their roles, and the
+/// delay and the zone suit the known times.
 pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
     let refuse = |role: &str, name: &str, data_type: &DataType, help: &str| {
         Err(query_error(format!("the {role} column {name} is {}", types::name(data_type)))
             .help(help))
     };
-    let is_time = |own: &DataType| is_calendar(own) || own.is_numeric() || own.is_null();
+    let is_time = |data_type: &DataType| is_calendar(data_type) || data_type.is_numeric() || data_type.is_null();
     let known = column(plan, &declared.known)?.1;
     if !is_time(&known) {
         return refuse(

@@ -19,7 +19,7 @@ use crate::syntax::Command;
 use crate::{MapDataFusionError, tables, types};
 
 impl Binder<'_> {
-    /// The table or the source that the database has by this name.
+    /// Looks up a table or a stored source in the database by name.
     pub fn stored(&mut self, name: &Ident) -> Result<Option<Arc<Source>>> {
         let environment = &self.state.environment;
         let state = self.state;
@@ -27,7 +27,7 @@ impl Binder<'_> {
             .catalog
             .stored
             .as_ref()
-            .and_then(|own| Some((own, own.entry(Object::Table, &name.value)?)))
+            .and_then(|stored| Some((stored, stored.entry(Object::Table, &name.value)?)))
         else {
             return Ok(None);
         };
@@ -50,8 +50,8 @@ impl Binder<'_> {
         let outer = std::mem::replace(&mut *lock(&state.text), statement.text.clone());
         let source = self.declare(name, (columns, from), options);
         *lock(&state.text) = outer;
-        source.map(|own| Some(Arc::new(own))).map_err(|mut error| {
-            // Its statement may have a password in it.
+        source.map(|source| Some(Arc::new(source))).map_err(|mut error| {
+            // The source's statement may have a password in it, so the error does not quote it.
             if error.place.excerpt.take().is_some() {
                 error.message = format!("in the source {name}: {}", error.message);
             }
@@ -65,7 +65,7 @@ impl Binder<'_> {
         Ok(Request::of_frame(Arc::new(frame)))
     }
 
-    /// A stored definition's relative path starts from where it was written.
+    /// Resolves a stored definition's relative path against the folder where it was written.
     pub fn anchored(&self, mut request: Request) -> Request {
         let is_file =
             request.frame.is_none() && !request.path.contains("://") && request.path != "-";
@@ -76,17 +76,17 @@ impl Binder<'_> {
     }
 }
 
-/// The database's source of this name, with its path as it was written.
+/// Returns the database's source of this name, with its path as it was written.
 pub fn stored_source(name: &str, environment: &Environment) -> Result<Option<Source>> {
     let Some(statement) =
-        environment.catalog.stored.as_ref().and_then(|own| own.statement(Object::Source, name))
+        environment.catalog.stored.as_ref().and_then(|stored| stored.statement(Object::Source, name))
     else {
         return Ok(None);
     };
     let mut source =
         alone(environment, |binder| binder.stored(&Ident::new(name)))?.map(Arc::unwrap_or_clone);
     if let Some((source, folder)) = source.as_mut().zip(statement.text.folder.as_ref())
-        && !statement.words.iter().any(|own| own.trim_matches('\'') == source.request.path)
+        && !statement.words.iter().any(|word| word.trim_matches('\'') == source.request.path)
         && let Ok(path) = Path::new(&source.request.path).strip_prefix(folder)
     {
         source.request.path = path.to_string_lossy().into_owned();
@@ -98,7 +98,7 @@ fn no_rows(schema: &Arc<DFSchema>) -> LogicalPlan {
     LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: schema.clone() })
 }
 
-/// An expression of these columns.
+/// Plans an expression over the columns of `schema`.
 pub fn row_expression(
     expr: ast::Expr,
     schema: &Arc<DFSchema>,
@@ -116,7 +116,7 @@ pub fn check_declared(declared: &Declared, schema: &Arc<DFSchema>) -> Result<()>
     })
 }
 
-/// An option's value as text. A list of names has commas between them.
+/// Returns an option's value as text. A list of names has commas between them.
 pub fn option_text(value: &ast::Expr, environment: &Environment) -> Result<String> {
     alone(environment, |binder| match value {
         ast::Expr::Nested(_) | ast::Expr::Array(_) | ast::Expr::Tuple(_) => {
@@ -127,7 +127,8 @@ pub fn option_text(value: &ast::Expr, environment: &Environment) -> Result<Strin
     })
 }
 
-/// A constant time, as the ticks of this type. A count is taken as it is, where the type is one.
+/// Evaluates a constant time as ticks of the type `to`. If `to` is an integer type, an integer is
+/// taken as it is.
 pub fn ticks(
     time: &ast::Expr,
     to: &arrow::datatypes::DataType,
@@ -143,13 +144,13 @@ pub fn ticks(
         ))
         .help(help)
     };
-    let own =
+    let read_ticks =
         || Ok::<_, thence_files::Error>(run::ticks(&value.to_array().map_df_err()?)?.value(0));
     match (from.is_integer(), types::is_calendar(&from), to.is_integer()) {
-        (true, _, true) => own(),
+        (true, _, true) => read_ticks(),
         (_, true, false) => {
             // A row is in a period if its time is not before the first edge, so an edge rounds up.
-            let nanos = i128::from(own()?) * i128::from(types::tick(&from));
+            let nanos = i128::from(read_ticks()?) * i128::from(types::tick(&from));
             Ok(-(-nanos)
                 .div_euclid(types::tick(to).into())
                 .clamp(-i128::from(i64::MAX), i64::MAX.into()) as i64)

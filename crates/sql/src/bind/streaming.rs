@@ -33,6 +33,7 @@ pub const FUNCTIONS: [(&str, &[&str]); 4] = [
 
 const EDGES: [&str; 2] = ["window_start", "window_end"];
 
+/// The arguments of a call, matched to the names of its parameters.
 struct Given {
     usage: String,
     values: Vec<(&'static str, ast::Expr)>,
@@ -44,14 +45,14 @@ impl Given {
             usage: format!("{function} takes {}", parameters.join(", ")),
             values: Vec::new(),
         };
-        for (place, (name, value)) in arguments.into_iter().enumerate() {
+        for (index, (name, value)) in arguments.into_iter().enumerate() {
             let span = name.as_ref().map_or(value.span(), |name| name.span);
             let found = match name.map(|name| name.value.to_lowercase()).as_deref() {
-                None => parameters.get(place),
+                None => parameters.get(index),
                 Some("hop" | "hop_length" | "window_slide" | "step") => {
-                    parameters.iter().find(|own| **own == "slide")
+                    parameters.iter().find(|parameter| **parameter == "slide")
                 }
-                Some(name) => parameters.iter().find(|own| **own == name),
+                Some(name) => parameters.iter().find(|parameter| **parameter == name),
             };
             let found = found.filter(|name| given.find(name).is_none());
             let refusal = || {
@@ -65,7 +66,7 @@ impl Given {
     }
 
     fn find(&self, name: &str) -> Option<&ast::Expr> {
-        self.values.iter().find(|(own, _)| *own == name).map(|(_, value)| value)
+        self.values.iter().find(|(parameter, _)| *parameter == name).map(|(_, value)| value)
     }
 
     fn get(&self, name: &str) -> Result<&ast::Expr> {
@@ -98,7 +99,8 @@ impl Binder<'_> {
         Watermarked::plan(plan, (time, pace), false, false)
     }
 
-    /// `TABLE(x)`, which has been respelled as a subquery, or a name, a path or a call by itself.
+    /// Plans a `source` argument: `TABLE(x)`, which has been respelled as a subquery, or a name, a
+    /// path or a call by itself.
     fn argument_table(&mut self, source: &ast::Expr) -> Result<LogicalPlan> {
         match (source, terms::as_call(source)) {
             (ast::Expr::Subquery(query), _) => self.subquery((**query).clone()),
@@ -113,12 +115,12 @@ impl Binder<'_> {
     }
 
     fn percentile(&mut self, given: &Given) -> Result<Pace> {
-        let mut count = |name: &str, most: u64| {
+        let mut count = |name: &str, max: u64| {
             let value = given.get(name)?;
             let count =
-                self.text(value.clone())?.parse().ok().filter(|own| (1..=most).contains(own));
+                self.text(value.clone())?.parse().ok().filter(|count| (1..=max).contains(count));
             count.ok_or_else(|| {
-                query_error(format!("{name} must be a positive whole number, up to {most}"))
+                query_error(format!("{name} must be a positive whole number, up to {max}"))
                     .point(value.span())
             })
         };
@@ -127,7 +129,7 @@ impl Binder<'_> {
         let value = given.get("percentile")?;
         // As a float, 59.9 is not 59.9.
         let written =
-            if let ast::Expr::Value(own) = value { Number::parse(&own.to_string()) } else { None };
+            if let ast::Expr::Value(literal) = value { Number::parse(&literal.to_string()) } else { None };
         let above = written.or(Number::parse(&self.text(value.clone())?));
         let rule = above.and_then(|above| Percentile::new(events as usize, above, frequency));
         rule.map(Pace::Percentile).ok_or_else(|| {
@@ -135,15 +137,15 @@ impl Binder<'_> {
         })
     }
 
-    /// It may be negative.
+    /// Evaluates a window's length, slide or offset for times of type `time`. It may be negative.
     fn length(&mut self, value: &ast::Expr, time: &DataType) -> Result<Length> {
         let (is_interval, length) = match self.constant(value.clone())? {
-            ScalarValue::IntervalMonthDayNano(Some(own)) => (
+            ScalarValue::IntervalMonthDayNano(Some(interval)) => (
                 true,
                 Some((
-                    own.months.into(),
-                    i128::from(own.days) * i128::from(Unit::Day.nanos())
-                        + i128::from(own.nanoseconds),
+                    interval.months.into(),
+                    i128::from(interval.days) * i128::from(Unit::Day.nanos())
+                        + i128::from(interval.nanoseconds),
                 )),
             ),
             other => {
@@ -153,11 +155,11 @@ impl Binder<'_> {
                     Ok(Span::Calendar { months, nanos }) => {
                         (true, Some((sign * months, i128::from(sign) * nanos)))
                     }
-                    Ok(Span::Number(own)) => (
+                    Ok(Span::Number(number)) => (
                         false,
-                        own.scaled(0)
-                            .filter(|&whole| own.decimals() == 0 && whole <= i64::MAX.into())
-                            .map(|own| (0, i128::from(sign) * own)),
+                        number.scaled(0)
+                            .filter(|&whole| number.decimals() == 0 && whole <= i64::MAX.into())
+                            .map(|whole| (0, i128::from(sign) * whole)),
                     ),
                     Err(_) => (false, None),
                 }
@@ -166,7 +168,7 @@ impl Binder<'_> {
         let unit = i128::from(if is_calendar(time) { tick(time) } else { 1 });
         let name = types::name(time);
         match length
-            .filter(|&own| is_interval == is_calendar(time) || own == (0, 0) || time.is_null())
+            .filter(|&length| is_interval == is_calendar(time) || length == (0, 0) || time.is_null())
         {
             Some(length) if length.1 % unit == 0 && length.0.abs() <= 1_200_000 => Ok(length),
             Some(_) => Err(query_error(format!(
@@ -210,6 +212,8 @@ impl Binder<'_> {
         zone.map(Some).point(value.span())
     }
 
+    /// Plans `tumble`, or `hop` if `hops` is set, adding the columns `window_start` and
+    /// `window_end`.
     fn windowed(
         &mut self,
         plan: LogicalPlan,
@@ -226,8 +230,8 @@ impl Binder<'_> {
         };
         let length = positive("window_length")?;
         let slide = if hops { positive("slide")? } else { length };
-        let offset = given.find("offset").map_or(Ok((0, 0)), |own| self.length(own, &data_type))?;
-        let zone = self.zone(given, &data_type)?.filter(|own| Some(*own) != "UTC".parse().ok());
+        let offset = given.find("offset").map_or(Ok((0, 0)), |offset| self.length(offset, &data_type))?;
+        let zone = self.zone(given, &data_type)?.filter(|zone| Some(*zone) != "UTC".parse().ok());
         let windows = match (length, slide, offset) {
             ((1.., _), (1.., _), _) => Windows::of_months(length.0, slide.0, offset, zone),
             ((0, _), (0, _), (0, _)) if is_calendar(&data_type) => {
@@ -251,10 +255,10 @@ impl Binder<'_> {
             time = cast(time, DataType::Int64);
         }
 
-        // The edges of an earlier window give way, though they may be the time of this one.
-        let is_own = |own: &datafusion_common::Column| !EDGES.contains(&&*fold_name(&own.name));
+        // An earlier window's edge columns are replaced, though one may be the time of this window.
+        let is_kept = |column: &datafusion_common::Column| !EDGES.contains(&&*fold_name(&column.name));
         let mut columns: Vec<Expr> =
-            plan.schema().columns().into_iter().filter(is_own).map(Expr::Column).collect();
+            plan.schema().columns().into_iter().filter(is_kept).map(Expr::Column).collect();
         let [start, end] = Edge::of(windows);
         let mut plan = LogicalPlanBuilder::from(plan);
         let mut count = lit(0i64);
@@ -280,12 +284,13 @@ impl Binder<'_> {
     }
 }
 
-/// `DESCRIPTOR(name)`, or the name by itself. The default is a source's known time.
+/// Resolves the `time_field` argument: `DESCRIPTOR(name)`, or the name by itself. The default is a
+/// source's known time.
 fn time_field(plan: &LogicalPlan, given: &Given) -> Result<(Expr, DataType)> {
     let declared = Lineage::of(plan).time().filter(|_| given.find("time_field").is_none());
     let (name, span) = match declared {
-        Some(place) => {
-            (Some(plan.schema().field(place).name().clone()), sqlparser::tokenizer::Span::empty())
+        Some(index) => {
+            (Some(plan.schema().field(index).name().clone()), sqlparser::tokenizer::Span::empty())
         }
         None => {
             let value = given.get("time_field")?;
@@ -298,9 +303,9 @@ fn time_field(plan: &LogicalPlan, given: &Given) -> Result<(Expr, DataType)> {
             let name = match inner {
                 Some(ast::Expr::Identifier(name)) => Some(name.value.clone()),
                 Some(ast::Expr::CompoundIdentifier(parts)) => {
-                    parts.last().map(|own| own.value.clone())
+                    parts.last().map(|part| part.value.clone())
                 }
-                Some(ast::Expr::Value(own)) => own.value.clone().into_string(),
+                Some(ast::Expr::Value(literal)) => literal.value.clone().into_string(),
                 _ => None,
             };
             (name, value.span())

@@ -53,7 +53,7 @@ fn split(argument: FunctionArg) -> Result<Argument> {
 }
 
 impl Binder<'_> {
-    /// The relation, and the name that it goes by.
+    /// Resolves a name in `FROM`, and returns the relation's plan and its default alias.
     pub fn table(&mut self, name: &Ident) -> Result<(LogicalPlan, String)> {
         let folded = fold_name(&name.value);
         let Catalog { views, sources, .. } = &self.state.environment.catalog;
@@ -73,16 +73,16 @@ impl Binder<'_> {
                 return Ok((self.source(&source, name.span)?, name.value.clone()));
             } else if let Some(kind) = folded
                 .strip_prefix("system.")
-                .filter(|own| Format::of_name(&format!(".{own}")).is_none() && !own.contains('.'))
+                .filter(|kind| Format::of_name(&format!(".{kind}")).is_none() && !kind.contains('.'))
             {
                 let request = self.system(kind)?;
                 return Ok((self.file(request, name.span)?.0, kind.to_owned()));
-            } else if let Some(own) = name
+            } else if let Some(unqualified) = name
                 .value
                 .strip_prefix("public.")
-                .filter(|own| self.state.environment.catalog.has_relation(&fold_name(own)))
+                .filter(|unqualified| self.state.environment.catalog.has_relation(&fold_name(unqualified)))
             {
-                return self.table(&Ident { value: own.to_owned(), ..name.clone() });
+                return self.table(&Ident { value: unqualified.to_owned(), ..name.clone() });
             }
             if !name.value.contains(['.', '/', '*']) {
                 let help = did_you_mean(&folded, self.state.environment.catalog.relations());
@@ -100,7 +100,7 @@ impl Binder<'_> {
         self.file(Request::of(name.value.clone()), name.span)
     }
 
-    /// A view sees nothing of the query that uses it.
+    /// Plans a view, which sees nothing of the query that uses it.
     fn view(&mut self, name: &str) -> Result<LogicalPlan> {
         let State { environment, views, scopes, text, .. } = &**self.state;
         let open = lock(views).clone();
@@ -119,7 +119,7 @@ impl Binder<'_> {
         *lock(scopes) = outer;
         lock(views).pop();
         plan.and_then(|plan| with_columns(plan, view.columns.clone())).map_err(|mut error| {
-            // Its own text may be that of an earlier script.
+            // The view's text may be that of an earlier script.
             if error.place.excerpt.take().is_some() && error.kind != ErrorKind::Limit {
                 error.message = format!("in the view {name}: {}", error.message);
             }
@@ -134,6 +134,8 @@ impl Binder<'_> {
         Ok((Site::plan(plan, what, quote), name))
     }
 
+    /// Plans a scan of a file or a table, with the columns and types that the request declares.
+    /// Returns the plan and its default alias.
     pub fn scan_file(&mut self, mut request: Request) -> Result<(LogicalPlan, String)> {
         let environment = &self.state.environment;
         if let Some(folder) = &request.table {
@@ -155,10 +157,10 @@ impl Binder<'_> {
         let mut columns: Vec<Expr> =
             plan.schema().columns().into_iter().map(Expr::Column).collect();
         for (name, data_type) in &types {
-            let place = find_column(&names, name)?;
-            let from = plan.schema().field(place).data_type();
-            columns[place] =
-                placement.cast(columns[place].clone(), from, data_type).alias(names[place]);
+            let index = find_column(&names, name)?;
+            let from = plan.schema().field(index).data_type();
+            columns[index] =
+                placement.cast(columns[index].clone(), from, data_type).alias(names[index]);
         }
         if !declared.is_empty() {
             let named = |name: &String| {
@@ -186,7 +188,7 @@ impl Binder<'_> {
             ));
         }
         if let Some(function) =
-            super::streaming::FUNCTIONS.into_iter().find(|(own, _)| *own == folded)
+            super::streaming::FUNCTIONS.into_iter().find(|(function, _)| *function == folded)
         {
             return Ok((
                 self.streaming(function, arguments.into_iter().map(split).collect::<Result<_>>()?)?,
@@ -197,7 +199,7 @@ impl Binder<'_> {
         self.file(request, name.span)
     }
 
-    /// A call of `read_csv` or its kin.
+    /// Turns a call of `read_csv`, or of another reader, into a request.
     pub fn reader(&mut self, name: &Ident, arguments: Vec<FunctionArg>) -> Result<Request> {
         let name = name.value.to_lowercase();
         let arguments = arguments.into_iter().map(split).collect::<Result<Vec<_>>>()?;
@@ -230,7 +232,7 @@ impl Binder<'_> {
         Ok(request)
     }
 
-    /// The value of an expression with no columns in it.
+    /// Evaluates an expression that has no columns in it.
     pub fn constant(&mut self, value: ast::Expr) -> Result<ScalarValue> {
         let span = value.span();
         let scope = Scope::empty()?;
@@ -240,7 +242,8 @@ impl Binder<'_> {
         run::scalar(&plan, &self.state.environment.engine).point(span)
     }
 
-    /// Readies a plan whose result will shape the query's own.
+    /// Records and optimizes a plan that is run during binding, because its result shapes the
+    /// query.
     pub fn to_evaluate(&self, plan: LogicalPlan, span: Span) -> Result<LogicalPlan> {
         lock(&self.state.evaluated).push((plan.clone(), self.quote(span)));
         plan::optimize(plan)
@@ -283,10 +286,10 @@ impl Binder<'_> {
         let first = usize::from(arguments.len() == 1);
         for (index, (name, value)) in arguments.into_iter().enumerate() {
             let named = |name: Ident| {
-                ["start", "end", "step"].iter().position(|own| name.value.eq_ignore_ascii_case(own))
+                ["start", "end", "step"].iter().position(|parameter| name.value.eq_ignore_ascii_case(parameter))
             };
             let bound =
-                name.map_or(Some(first + index), named).and_then(|place| bounds.get_mut(place));
+                name.map_or(Some(first + index), named).and_then(|index| bounds.get_mut(index));
             *bound.ok_or_else(usage)? =
                 Some(self.text(value)?.parse::<i64>().map_err(|_| usage())?);
         }
@@ -300,7 +303,8 @@ impl Binder<'_> {
     }
 }
 
-/// Each has the name of its flag in `thence join`, and DuckDB's name too.
+/// Sets a reader's option. Each option has the name of its flag in `thence join`, and DuckDB's name
+/// too.
 fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
     let bad = |choices: &str| query_error(format!("{option} cannot be '{text}'")).help(choices);
     let flag = || text.parse::<bool>().map_err(|_| bad("write true or false"));
@@ -332,7 +336,7 @@ fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
         ("date_order", "ymd") => options.spelling.date_order = Some(DateOrder::Ymd),
         ("date_order", _) => return Err(bad("write 'dmy', 'mdy' or 'ymd'")),
         ("types", _) => return Err(bad("write types => {'eps': 'DOUBLE'}")),
-        // These are always so.
+        // DuckDB has these options, and here they are always on.
         ("auto_detect" | "union_by_name" | "hive_partitioning", "true") => {}
         _ => {
             return Err(query_error("there is no such argument").help(

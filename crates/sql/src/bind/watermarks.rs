@@ -21,38 +21,39 @@ pub fn is_call(expr: &ast::Expr) -> bool {
     })
 }
 
-/// The same rows and [`WATERMARK`], if this is where a watermark is set.
+/// If `plan` is where a watermark is set, returns it with the [`WATERMARK`] column added.
 fn showing(plan: &LogicalPlan) -> Result<Option<LogicalPlan>> {
-    if let Some(own) = plan::extension::<Watermarked>(plan) {
-        let node = Arc::new(Watermarked { shows: true, ..own.clone() }.settled().map_df_err()?);
+    if let Some(watermarked) = plan::extension::<Watermarked>(plan) {
+        let node = Arc::new(Watermarked { shows: true, ..watermarked.clone() }.settled().map_df_err()?);
         return Ok(Some(LogicalPlan::Extension(Extension { node })));
     }
     // In a stream a source has its watermark already, and in a batch it is given one now.
     let Some(Site { input, mark }) = Site::of(plan) else { return Ok(None) };
     let What::Source(source) = &mark.what else { return Ok(None) };
-    let Some(own) = source.watermark(input)?.filter(|_| {
+    let Some(watermark) = source.watermark(input)?.filter(|_| {
         input
-            .exists(|own| Ok(plan::extension::<Watermarked>(own).is_some()))
+            .exists(|node| Ok(plan::extension::<Watermarked>(node).is_some()))
             .is_ok_and(|found| !found)
     }) else {
         return Ok(None);
     };
-    plan.with_new_exprs(Vec::new(), vec![Watermarked::plan(input.clone(), own, true, true)?])
+    plan.with_new_exprs(Vec::new(), vec![Watermarked::plan(input.clone(), watermark, true, true)?])
         .map_df_err()
         .map(Some)
 }
 
 fn aggregates(plan: &LogicalPlan) -> usize {
     let mut count = 0;
-    _ = plan.apply(|own| {
-        count += usize::from(matches!(own, LogicalPlan::Aggregate(_)));
+    _ = plan.apply(|node| {
+        count += usize::from(matches!(node, LogicalPlan::Aggregate(_)));
         Ok(TreeNodeRecursion::Continue)
     });
     count
 }
 
 impl Binder<'_> {
-    /// The rows of its `FROM`, with what `select` needs of a stream. Takes its `TRIGGER` out.
+    /// Adds to `from` what `select` needs of a stream: the watermark column and the triggers. Takes
+    /// the `TRIGGER` out of `select`, and returns its span too.
     pub fn prepared(
         &mut self,
         select: &mut Select,
@@ -60,18 +61,18 @@ impl Binder<'_> {
     ) -> Result<(Arc<Scope>, Option<sqlparser::tokenizer::Span>)> {
         let mut plan = from.plan.clone();
         let mut span = None;
-        let asks = visit_expressions(&*select, |own| {
-            if is_call(own) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        let asks = visit_expressions(&*select, |expr| {
+            if is_call(expr) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
         if let Some(wider) =
             asks.break_value().map(|()| carrying(&plan, WATERMARK, &showing)).transpose()?.flatten()
         {
-            // With no table's name, `t.*` does not give it.
-            let bare = |own: datafusion_common::Column| {
-                if own.name == WATERMARK {
-                    Expr::Column(own).alias(WATERMARK)
+            // The watermark column has no table name, so that `t.*` does not include it.
+            let bare = |column: datafusion_common::Column| {
+                if column.name == WATERMARK {
+                    Expr::Column(column).alias(WATERMARK)
                 } else {
-                    Expr::Column(own)
+                    Expr::Column(column)
                 }
             };
             plan =
@@ -83,13 +84,13 @@ impl Binder<'_> {
             else {
                 return Err(query_error("CLUSTER BY is not supported").point(mark.span()));
             };
-            let mut value = |own| self.text(terms::plain(own).expect("it was spelled so").clone());
+            let mut value = |argument| self.text(terms::plain(argument).expect("it was spelled so").clone());
             let on_watermark = value(on_watermark)? == "true";
             let counting = value(counting)?;
             let positive =
                 || query_error("COUNTING takes a positive whole number").point(name.span);
             let counting = (counting != "false")
-                .then(|| counting.parse().ok().filter(|&own| own > 0).ok_or_else(positive))
+                .then(|| counting.parse().ok().filter(|&count| count > 0).ok_or_else(positive))
                 .transpose()?;
             if self.state.environment.inputs.is_live() && !self.state.environment.inspects {
                 plan =

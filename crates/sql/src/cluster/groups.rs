@@ -1,4 +1,4 @@
-//! The stages of aggregates and windows. A group's number is that of its first row.
+//! Cuts aggregates and windows into stages. A group's row number is that of its first row.
 
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ fn grouped(input: LogicalPlan, keys: Vec<Expr>, aggregates: Vec<Expr>) -> Result
     Aggregate::try_new(Arc::new(input), keys, aggregates).map(LogicalPlan::Aggregate).map_df_err()
 }
 
-/// An aggregate that is taken in two steps, so that only each task's totals are sent.
+/// Aggregates split into a partial and a final step, so that only each task's totals are sent.
 #[derive(Default)]
 struct Steps {
     first: Vec<Expr>,
@@ -53,6 +53,7 @@ impl Steps {
         col(datafusion_common::Column::from_name(format!("whole {}", self.second.len() - 1)))
     }
 
+    /// Splits a node's aggregates. Returns `None` unless every one of them can be split.
     fn of(plan: &Aggregate) -> Option<Self> {
         let mut steps = Self::default();
         for (expr, field) in
@@ -67,17 +68,18 @@ impl Steps {
             else {
                 return None;
             };
-            let given = argument.get_type(plan.input.schema()).ok()?;
-            let mut add = |names, own: &Expr| steps.add(names, own.clone(), params.filter.clone());
+            let argument_type = argument.get_type(plan.input.schema()).ok()?;
+            let mut add = |names, operand: &Expr| steps.add(names, operand.clone(), params.filter.clone());
             let result = match func.name() {
                 "count" => add(("count", "sum"), argument),
                 name @ ("min" | "max") => add((name, name), argument),
-                // A part of a sum may overflow where the whole does not. A star-tree holds only the plain one.
-                "sum" if given.is_integer() && !has_table(&plan.input) => {
+                // A partial sum may overflow where the whole does not, so it is widened. A table's
+                // is not, since a star-tree holds only the plain sum.
+                "sum" if argument_type.is_integer() && !has_table(&plan.input) => {
                     add(("sum", "sum"), &cast(argument.clone(), DataType::Decimal128(20, 0)))
                 }
-                "sum" if given.is_numeric() => add(("sum", "sum"), argument),
-                "avg" if given == DataType::Float64 && !argument.is_volatile() => {
+                "sum" if argument_type.is_numeric() => add(("sum", "sum"), argument),
+                "avg" if argument_type == DataType::Float64 && !argument.is_volatile() => {
                     add(("sum", "sum"), argument)
                         / cast(add(("count", "sum"), argument), DataType::Float64)
                 }
@@ -104,8 +106,8 @@ impl Stages {
         let input = self.ordered(&plan.input)?;
         let keys = plan.group_expr.clone();
         let is_plain =
-            input.tasks > 1 && !keys.iter().any(|own| matches!(own, Expr::GroupingSet(_)));
-        let least = |piece: &PartialStage| {
+            input.tasks > 1 && !keys.iter().any(|key| matches!(key, Expr::GroupingSet(_)));
+        let first_row_number = |piece: &PartialStage| {
             call("min", last_column(&piece.plan), None).alias("(row number)")
         };
         let Some(Steps { first, mut second, results }) =
@@ -115,7 +117,7 @@ impl Stages {
                 return self.gathered(node, vec![input]);
             }
             let sent = self.by_key(input, keys.clone(), true)?;
-            let aggregates = [plan.aggr_expr.clone(), vec![least(&sent)]].concat();
+            let aggregates = [plan.aggr_expr.clone(), vec![first_row_number(&sent)]].concat();
             let whole = Aggregate::try_new_with_schema(
                 Arc::new(sent.plan.clone()),
                 keys,
@@ -129,19 +131,19 @@ impl Stages {
             input.plan.clone(),
             keys.iter()
                 .enumerate()
-                .map(|(place, own)| own.clone().unalias().alias(format!("key {place}")))
+                .map(|(index, key)| key.clone().unalias().alias(format!("key {index}")))
                 .collect(),
             first,
         )?;
         let schema = partial.schema().clone();
         let input = input.with(partial);
-        let keys: Vec<Expr> = (0..keys.len()).map(|own| column(&schema, own)).collect();
+        let keys: Vec<Expr> = (0..keys.len()).map(|index| column(&schema, index)).collect();
         let sent = if keys.is_empty() {
             self.in_one(input, &schema)?
         } else {
             self.by_key(input, keys.clone(), true)?
         };
-        second.extend(sent.numbered.map(|_| least(&sent)));
+        second.extend(sent.numbered.map(|_| first_row_number(&sent)));
         let whole = grouped(sent.plan.clone(), keys.clone(), second)?;
         let exprs = keys
             .into_iter()
@@ -153,20 +155,20 @@ impl Stages {
         Ok(sent.with(project(whole, exprs, schema)?))
     }
 
-    /// By the keys that all its partitions have.
+    /// Distributes a window node by the keys that all its functions have in `PARTITION BY`.
     pub(super) fn window(&mut self, node: &LogicalPlan, plan: &Window) -> Result<PartialStage> {
-        let partition = |own: &Expr| {
-            if let Expr::WindowFunction(call) = own.clone().unalias_nested().data {
+        let partition = |expr: &Expr| {
+            if let Expr::WindowFunction(call) = expr.clone().unalias_nested().data {
                 call.params.partition_by
             } else {
                 Vec::new()
             }
         };
         let input = self.ordered(&plan.input)?;
-        let all = plan.window_expr.iter().map(partition).collect::<Vec<_>>();
-        let keys: Vec<Expr> = all[0]
+        let partitions = plan.window_expr.iter().map(partition).collect::<Vec<_>>();
+        let keys: Vec<Expr> = partitions[0]
             .iter()
-            .filter(|key| !key.is_volatile() && all.iter().all(|own| own.contains(key)))
+            .filter(|key| !key.is_volatile() && partitions.iter().all(|partition_keys| partition_keys.contains(key)))
             .cloned()
             .collect();
         if keys.is_empty() || input.tasks == 1 {

@@ -1,11 +1,12 @@
 //! SQL on a cluster.
 //!
-//! A plan has closures and open files in it, so it is not sent. The client sends a [brief](brief)
-//! with all that planning depends on, each executor makes the same plan, and each cuts it into the
-//! same [stages](stages). A task then runs its stage with the operators that one machine uses.
+//! A plan has closures and open files in it, so it is not sent. The client sends a [query
+//! spec](spec) with all that planning depends on, each executor makes the same plan, and each cuts
+//! it into the same [stages](stages). A task then runs its stage with the operators that one
+//! machine uses.
 //!
 //! Planning may itself need rows: a `PIVOT`'s columns, or a subquery's value. Each such *question*
-//! is a job of its own, and its answer goes in the briefs of the later ones.
+//! is a job of its own, and its answer goes in the query specs of the later ones.
 
 mod groups;
 mod spec;
@@ -32,47 +33,47 @@ use crate::inputs::Inputs;
 use crate::run::{self, Engine, PassthroughColumns, Received, Said};
 use crate::{Catalog, Outcome, bind, plan};
 
-/// What a statement's client knows.
+/// What the client knows of a statement, from which it makes a query spec.
 pub struct Client {
     pub cluster: Arc<dyn Cluster>,
     pub catalog: Catalog,
     pub inputs: Arc<Inputs>,
     pub sql: String,
-    /// The folded names that it may use.
+    /// The case-folded names that the statement may use.
     pub names: std::collections::BTreeSet<String>,
     pub now: DateTime<Utc>,
 }
 
-/// One statement's dealings with a cluster.
+/// One statement's use of a cluster: it submits the jobs, and keeps the answers to the questions.
 pub struct Remote {
-    /// An executor has none.
+    /// The client's side of the statement, which is `None` on an executor.
     client: Option<Client>,
     answers: Mutex<Vec<ArrayRef>>,
     /// How many questions have been asked, and on an executor the first that has no answer.
     asked: Mutex<(usize, Option<LogicalPlan>)>,
 }
 
-/// A plan with the values of its subqueries in their places, so that no task runs them again.
+/// Replaces a plan's subqueries with their values, so that no task runs them again.
 fn settled(plan: &LogicalPlan, engine: &Engine) -> Result<LogicalPlan> {
     let compiler = run::Compiler::new(engine, None);
     let settle = |node: LogicalPlan| match node {
         LogicalPlan::RecursiveQuery(_) => {
             Ok(Transformed::new(node, false, TreeNodeRecursion::Jump))
         }
-        _ => node.map_expressions(|own| {
+        _ => node.map_expressions(|expr| {
             compiler
-                .settled(&own)
-                .map(|new| Transformed::new_transformed(new.clone(), new != own))
+                .settled(&expr)
+                .map(|new| Transformed::new_transformed(new.clone(), new != expr))
                 .map_err(external)
         }),
     };
     Ok(plan.clone().transform_down(settle).map_df_err()?.data)
 }
 
-/// With only the columns at these places.
+/// Narrows a plan to the columns at the `wanted` indices. `None` keeps them all.
 fn narrowed(plan: LogicalPlan, wanted: Option<&[usize]>) -> Result<LogicalPlan> {
     let Some(wanted) = wanted else { return Ok(plan) };
-    let columns = wanted.iter().map(|own| stages::column(plan.schema(), *own)).collect();
+    let columns = wanted.iter().map(|index| stages::column(plan.schema(), *index)).collect();
     plan::pruned(LogicalPlan::Projection(Projection::try_new(columns, plan.into()).map_df_err()?))
 }
 
@@ -81,15 +82,15 @@ impl Remote {
         Self { client: Some(client), answers: Mutex::default(), asked: Mutex::default() }
     }
 
-    /// Called each time that the statement is planned.
+    /// Forgets earlier questions and answers. Called each time that the statement is planned.
     pub fn begin(&self) {
         (*lock(&self.answers), *lock(&self.asked)) = Default::default();
     }
 
-    /// The first column of a plan. One that reads no table runs here.
+    /// Answers a question with the first column of `plan`. A plan that reads no table runs locally.
     pub fn ask(&self, plan: &LogicalPlan, engine: &Engine) -> Result<ArrayRef> {
         let plan = settled(plan, engine)?;
-        if !plan.exists(|own| Ok(matches!(own, LogicalPlan::TableScan(_)))).map_df_err()? {
+        if !plan.exists(|node| Ok(matches!(node, LogicalPlan::TableScan(_)))).map_df_err()? {
             return run::first_column(&plan, &engine.local());
         }
         let number = lock(&self.asked).0;
@@ -103,7 +104,8 @@ impl Remote {
         answer.ok_or_else(|| Error::new(ErrorKind::Cancelled, "this is the job's own question"))
     }
 
-    /// A plan with no subqueries, as one that reads its result from the cluster. Also its stages, as text.
+    /// Makes a job of a plan that has no subqueries. Returns a plan that reads the job's result
+    /// from the cluster, the job's delivery, and its stages.
     fn submit(
         &self,
         plan: &LogicalPlan,
@@ -113,14 +115,15 @@ impl Remote {
     ) -> Result<(LogicalPlan, Arc<Delivery>, Stages)> {
         let client = self.client.as_ref().expect("only a client submits");
         let plan = &narrowed(plan.clone(), wanted.as_deref())?;
-        // It fails here if it would on one machine, and says what one machine would write.
+        // Compiling locally fails if one machine would, and says what one machine would write.
         let local = run::Compiler::new(&engine.local(), None).compile(plan)?;
         let spread = client.cluster.spread()?;
         let stages = Stages::of(plan, (spread, 0), parts.is_some())?;
-        let (spec, more) =
+        let (spec, attachments) =
             QuerySpec::of(client, &lock(&self.answers), (spread, stages.outline()), parts, wanted)?;
-        let job_spec = JobSpec::new(Work::Query, stages.shapes(), &spec, more)?;
-        // Executors open the files for themselves, so only the client can tell that all saw one version.
+        let job_spec = JobSpec::new(Work::Query, stages.shapes(), &spec, attachments)?;
+        // Executors open the files for themselves, so only the client can tell that all saw one
+        // version.
         let tables = client.inputs.tables();
         let delivery =
             Delivery::new(client.cluster.clone(), job_spec, engine.pool.cancelled.clone())
@@ -142,15 +145,15 @@ pub fn write(plan: &LogicalPlan, engine: &Engine, output: &WriteOptions) -> Resu
     let plan = settled(plan, engine)?;
     let parts = output.folder().map(Parts::new).transpose()?;
     if parts.is_none()
-        && let Some(beside) = PassthroughColumns::of(&plan, &engine.local(), output)?
+        && let Some(passthrough) = PassthroughColumns::of(&plan, &engine.local(), output)?
     {
-        let rest = remote.submit(&plan, engine, None, Some(beside.wanted()))?.0;
-        return beside.write([&plan, &rest], &engine.local(), output);
+        let rest = remote.submit(&plan, engine, None, Some(passthrough.wanted()))?.0;
+        return passthrough.write([&plan, &rest], &engine.local(), output);
     }
     let (result, delivery, _) = remote.submit(
         &plan,
         engine,
-        parts.as_ref().map(|own| (own.staging().to_owned(), output.clone())),
+        parts.as_ref().map(|parts| (parts.staging().to_owned(), output.clone())),
         None,
     )?;
     let Some(parts) = parts else { return run::write(&result, &engine.local(), output) };
@@ -162,9 +165,10 @@ pub fn write(plan: &LogicalPlan, engine: &Engine, output: &WriteOptions) -> Resu
     })
 }
 
-/// The same rows, from any cluster. The plan need not be optimized, and the new one can be.
+/// Returns a plan that fetches the rows of `plan` from the cluster, if there is one. `plan` need
+/// not be optimized, and the new plan can be.
 pub fn fetched(plan: LogicalPlan, engine: &Engine) -> Result<LogicalPlan> {
-    let Some(remote) = engine.remote.as_ref().filter(|own| own.client.is_some()) else {
+    let Some(remote) = engine.remote.as_ref().filter(|remote| remote.client.is_some()) else {
         return Ok(plan);
     };
     let (LogicalPlan::TableScan(result), ..) =
@@ -175,7 +179,7 @@ pub fn fetched(plan: LogicalPlan, engine: &Engine) -> Result<LogicalPlan> {
     bind::scan("result", result.source)
 }
 
-/// Each stage's operators. To `analyze` is to run them, and say what each task did.
+/// Describes each stage's operators. With `analyze`, runs them too and says what each task did.
 pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Outcome> {
     let Some(remote) = &engine.remote else { return run::explain(plan, engine, analyze) };
     let (result, delivery, stages) = remote.submit(&settled(plan, engine)?, engine, None, None)?;
@@ -184,10 +188,10 @@ pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Out
     for (number, stage) in stages.all.iter().enumerate().rev() {
         text += &format!("Stage {number}: {} task(s), {}\n", stage.tasks, stage.distribution);
         text += &run::Compiler::new(&engine.local(), None).compile(&stage.plan)?.explain(1, false);
-        for own in delivery.notes.all().iter().filter(|own| own.stage == number) {
+        for note in delivery.notes.all().iter().filter(|note| note.stage == number) {
             text += &format!(
                 "  [task {} on {}: {:.3} s, {} rows and {} bytes sent]\n",
-                own.task, own.executor, own.seconds, own.rows, own.bytes
+                note.task, note.executor, note.seconds, note.rows, note.bytes
             );
         }
     }

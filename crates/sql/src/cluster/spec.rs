@@ -1,4 +1,4 @@
-//! All that an executor needs to make the client's plan.
+//! The query spec: all that an executor needs to make the client's plan.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -18,24 +18,28 @@ use crate::syntax::{Command, Script, Statement, Text};
 use crate::tables::{Database, Snapshot, Stored};
 use crate::{Catalog, Source, bind};
 
-/// A brief goes with every task.
+/// The limit on all of a query's in-memory frames together, since the query spec goes with every
+/// task.
 const MAX_FRAME_BYTES: usize = 32 << 20;
 
-/// A database as the client saw it. Each number is a place in the brief's bytes.
+/// A database as the client saw it. Each number is the index of an attachment to the spec.
 #[derive(Serialize, Deserialize)]
 pub struct Pinned {
     place: String,
     entries: usize,
-    /// By folder.
+    /// The attachment that holds each table's manifest, keyed by the table's folder.
     manifests: BTreeMap<String, usize>,
 }
 
+/// A statement, and all that planning it depends on. It is sent as JSON, followed by binary
+/// attachments to which it refers by index.
 #[derive(Serialize, Deserialize)]
 pub struct QuerySpec {
     sql: String,
     /// The session's own views and functions, each with its name.
     recipes: Vec<(String, String)>,
-    /// Each with the place of any frame.
+    /// The sources that the statement may use, each with the attachment that holds its frame, if
+    /// any.
     sources: Vec<(Source, Option<usize>)>,
     database: Option<Pinned>,
     skips_indexes: bool,
@@ -43,24 +47,25 @@ pub struct QuerySpec {
     pub is_whole: bool,
     answers: Vec<usize>,
     pub spread: Spread,
-    /// What the plan must come to, and the [signature](thence_files::input::Table::signature) of each input.
+    /// The digest of the client's stages, which an executor's must match.
     pub outline: String,
+    /// The name and [signature](thence_files::input::Table::signature) of each input.
     pub signatures: Vec<(String, String)>,
     /// Where the last stage writes parts, and how.
     pub parts: Option<(PathBuf, WriteOptions)>,
-    /// The places of the columns that the client wants, unless it wants all.
+    /// The indices of the columns that the client wants, unless it wants all.
     pub wanted: Option<Vec<usize>>,
 }
 
-/// The place of some bytes, after the JSON.
-fn attach(more: &mut Vec<Vec<u8>>, bytes: Vec<u8>) -> usize {
-    more.push(bytes);
-    more.len()
+/// Adds an attachment and returns its index. The JSON is at index 0.
+fn attach(attachments: &mut Vec<Vec<u8>>, bytes: Vec<u8>) -> usize {
+    attachments.push(bytes);
+    attachments.len()
 }
 
 fn encoded<'b>(batches: impl IntoIterator<Item = &'b RecordBatch>) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    batches.into_iter().try_for_each(|own| encode(own, &mut bytes)).map(|()| bytes)
+    batches.into_iter().try_for_each(|batch| encode(batch, &mut bytes)).map(|()| bytes)
 }
 
 impl Pinned {
@@ -68,11 +73,11 @@ impl Pinned {
         database: &Database,
         stored: &Stored,
         snapshots: impl IntoIterator<Item = &'s Snapshot>,
-        more: &mut Vec<Vec<u8>>,
+        attachments: &mut Vec<Vec<u8>>,
     ) -> Result<Self> {
-        let entries = attach(more, pack(&*stored.entries)?);
+        let entries = attach(attachments, pack(&*stored.entries)?);
         let manifest =
-            |own: &Snapshot| Ok((own.table.folder.clone(), attach(more, pack(&*own.manifest)?)));
+            |snapshot: &Snapshot| Ok((snapshot.table.folder.clone(), attach(attachments, pack(&*snapshot.manifest)?)));
         Ok(Self {
             place: database.store.store.storage.label(""),
             entries,
@@ -82,16 +87,16 @@ impl Pinned {
 
     pub fn open(&self, bytes: &[Vec<u8>], resources: &Resources) -> Result<Arc<Database>> {
         let database = Database::open(self.place.trim_end_matches('/').as_ref(), resources)?;
-        // Its files would otherwise go to a folder that only this machine has.
+        // The database's files would otherwise go to a folder that only this machine has.
         if !self.manifests.is_empty()
-            && database.store.store.storage.list("tables").map_or(true, |own| own.is_empty())
+            && database.store.store.storage.list("tables").map_or(true, |tables| tables.is_empty())
         {
             return Err(Error::new(ErrorKind::Io, "there is no such file").in_file(&self.place));
         }
         database.store.pin(None, &bytes[self.entries])?;
         self.manifests
             .iter()
-            .try_for_each(|(folder, own)| database.store.pin(Some(folder), &bytes[*own]))
+            .try_for_each(|(folder, index)| database.store.pin(Some(folder), &bytes[*index]))
             .map(|()| database)
     }
 }
@@ -105,9 +110,9 @@ impl QuerySpec {
         wanted: Option<Vec<usize>>,
     ) -> Result<(Self, Vec<Vec<u8>>)> {
         let Client { catalog, inputs, names, .. } = client;
-        let mut more = Vec::new();
+        let mut attachments = Vec::new();
         let mut sources = Vec::new();
-        if let Some(name) = catalog.foreign.keys().find(|own| names.contains(*own)) {
+        if let Some(name) = catalog.foreign.keys().find(|name| names.contains(*name)) {
             return Err(unshippable(
                 &format!("the Python function {name}"),
                 "write it in SQL or Rhai",
@@ -115,22 +120,22 @@ impl QuerySpec {
         }
         let files = inputs.files();
         let mut frame_bytes = 0;
-        if let Some(own) = files
+        if let Some(file) = files
             .iter()
-            .find(|own| own.request.frame.is_none() && is_private(own.request.path.as_ref()))
+            .find(|file| file.request.frame.is_none() && is_private(file.request.path.as_ref()))
         {
             return Err(unshippable(
                 "standard input or a pipe",
                 "save it to a file that the executors can read",
             )
-            .in_file(own.table.name()));
+            .in_file(file.table.name()));
         }
-        for source in catalog.sources.iter().filter(|own| names.contains(own.0)).map(|own| own.1) {
+        for source in catalog.sources.iter().filter(|entry| names.contains(entry.0)).map(|entry| entry.1) {
             frame_bytes += source
                 .request
                 .frame
                 .iter()
-                .flat_map(|own| &own.batches)
+                .flat_map(|frame| &frame.batches)
                 .map(thence_files::batch_bytes)
                 .sum::<usize>();
             if frame_bytes > MAX_FRAME_BYTES {
@@ -143,29 +148,29 @@ impl QuerySpec {
                     "write it to a file",
                 ));
             }
-            let rows = source.request.frame.as_ref().map(|own| {
+            let rows = source.request.frame.as_ref().map(|frame| {
                 encoded(
-                    [&RecordBatch::new_empty(own.schema.clone())].into_iter().chain(&own.batches),
+                    [&RecordBatch::new_empty(frame.schema.clone())].into_iter().chain(&frame.batches),
                 )
             });
             sources
-                .push((Source::clone(source), rows.transpose()?.map(|own| attach(&mut more, own))));
+                .push((Source::clone(source), rows.transpose()?.map(|bytes| attach(&mut attachments, bytes))));
         }
         let pin = |(database, stored): (&Arc<Database>, &Arc<Stored>)| {
-            Pinned::of(database, stored, lock(&inputs.snapshots).values(), &mut more)
+            Pinned::of(database, stored, lock(&inputs.snapshots).values(), &mut attachments)
         };
         let database =
             catalog.database.as_ref().zip(catalog.stored.as_ref()).map(pin).transpose()?;
-        let answer = |own: &ArrayRef| {
-            Ok(attach(&mut more, encoded([&record(vec![own.clone()], own.len())?])?))
+        let answer = |array: &ArrayRef| {
+            Ok(attach(&mut attachments, encoded([&record(vec![array.clone()], array.len())?])?))
         };
         let spec = Self {
             sql: client.sql.clone(),
             recipes: catalog
                 .recipes
                 .iter()
-                .filter(|own| names.contains(own.0.trim_end_matches('(')))
-                .map(|(name, own)| (name.clone(), own.to_string()))
+                .filter(|entry| names.contains(entry.0.trim_end_matches('(')))
+                .map(|(name, sql)| (name.clone(), sql.to_string()))
                 .collect(),
             sources,
             database,
@@ -181,10 +186,10 @@ impl QuerySpec {
                 (staging, WriteOptions { target: Target::Stdout, ..output })
             }),
         };
-        Ok((spec, more))
+        Ok((spec, attachments))
     }
 
-    /// The client's catalog, its statement, and the answers to its questions.
+    /// Rebuilds the client's catalog, its statement, and the answers to its questions.
     pub fn unpack(
         &self,
         bytes: &[Vec<u8>],
@@ -201,7 +206,7 @@ impl QuerySpec {
             )
         };
         let mut catalog = Catalog::private(
-            self.database.as_ref().map(|own| own.open(bytes, resources)).transpose()?,
+            self.database.as_ref().map(|pinned| pinned.open(bytes, resources)).transpose()?,
         );
         catalog.skips_indexes = self.skips_indexes;
         for (name, sql) in &self.recipes {
@@ -215,7 +220,7 @@ impl QuerySpec {
         }
         for (source, frame) in &self.sources {
             let mut source = source.clone();
-            let batches = frame.map(|own| decode_all(&bytes[own])).transpose()?;
+            let batches = frame.map(|index| decode_all(&bytes[index])).transpose()?;
             source.request.frame = batches.map(|batches| {
                 Arc::new(Frame {
                     name: source.request.path.clone(),
@@ -226,7 +231,7 @@ impl QuerySpec {
             catalog.add_source(source);
         }
         let answers =
-            self.answers.iter().map(|own| Ok(decode_all(&bytes[*own])?[0].column(0).clone()));
+            self.answers.iter().map(|index| Ok(decode_all(&bytes[*index])?[0].column(0).clone()));
         Ok((catalog, parse(&self.sql)?, answers.collect::<Result<_>>()?))
     }
 }

@@ -1,4 +1,6 @@
-//! Cutting a plan into stages. See [`thence_exchange`] for how rows keep their order.
+//! Cutting a plan into stages. See [`thence_exchange`] for how rows keep their order. Rows are *in
+//! turn* when reading the tasks one after another gives them in order. Otherwise they are
+//! *numbered*: their last column is a row number, by which a merge restores the order.
 //!
 //! | operator | where it runs |
 //! |---|---|
@@ -31,18 +33,23 @@ use crate::tables::Snapshot;
 /// Where a stage's rows go.
 #[derive(Clone, PartialEq)]
 pub enum Distribution {
-    /// To the one task of the next stage, or to the client. Numbered ones are merged there.
+    /// In turn, to the one task of the next stage, or to the client.
     InTurn,
+    /// To the one task of the next stage, or to the client, where they are merged by row number.
     Numbered,
+    /// To every task of the next stage.
     Everywhere,
+    /// Partitioned by `keys`, so that equal keys meet. With `numbers`, each row takes its number
+    /// along.
     ByKey {
         keys: Vec<Expr>,
         numbers: bool,
         nulls_meet: bool,
     },
-    /// By their numbers, which came from so many tasks, so that they are in turn again.
+    /// Partitioned by row number, so that they are in turn again. Holds how many tasks numbered
+    /// them.
     Back(usize),
-    /// In turn, to the tasks that this one of a union's inputs has.
+    /// In turn, to the share of the next stage's tasks that belongs to this input of a union.
     Among(Share),
 }
 
@@ -55,7 +62,7 @@ impl fmt::Display for Distribution {
             Self::ByKey { keys, .. } => write!(
                 f,
                 "partitioned by {}",
-                keys.iter().map(|own| own.schema_name().to_string()).collect::<Vec<_>>().join(", ")
+                keys.iter().map(|key| key.schema_name().to_string()).collect::<Vec<_>>().join(", ")
             ),
         }
     }
@@ -69,36 +76,38 @@ pub struct Stage {
     pub distribution: Distribution,
 }
 
-/// A stage so far.
+/// A stage that is still being built, and so has no distribution yet.
 pub(super) struct PartialStage {
     pub plan: LogicalPlan,
     pub tasks: usize,
     pub inputs: Vec<(usize, Arc<Received>)>,
-    /// If its rows are not in turn: how many tasks have numbered them, in its last column.
+    /// If the rows are not in turn: how many tasks have numbered them, in the plan's last column.
     pub numbered: Option<usize>,
 }
 
+/// The stages of a plan, each after those that it reads.
 pub struct Stages {
     pub all: Vec<Stage>,
     pub(super) spread: Spread,
-    /// The task whose shares the scans have.
+    /// The index of the task whose shares the scans read.
     index: usize,
 }
 
-pub(super) fn column(schema: &DFSchema, place: usize) -> Expr {
-    Expr::Column(Column::from(schema.qualified_field(place)))
+pub(super) fn column(schema: &DFSchema, position: usize) -> Expr {
+    Expr::Column(Column::from(schema.qualified_field(position)))
 }
 
 pub(super) fn last_column(plan: &LogicalPlan) -> Expr {
     column(plan.schema(), plan.schema().fields().len() - 1)
 }
 
-/// With one more column at `place`, whose name no query has.
-pub(super) fn with_number(schema: &DFSchema, place: usize, name: &str) -> Result<DFSchemaRef> {
+/// Returns `schema` with a row-number column inserted at `position`, under a name that no query
+/// has.
+pub(super) fn with_number(schema: &DFSchema, position: usize, name: &str) -> Result<DFSchemaRef> {
     let mut fields: Vec<_> =
-        schema.iter().map(|(table, own)| (table.cloned(), own.clone())).collect();
+        schema.iter().map(|(table, field)| (table.cloned(), field.clone())).collect();
     fields.insert(
-        place,
+        position,
         (None, Arc::new(Field::new(format!("(row {name})"), DataType::UInt64, true))),
     );
     DFSchema::new_with_metadata(fields, Default::default()).map(Arc::new).map_df_err()
@@ -125,7 +134,7 @@ pub(super) fn leaf(source: Arc<dyn TableSource>, schema: &DFSchemaRef) -> Result
     Ok(LogicalPlan::TableScan(TableScan { projected_schema: schema.clone(), ..scan }))
 }
 
-/// The same node on inputs with the same columns.
+/// Rebuilds a node on new inputs that have the same columns.
 pub(super) fn on(
     plan: &LogicalPlan,
     inputs: impl IntoIterator<Item = LogicalPlan>,
@@ -133,7 +142,7 @@ pub(super) fn on(
     let mut inputs = inputs.into_iter();
     Ok(plan
         .clone()
-        .map_children(|own| Ok(Transformed::yes(inputs.next().unwrap_or(own))))
+        .map_children(|child| Ok(Transformed::yes(inputs.next().unwrap_or(child))))
         .map_df_err()?
         .data)
 }
@@ -142,7 +151,7 @@ fn source<T: 'static>(scan: &TableScan) -> Option<&T> {
     (scan.source.as_ref() as &dyn std::any::Any).downcast_ref()
 }
 
-/// About how many bytes it reads.
+/// Estimates how many bytes a plan reads.
 fn reads(plan: &LogicalPlan) -> u64 {
     let LogicalPlan::TableScan(scan) = plan else {
         return plan.inputs().into_iter().map(reads).fold(0, u64::saturating_add);
@@ -152,16 +161,16 @@ fn reads(plan: &LogicalPlan) -> u64 {
         .clone()
         .unwrap_or_else(|| (0..scan.source.schema().fields().len()).collect());
     let rows = source::<Series>(scan)
-        .map(|own| own.rows)
-        .or(Snapshot::of(scan).map(|own| own.manifest.all().map(|own| own.rows).sum()));
+        .map(|series| series.rows)
+        .or(Snapshot::of(scan).map(|snapshot| snapshot.manifest.all().map(|segment| segment.rows).sum()));
     let bytes = source::<FileTable>(scan)
         .map(|file| file.table.size(&file.table_columns(&columns)))
-        .map(|own| own.bytes.max(own.rows));
+        .map(|size| size.bytes.max(size.rows));
     bytes.unwrap_or(rows.unwrap_or(0).saturating_mul(8 * columns.len().max(1) as u64))
 }
 
 fn is_volatile(plan: &LogicalPlan) -> bool {
-    plan.exists(|own| Ok(own.expressions().iter().any(Expr::is_volatile))).unwrap_or(true)
+    plan.exists(|node| Ok(node.expressions().iter().any(Expr::is_volatile))).unwrap_or(true)
 }
 
 impl PartialStage {
@@ -169,15 +178,15 @@ impl PartialStage {
         Self { plan, ..self }
     }
 
-    /// A node of one input, which does to each task's rows what it would do to all.
+    /// Adds a node of one input, which does to each task's rows what it would do to all the rows.
     fn under(self, node: &LogicalPlan) -> Result<Self> {
         let input = self.plan.clone();
         let schema = node.schema();
         let plan = match node {
             _ if self.numbered.is_none() => on(node, [input])?,
-            LogicalPlan::Projection(own) => project(
+            LogicalPlan::Projection(projection) => project(
                 input,
-                [own.expr.clone(), vec![last_column(&self.plan)]].concat(),
+                [projection.expr.clone(), vec![last_column(&self.plan)]].concat(),
                 numbered(schema)?,
             )?,
             LogicalPlan::SubqueryAlias(_) => project(
@@ -192,7 +201,8 @@ impl PartialStage {
 }
 
 impl Stages {
-    /// With `writes_parts`, the last stage's rows are in turn.
+    /// Cuts a plan into stages for the task `index`. With `writes_parts`, the last stage's rows are
+    /// in turn.
     pub fn of(
         plan: &LogicalPlan,
         (spread, index): (Spread, usize),
@@ -221,25 +231,25 @@ impl Stages {
     pub fn shapes(&self) -> Vec<thence_exchange::Stage> {
         self.all
             .iter()
-            .map(|own| thence_exchange::Stage {
-                tasks: own.tasks,
-                inputs: own.inputs.iter().map(|own| own.0).collect(),
+            .map(|stage| thence_exchange::Stage {
+                tasks: stage.tasks,
+                inputs: stage.inputs.iter().map(|input| input.0).collect(),
             })
             .collect()
     }
 
     /// A digest of what passes between the stages, on which all processes must agree.
     pub fn outline(&self) -> String {
-        let stage = |own: &Stage| {
+        let stage = |stage: &Stage| {
             format!(
                 "{} {} {:?}",
-                own.tasks,
-                own.distribution,
-                own.plan
+                stage.tasks,
+                stage.distribution,
+                stage.plan
                     .schema()
                     .fields()
                     .iter()
-                    .map(|own| (own.name(), own.data_type()))
+                    .map(|field| (field.name(), field.data_type()))
                     .collect::<Vec<_>>()
             )
         };
@@ -252,19 +262,19 @@ impl Stages {
         )
     }
 
-    /// Ends a stage, and begins one of so many tasks that reads it as `schema`.
+    /// Ends a stage, and begins one of `tasks` tasks that reads it as `schema`.
     pub(super) fn send(
         &mut self,
-        piece: PartialStage,
+        partial: PartialStage,
         (distribution, arrival): (Distribution, Arrival),
         tasks: usize,
         schema: &DFSchemaRef,
     ) -> Result<PartialStage> {
         let received = Arc::new(Received::of_stage(self.all.len(), schema, arrival));
         self.all.push(Stage {
-            plan: piece.plan,
-            tasks: piece.tasks,
-            inputs: piece.inputs,
+            plan: partial.plan,
+            tasks: partial.tasks,
+            inputs: partial.inputs,
             distribution,
         });
         Ok(PartialStage {
@@ -275,50 +285,52 @@ impl Stages {
         })
     }
 
+    /// Puts numbered rows back in turn, in a new stage. Rows that are in turn stay where they are.
     pub(super) fn in_turn(
         &mut self,
-        piece: PartialStage,
+        partial: PartialStage,
         schema: &DFSchemaRef,
     ) -> Result<PartialStage> {
-        let Some(senders) = piece.numbered else { return Ok(piece) };
+        let Some(senders) = partial.numbered else { return Ok(partial) };
         self.send(
-            piece,
+            partial,
             (Distribution::Back(senders), Arrival::Merged),
             self.spread.tasks.min(senders),
             schema,
         )
     }
 
+    /// Brings all the rows into one task, in order.
     pub(super) fn in_one(
         &mut self,
-        piece: PartialStage,
+        partial: PartialStage,
         schema: &DFSchemaRef,
     ) -> Result<PartialStage> {
-        match piece.numbered {
-            Some(_) => self.send(piece, (Distribution::Numbered, Arrival::Merged), 1, schema),
-            None if piece.tasks > 1 => {
-                self.send(piece, (Distribution::InTurn, Arrival::InTurn), 1, schema)
+        match partial.numbered {
+            Some(_) => self.send(partial, (Distribution::Numbered, Arrival::Merged), 1, schema),
+            None if partial.tasks > 1 => {
+                self.send(partial, (Distribution::InTurn, Arrival::InTurn), 1, schema)
             }
-            None => Ok(piece),
+            None => Ok(partial),
         }
     }
 
     pub(super) fn ordered(&mut self, plan: &LogicalPlan) -> Result<PartialStage> {
-        let piece = self.cut(plan, usize::MAX)?;
-        self.in_turn(piece, plan.schema())
+        let partial = self.cut(plan, usize::MAX)?;
+        self.in_turn(partial, plan.schema())
     }
 
-    /// Rows that are in turn, by key and with their numbers last.
+    /// Partitions rows that are in turn by `keys`, and adds their row numbers as the last column.
     pub(super) fn by_key(
         &mut self,
-        piece: PartialStage,
+        partial: PartialStage,
         keys: Vec<Expr>,
         nulls_meet: bool,
     ) -> Result<PartialStage> {
-        let senders = piece.tasks;
-        let schema = numbered(piece.plan.schema())?;
+        let senders = partial.tasks;
+        let schema = numbered(partial.plan.schema())?;
         let sent = self.send(
-            piece,
+            partial,
             (Distribution::ByKey { keys, numbers: true, nulls_meet }, Arrival::Numbered(0)),
             self.spread.tasks,
             &schema,
@@ -326,31 +338,32 @@ impl Stages {
         Ok(PartialStage { numbered: Some(senders), ..sent })
     }
 
-    /// A node in one task, on these pieces of its inputs.
+    /// Runs a node in one task, gathering its inputs from `partials`.
     pub(super) fn gathered(
         &mut self,
         plan: &LogicalPlan,
-        pieces: Vec<PartialStage>,
+        partials: Vec<PartialStage>,
     ) -> Result<PartialStage> {
-        let pieces = pieces
+        let partials = partials
             .into_iter()
             .zip(plan.inputs())
-            .map(|(piece, own)| self.in_one(piece, own.schema()))
+            .map(|(partial, input)| self.in_one(partial, input.schema()))
             .collect::<Result<Vec<_>>>()?;
-        let inputs = pieces.iter().flat_map(|own| own.inputs.clone()).collect();
+        let inputs = partials.iter().flat_map(|partial| partial.inputs.clone()).collect();
         Ok(PartialStage {
-            plan: on(plan, pieces.into_iter().map(|own| own.plan))?,
+            plan: on(plan, partials.into_iter().map(|partial| partial.plan))?,
             tasks: 1,
             inputs,
             numbered: None,
         })
     }
 
-    /// Only the first `most` rows will be read.
-    pub(super) fn cut(&mut self, plan: &LogicalPlan, most: usize) -> Result<PartialStage> {
+    /// Cuts `plan` into stages, and returns the last, unfinished. Only its first `max_rows` rows
+    /// will be read.
+    pub(super) fn cut(&mut self, plan: &LogicalPlan, max_rows: usize) -> Result<PartialStage> {
         let whole =
             || PartialStage { plan: plan.clone(), tasks: 1, inputs: Vec::new(), numbered: None };
-        let is_mark = plan::extension::<Watermarked>(plan).is_some_and(|own| !own.shows)
+        let is_mark = plan::extension::<Watermarked>(plan).is_some_and(|watermarked| !watermarked.shows)
             || plan::extension::<Triggered>(plan).is_some();
         match plan {
             // Starting tasks would take longer than the work.
@@ -359,75 +372,76 @@ impl Stages {
                 PartialStage { plan, tasks: self.spread.tasks, ..whole() }
             })),
             LogicalPlan::RecursiveQuery(_) => Ok(whole()),
-            _ if is_mark => self.cut(plan.inputs()[0], most),
+            _ if is_mark => self.cut(plan.inputs()[0], max_rows),
             LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) => {
-                self.cut(plan.inputs()[0], most)?.under(plan)
+                self.cut(plan.inputs()[0], max_rows)?.under(plan)
             }
-            LogicalPlan::Filter(own) => self.cut(&own.input, usize::MAX)?.under(plan),
-            LogicalPlan::Unnest(own) => self.ordered(&own.input)?.under(plan),
-            LogicalPlan::Limit(own) => {
+            LogicalPlan::Filter(filter) => self.cut(&filter.input, usize::MAX)?.under(plan),
+            LogicalPlan::Unnest(unnest) => self.ordered(&unnest.input)?.under(plan),
+            LogicalPlan::Limit(limit) => {
                 let (skip, fetch) =
-                    match (own.get_skip_type().map_df_err()?, own.get_fetch_type().map_df_err()?) {
+                    match (limit.get_skip_type().map_df_err()?, limit.get_fetch_type().map_df_err()?) {
                         (SkipType::Literal(0), FetchType::Literal(None)) => {
-                            return self.cut(&own.input, most);
+                            return self.cut(&limit.input, max_rows);
                         }
                         (SkipType::Literal(skip), FetchType::Literal(fetch)) => (skip, fetch),
                         _ => (0, None),
                     };
-                let most = skip.saturating_add(fetch.unwrap_or(usize::MAX));
-                let piece = first(self.cut(&own.input, most)?, most)?;
-                self.gathered(plan, vec![piece])
+                let max_rows = skip.saturating_add(fetch.unwrap_or(usize::MAX));
+                let partial = first(self.cut(&limit.input, max_rows)?, max_rows)?;
+                self.gathered(plan, vec![partial])
             }
-            LogicalPlan::Sort(own) if most < usize::MAX && !is_volatile(plan) => {
-                let piece = first(self.ordered(&own.input)?.under(plan)?, most)?;
-                self.gathered(plan, vec![piece])
+            LogicalPlan::Sort(sort) if max_rows < usize::MAX && !is_volatile(plan) => {
+                let partial = first(self.ordered(&sort.input)?.under(plan)?, max_rows)?;
+                self.gathered(plan, vec![partial])
             }
-            LogicalPlan::Union(own) => self.union(own),
-            LogicalPlan::Aggregate(own) => self.aggregate(plan, own),
-            LogicalPlan::Window(own) => self.window(plan, own),
-            LogicalPlan::Join(own) => {
+            LogicalPlan::Union(union) => self.union(union),
+            LogicalPlan::Aggregate(aggregate) => self.aggregate(plan, aggregate),
+            LogicalPlan::Window(window) => self.window(plan, window),
+            LogicalPlan::Join(join) => {
                 let pair = |(left, right): &(Expr, Expr)| KeyPair {
                     left: left.clone(),
                     right: right.clone(),
-                    nulls_match: own.null_equality
+                    nulls_match: join.null_equality
                         == datafusion_common::NullEquality::NullEqualsNull,
                 };
                 // For `NOT IN`, a null anywhere on the right counts for every left row.
-                let keys: Vec<_> = own.on.iter().filter(|_| !own.null_aware).map(pair).collect();
-                self.join(plan, &keys, matches!(own.join_type, JoinType::Right | JoinType::Full))
+                let keys: Vec<_> = join.on.iter().filter(|_| !join.null_aware).map(pair).collect();
+                self.join(plan, &keys, matches!(join.join_type, JoinType::Right | JoinType::Full))
             }
             _ => match plan::extension::<AsOf>(plan) {
                 // A few rows look into a table by its indexes.
-                Some(own)
-                    if reads(&own.inputs[0]) < self.spread.broadcast / 2_048
-                        && has_table(&own.inputs[1]) =>
+                Some(asof)
+                    if reads(&asof.inputs[0]) < self.spread.broadcast / 2_048
+                        && has_table(&asof.inputs[1]) =>
                 {
                     Ok(whole())
                 }
-                Some(own) => self.join(plan, &own.keys, false),
+                Some(asof) => self.join(plan, &asof.keys, false),
                 None => {
-                    let pieces = plan
+                    let partials = plan
                         .inputs()
                         .into_iter()
-                        .map(|own| self.cut(own, usize::MAX))
+                        .map(|input| self.cut(input, usize::MAX))
                         .collect::<Result<_>>()?;
-                    self.gathered(plan, pieces)
+                    self.gathered(plan, partials)
                 }
             },
         }
     }
 
+    /// Restricts a scan to this task's share. Returns `None` if its source cannot be divided.
     fn shared(&self, scan: &TableScan) -> Option<LogicalPlan> {
         let share = Share { index: self.index, count: self.spread.tasks };
         let source: Arc<dyn TableSource> = match (source::<FileTable>(scan), source::<Series>(scan))
         {
             (Some(file), _) => Arc::new(FileTable { share: Some(share), ..file.clone() }),
             (_, Some(&Series { start, step, rows })) => {
-                let own = share.of(rows);
+                let range = share.of(rows);
                 Arc::new(Series {
-                    start: start.wrapping_add(step.wrapping_mul(own.start as i64)),
+                    start: start.wrapping_add(step.wrapping_mul(range.start as i64)),
                     step,
-                    rows: own.end - own.start,
+                    rows: range.end - range.start,
                 })
             }
             _ => Arc::new(Snapshot::of(scan)?.share(share)),
@@ -435,20 +449,20 @@ impl Stages {
         Some(LogicalPlan::TableScan(TableScan { source, ..scan.clone() }))
     }
 
-    /// Each input goes to a run of the tasks, so that all are in turn.
+    /// Sends each input of a union to its own run of the tasks, so that all the rows are in turn.
     fn union(&mut self, union: &Union) -> Result<PartialStage> {
-        let pieces =
-            union.inputs.iter().map(|own| self.ordered(own)).collect::<Result<Vec<_>>>()?;
-        if pieces.iter().all(|own| own.tasks == 1) {
-            return self.gathered(&LogicalPlan::Union(union.clone()), pieces);
+        let partials =
+            union.inputs.iter().map(|input| self.ordered(input)).collect::<Result<Vec<_>>>()?;
+        if partials.iter().all(|partial| partial.tasks == 1) {
+            return self.gathered(&LogicalPlan::Union(union.clone()), partials);
         }
-        let count = pieces.len();
+        let count = partials.len();
         let tasks = self.spread.tasks;
         let mut inputs = Vec::new();
         let mut plans = Vec::new();
-        for (index, piece) in pieces.into_iter().enumerate() {
+        for (index, partial) in partials.into_iter().enumerate() {
             let sent = self.send(
-                piece,
+                partial,
                 (Distribution::Among(Share { index, count }), Arrival::InTurn),
                 tasks,
                 union.inputs[index].schema(),
@@ -464,7 +478,8 @@ impl Stages {
         })
     }
 
-    /// With `keeps_right`, right rows that match nothing come out too, after all others.
+    /// Distributes a join. With `keeps_right`, right rows that match nothing come out too, after
+    /// all others.
     fn join(
         &mut self,
         plan: &LogicalPlan,
@@ -481,7 +496,7 @@ impl Stages {
         }
         let right = self.ordered(right_plan)?;
         let is_keyed = !keys.is_empty()
-            && !keys.iter().any(|own| own.left.is_volatile() || own.right.is_volatile());
+            && !keys.iter().any(|key| key.left.is_volatile() || key.right.is_volatile());
         if !is_keyed && !keeps_right && left.tasks > 1 {
             let right = self.send(
                 right,
@@ -498,9 +513,9 @@ impl Stages {
             return self.gathered(plan, vec![left, right]);
         }
         let [left_keys, right_keys] = plan::key_exprs([left_plan, right_plan], keys)?;
-        let nulls_meet = keys.iter().any(|own| own.nulls_match);
+        let nulls_meet = keys.iter().any(|key| key.nulls_match);
         let senders = [left.tasks, right.tasks];
-        let [width, right_width] = [left_plan, right_plan].map(|own| own.schema().fields().len());
+        let [width, right_width] = [left_plan, right_plan].map(|side| side.schema().fields().len());
         let left = self.by_key(left, left_keys, nulls_meet)?;
         let distribution =
             Distribution::ByKey { keys: right_keys, numbers: keeps_right, nulls_meet };
@@ -517,25 +532,25 @@ impl Stages {
             self.send(right, (distribution, Arrival::InTurn), left.tasks, right_plan.schema())?
         };
         let joined = match (plan, plan::extension::<AsOf>(plan)) {
-            (LogicalPlan::Join(own), _) => LogicalPlan::Join(datafusion_expr::Join {
+            (LogicalPlan::Join(join), _) => LogicalPlan::Join(datafusion_expr::Join {
                 left: left.plan.into(),
                 right: right.plan.into(),
                 schema,
-                ..own.clone()
+                ..join.clone()
             }),
-            (_, own) => LogicalPlan::Extension(Extension {
+            (_, asof) => LogicalPlan::Extension(Extension {
                 node: Arc::new(AsOf {
                     inputs: [left.plan, right.plan],
                     schema,
-                    ..own.expect("it is one").clone()
+                    ..asof.expect("it is one").clone()
                 }),
             }),
         };
-        let own = column(joined.schema(), width);
+        let left_number = column(joined.schema(), width);
         let number = if keeps_right {
-            when(own.clone().is_null(), last_column(&joined)).otherwise(own).map_df_err()?
+            when(left_number.clone().is_null(), last_column(&joined)).otherwise(left_number).map_df_err()?
         } else {
-            own
+            left_number
         };
         let inputs = [left.inputs, right.inputs].concat();
         let numbered = Some(senders[0] + if keeps_right { senders[1] } else { 0 });
@@ -548,33 +563,34 @@ impl Stages {
     }
 }
 
-/// The columns of `schema`, which a plan has on either side of `place`, and then a number.
+/// Projects the columns of `schema`, which `plan` has on either side of `position`, and then the
+/// row number.
 pub(super) fn number_last(
     plan: LogicalPlan,
-    (place, number): (usize, Expr),
+    (position, number): (usize, Expr),
     schema: &DFSchema,
 ) -> Result<LogicalPlan> {
     debug_assert_eq!(number.get_type(plan.schema()).ok(), Some(DataType::UInt64));
     let columns = (0..schema.fields().len())
-        .map(|own| column(plan.schema(), own + usize::from(own >= place)))
+        .map(|index| column(plan.schema(), index + usize::from(index >= position)))
         .chain([number])
         .collect();
     project(plan, columns, numbered(schema)?)
 }
 
-/// Each task's first rows, among which are the first of all.
-fn first(piece: PartialStage, most: usize) -> Result<PartialStage> {
-    let fetch = Some(most).filter(|own| i64::try_from(*own).is_ok());
-    let plan = LogicalPlanBuilder::from(piece.plan.clone())
+/// Limits each task to its first `max_rows` rows, among which are the first rows overall.
+fn first(partial: PartialStage, max_rows: usize) -> Result<PartialStage> {
+    let fetch = Some(max_rows).filter(|count| i64::try_from(*count).is_ok());
+    let plan = LogicalPlanBuilder::from(partial.plan.clone())
         .limit(0, fetch)
         .and_then(LogicalPlanBuilder::build)
         .map_df_err()?;
-    Ok(piece.with(plan))
+    Ok(partial.with(plan))
 }
 
 pub(super) fn has_table(plan: &LogicalPlan) -> bool {
-    plan.exists(|own| {
-        Ok(matches!(own, LogicalPlan::TableScan(scan) if Snapshot::of(scan).is_some()))
+    plan.exists(|node| {
+        Ok(matches!(node, LogicalPlan::TableScan(scan) if Snapshot::of(scan).is_some()))
     })
     .unwrap_or(false)
 }

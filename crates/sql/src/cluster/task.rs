@@ -17,9 +17,12 @@ use crate::bind::{self, Environment};
 use crate::run::{self, Batch, Engine, KeyColumns, Said};
 use crate::{Session, plan};
 
-/// The last job's plan. Its stages come one after another, and planning may have read whole files.
+/// The id and the plan of the latest job. The plan is cached because the job's stages come one
+/// after another, and planning may have read whole files.
 static LATEST: Mutex<Option<(u64, LogicalPlan)>> = Mutex::new(None);
 
+/// Makes the client's plan, or the plan of its first unanswered question. Fails if an input differs
+/// from the client's.
 fn planned(spec: &QuerySpec, task: &Task<'_>) -> Result<LogicalPlan> {
     let (catalog, statement, answers) = spec.unpack(&task.job_spec.spec, &task.pool.resources)?;
     let remote =
@@ -43,8 +46,8 @@ fn planned(spec: &QuerySpec, task: &Task<'_>) -> Result<LogicalPlan> {
     for (name, ours) in environment.inputs.signatures() {
         spec.signatures
             .iter()
-            .filter(|own| own.0 == name)
-            .try_for_each(|own| check_same(&name, &ours, &own.1))?;
+            .filter(|signature| signature.0 == name)
+            .try_for_each(|signature| check_same(&name, &ours, &signature.1))?;
     }
     narrowed(plan, spec.wanted.as_deref())
 }
@@ -52,8 +55,8 @@ fn planned(spec: &QuerySpec, task: &Task<'_>) -> Result<LogicalPlan> {
 fn query(task: &Task<'_>) -> Result<()> {
     let spec = from_json::<QuerySpec>(&task.job_spec.spec[0])?;
     let mut outbox = Outbox::new(task);
-    let known = lock(&LATEST).take().filter(|own| own.0 == task.job_spec.id);
-    let plan = known.map_or_else(|| planned(&spec, task), |own| Ok(own.1))?;
+    let cached = lock(&LATEST).take().filter(|cached| cached.0 == task.job_spec.id);
+    let plan = cached.map_or_else(|| planned(&spec, task), |cached| Ok(cached.1))?;
     let stages = Stages::of(&plan, (spec.spread, task.share.index), spec.parts.is_some())?;
     if stages.outline() != spec.outline {
         return Err(Error::new(
@@ -82,16 +85,16 @@ fn query(task: &Task<'_>) -> Result<()> {
     let keys =
         if let Distribution::ByKey { keys, .. } = &stage.distribution { &keys[..] } else { &[] };
     let partition_rows = |batch: Batch<'_>, columns: &[usize]| {
-        let arrays = (0..width).map(|own| batch.coded(own)).collect::<Result<Vec<_>>>()?;
+        let arrays = (0..width).map(|index| batch.coded(index)).collect::<Result<Vec<_>>>()?;
         match stage.distribution {
             Distribution::InTurn | Distribution::Numbered => {
                 partitioner.whole(&arrays, batch.rows, Some(0))
             }
             Distribution::Everywhere => partitioner.whole(&arrays, batch.rows, None),
-            Distribution::Among(own) => {
-                let receiver = (own.index * task.share.count + task.share.index)
+            Distribution::Among(union_share) => {
+                let receiver = (union_share.index * task.share.count + task.share.index)
                     * task.job_spec.receivers(task.stage)
-                    / (own.count * task.share.count);
+                    / (union_share.count * task.share.count);
                 partitioner.whole(&arrays, batch.rows, Some(receiver))
             }
             Distribution::Back(senders) => partitioner.scatter(
@@ -113,7 +116,7 @@ fn query(task: &Task<'_>) -> Result<()> {
     };
     let said = run::partition_rows(&stage.plan, keys, &engine, &partition_rows, |partitioned| {
         match partitioned {
-            Some(own) => outbox.put(own),
+            Some(partitioned) => outbox.put(partitioned),
             None => outbox.begin(),
         }
     })?;

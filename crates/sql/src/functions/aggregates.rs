@@ -24,6 +24,7 @@ enum Kind {
     Extremes { descending: bool },
 }
 
+/// One of this module's aggregates: its name, kind and signature.
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct Ours(&'static str, Kind, Signature);
 
@@ -107,13 +108,13 @@ fn list(values: &[ScalarValue], item: &DataType) -> ScalarValue {
     ScalarValue::List(ScalarValue::new_list(values, item, true))
 }
 
-/// Of values that are equally common, the first to appear.
+/// The accumulator of `mode`. Of values that are equally common, it gives the first to appear.
 #[derive(Debug)]
 struct Mode {
     item: DataType,
-    /// By each value's [`normal`] form: its count, and when it was first seen.
+    /// Each value's count and when it was first seen, keyed by its [`normal`] form.
     counts: HashMap<ScalarValue, (i64, usize)>,
-    /// By when it was first seen, each value that was not spelled in its normal form.
+    /// Each value that was not spelled in its normal form, keyed by when it was first seen.
     spellings: HashMap<usize, ScalarValue>,
     bytes: usize,
     seen: usize,
@@ -170,7 +171,7 @@ impl Accumulator for Mode {
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
-        let [values, counts] = [0, 1].map(|place| states[place].as_list::<i32>().iter().flatten());
+        let [values, counts] = [0, 1].map(|index| states[index].as_list::<i32>().iter().flatten());
         for (values, counts) in values.zip(counts) {
             self.add(&values, counts.as_primitive::<Int64Type>().values().iter().copied())?;
         }
@@ -184,7 +185,8 @@ impl Accumulator for Mode {
     }
 }
 
-/// Sums of powers about the mean, which keep their digits where plain sums of cubes would not.
+/// The accumulator of `skewness`: sums of powers about the mean, which keep their digits where
+/// plain sums of cubes would not.
 #[derive(Clone, Copy, Debug, Default)]
 struct Moments {
     count: f64,
@@ -236,7 +238,7 @@ impl Accumulator for Moments {
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
         for row in 0..states[0].len() {
             let [count, mean, squares, cubes] =
-                [0, 1, 2, 3].map(|place| states[place].as_primitive::<Float64Type>().value(row));
+                [0, 1, 2, 3].map(|index| states[index].as_primitive::<Float64Type>().value(row));
             self.add(Self { count, mean, squares, cubes });
         }
         Ok(())
@@ -247,12 +249,13 @@ impl Accumulator for Moments {
     }
 }
 
+/// The accumulator of the `k` least or greatest values.
 #[derive(Debug)]
 struct Extremes {
     item: DataType,
     descending: bool,
     k: usize,
-    /// Fewer than `2 * k`, in no order.
+    /// The candidates so far: fewer than `2 * k`, in no order.
     kept: Vec<ScalarValue>,
 }
 
@@ -269,9 +272,9 @@ impl Extremes {
     /// The first `k` of these values, in order.
     fn best(&self, values: &ArrayRef) -> Result<Vec<ScalarValue>> {
         let options = SortOptions { descending: self.descending, nulls_first: false };
-        let places =
+        let indices =
             sort_to_indices(&sort_form(values).map_err(external)?, Some(options), Some(self.k))?;
-        present(&take(values, &places, None)?).collect()
+        present(&take(values, &indices, None)?).collect()
     }
 
     fn prune(&mut self) -> Result<()> {

@@ -14,18 +14,20 @@ use datafusion_expr::{Expr, ScalarUDF};
 use super::native::{Literals, Native, all, takes_integer};
 use crate::error::MapDataFusionError;
 
-/// An interval times a whole number.
+/// The name of the function that multiplies an interval by a whole number.
 pub const TIMES: &str = "interval_times";
 
-/// Stands round the argument of `sum` and `avg` while a query is planned, so that true counts as 1.
+/// The name of the function that wraps the argument of `sum` and `avg` while a query is planned, so
+/// that true counts as 1.
 pub const SUMMABLE: &str = "summable";
 
 type Kernel = fn(&dyn Datum, &dyn Datum) -> Result<arrow::array::ArrayRef, ArrowError>;
 
+/// Returns a function that displays a call as its operands with `sign` between them.
 pub fn between(sign: &'static str) -> impl Fn(&[Expr]) -> String {
     move |operands| {
         let operands: Vec<String> =
-            operands.iter().map(|own| own.schema_name().to_string()).collect();
+            operands.iter().map(|operand| operand.schema_name().to_string()).collect();
         format!("({})", operands.join(&format!(" {sign} ")))
     }
 }
@@ -77,12 +79,12 @@ pub fn functions() -> Vec<ScalarUDF> {
         SUMMABLE,
         "one value",
         |given, _| {
-            let own = if *given.first()? == DataType::Boolean {
+            let summed_type = if *given.first()? == DataType::Boolean {
                 DataType::Int64
             } else {
                 given[0].clone()
             };
-            Some((vec![own.clone()], own))
+            Some((vec![summed_type.clone()], summed_type))
         },
         |call| Ok(call.arguments[0].clone()),
     );

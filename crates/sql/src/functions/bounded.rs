@@ -1,4 +1,4 @@
-//! The functions whose result can be any size, and a look at that size before they run.
+//! The functions whose result can be any size, and a check of that size before they run.
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::cast;
@@ -12,7 +12,8 @@ use crate::limits::GENERATED_BYTES;
 pub const NAMES: [&str; 7] =
     ["repeat", "lpad", "rpad", "range", "generate_series", "array_repeat", "array_resize"];
 
-/// Whole numbers as they are, and times and intervals as about so many seconds.
+/// Converts values to floats: whole numbers as they are, and times and intervals as approximate
+/// seconds.
 fn magnitudes(values: &ArrayRef) -> Option<Vec<f64>> {
     let to = |values: &ArrayRef, data_type| cast(values, &data_type).ok();
     let (numbers, unit) = match values.data_type() {
@@ -45,11 +46,11 @@ fn magnitudes(values: &ArrayRef) -> Option<Vec<f64>> {
     )
 }
 
-/// About how many bytes a call gives.
+/// Estimates the size of a call's result, in bytes.
 fn size(name: &str, arguments: &[ArrayRef]) -> Option<f64> {
-    let numbers = |place: usize| magnitudes(arguments.get(place)?);
+    let numbers = |index: usize| magnitudes(arguments.get(index)?);
     let first = arguments.first()?;
-    let counts = || numbers(1).map(|all| all.iter().map(|own| own.max(0.0)).sum::<f64>());
+    let counts = || numbers(1).map(|all| all.iter().map(|count| count.max(0.0)).sum::<f64>());
     let item =
         || first.to_data().get_slice_memory_size().unwrap_or(0) as f64 / first.len().max(1) as f64;
     Some(match name {
@@ -73,8 +74,8 @@ fn size(name: &str, arguments: &[ArrayRef]) -> Option<f64> {
             let steps = numbers(2);
             // Dates with no step go by days.
             let step = if first.data_type().is_temporal() { 86_400.0 } else { 1.0 };
-            let length = |(row, own): (usize, &f64)| {
-                ends.as_ref().map_or(*own, |ends| ends[row] - own)
+            let length = |(row, start): (usize, &f64)| {
+                ends.as_ref().map_or(*start, |ends| ends[row] - start)
                     / steps.as_ref().map_or(step, |steps| steps[row])
             };
             8.0 * starts
@@ -82,13 +83,13 @@ fn size(name: &str, arguments: &[ArrayRef]) -> Option<f64> {
                 .enumerate()
                 .filter(|(row, _)| arguments.iter().all(|argument| argument.is_valid(*row)))
                 .map(length)
-                .filter(|own| own.is_finite() && *own > 0.0)
+                .filter(|length| length.is_finite() && *length > 0.0)
                 .sum::<f64>()
         }
     })
 }
 
-/// Fails if a call of the function `name` would make too much.
+/// Fails if a call of the function `name` would make more than [`GENERATED_BYTES`].
 pub fn check_size(name: &str, arguments: &mut [ColumnarValue]) -> Result<()> {
     let bytes = size(name, &ColumnarValue::values_to_arrays(arguments).map_df_err()?);
     if bytes.is_some_and(|bytes| bytes > GENERATED_BYTES as f64) {

@@ -1,5 +1,6 @@
-//! The start of the bucket that holds a time. A bucket never holds a time after its start plus
-//! its width, and a later time never has an earlier bucket.
+//! `date_trunc`, `time_bucket` and `date_bin`, which give the start of the bucket that holds a
+//! time. A bucket never holds a time after its start plus its width, and a later time never has an
+//! earlier bucket.
 
 use std::sync::Arc;
 
@@ -44,7 +45,7 @@ impl Width {
         }
     }
 
-    /// The last edge at or before a reading of the clock.
+    /// Returns the last bucket edge at or before a reading of the clock.
     #[inline]
     fn edge(self, clock: i128, origin: i128) -> i128 {
         match self {
@@ -159,7 +160,7 @@ fn bucket_types(given: &[DataType], _: Literals<'_>) -> Option<Typed> {
     }
 }
 
-/// A date becomes a timestamp.
+/// Returns an argument's [`time_type`], except that a date becomes a timestamp.
 fn with_hours(time: &DataType) -> Option<DataType> {
     time_type(time).map(|time| if time == DataType::Date32 { TIMESTAMP } else { time })
 }

@@ -21,7 +21,7 @@ use crate::error::query_error;
 use crate::limits::GENERATED_BYTES;
 use crate::types::{self, INTERVAL, is_calendar, zone_of};
 
-/// A time with a zone plus an interval, and less one.
+/// The names of the functions that add an interval to a time with a zone, and subtract one from it.
 pub const LATER: &str = "later by";
 pub const EARLIER: &str = "earlier by";
 
@@ -59,7 +59,8 @@ fn shift(name: &str, sign: i64) -> Native {
     })
 }
 
-/// The list of times from one to another. `range` stops before the end.
+/// Makes `range` or `generate_series`, which list the times from a start to an end. `range` stops
+/// before the end.
 fn series(name: &'static str) -> Native {
     let types = |given: &[DataType], _: Literals<'_>| {
         let [start, end, DataType::Interval(_)] = given else { return None };
@@ -69,29 +70,29 @@ fn series(name: &'static str) -> Native {
     let run = move |call: Call<'_>| {
         let time = call.arguments[0].data_type();
         let zone = zone_of(time);
-        let mut all = Vec::new();
+        let mut instants = Vec::new();
         let mut lengths = Vec::new();
         let ends = nanos(&call.arguments[0])?.zip(nanos(&call.arguments[1])?);
         for ((start, end), step) in
             ends.zip(call.arguments[2].as_primitive::<IntervalMonthDayNanoType>())
         {
-            let before = all.len();
+            let before = instants.len();
             if let Some(((mut next, end), step)) = start.zip(end).zip(step) {
                 let sign = direction(step, time)?;
                 while (end - next).signum() == sign || (next == end && name != "range") {
-                    if all.len() > GENERATED_BYTES / 16 {
+                    if instants.len() > GENERATED_BYTES / 16 {
                         return Err(too_much(name));
                     }
-                    all.push(next);
+                    instants.push(next);
                     next = shifted(next, step, 1, zone);
                 }
             }
-            lengths.push(all.len() - before);
+            lengths.push(instants.len() - before);
         }
         let nulls = call.arguments.iter().fold(None, |nulls, array| {
             NullBuffer::union(nulls.as_ref(), array.logical_nulls().as_ref())
         });
-        let items = times(all.into_iter().map(|time| Ok(Some(time))), time)?;
+        let items = times(instants.into_iter().map(|time| Ok(Some(time))), time)?;
         let field = Arc::new(Field::new_list_field(time.clone(), true));
         Ok(Arc::new(ListArray::try_new(field, OffsetBuffer::from_lengths(lengths), items, nulls)?)
             as ArrayRef)
@@ -99,7 +100,7 @@ fn series(name: &'static str) -> Native {
     Native::new(name, "two times and an interval, or whole numbers", types, run)
 }
 
-/// Whether the steps of a series go up or down.
+/// Returns 1 if the steps of a series go up, and -1 if they go down.
 fn direction(step: IntervalMonthDayNano, time: &DataType) -> Result<i128> {
     let signs = [step.months.into(), step.days.into(), step.nanoseconds].map(i64::signum);
     if signs.contains(&1) == signs.contains(&-1) {
@@ -112,7 +113,8 @@ fn direction(step: IntervalMonthDayNano, time: &DataType) -> Result<i128> {
     Ok(if signs.contains(&1) { 1 } else { -1 })
 }
 
-/// A month's last day goes to a month's last day, so that period ends stay period ends.
+/// Adds months to times. A month's last day goes to a month's last day, so that period ends stay
+/// period ends.
 fn add_months(call: Call<'_>) -> Result<ArrayRef> {
     let moved = |(clock, months): (i128, i64)| {
         if months.abs() > 1_200_000 {

@@ -1,4 +1,4 @@
-//! The casts in which Arrow's way is not DuckDB's, or not that of thence's own reader.
+//! The casts in which Arrow's behaviour differs from DuckDB's, or from that of thence's own reader.
 
 use std::sync::Arc;
 
@@ -55,7 +55,7 @@ pub enum OnFailure {
     Nearest,
 }
 
-/// Gives a null for each value that it cannot convert.
+/// Converts an array to a type, with a null for each value that it cannot convert.
 pub type Conversion = fn(&ArrayRef, &DataType) -> Result<ArrayRef>;
 
 /// Our conversion between two flat types, unless Arrow's will do.
@@ -92,7 +92,7 @@ fn is_ours(from: &DataType, to: &DataType) -> bool {
 /// Refuses a cast that a user wrote, and that Arrow would make by reading a value's bits as
 /// another type's: 20240131 as a date would be in the year 57385.
 pub fn check_meaning(from: &DataType, to: &DataType) -> Result<()> {
-    let cure = match (from, to) {
+    let help = match (from, to) {
         _ if from.is_null() || is_text(from) || is_text(to) => return Ok(()),
         _ if from.is_numeric() && is_length(to) => "multiply one, as in n * INTERVAL '1 second'",
         _ if from.is_numeric() && to.is_temporal() => {
@@ -108,7 +108,7 @@ pub fn check_meaning(from: &DataType, to: &DataType) -> Result<()> {
             _ => return Ok(()),
         },
     };
-    Err(query_error(format!("cannot cast {} to {}", types::name(from), types::name(to))).help(cure))
+    Err(query_error(format!("cannot cast {} to {}", types::name(from), types::name(to))).help(help))
 }
 
 fn convert(values: &ArrayRef, to: &DataType, on_failure: OnFailure) -> Result<ArrayRef> {
@@ -163,7 +163,7 @@ pub fn cast(from: &DataType, to: &DataType, on_failure: OnFailure) -> Option<Arc
     ))
 }
 
-/// Casts to the type of a second argument.
+/// Returns `cast_to_type` and `try_cast_to_type`, which cast to the type of a second argument.
 pub fn functions() -> Vec<ScalarUDF> {
     let to_type = |(name, on_failure)| {
         let types = |given: &[DataType], _: super::native::Literals<'_>| {
@@ -179,7 +179,8 @@ pub fn functions() -> Vec<ScalarUDF> {
     )
 }
 
-/// The cast of an aggregate's total to its type. `text` is the aggregate.
+/// Makes the function that casts an aggregate's total to its result type. `text` is the aggregate
+/// as it is displayed.
 pub fn fitted(to: &DataType, text: String) -> ScalarUDF {
     let returns = thence_files::input::plain_type(to);
     let shown = text.clone();
@@ -194,7 +195,8 @@ pub fn fitted(to: &DataType, text: String) -> ScalarUDF {
     .into()
 }
 
-/// Fails at the first value that was lost. Words such as `NA` are missing, as in a file.
+/// Fails at the first value that the conversion turned into a null. Words such as `NA` count as
+/// missing, as in a file.
 fn check(given: &ArrayRef, converted: &ArrayRef) -> Result<()> {
     let texts = to_text(given)?;
     let lost =
@@ -223,7 +225,7 @@ pub fn or_null(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
     cast_with_options(array, to, &CastOptions { safe: true, ..CastOptions::default() }).map_df_err()
 }
 
-/// A float goes to the even neighbour, and a decimal away from zero.
+/// Rounds to integers. At a tie, a float goes to the even neighbour, and a decimal away from zero.
 fn rounded(numbers: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     if numbers.data_type().is_decimal() {
         return or_null(&or_null(numbers, &DataType::Decimal128(38, 0))?, to);
@@ -238,7 +240,8 @@ fn narrowed(numbers: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
     Ok(Arc::new(numbers.as_primitive::<Float64Type>().unary_opt::<_, Float32Type>(fits)))
 }
 
-/// Past 2^53, multiplying by a power of ten would make up digits, so such a float goes by its text.
+/// Converts floats to decimals. Past 2^53, multiplying by a power of ten would make up digits, so
+/// such a float goes by its text.
 fn float_to_decimal(numbers: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     let quick = or_null(numbers, to)?;
     if quick.as_primitive::<Decimal128Type>().values().iter().all(|digits| digits.abs() < 1 << 53) {
@@ -252,7 +255,8 @@ fn float_to_decimal(numbers: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     Ok(arrow::compute::kernels::zip::zip(&is_short, &quick, &exact)?)
 }
 
-/// The nearest float. One division gives it only while both its operands are exact.
+/// Converts each decimal to the nearest float. One division gives it only while both its operands
+/// are exact.
 fn decimal_to_float(numbers: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
     let numbers = numbers.as_primitive::<Decimal128Type>();
     let scale = numbers.scale();
@@ -265,7 +269,7 @@ fn decimal_to_float(numbers: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
     })))
 }
 
-/// Elapsed time as days of 24 hours, and the rest.
+/// Converts durations to intervals: days of 24 hours, and the rest as nanoseconds.
 fn in_days(lengths: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
     let DataType::Duration(unit) = lengths.data_type() else { unreachable!("it is a duration") };
     let tick = Unit::from(*unit).nanos();
@@ -280,8 +284,8 @@ fn in_days(lengths: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
     Ok(Arc::new(ticks(lengths)?.unary_opt::<_, IntervalMonthDayNanoType>(span)))
 }
 
-/// Times as nanoseconds in the terms of another type. Between a type with a zone and one without,
-/// the reading of the clock is kept.
+/// Returns times as nanoseconds in the terms of the type `to`. Between a type with a zone and one
+/// without, the reading of the clock is kept.
 fn moved(times: &ArrayRef, to: &DataType) -> Result<impl Iterator<Item = Option<i128>> + use<>> {
     let from = times.data_type();
     let is_date = *from == DataType::Date32;
@@ -297,7 +301,8 @@ fn moved(times: &ArrayRef, to: &DataType) -> Result<impl Iterator<Item = Option<
     }))
 }
 
-/// Nanoseconds as times, which round down, or as nulls if they are out of the type's range.
+/// Converts nanoseconds to times, which round down, or to nulls if they are out of the type's
+/// range.
 pub fn in_type(nanos: impl Iterator<Item = Option<i128>>, to: &DataType) -> Result<ArrayRef> {
     let tick = i128::from(types::tick(to));
     or_null(

@@ -24,7 +24,8 @@ pub fn month_number(date: Date) -> i64 {
     date.year * 12 + i64::from(date.month) - 1
 }
 
-/// Dividing 128 bits is slow, and nearly all times fit in 64.
+/// Divides, rounding down. It uses 64 bits where it can, since dividing 128 bits is slow and nearly
+/// all times fit in 64.
 #[inline]
 pub fn floor_div(nanos: i128, length: i128) -> i128 {
     match (i64::try_from(nanos), i64::try_from(length)) {
@@ -40,7 +41,8 @@ pub fn clocks(array: &ArrayRef) -> Result<impl Iterator<Item = Option<i128>> + u
         .map(move |time| time.map(|time| zone.map_or(time, |zone| zone.to_local(time)))))
 }
 
-/// The same as [`clocks`], in the ticks of the array's own type.
+/// Returns what the local clock shows, as [`clocks`] does, but in the ticks of the array's own
+/// type.
 pub fn local_ticks(array: &ArrayRef) -> Result<Int64Array> {
     let ticks = ticks(array)?;
     let tick = tick(array.data_type());
@@ -62,7 +64,7 @@ pub fn from_clocks(
     times(clocks.map(|clock| Ok(clock?.map(instant))), to)
 }
 
-/// The type in which an argument is a time. Text is read as a timestamp.
+/// Returns the type to which a time argument is coerced. Text is read as a timestamp.
 pub fn time_type(given: &DataType) -> Option<DataType> {
     if is_calendar(given) { Some(given.clone()) } else { takes_text(given).then_some(TIMESTAMP) }
 }

@@ -11,7 +11,7 @@ use super::native::{Call, Literals, Native, Typed, all};
 use crate::order::{sort_form, sort_form_type};
 use crate::types;
 
-/// Stands round each operand of a comparison that Arrow would get wrong.
+/// The name of the function that wraps each operand of a comparison that Arrow would get wrong.
 pub const SORT_FORM: &str = "sort form";
 
 fn alike(given: &[DataType], _: Literals<'_>) -> Option<Typed> {
@@ -19,7 +19,7 @@ fn alike(given: &[DataType], _: Literals<'_>) -> Option<Typed> {
     Some((vec![common.clone(); given.len()], common))
 }
 
-/// `greatest` or `least`, by its name. Nulls are passed over.
+/// Makes `greatest` or `least`, according to `name`. Both ignore nulls.
 fn extreme(name: &'static str) -> Native {
     let beats = if name == "greatest" { cmp::gt } else { cmp::lt };
     let better = move |best: ArrayRef, next: &ArrayRef| -> Result<ArrayRef> {

@@ -15,9 +15,10 @@ use crate::error::{external, query_error};
 use crate::run::{exactly, ticks};
 use crate::types::{self, is_calendar, tick};
 
-/// Of a time and a count: the end of the window that is so many after the first to end after it.
+/// The name of a function of a time and a count `n`. It gives the end of the window that comes `n`
+/// after the first window to end after that time.
 pub const WINDOW_END: &str = "window end";
-/// Of a window's end.
+/// The name of the function that gives a window's start from its end.
 pub const WINDOW_START: &str = "window start";
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -45,22 +46,23 @@ impl Edge {
         let windows = &self.windows;
         let given = ticks(times)?;
         let unit = i128::from(if is_calendar(data_type) { tick(data_type) } else { 1 });
-        let far =
+        let out_of_range =
             || query_error(format!("the window is out of range for {}", types::name(data_type)));
         let in_ticks = |nanos: i128| (nanos + unit - 1).div_euclid(unit);
-        // Most times are in the window of the one before: these ticks, this window, and its edges so far.
+        // Most times are in the same window as the row before, so its range of ticks, its number
+        // and the edges found so far are cached.
         let mut span = 0..0;
         let mut window = 0;
         let mut edges = Vec::<i64>::new();
-        let mut found = Vec::with_capacity(given.len());
-        while let Some(&time) = given.values().get(found.len()) {
-            let row = found.len();
+        let mut results = Vec::with_capacity(given.len());
+        while let Some(&time) = given.values().get(results.len()) {
+            let row = results.len();
             let back = i64::from(!self.is_end);
             if given.is_null(row) {
-                found.push(0);
+                results.push(0);
                 continue;
             }
-            let count = counts.as_ref().map_or(0, |own| own.value(row) as usize);
+            let count = counts.as_ref().map_or(0, |counts| counts.value(row) as usize);
             if !span.contains(&time) {
                 window = windows.first((i128::from(time) - i128::from(back)) * unit);
                 let edge = |window| {
@@ -76,18 +78,18 @@ impl Edge {
                 } else {
                     windows.start(window)
                 };
-                edges.push(i64::try_from(in_ticks(edge)).map_err(|_| far())?);
+                edges.push(i64::try_from(in_ticks(edge)).map_err(|_| out_of_range())?);
             }
             let alike = given.values()[row + 1..]
                 .iter()
-                .take_while(|own| counts.is_none() && span.contains(*own));
-            found.resize(row + 1 + alike.count(), edges[count]);
+                .take_while(|next| counts.is_none() && span.contains(*next));
+            results.resize(row + 1 + alike.count(), edges[count]);
         }
         exactly(
-            &(Arc::new(Int64Array::new(found.into(), given.nulls().cloned())) as ArrayRef),
+            &(Arc::new(Int64Array::new(results.into(), given.nulls().cloned())) as ArrayRef),
             data_type,
         )
-        .map_err(|_| far())
+        .map_err(|_| out_of_range())
     }
 }
 

@@ -26,12 +26,12 @@ pub fn nanos(times: &ArrayRef) -> Result<impl Iterator<Item = Option<i128>> + us
 /// The inverse of [`nanos`]. Times round down to the type's unit.
 pub fn times(nanos: impl Iterator<Item = Result<Option<i128>>>, to: &DataType) -> Result<ArrayRef> {
     let tick = tick(to);
-    let most = if *to == DataType::Date32 { i32::MAX.into() } else { i64::MAX };
+    let max_ticks = if *to == DataType::Date32 { i32::MAX.into() } else { i64::MAX };
     let ticks = |nanos: i128| {
         // Dividing 128 bits is slow, and nearly all times fit in 64.
         let ticks = i64::try_from(nanos)
             .map_or_else(|_| nanos.div_euclid(tick.into()), |n| n.div_euclid(tick).into());
-        let ticks = i64::try_from(ticks).ok().filter(|ticks| (-most..=most).contains(ticks));
+        let ticks = i64::try_from(ticks).ok().filter(|ticks| (-max_ticks..=max_ticks).contains(ticks));
         ticks
             .ok_or_else(|| query_error(format!("the time is out of range for {}", types::name(to))))
     };
@@ -92,7 +92,7 @@ pub fn functions() -> Vec<ScalarUDF> {
             }),
         ]
     });
-    // DuckDB's goes whichever way its argument calls for.
+    // DuckDB's `epoch_ms` converts in either direction, according to its argument's type.
     let either = Native::new(
         "epoch_ms",
         "a time or a whole number",

@@ -1,4 +1,4 @@
-//! Functions that the program around thence computes, such as Python's.
+//! Functions that the host program computes, such as Python's.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -16,13 +16,13 @@ use crate::types;
 pub struct Foreign {
     pub name: String,
     pub returns: DataType,
-    /// The user's word that each value depends on its own row's arguments, and on nothing else.
+    /// The user's promise that each value depends on its own row's arguments, and on nothing else.
     pub is_pure: bool,
-    /// What the [`Caller`] knows it by.
+    /// The handle by which the [`Caller`] identifies the function.
     pub handle: Box<dyn Any + Send + Sync>,
 }
 
-/// Calls a function on some arguments, which have this many rows.
+/// The host's callback, which calls a function on its argument arrays and their number of rows.
 pub type Caller = Arc<dyn Fn(&Arc<Foreign>, &[ArrayRef], usize) -> Result<ArrayRef> + Send + Sync>;
 
 pub fn is_foreign(function: &ScalarUDF) -> bool {
@@ -31,15 +31,15 @@ pub fn is_foreign(function: &ScalarUDF) -> bool {
 
 pub fn foreign(function: Arc<Foreign>, caller: Caller) -> ScalarUDF {
     let returns = function.returns.clone();
-    let own = function.clone();
+    let callee = function.clone();
     let mut native = Native::new(
         &function.name,
         "any values",
         move |given, _| Some((given.iter().map(plain_type).collect(), returns.clone())),
         move |call| {
-            let values = caller(&own, call.arguments, call.rows)?;
+            let values = caller(&callee, call.arguments, call.rows)?;
             let refuse = |problem: String| {
-                Error::new(ErrorKind::Column, format!("{} gave {problem}", own.name))
+                Error::new(ErrorKind::Column, format!("{} gave {problem}", callee.name))
             };
             if values.len() != call.rows {
                 return Err(refuse(format!("{} values for {} rows", values.len(), call.rows))

@@ -44,7 +44,7 @@ fn text_to_time(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     in_type(texts.as_string::<i32>().iter().map(|text| text.and_then(read)), to)
 }
 
-/// An interval's text, with any `01:30:00` in it as words, which is all that Arrow reads. A bare
+/// Rewrites any `01:30:00` in an interval's text as words, which is all that Arrow reads. A bare
 /// number is seconds.
 pub fn in_words(text: &str) -> String {
     if text.trim().parse::<f64>().is_ok() {
@@ -94,7 +94,7 @@ fn text_to_number(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     Ok(zip(&is_exact, &exact, &or_null(&floats, to)?)?)
 }
 
-/// `1.5e-3` as `0.0015`, with every digit. Any other text stays as it is.
+/// Rewrites `1.5e-3` as `0.0015`, with every digit. Any other text stays as it is.
 pub fn without_exponent(text: &str) -> String {
     let parts = text
         .split_once(['e', 'E'])
@@ -114,20 +114,21 @@ pub fn without_exponent(text: &str) -> String {
     }
 }
 
-/// Arrow would read a bare number as a count of ticks. A date may come first, and is dropped.
+/// Parses times of day. A date may come first, and is dropped. Arrow by itself would read a bare
+/// number as a count of ticks.
 fn text_to_time_of_day(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     fn clock(text: &str) -> Option<&str> {
         if parse_time(trim(text), None).is_ok_and(|moment| moment.form == Form::Date) {
             return Some("00:00");
         }
         let before = text[..text.find(':')?].rfind([' ', 'T']);
-        Some(trim(&text[before.map_or(0, |place| place + 1)..]))
+        Some(trim(&text[before.map_or(0, |offset| offset + 1)..]))
     }
     let texts = or_null(texts, &DataType::Utf8)?;
     or_null(&texts.as_string::<i32>().iter().map(|text| clock(text?)).collect::<StringArray>(), to)
 }
 
-/// `\x00ff` is PostgreSQL's spelling of two bytes, and `\x00\xff` is DuckDB's.
+/// Parses blobs. `\x00ff` is PostgreSQL's spelling of two bytes, and `\x00\xff` is DuckDB's.
 fn text_to_blob(texts: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     fn byte(digits: &[u8]) -> Option<u8> {
         let [high, low] = digits else { return None };
@@ -160,8 +161,8 @@ fn items(text: &str) -> Option<Vec<Option<String>>> {
         let mut depth = 0;
         let mut quote = None;
         let mut is_escaped = false;
-        let is_end = |&(place, character): &(usize, char)| {
-            let begins = place == 0 || depth > 0;
+        let is_end = |&(offset, character): &(usize, char)| {
+            let begins = offset == 0 || depth > 0;
             match (character, quote) {
                 _ if std::mem::take(&mut is_escaped) => {}
                 ('\\', Some(_)) => is_escaped = true,
@@ -174,7 +175,7 @@ fn items(text: &str) -> Option<Vec<Option<String>>> {
             }
             false
         };
-        let end = rest.char_indices().find(is_end).map_or(rest.len(), |(place, _)| place);
+        let end = rest.char_indices().find(is_end).map_or(rest.len(), |(offset, _)| offset);
         if depth != 0 || quote.is_some() {
             return None;
         }
@@ -199,7 +200,7 @@ fn unquoted(item: &str) -> Option<String> {
     Some(std::iter::from_fn(next).collect())
 }
 
-/// Lists of texts.
+/// Parses each text as a list, whose items are left as text.
 pub fn lists(texts: &ArrayRef) -> Result<ArrayRef> {
     let texts = or_null(texts, &DataType::Utf8)?;
     let mut lists = ListBuilder::new(StringBuilder::new());

@@ -25,12 +25,12 @@ struct Lists<'a> {
     nulls: Option<NullBuffer>,
 }
 
-/// Where a list's items are among those of its column.
+/// Returns the range of a list's items in its column's values, or `None` for a null list.
 pub fn places(lists: &ListArray, row: usize) -> Option<Range<usize>> {
     lists.is_valid(row).then(|| lists.offsets()[row] as usize..lists.offsets()[row + 1] as usize)
 }
 
-/// For each row, a list of the items at some places of `items`.
+/// Builds a column of lists. Each of `rows` gives one list's indices into `items`.
 pub fn picked(
     items: &ArrayRef,
     rows: impl Iterator<Item = Option<Vec<usize>>>,
@@ -41,7 +41,7 @@ pub fn picked(
     for places in rows {
         valid.push(places.is_some());
         lengths.push(places.as_ref().map_or(0, Vec::len));
-        all.extend(places.into_iter().flatten().map(|place| place as u32));
+        all.extend(places.into_iter().flatten().map(|index| index as u32));
     }
     let field = Arc::new(Field::new_list_field(items.data_type().clone(), true));
     let items = take(items, &UInt32Array::from(all), None)?;
@@ -49,29 +49,29 @@ pub fn picked(
 }
 
 impl<'a> Lists<'a> {
-    fn new(call: &Call<'a>, place: usize) -> Result<Self> {
-        let array = call.arguments[place].as_list::<i32>();
+    fn new(call: &Call<'a>, index: usize) -> Result<Self> {
+        let array = call.arguments[index].as_list::<i32>();
         Ok(Self { array, keys: ascending(array.values())?, nulls: array.values().logical_nulls() })
     }
 
-    /// The items of a list that are not null, each with its place.
+    /// Returns the items of a list that are not null, each with its index in the column's values.
     fn present(&self, row: usize) -> Option<impl Iterator<Item = (usize, Row<'_>)>> {
         let is_present =
-            |place: &usize| self.nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*place));
-        Some(places(self.array, row)?.filter(is_present).map(|place| (place, self.keys.row(place))))
+            |index: &usize| self.nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*index));
+        Some(places(self.array, row)?.filter(is_present).map(|index| (index, self.keys.row(index))))
     }
 
     fn set(&self, row: usize) -> Option<HashSet<Row<'_>>> {
         Some(self.present(row)?.map(|(_, key)| key).collect())
     }
 
-    /// The places of the items that pass a test, without repeats.
+    /// Returns the indices of a list's items that pass `test`, without nulls or repeats.
     fn distinct(&self, row: usize, test: impl Fn(&Row<'_>) -> bool) -> Option<Vec<usize>> {
         let mut seen = HashSet::default();
         Some(
             self.present(row)?
                 .filter(|(_, key)| test(key) && seen.insert(*key))
-                .map(|(place, _)| place)
+                .map(|(index, _)| index)
                 .collect(),
         )
     }
@@ -115,8 +115,8 @@ fn list_and_item(returns: DataType) -> impl Fn(&[DataType], Literals<'_>) -> Opt
 
 fn sort(call: Call<'_>) -> Result<ArrayRef> {
     let mut options: SortOptions = ASCENDING;
-    for place in 1..call.arguments.len() {
-        match call.word(place)?.unwrap_or_default().to_ascii_uppercase().as_str() {
+    for index in 1..call.arguments.len() {
+        match call.word(index)?.unwrap_or_default().to_ascii_uppercase().as_str() {
             order @ ("ASC" | "DESC") => options.descending = order == "DESC",
             nulls @ ("NULLS FIRST" | "NULLS LAST") => options.nulls_first = nulls == "NULLS FIRST",
             _ => {
@@ -130,13 +130,13 @@ fn sort(call: Call<'_>) -> Result<ArrayRef> {
     let keys = comparable([(lists.values(), options)].into_iter())?;
     let sorted = |row| {
         let mut places: Vec<usize> = places(lists, row)?.collect();
-        places.sort_by_key(|&place| keys.row(place));
+        places.sort_by_key(|&index| keys.row(index));
         Some(places)
     };
     Ok(Arc::new(picked(lists.values(), (0..call.rows).map(sorted))?))
 }
 
-/// `array_min` or `array_max`, by its name.
+/// Makes `array_min` or `array_max`, according to `name`.
 fn extreme(name: &'static str) -> Native {
     Native::new(name, "a list", one_list(|item| item), move |call| {
         let lists = Lists::new(&call, 0)?;
@@ -149,14 +149,15 @@ fn extreme(name: &'static str) -> Native {
     })
 }
 
-/// For each row, the place from 1 of the first item that is the second argument, or 0.
+/// Returns for each row the position, from 1, of the first item that equals the second argument, or
+/// 0 if none does.
 fn positions(call: &Call<'_>) -> Result<impl Iterator<Item = Option<i64>>> {
     let lists = Lists::new(call, 0)?;
     let wanted = ascending(&call.arguments[1])?;
     Ok((0..call.rows).map(move |row| {
         let found =
-            places(lists.array, row)?.position(|place| lists.keys.row(place) == wanted.row(row));
-        Some(found.map_or(0, |place| place as i64 + 1))
+            places(lists.array, row)?.position(|index| lists.keys.row(index) == wanted.row(row));
+        Some(found.map_or(0, |index| index as i64 + 1))
     }))
 }
 
@@ -165,11 +166,11 @@ fn has(call: Call<'_>) -> Result<ArrayRef> {
     let is_asked = |row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
     let found = positions(&call)?
         .enumerate()
-        .map(|(row, place)| Some(place? > 0).filter(|_| is_asked(row)));
+        .map(|(row, position)| Some(position? > 0).filter(|_| is_asked(row)));
     Ok(Arc::new(found.collect::<BooleanArray>()))
 }
 
-/// `array_has_all` or `array_has_any`, by its name.
+/// Makes `array_has_all` or `array_has_any`, according to `name`.
 fn has_several(name: &'static str) -> Native {
     Native::new(name, "two lists", two_lists(|_| DataType::Boolean), move |call| {
         let lists = Lists::new(&call, 0)?;
@@ -203,12 +204,12 @@ fn intersect(call: Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(picked(lists.array.values(), (0..call.rows).map(shared))?))
 }
 
-/// Both ends count from 1, or back from -1, and are included. A negative step goes from the first
-/// of them back to the second.
+/// Computes `array_slice`. Both ends count from 1, or back from -1, and are included. A negative
+/// step goes from the first of them back to the second.
 fn slice(call: Call<'_>) -> Result<ArrayRef> {
     let lists = call.arguments[0].as_list::<i32>();
-    let number = |place: usize, row| {
-        call.integers(place).is_valid(row).then(|| call.integers(place).value(row))
+    let number = |index: usize, row| {
+        call.integers(index).is_valid(row).then(|| call.integers(index).value(row))
     };
     let step = |row| if call.arguments.len() > 3 { number(3, row) } else { Some(1) };
     if (0..call.rows).any(|row| step(row) == Some(0)) {
@@ -221,7 +222,7 @@ fn slice(call: Call<'_>) -> Result<ArrayRef> {
         let ends = [number(1, row)?, number(2, row)?]
             .map(|end| if end < 0 { end + length + 1 } else { end });
         let [first, last] = if step < 0 { [ends[1], ends[0]] } else { ends };
-        let kept = (first.max(1)..=last.min(length)).map(|place| all.start + place as usize - 1);
+        let kept = (first.max(1)..=last.min(length)).map(|position| all.start + position as usize - 1);
         let every = step.unsigned_abs() as usize;
         Some(if step < 0 {
             kept.rev().step_by(every).collect()
@@ -232,7 +233,7 @@ fn slice(call: Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(picked(lists.values(), (0..call.rows).map(sliced))?))
 }
 
-/// A list of the value that a map has for a key, or an empty one.
+/// Gives a list of the value that a map has for a key, or an empty list if it has none.
 fn map_extract(call: Call<'_>) -> Result<ArrayRef> {
     let maps = call.arguments[0].as_map();
     let keys = ascending(maps.keys())?;
@@ -265,7 +266,7 @@ pub fn functions() -> Vec<ScalarUDF> {
     };
     let position = |call: Call<'_>| {
         Ok(Arc::new(
-            positions(&call)?.map(|place| place.filter(|&place| place > 0)).collect::<Int64Array>(),
+            positions(&call)?.map(|position| position.filter(|&position| position > 0)).collect::<Int64Array>(),
         ) as ArrayRef)
     };
     all([

@@ -1,5 +1,5 @@
-//! Functions of numbers. DataFusion's compute a FLOAT in 32 bits, take whole numbers through floats,
-//! and are simplified by laws that nulls and infinities break.
+//! Functions of numbers. DataFusion's compute a FLOAT in 32 bits, take whole numbers through
+//! floats, and are simplified by laws that nulls and infinities break.
 
 use std::sync::Arc;
 
@@ -17,8 +17,8 @@ use super::native::{
 use crate::error::MapDataFusionError;
 use crate::run::exactly;
 
-fn floats<'a>(call: &Call<'a>, place: usize) -> &'a Float64Array {
-    call.arguments[place].as_primitive()
+fn floats<'a>(call: &Call<'a>, index: usize) -> &'a Float64Array {
+    call.arguments[index].as_primitive()
 }
 
 fn of_floats(counts: &'static [usize]) -> impl Fn(&[DataType], Literals<'_>) -> Option<Typed> {
@@ -38,7 +38,8 @@ fn of_pairs(call: &Call<'_>, function: fn(f64, f64) -> f64) -> Result<ArrayRef> 
     Ok(Arc::new(binary::<_, _, _, Float64Type>(floats(call, 0), floats(call, 1), function)?))
 }
 
-/// Rounds floats to so many decimal places, by `whole`. One that has no such digits stays.
+/// Returns a function that rounds a float to `places` decimal places, using `whole` to round to an
+/// integer. A float that has no such digits is unchanged.
 fn to_places(places: i64, whole: impl Fn(f64) -> f64) -> impl Fn(f64) -> f64 {
     let scale = 10f64.powi(places.unsigned_abs().min(400) as i32);
     move |number| {
@@ -52,7 +53,7 @@ fn to_places(places: i64, whole: impl Fn(f64) -> f64) -> impl Fn(f64) -> f64 {
     }
 }
 
-/// `round` of floats, or `trunc` of floats and whole numbers.
+/// Makes `round` of floats, or `trunc` of floats and whole numbers.
 fn rounding(
     name: &'static str,
     whole: impl Fn(f64) -> f64 + Copy + Send + Sync + 'static,
@@ -95,7 +96,7 @@ fn rounding(
     })
 }
 
-/// `<<`, which fails if it would lose bits, or `>>`.
+/// Makes the operator `<<`, which fails if it would lose bits, or `>>`.
 fn shift(sign: &'static str) -> Native {
     let shifted = move |number: i64, bits: i64| match (sign, u32::try_from(bits)) {
         (">>", Ok(bits @ ..64)) => Ok(number >> bits),
@@ -107,7 +108,7 @@ fn shift(sign: &'static str) -> Native {
     let types =
         |given: &[DataType], _: Literals<'_>| Some((given.to_vec(), given.first()?.clone()));
     Native::new(sign, "whole numbers", types, move |call| {
-        let [numbers, bits] = [0, 1].map(|place| exactly(&call.arguments[place], &DataType::Int64));
+        let [numbers, bits] = [0, 1].map(|index| exactly(&call.arguments[index], &DataType::Int64));
         let numbers = numbers?;
         let bits = bits?;
         let result = try_binary::<_, _, _, Int64Type>(

@@ -20,12 +20,12 @@ pub fn function() -> AggregateUDF {
     Mean(Avg::new()).into()
 }
 
-/// The mean of so many decimals whose digits add up to `total`.
+/// Returns the mean of `count` decimals whose unscaled values add up to `total`.
 pub fn decimal_mean(total: f64, count: u64, scale: i8) -> Option<f64> {
     (count > 0).then(|| total / (count as f64 * 10f64.powi(scale.into())))
 }
 
-/// The means of DataFusion's states, which are a count and a sum.
+/// Computes the means from DataFusion's states, which are a count and a sum.
 fn means(state: &[ArrayRef]) -> Result<Float64Array> {
     let (DataType::Decimal32(_, scale)
     | DataType::Decimal64(_, scale)
@@ -109,7 +109,7 @@ impl AggregateUDFImpl for Mean {
     }
 }
 
-/// DataFusion's accumulator, whose result is taken from its state.
+/// Wraps DataFusion's accumulator, and computes the mean from its state.
 #[derive(Debug)]
 struct Exact<A>(A);
 

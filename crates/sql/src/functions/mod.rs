@@ -54,6 +54,7 @@ pub use self::synonyms::built_in_macro;
 pub use self::upkeep::{floor, partition, required};
 pub use self::usable::Usable;
 
+/// The built-in functions of each kind, keyed by name and by alias.
 pub struct BuiltIn {
     pub scalar: HashMap<String, Arc<ScalarUDF>>,
     pub aggregate: HashMap<String, Arc<AggregateUDF>>,
@@ -61,7 +62,8 @@ pub struct BuiltIn {
     pub higher_order: HashMap<String, Arc<HigherOrderUDF>>,
 }
 
-/// A later function takes the place of an earlier one of the same name, under all its aliases.
+/// Indexes functions by name and alias. A later function replaces an earlier one of the same name,
+/// under all its aliases.
 fn by_name<F>(
     functions: Vec<Arc<F>>,
     names: impl Fn(&F) -> (&str, &[String]),
@@ -160,7 +162,7 @@ pub fn names<'a>() -> impl Iterator<Item = &'a str> {
         .chain(synonyms::names().map(|name| name as &str))
 }
 
-/// Whether its value depends on more than its arguments: on chance, or on the clock.
+/// Whether a function's value depends on more than its arguments: on chance, or on the clock.
 pub fn is_volatile(function: &ScalarUDF) -> bool {
     function.signature().volatility != Volatility::Immutable
 }

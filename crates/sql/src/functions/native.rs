@@ -26,28 +26,30 @@ type Types = dyn Fn(&[DataType], Literals<'_>) -> Option<Typed> + Send + Sync;
 type Spell = dyn Fn(&[Expr]) -> String + Send + Sync;
 type Run = dyn Fn(Call<'_>) -> Result<ArrayRef> + Send + Sync;
 
+/// The arguments and the result type of one call, for a batch of rows.
 pub struct Call<'a> {
-    /// Each has one value for each row, but for a [constant](Native::with_constant).
+    /// The arguments. Each has one value for each row, unless it is a
+    /// [constant](Native::with_constant).
     pub arguments: &'a [ArrayRef],
     pub rows: usize,
     pub returns: &'a DataType,
 }
 
 impl<'a> Call<'a> {
-    pub fn texts(&self, place: usize) -> &'a StringArray {
-        self.arguments[place].as_string()
+    pub fn texts(&self, index: usize) -> &'a StringArray {
+        self.arguments[index].as_string()
     }
 
-    pub fn integers(&self, place: usize) -> &'a Int64Array {
-        self.arguments[place].as_primitive()
+    pub fn integers(&self, index: usize) -> &'a Int64Array {
+        self.arguments[index].as_primitive()
     }
 
     /// The text of an argument that must be the same in every row, unless it is null.
-    pub fn word(&self, place: usize) -> Result<Option<&'a str>> {
-        let mut words = self.texts(place).iter();
+    pub fn word(&self, index: usize) -> Result<Option<&'a str>> {
+        let mut words = self.texts(index).iter();
         let first = words.next().flatten();
         if words.any(|word| word != first) {
-            return Err(query_error(format!("argument {} must be a constant", place + 1)));
+            return Err(query_error(format!("argument {} must be a constant", index + 1)));
         }
         Ok(first)
     }
@@ -55,16 +57,17 @@ impl<'a> Call<'a> {
 
 pub struct Native {
     name: String,
-    /// How it is written, if not as a call.
+    /// Displays the function, if it is not written as a call.
     spelling: Option<Box<Spell>>,
-    /// What it takes, for an error.
+    /// The arguments that the function takes, in words, for an error message.
     usage: &'static str,
     signature: Signature,
     types: Box<Types>,
     run: Box<Run>,
     constant: Option<usize>,
     fallback: Option<Arc<ScalarUDF>>,
-    /// Whether the user's own program computes it, and so sees each batch that it is given.
+    /// Whether the user's own program computes the function, and so sees each batch that it is
+    /// given.
     pub is_foreign: bool,
 }
 
@@ -89,16 +92,17 @@ impl Native {
         }
     }
 
+    /// Sets how a call is displayed, as in the name of its column.
     pub fn spelled(self, spell: impl Fn(&[Expr]) -> String + Send + Sync + 'static) -> Self {
         Self { spelling: Some(Box::new(spell)), ..self }
     }
 
-    /// The argument at `place` comes as one value, if it is a constant.
-    pub fn with_constant(self, place: usize) -> Self {
-        Self { constant: Some(place), ..self }
+    /// Has the argument at `index` passed as a single value, if it is a constant.
+    pub fn with_constant(self, index: usize) -> Self {
+        Self { constant: Some(index), ..self }
     }
 
-    /// DataFusion's function serves the types that this one does not take.
+    /// Sets the DataFusion function that serves the argument types that this one does not take.
     pub fn or(self, fallback: Arc<ScalarUDF>) -> Self {
         Self { fallback: Some(fallback), ..self }
     }
@@ -107,7 +111,8 @@ impl Native {
         self.fallback.as_deref().filter(|_| (self.types)(given, &[]).is_none())
     }
 
-    /// It may also have none. Unless it `is_pure`, the planner never calls it or moves it.
+    /// Accepts any number of arguments, including none. Unless the function `is_pure`, the planner
+    /// never calls it or moves it.
     pub fn with_any_arguments(self, is_pure: bool) -> Self {
         let volatility = if is_pure { Volatility::Immutable } else { Volatility::Volatile };
         let counts = vec![TypeSignature::Nullary, TypeSignature::VariadicAny];
@@ -191,8 +196,8 @@ impl ScalarUDFImpl for Native {
             return fallback.invoke_with_args(call);
         }
         let rows = call.number_rows;
-        let array = |(place, value)| match value {
-            ColumnarValue::Scalar(value) if self.constant == Some(place) => value.to_array(),
+        let array = |(index, value)| match value {
+            ColumnarValue::Scalar(value) if self.constant == Some(index) => value.to_array(),
             other => other.into_array(rows),
         };
         let arguments =
@@ -226,12 +231,14 @@ pub fn takes(
     }
 }
 
-/// An argument's value in each row, though it may have come as [one constant](Native::with_constant).
+/// Yields an argument's value in each row, though it may have come as [one
+/// constant](Native::with_constant).
 pub fn for_each_row<A: IntoIterator + Copy>(argument: A) -> impl Iterator<Item = A::Item> {
     std::iter::repeat(argument).flatten()
 }
 
-/// A pattern is nearly always the same in every row, so the last one is kept compiled.
+/// Compiles `pattern`, unless `last` has it already. A pattern is nearly always the same in every
+/// row.
 ///
 /// Matching can be slow, so this also fails once the job is cancelled.
 pub fn compiled<P: PartialEq + Copy, T>(

@@ -9,7 +9,8 @@ use datafusion_expr::ScalarUDF;
 use super::native::Native;
 use crate::error::several_rows;
 
-/// Takes the first row's value, and how many rows there are.
+/// The name of a function that takes a subquery's first value and its row count. It returns the
+/// value, and fails if there are several rows.
 pub const ONLY: &str = "only value";
 
 pub fn function() -> Arc<ScalarUDF> {

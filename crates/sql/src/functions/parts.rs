@@ -103,7 +103,8 @@ impl Part {
         })
     }
 
-    /// The part of a time of day, or of an interval's clock. A part of a second includes the seconds.
+    /// Extracts this part from a time of day, or from an interval's clock. A part of a second
+    /// includes the seconds.
     fn of_clock(self, nanos: i64) -> Option<i64> {
         Some(match self {
             Self::Hour => nanos / HOUR,
@@ -238,7 +239,7 @@ fn difference(width: Width, instants: [i128; 2], zones: [Option<Zone>; 2]) -> i6
 }
 
 fn date_diff(call: Call<'_>) -> Result<ArrayRef> {
-    let zones = [1, 2].map(|place| zone_of(call.arguments[place].data_type()));
+    let zones = [1, 2].map(|index| zone_of(call.arguments[index].data_type()));
     let mut last = None;
     let names = call.texts(0);
     let parts = for_each_row(names);
@@ -251,7 +252,8 @@ fn date_diff(call: Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(counts.collect::<Result<Int64Array>>()?))
 }
 
-/// A time with no zone is taken to be in the zone of the other.
+/// Returns the type in which `time` is compared with `other`. A time with no zone is taken to be in
+/// the other's zone.
 fn beside(time: DataType, other: &DataType) -> DataType {
     match (&time, other) {
         (DataType::Timestamp(unit, None), DataType::Timestamp(_, zone)) => {

@@ -13,7 +13,8 @@ use thence_files::cancellation::check_cancelled;
 use super::native::{Call, Native, all, compiled, takes};
 use crate::error::query_error;
 
-/// All the matches in a text of this many bytes are soon found, even if each search reads to its end.
+/// The longest text, in bytes, that is replaced without checking for cancellation. All its matches
+/// are soon found, even if each search reads to its end.
 const SHORT_TEXT: usize = 1 << 10;
 
 fn regex(pattern: &str, flags: &str) -> Result<Regex> {
@@ -49,7 +50,8 @@ fn regexp_extract(call: Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(found.collect::<Result<StringArray>>()?))
 }
 
-/// A replacement in which `\1` is a group and `$` is itself, as the regex crate spells it.
+/// Translates a replacement in which `\1` is a group and `$` is itself into the regex crate's
+/// syntax.
 fn expansion(replacement: &str, regex: &Regex) -> Result<String> {
     let mut spelled = String::new();
     let mut characters = replacement.chars();
@@ -89,7 +91,7 @@ fn replace_all<'t>(regex: &Regex, text: &'t str, expansion: &str) -> Result<Cow<
     Ok(Cow::Owned(replaced + &text[copied..]))
 }
 
-/// As DataFusion's, which cannot be cancelled between two matches.
+/// Counts matches, as DataFusion's function does, but can be cancelled between two of them.
 fn regexp_count(call: Call<'_>) -> Result<ArrayRef> {
     let mut last = None;
     let mut count = |(text, pattern)| {
@@ -123,7 +125,8 @@ fn regexp_replace(call: Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(texts.collect::<Result<StringArray>>()?))
 }
 
-/// A pattern of `LIKE` and its escape character, as a pattern whose escape is the backslash.
+/// The name of the function that rewrites a `LIKE` pattern and its escape character as a pattern
+/// whose escape is the backslash.
 pub const LIKE_PATTERN: &str = "like pattern";
 
 fn like_pattern(call: Call<'_>) -> Result<ArrayRef> {

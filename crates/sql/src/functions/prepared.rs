@@ -16,7 +16,7 @@ use super::bounded;
 use crate::error::{MapDataFusionError, external};
 use crate::order::normal;
 
-/// It is given the function's name, and the arguments.
+/// Checks or corrects a call's arguments, given the function's name.
 type Step = fn(&str, &mut [ColumnarValue]) -> Result<()>;
 
 #[derive(Debug)]
@@ -38,7 +38,7 @@ const SEARCHING: [&str; 9] = [
     "array_replace_all",
 ];
 
-/// The function with its step, if it needs one.
+/// Wraps a function with its [`Step`], if it needs one.
 pub fn prepared(function: Arc<ScalarUDF>) -> Arc<ScalarUDF> {
     let step: Step = match function.name() {
         "get_field" => |_, arguments| change(&mut arguments[0], with_nulls_inside),
@@ -64,7 +64,7 @@ fn change(argument: &mut ColumnarValue, how: fn(&ArrayRef) -> Result<ArrayRef>) 
     Ok(())
 }
 
-/// Arrow lets the fields of a null struct hold anything. Here they are null too.
+/// Makes the fields of each null struct null too, since Arrow lets them hold anything.
 fn with_nulls_inside(array: &ArrayRef) -> Result<ArrayRef> {
     let Some(whole) = array.as_struct_opt().filter(|whole| whole.num_columns() > 0) else {
         return Ok(array.clone());

@@ -39,7 +39,8 @@ fn sandbox() -> Engine {
     engine
 }
 
-/// Unless it `takes_nulls`, as `()`, a null argument gives a null without a call.
+/// Compiles a script as a scalar function. With `takes_nulls`, a null argument is passed as `()`.
+/// Without, it gives a null and the script is not called.
 pub fn script(
     name: &str,
     text: &str,
@@ -49,7 +50,7 @@ pub fn script(
 ) -> Result<ScalarUDF> {
     let engine = sandbox();
     let mut scope = Scope::new();
-    let own = name.to_owned();
+    let function_name = name.to_owned();
     parameters.iter().for_each(|name| _ = scope.push(name, ()));
     let program = engine
         .compile_with_scope(&scope, text)
@@ -65,7 +66,7 @@ pub fn script(
                 .iter()
                 .zip(&arguments)
                 .for_each(|(name, values)| _ = scope.push_dynamic(name, values[row].clone()));
-            engine.eval_ast_with_scope(&mut scope, &program).map_err(|cause| failure(&own, &cause))
+            engine.eval_ast_with_scope(&mut scope, &program).map_err(|cause| failure(&function_name, &cause))
         };
         array((0..call.rows).map(result).collect::<Result<_>>()?, call.returns)
     };
@@ -89,7 +90,7 @@ fn failure(name: &str, cause: &EvalAltResult) -> Error {
     }
 }
 
-/// Anything but a number or a Boolean is given as text.
+/// Converts an array to Rhai values. Anything but a number or a Boolean is given as text.
 fn values(array: &ArrayRef) -> Result<Vec<Dynamic>> {
     fn each<T: Into<Dynamic>>(values: impl IntoIterator<Item = Option<T>>) -> Vec<Dynamic> {
         values.into_iter().map(|value| value.map_or(Dynamic::UNIT, Into::into)).collect()

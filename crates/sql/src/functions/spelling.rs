@@ -11,14 +11,14 @@ use super::casts::or_null;
 use super::lists::places;
 use crate::types::{is_length, item_of};
 
-/// Whether Arrow spells values of this type otherwise.
+/// Whether Arrow spells values of this type differently from DuckDB.
 pub fn differs(data_type: &DataType) -> bool {
     let is_time =
         matches!(data_type, DataType::Timestamp(..) | DataType::Time32(_) | DataType::Time64(_));
     is_time || is_length(data_type) || data_type.is_floating() || data_type.is_nested()
 }
 
-/// Rust's shortest digits, with an exponent of two digits and a sign.
+/// Formats a float with Rust's shortest digits. Any exponent has a sign and at least two digits.
 fn float(number: impl std::fmt::Debug) -> String {
     let text = format!("{number:?}").to_lowercase();
     match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
@@ -27,7 +27,8 @@ fn float(number: impl std::fmt::Debug) -> String {
     }
 }
 
-/// A time as files have it, without the `T`, the last zeros of a fraction, or an offset's `:00`.
+/// Respells a time as files have it, dropping the `T`, the last zeros of a fraction, and an
+/// offset's `:00`.
 fn time(text: &str, is_zoned: bool) -> String {
     let (clock, offset) = match text.strip_suffix('Z') {
         Some(clock) => (clock, "+00"),
@@ -38,7 +39,7 @@ fn time(text: &str, is_zoned: bool) -> String {
     clock.replace('T', " ") + offset.strip_suffix(":00").unwrap_or(offset)
 }
 
-/// The values as they stand inside a list, a struct or a map.
+/// Spells values as they appear inside a list, a struct or a map, quoted where necessary.
 fn nested(values: &ArrayRef) -> Result<Vec<String>> {
     let is_plain = |text: &str| {
         let is_word = !text.is_empty() && text.trim() == text && !text.eq_ignore_ascii_case("null");
@@ -92,7 +93,7 @@ pub fn spelled(values: &ArrayRef) -> Result<ArrayRef> {
             let items = nested(maps.values())?;
             let entries = |row: usize| -> Vec<String> {
                 let places = maps.offsets()[row] as usize..maps.offsets()[row + 1] as usize;
-                places.map(|place| format!("{}={}", keys[place], items[place])).collect()
+                places.map(|index| format!("{}={}", keys[index], items[index])).collect()
             };
             rows().map(|row| Some(format!("{{{}}}", entries(row?).join(", ")))).collect()
         }

@@ -3,8 +3,8 @@
 use crate::catalog::Macro;
 use crate::syntax::terms;
 
-/// Each is a name, its parameters, and its meaning. One with the name of a real function takes
-/// its place only for that number of arguments.
+/// A synonym's name, parameters and body. A synonym with the name of a real function replaces it
+/// only for that number of arguments.
 type Synonym = (&'static str, &'static str, &'static str);
 
 const ARG_MAX: &str =
@@ -66,10 +66,10 @@ const SCALARS: &[Synonym] = &[
 ];
 
 pub fn built_in_macro(name: &str, arguments: usize) -> Option<Macro> {
-    let mut named = AGGREGATES.iter().chain(SCALARS).filter(|(own, ..)| *own == name);
+    let mut named = AGGREGATES.iter().chain(SCALARS).filter(|(synonym, ..)| *synonym == name);
     let is_real = super::BUILT_IN.has(name);
     let (_, parameters, body) =
-        named.find(|(_, own, _)| !is_real || own.split_whitespace().count() == arguments)?;
+        named.find(|(_, parameters, _)| !is_real || parameters.split_whitespace().count() == arguments)?;
     Some(Macro {
         parameters: parameters.split_whitespace().map(str::to_owned).collect(),
         body: terms::expr(body),
@@ -81,5 +81,5 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 }
 
 pub fn is_aggregate(name: &str) -> bool {
-    AGGREGATES.iter().any(|(own, ..)| *own == name)
+    AGGREGATES.iter().any(|(synonym, ..)| *synonym == name)
 }

@@ -15,12 +15,12 @@ use super::native::{Call, Literals, Native, all, takes, takes_text};
 use crate::error::query_error;
 use crate::types;
 
-/// The characters from one place up to another, counted from 0.
+/// Returns the characters from `start` up to `end`, counted from 0.
 fn characters(text: &str, start: usize, end: usize) -> &str {
     if text.is_ascii() {
         return &text[start.min(text.len())..end.min(text.len())];
     }
-    let byte = |place| text.char_indices().nth(place).map_or(text.len(), |(byte, _)| byte);
+    let byte = |position| text.char_indices().nth(position).map_or(text.len(), |(byte, _)| byte);
     &text[byte(start)..byte(end)]
 }
 
@@ -44,7 +44,7 @@ fn substr(call: Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(parts.collect::<StringArray>()))
 }
 
-/// `lpad` or `rpad`, by its name.
+/// Makes `lpad` or `rpad`, according to `name`.
 fn pad(name: &'static str) -> Native {
     let padded = move |((text, width), filler): ((&str, i64), &str)| {
         let kept = characters(text, 0, width.max(0) as usize);
@@ -83,12 +83,12 @@ fn split<'t>(text: &'t str, separator: &'t str) -> Box<dyn Iterator<Item = &'t s
 
 fn split_part(call: Call<'_>) -> Result<ArrayRef> {
     let rows = call.texts(0).iter().zip(call.texts(1)).zip(call.integers(2));
-    let parts = rows.map(|((text, separator), place)| {
+    let parts = rows.map(|((text, separator), position)| {
         let text = text?;
         let separator = separator?;
-        let place = place?;
+        let position = position?;
         let index =
-            if place < 0 { place + split(text, separator).count() as i64 } else { place - 1 };
+            if position < 0 { position + split(text, separator).count() as i64 } else { position - 1 };
         Some(
             usize::try_from(index)
                 .ok()
@@ -110,7 +110,7 @@ fn string_to_array(call: Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(lists.finish()))
 }
 
-/// The characters of a text, or the items of a list.
+/// Makes a function that counts the characters of a text, or the items of a list.
 fn length(name: &str) -> Native {
     let types = |given: &[DataType], _: Literals<'_>| {
         match given {
@@ -120,7 +120,7 @@ fn length(name: &str) -> Native {
             [text] => takes_text(text).then_some(DataType::Utf8),
             _ => None,
         }
-        .map(|own| (vec![own], DataType::Int64))
+        .map(|argument_type| (vec![argument_type], DataType::Int64))
     };
     Native::new(name, "text or a list", types, |call| {
         Ok(match call.arguments[0].as_string_opt::<i32>() {
@@ -135,7 +135,8 @@ fn length(name: &str) -> Native {
     })
 }
 
-/// The cost is the product of the two lengths, so one pair of values can take hours.
+/// Returns the Levenshtein distance. It can be cancelled, since the cost is the product of the two
+/// lengths, and one pair of values can take hours.
 fn edit_distance(from: &str, to: &str, costs: &mut Vec<i32>) -> Result<i32> {
     costs.clear();
     costs.extend(0..=to.chars().count() as i32);

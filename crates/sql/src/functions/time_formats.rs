@@ -27,7 +27,7 @@ enum Letters {
     Chrono,
 }
 
-/// A format with some of its letters spelled another way.
+/// Rewrites a format, replacing each `%` letter for which `spelling` has a replacement.
 fn respelled(format: &str, spelling: impl Fn(char) -> Option<String>) -> String {
     let mut spelled = String::new();
     let mut characters = format.chars();
@@ -40,7 +40,7 @@ fn respelled(format: &str, spelling: impl Fn(char) -> Option<String>) -> String 
     spelled
 }
 
-/// The letters that DuckDB and chrono read and write differently.
+/// Returns chrono's spelling of a letter that DuckDB and chrono read and write differently.
 fn in_chrono(letter: char) -> Option<String> {
     let spelling = match letter {
         'c' => "%Y-%m-%d %H:%M:%S",
@@ -62,8 +62,8 @@ fn items(format: &str, written: &str) -> Result<Vec<Item<'static>>> {
     })
 }
 
-/// What the pattern leaves out is the start of the day, the month or the year. Two-digit years
-/// are 1969 to 2068, and with none it is 1900.
+/// Parses a time as nanoseconds from 1970. What the format leaves out is the start of the day, the
+/// month or the year. Two-digit years are 1969 to 2068, and with no year it is 1900.
 fn parse(text: &str, items: &[Item<'_>]) -> Option<i128> {
     let mut parsed = Parsed::new();
     chrono::format::parse(&mut parsed, trim(text), items.iter()).ok()?;
@@ -93,7 +93,7 @@ fn parse(text: &str, items: &[Item<'_>]) -> Option<i128> {
     )
 }
 
-/// With `tries`, text that does not fit is a null.
+/// Parses each text by its format. With `tries`, text that does not fit is a null.
 fn read(call: Call<'_>, letters: Letters, tries: bool) -> Result<ArrayRef> {
     let mut last = None;
     let mut read = |(text, format)| {
@@ -195,7 +195,8 @@ fn period_end(call: Call<'_>) -> Result<ArrayRef> {
     times(texts.map(|text| text.and_then(present).map(read).transpose()), call.returns)
 }
 
-/// Of seconds since 1970, an instant. Of text and a format, the time that it spells.
+/// Makes `to_timestamp`, which turns seconds since 1970 into an instant, or parses text by a
+/// format.
 fn to_timestamp() -> Native {
     let types = |given: &[DataType], literals: Literals<'_>| match given {
         [seconds] if seconds.is_numeric() => Some((vec![DataType::Float64], timestamptz())),

@@ -12,7 +12,7 @@ use super::native::Native;
 use crate::error::query_error;
 use crate::run::ticks;
 
-/// The ticks at which the range around each time begins.
+/// Makes a function that gives, in ticks, the start of the range `around` each time.
 pub fn floor(
     name: &str,
     around: impl Fn(i128) -> Range<i128> + Send + Sync + 'static,
@@ -24,9 +24,9 @@ pub fn floor(
         move |call| {
             let times = ticks(&call.arguments[0])?;
             let mut last = 0..0;
-            let starts = times.values().iter().map(|&own| {
-                if !last.contains(&own.into()) {
-                    last = around(own.into());
+            let starts = times.values().iter().map(|&time| {
+                if !last.contains(&time.into()) {
+                    last = around(time.into());
                 }
                 last.start.max(i64::MIN.into()) as i64
             });
@@ -36,7 +36,7 @@ pub fn floor(
     floor.into()
 }
 
-/// `number` gives the partition of a value's digest.
+/// Makes a function that gives each value's partition, which `number` computes from its digest.
 pub fn partition(number: impl Fn(u64) -> u32 + Send + Sync + 'static) -> ScalarUDF {
     let partition = Native::new(
         "partition of",
@@ -44,14 +44,15 @@ pub fn partition(number: impl Fn(u64) -> u32 + Send + Sync + 'static) -> ScalarU
         |given, _| Some((given.to_vec(), DataType::Int64)),
         move |call| {
             Ok(Arc::new(Int64Array::from_iter_values(
-                Cells::of(&call.arguments[0])?.digests().into_iter().map(|own| number(own).into()),
+                Cells::of(&call.arguments[0])?.digests().into_iter().map(|digest| number(digest).into()),
             )))
         },
     );
     partition.into()
 }
 
-/// Its argument, which must not be null, nor outside any `period` of ticks.
+/// Makes a function that returns its argument, and fails if that is null, or outside any `period`
+/// of ticks.
 pub fn required(column: &str, period: Option<Range<i128>>) -> ScalarUDF {
     let name = column.to_owned();
     let required = Native::new(
@@ -66,7 +67,7 @@ pub fn required(column: &str, period: Option<Range<i128>>) -> ScalarUDF {
                 ))
                 .help("give it a value, filter such rows out, or set them aside with --rejects")),
                 Some(period)
-                    if ticks(values)?.values().iter().any(|&own| !period.contains(&own.into())) =>
+                    if ticks(values)?.values().iter().any(|&time| !period.contains(&time.into())) =>
                 {
                     Err(query_error("a row is outside the period that is being overwritten")
                         .help("filter it out with WHERE, or widen the period"))

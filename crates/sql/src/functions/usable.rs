@@ -15,7 +15,8 @@ use thence_kernels::Axis;
 use crate::error::external;
 use crate::types::{is_zoned, tick};
 
-/// Of a known time, the first value of the type `returns` that is not before the end of its wait.
+/// A function that maps a known time to the first value of the type `returns` that is not before
+/// the end of its wait.
 pub struct Usable {
     pub wait: Wait,
     timing: Arc<Timing>,
@@ -35,13 +36,13 @@ impl Usable {
         let known = clock.ticks::<i128>(array, 0, &locate_error)?;
         let zone =
             self.wait.instant_zones().filter(|_| !is_zoned(&self.returns)).map(|[left, _]| left);
-        let most = if self.returns == DataType::Date32 { i32::MAX.into() } else { i64::MAX };
+        let max_ticks = if self.returns == DataType::Date32 { i32::MAX.into() } else { i64::MAX };
         let tick = i128::from(tick(&self.returns));
-        let most = i128::from(most);
+        let max_ticks = i128::from(max_ticks);
         let rounded = |&usable: &i128| {
             let nanos = usable * i128::from(unit.nanos());
             let nanos = zone.map_or(nanos, |zone| zone.to_local(nanos));
-            (nanos + tick - 1).div_euclid(tick).clamp(-most, most) as i64
+            (nanos + tick - 1).div_euclid(tick).clamp(-max_ticks, max_ticks) as i64
         };
         let usable = lag.usable((clock, array), &known, &locate_error)?;
         Ok(cast(&Int64Array::new(usable.iter().map(rounded).collect(), known.1), &self.returns)?)

@@ -11,28 +11,29 @@ use crate::types::{is_text, timestamptz};
 /// How one column is read.
 #[derive(Clone)]
 pub struct ColumnReading {
-    /// Its place among the file's columns.
+    /// The column's index in the file.
     pub column: usize,
     pub data_type: DataType,
-    /// For text that is given another type. Text that stays text is numbers, on their way to a cast.
+    /// How the cells are spelled, for text that is given another type. If the type stays text, the
+    /// cells are numbers on their way to a cast.
     pub spelling: Option<Spelling>,
     /// How its cells are spelled, if they are text whose type nobody has stated.
     pub(super) unstated: Option<Spelling>,
     /// The type in which the file gives its cells.
     pub(super) stored_type: DataType,
-    /// Whether more rows might give it another type.
+    /// Whether more rows might give the column another type.
     pub is_guess: bool,
     /// Whether the guess is too weak to begin on.
     pub(super) needs_more: bool,
     /// Whether a time with a zone may stand for one with none, and the other way round.
     pub is_lenient: bool,
-    /// Where the times with no zone then are. The default is UTC.
+    /// When `is_lenient`, the zone of the times that have none. The default is UTC.
     pub zone: Option<Zone>,
     /// See [`Placement::ends_days`].
     pub ends_days: bool,
-    /// Whether it holds timestamps of which some were dates.
+    /// Whether the column holds timestamps of which some were dates.
     pub has_bare_dates: bool,
-    /// Whether more rows might show that it has.
+    /// Whether more rows might show that the column has bare dates.
     pub may_gain_dates: bool,
     /// Whether the next-day rule relies on `has_bare_dates`, so that each cell must bear it out.
     pub is_waited_for: bool,
@@ -87,8 +88,9 @@ impl ColumnReading {
         }
     }
 
-    /// If most of a column of text is times, or numbers, each other cell is an error at its own line.
-    /// With a `zone`, times that have none can stand among those that have one.
+    /// Chooses the reading of a column that is declared to hold times. If most of a column of text
+    /// is times, or numbers, each other cell is an error at its own line. With a `zone`, times that
+    /// have none can stand among those that have one.
     pub(super) fn times(
         survey: &Survey<'_>,
         column: usize,
@@ -117,7 +119,7 @@ impl ColumnReading {
         }
     }
 
-    /// The reader's own type that is nearest to `wanted`. A cast does the rest.
+    /// Reads a column in the reader's own type that is nearest to `wanted`. A cast does the rest.
     pub(super) fn stated(survey: &Survey<'_>, column: usize, wanted: &DataType) -> Self {
         use DataType::{Boolean, Date32, Float64, Int64, Timestamp, UInt64, Utf8};
         let source = &survey.table().columns()[column];
@@ -135,8 +137,9 @@ impl ColumnReading {
         Self::new(survey, column, data_type)
     }
 
-    /// How to read the same cells for a table's column, if this way could lose what they say.
-    /// The guess for an input that `is_live` comes of its first rows, and cannot be made again.
+    /// Returns another reading of the same cells for a table's column of type `to`, if this one
+    /// could lose what they say. The guess for an input that `is_live` comes from its first rows,
+    /// and cannot be made again.
     pub fn for_target(&self, to: &DataType, placement: Placement, is_live: bool) -> Option<Self> {
         use DataType::{Date32, Null, Timestamp, Utf8};
         let from = &self.data_type;

@@ -12,18 +12,21 @@ use thence_kernels::Direction;
 use super::{by_side, fenced, side_by_side};
 use crate::error::MapDataFusionError;
 
+/// An as-of join, which matches each left row with at most one right row by their keys and times.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct AsOf {
     pub inputs: [LogicalPlan; 2],
     pub schema: DFSchemaRef,
     pub keys: Vec<KeyPair>,
+    /// The left row's time.
     pub at: Expr,
+    /// The time at which a right row became known, which is compared with `at`.
     pub known: Expr,
     /// The event, then whatever else ranks right rows before their known time does.
     pub events: Vec<Expr>,
-    /// What a left row must meet to have any candidate.
+    /// The condition that a left row must meet to have any candidate.
     pub gate: Option<Expr>,
-    /// What a left row and a candidate must meet together.
+    /// The condition that a left row and a candidate must meet together.
     pub condition: Option<Expr>,
     pub deletions: Option<Deletions>,
     pub terms: Terms,
@@ -34,7 +37,7 @@ pub struct AsOf {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Deletions {
     pub test: Expr,
-    /// What a deletion shares with the rows that it withdraws.
+    /// The values that a deletion shares with the rows that it withdraws.
     pub subject: Vec<Expr>,
 }
 
@@ -55,10 +58,10 @@ pub struct KeyPair {
 pub fn key_exprs(plans: [&LogicalPlan; 2], keys: &[KeyPair]) -> Result<[Vec<Expr>; 2]> {
     let mut exprs = [Vec::new(), Vec::new()];
     for KeyPair { left, right, .. } in keys {
-        let own = left.get_type(plans[0].schema()).map_df_err()?;
-        let other = right.get_type(plans[1].schema()).map_df_err()?;
-        let common = super::common_type(&own, &other)
-            .ok_or_else(|| crate::types::incomparable(&own, &other))?;
+        let left_type = left.get_type(plans[0].schema()).map_df_err()?;
+        let right_type = right.get_type(plans[1].schema()).map_df_err()?;
+        let common = super::common_type(&left_type, &right_type)
+            .ok_or_else(|| crate::types::incomparable(&left_type, &right_type))?;
         let common = thence_files::input::plain_type(&common);
         exprs[0].push(left.clone().cast_to(&common, plans[0].schema()).map_df_err()?);
         exprs[1].push(right.clone().cast_to(&common, plans[1].schema()).map_df_err()?);
@@ -85,7 +88,7 @@ impl AsOf {
         let deletions = self
             .deletions
             .iter_mut()
-            .flat_map(|own| [&mut own.test].into_iter().chain(&mut own.subject));
+            .flat_map(|deletions| [&mut deletions.test].into_iter().chain(&mut deletions.subject));
         keys.chain(times).chain(&mut self.gate).chain(&mut self.condition).chain(deletions)
     }
 }
@@ -144,7 +147,7 @@ impl UserDefinedLogicalNodeCore for AsOf {
         for (index, event) in self.events.iter().enumerate() {
             write!(f, "{} {}", if index == 0 { " LATEST BY" } else { "," }, event.schema_name())?;
         }
-        self.deletions.iter().try_for_each(|own| write!(f, " UNTIL {}", own.test.schema_name()))?;
+        self.deletions.iter().try_for_each(|deletions| write!(f, " UNTIL {}", deletions.test.schema_name()))?;
         within.iter().try_for_each(|span| write!(f, " WITHIN {span}"))?;
         max_age.iter().try_for_each(|span| write!(f, " MAX AGE {span}"))
     }
@@ -156,7 +159,7 @@ impl UserDefinedLogicalNodeCore for AsOf {
     ) -> datafusion_common::Result<Self> {
         let inputs = inputs.try_into().expect("rules keep the number of inputs");
         let mut changed = Self { schema: side_by_side(&inputs)?, inputs, ..self.clone() };
-        changed.exprs_mut().zip(exprs).for_each(|(own, new)| *own = new);
+        changed.exprs_mut().zip(exprs).for_each(|(expr, new)| *expr = new);
         Ok(changed)
     }
 

@@ -12,7 +12,7 @@ use crate::error::external;
 
 type Rule = Arc<dyn OptimizerRule + Send + Sync>;
 
-/// The same rule, which fails at its next node once the statement is cancelled.
+/// Wraps a rule so that it fails at its next node once the statement is cancelled.
 pub fn cancellable(rule: Rule) -> Rule {
     Arc::new(Cancellable(rule))
 }

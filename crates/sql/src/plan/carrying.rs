@@ -7,11 +7,12 @@ use super::{AsOf, Site, Triggered, extension};
 use crate::error::MapDataFusionError;
 
 pub fn named(plan: &LogicalPlan, name: &str) -> Option<Expr> {
-    plan.schema().columns().into_iter().find(|own| own.name == name).map(Expr::Column)
+    plan.schema().columns().into_iter().find(|column| column.name == name).map(Expr::Column)
 }
 
-/// The same rows with the column `name` among theirs, if some node has it or `add` can give it one.
-/// The highest that can is asked, and its rows must reach the top without being grouped or mixed.
+/// Returns `plan` with the column `name` in its output, if some node has it or `add` can give it
+/// one. The highest such node is used, and its rows must reach the top without being grouped or
+/// mixed.
 pub fn carrying(
     plan: &LogicalPlan,
     name: &str,
@@ -44,8 +45,8 @@ pub fn carrying(
     let Some(first) = carrying(&inputs[0], name, add)? else { return Ok(None) };
     inputs[0] = first.clone();
     match plan {
-        LogicalPlan::Projection(own) => {
-            let exprs = own.expr.iter().cloned().chain(named(&first, name)).collect();
+        LogicalPlan::Projection(projection) => {
+            let exprs = projection.expr.iter().cloned().chain(named(&first, name)).collect();
             Projection::try_new(exprs, first.into()).map(LogicalPlan::Projection)
         }
         _ => plan.with_new_exprs(plan.expressions(), inputs),

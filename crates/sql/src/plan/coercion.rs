@@ -46,7 +46,7 @@ impl AnalyzerRule for Coercion {
     }
 }
 
-/// One expression, with our casts and then DataFusion's.
+/// Coerces one expression, with our casts and then DataFusion's.
 pub fn coerce_term(expr: Expr, schema: &DFSchema) -> Result<Expr> {
     let expr = expr.transform_up(|term| coerce(term, schema))?.data;
     Ok(expr.rewrite(&mut TypeCoercionRewriter::new(schema))?.data)
@@ -104,7 +104,7 @@ fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
                 query_error("concat_ws takes no list").help("use array_to_string"),
             ));
         }
-        // Its own spelling of the items is not that of a cast.
+        // The function would spell the items differently from a cast, so they are cast first.
         Expr::ScalarFunction(call) if call.name() == "array_to_string" => {
             let list = call.args[0].get_type(schema)?;
             let is_flat = types::item_of(&list).is_some_and(DataType::is_primitive);
@@ -175,7 +175,7 @@ pub fn unify(mut terms: Vec<&mut Expr>, schema: &DFSchema) -> bool {
     has_changed
 }
 
-/// The same for each column of a union's sides.
+/// Casts each column of a union's sides to one type, if DataFusion would choose another.
 pub fn unify_sides(mut union: Union) -> Result<Union> {
     let common = |column: usize| {
         let sides = union.inputs.iter().map(|side| side.schema().field(column).data_type().clone());
@@ -198,7 +198,7 @@ pub fn unify_sides(mut union: Union) -> Result<Union> {
     Union::try_new_with_loose_types(union.inputs)
 }
 
-/// The same for each column of `VALUES`, to which DataFusion has added casts of its own.
+/// Applies [`unify`] to each column of `VALUES`, to which DataFusion has added casts of its own.
 pub fn unify_values(plan: LogicalPlan) -> Result<LogicalPlan> {
     let (LogicalPlan::Values(values), schema) = (&plan, DFSchema::empty()) else { return Ok(plan) };
     // A cast that the user wrote is of text, or stands inside a call.
