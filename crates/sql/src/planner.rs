@@ -1,4 +1,4 @@
-//! Plans over one set of opened files, for those who read a query or change it before it runs.
+//! The planning interface for callers that inspect a query, or change it before it runs.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -21,14 +21,15 @@ use crate::syntax::Statement;
 use crate::tables::{Loader, Snapshot, Stored};
 use crate::{Outcome, is_volatile, plan, run};
 
-fn stop_if(is_so: bool) -> TreeNodeRecursion {
-    if is_so { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue }
+fn stop_if(should_stop: bool) -> TreeNodeRecursion {
+    if should_stop { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue }
 }
 
+/// Makes and runs plans over one set of opened files.
 #[derive(Clone)]
 pub struct Planner(pub(crate) Environment);
 
-/// A plan that reads only tables, and the moment that it is right for.
+/// A cached plan that reads only tables, with the catalog and the snapshots that it is valid for.
 pub(crate) struct Prepared {
     pub plan: LogicalPlan,
     pub notices: Vec<String>,
@@ -37,12 +38,12 @@ pub(crate) struct Prepared {
 }
 
 impl Prepared {
-    /// Whether nothing that it was made from has changed.
+    /// Whether the catalog and the tables are unchanged since planning, with no transaction open.
     pub fn is_current(&self, planner: &Planner) -> bool {
         let is_same =
-            |own: &Snapshot| own.table.snapshot().is_ok_and(|now| Arc::ptr_eq(&now, &own.manifest));
+            |snapshot: &Snapshot| snapshot.table.snapshot().is_ok_and(|now| Arc::ptr_eq(&now, &snapshot.manifest));
         planner.0.catalog.transaction().is_none()
-            && planner.0.catalog.stored.as_ref().is_some_and(|own| Arc::ptr_eq(own, &self.stored))
+            && planner.0.catalog.stored.as_ref().is_some_and(|stored| Arc::ptr_eq(stored, &self.stored))
             && self.snapshots.iter().all(is_same)
     }
 }
@@ -52,10 +53,11 @@ impl Planner {
         &self.0.engine.pool
     }
 
-    /// Does `work` with the types of a sample, then, if that may cure it, of the whole files.
+    /// Runs `work` with types inferred from a sample. After an error that wrong types could cause,
+    /// retries with the types of the whole files.
     pub(crate) fn attempt<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
         loop {
-            self.0.engine.remote.iter().for_each(|own| own.begin());
+            self.0.engine.remote.iter().for_each(|remote| remote.begin());
             match work() {
                 Err(Error { kind: ErrorKind::Type | ErrorKind::Query, .. })
                     if self.0.inputs.survey_whole(self.pool())? => {}
@@ -64,8 +66,8 @@ impl Planner {
         }
     }
 
-    /// A statement's query as it is written: with its [sites](plan::Site) and all its casts.
-    /// Its types are those of the whole files, and it fails as running it would.
+    /// Binds a statement's query as it is written: with its [sites](plan::Site) and all its casts.
+    /// The types are those of the whole files, and it fails as running the query would.
     pub fn inspect(&self, statement: &Statement) -> Result<Bound> {
         let query = statement.query().expect("the caller has asked");
         let environment =
@@ -87,14 +89,14 @@ impl Planner {
             .map_err(|error| statement.explain(error))
     }
 
-    /// A statement's query, on sources that end at `cut`.
+    /// Binds a statement's query, on sources that end at `cut`.
     pub fn query(&self, statement: &Statement, cut: Option<Cut>) -> Result<Bound> {
         let environment = Environment { cut, text: statement.text.clone(), ..self.0.clone() };
         let bound = bind::query(statement.query().expect("the caller has asked"), &environment);
         bound.map_err(|error| statement.explain(error))
     }
 
-    /// A source that no script declares.
+    /// Declares a source directly, without a script.
     pub fn declare(&self, name: &str, request: Request, times: Option<Declared>) -> Result<Source> {
         self.attempt(|| bind::settle(name, request.clone(), times.clone(), &self.0))
     }
@@ -103,8 +105,8 @@ impl Planner {
         bind::source(source, &self.0)
     }
 
-    /// A known time of a source that the clocks of `zone` never show, as text. Rows that have yet
-    /// to come cannot be looked at.
+    /// Returns, as text, one of the source's known times that the clocks of `zone` skip, if it has
+    /// any. A live source gives `None`, since rows that have yet to come cannot be checked.
     pub fn skipped_time(&self, source: &Arc<Source>, zone: Zone) -> Result<Option<String>> {
         let is_live = self.0.inputs.is_live() || source.request.is_topic();
         let Some(declared) = source.times.as_ref().filter(|_| !is_live) else { return Ok(None) };
@@ -126,7 +128,8 @@ impl Planner {
         Ok(self.0.inputs.open(source.request.clone(), self.pool())?.table)
     }
 
-    /// A file's or a frame's rows. It is opened afresh, so it may have changed since it was last read.
+    /// Plans a scan of a file or a data frame. The input is opened afresh, so it may have changed
+    /// since it was last read.
     pub fn open(&self, request: Request) -> Result<LogicalPlan> {
         let environment = Environment { inputs: Arc::new(self.0.inputs.fresh()), ..self.0.clone() };
         bind::file(request, &environment)
@@ -149,7 +152,8 @@ impl Planner {
         Ok(plan.schema().fields().iter().map(|field| field.name().clone()).collect())
     }
 
-    /// A statement's query as it is written, with the casts of any `INSERT`. Nothing is computed, so it may not run.
+    /// Binds a statement's query as it is written, with the casts of any `INSERT`. Nothing is
+    /// computed, so the plan may not be able to run.
     pub fn written(&self, statement: &Statement) -> Result<LogicalPlan> {
         let plan = bind::written(statement.query().expect("the caller has asked"), &self.0)?;
         let Some(insert) = statement.insert() else { return Ok(plan) };
@@ -172,22 +176,24 @@ impl Planner {
         Ok(plan::describe(bind::query(query, &self.0)?.plan.schema())?.schema().inner().clone())
     }
 
-    /// As [`Self::names`]. If a session with this catalog runs the statement next, it may not need to plan it again.
+    /// Returns the column names, as [`Self::names`] does, and caches the plan in the statement if
+    /// it can be reused. A session with this catalog may then run the statement without planning it
+    /// again.
     pub fn prepare(&self, statement: &Statement) -> Result<Vec<String>> {
         let environment = Environment { text: statement.text.clone(), ..self.0.clone() };
         let both = self
             .attempt(|| bind::both(statement.query().expect("the caller has asked"), &environment));
         let (Bound { plan: written, evaluated, notices }, plan) =
             both.map_err(|error| statement.explain(error))?;
-        let varies = |own: &LogicalPlan| {
-            let found = own.apply_expressions(|own| {
-                own.apply(|term| {
+        let varies = |node: &LogicalPlan| {
+            let found = node.apply_expressions(|expr| {
+                expr.apply(|term| {
                     Ok(stop_if(
                         matches!(term, Expr::ScalarFunction(call) if is_volatile(&call.func)),
                     ))
                 })
             });
-            found.map(|own| stop_if(own == TreeNodeRecursion::Stop))
+            found.map(|recursion| stop_if(recursion == TreeNodeRecursion::Stop))
         };
         let Environment { catalog, inputs, .. } = &self.0;
         let is_fixed =
@@ -197,7 +203,7 @@ impl Planner {
                 && catalog.transaction().is_none()
                 && written
                     .apply_with_subqueries(varies)
-                    .is_ok_and(|own| own != TreeNodeRecursion::Stop)
+                    .is_ok_and(|recursion| recursion != TreeNodeRecursion::Stop)
         }) {
             let snapshots = lock(&inputs.snapshots).values().cloned().collect();
             *lock(&statement.prepared) = Some(Prepared { plan, notices, stored, snapshots });
@@ -205,18 +211,19 @@ impl Planner {
         Ok(written.schema().fields().iter().map(|field| field.name().clone()).collect())
     }
 
-    /// One of a plan's columns by its name, and its type.
+    /// Looks up one of a plan's columns by name, and returns it with its type.
     pub fn column(plan: &LogicalPlan, name: &str) -> Result<(Expr, arrow::datatypes::DataType)> {
         bind::column(plan, name)
     }
 
-    /// A statement's query as it would run, and what the user should know of it.
+    /// Returns the optimized plan of a statement's query, and the notices for the user.
     pub fn optimized(&self, statement: &Statement) -> Result<(LogicalPlan, Vec<String>)> {
         let environment = Environment { text: statement.text.clone(), ..self.0.clone() };
         bind::optimized(statement.query().expect("the caller has asked"), &environment)
     }
 
-    /// For an `INSERT`: what commits its rows, and the same as [`Self::optimized`] with all the table's columns.
+    /// For an `INSERT`, returns the loader that commits its rows, the optimized plan with all the
+    /// table's columns, and the notices for the user.
     pub fn loader(
         &self,
         statement: &Statement,
@@ -229,7 +236,7 @@ impl Planner {
 
     /// The table that an `INSERT` adds to.
     pub fn target(&self, statement: &Statement) -> Result<Option<Arc<thence_store::Table>>> {
-        statement.insert().map(|own| self.0.table(&own.table)).transpose()
+        statement.insert().map(|insert| self.0.table(&insert.table)).transpose()
     }
 
     /// The stored pipeline of this name.
@@ -247,7 +254,7 @@ impl Planner {
         run::Piecewise::new(plan, (fed, keeps_versions), self.0.engine.clone())
     }
 
-    /// The rows that have been set aside since the last call.
+    /// Takes the rows that have been rejected since the last call.
     pub fn take_rejected(&self) -> run::Rejected {
         self.0.engine.take_rejected()
     }

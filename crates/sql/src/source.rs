@@ -21,13 +21,13 @@ use crate::types::{self, is_calendar, is_zoned};
 pub struct Source {
     pub name: String,
     pub(crate) request: Request,
-    /// `None` is the user's word that it never changes.
+    /// The declared times. `None` is the user's word that the source never changes.
     pub times: Option<Declared>,
-    /// Whether it is only a name for a table, with no word on its times at all.
+    /// Whether the source is only a name for a table, with no word on its times at all.
     pub is_undeclared: bool,
 }
 
-/// Columns are named as in the file.
+/// What a source declares about its key and its times. Columns are named as in the file.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Declared {
     pub key: Vec<String>,
@@ -44,11 +44,11 @@ pub struct Declared {
 #[derive(Clone, Debug)]
 pub struct TimeDomain {
     pub data_type: DataType,
-    /// Whether each is a day, with no hour.
+    /// Whether each time is a day, with no hour.
     pub is_days: bool,
-    /// Where it is, if it has no zone of its own.
+    /// The zone that the times are in, if their type has none.
     pub zone: Option<Zone>,
-    /// Whether it comes of `now()`, beside which a source that names no zone is in UTC.
+    /// Whether the time comes from `now()`, beside which a source that names no zone is in UTC.
     pub is_present: bool,
 }
 
@@ -56,7 +56,8 @@ pub struct TimeDomain {
 #[derive(Clone, Debug)]
 pub struct KnownTimes {
     pub data_type: DataType,
-    /// Whether they are timestamps of which some were dates. Those are the midnights.
+    /// Whether the times are timestamps of which some were written as dates. Those are the
+    /// midnights.
     pub has_bare_dates: bool,
 }
 
@@ -65,7 +66,7 @@ impl KnownTimes {
         Self { data_type, has_bare_dates: false }
     }
 
-    /// Those of a source's `rows`.
+    /// Returns the kind of known times that a source's `rows` have.
     pub fn of(rows: &LogicalPlan, declared: &Declared) -> Self {
         let field = rows.schema().fields().iter().find(|field| *field.name() == declared.known);
         let has_dates = |node: &LogicalPlan| {
@@ -89,7 +90,7 @@ impl KnownTimes {
     }
 }
 
-/// The same rows, from scans that fail at a known time that the next-day rule would mistake.
+/// Rewrites the scans in `rows` to fail at a known time that the next-day rule would mistake.
 /// `known` gives a file's column of known times.
 pub(crate) fn waited_for(
     rows: LogicalPlan,
@@ -108,13 +109,13 @@ pub(crate) fn waited_for(
     Ok(checked.map_df_err()?.data)
 }
 
-/// The pace of a watermark that lags so far behind times of this type.
+/// Returns the pace of a watermark that lags `span` behind times of type `time`.
 pub(crate) fn lag(span: Span, time: &DataType) -> Result<Pace> {
     let ticks = match (span, is_calendar(time)) {
         (Span::Number(_), _) if !span.is_bare() => Some(0),
         _ if time.is_null() => Some(0),
         (Span::Number(number), false) => number.scaled(0).filter(|_| number.decimals() == 0),
-        // Of the times that the type can hold, the same ones are behind it.
+        // Rounding down to whole ticks leaves the same times of this type behind the watermark.
         (Span::Calendar { months: 0, nanos }, true) => Some(nanos / i128::from(types::tick(time))),
         _ => None,
     };
@@ -124,21 +125,21 @@ pub(crate) fn lag(span: Span, time: &DataType) -> Result<Pace> {
         query_error(format!("max_diff cannot be {span} for times of type {}", types::name(time)))
             .help(format!("give {wanted}"))
     };
-    ticks.map(|own| Pace::Lag(own.min(i64::MAX.into()) as i64)).ok_or_else(refusal)
+    ticks.map(|ticks| Pace::Lag(ticks.min(i64::MAX.into()) as i64)).ok_or_else(refusal)
 }
 
 impl Source {
-    /// For `Catalog::describe`.
+    /// Returns the source's path and declarations as text, for `Catalog::describe`.
     pub(crate) fn describe(&self) -> String {
         let path = self.request.path.split('?').next().filter(|_| self.request.is_topic());
         let mut words = vec![
-            path.and_then(|own| own.rsplit('/').next()).unwrap_or(&self.request.path).to_owned(),
+            path.and_then(|path| path.rsplit('/').next()).unwrap_or(&self.request.path).to_owned(),
         ];
         if let Some(Declared { key, known, event, deleted, delay, zone, max_diff }) = &self.times {
             words.extend([key.join(","), known.clone()]);
-            let spans = [delay, max_diff].map(|own| own.map(|span| span.to_string()));
+            let spans = [delay, max_diff].map(|span| span.map(|span| span.to_string()));
             words.extend(
-                [event.clone(), deleted.clone(), zone.map(|own| own.to_string())]
+                [event.clone(), deleted.clone(), zone.map(|zone| zone.to_string())]
                     .into_iter()
                     .chain(spans)
                     .map(Option::unwrap_or_default),
@@ -147,7 +148,8 @@ impl Source {
         words.join("|")
     }
 
-    /// The time and the pace of its own watermark, if it can have one. `plan` has its rows.
+    /// Returns the time and the pace of the source's watermark, if it can have one. `plan` has its
+    /// rows.
     pub(crate) fn watermark(&self, plan: &LogicalPlan) -> Result<Option<(Expr, Pace)>> {
         let Some(Declared { known, max_diff, .. }) = &self.times else { return Ok(None) };
         let (time, data_type) = crate::bind::column(plan, known)?;
@@ -178,15 +180,16 @@ pub struct Cut {
 }
 
 impl Declared {
-    /// How long a row waits when `at` looks at it. A side that names no zone is where the other is.
+    /// How long after its known time a row becomes usable at times of kind `at`. A side that names
+    /// no zone takes the other's.
     pub fn wait(&self, known: &KnownTimes, at: &TimeDomain) -> Wait {
         let utc = at.is_present.then(|| "UTC".parse().ok()).flatten();
         let zones = at.zone.or(self.zone).or(utc).zip(self.zone.or(at.zone).or(utc));
         Wait::between(at.precision(), known.precision(), self.delay, zones.map(Into::into))
     }
 
-    /// The same by the wall clock, if that is enough: both clocks are in one place, and no delay
-    /// can span a change of the clocks.
+    /// Returns [`Self::wait`] by the wall clock, without zones, if that is enough: both clocks are
+    /// in one place, and no delay can span a change of the clocks.
     pub fn local_wait(&self, known: &KnownTimes, at: &TimeDomain) -> Option<Wait> {
         let wait = self.wait(known, at);
         let is_local =
@@ -204,10 +207,10 @@ impl Declared {
                 format!("the known times of {name} cannot be compared with it: {problem}");
             Err(Error::new(ErrorKind::Column, message).help(help))
         };
-        if types.iter().any(|own| own.is_null()) {
+        if types.iter().any(|data_type| data_type.is_null()) {
             Ok(())
-        } else if !types.iter().all(|own| is_calendar(own))
-            && !types.iter().all(|own| own.is_numeric())
+        } else if !types.iter().all(|data_type| is_calendar(data_type))
+            && !types.iter().all(|data_type| data_type.is_numeric())
         {
             let [known, at] = types.map(types::name);
             refuse(

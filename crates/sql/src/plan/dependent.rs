@@ -1,8 +1,8 @@
-//! Correlated subqueries of any shape, as joins. DataFusion rewrites only the simplest.
+//! Rewrites correlated subqueries of any shape as joins. DataFusion rewrites only the simplest.
 //!
-//! A subquery depends on its outer row through a few columns. The *domain* is their distinct values.
-//! Each of the subquery's operators is made to work for all of the domain at once, and the result
-//! is joined back on those columns:
+//! A subquery depends on its outer row through a few columns. The *domain* is their distinct
+//! values. Each of the subquery's operators is made to work for all of the domain at once, and the
+//! result is joined back on those columns:
 //!
 //! ```text
 //! (SELECT max(eps) FROM f                 p LEFT JOIN (SELECT d.*, max(eps)
@@ -36,20 +36,21 @@ pub fn has_correlation(plan: &LogicalPlan) -> bool {
 /// Whether a window function's rows depend on a row outside its query. DataFusion would move that
 /// condition above the window, which would then see other rows.
 pub fn has_correlated_window(plan: &LogicalPlan) -> bool {
-    let mut found = false;
+    let mut has_window = false;
     _ = plan.apply_with_subqueries(|node| {
-        found |= matches!(node, LogicalPlan::Window(_))
+        has_window |= matches!(node, LogicalPlan::Window(_))
             && node.exists(|step| Ok(step.contains_outer_reference()))?;
         Ok(TreeNodeRecursion::Continue)
     });
-    found
+    has_window
 }
 
+/// Replaces each correlated subquery and `LATERAL` join in `plan` with a join on its domain.
 pub fn decorrelate(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut count = 0;
     let flatten = |plan: LogicalPlan| match &plan {
         LogicalPlan::Join(join)
-            if outer_columns(&join.right).iter().any(|own| join.left.schema().has_column(own))
+            if outer_columns(&join.right).iter().any(|column| join.left.schema().has_column(column))
                 && is_lateral(&join.right) =>
         {
             count += 1;
@@ -86,13 +87,13 @@ fn each_expr(plan: &LogicalPlan, mut visit: impl FnMut(&Expr)) {
 }
 
 fn outer_columns(plan: &LogicalPlan) -> Vec<Column> {
-    let mut found = Vec::new();
+    let mut columns = Vec::new();
     each_expr(plan, |term| {
         if let Expr::OuterReferenceColumn(_, column) = term {
-            found.extend((!found.contains(column)).then(|| column.clone()));
+            columns.extend((!columns.contains(column)).then(|| column.clone()));
         }
     });
-    found
+    columns
 }
 
 fn named(name: &str) -> Expr {
@@ -103,7 +104,7 @@ fn columns(schema: &DFSchema) -> impl Iterator<Item = Expr> + use<> {
     schema.columns().into_iter().map(Expr::Column)
 }
 
-/// `expr` as a subquery sees it.
+/// Rewrites `expr` for use inside a subquery: columns of `outside` become outer references.
 fn from_inside(expr: Expr, outside: &DFSchema) -> Result<Expr> {
     let moved = expr.transform_up(|term| match &term {
         Expr::Column(column) if outside.has_column(column) => {
@@ -115,39 +116,40 @@ fn from_inside(expr: Expr, outside: &DFSchema) -> Result<Expr> {
     Ok(moved?.data)
 }
 
-/// A subquery in an expression, as a plan of at most one row with one column called `name`.
+/// If `term` is a correlated subquery, returns a plan for its value: at most one row, with one
+/// column called `name`.
 fn one_value(term: &Expr, outside: &DFSchema, name: &str) -> Result<Option<LogicalPlan>> {
-    let (Expr::ScalarSubquery(own)
-    | Expr::InSubquery(InSubquery { subquery: own, .. })
-    | Expr::Exists(datafusion_expr::expr::Exists { subquery: own, .. })) = term
+    let (Expr::ScalarSubquery(nested)
+    | Expr::InSubquery(InSubquery { subquery: nested, .. })
+    | Expr::Exists(datafusion_expr::expr::Exists { subquery: nested, .. })) = term
     else {
         return Ok(None);
     };
-    if !has_correlation(&own.subquery) {
+    if !has_correlation(&nested.subquery) {
         return Ok(None);
     }
-    let rows = Builder::from(own.subquery.clone());
-    let none = Vec::<Expr>::new();
-    let first = columns(own.subquery.schema()).next().unwrap_or_default();
-    let all = count(lit(1)).alias("#all");
+    let rows = Builder::from(nested.subquery.clone());
+    let no_keys = Vec::<Expr>::new();
+    let first = columns(nested.subquery.schema()).next().unwrap_or_default();
+    let count_all = count(lit(1)).alias("#all");
     let not_if = |negated: bool, test: Expr| if negated { !test } else { test };
     let (rows, value) = match term {
         Expr::Exists(exists) => {
-            (rows.aggregate(none, [all])?, not_if(exists.negated, named("#all").gt(lit(0))))
+            (rows.aggregate(no_keys, [count_all])?, not_if(exists.negated, named("#all").gt(lit(0))))
         }
         Expr::InSubquery(InSubquery { expr, negated, .. }) => {
             let equal = from_inside((**expr).clone(), outside)?.eq(first);
-            let calls = [all, bool_or(equal.clone()).alias("#any"), count(equal).alias("#sure")];
-            let found = when(named("#any"), lit(true))
+            let calls = [count_all, bool_or(equal.clone()).alias("#any"), count(equal).alias("#sure")];
+            let is_member = when(named("#any"), lit(true))
                 .when(named("#sure").eq(named("#all")), lit(false))
                 .end()?;
-            (rows.aggregate(none, calls)?, not_if(*negated, found))
+            (rows.aggregate(no_keys, calls)?, not_if(*negated, is_member))
         }
-        _ if own.subquery.max_rows().is_some_and(|most| most <= 1) => (rows, first),
+        _ if nested.subquery.max_rows().is_some_and(|max_rows| max_rows <= 1) => (rows, first),
         _ => {
-            let calls = [all, first_value(first, Vec::new()).alias("#first")];
+            let calls = [count_all, first_value(first, Vec::new()).alias("#first")];
             (
-                rows.aggregate(none, calls)?,
+                rows.aggregate(no_keys, calls)?,
                 BUILT_IN.scalar[ONLY].call(vec![named("#first"), named("#all")]),
             )
         }
@@ -155,7 +157,8 @@ fn one_value(term: &Expr, outside: &DFSchema, name: &str) -> Result<Option<Logic
     rows.project([value.alias(name)])?.build().map(Some)
 }
 
-/// An operator with one input, with a column of that input in place of each correlated subquery.
+/// Joins each correlated subquery of a single-input operator to that input, and replaces the
+/// subquery with the joined column.
 fn subqueries(plan: LogicalPlan, count: &mut usize) -> Result<Transformed<LogicalPlan>> {
     let input = plan.inputs()[0].clone();
     let schema = plan.schema().clone();
@@ -201,6 +204,7 @@ fn lateral(join: &Join, count: usize) -> Result<LogicalPlan> {
     }
 }
 
+/// The distinct values of the outer columns that a subquery reads. Its columns are the *keys*.
 struct Domain {
     plan: LogicalPlan,
     /// Each outer column, and its name in `plan`.
@@ -208,18 +212,18 @@ struct Domain {
 }
 
 impl Domain {
-    /// `number` sets its names apart from those of any other.
+    /// `number` keeps this domain's column names distinct from those of any other domain.
     fn new(outside: &LogicalPlan, inside: &LogicalPlan, number: usize) -> Result<Self> {
         let mut is_volatile = false;
         each_expr(outside, |term| is_volatile |= term.is_volatile_node());
         if is_volatile {
             return unsupported("on rows that depend on chance");
         }
-        let own =
+        let correlated =
             outer_columns(inside).into_iter().filter(|column| outside.schema().has_column(column));
-        let names: Vec<_> = own
+        let names: Vec<_> = correlated
             .enumerate()
-            .map(|(place, column)| (column, format!("#outer {number} {place}")))
+            .map(|(index, column)| (column, format!("#outer {number} {index}")))
             .collect();
         let mut keys: Vec<Expr> =
             names.iter().map(|(column, name)| Expr::Column(column.clone()).alias(name)).collect();
@@ -236,7 +240,7 @@ impl Domain {
         self.names.iter().map(|(_, name)| named(name))
     }
 
-    /// `outside` beside the columns of `inside`.
+    /// Joins each row of `outside` to the rows that the subquery `inside` gives for it.
     fn join(
         &self,
         outside: LogicalPlan,
@@ -254,7 +258,8 @@ impl Domain {
             .build()
     }
 
-    /// A join in which nulls match. DataFusion would let them match in a `WHERE` that it moved in.
+    /// Builds a join in which null keys match. It is sandboxed, since DataFusion would also let
+    /// nulls match in a `WHERE` that it pushed into the join.
     fn matched(
         left: LogicalPlan,
         right: LogicalPlan,
@@ -269,12 +274,13 @@ impl Domain {
             .map(sandbox)
     }
 
+    /// Replaces the outer references in `expr` with the domain's keys.
     fn inside(&self, expr: &Expr) -> Result<Expr> {
         let moved = expr.clone().transform_up(|term| {
             let Expr::OuterReferenceColumn(_, column) = &term else {
                 return Ok(Transformed::no(term));
             };
-            let name = self.names.iter().find(|(own, _)| own == column);
+            let name = self.names.iter().find(|(outer, _)| outer == column);
             Ok(name.map_or(Transformed::no(term), |(_, name)| Transformed::yes(named(name))))
         });
         Ok(moved?.data)
@@ -284,32 +290,33 @@ impl Domain {
         exprs.into_iter().map(|expr| self.inside(expr)).collect()
     }
 
-    /// `exprs` under the names that `plan` gives its columns, and then the keys.
+    /// Projects `exprs` from `rows` under the names of `plan`'s columns, followed by the keys.
     fn named_as(
         &self,
         plan: &LogicalPlan,
         rows: Builder,
         exprs: impl IntoIterator<Item = Expr>,
     ) -> Result<LogicalPlan> {
-        let own = exprs.into_iter().zip(plan.schema().iter());
-        let own = own.map(|(expr, (table, field))| {
+        let with_fields = exprs.into_iter().zip(plan.schema().iter());
+        let aliased = with_fields.map(|(expr, (table, field))| {
             expr.unalias().alias_qualified(table.cloned(), field.name())
         });
-        let exprs = own.chain(self.keys()).collect();
+        let exprs = aliased.chain(self.keys()).collect();
         datafusion_expr::Projection::try_new(exprs, Arc::new(rows.build()?))
             .map(LogicalPlan::Projection)
     }
 
-    /// The rows that `plan` has for each value of the domain: its own columns, then the keys.
+    /// Pushes the domain down into `plan`. The result has `plan`'s rows for each value of the
+    /// domain: its columns, then the keys.
     fn push(&self, plan: &LogicalPlan) -> Result<LogicalPlan> {
-        let own = || columns(plan.schema());
-        if !outer_columns(plan).iter().any(|column| self.names.iter().any(|(own, _)| own == column))
+        let plan_columns = || columns(plan.schema());
+        if !outer_columns(plan).iter().any(|column| self.names.iter().any(|(outer, _)| outer == column))
         {
             let plan = if let LogicalPlan::Subquery(inner) = plan { &inner.subquery } else { plan };
             return self.named_as(
                 plan,
                 Builder::from(self.plan.clone()).cross_join(plan.clone())?,
-                own(),
+                plan_columns(),
             );
         }
         let input = || self.push(plan.inputs()[0]).map(Builder::from);
@@ -317,9 +324,9 @@ impl Domain {
             exprs
                 .into_iter()
                 .enumerate()
-                .map(|(place, expr)| expr.unalias().alias(format!("#{place}")))
+                .map(|(index, expr)| expr.unalias().alias(format!("#{index}")))
         };
-        let numbers = || (0..).map(|place| named(&format!("#{place}")));
+        let numbers = || (0..).map(|index| named(&format!("#{index}")));
         match plan {
             LogicalPlan::Subquery(inner) => self.push(&inner.subquery),
             LogicalPlan::SubqueryAlias(alias) => {
@@ -340,18 +347,18 @@ impl Domain {
                 input()?.build().map(sandbox)
             }
             LogicalPlan::Limit(Limit { skip, fetch, .. }) => {
-                let place = named("#place");
+                let row_position = named("#place");
                 let skip = skip.as_deref().cloned().unwrap_or(lit(0i64));
                 let end =
-                    fetch.as_deref().map(|fetch| place.clone().lt_eq(skip.clone() + fetch.clone()));
+                    fetch.as_deref().map(|fetch| row_position.clone().lt_eq(skip.clone() + fetch.clone()));
                 let rows = input()?.window([row_number()
                     .partition_by(self.keys().collect())
                     .build()?
                     .alias("#place")])?;
                 self.named_as(
                     plan,
-                    rows.filter(end.into_iter().fold(place.gt(skip), Expr::and))?,
-                    own(),
+                    rows.filter(end.into_iter().fold(row_position.gt(skip), Expr::and))?,
+                    plan_columns(),
                 )
             }
             LogicalPlan::Window(window) => {
@@ -386,9 +393,9 @@ impl Domain {
                 let pushed = union
                     .inputs
                     .iter()
-                    .map(|own| self.named_as(plan, self.push(own)?.into(), columns(own.schema())));
-                let all = pushed.reduce(|all, own| Builder::from(all?).union(own?)?.build());
-                all.expect("a union has inputs")
+                    .map(|side| self.named_as(plan, self.push(side)?.into(), columns(side.schema())));
+                let combined = pushed.reduce(|combined, side| Builder::from(combined?).union(side?)?.build());
+                combined.expect("a union has inputs")
             }
             LogicalPlan::Unnest(unnest) => input()?
                 .unnest_columns_with_options(unnest.exec_columns.clone(), unnest.options.clone())?
@@ -422,20 +429,20 @@ impl Domain {
                 self.named_as(
                     plan,
                     input()?.join_on(right, join.join_type, self.all_inside(&tests)?)?,
-                    own(),
+                    plan_columns(),
                 )
             }
             _ => unsupported("of this kind"),
         }
     }
 
-    /// The same rows with other names for the keys, and those names.
+    /// Renames the key columns of `pushed`, and returns the plan and the renamed columns.
     fn with_other_keys(&self, pushed: LogicalPlan) -> Result<(LogicalPlan, Vec<Column>)> {
         let copies: Vec<String> =
             self.names.iter().map(|(_, name)| format!("{name} again")).collect();
-        let own = columns(pushed.schema()).take(pushed.schema().fields().len() - copies.len());
+        let data_columns = columns(pushed.schema()).take(pushed.schema().fields().len() - copies.len());
         let exprs: Vec<Expr> =
-            own.chain(self.keys().zip(&copies).map(|(key, name)| key.alias(name))).collect();
+            data_columns.chain(self.keys().zip(&copies).map(|(key, name)| key.alias(name))).collect();
         Ok((
             Builder::from(pushed).project(exprs)?.build()?,
             copies.iter().map(Column::from_name).collect(),

@@ -1,4 +1,4 @@
-//! Where a query spells out a derived column's expression, it gets the column.
+//! Replaces an expression that matches a derived column's definition with the stored column.
 
 use std::sync::Arc;
 
@@ -10,24 +10,25 @@ use datafusion_expr::{Expr, JoinType, LogicalPlan, cast};
 use crate::functions::IDENTITY;
 use crate::tables::{Shape, Snapshot};
 
-/// One scan of a table, and where each of its columns is among a plan's.
+/// A table scan, with the index of each of the table's columns in a plan's output, if it is there.
 struct Exposed {
     shape: Arc<Shape>,
     places: Vec<Option<usize>>,
 }
 
-/// The scans whose rows reach a plan's unchanged. A side that may be filled with nulls does not count.
+/// Returns the scans whose rows reach `plan`'s output unchanged. A join side that may be padded
+/// with nulls does not count.
 fn exposed(plan: &LogicalPlan) -> Vec<Exposed> {
     let moved = |input: &LogicalPlan, to: &dyn Fn(usize) -> Option<usize>| {
-        let mut all = exposed(input);
-        all.iter_mut().flat_map(|own| &mut own.places).for_each(|own| *own = own.and_then(to));
-        all
+        let mut scans = exposed(input);
+        scans.iter_mut().flat_map(|scan| &mut scan.places).for_each(|index| *index = index.and_then(to));
+        scans
     };
     match plan {
         LogicalPlan::TableScan(scan) => {
             let shape = Snapshot::of(scan)
-                .map(|own| own.shape.clone())
-                .filter(|own| !own.order.is_empty() && scan.projection.is_none());
+                .map(|snapshot| snapshot.shape.clone())
+                .filter(|shape| !shape.order.is_empty() && scan.projection.is_none());
             Vec::from_iter(shape.map(|shape| Exposed {
                 places: (0..shape.derived.len()).map(Some).collect(),
                 shape,
@@ -38,40 +39,41 @@ fn exposed(plan: &LogicalPlan) -> Vec<Exposed> {
         | LogicalPlan::Sort(_)
         | LogicalPlan::Limit(_)
         | LogicalPlan::Window(_) => exposed(plan.inputs()[0]),
-        LogicalPlan::Projection(own) => {
+        LogicalPlan::Projection(projection) => {
             let source = |expr: &Expr| {
-                own.input.schema().maybe_index_of_column(
+                projection.input.schema().maybe_index_of_column(
                     if let Expr::Alias(alias) = expr { &alias.expr } else { expr }.try_as_col()?,
                 )
             };
-            moved(&own.input, &|place| own.expr.iter().position(|expr| source(expr) == Some(place)))
+            moved(&projection.input, &|index| projection.expr.iter().position(|expr| source(expr) == Some(index)))
         }
-        LogicalPlan::Join(own) if matches!(own.join_type, JoinType::Inner | JoinType::Left) => {
-            let right = moved(&own.right, &|place| {
-                Some(place + own.left.schema().fields().len())
-                    .filter(|_| own.join_type == JoinType::Inner)
+        LogicalPlan::Join(join) if matches!(join.join_type, JoinType::Inner | JoinType::Left) => {
+            let right = moved(&join.right, &|index| {
+                Some(index + join.left.schema().fields().len())
+                    .filter(|_| join.join_type == JoinType::Inner)
             });
-            exposed(&own.left).into_iter().chain(right).collect()
+            exposed(&join.left).into_iter().chain(right).collect()
         }
         _ => {
-            super::extension::<super::AsOf>(plan).map_or(Vec::new(), |own| exposed(&own.inputs[0]))
+            super::extension::<super::AsOf>(plan).map_or(Vec::new(), |asof| exposed(&asof.inputs[0]))
         }
     }
 }
 
-/// Each expression that a derived column of `input` has, with what takes its place.
+/// Returns each expression that defines a derived column of `input`, paired with its replacement.
 fn patterns(input: &LogicalPlan) -> Result<Vec<(Expr, Expr)>> {
-    let mut found = Vec::new();
+    let mut patterns = Vec::new();
     for Exposed { shape, places } in exposed(input) {
-        let column = |own: usize| {
-            places[own]
-                .map(|place| Expr::Column(Column::from(input.schema().qualified_field(place))))
+        let column = |table_column: usize| {
+            places[table_column]
+                .map(|index| Expr::Column(Column::from(input.schema().qualified_field(index))))
         };
-        // In terms of the columns that it names, and of plain ones alone.
+        // Each column has two spellings: in terms of the columns that its definition names, and in
+        // terms of non-derived columns alone.
         let mut spellings: Vec<[Option<Expr>; 2]> =
-            (0..places.len()).map(|own| [column(own), column(own)]).collect();
-        for (own, derived) in
-            shape.order.iter().filter_map(|&own| Some((own, shape.derived[own].as_ref()?)))
+            (0..places.len()).map(|table_column| [column(table_column), column(table_column)]).collect();
+        for (table_column, derived) in
+            shape.order.iter().filter_map(|&index| Some((index, shape.derived[index].as_ref()?)))
         {
             let spell = |way: usize| {
                 let respell = |term: Expr| match term
@@ -91,35 +93,36 @@ fn patterns(input: &LogicalPlan) -> Result<Vec<(Expr, Expr)>> {
                     .clone()
                     .transform_up(respell)
                     .ok()
-                    .map(|own| own.data)
-                    .filter(|own| is_small(own) && own.any_column_refs())
+                    .map(|transformed| transformed.data)
+                    .filter(|expr| is_small(expr) && expr.any_column_refs())
             };
             let both = [spell(0), spell(1)];
             let from = &derived.written_type;
-            let to = &shape.layout.fields[own].data_type;
+            let to = &shape.layout.fields[table_column].data_type;
             let is_exact = from == to
                 || (from.is_string() && to.is_string())
                 || (from.is_integer() && to.is_integer());
             for (spelled, stored) in both
                 .iter()
                 .flatten()
-                .zip(column(own).into_iter().cycle())
-                .filter(|(own, _)| own.try_as_col().is_none())
+                .zip(column(table_column).into_iter().cycle())
+                .filter(|(spelled, _)| spelled.try_as_col().is_none())
             {
                 let as_cast = crate::functions::BUILT_IN.scalar[IDENTITY]
                     .call(vec![cast(spelled.clone(), to.clone())]);
-                found.push((as_cast, stored.clone()));
-                found.extend(is_exact.then(|| {
+                patterns.push((as_cast, stored.clone()));
+                patterns.extend(is_exact.then(|| {
                     (spelled.clone(), if from == to { stored } else { cast(stored, from.clone()) })
                 }));
             }
-            spellings[own][1] = both[1].clone().filter(|_| from == to);
+            spellings[table_column][1] = both[1].clone().filter(|_| from == to);
         }
     }
-    Ok(found)
+    Ok(patterns)
 }
 
-/// Columns that each use the last one twice would otherwise grow without bound.
+/// Whether `expr` is small enough to be a pattern. Without a limit, a chain of columns that each
+/// use the previous one twice would expand exponentially.
 fn is_small(expr: &Expr) -> bool {
     let mut terms = 0;
     let count = |_: &Expr| {
@@ -129,17 +132,18 @@ fn is_small(expr: &Expr) -> bool {
     !expr.exists(count).unwrap_or(true)
 }
 
+/// Rewrites `plan` to read stored derived columns instead of computing their expressions.
 pub fn use_stored(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let has_derived = |own: &LogicalPlan| matches!(own, LogicalPlan::TableScan(scan) if Snapshot::of(scan).is_some_and(|own| !own.shape.order.is_empty()));
-    let stop = |own: &LogicalPlan| {
-        Ok(if has_derived(own) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    let has_derived = |node: &LogicalPlan| matches!(node, LogicalPlan::TableScan(scan) if Snapshot::of(scan).is_some_and(|snapshot| !snapshot.shape.order.is_empty()));
+    let stop = |node: &LogicalPlan| {
+        Ok(if has_derived(node) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
     };
     if plan.apply_with_subqueries(stop)? != TreeNodeRecursion::Stop {
         return Ok(plan);
     }
     let rewrite = |plan: LogicalPlan| {
         let is_rowwise = match &plan {
-            LogicalPlan::Aggregate(own) => !matches!(own.group_expr[..], [Expr::GroupingSet(_)]),
+            LogicalPlan::Aggregate(aggregate) => !matches!(aggregate.group_expr[..], [Expr::GroupingSet(_)]),
             other => matches!(
                 other,
                 LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::Sort(_)
@@ -150,8 +154,8 @@ pub fn use_stored(plan: LogicalPlan) -> Result<LogicalPlan> {
             return Ok(Transformed::no(plan));
         }
         let replace = |term: Expr| {
-            Ok(patterns.iter().find(|own| own.0 == term).map_or(Transformed::no(term), |own| {
-                Transformed::new(own.1.clone(), true, TreeNodeRecursion::Jump)
+            Ok(patterns.iter().find(|pattern| pattern.0 == term).map_or(Transformed::no(term), |pattern| {
+                Transformed::new(pattern.1.clone(), true, TreeNodeRecursion::Jump)
             }))
         };
         let names = NamePreserver::new(&plan);

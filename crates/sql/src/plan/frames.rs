@@ -1,4 +1,4 @@
-//! Giving the offsets of a window's frame their types, and refusing those that have no meaning.
+//! Gives the offsets of a window frame their types, and refuses those that have no meaning.
 
 use arrow::datatypes::{DataType, IntervalMonthDayNano};
 use datafusion_common::{DFSchema, Result as Planned, ScalarValue};
@@ -11,6 +11,7 @@ use crate::error::{MapDataFusionError, external, query_error};
 use crate::functions::in_words;
 use crate::types::{self, INTERVAL};
 
+/// Settles the types of a window call's `RANGE` offsets, and of the default of `lag` or `lead`.
 /// Returns whether the call has changed.
 pub fn settle(call: &mut WindowFunction, schema: &DFSchema) -> Planned<bool> {
     let mut has_changed = false;
@@ -41,7 +42,7 @@ pub fn settle(call: &mut WindowFunction, schema: &DFSchema) -> Planned<bool> {
     Ok(has_changed)
 }
 
-/// The offset of a `RANGE` frame, as it was written, over rows that are sorted by this type.
+/// Parses the offset of a `RANGE` frame, for rows that are sorted by a key of type `order`.
 fn typed(text: &str, order: &DataType) -> Result<ScalarValue> {
     let negative = || {
         query_error(format!("a frame's offset cannot be negative, as {text} is"))
@@ -53,12 +54,12 @@ fn typed(text: &str, order: &DataType) -> Result<ScalarValue> {
         }
         Ok(ScalarValue::IntervalMonthDayNano(Some(span)))
     };
-    let misfit = |cure: &str| {
+    let misfit = |help: &str| {
         query_error(format!(
             "a RANGE frame over {} cannot be measured in {text}",
             types::name(order)
         ))
-        .help(cure)
+        .help(help)
     };
     match text.trim().parse::<f64>() {
         Ok(number) if number < 0.0 || number.is_nan() => Err(negative()),

@@ -57,8 +57,9 @@ pub static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
     Arc::new(options)
 });
 
-/// The rules that would change the order of rows, or which rows a `LIMIT` keeps, or would remove a
-/// [fence](fenced), and two that serve only DataFusion's own scans.
+/// The optimizer rules that are never run: those that would change the order of rows, or which rows
+/// a `LIMIT` keeps, or would remove a [sandbox](fenced), and two that serve only DataFusion's own
+/// scans.
 const UNWANTED: [&str; 6] = [
     "eliminate_cross_join",
     "unions_to_filter",
@@ -79,7 +80,8 @@ const SIMPLE: [&str; 7] = [
     "optimize_projections",
 ];
 
-/// Whether it filters, groups and sorts one table. For such a query, planning is most of the time.
+/// Whether `plan` only filters, groups and sorts one table. Such a query spends most of its time in
+/// planning.
 fn is_simple(plan: &LogicalPlan) -> bool {
     let is_special = |term: &Expr| {
         let is_distinct = matches!(term, Expr::AggregateFunction(call) if call.params.distinct);
@@ -94,7 +96,7 @@ fn is_simple(plan: &LogicalPlan) -> bool {
             ))
     };
     let is_plain =
-        || plan.expressions().iter().all(|own| own.exists(is_special).is_ok_and(|own| !own));
+        || plan.expressions().iter().all(|expr| expr.exists(is_special).is_ok_and(|has_special| !has_special));
     match plan {
         LogicalPlan::TableScan(scan) => crate::tables::Snapshot::of(scan).is_some(),
         LogicalPlan::Projection(_)
@@ -109,19 +111,21 @@ fn is_simple(plan: &LogicalPlan) -> bool {
 
 const SPLITS_GROUPS: &str = "single_distinct_aggregation_to_group_by";
 
+/// Turns a bound plan into one that can run: strips its sites, settles its types, removes
+/// correlation and applies the optimizer's rules.
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
     let plan = Site::strip(plan).and_then(derived::use_stored).map_df_err()?;
     if !dependent::has_correlation(&plan) {
         return apply_rules(plan);
     }
-    // DataFusion's own rewriting is the faster, where it has one.
+    // DataFusion's own decorrelation is faster, where it applies.
     match (!dependent::has_correlated_window(&plan)).then(|| apply_rules(plan.clone())) {
         Some(Ok(optimized)) if !dependent::has_correlation(&optimized) => Ok(optimized),
         _ => apply_rules(dependent::decorrelate(plan).map_df_err()?),
     }
 }
 
-/// An optimized plan, without the columns that nothing reads.
+/// Removes from an optimized plan the columns that nothing reads.
 pub fn pruned(plan: LogicalPlan) -> Result<LogicalPlan> {
     let rule = datafusion_optimizer::optimize_projections::OptimizeProjections::new();
     Optimizer::with_rules(vec![Arc::new(rule)])
@@ -136,7 +140,7 @@ fn analyzed(plan: LogicalPlan) -> Result<LogicalPlan> {
     analyzer.execute_and_check(plan, &OPTIONS, |_, _| {}).map_df_err()
 }
 
-/// An expression of these columns, ready to run by itself.
+/// Analyzes and simplifies an expression over `schema`, so that it can run outside a plan.
 pub fn prepared(expr: Expr, schema: &Arc<DFSchema>) -> Result<Expr> {
     let input = LogicalPlan::EmptyRelation(datafusion_expr::EmptyRelation {
         produce_one_row: true,
@@ -161,8 +165,8 @@ fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
     let plan = analyzed(membership::keep_nulls(plan).map_df_err()?)?;
     let mut optimizer = Optimizer::new();
     // A stream's groups must close in one step.
-    let is_timed = |own: &LogicalPlan| {
-        Ok(extension::<Watermarked>(own).is_some() || extension::<Triggered>(own).is_some())
+    let is_timed = |node: &LogicalPlan| {
+        Ok(extension::<Watermarked>(node).is_some() || extension::<Triggered>(node).is_some())
     };
     let splitting = plan.exists(is_timed).map_df_err()?.then_some(SPLITS_GROUPS);
     optimizer
@@ -194,7 +198,7 @@ pub fn folded(expr: &Expr) -> Option<ScalarValue> {
     optimize(plan).ok()?.expressions().pop()?.unalias().as_literal().cloned()
 }
 
-/// One of our own nodes.
+/// Returns the root of `plan` if it is our extension node of type `T`.
 pub fn extension<T: 'static>(plan: &LogicalPlan) -> Option<&T> {
     let LogicalPlan::Extension(extension) = plan else { return None };
     extension.node.as_any().downcast_ref()
@@ -204,7 +208,8 @@ thread_local! {
     static NOW: std::cell::Cell<Option<DateTime<Utc>>> = const { std::cell::Cell::new(None) };
 }
 
-/// In all that `work` plans, this is `now()`. So a client and its executors agree on it.
+/// Runs `work` with `now()` fixed at `now` in all that it plans, so that a client and its executors
+/// agree on the time.
 pub fn at_time<T>(now: DateTime<Utc>, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let outer = NOW.replace(Some(now));
     let result = thence_files::guard(work);
@@ -212,7 +217,8 @@ pub fn at_time<T>(now: DateTime<Utc>, work: impl FnOnce() -> Result<T>) -> Resul
     result
 }
 
-/// DataFusion's own, with the function that `DISTINCT ON` is rewritten to.
+/// DataFusion's optimizer context, with a registry for the function that `DISTINCT ON` is rewritten
+/// to.
 struct Config(OptimizerContext, MemoryFunctionRegistry);
 
 impl OptimizerConfig for Config {
@@ -239,8 +245,9 @@ pub fn coerce_union(plan: LogicalPlan) -> Result<LogicalPlan> {
     coercion::unify_sides(union).and_then(TypeCoercionRewriter::coerce_union).map_df_err()
 }
 
-/// One of our joins, under a `LIMIT` with no limit. DataFusion would copy a filter that names no
-/// column, such as `random() < 0.1`, into both its sides, but no filter passes a `LIMIT`.
+/// Puts one of our nodes in a sandbox, which is a `LIMIT` with no limit. DataFusion would copy a
+/// filter that names no column, such as `random() < 0.1`, into both sides of a join, but no filter
+/// passes a `LIMIT`.
 fn fenced(node: impl UserDefinedLogicalNode + 'static) -> LogicalPlan {
     sandbox(LogicalPlan::Extension(Extension { node: Arc::new(node) }))
 }
@@ -258,13 +265,13 @@ fn side_by_side([left, right]: &[LogicalPlan; 2]) -> datafusion_common::Result<A
     DFSchema::new_with_metadata(fields.collect(), Default::default()).map(Arc::new)
 }
 
-/// Places in [`side_by_side`], as places in each input.
-fn by_side(inputs: &[LogicalPlan; 2], mut places: Vec<usize>) -> Vec<Vec<usize>> {
-    places.sort_unstable();
-    places.dedup();
+/// Splits column indices of [`side_by_side`] into the column indices of each input.
+fn by_side(inputs: &[LogicalPlan; 2], mut indices: Vec<usize>) -> Vec<Vec<usize>> {
+    indices.sort_unstable();
+    indices.dedup();
     let width = inputs[0].schema().fields().len();
-    let right = places.split_off(places.partition_point(|&place| place < width));
-    vec![places, right.into_iter().map(|place| place - width).collect()]
+    let right = indices.split_off(indices.partition_point(|&index| index < width));
+    vec![indices, right.into_iter().map(|index| index - width).collect()]
 }
 
 /// The type in which two columns are compared. Text is compared only with text.

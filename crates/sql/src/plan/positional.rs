@@ -9,6 +9,7 @@ use datafusion_expr::{Expr, LogicalPlan, UserDefinedLogicalNodeCore};
 use super::{by_side, fenced, side_by_side};
 use crate::error::MapDataFusionError;
 
+/// A join that pairs the rows of its two inputs by their position.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Positional {
     pub inputs: [LogicalPlan; 2],

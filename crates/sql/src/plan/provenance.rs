@@ -1,4 +1,4 @@
-//! Following columns down a plan to where they come from, and bringing more of them back up.
+//! Traces columns down a plan to where they come from, and carries extra columns back up.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub struct InputColumn {
     pub column: usize,
 }
 
-/// A node's inputs, among which is the query of a `LATERAL`.
+/// Returns a node's inputs. Unlike [`LogicalPlan::inputs`], it includes the query of a `LATERAL`.
 pub fn inputs(plan: &LogicalPlan) -> Vec<&LogicalPlan> {
     match plan {
         LogicalPlan::Subquery(subquery) => vec![&subquery.subquery],
@@ -32,26 +32,26 @@ pub fn column_at(schema: &DFSchema, column: usize) -> Expr {
     Expr::Column(schema.qualified_field(column).into())
 }
 
-/// The places of the columns that an expression reads.
+/// Returns the indices of the columns that an expression reads.
 pub fn columns_read(expr: &Expr, schema: &DFSchema) -> BTreeSet<usize> {
     let columns = expr.column_refs().into_iter();
     columns.filter_map(|column| schema.maybe_index_of_column(column)).collect()
 }
 
-/// The source whose rows these are, if it declares its times.
+/// Returns the source that the root of `plan` marks, if that source declares its times.
 pub fn declared_source(plan: &LogicalPlan) -> Option<(&Arc<Source>, &Declared)> {
     let What::Source(source) = &Site::of(plan)?.mark.what else { return None };
     Some((source, source.times.as_ref()?))
 }
 
-/// How a node computes one of its columns: an input, and an expression of that input's columns.
-/// A union has one for each side, and a leaf has none.
+/// Returns how a node computes one of its columns: an input's index, and an expression of that
+/// input's columns. A union has one definition for each side, and a leaf has none.
 pub fn definitions(plan: &LogicalPlan, column: usize) -> Vec<(usize, Expr)> {
-    let all = inputs(plan);
+    let children = inputs(plan);
     let only = |expr: Option<&Expr>| {
         expr.map(|expr| (0, expr.clone().unalias_nested().data)).into_iter().collect()
     };
-    let passed = |input: usize, column| (input, column_at(all[input].schema(), column));
+    let passed = |input: usize, column| (input, column_at(children[input].schema(), column));
     match plan {
         LogicalPlan::Projection(projection) => only(projection.expr.get(column)),
         LogicalPlan::Distinct(Distinct::On(distinct)) => only(distinct.select_expr.get(column)),
@@ -65,12 +65,13 @@ pub fn definitions(plan: &LogicalPlan, column: usize) -> Vec<(usize, Expr)> {
             only(window.window_expr.get(column - window.input.schema().fields().len()))
         }
         LogicalPlan::Unnest(unnest) => vec![passed(0, unnest.dependency_indices[column])],
-        LogicalPlan::Union(_) => (0..all.len()).map(|input| passed(input, column)).collect(),
+        LogicalPlan::Union(_) => (0..children.len()).map(|input| passed(input, column)).collect(),
         LogicalPlan::RecursiveQuery(_) => Vec::new(),
-        // The rest give their inputs' columns side by side, or the first of those, or more.
+        // Any other node outputs its inputs' columns side by side, possibly cut short or followed
+        // by more.
         _ => {
             let mut rest = column;
-            for (input, node) in all.iter().enumerate() {
+            for (input, node) in children.iter().enumerate() {
                 match rest.checked_sub(node.schema().fields().len()) {
                     Some(beyond) => rest = beyond,
                     None => return vec![passed(input, rest)],
@@ -81,20 +82,20 @@ pub fn definitions(plan: &LogicalPlan, column: usize) -> Vec<(usize, Expr)> {
     }
 }
 
-/// What an expression stands for once the renamings are undone: each computed expression that it
-/// may be, or column of a leaf or of a declared source, with the plan whose columns that reads.
+/// Follows `expr` down through renamings. Each result is a computed expression, or a column of a
+/// leaf or of a declared source, paired with the plan whose columns it reads.
 pub fn resolved<'p>(plan: &'p LogicalPlan, expr: &Expr) -> Vec<(&'p LogicalPlan, Expr)> {
     let column = expr.try_as_col().and_then(|column| plan.schema().maybe_index_of_column(column));
-    let found = column
+    let column_definitions = column
         .filter(|_| declared_source(plan).is_none())
         .map_or(Vec::new(), |column| definitions(plan, column));
-    if found.is_empty() {
+    if column_definitions.is_empty() {
         return vec![(plan, expr.clone())];
     }
-    found.iter().flat_map(|(input, expr)| resolved(inputs(plan)[*input], expr)).collect()
+    column_definitions.iter().flat_map(|(input, expr)| resolved(inputs(plan)[*input], expr)).collect()
 }
 
-/// The way from a plan down to one use of a declared source.
+/// The path from the root of a plan down to one use of a declared source.
 pub struct Route<'p> {
     /// The input to take at each node.
     pub path: Vec<usize>,
@@ -115,8 +116,8 @@ fn routes<'p>(plan: &'p LogicalPlan, columns: &BTreeSet<usize>) -> Vec<Route<'p>
         let route = || Route { path: Vec::new(), rows: plan, source, declared };
         return columns.iter().any(is_known).then(route).into_iter().collect();
     }
-    let all = inputs(plan);
-    let mut read = vec![BTreeSet::new(); all.len()];
+    let children = inputs(plan);
+    let mut read = vec![BTreeSet::new(); children.len()];
     for (input, expr) in columns.iter().flat_map(|&column| definitions(plan, column)) {
         // The order and the partitions of a window say nothing of its value.
         let arguments = match expr {
@@ -125,11 +126,11 @@ fn routes<'p>(plan: &'p LogicalPlan, columns: &BTreeSet<usize>) -> Vec<Route<'p>
             other => vec![other],
         };
         read[input]
-            .extend(arguments.iter().flat_map(|expr| columns_read(expr, all[input].schema())));
+            .extend(arguments.iter().flat_map(|expr| columns_read(expr, children[input].schema())));
     }
     let mut found = Vec::new();
     for (input, columns) in read.iter().enumerate().filter(|(_, columns)| !columns.is_empty()) {
-        for mut route in routes(all[input], columns) {
+        for mut route in routes(children[input], columns) {
             route.path.insert(0, input);
             found.push(route);
         }
@@ -137,9 +138,9 @@ fn routes<'p>(plan: &'p LogicalPlan, columns: &BTreeSet<usize>) -> Vec<Route<'p>
     found
 }
 
-/// The same node over `inputs`, which have gained columns, and the places where it gives `wanted`.
-/// The columns that it had keep their names, but may move. A `GROUP BY` or a `DISTINCT` takes the
-/// new ones as keys. The node must not be a union, nor have grouping sets.
+/// Rebuilds the root of `plan` over `inputs`, which have gained columns, and returns it with the
+/// output indices of `wanted`. Its existing columns keep their names, but may move. A `GROUP BY` or
+/// a `DISTINCT` takes the new ones as keys. The node must not be a union, nor have grouping sets.
 pub fn lifted(
     plan: &LogicalPlan,
     mut inputs: Vec<LogicalPlan>,
@@ -147,21 +148,21 @@ pub fn lifted(
 ) -> Result<(LogicalPlan, Vec<usize>)> {
     let with_wanted = |exprs: &[Expr], input: &LogicalPlan, renames: bool| {
         let mut exprs = exprs.to_vec();
-        let mut place = |wanted: &InputColumn| {
+        let mut index_of = |wanted: &InputColumn| {
             let column = column_at(input.schema(), wanted.column);
-            let is_it = |expr: &Expr| match expr {
+            let is_wanted = |expr: &Expr| match expr {
                 Expr::Alias(alias) => *alias.expr == column,
                 other => *other == column,
             };
-            exprs.iter().position(is_it).unwrap_or_else(|| {
+            exprs.iter().position(is_wanted).unwrap_or_else(|| {
                 let name = input.schema().field(wanted.column).name();
                 let name = hidden_name(name, exprs.len());
                 exprs.push(if renames { column.alias(name) } else { column });
                 exprs.len() - 1
             })
         };
-        let places: Vec<usize> = wanted.iter().map(&mut place).collect();
-        (exprs, places)
+        let indices: Vec<usize> = wanted.iter().map(&mut index_of).collect();
+        (exprs, indices)
     };
     let side_by_side = |inputs: &[LogicalPlan]| -> Vec<usize> {
         let offset = |input: usize| -> usize {
@@ -171,23 +172,23 @@ pub fn lifted(
     };
     Ok(match plan {
         LogicalPlan::Projection(projection) => {
-            let (exprs, places) = with_wanted(&projection.expr, &inputs[0], true);
+            let (exprs, indices) = with_wanted(&projection.expr, &inputs[0], true);
             let projection = Projection::try_new(exprs, inputs.remove(0).into()).map_df_err()?;
-            (LogicalPlan::Projection(projection), places)
+            (LogicalPlan::Projection(projection), indices)
         }
         LogicalPlan::Aggregate(aggregate) => {
-            let (keys, places) = with_wanted(&aggregate.group_expr, &inputs[0], false);
+            let (keys, indices) = with_wanted(&aggregate.group_expr, &inputs[0], false);
             let calls = aggregate.aggr_expr.clone();
             let aggregate =
                 Aggregate::try_new(inputs.remove(0).into(), keys, calls).map_df_err()?;
-            (LogicalPlan::Aggregate(aggregate), places)
+            (LogicalPlan::Aggregate(aggregate), indices)
         }
         LogicalPlan::Distinct(Distinct::On(distinct)) => {
-            let (exprs, places) = with_wanted(&distinct.select_expr, &inputs[0], true);
+            let (exprs, indices) = with_wanted(&distinct.select_expr, &inputs[0], true);
             let keys = distinct.on_expr.clone();
             let order = distinct.sort_expr.clone();
             let distinct = DistinctOn::try_new(keys, exprs, order, inputs.remove(0).into());
-            (LogicalPlan::Distinct(Distinct::On(distinct.map_df_err()?)), places)
+            (LogicalPlan::Distinct(Distinct::On(distinct.map_df_err()?)), indices)
         }
         LogicalPlan::Unnest(unnest) => {
             let columns: Vec<_> = wanted
@@ -197,30 +198,30 @@ pub fn lifted(
             let lists = unnest.exec_columns.clone();
             let options = unnest.options.clone();
             let plan = unnest_with_options(inputs.remove(0), lists, options).map_df_err()?;
-            let places =
+            let indices =
                 columns.iter().map(|column| plan.schema().index_of_column(column).map_df_err());
-            let places = places.collect::<Result<_>>()?;
-            (plan, places)
+            let indices = indices.collect::<Result<_>>()?;
+            (plan, indices)
         }
         LogicalPlan::Subquery(subquery) => {
-            let places = side_by_side(&inputs);
+            let indices = side_by_side(&inputs);
             let subquery = Subquery { subquery: inputs.remove(0).into(), ..subquery.clone() };
-            (LogicalPlan::Subquery(subquery), places)
+            (LogicalPlan::Subquery(subquery), indices)
         }
         _ => {
-            let places = side_by_side(&inputs);
-            (plan.with_new_exprs(plan.expressions(), inputs).map_df_err()?, places)
+            let indices = side_by_side(&inputs);
+            (plan.with_new_exprs(plan.expressions(), inputs).map_df_err()?, indices)
         }
     })
 }
 
-/// A name for a column that the query did not ask for, which is to stand at `place`.
-pub fn hidden_name(name: &str, place: usize) -> String {
-    format!("{}#{place}", name.split('#').next().unwrap_or_default())
+/// Returns a name for a column that the query did not ask for, which is to stand at `index`.
+pub fn hidden_name(name: &str, index: usize) -> String {
+    format!("{}#{index}", name.split('#').next().unwrap_or_default())
 }
 
-/// A union whose sides each have the columns of the side that they replace, and then their extras.
-/// Returns it with the places of the extras.
+/// Rebuilds `union` from new `sides`. Each gives the columns of the side that it replaces, then its
+/// extra expressions. Returns the union and the indices of the extras.
 pub fn widened_union(
     union: &LogicalPlan,
     sides: Vec<(LogicalPlan, Vec<Expr>)>,
@@ -231,7 +232,7 @@ pub fn widened_union(
     for (before, (side, extras)) in union.inputs().into_iter().zip(sides) {
         if inputs.is_empty() {
             let name =
-                |(place, extra): (usize, &Expr)| hidden_name(&extra.qualified_name().1, place);
+                |(index, extra): (usize, &Expr)| hidden_name(&extra.qualified_name().1, index);
             names = (width..).zip(&extras).map(name).collect();
         }
         let kept = before.schema().columns().into_iter().map(Expr::Column);

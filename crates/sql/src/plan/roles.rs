@@ -1,4 +1,4 @@
-//! Bringing a source's event and its deletions up to an as-of join, whatever the query selected.
+//! Carries a source's event and deletion columns up to an as-of join, whatever the query selected.
 //!
 //! ```text
 //! ASOF JOIN (SELECT tic, filed, eps               FROM f WHERE eps > 0)            as written
@@ -29,19 +29,20 @@ pub struct Needed {
 /// A plan, and where it has the columns that were [`Needed`].
 pub struct Roles {
     pub plan: LogicalPlan,
-    /// The deleted column and the key, if deletions are needed, and last any event.
+    /// Column indices: the deleted column and the key, if deletions are needed, then any event.
     columns: Vec<usize>,
     has_event: bool,
     has_deletions: bool,
 }
 
-/// Whether the row in this column is a deletion.
+/// Builds the test that a row is a deletion, from its `deleted` column.
 fn is_deletion(deleted: Expr, schema: &DFSchema) -> Result<Expr> {
     Ok(deleted.cast_to(&arrow::datatypes::DataType::Boolean, schema).map_df_err()?.is_true())
 }
 
 impl Roles {
-    /// `routes` lead from `plan` to the sources of its known time, and are not empty.
+    /// Rewrites `plan` so that it outputs the `needed` columns. `routes` lead from `plan` to the
+    /// sources of its known time, and are not empty.
     pub fn carried(plan: &LogicalPlan, routes: &[Route<'_>], needed: Needed) -> Result<Self> {
         let carrier = Carrier { routes, depth: 0, needed, rows_are_fixed: false };
         carrier.carry(plan)
@@ -83,9 +84,10 @@ impl Roles {
     }
 }
 
+/// The state of the walk down to the sources, which adds the needed columns on its way back up.
 #[derive(Clone, Copy)]
 struct Carrier<'c> {
-    /// Those that pass through the current node, whose next step is at `depth`.
+    /// The routes that pass through the current node. Their next step is at `depth`.
     routes: &'c [Route<'c>],
     depth: usize,
     needed: Needed,
@@ -141,12 +143,12 @@ impl Carrier<'_> {
         let deleted = declared.deleted.as_ref().filter(|_| self.needed.deletions);
         let event = declared.event.as_ref().filter(|_| self.needed.event || deleted.is_some());
         let key = declared.key.iter().filter(|_| deleted.is_some());
-        let place = |name: &String| {
+        let index_of = |name: &String| {
             let fields = plan.schema().fields();
-            let place = fields.iter().position(|field| field.name() == name);
-            place.ok_or_else(|| self.lost(&format!("there is no column {name}")))
+            let index = fields.iter().position(|field| field.name() == name);
+            index.ok_or_else(|| self.lost(&format!("there is no column {name}")))
         };
-        let columns = deleted.into_iter().chain(key).chain(event).map(place);
+        let columns = deleted.into_iter().chain(key).chain(event).map(index_of);
         Ok(Roles {
             plan: plan.clone(),
             columns: columns.collect::<Result<_>>()?,
@@ -217,13 +219,14 @@ impl Carrier<'_> {
         Err(self.lost("a join on more than the key and the event may drop them"))
     }
 
+    /// Builds the error for an event or deletions that cannot be carried up to the join.
     fn lost(self, reason: &str) -> Error {
-        let has = |route: &&Route<'_>| {
+        let declares_needed = |route: &&Route<'_>| {
             (self.needed.deletions && route.declared.deleted.is_some())
                 || (self.needed.event && route.declared.event.is_some())
         };
         let Route { source, declared, .. } =
-            self.routes.iter().find(has).unwrap_or(&self.routes[0]);
+            self.routes.iter().find(declares_needed).unwrap_or(&self.routes[0]);
         let name = &source.name;
         let known = &declared.known;
         if let Some(deleted) = declared.deleted.as_ref().filter(|_| self.needed.deletions) {
@@ -246,7 +249,7 @@ impl Carrier<'_> {
     }
 }
 
-/// The name of an operator that keeps some rows by their place or their lists, if this is one.
+/// Returns the operator's name, if it keeps or drops rows by their position or by their lists.
 fn picks_rows(plan: &LogicalPlan) -> Option<&'static str> {
     match plan {
         LogicalPlan::Limit(limit) if limit.skip.is_some() || limit.fetch.is_some() => {

@@ -1,4 +1,5 @@
-//! A node that computes nothing, and says what the user wrote. None is left in a plan that runs.
+//! Sites: plan nodes that compute nothing, and record what the user wrote at that point. None is
+//! left in a plan that runs.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -18,12 +19,14 @@ pub struct Site {
     pub mark: Arc<Mark>,
 }
 
+/// What a [`Site`] records: the kind of construct, and its text in the script.
 #[derive(Debug)]
 pub struct Mark {
     pub what: What,
     pub quote: Quote,
 }
 
+/// The kind of SQL construct that a [`Site`] marks.
 #[derive(Debug)]
 pub enum What {
     Source(Arc<Source>),
@@ -34,7 +37,8 @@ pub enum What {
     Join,
     /// The input of a `LIMIT`.
     Limited,
-    /// With each call of an aggregate, a window or a volatile function, by DataFusion's name for it.
+    /// A `SELECT`, with each call of an aggregate, a window or a volatile function, under
+    /// DataFusion's name for the call.
     Select(Vec<(String, Quote)>),
 }
 

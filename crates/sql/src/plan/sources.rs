@@ -1,4 +1,4 @@
-//! Tables that are not files.
+//! Table sources that are not files: `range(…)`, and the work table of a recursive query.
 
 use std::sync::Arc;
 

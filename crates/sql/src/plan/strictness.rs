@@ -20,6 +20,7 @@ use crate::functions::{self, BUILT_IN, OnFailure};
 use crate::order::has_sort_form;
 use crate::types::{INTERVAL, zone_of};
 
+/// The analyzer rule that makes those replacements. It runs after type coercion.
 #[derive(Debug)]
 pub struct Strictness;
 
@@ -50,7 +51,8 @@ fn has_list(expr: &Expr) -> Result<bool> {
     expr.exists(|term| Ok(matches!(term, Expr::InList(_))))
 }
 
-/// DataFusion would combine two `IN` lists as sets, and so make true or false of a null.
+/// Hides an `IN` list inside an identity call. DataFusion would combine two lists as sets, and so
+/// turn a null into true or false.
 fn hide_list(term: Expr) -> Result<Transformed<Expr>> {
     Ok(match term {
         Expr::InList(_) => Transformed::yes(BUILT_IN.scalar[functions::IDENTITY].call(vec![term])),
@@ -107,7 +109,7 @@ fn subquery_in_sort_form(subquery: &mut Subquery) -> Result<()> {
     Ok(())
 }
 
-/// What must be seen while the casts inside a term are still DataFusion's.
+/// Makes the checks and rewrites that need the casts inside a term to be still DataFusion's.
 fn before_casts(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     if let Expr::ScalarFunction(call) = &term
         && call.name() == functions::IDENTITY
@@ -130,6 +132,7 @@ fn before_casts(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> 
     Ok(Transformed::new_transformed(term, has_changed))
 }
 
+/// Replaces one term with our version of it, if there is one.
 fn strict(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     use Operator::{BitwiseShiftLeft, BitwiseShiftRight, Minus, Multiply, Plus};
     let mut has_changed = false;

@@ -16,17 +16,18 @@ use crate::error::{MapDataFusionError, query_error};
 /// The column that `watermark()` stands for. No user can name it.
 pub const WATERMARK: &str = "\nwatermark";
 
-/// No filter passes beneath it, so the watermark moves with every row.
+/// The node that derives a watermark from a time column. No filter is pushed beneath it, so the
+/// watermark moves with every row.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Watermarked {
     pub input: LogicalPlan,
     pub schema: DFSchemaRef,
-    /// A column.
+    /// The time that the watermark follows. It must be a column.
     pub time: Expr,
     pub pace: Pace,
-    /// Whether it adds [`WATERMARK`] as a last column.
+    /// Whether the node adds [`WATERMARK`] as a last column.
     pub shows: bool,
-    /// Whether it comes of a source's `known`, and not of a function.
+    /// Whether the watermark comes from a source's `known` option, and not from a function.
     pub is_declared: bool,
 }
 
@@ -41,10 +42,11 @@ impl Watermarked {
         Ok(fenced(Self { input, schema, time, pace, shows, is_declared }.settled().map_df_err()?))
     }
 
+    /// Recomputes the schema from the input.
     pub fn settled(mut self) -> datafusion_common::Result<Self> {
-        let own = self.input.schema();
-        let shown = (None, Arc::new(Field::new(WATERMARK, self.time.get_type(own)?, true)));
-        let fields = own
+        let input_schema = self.input.schema();
+        let shown = (None, Arc::new(Field::new(WATERMARK, self.time.get_type(input_schema)?, true)));
+        let fields = input_schema
             .iter()
             .map(|(table, field)| (table.cloned(), field.clone()))
             .chain(self.shows.then_some(shown));
@@ -52,7 +54,7 @@ impl Watermarked {
         Ok(self)
     }
 
-    /// The time's place among the input's columns.
+    /// Returns the index of the time among the input's columns.
     pub fn column(&self) -> Result<usize> {
         self.input
             .schema()
@@ -101,11 +103,11 @@ impl UserDefinedLogicalNodeCore for Watermarked {
     fn necessary_children_exprs(&self, output: &[usize]) -> Option<Vec<Vec<usize>>> {
         let width = self.input.schema().fields().len();
         let time = self.column().ok()?;
-        Some(vec![(0..width).filter(|place| *place == time || output.contains(place)).collect()])
+        Some(vec![(0..width).filter(|index| *index == time || output.contains(index)).collect()])
     }
 }
 
-/// When a `GROUP BY` gives its groups. It always does at the end of its input.
+/// When a `GROUP BY` emits its groups. It always does at the end of its input.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Hash)]
 pub struct Triggers {
     pub on_watermark: bool,

@@ -1,4 +1,4 @@
-//! One aggregate, over many groups at once.
+//! Computes one aggregate function over many groups at once.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -24,9 +24,10 @@ use super::{Batch, keys};
 use crate::error::{MapDataFusionError, external, query_error};
 use crate::order::{canonical, has_sort_form, normal};
 
+/// A compiled aggregate call: the function, and the input columns that it reads.
 #[derive(Clone)]
 pub struct Aggregate {
-    /// It never sees a `DISTINCT`, which DataFusion would apply in an order of its own.
+    /// The function, without any `DISTINCT`, which DataFusion would apply in an order of its own.
     pub function: Arc<AggregateFunctionExpr>,
     pub is_distinct: bool,
     /// The columns of its arguments and then of its `ORDER BY`, each with the type it expects.
@@ -36,28 +37,30 @@ pub struct Aggregate {
     pub text: String,
 }
 
-/// An aggregate's share of a batch: its arguments, and the rows that count.
+/// An aggregate's input from one batch: its arguments, and the mask of its `FILTER`, if any.
 pub type Values = (Vec<ArrayRef>, Option<BooleanArray>);
 
+/// The running state of one [`Aggregate`] for all groups.
 pub struct Accumulation {
     aggregate: Aggregate,
     accumulator: Box<dyn GroupsAccumulator>,
-    /// For `DISTINCT`, each group and value so far.
+    /// For `DISTINCT`, each pair of group and value that has been seen.
     seen: Option<KeyTable>,
-    /// The same as rows, if it is to be saved.
+    /// The pairs in `seen` as rows, kept only if the state is to be saved.
     kept: Option<Vec<RecordBatch>>,
 }
 
 impl Aggregate {
     pub fn values(&self, batch: &Batch<'_>) -> Result<Values> {
-        // The accumulators compare the values of a median, and the keys of an `ORDER BY`, by their bits.
+        // The accumulators compare the values of a median, and the keys of an `ORDER BY`, by their
+        // bits.
         let first_compared = match self.function.fun().name() {
             "median" => 0,
             _ => self.arguments.len() - self.function.order_bys().len(),
         };
-        let arguments = self.arguments.iter().enumerate().map(|(place, (column, to))| {
+        let arguments = self.arguments.iter().enumerate().map(|(index, (column, to))| {
             let values = exactly(&batch.array(*column)?, to)?;
-            Ok(if place >= first_compared { normal(&values) } else { values })
+            Ok(if index >= first_compared { normal(&values) } else { values })
         });
         let filter = self
             .filter
@@ -66,7 +69,7 @@ impl Aggregate {
         Ok((arguments.collect::<Result<_>>()?, filter.map(|filter| filter.as_boolean().clone())))
     }
 
-    /// For one group.
+    /// Creates an accumulator for a single group.
     pub fn accumulator(&self) -> Result<Box<dyn Accumulator>> {
         accumulator(&self.function)
     }
@@ -90,6 +93,7 @@ impl Aggregate {
         })
     }
 
+    /// Starts with no groups. With `is_resumable`, [`Accumulation::state`] can save the state.
     pub fn start(&self, is_distinct: bool, is_resumable: bool) -> Result<Accumulation> {
         let accumulator = self.groups_accumulator(is_resumable)?;
         let seen = is_distinct.then(KeyTable::default);
@@ -102,7 +106,8 @@ impl Aggregate {
     }
 }
 
-/// DataFusion's own loses its place at a NaN, and at an infinity. Here NaN is the greatest, as in a sort.
+/// `min` or `max` of floats by group. DataFusion's goes wrong at a NaN, and at an infinity. Here
+/// NaN is the greatest value, as in a sort.
 fn extremes<T: ArrowPrimitiveType + Send>(name: &str) -> Box<dyn GroupsAccumulator> {
     let (wanted, start) = if name == "min" {
         (Ordering::Less, T::Native::MAX_TOTAL_ORDER)
@@ -150,14 +155,15 @@ pub fn accumulator(function: &AggregateFunctionExpr) -> Result<Box<dyn Accumulat
     ours(function)?.map_or_else(|| function.create_accumulator().map_df_err(), Ok)
 }
 
-/// A saved state in the types that the aggregate has now. Ranks, for one, were once unsigned.
+/// Casts a saved state to the types that the aggregate has now. Older checkpoints have unsigned
+/// ranks, for example.
 pub fn current_state(
     function: &AggregateFunctionExpr,
     state: &[ArrayRef],
 ) -> Result<Vec<ArrayRef>> {
     let fields = function.state_fields().map_df_err()?;
-    let current = |(place, array): (usize, &ArrayRef)| match fields
-        .get(place)
+    let current = |(index, array): (usize, &ArrayRef)| match fields
+        .get(index)
         .map(|field| field.data_type())
     {
         Some(to) if !array.data_type().equals_datatype(to) && !array.data_type().is_decimal() => {
@@ -168,7 +174,7 @@ pub fn current_state(
     state.iter().enumerate().map(current).collect()
 }
 
-/// The rows that hold the next new id, and the next, and so on. Ids count up from `known`.
+/// Marks the rows where an id appears for the first time. New ids count up from `known`.
 pub fn first_appearances(ids: &[u32], mut known: usize) -> BooleanArray {
     let is_new = |&id: &u32| {
         let is_new = id as usize == known;
@@ -179,10 +185,10 @@ pub fn first_appearances(ids: &[u32], mut known: usize) -> BooleanArray {
 }
 
 impl Accumulation {
-    /// Two batches: the state of each of `count` groups, and the values that have been seen.
+    /// Saves two batches: the state of each of `count` groups, and the values seen by `DISTINCT`.
     pub fn state(&mut self, count: usize) -> Result<[RecordBatch; 2]> {
         let state = record(self.accumulator.state(EmitTo::All).map_df_err()?, count)?;
-        // Asking has emptied it.
+        // Reading the state empties the accumulator, so the state is merged back in.
         self.take_up(&state)?;
         let kept = self.kept.get_or_insert_default();
         let seen = kept.first().map_or(record(Vec::new(), 0), |first| {
@@ -215,7 +221,7 @@ impl Accumulation {
         )?)
     }
 
-    /// `groups` has each row's group, of `count` in all.
+    /// Adds a batch's values. `groups` has each row's group, and there are `count` groups in all.
     pub fn add(
         &mut self,
         (arguments, keep): &Values,
@@ -255,23 +261,24 @@ impl Accumulation {
         self.accumulator.size() + self.seen.as_ref().map_or(0, KeyTable::memory)
     }
 
-    /// A value for each of `count` groups.
+    /// Returns the aggregate's result for each of `count` groups.
     pub fn finish(mut self, count: usize) -> Result<ArrayRef> {
         let Aggregate { arguments, data_type, text, .. } = &self.aggregate;
         // An accumulator learns how many groups there are only from rows, and there may be none.
-        let none: Vec<_> = arguments
+        let no_rows: Vec<_> = arguments
             .iter()
             .map(|(_, data_type)| arrow::array::new_empty_array(data_type))
             .collect();
         self.accumulator
-            .update_batch(&none, &[], Some(&Vec::<bool>::new().into()), count)
+            .update_batch(&no_rows, &[], Some(&Vec::<bool>::new().into()), count)
             .map_df_err()?;
         let values = self.accumulator.evaluate(EmitTo::All).map_df_err()?;
         fitted(&canonical(&values), data_type, text)
     }
 }
 
-/// A sum of whole numbers is taken as a decimal, so that it cannot wrap round unseen.
+/// Casts an aggregate's results to their output type, or reports an overflow. A sum of integers is
+/// computed as a decimal, so that it cannot wrap round unseen.
 pub fn fitted(values: &ArrayRef, to: &DataType, text: &str) -> Result<ArrayRef> {
     exactly(values, to).map_err(|_| {
         query_error(format!("overflow: {text} is too large for {}", crate::types::name(to)))

@@ -1,6 +1,6 @@
 //! Our own accumulators, for the aggregates whose results DataFusion's get wrong.
 //!
-//! Checkpoints hold their states, so each takes up a state in the layout that DataFusion's gives.
+//! Checkpoints hold their states, so each accepts a state in the layout that DataFusion's gives.
 
 use std::cmp::Ordering;
 use std::sync::Arc;
@@ -18,9 +18,9 @@ use thence_kernels::sliding::Comoments;
 use crate::error::{external, query_error};
 use crate::order::{ASCENDING, canonical, sort_form};
 
-/// Variance and standard deviation, by Welford's method. DataFusion's multiplies the mean by the
-/// count and divides again when it takes up a state, so the last digits of a stream would depend on
-/// when its checkpoints fell.
+/// Variance and standard deviation, by Welford's method. DataFusion's accumulator multiplies the
+/// mean by the count and divides again when it restores a state, so the last digits of a stream
+/// would depend on when its checkpoints fell.
 #[derive(Debug, Default)]
 pub struct Spread {
     is_sample: bool,
@@ -42,7 +42,7 @@ impl Spread {
         Some(Self { is_sample, is_root, ..Self::default() })
     }
 
-    /// Of so many values, with this sum of squares about their mean.
+    /// Returns the statistic for `count` values with this sum of squares about their mean.
     pub fn of(&self, count: u64, squares: f64) -> Option<f64> {
         let freedom = count.checked_sub(self.is_sample.into()).filter(|&freedom| freedom > 0)?;
         let variance = squares / freedom as f64;
@@ -79,7 +79,7 @@ impl Accumulator for Spread {
         }
         self.count = states[0].as_primitive::<UInt64Type>().value(0);
         [self.mean, self.squares] =
-            [1, 2].map(|place| states[place].as_primitive::<Float64Type>().value(0));
+            [1, 2].map(|index| states[index].as_primitive::<Float64Type>().value(0));
         Ok(())
     }
 }
@@ -93,7 +93,7 @@ pub struct Extreme {
 
 impl Accumulator for Extreme {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        // A running extreme comes here once for each row, so doubles are spared any new array.
+        // A running extreme is updated once for each row, so doubles avoid allocating an array.
         if let ScalarValue::Float64(best) = &mut self.best {
             for value in canonical(&values[0]).as_primitive::<Float64Type>().iter().flatten() {
                 if best.is_none_or(|best| value.total_cmp(&best) == self.wanted) {
@@ -102,15 +102,15 @@ impl Accumulator for Extreme {
             }
             return Ok(());
         }
-        let all = canonical(&concat(&[
+        let candidates = canonical(&concat(&[
             &self.best.to_array()?,
             &cast(&values[0], &self.best.data_type())?,
         ])?);
-        let keys = sort_form(&all).map_err(external)?;
+        let keys = sort_form(&candidates).map_err(external)?;
         let compare = arrow::array::make_comparator(&keys, &keys, ASCENDING)?;
         let better = |best, row| if compare(row, best) == self.wanted { row } else { best };
         if let Some(row) = (0..keys.len()).filter(|&row| keys.is_valid(row)).reduce(better) {
-            self.best = ScalarValue::try_from_array(&all, row)?.compacted();
+            self.best = ScalarValue::try_from_array(&candidates, row)?.compacted();
         }
         Ok(())
     }
@@ -137,7 +137,7 @@ impl Accumulator for Extreme {
 pub struct Quantile(f64);
 
 impl Quantile {
-    /// That of a call of `median` or `percentile_cont`.
+    /// Returns the quantile that a call of `median` or `percentile_cont` asks for.
     pub fn of(function: &AggregateFunctionExpr) -> thence_files::Result<Option<Self>> {
         match function.fun().name() {
             "median" => return Ok(Some(Self(0.5))),
@@ -153,12 +153,12 @@ impl Quantile {
         Ok(Some(Self(if is_descending { 1.0 - share } else { share })))
     }
 
-    /// Of `count` values, where `at` gives the one at each place in order.
+    /// Interpolates the quantile of `count` values. `at` gives the value at each sorted index.
     pub fn among(self, count: usize, mut at: impl FnMut(usize) -> f64) -> Option<f64> {
-        let place = self.0 * count.checked_sub(1)? as f64;
-        let low = at(place as usize);
-        let high = at(place.ceil() as usize);
-        let share = place.fract();
+        let rank = self.0 * count.checked_sub(1)? as f64;
+        let low = at(rank as usize);
+        let high = at(rank.ceil() as usize);
+        let share = rank.fract();
         Some(match low + (high - low) * share {
             _ if share == 0.0 => low,
             _ if share == 0.5 => low.midpoint(high),
@@ -185,7 +185,7 @@ impl Accumulator for Percentile {
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
         let count = self.values.len();
-        let at = |place| *self.values.select_nth_unstable_by(place, f64::total_cmp).1;
+        let at = |index| *self.values.select_nth_unstable_by(index, f64::total_cmp).1;
         ScalarValue::from(self.quantile.among(count, at)).cast_to(&self.data_type)
     }
 
@@ -207,7 +207,8 @@ impl Accumulator for Percentile {
     }
 }
 
-/// The aggregate of pairs that has this name. Its arguments are y and then x.
+/// Returns the formula of the two-argument statistic called `name`, whose SQL arguments are y and
+/// then x.
 pub fn of_pairs(name: &str) -> Option<fn(Comoments) -> Option<f64>> {
     fn slope(pairs: Comoments) -> Option<f64> {
         let [x, _] = pairs.spreads();
@@ -277,7 +278,7 @@ impl GroupsAccumulator for Correlations {
         count: usize,
     ) -> Result<()> {
         self.0.resize(count, Comoments::EMPTY);
-        let [xs, ys] = [0, 1].map(|place| values[place].as_primitive::<Float64Type>());
+        let [xs, ys] = [0, 1].map(|index| values[index].as_primitive::<Float64Type>());
         for (row, ((x, y), &group)) in xs.iter().zip(ys).zip(groups).enumerate() {
             if let Some((x, y)) = x.zip(y)
                 && keep.is_none_or(|keep| keep.is_valid(row) && keep.value(row))
@@ -301,9 +302,9 @@ impl GroupsAccumulator for Correlations {
             [x, y, products, xx, yy, x0, y0]
         };
         let counts = UInt64Array::from_iter_values(groups.iter().map(|pairs| pairs.count as u64));
-        let column = |place: usize| {
+        let column = |index: usize| {
             Arc::new(Float64Array::from_iter_values(
-                groups.iter().map(|pairs| floats(pairs)[place]),
+                groups.iter().map(|pairs| floats(pairs)[index]),
             )) as ArrayRef
         };
         Ok([Arc::new(counts) as ArrayRef].into_iter().chain((0..7).map(column)).collect())
@@ -313,9 +314,9 @@ impl GroupsAccumulator for Correlations {
     fn merge_batch(&mut self, states: &[ArrayRef], groups: &[usize], count: usize) -> Result<()> {
         self.0.resize(count, Comoments::EMPTY);
         for (row, &group) in groups.iter().enumerate() {
-            let float = |place: usize| {
+            let float = |index: usize| {
                 states
-                    .get(place + 1)
+                    .get(index + 1)
                     .map_or(0.0, |column| column.as_primitive::<Float64Type>().value(row))
             };
             let [x, y, products, xx, yy, x0, y0] = std::array::from_fn(float);

@@ -25,7 +25,7 @@ use super::node::{Batches, Operator};
 use super::spool::Spool;
 use super::{Batch, Node, QueryContext, ScanContext};
 
-/// A column, and its type.
+/// A column's index, and its type.
 pub type Typed = (usize, DataType);
 
 /// The columns that say which rows can match, and when.
@@ -45,11 +45,11 @@ pub struct Times {
 type Valid = Option<NullBuffer>;
 
 fn ticks<T: Tick>(
-    clock: &TickReader,
+    reader: &TickReader,
     batch: &Batch<'_>,
     column: usize,
 ) -> Result<(ScalarBuffer<T>, Valid)> {
-    clock.ticks(&batch.array(column)?, 0, &|fault| batch.locate(fault))
+    reader.ticks(&batch.array(column)?, 0, &|fault| batch.locate(fault))
 }
 
 impl Times {
@@ -70,6 +70,7 @@ impl Times {
         Ok(valid)
     }
 
+    /// Reads a left batch's times, and the mask of the rows that can match.
     pub fn of_left<T: Tick>(
         &self,
         timing: &Timing,
@@ -90,7 +91,8 @@ impl Times {
         Ok((at, self.without_nans(0, left, valid)?))
     }
 
-    /// The known, the event and the usable; which rows have a known time; and which can match.
+    /// Reads a right batch's times. Returns the known, event and usable times, then two masks: the
+    /// rows that have a known time, and the rows that can match.
     pub fn of_right<T: Tick>(
         &self,
         timing: &Timing,
@@ -108,7 +110,7 @@ impl Times {
             .event
             .as_ref()
             .zip(self.event.as_ref())
-            .map(|(clock, (column, _))| ticks(clock, right, *column));
+            .map(|(reader, (column, _))| ticks(reader, right, *column));
         let (event, about) = event.unwrap_or_else(|| Ok((known.clone(), None)))?;
         let valid =
             self.without_nans(1, right, NullBuffer::union(timed.as_ref(), about.as_ref()))?;
@@ -116,6 +118,7 @@ impl Times {
     }
 }
 
+/// The as-of join operator, for joins that need not keep every version of a key.
 pub struct AsOf {
     pub keys: [KeyColumns; 2],
     pub times: Times,
@@ -125,9 +128,11 @@ pub struct AsOf {
     pub payload: Vec<usize>,
     /// Whether a merge has given rows, and has yet to see that both sides stay in order.
     pub is_merging: AtomicBool,
+    /// Set once a merge has forced a retry, so that later attempts partition instead.
     pub must_not_merge: AtomicBool,
 }
 
+/// The two input nodes, as the join strategies read them.
 struct Inputs<'a> {
     join: &'a AsOf,
     nodes: &'a [Node],
@@ -148,6 +153,7 @@ impl<'a> Inputs<'a> {
             .map_or_else(|| self.nodes[side].scan(cx), |spool| Ok(spool.scan(cx)))
     }
 
+    /// Spools one side, unless it is already cheap to scan again.
     fn repeat(&self, side: usize, workers: Workers<'_, 'a>) -> Result<()> {
         if self.nodes[side].size.is_none() && self.spools[side].get().is_none() {
             _ = self.spools[side].set(Spool::new(self.scan(side, workers)?, self.job)?);
@@ -207,17 +213,17 @@ impl<'a> Sides<'a> for Inputs<'a> {
 impl AsOf {
     fn right_schema(&self, right: &Node, timing: &Timing, wide: bool) -> RightSchema {
         let types: Vec<&DataType> = right.types().collect();
-        let stored = |clock: &TickReader, (column, data_type): &Typed| {
+        let stored = |reader: &TickReader, (column, data_type): &Typed| {
             self.payload
                 .iter()
-                .position(|own| own == column)
-                .filter(|_| clock.is_stored_in(data_type))
+                .position(|payload_column| payload_column == column)
+                .filter(|_| reader.is_stored_in(data_type))
         };
         let event = timing
             .event
             .as_ref()
             .zip(self.times.event.as_ref())
-            .map(|(clock, event)| stored(clock, event));
+            .map(|(reader, event)| stored(reader, event));
         let payload = self.payload.iter().map(|&column| types[column].clone()).collect();
         RightSchema::new(
             payload,
@@ -234,7 +240,7 @@ impl AsOf {
         batch.columns.truncate(self.widths[0]);
         batch.columns.extend((0..self.widths[1]).map(|column| {
             match self.payload.binary_search(&column) {
-                Ok(place) => Column::Picked(matched_rows.clone(), place, picks.clone()),
+                Ok(index) => Column::Picked(matched_rows.clone(), index, picks.clone()),
                 Err(_) => Column::absent(picks.len()),
             }
         }));
@@ -278,7 +284,7 @@ impl Operator for AsOf {
         node.say(&format!("{strategy:?}").to_lowercase());
         self.times.findings.is_merging.store(strategy == Strategy::Merge, Ordering::Relaxed);
         if strategy == Strategy::Merge {
-            // An earlier scan that stopped short stays in doubt.
+            // If an earlier scan stopped short, its assumption of sorted input stays unconfirmed.
             let mut is_sure = !self.is_merging.swap(true, Ordering::Relaxed);
             matched = Box::new(std::iter::from_fn(move || {
                 let next = matched.next();

@@ -1,4 +1,4 @@
-//! A run of rows, whose columns are made only when something reads them.
+//! Batches of rows, whose columns are materialized only when something reads them.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -12,6 +12,7 @@ use thence_files::output::MatchedRows;
 pub use thence_files::record;
 use thence_files::{Error, Fault, Result};
 
+/// The unit of rows that operators pass to each other.
 #[derive(Clone)]
 pub struct Batch<'a> {
     pub rows: usize,
@@ -19,12 +20,14 @@ pub struct Batch<'a> {
     pub lineage: Option<Lineage<'a>>,
 }
 
+/// One column of a [`Batch`], which may not have been decoded or gathered yet.
 #[derive(Clone)]
 pub enum Column<'a> {
     Array(ArrayRef),
     /// A whole column of a file's part, and its array once it has been decoded.
     Stored(Arc<Part<'a>>, usize, Arc<OnceLock<ArrayRef>>),
-    /// For each row, a row of one of a palette's columns. This is a join's right side.
+    /// A column of [`MatchedRows`], and the row index into it for each row of the batch. A join's
+    /// right side takes this form, and so does dictionary-encoded text.
     Picked(Arc<MatchedRows>, usize, UInt32Array),
 }
 
@@ -32,11 +35,11 @@ pub enum Column<'a> {
 #[derive(Clone)]
 pub struct Lineage<'a> {
     pub part: Arc<dyn Places + 'a>,
-    /// Each row's place in the part, unless they are all there.
+    /// Each row's index in the part, or `None` if the batch has all the part's rows.
     pub rows: Option<UInt32Array>,
 }
 
-/// Rows that know where they were read.
+/// A source of rows that can say where each row was read.
 pub trait Places: Send + Sync {
     fn locate_row_error(&self, fault: Fault) -> Error;
     /// A row as it was written, if it is text.
@@ -63,7 +66,7 @@ impl Column<'_> {
     pub fn of_coded(array: &ArrayRef) -> Option<Self> {
         let coded = array
             .as_dictionary_opt::<UInt32Type>()
-            .filter(|own| own.values().data_type().is_string())?;
+            .filter(|dictionary| dictionary.values().data_type().is_string())?;
         Some(Self::Picked(
             MatchedRows::new(vec![coded.values().clone()], coded.values().len()),
             0,
@@ -74,8 +77,8 @@ impl Column<'_> {
     pub fn array(&self) -> Result<ArrayRef> {
         Ok(match self {
             Self::Array(array) => array.clone(),
-            Self::Picked(matched_rows, column, picks) => {
-                matched_rows.take(*column..column + 1, picks)?.remove(0)
+            Self::Picked(matched_rows, column, row_indices) => {
+                matched_rows.take(*column..column + 1, row_indices)?.remove(0)
             }
             Self::Stored(part, column, decoded) => match decoded.get() {
                 Some(array) => array.clone(),
@@ -88,7 +91,7 @@ impl Column<'_> {
     }
 }
 
-/// Whether two columns of picks are one and the same.
+/// Whether two arrays of row indices share the same buffer.
 pub fn same(a: &UInt32Array, b: &UInt32Array) -> bool {
     a.values().ptr_eq(b.values())
 }
@@ -108,7 +111,8 @@ impl Batch<'_> {
         self.columns[column].array()
     }
 
-    /// A column of text as a dictionary, if it has one that is far smaller, and any other as it is.
+    /// Returns a text column as a dictionary array, if it has a dictionary that is far smaller than
+    /// the batch. Returns any other column as a plain array.
     pub fn coded(&self, column: usize) -> Result<ArrayRef> {
         let is_small = |entries: &ArrayRef| {
             entries.data_type().is_string()
@@ -116,9 +120,9 @@ impl Batch<'_> {
                 && entries.len() <= 1 << 14
         };
         match &self.columns[column] {
-            Column::Stored(part, own, decoded)
+            Column::Stored(part, part_column, decoded)
                 if decoded.get().is_none()
-                    && let Some(coded) = part.coded(*own)? =>
+                    && let Some(coded) = part.coded(*part_column)? =>
             {
                 let entries = coded.as_any_dictionary().values();
                 Ok(if is_small(entries) {
@@ -127,20 +131,21 @@ impl Batch<'_> {
                     arrow::compute::cast(&coded, entries.data_type())?
                 })
             }
-            Column::Picked(matched_rows, own, picks) if is_small(&matched_rows.arrays()[*own]) => {
+            Column::Picked(matched_rows, matched_column, row_indices) if is_small(&matched_rows.arrays()[*matched_column]) => {
                 Ok(Arc::new(arrow::array::DictionaryArray::try_new(
-                    picks.clone(),
-                    matched_rows.arrays()[*own].clone(),
+                    row_indices.clone(),
+                    matched_rows.arrays()[*matched_column].clone(),
                 )?))
             }
             other => other.array(),
         }
     }
 
-    /// With its first columns as [`Self::coded`] has made them, so that none is decoded again.
+    /// Replaces the first columns with `arrays` from [`Self::coded`], so that none is decoded
+    /// again.
     pub fn with_coded(mut self, arrays: &[ArrayRef]) -> Self {
-        self.columns.iter_mut().zip(arrays).for_each(|(own, array)| {
-            *own = Column::of_coded(array).unwrap_or(Column::Array(array.clone()))
+        self.columns.iter_mut().zip(arrays).for_each(|(column, array)| {
+            *column = Column::of_coded(array).unwrap_or(Column::Array(array.clone()))
         });
         self
     }
@@ -181,12 +186,12 @@ impl Batch<'_> {
         rows: usize,
         select: impl Fn(&dyn Array) -> Result<ArrayRef, ArrowError>,
     ) -> Result<Self> {
-        let places =
-            |places: &UInt32Array| select(places).map(|places| places.as_primitive().clone());
+        let select_indices =
+            |row_indices: &UInt32Array| select(row_indices).map(|row_indices| row_indices.as_primitive().clone());
         let mut last: Option<(&UInt32Array, UInt32Array)> = None;
         let mut columns = Vec::with_capacity(self.columns.len());
         for column in &self.columns {
-            let Column::Picked(matched_rows, index, picks) = column else {
+            let Column::Picked(matched_rows, index, row_indices) = column else {
                 let array = column.array()?;
                 columns.push(if array.data_type().is_null() {
                     Column::absent(rows)
@@ -196,15 +201,15 @@ impl Batch<'_> {
                 continue;
             };
             let known =
-                last.take().filter(|(before, _)| same(before, picks)).map(|(_, after)| after);
-            let after = known.map_or_else(|| places(picks), Ok)?;
+                last.take().filter(|(before, _)| same(before, row_indices)).map(|(_, after)| after);
+            let after = known.map_or_else(|| select_indices(row_indices), Ok)?;
             columns.push(Column::Picked(matched_rows.clone(), *index, after.clone()));
-            last = Some((picks, after));
+            last = Some((row_indices, after));
         }
         let lineage = self.lineage.as_ref().map(|Lineage { part, rows }| {
             let rows =
                 rows.clone().unwrap_or_else(|| UInt32Array::from_iter_values(0..self.rows as u32));
-            places(&rows).map(|rows| Lineage { part: part.clone(), rows: Some(rows) })
+            select_indices(&rows).map(|rows| Lineage { part: part.clone(), rows: Some(rows) })
         });
         Ok(Self { rows, columns, lineage: lineage.transpose()? })
     }

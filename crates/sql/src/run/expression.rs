@@ -1,4 +1,4 @@
-//! DataFusion's expressions on our batches.
+//! Evaluates DataFusion's expressions on our batches.
 
 use std::sync::Arc;
 
@@ -21,15 +21,16 @@ use super::pacing::Pace;
 use crate::error::{MapDataFusionError, several_rows};
 use crate::plan::OPTIONS;
 
+/// A compiled expression, which materializes only the columns that it reads.
 pub struct Expression {
     physical: Arc<dyn PhysicalExpr>,
-    /// The batch's columns that it reads, and the types in which it expects them.
+    /// The batch's columns that the expression reads. `schema` has the types that it expects.
     pub inputs: Vec<usize>,
     schema: SchemaRef,
-    /// A [`plain_type`].
+    /// The result's type, which is a [`plain_type`].
     pub data_type: DataType,
     pub text: String,
-    /// The batch's column, if it is no more than that.
+    /// The index of the batch's column, if the expression is only a column reference.
     pub column: Option<usize>,
     pub is_volatile: bool,
     pace: Option<Pace>,
@@ -41,7 +42,7 @@ pub fn exactly(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
         .map_df_err()
 }
 
-/// The same rows, with their first columns in these types.
+/// Casts the leading columns of `rows` to `types`.
 pub fn with_types<'t>(
     rows: &RecordBatch,
     types: impl IntoIterator<Item = &'t DataType>,
@@ -64,7 +65,7 @@ pub fn physical(expr: &Expr, schema: &DFSchema) -> Result<Arc<dyn PhysicalExpr>>
         .map_df_err()
 }
 
-/// Arrays as the batch that DataFusion expects.
+/// Casts `arrays` to the types of `schema`, as the record batch that DataFusion expects.
 pub fn as_expected(arrays: &[ArrayRef], rows: usize, schema: &SchemaRef) -> Result<RecordBatch> {
     let arrays =
         arrays.iter().zip(schema.fields()).map(|(array, field)| exactly(array, field.data_type()));
@@ -73,26 +74,26 @@ pub fn as_expected(arrays: &[ArrayRef], rows: usize, schema: &SchemaRef) -> Resu
 }
 
 impl Expression {
-    /// `expr` has no subquery, and `schema` is that of the batches.
+    /// Compiles `expr`, which must have no subquery, for batches of this `schema`.
     pub fn new(expr: Expr, schema: &DFSchema) -> Result<Self> {
         let expr = expr.unalias_nested().data;
-        let place = |column: &Column| schema.index_of_column(column).map_df_err();
-        let mut inputs = expr.column_refs().into_iter().map(place).collect::<Result<Vec<_>>>()?;
+        let index_of = |column: &Column| schema.index_of_column(column).map_df_err();
+        let mut inputs = expr.column_refs().into_iter().map(index_of).collect::<Result<Vec<_>>>()?;
         inputs.sort_unstable();
         inputs.dedup();
         let fields = inputs.iter().map(|&input| {
             let (table, field) = schema.qualified_field(input);
             (table.cloned(), Arc::new(field.as_ref().clone().with_nullable(true)))
         });
-        let own = DFSchema::new_with_metadata(fields.collect(), Default::default()).map_df_err()?;
+        let input_schema = DFSchema::new_with_metadata(fields.collect(), Default::default()).map_df_err()?;
         Ok(Self {
-            physical: physical(&expr, &own)?,
-            data_type: plain_type(&expr.get_type(&own).map_df_err()?),
+            physical: physical(&expr, &input_schema)?,
+            data_type: plain_type(&expr.get_type(&input_schema).map_df_err()?),
             text: expr.schema_name().to_string(),
             column: matches!(expr, Expr::Column(_)).then(|| inputs[0]),
             is_volatile: expr.is_volatile(),
-            pace: Pace::of(&expr, &own),
-            schema: own.inner().clone(),
+            pace: Pace::of(&expr, &input_schema),
+            schema: input_schema.inner().clone(),
             inputs,
         })
     }
@@ -114,54 +115,55 @@ impl Expression {
         }
     }
 
-    /// The rows for which it is true.
+    /// Evaluates the expression as a predicate.
     pub fn test(&self, batch: &Batch<'_>) -> Result<BooleanArray> {
         Ok(exactly(&self.evaluate(batch)?, &DataType::Boolean)?.as_boolean().clone())
     }
 
-    /// The same for each row as [`Self::evaluate`], but computed once for each entry of a small dictionary.
+    /// Gives the values of [`Self::evaluate`], but computes them once for each entry of a small
+    /// dictionary. Returns `None` if that does not apply.
     fn once_each<'a>(&self, batch: &Batch<'a>) -> Option<super::Column<'a>> {
         let &[input] = &self.inputs[..] else { return None };
-        let super::Column::Picked(matched_rows, column, picks) = &batch.columns[input] else {
+        let super::Column::Picked(matched_rows, column, row_indices) = &batch.columns[input] else {
             return None;
         };
         let entries = &matched_rows.arrays()[*column];
         (!self.is_volatile && 2 * entries.len() < batch.rows).then_some(())?;
-        let all = arrow::compute::concat(&[
+        let entries_and_null = arrow::compute::concat(&[
             entries,
             &arrow::array::new_null_array(entries.data_type(), 1),
         ])
         .ok()?;
         // An entry that fails may be one that no row has.
-        let values = self.evaluate(&Batch::new(vec![all.clone(); input + 1], all.len())).ok()?;
-        let picks = if picks.null_count() == 0 {
-            picks.clone()
+        let values = self.evaluate(&Batch::new(vec![entries_and_null.clone(); input + 1], entries_and_null.len())).ok()?;
+        let row_indices = if row_indices.null_count() == 0 {
+            row_indices.clone()
         } else {
-            picks.iter().map(|own| own.unwrap_or(entries.len() as u32)).collect()
+            row_indices.iter().map(|row_index| row_index.unwrap_or(entries.len() as u32)).collect()
         };
-        Some(super::Column::Picked(MatchedRows::new(vec![values], all.len()), 0, picks))
+        Some(super::Column::Picked(MatchedRows::new(vec![values], entries_and_null.len()), 0, row_indices))
     }
 
-    /// Its values, or an error that names the first row to fail.
+    /// Returns the expression's values, or an error that names the first row to fail.
     pub fn column_of<'a>(&self, batch: &mut Batch<'a>) -> Result<super::Column<'a>> {
-        match self.column.map(|own| batch.columns[own].clone()).or_else(|| self.once_each(batch)) {
+        match self.column.map(|index| batch.columns[index].clone()).or_else(|| self.once_each(batch)) {
             Some(column) => Ok(column),
             None => batch
-                .attempt(None, |own| self.evaluate(own), |error, row| self.locate_error(error, row))
+                .attempt(None, |rows| self.evaluate(rows), |error, row| self.locate_error(error, row))
                 .map(super::Column::Array),
         }
     }
 
-    /// As [`Self::test`], with no nulls.
+    /// Evaluates the expression as a predicate, like [`Self::test`], with false for each null.
     pub fn test_of(&self, batch: &mut Batch<'_>) -> Result<BooleanArray> {
         let truths = exactly(&self.column_of(batch)?.array()?, &DataType::Boolean)?;
         let (values, nulls) = truths.as_boolean().clone().into_parts();
-        Ok(nulls.map_or(values.clone(), |own| &values & own.inner()).into())
+        Ok(nulls.map_or(values.clone(), |validity| &values & validity.inner()).into())
     }
 
-    /// Says in an error what was being computed, and from which values. `row` has one row.
+    /// Adds to an error what was being computed, and from which values. `row` has one row.
     pub fn locate_error(&self, mut error: Error, row: &Batch<'_>) -> Error {
-        // The expressions that find these are not ones that the user wrote.
+        // These errors come from expressions that the user did not write.
         if error.message == several_rows().message
             || error.message.starts_with(&format!("overflow: {} ", self.text))
         {

@@ -2,7 +2,7 @@
 //!
 //! Workers find the distinct keys of each batch, and one thread feeds the accumulators in input
 //! order. So each group sees its rows in the same order, whatever the threads or the memory. If the
-//! groups outgrow memory, the job starts again, and deals the rows into buckets by key.
+//! groups outgrow memory, the job starts again, and partitions the rows into buckets by key.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -22,19 +22,22 @@ use super::sorter::Sorter;
 use super::spool::{self, Spool};
 use super::{Batch, Node, QueryContext, ScanContext, one_group};
 
-/// Past either of these, buckets that fit the cache and use every core are the quicker way.
+/// Past this many groups, or `MAX_BYTES`, it is quicker to partition into buckets that fit the
+/// cache and use every core.
 pub(super) const MAX_GROUPS: usize = 1 << 19;
 const MAX_BYTES: usize = 256 << 20;
 
+/// The hash aggregation operator.
 pub struct Group {
     pub keys: Vec<usize>,
     pub aggregates: Vec<Aggregate>,
+    /// Set once the groups have outgrown memory, so that the retry partitions its input.
     spills: AtomicBool,
 }
 
-/// A batch, with the groups that are in it.
+/// A batch that a worker has grouped locally, ready for [`Groups::add`].
 pub struct Prepared {
-    /// Each row's place among the groups.
+    /// Each row's index among the batch's groups.
     places: Vec<u32>,
     keys: Keys,
     /// Each group's key, then the number of its first row if rows are numbered.
@@ -42,6 +45,7 @@ pub struct Prepared {
     values: Vec<Values>,
 }
 
+/// The groups so far: their keys, and the state of each aggregate.
 pub struct Groups {
     ids: KeyTable,
     firsts: Vec<RecordBatch>,
@@ -81,7 +85,7 @@ impl Group {
         record(
             self.aggregates
                 .iter()
-                .map(|own| own.start(false, false)?.finish(1))
+                .map(|aggregate| aggregate.start(false, false)?.finish(1))
                 .collect::<Result<_>>()?,
             1,
         )
@@ -103,7 +107,7 @@ impl Group {
                 .accumulations
                 .iter_mut()
                 .zip(rest.as_chunks().0)
-                .try_for_each(|(own, state)| own.resume(state))?;
+                .try_for_each(|(accumulation, state)| accumulation.resume(state))?;
         }
         Ok(groups)
     }
@@ -112,7 +116,7 @@ impl Group {
         let accumulations = self
             .aggregates
             .iter()
-            .map(|own| own.start(own.is_distinct, is_resumable))
+            .map(|aggregate| aggregate.start(aggregate.is_distinct, is_resumable))
             .collect::<Result<_>>()?;
         Ok(Groups {
             ids: KeyTable::default(),
@@ -123,7 +127,8 @@ impl Group {
         })
     }
 
-    /// Gives `sorter` the groups of these numbered rows. Each has its keys, its number, then its values.
+    /// Partitions numbered rows by key, aggregates each bucket, and pushes the groups to `sorter`.
+    /// Each group has its keys, the number of its first row, then its values.
     fn partition_rows<'a>(
         &'a self,
         batches: Batches<'_, 'a>,
@@ -143,7 +148,7 @@ impl Group {
                     return Ok(Some(bucket));
                 }
             }
-            groups.finish()?.map_or(Ok(()), |found| sorter.push(found)).map(|()| None)
+            groups.finish()?.map_or(Ok(()), |grouped| sorter.push(grouped)).map(|()| None)
         };
         job.pool.for_each((0..count).map(Ok), group, |bucket| {
             large.extend(bucket);
@@ -170,6 +175,7 @@ impl Group {
         Ok(())
     }
 
+    /// Computes each aggregate over a bucket that holds a single group.
     fn of_one(
         &self,
         buckets: &Buckets<'_>,
@@ -213,7 +219,7 @@ impl Groups {
             + self.accumulations.iter().map(Accumulation::bytes).sum::<usize>()
     }
 
-    /// Each row's group, which may be new.
+    /// Returns each row's group id, and adds the groups that are new.
     pub fn number(
         &mut self,
         Prepared { places, keys, firsts, .. }: &Prepared,
@@ -224,10 +230,10 @@ impl Groups {
             self.firsts.push(filter_record_batch(firsts, &first_appearances(&ids, known))?);
             self.first_bytes += self.firsts.last().map_or(0, batch_bytes);
         }
-        Ok(places.iter().map(|&place| ids[place as usize] as usize).collect())
+        Ok(places.iter().map(|&local_group| ids[local_group as usize] as usize).collect())
     }
 
-    /// Returns whether the groups are still within `limit`.
+    /// Accumulates a batch, and returns whether the groups are still within `limit` bytes.
     pub fn add(&mut self, prepared: Prepared, limit: usize) -> Result<bool> {
         if prepared.places.is_empty() {
             return Ok(true);
@@ -245,35 +251,36 @@ impl Groups {
         Ok(self.bytes() <= limit)
     }
 
-    /// The keys, and then the state of each aggregate. Nothing, if there are no groups.
+    /// Saves the keys, and then the state of each aggregate. The list is empty if there are no
+    /// groups.
     pub fn state(&mut self) -> Result<Vec<RecordBatch>> {
         let Some(first) = self.firsts.first() else { return Ok(Vec::new()) };
         self.firsts = vec![concat_batches(first.schema_ref(), &self.firsts)?];
         let count = self.count();
         let mut state = self.firsts.clone();
-        for own in &mut self.accumulations {
-            state.extend(own.state(count)?);
+        for accumulation in &mut self.accumulations {
+            state.extend(accumulation.state(count)?);
         }
         Ok(state)
     }
 
-    /// `None` if there were no rows.
+    /// Returns each group's keys and results, or `None` if there were no rows.
     pub fn finish(self) -> Result<Option<RecordBatch>> {
         let Some(first) = self.firsts.first() else { return Ok(None) };
         let count = self.ids.count();
         let keys = concat_batches(first.schema_ref(), &self.firsts)?;
-        let values = self.accumulations.into_iter().map(|own| own.finish(count));
+        let values = self.accumulations.into_iter().map(|accumulation| accumulation.finish(count));
         record(keys.columns().iter().cloned().map(Ok).chain(values).collect::<Result<_>>()?, count)
             .map(Some)
     }
 }
 
-pub(super) fn in_batches<'s, 'a>(all: RecordBatch) -> Batches<'s, 'a> {
-    let rows = all.num_rows();
+pub(super) fn in_batches<'s, 'a>(result: RecordBatch) -> Batches<'s, 'a> {
+    let rows = result.num_rows();
     ready(
         (0..rows)
             .step_by(BATCH_ROWS)
-            .map(move |start| Ok(all.slice(start, BATCH_ROWS.min(rows - start)).into())),
+            .map(move |start| Ok(result.slice(start, BATCH_ROWS.min(rows - start)).into())),
     )
 }
 
@@ -295,14 +302,14 @@ impl Operator for Group {
                 return Err(Error::new(ErrorKind::Restart, "the groups outgrew memory"));
             }
         }
-        let all = match groups.finish()? {
-            Some(all) => all,
+        let result = match groups.finish()? {
+            Some(result) => result,
             None if self.keys.is_empty() => {
                 record(self.of_one(&Buckets::new(&cx.job.spill_budget), 0, cx.job)?, 1)?
             }
             None => return Ok(ready(std::iter::empty())),
         };
-        Ok(in_batches(all))
+        Ok(in_batches(result))
     }
 
     fn holds_table(&self) -> bool {

@@ -10,14 +10,15 @@ use thence_join::Progress;
 use super::rejects::Rejected;
 use super::{Engine, Node};
 
+/// The resources and counters of one attempt to run a plan.
 pub struct QueryContext {
     pub pool: Arc<Pool>,
     pub progress: Arc<Progress>,
-    /// For what would count the same rows again.
+    /// A progress counter that nobody watches, for work that would count the same rows again.
     pub unwatched: Progress,
     /// A quarter of the memory is for rows that wait, which can spill.
     pub spill_budget: SpillBudget,
-    /// What each operator that holds a table may think of as its own.
+    /// The resources that each operator holding an in-memory table may use.
     pub share: Resources,
     /// Whether as-of joins use 128-bit ticks.
     pub wide: bool,
@@ -25,7 +26,7 @@ pub struct QueryContext {
     pub may_retry: bool,
     pub(super) sets_aside: bool,
     pub rejected: Arc<Mutex<Rejected>>,
-    /// For each table and each of its parts, so that a second scan adds nothing.
+    /// The tallies by table and by part, so that a second scan adds nothing.
     pub tallies: Mutex<BTreeMap<String, BTreeMap<usize, Tally>>>,
 }
 
@@ -72,21 +73,22 @@ impl QueryContext {
         }
     }
 
-    /// Where rows that fail are set aside, if they are.
+    /// The collection of rejected rows, or `None` if a row that fails stops the job.
     pub fn aside(&self) -> Option<&Mutex<Rejected>> {
         self.sets_aside.then_some(&*self.rejected)
     }
 
-    /// The most that an operator holds as one table. Building it takes about as much again.
+    /// The most bytes that an operator holds as one table. Building it takes about as much again.
     pub fn table_bytes(&self) -> usize {
         (self.share.memory / 4).min(1 << 30)
     }
 
-    /// The most that each worker holds of a bucket.
+    /// The most bytes of a bucket that each worker holds at once.
     pub fn piece_bytes(&self) -> usize {
         (self.share.part_bytes / 2).min(64 << 20)
     }
 
+    /// Sums each table's tallies, and returns their notices.
     pub fn tallied(tallies: &BTreeMap<String, BTreeMap<usize, Tally>>) -> Vec<String> {
         let sum = |parts: &BTreeMap<usize, Tally>| {
             let mut sum = Tally::default();
@@ -103,7 +105,7 @@ fn share(whole: &Resources, holders: usize) -> Resources {
 }
 
 /// The error for something that must be in memory all at once.
-pub fn too_large(what: &str, cure: &str) -> Error {
+pub fn too_large(what: &str, help: &str) -> Error {
     Error::new(ErrorKind::Limit, format!("{what} does not fit in memory, and cannot spill"))
-        .help(format!("{cure}, or pass a larger --memory"))
+        .help(format!("{help}, or pass a larger --memory"))
 }

@@ -2,7 +2,7 @@
 //! unmatched right rows come last.
 //!
 //! A right side that fits in memory is one [`JoinTable`], and the left streams past it. Otherwise
-//! both sides are numbered and dealt into buckets by key, and the results are sorted by their
+//! both sides are numbered and partitioned into buckets by key, and the results are sorted by their
 //! numbers. A bucket that is still too large is joined a piece at a time.
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,12 +28,13 @@ use super::sorter::Sorter;
 use super::versions::Versions;
 use super::{Batch, Node, QueryContext, ScanContext, spool};
 
+/// The hash join operator. It builds on the right side and probes with the left.
 pub struct Join {
     pub kind: JoinType,
     pub keys: [KeyColumns; 2],
     /// How many columns each side has, before those computed for the join.
     pub widths: [usize; 2],
-    /// It reads the left columns and then the right.
+    /// The condition beyond the keys, over the left columns followed by the right.
     pub condition: Option<Expression>,
     /// For an as-of join that must keep every version: which one match a left row gets.
     pub versions: Option<Versions>,
@@ -45,7 +46,7 @@ pub struct Join {
     pub(super) loaded: OnceLock<(JoinTable, Facts)>,
 }
 
-/// What all the buckets share.
+/// The state that all the buckets of one join share.
 #[derive(Default)]
 pub(super) struct Facts {
     /// Held while a large bucket is joined.
@@ -58,10 +59,12 @@ pub(super) struct Facts {
 /// A batch of output, with each row's left row and right row.
 type Joined<'a> = (Batch<'a>, Vec<u32>, UInt32Array);
 
+/// The bytes that a right batch takes in a [`JoinTable`].
 fn weight(batch: &RecordBatch) -> usize {
     batch_bytes(batch) + batch.num_rows() * INDEX_BYTES
 }
 
+/// An empty batch of a node's columns, followed by row numbers if `is_numbered`.
 fn nothing(node: &Node, is_numbered: bool) -> Result<RecordBatch> {
     record(
         node.types().chain(is_numbered.then_some(&DataType::UInt64)).map(new_empty_array).collect(),
@@ -92,7 +95,7 @@ impl Join {
         if rights.is_empty() {
             rights.push(nothing(&node.inputs[1], false)?);
         }
-        rights.iter().try_for_each(|own| self.learn(&facts, &own.clone().into()))?;
+        rights.iter().try_for_each(|right| self.learn(&facts, &right.clone().into()))?;
         Ok((JoinTable::new(self, rights, job)?, facts))
     }
 
@@ -113,7 +116,7 @@ impl Join {
         self.loaded.get().map_or(1, |(table, _)| table.fan_out.max(1))
     }
 
-    /// Some left rows against only these right rows.
+    /// Joins a left batch with only the given right rows.
     pub fn against<'a>(
         &self,
         right: Option<RecordBatch>,
@@ -129,6 +132,7 @@ impl Join {
         Ok(self.probe(table, left, matched, true, facts)?.0)
     }
 
+    /// Records in `facts` what `NOT IN` needs to know of a right batch.
     fn learn(&self, facts: &Facts, right: &Batch<'_>) -> Result<()> {
         if self.is_null_aware {
             facts.has_rows.fetch_or(right.rows > 0, Ordering::Relaxed);
@@ -140,8 +144,8 @@ impl Join {
         Ok(())
     }
 
-    /// `matched` says which left rows have matched in this table or an earlier one. What depends on
-    /// that is given only if this `is_last`.
+    /// Joins a left batch with `table`. `matched` says which left rows have matched in this table
+    /// or an earlier one. Rows that depend on it are emitted only if this table `is_last`.
     fn probe<'a>(
         &self,
         table: &JoinTable,
@@ -200,7 +204,7 @@ impl Join {
         Ok((both, lefts, rights))
     }
 
-    /// Right rows with nulls on their left.
+    /// Builds the output for unmatched right rows, with nulls on their left.
     fn alone<'a>(&self, table: &JoinTable, node: &Node, rows: &[u32]) -> Result<Batch<'a>> {
         let nulls = node
             .types()
@@ -226,9 +230,9 @@ impl Join {
         let mut lefts = node.inputs[0].scan(cx)?;
         if table.fan_out > 2 {
             let table = table.clone();
-            let most = most_pairs(node, cx.job);
+            let max_pairs = most_pairs(node, cx.job);
             let cut = move |left: Batch<'a>| {
-                table.cuts(self, &left, most)?.into_iter().map(|rows| left.slice(rows)).collect()
+                table.cuts(self, &left, max_pairs)?.into_iter().map(|rows| left.slice(rows)).collect()
             };
             lefts = ready(flatten(cx.workers.run(then(lefts, cut))));
         }
@@ -326,10 +330,10 @@ impl Join {
                 let left = Batch::from(left?);
                 for rows in table.cuts(self, &left, most_pairs(node, job))? {
                     let left = left.slice(rows.clone())?;
-                    let own = rest.split_off_mut(..rows.len()).expect("one for each row");
+                    let matched_slice = rest.split_off_mut(..rows.len()).expect("one for each row");
                     let numbers = left.array(left.columns.len() - 1)?;
                     let (batch, lefts, rights) =
-                        self.probe(&table, left, own, index + 1 >= pieces.len(), facts)?;
+                        self.probe(&table, left, matched_slice, index + 1 >= pieces.len(), facts)?;
                     push(
                         batch,
                         [take(&numbers, &UInt32Array::from(lefts), None)?, right_numbers(&rights)?],

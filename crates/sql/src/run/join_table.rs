@@ -18,9 +18,11 @@ use super::{Batch, QueryContext};
 /// Bytes for each right row, beyond the row itself.
 pub const INDEX_BYTES: usize = 40;
 
-/// Left rows, ascending, each with a right row. One left row's are in right order.
+/// Matching pairs, as left row indices and right row indices. The left ones ascend, and the matches
+/// of one left row are in right order.
 pub type Pairs = (Vec<u32>, Vec<u32>);
 
+/// The build side of a hash join: the right rows, indexed by key.
 pub struct JoinTable {
     pub matched_rows: Arc<MatchedRows>,
     keys: KeyTable,
@@ -35,12 +37,12 @@ pub struct JoinTable {
 }
 
 impl JoinTable {
-    /// `batches` has at least one batch, which may be empty.
+    /// Indexes the right rows. `batches` has at least one batch, which may be empty.
     pub fn new(join: &Join, batches: Vec<RecordBatch>, job: &QueryContext) -> Result<Self> {
-        let all = concat_batches(batches[0].schema_ref(), &batches)?;
+        let right_rows = concat_batches(batches[0].schema_ref(), &batches)?;
         drop(batches);
         let mut keys = KeyTable::default();
-        let right = Batch::from(all.clone());
+        let right = Batch::from(right_rows.clone());
         let ids = keys.intern(&join.keys[1].read(&right)?);
         let ranked = join
             .versions
@@ -51,7 +53,7 @@ impl JoinTable {
         let mut starts = vec![0u32; keys.count() + 2];
         let keyed = || (0u32..).zip(&ids).filter(|(_, id)| **id != NO_KEY);
         keyed().for_each(|(_, &id)| starts[id as usize + 2] += 1);
-        let most = starts.iter().max().map_or(0, |&most| most as usize);
+        let max_rows_per_key = starts.iter().max().map_or(0, |&count| count as usize);
         (2..starts.len()).for_each(|key| starts[key] += starts[key - 1]);
         // Filling a key's rows moves its cursor on to the next key's start.
         let mut rows = vec![0; ids.len()];
@@ -59,11 +61,11 @@ impl JoinTable {
             rows[starts[id as usize + 1] as usize] = row;
             starts[id as usize + 1] += 1;
         }
-        let fan_out = if ranked.is_some() || join.needs_one_pair() { 1 } else { most };
+        let fan_out = if ranked.is_some() || join.needs_one_pair() { 1 } else { max_rows_per_key };
         let matched =
             (0..if join.keeps_right() { ids.len() } else { 0 }).map(|_| false.into()).collect();
         Ok(Self {
-            matched_rows: MatchedRows::new(all.columns().to_vec(), ids.len()),
+            matched_rows: MatchedRows::new(right_rows.columns().to_vec(), ids.len()),
             keys,
             starts,
             rows,
@@ -82,15 +84,15 @@ impl JoinTable {
         &rows[..rows.len().min(self.fan_out)]
     }
 
-    /// Cuts a left batch into runs of rows that make about `most` pairs or fewer.
-    pub fn cuts(&self, join: &Join, left: &Batch<'_>, most: usize) -> Result<Vec<Range<usize>>> {
+    /// Cuts a left batch into runs of rows that make about `max_pairs` pairs or fewer.
+    pub fn cuts(&self, join: &Join, left: &Batch<'_>, max_pairs: usize) -> Result<Vec<Range<usize>>> {
         let mut cuts = Vec::<Range<usize>>::new();
         let mut pairs = 0;
         for (row, id) in self.keys.find(&join.keys[0].read(left)?).into_iter().enumerate() {
             let more = self.candidates(id).len().max(1);
             pairs += more;
             match cuts.last_mut() {
-                Some(cut) if pairs <= most => cut.end += 1,
+                Some(cut) if pairs <= max_pairs => cut.end += 1,
                 _ => {
                     cuts.push(row..row + 1);
                     pairs = more;
@@ -155,7 +157,8 @@ impl JoinTable {
         Ok(Some(passes.iter().map(|passes| passes == Some(true)).collect()))
     }
 
-    /// The `wanted` columns of both sides, for these left rows and right rows or nulls.
+    /// Builds the joined batch for these pairs of row indices, with only the `wanted` columns. A
+    /// null right index gives nulls.
     pub fn beside<'a>(
         &self,
         join: &Join,

@@ -1,4 +1,4 @@
-//! Columns as keys: to look rows up by, and to sort them by.
+//! Turns columns into keys, to look rows up by and to sort them by.
 
 use arrow::array::{Array, ArrayRef, AsArray, LargeBinaryArray, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
@@ -22,7 +22,7 @@ pub struct KeyColumns {
 /// A column to sort by.
 pub type SortKey = (usize, SortOptions);
 
-/// Every row has a key, nulls and all.
+/// Encodes a key for every row, treating null as a value like any other.
 pub fn whole(arrays: &[ArrayRef], rows: usize) -> Result<Keys> {
     if arrays.is_empty() { Ok(Keys::constant(rows)) } else { encoded(arrays, None) }
 }
@@ -40,7 +40,8 @@ fn is_whole(data_type: &DataType) -> bool {
         || crate::types::is_calendar(data_type)
 }
 
-/// Sorted or clustered text repeats for many rows, which then share one entry.
+/// Makes keys from text. Sorted or clustered text repeats for many rows, which then share one
+/// entry.
 fn of_text(texts: &ArrayRef) -> Result<Keys> {
     let bytes = cast(texts, &DataType::LargeBinary)?;
     let bytes = bytes.as_binary::<i64>();
@@ -56,34 +57,35 @@ fn of_text(texts: &ArrayRef) -> Result<Keys> {
     Ok(Keys::from_array(&LargeBinaryArray::from_vec(heads)).with_codes(codes))
 }
 
-/// A code for each row that is under the count, and the count. Equal values may have several codes.
-fn codes(batch: &Batch<'_>, column: usize, most: usize) -> Result<(Vec<u32>, usize)> {
+/// Returns an integer code for each row of a column, and a count that every code is below. Equal
+/// values may have several codes.
+fn codes(batch: &Batch<'_>, column: usize, max_codes: usize) -> Result<(Vec<u32>, usize)> {
     let with_nulls = |mut codes: Vec<u32>, count: usize, nulls: Option<NullBuffer>| {
         nulls
             .iter()
-            .for_each(|own| (!own.inner()).set_indices().for_each(|row| codes[row] = count as u32));
+            .for_each(|validity| (!validity.inner()).set_indices().for_each(|row| codes[row] = count as u32));
         Ok((codes, count + 1))
     };
     match &batch.columns[column] {
-        Column::Picked(matched_rows, own, picks) if matched_rows.arrays()[*own].len() <= most => {
+        Column::Picked(matched_rows, matched_column, row_indices) if matched_rows.arrays()[*matched_column].len() <= max_codes => {
             return with_nulls(
-                picks.values().to_vec(),
-                matched_rows.arrays()[*own].len(),
-                picks.nulls().cloned(),
+                row_indices.values().to_vec(),
+                matched_rows.arrays()[*matched_column].len(),
+                row_indices.nulls().cloned(),
             );
         }
         Column::Array(array) if is_whole(array.data_type()) => {
             let numbers = cast(array, &DataType::Int64)?;
             let numbers = numbers.as_primitive::<Int64Type>();
-            if let Some((least, greatest)) = arrow::compute::min(numbers)
+            if let Some((min, max)) = arrow::compute::min(numbers)
                 .zip(arrow::compute::max(numbers))
-                .filter(|own| own.1.abs_diff(own.0) < most as u64)
+                .filter(|bounds| bounds.1.abs_diff(bounds.0) < max_codes as u64)
             {
                 let codes =
-                    numbers.values().iter().map(|own| own.wrapping_sub(least) as u32).collect();
+                    numbers.values().iter().map(|number| number.wrapping_sub(min) as u32).collect();
                 return with_nulls(
                     codes,
-                    (greatest - least) as usize + 1,
+                    (max - min) as usize + 1,
                     numbers.nulls().cloned(),
                 );
             }
@@ -93,55 +95,56 @@ fn codes(batch: &Batch<'_>, column: usize, most: usize) -> Result<(Vec<u32>, usi
     let mut table = KeyTable::default();
     let mut codes =
         table.intern(&KeyColumns { columns: vec![column], nulls_match: vec![false] }.read(batch)?);
-    codes.iter_mut().for_each(|own| *own = (*own).min(table.count() as u32));
+    codes.iter_mut().for_each(|code| *code = (*code).min(table.count() as u32));
     Ok((codes, table.count() + 1))
 }
 
-/// Each row's group by these columns, numbered in order of appearance, and each group's first row.
-/// Two groups may have equal keys. Rows that are not `marked` have the number after the last group's.
+/// Returns each row's group by these columns, numbered in order of appearance, and each group's
+/// first row. Two groups may have equal keys. Rows that are not `marked` have the number after the
+/// last group's.
 pub fn distinct(
     batch: &Batch<'_>,
     columns: &[usize],
     marked: Option<&BooleanBuffer>,
 ) -> Result<(Vec<u32>, UInt32Array)> {
-    let most = (2 * batch.rows).max(1_024);
+    let max_codes = (2 * batch.rows).max(1_024);
     let (mut groups, mut count) = columns
         .first()
-        .map_or_else(|| Ok((vec![0; batch.rows], 1)), |&own| codes(batch, own, most))?;
+        .map_or_else(|| Ok((vec![0; batch.rows], 1)), |&first_column| codes(batch, first_column, max_codes))?;
     if columns.is_empty() && marked.is_none() {
         return Ok((groups, (0..batch.rows.min(1) as u32).collect()));
     }
     for &column in columns.iter().skip(1) {
-        let (own, span) = codes(batch, column, most)?;
-        if count * span <= most {
+        let (column_codes, span) = codes(batch, column, max_codes)?;
+        if count * span <= max_codes {
             groups
                 .iter_mut()
-                .zip(own)
+                .zip(column_codes)
                 .for_each(|(group, code)| *group = *group * span as u32 + code);
             count *= span;
         } else {
             let mut table = KeyTable::default();
             let pairs = groups
                 .iter()
-                .zip(own)
+                .zip(column_codes)
                 .map(|(&group, code)| i64::from(group) * span as i64 + i64::from(code));
             groups =
                 table.intern(&Keys::integers(arrow::array::Int64Array::from_iter_values(pairs)));
             count = table.count();
         }
     }
-    let unmarked = marked.map(|own| !own);
+    let unmarked = marked.map(|mask| !mask);
     unmarked.iter().flat_map(BooleanBuffer::set_indices).for_each(|row| groups[row] = count as u32);
     let mut renumbered = vec![NO_KEY; count + 1];
     let mut heads = Vec::new();
     renumbered[count] = 0;
     for (row, group) in (0..).zip(&mut groups) {
-        let own = &mut renumbered[*group as usize];
-        if *own == NO_KEY {
-            *own = heads.len() as u32;
+        let new_id = &mut renumbered[*group as usize];
+        if *new_id == NO_KEY {
+            *new_id = heads.len() as u32;
             heads.push(row);
         }
-        *group = *own;
+        *group = *new_id;
     }
     unmarked
         .iter()
@@ -169,14 +172,14 @@ impl KeyColumns {
                 return Ok(Keys::from_array(&cast(coded.values(), &DataType::LargeBinary)?)
                     .with_codes(coded.keys().clone()));
             }
-            if let Column::Picked(matched_rows, column, picks) = &batch.columns[only]
+            if let Column::Picked(matched_rows, column, row_indices) = &batch.columns[only]
                 && let entries = &matched_rows.arrays()[*column]
                 && entries.data_type().is_string()
                 && entries.null_count() == 0
                 && entries.len() <= batch.rows
             {
                 return Ok(Keys::from_array(&cast(entries, &DataType::LargeBinary)?)
-                    .with_codes(picks.clone()));
+                    .with_codes(row_indices.clone()));
             }
             let array = batch.array(only)?;
             if array.data_type().is_string() {

@@ -6,7 +6,8 @@
 //! the batches takes them from the pool in sequence, and that alone keeps the order.
 //!
 //! An operator that must see all its input holds it in [`thence_files::Buckets`], which spill. If
-//! it deals rows by key, it numbers them first, and a [`sorter`] puts its results back in order.
+//! it partitions rows by key, it numbers them first, and a [`sorter`] puts its results back in
+//! order.
 
 mod accumulation;
 mod accumulators;
@@ -78,12 +79,13 @@ use crate::error::{MapDataFusionError, several_rows, tidy};
 pub struct Engine {
     pub pool: Arc<Pool>,
     progress: Arc<Progress>,
-    /// Whether a row that fails is set aside, where otherwise it stops the job.
+    /// Whether a row that fails is collected as a rejected row, instead of stopping the job.
     pub sets_aside: bool,
-    /// Whether a plan may give rows that turn out wrong. If not, one that starts again gives the same.
+    /// Whether a plan may speculate, and give rows that turn out wrong. If not, a plan that starts
+    /// again gives the same rows.
     pub may_retry: bool,
     rejected: Arc<Mutex<Rejected>>,
-    /// Who runs the queries that planning needs, if not this engine.
+    /// The cluster that runs the queries that planning needs, if this engine does not.
     pub(crate) remote: Option<Arc<Remote>>,
 }
 
@@ -97,7 +99,7 @@ impl Engine {
         Self { pool, progress, sets_aside, may_retry, rejected: Arc::default(), remote: None }
     }
 
-    /// One that sends nothing to a cluster.
+    /// Returns an engine with the same settings that sends nothing to a cluster.
     pub(crate) fn local(&self) -> Self {
         Self::new(self.pool.clone(), self.progress.clone(), self.sets_aside, self.may_retry)
     }
@@ -106,7 +108,7 @@ impl Engine {
         Self { remote: Some(remote), ..self.local() }
     }
 
-    /// One on which a row that fails stops the job.
+    /// Returns an engine on the same pool, on which a row that fails stops the job.
     pub fn strict(&self) -> Self {
         Self::new(self.pool.clone(), self.progress.clone(), false, true)
     }
@@ -115,10 +117,11 @@ impl Engine {
         std::mem::take(&mut lock(&self.rejected))
     }
 
-    /// Takes a plan's rows with `take`, then makes sure of them with `finish`.
+    /// Runs a plan, consuming its rows with `take`, and retries until no assumption has failed.
     ///
-    /// Operators begin on hopes: that times fit in 64 bits, that inputs are in time order, that
-    /// groups fit in memory. When one fails, the rows so far are dropped and the plan runs again.
+    /// Operators start on assumptions: that times fit in 64 bits, that inputs are in time order,
+    /// that groups fit in memory. When one fails, the rows so far are dropped and the plan runs
+    /// again.
     fn run<T>(
         &self,
         root: &Node,
@@ -149,16 +152,16 @@ impl Engine {
     }
 }
 
-/// The first column of a plan's first rows.
-pub fn column(plan: &LogicalPlan, engine: &Engine, most: usize) -> Result<ArrayRef> {
+/// Runs a plan, and returns the first column of its first `max_rows` rows.
+pub fn column(plan: &LogicalPlan, engine: &Engine, max_rows: usize) -> Result<ArrayRef> {
     let first = LogicalPlanBuilder::from(plan.clone())
-        .limit(0, Some(most))
+        .limit(0, Some(max_rows))
         .and_then(LogicalPlanBuilder::build)
         .map_df_err()?;
     engine
         .remote
         .as_ref()
-        .map_or_else(|| first_column(&first, engine), |own| own.ask(&first, engine))
+        .map_or_else(|| first_column(&first, engine), |remote| remote.ask(&first, engine))
 }
 
 pub(crate) fn first_column(plan: &LogicalPlan, engine: &Engine) -> Result<ArrayRef> {
@@ -185,7 +188,8 @@ pub fn scalar(plan: &LogicalPlan, engine: &Engine) -> Result<ScalarValue> {
     }
 }
 
-/// The operators, outermost first. To `analyze` is to run them, and count each one's rows.
+/// `EXPLAIN`: lists the operators, outermost first. With `analyze` it runs them, and counts each
+/// one's rows.
 pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Outcome> {
     let root = Compiler::new(engine, None).compile(plan)?;
     let started = Instant::now();
@@ -202,7 +206,7 @@ pub fn explain(plan: &LogicalPlan, engine: &Engine, analyze: bool) -> Result<Out
     }
     Ok(Outcome {
         text: Some([tidy(&root.explain(0, analyze)), footer].concat()),
-        notices: root.all().into_iter().flat_map(|own| own.operator.notices()).collect(),
+        notices: root.all().into_iter().flat_map(|node| node.operator.notices()).collect(),
         ..Outcome::default()
     })
 }

@@ -1,4 +1,4 @@
-//! An operator in its place in a plan.
+//! The [`Operator`] trait, and the [`Node`] that ties an operator to its inputs in a compiled plan.
 
 use std::any::Any;
 use std::sync::Mutex;
@@ -14,20 +14,22 @@ use super::{Batch, QueryContext, ScanContext, lock};
 pub type Batches<'s, 'a> = Tasks<'s, 'a, Batch<'a>>;
 
 pub trait Operator: Any + Send + Sync {
-    /// Its rows, in the order that it promises. Anything that needs all the input is done here.
+    /// Returns tasks that make the operator's rows, in the order that it promises. Anything that
+    /// needs all the input is done before this returns.
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>>;
 
-    /// Its rows for one batch of its first input, if they depend on no other.
+    /// Returns the operator's rows for one batch of its first input, if they depend on no other
+    /// batch.
     fn step<'a>(&self, node: &Node, _: Batch<'a>, _: &QueryContext) -> Result<Batch<'a>> {
         Err(Error::new(ErrorKind::Internal, format!("{} needs all its input", node.label)))
     }
 
-    /// Whether it keeps rows or groups in memory that cannot spill, and so needs a share.
+    /// Whether the operator holds rows or groups that cannot spill, and so needs a share of memory.
     fn holds_table(&self) -> bool {
         false
     }
 
-    /// For `EXPLAIN ANALYZE`, in place of the count of its rows.
+    /// The text that `EXPLAIN ANALYZE` shows in place of the operator's row count.
     fn note(&self) -> Option<String> {
         None
     }
@@ -37,7 +39,8 @@ pub trait Operator: Any + Send + Sync {
         Vec::new()
     }
 
-    /// Called when a run ends: whether it gave rows that it had yet to make sure of.
+    /// Called when a run ends. Returns whether the operator gave rows on an assumption that it has
+    /// not confirmed.
     fn must_retry(&self) -> bool {
         false
     }
@@ -46,11 +49,11 @@ pub trait Operator: Any + Send + Sync {
 /// One of an operator's columns.
 #[derive(Clone)]
 pub struct Output {
-    /// A [`plain_type`].
+    /// The column's type, which is a [`plain_type`].
     pub data_type: DataType,
     /// The column of a file whose values these are, unchanged.
     pub origin: Option<Column>,
-    /// Whether each batch has it as a Parquet chunk that the output can take as it is.
+    /// Whether each batch has the column as a Parquet chunk that the output can copy unchanged.
     pub is_copyable: bool,
 }
 
@@ -63,23 +66,25 @@ impl Output {
         schema.fields().iter().map(|field| Self::new(field.data_type())).collect()
     }
 
-    /// The same values, in other rows.
+    /// Describes this column once its rows are filtered or reordered, so that it cannot be copied.
     pub fn moved(&self) -> Self {
         Self { is_copyable: false, ..self.clone() }
     }
 }
 
+/// An operator with its inputs and its output columns.
 pub struct Node {
     pub operator: Box<dyn Operator>,
     pub inputs: Vec<Node>,
     pub outputs: Vec<Output>,
-    /// About the most that it gives, if a second scan is cheap and gives the same batches.
+    /// A rough upper bound on the output. It is set only if a second scan is cheap and gives the
+    /// same batches.
     pub size: Option<Size>,
-    /// For `EXPLAIN`, which leaves out a node that has none.
+    /// The node's line in `EXPLAIN`, which leaves out a node whose label is empty.
     pub label: String,
-    /// What a user should know of how it reads its input.
+    /// Notices for the user about how the node reads its input.
     pub notices: Vec<String>,
-    /// How the last scan went about it.
+    /// The strategy of the last scan, for `EXPLAIN ANALYZE`.
     pub note: Mutex<String>,
     rows: AtomicU64,
 }
@@ -145,13 +150,13 @@ impl Node {
 
     /// This node and all beneath it.
     pub fn all(&self) -> Vec<&Self> {
-        let mut all = vec![self];
+        let mut nodes = vec![self];
         let mut next = 0;
-        while let Some(node) = all.get(next) {
-            all.extend(&node.inputs);
+        while let Some(node) = nodes.get(next) {
+            nodes.extend(&node.inputs);
             next += 1;
         }
-        all
+        nodes
     }
 
     pub fn explain(&self, depth: usize, with_counts: bool) -> String {

@@ -1,7 +1,8 @@
 //! An aggregate of one group whose values do not fit in memory.
 //!
 //! The values are sorted on disk, and the aggregate's own accumulator is given only those that
-//! decide it: the middle ones for a median, the commonest for a mode, and one of each for `DISTINCT`.
+//! decide it: the middle ones for a median, the commonest for a mode, and one of each for
+//! `DISTINCT`.
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{
@@ -18,7 +19,7 @@ use super::sorter::Sorter;
 use super::spool::numbers;
 use crate::error::MapDataFusionError;
 
-/// The bucket's rows are numbered.
+/// Computes `aggregate` over all the rows of one bucket, which are numbered.
 pub fn aggregate(
     aggregate: &Aggregate,
     buckets: &Buckets<'_>,

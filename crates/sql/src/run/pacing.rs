@@ -1,8 +1,9 @@
 //! Evaluating a slow expression a few rows at a time, so that a cancelled job stops soon.
 //!
-//! One call of a DataFusion kernel takes a whole batch and cannot be stopped. On long text or lists,
-//! or with a pattern in each row, that can take minutes. So an expression that may be slow starts on
-//! one row, and is given more at once for as long as it is quick. Most soon get whole batches.
+//! One call of a DataFusion kernel takes a whole batch and cannot be stopped. On long text or
+//! lists, or with a pattern in each row, that can take minutes. So an expression that may be slow
+//! starts on one row, and is given more at once for as long as it is quick. Most soon get whole
+//! batches.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -24,19 +25,20 @@ const SLICE_TIME: Duration = Duration::from_millis(100);
 const GROWTH: usize = 8;
 const LARGE_CONSTANT: usize = 4 << 10;
 
+/// The adaptive slice size of one expression that may be slow.
 pub struct Pace {
     /// How many rows the expression is given at once.
     rows: AtomicUsize,
-    /// Any function of it that has a limit on what it makes for a batch, however that is sliced.
+    /// A function in the expression whose output for a batch is limited, however that is sliced.
     generator: Option<&'static str>,
 }
 
-/// Whether it calls something on values that can be of any size.
+/// Whether the root of `expr` works on values that can be of any size.
 fn may_be_slow(expr: &Expr, schema: &DFSchema) -> bool {
     use Operator::{RegexIMatch, RegexMatch, RegexNotIMatch, RegexNotMatch};
     let is_unbounded = |expr: &Expr| {
         expr.get_type(schema)
-            .is_ok_and(|found| found.is_string() || found.is_binary() || found.is_nested())
+            .is_ok_and(|data_type| data_type.is_string() || data_type.is_binary() || data_type.is_nested())
     };
     match expr {
         Expr::Like(_) | Expr::SimilarTo(_) | Expr::HigherOrderFunction(_) => true,
@@ -44,14 +46,15 @@ fn may_be_slow(expr: &Expr, schema: &DFSchema) -> bool {
             matches!(binary.op, RegexMatch | RegexIMatch | RegexNotMatch | RegexNotIMatch)
         }
         Expr::ScalarFunction(call) => call.args.iter().any(is_unbounded) || is_unbounded(expr),
-        // It is copied for each row.
+        // A constant is copied for each row.
         Expr::Literal(value, _) => value.size() > LARGE_CONSTANT,
         _ => false,
     }
 }
 
 impl Pace {
-    /// An expression that is always quick needs none. A user's vectorized function keeps whole batches.
+    /// Returns `None` for an expression that is always quick, or that calls a user's vectorized
+    /// function, which keeps whole batches.
     pub fn of(expr: &Expr, schema: &DFSchema) -> Option<Self> {
         let has =
             |test: &dyn Fn(&Expr) -> bool| expr.exists(|part| Ok(test(part))).unwrap_or(false);
@@ -63,7 +66,7 @@ impl Pace {
         is_paced.then(|| Self { rows: 1.into(), generator: GENERATORS.into_iter().find(calls) })
     }
 
-    /// `evaluate` of all the rows, of which there are some.
+    /// Calls `evaluate` on `rows` a slice at a time, and joins the results. `rows` is not empty.
     pub fn run(
         &self,
         rows: &RecordBatch,

@@ -1,4 +1,4 @@
-//! A cluster's result beside the columns that never left the client.
+//! Joins a cluster's result to the passthrough columns, which never leave the client.
 //!
 //! Where one machine would copy a Parquet file's chunks to the output, so does the client. Those
 //! columns are then neither decoded nor shuffled.
@@ -16,7 +16,7 @@ use crate::Outcome;
 /// A plan that is being written, some of whose columns are its first scan's chunks.
 pub struct PassthroughColumns {
     scan: Node,
-    /// For each column of the plan, the scan's.
+    /// For each column of the plan, the scan's column that it is copied from, if any.
     sources: Vec<Option<usize>>,
 }
 
@@ -33,19 +33,19 @@ impl PassthroughColumns {
             (output.is_copyable && name == field.name()).then_some(())?;
             scan.outputs
                 .iter()
-                .position(|own| own.origin.as_ref().is_some_and(|own| own.name() == name))
+                .position(|scanned| scanned.origin.as_ref().is_some_and(|origin| origin.name() == name))
         };
         let sources: Vec<_> = outputs.iter().zip(plan.schema().fields()).map(source).collect();
         let is_mixed = sources.contains(&None) && sources.iter().any(Option::is_some);
         Ok(is_mixed.then_some(Self { scan, sources }))
     }
 
-    /// The places of the columns that must be computed.
+    /// Returns the indices of the columns that must be computed.
     pub fn wanted(&self) -> Vec<usize> {
-        (0..self.sources.len()).filter(|own| self.sources[*own].is_none()).collect()
+        (0..self.sources.len()).filter(|index| self.sources[*index].is_none()).collect()
     }
 
-    /// `rest` gives those.
+    /// Writes `plan`'s rows. The plan `rest` gives the [wanted](Self::wanted) columns.
     pub fn write(
         self,
         [plan, rest]: [&LogicalPlan; 2],
@@ -53,8 +53,8 @@ impl PassthroughColumns {
         options: &WriteOptions,
     ) -> Result<Outcome> {
         let rest = Compiler::new(engine, None).compile(rest)?;
-        let mut places = self.scan.outputs.len()..;
-        let picked = self.sources.iter().filter_map(|own| own.or_else(|| places.next())).collect();
+        let mut computed_indices = self.scan.outputs.len()..;
+        let picked = self.sources.iter().filter_map(|source| source.or_else(|| computed_indices.next())).collect();
         let outputs = [self.scan.outputs.clone(), rest.outputs.clone()].concat();
         let both = Node::new(String::new(), Paired, vec![self.scan, rest], outputs);
         sink::write_node(&Project::pick(both, picked), plan, engine, options)
@@ -70,7 +70,7 @@ impl Operator for Paired {
             Error::new(ErrorKind::Io, "an input has changed during the job").help("run it again")
         };
         let mut others =
-            node.inputs[1].scan(cx.coarse(false))?.map(|own| own.and_then(|own| own()));
+            node.inputs[1].scan(cx.coarse(false))?.map(|task| task.and_then(|task| task()));
         let mut wholes = cx.workers.run(node.inputs[0].scan(cx)?);
         let mut rest = None::<Batch<'a>>;
         let mut next = move || {
@@ -93,7 +93,7 @@ impl Operator for Paired {
         Ok(then(pairs, move |(mut whole, pieces): (Batch<'a>, Vec<Batch<'a>>)| {
             for (column, data_type) in node.inputs[1].types().enumerate() {
                 let arrays =
-                    pieces.iter().map(|own| own.array(column)).collect::<Result<Vec<_>>>()?;
+                    pieces.iter().map(|piece| piece.array(column)).collect::<Result<Vec<_>>>()?;
                 whole.columns.push(Column::Array(match &arrays[..] {
                     [] => arrow::array::new_empty_array(data_type),
                     _ => concat(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())?,

@@ -34,6 +34,7 @@ impl Operator for Feed {
     }
 }
 
+/// A compiled plan in which some inputs are feeds.
 pub struct Piecewise {
     pub root: Node,
     pub job: QueryContext,
@@ -42,8 +43,9 @@ pub struct Piecewise {
 }
 
 impl Piecewise {
-    /// `fed` are those very nodes of `plan`. With `keeps_versions`, an as-of join is a [`Join`].
-    /// If only the left side of a join is fed, its right side is read now.
+    /// Compiles `plan`. `fed` are the nodes within it, compared by address, whose rows the caller
+    /// brings. With `keeps_versions`, an as-of join is a [`Join`]. If only the left side of a join
+    /// is fed, its right side is read now.
     pub(crate) fn new(
         plan: &LogicalPlan,
         (fed, keeps_versions): (&[&LogicalPlan], bool),
@@ -57,18 +59,18 @@ impl Piecewise {
             rejected: engine.rejected.clone(),
             ..QueryContext::new(&engine, &root, false)
         };
-        let own = Self { root, job, engine, feeds };
-        if let Some(join) = own.root.operator::<Join>().filter(|_| fed.len() == 1) {
-            join.load(own.collect(&own.root.inputs[1])?, &own.root, &own.job)?;
+        let piecewise = Self { root, job, engine, feeds };
+        if let Some(join) = piecewise.root.operator::<Join>().filter(|_| fed.len() == 1) {
+            join.load(piecewise.collect(&piecewise.root.inputs[1])?, &piecewise.root, &piecewise.job)?;
         }
-        Ok(own)
+        Ok(piecewise)
     }
 
     fn collect(&self, node: &Node) -> Result<Vec<RecordBatch>> {
-        let all = self.engine.run(node, |node, cx| {
+        let result = self.engine.run(node, |node, cx| {
             cx.workers.run(then(node.scan(cx)?, |batch: Batch| batch.record())).collect()
         });
-        Ok(all?.0)
+        Ok(result?.0)
     }
 
     /// The most rows that a [step](Node::step) makes of one, as far as can be told.

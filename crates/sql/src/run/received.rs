@@ -17,7 +17,7 @@ use super::node::{Batches, Operator, Output};
 use super::rows::Project;
 use super::{Batch, Column, Node, QueryContext, ScanContext, lock};
 
-/// What a task tells the client.
+/// A task's report to the client.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Said {
     pub notices: Vec<String>,
@@ -27,9 +27,9 @@ pub struct Said {
 }
 
 impl Said {
-    pub fn sum(all: Vec<Self>) -> Self {
+    pub fn sum(reports: Vec<Self>) -> Self {
         let mut sum = Self::default();
-        for Self { notices, tallies, written } in all {
+        for Self { notices, tallies, written } in reports {
             sum.notices.extend(notices);
             tallies
                 .into_iter()
@@ -46,6 +46,7 @@ impl Said {
     }
 }
 
+/// A table source, and its operator, whose rows arrive from another process.
 pub struct Received {
     label: String,
     schema: SchemaRef,
@@ -57,8 +58,8 @@ pub struct Received {
 
 impl Received {
     pub fn of_stage(stage: usize, schema: &DFSchema, arrival: Arrival) -> Self {
-        let field = |(place, own): (usize, &Arc<Field>)| {
-            Field::new(place.to_string(), own.data_type().clone(), true)
+        let field = |(index, field): (usize, &Arc<Field>)| {
+            Field::new(index.to_string(), field.data_type().clone(), true)
         };
         let fields = Schema::new(schema.fields().iter().enumerate().map(field).collect::<Vec<_>>());
         Self {
@@ -71,7 +72,8 @@ impl Received {
         }
     }
 
-    /// Its columns are written as those of the `local` plan would be.
+    /// The source for a job's result. Its columns are written as those of the `local` plan would
+    /// be.
     pub fn result(
         schema: &DFSchema,
         local: &Node,
@@ -79,12 +81,12 @@ impl Received {
         delivery: Arc<Delivery>,
     ) -> Self {
         let names =
-            crate::inputs::distinct_names(schema.fields().iter().map(|own| own.name().as_str()));
+            crate::inputs::distinct_names(schema.fields().iter().map(|field| field.name().as_str()));
         let fields = schema
             .fields()
             .iter()
             .zip(names)
-            .map(|(own, name)| Field::new(name, own.data_type().clone(), true));
+            .map(|(field, name)| Field::new(name, field.data_type().clone(), true));
         Self {
             schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
             outputs: local.moved(),
@@ -100,7 +102,7 @@ impl Received {
     pub(super) fn node(self: Arc<Self>, columns: Vec<usize>) -> Node {
         let label = self.label.clone();
         let outputs = self.outputs.clone();
-        let size = self.inbox.get().map(|own| own.size);
+        let size = self.inbox.get().map(|inbox| inbox.size);
         Project::pick(Node::new(label, self, Vec::new(), outputs).sized(size), columns)
     }
 }
@@ -118,7 +120,7 @@ impl Operator for Arc<Received> {
             (_, inbox) => inbox.expect("the task has filled it").rows(self.arrival),
         };
         // A batch may become a row group, and packets are small.
-        let most = if cx.coarse && self.delivery.is_some() {
+        let max_bytes = if cx.coarse && self.delivery.is_some() {
             cx.job.piece_bytes().min(16 << 20)
         } else {
             0
@@ -127,10 +129,10 @@ impl Operator for Arc<Received> {
         let runs = std::iter::from_fn(move || {
             let mut run = vec![batches.next()?];
             let mut bytes = 0;
-            while let Some(next) = batches.next_if(|own| {
-                own.as_ref().is_ok_and(|own| {
-                    bytes += thence_files::batch_bytes(own);
-                    bytes < most
+            while let Some(next) = batches.next_if(|next| {
+                next.as_ref().is_ok_and(|batch| {
+                    bytes += thence_files::batch_bytes(batch);
+                    bytes < max_bytes
                 })
             }) {
                 run.push(next);
@@ -138,9 +140,9 @@ impl Operator for Arc<Received> {
             Some(run.into_iter().collect::<Result<Vec<_>>>())
         });
         Ok(then(ready(runs), move |run: Vec<arrow::array::RecordBatch>| {
-            let column = |(place, output): (usize, &Output)| {
+            let column = |(index, output): (usize, &Output)| {
                 if let [only] = &run[..]
-                    && let Some(coded) = only.column(place).as_any_dictionary_opt()
+                    && let Some(coded) = only.column(index).as_any_dictionary_opt()
                     && let entries = exactly(coded.values(), &output.data_type)?
                     && let Some(picked) = Column::of_coded(&coded.with_values(entries))
                 {
@@ -148,14 +150,14 @@ impl Operator for Arc<Received> {
                 }
                 let arrays = run
                     .iter()
-                    .map(|own| exactly(own.column(place), &output.data_type))
+                    .map(|batch| exactly(batch.column(index), &output.data_type))
                     .collect::<Result<Vec<_>>>()?;
                 Ok(Column::Array(arrow::compute::concat(
                     &arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>(),
                 )?))
             };
             Ok(Batch {
-                rows: run.iter().map(|own| own.num_rows()).sum(),
+                rows: run.iter().map(|batch| batch.num_rows()).sum(),
                 columns: node.outputs.iter().enumerate().map(column).collect::<Result<_>>()?,
                 lineage: None,
             })
@@ -165,7 +167,7 @@ impl Operator for Arc<Received> {
     fn notices(&self) -> Vec<String> {
         self.delivery
             .iter()
-            .flat_map(|own| Said::sum(own.heard().unwrap_or_default()).into_notices())
+            .flat_map(|delivery| Said::sum(delivery.heard().unwrap_or_default()).into_notices())
             .collect()
     }
 }

@@ -1,4 +1,5 @@
-//! Rows that fail: finding them in a batch, and stopping at the first or setting them all aside.
+//! Rows that fail: finding them in a batch, and stopping at the first or collecting them all as
+//! rejected rows.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -21,19 +22,20 @@ struct Reject {
     row: String,
 }
 
-/// Each with the number of rows that it stands for. A line that is read twice is there once.
+/// The rejected rows, each with the number of rows that it stands for. A line that is read twice is
+/// there once.
 #[derive(Default)]
 pub struct Rejected(BTreeMap<Reject, usize>);
 
 impl Rejected {
     pub fn add(&mut self, error: Error, row: String) -> Result<()> {
-        let place = *error.place;
+        let location = *error.place;
         let reason = error.message;
         self.count(
             Reject {
-                file: place.file,
-                position: place.position,
-                column: place.column,
+                file: location.file,
+                position: location.position,
+                column: location.column,
                 reason,
                 row,
             },
@@ -53,19 +55,19 @@ impl Rejected {
         Self(
             self.0
                 .into_iter()
-                .map(|(own, count)| (Reject { position: own.position.map(renumber), ..own }, count))
+                .map(|(reject, count)| (Reject { position: reject.position.map(renumber), ..reject }, count))
                 .collect(),
         )
     }
 
-    /// As the file of rejects has them.
+    /// Returns the rejected rows as the file of rejects has them.
     pub fn batch(&self) -> Result<RecordBatch> {
         let rows = || self.0.iter().flat_map(|(reject, &count)| std::iter::repeat_n(reject, count));
         let texts = |text: fn(&Reject) -> Option<&String>| {
             Arc::new(rows().map(text).collect::<StringArray>()) as ArrayRef
         };
         let lines: Int64Array =
-            rows().map(|reject| reject.position.map(|own| own.number() as i64)).collect();
+            rows().map(|reject| reject.position.map(|position| position.number() as i64)).collect();
         let columns = [
             ("file", texts(|reject| reject.file.as_ref())),
             ("line", Arc::new(lines)),
@@ -114,14 +116,14 @@ impl Rejects {
         let count: usize = new.0.values().sum();
         self.all.absorb(new)?;
 
-        let all = self.all.batch()?;
-        let columns: Vec<_> = all
+        let rejected = self.all.batch()?;
+        let columns: Vec<_> = rejected
             .schema_ref()
             .fields()
             .iter()
-            .map(|own| OutputColumn::new(own.as_ref().clone()))
+            .map(|field| OutputColumn::new(field.as_ref().clone()))
             .collect();
-        let arrays = all.columns().to_vec();
+        let arrays = rejected.columns().to_vec();
         let (encoder, mut writer) =
             output::open(&self.output, &columns, &engine.pool.resources.temp_dir)?;
         writer.write(
@@ -137,7 +139,7 @@ impl Rejects {
     }
 }
 
-/// Calls `each` with every row on which `work` fails, by halving. It is known to fail on `rows`.
+/// Calls `each` with every row in `rows` on which `work` fails, found by bisection.
 fn failures<'a>(
     batch: &Batch<'a>,
     rows: Range<usize>,
@@ -155,7 +157,7 @@ fn failures<'a>(
 }
 
 impl<'a> Batch<'a> {
-    /// Names the file and the line, if they are known.
+    /// Turns a fault in one row into an error that names the file and the line, if they are known.
     pub fn locate(&self, fault: Fault) -> Error {
         let Some(lineage) = &self.lineage else { return fault.error };
         lineage.part.locate_row_error(Fault { row: lineage.place(fault.row), ..fault })
@@ -173,8 +175,9 @@ impl<'a> Batch<'a> {
         Ok((0..self.columns.len()).map(cell).collect::<Result<Vec<_>>>()?.join(","))
     }
 
-    /// Does `work` on the batch. If some rows fail, that is an error which names the first, or
-    /// they are set `aside` and taken out of the batch. `locate_error` adds to the error of one row.
+    /// Runs `work` on the batch. If some rows fail, they are moved from the batch to the rejected
+    /// rows in `aside`, or without `aside` the error names the first. `locate_error` adds context
+    /// to the error of one row.
     pub fn attempt<T>(
         &mut self,
         aside: Option<&Mutex<Rejected>>,

@@ -48,9 +48,9 @@ impl Project {
         if computed.is_empty() && picked.iter().copied().eq(0..input.outputs.len()) {
             return input;
         }
-        let output = |&place: &usize| match place.checked_sub(input.outputs.len()) {
-            Some(own) => Output::new(&computed[own].data_type),
-            None => input.outputs[place].clone(),
+        let output = |&index: &usize| match index.checked_sub(input.outputs.len()) {
+            Some(computed_index) => Output::new(&computed[computed_index].data_type),
+            None => input.outputs[index].clone(),
         };
         let outputs = picked.iter().map(output).collect();
         let size =
@@ -65,7 +65,7 @@ impl Project {
         Node::new(label, Self { computed, picked }, vec![input], outputs).sized(size)
     }
 
-    /// Only some of the input's columns, in any order.
+    /// Builds a projection that keeps only some of the input's columns, in any order.
     pub fn pick(input: Node, picked: Vec<usize>) -> Node {
         Self::node(input, Vec::new(), picked, String::new())
     }
@@ -91,7 +91,7 @@ impl Operator for Project {
         };
         let computed = batch.attempt(job.aside(), compute, locate_error)?;
         batch.columns.extend(computed.into_iter().map(Column::Array));
-        batch.columns = self.picked.iter().map(|&place| batch.columns[place].clone()).collect();
+        batch.columns = self.picked.iter().map(|&index| batch.columns[index].clone()).collect();
         Ok(batch)
     }
 }
@@ -122,7 +122,7 @@ impl Operator for Limit {
     }
 }
 
-/// Each input in turn.
+/// `UNION ALL`: the rows of each input in turn.
 pub struct Union;
 
 impl Operator for Union {
@@ -134,7 +134,8 @@ impl Operator for Union {
     }
 }
 
-/// Gives a batch a node's very types, which may differ from its own in the names of nested fields.
+/// Casts a batch to a node's exact types, which may differ from the batch's in the names of nested
+/// fields.
 pub fn conform<'a>(batch: Batch<'a>, node: &Node) -> Result<Batch<'a>> {
     let columns = batch
         .columns

@@ -18,14 +18,14 @@ use super::{Batch, Node, Rejected, ScanContext, lock};
 use crate::inputs::{ColumnReading, FileTable};
 use crate::plan::Series;
 
-/// The rows in a batch that no file has cut.
+/// The number of rows in a batch whose size is not set by a file.
 pub const BATCH_ROWS: usize = 1 << 16;
 
 pub struct Scan {
     file: FileTable,
-    /// Places among the file's readings.
+    /// Indices into the file's column readings.
     columns: Vec<usize>,
-    /// The table's columns that those read.
+    /// The table's columns that those readings decode.
     scanned: Vec<usize>,
     part_bytes: usize,
 }
@@ -46,10 +46,10 @@ impl Scan {
         let copyable = copies
             .filter(|_| scan.file.share.is_none())
             .map(|codec| table.copyable(scanned, (scanned, scan.part_size(true)), codec));
-        let output = |(place, &column): (usize, &usize)| {
+        let output = |(index, &column): (usize, &usize)| {
             let ColumnReading { column, data_type, spelling, .. } = &readings[column];
             let origin = spelling.is_none().then(|| table.columns()[*column].clone());
-            let is_copyable = origin.is_some() && copyable.as_ref().is_some_and(|all| all[place]);
+            let is_copyable = origin.is_some() && copyable.as_ref().is_some_and(|flags| flags[index]);
             Output { data_type: data_type.clone(), origin, is_copyable }
         };
         let outputs = columns.iter().enumerate().map(output).collect();
@@ -57,7 +57,7 @@ impl Scan {
             scanned.iter().map(|&column| table.columns()[column].name()).collect();
         let label = format!("Scan {}: {}", table.name(), names.join(", "));
         let size = table.size(scanned);
-        let tasks = scan.file.share.map_or(1, |own| own.count as u64);
+        let tasks = scan.file.share.map_or(1, |share| share.count as u64);
         let size = Size { rows: size.rows.div_ceil(tasks), bytes: size.bytes.div_ceil(tasks) };
         let notices =
             columns.iter().filter_map(|&column| readings[column].notice.clone()).collect();
@@ -70,8 +70,8 @@ impl Scan {
     }
 }
 
-/// Some of a part's columns. Text is converted now, since any cell may prove a guess wrong, and
-/// the rest can wait.
+/// Makes a batch of some of a part's columns. Text is converted now, since any cell may prove a
+/// guessed type wrong. The other columns are decoded when they are read.
 pub fn read_part<'a>(
     part: Part<'a>,
     columns: &[(usize, &ColumnReading)],
@@ -90,7 +90,7 @@ pub fn read_part<'a>(
         columns: stored,
         lineage: Some(Lineage { part: part.clone(), rows: None }),
     };
-    for (place, &(column, reading)) in columns.iter().enumerate() {
+    for (index, &(column, reading)) in columns.iter().enumerate() {
         if reading.spelling.is_none() {
             continue;
         }
@@ -99,20 +99,20 @@ pub fn read_part<'a>(
             *other == column && first.data_type == reading.data_type && !first.ends_days
         };
         let parsed =
-            reading.ends_days.then(|| columns[..place].iter().position(is_parsed)).flatten();
+            reading.ends_days.then(|| columns[..index].iter().position(is_parsed)).flatten();
         let work = |batch: &Batch<'a>| match parsed {
             Some(parsed) => {
-                let cells = cast(&batch.array(place)?, &DataType::Utf8)?;
+                let cells = cast(&batch.array(index)?, &DataType::Utf8)?;
                 with_days_ended(batch.array(parsed)?, cells.as_string(), reading)
             }
-            None => typed(&batch.array(place)?, reading),
+            None => typed(&batch.array(index)?, reading),
         };
         let array = match reading.rests_on_sample() {
             // A guess that fails is not the row's fault.
             true => work(&batch)?,
             false => batch.attempt(aside, work, |error, _| error.in_column(part.name(column)))?,
         };
-        batch.columns[place] = Column::Array(array);
+        batch.columns[index] = Column::Array(array);
     }
     Ok(batch)
 }
@@ -122,7 +122,7 @@ impl Operator for Scan {
         let table = &self.file.table;
         let job = cx.job;
         let slices = table.scan_share(&self.scanned, self.part_size(cx.coarse), self.file.share);
-        let first = self.file.share.map_or(0, |own| own.index << 32);
+        let first = self.file.share.map_or(0, |share| share.index << 32);
         let numbered = (first..).zip(slices).map(|(index, slice)| Ok((index, slice?)));
         Ok(then(ready(numbered), move |(index, slice): (usize, Slice<'a>)| {
             let part = slice.load()?;
@@ -140,6 +140,7 @@ impl Operator for Scan {
     }
 }
 
+/// The operator that generates a [`Series`].
 pub struct Count(pub Series);
 
 impl Count {
@@ -154,11 +155,11 @@ impl Operator for Count {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let Series { start, step, rows } = self.0;
         let job = cx.job;
-        let most = (job.piece_bytes() / 64).clamp(1, BATCH_ROWS);
-        Ok(then(ready((0..rows).step_by(most).map(Ok)), move |first: u64| {
-            let places = first..rows.min(first.saturating_add(most as u64));
+        let batch_rows = (job.piece_bytes() / 64).clamp(1, BATCH_ROWS);
+        Ok(then(ready((0..rows).step_by(batch_rows).map(Ok)), move |first: u64| {
+            let indices = first..rows.min(first.saturating_add(batch_rows as u64));
             let values = Int64Array::from_iter_values(
-                places.map(|place| start.wrapping_add(step.wrapping_mul(place as i64))),
+                indices.map(|index| start.wrapping_add(step.wrapping_mul(index as i64))),
             );
             let rows = values.len();
             job.progress.advance(rows);

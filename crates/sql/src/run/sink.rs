@@ -26,7 +26,7 @@ pub fn write(plan: &LogicalPlan, engine: &Engine, options: &WriteOptions) -> Res
     write_node(&compiled(plan, engine, options)?, plan, engine, options)
 }
 
-/// The plan gives the columns their names.
+/// Runs `root` and writes its rows. `plan` gives the columns their names.
 pub(super) fn write_node(
     root: &Node,
     plan: &LogicalPlan,
@@ -74,8 +74,8 @@ fn notices(root: &Node, job: &QueryContext) -> Vec<String> {
     said(root, job).into_notices()
 }
 
-/// Does `work` on each batch, which has the values of `keys` too, in the columns that it is told.
-/// `take` gets the results in order, and `None` before each attempt.
+/// Runs a plan, and calls `work` on each batch with the indices of the columns that hold the values
+/// of `keys`. `take` gets the results in order, and `None` before each attempt.
 pub fn partition_rows<T: Send>(
     plan: &LogicalPlan,
     keys: &[Expr],
@@ -90,13 +90,14 @@ pub fn partition_rows<T: Send>(
         cx.job.pool.for_each(
             root.scan(cx.coarse(true))?,
             |task| work(task()?, &columns),
-            |own| take(Some(own)),
+            |result| take(Some(result)),
         )
     })?;
     Ok(said(&root, &job))
 }
 
-/// What `take` makes of a plan's rows, and any notices. If the plan starts again, so does `take`.
+/// Runs a plan into `take`, and returns its result and any notices. If the plan starts again, so
+/// does `take`.
 pub fn feed<T>(
     plan: &LogicalPlan,
     engine: &Engine,
@@ -124,7 +125,8 @@ fn column(name: &str, output: &Output) -> OutputColumn {
     }
 }
 
-/// Neighbouring columns of one kind are written together.
+/// Turns a batch into a block for the encoder. Neighbouring columns of one kind are written
+/// together.
 fn block(batch: Batch<'_>, outputs: &[OutputColumn]) -> Result<Block> {
     let mut groups: Vec<Columns> = Vec::new();
     for (column, output) in batch.columns.iter().zip(outputs) {
@@ -132,21 +134,21 @@ fn block(batch: Batch<'_>, outputs: &[OutputColumn]) -> Result<Block> {
             (Column::Stored(part, column, _), _) if output.copied => {
                 groups.push(Columns::Chunks(part.chunks(*column)?))
             }
-            (Column::Picked(own, index, own_picks), last)
-                if *own.arrays()[*index].data_type() == output.data_type =>
+            (Column::Picked(column_rows, index, row_indices), last)
+                if *column_rows.arrays()[*index].data_type() == output.data_type =>
             {
                 match last {
                     Some(Columns::Picked { matched_rows, columns, picks })
-                        if std::sync::Arc::ptr_eq(own, matched_rows)
+                        if std::sync::Arc::ptr_eq(column_rows, matched_rows)
                             && columns.end == *index
-                            && same(own_picks, picks) =>
+                            && same(row_indices, picks) =>
                     {
                         columns.end += 1;
                     }
                     _ => groups.push(Columns::Picked {
-                        matched_rows: own.clone(),
+                        matched_rows: column_rows.clone(),
                         columns: *index..index + 1,
-                        picks: own_picks.clone(),
+                        picks: row_indices.clone(),
                     }),
                 }
             }

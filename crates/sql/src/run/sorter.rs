@@ -1,9 +1,9 @@
 //! A stable sort of any size.
 //!
-//! Rows wait in a spool while their keys are sampled. They are then dealt into ranges of key, at
-//! bounds drawn from the sample, and each range is sorted alone, within the cache, by whichever
+//! Rows wait in a spool while their keys are sampled. They are then partitioned into ranges of key,
+//! at bounds drawn from the sample, and each range is sorted alone, within the cache, by whichever
 //! worker goes on to use it. A bound is a key *and a row's number*, so even equal keys are spread
-//! over many ranges. Dealing keeps order, and so does the sort of a range.
+//! over many ranges. Partitioning keeps order, and so does the sort of a range.
 
 use std::sync::{Arc, Mutex};
 
@@ -19,7 +19,7 @@ use crate::order::comparable;
 /// A range of this size is sorted and gathered mostly within the cache.
 const RANGE_BYTES: usize = 1 << 20;
 
-/// So many entries are sorted without a look at whether the job is cancelled.
+/// The most entries that are sorted without a check for cancellation.
 const UNBROKEN_SORT: usize = 1 << 18;
 
 /// A key, its row's number, and the bytes of rows that it stands for.
@@ -29,11 +29,11 @@ pub struct Sorter<'a> {
     job: &'a QueryContext,
     keys: Vec<SortKey>,
     spool: Buckets<'a>,
-    /// And the rows so far.
+    /// The sampled keys, and the number of rows added so far.
     samples: Mutex<(Vec<Sample>, u64)>,
 }
 
-/// A batch that has yet to take its turn in a sorter.
+/// A batch that is ready to be added to a sorter, with its samples and its row count.
 pub struct Staged(Scattered, Vec<Sample>, usize);
 
 fn keys_of(batch: &RecordBatch, keys: &[SortKey]) -> Result<BinaryArray> {
@@ -50,7 +50,7 @@ fn prefix(keys: &BinaryArray, row: usize, depth: usize) -> u128 {
     let start = end.min(ends[row] as usize + depth);
     // Reading on into the next key and masking it off is quicker than copying just this one.
     let block = bytes[start..].first_chunk::<16>().copied().unwrap_or_else(|| {
-        std::array::from_fn(|place| bytes.get(start + place).copied().unwrap_or(0))
+        std::array::from_fn(|offset| bytes.get(start + offset).copied().unwrap_or(0))
     });
     u128::from_be_bytes(block) & !(u128::MAX >> (8 * (end - start).min(12)))
 }
@@ -68,7 +68,7 @@ fn sort_entries(entries: &mut [u128]) -> Result<()> {
     Ok(())
 }
 
-/// The rows in order of their keys, and then of their places.
+/// Returns the row indices in order of their keys. Equal keys keep their input order.
 fn order(keys: &BinaryArray) -> Result<UInt32Array> {
     let row = |entry: u128| entry as u32 as usize;
     let mut entries: Vec<u128> = (0..keys.len() as u128).collect();
@@ -91,11 +91,11 @@ fn order(keys: &BinaryArray) -> Result<UInt32Array> {
     Ok(UInt32Array::from_iter_values(entries.into_iter().map(|entry| entry as u32)))
 }
 
-/// The first `most` rows of one batch.
-pub fn sort(batch: &RecordBatch, keys: &[SortKey], most: usize) -> Result<RecordBatch> {
+/// Sorts one batch, and returns its first `max_rows` rows.
+pub fn sort(batch: &RecordBatch, keys: &[SortKey], max_rows: usize) -> Result<RecordBatch> {
     Ok(take_record_batch(
         batch,
-        &order(&keys_of(batch, keys)?)?.slice(0, most.min(batch.num_rows())),
+        &order(&keys_of(batch, keys)?)?.slice(0, max_rows.min(batch.num_rows())),
     )?)
 }
 
@@ -104,7 +104,7 @@ impl<'a> Sorter<'a> {
         Self { job, keys, spool: Buckets::new(&job.spill_budget), samples: Mutex::default() }
     }
 
-    /// A sorter that has all these batches.
+    /// Creates a sorter and adds all these batches, in order.
     pub fn of(
         batches: Tasks<'_, 'a, RecordBatch>,
         job: &'a QueryContext,
@@ -122,7 +122,7 @@ impl<'a> Sorter<'a> {
         Ok(sorter)
     }
 
-    /// For rows whose keys all differ, which workers may add in any order.
+    /// Adds a batch. Workers may call this in any order, so all the rows' keys must differ.
     pub fn push(&self, batch: RecordBatch) -> Result<()> {
         self.stage(batch).map(|staged| self.add(staged))
     }
@@ -148,8 +148,8 @@ impl<'a> Sorter<'a> {
     }
 
     fn add(&self, Staged(kept, samples, rows): Staged) {
-        let (all, before) = &mut *lock(&self.samples);
-        all.extend(samples.into_iter().map(|(key, row, bytes)| (key, *before + row, bytes)));
+        let (all_samples, before) = &mut *lock(&self.samples);
+        all_samples.extend(samples.into_iter().map(|(key, row, bytes)| (key, *before + row, bytes)));
         *before += rows as u64;
         self.spool.add(kept);
     }
@@ -202,9 +202,9 @@ fn partition_rows<'a>(
         let range = |row: usize| {
             // The first eight bytes nearly always settle it.
             let word = (prefix(&keys, row, 0) >> 64) as u64;
-            let least = words.partition_point(|&bound| bound < word);
-            let tied = if words.get(least) == Some(&word) { &bounds[least..] } else { &[] };
-            (least
+            let first_bound = words.partition_point(|&bound| bound < word);
+            let tied = if words.get(first_bound) == Some(&word) { &bounds[first_bound..] } else { &[] };
+            (first_bound
                 + tied.partition_point(|(key, at)| {
                     (&key[..], *at) <= (keys.value(row), first + row as u64)
                 })) as u32

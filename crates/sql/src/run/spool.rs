@@ -1,4 +1,4 @@
-//! Rows that wait: in order in a [`Spool`], or numbered and dealt by key.
+//! Buffered rows that can spill: in order in a [`Spool`], or numbered and partitioned by key.
 
 use std::sync::Arc;
 
@@ -57,20 +57,20 @@ pub fn numbered<'s, 'a: 's>(batches: Batches<'s, 'a>) -> Batches<'s, 'a> {
         let task = task?;
         Ok(Box::new(move || {
             let mut batch = task()?;
-            let places =
+            let row_numbers =
                 UInt64Array::from_iter_values((0..batch.rows as u64).map(|row| number << 32 | row));
-            batch.columns.push(super::batch::Column::Array(Arc::new(places) as ArrayRef));
+            batch.columns.push(super::batch::Column::Array(Arc::new(row_numbers) as ArrayRef));
             Ok(batch)
         }) as Task<'a, Batch<'a>>)
     }))
 }
 
-/// How many buckets to deal rows into, so that each is well within `limit`.
+/// How many buckets to partition rows into, so that each is well within `limit`.
 pub fn bucket_count(size: Option<Size>, limit: usize) -> usize {
     size.map_or(256, |size| (size.bytes as usize / limit.div_ceil(4)).clamp(16, 4_096))
 }
 
-/// Deals batches into `count` buckets by their keys. Each bucket keeps the order of the input.
+/// Partitions batches into `count` buckets by their keys. Each bucket keeps the order of the input.
 pub fn partition_rows<'a>(
     batches: Batches<'_, 'a>,
     keys: impl Fn(&Batch<'a>) -> Result<Keys> + Sync,
@@ -96,7 +96,7 @@ pub fn partition_rows<'a>(
     Ok(Arc::new(buckets))
 }
 
-/// Whether all a bucket's rows have one key, so that dealing them again would not help.
+/// Whether all a bucket's rows have one key, so that partitioning them again would not help.
 pub fn has_one_key(
     buckets: &Buckets<'_>,
     bucket: usize,
@@ -112,7 +112,7 @@ pub fn has_one_key(
     Ok(true)
 }
 
-/// The last column of a batch.
+/// Returns the row numbers of a [`numbered`] batch, which are its last column.
 pub fn numbers(batch: &RecordBatch) -> &ArrayRef {
     batch.column(batch.num_columns() - 1)
 }

@@ -44,7 +44,8 @@ impl Unnest {
         self.lists.iter().map(|&column| as_list(&batch.array(column)?)).collect()
     }
 
-    /// Shorter lists are padded with nulls.
+    /// Returns each row's number of output rows: the length of its longest list. Shorter lists are
+    /// padded with nulls.
     fn lengths(&self, batch: &Batch<'_>) -> Result<Vec<usize>> {
         let lists = self.lists(batch)?;
         Ok((0..batch.rows)
@@ -52,7 +53,7 @@ impl Unnest {
             .collect())
     }
 
-    /// Pieces of a batch that each give a batch of the usual size.
+    /// Cuts a batch into pieces that each unnest to a batch of the usual size.
     fn cut<'a>(&self, batch: Batch<'a>) -> Result<Vec<Batch<'a>>> {
         let mut pieces = Vec::new();
         let mut start = 0;
@@ -83,9 +84,9 @@ impl Unnest {
         let piece = |skipped: usize| {
             let mut piece = row.clone();
             for (&column, list) in self.lists.iter().zip(&lists) {
-                let all = items(list, 0);
+                let item_range = items(list, 0);
                 let ends = [skipped, skipped + BATCH_ROWS]
-                    .map(|count| all.end.min(all.start + count as u64) as i64);
+                    .map(|count| item_range.end.min(item_range.start + count as u64) as i64);
                 let (field, _, values, _) = list.clone().into_parts();
                 let run = LargeListArray::try_new(
                     field,
@@ -113,8 +114,8 @@ impl Unnest {
             let padded = |(row, &length)| {
                 items(list, row).map(Some).chain(std::iter::repeat(None)).take(length)
             };
-            let places: UInt64Array = lengths.iter().enumerate().flat_map(padded).collect();
-            batch.columns[column] = Column::Array(take(list.values(), &places, None)?);
+            let item_indices: UInt64Array = lengths.iter().enumerate().flat_map(padded).collect();
+            batch.columns[column] = Column::Array(take(list.values(), &item_indices, None)?);
         }
         for &column in self.structs.iter().rev() {
             let whole = batch.array(column)?;

@@ -21,6 +21,7 @@ use crate::order::comparable;
 
 const MAX_TWINS_TRIED: usize = 2;
 
+/// How an as-of join ranks and withdraws the versions of a key.
 pub struct Versions {
     pub times: Times,
     /// The right columns that rank rows of the same event.
@@ -29,6 +30,7 @@ pub struct Versions {
     pub deletions: Vec<usize>,
 }
 
+/// The right rows of a join, ranked by [`Versions::rank`].
 pub struct Ranked {
     timing: Timing,
     history: History<i128>,
@@ -41,12 +43,13 @@ fn versions(
     thence_kernels::Versions { known: Known(known), event: Event(event), usable: Usable(usable) }
 }
 
-/// Rows that compare as `arrays` do, if there are any.
+/// Encodes `arrays` as comparable rows. Returns `None` if there are no arrays.
 fn rows_of(arrays: &[ArrayRef]) -> Result<Option<arrow::row::Rows>> {
     let sorted = arrays.iter().map(|array| (array, SortOptions::default()));
     (!arrays.is_empty()).then(|| comparable(sorted)).transpose()
 }
 
+/// Takes the key away from each row that is not `valid`, so that it matches nothing.
 fn forget(ids: &mut [u32], valid: Option<arrow::buffer::NullBuffer>) {
     valid.iter().for_each(|valid| (!valid.inner()).set_indices().for_each(|row| ids[row] = NO_KEY));
 }
@@ -79,7 +82,8 @@ impl Versions {
         Ok(Ranked { timing, history, times })
     }
 
-    /// `passes` says which pairs meet the condition, if there is one.
+    /// Pairs each left row with its best match, if it has one. `passes` says which pairs meet the
+    /// condition, if there is one.
     pub fn choose(
         &self,
         ranked: &Ranked,
@@ -122,7 +126,8 @@ impl Versions {
         Ok(chosen)
     }
 
-    /// Notes whether a left row could as well have had an earlier twin of its choice.
+    /// Notes whether a left row could as well have matched a *twin* of its choice: an earlier right
+    /// row that ties with it.
     fn look_for_tie(
         &self,
         history: &History<i128>,

@@ -13,14 +13,14 @@ use super::expression::exactly;
 use super::node::{Batches, Operator};
 use super::{Node, ScanContext};
 
-/// Timestamps, dates or whole numbers, as they are stored.
+/// Returns the integers that timestamps, dates or whole numbers are stored as.
 pub fn ticks(times: &ArrayRef) -> Result<Int64Array> {
     Ok(exactly(times, &DataType::Int64)?.as_primitive().clone())
 }
 
 /// The inverse of [`ticks`]. A watermark that is not set, or is below any time, is null.
 pub fn from_ticks(ticks: &[i64], data_type: &DataType) -> Result<ArrayRef> {
-    let ticks: Int64Array = ticks.iter().map(|&own| (own != NO_WATERMARK).then_some(own)).collect();
+    let ticks: Int64Array = ticks.iter().map(|&tick| (tick != NO_WATERMARK).then_some(tick)).collect();
     match data_type {
         DataType::Null => Ok(arrow::array::new_null_array(data_type, ticks.len())),
         _ => Ok(arrow::compute::cast(&(Arc::new(ticks) as ArrayRef), data_type)?),
@@ -34,7 +34,7 @@ pub fn watermarks(watermark: &mut Watermark, times: &Int64Array) -> ScalarBuffer
     match times.null_count() {
         0 => watermark.observe_all(times.values(), &mut marks),
         _ => marks.extend(
-            times.iter().map(|time| time.map_or(watermark.value(), |own| watermark.observe(own))),
+            times.iter().map(|time| time.map_or(watermark.value(), |time| watermark.observe(time))),
         ),
     }
     marks.into()

@@ -12,7 +12,7 @@ use crate::syntax::{Command, Script, Statement};
 use crate::tables::{self, IfChanged};
 use crate::{Planner, bind};
 
-/// What a pipeline can be told, as `thence stream` is by its flags.
+/// The options of a pipeline, which mirror flags of `thence stream`.
 const PIPELINE_OPTIONS: [&str; 5] = ["late", "bad_rows", "idle_timeout", "follow", "checkpoint"];
 
 impl Session {
@@ -21,12 +21,13 @@ impl Session {
         self.catalog.database.is_some() && !self.catalog.is_private
     }
 
-    /// One on the same database, with none of this one's own definitions.
+    /// Returns a session on the same database, with none of this session's own definitions.
     fn alone(&self) -> Self {
         Self::on(self.pool.clone(), self.progress.clone(), self.catalog.shared())
     }
 
-    /// Names a statement's query. It is stored unless it needs something that only this session has.
+    /// Makes a view of a statement's query. The view is stored unless it needs something that only
+    /// this session has.
     pub fn add_view(&mut self, name: &str, statement: &Statement) -> Result<()> {
         if !self.stores_definitions()
             || !statement.gives_rows()
@@ -47,7 +48,8 @@ impl Session {
         Ok(())
     }
 
-    /// `check` fails if the definition is wrong, and `keep` adds it to the session's own.
+    /// Creates a definition, in the database or in the session. `check` fails if the definition is
+    /// wrong, and `keep` adds it to the session's catalog.
     fn create<T>(
         &mut self,
         statement: &Statement,
@@ -63,7 +65,7 @@ impl Session {
         let is_taken = match object {
             Object::Function => seen.has_function(&folded),
             Object::Pipeline => {
-                seen.stored.as_ref().is_some_and(|own| own.entry(object, &folded).is_some())
+                seen.stored.as_ref().is_some_and(|stored| stored.entry(object, &folded).is_some())
             }
             _ => seen.has_relation(&folded),
         };
@@ -98,13 +100,13 @@ impl Session {
         alike
             .iter()
             .filter(|_| object != Object::Pipeline)
-            .for_each(|&own| _ = self.catalog.remove(own, &folded));
+            .for_each(|&kind| _ = self.catalog.remove(kind, &folded));
         Ok(())
     }
 
     fn drop_object(&mut self, object: Object, name: &Ident, if_exists: bool) -> Result<()> {
         let allows = |before: Option<&Entry>| match before {
-            Some(own) if own.object == object || [own.object, object].contains(&Object::Table) => {
+            Some(entry) if entry.object == object || [entry.object, object].contains(&Object::Table) => {
                 Ok(true)
             }
             _ if if_exists => Ok(false),
@@ -168,7 +170,7 @@ impl Session {
             Command::CreatePipeline { name, replace, insert, options } => {
                 if let Some((option, _)) = options
                     .iter()
-                    .find(|own| !PIPELINE_OPTIONS.contains(&&*own.0.value.to_lowercase()))
+                    .find(|option| !PIPELINE_OPTIONS.contains(&&*option.0.value.to_lowercase()))
                 {
                     return Err(query_error(format!("a pipeline has no option {option}"))
                         .help(format!("there are {}", PIPELINE_OPTIONS.join(", ")))
@@ -178,11 +180,11 @@ impl Session {
                         .help("write INSERT INTO")
                         .point(insert.table.span));
                 }
-                // It will run with no session's own sources in sight.
+                // A pipeline runs without any session's own sources, so it is checked without them.
                 let check = |session: &mut Self, _: &Planner| {
                     session.catalog.database()?.watch.get().map_or_else(
                         || session.alone().planner(Extent::Sample)?.loader(statement).map(drop),
-                        |own| own.check(statement, session.catalog.shared()),
+                        |watch| watch.check(statement, session.catalog.shared()),
                     )
                 };
                 self.create(statement, (Object::Pipeline, name, *replace), check, |_, ()| Ok(()))
@@ -215,15 +217,15 @@ impl Session {
             Command::Set(_, value) => {
                 let text = value
                     .as_ref()
-                    .map(|own| bind::option_text(own, &self.planner(Extent::Sample)?.0))
+                    .map(|expr| bind::option_text(expr, &self.planner(Extent::Sample)?.0))
                     .transpose()?;
-                self.catalog.skips_indexes = match text.map(|own| own.to_lowercase()).as_deref() {
+                self.catalog.skips_indexes = match text.map(|text| text.to_lowercase()).as_deref() {
                     None | Some("true" | "on" | "1" | "default") => false,
                     Some("false" | "off" | "0") => true,
                     _ => {
                         return Err(value.iter().fold(
                             query_error("thence.use_indexes is true or false"),
-                            |error, own| error.point(own.span()),
+                            |error, expr| error.point(expr.span()),
                         ));
                     }
                 };

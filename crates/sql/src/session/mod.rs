@@ -1,4 +1,4 @@
-//! Running statements one after another.
+//! A session, which runs statements one after another against its catalog.
 
 mod definitions;
 mod transactions;
@@ -39,11 +39,11 @@ pub struct Session {
     pub streams: bool,
     rejects: Option<Rejects>,
     stdin: Stdin,
-    /// In a stream: how it opens inputs, and whether it sets bad rows aside.
+    /// In a stream: the opener of its inputs, and whether it collects bad rows as rejected rows.
     live: Option<(Arc<dyn Opener>, bool)>,
     /// The script of the running statement.
     text: Arc<crate::syntax::Text>,
-    /// If that runs on a cluster: its text, the names in it, and its time.
+    /// If the running statement is sent to a cluster: its text, the names in it, and its time.
     sent: Option<(String, BTreeSet<String>, DateTime<Utc>)>,
 }
 
@@ -59,19 +59,20 @@ pub struct Outcome {
 }
 
 impl Session {
-    /// With `rejects`, a row that cannot be read or computed goes there, and the query goes on.
+    /// Starts a session. With `rejects`, a row that cannot be read or computed goes to that file,
+    /// and the query goes on.
     pub fn new(resources: Resources, rejects: Option<PathBuf>) -> Result<Self> {
         let session = Self::on(Arc::new(Pool::new(resources)?), Arc::default(), Catalog::default());
         Ok(Self { rejects: rejects.map(Rejects::new).transpose()?, ..session })
     }
 
-    /// One that goes on from another's catalog.
+    /// Starts a session on an existing pool and catalog.
     pub fn on(pool: Arc<Pool>, progress: Arc<Progress>, catalog: Catalog) -> Self {
         let (caller, streams, rejects, stdin, live, text) = Default::default();
         Self { pool, progress, catalog, caller, streams, rejects, stdin, live, text, sent: None }
     }
 
-    /// From now on its plans are those of a stream.
+    /// Makes the session plan its statements as streams from now on.
     pub fn go_live(&mut self, opener: Arc<dyn Opener>, sets_aside: bool) {
         self.live = Some((opener, sets_aside));
         self.streams = true;
@@ -85,12 +86,12 @@ impl Session {
         self.progress.clone()
     }
 
-    /// The same session, with a progress that nobody is watching.
+    /// Detaches the session from the progress counter that its caller watches.
     pub fn unwatched(self) -> Self {
         Self { progress: Arc::default(), ..self }
     }
 
-    /// Setting this stops the running statement. Clear it before the next.
+    /// Returns the flag that stops the running statement when it is set. Clear it before the next.
     pub fn cancelled(&self) -> Arc<AtomicBool> {
         self.pool.cancelled.clone()
     }
@@ -101,7 +102,7 @@ impl Session {
         catalog
             .relations()
             .chain(catalog.macros.keys().map(String::as_str))
-            .chain(functions::names().map(|own| own as &str))
+            .chain(functions::names().map(|name| name as &str))
             .map(str::to_owned)
             .collect()
     }
@@ -163,7 +164,7 @@ impl Session {
                     .resources
                     .sandbox
                     .iter()
-                    .try_for_each(|own| own.may_write(path.as_ref()))?;
+                    .try_for_each(|sandbox| sandbox.may_write(path.as_ref()))?;
                 return self.write(query, &copy_options(path, options)?);
             }
             Command::Describe(query) => {
@@ -210,7 +211,7 @@ impl Session {
         let outcome = planner.attempt(|| {
             self.rejects
                 .iter()
-                .try_for_each(|own| planner.refuse_overwriting_input(&own.output))?;
+                .try_for_each(|rejects| planner.refuse_overwriting_input(&rejects.output))?;
             work(&planner.0)
         })?;
         self.noticed(outcome, &planner)
@@ -230,18 +231,18 @@ impl Session {
             let layout = loader.snapshot.layout();
             if let Some(upload) = &rows.upload {
                 let names = upload.table(&rows.path, &rows.options, &environment.engine.pool)?;
-                let typed = |own: &thence_files::input::Column| {
+                let typed = |column: &thence_files::input::Column| {
                     Some((
-                        own.name().to_owned(),
-                        layout.fields[layout.definition.find(own.name()).ok()?].data_type.clone(),
+                        column.name().to_owned(),
+                        layout.fields[layout.definition.find(column.name()).ok()?].data_type.clone(),
                     ))
                 };
                 rows.types =
-                    names.columns().iter().filter(|own| own.is_text()).filter_map(typed).collect();
+                    names.columns().iter().filter(|column| column.is_text()).filter_map(typed).collect();
                 let keys = names.columns().iter().map(|column| column.name().to_owned());
                 let has_default = |key: &String| {
                     let columns = &layout.definition.columns;
-                    layout.definition.find(key).is_ok_and(|place| columns[place].default.is_some())
+                    layout.definition.find(key).is_ok_and(|index| columns[index].default.is_some())
                 };
                 rows.options.absences = keys.filter(has_default).collect();
             }
@@ -250,7 +251,7 @@ impl Session {
         self.transact(Effect::WritesRows, |session| session.storing(load))
     }
 
-    /// What runs the tasks of the table in this folder.
+    /// Returns the runner of maintenance tasks for the table in this folder.
     pub fn maintenance(&self, folder: &str) -> Result<Maintenance> {
         Maintenance::new(
             self.catalog.database()?.store.table(folder),
@@ -258,13 +259,14 @@ impl Session {
         )
     }
 
-    /// What a checkpoint knows a statement by. See `Catalog::describe`.
+    /// Returns the text by which a checkpoint identifies a statement. See `Catalog::describe`.
     pub fn describe(&self, statement: &Statement) -> Result<String> {
         let Planner(environment) = self.planner(Extent::Whole)?;
         environment.catalog.describe(statement, |name| bind::stored_source(name, &environment))
     }
 
-    /// It sees what has been created so far, and takes types from this much of each file.
+    /// Returns a planner that sees what has been created so far, and infers types from `extent` of
+    /// each file.
     pub fn planner(&self, extent: Extent) -> Result<Planner> {
         let mut engine = Engine::new(
             self.pool.clone(),
@@ -343,7 +345,8 @@ impl Session {
     }
 }
 
-/// Whether to go on and create `name`.
+/// Whether to go on and create `name`. If the name is taken, `replace` decides: `None` fails,
+/// `Some(true)` replaces, and `Some(false)` skips.
 pub(crate) fn is_free(name: &Ident, replace: Option<bool>, is_taken: bool) -> Result<bool> {
     if is_taken && replace.is_none() {
         return Err(query_error(format!("{name} exists already"))

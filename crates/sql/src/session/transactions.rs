@@ -13,12 +13,13 @@ use crate::tables::{Misuse, Phase, Transaction};
 /// A definition that loses a race is made again from the latest ones, but not for ever.
 const MAX_TRIES: usize = 50;
 
+/// What a statement changes, which decides its transaction and whether it can be retried.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Effect {
-    /// It changes at most the session's own definitions.
+    /// The statement changes at most the session's own definitions.
     Reads,
     WritesFile,
-    /// It changes the database and takes no rows, so it can run again.
+    /// The statement changes the database and takes no rows, so it can run again.
     Defines,
     WritesRows,
 }
@@ -47,8 +48,8 @@ impl Catalog {
         self.transaction().is_some()
     }
 
-    /// Runs `BEGIN` or one of its kin, and returns any notice. A transaction that
-    /// [has work](Transaction::has_work) is committed by [`Session::control`].
+    /// Runs a transaction control statement, such as `BEGIN`, and returns any notice. A transaction
+    /// that [has work](Transaction::has_work) is committed by [`Session::control`].
     pub fn control(&mut self, control: &Control) -> Result<Option<String>> {
         let Some(transaction) = self.transaction().cloned() else {
             return match control {
@@ -96,7 +97,7 @@ impl Catalog {
 }
 
 impl Session {
-    /// Runs `BEGIN` or one of its kin.
+    /// Runs a transaction control statement, such as `BEGIN` or `COMMIT`.
     pub fn control(&mut self, control: &Control) -> Result<Outcome> {
         let open = self.catalog.transaction().cloned();
         let notices = match open.filter(|open| *control == Control::Commit && open.has_work()) {
@@ -124,6 +125,8 @@ impl Session {
         self.catalog.database.iter().for_each(|database| _ = database.store.sweep());
     }
 
+    /// Runs `work` in the open transaction or, if there is none and it writes to a database, in an
+    /// implicit one.
     pub(super) fn transact(
         &mut self,
         effect: Effect,

@@ -1,4 +1,5 @@
-//! What an as-of join learns of its rows as they go by: ties, and known times that are all midnights.
+//! What an as-of join learns of its rows as they go by: ties, and known times that are all
+//! midnights.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -16,7 +17,7 @@ use crate::run::{self, Engine, Node, ScanContext};
 /// How much of the right side a join has read by the time that it matches a left row.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Coverage {
-    /// It depends on the strategy, so [`Watch`] decides when to judge.
+    /// In a batch query it depends on the strategy, so [`Watch`] decides when to check.
     Batch,
     /// A stream is joined to a static table.
     Whole,
@@ -24,13 +25,14 @@ pub enum Coverage {
     SoFar,
 }
 
+/// The observations of one as-of join, shared by the workers that run it.
 pub struct Findings {
     pub midnights: Midnights,
     pub has_tie: AtomicBool,
     /// Whether left rows are matched before all the right rows have been read.
     pub is_merging: AtomicBool,
     coverage: Coverage,
-    /// The known time and the left time, as the query has them.
+    /// The names of the known time and the left time, as the query has them.
     names: [String; 2],
 }
 
@@ -41,7 +43,8 @@ impl Findings {
         Self { midnights, has_tie, is_merging, coverage, names }
     }
 
-    /// A stream has no end to wait for, so it is judged as each left row is matched.
+    /// Fails if a stream's known times are ambiguous midnights. A stream has no end to wait for, so
+    /// it is checked as left rows are matched.
     pub fn check_stream(&self) -> Result<()> {
         let is_due = match self.coverage {
             Coverage::Batch => false,
@@ -62,7 +65,7 @@ impl Findings {
 }
 
 impl Times {
-    /// Shows `midnights` a plan's known times, until one has an hour.
+    /// Feeds a plan's known times to `midnights`, until one has a time of day.
     pub(crate) fn watch_known(
         rows: &LogicalPlan,
         known: &Expr,
@@ -88,7 +91,7 @@ impl Times {
     }
 }
 
-/// Stands above the as-of join of a batch, and acts on its [`Findings`].
+/// The operator above the as-of join of a batch query, which acts on the join's [`Findings`].
 pub struct Watch {
     times: Times,
     /// The right side and its known time, if an index lets the join read only some of its rows.

@@ -21,7 +21,7 @@ use crate::run::node::Output;
 use crate::run::rows::{Project, Union};
 use crate::run::window::{Argument, Window, WindowCall};
 
-/// A sum of whole numbers is taken as a decimal. See [`crate::run::accumulation::fitted`].
+/// Casts the argument of an integer `sum` to a decimal. See [`crate::run::accumulation::fitted`].
 fn widen(name: &str, arguments: &mut [Expr], schema: &DFSchema) -> Result<()> {
     if name == "sum" && arguments[0].get_type(schema).map_df_err()?.is_integer() {
         arguments[0] = cast(arguments[0].clone(), DataType::Decimal128(20, 0));
@@ -43,7 +43,7 @@ impl Compiler<'_> {
         let [Expr::GroupingSet(sets)] = &plan.group_expr[..] else {
             return self.summarized(plan, self.group(plan, &plan.group_expr)?);
         };
-        let all: Vec<&Expr> = grouping_set_to_exprlist(&plan.group_expr).map_df_err()?;
+        let all_keys: Vec<&Expr> = grouping_set_to_exprlist(&plan.group_expr).map_df_err()?;
         let sets: Vec<Vec<Expr>> = match sets.clone() {
             GroupingSet::GroupingSets(sets) => sets,
             GroupingSet::Rollup(keys) => {
@@ -66,20 +66,21 @@ impl Compiler<'_> {
             }
         };
 
-        // Each set is its own GROUP BY, with nulls for the other keys and bits that say which they are.
+        // Each set is its own GROUP BY, with nulls for the other keys and bits that say which they
+        // are.
         let grouped = |set: &Vec<Expr>| {
             let node = self.group(plan, set)?;
-            let place = |key: &&Expr| set.iter().position(|own| own == *key);
+            let index_in_set = |key: &&Expr| set.iter().position(|set_key| set_key == *key);
             let bits =
-                all.iter().fold(0u64, |bits, key| bits << 1 | u64::from(place(key).is_none()));
+                all_keys.iter().fold(0u64, |bits, key| bits << 1 | u64::from(index_in_set(key).is_none()));
             let width = node.outputs.len();
             let computed = [lit(ScalarValue::Null), lit(bits)]
                 .iter()
                 .map(|expr| self.expression(expr, &DFSchema::empty()))
                 .collect::<Result<_>>()?;
-            let picked = all
+            let picked = all_keys
                 .iter()
-                .map(|key| place(key).unwrap_or(width))
+                .map(|key| index_in_set(key).unwrap_or(width))
                 .chain([width + 1])
                 .chain(set.len()..width)
                 .collect();
@@ -120,7 +121,7 @@ impl Compiler<'_> {
             };
             let arguments =
                 params.args.into_iter().chain(ordering).map(&mut add).collect::<Result<_>>()?;
-            let filter = filter.map(|filter| add(*filter)).transpose()?.map(|(place, _)| place);
+            let filter = filter.map(|filter| add(*filter)).transpose()?.map(|(index, _)| index);
             let data_type = Output::new(result.data_type()).data_type;
             let text = texts([expr]);
             aggregates.push(Aggregate {
@@ -138,11 +139,11 @@ impl Compiler<'_> {
         let mut kept = columns.clone();
         kept.sort_unstable();
         kept.dedup();
-        columns.iter_mut().for_each(|column| *column = kept.partition_point(|own| own < column));
+        columns.iter_mut().for_each(|column| *column = kept.partition_point(|kept_column| kept_column < column));
         for aggregate in &mut aggregates {
-            let places =
-                aggregate.arguments.iter_mut().map(|(place, _)| place).chain(&mut aggregate.filter);
-            places.for_each(|place| *place = columns[*place]);
+            let indices =
+                aggregate.arguments.iter_mut().map(|(index, _)| index).chain(&mut aggregate.filter);
+            indices.for_each(|index| *index = columns[*index]);
         }
         let input = Project::pick(input, kept);
         columns.truncate(keys.len());
@@ -175,7 +176,8 @@ impl Compiler<'_> {
         Ok(node)
     }
 
-    /// `schema` is that of the first of `input`'s columns.
+    /// Compiles window calls that share their partitioning and order. `schema` describes the
+    /// leading columns of `input`.
     fn window(
         &self,
         input: Node,
@@ -224,8 +226,8 @@ impl Compiler<'_> {
                 data_type: output.data_type.clone(),
             });
         }
-        let field = |(place, expr): (usize, &Expr)| {
-            Ok(Field::new(place.to_string(), expr.get_type(schema).map_df_err()?, true))
+        let field = |(index, expr): (usize, &Expr)| {
+            Ok(Field::new(index.to_string(), expr.get_type(schema).map_df_err()?, true))
         };
         let narrow =
             Arc::new(Schema::new(exprs.iter().enumerate().map(field).collect::<Result<Vec<_>>>()?));

@@ -29,11 +29,11 @@ struct Prepared {
 }
 
 impl Prepared {
-    /// A column that is not `wanted` has no type.
+    /// Returns the output columns of both sides. One that is not `wanted` has the null type.
     fn outputs(&self, wanted: &[bool]) -> Vec<Output> {
-        let all =
+        let outputs =
             self.inputs.iter().zip(self.widths).flat_map(|(input, width)| &input.outputs[..width]);
-        all.zip(wanted)
+        outputs.zip(wanted)
             .map(
                 |(output, &is_wanted)| {
                     if is_wanted { output.moved() } else { Output::new(&DataType::Null) }
@@ -59,14 +59,15 @@ impl Compiler<'_> {
             others: Default::default(),
         };
         for (side, plan) in plans.into_iter().enumerate() {
-            let all = exprs[side].iter().chain(others[side].iter().copied());
-            // A side that is not fed may be the very node that the other is.
+            let side_exprs = exprs[side].iter().chain(others[side].iter().copied());
+            // A right side that is not fed may be the same plan node as the fed left side, so it is
+            // compiled without the feeds.
             let input = if side == self.feeds.len() && side > 0 {
                 Compiler::new(self.engine, None).compile(plan)?
             } else {
                 self.compile(plan)?
             };
-            let (input, mut columns) = self.with_columns(input, plan.schema(), all)?;
+            let (input, mut columns) = self.with_columns(input, plan.schema(), side_exprs)?;
             prepared.others[side] = columns.split_off(keys.len());
             prepared.keys[side] = KeyColumns {
                 columns,
@@ -92,13 +93,14 @@ impl Compiler<'_> {
             (join.on.iter().map(pair).collect(), join.filter.clone());
         let is_null_aware = join.null_aware && keys.len() == 1 && condition.is_none();
         if join.null_aware && !is_null_aware {
-            // A correlated NOT IN. Its own comparison comes first, and rules a row out unless it is false.
-            let own = (!keys.is_empty()).then(|| keys.remove(0)).map(|key| key.left.eq(key.right));
-            let mut tests: Vec<Expr> = own
+            // A correlated NOT IN. Its own comparison comes first, and rules a row out unless it is
+            // false.
+            let comparison = (!keys.is_empty()).then(|| keys.remove(0)).map(|key| key.left.eq(key.right));
+            let mut tests: Vec<Expr> = comparison
                 .into_iter()
                 .chain(condition.into_iter().flat_map(split_conjunction_owned))
                 .collect();
-            tests.iter_mut().take(1).for_each(|own| *own = own.clone().is_not_false());
+            tests.iter_mut().take(1).for_each(|test| *test = test.clone().is_not_false());
             condition = conjunction(tests);
         }
         let tests = keys
@@ -202,8 +204,8 @@ impl Compiler<'_> {
         }
         // The left columns pass through, and stay whole unless rows are dropped or spooled.
         let stays_whole = !join.is_inner && inputs[0].size.is_some();
-        for (output, own) in outputs.iter_mut().zip(&inputs[0].outputs[..widths[0]]) {
-            *output = if stays_whole { own.clone() } else { own.moved() };
+        for (output, left_output) in outputs.iter_mut().zip(&inputs[0].outputs[..widths[0]]) {
+            *output = if stays_whole { left_output.clone() } else { left_output.moved() };
         }
         let payload = (0..widths[1]).filter(|column| wanted[widths[0] + column]).collect();
         let (is_merging, must_not_merge) = Default::default();

@@ -1,4 +1,4 @@
-//! From a logical plan to operators.
+//! Compiles a logical plan into a tree of operators.
 //!
 //! Only filters and projections compute expressions. Any other operator has what it needs
 //! [added](Compiler::with_columns) to its input as columns.
@@ -37,19 +37,22 @@ use crate::plan::{self, Series, WorkTable};
 use crate::tables::Snapshot;
 use crate::types::is_text;
 
+/// Turns the nodes of an optimized plan into [`Node`]s.
 pub struct Compiler<'e> {
     engine: &'e Engine,
     /// The compression of a Parquet output that could take stored chunks.
     copies: Option<Option<Compression>>,
+    /// The enclosing recursive queries, by name, innermost last.
     recursions: RefCell<Vec<(String, LastRound)>>,
-    /// The nodes whose rows the caller brings, and whether every as-of join keeps its versions.
+    /// The plan nodes whose rows the caller supplies.
     feeds: Vec<(&'e LogicalPlan, Feed)>,
+    /// Whether every as-of join keeps all versions of its right rows.
     keeps_versions: bool,
     /// Whether a `LIMIT` may stop the node that is being compiled before its last row.
     stops_early: Cell<bool>,
 }
 
-/// What will be read of a plan's result.
+/// Which columns of a plan's result will be read, and at most how many rows.
 #[derive(Clone)]
 struct Demand {
     columns: Vec<bool>,
@@ -117,19 +120,19 @@ impl<'e> Compiler<'e> {
 
     fn operator(&self, plan: &LogicalPlan, mut demand: Demand) -> Result<Node> {
         let outputs = || Output::all(plan.schema());
-        if let Some((_, feed)) = self.feeds.iter().find(|(own, _)| std::ptr::eq(*own, plan)) {
+        if let Some((_, feed)) = self.feeds.iter().find(|(fed_plan, _)| std::ptr::eq(*fed_plan, plan)) {
             return Ok(Node::new("Stream".into(), feed.clone(), Vec::new(), outputs()));
-        } else if let Some(own) = plan::extension::<plan::Triggered>(plan) {
-            return self.node(&own.input, demand);
-        } else if let Some(own) = plan::extension::<plan::Watermarked>(plan) {
-            if !own.shows {
-                return self.node(&own.input, demand);
+        } else if let Some(triggered) = plan::extension::<plan::Triggered>(plan) {
+            return self.node(&triggered.input, demand);
+        } else if let Some(watermarked) = plan::extension::<plan::Watermarked>(plan) {
+            if !watermarked.shows {
+                return self.node(&watermarked.input, demand);
             }
-            let operator = Shown { column: own.column()?, pace: own.pace };
+            let operator = Shown { column: watermarked.column()?, pace: watermarked.pace };
             return Ok(Node::new(
-                format!("Watermark on {}", own.time),
+                format!("Watermark on {}", watermarked.time),
                 operator,
-                vec![self.compile(&own.input)?],
+                vec![self.compile(&watermarked.input)?],
                 outputs(),
             ));
         }
@@ -289,7 +292,7 @@ impl<'e> Compiler<'e> {
             .recursions
             .borrow()
             .iter()
-            .rfind(|(own, _)| Some(own) == name)
+            .rfind(|(recursion_name, _)| Some(recursion_name) == name)
             .map(|(_, last)| last.clone());
         let last = last.ok_or_else(|| unsupported("a recursive reference in a subquery"))?;
         let outputs = schema.fields().iter().map(|field| Output::new(field.data_type())).collect();
@@ -315,7 +318,8 @@ impl<'e> Compiler<'e> {
             .sized(Some(size)))
     }
 
-    /// A subquery that DataFusion has not turned into a join is run now, and becomes its value.
+    /// Runs each subquery in `expr` that DataFusion has not turned into a join, and replaces it
+    /// with its value.
     pub fn settled(&self, expr: &Expr) -> Result<Expr> {
         const MAX_LISTED: usize = 1_000_000;
         let settle = |term: Expr| {
@@ -361,7 +365,8 @@ impl<'e> Compiler<'e> {
         Expression::new(self.settled(expr)?, schema)
     }
 
-    /// `input` with a column for each of `exprs`, and where those are. `schema` is `input`'s.
+    /// Extends `input`, whose schema is `schema`, with a column for each of `exprs`. Returns the
+    /// node and the indices of those columns.
     pub(super) fn with_columns<'x>(
         &self,
         input: Node,
@@ -380,7 +385,7 @@ impl<'e> Compiler<'e> {
             computed.extend((column == width + computed.len()).then_some(compiled));
             columns.push(column);
         }
-        let all = (0..width + computed.len()).collect();
-        Ok((Project::node(input, computed, all, String::new()), columns))
+        let all_columns = (0..width + computed.len()).collect();
+        Ok((Project::node(input, computed, all_columns, String::new()), columns))
     }
 }

@@ -18,24 +18,26 @@ use crate::run::table::{Held, Narrowing, Summary, TableReader, TableScan, Total,
 use crate::run::{Expression, Node};
 use crate::tables::Snapshot;
 
-/// A left side that is dear to read twice is looked at first only if it comes from so few rows.
+/// A left side that is costly to read twice is previewed only if its leaf has at most this many
+/// rows.
 const SMALL_LEAF: u64 = 1 << 16;
 
-/// Expressions of a plan's columns as expressions of a table's, if only projections lie between.
+/// Rewrites expressions of `plan`'s columns in terms of a table's columns, if only projections lie
+/// between the two.
 fn over_table(plan: &LogicalPlan, exprs: Vec<Expr>) -> Option<Vec<Expr>> {
     let (input, inner): (_, Vec<Expr>) = match plan {
         LogicalPlan::TableScan(scan) => return Snapshot::of(scan).map(|_| exprs),
-        LogicalPlan::SubqueryAlias(own) => {
-            (&own.input, own.input.schema().columns().into_iter().map(Expr::Column).collect())
+        LogicalPlan::SubqueryAlias(alias) => {
+            (&alias.input, alias.input.schema().columns().into_iter().map(Expr::Column).collect())
         }
-        LogicalPlan::Projection(own) if !own.expr.iter().any(Expr::is_volatile) => {
-            (&own.input, own.expr.clone())
+        LogicalPlan::Projection(projection) if !projection.expr.iter().any(Expr::is_volatile) => {
+            (&projection.input, projection.expr.clone())
         }
         _ => return None,
     };
     let replace = |term: Expr| match term.try_as_col() {
-        Some(own) => {
-            Ok(Transformed::yes(inner[plan.schema().index_of_column(own)?].clone().unalias()))
+        Some(column) => {
+            Ok(Transformed::yes(inner[plan.schema().index_of_column(column)?].clone().unalias()))
         }
         None => Ok(Transformed::no(term)),
     };
@@ -43,7 +45,7 @@ fn over_table(plan: &LogicalPlan, exprs: Vec<Expr>) -> Option<Vec<Expr>> {
         input,
         exprs
             .into_iter()
-            .map(|own| Some(own.transform_up(replace).ok()?.data))
+            .map(|expr| Some(expr.transform_up(replace).ok()?.data))
             .collect::<Option<_>>()?,
     )
 }
@@ -51,23 +53,25 @@ fn over_table(plan: &LogicalPlan, exprs: Vec<Expr>) -> Option<Vec<Expr>> {
 fn reading_in(node: &Node) -> Option<Arc<TableReader>> {
     node.all()
         .into_iter()
-        .find_map(|own| own.operator::<TableScan>())
-        .map(|own| own.reading.clone())
+        .find_map(|descendant| descendant.operator::<TableScan>())
+        .map(|scan| scan.reading.clone())
 }
 
-fn place_of<T: PartialEq>(all: &mut Vec<T>, item: T) -> usize {
-    all.iter().position(|own| *own == item).unwrap_or_else(|| {
-        all.push(item);
-        all.len() - 1
+/// Returns the index of `item` in `list`, appending it if it is absent.
+fn place_of<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|existing| *existing == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
     })
 }
 
 impl Compiler<'_> {
-    /// The same groups from partial results, if all its aggregates can be taken in parts.
+    /// Returns a [`Summary`] that computes the groups from partial results, if the input is a table
+    /// and every aggregate can be computed in parts. If not, returns `otherwise`.
     pub(super) fn summarized(&self, plan: &Aggregate, otherwise: Node) -> Result<Node> {
         let exprs = plan.group_expr.iter().chain(&plan.aggr_expr).cloned().collect();
-        let is_plain = |all: &Vec<Expr>| {
-            self.feeds.is_empty() && !self.engine.sets_aside && !all.iter().any(Expr::is_volatile)
+        let is_plain = |exprs: &Vec<Expr>| {
+            self.feeds.is_empty() && !self.engine.sets_aside && !exprs.iter().any(Expr::is_volatile)
         };
         let Some((mut keys, reading)) =
             over_table(&plan.input, exprs).filter(is_plain).zip(reading_in(&otherwise))
@@ -108,7 +112,7 @@ impl Compiler<'_> {
                 return Ok(otherwise);
             };
             let counts_rows =
-                fold == Fold::Count && argument.as_literal().is_some_and(|own| !own.is_null());
+                fold == Fold::Count && argument.as_literal().is_some_and(|literal| !literal.is_null());
             let argument = (!counts_rows).then(|| place_of(&mut arguments, argument.clone()));
             let value = place_of(&mut measures, (fold, argument));
             let count = matches!(fold, Fold::Sum | Fold::FloatSum)
@@ -121,13 +125,13 @@ impl Compiler<'_> {
                 text: super::texts([written]),
             });
         }
-        let compile = |all: &[Expr]| {
-            all.iter().map(|own| self.expression(own, schema)).collect::<Result<Vec<Expression>>>()
+        let compile = |exprs: &[Expr]| {
+            exprs.iter().map(|expr| self.expression(expr, schema)).collect::<Result<Vec<Expression>>>()
         };
         let keys = compile(&keys)?;
         let arguments = compile(&arguments)?;
         let columns = std::collections::BTreeSet::from_iter(
-            keys.iter().chain(&arguments).flat_map(|own| own.inputs.iter().copied()),
+            keys.iter().chain(&arguments).flat_map(|expr| expr.inputs.iter().copied()),
         );
         let label = otherwise.label.clone();
         let outputs = otherwise.moved();
@@ -140,7 +144,8 @@ impl Compiler<'_> {
         ))
     }
 
-    /// A join whose right side is a table, with a look at its left rows first. `at` is their time's column.
+    /// Wraps a join whose right side is a table in a [`Narrowing`], which previews the left rows.
+    /// `at` is the column of their time. Any other join is returned unchanged.
     pub(super) fn narrowed(
         &self,
         plan: &plan::AsOf,
@@ -150,35 +155,35 @@ impl Compiler<'_> {
     ) -> Node {
         let exprs = [&plan.known, plan.events.first().unwrap_or(&plan.known)]
             .into_iter()
-            .chain(plan.keys.iter().map(|own| &own.right))
+            .chain(plan.keys.iter().map(|key| &key.right))
             .cloned();
         let mut leaf = &join.inputs[0];
         while let Some(first) = leaf.inputs.first() {
             leaf = first;
         }
         let is_cheap =
-            join.inputs[0].size.is_some() || leaf.size.is_some_and(|own| own.rows <= SMALL_LEAF);
+            join.inputs[0].size.is_some() || leaf.size.is_some_and(|leaf_size| leaf_size.rows <= SMALL_LEAF);
         let reading = reading_in(&join.inputs[1])
-            .filter(|own| own.snapshot.uses_indexes && is_cheap && self.feeds.is_empty());
+            .filter(|reader| reader.snapshot.uses_indexes && is_cheap && self.feeds.is_empty());
         let Some((exprs, reading)) = over_table(&plan.inputs[1], exprs.collect()).zip(reading)
         else {
             return join;
         };
         let schema = &reading.schema;
         let key = |(expr, &left): (&Expr, &usize)| {
-            let own = column(expr, schema)?;
+            let table_column = column(expr, schema)?;
             let other = &join.inputs[0].outputs[left].data_type;
-            let data_type = schema.field(own).data_type();
+            let data_type = schema.field(table_column).data_type();
             let is_alike = data_type == other
                 || (data_type.is_string() && other.is_string())
                 || (data_type.is_integer() && other.is_integer());
-            (is_alike && Cells::takes(data_type) && !data_type.is_floating()).then_some(own)
+            (is_alike && Cells::takes(data_type) && !data_type.is_floating()).then_some(table_column)
         };
         let columns = exprs[2..].iter().zip(&keys.columns).map(key).collect();
         let plain = |expr: &Expr| {
             expr.try_as_col()
-                .and_then(|own: &Column| schema.maybe_index_of_column(own))
-                .filter(|&own| Cells::takes(schema.field(own).data_type()))
+                .and_then(|column: &Column| schema.maybe_index_of_column(column))
+                .filter(|&index| Cells::takes(schema.field(index).data_type()))
         };
         let times = plain(&exprs[0]).map(|known| (at, known, plain(&exprs[1]).unwrap_or(known)));
         let falls_back =

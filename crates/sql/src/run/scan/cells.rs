@@ -1,4 +1,4 @@
-//! From cells of text to the type in which a column is read.
+//! Converts cells of text to the type in which a column is read.
 
 use std::sync::Arc;
 
@@ -58,7 +58,7 @@ pub fn with_days_ended(
     Placement { zone: reading.zone, ends_days: true }.adjust(&times, cells, order)
 }
 
-/// Times of which some may have a zone, and some none.
+/// Parses timestamps of which some may have a zone, and some none.
 fn in_utc(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result<ArrayRef, Fault> {
     let DataType::Timestamp(unit, zone) = to else { return convert(cells, to, spelling) };
     let other = DataType::Timestamp(*unit, zone.is_none().then(|| "UTC".into()));
@@ -75,7 +75,7 @@ fn in_utc(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result<Arra
     })
 }
 
-/// Numbers as a cast reads them, with every digit: `1.234,50` becomes `1234.5`.
+/// Respells numbers as a cast reads them, keeping every digit: `1.234,50` becomes `1234.5`.
 fn plain_numbers(cells: &StringArray, decimal: Option<Decimal>) -> ArrayRef {
     let is_plain = |cell: &str| {
         cell.bytes().all(|byte| {
@@ -98,7 +98,7 @@ fn plain_numbers(cells: &StringArray, decimal: Option<Decimal>) -> ArrayRef {
                 format!("{sign}{whole}.{fraction}")
             }
             Ok(Numeric::Exact(number)) => number.to_string(),
-            // The cast takes it, or names it.
+            // The later cast either accepts the cell, or names it in an error.
             _ => cell.to_owned(),
         })
     };

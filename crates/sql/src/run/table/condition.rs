@@ -1,4 +1,4 @@
-//! A filter as sets of values, which bounds and indexes can answer.
+//! Translates a filter into sets of values, which bounds and indexes can answer.
 
 use arrow::datatypes::DataType;
 use datafusion_common::{DFSchema, ScalarValue};
@@ -8,7 +8,7 @@ use thence_index::{Cells, Set, Test, Value};
 
 use crate::functions::{IDENTITY, SORT_FORM};
 
-/// An expression without any casts that change no [`Value`].
+/// Strips from an expression its aliases, and any casts that change no [`Value`].
 pub fn bare<'e>(expr: &'e Expr, schema: &DFSchema) -> &'e Expr {
     let keeps = |from: &DataType, to: &DataType| {
         let is_wider = from.primitive_width() < to.primitive_width();
@@ -23,7 +23,7 @@ pub fn bare<'e>(expr: &'e Expr, schema: &DFSchema) -> &'e Expr {
     match expr {
         Expr::Alias(alias) => bare(&alias.expr, schema),
         Expr::Cast(Cast { expr, field })
-            if expr.get_type(schema).is_ok_and(|own| keeps(&own, field.data_type())) =>
+            if expr.get_type(schema).is_ok_and(|from| keeps(&from, field.data_type())) =>
         {
             bare(expr, schema)
         }
@@ -38,11 +38,13 @@ pub fn bare<'e>(expr: &'e Expr, schema: &DFSchema) -> &'e Expr {
     }
 }
 
+/// Returns the index of the column that `expr` is, once it is [`bare`].
 pub fn column(expr: &Expr, schema: &DFSchema) -> Option<usize> {
     schema.maybe_index_of_column(bare(expr, schema).try_as_col()?)
 }
 
-/// The values that equal a literal of the same type as `operand`: none for a null, and two for a float's zero.
+/// Returns the range of values that equal a literal: none for a null, and two values for a float's
+/// zero. The outer `None` means that it is no literal of `operand`'s type that an index can take.
 fn equals(
     operand: &Expr,
     literal: &Expr,
@@ -68,11 +70,11 @@ fn compared(
 ) -> Option<[Set; 2]> {
     use Operator::{Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq};
     let equal = equals(operand, literal, schema)?;
-    let (same, all) = match (equal, operator) {
-        (own, IsDistinctFrom | IsNotDistinctFrom) => {
-            (own.unwrap_or(Value::Null..Value::End), Value::LEAST..Value::End)
+    let (same, domain) = match (equal, operator) {
+        (equal_range, IsDistinctFrom | IsNotDistinctFrom) => {
+            (equal_range.unwrap_or(Value::Null..Value::End), Value::LEAST..Value::End)
         }
-        (Some(own), _) => (own, Value::LEAST..Value::Null),
+        (Some(equal_range), _) => (equal_range, Value::LEAST..Value::Null),
         (None, _) => return Some(Default::default()),
     };
     let (range, is_true) = match operator {
@@ -84,11 +86,11 @@ fn compared(
         _ => return None,
     };
     let inside = Set::of([range]);
-    let outside = inside.complement().intersection(&Set::of([all]));
+    let outside = inside.complement().intersection(&Set::of([domain]));
     Some(if is_true { [inside, outside] } else { [outside, inside] })
 }
 
-/// The rows for which an expression has this truth. A null has neither.
+/// Builds the test for the rows on which `expr` equals `truth`. A null equals neither.
 pub fn test(expr: &Expr, schema: &DFSchema, truth: bool) -> Test {
     let nulls = || Set::of_points([Value::Null]);
     let values = || Set::of([Value::LEAST..Value::Null]);
@@ -106,11 +108,11 @@ pub fn test(expr: &Expr, schema: &DFSchema, truth: bool) -> Test {
         Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) => {
             Test::combine(
                 (*op == Operator::And) == truth,
-                [left, right].map(|own| test(own, schema, truth)),
+                [left, right].map(|side| test(side, schema, truth)),
             )
         }
         Expr::BinaryExpr(BinaryExpr { left, op, right }) if left.as_literal().is_some() => {
-            leaf(right, op.swap().and_then(|own| compared(right, own, left, schema)))
+            leaf(right, op.swap().and_then(|swapped| compared(right, swapped, left, schema)))
         }
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
             leaf(left, compared(left, *op, right, schema))
@@ -120,10 +122,10 @@ pub fn test(expr: &Expr, schema: &DFSchema, truth: bool) -> Test {
         Expr::IsNotNull(operand) => leaf(operand, Some([values(), nulls()])),
         Expr::InList(InList { expr, list, negated }) => {
             let sets =
-                list.iter().map(|own| equals(expr, own, schema)).collect::<Option<Vec<_>>>().map(
-                    |all| {
-                        let inside = Set::of(all.iter().flatten().cloned());
-                        let outside = if all.contains(&None) {
+                list.iter().map(|literal| equals(expr, literal, schema)).collect::<Option<Vec<_>>>().map(
+                    |ranges| {
+                        let inside = Set::of(ranges.iter().flatten().cloned());
+                        let outside = if ranges.contains(&None) {
                             Set::default()
                         } else {
                             inside.complement().intersection(&values())
@@ -133,15 +135,15 @@ pub fn test(expr: &Expr, schema: &DFSchema, truth: bool) -> Test {
                 );
             leaf(expr, sets)
         }
-        Expr::Literal(ScalarValue::Boolean(own), _) => {
-            if *own == Some(truth) {
+        Expr::Literal(ScalarValue::Boolean(constant), _) => {
+            if *constant == Some(truth) {
                 Test::TRUE
             } else {
                 Test::FALSE
             }
         }
         flag @ Expr::Column(_) => {
-            leaf(flag, Some([1, 0].map(|own| Set::of_points([Value::Whole(own)]))))
+            leaf(flag, Some([1, 0].map(|bit| Set::of_points([Value::Whole(bit)]))))
         }
         _ => Test::Opaque,
     }

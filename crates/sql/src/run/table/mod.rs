@@ -1,8 +1,8 @@
 //! Reading a table.
 //!
-//! [`probe`] asks each segment's bounds and indexes which of its rows may pass. [`TableReader`] decodes
-//! those a *unit* at a time, and computes whatever the indexes left open. Then [`order`] puts the
-//! rows in order of their ordinals, or [`summary`] folds them where they lie.
+//! [`probe`] asks each segment's bounds and indexes which of its rows may pass. [`TableReader`]
+//! decodes those a *unit* at a time, and computes whatever the indexes left open. Then [`order`]
+//! puts the rows in order of their ordinals, or [`summary`] folds them where they lie.
 
 mod condition;
 mod narrowing;
@@ -35,18 +35,18 @@ use super::{Batch, Column, Expression, QueryContext};
 use crate::error::MapDataFusionError;
 use crate::tables::Snapshot;
 
-/// More than this would not stay in the cache.
+/// A larger unit would not stay in the cache.
 const MAX_UNIT_ROWS: usize = 1 << 17;
 
-/// A table's rows that pass some filters. Columns are places among its fields.
+/// Reads the rows of a table that pass some filters. A column is an index into the table's fields.
 pub struct TableReader {
     pub snapshot: Snapshot,
     pub schema: DFSchema,
     segments: Vec<Arc<Segment>>,
     filters: Vec<(Expression, Test)>,
-    /// What an as-of join has found that it needs.
+    /// The keys and the rows that an as-of join has found that it needs.
     narrowed: Mutex<Option<Arc<Narrowed>>>,
-    /// For `EXPLAIN ANALYZE`: the rows and the segments that were read, and the indexes that were used.
+    /// For `EXPLAIN ANALYZE`: the rows read, with the segments read and the indexes used below.
     rows_read: AtomicU64,
     segments_read: Mutex<BTreeSet<u64>>,
     used: Mutex<BTreeSet<usize>>,
@@ -69,13 +69,13 @@ impl TableReader {
             &snapshot.shape.schemas[1],
         )
         .map_df_err()?;
-        let filter = |own: &Expr| {
+        let filter = |expr: &Expr| {
             let test = if snapshot.uses_indexes {
-                condition::test(own, &schema, true)
+                condition::test(expr, &schema, true)
             } else {
                 Test::Opaque
             };
-            Ok((Expression::new(own.clone(), &schema)?, test))
+            Ok((Expression::new(expr.clone(), &schema)?, test))
         };
         let filters = filters.iter().map(filter).collect::<Result<_>>()?;
         let segments = snapshot.segments();
@@ -94,7 +94,7 @@ impl TableReader {
     }
 
     pub fn label(&self, columns: &[usize]) -> String {
-        let names: Vec<&str> = columns.iter().map(|&own| self.snapshot.shape.name(own)).collect();
+        let names: Vec<&str> = columns.iter().map(|&column| self.snapshot.shape.name(column)).collect();
         let spell = |text: &str| {
             if text.contains(" OR ") && self.filters.len() > 1 {
                 format!("({text})")
@@ -102,7 +102,7 @@ impl TableReader {
                 text.to_owned()
             }
         };
-        let filters: Vec<String> = self.filters.iter().map(|own| spell(&own.0.text)).collect();
+        let filters: Vec<String> = self.filters.iter().map(|filter| spell(&filter.0.text)).collect();
         let filters = if filters.is_empty() {
             String::new()
         } else {
@@ -114,25 +114,25 @@ impl TableReader {
     }
 
     pub fn size(&self, columns: &[usize]) -> Size {
-        let rows: u64 = self.segments.iter().map(|own| own.rows).sum();
-        let fixed = columns.iter().map(|&own| {
-            self.snapshot.layout().fields[own].data_type.primitive_width().map(|own| own as u64)
+        let rows: u64 = self.segments.iter().map(|segment| segment.rows).sum();
+        let fixed = columns.iter().map(|&column| {
+            self.snapshot.layout().fields[column].data_type.primitive_width().map(|width| width as u64)
         });
         // Text takes a few times what the whole of a row takes on disk, at most.
         let stored =
-            || 16 + 2 * self.segments.iter().map(|own| own.bytes()).sum::<u64>() / rows.max(1);
+            || 16 + 2 * self.segments.iter().map(|segment| segment.bytes()).sum::<u64>() / rows.max(1);
         Size {
             rows,
             bytes: rows
                 * (fixed.clone().flatten().sum::<u64>()
-                    + if fixed.clone().all(|own| own.is_some()) { 0 } else { stored() }),
+                    + if fixed.clone().all(|width| width.is_some()) { 0 } else { stored() }),
         }
     }
 
     fn note(&self) -> String {
         let layout = self.snapshot.layout();
         let used: Vec<String> =
-            lock(&self.used).iter().map(|&own| layout.indexes[own].label(layout)).collect();
+            lock(&self.used).iter().map(|&index| layout.indexes[index].label(layout)).collect();
         let rows = self.rows_read.load(Ordering::Relaxed);
         let segments = lock(&self.segments_read).len();
         let used = if used.is_empty() {
@@ -154,51 +154,52 @@ impl TableReader {
         if rows < PAGE_ROWS { rows } else { MAX_UNIT_ROWS.min(1 << rows.ilog2()) }
     }
 
-    /// A segment's units, but for those that its row groups' bounds or its indexes rule out.
-    fn units(&self, segment: &Arc<Segment>, probed: Probed, most: usize) -> Result<Vec<Unit>> {
+    /// Cuts a segment into units, leaving out those that its row groups' bounds or its indexes rule
+    /// out.
+    fn units(&self, segment: &Arc<Segment>, probed: Probed, max_rows: usize) -> Result<Vec<Unit>> {
         let table = &self.snapshot.table;
         let layout = self.snapshot.layout();
         let narrowed = lock(&self.narrowed).clone();
         let mut units = Vec::new();
-        for range in table.stretches(segment, most)? {
+        for range in table.stretches(segment, max_rows)? {
             let within = range.start as u32..range.end as u32;
             let count = probed
                 .rows
                 .as_ref()
-                .map_or(range.len(), |own| own.range_cardinality(within.clone()) as usize);
+                .map_or(range.len(), |candidates| candidates.range_cardinality(within.clone()) as usize);
             let verdict = |column: usize, set: &thence_index::Set| {
                 set.verdict(&table.bounds(segment, &layout.fields[column].key, &range).ok()??)
             };
             if count == 0
-                || narrowed.as_ref().is_some_and(|own| !own.needs(segment, &range))
+                || narrowed.as_ref().is_some_and(|narrowed| !narrowed.needs(segment, &range))
                 || probed.test.given(&verdict) == Test::FALSE
             {
                 continue;
             }
             let mut runs = vec![range.clone()];
-            if let Some(mut rows) = probed.rows.as_ref().map(|own| own.range(within)) {
+            if let Some(mut rows) = probed.rows.as_ref().map(|candidates| candidates.range(within)) {
                 runs = std::iter::from_fn(|| rows.next_range())
-                    .map(|own| *own.start() as usize..*own.end() as usize + 1)
+                    .map(|run| *run.start() as usize..*run.end() as usize + 1)
                     .collect();
             }
             let open: Arc<[usize]> = probed
                 .open
                 .iter()
                 .copied()
-                .filter(|&own| self.filters[own].1.given(&verdict) != Test::TRUE)
+                .filter(|&filter_index| self.filters[filter_index].1.given(&verdict) != Test::TRUE)
                 .collect();
             // Whole pages are quicker to read with no mask.
             let apart = if count >= runs.len() * PAGE_ROWS / 2 { 1 } else { runs.len() };
-            units.extend(runs.chunks(apart).map(|own| Unit {
+            units.extend(runs.chunks(apart).map(|unit_runs| Unit {
                 segment: segment.clone(),
-                picks: Picks::of(own),
+                picks: Picks::of(unit_runs),
                 open: open.clone(),
             }));
         }
         Ok(units)
     }
 
-    /// A batch with a place for each field, and nothing in any.
+    /// Returns a batch with an absent column for each field.
     fn blank(&self, rows: usize) -> Batch<'static> {
         Batch {
             rows,
@@ -207,7 +208,8 @@ impl TableReader {
         }
     }
 
-    /// Reads a column into its place, or computes it if the segment has yet to store it.
+    /// Reads a column into `batch` unless it is there, or computes it if the segment has yet to
+    /// store it.
     fn fill(
         &self,
         batch: &mut Batch<'static>,
@@ -215,12 +217,12 @@ impl TableReader {
         column: usize,
     ) -> Result<()> {
         let Snapshot { table, shape, .. } = &self.snapshot;
-        let is_absent = matches!(&batch.columns[column], Column::Array(own) if own.data_type() == &DataType::Null);
+        let is_absent = matches!(&batch.columns[column], Column::Array(array) if array.data_type() == &DataType::Null);
         let field = &shape.layout.fields[column];
         batch.columns[column] = match shape.derived.get(column).and_then(Option::as_ref) {
             _ if !is_absent => return Ok(()),
             Some(derived) if !segment.stores(&field.key) => {
-                derived.compiled.inputs.iter().try_for_each(|&own| self.fill(batch, unit, own))?;
+                derived.compiled.inputs.iter().try_for_each(|&input| self.fill(batch, unit, input))?;
                 derived.compiled.column_of(batch)?
             }
             _ => {
@@ -235,7 +237,7 @@ impl TableReader {
                         Column::Array(Arc::new(
                             array
                                 .as_primitive::<Int64Type>()
-                                .unary::<_, Int64Type>(|own| own + segment.base as i64),
+                                .unary::<_, Int64Type>(|ordinal| ordinal + segment.base as i64),
                         ))
                     }
                     None => Column::Array(array),
@@ -245,13 +247,14 @@ impl TableReader {
         Ok(())
     }
 
-    /// The rows that pass, with these columns and perhaps others. A filter's columns are decoded first,
-    /// and the rest only for the rows that are left.
+    /// Reads a unit's rows that pass the filters, with these columns and perhaps others. A filter's
+    /// columns are decoded first, and the rest only for the rows that are left.
     fn read(&self, unit: Unit, columns: &[usize], job: &QueryContext) -> Result<Batch<'static>> {
-        self.read_some(unit, columns, false, job).map(|own| own.0)
+        self.read_some(unit, columns, false, job).map(|result| result.0)
     }
 
-    /// The same. But if it `may_mark`, and the last filter passes many rows, all stay and it says which passed.
+    /// Reads a unit as [`Self::read`] does. But with `may_mark`, if the last filter passes many
+    /// rows, the others stay in the batch too, and the returned mask says which passed.
     fn read_some(
         &self,
         mut unit: Unit,
@@ -264,25 +267,25 @@ impl TableReader {
         job.progress.advance(unit.picks.range.len());
         let open = unit.open.clone();
         let mut marks = None;
-        for (place, (filter, _)) in open.iter().map(|&own| &self.filters[own]).enumerate() {
-            filter.inputs.iter().try_for_each(|&own| self.fill(&mut batch, &unit, own))?;
+        for (position, (filter, _)) in open.iter().map(|&filter_index| &self.filters[filter_index]).enumerate() {
+            filter.inputs.iter().try_for_each(|&input| self.fill(&mut batch, &unit, input))?;
             let keep = filter.test_of(&mut batch)?;
-            let is_needed = |own: usize| {
-                columns.contains(&own)
-                    || open[place + 1..]
+            let is_needed = |column: usize| {
+                columns.contains(&column)
+                    || open[position + 1..]
                         .iter()
-                        .any(|&later| self.filters[later].0.inputs.contains(&own))
+                        .any(|&later| self.filters[later].0.inputs.contains(&column))
             };
             (0..batch.columns.len())
-                .filter(|&own| !is_needed(own))
-                .for_each(|own| batch.columns[own] = Column::absent(batch.rows));
+                .filter(|&column| !is_needed(column))
+                .for_each(|column| batch.columns[column] = Column::absent(batch.rows));
             let count = keep.true_count();
             if count == 0 {
                 unit.picks = Picks { range: 0..0, mask: None };
                 batch = self.blank(0);
             } else if count < batch.rows
                 && may_mark
-                && place + 1 == open.len()
+                && position + 1 == open.len()
                 && 4 * count > batch.rows
             {
                 marks = Some(keep.values().clone());
@@ -293,7 +296,7 @@ impl TableReader {
         }
         columns
             .iter()
-            .try_for_each(|&own| self.fill(&mut batch, &unit, own))
+            .try_for_each(|&column| self.fill(&mut batch, &unit, column))
             .map(|()| (batch, marks))
     }
 }

@@ -1,4 +1,5 @@
-//! An as-of join of a few left rows to a table reads only the stretches that can have their matches.
+//! An as-of join of a few left rows to a table reads only the stretches (ranges of rows) that can
+//! have their matches.
 //!
 //! The left rows are read first. Their keys prune by bounds, partitions and indexes. Then the table
 //! is searched from its latest event back, keeping for each left row the best event that it can
@@ -27,7 +28,8 @@ use crate::types::{is_calendar, is_zoned, tick};
 /// With more left rows than this, most of a table is needed anyway.
 const FEW_ROWS: usize = 1_024;
 
-/// Stands before the join's left side, and gives the rows that were looked at, if they were all.
+/// The operator above the join's left input. It replays the previewed rows if they were the whole
+/// input, and otherwise scans the input.
 #[derive(Clone, Default)]
 pub struct Held(Arc<Mutex<Option<Vec<RecordBatch>>>>);
 
@@ -35,13 +37,14 @@ impl Operator for Held {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         lock(&self.0).clone().map_or_else(
             || node.inputs[0].scan(cx),
-            |all| Ok(ready(all.into_iter().map(|own| Ok(own.into())))),
+            |batches| Ok(ready(batches.into_iter().map(|batch| Ok(batch.into())))),
         )
     }
 }
 
+/// The part of a table that an as-of join needs, for its [`TableReader`] to prune by.
 pub struct Narrowed {
-    /// It may rule rows out, and need not be computed.
+    /// A test on the join's keys. It only prunes, so it need not be computed on the rows.
     pub test: Test,
     /// The rows that are needed of each segment, by its first ordinal. `None` is all.
     stretches: Option<BTreeMap<u64, Vec<Range<usize>>>>,
@@ -49,20 +52,22 @@ pub struct Narrowed {
 
 impl Narrowed {
     pub fn needs(&self, segment: &Segment, rows: &Range<usize>) -> bool {
-        let overlaps = |own: &Range<usize>| own.start < rows.end && rows.start < own.end;
-        self.stretches.as_ref().is_none_or(|all| {
-            all.get(&segment.ordinals().start).is_some_and(|own| own.iter().any(overlaps))
+        let overlaps = |stretch: &Range<usize>| stretch.start < rows.end && rows.start < stretch.end;
+        self.stretches.as_ref().is_none_or(|by_segment| {
+            by_segment.get(&segment.ordinals().start).is_some_and(|stretches| stretches.iter().any(overlaps))
         })
     }
 }
 
+/// The operator above an as-of join, which previews the left rows and narrows the table's scan.
 pub struct Narrowing {
     pub held: Held,
     pub reading: Arc<TableReader>,
     pub keys: KeyColumns,
-    /// The table's column for each key, if that is all it is.
+    /// The table's column for each key, if the key is a plain column.
     pub columns: Vec<Option<usize>>,
-    /// The left's column, and the table's for the known time and for what ranks first.
+    /// The left time's column, then the table's columns for the known time and for what ranks
+    /// first.
     pub times: Option<(usize, usize, usize)>,
     pub terms: Terms,
     /// Whether the best row may be turned down or withdrawn.
@@ -77,6 +82,7 @@ struct Probe {
     best: Value,
 }
 
+/// The search for the stretches of a table that the left rows may match.
 struct Search<'n> {
     narrowing: &'n Narrowing,
     /// By key, and then by time.
@@ -86,13 +92,14 @@ struct Search<'n> {
     known: usize,
     rank: usize,
     tick: i128,
-    /// A row is never usable sooner than the first before its known time, and always is by the second after it.
+    /// A row is never usable sooner than `slack[0]` before its known time, and is always usable by
+    /// `slack[1]` after it.
     slack: [i128; 2],
     /// No match is known longer ago than this.
     reach: Option<i128>,
 }
 
-/// The most that a span can be.
+/// An upper bound on the length of a span.
 fn longest(span: Span) -> i128 {
     match span {
         Span::Calendar { months, nanos } => {
@@ -111,8 +118,8 @@ impl Search<'_> {
         column: usize,
     ) -> (Value, Value) {
         let snapshot = &self.narrowing.reading.snapshot;
-        let closer = rows.and_then(|own| {
-            snapshot.table.bounds(segment, &snapshot.layout().fields[column].key, own).ok()?
+        let closer = rows.and_then(|range| {
+            snapshot.table.bounds(segment, &snapshot.layout().fields[column].key, range).ok()?
         });
         closer
             .or_else(|| snapshot.layout().bounds(segment, column).cloned())
@@ -122,63 +129,65 @@ impl Search<'_> {
     fn is_needed(&self, segment: &Segment, rows: Option<&Range<usize>>) -> bool {
         let (first, last) = self.edges(segment, rows, self.known);
         let (_, best) = self.edges(segment, rows, self.rank);
-        let time = |own: &Value| own.whole().map_or(i128::MAX, |own| own.saturating_mul(self.tick));
+        let time = |bound: &Value| bound.whole().map_or(i128::MAX, |whole| whole.saturating_mul(self.tick));
         let keys: Vec<_> = self
             .narrowing
             .columns
             .iter()
-            .map(|own| own.map(|own| self.edges(segment, rows, own)))
+            .map(|column| column.map(|column| self.edges(segment, rows, column)))
             .collect();
-        self.probes.iter().any(|Probe { values, at, best: own, .. }| {
+        self.probes.iter().any(|Probe { values, at, best: probe_best, .. }| {
             let has_key = values.iter().zip(&keys).all(|(value, edges)| {
                 *value == Value::Null
-                    || edges.as_ref().is_none_or(|own| (&own.0..=&own.1).contains(&value))
+                    || edges.as_ref().is_none_or(|bounds| (&bounds.0..=&bounds.1).contains(&value))
             });
             let is_recent =
                 self.reach.is_none_or(|reach| time(&last) >= at - reach - self.slack[0]);
-            has_key && is_recent && time(&first) <= at + self.slack[0] && best >= *own
+            has_key && is_recent && time(&first) <= at + self.slack[0] && best >= *probe_best
         })
     }
 
+    /// Reads a unit, and raises each left row's `best` to the best rank there that it can surely
+    /// use.
     fn learn(&mut self, unit: Unit, job: &QueryContext) -> Result<()> {
         let Narrowing { reading, keys, columns, .. } = self.narrowing;
         let width = self.types.len();
         let columns: Vec<usize> =
             columns.iter().flatten().copied().chain([self.known, self.rank]).collect();
         let mut batch = reading.read(unit, &columns, job)?;
-        batch.columns = columns.iter().map(|&own| batch.columns[own].clone()).collect();
-        for (own, to) in
-            batch.columns.iter_mut().zip(&self.types).filter(|(own, to)| {
-                !matches!(own, Column::Picked(..)) || !to.is_string() || width > 1
+        batch.columns = columns.iter().map(|&column| batch.columns[column].clone()).collect();
+        for (column, to) in
+            batch.columns.iter_mut().zip(&self.types).filter(|(column, to)| {
+                !matches!(column, Column::Picked(..)) || !to.is_string() || width > 1
             })
         {
-            *own = Column::Array(exactly(&own.array()?, to)?);
+            *column = Column::Array(exactly(&column.array()?, to)?);
         }
-        let found = self
+        let key_ids = self
             .ids
             .find(&KeyColumns { columns: (0..width).collect(), ..keys.clone() }.read(&batch)?);
         let known = ticks(&batch.array(width)?)?;
         let ranks = Cells::of(&batch.array(width + 1)?)?;
-        for (row, key) in found
+        for (row, key) in key_ids
             .into_iter()
             .enumerate()
             .filter(|(row, key)| *key != NO_KEY && known.is_valid(*row))
         {
             let usable = i128::from(known.value(row)) * self.tick + self.slack[1];
-            let place = self.probes.partition_point(|own| (own.key, own.at) <= (key, usable));
+            let index = self.probes.partition_point(|probe| (probe.key, probe.at) <= (key, usable));
             let rank = ranks.get(row);
             if let Some(probe) = self
                 .probes
-                .get_mut(place)
-                .filter(|own| own.key == key && rank != Value::Null && rank > own.best)
+                .get_mut(index)
+                .filter(|probe| probe.key == key && rank != Value::Null && rank > probe.best)
             {
                 probe.best = rank;
             }
         }
-        for place in 1..self.probes.len() {
-            if self.probes[place - 1].key == self.probes[place].key {
-                self.probes[place].best =
-                    self.probes[place].best.clone().max(self.probes[place - 1].best.clone());
+        for index in 1..self.probes.len() {
+            if self.probes[index - 1].key == self.probes[index].key {
+                self.probes[index].best =
+                    self.probes[index].best.clone().max(self.probes[index - 1].best.clone());
             }
         }
         Ok(())
@@ -191,10 +200,10 @@ impl Search<'_> {
             && !reading.snapshot.layout().fields[self.rank].data_type.is_floating();
         // Looking reads some rows twice, so it stops before that costs much.
         let mut looks = if can_learn { 2 * self.probes.len() + 16 } else { 0 };
-        let mut found = BTreeMap::<u64, Vec<_>>::new();
+        let mut needed = BTreeMap::<u64, Vec<_>>::new();
         let mut rows = (reading.size(&[]).rows as usize / 4).max(1 << 20);
         let mut segments: Vec<_> = reading.segments.iter().collect();
-        segments.sort_by_cached_key(|own| std::cmp::Reverse(self.edges(own, None, self.rank).1));
+        segments.sort_by_cached_key(|segment| std::cmp::Reverse(self.edges(segment, None, self.rank).1));
         for segment in segments {
             let Some(probed) =
                 self.is_needed(segment, None).then(|| reading.bounded(segment)).flatten()
@@ -206,12 +215,12 @@ impl Search<'_> {
                 reading.indexed(segment, probed, false),
                 reading.unit_rows(job, columns.len() + 2),
             )?;
-            units.sort_by_cached_key(|own| {
-                std::cmp::Reverse(self.edges(segment, Some(&own.picks.range), self.rank).1)
+            units.sort_by_cached_key(|unit| {
+                std::cmp::Reverse(self.edges(segment, Some(&unit.picks.range), self.rank).1)
             });
             for unit in units {
                 if self.is_needed(segment, Some(&unit.picks.range)) {
-                    found
+                    needed
                         .entry(segment.ordinals().start)
                         .or_default()
                         .push(unit.picks.range.clone());
@@ -223,31 +232,31 @@ impl Search<'_> {
                 }
             }
         }
-        Ok(found)
+        Ok(needed)
     }
 }
 
 impl Narrowing {
     /// All the left rows, if they are few.
     fn few<'a>(left: &'a Node, cx: ScanContext<'_, 'a>) -> Result<Option<Vec<RecordBatch>>> {
-        let mut all = Vec::new();
+        let mut batches = Vec::new();
         let mut rows = 0;
         let small = |batch: Batch<'a>| (batch.rows <= FEW_ROWS).then(|| batch.record()).transpose();
         for batch in cx.workers.run(then(left.scan(cx.coarse(false))?, small)) {
-            let Some(batch) = batch?.filter(|own| rows + own.num_rows() <= FEW_ROWS) else {
+            let Some(batch) = batch?.filter(|batch| rows + batch.num_rows() <= FEW_ROWS) else {
                 return Ok(None);
             };
             rows += batch.num_rows();
-            all.extend((batch.num_rows() > 0).then_some(batch));
+            batches.extend((batch.num_rows() > 0).then_some(batch));
         }
-        Ok(Some(all))
+        Ok(Some(batches))
     }
 
     fn narrow(&self, left: &RecordBatch, job: &QueryContext) -> Result<()> {
         let reading = &self.reading;
         let rows = 0..left.num_rows();
-        let values = |(&own, column): (&usize, &Option<usize>)| match column {
-            Some(_) => Cells::of(left.column(own))
+        let values = |(&left_column, column): (&usize, &Option<usize>)| match column {
+            Some(_) => Cells::of(left.column(left_column))
                 .map(|cells| rows.clone().map(|row| cells.get(row)).collect()),
             None => Ok(vec![Value::Null; rows.len()]),
         };
@@ -258,8 +267,8 @@ impl Narrowing {
             .zip(&self.columns)
             .map(values)
             .collect::<Result<Vec<Vec<Value>>>>()?;
-        let sets = self.columns.iter().zip(&values).filter_map(|(column, own)| {
-            Some(Test::In((*column)?, Set::of_points(own.iter().cloned())))
+        let sets = self.columns.iter().zip(&values).filter_map(|(column, key_values)| {
+            Some(Test::In((*column)?, Set::of_points(key_values.iter().cloned())))
         });
         let test = Test::combine(true, sets);
         *lock(&reading.narrowed) = Some(Arc::new(Narrowed { test: test.clone(), stretches: None }));
@@ -271,27 +280,27 @@ impl Narrowing {
         };
         let types =
             [left.column(at).data_type(), &reading.snapshot.layout().fields[known].data_type];
-        let is_whole = |own: &&DataType| own.is_integer() && **own != DataType::UInt64;
+        let is_whole = |data_type: &&DataType| data_type.is_integer() && **data_type != DataType::UInt64;
         let [at_tick, known_tick] = match types.into_iter().all(is_calendar) {
-            true => types.map(|own| i128::from(tick(own))),
+            true => types.map(|data_type| i128::from(tick(data_type))),
             false if types.iter().all(is_whole) => [1, 1],
             false => return Ok(()),
         };
         let wait = self.terms.wait;
-        let days = |is_so: bool| i128::from(is_so) * 2 * i128::from(Tick::Day.nanos());
+        let days = |applies: bool| i128::from(applies) * 2 * i128::from(Tick::Day.nanos());
         let zones = days(wait.zones.is_some() || is_zoned(types[0]) != is_zoned(types[1]));
         let mut ids = KeyTable::default();
         let times = ticks(left.column(at))?;
         let keys = ids.intern(&self.keys.read(&left.clone().into())?);
         let probe = |row: usize| Probe {
             key: keys[row],
-            values: values.iter().map(|own| own[row].clone()).collect(),
+            values: values.iter().map(|key_values| key_values[row].clone()).collect(),
             at: i128::from(times.value(row)) * at_tick,
             best: Value::LEAST,
         };
         let mut probes: Vec<Probe> =
             rows.filter(|&row| keys[row] != NO_KEY && times.is_valid(row)).map(probe).collect();
-        probes.sort_by_key(|own| (own.key, own.at));
+        probes.sort_by_key(|probe| (probe.key, probe.at));
         let mut search = Search {
             narrowing: self,
             probes,
@@ -300,7 +309,7 @@ impl Narrowing {
                 .keys
                 .columns
                 .iter()
-                .map(|&own| left.column(own).data_type().clone())
+                .map(|&column| left.column(column).data_type().clone())
                 .collect(),
             known,
             rank,
@@ -311,7 +320,7 @@ impl Narrowing {
                 .terms
                 .within
                 .filter(|_| rank == known && !self.falls_back)
-                .map(|own| longest(own) + days(is_calendar(types[1]))),
+                .map(|within| longest(within) + days(is_calendar(types[1]))),
         };
         let stretches = Some(search.stretches(job)?);
         *lock(&reading.narrowed) = Some(Arc::new(Narrowed { test, stretches }));
@@ -319,7 +328,7 @@ impl Narrowing {
     }
 }
 
-/// Its input is the join, whose left input is [`Held`].
+/// The node's input is the join, whose left input is [`Held`].
 impl Operator for Narrowing {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let join = &node.inputs[0];

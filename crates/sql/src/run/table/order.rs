@@ -1,8 +1,9 @@
-//! A table's rows in order of their ordinals.
+//! Scans a table's rows in order of their ordinals.
 //!
-//! Most segments are in that order, and apart from all others, so their units pass straight through.
-//! Those that overlap are read by each unit's least ordinal. A row can go once no later unit can have
-//! an earlier one, and waits until then. If too many wait, they go to a sort that can spill.
+//! Most segments are in that order, and apart from all others, so their units pass straight
+//! through. Those that overlap are read by each unit's least ordinal. A row can go once no later
+//! unit can have an earlier one, and waits until then. If too many wait, they go to a sort that can
+//! spill.
 
 use std::sync::Arc;
 
@@ -23,22 +24,23 @@ pub struct TableScan {
     columns: Vec<usize>,
 }
 
-/// A unit's rows. If they must be merged, they end with their ordinals, and no later unit has one under this.
+/// A unit's rows, and a bound if they must be merged. Then their last column is their ordinals, and
+/// no later unit has an ordinal under the bound.
 type Read = (Batch<'static>, Option<i64>);
 
 fn ordinals(batch: &RecordBatch) -> &[i64] {
     batch.column(batch.num_columns() - 1).as_primitive::<Int64Type>().values()
 }
 
-/// The sort finds the runs that are there.
+/// Concatenates batches and sorts them by ordinal. The sort exploits the runs that are there.
 fn sorted(batches: &[RecordBatch]) -> Result<RecordBatch> {
-    let all = concat_batches(batches[0].schema_ref(), batches)?;
-    if ordinals(&all).is_sorted() {
-        return Ok(all);
+    let rows = concat_batches(batches[0].schema_ref(), batches)?;
+    if ordinals(&rows).is_sorted() {
+        return Ok(rows);
     }
-    let mut order: Vec<(i64, u32)> = ordinals(&all).iter().copied().zip(0..).collect();
-    order.sort_by_key(|own| own.0);
-    Ok(take_record_batch(&all, &UInt32Array::from_iter_values(order.into_iter().map(|own| own.1)))?)
+    let mut order: Vec<(i64, u32)> = ordinals(&rows).iter().copied().zip(0..).collect();
+    order.sort_by_key(|entry| entry.0);
+    Ok(take_record_batch(&rows, &UInt32Array::from_iter_values(order.into_iter().map(|entry| entry.1)))?)
 }
 
 fn without_ordinals<'a>(mut batch: RecordBatch) -> Result<Batch<'a>> {
@@ -46,9 +48,10 @@ fn without_ordinals<'a>(mut batch: RecordBatch) -> Result<Batch<'a>> {
     Ok(batch.into())
 }
 
+/// Merges units whose ordinals overlap.
 struct Merge<'a> {
     job: &'a QueryContext,
-    /// Each is in order.
+    /// The rows that cannot be released yet. Each batch is in order of ordinal.
     waiting: Vec<RecordBatch>,
     sorter: Option<Sorter<'a>>,
 }
@@ -62,7 +65,7 @@ impl<'a> Merge<'a> {
             let due = self
                 .waiting
                 .iter()
-                .filter(|own| ordinals(own).first().is_some_and(|first| *first < bound))
+                .filter(|batch| ordinals(batch).first().is_some_and(|first| *first < bound))
                 .count();
             if due == 0 {
                 break;
@@ -71,27 +74,27 @@ impl<'a> Merge<'a> {
             let end = self
                 .waiting
                 .iter()
-                .filter_map(|own| ordinals(own).get(step))
+                .filter_map(|batch| ordinals(batch).get(step))
                 .fold(bound, |a, b| a.min(*b));
-            let cut = |own: &mut RecordBatch| {
-                let count = ordinals(own).partition_point(|&ordinal| ordinal < end);
-                let whole = own.clone();
-                *own = whole.slice(count, whole.num_rows() - count);
+            let cut = |batch: &mut RecordBatch| {
+                let count = ordinals(batch).partition_point(|&ordinal| ordinal < end);
+                let whole = batch.clone();
+                *batch = whole.slice(count, whole.num_rows() - count);
                 (count > 0).then(|| whole.slice(0, count))
             };
             let taken: Vec<RecordBatch> = self.waiting.iter_mut().filter_map(cut).collect();
             tasks.push(Box::new(move || without_ordinals(sorted(&taken)?)));
         }
         // A few late rows would keep their whole unit alive.
-        for (own, before) in
-            self.waiting.iter_mut().zip(before).filter(|(own, before)| 4 * own.num_rows() < *before)
+        for (batch, before) in
+            self.waiting.iter_mut().zip(before).filter(|(batch, before)| 4 * batch.num_rows() < *before)
         {
-            *own = take_record_batch(
-                own,
-                &UInt32Array::from_iter_values(0..own.num_rows().min(before) as u32),
+            *batch = take_record_batch(
+                batch,
+                &UInt32Array::from_iter_values(0..batch.num_rows().min(before) as u32),
             )?;
         }
-        self.waiting.retain(|own| own.num_rows() > 0);
+        self.waiting.retain(|batch| batch.num_rows() > 0);
         Ok(tasks)
     }
 
@@ -114,11 +117,11 @@ impl<'a> Merge<'a> {
         };
         self.waiting
             .drain(..)
-            .filter(|own| own.num_rows() > 0)
-            .try_for_each(|own| sorter.push(own))?;
+            .filter(|batch| batch.num_rows() > 0)
+            .try_for_each(|batch| sorter.push(batch))?;
         self.sorter
             .take_if(|_| bound == i64::MAX)
-            .map_or(Ok(ready(std::iter::empty())), |own| Ok(then(own.finish()?, without_ordinals)))
+            .map_or(Ok(ready(std::iter::empty())), |sorter| Ok(then(sorter.finish()?, without_ordinals)))
     }
 }
 
@@ -126,7 +129,7 @@ impl TableScan {
     pub fn node(reading: Arc<TableReader>, columns: Vec<usize>) -> Node {
         let outputs = columns
             .iter()
-            .map(|&own| Output::new(&reading.snapshot.layout().fields[own].data_type))
+            .map(|&column| Output::new(&reading.snapshot.layout().fields[column].data_type))
             .collect();
         let label = reading.label(&columns);
         let size = reading.size(&columns);
@@ -138,7 +141,7 @@ impl TableScan {
         let mut clusters = Vec::<Vec<_>>::new();
         let mut end = 0;
         for (segment, probed) in
-            self.reading.segments.iter().filter_map(|own| Some((own, self.reading.bounded(own)?)))
+            self.reading.segments.iter().filter_map(|segment| Some((segment, self.reading.bounded(segment)?)))
         {
             match clusters
                 .last_mut()
@@ -155,33 +158,33 @@ impl TableScan {
     fn units(
         &self,
         cluster: Vec<(&Arc<Segment>, super::Probed)>,
-        most: usize,
+        max_rows: usize,
     ) -> Result<Vec<(Unit, Option<i64>)>> {
         let reading = &self.reading;
         let mut units = Vec::new();
         let needs_merge =
             reading.snapshot.is_ordered && (cluster.len() > 1 || !cluster[0].0.is_in_order());
         for (segment, probed) in cluster {
-            units.extend(reading.units(segment, reading.indexed(segment, probed, false), most)?);
+            units.extend(reading.units(segment, reading.indexed(segment, probed, false), max_rows)?);
         }
         if !needs_merge {
-            return Ok(units.into_iter().map(|own| (own, None)).collect());
+            return Ok(units.into_iter().map(|unit| (unit, None)).collect());
         }
-        let least = |Unit { segment, picks, .. }: &Unit| -> Result<i64> {
+        let least_ordinal = |Unit { segment, picks, .. }: &Unit| -> Result<i64> {
             let stored = reading
                 .snapshot
                 .table
                 .bounds(segment, ORDINAL, &picks.range)?
-                .and_then(|own| own.0.whole())
-                .filter(|own| *own >= 0);
-            let place = if segment.is_in_order() { picks.range.start as u64 } else { 0 };
-            Ok((segment.base + stored.map_or(0, |own| own as u64).max(segment.span.start + place))
+                .and_then(|bounds| bounds.0.whole())
+                .filter(|ordinal| *ordinal >= 0);
+            let offset = if segment.is_in_order() { picks.range.start as u64 } else { 0 };
+            Ok((segment.base + stored.map_or(0, |ordinal| ordinal as u64).max(segment.span.start + offset))
                 as i64)
         };
         let mut units =
-            units.into_iter().map(|own| Ok((least(&own)?, own))).collect::<Result<Vec<_>>>()?;
-        units.sort_by_key(|own| own.0);
-        let bounds: Vec<i64> = units.iter().skip(1).map(|own| own.0).chain([i64::MAX]).collect();
+            units.into_iter().map(|unit| Ok((least_ordinal(&unit)?, unit))).collect::<Result<Vec<_>>>()?;
+        units.sort_by_key(|entry| entry.0);
+        let bounds: Vec<i64> = units.iter().skip(1).map(|entry| entry.0).chain([i64::MAX]).collect();
         Ok(units.into_iter().zip(bounds).map(|((_, unit), bound)| (unit, Some(bound))).collect())
     }
 
@@ -193,7 +196,7 @@ impl TableScan {
             .chain(bound.map(|_| self.reading.snapshot.layout().ordinal()))
             .collect();
         let mut batch = self.reading.read(unit, &columns, job)?;
-        batch.columns = columns.iter().map(|&own| batch.columns[own].clone()).collect();
+        batch.columns = columns.iter().map(|&column| batch.columns[column].clone()).collect();
         Ok((if bound.is_some() { sorted(&[batch.record()?])?.into() } else { batch }, bound))
     }
 }
@@ -203,17 +206,17 @@ impl Operator for TableScan {
         let job = cx.job;
         let clusters = self.clusters();
         let is_plain = !self.reading.snapshot.is_ordered
-            || clusters.iter().all(|own| own.len() == 1 && own[0].0.is_in_order());
-        let most = self.reading.unit_rows(job, self.columns.len());
-        let units = ready(flatten(clusters.into_iter().map(move |own| self.units(own, most))));
-        let read = then(units, move |own| self.read(own, job));
+            || clusters.iter().all(|cluster| cluster.len() == 1 && cluster[0].0.is_in_order());
+        let max_rows = self.reading.unit_rows(job, self.columns.len());
+        let units = ready(flatten(clusters.into_iter().map(move |cluster| self.units(cluster, max_rows))));
+        let read = then(units, move |unit| self.read(unit, job));
         if is_plain {
-            return Ok(then(read, |own: Read| Ok(own.0)));
+            return Ok(then(read, |unit_rows: Read| Ok(unit_rows.0)));
         }
         let mut merge = Merge { job, waiting: Vec::new(), sorter: None };
-        let merged = cx.workers.run(read).map(move |own| merge.add(own?));
+        let merged = cx.workers.run(read).map(move |unit_rows| merge.add(unit_rows?));
         Ok(Box::new(
-            merged.flat_map(|own| own.unwrap_or_else(|error| ready([Err(error)].into_iter()))),
+            merged.flat_map(|batches| batches.unwrap_or_else(|error| ready([Err(error)].into_iter()))),
         ))
     }
 

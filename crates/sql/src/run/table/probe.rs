@@ -1,4 +1,4 @@
-//! Which of a segment's rows may pass, by its bounds and its indexes.
+//! Finds which of a segment's rows may pass the filters, by its bounds and its indexes.
 
 use std::sync::Arc;
 
@@ -8,35 +8,37 @@ use thence_store::{Method, Opened, Segment};
 
 use super::TableReader;
 
-/// An index is passed over if it finds more than one row in so many: a scan is then the quicker.
-/// A range is dearer, as it merges the rows of many values.
+/// An index is skipped if it finds more than one row in this many, since a scan is then quicker. A
+/// range costs more than points, as it merges the rows of many values.
 const SHARE_OF_POINTS: u64 = 4;
 const SHARE_OF_RANGE: u64 = 16;
-/// Each value that a Bloom filter is asked for brings one page in a hundred that is read in vain.
+/// The most values to look up in a Bloom filter. Each one causes about one page in a hundred to be
+/// read in vain.
 const MAX_POINTS: usize = 32;
 
+/// What is known of one segment's rows before any is decoded.
 pub struct Probed {
-    /// What the segment's bounds leave to ask.
+    /// The part of the filters that the segment's bounds do not settle.
     pub test: Test,
     /// The filters that are still to be computed.
     pub open: Vec<usize>,
-    /// `None` is all.
+    /// The rows that the indexes have not ruled out. `None` is all the rows.
     pub rows: Option<RoaringBitmap>,
 }
 
-/// Rows among which are all that pass, and whether they are just those.
+/// A superset of the rows that pass, and whether it is exact. `None` if no index narrows them.
 type Found = Option<(RoaringBitmap, bool)>;
 
 impl TableReader {
-    /// `None` if its bounds rule it out.
+    /// Applies a segment's bounds to the filters. Returns `None` if they rule the segment out.
     pub(super) fn bounded(&self, segment: &Segment) -> Option<Probed> {
         let verdict = |column, set: &Set| self.snapshot.layout().verdict(segment, column, set);
-        let tests: Vec<Test> = self.filters.iter().map(|own| own.1.given(&verdict)).collect();
-        let open = (0..tests.len()).filter(|&own| tests[own] != Test::TRUE).collect();
+        let tests: Vec<Test> = self.filters.iter().map(|filter| filter.1.given(&verdict)).collect();
+        let open = (0..tests.len()).filter(|&filter_index| tests[filter_index] != Test::TRUE).collect();
         let narrowed = lock(&self.narrowed).clone();
-        let keys = narrowed.map(|own| {
-            if own.needs(segment, &(0..usize::MAX)) {
-                own.test.given(&verdict)
+        let keys = narrowed.map(|narrowed| {
+            if narrowed.needs(segment, &(0..usize::MAX)) {
+                narrowed.test.given(&verdict)
             } else {
                 Test::FALSE
             }
@@ -45,7 +47,8 @@ impl TableReader {
         (test != Test::FALSE).then_some(Probed { test, open, rows: None })
     }
 
-    /// What `ask` gets from one of the table's indexes, if the segment has it. A damaged one gives nothing.
+    /// Calls `ask` on one of the table's indexes, if the segment has it. A damaged index gives
+    /// `None`, and leaves a notice.
     pub(super) fn ask<T>(
         &self,
         segment: &Segment,
@@ -56,7 +59,7 @@ impl TableReader {
         let layout = self.snapshot.layout();
         let wanted = &layout.indexes[index];
         let opened = table.index(layout, segment, wanted);
-        match opened.and_then(|own: Option<Arc<Opened>>| own.map_or(Ok(None), |own| ask(&own))) {
+        match opened.and_then(|opened: Option<Arc<Opened>>| opened.map_or(Ok(None), |opened| ask(&opened))) {
             Ok(found) => found.inspect(|_| _ = lock(&self.used).insert(index)),
             Err(Error { message, .. }) => {
                 let stored = segment.index(wanted)?;
@@ -73,11 +76,11 @@ impl TableReader {
     }
 
     fn indexes_on(&self, column: usize, is_bloom: bool) -> impl Iterator<Item = usize> {
-        let all = &self.snapshot.layout().indexes;
-        (0..all.len()).filter(move |&own| {
-            all[own].columns == [column]
-                && all[own].method != Method::StarTree
-                && (all[own].method == Method::Bloom) == is_bloom
+        let indexes = &self.snapshot.layout().indexes;
+        (0..indexes.len()).filter(move |&index| {
+            indexes[index].columns == [column]
+                && indexes[index].method != Method::StarTree
+                && (indexes[index].method == Method::Bloom) == is_bloom
         })
     }
 
@@ -88,13 +91,14 @@ impl TableReader {
         ask: impl Fn(&Postings) -> Result<Option<T>>,
     ) -> Option<T> {
         self.indexes_on(column, false).find_map(|index| {
-            self.ask(segment, index, |own| {
-                if let Opened::Postings(own) = own { ask(own) } else { Ok(None) }
+            self.ask(segment, index, |opened| {
+                if let Opened::Postings(postings) = opened { ask(postings) } else { Ok(None) }
             })
         })
     }
 
-    /// If it `must_know`, no row will be read, and so even a large bitmap is worth having.
+    /// Looks `test` up in a segment's indexes. `must_know` says that an exact answer saves reading
+    /// any row, so even a large bitmap is worth having.
     fn find(&self, segment: &Segment, test: &Test, must_know: bool) -> Found {
         match test {
             Test::In(column, set) => {
@@ -115,13 +119,13 @@ impl TableReader {
                     }
                     // Leaving out a few rows saves little, unless it saves reading any.
                     let others = set.complement();
-                    let mut all = RoaringBitmap::new();
-                    all.insert_range(0..segment.rows as u32);
+                    let mut all_rows = RoaringBitmap::new();
+                    all_rows.insert_range(0..segment.rows as u32);
                     (must_know && is_few(&others, segment.rows - count))
-                        .then(|| Ok(all - postings.rows(&others)?))
+                        .then(|| Ok(all_rows - postings.rows(&others)?))
                         .transpose()
                 };
-                let pages = |own: &Opened| match (own, set.points(MAX_POINTS)) {
+                let pages = |opened: &Opened| match (opened, set.points(MAX_POINTS)) {
                     (Opened::Bloom(bloom), Some(points)) => bloom.rows(&points).map(Some),
                     _ => Ok(None),
                 };
@@ -129,12 +133,12 @@ impl TableReader {
                     self.indexes_on(*column, true).find_map(|index| self.ask(segment, index, pages))
                 };
                 self.postings(segment, *column, exact)
-                    .map(|own| (own, true))
+                    .map(|rows| (rows, true))
                     .or_else(|| Some((rough()?, false)))
             }
             Test::All(parts) => {
                 let found: Vec<Found> =
-                    parts.iter().map(|own| self.find(segment, own, must_know)).collect();
+                    parts.iter().map(|part| self.find(segment, part, must_know)).collect();
                 let is_whole = found.iter().all(Option::is_some);
                 found
                     .into_iter()
@@ -143,15 +147,15 @@ impl TableReader {
                     .map(|(rows, is_exact)| (rows, is_exact && is_whole))
             }
             Test::Any(parts) if self.is_indexed(test, true) => {
-                parts.iter().try_fold((RoaringBitmap::new(), true), |a, own| {
-                    self.find(segment, own, must_know).map(|b| (a.0 | b.0, a.1 && b.1))
+                parts.iter().try_fold((RoaringBitmap::new(), true), |a, part| {
+                    self.find(segment, part, must_know).map(|b| (a.0 | b.0, a.1 && b.1))
                 })
             }
             _ => None,
         }
     }
 
-    /// Whether the table's indexes could answer it, exactly or, if `roughly` will do, in part.
+    /// Whether the table's indexes could answer `test` exactly or, with `roughly`, in part.
     fn is_indexed(&self, test: &Test, roughly: bool) -> bool {
         match test {
             Test::In(column, _) => self
@@ -159,15 +163,16 @@ impl TableReader {
                 .chain(self.indexes_on(*column, true).filter(|_| roughly))
                 .next()
                 .is_some(),
-            Test::All(parts) if roughly => parts.iter().any(|own| self.is_indexed(own, roughly)),
+            Test::All(parts) if roughly => parts.iter().any(|part| self.is_indexed(part, roughly)),
             Test::All(parts) | Test::Any(parts) => {
-                parts.iter().all(|own| self.is_indexed(own, roughly))
+                parts.iter().all(|part| self.is_indexed(part, roughly))
             }
             Test::Opaque => false,
         }
     }
 
-    /// Narrows a segment's rows by its indexes. If only their count is wanted, it tries harder to leave no filter open.
+    /// Narrows a segment's rows by its indexes. With `is_count`, only their count is wanted, so it
+    /// tries harder to leave no filter open.
     pub(super) fn indexed(&self, segment: &Segment, mut probed: Probed, is_count: bool) -> Probed {
         let must_know = is_count && self.is_indexed(&probed.test, false);
         let mut answered = Vec::new();
@@ -177,7 +182,7 @@ impl TableReader {
                 answered.extend(is_exact.then_some(part));
             }
         }
-        // The sets of one column have been made one, which implies each of them.
+        // The sets of one column have been intersected into one, which implies each of them.
         let implies = |known: &Test, part: &Test| {
             known == part || matches!((known, part), (Test::In(a, _), Test::In(b, _)) if a == b)
         };
@@ -185,17 +190,17 @@ impl TableReader {
         let is_answered = |test: Test| {
             test.parts().iter().all(|part| answered.iter().any(|known| implies(known, part)))
         };
-        probed.open.retain(|&own| {
-            answered.is_empty() || !is_answered(self.filters[own].1.given(&verdict))
+        probed.open.retain(|&filter_index| {
+            answered.is_empty() || !is_answered(self.filters[filter_index].1.given(&verdict))
         });
         probed
     }
 
-    /// How many of its rows pass, if that is known with no row found.
+    /// Returns how many of a segment's rows pass `test`, if that is known without listing them.
     pub(super) fn counted(&self, segment: &Segment, test: &Test) -> Option<u64> {
         match test {
             Test::In(column, set) => {
-                self.postings(segment, *column, |own| own.count(set).map(Some))
+                self.postings(segment, *column, |postings| postings.count(set).map(Some))
             }
             _ => (*test == Test::TRUE).then_some(segment.rows),
         }

@@ -1,4 +1,4 @@
-//! Counts, sums and extremes of a table by groups, with each segment answering in its own best way.
+//! Counts, sums and extremes of a table by groups, with each segment answering in its cheapest way.
 //!
 //! A segment gives a *partial*: from its manifest or its bitmaps, from its star-tree, or from its
 //! rows. Partials merge in any order. Each group carries its least ordinal, and they come out by
@@ -24,12 +24,12 @@ use crate::run::group::{MAX_GROUPS, in_batches};
 use crate::run::node::{Batches, Operator, flatten};
 use crate::run::{Batch, Column, Expression, Node, QueryContext, ScanContext, keys, record};
 
-/// A star-tree is passed over if it would read more records than this, and than half the rows.
+/// A star-tree is skipped if it would read more than this many records and more than half the rows.
 const FEW_RECORDS: usize = 1 << 16;
 
 /// One of the query's aggregates.
 pub struct Total {
-    /// Places among the measures. A sum has its count too.
+    /// The index of its measure. For a sum, `count` is the index of the count of its values.
     pub value: usize,
     pub count: Option<usize>,
     pub is_mean: bool,
@@ -37,13 +37,15 @@ pub struct Total {
     pub text: String,
 }
 
+/// The operator that aggregates a table from partial results.
 pub struct Summary {
     pub reading: Arc<TableReader>,
     pub keys: Vec<Expression>,
     pub arguments: Vec<Expression>,
-    /// Of the arguments.
+    /// The folds to compute, each over an index into `arguments`, or over whole rows.
     pub measures: Vec<Measure<usize>>,
     pub totals: Vec<Total>,
+    /// The plain group-by, which runs if the groups are too many.
     pub otherwise: Node,
 }
 
@@ -81,7 +83,7 @@ fn merge_into(
 
 impl Summary {
     fn is_count(&self) -> bool {
-        self.keys.is_empty() && self.measures.iter().all(|own| *own == (Fold::Count, None))
+        self.keys.is_empty() && self.measures.iter().all(|measure| *measure == (Fold::Count, None))
     }
 
     /// Each row's group, and each group's first row and key.
@@ -90,7 +92,7 @@ impl Summary {
         batch: &mut Batch<'static>,
         marked: Option<&BooleanBuffer>,
     ) -> Result<(Vec<u32>, UInt32Array, RecordBatch)> {
-        let columns = self.keys.iter().map(|own| own.column_of(batch)).collect::<Result<_>>()?;
+        let columns = self.keys.iter().map(|key| key.column_of(batch)).collect::<Result<_>>()?;
         let keyed = Batch { rows: batch.rows, columns, lineage: None };
         let (groups, heads) =
             keys::distinct(&keyed, &(0..self.keys.len()).collect::<Vec<_>>(), marked)?;
@@ -99,9 +101,10 @@ impl Summary {
     }
 
     fn of_rows(&self, unit: Unit, columns: &[usize], job: &QueryContext) -> Result<Partial> {
-        // Folding a row into a group that is thrown away is cheaper than filtering, but computing it might fail.
+        // Folding a row into a group that is thrown away is cheaper than filtering, but computing
+        // it might fail.
         let is_in_order = unit.segment.is_in_order();
-        let may_mark = self.keys.iter().chain(&self.arguments).all(|own| own.column.is_some());
+        let may_mark = self.keys.iter().chain(&self.arguments).all(|expr| expr.column.is_some());
         let (mut batch, marked) = self.reading.read_some(unit, columns, may_mark, job)?;
         let (groups, heads, keys) = self.grouped(&mut batch, marked.as_ref())?;
         let mut firsts = vec![i128::MAX; heads.len() + 1];
@@ -121,40 +124,41 @@ impl Summary {
         let arguments = self
             .arguments
             .iter()
-            .map(|own| own.column_of(&mut batch)?.array())
+            .map(|argument| argument.column_of(&mut batch)?.array())
             .collect::<Result<Vec<ArrayRef>>>()?;
         let mut cells: Vec<Vec<i128>> = Vec::new();
         // The counts of columns that have no nulls are all the same.
         let mut of_all = None;
         for &(fold, argument) in &self.measures {
-            let values = argument.map(|own| arguments[own].as_ref());
+            let values = argument.map(|index| arguments[index].as_ref());
             let counts_all =
-                fold == Fold::Count && values.is_none_or(|own| own.logical_null_count() == 0);
-            let mut own = vec![fold.empty(); heads.len() + 1];
+                fold == Fold::Count && values.is_none_or(|array| array.logical_null_count() == 0);
+            let mut measure_cells = vec![fold.empty(); heads.len() + 1];
             match of_all.filter(|_| counts_all) {
-                Some(earlier) => own.clone_from(&cells[earlier]),
+                Some(earlier) => measure_cells.clone_from(&cells[earlier]),
                 None if counts_all && heads.len() == 1 => {
-                    own[0] =
+                    measure_cells[0] =
                         marked.as_ref().map_or(batch.rows, BooleanBuffer::count_set_bits) as i128
                 }
-                None => fold.add(&mut own, &groups, values)?,
+                None => fold.add(&mut measure_cells, &groups, values)?,
             }
             of_all = of_all.or(counts_all.then_some(cells.len()));
-            cells.push(own);
+            cells.push(measure_cells);
         }
         Ok(Partial { keys, firsts, cells })
     }
 
-    /// Where a star-tree has the least ordinal and each measure, if it has them all.
+    /// Returns the indices of the least ordinal and of each measure among a star-tree's measures,
+    /// if the tree has them all and every key's columns.
     fn places_in(&self, tree: &Wanted) -> Option<Vec<usize>> {
-        let place = |&(fold, argument): &Measure<usize>| {
-            let column = argument.map_or(Some(None), |own| self.arguments[own].column.map(Some))?;
-            tree.measures.iter().position(|own| *own == (fold, column))
+        let measure_index = |&(fold, argument): &Measure<usize>| {
+            let column = argument.map_or(Some(None), |index| self.arguments[index].column.map(Some))?;
+            tree.measures.iter().position(|measure| *measure == (fold, column))
         };
         let has_keys =
-            self.keys.iter().flat_map(|own| &own.inputs).all(|own| tree.columns.contains(own));
+            self.keys.iter().flat_map(|key| &key.inputs).all(|input| tree.columns.contains(input));
         (tree.method == Method::StarTree && has_keys)
-            .then(|| [Some(0)].into_iter().chain(self.measures.iter().map(place)).collect())?
+            .then(|| [Some(0)].into_iter().chain(self.measures.iter().map(measure_index)).collect())?
     }
 
     fn of_tree(
@@ -166,8 +170,8 @@ impl Summary {
         let reading = &self.reading;
         let dimensions = &self.reading.snapshot.layout().indexes[*index].columns;
         let set = |dimension: &usize| {
-            probed.test.parts().iter().find_map(|own| {
-                if let Test::In(column, set) = own {
+            probed.test.parts().iter().find_map(|part| {
+                if let Test::In(column, set) = part {
                     (column == dimension).then_some(set)
                 } else {
                     None
@@ -175,35 +179,35 @@ impl Summary {
             })
         };
         let verdict = |column, set: &_| reading.snapshot.layout().verdict(segment, column, set);
-        let is_sets = |own: usize| {
-            reading.filters[own]
+        let is_sets = |filter_index: usize| {
+            reading.filters[filter_index]
                 .1
                 .given(&verdict)
                 .parts()
                 .iter()
-                .all(|own| matches!(own, Test::In(column, _) if dimensions.contains(column)))
+                .all(|part| matches!(part, Test::In(column, _) if dimensions.contains(column)))
         };
         let open: Vec<&Expression> = probed
             .open
             .iter()
-            .filter(|&&own| !is_sets(own))
-            .map(|&own| &reading.filters[own].0)
+            .filter(|&&filter_index| !is_sets(filter_index))
+            .map(|&filter_index| &reading.filters[filter_index].0)
             .collect();
-        if open.iter().flat_map(|own| &own.inputs).any(|own| !dimensions.contains(own)) {
+        if open.iter().flat_map(|filter| &filter.inputs).any(|input| !dimensions.contains(input)) {
             return Ok(None);
         }
         let wanted: Vec<bool> = dimensions
             .iter()
-            .map(|own| {
-                self.keys.iter().chain(open.iter().copied()).any(|expr| expr.inputs.contains(own))
+            .map(|dimension| {
+                self.keys.iter().chain(open.iter().copied()).any(|expr| expr.inputs.contains(dimension))
             })
             .collect();
         let find = |opened: &Opened| {
             let Opened::Tree(tree, values) = opened else { return Ok(None) };
-            let most = FEW_RECORDS.max(segment.rows as usize / 2);
+            let max_records = FEW_RECORDS.max(segment.rows as usize / 2);
             Ok(tree
-                .find(&dimensions.iter().map(set).collect::<Vec<_>>(), &wanted, measures, most)?
-                .map(|own| (own, values.clone())))
+                .find(&dimensions.iter().map(set).collect::<Vec<_>>(), &wanted, measures, max_records)?
+                .map(|records| (records, values.clone())))
         };
         let Some((Records { codes, cells }, values)) = reading.ask(segment, *index, find) else {
             return Ok(None);
@@ -211,11 +215,11 @@ impl Summary {
 
         let mut batch = reading.blank(cells[0].len());
         for (((&column, codes), values), _) in
-            dimensions.iter().zip(codes).zip(values).zip(wanted).filter(|own| own.1)
+            dimensions.iter().zip(codes).zip(values).zip(wanted).filter(|entry| entry.1)
         {
             let nulls = values
                 .nulls()
-                .map(|own| codes.iter().map(|&code| own.is_valid(code as usize)).collect());
+                .map(|validity| codes.iter().map(|&code| validity.is_valid(code as usize)).collect());
             batch.columns[column] = Column::Picked(
                 MatchedRows::new(vec![values.clone()], values.len()),
                 0,
@@ -231,21 +235,21 @@ impl Summary {
         }
         let (groups, heads, keys) = self.grouped(&mut batch, None)?;
         let records = batch.array(batch.columns.len() - 1)?;
-        let folds = [Fold::Min].into_iter().chain(self.measures.iter().map(|own| own.0));
+        let folds = [Fold::Min].into_iter().chain(self.measures.iter().map(|measure| measure.0));
         let merged = |(fold, cells): (Fold, Vec<i128>)| {
-            let mut own = Vec::new();
+            let mut group_cells = Vec::new();
             let records = records.as_primitive::<UInt32Type>().values();
             merge_into(
-                &mut own,
+                &mut group_cells,
                 fold,
                 (&groups, heads.len()),
-                records.iter().map(|&own| cells[own as usize]),
+                records.iter().map(|&record| cells[record as usize]),
             );
-            own
+            group_cells
         };
         let mut cells: Vec<Vec<i128>> = folds.zip(cells).map(merged).collect();
         let firsts =
-            cells.remove(0).into_iter().map(|own| own + i128::from(segment.base)).collect();
+            cells.remove(0).into_iter().map(|ordinal| ordinal + i128::from(segment.base)).collect();
         Ok(Some(Partial { keys, firsts, cells }))
     }
 
@@ -253,7 +257,7 @@ impl Summary {
         &self,
         segment: &Arc<Segment>,
         trees: &[(usize, Vec<usize>)],
-        most: usize,
+        max_rows: usize,
     ) -> Result<Vec<Work>> {
         let reading = &self.reading;
         let counted = |rows: u64| {
@@ -279,30 +283,30 @@ impl Summary {
                 counted(rows.len())
             }
             probed => {
-                Ok(reading.units(segment, probed, most)?.into_iter().map(Work::Read).collect())
+                Ok(reading.units(segment, probed, max_rows)?.into_iter().map(Work::Read).collect())
             }
         }
     }
 
-    /// Returns whether the groups are still few enough.
+    /// Merges one partial, and returns whether the groups are still few enough.
     fn merge(
         &self,
-        all: &mut Merged,
+        merged: &mut Merged,
         Partial { keys, firsts, cells }: Partial,
         job: &QueryContext,
     ) -> Result<bool> {
-        let known = all.ids.count();
-        let groups = all.ids.intern(&keys::whole(keys.columns(), keys.num_rows())?);
-        let count = all.ids.count();
+        let known = merged.ids.count();
+        let groups = merged.ids.intern(&keys::whole(keys.columns(), keys.num_rows())?);
+        let count = merged.ids.count();
         if count > known {
-            all.keys.push(filter_record_batch(&keys, &first_appearances(&groups, known))?);
+            merged.keys.push(filter_record_batch(&keys, &first_appearances(&groups, known))?);
         }
-        merge_into(&mut all.firsts, Fold::Min, (&groups, count), firsts.into_iter());
-        for ((own, more), (fold, _)) in all.cells.iter_mut().zip(cells).zip(&self.measures) {
-            merge_into(own, *fold, (&groups, count), more.into_iter());
+        merge_into(&mut merged.firsts, Fold::Min, (&groups, count), firsts.into_iter());
+        for ((merged_cells, more), (fold, _)) in merged.cells.iter_mut().zip(cells).zip(&self.measures) {
+            merge_into(merged_cells, *fold, (&groups, count), more.into_iter());
         }
         Ok(count <= MAX_GROUPS
-            && 2 * all.ids.memory() + 16 * count * (1 + all.cells.len()) <= job.table_bytes())
+            && 2 * merged.ids.memory() + 16 * count * (1 + merged.cells.len()) <= job.table_bytes())
     }
 
     fn total(
@@ -312,16 +316,16 @@ impl Summary {
         order: &[u32],
     ) -> Result<ArrayRef> {
         let (fold, argument) = self.measures[*value];
-        let column = argument.map_or(&DataType::Int64, |own| &self.arguments[own].data_type);
+        let column = argument.map_or(&DataType::Int64, |index| &self.arguments[index].data_type);
         let pairs = order.iter().map(|&group| {
-            (cells[*value][group as usize], count.map_or(1, |own| cells[own][group as usize]))
+            (cells[*value][group as usize], count.map_or(1, |measure| cells[measure][group as usize]))
         });
-        let pairs = pairs.map(|own| Some(own).filter(|(_, count)| *count > 0));
+        let pairs = pairs.map(|pair| Some(pair).filter(|(_, count)| *count > 0));
         let array: ArrayRef = match (is_mean, data_type, column) {
             (false, ..) if fold == Fold::Count => {
-                Arc::new(pairs.map(|own| Some(own?.0 as i64)).collect::<Int64Array>())
+                Arc::new(pairs.map(|pair| Some(pair?.0 as i64)).collect::<Int64Array>())
             }
-            (false, ..) => fold.array(pairs.map(|own| Some(own?.0)), column)?,
+            (false, ..) => fold.array(pairs.map(|pair| Some(pair?.0)), column)?,
             (true, _, DataType::Decimal128(_, scale)) => {
                 let mean =
                     |(sum, count): (i128, i128)| decimal_mean(sum as f64, count as u64, *scale);
@@ -332,7 +336,7 @@ impl Summary {
                     (if fold == Fold::FloatSum { f64::from_bits(sum as u64) } else { sum as f64 })
                         / count as f64
                 };
-                Arc::new(pairs.map(|own| own.map(mean)).collect::<Float64Array>())
+                Arc::new(pairs.map(|pair| pair.map(mean)).collect::<Float64Array>())
             }
         };
         fitted(&canonical(&array), data_type, text)
@@ -346,53 +350,54 @@ impl Operator for Summary {
         let indexes =
             layout.indexes.iter().enumerate().filter(|_| self.reading.snapshot.uses_indexes);
         let mut trees: Vec<_> =
-            indexes.filter_map(|(index, own)| Some((index, self.places_in(own)?))).collect();
+            indexes.filter_map(|(index, tree)| Some((index, self.places_in(tree)?))).collect();
         trees.sort_by_key(|(index, _)| layout.indexes[*index].columns.len());
         let inputs =
-            self.keys.iter().chain(&self.arguments).flat_map(|own| own.inputs.iter().copied());
+            self.keys.iter().chain(&self.arguments).flat_map(|expr| expr.inputs.iter().copied());
         let columns: Vec<usize> =
             inputs.chain((!self.keys.is_empty()).then(|| layout.ordinal())).collect();
 
-        let all = Merged {
+        let merged = Merged {
             ids: KeyTable::default(),
             keys: Vec::new(),
             firsts: Vec::new(),
             cells: vec![Vec::new(); self.measures.len()],
         };
-        let all = std::cell::RefCell::new(all);
+        let merged = std::cell::RefCell::new(merged);
         let is_small = std::cell::Cell::new(true);
-        let most = self.reading.unit_rows(job, columns.len());
+        let max_rows = self.reading.unit_rows(job, columns.len());
         let add = |partial| {
-            self.merge(&mut all.borrow_mut(), partial, job)
-                .map(|own| is_small.set(is_small.get() && own))
+            self.merge(&mut merged.borrow_mut(), partial, job)
+                .map(|fits| is_small.set(is_small.get() && fits))
         };
-        // What needs no rows is merged here and now, as a worker would take longer to wake.
+        // A partial that needs no rows is merged on this thread, as a worker would take longer to
+        // wake.
         let unit = |work| match work {
             Ok(Work::Done(partial)) => add(partial).err().map(Err),
             Ok(Work::Read(unit)) => Some(Ok(unit)),
             Err(error) => Some(Err(error)),
         };
-        let units = flatten(self.reading.segments.iter().map(|own| self.work(own, &trees, most)))
+        let units = flatten(self.reading.segments.iter().map(|segment| self.work(segment, &trees, max_rows)))
             .take_while(|_| is_small.get())
             .filter_map(unit);
-        job.pool.for_each(units, |own| self.of_rows(own, &columns, job), add)?;
+        job.pool.for_each(units, |unit| self.of_rows(unit, &columns, job), add)?;
         if !is_small.get() {
-            drop(all);
+            drop(merged);
             return self.otherwise.scan(cx);
         }
 
-        let Merged { keys, mut firsts, mut cells, .. } = all.into_inner();
+        let Merged { keys, mut firsts, mut cells, .. } = merged.into_inner();
         if self.keys.is_empty() {
             firsts.resize(1, 0);
             cells
                 .iter_mut()
                 .zip(&self.measures)
-                .for_each(|(own, (fold, _))| own.resize(1, fold.empty()));
+                .for_each(|(measure_cells, (fold, _))| measure_cells.resize(1, fold.empty()));
         } else if keys.is_empty() {
             return Ok(ready(std::iter::empty()));
         }
         let mut order: Vec<u32> = (0..firsts.len() as u32).collect();
-        order.sort_unstable_by_key(|&own| firsts[own as usize]);
+        order.sort_unstable_by_key(|&group| firsts[group as usize]);
         let keys = match self.keys.is_empty() {
             true => Vec::new(),
             false => take_record_batch(
@@ -402,7 +407,7 @@ impl Operator for Summary {
             .columns()
             .to_vec(),
         };
-        let totals = self.totals.iter().map(|own| self.total(own, &cells, &order));
+        let totals = self.totals.iter().map(|total| self.total(total, &cells, &order));
         Ok(in_batches(record(
             keys.into_iter().map(Ok).chain(totals).collect::<Result<_>>()?,
             order.len(),

@@ -1,4 +1,4 @@
-//! One call of a window function, on sorted rows. A batch and a stream both compute it here.
+//! One call of a window function, on sorted rows. Batch queries and streams both compute it here.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -39,10 +39,10 @@ pub struct WindowCall {
     pub data_type: DataType,
 }
 
-/// What an aggregate takes from one run of a partition's rows to the next, besides rows.
+/// The state that an aggregate carries from one run of a partition's rows to the next.
 #[derive(Default)]
 pub struct Carry {
-    /// How many of the rows the accumulator has, or with none, the split of the sliding kernel.
+    /// How many rows the accumulator has taken or, with no accumulator, the sliding kernel's split.
     pub count: usize,
     pub accumulator: Option<Box<dyn Accumulator>>,
 }
@@ -57,12 +57,12 @@ impl Argument {
 }
 
 impl WindowCall {
-    /// Whether rows leave its frame. If not, an aggregate needs only its accumulator.
+    /// Whether rows leave the call's frame. If not, an aggregate needs only its accumulator.
     pub fn slides(&self) -> bool {
         !self.frame.start_bound.is_unbounded()
     }
 
-    /// A value for each row that needs a result.
+    /// Computes the call's value for each row that needs a result.
     pub fn evaluate(&self, sorted: &Sorted<'_>, carry: &mut Carry) -> Result<ArrayRef> {
         check_cancelled()?;
         let values = match (self.name.as_str(), &self.aggregate) {
@@ -74,7 +74,7 @@ impl WindowCall {
         fitted(&values, &self.data_type, &self.text)
     }
 
-    /// The rows that pass the filter, unless there is none.
+    /// The rows that pass the call's `FILTER`, or `None` if it has none.
     fn passing(&self, sorted: &Sorted<'_>) -> Result<Option<BooleanBuffer>> {
         let Some(filter) = &self.filter else { return Ok(None) };
         let truths = exactly(&filter.array(sorted)?, &DataType::Boolean)?;
@@ -82,7 +82,7 @@ impl WindowCall {
         Ok(Some(nulls.map_or(values.clone(), |nulls| &values & nulls.inner())))
     }
 
-    /// The rows that a function which gives one row's value can choose from.
+    /// The rows that a function such as `lag` or `first_value` can choose from. `None` is all rows.
     pub fn candidates(&self, sorted: &Sorted<'_>) -> Result<Option<Vec<usize>>> {
         let nulls = self.arguments[0].array(sorted)?.logical_nulls().filter(|_| self.ignores_nulls);
         let chosen =
@@ -90,9 +90,9 @@ impl WindowCall {
         Ok(chosen.map(|chosen| chosen.valid_indices().collect()))
     }
 
-    /// A whole number for each row: the argument at `place`, or 1 if there is none.
-    fn counts(&self, place: usize, sorted: &Sorted<'_>) -> Result<Int64Array> {
-        match self.arguments.get(place) {
+    /// A whole number for each row: the argument at `index`, or 1 if there is none.
+    fn counts(&self, index: usize, sorted: &Sorted<'_>) -> Result<Int64Array> {
+        match self.arguments.get(index) {
             Some(argument) => ticks(&argument.array(sorted)?),
             None => Ok(Int64Array::from_value(1, sorted.rows.num_rows())),
         }
@@ -152,7 +152,7 @@ impl WindowCall {
             exactly(&default.array(sorted)?.slice(sorted.first, rows.len()), values.data_type())?;
         let is_outside = BooleanArray::from_iter(
             (0..rows.len())
-                .map(|place| Some(rows.is_null(place) && counts.is_valid(sorted.first + place))),
+                .map(|index| Some(rows.is_null(index) && counts.is_valid(sorted.first + index))),
         );
         Ok(zip(&is_outside, &default, &values)?)
     }
@@ -163,8 +163,8 @@ impl WindowCall {
         let candidates = self.candidates(sorted)?;
         let sign = if self.name == "last_value" { -1 } else { 1 };
         let pick = |(frame, row): (Range<usize>, usize)| {
-            let place = counts.is_valid(row).then(|| sign * counts.value(row))?;
-            nth(frame, place, candidates.as_deref()).map(|row| row as u32)
+            let position = counts.is_valid(row).then(|| sign * counts.value(row))?;
+            nth(frame, position, candidates.as_deref()).map(|row| row as u32)
         };
         let rows: UInt32Array =
             sorted.frames(&self.frame)?.into_iter().zip(sorted.first..).map(pick).collect();
@@ -207,7 +207,7 @@ impl moving::Rows<'_> {
         let is_resumed = carry.accumulator.is_some();
         let mut held = 0..carry.count;
         let mut values = Vec::new();
-        let mut places = Vec::with_capacity(self.frames.len());
+        let mut value_indices = Vec::with_capacity(self.frames.len());
         for frame in self.frames {
             check_cancelled()?;
             let grows = frame.start == held.start && frame.end >= held.end;
@@ -241,24 +241,24 @@ impl moving::Rows<'_> {
             if *frame != held || !grows || values.is_empty() {
                 values.push(total.evaluate().map_df_err()?);
             }
-            places.push(values.len() as u32 - 1);
+            value_indices.push(values.len() as u32 - 1);
             held = frame.clone();
         }
         carry.count = held.end;
         Ok(take(
             &canonical(&ScalarValue::iter_to_array(values).map_df_err()?),
-            &UInt32Array::from(places),
+            &UInt32Array::from(value_indices),
             None,
         )?)
     }
 }
 
-/// The row at a place among `rows`, counted from 1, or back from -1. Only `candidates` count.
-fn nth(rows: Range<usize>, place: i64, candidates: Option<&[usize]>) -> Option<usize> {
+/// The row at `position` among `rows`, counted from 1, or back from -1. Only `candidates` count.
+fn nth(rows: Range<usize>, position: i64, candidates: Option<&[usize]>) -> Option<usize> {
     let index = |row| candidates.map_or(row, |rows| rows.partition_point(|&other| other < row));
     let mut indexes = index(rows.start)..index(rows.end);
-    let skipped = place.unsigned_abs().checked_sub(1)? as usize;
-    let found = if place < 0 { indexes.nth_back(skipped) } else { indexes.nth(skipped) }?;
+    let skipped = position.unsigned_abs().checked_sub(1)? as usize;
+    let found = if position < 0 { indexes.nth_back(skipped) } else { indexes.nth(skipped) }?;
     Some(candidates.map_or(found, |rows| rows[found]))
 }
 

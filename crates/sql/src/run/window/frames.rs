@@ -1,4 +1,4 @@
-//! The rows that each row's frame holds.
+//! Finds the range of rows in each row's window frame.
 
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -28,7 +28,7 @@ pub struct Sorted<'a> {
     peers: OnceCell<Vec<Range<usize>>>,
 }
 
-/// The runs of rows that are equal in their first so many columns.
+/// Returns the runs of rows that are equal in their first `columns` columns.
 fn runs(rows: &RecordBatch, columns: usize) -> Result<Vec<Range<usize>>> {
     let keys = rows.columns()[..columns].iter().map(sort_form).collect::<Result<Vec<_>>>()?;
     Ok(if keys.is_empty() {
@@ -50,7 +50,7 @@ impl<'a> Sorted<'a> {
         Ok(Self { partitions: runs(rows, window.partitions)?, ..Self::of_one(window, rows, 0) })
     }
 
-    /// Rows of one partition.
+    /// Wraps the rows of a single partition, of which those from `first` on need a result.
     pub fn of_one(window: &'a Window, rows: &'a RecordBatch, first: usize) -> Self {
         let partitions = std::iter::once(0..rows.num_rows()).collect();
         Self { window, rows, partitions, first, peers: OnceCell::new() }
@@ -86,7 +86,7 @@ impl<'a> Sorted<'a> {
         Ok(starts.into_iter().zip(stops).map(|(start, stop)| start..stop.max(start)).collect())
     }
 
-    /// The first row that the frame of a row after the last can hold.
+    /// Returns the first row that the frame of any row yet to come can hold.
     pub fn still_needed(&self, frame: &WindowFrame) -> Result<usize> {
         // A month before 31 March at 01:00 is earlier than a month before 30 March at 23:00.
         let slack = match &frame.start_bound {
@@ -187,12 +187,12 @@ impl<'a> Sorted<'a> {
                     continue;
                 }
                 // Months are of several lengths, so the cursor sometimes goes back.
-                let least = rising(moved(row))
+                let threshold = rising(moved(row))
                     .saturating_add(i128::from(end == End::Stop) - i128::from(slack));
-                while cursor < present.end && rising(values[cursor]) < least {
+                while cursor < present.end && rising(values[cursor]) < threshold {
                     cursor += 1;
                 }
-                while cursor > present.start && rising(values[cursor - 1]) >= least {
+                while cursor > present.start && rising(values[cursor - 1]) >= threshold {
                     cursor -= 1;
                 }
                 edges.push(cursor);
@@ -208,7 +208,7 @@ struct Measured {
     moved: Box<dyn Fn(usize) -> i128>,
 }
 
-/// Floats and these numbers have one order, in which NaN is last.
+/// Maps a float to an integer of the same order, in which NaN is last.
 fn rank(float: f64) -> i128 {
     let bits = if float.is_nan() { f64::NAN } else { float + 0.0 }.to_bits() as i64;
     (bits ^ (((bits >> 63) as u64) >> 1) as i64).into()
@@ -232,15 +232,15 @@ fn measured(key: &ArrayRef, offset: &ScalarValue, sign: i64) -> Result<Measured>
             let values = floats.iter().map(|&float| rank(float)).collect();
             (values, Box::new(move |row| rank(floats[row] + sign as f64 * offset)))
         }
-        ScalarValue::Decimal128(Some(digits), _, places) => {
+        ScalarValue::Decimal128(Some(digits), _, offset_scale) => {
             let scale = match key.data_type() {
                 DataType::Decimal32(_, scale)
                 | DataType::Decimal64(_, scale)
-                | DataType::Decimal128(_, scale) => places.max(*scale),
-                _ => places,
+                | DataType::Decimal128(_, scale) => offset_scale.max(*scale),
+                _ => offset_scale,
             };
             let offset = digits
-                .saturating_mul(10i128.pow((scale - places) as u32))
+                .saturating_mul(10i128.pow((scale - offset_scale) as u32))
                 .saturating_mul(sign.into());
             let numbers = exactly(key, &DataType::Decimal128(38, scale))?;
             let numbers = numbers.as_primitive::<Decimal128Type>().values().clone();

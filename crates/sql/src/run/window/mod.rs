@@ -1,8 +1,8 @@
 //! Window functions that share a `PARTITION BY` and an `ORDER BY`. Rows keep their input order.
 //!
-//! The input waits in a spool. Only the columns that the functions read are dealt into buckets by
-//! partition, and the results are dealt back to the batches that they belong to. Each partition
-//! must fit in memory.
+//! The input waits in a spool. Only the columns that the functions read are distributed into
+//! buckets by partition key, and the results are scattered back to the batches that they belong to.
+//! Each partition must fit in memory.
 
 mod call;
 mod frames;
@@ -34,6 +34,7 @@ pub struct Window {
     /// The columns that the functions read: the partition's, the order's, then the arguments.
     pub columns: Vec<usize>,
     pub schema: SchemaRef,
+    /// How many of `columns` are `PARTITION BY` keys.
     pub partitions: usize,
     pub order: Vec<SortOptions>,
     pub calls: Vec<WindowCall>,
@@ -122,18 +123,18 @@ impl Operator for Window {
             let results = results.clone();
             Ok(Box::new(move || {
                 let mut batch = task()?;
-                let found =
+                let computed =
                     results.read(number, usize::MAX).next().expect("a spool has no empty batch")?;
                 let (rows, values): (&ArrayRef, _) =
-                    found.columns().split_last().expect("it has the rows");
-                let mut places = vec![0; batch.rows];
+                    computed.columns().split_last().expect("it has the rows");
+                let mut indices = vec![0; batch.rows];
                 (0..)
                     .zip(rows.as_primitive::<arrow::datatypes::UInt32Type>().values())
-                    .for_each(|(place, &row)| places[row as usize] = place);
-                let places = UInt32Array::from(places);
+                    .for_each(|(index, &row)| indices[row as usize] = index);
+                let indices = UInt32Array::from(indices);
                 batch.columns.truncate(self.width);
                 for values in values {
-                    batch.columns.push(Column::Array(take(values, &places, None)?));
+                    batch.columns.push(Column::Array(take(values, &indices, None)?));
                 }
                 Ok(batch)
             }) as Task<'a, Batch<'a>>)

@@ -20,6 +20,7 @@ use crate::order::{ASCENDING, canonical, sort_form};
 use crate::run::accumulators::{Quantile, Spread, of_pairs};
 use crate::run::{exactly, keys, ticks};
 
+/// The inputs of a moving aggregate: its arguments, and the frame of each result.
 pub struct Rows<'a> {
     pub arguments: &'a [ArrayRef],
     /// The rows that pass the call's filter.
@@ -69,7 +70,7 @@ struct Sliding<'a> {
 }
 
 impl Sliding<'_> {
-    /// `finish` of each frame's partial.
+    /// Computes each frame's partial from `leaf` and `merge`, and returns `finish` of each.
     fn fold<P: Copy, T, All: FromIterator<Option<T>>>(
         &mut self,
         leaf: impl Fn(usize) -> P,
@@ -101,7 +102,7 @@ impl Sliding<'_> {
         )
     }
 
-    /// Keeps `state` to the rows of each frame in turn, and takes `read` of it.
+    /// Updates `state` to hold the rows of each frame in turn, and calls `read` on it.
     fn track<S: Tracker, T, All: FromIterator<Option<T>>>(
         &self,
         mut state: S,
@@ -133,7 +134,7 @@ trait Tracker {
     fn remove(&mut self, row: usize);
 }
 
-/// The values of the rows, in order.
+/// The values of a frame's rows, in sorted order.
 struct InOrder {
     column: ScalarBuffer<f64>,
     values: Vec<f64>,
@@ -162,9 +163,9 @@ impl Tracker for InOrder {
     }
 }
 
-/// How many of the rows have each value.
+/// How many of a frame's rows have each value.
 struct Tally {
-    /// Each row's value, by a number that equal values share.
+    /// An id for each row's value, which equal values share.
     ids: Vec<u32>,
     counts: Vec<u32>,
     distinct: i64,
@@ -236,7 +237,7 @@ impl Rows<'_> {
                 };
                 sliding.fold(|row| row, better, |row| Some(row as u32))
             }
-            // Of values that are equally common, the first in the frame.
+            // Of values that are equally common, the first in the frame wins.
             "mode" => sliding.track(Tally::new(values)?, |tally, frame| {
                 let rows = frame.filter(|&row| sliding.counted.has(row));
                 rows.rev().max_by_key(|&row| tally.count(row)).map(|row| row as u32)
@@ -280,7 +281,7 @@ impl Rows<'_> {
             let state =
                 InOrder { column: floats(&canonical(&self.arguments[0]))?, values: Vec::new() };
             sliding.track(state, |state, _| {
-                quantile.among(state.values.len(), |place| state.values[place])
+                quantile.among(state.values.len(), |index| state.values[index])
             })?
         } else {
             return Ok(None);
