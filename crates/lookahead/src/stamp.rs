@@ -1,4 +1,4 @@
-//! Which of a result's columns is its time, and which may look ahead.
+//! Identifies the result's time column, and the columns that are allowed to look ahead.
 
 use datafusion_common::DFSchema;
 use thence_files::input::{find_column, fold_name};
@@ -6,24 +6,27 @@ use thence_files::{Error, ErrorKind, Result};
 use thence_sql::plan::Lineage;
 use thence_sql::{TimeDomain, types};
 
+/// The options that `check` and `audit` share.
 #[derive(Clone, Debug, Default)]
 pub struct Question {
-    /// The result's known time. The default is the leftmost source's.
+    /// The column that says when each result row is known. The default is the known column of the
+    /// leftmost source.
     pub time: Option<String>,
     /// Columns that look ahead on purpose.
     pub allowed: Vec<String>,
 }
 
-/// A result's time.
+/// The result's time column.
 #[derive(Clone)]
 pub(crate) struct Stamp {
+    /// The column's index in the result.
     pub place: usize,
     pub name: String,
     pub clock: TimeDomain,
 }
 
 impl Stamp {
-    /// Adds itself to the error of a source whose times it cannot be compared with.
+    /// Names this column in an error about a source whose times cannot be compared with it.
     pub fn locate_error(&self, mut error: Error) -> Error {
         error.message = format!("the result's time is {:?}, and {}", self.name, error.message);
         error
@@ -35,7 +38,8 @@ impl Question {
         self.allowed.iter().any(|name| fold_name(name) == fold_name(column))
     }
 
-    /// `None` if no time is named, and the default does not reach the result.
+    /// Finds the result's time column. Returns `None` if no time is named, and the default column
+    /// does not reach the result.
     pub(crate) fn stamp(&self, schema: &DFSchema, lineage: &Lineage) -> Result<Option<Stamp>> {
         let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
         let in_result = |mut error: Error| {
@@ -61,7 +65,7 @@ impl Question {
         Ok(Some(Stamp {
             place,
             name,
-            clock: TimeDomain::new(data_type, source.and_then(|own| own.zone)),
+            clock: TimeDomain::new(data_type, source.and_then(|declared| declared.zone)),
         }))
     }
 }

@@ -1,5 +1,6 @@
-//! Reading an Arrow C stream. Each of its arrays is a struct, whose rows may be null. Arrow's own
-//! reader drops those nulls and shows the bytes beneath them, and no safe call gives the struct.
+//! A reader for Arrow C streams that keeps null rows. Each array of a stream is a struct, whose
+//! rows may be null. Arrow's own reader drops those nulls and shows the bytes beneath them, and no
+//! safe call gives the struct.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int};
@@ -25,7 +26,7 @@ impl CStream {
         Ok(Self(unsafe { FFI_ArrowArrayStream::from_raw(pointer.as_ptr().cast()) }))
     }
 
-    /// Every column may hold nulls, since any row may be one.
+    /// Returns the stream's schema with every column nullable, since any whole row may be null.
     pub fn schema(&mut self) -> Result<SchemaRef, ArrowError> {
         let get_schema = self.callback(self.0.get_schema)?;
         let mut schema = FFI_ArrowSchema::empty();
@@ -37,7 +38,7 @@ impl CStream {
         Ok(Arc::new(Schema::new_with_metadata(fields.collect::<Vec<_>>(), metadata)))
     }
 
-    /// `schema` is what [`Self::schema`] gave.
+    /// Reads the next batch. `schema` must be what [`Self::schema`] returned.
     pub fn next_batch(&mut self, schema: &SchemaRef) -> Result<Option<RecordBatch>, ArrowError> {
         let get_next = self.callback(self.0.get_next)?;
         let mut array = FFI_ArrowArray::empty();
@@ -70,7 +71,8 @@ impl CStream {
             return Ok(());
         }
         let get_last_error = self.callback(self.0.get_last_error)?;
-        // SAFETY: the last call failed, so the stream gives null, or a string that lasts until the next.
+        // SAFETY: the last call failed, so the stream gives null, or a string that lasts until the
+        // next call.
         let reason = unsafe {
             let text = get_last_error(&raw mut self.0);
             (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())

@@ -1,4 +1,4 @@
-//! Intervals as lengths of time, for a library that has no type with months and days.
+//! Converts intervals to durations, for libraries that have no type with months and days.
 
 use std::sync::Arc;
 
@@ -14,7 +14,8 @@ fn is_interval(array: &ArrayRef) -> bool {
     matches!(array.data_type(), DataType::Interval(_))
 }
 
-/// A month is 30 days, as it is when intervals are compared.
+/// Returns each interval's length in nanoseconds. A month is 30 days, as it is when intervals are
+/// compared.
 fn nanos(intervals: &ArrayRef) -> Result<Vec<Option<i128>>> {
     let intervals = cast(intervals, &DataType::Interval(IntervalUnit::MonthDayNano))?;
     let lengths = intervals.as_primitive::<IntervalMonthDayNanoType>().iter().map(|interval| {
@@ -25,7 +26,8 @@ fn nanos(intervals: &ArrayRef) -> Result<Vec<Option<i128>>> {
     Ok(lengths.collect())
 }
 
-/// Microseconds, which reach further, unless a value in these chunks of a column is finer.
+/// Chooses the duration unit for a column's chunks: microseconds, which have the wider range,
+/// unless some value is finer.
 pub fn unit_for<'a>(chunks: impl Iterator<Item = &'a ArrayRef>) -> Result<TimeUnit> {
     for intervals in chunks.flat_map(leaves).filter(is_interval) {
         if nanos(&intervals)?.into_iter().flatten().any(|length| length % 1_000 != 0) {
@@ -35,7 +37,7 @@ pub fn unit_for<'a>(chunks: impl Iterator<Item = &'a ArrayRef>) -> Result<TimeUn
     Ok(TimeUnit::Microsecond)
 }
 
-/// The array with a duration for each interval, at any depth.
+/// Replaces each interval in the array, at any depth, with a duration.
 pub fn with_durations(array: &ArrayRef, unit: TimeUnit) -> Result<ArrayRef> {
     let ticks = |length: i128| {
         i64::try_from(length / i128::from(Unit::from(unit).nanos())).map_err(|_| {

@@ -1,4 +1,5 @@
-//! A catalog and its limits. One never changes: each definition makes another.
+//! The `Engine` class: a catalog and its resource limits. An engine is immutable, so each
+//! definition returns a new one.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -21,6 +22,7 @@ use crate::running::{JobContext, Line, Running, run};
 use crate::statement::Statement;
 use crate::stream::{self, Stream};
 
+/// An optional Python callback, which is called with the fraction of a job that is done.
 pub type Watch<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
 #[pyclass(frozen, module = "thence._native")]
@@ -44,7 +46,7 @@ pub struct Declaration {
     is_static: bool,
 }
 
-/// Reads an option as the command reads its flag.
+/// Parses an option in the same way as the command line parses its flag.
 fn option<T, E: std::fmt::Display>(
     name: &str,
     text: Option<String>,
@@ -96,6 +98,7 @@ impl Engine {
         run(py, (self.resources.clone(), watch), self.job(work))
     }
 
+    /// Returns a new engine, whose catalog is this one's after `change`.
     fn changed(
         &self,
         py: Python<'_>,
@@ -131,7 +134,7 @@ impl Engine {
         let mut catalog = Catalog::default();
         catalog.cluster = thence_cli::cluster::named(cluster).raise()?;
         catalog.database =
-            database.map(|own| Database::open(&own, &resources)).transpose().raise()?;
+            database.map(|path| Database::open(&path, &resources)).transpose().raise()?;
         Ok(Self { resources, catalog: Arc::new(catalog) })
     }
 
@@ -140,7 +143,7 @@ impl Engine {
         self.catalog.database.is_some()
     }
 
-    /// The same, but its definitions go to no database.
+    /// Returns a copy of the engine whose definitions are not stored in the database.
     fn private(&self) -> Self {
         let mut catalog = Catalog::clone(&self.catalog);
         catalog.is_private = true;
@@ -159,7 +162,8 @@ impl Engine {
         self.changed(py, move |session| session.add_view(&name, &statement.0))
     }
 
-    /// `flags` say whether it is batched, whether it takes nulls, and whether it is pure.
+    /// Registers a Python function. `flags` say whether it is batched, whether it takes nulls, and
+    /// whether it is pure.
     fn with_function(
         &self,
         py: Python<'_>,
@@ -176,18 +180,19 @@ impl Engine {
         })
     }
 
-    /// The names of a query's columns. It fails as running the query would, short of reading rows.
+    /// Returns the names of a query's columns. It fails as running the query would, but reads no
+    /// rows.
     fn names(&self, py: Python<'_>, statement: Statement) -> PyResult<Vec<String>> {
         self.run(py, None, move |session, _| session.planner(Extent::Sample)?.prepare(&statement.0))
     }
 
     fn limited(&self, py: Python<'_>, statement: Statement, rows: u64) -> PyResult<Statement> {
         self.run(py, None, move |_, _| {
-            Ok(statement.0.limited(rows).map_or(statement, |own| Statement(Arc::new(own))))
+            Ok(statement.0.limited(rows).map_or(statement, |limited| Statement(Arc::new(limited))))
         })
     }
 
-    /// The engine after a statement, any rows that it gives, and its notices.
+    /// Runs a statement. Returns the engine after it, any rows that it gives, and its notices.
     fn execute(
         &self,
         py: Python<'_>,
@@ -207,7 +212,7 @@ impl Engine {
         Ok((Self { catalog: Arc::new(catalog), resources: self.resources.clone() }, rows, notices))
     }
 
-    /// How many rows it wrote, and the notices.
+    /// Writes a statement's result to a file. Returns the number of rows, and the notices.
     fn write(
         &self,
         py: Python<'_>,
@@ -239,7 +244,7 @@ impl Engine {
         Stream::new(py, Running::start(self.resources.clone(), job).raise()?, watch)
     }
 
-    /// The last of `script` is the query.
+    /// Runs a script as a live stream. Its last statement is the query.
     fn live(
         &self,
         py: Python<'_>,
@@ -248,13 +253,14 @@ impl Engine {
         notify: Py<PyAny>,
     ) -> PyResult<Stream> {
         let (options, script): (_, Vec<_>) =
-            (live::options(flags).raise()?, script.into_iter().map(|own| own.0).collect());
+            (live::options(flags).raise()?, script.into_iter().map(|statement| statement.0).collect());
         let job = self
             .job(move |session, line| Ok(live::run((session, line), &script, options, notify)?.1));
         Stream::new(py, Running::start(self.resources.clone(), job).raise()?, None)
     }
 
-    /// As `live`, to the output that the flags name. Returns the counts of rows, and the notices.
+    /// Like `live`, but writes to the output that the flags name. Returns the numbers of rows read,
+    /// written, late and rejected, and the notices.
     fn pump(
         &self,
         py: Python<'_>,
@@ -263,7 +269,7 @@ impl Engine {
         notify: Py<PyAny>,
     ) -> PyResult<([u64; 4], Vec<String>)> {
         let (options, script): (_, Vec<_>) =
-            (live::options(flags).raise()?, script.into_iter().map(|own| own.0).collect());
+            (live::options(flags).raise()?, script.into_iter().map(|statement| statement.0).collect());
         let (report, notices) = self.run(py, None, move |session, line| {
             live::run((session, line), &script, options, notify)
         })?;

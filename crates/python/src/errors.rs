@@ -1,10 +1,12 @@
-//! Errors as exceptions, and exceptions as errors that come back as themselves.
+//! Converts engine errors to Python exceptions. An exception that passes through the engine comes
+//! back unchanged.
 
 use std::sync::Arc;
 
 use pyo3::prelude::*;
 use thence_files::{Error, ErrorKind, Position};
 
+/// Converts the error of a `Result` to a Python exception.
 pub trait Raise<T> {
     fn raise(self) -> PyResult<T>;
 }
@@ -16,19 +18,19 @@ impl<T> Raise<T> for Result<T, Error> {
 }
 
 pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
-    if let Some(own) = error.cause.as_ref().and_then(|cause| cause.downcast_ref::<PyErr>()) {
-        return own.clone_ref(py);
+    if let Some(original) = error.cause.as_ref().and_then(|cause| cause.downcast_ref::<PyErr>()) {
+        return original.clone_ref(py);
     }
     let Error { kind, message, place, help, .. } = error;
     let line = place.position.map(Position::number);
     let text = thence_cli::explanation(error, false);
     let parts = (format!("{kind:?}"), text, message, help, &place.file, line, &place.column);
-    let made =
+    let converted =
         py.import("thence._errors").and_then(|module| module.call_method1("from_engine", parts));
-    made.map_or_else(|failure| failure, PyErr::from_value)
+    converted.map_or_else(|failure| failure, PyErr::from_value)
 }
 
-/// An exception, on its way through the engine.
+/// Wraps a Python exception in an engine error, from which [`exception`] recovers it.
 pub fn carried(exception: PyErr) -> Error {
     Error {
         cause: Some(Arc::new(exception)),

@@ -1,4 +1,4 @@
-//! Rows in memory, on their way in or out.
+//! Rows in memory, as they pass between Python and the engine.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -57,10 +57,10 @@ impl Rows {
         Self(Arc::new(Frame { name: "the result".to_owned(), schema, batches }))
     }
 
-    /// Columns of this many rows, named by their places.
+    /// Builds one batch of `rows` rows, whose columns are named by their indices.
     pub fn of_arrays(arrays: Vec<ArrayRef>, rows: usize) -> Result<Self> {
-        let field = |(place, array): (usize, &ArrayRef)| {
-            Field::new(place.to_string(), array.data_type().clone(), true)
+        let field = |(index, array): (usize, &ArrayRef)| {
+            Field::new(index.to_string(), array.data_type().clone(), true)
         };
         let schema =
             Arc::new(Schema::new(arrays.iter().enumerate().map(field).collect::<Vec<_>>()));
@@ -107,21 +107,22 @@ impl Rows {
         self.0.rows() as usize
     }
 
-    /// Columns of these names. Each is the column at a place here, or else holds nothing.
+    /// Selects and renames columns. Each pair is a name and the index of a column, or `None` for a
+    /// column of nulls.
     fn arranged(&self, columns: Vec<(String, Option<usize>)>) -> PyResult<Self> {
         let Frame { name, schema, batches } = &*self.0;
         let arrange = || {
-            let field = |(name, place): &(String, Option<usize>)| match place {
-                Some(place) => schema.field(*place).clone().with_name(name),
+            let field = |(name, index): &(String, Option<usize>)| match index {
+                Some(index) => schema.field(*index).clone().with_name(name),
                 None => Field::new(name, DataType::Null, true),
             };
             let schema = Arc::new(Schema::new(columns.iter().map(field).collect::<Vec<_>>()));
-            let arranged = |own: &RecordBatch| {
-                let nothing: ArrayRef = Arc::new(NullArray::new(own.num_rows()));
+            let arranged = |input: &RecordBatch| {
+                let nothing: ArrayRef = Arc::new(NullArray::new(input.num_rows()));
                 let arrays = columns
                     .iter()
-                    .map(|(_, place)| place.map_or(&nothing, |place| own.column(place)).clone());
-                batch(&schema, arrays.collect(), own.num_rows())
+                    .map(|(_, index)| index.map_or(&nothing, |index| input.column(index)).clone());
+                batch(&schema, arrays.collect(), input.num_rows())
             };
             let batches = batches.iter().map(arranged).collect::<Result<_>>()?;
             Ok(Self(Arc::new(Frame { name: name.clone(), schema, batches })))
@@ -129,14 +130,14 @@ impl Rows {
         guard(arrange).raise()
     }
 
-    /// The same rows with a duration for each interval.
+    /// Returns the rows with each interval converted to a duration.
     fn with_durations(&self) -> PyResult<Self> {
         let Frame { name, schema, batches } = &*self.0;
         let convert = || {
             let mut fields = Vec::new();
             let mut units = Vec::new();
-            for (place, field) in schema.fields().iter().enumerate() {
-                let unit = unit_for(batches.iter().map(|batch| batch.column(place)))?;
+            for (index, field) in schema.fields().iter().enumerate() {
+                let unit = unit_for(batches.iter().map(|batch| batch.column(index)))?;
                 fields.push(map_leaf_types(field, |leaf| {
                     matches!(leaf, DataType::Interval(_)).then_some(DataType::Duration(unit))
                 }));
@@ -156,7 +157,7 @@ impl Rows {
         guard(convert).raise()
     }
 
-    /// Each row as a tuple of Python's own values, or, with `as_text`, of the text that CSV has.
+    /// Returns each row as a tuple of Python values, or with `as_text`, of their text in CSV.
     #[pyo3(signature = (as_text = false))]
     fn tuples<'py>(&self, py: Python<'py>, as_text: bool) -> PyResult<Vec<Bound<'py, PyTuple>>> {
         let mut rows = Vec::new();
@@ -188,7 +189,7 @@ impl Rows {
     }
 }
 
-/// Keeps all of a job's rows.
+/// A receiver that collects all of a job's rows in memory.
 #[derive(Debug, Default)]
 pub struct Collector(Mutex<Option<(SchemaRef, Vec<RecordBatch>)>>);
 
@@ -197,7 +198,7 @@ impl Collector {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `None` if the job gave no rows here, and not even a schema.
+    /// Takes the collected rows. Returns `None` if the job sent nothing here, not even a schema.
     pub fn take(&self) -> Option<Rows> {
         self.held().take().map(|(schema, batches)| Rows::new(schema, batches))
     }

@@ -1,4 +1,4 @@
-//! Python functions in SQL.
+//! Calls user-defined Python functions from SQL.
 
 use std::sync::Arc;
 
@@ -15,12 +15,15 @@ use crate::values;
 
 pub struct Function {
     pub callable: Py<PyAny>,
-    /// Whether it takes [`Rows`] and gives a stream of one column, where otherwise it takes a row's values.
+    /// Whether the function takes [`Rows`] and returns a stream of one column. Otherwise it takes
+    /// one row's values.
     pub is_batched: bool,
-    /// Whether it is called for a row that has a null, which otherwise gives a null.
+    /// Whether the function is called for a row that has a null. Otherwise that row's result is
+    /// null.
     pub takes_nulls: bool,
 }
 
+/// Returns a caller that runs each function on the Python thread that waits for the job.
 pub fn caller(line: Line) -> Caller {
     Arc::new(move |function, arguments, rows| {
         let function = function.clone();
@@ -50,7 +53,7 @@ fn call(
             .map_err(thence_files::Error::from)
             .raise();
     }
-    let value = |row: Bound<'_, PyTuple>| match !takes_nulls && row.iter().any(|own| own.is_none())
+    let value = |row: Bound<'_, PyTuple>| match !takes_nulls && row.iter().any(|argument| argument.is_none())
     {
         true => Ok(py.None().into_bound(py)),
         false => callable.bind(py).call1(row.unbind()),

@@ -1,4 +1,5 @@
-//! The join. Its options go through the command's own parser, so the two cannot differ.
+//! The as-of join for Python. Its options go through the command line's parser, so the two cannot
+//! differ.
 
 use std::ffi::OsString;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use crate::errors::{Raise, usage};
 use crate::frame::{Collector, Data, Rows};
 use crate::running::run;
 
-/// Names may hold anything, so they do not go as flags.
+/// The join's column names. They may hold any characters, so they are not passed as flags.
 #[derive(FromPyObject)]
 pub struct Names {
     by: Vec<(String, String)>,
@@ -30,13 +31,14 @@ pub struct Names {
 
 #[derive(IntoPyObject)]
 pub struct Joined {
-    /// `None` if they went to a file.
+    /// The result's rows, or `None` if they were written to a file.
     rows: Option<Rows>,
-    /// For each column of the result: whether it is the left side's, its place there, and its name.
+    /// For each column of the result: whether it is from the left side, its index on its side, and
+    /// its name.
     columns: Vec<(bool, usize, String)>,
     notices: Vec<String>,
     summary: String,
-    /// The left rows, those that matched, those that had a tie, and the right rows.
+    /// The numbers of left rows, of those that matched, of those that had a tie, and of right rows.
     counts: (u64, u64, u64, u64),
 }
 
@@ -72,7 +74,8 @@ fn options(
     Ok((options, cluster))
 }
 
-/// Unless the flags name an output, the rows come back. For `holds_left`, see [`JoinOptions`].
+/// Runs a join, and returns its rows unless the flags name an output. For `holds_left`, see
+/// [`JoinOptions`].
 #[pyfunction]
 pub fn join(
     py: Python<'_>,
@@ -89,12 +92,12 @@ pub fn join(
         options.output = WriteOptions::to_memory(collector.clone());
     }
     let has_frame = options.left.frame.is_some() || options.right.frame.is_some();
-    run(py, (options.resources.clone(), watch), move |means| {
+    run(py, (options.resources.clone(), watch), move |context| {
         let started = Instant::now();
         let report = thence_join::join_on(
             &options,
-            &means.pool,
-            &means.progress,
+            &context.pool,
+            &context.progress,
             cluster.as_ref().filter(|_| !has_frame),
         )?;
         let summary = thence_cli::summary::lines(&report, &options, started.elapsed()).join("\n");
@@ -107,7 +110,7 @@ pub fn join(
             columns: report
                 .columns
                 .into_iter()
-                .map(|(side, place, name)| (side == Side::Left, place, name))
+                .map(|(side, index, name)| (side == Side::Left, index, name))
                 .collect(),
             notices: looks_ahead
                 .into_iter()

@@ -36,13 +36,13 @@ mod native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-    /// The command. It takes over the process's signals, so nothing should follow it.
+    /// Runs the command line. It takes over the process's signals, so nothing should run after it.
     #[pyfunction]
     fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| thence_cli::main(arguments))
     }
 
-    /// The built-in functions of SQL.
+    /// Returns the names of the built-in SQL functions.
     #[pyfunction]
     fn function_names() -> Vec<&'static str> {
         thence_sql::function_names().collect()

@@ -1,4 +1,4 @@
-//! A query, live. Its options go through the command's own parser.
+//! Runs a query as a live stream. Its options go through the command line's parser.
 
 use std::ffi::OsString;
 use std::sync::Arc;
@@ -18,15 +18,15 @@ pub fn options(flags: Vec<OsString>) -> Result<Options> {
     arguments.options()
 }
 
-/// `notify` is called with each notice as it comes. Unless the options name a file or a topic,
-/// the rows go down the line.
+/// Runs `script`, whose last statement is the query. `notify` is called with each notice as it
+/// comes. Unless the options name a file or a topic, the rows are sent through `line`.
 pub fn run(
     (mut session, line): (Session, Line),
     script: &[Arc<Statement>],
     mut options: Options,
     notify: Py<PyAny>,
 ) -> Result<(Report, Vec<String>)> {
-    if matches!(&options.output, Output::Write(own) if matches!(own.target, thence_files::output::Target::Stdout))
+    if matches!(&options.output, Output::Write(write) if matches!(write.target, thence_files::output::Target::Stdout))
     {
         options.output = Output::Write(crate::stream::options(line.clone()));
     }
@@ -40,7 +40,7 @@ pub fn run(
     let stop = session.cancelled();
     let job = StreamJob::new(options.clone(), &mut session, stop, Arc::new(tell))?;
     let nowhere = thence_cli::arguments::Output::default().options()?;
-    definitions.iter().try_for_each(|own| session.execute(own, &nowhere).map(drop))?;
+    definitions.iter().try_for_each(|definition| session.execute(definition, &nowhere).map(drop))?;
     job.run(&session, query)
         .map(|report| (report, thence_cli::stream::omissions(&report, &options)))
 }

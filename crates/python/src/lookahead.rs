@@ -1,4 +1,4 @@
-//! `check` and `audit`, in the words and the JSON of the command.
+//! `check` and `audit` for Python, with the same text and JSON as the command line.
 
 use std::sync::Arc;
 
@@ -15,16 +15,17 @@ use crate::frame::Rows;
 use crate::running::Line;
 use crate::statement::Statement;
 
-/// The time, and the columns that may look ahead.
+/// The result's time column, and the columns that may look ahead.
 pub type Asked = (Option<String>, Vec<String>);
 
-/// The text, and the JSON.
+/// A verdict, as text and as JSON.
 pub type Answer = (String, String);
 
 #[derive(FromPyObject)]
 pub enum Audited {
     Query(Statement),
-    /// Its name, its sources that have times, and what takes a mask for each and gives [`Rows`].
+    /// A function's name, its sources that have known times, and a callable that takes a mask for
+    /// each source and returns [`Rows`].
     Function(String, Vec<Declaration>, Py<PyAny>),
 }
 
@@ -36,7 +37,7 @@ fn answer(
         check_allowed(question, columns.iter())?;
     }
     let refusals: Vec<String> =
-        refusals.iter().map(|own| thence_cli::explanation(own, false)).collect();
+        refusals.iter().map(|refusal| thence_cli::explanation(refusal, false)).collect();
     Ok((
         if refusals.is_empty() { lines.join("\n") } else { refusals.join("\n\n") },
         json.to_string(),
@@ -61,16 +62,16 @@ pub fn audit(
 ) -> Result<Answer> {
     let question = Question { time, allowed };
     let progress = session.progress();
-    // Its own queries would each start the bar again.
+    // The audit's own queries would each restart the progress bar.
     let planner = session.unwatched().planner(Extent::Whole)?;
     let judge = |label, job: AuditSubject<'_>| {
-        let found = thence_lookahead::audit(&planner, job, &question, cuts, &progress)?;
-        answer(thence_cli::audit::judged(label, found), &question)
+        let audit = thence_lookahead::audit(&planner, job, &question, cuts, &progress)?;
+        answer(thence_cli::audit::judged(label, audit), &question)
     };
     match job {
         Audited::Query(statement) => judge(statement.0.label(), AuditSubject::Query(&statement.0)),
         Audited::Function(name, sources, callable) => {
-            let sources = sources.into_iter().map(|own| own.source(&planner).map(Arc::new));
+            let sources = sources.into_iter().map(|declaration| declaration.source(&planner).map(Arc::new));
             let callable = Arc::new(callable);
             let call = |masks: Option<Vec<BooleanArray>>| {
                 let rows = |mask: BooleanArray| {

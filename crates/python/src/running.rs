@@ -19,6 +19,7 @@ use crate::errors::{Raise, carried};
 
 const TICK: Duration = Duration::from_millis(50);
 
+/// A message from a job to the waiting thread.
 pub enum Event {
     Call(Box<dyn FnOnce(Python<'_>) + Send>),
     Schema(SchemaRef),
@@ -27,7 +28,7 @@ pub enum Event {
     End,
 }
 
-/// The job's way back to the waiting thread.
+/// The channel from a job to the waiting thread.
 #[derive(Clone, Debug)]
 pub struct Line(SyncSender<Event>);
 
@@ -43,11 +44,12 @@ fn cancelled() -> Error {
 }
 
 impl Line {
-    /// It waits while the other end is behind.
+    /// Sends an event, and blocks while the waiting thread is behind.
     pub fn send(&self, event: Event) -> Result<()> {
         self.0.send(event).map_err(|_| cancelled())
     }
 
+    /// Runs `work` on the waiting thread, with the GIL, and returns its result.
     pub fn call<T: Send + 'static>(
         &self,
         work: impl FnOnce(Python<'_>) -> PyResult<T> + Send + 'static,
@@ -64,16 +66,16 @@ type Work = Box<dyn FnOnce() + Send>;
 
 static SPARES: Spares<SyncSender<(Work, Thread)>> = Spares::none();
 
-/// The way to a thread that runs one job after another. It ends when this is dropped.
+/// A handle to a thread that runs one job after another. The thread ends when this is dropped.
 struct Thread(SyncSender<(Work, Thread)>);
 
 fn spawn(work: Work) -> Result<()> {
     let start = || {
         let (sender, jobs) = sync_channel::<(Work, Thread)>(1);
         let serve = move || {
-            jobs.into_iter().for_each(|(work, Thread(own))| {
+            jobs.into_iter().for_each(|(work, Thread(sender))| {
                 work();
-                SPARES.put(own);
+                SPARES.put(sender);
             })
         };
         std::thread::Builder::new().stack_size(thence_cli::STACK_BYTES).spawn(serve).map(|_| sender)
@@ -87,7 +89,7 @@ fn spawn(work: Work) -> Result<()> {
         .map_err(|_| Error::new(ErrorKind::Internal, "a thread has ended"))
 }
 
-/// Dropping it cancels the job, and does not wait.
+/// A running job. Dropping this cancels the job, and does not wait for it.
 pub struct Running<T> {
     events: Option<Receiver<Event>>,
     result: Option<Receiver<Result<T>>>,
@@ -111,10 +113,10 @@ impl<T: Send + 'static> Running<T> {
         let progress = Arc::<Progress>::default();
         let (line, events) = sync_channel(3);
         let cancelled = pool.cancelled.clone();
-        let means = JobContext { pool, progress: progress.clone(), line: Line(line.clone()) };
+        let context = JobContext { pool, progress: progress.clone(), line: Line(line.clone()) };
         let (reply, result) = sync_channel(1);
         spawn(Box::new(move || {
-            _ = reply.send(guard(|| work(means)));
+            _ = reply.send(guard(|| work(context)));
             _ = line.send(Event::End);
         }))?;
         Ok(Self {
@@ -126,7 +128,7 @@ impl<T: Send + 'static> Running<T> {
         })
     }
 
-    /// The next event, if one comes within a tick.
+    /// Returns the next event, if one comes within a tick.
     pub fn poll(&mut self) -> Option<Event> {
         match self.events.as_ref().map(|events| events.recv_timeout(TICK)) {
             Some(Ok(event)) => Some(event),
@@ -135,7 +137,8 @@ impl<T: Send + 'static> Running<T> {
         }
     }
 
-    /// The next event that is not a call. `watch` is called now and then with how much is done.
+    /// Serves the job's calls until some other event comes, and returns that. `watch` is called
+    /// periodically with the fraction that is done.
     pub fn next(&mut self, py: Python<'_>, watch: Option<&Bound<'_, PyAny>>) -> PyResult<Event> {
         loop {
             let event = py.detach(|| self.poll());
@@ -149,7 +152,7 @@ impl<T: Send + 'static> Running<T> {
                 (Err(interruption), event) => {
                     drop(event);
                     self.cancelled.store(true, Ordering::Relaxed);
-                    // Once it has stopped, it has left no file behind.
+                    // Wait for the job to stop, so that it leaves no file behind.
                     _ = py.detach(|| self.finish());
                     return Err(interruption);
                 }

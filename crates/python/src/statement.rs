@@ -15,7 +15,8 @@ use crate::running::run;
 #[derive(Clone)]
 pub struct Statement(pub Arc<thence_sql::Statement>);
 
-/// What `_parameters.py` makes of a value. A pair is the name of a type, and text.
+/// Converts a value that `_parameters.py` has prepared. A pair is a type's name and the value's
+/// text.
 fn parameter(value: &Bound<'_, PyAny>) -> PyResult<Parameter> {
     Ok(if value.is_none() {
         Parameter::Null
@@ -46,7 +47,7 @@ pub fn parse(
         .collect::<PyResult<_>>()?;
     let is_short = text.len() < 1_000;
     let parse = move || Script::with_parameters("query", &text, &values);
-    // The job's thread has room for a deep tree.
+    // A long script is parsed on a job's thread, whose stack has room for a deep tree.
     let script = match is_short {
         true => thence_files::guard(parse).raise()?,
         false => run(py, (Resources::new(Some(0), Some(1), None), None), move |_| parse())?,

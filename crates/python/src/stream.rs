@@ -1,4 +1,5 @@
-//! A query's rows as they are made. The query waits while they are not being taken.
+//! Streams a query's rows to Python as they are produced. The query waits while they are not being
+//! read.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::ThreadId;
@@ -28,7 +29,8 @@ pub fn options(line: Line) -> WriteOptions {
 struct Reader {
     running: Running<Vec<String>>,
     schema: SchemaRef,
-    /// The thread that asked for the stream. Any other may be one that Python's is waiting for.
+    /// The thread that asked for the stream. Any other reader may be one that Python's thread is
+    /// waiting for.
     asker: ThreadId,
 }
 
@@ -101,7 +103,7 @@ impl Stream {
 
 #[pymethods]
 impl Stream {
-    /// The next batch, or at the end the notices.
+    /// Returns the next batch, or the notices once the stream has ended.
     fn next(
         &self,
         py: Python<'_>,

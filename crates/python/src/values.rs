@@ -1,4 +1,4 @@
-//! Between Arrow's arrays and Python's own values.
+//! Converts between Arrow arrays and Python values.
 
 use std::sync::Arc;
 
@@ -37,7 +37,8 @@ fn far() -> PyErr {
     PyOverflowError::new_err("a time is outside the years that Python's datetime holds")
 }
 
-/// Times lose any nanoseconds, and those with a zone come in UTC. A type that Python lacks is text.
+/// Converts an array to Python values. Times lose any nanoseconds, and those with a zone come in
+/// UTC. A type that Python lacks becomes text.
 fn values<'py>(py: Python<'py>, array: &ArrayRef) -> PyResult<Vec<Value<'py>>> {
     let array = &as_type(array, &plain_type(array.data_type()))?;
     let or_none = |row: usize, value: PyResult<Value<'py>>| {
@@ -47,13 +48,13 @@ fn values<'py>(py: Python<'py>, array: &ArrayRef) -> PyResult<Vec<Value<'py>>> {
         DataType::Null => each(py, vec![None::<bool>; array.len()]),
         DataType::Boolean => each(py, array.as_boolean()),
         DataType::UInt64 => each(py, array.as_primitive::<UInt64Type>()),
-        own if own.is_integer() => {
+        integer if integer.is_integer() => {
             each(py, as_type(array, &DataType::Int64)?.as_primitive::<Int64Type>())
         }
-        own if own.is_floating() => {
+        float if float.is_floating() => {
             each(py, as_type(array, &DataType::Float64)?.as_primitive::<Float64Type>())
         }
-        own if own.is_string() => {
+        string if string.is_string() => {
             each(py, as_type(array, &DataType::LargeUtf8)?.as_string::<i64>())
         }
         DataType::Binary | DataType::LargeBinary | DataType::FixedSizeBinary(_) => {
@@ -92,7 +93,7 @@ fn values<'py>(py: Python<'py>, array: &ArrayRef) -> PyResult<Vec<Value<'py>>> {
                 ticks
                     .as_primitive::<Int64Type>()
                     .iter()
-                    .map(|own| own.map(moment).transpose())
+                    .map(|tick| tick.map(moment).transpose())
                     .collect::<PyResult<Vec<_>>>()?,
             )
         }
@@ -103,13 +104,13 @@ fn values<'py>(py: Python<'py>, array: &ArrayRef) -> PyResult<Vec<Value<'py>>> {
                 micros
                     .as_primitive::<DurationMicrosecondType>()
                     .iter()
-                    .map(|own| own.map(TimeDelta::microseconds)),
+                    .map(|length| length.map(TimeDelta::microseconds)),
             )
         }
         DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
             let lists = as_type(array, &DataType::LargeList(item.clone()))?;
-            let list = |own: Option<ArrayRef>| {
-                own.map(|items| PyList::new(py, values(py, &items)?)).transpose()
+            let list = |list: Option<ArrayRef>| {
+                list.map(|items| PyList::new(py, values(py, &items)?)).transpose()
             };
             each(py, lists.as_list::<i64>().iter().map(list).collect::<PyResult<Vec<_>>>()?)
         }
@@ -118,14 +119,14 @@ fn values<'py>(py: Python<'py>, array: &ArrayRef) -> PyResult<Vec<Value<'py>>> {
                 .as_struct()
                 .columns()
                 .iter()
-                .map(|own| values(py, own))
+                .map(|column| values(py, column))
                 .collect::<PyResult<Vec<_>>>()?;
             let record = |row: usize| {
                 let record = PyDict::new(py);
                 fields
                     .iter()
                     .zip(&columns)
-                    .try_for_each(|(field, own)| record.set_item(field.name(), &own[row]))?;
+                    .try_for_each(|(field, column)| record.set_item(field.name(), &column[row]))?;
                 Ok(record.into_any())
             };
             (0..array.len()).map(|row| or_none(row, record(row))).collect()
@@ -153,7 +154,8 @@ pub fn tuples<'py>(
     (0..rows).map(|row| PyTuple::new(py, columns.iter().map(|column| &column[row]))).collect()
 }
 
-/// An array that can be cast to `wanted`. Times and decimals go by way of their text.
+/// Converts Python values to an array that can be cast to `wanted`. Times and decimals go by way of
+/// their text.
 pub fn array(values: &[Value<'_>], wanted: &DataType) -> PyResult<ArrayRef> {
     fn all<'a, 'py, T: FromPyObject<'a, 'py>>(
         values: &'a [Value<'py>],
@@ -168,9 +170,9 @@ pub fn array(values: &[Value<'_>], wanted: &DataType) -> PyResult<ArrayRef> {
     Ok(match wanted {
         DataType::Boolean => Arc::new(BooleanArray::from(all::<bool>(values)?)),
         DataType::Binary => Arc::new(BinaryArray::from(all::<&[u8]>(values)?)),
-        own if own.is_signed_integer() => Arc::new(Int64Array::from(all::<i64>(values)?)),
-        own if own.is_floating() => Arc::new(Float64Array::from(all::<f64>(values)?)),
-        own if own.is_string() => Arc::new(StringArray::from(all::<String>(values)?)),
+        integer if integer.is_signed_integer() => Arc::new(Int64Array::from(all::<i64>(values)?)),
+        float if float.is_floating() => Arc::new(Float64Array::from(all::<f64>(values)?)),
+        string if string.is_string() => Arc::new(StringArray::from(all::<String>(values)?)),
         _ => {
             let text = |value: &Value<'_>| {
                 (!value.is_none()).then(|| value.str()?.extract::<String>()).transpose()

@@ -22,7 +22,7 @@ pub enum Role {
 }
 
 struct User {
-    /// The owner's token goes with any name.
+    /// `None` for the owner's token, which is accepted with any name.
     name: Option<String>,
     role: Role,
     secret: Secret,
@@ -31,13 +31,13 @@ struct User {
 
 pub struct Access {
     users: Vec<User>,
-    /// Who is let in, if there are no credentials.
+    /// The operating-system user who is let in, if there are no credentials.
     owner: Option<Owner>,
     pepper: [u8; 32],
     pub tls: Option<TlsAcceptor>,
 }
 
-/// The refusal of a [`Peer::Stranger`].
+/// Returns the error that refuses a [`Peer::Stranger`].
 pub fn stranger() -> Error {
     refuse(STRANGER, "this server lets in only the operating-system user who started it")
         .help("connect as that user, or start the server with --credentials FILE")
@@ -109,7 +109,7 @@ impl Access {
         self.owner.as_ref().map_or(Peer::Unproven, |owner| owner.identify(accepted))
     }
 
-    /// The owner's, if the owner must show one.
+    /// Returns the owner's token, if the owner must present one.
     pub fn token(&self) -> Option<&Token> {
         self.owner.as_ref()?.token()
     }
@@ -122,7 +122,8 @@ impl Access {
         Sha256::new().chain_update(self.pepper).chain_update(name).finalize()[..16].to_vec()
     }
 
-    /// An unknown name gets a password too, so that it fails as a wrong one does.
+    /// Returns a user's salted password and role. An unknown name gets a random password, so that
+    /// it fails in the same way as a wrong password.
     pub fn password(&self, name: &str) -> (Password, Option<Role>) {
         let is_named = |user: &&User| user.name.as_ref().is_none_or(|known| known == name);
         match self.users.iter().find(is_named) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use thence_files::{Error, ErrorKind};
 use thence_sql::tables::Misuse;
 
+/// A SQLSTATE and an HTTP status.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Code(pub &'static str, pub u16);
 
@@ -28,7 +29,8 @@ pub const TOO_LARGE: Code = Code("54000", 413);
 pub const CANCELLED: Code = Code("57014", 504);
 pub const SHUTDOWN: Code = Code("57P01", 503);
 
-/// The errors of a query or its data, by some of their words. The first that fits holds.
+/// The SQLSTATEs of errors in a query or its data, by a phrase in the message. The first match
+/// wins.
 const BY_WORDS: [(&str, &str); 21] = [
     ("there is no table function", "42883"),
     ("there is no table", "42P01"),
@@ -53,7 +55,7 @@ const BY_WORDS: [(&str, &str); 21] = [
     (" takes ", "42883"),
 ];
 
-/// One of the server's own errors.
+/// Builds an error of the server itself, which carries its code.
 pub fn coded(kind: ErrorKind, code: Code, message: impl Into<String>) -> Error {
     Error { cause: Some(Arc::new(code)), ..Error::new(kind, message) }
 }
@@ -78,8 +80,8 @@ pub fn code(error: &Error) -> Code {
         Code(
             BY_WORDS
                 .iter()
-                .find(|own| error.message.contains(own.0))
-                .map_or(otherwise, |own| own.1),
+                .find(|entry| error.message.contains(entry.0))
+                .map_or(otherwise, |entry| entry.1),
             400,
         )
     };

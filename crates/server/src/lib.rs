@@ -1,4 +1,4 @@
-//! One process that answers queries, takes rows and keeps its tables.
+//! The server: one process that answers queries, ingests rows and maintains its tables.
 //!
 //! ```text
 //! pg ───┐                                  pipelines   a thread for each
@@ -6,7 +6,7 @@
 //! http ─┘            statement             upkeep      one thread seals, and one does the rest
 //! ```
 //!
-//! Sockets belong to a few asynchronous threads, which never run SQL. All that lasts is in the
+//! Sockets belong to a few asynchronous threads, which never run SQL. All durable state is in the
 //! database's folder, so the server is one more writer of it, and `kill -9` loses nothing.
 //!
 //! This crate is internal to thence, and its interface may change in any release.
@@ -39,11 +39,12 @@ use self::pipelines::Pipelines;
 use self::running::Statements;
 use self::upkeep::Upkeep;
 
-/// After a signal, what is running has this long to finish.
+/// How long running work has to finish after a signal to stop.
 const DRAIN: Duration = Duration::from_secs(20);
-/// Threads that wait look up this often.
+/// The polling interval of threads that wait.
 const TICK: Duration = Duration::from_millis(25);
 
+/// The server's configuration.
 pub struct Settings {
     pub db: PathBuf,
     pub pg: SocketAddr,
@@ -52,18 +53,20 @@ pub struct Settings {
     pub credentials: Option<PathBuf>,
     pub tls: Option<thence_access::tls::Identity>,
     pub hosts: Vec<String>,
-    /// Where tasks of upkeep build their segments, if not here.
+    /// The cluster on which maintenance tasks build their segments, if not in this process.
     pub cluster: Option<Arc<dyn thence_exchange::Cluster>>,
     pub max_body: usize,
     pub max_connections: usize,
     pub timeout: Option<Duration>,
-    /// For the process, and for one statement, pipeline or task.
+    /// The resource limits of the whole process.
     pub whole: Resources,
+    /// The resource limits of one statement, pipeline or task.
     pub each: Resources,
     pub stack_bytes: usize,
     pub log: fn(&str),
 }
 
+/// The state that all connections and background threads share.
 struct Server {
     settings: Settings,
     database: Arc<Database>,
@@ -88,7 +91,7 @@ impl Server {
         Ok(Session::on(Arc::new(pool), Arc::default(), catalog))
     }
 
-    /// One that sees the database, and has nothing of its own.
+    /// Returns a catalog that sees the database, and has no definitions of its own.
     fn catalog(&self) -> Catalog {
         Catalog::private(Some(self.database.clone()))
     }
@@ -102,8 +105,9 @@ impl Server {
         builder.spawn(move || work(server)).map_err(|cause| Error::io("start a thread", cause))
     }
 
+    /// Completes once the server starts to shut down.
     async fn draining(&self) {
-        _ = self.is_draining.subscribe().wait_for(|own| *own).await;
+        _ = self.is_draining.subscribe().wait_for(|is_draining| *is_draining).await;
     }
 }
 
@@ -119,24 +123,24 @@ impl Watch for Watcher {
     }
 
     fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)> {
-        self.0.upgrade().map(|own| own.upkeep.pending(folder)).unwrap_or_default()
+        self.0.upgrade().map(|server| server.upkeep.pending(folder)).unwrap_or_default()
     }
 }
 
-/// The wait after so many failures in a row.
+/// Returns how long to wait after this many consecutive failures.
 fn back_off(failures: u32) -> Duration {
     Duration::from_secs(1 << failures.saturating_sub(1).min(8))
 }
 
-/// An error on one line, without the query that it is in, which may hold a password.
+/// Formats an error on one line, without the text of its query, which may hold a password.
 fn summary(error: &Error) -> String {
     let place =
-        Some(error.place.to_string()).filter(|own| !own.is_empty()).map(|own| format!(" ({own})"));
+        Some(error.place.to_string()).filter(|place| !place.is_empty()).map(|place| format!(" ({place})"));
     format!(
         "{}{}{}",
         error.message,
         place.unwrap_or_default(),
-        error.help.as_ref().map(|own| format!("; {}", own.replace('\n', "; "))).unwrap_or_default()
+        error.help.as_ref().map(|help| format!("; {}", help.replace('\n', "; "))).unwrap_or_default()
     )
 }
 
@@ -144,7 +148,7 @@ fn shutting_down() -> Error {
     codes::coded(ErrorKind::Cancelled, codes::SHUTDOWN, "the server is shutting down")
 }
 
-/// Returns once `stop` has been set, and what was running has finished.
+/// Runs the server. Returns once `stop` has been set, and running work has finished.
 pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
     let access = Access::new(&settings)?;
     let database = Database::open(&settings.db, &settings.whole)?;
@@ -178,8 +182,8 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
     _ = server.database.watch.set(Arc::new(Watcher(Arc::downgrade(&server))));
     let threads = [
         server.spawn(pipelines::supervise)?,
-        server.spawn(|own| upkeep::work(&own, true))?,
-        server.spawn(|own| upkeep::work(&own, false))?,
+        server.spawn(|server| upkeep::work(&server, true))?,
+        server.spawn(|server| upkeep::work(&server, false))?,
     ];
 
     let log = server.settings.log;
@@ -212,7 +216,7 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
             _ = tokio::time::timeout(Duration::from_secs(2), closed).await;
         }
     });
-    threads.into_iter().for_each(|own| _ = own.join());
+    threads.into_iter().for_each(|thread| _ = thread.join());
     runtime.shutdown_background();
     // A task may still hold the server when the process exits.
     server.access.token().into_iter().for_each(thence_access::Token::remove_file);

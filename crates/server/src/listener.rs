@@ -1,4 +1,4 @@
-//! A port, and the count of its connections.
+//! Accepts connections on a port, and limits their number: each needs a *slot*.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
@@ -13,13 +13,14 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{Server, TICK};
 
-/// A client that owes a byte, or takes none, for this long is cut off.
+/// How long a client may stall, in sending or in receiving, before it is disconnected.
 pub const PATIENCE: Duration = Duration::from_secs(30);
-/// So many connections with no slot are kept for a moment: to get one, to be told why not, or to
-/// cancel a query.
+/// The maximum number of connections with no slot. They are kept briefly: to get a slot, to be told
+/// why not, or to cancel a query.
 const LOBBY: usize = 256;
 const LOBBY_TIME: Duration = Duration::from_secs(3);
-/// A slot may be that of a client which has closed, and whose last bytes are still to be read.
+/// How long to wait for a slot. One may be held by a client that has closed, and whose last bytes
+/// are still to be read.
 const SLOT_WAIT: Duration = Duration::from_secs(1);
 
 /// A socket, with or without TLS.
@@ -27,7 +28,7 @@ pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
-/// A connection's standing: who made it, and whether it counts towards the limit.
+/// Who made a connection, and whether it counts towards the connection limit.
 pub struct Visitor {
     pub peer: Peer,
     slots: Arc<Semaphore>,
@@ -39,7 +40,7 @@ impl Visitor {
         self.slot.get().is_some()
     }
 
-    /// Whether it has a slot, or gets one soon.
+    /// Waits briefly for a slot if the connection has none, and returns whether it then has one.
     pub async fn take_slot(&self) -> bool {
         if !self.has_slot()
             && let Ok(Ok(slot)) =
@@ -58,7 +59,7 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub async fn bind(address: SocketAddr, flag: &str, most: usize) -> Result<Self> {
+    pub async fn bind(address: SocketAddr, flag: &str, max_connections: usize) -> Result<Self> {
         let failed = |cause| {
             Error::io(&format!("listen on {address}"), cause)
                 .help(format!("give {flag} another address"))
@@ -67,7 +68,7 @@ impl Listener {
         Ok(Self {
             address: socket.local_addr().map_err(failed)?,
             socket,
-            slots: Arc::new(Semaphore::new(most)),
+            slots: Arc::new(Semaphore::new(max_connections)),
         })
     }
 
@@ -97,10 +98,10 @@ impl Listener {
             // Another user of the machine must not be able to crowd the owner out.
             let slot =
                 self.slots.clone().try_acquire_owned().ok().filter(|_| peer != Peer::Stranger);
-            let place_in_lobby = match slot {
+            let lobby_permit = match slot {
                 Some(_) => None,
                 None => match lobby.clone().try_acquire_owned() {
-                    Ok(place) => Some(place),
+                    Ok(permit) => Some(permit),
                     Err(_) => continue,
                 },
             };
@@ -109,7 +110,7 @@ impl Listener {
             let served = serve(server.clone(), socket, visitor.clone());
             tokio::spawn(async move {
                 let mut served = std::pin::pin!(served);
-                if let Some(_place) = place_in_lobby {
+                if let Some(_permit) = lobby_permit {
                     let has_ended = tokio::time::timeout(LOBBY_TIME, &mut served).await.is_ok();
                     if has_ended || !visitor.has_slot() {
                         return;
@@ -117,7 +118,8 @@ impl Listener {
                 }
                 served.await
             });
-            // In a burst, those that have come and gone give their slots back before more are taken.
+            // In a burst, this lets finished connections give their slots back before more are
+            // accepted.
             tokio::task::yield_now().await;
         }
         drop(self.socket);

@@ -1,4 +1,4 @@
-//! What the server has done, in Prometheus's text.
+//! The server's metrics, in Prometheus's text format.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -14,8 +14,9 @@ const BUCKETS: [f64; 8] = [0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 30.0, f64::INFINI
 
 #[derive(Clone, Default)]
 struct Counts {
-    /// Those that failed, and the rest.
+    /// The numbers of statements that failed and that succeeded.
     statements: [u64; 2],
+    /// The number of statements that took at most each duration in `BUCKETS`.
     within: [u64; BUCKETS.len()],
     seconds: f64,
     ingested: u64,
@@ -24,11 +25,11 @@ struct Counts {
 
 pub struct Metrics {
     counts: Mutex<Counts>,
-    /// The free ones of each port.
+    /// The free connection slots of the Postgres port and of the HTTP port.
     slots: [Arc<Semaphore>; 2],
 }
 
-/// The bytes of memory that the process has, where the system says.
+/// Returns the process's resident memory in bytes, if the system reports it.
 pub fn resident() -> Option<usize> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     Some(status.split_once("VmRSS:")?.1.split_whitespace().next()?.parse::<usize>().ok()? << 10)
@@ -58,7 +59,7 @@ impl Metrics {
             .within
             .iter_mut()
             .zip(BUCKETS)
-            .for_each(|(count, most)| *count += u64::from(seconds <= most));
+            .for_each(|(count, upper_bound)| *count += u64::from(seconds <= upper_bound));
     }
 
     pub fn ingested(&self, rows: u64) {
@@ -80,16 +81,16 @@ pub fn text(server: &Server) -> Result<String> {
     let one = |value: usize| vec![(String::new(), value as f64)];
     let outcome = |is_ok| ("outcome", if is_ok { "ok" } else { "error" });
     let statements = [true, false]
-        .map(|own| (labels(&[outcome(own)]), counts.statements[usize::from(own)] as f64));
+        .map(|is_ok| (labels(&[outcome(is_ok)]), counts.statements[usize::from(is_ok)] as f64));
     family(
         "thence_statements_total",
         "counter",
         "Statements and loads that have ended.",
         statements.into(),
     );
-    let bucket = |(most, count): (f64, u64)| {
+    let bucket = |(upper_bound, count): (f64, u64)| {
         (
-            format!("_bucket{}", labels(&[("le", &most.to_string().replace("inf", "+Inf"))])),
+            format!("_bucket{}", labels(&[("le", &upper_bound.to_string().replace("inf", "+Inf"))])),
             count as f64,
         )
     };
@@ -139,9 +140,9 @@ pub fn text(server: &Server) -> Result<String> {
         let count = |tier| {
             manifest
                 .all()
-                .filter(|own| own.tier == tier)
-                .map(|own| own.rows as f64)
-                .fold(0.0, |sum, own| sum + own)
+                .filter(|segment| segment.tier == tier)
+                .map(|segment| segment.rows as f64)
+                .fold(0.0, |sum, rows| sum + rows)
         };
         rows.extend(
             [Tier::Consuming, Tier::Realtime, Tier::Offline].map(|tier| {
@@ -154,32 +155,32 @@ pub fn text(server: &Server) -> Result<String> {
     let each = |value: fn(&thence_sql::tables::Status) -> Option<u64>| {
         pipelines
             .iter()
-            .filter_map(|(name, own)| Some((labels(&[("pipeline", name)]), value(own)? as f64)))
+            .filter_map(|(name, status)| Some((labels(&[("pipeline", name)]), value(status)? as f64)))
             .collect()
     };
     family(
         "thence_pipeline_failing",
         "gauge",
         "1 while a pipeline waits to try again.",
-        each(|own| Some((own.state == "retrying").into())),
+        each(|status| Some((status.state == "retrying").into())),
     );
     family(
         "thence_pipeline_lag",
         "gauge",
         "Messages that it has yet to read.",
-        each(|own| own.lag),
+        each(|status| status.lag),
     );
     family(
         "thence_pipeline_rows_total",
         "counter",
         "Rows that it has written.",
-        each(|own| Some(own.rows[1])),
+        each(|status| Some(status.rows[1])),
     );
     family(
         "thence_pipeline_late_rows_total",
         "counter",
         "Rows that came too late.",
-        each(|own| Some(own.rows[2])),
+        each(|status| Some(status.rows[2])),
     );
     family(
         "process_resident_memory_bytes",

@@ -17,7 +17,8 @@ use thence_store::{Entry, Object};
 
 use crate::{Server, TICK, back_off, summary};
 
-/// `CREATE PIPELINE` waits this long for a broker or a first row, and then takes them on trust.
+/// `CREATE PIPELINE` waits this long for a broker or a first row, and then assumes that all is
+/// well.
 const TRIAL: Duration = Duration::from_secs(5);
 /// No pipeline waits longer than this between two tries.
 const MAX_WAIT: Duration = Duration::from_secs(30);
@@ -36,7 +37,7 @@ struct Worker {
     thread: Option<JoinHandle<()>>,
 }
 
-/// Each by its folded name.
+/// The workers and statuses of the pipelines, by case-folded name.
 #[derive(Default)]
 pub struct Pipelines {
     workers: Mutex<BTreeMap<String, Worker>>,
@@ -45,15 +46,16 @@ pub struct Pipelines {
 
 impl Pipelines {
     pub fn status(&self, name: &str) -> Option<Status> {
-        lock(&self.statuses).get(&fold_name(name)).map(|own| lock(own).clone())
+        lock(&self.statuses).get(&fold_name(name)).map(|status| lock(status).clone())
     }
 
     pub fn all(&self) -> Vec<(String, Status)> {
-        lock(&self.statuses).iter().map(|(name, own)| (name.clone(), lock(own).clone())).collect()
+        lock(&self.statuses).iter().map(|(name, status)| (name.clone(), lock(status).clone())).collect()
     }
 }
 
-/// `stored` is its entry, unless it is only being checked. Then nothing that it leaves out is kept.
+/// Builds a pipeline's stream options. `stored` is its catalog entry, or `None` if it is only being
+/// checked, in which case no late or rejected rows are kept.
 fn options(
     server: &Server,
     session: &Session,
@@ -74,8 +76,8 @@ fn options(
         let choose = |yes: &str, no: &str| {
             [no, yes]
                 .iter()
-                .position(|own| value.eq_ignore_ascii_case(own))
-                .map(|own| own == 1)
+                .position(|word| value.eq_ignore_ascii_case(word))
+                .map(|index| index == 1)
                 .ok_or_else(|| bad(&format!("write '{yes}' or '{no}'")))
         };
         match &*option {
@@ -120,7 +122,7 @@ fn options(
     })
 }
 
-/// Adds what a pipeline has in place of the flags that a stream's cure may name.
+/// Adds the pipeline's options to the help of a stream's error, which may name command-line flags.
 fn for_pipeline(mut error: Error) -> Error {
     let hint = match error.kind {
         ErrorKind::Late => "a pipeline drops and keeps late rows WITH (late = 'drop')",
@@ -133,7 +135,7 @@ fn for_pipeline(mut error: Error) -> Error {
     error.help(help.collect::<Vec<_>>().join("\n"))
 }
 
-/// Fails unless it could run.
+/// Tries a pipeline out, and fails if it could not run.
 pub fn check(server: &Server, statement: &Statement, catalog: Catalog) -> Result<()> {
     let mut session = server.session(server.settings.each.clone(), Arc::default(), catalog)?;
     let stop = Arc::<AtomicBool>::default();
@@ -143,13 +145,13 @@ pub fn check(server: &Server, statement: &Statement, catalog: Catalog) -> Result
         stop.clone(),
         Arc::new(|_| {}),
     )?;
-    // One that only gets other options goes on with the types that it has.
+    // A pipeline that only gets new options keeps the types that it has.
     let stored = server.database.stored()?;
-    let mut all = stored
+    let mut existing_pipelines = stored
         .entries
         .all(Object::Pipeline)
-        .filter_map(|own| stored.statement(Object::Pipeline, &own.name));
-    if all.any(|own| own.pipeline() == statement.pipeline()) {
+        .filter_map(|entry| stored.statement(Object::Pipeline, &entry.name));
+    if existing_pipelines.any(|existing| existing.pipeline() == statement.pipeline()) {
         return Ok(());
     }
     tokio::spawn(async move {
@@ -161,7 +163,7 @@ pub fn check(server: &Server, statement: &Statement, catalog: Catalog) -> Result
     })
 }
 
-/// Returns whether its input has ended.
+/// Runs a pipeline once, and returns whether its input has ended.
 fn attempt(
     server: &Server,
     (entry, statement): (&Entry, &Statement),
@@ -190,6 +192,7 @@ fn attempt(
         .has_ended)
 }
 
+/// Runs a pipeline until it ends or is stopped, and retries it after each failure.
 fn run(
     server: &Server,
     pipeline: (&Entry, &Statement),
@@ -220,7 +223,7 @@ fn run(
     }
 }
 
-/// Makes what runs agree with the catalog. Each one that stops has committed what it had.
+/// Starts and stops pipelines to match the catalog. Each one that stops has committed what it had.
 pub fn follow(server: &Arc<Server>) {
     let Pipelines { workers, statuses } = &server.pipelines;
     let mut workers = lock(workers);
@@ -231,7 +234,7 @@ pub fn follow(server: &Arc<Server>) {
         stored => stored,
     };
     let wanted = |name: &str| stored.as_ref()?.entry(Object::Pipeline, name);
-    // One that is idle would not notice by itself that its table has been dropped or replaced.
+    // An idle pipeline would not notice that its table has been dropped or replaced.
     let has_lost_table = |worker: &Worker| {
         let mut tables = stored.iter().flat_map(|stored| stored.entries.all(Object::Table));
         let folder = lock(&worker.control.table);
@@ -241,8 +244,8 @@ pub fn follow(server: &Arc<Server>) {
         wanted(name) != Some(&worker.entry) || has_lost_table(worker)
     };
     let stale: Vec<_> = workers.extract_if(.., is_stale).collect();
-    stale.iter().for_each(|own| own.1.control.stop.store(true, Ordering::Relaxed));
-    stale.into_iter().filter_map(|own| own.1.thread).for_each(|own| _ = own.join());
+    stale.iter().for_each(|stale_worker| stale_worker.1.control.stop.store(true, Ordering::Relaxed));
+    stale.into_iter().filter_map(|stale_worker| stale_worker.1.thread).for_each(|thread| _ = thread.join());
     lock(statuses).retain(|name, _| wanted(name).is_some());
 
     let Some(stored) = &stored else { return };
@@ -262,10 +265,10 @@ pub fn follow(server: &Arc<Server>) {
             status.lag = None;
         }
         let control = Control::default();
-        let own = entry.clone();
+        let thread_entry = entry.clone();
         let shared = control.clone();
         if let Ok(thread) = (!entry.is_paused)
-            .then(|| server.spawn(move |server| run(&server, (&own, &statement), &shared, &status)))
+            .then(|| server.spawn(move |server| run(&server, (&thread_entry, &statement), &shared, &status)))
             .transpose()
         {
             workers.insert(name, Worker { entry: entry.clone(), control, thread });
@@ -273,7 +276,7 @@ pub fn follow(server: &Arc<Server>) {
     }
 }
 
-/// Another process may change the catalog too.
+/// Polls the catalog until shutdown, since another process may change its pipelines too.
 pub fn supervise(server: Arc<Server>) {
     while !*server.is_draining.borrow() {
         follow(&server);

@@ -1,8 +1,8 @@
-//! A client's statement, on a thread of its own, within the limits of time and memory.
+//! Runs each client's statement on a thread of its own, within the limits of time and memory.
 //!
-//! Only a few *young* reads run at once, and the rest queue in order. So a crowd of small queries
-//! leaves cores for writes and upkeep. One that is no longer young gives up its place and runs on,
-//! so a heavy query holds nobody up.
+//! A read is *young* for its first `YOUTH` of running. Only a few young reads run at once, and the
+//! rest queue in order, so a crowd of small queries leaves cores for writes and maintenance. A read
+//! that is no longer young gives up its permit and runs on, so a heavy query holds nobody up.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -24,18 +24,19 @@ use crate::{Server, TICK, metrics, pipelines};
 const YOUTH: Duration = Duration::from_millis(40);
 /// Rows go to a client in pieces of at most this many.
 const PIECE_ROWS: usize = 8_192;
-/// What the process takes with no data in it.
+/// The memory that the process uses with no data in it.
 const OVERHEAD: usize = 256 << 20;
 
-/// What others know of a statement.
+/// The shared state of one statement, through which other threads time it and cancel it.
 #[derive(Default)]
 pub struct Ticket {
-    /// When it had its turn.
+    /// When the statement left the queue.
     started: OnceLock<Instant>,
     timeout: Option<Duration>,
     cancelled: Arc<AtomicBool>,
     reason: Mutex<Option<Error>>,
     woken: Notify,
+    /// The statement's permit, while it is a young read.
     place: Mutex<Option<OwnedSemaphorePermit>>,
 }
 
@@ -59,10 +60,11 @@ impl Ticket {
     }
 }
 
+/// The running statements, and the permits for young reads.
 pub struct Statements {
     places: Arc<Semaphore>,
     count: AtomicU64,
-    /// Oldest first.
+    /// The tickets of the running statements, oldest first.
     tickets: Mutex<BTreeMap<u64, Arc<Ticket>>>,
 }
 
@@ -80,21 +82,21 @@ impl Statements {
     }
 
     pub fn cancel_all(&self, reason: &Error) {
-        lock(&self.tickets).values().for_each(|own| own.cancel(reason.clone()));
+        lock(&self.tickets).values().for_each(|ticket| ticket.cancel(reason.clone()));
     }
 }
 
 /// Enforces the limits for as long as the server runs.
 pub async fn watch(server: Arc<Server>) {
     let memory = server.settings.whole.memory;
-    let mut spared = Instant::now();
+    let mut last_memory_cancel = Instant::now();
     loop {
         tokio::time::sleep(TICK).await;
         let tickets = lock(&server.statements.tickets);
-        let old = || tickets.values().filter(|own| own.age() > YOUTH);
+        let old = || tickets.values().filter(|ticket| ticket.age() > YOUTH);
         for ticket in old() {
             lock(&ticket.place).take();
-            if let Some(limit) = ticket.timeout.filter(|own| ticket.age() > *own) {
+            if let Some(limit) = ticket.timeout.filter(|limit| ticket.age() > *limit) {
                 let message =
                     format!("the statement has run for longer than its time limit of {limit:?}");
                 ticket.cancel(
@@ -103,17 +105,18 @@ pub async fn watch(server: Arc<Server>) {
                 );
             }
         }
-        // The newest heavy one has the least work to lose. Its memory takes a moment to come back.
+        // The newest heavy statement has the least work to lose. Its memory takes a moment to be
+        // freed.
         if let Some(newest) =
-            old().rfind(|own| !own.cancelled.load(Ordering::Relaxed) && own.age() > 10 * YOUTH)
-            && spared.elapsed() > 8 * TICK
-            && metrics::resident().is_some_and(|own| own > memory + OVERHEAD)
+            old().rfind(|ticket| !ticket.cancelled.load(Ordering::Relaxed) && ticket.age() > 10 * YOUTH)
+            && last_memory_cancel.elapsed() > 8 * TICK
+            && metrics::resident().is_some_and(|resident| resident > memory + OVERHEAD)
         {
             newest.cancel(
                 coded(ErrorKind::Limit, OUT_OF_MEMORY, "the server is out of memory")
                     .help("try again, or give it a larger --memory"),
             );
-            spared = Instant::now();
+            last_memory_cancel = Instant::now();
         }
     }
 }
@@ -123,14 +126,14 @@ pub enum Event<T, R> {
     End(R),
 }
 
-/// Where a statement's thread puts what its client is to be sent.
+/// The channel through which a statement's thread sends output to its client.
 pub struct Outlet<T, R> {
     sender: mpsc::Sender<Result<Event<T, R>>>,
     ticket: Arc<Ticket>,
 }
 
 impl<T, R> Outlet<T, R> {
-    /// It waits while the client is behind.
+    /// Sends an item, and blocks while the client is behind.
     pub fn send(&self, item: T) -> Result<()> {
         let mut room = self.sender.try_reserve().ok();
         while room.is_none()
@@ -141,11 +144,11 @@ impl<T, R> Outlet<T, R> {
                 tokio::time::timeout(4 * TICK, self.sender.reserve()).await.ok()?.ok()
             });
         }
-        room.map(|own| own.send(Ok(Event::Item(item)))).ok_or_else(|| self.ticket.why())
+        room.map(|permit| permit.send(Ok(Event::Item(item)))).ok_or_else(|| self.ticket.why())
     }
 }
 
-/// Dropping it cancels the statement.
+/// A running statement. Dropping this cancels it.
 pub struct Running<T, R> {
     events: mpsc::Receiver<Result<Event<T, R>>>,
     pub ticket: Arc<Ticket>,
@@ -159,7 +162,8 @@ impl<T, R> Drop for Running<T, R> {
 }
 
 impl<T, R> Running<T, R> {
-    /// A cancelled read fails at once. A write may have committed, so only its thread can say.
+    /// Waits for the next event. A cancelled read fails at once. A write may have committed, so
+    /// only its thread can report its outcome.
     pub async fn next(&mut self) -> Result<Event<T, R>> {
         tokio::select! {
             biased;
@@ -200,7 +204,7 @@ impl Client {
         (self.role == Role::Write).then_some(()).ok_or_else(refusal)
     }
 
-    /// For a statement that has yet to start.
+    /// Creates the ticket for a statement that has yet to start.
     pub fn ticket(&self) -> Arc<Ticket> {
         Arc::new(Ticket { timeout: self.timeout, ..Ticket::default() })
     }
@@ -222,12 +226,12 @@ impl Client {
         let server = self.server.clone();
         let catalog = self.catalog.clone();
         let (sender, events) = mpsc::channel(2);
-        let place = if writes {
+        let permit = if writes {
             self.may_write().map(|()| None)?
         } else {
             server.statements.places.clone().acquire_owned().await.ok()
         };
-        *lock(&ticket.place) = place;
+        *lock(&ticket.place) = permit;
         ticket.started.get_or_init(Instant::now);
         let number = server.statements.count.fetch_add(1, Ordering::Relaxed);
         lock(&server.statements.tickets).insert(number, ticket.clone());
@@ -255,8 +259,8 @@ impl Client {
 }
 
 fn in_server_words(error: Error) -> Error {
-    let help = error.help.map(|own| {
-        own.replace("pass a larger --memory", "give the server a larger --query-memory")
+    let help = error.help.map(|help| {
+        help.replace("pass a larger --memory", "give the server a larger --query-memory")
     });
     Error { help, ..error }
 }
@@ -266,7 +270,7 @@ pub enum ResultPart {
     Rows(RecordBatch),
 }
 
-/// That of `EXPLAIN`.
+/// Returns the schema of the result of `EXPLAIN`.
 pub fn plan_schema() -> SchemaRef {
     Arc::new(Schema::new(vec![Field::new("plan", DataType::Utf8, true)]))
 }
@@ -315,7 +319,8 @@ pub fn execute(
     Ok(outcome)
 }
 
-/// Reads text of this length. If that may take long, the thread's other sockets move to another.
+/// Calls `read`, which parses `bytes` bytes of text. If that may take long, the thread's other
+/// sockets move to another thread.
 pub fn parsed<T>(bytes: usize, read: impl FnOnce() -> T) -> T {
     if bytes < 4_096 { read() } else { tokio::task::block_in_place(read) }
 }

@@ -1,4 +1,4 @@
-//! Walking two sorted results together, one time after another.
+//! Compares two results that are sorted by time, by stepping through both one time after another.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -13,9 +13,10 @@ use super::cuts::Moment;
 use super::difference::{Cell, Difference, Row, Tally};
 use super::saved::{NO_TIME, Saved, Tick, ticks};
 
-/// How many rows are tried at once for being exactly the same.
+/// The number of rows that the fast path tests at once for exact equality.
 const STRIDE: usize = 1_024;
 
+/// A read position in a saved result.
 struct Cursor {
     batches: FileReader<BufReader<File>>,
     batch: RecordBatch,
@@ -45,18 +46,19 @@ impl Cursor {
         Ok(Some(self.ticks[self.next]))
     }
 
-    /// The next rows that have this time. Each column is named, and said to be text on both sides or not.
+    /// Consumes the next rows that have this time. `columns` gives each column's name, and whether
+    /// it is text in both results.
     fn take(&mut self, time: Tick, columns: &[(String, bool)]) -> Result<Vec<Row>> {
         let mut rows: Vec<Row> = Vec::new();
         while self.peek()? == Some(time) {
             let start = rows.len();
-            let count = self.ticks[self.next..].partition_point(|&own| own == time);
+            let count = self.ticks[self.next..].partition_point(|&tick| tick == time);
             rows.resize_with(start + count, Vec::new);
             for (name, is_text) in columns {
                 let texts = self
                     .batch
                     .column_by_name(name)
-                    .map(|own| to_text(&own.slice(self.next, count)))
+                    .map(|column| to_text(&column.slice(self.next, count)))
                     .transpose()?;
                 let mut texts = texts.iter().flat_map(|texts| texts.as_string::<i32>());
                 rows[start..]
@@ -69,7 +71,8 @@ impl Cursor {
     }
 }
 
-/// How many rows the first result has up to `cut`, and how the second, which ends there, differs.
+/// Returns the number of rows that the first result has up to `cut`, and how the second result,
+/// which ends at `cut`, differs from them.
 pub fn compare(results: [&Saved; 2], cut: Option<&Moment>) -> Result<(u64, Option<Difference>)> {
     let [mut whole, mut other] = [Cursor::new(results[0])?, Cursor::new(results[1])?];
     let schemas = [whole.batch.schema(), other.batch.schema()];
@@ -82,7 +85,7 @@ pub fn compare(results: [&Saved; 2], cut: Option<&Moment>) -> Result<(u64, Optio
     {
         let is_text = schemas
             .iter()
-            .all(|own| own.field_with_name(field.name()).is_ok_and(|own| is_text(own.data_type())));
+            .all(|schema| schema.field_with_name(field.name()).is_ok_and(|field| is_text(field.data_type())));
         columns.push((field.name().clone(), is_text));
     }
     let mut tally = Tally::new(

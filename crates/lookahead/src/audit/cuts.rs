@@ -1,8 +1,9 @@
-//! Choosing the times at which to cut.
+//! Chooses the times at which an audit cuts the sources off.
 //!
 //! A leak that reaches only a little way ahead shows only just before the rows that it reaches. So
-//! each cut picks a time at which some source's rows become usable, and falls on the last real time
-//! before that. The sources take turns, so that one with few rows is tested as well as one with many.
+//! each cut picks a time at which some source's rows become usable, and falls on the last time in
+//! the data before that. The sources take turns, so that one with few rows is tested as well as one
+//! with many.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,23 +17,24 @@ use thence_sql::MapDataFusionError;
 
 use super::saved::{NO_TIME, Saved, Tick, ticks};
 
-/// Multiples of this, less their whole parts, spread evenly and keep step with no calendar.
+/// The fractional parts of this number's multiples spread evenly, and match no calendar period.
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 
+/// One time, in the forms used to sort it, to filter by it and to print it.
 pub struct Moment {
     pub tick: Tick,
     pub value: ScalarValue,
     pub text: String,
 }
 
-/// Distinct times in rising order.
+/// The distinct times of a source or a result, on disk in ascending order.
 pub struct Ladder {
     saved: Saved,
-    /// For each batch, its last time, and how many there are up to there.
+    /// For each batch, its last time and the cumulative number of times.
     ends: Vec<(Tick, usize)>,
 }
 
-/// The rows of a [`Ladder`], from one column of times.
+/// Plans the rows of a [`Ladder`] from one column of times.
 pub fn distinct(times: LogicalPlanBuilder) -> Result<LogicalPlanBuilder> {
     let time = Expr::Column(times.schema().columns().remove(0));
     let distinct = times.filter(time.clone().is_not_null()).and_then(LogicalPlanBuilder::distinct);
@@ -55,7 +57,7 @@ impl Ladder {
         self.ends.last().map_or(0, |(_, count)| *count)
     }
 
-    /// One batch, and how many times come before it.
+    /// Reads one batch of times, and returns it with the number of times before it.
     fn batch(&self, index: usize) -> Result<(ArrayRef, usize)> {
         let mut batches = self.saved.batches()?;
         batches.set_index(index)?;
@@ -63,10 +65,10 @@ impl Ladder {
         Ok((batch.column(0).clone(), index.checked_sub(1).map_or(0, |before| self.ends[before].1)))
     }
 
-    fn get(&self, place: usize) -> Result<Moment> {
+    fn get(&self, position: usize) -> Result<Moment> {
         let (times, before) =
-            self.batch(self.ends.partition_point(|(_, count)| *count <= place))?;
-        let time = times.slice(place - before, 1);
+            self.batch(self.ends.partition_point(|(_, count)| *count <= position))?;
+        let time = times.slice(position - before, 1);
         let text = to_text(&time)?.as_string::<i32>().value(0).to_owned();
         Ok(Moment {
             tick: ticks(&time)?[0],
@@ -81,7 +83,7 @@ impl Ladder {
             return Ok(self.len());
         }
         let (times, before) = self.batch(index)?;
-        Ok(before + ticks(&times)?.partition_point(|&own| own < tick))
+        Ok(before + ticks(&times)?.partition_point(|&other| other < tick))
     }
 
     /// The first time and the last.
@@ -93,7 +95,7 @@ impl Ladder {
     }
 }
 
-/// Up to `count` cuts, in rising order. Each leaves out some row of a source.
+/// Returns up to `count` cuts, in ascending order. Each leaves out some row of a source.
 pub fn choose(sources: &[Ladder], results: &Ladder, count: usize) -> Result<Vec<Moment>> {
     // Before both the result and the first source begin there is nothing to compare.
     let result = results.span()?;
@@ -108,30 +110,30 @@ pub fn choose(sources: &[Ladder], results: &Ladder, count: usize) -> Result<Vec<
         // A cut before the result's first row can still add rows to it.
         pools.push((source, after(start)?..source.len()));
     }
-    pools.retain(|(_, places)| !places.is_empty());
+    pools.retain(|(_, indices)| !indices.is_empty());
 
     let mut cuts = BTreeMap::new();
     let mut tried = foldhash::HashSet::default();
-    for (turn, (index, (source, places))) in
+    for (turn, (index, (source, indices))) in
         pools.iter().enumerate().cycle().take(16 * count * pools.len()).enumerate()
     {
         let round = (turn / pools.len()) as f64;
         let phase = (index as f64 + 0.7) / pools.len() as f64;
-        let place =
-            places.start + ((round * GOLDEN_RATIO + phase).fract() * places.len() as f64) as usize;
+        let position =
+            indices.start + ((round * GOLDEN_RATIO + phase).fract() * indices.len() as f64) as usize;
         if cuts.len() == count {
             break;
-        } else if !tried.insert((index, place)) {
+        } else if !tried.insert((index, position)) {
             continue;
         }
-        let next = source.get(place)?.tick;
+        let next = source.get(position)?.tick;
         let mut before = Vec::new();
         for ladder in sources.iter().chain([results]) {
             before.extend(
                 ladder
                     .count_before(next)?
                     .checked_sub(1)
-                    .map(|place| ladder.get(place))
+                    .map(|position| ladder.get(position))
                     .transpose()?,
             );
         }

@@ -1,50 +1,54 @@
-//! How two sets of rows differ, whatever their order and however their values are spelled.
+//! Finds how two sets of rows differ, ignoring their order and how their values are spelled.
 
 use std::cmp::Ordering;
 
 use thence_files::text::parse_time;
 
-/// Floats agree to this share of the larger, or to this much if both are below 1.
+/// The tolerance for floats: relative to the larger value, or absolute if both are below 1.
 const TOLERANCE: f64 = 1e-9;
 
-/// The most unmatched rows of one time that are each tried against all the others.
+/// The maximum number of unmatched rows of one time that are compared all against all.
 const FEW: usize = 300;
 
-/// Counts are those of the cut at which each was greatest.
+/// How the run on whole sources differs from the other runs. Each count is the greatest that any
+/// one cut showed.
 #[derive(Clone, Debug)]
 pub struct Difference {
-    /// How many cuts showed one.
+    /// The number of cuts that showed a difference.
     pub cuts: usize,
     pub columns: Vec<Change>,
     pub changed: u64,
-    /// Rows that only the whole run has, and rows that only the other has.
+    /// The number of rows that only the whole run has.
     pub removed: u64,
+    /// The number of rows that only the other run has.
     pub added: u64,
-    /// The earliest, at the first cut.
+    /// The earliest differing row, at the first cut that showed one.
     pub example: Example,
 }
 
+/// The number of rows in which one column changed.
 #[derive(Clone, Debug)]
 pub struct Change {
     pub column: String,
     pub rows: u64,
 }
 
+/// One differing row, to show to the user.
 #[derive(Clone, Debug)]
 pub struct Example {
     pub cut: Option<String>,
     pub names: Vec<String>,
     /// The row in the whole run, and in the other.
     pub rows: [Option<Vec<Option<String>>>; 2],
-    /// The places in which they differ, if both are there.
+    /// The indices of the columns that differ, if both runs have the row.
     pub places: Vec<usize>,
 }
 
 impl Difference {
     pub(super) fn merge(mut self, later: Self) -> Self {
         for change in later.columns {
-            match self.columns.iter_mut().find(|own| own.column == change.column) {
-                Some(own) => own.rows = own.rows.max(change.rows),
+            match self.columns.iter_mut().find(|existing| existing.column == change.column) {
+                Some(existing) => existing.rows = existing.rows.max(change.rows),
                 None => self.columns.push(change),
             }
         }
@@ -55,11 +59,12 @@ impl Difference {
     }
 }
 
-/// A program's output takes its types from its cells, so `1` may come as `1.0` in another run.
+/// A cell as it is compared. The types of a program's output are inferred from its cells, so `1`
+/// may come as `1.0` in another run.
 #[derive(PartialEq, PartialOrd)]
 enum Value {
     Null,
-    /// And its exact value, if it is whole.
+    /// A number, with its exact value if it is an integer.
     Number(f64, Option<i128>),
     Time(i128),
     Text(String),
@@ -80,7 +85,7 @@ impl Cell {
             Some(text) => match (text.parse::<f64>(), parse_time(text, None)) {
                 (Ok(number), _) if !number.is_nan() => Value::Number(number, text.parse().ok()),
                 (_, Ok(moment)) => Value::Time(moment.since_epoch()),
-                _ if ["true", "false"].iter().any(|own| text.eq_ignore_ascii_case(own)) => {
+                _ if ["true", "false"].iter().any(|word| text.eq_ignore_ascii_case(word)) => {
                     Value::Text(text.to_lowercase())
                 }
                 _ => Value::Text(text.to_owned()),
@@ -104,11 +109,13 @@ impl Cell {
     }
 }
 
+/// Returns the indices of the columns in which two rows disagree.
 fn places<'r>(a: &'r Row, b: &'r Row) -> impl Iterator<Item = usize> + 'r {
-    (0..a.len()).filter(|&place| !a[place].agrees(&b[place]))
+    (0..a.len()).filter(|&column| !a[column].agrees(&b[column]))
 }
 
-/// Each side's places, in an order in which the rows that agree are likely to be level.
+/// Sorts each side so that rows that agree are likely to have the same rank. Returns the order of
+/// the sort columns, and each side's sorted row indices.
 fn ranked(sides: &[Vec<Row>; 2]) -> (Vec<usize>, [Vec<usize>; 2]) {
     // Text and times come first, since they tend to say which row is which, and floats last.
     let mut columns: Vec<usize> = (0..sides.iter().flatten().next().map_or(0, Vec::len)).collect();
@@ -117,18 +124,18 @@ fn ranked(sides: &[Vec<Row>; 2]) -> (Vec<usize>, [Vec<usize>; 2]) {
     };
     columns
         .sort_by_cached_key(|&column| sides.iter().flatten().map(|row| kind(&row[column])).max());
-    let places = sides.each_ref().map(|rows| {
-        let mut places: Vec<usize> = (0..rows.len()).collect();
+    let indices = sides.each_ref().map(|rows| {
+        let mut indices: Vec<usize> = (0..rows.len()).collect();
         let order = |a: &Row, b: &Row| {
-            columns.iter().map(|&own| a[own].order(&b[own])).find(|own| own.is_ne())
+            columns.iter().map(|&column| a[column].order(&b[column])).find(|ordering| ordering.is_ne())
         };
-        places.sort_by(|&a, &b| order(&rows[a], &rows[b]).unwrap_or(Ordering::Equal));
-        places
+        indices.sort_by(|&a, &b| order(&rows[a], &rows[b]).unwrap_or(Ordering::Equal));
+        indices
     });
-    (columns, places)
+    (columns, indices)
 }
 
-/// The rows of each side that agree with none of the other's, in their own order.
+/// Returns the rows of each side that agree with none of the other's, in their original order.
 fn unmatched(sides: [Vec<Row>; 2]) -> [Vec<Row>; 2] {
     let (columns, ranks) = ranked(&sides);
     let mut next = [0, 0];
@@ -136,8 +143,8 @@ fn unmatched(sides: [Vec<Row>; 2]) -> [Vec<Row>; 2] {
     while let Some((&a, &b)) = ranks[0].get(next[0]).zip(ranks[1].get(next[1])) {
         let a = &sides[0][a];
         let b = &sides[1][b];
-        match columns.iter().find(|&&own| !a[own].agrees(&b[own])) {
-            None => next = next.map(|own| own + 1),
+        match columns.iter().find(|&&column| !a[column].agrees(&b[column])) {
+            None => next = next.map(|position| position + 1),
             Some(&column) => {
                 let side = usize::from(a[column].order(&b[column]).is_gt());
                 left_over[side].push(ranks[side][next[side]]);
@@ -147,13 +154,13 @@ fn unmatched(sides: [Vec<Row>; 2]) -> [Vec<Row>; 2] {
     }
     (0..2).for_each(|side| left_over[side].extend(&ranks[side][next[side]..]));
     // Floats that differ in their last digits may have sorted either way.
-    if let [own, others] = &mut left_over
-        && own.len().max(others.len()) <= FEW
+    if let [ours, others] = &mut left_over
+        && ours.len().max(others.len()) <= FEW
     {
-        own.retain(|&a| {
+        ours.retain(|&a| {
             let found =
                 others.iter().position(|&b| places(&sides[0][a], &sides[1][b]).next().is_none());
-            found.map(|place| others.swap_remove(place)).is_none()
+            found.map(|index| others.swap_remove(index)).is_none()
         });
     }
     let mut left_over = left_over.into_iter();
@@ -161,18 +168,19 @@ fn unmatched(sides: [Vec<Row>; 2]) -> [Vec<Row>; 2] {
         let kept: foldhash::HashSet<usize> = left_over.next().into_iter().flatten().collect();
         rows.into_iter()
             .enumerate()
-            .filter(|(place, _)| kept.contains(place))
+            .filter(|(index, _)| kept.contains(index))
             .map(|(_, row)| row)
             .collect()
     })
 }
 
-/// The differences at one cut.
+/// Accumulates the differences at one cut.
 pub(super) struct Tally {
     names: Vec<String>,
     cut: Option<String>,
+    /// The number of changed rows in each column.
     columns: Vec<u64>,
-    /// Changed, removed and added.
+    /// The numbers of changed, removed and added rows.
     rows: [u64; 3],
     example: Option<Example>,
 }
@@ -201,18 +209,19 @@ impl Tally {
                 [None, other.first()]
             });
         }
-        // The job may keep its rows in one order, or it may not.
+        // The job may or may not keep its row order, so pair the rows both by position and by rank,
+        // and use the pairing in which fewer cells differ.
         let [first, second] = ranked(&sides).1;
         let mut by_rank: Vec<(usize, usize)> = first.into_iter().zip(second).collect();
         by_rank.sort_unstable();
-        let pairings = [(0..whole.len()).map(|place| (place, place)).collect(), by_rank];
+        let pairings = [(0..whole.len()).map(|index| (index, index)).collect(), by_rank];
         let cells = |pairs: &&Vec<(usize, usize)>| {
             pairs.iter().map(|&(a, b)| places(&whole[a], &other[b]).count()).sum::<usize>()
         };
         for &(a, b) in pairings.iter().min_by_key(cells).into_iter().flatten() {
             let differing: Vec<usize> = places(&whole[a], &other[b]).collect();
             if !differing.is_empty() {
-                differing.into_iter().for_each(|place| self.columns[place] += 1);
+                differing.into_iter().for_each(|column| self.columns[column] += 1);
                 self.rows[0] += 1;
                 self.show([Some(&whole[a]), Some(&other[b])]);
             }

@@ -1,4 +1,5 @@
-//! Running a function of the program around thence, on frames that it cuts itself.
+//! Audits a function of the host program. The function filters its own frames, by masks that the
+//! audit supplies.
 
 use std::sync::Arc;
 
@@ -11,17 +12,19 @@ use thence_sql::{Planner, Request, Source};
 use super::cuts::Moment;
 use super::saved::Saved;
 
-/// Takes the rows to keep of each source, unless it is to keep them all, and gives the result.
+/// Takes a mask of the rows to keep for each source, or `None` to keep all, and returns the result.
 pub type Call<'c> = dyn Fn(Option<Vec<BooleanArray>>) -> Result<Arc<Frame>> + 'c;
 
+/// A function of the host program, as the subject of an audit.
 pub struct Function<'c> {
-    /// Those that have times.
+    /// The sources that have known times.
     pub sources: Vec<Arc<Source>>,
     pub call: &'c Call<'c>,
 }
 
 impl Function<'_> {
-    /// Its result, unless that has no columns. A cut comes with the usable times of each source.
+    /// Calls the function and returns its result, or `None` if that has no columns. `cut` holds the
+    /// time to cut at, and the usable times of each source's rows.
     pub(super) fn run(
         &self,
         planner: &Planner,
@@ -37,11 +40,11 @@ impl Function<'_> {
         if result.schema.fields().is_empty() {
             return Ok(None);
         }
-        // Its times may be text, as those of a source may.
+        // The result's times may be text, as those of a source may.
         let time =
-            time.or(self.sources.first().and_then(|own| Some(own.times.as_ref()?.known.as_str())));
+            time.or(self.sources.first().and_then(|source| Some(source.times.as_ref()?.known.as_str())));
         let is_there = |time: &&str| {
-            result.schema.fields().iter().any(|own| fold_name(own.name()) == fold_name(time))
+            result.schema.fields().iter().any(|field| fold_name(field.name()) == fold_name(time))
         };
         let known = time.filter(is_there).map(str::to_owned);
         planner.open(Request { known, ..Request::of_frame(result) }).map(Some)

@@ -1,6 +1,8 @@
-//! The test by experiment: run a job on whole sources and on cut ones, and compare its early rows.
+//! Tests for look-ahead by experiment: runs a job on its whole sources and on sources cut off at
+//! some time (a *cut*), and compares the result rows up to that time.
 //!
-//! Every result goes to disk sorted by its time, so that two are compared one time after another.
+//! Every result goes to disk sorted by its time, so that two results can be compared one time after
+//! another.
 
 mod comparison;
 mod cuts;
@@ -29,45 +31,52 @@ pub use self::program::Program;
 use self::saved::Saved;
 use crate::stamp::{Question, Stamp, ask};
 
+/// The job to audit.
 #[derive(Clone, Copy)]
 pub enum AuditSubject<'j> {
-    /// It must have a query.
+    /// A statement, which must contain a query.
     Query(&'j Statement),
     Program(&'j Program),
     Function(&'j Function<'j>),
 }
 
+/// The outcome of an audit.
 #[derive(Default)]
 pub struct Audit {
+    /// The name of the result's time column.
     pub time: Option<String>,
     /// The columns of the whole result.
     pub columns: Vec<String>,
+    /// The cuts that were tried, as text.
     pub cuts: Vec<String>,
-    /// The rows up to the last cut, all of which were compared.
+    /// The number of rows up to the last cut, all of which were compared.
     pub rows: u64,
-    /// With none, no cut changed anything.
+    /// `None` if no cut changed anything.
     pub finding: Option<Finding>,
     pub notices: Vec<String>,
 }
 
+/// The reason why a job fails the audit.
 pub enum Finding {
     /// The query reads a file that cannot be cut.
     Undeclared(Error),
     /// Two runs on the whole data differ.
     Unrepeatable(Difference),
+    /// Cutting the sources changed result rows at or before the cut.
     LookAhead(Difference),
 }
 
+/// The state that all runs of one audit share.
 struct Experiment<'e> {
     planner: &'e Planner,
     question: &'e Question,
     scratch: Scratch,
     stamp: Stamp,
-    /// The type in which the result's times meet those of the sources.
+    /// The common type in which the result's times are compared with those of the sources.
     axis: DataType,
 }
 
-/// Tries up to `cuts` cuts. `planner` must take its types from whole files.
+/// Audits `job` with up to `cuts` cuts. `planner` must infer its types from whole files.
 pub fn audit(
     planner: &Planner,
     job: AuditSubject<'_>,
@@ -87,7 +96,7 @@ pub fn audit(
                     return Ok(Audit { finding: Some(Finding::Undeclared(error)), ..audit });
                 }
             };
-            // These leave out the notes on look-ahead, which is for the experiment to judge.
+            // These notices omit the ones about look-ahead, which is for the experiment to judge.
             audit.notices = planner.inspect(statement)?.notices;
             (Lineage::of(&bound.plan), bound.plan, sources)
         }
@@ -149,9 +158,9 @@ pub fn audit(
     let results = Ladder::new(experiment.save("ladder", cuts::distinct(results)?)?)?;
 
     let written = || {
-        if let AuditSubject::Program(own) = job { own.written(&experiment.scratch) } else { None }
+        if let AuditSubject::Program(program) = job { program.written(&experiment.scratch) } else { None }
     };
-    let (mut found, mut unmoved): (Option<Difference>, _) = (None, written());
+    let (mut difference_so_far, mut constant_size): (Option<Difference>, _) = (None, written());
     for moment in cuts::choose(&ladders, &results, cuts)? {
         let run = experiment
             .run(job, Some(&moment), &masks)
@@ -162,20 +171,20 @@ pub fn audit(
             error
         })?;
         let (rows, difference) = comparison::compare([&first, &cut], Some(&moment))?;
-        found = found.into_iter().chain(difference).reduce(Difference::merge);
-        unmoved = unmoved.filter(|&size| written() == Some(size));
+        difference_so_far = difference_so_far.into_iter().chain(difference).reduce(Difference::merge);
+        constant_size = constant_size.filter(|&size| written() == Some(size));
         audit.rows = rows;
         audit.cuts.push(moment.text);
         progress.advance(1);
     }
-    if found.is_none() && audit.rows == 0 {
+    if difference_so_far.is_none() && audit.rows == 0 {
         return Err(no_rows());
     }
-    if found.is_none() && unmoved.is_some() {
+    if difference_so_far.is_none() && constant_size.is_some() {
         let notice = "the result was the same size at every cut, so check that the program reads the paths that it is given";
         audit.notices.push(notice.to_owned());
     }
-    Ok(Audit { finding: found.map(Finding::LookAhead), ..audit })
+    Ok(Audit { finding: difference_so_far.map(Finding::LookAhead), ..audit })
 }
 
 fn no_rows() -> Error {
@@ -183,7 +192,8 @@ fn no_rows() -> Error {
         .help("check that the job gives rows, that --time names their known time, and that some source goes on after it")
 }
 
-/// The sources that have times, from left to right, or else the refusal of a file that is not one.
+/// Returns the query's sources that have known times, from left to right. Fails if the query reads
+/// a file that is not a declared source.
 fn sources_of(bound: &Bound) -> Result<Vec<Arc<Source>>> {
     let mut sources = Lineage::of(&bound.plan).sources;
     let mut undeclared = None;
@@ -212,7 +222,8 @@ fn sources_of(bound: &Bound) -> Result<Vec<Arc<Source>>> {
     undeclared.map_or(Ok(sources), Err)
 }
 
-/// A source's rows, and when each is usable by the result's clock.
+/// Returns a plan for a source's rows, and an expression for when each row becomes usable, in the
+/// result's time domain.
 fn usable(planner: &Planner, source: &Arc<Source>, stamp: &Stamp) -> Result<(LogicalPlan, Expr)> {
     let plan = planner.source(source)?;
     let declared = source.times.as_ref().expect("it has times");
@@ -229,7 +240,9 @@ impl Experiment<'_> {
         Saved::new(self.planner, rows, self.scratch.path(name))
     }
 
-    /// The job's result, unless it has not even columns. `masks` are the usable times of a program's sources.
+    /// Runs the job, cut off at `moment` if there is one. Returns `None` if the result has no
+    /// columns. `masks` hold the usable time of each row of each source, for a program or a
+    /// function.
     fn run(
         &self,
         job: AuditSubject<'_>,
@@ -255,7 +268,8 @@ impl Experiment<'_> {
         }
     }
 
-    /// A result's rows up to a cut, in order of time: that on the axis, then the columns to compare.
+    /// Saves a result's rows up to `until`, sorted by time. The first column is the time cast to
+    /// `axis`, and the columns to compare follow it.
     fn sorted(
         &self,
         name: &str,

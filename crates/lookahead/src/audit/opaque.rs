@@ -1,4 +1,4 @@
-//! What is taken for granted of a result that comes with no plan.
+//! Assumptions about the result of a program or a function, which has no plan to inspect.
 
 use std::sync::Arc;
 
@@ -13,7 +13,8 @@ use thence_sql::{MapDataFusionError, Planner, Source, TimeDomain};
 use super::saved::Saved;
 use crate::stamp::Stamp;
 
-/// A column that has the name of a source's known column is that column.
+/// Infers lineage from names: a result column named like a source's known column is taken to be
+/// that column.
 pub fn lineage(result: &LogicalPlan, sources: Vec<Arc<Source>>) -> Lineage {
     let origin = |name: &str| {
         let known = sources.iter().filter_map(|source| Some(&source.times.as_ref()?.known));
@@ -27,7 +28,7 @@ pub fn lineage(result: &LogicalPlan, sources: Vec<Arc<Source>>) -> Lineage {
     }
 }
 
-/// pandas has no type for dates, so times that are all midnights are days.
+/// Treats the result's times as dates if they are all midnights, since pandas has no date type.
 pub fn days_if_midnights(
     planner: &Planner,
     result: &LogicalPlan,

@@ -1,4 +1,4 @@
-//! Running any program on copies of its sources.
+//! Audits an external program, by running it on copies of its sources.
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
@@ -20,10 +20,12 @@ const OUT: &str = "out";
 /// How many of a failed program's last lines are shown.
 const LAST_LINES: usize = 12;
 
+/// An external command, as the subject of an audit.
 pub struct Program {
-    /// The program and its arguments, in which `{name}` stands for a source and `{out}` for the result.
+    /// The program and its arguments, in which `{name}` stands for a source and `{out}` for the
+    /// result.
     words: Vec<String>,
-    /// Each with the path that the user gave.
+    /// Each source, with the path that the user gave.
     sources: Vec<(Arc<Source>, String)>,
     /// The result's format, and its extension.
     format: (Format, &'static str),
@@ -55,6 +57,7 @@ impl Program {
         Ok(program)
     }
 
+    /// Returns the sources that have known times.
     pub(super) fn timed(&self) -> Vec<Arc<Source>> {
         self.sources
             .iter()
@@ -82,12 +85,13 @@ impl Program {
         scratch.path(&format!("{OUT}.{}", self.format.1))
     }
 
-    /// The size of its last result.
+    /// Returns the size in bytes of the program's last result.
     pub(super) fn written(&self, scratch: &Scratch) -> Option<u64> {
-        fs::metadata(self.out(scratch)).ok().filter(fs::Metadata::is_file).map(|own| own.len())
+        fs::metadata(self.out(scratch)).ok().filter(fs::Metadata::is_file).map(|metadata| metadata.len())
     }
 
-    /// Its result, unless that is blank. A cut comes with the usable times of each of [`Self::timed`].
+    /// Runs the program and returns its result, or `None` if that is blank. `cut` holds the time to
+    /// cut at, and the usable times of the rows of each source in [`Self::timed`].
     pub(super) fn run(
         &self,
         planner: &Planner,
@@ -129,7 +133,7 @@ impl Program {
                 if written.is_file()
                     && written.len() <= 4
                     && fs::read(&out)
-                        .is_ok_and(|bytes| bytes.iter().all(|own| b"\r\n\"".contains(own))) =>
+                        .is_ok_and(|bytes| bytes.iter().all(|byte| b"\r\n\"".contains(byte))) =>
             {
                 Ok(None)
             }
@@ -166,7 +170,8 @@ fn changed(path: &str) -> Error {
         .help("audit a copy of it")
 }
 
-/// A word with a path in place of each `{name}`. Other braces, and any in the paths, stay as they are.
+/// Replaces each `{name}` in a word with its path. Other braces, and any in the paths, stay as they
+/// are.
 fn filled(word: &str, paths: &[(&str, PathBuf)]) -> std::ffi::OsString {
     let mut pieces = word.split('{');
     let mut filled = std::ffi::OsString::from(pieces.next().unwrap_or_default());

@@ -1,4 +1,4 @@
-//! Rows on disk, whose first column is a time.
+//! Temporary Arrow files of an audit, whose first column is a time.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -14,14 +14,17 @@ use thence_files::{Error, Result};
 use thence_kernels::Axis;
 use thence_sql::{MapDataFusionError, Planner};
 
-/// The name of the first column of a sorted result. No column of a user's has a line end first.
+/// The name of the first column of a sorted result. It starts with a newline, which no user's
+/// column name does.
 pub const TIME: &str = "\ntime";
 
-/// A number that sorts as a time does. No time comes after all others.
+/// An integer that sorts in the same order as the time that it stands for.
 pub type Tick = i128;
 
+/// The tick of a null time, which sorts after all others.
 pub const NO_TIME: Tick = Tick::MAX;
 
+/// A plan's rows, written to an Arrow IPC file.
 pub struct Saved {
     pub path: PathBuf,
 }
@@ -34,7 +37,7 @@ pub fn ticks(times: &ArrayRef) -> Result<Vec<Tick>> {
             floats
                 .as_primitive::<Float64Type>()
                 .iter()
-                .map(|own| or_none(own.and_then(Axis::float_tick).map(Tick::from)))
+                .map(|time| or_none(time.and_then(Axis::float_tick).map(Tick::from)))
                 .collect()
         }
         exact if exact.is_numeric() => {
@@ -53,7 +56,7 @@ pub fn ticks(times: &ArrayRef) -> Result<Vec<Tick>> {
         _ => cast(times, &DataType::Int64)?
             .as_primitive::<Int64Type>()
             .iter()
-            .map(|own| or_none(own.map(Tick::from)))
+            .map(|time| or_none(time.map(Tick::from)))
             .collect(),
     })
 }
@@ -75,14 +78,15 @@ impl Saved {
     /// The time of each row.
     pub fn ticks(&self) -> Result<impl Iterator<Item = Result<Tick>> + use<>> {
         Ok(self.batches()?.flat_map(|batch| {
-            let found =
+            let batch_ticks =
                 batch.map_err(Error::from).and_then(|batch: RecordBatch| ticks(batch.column(0)));
             let (ticks, error) =
-                found.map_or_else(|error| (Vec::new(), Some(Err(error))), |ticks| (ticks, None));
+                batch_ticks.map_or_else(|error| (Vec::new(), Some(Err(error))), |ticks| (ticks, None));
             ticks.into_iter().map(Ok).chain(error)
         }))
     }
 
+    /// Counts the rows that have no time.
     pub fn untimed(&self) -> Result<u64> {
         self.ticks()?.map(|tick| Ok(u64::from(tick? == NO_TIME))).sum()
     }

@@ -16,10 +16,11 @@ use super::steps::Kind;
 use super::terms::{Nulls, Point, Shape, Term, ZERO, grain};
 use super::times::{Operand, amount};
 
+/// What the prover knows about one column or expression.
 #[derive(Clone)]
 pub struct Value {
     pub point: Point,
-    /// Beyond what its row needs to be there at all.
+    /// The value's needs, beyond those of its row's existence.
     pub needs: Needs,
 }
 
@@ -30,11 +31,11 @@ pub struct Row<'r> {
     pub columns: &'r [Value],
 }
 
-/// A row of a query around the current one.
+/// The row of an enclosing query, which a correlated subquery can read.
 pub struct Outer {
     schema: DFSchemaRef,
     columns: Vec<Value>,
-    /// Its terms are below this.
+    /// All terms of the enclosing query are below this one.
     pub end: Term,
 }
 
@@ -58,13 +59,13 @@ impl Prover<'_> {
     }
 
     pub(super) fn value(&mut self, expr: &Expr, row: Row<'_>) -> Value {
-        let found = match expr {
+        let resolved = match expr {
             Expr::Alias(alias) => Some(self.value(&alias.expr, row)),
             Expr::ScalarFunction(call) if call.name() == IDENTITY => {
                 Some(self.value(&call.args[0], row))
             }
             Expr::Column(column) => {
-                row.schema.maybe_index_of_column(column).map(|place| row.columns[place].clone())
+                row.schema.maybe_index_of_column(column).map(|index| row.columns[index].clone())
             }
             Expr::OuterReferenceColumn(_, column) => {
                 let find = |outer: &Outer| {
@@ -75,7 +76,7 @@ impl Prover<'_> {
             Expr::ScalarSubquery(subquery) => Some(self.subquery(&subquery.subquery, row, None)),
             _ => return self.computed(expr, row),
         };
-        found.unwrap_or_else(|| Value {
+        resolved.unwrap_or_else(|| Value {
             point: self.terms.fresh(&DataType::Null),
             needs: self.unbounded(Kind::Unknown, None),
         })
@@ -97,8 +98,8 @@ impl Prover<'_> {
                 None
             }
             Expr::Exists(exists) => {
-                let found = self.inside(&exists.subquery.subquery, row);
-                needs.add(&self.across(found, &exists.subquery.subquery, false).needs);
+                let subquery = self.inside(&exists.subquery.subquery, row);
+                needs.add(&self.across(subquery, &exists.subquery.subquery, false).needs);
                 None
             }
             Expr::InSubquery(InSubquery { subquery, .. }) => {
@@ -174,7 +175,8 @@ impl Prover<'_> {
         }))
     }
 
-    /// A plan that can read the columns of `row`.
+    /// Analyses a subquery that can read the columns of `row`. Returns its relation, and what all
+    /// its rows have in common with the outer row.
     pub(super) fn inside(
         &mut self,
         plan: &LogicalPlan,
@@ -190,7 +192,8 @@ impl Prover<'_> {
         found
     }
 
-    /// What a row takes from a subquery's first column. Only rows where that is `equal_to` count.
+    /// Returns the value that a row takes from a subquery's first column. With `equal_to`, only the
+    /// rows in which the column equals it count.
     fn subquery(&mut self, plan: &LogicalPlan, row: Row<'_>, equal_to: Option<Point>) -> Value {
         let (mut inner, shared) = self.inside(plan, row);
         if let Some(wanted) = equal_to {
@@ -200,6 +203,8 @@ impl Prover<'_> {
         self.across((inner, shared), plan, true)
     }
 
+    /// Lifts a subquery's needs to the outer row. `reads` says whether the outer row uses the first
+    /// column, or only whether there are rows.
     fn across(
         &mut self,
         (inner, shared): (Relation, super::needs::Shared),
@@ -217,7 +222,7 @@ impl Prover<'_> {
         Value { point, needs }
     }
 
-    /// What a condition depends on. What it says of the rows that pass is added to `facts`.
+    /// Returns a condition's needs, and adds what it says of the rows that pass to `facts`.
     pub(super) fn condition(&mut self, test: &Expr, row: Row<'_>, facts: &mut Facts) -> Needs {
         match test {
             Expr::Alias(alias) => self.condition(&alias.expr, row, facts),
@@ -265,16 +270,16 @@ impl Prover<'_> {
         let a = values[0].point;
         let b = values[1].point;
         let terms = &self.terms;
-        let least = i128::from(operands.iter().all(|own| grain(&row.type_of(own)).is_some()));
+        let strict_gap = i128::from(operands.iter().all(|operand| grain(&row.type_of(operand)).is_some()));
         match op {
-            Operator::Lt => facts.at_most(terms, a.plus(least), b),
+            Operator::Lt => facts.at_most(terms, a.plus(strict_gap), b),
             Operator::LtEq => facts.at_most(terms, a, b),
-            Operator::Gt => facts.at_most(terms, b.plus(least), a),
+            Operator::Gt => facts.at_most(terms, b.plus(strict_gap), a),
             Operator::GtEq => facts.at_most(terms, b, a),
             Operator::IsNotDistinctFrom => facts.same(terms, a, b),
             Operator::Eq => {
                 facts.same(terms, a, b);
-                [a, b].into_iter().for_each(|own| facts.not_null(terms, own.term));
+                [a, b].into_iter().for_each(|point| facts.not_null(terms, point.term));
             }
             _ => {}
         }

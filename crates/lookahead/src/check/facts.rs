@@ -1,20 +1,23 @@
-//! What is true of every row of a relation, and what follows from it.
+//! The inequalities that hold in every row of a relation, and the bounds that follow from them.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::terms::{Edge, Nulls, Point, Term, Terms, ZERO};
 
-/// Facts that contradict each other lower a bound for ever. They hold of no row, so any bound will do.
+/// The limit on how often one term's bound is lowered. Contradictory facts would lower it for ever.
+/// They hold of no row, so any bound will do.
 const MAX_VISITS: usize = 32;
 
-/// Some time is no later than `point`.
+/// An upper bound: the time in question is no later than `point`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Bound {
     pub point: Point,
-    /// Whether there is no such time if `point` is null. If not, a null bounds nothing.
+    /// Whether a null `point` means that the bounded time does not exist. If false, a null bounds
+    /// nothing.
     pub is_sure: bool,
 }
 
+/// What conditions have established about every row of a relation.
 #[derive(Clone, Default)]
 pub struct Facts {
     edges: BTreeMap<Term, Vec<Edge>>,
@@ -33,17 +36,18 @@ impl Facts {
         self.equal.extend(other.equal);
     }
 
-    /// `low <= high`, or both are null.
+    /// Records that `low <= high`, or both are null.
     fn order(&mut self, terms: &Terms, low: Point, high: Point) {
         self.edges.entry(low.term).or_default().push(terms.edge(low, high, Nulls::Together));
     }
 
+    /// Records that `low <= high`, and that neither is null.
     pub fn at_most(&mut self, terms: &Terms, low: Point, high: Point) {
         self.order(terms, low, high);
         [low, high].into_iter().for_each(|point| self.not_null(terms, point.term));
     }
 
-    /// `a = b`, or both are null.
+    /// Records that `a = b`, or both are null.
     pub fn same(&mut self, terms: &Terms, a: Point, b: Point) {
         self.order(terms, a, b);
         self.order(terms, b, a);
@@ -59,22 +63,23 @@ impl Facts {
         chain.any(|term| term == ZERO || self.present.contains(&term))
     }
 
-    /// The tightest bound on each term that follows from these.
+    /// Returns the tightest bound in each term that follows from `bounds`.
     pub fn above(&self, terms: &Terms, bounds: &[Bound]) -> Vec<Bound> {
         let mut best = BTreeMap::<(Term, bool), (i128, usize)>::new();
         let mut queue: VecDeque<Bound> = bounds.iter().copied().collect();
         while let Some(Bound { point: Point { term, offset }, is_sure }) = queue.pop_front() {
             let is_sure = is_sure || self.is_present(terms, term);
-            let (least, visits) = best.entry((term, is_sure)).or_insert((i128::MAX, 0));
-            if offset >= *least || *visits == MAX_VISITS {
+            let (best_offset, visits) = best.entry((term, is_sure)).or_insert((i128::MAX, 0));
+            if offset >= *best_offset || *visits == MAX_VISITS {
                 continue;
             }
-            *least = offset;
+            *best_offset = offset;
             *visits = *visits + 1;
             for Edge { high, nulls } in
                 terms.laws(term).iter().chain(self.edges.get(&term).into_iter().flatten())
             {
-                // If this term can be null when the next is not, a null here must mean no time at all.
+                // If this term can be null when the next is not, a null here must mean that the
+                // bounded time does not exist.
                 if is_sure || matches!(nulls, Nulls::Together | Nulls::High) {
                     let is_sure = is_sure && matches!(nulls, Nulls::Together | Nulls::Low);
                     queue.push_back(Bound { point: high.plus(offset), is_sure });
@@ -90,6 +95,6 @@ impl Facts {
     pub fn reaches(&self, terms: &Terms, bounds: &[Bound], goal: Point) -> bool {
         self.above(terms, bounds)
             .iter()
-            .any(|own| own.point.term == goal.term && own.point.offset <= goal.offset)
+            .any(|bound| bound.point.term == goal.term && bound.point.offset <= goal.offset)
     }
 }

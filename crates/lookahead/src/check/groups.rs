@@ -1,7 +1,7 @@
 //! The rules for operators in which a row sees others of its own relation.
 //!
-//! Those that it sees share its keys, and may all come before it in some order. Only through these
-//! can their known times be bounded by anything in the row itself.
+//! The rows that it sees share its keys, and may all come before it in some order. Only through
+//! those keys and that order can their known times be bounded by anything in the row itself.
 
 use datafusion_expr::expr::{AggregateFunction, NullTreatment, WindowFunction};
 use datafusion_expr::utils::grouping_set_to_exprlist;
@@ -68,7 +68,7 @@ fn is_always_key(key: &Expr, groups: &[Expr]) -> bool {
 }
 
 impl Prover<'_> {
-    /// The first of some sort keys that can differ among rows with `shared` in common.
+    /// Returns the first sort key that can differ among rows that have `shared` in common.
     fn leading<'k>(
         &self,
         keys: &'k [SortExpr],
@@ -117,7 +117,7 @@ impl Prover<'_> {
                 Some(_) if shared.order.is_none() => Reach::Ahead,
                 Some((key, _)) => Reach::By {
                     key: key.expr.schema_name().to_string(),
-                    nulls_first: shared.order.is_some_and(|own| own.nulls_first),
+                    nulls_first: shared.order.is_some_and(|key| key.nulls_first),
                 },
             };
             let step = self.step(Kind::Window(reach), Some(field.name()));
@@ -157,7 +157,7 @@ impl Prover<'_> {
                 false => column.point = self.terms.fresh(field.data_type()),
             }
         }
-        let is_plain = !plan.group_expr.iter().any(|own| matches!(own, Expr::GroupingSet(_)));
+        let is_plain = !plan.group_expr.iter().any(|expr| matches!(expr, Expr::GroupingSet(_)));
         let shared = self.shared(keys.clone());
         let calls = fields.len() - plan.aggr_expr.len();
         for field in &fields[columns.len()..calls] {
@@ -174,11 +174,11 @@ impl Prover<'_> {
         let from_start = Shared {
             order: earliest
                 .as_ref()
-                .map(|own| SortKey { term: own.point.term, nulls_first: false }),
+                .map(|time| SortKey { term: time.point.term, nulls_first: false }),
             ..shared.clone()
         };
         let kind = Kind::Aggregate {
-            keys: exprs.iter().map(|own| unaliased(own).schema_name().to_string()).collect(),
+            keys: exprs.iter().map(|key| unaliased(key).schema_name().to_string()).collect(),
         };
 
         for (expr, field) in plan.aggr_expr.iter().zip(&fields[calls..]) {
@@ -205,7 +205,7 @@ impl Prover<'_> {
                 params.filter.is_none()
                     && value
                         .zip(earliest.as_ref())
-                        .is_some_and(|(own, earliest)| own.point == earliest.point)
+                        .is_some_and(|(value, earliest)| value.point == earliest.point)
             };
             let is_least = name == "min" && is_earliest(arguments.first());
             let is_first = name == "first_value"
@@ -236,8 +236,8 @@ impl Prover<'_> {
         Relation { columns, rows, order, facts, unique: is_plain.then_some(keys), sorted: None }
     }
 
-    /// A time whose `min` is taken, and which bounds when rows are known. A group is there as soon
-    /// as its earliest row is, so from here on that row stands for the group.
+    /// Finds a time whose `min` the aggregate takes, and which bounds when rows are known. A group
+    /// exists as soon as its earliest row does, so from here on that row stands for the group.
     fn earliest(
         &mut self,
         plan: &Aggregate,
@@ -255,12 +255,13 @@ impl Prover<'_> {
             let mut above =
                 members.0.keys().flat_map(|need| input.facts.above(&self.terms, &need.bounds));
             (!shared.fixes(&self.terms, time.point.term)
-                && above.any(|own| own.point.term == time.point.term))
+                && above.any(|bound| bound.point.term == time.point.term))
             .then_some(time)
         })
     }
 
-    /// Groups come in order of first appearance, which any of their rows may decide.
+    /// Returns the needs of the groups' order. Groups come in order of first appearance, which any
+    /// of their rows may decide.
     fn group_order(&mut self, input: &Relation, members: &Needs, shared: &Shared) -> Needs {
         let step = self.step(Kind::GroupOrder, None);
         self.gather(&members.clone().with(&input.order), (&input.facts, shared), step)

@@ -29,19 +29,19 @@ use super::times::call_shape;
 struct Side<'p> {
     relation: Relation,
     schema: &'p DFSchema,
-    /// The fresh terms that were made for it.
+    /// The fresh terms that were created for this input.
     terms: Range<Term>,
 }
 
 /// The pairs of rows that meet a condition.
 struct Pairs {
     facts: Facts,
-    /// What it takes to know whether a pair does.
+    /// The needs of deciding whether a pair meets the condition.
     needs: Needs,
     step: StepId,
 }
 
-/// A left join as an inner one, if `test` is sure to turn down the rows that have no match.
+/// Rewrites a left join as an inner join, if `test` is sure to reject the rows that have no match.
 pub fn tightened(plan: &LogicalPlan, test: &Expr) -> Option<LogicalPlan> {
     fn is_null_with(expr: &Expr, schema: &DFSchema) -> bool {
         use Operator::{Eq, Gt, GtEq, Lt, LtEq, Minus, NotEq, Plus};
@@ -93,7 +93,7 @@ impl Prover<'_> {
         ]
     }
 
-    /// All pairs of rows, and their columns.
+    /// Returns the cross product of the two sides, and its columns.
     fn crossed(&mut self, [left, right]: &[Side<'_>; 2], step: StepId) -> (Pairs, Vec<Value>) {
         let mut facts = left.relation.facts.clone();
         facts.extend(right.relation.facts.clone());
@@ -125,8 +125,8 @@ impl Prover<'_> {
         } else {
             Operator::Eq
         };
-        for (own, other) in &join.on {
-            let needs = self.compared([own, other], equals, row, &mut pairs.facts);
+        for (left_key, right_key) in &join.on {
+            let needs = self.compared([left_key, right_key], equals, row, &mut pairs.facts);
             pairs.needs.add(&needs);
         }
         if let Some(test) = &join.filter {
@@ -202,12 +202,13 @@ impl Prover<'_> {
         })
     }
 
-    /// Once one source's time is the latest in each row, a join is no longer the first suspect.
+    /// Clears [`Need::is_adrift`] once one source's time is the latest in each row. From then on
+    /// the join is not the first step to report.
     pub(super) fn moor(&self, mut relation: Relation) -> Relation {
         let adrift: Vec<&Need> = relation.rows.0.keys().filter(|need| need.is_adrift).collect();
         let is_latest = |need: &&Need| {
             let covers = |goal| {
-                adrift.iter().all(|own| relation.facts.reaches(&self.terms, &own.bounds, goal))
+                adrift.iter().all(|other| relation.facts.reaches(&self.terms, &other.bounds, goal))
             };
             need.bounds.iter().any(|bound| covers(bound.point))
         };
@@ -220,7 +221,8 @@ impl Prover<'_> {
         relation
     }
 
-    /// Every row of `kept`, beside its matches or nulls. With `picks_one`, it has at most one.
+    /// The rule for an outer join: every row of `kept`, with its matches or nulls. With
+    /// `picks_one`, a row has at most one match.
     fn outer_join(
         &mut self,
         [kept, other]: [&Side<'_>; 2],
@@ -232,7 +234,7 @@ impl Prover<'_> {
         let step = pairs.step;
         let candidates = self.gather(&pairs.needs.clone().with(&other.relation.rows), seen, step);
         let is_matched = |term: &Term| {
-            let fixes = |[own, key]: [Term; 2]| own == *term && shared.fixes(&self.terms, key);
+            let fixes = |[column_term, key]: [Term; 2]| column_term == *term && shared.fixes(&self.terms, key);
             pairs.facts.equal.iter().any(|&[a, b]| fixes([a, b]) || fixes([b, a]))
         };
         let mut joined = kept.relation.clone();
@@ -252,18 +254,19 @@ impl Prover<'_> {
         Relation { sorted: None, ..joined }
     }
 
-    /// The union of a left and a right join. Where two columns are equal, so is their `coalesce`.
+    /// The rule for a full join, as the union of a left and a right join. Where two columns are
+    /// equal, so is their `coalesce`.
     fn full(&mut self, [left, right]: [&Side<'_>; 2], pairs: &Pairs) -> Relation {
         let width = left.relation.columns.len();
-        let place = |side: &Side<'_>, term| {
+        let index_of = |side: &Side<'_>, term| {
             side.relation
                 .columns
                 .iter()
-                .position(|own| own.point == super::terms::Point::from(term))
+                .position(|column| column.point == super::terms::Point::from(term))
         };
         let both_ways = pairs.facts.equal.iter().flat_map(|&[a, b]| [[a, b], [b, a]]);
         let merged: Vec<[usize; 2]> = both_ways
-            .filter_map(|[a, b]| Some([place(left, a)?, width + place(right, b)?]))
+            .filter_map(|[a, b]| Some([index_of(left, a)?, width + index_of(right, b)?]))
             .collect();
 
         let mut halves = [
@@ -275,7 +278,7 @@ impl Prover<'_> {
             let matches = needs_of([half.columns.last(), half.columns.first()][side]);
             half.rows.add(&matches);
             let copies: Vec<Value> =
-                merged.iter().map(|places| half.columns[places[side]].clone()).collect();
+                merged.iter().map(|indices| half.columns[indices[side]].clone()).collect();
             half.columns.extend(copies);
         }
         let types: Vec<_> = left
@@ -287,13 +290,13 @@ impl Prover<'_> {
             .collect();
         let mut joined = self.union(
             halves.into(),
-            types.iter().copied().chain(merged.iter().map(|[own, _]| types[*own])),
+            types.iter().copied().chain(merged.iter().map(|[left_index, _]| types[*left_index])),
         );
-        for (places, column) in merged.iter().zip(joined.columns.split_off(types.len())) {
+        for (indices, column) in merged.iter().zip(joined.columns.split_off(types.len())) {
             // Offsets could make the terms equal where the columns are not.
             let [a, b] = [
-                left.relation.columns[places[0]].point,
-                right.relation.columns[places[1] - width].point,
+                left.relation.columns[indices[0]].point,
+                right.relation.columns[indices[1] - width].point,
             ];
             let is_at_most = |low, high| {
                 pairs.facts.reaches(
@@ -303,10 +306,10 @@ impl Prover<'_> {
                 )
             };
             if is_at_most(a, b) && is_at_most(b, a) {
-                for places in [*places, [places[1], places[0]]] {
-                    let arguments = places.map(|place| (joined.columns[place].point, types[place]));
+                for indices in [*indices, [indices[1], indices[0]]] {
+                    let arguments = indices.map(|index| (joined.columns[index].point, types[index]));
                     self.terms.identify(
-                        call_shape("coalesce", arguments, types[places[0]]),
+                        call_shape("coalesce", arguments, types[indices[0]]),
                         column.point,
                     );
                 }
@@ -332,8 +335,8 @@ impl Prover<'_> {
         let mut needs = Needs::default();
         for key in &join.keys {
             // The sides of a key have yet to be cast to one type.
-            let is_exact = [&key.left, &key.right].map(|own| row.type_of(own));
-            let op = match (is_exact[0] == is_exact[1], key.nulls_match) {
+            let key_types = [&key.left, &key.right].map(|operand| row.type_of(operand));
+            let op = match (key_types[0] == key_types[1], key.nulls_match) {
                 (false, _) => Operator::NotEq,
                 (true, true) => Operator::IsNotDistinctFrom,
                 (true, false) => Operator::Eq,
@@ -352,10 +355,10 @@ impl Prover<'_> {
         let at = self.value(join.written_at(), row);
         let known = self.value(&join.known, row);
         if join.terms.direction == Direction::Backward {
-            let types = [&join.at, &join.known].map(|own| row.type_of(own));
+            let types = [&join.at, &join.known].map(|time| row.type_of(time));
             let wait = join.terms.wait;
-            let least =
-                i128::from(join.terms.strict && types.iter().all(|own| grain(own).is_some()));
+            let strict_gap =
+                i128::from(join.terms.strict && types.iter().all(|data_type| grain(data_type).is_some()));
             let is_local = wait.zones.is_some_and(|[left, right]| left == right)
                 && !types.iter().any(is_zoned);
             let local = is_local.then_some(Wait { zones: None, delay: None, ..wait });
@@ -368,7 +371,7 @@ impl Prover<'_> {
                     facts.at_most(&self.terms, usable, at);
                     usable = self.terms.waited((known.point, &types[1]), wait.without_day_rule());
                 }
-                facts.at_most(&self.terms, usable.plus(least), at);
+                facts.at_most(&self.terms, usable.plus(strict_gap), at);
             }
         }
         let mut ranks =
@@ -391,8 +394,8 @@ impl Prover<'_> {
                 seen,
                 step,
             ));
-            for (column, own) in joined.columns.iter_mut().zip(&columns) {
-                column.point = own.point;
+            for (column, paired) in joined.columns.iter_mut().zip(&columns) {
+                column.point = paired.point;
             }
             joined.facts = pairs.facts;
         }

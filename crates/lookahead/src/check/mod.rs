@@ -44,11 +44,12 @@ use self::steps::{Kind, Step};
 use self::terms::{Point, Shape, Terms};
 use crate::stamp::{Question, Stamp, ask};
 
+/// The outcome of [`check`].
 pub struct Verdict {
-    /// The result's time. A query that reads nothing timed may have none.
+    /// The name of the result's time column. A query that reads no timed source may have none.
     pub time: Option<String>,
     pub columns: Vec<String>,
-    /// With none, the query is point in time.
+    /// Empty if the query is point in time.
     pub leaks: Vec<Leak>,
     pub proof: Vec<String>,
     pub notices: Vec<String>,
@@ -57,9 +58,9 @@ pub struct Verdict {
 impl Verdict {
     pub fn json(&self, job: &str) -> serde_json::Value {
         let leak = |leak: &Leak| {
-            let mut found = leak.error.json();
-            (found["rows"], found["columns"]) = (leak.rows.into(), leak.columns.clone().into());
-            found
+            let mut json = leak.error.json();
+            (json["rows"], json["columns"]) = (leak.rows.into(), leak.columns.clone().into());
+            json
         };
         serde_json::json!({
             "ok": self.leaks.is_empty(),
@@ -74,48 +75,50 @@ impl Verdict {
 
 /// One place where a query may look ahead.
 pub struct Leak {
-    /// Whether it decides which rows there are.
+    /// Whether the leak affects which rows the result has.
     pub rows: bool,
-    /// The result's columns that it taints.
+    /// The result's columns that the leak taints.
     pub columns: Vec<String>,
     pub error: Error,
 }
 
+/// The state of one proof, which walks a plan from its sources up.
 struct Prover<'q> {
     stamp: Option<&'q Stamp>,
     terms: Terms,
     steps: Vec<Step>,
-    /// Each use of a source, and how long its rows wait by the result's clock.
+    /// Each use of a source, and how long its rows wait to be usable in the result's time domain.
     sources: Vec<(Arc<Source>, Wait)>,
     statics: BTreeSet<String>,
     /// The sites and the queries around the current operator, innermost last.
     sites: Vec<Arc<Mark>>,
     outer: Vec<Outer>,
-    /// Why the question itself makes no sense.
+    /// The error, if the result's time cannot be compared with the times of some source.
     failure: Option<Error>,
 }
 
-/// The statement must have a query.
+/// Proves that a query has no look-ahead, or finds where it may. The statement must have a query.
 pub fn check(planner: &Planner, statement: &Statement, question: &Question) -> Result<Verdict> {
     let bound = planner.inspect(statement)?;
     let (mut verdict, zones) = prove(&bound, question, Terms::new(false))?;
     if verdict.leaks.is_empty() || zones.is_empty() {
         return Ok(verdict);
     }
-    // The proof may need local times to be in the order of their instants, which only the data can show.
+    // The proof may need local times to be in the order of their instants, which only the data can
+    // show.
     let (if_real, _) = prove(&bound, question, Terms::new(true))?;
     if if_real.leaks.is_empty() {
         for source in Lineage::of(&bound.plan).sources {
             for &zone in &zones {
                 if let Some(time) = planner.skipped_time(&source, zone)? {
-                    let cure = format!(
+                    let help = format!(
                         "{} has the time {time}, which the clocks of {zone} skip; correct it, or order by its instant, with AT TIME ZONE",
                         source.name
                     );
                     verdict
                         .leaks
                         .iter_mut()
-                        .for_each(|leak| leak.error = leak.error.clone().help(&cure));
+                        .for_each(|leak| leak.error = leak.error.clone().help(&help));
                     return Ok(verdict);
                 }
             }
@@ -124,7 +127,7 @@ pub fn check(planner: &Planner, statement: &Statement, question: &Question) -> R
     Ok(if_real)
 }
 
-/// The verdict, and the zones in which known times are read as instants.
+/// Returns the verdict, and the zones in which known times are read as instants.
 fn prove(bound: &Bound, question: &Question, terms: Terms) -> Result<(Verdict, HashSet<Zone>)> {
     let Bound { plan, evaluated, notices } = bound;
     let lineage = Lineage::of(plan);
@@ -135,9 +138,9 @@ fn prove(bound: &Bound, question: &Question, terms: Terms) -> Result<(Verdict, H
 
     let mut result = prover.relation(plan);
     for (plan, quote) in evaluated {
-        let own = prover.relation(plan);
+        let relation = prover.relation(plan);
         let step = prover.push(Step { kind: Kind::Evaluated, quote: Some(quote.clone()) });
-        result.rows.add(&needs_of(&own.columns).with(&own.rows).map(|need| {
+        result.rows.add(&needs_of(&relation.columns).with(&relation.rows).map(|need| {
             need.bounds.clear();
             need.locate_error = need.source.map_or(need.locate_error, |_| step);
             None
@@ -150,7 +153,7 @@ fn prove(bound: &Bound, question: &Question, terms: Terms) -> Result<(Verdict, H
         plan.schema().fields().iter().map(|field| field.name().clone()).collect();
     let (mut leaks, proof) = prover.judge(&result, &columns, question);
     if stamp.is_none() && !leaks.is_empty() {
-        // No time would mend these, so they are worth saying before asking for one.
+        // No choice of time column would fix these leaks, so report them before asking for one.
         leaks.retain(|(step, _)| {
             matches!(prover.steps[*step].kind, Kind::Undeclared(_) | Kind::Volatile | Kind::Foreign)
         });
@@ -165,14 +168,15 @@ fn prove(bound: &Bound, question: &Question, terms: Terms) -> Result<(Verdict, H
 }
 
 impl Prover<'_> {
+    /// Whether `facts` show that the source rows behind `need` are usable by the row's `time`.
     fn is_met(&mut self, need: &Need, facts: &Facts, time: Point) -> bool {
         let (Some(source), Some(stamp)) = (need.source, self.stamp) else { return false };
-        let zone = self.sources[source].1.zones.map(|[own, _]| own);
+        let zone = self.sources[source].1.zones.map(|[left_zone, _]| left_zone);
         let goal = self.terms.in_zone((time, &stamp.clock.data_type), zone);
         // An earlier reading of the same clock is an earlier instant, unless the clocks skip it.
         let is_earlier = |bound: &facts::Bound| match *self.terms.shape(bound.point.term) {
-            Shape::Instant(local, own)
-                if Some(own) == zone && goal != time && bound.point.offset <= 0 =>
+            Shape::Instant(local, instant_zone)
+                if Some(instant_zone) == zone && goal != time && bound.point.offset <= 0 =>
             {
                 let local = if self.terms.keeps_order(local) {
                     local
@@ -187,7 +191,7 @@ impl Prover<'_> {
             || facts.above(&self.terms, &need.bounds).iter().any(is_earlier)
     }
 
-    /// The leaks, each with the step that is to blame, and the proof of the rest.
+    /// Returns the leaks, each with the step that causes it, and the lines that prove the rest.
     fn judge(
         &mut self,
         result: &Relation,
@@ -215,15 +219,15 @@ impl Prover<'_> {
                 continue;
             }
             for need in unmet {
-                let is_same = |(own, ..): &(&Need, _, _)| {
-                    own.locate_error == need.locate_error
-                        || self.steps[own.locate_error].is_same(&self.steps[need.locate_error])
+                let is_same = |(other, ..): &(&Need, _, _)| {
+                    other.locate_error == need.locate_error
+                        || self.steps[other.locate_error].is_same(&self.steps[need.locate_error])
                 };
-                let place = faults.iter().position(is_same).unwrap_or_else(|| {
+                let index = faults.iter().position(is_same).unwrap_or_else(|| {
                     faults.push((need, false, Vec::new()));
                     faults.len() - 1
                 });
-                let (_, rows, columns) = &mut faults[place];
+                let (_, rows, columns) = &mut faults[index];
                 *rows |= name.is_none();
                 columns.extend(name.filter(|name| columns.last() != Some(name)).cloned());
             }
@@ -245,7 +249,7 @@ impl Prover<'_> {
     fn leak(&self, need: &Need, rows: bool, columns: Vec<String>) -> Leak {
         let step = &self.steps[need.locate_error];
         let time = self.stamp.map_or("the row's time", |stamp| &stamp.name);
-        let (reason, cure) = step.fault(need.source.map(|source| &self.sources[source]), time);
+        let (reason, help) = step.fault(need.source.map(|source| &self.sources[source]), time);
         let mut subjects: Vec<String> =
             rows.then(|| "the set of rows".to_owned()).into_iter().collect();
         subjects.extend(columns.iter().take(8).map(|name| format!("{name:?}")));
@@ -257,7 +261,7 @@ impl Prover<'_> {
             ErrorKind::LookAhead,
             format!("{subject} may look ahead: {}", thence_sql::tidy(&reason)),
         )
-        .help(cure);
+        .help(help);
         Leak {
             rows,
             columns,

@@ -1,4 +1,5 @@
-//! How late the rows may be that something depends on, and how that passes from many rows to one.
+//! *Needs*: bounds on how late the source rows behind a row or a value can be, and how those bounds
+//! pass from many rows to one row that sees them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -10,19 +11,21 @@ use super::Prover;
 use super::facts::{Bound, Facts};
 use super::terms::{Nulls, Point, Term, Terms};
 
-/// A place in [`Prover::steps`].
+/// An index into [`Prover::steps`].
 pub type StepId = usize;
 
-/// Something depends on rows of a source. Each of `bounds` is a time by which all those were usable.
+/// A dependency on rows of one source. Each of `bounds` is a time by which all those rows were
+/// usable.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Need {
-    /// With none, it may depend on any row at all.
+    /// If empty, the dependency may be on any row at all.
     pub bounds: Vec<Bound>,
-    /// A place in [`Prover::sources`]. Chance and the clock have none.
+    /// An index into [`Prover::sources`]. `None` if no source is involved, as with randomness or
+    /// the clock.
     pub source: Option<usize>,
-    /// What to blame if the bounds turn out too late.
+    /// The step to report if the bounds turn out too late.
     pub locate_error: StepId,
-    /// Whether that is a join whose sides nothing has yet related in time.
+    /// Whether that step is a join whose sides no condition has yet related in time.
     pub is_adrift: bool,
 }
 
@@ -62,7 +65,7 @@ impl Needs {
     }
 }
 
-/// Rows in rising order of a term.
+/// An ascending order of rows by one term.
 #[derive(Clone, Copy)]
 pub struct SortKey {
     pub term: Term,
@@ -72,14 +75,15 @@ pub struct SortKey {
 /// What one row has in common with all the others that it sees.
 #[derive(Clone, Default)]
 pub struct Shared {
-    /// They have the same value of each of these, and of each fresh term in these ranges.
+    /// All the rows have the same value of each of these terms, and of each fresh term in `ranges`.
     pub keys: BTreeSet<Term>,
     pub ranges: Vec<Range<Term>>,
-    /// None comes after it in this order.
+    /// An order in which no row that is seen comes after the row that sees it.
     pub order: Option<SortKey>,
 }
 
 impl Shared {
+    /// Whether `term` has the same value in all the rows.
     pub fn fixes(&self, terms: &Terms, term: Term) -> bool {
         self.fixes_among(terms, term, &mut HashMap::default())
     }
@@ -92,23 +96,24 @@ impl Shared {
             || match terms.arguments(term) {
                 None => self.ranges.iter().any(|range| range.contains(&term)),
                 Some(arguments) => {
-                    arguments.iter().all(|own| self.fixes_among(terms, own.term, known))
+                    arguments.iter().all(|argument| self.fixes_among(terms, argument.term, known))
                 }
             };
         known.insert(term, is_fixed);
         is_fixed
     }
 
-    /// From bounds that hold in each row seen, those that hold in the row that sees them.
+    /// Turns bounds that hold in each row seen into bounds that hold in the row that sees them.
     fn lift(&self, terms: &Terms, facts: &Facts, bounds: &[Bound]) -> Vec<Bound> {
         let lift = |bound: Bound| {
             if self.fixes(terms, bound.point.term) {
                 return Some(bound);
             }
             let SortKey { term, nulls_first } = self.order?;
-            std::iter::successors(Some(bound.point.term), |&own| terms.rises_with(own))
-                .find(|&own| own == term)?;
-            // Nulls that come first are seen by every row, and a null that comes last sees every row.
+            std::iter::successors(Some(bound.point.term), |&derived| terms.rises_with(derived))
+                .find(|&derived| derived == term)?;
+            // Nulls that come first are seen by every row, and a null that comes last sees every
+            // row.
             let is_sure = nulls_first || facts.is_present(terms, term);
             (bound.is_sure || !nulls_first).then_some(Bound { is_sure, ..bound })
         };
@@ -117,14 +122,16 @@ impl Shared {
 }
 
 impl Prover<'_> {
-    /// What is the same in all rows here: constants, and the columns of the queries around this one.
+    /// Returns what rows with equal `keys` share: those keys, constants, and the columns of the
+    /// enclosing queries.
     pub(super) fn shared(&self, keys: impl IntoIterator<Item = Term>) -> Shared {
         let ranges =
             self.outer.last().map(|outer| super::terms::ZERO..outer.end).into_iter().collect();
         Shared { keys: keys.into_iter().collect(), ranges, order: None }
     }
 
-    /// The needs of a row that sees others, each of which has these `needs` and `facts`.
+    /// Returns the needs of a row that sees other rows, each of which has these `needs` and
+    /// `facts`.
     pub(super) fn gather(
         &self,
         needs: &Needs,
@@ -146,7 +153,7 @@ impl Prover<'_> {
         })
     }
 
-    /// The same row's needs in other terms.
+    /// Restates a row's own needs in the terms that `shared` fixes.
     pub(super) fn restated(&self, needs: &Needs, (facts, shared): (&Facts, &Shared)) -> Needs {
         needs.map(|need| {
             need.bounds = shared.lift(&self.terms, facts, &need.bounds);
@@ -154,7 +161,7 @@ impl Prover<'_> {
         })
     }
 
-    /// A value that is null, or else is `point` in one of the rows seen.
+    /// Returns a term for a value that is null, or else is `point` in one of the rows seen.
     pub(super) fn picked(
         &mut self,
         (point, data_type): (Point, &DataType),

@@ -1,4 +1,4 @@
-//! The rule for each operator that works row by row, and for the leaves of a plan.
+//! The proof rules for operators that work row by row, and for the leaves of a plan.
 
 use std::sync::Arc;
 
@@ -18,35 +18,36 @@ use super::needs::{Needs, SortKey};
 use super::steps::Kind;
 use super::terms::{CLOCK_CHANGE, Nulls, ONE_DAY, Point, Shape, Term, Terms};
 
+/// What the prover knows about the output of a plan node.
 #[derive(Clone, Default)]
 pub struct Relation {
     pub columns: Vec<Value>,
-    /// What it takes for a row to be there.
+    /// The source rows that decide whether a row exists.
     pub rows: Needs,
-    /// What it takes for a row to have its place among the others, which settles ties.
+    /// The source rows that decide a row's position among the others, which settles ties.
     pub order: Needs,
     pub facts: Facts,
-    /// Terms in which no two rows are alike.
+    /// Terms that together form a unique key, if any are known.
     pub unique: Option<Vec<Term>>,
     pub sorted: Option<SortKey>,
 }
 
 impl Relation {
-    /// `plan` is the one that it stands for.
+    /// Pairs the columns with the schema of `plan`, which is the plan that this relation describes.
     pub fn row<'r>(&'r self, plan: &'r LogicalPlan) -> Row<'r> {
         Row { schema: plan.schema(), columns: &self.columns }
     }
 
-    /// What it takes to settle the order of rows that are alike in all of `keys`.
+    /// Returns the needs of breaking ties between rows that are equal in all of `keys`.
     pub fn ties<'v>(&self, keys: impl IntoIterator<Item = &'v Value>) -> Needs {
         let keys: Vec<Term> = keys.into_iter().map(|key| key.point.term).collect();
         let are_none =
-            self.unique.as_ref().is_some_and(|unique| unique.iter().all(|own| keys.contains(own)));
+            self.unique.as_ref().is_some_and(|unique| unique.iter().all(|term| keys.contains(term)));
         if are_none { Needs::default() } else { self.order.clone() }
     }
 }
 
-/// The order of a sort key, if it rises. With `is_reversed`, if it falls.
+/// Returns a sort key's order if it is ascending, or with `is_reversed`, if it is descending.
 pub fn order_of(key: &SortExpr, value: &Value, is_reversed: bool) -> Option<SortKey> {
     (key.asc != is_reversed)
         .then_some(SortKey { term: value.point.term, nulls_first: key.nulls_first != is_reversed })
@@ -65,8 +66,8 @@ fn days_behind([left, right]: [Zone; 2]) -> i128 {
 }
 
 impl Terms {
-    /// When a row that is known at `known` is usable. This is [`Terms::waited`], and also the waits
-    /// whose length depends on the row.
+    /// Returns when a row that is known at `known` becomes usable. This extends [`Terms::waited`]
+    /// with the waits whose length depends on the row.
     pub(super) fn usable_from(&mut self, known: (Point, &DataType), wait: Wait) -> Point {
         let is_timestamp = self.grain(known.0) % ONE_DAY != 0;
         let (without, longest) = match wait.zones {
@@ -80,15 +81,15 @@ impl Terms {
             }
             _ => return self.waited(known, wait),
         };
-        let least = self.waited(known, without);
+        let earliest = self.waited(known, without);
         if longest == 0 {
-            return least;
+            return earliest;
         }
-        let most = self.waited((known.0.plus(longest), known.1), without);
+        let latest = self.waited((known.0.plus(longest), known.1), without);
         let shape = Shape::Call(format!("usable after {wait:?}"), vec![known.0]);
-        self.derive(shape, self.grain(least), |terms, usable| {
-            terms.law(least, usable, Nulls::Together);
-            terms.law(usable, most, Nulls::Together);
+        self.derive(shape, self.grain(earliest), |terms, usable| {
+            terms.law(earliest, usable, Nulls::Together);
+            terms.law(usable, latest, Nulls::Together);
         })
     }
 }
@@ -102,7 +103,7 @@ impl Prover<'_> {
             LogicalPlan::Values(values) => {
                 let row = Row { schema: &datafusion_common::DFSchema::empty(), columns: &[] };
                 let computed =
-                    values.values.iter().flatten().filter(|own| own.as_literal().is_none());
+                    values.values.iter().flatten().filter(|expr| expr.as_literal().is_none());
                 let needs = needs_of(&self.values(computed, row));
                 self.fresh(plan, &needs)
             }
@@ -129,22 +130,22 @@ impl Prover<'_> {
             }
             LogicalPlan::Unnest(unnest) => {
                 let input = self.relation(&unnest.input);
-                let lists = unnest.list_type_columns.iter().map(|(place, _)| *place);
-                let is_changed = |place: &usize| {
-                    lists.clone().any(|own| own == *place)
-                        || unnest.struct_type_columns.contains(place)
+                let lists = unnest.list_type_columns.iter().map(|(index, _)| *index);
+                let is_changed = |index: &usize| {
+                    lists.clone().any(|list| list == *index)
+                        || unnest.struct_type_columns.contains(index)
                 };
                 let mut columns = Vec::new();
-                for (place, field) in unnest.dependency_indices.iter().zip(plan.schema().fields()) {
-                    let own = input.columns[*place].clone();
-                    let point = if is_changed(place) {
+                for (index, field) in unnest.dependency_indices.iter().zip(plan.schema().fields()) {
+                    let column = input.columns[*index].clone();
+                    let point = if is_changed(index) {
                         self.terms.fresh(field.data_type())
                     } else {
-                        own.point
+                        column.point
                     };
-                    columns.push(Value { point, ..own });
+                    columns.push(Value { point, ..column });
                 }
-                let rows = needs_of(lists.map(|place| &input.columns[place])).with(&input.rows);
+                let rows = needs_of(lists.map(|index| &input.columns[index])).with(&input.rows);
                 Relation { columns, rows, unique: None, ..input }
             }
             LogicalPlan::Union(union) => {
@@ -163,10 +164,11 @@ impl Prover<'_> {
                     self.site(site)
                 } else if let Some(join) = plan::extension::<AsOf>(plan) {
                     self.asof(join)
-                } else if let Some(own) = plan::extension::<plan::Watermarked>(plan) {
-                    // It comes of the rows before it in the input, whenever those were known.
-                    let mut input = self.relation(&own.input);
-                    if own.shows {
+                } else if let Some(watermarked) = plan::extension::<plan::Watermarked>(plan) {
+                    // The watermark depends on the earlier rows of the input, whenever those were
+                    // known.
+                    let mut input = self.relation(&watermarked.input);
+                    if watermarked.shows {
                         let needs = self.unbounded(Kind::Watermark, None);
                         input
                             .columns
@@ -206,15 +208,16 @@ impl Prover<'_> {
         relation
     }
 
+    /// Returns the needs of a source's rows: each depends on itself, from when it is usable.
     fn source(&mut self, source: &Arc<Source>, plan: &LogicalPlan, rows: &Relation) -> Needs {
         let row = rows.row(plan);
         let Some(declared) = &source.times else {
             self.statics.insert(source.name.clone());
             return Needs::default();
         };
-        let place = row.schema.fields().iter().position(|field| *field.name() == declared.known);
-        let Some(place) = place else { return self.unbounded(Kind::Unknown, None) };
-        let data_type = row.schema.field(place).data_type();
+        let index = row.schema.fields().iter().position(|field| *field.name() == declared.known);
+        let Some(index) = index else { return self.unbounded(Kind::Unknown, None) };
+        let data_type = row.schema.field(index).data_type();
         let clock = self
             .stamp
             .map_or(TimeDomain::new(data_type.clone(), None), |stamp| stamp.clock.clone());
@@ -223,8 +226,8 @@ impl Prover<'_> {
             self.failure.get_or_insert(error);
         }
         let wait = declared.local_wait(&times, &clock).unwrap_or(declared.wait(&times, &clock));
-        self.terms.add_known_time(row.columns[place].point.term);
-        let point = self.terms.usable_from((row.columns[place].point, data_type), wait);
+        self.terms.add_known_time(row.columns[index].point.term);
+        let point = self.terms.usable_from((row.columns[index].point, data_type), wait);
         // Days in two zones are compared by the result's calendar, and never as instants.
         self.sources.push((source.clone(), Wait { zones: wait.instant_zones(), ..wait }));
         let source = self.sources.len() - 1;
@@ -247,7 +250,8 @@ impl Prover<'_> {
         Relation { order: needs_of(&values).with(&input.ties(&values)), sorted, ..input }
     }
 
-    /// Each row comes from one of `inputs`, and has that one's needs in terms of the new columns.
+    /// The rule for a union. Each row comes from one of `inputs`, and has that input's needs in
+    /// terms of the new columns.
     pub(super) fn union<'t>(
         &mut self,
         inputs: Vec<Relation>,
@@ -259,28 +263,28 @@ impl Prover<'_> {
             points.iter().map(|&point| Value { point, needs: Needs::default() }).collect();
         let mut union = Relation { columns, ..Relation::default() };
         for mut input in inputs {
-            for (own, &point) in input.columns.iter().zip(&points) {
-                input.facts.same(&self.terms, own.point, point);
+            for (input_column, &point) in input.columns.iter().zip(&points) {
+                input.facts.same(&self.terms, input_column.point, point);
             }
             let gathered = |needs: &Needs| self.restated(needs, (&input.facts, &shared));
             union.rows.add(&gathered(&input.rows));
             union.order.add(&gathered(&input.order));
-            for (column, own) in union.columns.iter_mut().zip(&input.columns) {
-                column.needs.add(&gathered(&own.needs));
+            for (column, input_column) in union.columns.iter_mut().zip(&input.columns) {
+                column.needs.add(&gathered(&input_column.needs));
             }
         }
         union
     }
 
-    /// An operator in which any row may depend on any other.
+    /// The rule for an operator in which any row may depend on any other.
     fn whole(&mut self, plan: &LogicalPlan, kind: Kind) -> Relation {
-        let mut all = Needs::default();
+        let mut needs = Needs::default();
         for input in plan.inputs() {
             let input = self.relation(input);
-            all = all.with(&input.rows).with(&input.order).with(&needs_of(&input.columns));
+            needs = needs.with(&input.rows).with(&input.order).with(&needs_of(&input.columns));
         }
         let step = self.step(kind, None);
-        let rows = self.gather(&all, (&Facts::default(), &super::needs::Shared::default()), step);
+        let rows = self.gather(&needs, (&Facts::default(), &super::needs::Shared::default()), step);
         Relation { rows, ..self.fresh(plan, &Needs::default()) }
     }
 }

@@ -1,4 +1,4 @@
-//! The steps of a proof, and the words for each: as a line of the proof, or as a refusal.
+//! The steps of a proof, and the wording of each: as a line of the proof, or as an error.
 
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use thence_sql::{Quote, Source};
 use super::Prover;
 use super::needs::{Needs, StepId};
 
+/// One use of a proof rule, with the SQL text that it applies to.
 pub struct Step {
     pub kind: Kind,
     pub quote: Option<Quote>,
@@ -19,17 +20,17 @@ pub struct Step {
 
 #[derive(Clone, PartialEq)]
 pub enum Kind {
-    /// A place in [`Prover::sources`].
+    /// A read of a source, by its index in [`Prover::sources`].
     Source(usize),
     Undeclared(String),
     Volatile,
-    /// A call of a function that the program around thence computes.
+    /// A call of a function that the host program computes.
     Foreign,
     Snapshot,
     Join,
-    /// Backward, on the right side's known time.
+    /// A backward as-of join on the right side's known time.
     AsOf,
-    /// Backward, on this other time.
+    /// A backward as-of join on some other time, which is named.
     AsOfOther(String),
     AsOfAhead,
     Positional,
@@ -44,7 +45,7 @@ pub enum Kind {
     Limit,
     Subquery,
     Recursion,
-    /// Something that was run to make the plan.
+    /// A query that was run in order to build the plan.
     Evaluated,
     /// An operator that has no rule.
     Unknown,
@@ -54,10 +55,10 @@ pub enum Kind {
 #[derive(Clone, PartialEq)]
 pub enum Reach {
     Whole,
-    /// Those before it in the input.
+    /// The rows before the current one in the input.
     Unordered,
     Ahead,
-    /// Those with a greater key.
+    /// The rows with a greater key.
     Falling {
         ranks: bool,
     },
@@ -68,7 +69,7 @@ pub enum Reach {
 }
 
 impl Prover<'_> {
-    /// A step in the innermost site, at the call of this name if it has one.
+    /// Adds a step that quotes the innermost site, or the call named `call` if that site has one.
     pub(super) fn step(&mut self, kind: Kind, call: Option<&str>) -> StepId {
         let site = self.sites.last();
         let (kind, call) = match site.map(|site| &site.what) {
@@ -82,7 +83,7 @@ impl Prover<'_> {
         self.push(Step { kind, quote })
     }
 
-    /// A step at the first site in `plan`.
+    /// Adds a step that quotes the first site in `plan`.
     pub(super) fn step_in(&mut self, kind: Kind, plan: &LogicalPlan) -> StepId {
         let mut quote = None;
         _ = plan.apply(|node| {
@@ -97,13 +98,13 @@ impl Prover<'_> {
         self.steps.len() - 1
     }
 
-    /// The need of something that no time bounds.
+    /// Adds a step, and returns a need for it that no time bounds.
     pub(super) fn unbounded(&mut self, kind: Kind, call: Option<&str>) -> Needs {
         Needs::of(Vec::new(), None, self.step(kind, call))
     }
 }
 
-/// A column of `source`'s known times, moved to when each is usable, in SQL.
+/// Returns the SQL for when a row of `source` becomes usable: its known column plus the wait.
 fn usable(source: &Source, wait: Wait) -> String {
     let known = source.times.as_ref().map_or("", |declared| &declared.known);
     let wait = match wait.delay {
@@ -141,7 +142,7 @@ fn usable(source: &Source, wait: Wait) -> String {
     format!("{known}{wait}")
 }
 
-/// `table` is a path in quotes, or the name of a frame.
+/// Returns help on declaring `table` as a source. `table` is a quoted path, or a frame's name.
 pub fn how_to_declare(table: &str) -> String {
     match table.starts_with('\'') {
         true => format!(
@@ -159,19 +160,19 @@ impl Step {
                 .quote
                 .as_ref()
                 .zip(other.quote.as_ref())
-                .is_some_and(|(own, other)| own.is_same(other))
+                .is_some_and(|(quote, other)| quote.is_same(other))
     }
 
     fn words(&self) -> String {
         self.quote.as_ref().map_or("this".to_owned(), Quote::words)
     }
 
-    /// What it adds to a proof.
+    /// Returns the line that this step adds to a proof, if any.
     pub fn assurance(&self, sources: &[(Arc<Source>, Wait)]) -> Option<String> {
         let words = self.words();
         Some(match &self.kind {
-            Kind::Source(place) => {
-                let (source, wait) = &sources[*place];
+            Kind::Source(index) => {
+                let (source, wait) = &sources[*index];
                 format!("a row of {} is known at {}", source.name, usable(source, *wait))
             }
             Kind::Snapshot => format!("{words} sees no row after that time"),
@@ -190,12 +191,13 @@ impl Step {
         })
     }
 
-    /// Why it may have seen rows of `source` that were known after `time`, and what to write instead.
+    /// Returns why this step may see rows of `source` that were known after `time`, and what to
+    /// write instead.
     pub fn fault(&self, source: Option<&(Arc<Source>, Wait)>, time: &str) -> (String, String) {
         let words = self.words();
         let name = source.map_or("", |(source, _)| &source.name);
         let known =
-            source.and_then(|(source, _)| source.times.as_ref()).map_or("", |own| &own.known);
+            source.and_then(|(source, _)| source.times.as_ref()).map_or("", |declared| &declared.known);
         let usable = source.map_or(String::new(), |(source, wait)| usable(source, *wait));
         let later = format!("rows of {name} known after the row's {time}");
         let running = format!("OVER (PARTITION BY … ORDER BY {time})");

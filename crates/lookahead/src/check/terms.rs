@@ -1,4 +1,5 @@
-//! The values of a row as terms, and what is true of them whatever the row.
+//! Symbolic terms for the values of a row, and the *laws* (inequalities) that hold between them in
+//! every row.
 //!
 //! A time counts nanoseconds, and a number billionths. Two expressions that compute the same thing
 //! from the same terms are the same term.
@@ -8,15 +9,18 @@ use foldhash::HashMap;
 use thence_kernels::calendar::{DAY, SECOND};
 use thence_kernels::{Disambiguation, Unit, Zone};
 
+/// The number 1, in billionths.
 pub const ONE: i128 = 1_000_000_000;
 pub const ONE_DAY: i128 = DAY as i128;
 
-/// More than any change of a zone's clocks.
+/// An upper bound on any change of a zone's clocks.
 pub const CLOCK_CHANGE: i128 = 2 * 3_600 * SECOND as i128;
 
+/// A symbolic value, as an index into [`Terms`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Term(usize);
 
+/// The term for zero. A constant is an offset from it.
 pub const ZERO: Term = Term(0);
 
 /// `term + offset`.
@@ -49,7 +53,7 @@ pub enum Nulls {
     Either,
 }
 
-/// Some term is at most `high`.
+/// The inequality `low <= high`, stored under the term `low`.
 #[derive(Clone, Copy, Debug)]
 pub struct Edge {
     pub high: Point,
@@ -63,15 +67,16 @@ pub enum Width {
     Months(i64),
 }
 
+/// How a term is computed from other terms.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Shape {
     /// A value of which nothing is known: a column, or what an operator made of many rows.
     Fresh,
-    /// So many months later, by a zone's calendar or else by the numbers as they are.
+    /// A time plus a number of months, by a zone's calendar if one is given.
     Months(Point, i64, Option<Zone>),
-    /// The instant at which a zone's clocks show this.
+    /// The instant at which a zone's clocks show this local time.
     Instant(Point, Zone),
-    /// The start of its bucket.
+    /// The start of the bucket that contains this time.
     Floor(Point, Width),
     /// Any other function, by its name.
     Call(String, Vec<Point>),
@@ -79,11 +84,12 @@ pub enum Shape {
 
 struct Entry {
     shape: Shape,
-    /// Every value is a multiple of this.
+    /// Every value of the term is a multiple of this.
     grain: i128,
     laws: Vec<Edge>,
 }
 
+/// The interned terms of one proof, with their laws.
 pub struct Terms {
     entries: Vec<Entry>,
     known: HashMap<Shape, Term>,
@@ -100,7 +106,8 @@ fn gcd(a: i128, b: i128) -> i128 {
     if b == 0 { a.saturating_abs() } else { gcd(b, a % b) }
 }
 
-/// What every value of a type is a multiple of, if adding to it is exact.
+/// Returns the type's *grain*, which all its values are multiples of, or `None` if adding to the
+/// type is not exact.
 pub fn grain(data_type: &DataType) -> Option<i128> {
     match data_type {
         DataType::Date32 => Some(ONE_DAY),
@@ -110,7 +117,7 @@ pub fn grain(data_type: &DataType) -> Option<i128> {
     }
 }
 
-/// The least and the greatest length of so many months.
+/// Returns the shortest and the longest duration of this many months.
 pub fn month_lengths(months: i64) -> [i128; 2] {
     let [short, long] = [28, 31].map(|days| i128::from(months) * days * ONE_DAY);
     [short.min(long), short.max(long)]
@@ -129,7 +136,7 @@ impl Terms {
         }
     }
 
-    /// Every term so far is below this, and no later one is.
+    /// Returns the next term to be created. Every existing term is below it, and no later one is.
     pub fn next(&self) -> Term {
         Term(self.entries.len())
     }
@@ -153,7 +160,8 @@ impl Terms {
         term.into()
     }
 
-    /// `low <= high` as an edge from `low`'s term. Between whole days, a part of a day is nothing.
+    /// Returns `low <= high` as an edge from `low`'s term. The offset is rounded down to the terms'
+    /// common grain: between whole days, a part of a day counts for nothing.
     pub fn edge(&self, low: Point, high: Point, nulls: Nulls) -> Edge {
         let grain = gcd(self.grain(low.term.into()), self.grain(high.term.into())).max(1);
         let offset = high.offset.saturating_sub(low.offset);
@@ -163,12 +171,14 @@ impl Terms {
         }
     }
 
+    /// Records that `low <= high` in every row.
     pub fn law(&mut self, low: Point, high: Point, nulls: Nulls) {
         let edge = self.edge(low, high, nulls);
         self.entries[low.term.0].laws.push(edge);
     }
 
-    /// The term of this shape. `laws` states what is true of it, the first time that it is met.
+    /// Returns the term of this shape. If the term is new, calls `laws` to state what is true of
+    /// it.
     pub fn derive(
         &mut self,
         shape: Shape,
@@ -190,10 +200,10 @@ impl Terms {
         self.known.insert(shape, point.term);
     }
 
-    /// States that `moved` lies between `from + least` and `from + most`.
-    pub fn between(&mut self, moved: Point, from: Point, [least, most]: [i128; 2]) {
-        self.law(from.plus(least), moved, Nulls::Together);
-        self.law(moved, from.plus(most), Nulls::Together);
+    /// States that `moved` lies between `from + min_offset` and `from + max_offset`.
+    pub fn between(&mut self, moved: Point, from: Point, [min_offset, max_offset]: [i128; 2]) {
+        self.law(from.plus(min_offset), moved, Nulls::Together);
+        self.law(moved, from.plus(max_offset), Nulls::Together);
     }
 
     pub fn months(&mut self, from: Point, months: i64, zone: Option<Zone>) -> Point {
@@ -204,8 +214,8 @@ impl Terms {
         let slack = zone.map_or(0, |_| CLOCK_CHANGE);
         let grain = gcd(self.grain(from), zone.map_or(ONE_DAY, |_| SECOND.into()));
         self.derive(Shape::Months(from, months, zone), grain, |terms, moved| {
-            let [least, most] = month_lengths(months);
-            terms.between(moved, from, [least - slack, most + slack]);
+            let [shortest, longest] = month_lengths(months);
+            terms.between(moved, from, [shortest - slack, longest + slack]);
             if let Shape::Floor(_, Width::Months(width)) = *terms.shape(from.term)
                 && (from.offset, zone) == (0, None)
                 && width < months
@@ -242,7 +252,7 @@ impl Terms {
         })
     }
 
-    /// A float plus a constant. It rounds, so only the direction is sure.
+    /// Returns the term for a float plus a constant. The sum rounds, so only its direction is sure.
     pub fn nudge(&mut self, from: Point, by: i128) -> Point {
         self.derive(
             Shape::Call("nudge".into(), vec![from, Point::from(ZERO).plus(by)]),
@@ -267,8 +277,8 @@ impl Terms {
         self.entries.iter().filter_map(zone).collect()
     }
 
-    /// Whether a later reading of the clock than `local` is never an earlier instant. A reading that
-    /// the clocks skip is an exception: 02:30 stands for 03:30, which is after 03:10.
+    /// Whether a later reading of the clock than `local` is never an earlier instant. A reading
+    /// that the clocks skip is an exception: 02:30 stands for 03:30, which is after 03:10.
     pub fn keeps_order(&self, local: Point) -> bool {
         let is_known_time = local.offset == 0 && self.known_times.contains(&local.term);
         !self.read_late.contains(&local)
@@ -276,7 +286,7 @@ impl Terms {
             || (is_known_time && self.are_known_times_real)
     }
 
-    /// The one term of which this is a function that keeps nulls, if there is one.
+    /// Returns the argument of `term`, if `term` is a one-argument function that preserves nulls.
     pub fn null_with(&self, term: Term) -> Option<Term> {
         match *self.shape(term) {
             Shape::Months(from, ..) | Shape::Instant(from, _) | Shape::Floor(from, _) => {
@@ -286,7 +296,7 @@ impl Terms {
         }
     }
 
-    /// The same, if the function also never falls.
+    /// Like [`Self::null_with`], but only if the function is also non-decreasing.
     pub fn rises_with(&self, term: Term) -> Option<Term> {
         let rises = match *self.shape(term) {
             // With hours, 30 January at 23:00 passes 31 January at 01:00.
@@ -297,7 +307,7 @@ impl Terms {
         self.null_with(term).filter(|_| rises)
     }
 
-    /// The terms of which this is a function, unless it is fresh.
+    /// Returns the arguments that `term` is computed from, or `None` if it is fresh.
     pub fn arguments(&self, term: Term) -> Option<&[Point]> {
         match self.shape(term) {
             Shape::Fresh => None,

@@ -24,7 +24,7 @@ impl Operand {
     }
 
     fn interval(&self) -> Option<IntervalMonthDayNano> {
-        let constant = self.constant.as_ref().filter(|own| !own.data_type().is_numeric())?;
+        let constant = self.constant.as_ref().filter(|constant| !constant.data_type().is_numeric())?;
         match constant.cast_to(&DataType::Interval(IntervalUnit::MonthDayNano)).ok()? {
             ScalarValue::IntervalMonthDayNano(interval) => interval,
             _ => None,
@@ -32,7 +32,7 @@ impl Operand {
     }
 }
 
-/// A constant time or number, in the units of terms.
+/// Converts a constant time or number to the units of terms: nanoseconds or billionths.
 pub fn amount(constant: &ScalarValue) -> Option<i128> {
     let data_type = constant.data_type();
     let number = match *constant {
@@ -48,7 +48,8 @@ pub fn amount(constant: &ScalarValue) -> Option<i128> {
     number.scaled(9).filter(|_| number.decimals() <= 9)
 }
 
-/// The zone whose calendar a type follows, unless that is the calendar of the numbers as they are.
+/// Returns the zone whose calendar a type follows, or `None` if it has no zone or is in UTC.
+/// `Some(None)` stands for a zone name that cannot be parsed.
 fn own_zone(data_type: &DataType) -> Option<Option<Zone>> {
     let DataType::Timestamp(_, Some(name)) = data_type else { return None };
     Some(name.parse().ok()).filter(|zone| !zone.is_some_and(is_utc))
@@ -59,12 +60,12 @@ fn fixed_length(interval: IntervalMonthDayNano) -> i128 {
 }
 
 impl Terms {
-    /// When a row that is known at `known` has finished waiting.
+    /// Returns the time at which a row that is known at `known` has finished waiting.
     pub fn waited(&mut self, (known, data_type): (Point, &DataType), wait: Wait) -> Point {
         let zone = wait.zones.map(|[_, right]| right);
         let known = known.plus(if wait.next_day { ONE_DAY } else { 0 });
-        let place = zone.filter(|_| !is_zoned(data_type));
-        let known = place.map_or(known, |zone| self.instant(known, zone, Disambiguation::Later));
+        let local_zone = zone.filter(|_| !is_zoned(data_type));
+        let known = local_zone.map_or(known, |zone| self.instant(known, zone, Disambiguation::Later));
         match wait.delay {
             None => known,
             Some(Span::Calendar { months, nanos }) => self.months(known, months, zone).plus(nanos),
@@ -78,7 +79,7 @@ impl Terms {
         }
     }
 
-    /// A left time as an instant, if it has no zone of its own and one is given.
+    /// Reads a left time as an instant in `zone`, if that is given and the time has no zone itself.
     pub fn in_zone(&mut self, (time, data_type): (Point, &DataType), zone: Option<Zone>) -> Point {
         zone.filter(|_| !is_zoned(data_type))
             .map_or(time, |zone| self.instant(time, zone, Disambiguation::Earlier))
@@ -102,14 +103,15 @@ impl Terms {
             (true, false) if own_zone(from).is_some() => return None,
             _ => *point,
         };
-        // Before 1970 a coarser unit may round up, but a date is always the day that the time is in.
-        let own = self.grain(point);
+        // Before 1970 a coarser unit may round up, but a date is always the day that the time is
+        // in.
+        let point_grain = self.grain(point);
         let unit = grain(to)?;
-        (own % unit == 0 || *to == DataType::Date32 || !is_zoned(from) && !is_zoned(to))
+        (point_grain % unit == 0 || *to == DataType::Date32 || !is_zoned(from) && !is_zoned(to))
             .then(|| self.floor(point, Width::Fixed(unit)))
     }
 
-    /// `time + by`, or with a `sign` of -1, `time - by`.
+    /// Returns the term for `time + by`, or with a `sign` of -1, `time - by`.
     pub fn moved(&mut self, time: &Operand, by: &Operand, sign: i32) -> Option<Point> {
         if time.data_type.is_numeric() || by.data_type.is_numeric() {
             let unit =
@@ -128,7 +130,7 @@ impl Terms {
         if own_zone(&time.data_type).is_none() || (interval.months, interval.days) == (0, 0) {
             return Some(self.months(time.point, months, None).plus(length));
         }
-        let [least, most] = month_lengths(months);
+        let [shortest, longest] = month_lengths(months);
         let name = format!("{sign} {interval:?} in {}", time.data_type);
         Some(self.derive(
             Shape::Call(name, vec![time.point]),
@@ -137,20 +139,20 @@ impl Terms {
                 terms.between(
                     moved,
                     time.point,
-                    [least + length - CLOCK_CHANGE, most + length + CLOCK_CHANGE],
+                    [shortest + length - CLOCK_CHANGE, longest + length + CLOCK_CHANGE],
                 );
             },
         ))
     }
 
-    /// A call of any function that depends on its arguments alone.
+    /// Returns the term for a call of any function that depends on its arguments alone.
     pub fn call(&mut self, name: &str, operands: &[Operand], returns: &DataType) -> Point {
         let known = match (name, operands) {
             ("date_trunc", [unit, time]) => {
-                unit.text().and_then(unit_width).and_then(|own| self.bucket(time, own))
+                unit.text().and_then(unit_width).and_then(|width| self.bucket(time, width))
             }
             ("time_bucket", [width, time]) => {
-                bucket_width(width).and_then(|own| self.bucket(time, own))
+                bucket_width(width).and_then(|width| self.bucket(time, width))
             }
             ("timezone", [zone, time]) if is_calendar(&time.data_type) && is_zoned(returns) => zone
                 .text()
@@ -185,10 +187,10 @@ impl Terms {
             |time: &Operand| is_calendar(&time.data_type) && own_zone(&time.data_type).is_none();
         match (name, operands) {
             ("greatest", _) => {
-                operands.iter().for_each(|own| self.law(own.point, result, Nulls::Low))
+                operands.iter().for_each(|operand| self.law(operand.point, result, Nulls::Low))
             }
             ("least", _) => {
-                operands.iter().for_each(|own| self.law(result, own.point, Nulls::High))
+                operands.iter().for_each(|operand| self.law(result, operand.point, Nulls::High))
             }
             (WINDOW_END, [time, _]) => self.law(time.point.plus(1), result, Nulls::Together),
             (WINDOW_START, [end]) => self.law(result, end.point, Nulls::Together),
@@ -208,7 +210,7 @@ impl Terms {
             ("date_trunc" | "time_bucket", [width, time, origin @ ..])
                 if origin
                     .iter()
-                    .all(|own| own.constant.as_ref().is_some_and(|own| !own.is_null())) =>
+                    .all(|operand| operand.constant.as_ref().is_some_and(|constant| !constant.is_null())) =>
             {
                 let width = if name == "date_trunc" {
                     width.text().and_then(unit_width)
@@ -243,7 +245,8 @@ impl Terms {
     }
 }
 
-/// The same function of the same numbers may differ with their types.
+/// Returns the shape of a call. It includes the types, since the same function of the same numbers
+/// may differ with their types.
 pub fn call_shape<'t>(
     name: &str,
     arguments: impl IntoIterator<Item = (Point, &'t DataType)>,

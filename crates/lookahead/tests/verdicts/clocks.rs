@@ -14,7 +14,8 @@ pub const SOURCES: &str = "
     CREATE SOURCE daily FROM '@/days.csv' WITH (key = 'k', known = 'ts', timezone = 'America/New_York');
     CREATE SOURCE mixed FROM '@/mixed.csv' WITH (key = 'k', known = 'ts');";
 
-/// Half the seeds have the day when New York's clocks go forward, and half the day when they go back.
+/// Generates the files. Half the seeds cover the day when New York's clocks go forward, and half
+/// the day when they go back.
 pub fn files(rng: &mut Rng) -> Vec<(&'static str, &'static str, Vec<String>)> {
     let days = if rng.bool() {
         ["2024-03-09", "2024-03-10", "2024-03-11"]
@@ -67,7 +68,7 @@ impl Generator {
         choices[self.0.usize(..choices.len())]
     }
 
-    /// A function of `t`, and most often `t` itself.
+    /// Picks an expression of `t`, most often `t` itself.
     fn time(&mut self) -> &'static str {
         let moved = [
             "t AT TIME ZONE 'America/New_York'",

@@ -1,7 +1,8 @@
 //! Random queries over every operator.
 //!
-//! Each relation has a key `k`, a date `t` that is meant to be its known time, another date `e`, and
-//! a number `x` that takes in whatever each operator computes. Each choice is usually the safe one.
+//! Each relation has a key `k`, a date `t` that is meant to be its known time, another date `e`,
+//! and a number `x` that takes in whatever each operator computes. Each choice is usually the safe
+//! one.
 
 use fastrand::Rng;
 
@@ -18,7 +19,8 @@ impl Generator {
         choices[self.0.usize(..choices.len())]
     }
 
-    /// The generator knows nothing of the verdict: a safe choice may leak after an earlier one.
+    /// Picks a usual choice, or sometimes a risky one. This does not decide the verdict: a safe
+    /// choice may leak after an earlier one.
     fn pick(&mut self, usual: &[&'static str], risky: &[&'static str]) -> &'static str {
         if self.0.u32(..100) < 16 { self.any(risky) } else { self.any(usual) }
     }

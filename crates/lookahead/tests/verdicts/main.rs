@@ -9,10 +9,10 @@ use thence_lookahead::Finding;
 
 use self::world::World;
 
-/// More than any source here has times.
+/// A number of cuts that exceeds the number of times in any source here.
 const EVERY_CUT: usize = 1_000;
 
-/// Each query of a file, with the comment above it.
+/// Returns each query of a file, with the comment above it.
 fn cases(file: &str) -> impl Iterator<Item = (&str, &str)> {
     let cases = file.split(";\n").map(str::trim).filter(|case| !case.is_empty());
     cases.map(|case| {
@@ -35,15 +35,16 @@ fn safe_queries_are_proved_and_pass_the_audit() {
                 }
                 (verdict, audit) => {
                     let leak =
-                        verdict.map(|own| own.leaks.first().map(|leak| leak.error.message.clone()));
-                    Some(format!("{query}\n{leak:?}\n{:?}", audit.map(|own| own.finding.is_some())))
+                        verdict.map(|verdict| verdict.leaks.first().map(|leak| leak.error.message.clone()));
+                    Some(format!("{query}\n{leak:?}\n{:?}", audit.map(|audit| audit.finding.is_some())))
                 }
             }
         }));
     });
 }
 
-/// Each comment is how the refusal begins, then ` | `, then what it underlines.
+/// In `leaks.sql`, each comment is how the error begins, then ` | `, then the text that it
+/// underlines.
 #[test]
 fn leaks_are_refused_at_their_place_and_fail_the_audit() {
     world::run(1, |world| {
@@ -51,20 +52,21 @@ fn leaks_are_refused_at_their_place_and_fail_the_audit() {
             let said = world.check(query).map(|verdict| {
                 let said = verdict.leaks.iter().map(|leak| {
                     let excerpt = leak.error.place.excerpt.clone().unwrap_or_default();
-                    let underlined = excerpt.text.chars().zip(1..).filter(|(_, place)| excerpt.characters.contains(place)).map(|(own, _)| own);
+                    let underlined = excerpt.text.chars().zip(1..).filter(|(_, position)| excerpt.characters.contains(position)).map(|(character, _)| character);
                     (leak.error.message.replace(" may look ahead", ""), underlined.collect::<String>())
                 });
                 said.collect::<Vec<_>>()
             });
             let (start, underlined) = expected.split_once(" | ").unwrap();
-            let is_said = matches!(said.as_deref(), Ok([(message, own), ..]) if message.starts_with(start) && *own == world.with_paths(underlined));
+            let is_said = matches!(said.as_deref(), Ok([(message, text), ..]) if message.starts_with(start) && *text == world.with_paths(underlined));
             let is_faulted = world.audit(query, 8).map(|audit| audit.finding.is_some());
             (!is_said || !matches!(is_faulted, Ok(true))).then(|| format!("{query}\n{said:?}\n{is_faulted:?}"))
         }));
     });
 }
 
-/// How many were accepted, how many refused, and how many of those the audit faulted.
+/// Returns how many queries `check` accepted, how many it refused, and how many of the refused ones
+/// also failed the audit.
 fn try_random(world: &World, seeds: std::ops::Range<u64>) -> [usize; 3] {
     let mut counts = [0; 3];
     for seed in seeds {
@@ -77,10 +79,10 @@ fn try_random(world: &World, seeds: std::ops::Range<u64>) -> [usize; 3] {
             Err(error) if error.message.starts_with("no rows were compared") => continue,
             Err(error) => panic!("{query}\n{error:?}"),
         };
-        if let (Some(Finding::LookAhead(found) | Finding::Unrepeatable(found)), []) =
+        if let (Some(Finding::LookAhead(difference) | Finding::Unrepeatable(difference)), []) =
             (&finding, &verdict.leaks[..])
         {
-            panic!("seed {seed} is accepted, and looks ahead:\n{query}\n{found:?}");
+            panic!("seed {seed} is accepted, and looks ahead:\n{query}\n{difference:?}");
         }
         counts[usize::from(!verdict.leaks.is_empty())] += 1;
         counts[2] += usize::from(finding.is_some());
@@ -99,7 +101,7 @@ fn no_random_query_is_accepted_and_then_faulted() {
         [half(0), half(1)].map(|half| half.join().unwrap()).concat()
     });
     let [accepted, refused, faulted] =
-        [0, 1, 2].map(|place| halves.iter().map(|own| own[place]).sum::<usize>());
+        [0, 1, 2].map(|index| halves.iter().map(|counts| counts[index]).sum::<usize>());
     println!("{accepted} accepted, {refused} refused, {faulted} of those faulted");
     assert!(accepted * 3 >= cases as usize, "{accepted} of {cases} are accepted");
     assert!(
@@ -126,9 +128,9 @@ fn every_proof_about_clocks_holds_at_every_cut() {
                     Err(error) if error.message.starts_with("no rows were compared") => None,
                     Err(error) => panic!("{query}\n{error:?}"),
                 };
-                if let Some(Finding::LookAhead(found) | Finding::Unrepeatable(found)) = finding {
+                if let Some(Finding::LookAhead(difference) | Finding::Unrepeatable(difference)) = finding {
                     failures.push(format!(
-                        "seed {seed} is accepted, and looks ahead:\n{query}\n{found:?}"
+                        "seed {seed} is accepted, and looks ahead:\n{query}\n{difference:?}"
                     ));
                 }
             }

@@ -93,7 +93,8 @@ pub fn run<T: Send>(seed: u64, work: impl FnOnce(&World) -> T + Send) -> T {
     run_on(files, SOURCES, seed, work)
 }
 
-/// Does `work` on a thread with room for a query's tree.
+/// Writes the files, declares the sources, and runs `work` on a thread whose stack is large enough
+/// for a query's tree.
 pub fn run_on<T: Send>(
     files: fn(&mut Rng) -> Files,
     sources: &str,
@@ -127,15 +128,16 @@ pub fn run_on<T: Send>(
 }
 
 impl World {
-    /// `@` stands for the folder of the files.
+    /// Replaces each `@` with the folder of the files.
     pub fn with_paths(&self, text: &str) -> String {
         text.replace('@', &self.folder)
     }
 
-    /// The time is the column `t` if there is one. A column `label` may look ahead.
+    /// Parses a query and builds its question. The time is the column `t` if there is one, and a
+    /// column `label` may look ahead.
     fn ask(&self, query: &str) -> Result<(Script, Question)> {
         let time =
-            [" AS t,", " AS t "].iter().any(|own| query.contains(own)).then(|| "t".to_owned());
+            [" AS t,", " AS t "].iter().any(|alias| query.contains(alias)).then(|| "t".to_owned());
         let script = Script::parse("query", &self.with_paths(query))?;
         Ok((script, Question { time, allowed: vec!["label".to_owned()] }))
     }

@@ -1,4 +1,4 @@
-//! `POST /v1/cancel`.
+//! `POST /v1/cancel`, which cancels a running query by the id that its client gave it.
 //!
 //! Closing the connection stops a query too, but then its client never learns what had committed.
 
@@ -17,7 +17,7 @@ use crate::running::{Ticket, cancelled_by_client};
 
 const MAX_ID_BYTES: usize = 255;
 
-/// Each user has ids of their own.
+/// A query's id with its user's token, so that each user has separate ids.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
     token: Option<String>,
@@ -37,7 +37,7 @@ impl Key {
 #[derive(Clone, Default)]
 pub struct Requests(Arc<Mutex<HashMap<Key, Arc<Ticket>>>>);
 
-/// A query can be cancelled by its id until this is dropped.
+/// A guard that keeps a query cancellable by its id until it is dropped.
 pub struct Registration {
     requests: Requests,
     key: Key,

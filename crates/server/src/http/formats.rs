@@ -1,4 +1,4 @@
-//! A result as the body that `Accept` asks for.
+//! Encodes a result in the format that the `Accept` header asks for.
 
 use arrow::datatypes::{DataType, Schema};
 use arrow::ipc::writer::StreamWriter;
@@ -22,13 +22,13 @@ pub enum Format {
 }
 
 impl Format {
-    /// The one that is most preferred.
+    /// Returns the supported format that an `Accept` header prefers most.
     pub fn of(accept: &str) -> Result<Self> {
         let offer = |text: &str| {
             let (media, rest) = text.split_once(';').unwrap_or((text, ""));
             let weight = rest
                 .split(';')
-                .find_map(|own| own.trim().strip_prefix("q=")?.parse().ok())
+                .find_map(|parameter| parameter.trim().strip_prefix("q=")?.parse().ok())
                 .unwrap_or(1.0f32);
             let (format, is_vague) = match &*media.trim().to_ascii_lowercase() {
                 "" | "*/*" | "application/*" => (Self::Json, true),
@@ -40,7 +40,7 @@ impl Format {
             };
             (weight > 0.0).then_some(((-1_000.0 * weight) as i32, is_vague, format))
         };
-        accept.split(',').filter_map(offer).min_by_key(|own| (own.0, own.1)).map(|own| own.2).ok_or_else(|| {
+        accept.split(',').filter_map(offer).min_by_key(|offer| (offer.0, offer.1)).map(|offer| offer.2).ok_or_else(|| {
             refuse(Code(PROTOCOL.0, 406), "the server has no format that Accept names")
                 .help("ask for application/json, application/x-ndjson, text/csv or application/vnd.apache.arrow.stream")
         })
@@ -56,6 +56,7 @@ impl Format {
     }
 }
 
+/// Encodes a result into a response body, part by part.
 pub struct Writer {
     format: Format,
     /// Whether each value in JSON is a string, spelled as in CSV.
@@ -63,7 +64,7 @@ pub struct Writer {
     text: Option<Encoder>,
     arrow: Option<StreamWriter<Vec<u8>>>,
     has_rows: bool,
-    /// What has been made, and not yet sent.
+    /// The bytes that have been encoded, and not yet sent.
     pub bytes: Vec<u8>,
 }
 
@@ -105,7 +106,7 @@ impl Writer {
                         .fields()
                         .iter()
                         .map(
-                            |own| json!({"name": own.name(), "type": types::name(own.data_type())}),
+                            |field| json!({"name": field.name(), "type": types::name(field.data_type())}),
                         )
                         .collect();
                     self.bytes.extend(format!("{{\"columns\":{columns},\"rows\":[").bytes());
@@ -124,16 +125,16 @@ impl Writer {
                     .into_text();
                 if self.format == Format::Json {
                     text.pop();
-                    text.iter_mut().filter(|own| **own == b'\n').for_each(|own| *own = b',');
+                    text.iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = b',');
                     self.bytes.extend(std::mem::replace(&mut self.has_rows, true).then_some(b','));
                 }
                 self.bytes.append(&mut text);
             }
             (ResultPart::Rows(batch), _, writer) => {
-                writer.iter_mut().try_for_each(|own| own.write(&batch))?
+                writer.iter_mut().try_for_each(|writer| writer.write(&batch))?
             }
         }
-        self.arrow.iter_mut().for_each(|own| self.bytes.append(own.get_mut()));
+        self.arrow.iter_mut().for_each(|writer| self.bytes.append(writer.get_mut()));
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! HTTP: the routes, and who may call them.
+//! The HTTP server: its routes, and who may call them.
 
 mod cancel;
 mod formats;
@@ -36,7 +36,7 @@ type Response = hyper::Response<UnsyncBoxBody<Bytes, Error>>;
 const JSON: &str = "application/json";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-/// What needs no token: each one's path, type and text.
+/// The static responses, which need no token: each one's path, media type and body.
 const FILES: [(&str, &str, &str); 8] = [
     ("/", "text/html; charset=utf-8", include_str!("../../console/index.html")),
     ("/console.css", "text/css; charset=utf-8", include_str!("../../console/console.css")),
@@ -78,16 +78,16 @@ fn json(value: &Value) -> Response {
 }
 
 fn error_json(error: &Error) -> Value {
-    let mut found = error.json();
-    (found["code"], found["field"]) = (code(error).0.into(), error.place.column.clone().into());
-    found
+    let mut details = error.json();
+    (details["code"], details["field"]) = (code(error).0.into(), error.place.column.clone().into());
+    details
 }
 
 fn failure(error: &Error) -> Response {
     failure_with(error, error_json(error))
 }
 
-/// `details` are those of [`error_json`], and any more.
+/// Builds the response for an error. `details` are those of [`error_json`], and any more.
 fn failure_with(error: &Error, details: Value) -> Response {
     let mut response = json(&json!({"error": details}));
     let status = code(error).1;
@@ -103,21 +103,22 @@ fn failure_with(error: &Error, details: Value) -> Response {
     response
 }
 
-/// One that is not ASCII is as good as empty.
+/// Returns a header's value. A value that is not ASCII reads as empty.
 fn header<'r>(request: &'r Request, name: &str) -> Option<&'r str> {
-    request.headers().get(name).map(|own| own.to_str().unwrap_or_default())
+    request.headers().get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
-/// A page elsewhere names its own origin, or has pointed a host name of its own at loopback.
+/// Refuses requests from other sites' pages. Such a page either names its own origin, or has
+/// pointed its own host name at loopback (DNS rebinding).
 fn check_origin(server: &Server, request: &Request) -> Result<()> {
     let host = header(request, "host").unwrap_or("localhost");
     let name =
-        host.rsplit_once(':').filter(|own| own.1.parse::<u16>().is_ok()).map_or(host, |own| own.0);
+        host.rsplit_once(':').filter(|parts| parts.1.parse::<u16>().is_ok()).map_or(host, |parts| parts.0);
     let is_named =
-        |name: &str| server.settings.hosts.iter().any(|own| own.eq_ignore_ascii_case(name));
+        |name: &str| server.settings.hosts.iter().any(|allowed| allowed.eq_ignore_ascii_case(name));
     let is_local = name.eq_ignore_ascii_case("localhost")
-        || name.trim_matches(['[', ']']).parse().is_ok_and(|own: IpAddr| own.is_loopback());
-    // Off loopback it has any number of names, and the token is what a page lacks.
+        || name.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback());
+    // Off loopback the server may have any number of names, and the token is what keeps a page out.
     if !is_local && !is_named(name) && !is_named(host) && is_loopback(server.settings.http) {
         return Err(refuse(DENIED, "the Host is not a name of this server")
             .help("its operator can add one with --allow-host NAME"));
@@ -125,7 +126,7 @@ fn check_origin(server: &Server, request: &Request) -> Result<()> {
     let is_own = |origin: &str| {
         origin
             .split_once("://")
-            .is_some_and(|own| own.1.eq_ignore_ascii_case(host) || is_named(own.1))
+            .is_some_and(|parts| parts.1.eq_ignore_ascii_case(host) || is_named(parts.1))
     };
     header(request, "origin")
         .is_none_or(is_own)
@@ -133,9 +134,9 @@ fn check_origin(server: &Server, request: &Request) -> Result<()> {
         .ok_or_else(|| refuse(DENIED, "a page of another origin may not call this server"))
 }
 
-async fn whole_body(request: &mut Request, most: usize) -> Result<Vec<u8>> {
+async fn whole_body(request: &mut Request, max_bytes: usize) -> Result<Vec<u8>> {
     let mut body = Vec::new();
-    read(request, most, |bytes| {
+    read(request, max_bytes, |bytes| {
         body.extend_from_slice(bytes);
         Ok(())
     })
@@ -143,15 +144,15 @@ async fn whole_body(request: &mut Request, most: usize) -> Result<Vec<u8>> {
     Ok(body)
 }
 
-/// Gives `take` the body as it comes.
+/// Passes the body to `take` as it arrives. Fails if it is longer than `max_bytes`.
 async fn read(
     request: &mut Request,
-    most: usize,
+    max_bytes: usize,
     mut take: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
     let body = request.body_mut();
     let mut bytes = 0;
-    while bytes as u64 + body.size_hint().lower() <= most as u64 {
+    while bytes as u64 + body.size_hint().lower() <= max_bytes as u64 {
         let frame = timeout(PATIENCE, body.frame())
             .await
             .map_err(|_| refuse(Code(PROTOCOL.0, 408), "the body has stopped coming"))?;
@@ -163,7 +164,7 @@ async fn read(
         bytes += data.len();
         take(&data)?;
     }
-    Err(refuse(TOO_LARGE, format!("the body is larger than the limit of {most} bytes"))
+    Err(refuse(TOO_LARGE, format!("the body is larger than the limit of {max_bytes} bytes"))
         .help("send it in parts, or give the server a larger --max-body"))
 }
 
@@ -185,8 +186,8 @@ fn authenticate(server: &Server, request: &Request, peer: Peer) -> Result<Role> 
 async fn route(server: Arc<Server>, request: &mut Request, visitor: &Visitor) -> Result<Response> {
     check_origin(&server, request)?;
     let path = request.uri().path().to_owned();
-    let file = FILES.into_iter().find(|own| own.0 == path);
-    let table = path.strip_prefix("/v1/tables/").and_then(|own| own.strip_suffix("/rows"));
+    let file = FILES.into_iter().find(|file| file.0 == path);
+    let table = path.strip_prefix("/v1/tables/").and_then(|rest| rest.strip_suffix("/rows"));
     let is_post = table.is_some() || ["/v1/query", "/v1/check", "/v1/cancel"].contains(&&*path);
     if visitor.peer == Peer::Stranger && path != "/health" {
         return Err(stranger());
@@ -217,7 +218,7 @@ async fn route(server: Arc<Server>, request: &mut Request, visitor: &Visitor) ->
         ("/v1/cancel", _) => cancel::post(&server, request).await,
         ("/v1/check", _) => query::check(client, request).await,
         _ => tokio::task::block_in_place(|| metrics::text(&server))
-            .map(|own| whole("text/plain; version=0.0.4; charset=utf-8", own)),
+            .map(|text| whole("text/plain; version=0.0.4; charset=utf-8", text)),
     }
 }
 
@@ -226,7 +227,7 @@ async fn answer(
     mut request: Request,
     visitor: &Visitor,
 ) -> Result<Response, Infallible> {
-    let most = server.settings.max_body;
+    let max_bytes = server.settings.max_body;
     let mut response =
         route(server, &mut request, visitor).await.unwrap_or_else(|error| failure(&error));
     if !visitor.has_slot() {
@@ -235,7 +236,7 @@ async fn answer(
     // A client that is still sending would see a broken pipe, and never the refusal.
     if !request.body().is_end_stream() && header(&request, "expect").is_none() {
         tokio::spawn(timeout(PATIENCE / 3, async move {
-            read(&mut request, 16 * most.max(64 << 20), |_| Ok(())).await
+            read(&mut request, 16 * max_bytes.max(64 << 20), |_| Ok(())).await
         }));
     }
     Ok(response)

@@ -19,9 +19,10 @@ use super::{Request, Response, failure_with, header, reply, whole, whole_body};
 use crate::codes::{PROTOCOL, refuse};
 use crate::running::{Client, Event, Outlet, execute, parsed};
 
-/// So much of a result is held back, so that most errors come before the status has gone.
+/// How much of a result is buffered, so that most errors occur before the status is sent.
 const HELD_BYTES: usize = 256 << 10;
 
+/// A request's JSON body.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Asked {
@@ -47,17 +48,17 @@ struct Parsed {
 fn parameter(value: Value) -> Result<Parameter> {
     Ok(match value {
         Value::Null => Parameter::Null,
-        Value::Bool(own) => Parameter::Boolean(own),
-        Value::Number(own) => own.as_i64().map_or_else(
+        Value::Bool(flag) => Parameter::Boolean(flag),
+        Value::Number(number) => number.as_i64().map_or_else(
             || {
                 Parameter::Cast(
-                    if own.is_u64() { "UBIGINT" } else { "DOUBLE" }.to_owned(),
-                    own.to_string(),
+                    if number.is_u64() { "UBIGINT" } else { "DOUBLE" }.to_owned(),
+                    number.to_string(),
                 )
             },
             Parameter::Whole,
         ),
-        Value::String(own) => Parameter::Text(own),
+        Value::String(text) => Parameter::Text(text),
         Value::Array(items) => {
             Parameter::List(items.into_iter().map(parameter).collect::<Result<_>>()?)
         }
@@ -78,13 +79,13 @@ async fn asked(client: &Client, request: &mut Request) -> Result<Parsed> {
             })?;
         let params: Vec<(String, Value)> = match params {
             Value::Null => Vec::new(),
-            Value::Array(all) => (1..).map(|own: usize| own.to_string()).zip(all).collect(),
-            Value::Object(all) => all.into_iter().collect(),
+            Value::Array(items) => (1..).map(|position: usize| position.to_string()).zip(items).collect(),
+            Value::Object(members) => members.into_iter().collect(),
             _ => return Err(refuse(PROTOCOL, "params is a list or an object").help(form)),
         };
         let params: Parameters = params
             .into_iter()
-            .map(|(name, own)| Ok((name, parameter(own)?)))
+            .map(|(name, value)| Ok((name, parameter(value)?)))
             .collect::<Result<_>>()?;
         let script = guard(|| Script::with_parameters("query", &sql, &params))?;
         script.check_ends_transactions()?;
@@ -100,7 +101,7 @@ pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
     let format = Format::of(header(request, "accept").unwrap_or_default())?;
     let Parsed { statements, as_text, id, .. } = asked(&client, request).await?;
     let server = client.server.clone();
-    let writes = !statements.iter().all(|own| own.only_reads(&client.catalog));
+    let writes = !statements.iter().all(|statement| statement.only_reads(&client.catalog));
     let ticket = client.ticket();
     let registration = id.map(|id| server.requests.register(request, id, &ticket)).transpose()?;
     let committed = Committed::default();
@@ -122,7 +123,7 @@ pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
     };
     let mut running = client.start_with(ticket, writes, work).await?;
     let first = match running.next().await {
-        Ok(Event::End(all)) => return Ok(whole(format.media(), all)),
+        Ok(Event::End(body)) => return Ok(whole(format.media(), body)),
         Ok(Event::Item(first)) => first,
         Err(error) => return Ok(failure_with(&error, committed.beside(&error))),
     };
@@ -131,7 +132,7 @@ pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
         Some(match running.next().await {
             Ok(Event::Item(bytes)) => (vec![Ok(bytes)], Some((running, committed))),
             Ok(Event::End(bytes)) => (vec![Ok(bytes)], None),
-            // The body is left unfinished, so that no client takes it for the whole.
+            // The body is left unfinished, so that no client mistakes it for the whole result.
             Err(error) if format == Format::Arrow => (vec![Err(error)], None),
             Err(error) => {
                 let line = format!("\n{}\n", json!({"error": committed.beside(&error)}));
@@ -139,11 +140,11 @@ pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
             }
         })
     });
-    let frames = stream::iter([Ok(first)]).chain(rest.flat_map(stream::iter)).then(|own| async {
-        if own.is_err() {
+    let frames = stream::iter([Ok(first)]).chain(rest.flat_map(stream::iter)).then(|chunk| async {
+        if chunk.is_err() {
             tokio::time::sleep(crate::TICK).await;
         }
-        own.map(|bytes| Frame::data(Bytes::from(bytes)))
+        chunk.map(|bytes| Frame::data(Bytes::from(bytes)))
     });
     Ok(reply(format.media(), StreamBody::new(frames)))
 }
@@ -171,7 +172,7 @@ pub async fn check(mut client: Client, request: &mut Request) -> Result<Response
         if jobs.is_empty() {
             return Err(refuse(PROTOCOL, "there is no query to judge").help("give a SELECT"));
         }
-        Ok(json!({"ok": jobs.iter().all(|own| own["ok"] == true), "jobs": jobs}))
+        Ok(json!({"ok": jobs.iter().all(|job| job["ok"] == true), "jobs": jobs}))
     };
     Ok(super::json(&client.start(false, work).await?.end().await?))
 }

@@ -1,4 +1,4 @@
-//! `POST /v1/tables/NAME/rows`.
+//! `POST /v1/tables/NAME/rows`, which loads the request's body into a table.
 
 use percent_encoding::percent_decode_str;
 use serde_json::json;
@@ -14,14 +14,15 @@ use crate::running::{Client, Outlet};
 
 const MAX_KEY_LENGTH: usize = 255;
 
-/// With none, the first bytes decide. `curl -d` calls everything a form.
+/// Returns the format that a `Content-Type` names, or `None` to detect it from the first bytes. The
+/// form type counts as none, since `curl -d` sends it for everything.
 fn format_of(media: &str) -> Result<Option<Format>> {
     Ok(match &*media.split(';').next().unwrap_or_default().trim().to_ascii_lowercase() {
         "text/csv" | "application/csv" => Some(Format::Csv),
         "text/tab-separated-values" => Some(Format::Tsv),
-        own if own.contains("json") => Some(Format::Jsonl),
-        own if own.contains("arrow") => Some(Format::Arrow),
-        own if own.contains("parquet") => Some(Format::Parquet),
+        media_type if media_type.contains("json") => Some(Format::Jsonl),
+        media_type if media_type.contains("arrow") => Some(Format::Arrow),
+        media_type if media_type.contains("parquet") => Some(Format::Parquet),
         "" | "text/plain" | "application/octet-stream" | "application/x-www-form-urlencoded" => {
             None
         }
@@ -50,16 +51,16 @@ pub async fn post(client: Client, table: &str, request: &mut Request) -> Result<
     })?;
     let format = format_of(header(request, "content-type").unwrap_or_default())?;
     let key = header(request, "idempotency-key").map(str::to_owned);
-    if key.as_ref().is_some_and(|own| !(1..=MAX_KEY_LENGTH).contains(&own.len())) {
+    if key.as_ref().is_some_and(|key| !(1..=MAX_KEY_LENGTH).contains(&key.len())) {
         return Err(refuse(
             PROTOCOL,
             format!("an Idempotency-Key has 1 to {MAX_KEY_LENGTH} characters of ASCII"),
         ));
     }
-    let most = server.settings.max_body;
+    let max_bytes = server.settings.max_body;
     let mut hasher = Sha256::new();
-    let mut upload = Upload::new(&server.settings.each.temp_dir, most as u64)?;
-    read(request, most, |bytes| {
+    let mut upload = Upload::new(&server.settings.each.temp_dir, max_bytes as u64)?;
+    read(request, max_bytes, |bytes| {
         key.iter().for_each(|_| hasher.update(bytes));
         upload.add(bytes)
     })
@@ -67,7 +68,7 @@ pub async fn post(client: Client, table: &str, request: &mut Request) -> Result<
     if upload.is_empty() {
         return Ok(super::json(&json!({"rows": 0, "notices": []})));
     }
-    let digest: String = hasher.finalize()[..8].iter().map(|own| format!("{own:02x}")).collect();
+    let digest: String = hasher.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
     let load = move |mut session: thence_sql::Session, _: Outlet<(), _>| {
         let mut rows = thence_sql::Request {
             upload: Some(upload.unpacked()?),

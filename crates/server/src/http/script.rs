@@ -1,4 +1,4 @@
-//! Running a request's statements, and keeping track of those that have committed.
+//! Runs a request's statements, and keeps track of those that have committed.
 
 use std::sync::{Arc, Mutex};
 
@@ -12,24 +12,24 @@ use super::error_json;
 use crate::Server;
 use crate::running::{ResultPart, execute};
 
-/// So much of a statement's text is enough to know it by.
+/// How much of a statement's text is quoted to identify it.
 const EXCERPT_CHARACTERS: usize = 120;
 
 /// A statement that has changed what other sessions see.
 #[derive(Serialize)]
 struct Write {
-    /// Its place in the script, from 1.
+    /// The statement's position in the script, from 1.
     statement: usize,
     sql: String,
     row_count: Option<u64>,
 }
 
-/// The writes of a script that stay, however it ends.
+/// The writes of a script that have committed, and so remain however it ends.
 #[derive(Clone, Default)]
 pub struct Committed(Arc<Mutex<Vec<Write>>>);
 
 impl Committed {
-    /// The error that has ended the script, with them.
+    /// Returns the JSON of the error that ended the script, with the committed writes added.
     pub fn beside(&self, error: &Error) -> Value {
         let mut details = error_json(error);
         details["committed"] = json!(*lock(&self.0));
@@ -45,7 +45,8 @@ fn excerpt(statement: &Statement) -> String {
     }
 }
 
-/// Gives `take` the result of the last statement, whose outcome it returns with the notices of all.
+/// Runs the statements, and passes the last one's result to `take`. Returns the last one's outcome,
+/// with the notices of all.
 pub fn run(
     server: &Arc<Server>,
     session: &mut Session,
@@ -70,13 +71,13 @@ pub fn run(
                 Write { statement: number, sql: excerpt(statement), row_count: latest.rows };
             pending.push(write);
         }
-        let place = |name| savepoints.iter().rposition(|(saved, _)| *saved == name).unwrap_or(0);
+        let savepoint_index = |name| savepoints.iter().rposition(|(saved, _)| *saved == name).unwrap_or(0);
         match statement.control() {
             Some(Control::Rollback) => pending.clear(),
             Some(Control::Savepoint(name)) => savepoints.push((name, pending.len())),
-            Some(Control::Release(name)) => savepoints.truncate(place(name)),
+            Some(Control::Release(name)) => savepoints.truncate(savepoint_index(name)),
             Some(Control::RollbackTo(name)) => {
-                savepoints.truncate(place(name) + 1);
+                savepoints.truncate(savepoint_index(name) + 1);
                 pending.truncate(savepoints.last().map_or(0, |(_, writes)| *writes));
             }
             _ => {}

@@ -1,4 +1,4 @@
-//! The statements that drivers send of their own accord: transactions and settings.
+//! The session statements that drivers send by themselves: transaction control and settings.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,8 +17,8 @@ use crate::running::{Client, Outlet};
 
 pub const VERSION: &str = concat!("15.0 (thence ", env!("CARGO_PKG_VERSION"), ")");
 
-/// Settings that cannot change: each one's name, its value, and other spellings of that.
-/// The first [`REPORTED`] are sent at the start.
+/// Settings that cannot change: each one's name, its value, and other accepted spellings of the
+/// value. The first [`REPORTED`] are sent to the client at startup.
 const FIXED: [(&str, &str, &str); 15] = [
     ("server_version", VERSION, ""),
     ("server_encoding", "UTF8", ""),
@@ -54,25 +54,27 @@ const FREE: [(&str, &str); 10] = [
     ("jit", "off"),
 ];
 
+/// A statement that the connection handles itself, and does not pass to the engine.
 #[derive(Clone)]
 pub enum Command {
     Control(Control),
-    /// With no value, it resets. The name `all` is every setting.
+    /// Sets a setting, or resets it if there is no value. The name `all` means every setting.
     Set(String, Option<String>),
     Show(String),
     Deallocate(String),
     Discard,
-    /// It has this tag, and no effect.
+    /// A statement with no effect, which completes with this tag.
     Nothing(&'static str),
 }
 
 impl Command {
-    /// `None` for a statement that is the engine's.
+    /// Parses a command from a statement's words. Returns `None` for a statement that the engine
+    /// runs.
     pub fn of(words: &[String]) -> Result<Option<Self>> {
         if let Some(control) = Control::parse(words)? {
             return Ok(Some(Self::Control(control)));
         }
-        let all: Vec<&str> = words.iter().take(64).map(String::as_str).collect();
+        let first_words: Vec<&str> = words.iter().take(64).map(String::as_str).collect();
         let bare = |word: &str| word.trim_matches(['"', '\'']).to_owned();
         let name = |words: &[&str]| match words {
             ["time", "zone"] => "timezone".to_owned(),
@@ -85,14 +87,14 @@ impl Command {
                 (value != ["default"]).then(|| {
                     value
                         .iter()
-                        .map(|own| bare(own))
+                        .map(|word| bare(word))
                         .collect::<String>()
                         .replace(',', ", ")
                         .replace("  ", " ")
                 }),
             )
         };
-        Ok(Some(match all[..] {
+        Ok(Some(match first_words[..] {
             ["unlisten", ..] => Self::Nothing("UNLISTEN"),
             ["close", "all"] => Self::Nothing("CLOSE CURSOR ALL"),
             ["deallocate", .., statement] => Self::Deallocate(bare(statement)),
@@ -111,22 +113,22 @@ impl Command {
                 set("timezone".to_owned(), value)
             }
             ["set", "names", ref value @ ..] => set("client_encoding".to_owned(), value),
-            ["set", "session" | "local", own, "to" | "=", ref value @ ..]
-            | ["set", own, "to" | "=", ref value @ ..] => set(name(&[own]), value),
-            ["reset", ref own @ ..] => Self::Set(name(own), None),
-            ["show", ref own @ ..] => Self::Show(name(own)),
+            ["set", "session" | "local", setting, "to" | "=", ref value @ ..]
+            | ["set", setting, "to" | "=", ref value @ ..] => set(name(&[setting]), value),
+            ["reset", ref name_words @ ..] => Self::Set(name(name_words), None),
+            ["show", ref name_words @ ..] => Self::Show(name(name_words)),
             [
                 "declare" | "fetch" | "prepare" | "execute" | "listen" | "update" | "delete"
                 | "truncate" | "grant",
                 ..,
             ] => {
-                return Err(refuse(UNSUPPORTED, format!("there is no {}", all[0].to_uppercase()))
+                return Err(refuse(UNSUPPORTED, format!("there is no {}", first_words[0].to_uppercase()))
                     .help("results stream with no cursor, and INSERT OVERWRITE replaces rows"));
             }
             ["copy", ..]
-                if all
+                if first_words
                     .windows(2)
-                    .any(|own| own == ["from", "stdin"] || own == ["to", "stdout"]) =>
+                    .any(|pair| pair == ["from", "stdin"] || pair == ["to", "stdout"]) =>
             {
                 return Err(refuse(UNSUPPORTED, "COPY does not go through this connection")
                     .help("POST rows to /v1/tables/NAME/rows, and save a query with psql --csv"));
@@ -146,19 +148,21 @@ pub struct Setting<'s> {
     pub default: &'static str,
 }
 
+/// A connection's user and settings.
 #[derive(Clone)]
 pub struct State {
     pub user: String,
     pub process: i32,
     pub may_write: bool,
-    /// That of the transaction under way.
+    /// The access mode of the open transaction.
     access: Option<Access>,
     settings: BTreeMap<&'static str, String>,
 }
 
 impl State {
-    /// A setting that [`Self::report`] tells the client is passed over if it cannot be had, since
-    /// drivers ask for their machine's. Any other is refused.
+    /// Applies the startup parameters. A setting that [`Self::report`] tells the client is ignored
+    /// here, since drivers ask for their own machine's value. Any other is refused if it cannot be
+    /// applied.
     pub fn new(user: &str, given: &BTreeMap<String, String>, client: &mut Client) -> Result<Self> {
         let mut state = Self {
             user: user.to_owned(),
@@ -168,10 +172,10 @@ impl State {
             settings: BTreeMap::new(),
         };
         let options =
-            given.get("options").into_iter().flat_map(|own| own.split_whitespace()).filter_map(
-                |own| own.trim_start_matches("-c").trim_start_matches('-').split_once('='),
+            given.get("options").into_iter().flat_map(|options| options.split_whitespace()).filter_map(
+                |option| option.trim_start_matches("-c").trim_start_matches('-').split_once('='),
             );
-        for (name, value) in given.iter().map(|own| (&**own.0, &**own.1)).chain(options) {
+        for (name, value) in given.iter().map(|entry| (&**entry.0, &**entry.1)).chain(options) {
             let is_setting = !["user", "database", "options", "replication"].contains(&name)
                 && !name.starts_with("_pq_.");
             let is_reported =
@@ -184,7 +188,7 @@ impl State {
     }
 
     pub fn report(&self, wire: &mut Wire) {
-        for name in FIXED[..REPORTED].iter().map(|own| own.0).chain(["application_name"]) {
+        for name in FIXED[..REPORTED].iter().map(|fixed| fixed.0).chain(["application_name"]) {
             wire.put(Reply::ParameterStatus(ParameterStatus::new(
                 name.to_owned(),
                 self.show(name).unwrap_or_default(),
@@ -207,7 +211,7 @@ impl State {
         if self.is_in_read_only() { Err(Misuse::read_only()) } else { Ok(()) }
     }
 
-    /// Runs `BEGIN` or one of its kin. Returns its tag, and any notice.
+    /// Runs a transaction control statement, such as `BEGIN`. Returns its tag, and any notices.
     pub async fn control(
         &mut self,
         control: &Control,
@@ -221,7 +225,7 @@ impl State {
             }
             Control::Begin(_) => ("BEGIN", control),
             Control::Set(_) => ("SET", control),
-            // As in Postgres, the tag is what tells the client.
+            // As in Postgres, only the tag tells the client that its commit became a rollback.
             Control::Commit if has_failed => ("ROLLBACK", &Control::Rollback),
             Control::Commit => ("COMMIT", control),
             Control::Rollback | Control::RollbackTo(_) => ("ROLLBACK", control),
@@ -241,7 +245,7 @@ impl State {
             };
             async { client.start(true, commit).await?.end().await }.await
         } else if *control == Control::Rollback {
-            // It deletes the transaction's files.
+            // A rollback deletes the transaction's files, which may block.
             tokio::task::block_in_place(|| client.catalog.control(control)).map(Vec::from_iter)
         } else {
             client.catalog.control(control).map(Vec::from_iter)
@@ -270,12 +274,12 @@ impl State {
     }
 
     fn set(&mut self, name: &str, value: Option<&str>, client: &mut Client) -> Result<()> {
-        let Some(&(name, default)) = FREE.iter().find(|own| own.0 == name) else {
+        let Some(&(name, default)) = FREE.iter().find(|free| free.0 == name) else {
             let now = self.show(name)?;
             let spellings =
-                FIXED.iter().find(|own| own.0.eq_ignore_ascii_case(name)).map_or("", |own| own.2);
+                FIXED.iter().find(|fixed| fixed.0.eq_ignore_ascii_case(name)).map_or("", |fixed| fixed.2);
             let is_same = value.is_none_or(|value| {
-                spellings.split('|').chain([&*now]).any(|own| own.eq_ignore_ascii_case(value))
+                spellings.split('|').chain([&*now]).any(|spelling| spelling.eq_ignore_ascii_case(value))
             });
             return is_same
                 .then_some(())
@@ -304,7 +308,7 @@ impl State {
                 .settings
                 .timeout
                 .into_iter()
-                .chain(Some(limit).filter(|own| !own.is_zero()))
+                .chain(Some(limit).filter(|limit| !limit.is_zero()))
                 .min();
         }
         self.settings.insert(name, value.to_owned());
@@ -328,7 +332,7 @@ impl State {
                 self.set(name, None, client).map(|()| "RESET")?
             }
             Command::Set(..) => {
-                FREE.iter().try_for_each(|own| self.set(own.0, None, client)).map(|()| "RESET")?
+                FREE.iter().try_for_each(|free| self.set(free.0, None, client)).map(|()| "RESET")?
             }
             Command::Discard => {
                 *client = Client::new(client.server.clone(), client.role);

@@ -1,4 +1,4 @@
-//! One client's messages, in the simple protocol and the extended one.
+//! Handles one client's messages, in the simple query protocol and the extended one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ use super::{Current, parameters};
 use crate::codes::{Code, PROTOCOL, SHUTDOWN, SYNTAX, TOO_LARGE, UNSUPPORTED, refuse};
 use crate::running::{Client, Event, Outlet, ResultPart, Running, execute};
 
-/// What one connection may keep: prepared statements, and portals, each of which may have a thread.
+/// The limits on one connection's prepared statements and portals. Each portal may have a thread.
 const MAX_STATEMENTS: usize = 10_000;
 const MAX_PORTALS: usize = 16;
 
@@ -34,10 +34,10 @@ enum Item {
 }
 
 struct Statement {
-    /// An empty query has none.
+    /// `None` for an empty query.
     prepared: Option<Arc<Prepared>>,
     types: Vec<u32>,
-    /// The types of its columns, as the client last heard them.
+    /// The types of the result's columns, as last described to the client.
     told: Option<Vec<u32>>,
 }
 
@@ -49,7 +49,7 @@ struct Portal {
     formats: Formats,
     running: Option<Running<Item, (Outcome, Catalog)>>,
     schema: Option<SchemaRef>,
-    /// Those that have been made and not sent.
+    /// The rows that have been encoded, and not yet sent.
     rows: Rows,
     has_ended: bool,
 }
@@ -61,7 +61,7 @@ pub struct Connection<'w> {
     current: Current,
     statements: BTreeMap<String, Statement>,
     portals: BTreeMap<String, Portal>,
-    /// What an error would be in.
+    /// The statement being processed, in which an error's position is reported.
     latest: Option<Arc<Prepared>>,
 }
 
@@ -69,8 +69,8 @@ fn no_statement(name: &str) -> Error {
     refuse(Code("26000", 400), format!("prepared statement \"{name}\" does not exist"))
 }
 
-fn too_many(what: &str, most: usize) -> Error {
-    refuse(TOO_LARGE, format!("a connection has at most {most} {what}")).help("close some")
+fn too_many(what: &str, limit: usize) -> Error {
+    refuse(TOO_LARGE, format!("a connection has at most {limit} {what}")).help("close some")
 }
 
 impl<'w> Connection<'w> {
@@ -87,7 +87,7 @@ impl<'w> Connection<'w> {
     }
 
     pub async fn run(mut self) -> Result<()> {
-        // After an error in the extended protocol, all is passed over until the next Sync.
+        // After an error in the extended protocol, messages are skipped until the next Sync.
         let server = self.client.server.clone();
         let mut is_idle = true;
         let mut has_failed = false;
@@ -111,25 +111,25 @@ impl<'w> Connection<'w> {
                     self.find_times(&bind).await;
                     self.bind(bind)
                 }
-                Message::Describe(own) if own.target_type == b'S' => {
-                    self.describe(&own.name.unwrap_or_default()).await
+                Message::Describe(describe) if describe.target_type == b'S' => {
+                    self.describe(&describe.name.unwrap_or_default()).await
                 }
-                Message::Describe(own) => self.with_portal(own.name, None).await,
-                Message::Execute(own) => {
+                Message::Describe(describe) => self.with_portal(describe.name, None).await,
+                Message::Execute(execute) => {
                     self.with_portal(
-                        own.name,
+                        execute.name,
                         Some(
-                            usize::try_from(own.max_rows)
+                            usize::try_from(execute.max_rows)
                                 .ok()
-                                .filter(|own| *own > 0)
+                                .filter(|max_rows| *max_rows > 0)
                                 .unwrap_or(usize::MAX),
                         ),
                     )
                     .await
                 }
-                Message::Close(own) => {
-                    let name = own.name.unwrap_or_default();
-                    if own.target_type == b'S' {
+                Message::Close(close) => {
+                    let name = close.name.unwrap_or_default();
+                    if close.target_type == b'S' {
                         _ = self.statements.remove(&name)
                     } else {
                         _ = self.portals.remove(&name)
@@ -147,7 +147,7 @@ impl<'w> Connection<'w> {
                 Err(error) => {
                     self.client.catalog.transaction().iter().for_each(|open| open.fail());
                     self.wire
-                        .error(&error, self.latest.as_ref().and_then(|own| own.position(&error)));
+                        .error(&error, self.latest.as_ref().and_then(|prepared| prepared.position(&error)));
                     self.wire.flush().await?;
                 }
                 Ok(()) => self.wire.put_bytes(&[]).await?,
@@ -165,22 +165,22 @@ impl<'w> Connection<'w> {
             Some(Phase::Failed) => TransactionStatus::Error,
         };
         let is_in_block = !matches!(status, TransactionStatus::Idle);
-        self.portals.retain(|_, own| is_in_block && !own.has_ended);
+        self.portals.retain(|_, portal| is_in_block && !portal.has_ended);
         self.wire.put(Reply::ReadyForQuery(ReadyForQuery::new(status)));
         self.wire.flush().await
     }
 
-    /// None runs unless all have parsed.
+    /// Runs a simple query. None of its statements runs unless all have parsed.
     async fn simple(&mut self, text: &str) -> Result<()> {
-        let mut all = Vec::new();
+        let mut statements = Vec::new();
         for prepared in Prepared::all(text)? {
             self.latest = Some(prepared.clone());
-            all.push((prepared.bind(Vec::new(), &self.state, &self.client.catalog)?, prepared));
+            statements.push((prepared.bind(Vec::new(), &self.state, &self.client.catalog)?, prepared));
         }
-        if all.is_empty() {
+        if statements.is_empty() {
             self.wire.put(Reply::EmptyQueryResponse(EmptyQueryResponse::new()));
         }
-        for (bound, prepared) in all {
+        for (bound, prepared) in statements {
             self.latest = Some(prepared.clone());
             let bound = if prepared.depends_on_session() {
                 prepared.bind(Vec::new(), &self.state, &self.client.catalog)?
@@ -198,9 +198,9 @@ impl<'w> Connection<'w> {
 
     fn parse(&mut self, Parse { name, query, type_oids: mut types, .. }: Parse) -> Result<()> {
         let name = name.unwrap_or_default();
-        let mut all = Prepared::all(&query)?;
-        let count = all.first().map_or(0, |own| own.parameters()).max(types.len());
-        if all.len() > 1 {
+        let mut statements = Prepared::all(&query)?;
+        let count = statements.first().map_or(0, |prepared| prepared.parameters()).max(types.len());
+        if statements.len() > 1 {
             return Err(refuse(SYNTAX, "a prepared statement is one statement")
                 .help("send them one by one, or with no parameters"));
         } else if !name.is_empty() && self.statements.contains_key(&name) {
@@ -219,14 +219,15 @@ impl<'w> Connection<'w> {
         types.resize(count, 0);
         types
             .iter_mut()
-            .filter(|own| **own == postgres_types::Type::UNKNOWN.oid())
-            .for_each(|own| *own = 0);
-        self.statements.insert(name, Statement { prepared: all.pop(), types, told: None });
+            .filter(|oid| **oid == postgres_types::Type::UNKNOWN.oid())
+            .for_each(|oid| *oid = 0);
+        self.statements.insert(name, Statement { prepared: statements.pop(), types, told: None });
         self.wire.put(Reply::ParseComplete(ParseComplete::new()));
         Ok(())
     }
 
-    /// An untyped value with an offset needs the type of where it stands, which says whether that counts.
+    /// Infers the type of each untyped parameter that looks like a time with a UTC offset. The type
+    /// that its context needs decides whether the offset counts.
     async fn find_times(&mut self, bind: &Bind) {
         let name = bind.statement_name.as_deref().unwrap_or_default();
         let Some(Statement { prepared: Some(prepared), types, .. }) = self.statements.get_mut(name)
@@ -234,7 +235,7 @@ impl<'w> Connection<'w> {
             return;
         };
         let is_open = |(oid, value): (&u32, &Option<bytes::Bytes>)| {
-            let text = value.as_deref().and_then(|own| std::str::from_utf8(own).ok());
+            let text = value.as_deref().and_then(|bytes| std::str::from_utf8(bytes).ok());
             *oid == 0 && text.and_then(parameters::before_offset).is_some()
         };
         let open: Vec<bool> = types.iter().zip(&bind.parameters).map(is_open).collect();
@@ -246,9 +247,9 @@ impl<'w> Connection<'w> {
         let given = types.clone();
         let work =
             move |mut session, _: Outlet<(), _>| prepared.describe(&mut session, &state, &given);
-        // If it cannot be planned, running it will say why.
-        if let Ok((found, _)) = async { self.client.start(false, work).await?.end().await }.await {
-            (0..open.len()).filter(|own| open[*own]).for_each(|own| types[own] = found[own]);
+        // If the statement cannot be planned, running it will say why.
+        if let Ok((inferred, _)) = async { self.client.start(false, work).await?.end().await }.await {
+            (0..open.len()).filter(|index| open[*index]).for_each(|index| types[index] = inferred[index]);
         }
     }
 
@@ -257,7 +258,7 @@ impl<'w> Connection<'w> {
         let statement = bind.statement_name.unwrap_or_default();
         let Statement { prepared, types, .. } =
             self.statements.get(&statement).ok_or_else(|| no_statement(&statement))?;
-        self.portals.retain(|own, portal| *own != name && !portal.has_ended);
+        self.portals.retain(|portal_name, portal| *portal_name != name && !portal.has_ended);
         if bind.parameters.len() != types.len() {
             return Err(refuse(
                 PROTOCOL,
@@ -273,11 +274,11 @@ impl<'w> Connection<'w> {
         let given = Formats::new(bind.parameter_format_codes)?;
         given.check_count(types.len())?;
         let values = (0..types.len())
-            .map(|place| {
+            .map(|index| {
                 parameters::read(
-                    types[place],
-                    bind.parameters[place].as_deref(),
-                    given.is_binary(place),
+                    types[index],
+                    bind.parameters[index].as_deref(),
+                    given.is_binary(index),
                 )
             })
             .collect::<Result<_>>()?;
@@ -314,13 +315,14 @@ impl<'w> Connection<'w> {
         statement.told = schema.as_ref().map(values::oids);
         self.wire
             .put(Reply::ParameterDescription(ParameterDescription::new(statement.types.clone())));
-        self.wire.put(schema.map_or(Ok(Reply::NoData(NoData::new())), |own| {
-            values::description(&own, &Formats::default())
+        self.wire.put(schema.map_or(Ok(Reply::NoData(NoData::new())), |schema| {
+            values::description(&schema, &Formats::default())
         })?);
         Ok(())
     }
 
-    /// Sends a portal's next `rows`, or with none describes it. One that fails is gone.
+    /// Sends a portal's next `rows` rows, or describes the portal if `rows` is `None`. A portal
+    /// that fails is dropped.
     async fn with_portal(&mut self, name: Option<String>, rows: Option<usize>) -> Result<()> {
         let name = name.unwrap_or_default();
         let mut portal = self.portals.remove(&name).ok_or_else(|| {
@@ -329,16 +331,16 @@ impl<'w> Connection<'w> {
         self.latest = portal.prepared.clone();
         let schema = self.columns(&mut portal).await?;
         let types = schema.as_ref().map(values::oids);
-        let told = self.statements.get_mut(&portal.statement).map(|own| &mut own.told);
+        let told = self.statements.get_mut(&portal.statement).map(|statement| &mut statement.told);
         match rows {
             None => {
-                told.into_iter().for_each(|own| own.clone_from(&types));
-                self.wire.put(schema.map_or(Ok(Reply::NoData(NoData::new())), |own| {
-                    values::description(&own, &portal.formats)
+                told.into_iter().for_each(|told| told.clone_from(&types));
+                self.wire.put(schema.map_or(Ok(Reply::NoData(NoData::new())), |schema| {
+                    values::description(&schema, &portal.formats)
                 })?);
             }
-            // Drivers know these words, and prepare the statement again.
-            Some(_) if told.is_some_and(|own| own.is_some() && *own != types) => {
+            // Drivers recognize this exact message, and prepare the statement again.
+            Some(_) if told.is_some_and(|told| told.is_some() && *told != types) => {
                 return Err(refuse(UNSUPPORTED, "cached plan must not change result type"));
             }
             Some(rows) => self.execute(&mut portal, rows).await?,
@@ -347,7 +349,7 @@ impl<'w> Connection<'w> {
         Ok(())
     }
 
-    /// The next that a portal's statement gives. The first call starts it.
+    /// Returns the next event of a portal's statement. The first call starts the statement.
     async fn next(
         &mut self,
         portal: &mut Portal,
@@ -390,7 +392,7 @@ impl<'w> Connection<'w> {
 
     async fn columns(&mut self, portal: &mut Portal) -> Result<Option<SchemaRef>> {
         if let Some(bound) =
-            portal.bound.clone().filter(|own| own.gives_rows() && portal.schema.is_none())
+            portal.bound.clone().filter(|bound| bound.gives_rows() && portal.schema.is_none())
             && let Event::Item(Item::Columns(schema)) = self.next(portal, &bound).await?
         {
             portal.formats.check_count(schema.fields().len())?;
@@ -399,7 +401,7 @@ impl<'w> Connection<'w> {
         Ok(portal.schema.clone())
     }
 
-    async fn execute(&mut self, portal: &mut Portal, most: usize) -> Result<()> {
+    async fn execute(&mut self, portal: &mut Portal, max_rows: usize) -> Result<()> {
         let (Some(prepared), mut sent) = (portal.prepared.clone(), 0) else {
             self.wire.put(Reply::EmptyQueryResponse(EmptyQueryResponse::new()));
             return Ok(());
@@ -413,7 +415,7 @@ impl<'w> Connection<'w> {
                         break tag.to_owned();
                     }
                     Some(Command::Deallocate(name)) => {
-                        self.statements.retain(|own, _| own != name && name != "all")
+                        self.statements.retain(|statement_name, _| statement_name != name && name != "all")
                     }
                     Some(Command::Discard) => self.statements.clear(),
                     _ => {}
@@ -421,14 +423,14 @@ impl<'w> Connection<'w> {
                 break prepared
                     .command
                     .as_ref()
-                    .map_or(Ok(prepared.tag(None, portal.schema.is_some())), |own| {
-                        self.state.run(own, &mut self.client).map(str::to_owned)
+                    .map_or(Ok(prepared.tag(None, portal.schema.is_some())), |command| {
+                        self.state.run(command, &mut self.client).map(str::to_owned)
                     })?;
             };
-            let (count, bytes) = portal.rows.take(most - sent);
+            let (count, bytes) = portal.rows.take(max_rows - sent);
             self.wire.put_bytes(bytes).await?;
             sent += count;
-            if sent == most {
+            if sent == max_rows {
                 self.wire.put(Reply::PortalSuspended(PortalSuspended::new()));
                 return Ok(());
             }
@@ -439,7 +441,7 @@ impl<'w> Connection<'w> {
                     if bound.statement.defines() {
                         self.client.catalog = catalog;
                     }
-                    outcome.notices.iter().for_each(|own| self.wire.notice(own));
+                    outcome.notices.iter().for_each(|notice| self.wire.notice(notice));
                     break prepared.tag(
                         if bound.gives_rows() { Some(sent as u64) } else { outcome.rows },
                         bound.gives_rows(),

@@ -1,4 +1,4 @@
-//! The Postgres protocol: getting a client in, and cancelling for it.
+//! The Postgres wire protocol: a connection's startup and authentication, and cancel requests.
 
 mod catalog;
 mod commands;
@@ -37,16 +37,17 @@ use crate::running::{Client, Ticket, cancelled_by_client};
 /// The statement that a connection is waiting for.
 type Current = Arc<Mutex<Option<Arc<Ticket>>>>;
 
-/// By the two numbers that cancel it.
+/// Each connection's current statement, by the process id and secret key that cancel it.
 #[derive(Default)]
 pub struct Keys(Mutex<BTreeMap<(i32, i32), Current>>);
 
-/// The startup message, unless the client came only to cancel.
+/// Negotiates TLS and returns the startup message, or `None` if the client came only to cancel.
 async fn greet(wire: &mut Wire, server: &Server, keys: &Keys) -> Result<Option<Startup>> {
     let mut is_secure = false;
     loop {
         match (wire.read().await?, &server.access.tls) {
-            // Bytes that came before the handshake would pass for ones from inside it.
+            // Bytes that were buffered before the TLS handshake would be mistaken for encrypted
+            // ones.
             (Message::SslNegotiation(Negotiation::PostgresSsl(_)), Some(tls))
                 if wire.input.is_empty() && !is_secure =>
             {
@@ -68,7 +69,7 @@ async fn greet(wire: &mut Wire, server: &Server, keys: &Keys) -> Result<Option<S
                     .secret_key
                     .as_i32()
                     .and_then(|key| lock(&keys.0).get(&(request.pid, key)).cloned());
-                let ticket = current.and_then(|own| lock(&own).clone());
+                let ticket = current.and_then(|current| lock(&current).clone());
                 ticket.iter().for_each(|ticket| ticket.cancel(cancelled_by_client()));
                 return Ok(None);
             }
@@ -93,8 +94,8 @@ async fn authenticate(wire: &mut Wire, server: &Server, user: &str) -> Result<Ro
     let mut ask = async |step| {
         wire.put(Reply::Authentication(step));
         wire.flush().await?;
-        if let Message::PasswordMessageFamily(own) = wire.read().await? {
-            Ok(own)
+        if let Message::PasswordMessageFamily(message) = wire.read().await? {
+            Ok(message)
         } else {
             Err(failed())
         }
@@ -102,7 +103,7 @@ async fn authenticate(wire: &mut Wire, server: &Server, user: &str) -> Result<Ro
     let (password, role) = server.access.password(user);
     let first = ask(Authentication::SASL(vec![SCRAM_SHA_256_METHOD.to_owned()])).await?;
     let first =
-        first.into_sasl_initial_response().ok().and_then(|own| own.data).ok_or_else(failed)?;
+        first.into_sasl_initial_response().ok().and_then(|response| response.data).ok_or_else(failed)?;
     let (challenge, waiting) =
         ScramServerAuth::new().on_client_first_message(&first, password).map_err(|_| failed())?;
     let last = ask(Authentication::SASLContinue(challenge.into()))
@@ -135,7 +136,7 @@ async fn admit(
             .help("close one, or give the server a larger --max-connections"));
     }
     let extensions: Vec<String> =
-        parameters.keys().filter(|own| own.starts_with("_pq_.")).cloned().collect();
+        parameters.keys().filter(|name| name.starts_with("_pq_.")).cloned().collect();
     if protocol_number_minor > 0 || !extensions.is_empty() {
         wire.put(Reply::NegotiateProtocolVersion(NegotiateProtocolVersion::new(
             ProtocolVersion::PROTOCOL3_0.into(),
@@ -149,7 +150,7 @@ async fn admit(
     };
     let mut client = Client::new(server.clone(), role);
     if let Some(other) =
-        parameters.get("database").filter(|own| !["thence", ""].contains(&own.as_str()))
+        parameters.get("database").filter(|database| !["thence", ""].contains(&database.as_str()))
     {
         return Err(fatal(Code("3D000", 404), format!("database \"{other}\" does not exist"))
             .help("the database is called thence"));
@@ -181,6 +182,6 @@ pub async fn serve(server: Arc<Server>, keys: Arc<Keys>, socket: TcpStream, visi
         Ok(Err(error)) => Err(error),
         _ => Ok(()),
     };
-    result.err().iter().for_each(|own| wire.error(own, None));
+    result.err().iter().for_each(|error| wire.error(error, None));
     _ = tokio::time::timeout(PATIENCE / 10, wire.flush()).await;
 }

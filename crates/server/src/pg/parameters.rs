@@ -1,4 +1,5 @@
-//! A client's values, from text or binary. One that no type of ours holds exactly is refused.
+//! Decodes a client's parameters from Postgres's text or binary format. A value that no type of
+//! ours holds exactly is refused.
 
 use bytes::Buf;
 use postgres_types::{Kind, Type};
@@ -9,14 +10,15 @@ use thence_sql::{Parameter, without_exponent};
 use super::values::{DAY_MICROS, EPOCH_DAYS, clock_text, day_text, moment_text};
 use crate::codes::{BAD_VALUE, NO_OBJECT, NUMBER_RANGE, TIME_RANGE, refuse};
 
-/// The digits of the usual decimal type, and of the widest.
+/// The precision of the usual decimal type, and of the widest.
 const USUAL_DIGITS: usize = 38;
 const MAX_DIGITS: usize = 76;
 
-/// The decimal places of the least float, 2^-1074.
+/// The number of decimal places in the smallest float, 2^-1074.
 const MAX_FLOAT_PLACES: usize = 1_074;
 
-/// Our name for a type. Any other is text, or has no name without its value.
+/// Returns our name for a Postgres type. `None` for a type that is read as text, or that cannot be
+/// named without its value.
 fn name(kind: &Type) -> Option<String> {
     let name = match *kind {
         Type::BOOL => "BOOLEAN",
@@ -38,7 +40,8 @@ fn unreadable(kind: &Type) -> Error {
         .help("send it as text, and cast it")
 }
 
-/// From groups of four digits, after their count, the first one's power, a sign and the places.
+/// Decodes a binary `numeric` to text. The format is the number of groups, the first group's power,
+/// a sign and the decimal places, and then groups of four digits.
 fn numeric_text(mut bytes: &[u8]) -> Option<String> {
     let [count, power, sign, places] = [(); 4].map(|()| bytes.try_get_i16().ok());
     let power = i32::from(power?);
@@ -63,7 +66,7 @@ fn numeric_text(mut bytes: &[u8]) -> Option<String> {
     })
 }
 
-/// As the client would have spelled it.
+/// Decodes a binary value to the text that the client would have sent for it.
 fn binary_text(kind: &Type, mut bytes: &[u8]) -> Option<String> {
     let long = || Some(i64::from_be_bytes(bytes.try_into().ok()?));
     let int = || Some(i32::from_be_bytes(bytes.try_into().ok()?));
@@ -113,7 +116,7 @@ fn binary_text(kind: &Type, mut bytes: &[u8]) -> Option<String> {
 
 type Items = Vec<Option<Vec<u8>>>;
 
-/// The items of an array of one dimension, which must be of the type `member`.
+/// Decodes a binary array of one dimension, whose items must be of the type `member`.
 fn binary_items(mut bytes: &[u8], member: &Type) -> Option<Items> {
     let [dimensions, _has_nulls, oid] = [(); 3].map(|()| bytes.try_get_u32().ok());
     let (count, first) = match dimensions? {
@@ -129,7 +132,7 @@ fn binary_items(mut bytes: &[u8], member: &Type) -> Option<Items> {
     (bytes.is_empty() && first == 1 && oid? == member.oid()).then_some(items)
 }
 
-/// The items of `{a, "b c", NULL}`.
+/// Decodes a text array, such as `{a, "b c", NULL}`.
 fn text_items(bytes: &[u8]) -> Option<Items> {
     let inside = bytes.trim_ascii().strip_prefix(b"{")?.strip_suffix(b"}")?;
     let mut items = Vec::new();
@@ -171,7 +174,7 @@ fn text_items(bytes: &[u8]) -> Option<Items> {
     }
 }
 
-/// From `\x00ff`, or from the older `\000\377`.
+/// Decodes a text `bytea`, written as `\x00ff` or as the older `\000\377`.
 fn text_bytes(mut text: &[u8]) -> Option<Vec<u8>> {
     let number = |digits: &[u8], radix: u32| {
         let add = |sum: u32, digit: &u8| Some(sum * radix + char::from(*digit).to_digit(radix)?);
@@ -193,8 +196,8 @@ fn text_bytes(mut text: &[u8]) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-/// A time without the offset that ends it. JDBC gives one to every time, and Postgres passes over it
-/// where the type has no zone.
+/// Returns a time without its trailing UTC offset, if it has one. JDBC adds an offset to every
+/// time, and Postgres ignores it where the type has no zone.
 pub fn before_offset(text: &str) -> Option<&str> {
     let (time, offset) = text.rsplit_once(['+', '-'])?;
     let is_time =
@@ -204,13 +207,13 @@ pub fn before_offset(text: &str) -> Option<&str> {
     (is_time && is_offset).then_some(time.trim_end())
 }
 
-/// Whether it is NaN or an infinity.
+/// Whether the text spells NaN or an infinity.
 fn is_special(text: &str) -> bool {
     let word = text.trim().trim_start_matches(['-', '+']);
     ["nan", "inf", "infinity"].iter().any(|special| word.eq_ignore_ascii_case(special))
 }
 
-/// Whether a float has just this value, as it has for Python's `Decimal(0.1)`.
+/// Whether some float has exactly this value, as one has for Python's `Decimal(0.1)`.
 fn is_exact_float(text: &str) -> bool {
     let digits =
         |text: &str| text.trim_start_matches(['-', '+', '0']).trim_end_matches('.').to_owned();
@@ -221,7 +224,7 @@ fn is_exact_float(text: &str) -> bool {
             .is_ok_and(|number| digits(&format!("{number:.places$}")) == digits(text))
 }
 
-/// Numbers in one type that has every digit of each.
+/// Converts numbers to parameters of one type, which holds every digit of each.
 fn decimals(texts: &[Option<String>]) -> Result<Vec<Parameter>> {
     let too_long = || {
         refuse(NUMBER_RANGE, format!("a decimal parameter has more than {MAX_DIGITS} digits"))
@@ -244,13 +247,13 @@ fn decimals(texts: &[Option<String>]) -> Result<Vec<Parameter>> {
         places = places.max(fraction.len());
         needed_places = needed_places.max(fraction.trim_end_matches('0').len());
     }
-    // Zeros at the end are kept only while they need no wider type.
+    // Trailing zeros are kept only while they need no wider type.
     let places = places.min(USUAL_DIGITS.saturating_sub(whole_digits)).max(needed_places);
     let is_float = texts.iter().flatten().any(|text| is_special(text));
     let data_type = match whole_digits + places {
         // No decimal of ours is NaN, and a float has this many digits for certain.
         ..=15 if is_float => "DOUBLE".to_owned(),
-        // The widest decimals have little arithmetic.
+        // The widest decimals support little arithmetic.
         digits
             if digits > USUAL_DIGITS && texts.iter().flatten().all(|text| is_exact_float(text)) =>
         {
@@ -357,7 +360,8 @@ fn value(kind: &Type, bytes: Option<&[u8]>, is_binary: bool) -> Result<Parameter
     }
 }
 
-/// One with no type, whose `oid` is 0, is text, which takes its type from where it stands.
+/// Decodes one parameter. An untyped one, whose `oid` is 0, is text, which takes its type from its
+/// context.
 pub fn read(oid: u32, bytes: Option<&[u8]>, is_binary: bool) -> Result<Parameter> {
     let kind = if oid == 0 { Some(Type::TEXT) } else { Type::from_oid(oid) };
     let kind = kind.ok_or_else(|| {

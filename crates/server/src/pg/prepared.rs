@@ -1,4 +1,4 @@
-//! One statement of a client's, before and after it has its values.
+//! A client's statement, before and after its parameters are bound.
 
 use std::sync::Arc;
 
@@ -14,17 +14,19 @@ use super::commands::{Command, State};
 use super::{catalog, parameters, values};
 use crate::running::{parsed, plan_schema};
 
-/// What an untyped parameter is planned as, with its number after it, to see what it is cast to.
+/// The prefix of the text that stands in for an untyped parameter, before its index. Planning with
+/// it shows what the parameter is cast to.
 const PROBE: &str = "\0parameter ";
 
+/// One statement whose parameters are not yet bound.
 pub struct Prepared {
     piece: StatementText,
     pub command: Option<Command>,
-    /// Whether it may ask about Postgres's own tables or functions.
+    /// Whether the statement may refer to Postgres's own tables or functions.
     mentions_catalog: bool,
 }
 
-/// A statement that is the engine's.
+/// A statement for the engine to run, with its parameters bound.
 #[derive(Clone)]
 pub struct Bound {
     pub statement: Arc<Statement>,
@@ -53,12 +55,14 @@ impl Prepared {
         self.piece.parameters
     }
 
-    /// Whether what it means depends on the statements before it, even before it is planned.
+    /// Whether the statement's meaning depends on the statements before it, even before it is
+    /// planned.
     pub fn depends_on_session(&self) -> bool {
         self.command.is_some() || self.mentions_catalog
     }
 
-    /// `None` for a [`Command`]. `SHOW` is a query of its value.
+    /// Binds the parameters. Returns `None` for a [`Command`], except that `SHOW` becomes a query
+    /// of its value.
     pub fn bind(
         &self,
         mut values: Vec<Parameter>,
@@ -95,25 +99,26 @@ impl Prepared {
         Ok(statement.map(|statement| Bound { statement: Arc::new(statement), translated }))
     }
 
-    /// The character that an error points at, from 1.
+    /// Returns the position of the character that an error points at, from 1.
     pub fn position(&self, error: &Error) -> Option<usize> {
         let excerpt = error.place.excerpt.as_ref().filter(|_| !self.mentions_catalog)?;
         let lines =
             self.piece.text.split_inclusive('\n').take(excerpt.line.saturating_sub(1) as usize);
         Some(
             self.piece.start
-                + lines.map(|own| own.chars().count()).sum::<usize>()
+                + lines.map(|line| line.chars().count()).sum::<usize>()
                 + excerpt.characters.start,
         )
     }
 
+    /// Returns the tag for the statement's `CommandComplete` message.
     pub fn tag(&self, rows: Option<u64>, gives_rows: bool) -> String {
         let words = self
             .piece
             .words
             .iter()
             .map(String::as_str)
-            .filter(|own| !["or", "replace", "temp", "temporary"].contains(own));
+            .filter(|word| !["or", "replace", "temp", "temporary"].contains(word));
         match (words.take(2).collect::<Vec<_>>().as_slice(), rows.unwrap_or(0)) {
             (["explain" | "set" | "reset", ..], _) => self.piece.words[0].to_uppercase(),
             (["insert", ..], rows) => format!("INSERT 0 {rows}"),
@@ -123,7 +128,8 @@ impl Prepared {
         }
     }
 
-    /// The types of its parameters, where `given` has none, and its columns if it gives rows.
+    /// Returns the parameters' types, inferred where `given` has 0, and the result's schema if the
+    /// statement gives rows.
     pub fn describe(
         &self,
         session: &mut Session,
@@ -132,24 +138,24 @@ impl Prepared {
     ) -> Result<(Vec<u32>, Option<SchemaRef>)> {
         let mut types = given.to_vec();
         if given.contains(&0) {
-            let probe = |(place, oid): (usize, &u32)| {
+            let probe = |(index, oid): (usize, &u32)| {
                 if *oid == 0 {
-                    Ok(Parameter::Text(format!("{PROBE}{place}")))
+                    Ok(Parameter::Text(format!("{PROBE}{index}")))
                 } else {
                     parameters::read(*oid, None, false)
                 }
             };
-            // Whatever stops this stops the statement too, or is only the probe's doing.
+            // An error here either stops the statement too, or is caused only by the probe.
             _ = self.infer(
                 session,
                 state,
                 given.iter().enumerate().map(probe).collect::<Result<_>>()?,
                 &mut types,
             );
-            types.iter_mut().filter(|own| **own == 0).for_each(|own| *own = Type::TEXT.oid());
+            types.iter_mut().filter(|oid| **oid == 0).for_each(|oid| *oid = Type::TEXT.oid());
         }
         let bound = self.bind(
-            types.iter().map(|own| parameters::read(*own, None, false)).collect::<Result<_>>()?,
+            types.iter().map(|oid| parameters::read(*oid, None, false)).collect::<Result<_>>()?,
             state,
             &session.catalog,
         )?;
@@ -171,13 +177,13 @@ impl Prepared {
         types: &mut [u32],
     ) -> Result<()> {
         for pair in
-            self.piece.words.windows(2).filter(|own| ["limit", "offset"].contains(&&*own[0]))
+            self.piece.words.windows(2).filter(|pair| ["limit", "offset"].contains(&&*pair[0]))
         {
-            let place =
-                pair[1].strip_prefix('$').and_then(|own| own.parse::<usize>().ok()?.checked_sub(1));
-            place.into_iter().for_each(|own| {
-                (values[own], types[own]) =
-                    (Parameter::Null, if types[own] == 0 { Type::INT8.oid() } else { types[own] })
+            let index =
+                pair[1].strip_prefix('$').and_then(|number| number.parse::<usize>().ok()?.checked_sub(1));
+            index.into_iter().for_each(|index| {
+                (values[index], types[index]) =
+                    (Parameter::Null, if types[index] == 0 { Type::INT8.oid() } else { types[index] })
             });
         }
         let Some(bound) =
@@ -189,13 +195,13 @@ impl Prepared {
             session.planner(Extent::Sample)?.written(statement)
         })?;
         let mut note = |term: &Expr, to: &DataType| {
-            let text = term.as_literal().and_then(|own| own.try_as_str()?);
-            let place =
-                text.and_then(|own| types.get_mut(own.strip_prefix(PROBE)?.parse::<usize>().ok()?));
-            place
+            let text = term.as_literal().and_then(|literal| literal.try_as_str()?);
+            let oid_slot =
+                text.and_then(|text| types.get_mut(text.strip_prefix(PROBE)?.parse::<usize>().ok()?));
+            oid_slot
                 .into_iter()
-                .filter(|own| **own == 0 && !to.is_null())
-                .for_each(|own| *own = values::type_of(to).oid());
+                .filter(|oid| **oid == 0 && !to.is_null())
+                .for_each(|oid| *oid = values::type_of(to).oid());
         };
         _ = plan.apply_with_subqueries(|node| {
             let schema = datafusion_expr::utils::merge_schema(&node.inputs());
@@ -206,38 +212,38 @@ impl Prepared {
                     below = one
                 }
                 if let (LogicalPlan::Values(rows), true) = (below, bound.statement.appends()) {
-                    for own in &casts.expr {
-                        own.apply(|term| {
+                    for expr in &casts.expr {
+                        expr.apply(|term| {
                             if let Expr::Cast(cast) = term
                                 && let Expr::Column(column) = &*cast.expr
-                                && let Some(place) =
+                                && let Some(index) =
                                     casts.input.schema().maybe_index_of_column(column)
                             {
                                 rows.values
                                     .iter()
-                                    .filter_map(|row| row.get(place))
-                                    .for_each(|own| note(own, cast.field.data_type()));
+                                    .filter_map(|row| row.get(index))
+                                    .for_each(|cell| note(cell, cast.field.data_type()));
                             }
                             Ok(TreeNodeRecursion::Continue)
                         })?;
                     }
                 }
             }
-            node.apply_expressions(|own| {
-                own.apply(|term| {
+            node.apply_expressions(|expr| {
+                expr.apply(|term| {
                     let pairs: Vec<(&Expr, &Expr)> = match term {
                         Expr::Cast(cast) => vec![(&cast.expr, term)],
-                        Expr::BinaryExpr(own) => {
-                            vec![(&own.left, &own.right), (&own.right, &own.left)]
+                        Expr::BinaryExpr(binary) => {
+                            vec![(&binary.left, &binary.right), (&binary.right, &binary.left)]
                         }
-                        Expr::Between(own) => vec![(&own.low, &own.expr), (&own.high, &own.expr)],
-                        Expr::InList(own) => {
-                            own.list.iter().map(|item| (item, &*own.expr)).collect()
+                        Expr::Between(between) => vec![(&between.low, &between.expr), (&between.high, &between.expr)],
+                        Expr::InList(in_list) => {
+                            in_list.list.iter().map(|item| (item, &*in_list.expr)).collect()
                         }
                         _ => Vec::new(),
                     };
-                    pairs.into_iter().for_each(|(own, like)| {
-                        like.get_type(&schema).iter().for_each(|to| note(own, to))
+                    pairs.into_iter().for_each(|(operand, like)| {
+                        like.get_type(&schema).iter().for_each(|to| note(operand, to))
                     });
                     Ok(TreeNodeRecursion::Continue)
                 })
@@ -252,7 +258,8 @@ impl Bound {
         self.statement.gives_rows() || self.statement.explains()
     }
 
-    /// Does `work` with any of Postgres's own tables that the statement needs in sight.
+    /// Runs `work` in a session that also has whichever of Postgres's own tables the statement
+    /// needs.
     pub fn within<T>(
         &self,
         session: &mut Session,

@@ -1,4 +1,4 @@
-//! Our types as Postgres's, and their values in text and in binary.
+//! Maps Arrow types to Postgres types, and encodes their values in text and in binary.
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::compute::cast;
@@ -18,11 +18,12 @@ use thence_kernels::calendar::Date;
 use super::wire::c_string;
 use crate::codes::{Code, PROTOCOL, TIME_RANGE, TOO_LARGE, refuse};
 
-/// Postgres counts from 2000.
+/// The days from 1970 to 2000, which is Postgres's epoch.
 pub const EPOCH_DAYS: i64 = 10_957;
 pub const DAY_MICROS: i64 = 86_400_000_000;
 
-/// Each type that is sent, that of an array of it, its name in SQL, and its bytes if those are fixed.
+/// Each type that the server sends, its array type, its name in SQL, and its size in bytes or -1 if
+/// that varies.
 pub const TYPES: [(Type, Type, &str, i16); 15] = [
     (Type::BOOL, Type::BOOL_ARRAY, "boolean", 1),
     (Type::INT2, Type::INT2_ARRAY, "smallint", 2),
@@ -41,7 +42,8 @@ pub const TYPES: [(Type, Type, &str, i16); 15] = [
     (Type::JSON, Type::JSON_ARRAY, "json", -1),
 ];
 
-/// None is all text, and one serves for all.
+/// The format codes of a `Bind` message. With no codes every value is text, and a single code
+/// applies to every value.
 #[derive(Clone, Default)]
 pub struct Formats(Vec<i16>);
 
@@ -61,8 +63,8 @@ impl Formats {
         Ok(())
     }
 
-    pub fn is_binary(&self, place: usize) -> bool {
-        self.0.get(if self.0.len() == 1 { 0 } else { place }) == Some(&1)
+    pub fn is_binary(&self, index: usize) -> bool {
+        self.0.get(if self.0.len() == 1 { 0 } else { index }) == Some(&1)
     }
 }
 
@@ -89,15 +91,15 @@ pub fn type_of(data_type: &DataType) -> Type {
         {
             TYPES
                 .into_iter()
-                .find(|own| own.0 == type_of(item.data_type()))
-                .map_or(Type::JSON, |own| own.1)
+                .find(|entry| entry.0 == type_of(item.data_type()))
+                .map_or(Type::JSON, |entry| entry.1)
         }
         other if other.is_nested() => Type::JSON,
         _ => Type::TEXT,
     }
 }
 
-/// A decimal's digits and places, as Postgres packs them.
+/// Returns the type modifier: a decimal's precision and scale as Postgres packs them, or else -1.
 pub fn modifier(data_type: &DataType) -> i32 {
     if let &DataType::Decimal128(digits, places @ 0..) = data_type {
         (i32::from(digits) << 16 | i32::from(places)) + 4
@@ -107,24 +109,24 @@ pub fn modifier(data_type: &DataType) -> i32 {
 }
 
 pub fn oids(schema: &SchemaRef) -> Vec<u32> {
-    schema.fields().iter().map(|own| type_of(own.data_type()).oid()).collect()
+    schema.fields().iter().map(|field| type_of(field.data_type()).oid()).collect()
 }
 
 pub fn description(schema: &SchemaRef, formats: &Formats) -> Result<Reply> {
     if schema.fields().len() > i16::MAX as usize {
         return Err(refuse(TOO_LARGE, format!("a result has at most {} columns", i16::MAX)));
     }
-    let field = |(place, field): (usize, &arrow::datatypes::FieldRef)| {
-        let own = type_of(field.data_type());
-        let bytes = TYPES.iter().find(|known| known.0 == own).map_or(-1, |known| known.3);
+    let field = |(index, field): (usize, &arrow::datatypes::FieldRef)| {
+        let pg_type = type_of(field.data_type());
+        let bytes = TYPES.iter().find(|known| known.0 == pg_type).map_or(-1, |known| known.3);
         FieldDescription::new(
             c_string(field.name()),
             0,
             0,
-            own.oid(),
+            pg_type.oid(),
             bytes,
             modifier(field.data_type()),
-            formats.is_binary(place).into(),
+            formats.is_binary(index).into(),
         )
     };
     Ok(Reply::RowDescription(RowDescription::new(
@@ -132,7 +134,7 @@ pub fn description(schema: &SchemaRef, formats: &Formats) -> Result<Reply> {
     )))
 }
 
-/// Appends a value that is not null.
+/// Appends the encoding of the value in a given row, which must not be null.
 type Push = Box<dyn Fn(usize, &mut Vec<u8>)>;
 
 fn clock(micros: u64) -> String {
@@ -147,7 +149,7 @@ fn clock(micros: u64) -> String {
     )
 }
 
-/// A day from 1970, with what follows its date.
+/// Formats a day, counted from 1970. `rest` goes after the date, and before any ` BC`.
 pub fn day_text(days: i64, rest: &str) -> String {
     let Date { year, month, day } = Date::from_days(days);
     format!(
@@ -165,7 +167,8 @@ pub fn clock_text(micros: i64) -> String {
     format!("{}{}", if micros < 0 { "-" } else { "" }, clock(micros.unsigned_abs()))
 }
 
-/// From its text: groups of four digits, after their count, the first one's power, a sign and the places.
+/// Encodes a decimal's text as a binary `numeric`: the number of groups, the first group's power, a
+/// sign and the decimal places, and then groups of four digits.
 fn push_numeric(text: &str, out: &mut Vec<u8>) {
     let unsigned = text.trim_start_matches('-');
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
@@ -174,20 +177,20 @@ fn push_numeric(text: &str, out: &mut Vec<u8>) {
     let groups: Vec<i16> = format!("{whole:0>before$}{fraction:0<after$}")
         .as_bytes()
         .chunks(4)
-        .map(|own| own.iter().fold(0, |sum, digit| 10 * sum + i16::from(digit - b'0')))
+        .map(|digits| digits.iter().fold(0, |sum, digit| 10 * sum + i16::from(digit - b'0')))
         .collect();
-    let first = groups.iter().position(|own| *own != 0).unwrap_or(0);
-    let kept = &groups[first..groups.iter().rposition(|own| *own != 0).map_or(0, |own| own + 1)];
+    let first = groups.iter().position(|group| *group != 0).unwrap_or(0);
+    let kept = &groups[first..groups.iter().rposition(|group| *group != 0).map_or(0, |last| last + 1)];
     let head = [
         kept.len() as i16,
         (before / 4) as i16 - 1 - first as i16,
         if text.starts_with('-') { 0x4000 } else { 0 },
         fraction.len() as i16,
     ];
-    head.iter().chain(kept).for_each(|own| out.extend(own.to_be_bytes()));
+    head.iter().chain(kept).for_each(|word| out.extend(word.to_be_bytes()));
 }
 
-/// With its length before it, or -1.
+/// Appends a value with its length before it, or the length -1 for a null.
 fn push_sized(value: Option<(&Push, usize)>, out: &mut Vec<u8>) {
     let start = out.len();
     out.extend([0xff; 4]);
@@ -209,31 +212,31 @@ fn lists(array: &ArrayRef, member: u32, is_binary: bool) -> Result<Push> {
     let nulls = lists.values().logical_nulls();
     Ok(Box::new(move |row, out| {
         let range = lists.value_offsets()[row] as usize..lists.value_offsets()[row + 1] as usize;
-        let items = range.clone().map(|own| {
-            nulls.as_ref().is_none_or(|nulls| nulls.is_valid(own)).then_some((&push, own))
+        let items = range.clone().map(|index| {
+            nulls.as_ref().is_none_or(|nulls| nulls.is_valid(index)).then_some((&push, index))
         });
         if is_binary {
             let head = [
                 (!range.is_empty()).into(),
-                items.clone().any(|own| own.is_none()).into(),
+                items.clone().any(|element| element.is_none()).into(),
                 member,
                 range.len() as u32,
                 1,
             ];
             head[..if range.is_empty() { 3 } else { 5 }]
                 .iter()
-                .for_each(|own| out.extend(own.to_be_bytes()));
-            return items.for_each(|own| push_sized(own, out));
+                .for_each(|word| out.extend(word.to_be_bytes()));
+            return items.for_each(|element| push_sized(element, out));
         }
         let text = |item: Option<(&Push, usize)>| {
-            let (Some((push, place)), mut bytes) = (item, Vec::new()) else {
+            let (Some((push, index)), mut bytes) = (item, Vec::new()) else {
                 return "NULL".to_owned();
             };
-            push(place, &mut bytes);
+            push(index, &mut bytes);
             let text = String::from_utf8_lossy(&bytes);
             let is_plain = !text.is_empty()
                 && !text.eq_ignore_ascii_case("null")
-                && text.chars().all(|own| own.is_alphanumeric() || "._-+:".contains(own));
+                && text.chars().all(|character| character.is_alphanumeric() || "._-+:".contains(character));
             if is_plain {
                 text.into_owned()
             } else {
@@ -273,16 +276,16 @@ fn times(array: &ArrayRef, kind: Type, is_binary: bool) -> Result<Push> {
             .help("ask for text"));
     }
     Ok(Box::new(move |row, out| {
-        let own = ticks.value(row);
+        let tick = ticks.value(row);
         let day = i128::from(DAY_MICROS);
-        let days = micros(own).div_euclid(day) as i64;
-        let clock = micros(own).rem_euclid(day) as i64;
+        let days = micros(tick).div_euclid(day) as i64;
+        let clock = micros(tick).rem_euclid(day) as i64;
         match (&kind, is_binary) {
-            (&Type::DATE, true) => out.extend(((own - EPOCH_DAYS) as i32).to_be_bytes()),
-            (&Type::TIME, true) => out.extend((micros(own) as i64).to_be_bytes()),
-            (_, true) => out.extend((since(own) as i64).to_be_bytes()),
-            (&Type::DATE, _) => out.extend(day_text(own, "").bytes()),
-            (&Type::TIME, _) => out.extend(clock_text(micros(own) as i64).bytes()),
+            (&Type::DATE, true) => out.extend(((tick - EPOCH_DAYS) as i32).to_be_bytes()),
+            (&Type::TIME, true) => out.extend((micros(tick) as i64).to_be_bytes()),
+            (_, true) => out.extend((since(tick) as i64).to_be_bytes()),
+            (&Type::DATE, _) => out.extend(day_text(tick, "").bytes()),
+            (&Type::TIME, _) => out.extend(clock_text(micros(tick) as i64).bytes()),
             (kind, _) => out.extend(
                 moment_text(days, clock, if *kind == Type::TIMESTAMPTZ { "+00" } else { "" })
                     .bytes(),
@@ -299,7 +302,8 @@ struct Interval {
     micros: i64,
 }
 
-/// Elapsed time is days of 24 hours and the rest, since nanoseconds alone end after 292 years.
+/// Splits intervals or durations into Postgres's parts. A duration becomes days of 24 hours and the
+/// rest, since nanoseconds alone overflow after 292 years.
 fn interval_parts(array: &ArrayRef) -> Result<Vec<Interval>> {
     let DataType::Duration(unit) = array.data_type() else {
         let spans = cast(array, &DataType::Interval(IntervalUnit::MonthDayNano))?;
@@ -340,7 +344,7 @@ fn intervals(array: &ArrayRef, is_binary: bool) -> Result<Push> {
         }
         let parts = [(months / 12, "year"), (months % 12, "mon"), (days, "day")]
             .into_iter()
-            .filter(|own| own.0 != 0);
+            .filter(|part| part.0 != 0);
         let mut words: Vec<String> = parts
             .map(|(count, unit)| format!("{count} {unit}{}", if count == 1 { "" } else { "s" }))
             .collect();
@@ -393,7 +397,7 @@ fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
         (&Type::BYTEA, _) => {
             let values = cast(array, &DataType::LargeBinary)?.as_binary::<i64>().clone();
             let hex =
-                |bytes: &[u8]| bytes.iter().map(|own| format!("{own:02x}")).collect::<String>();
+                |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
             Box::new(move |row, out| {
                 if is_binary {
                     out.extend(values.value(row))
@@ -441,19 +445,19 @@ fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
     })
 }
 
-/// `DataRow` messages, end to end.
+/// A batch encoded as consecutive `DataRow` messages.
 #[derive(Default)]
 pub struct Rows {
     bytes: Vec<u8>,
-    /// Where each begins, and then where the last ends.
+    /// The offset of each message, and then the end of the last.
     edges: Vec<usize>,
     taken: usize,
 }
 
 impl Rows {
     pub fn of(batch: &RecordBatch, formats: &Formats) -> Result<Self> {
-        let column = |(place, array): (usize, &ArrayRef)| {
-            Ok((pusher(array, formats.is_binary(place))?, array.logical_nulls()))
+        let column = |(index, array): (usize, &ArrayRef)| {
+            Ok((pusher(array, formats.is_binary(index))?, array.logical_nulls()))
         };
         let columns = batch.columns().iter().enumerate().map(column).collect::<Result<Vec<_>>>()?;
         let mut bytes = Vec::new();
@@ -462,7 +466,7 @@ impl Rows {
             bytes.extend(b"D\0\0\0\0".iter().chain(&(columns.len() as u16).to_be_bytes()));
             for (push, nulls) in &columns {
                 push_sized(
-                    nulls.as_ref().is_none_or(|own| own.is_valid(row)).then_some((push, row)),
+                    nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)).then_some((push, row)),
                     &mut bytes,
                 );
             }
@@ -474,10 +478,10 @@ impl Rows {
         Ok(Self { bytes, edges, taken: 0 })
     }
 
-    /// Up to so many more: their count, and their bytes.
-    pub fn take(&mut self, most: usize) -> (usize, &[u8]) {
+    /// Takes up to `max_rows` more rows, and returns their count and their bytes.
+    pub fn take(&mut self, max_rows: usize) -> (usize, &[u8]) {
         let first = self.taken;
-        let count = most.min(self.edges.len().saturating_sub(self.taken + 1));
+        let count = max_rows.min(self.edges.len().saturating_sub(self.taken + 1));
         self.taken += count;
         (
             count,

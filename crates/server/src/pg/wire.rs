@@ -1,4 +1,4 @@
-//! Messages in and out of a socket. pgwire knows their bytes.
+//! Reads and writes Postgres messages on a socket. pgwire encodes and decodes them.
 
 use bytes::BytesMut;
 use pgwire::messages::response::{ErrorResponse, NoticeResponse};
@@ -11,7 +11,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use crate::codes::{PROTOCOL, TOO_LARGE, code, coded};
 use crate::listener::{PATIENCE, Stream};
 
-/// So much is gathered before it is sent unasked, and read ahead while a statement runs.
+/// How much output is buffered before it is flushed, and how much input is read ahead while a
+/// statement runs.
 const BUFFER_BYTES: usize = 64 << 10;
 
 pub struct Wire {
@@ -19,10 +20,11 @@ pub struct Wire {
     pub input: BytesMut,
     output: BytesMut,
     pub context: DecodeContext,
+    /// The size limit of an incoming message, in bytes.
     pub largest: usize,
 }
 
-/// An error after which the connection cannot go on.
+/// Builds an error that ends the connection.
 pub fn fatal(code: crate::codes::Code, message: impl Into<String>) -> Error {
     coded(ErrorKind::ClosedPipe, code, message)
 }
@@ -31,7 +33,8 @@ fn gone() -> Error {
     fatal(PROTOCOL, "the client has gone")
 }
 
-/// The decoder would put U+FFFD in place of what it cannot read. `Parse` has a name before its query.
+/// Whether a message's query is valid UTF-8. The decoder would put U+FFFD in place of what it
+/// cannot read. `Parse` has a name before its query.
 fn has_utf8_query(message: &[u8]) -> bool {
     let is_utf8 = |text: &[u8]| std::str::from_utf8(text).is_ok();
     match message[0] {
@@ -41,7 +44,7 @@ fn has_utf8_query(message: &[u8]) -> bool {
     }
 }
 
-/// A zero would end the field early.
+/// Replaces each NUL, which would end a field early.
 pub fn c_string(text: &str) -> String {
     text.replace('\0', "\u{fffd}")
 }
@@ -69,7 +72,7 @@ impl Wire {
             .read_buf(&mut self.input)
             .await
             .ok()
-            .filter(|own| *own > 0)
+            .filter(|count| *count > 0)
             .map(drop)
             .ok_or_else(gone)
     }
@@ -80,29 +83,29 @@ impl Wire {
             let length = self
                 .input
                 .get(start..)
-                .and_then(|own| own.first_chunk())
-                .map(|own| u32::from_be_bytes(*own) as usize);
+                .and_then(|rest| rest.first_chunk())
+                .map(|prefix| u32::from_be_bytes(*prefix) as usize);
             let malformed = || fatal(PROTOCOL, "this is not a message of the Postgres protocol");
             match length {
                 Some(..4) => return Err(malformed()),
-                Some(own) if own > self.largest => {
+                Some(length) if length > self.largest => {
                     return Err(fatal(
                         TOO_LARGE,
                         format!("a message is larger than the limit of {} bytes", self.largest),
                     ));
                 }
                 // The decoder trusts a message's own counts, so it sees that message alone.
-                Some(own) if self.input.len() >= start + own => {
-                    let mut bytes = self.input.split_to(start + own);
+                Some(length) if self.input.len() >= start + length => {
+                    let mut bytes = self.input.split_to(start + length);
                     if start == 1 && !has_utf8_query(&bytes) {
                         return Err(fatal(
                             crate::codes::Code("22021", 400),
                             "the query is not UTF-8",
                         ));
                     }
-                    let found = catch_panic(|| Message::decode(&mut bytes, &self.context))
+                    let message = catch_panic(|| Message::decode(&mut bytes, &self.context))
                         .ok()
-                        .and_then(|own| own.ok()?)
+                        .and_then(|decoded| decoded.ok()?)
                         .ok_or_else(malformed)?;
                     if !bytes.is_empty() && self.context.awaiting_frontend_ssl {
                         self.context.awaiting_frontend_ssl = false;
@@ -110,7 +113,7 @@ impl Wire {
                         self.input = bytes;
                         continue;
                     }
-                    return Ok(found);
+                    return Ok(message);
                 }
                 _ if self.input.is_empty() => self.fill().await?,
                 _ => tokio::time::timeout(PATIENCE, self.fill()).await.map_err(|_| gone())??,
@@ -118,7 +121,7 @@ impl Wire {
         }
     }
 
-    /// Returns only if the client goes.
+    /// Reads ahead, and returns only if the client disconnects.
     pub async fn closed(&mut self) -> Error {
         while self.input.len() < BUFFER_BYTES {
             if let Err(error) = self.fill().await {
@@ -132,7 +135,7 @@ impl Wire {
         reply.encode(&mut self.output).expect("no reply of ours is too large");
     }
 
-    /// Messages that are encoded already.
+    /// Queues messages that are already encoded, and flushes if the buffer is full.
     pub async fn put_bytes(&mut self, bytes: &[u8]) -> Result<()> {
         self.output.extend_from_slice(bytes);
         if self.output.len() < BUFFER_BYTES { Ok(()) } else { self.flush().await }
@@ -147,21 +150,21 @@ impl Wire {
         self.put(Reply::NoticeResponse(NoticeResponse::new(fields("NOTICE", "00000", text))));
     }
 
-    /// `position` counts the query's characters from 1.
+    /// Queues an error response. `position` counts the query's characters from 1.
     pub fn error(&mut self, error: &Error, position: Option<usize>) {
-        let mut all = fields(
+        let mut error_fields = fields(
             if error.kind == ErrorKind::ClosedPipe { "FATAL" } else { "ERROR" },
             code(error).0,
             &error.message,
         );
         let place =
-            Some(error.place.to_string()).filter(|own| !own.is_empty() && position.is_none());
+            Some(error.place.to_string()).filter(|place| !place.is_empty() && position.is_none());
         let more = [
             (b'H', error.help.clone()),
             (b'W', place),
-            (b'P', position.map(|own| own.to_string())),
+            (b'P', position.map(|position| position.to_string())),
         ];
-        all.extend(more.into_iter().filter_map(|(kind, text)| Some((kind, c_string(&text?)))));
-        self.put(Reply::ErrorResponse(ErrorResponse::new(all)));
+        error_fields.extend(more.into_iter().filter_map(|(kind, text)| Some((kind, c_string(&text?)))));
+        self.put(Reply::ErrorResponse(ErrorResponse::new(error_fields)));
     }
 }

@@ -1,9 +1,9 @@
-//! Taking out the parts of a catalog query that can have no rows.
+//! Removes the parts of a catalog query that can have no rows.
 //!
-//! Most of Postgres's catalog is about what we have none of, such as triggers and foreign keys, and
-//! clients ask about those in SQL that our dialect lacks. A `SELECT` that needs a row of such a table
-//! has no rows, so it is replaced whole. That is done only if Postgres has every name in it.
-//! Otherwise it stays, and the engine says which name is wrong.
+//! Most of Postgres's catalog describes objects that we do not have, such as triggers and foreign
+//! keys, and clients ask about those in SQL that our dialect lacks. A `SELECT` that needs a row of
+//! such a table has no rows, so it is replaced whole. That is done only if Postgres has every name
+//! in it. Otherwise it stays, and the engine says which name is wrong.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
@@ -23,7 +23,7 @@ use super::tables::{self, Table};
 const ALWAYS_FALSE: [&str; 2] = ["indisprimary", "indisunique"];
 const ALWAYS_NULL: [&str; 4] = ["attacl", "attfdwoptions", "attoptions", "reloptions"];
 
-/// Functions that Postgres has, that do not aggregate, and that clients call on rows that we never have.
+/// Postgres's non-aggregate functions that clients call on rows that we never have.
 const SCALAR_FUNCTIONS: [&str; 17] = [
     "array",
     "array_length",
@@ -44,16 +44,16 @@ const SCALAR_FUNCTIONS: [&str; 17] = [
     "unnest",
 ];
 
-/// The names that a query brings into sight, in lower case.
+/// The names that a query brings into scope, in lower case.
 #[derive(Default)]
 pub struct Names {
-    /// By alias. One alias may stand for several, in different subqueries.
+    /// The catalog tables, by alias. One alias may stand for several, in different subqueries.
     pub tables: BTreeMap<String, Vec<&'static Table>>,
-    /// Those of its columns, subqueries and table functions.
+    /// The aliases of the query's columns, subqueries and table functions.
     pub aliases: BTreeSet<String>,
 }
 
-/// Whether this is what is left of a query that has no rows.
+/// Whether `body` is the replacement that [`Names::simplify`] leaves for a query that has no rows.
 pub fn has_no_rows(body: &SetExpr) -> bool {
     match body {
         SetExpr::Select(select) => {
@@ -76,7 +76,7 @@ fn is_scalar(function: &str) -> bool {
     function.starts_with(PREFIX) || SCALAR_FUNCTIONS.contains(&function)
 }
 
-/// An aggregate with no `GROUP BY` gives a row even of none.
+/// Whether a `SELECT` may give a row even with no input, as an aggregate with no `GROUP BY` does.
 fn may_aggregate(select: &Select) -> bool {
     if matches!(&select.group_by, GroupByExpr::Expressions(keys, _)
         if !keys.is_empty() && keys.iter().all(|key| last_name(key).is_some()))
@@ -86,7 +86,7 @@ fn may_aggregate(select: &Select) -> bool {
     select.having.is_some() || select.projection.visit(&mut Calls { depth: 0 }).is_break()
 }
 
-/// Stops at a call that may be an aggregate's. One in a subquery is that subquery's.
+/// A visitor that stops at a call that may be an aggregate. It ignores calls in subqueries.
 struct Calls {
     depth: usize,
 }
@@ -198,6 +198,8 @@ impl Names {
         })
     }
 
+    /// Replaces a `SELECT` that can have no rows, and the condition of a left join to an empty
+    /// table.
     pub fn simplify(&self, select: &mut Select) -> Result<()> {
         let is_empty = select.from.iter().any(|from| self.joins_none(from))
             || select.selection.as_ref().is_some_and(|test| self.is_false(test));

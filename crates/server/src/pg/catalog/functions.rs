@@ -1,6 +1,6 @@
 //! The functions of Postgres's that tell about a session or a database.
 //!
-//! Each gives a null only where Postgres does, as for the number of an object that does not exist.
+//! Each gives a null only where Postgres does, as for the oid of an object that does not exist.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -25,12 +25,12 @@ use crate::pg::values::TYPES;
 pub const KEYWORDS: [&str; 5] =
     ["current_user", "session_user", "current_catalog", "current_role", "current_schema"];
 
-/// Those of them that our dialect does not reserve, so that a column may have the name.
+/// The keywords that our dialect does not reserve, so that a column may have the name.
 pub const LIKELY_COLUMNS: [&str; 2] = ["current_role", "current_schema"];
 
 const NAMESPACES: [(&str, u32); 3] = [("public", 2200), ("system", 2201), ("pg_catalog", 11)];
 
-/// Other names of types, and Postgres's own for them.
+/// Aliases of types, each with Postgres's own name for the type.
 const TYPE_ALIASES: [(&str, &str); 7] = [
     ("int", "int4"),
     ("float", "float8"),
@@ -41,12 +41,13 @@ const TYPE_ALIASES: [(&str, &str); 7] = [
     ("time with time zone", "timetz"),
 ];
 
-/// Functions that differ only in their names.
+/// One implementation, shared by functions that differ only in their names.
 pub struct Function {
     names: &'static [&'static str],
     arguments: RangeInclusive<usize>,
     returns: DataType,
-    /// It has the arguments as text. The first is not null, and any other that is null is empty.
+    /// Computes one row from its arguments as text. The first is not null, and any other that is
+    /// null is empty.
     value: fn(&Survey, &[&str]) -> Value,
 }
 
@@ -80,7 +81,7 @@ static FUNCTIONS: [Function; 37] = [
         let found = survey.state.show(given[0]);
         if may_be_missing { Ok(found.ok()) } else { found.map(Some) }
     }),
-    // A query cannot change the session, so it may set only what is so already.
+    // A query cannot change the session, so it may only set a setting to its current value.
     function(&["set_config"], 3..=3, Utf8, |survey, given| match survey.state.show(given[0])? {
         value if value == given[1] => some(value),
         _ => Err(refuse(UNSUPPORTED, "set_config cannot change a setting").help("use SET")),
@@ -140,7 +141,7 @@ static FUNCTIONS: [Function; 37] = [
     function(&["pg_type_is_visible"], 1..=1, Boolean, |_, given| {
         Ok(Type::from_oid(number(given[0])?).map(|_| true.to_string()))
     }),
-    // There are no comments, and none of the objects that the others are about.
+    // There are no comments, and none of the objects that the other functions here describe.
     function(
         &[
             "obj_description",
@@ -219,7 +220,8 @@ static FUNCTIONS: [Function; 37] = [
     }),
 ];
 
-/// What a cast to a type such as `regclass` becomes. Each takes the value, and the type's name.
+/// The functions that replace a cast to a type such as `regclass`. Each takes the value, and the
+/// type's name.
 pub const OBJECT_NUMBER: &str = "object_number";
 pub const OBJECT_NAME: &str = "object_name";
 
@@ -249,7 +251,7 @@ fn check_database(name: &str) -> Result<()> {
     Err(refuse(Code("3D000", 400), format!("database \"{name}\" does not exist")))
 }
 
-/// In the largest unit of which there are at least ten.
+/// Formats a size in the largest unit of which there are at least ten.
 fn pretty_size(text: &str) -> Value {
     let bytes: i64 = text
         .parse()
@@ -284,18 +286,18 @@ fn type_name(oid: u32, modifier: Option<i32>) -> Option<String> {
 
 fn type_number(name: &str) -> Option<u32> {
     // Postgres numbers its own types below this.
-    let mut all = (0..10_000).filter_map(Type::from_oid);
+    let mut types = (0..10_000).filter_map(Type::from_oid);
     if let Some(item) = name.strip_suffix("[]") {
         let wanted = Kind::Array(Type::from_oid(type_number(item)?)?);
-        return all.find(|array| *array.kind() == wanted).map(|array| array.oid());
+        return types.find(|array| *array.kind() == wanted).map(|array| array.oid());
     }
     let name = name.split('(').next()?.trim();
     let name = TYPE_ALIASES.iter().find(|alias| alias.0 == name).map_or(name, |alias| alias.1);
     let sent = TYPES.into_iter().find(|sent| sent.2 == name).map(|sent| sent.0);
-    sent.or_else(|| all.find(|known| known.name() == name)).map(|found| found.oid())
+    sent.or_else(|| types.find(|known| known.name() == name)).map(|found| found.oid())
 }
 
-/// The schema, which may be empty, and the name of `schema.name`. Either may be in quotes.
+/// Splits `schema.name` into the schema, which may be empty, and the name. Either may be in quotes.
 fn split_name(text: &str) -> (String, String) {
     let mut is_quoted = false;
     let dot = text.find(|character| {
@@ -315,7 +317,7 @@ impl Survey {
         Ok(self.relations.iter().find(|relation| relation.oid == number))
     }
 
-    /// By its number, or by a name that must exist.
+    /// Finds a relation by its oid, or by a name that must exist.
     fn relation(&self, text: &str) -> Result<Option<&Relation>> {
         self.numbered(&self.object_number("regclass", text)?.to_string())
     }
@@ -325,14 +327,14 @@ impl Survey {
         Ok(self.routines.iter().find(|routine| routine.oid == number))
     }
 
-    /// The number of an object of a type such as `regclass`, from its name or that number.
+    /// Returns the oid of an object of a type such as `regclass`, from its name or the oid's text.
     fn object_number(&self, object_type: &str, text: &str) -> Result<u32> {
         if let Ok(number) = text.parse() {
             return Ok(number);
         }
         let (schema, name) = split_name(text.trim());
-        let among = |all: &[(&str, u32)]| {
-            all.iter().find(|object| fold_name(object.0) == name).map(|object| object.1)
+        let among = |objects: &[(&str, u32)]| {
+            objects.iter().find(|object| fold_name(object.0) == name).map(|object| object.1)
         };
         let is_named = |relation: &&Relation| {
             relation.schema == if schema.is_empty() { "public" } else { &schema }
@@ -354,11 +356,11 @@ impl Survey {
         found.ok_or_else(|| refuse(code, format!("there is no {noun} {text}")))
     }
 
-    /// As in Postgres, a number that no object has is shown as it is.
+    /// Returns an object's name. As in Postgres, an oid that no object has is shown as it is.
     fn object_name(&self, object_type: &str, text: &str) -> Value {
         let number = self.object_number(object_type, text)?;
-        let among = |all: &[(&str, u32)]| {
-            all.iter().find(|object| object.1 == number).map(|object| quoted(object.0))
+        let among = |objects: &[(&str, u32)]| {
+            objects.iter().find(|object| object.1 == number).map(|object| quoted(object.0))
         };
         let name = match object_type {
             _ if number == 0 => Some("-".to_owned()),
@@ -375,7 +377,8 @@ impl Survey {
         some(name.unwrap_or(text.trim_start_matches("pg_catalog.").to_owned()))
     }
 
-    /// `given` is any role, the object, and a list of privileges of which one will do.
+    /// Implements the `has_*_privilege` functions. `given` is an optional role, the object, and a
+    /// list of privileges of which any one will do.
     fn has_privilege(&self, given: &[&str], takes_writes: bool) -> Value {
         let role = if given.len() == 3 { given[0] } else { &self.state.user };
         let is_owner = role != self.state.user && self.object_number("regrole", role)? == OWNER.1;
@@ -416,7 +419,7 @@ impl Function {
     }
 }
 
-/// From names with commas between them.
+/// Splits each text of comma-separated names into a list.
 fn names_as_lists(texts: &StringArray) -> ArrayRef {
     let mut lists = ListBuilder::new(StringBuilder::new());
     lists.extend(texts.iter().map(|text| Some(text?.split(',').map(Some))));

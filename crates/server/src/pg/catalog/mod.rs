@@ -24,21 +24,22 @@ use thence_store::Object;
 use super::commands::State;
 use survey::Survey;
 
-/// Begins each name that is added to a session, so that none hides a user's.
+/// The prefix of each name that is added to a session, so that none hides a user's.
 const PREFIX: &str = "_pg_";
 const SCHEMAS: [&str; 2] = ["pg_catalog", "information_schema"];
 
-/// The types whose values are numbers of objects, and are shown as their names.
+/// The types whose values are object ids, and are shown as the objects' names.
 const OBJECT_TYPES: [&str; 4] = ["regclass", "regtype", "regnamespace", "regrole"];
 
-/// A query in our dialect.
+/// A query, translated to our dialect.
 pub struct Translation {
     pub text: String,
-    /// The same with words such as `current_role` left as columns, which they are if that can be planned.
+    /// An alternative text that leaves words such as `current_role` as columns. It is used if those
+    /// columns exist.
     pub with_columns: Option<String>,
 }
 
-/// Whether a statement may need translating. It is quick, as every statement is asked.
+/// Whether a statement may need translating. This must be quick, since it runs on every statement.
 pub fn is_mentioned(StatementText { words, .. }: &StatementText) -> bool {
     let is_postgres = |(index, word): (usize, &String)| {
         let word = word.trim_matches('"');
@@ -53,7 +54,7 @@ pub fn is_mentioned(StatementText { words, .. }: &StatementText) -> bool {
         && words.iter().enumerate().any(is_postgres)
 }
 
-/// `None` if, after all, the query names nothing of Postgres's.
+/// Translates a query. Returns `None` if it turns out to name nothing of Postgres's.
 pub fn translate(text: &str, catalog: &Catalog) -> Result<Option<Translation>> {
     if let Some(text) = rewrite::rewrite(text, catalog)? {
         return Ok(Some(Translation { text, with_columns: None }));
@@ -64,8 +65,8 @@ pub fn translate(text: &str, catalog: &Catalog) -> Result<Option<Translation>> {
     Ok((replaced != text).then_some(Translation { text: replaced, with_columns }))
 }
 
-/// What a session calls the function of Postgres's that has this name, if it is one.
-/// `schema` is empty if the query gives none.
+/// Returns the session's name for the Postgres function of this name, if it is one. `schema` is
+/// empty if the query gives none.
 fn function_name(schema: &str, name: &str, catalog: &Catalog) -> Result<Option<String>> {
     let is_users = || catalog.has(Object::Function, name);
     Ok(match (schema, functions::find(name)) {

@@ -1,7 +1,8 @@
-//! Postgres's names in a user's query, such as `current_user`, replaced by what a session calls them.
+//! Replaces Postgres's names in a user's query, such as `current_user`, with the session's names
+//! for them.
 //!
-//! The query is in our dialect, which no parser of Postgres's reads, so this goes by its tokens.
-//! Every other character stays as it was.
+//! The query is in our dialect, which no Postgres parser reads, so this works on its tokens. Every
+//! other character stays as it was.
 
 use sqlparser::dialect::GenericDialect;
 use sqlparser::keywords::RESERVED_FOR_TABLE_ALIAS;
@@ -36,17 +37,17 @@ const JOIN_WORDS: [&str; 7] =
 
 struct Word<'t> {
     token: Token,
-    /// Any name that it is, in lower case.
+    /// The token's name in lower case, or empty if it is not a word.
     name: String,
-    /// As it is written, but in lower case. A quoted name has its quotes.
+    /// The token as it is written, but in lower case. A quoted name has its quotes.
     text: String,
-    /// Its own characters, and the spaces and comments after it.
+    /// The token's original text, with the spaces and comments after it.
     source: &'t str,
-    /// The clause that it stands directly in, with no bracket between.
+    /// The clause that the token is directly in, with no bracket between.
     clause: &'static str,
 }
 
-/// The text before the first word, and the words.
+/// Tokenizes a query. Returns the text before the first word, and the words.
 fn words(text: &str) -> Option<(&str, Vec<Word<'_>>)> {
     let tokens = Tokenizer::new(&GenericDialect, text).tokenize_with_location().ok()?;
     let tokens: Vec<_> =
@@ -121,7 +122,7 @@ impl Query<'_> {
         length.map_or(self.words.len(), |length| open + length + 1)
     }
 
-    /// Whether the words from `start` to before `end` are a whole item of a `SELECT`, with no alias.
+    /// Whether the words in `start..end` are a whole item of a `SELECT`, with no alias.
     fn is_item(&self, start: usize, end: usize) -> bool {
         self.words[start].clause == "select"
             && ["select", "distinct", ","].contains(&self.before(start))
@@ -137,7 +138,7 @@ impl Query<'_> {
             if !RESERVED_FOR_TABLE_ALIAS.contains(&word.keyword) && !JOIN_WORDS.contains(&&**text))
     }
 
-    /// How to change the name that starts at `start`, if it is Postgres's.
+    /// Returns the replacement for the name that starts at `start`, if that name is Postgres's.
     fn change(&self, start: usize) -> Result<Option<Change>> {
         let first = &self.words[start];
         let has_schema = SCHEMAS.contains(&&*first.name) && self.text(start + 1) == ".";
@@ -192,14 +193,15 @@ impl Query<'_> {
 
 /// The replacement for some words.
 struct Change {
-    /// The index after the last of them.
+    /// The index after the last word that is replaced.
     end: usize,
     text: String,
-    /// The name that Postgres would give it, and the index of the word before which that goes.
+    /// The index of the word before which an alias goes, and the name that Postgres would give.
     alias: Option<(usize, String)>,
 }
 
-/// `columns` are the keywords to leave alone. Text that cannot be read is left for the engine to refuse.
+/// Replaces Postgres's names in `text`. `columns` are the keywords to leave alone. Text that cannot
+/// be tokenized is left for the engine to refuse.
 pub fn replace(text: &str, catalog: &Catalog, columns: &[&str]) -> Result<String> {
     let Some((lead, words)) = words(text) else { return Ok(text.to_owned()) };
     let query = Query { words: &words, catalog, columns };

@@ -1,4 +1,4 @@
-//! A query that reads only Postgres's catalog, in our dialect.
+//! Rewrites a query that reads only Postgres's catalog into our dialect.
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
@@ -30,9 +30,9 @@ const ITEM: &str = "_pg_item";
 /// The arrays whose first item is number 0, and that are shown with spaces between their items.
 const VECTORS: [&str; 4] = ["indkey", "indclass", "indoption", "indcollation"];
 
-/// sqlparser's dialect for Postgres reads each argument of a call twice, which takes time exponential
-/// in the depth of calls, so this uses the generic one. Quotes inside text stay doubled, so that the
-/// text is printed as it was written.
+/// sqlparser's dialect for Postgres reads each argument of a call twice, which takes time
+/// exponential in the depth of calls, so this uses the generic one. Quotes inside text stay
+/// doubled, so that the text is printed as it was written.
 fn parse<T>(text: &str, read: fn(&mut Parser) -> Result<T, ParserError>) -> Result<T> {
     Parser::new(&GenericDialect)
         .with_options(ParserOptions::new().with_unescape(false))
@@ -53,7 +53,7 @@ fn flow(result: Result<()>) -> ControlFlow<Error> {
     result.map_or_else(ControlFlow::Break, ControlFlow::Continue)
 }
 
-/// In lower case: any schema, and the name in it.
+/// Returns a name's schema, which may be empty, and its last part, both in lower case.
 pub fn parts(name: &ObjectName) -> (String, String) {
     let idents = name.0.iter().rev().filter_map(|part| part.as_ident());
     let mut names = idents.map(|ident| ident.value.to_lowercase());
@@ -61,7 +61,7 @@ pub fn parts(name: &ObjectName) -> (String, String) {
     (names.next().unwrap_or_default(), last)
 }
 
-/// Postgres names a column after the function or the column that is in it.
+/// Returns the name that Postgres gives a result column: that of the function or column in it.
 pub fn last_name(term: &Expr) -> Option<Ident> {
     match term {
         Expr::Identifier(name) => Some(name.clone()),
@@ -93,7 +93,7 @@ fn each_select(
     }
 }
 
-/// Finds what a query reads, and the names that it gives.
+/// A visitor that finds what a query reads, and the names that it defines.
 struct Reader<'c> {
     catalog: &'c Catalog,
     /// The names that a `WITH` defines.
@@ -179,7 +179,7 @@ impl Visitor for Reader<'_> {
     }
 }
 
-/// For a term that is an object's number and is shown as its name: the type, such as `regclass`.
+/// If `term` is an oid that is shown as its object's name, returns its type, such as `regclass`.
 fn object_of(term: &Expr) -> Option<&'static str> {
     let name = match term {
         Expr::Nested(inner) => return object_of(inner),
@@ -197,7 +197,8 @@ fn show_as_name(term: &mut Expr) -> Result<()> {
     Ok(())
 }
 
-/// For a column of the result. Inside a query, a term keeps the form that it is compared in.
+/// Makes a result column display as it does in Postgres. Inside a query, a term keeps the form that
+/// it is compared in.
 fn show_as_postgres(term: &mut Expr) -> Result<()> {
     if matches!(term, Expr::Identifier(_) | Expr::CompoundIdentifier(_)) && is_vector(term) {
         *term = expr(&format!("array_to_string({term}, ' ')"))?;
@@ -215,7 +216,7 @@ fn our_type(name: &str) -> String {
     }
 }
 
-/// The numbers of an array's items, one to a row.
+/// Returns SQL that gives an array's subscripts, one to a row.
 fn subscripts(array: &Expr, first: u8) -> String {
     format!("unnest(range({first}, {first} + CAST(array_length({array}) AS BIGINT)))")
 }
@@ -225,7 +226,8 @@ fn first_argument(call: &Function) -> Result<Expr> {
     expr(&list.args.first().map(ToString::to_string).unwrap_or_default())
 }
 
-/// The array in `information_schema._pg_expandarray(array)`, whose rows are each item `x` and its number `n`.
+/// Returns the array in `information_schema._pg_expandarray(array)`, whose rows are each item `x`
+/// and its subscript `n`.
 fn expanded(term: &Expr) -> Option<Result<Expr>> {
     match term {
         Expr::Nested(inner) => expanded(inner),
@@ -240,7 +242,7 @@ struct Rewriter<'c> {
     catalog: &'c Catalog,
     defined: BTreeSet<String>,
     names: Names,
-    /// How many queries are around the current term.
+    /// The number of queries that enclose the current term.
     depth: usize,
 }
 
@@ -279,7 +281,7 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    /// The changes that need a term's parts as they were written.
+    /// Applies the rewrites that need a term's parts as they were written.
     fn before_parts(term: &mut Expr) -> Result<()> {
         match term {
             Expr::Cast { expr: value, data_type, .. } => {
@@ -349,7 +351,7 @@ impl Rewriter<'_> {
         }))
     }
 
-    /// The text of any replacement for a term, whose parts have been rewritten.
+    /// Returns the text of any replacement for a term, whose parts have been rewritten.
     fn term(&self, term: &mut Expr) -> Result<Option<String>> {
         Ok(match term {
             Expr::Collate { expr, collation } => match &*parts(collation).1 {
@@ -431,7 +433,8 @@ impl VisitorMut for Rewriter<'_> {
     }
 }
 
-/// `None` unless sqlparser can read the query, and it reads the catalog and nothing else.
+/// Returns the rewritten query, or `None` unless sqlparser can parse it and it reads the catalog
+/// and nothing else.
 pub fn rewrite(text: &str, catalog: &Catalog) -> Result<Option<String>> {
     if text.len() > MAX_QUERY_LENGTH {
         return Ok(None);

@@ -1,4 +1,4 @@
-//! What a database has at this moment, as the few frames that the catalog's views read.
+//! A snapshot of a database's objects, as the few frames that the catalog's views read.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,30 +20,32 @@ use super::tables::split_mark;
 use crate::pg::commands::State;
 use crate::pg::values::{TYPES, modifier, type_of};
 
-/// The role that owns every object, and its number.
+/// The role that owns every object, and its oid.
 pub const OWNER: (&str, u32) = ("thence", 10);
 
 /// Stands for a view's query or a function's body, which may have a password in it.
 const HIDDEN: &str = "/* thence does not show a stored definition */";
 
+/// A table, a view or an index.
 #[derive(Default)]
 pub struct Relation {
     pub oid: u32,
     pub schema: &'static str,
     pub name: String,
-    /// Postgres's letter for it: `r` for a table, `v` for a view and `i` for an index.
+    /// Postgres's `relkind`: `r` for a table, `v` for a view and `i` for an index.
     pub kind: char,
     /// The statement of an index, or the query of a view.
     pub definition: Option<String>,
-    /// Of its own files, so a table's are without those of its indexes.
+    /// The size of the relation's own files, so a table's excludes its indexes.
     pub bytes: u64,
     pub index: Option<Indexed>,
 }
 
+/// The table and the columns that an index covers.
 pub struct Indexed {
     pub table: u32,
     method: &'static str,
-    /// Each one's position in the table, from 1, and its name.
+    /// Each column's position in the table, from 1, and its name.
     pub columns: Vec<(usize, String)>,
 }
 
@@ -59,6 +61,7 @@ pub struct Routine {
 
 type Row = Vec<Option<String>>;
 
+/// The objects of a database and the state of a session, as one query sees them.
 pub struct Survey {
     pub state: State,
     pub relations: Vec<Relation>,
@@ -66,7 +69,7 @@ pub struct Survey {
     columns: Vec<Row>,
 }
 
-/// The same name has the same number in every query.
+/// Derives an oid from a name, so that an object has the same oid in every query.
 pub fn oid(name: &str) -> u32 {
     let hash = Sha256::digest(name);
     u32::from_be_bytes([hash[0], hash[1], hash[2], hash[3]]) >> 1 | 1 << 20
@@ -88,7 +91,7 @@ fn row<const N: usize>(cells: [&dyn ToString; N]) -> Row {
 }
 
 impl Routine {
-    /// Reads `… name (arguments) [RETURNS type] …`. A macro with no type gives any.
+    /// Parses `… name (arguments) [RETURNS type] …`. A macro with no declared type returns `any`.
     fn of(entry: &Entry) -> Result<Self> {
         let words = thence_sql::pieces(&entry.sql)?.pop().map(|piece| piece.words);
         let words = words.unwrap_or_default();
@@ -120,7 +123,7 @@ impl Routine {
     }
 }
 
-/// Words, with spaces where a person would put them.
+/// Joins words, with spaces where a person would put them.
 fn spelled<'w>(words: impl Iterator<Item = &'w str>) -> String {
     words.fold(String::new(), |text, word| {
         let is_tight = text.is_empty()
@@ -130,7 +133,7 @@ fn spelled<'w>(words: impl Iterator<Item = &'w str>) -> String {
     })
 }
 
-/// `None` for a view whose file has gone, which is still listed.
+/// Returns a relation's schema, or `None` for a view whose file has gone, which is still listed.
 fn schema_of(planner: &Planner, relation: &str) -> Option<SchemaRef> {
     let script = Script::parse("query", &format!("FROM {relation}")).ok()?;
     planner.schema(script.statements.first()?).ok()
@@ -157,7 +160,8 @@ fn index_sizes(planner: &Planner, table: &str) -> Result<BTreeMap<String, u64>> 
 }
 
 impl Survey {
-    /// Finding columns and the sizes of indexes opens every source, so it is done only with `is_detailed`.
+    /// Lists the session's objects. Finding columns and the sizes of indexes opens every source, so
+    /// that is done only with `is_detailed`.
     pub fn of(session: &Session, state: &State, is_detailed: bool) -> Result<Self> {
         let (relations, routines, columns) = Default::default();
         let mut survey = Self { state: state.clone(), relations, routines, columns };
@@ -277,7 +281,7 @@ impl Survey {
         }
     }
 
-    /// Each role's name and number: the owner, and the user who is asking.
+    /// Returns each role's name and oid: the owner, and the user who is asking.
     pub fn roles(&self) -> Vec<(&str, u32)> {
         let user = (&*self.state.user, oid(&format!("role {}", self.state.user)));
         if user.0 == OWNER.0 { vec![OWNER] } else { vec![OWNER, user] }
@@ -333,7 +337,8 @@ impl Survey {
     }
 }
 
-/// Each column's name has [the mark of its type](split_mark).
+/// Adds a frame to the session as a source. Each name in `columns` ends in [the mark of its
+/// type](split_mark).
 fn add_frame(session: &mut Session, name: &str, columns: &str, rows: &[Row]) -> Result<()> {
     let column = |(index, column): (usize, &str)| {
         let (name, data_type) = match split_mark(column) {

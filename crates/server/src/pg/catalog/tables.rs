@@ -1,4 +1,5 @@
-//! The tables of Postgres's catalog: which there are, their columns, and the views that stand for them.
+//! The tables of Postgres's catalog: which there are, their columns, and the views that stand for
+//! them.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -11,11 +12,11 @@ use super::{PREFIX, SCHEMAS};
 use crate::codes::{NO_TABLE, refuse};
 
 pub struct Table {
-    /// What a session calls it.
+    /// The name of the view that stands for the table in a session.
     pub view: String,
-    /// All that Postgres has, each with the mark of its type.
+    /// All the columns that Postgres has, each with the mark of its type.
     columns: Vec<&'static str>,
-    /// Whether it lists a kind of object that no database of ours has.
+    /// Whether the table lists a kind of object that no database of ours has.
     pub is_empty: bool,
     query: Statement,
 }
@@ -27,7 +28,8 @@ impl Table {
     }
 }
 
-/// A column's name and type, from a name that ends in `#`, `?` or `[]`, or is text.
+/// Splits a column into its name and its type. The type is marked by a final `#`, `?` or `[]`, and
+/// is text if there is no mark.
 pub fn split_mark(column: &str) -> (&str, &'static str) {
     [("#", "BIGINT"), ("?", "BOOLEAN"), ("[]", "TEXT[]")]
         .into_iter()
@@ -43,7 +45,8 @@ fn no_rows(columns: &[&str]) -> String {
     format!("SELECT {} WHERE false", nulls.collect::<Vec<_>>().join(", "))
 }
 
-/// By name. Those of `information_schema` have its name and `_` before theirs.
+/// The catalog's tables by name. Those of `information_schema` have the prefix
+/// `information_schema_`.
 static TABLES: LazyLock<BTreeMap<&str, Table>> = LazyLock::new(|| {
     let views: BTreeMap<&str, &str> = include_str!("views.sql")
         .split("CREATE VIEW _pg_")
