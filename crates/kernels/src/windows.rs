@@ -18,6 +18,7 @@ use crate::calendar::{DAY, Date, SECOND};
 /// 2000-01-03.
 const MONDAY: i128 = 10_959 * DAY as i128;
 
+/// A series of windows of one length, each beginning one slide after the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Windows {
     /// Whether the length and the slide are counted in months.
@@ -38,7 +39,8 @@ impl Windows {
         if slide % i128::from(7 * DAY) == 0 {
             offset += MONDAY;
         }
-        // Hours go on being hours when the clocks change, and only their minute is the zone's.
+        // A slide that divides an hour is not affected when the clocks change. The zone only
+        // decides the minute at which windows begin.
         let hour = i128::from(3_600 * SECOND);
         match zone {
             Some(zone) if hour % slide == 0 => {
@@ -52,12 +54,13 @@ impl Windows {
         Self { in_months: true, length: length.into(), slide: slide.into(), offset, zone }
     }
 
-    /// The most windows that one time is in.
+    /// Returns the greatest number of windows that can contain one time.
     pub fn overlap(&self) -> u128 {
         (self.length as u128).div_ceil(self.slide as u128)
     }
 
-    /// The first instant at which the local clock has come so far.
+    /// Returns the first instant at which the local clock is `count` months, or `count` units of
+    /// time, past the origin.
     fn edge(&self, count: i128) -> i128 {
         let from_2000 = |months: i128| {
             Date { year: 2000, month: 1, day: 1 }.add_months(months as i64 + self.offset.0).days()
@@ -75,7 +78,7 @@ impl Windows {
         self.edge(window * self.slide + self.length)
     }
 
-    /// The first window that ends after `time`.
+    /// Returns the number of the first window that ends after `time`.
     pub fn first(&self, time: i128) -> i128 {
         let mut count = self.zone.map_or(time, |zone| zone.to_local(time)) - self.offset.1;
         if self.in_months {
@@ -83,7 +86,8 @@ impl Windows {
             count = ((date.year - 2000) * 12 + i64::from(date.month) - 1 - self.offset.0).into();
         }
         let mut window = (count - self.length).div_euclid(self.slide) + 1;
-        // In an hour that is repeated, the clock has been further on already.
+        // In a repeated hour the local clock has already shown later times, so the window found
+        // from it may have ended.
         while self.end(window) <= time {
             window += 1;
         }
@@ -101,11 +105,11 @@ mod tests {
         let zones = ["America/New_York", "America/Sao_Paulo", "Australia/Lord_Howe"];
         let year = i128::from(Date { year: 2018, month: 1, day: 1 }.days()) * 1_440;
         for (zone, minutes) in
-            zones.into_iter().flat_map(|zone| [20, 45, 90, 360, 1_440].map(|own| (zone, own)))
+            zones.into_iter().flat_map(|zone| [20, 45, 90, 360, 1_440].map(|minutes| (zone, minutes)))
         {
             let windows =
                 Windows::of_nanos(minutes * minute, minutes * minute, 0, zone.parse().ok());
-            for time in (year..year + 525_600).step_by(37).map(|own| own * minute) {
+            for time in (year..year + 525_600).step_by(37).map(|minutes| minutes * minute) {
                 let window = windows.first(time);
                 assert!(
                     windows.start(window) <= time && time < windows.end(window),

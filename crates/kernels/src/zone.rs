@@ -1,4 +1,4 @@
-//! Time zones: between what a local clock shows and an instant, both in nanoseconds from 1970.
+//! Time zones: conversion between local clock times and instants, both in nanoseconds from 1970.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -22,7 +22,7 @@ struct Rules {
     offsets: TimeZone,
 }
 
-/// Each zone that has been named, which is kept for good so that a [`Zone`] can be copied.
+/// Every zone parsed so far, by lowercase name. Zones are never freed, so [`Zone`] can be `Copy`.
 static LOADED: Mutex<BTreeMap<String, Zone>> = Mutex::new(BTreeMap::new());
 
 impl From<Zone> for String {
@@ -107,7 +107,7 @@ impl Hash for Zone {
 }
 
 impl Zone {
-    /// Whether its clocks never change.
+    /// Whether the zone is a fixed offset, whose clocks never change.
     pub fn is_fixed(self) -> bool {
         self.0.name.starts_with(['+', '-'])
     }
@@ -145,7 +145,7 @@ impl Zone {
     /// The first instant at which the local clock shows `local`, or jumps past it.
     pub fn first_instant(self, local: i128) -> i128 {
         let [before, after] =
-            [Disambiguation::Earlier, Disambiguation::Later].map(|own| self.to_instant(local, own));
+            [Disambiguation::Earlier, Disambiguation::Later].map(|reading| self.to_instant(local, reading));
         if self.to_local(before) == local {
             return before;
         }
@@ -163,9 +163,9 @@ impl Zone {
         }
     }
 
-    /// Where the bucket that holds `instant` begins, for buckets of elapsed time whose edges are
-    /// readings of the clock, and `edge` the last of those. When the clocks go back, a bucket ends
-    /// there, so that none is longer than its width.
+    /// Returns the start of the bucket that holds `instant`. Buckets measure elapsed time, but
+    /// their edges are local clock times, and `edge` is the last such edge. A bucket also ends
+    /// where the clocks go back, so that none is longer than its width.
     pub fn bucket_start(self, instant: i128, edge: i128) -> i128 {
         let offset = |at: i128| self.to_local(at) - at;
         let current = offset(instant);
@@ -185,7 +185,8 @@ impl Zone {
     }
 }
 
-/// The first instant that passes a test, which `before` fails and `after` passes.
+/// Finds the first instant that passes `test`, by binary search. `before` must fail the test and
+/// `after` must pass it.
 fn first_where(mut before: i128, mut after: i128, test: impl Fn(i128) -> bool) -> i128 {
     while after - before > 1 {
         let middle = before + (after - before) / 2;
@@ -194,7 +195,7 @@ fn first_where(mut before: i128, mut after: i128, test: impl Fn(i128) -> bool) -
     after
 }
 
-/// Whole seconds, held within a range beyond which no offset changes.
+/// Converts nanoseconds to whole seconds, clamped to a range beyond which no offset changes.
 fn seconds(nanos: i128) -> i64 {
     // Dividing 128 bits is slow, and nearly all times fit in 64.
     match i64::try_from(nanos) {

@@ -27,7 +27,8 @@ fn release(folder: &Path) -> Option<String> {
     release.starts_with(|first: char| first.is_ascii_digit()).then(|| release.to_owned())
 }
 
-/// Some systems leave out old names such as `US/Eastern`, which the built-in rules still have.
+/// Looks up a zone by name. Falls back on the built-in rules, because some systems leave out old
+/// names such as `US/Eastern`.
 pub fn named(name: &str) -> Option<TimeZone> {
     let zone = DATABASE.get(name).or_else(|_| TimeZoneDatabase::bundled().get(name));
     zone.ok().filter(|zone| !zone.is_unknown())

@@ -1,8 +1,9 @@
-//! A job's checkpoint folder. Each file in it is replaced whole, after what it speaks of is on disk.
+//! A job's checkpoint folder. Each file in it is replaced atomically, and only after the output
+//! that it describes is on disk.
 //!
 //! ```text
 //! job         which job this is, and the first rows of its inputs
-//! state       the sources' offsets, the operators' state, and the length and checksum of each output
+//! state       the sources' offsets, the operators' state, and each output's length and checksum
 //! state.next  the same, while a Kafka transaction that goes with it is being committed
 //! lock        held by the one process that runs the job
 //! ```
@@ -35,14 +36,16 @@ pub const ENVELOPE: Envelope = Envelope {
 pub const JOB: &str = "job";
 pub const STATE: &str = "state";
 pub const NEXT: &str = "state.next";
-/// Where the results, the late rows and the bad ones wait, if their outputs cannot be appended to.
+/// The names of the spool files, which hold the results, the late rows and the rejected rows when
+/// their outputs cannot be appended to.
 pub const SPOOLS: [&str; 3] = ["rows", "late-rows", "bad-rows"];
 
-/// The lock of a folder, and the process that took it.
+/// The folder's lock file, and the id of the process that locked it.
 struct Lock(File, u32);
 
 impl Drop for Lock {
-    /// Closing the file is not enough: a child process that any thread is starting has a copy of it.
+    /// Unlocks explicitly. Closing the file is not enough, because a child process that any thread
+    /// is starting has a copy of its descriptor.
     fn drop(&mut self) {
         if self.1 == std::process::id() {
             _ = self.0.unlock();
@@ -55,10 +58,11 @@ enum CheckpointLocation {
     Remote(Arc<Mirror>),
 }
 
+/// An open checkpoint folder, on the local disk or in S3.
 pub struct Folder {
     pub path: PathBuf,
     location: CheckpointLocation,
-    /// The write that is going on behind the job.
+    /// The background thread of the latest write, until it is joined.
     behind: Option<JoinHandle<Result<()>>>,
 }
 
@@ -79,12 +83,13 @@ fn taken() -> Error {
         .help("stop it, or give this job a folder of its own")
 }
 
+/// Encodes a state as the bytes of a checkpoint file.
 pub fn sealed(Saving(batches): Saving) -> Result<Vec<u8>> {
     let mut body = Vec::new();
     batches.iter().try_for_each(|batch| encode(batch, &mut body)).map(|()| ENVELOPE.seal(&body))
 }
 
-/// Makes a rename or a new file in this folder last.
+/// Makes a rename or a new file in this folder durable.
 pub fn sync_folder(folder: &Path) -> io::Result<()> {
     File::open(if folder.as_os_str().is_empty() { Path::new(".") } else { folder })?.sync_all()
 }
@@ -99,8 +104,9 @@ fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 impl Folder {
-    /// A folder that `is_private` is made for its owner alone, since it holds rows of the input and
-    /// the output. Any other has the permissions of the database that it is in.
+    /// Opens the folder, creating and locking it if it is local. With `is_private`, only its owner
+    /// may enter a new folder, since it holds rows of the input and the output. Otherwise it has
+    /// the permissions of the database that it is in.
     pub fn open(path: &Path, is_private: bool, temp_dir: &Path) -> Result<Self> {
         if is_remote(path) {
             let mirror = Mirror::open(path, Scratch::new(temp_dir)?)
@@ -127,10 +133,11 @@ impl Folder {
     }
 
     fn mirror(&self) -> Option<&Arc<Mirror>> {
-        if let CheckpointLocation::Remote(own) = &self.location { Some(own) } else { None }
+        if let CheckpointLocation::Remote(mirror) = &self.location { Some(mirror) } else { None }
     }
 
-    /// The local folder of the [`SPOOLS`], which have at least these lengths.
+    /// Returns the local folder of the [`SPOOLS`]. For a checkpoint in S3, first downloads at least
+    /// `lengths` bytes of them.
     pub fn spools(&self, lengths: [u64; 3]) -> Result<&Path> {
         let Some(mirror) = self.mirror() else { return Ok(&self.path) };
         mirror
@@ -141,7 +148,7 @@ impl Folder {
 
     pub fn read(&self, name: &str) -> Result<Option<Restoring>> {
         let path = self.path.join(name);
-        let bytes = match self.mirror().map_or_else(|| fs::read(&path), |own| own.read(name)) {
+        let bytes = match self.mirror().map_or_else(|| fs::read(&path), |mirror| mirror.read(name)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(failed("read the checkpoint", &path))?,
         };
@@ -150,27 +157,27 @@ impl Folder {
 
     pub fn has_state(&self) -> bool {
         [STATE, NEXT].iter().any(|name| {
-            self.mirror().map_or_else(|| self.path.join(name).exists(), |own| own.has(name))
+            self.mirror().map_or_else(|| self.path.join(name).exists(), |mirror| mirror.has(name))
         })
     }
 
     pub fn is_busy(&self) -> bool {
-        self.behind.as_ref().is_some_and(|own| !own.is_finished())
+        self.behind.as_ref().is_some_and(|writer| !writer.is_finished())
     }
 
-    /// Waits for the last write.
+    /// Waits for the background write, if there is one, and returns its result.
     pub fn settle(&mut self) -> Result<()> {
-        self.behind.take().map_or(Ok(()), |own| {
-            own.join()
+        self.behind.take().map_or(Ok(()), |writer| {
+            writer.join()
                 .unwrap_or_else(|_| Err(Error::new(ErrorKind::Internal, "a checkpoint panicked")))
         })
     }
 
-    /// Begins to write a file, once `outputs` are on disk. The job need not wait for that.
+    /// Starts a background thread that syncs `outputs` to disk and then writes the file `name`.
     pub fn write(&mut self, name: &str, saving: Saving, outputs: Vec<File>) -> Result<()> {
         self.settle()?;
         let path = self.path.join(name);
-        let remote = self.mirror().map(|own| (own.clone(), name.to_owned(), own.lengths()));
+        let remote = self.mirror().map(|mirror| (mirror.clone(), name.to_owned(), mirror.lengths()));
         let thread = std::thread::Builder::new().spawn(move || {
             let failed = failed("write the checkpoint", &path);
             outputs.iter().try_for_each(File::sync_data).map_err(&failed)?;
@@ -184,9 +191,9 @@ impl Folder {
         Ok(())
     }
 
-    /// Makes the spools last, for a job whose state goes to a table.
+    /// Makes the spools durable, for a job whose state is committed to a table.
     pub fn secure(&self, outputs: &[File]) -> Result<()> {
-        let sent = || self.mirror().map_or(Ok(()), |own| own.send(own.lengths()));
+        let sent = || self.mirror().map_or(Ok(()), |mirror| mirror.send(mirror.lengths()));
         outputs
             .iter()
             .try_for_each(File::sync_data)
@@ -194,12 +201,13 @@ impl Folder {
             .map_err(failed("write the checkpoint", &self.path))
     }
 
-    /// Makes the next state the state, or drops it.
+    /// Promotes [`NEXT`] to [`STATE`] if its Kafka transaction `is_committed`, and otherwise
+    /// removes it.
     pub fn decide(&self, is_committed: bool) -> Result<()> {
         let next = self.path.join(NEXT);
         if let Some(mirror) = self.mirror() {
             let kept = if is_committed {
-                mirror.read(NEXT).and_then(|own| mirror.write(STATE, own, [0; 3]))
+                mirror.read(NEXT).and_then(|state| mirror.write(STATE, state, [0; 3]))
             } else {
                 Ok(())
             };

@@ -13,20 +13,23 @@ use thence_sql::run::{Batch, Lineage, Node, QueryContext, record, with_types};
 
 use crate::sources::Trace;
 
+/// A batch of rows that passes from one stream operator to the next.
 #[derive(Clone)]
 pub struct Chunk {
     pub rows: usize,
-    /// There may be none if there are no rows.
+    /// May be empty if there are no rows.
     pub columns: Vec<ArrayRef>,
+    /// Each row's time and watermark, if the stream has a watermark.
     pub marks: Option<Marks>,
     /// No later row has a watermark below this.
     pub frontier: i64,
-    /// The rows that withdraw earlier ones.
+    /// True for each row that retracts an earlier one.
     pub retracts: Option<BooleanArray>,
-    /// Where the rows were read, until an operator has held them.
+    /// Where the rows were read. It is lost once an operator has buffered them.
     pub trace: Trace,
 }
 
+/// The event time and the watermark of each row of a chunk.
 #[derive(Clone)]
 pub struct Marks {
     pub times: Int64Array,
@@ -35,10 +38,11 @@ pub struct Marks {
 }
 
 impl Marks {
-    /// Each row's time, or its watermark if that is later. No row's is below an earlier frontier.
+    /// Returns each row's *turn*, by which lanes are merged: the later of its time and its
+    /// watermark. No turn is below an earlier chunk's frontier.
     pub fn turns(&self) -> Int64Array {
         let turn =
-            |(time, &before): (Option<i64>, &i64)| time.map_or(before, |own| own.max(before));
+            |(time, &before): (Option<i64>, &i64)| time.map_or(before, |time| time.max(before));
         match self.times.null_count() {
             0 => self
                 .times
@@ -65,7 +69,7 @@ impl Chunk {
         }
     }
 
-    /// News of the time, and no rows.
+    /// Returns a chunk with no rows, which only advances the frontier.
     pub fn empty(frontier: i64) -> Self {
         Self { frontier, ..Self::new(Vec::new(), 0) }
     }
@@ -74,7 +78,7 @@ impl Chunk {
         Self::new(batch.columns().to_vec(), batch.num_rows())
     }
 
-    /// The same rows, which are in the order of these turns.
+    /// Marks rows that are sorted by `turns`, using each turn as both time and watermark.
     pub fn in_turn(self, turns: ScalarBuffer<i64>, frontier: i64) -> Self {
         Self {
             marks: Some(Marks { times: Int64Array::new(turns.clone(), None), before: turns }),
@@ -83,13 +87,15 @@ impl Chunk {
         }
     }
 
-    /// The inverse of [`Self::held`], for rows in order.
+    /// Rebuilds a chunk from a batch in the layout of [`Self::held`], whose rows are sorted by
+    /// turn.
     pub fn released(held: &RecordBatch, frontier: i64) -> Self {
         let columns = held.columns()[..held.num_columns() - 1].to_vec();
         Self::new(columns, held.num_rows()).in_turn(turns(held).clone(), frontier)
     }
 
-    /// Its columns, and then its [turns](Marks::turns).
+    /// Returns the batch in which operators buffer the chunk: its columns, followed by a column of
+    /// its [turns](Marks::turns).
     pub fn held(&self) -> Result<RecordBatch> {
         let turns: ArrayRef = Arc::new(self.marks().turns());
         record(self.columns.iter().cloned().chain([turns]).collect(), self.rows)
@@ -108,7 +114,8 @@ impl Chunk {
         Batch { lineage: Some(lineage), ..Batch::new(self.columns.clone(), self.rows) }
     }
 
-    /// The rows of a batch that was made from [`Self::batch`], with what is known of each.
+    /// Returns the rows of `batch`, which was derived from [`Self::batch`], each with the marks,
+    /// retraction flag and trace of the row that it came from.
     pub fn became(self, batch: &Batch<'_>) -> Result<Self> {
         let rows = batch.lineage.as_ref().and_then(|lineage| lineage.rows.as_ref());
         let bare = Self { columns: Vec::new(), ..self };
@@ -116,7 +123,7 @@ impl Chunk {
         Ok(Self { columns: batch.arrays(0..batch.columns.len())?, ..moved })
     }
 
-    /// Puts it through operators that hold nothing.
+    /// Runs the chunk through stateless batch operators.
     pub fn through(self, node: &Node, job: &QueryContext) -> Result<Self> {
         if self.rows == 0 {
             return Ok(Self::empty(self.frontier));
@@ -131,17 +138,17 @@ impl Chunk {
             take(times, rows, None)
                 .map(|times| Marks { times: times.as_primitive().clone(), before })
         });
-        let retracts = self.retracts.as_ref().map(|own| take(own, rows, None)).transpose()?;
+        let retracts = self.retracts.as_ref().map(|retracts| take(retracts, rows, None)).transpose()?;
         Ok(Self {
             rows: rows.len(),
             columns: self
                 .columns
                 .iter()
-                .map(|own| take(own, rows, None))
+                .map(|column| take(column, rows, None))
                 .collect::<Result<_, _>>()?,
             marks: marks.transpose()?,
             frontier: self.frontier,
-            retracts: retracts.map(|own| own.as_boolean().clone()),
+            retracts: retracts.map(|retracts| retracts.as_boolean().clone()),
             trace: self.trace.take(rows),
         })
     }
@@ -155,12 +162,12 @@ impl Chunk {
     }
 }
 
-/// The last column of rows that are [held](Chunk::held).
+/// Returns the turns of a [buffered batch](Chunk::held), which are its last column.
 pub fn turns(held: &RecordBatch) -> &ScalarBuffer<i64> {
     held.column(held.num_columns() - 1).as_primitive::<Int64Type>().values()
 }
 
-/// There is at least one batch.
+/// Concatenates one or more batches, in the types of the last.
 pub fn joined(batches: &[RecordBatch]) -> Result<RecordBatch> {
     let [_, .., last] = batches else { return Ok(batches[0].clone()) };
     // Rows from an earlier release's checkpoint may have other types than the newest.
@@ -175,7 +182,7 @@ pub fn joined(batches: &[RecordBatch]) -> Result<RecordBatch> {
     )?)
 }
 
-/// Rows with equal keys keep their order.
+/// Sorts a batch by `keys`. Rows with equal keys keep their order.
 pub fn sorted_by<K: Ord + Copy>(batch: RecordBatch, keys: &[K]) -> Result<RecordBatch> {
     if keys.is_sorted() {
         return Ok(batch);

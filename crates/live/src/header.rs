@@ -1,7 +1,9 @@
-//! The layout of a job's state: a header, and then each operator's own, from the last to the sources.
+//! The layout of a job's saved state: a header, followed by the state of each operator, from the
+//! root down to the sources.
 //!
-//! In format 2 the header ends with a description of the job, and each operator's state is a section
-//! that says what kind of operator saved it. So a job with other operators can find the sources'.
+//! In format 2 the header ends with a description of the job, and each operator's state is a
+//! section tagged with the kind of operator that saved it. So a job with different operators can
+//! still find the sources' state.
 
 use std::any::Any;
 
@@ -16,17 +18,19 @@ use crate::run::Report;
 use crate::sinks::Written;
 use crate::state::{Restoring, Saving, Version, misfit};
 
+/// The part of a job's state that belongs to no operator.
 #[derive(Default)]
 pub struct Header {
     pub report: Report,
-    /// Of the results, the late rows and the bad ones.
+    /// How much has been written of the results, the late rows and the rejected rows.
     pub written: [Written; 3],
     /// The partition and the offset of the last message that a Kafka sink sent.
     pub last_message: [i64; 2],
-    /// The partitions of each source, and all their columns.
+    /// The number of partitions of each source.
     pub lanes: Vec<usize>,
+    /// The name and type of every column of the sources.
     pub types: Vec<String>,
-    /// The names of the files of late and bad rows.
+    /// The file names of the late rows and the rejected rows.
     pub sides: [String; 2],
     pub job: Description,
     pub extras: Extras,
@@ -38,7 +42,7 @@ pub struct Extras {
     pub is_last: bool,
     /// See [`Heads::legacy_types`](crate::sources::Heads::legacy_types).
     pub has_legacy_types: bool,
-    /// The broker's id for the topic that it writes to, if it has told.
+    /// The id of the output topic, or empty if the broker has given none.
     pub topic_id: String,
 }
 
@@ -70,7 +74,8 @@ impl Role {
 }
 
 impl Header {
-    /// With no `root`, no later run can go on from it.
+    /// Serializes the header, and then the state of every operator from `root` down. Without a
+    /// `root`, no later run can resume from the result.
     pub fn save(&self, root: Option<&mut Lane>) -> Result<Saving> {
         let mut saving = Saving::default();
         let Report { read, written, late, rejected, has_ended } = self.report;
@@ -100,20 +105,21 @@ impl Header {
         self.written.map(|written| written.length)
     }
 
-    /// Takes up the counts and the outputs of the run that saved `before`.
+    /// Carries over the counts and the output positions of the run that saved `before`.
     pub fn go_on_from(&mut self, before: &Self) {
         self.report = before.report;
         self.last_message = before.last_message;
         self.written = before.written;
         self.extras =
             Extras { has_legacy_types: self.extras.has_legacy_types, ..before.extras.clone() };
-        // A file of late or bad rows that has another name begins empty.
+        // A file of late or rejected rows begins empty if its name has changed.
         for side in (0..2).filter(|&side| before.sides[side] != self.sides[side]) {
             self.written[1 + side] = Written::default();
         }
     }
 }
 
+/// A state read from a checkpoint: the decoded header, and the operators' state still to restore.
 pub struct Saved {
     pub header: Header,
     pub operators: Restoring,
@@ -156,7 +162,7 @@ impl Saved {
         self.sections(Role::Source)
     }
 
-    /// The states of each input's lanes, in a job that is stateless.
+    /// Returns the saved state of each lane, grouped by input. The job must be stateless.
     pub fn sources_by_input(&self) -> Result<Vec<Vec<Restoring>>> {
         let mut sources = self.sources()?.into_iter();
         let counts = lane_counts(&self.header.job, &self.header.lanes);
@@ -176,8 +182,9 @@ impl Saved {
         })
     }
 
-    /// Restores only the sources of a stateless `job`, each input's from the saved one in `heirs`.
-    /// Returns the results that were waiting for their turn, which are not computed again.
+    /// Restores only the sources of a stateless `job`. For each input, `heirs` has the index of the
+    /// saved input to resume from, or `None` if it is new. Returns the results that were buffered
+    /// for ordering, which are not computed again.
     pub fn restore_sources(
         &self,
         root: &mut Lane,
@@ -205,7 +212,7 @@ impl Saved {
     }
 }
 
-/// `scans` has the count of each input that is not computed.
+/// Returns each input's number of lanes. A computed input has one, and `scans` has the others'.
 fn lane_counts(job: &Description, scans: &[usize]) -> Vec<usize> {
     let mut scans = scans.iter().copied();
     let count = |kind| if kind == InputKind::Computed { 1 } else { scans.next().unwrap_or(0) };

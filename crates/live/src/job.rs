@@ -1,4 +1,4 @@
-//! Starting a query: planning it, finding the state that is its own, and going on from there.
+//! Starting a streaming query: planning it, finding its saved state, and resuming from there.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -34,35 +34,38 @@ use crate::sinks::{Committed, Output, TableSink, TopicSink};
 use crate::sources::{Heads, Notify, bell};
 use crate::state::{Restoring, Saving, Version, misfit};
 
-/// The time between checkpoints, and between commits to a table, whose rows are unseen until then.
+/// The default times between checkpoints, and between commits to a table, whose rows are invisible
+/// until they are committed.
 const INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(200)];
 
+/// A query that runs as a stream, and resumes from its checkpoint if it has one.
 pub struct StreamJob {
     options: Options,
     heads: Arc<Heads>,
     folder: Option<Folder>,
-    /// What the folder says of its job.
+    /// The job that the checkpoint folder belongs to, as recorded there.
     owner: Option<Owner>,
-    /// What a table knows the job by, if its checkpoint folder is in that table.
+    /// The job's key in its target table, if the checkpoint folder is inside that table.
     key: Option<String>,
-    /// Whether its inputs have been opened, and its query bound to them.
+    /// Whether the inputs have been opened, and the query bound to them.
     has_planned: bool,
-    /// Whether it is only to be planned.
+    /// Whether the job is only planned and checked, and not run.
     is_trial: bool,
 }
 
 /// The contents of a checkpoint's [`JOB`].
 #[derive(PartialEq)]
 struct Owner {
-    /// Of what the job is. It is empty if the job has committed nothing.
+    /// The hash of the job's definition, or empty if the job has committed nothing.
     hash: String,
-    /// No other job has it.
+    /// A random name, unique to the job.
     name: String,
     /// See [`Heads::bytes`].
     heads: BTreeMap<String, Vec<u8>>,
 }
 
-/// What a checkpoint knows an output by. Its folder may move.
+/// Returns the name by which a checkpoint identifies an output. It omits the folder, which may
+/// move.
 fn known_as(options: &WriteOptions) -> String {
     match &options.target {
         Target::File(path) => path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
@@ -71,10 +74,10 @@ fn known_as(options: &WriteOptions) -> String {
 }
 
 fn schema_of(plan: &LogicalPlan, retracts: bool) -> SchemaRef {
-    let field = |own: &FieldRef| {
+    let field = |field: &FieldRef| {
         let data_type =
-            if own.data_type().is_null() { DataType::Utf8 } else { plain_type(own.data_type()) };
-        Field::new(own.name(), data_type, true)
+            if field.data_type().is_null() { DataType::Utf8 } else { plain_type(field.data_type()) };
+        Field::new(field.name(), data_type, true)
     };
     let retract = retracts.then(|| Field::new(crate::RETRACT, DataType::Boolean, true));
     Arc::new(Schema::new(
@@ -91,8 +94,8 @@ fn plan_again(reason: &str) -> Error {
 }
 
 impl StreamJob {
-    /// From now on the session opens inputs as this job will read them. Setting `stop` ends the job
-    /// at a checkpoint.
+    /// Creates a job, and makes `session` open inputs as the job will read them. Setting `stop`
+    /// ends the job at a checkpoint.
     pub fn new(
         options: Options,
         session: &mut Session,
@@ -135,7 +138,7 @@ impl StreamJob {
             let paths = saved.texts()?;
             let bytes = saved.batches()?.pop().ok_or_else(misfit)?;
             let bytes = bytes.column(0).as_binary::<i32>().iter().flatten().map(<[u8]>::to_vec);
-            // One that has committed nothing is free for another job, or for other input.
+            // A folder with no committed state is free for another job, or for other input.
             let owner = match folder.has_state() {
                 true => Owner { hash, name, heads: paths.into_iter().zip(bytes).collect() },
                 false => Owner { hash: String::new(), name, heads: BTreeMap::new() },
@@ -148,13 +151,13 @@ impl StreamJob {
         Ok(())
     }
 
-    /// Takes the state and the folder that a table has under this key.
+    /// Adopts `key` as the job's key in `table`, and opens the checkpoint folder that goes with it.
     fn take_key(&mut self, key: String, table: &Table, session: &Session) -> Result<()> {
         let folder = TableSink::folder(table, self.key.insert(key));
         if self.is_trial { Ok(()) } else { self.open(&folder, session) }
     }
 
-    /// The statement must have a query.
+    /// Runs `statement`, which must contain a query, until its input ends or the job is stopped.
     pub fn run(mut self, session: &Session, statement: &Statement) -> Result<Report> {
         self.rejoin(session, statement).map_err(|error| statement.explain(error))?;
         loop {
@@ -169,8 +172,8 @@ impl StreamJob {
         }
     }
 
-    /// A query over an empty folder cannot be planned. But a finished job whose files have since been
-    /// cleared away has only nothing to do.
+    /// Returns the saved report of a finished job whose files have since been cleared away. A query
+    /// over an empty folder cannot be planned, but such a job simply has nothing to do.
     fn idle_report(&self, session: &Session, statement: &Statement) -> Result<Option<Report>> {
         let Some(table) = session.planner(Extent::Whole)?.target(statement)? else {
             return Ok(None);
@@ -191,7 +194,8 @@ impl StreamJob {
         Ok(source.map(|_| report))
     }
 
-    /// Of some words, with the job's output and its shard. Checkpoints hold these, so it must not change.
+    /// Hashes `words` with the job's output and shard. Checkpoints store these hashes, so the
+    /// computation must not change.
     fn hash(&self, words: &str, target: &str) -> String {
         let shard =
             self.options.shard.map(|share| format!("\nshard {}/{}", share.index, share.count));
@@ -199,17 +203,18 @@ impl StreamJob {
         digest.iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
-    /// For a pipeline, a hash of its name and its own words.
+    /// Returns a hash of the pipeline's name and text, if the statement is a pipeline.
     fn definition(&self, statement: &Statement, target: &str) -> Option<String> {
         statement.pipeline().map(|words| self.hash(&words, target))
     }
 
-    /// The word by which a pipeline has an identity of its own.
+    /// Returns the pipeline's checkpoint label, which gives it a separate identity.
     fn label(&self) -> Option<&str> {
         self.options.pipeline.as_ref()?.checkpoint.as_deref()
     }
 
-    /// A job that has written to its table before must be planned with the types that it had then.
+    /// Finds the job's key in its target table before planning, because a job that has written
+    /// there before must be planned with the types that it had then.
     fn rejoin(&mut self, session: &Session, statement: &Statement) -> Result<()> {
         let table = session.planner(Extent::Whole)?.target(statement)?;
         let Some(table) = table.filter(|_| self.options.checkpoint.is_none()) else {
@@ -233,13 +238,13 @@ impl StreamJob {
         key.map_or(Ok(()), |key| self.take_key(key, &table, session))
     }
 
-    /// Fails as starting it would, and writes nothing.
+    /// Plans the job without writing anything, and fails if starting it would.
     pub fn try_out(self, session: &Session, statement: &Statement) -> Result<()> {
         Self { is_trial: true, ..self }.run(session, statement).map(drop)
     }
 
-    /// Makes the folder this job's, and returns the job's name. Unless it `is_heir` to the state in
-    /// a table, it fails if the folder is another job's.
+    /// Records this job as the owner of the checkpoint folder, and returns the job's name. Fails if
+    /// the folder belongs to another job, unless this one `is_heir` to a state in the table.
     fn claim(&mut self, hash: &str, has_table: bool, is_heir: bool) -> Result<Option<String>> {
         let Some(folder) = &mut self.folder else { return Ok(None) };
         let is_free = is_heir || self.key.is_some() || !folder.has_state();
@@ -270,7 +275,8 @@ impl StreamJob {
         Ok(Some(name))
     }
 
-    /// The last state that was committed to the folder.
+    /// Returns the last state committed to the folder. If a Kafka transaction was being committed,
+    /// first looks in the topic to learn whether it succeeded.
     fn recover(&mut self, topic: Option<&TopicSink>) -> Result<Option<Saved>> {
         let Some(folder) = &mut self.folder else { return Ok(None) };
         folder.settle()?;
@@ -292,7 +298,7 @@ impl StreamJob {
         folder.read(STATE)?.map(Saved::restore).transpose()
     }
 
-    /// What its table knows it by, once that is settled.
+    /// Returns the job's key in its target table, once that is decided.
     fn table_key(&self) -> Option<&str> {
         self.key.as_deref().or(self.owner.as_ref().map(|owner| &*owner.name))
     }
@@ -311,7 +317,8 @@ impl StreamJob {
         Ok(saved)
     }
 
-    /// Gives the operators their saved state. Returns any results that only wait to be written.
+    /// Restores the operators from `saved`. Returns any results that are computed but not yet
+    /// written.
     fn resume(
         &self,
         saved: Saved,
@@ -331,7 +338,7 @@ impl StreamJob {
             {
                 return Err(plan_again("the checkpoint has older types"));
             }
-            // A table has types of its own, so new files may change those of a job that holds no rows.
+            // A table has fixed types, so new files may change the input types of a stateless job.
             let is_adaptable = !header.job.home.is_empty() && header.job.is_stateless;
             if let Inheritance::Whole = inheritance {
                 if !is_adaptable || is_first_format {

@@ -1,4 +1,5 @@
-//! What a Kafka source and a Kafka sink share: the address, the settings, and a broker that is away.
+//! Code shared by the Kafka source and sink: addresses, client settings, and waiting for an
+//! unreachable broker.
 
 mod description;
 
@@ -20,12 +21,12 @@ use crate::sources::{Notify, cancelled};
 
 /// How long a job that has no checkpoint to go on from waits for its first answer.
 pub const FIRST_WAIT: Duration = Duration::from_secs(20);
-/// A call that waits comes back this often, to see whether the job has been stopped.
+/// The timeout of one blocking call, after which the caller checks whether the job was stopped.
 pub const ATTEMPT: Duration = Duration::from_secs(2);
 /// The least time between two notices of one client's trouble.
 const NOTICE_GAP: Duration = Duration::from_secs(30);
 
-/// What every reader needs: it keeps its own offsets, and learns of a partition's end.
+/// Settings that every consumer needs, to manage its offsets itself and see a partition's end.
 pub const READS: &[(&str, &str)] = &[
     ("enable.auto.commit", "false"),
     ("enable.auto.offset.store", "false"),
@@ -43,8 +44,8 @@ pub struct Address {
 
 impl Address {
     pub fn parse(url: &str) -> Result<Self> {
-        let (place, query) = url.split_once('?').unwrap_or((url, ""));
-        let parts = place.strip_prefix("kafka://").and_then(|rest| rest.split_once('/'));
+        let (location, query) = url.split_once('?').unwrap_or((url, ""));
+        let parts = location.strip_prefix("kafka://").and_then(|rest| rest.split_once('/'));
         let is_name = |name: &str| {
             !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
         };
@@ -64,18 +65,18 @@ impl Address {
     }
 
     pub fn check(&self, resources: &Resources) -> Result<()> {
-        resources.sandbox.iter().try_for_each(|own| own.may_connect(&self.brokers, &self.settings))
+        resources.sandbox.iter().try_for_each(|sandbox| sandbox.may_connect(&self.brokers, &self.settings))
     }
 
-    /// It leaves out the settings, which may be secret.
+    /// Returns the address for messages, without the settings, which may be secret.
     pub fn label(&self) -> String {
         format!("kafka://{}/{}", self.brokers, self.topic)
     }
 
-    /// The user's settings take the place of `defaults`, but not of `needed`.
+    /// Builds a client's configuration. The user's settings override `defaults`, but not `needed`.
     pub fn config(&self, defaults: &[(&str, &str)], needed: &[(&str, &str)]) -> ClientConfig {
         let mut config = ClientConfig::new();
-        let own = self
+        let user_settings = self
             .settings
             .iter()
             .map(|(name, value)| (name.strip_prefix("kafka.").unwrap_or(name), value.as_str()));
@@ -89,7 +90,7 @@ impl Address {
         for (name, value) in common
             .into_iter()
             .chain(defaults.iter().copied())
-            .chain(own)
+            .chain(user_settings)
             .chain(needed.iter().copied())
         {
             config.set(name, value);
@@ -111,7 +112,8 @@ impl Address {
         .in_file(&self.label())
     }
 
-    /// How many partitions the topic has. With no `patience`, it waits for as long as it takes.
+    /// Returns the topic's number of partitions. Without `patience`, it waits for a broker
+    /// indefinitely.
     pub fn partitions<C: AsRef<Reporter> + ClientContext>(
         &self,
         client: &Client<C>,
@@ -122,12 +124,12 @@ impl Address {
         loop {
             let answer = client.fetch_metadata(Some(&self.topic), ATTEMPT);
             serve();
-            let found = answer.as_ref().ok().and_then(|all| all.topics().first());
-            let refusal = found.and_then(|topic| topic.error()).map(RDKafkaErrorCode::from);
+            let topic_metadata = answer.as_ref().ok().and_then(|metadata| metadata.topics().first());
+            let refusal = topic_metadata.and_then(|topic| topic.error()).map(RDKafkaErrorCode::from);
             let failure = |message: String, help| {
                 Err(Error::new(ErrorKind::Io, message).in_file(&self.label()).help(help))
             };
-            match (found.map_or(0, |topic| topic.partitions().len()), refusal) {
+            match (topic_metadata.map_or(0, |topic| topic.partitions().len()), refusal) {
                 (count @ 1.., None) => return Ok(count),
                 _ if stop.load(Ordering::Relaxed) => return Err(cancelled()),
                 (_, Some(RDKafkaErrorCode::UnknownTopicOrPartition))
@@ -138,10 +140,10 @@ impl Address {
                         "create it, or correct its name",
                     );
                 }
-                (_, refusal) if patience.is_some_and(|own| started.elapsed() > own) => {
+                (_, refusal) if patience.is_some_and(|patience| started.elapsed() > patience) => {
                     let reporter: &Reporter = C::as_ref(client.context());
                     let reason = refusal
-                        .map(|own| own.to_string())
+                        .map(|code| code.to_string())
                         .or(lock(&reporter.last).clone().map(|(_, reason)| reason));
                     let help = "check the address, and any settings for TLS and SASL";
                     return failure(
@@ -158,7 +160,7 @@ impl Address {
     }
 }
 
-/// Passes a client's trouble on to the user. The client itself goes on trying.
+/// Reports a client's errors to the user as notices, while the client keeps retrying.
 pub struct Reporter {
     label: String,
     notify: Notify,

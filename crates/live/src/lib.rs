@@ -1,7 +1,8 @@
-//! A query, live. It gives the rows that it would give in a batch, or says which came too late.
+//! Streaming execution of a query. A stream gives the rows that a batch would, or reports which
+//! input rows came too late.
 //!
-//! Each partition of a source is a *lane* of operators. A watermark marks each row with what had
-//! been promised before it, and lanes are merged in (time, lane, offset) order:
+//! Each partition of a source is a *lane*: a chain of operators. Each row is marked with its lane's
+//! watermark just before it, and lanes are merged in (time, lane, offset) order:
 //!
 //! ```text
 //! partition 0 ─ watermark ─ filter ─ late? ─┐

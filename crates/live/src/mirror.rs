@@ -16,11 +16,13 @@ use thence_files::output::Scratch;
 
 use crate::checkpoint::SPOOLS;
 
+/// A checkpoint folder in S3, with local copies of its spools.
 pub struct Mirror {
     root: Object,
     pub local: Scratch,
+    /// The tag of each file when this process last saw it, by name.
     tags: Mutex<BTreeMap<String, Option<String>>>,
-    /// How much of each spool is in the store.
+    /// How many bytes of each spool have been uploaded.
     sent: Mutex<[u64; 3]>,
 }
 
@@ -30,7 +32,7 @@ impl Mirror {
             Self { root: Object::at(url)?, local, tags: Mutex::default(), sent: Mutex::default() };
         mirror.root.check_conditional()?;
         for name in
-            mirror.root.children()?.into_iter().filter(|own| !SPOOLS.contains(&own.as_str()))
+            mirror.root.children()?.into_iter().filter(|name| !SPOOLS.contains(&name.as_str()))
         {
             lock(&mirror.tags).insert(name.clone(), mirror.root.join(&name).version()?.tag);
         }
@@ -53,32 +55,32 @@ impl Mirror {
     /// Brings the committed part of each spool to the local disk.
     pub fn fetch(&self, lengths: [u64; 3]) -> io::Result<()> {
         let stored = self.root.children()?;
-        for (place, spool) in
-            SPOOLS.into_iter().enumerate().filter(|own| stored.iter().any(|name| name == own.1))
+        for (index, spool) in
+            SPOOLS.into_iter().enumerate().filter(|numbered_spool| stored.iter().any(|name| name == numbered_spool.1))
         {
             let mut file = File::create(self.local.path(spool))?;
             let mut offset = 0;
-            while offset < lengths[place] {
+            while offset < lengths[index] {
                 let bytes = self.piece(spool, offset).read(None, None)?.0;
                 file.write_all(&bytes)?;
                 offset += bytes.len().max(1) as u64;
             }
-            lock(&self.sent)[place] = offset;
+            lock(&self.sent)[index] = offset;
         }
         Ok(())
     }
 
     pub fn lengths(&self) -> [u64; 3] {
-        SPOOLS.map(|own| self.local.path(own).metadata().map_or(0, |own| own.len()))
+        SPOOLS.map(|spool| self.local.path(spool).metadata().map_or(0, |metadata| metadata.len()))
     }
 
-    /// Stores the spools up to these lengths.
+    /// Uploads the spools up to these lengths.
     pub fn send(&self, lengths: [u64; 3]) -> io::Result<()> {
         for ((spool, sent), length) in SPOOLS
             .into_iter()
             .zip(lock(&self.sent).iter_mut())
             .zip(lengths)
-            .filter(|own| *own.0.1 < own.1)
+            .filter(|progress| *progress.0.1 < progress.1)
         {
             let mut file = File::open(self.local.path(spool))?;
             let mut writer = self.piece(spool, *sent).writer();
@@ -90,7 +92,8 @@ impl Mirror {
         Ok(())
     }
 
-    /// Writes a file, after the spools up to these lengths.
+    /// Uploads the spools up to `lengths`, and then replaces the file `name` unless another process
+    /// has changed it.
     pub fn write(&self, name: &str, bytes: Vec<u8>, lengths: [u64; 3]) -> io::Result<()> {
         self.send(lengths)?;
         let before = lock(&self.tags).get(name).cloned().flatten();

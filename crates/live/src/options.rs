@@ -15,31 +15,33 @@ use crate::sinks::Output;
 pub struct Options {
     pub output: Output,
     pub follow: bool,
-    /// Whether a file that has been replaced is read from its start, where otherwise it stops the job.
+    /// Whether a replaced file is read again from its start, instead of stopping the job.
     pub rereads_replaced: bool,
     pub checkpoint: Option<PathBuf>,
     pub pipeline: Option<Pipeline>,
-    /// Between checkpoints. With zero, there is one after every step.
+    /// The time between checkpoints. With zero, there is one after every step.
     pub interval: Option<Duration>,
     pub drops_late: bool,
     pub late_file: Option<WriteOptions>,
     pub rejects: Option<WriteOptions>,
     pub idle_timeout: Option<Duration>,
-    /// Its share of each topic's partitions.
+    /// The job's share of each topic's partitions.
     pub shard: Option<Share>,
-    /// Kept up to date as it runs.
+    /// A status that the job keeps up to date as it runs.
     pub status: Option<Arc<Mutex<Status>>>,
 }
 
+/// The identity of a job that runs as a named pipeline.
 #[derive(Clone)]
 pub struct Pipeline {
-    /// Folded.
+    /// The pipeline's name, case-folded.
     pub name: String,
-    /// A word that gives it an identity of its own, as a checkpoint folder gives a stream.
+    /// A label that gives the pipeline a separate identity, as a checkpoint folder does for a
+    /// stream.
     pub checkpoint: Option<String>,
 }
 
-/// A length of the clock's time, as a user writes it.
+/// Parses a wall-clock duration, such as `500ms` or `30s`.
 pub fn duration(text: &str) -> Result<Duration, String> {
     match text.parse::<Span>().map_err(|cause| cause.to_string())? {
         Span::Calendar { months: 0, nanos } => {

@@ -1,4 +1,4 @@
-//! A job's three outputs: its results, its late rows and its bad ones.
+//! A job's three outputs: its results, its late rows and its rejected rows.
 
 use std::fs::File;
 use std::path::Path;
@@ -31,14 +31,15 @@ pub struct Outputs {
     rejects: Option<Box<dyn Sink>>,
 }
 
-/// The columns of all the sources, by name. One that has two types is text.
+/// Returns the schema of the late rows: the columns of all the sources, merged by name, and then
+/// [`EXTRA_COLUMNS`]. A column that has two types becomes text.
 fn late_schema(columns: &[Field]) -> SchemaRef {
     let types = [DataType::Utf8, DataType::Int64, DataType::Utf8];
-    let extra = EXTRA_COLUMNS.into_iter().zip(types).map(|(name, own)| Field::new(name, own, true));
+    let extra = EXTRA_COLUMNS.into_iter().zip(types).map(|(name, data_type)| Field::new(name, data_type, true));
     let mut fields: Vec<Field> = Vec::new();
     for field in columns.iter().cloned().chain(extra) {
-        match fields.iter_mut().find(|own| own.name() == field.name()) {
-            Some(own) if own.data_type() != field.data_type() => own.set_data_type(DataType::Utf8),
+        match fields.iter_mut().find(|existing| existing.name() == field.name()) {
+            Some(existing) if existing.data_type() != field.data_type() => existing.set_data_type(DataType::Utf8),
             Some(_) => {}
             None if field.data_type().is_null() => {
                 fields.push(field.with_data_type(DataType::Utf8))
@@ -50,7 +51,8 @@ fn late_schema(columns: &[Field]) -> SchemaRef {
 }
 
 impl Outputs {
-    /// A Kafka sink is opened first, since it has a say in which checkpoint holds.
+    /// Opens the Kafka sink, if the output is a topic. It is opened before the other outputs, since
+    /// the topic decides which checkpoint is valid.
     pub fn topic(
         output: &Output,
         schema: &SchemaRef,
@@ -62,32 +64,33 @@ impl Outputs {
         TopicSink::open((url, *format), schema, job, interval, heads).map(Some)
     }
 
-    /// `opened` is a topic or a table. `checkpoint` is its folder, and what is committed of each output.
+    /// Opens the outputs. `opened` is a topic or table sink that the caller has opened already.
+    /// `checkpoint` has the folder of the spools, and what is committed of each output.
     pub fn open(
         options: &Options,
         opened: Option<Results>,
         (schema, sources): (SchemaRef, &[Field]),
         (temp_dir, checkpoint): (&Path, Option<(&Path, [Committed; 3])>),
     ) -> Result<Self> {
-        let open = |place: usize, options: &WriteOptions, schema: &SchemaRef| {
+        let open = |index: usize, options: &WriteOptions, schema: &SchemaRef| {
             let checkpoint = checkpoint.map(|(folder, committed)| {
-                (folder.join(crate::checkpoint::SPOOLS[place]), committed[place])
+                (folder.join(crate::checkpoint::SPOOLS[index]), committed[index])
             });
             sinks::open(options, schema, SinkContext { temp_dir, checkpoint })
         };
         let results = match (opened, &options.output) {
-            (None, Output::Write(own)) => Results::Sink(open(0, own, &schema)?),
+            (None, Output::Write(write_options)) => Results::Sink(open(0, write_options, &schema)?),
             (opened, _) => opened.expect("the caller has opened it"),
         };
         let late = options
             .late_file
             .as_ref()
-            .map(|own| open(1, own, &late_schema(sources)))
+            .map(|late_file| open(1, late_file, &late_schema(sources)))
             .transpose()?;
         let rejects = options
             .rejects
             .as_ref()
-            .map(|own| open(2, own, Rejected::default().batch()?.schema_ref()))
+            .map(|rejects_file| open(2, rejects_file, Rejected::default().batch()?.schema_ref()))
             .transpose()?;
         Ok(Self { results, schema, late: late.map(|sink| (sink, late_schema(sources))), rejects })
     }
@@ -116,13 +119,13 @@ impl Outputs {
         self.sinks().into_iter().flatten().take(1).try_for_each(|sink| sink.write(batch.clone()))
     }
 
-    /// Writes the rows that the last pull left out. Returns how many were bad.
+    /// Writes the late and rejected rows of the last pull. Returns the number of rejected rows.
     pub fn set_aside(&mut self, cx: &mut StreamContext) -> Result<u64> {
         if let Some(((sink, schema), kept)) = self.late.as_mut().zip(cx.kept.as_mut()) {
             let column =
                 |batch: &RecordBatch, field: &Field| match batch.column_by_name(field.name()) {
-                    Some(own) if own.data_type() == field.data_type() => Ok(own.clone()),
-                    Some(own) => to_text(own),
+                    Some(array) if array.data_type() == field.data_type() => Ok(array.clone()),
+                    Some(array) => to_text(array),
                     None => Ok(new_null_array(field.data_type(), batch.num_rows())),
                 };
             for batch in kept.drain(..) {
@@ -141,16 +144,16 @@ impl Outputs {
         sink.write(batch.clone()).map(|()| batch.num_rows() as u64)
     }
 
-    /// What each has written, and the files that must be on disk for that to hold.
+    /// Returns how much each output has written, and the files to sync before a checkpoint says so.
     pub fn mark(&mut self) -> Result<([Written; 3], Vec<File>)> {
-        let mut all = [Written::default(); 3];
+        let mut written_by_output = [Written::default(); 3];
         let mut files = Vec::new();
-        for (written, sink) in all.iter_mut().zip(self.sinks()) {
+        for (written, sink) in written_by_output.iter_mut().zip(self.sinks()) {
             let file;
             (*written, file) = sink.map_or(Ok(Default::default()), Sink::mark)?;
             files.extend(file);
         }
-        Ok((all, files))
+        Ok((written_by_output, files))
     }
 
     /// The Kafka sink, if it has rows to commit.

@@ -1,4 +1,4 @@
-//! Pulling a job's rows to its outputs, with a checkpoint now and then.
+//! A job's main loop, which pulls rows to the outputs and takes periodic checkpoints.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
@@ -16,24 +16,25 @@ use crate::operators::{Lane, Pulled, StreamContext, each};
 use crate::outputs::Outputs;
 use crate::sources::{Ear, Heads, Topics, cancelled};
 
-/// A job with nothing to do looks up this often, for a signal or a time-out.
+/// How often an idle job wakes to check for a signal or a time-out.
 const NAP: Duration = Duration::from_millis(20);
-/// Checkpoints take at most one part in this many of the job's time.
+/// Checkpoints take at most `1 / CHECKPOINT_SHARE` of the job's time.
 const CHECKPOINT_SHARE: u32 = 10;
-/// Each notice is given once, and so many are remembered.
+/// The most distinct notices that the operators can show in a run. Each is shown once.
 const MAX_NOTICES: usize = 1_000;
 
-/// The counts are those of all the job's runs.
+/// A job's row counts, summed over all its runs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Report {
     pub read: u64,
     pub written: u64,
     pub late: u64,
     pub rejected: u64,
-    /// Whether the input has ended, where otherwise the job was stopped.
+    /// True if the input has ended, and false if the job was stopped first.
     pub has_ended: bool,
 }
 
+/// One run of a planned job: its operators, its outputs and its checkpoint folder.
 pub struct Run<'j> {
     pub root: Lane,
     pub topics: Topics,
@@ -48,12 +49,12 @@ pub struct Run<'j> {
 }
 
 impl Run<'_> {
-    /// Goes on until the input ends or the job is stopped.
+    /// Runs the job until its input ends or it is stopped.
     pub fn finish(mut self, sql: &Planner, heads: &Heads, interval: Duration) -> Result<Report> {
         let before = self.header.report;
         self.reopen(heads)?;
         match self.drive(sql, heads, interval) {
-            // What was sure before a late row still appears.
+            // The results that were final before a late row are still written.
             Err(error) if error.kind == ErrorKind::Late => {
                 return self.outputs.finish().and(Err(error));
             }
@@ -116,13 +117,13 @@ impl Run<'_> {
             let notices = cx
                 .notices
                 .drain(..)
-                .filter(|own| said.len() < MAX_NOTICES && said.insert(own.clone()));
-            notices.chain(cx.idleness.notice(cx.now)).for_each(|own| (heads.notify)(&own));
+                .filter(|notice| said.len() < MAX_NOTICES && said.insert(notice.clone()));
+            notices.chain(cx.idleness.notice(cx.now)).for_each(|notice| (heads.notify)(&notice));
             let is_over = matches!(pulled, Ok(Pulled::Waiting | Pulled::End));
             match cx
                 .failure
                 .clone()
-                .filter(|own| is_over && own.kind != ErrorKind::Cancelled)
+                .filter(|failure| is_over && failure.kind != ErrorKind::Cancelled)
                 .map_or(pulled, Err)
             {
                 Ok(Pulled::Chunk(chunk)) => {
@@ -164,7 +165,8 @@ impl Run<'_> {
                 let started = Instant::now();
                 self.checkpoint()?;
                 self.publish(true)?;
-                // A table's commit is its writing too, and its rows should show at once.
+                // A table's rows are written by its commit and should show promptly, so the cost of
+                // the commit does not lengthen the pause.
                 let pause = if interval.is_zero() || self.outputs.table().is_some() {
                     interval
                 } else {
@@ -176,7 +178,7 @@ impl Run<'_> {
         }
     }
 
-    /// Tells whoever is watching how far it is. They see no row counted before it `is_committed`.
+    /// Updates the shared status, but only if `is_committed`, so that it counts no uncommitted row.
     fn publish(&mut self, is_committed: bool) -> Result<()> {
         let Some(status) = self.status.as_ref().filter(|_| is_committed) else { return Ok(()) };
         let mut lag = None;
@@ -184,7 +186,7 @@ impl Run<'_> {
         let mut marks = Vec::new();
         each(&mut self.root, &mut |lane| {
             marks.extend(lane.mark());
-            lag = lag.into_iter().chain(lane.lag()).reduce(|sum, own| sum + own);
+            lag = lag.into_iter().chain(lane.lag()).reduce(|sum, lane_lag| sum + lane_lag);
             Ok(())
         })?;
         let mut status = lock(status);
@@ -202,7 +204,7 @@ impl Run<'_> {
         let files;
         (self.header.written, files) = self.outputs.mark()?;
         self.header.last_message =
-            self.outputs.transaction().map_or(Ok([0; 2]), |own| own.flush())?;
+            self.outputs.transaction().map_or(Ok([0; 2]), |topic| topic.flush())?;
         self.topics.count_lanes(&mut self.header.lanes);
         if let Some(topic) = self.outputs.transaction() {
             self.header.extras.topic_id = topic.id();
@@ -210,7 +212,7 @@ impl Run<'_> {
         let saving = self.header.save(self.folder.is_some().then_some(&mut self.root))?;
         let has_ended = self.header.report.has_ended;
         if let Some(table) = self.outputs.table() {
-            self.folder.iter().try_for_each(|own| own.secure(&files))?;
+            self.folder.iter().try_for_each(|folder| folder.secure(&files))?;
             self.cx.notices.extend(table.commit(saving, has_ended)?);
             return Ok(());
         }

@@ -1,8 +1,9 @@
-//! One of some processes that share a query's topics by partition.
+//! Sharding: several processes run one query, each on a share of its topics' partitions.
 //!
-//! Their rows together are one process's if no result needs rows of two partitions. So every group,
-//! window and join must be by the declared key, and each key must be in one partition, the same in
-//! every topic. A shard cannot see the others' partitions, so it tests where its own keys hash to.
+//! Together they give the rows of a single process if no result needs rows of two partitions. So
+//! every group, window and join must be by the declared key, and each key must be in one partition,
+//! the same in every topic. A shard cannot see the others' partitions, so it checks that its keys
+//! hash to the partitions that they arrive in.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -20,48 +21,50 @@ use thence_sql::run::Places;
 use crate::operators::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::planner::file_of;
 
-/// So many keys are remembered with their partitions.
+/// The most keys that are remembered with their partitions.
 const MAX_KEYS: usize = 1 << 20;
 
-/// A key's partition among so many, as Java's client, librdkafka and Sarama choose it, and as a number's remainder.
+/// The usual mappings from a key and a partition count to a partition: those of Java's client,
+/// librdkafka and Sarama, and the remainder of a numeric key.
 const PARTITIONERS: [fn(&str, u32) -> Option<u32>; 4] = [
     |key, count| Some((murmur2(key.as_bytes()) & 0x7fff_ffff) % count),
     |key, count| Some(crc32fast::hash(key.as_bytes()) % count),
     |key, count| {
         Some(
             (key.bytes()
-                .fold(0x811c_9dc5u32, |hash, own| (hash ^ u32::from(own)).wrapping_mul(0x0100_0193))
+                .fold(0x811c_9dc5u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
                 as i32)
                 .unsigned_abs()
                 % count,
         )
     },
-    |key, count| key.parse::<i64>().ok().map(|own| own.rem_euclid(count.into()) as u32),
+    |key, count| key.parse::<i64>().ok().map(|number| number.rem_euclid(count.into()) as u32),
 ];
 
 /// MurmurHash2, with Kafka's seed.
 fn murmur2(bytes: &[u8]) -> u32 {
-    let mix = |own: u32| own.wrapping_mul(0x5bd1_e995);
+    let mix = |word: u32| word.wrapping_mul(0x5bd1_e995);
     let (words, tail) = bytes.as_chunks();
     let mut hash = words
         .iter()
-        .map(|own| mix(u32::from_le_bytes(*own)))
-        .fold(0x9747_b28c ^ bytes.len() as u32, |hash, own| mix(hash) ^ mix(own ^ own >> 24));
+        .map(|word| mix(u32::from_le_bytes(*word)))
+        .fold(0x9747_b28c ^ bytes.len() as u32, |hash, word| mix(hash) ^ mix(word ^ word >> 24));
     if !tail.is_empty() {
-        hash = mix(hash ^ tail.iter().rfold(0, |all, own| all << 8 | u32::from(*own)));
+        hash = mix(hash ^ tail.iter().rfold(0, |word, byte| word << 8 | u32::from(*byte)));
     }
     hash = mix(hash ^ hash >> 13);
     hash ^ hash >> 15
 }
 
-/// What the keys so far allow.
+/// What the keys seen so far show about how the topics are partitioned.
 #[derive(Default)]
 struct Seen {
     partitions: foldhash::HashMap<Vec<String>, usize>,
-    /// Each partitioner, on each column of the key, that some key has ruled out.
+    /// The (partitioner, key column) pairs that some key has ruled out.
     ruled_out: foldhash::HashSet<(usize, usize)>,
 }
 
+/// This process's share of the partitions, and the checks that make sharding safe.
 pub struct Shard {
     pub share: Share,
     /// Whether any result needs several rows.
@@ -71,20 +74,22 @@ pub struct Shard {
     seen: Rc<RefCell<Seen>>,
 }
 
-/// Of a plan on topics: how many columns their key has, and which of those each of its own is.
+/// For a plan that reads topics: the number of columns in their key, and for each output column,
+/// which key column it is, if any.
 type Keyed = (usize, Vec<Option<usize>>);
 
-/// The column that an expression is, through casts that keep different values apart.
+/// Returns the index of the column that `expr` is, looking through aliases and through casts that
+/// keep different values apart.
 fn column_of(expr: &Expr, schema: &DFSchema) -> Option<usize> {
     match expr {
-        Expr::Column(own) => schema.maybe_index_of_column(own),
-        Expr::Alias(own) => column_of(&own.expr, schema),
-        Expr::Cast(own) => {
-            let from = own.expr.get_type(schema).ok()?;
-            let to = own.field.data_type();
+        Expr::Column(column) => schema.maybe_index_of_column(column),
+        Expr::Alias(alias) => column_of(&alias.expr, schema),
+        Expr::Cast(cast) => {
+            let from = cast.expr.get_type(schema).ok()?;
+            let to = cast.field.data_type();
             let keeps_apart =
                 from == *to || to.is_string() || (from.is_integer() && to.is_integer());
-            column_of(&own.expr, schema).filter(|_| keeps_apart)
+            column_of(&cast.expr, schema).filter(|_| keeps_apart)
         }
         _ => None,
     }
@@ -108,18 +113,19 @@ impl Shard {
         parts: impl Iterator<Item = Option<usize>>,
     ) -> Result<()> {
         self.needs_key = true;
-        let found = std::collections::BTreeSet::from_iter(parts.flatten());
-        (width > 0 && found.len() == width)
+        let covered = std::collections::BTreeSet::from_iter(parts.flatten());
+        (width > 0 && covered.len() == width)
             .then_some(())
             .ok_or_else(|| unconfined(&format!("{what} is not confined to one key")))
     }
 
-    /// `None` for a plan with no topic, which every shard has whole.
+    /// Checks that no step of `plan` combines rows of different keys, and returns where the key is
+    /// in its output. Returns `None` for a plan with no topic, which every shard computes whole.
     fn confine(&mut self, plan: &LogicalPlan) -> Result<Option<Keyed>> {
         if let Some(file) = file_of(plan) {
             let key = &file.request.topic.key;
-            let part = |own: &arrow::datatypes::FieldRef| {
-                key.iter().position(|name| name.eq_ignore_ascii_case(own.name()))
+            let part = |field: &arrow::datatypes::FieldRef| {
+                key.iter().position(|name| name.eq_ignore_ascii_case(field.name()))
             };
             return Ok(file
                 .request
@@ -127,13 +133,13 @@ impl Shard {
                 .then(|| (key.len(), plan.schema().fields().iter().map(part).collect())));
         }
         let inputs =
-            plan.inputs().into_iter().map(|own| self.confine(own)).collect::<Result<Vec<_>>>()?;
-        let Some(width) = inputs.iter().flatten().map(|own| own.0).max() else { return Ok(None) };
+            plan.inputs().into_iter().map(|input| self.confine(input)).collect::<Result<Vec<_>>>()?;
+        let Some(width) = inputs.iter().flatten().map(|keyed| keyed.0).max() else { return Ok(None) };
         let columns = |side: usize| {
             inputs[side]
                 .as_ref()
-                .map_or(vec![None; plan.inputs()[side].schema().fields().len()], |own| {
-                    own.1.clone()
+                .map_or(vec![None; plan.inputs()[side].schema().fields().len()], |keyed| {
+                    keyed.1.clone()
                 })
         };
         let part = |side: usize, expr: &Expr| {
@@ -149,62 +155,62 @@ impl Shard {
                     "a join",
                     width,
                     pairs.into_iter().map(|(left, right)| {
-                        part(0, left).filter(|own| part(1, right) == Some(*own))
+                        part(0, left).filter(|key_part| part(1, right) == Some(*key_part))
                     }),
                 )?;
             }
             // An outer join's nulls are no key.
             Ok([0, 1]
                 .map(|side| {
-                    columns(side).into_iter().map(move |own| own.filter(|_| !keeps[1 - side]))
+                    columns(side).into_iter().map(move |key_part| key_part.filter(|_| !keeps[1 - side]))
                 })
                 .into_iter()
                 .flatten()
                 .collect())
         };
-        let mut own: Vec<Option<usize>> = match plan {
-            LogicalPlan::Projection(own) => own.expr.iter().map(|own| part(0, own)).collect(),
+        let mut key_parts: Vec<Option<usize>> = match plan {
+            LogicalPlan::Projection(projection) => projection.expr.iter().map(|expr| part(0, expr)).collect(),
             LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Sort(_) => {
                 columns(0)
             }
-            LogicalPlan::Limit(own) if own.skip.is_none() && own.fetch.is_none() => columns(0),
-            LogicalPlan::Unnest(own) => {
-                own.dependency_indices.iter().map(|own| columns(0)[*own]).collect()
+            LogicalPlan::Limit(limit) if limit.skip.is_none() && limit.fetch.is_none() => columns(0),
+            LogicalPlan::Unnest(unnest) => {
+                unnest.dependency_indices.iter().map(|index| columns(0)[*index]).collect()
             }
-            LogicalPlan::Join(own) => {
+            LogicalPlan::Join(join) => {
                 let keeps = [
-                    !matches!(own.join_type, JoinType::Inner | JoinType::Right),
-                    matches!(own.join_type, JoinType::Right | JoinType::Full),
+                    !matches!(join.join_type, JoinType::Inner | JoinType::Right),
+                    matches!(join.join_type, JoinType::Right | JoinType::Full),
                 ];
                 joined(
-                    own.on.iter().filter(|_| !own.null_aware).map(|own| (&own.0, &own.1)).collect(),
+                    join.on.iter().filter(|_| !join.null_aware).map(|pair| (&pair.0, &pair.1)).collect(),
                     keeps,
                 )?
             }
-            _ if let Some(own) = plan::extension::<AsOf>(plan) => {
-                joined(own.keys.iter().map(|own| (&own.left, &own.right)).collect(), [true, false])?
+            _ if let Some(join) = plan::extension::<AsOf>(plan) => {
+                joined(join.keys.iter().map(|key| (&key.left, &key.right)).collect(), [true, false])?
             }
-            LogicalPlan::Aggregate(own) => {
-                let keys: Vec<_> = own.group_expr.iter().map(|own| part(0, own)).collect();
+            LogicalPlan::Aggregate(aggregate) => {
+                let keys: Vec<_> = aggregate.group_expr.iter().map(|expr| part(0, expr)).collect();
                 self.require("a GROUP BY", width, keys.iter().copied()).map(|()| keys)?
             }
-            LogicalPlan::Window(own) => {
-                for call in &own.window_expr {
-                    let keys = if let Expr::WindowFunction(own) = call.clone().unalias_nested().data
+            LogicalPlan::Window(window) => {
+                for call in &window.window_expr {
+                    let keys = if let Expr::WindowFunction(function) = call.clone().unalias_nested().data
                     {
-                        own.params.partition_by
+                        function.params.partition_by
                     } else {
                         Vec::new()
                     };
-                    self.require("a window function", width, keys.iter().map(|own| part(0, own)))?;
+                    self.require("a window function", width, keys.iter().map(|key| part(0, key)))?;
                 }
                 columns(0)
             }
             LogicalPlan::Union(_) if inputs.iter().all(Option::is_some) => columns(0)
                 .into_iter()
                 .enumerate()
-                .map(|(place, own)| {
-                    own.filter(|_| inputs.iter().flatten().all(|other| other.1[place] == own))
+                .map(|(index, key_part)| {
+                    key_part.filter(|_| inputs.iter().flatten().all(|other| other.1[index] == key_part))
                 })
                 .collect(),
             _ if plan::extension::<Triggered>(plan).is_some()
@@ -215,11 +221,11 @@ impl Shard {
             LogicalPlan::Limit(_) => return Err(unconfined("a LIMIT counts the rows of all keys")),
             _ => return Err(unconfined("one of its steps needs the rows of all keys")),
         };
-        own.resize(plan.schema().fields().len(), None);
-        Ok(Some((width, own)))
+        key_parts.resize(plan.schema().fields().len(), None);
+        Ok(Some((width, key_parts)))
     }
 
-    /// Fails unless a topic of so many partitions can be shared as the others are.
+    /// Fails unless a topic with `count` partitions can be sharded in the same way as the others.
     pub fn admit(&mut self, topic: &str, count: usize) -> Result<()> {
         let (first, expected) = self.first.get_or_insert((topic.to_owned(), count));
         let (message, help) = match count {
@@ -238,24 +244,25 @@ impl Shard {
         Err(Error::new(ErrorKind::Usage, message).in_file(topic).help(help))
     }
 
-    /// One of a topic's lanes, which has these of its `columns`, with its keys tested.
+    /// Wraps a partition's lane in a check of its keys, if the query relies on them. `columns` are
+    /// the columns of `file` that the lane reads.
     pub fn guarded(
         &self,
         input: Lane,
         (file, columns): (&FileTable, &[usize]),
         (partition, count): (usize, usize),
     ) -> Lane {
-        let place = |name: &String| {
-            columns.iter().position(|own| file.schema.field(*own).name().eq_ignore_ascii_case(name))
+        let column_index = |name: &String| {
+            columns.iter().position(|column| file.schema.field(*column).name().eq_ignore_ascii_case(name))
         };
         match file
             .request
             .topic
             .key
             .iter()
-            .map(place)
+            .map(column_index)
             .collect::<Option<Vec<_>>>()
-            .filter(|own| self.needs_key && !own.is_empty())
+            .filter(|key_columns| self.needs_key && !key_columns.is_empty())
         {
             Some(columns) => Box::new(Guard {
                 input,
@@ -270,6 +277,7 @@ impl Shard {
     }
 }
 
+/// The operator that fails the job when a key arrives in the wrong partition.
 struct Guard {
     input: Lane,
     columns: Vec<usize>,
@@ -280,23 +288,24 @@ struct Guard {
 }
 
 impl Guard {
-    /// What is wrong with a key's being here.
+    /// Records `key`, and returns the reason why it cannot belong in this partition, if there is
+    /// one.
     fn test(&self, key: &[String]) -> Option<String> {
         let Seen { partitions, ruled_out } = &mut *self.seen.borrow_mut();
         if let Some(&earlier) = partitions.get(key) {
             return (earlier != self.partition)
                 .then(|| format!("it has also been in partition {earlier}"));
         }
-        let all = (0..PARTITIONERS.len())
-            .flat_map(|one| (0..key.len()).map(move |part| (one, part)))
+        let candidates = (0..PARTITIONERS.len())
+            .flat_map(|partitioner| (0..key.len()).map(move |part| (partitioner, part)))
             .filter(|_| !self.is_custom);
-        ruled_out.extend(all.clone().filter(|&(one, part)| {
-            PARTITIONERS[one](&key[part], self.count as u32) != Some(self.partition as u32)
+        ruled_out.extend(candidates.clone().filter(|&(partitioner, part)| {
+            PARTITIONERS[partitioner](&key[part], self.count as u32) != Some(self.partition as u32)
         }));
         if partitions.len() < MAX_KEYS {
             partitions.insert(key.to_vec(), self.partition);
         }
-        (!self.is_custom && all.into_iter().all(|own| ruled_out.contains(&own))).then(|| {
+        (!self.is_custom && candidates.into_iter().all(|candidate| ruled_out.contains(&candidate))).then(|| {
             "no usual partitioner puts it and the keys before it where they are".to_owned()
         })
     }
@@ -309,13 +318,13 @@ impl Operator for Guard {
             .columns
             .iter()
             .filter(|_| chunk.rows > 0)
-            .map(|own| to_text(&chunk.columns[*own]))
+            .map(|column| to_text(&chunk.columns[*column]))
             .collect::<Result<Vec<_>>>()?;
         let mut key = vec![String::new(); texts.len()];
         for row in 0..chunk.rows {
             key.iter_mut()
                 .zip(&texts)
-                .for_each(|(part, own)| own.as_string::<i32>().value(row).clone_into(part));
+                .for_each(|(part, text)| text.as_string::<i32>().value(row).clone_into(part));
             if let Some(reason) = self.test(&key) {
                 let error = Error::new(ErrorKind::Malformed, format!("the key {} is in the wrong partition: {reason}", thence_files::text::quote(&key.join(", "))))
                     .help("give each message its key column's text as its Kafka key; if a rule of your own keeps each key in one partition, declare partitioner = 'custom'");

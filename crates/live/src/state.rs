@@ -12,22 +12,27 @@ use thence_store::envelope::decode_all;
 
 use crate::checkpoint::ENVELOPE;
 
+/// A state that is being written, as a sequence of batches.
 #[derive(Default)]
 pub struct Saving(pub Vec<RecordBatch>);
 
+/// The format version of a checkpoint.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Version {
-    /// It knows files by their paths, has no checksum of outputs, and does not describe its job.
+    /// Format 1 identifies files by path, has no checksum of outputs, and does not describe its
+    /// job.
     First,
     Second,
 }
 
+/// A cursor over a saved state. Its methods read what those of [`Saving`] wrote, in the same order.
 #[derive(Clone)]
 pub struct Restoring {
     batches: std::vec::IntoIter<RecordBatch>,
     pub version: Version,
 }
 
+/// Returns the error for a saved state whose layout is not what the job expects.
 pub fn misfit() -> Error {
     Error::new(
         ErrorKind::Usage,
@@ -49,7 +54,7 @@ impl Saving {
         self.array(Arc::new(texts.into_iter().map(Some).collect::<StringArray>()));
     }
 
-    /// For long lists that repeat themselves, and are saved whole at each checkpoint.
+    /// Saves `bytes` with zstd, for long, repetitive lists that are saved whole at each checkpoint.
     pub fn compressed(&mut self, bytes: &[u8]) {
         let frame = zstd::bulk::compress(bytes, 1).expect("there is room for any bytes");
         self.array(Arc::new(BinaryArray::from_iter_values([frame])));
@@ -61,7 +66,7 @@ impl Saving {
         self.0.extend(batches);
     }
 
-    /// Rows that all have values of the same types.
+    /// Saves rows of scalars. All the rows must have the same types.
     pub fn values<'v>(
         &mut self,
         rows: impl IntoIterator<Item = &'v Vec<ScalarValue>>,
@@ -72,8 +77,8 @@ impl Saving {
 }
 
 pub fn table(rows: &[impl AsRef<[ScalarValue]>]) -> Result<RecordBatch> {
-    let column = |place: usize| {
-        ScalarValue::iter_to_array(rows.iter().map(|row| row.as_ref()[place].clone())).map_df_err()
+    let column = |index: usize| {
+        ScalarValue::iter_to_array(rows.iter().map(|row| row.as_ref()[index].clone())).map_df_err()
     };
     let width = rows.first().map_or(0, |row| row.as_ref().len());
     record((0..width).map(column).collect::<Result<_>>()?, rows.len())
@@ -87,7 +92,7 @@ pub fn row(arrays: &[ArrayRef], row: usize) -> Result<Vec<ScalarValue>> {
 }
 
 impl Restoring {
-    /// The contents of a checkpoint's file.
+    /// Decodes the contents of a checkpoint file.
     pub fn open(bytes: &[u8]) -> Result<Self> {
         let (number, body) = ENVELOPE.open_with_version(bytes)?;
         let version = if number == 1 { Version::First } else { Version::Second };
@@ -98,17 +103,17 @@ impl Restoring {
         Self { batches: batches.into_iter(), version: self.version }
     }
 
-    /// The next [batches](Saving::batches), as a state by themselves.
+    /// Reads the next group of [batches](Saving::batches) as a separate state.
     pub fn section(&mut self) -> Result<Self> {
         self.batches().map(|batches| self.with(batches))
     }
 
     pub fn last(&self, count: usize) -> Self {
-        let all = self.batches.as_slice();
-        self.with(all[all.len().saturating_sub(count)..].to_vec())
+        let batches = self.batches.as_slice();
+        self.with(batches[batches.len().saturating_sub(count)..].to_vec())
     }
 
-    /// A source's state, without whether it had ended.
+    /// Returns a source's state without its first batch, which says whether the source had ended.
     pub fn past_end_flag(&self) -> Self {
         self.last(self.batches.len().saturating_sub(1))
     }
@@ -130,7 +135,7 @@ impl Restoring {
         self.next()?
             .columns()
             .first()
-            .filter(|own| *own.data_type() == data_type)
+            .filter(|column| *column.data_type() == data_type)
             .cloned()
             .ok_or_else(misfit)
     }
@@ -167,13 +172,13 @@ impl Restoring {
         self.values_in([])
     }
 
-    /// The same, with the first values of each row in the types that the job has now. An earlier
-    /// release may have computed them in others.
+    /// Reads rows of scalars, converting the leading values of each row to `types`, which the job
+    /// has now. An earlier release may have computed them in other types.
     pub fn values_in<'t>(
         &mut self,
         types: impl IntoIterator<Item = &'t DataType>,
     ) -> Result<Vec<Vec<ScalarValue>>> {
         let batch = with_types(&self.next()?, types)?;
-        (0..batch.num_rows()).map(|place| row(batch.columns(), place)).collect()
+        (0..batch.num_rows()).map(|index| row(batch.columns(), index)).collect()
     }
 }

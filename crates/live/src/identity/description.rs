@@ -28,35 +28,37 @@ pub enum InputKind {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Input {
     pub kind: InputKind,
-    /// Its files, folders and patterns, [resolved].
+    /// The input's files, folders and patterns, [resolved].
     pub(super) paths: Vec<String>,
-    /// Its tables, its topic or its pipe.
+    /// The names of the input's tables, topic or pipe.
     pub(super) names: Vec<String>,
     #[serde(skip)]
     pub(super) files: Vec<FileTable>,
 }
 
+/// What a checkpoint records about its job, so that a later run can tell whether to resume from it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Description {
-    /// Of the query, all that it uses, and its output.
+    /// A hash of the query, everything that it uses, and its output.
     pub hash: String,
-    /// Whether the user gave it a checkpoint, and so an identity, of its own.
+    /// Whether the user named a checkpoint for the job, which gives it a separate identity.
     pub is_named: bool,
-    /// A pipeline's name, and a hash of that with its own words.
+    /// The pipeline's name, if the job is a pipeline.
     pub pipeline: Option<String>,
+    /// A hash of the pipeline's name and text.
     pub definition: Option<String>,
-    /// Its number, and how many there are.
+    /// The job's shard index, and the number of shards.
     pub shard: Option<(usize, usize)>,
-    /// Whether each of its results comes of one input row alone.
+    /// Whether each result row depends on a single input row.
     pub is_stateless: bool,
-    /// The table's folder, [resolved].
+    /// The folder of the table that the job writes to, [resolved], or empty if there is none.
     pub home: String,
     pub inputs: Vec<Input>,
     pub lookups: Vec<Lookup>,
 }
 
-/// A file on the static side of a join that nobody has declared static. Its new rows would belong
-/// with rows of the other side that have passed.
+/// The checksum of a file on the static side of a join that is not declared static. The file must
+/// not change between runs, since its new rows would match stream rows that have already passed.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Lookup {
     name: String,
@@ -78,7 +80,8 @@ impl Lookup {
 }
 
 impl Description {
-    /// Its one source, if that is a folder or a pattern that has no file in it now.
+    /// Returns the path of the job's only source, if that is a folder or a pattern with no files
+    /// now.
     pub fn emptied_source(&self, resources: &Resources) -> Option<&str> {
         let [Input { kind: InputKind::Files, paths, .. }] = &self.inputs[..] else { return None };
         let path = Path::new(paths.first()?);
@@ -91,7 +94,7 @@ impl Description {
         self.inputs.iter().any(|input| input.kind == InputKind::Topic)
     }
 
-    /// Fails if a file that it looks rows up in has changed since the run that `before` describes.
+    /// Fails if a [`Lookup`] file has changed since the run that `before` describes.
     pub fn check_lookups(&self, before: &Self) -> Result<()> {
         let has_changed = |now: &&Lookup| {
             before.lookups.iter().any(|then| then.name == now.name) && !before.lookups.contains(now)

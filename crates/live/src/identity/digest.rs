@@ -1,7 +1,8 @@
-//! Knowing rows again that come from no file: a table's, a frame's or a batch query's.
+//! Recognizing rows that come from no file: those of a table, a frame or a batch query.
 //!
-//! They are read from the first each time. A job goes on only if those that it passes over are the
-//! very rows that it took, so a table may gain rows and be maintained, but not lose or change any.
+//! Every run reads them from the start. A job resumes only if the rows that it skips are exactly
+//! those that it took before, so a table may gain rows and be maintained, but not lose or change
+//! any.
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::{filter, is_not_null};
@@ -11,13 +12,13 @@ use thence_files::output::to_text;
 
 use crate::state::{Restoring, Saving, misfit};
 
-/// How many rows have been taken, and what they were.
+/// How many rows a job has taken from such a source, and a check on their values.
 #[derive(Clone, Default)]
 pub struct Taken {
     pub rows: u64,
-    /// Their [digest](RowDigest).
+    /// The [digest](RowDigest) of those rows.
     pub sum: Option<u32>,
-    /// Format 1 has the values of the last in place of that.
+    /// The values of the last row, which checkpoint format 1 has instead of a digest.
     pub last: Option<String>,
 }
 
@@ -94,12 +95,12 @@ impl RowDigest {
     }
 
     pub fn sum(&self) -> u32 {
-        let mut all = Hasher::new();
+        let mut combined = Hasher::new();
         for ColumnDigest { values, lengths, nulls } in self.columns.iter().cloned() {
             for hasher in [values, lengths, nulls] {
-                all.update(&hasher.finalize().to_le_bytes());
+                combined.update(&hasher.finalize().to_le_bytes());
             }
         }
-        all.finalize()
+        combined.finalize()
     }
 }

@@ -5,12 +5,13 @@ use std::io::{self, Read};
 /// A mismatch within this many bytes is found without reading the rest.
 pub const HEAD_BYTES: usize = 4 << 10;
 
+/// The length and the checksums of a prefix of a file.
 #[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Fingerprint {
     pub length: u64,
     /// The CRC-32 of the first [`HEAD_BYTES`].
     pub head: u32,
-    /// The CRC-32 of all. Checkpoints of format 1 have none.
+    /// The CRC-32 of all `length` bytes. Checkpoints of format 1 have none.
     pub sum: Option<u32>,
 }
 
@@ -27,11 +28,11 @@ fn extended(sum: u32, bytes: &[u8]) -> u32 {
 }
 
 impl Fingerprint {
-    /// Of the first `most` bytes, or of all if there are fewer.
-    pub fn of(stream: impl Read, most: u64) -> io::Result<Self> {
+    /// Fingerprints the first `max_bytes` of a stream, or all of it if it is shorter.
+    pub fn of(stream: impl Read, max_bytes: u64) -> io::Result<Self> {
         let mut fingerprint = Self::default();
-        let mut stream = stream.take(most);
-        let mut buffer = vec![0; most.min(128 << 10) as usize];
+        let mut stream = stream.take(max_bytes);
+        let mut buffer = vec![0; max_bytes.min(128 << 10) as usize];
         loop {
             match stream.read(&mut buffer) {
                 Ok(0) => return Ok(fingerprint),
@@ -53,13 +54,14 @@ impl Fingerprint {
         self.length.min(HEAD_BYTES as u64) as usize
     }
 
-    /// Whether content that begins with `head` could be what it was taken of.
+    /// Whether content that begins with `head` could have this fingerprint.
     pub fn fits_head(&self, head: &[u8]) -> bool {
         head.get(..self.head_length()).is_some_and(|head| crc32fast::hash(head) == self.head)
     }
 
-    /// Whether `found` is of the same bytes, as far as it can tell.
-    pub fn admits(&self, found: &Self) -> bool {
-        self.length == found.length && self.sum.is_none_or(|_| self == found)
+    /// Whether `other` covers the same bytes. If this one has no `sum`, only the lengths are
+    /// compared.
+    pub fn admits(&self, other: &Self) -> bool {
+        self.length == other.length && self.sum.is_none_or(|_| self == other)
     }
 }

@@ -1,4 +1,4 @@
-//! A file as it is seen under a name, and as it is held open.
+//! A source file as it appears in a listing ([`Sighting`]), and as it is held open ([`Handle`]).
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -13,25 +13,27 @@ use thence_files::{Error, ErrorKind, Result};
 
 use super::{FileId, Fingerprint, HEAD_BYTES, Record, Stamp};
 
-/// The last bytes that were read, which are looked at again before any more are trusted.
+/// How many of the last bytes read are kept, to be compared with the file before new bytes are
+/// trusted.
 pub const TAIL_BYTES: usize = 1 << 10;
 /// Up to this length, all that has been read of a file is checked each time that it changes.
 const SMALL_BYTES: u64 = 256 << 10;
-/// Checking all of a larger file takes at most one part in this many of the time.
+/// Verifying the whole of a larger file takes at most `1 / CHECK_SHARE` of the time.
 const CHECK_SHARE: u32 = 50;
-/// So many files of one source stay open: those that were written last.
+/// The most files of one source that stay open. The most recently modified are kept.
 const MAX_HANDLES: usize = 16;
 
-/// A file has changed while it was being looked at, so the files must be listed again.
+/// Returns the error for a file that changed while being examined. The files must be listed again.
 pub fn raced() -> Error {
     Error::new(ErrorKind::Restart, "the files keep changing while they are read")
 }
 
+/// A file or an object that was found at a path, with its metadata at that moment.
 #[derive(Clone)]
 pub struct Sighting {
-    /// Its name for messages, and the values that come of its folders.
+    /// The file's name for messages, and the partition values that its folders give.
     pub located: Located,
-    /// The same however the query spells it.
+    /// The resolved path, which is the same however the query spells it.
     pub path: PathBuf,
     pub stamp: Stamp,
     object: Option<(Object, Version)>,
@@ -42,7 +44,7 @@ fn is_absence(cause: &io::Error) -> bool {
 }
 
 impl Sighting {
-    /// `None` if there is no file at `path`.
+    /// Reads the metadata of the file at `path`. Returns `None` if there is no such file.
     pub fn of(located: Located, path: PathBuf) -> Result<Option<Self>> {
         let found = if is_remote(&path) {
             Object::at(&path).and_then(|object| {
@@ -89,19 +91,20 @@ impl Sighting {
     }
 }
 
+/// An open source file, with the bytes that are kept to detect a truncation or a rewrite.
 pub struct Handle {
     pub content: Content,
     file: Option<File>,
     pub located: Located,
-    /// As of the last [refresh](Self::refresh).
+    /// The file's metadata as of the last [refresh](Self::refresh).
     pub stamp: Stamp,
-    /// Its first bytes, by which a copy of it is known after it has been cut.
+    /// The file's first bytes, which identify a copy of it after it has been truncated.
     pub head: Vec<u8>,
     /// An offset, and the bytes just before it.
     pub tail: Option<(u64, Vec<u8>)>,
-    /// When all that has been read is next to be checked.
+    /// When the next full verification of the bytes already read is due.
     next_check: Option<Instant>,
-    /// How its lines are read.
+    /// The reader for the file's lines, once it has been opened as text.
     pub text: Option<Growing>,
 }
 
@@ -115,17 +118,18 @@ impl Handle {
         Ok(self.stamp)
     }
 
-    /// Where the system says that the file is now. Only Linux does.
+    /// Asks the operating system for the open file's current path. This works only on Linux.
     pub fn current_path(&self) -> Option<PathBuf> {
         fs::read_link(format!("/proc/self/fd/{}", self.file.as_ref()?.as_raw_fd())).ok()
     }
 
-    /// Whether bytes may be added to it that can be read without those before them.
+    /// Whether bytes appended to the file can be read without reading those before them.
     pub fn can_grow(&self) -> bool {
         self.file.is_some() && !self.content.is_compressed()
     }
 
-    /// An object's tag stands in for its bytes, which would otherwise be fetched twice.
+    /// Fingerprints the whole file. An object's tag stands in for its bytes, which would otherwise
+    /// be fetched twice.
     pub fn fingerprint_of_all(&self) -> Result<Fingerprint> {
         let fingerprint = match self.file.is_none() && self.stamp.changed != 0 {
             true => Fingerprint::of(&self.stamp.changed.to_le_bytes()[..], u64::MAX),
@@ -134,7 +138,8 @@ impl Handle {
         fingerprint.map_err(|cause| Content::error(cause).in_file(&self.located.label()))
     }
 
-    /// The record as it stands for this file, if the file begins with what the record has read.
+    /// Returns `record` updated for this file, or `None` unless the file begins with the bytes that
+    /// the record says were read.
     pub fn verify(&mut self, record: &Record) -> Result<Option<Record>> {
         let mut stamp = self.refresh()?;
         if record.stamp.vouches_for(&stamp) {
@@ -142,7 +147,7 @@ impl Handle {
         }
         let is_as_long = record.stamp.length == stamp.length;
         let fingerprint = match self.fingerprint(record, &mut stamp) {
-            // Compressed data that is half written is not the file, for now.
+            // Half-written compressed data counts as a mismatch for now.
             Err(error) if error.kind == ErrorKind::Malformed => None,
             found => found.map_err(|error| error.in_file(&self.located.label()))?,
         };
@@ -154,11 +159,13 @@ impl Handle {
         }))
     }
 
-    /// If it looks at only the two ends, it leaves a `stamp` that does not vouch for the rest.
+    /// Returns the fingerprint of the prefix that `record` covers, or `None` if the file differs.
+    /// If only the two ends are compared, `stamp` is changed so that it does not vouch for the
+    /// rest.
     fn fingerprint(&mut self, record: &Record, stamp: &mut Stamp) -> Result<Option<Fingerprint>> {
         let wanted = record.fingerprint;
         let content = &self.content;
-        let read = |most| Fingerprint::of(content.stream(0)?, most).map_err(Content::error);
+        let read = |max_bytes| Fingerprint::of(content.stream(0)?, max_bytes).map_err(Content::error);
         if record.is_known_by_length() {
             return (record.stamp.length == stamp.length).then(|| read(u64::MAX)).transpose();
         }
@@ -171,13 +178,13 @@ impl Handle {
                 && *end == wanted.length
             {
                 stamp.changed = 0;
-                let found = content.read(end - tail.len() as u64, tail.len())?;
-                return Ok((found == *tail).then_some(wanted));
+                let current_tail = content.read(end - tail.len() as u64, tail.len())?;
+                return Ok((current_tail == *tail).then_some(wanted));
             }
         }
         let started = Instant::now();
-        let found = read(wanted.length)?;
-        if !wanted.admits(&found) {
+        let actual = read(wanted.length)?;
+        if !wanted.admits(&actual) {
             return Ok(None);
         }
         if self.can_grow() && wanted.length > SMALL_BYTES {
@@ -185,23 +192,25 @@ impl Handle {
             self.tail = Some((wanted.length, tail));
             self.next_check = Some(Instant::now() + CHECK_SHARE * started.elapsed());
         }
-        Ok(Some(found))
+        Ok(Some(actual))
     }
 }
 
-/// Rows that are written to an open file can be read after it is renamed or deleted.
+/// The files that a source keeps open. Rows written to an open file can still be read after it is
+/// renamed or deleted.
 #[derive(Default)]
 pub struct Handles(pub BTreeMap<FileId, Handle>);
 
 impl Handles {
-    /// The open handle, if it is of the sighted file, and otherwise a new one.
+    /// Removes and returns the handle of `id` if it is for the sighted file, and otherwise opens
+    /// one.
     pub fn take(&mut self, id: FileId, sighting: &Sighting) -> Result<Handle> {
         let is_it = self.0.get(&id).is_some_and(|held| held.stamp.node == sighting.stamp.node);
         let Some(mut handle) = is_it.then(|| self.0.remove(&id)).flatten() else {
             return sighting.open();
         };
         if handle.located.path != sighting.located.path {
-            // Its name and its folders' values are part of how it is read.
+            // The text reader depends on the file's name and partition values.
             handle.located = sighting.located.clone();
             handle.text = None;
         }

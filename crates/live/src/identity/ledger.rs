@@ -1,4 +1,4 @@
-//! Every file that one source has met, and how far each has been read.
+//! The ledger: every file that one source has seen, and how far each has been read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -12,44 +12,47 @@ use super::stamp::Node;
 use super::{Fingerprint, Root, Stamp, Taken, now, resolved};
 use crate::state::{Restoring, Saving, Version, misfit};
 
-/// So many files that have left the source are remembered, in case they come back.
+/// How many files that have left the source are remembered, in case they come back.
 const MAX_DEPARTED: usize = 10_000;
-/// More are remembered for this long, since a whole folder may be out of reach for a while.
+/// Files beyond [`MAX_DEPARTED`] are still remembered for this long, since a whole folder may be
+/// unreachable for a while.
 const GRACE: Duration = Duration::from_secs(3_600);
-/// Tells a ledger from the state of any other source.
+/// The tag that distinguishes a saved ledger from the state of any other source.
 const TITLE: &str = "files";
 
 /// Files are numbered in the order in which they are to be read.
 pub type FileId = u64;
 
+/// Where a recorded file is now, relative to the source's listing.
 #[derive(Clone, Default, PartialEq)]
 pub enum Whereabouts {
     #[default]
     Listed,
-    /// It has been renamed to this path, which is not one of the source's. It is still read.
+    /// The file was renamed to this path, which is outside the source. It is still read.
     MovedOut(PathBuf),
     Gone,
-    /// It has gone, and another file has had its path.
+    /// The file has gone, and another file has taken its path.
     Replaced,
 }
 
+/// One file's identity, and how far it has been read.
 #[derive(Clone, Default, PartialEq)]
 pub struct Record {
-    /// The last of the source's paths that it had.
+    /// The file's most recent path within the source.
     pub path: PathBuf,
     pub whereabouts: Whereabouts,
-    /// When it ceased to be listed.
+    /// When the file left the listing, in nanoseconds since 1970.
     pub departed: i64,
     pub was_renamed: bool,
-    /// As it was when the fingerprint was last found to hold.
+    /// The file's metadata when the fingerprint was last verified.
     pub stamp: Stamp,
-    /// Of the text that has been read, or of all of a file that is not read by lines.
+    /// Covers the text read so far, or the whole of a file that is not read by lines.
     pub fingerprint: Fingerprint,
     pub next_line: u64,
-    /// The rows that have been taken, and those that have been set aside.
+    /// The number of rows taken from the file. Rejected rows are counted in `rejected`.
     pub rows: u64,
     pub rejected: u64,
-    /// Whether all that it had at `stamp` has been read.
+    /// Whether the file has been read to its end as of `stamp`.
     pub is_drained: bool,
 }
 
@@ -58,7 +61,7 @@ impl Record {
         matches!(self.whereabouts, Whereabouts::Listed | Whereabouts::MovedOut(_))
     }
 
-    /// Format 1 has only the length of a file that is not text.
+    /// Whether only the file's length identifies it, as in format 1 for a file that is not text.
     pub fn is_known_by_length(&self) -> bool {
         self.is_drained && self.fingerprint.sum.is_none()
     }
@@ -92,7 +95,8 @@ impl Record {
         ]
     }
 
-    /// The inverse of [`Self::numbers`]. It takes its path, and any that it was moved to.
+    /// The inverse of [`Self::numbers`]. Takes the record's path from `paths`, and then the path
+    /// that the file was moved to, if there is one.
     fn restore(
         numbers: &[i64; 17],
         paths: &mut impl Iterator<Item = PathBuf>,
@@ -123,30 +127,33 @@ impl Record {
     }
 }
 
+/// The [`Record`] of each file of one source. It is the source's state in a checkpoint.
 #[derive(Clone, Default)]
 pub struct Ledger {
     root: Root,
     records: BTreeMap<FileId, Record>,
-    /// Format 1 has only a count of the rows of files that are not followed. It stands until they
-    /// have been passed over again, which makes their records.
+    /// The row count that format 1 saved, instead of records, for files that are not followed. It
+    /// is kept until those rows have been skipped again, which creates their records.
     pub counted: Option<Taken>,
     /// The records that have changed since the last [`Self::changes`].
     dirty: BTreeSet<FileId>,
 }
 
-/// What brings a copy of a ledger up to date. A file with no record is forgotten.
+/// The updates that bring a copy of a ledger up to date. A record of `None` removes its file.
 pub struct Changes {
     root: Root,
     records: Vec<(FileId, Option<Record>)>,
 }
 
-/// Each path with its offset, line and head checksum, as format 1 has followed files and pipes.
+/// Reads the format 1 state of followed files or a pipe: each path, with its offset, line and head
+/// checksum.
 pub fn first_format_marks(restoring: &mut Restoring) -> Result<Vec<(String, Record)>> {
     let paths = restoring.texts()?;
     let numbers = restoring.list()?;
     let (marks, []) = numbers.as_chunks() else { return Err(misfit()) };
     let record = |&[offset, line, head]: &[i64; 3]| match head {
-        // A file that is not text has its rows, and its length once they have all been read.
+        // For a file that is not text, the numbers are its row count and, once it is fully read,
+        // its length.
         0 => Record {
             stamp: Stamp { length: line as u64, ..Stamp::default() },
             fingerprint: Fingerprint { sum: (line == 0).then_some(0), ..Fingerprint::default() },
@@ -186,7 +193,7 @@ impl Ledger {
         }
     }
 
-    /// Gives the files their paths under `root`, if they have come along from the last one.
+    /// Rewrites the records' paths to be under `root`, if the previous root folder has moved there.
     pub fn rebase(&mut self, root: &Root) {
         if !root.has_moved_from(&self.root) {
             return;
@@ -205,7 +212,8 @@ impl Ledger {
         }
     }
 
-    /// Ends a round of matching.
+    /// Ends a round of matching: stores `root`, and forgets the oldest departed files if there are
+    /// too many.
     pub fn settle(&mut self, root: Root) {
         self.root = root;
         let departed =

@@ -1,4 +1,4 @@
-//! Which tables of one name a stream has loaded.
+//! Detecting that a table was replaced after a stream loaded it.
 //!
 //! A stream's state goes with its table, so it loads a new table of that name from the first row.
 //! But `CREATE OR REPLACE TABLE t AS FROM t` keeps the rows and loses the state. To notice that, a
@@ -11,6 +11,7 @@ use thence_store::Table;
 
 use super::START_AGAIN;
 
+/// The marker files that say which tables of one name a stream has loaded.
 pub struct Loads<'t> {
     pub table: &'t Table,
     /// A hash of the stream and of its table's name.
@@ -36,7 +37,8 @@ impl Loads<'_> {
         created.map(drop).map_err(|cause| self.failed("write the database", cause))
     }
 
-    /// For a stream that is new to the table. Fails if the table may have its rows from an earlier one.
+    /// Checks a stream that is new to the table. Fails if the table may already have the stream's
+    /// rows, copied from an earlier table of the same name.
     pub fn check_first(&self) -> Result<()> {
         let manifest = self.table.snapshot()?;
         if !manifest.jobs.is_empty() || manifest.all().next().is_none() {

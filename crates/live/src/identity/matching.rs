@@ -1,4 +1,4 @@
-//! Which of the files that are there now is which of those in the ledger.
+//! Pairing the files in a source's current listing with the records in its ledger.
 //!
 //! No file is paired with a record unless it begins with all that the record has read. Among those
 //! that do, the surest sign goes first: the node, then the path, then the marks of a copy. So two
@@ -15,28 +15,29 @@ use super::search::{Naming, files_near, generations};
 use super::stamp::Node;
 use super::{FileId, HEAD_BYTES, Handles, Ledger, Record, Root, Sighting, Whereabouts, now};
 
-/// A copy under any name is looked for among at most this many pairs of a record and a file.
+/// The most pairs of a record and a file that are tried when looking for a copy under any name.
 const MAX_PAIRS: usize = 100_000;
 
+/// The outcome of [`reconcile`]: the files to read, and the anomalies to report.
 #[derive(Default)]
 pub struct Matched {
     /// The files that are still to be read, listed or not.
     pub known: BTreeMap<FileId, Sighting>,
-    /// In the order in which to read them.
+    /// The files that match no record, in the order in which to read them.
     pub new: Vec<NewFile>,
-    /// Files with rows that were taken, whose paths now have other content.
+    /// Files from which rows were taken, and whose paths now have other content.
     pub replaced: Vec<FileId>,
-    /// Paths whose files have been moved out, and where another begins with all the same rows.
+    /// Paths whose file was moved out and replaced by one that begins with all the same rows.
     pub repeated: Vec<PathBuf>,
     /// Files that have gone with rows unread.
     pub lost: Vec<FileId>,
-    /// Second names of files that are read under their first.
+    /// Additional links to files that are read under another name.
     pub links: Vec<PathBuf>,
 }
 
 pub struct NewFile {
     pub sighting: Sighting,
-    /// For a generation that came and was rotated out unseen: the path that it had.
+    /// The original path of a log generation that was created and rotated out between two listings.
     pub rotated_from: Option<PathBuf>,
 }
 
@@ -47,15 +48,16 @@ struct Matcher<'m> {
     resources: &'m Resources,
     listing: &'m [Sighting],
     by_path: HashMap<&'m Path, usize>,
-    /// The places in the listing, and the records, that have no partner yet.
+    /// The indices of the listed files that are not paired yet.
     free: BTreeSet<usize>,
+    /// The records that are not paired yet.
     unmatched: BTreeSet<FileId>,
-    /// Pairs that have failed, so that no file is read twice to the same end.
+    /// Pairs that failed verification, so that no file is read twice for the same record.
     mismatches: HashSet<(FileId, usize)>,
-    /// The records whose very files no longer begin with what was read.
+    /// The records whose file has the same node, but no longer begins with what was read.
     rewritten: HashSet<FileId>,
     heads: HashMap<usize, Vec<u8>>,
-    /// The records whose paths have lost their files in this round, as they were before.
+    /// The records whose files were moved out in this round, as they were before the move.
     vacated: Vec<(FileId, Record)>,
     matched: Matched,
 }
@@ -111,15 +113,15 @@ impl Matcher<'_> {
         self.unmatched.iter().copied().filter(|id| test(self.record(*id))).collect()
     }
 
-    /// The record as it stands for this file, if the file continues it.
+    /// Returns the record updated for `file`, if the file begins with what the record has read.
     fn verify(&mut self, id: FileId, file: &Sighting) -> Result<Option<Record>> {
         if self.record(id).stamp.vouches_for(&file.stamp) {
             return Ok(Some(self.record(id).clone()));
         }
-        let is_own = self.record(id).stamp.node == file.stamp.node;
+        let is_same_node = self.record(id).stamp.node == file.stamp.node;
         let mut handle = self.handles.take(id, file)?;
         let verified = handle.verify(self.record(id))?;
-        if is_own || verified.is_some() {
+        if is_same_node || verified.is_some() {
             self.handles.keep(id, handle);
         }
         Ok(verified)
@@ -131,7 +133,8 @@ impl Matcher<'_> {
         self.matched.known.insert(id, file);
     }
 
-    /// Pairs a record with a listed file, if both are free and the file continues it.
+    /// Pairs a record with a listed file, if the file is unpaired and continues the record. Returns
+    /// whether they were paired.
     fn pair(&mut self, id: FileId, index: usize) -> Result<bool> {
         if !self.free.contains(&index) || self.mismatches.contains(&(id, index)) {
             return Ok(false);
@@ -165,7 +168,7 @@ impl Matcher<'_> {
     }
 
     fn by_path(&mut self, fits: impl Fn(&Record, &Sighting) -> bool) -> Result<()> {
-        // Of several that have had a path, the latest comes first.
+        // Of several records with the same path, the latest is tried first.
         let ids = self.unmatched(|record| record.whereabouts != Whereabouts::Replaced);
         for id in ids.into_iter().rev() {
             let index = self.by_path.get(&*self.record(id).path).copied();
@@ -181,7 +184,8 @@ impl Matcher<'_> {
             by_node.entry(self.listing[index].stamp.node).or_default().push(index);
         }
         for id in self.unmatched(|record| by_node.contains_key(&record.stamp.node)) {
-            // What is written to a file after it was seen to be cut is new, however it begins.
+            // Whatever is written to a file after its truncation was seen is new, however it
+            // begins.
             let record = self.record(id);
             let was_cut = |index: &usize| {
                 record.whereabouts == Whereabouts::Replaced
@@ -194,7 +198,8 @@ impl Matcher<'_> {
         Ok(())
     }
 
-    /// Pairs by anything else that a file keeps when it is copied.
+    /// Pairs records and files with an equal `key`, which is something that copying a file
+    /// preserves.
     fn by_key<K: Eq + std::hash::Hash>(
         &mut self,
         key: impl Fn(&Path, &super::Stamp) -> K,
@@ -225,7 +230,7 @@ impl Matcher<'_> {
         Ok(&self.heads[&index])
     }
 
-    /// Pairs by content alone, among those that `fit`.
+    /// Pairs records and files by content alone, among the pairs that `fits` accepts.
     fn by_content(&mut self, fits: impl Fn((FileId, &Record), &Sighting) -> bool) -> Result<()> {
         let has_content = |record: &Record| {
             (record.rows > 0 && record.fingerprint.length > 0) || record.is_known_by_length()
@@ -253,7 +258,7 @@ impl Matcher<'_> {
         Ok(())
     }
 
-    /// The file at a path that is not listed, read as if it still had the record's path.
+    /// Looks at an unlisted path. Its file is read as if it still had the record's path.
     fn sight(&self, id: FileId, path: &Path) -> Result<Option<Sighting>> {
         if self.by_path.contains_key(path) || self.resources.may_read(path, path).is_err() {
             return Ok(None);
@@ -262,7 +267,8 @@ impl Matcher<'_> {
         Sighting::of(located, path.to_owned())
     }
 
-    /// Takes a file outside the listing for a record's, if it continues it.
+    /// Pairs a record with a file outside the listing, if the file continues it. Returns whether
+    /// they were paired.
     fn move_out(&mut self, id: FileId, file: Sighting) -> Result<bool> {
         let Some(mut record) = self.verify(id, &file)? else { return Ok(false) };
         if record.whereabouts == Whereabouts::Listed {
@@ -279,14 +285,14 @@ impl Matcher<'_> {
         let mut missing = Vec::new();
         for id in self.unmatched(Record::is_present) {
             let Record { path, whereabouts, stamp, .. } = self.record(id).clone();
-            let is_own = |file: &Sighting| is_copy || file.stamp.node == stamp.node;
+            let is_same_node = |file: &Sighting| is_copy || file.stamp.node == stamp.node;
             if let Whereabouts::MovedOut(path) = &whereabouts {
-                if let Some(file) = self.sight(id, path)?.filter(is_own)
+                if let Some(file) = self.sight(id, path)?.filter(is_same_node)
                     && self.move_out(id, file)?
                 {
                     continue;
                 }
-            } else if let Some(file) = self.sight(id, &path)?.filter(is_own)
+            } else if let Some(file) = self.sight(id, &path)?.filter(is_same_node)
                 && let Some(record) = self.verify(id, &file)?
             {
                 // The query no longer names it. It is remembered, and not read.
@@ -298,7 +304,7 @@ impl Matcher<'_> {
             let is_in_place = self
                 .by_path
                 .get(&*path)
-                .is_some_and(|&at| self.listing[at].stamp.node == stamp.node);
+                .is_some_and(|&index| self.listing[index].stamp.node == stamp.node);
             if may_search && stamp.node.is_known() && !is_in_place {
                 missing.push(id);
             }
@@ -311,7 +317,7 @@ impl Matcher<'_> {
             let node = self.record(id).stamp.node;
             let held = self.handles.0.get(&id).and_then(|handle| handle.current_path());
             for path in held.iter().chain(nearby.get(&node.inode)) {
-                // An editor saves by renaming a file so, and writing it anew.
+                // An editor saves by renaming the file to `name~` and writing a new one.
                 let is_backup = path.as_os_str().as_encoded_bytes().ends_with(b"~");
                 let file = self.sight(id, path).unwrap_or(None).filter(|_| !is_backup);
                 if let Some(file) = file.filter(|file| file.stamp.node == node)
@@ -324,25 +330,26 @@ impl Matcher<'_> {
         Ok(())
     }
 
-    /// Whether a record that has found no partner has other content in its file, or at its path.
+    /// Whether an unpaired record's file was rewritten, or its path now has other content.
     fn is_overwritten(&self, id: FileId) -> bool {
         let record = self.record(id);
         // An empty file is not listed.
         let is_emptied = || record.path.is_file();
         let is_path_taken =
-            || self.by_path.get(&*record.path).map_or_else(is_emptied, |at| self.free.contains(at));
+            || self.by_path.get(&*record.path).map_or_else(is_emptied, |index| self.free.contains(index));
         record.whereabouts == Whereabouts::Listed
             && (self.rewritten.contains(&id) || is_path_taken())
     }
 
-    /// Finds what is left of files that were copied and cut, compressed, or moved between disks.
+    /// Pairs records with copies of their files, left by copy-and-truncate, compression or a move
+    /// between disks.
     fn copies(&mut self) -> Result<()> {
         self.by_key(|_, stamp| (stamp.modified, stamp.length))?;
         let overwritten: BTreeSet<_> =
             self.unmatched.iter().copied().filter(|id| self.is_overwritten(*id)).collect();
         let listing = self.listing;
         if !overwritten.is_empty()
-            || self.free.iter().any(|&at| listing[at].is_named_as_compressed())
+            || self.free.iter().any(|&index| listing[index].is_named_as_compressed())
         {
             self.by_content(|(id, record), file| {
                 overwritten.contains(&id)
@@ -367,8 +374,8 @@ impl Matcher<'_> {
         Ok(())
     }
 
-    /// The unknown files that are named as a record's generations and were written since it was
-    /// last seen, the oldest first.
+    /// Returns the unknown files that are named as rotated generations of a record's file and were
+    /// written since it was last seen, oldest first.
     fn younger_generations(
         &self,
         id: FileId,
@@ -387,7 +394,8 @@ impl Matcher<'_> {
         Ok(files)
     }
 
-    /// The generations of a log that came and went between two looks at it.
+    /// Adds, as new files, the generations of a log that were created and rotated out between two
+    /// listings.
     fn missed_generations(&mut self) -> Result<()> {
         for (id, before) in std::mem::take(&mut self.vacated) {
             let Some(&index) = self.by_path.get(&*before.path) else { continue };

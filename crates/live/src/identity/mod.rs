@@ -1,9 +1,9 @@
-//! What a job's inputs are, and how it knows them again.
+//! The identity of a job's inputs, by which a later run recognizes them.
 //!
 //! A path says only where a file is now. Like Filebeat, a job knows a file by its [node](Stamp),
-//! which a rename keeps. Like Vector, it also knows it by a [fingerprint](Fingerprint), which a copy
-//! keeps. Theirs cover a file's first bytes, so files that begin alike are mistaken for each other.
-//! Ours covers all the bytes that have been read.
+//! which a rename keeps. Like Vector, it also knows it by a [fingerprint](Fingerprint), which a
+//! copy keeps. Theirs cover a file's first bytes, so files that begin alike are mistaken for each
+//! other. Ours covers all the bytes that have been read.
 //!
 //! ```text
 //! same node  begins with what was read
@@ -39,9 +39,10 @@ pub use self::loads::Loads;
 pub use self::search::{Root, is_pattern, resolved};
 pub use self::stamp::{Stamp, now};
 
-/// The cure for a job that cannot go on.
+/// The help text for a job that cannot resume.
 pub const START_AGAIN: &str = "start again from the first row with an empty --checkpoint folder";
 
+/// Returns the error for an input that no longer has the rows that the job read from it.
 pub fn changed(name: &str) -> Error {
     Error::new(
         ErrorKind::Usage,

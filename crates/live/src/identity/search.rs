@@ -18,11 +18,11 @@ const MAX_NAMES: usize = 50_000;
 pub struct Root {
     pub path: PathBuf,
     pub node: Node,
-    /// Where the job's checkpoint was, which shows when a whole project has moved.
+    /// The path of the job's checkpoint, which reveals when a whole project has moved.
     pub checkpoint: PathBuf,
 }
 
-/// The nearest folder at or above `path` that exists, with no links, and the rest of the path.
+/// Splits `path` into its nearest existing folder, with symbolic links resolved, and the remainder.
 fn split(path: &Path) -> (PathBuf, &Path) {
     let is_folder = |folder: &&Path| folder.as_os_str().is_empty() || folder.is_dir();
     let folder = path.ancestors().find(is_folder).unwrap_or(Path::new(""));
@@ -34,7 +34,7 @@ pub fn is_pattern(path: &Path) -> bool {
     path.to_string_lossy().contains(['*', '?', '['])
 }
 
-/// One spelling for all those of a file, a folder or a pattern.
+/// Returns the canonical spelling of a file, a folder or a pattern.
 pub fn resolved(path: &Path) -> PathBuf {
     if is_remote(path) {
         return path.to_string_lossy().trim_end_matches('/').into();
@@ -51,7 +51,7 @@ pub fn relocated(path: &Path, before: &Path, after: &Path) -> Option<PathBuf> {
 }
 
 impl Root {
-    /// `name` is a file, a folder or a pattern.
+    /// Finds the root of the source `name`, which is a file, a folder or a pattern.
     pub fn of(name: &Path, checkpoint: &Path) -> Self {
         let checkpoint = resolved(checkpoint);
         if is_remote(name) {
@@ -62,7 +62,8 @@ impl Root {
         Self { path, node: node.unwrap_or_default(), checkpoint }
     }
 
-    /// Whether this is the folder that `before` was, at another path, or a copy that came with the job.
+    /// Whether this is the folder that `before` was, at another path, or a copy that came with the
+    /// job.
     pub fn has_moved_from(&self, before: &Self) -> bool {
         self.path != before.path
             && self.node.is_known()
@@ -100,7 +101,7 @@ pub fn files_near(folders: impl Iterator<Item = PathBuf>) -> HashMap<u64, PathBu
     files
 }
 
-/// Whether this is what a rotation adds to a name, as in `.1`, `-20240131` and `.2.gz`.
+/// Whether `suffix` is what log rotation adds to a name, as in `.1`, `-20240131` and `.2.gz`.
 fn is_generation(suffix: &str) -> bool {
     let suffix = suffix.trim_end_matches(".gz").trim_end_matches(".zst");
     let is_number = |rest: &str| {
@@ -113,9 +114,9 @@ fn is_generation(suffix: &str) -> bool {
 /// How a file's name can show that it is an older generation of `app.csv`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Naming {
-    /// As `app.csv.1`, which is hardly anything else.
+    /// A suffix after the whole name, as in `app.csv.1`, which seldom means anything else.
     Appended,
-    /// That, or as `app-1.csv` or `app.csv.gz`.
+    /// An appended suffix, or a name such as `app-1.csv` or `app.csv.gz`.
     Any,
 }
 

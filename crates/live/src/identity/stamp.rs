@@ -1,4 +1,4 @@
-//! What a file system or an object store says of a file, without its being read.
+//! The metadata of a file or an object, which shows changes without reading the content.
 
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
@@ -11,23 +11,25 @@ const SECOND: i64 = 1_000_000_000;
 /// The clock of a file system that keeps fractions of a second ticks at least this often.
 const TICK: i64 = SECOND / 50;
 
-/// Which file it is. Inode numbers are reused, but seldom with one birth time. Device numbers are
-/// left out, since a reboot or a remount changes them.
+/// A file's identity in its file system. Inode numbers are reused, but seldom with the same birth
+/// time. Device numbers are left out, since a reboot or a remount changes them.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Node {
     /// 0 for an object, and for a file whose node is not known.
     pub inode: u64,
-    /// 0 where the file system does not say.
+    /// The birth time, or 0 if the file system does not report one.
     pub born: i64,
 }
 
-/// Times are nanoseconds since 1970. An object has a digest of its tag in their place.
+/// A file's identity, length and times at one moment. Times are nanoseconds since 1970. An object
+/// has a digest of its tag in their place.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Stamp {
     pub node: Node,
     pub length: u64,
     pub modified: i64,
-    /// The inode's change time, which no program can set. It is 0 if it cannot vouch for the content.
+    /// The inode's change time, which no program can set. It is 0 if it cannot vouch for the
+    /// content.
     pub changed: i64,
 }
 
@@ -49,7 +51,8 @@ impl Stamp {
     pub fn of_file(metadata: &Metadata) -> Self {
         let time = |seconds: i64, nanos| seconds.saturating_mul(SECOND).saturating_add(nanos);
         let changed = time(metadata.ctime(), metadata.ctime_nsec());
-        // A second write within one tick would leave the same time, as with git's "racily clean" files.
+        // A second write within one tick would leave the same time, as with git's "racily clean"
+        // files.
         let tick = if metadata.ctime_nsec() == 0 { 2 * SECOND } else { TICK };
         Self {
             node: Node { inode: metadata.ino(), born: metadata.created().map_or(0, nanos) },
@@ -70,12 +73,13 @@ impl Stamp {
         Self { node: Node::default(), length: version.bytes, modified: tag, changed: tag }
     }
 
-    /// Whether a file that now has the stamp `later` is sure to have the content that it had.
+    /// Whether the stamp `later` proves that the file's content is unchanged since this stamp.
     pub fn vouches_for(&self, later: &Self) -> bool {
         self == later && self.changed != 0
     }
 
-    /// Whether nothing has been written to it for this long. An object is always complete.
+    /// Whether the file has not been modified for `age`. Always true of an object, which is
+    /// complete.
     pub fn is_older_than(&self, age: Duration) -> bool {
         !self.node.is_known() || now().abs_diff(self.modified) > age.as_nanos() as u64
     }

@@ -1,8 +1,9 @@
-//! Which earlier stream into a table a job goes on from.
+//! Finding the earlier stream into a table that a job resumes from.
 //!
 //! A table keeps the state of each stream under a key. A job that is edited, renamed or spelled
 //! another way has a new hash, but reads the same inputs. It takes over the key of the stream that
-//! read them, so there is one record of those inputs however often the query changes or changes back.
+//! read them, so there is one record of those inputs however often the query changes or changes
+//! back.
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
@@ -31,7 +32,7 @@ pub struct Earlier {
 
 impl Earlier {
     pub fn all(table: &Table) -> Result<Vec<Self>> {
-        let mut all = Vec::new();
+        let mut streams = Vec::new();
         for (key, mark) in &table.snapshot()?.jobs {
             let mut mark = mark.clone();
             // A stream that is running deletes each state once it has committed the next.
@@ -44,12 +45,13 @@ impl Earlier {
                 }
             };
             let saved = Saved::restore(Restoring::open(&state)?)?;
-            all.push(Self { key: key.clone(), saved, committed: mark.at });
+            streams.push(Self { key: key.clone(), saved, committed: mark.at });
         }
-        Ok(all)
+        Ok(streams)
     }
 
-    /// Whether it is this very job, under the key of one that it took over.
+    /// Whether this stream is the job with that `hash` or pipeline `definition`, even if it is
+    /// stored under a key that it took over.
     pub fn is(&self, hash: &str, definition: Option<&str>) -> bool {
         let job = self.job();
         let is_same_pipeline = definition.is_some() && job.definition.as_deref() == definition;
@@ -61,19 +63,20 @@ impl Earlier {
     }
 }
 
-/// How much of a saved state a job can go on from.
+/// How much of a saved state a job can resume from.
 pub enum Inheritance {
     Whole,
-    /// The table has no row of the saved job, so there is nothing to go on from.
+    /// The saved job wrote no rows to the table, so there is nothing to resume from.
     Nothing,
-    /// Only how far the sources were read. Each input has that of a saved one, or is new.
+    /// Only the sources' offsets. Each input has the index of a saved input, or `None` if it is
+    /// new.
     Sources(Vec<Option<usize>>),
 }
 
 /// A job that has been planned, and has yet to find its state.
 pub struct Successor<'s> {
     job: &'s Description,
-    /// The names and types of its sources' columns.
+    /// The names and types of the columns of the job's sources.
     types: &'s [String],
     sql: &'s Planner,
     /// The files that each input has now.
@@ -93,14 +96,15 @@ impl<'s> Successor<'s> {
         if let Some(sightings) = self.sightings[input].get() {
             return Ok(sightings);
         }
-        let mut all = Vec::new();
+        let mut sightings = Vec::new();
         for file in &self.job.inputs[input].files {
-            all.extend(sight(file, &self.sql.pool().resources)?);
+            sightings.extend(sight(file, &self.sql.pool().resources)?);
         }
-        Ok(self.sightings[input].get_or_init(|| all))
+        Ok(self.sightings[input].get_or_init(|| sightings))
     }
 
-    /// Whether one of its inputs has a path, a table or a topic of one of the other job's.
+    /// Whether this job's `input` shares a path, a table or a topic with `theirs`, an input of the
+    /// `other` job.
     fn shares_place(&self, input: usize, other: &Description, theirs: &Input) -> Result<bool> {
         let ours = &self.job.inputs[input];
         let are_other_shards =
@@ -124,7 +128,7 @@ impl<'s> Successor<'s> {
         Ok(false)
     }
 
-    /// Whether one of its inputs has a file that a source with this state has met.
+    /// Whether this job's `input` has a file that is in the ledger saved in `source`.
     fn shares_file(&self, input: usize, source: &Restoring) -> Result<bool> {
         let Ok(ledger) = Ledger::restore(&mut source.past_end_flag()) else { return Ok(false) };
         let records = ledger.records().values();
@@ -157,8 +161,9 @@ impl<'s> Successor<'s> {
         Ok(false)
     }
 
-    /// Format 1 does not name a job's inputs. It has their columns, and ends with the paths of a
-    /// followed source or the last row of any other.
+    /// Guesses whether a format 1 state is for the same inputs. That format does not name them. It
+    /// has their columns, and ends with the paths of a followed source or the last row of any
+    /// other.
     fn may_overlap_first_format(&self, saved: &Saved) -> Result<bool> {
         let names = |types: &[String]| {
             Vec::from_iter(types.iter().map(|column| column.split(' ').next().map(str::to_owned)))
@@ -193,29 +198,29 @@ impl<'s> Successor<'s> {
         })
     }
 
-    /// Another pipeline that still exists, if the job is its.
+    /// Returns the pipeline that `other` belongs to, if it still exists and is not this job's.
     fn rival(&self, other: &Description) -> Option<thence_store::Entry> {
         let name = other.pipeline.as_ref().filter(|_| other.pipeline != self.job.pipeline)?;
         self.sql.pipeline(name)
     }
 
-    /// The key of the stream that has read its inputs into the table, if one has.
+    /// Returns the key of the stream that has loaded this job's inputs into the table, if any has.
     pub fn predecessor(&self, table: &Table) -> Result<Option<String>> {
-        let mut found = Vec::new();
+        let mut overlapping = Vec::new();
         for earlier in Earlier::all(table)? {
             // Two pipelines that run side by side, with different queries, are two streams.
             let is_sibling = self.job.pipeline.is_some()
                 && earlier.job().hash != self.job.hash
                 && self.rival(earlier.job()).is_some_and(|pipeline| !pipeline.is_paused);
             if !is_sibling && self.overlaps(&earlier.saved)? {
-                found.push(earlier);
+                overlapping.push(earlier);
             }
         }
         let is_namesake = |earlier: &&Earlier| {
             self.job.pipeline.is_some() && earlier.job().pipeline == self.job.pipeline
         };
-        let namesake = found.iter().filter(is_namesake).max_by_key(|earlier| earlier.committed);
-        let earlier = match (namesake, &found[..]) {
+        let namesake = overlapping.iter().filter(is_namesake).max_by_key(|earlier| earlier.committed);
+        let earlier = match (namesake, &overlapping[..]) {
             (Some(earlier), _) | (None, [earlier]) => earlier,
             (None, []) => return Ok(None),
             (None, _) => {
@@ -234,7 +239,7 @@ impl<'s> Successor<'s> {
         }
     }
 
-    /// Fails unless it can go on from a state that its table has.
+    /// Decides how much of a state saved in the table this job can use. Fails if it cannot resume.
     pub fn inheritance(&self, saved: &Saved) -> Result<Inheritance> {
         let other = &saved.header.job;
         if let Some(pipeline) = self.rival(other) {
@@ -266,7 +271,8 @@ impl<'s> Successor<'s> {
             .ok_or_else(|| edited("it reads its inputs in another way"))
     }
 
-    /// `None` unless each saved input has an heir, and no new one has any of their rows.
+    /// Returns, for each input, the index of the saved input that it continues. Returns `None`
+    /// unless every saved input is continued, and no new input shares rows with one.
     fn pair_inputs(&self, saved: &Saved) -> Result<Option<Vec<Option<usize>>>> {
         let other = &saved.header.job;
         let inputs = &self.job.inputs;
@@ -299,7 +305,7 @@ impl<'s> Successor<'s> {
             }
             heirs.push(heir);
         }
-        // A topic's partitions are kept by its place among the sources.
+        // A topic's partitions are saved by the topic's index among the sources.
         let keeps_order = heirs.iter().copied().eq((0..other.inputs.len()).map(Some));
         let is_complete = heirs.iter().flatten().count() == other.inputs.len();
         Ok((is_complete && (keeps_order || !self.job.reads_topic())).then_some(heirs))

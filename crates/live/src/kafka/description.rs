@@ -15,14 +15,15 @@ use super::ATTEMPT;
 /// The high and the low half of a UUID.
 pub type TopicId = [i64; 2];
 
+/// A topic's id and number of partitions, as a broker reports them.
 #[derive(Clone, Copy)]
 pub struct Description {
-    /// Brokers before Kafka 2.8 give none.
+    /// `None` for brokers before Kafka 2.8, which give no id.
     pub id: Option<TopicId>,
     pub partitions: usize,
 }
 
-/// Asks a broker, and never the client's cache.
+/// Describes a topic by asking a broker, and never from the client's cache.
 pub fn describe<C: ClientContext>(
     client: &Client<C>,
     topic: &str,
@@ -42,10 +43,10 @@ fn ask_any_broker<C: ClientContext>(
     let metadata = client
         .fetch_metadata(Some(topic), ATTEMPT)
         .map_err(|cause| cause.rdkafka_error_code().unwrap_or(RDKafkaErrorCode::Fail))?;
-    let found = metadata.topics().first().ok_or(RDKafkaErrorCode::Fail)?;
-    match found.error() {
+    let topic_metadata = metadata.topics().first().ok_or(RDKafkaErrorCode::Fail)?;
+    match topic_metadata.error() {
         Some(code) => Err(code.into()),
-        None => Ok(Description { id: None, partitions: found.partitions().len() }),
+        None => Ok(Description { id: None, partitions: topic_metadata.partitions().len() }),
     }
 }
 

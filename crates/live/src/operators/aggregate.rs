@@ -1,4 +1,5 @@
-//! `GROUP BY`, with each group given once. Rows may come in any order, and are added in that order.
+//! `GROUP BY`, emitting each group once. Rows may arrive in any order, and are aggregated in that
+//! order.
 //!
 //! The groups of one window are a *pane*, which is closed and dropped when the frontier passes its
 //! time. If no watermark closes them, all groups are in one pane until the input ends.
@@ -19,7 +20,7 @@ use crate::state::{Restoring, Saving, misfit};
 /// With more windows than this in one chunk, those that it closes are grouped all at once.
 const MANY_PANES: usize = 32;
 
-/// When groups are given. Keys are counted among those of the `GROUP BY`.
+/// When groups are emitted. Keys are given as indices into the keys of the `GROUP BY`.
 #[derive(Clone, Default)]
 pub struct Closing {
     /// The key that is the input's time, and by which the output is ordered.
@@ -30,7 +31,7 @@ pub struct Closing {
 }
 
 struct Pane {
-    /// All the keys of its first row.
+    /// All the grouping keys of the pane's first row.
     first: RecordBatch,
     groups: Groups,
 }
@@ -39,7 +40,7 @@ pub struct Aggregate {
     input: Lane,
     plan: Piecewise,
     closing: Closing,
-    /// By the keys that vary within a pane.
+    /// The grouping by only those keys that vary within a pane.
     within: Group,
     panes: BTreeMap<i64, Pane>,
     has_ended: bool,
@@ -58,7 +59,7 @@ impl Aggregate {
         closing.fixed.retain(|_| closing.on_watermark);
         let whole = group_of(&plan);
         let keys =
-            whole.keys.iter().enumerate().filter(|(place, _)| !closing.fixed.contains(place));
+            whole.keys.iter().enumerate().filter(|(key_index, _)| !closing.fixed.contains(key_index));
         let within =
             Group::new(keys.map(|(_, &column)| column).collect(), whole.aggregates.clone());
         Box::new(Self { input, plan, closing, within, panes: BTreeMap::new(), has_ended: false })
@@ -95,15 +96,15 @@ impl Aggregate {
         }
         let is_crowded = rows.len() > MANY_PANES;
         let mut passing = Vec::new();
-        for (time, own) in rows {
-            let first = own[0] as usize;
-            let last = own[own.len() - 1] as usize;
+        for (time, pane_rows) in rows {
+            let first = pane_rows[0] as usize;
+            let last = pane_rows[pane_rows.len() - 1] as usize;
             if is_crowded && time < chunk.frontier && !self.panes.contains_key(&time) {
-                passing.extend(own);
-            } else if last - first + 1 == own.len() {
+                passing.extend(pane_rows);
+            } else if last - first + 1 == pane_rows.len() {
                 self.add(time, batch.slice(first..last + 1)?, cx)?;
             } else {
-                self.add(time, batch.clone().take(&own.into())?, cx)?;
+                self.add(time, batch.clone().take(&pane_rows.into())?, cx)?;
             }
         }
         if passing.is_empty() {
@@ -116,13 +117,13 @@ impl Aggregate {
     }
 
     fn close(&self, Pane { first, groups }: Pane) -> Result<RecordBatch> {
-        let found = groups.finish()?.expect("a pane has a row");
-        let mut columns = found.columns().to_vec();
-        let firsts = UInt32Array::from(vec![0; found.num_rows()]);
-        for &place in &self.closing.fixed {
-            columns.insert(place, take(first.column(place), &firsts, None)?);
+        let result = groups.finish()?.expect("a pane has a row");
+        let mut columns = result.columns().to_vec();
+        let firsts = UInt32Array::from(vec![0; result.num_rows()]);
+        for &key_index in &self.closing.fixed {
+            columns.insert(key_index, take(first.column(key_index), &firsts, None)?);
         }
-        record(columns, found.num_rows())
+        record(columns, result.num_rows())
     }
 
     fn give(

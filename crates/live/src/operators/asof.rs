@@ -1,4 +1,4 @@
-//! The as-of join, live. Both inputs are in time order, and rows follow the left side.
+//! The streaming as-of join. Both inputs are in time order, and the output is in left order.
 //!
 //! A left row waits until the right frontier is strictly past its time. The right side is pulled
 //! only as far as the left has come, so whichever side is ahead waits at its source.
@@ -15,24 +15,25 @@ use crate::chunk::{Chunk, split, turns};
 use crate::planner::Floor;
 use crate::state::{Restoring, Saving};
 
-/// The right rows that can still win.
+/// A store of the right rows that can still be a left row's match.
 pub trait Versions<T> {
     fn times(plan: &Piecewise) -> &Times;
 
-    /// Takes rows that are known no earlier than any before them.
+    /// Adds right rows, whose known times are no earlier than those of any rows added before.
     fn add(&mut self, right: RecordBatch, join: &Terms) -> Result<()>;
 
-    /// No left row will come before `at`. Returns about how many bytes are held, which is more than
-    /// `memory` only if they are all needed.
+    /// Drops rows that are not needed, given that no left row will come before `at`. Returns about
+    /// how many bytes are held, which exceeds `memory` only if they are all needed.
     fn trim(&mut self, at: Option<T>, join: &Terms, memory: usize) -> Result<usize>;
 
-    /// The joined rows. Every right row that these left rows can see has been added.
+    /// Joins `left` to its matches. Every right row that these left rows can see has been added.
     fn matched<'a>(&mut self, left: Batch<'a>, join: &Terms) -> Result<Batch<'a>>;
 
-    /// Rows that give the same state, if they are added in this order.
+    /// Returns rows for a checkpoint, which rebuild this state when added in order.
     fn rows(&mut self) -> Result<Vec<RecordBatch>>;
 }
 
+/// The join's compiled plan and its rules for times.
 pub struct Terms {
     pub plan: Piecewise,
     pub timing: Timing,
@@ -52,7 +53,7 @@ impl Terms {
         self.expiry().iter().any(Option::is_some)
     }
 
-    /// Which of some right rows can still matter to a left row from `at` on.
+    /// Returns a mask of the `right` rows that can still matter to a left row at or after `at`.
     pub fn fresh<T: Tick>(
         &self,
         times: &Times,
@@ -72,19 +73,19 @@ impl Terms {
 pub struct AsOf<T, V> {
     sides: [Lane; 2],
     terms: Terms,
-    /// From the left side's time to its `at`.
+    /// Maps the left stream's time to the join's `at` time.
     floor: Floor,
     is_right_endless: bool,
     versions: V,
-    /// Left rows, [held](Chunk::held), with their `at` wherever they have one.
+    /// The [buffered](Chunk::held) left rows, with each one's `at` time unless that is null.
     waiting: Option<(RecordBatch, Vec<Option<T>>)>,
     frontiers: [i64; 2],
     have_ended: [bool; 2],
 }
 
-fn tick<T: Tick>(clock: &TickReader, time: i64, data_type: &DataType) -> Result<Option<T>> {
+fn tick<T: Tick>(reader: &TickReader, time: i64, data_type: &DataType) -> Result<Option<T>> {
     let array = from_ticks(&[time], data_type)?;
-    let (ticks, _) = clock.ticks(&array, 0, &|fault: Fault| fault.error)?;
+    let (ticks, _) = reader.ticks(&array, 0, &|fault: Fault| fault.error)?;
     Ok((array.logical_null_count() == 0).then(|| ticks[0]))
 }
 
@@ -119,7 +120,7 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
         Ok(())
     }
 
-    /// Returns whether anything came.
+    /// Pulls once from one side. Returns whether a chunk or the end of that input arrived.
     fn read(&mut self, side: usize, cx: &mut StreamContext) -> Result<bool> {
         let Piecewise { root, job, .. } = &self.terms.plan;
         let chunk = match self.sides[side].pull(cx)? {
@@ -137,12 +138,13 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
         Ok(true)
     }
 
-    /// No row that it has yet to give has an earlier turn.
+    /// Returns a lower bound on the [turn](crate::chunk::Marks::turns) of every row still to be
+    /// emitted.
     fn frontier(&self) -> i64 {
         self.waiting.as_ref().map_or(self.frontiers[0], |(rows, _)| turns(rows)[0])
     }
 
-    /// The waiting rows that the right side has passed.
+    /// Joins and returns the waiting left rows that the right frontier, `known`, has passed.
     fn give(&mut self, known: Option<T>) -> Result<Option<Chunk>> {
         let Some((rows, at)) = &mut self.waiting else { return Ok(None) };
         let count =
@@ -208,7 +210,7 @@ impl<T: Tick, V: Versions<T> + 'static> Operator for AsOf<T, V> {
     fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
         let [left, right, ended @ ..] = restoring.numbers::<4>()?;
         self.frontiers = [left, right];
-        self.have_ended = ended.map(|own| own != 0);
+        self.have_ended = ended.map(|flag| flag != 0);
         for rows in restoring.batches()? {
             self.hold(with_types(&rows, self.terms.plan.root.inputs[0].types())?)?;
         }

@@ -12,14 +12,15 @@ use thence_sql::run::{AsOf, Batch, Column, Piecewise, Times, record};
 use super::asof::{Terms, Versions};
 use crate::chunk::{joined, sorted_by, split};
 
-/// Past either, the rows that have won are copied out of their batches, and the rest dropped.
+/// When there are more batches, or more superseded rows, than these limits, each key's best row is
+/// copied out of its batch and the rest are dropped.
 const MAX_BATCHES: usize = 256;
 const MAX_LOSERS: usize = 1 << 18;
 
 /// A batch of which some rows are not yet usable.
 struct Pending<T: Tick> {
     ids: Vec<u32>,
-    /// The known, the event and the usable.
+    /// Each row's known time, event time and usable time.
     times: [ScalarBuffer<T>; 3],
     next: Held,
 }
@@ -29,7 +30,7 @@ pub struct Best<T: Tick> {
     keys: KeyTable,
     sweep: Sweep<T>,
     batches: Vec<RecordBatch>,
-    /// In order of usable time.
+    /// The batches with rows that are not yet usable, in order of usable time.
     pending: VecDeque<Pending<T>>,
     /// How many rows were left when the batches were last packed.
     packed: usize,
@@ -57,7 +58,8 @@ fn join_of(plan: &Piecewise) -> &AsOf {
     plan.root.operator().expect("the plan is one as-of join")
 }
 
-/// One column of some rows. The batch after the last has one row, of nulls.
+/// Gathers one column of `rows`, each a (batch, row) pair. The batch index just past the last
+/// refers to `null`.
 fn gathered(
     batches: &[RecordBatch],
     column: usize,
@@ -65,7 +67,7 @@ fn gathered(
     null: ArrayRef,
 ) -> Result<ArrayRef> {
     let arrays: Vec<&dyn Array> =
-        batches.iter().map(|own| own.column(column).as_ref()).chain([null.as_ref()]).collect();
+        batches.iter().map(|batch| batch.column(column).as_ref()).chain([null.as_ref()]).collect();
     Ok(interleave(&arrays, rows)?)
 }
 
@@ -78,17 +80,18 @@ impl<T: Tick> Best<T> {
         self.pending.iter().map(rest).collect()
     }
 
-    /// Leaves only the rows that have won, in batch 0, and returns them.
+    /// Compacts each key's best row into batch 0, and returns that batch. Of the other batches,
+    /// only the pending ones are kept.
     fn pack(&mut self) -> Result<Option<RecordBatch>> {
         let rows: Vec<_> = self
             .sweep
             .pack_all()
             .iter()
-            .map(|own| (own.batch as usize, own.row as usize))
+            .map(|winner| (winner.batch as usize, winner.row as usize))
             .collect();
         let Some(first) = self.batches.first() else { return Ok(None) };
-        let column = |(place, own): (usize, &ArrayRef)| {
-            gathered(&self.batches, place, &rows, own.slice(0, 0))
+        let column = |(index, array): (usize, &ArrayRef)| {
+            gathered(&self.batches, index, &rows, array.slice(0, 0))
         };
         let won = record(
             first.columns().iter().enumerate().map(column).collect::<Result<_>>()?,
@@ -110,8 +113,8 @@ impl<T: Tick> Best<T> {
             + self.keys.memory()
     }
 
-    /// Starts again without the keys whose one row is too old for any left row from `at` on. Unless
-    /// memory `is_short`, that is worth it only for most of them.
+    /// Rebuilds the state without the keys whose best row is too old for any left row from `at` on.
+    /// Unless memory `is_short`, this is done only if most keys have expired.
     fn expire(&mut self, won: RecordBatch, at: T, join: &Terms, is_short: bool) -> Result<()> {
         let is_fresh = join.fresh(Self::times(&join.plan), &won, at)?;
         if is_fresh.false_count() > if is_short { 0 } else { won.num_rows() / 2 } {
@@ -132,13 +135,13 @@ impl<T: Tick> Versions<T> for Best<T> {
     }
 
     fn add(&mut self, right: RecordBatch, join: &Terms) -> Result<()> {
-        let own = join_of(&join.plan);
+        let operator = join_of(&join.plan);
         let batch = Batch::from(right.clone());
-        let (times, [_, valid]) = own.times.of_right::<T>(&join.timing, &batch)?;
-        let keys = own.keys[1].read(&batch)?;
-        let last = self.pending.back().and_then(|own| own.times[2].last());
+        let (times, [_, valid]) = operator.times.of_right::<T>(&join.timing, &batch)?;
+        let keys = operator.keys[1].read(&batch)?;
+        let last = self.pending.back().and_then(|pending| pending.times[2].last());
         if let Some(valid) = NullBuffer::union(valid.as_ref(), keys.nulls().as_ref())
-            .filter(|own| own.null_count() > 0)
+            .filter(|nulls| nulls.null_count() > 0)
         {
             self.add(filter_record_batch(&right, &valid.into_inner().into())?, join)
         } else if right.num_rows() == 0 {
@@ -149,9 +152,9 @@ impl<T: Tick> Versions<T> for Best<T> {
         } else if last.is_some_and(|last| *last > times[2][0])
             || self.pending.len() >= MAX_BATCHES / 2
         {
-            let all = [self.unseen(), vec![right]].concat();
+            let unusable = [self.unseen(), vec![right]].concat();
             self.pending.clear();
-            self.add(joined(&all)?, join)
+            self.add(joined(&unusable)?, join)
         } else {
             let ids = self.keys.intern(&keys);
             let next = Held { batch: self.batches.len() as u16, row: 0 };
@@ -165,11 +168,11 @@ impl<T: Tick> Versions<T> for Best<T> {
     fn trim(&mut self, at: Option<T>, join: &Terms, memory: usize) -> Result<usize> {
         while let Some((pending, at)) = self.pending.front_mut().zip(at) {
             self.sweep.admit(&mut pending.incoming(), |usable| join.timing.rule.sees(at, usable));
-            if self.pending.pop_front_if(|own| own.is_spent()).is_none() {
+            if self.pending.pop_front_if(|pending| pending.is_spent()).is_none() {
                 break;
             }
         }
-        let unseen: usize = self.pending.iter().map(|own| own.ids.len()).sum();
+        let unseen: usize = self.pending.iter().map(|pending| pending.ids.len()).sum();
         let rows: usize = self.batches.iter().map(RecordBatch::num_rows).sum();
         let bytes = self.bytes();
         if rows - unseen > 2 * self.packed + MAX_LOSERS
@@ -186,34 +189,34 @@ impl<T: Tick> Versions<T> for Best<T> {
     }
 
     fn matched<'a>(&mut self, mut left: Batch<'a>, join: &Terms) -> Result<Batch<'a>> {
-        let own = join_of(&join.plan);
-        let (at, valid) = own.times.of_left::<T>(&join.timing, &left)?;
-        let mut ids = self.keys.find(&own.keys[0].read(&left)?);
+        let operator = join_of(&join.plan);
+        let (at, valid) = operator.times.of_left::<T>(&join.timing, &left)?;
+        let mut ids = self.keys.find(&operator.keys[0].read(&left)?);
         valid
             .iter()
             .for_each(|valid| (!valid.inner()).set_indices().for_each(|row| ids[row] = NO_KEY));
-        let mut picks = Vec::with_capacity(left.rows);
+        let mut matched_rows = Vec::with_capacity(left.rows);
         let nothing = (self.batches.len(), 0);
-        while picks.len() < left.rows {
-            let rest = (&ids[picks.len()..], At(&at[picks.len()..]));
+        while matched_rows.len() < left.rows {
+            let rest = (&ids[matched_rows.len()..], At(&at[matched_rows.len()..]));
             let incoming = self.pending.front_mut().map(Pending::incoming);
             self.sweep.advance(&join.timing.rule, incoming, rest, |chosen| {
-                picks.push(
-                    chosen.map_or(nothing, |(own, _)| (own.batch as usize, own.row as usize)),
+                matched_rows.push(
+                    chosen.map_or(nothing, |(winner, _)| (winner.batch as usize, winner.row as usize)),
                 );
             });
-            self.pending.pop_front_if(|own| own.is_spent());
+            self.pending.pop_front_if(|pending| pending.is_spent());
         }
-        left.columns.truncate(own.widths[0]);
-        for (column, data_type) in join.plan.root.types().skip(own.widths[0]).enumerate() {
-            let array = match own.payload.contains(&column) {
-                true => gathered(&self.batches, column, &picks, new_null_array(data_type, 1))?,
+        left.columns.truncate(operator.widths[0]);
+        for (column, data_type) in join.plan.root.types().skip(operator.widths[0]).enumerate() {
+            let array = match operator.payload.contains(&column) {
+                true => gathered(&self.batches, column, &matched_rows, new_null_array(data_type, 1))?,
                 false => new_null_array(data_type, left.rows),
             };
             left.columns.push(Column::Array(array));
         }
-        if own.is_inner {
-            left.filter(&picks.iter().map(|pick| Some(*pick != nothing)).collect())
+        if operator.is_inner {
+            left.filter(&matched_rows.iter().map(|matched_row| Some(*matched_row != nothing)).collect())
         } else {
             Ok(left)
         }

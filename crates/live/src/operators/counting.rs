@@ -1,5 +1,6 @@
-//! `GROUP BY … TRIGGER COUNTING n`: a group is given after every n of its rows, and again when it
-//! closes if it has had more. Each result but the first follows a row that withdraws the last.
+//! `GROUP BY … TRIGGER COUNTING n`: a group is emitted after every n of its rows, and again when it
+//! closes if it has had more. Each result but the first follows a row that retracts the previous
+//! one.
 //!
 //! It works row by row, so that where a chunk ends changes nothing.
 
@@ -25,18 +26,21 @@ type Row = Vec<ScalarValue>;
 /// A guess at the bytes of an accumulator or a key, with all that goes with it.
 const CELL_BYTES: usize = 256;
 
+/// A group that has not closed yet.
 struct Open {
     key: Row,
     accumulators: Vec<Boxed>,
-    /// For each aggregate of `DISTINCT` values, those so far.
+    /// For each `DISTINCT` aggregate, the values seen so far.
     seen: Vec<HashSet<Row>>,
-    /// Rows since it was last given.
+    /// The number of rows added since the group was last emitted.
     unsent: u64,
+    /// The result last emitted, which the next one retracts.
     given: Option<Row>,
 }
 
 #[derive(Default)]
 struct Pane {
+    /// The index in `groups` of each normalized key.
     places: HashMap<Row, usize>,
     groups: Vec<Open>,
 }
@@ -50,13 +54,13 @@ pub struct Counting {
     has_ended: bool,
 }
 
-/// Results, each with whether it withdraws one.
+/// Result rows, and whether each is a retraction.
 #[derive(Default)]
 struct Results(Vec<Row>, Vec<bool>);
 
 impl Results {
     fn give(&mut self, group: &mut Open) -> Result<()> {
-        let values = group.accumulators.iter_mut().map(|own| own.evaluate().map_df_err());
+        let values = group.accumulators.iter_mut().map(|accumulator| accumulator.evaluate().map_df_err());
         let row: Row = group.key.iter().cloned().map(Ok).chain(values).collect::<Result<_>>()?;
         for (row, retracts) in group
             .given
@@ -90,7 +94,7 @@ impl Results {
 
 fn open(plan: &Piecewise, key: Row) -> Result<Open> {
     let aggregates = &group_of(plan).aggregates;
-    let accumulators = aggregates.iter().map(|own| own.accumulator()).collect::<Result<_>>()?;
+    let accumulators = aggregates.iter().map(|aggregate| aggregate.accumulator()).collect::<Result<_>>()?;
     Ok(Open {
         key,
         accumulators,
@@ -100,7 +104,7 @@ fn open(plan: &Piecewise, key: Row) -> Result<Open> {
     })
 }
 
-/// Keys that are equal as SQL has it.
+/// Normalizes a key, so that keys that are equal in SQL are equal as Rust values.
 fn identity(key: &[ScalarValue]) -> Result<Row> {
     let same = |value: &ScalarValue| match has_sort_form(&value.data_type()) {
         true => ScalarValue::try_from_array(&normal(&value.to_array()?), 0),
@@ -119,39 +123,39 @@ impl Counting {
         let batch = chunk.batch();
         let keys = batch.arrays(group.keys.iter().copied())?;
         let values =
-            group.aggregates.iter().map(|own| own.values(&batch)).collect::<Result<Vec<_>>>()?;
+            group.aggregates.iter().map(|aggregate| aggregate.values(&batch)).collect::<Result<Vec<_>>>()?;
         let marks = self.closing.time.map(|_| chunk.marks());
-        for place in 0..chunk.rows {
+        for row_index in 0..chunk.rows {
             if let Some(marks) = marks.filter(|_| self.closing.on_watermark) {
-                results.close(&mut self.panes, |time| time < marks.before[place])?;
+                results.close(&mut self.panes, |time| time < marks.before[row_index])?;
             }
             let time = marks
-                .filter(|marks| marks.times.is_valid(place))
-                .map_or(i64::MAX, |marks| marks.times.value(place));
+                .filter(|marks| marks.times.is_valid(row_index))
+                .map_or(i64::MAX, |marks| marks.times.value(row_index));
             let Pane { places, groups } = self.panes.entry(time).or_default();
-            let key = row(&keys, place)?;
-            let found = *places.entry(identity(&key)?).or_insert(groups.len());
-            if found == groups.len() {
+            let key = row(&keys, row_index)?;
+            let group_index = *places.entry(identity(&key)?).or_insert(groups.len());
+            if group_index == groups.len() {
                 groups.push(open(&self.plan, key)?);
             }
-            let own = &mut groups[found];
+            let open_group = &mut groups[group_index];
             for (index, (aggregate, (arguments, keep))) in
                 group.aggregates.iter().zip(&values).enumerate()
             {
                 let width = aggregate.function.expressions().len();
                 let counts = keep
                     .as_ref()
-                    .is_none_or(|keep| keep.is_valid(place) && keep.value(place))
+                    .is_none_or(|keep| keep.is_valid(row_index) && keep.value(row_index))
                     && (!aggregate.is_distinct
-                        || own.seen[index].insert(identity(&row(&arguments[..width], place)?)?));
+                        || open_group.seen[index].insert(identity(&row(&arguments[..width], row_index)?)?));
                 if counts {
-                    let one: Vec<_> = arguments.iter().map(|array| array.slice(place, 1)).collect();
-                    own.accumulators[index].update_batch(&one).map_df_err()?;
+                    let row_arguments: Vec<_> = arguments.iter().map(|array| array.slice(row_index, 1)).collect();
+                    open_group.accumulators[index].update_batch(&row_arguments).map_df_err()?;
                 }
             }
-            own.unsent += 1;
-            if own.unsent == self.every {
-                results.give(own)?;
+            open_group.unsent += 1;
+            if open_group.unsent == self.every {
+                results.give(open_group)?;
             }
         }
         Ok(())
@@ -159,10 +163,10 @@ impl Counting {
 
     fn chunk(&self, Results(rows, retracts): Results) -> Result<Pulled> {
         let group = group_of(&self.plan);
-        let found = table(&rows)?;
-        let typed = found.columns().iter().zip(self.plan.root.types()).enumerate().map(
-            |(place, (array, to))| match place.checked_sub(group.keys.len()) {
-                Some(own) => fitted(array, to, &group.aggregates[own].text),
+        let batch = table(&rows)?;
+        let typed = batch.columns().iter().zip(self.plan.root.types()).enumerate().map(
+            |(index, (array, to))| match index.checked_sub(group.keys.len()) {
+                Some(aggregate_index) => fitted(array, to, &group.aggregates[aggregate_index].text),
                 None => exactly(array, to),
             },
         );
@@ -216,17 +220,17 @@ impl Operator for Counting {
         );
         let mut groups: Vec<&mut Open> =
             self.panes.values_mut().flat_map(|pane| &mut pane.groups).collect();
-        saving.values(groups.iter().map(|own| &own.key))?;
-        saving.numbers(groups.iter().map(|own| own.unsent as i64));
-        saving.numbers(groups.iter().map(|own| own.given.is_some().into()));
-        saving.values(groups.iter().flat_map(|own| &own.given))?;
+        saving.values(groups.iter().map(|group| &group.key))?;
+        saving.numbers(groups.iter().map(|group| group.unsent as i64));
+        saving.numbers(groups.iter().map(|group| group.given.is_some().into()));
+        saving.values(groups.iter().flat_map(|group| &group.given))?;
         for (index, aggregate) in group_of(&self.plan).aggregates.iter().enumerate() {
-            let state = |own: &mut &mut Open| {
-                resumable::state(&mut own.accumulators[index], &aggregate.function)
+            let state = |group: &mut &mut Open| {
+                resumable::state(&mut group.accumulators[index], &aggregate.function)
             };
             saving.values(&groups.iter_mut().map(state).collect::<Result<Vec<_>>>()?)?;
-            saving.numbers(groups.iter().map(|own| own.seen[index].len() as i64));
-            saving.values(groups.iter().flat_map(|own| &own.seen[index]))?;
+            saving.numbers(groups.iter().map(|group| group.seen[index].len() as i64));
+            saving.values(groups.iter().flat_map(|group| &group.seen[index]))?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, joined, sorted_by};
 use crate::state::{Restoring, Saving};
 
-/// It holds all its inputs until they end.
+/// Buffers all its inputs until they end, and then runs a batch plan on them.
 pub struct Gather {
     inputs: Vec<(Lane, Vec<RecordBatch>)>,
     plan: Piecewise,
@@ -77,11 +77,12 @@ impl Operator for Gather {
     }
 }
 
-/// For an operator in which no two times meet. Its input has each time whole, in one chunk.
+/// Runs a batch plan on each chunk separately. The plan must never combine rows of different times,
+/// and all the input rows of one time must be in one chunk.
 pub struct Slices {
     pub input: Lane,
     pub plan: Piecewise,
-    /// The time's place in the result.
+    /// The index of the time column in the result.
     pub column: usize,
 }
 
@@ -104,12 +105,12 @@ impl Operator for Slices {
     }
 }
 
-/// Each row's time in this column, where a null is the last of all.
+/// Returns each row's time in `column`, with nulls as `i64::MAX` so that they sort last.
 pub fn times_of(batch: &RecordBatch, column: usize) -> Result<Vec<i64>> {
     Ok(ticks(batch.column(column))?.iter().map(|time| time.unwrap_or(i64::MAX)).collect())
 }
 
-/// The rows in the order of a column, which is then their time.
+/// Sorts a batch by `column`, and returns it as a chunk whose times are that column.
 pub fn by_time(batch: RecordBatch, column: usize, frontier: i64) -> Result<Chunk> {
     let mut times = times_of(&batch, column)?;
     let batch = sorted_by(batch, &times)?;

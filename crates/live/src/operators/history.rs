@@ -1,4 +1,4 @@
-//! The right side of an as-of join whose best row may be turned down, so that all are kept.
+//! The right side of an as-of join in which the best row may be refused, so every version is kept.
 //!
 //! For each run of left rows, the versions of their keys go through the join of a batch query.
 
@@ -11,7 +11,7 @@ use thence_sql::run::{Batch, Join, Piecewise, Times};
 use super::asof::{self, Terms};
 use crate::chunk::joined;
 
-/// With more batches than this they become one.
+/// When there are more batches than this, they are concatenated.
 const MAX_BATCHES: usize = 256;
 
 #[derive(Default)]
@@ -53,11 +53,11 @@ impl asof::Versions<i128> for History {
         if self.batches.len() > MAX_BATCHES
             || (expiry.is_some() && self.bytes > memory.min(2 * self.trimmed + (1 << 20)))
         {
-            let mut all = joined(&std::mem::take(self).batches)?;
+            let mut rows = joined(&std::mem::take(self).batches)?;
             if let Some(at) = expiry {
-                all = filter_record_batch(&all, &join.fresh(&versions.times, &all, at)?)?;
+                rows = filter_record_batch(&rows, &join.fresh(&versions.times, &rows, at)?)?;
             }
-            self.add(all, join)?;
+            self.add(rows, join)?;
             self.trimmed = self.bytes;
         }
         Ok(self.bytes)

@@ -1,8 +1,9 @@
-//! Taking late rows out of one lane, before anything has held them.
+//! Removing late rows from one lane, before any operator has buffered them.
 //!
-//! One test serves every operator. It goes by some column, and a row is late if its value there is
-//! less than any row's could be that kept the watermark. For a join that is a time below the
-//! watermark, and for a window an end that is not above it.
+//! One test serves every operator. It looks at the time column that the operator uses. A row is
+//! late if its value there is below the least value that a row at or after the watermark could
+//! have. For a join that is a time below the watermark, and for a window an end that is not above
+//! it.
 
 use arrow::array::{Array, AsArray, UInt32Array};
 use arrow::datatypes::DataType;
@@ -17,14 +18,15 @@ use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, Marks};
 use crate::planner::{Base, Floor};
 
+/// The operator that drops a lane's late rows, or fails the job at the first.
 pub struct Late {
     pub input: Lane,
     pub column: usize,
     pub floor: Floor,
     pub base: Base,
-    /// Whether a row with no time is late. If not, the operator has a place for it.
+    /// Whether a row with a null time is late. If not, the downstream operator handles it.
     pub needs_time: bool,
-    /// What the row is late for.
+    /// The downstream operator, as error messages name it.
     pub operator: &'static str,
     pub has_failed: bool,
 }
@@ -34,7 +36,7 @@ pub fn spelled(time: i64, data_type: &DataType) -> String {
     text.map_or(time.to_string(), |text| text.as_string::<i32>().value(0).to_owned())
 }
 
-/// As in `2h17m51.49s`.
+/// Formats a duration, as in `2h17m51.49s`.
 fn length(nanos: i128) -> String {
     let minute = 60 * i128::from(SECOND);
     let counts = [
@@ -97,7 +99,7 @@ impl Late {
                     format!("a watermark that lagged {lag} more would have admitted it")
                 }
             };
-            let [time, watermark] = [time, watermark].map(|own| spelled(own, data_type));
+            let [time, watermark] = [time, watermark].map(|ticks| spelled(ticks, data_type));
             (
                 format!("its {name} is {time}, but the watermark was {watermark}"),
                 format!("{cure}; to go on without such rows, {keeps}"),
@@ -118,10 +120,10 @@ impl Late {
         once.dedup_by_key(|row| chunk.trace.place(*row as usize));
         cx.late += once.len() as u64;
         if let Some(kept) = &mut cx.kept {
-            let own = chunk.take(&once.into())?;
+            let late_rows = chunk.take(&once.into())?;
             kept.push(
-                own.trace
-                    .whole(to_text(&from_ticks(&own.marks().before, &self.base.data_type)?)?)?,
+                late_rows.trace
+                    .whole(to_text(&from_ticks(&late_rows.marks().before, &self.base.data_type)?)?)?,
             );
         }
         Ok(())
@@ -143,7 +145,7 @@ impl Operator for Late {
                 (0..chunk.rows as u32).filter(|row| late.next_if_eq(&row).is_none()).collect();
             return chunk.take(&kept).map(Pulled::Chunk);
         }
-        // All that was sure before it still comes out.
+        // The results that were final before the late row are still emitted.
         self.count(&chunk, &[first], cx)?;
         let first = first as usize;
         self.has_failed = true;

@@ -1,4 +1,5 @@
-//! The operators. Each says what order it needs, and what it holds.
+//! The stream operators, and the pull interface that they share. Each operator's module says what
+//! order it needs, and what it holds.
 
 pub mod aggregate;
 pub mod asof;
@@ -23,18 +24,21 @@ use self::watermark::Idleness;
 use crate::chunk::Chunk;
 use crate::state::{Restoring, Saving};
 
+/// The result of one [`Operator::pull`].
 #[expect(clippy::large_enum_variant, reason = "it is only ever returned, and never stored")]
 pub enum Pulled {
-    /// It may have no rows, and says that there may be more at once.
+    /// A chunk, possibly with no rows. The caller should pull again at once.
     Chunk(Chunk),
     /// Nothing will come until a source has more.
     Waiting,
-    /// It is the answer to every later pull too.
+    /// The input has ended. Every later pull returns this too.
     End,
 }
 
+/// An operator, together with all the operators beneath it.
 pub type Lane = Box<dyn Operator>;
 
+/// A node of a running stream, which pulls chunks from its inputs.
 pub trait Operator: std::any::Any {
     /// Does a bounded amount of work.
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled>;
@@ -46,17 +50,19 @@ pub trait Operator: std::any::Any {
         None
     }
 
-    /// For one that marks a partition: its place in [`StreamContext::idleness`], and any watermark.
+    /// For a watermark operator, returns its partition's index in [`StreamContext::idleness`] and
+    /// its watermark, once it has one.
     fn mark(&self) -> Option<(usize, i64)> {
         None
     }
 
-    /// Undoes the end of its input, for a finished job that is run again. Returns whether it had ended.
+    /// Clears the end-of-input flag, for a finished job that is run again. Returns whether it was
+    /// set.
     fn reopen(&mut self) -> bool {
         false
     }
 
-    /// Its own state, without that of its inputs.
+    /// Saves this operator's state, without that of its inputs.
     fn save(&mut self, _: &mut Saving) -> Result<()> {
         Ok(())
     }
@@ -72,18 +78,19 @@ pub fn each(lane: &mut Lane, visit: &mut impl FnMut(&mut Lane) -> Result<()>) ->
     lane.inputs().into_iter().try_for_each(|input| each(input, visit))
 }
 
-/// What the operators tell the job on the side, and it them.
+/// The settings, counters and side outputs that a job shares with its operators.
 pub struct StreamContext {
     pub now: Instant,
     /// The most bytes that an operator may hold.
     pub memory: usize,
     pub drops_late: bool,
-    /// What will stop the job, once the rows before it are out. No checkpoint may follow it.
+    /// The error that will stop the job once the rows before it are emitted. No checkpoint may
+    /// follow it.
     pub failure: Option<Error>,
     pub idleness: Idleness,
     pub read: u64,
     pub late: u64,
-    /// If late rows are kept: those since the last pull, with named columns.
+    /// The late rows since the last pull, with named columns, or `None` if they are not kept.
     pub kept: Option<Vec<RecordBatch>>,
     pub rejected: Rejected,
     pub notices: Vec<String>,
@@ -99,7 +106,7 @@ impl StreamContext {
     }
 }
 
-/// The chunk of a pull, or else that pull as the caller's own result.
+/// Unwraps a [`Pulled::Chunk`], or returns any other variant from the calling function.
 macro_rules! chunk {
     ($pulled:expr) => {
         match $pulled {

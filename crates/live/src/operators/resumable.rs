@@ -17,7 +17,8 @@ pub fn resumed(function: &AggregateFunctionExpr, state: &[ScalarValue]) -> Resul
     Ok(fresh)
 }
 
-/// Asking for a state may empty the accumulator, so a fresh one takes its place.
+/// Returns an accumulator's state. Taking it may empty the accumulator, so the accumulator is
+/// replaced by one rebuilt from that state.
 pub fn state(
     accumulator: &mut Boxed,
     function: &AggregateFunctionExpr,

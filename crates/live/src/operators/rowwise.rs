@@ -12,7 +12,7 @@ use crate::chunk::{Chunk, Marks};
 use crate::planner::Floor;
 use crate::state::{Restoring, Saving};
 
-/// Any change that depends on nothing but the chunk.
+/// An operator that transforms each chunk independently of the others.
 pub struct Map {
     input: Lane,
     change: Box<dyn Fn(Chunk) -> Result<Chunk>>,
@@ -28,7 +28,7 @@ impl Map {
         Self::lane(input, move |chunk| chunk.through(&plan.root, &plan.job))
     }
 
-    /// Only the first columns.
+    /// Keeps only the first `width` columns.
     pub fn narrow(input: Lane, width: usize) -> Lane {
         Self::lane(input, move |mut chunk| {
             chunk.columns.truncate(width);
@@ -38,7 +38,7 @@ impl Map {
 
     pub fn cast(input: Lane, types: Vec<DataType>) -> Lane {
         Self::lane(input, move |chunk| {
-            let columns = chunk.columns.iter().zip(&types).map(|(own, to)| exactly(own, to));
+            let columns = chunk.columns.iter().zip(&types).map(|(column, to)| exactly(column, to));
             Ok(Chunk { columns: columns.collect::<Result<_>>()?, ..chunk })
         })
     }
@@ -96,13 +96,13 @@ impl Operator for Limit {
     }
 
     fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
-        [self.skip, self.fetch] = restoring.numbers()?.map(|own| own as usize);
+        [self.skip, self.fetch] = restoring.numbers()?.map(|count| count as usize);
         Ok(())
     }
 }
 
-/// Lanes with no time to merge them by. Those that end come one after another, as in a batch, and
-/// endless ones take turns.
+/// Merges lanes that have no time to order them by. Bounded lanes are read one after another, as in
+/// a batch, and endless ones take turns.
 pub struct Interleave {
     pub lanes: Vec<Lane>,
     pub is_endless: bool,
@@ -113,10 +113,10 @@ impl Operator for Interleave {
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let count = self.lanes.len();
         let mut last = Pulled::End;
-        for place in (self.next..self.next + count).map(|place| place % count) {
-            match self.lanes[place].pull(cx)? {
+        for index in (self.next..self.next + count).map(|index| index % count) {
+            match self.lanes[index].pull(cx)? {
                 Pulled::Chunk(chunk) => {
-                    self.next = place + usize::from(self.is_endless);
+                    self.next = index + usize::from(self.is_endless);
                     return Ok(Pulled::Chunk(chunk));
                 }
                 Pulled::Waiting if !self.is_endless => return Ok(Pulled::Waiting),

@@ -12,12 +12,14 @@ use crate::state::{Restoring, Saving};
 
 struct Input {
     lane: Lane,
-    /// Each is in order, came after those before it, and is less than half the size of the last.
+    /// The buffered rows as sorted runs, oldest first. Each is under half the size of the one
+    /// before.
     runs: Vec<RecordBatch>,
     frontier: i64,
     has_ended: bool,
 }
 
+/// The operator that merges its input lanes into one, in time order.
 pub struct Sequence {
     inputs: Vec<Input>,
     /// Whether all the rows of one time must come in one chunk.
@@ -25,8 +27,8 @@ pub struct Sequence {
 }
 
 fn in_order(batches: &[RecordBatch]) -> Result<RecordBatch> {
-    let all = joined(batches)?;
-    sorted_by(all.clone(), turns(&all))
+    let batch = joined(batches)?;
+    sorted_by(batch.clone(), turns(&batch))
 }
 
 impl Input {
@@ -34,7 +36,7 @@ impl Input {
         Self { lane, runs: Vec::new(), frontier: NO_WATERMARK, has_ended: false }
     }
 
-    /// Returns whether anything came.
+    /// Pulls once from the lane. Returns whether a chunk or the end of the input arrived.
     fn pull(&mut self, cx: &mut StreamContext) -> Result<bool> {
         let chunk = match self.lane.pull(cx)? {
             Pulled::Chunk(chunk) => chunk,
@@ -75,7 +77,7 @@ impl Sequence {
         self.inputs.iter().any(|input| !input.runs.is_empty())
     }
 
-    /// The rows that a saved one held, in order.
+    /// Returns the buffered rows in a saved `Sequence` state, in order.
     pub fn held_in(mut state: Restoring) -> Result<Option<Chunk>> {
         let mut runs = Vec::new();
         while !state.is_empty() {
@@ -85,13 +87,14 @@ impl Sequence {
         (!runs.is_empty()).then(|| Ok(Chunk::released(&in_order(&runs)?, NO_WATERMARK))).transpose()
     }
 
-    /// The least frontier and its lane, before which no row can come.
+    /// Returns the least (frontier, lane index) of the lanes that have not ended. No row can arrive
+    /// that sorts before it.
     fn bound(&self) -> Option<(i64, usize)> {
         self.inputs
             .iter()
             .enumerate()
-            .filter(|(_, own)| !own.has_ended)
-            .map(|(place, own)| (own.frontier, place))
+            .filter(|(_, input)| !input.has_ended)
+            .map(|(lane_index, input)| (input.frontier, lane_index))
             .min()
     }
 }
@@ -101,10 +104,10 @@ impl Operator for Sequence {
         let Some((_, slowest)) = self.bound() else { return Ok(Pulled::End) };
         let mut has_news = self.inputs[slowest].pull(cx)?;
         if !has_news {
-            // The others show that there is something to wait for.
-            for (place, input) in self.inputs.iter_mut().enumerate() {
-                has_news |= place != slowest && input.runs.is_empty() && input.pull(cx)?;
-                cx.idleness.is_stalled |= place != slowest && !input.runs.is_empty();
+            // Rows in the other lanes show that the slowest one is holding the output back.
+            for (lane_index, input) in self.inputs.iter_mut().enumerate() {
+                has_news |= lane_index != slowest && input.runs.is_empty() && input.pull(cx)?;
+                cx.idleness.is_stalled |= lane_index != slowest && !input.runs.is_empty();
             }
         }
         if !has_news {
@@ -112,11 +115,11 @@ impl Operator for Sequence {
         }
         let bound = self.bound();
         let mut due = Vec::new();
-        for (place, input) in self.inputs.iter_mut().enumerate() {
-            let place = if self.keeps_peers { usize::MAX } else { place };
+        for (lane_index, input) in self.inputs.iter_mut().enumerate() {
+            let lane_index = if self.keeps_peers { usize::MAX } else { lane_index };
             for run in &mut input.runs {
                 let count = turns(run)
-                    .partition_point(|&turn| bound.is_none_or(|bound| (turn, place) <= bound));
+                    .partition_point(|&turn| bound.is_none_or(|bound| (turn, lane_index) <= bound));
                 let first;
                 (first, *run) = split(run, count);
                 due.extend((count > 0).then_some(first));

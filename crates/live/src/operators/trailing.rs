@@ -22,13 +22,13 @@ use crate::state::{Restoring, Saving, misfit};
 /// Which earlier rows a function reads.
 #[derive(Clone, Copy)]
 pub enum Reach {
-    /// None: it counts rows, or with `is_dense` their distinct times.
+    /// No rows: the function counts rows, or with `is_dense` their distinct times.
     Count { is_dense: bool },
-    /// The last so many.
+    /// This many of the preceding rows.
     Back(usize),
-    /// Its frame's first so many, or its last.
+    /// This many rows at the start of the frame, and the frame's last row.
     Picks(usize),
-    /// All of its frame.
+    /// The whole frame.
     Frame,
 }
 
@@ -40,10 +40,11 @@ struct Function {
 #[derive(Default)]
 struct Tail {
     rows: Option<RecordBatch>,
-    /// For a function that counts rows, its count is what they have come to.
+    /// The state carried between chunks. For a function that counts rows, it has the count so far.
     carry: Carry,
 }
 
+/// The operator for window functions that share their partitions and order, and never look ahead.
 pub struct Trailing {
     input: Lane,
     plan: Piecewise,
@@ -79,16 +80,16 @@ impl Tail {
                     if is_dense { counts.value(count - 1) } else { before + count as i64 } as usize;
                 return exactly(&(Arc::new(counts) as ArrayRef), &call.data_type);
             }
-            Reach::Back(most) => {
+            Reach::Back(max_rows) => {
                 let mut candidates = candidates()?;
-                candidates.split_off(candidates.len().saturating_sub(most))
+                candidates.split_off(candidates.len().saturating_sub(max_rows))
             }
-            Reach::Picks(most) if !call.slides() => {
+            Reach::Picks(max_rows) if !call.slides() => {
                 let end = Sorted::of_one(window, &rows, count - 1).frames(&call.frame)?[0].end;
                 let mut kept: Vec<usize> =
                     candidates()?.into_iter().filter(|&row| row < end).collect();
                 kept.drain(
-                    most.min(kept.len())..kept.len().saturating_sub(1).max(most.min(kept.len())),
+                    max_rows.min(kept.len())..kept.len().saturating_sub(1).max(max_rows.min(kept.len())),
                 );
                 kept.into_iter().chain(end..count).collect()
             }
@@ -113,7 +114,7 @@ fn window_of(plan: &Piecewise) -> &Window {
 }
 
 impl Trailing {
-    /// `reaches` has each function's.
+    /// Builds the operator. `reaches` has one entry for each window function in `plan`.
     pub fn lane(input: Lane, plan: Piecewise, reaches: Vec<Reach>) -> Result<Lane> {
         let group = Group::new((0..window_of(&plan).partitions).collect(), Vec::new());
         let functions = reaches.into_iter().map(|reach| Function { reach, tails: Vec::new() });
@@ -137,9 +138,9 @@ impl Trailing {
             order.sort_by_key(|&row| ranks.row(row as usize));
         }
         order.sort_by_key(|&row| ids[row as usize]);
-        let mut places = vec![0; chunk.rows];
-        (0..).zip(&order).for_each(|(place, &row)| places[row as usize] = place);
-        let places = UInt32Array::from(places);
+        let mut sorted_indices = vec![0; chunk.rows];
+        (0..).zip(&order).for_each(|(index, &row)| sorted_indices[row as usize] = index);
+        let sorted_indices = UInt32Array::from(sorted_indices);
         let order = UInt32Array::from(order);
         let sorted =
             narrow.iter().map(|array| take(array, &order, None)).collect::<Result<Vec<_>, _>>()?;
@@ -158,7 +159,7 @@ impl Trailing {
                 start += run.len();
             }
             let values = concat(&values.iter().map(AsRef::as_ref).collect::<Vec<_>>())?;
-            chunk.columns.push(take(&values, &places, None)?);
+            chunk.columns.push(take(&values, &sorted_indices, None)?);
         }
         Ok(chunk)
     }
@@ -205,29 +206,29 @@ impl Operator for Trailing {
         for (function, call) in self.functions.iter_mut().zip(&window.calls) {
             let counts = restoring.list()?;
             let lengths = restoring.list()?;
-            let all = restoring.batches()?;
+            let tail_rows = restoring.batches()?;
             let states = restoring.values()?;
-            let all = all
+            let tail_rows = tail_rows
                 .first()
-                .map(|all| as_expected(all.columns(), all.num_rows(), &window.schema))
+                .map(|tail_rows| as_expected(tail_rows.columns(), tail_rows.num_rows(), &window.schema))
                 .transpose()?;
             // A frame that slides needs only its rows.
             let accumulated = call.aggregate.as_ref().filter(|_| !call.slides());
             let mut start = 0;
-            for (place, count) in counts.into_iter().enumerate() {
+            for (index, count) in counts.into_iter().enumerate() {
                 let mut tail = Tail::default();
                 tail.carry.count = count as usize;
-                if let Some((all, &length)) = all.as_ref().zip(lengths.get(place)) {
-                    tail.rows = Some(all.slice(start, length as usize));
+                if let Some((tail_rows, &length)) = tail_rows.as_ref().zip(lengths.get(index)) {
+                    tail.rows = Some(tail_rows.slice(start, length as usize));
                     start += length as usize;
                 }
                 if let Some(aggregate) = accumulated {
-                    let state = states.get(place).ok_or_else(misfit)?;
+                    let state = states.get(index).ok_or_else(misfit)?;
                     tail.carry.accumulator = Some(resumable::resumed(aggregate, state)?);
                 }
                 function.tails.push(tail);
             }
-            self.bytes += all.as_ref().map_or(0, batch_bytes);
+            self.bytes += tail_rows.as_ref().map_or(0, batch_bytes);
         }
         Ok(())
     }

@@ -17,17 +17,19 @@ use crate::state::{Restoring, Saving, misfit};
 /// How long a partition holds rows back before the user is told.
 const PATIENCE: Duration = Duration::from_secs(3);
 
+/// The operator that advances one partition's watermark, and marks each row with it.
 pub struct Marker {
     pub input: Lane,
     pub column: usize,
     pub data_type: DataType,
     pub watermark: Watermark,
-    /// Whether it adds the watermark as a last column.
+    /// Whether the watermark is appended to the rows as a last column.
     pub shows: bool,
-    /// Its place in [`Idleness::partitions`].
+    /// The partition's index in [`Idleness::partitions`].
     pub partition: usize,
 }
 
+/// The progress of all a job's partitions, used to time out or report one that is idle.
 #[derive(Default)]
 pub struct Idleness {
     pub timeout: Option<Duration>,
@@ -36,12 +38,13 @@ pub struct Idleness {
     pub is_stalled: bool,
 }
 
+/// One partition's watermark, and how long it has been idle.
 pub struct Partition {
     pub name: Arc<str>,
     data_type: DataType,
-    /// Where its own rows have put its watermark.
+    /// The watermark that the partition's rows have reached, not counting idle time-outs.
     reached: i64,
-    /// Since when it has been asked for rows and had none.
+    /// When the partition began to answer pulls with no rows, if it still does.
     quiet: Option<Instant>,
     is_reported: bool,
 }
@@ -69,14 +72,15 @@ impl Partition {
 }
 
 impl Idleness {
-    /// For a partition that has timed out: just past the greatest watermark of any other.
-    fn adopted(&self, place: usize, now: Instant) -> Option<i64> {
-        let own = &self.partitions[place];
-        self.timeout.filter(|&timeout| own.is_quiet(now, timeout))?;
+    /// Returns the watermark that a timed-out partition adopts: just past the greatest of any
+    /// other.
+    fn adopted(&self, index: usize, now: Instant) -> Option<i64> {
+        let partition = &self.partitions[index];
+        self.timeout.filter(|&timeout| partition.is_quiet(now, timeout))?;
         let is_peer = |&(other, peer): &(usize, &Partition)| {
-            other != place
+            other != index
                 && peer.reached != NO_WATERMARK
-                && is_calendar(&peer.data_type) == is_calendar(&own.data_type)
+                && is_calendar(&peer.data_type) == is_calendar(&partition.data_type)
         };
         let greatest = self
             .partitions
@@ -85,22 +89,22 @@ impl Idleness {
             .filter(is_peer)
             .map(|(_, peer)| peer.nanos())
             .max()?;
-        i64::try_from(greatest.div_euclid(own.unit().into()) + 1).ok()
+        i64::try_from(greatest.div_euclid(partition.unit().into()) + 1).ok()
     }
 
     /// The least of some partitions' watermarks, as text.
     pub fn least(&self, marks: Vec<(usize, i64)>) -> Option<String> {
-        let all = marks.into_iter().map(|(place, mark)| (&self.partitions[place], mark));
-        all.min_by_key(|(own, mark)| i128::from(*mark) * i128::from(own.unit()))
-            .map(|(own, mark)| spelled(mark, &own.data_type))
+        let watermarks = marks.into_iter().map(|(index, mark)| (&self.partitions[index], mark));
+        watermarks.min_by_key(|(partition, mark)| i128::from(*mark) * i128::from(partition.unit()))
+            .map(|(partition, mark)| spelled(mark, &partition.data_type))
     }
 
     /// Names the quiet partition that is furthest behind, once, if it is holding rows back.
     pub fn notice(&mut self, now: Instant) -> Option<String> {
         let is_stalled = std::mem::take(&mut self.is_stalled) && self.timeout.is_none();
         let quiet =
-            self.partitions.iter_mut().filter(|own| is_stalled && own.is_quiet(now, PATIENCE));
-        let slowest = quiet.min_by_key(|own| own.nanos())?;
+            self.partitions.iter_mut().filter(|partition| is_stalled && partition.is_quiet(now, PATIENCE));
+        let slowest = quiet.min_by_key(|partition| partition.nanos())?;
         let state = match slowest.reached {
             NO_WATERMARK => "has no watermark yet".to_owned(),
             reached => format!("has its watermark at {}", spelled(reached, &slowest.data_type)),
@@ -127,9 +131,9 @@ impl Operator for Marker {
                 let adopted = cx
                     .idleness
                     .adopted(self.partition, cx.now)
-                    .filter(|&own| own > self.watermark.value());
-                adopted.inspect(|&own| self.watermark.raise(own));
-                return Ok(adopted.map_or(Pulled::Waiting, |own| Pulled::Chunk(Chunk::empty(own))));
+                    .filter(|&watermark| watermark > self.watermark.value());
+                adopted.inspect(|&watermark| self.watermark.raise(watermark));
+                return Ok(adopted.map_or(Pulled::Waiting, |watermark| Pulled::Chunk(Chunk::empty(watermark))));
             }
         };
         let partition = &mut cx.idleness.partitions[self.partition];
@@ -154,7 +158,7 @@ impl Operator for Marker {
     }
 
     fn mark(&self) -> Option<(usize, i64)> {
-        Some((self.partition, self.watermark.value())).filter(|own| own.1 != NO_WATERMARK)
+        Some((self.partition, self.watermark.value())).filter(|mark| mark.1 != NO_WATERMARK)
     }
 
     fn save(&mut self, saving: &mut Saving) -> Result<()> {

@@ -1,5 +1,7 @@
-//! `first`, `last`, `list` and `string_agg` go by input order, which a join or a window function
-//! gives up for time order. So rows are numbered as they arrive, and put back before they are grouped.
+//! Preserving input order for `first`, `last`, `list` and `string_agg`.
+//!
+//! A join or a window function puts rows in time order instead. So rows are numbered as they
+//! arrive, and sorted by that number before they are grouped.
 
 use std::sync::Arc;
 
@@ -26,17 +28,18 @@ pub fn goes_by_order(aggregate: &Aggregate) -> bool {
 
 /// How many operators put the leftmost table's rows in time order.
 fn sorts(plan: &LogicalPlan) -> usize {
-    let leftmost = std::iter::successors(Some(plan), |own| own.inputs().first().copied());
+    let leftmost = std::iter::successors(Some(plan), |node| node.inputs().first().copied());
     leftmost
-        .filter(|own| {
-            matches!(own, LogicalPlan::Window(_)) || plan::extension::<AsOf>(own).is_some()
+        .filter(|node| {
+            matches!(node, LogicalPlan::Window(_)) || plan::extension::<AsOf>(node).is_some()
         })
         .count()
 }
 
-/// The same aggregate of numbered rows, if it needs them. Several partitions have no input order.
-pub fn numbered(own: &Aggregate) -> Result<Option<LogicalPlan>> {
-    if !goes_by_order(own) {
+/// Rewrites `aggregate` so that its input rows carry an arrival number. Returns `None` if it needs
+/// none, or if its input merges several partitions, which have no input order.
+pub fn numbered(aggregate: &Aggregate) -> Result<Option<LogicalPlan>> {
+    if !goes_by_order(aggregate) {
         return Ok(None);
     }
     let is_merged = |plan: &LogicalPlan| {
@@ -45,33 +48,34 @@ pub fn numbered(own: &Aggregate) -> Result<Option<LogicalPlan>> {
     };
     let add = |plan: &LogicalPlan| {
         let is_disordered =
-            plan::extension::<Watermarked>(plan).is_some_and(|own| own.pace != Pace::Lag(0));
+            plan::extension::<Watermarked>(plan).is_some_and(|watermarked| watermarked.pace != Pace::Lag(0));
         let number = || {
             LogicalPlanBuilder::from(plan.clone()).window([row_number().alias(ARRIVAL)])?.build()
         };
-        (is_disordered && sorts(&own.input) > sorts(plan) && !has(plan, is_merged))
+        (is_disordered && sorts(&aggregate.input) > sorts(plan) && !has(plan, is_merged))
             .then(number)
             .transpose()
             .map_df_err()
     };
-    carrying(&own.input, ARRIVAL, &add)?.map(|input| over(own, Arc::new(input))).transpose()
+    carrying(&aggregate.input, ARRIVAL, &add)?.map(|input| over(aggregate, Arc::new(input))).transpose()
 }
 
-/// The same aggregate of [`numbered`] rows, which it first puts in order. Its input is beneath that.
-pub fn in_order(own: &Aggregate) -> Result<LogicalPlan> {
-    let key = named(&own.input, ARRIVAL).expect("they are numbered").sort(true, false);
+/// Rewrites a [`numbered`] aggregate to sort its input by arrival number. The original input is
+/// beneath the new sort.
+pub fn in_order(aggregate: &Aggregate) -> Result<LogicalPlan> {
+    let key = named(&aggregate.input, ARRIVAL).expect("they are numbered").sort(true, false);
     over(
-        own,
+        aggregate,
         Arc::new(LogicalPlan::Sort(datafusion_expr::Sort {
             expr: vec![key],
-            input: own.input.clone(),
+            input: aggregate.input.clone(),
             fetch: None,
         })),
     )
 }
 
-fn over(own: &Aggregate, input: Arc<LogicalPlan>) -> Result<LogicalPlan> {
-    Aggregate::try_new(input, own.group_expr.clone(), own.aggr_expr.clone())
+fn over(aggregate: &Aggregate, input: Arc<LogicalPlan>) -> Result<LogicalPlan> {
+    Aggregate::try_new(input, aggregate.group_expr.clone(), aggregate.aggr_expr.clone())
         .map(LogicalPlan::Aggregate)
         .map_df_err()
 }

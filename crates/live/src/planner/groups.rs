@@ -30,9 +30,9 @@ fn call_of(expr: &Expr) -> Option<WindowFunction> {
     }
 }
 
-/// How far back a window function looks, unless it looks ahead.
+/// Returns how far back a window function looks, or `None` if it may look ahead.
 fn reach(WindowFunction { fun, params }: &WindowFunction) -> Option<Reach> {
-    let number = |place: usize, default| match params.args.get(place) {
+    let number = |index: usize, default| match params.args.get(index) {
         None => Some(default),
         Some(given) => match given.as_literal()?.cast_to(&DataType::Int64).ok()? {
             ScalarValue::Int64(Some(number)) => usize::try_from(number).ok(),
@@ -57,7 +57,8 @@ fn reach(WindowFunction { fun, params }: &WindowFunction) -> Option<Reach> {
 }
 
 impl Planner<'_> {
-    /// Of some keys, the timed one to go by: a window's end, else one that settles the most others.
+    /// Chooses the time among `keys`, and returns it with its index. Of the keys with a watermark
+    /// it prefers a window's end, and then the one that determines the most others.
     fn time_among<'k>(
         stream: &Stream,
         keys: impl IntoIterator<Item = &'k Expr>,
@@ -66,14 +67,14 @@ impl Planner<'_> {
         let timed: Vec<(usize, Timed)> = keys
             .into_iter()
             .enumerate()
-            .filter_map(|(place, key)| Some((place, stream.timed(key, input.schema())?)))
+            .filter_map(|(index, key)| Some((index, stream.timed(key, input.schema())?)))
             .collect();
         let settled =
-            |own: &Timed| timed.iter().filter(|(_, other)| other.rebased(own).is_some()).count();
+            |candidate: &Timed| timed.iter().filter(|(_, other)| other.rebased(candidate).is_some()).count();
         timed
             .iter()
             .rev()
-            .max_by_key(|(_, own)| (own.is_window_end(), own.is_window(), settled(own)))
+            .max_by_key(|(_, candidate)| (candidate.is_window_end(), candidate.is_window(), settled(candidate)))
             .cloned()
     }
 
@@ -96,19 +97,19 @@ impl Planner<'_> {
     pub(super) fn aggregate(
         &mut self,
         plan: &LogicalPlan,
-        own: &datafusion_expr::Aggregate,
+        aggregate: &datafusion_expr::Aggregate,
     ) -> Result<Stream> {
-        let numbered = arrival::numbered(own)?;
-        let (plan, own) = match &numbered {
-            Some(plan @ LogicalPlan::Aggregate(own)) => (plan, own),
-            _ => (plan, own),
+        let numbered = arrival::numbered(aggregate)?;
+        let (plan, aggregate) = match &numbered {
+            Some(plan @ LogicalPlan::Aggregate(numbered_aggregate)) => (plan, numbered_aggregate),
+            _ => (plan, aggregate),
         };
-        let mut stream = self.remembered(&own.input, "GROUP BY")?;
+        let mut stream = self.remembered(&aggregate.input, "GROUP BY")?;
         let input_flushes = std::mem::replace(&mut self.found.flushes, true);
         let given = stream.triggers.take();
-        let keys = grouping_set_to_exprlist(&own.group_expr).map_df_err()?;
-        let time = Self::time_among(&stream, keys.iter().copied(), &own.input);
-        let window = keys.iter().find_map(|key| window_time(key, &own.input));
+        let keys = grouping_set_to_exprlist(&aggregate.group_expr).map_df_err()?;
+        let time = Self::time_among(&stream, keys.iter().copied(), &aggregate.input);
+        let window = keys.iter().find_map(|key| window_time(key, &aggregate.input));
         let by_default = window.is_some() || (stream.is_endless && time.is_some());
         let Triggers { on_watermark, counting, .. } =
             given.unwrap_or(Triggers { on_watermark: by_default, ..Triggers::default() });
@@ -122,24 +123,24 @@ impl Planner<'_> {
         let in_order = numbered
             .as_ref()
             .filter(|_| counting.is_none())
-            .map(|_| arrival::in_order(own))
+            .map(|_| arrival::in_order(aggregate))
             .transpose()?;
-        if stream.is_reordered && in_order.is_none() && arrival::goes_by_order(own) {
+        if stream.is_reordered && in_order.is_none() && arrival::goes_by_order(aggregate) {
             let notice = "first, last, list and string_agg see these rows in time order, where thence sql has input order; give them an ORDER BY";
             self.found.notices.push(notice.to_owned());
         }
         let in_output = |timed: &Timed, stream: &Stream| {
             keys.iter()
-                .map(|key| stream.timed(key, own.input.schema())?.rebased(timed))
+                .map(|key| stream.timed(key, aggregate.input.schema())?.rebased(timed))
                 .collect::<Vec<_>>()
         };
         // These are left to the operators of a batch, a window at a time.
         let sets =
-            if let [Expr::GroupingSet(sets)] = &own.group_expr[..] { Some(sets) } else { None };
+            if let [Expr::GroupingSet(sets)] = &aggregate.group_expr[..] { Some(sets) } else { None };
         if sets.is_some() || in_order.is_some() {
             let plan = in_order.as_ref().unwrap_or(plan);
-            let is_in_all = |place: usize| {
-                sets.is_none_or(|sets| matches!(sets, GroupingSet::GroupingSets(sets) if sets.iter().all(|set| set.contains(keys[place]))))
+            let is_in_all = |index: usize| {
+                sets.is_none_or(|sets| matches!(sets, GroupingSet::GroupingSets(sets) if sets.iter().all(|set| set.contains(keys[index]))))
             };
             let (operator, cure) = match sets {
                 Some(_) => (
@@ -149,20 +150,20 @@ impl Planner<'_> {
                 None => ("this GROUP BY", cure),
             };
             return match time
-                .filter(|(place, _)| on_watermark && counting.is_none() && is_in_all(*place))
+                .filter(|(index, _)| on_watermark && counting.is_none() && is_in_all(*index))
             {
-                Some((place, timed)) => Ok(Stream {
+                Some((index, timed)) => Ok(Stream {
                     times: in_output(&timed, &stream),
                     is_reordered: false,
-                    ..self.sliced((plan, &own.input), stream, (keys[place], place), "its window")?
+                    ..self.sliced((plan, &aggregate.input), stream, (keys[index], index), "its window")?
                 }),
-                None => self.gathered((plan, vec![&own.input]), vec![stream], operator, cure),
+                None => self.gathered((plan, vec![&aggregate.input]), vec![stream], operator, cure),
             };
         }
 
-        let piecewise = self.sql.piecewise(plan, &[&own.input], false)?;
-        if own.aggr_expr.is_empty() && !keys.is_empty() && given.is_none() && window.is_none() {
-            let times = keys.iter().map(|key| stream.timed(key, own.input.schema())).collect();
+        let piecewise = self.sql.piecewise(plan, &[&aggregate.input], false)?;
+        if aggregate.aggr_expr.is_empty() && !keys.is_empty() && given.is_none() && window.is_none() {
+            let times = keys.iter().map(|key| stream.timed(key, aggregate.input.schema())).collect();
             let groups = group_of(&piecewise).start(true)?;
             // DISTINCT gives each row as it comes.
             self.found.flushes = input_flushes;
@@ -175,17 +176,17 @@ impl Planner<'_> {
         }
         let mut closing = Closing { on_watermark, ..Closing::default() };
         let mut times = Vec::new();
-        if let Some((place, timed)) = &time {
+        if let Some((index, timed)) = &time {
             times = in_output(timed, &stream);
             closing.fixed = (0..keys.len())
-                .filter(|&key| times[key].as_ref().is_some_and(|own| own.is_exact))
+                .filter(|&key| times[key].as_ref().is_some_and(|timed| timed.is_exact))
                 .collect();
-            closing.time = Some(*place);
+            closing.time = Some(*index);
             let operator =
                 on_watermark.then_some(if window.is_some() { "its window" } else { "its group" });
             stream = self.by_time(
-                (stream, &own.input),
-                keys[*place],
+                (stream, &aggregate.input),
+                keys[*index],
                 (operator, false),
                 |stream, rebase| rebase(stream.merged()),
             )?;
@@ -209,20 +210,20 @@ impl Planner<'_> {
         })
     }
 
-    pub(super) fn sort(&mut self, plan: &LogicalPlan, own: &Sort) -> Result<Stream> {
+    pub(super) fn sort(&mut self, plan: &LogicalPlan, sort: &Sort) -> Result<Stream> {
         if self.is_plain(plan) {
             return self.computed(plan);
         }
-        let stream = self.held(&own.input, "ORDER BY")?;
-        let first = &own.expr[0];
+        let stream = self.held(&sort.input, "ORDER BY")?;
+        let first = &sort.expr[0];
         let column = first
             .expr
             .try_as_col()
-            .and_then(|column| own.input.schema().maybe_index_of_column(column));
+            .and_then(|column| sort.input.schema().maybe_index_of_column(column));
         match column.filter(|_| {
             first.asc
                 && stream.is_endless
-                && stream.timed(&first.expr, own.input.schema()).is_some()
+                && stream.timed(&first.expr, sort.input.schema()).is_some()
         }) {
             Some(column) => {
                 self.sliced((plan, plan.inputs()[0]), stream, (&first.expr, column), "ORDER BY")
@@ -236,13 +237,13 @@ impl Planner<'_> {
         }
     }
 
-    pub(super) fn windows(&mut self, own: &Window) -> Result<Stream> {
-        let mut stream = self.held(&own.input, "a window function")?;
-        let mut input = own.input.clone();
+    pub(super) fn windows(&mut self, window: &Window) -> Result<Stream> {
+        let mut stream = self.held(&window.input, "a window function")?;
+        let mut input = window.input.clone();
         let over = |expr: &Expr| {
             call_of(expr).map(|call| (call.params.partition_by, call.params.order_by))
         };
-        for exprs in own.window_expr.chunk_by(|a, b| over(a) == over(b)) {
+        for exprs in window.window_expr.chunk_by(|a, b| over(a) == over(b)) {
             let plan =
                 Arc::new(LogicalPlan::Window(Window::try_new(exprs.to_vec(), input).map_df_err()?));
             stream = self.window(&plan, stream, exprs.iter().filter_map(call_of).collect())?;
@@ -251,7 +252,7 @@ impl Planner<'_> {
         Ok(stream)
     }
 
-    /// The calls have the same partitions and order.
+    /// Plans window function `calls` that have the same partitions and order.
     fn window(
         &mut self,
         plan: &LogicalPlan,
@@ -262,9 +263,9 @@ impl Planner<'_> {
         let input = plan.inputs()[0];
         let params = &calls[0].params;
         let section = Self::time_among(&stream, &params.partition_by, input)
-            .map(|(place, _)| &params.partition_by[place]);
+            .map(|(index, _)| &params.partition_by[index]);
         if let Some((time, column)) = section
-            .and_then(|own| Some((own, input.schema().maybe_index_of_column(own.try_as_col()?)?)))
+            .and_then(|key| Some((key, input.schema().maybe_index_of_column(key.try_as_col()?)?)))
         {
             return self.sliced((plan, plan.inputs()[0]), stream, (time, column), OPERATOR);
         }

@@ -20,7 +20,7 @@ use crate::operators::history::History;
 
 const OPERATOR: &str = "an as-of join";
 
-/// The same join with its sides changed over, and its columns as they were.
+/// Returns the join with its sides swapped, under a projection that restores the column order.
 fn swapped(join: &Join) -> Result<LogicalPlan> {
     let on = join.on.iter().map(|(left, right)| (right.clone(), left.clone())).collect();
     let Join { left, right, filter, join_type, join_constraint, null_equality, .. } = join.clone();
@@ -42,7 +42,7 @@ fn swapped(join: &Join) -> Result<LogicalPlan> {
 }
 
 impl Planner<'_> {
-    /// A stream's rows, each with what a static table has for it.
+    /// Plans a lookup join of the stream `left` to a static table.
     fn looked_up(&mut self, plan: &LogicalPlan, left: &LogicalPlan) -> Result<Stream> {
         let stream = self.stream(left)?;
         let piecewise = self.sql.piecewise(plan, &[left], true)?;
@@ -76,7 +76,7 @@ impl Planner<'_> {
 
     pub(super) fn asof(&mut self, plan: &LogicalPlan, join: &AsOf) -> Result<Stream> {
         let [left, right] = &join.inputs;
-        if !has(right, |own| file_of(own).is_some_and(|file| !file.request.is_static))
+        if !has(right, |node| file_of(node).is_some_and(|file| !file.request.is_static))
             && !is_marked(right)
         {
             return self.looked_up(plan, left);
@@ -89,20 +89,20 @@ impl Planner<'_> {
         }
         let sides = [self.held(left, OPERATOR)?, self.held(right, OPERATOR)?];
         let timed = |side: usize, time: &Expr| {
-            let found = sides[side]
+            let timed = sides[side]
                 .timed(time, join.inputs[side].schema())
-                .filter(|own| own.is_exact || side == 1);
-            found.ok_or_else(|| sides[side].untimed(OPERATOR, time))
+                .filter(|timed| timed.is_exact || side == 1);
+            timed.ok_or_else(|| sides[side].untimed(OPERATOR, time))
         };
         let at = timed(0, &join.at)?;
         let _ = timed(1, &join.known)?;
-        let [own, other] = sides;
-        let floor = at.floor(own.base.as_ref().expect("it is timed"))?;
-        let own = self.by_time((own, left), &join.at, (Some(OPERATOR), false), |stream, _| {
+        let [left_stream, right_stream] = sides;
+        let floor = at.floor(left_stream.base.as_ref().expect("it is timed"))?;
+        let left_stream = self.by_time((left_stream, left), &join.at, (Some(OPERATOR), false), |stream, _| {
             Ok(stream.sorted(false))
         })?;
-        let mut other = self.by_time(
-            (other, right),
+        let mut right_stream = self.by_time(
+            (right_stream, right),
             &join.known,
             (Some(OPERATOR), false),
             |stream, rebase| Ok(rebase(stream)?.sorted(false)),
@@ -112,21 +112,22 @@ impl Planner<'_> {
             join.at.get_type(left.schema()).map_df_err()?,
             join.known.get_type(right.schema()).map_df_err()?,
         ];
-        // A bare date becomes usable after the timestamps of its day, which come later in the stream.
+        // A bare date becomes usable after the timestamps of its day, which come later in the
+        // stream.
         let has_bare_dates = join.terms.wait.next_day && types[1] != DataType::Date32;
         let keeps_all = join.condition.is_some()
             || join.events.len() > 1
             || join.deletions.is_some()
             || has_bare_dates;
         let piecewise = self.sql.piecewise(plan, &[left, right], keeps_all)?;
-        let terms = (floor, other.is_endless);
+        let terms = (floor, right_stream.is_endless);
         let Terms { strict, trusts_midnights, .. } = join.terms;
         // Times of one type fit in 64 bits as they are.
         let is_narrow = types[0] == types[1]
             && join.events.is_empty()
             && join.terms == Terms { strict, trusts_midnights, ..Terms::default() };
-        own.then(|lane| {
-            let sides = [lane, other.lanes.remove(0)];
+        left_stream.then(|lane| {
+            let sides = [lane, right_stream.lanes.remove(0)];
             match (keeps_all, is_narrow) {
                 (true, _) => asof::AsOf::lane(sides, piecewise, terms, History::default()),
                 (_, true) => asof::AsOf::lane(sides, piecewise, terms, Best::<i64>::default()),

@@ -1,4 +1,5 @@
-//! From a query's plan to lanes of operators, or to the reason why it cannot run live.
+//! The stream planner. It turns a logical plan into lanes of operators, or explains why the query
+//! cannot run as a stream.
 //!
 //! Each node is compiled by itself as it would be in a batch, with the stream fed in. What a live
 //! operator adds is only when to run it, and what to keep.
@@ -33,22 +34,25 @@ use crate::operators::watermark::{Marker, Partition};
 use crate::shard::Shard;
 use crate::sources::{self, Bell, Decoder, Heads};
 
+/// Builds the stream operators for one logical plan.
 pub struct Planner<'p> {
     pub sql: &'p thence_sql::Planner,
     pub heads: &'p Arc<Heads>,
     pub bell: &'p Bell,
-    /// Whether late rows are kept whole, and whether bad ones are set aside.
+    /// Whether late rows are kept with all their columns, and whether rejected rows are kept.
     pub keeps: (bool, bool),
     pub is_resuming: bool,
     pub found: Found,
     pub shard: Option<Shard>,
 }
 
+/// What the planner learns about a query and its sources while it builds the operators.
 #[derive(Default)]
 pub struct Found {
     pub partitions: Vec<Partition>,
-    /// The columns of every source, and the number of lanes that each has.
+    /// The columns of every source.
     pub columns: Vec<Field>,
+    /// The number of lanes of each source.
     pub lanes: Vec<usize>,
     pub topics: sources::Topics,
     pub notices: Vec<String>,
@@ -56,7 +60,7 @@ pub struct Found {
     pub lookups: Vec<Lookup>,
     /// Whether a result depends on rows before its own.
     pub is_stateful: bool,
-    /// Whether the end of the input brings out results that later rows would have changed.
+    /// Whether the end of the input emits results that later rows would have changed.
     pub flushes: bool,
     fan_out: Arc<std::sync::atomic::AtomicUsize>,
     /// Whether a watermark function above takes the place of a source's own.
@@ -69,15 +73,15 @@ pub fn file_of(plan: &LogicalPlan) -> Option<&FileTable> {
 }
 
 fn has(plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> bool {
-    plan.exists(|own| Ok(test(own))).unwrap_or(false)
+    plan.exists(|node| Ok(test(node))).unwrap_or(false)
 }
 
 fn is_live(plan: &LogicalPlan) -> bool {
-    has(plan, |own| file_of(own).is_some_and(FileTable::is_live))
+    has(plan, |node| file_of(node).is_some_and(FileTable::is_live))
 }
 
 fn is_marked(plan: &LogicalPlan) -> bool {
-    has(plan, |own| plan::extension::<Watermarked>(own).is_some())
+    has(plan, |node| plan::extension::<Watermarked>(node).is_some())
 }
 
 fn stepped(stream: Stream, plan: thence_sql::run::Piecewise) -> Stream {
@@ -86,7 +90,7 @@ fn stepped(stream: Stream, plan: thence_sql::run::Piecewise) -> Stream {
 }
 
 impl Planner<'_> {
-    /// The last operator, and whether its rows may withdraw earlier ones.
+    /// Plans the query. Returns the root operator, and whether its rows may retract earlier ones.
     pub fn root(&mut self, plan: &LogicalPlan) -> Result<(Lane, bool)> {
         let (root, retracts) = self.operators(plan)?;
         Ok((self.following_partitions(root, plan), retracts))
@@ -101,13 +105,13 @@ impl Planner<'_> {
         Ok((stream.lanes.remove(0), stream.retracts))
     }
 
-    /// The input of an operator that holds rows, until its input ends if need be.
+    /// Plans the input of an operator that buffers rows, possibly until the input ends.
     fn held(&mut self, plan: &LogicalPlan, operator: &str) -> Result<Stream> {
         self.found.flushes = true;
         self.remembered(plan, operator)
     }
 
-    /// The input of an operator that has state.
+    /// Plans the input of a stateful operator. Fails if that input has retractions.
     fn remembered(&mut self, plan: &LogicalPlan, operator: &str) -> Result<Stream> {
         self.found.is_stateful = true;
         let outer = std::mem::take(&mut self.found.is_overridden);
@@ -129,38 +133,38 @@ impl Planner<'_> {
                 self.scan(scan, file_of(plan).expect("it is there"))
             }
             LogicalPlan::SubqueryAlias(alias) => self.stream(&alias.input),
-            LogicalPlan::Projection(own) => {
-                let stream = self.stream(&own.input)?;
+            LogicalPlan::Projection(projection) => {
+                let stream = self.stream(&projection.input)?;
                 let times =
-                    own.expr.iter().map(|expr| stream.timed(expr, own.input.schema())).collect();
+                    projection.expr.iter().map(|expr| stream.timed(expr, projection.input.schema())).collect();
                 Ok(Stream {
                     times,
-                    ..stepped(stream, self.sql.piecewise(plan, &[&own.input], false)?)
+                    ..stepped(stream, self.sql.piecewise(plan, &[&projection.input], false)?)
                 })
             }
-            LogicalPlan::Filter(own) => Ok(stepped(
-                self.stream(&own.input)?,
-                self.sql.piecewise(plan, &[&own.input], false)?,
+            LogicalPlan::Filter(filter) => Ok(stepped(
+                self.stream(&filter.input)?,
+                self.sql.piecewise(plan, &[&filter.input], false)?,
             )),
-            LogicalPlan::Unnest(own) => {
-                let stream = self.stream(&own.input)?;
-                let times = own
+            LogicalPlan::Unnest(unnest) => {
+                let stream = self.stream(&unnest.input)?;
+                let times = unnest
                     .dependency_indices
                     .iter()
-                    .map(|&place| stream.times.get(place)?.clone())
+                    .map(|&index| stream.times.get(index)?.clone())
                     .collect();
                 Ok(Stream {
                     times,
-                    ..stepped(stream, self.sql.piecewise(plan, &[&own.input], false)?)
+                    ..stepped(stream, self.sql.piecewise(plan, &[&unnest.input], false)?)
                 })
             }
-            LogicalPlan::Limit(own) => {
-                match (own.get_skip_type().map_df_err()?, own.get_fetch_type().map_df_err()?) {
-                    (SkipType::Literal(0), FetchType::Literal(None)) => self.stream(&own.input),
+            LogicalPlan::Limit(limit_node) => {
+                match (limit_node.get_skip_type().map_df_err()?, limit_node.get_fetch_type().map_df_err()?) {
+                    (SkipType::Literal(0), FetchType::Literal(None)) => self.stream(&limit_node.input),
                     (SkipType::Literal(skip), FetchType::Literal(fetch))
-                        if !matches!(*own.input, LogicalPlan::Sort(_)) || is_live(plan) =>
+                        if !matches!(*limit_node.input, LogicalPlan::Sort(_)) || is_live(plan) =>
                     {
-                        let stream = self.remembered(&own.input, "LIMIT")?;
+                        let stream = self.remembered(&limit_node.input, "LIMIT")?;
                         let is_endless = stream.is_endless && fetch.is_none();
                         let limit = |input| {
                             Ok(Box::new(Limit { input, skip, fetch: fetch.unwrap_or(usize::MAX) })
@@ -175,18 +179,18 @@ impl Planner<'_> {
                     _ => self.at_the_end(plan, "LIMIT", "give it a number"),
                 }
             }
-            LogicalPlan::Union(own) => self.union(own),
-            LogicalPlan::Aggregate(own) => self.aggregate(plan, own),
-            LogicalPlan::Window(own) => self.windows(own),
-            LogicalPlan::Sort(own) => self.sort(plan, own),
-            LogicalPlan::Join(own) => self.join(plan, own),
+            LogicalPlan::Union(union) => self.union(union),
+            LogicalPlan::Aggregate(aggregate) => self.aggregate(plan, aggregate),
+            LogicalPlan::Window(window) => self.windows(window),
+            LogicalPlan::Sort(sort) => self.sort(plan, sort),
+            LogicalPlan::Join(join) => self.join(plan, join),
             _ => {
-                if let Some(own) = plan::extension::<Watermarked>(plan) {
-                    self.watermark(own)
-                } else if let Some(own) = plan::extension::<Triggered>(plan) {
-                    Ok(Stream { triggers: Some(own.triggers), ..self.stream(&own.input)? })
-                } else if let Some(own) = plan::extension::<plan::AsOf>(plan) {
-                    self.asof(plan, own)
+                if let Some(watermarked) = plan::extension::<Watermarked>(plan) {
+                    self.watermark(watermarked)
+                } else if let Some(triggered) = plan::extension::<Triggered>(plan) {
+                    Ok(Stream { triggers: Some(triggered.triggers), ..self.stream(&triggered.input)? })
+                } else if let Some(join) = plan::extension::<plan::AsOf>(plan) {
+                    self.asof(plan, join)
                 } else {
                     self.at_the_end(
                         plan,
@@ -203,7 +207,7 @@ impl Planner<'_> {
             scan.projection.clone().unwrap_or_else(|| (0..file.schema.fields().len()).collect());
         self.found
             .notices
-            .extend(columns.iter().filter_map(|&own| file.columns[own].notice.clone()));
+            .extend(columns.iter().filter_map(|&column| file.columns[column].notice.clone()));
         self.found.notices.extend_from_slice(file.table.notices());
         let fields = file.schema.fields().iter().take(file.table.columns().len());
         self.found.columns.extend(fields.map(|field| field.as_ref().clone()));
@@ -250,12 +254,12 @@ impl Planner<'_> {
         Ok(stream)
     }
 
-    fn watermark(&mut self, own: &Watermarked) -> Result<Stream> {
+    fn watermark(&mut self, watermarked: &Watermarked) -> Result<Stream> {
         let outer = self.found.is_overridden;
-        self.found.is_overridden |= !own.is_declared;
-        let mut stream = self.stream(&own.input)?;
+        self.found.is_overridden |= !watermarked.is_declared;
+        let mut stream = self.stream(&watermarked.input)?;
         self.found.is_overridden = outer;
-        if outer && !own.shows {
+        if outer && !watermarked.shows {
             return Ok(stream);
         } else if stream.retracts {
             return Err(refusal(
@@ -263,8 +267,8 @@ impl Planner<'_> {
                 "leave out TRIGGER COUNTING",
             ));
         }
-        let column = own.column()?;
-        let schema = own.input.schema();
+        let column = watermarked.column()?;
+        let schema = watermarked.input.schema();
         let name = schema.field(column).name().clone();
         let data_type = schema.field(column).data_type().clone();
         let mut names = stream.names.clone().into_iter();
@@ -272,69 +276,70 @@ impl Planner<'_> {
         stream = stream.map(|input| {
             partitions
                 .push(Partition::new(names.next().unwrap_or_default().into(), data_type.clone()));
-            let watermark = Watermark::new(own.pace);
+            let watermark = Watermark::new(watermarked.pace);
             let partition = partitions.len() - 1;
             Box::new(Marker {
                 input,
                 column,
                 data_type: data_type.clone(),
                 watermark,
-                shows: own.shows,
+                shows: watermarked.shows,
                 partition,
             })
         });
-        let times = Timed::around(&own.input, column);
-        let base = Some(Base { name, data_type, pace: own.pace });
+        let times = Timed::around(&watermarked.input, column);
+        let base = Some(Base { name, data_type, pace: watermarked.pace });
         Ok(Stream {
             base,
             times,
             is_sorted: false,
-            shows_watermark: stream.shows_watermark || own.shows,
+            shows_watermark: stream.shows_watermark || watermarked.shows,
             ..stream
         })
     }
 
-    /// The lanes of all its inputs. They have a watermark if some column has one in each.
+    /// Plans a union as the lanes of all its inputs. The result has a watermark if some column has
+    /// one in every input.
     fn union(&mut self, union: &Union) -> Result<Stream> {
         let fields = union.schema.fields();
         let inputs =
             union.inputs.iter().map(|input| self.stream(input)).collect::<Result<Vec<_>>>()?;
         let timed =
-            |input: &Stream, place: usize| input.base.as_ref().and(input.times.get(place)?.clone());
+            |input: &Stream, index: usize| input.base.as_ref().and(input.times.get(index)?.clone());
         let shared =
-            (0..fields.len()).filter(|&place| inputs.iter().all(|own| timed(own, place).is_some()));
-        let time = shared.max_by_key(|&place| {
-            timed(&inputs[0], place).map(|own| (own.is_base(), own.is_window_end()))
+            (0..fields.len()).filter(|&index| inputs.iter().all(|input| timed(input, index).is_some()));
+        let time = shared.max_by_key(|&index| {
+            timed(&inputs[0], index).map(|timed| (timed.is_base(), timed.is_window_end()))
         });
-        let mut all = Stream::default();
+        let mut combined = Stream::default();
         for input in inputs {
             let mut input = input.map(|lane| {
                 Map::cast(
                     lane,
                     fields
                         .iter()
-                        .map(|own| thence_files::input::plain_type(own.data_type()))
+                        .map(|field| thence_files::input::plain_type(field.data_type()))
                         .collect(),
                 )
             });
-            if let Some((place, own)) = time.and_then(|place| Some((place, timed(&input, place)?)))
+            if let Some((index, timed_column)) = time.and_then(|index| Some((index, timed(&input, index)?)))
             {
                 input = input
-                    .rebased((place, &own), (fields[place].name(), fields[place].data_type()))?;
-                all.base = all.base.or(input.base);
+                    .rebased((index, &timed_column), (fields[index].name(), fields[index].data_type()))?;
+                combined.base = combined.base.or(input.base);
             }
-            all.lanes.append(&mut input.lanes);
-            all.names.append(&mut input.names);
-            all.is_endless = all.is_endless || input.is_endless;
-            all.retracts = all.retracts || input.retracts;
+            combined.lanes.append(&mut input.lanes);
+            combined.names.append(&mut input.names);
+            combined.is_endless = combined.is_endless || input.is_endless;
+            combined.retracts = combined.retracts || input.retracts;
         }
         Ok(Stream {
-            times: (0..fields.len()).map(|place| (Some(place) == time).then(Timed::base)).collect(),
-            ..all
+            times: (0..fields.len()).map(|index| (Some(index) == time).then(Timed::base)).collect(),
+            ..combined
         })
     }
 
-    /// A plan that no source can change.
+    /// Runs `plan`, which no live source can change, as a batch query whose rows feed the stream.
     fn computed(&mut self, plan: &LogicalPlan) -> Result<Stream> {
         let input = Input::of_plan(plan, &self.sql.pool().resources)?;
         let is_checkpointed = self.heads.is_checkpointed.load(Ordering::Relaxed);
@@ -348,11 +353,12 @@ impl Planner<'_> {
         Ok(Stream::of("its input", lane))
     }
 
-    /// Has the job planned again, if a table that is to be static is being followed.
+    /// Marks the followed files in `plan` as static. If any was not marked before, returns the
+    /// error that makes the job plan again.
     fn settle(&self, plan: &LogicalPlan) -> Result<()> {
         let mut is_new = false;
-        let mut visit = |own: &LogicalPlan| {
-            if let Some(file) = file_of(own).filter(|file| file.flow == Flow::Growing) {
+        let mut visit = |node: &LogicalPlan| {
+            if let Some(file) = file_of(node).filter(|file| file.flow == Flow::Growing) {
                 is_new |= lock(&self.heads.settled).insert(file.request.path.clone());
                 (self.heads.notify)(&format!(
                     "{} is taken as a static table, so it is read once and not followed",
@@ -369,7 +375,7 @@ impl Planner<'_> {
         }
     }
 
-    /// An operator that needs all its input.
+    /// Plans an operator that needs all its input before it can emit rows.
     fn at_the_end(&mut self, plan: &LogicalPlan, operator: &str, cure: &str) -> Result<Stream> {
         if self.is_plain(plan) {
             return self.computed(plan);
@@ -384,14 +390,15 @@ impl Planner<'_> {
 
     /// Whether a batch query gives just what a stream would: nothing in it is live, or can be late.
     fn is_plain(&self, plan: &LogicalPlan) -> bool {
-        let holds = |own: &LogicalPlan| {
-            matches!(own, LogicalPlan::Aggregate(_) | LogicalPlan::Window(_))
-                || plan::extension::<plan::AsOf>(own).is_some()
+        let holds = |node: &LogicalPlan| {
+            matches!(node, LogicalPlan::Aggregate(_) | LogicalPlan::Window(_))
+                || plan::extension::<plan::AsOf>(node).is_some()
         };
         !is_live(plan) && !plan.inputs().into_iter().any(|input| has(input, holds)) && !self.keeps.1
     }
 
-    /// `streams` have the rows of the nodes that are `fed`.
+    /// Buffers `streams` to their ends and then runs `plan` on them. They supply the rows of the
+    /// nodes in `fed`. Fails if one of them is endless.
     fn gathered(
         &mut self,
         (plan, fed): (&LogicalPlan, Vec<&LogicalPlan>),
@@ -399,7 +406,7 @@ impl Planner<'_> {
         operator: &str,
         cure: &str,
     ) -> Result<Stream> {
-        if let Some(endless) = streams.iter().find(|own| own.is_endless) {
+        if let Some(endless) = streams.iter().find(|stream| stream.is_endless) {
             return Err(refusal(
                 format!("{operator} needs the end of its input, and {} has none", endless.source()),
                 cure,
@@ -411,27 +418,28 @@ impl Planner<'_> {
         let piecewise = self.sql.piecewise(plan, &fed, false)?;
         // Lanes that follow one another are in the order of a batch.
         let lanes =
-            streams.into_iter().map(|own| own.timeless().merged().lanes.remove(0)).collect();
+            streams.into_iter().map(|stream| stream.timeless().merged().lanes.remove(0)).collect();
         Ok(Stream::of(&name, Gather::lane(lanes, piecewise)))
     }
 
-    /// The stream with an expression among its columns, after them if need be, and its place.
+    /// Returns the stream with `expr` among its columns, appended if need be, and that column's
+    /// index.
     fn widened(&self, stream: Stream, input: &LogicalPlan, expr: &Expr) -> Result<(Stream, usize)> {
         let schema = input.schema();
-        if let Some(place) =
-            expr.clone().unalias().try_as_col().and_then(|own| schema.maybe_index_of_column(own))
+        if let Some(index) =
+            expr.clone().unalias().try_as_col().and_then(|column| schema.maybe_index_of_column(column))
         {
-            return Ok((stream, place));
+            return Ok((stream, index));
         }
-        let all: Vec<Expr> = schema
+        let exprs: Vec<Expr> = schema
             .columns()
             .into_iter()
             .map(Expr::Column)
             .chain([expr.clone().alias("\ntime")])
             .collect();
-        let times = all.iter().map(|own| stream.timed(own, schema)).collect();
+        let times = exprs.iter().map(|expr| stream.timed(expr, schema)).collect();
         let wider = LogicalPlan::Projection(
-            datafusion_expr::Projection::try_new(all, Arc::new(input.clone())).map_df_err()?,
+            datafusion_expr::Projection::try_new(exprs, Arc::new(input.clone())).map_df_err()?,
         );
         Ok((
             Stream {
@@ -442,8 +450,9 @@ impl Planner<'_> {
         ))
     }
 
-    /// The rows of `input` that are in time for an operator that goes by `time`, put in order by
-    /// `arrange`. That may make `time` their base, for which it calls its second argument.
+    /// Prepares `input` for an operator that orders or groups by `time`. Removes late rows if an
+    /// `operator` is named, and then lets `arrange` order the stream. `arrange` can make `time` the
+    /// stream's base by calling its second argument.
     fn by_time(
         &self,
         (stream, input): (Stream, &LogicalPlan),
@@ -470,5 +479,5 @@ impl Planner<'_> {
 }
 
 fn shows_watermark(plan: &LogicalPlan) -> bool {
-    has(plan, |own| plan::extension::<Watermarked>(own).is_some_and(|own| own.shows))
+    has(plan, |node| plan::extension::<Watermarked>(node).is_some_and(|watermarked| watermarked.shows))
 }

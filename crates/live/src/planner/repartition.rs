@@ -1,8 +1,8 @@
 //! Giving lanes to the partitions that a topic gains while its job runs.
 //!
 //! The query is planned again, and the running operators are brought to the shape of that plan.
-//! They keep their state. Only the lanes of new partitions, and any merge that these need, are taken
-//! from the new plan:
+//! They keep their state. Only the lanes of new partitions, and any merge that these need, are
+//! taken from the new plan:
 //!
 //! ```text
 //! running   Aggregate ─ Marker ─ partition 0
@@ -10,7 +10,8 @@
 //!                        (taken) └ Marker ─ partition 1   (taken)
 //! ```
 //!
-//! A job that resumes first sheds the lanes that its checkpoint lacks, and then gains them so.
+//! A job that resumes first drops the lanes that its checkpoint lacks, and then adds them in this
+//! way.
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,7 +28,7 @@ use crate::operators::{Lane, Operator, Pulled, StreamContext, each};
 use crate::sources::{Decoder, TopicLane, Topics};
 use crate::state::Restoring;
 
-/// A source's place among the query's sources, and one of its partitions.
+/// A source's index among the query's sources, and the number of one of its partitions.
 type PartitionId = (usize, usize);
 
 /// Plans the query for the partitions that its topics have now.
@@ -122,7 +123,8 @@ impl Operator for Repartition {
         vec![&mut self.root]
     }
 
-    /// It has no state, but is visited before the operators that have.
+    /// Reshapes the operators to the checkpoint's partitions. This operator has no state, but is
+    /// restored before those that have.
     fn restore(&mut self, _: &mut Restoring) -> Result<()> {
         if self.topics.partition_count() == self.lanes {
             Ok(())
@@ -165,12 +167,13 @@ fn partitions_of(root: &mut Lane) -> Result<BTreeSet<PartitionId>> {
     Ok(partitions)
 }
 
-/// Visits each marker of a partition that has not ended. Markers that do one job in the partitions
-/// of a topic have one key: their source, and how many operators are beneath them.
+/// Visits the [`Marker`] operators of the partitions that have not ended. Corresponding markers in
+/// the partitions of one topic get the same key: their source, and the number of operators beneath
+/// them.
 fn each_marker(root: &mut Lane, mut visit: impl FnMut((usize, usize), &mut Marker)) -> Result<()> {
     each(root, &mut |lane| {
         let Some(marker) = as_operator::<Marker>(lane) else { return Ok(()) };
-        let partition = partition_beneath(&mut marker.input).filter(|found| !found.has_ended());
+        let partition = partition_beneath(&mut marker.input).filter(|partition| !partition.has_ended());
         if let Some((source, _)) = partition.map(|partition| partition.id()) {
             let mut depth = 0;
             each(&mut marker.input, &mut |_| {
@@ -183,8 +186,8 @@ fn each_marker(root: &mut Lane, mut visit: impl FnMut((usize, usize), &mut Marke
     })
 }
 
-/// The least watermark among the partitions of each topic. Results may be out up to there, so a new
-/// partition's watermark starts there, and a row of it that is earlier is late.
+/// Returns the least watermark among the partitions of each topic. Results may have been emitted up
+/// to there, so a new partition's watermark starts there, and its earlier rows are late.
 fn floors(root: &mut Lane) -> Result<BTreeMap<(usize, usize), i64>> {
     let mut floors = BTreeMap::new();
     each_marker(root, |key, marker| {
@@ -228,8 +231,10 @@ struct Reshaping<'r> {
     running: BTreeSet<PartitionId>,
     planned: BTreeSet<PartitionId>,
     floors: BTreeMap<(usize, usize), i64>,
-    /// Those that the new plan's markers point to, and those of the running job.
+    /// The partitions that the new plan's markers refer to. Each moves to `idleness` when its lane
+    /// is adopted.
     partitions: Vec<Option<Partition>>,
+    /// The partitions of the running job.
     idleness: &'r mut Vec<Partition>,
 }
 

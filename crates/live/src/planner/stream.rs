@@ -1,4 +1,4 @@
-//! Lanes of operators, and what is known of their rows.
+//! A partly planned stream: its lanes of operators, and what is known about their rows.
 
 use arrow::datatypes::DataType;
 use datafusion_common::DFSchema;
@@ -12,22 +12,24 @@ use crate::operators::late::Late;
 use crate::operators::rowwise::{Interleave, Map};
 use crate::operators::sequence::Sequence;
 
+/// The operators planned for one node of a logical plan, and the properties of their output.
 #[derive(Default)]
 pub struct Stream {
     pub lanes: Vec<Lane>,
-    /// What to call each lane.
+    /// Each lane's name, for messages.
     pub names: Vec<String>,
+    /// The column that the watermark is on, if there is a watermark.
     pub base: Option<Base>,
-    /// For each column, if there is a base.
+    /// How each column follows the base, if it does. Meaningful only if there is a base.
     pub times: Vec<Option<Timed>>,
-    /// Whether it is one lane whose rows are in time order, and none late.
+    /// Whether the stream is a single lane in time order, with no late rows.
     pub is_sorted: bool,
-    /// Whether its rows may be in another order than in a batch.
+    /// Whether the rows may be in a different order than in a batch.
     pub is_reordered: bool,
     pub is_endless: bool,
     pub retracts: bool,
     pub shows_watermark: bool,
-    /// Those of the `GROUP BY` that it is on its way to.
+    /// The triggers of the `GROUP BY` that will consume this stream.
     pub triggers: Option<Triggers>,
 }
 
@@ -49,7 +51,7 @@ impl Stream {
         self.base.as_ref().and_then(|_| Timed::of(expr, schema, &self.times))
     }
 
-    /// The error for a time that `operator` needs a watermark on.
+    /// Returns the error for a `time` that has no watermark, although `operator` needs one.
     pub fn untimed(&self, operator: &str, time: &Expr) -> Error {
         let time = thence_sql::tidy(&time.schema_name().to_string());
         let bare = time.rsplit('.').next().unwrap_or_default();
@@ -85,7 +87,7 @@ impl Stream {
             .map_or("its input", |name| name.split(", partition").next().unwrap_or(name))
     }
 
-    /// Takes out the rows that are late by a column.
+    /// Adds a [`Late`] operator to each lane, which removes the rows that are late by `column`.
     pub fn on_time(
         self,
         (column, timed): (usize, &Timed),
@@ -118,7 +120,7 @@ impl Stream {
         }
         let base = self.base.take().expect("a column is timed");
         let floor = timed.floor(&base)?;
-        self.times = self.times.iter().map(|own| own.as_ref()?.rebased(timed)).collect();
+        self.times = self.times.iter().map(|time| time.as_ref()?.rebased(timed)).collect();
         self.base = Some(Base {
             name: name.to_owned(),
             data_type: data_type.clone(),
@@ -128,11 +130,12 @@ impl Stream {
         Ok(self.map(|lane| Map::rebase(lane, column, floor.clone())))
     }
 
-    /// One lane in time order. With `keeps_peers`, all the rows of one time come in one chunk.
+    /// Merges the lanes into one in time order. With `keeps_peers`, all the rows of one time come
+    /// in one chunk.
     pub fn sorted(mut self, keeps_peers: bool) -> Self {
         if keeps_peers || !self.is_sorted {
             let is_in_order = self.is_sorted
-                || self.base.as_ref().is_some_and(|own| own.pace == thence_kernels::Pace::Lag(0));
+                || self.base.as_ref().is_some_and(|base| base.pace == thence_kernels::Pace::Lag(0));
             self.is_reordered |= !is_in_order && self.lanes.len() == 1;
             self.lanes = vec![Sequence::lane(std::mem::take(&mut self.lanes), keeps_peers)];
             self.names.truncate(1);
@@ -140,7 +143,8 @@ impl Stream {
         Self { is_sorted: true, ..self }
     }
 
-    /// One lane: the one that there is, or else all in time order if they have times.
+    /// Merges the lanes into one: in time order if they have a watermark, and otherwise
+    /// interleaved.
     pub fn merged(mut self) -> Self {
         if self.lanes.len() > 1 && self.base.is_some() {
             return self.sorted(false);
@@ -155,7 +159,7 @@ impl Stream {
         self
     }
 
-    /// Puts an operator after its one lane.
+    /// Merges the lanes, and adds the operator that `make` builds on top.
     pub fn then(mut self, make: impl FnOnce(Lane) -> Result<Lane>) -> Result<Self> {
         self = self.merged();
         self.lanes = vec![make(self.lanes.remove(0))?];

@@ -29,18 +29,19 @@ pub struct Base {
     pub pace: Pace,
 }
 
+/// How a column follows the base column, from which its watermark is derived.
 #[derive(Clone, PartialEq)]
 pub struct Timed {
-    /// Of a base time, the least that the column can be.
+    /// The column's lower bound, as an expression of the base time.
     floor: Expr,
-    /// Whether the column is just that, so that rows in time order are in its order.
+    /// Whether the column equals `floor`, so that rows in time order are also sorted by the column.
     pub is_exact: bool,
 }
 
-/// The functions that never fall as one argument rises, if the others are constant.
+/// Whether the function `name` never falls as one argument rises, if the others are constant.
 fn rises(name: &str, arguments: &[Expr], schema: &DFSchema) -> bool {
-    let is_positive = |own: &Expr| {
-        own.as_literal().is_none_or(|own| own.cast_to(&DataType::Int64).ok() > Some(0i64.into()))
+    let is_positive = |argument: &Expr| {
+        argument.as_literal().is_none_or(|literal| literal.cast_to(&DataType::Int64).ok() > Some(0i64.into()))
     };
     match name {
         "+" | "epoch_ms" | "date_trunc" | "time_bucket" | "last_day" | IDENTITY | WINDOW_END
@@ -50,11 +51,11 @@ fn rises(name: &str, arguments: &[Expr], schema: &DFSchema) -> bool {
         _ if name.starts_with("CAST ") => {
             arguments[0].get_type(schema).is_ok_and(|from| is_time(&from))
         }
-        _ => ["from_epoch_", "to_epoch_", "to_timestamp"].iter().any(|own| name.starts_with(own)),
+        _ => ["from_epoch_", "to_epoch_", "to_timestamp"].iter().any(|prefix| name.starts_with(prefix)),
     }
 }
 
-/// More than any change of a zone's clocks.
+/// Returns an interval longer than any change of a zone's clocks.
 fn clock_change() -> Expr {
     lit(ScalarValue::new_interval_mdn(0, 0, 2 * 3_600 * SECOND))
 }
@@ -71,10 +72,11 @@ fn is_across_zone(name: &str, arguments: &[Expr], call: &Expr, schema: &DFSchema
         })
 }
 
-/// Adding months is not such a function: it takes 30 and 31 January to one day.
+/// Whether `expr` is a literal that shifts every time by the same amount. An interval with months
+/// does not: it takes 30 and 31 January to one day.
 fn is_step(expr: &Expr) -> bool {
     expr.as_literal().is_some_and(
-        |own| !matches!(own, ScalarValue::IntervalMonthDayNano(Some(span)) if span.months != 0),
+        |literal| !matches!(literal, ScalarValue::IntervalMonthDayNano(Some(span)) if span.months != 0),
     )
 }
 
@@ -89,8 +91,8 @@ impl Timed {
 
     pub fn is_window(&self) -> bool {
         self.floor
-            .exists(|own| {
-                Ok(matches!(own, Expr::ScalarFunction(call) if call.name() == WINDOW_END))
+            .exists(|expr| {
+                Ok(matches!(expr, Expr::ScalarFunction(call) if call.name() == WINDOW_END))
             })
             .unwrap_or(false)
     }
@@ -99,13 +101,14 @@ impl Timed {
         matches!(&self.floor, Expr::ScalarFunction(call) if call.name() == WINDOW_END)
     }
 
-    /// `times` are those of the columns of `schema`.
+    /// Returns how `expr` follows the base, if it does. `times` says that for each column of
+    /// `schema`.
     pub fn of(expr: &Expr, schema: &DFSchema, times: &[Option<Self>]) -> Option<Self> {
         let of = |expr: &Expr| Self::of(expr, schema, times);
         let with = |inner: &Expr, make: &dyn Fn(Box<Expr>) -> Expr| {
-            of(inner).map(|own| Self { floor: make(own.floor.into()), ..own })
+            of(inner).map(|timed| Self { floor: make(timed.floor.into()), ..timed })
         };
-        if !expr.get_type(schema).is_ok_and(|own| is_time(&own)) {
+        if !expr.get_type(schema).is_ok_and(|data_type| is_time(&data_type)) {
             return None;
         }
         match expr {
@@ -119,18 +122,18 @@ impl Timed {
             }
             Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
                 let is_positive =
-                    right.as_literal().and_then(|own| own.cast_to(&DataType::Int64).ok())
+                    right.as_literal().and_then(|literal| literal.cast_to(&DataType::Int64).ok())
                         > Some(0i64.into());
                 let binary = |left, right| Expr::BinaryExpr(BinaryExpr::new(left, *op, right));
                 match op {
                     Operator::Plus if is_step(left) => {
-                        with(right, &|own| binary(left.clone(), own))
+                        with(right, &|time| binary(left.clone(), time))
                     }
                     Operator::Plus | Operator::Minus if is_step(right) => {
-                        with(left, &|own| binary(own, right.clone()))
+                        with(left, &|time| binary(time, right.clone()))
                     }
                     Operator::Multiply | Operator::Divide if is_positive => {
-                        with(left, &|own| binary(own, right.clone()))
+                        with(left, &|time| binary(time, right.clone()))
                     }
                     _ => None,
                 }
@@ -139,8 +142,8 @@ impl Timed {
             Expr::ScalarFunction(ScalarFunction { func, args })
                 if func.name() == WINDOW_END && args[1].as_literal().is_none() =>
             {
-                with(&args[0], &|own| func.call(vec![*own, lit(0i64)]))
-                    .map(|own| Self { is_exact: false, ..own })
+                with(&args[0], &|time| func.call(vec![*time, lit(0i64)]))
+                    .map(|timed| Self { is_exact: false, ..timed })
             }
             // Days in a zone are elapsed time, give or take a change of the clocks.
             Expr::ScalarFunction(ScalarFunction { func, args })
@@ -160,29 +163,29 @@ impl Timed {
                 if rises(func.name(), args, schema) =>
             {
                 let mut varying =
-                    args.iter().enumerate().filter(|(_, own)| own.as_literal().is_none());
-                let (place, inner) = varying.next().filter(|_| varying.next().is_none())?;
-                with(inner, &|own| {
-                    func.call([&args[..place], &[*own], &args[place + 1..]].concat())
+                    args.iter().enumerate().filter(|(_, argument)| argument.as_literal().is_none());
+                let (index, inner) = varying.next().filter(|_| varying.next().is_none())?;
+                with(inner, &|time| {
+                    func.call([&args[..index], &[*time], &args[index + 1..]].concat())
                 })
             }
             _ => None,
         }
     }
 
-    /// Those of a plan's columns, if the one at `base` is given a watermark. Others may have been
-    /// computed from it already.
+    /// Returns how each column of `plan` follows the one at `base`, which is being given a
+    /// watermark. Other columns may have been computed from it already.
     pub fn around(plan: &LogicalPlan, base: usize) -> Vec<Option<Self>> {
         let beneath = match plan {
-            LogicalPlan::Projection(own) => {
-                let schema = own.input.schema();
-                let column = own.expr[base].clone().unalias();
+            LogicalPlan::Projection(projection) => {
+                let schema = projection.input.schema();
+                let column = projection.expr[base].clone().unalias();
                 let times = column
                     .try_as_col()
                     .and_then(|column| schema.maybe_index_of_column(column))
-                    .map(|place| Self::around(&own.input, place));
+                    .map(|index| Self::around(&projection.input, index));
                 times.map(|times| {
-                    own.expr.iter().map(|expr| Self::of(expr, schema, &times)).collect()
+                    projection.expr.iter().map(|expr| Self::of(expr, schema, &times)).collect()
                 })
             }
             LogicalPlan::SubqueryAlias(_) | LogicalPlan::Filter(_) | LogicalPlan::Limit(_) => {
@@ -191,20 +194,20 @@ impl Timed {
             _ => None,
         };
         beneath
-            .unwrap_or_else(|| (0..=base).map(|place| (place == base).then(Self::base)).collect())
+            .unwrap_or_else(|| (0..=base).map(|index| (index == base).then(Self::base)).collect())
     }
 
-    /// The same in terms of `base`, if it depends on nothing else.
+    /// Expresses this column in terms of a new `base`, if it depends on nothing else.
     pub fn rebased(&self, base: &Self) -> Option<Self> {
         let stand_in = col("new base");
         let replace = |from: &Expr, to: &Expr, within: Expr| {
-            let one = |own: Expr| {
-                Ok(if own == *from { Transformed::yes(to.clone()) } else { Transformed::no(own) })
+            let one = |expr: Expr| {
+                Ok(if expr == *from { Transformed::yes(to.clone()) } else { Transformed::no(expr) })
             };
-            within.transform_down(one).ok().map(|own| own.data)
+            within.transform_down(one).ok().map(|transformed| transformed.data)
         };
         let floor = replace(&base.floor, &stand_in, self.floor.clone())?;
-        let is_whole = floor.column_refs().iter().all(|own| own.name != BASE)
+        let is_whole = floor.column_refs().iter().all(|column| column.name != BASE)
             && (self.is_exact || !base.is_exact);
         replace(&stand_in, &col(BASE), floor)
             .filter(|_| is_whole)
@@ -218,11 +221,11 @@ impl Timed {
         let expression = (self.floor != col(BASE))
             .then(|| Expression::new(self.floor.clone(), &schema))
             .transpose()?;
-        Ok(Floor(expression.map(|own| Arc::new((own, base.data_type.clone())))))
+        Ok(Floor(expression.map(|expression| Arc::new((expression, base.data_type.clone())))))
     }
 }
 
-/// From the base's watermarks to another column's. With no expression they are the same.
+/// Maps the base's watermarks to another column's. With no expression they are the same.
 #[derive(Clone)]
 pub struct Floor(Option<Arc<(Expression, DataType)>>);
 
@@ -230,7 +233,7 @@ impl Floor {
     pub fn of(&self, watermarks: &ScalarBuffer<i64>) -> Result<ScalarBuffer<i64>> {
         let Some((expression, base)) = self.0.as_deref() else { return Ok(watermarks.clone()) };
         let times = match watermarks.contains(&NO_WATERMARK) {
-            true => watermarks.iter().map(|&own| (own != NO_WATERMARK).then_some(own)).collect(),
+            true => watermarks.iter().map(|&watermark| (watermark != NO_WATERMARK).then_some(watermark)).collect(),
             false => Int64Array::new(watermarks.clone(), None),
         };
         // A watermark that is below all that the type can hold is as good as none.
@@ -239,12 +242,12 @@ impl Floor {
         Ok(if floors.null_count() == 0 {
             floors.values().clone()
         } else {
-            floors.iter().map(|own| own.unwrap_or(NO_WATERMARK)).collect()
+            floors.iter().map(|floor| floor.unwrap_or(NO_WATERMARK)).collect()
         })
     }
 
     pub fn at(&self, watermark: i64) -> Result<i64> {
-        // The turn of a row that has no time is past any time.
+        // `i64::MAX` stands for a row with no time, which sorts after every time.
         if self.0.is_none() || watermark == i64::MAX {
             Ok(watermark)
         } else {
@@ -253,7 +256,8 @@ impl Floor {
     }
 }
 
-/// If `expr` is an edge of a window, the time that the window is on. It need have no watermark.
+/// Returns the time that a window is over, if `expr` is its start or end. That time need not have a
+/// watermark.
 pub fn window_time(expr: &Expr, plan: &LogicalPlan) -> Option<Expr> {
     match expr {
         Expr::Alias(alias) => window_time(&alias.expr, plan),
@@ -262,14 +266,14 @@ pub fn window_time(expr: &Expr, plan: &LogicalPlan) -> Option<Expr> {
             window_time(&call.args[0], plan)
         }
         Expr::Column(column) => {
-            let place = plan.schema().maybe_index_of_column(column)?;
+            let index = plan.schema().maybe_index_of_column(column)?;
             match plan {
-                LogicalPlan::Projection(own) => window_time(&own.expr[place], &own.input),
-                LogicalPlan::Aggregate(own) => window_time(own.group_expr.get(place)?, &own.input),
+                LogicalPlan::Projection(projection) => window_time(&projection.expr[index], &projection.input),
+                LogicalPlan::Aggregate(aggregate) => window_time(aggregate.group_expr.get(index)?, &aggregate.input),
                 // The rest begin with the columns of their first input.
                 _ => {
                     let input = *plan.inputs().first()?;
-                    window_time(&Expr::Column(input.schema().columns().get(place)?.clone()), input)
+                    window_time(&Expr::Column(input.schema().columns().get(index)?.clone()), input)
                 }
             }
         }

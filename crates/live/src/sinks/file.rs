@@ -1,8 +1,9 @@
-//! Files, standard output, and a receiver in the same process.
+//! Sinks for files, standard output, and a receiver in the same process.
 //!
-//! Text is appended as it comes. A checkpoint has its length and checksum, and a restart cuts it
-//! back to that and writes the same rows again. Parquet, Arrow and objects in S3 cannot be read until they are
-//! closed, so they appear when the run ends. Until then a checkpointed job keeps their rows in its own folder.
+//! Text is appended as it comes. A checkpoint has its length and checksum, and a restart truncates
+//! it to that length and writes the same rows again. Parquet, Arrow and objects in S3 cannot be
+//! read until they are closed, so they appear when the run ends. Until then a checkpointed job
+//! spools their rows in its checkpoint folder.
 
 use std::fs::File;
 use std::io::BufReader;
@@ -20,12 +21,12 @@ use super::log::{Committed, Log, Purpose, Written};
 use crate::chunk::joined;
 use thence_store::envelope::{decode, encode};
 
-/// A row group has about this much.
+/// The approximate size of a row group.
 const GROUP_BYTES: usize = 8 << 20;
 
 pub struct SinkContext<'m> {
     pub temp_dir: &'m Path,
-    /// In a job with a checkpoint: a file that it may use, and what is committed.
+    /// For a job with a checkpoint: the path of a spool file, and what is committed of the output.
     pub checkpoint: Option<(PathBuf, Committed)>,
 }
 
@@ -40,14 +41,14 @@ pub fn block(batch: &RecordBatch) -> Block {
 pub fn open(
     options: &WriteOptions,
     schema: &SchemaRef,
-    means: SinkContext<'_>,
+    context: SinkContext<'_>,
 ) -> Result<Box<dyn Sink>> {
     let columns = columns_of(schema);
     let is_text =
         matches!(options.format, OutputFormat::Csv | OutputFormat::Tsv | OutputFormat::Jsonl);
     let can_append = options.folder().is_none()
-        && !matches!(&options.target, Target::File(own) if thence_files::object::is_remote(own));
-    match (&options.target, means.checkpoint) {
+        && !matches!(&options.target, Target::File(path) if thence_files::object::is_remote(path));
+    match (&options.target, context.checkpoint) {
         (target, checkpoint) if is_text && can_append => {
             let (header, encoder) = output::text(options, &columns)?;
             let committed = checkpoint.map(|(_, committed)| committed).unwrap_or_default();
@@ -62,7 +63,7 @@ pub fn open(
         }
         (Target::File(_), Some((path, committed))) => {
             let options = options.clone();
-            let temp_dir = means.temp_dir.to_owned();
+            let temp_dir = context.temp_dir.to_owned();
             Ok(Box::new(Spooled {
                 log: Log::open(&path, Purpose::Spool, committed)?,
                 path,
@@ -71,7 +72,7 @@ pub fn open(
                 temp_dir,
             }))
         }
-        _ => Ok(Box::new(Closed::open(options, schema, means.temp_dir)?)),
+        _ => Ok(Box::new(Closed::open(options, schema, context.temp_dir)?)),
     }
 }
 
@@ -94,7 +95,7 @@ impl Sink for Text {
     }
 }
 
-/// The output of a batch query.
+/// A sink that uses a batch query's writer, whose file is complete only once it is closed.
 struct Closed {
     encoder: Encoder,
     writer: Option<Writer>,
@@ -137,6 +138,7 @@ impl Sink for Closed {
     }
 }
 
+/// A sink that appends rows to a spool file, and converts that to the output when the run ends.
 struct Spooled {
     log: Log,
     path: PathBuf,

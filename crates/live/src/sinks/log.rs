@@ -1,4 +1,4 @@
-//! A file that only grows, and that its job knows again by its length and its checksum.
+//! An append-only output file, which its job recognizes by its length and checksum.
 
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom, Write};
@@ -11,10 +11,11 @@ use thence_files::{Error, ErrorKind, Result};
 use crate::checkpoint::{ENVELOPE, sync_folder};
 use crate::identity::{Fingerprint, START_AGAIN, Stamp};
 
-/// An extended attribute in which a run leaves its job and the length that it wrote. By that, a job
-/// whose checkpoint has been put back from a copy knows the later rows for its own.
+/// The extended attribute in which a run records its job and the length that it wrote. A job whose
+/// checkpoint was restored from a copy uses it to recognize the later rows as its output.
 const SIGNATURE: &str = "user.thence.written";
 
+/// How many bytes have been written to a file, and their checksum.
 #[derive(Clone, Copy)]
 pub struct Written {
     pub length: u64,
@@ -32,7 +33,7 @@ impl Default for Written {
 #[derive(Clone, Copy, Default)]
 pub struct Committed {
     pub written: Written,
-    /// Whether the job is known to have written nothing after that.
+    /// Whether the job is known to have written nothing beyond `written`.
     pub is_all: bool,
     /// A checksum of the job's name, unless it has no checkpoint.
     pub job: Option<u32>,
@@ -45,14 +46,16 @@ pub enum Purpose {
     Spool,
 }
 
+/// An open append-only file, which fails if anything else moves or modifies it.
 pub struct Log {
-    /// With none, it is standard output.
+    /// `None` for standard output.
     file: Option<File>,
     path: PathBuf,
     purpose: Purpose,
     job: Option<u32>,
     written: Fingerprint,
-    /// The file as the job last left it. A pipe or a device has none, and is not checked.
+    /// The file's metadata after the job's last write. A pipe or a device has none, and is not
+    /// checked.
     stamp: Option<Stamp>,
 }
 
@@ -62,7 +65,7 @@ impl Log {
         Self { file: None, path, purpose: Purpose::Output, job: None, written, stamp: None }
     }
 
-    /// Cuts the file back to what is committed, once it has made sure that this is what it holds.
+    /// Opens the file, verifies that it begins with the committed bytes, and truncates it to them.
     pub fn open(path: &Path, purpose: Purpose, committed: Committed) -> Result<Self> {
         let mut log = Self { path: path.to_owned(), purpose, job: committed.job, ..Self::stdout() };
         let failed = log.failed("open the output");
@@ -113,32 +116,32 @@ impl Log {
             .map(|job| format!("{job:08x} {length}"))
     }
 
-    /// Whether a file of this length ends in whole lines that the job has not signed for. Part of
-    /// a line is no one's row.
+    /// Whether the file, which is `length` bytes long, ends in a whole line without this job's
+    /// [`SIGNATURE`] for that length. A partial line is not counted as another writer's row.
     fn has_foreign_end(&self, length: u64) -> Result<bool> {
         let Some(signature) = self.signature(length) else { return Ok(false) };
         let failed = self.failed("read the output");
         let file = File::open(&self.path).map_err(&failed)?;
-        let mut found = [0; 32];
-        let count = fgetxattr(&file, SIGNATURE, &mut found[..]).unwrap_or(0);
+        let mut attribute = [0; 32];
+        let count = fgetxattr(&file, SIGNATURE, &mut attribute[..]).unwrap_or(0);
         let mut last = [0];
         file.read_exact_at(&mut last, length - 1).map_err(&failed)?;
-        Ok(last == *b"\n" && found[..count] != *signature.as_bytes())
+        Ok(last == *b"\n" && attribute[..count] != *signature.as_bytes())
     }
 
-    /// Fails unless the file begins with these bytes.
+    /// Fails unless the file begins with the bytes that `written` describes.
     fn verify(&self, written: Written) -> Result<Fingerprint> {
         if written.length == 0 {
             return Ok(Fingerprint::default());
         }
-        let found = File::open(&self.path).and_then(|file| Fingerprint::of(file, written.length));
-        let found = found.map_err(self.failed("read the output"))?;
-        if found.length < written.length {
+        let actual = File::open(&self.path).and_then(|file| Fingerprint::of(file, written.length));
+        let actual = actual.map_err(self.failed("read the output"))?;
+        if actual.length < written.length {
             Err(self.foreign("it has lost rows that the checkpoint has committed"))
-        } else if written.sum.is_some_and(|sum| Some(sum) != found.sum) {
+        } else if written.sum.is_some_and(|sum| Some(sum) != actual.sum) {
             Err(self.foreign("it has other rows than the job wrote"))
         } else {
-            Ok(found)
+            Ok(actual)
         }
     }
 
@@ -146,7 +149,7 @@ impl Log {
         Written { length: self.written.length, sum: self.written.sum }
     }
 
-    /// Fails unless it still holds what was written, whatever its stamp says.
+    /// Fails unless the file still holds what was written, whatever its metadata says.
     pub fn verify_all(&self) -> Result<()> {
         self.verify(self.written()).map(drop)
     }
@@ -158,15 +161,15 @@ impl Log {
             ["/dev/stdout", "/dev/stderr", "/dev/fd"].iter().any(|name| self.path.starts_with(name))
         };
         let Some(left) = self.stamp.filter(|_| !is_shared()) else { return Ok(()) };
-        let found = fs::metadata(&self.path).ok().map(|metadata| Stamp::of_file(&metadata));
-        let Some(found) = found.filter(|found| found.node == left.node) else {
+        let actual = fs::metadata(&self.path).ok().map(|metadata| Stamp::of_file(&metadata));
+        let Some(actual) = actual.filter(|actual| actual.node == left.node) else {
             return Err(self.foreign("it has been moved, replaced or deleted"));
         };
-        if found.length != self.written.length {
+        if actual.length != self.written.length {
             return Err(self.foreign("something else has written to it"));
-        } else if found.modified != left.modified {
+        } else if actual.modified != left.modified {
             self.verify_all()?;
-            self.stamp = Some(found);
+            self.stamp = Some(actual);
         }
         Ok(())
     }
@@ -196,7 +199,7 @@ impl Log {
         Ok((self.written(), file.transpose().map_err(self.failed("write the output"))?))
     }
 
-    /// No more will be written in this run.
+    /// Signs and syncs the file at the end of a run.
     pub fn finish(&mut self) -> Result<()> {
         let (written, Some(file)) = self.mark()? else { return Ok(()) };
         if let Some(signature) = self.signature(written.length) {

@@ -1,4 +1,5 @@
-//! Where rows go. A sink takes each as soon as it is sure, and waits if its reader is behind.
+//! The sinks of a stream. A sink takes each row as soon as it is final, and blocks if its reader is
+//! behind.
 
 mod file;
 mod log;
@@ -18,6 +19,7 @@ pub use self::table::TableSink;
 pub use self::topic::TopicSink;
 use crate::kafka::Address;
 
+/// Where a job writes its results.
 #[derive(Clone)]
 pub enum Output {
     Write(WriteOptions),
@@ -41,18 +43,18 @@ impl Output {
 pub trait Sink {
     fn write(&mut self, batch: RecordBatch) -> Result<()>;
 
-    /// For a checkpoint: what it has written, and the file that must be on disk for that to hold.
+    /// Returns how much the sink has written, and the file to sync before a checkpoint says so.
     fn mark(&mut self) -> Result<(Written, Option<File>)> {
         Ok((Written::default(), None))
     }
 
-    /// No more rows will come in this run.
+    /// Completes the output, once the run has no more rows.
     fn finish(&mut self) -> Result<()> {
         Ok(())
     }
 }
 
-/// Gives columns the names and the very types of a schema.
+/// Builds a batch from `columns`, with the names and the exact types of `schema`.
 pub fn named(columns: &[ArrayRef], schema: &SchemaRef) -> Result<RecordBatch> {
     thence_sql::run::as_expected(columns, columns[0].len(), schema)
 }

@@ -1,4 +1,4 @@
-//! Rows into a table. They are committed with the job's state, so each is there exactly once.
+//! The sink for a table. Rows are committed with the job's state, so each is there exactly once.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -18,7 +18,7 @@ const CAUGHT_UP: Duration = Duration::from_millis(250);
 
 pub struct TableSink {
     loader: Loader,
-    /// What the table knows the job by, unless its input cannot be read again.
+    /// The job's key in the table, or `None` if its input cannot be read again.
     job: Option<String>,
     mark: Option<Mark>,
     rows: Vec<RecordBatch>,
@@ -49,7 +49,7 @@ impl TableSink {
         table.label(&format!("streams/{job}")).into()
     }
 
-    /// Returns whether the job has committed before.
+    /// Sets the job's key, and loads its last commit. Returns whether the job has committed before.
     pub fn claim(&mut self, job: &str) -> Result<bool> {
         (self.job, self.mark) =
             (Some(job.to_owned()), self.loader.snapshot.table.snapshot()?.jobs.get(job).cloned());
@@ -68,29 +68,32 @@ impl TableSink {
         self.bytes >= self.most_bytes
     }
 
-    /// Whether the table still waits for a job that has caught up.
+    /// Whether the job has caught up although its last commit says that it is behind, so that
+    /// another commit is needed.
     pub fn has_news(&self) -> bool {
-        self.mark.as_ref().is_some_and(|own| own.behind.is_some())
+        self.mark.as_ref().is_some_and(|mark| mark.behind.is_some())
             && self.last_row.elapsed() > CAUGHT_UP
     }
 
-    /// The least time in the rows at hand is about where the slowest partition is.
+    /// Returns the least time in the uncommitted rows, which is about where the slowest partition
+    /// is. With no such time, returns the one in the last commit.
     fn reached(&self) -> Result<Option<i64>> {
         let Some(time) = self.loader.snapshot.layout().settings.time else { return Ok(None) };
-        let least = self
+        let min_times = self
             .rows
             .iter()
-            .map(|own| Ok(Bounds::of(own.column(time.column))?.0.whole()))
+            .map(|batch| Ok(Bounds::of(batch.column(time.column))?.0.whole()))
             .collect::<Result<Vec<_>>>()?;
-        Ok(least
+        Ok(min_times
             .into_iter()
             .flatten()
             .min()
-            .map(|own| own as i64)
-            .or(self.mark.as_ref().and_then(|own| own.behind)))
+            .map(|time| time as i64)
+            .or(self.mark.as_ref().and_then(|mark| mark.behind)))
     }
 
-    /// Returns any notice.
+    /// Commits the buffered rows together with `state`, and then tidies the table. Returns any
+    /// notice for the user.
     pub fn commit(&mut self, state: Saving, has_ended: bool) -> Result<Option<String>> {
         let state = sealed(state)?;
         let behind = self.reached()?.filter(|_| !has_ended && self.last_row.elapsed() <= CAUGHT_UP);
@@ -117,7 +120,8 @@ impl Sink for TableSink {
         Ok(())
     }
 
-    /// A job that stops at a late row has committed all that it can go on from, unless it cannot go on at all.
+    /// Commits the remaining rows of a job that has no key, and so cannot resume. Any other job,
+    /// even one stopped by a late row, has already committed all that it can resume from.
     fn finish(&mut self) -> Result<()> {
         if self.job.is_some() { Ok(()) } else { self.commit(Saving::default(), true).map(drop) }
     }

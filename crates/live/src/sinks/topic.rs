@@ -1,8 +1,8 @@
-//! A Kafka topic, with a message for each row.
+//! The sink for a Kafka topic, with one message for each row.
 //!
-//! With a checkpoint, the rows between two checkpoints are one transaction. The checkpoint is written
-//! first, with the place of the transaction's last message. After a crash, whether a reader of
-//! committed messages finds that one says whether the checkpoint holds.
+//! With a checkpoint, the rows between two checkpoints are one transaction. The checkpoint is
+//! written first, with the partition and offset of the transaction's last message. After a crash,
+//! the checkpoint is valid only if a reader of committed messages finds that message.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -32,13 +32,14 @@ const DEFAULTS: &[(&str, &str)] = &[
     ("partitioner", "murmur2_random"),
 ];
 
-/// The broker aborts a transaction that outlives its timeout. These are Kafka's default timeout, and
-/// the longest that a broker allows by default.
+/// The broker aborts a transaction that outlives its timeout. These are Kafka's default timeout,
+/// and the longest that a broker allows by default.
 const USUAL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_TIMEOUT: Duration = Duration::from_secs(900);
 const SHORTEST_TIMEOUT: Duration = Duration::from_secs(1);
 const TIMEOUT_SETTING: &str = "transaction.timeout.ms";
 
+/// The producer's context, which collects its delivery reports.
 pub struct Deliveries {
     reporter: Reporter,
     failure: Mutex<Option<KafkaError>>,
@@ -79,17 +80,19 @@ pub struct TopicSink {
     address: Address,
     producer: ThreadedProducer<Deliveries>,
     is_transactional: bool,
-    /// When the open transaction began, and how long the broker lets one last.
+    /// When the open transaction began, if there is one.
     opened: Option<Instant>,
+    /// How long the broker lets a transaction last.
     timeout: Duration,
-    /// The topic's id, or nothing if the broker gives none.
+    /// The topic's id, or empty if the broker gives none.
     id: String,
-    /// The encoder, whether its rows are JSON, and the column of the messages' keys.
+    /// The row encoder, whether it writes JSON, and the index of the column of message keys.
     rows: (Encoder, bool, Option<usize>),
     stop: Arc<AtomicBool>,
 }
 
-/// The rows of some text, without their line ends. In delimited text a quoted one is no end.
+/// Splits encoded text into rows, without their line ends. In delimited text, a line end inside
+/// quotes does not end a row.
 fn lines(text: &[u8], is_json: bool) -> impl Iterator<Item = &[u8]> {
     let mut is_quoted = false;
     text[..text.len().saturating_sub(1)].split(move |&byte| {
@@ -99,8 +102,8 @@ fn lines(text: &[u8], is_json: bool) -> impl Iterator<Item = &[u8]> {
 }
 
 impl TopicSink {
-    /// `job` is the name of a job that has a checkpoint, and whether it has run before. `interval`
-    /// is the time between its checkpoints.
+    /// Connects to the topic. `job` is the name of a job that has a checkpoint, and whether it has
+    /// run before. `interval` is the time between its checkpoints.
     pub fn open(
         output: (&str, OutputFormat),
         schema: &SchemaRef,
@@ -142,7 +145,7 @@ impl TopicSink {
         })
     }
 
-    /// The user's own setting takes the place of `timeout`.
+    /// Creates the producer. `timeout` is the transaction timeout, unless the user has set one.
     fn connect(
         (url, format): (&str, OutputFormat),
         schema: &SchemaRef,
@@ -198,12 +201,12 @@ impl TopicSink {
         id.map_or(String::new(), |[high, low]| format!("{high:016x}{low:016x}"))
     }
 
-    /// What a checkpoint knows the topic by.
+    /// Returns the topic's id, by which a checkpoint identifies it.
     pub fn id(&self) -> String {
         self.id.clone()
     }
 
-    /// Fails if the topic had another [id](Self::id) at some other time.
+    /// Fails if `other`, the topic's [id](Self::id) at some other time, differs from this sink's.
     pub fn check_id(&self, other: &str) -> Result<()> {
         if other.is_empty() || self.id.is_empty() || other == self.id() {
             return Ok(());
@@ -213,7 +216,8 @@ impl TopicSink {
         Err(Error::new(ErrorKind::Usage, message).in_file(&self.address.label()).help(START_AGAIN))
     }
 
-    /// Tries until the broker answers. If a transaction is lost, the job goes back to its checkpoint.
+    /// Tries until the broker answers. If a transaction is lost, the job goes back to its
+    /// checkpoint.
     fn persist<T>(&self, attempt: impl Fn() -> KafkaResult<T>) -> Result<T> {
         use RDKafkaErrorCode::{
             Fenced, InvalidProducerEpoch, MessageTimedOut, OperationTimedOut, ProducerFenced, State,
@@ -224,11 +228,11 @@ impl TopicSink {
                 Err(cause) => lock(&self.producer.context().failure).clone().unwrap_or(cause),
             };
             let is_passing = match &cause {
-                KafkaError::Transaction(own) if own.is_retriable() => true,
+                KafkaError::Transaction(error) if error.is_retriable() => true,
                 KafkaError::MetadataFetch(_) | KafkaError::Flush(OperationTimedOut) => true,
                 _ => cause.rdkafka_error_code() == Some(RDKafkaErrorCode::QueueFull),
             };
-            let is_lost = matches!(&cause, KafkaError::Transaction(own) if own.txn_requires_abort())
+            let is_lost = matches!(&cause, KafkaError::Transaction(error) if error.txn_requires_abort())
                 || matches!(
                     cause.rdkafka_error_code(),
                     Some(MessageTimedOut | ProducerFenced | Fenced | InvalidProducerEpoch | State)
@@ -251,17 +255,18 @@ impl TopicSink {
         Ok(())
     }
 
-    /// Whether it has rows that only a commit can make visible.
+    /// Whether a transaction is open, with rows that only a commit can make visible.
     pub fn is_open(&self) -> bool {
         self.opened.is_some()
     }
 
-    /// Whether those rows must be committed now, though no checkpoint is due, or be aborted.
+    /// Whether the open transaction has used half its timeout. It must then be committed even if no
+    /// checkpoint is due, before the broker aborts it.
     pub fn is_expiring(&self) -> bool {
         self.opened.is_some_and(|opened| opened.elapsed() > self.timeout / 2)
     }
 
-    /// Waits until the broker has every row. Returns the place of the last.
+    /// Waits until the broker has every row. Returns the partition and offset of the last.
     pub fn flush(&self) -> Result<[i64; 2]> {
         self.persist(|| self.producer.flush(ATTEMPT))?;
         self.check_id(&self.current_id())?;
@@ -278,7 +283,8 @@ impl TopicSink {
         Ok(())
     }
 
-    /// Whether the message at this place was committed. `None` if the topic no longer reaches it.
+    /// Returns whether the message at this partition and offset was committed, or `None` if the
+    /// topic no longer goes back that far.
     pub fn has(&self, [partition, offset]: [i64; 2], heads: &Heads) -> Result<Option<bool>> {
         let address = &self.address;
         let partition = partition as i32;
@@ -324,8 +330,8 @@ impl Sink for TopicSink {
         self.begin()?;
         let (encoder, is_json, key) = &self.rows;
         let text = encoder.encode(block(&batch))?.into_text();
-        let keys = key.map(|own| to_text(batch.column(own))).transpose()?;
-        let mut keys = keys.as_ref().map(|own| own.as_string::<i32>().iter());
+        let keys = key.map(|column| to_text(batch.column(column))).transpose()?;
+        let mut keys = keys.as_ref().map(|keys| keys.as_string::<i32>().iter());
         for line in lines(&text, *is_json) {
             let key = keys.as_mut().and_then(Iterator::next).flatten();
             let record = || BaseRecord { key, ..BaseRecord::to(&self.address.topic).payload(line) };

@@ -1,4 +1,4 @@
-//! From a part of a file to a chunk, in the types that the query was planned with.
+//! Decoding a part of a file into a chunk, in the types that the query was planned with.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -13,6 +13,7 @@ use thence_sql::run::{Rejected, exactly, lock, read_part};
 use super::origin::{Origin, Trace};
 use crate::chunk::Chunk;
 
+/// Decodes the parts of one source into the columns that the query reads.
 #[derive(Clone)]
 pub struct Decoder {
     pub file: FileTable,
@@ -20,13 +21,14 @@ pub struct Decoder {
     pub columns: Vec<usize>,
     width: usize,
     names: Arc<[String]>,
+    /// Whether an unreadable row is kept as a rejected row, instead of stopping the job.
     pub sets_aside: bool,
-    /// The most bytes in a part, and the most rows that the query makes of one, which is settled
-    /// before any is read.
+    /// The most bytes in a part, and the most rows that the query makes of one input row. The
+    /// second is fixed before any part is read.
     size: (usize, Arc<AtomicUsize>),
 }
 
-/// A chunk, and what was said or set aside in reading it.
+/// A chunk, with the rejected rows and the notices from decoding it.
 pub struct Decoded {
     pub chunk: Chunk,
     pub rejected: Rejected,
@@ -39,7 +41,8 @@ impl Decoded {
     }
 }
 
-/// Whether a reading is the first of `columns` to read its cells. A row shows each of them once.
+/// Whether `column` is the first of `columns` to read its column of the file. A file's column can
+/// be read in several ways, but is shown once when a row is reported.
 fn is_shown(file: &FileTable, columns: &[usize], column: usize) -> bool {
     let is_alike = |other: &&usize| file.columns[**other].column == file.columns[column].column;
     file.columns.len() == file.table.columns().len()
@@ -55,17 +58,18 @@ impl Decoder {
         size: (usize, Arc<AtomicUsize>),
     ) -> Result<Self> {
         let width = columns.len();
-        let all = file.schema.fields();
+        let fields = file.schema.fields();
         let rest: Vec<usize> = (0..file.table.columns().len())
-            .filter(|own| keeps_whole && !columns.contains(own))
+            .filter(|column| keeps_whole && !columns.contains(column))
             .collect();
         columns.extend(rest);
         let firsts = columns.iter().filter(|&&column| is_shown(&file, &columns, column));
-        let names = firsts.map(|&column| all[file.columns[column].column].name().clone()).collect();
+        let names = firsts.map(|&column| fields[file.columns[column].column].name().clone()).collect();
         Ok(Self { file, columns, width, names, sets_aside, size })
     }
 
-    /// Chunks stay in the cache, and keep a job's memory small.
+    /// Returns the size of the parts to read, which is small so that chunks stay in the CPU cache
+    /// and the job uses little memory.
     pub fn part_size(&self) -> PartSize {
         let share = |whole: usize| {
             (whole.min(self.size.0)
@@ -77,7 +81,7 @@ impl Decoder {
 
     /// How to open one more of the source's files.
     pub fn options(&self) -> ReadOptions {
-        let declared = self.file.table.columns().iter().map(|own| own.name().to_owned()).collect();
+        let declared = self.file.table.columns().iter().map(|column| column.name().to_owned()).collect();
         let planned = self.file.table.columns().to_vec();
         ReadOptions {
             declared,
@@ -87,17 +91,18 @@ impl Decoder {
         }
     }
 
-    /// Where the columns are in one of the source's files. A column that it lacks is null.
+    /// Returns the index of each column in one of the source's files. A column that the file lacks
+    /// has `None`, and is read as null.
     pub fn places(&self, table: &Table) -> Vec<Option<usize>> {
         let planned = self.file.table.columns();
-        let place = |column: usize| match table.columns().get(column) {
-            Some(own) if own.name() == planned[column].name() => Some(column),
+        let index_in_file = |column: usize| match table.columns().get(column) {
+            Some(field) if field.name() == planned[column].name() => Some(column),
             _ => table.find(planned[column].name()).ok(),
         };
-        self.columns.iter().map(|&column| place(self.file.columns[column].column)).collect()
+        self.columns.iter().map(|&column| index_in_file(self.file.columns[column].column)).collect()
     }
 
-    /// `renumber` turns a position in the part's file into one in the source.
+    /// Decodes one part. `renumber` turns a position in the part's file into one in the source.
     pub fn read(
         &self,
         table: &Table,
@@ -105,7 +110,7 @@ impl Decoder {
         renumber: &dyn Fn(Position) -> Position,
     ) -> Result<Decoded> {
         let rows = part.rows();
-        let places = self.places(table);
+        let indices = self.places(table);
         let rejected = Mutex::default();
         let file = part.file().to_owned();
         let notices = part.tally().notices(part.file()).collect();
@@ -116,17 +121,17 @@ impl Decoder {
             .then(|| (0..rows).map(|row| at(row).number()).collect());
         let text = part.source().filter(|_| matches!(first, Position::Line(_)));
 
-        let wanted = places
+        let wanted = indices
             .iter()
             .zip(&self.columns)
-            .filter_map(|(place, &column)| Some(((*place)?, &self.file.columns[column])));
+            .filter_map(|(index, &column)| Some(((*index)?, &self.file.columns[column])));
         let batch =
             read_part(part, &wanted.collect::<Vec<_>>(), self.sets_aside.then_some(&rejected));
         let batch = batch.map_err(|error| self.explain(error, renumber))?;
         let mut read = batch.arrays(0..batch.columns.len())?.into_iter();
-        let typed = places.iter().zip(&self.columns).map(|(place, &column)| {
+        let typed = indices.iter().zip(&self.columns).map(|(index, &column)| {
             let to = &self.file.columns[column].data_type;
-            let array = place
+            let array = index
                 .and_then(|_| read.next())
                 .map_or(Ok(new_null_array(to, batch.rows)), |array| as_planned(&array, to));
             array.map_err(|error| {
@@ -135,18 +140,18 @@ impl Decoder {
         });
         let columns = typed.collect::<Result<Vec<_>>>()?;
 
-        // Rows that were set aside leave gaps in the numbers.
+        // Rejected rows leave gaps in the numbers.
         let kept = batch
             .lineage
             .as_ref()
-            .and_then(|own| own.rows.as_ref())
+            .and_then(|lineage| lineage.rows.as_ref())
             .filter(|kept| kept.len() < rows);
         let numbers = match (kept, numbers) {
             (Some(kept), numbers) => {
                 let number = |&row: &u32| {
                     numbers
                         .as_ref()
-                        .map_or(first.number() + u64::from(row), |all: &Vec<u64>| all[row as usize])
+                        .map_or(first.number() + u64::from(row), |numbers: &Vec<u64>| numbers[row as usize])
                 };
                 Some(kept.values().iter().map(number).collect())
             }
@@ -189,7 +194,8 @@ impl Decoder {
     }
 }
 
-/// A later file's column in the first file's type. Structs line up by name, and UUIDs by value.
+/// Converts a later file's column to the first file's type. Structs line up by name, and UUIDs by
+/// value.
 fn as_planned(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     if to.is_nested() || to.is_binary() { conform(array, to) } else { exactly(array, to) }
 }

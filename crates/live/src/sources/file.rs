@@ -1,6 +1,8 @@
-//! Reading one file on from where its record says, and sending the record along with the rows.
+//! Reading one file from the position in its ledger record, and sending the updated record along
+//! with the rows.
 //!
-//! Text is taken up at a byte. Any other file is read from its start, less the rows that were taken.
+//! Text resumes at a byte offset. Any other file is read from its start, skipping the rows already
+//! taken.
 
 use std::time::Duration;
 
@@ -18,7 +20,7 @@ use crate::state::{Restoring, Saving};
 
 /// A file that has not changed for this long is not in the middle of being written.
 pub const SETTLED: Duration = Duration::from_secs(2);
-/// This much of a text's start says what its encoding is, and which files are copies of it.
+/// How much of a text's start is kept, to tell its encoding and to recognize copies of it.
 pub const KEPT_HEAD_BYTES: usize = 64 << 10;
 
 impl Bookmark for Ledger {
@@ -37,16 +39,17 @@ impl Bookmark for Ledger {
     }
 }
 
+/// How far one read of a file got.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Progress {
     Drained,
-    /// All but a last line that has no end.
+    /// Everything was read except a last line that has no line end.
     MidLine,
-    /// It is not plain text, and is still being written.
+    /// The file is not plain text, and is still being written.
     Incomplete,
 }
 
-/// How to read a file this time.
+/// The options for one read of a file.
 #[derive(Clone, Copy)]
 pub struct Terms<'t> {
     /// The file as the query was planned with it, if it has not changed since.
@@ -56,18 +59,20 @@ pub struct Terms<'t> {
     pub takes_last_line: bool,
 }
 
-/// The rows of one file that have been decoded, and those that have been set aside.
+/// The numbers of rows of one file that have been decoded, and rejected.
 #[derive(Default)]
 struct Tally {
     rows: u64,
     rejected: u64,
 }
 
+/// Reads a source's files, and sends their rows to the job with the changes to the ledger.
 pub struct FileReader<'r> {
     decoder: &'r Decoder,
     pool: &'r Pool,
     outlet: Outlet<Ledger>,
-    /// It is ahead of the job's own, which gets each change with the rows that go with it.
+    /// The reader's copy of the ledger. It is ahead of the job's copy, which receives each change
+    /// together with its rows.
     pub ledger: Ledger,
     /// See [`Ledger::counted`].
     replay: Option<Replay>,
@@ -93,7 +98,7 @@ impl<'r> FileReader<'r> {
         new.map_or(Ok(()), |new| self.outlet.send(new, self.ledger.changes()))
     }
 
-    /// Sends the changes to the ledger that no rows have taken along.
+    /// Sends any ledger changes that have not been sent with rows.
     pub fn flush(&mut self) -> Result<()> {
         match self.ledger.has_changes() {
             true => self.send(Decoded::of(Chunk::new(Vec::new(), 0))),
@@ -101,7 +106,8 @@ impl<'r> FileReader<'r> {
         }
     }
 
-    /// Every file has been read as far as it goes.
+    /// Fails if the files had fewer rows than [`Ledger::counted`]. Call it once every file has been
+    /// read to its end.
     pub fn check_caught_up(&self) -> Result<()> {
         self.replay.as_ref().map_or(Ok(()), Replay::finish)
     }
@@ -152,7 +158,7 @@ impl<'r> FileReader<'r> {
         progress
     }
 
-    /// `None` if it has no whole line yet.
+    /// Opens a file as text from its first lines. Returns `None` if it has no whole line yet.
     fn open_text(&self, handle: &Handle, takes_last_line: bool) -> Result<Option<Growing>> {
         let label = handle.located.label();
         let mut head =
@@ -176,7 +182,8 @@ impl<'r> FileReader<'r> {
         growing.map(Some).ok_or_else(raced)
     }
 
-    /// Counts a chunk, and sends what is new in it with the record that it leaves.
+    /// Adds a chunk to `tally`, and sends the rows that were not taken before, with the updated
+    /// record.
     fn take(&mut self, id: FileId, tally: &mut Tally, decoded: Decoded, end: Offset) -> Result<()> {
         let before = &self.ledger.records()[&id];
         let is_behind = tally.rows < before.rows || tally.rejected < before.rejected;

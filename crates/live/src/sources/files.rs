@@ -2,7 +2,8 @@
 //!
 //! A *survey* lists them, has [`identity`](crate::identity) say which is which, and reads what is
 //! new: first in the files that it knew, and then in the others by their paths. A job that does not
-//! follow makes one survey. One that does repeats it, and in between polls the file that last had rows.
+//! follow makes one survey. One that does repeats it, and in between polls the file that last had
+//! rows.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -28,16 +29,18 @@ use crate::identity::{
 use crate::operators::Lane;
 
 const POLL: Duration = Duration::from_millis(2);
-/// A new file that begins as an open one does waits this long, in case that one is about to be cut.
+/// A new file that begins like an open one waits this long, in case it is the copy in a
+/// copy-and-truncate rotation.
 const COPY_WAIT: Duration = Duration::from_secs(1);
-/// A deleted file is let go once nothing has been written to it for this long.
+/// A deleted file is closed once nothing has been written to it for this long.
 const LINGER: Duration = Duration::from_secs(10);
-/// After a restart, so many of the latest files are opened though they have nothing new.
+/// After a restart, this many of the latest files are opened even if they have nothing new.
 const REOPENED: usize = 4;
-/// A job that does not follow its files gives up if they change under so many surveys in a row.
+/// A job that does not follow its files gives up if they change during this many surveys in a row.
 const MAX_SURVEYS: usize = 100;
 
-/// The files of a source as they are now. Unless it is followed, they are those that it was planned with.
+/// Returns a source's files with their current metadata. A followed source is listed again, and any
+/// other has the files that it was planned with.
 pub fn sight(file: &FileTable, resources: &Resources) -> Result<Vec<Sighting>> {
     let listing = match file.flow {
         Flow::Growing => listed(Path::new(&file.request.path), resources)?,
@@ -63,7 +66,7 @@ struct Files<'f> {
     follows: bool,
     reader: FileReader<'f>,
     handles: Handles,
-    /// By their paths as listed. There are none if the source is followed.
+    /// The files that the query was planned with, by listed path. Empty if the source is followed.
     planned: HashMap<PathBuf, Member<'f>>,
     /// The file that last had rows.
     current: Option<FileId>,
@@ -85,7 +88,8 @@ impl<'f> Files<'f> {
         self.heads.upgrade().inspect(|heads| (heads.notify)(notice));
     }
 
-    /// Refuses, or tells of, the files whose rows may be read twice or never.
+    /// Fails on files whose rows may be read twice or never. With `--replaced read`, gives notices
+    /// instead.
     fn report(&mut self, matched: &Matched, heads: &Heads) -> Result<()> {
         let label = |id: &FileId| {
             let path = &self.record(*id).path;
@@ -129,7 +133,8 @@ impl<'f> Files<'f> {
         Ok(())
     }
 
-    /// The open file of which this one may be a copy: it has nothing that that one did not.
+    /// Returns the open file that `file` may be a copy of: one that begins alike and is at least as
+    /// long.
     fn original_of(&self, file: &Sighting) -> Result<Option<FileId>> {
         let may_be = |(id, held): &(&FileId, &Handle)| {
             let original = self.record(**id);
@@ -226,7 +231,7 @@ impl<'f> Files<'f> {
         Ok(())
     }
 
-    /// Reads a followed file. Returns whether those after it may be read.
+    /// Reads what a followed file has so far. Returns whether the files after it may be read.
     fn read_so_far(&mut self, id: FileId, mut handle: Handle, is_superseded: bool) -> Result<bool> {
         // Its writer has gone on to the next file, and may have left the last line without an end.
         let takes_last_line = is_superseded && handle.refresh()?.is_older_than(SETTLED);
@@ -277,7 +282,7 @@ impl<'f> Files<'f> {
         self.reader.check_caught_up()
     }
 
-    /// Returns how long it took to see what there is to read.
+    /// Lists and matches the files, and reads what is new. Returns the time taken before reading.
     fn survey(&mut self) -> Result<Duration> {
         let started = Instant::now();
         let heads = self.heads()?;
@@ -359,6 +364,7 @@ impl<'f> Files<'f> {
     }
 }
 
+/// Returns the lane of a source whose files are tracked in a [`Ledger`].
 pub fn tracked(decoder: Decoder, heads: &Arc<Heads>, pool: Arc<Pool>, bell: &Bell) -> Lane {
     let heads = Arc::downgrade(heads);
     let follows = decoder.file.flow == Flow::Growing;

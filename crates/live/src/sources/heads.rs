@@ -21,23 +21,27 @@ use super::{Notify, cancelled};
 use crate::identity::{Stamp, is_pattern};
 
 pub const SAMPLE_BYTES: usize = 1 << 20;
-/// Once a pipe has a row, more are awaited until it pauses for the first, or the second has passed.
+/// Once a pipe has a row, sampling goes on until the pipe is silent for the first duration, or the
+/// second has passed in all.
 const PATIENCE: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(50)];
 const POLL: Duration = Duration::from_millis(20);
 
+/// Opens a job's inputs for planning, and holds the samples and settings that its sources share.
 pub struct Heads {
     pub follows: bool,
-    /// Whether a file that has been replaced is read from its start, where otherwise it stops the job.
+    /// Whether a replaced file is read again from its start, instead of stopping the job.
     pub rereads_replaced: bool,
+    /// Whether the job publishes a status, for which the lag of its topics is measured.
     pub is_watched: bool,
-    /// Whether a later run may go on from this one, and the folder of its checkpoint once it has one.
+    /// Whether a later run may resume from this one.
     pub is_checkpointed: AtomicBool,
+    /// The checkpoint folder, once the job has one.
     pub checkpoint: Mutex<PathBuf>,
-    /// When planning began, as a file's [stamp](Stamp) has times.
+    /// When planning began, in nanoseconds since 1970 like the times in a [`Stamp`].
     pub started: i64,
     pub stop: Arc<AtomicBool>,
     pub notify: Notify,
-    /// By path.
+    /// The first bytes of each input, by path.
     pub bytes: Mutex<BTreeMap<String, Vec<u8>>>,
     pub pipes: Mutex<BTreeMap<String, Pipe>>,
     /// Paths that the query takes as static tables, and so are not followed.
@@ -46,11 +50,12 @@ pub struct Heads {
     pub legacy_types: AtomicBool,
 }
 
+/// Returns the path to open if `path` is a pipe or a device. Standard input is `-`.
 pub fn pipe_path(path: &str) -> Option<&str> {
     let is_stdin = matches!(path, "-" | "/dev/stdin");
     // Standard input may be a file, whose types can come from all of it.
-    let found = fs::metadata(if is_stdin { "/dev/stdin" } else { path });
-    found.map_or(is_stdin, |own| !own.is_file() && !own.is_dir()).then_some(if is_stdin {
+    let metadata = fs::metadata(if is_stdin { "/dev/stdin" } else { path });
+    metadata.map_or(is_stdin, |metadata| !metadata.is_file() && !metadata.is_dir()).then_some(if is_stdin {
         "-"
     } else {
         path
@@ -64,7 +69,8 @@ fn head_of(path: &Path) -> Vec<u8> {
     bytes
 }
 
-/// A file that is not plain text, once it is whole. `head` is its first bytes.
+/// Returns the table of a file that is not plain text, or `None` if the file may still be
+/// incomplete. `head` is its first bytes.
 pub fn complete(table: Result<Table>, is_settled: bool, head: &[u8]) -> Result<Option<Table>> {
     match table {
         // Parquet ends in a footer, but other formats may stop anywhere.
@@ -118,7 +124,7 @@ impl Heads {
         }
         let growing = Growing::open(&located, bytes.clone(), &request.options, pool)?;
         lock(&self.bytes).insert(path.to_owned(), bytes);
-        growing.map(|own| Some(own.table)).ok_or_else(|| {
+        growing.map(|growing| Some(growing.table)).ok_or_else(|| {
             thence_files::Error::new(
                 thence_files::ErrorKind::Usage,
                 "a stream on a pipe is plain CSV, TSV or JSON Lines",
@@ -134,7 +140,8 @@ impl Heads {
         let mut is_said = false;
         loop {
             let mut files = listed(Path::new(path), &pool.resources)?;
-            // A log that has been rotated away may have last rows, which need not wait for the next.
+            // A log that has been rotated away may have last rows, which need not wait for the
+            // next.
             let is_one_file = Format::of_name(path).is_some() && !Path::new(path).exists();
             if files.is_empty()
                 && is_one_file
@@ -188,7 +195,7 @@ impl Opener for Heads {
     fn open(&self, request: &Request, pool: &Pool) -> Result<Option<(Table, Flow)>> {
         let mut request = request.clone();
         request.options.legacy_types = self.legacy_types.load(Ordering::Relaxed);
-        // Such a job tells for itself what has become of its files.
+        // A checkpointed job detects changes to its files itself.
         request.options.may_grow = self.is_checkpointed.load(Ordering::Relaxed);
         let live = self.of_live(&request, pool)?;
         let is_ordinary = !request.options.legacy_types && !request.options.may_grow;

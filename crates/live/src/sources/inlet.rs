@@ -14,7 +14,7 @@ const AHEAD: usize = 2;
 
 /// How far a source has been read.
 pub trait Bookmark: Clone + Default + Send + 'static {
-    /// How one chunk moves it.
+    /// The change that one chunk makes to the bookmark.
     type Step: Send;
 
     fn advance(&mut self, step: Self::Step);
@@ -24,6 +24,7 @@ pub trait Bookmark: Clone + Default + Send + 'static {
 
 type DecodedChunk<B> = Result<(Decoded, <B as Bookmark>::Step)>;
 
+/// The reader thread's end of the channel to the job.
 pub struct Outlet<B: Bookmark>(SyncSender<DecodedChunk<B>>, Bell);
 
 impl<B: Bookmark> Outlet<B> {
@@ -39,10 +40,11 @@ type Read<B> = Box<dyn FnOnce(B, Outlet<B>) -> Result<()> + Send>;
 struct Inlet<B: Bookmark> {
     bookmark: B,
     has_ended: bool,
-    /// It begins at the first pull, when the bookmark is settled.
+    /// The reader, until it is started at the first pull. By then the bookmark has been restored.
     read: Option<(Read<B>, SyncSender<DecodedChunk<B>>, Bell)>,
     pieces: Receiver<DecodedChunk<B>>,
-    /// Whether it is sure to have more soon, so that there is no call to give way to other lanes.
+    /// Whether a pull blocks for the next chunk. That suits a source that is sure to have more
+    /// soon, and so need not yield to other lanes.
     blocks: bool,
 }
 
@@ -117,13 +119,15 @@ impl<B: Bookmark> Operator for Inlet<B> {
 }
 
 impl Decoded {
-    /// Without its first rows, which an earlier run has taken. That run has also set aside the bad
-    /// rows among them, but if any rows are new, so may the bad ones be.
+    /// Drops the first `old` rows, which an earlier run has taken. That run also recorded the
+    /// rejected rows among them, but if any rows remain, the rejected rows are kept since they may
+    /// be new.
     pub fn after(self, old: usize) -> Result<Self> {
         let chunk = self.chunk.slice(old..self.chunk.rows)?;
         Ok(if chunk.rows == 0 { Self::of(chunk) } else { Self { chunk, ..self } })
     }
 
+    /// Adds the row count, notices and rejected rows to the job's, and returns the chunk.
     pub fn enter(self, cx: &mut StreamContext) -> Result<Pulled> {
         cx.read += self.chunk.rows as u64;
         cx.notices.extend(self.notices);

@@ -1,4 +1,4 @@
-//! Cutting a file's text into runs of whole rows, from where it was left.
+//! Cutting a file's text into runs of whole rows, starting from a saved offset.
 
 use std::io::{Read, Take};
 
@@ -12,10 +12,11 @@ use crate::identity::{Fingerprint, Handle, START_AGAIN, TAIL_BYTES, raced};
 #[derive(Clone, Copy, Default)]
 pub struct Offset {
     pub fingerprint: Fingerprint,
-    /// The line that comes next.
+    /// The number of the next line.
     pub line: u64,
 }
 
+/// A run of whole rows, and the offset just after them.
 pub struct Lines {
     pub bytes: Vec<u8>,
     pub first_line: u64,
@@ -30,7 +31,7 @@ impl Decoder {
     }
 }
 
-/// It reads no further than the file went at its handle's stamp.
+/// An iterator over a file's [`Lines`]. It reads no further than the length in its handle's stamp.
 pub struct Cutter<'c> {
     handle: &'c Handle,
     text: Member<'c>,
@@ -39,8 +40,9 @@ pub struct Cutter<'c> {
     takes_last_line: bool,
     is_over: bool,
     pub offset: Offset,
-    /// The bytes just before the offset, and those after it that are not yet a whole row.
+    /// The bytes just before the offset.
     pub tail: Vec<u8>,
+    /// The bytes after the offset that are not yet a whole row.
     pub rest: Vec<u8>,
 }
 

@@ -1,4 +1,4 @@
-//! Where rows come from. Each source's state is how far the job has taken it.
+//! The sources of a stream. Each source's state is how far the job has read it.
 
 mod decoder;
 mod file;
@@ -30,6 +30,7 @@ pub use self::topic::{TopicLane, Topics};
 #[derive(Clone)]
 pub struct Bell(SyncSender<()>);
 
+/// The job's end of a [`Bell`], on which it waits for a source to have more.
 pub struct Ear(Receiver<()>);
 
 pub fn bell() -> (Bell, Ear) {
@@ -44,8 +45,8 @@ impl Bell {
 }
 
 impl Ear {
-    pub fn wait(&self, most: Duration) {
-        _ = self.0.recv_timeout(most);
+    pub fn wait(&self, timeout: Duration) {
+        _ = self.0.recv_timeout(timeout);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Where rows were read, for the few that must be shown or set aside.
+//! Where rows were read, for the few that must be shown in an error or kept as late or rejected.
 
 use std::sync::{Arc, OnceLock};
 
@@ -8,13 +8,13 @@ use thence_files::output::to_text;
 use thence_files::{Error, Fault, Position, Result};
 use thence_sql::run::Places;
 
-/// What a late row is kept with, after its own columns.
+/// The columns that are appended to a late row when it is kept.
 pub const EXTRA_COLUMNS: [&str; 3] = ["_file", "_line", "_watermark"];
 
 /// The most characters of a row that a message shows.
 const SHOWN: usize = 400;
 
-/// One run of a source's rows.
+/// The file, the positions and the original values of one run of a source's rows.
 pub struct Origin {
     pub file: String,
     pub first: Position,
@@ -27,18 +27,18 @@ pub struct Origin {
     pub columns: Vec<ArrayRef>,
 }
 
-/// Some of an origin's rows. With no origin, they have come from an operator.
+/// Maps a chunk's rows to their [`Origin`]. Rows that an operator has produced have no origin.
 #[derive(Clone, Default)]
 pub struct Trace {
     pub origin: Option<Arc<Origin>>,
-    /// Each row's place there, unless they are all there.
+    /// Each row's index in the origin, or `None` if the chunk has all the origin's rows in order.
     pub rows: Option<UInt32Array>,
 }
 
 impl Origin {
-    fn position(&self, place: usize) -> Position {
+    fn position(&self, index: usize) -> Position {
         self.first.with(
-            self.numbers.as_ref().map_or(self.first.number() + place as u64, |all| all[place]),
+            self.numbers.as_ref().map_or(self.first.number() + index as u64, |numbers| numbers[index]),
         )
     }
 }
@@ -49,12 +49,12 @@ impl Trace {
     }
 
     pub fn take(&self, rows: &UInt32Array) -> Self {
-        let places =
+        let indices =
             self.origin.as_ref().map(|_| rows.unary(|row| self.place(row as usize) as u32));
-        Self { origin: self.origin.clone(), rows: places }
+        Self { origin: self.origin.clone(), rows: indices }
     }
 
-    /// A row as it was read, or else the values that were.
+    /// Formats a row for a message: its original text, or else the values that were read.
     pub fn shown(&self, row: usize) -> Option<String> {
         let origin = self.origin.as_ref()?;
         let cell = |(name, array): (&String, &ArrayRef)| {
@@ -68,21 +68,21 @@ impl Trace {
         Some(text.chars().take(SHOWN).chain(text.chars().nth(SHOWN).map(|_| '…')).collect())
     }
 
-    /// The rows' own columns by name, and then [`EXTRA_COLUMNS`].
+    /// Returns the rows' source columns by name, followed by [`EXTRA_COLUMNS`].
     pub fn whole(&self, watermarks: ArrayRef) -> Result<RecordBatch> {
-        let places: UInt32Array = (0..watermarks.len()).map(|row| self.place(row) as u32).collect();
+        let indices: UInt32Array = (0..watermarks.len()).map(|row| self.place(row) as u32).collect();
         let mut columns: Vec<(&str, ArrayRef)> = Vec::new();
         if let Some(origin) = &self.origin {
             for (name, array) in origin.names.iter().zip(&origin.columns) {
-                columns.push((name, take(array, &places, None)?));
+                columns.push((name, take(array, &indices, None)?));
             }
-            let lines = places
+            let lines = indices
                 .values()
                 .iter()
-                .map(|&place| origin.position(place as usize).number() as i64);
+                .map(|&index| origin.position(index as usize).number() as i64);
             columns.push((
                 EXTRA_COLUMNS[0],
-                Arc::new(StringArray::from(vec![&*origin.file; places.len()])),
+                Arc::new(StringArray::from(vec![&*origin.file; indices.len()])),
             ));
             columns.push((EXTRA_COLUMNS[1], Arc::new(Int64Array::from_iter_values(lines))));
         }

@@ -16,7 +16,7 @@ const AHEAD_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 struct Shared {
-    /// All that has come, until a reader begins.
+    /// All the bytes received so far, kept until a reader begins to read.
     first: VecDeque<u8>,
     /// What each reader has yet to take.
     queues: BTreeMap<usize, VecDeque<u8>>,
@@ -36,12 +36,12 @@ pub struct Pipe(Arc<(Mutex<Shared>, Condvar)>);
 impl Pipe {
     pub fn open(path: String) -> Result<Self> {
         let pipe = Self(Arc::default());
-        let own = pipe.clone();
+        let filler = pipe.clone();
         spawn(move || {
             let end =
-                own.fill(&path).map_err(|cause| Error::io("read the input", cause).in_file(&path));
-            lock(&own.0.0).end = Some(end);
-            own.0.1.notify_all();
+                filler.fill(&path).map_err(|cause| Error::io("read the input", cause).in_file(&path));
+            lock(&filler.0.0).end = Some(end);
+            filler.0.1.notify_all();
         })?;
         Ok(pipe)
     }
@@ -67,24 +67,24 @@ impl Pipe {
         }
     }
 
-    /// What has come so far, once that is more than `known` bytes or `patience` has passed, and
-    /// whether that is all there will be for now. No reader has been added yet.
+    /// Waits until more than `known` bytes have arrived or `patience` has passed. Returns the bytes
+    /// so far, and whether that is all there will be for now. Call it before adding any reader.
     pub fn peek(&self, known: usize, patience: Duration) -> (Vec<u8>, bool) {
-        let is_old = |own: &mut Shared| own.first.len() <= known && own.end.is_none();
-        let (own, _) = self
+        let is_old = |shared: &mut Shared| shared.first.len() <= known && shared.end.is_none();
+        let (shared, _) = self
             .0
             .1
             .wait_timeout_while(lock(&self.0.0), patience, is_old)
             .unwrap_or_else(PoisonError::into_inner);
-        (own.first.iter().copied().collect(), own.end.is_some() || own.first.len() >= AHEAD_BYTES)
+        (shared.first.iter().copied().collect(), shared.end.is_some() || shared.first.len() >= AHEAD_BYTES)
     }
 
-    /// A reader from the first byte. All are added before any reads.
+    /// Adds a reader that starts at the first byte. All readers must be added before any reads.
     pub fn add_reader(&self) -> Reader {
         let mut shared = lock(&self.0.0);
         let id = shared.queues.last_key_value().map_or(0, |(last, _)| last + 1);
-        let all = shared.first.clone();
-        shared.queues.insert(id, all);
+        let queue = shared.first.clone();
+        shared.queues.insert(id, queue);
         Reader { pipe: self.clone(), id }
     }
 }
@@ -95,8 +95,8 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Waits for more bytes, and takes up to `most`. Returns false at the end.
-    pub fn read(&self, most: usize, into: &mut Vec<u8>) -> Result<bool> {
+    /// Waits for more bytes, and appends up to `max_bytes` to `into`. Returns false at the end.
+    pub fn read(&self, max_bytes: usize, into: &mut Vec<u8>) -> Result<bool> {
         let (shared, changed) = &*self.pipe.0;
         let mut shared = lock(shared);
         shared.is_shared_out = true;
@@ -109,7 +109,7 @@ impl Reader {
         if queue.is_empty() {
             return shared.end.clone().unwrap_or(Ok(())).map(|()| false);
         }
-        let count = queue.as_slices().0.len().min(most);
+        let count = queue.as_slices().0.len().min(max_bytes);
         into.extend_from_slice(&queue.as_slices().0[..count]);
         queue.drain(..count);
         changed.notify_all();

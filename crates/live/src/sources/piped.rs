@@ -1,4 +1,4 @@
-//! Text as it comes down a pipe. Only whole rows are taken.
+//! The source for text that arrives on a pipe. Only whole rows are taken.
 
 use std::sync::Arc;
 
@@ -65,14 +65,15 @@ impl Piped {
         passed
     }
 
-    /// Learns how to read it from its first `length` bytes.
+    /// Opens the pipe's text for parsing, using its first `length` bytes as the sample.
     fn open(&self, length: usize) -> Result<Growing> {
         let head = self.rest[..length].to_vec();
         Growing::open(&self.located, head, &self.decoder.options(), &self.pool)?
             .ok_or_else(|| changed(&self.located.label()))
     }
 
-    /// Skips what was read before, if it begins as it did then. Returns whether it does.
+    /// Skips the bytes that an earlier run read, if the pipe begins as it did then. Returns whether
+    /// it does.
     fn resume(&mut self, before: Offset) -> Result<bool> {
         while self.is_open && self.rest.len() < before.fingerprint.head_length() {
             self.fill()?;
@@ -97,7 +98,7 @@ impl Piped {
         }
     }
 
-    /// Sends the whole rows that it has, or all once the pipe is closed.
+    /// Sends the whole rows in the buffer, or all of the buffer once the pipe is closed.
     fn give(&mut self, outlet: &Outlet<Offset>) -> Result<()> {
         let growing = match self.growing.take() {
             Some(growing) => growing,

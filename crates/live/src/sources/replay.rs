@@ -34,17 +34,17 @@ impl Bookmark for Taken {
     }
 }
 
-/// A row's values that the query reads.
+/// Returns the values of one row of a chunk, as text.
 fn values(chunk: &Chunk, row: usize) -> Result<Vec<String>> {
     Ok(crate::state::row(&chunk.columns, row)?.iter().map(ToString::to_string).collect())
 }
 
-/// Passes over the rows that an earlier run took, and fails unless they are the same.
+/// Skips the rows that an earlier run took, and fails unless they are the same.
 pub struct Replay {
     name: String,
     before: Taken,
     seen: u64,
-    /// A job with no checkpoint needs none.
+    /// The digest of the rows seen so far. A job with no checkpoint needs none.
     digest: Option<RowDigest>,
 }
 
@@ -71,7 +71,7 @@ impl Replay {
         self.digest.as_mut().map_or(Ok(()), |digest| digest.add(&chunk.columns, rows))
     }
 
-    /// The part of the next chunk that is new, once it has caught up.
+    /// Returns the new rows of the next chunk, or `None` while still skipping old ones.
     pub fn pass(&mut self, decoded: Decoded) -> Result<Option<Decoded>> {
         let chunk = &decoded.chunk;
         if self.has_caught_up() {
@@ -92,7 +92,7 @@ impl Replay {
         decoded.after(old).map(Some)
     }
 
-    /// There are no more rows.
+    /// Fails if the input has ended with fewer rows than the earlier run took.
     pub fn finish(&self) -> Result<()> {
         if self.has_caught_up() { Ok(()) } else { Err(changed(&self.name)) }
     }
@@ -109,18 +109,18 @@ fn scan(decoder: &Decoder, pool: &Pool, each: impl FnMut(Decoded) -> Result<()>)
     pool.for_each(table.scan(&columns, decoder.part_size()), decode, each)
 }
 
-/// The values of a table's row, counted from 1, if it has so many.
+/// Returns the values of a table's row `number`, counted from 1, if the table has that many rows.
 pub fn values_of_row(decoder: &Decoder, pool: &Pool, number: u64) -> Result<Option<Vec<String>>> {
     let mut seen = 0;
-    let mut found = None;
+    let mut row_values = None;
     scan(decoder, pool, |Decoded { chunk, .. }| {
         if (seen + 1..=seen + chunk.rows as u64).contains(&number) {
-            found = Some(values(&chunk, (number - seen - 1) as usize)?);
+            row_values = Some(values(&chunk, (number - seen - 1) as usize)?);
         }
         seen += chunk.rows as u64;
         Ok(())
     })?;
-    Ok(found)
+    Ok(row_values)
 }
 
 pub fn replayed(decoder: Decoder, pool: Arc<Pool>, is_checkpointed: bool, bell: &Bell) -> Lane {
@@ -131,7 +131,8 @@ pub fn replayed(decoder: Decoder, pool: Arc<Pool>, is_checkpointed: bool, bell: 
     })
 }
 
-/// `plan` has been optimized. `name` is that of what it reads.
+/// Returns a lane with the rows of a batch query. `plan` must be optimized already, and `name`
+/// names what it reads.
 pub fn computed(
     (plan, name): (LogicalPlan, String),
     planner: Planner,

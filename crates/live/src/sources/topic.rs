@@ -1,6 +1,8 @@
-//! A Kafka topic, as a lane for each partition. Offsets are kept in the checkpoint, not by the broker.
+//! A Kafka topic, as a lane for each partition. Offsets are kept in the checkpoint, not by the
+//! broker.
 //!
-//! An offset means something only in the topic that gave it, so the checkpoint has the topic's id too.
+//! An offset means something only in the topic that gave it, so the checkpoint has the topic's id
+//! too.
 
 mod lane;
 mod tombstone;
@@ -40,12 +42,13 @@ const DEFAULTS: &[(&str, &str)] = &[
 #[derive(Clone, Default)]
 pub struct Topics(Rc<RefCell<Vec<Rc<Topic>>>>);
 
+/// One topic that a query reads: its consumer, and the partitions of this process.
 pub struct Topic {
-    /// Its place among the query's sources.
+    /// The topic's index among the query's sources.
     source: usize,
     address: Address,
     decoder: Decoder,
-    /// Those that this process reads, by number.
+    /// The partitions that this process reads, by number.
     partitions: RefCell<BTreeMap<usize, Rc<RefCell<Partition>>>>,
     consumer: Arc<BaseConsumer<Reporter>>,
     watch: Arc<Watch>,
@@ -128,7 +131,7 @@ impl Topics {
         Ok(topic)
     }
 
-    /// Goes back to the partitions of a checkpoint, in which each source had so many `lanes`. The
+    /// Goes back to the partitions of a checkpoint, where `lanes` has each source's count. The
     /// others are then new, as if they had been added under the running job.
     pub fn resume_with(&self, lanes: &[usize]) -> Result<()> {
         for topic in self.0.borrow().iter() {
@@ -239,7 +242,7 @@ impl Topic {
         Ok(())
     }
 
-    /// Has the client fetch every partition, and passes on its news.
+    /// Assigns any unassigned partitions to the consumer, and polls it for events.
     fn serve(&self) -> Result<()> {
         if !self.is_assigned.replace(true) {
             let failed = |cause| self.address.error("read the topic", cause);
@@ -258,7 +261,7 @@ impl Topic {
         Ok(())
     }
 
-    /// The latest look at the topic, unless it shows that this is no longer the job's.
+    /// Returns the latest [`Look`] at the topic. Fails if the topic has been deleted or made again.
     fn checked_look(&self) -> Result<Look> {
         let look = self.watch.latest();
         if look.is_deleted {
@@ -274,7 +277,8 @@ impl Topic {
         Ok(look)
     }
 
-    /// Fails unless this is the topic of a checkpoint, where it had this id and so many partitions.
+    /// Adopts the `id` saved in a checkpoint, and fails if the topic now has another. Also fails if
+    /// it has grown from `count` partitions while shards rely on its keys.
     fn expect(&self, id: TopicId, count: usize) -> Result<()> {
         self.id.set(Some(id).filter(|id| *id != TopicId::default()));
         self.check_keys_stay(count, self.checked_look()?.description.partitions)

@@ -41,12 +41,13 @@ fn file(path: PathBuf) -> WriteOptions {
     WriteOptions::new(Target::File(path), None, None).unwrap()
 }
 
-/// Checkpoints are quicker where there is no disk to wait for.
+/// Returns a temporary folder, in memory if possible, since that makes checkpoints quicker.
 pub fn scratch() -> tempfile::TempDir {
     tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap()
 }
 
-/// It has a function `survives()`, which fails with "crash" once it has been called `fuse` times.
+/// Returns a session with a function `survives()`, which fails with "crash" once it has been called
+/// `fuse` times.
 pub fn fused_session(part_bytes: usize, fuse: isize) -> Session {
     let resources = Resources { part_bytes, ..Resources::new(Some(1 << 30), Some(2), None) };
     let mut session = Session::new(resources, None).unwrap();
@@ -65,7 +66,7 @@ pub fn fused_session(part_bytes: usize, fuse: isize) -> Session {
     session
 }
 
-/// With a checkpoint after every step, if it has a folder.
+/// Returns a job's options, with a checkpoint after every step if `checkpoint` is given.
 pub fn options(output: PathBuf, checkpoint: Option<PathBuf>) -> Options {
     Options {
         output: Output::Write(file(output)),
@@ -83,7 +84,7 @@ pub fn options(output: PathBuf, checkpoint: Option<PathBuf>) -> Options {
     }
 }
 
-/// Returns whether the input has ended.
+/// Runs a script's last statement as a stream. Returns whether the input has ended.
 pub fn run_job(
     mut session: Session,
     script: &Script,
@@ -111,7 +112,7 @@ impl Case {
         self.folder.path().join(name)
     }
 
-    /// Each row that the query gives goes through `survives()`.
+    /// Returns a session and the case's script, in which each result row goes through `survives()`.
     fn session(&self, ending: &str, part_bytes: usize, fuse: isize) -> (Session, Script) {
         let session = fused_session(part_bytes, fuse);
         let (definitions, query) = self.script.rsplit_once(";\n").unwrap();
@@ -211,10 +212,10 @@ fn trickle(path: &Path, text: String, mut rng: Rng) {
         let mut rest = text.as_bytes();
         // The first pause is long enough to end the sample.
         let mut pause = Duration::from_millis(8);
-        while let Some(some) =
-            rest.split_off(..rng.usize(1..120).min(rest.len())).filter(|own| !own.is_empty())
+        while let Some(piece) =
+            rest.split_off(..rng.usize(1..120).min(rest.len())).filter(|piece| !piece.is_empty())
         {
-            _ = pipe.write_all(some);
+            _ = pipe.write_all(piece);
             std::thread::sleep(pause);
             pause = if text.len() - rest.len() > 200 {
                 Duration::from_micros(rng.u64(0..pace))
@@ -228,14 +229,14 @@ fn trickle(path: &Path, text: String, mut rng: Rng) {
 /// The rows that stand once those with `_retract` have taken theirs away.
 pub fn withdrawn(text: &str) -> String {
     let mut lines = text.lines();
-    let Some(header) = lines.next().and_then(|own| own.strip_suffix(",_retract")) else {
+    let Some(header) = lines.next().and_then(|header| header.strip_suffix(",_retract")) else {
         return text.to_owned();
     };
     let mut rows = vec![header];
     for (row, retracts) in lines.map(|line| line.rsplit_once(',').unwrap()) {
         match retracts {
             "true" => {
-                _ = rows.remove(rows.iter().rposition(|own| *own == row).expect("it was given"))
+                _ = rows.remove(rows.iter().rposition(|earlier| *earlier == row).expect("it was given"))
             }
             _ => rows.push(row),
         }
@@ -249,7 +250,7 @@ pub fn sorted(text: &str) -> Vec<String> {
     lines
 }
 
-/// Floats may differ in their last digits.
+/// Whether two lists of CSV lines are equal, except in the last digits of floats.
 pub fn close(ours: &[String], theirs: &[String]) -> bool {
     let is_near = |(a, b): (&str, &str)| {
         a == b

@@ -20,7 +20,7 @@ fn streams_agree_with_batches_and_with_each_other() {
         let tables = [rows(&mut rng, disorder), rows(&mut rng, disorder)];
         let case = Case::new(
             &format!("{}{query}", declared(disorder)),
-            tables.each_ref().map(|own| text(own)),
+            tables.each_ref().map(|table| text(table)),
         );
         let about = format!("seed {seed}: {query}");
         let whole = case.stream(Feeding::Whole, &mut rng);
@@ -39,11 +39,12 @@ fn streams_agree_with_batches_and_with_each_other() {
     }
 }
 
-/// The rows whose time, taken to `end`, is not past the watermark before them.
+/// Returns the indices of the late rows: those for which `end(time)` is not past the watermark
+/// before them.
 fn late(rows: &[Row], lag: i64, end: impl Fn(i64) -> i64) -> Vec<usize> {
-    let is_late = |&place: &usize| {
-        let greatest = rows[..place].iter().filter_map(|own| own.time).max();
-        rows[place].time.zip(greatest).is_some_and(|(time, greatest)| end(time) <= greatest - lag)
+    let is_late = |&index: &usize| {
+        let greatest = rows[..index].iter().filter_map(|row| row.time).max();
+        rows[index].time.zip(greatest).is_some_and(|(time, greatest)| end(time) <= greatest - lag)
     };
     (0..rows.len()).filter(is_late).collect()
 }
@@ -58,21 +59,21 @@ fn late_rows_are_exactly_those_that_are_left_out() {
         let lag = rng.i64(0..9);
         let is_join = seed % 2 == 0;
         let late = match is_join {
-            true => tables.each_ref().map(|own| late(own, lag, |time| time + 1)),
+            true => tables.each_ref().map(|table| late(table, lag, |time| time + 1)),
             false => [late(&tables[0], lag, |time| time.div_euclid(10) * 10 + 10), Vec::new()],
         };
         let kept = |side: usize| {
             let rows =
-                tables[side].iter().enumerate().filter(|(place, _)| !late[side].contains(place));
+                tables[side].iter().enumerate().filter(|(index, _)| !late[side].contains(index));
             text(&rows.map(|(_, row)| row.clone()).collect::<Vec<_>>())
         };
         let script = format!("{}{}", declared(lag), if is_join { join } else { window });
         let expected = sorted(&Case::new(&script, [kept(0), kept(1)]).batch());
         let case =
-            Case { drops_late: true, ..Case::new(&script, tables.each_ref().map(|own| text(own))) };
+            Case { drops_late: true, ..Case::new(&script, tables.each_ref().map(|table| text(table))) };
         let ids: BTreeSet<String> = (0..2)
-            .flat_map(|side| late[side].iter().map(move |&place| (side, place)))
-            .map(|(side, place)| tables[side][place].id.to_string())
+            .flat_map(|side| late[side].iter().map(move |&index| (side, index)))
+            .map(|(side, index)| tables[side][index].id.to_string())
             .collect();
         for feeding in [Feeding::Pieces, Feeding::Pipes, Feeding::Crashes] {
             assert!(

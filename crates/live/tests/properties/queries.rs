@@ -9,7 +9,7 @@ pub struct Row {
     rest: String,
 }
 
-/// No time is more than `disorder` behind one before it.
+/// Returns random rows, in which no time is more than `disorder` behind an earlier one.
 pub fn rows(rng: &mut Rng, disorder: i64) -> Vec<Row> {
     let first = rng.u32(..1 << 30);
     let mut clock = rng.i64(-20..20);
@@ -35,12 +35,13 @@ pub fn rows(rng: &mut Rng, disorder: i64) -> Vec<Row> {
 
 pub fn text(rows: &[Row]) -> String {
     let line = |Row { id, time, rest }: &Row| {
-        format!("{id},{},{rest}\n", time.map_or(String::new(), |own| own.to_string()))
+        format!("{id},{},{rest}\n", time.map_or(String::new(), |time| time.to_string()))
     };
     ["id,t,k,v,f,e,gone\n".to_owned()].into_iter().chain(rows.iter().map(line)).collect()
 }
 
-/// `c` and `d` are `b` again, with events and with deletions. They can be read twice only from files.
+/// Returns the SQL that declares the sources. `c` and `d` are `b` again, with events and with
+/// deletions. They can be read twice only from files.
 pub fn declared(lag: i64) -> String {
     let source = |name: &str, file: &str, more: &str| {
         format!(

@@ -1,9 +1,10 @@
 //! No row is lost or doubled while files are appended to, renamed, cut and replaced under a job
 //! that crashes, is stopped and is run again.
 //!
-//! The model knows nothing of nodes or checksums. It has the rows of each file's *life*, which lasts
-//! through renames and copies until the rows are destroyed. The output must have every row of each
-//! life once, except those that were destroyed or moved out before the job was sure to have seen them.
+//! The model knows nothing of nodes or checksums. It has the rows of each file's *life*, which
+//! lasts through renames and copies until the rows are destroyed. The output must have every row of
+//! each life once, except those that were destroyed or moved out before the job was sure to have
+//! seen them.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -26,7 +27,7 @@ enum Place {
     Listed,
     /// Moved out after the job had seen it.
     Outside,
-    /// Its rows need not be read any more.
+    /// The file's rows need not be read any more.
     Lost,
 }
 
@@ -34,11 +35,13 @@ struct Life {
     path: PathBuf,
     place: Place,
     rows: Vec<u64>,
-    /// How many it had when the job last read to the end.
+    /// How many rows the file had when the job last read to the end.
     taken: usize,
-    /// Whether it has been copied since then. No job could follow it through a further change.
+    /// Whether the file has been copied since the job last read to the end. No job could follow it
+    /// through a further change.
     is_in_transit: bool,
-    /// Whether it has been renamed since then. A copy would keep neither its node nor its path.
+    /// Whether the file has been renamed since the job last read to the end. A copy would keep
+    /// neither its node nor its path.
     is_renamed: bool,
 }
 
@@ -49,7 +52,7 @@ struct World {
     is_folder: bool,
     extension: &'static str,
     lives: Vec<Life>,
-    /// For rows and for names.
+    /// The last number used for a row id or a file name.
     counter: u64,
     history: Vec<String>,
 }
@@ -88,13 +91,13 @@ impl World {
         self.counter
     }
 
-    /// It may sort before or after any other.
+    /// Returns a new path within the source, which may sort before or after any other.
     fn listed_name(&mut self) -> PathBuf {
         let name = format!("in/{}{}.{}", self.rng.lowercase(), self.number(), self.extension);
         self.path(&name)
     }
 
-    /// Now and then there are enough to fill a fingerprint's head.
+    /// Returns new row ids, now and then enough to fill a fingerprint's head.
     fn fresh_rows(&mut self) -> Vec<u64> {
         let count = if self.rng.u8(..25) == 0 { 700 } else { self.rng.usize(1..6) };
         (0..count).map(|_| self.number()).collect()

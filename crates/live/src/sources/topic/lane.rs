@@ -1,6 +1,7 @@
 //! One partition of a topic, read as chunks of rows.
 //!
-//! Each partition has a small queue of its own in the client, which stops fetching while it is full.
+//! Each partition has a small queue of its own in the client, which stops fetching while it is
+//! full.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -23,13 +24,15 @@ use crate::kafka::Reporter;
 use crate::operators::{Lane, Operator, Pulled, StreamContext};
 use crate::state::{Restoring, Saving, misfit};
 
-/// So many batches are fetched ahead, so that a busy partition seldom waits for a look at its topic.
+/// How many batches are fetched ahead, so that a busy partition seldom waits for a
+/// [look](super::watch) at its topic.
 const BATCHES_AHEAD: usize = 4;
 
 /// How far a partition has been read. It outlasts its lane when the query is planned again.
 pub struct Partition {
     queue: PartitionQueue<Reporter>,
-    /// The offset after all that the job has taken, with any markers and aborted messages that follow.
+    /// The offset after all that the job has taken, with any markers and aborted messages that
+    /// follow.
     pub next: i64,
     pub is_assigned: bool,
     pub has_ended: bool,
@@ -39,7 +42,7 @@ pub struct Partition {
 /// Messages that have been fetched, and that the job has not taken yet.
 #[derive(Default)]
 struct Batch {
-    /// The [look](super::watch) that must confirm them.
+    /// The number of the [look](super::watch) at the topic that must confirm these messages.
     look: u64,
     text: Vec<u8>,
     /// The offset of each line.
@@ -48,7 +51,7 @@ struct Batch {
     rejected: Rejected,
     skipped_tombstones: u64,
     next: Option<i64>,
-    /// The end of a bounded partition, or what stops the job.
+    /// `Ok` at the end of a bounded partition, or the error that stops the job.
     end: Option<Result<()>>,
 }
 
@@ -58,6 +61,7 @@ impl Partition {
     }
 }
 
+/// The source operator for one partition of a topic.
 pub struct TopicLane {
     pub(super) partition: Rc<RefCell<Partition>>,
     pub(super) topic: Rc<Topic>,
@@ -66,7 +70,7 @@ pub struct TopicLane {
 }
 
 impl TopicLane {
-    /// Its source's place among the query's sources, and its partition.
+    /// Returns the source's index among the query's sources, and the partition's number.
     pub fn id(&self) -> (usize, usize) {
         (self.topic.source, self.index)
     }
@@ -135,7 +139,8 @@ impl TopicLane {
         batch.rejected.add(error, String::from_utf8_lossy(shown).into_owned())
     }
 
-    /// Where the client has got to. It passes over markers and aborted messages without a word.
+    /// Returns the client's next offset, which silently passes transaction markers and aborted
+    /// messages.
     fn client_position(&self) -> Option<i64> {
         let positions = self.topic.consumer.position().ok()?;
         match positions.find_partition(&self.topic.address.topic, self.index as i32)?.offset() {
@@ -150,7 +155,7 @@ impl TopicLane {
             .help(format!("keep them for longer, and {START_AGAIN}"))
     }
 
-    /// What the client has ready, if anything.
+    /// Returns a batch of the messages that the client has ready, if there is anything to report.
     fn fetch(&self, queue: &PartitionQueue<Reporter>) -> Option<Batch> {
         let topic = &self.topic;
         let most_bytes = topic.decoder.part_size().text_bytes / 4;

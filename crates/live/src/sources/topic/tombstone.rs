@@ -1,4 +1,4 @@
-//! A tombstone, a message with no value, as the row that deletes its key.
+//! Converting a tombstone, a message with no value, into the row that deletes its key.
 //!
 //! The message's key is the text of the source's one key column, or a JSON object of columns. The
 //! deletion is known at the message's timestamp, unless that object says when.
@@ -21,7 +21,8 @@ fn unusable(problem: &str, column: &str) -> Error {
     )
 }
 
-/// The value of a message that would delete the same. `deleted` is the column that marks deletions.
+/// Returns the message value of a row that makes the same deletion as a tombstone. `deleted` is the
+/// column that marks deletions.
 pub fn deletion(
     request: &Request,
     deleted: &str,

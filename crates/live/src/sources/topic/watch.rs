@@ -1,4 +1,4 @@
-//! A thread that keeps asking the broker what a topic is now.
+//! A thread that polls the broker for a topic's id and partition count. Each poll is a *look*.
 //!
 //! The client follows a topic by its name, and knows nothing of partitions that it was not given.
 //! So a message is used only after a look that began once it was fetched: that shows whether it is
@@ -19,9 +19,11 @@ const IDLE_GAP: Duration = Duration::from_secs(1);
 /// The least time between looks, and the least after one that failed.
 const BUSY_GAP: Duration = Duration::from_millis(2);
 const RETRY_GAP: Duration = Duration::from_millis(100);
-/// A broker that is starting may not know a topic yet. After so long, the topic is gone.
+/// How long a topic must be unknown to count as deleted. A broker that is starting may not know it
+/// yet.
 const DELETED_AFTER: Duration = Duration::from_secs(10);
 
+/// The result of one poll of the broker.
 #[derive(Clone, Copy)]
 pub struct Look {
     /// Looks are numbered in the order in which they begin.
@@ -39,13 +41,15 @@ struct State {
     extents: Vec<(i64, i64)>,
 }
 
+/// The state that the polling threads share with a topic's lanes.
 pub struct Watch {
     state: Mutex<State>,
     is_wanted: Condvar,
 }
 
 impl Watch {
-    /// Its threads end with the consumer.
+    /// Starts polling the topic, and with `measures_lag` its offsets too. The threads end when the
+    /// consumer is dropped.
     pub fn start(
         consumer: &Arc<BaseConsumer<Reporter>>,
         topic: &str,
