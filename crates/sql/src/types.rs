@@ -1,4 +1,4 @@
-//! SQL's names for types, which are DuckDB's.
+//! SQL's names for types, which are DuckDB's, and the rules for classifying and combining types.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub fn is_calendar(data_type: &DataType) -> bool {
     matches!(data_type, DataType::Date32 | DataType::Timestamp(..))
 }
 
-/// Whether a watermark or a window can go by it.
+/// Whether a watermark or a window can use a column of this type as its time.
 pub fn is_time(data_type: &DataType) -> bool {
     is_calendar(data_type) || data_type.is_integer()
 }
@@ -53,7 +53,7 @@ pub fn zone_of(data_type: &DataType) -> Option<Zone> {
     }
 }
 
-/// An interval, or the time that has elapsed between two others.
+/// Whether a type is a length of time: an interval, or the duration between two times.
 pub fn is_length(data_type: &DataType) -> bool {
     matches!(data_type, DataType::Interval(_) | DataType::Duration(_))
 }
@@ -68,8 +68,9 @@ pub fn item_of(data_type: &DataType) -> Option<&DataType> {
     }
 }
 
-/// The type that holds the values of both, for the pairs where DataFusion's choice would lose some:
-/// it makes decimals of floats, drops digits of a second, and takes a date for midnight in UTC.
+/// Returns a type that holds the values of both, for the pairs where DataFusion's choice would lose
+/// some: it makes decimals of floats, drops digits of a second, and takes a date for midnight in
+/// UTC.
 pub fn lossless(left: &DataType, right: &DataType) -> Option<DataType> {
     use DataType::{Date32, Duration, Timestamp};
     let either = |test: fn(&DataType) -> bool| test(left) || test(right);
@@ -93,7 +94,7 @@ fn are_unrelated(left: &DataType, right: &DataType) -> bool {
     (left.is_temporal() && right.is_numeric()) || (left.is_numeric() && right.is_temporal())
 }
 
-/// The type in which values of all these types can stand together.
+/// Returns the type that all these types can be coerced to, if there is one.
 pub fn common<'t>(types: impl IntoIterator<Item = &'t DataType>) -> Option<DataType> {
     types.into_iter().try_fold(DataType::Null, |so_far, next| match (&so_far, next) {
         (DataType::Null, other) | (other, DataType::Null) => Some(other.clone()),
@@ -102,7 +103,8 @@ pub fn common<'t>(types: impl IntoIterator<Item = &'t DataType>) -> Option<DataT
     })
 }
 
-/// The types that DataFusion lacks, or reads otherwise. Its nanoseconds would end in 2262.
+/// Plans the type names that DataFusion lacks or reads differently. Its timestamps count
+/// nanoseconds, and so would end in 2262.
 #[derive(Debug)]
 pub struct Types;
 

@@ -1,4 +1,4 @@
-//! A database's files in S3.
+//! The [`Storage`] that keeps a database's files in S3.
 
 use std::io;
 use std::ops::Range;
@@ -47,7 +47,7 @@ impl Storage for Bucket {
         self.0.join(folder).children()
     }
 
-    /// Every file has an extension, and no folder has.
+    /// Tells a file from a folder by its name: every file has an extension, and no folder has.
     fn remove(&self, name: &str) -> io::Result<()> {
         if name.contains('.') { self.0.join(name).remove() } else { self.0.join(name).remove_all() }
     }

@@ -1,4 +1,5 @@
-//! The state of a database's own journal: its names, and which joint commits were made.
+//! The catalog, which is the state of the database's journal: the names of its tables, views,
+//! sources, functions and pipelines, and which joint commits were made.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use thence_files::Result;
 
 use crate::journal::{Contents, State};
 
+/// The kind of object that a catalog entry names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Object {
@@ -24,7 +26,8 @@ impl Object {
         ["table", "view", "source", "function", "pipeline"][self as usize]
     }
 
-    /// What an object with this folded name is filed under. Tables, views and sources share their names.
+    /// Returns the catalog key of an object of this kind with this case-folded name. Tables, views
+    /// and sources share one namespace.
     pub fn key(self, folded: &str) -> String {
         format!(
             "{} {folded}",
@@ -33,11 +36,12 @@ impl Object {
     }
 }
 
+/// One named object in the catalog.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub object: Object,
     pub name: String,
-    /// The statement that made it, unless it is a table or has a secret.
+    /// The statement that created the object. Empty for a table, and when `secret` is set.
     pub sql: String,
     /// The private file that has the statement, if that may hold a password.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -52,7 +56,7 @@ pub struct Entry {
     pub stops_at_late_rows: bool,
 }
 
-/// By [key](Object::key).
+/// The catalog's entries, by [key](Object::key).
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Entries(pub BTreeMap<String, Entry>);
 
@@ -63,12 +67,12 @@ impl Entries {
         self.0.values().filter(move |entry| entry.object == object)
     }
 
-    /// Whether the table in this folder has a name.
+    /// Whether an entry names the table in this folder.
     pub fn has_table(&self, folder: &str) -> bool {
         self.all(Object::Table).any(|entry| entry.folder == folder)
     }
 
-    /// Files an entry under `key`, or with `None` drops what is there.
+    /// Stores an entry under `key`, or with `None` removes the entry that is there.
     pub fn set(&mut self, key: String, entry: Option<Entry>) {
         _ = match entry {
             Some(entry) => self.0.insert(key, entry),
@@ -77,15 +81,17 @@ impl Entries {
     }
 }
 
+/// The catalog at one moment: its entries, and the bookkeeping of joint commits and drops.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Catalog {
-    /// Every key has a space in it, so none is taken for another field.
+    /// Stored beside the other fields. Every key has a space in it, so none is taken for a field.
     #[serde(flatten)]
     pub entries: Arc<Entries>,
     /// Counts the changes to the catalog.
     #[serde(default)]
     pub sequence: u64,
-    /// By folder: the sequence of the last joint commit that made, wrote to or dropped each table.
+    /// For each table's folder, the sequence of the last joint commit that created, wrote to or
+    /// dropped the table.
     #[serde(default)]
     written_at: BTreeMap<String, u64>,
     /// The sequence of the last change that dropped anything.
@@ -94,7 +100,8 @@ pub struct Catalog {
     /// A joint commit is made only in the epoch in which it began.
     #[serde(default)]
     pub(crate) epoch: u64,
-    /// The joint commits that were made, each with its id and the tables that may still hold its intent.
+    /// The joint commits that were made, each with its id and the tables that may still hold its
+    /// intent.
     #[serde(default)]
     pub(crate) committed: Vec<(u64, Vec<String>)>,
     /// The folders of dropped tables and the files of dropped secrets, with the time after which no
@@ -104,7 +111,8 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    /// Whether a joint commit after `sequence` has made, written to or dropped the table in this folder.
+    /// Whether a joint commit after `sequence` has made, written to or dropped the table in this
+    /// folder.
     pub fn is_written_since(&self, folder: &str, sequence: u64) -> bool {
         self.written_at.get(folder).is_some_and(|written| *written > sequence)
     }
@@ -114,23 +122,27 @@ impl Catalog {
     }
 }
 
-/// A key, and its new entry unless it is dropped.
+/// A catalog key and its new entry, or `None` to drop the entry.
 pub type Assignment = (String, Option<Entry>);
 
+/// One atomic change to the catalog.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Update {
     pub entries: Vec<Assignment>,
+    /// The joint commit that this update makes: its id, and the folders that hold its intents.
     pub committed: Option<(u64, Vec<String>)>,
     /// Joint commits whose intents have all been resolved.
     pub resolved: Vec<u64>,
     /// Aborts every joint commit that is under way.
     pub ends_epoch: bool,
+    /// The folders and secret files that are dropped, each with the end of its grace period.
     pub dropped: Vec<(String, i64)>,
-    /// What was dropped, and is now gone.
+    /// The dropped folders and secret files that have now been deleted.
     pub deleted: Vec<String>,
 }
 
+/// A change as the catalog's journal stores it.
 #[derive(Serialize, Deserialize)]
 #[serde(untagged)]
 pub enum Change {

@@ -1,7 +1,7 @@
-//! A large file, any part of which can be read and checked alone.
+//! Checksummed files, any part of which can be read and verified alone.
 //!
-//! It is a body, a CRC-32 for each block of the body, and a tail. The manifest has the checksum of
-//! the last two. In a Parquet file the body ends with the last row group, and no reader looks at
+//! A file is a body, a CRC-32 for each block of the body, and a tail. The manifest has the checksum
+//! of the last two. In a Parquet file the body ends with the last row group, and no reader looks at
 //! what lies between that and the footer.
 
 use std::io::{self, Write};
@@ -16,20 +16,22 @@ use crate::storage::{Store, Upload};
 
 const BLOCK: u64 = 1 << 14;
 
+/// What a manifest records of a checksummed file.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct File {
-    /// From its table's folder.
+    /// The path, relative to the table's folder.
     pub name: String,
     pub bytes: u64,
     body: u64,
     checksum: u32,
 }
 
+/// Writes a checksummed file, and computes the checksums as the bytes go by.
 pub struct Checking {
     upload: Box<dyn Upload>,
     file: File,
     hasher: Hasher,
-    /// Until the body ends.
+    /// The checksums of the complete blocks so far. `None` once the body has ended.
     sums: Option<Vec<u8>>,
 }
 
@@ -43,7 +45,7 @@ impl Checking {
         }
     }
 
-    /// Returns the checksums, which must be written next.
+    /// Ends the body and returns its blocks' checksums, which the caller must write next.
     pub fn end_body(&mut self) -> Vec<u8> {
         let mut sums = self.sums.take().unwrap_or_default();
         let last = std::mem::take(&mut self.hasher);
@@ -75,10 +77,10 @@ impl Write for Checking {
         self.upload.write_all(bytes)?;
         let mut rest = bytes;
         while !rest.is_empty() {
-            let (own, later) =
+            let (in_block, later) =
                 rest.split_at(rest.len().min((BLOCK - self.file.bytes % BLOCK) as usize));
-            self.hasher.update(own);
-            self.file.bytes = self.file.bytes + own.len() as u64;
+            self.hasher.update(in_block);
+            self.file.bytes = self.file.bytes + in_block.len() as u64;
             rest = later;
             if let Some(sums) = self.sums.as_mut().filter(|_| self.file.bytes.is_multiple_of(BLOCK))
             {
@@ -93,17 +95,18 @@ impl Write for Checking {
     }
 }
 
+/// Reads ranges of a checksummed file's body, and verifies each block that it reads.
 #[derive(Clone)]
 pub struct Checked {
     pub store: Store,
-    /// From the database's folder.
+    /// The path, relative to the database's folder.
     pub name: String,
     body: u64,
     sums: Bytes,
 }
 
 impl Checked {
-    /// The body, and the tail.
+    /// Opens a file. Returns a reader of its body, and its verified tail.
     pub fn open(store: &Store, folder: &str, file: &File) -> Result<(Self, Bytes)> {
         let name = format!("{folder}/{}", file.name);
         let mut tail = store
@@ -134,14 +137,14 @@ impl Checked {
             .read(name, Some(first * BLOCK..end.next_multiple_of(BLOCK).min(*body)))
             .map_err(store.failed("read", name))?;
         let mut blocks = bytes.chunks(BLOCK as usize).zip(sums[4 * first as usize..].chunks(4));
-        if let Some(place) =
+        if let Some(bad_block) =
             blocks.position(|(block, sum)| crc32fast::hash(block).to_le_bytes() != sum)
         {
             return Err(store.damaged(
                 name,
                 format!(
                     "the checksum of the block at byte {} is wrong",
-                    (first + place as u64) * BLOCK
+                    (first + bad_block as u64) * BLOCK
                 ),
             ));
         }

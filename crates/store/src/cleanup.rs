@@ -1,4 +1,5 @@
-//! Deleting what no query can need: replaced files after their grace, and what a crash left behind.
+//! Deletes the files that no query can need: replaced files after their grace period, and what a
+//! crash left behind.
 
 use std::sync::Arc;
 
@@ -11,33 +12,35 @@ use crate::{Change, Manifest, Store, Table};
 /// A file that is in no manifest may be a running writer's, until it is this many milliseconds old.
 pub(crate) const ABANDONED_AFTER: i64 = 24 * 3_600_000;
 
-/// The names in these folders that were begun before `horizon`.
+/// Returns the paths in these folders whose names are stamped before `horizon`.
 pub(crate) fn older(store: &Store, folders: &[String], horizon: i64) -> Result<Vec<String>> {
-    let mut found = Vec::new();
+    let mut paths = Vec::new();
     for folder in folders {
         let old = store
             .list(folder)?
             .into_iter()
-            .filter(|own| stamp_of(own).is_some_and(|stamp| stamp < horizon));
-        found.extend(old.map(|own| format!("{folder}/{own}")));
+            .filter(|name| stamp_of(name).is_some_and(|stamp| stamp < horizon));
+        paths.extend(old.map(|name| format!("{folder}/{name}")));
     }
-    Ok(found)
+    Ok(paths)
 }
 
 impl Table {
+    /// Returns those of `names` that the manifest neither uses nor lists as retired.
     fn strays(&self, manifest: &Manifest, mut names: Vec<String>) -> Vec<String> {
-        let states = manifest.jobs.values().map(|own| &*own.state.name);
+        let states = manifest.jobs.values().map(|mark| &*mark.state.name);
         let used = manifest
             .stored()
-            .flat_map(|own| own.names())
+            .flat_map(|segment| segment.names())
             .chain(states)
-            .chain(manifest.retired.iter().map(|own| &*own.0));
+            .chain(manifest.retired.iter().map(|retired| &*retired.0));
         let used: HashSet<&str> = used.collect();
-        names.retain(|own| !used.contains(&own[self.folder.len() + 1..]));
+        names.retain(|name| !used.contains(&name[self.folder.len() + 1..]));
         names
     }
 
-    /// Returns how many files it deleted. `grace` counts milliseconds.
+    /// Deletes the retired files whose `grace` is over by `until`, and abandoned files. Both
+    /// arguments count milliseconds. Returns how many files it deleted.
     pub fn clean_up(&self, grace: i64, until: i64) -> Result<usize> {
         let manifest = self.snapshot()?;
         let horizon = until - ABANDONED_AFTER;
@@ -46,7 +49,7 @@ impl Table {
             .retired
             .iter()
             .filter(|(_, at)| at + grace <= until)
-            .map(|own| own.0.clone())
+            .map(|retired| retired.0.clone())
             .collect();
         deleted.iter().try_for_each(|name| self.store.remove(&self.path(name)))?;
         let mut strays = self

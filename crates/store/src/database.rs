@@ -16,13 +16,13 @@ const TABLES: &str = "tables";
 pub struct Database {
     pub store: Store,
     pub(crate) journal: Arc<Journal<Catalog>>,
-    /// By folder. Each remembers how far it has read its journal.
+    /// The tables that have been opened, by folder. Each remembers how far it has read its journal.
     tables: Mutex<BTreeMap<String, Arc<Table>>>,
     lease: SharedLease,
 }
 
 impl Journal<Catalog> {
-    /// Commits what `propose` makes of the latest catalog, unless that is nothing.
+    /// Commits the update that `propose` returns for the latest catalog, if it returns one.
     pub(crate) fn update(
         &self,
         mut propose: impl FnMut(&Catalog) -> Result<Option<Update>>,
@@ -32,7 +32,7 @@ impl Journal<Catalog> {
 }
 
 impl Database {
-    /// Nothing is read or written yet.
+    /// Creates a handle on the database, without reading or writing anything.
     pub fn new(store: Store) -> Self {
         Self {
             journal: Arc::new(Journal::new(store.clone(), "catalog".into())),
@@ -42,8 +42,9 @@ impl Database {
         }
     }
 
-    /// While it is held, a table that is dropped stays for its grace. A statement takes it before it
-    /// reads the catalog, so that every table there can still be opened.
+    /// Takes a lease on the folder of all tables. While it is held, a dropped table stays for its
+    /// grace period. A statement takes it before it reads the catalog, so that every table there
+    /// can still be opened.
     pub fn lease(&self) -> Option<Arc<Lease>> {
         self.lease.take(&self.store, TABLES).ok()
     }
@@ -56,7 +57,8 @@ impl Database {
         Ok(self.catalog()?.entries.clone())
     }
 
-    /// From now on it gives these [packed](crate::pack) entries, or with a `folder` that table's manifest.
+    /// Fixes the catalog's entries at this [packed](crate::pack) state from now on, or with a
+    /// `folder`, that table's manifest.
     pub fn pin(&self, folder: Option<&str>, packed: &[u8]) -> Result<()> {
         match folder {
             Some(folder) => self.table(folder).journal.pin(packed),
@@ -69,7 +71,7 @@ impl Database {
         lock(&self.tables).entry(folder.to_owned()).or_insert_with(|| Arc::new(open())).clone()
     }
 
-    /// A table that nobody sees until an entry names it.
+    /// Creates a table, which nobody sees until a catalog entry names it.
     pub fn prepare(&self, definition: Definition) -> Result<Arc<Table>> {
         let name: String = definition
             .name
@@ -87,7 +89,8 @@ impl Database {
         self.store.remove(name)
     }
 
-    /// The same, unless a query may be reading it. Returns whether it did.
+    /// Deletes a table's folder or a secret's file, unless a query may be reading it. Returns
+    /// whether it did.
     fn discard_unread(&self, name: &str, is_past_grace: bool) -> Result<bool> {
         // A statement that begins after this moment finds that the table has no name.
         if !is_past_grace && !matches!(self.store.storage.readers(TABLES), Readers::Absent(_)) {
@@ -104,7 +107,8 @@ impl Database {
     /// dropped. Returns whether it did, which it does not while a query reads it.
     pub fn make_room(&self, folder: &str) -> Result<bool> {
         let Readers::Absent(_lease) = self.store.storage.readers(folder) else { return Ok(false) };
-        // In this order, what a crash leaves is an error to read, and not an earlier table.
+        // Data goes first, so that a crash leaves a table that fails to read, and not an earlier
+        // version of it.
         self.store.remove(&format!("{folder}/data"))?;
         self.store.remove(&format!("{folder}/manifests"))?;
         self.discard(folder).map(|()| true)

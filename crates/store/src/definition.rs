@@ -1,4 +1,4 @@
-//! What the user has said of a table: its columns, options and indexes.
+//! A table's definition: its columns, options and indexes.
 
 use std::collections::BTreeMap;
 
@@ -12,9 +12,10 @@ use crate::Type;
 pub struct Definition {
     pub name: String,
     pub columns: Vec<Column>,
-    /// No id is used twice, so a dropped column's values never show in a new one of its name.
+    /// The id of the next column to be added. No id is used twice, so a dropped column's values
+    /// never show in a new one of its name.
     pub next_column: u32,
-    /// As they were written. See [`crate::Settings`].
+    /// The options as the user wrote them. [`crate::Settings`] parses them.
     pub options: BTreeMap<String, String>,
     pub indexes: Vec<Index>,
 }
@@ -31,6 +32,7 @@ pub struct Column {
     pub not_null: bool,
 }
 
+/// The kind of an index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Method {
@@ -59,9 +61,10 @@ pub struct Index {
 }
 
 impl Definition {
+    /// Returns the index of the column with this name, which may be in double quotes.
     pub fn find(&self, name: &str) -> Result<usize> {
         find_column(
-            &self.columns.iter().map(|own| own.name.as_str()).collect::<Vec<_>>(),
+            &self.columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>(),
             name.trim().trim_matches('"'),
         )
     }

@@ -1,4 +1,4 @@
-//! The files of a change that has yet to be committed. They go when this is dropped.
+//! The files of a change that has yet to be committed.
 
 use std::sync::Mutex;
 
@@ -8,6 +8,8 @@ use crate::Table;
 use crate::checked::{Checking, File};
 use crate::storage::stamped;
 
+/// Creates a change's files, and deletes them when it is dropped unless they were committed or
+/// released.
 pub struct Drafts<'t> {
     pub table: &'t Table,
     names: Mutex<Vec<String>>,
@@ -33,7 +35,8 @@ impl<'t> Drafts<'t> {
         self.create(extension)?.write_whole(body, tail).map_err(|cause| self.failed(cause))
     }
 
-    /// Its files' names, which it no longer removes. The process that commits them [adopts](Self::adopt) them.
+    /// Returns the files' names, and leaves the files in place. The process that commits them
+    /// [adopts](Self::adopt) them.
     pub fn release(self) -> Vec<String> {
         std::mem::take(&mut lock(&self.names))
     }
@@ -42,15 +45,15 @@ impl<'t> Drafts<'t> {
         lock(&self.names).extend(names);
     }
 
-    /// Lets these outlast it.
+    /// Exempts the files that `is_kept` accepts from deletion on drop.
     pub(crate) fn keep(&self, is_kept: impl Fn(&str) -> bool) {
-        lock(&self.names).retain(|own| !is_kept(own));
+        lock(&self.names).retain(|name| !is_kept(name));
     }
 }
 
 impl Drop for Drafts<'_> {
     fn drop(&mut self) {
         // Clean-up finds any that this misses.
-        lock(&self.names).iter().for_each(|own| _ = self.table.store.remove(&self.table.path(own)));
+        lock(&self.names).iter().for_each(|name| _ = self.table.store.remove(&self.table.path(name)));
     }
 }

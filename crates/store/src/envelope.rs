@@ -9,12 +9,13 @@ use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
 use thence_files::{Error, ErrorKind, Result};
 
+/// The header of one kind of stored file.
 #[derive(Clone, Copy)]
 pub struct Envelope {
     pub kind: &'static str,
-    /// The one that is written. It and every earlier one are read.
+    /// The format version that is written. It and every earlier version are read.
     pub version: &'static str,
-    /// What to do about a damaged one.
+    /// The help text of the error for a damaged file.
     pub cure: &'static str,
 }
 
@@ -69,15 +70,15 @@ pub fn encode(batch: &RecordBatch, bytes: &mut Vec<u8>) -> Result<()> {
     Ok(())
 }
 
-/// The next batch that [`encode`] wrote, unless there are no more.
+/// Reads the next batch that [`encode`] wrote, or returns `None` if there are no more.
 pub fn decode(bytes: &mut impl Read) -> Result<Option<RecordBatch>> {
     let mut length = [0; 8];
     if bytes.read_exact(&mut length).is_err() {
         return Ok(None);
     }
-    let mut own = bytes.take(u64::from_le_bytes(length));
-    let batch = StreamReader::try_new(&mut own, None)?.next().transpose()?;
-    io::copy(&mut own, &mut io::sink()).map_err(|cause| Error::io("read stored rows", cause))?;
+    let mut stream = bytes.take(u64::from_le_bytes(length));
+    let batch = StreamReader::try_new(&mut stream, None)?.next().transpose()?;
+    io::copy(&mut stream, &mut io::sink()).map_err(|cause| Error::io("read stored rows", cause))?;
     Ok(batch)
 }
 

@@ -11,15 +11,16 @@ use thence_index::{Bloom, BloomBuilder, Body, Built, Coded, Coder, Postings, Sta
 use crate::checked::Checked;
 use crate::{Drafts, Field, IndexFile, Layout, Method, Picks, Segment, Table, Tier, Wanted};
 
+/// One index of one segment, ready to be probed.
 pub enum Opened {
     Postings(Postings),
     Bloom(Bloom),
-    /// With each dimension's values.
+    /// A star-tree, and the values of each of its dimensions.
     Tree(StarTree, Vec<ArrayRef>),
 }
 
 impl Opened {
-    /// The index, and the memory that it may come to hold.
+    /// Opens an index. Returns it with the bytes of memory that it may come to hold.
     fn new(
         layout: &Layout,
         wanted: &Wanted,
@@ -30,21 +31,22 @@ impl Opened {
             Method::Bloom => (Self::Bloom(Bloom::open(tail, body)?), 0),
             Method::StarTree => {
                 let tree = StarTree::open(tail, body)?;
-                let values = wanted.columns.iter().enumerate().map(|(own, &column)| {
-                    Value::array(tree.values(own), &layout.fields[column].data_type)
+                let values = wanted.columns.iter().enumerate().map(|(dimension, &column)| {
+                    Value::array(tree.values(dimension), &layout.fields[column].data_type)
                 });
                 let values = values.collect::<Result<_>>()?;
                 let weight = tree.weight();
                 (Self::Tree(tree, values), weight)
             }
             _ => Postings::open(tail, body)
-                .map(|own| (own.weight(), own))
-                .map(|(weight, own)| (Self::Postings(own), weight))?,
+                .map(|postings| (postings.weight(), postings))
+                .map(|(weight, postings)| (Self::Postings(postings), weight))?,
         })
     }
 }
 
 impl Table {
+    /// Calls `take` with each range of a segment's rows, and the field's values in that range.
     fn each(
         &self,
         segment: &Segment,
@@ -78,14 +80,14 @@ impl Table {
                 let dimensions = wanted
                     .columns
                     .iter()
-                    .map(|&own| self.coded(segment, &layout.fields[own]))
+                    .map(|&column| self.coded(segment, &layout.fields[column]))
                     .collect::<Result<Vec<_>>>()?;
-                let folds: Vec<_> = wanted.measures.iter().map(|own| own.0).collect();
+                let folds: Vec<_> = wanted.measures.iter().map(|measure| measure.0).collect();
                 StarTree::build(&dimensions, &folds, wanted.leaf_records, |groups, cells| {
                     wanted.measures.iter().zip(cells).try_for_each(|((fold, column), cells)| {
                         match column {
-                            Some(own) => {
-                                self.each(segment, &layout.fields[*own], false, |rows, array| {
+                            Some(column) => {
+                                self.each(segment, &layout.fields[*column], false, |rows, array| {
                                     fold.add(cells, &groups[rows], Some(&array))
                                 })
                             }
@@ -98,7 +100,8 @@ impl Table {
         }
     }
 
-    /// The segment must store any derived columns that the index has.
+    /// Builds an index of a segment, and writes it as a draft. The segment must store any derived
+    /// columns that the index has.
     pub fn write_index(
         &self,
         drafts: &Drafts<'_>,
@@ -113,7 +116,8 @@ impl Table {
         })
     }
 
-    /// `None` if the segment does not have it. A consuming one builds an inverted index in memory, when first asked.
+    /// Opens a segment's index, or returns `None` if the segment does not have it. A consuming
+    /// segment builds an inverted index in memory, when first asked.
     pub fn index(
         &self,
         layout: &Layout,
@@ -132,13 +136,13 @@ impl Table {
                 let (body, tail) = Checked::open(&self.store, &self.folder, file)?;
                 let opened = Opened::new(layout, wanted, &tail, Box::new(body))
                     .map_err(|error: Error| error.in_file(&self.label(&file.name)));
-                opened.map(|(own, weight)| (own, weight + file.bytes / 4_096))
+                opened.map(|(index, weight)| (index, weight + file.bytes / 4_096))
             }
             None => {
                 let Built { body, tail } = self.build(layout, segment, wanted)?;
                 let length = body.len() as u64;
                 Opened::new(layout, wanted, &tail, Box::new(Bytes::from(body)))
-                    .map(|(own, weight)| (own, weight + length))
+                    .map(|(index, weight)| (index, weight + length))
             }
         };
         (stored.is_some() || is_in_memory())
@@ -146,7 +150,7 @@ impl Table {
             .transpose()
     }
 
-    /// Reads all of an index, to see that it is sound.
+    /// Reads all of an index's file, to verify its checksums.
     pub fn verify(&self, index: &IndexFile) -> Result<()> {
         Checked::open(&self.store, &self.folder, &index.file)?.0.whole().map(drop)
     }

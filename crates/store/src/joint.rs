@@ -8,7 +8,8 @@
 //!
 //! Each table first takes its change as an *intent*, which is not yet part of it. One entry in the
 //! catalog then commits them all, with any change of names. So the invariant: *an intent counts if,
-//! and only if, the catalog has committed it.* A reader that meets one asks the catalog, and never waits.
+//! and only if, the catalog has committed it.* A reader that meets one asks the catalog, and never
+//! waits.
 //!
 //! A table takes no other change until its intent is resolved, so what was checked when the intent
 //! was written still holds at the commit. A writer that meets an intent resolves it. If the catalog
@@ -27,13 +28,13 @@ use crate::journal::may_have_committed;
 use crate::secrets::is_confidential;
 use crate::{Assignment, Catalog, Change, Database, Drafts, Manifest, Object, Table};
 
-/// How long a writer waits for the catalog to decide another's intent.
+/// How long a writer waits for the catalog to decide another writer's intent.
 const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_PAUSE: Duration = Duration::from_millis(250);
 /// Once the catalog lists so many commits, it forgets those whose intents are resolved.
 const MAX_COMMITTED: usize = 32;
 
-/// What the intents of one joint commit have in common.
+/// Identifies a joint commit. Each of its intents carries the same ticket.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Ticket {
     id: u64,
@@ -58,7 +59,8 @@ fn resolution(is_committed: bool) -> Change {
 }
 
 impl Table {
-    /// The latest manifest, with its intent if that is committed and without it if not.
+    /// Returns the latest manifest, with its intent applied if that is committed and left out if
+    /// not.
     pub(crate) fn decided(&self) -> Result<Arc<Manifest>> {
         let mut manifest = self.journal.state()?;
         while let Some(ticket) = ticket_in(&manifest) {
@@ -80,7 +82,8 @@ impl Table {
         self.journal.commit(propose).map(drop)
     }
 
-    /// Resolves any intent that it now holds.
+    /// Resolves any intent that the table now holds. Waits for an undecided one, and ends the epoch
+    /// if the wait runs out.
     pub fn settle(&self) -> Result<()> {
         let Some(ticket) = ticket_in(&*self.journal.state()?) else { return Ok(()) };
         let mut waited = Duration::ZERO;
@@ -104,16 +107,16 @@ impl Table {
     }
 }
 
-/// If it is dropped undecided, it takes its intents back.
+/// A joint commit under way. If it is dropped undecided, it takes its intents back.
 pub struct JointCommit<'d> {
     database: &'d Database,
     ticket: Ticket,
     tables: Vec<Arc<Table>>,
-    /// Whether it was committed, unless that is not known.
+    /// Whether the catalog committed it, or `None` if that is not known.
     outcome: Option<bool>,
 }
 
-/// What came of asking the catalog.
+/// The outcome of [`JointCommit::decide`].
 pub enum Decision {
     Committed,
     /// The caller had nothing to commit after all.
@@ -141,13 +144,14 @@ impl<'d> JointCommit<'d> {
         table.commit(&Drafts::new(table), (change, rows), holds)
     }
 
-    /// The manifest of a table that the writer only read, unless another's intent is in it. Of two
-    /// writers that each read the other's table, at least one finds the other's intent or its commit.
+    /// Returns the manifest of a table that the writer only read, or `None` if it holds another
+    /// writer's intent. Of two writers that each read the other's table, at least one finds the
+    /// other's intent or its commit.
     pub fn look_at(&self, table: &Table) -> Result<Option<Arc<Manifest>>> {
         Ok(Some(table.journal.state()?).filter(|manifest| manifest.intent.is_none()))
     }
 
-    /// The commits that the catalog may forget.
+    /// Returns the ids of the commits that the catalog may forget, as no table holds their intents.
     fn resolved(&self) -> Result<Vec<u64>> {
         let catalog = self.database.catalog()?;
         if catalog.committed.len() < MAX_COMMITTED {
@@ -213,7 +217,8 @@ impl<'d> JointCommit<'d> {
         if !committed? {
             return Ok(decision);
         } else if drops_password {
-            // Clean-up does the same.
+            // Condensing deletes the log entries that hold the password. If it fails, clean-up
+            // condenses too.
             _ = database.journal.condense();
         }
         Ok(Decision::Committed)

@@ -14,8 +14,8 @@
 //! invariant: *a history counts only if it leads through the newest manifest.* Readers and writers
 //! both look for that manifest last, so neither is fooled by such an entry.
 //!
-//! The ids also settle whether a commit was made. What the storage answers does not: a request whose
-//! answer was lost is sent again, and then meets its own entry, or a manifest that covers it.
+//! The ids also settle whether a commit was made. What the storage answers does not: a request
+//! whose answer was lost is sent again, and then meets its own entry, or a manifest that covers it.
 
 use std::collections::VecDeque;
 use std::io;
@@ -39,14 +39,15 @@ const RECENT_IDS: usize = 512;
 /// Each lost race is another writer's progress, so only a fault could lose this many.
 const MAX_TRIES: usize = 10_000;
 
-/// What is stored as JSON, with any rows after it.
+/// A value that is stored as JSON, followed by any rows.
 pub trait Contents: Serialize {
-    /// What it holds that is not JSON.
+    /// Returns the rows that are stored after the JSON.
     fn rows(&self) -> Vec<RecordBatch> {
         Vec::new()
     }
 }
 
+/// What a [`Journal`] keeps: a value that is built by applying changes in order.
 pub trait State: Contents + Clone + Default + DeserializeOwned {
     type Change: Serialize + DeserializeOwned;
 
@@ -55,6 +56,7 @@ pub trait State: Contents + Clone + Default + DeserializeOwned {
     /// Whether a change is maintenance, which may be repeated without harm.
     fn is_upkeep(change: &Self::Change) -> bool;
 
+    /// Puts back the rows that [`Contents::rows`] gave, after the JSON has been read.
     fn restore(&mut self, _rows: Vec<RecordBatch>) -> Result<()> {
         Ok(())
     }
@@ -67,10 +69,11 @@ struct Entry<Change> {
     change: Change,
 }
 
+/// The state at one version, with the recent history of commits. A manifest file stores one.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Head<S> {
     version: u64,
-    /// Of the last commits, this one last.
+    /// The ids of the most recent commits, newest last.
     ids: VecDeque<u64>,
     /// The version and the id of the last commits that were not maintenance.
     #[serde(default)]
@@ -86,7 +89,7 @@ impl<S> Head<S> {
         self.ids.iter().rev().nth(self.version.checked_sub(version)? as usize).copied()
     }
 
-    /// Whether the commit of this version has this id, unless that has been forgotten.
+    /// Whether the commit of this version has this id, or `None` if that has been forgotten.
     fn has(&self, version: u64, id: u64, is_upkeep: bool) -> Option<bool> {
         if version > self.version {
             return Some(false);
@@ -102,17 +105,18 @@ impl<S> Head<S> {
     }
 }
 
+/// The log and manifests in one folder, and how far this process has read them.
 pub struct Journal<S> {
     store: Store,
     folder: String,
     head: Mutex<Option<Head<S>>>,
     /// The threads of one process take turns, where processes race.
     turn: Mutex<()>,
-    /// What it always gives, in a process that works for another.
+    /// The fixed state that every read returns, in a process that works for another.
     pinned: OnceLock<Arc<S>>,
 }
 
-/// The length of some JSON, that JSON, and any rows.
+/// Encodes a file: the length of the JSON, the JSON, and any rows, in an envelope.
 fn encode(json: &impl Serialize, rows: &[RecordBatch]) -> Result<Vec<u8>> {
     let json = serde_json::to_vec(json)
         .map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?;
@@ -132,12 +136,12 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, Vec<RecordBatch>)> {
     Ok((json, envelope::decode_all(rows)?))
 }
 
-/// A state, for another process.
+/// Serializes a state to send to another process.
 pub fn pack(state: &impl Contents) -> Result<Vec<u8>> {
     encode(state, &state.rows())
 }
 
-/// The version and the id in a manifest's name.
+/// Parses the version and the id from a manifest's file name.
 fn parse_manifest(name: &str) -> Option<(u64, u64)> {
     let (version, id) = name.strip_suffix(".manifest")?.split_once('-')?;
     Some((version.parse().ok()?, u64::from_str_radix(id, 16).ok()?))
@@ -159,7 +163,7 @@ impl<S: State> Journal<S> {
     }
 
     pub fn folders(&self) -> [String; 2] {
-        ["log", "manifests"].map(|own| format!("{}/{own}", self.folder))
+        ["log", "manifests"].map(|subfolder| format!("{}/{subfolder}", self.folder))
     }
 
     fn entry(&self, version: u64) -> String {
@@ -175,15 +179,15 @@ impl<S: State> Journal<S> {
             .store
             .list(&self.folders()[1])?
             .iter()
-            .filter_map(|own| parse_manifest(own))
+            .filter_map(|name| parse_manifest(name))
             .collect())
     }
 
     fn entries(&self) -> Result<Vec<u64>> {
-        Ok(self.store.list(&self.folders()[0])?.iter().filter_map(|own| parse_entry(own)).collect())
+        Ok(self.store.list(&self.folders()[0])?.iter().filter_map(|name| parse_entry(name)).collect())
     }
 
-    /// A file's JSON, its rows and its length, unless it is absent.
+    /// Returns a file's JSON, its rows and its length in bytes, or `None` if it is absent.
     fn read<T: DeserializeOwned>(
         &self,
         name: &str,
@@ -197,7 +201,8 @@ impl<S: State> Journal<S> {
         Ok(Some((json, rows, bytes.len())))
     }
 
-    /// Applies the entries that follow. Returns whether it came to their end, and not to a stranger.
+    /// Applies the entries that follow `head`. Returns `true` if it came to their end, and `false`
+    /// if it met an entry with a different parent.
     fn follow(&self, head: &mut Head<S>) -> Result<bool> {
         while let Some((Entry { id, parent, change }, mut rows, length)) =
             self.read(&self.entry(head.version + 1))?
@@ -218,8 +223,11 @@ impl<S: State> Journal<S> {
         Ok(true)
     }
 
+    /// Returns the latest head. Starts from `known` if that leads through the newest manifest, and
+    /// otherwise from that manifest.
     fn caught_up(&self, known: Option<Head<S>>) -> Result<Head<S>> {
-        // One that starts from nothing knows how far it must get, and so notices a lost entry.
+        // A reader that starts from nothing lists the log to know how far it must get, and so
+        // notices a lost entry.
         let last = if known.is_some() { None } else { self.entries()?.into_iter().max() };
         let mut known = known;
         for _ in 0..MAX_TRIES {
@@ -228,7 +236,7 @@ impl<S: State> Journal<S> {
             match (known.take(), newest) {
                 (Some(mut head), _)
                     if newest.is_none_or(|(version, id)| {
-                        head.id_of(version).map_or(version < head.version, |own| own == id)
+                        head.id_of(version).map_or(version < head.version, |known_id| known_id == id)
                     }) =>
                 {
                     if is_whole == Some(false) || Some(head.version) < last {
@@ -238,8 +246,8 @@ impl<S: State> Journal<S> {
                         ));
                     }
                     head.since = newest
-                        .filter(|own| own.0 > head.since.0)
-                        .map_or(head.since, |own| (own.0, 0));
+                        .filter(|manifest| manifest.0 > head.since.0)
+                        .map_or(head.since, |manifest| (manifest.0, 0));
                     return Ok(head);
                 }
                 (_, None) => known = Some(Head::default()),
@@ -262,27 +270,29 @@ impl<S: State> Journal<S> {
             .help("try again")
     }
 
-    /// Looks at the latest head.
+    /// Catches up with the log, and calls `look` on the latest head.
     fn latest<T>(&self, look: impl FnOnce(&Head<S>) -> T) -> Result<T> {
         let mut head = lock(&self.head);
         let latest = self.caught_up(head.take())?;
         Ok(look(head.insert(latest)))
     }
 
-    /// It has every commit that was acknowledged before the call.
+    /// Returns the latest state, which has every commit that was acknowledged before the call. A
+    /// pinned journal returns its pinned state.
     pub fn state(&self) -> Result<Arc<S>> {
         self.pinned
             .get()
-            .map_or_else(|| self.latest(|head| head.state.clone()), |own| Ok(own.clone()))
+            .map_or_else(|| self.latest(|head| head.state.clone()), |pinned| Ok(pinned.clone()))
     }
 
-    /// From now on its state is the one that [`pack`] was given.
+    /// Fixes the state, from now on, at the one that [`pack`] was given.
     pub fn pin(&self, packed: &[u8]) -> Result<()> {
         let (mut state, rows) = decode::<S>(packed)?;
         state.restore(rows).map(|()| _ = self.pinned.set(Arc::new(state)))
     }
 
-    /// Commits what `propose` makes of the latest state, unless that is nothing. Returns whether it did.
+    /// Commits the change that `propose` returns for the latest state, if it returns one. Returns
+    /// whether it committed.
     ///
     /// After some errors the change [may have been made](may_have_committed) all the same.
     pub fn commit(
@@ -318,7 +328,7 @@ impl<S: State> Journal<S> {
             let (is_ours, is_long) = self.latest(look).map_err(|error| unsure(&error.message))?;
             match (is_ours, created) {
                 (Some(true), _) => {
-                    // The commit holds without it, and the next one tries again.
+                    // The commit holds even if condensing fails, and the next commit tries again.
                     _ = is_long.then(|| self.condense());
                     return Ok(true);
                 }
@@ -345,13 +355,13 @@ impl<S: State> Journal<S> {
         let entries = self
             .entries()?
             .into_iter()
-            .filter(|own| *own <= head.version)
-            .map(|own| self.entry(own));
+            .filter(|version| *version <= head.version)
+            .map(|version| self.entry(version));
         let manifests = self
             .manifests()?
             .into_iter()
-            .filter(|own| own.0 < head.version)
-            .map(|own| self.manifest(own));
+            .filter(|manifest| manifest.0 < head.version)
+            .map(|manifest| self.manifest(manifest));
         entries.chain(manifests).try_for_each(|name| self.store.remove(&name))
     }
 }

@@ -1,8 +1,10 @@
-//! What a table's segments should have, by its definition and its functions as they now are.
+//! The columns and indexes that a table's segments should have, by its current definition and
+//! functions.
 //!
-//! Stored values go by a *key*: the column's id, and for a derived column a hash of its recipe. An
-//! index goes by a *signature* made of such keys. So when an expression or a function changes,
-//! nothing is marked stale. What was stored simply no longer has the name that is asked for.
+//! Stored values go by a *key*: the column's id, and for a derived column a hash of how it is
+//! computed (its *recipe*). An index goes by a *signature* made of such keys. So when an expression
+//! or a function changes, nothing is marked stale. What was stored simply no longer has the name
+//! that is asked for.
 
 use std::sync::Arc;
 
@@ -18,6 +20,7 @@ pub const ORDINAL: &str = "_ordinal";
 
 const MAX_DIMENSIONS: usize = 16;
 
+/// A column of the table, or the ordinal, with the key that its values are stored under.
 #[derive(Clone)]
 pub struct Field {
     pub key: String,
@@ -26,18 +29,19 @@ pub struct Field {
     pub is_derived: bool,
 }
 
-/// An index, with its columns as places among the fields.
+/// An index that segments should have. Its columns are positions in [`Layout::fields`].
 pub struct Wanted {
     pub name: String,
     pub method: Method,
     pub columns: Vec<usize>,
-    /// A star-tree's. The first two are the least ordinal and the count of rows.
+    /// A star-tree's aggregates. The first two are the least ordinal and the count of rows.
     pub measures: Vec<Measure<usize>>,
     pub leaf_records: usize,
     pub is_offline_only: bool,
     pub signature: String,
 }
 
+/// A table's definition, resolved to stored keys and index signatures.
 pub struct Layout {
     pub definition: Arc<Definition>,
     pub settings: Settings,
@@ -51,10 +55,10 @@ impl Wanted {
         tier == Tier::Offline || (tier == Tier::Realtime && !self.is_offline_only)
     }
 
-    /// What it is called in a plan.
+    /// Returns the index's description in a query plan.
     pub fn label(&self, layout: &Layout) -> String {
         let columns: Vec<&str> =
-            self.columns.iter().map(|&own| &*layout.fields[own].name).collect();
+            self.columns.iter().map(|&column| &*layout.fields[column].name).collect();
         format!("{} ({} on {})", self.name, self.method.name(), columns.join(", "))
     }
 }
@@ -63,7 +67,7 @@ impl Layout {
     /// `recipes` has a hash for each derived column.
     pub fn new(definition: Arc<Definition>, recipes: &[Option<u64>]) -> Result<Self> {
         let field = |(column, recipe): (&crate::Column, &Option<u64>)| Field {
-            key: recipe.map_or(column.id.to_string(), |own| format!("{}:{own:016x}", column.id)),
+            key: recipe.map_or(column.id.to_string(), |hash| format!("{}:{hash:016x}", column.id)),
             name: column.name.clone(),
             data_type: column.kind.data_type(),
             is_derived: recipe.is_some(),
@@ -81,10 +85,10 @@ impl Layout {
             .definition
             .indexes
             .iter()
-            .map(|own| layout.wanted(own))
+            .map(|index| layout.wanted(index))
             .collect::<Result<_>>()?;
         let mut orders = layout.sorted(Tier::Offline).chain(layout.settings.sort.first().copied());
-        if orders.next().is_some_and(|first| orders.any(|own| own != first)) {
+        if orders.next().is_some_and(|first| orders.any(|column| column != first)) {
             return Err(refusal(
                 "a segment has one order, so a table has one sorted index, on the first column of any sort",
                 "use a range or an inverted index for the other column",
@@ -102,16 +106,16 @@ impl Layout {
                 error
             })
         };
-        let columns = columns.iter().map(|own| find(own)).collect::<Result<Vec<_>>>()?;
-        if let Some(other) = options.keys().find(|own| {
-            *own != "tier" && !(is_tree && ["aggregates", "max_leaf_rows"].contains(&own.as_str()))
+        let columns = columns.iter().map(|column| find(column)).collect::<Result<Vec<_>>>()?;
+        if let Some(other) = options.keys().find(|option| {
+            *option != "tier" && !(is_tree && ["aggregates", "max_leaf_rows"].contains(&option.as_str()))
         }) {
             return Err(refusal(
                 format!("this index has no option {other}"),
                 "any has tier, and a star_tree has aggregates and max_leaf_rows",
             ));
         } else if columns.len() > if is_tree { MAX_DIMENSIONS } else { 1 }
-            || (1..columns.len()).any(|own| columns[..own].contains(&columns[own]))
+            || (1..columns.len()).any(|index| columns[..index].contains(&columns[index]))
         {
             return Err(refusal(
                 "the index has too many columns, or one twice",
@@ -119,11 +123,11 @@ impl Layout {
                     "a star_tree takes up to {MAX_DIMENSIONS}; of the others, create one for each column, and a query combines them"
                 ),
             ));
-        } else if let Some(&own) =
-            columns.iter().find(|&&own| !Cells::takes(&self.fields[own].data_type))
+        } else if let Some(&column) =
+            columns.iter().find(|&&column| !Cells::takes(&self.fields[column].data_type))
         {
             return Err(refusal(
-                format!("{} is a list or a struct, and cannot be indexed", self.fields[own].name),
+                format!("{} is a list or a struct, and cannot be indexed", self.fields[column].name),
                 "add a derived column for the part that you need, and index that",
             ));
         }
@@ -133,7 +137,7 @@ impl Layout {
             Vec::new()
         };
         for (function, argument) in
-            options.get("aggregates").map_or(Ok(Vec::new()), |own| calls(own))?
+            options.get("aggregates").map_or(Ok(Vec::new()), |aggregates| calls(aggregates))?
         {
             if (&*function, argument) != ("count", "*") {
                 let column = find(argument)?;
@@ -150,15 +154,15 @@ impl Layout {
                 .ok_or_else(refuse)?;
                 // A sum of no values is null, which only a count can tell.
                 let count = matches!(fold, Fold::Sum | Fold::FloatSum).then_some(Fold::Count);
-                for own in [fold].into_iter().chain(count).map(|own| (own, Some(column))) {
-                    measures.extend((!measures.contains(&own)).then_some(own));
+                for measure in [fold].into_iter().chain(count).map(|fold| (fold, Some(column))) {
+                    measures.extend((!measures.contains(&measure)).then_some(measure));
                 }
             }
         }
         let leaf_records =
             count("max_leaf_rows", options.get("max_leaf_rows"), (10_000, u32::MAX.into()))?
                 as usize;
-        let is_offline_only = match options.get("tier").map(|own| own.to_lowercase()).as_deref() {
+        let is_offline_only = match options.get("tier").map(|tier| tier.to_lowercase()).as_deref() {
             None | Some("all") => false,
             Some("offline") => true,
             Some(other) => {
@@ -168,7 +172,7 @@ impl Layout {
                 ));
             }
         };
-        let key = |own: &usize| self.fields[*own].key.as_str();
+        let key = |column: &usize| self.fields[*column].key.as_str();
         let mut signature =
             format!("{}({})", method.name(), columns.iter().map(key).collect::<Vec<_>>().join(","));
         if is_tree {
@@ -187,7 +191,7 @@ impl Layout {
         })
     }
 
-    /// The place of the ordinal among the fields, and so the number of columns.
+    /// Returns the ordinal's position among the fields, which is also the number of columns.
     pub fn ordinal(&self) -> usize {
         self.fields.len() - 1
     }
@@ -195,8 +199,8 @@ impl Layout {
     fn sorted(&self, tier: Tier) -> impl Iterator<Item = usize> {
         self.indexes
             .iter()
-            .filter(move |own| own.method == Method::Sorted && own.is_for(tier))
-            .map(|own| own.columns[0])
+            .filter(move |index| index.method == Method::Sorted && index.is_for(tier))
+            .map(|index| index.columns[0])
     }
 
     /// The columns that a tier's segments are sorted by, before the ordinal.
@@ -208,41 +212,41 @@ impl Layout {
     }
 
     pub fn keys(&self, columns: &[usize]) -> Vec<String> {
-        columns.iter().map(|&own| self.fields[own].key.clone()).collect()
+        columns.iter().map(|&column| self.fields[column].key.clone()).collect()
     }
 
     pub fn is_sorted(&self, segment: &Segment) -> bool {
         segment.sorted_by.starts_with(&self.keys(&self.order(segment.tier)))
     }
 
-    /// The derived columns that it has yet to store.
+    /// Returns the derived columns that the segment has yet to store.
     pub fn missing_columns(&self, segment: &Segment) -> Vec<usize> {
         (0..self.ordinal())
-            .filter(|&own| self.fields[own].is_derived && !segment.stores(&self.fields[own].key))
+            .filter(|&column| self.fields[column].is_derived && !segment.stores(&self.fields[column].key))
             .collect()
     }
 
     pub fn missing_indexes(&self, segment: &Segment, tier: Tier) -> Vec<&Wanted> {
-        self.indexes.iter().filter(|own| own.is_for(tier) && segment.index(own).is_none()).collect()
+        self.indexes.iter().filter(|index| index.is_for(tier) && segment.index(index).is_none()).collect()
     }
 
-    /// The same rows, without the files that nothing asks for any more.
+    /// Returns the segment without the index and column files that nothing asks for any more.
     pub fn trimmed(&self, segment: &Segment) -> Segment {
-        let mut own = segment.clone();
-        let mut place = 0;
-        own.indexes.retain(|index| {
+        let mut trimmed = segment.clone();
+        let mut files_seen = 0;
+        trimmed.indexes.retain(|index| {
             self.indexes
                 .iter()
                 .any(|wanted| wanted.is_for(segment.tier) && wanted.signature == index.signature)
         });
-        own.files.retain(|file| {
-            place += 1;
-            place == 1 || self.fields.iter().any(|field| file.place(&field.key).is_some())
+        trimmed.files.retain(|file| {
+            files_seen += 1;
+            files_seen == 1 || self.fields.iter().any(|field| file.place(&field.key).is_some())
         });
-        own
+        trimmed
     }
 
-    /// Whether a reload would leave it as it is.
+    /// Whether a reload would leave the segment as it is.
     pub fn is_complete(&self, segment: &Segment) -> bool {
         let is_lean = || {
             segment.indexes.len() + segment.files.len() <= 1
@@ -264,19 +268,20 @@ impl Layout {
         }
     }
 
-    /// Whether all its values of a column are in the set, or none is.
+    /// Returns `Some(true)` if all the segment's values of a column are in the set, `Some(false)`
+    /// if none is, and `None` if its bounds and partition do not tell.
     pub fn verdict(&self, segment: &Segment, column: usize, set: &Set) -> Option<bool> {
-        let partition = segment.partition.as_ref().filter(|own| own.key == self.fields[column].key);
-        if partition.is_some_and(|own| {
+        let partition = segment.partition.as_ref().filter(|partition| partition.key == self.fields[column].key);
+        if partition.is_some_and(|partition| {
             set.points(1_024)
-                .is_some_and(|all| all.iter().all(|value| own.of(value.digest()) != own.number))
+                .is_some_and(|points| points.iter().all(|value| partition.of(value.digest()) != partition.number))
         }) {
             return Some(false);
         }
         set.verdict(self.bounds(segment, column)?)
     }
 
-    /// Its least and greatest time, if it has any and has stored them.
+    /// Returns the segment's least and greatest time, if it has any and has stored them.
     pub fn times(&self, segment: &Segment) -> Option<(i128, i128)> {
         let Bounds(least, greatest, _) = self.bounds(segment, self.settings.time?.column)?;
         least.whole().zip(greatest.whole())

@@ -1,8 +1,9 @@
 //! Tables in a folder. Every file is written once and never changed, and a commit is the creation
 //! of one more. See [`manifest`] for the idea, and `docs/format.md` for the bytes.
 //!
-//! This crate knows no SQL. It says which tasks are due, and commits what a worker has made of them.
-//! It is internal to thence, and its interface may change in any release.
+//! This crate knows no SQL. It plans the maintenance tasks that are due, and commits the files that
+//! a worker has written for them. It is internal to thence, and its interface may change in any
+//! release.
 
 mod bucket;
 mod catalog;

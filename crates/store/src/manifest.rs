@@ -1,7 +1,7 @@
 //! A table at one moment, and the changes that lead from one moment to the next.
 //!
-//! A row gets an *ordinal* as it is committed, and keeps it wherever it goes. It goes from the log to
-//! a consuming segment, to a realtime one, and with its window to an offline one:
+//! A row gets an *ordinal* as it is committed, and keeps it wherever it goes. It goes from the log
+//! to a consuming segment, to a realtime one, and with its window to an offline one:
 //!
 //! ```text
 //! ordinal  time     before the move      after it
@@ -33,18 +33,20 @@ use crate::{Definition, Kind, Segment, Tier};
 
 /// A piece of the log takes in the next while it has fewer rows than this.
 const PIECE_ROWS: u64 = 1_024;
-/// So many are remembered: reports of each kind, and the keys of requests.
+/// How many reports of each kind, and how many keys of requests, a manifest remembers.
 const MAX_REPORTS: usize = 200;
 const MAX_REQUESTS: usize = 10_000;
 
+/// A table at one moment: its definition, its segments and its log.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub definition: Arc<Definition>,
-    /// By their first ordinals.
+    /// The segments that are in files, in order of their first ordinals.
     pub segments: Vec<Arc<Segment>>,
     /// Small writes, whose rows are in the journal itself.
     pub log: Vec<Arc<Segment>>,
-    /// For a table that dedups and then rolls up: the time and a hash of each row that it has rolled up.
+    /// For a table that dedups and then rolls up: the time and a hash of each row that it has
+    /// rolled up.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub digests: Vec<Arc<Segment>>,
     /// Counts the commits that overwrote rows.
@@ -57,9 +59,9 @@ pub struct Manifest {
     pub(crate) intent: Option<Arc<Intent>>,
     next_ordinal: u64,
     next_segment: u64,
-    /// Where the last window that has moved ends.
+    /// The end of the last window that has moved to the offline tier.
     pub boundary: Option<i64>,
-    /// How far each stream has come.
+    /// The progress of each stream that writes to the table.
     pub jobs: BTreeMap<String, Mark>,
     /// Each request's key, and the rows that it wrote.
     pub requests: VecDeque<(Arc<str>, u64)>,
@@ -70,16 +72,17 @@ pub struct Manifest {
     pub(crate) horizon: i64,
 }
 
+/// A stream's checkpoint, which is committed with its rows.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Mark {
-    /// Its offsets and its operators' state.
+    /// The file with the stream's offsets and its operators' state.
     pub state: File,
-    /// If it has yet to catch up with its input, the time that it has reached.
+    /// The time that the stream has reached, if it has yet to catch up with its input.
     pub behind: Option<i64>,
     pub at: i64,
 }
 
-/// What a task did.
+/// The record of one run of a maintenance task.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Report {
     pub kind: Kind,
@@ -87,14 +90,14 @@ pub struct Report {
     pub finished: i64,
     pub rows_in: u64,
     pub rows_out: u64,
-    /// By `keep`, retention or a backfill.
+    /// The rows dropped by `keep`, retention or a backfill.
     pub rows_dropped: u64,
-    /// The times that it was about.
+    /// The range of times that the task covered.
     pub period: Option<(i64, i64)>,
     pub error: Option<String>,
 }
 
-/// Any rows that come with it are appended to the log.
+/// One commit to a table. Any rows that come with it are appended to the log.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Change {
@@ -106,17 +109,17 @@ pub struct Change {
     /// The log's rows from the first of these ordinals to the second are removed too.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drained: Option<(u64, u64)>,
-    /// Rows that had their ordinals already.
+    /// Segments of rows that had their ordinals already.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub added: Vec<Segment>,
-    /// New rows, whose ordinals count from the table's next.
+    /// Segments of new rows, whose ordinals count from the table's next ordinal.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub appended: Vec<Segment>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub digests: Vec<Segment>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub overwrites: bool,
-    /// Whether its writer had read a table.
+    /// Whether the change's writer had read a table.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_dependent: bool,
     /// The change is held as the intent of this joint commit.
@@ -141,17 +144,18 @@ pub struct Change {
 }
 
 impl Change {
-    /// Those that it puts in.
+    /// Returns all the segments that the change puts in.
     pub fn segments(&self) -> impl Iterator<Item = &Segment> {
         self.added.iter().chain(&self.appended).chain(&self.digests)
     }
 }
 
+/// Makes a piece of the log: an in-memory segment whose ordinals start at `base`.
 fn piece(rows: RecordBatch, base: u64, created: i64) -> Result<Arc<Segment>> {
     let bounds = rows
         .columns()
         .iter()
-        .map(|own| Cells::takes(own.data_type()).then(|| Bounds::of(own)).transpose());
+        .map(|column| Cells::takes(column.data_type()).then(|| Bounds::of(column)).transpose());
     let bounds = bounds.collect::<Result<_>>()?;
     let count = rows.num_rows() as u64;
     Ok(Arc::new(Segment {
@@ -179,14 +183,14 @@ impl Manifest {
         self.segments.iter().chain(&self.digests)
     }
 
-    /// What it would be after a change.
+    /// Returns the manifest as it would be after a change.
     pub fn with(&self, change: Change, rows: Option<RecordBatch>) -> Result<Self> {
         let mut changed = self.clone();
         changed.apply(change, rows).map(|()| changed)
     }
 
-    /// The change that appends all its rows to another table. Its log must follow its segments, and
-    /// have one set of columns.
+    /// Returns the change that appends all this manifest's rows to another table. The log must
+    /// follow the segments, and have one set of columns.
     pub fn as_appended(&self) -> Result<(Change, Option<RecordBatch>)> {
         let appended = self.segments.iter().map(|segment| Segment::clone(segment)).collect();
         let pieces = self.log.iter().map(|piece| rows_of(piece));
@@ -199,13 +203,14 @@ impl Manifest {
         self.next_ordinal
     }
 
-    /// Only the segments that have a row from before this ordinal, and the log if it has one.
+    /// Returns the manifest with only the segments that have a row from before this ordinal, and
+    /// the whole log if it has such a row.
     pub fn before(self: &Arc<Self>, ordinal: u64) -> Arc<Self> {
         let mut earlier = self.clone();
         if ordinal < self.next_ordinal {
             let Self { segments, log, .. } = Arc::make_mut(&mut earlier);
-            segments.retain(|own| own.ordinals().start < ordinal);
-            log.truncate(if log.first().is_some_and(|own| own.base < ordinal) {
+            segments.retain(|segment| segment.ordinals().start < ordinal);
+            log.truncate(if log.first().is_some_and(|piece| piece.base < ordinal) {
                 log.len()
             } else {
                 0
@@ -215,7 +220,7 @@ impl Manifest {
     }
 
     pub fn consuming(&self) -> impl Iterator<Item = &Arc<Segment>> {
-        self.all().filter(|own| own.tier == Tier::Consuming)
+        self.all().filter(|segment| segment.tier == Tier::Consuming)
     }
 
     /// The first ordinal in the log, and the one after its last.
@@ -225,16 +230,16 @@ impl Manifest {
 
     /// The pieces of the log, cut to these ordinals.
     pub fn log_within(&self, (start, end): (u64, u64)) -> Result<Vec<Arc<Segment>>> {
-        let cut = |own: &Arc<Segment>| {
-            let from = start.max(own.base);
-            let to = end.min(own.ordinals().end);
+        let cut = |logged: &Arc<Segment>| {
+            let from = start.max(logged.base);
+            let to = end.min(logged.ordinals().end);
             match to.saturating_sub(from) {
                 0 => None,
-                rows if rows == own.rows => Some(Ok(own.clone())),
+                rows if rows == logged.rows => Some(Ok(logged.clone())),
                 rows => Some(piece(
-                    rows_of(own).slice((from - own.base) as usize, rows as usize),
+                    rows_of(logged).slice((from - logged.base) as usize, rows as usize),
                     from,
-                    own.created,
+                    logged.created,
                 )),
             }
         };
@@ -263,7 +268,7 @@ impl Manifest {
 }
 
 impl Contents for Manifest {
-    /// Those of each piece of the log, and then those of any intent.
+    /// Returns the rows of each piece of the log, and then those of any intent.
     fn rows(&self) -> Vec<RecordBatch> {
         let intended = self.intent.as_ref().and_then(|intent| intent.rows.clone());
         self.log.iter().map(|piece| rows_of(piece).clone()).chain(intended).collect()
@@ -308,22 +313,22 @@ impl State for Manifest {
             let rows = self.segments.extract_if(.., is_removed);
             for segment in rows.chain(self.digests.extract_if(.., is_removed)) {
                 self.retired.extend(
-                    segment.names().filter(|own| !kept.contains(own)).map(|own| (own.into(), at)),
+                    segment.names().filter(|name| !kept.contains(name)).map(|name| (name.into(), at)),
                 );
             }
         }
         if let Some((_, end)) = drained {
             self.log = self.log_within((end, u64::MAX))?;
         }
-        appended.iter_mut().for_each(|own| own.base += self.next_ordinal);
+        appended.iter_mut().for_each(|segment| segment.base += self.next_ordinal);
         self.next_ordinal =
-            appended.iter().map(|own| own.ordinals().end).fold(self.next_ordinal, u64::max);
+            appended.iter().map(|segment| segment.ordinals().end).fold(self.next_ordinal, u64::max);
         for segment in added.into_iter().chain(appended) {
             self.next_segment += 1;
-            let place = self
+            let index = self
                 .segments
-                .partition_point(|own| own.ordinals().start < segment.ordinals().start);
-            self.segments.insert(place, Arc::new(Segment { id: self.next_segment, ..segment }));
+                .partition_point(|existing| existing.ordinals().start < segment.ordinals().start);
+            self.segments.insert(index, Arc::new(Segment { id: self.next_segment, ..segment }));
         }
         for segment in digests {
             self.next_segment += 1;
@@ -332,8 +337,8 @@ impl State for Manifest {
         self.overwrites += u64::from(overwrites);
         self.dependent_writes += u64::from(is_dependent);
         rows.into_iter()
-            .filter(|own| own.num_rows() > 0)
-            .try_for_each(|own| self.append(own, at))?;
+            .filter(|batch| batch.num_rows() > 0)
+            .try_for_each(|batch| self.append(batch, at))?;
 
         self.boundary = self.boundary.max(boundary);
         self.horizon = self.horizon.max(horizon.unwrap_or(0));
@@ -342,7 +347,7 @@ impl State for Manifest {
         self.requests.drain(..self.requests.len().saturating_sub(MAX_REQUESTS));
         if let Some(report) = report {
             let mut alike =
-                (0..self.reports.len()).filter(|&own| self.reports[own].kind == report.kind);
+                (0..self.reports.len()).filter(|&index| self.reports[index].kind == report.kind);
             if let Some(oldest) = alike.next().filter(|_| alike.count() + 1 >= MAX_REPORTS) {
                 self.reports.remove(oldest);
             }
@@ -370,7 +375,7 @@ impl State for Manifest {
             .log
             .iter()
             .zip(rows)
-            .map(|(own, rows)| piece(rows, own.base, own.created))
+            .map(|(stored, rows)| piece(rows, stored.base, stored.created))
             .collect::<Result<_>>()?;
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! What a table's upkeep has to do next. A task is data, so any worker can run it.
+//! Plans a table's next maintenance task. A task is data, so any worker can run it.
 
 use std::sync::Arc;
 
@@ -15,10 +15,11 @@ const MAX_PIECES: usize = 200;
 /// A stream that has not committed for this many milliseconds no longer holds a window back.
 const PATIENCE: i64 = 3_600_000;
 
+/// The kind of a maintenance task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
-    /// From the log to a file of the consuming segment.
+    /// Writes the log's rows to a file of the consuming segment.
     Spill,
     Seal,
     Compact,
@@ -36,6 +37,8 @@ impl Kind {
     }
 }
 
+/// One maintenance task: its kind, and the ids of the segments and the ordinals of the log that it
+/// reads.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub kind: Kind,
@@ -49,7 +52,7 @@ impl Task {
     fn new<'s>(kind: Kind, segments: impl IntoIterator<Item = &'s Arc<Segment>>) -> Self {
         Self {
             kind,
-            segments: segments.into_iter().map(|own| own.id).collect(),
+            segments: segments.into_iter().map(|segment| segment.id).collect(),
             log: None,
             before: None,
         }
@@ -64,17 +67,18 @@ impl Task {
         rows < LOG_ROWS && bytes < LOG_BYTES
     }
 
-    /// What it reads. It fails if another task has been there first.
+    /// Returns the segments and the pieces of the log that the task reads. Fails with a conflict if
+    /// another task has replaced any of them.
     pub fn inputs(&self, manifest: &Manifest) -> Result<Vec<Arc<Segment>>> {
         let ids = foldhash::HashSet::from_iter(&self.segments);
-        let found: Vec<_> =
-            manifest.segments.iter().filter(|own| ids.contains(&own.id)).cloned().collect();
-        if found.len() < ids.len()
-            || self.log.is_some_and(|own| manifest.logged().map(|all| all.0) != Some(own.0))
+        let segments: Vec<_> =
+            manifest.segments.iter().filter(|segment| ids.contains(&segment.id)).cloned().collect();
+        if segments.len() < ids.len()
+            || self.log.is_some_and(|ordinals| manifest.logged().map(|logged| logged.0) != Some(ordinals.0))
         {
             return Err(Table::conflict(manifest, "has replaced the same segments"));
         }
-        Ok([found, self.log.map_or(Ok(Vec::new()), |own| manifest.log_within(own))?].concat())
+        Ok([segments, self.log.map_or(Ok(Vec::new()), |ordinals| manifest.log_within(ordinals))?].concat())
     }
 
     pub fn seal(manifest: &Manifest) -> Self {
@@ -82,17 +86,18 @@ impl Task {
             log: manifest.logged(),
             ..Self::new(
                 Kind::Seal,
-                manifest.segments.iter().filter(|own| own.tier == Tier::Consuming),
+                manifest.segments.iter().filter(|segment| segment.tier == Tier::Consuming),
             )
         }
     }
 
-    /// What a writer does after its commit. `now` counts milliseconds.
+    /// Returns the seal or spill that a writer should run after its commit, if one is due. `now`
+    /// counts milliseconds.
     pub fn after_write(manifest: &Manifest, layout: &Layout, now: i64) -> Option<Self> {
-        let oldest = manifest.consuming().map(|own| own.created).min()?;
+        let oldest = manifest.consuming().map(|segment| segment.created).min()?;
         let (rows, files) = manifest
             .consuming()
-            .fold((0, 0), |(rows, files), own| (rows + own.rows, files + own.files.len()));
+            .fold((0, 0), |(rows, files), segment| (rows + segment.rows, files + segment.files.len()));
         if rows >= layout.settings.flush_rows
             || files >= MAX_PIECES
             || oldest + layout.settings.flush_after <= now
@@ -106,7 +111,7 @@ impl Task {
         let (rows, bytes) = manifest
             .log
             .iter()
-            .fold((0, 0), |(rows, bytes), own| (rows + own.rows, bytes + own.bytes()));
+            .fold((0, 0), |(rows, bytes), piece| (rows + piece.rows, bytes + piece.bytes()));
         (!Self::fits_log(rows, bytes) || manifest.log.len() >= MAX_PIECES)
             .then(|| Self { log: manifest.logged(), ..Self::new(Kind::Spill, []) })
     }
@@ -116,20 +121,22 @@ impl Task {
         let stale = manifest
             .segments
             .iter()
-            .filter(|own| own.tier != Tier::Consuming && !layout.is_complete(own));
-        stale.map(|own| Self::new(Kind::Reload, [own]))
+            .filter(|segment| segment.tier != Tier::Consuming && !layout.is_complete(segment));
+        stale.map(|segment| Self::new(Kind::Reload, [segment]))
     }
 
-    /// The consuming segment can store a column or an index only by being sealed.
+    /// Returns a seal if the consuming segment lacks a derived column or, `with_indexes`, an index.
+    /// It can store either only by being sealed.
     pub fn seal_to_store(manifest: &Manifest, layout: &Layout, with_indexes: bool) -> Option<Self> {
-        let lacks = |own: &Arc<Segment>| {
-            !layout.missing_columns(own).is_empty()
-                || (with_indexes && !layout.missing_indexes(own, Tier::Realtime).is_empty())
+        let lacks = |segment: &Arc<Segment>| {
+            !layout.missing_columns(segment).is_empty()
+                || (with_indexes && !layout.missing_indexes(segment, Tier::Realtime).is_empty())
         };
         manifest.consuming().any(lacks).then(|| Self::seal(manifest))
     }
 
-    /// Where the windows end that are due to move, and where those end that no stream still holds.
+    /// Returns two times: the end of the windows that are due to move, and the end of those of them
+    /// that no lagging stream still holds back.
     pub fn movable(
         manifest: &Manifest,
         layout: &Layout,
@@ -145,57 +152,57 @@ impl Task {
         let behind = manifest
             .jobs
             .values()
-            .filter(|own| own.at + PATIENCE > now)
-            .filter_map(|own| own.behind);
-        Some((due, behind.map(|own| time.window(own.into()).start).fold(due, i128::min)))
+            .filter(|mark| mark.at + PATIENCE > now)
+            .filter_map(|mark| mark.behind);
+        Some((due, behind.map(|reached| time.window(reached.into()).start).fold(due, i128::min)))
     }
 
-    /// The oldest window, and those after it for as long as they need no further segment. So each
-    /// segment is cut once, however many windows it spans.
+    /// Plans a move of the oldest window, and of those after it for as long as they need no further
+    /// segment. So each segment is cut once, however many windows it spans.
     fn next_move(manifest: &Manifest, layout: &Layout, times: (i64, i64)) -> Option<Self> {
         let time = layout.settings.time?;
         let (_, end) = Self::movable(manifest, layout, times)?;
-        let first = |own: &Arc<Segment>| layout.times(own).map_or(i128::MAX, |own| own.0);
-        if manifest.consuming().any(|own| first(own) < end) {
+        let first = |segment: &Arc<Segment>| layout.times(segment).map_or(i128::MAX, |range| range.0);
+        if manifest.consuming().any(|segment| first(segment) < end) {
             return Some(Self::seal(manifest));
         }
         let due = || {
-            manifest.segments.iter().filter(|own| own.tier == Tier::Realtime && first(own) < end)
+            manifest.segments.iter().filter(|segment| segment.tier == Tier::Realtime && first(segment) < end)
         };
         let oldest = time.window(due().map(first).min()?);
         let before = due()
             .map(first)
-            .filter(|own| *own >= oldest.end)
+            .filter(|start| *start >= oldest.end)
             .min()
-            .map_or(end, |own| time.window(own).start);
-        Some(Self::new(Kind::Move, due().filter(|own| first(own) < oldest.end)).until(before))
+            .map_or(end, |start| time.window(start).start);
+        Some(Self::new(Kind::Move, due().filter(|segment| first(segment) < oldest.end)).until(before))
     }
 
     fn retention(manifest: &Manifest, layout: &Layout, until: i64) -> Option<Self> {
         let time = layout.settings.time?;
         let end = time.older_than(time.retention?, until);
-        let expired = manifest.segments.iter().filter(|own| {
-            own.tier == Tier::Offline && layout.times(own).is_some_and(|own| own.1 < end)
+        let expired = manifest.segments.iter().filter(|segment| {
+            segment.tier == Tier::Offline && layout.times(segment).is_some_and(|range| range.1 < end)
         });
-        Some(Self::new(Kind::Retention, expired).until(end)).filter(|own| !own.segments.is_empty())
+        Some(Self::new(Kind::Retention, expired).until(end)).filter(|task| !task.segments.is_empty())
     }
 
-    /// Small neighbours that make a segment half as large again as any of them, so that no row is
-    /// written more than a few dozen times.
+    /// Plans a merge of small neighbouring segments. The result must be half as large again as any
+    /// of them, so that no row is written more than a few dozen times.
     fn compaction(manifest: &Manifest, layout: &Layout) -> Option<Self> {
-        let most = layout.settings.max_segment_rows;
+        let max_rows = layout.settings.max_segment_rows;
         let realtime: Vec<_> =
-            manifest.segments.iter().filter(|own| own.tier == Tier::Realtime).collect();
+            manifest.segments.iter().filter(|segment| segment.tier == Tier::Realtime).collect();
         (0..realtime.len()).find_map(|start| {
             let mut rows = 0;
             let mut largest = 0;
             let mut length = 0;
-            for (place, own) in realtime[start..].iter().enumerate() {
-                (rows, largest) = (rows + own.rows, largest.max(own.rows));
-                if rows > most {
+            for (index, segment) in realtime[start..].iter().enumerate() {
+                (rows, largest) = (rows + segment.rows, largest.max(segment.rows));
+                if rows > max_rows {
                     break;
                 } else if 2 * rows >= 3 * largest {
-                    length = place + 1;
+                    length = index + 1;
                 }
             }
             (length > 1)
@@ -203,7 +210,8 @@ impl Task {
         })
     }
 
-    /// The first of all that was due by `until`. Moves come before compaction and reloads, whose work they would undo.
+    /// Returns the first task that was due by `until`. Moves come before compaction and reloads,
+    /// whose work they would undo.
     ///
     /// Only a kind that `may_run` is planned.
     pub fn due(
@@ -213,7 +221,7 @@ impl Task {
         may_run: impl Fn(Kind) -> bool,
     ) -> Option<Self> {
         let has_no_time = layout.settings.time.is_some_and(|time| {
-            manifest.all().any(|own| layout.bounds(own, time.column).is_none())
+            manifest.all().any(|segment| layout.bounds(segment, time.column).is_none())
         });
         let reload = || Self::reloads(manifest, layout).next();
         let steps: [&dyn Fn() -> Option<Self>; 7] = [
@@ -225,6 +233,6 @@ impl Task {
             &|| Self::compaction(manifest, layout),
             &reload,
         ];
-        steps.into_iter().find_map(|step| step().filter(|own| may_run(own.kind)))
+        steps.into_iter().find_map(|step| step().filter(|task| may_run(task.kind)))
     }
 }

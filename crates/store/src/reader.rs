@@ -1,4 +1,5 @@
-//! A segment's stored columns, for any of its rows. Only the pages that have those rows are read.
+//! Reads a segment's stored columns for a selection of its rows. Only the pages that have those
+//! rows are read.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -23,11 +24,11 @@ use thence_index::{Bounds, Cells, Value};
 use crate::checked::Checked;
 use crate::{DataFile, Field, ORDINAL, Segment, Table};
 
-/// Some of a segment's rows.
+/// A selection of a segment's rows.
 #[derive(Clone)]
 pub struct Picks {
     pub range: Range<usize>,
-    /// Which of the range, unless all.
+    /// Which rows of the range are selected. `None` selects them all.
     pub mask: Option<BooleanBuffer>,
 }
 
@@ -36,7 +37,7 @@ impl Picks {
         self.mask.as_ref().map_or(self.range.len(), BooleanBuffer::count_set_bits)
     }
 
-    /// The rows of some runs, which ascend. There is at least one.
+    /// Selects the rows of these runs, which must ascend. There must be at least one.
     pub fn of(runs: &[Range<usize>]) -> Self {
         let range = runs[0].start..runs[runs.len() - 1].end;
         let mask = (runs.len() > 1).then(|| {
@@ -55,7 +56,7 @@ impl Picks {
         Self { range, mask }
     }
 
-    /// Keeps some of the rows that it has.
+    /// Narrows the selection. `keep` has one bit for each row that is now selected.
     pub fn narrow(&mut self, keep: &BooleanBuffer) {
         let mask = self.mask.as_ref().map_or(keep.clone(), |earlier| {
             let mut words = vec![0u64; earlier.len().div_ceil(64)];
@@ -74,33 +75,36 @@ impl Picks {
         })
     }
 
-    /// Its runs of rows, if they are few enough that skipping to each beats decoding all.
+    /// Returns the runs of selected rows, if they are few enough that skipping to each beats
+    /// decoding the whole range.
     fn runs(&self) -> Option<Vec<Range<usize>>> {
         let start = self.range.start;
-        let most = self.range.len() / 128;
+        let max_runs = self.range.len() / 128;
         let runs: Vec<_> = self
             .mask
             .as_ref()?
             .set_slices()
-            .take(most + 1)
+            .take(max_runs + 1)
             .map(|(from, to)| start + from..start + to)
             .collect();
-        (runs.len() <= most).then_some(runs)
+        (runs.len() <= max_runs).then_some(runs)
     }
 }
 
+/// An open data file, with its parsed footer.
 struct Parquet {
     body: Checked,
     plain: ArrowReaderMetadata,
-    /// The same, with text as dictionaries.
+    /// The metadata of `plain`, with a schema that reads text as dictionaries.
     coded: ArrowReaderMetadata,
-    /// The first row of each row group, and the end.
+    /// The first row of each row group, followed by the total number of rows.
     edges: Vec<usize>,
     /// For each column, the bounds of each row group.
     bounds: Vec<std::sync::OnceLock<Option<Vec<Bounds>>>>,
 }
 
-/// The library sees a file through this. `ahead` is a stretch that has been read at once.
+/// The Parquet library's view of a checksummed file. `ahead` is the offset and the bytes of a range
+/// that has been prefetched in one read.
 struct Pages {
     body: Checked,
     ahead: (u64, Bytes),
@@ -122,7 +126,7 @@ impl ChunkReader for Pages {
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
-        match start.checked_sub(self.ahead.0).map(|own| own as usize) {
+        match start.checked_sub(self.ahead.0).map(|offset| offset as usize) {
             Some(from) if from + length <= self.ahead.1.len() => {
                 Ok(self.ahead.1.slice(from..from + length))
             }
@@ -144,11 +148,11 @@ impl Parquet {
                 Arc::new(footer.finish()?),
                 ArrowReaderOptions::new(),
             )?;
-            let as_codes = plain.schema().fields().iter().map(|own| match own.data_type() {
-                DataType::Utf8 => Arc::new(own.as_ref().clone().with_data_type(
+            let as_codes = plain.schema().fields().iter().map(|field| match field.data_type() {
+                DataType::Utf8 => Arc::new(field.as_ref().clone().with_data_type(
                     DataType::Dictionary(DataType::UInt32.into(), DataType::Utf8.into()),
                 )),
-                _ => own.clone(),
+                _ => field.clone(),
             });
             let options = ArrowReaderOptions::new()
                 .with_schema(Arc::new(Schema::new(as_codes.collect::<Vec<_>>())));
@@ -161,7 +165,7 @@ impl Parquet {
             .metadata()
             .row_groups()
             .iter()
-            .for_each(|own| edges.push(edges[edges.len() - 1] + own.num_rows() as usize));
+            .for_each(|group| edges.push(edges[edges.len() - 1] + group.num_rows() as usize));
         let weight = plain.metadata().memory_size() as u64 + file.bytes / 4_096;
         Ok((
             Self {
@@ -175,9 +179,10 @@ impl Parquet {
         ))
     }
 
+    /// Returns the row groups that overlap these rows.
     fn groups(&self, rows: &Range<usize>) -> Range<usize> {
-        self.edges.partition_point(|&own| own <= rows.start) - 1
-            ..self.edges.partition_point(|&own| own < rows.end)
+        self.edges.partition_point(|&edge| edge <= rows.start) - 1
+            ..self.edges.partition_point(|&edge| edge < rows.end)
     }
 
     fn read(&self, column: usize, picks: &Picks, wants_codes: bool) -> Result<ArrayRef> {
@@ -192,16 +197,16 @@ impl Parquet {
             || leaves().map(|leaf| self.plain.metadata().row_group(groups.start).column(leaf));
         let has_codes = wants_codes
             && groups.len() == 1
-            && chunks().all(|own| own.dictionary_page_offset().is_some());
+            && chunks().all(|chunk| chunk.dictionary_page_offset().is_some());
 
         let mut ahead = (0, Bytes::new());
         let mut ranges = runs.clone().unwrap_or_else(|| vec![picks.range.clone()]);
-        ranges.iter_mut().for_each(|own| *own = own.start - first..own.end - first);
+        ranges.iter_mut().for_each(|range| *range = range.start - first..range.end - first);
         let count: usize = ranges.iter().map(Range::len).sum();
         if groups.len() == 1 && (2 * count > length || ranges.len() > 32) {
-            let spans = || chunks().map(|own| own.byte_range());
-            let start = spans().map(|own| own.0).min().unwrap_or(0);
-            let end = spans().map(|own| own.0 + own.1).max().unwrap_or(0);
+            let spans = || chunks().map(|chunk| chunk.byte_range());
+            let start = spans().map(|span| span.0).min().unwrap_or(0);
+            let end = spans().map(|span| span.0 + span.1).max().unwrap_or(0);
             ahead = (start, self.body.read(start..end)?);
         }
         let failure = Arc::<Mutex<Option<Error>>>::default();
@@ -223,12 +228,12 @@ impl Parquet {
             }
             let batch = builder
                 .build()
-                .map_err(|own| own.to_string())?
+                .map_err(|error| error.to_string())?
                 .next()
                 .transpose()
-                .map_err(|own| own.to_string())?;
+                .map_err(|error| error.to_string())?;
             batch
-                .filter(|own| own.num_rows() == count)
+                .filter(|batch| batch.num_rows() == count)
                 .ok_or_else(|| "it has too few rows".to_owned())
         };
         let failed = |cause| {
@@ -238,7 +243,8 @@ impl Parquet {
         if runs.is_some() { Ok(array) } else { picks.filter(array) }
     }
 
-    /// The library's statistics leave NaN out, so floats have none.
+    /// Returns a column's bounds in each row group. The Parquet library's statistics leave NaN out,
+    /// so floats have none.
     fn bounds(&self, column: usize) -> Option<&Vec<Bounds>> {
         let load = || {
             let field = self.plain.schema().field(column);
@@ -251,7 +257,7 @@ impl Parquet {
             )
             .ok()?;
             let [least, greatest] = [stated.row_group_mins(groups), stated.row_group_maxes(groups)]
-                .map(|own| Cells::of(&own.ok()?).ok());
+                .map(|extremes| Cells::of(&extremes.ok()?).ok());
             let least = least?;
             let greatest = greatest?;
             let nulls = stated.row_group_null_counts(groups).ok()?;
@@ -271,8 +277,8 @@ impl Table {
         segment.memo.get(&file.file.name, &self.store.budget, || Parquet::open(self, file))
     }
 
-    /// Its rows in stretches that are best read whole, cut further if one has more than `most`.
-    pub fn stretches(&self, segment: &Segment, most: usize) -> Result<Vec<Range<usize>>> {
+    /// Splits a segment's rows into ranges that are best read whole, each of at most `max_rows`.
+    pub fn stretches(&self, segment: &Segment, max_rows: usize) -> Result<Vec<Range<usize>>> {
         let edges = match segment.files.first() {
             Some(file) if segment.rows > thence_index::PAGE_ROWS as u64 => {
                 self.parquet(segment, file)?.edges.clone()
@@ -281,8 +287,8 @@ impl Table {
         };
         Ok(edges
             .windows(2)
-            .flat_map(|own| {
-                (own[0]..own[1]).step_by(most).map(|start| start..own[1].min(start + most))
+            .flat_map(|group| {
+                (group[0]..group[1]).step_by(max_rows).map(|start| start..group[1].min(start + max_rows))
             })
             .collect())
     }
@@ -301,12 +307,13 @@ impl Table {
         let parquet = self.parquet(segment, file)?;
         Ok(parquet
             .bounds(column)
-            .and_then(|all| all[parquet.groups(rows)].iter().cloned().reduce(Bounds::union)))
+            .and_then(|by_group| by_group[parquet.groups(rows)].iter().cloned().reduce(Bounds::union)))
     }
 
-    /// Nulls, if the segment does not store the field. Ordinals are less the segment's base.
+    /// Reads a field for the selected rows. Gives nulls if the segment does not store the field.
+    /// Ordinals are relative to the segment's base.
     ///
-    /// If it `wants_codes`, text may come as a dictionary with `u32` codes.
+    /// With `wants_codes`, text may come as a dictionary with `u32` codes.
     pub fn read(
         &self,
         segment: &Segment,
@@ -332,7 +339,7 @@ impl Table {
             _ if field.key != ORDINAL => Ok(new_null_array(&field.data_type, picks.count())),
             _ => Ok(Arc::new(match &picks.mask {
                 Some(mask) => Int64Array::from(
-                    mask.set_indices().map(|own| (start + own) as i64).collect::<Vec<_>>(),
+                    mask.set_indices().map(|offset| (start + offset) as i64).collect::<Vec<_>>(),
                 ),
                 None => Int64Array::from_iter_values(start as i64..end as i64),
             })),

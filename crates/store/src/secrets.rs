@@ -18,6 +18,7 @@ const ENVELOPE: Envelope =
 /// Kafka's passwords, keys and tokens are settings whose names have one of these.
 const SECRET_SETTINGS: [&str; 3] = ["sasl", "ssl.key", "password"];
 
+/// Whether a statement may hold a password: it has a secret setting, or a URL with a user.
 pub(crate) fn is_confidential(sql: &str) -> bool {
     let sql = sql.to_lowercase();
     let has_user =
@@ -29,7 +30,7 @@ pub(crate) fn is_confidential(sql: &str) -> bool {
 }
 
 impl Database {
-    /// The same entry, with its statement in a private file if it may hold a password.
+    /// Returns the entry, with its statement moved to a private file if it may hold a password.
     pub fn conceal(&self, entry: Entry) -> Result<Entry> {
         if !is_confidential(&entry.sql) {
             return Ok(entry);
@@ -44,8 +45,8 @@ impl Database {
         Ok(Entry { sql: String::new(), secret: Some(name), ..entry })
     }
 
-    /// The statement that made an entry. The outer error is the storage's, and may pass. The inner
-    /// one says why this user cannot have this statement.
+    /// Returns the statement that created an entry. The outer error is the storage's, and may be
+    /// transient. The inner one says why this user cannot have this statement.
     pub fn sql_of(&self, entry: &Entry) -> Result<Result<String>> {
         let Some(name) = &entry.secret else { return Ok(Ok(entry.sql.clone())) };
         let failed = self.store.failed("read", name);
@@ -64,7 +65,7 @@ impl Database {
     }
 }
 
-/// Takes the passwords that format 1 kept in the catalog out of it.
+/// Moves the statements with passwords, which format 1 kept in the catalog, to private files.
 pub(crate) fn move_out(database: &Database) -> Result<()> {
     let entries = database.entries()?;
     for (key, exposed) in entries.0.iter().filter(|(_, entry)| is_confidential(&entry.sql)) {

@@ -1,4 +1,4 @@
-//! Some of a table's rows, and the files that hold their columns and indexes.
+//! A segment: some of a table's rows, and the files that hold their columns and indexes.
 
 use std::ops::Range;
 
@@ -10,6 +10,8 @@ use crate::Wanted;
 use crate::checked::File;
 use crate::memo::Memo;
 
+/// A stage in a row's life. A seal takes consuming rows to the realtime tier, and a move takes
+/// those to the offline tier.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Tier {
@@ -27,22 +29,25 @@ impl Tier {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Segment {
-    /// Any change makes a segment with another.
+    /// Assigned at the commit. Any change to a segment makes one with a new id.
     pub id: u64,
     pub tier: Tier,
     pub rows: u64,
-    /// A row's ordinal is this plus its stored one, or plus its place if none is stored.
+    /// A row's ordinal is this base plus its stored ordinal, or plus its row index if none is
+    /// stored.
     pub base: u64,
-    /// Of its ordinals, less the base.
+    /// The range of the rows' ordinals, relative to `base`.
     pub span: Range<u64>,
-    /// When its first row was written.
+    /// When the segment's first row was written.
     pub created: i64,
-    /// Keys. Rows that tie on them are in order of their ordinals.
+    /// The keys of the columns that the rows are sorted by. Rows that tie on them are in order of
+    /// their ordinals.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sorted_by: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partition: Option<Partition>,
-    /// All have the same rows in the same order. Those after the first have added columns.
+    /// The data files, which all have the same rows in the same order. Those after the first hold
+    /// added columns.
     pub files: Vec<DataFile>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub indexes: Vec<IndexFile>,
@@ -53,6 +58,7 @@ pub struct Segment {
     pub memo: Memo,
 }
 
+/// The hash partition that a segment holds: `number` of `count`, by the column with this `key`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Partition {
     pub key: String,
@@ -77,13 +83,13 @@ pub struct Label {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct DataFile {
     pub file: File,
-    /// Each one's key, and its bounds unless it is nested.
+    /// Each column's key, and its bounds unless it is nested.
     pub columns: Vec<(String, Option<Bounds>)>,
 }
 
 impl DataFile {
     pub fn place(&self, key: &str) -> Option<usize> {
-        self.columns.iter().position(|(own, _)| own == key)
+        self.columns.iter().position(|(stored_key, _)| stored_key == key)
     }
 }
 
@@ -98,7 +104,7 @@ impl Segment {
         self.base + self.span.start..self.base + self.span.end
     }
 
-    /// Whether its rows are in order of their ordinals.
+    /// Whether the segment's rows are in order of their ordinals.
     pub fn is_in_order(&self) -> bool {
         self.sorted_by.is_empty()
     }
@@ -115,25 +121,26 @@ impl Segment {
     pub fn bounds(&self, key: &str) -> Option<&Bounds> {
         match &self.logged {
             Some((rows, bounds)) => bounds[rows.schema_ref().column_with_name(key)?.0].as_ref(),
-            None => self.find(key).and_then(|(file, place)| file.columns[place].1.as_ref()),
+            None => self.find(key).and_then(|(file, column)| file.columns[column].1.as_ref()),
         }
     }
 
     pub fn index(&self, wanted: &Wanted) -> Option<&IndexFile> {
-        self.indexes.iter().find(|own| own.signature == wanted.signature)
+        self.indexes.iter().find(|index| index.signature == wanted.signature)
     }
 
+    /// Returns the names of the segment's data and index files.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.files
             .iter()
-            .map(|own| &own.file)
-            .chain(self.indexes.iter().map(|own| &own.file))
-            .map(|own| own.name.as_str())
+            .map(|data| &data.file)
+            .chain(self.indexes.iter().map(|index| &index.file))
+            .map(|file| file.name.as_str())
     }
 
     pub fn bytes(&self) -> u64 {
         let logged =
             self.logged.as_ref().map_or(0, |(rows, _)| thence_files::batch_bytes(rows) as u64);
-        self.files.iter().map(|own| own.file.bytes).sum::<u64>() + logged
+        self.files.iter().map(|data| data.file.bytes).sum::<u64>() + logged
     }
 }

@@ -33,7 +33,7 @@ const OPTIONS: [&str; 24] = [
     "max_diff",
     "static",
 ];
-/// These act when a window moves.
+/// The options that act when a window moves, and so need a time column.
 const TIMED: [&str; 10] = [
     "time_unit",
     "bucket",
@@ -50,7 +50,7 @@ const TIMED: [&str; 10] = [
 const MAX_SEGMENT_ROWS: u64 = 1_000_000_000;
 const MAX_PARTITIONS: u64 = 1_024;
 
-/// Columns are places in the definition.
+/// A table's parsed options. A column is given by its index in the definition.
 #[derive(Clone)]
 pub struct Settings {
     pub time: Option<Timeline>,
@@ -59,12 +59,13 @@ pub struct Settings {
     pub rollup: Option<Vec<(Fold, usize)>>,
     pub keep: Option<String>,
     pub sort: Vec<usize>,
-    /// The column, and how many partitions.
+    /// The column to partition by, and the number of partitions.
     pub partition: Option<(usize, u32)>,
     pub flush_rows: u64,
     pub max_segment_rows: u64,
-    /// Milliseconds.
+    /// The age, in milliseconds, at which the consuming segment is sealed.
     pub flush_after: i64,
+    /// For how many milliseconds a replaced file stays, for the queries that may be reading it.
     pub grace: i64,
 
     pub key: Vec<usize>,
@@ -81,27 +82,29 @@ pub(crate) fn refusal(message: impl Into<String>, help: impl Into<String>) -> Er
     Error::new(ErrorKind::Query, message).help(help)
 }
 
-/// The functions and the arguments of a list such as `sum(views), count(*)`.
+/// Parses a list such as `sum(views), count(*)` into each function's name and argument.
 pub fn calls(text: &str) -> Result<Vec<(String, &str)>> {
-    let mut found = Vec::new();
+    let mut parsed = Vec::new();
     for call in text.split(',') {
-        let parts = call.trim().strip_suffix(')').and_then(|own| own.split_once('('));
+        let parts = call.trim().strip_suffix(')').and_then(|call| call.split_once('('));
         let (function, argument) = parts.ok_or_else(|| {
             refusal(
                 format!("aggregates cannot have '{}'", call.trim()),
                 "write a list such as 'sum(views), max(cost)'",
             )
         })?;
-        found.push((function.trim().to_lowercase(), argument.trim()));
+        parsed.push((function.trim().to_lowercase(), argument.trim()));
     }
-    Ok(found)
+    Ok(parsed)
 }
 
+/// Parses an option that is a positive whole number, in which `K` and `M` stand for thousands and
+/// millions.
 pub(crate) fn count(name: &str, text: Option<&String>, (default, most): (u64, u64)) -> Result<u64> {
     let Some(text) = text else { return Ok(default) };
     let digits =
         text.trim().replace('_', "").to_uppercase().replace('M', "000000").replace('K', "000");
-    digits.parse().ok().filter(|own| (1..=most).contains(own)).ok_or_else(|| {
+    digits.parse().ok().filter(|number| (1..=most).contains(number)).ok_or_else(|| {
         refusal(
             format!("{name} cannot be '{text}'"),
             format!("give a whole number from 1 to {most}"),
@@ -131,14 +134,14 @@ impl OptionReader<'_> {
     }
 
     fn column(&self, name: &str) -> Result<Option<usize>> {
-        self.get(name).map(|own| self.find(name, own)).transpose()
+        self.get(name).map(|column| self.find(name, column)).transpose()
     }
 
     fn columns(&self, name: &str) -> Result<Vec<usize>> {
         self.get(name)
             .into_iter()
-            .flat_map(|own| own.split(','))
-            .map(|own| self.find(name, own))
+            .flat_map(|list| list.split(','))
+            .map(|column| self.find(name, column))
             .collect()
     }
 
@@ -148,11 +151,12 @@ impl OptionReader<'_> {
 
     fn parsed<T: std::str::FromStr<Err: ToString>>(&self, name: &str) -> Result<Option<T>> {
         self.get(name)
-            .map(|own| own.parse().map_err(|cause: T::Err| self.bad(name, cause.to_string())))
+            .map(|text| text.parse().map_err(|cause: T::Err| self.bad(name, cause.to_string())))
             .transpose()
     }
 
-    /// A bare number counts ticks of this length, where there are such.
+    /// Parses an option that is a length of time. A bare number counts ticks of `tick` nanoseconds,
+    /// if that is given.
     fn length(&self, name: &str, tick: Option<i128>) -> Result<Option<Span>> {
         let with_unit = |span: Span| match span {
             Span::Number(number) => {
@@ -162,7 +166,7 @@ impl OptionReader<'_> {
                     .zip(tick.or((!span.is_bare()).then_some(1)));
                 let nanos = nanos
                     .and_then(|(count, tick)| count.checked_mul(tick))
-                    .filter(|own| *own < 1 << 90);
+                    .filter(|nanos| *nanos < 1 << 90);
                 nanos.map(|nanos| Span::Calendar { months: 0, nanos }).ok_or_else(|| {
                     self.bad(name, "give a length with its unit, such as '6h' or '1d'")
                 })
@@ -183,7 +187,7 @@ impl OptionReader<'_> {
     fn timeline(&self, column: usize) -> Result<Timeline> {
         let data_type = self.data_type(column);
         let unit =
-            match (&data_type, self.get("time_unit").map(|own| own.to_lowercase()).as_deref()) {
+            match (&data_type, self.get("time_unit").map(|unit| unit.to_lowercase()).as_deref()) {
                 (DataType::Date32, None) => Unit::Day,
                 (DataType::Timestamp(unit, _), None) => Unit::from(*unit),
                 (DataType::Int32 | DataType::Int64, Some("s")) => Unit::Second,
@@ -221,12 +225,12 @@ impl OptionReader<'_> {
             column,
             tick,
             bucket: windows("bucket", length("bucket")?.unwrap_or(days(1)))?,
-            round: length("round")?.map(|own| windows("round", own)).transpose()?,
+            round: length("round")?.map(|span| windows("round", span)).transpose()?,
             buffer: length("buffer")?.unwrap_or(days(2)),
             retention: length("retention")?,
         };
         if (0..24)
-            .map(|own| timeline.bucket.start(own) / tick)
+            .map(|window| timeline.bucket.start(window) / tick)
             .any(|edge| timeline.rounded(edge).start != edge)
         {
             return Err(
@@ -255,7 +259,7 @@ impl OptionReader<'_> {
             let column = self.find("aggregates", argument)?;
             if self.0.columns[column].expression.is_some()
                 || Some(column) == time
-                || metrics.iter().any(|own| own.1 == column)
+                || metrics.iter().any(|metric| metric.1 == column)
             {
                 return Err(refuse(
                     "name each metric once, and neither the time nor a derived column, which is computed again from the merged row",
@@ -285,10 +289,10 @@ impl Settings {
     pub fn of(definition: &Definition) -> Result<Self> {
         let reading = OptionReader(definition);
         let given =
-            |names: &[&'static str]| names.iter().copied().find(|own| reading.get(own).is_some());
+            |names: &[&'static str]| names.iter().copied().find(|name| reading.get(name).is_some());
         let known = reading.column("known")?;
-        let is_time = |own: &usize| {
-            matches!(reading.data_type(*own), DataType::Date32 | DataType::Timestamp(..))
+        let is_time = |column: &usize| {
+            matches!(reading.data_type(*column), DataType::Date32 | DataType::Timestamp(..))
         };
         let column = reading.column("time")?.or(known.filter(is_time));
         if let (None, Some(option)) = (column, given(&TIMED)) {
@@ -306,7 +310,7 @@ impl Settings {
         }
         let merge = reading
             .get("merge")
-            .map_or("concat".to_owned(), |own| own.to_lowercase().replace(' ', ""));
+            .map_or("concat".to_owned(), |text| text.to_lowercase().replace(' ', ""));
         let (dedups, rolls_up) = match merge.as_str() {
             "concat" => (false, false),
             "dedup" => (true, false),
@@ -324,7 +328,7 @@ impl Settings {
                     "a table that declares known refuses rollup and round, which would rewrite history",
                     "keep the history here, and roll it up into another table",
                 ));
-            } else if column.is_some_and(|own| definition.columns[own].expression.is_some()) {
+            } else if column.is_some_and(|column| definition.columns[column].expression.is_some()) {
                 return Err(refusal(
                     "a time that is a derived column cannot be rolled up or rounded",
                     "store the time itself, and compute it in the INSERT",
@@ -337,12 +341,12 @@ impl Settings {
         let count = |name, limits| count(name, reading.get(name), limits);
         let partitions = count("partitions", (8, MAX_PARTITIONS))? as u32;
         let settings = Self {
-            time: column.map(|own| reading.timeline(own)).transpose()?,
+            time: column.map(|column| reading.timeline(column)).transpose()?,
             dedups,
             rollup: rolls_up.then(|| reading.metrics(column)).transpose()?,
             keep: reading.get("keep").cloned(),
             sort: reading.columns("sort")?,
-            partition: reading.column("partition_by")?.map(|own| (own, partitions)),
+            partition: reading.column("partition_by")?.map(|column| (column, partitions)),
             flush_rows: count("flush_rows", (5_000_000, MAX_SEGMENT_ROWS))?,
             max_segment_rows: count("max_segment_rows", (5_000_000, MAX_SEGMENT_ROWS))?,
             flush_after: reading.millis("flush_after", 6)?,
@@ -358,7 +362,7 @@ impl Settings {
         };
         if settings.is_static && known.is_some() {
             return Err(refusal("a static table has no known time", "leave out static or known"));
-        } else if settings.partition.is_some_and(|(own, _)| !Cells::takes(&reading.data_type(own)))
+        } else if settings.partition.is_some_and(|(column, _)| !Cells::takes(&reading.data_type(column)))
         {
             return Err(reading.bad("partition_by", "name a column that is not a list or a struct"));
         }

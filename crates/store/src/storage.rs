@@ -1,4 +1,5 @@
-//! Where a database's files are, and what time it is. Tests pass in ones that fail and jump.
+//! The storage and the clock that a database runs on, and the storage for a local folder. Tests
+//! pass in storage that fails and clocks that jump.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -13,19 +14,20 @@ use thence_files::{Error, ErrorKind, lock, unique};
 
 use crate::memo::Budget;
 
-/// Immutable files, by names with slashes.
+/// A store of immutable files, whose names are paths with slashes.
 pub trait Storage: Send + Sync {
-    /// What to call a file in a message.
+    /// Returns a file's location, for a message.
     fn label(&self, name: &str) -> String;
-    /// Fails with `UnexpectedEof` if the file ends inside the range.
+    /// Reads a file, or a range of it. Fails with `UnexpectedEof` if the file ends inside the
+    /// range.
     fn read(&self, name: &str, range: Option<Range<u64>>) -> io::Result<Bytes>;
-    /// For a name that nobody else has. The file may be seen half written.
+    /// Creates a file, under a name that no other writer uses. The file may be seen half written.
     fn create(&self, name: &str) -> io::Result<Box<dyn Upload>>;
-    /// Makes a file appear whole and for good, unless there is one. Returns whether it did.
+    /// Creates a file atomically and durably, unless it exists. Returns whether it did.
     fn create_if_absent(&self, name: &str, bytes: &[u8]) -> io::Result<bool>;
-    /// The last parts of the names in a folder, which need not exist.
+    /// Lists the names in a folder, without the folder's path. The folder need not exist.
     fn list(&self, folder: &str) -> io::Result<Vec<String>>;
-    /// A file, or a folder with all that is in it. It need not exist.
+    /// Removes a file, or a folder with all that is in it. It need not exist.
     fn remove(&self, name: &str) -> io::Result<()>;
 
     /// Whether a request that has failed may have been carried out, or may yet be.
@@ -74,24 +76,26 @@ impl SharedLease {
     }
 }
 
+/// Whether any process holds a lease on a folder.
 pub enum Readers {
-    /// And none begins while the lease lasts.
+    /// Nobody is reading, and no reader can begin while this lease lasts.
     Absent(Lease),
     Present,
     /// The storage has no locks.
     Unknown,
 }
 
+/// A file that is being written.
 pub trait Upload: Write + Send {
     /// Once this returns, the file outlasts a power cut.
     fn finish(&mut self) -> io::Result<()>;
 }
 
-/// Milliseconds from 1970.
+/// Gives the current time, in milliseconds from 1970.
 pub type Clock = Arc<dyn Fn() -> i64 + Send + Sync>;
 
 pub fn system_clock() -> Clock {
-    Arc::new(|| SystemTime::UNIX_EPOCH.elapsed().map_or(0, |own| own.as_millis() as i64))
+    Arc::new(|| SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as i64))
 }
 
 /// A name that no other file has, and that says when it was made.
@@ -102,11 +106,11 @@ pub(crate) fn stamped(now: i64) -> String {
 /// The inverse of [`stamped`], for a name that ends in one, or in one and an extension.
 pub(crate) fn stamp_of(name: &str) -> Option<i64> {
     let mut parts = name.rsplit('/').next()?.split('.').next()?.rsplit('-');
-    let stamp = parts.next().filter(|own| own.len() == 16).and(parts.next())?;
+    let stamp = parts.next().filter(|suffix| suffix.len() == 16).and(parts.next())?;
     i64::from_str_radix(stamp, 16).ok().filter(|_| stamp.len() == 12)
 }
 
-/// What all of a database's parts share.
+/// The storage, clock and cache budget that all of a database's parts share.
 #[derive(Clone)]
 pub struct Store {
     pub storage: Arc<dyn Storage>,
@@ -173,9 +177,9 @@ fn sync_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
 }
 
-/// Makes the folders above a path, for good.
+/// Creates the folders above a path, durably.
 fn make_parent(path: &Path) -> io::Result<()> {
-    let Some(folder) = path.parent().filter(|own| !own.is_dir()) else { return Ok(()) };
+    let Some(folder) = path.parent().filter(|parent| !parent.is_dir()) else { return Ok(()) };
     make_parent(folder)?;
     fs::create_dir_all(folder).and_then(|()| sync_parent(folder))
 }

@@ -18,17 +18,18 @@ use crate::{
 
 pub struct Table {
     pub store: Store,
-    /// From the database's.
+    /// The table's folder, relative to the database's.
     pub folder: String,
     pub(crate) journal: Journal<Manifest>,
     pub(crate) catalog: Arc<Journal<Catalog>>,
     lease: SharedLease,
 }
 
-/// A change's word that it has taken out all that there is of some times, in this tier or a later one.
+/// A change's assertion that it removes every segment that may have rows in these periods, in this
+/// tier or a later one. A commit checks it against the latest manifest.
 pub struct Claim<'l> {
     pub layout: &'l Layout,
-    /// `None` is all times.
+    /// The ranges of time that are claimed. `None` claims all times.
     pub periods: Option<Vec<Range<i128>>>,
     pub tier: Tier,
 }
@@ -39,22 +40,22 @@ impl Claim<'_> {
             return self.periods.is_none();
         };
         segment.tier >= self.tier
-            && periods.iter().any(|own| {
-                self.layout.verdict(segment, time.column, &Timeline::set(own)) != Some(false)
+            && periods.iter().any(|period| {
+                self.layout.verdict(segment, time.column, &Timeline::set(period)) != Some(false)
             })
     }
 
     pub fn check(&self, manifest: &Manifest, change: &Change) -> Result<()> {
         let removed = HashSet::from_iter(&change.removed);
         let drained = change.drained.map_or(0, |(_, end)| end);
-        let is_taken = |own: &Segment| {
-            if own.logged.is_some() {
-                own.ordinals().end <= drained
+        let is_taken = |segment: &Segment| {
+            if segment.logged.is_some() {
+                segment.ordinals().end <= drained
             } else {
-                removed.contains(&own.id)
+                removed.contains(&segment.id)
             }
         };
-        if manifest.all().any(|own| !is_taken(own) && self.covers(own)) {
+        if manifest.all().any(|segment| !is_taken(segment) && self.covers(segment)) {
             Err(Table::conflict(manifest, "has added rows of the same times"))
         } else {
             Ok(())
@@ -72,7 +73,7 @@ impl Table {
         format!("{}/{name}", self.folder)
     }
 
-    /// Where one of its files is, for a user.
+    /// Returns the location of one of the table's files, for a message.
     pub fn label(&self, name: &str) -> String {
         self.store.storage.label(&self.path(name))
     }
@@ -87,12 +88,13 @@ impl Table {
         Ok(manifest)
     }
 
-    /// While it is held, the table's files stay, even if the table is dropped.
+    /// Takes a lease on the table. While it is held, the table's files stay, even if the table is
+    /// dropped.
     pub fn lease(&self) -> Result<Arc<Lease>> {
         self.lease.take(&self.store, &self.folder)
     }
 
-    /// Whether the catalog no longer names it.
+    /// Whether the catalog no longer names the table.
     pub fn is_dropped(&self) -> Result<bool> {
         Ok(!self.catalog.state()?.entries.has_table(&self.folder))
     }
@@ -115,7 +117,7 @@ impl Table {
         Error::new(ErrorKind::Conflict, message).help("run it again")
     }
 
-    /// Writes its first entry.
+    /// Writes the first entry of the table's journal, which has its definition.
     pub(crate) fn begin(&self, definition: Definition) -> Result<()> {
         let change = Change { definition: Some(Arc::new(definition)), ..Change::default() };
         self.journal.commit(|_| Ok(Some((change.clone(), None)))).map(drop)
@@ -131,8 +133,8 @@ impl Table {
         self.journal.commit(|_| Ok(Some((change.clone(), rows.clone())))).map(drop)
     }
 
-    /// Commits what `propose` makes of the latest manifest, once that has no intent. It fails if the
-    /// table has been dropped.
+    /// Commits the change that `propose` returns for the latest manifest, once that has no intent.
+    /// Fails if the table has been dropped.
     pub(crate) fn write(
         &self,
         mut propose: impl FnMut(&Manifest) -> Result<Option<(Change, Option<RecordBatch>)>>,
@@ -160,7 +162,8 @@ impl Table {
         }
     }
 
-    /// Commits a change, if all that it removes is still there and `holds` says so. Returns whether it did.
+    /// Commits a change, if all that it removes is still there and `holds` accepts the latest
+    /// manifest. Returns whether it did.
     pub fn commit(
         &self,
         drafts: &Drafts<'_>,
@@ -171,19 +174,19 @@ impl Table {
         let names: HashSet<&str> = change
             .segments()
             .flat_map(Segment::names)
-            .chain(change.job.iter().map(|own| &*own.1.state.name))
+            .chain(change.job.iter().map(|job| &*job.1.state.name))
             .collect();
         let committed = self.write(|manifest| {
             let removed = HashSet::from_iter(&change.removed);
-            let found: Vec<_> = manifest.stored().filter(|own| removed.contains(&own.id)).collect();
-            let old: HashSet<&str> = found.iter().flat_map(|own| own.names()).collect();
-            if found.len() < removed.len()
+            let replaced: Vec<_> = manifest.stored().filter(|segment| removed.contains(&segment.id)).collect();
+            let old: HashSet<&str> = replaced.iter().flat_map(|segment| segment.names()).collect();
+            if replaced.len() < removed.len()
                 || change
                     .drained
-                    .is_some_and(|(start, _)| manifest.logged().map(|own| own.0) != Some(start))
+                    .is_some_and(|(start, _)| manifest.logged().map(|ordinals| ordinals.0) != Some(start))
             {
                 return Err(Self::conflict(manifest, "has replaced the same segments"));
-            } else if names.difference(&old).any(|own| stamp_of(own) < Some(manifest.horizon)) {
+            } else if names.difference(&old).any(|name| stamp_of(name) < Some(manifest.horizon)) {
                 return Err(Self::conflict(
                     manifest,
                     "has cleaned up this one's files, as it took over a day",
@@ -199,27 +202,27 @@ impl Table {
 
     /// Takes a damaged index from its segment, so that the next reload builds it again.
     pub fn forget(&self, index: &IndexFile) -> Result<()> {
-        let is_it = |own: &IndexFile| own.file.name == index.file.name;
+        let is_damaged = |candidate: &IndexFile| candidate.file.name == index.file.name;
         let without = |segment: &Arc<Segment>| {
-            let mut own = Segment::clone(segment);
-            own.indexes.retain(|own| !is_it(own));
+            let mut stripped = Segment::clone(segment);
+            stripped.indexes.retain(|candidate| !is_damaged(candidate));
             (
                 Change {
                     at: self.store.now(),
-                    removed: vec![own.id],
-                    added: vec![own],
+                    removed: vec![stripped.id],
+                    added: vec![stripped],
                     ..Change::default()
                 },
                 None,
             )
         };
         self.write(|manifest| {
-            Ok(manifest.segments.iter().find(|own| own.indexes.iter().any(is_it)).map(without))
+            Ok(manifest.segments.iter().find(|segment| segment.indexes.iter().any(is_damaged)).map(without))
         })
         .map(drop)
     }
 
-    /// What a stream has committed with its rows.
+    /// Reads the state that a stream has committed with its rows.
     pub fn state_of(&self, mark: &Mark) -> Result<Bytes> {
         Checked::open(&self.store, &self.folder, &mark.state)?.0.whole()
     }

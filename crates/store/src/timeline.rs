@@ -1,4 +1,4 @@
-//! A table's column of times, and the windows that it is cut into. Times are that column's ticks.
+//! A table's time column, and the windows that it is cut into. Times count that column's ticks.
 
 use std::ops::Range;
 
@@ -26,12 +26,13 @@ impl Timeline {
         self.around(&self.bucket, time)
     }
 
-    /// The times that round to the same one, which is the first of them.
+    /// Returns the range of times that round to the same time as `time`. They round to its start.
     pub fn rounded(&self, time: i128) -> Range<i128> {
-        self.round.as_ref().map_or(time..time + 1, |own| self.around(own, time))
+        self.round.as_ref().map_or(time..time + 1, |windows| self.around(windows, time))
     }
 
-    /// Where the windows end that were over by `age` before `now`, which counts milliseconds.
+    /// Returns the end of the last window that was over by `age` before `now`, which counts
+    /// milliseconds.
     pub fn older_than(&self, age: Span, now: i64) -> i128 {
         let step =
             Axis::Calendar { unit: Unit::Nano, zone: None }.step(age).expect("settings have units");

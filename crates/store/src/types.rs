@@ -17,14 +17,14 @@ pub enum Type {
     Uint64,
     Float32,
     Float64,
-    /// Its digits, and how many follow the point.
+    /// The precision and the scale.
     Decimal(u8, i8),
     Text,
     Bytes,
     Date,
-    /// In microseconds.
+    /// A time of day, in microseconds.
     Time,
-    /// The digits of a second, and any zone.
+    /// The number of fractional digits of a second, and any time zone.
     Timestamp(u8, Option<String>),
     List(Box<Type>),
     Struct(Vec<(String, Type)>),
@@ -49,7 +49,8 @@ const SIMPLE: [(Type, DataType); 15] = [
 ];
 
 impl Type {
-    /// The nearest that holds all its values, if there is one. Parquet has no unit of seconds.
+    /// Returns the nearest stored type that holds all values of an Arrow type, if there is one.
+    /// Parquet has no unit of seconds.
     pub fn of(data_type: &DataType) -> Option<Self> {
         use DataType as T;
         Some(match data_type {
@@ -80,10 +81,10 @@ impl Type {
             T::Struct(fields) if !fields.is_empty() => Self::Struct(
                 fields
                     .iter()
-                    .map(|own| Some((own.name().clone(), Self::of(own.data_type())?)))
+                    .map(|field| Some((field.name().clone(), Self::of(field.data_type())?)))
                     .collect::<Option<_>>()?,
             ),
-            other => SIMPLE.into_iter().find(|(_, own)| own == other)?.0,
+            other => SIMPLE.into_iter().find(|(_, arrow_type)| arrow_type == other)?.0,
         })
     }
 
@@ -100,10 +101,10 @@ impl Type {
             }
             Self::List(item) => DataType::new_list(item.data_type(), true),
             Self::Struct(fields) => DataType::Struct(
-                fields.iter().map(|(name, own)| Field::new(name, own.data_type(), true)).collect(),
+                fields.iter().map(|(name, field_type)| Field::new(name, field_type.data_type(), true)).collect(),
             ),
             simple => {
-                SIMPLE.into_iter().find(|(own, _)| own == simple).expect("the rest are listed").1
+                SIMPLE.into_iter().find(|(listed, _)| listed == simple).expect("the rest are listed").1
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Rows into segments of plain Parquet. Workers encode row groups, and one thread writes them in order.
+//! Writes rows as segments of plain Parquet. Workers encode row groups, and one thread writes them
+//! in order.
 
 use std::io;
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use crate::{DataFile, Drafts, Field, Label, ORDINAL, Segment};
 const GROUP_ROWS: usize = 1 << 19;
 const SAMPLE_ROWS: usize = 1 << 12;
 
+/// How a column chunk is encoded.
 #[derive(Clone, Copy)]
 enum Style {
     Dictionary,
@@ -50,7 +52,8 @@ impl Style {
         .build()
     }
 
-    /// A dictionary that overflows has cost its time for nothing, so a sample decides.
+    /// Chooses the encoding from a sample, since a dictionary that overflows has cost its time for
+    /// nothing.
     fn of(array: &ArrayRef) -> Result<Self> {
         let data_type = array.data_type();
         if !Cells::takes(data_type) {
@@ -91,6 +94,7 @@ struct Encoded {
     bounds: Vec<Option<Bounds>>,
 }
 
+/// The segment file that is being written.
 struct Open {
     writer: SerializedFileWriter<Checking>,
     label: Label,
@@ -100,9 +104,10 @@ struct Open {
 
 pub struct Writer<'d> {
     pub drafts: &'d Drafts<'d>,
-    /// If the ordinal is not among them, ordinals count from 0 in the order given.
+    /// The fields to store. If the ordinal is not among them, ordinals count from 0 in the order
+    /// that the rows are given.
     pub fields: Vec<Field>,
-    /// What each segment is, but for its rows.
+    /// The template for each segment, which supplies all that does not depend on its rows.
     pub like: Segment,
     pub segment_rows: u64,
     pub group_bytes: usize,
@@ -112,7 +117,7 @@ impl<'d> Writer<'d> {
     fn arrow_fields(&self) -> Vec<FieldRef> {
         self.fields
             .iter()
-            .map(|own| Arc::new(ArrowField::new(&own.name, own.data_type.clone(), true)))
+            .map(|field| Arc::new(ArrowField::new(&field.name, field.data_type.clone(), true)))
             .collect()
     }
 
@@ -133,13 +138,13 @@ impl<'d> Writer<'d> {
                     continue;
                 }
                 let is_first = last.as_ref() != Some(&label) || in_segment == self.segment_rows;
-                if group.as_ref().is_some_and(|own| {
-                    is_first || own.rows == GROUP_ROWS || own.bytes >= self.group_bytes
+                if group.as_ref().is_some_and(|group| {
+                    is_first || group.rows == GROUP_ROWS || group.bytes >= self.group_bytes
                 }) {
                     held = Some((label, batch));
                     break;
                 }
-                let own = group.get_or_insert_with(|| Group {
+                let filling = group.get_or_insert_with(|| Group {
                     label: label.clone(),
                     is_first,
                     batches: Vec::new(),
@@ -150,11 +155,11 @@ impl<'d> Writer<'d> {
                 in_segment = if is_first { 0 } else { in_segment };
                 let width = batch_bytes(&batch).div_ceil(rows).max(1);
                 let room =
-                    (self.group_bytes - own.bytes).div_ceil(width).min(GROUP_ROWS - own.rows);
+                    (self.group_bytes - filling.bytes).div_ceil(width).min(GROUP_ROWS - filling.rows);
                 let taken = rows.min(room).min((self.segment_rows - in_segment) as usize);
-                own.batches.push(batch.slice(0, taken));
-                own.rows = own.rows + taken;
-                own.bytes = own.bytes + taken * width;
+                filling.batches.push(batch.slice(0, taken));
+                filling.rows = filling.rows + taken;
+                filling.bytes = filling.bytes + taken * width;
                 in_segment = in_segment + taken as u64;
                 held = Some((label, batch.slice(taken, rows - taken)));
             }
@@ -165,11 +170,11 @@ impl<'d> Writer<'d> {
 
     fn encode(&self, batches: &[RecordBatch]) -> Result<Encoded> {
         let mut encoded = Encoded { chunks: Vec::new(), bounds: Vec::new() };
-        for (place, field) in self.arrow_fields().into_iter().enumerate() {
+        for (column, field) in self.arrow_fields().into_iter().enumerate() {
             let array = match batches {
-                [only] => only.column(place).clone(),
+                [only] => only.column(column).clone(),
                 _ => concat(
-                    &batches.iter().map(|own| own.column(place).as_ref()).collect::<Vec<_>>(),
+                    &batches.iter().map(|batch| batch.column(column).as_ref()).collect::<Vec<_>>(),
                 )?,
             };
             let array = arrow::compute::cast(&array, field.data_type())?;
@@ -197,11 +202,12 @@ impl<'d> Writer<'d> {
                 encoded.chunks.push(chunk.into());
             }
             let stated = stated.as_ref().filter(|_| field.data_type().is_string());
-            // The library has compared every text already.
-            let bounds = match stated.and_then(|own| own.min_bytes_opt().zip(own.max_bytes_opt())) {
+            // The Parquet library has compared every text already, so its statistics serve as
+            // bounds.
+            let bounds = match stated.and_then(|statistics| statistics.min_bytes_opt().zip(statistics.max_bytes_opt())) {
                 Some((least, greatest)) => {
                     let [least, greatest] =
-                        [least, greatest].map(|own| thence_index::Value::Bytes(own.into()));
+                        [least, greatest].map(|bytes| thence_index::Value::Bytes(bytes.into()));
                     Some(Bounds(least, greatest, array.null_count() > 0))
                 }
                 None => Cells::takes(field.data_type()).then(|| Bounds::of(&array)).transpose()?,
@@ -222,7 +228,8 @@ impl<'d> Writer<'d> {
         Ok(Open { writer, label, rows: 0, bounds: Vec::new() })
     }
 
-    /// `before` is the number of rows in the earlier segments.
+    /// Finishes a file and returns its segment. `before` is the number of rows in the earlier
+    /// segments.
     fn close(
         &self,
         Open { mut writer, label, rows, bounds }: Open,
@@ -238,7 +245,7 @@ impl<'d> Writer<'d> {
             .fields
             .iter()
             .zip(bounds)
-            .map(|(field, own)| (field.key.clone(), own.map(Bounds::shortened)))
+            .map(|(field, bounds)| (field.key.clone(), bounds.map(Bounds::shortened)))
             .collect();
         let mut segment = Segment {
             rows,
@@ -249,7 +256,7 @@ impl<'d> Writer<'d> {
             ..self.like.clone()
         };
         if let Some((least, greatest)) =
-            segment.bounds(ORDINAL).and_then(|own| own.0.whole().zip(own.1.whole()))
+            segment.bounds(ORDINAL).and_then(|bounds| bounds.0.whole().zip(bounds.1.whole()))
         {
             segment.base = 0;
             segment.span = least as u64..greatest as u64 + 1;
@@ -257,7 +264,8 @@ impl<'d> Writer<'d> {
         Ok(segment)
     }
 
-    /// Each run's columns are the fields.
+    /// Writes labelled batches as segments. Each batch's columns must match `fields`. A new segment
+    /// begins when the label changes or the segment is full.
     pub fn write(
         &self,
         pool: &Pool,
@@ -271,9 +279,9 @@ impl<'d> Writer<'d> {
         };
         let mut close = |open: Option<Open>| {
             segments.extend(
-                open.map(|own| self.close(own, before))
+                open.map(|open| self.close(open, before))
                     .transpose()?
-                    .inspect(|own| before += own.rows),
+                    .inspect(|segment| before += segment.rows),
             );
             Ok(())
         };
@@ -282,16 +290,16 @@ impl<'d> Writer<'d> {
             if is_first {
                 close(open.replace(self.open(label)?))?;
             }
-            let own = open.as_mut().expect("the first group is a first");
-            write_row_group(&mut own.writer, chunks)?;
+            let current = open.as_mut().expect("the first group is a first");
+            write_row_group(&mut current.writer, chunks)?;
             let earlier =
-                std::mem::take(&mut own.bounds).into_iter().chain(std::iter::repeat(None));
-            own.bounds = bounds
+                std::mem::take(&mut current.bounds).into_iter().chain(std::iter::repeat(None));
+            current.bounds = bounds
                 .into_iter()
                 .zip(earlier)
-                .map(|(own, earlier)| own.into_iter().chain(earlier).reduce(Bounds::union))
+                .map(|(latest, earlier)| latest.into_iter().chain(earlier).reduce(Bounds::union))
                 .collect();
-            own.rows += rows as u64;
+            current.rows += rows as u64;
             Ok(())
         };
         pool.for_each(self.groups(runs), encode, each)
@@ -300,7 +308,8 @@ impl<'d> Writer<'d> {
         Ok(segments)
     }
 
-    /// The library's failed writes name no file.
+    /// Adds the table's location to a failed write, since the Parquet library's errors name no
+    /// file.
     fn in_our_words(&self, error: Error) -> Error {
         match error.message.strip_prefix("cannot write the output: ") {
             Some(cause) if error.kind == ErrorKind::Io => self

@@ -1,4 +1,5 @@
-//! Putting a time into a column of another kind: with a zone or without, or with an hour.
+//! Converts a time to the type of a declared column, which may add or remove a zone, or give a date
+//! an hour.
 
 use std::sync::Arc;
 
@@ -15,17 +16,17 @@ use crate::error::{external, query_error};
 use crate::run::ticks;
 use crate::types::{self, TIMESTAMP, is_text, is_zoned, tick, zone_of};
 
-/// How a declared column takes its times.
+/// How a declared column converts the times that are loaded into it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Placement {
-    /// Where the times that have no zone are. The default is UTC.
+    /// The zone of the times that state none. The default is UTC.
     pub zone: Option<Zone>,
     /// Whether a date becomes the last instant of its day, in place of the first. A table's known
     /// column does this, since a stored midnight no longer shows that it was a date.
     pub ends_days: bool,
 }
 
-/// The date in a cell, if it has no hour.
+/// Parses a cell as a date, if it has no hour.
 #[inline]
 pub fn bare_date(cell: &str, order: Option<DateOrder>) -> Option<Moment> {
     // Nearly every cell is an ISO timestamp, which is not worth parsing twice.
@@ -36,7 +37,8 @@ pub fn bare_date(cell: &str, order: Option<DateOrder>) -> Option<Moment> {
 }
 
 impl Placement {
-    /// A time's ticks in the type `to`. `nanos` counts from 1970, by the clock unless it is an instant.
+    /// Converts a time to ticks of the type `to`. `nanos` counts from 1970, in local time unless
+    /// `form` is an instant.
     fn place(self, form: Form, nanos: i128, to: &DataType) -> Result<i64> {
         let day_start = |midnight| {
             self.zone.filter(|_| is_zoned(to)).map_or(midnight, |zone| zone.day_start(midnight))
@@ -64,7 +66,8 @@ impl Placement {
         })
     }
 
-    /// `times`, which were read from `cells` as if they were in UTC, as they are to be stored.
+    /// Corrects `times`, which were read from `cells` as if they were in UTC, to the values that
+    /// are to be stored.
     pub fn adjust(
         self,
         times: &ArrayRef,
@@ -89,7 +92,7 @@ impl Placement {
         })
     }
 
-    /// The cast of `value`, whose type is `from`, to a column's type.
+    /// Returns the cast of `value`, whose type is `from`, to a column's type.
     pub fn cast(self, value: Expr, from: &DataType, to: &DataType) -> Expr {
         let has_zone = self.zone.is_some();
         let returns = to.clone();
@@ -134,8 +137,9 @@ fn marks_days(data_type: &DataType) -> bool {
 /// The name of the function in [`start_of_stored_days`], whose value is never above its argument.
 pub const DAY_START: &str = "start_of_stored_day";
 
-/// A table's known time, with each date that was stored as the end of its day put back at the start.
-/// A left row's time must be as early as it can be, where a right row's must be as late.
+/// Returns a table's known time, with each date that was stored as the end of its day put back at
+/// the start. In an as-of join, a left row's time must be as early as it can be, whereas a right
+/// row's must be as late.
 pub fn start_of_stored_days(time: Expr, data_type: &DataType, zone: Option<Zone>) -> Expr {
     if !marks_days(data_type) {
         return time;
@@ -162,7 +166,7 @@ pub fn start_of_stored_days(time: Expr, data_type: &DataType, zone: Option<Zone>
     })
 }
 
-/// Ticks as timestamps, whatever their zone.
+/// Reinterprets ticks as timestamps of the type `to`, with no conversion for its zone.
 fn relabelled(ticks: Int64Array, to: &DataType) -> Result<ArrayRef> {
     let data = ticks.into_data().into_builder().data_type(to.clone()).build()?;
     Ok(arrow::array::make_array(data))

@@ -1,4 +1,4 @@
-//! The statements that begin and end a transaction.
+//! Parses the statements that begin and end a transaction, and those of its savepoints.
 
 use thence_files::Result;
 
@@ -11,6 +11,7 @@ pub enum Access {
     ReadWrite,
 }
 
+/// A transaction control statement.
 #[derive(Clone, PartialEq)]
 pub enum Control {
     Begin(Option<Access>),
@@ -28,7 +29,8 @@ fn unexpected(word: &str) -> thence_files::Error {
         .help("put a semicolon between statements")
 }
 
-/// Without the word that may follow `BEGIN`, `COMMIT` or `ROLLBACK`, and means nothing.
+/// Skips the `WORK` or `TRANSACTION` that may follow `BEGIN`, `COMMIT` or `ROLLBACK`, and means
+/// nothing.
 fn without_noise<'w>(words: &'w [&'w str]) -> &'w [&'w str] {
     match words {
         ["work" | "transaction", rest @ ..] => rest,
@@ -62,7 +64,8 @@ impl Access {
 }
 
 impl Control {
-    /// From a statement's words, with bare ones in lower case. `None` for any other statement.
+    /// Parses a statement's words, with bare ones in lower case. Returns `None` if it is not a
+    /// transaction control statement.
     pub fn parse(words: &[String]) -> Result<Option<Self>> {
         let words: Vec<&str> = words.iter().take(32).map(String::as_str).collect();
         let name = |word: &str| word.trim_matches('"').to_owned();

@@ -1,4 +1,4 @@
-//! The grammar that sqlparser reads for us: its generic one, leaning to DuckDB's.
+//! Our sqlparser dialect: the generic one, adjusted towards DuckDB's grammar.
 
 use std::any::TypeId;
 
@@ -39,7 +39,7 @@ impl Dialect for Thence {
         }
     }
 
-    /// A sign binds tighter still, so `-2 ^ 2` is 4.
+    /// A minus sign binds tighter than `^`, so `-2 ^ 2` is 4.
     fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
         let negative = |expr: Expr| Expr::UnaryOp { op: UnaryOperator::Minus, expr: expr.into() };
         parser.consume_token(&Token::Minus).then(|| parser.parse_subexpr(45).map(negative))

@@ -38,18 +38,19 @@ pub const GROUP_BY: &str = "group by";
 
 type Tokens = [TokenWithSpan];
 
-/// How many tokens give way, and to what.
+/// How many tokens to replace, and their replacement. `None` if a rule does not apply.
 type Respelled = Option<(usize, Vec<TokenWithSpan>)>;
 
 pub fn mark(name: &str) -> Ident {
     Ident::with_quote('[', name)
 }
 
+/// Returns the name of a mark, or `None` for an ordinary identifier.
 pub fn name_of(ident: &Ident) -> Option<&str> {
     (ident.quote_style == Some('[')).then_some(&ident.value)
 }
 
-/// Each token, with the number of brackets that are open around it.
+/// Pairs each token with the number of brackets that are open around it.
 fn depths(tokens: &Tokens) -> impl Iterator<Item = (isize, &TokenWithSpan)> {
     use Token::{LBrace, LBracket, LParen, RBrace, RBracket, RParen};
     tokens.iter().scan(0, |depth, token| {
@@ -80,7 +81,8 @@ fn last(tokens: &Tokens, count: usize) -> &Tokens {
     &tokens[tokens.len().saturating_sub(count)..]
 }
 
-/// `template` as tokens, where each `?` stands for the next of `parts`, and `#` for the mark.
+/// Turns `template` into tokens. Each `?` stands for the next of `parts`, and `#` for the mark
+/// called `name`.
 fn spell(template: &str, name: &str, parts: &[&Tokens], span: Span) -> Vec<TokenWithSpan> {
     let mut parts = parts.iter();
     let piece = |piece: &str| match piece {
@@ -91,6 +93,7 @@ fn spell(template: &str, name: &str, parts: &[&Tokens], span: Span) -> Vec<Token
     template.split(' ').flat_map(piece).collect()
 }
 
+/// Respells all the syntax in a statement that sqlparser lacks.
 pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpan>> {
     for at in (0..tokens.len()).rev() {
         let before = &tokens[..at.min(tokens.len())];
@@ -101,17 +104,18 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
         else {
             continue;
         };
-        // sqlparser reads CLUSTER BY before these.
+        // sqlparser reads CLUSTER BY only before HAVING, WINDOW and QUALIFY, so the trigger moves
+        // ahead of them.
         let clauses = ["SELECT", "HAVING", "WINDOW", "QUALIFY"];
-        let mut place = at;
-        while let earlier = last_of(&tokens[..place], &clauses)
-            && earlier < place
+        let mut insert_at = at;
+        while let earlier = last_of(&tokens[..insert_at], &clauses)
+            && earlier < insert_at
             && says_any(&tokens[earlier..], &clauses[1..])
         {
-            place = earlier;
+            insert_at = earlier;
         }
         tokens.drain(at..at + length);
-        tokens.splice(place..place, respelled);
+        tokens.splice(insert_at..insert_at, respelled);
     }
     // From the right, so that whatever lies inside a clause has been respelled before it.
     for at in (0..tokens.len()).rev() {
@@ -145,6 +149,8 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
     Ok(tokens)
 }
 
+/// Respells `ASOF JOIN` and `POSITIONAL JOIN`. As in each rule, `rest` starts at the token in
+/// question and `before` is what precedes it.
 fn join(before: &Tokens, rest: &Tokens) -> Respelled {
     // How many tokens name the kind of join.
     let kind = |tokens: &Tokens| match says_any(tokens, &["LEFT", "RIGHT", "FULL", "INNER"]) {
@@ -165,6 +171,7 @@ fn join(before: &Tokens, rest: &Tokens) -> Respelled {
     }
 }
 
+/// Respells `TABLE(…)` as a subquery.
 fn table(before: &Tokens, rest: &Tokens) -> Respelled {
     let opens = |token: &TokenWithSpan| {
         matches!(
@@ -181,7 +188,8 @@ fn table(before: &Tokens, rest: &Tokens) -> Respelled {
     Some((2, spell(if is_query { "(" } else { "( SELECT * FROM" }, "", &[], rest[0].span)))
 }
 
-/// One that `follows` another is part of it.
+/// Respells a `TRIGGER` clause. A clause that `follows` another is left to be read as part of that
+/// one.
 fn trigger(rest: &Tokens, follows: bool) -> Result<Respelled> {
     if !says_any(rest, &["TRIGGER ON WATERMARK", "TRIGGER ON END", "TRIGGER COUNTING"]) || follows {
         return Ok(None);
@@ -190,7 +198,7 @@ fn trigger(rest: &Tokens, follows: bool) -> Result<Respelled> {
     let mut at = 0;
     let [mut on_watermark, mut counting] = [(); 2].map(|()| spell("false", "", &[], span));
     while at == 0
-        || rest.get(at).is_some_and(|own| own.token == Token::Comma || says(&rest[at..], "TRIGGER"))
+        || rest.get(at).is_some_and(|token| token.token == Token::Comma || says(&rest[at..], "TRIGGER"))
     {
         let next = &rest[at + 1..];
         at += 1 + if says(next, "ON WATERMARK") {
@@ -199,20 +207,20 @@ fn trigger(rest: &Tokens, follows: bool) -> Result<Respelled> {
         } else if says(next, "ON END OF STREAM") {
             4
         } else if says(next, "COUNTING")
-            && next.get(1).is_some_and(|own| matches!(own.token, Token::Number(..)))
+            && next.get(1).is_some_and(|count| matches!(count.token, Token::Number(..)))
         {
             counting = vec![next[1].clone()];
             2
         } else {
             let error = query_error("a trigger is ON WATERMARK, COUNTING n or ON END OF STREAM")
                 .help("n is a positive whole number");
-            return Err(error.point(next.first().map_or(span, |own| own.span)));
+            return Err(error.point(next.first().map_or(span, |token| token.span)));
         };
     }
     Ok(Some((at, spell("CLUSTER BY # ( ? , ? )", TRIGGER, &[&on_watermark, &counting], span))))
 }
 
-/// A table's alias may come before or after the clause.
+/// Respells `FOR SYSTEM_TIME AS OF`. The table's alias may come before or after the clause.
 fn snapshot(rest: &Tokens) -> Result<Respelled> {
     let mut parser = parser(rest[2..].to_vec());
     let mut parse = || {
@@ -225,7 +233,7 @@ fn snapshot(rest: &Tokens) -> Result<Respelled> {
     Ok(Some((end, spell("? WITH ( # ( ? ) )", AS_OF, &parts, rest[0].span))))
 }
 
-/// A clause of an as-of join. Its words are ordinary names anywhere else.
+/// Respells a clause of an as-of join. Its words are ordinary names anywhere else.
 fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
     use Token::{LParen, Minus, Number, RParen, SingleQuotedString, Word};
     let span = rest[0].span;
@@ -265,8 +273,9 @@ fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
     Ok(Some((end, spell(template, name, &[&rest[words..end]], span))))
 }
 
-/// Where the last of `words` stands among those tokens that are inside the same parentheses as the
-/// end, or else where those tokens begin.
+/// Returns the index of the last of `words` at the same depth of parentheses as the end of
+/// `before`. If there is none, returns the index at which the enclosing parentheses' contents
+/// begin.
 fn last_of(before: &Tokens, words: &[&str]) -> usize {
     let mut depth = 0;
     for at in (0..before.len()).rev() {
@@ -306,37 +315,38 @@ fn awaits_query(before: &Tokens) -> bool {
     }
 }
 
-/// A query that begins with `FROM` and has no `SELECT`. sqlparser allows it no other clause.
+/// Adds `SELECT *` to a query that begins with `FROM` and has no `SELECT`, as sqlparser allows such
+/// a query no other clause.
 fn bare_from(before: &Tokens, rest: &Tokens) -> Respelled {
     if !says(rest, "FROM") || !awaits_query(before) {
         return None;
     }
-    let own = depths(rest)
+    let top_level = depths(rest)
         .enumerate()
         .take_while(|(_, (depth, _))| *depth >= 0)
         .filter(|(_, (depth, _))| *depth == 0);
-    let mut own =
-        own.map(|(at, _)| &rest[at..]).take_while(|tokens| !says_any(tokens, &SET_OPERATORS));
-    (!own.any(|tokens| says(tokens, "SELECT")))
+    let mut suffixes =
+        top_level.map(|(at, _)| &rest[at..]).take_while(|tokens| !says_any(tokens, &SET_OPERATORS));
+    (!suffixes.any(|tokens| says(tokens, "SELECT")))
         .then(|| (0, spell("SELECT *", "", &[], rest[0].span)))
 }
 
-/// `sum(x) FILTER (test)`, with no `WHERE`.
+/// Adds the `WHERE` that `sum(x) FILTER (test)` leaves out.
 fn bare_filter(before: &Tokens, rest: &Tokens) -> Respelled {
     let follows_call = before.last().is_some_and(|last| last.token == Token::RParen);
     (follows_call && says(rest, "FILTER (") && !says(&rest[2..], "WHERE"))
         .then(|| (2, spell("FILTER ( WHERE", "", &[], rest[0].span)))
 }
 
-/// DuckDB's statements `PIVOT … ON` and `UNPIVOT … ON`.
+/// Respells DuckDB's statements `PIVOT … ON` and `UNPIVOT … ON`.
 fn pivot(before: &Tokens, rest: &Tokens) -> Respelled {
     if !says_any(rest, &["PIVOT", "UNPIVOT"]) || !awaits_query(before) {
         return None;
     }
     let length = depths(rest).take_while(|(depth, _)| *depth >= 0).count();
     let find = |from: usize, words: &[&str]| {
-        let mut places = depths(&rest[..length]).enumerate().skip(from);
-        let found = places.find(|(at, (around, _))| *around == 0 && says_any(&rest[*at..], words));
+        let mut candidates = depths(&rest[..length]).enumerate().skip(from);
+        let found = candidates.find(|(at, (around, _))| *around == 0 && says_any(&rest[*at..], words));
         found.map_or(length, |(at, _)| at)
     };
 

@@ -1,4 +1,4 @@
-//! From text to statements.
+//! Parses SQL text into statements.
 
 mod control;
 mod dialect;
@@ -29,17 +29,18 @@ pub use self::statement::{Body, Command, Function, Options};
 use crate::error::{Point, in_sql_words, query_error, tidy};
 use crate::limits::{NESTING, too_deep};
 
-/// Some statements, all of which have parsed.
+/// A sequence of statements, all of which have parsed.
 pub struct Script {
     pub statements: Vec<Statement>,
 }
 
+/// One parsed statement, with the script's text for quoting in errors.
 pub struct Statement {
     pub(crate) command: Command,
     pub(crate) text: Arc<Text>,
-    /// Its first word, if there are other statements to tell it from.
+    /// The span of the first word, if the script has other statements to tell this one from.
     span: Option<Span>,
-    /// Its tokens, with bare words in lower case.
+    /// The statement's tokens, with bare words in lower case.
     pub(crate) words: Arc<[String]>,
     extent: Span,
     /// Any limit that was added to what the user wrote.
@@ -49,17 +50,18 @@ pub struct Statement {
 }
 
 impl Statement {
-    /// Whether it has a result to print.
+    /// Whether the statement has a result to print.
     pub fn gives_rows(&self) -> bool {
         matches!(self.command, Command::Query(_) | Command::Describe(_))
     }
 
-    /// Whether it prints, copies or stores the rows of a query.
+    /// Whether the statement prints, copies or stores the rows of a query.
     pub fn has_query(&self) -> bool {
         self.query().is_some()
     }
 
-    /// The first rows of its query, if it prints one.
+    /// Returns the statement limited to its first `rows` rows, or `None` if it is not a plain
+    /// query.
     pub fn limited(&self, rows: u64) -> Option<Self> {
         let Command::Query(query) = &self.command else { return None };
         let mut first = terms::query(terms::all_of(terms::derived((**query).clone(), None)));
@@ -73,11 +75,12 @@ impl Statement {
             words: self.words.clone(),
             extent: self.extent,
             prepared: Mutex::default(),
-            limit: Some(self.limit.map_or(rows, |own| own.min(rows))),
+            limit: Some(self.limit.map_or(rows, |limit| limit.min(rows))),
         })
     }
 
-    /// Whether it only creates, drops or sets something that a session can have for its own.
+    /// Whether the statement only creates, drops or sets something that can be private to a
+    /// session: a view, a source, a function or a setting.
     pub fn defines(&self) -> bool {
         use Command::{CreateFunction, CreateSource, CreateView, Set};
         let is_own = |object| matches!(object, Object::View | Object::Source | Object::Function);
@@ -87,7 +90,8 @@ impl Statement {
         ) || matches!(self.command, Command::Drop { object, .. } if is_own(object))
     }
 
-    /// Whether it makes a table or an index only if that is not there, and so may begin a script that is run again.
+    /// Whether the statement creates a table or an index only if that is absent, and so may begin a
+    /// script that is run again.
     pub fn is_idempotent(&self) -> bool {
         use tables::Action::{Create, CreateIndex};
         matches!(
@@ -100,7 +104,7 @@ impl Statement {
         )
     }
 
-    /// Whether it changes a table, or the list of them.
+    /// Whether the statement changes a table, or the list of tables.
     pub fn changes_tables(&self) -> bool {
         !self.defines()
             && !matches!(
@@ -113,12 +117,13 @@ impl Statement {
             )
     }
 
-    /// What it does to a transaction, if it is `BEGIN`, `COMMIT` or one of their kin.
+    /// Returns the transaction control, if the statement is `BEGIN`, `COMMIT` or the like.
     pub fn control(&self) -> Option<&Control> {
         if let Command::Control(control) = &self.command { Some(control) } else { None }
     }
 
-    /// Whether, in a session with this catalog, it leaves all that other sessions see as it is.
+    /// Whether the statement, run in a session with this catalog, changes nothing that other
+    /// sessions see.
     pub fn only_reads(&self, catalog: &crate::Catalog) -> bool {
         match &self.command {
             Command::Copy { .. } => false,
@@ -130,22 +135,23 @@ impl Statement {
         }
     }
 
-    /// Whether its result is a plan.
+    /// Whether the statement's result is a plan.
     pub fn explains(&self) -> bool {
         matches!(self.command, Command::Explain { .. })
     }
 
-    /// The words of a pipeline's `INSERT`, or all.
+    /// Returns the words of a pipeline's `INSERT`, or all the words of any other statement.
     pub(crate) fn job_words(&self) -> Arc<[String]> {
         let start = self
             .words
             .windows(2)
-            .position(|own| own == ["as", "insert"])
+            .position(|pair| pair == ["as", "insert"])
             .filter(|_| matches!(self.command, Command::CreatePipeline { .. }));
-        start.map_or(self.words.clone(), |own| self.words[own + 1..].into())
+        start.map_or(self.words.clone(), |index| self.words[index + 1..].into())
     }
 
-    /// A pipeline's name and its `INSERT`, which tell it from all others.
+    /// Returns a pipeline's identity, which is its name and its `INSERT`. `None` for any other
+    /// statement.
     pub fn pipeline(&self) -> Option<String> {
         let Command::CreatePipeline { name, .. } = &self.command else { return None };
         Some(format!(
@@ -157,19 +163,19 @@ impl Statement {
 
     pub(crate) fn is_temporary(&self) -> bool {
         let mut words =
-            self.words.iter().filter(|own| !["create", "or", "replace"].contains(&own.as_str()));
-        words.next().is_some_and(|own| own.starts_with("temp"))
+            self.words.iter().filter(|word| !["create", "or", "replace"].contains(&word.as_str()));
+        words.next().is_some_and(|word| word.starts_with("temp"))
     }
 
-    /// Its text, with the values of any parameters.
+    /// Returns the statement's text, with the values of any parameters filled in.
     pub fn sql(&self) -> String {
         let text = self.text.spell(self.extent);
-        self.limit.map_or(text.clone(), |own| format!("SELECT * FROM ({text}) LIMIT {own}"))
+        self.limit.map_or(text.clone(), |limit| format!("SELECT * FROM ({text}) LIMIT {limit}"))
     }
 
-    /// Whether a stream can run it into a table.
+    /// Whether the statement appends to a table, so that a stream can run it.
     pub fn appends(&self) -> bool {
-        self.insert().is_some_and(|own| !own.overwrites)
+        self.insert().is_some_and(|insert| !insert.overwrites)
     }
 
     pub(crate) fn insert(&self) -> Option<&tables::Insert> {
@@ -179,7 +185,7 @@ impl Statement {
         }
     }
 
-    /// Any query that it runs, explains or names.
+    /// Returns any query that the statement runs, explains or defines a view as.
     pub(crate) fn planned(&self) -> Option<&Query> {
         match &self.command {
             Command::Explain { query, .. } | Command::CreateView { query, .. } => Some(query),
@@ -191,17 +197,17 @@ impl Statement {
         match &self.command {
             Command::Query(query) | Command::Copy { query, .. } => Some(query),
             Command::Table { action: tables::Action::Create { query, .. }, .. } => query.as_deref(),
-            _ => self.insert().map(|own| &*own.query),
+            _ => self.insert().map(|insert| &*insert.query),
         }
     }
 
-    /// The script's name, and the line where the statement begins if it is one of several.
+    /// Returns the script's name, and the line where the statement begins if it is one of several.
     pub fn label(&self) -> String {
         let line = self.span.map_or(String::new(), |span| format!(", line {}", span.start.line));
         format!("{}{line}", self.text.name)
     }
 
-    /// An error in the words of SQL, with the line that it points at.
+    /// Rewords an error in SQL's terms, and adds the line that it points at.
     pub fn explain(&self, mut error: Error) -> Error {
         error.help = error.help.map(|help| in_sql_words(&help));
         if error.kind == ErrorKind::Query {
@@ -222,7 +228,8 @@ impl Script {
         Self::of(Text { name: name.to_owned(), text, ..Text::default() }, values)
     }
 
-    /// Fails if it would end inside a transaction, whose writes would be lost with its session.
+    /// Fails if the script would end inside a transaction, whose writes would be lost with its
+    /// session.
     pub fn check_ends_transactions(&self) -> Result<()> {
         let is_edge = |statement: &&Statement| {
             matches!(
@@ -241,7 +248,7 @@ impl Script {
 
     pub(crate) fn of(mut text: Text, values: &Parameters) -> Result<Self> {
         let tokens = tokenize(&text.text)
-            .and_then(|own| parameters::substitute(own, values, &mut text.values));
+            .and_then(|tokens| parameters::substitute(tokens, values, &mut text.values));
         let text = Arc::new(text);
         let parse = || {
             let tokens = tokens?;
@@ -288,7 +295,7 @@ fn tokenize(text: &str) -> Result<Vec<TokenWithSpan>> {
 
 fn word(token: &TokenWithSpan) -> String {
     match &token.token {
-        Token::Word(own) if own.quote_style.is_none() => own.value.to_lowercase(),
+        Token::Word(word) if word.quote_style.is_none() => word.value.to_lowercase(),
         other => other.to_string(),
     }
 }
@@ -311,14 +318,14 @@ fn command_of(tokens: &[TokenWithSpan]) -> Result<Command> {
     command.map_err(|error| syntax_error(error, tokens))
 }
 
-/// sqlparser gives the place only in the words of its message.
+/// Converts a parser's error to ours. sqlparser gives the location only in the text of its message.
 fn syntax_error(error: ParserError, tokens: &[TokenWithSpan]) -> Error {
     let (ParserError::ParserError(text) | ParserError::TokenizerError(text)) = error else {
         return too_deep().point(tokens[0].span);
     };
-    let (message, place) = text.rsplit_once(" at Line: ").unwrap_or((&text, ""));
+    let (message, location) = text.rsplit_once(" at Line: ").unwrap_or((&text, ""));
     let is_there = |token: &&TokenWithSpan| {
-        place == format!("{}, Column: {}", token.span.start.line, token.span.start.column)
+        location == format!("{}, Column: {}", token.span.start.line, token.span.start.column)
     };
     let message = message.replace("Expected: ", "expected ").replace(", found: ", ", but found ");
     let end = at(tokens[tokens.len() - 1].span.end);

@@ -1,4 +1,5 @@
-//! Values for `$name`, `$1` and `?`. Each becomes tokens and never text, so none can change the query.
+//! Values for `$name`, `$1` and `?`. Each becomes tokens and never text, so none can change the
+//! query.
 
 use std::collections::BTreeMap;
 
@@ -23,11 +24,12 @@ pub enum Parameter {
     List(Vec<Parameter>),
 }
 
-/// By name. Those given by position are named `1`, `2` and so on.
+/// Parameter values by name. Those given by position are named `1`, `2` and so on.
 pub type Parameters = BTreeMap<String, Parameter>;
 
+/// Tokenizes SQL that this module wrote.
 fn ours(text: &str) -> Vec<Token> {
-    tokenize(text).unwrap_or_default().into_iter().map(|own| own.token).collect()
+    tokenize(text).unwrap_or_default().into_iter().map(|token| token.token).collect()
 }
 
 impl Parameter {
@@ -38,8 +40,8 @@ impl Parameter {
                 data_type.strip_prefix("DECIMAL").filter(|rest| !rest.is_empty())
             }
             Self::List(items) => {
-                let mut all = items.iter().filter_map(Self::digits);
-                all.next().filter(|first| all.all(|other| other == *first))
+                let mut precisions = items.iter().filter_map(Self::digits);
+                precisions.next().filter(|first| precisions.all(|other| other == *first))
             }
             _ => None,
         }
@@ -58,7 +60,7 @@ impl Parameter {
                 [ours("CAST("), text(value), ours(&format!("AS {data_type})"))].concat()
             }
             Self::Bytes(bytes) => vec![Token::HexStringLiteral(
-                bytes.iter().map(|own| format!("{own:02x}")).collect(),
+                bytes.iter().map(|byte| format!("{byte:02x}")).collect(),
             )],
             Self::List(items) if items.is_empty() && follows_in => {
                 ours("(SELECT NULL WHERE false)")
@@ -72,7 +74,7 @@ impl Parameter {
     }
 }
 
-/// For a definition that is stored as text.
+/// Spells a token as SQL, for a definition that is stored as text.
 fn spelled(token: &Token) -> String {
     match token {
         Token::SingleQuotedString(text) => format!(" '{}' ", text.replace('\'', "''")),
@@ -92,6 +94,8 @@ fn is_bare_decimal_cast(tokens: &[TokenWithSpan]) -> bool {
         && !says(&named[1..], "(")
 }
 
+/// Replaces each placeholder with its value's tokens, and adds its span and its value as SQL to
+/// `values`.
 pub(super) fn substitute(
     tokens: Vec<TokenWithSpan>,
     parameters: &Parameters,
@@ -116,7 +120,8 @@ pub(super) fn substitute(
         let tokens = value.tokens(follows_in);
         values.push((token.span, tokens.iter().map(spelled).collect()));
         filled.extend(tokens.into_iter().map(|part| TokenWithSpan::new(part, token.span)));
-        // Drivers write `$1::NUMERIC` to say that it is a decimal, and not to round it to three places.
+        // Drivers write `$1::NUMERIC` to say that it is a decimal, and not to round it to three
+        // places.
         if let Some(digits) = value.digits()
             && is_bare_decimal_cast(rest.as_slice())
         {

@@ -1,4 +1,4 @@
-//! A piece of a script, which can be shown long after the script was parsed.
+//! A script's text, and quotations from it that can be shown long after it was parsed.
 
 use std::sync::Arc;
 
@@ -12,35 +12,36 @@ use crate::error::Point;
 /// The most characters of a quote that stand inside a sentence.
 const WORDS: usize = 70;
 
+/// The source text of a script.
 #[derive(Debug, Default)]
 pub struct Text {
-    /// The file that it came from, or what to call it.
+    /// The file that the script came from, or another name to show for it.
     pub name: String,
     pub text: String,
-    /// What its relative paths start from, if not the current folder.
+    /// The folder that the script's relative paths start from, if not the current one.
     pub folder: Option<std::path::PathBuf>,
-    /// Each parameter's place, and its value as SQL.
+    /// Each parameter's span, and its value as SQL.
     pub values: Vec<(Span, String)>,
 }
 
 impl Text {
-    /// A stretch of it, with values in place of its parameters.
+    /// Returns the text of a span, with values in place of its parameters.
     pub fn spell(&self, Span { start, end }: Span) -> String {
-        let mut values = self.values.iter().skip_while(|(own, _)| own.start < start).peekable();
+        let mut values = self.values.iter().skip_while(|(span, _)| span.start < start).peekable();
         let mut spelled = String::new();
         let lines = (1..=end.line)
             .zip(self.text.split_inclusive('\n'))
             .skip(start.line.saturating_sub(1) as usize);
         let characters = lines.flat_map(|(line, text)| {
-            (1..).zip(text.chars()).map(move |(column, own)| (Location::new(line, column), own))
+            (1..).zip(text.chars()).map(move |(column, character)| (Location::new(line, column), character))
         });
         let mut from = start;
-        for (place, character) in characters.take_while(|(place, _)| *place < end) {
-            if let Some((span, value)) = values.next_if(|(own, _)| own.start == place) {
+        for (location, character) in characters.take_while(|(location, _)| *location < end) {
+            if let Some((span, value)) = values.next_if(|(span, _)| span.start == location) {
                 spelled += value;
                 from = span.end;
             }
-            spelled.extend((place >= from).then_some(character));
+            spelled.extend((location >= from).then_some(character));
         }
         spelled
     }
@@ -57,11 +58,12 @@ impl Text {
     }
 }
 
+/// A span of a script, which a message can quote or underline.
 #[derive(Clone, Debug)]
 pub struct Quote {
     pub(crate) text: Arc<Text>,
     pub(crate) span: Span,
-    /// sqlparser gives no span for a name in single quotes, so that is looked for.
+    /// A name in single quotes. sqlparser gives no span for one, so it is searched for in the text.
     pub(crate) string: Option<String>,
 }
 
@@ -71,12 +73,12 @@ impl Quote {
             && (self.span, &self.string) == (other.span, &other.string)
     }
 
-    /// Points an error at it.
+    /// Points an error at the quoted text.
     pub fn underline(&self, error: Error) -> Error {
         self.text.quote(error.point(self.whole()))
     }
 
-    /// Its text, on one line and cut short if need be.
+    /// Returns the quoted text, on one line and cut short if need be.
     pub fn words(&self) -> String {
         let Span { start, end } = self.whole();
         let lines = (1..=end.line).zip(self.text.text.lines()).skip_while(|(n, _)| *n < start.line);
@@ -94,7 +96,8 @@ impl Quote {
         }
     }
 
-    /// sqlparser's spans leave out closing parentheses and the clauses after a call.
+    /// Returns the span widened to the whole expression. sqlparser's spans leave out closing
+    /// parentheses and the clauses after a call.
     fn whole(&self) -> Span {
         let tokens = tokenize(&self.text.text).unwrap_or_default();
         let mut first = tokens.partition_point(|token| token.span.start < self.span.start);
@@ -102,8 +105,8 @@ impl Quote {
             let string = self.string.clone().map(Token::SingleQuotedString);
             return tokens
                 .iter()
-                .find(|own| Some(&own.token) == string.as_ref())
-                .map_or(self.span, |own| own.span);
+                .find(|token| Some(&token.token) == string.as_ref())
+                .map_or(self.span, |token| token.span);
         }
         first -= usize::from(first > 0 && says(&tokens[first - 1..], "LIMIT"));
         let mut next = first;
@@ -121,10 +124,10 @@ impl Quote {
             }
             depth += i32::from(*token == Token::LParen) - i32::from(*token == Token::RParen);
             if depth < 0 {
-                // It began inside a parenthesis, as in `CAST(x AS DATE) > y`.
+                // The span began inside a parenthesis, as in `CAST(x AS DATE) > y`.
                 first = tokens[..first]
                     .iter()
-                    .rposition(|own| own.token == Token::LParen)
+                    .rposition(|token| token.token == Token::LParen)
                     .unwrap_or(first);
                 first -= usize::from(
                     first > 0

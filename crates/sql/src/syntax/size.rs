@@ -1,4 +1,4 @@
-//! Refusing a statement whose tree would be too deep to walk, before that tree is made.
+//! Refuses a statement whose syntax tree would be too deep to walk, before that tree is built.
 
 use sqlparser::tokenizer::{Token, TokenWithSpan};
 use thence_files::{Error, ErrorKind, Result};
@@ -7,14 +7,16 @@ use super::marks::{SET_OPERATORS, says_any};
 use crate::error::Point;
 use crate::limits::{self, EXPRESSION_DEPTH, NESTING, RELATIONS, TOKENS};
 
-/// Generous for the tokens of one operand. The binder counts the operators themselves.
+/// The most tokens in one chain of operators. It is generous for the tokens of each operand, since
+/// the binder counts the operators themselves.
 const CHAIN: usize = 10 * EXPRESSION_DEPTH;
 
 /// The tokens inside one pair of brackets, or one `CASE`.
 #[derive(Default)]
 struct Level {
-    /// Those since the last that ends any expression, and the longest chain in brackets among them.
+    /// The number of tokens since the last one that ends any expression.
     run: usize,
+    /// The longest chain in brackets among those tokens.
     inner: usize,
     longest: usize,
     is_case: bool,
@@ -50,7 +52,7 @@ pub fn check(tokens: &[TokenWithSpan]) -> Result<()> {
         }
         level.is_case |= is("WHEN");
         level.longest = level.longest.max(level.run + level.inner);
-        if around.iter().filter(|own| !own.is_case).count() > NESTING
+        if around.iter().filter(|outer| !outer.is_case).count() > NESTING
             || around.len() > EXPRESSION_DEPTH
         {
             return Err(limits::too_deep().point(*span));

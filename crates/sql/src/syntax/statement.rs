@@ -11,7 +11,10 @@ use super::{marks, terms};
 
 pub type Options = Vec<(Ident, Expr)>;
 
-/// `replace` is what to do if the name is taken: replace it, keep it, or, with `None`, fail.
+/// A parsed statement.
+///
+/// `replace` says what to do if the name is taken: `Some(true)` replaces the object, `Some(false)`
+/// keeps it, and `None` fails.
 pub enum Command {
     Query(Box<Query>),
     Describe(Box<Query>),
@@ -67,11 +70,12 @@ pub enum Command {
         pipeline: Ident,
         is_paused: bool,
     },
-    /// With no value, it resets.
+    /// `SET`, or with no value `RESET`.
     Set(Ident, Option<Box<Expr>>),
     Control(super::Control),
 }
 
+/// A user-defined function, as `CREATE FUNCTION` declares it.
 pub struct Function {
     pub parameters: Vec<(Ident, Option<DataType>)>,
     pub returns: Option<DataType>,
@@ -85,7 +89,7 @@ pub enum Body {
 
 pub(super) type Parsed<T> = Result<T, ParserError>;
 
-/// Takes these words if they come next.
+/// Consumes these words if they come next, and returns whether it did.
 pub(super) fn eat(parser: &mut Parser, words: &str) -> bool {
     let next: Vec<_> = (0..words.split(' ').count()).map(|n| parser.peek_nth_token(n)).collect();
     let found = marks::says(&next, words);
@@ -116,7 +120,7 @@ pub(super) fn parse(parser: &mut Parser) -> Parsed<Command> {
         Ok(Command::Set(dotted(parser)?, None))
     } else if let Some(is_paused) = [false, true]
         .into_iter()
-        .find(|&own| eat(parser, if own { "PAUSE PIPELINE" } else { "RESUME PIPELINE" }))
+        .find(|&pauses| eat(parser, if pauses { "PAUSE PIPELINE" } else { "RESUME PIPELINE" }))
     {
         Ok(Command::Pause { pipeline: parser.parse_identifier()?, is_paused })
     } else if eat(parser, "ALTER PIPELINE") {
@@ -241,7 +245,7 @@ fn create(parser: &mut Parser) -> Parsed<Command> {
     Ok(Command::CreateView { name, replace, columns, query: parser.parse_query()? })
 }
 
-/// Any `WITH (…)`.
+/// Parses an optional `WITH (…)` list of options.
 pub(super) fn options(parser: &mut Parser) -> Parsed<Options> {
     if !eat(parser, "WITH (") {
         return Ok(Vec::new());
@@ -258,7 +262,7 @@ fn dotted(parser: &mut Parser) -> Parsed<Ident> {
     Ok(name)
 }
 
-/// `name = value`. A name by itself is true.
+/// Parses `name = value`. A name by itself has the value `true`.
 pub(super) fn option(parser: &mut Parser) -> Parsed<(Ident, Expr)> {
     let name = dotted(parser)?;
     if matches!(parser.peek_token().token, Token::Comma | Token::RParen) {

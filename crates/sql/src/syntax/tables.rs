@@ -1,4 +1,4 @@
-//! The statements that make, fill and keep tables.
+//! Parses the statements that create, fill and maintain tables.
 
 use sqlparser::ast::{DataType, Expr, Ident, Query};
 use sqlparser::dialect::{Dialect, Precedence};
@@ -8,6 +8,7 @@ use sqlparser::tokenizer::Token;
 
 use super::statement::{Command, Options, Parsed, eat, options, starts_query};
 
+/// What a statement other than `INSERT` does to the table that it names.
 pub enum Action {
     Create {
         replace: Option<bool>,
@@ -27,7 +28,7 @@ pub enum Action {
     Maintain(Option<Box<Expr>>),
 }
 
-/// A column. Only a derived one may leave out its type.
+/// A column's declaration. Only a derived column may leave out its type.
 pub struct Declaration {
     pub name: Ident,
     pub data_type: Option<DataType>,
@@ -36,9 +37,11 @@ pub struct Declaration {
     pub not_null: bool,
 }
 
+/// One clause of `ALTER TABLE`.
 pub enum Alteration {
     Add { column: Box<Declaration>, if_absent: bool },
     Drop { column: Ident, if_exists: bool },
+    /// `ALTER COLUMN … SET EXPRESSION`.
     Express(Ident, Box<Expr>),
     Set(Options),
     Reset(Vec<Ident>),
@@ -46,7 +49,8 @@ pub enum Alteration {
 
 pub struct Insert {
     pub table: Ident,
-    /// With none, the query has all the columns that are not derived.
+    /// The target columns. If none are listed, the query gives all the columns that are not
+    /// derived.
     pub columns: Vec<Ident>,
     pub by_name: bool,
     pub overwrites: bool,
@@ -72,7 +76,7 @@ fn declaration(parser: &mut Parser) -> Parsed<Declaration> {
         Declaration { name, data_type, expression: None, default: None, not_null: false };
     loop {
         if std::mem::take(&mut derives) || is_derived(parser) {
-            column.expression = Some(in_parentheses(parser, |own| own.parse_expr())?);
+            column.expression = Some(in_parentheses(parser, |parser| parser.parse_expr())?);
             _ = eat(parser, "STORED");
         } else if eat(parser, "DEFAULT") {
             column.default = Some(parser.parse_subexpr(super::Thence.prec_value(Precedence::Eq))?);
@@ -100,7 +104,7 @@ fn declaration(parser: &mut Parser) -> Parsed<Declaration> {
 pub fn create(parser: &mut Parser, name: Ident, replace: Option<bool>) -> Parsed<Command> {
     let has_columns = parser.peek_token().token == Token::LParen;
     let columns = if has_columns {
-        in_parentheses(parser, |own| own.parse_comma_separated(declaration))?
+        in_parentheses(parser, |parser| parser.parse_comma_separated(declaration))?
     } else {
         Vec::new()
     };
@@ -124,11 +128,11 @@ pub fn create_index(parser: &mut Parser) -> Parsed<Command> {
     let table = parser.parse_identifier()?;
     let method =
         if eat(parser, "USING") { parser.parse_identifier()? } else { Ident::new("inverted") };
-    let columns = in_parentheses(parser, |own| {
-        let columns = own.parse_comma_separated(|own| own.parse_identifier())?;
-        match own.peek_token() {
+    let columns = in_parentheses(parser, |parser| {
+        let columns = parser.parse_comma_separated(|parser| parser.parse_identifier())?;
+        match parser.peek_token() {
             next if next.token == Token::RParen => Ok(columns),
-            next => own
+            next => parser
                 .expected("only names (to index an expression, add it as a derived column)", next),
         }
     })?;
@@ -154,9 +158,9 @@ fn alteration(parser: &mut Parser) -> Parsed<Alteration> {
         if !eat(parser, "SET EXPRESSION AS") && !eat(parser, "SET EXPRESSION") {
             return parser.expected("SET EXPRESSION AS (…)", parser.peek_token());
         }
-        Ok(Alteration::Express(column, in_parentheses(parser, |own| own.parse_expr())?.into()))
+        Ok(Alteration::Express(column, in_parentheses(parser, |parser| parser.parse_expr())?.into()))
     } else if eat(parser, "SET") {
-        in_parentheses(parser, |own| own.parse_comma_separated(super::statement::option))
+        in_parentheses(parser, |parser| parser.parse_comma_separated(super::statement::option))
             .map(Alteration::Set)
     } else if eat(parser, "RESET") {
         parser.parse_parenthesized_column_list(IsOptional::Mandatory, false).map(Alteration::Reset)
@@ -168,7 +172,7 @@ fn alteration(parser: &mut Parser) -> Parsed<Alteration> {
     }
 }
 
-/// What follows `INSERT`.
+/// Parses what follows `INSERT`.
 pub fn insert(parser: &mut Parser) -> Parsed<Insert> {
     let overwrites = eat(parser, "OVERWRITE");
     if !eat(parser, "INTO") && !overwrites {
@@ -204,7 +208,8 @@ pub fn insert(parser: &mut Parser) -> Parsed<Insert> {
     }
 }
 
-/// Unless the statement is of another kind.
+/// Parses `INSERT`, `ALTER TABLE`, `RELOAD` or `MAINTAIN`. Returns `None` for a statement of
+/// another kind.
 pub fn parse(parser: &mut Parser) -> Parsed<Option<Command>> {
     let action = if eat(parser, "INSERT") {
         return Ok(Some(Command::Insert(insert(parser)?.into())));

@@ -1,4 +1,4 @@
-//! Making small pieces of syntax tree.
+//! Helpers that build and inspect small pieces of syntax tree.
 
 use sqlparser::ast::{CastKind, DataType, Expr, Function, FunctionArg, FunctionArgExpr};
 use sqlparser::ast::{FunctionArgumentList, FunctionArguments, Ident, ObjectName, Query, Select};
@@ -10,7 +10,8 @@ use super::{parser, tokenize};
 
 const OURS: &str = "our own SQL parses";
 
-/// A parser for text that we wrote ourselves, and so has no place in the query.
+/// Returns a parser for text that we wrote ourselves. Its spans are empty, as it is not in the
+/// user's query.
 fn unplaced(text: &str) -> Parser<'static> {
     let mut tokens = tokenize(text).expect(OURS);
     tokens.iter_mut().for_each(|token| token.span = Span::empty());
@@ -25,7 +26,7 @@ pub fn whole_query(text: &str) -> Box<Query> {
     unplaced(text).parse_query().expect(OURS)
 }
 
-/// An expression that a table's definition holds as text.
+/// Parses an expression that a table's definition holds as text.
 pub fn stored(text: &str) -> thence_files::Result<Expr> {
     let mut tokens = super::marks::rewrite(tokenize(text)?)?;
     super::size::check(&tokens)?;
@@ -38,7 +39,7 @@ pub fn stored(text: &str) -> thence_files::Result<Expr> {
     })
 }
 
-/// The folded names that some SQL calls.
+/// Returns the case-folded names of the functions that some SQL calls.
 pub fn called(text: &str) -> Vec<String> {
     let tokens = tokenize(text).unwrap_or_default();
     let name = |pair: &[sqlparser::tokenizer::TokenWithSpan]| match (&pair[0].token, &pair[1].token)
@@ -58,7 +59,7 @@ pub fn null() -> Expr {
     Expr::value(Value::Null)
 }
 
-/// Leaves a null in its place.
+/// Takes an expression, and leaves `NULL` in its place.
 pub fn take(expr: &mut Expr) -> Expr {
     std::mem::replace(expr, null())
 }
@@ -105,8 +106,8 @@ pub fn plain(argument: &FunctionArg) -> Option<&Expr> {
 
 pub fn table(name: Ident) -> TableFactor {
     let mut table = unplaced("t").parse_table_factor().expect(OURS);
-    if let TableFactor::Table { name: own, .. } = &mut table {
-        *own = ObjectName::from(vec![name]);
+    if let TableFactor::Table { name: table_name, .. } = &mut table {
+        *table_name = ObjectName::from(vec![name]);
     }
     table
 }

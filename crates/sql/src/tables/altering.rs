@@ -1,4 +1,4 @@
-//! From statements to a table's definition.
+//! Builds and edits a table's definition from `CREATE TABLE`, `ALTER TABLE` and `CREATE INDEX`.
 
 use std::collections::BTreeMap;
 
@@ -16,6 +16,7 @@ use crate::syntax::Options;
 use crate::syntax::tables::{Alteration, Declaration};
 use crate::types;
 
+/// Adds a column that is not derived, and has no default or constraint.
 pub fn add_plain(definition: &mut Definition, name: &str, data_type: &DataType) -> Result<()> {
     let unstorable = || {
         query_error(format!("a table cannot hold {name}, which is {}", types::name(data_type)))
@@ -26,7 +27,7 @@ pub fn add_plain(definition: &mut Definition, name: &str, data_type: &DataType) 
             "{ORDINAL} is the name under which a table numbers its rows"
         ))
         .help("rename the column, or leave it out with EXCLUDE"));
-    } else if definition.columns.iter().any(|own| fold_name(&own.name) == fold_name(name)) {
+    } else if definition.columns.iter().any(|column| fold_name(&column.name) == fold_name(name)) {
         return Err(
             query_error(format!("there is a column {name} already")).help("give each its own name")
         );
@@ -46,7 +47,7 @@ pub fn add_plain(definition: &mut Definition, name: &str, data_type: &DataType) 
     Ok(())
 }
 
-/// `environment` has the stored functions.
+/// Adds a declared column. `environment` has the stored functions.
 pub fn add(
     definition: &mut Definition,
     column: &Declaration,
@@ -54,7 +55,7 @@ pub fn add(
 ) -> Result<()> {
     let Declaration { name, data_type, expression, default, not_null } = column;
     let [expression, default] =
-        [expression, default].map(|own| own.as_ref().map(ToString::to_string));
+        [expression, default].map(|expr| expr.as_ref().map(ToString::to_string));
     if expression.is_some() && (default.is_some() || *not_null) {
         return Err(query_error("a derived column takes neither DEFAULT nor NOT NULL")
             .help("use coalesce in its expression")
@@ -68,9 +69,9 @@ pub fn add(
             false,
             environment,
         )
-        .map(|own| own.1),
+        .map(|typed| typed.1),
     };
-    data_type.and_then(|own| add_plain(definition, &name.value, &own)).point(name.span)?;
+    data_type.and_then(|data_type| add_plain(definition, &name.value, &data_type)).point(name.span)?;
     let added = definition.columns.last_mut().expect("just added");
     added.expression = expression;
     added.default = default;
@@ -78,16 +79,16 @@ pub fn add(
     Ok(())
 }
 
-/// `check` is asked about each name.
+/// Returns the options' values as text, by lower-case name. `check` validates each name.
 pub fn texts(
     options: &Options,
     environment: &Environment,
     check: impl Fn(&str) -> Result<()>,
 ) -> Result<BTreeMap<String, String>> {
-    let mut found = BTreeMap::new();
+    let mut by_name = BTreeMap::new();
     for (name, value) in options {
         check(&name.value.to_lowercase()).point(name.span)?;
-        if found
+        if by_name
             .insert(
                 name.value.to_lowercase(),
                 bind::option_text(value, environment).point(value.span())?,
@@ -99,7 +100,7 @@ pub fn texts(
                 .point(name.span));
         }
     }
-    Ok(found)
+    Ok(by_name)
 }
 
 pub fn alter(
@@ -124,17 +125,17 @@ pub fn alter(
         Alteration::Drop { column, .. } => {
             let dropped =
                 definition.columns.remove(definition.find(&column.value).point(column.span)?);
-            // An index goes with any of its own columns.
-            definition.indexes.retain(|own| own.columns.iter().all(|name| *name != dropped.name));
+            // Dropping a column drops every index that has it.
+            definition.indexes.retain(|index| index.columns.iter().all(|name| *name != dropped.name));
         }
         Alteration::Express(column, expression) => {
-            let place = definition.find(&column.value).point(column.span)?;
+            let position = definition.find(&column.value).point(column.span)?;
             let refusal = || {
                 query_error(format!("{column} is not a derived column"))
                     .help("add a derived one beside it")
                     .point(column.span)
             };
-            *definition.columns[place].expression.as_mut().ok_or_else(refusal)? =
+            *definition.columns[position].expression.as_mut().ok_or_else(refusal)? =
                 expression.to_string();
         }
         Alteration::Set(options) => {
@@ -163,15 +164,15 @@ pub fn index(
     };
     let method = Method::ALL
         .into_iter()
-        .find(|own| own.name().eq_ignore_ascii_case(&method.value))
+        .find(|candidate| candidate.name().eq_ignore_ascii_case(&method.value))
         .ok_or_else(unknown)?;
-    let column = |own: &Ident| {
-        Ok(definition.columns[definition.find(&own.value).point(own.span)?].name.clone())
+    let column = |ident: &Ident| {
+        Ok(definition.columns[definition.find(&ident.value).point(ident.span)?].name.clone())
     };
     let columns = columns.iter().map(column).collect::<Result<Vec<_>>>()?;
     let name = name.map_or_else(
         || format!("{}_{}_{}", definition.name, columns.join("_"), method.name()),
-        |own| own.value.clone(),
+        |ident| ident.value.clone(),
     );
     Ok(Index { name, method, columns, options })
 }

@@ -1,4 +1,4 @@
-//! `INSERT OVERWRITE`: the new rows of a period, and the loss of its old ones.
+//! `INSERT OVERWRITE`, which replaces the rows of a period or of the whole table.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,7 +16,8 @@ use crate::error::MapDataFusionError;
 #[derive(Clone)]
 pub(super) enum Cleared {
     All,
-    /// Ticks of the column with this key and this many nanoseconds in a tick.
+    /// The rows in these ranges of ticks. `clock` has the time column's key, and the nanoseconds in
+    /// its tick.
     Periods {
         periods: Vec<Range<i128>>,
         clock: Option<(String, i128)>,
@@ -39,7 +40,7 @@ impl Cleared {
         })
     }
 
-    /// With what an `earlier` statement has overwritten in the same table.
+    /// Returns the union with what an `earlier` statement has overwritten in the same table.
     pub fn and(self, earlier: Option<Self>, manifest: &Manifest) -> Result<Self> {
         match (earlier, self) {
             (None, cleared) => Ok(cleared),
@@ -51,19 +52,20 @@ impl Cleared {
                 if then != clock {
                     return Err(other_time(manifest));
                 }
-                let mut all = [first, periods].concat();
-                all.sort_by_key(|period| period.start);
-                all.dedup_by(|next, last| {
+                let mut merged = [first, periods].concat();
+                merged.sort_by_key(|period| period.start);
+                merged.dedup_by(|next, last| {
                     let touches = next.start <= last.end;
                     last.end = if touches { last.end.max(next.end) } else { last.end };
                     touches
                 });
-                Ok(Self::Periods { periods: all, clock })
+                Ok(Self::Periods { periods: merged, clock })
             }
         }
     }
 
-    /// From the start of its first period to the end of its last.
+    /// Returns the range from the start of the first period to the end of the last, or `None` if
+    /// all rows are cleared.
     pub fn extent(&self) -> Option<Range<i128>> {
         let Self::Periods { periods, .. } = self else { return None };
         Some(periods.first()?.start..periods.last()?.end)
@@ -79,7 +81,7 @@ impl Cleared {
 }
 
 impl Maintenance {
-    /// What is left of some segments without the cleared rows.
+    /// Rewrites some segments without the cleared rows, and returns what is left.
     fn outside(
         &self,
         drafts: &Drafts<'_>,
@@ -113,7 +115,8 @@ impl Maintenance {
         self.complete(drafts, snapshot, self.write(drafts, snapshot, rows, like)?)
     }
 
-    /// The change that takes the cleared rows out of a snapshot, and how many they are.
+    /// Returns the change that takes the cleared rows out of a snapshot, and the number of those
+    /// rows.
     pub(super) fn cut(
         &self,
         drafts: &Drafts<'_>,

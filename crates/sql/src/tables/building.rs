@@ -1,5 +1,6 @@
-//! A table's tasks on a cluster. Executors only write files, and the planner commits them. So the
-//! files of a task that runs twice are merely orphans, which clean-up finds.
+//! Runs a table's maintenance tasks on a cluster. Executors only write files, and the process that
+//! planned the tasks commits them. So the files of a task that runs twice are merely orphans, which
+//! clean-up finds.
 
 use std::sync::Arc;
 
@@ -17,12 +18,13 @@ use crate::{Catalog, Session};
 struct MaintenanceSpec {
     database: Pinned,
     folder: String,
-    /// One for each of the stage's tasks, and when they began.
+    /// One maintenance task for each of the stage's tasks.
     tasks: Vec<Task>,
+    /// When the tasks began.
     started: i64,
 }
 
-/// What each task has built, with the names of its files.
+/// Runs tasks on the cluster. Returns what each has built, with the names of its files.
 pub(super) fn elsewhere(
     maintenance: &Maintenance,
     cluster: &Arc<dyn Cluster>,
@@ -48,7 +50,7 @@ pub(super) fn elsewhere(
     Delivery::new(cluster.clone(), job_spec, maintenance.pool().cancelled.clone()).said()
 }
 
-/// An executor's part.
+/// Runs one maintenance task on an executor, and sends back what it built.
 pub(crate) fn build(task: &thence_exchange::Task<'_>) -> Result<()> {
     let spec = from_json::<MaintenanceSpec>(&task.job_spec.spec[0])?;
     let outbox = Outbox::new(task);

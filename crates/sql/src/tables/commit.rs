@@ -1,13 +1,13 @@
 //! Committing a transaction, if what it read still holds.
 //!
-//! A change to one table that read no other is one entry in that table's journal. Anything more is a
-//! [joint commit](thence_store::JointCommit): the tables that are written take intents, the tables
-//! that were only read are checked, and the catalog decides.
+//! A change to one table that read no other is one entry in that table's journal. Anything more is
+//! a [joint commit](thence_store::JointCommit): the tables that are written take intents, the
+//! tables that were only read are checked, and the catalog decides.
 //!
-//! A commit conflicts with any other that has changed the rows that it read. There is one exception,
-//! without which nothing could be computed from a table that a stream is filling. Rows that have only
-//! been added, to a table that the transaction does not write, by a writer that read nothing, count
-//! as having come after it.
+//! A commit conflicts with any other that has changed the rows that it read. There is one
+//! exception, without which nothing could be computed from a table that a stream is filling. Rows
+//! that have only been added, to a table that the transaction does not write, by a writer that read
+//! nothing, count as having come after it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
@@ -28,25 +28,28 @@ use super::transaction::{Edit, Files, IfChanged, Work};
 use super::{Maintenance, Snapshot};
 use crate::bind::Environment;
 
-/// Maintenance may replace a segment that is being cut, and then only the cut is made again.
+/// How often a commit is tried. Maintenance may replace a segment that an overwrite is cutting rows
+/// from, and then only the cut is made again.
 const MAX_TRIES: u64 = 10;
-/// In milliseconds, for a table that is too damaged to give its own.
+/// The grace period, in milliseconds, of a table that is too damaged to give its own.
 const USUAL_GRACE: i64 = 3_600_000;
 
+/// The commit of one transaction, across all its tries.
 pub(super) struct Commit<'c> {
     work: &'c Work,
     environment: &'c Environment,
     store: &'c thence_store::Database,
-    /// Those that a write may depend on.
+    /// The reads that a write may depend on.
     reads: RefCell<Reads>,
-    /// The least sequence among the reads that were not checked, as the commit can precede what has
-    /// come since.
+    /// The least catalog sequence among the reads that were not checked, because this commit can be
+    /// ordered before the writes that have come since.
     precedes: Cell<Option<u64>>,
-    /// Whether it is one statement that makes a new table, and so can precede any other commit.
+    /// Whether the transaction is one statement that creates a new table, and so can precede any
+    /// other commit.
     only_creates: bool,
     files: &'c mut Files,
-    /// The tables that others can see, and that it changes, in order of their folders. One that it
-    /// drops has no writes.
+    /// The tables that others can see and that the transaction changes, in order of their folders.
+    /// A table that it drops has no writes.
     targets: Vec<Staged>,
 }
 
@@ -101,7 +104,8 @@ impl<'c> Commit<'c> {
         };
         let mut targets: Vec<Staged> = work.tables.values().filter(is_target).cloned().collect();
         let only_creates = work.is_one_statement && targets.is_empty() && dropped.is_empty();
-        // An intent keeps other writers out of a table from the check of the reads until it is gone.
+        // An intent keeps other writers out of a table from the check of the reads until it is
+        // gone.
         for table in dropped.iter().filter(|_| !reads.is_empty()).map(|folder| store.table(folder))
         {
             if reads.contains_key(&table.folder) || table.snapshot().is_ok() {
@@ -129,7 +133,7 @@ impl<'c> Commit<'c> {
         self.targets.iter().any(|staged| staged.table.folder == folder)
     }
 
-    /// The tables that it has read and does not change.
+    /// Returns the tables that the transaction has read and does not change.
     fn sources(&self) -> Vec<Arc<Table>> {
         let reads = self.reads.borrow();
         let folders = reads.keys().filter(|folder| !self.is_target(folder));
@@ -154,8 +158,9 @@ impl<'c> Commit<'c> {
         Ok(())
     }
 
-    /// Whether no commit after `sequence` can have put what it read in the tables that this one
-    /// writes, or in an earlier table of a name that this one creates. This would have to follow it.
+    /// Whether this commit can be ordered before every commit after `sequence`. It would have to
+    /// follow one that may have put what it read in a table that this commit writes, or in an
+    /// earlier table of a name that this commit creates.
     fn is_first_since(&self, sequence: u64, catalog: &Catalog) -> bool {
         let mut folders = self.targets.iter().map(|staged| &staged.table.folder);
         let takes_free_name = self.work.edits.values().any(|edit| edit.before.is_none());
@@ -172,7 +177,7 @@ impl<'c> Commit<'c> {
         }
     }
 
-    /// The entries to commit, unless there is nothing to do after all.
+    /// Returns the catalog entries to commit, or `None` if there is nothing to do after all.
     fn entries(&self, catalog: &Catalog) -> Result<Option<Vec<Assignment>>> {
         let targets = self.targets.iter().map(|staged| staged.table.clone());
         let mut tables = targets.chain(self.sources());
@@ -243,11 +248,11 @@ impl<'c> Commit<'c> {
         Ok(earlier.transpose()?.flatten().is_none())
     }
 
-    /// The outer error comes before the catalog is asked, so nothing has been committed. The inner
-    /// result says whether the catalog did commit.
-    fn commit_jointly(&self, all: &[Planned<'_>]) -> Result<Result<bool>> {
+    /// Makes a joint commit. The outer error comes before the catalog is asked, so nothing has been
+    /// committed. The inner result says whether the catalog did commit.
+    fn commit_jointly(&self, changes: &[Planned<'_>]) -> Result<Result<bool>> {
         let mut joint = JointCommit::begin(self.store)?;
-        for planned in all {
+        for planned in changes {
             let holds = |latest: &Manifest, change: &Change| self.holds(planned, latest, change);
             if !joint.intend(&planned.staged.table, planned.change.clone(), holds)? {
                 return Ok(Ok(false));
@@ -271,23 +276,23 @@ impl<'c> Commit<'c> {
         ))
     }
 
-    /// One try. Returns whether it committed.
+    /// Tries once to commit, and returns whether it did.
     fn attempt(&mut self) -> Result<bool> {
         let targets = self.targets.clone();
         let drafts: Vec<_> = targets.iter().map(|staged| Drafts::new(&staged.table)).collect();
-        let all = targets.iter().zip(&drafts).map(|(staged, drafts)| self.plan(staged, drafts));
-        let all = all.collect::<Result<Vec<_>>>()?;
-        let committed = match &all[..] {
+        let changes = targets.iter().zip(&drafts).map(|(staged, drafts)| self.plan(staged, drafts));
+        let changes = changes.collect::<Result<Vec<_>>>()?;
+        let committed = match &changes[..] {
             [] if self.work.edits.is_empty() => Ok(false),
             [only] if self.work.edits.is_empty() && self.sources().is_empty() => {
                 let table = &only.staged.table;
                 let holds = |latest: &Manifest, change: &Change| self.holds(only, latest, change);
                 table.commit(&Drafts::new(table), only.change.clone(), holds)
             }
-            all => self.commit_jointly(all)?,
+            changes => self.commit_jointly(changes)?,
         };
         if committed.as_ref().map_or_else(may_have_committed, |is_committed| *is_committed) {
-            for (planned, drafts) in all.iter().zip(drafts) {
+            for (planned, drafts) in changes.iter().zip(drafts) {
                 let folder = drafts.table.folder.clone();
                 self.files.drafts.entry(folder.clone()).or_default().extend(drafts.release());
                 self.keep(&folder, &planned.change.0);
@@ -296,7 +301,7 @@ impl<'c> Commit<'c> {
         committed
     }
 
-    /// Spares the files that a change names.
+    /// Exempts the files that a change names from deletion when the transaction ends.
     fn keep(&mut self, folder: &str, change: &Change) {
         let named: BTreeSet<&str> = change.segments().flat_map(Segment::names).collect();
         if let Some(names) = self.files.drafts.get_mut(folder) {
@@ -311,7 +316,7 @@ impl<'c> Commit<'c> {
             }
             match self.attempt() {
                 Err(error) if error.kind == ErrorKind::Conflict && tries < MAX_TRIES => {
-                    // Two writers that have met should not meet again.
+                    // A random pause keeps two writers that have collided from colliding again.
                     self.store
                         .store
                         .storage
@@ -340,7 +345,7 @@ impl<'c> Commit<'c> {
         })
     }
 
-    /// Returns any notices.
+    /// Commits the transaction, and then runs any maintenance that follows it. Returns any notices.
     pub fn run(mut self) -> Result<Vec<String>> {
         let work = self.work;
         let created = work.created();

@@ -19,6 +19,7 @@ use crate::catalog::{Catalog, View};
 use crate::error::{Point, did_you_mean, query_error};
 use crate::syntax::{Command, Script, Statement, Text};
 
+/// An open database, with a cache of its parsed definitions.
 pub struct Database {
     pub store: thence_store::Database,
     stored: Mutex<Option<Arc<Stored>>>,
@@ -26,16 +27,17 @@ pub struct Database {
     pub watch: OnceLock<Arc<dyn Watch>>,
 }
 
-/// The definitions at one moment.
+/// The database's stored definitions at one moment, parsed.
 pub struct Stored {
     pub entries: Arc<Entries>,
-    /// Its views and functions.
+    /// The stored views and functions.
     pub(crate) catalog: Catalog,
-    /// By key. A source is opened only when a query names it.
+    /// The statement of each object but the tables, by catalog key. A source is opened only when a
+    /// query names it.
     statements: BTreeMap<String, Arc<Statement>>,
-    /// By key: why a statement with a password could not be read.
+    /// Why each statement with a password could not be read, by catalog key.
     unreadable: BTreeMap<String, Error>,
-    /// By folder.
+    /// A cache of each table's bound definition, by folder.
     shapes: Mutex<BTreeMap<String, Arc<Shape>>>,
 }
 
@@ -54,8 +56,8 @@ impl Stored {
                 }
             };
             // A project that has moved with its data goes on from where it now is.
-            let folder = Some(PathBuf::from(folder)).filter(|own| {
-                own.is_dir() && std::env::current_dir().is_ok_and(|here| here != *own)
+            let folder = Some(PathBuf::from(folder)).filter(|path| {
+                path.is_dir() && std::env::current_dir().is_ok_and(|here| here != *path)
             });
             let text = Text {
                 name: format!("the {} {name}", object.name()),
@@ -91,7 +93,8 @@ impl Stored {
         Ok(Self { entries, catalog, statements, unreadable, shapes: Mutex::default() })
     }
 
-    /// What has this name, which for a relation may be another kind of object.
+    /// Returns the entry with this name. Tables, views and sources share names, so it may be
+    /// another kind of object.
     pub fn entry(&self, object: Object, name: &str) -> Option<&Entry> {
         self.entries.0.get(&object.key(&fold_name(name)))
     }
@@ -125,7 +128,8 @@ impl Stored {
         .point(name.span)
     }
 
-    /// A table sees the stored functions, and none of the session's own.
+    /// Binds a table's definition. A table sees the stored functions, and none of the session's
+    /// own.
     pub(crate) fn shape(
         &self,
         definition: Arc<Definition>,
@@ -150,7 +154,7 @@ impl Stored {
         environment: &Environment,
     ) -> Result<Snapshot> {
         let is_current =
-            |own: &Arc<Shape>| Arc::ptr_eq(&own.layout.definition, &manifest.definition);
+            |shape: &Arc<Shape>| Arc::ptr_eq(&shape.layout.definition, &manifest.definition);
         let known = lock(&self.shapes).get(&table.folder).cloned().filter(is_current);
         let shape = known.map_or_else(
             || self.shape(manifest.definition.clone(), environment).map(Arc::new),
@@ -176,7 +180,8 @@ impl Database {
         }
     }
 
-    /// The folder is made by the first statement that stores something.
+    /// Opens the database in a local folder or in S3. The folder is created by the first statement
+    /// that stores something.
     pub fn open(path: &Path, resources: &Resources) -> Result<Arc<Self>> {
         let label = path.to_string_lossy();
         let failed = |cause| Error::io("open the database", cause).in_file(&label);

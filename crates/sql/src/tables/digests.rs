@@ -1,4 +1,4 @@
-//! How a table that dedups and then rolls up knows a late copy of a row.
+//! How a table that dedups and then rolls up recognizes a late duplicate of a row.
 //!
 //! A rollup loses the rows themselves. So each move also stores a *digest* of every row that it
 //! rolls up: its rounded time, and a hash of its plain columns. Digests are segments of their own,
@@ -24,16 +24,16 @@ use super::{Maintenance, Snapshot, altering};
 use crate::error::{MapDataFusionError, external, query_error};
 use crate::functions;
 
-/// The columns of a digest. No column of a user's can have these names.
+/// The names of a digest's columns. No column of a user's can have these names.
 const TICKS: &str = "\nticks";
 const HASH: &str = "\nhash";
 
-/// The rows of a move that are no copies of earlier ones.
+/// The rows of a move that are not duplicates of earlier ones.
 pub(super) struct Unseen {
     pub rows: LogicalPlanBuilder,
-    /// Of all the rows of their windows.
+    /// The digests of all the rows of the move's windows.
     pub digests: Vec<Segment>,
-    /// The ids of those that they replace.
+    /// The ids of the digest segments that `digests` replace.
     pub old_digests: Vec<u64>,
 }
 
@@ -44,7 +44,8 @@ fn mix(value: u64) -> u64 {
     value ^ (value >> 31)
 }
 
-/// A null adds nothing, so a row keeps its hash when a column is added.
+/// Hashes each row, salting each column by its id. A null adds nothing, so a row keeps its hash
+/// when a column is added.
 fn hash_rows(ids: &[u32], columns: &[ArrayRef]) -> Result<ArrayRef> {
     let mut hashes = vec![0u64; columns[0].len()];
     for (&id, column) in ids.iter().zip(columns) {
@@ -119,7 +120,8 @@ impl Maintenance {
         Ok(snapshot.manifest.digests.iter().filter(is_before).map(|segment| segment.id).collect())
     }
 
-    /// The starts of the windows that have moved with no digests, under other options or in format 1.
+    /// The starts of the windows that have moved with no digests, under other options or in format
+    /// 1.
     fn windows_without_digests(&self, snapshot: &Snapshot) -> Result<BTreeSet<i128>> {
         let time = snapshot.timeline()?;
         let start = |of: &Snapshot, segment: &Segment| {
@@ -138,7 +140,8 @@ impl Maintenance {
         Ok(windows)
     }
 
-    /// Fails if a new row belongs to a window in which a copy would not be known for one.
+    /// Fails if a new row belongs to a window that has no digests, where a duplicate could not be
+    /// recognized.
     pub(super) fn check_copies_can_be_told(
         &self,
         snapshot: &Snapshot,

@@ -1,4 +1,4 @@
-//! New rows: giving them the table's columns, and committing them.
+//! Loads new rows: converts them to the table's columns, writes them, and stages or commits them.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,16 +20,17 @@ use crate::source::Placement;
 use crate::syntax::tables::Insert;
 use crate::{Outcome, functions, plan, run, types};
 
-/// Writes rows with the columns that a table had when this was made. Later ones are computed on the fly.
+/// Writes rows with the columns that a table had when the loader was made. Derived columns that are
+/// added later are computed on the fly.
 pub struct Loader {
     pub maintenance: Maintenance,
     pub snapshot: Snapshot,
     pub(super) environment: Environment,
-    /// A backfill's. Every row's time must be in it.
+    /// The period that a backfill overwrites. Every row's time must be in it.
     pub(super) period: Option<Range<i128>>,
 }
 
-/// What a stream commits with its rows.
+/// The checkpoint that a stream commits with its rows.
 pub struct Receipt<'r> {
     pub job: &'r str,
     pub before: Option<&'r Mark>,
@@ -45,13 +46,14 @@ pub struct Retry<'r> {
 }
 
 impl Retry<'_> {
-    /// As a table remembers it.
+    /// Returns the request's name, as a table's manifest records it.
     fn name(self) -> Arc<str> {
         format!("{}\n{}", self.key, self.digest).into()
     }
 }
 
-/// The rows that a [named](Retry::name) request wrote, if the table has seen its key.
+/// Returns how many rows a [named](Retry::name) request wrote, if the table has seen its key. Fails
+/// if the key was used for other rows.
 pub(super) fn earlier_rows(request: &str, manifest: &Manifest) -> Result<Option<u64>> {
     let key = request.split_inclusive('\n').next().unwrap_or_default();
     match manifest.requests.iter().rfind(|(seen, _)| seen.starts_with(key)) {
@@ -83,7 +85,7 @@ impl Loader {
         })
     }
 
-    /// The loader of a statement, and the rows that it is to write.
+    /// Returns the loader of an `INSERT`, and the bound query of the rows that it is to write.
     pub(crate) fn of(insert: &Insert, environment: &Environment) -> Result<(Self, bind::Bound)> {
         let mut loader = Self::new(environment.table(&insert.table)?, environment)?;
         if let Some(edges) = &insert.period {
@@ -98,13 +100,13 @@ impl Loader {
                 .time
                 .ok_or_else(timeless)
                 .point(insert.table.span)?;
-            let [from, to] = edges.each_ref().map(|own| {
+            let [from, to] = edges.each_ref().map(|edge| {
                 bind::ticks(
-                    own,
+                    edge,
                     &loader.snapshot.layout().fields[time.column].data_type,
                     environment,
                 )
-                .point(own.span())
+                .point(edge.span())
             });
             loader.period = Some(from?.into()..to?.into());
             if loader.period.as_ref().is_some_and(Range::is_empty) {
@@ -125,7 +127,9 @@ impl Loader {
         Ok((loader, bound))
     }
 
-    /// The rows with all the table's columns. `names` are those of the query's, unless it has the plain ones.
+    /// Returns a plan of the same rows with all the table's columns. `names` are the columns that
+    /// the query fills. If there are none, and it is not `by_name`, it fills the plain columns in
+    /// order.
     pub fn conform(
         &self,
         plan: LogicalPlan,
@@ -137,30 +141,30 @@ impl Loader {
         let absences: Vec<_> =
             given.extract_if(.., |column| column.name.starts_with(&absence_column(""))).collect();
         let definition = &shape.layout.definition;
-        let time = shape.layout.settings.time.map(|own| own.column);
+        let time = shape.layout.settings.time.map(|timeline| timeline.column);
         let names = if by_name {
-            given.iter().map(|own| Ident::new(&own.name)).collect()
+            given.iter().map(|column| Ident::new(&column.name)).collect()
         } else {
             names.to_vec()
         };
         let mut targets: Vec<usize> = shape.plain().filter(|_| names.is_empty()).collect();
         for name in &names {
-            let own = definition.find(&name.value).point(name.span)?;
-            if shape.derived[own].is_some() {
+            let target = definition.find(&name.value).point(name.span)?;
+            if shape.derived[target].is_some() {
                 return Err(query_error(format!(
                     "{name} is a derived column, which the table computes"
                 ))
                 .help("leave it out")
                 .point(name.span));
-            } else if targets.contains(&own) {
+            } else if targets.contains(&target) {
                 return Err(query_error(format!("{name} is named twice"))
                     .help("leave one out")
                     .point(name.span));
             }
-            targets.push(own);
+            targets.push(target);
         }
         if targets.len() != given.len() {
-            let names: Vec<&str> = targets.iter().map(|&own| shape.name(own)).collect();
+            let names: Vec<&str> = targets.iter().map(|&target| shape.name(target)).collect();
             let error = query_error(format!(
                 "the query has {} column(s), and {} takes {}: {}",
                 given.len(),
@@ -185,18 +189,18 @@ impl Loader {
         let (plan, values) = rereading::values(plan, &filled.collect::<Vec<_>>())?;
 
         let checked =
-            |own: usize, value: Expr| match (Some(own) == time, definition.columns[own].not_null) {
+            |column: usize, value: Expr| match (Some(column) == time, definition.columns[column].not_null) {
                 (false, false) => value,
                 (is_time, _) => {
-                    functions::required(shape.name(own), self.period.clone().filter(|_| is_time))
+                    functions::required(shape.name(column), self.period.clone().filter(|_| is_time))
                         .call(vec![value])
                 }
             };
         let column = |index: usize| {
             let to = &shape.layout.fields[index].data_type;
-            let place = targets.iter().position(|target| *target == index);
-            let value = place
-                .map(|place| values[place].clone())
+            let position = targets.iter().position(|target| *target == index);
+            let value = position
+                .map(|position| values[position].clone())
                 .or(shape.defaults[index].clone())
                 .unwrap_or(lit(ScalarValue::Null));
             let from = &value.get_type(plan.schema()).map_df_err()?;
@@ -212,7 +216,7 @@ impl Loader {
                 return Err(error.help("check the order of the columns, or convert it, as from_epoch_millis does a count"));
             }
             let mut value = placement(index).cast(value, from, to);
-            let absence = place.map(|place| absence_column(&given[place].name));
+            let absence = position.map(|position| absence_column(&given[position].name));
             let is_absent = absences.iter().find(|column| Some(&column.name) == absence.as_ref());
             if let Some((is_absent, default)) = is_absent.zip(shape.defaults[index].clone()) {
                 let from = &default.get_type(plan.schema()).map_df_err()?;
@@ -229,12 +233,12 @@ impl Loader {
                 .and_then(LogicalPlanBuilder::build)
                 .map_df_err()?,
         )?;
-        let Some(time) = time.filter(|&own| shape.derived[own].is_some()) else { return Ok(all) };
-        let column = |own: usize| {
-            if own == time {
-                checked(own, shape.column(own)).alias(shape.name(own))
+        let Some(time) = time.filter(|&column| shape.derived[column].is_some()) else { return Ok(all) };
+        let column = |index: usize| {
+            if index == time {
+                checked(index, shape.column(index)).alias(shape.name(index))
             } else {
-                shape.column(own)
+                shape.column(index)
             }
         };
         LogicalPlanBuilder::from(all)
@@ -243,7 +247,8 @@ impl Loader {
             .map_df_err()
     }
 
-    /// A few rows are kept for the log, and more become segments of this tier.
+    /// Keeps the rows for the log if they are few, and otherwise writes them as segments of this
+    /// tier.
     fn load(
         &self,
         drafts: &Drafts<'_>,
@@ -260,12 +265,12 @@ impl Loader {
             let Some(batch) = batches.next().transpose()? else {
                 let fields = layout.fields[..layout.ordinal()]
                     .iter()
-                    .map(|own| arrow::datatypes::Field::new(&own.key, own.data_type.clone(), true));
+                    .map(|field| arrow::datatypes::Field::new(&field.key, field.data_type.clone(), true));
                 let schema = Arc::new(arrow::datatypes::Schema::new(fields.collect::<Vec<_>>()));
                 let keyed = first
                     .iter()
-                    .map(|own: &RecordBatch| {
-                        run::as_expected(own.columns(), own.num_rows(), &schema)
+                    .map(|batch: &RecordBatch| {
+                        run::as_expected(batch.columns(), batch.num_rows(), &schema)
                     })
                     .collect::<Result<Vec<_>>>()?;
                 return Ok(Loaded {
@@ -287,9 +292,9 @@ impl Loader {
         );
         let segments = writer.write(
             self.maintenance.pool(),
-            first.into_iter().map(Ok).chain(batches).map(|own| Ok((Label::default(), own?))),
+            first.into_iter().map(Ok).chain(batches).map(|batch| Ok((Label::default(), batch?))),
         )?;
-        Ok(Loaded { rows: segments.iter().map(|own| own.rows).sum(), segments, logged: None })
+        Ok(Loaded { rows: segments.iter().map(|segment| segment.rows).sum(), segments, logged: None })
     }
 
     pub(super) fn run(
@@ -342,12 +347,12 @@ impl Loader {
         let loaded = self.load(&drafts, &mut batches.into_iter().map(Ok), Tier::Consuming)?;
         self.maintenance.check_copies_can_be_told(&self.snapshot, &loaded)?;
         let Loaded { segments, logged, rows } = loaded;
-        let mark = |own: &Receipt<'_>| {
+        let mark = |receipt: &Receipt<'_>| {
             Ok((
-                own.job.to_owned(),
+                receipt.job.to_owned(),
                 Mark {
-                    state: drafts.write("state", own.state, &[])?,
-                    behind: own.behind,
+                    state: drafts.write("state", receipt.state, &[])?,
+                    behind: receipt.behind,
                     at: self.maintenance.now(),
                 },
             ))
@@ -355,9 +360,9 @@ impl Loader {
         let job: Option<(String, Mark)> =
             receipt.as_ref().map(mark).transpose().map_err(|error: thence_files::Error| error)?;
         let holds = |manifest: &Manifest, _: &Change| match &receipt {
-            Some(own)
-                if manifest.jobs.get(own.job).map(|own| &own.state.name)
-                    != own.before.map(|own| &own.state.name) =>
+            Some(receipt)
+                if manifest.jobs.get(receipt.job).map(|committed| &committed.state.name)
+                    != receipt.before.map(|expected| &expected.state.name) =>
             {
                 Err(Table::conflict(manifest, "is running the same stream"))
             }
@@ -368,8 +373,8 @@ impl Loader {
             (Change { appended: segments, job: job.clone(), ..Change::default() }, logged),
             holds,
         )?;
-        receipt.and_then(|own| own.before).into_iter().for_each(|own| table.discard(own));
-        Ok(job.map(|own| own.1))
+        receipt.and_then(|receipt| receipt.before).into_iter().for_each(|previous| table.discard(previous));
+        Ok(job.map(|job| job.1))
     }
 
     /// See [`Maintenance::tidy`].

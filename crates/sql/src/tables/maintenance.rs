@@ -20,6 +20,7 @@ use crate::{plan, run};
 /// A task that loses a race is planned again, but not for ever.
 const MAX_CONFLICTS: usize = 20;
 
+/// Runs and commits the maintenance tasks of one table.
 pub struct Maintenance {
     pub table: Arc<Table>,
     pub(super) database: Arc<Database>,
@@ -30,48 +31,48 @@ pub struct Maintenance {
 #[derive(Clone, Copy)]
 pub(super) enum Upkeep {
     Reload,
-    /// With any `UNTIL`, in milliseconds.
+    /// `MAINTAIN`, with any `UNTIL` time in milliseconds.
     Maintain(Option<i64>),
 }
 
 /// A task's work, before it is committed.
 #[derive(Default)]
 pub(super) struct Made {
-    /// What it read, besides the task's own segments.
+    /// The segments that the task read besides its own inputs.
     pub also: Vec<Arc<Segment>>,
     pub segments: Vec<Segment>,
     pub digests: Vec<Segment>,
-    /// The ids of the digests that those replace, or that have expired.
+    /// The ids of the digest segments that `digests` replace, or that have expired.
     pub old_digests: Vec<u64>,
     pub dropped: u64,
-    /// The windows whose offline segments it has replaced.
+    /// The windows whose offline segments the task has replaced.
     pub windows: Vec<Range<i128>>,
 }
 
-/// The same as a change, which holds only if no other has touched these windows.
+/// A task's work as a change, which holds only if no other change has touched these windows.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub(super) struct Built(Change, Vec<Range<i128>>);
 
 pub(super) fn rows_in(segments: &[Arc<Segment>]) -> u64 {
-    segments.iter().map(|own| own.rows).sum()
+    segments.iter().map(|segment| segment.rows).sum()
 }
 
 impl Maintenance {
     pub(crate) fn new(table: Arc<Table>, environment: &Environment) -> Result<Self> {
-        // No row that has been committed may be set aside.
+        // No row that has been committed may be rejected.
         let engine = Arc::new(environment.engine.strict());
         let mut environment = Environment { engine, ..environment.clone() };
         environment.catalog.lease = None;
         Ok(Self { table, database: environment.catalog.database()?.clone(), environment })
     }
 
-    /// What has been committed, whatever transaction is open.
+    /// Returns the table as it is committed, whatever transaction is open.
     pub fn snapshot(&self) -> Result<Snapshot> {
         let stored = self.database.stored()?;
         stored.snapshot(self.table.clone(), self.table.snapshot()?, &self.environment)
     }
 
-    /// The values of a plan's one column of whole numbers.
+    /// Runs a plan that has one column of whole numbers, and returns its values.
     pub(super) fn numbers(&self, rows: LogicalPlanBuilder) -> Result<Vec<i64>> {
         let plan = plan::optimize(rows.build().map_df_err()?)?;
         let values = run::column(&plan, &self.environment.engine, usize::MAX >> 1)?;
@@ -108,7 +109,7 @@ impl Maintenance {
         }
     }
 
-    /// Rows with all the fields, as segments.
+    /// Writes rows that have all the layout's fields as segments.
     pub(super) fn write(
         &self,
         drafts: &Drafts<'_>,
@@ -125,7 +126,8 @@ impl Maintenance {
         )
     }
 
-    /// `labelled` cuts a batch into runs that belong in one segment.
+    /// Runs a plan, and writes its rows as segments. `labelled` cuts a batch into runs that each
+    /// belong in one segment.
     pub(super) fn store(
         &self,
         rows: LogicalPlanBuilder,
@@ -134,12 +136,12 @@ impl Maintenance {
     ) -> Result<Vec<Segment>> {
         let plan = plan::optimize(rows.build().map_df_err()?)?;
         let written = run::feed(&plan, &self.environment.engine, |batches| {
-            writer.write(self.pool(), run::flatten(batches.map(|own| labelled(own?))))
+            writer.write(self.pool(), run::flatten(batches.map(|batch| labelled(batch?))))
         });
         Ok(written?.0)
     }
 
-    /// The same rows in this tier, sorted as it wants.
+    /// Rewrites the rows of some segments for this tier, in the tier's sort order.
     pub(super) fn rewrite(
         &self,
         drafts: &Drafts<'_>,
@@ -148,9 +150,9 @@ impl Maintenance {
         tier: Tier,
     ) -> Result<Vec<Segment>> {
         let layout = snapshot.layout();
-        let created = segments.iter().map(|own| own.created).min().unwrap_or(0);
+        let created = segments.iter().map(|segment| segment.created).min().unwrap_or(0);
         let order = layout.order(tier);
-        let partition = segments.first().and_then(|own| own.partition.clone());
+        let partition = segments.first().and_then(|segment| segment.partition.clone());
         let like = Segment {
             tier,
             created,
@@ -162,7 +164,7 @@ impl Maintenance {
         let keys = order
             .iter()
             .chain([&layout.ordinal()])
-            .map(|&own| snapshot.shape.column(own).sort(true, false))
+            .map(|&column| snapshot.shape.column(column).sort(true, false))
             .collect::<Vec<_>>();
         self.write(
             drafts,
@@ -194,41 +196,41 @@ impl Maintenance {
             } else if !missing.is_empty() {
                 let rows = snapshot
                     .rows(&[Arc::new(segment.clone())], false)?
-                    .project(missing.iter().map(|&own| snapshot.shape.column(own)))
+                    .project(missing.iter().map(|&column| snapshot.shape.column(column)))
                     .map_df_err()?;
                 let writer = self.writer(
                     drafts,
-                    missing.iter().map(|&own| layout.fields[own].clone()).collect(),
+                    missing.iter().map(|&column| layout.fields[column].clone()).collect(),
                     Segment::default(),
                     u64::MAX,
                 );
                 segment.files.extend(
                     self.store(rows, writer, |batch| Ok(vec![(Label::default(), batch)]))?
                         .into_iter()
-                        .flat_map(|own| own.files),
+                        .flat_map(|written| written.files),
                 );
             }
             done.push(layout.trimmed(&segment));
         }
-        let lacking = done.iter().enumerate().flat_map(|(place, own)| {
-            layout.missing_indexes(own, own.tier).into_iter().map(move |wanted| Ok((place, wanted)))
+        let lacking = done.iter().enumerate().flat_map(|(position, segment)| {
+            layout.missing_indexes(segment, segment.tier).into_iter().map(move |wanted| Ok((position, wanted)))
         });
         let mut built = Vec::new();
-        let build = |(place, wanted)| {
-            Ok((place, self.table.write_index(drafts, layout, &done[place], wanted)?))
+        let build = |(position, wanted)| {
+            Ok((position, self.table.write_index(drafts, layout, &done[position], wanted)?))
         };
-        self.pool().for_each(lacking, build, |own| {
-            built.push(own);
+        self.pool().for_each(lacking, build, |index_file| {
+            built.push(index_file);
             Ok(())
         })?;
-        built.into_iter().for_each(|(place, index): (usize, _)| done[place].indexes.push(index));
+        built.into_iter().for_each(|(position, index): (usize, _)| done[position].indexes.push(index));
         Ok(done)
     }
 
     pub(super) fn report(&self, kind: Kind, started: i64, period: Option<Range<i128>>) -> Report {
-        let period = period.map(|own| {
-            [own.start, own.end]
-                .map(|own| own.clamp(i64::MIN.into(), i64::MAX.into()) as i64)
+        let period = period.map(|period| {
+            [period.start, period.end]
+                .map(|edge| edge.clamp(i64::MIN.into(), i64::MAX.into()) as i64)
                 .into()
         });
         Report {
@@ -243,6 +245,7 @@ impl Maintenance {
         }
     }
 
+    /// Writes a task's files, and returns the change that would commit them.
     pub(super) fn build(
         &self,
         drafts: &Drafts<'_>,
@@ -258,7 +261,7 @@ impl Maintenance {
             Kind::Seal | Kind::Compact => {
                 plain(self.rewrite(drafts, snapshot, &inputs, Tier::Realtime)?)
             }
-            Kind::Reload => plain(inputs.iter().map(|own| Segment::clone(own)).collect()),
+            Kind::Reload => plain(inputs.iter().map(|segment| Segment::clone(segment)).collect()),
             Kind::Move => {
                 self.moved(drafts, snapshot, &inputs, task.before.unwrap_or(i64::MIN).into())?
             }
@@ -275,21 +278,21 @@ impl Maintenance {
         let added = self.complete(drafts, snapshot, segments)?;
         inputs.extend(also);
 
-        let times = || inputs.iter().filter_map(|own| layout.times(own));
+        let times = || inputs.iter().filter_map(|segment| layout.times(segment));
         let period = match (
             windows.first().zip(windows.last()),
             layout.settings.time.filter(|_| task.kind == Kind::Retention),
         ) {
             (Some((first, last)), _) => Some(first.start..last.end),
-            (_, time) => times().map(|own| own.0).min().zip(times().map(|own| own.1).max()).map(
-                |(least, most)| {
-                    time.map_or(least..most, |own| own.window(least).start..own.window(most).end)
+            (_, time) => times().map(|range| range.0).min().zip(times().map(|range| range.1).max()).map(
+                |(earliest, latest)| {
+                    time.map_or(earliest..latest, |timeline| timeline.window(earliest).start..timeline.window(latest).end)
                 },
             ),
         };
         let report = Report {
             rows_in: rows_in(&inputs),
-            rows_out: added.iter().map(|own| own.rows).sum(),
+            rows_out: added.iter().map(|segment| segment.rows).sum(),
             rows_dropped: dropped,
             ..self.report(task.kind, started, period)
         };
@@ -299,14 +302,15 @@ impl Maintenance {
             digests,
             drained: task.log,
             added,
-            boundary: report.period.filter(|_| !windows.is_empty()).map(|own| own.1),
+            boundary: report.period.filter(|_| !windows.is_empty()).map(|period| period.1),
             report: (task.kind != Kind::Spill).then(|| report.into()),
             ..Change::default()
         };
         Ok(Built(change, windows))
     }
 
-    /// A spill is a few rows of the log, and retention writes nothing, so those stay here.
+    /// Returns the cluster to run a task on, if there is one. A spill is a few rows of the log, and
+    /// retention writes nothing, so those run locally.
     fn cluster_for(&self, task: &Task) -> Option<&Arc<dyn thence_exchange::Cluster>> {
         self.environment
             .catalog
@@ -319,24 +323,24 @@ impl Maintenance {
     fn perform(&self, tasks: &[Task], started: i64) -> Result<()> {
         let snapshot = self.snapshot()?;
         let drafts = Drafts::new(&self.table);
-        let mut all = Vec::new();
+        let mut results = Vec::new();
         match self.cluster_for(&tasks[0]) {
             Some(cluster) => {
                 for (built, names) in
                     super::building::elsewhere(self, cluster, &snapshot, (tasks, started))?
                 {
                     drafts.adopt(names);
-                    all.push(built);
+                    results.push(built);
                 }
             }
             None => {
-                all = tasks
+                results = tasks
                     .iter()
-                    .map(|own| self.build(&drafts, &snapshot, own, started))
+                    .map(|task| self.build(&drafts, &snapshot, task, started))
                     .collect::<Result<_>>()?
             }
         }
-        all.into_iter().try_for_each(|Built(change, windows)| {
+        results.into_iter().try_for_each(|Built(change, windows)| {
             let claim =
                 Claim { layout: snapshot.layout(), periods: Some(windows), tier: Tier::Offline };
             self.table
@@ -354,7 +358,8 @@ impl Maintenance {
 
     /// Runs a task and commits it, or records why it failed.
     pub fn run(&self, task: &Task) -> Result<()> {
-        // Writers spill the log more often than a long seal could finish, so that takes only files.
+        // Writers spill the log more often than a long seal could finish, so the log is spilled
+        // first and the seal takes only files.
         if task.kind == Kind::Seal && task.log.is_some() && !task.segments.is_empty() {
             match self.run(&Task { kind: Kind::Spill, segments: Vec::new(), ..task.clone() }) {
                 Err(error) if error.kind != ErrorKind::Conflict => return Err(error),
@@ -379,7 +384,7 @@ impl Maintenance {
         self.perform(tasks, started).map_err(advise).inspect_err(|error| {
             if ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&error.kind) {
                 let place =
-                    error.place.file.as_ref().map_or(String::new(), |own| format!(" ({own})"));
+                    error.place.file.as_ref().map_or(String::new(), |file| format!(" ({file})"));
                 _ = self.record(Report {
                     error: Some(format!("{}{place}", error.message)),
                     ..self.report(task.kind, started, None)
@@ -395,13 +400,13 @@ impl Maintenance {
             let tasks = next(&self.snapshot()?);
             let width = tasks
                 .first()
-                .and_then(|own| self.cluster_for(own))
-                .map_or(Ok(1), |own| own.spread().map(|own| own.tasks))?;
+                .and_then(|task| self.cluster_for(task))
+                .map_or(Ok(1), |cluster| cluster.spread().map(|spread| spread.tasks))?;
             let mut runs = tasks
                 .chunk_by(|one, other| [one.kind, other.kind] == [Kind::Reload; 2])
-                .flat_map(|own| own.chunks(width));
-            match runs.try_for_each(|own| {
-                if let [task] = own { self.run(task) } else { self.run_together(own) }
+                .flat_map(|group| group.chunks(width));
+            match runs.try_for_each(|run| {
+                if let [task] = run { self.run(task) } else { self.run_together(run) }
             }) {
                 _ if tasks.is_empty() => return Ok(()),
                 Err(error) if error.kind == ErrorKind::Conflict && conflicts < MAX_CONFLICTS => {
@@ -421,7 +426,7 @@ impl Maintenance {
         Some(format!("the rows are committed, but could not be sealed: {}", error.message))
     }
 
-    /// Returns any notices.
+    /// Runs `RELOAD` or `MAINTAIN`. Returns any notices.
     pub(super) fn keep_up(&self, upkeep: Upkeep) -> Result<Vec<String>> {
         match upkeep {
             Upkeep::Reload => self.reload(),
@@ -429,26 +434,28 @@ impl Maintenance {
         }
     }
 
-    /// A server's workers do the sealing, so that no write waits for it.
+    /// Runs the spill or seal that is due after a write. In a server it only spills: the workers do
+    /// the sealing, so that no write waits for it.
     fn after_write(&self) -> Result<()> {
         let snapshot = self.snapshot()?;
         let plan = if self.database.watch.get().is_some() {
-            |own: &_, _: &_, _| Task::spill(own)
+            |manifest: &_, _: &_, _| Task::spill(manifest)
         } else {
             Task::after_write
         };
-        plan(&snapshot.manifest, snapshot.layout(), self.now()).map_or(Ok(()), |own| self.run(&own))
+        plan(&snapshot.manifest, snapshot.layout(), self.now()).map_or(Ok(()), |task| self.run(&task))
     }
 
-    /// Returns what it found damaged.
+    /// Builds the derived columns and indexes that segments lack, and rebuilds damaged indexes.
+    /// Returns a notice for each damaged one.
     pub fn reload(&self) -> Result<Vec<String>> {
         let snapshot = self.snapshot()?;
         let mut notices = Vec::new();
-        let indexes = snapshot.manifest.segments.iter().flat_map(|own| &own.indexes).map(Ok);
+        let indexes = snapshot.manifest.segments.iter().flat_map(|segment| &segment.indexes).map(Ok);
         let mut damaged = Vec::new();
         let verify = |index| Ok(self.table.verify(index).err().map(|error| (index, error)));
-        self.pool().for_each(indexes, verify, |own| {
-            damaged.extend(own);
+        self.pool().for_each(indexes, verify, |failure| {
+            damaged.extend(failure);
             Ok(())
         })?;
         for (index, error) in damaged {
@@ -475,11 +482,12 @@ impl Maintenance {
         }
     }
 
-    /// Runs all that was due by `until`, which counts milliseconds and is never later than now.
+    /// Runs every task that was due by `until`, which counts milliseconds and is capped at now.
+    /// Returns any notices.
     pub fn maintain(&self, until: Option<i64>) -> Result<Vec<String>> {
         let now = self.now();
         let first = self.table.snapshot()?.next_ordinal();
-        let until = until.map_or(now, |own| own.min(now));
+        let until = until.map_or(now, |until| until.min(now));
         self.drain(|Snapshot { manifest, shape, .. }| {
             // A busy stream of old rows would otherwise keep it going for ever.
             let earlier = manifest.before(first);
@@ -496,9 +504,9 @@ impl Maintenance {
         let layout = snapshot.layout();
         let mut notices = Vec::new();
         if let Some((due, free)) = Task::movable(&snapshot.manifest, layout, (until, now))
-            && snapshot.manifest.all().any(|own| {
-                own.tier != Tier::Offline
-                    && layout.times(own).is_some_and(|own| own.0 < due && own.1 >= free)
+            && snapshot.manifest.all().any(|segment| {
+                segment.tier != Tier::Offline
+                    && layout.times(segment).is_some_and(|range| range.0 < due && range.1 >= free)
             })
             && free < due
         {

@@ -1,6 +1,7 @@
 //! Tables: the statements that define and fill them, and the worker that runs their tasks.
 //!
-//! [`thence_store`] keeps the files and says what is due. All that computes a row is here.
+//! [`thence_store`] keeps the files and says which tasks are due. Everything that computes a row is
+//! here.
 
 mod altering;
 mod backfill;

@@ -1,4 +1,5 @@
-//! A move: windows cut out of realtime segments, merged with what is offline of them already.
+//! The move task, which cuts windows out of realtime segments and merges them with those windows'
+//! offline rows.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -27,16 +28,16 @@ impl Snapshot {
         self.layout().settings.time.ok_or_else(|| query_error("the table no longer has a time"))
     }
 
-    /// Ticks as a value of the time column, or the nearest that it can hold.
+    /// Converts ticks to a value of the time column, or the nearest that it can hold.
     pub(super) fn time(&self, ticks: i128) -> Result<ScalarValue> {
         let data_type = &self.layout().fields[self.timeline()?.column].data_type;
-        let most = if data_type.primitive_width() == Some(4) {
+        let max_ticks = if data_type.primitive_width() == Some(4) {
             i32::MAX.into()
         } else {
             i128::from(i64::MAX)
         };
         ScalarValue::try_from_array(
-            &Value::array(&[Value::Whole(ticks.clamp(-most - 1, most))], data_type)?,
+            &Value::array(&[Value::Whole(ticks.clamp(-max_ticks - 1, max_ticks))], data_type)?,
             0,
         )
         .map_df_err()
@@ -68,53 +69,54 @@ impl Merge<'_> {
             self.0
                 .plain()
                 .chain([self.0.layout.ordinal()])
-                .map(|own| value(own).alias(self.0.name(own))),
+                .map(|column| value(column).alias(self.0.name(column))),
         )
     }
 
     fn rounded(&self, rows: LogicalPlanBuilder) -> Planned {
         let Self(shape, time) = *self;
-        let round = functions::floor("round time", move |own| time.rounded(own));
-        self.columns(rows, |own| match own == time.column && time.round.is_some() {
+        let round = functions::floor("round time", move |ticks| time.rounded(ticks));
+        self.columns(rows, |column| match column == time.column && time.round.is_some() {
             true => cast(
-                round.call(vec![shape.column(own)]),
-                shape.layout.fields[own].data_type.clone(),
+                round.call(vec![shape.column(column)]),
+                shape.layout.fields[column].data_type.clone(),
             ),
-            false => shape.column(own),
+            false => shape.column(column),
         })
     }
 
-    /// One row for each value of the columns that have no fold.
+    /// Groups by the columns that have no fold, and aggregates the others.
     fn grouped(&self, rows: LogicalPlanBuilder, folds: &[(Fold, usize)]) -> Planned {
         let shape = self.0;
-        let alias = |own: usize| format!("the merged {}", self.0.name(own));
-        let is_folded = |own: usize| folds.iter().any(|(_, column)| *column == own);
-        let aggregate = |&(fold, own): &(Fold, usize)| {
+        let alias = |column: usize| format!("the merged {}", self.0.name(column));
+        let is_folded = |index: usize| folds.iter().any(|(_, column)| *column == index);
+        let aggregate = |&(fold, column): &(Fold, usize)| {
             let function = match fold {
                 Fold::Min => min,
                 Fold::Max => max,
                 _ => sum,
             };
-            function(shape.column(own)).alias(alias(own))
+            function(shape.column(column)).alias(alias(column))
         };
         let rows = rows.aggregate(
-            shape.plain().filter(|&own| !is_folded(own)).map(|own| shape.column(own)),
+            shape.plain().filter(|&column| !is_folded(column)).map(|column| shape.column(column)),
             folds.iter().map(aggregate),
         )?;
-        self.columns(rows, |own| {
-            if is_folded(own) {
-                cast(named(&alias(own)), shape.layout.fields[own].data_type.clone())
+        self.columns(rows, |column| {
+            if is_folded(column) {
+                cast(named(&alias(column)), shape.layout.fields[column].data_type.clone())
             } else {
-                shape.column(own)
+                shape.column(column)
             }
         })
     }
 
-    /// Of equal rows the last stays, and a row that is rolled up stands where its first did.
+    /// Dedups, rounds and rolls up the `fresh` rows with the `old` offline ones. Of equal rows the
+    /// last stays, and a rolled-up row takes the ordinal of its first.
     fn merged(&self, fresh: LogicalPlanBuilder, old: LogicalPlanBuilder) -> Planned {
         let settings = &self.0.layout.settings;
         let ordinal = self.0.layout.ordinal();
-        let plain = |rows| self.columns(rows, |own| self.0.column(own));
+        let plain = |rows| self.columns(rows, |column| self.0.column(column));
         let mut fresh = plain(fresh)?;
         let last = [(Fold::Max, ordinal)];
         if settings.dedups && settings.rollup.is_some() {
@@ -129,25 +131,28 @@ impl Merge<'_> {
     }
 }
 
-/// A batch that ends with its window and its partition, as runs without them.
+/// Splits a batch, whose last two columns are the window and the partition, into labelled runs
+/// without those columns.
 pub(super) fn runs(
     batch: RecordBatch,
     partition: Option<&Partition>,
 ) -> Result<Vec<(Label, RecordBatch)>> {
     let width = batch.num_columns() - 2;
     let [windows, numbers] =
-        [width, width + 1].map(|own| batch.column(own).as_primitive::<Int64Type>());
+        [width, width + 1].map(|column| batch.column(column).as_primitive::<Int64Type>());
     let rows = batch.project(&(0..width).collect::<Vec<_>>())?;
     let edges = arrow::compute::partition(&batch.columns()[width..])?;
     let run = |run: Range<usize>| {
         let partition = partition
-            .map(|own| Partition { number: numbers.value(run.start) as u32, ..own.clone() });
+            .map(|partition| Partition { number: numbers.value(run.start) as u32, ..partition.clone() });
         (Label { window: windows.value(run.start), partition }, rows.slice(run.start, run.len()))
     };
     Ok(edges.ranges().into_iter().map(run).collect())
 }
 
 impl Maintenance {
+    /// Writes the rows of `inputs` from before the time `before` as offline segments, and the rest
+    /// as realtime ones.
     pub(super) fn moved(
         &self,
         drafts: &Drafts<'_>,
@@ -167,11 +172,11 @@ impl Maintenance {
         starts.sort_unstable();
         let claim = Claim {
             layout,
-            periods: Some(starts.iter().map(|&own| time.window(own.into())).collect()),
+            periods: Some(starts.iter().map(|&start| time.window(start.into())).collect()),
             tier: Tier::Offline,
         };
         let also: Vec<_> =
-            snapshot.manifest.segments.iter().filter(|own| claim.covers(own)).cloned().collect();
+            snapshot.manifest.segments.iter().filter(|segment| claim.covers(segment)).cloned().collect();
 
         let mut fresh = due.clone();
         let mut dropped = 0;
@@ -198,22 +203,22 @@ impl Maintenance {
         let partition = settings.partition.map(|(column, count)| {
             (column, Partition { key: layout.fields[column].key.clone(), count, number: 0 })
         });
-        let number = partition.clone().map_or(lit(0i64), |(column, own)| {
-            functions::partition(move |digest| own.of(digest)).call(vec![shape.column(column)])
+        let number = partition.clone().map_or(lit(0i64), |(column, partition)| {
+            functions::partition(move |digest| partition.of(digest)).call(vec![shape.column(column)])
         });
         let columns = (0..layout.fields.len())
-            .map(|own| shape.column(own))
+            .map(|column| shape.column(column))
             .chain([window.alias("\nwindow"), number.alias("\npartition")]);
         let order = layout.order(Tier::Offline);
         let labels =
             [named("\nwindow")].into_iter().chain(partition.as_ref().map(|_| named("\npartition")));
         let keys = labels
-            .chain(order.iter().copied().chain([layout.ordinal()]).map(|own| shape.column(own)))
-            .map(|own| own.sort(true, false));
+            .chain(order.iter().copied().chain([layout.ordinal()]).map(|column| shape.column(column)))
+            .map(|key| key.sort(true, false));
         let sorted = LogicalPlanBuilder::project(merged, columns)
-            .and_then(|own| own.sort(keys.collect::<Vec<_>>()))
+            .and_then(|rows| rows.sort(keys.collect::<Vec<_>>()))
             .map_df_err()?;
-        let created = inputs.iter().chain(&also).map(|own| own.created).min().unwrap_or(0);
+        let created = inputs.iter().chain(&also).map(|segment| segment.created).min().unwrap_or(0);
         let like = Segment { tier: Tier::Realtime, created, ..Segment::default() };
         let mut segments = self.write(
             drafts,
@@ -224,7 +229,7 @@ impl Maintenance {
         let like = Segment { tier: Tier::Offline, sorted_by: layout.keys(&order), ..like };
         let writer = self.writer(drafts, layout.fields.clone(), like, settings.max_segment_rows);
         segments.extend(
-            self.store(sorted, writer, |batch| runs(batch, partition.as_ref().map(|own| &own.1)))?,
+            self.store(sorted, writer, |batch| runs(batch, partition.as_ref().map(|partitioning| &partitioning.1)))?,
         );
         Ok(Made { also, segments, digests, old_digests, dropped, windows })
     }

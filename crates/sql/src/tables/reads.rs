@@ -1,8 +1,9 @@
 //! What a transaction has read, and whether another's commit has since changed it.
 //!
-//! A read is a snapshot and the filters of a scan. A row keeps its ordinal wherever maintenance puts
-//! it, so the read still holds if no row with a later ordinal passes the filters, and as many of the
-//! earlier ones do. Only segments that are in one snapshot and not in the other need be scanned.
+//! A read is a snapshot and the filters of a scan. A row keeps its ordinal wherever maintenance
+//! puts it, so the read still holds if no row with a later ordinal passes the filters, and as many
+//! of the earlier ones do. Only segments that are in one snapshot and not in the other need be
+//! scanned.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -20,19 +21,20 @@ use crate::is_volatile;
 /// Past this many scans of a table, a transaction is taken to have read all of it.
 const MAX_READS: usize = 64;
 
+/// One scan of a table by a transaction.
 #[derive(Clone)]
 pub(super) struct Read {
-    /// Of committed rows only.
+    /// The snapshot that was scanned, with committed rows only.
     pub snapshot: Snapshot,
-    /// The catalog's, from before the snapshot.
+    /// The catalog's sequence from before the snapshot was taken.
     pub sequence: u64,
-    /// With none, it has read every row.
+    /// The scan's filters. With none, it has read every row.
     filters: Vec<Expr>,
-    /// A write can depend only on what was read before it.
+    /// Whether a write has followed this read. A write can depend only on what was read before it.
     pub precedes_write: bool,
 }
 
-/// By the table's folder, oldest first.
+/// A transaction's reads, by the table's folder and oldest first.
 pub(super) type Reads = BTreeMap<String, Vec<Read>>;
 
 /// Adds the scans of one snapshot to a transaction's reads.
@@ -53,8 +55,8 @@ impl Recorder {
         let repeatable = filters.iter().filter(|filter| !filter.exists(varies).unwrap_or(true));
         let filters: Vec<Expr> = repeatable.cloned().map(unnormalize_col).collect();
 
-        let mut all = lock(&self.reads);
-        let reads = all.entry(self.snapshot.table.folder.clone()).or_default();
+        let mut by_table = lock(&self.reads);
+        let reads = by_table.entry(self.snapshot.table.folder.clone()).or_default();
         let covers = |read: &Read| {
             read.filters.is_empty()
                 || (read.filters == filters
@@ -71,7 +73,8 @@ impl Recorder {
     }
 }
 
-/// The segments of one manifest that the other lacks. Pieces of the log have no ids, and count as such.
+/// Returns the segments of one manifest that the other lacks. Pieces of the log have no ids, so all
+/// of them are included.
 fn only_in(manifest: &Manifest, other: &Manifest) -> Vec<Arc<Segment>> {
     let ids: foldhash::HashSet<u64> = other.segments.iter().map(|segment| segment.id).collect();
     let is_absent =
@@ -87,8 +90,8 @@ impl Read {
         (read.overwrites, read.dependent_writes) == (latest.overwrites, latest.dependent_writes)
     }
 
-    /// Fails unless it would read the same rows now. It is then a read of `latest`, so that the next
-    /// check looks only at what has come since.
+    /// Fails unless the scan would read the same rows now. It then counts as a read of `latest`, so
+    /// that the next check looks only at what has come since.
     pub fn check(&mut self, latest: &Manifest, maintenance: &Maintenance) -> Result<()> {
         let read = &self.snapshot.manifest;
         if read.definition.columns != latest.definition.columns {

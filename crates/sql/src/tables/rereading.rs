@@ -1,9 +1,9 @@
 //! Reading a file's cells as the types of the columns that they are loaded into.
 //!
 //! A query over a text file has the types that its cells suggest, and such a guess can lose what
-//! was typed: `1.10` is the number 1.1. So where a file's column reaches a table unchanged, the scan
-//! reads it a second time, for the table. The rest of the query keeps the guess, and if nothing uses
-//! that, the optimizer drops it.
+//! was typed: `1.10` is the number 1.1. So where a file's column reaches a table unchanged, the
+//! scan reads it a second time, for the table. The rest of the query keeps the guess, and if
+//! nothing uses that, the optimizer drops it.
 
 use std::sync::Arc;
 
@@ -26,17 +26,19 @@ pub struct Target<'t> {
     pub placement: Placement,
 }
 
-/// A plan with more columns, and for each target the place of its second reading, if it has one.
+/// A plan with more columns, and for each target the index of the column that rereads it, if there
+/// is one.
 type Reread = (LogicalPlan, Vec<Option<usize>>);
 
-/// The same rows, and for each target the value to store, before it is cast to the column's type.
+/// Returns a plan of the same rows, and for each target the value to store, before it is cast to
+/// the column's type.
 pub fn values(plan: LogicalPlan, targets: &[Target<'_>]) -> Result<(LogicalPlan, Vec<Expr>)> {
-    let (wider, places) = reread(&plan, targets)?;
-    let value = |(target, place): (&Target<'_>, Option<usize>)| match place {
-        Some(place) => column_at(wider.schema(), place),
+    let (wider, columns) = reread(&plan, targets)?;
+    let value = |(target, reread_column): (&Target<'_>, Option<usize>)| match reread_column {
+        Some(column) => column_at(wider.schema(), column),
         None => column_at(plan.schema(), target.column),
     };
-    let values = targets.iter().zip(places).map(value).collect();
+    let values = targets.iter().zip(columns).map(value).collect();
     Ok((wider, values))
 }
 
@@ -114,7 +116,8 @@ fn at_scan(scan: &TableScan, targets: &[Target<'_>]) -> Result<Option<Reread>> {
     Ok(Some((plan, places)))
 }
 
-/// Each side casts its own values, so that no type that the sides share comes between.
+/// Rereads through a union. Each side casts its own values, so that they never pass through the
+/// sides' common type.
 fn through_union(union: &LogicalPlan, targets: &[Target<'_>]) -> Result<Reread> {
     let sides = union.inputs().into_iter().map(|side| reread(side, targets));
     let sides = sides.collect::<Result<Vec<_>>>()?;

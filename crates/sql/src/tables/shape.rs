@@ -1,4 +1,4 @@
-//! A table's definition with its expressions bound, by the functions as they now are.
+//! A table's definition, with its expressions bound against the current stored functions.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,9 +19,10 @@ use crate::source::Declared;
 use crate::syntax::terms;
 use crate::{is_volatile, plan, types};
 
+/// A table's layout, with its derived columns, defaults and `keep` condition bound.
 pub struct Shape {
     pub layout: Layout,
-    /// The columns, and the same with the ordinal.
+    /// The schema of the table's columns, and that schema followed by the ordinal.
     pub schemas: [SchemaRef; 2],
     pub derived: Vec<Option<Derived>>,
     /// The derived columns, each after those that it uses.
@@ -30,8 +31,10 @@ pub struct Shape {
     pub keep: Option<Expr>,
 }
 
+/// The bound expression of a derived column.
 pub struct Derived {
-    /// As a query that spelled it out would have it, before any cast to the column's type.
+    /// The expression as a query that spelled it out would have it, before any cast to the column's
+    /// type.
     pub written: Expr,
     pub written_type: DataType,
     pub compiled: Expression,
@@ -41,7 +44,8 @@ pub fn named(name: &str) -> Expr {
     Expr::Column(Column::new_unqualified(name))
 }
 
-/// An expression of one row's columns. Unless it `may_vary`, it gives the same value each time.
+/// Binds an expression over one row's columns, and returns it with its type. Volatile functions are
+/// refused unless `may_vary` is set.
 pub fn bound(
     text: &str,
     schema: &Arc<DFSchema>,
@@ -70,7 +74,7 @@ pub fn bound(
         _ => None,
     };
     let mut refusal = None;
-    expr.exists(|term| Ok(check(term).map(|own| refusal = Some(own)).is_some())).map_df_err()?;
+    expr.exists(|term| Ok(check(term).map(|error| refusal = Some(error)).is_some())).map_df_err()?;
     refusal.map_or(Ok(()), Err)?;
     let data_type = plan::prepared(expr.clone(), schema)?.get_type(schema).map_df_err()?;
     Ok((expr, data_type))
@@ -80,18 +84,19 @@ pub fn schema_of<'c>(
     columns: impl Iterator<Item = &'c thence_store::Column>,
 ) -> Result<Arc<DFSchema>> {
     let fields: Vec<Field> =
-        columns.map(|own| Field::new(&own.name, own.kind.data_type(), true)).collect();
+        columns.map(|column| Field::new(&column.name, column.kind.data_type(), true)).collect();
     DFSchema::try_from(Schema::new(fields)).map(Arc::new).map_df_err()
 }
 
-/// The definitions of the functions that some SQL calls, and of those that they call.
+/// Adds to `found` the definitions of the functions that some SQL calls, directly or through
+/// others.
 fn functions(text: &str, stored: &Stored, found: &mut BTreeMap<String, String>) {
     for name in terms::called(text) {
         if let Some(statement) =
             stored.statement(Object::Function, &name).filter(|_| !found.contains_key(&name))
         {
             let words: Vec<&str> =
-                statement.words.iter().map(String::as_str).skip_while(|own| *own != "(").collect();
+                statement.words.iter().map(String::as_str).skip_while(|word| *word != "(").collect();
             found.insert(name, words.join(" "));
             functions(&statement.text.text, stored, found);
         }
@@ -150,8 +155,8 @@ impl Shape {
             );
         }
 
-        let inputs = |own: usize| {
-            let used = derived[own].iter().flat_map(|own| own.written.column_refs());
+        let inputs = |index: usize| {
+            let used = derived[index].iter().flat_map(|derivation| derivation.written.column_refs());
             std::collections::BTreeSet::from_iter(
                 used.filter_map(|column| schema.maybe_index_of_column(column)),
             )
@@ -159,30 +164,30 @@ impl Shape {
         let mut order = Vec::new();
         let mut recipes = vec![None; columns.len()];
         let mut pending: Vec<usize> =
-            (0..columns.len()).filter(|&own| derived[own].is_some()).collect();
+            (0..columns.len()).filter(|&index| derived[index].is_some()).collect();
         while !pending.is_empty() {
             let Some(ready) = pending
                 .iter()
-                .position(|&own| inputs(own).iter().all(|input| !pending.contains(input)))
+                .position(|&index| inputs(index).iter().all(|input| !pending.contains(input)))
             else {
-                let names: Vec<&str> = pending.iter().map(|&own| &*columns[own].name).collect();
+                let names: Vec<&str> = pending.iter().map(|&index| &*columns[index].name).collect();
                 return Err(query_error(format!(
                     "there is a cycle among the derived columns {}",
                     names.join(", ")
                 ))
                 .help("one may use another, but none may come back to itself"));
             };
-            let own = pending.remove(ready);
+            let index = pending.remove(ready);
             let mut used = BTreeMap::new();
-            let text = columns[own].expression.as_deref().unwrap_or_default();
+            let text = columns[index].expression.as_deref().unwrap_or_default();
             functions(text, stored, &mut used);
-            let inputs = inputs(own)
+            let inputs = inputs(index)
                 .into_iter()
                 .map(|input| format!("{}:{}", columns[input].id, recipes[input].unwrap_or(0)));
             let recipe: Vec<String> =
                 [text.to_owned()].into_iter().chain(inputs).chain(used.into_values()).collect();
-            recipes[own] = Some(Value::Bytes(recipe.join("\n").into_bytes().into()).digest());
-            order.push(own);
+            recipes[index] = Some(Value::Bytes(recipe.join("\n").into_bytes().into()).digest());
+            order.push(index);
         }
 
         let layout = Layout::new(definition.clone(), &recipes)?;
@@ -203,7 +208,7 @@ impl Shape {
         let fields: Vec<Field> = layout
             .fields
             .iter()
-            .map(|own| Field::new(&own.name, own.data_type.clone(), true))
+            .map(|field| Field::new(&field.name, field.data_type.clone(), true))
             .collect();
         let shape = Self {
             schemas: [schema.inner().clone(), Arc::new(Schema::new(fields))],
@@ -213,7 +218,7 @@ impl Shape {
             defaults,
             keep,
         };
-        shape.declared().iter().try_for_each(|own| bind::check_declared(own, &schema))?;
+        shape.declared().iter().try_for_each(|declared| bind::check_declared(declared, &schema))?;
         Ok(shape)
     }
 
@@ -227,13 +232,13 @@ impl Shape {
 
     /// The columns that are not derived.
     pub fn plain(&self) -> impl Iterator<Item = usize> + Clone {
-        (0..self.derived.len()).filter(|&own| self.derived[own].is_none())
+        (0..self.derived.len()).filter(|&column| self.derived[column].is_none())
     }
 
     pub fn declared(&self) -> Option<Declared> {
         let Settings { key, known, event, deleted, delay, zone, max_diff, .. } =
             &self.layout.settings;
-        let name = |own: usize| self.name(own).to_owned();
+        let name = |column: usize| self.name(column).to_owned();
         let key = key.iter().copied().map(name).collect();
         Some(Declared {
             key,
@@ -246,7 +251,8 @@ impl Shape {
         })
     }
 
-    /// Rows that have the plain columns, with the derived ones too. Any others that they have come last.
+    /// Adds the derived columns to a plan that starts with the plain ones. Any other columns of the
+    /// plan come last.
     pub fn derive(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
         let mut plan = LogicalPlanBuilder::from(plan);
         let others: Vec<Expr> = plan
@@ -254,18 +260,18 @@ impl Shape {
             .fields()
             .iter()
             .skip(self.plain().count())
-            .map(|own| named(own.name()))
+            .map(|field| named(field.name()))
             .collect();
-        for (own, Derived { written, .. }) in
-            self.order.iter().filter_map(|&own| Some((own, self.derived[own].as_ref()?)))
+        for (column, Derived { written, .. }) in
+            self.order.iter().filter_map(|&column| Some((column, self.derived[column].as_ref()?)))
         {
-            let added = cast(written.clone(), self.layout.fields[own].data_type.clone())
-                .alias(self.name(own));
+            let added = cast(written.clone(), self.layout.fields[column].data_type.clone())
+                .alias(self.name(column));
             let columns: Vec<Expr> =
                 plan.schema().columns().into_iter().map(Expr::Column).chain([added]).collect();
             plan = plan.project(columns).map_df_err()?;
         }
-        plan.project((0..self.derived.len()).map(|own| self.column(own)).chain(others))
+        plan.project((0..self.derived.len()).map(|column| self.column(column)).chain(others))
             .and_then(LogicalPlanBuilder::build)
             .map_df_err()
     }

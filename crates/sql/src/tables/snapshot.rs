@@ -16,12 +16,14 @@ use super::reads::Recorder;
 use crate::bind::Environment;
 use crate::error::MapDataFusionError;
 
+/// A table at one manifest, with its bound definition. It is the source of a scan in a plan.
 #[derive(Clone)]
 pub struct Snapshot {
     pub table: Arc<Table>,
     pub manifest: Arc<Manifest>,
     pub shape: Arc<Shape>,
-    /// For a task: only these segments, with a last column of ordinals.
+    /// For a maintenance task, the only segments to scan. The scan then has a last column of
+    /// ordinals.
     only: Option<Arc<[Arc<Segment>]>>,
     /// Whether rows come in order of their ordinals, and not as they are stored.
     pub is_ordered: bool,
@@ -29,7 +31,7 @@ pub struct Snapshot {
     takes_filters: bool,
     /// Keeps the files of a table that a query scans, even if it is dropped.
     _lease: Option<Arc<Lease>>,
-    /// In a transaction, what is told of each scan.
+    /// Records each scan, if the statement is in a transaction.
     pub(super) recorder: Option<Arc<Recorder>>,
 }
 
@@ -54,14 +56,14 @@ impl Snapshot {
         }
     }
 
-    /// The latest rows that have been committed, with any definition that the statement's
-    /// transaction has given the table.
+    /// Returns the latest committed rows, with any definition that the statement's transaction has
+    /// given the table.
     pub(super) fn for_writing(table: Arc<Table>, environment: &Environment) -> Result<Self> {
         let manifest = environment.catalog.manifest(&table)?;
         environment.stored()?.snapshot(table, manifest, environment)
     }
 
-    /// The same, after the transaction's own writes.
+    /// Returns the latest committed rows, with the writes of the statement's transaction on top.
     pub(crate) fn for_reading(table: Arc<Table>, environment: &Environment) -> Result<Self> {
         match environment.catalog.transaction() {
             Some(transaction) => transaction.snapshot(table, environment),
@@ -69,9 +71,9 @@ impl Snapshot {
         }
     }
 
-    /// The same, to stand in a plan.
+    /// Prepares the snapshot to be scanned by a plan, by taking a lease on the table.
     pub(crate) fn scanned(self, environment: &Environment) -> Result<Self> {
-        // Executors do not say what they have read.
+        // Executors do not report what they have read, so the whole table counts as read.
         if environment.engine.remote.is_some() {
             self.note_scan(&[]);
         }
@@ -83,7 +85,7 @@ impl Snapshot {
         self.recorder.iter().for_each(|recorder| recorder.note(filters));
     }
 
-    /// Other rows with the same columns.
+    /// Returns a snapshot of another manifest, with the same columns.
     pub(super) fn with(&self, manifest: Arc<Manifest>) -> Self {
         Self { manifest, ..self.clone() }
     }
@@ -96,38 +98,39 @@ impl Snapshot {
         &self.shape.layout
     }
 
-    /// By their first ordinals.
+    /// Returns the segments to scan, in order of their first ordinals.
     pub fn segments(&self) -> Vec<Arc<Segment>> {
-        let mut all: Vec<_> = self
+        let mut segments: Vec<_> = self
             .only
             .as_ref()
-            .map_or_else(|| self.manifest.all().cloned().collect(), |own| own.to_vec());
-        all.sort_by_key(|own| own.ordinals().start);
-        all
+            .map_or_else(|| self.manifest.all().cloned().collect(), |only| only.to_vec());
+        segments.sort_by_key(|segment| segment.ordinals().start);
+        segments
     }
 
-    /// One run of its rows. It is cut only where no segment's ordinals span the cut.
+    /// Returns one share of the snapshot, as a contiguous run of rows. It is cut only where no
+    /// segment's ordinals span the cut.
     pub fn share(&self, share: Share) -> Self {
-        let all = self.segments();
+        let segments = self.segments();
         let mut ids = foldhash::HashSet::default();
-        let wanted = share.of(all.iter().map(|own| own.rows).sum());
+        let wanted = share.of(segments.iter().map(|segment| segment.rows).sum());
         let mut before = 0;
         let mut start = 0;
         let mut end = 0;
-        for own in &all {
-            start = if own.ordinals().start >= end { before } else { start };
-            before = before + own.rows;
-            end = end.max(own.ordinals().end);
-            ids.extend(wanted.contains(&start).then_some(Arc::as_ptr(own)));
+        for segment in &segments {
+            start = if segment.ordinals().start >= end { before } else { start };
+            before = before + segment.rows;
+            end = end.max(segment.ordinals().end);
+            ids.extend(wanted.contains(&start).then_some(Arc::as_ptr(segment)));
         }
         let mut manifest = Manifest::clone(&self.manifest);
         [&mut manifest.segments, &mut manifest.log]
             .into_iter()
-            .for_each(|own| own.retain(|own| ids.contains(&Arc::as_ptr(own))));
+            .for_each(|list| list.retain(|segment| ids.contains(&Arc::as_ptr(segment))));
         Self { manifest: Arc::new(manifest), ..self.clone() }
     }
 
-    /// The rows of some segments, with their ordinals.
+    /// Returns a scan of some segments' rows, with their ordinals.
     pub(super) fn rows(
         &self,
         segments: &[Arc<Segment>],

@@ -1,7 +1,7 @@
 //! What a transaction has written to one table, and has yet to commit.
 //!
-//! Its new rows are a small table of their own, whose ordinals count from 0. So they can be put after
-//! whatever the table holds by the time of a read, or of the commit.
+//! Its new rows are a small table of their own, whose ordinals count from 0. So they can be put
+//! after whatever the table holds by the time of a read, or of the commit.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -16,7 +16,7 @@ use super::{Maintenance, Snapshot};
 
 #[derive(Clone)]
 pub(super) struct Redefinition {
-    /// The committed one that it was made from.
+    /// The committed definition that `after` was made from.
     pub before: Arc<Definition>,
     pub after: Arc<Definition>,
 }
@@ -28,10 +28,10 @@ type Remainder = (Arc<Manifest>, Arc<Manifest>);
 pub(super) struct Staged {
     pub table: Arc<Table>,
     pub redefinition: Option<Redefinition>,
-    /// The committed rows that it overwrites.
+    /// The committed rows that the transaction overwrites.
     pub cleared: Option<Cleared>,
     report: Option<Report>,
-    /// Its log follows its segments, and has one set of columns.
+    /// The new rows. This manifest's log follows its segments, and has one set of columns.
     rows: Arc<Manifest>,
     /// As in [`Manifest::requests`].
     pub request: Option<(Arc<str>, u64)>,
@@ -64,14 +64,14 @@ impl Staged {
         matches!(self.cleared, Some(Cleared::All))
     }
 
-    /// `before` is the definition as the transaction saw it.
+    /// Stages a new definition. `before` is the definition as the transaction saw it.
     pub fn redefine(&mut self, before: Arc<Definition>, after: Definition) {
         let before = self.redefinition.take().map_or(before, |earlier| earlier.before);
         self.redefinition = Some(Redefinition { before, after: Arc::new(after) });
         self.last_remainder = Arc::default();
     }
 
-    /// A committed manifest, with any new definition.
+    /// Returns a committed manifest with any staged definition in place of its own.
     pub fn defined(&self, mut manifest: Arc<Manifest>) -> Arc<Manifest> {
         if let Some(Redefinition { after, .. }) = &self.redefinition {
             Arc::make_mut(&mut manifest).definition = after.clone();
@@ -144,7 +144,8 @@ impl Staged {
         Ok(())
     }
 
-    /// The rows of `snapshot`, which is of `committed`, after these writes.
+    /// Returns the manifest of `snapshot` with the staged writes on top. `committed` is the
+    /// manifest that the snapshot was made from.
     pub fn view(
         &self,
         committed: &Arc<Manifest>,
@@ -165,7 +166,8 @@ impl Staged {
         remainder.with(Change { at: maintenance.now(), ..appended }, rows).map(Arc::new)
     }
 
-    /// All of it as one change. `latest` gives the table, if rows must be taken out of it.
+    /// Returns all the staged writes as one change. `latest` gives the table, if rows must be taken
+    /// out of it.
     pub fn change(
         &self,
         maintenance: &Maintenance,

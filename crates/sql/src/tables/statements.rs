@@ -1,4 +1,4 @@
-//! Running the statements that define and keep a table.
+//! Runs the statements that define and maintain a table.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::session::is_free;
 use crate::syntax::tables::{Action, Alteration};
 use crate::{Outcome, plan};
 
-/// Stages what `edit` makes of a table's definition, if all in that still holds together.
+/// Applies `edit` to a table's definition, and stages the result if it is valid.
 fn redefine(
     table: &Arc<Table>,
     environment: &Environment,
@@ -34,7 +34,8 @@ fn redefine(
     })
 }
 
-/// Stages an entry, or with `None` the drop of what is there. `allows` is asked about that first.
+/// Stages a catalog entry, or with `None` a drop. It does nothing unless `allows` accepts the entry
+/// that now has the name.
 pub fn put(
     (object, name): (Object, &str),
     entry: Option<Entry>,
@@ -60,7 +61,8 @@ pub fn put(
     environment.transaction()?.set_entry(key, before, entry, if_changed)
 }
 
-/// Fails if a table needs the function `name` as it was before `entries`.
+/// Fails if a table's definition no longer binds under `entries`, in which the function `name` has
+/// changed.
 fn check_tables_have_functions(
     entries: Entries,
     name: &str,
@@ -69,7 +71,7 @@ fn check_tables_have_functions(
     let store = &environment.catalog.database()?.store;
     let after = Stored::new(Arc::new(entries), store)?;
     for table in after.entries.all(Object::Table) {
-        // One that is damaged has no say.
+        // A damaged table is passed over.
         let Ok(manifest) = environment.catalog.manifest(&store.table(&table.folder)) else {
             continue;
         };
@@ -96,7 +98,7 @@ fn checked(
     stored: &Stored,
     environment: &Environment,
 ) -> Result<Definition> {
-    if definition.columns.iter().all(|own| own.expression.is_some()) {
+    if definition.columns.iter().all(|column| column.expression.is_some()) {
         return Err(query_error("a table needs a column that is not derived")
             .help("add one, or drop the table"));
     }
@@ -106,10 +108,10 @@ fn checked(
     let texts = definition
         .columns
         .iter()
-        .flat_map(|own| [&own.expression, &own.default])
+        .flat_map(|column| [&column.expression, &column.default])
         .flatten()
         .chain(definition.options.get("keep"));
-    if let Some(name) = texts.flat_map(|own| crate::syntax::terms::called(own)).find(is_own) {
+    if let Some(name) = texts.flat_map(|text| crate::syntax::terms::called(text)).find(is_own) {
         let error = query_error(format!(
             "the function {name} is this session's own, and any process must be able to compute a table's columns"
         ));
@@ -135,18 +137,19 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 options: altering::texts(options, environment, Settings::check_name)?,
                 ..Definition::default()
             };
-            columns.iter().try_for_each(|own| altering::add(&mut definition, own, environment))?;
-            let rows = query.as_ref().map(|own| bind::query(own, environment)).transpose()?;
-            for own in rows.iter().filter(|_| columns.is_empty()) {
-                plan::coerce(own.plan.clone())?.schema().fields().iter().try_for_each(|own| {
-                    altering::add_plain(&mut definition, own.name(), own.data_type())
+            columns.iter().try_for_each(|column| altering::add(&mut definition, column, environment))?;
+            let rows = query.as_ref().map(|query| bind::query(query, environment)).transpose()?;
+            for bound in rows.iter().filter(|_| columns.is_empty()) {
+                plan::coerce(bound.plan.clone())?.schema().fields().iter().try_for_each(|field| {
+                    altering::add_plain(&mut definition, field.name(), field.data_type())
                 })?;
             }
             let definition = checked(definition, &stored, environment).point(name.span)?;
             let table = environment.transaction()?.create_table(definition)?;
             if let Some(rows) = rows {
                 let loader = Loader::new(table.clone(), environment)?;
-                // Executors know nothing of a table that is yet to be made, so they would guess its types.
+                // Executors know nothing of a table that is yet to be made, so they would guess its
+                // types.
                 let plan = match columns.is_empty() {
                     true => crate::cluster::fetched(rows.plan, &environment.engine)?,
                     false => rows.plan,
@@ -172,12 +175,12 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 is_free(name, *replace, before.is_some())
             })?;
         }
-        Action::Alter(all) => {
-            let dropped = all.iter().find_map(|own| {
-                if let Alteration::Drop { column, .. } = own { Some(column) } else { None }
+        Action::Alter(alterations) => {
+            let dropped = alterations.iter().find_map(|alteration| {
+                if let Alteration::Drop { column, .. } = alteration { Some(column) } else { None }
             });
-            edit(&|own| {
-                all.iter().try_for_each(|alteration| altering::alter(own, alteration, environment))
+            edit(&|definition| {
+                alterations.iter().try_for_each(|alteration| altering::alter(definition, alteration, environment))
             })
             .map_err(|error| match dropped {
                 Some(column)
@@ -190,11 +193,11 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 _ => error.point(name.span),
             })?;
         }
-        Action::CreateIndex { name: own, if_absent, method, columns, options } => {
+        Action::CreateIndex { name: index_name, if_absent, method, columns, options } => {
             let options = altering::texts(options, environment, |_| Ok(()))?;
             edit(&|definition| {
                 let index =
-                    altering::index(definition, own.as_ref(), (method, columns), options.clone())?;
+                    altering::index(definition, index_name.as_ref(), (method, columns), options.clone())?;
                 match definition
                     .indexes
                     .iter()
@@ -219,7 +222,7 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
             let millis = DataType::Timestamp(arrow::datatypes::TimeUnit::Millisecond, None);
             let until = until
                 .as_ref()
-                .map(|own| bind::ticks(own, &millis, environment).point(own.span()))
+                .map(|time| bind::ticks(time, &millis, environment).point(time.span()))
                 .transpose()?;
             outcome.notices = keep_up(name, Upkeep::Maintain(until), environment)?;
         }
@@ -251,17 +254,17 @@ pub fn drop_index(
     let mut holders = tables
         .iter()
         .zip(&definitions)
-        .filter(|(_, own)| own.indexes.iter().any(|index| fold_name(&index.name) == folded));
+        .filter(|(_, definition)| definition.indexes.iter().any(|index| fold_name(&index.name) == folded));
     match (holders.next(), holders.next()) {
-        (Some((table, _)), None) => redefine(table, environment, |own| {
-            own.indexes.retain(|index| fold_name(&index.name) != folded);
+        (Some((table, _)), None) => redefine(table, environment, |definition| {
+            definition.indexes.retain(|index| fold_name(&index.name) != folded);
             Ok(())
         }),
         (None, _) if if_exists => Ok(()),
         (None, _) => {
             let near = did_you_mean(
                 &folded,
-                definitions.iter().flat_map(|own| &own.indexes).map(|own| &*own.name),
+                definitions.iter().flat_map(|definition| &definition.indexes).map(|index| &*index.name),
             );
             Err(Error::new(ErrorKind::Column, format!("there is no index {name}"))
                 .help(near.unwrap_or("system.indexes lists them".to_owned())))

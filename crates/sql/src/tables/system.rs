@@ -15,15 +15,17 @@ use crate::bind::Environment;
 use crate::error::MapDataFusionError;
 use crate::types::{self, TIMESTAMP};
 
-/// A server's own knowledge, which is in no file.
+/// What a running server knows of its pipelines and tasks, which is in no file.
 pub trait Watch: Send + Sync {
     fn pipeline(&self, name: &str) -> Option<Status>;
     /// Fails unless the server could run this pipeline, on the database as `catalog` sees it.
     fn check(&self, pipeline: &crate::Statement, catalog: crate::Catalog) -> Result<()>;
-    /// The tasks of the table in this folder that are queued, running or waiting for another try: each one's kind, state and failures.
+    /// Returns the kind, state and number of failures of each task of the table in this folder that
+    /// is queued, running or waiting for another try.
     fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)>;
 }
 
+/// A pipeline's state and progress, for `system.pipelines`.
 #[derive(Clone, Default)]
 pub struct Status {
     pub state: &'static str,
@@ -35,7 +37,8 @@ pub struct Status {
     pub error: Option<String>,
 }
 
-/// A name with no type after it is text.
+/// Each system table's name and columns. `:n` marks a whole number, `:t` a timestamp, and any other
+/// column is text.
 const TABLES: [(&str, &str); 8] = [
     (
         "tables",
@@ -66,41 +69,42 @@ fn text<'t>(text: impl Into<Option<&'t str>>) -> ScalarValue {
 }
 
 fn count(count: impl Into<Option<u64>>) -> ScalarValue {
-    count.into().map(|own| own as i64).into()
+    count.into().map(|count| count as i64).into()
 }
 
 fn moment(millis: impl Into<Option<i64>>) -> ScalarValue {
-    ScalarValue::TimestampMicrosecond(millis.into().and_then(|own| own.checked_mul(1_000)), None)
+    ScalarValue::TimestampMicrosecond(millis.into().and_then(|millis| millis.checked_mul(1_000)), None)
 }
 
+/// Returns one table's rows of the system table `kind`, without the leading column of its name.
 fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
     let Snapshot { table, manifest, shape, .. } = snapshot;
     let layout = &shape.layout;
-    let name = |own: usize| shape.name(own);
-    let names = |all: &[usize]| {
+    let name = |column: usize| shape.name(column);
+    let names = |columns: &[usize]| {
         text(
-            (!all.is_empty())
-                .then(|| all.iter().map(|&own| name(own)).collect::<Vec<_>>().join(", "))
+            (!columns.is_empty())
+                .then(|| columns.iter().map(|&column| name(column)).collect::<Vec<_>>().join(", "))
                 .as_deref(),
         )
     };
     let time = |ticks: Option<i128>| {
         let micros = ticks
             .zip(layout.settings.time)
-            .and_then(|(own, time)| (own * time.tick).div_euclid(1_000).try_into().ok());
+            .and_then(|(ticks, time)| (ticks * time.tick).div_euclid(1_000).try_into().ok());
         ScalarValue::TimestampMicrosecond(micros, None)
     };
     // However many pieces it has, there is one consuming segment.
-    let sealed = manifest.segments.iter().filter(|own| own.tier != Tier::Consuming);
+    let sealed = manifest.segments.iter().filter(|segment| segment.tier != Tier::Consuming);
     let groups = || {
         sealed
             .clone()
-            .map(|own| vec![&**own])
-            .chain([manifest.consuming().map(|own| &**own).collect()])
-            .filter(|own| !own.is_empty())
+            .map(|segment| vec![&**segment])
+            .chain([manifest.consuming().map(|piece| &**piece).collect()])
+            .filter(|pieces| !pieces.is_empty())
     };
     let total =
-        |part: &dyn Fn(&Segment) -> u64| count(manifest.all().map(|own| part(own)).sum::<u64>());
+        |part: &dyn Fn(&Segment) -> u64| count(manifest.all().map(|segment| part(segment)).sum::<u64>());
     match kind {
         "tables" => {
             let options: Vec<String> = layout
@@ -112,14 +116,14 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
             let settings = &layout.settings;
             let boundary = time(manifest.boundary.map(Into::into));
             let sizes = [
-                total(&|own| own.rows),
+                total(&|segment| segment.rows),
                 count(groups().count() as u64),
-                total(&|own| {
-                    own.bytes() + own.indexes.iter().map(|own| own.file.bytes).sum::<u64>()
+                total(&|segment| {
+                    segment.bytes() + segment.indexes.iter().map(|index| index.file.bytes).sum::<u64>()
                 }),
             ];
             let rest = [
-                text(settings.time.map(|own| name(own.column))),
+                text(settings.time.map(|timeline| name(timeline.column))),
                 boundary,
                 names(&settings.key),
                 text(settings.known.map(name)),
@@ -130,7 +134,7 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
         }
         "columns" => {
             let row = |(column, field): (&thence_store::Column, &thence_store::Field)| {
-                let stored = total(&|own| if own.stores(&field.key) { own.rows } else { 0 });
+                let stored = total(&|segment| if segment.stores(&field.key) { segment.rows } else { 0 });
                 vec![
                     text(&*field.name),
                     text(&*types::name(&field.data_type)),
@@ -143,33 +147,33 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
         "segments" => {
             let row = |pieces: Vec<&Segment>| {
                 let first = pieces[0];
-                let times = || pieces.iter().filter_map(|own| layout.times(own));
+                let times = || pieces.iter().filter_map(|piece| layout.times(piece));
                 let sum = |part: fn(&Segment) -> u64| {
-                    count(pieces.iter().map(|own| part(own)).sum::<u64>())
+                    count(pieces.iter().map(|piece| part(piece)).sum::<u64>())
                 };
                 let sorted: Vec<usize> = first
                     .sorted_by
                     .iter()
-                    .map_while(|key| layout.fields.iter().position(|own| own.key == *key))
+                    .map_while(|key| layout.fields.iter().position(|field| field.key == *key))
                     .collect();
                 let is_sealed = first.tier != Tier::Consuming;
                 vec![
                     count(is_sealed.then_some(first.id)),
                     text(first.tier.name()),
-                    sum(|own| own.rows),
-                    time(times().map(|own| own.0).min()),
-                    time(times().map(|own| own.1).max()),
+                    sum(|piece| piece.rows),
+                    time(times().map(|range| range.0).min()),
+                    time(times().map(|range| range.1).max()),
                     sum(Segment::bytes),
-                    count(first.partition.as_ref().map(|own| own.number.into())),
+                    count(first.partition.as_ref().map(|partition| partition.number.into())),
                     names(&sorted),
-                    sum(|own| own.names().count() as u64),
-                    moment(pieces.iter().map(|own| own.created).min()),
+                    sum(|piece| piece.names().count() as u64),
+                    moment(pieces.iter().map(|piece| piece.created).min()),
                     text(
                         first
                             .names()
                             .next()
                             .filter(|_| is_sealed)
-                            .map(|own| table.label(own))
+                            .map(|file| table.label(file))
                             .as_deref(),
                     ),
                 ]
@@ -189,8 +193,8 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
                     error,
                 } = &**report;
                 let state = if error.is_some() { "failed" } else { "done" };
-                let (from, to) = period.map(|own| (own.0.into(), own.1.into())).unzip();
-                let counts = [rows_in, rows_out, rows_dropped].map(|own| count(*own));
+                let (from, to) = period.map(|period| (period.0.into(), period.1.into())).unzip();
+                let counts = [rows_in, rows_out, rows_dropped].map(|rows| count(*rows));
                 let first = [text(kind.name()), text(state), moment(*started), moment(*finished)];
                 first
                     .into_iter()
@@ -222,7 +226,7 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
                         .watch
                         .get()
                         .into_iter()
-                        .flat_map(|own| own.tasks(&table.folder))
+                        .flat_map(|watch| watch.tasks(&table.folder))
                         .map(pending),
                 )
                 .collect()
@@ -232,13 +236,13 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
                 let files = || {
                     sealed
                         .clone()
-                        .filter(|own| wanted.is_for(own.tier))
-                        .map(|own| own.index(wanted))
+                        .filter(|segment| wanted.is_for(segment.tier))
+                        .map(|segment| segment.index(wanted))
                 };
                 let counts = [
                     files().flatten().count() as u64,
                     files().filter(Option::is_none).count() as u64,
-                    files().flatten().map(|own| own.file.bytes).sum(),
+                    files().flatten().map(|index| index.file.bytes).sum(),
                 ];
                 let first = [
                     text(&*wanted.name),
@@ -253,7 +257,7 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
     }
 }
 
-/// Adds to `notices` for each table that cannot be read.
+/// Returns the rows of the system table `kind`. Adds a notice for each table that cannot be read.
 fn rows(kind: &str, environment: &Environment, notices: &mut Vec<String>) -> Result<Vec<Row>> {
     let (Some(database), Some(stored)) =
         (&environment.catalog.database, &environment.catalog.stored)
@@ -272,18 +276,18 @@ fn rows(kind: &str, environment: &Environment, notices: &mut Vec<String>) -> Res
     let pipeline = |entry: &thence_store::Entry| {
         let table = stored
             .statement(Object::Pipeline, &entry.name)
-            .and_then(|own| own.insert())
-            .map(|own| own.table.value.as_str());
-        let status = database.watch.get().and_then(|own| own.pipeline(&entry.name));
+            .and_then(|statement| statement.insert())
+            .map(|insert| insert.table.value.as_str());
+        let status = database.watch.get().and_then(|watch| watch.pipeline(&entry.name));
         let state = status
             .as_ref()
-            .map_or(if entry.is_paused { "paused" } else { "not served here" }, |own| own.state);
-        let rows = status.as_ref().map(|own| own.rows);
+            .map_or(if entry.is_paused { "paused" } else { "not served here" }, |status| status.state);
+        let rows = status.as_ref().map(|status| status.rows);
         let Status { lag, watermark, error, .. } = status.unwrap_or_default();
         let rest = [count(lag), text(watermark.as_deref()), text(error.as_deref())];
         [text(&*entry.name), text(table), text(state)]
             .into_iter()
-            .chain((0..4).map(|own| count(rows.map(|all| all[own]))))
+            .chain((0..4).map(|index| count(rows.map(|counts| counts[index]))))
             .chain(rest)
             .collect()
     };
@@ -293,7 +297,7 @@ fn rows(kind: &str, environment: &Environment, notices: &mut Vec<String>) -> Res
             .entries
             .0
             .values()
-            .map(|own| vec![text(&*own.name), text(own.object.name())])
+            .map(|entry| vec![text(&*entry.name), text(entry.object.name())])
             .collect()),
         "sources" => {
             let row = |name: &str, times: Option<Declared>| {
@@ -309,7 +313,7 @@ fn rows(kind: &str, environment: &Environment, notices: &mut Vec<String>) -> Res
             };
             let mut rows = Vec::new();
             for entry in stored.entries.all(Object::Source) {
-                // One whose file has gone is still listed.
+                // A source whose file has gone is still listed.
                 let source = crate::bind::stored_source(&entry.name, environment).ok().flatten();
                 rows.push(row(&entry.name, source.and_then(|source| source.times)));
             }
@@ -336,7 +340,7 @@ fn rows(kind: &str, environment: &Environment, notices: &mut Vec<String>) -> Res
 }
 
 pub fn system_tables<'a>() -> impl Iterator<Item = &'a str> {
-    TABLES.into_iter().map(|own| own.0)
+    TABLES.into_iter().map(|table| table.0)
 }
 
 /// Returns the table and any notices. `kind` is what follows `system.`.
@@ -344,9 +348,9 @@ pub fn system_table(kind: &str, environment: &Environment) -> Result<(Frame, Vec
     let mut notices = Vec::new();
     let unknown = || {
         Error::new(ErrorKind::Column, format!("there is no table system.{kind}"))
-            .help(format!("there are {}", TABLES.map(|own| own.0).join(", ")))
+            .help(format!("there are {}", TABLES.map(|table| table.0).join(", ")))
     };
-    let (_, columns) = TABLES.into_iter().find(|own| own.0 == kind).ok_or_else(unknown)?;
+    let (_, columns) = TABLES.into_iter().find(|table| table.0 == kind).ok_or_else(unknown)?;
     let field = |column: &str| match column.split_once(':') {
         Some((name, kind)) => {
             Field::new(name, if kind == "t" { TIMESTAMP } else { DataType::Int64 }, true)
@@ -355,12 +359,12 @@ pub fn system_table(kind: &str, environment: &Environment) -> Result<(Frame, Vec
     };
     let schema = Arc::new(Schema::new(columns.split(' ').map(field).collect::<Vec<_>>()));
     let rows = rows(kind, environment, &mut notices)?;
-    let column = |(place, field): (usize, &Arc<Field>)| match rows.is_empty() {
+    let column = |(index, field): (usize, &Arc<Field>)| match rows.is_empty() {
         true => Ok(new_empty_array(field.data_type())),
         false => {
             // The row of a damaged table has only its name.
             let null = ScalarValue::try_from(field.data_type()).map_df_err()?;
-            let cells = rows.iter().map(|row| row.get(place).unwrap_or(&null).clone());
+            let cells = rows.iter().map(|row| row.get(index).unwrap_or(&null).clone());
             ScalarValue::iter_to_array(cells).map_df_err()
         }
     };

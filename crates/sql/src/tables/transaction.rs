@@ -1,4 +1,5 @@
-//! A transaction: writes that only its own statements see, until [one commit](super::commit) makes them all.
+//! A transaction: writes that only its own statements see, until [one commit](super::commit) makes
+//! them all.
 //!
 //! It holds no lock. Each statement reads the latest commits, with the transaction's writes on top.
 
@@ -62,34 +63,34 @@ pub(crate) enum IfChanged {
     Keep,
 }
 
-/// A change to one name in the catalog.
+/// A change to one entry of the catalog.
 #[derive(Clone)]
 pub(super) struct Edit {
-    /// The committed entry that it was made from.
+    /// The committed entry that the edit was made from.
     pub before: Option<Entry>,
     pub after: Option<Entry>,
     pub if_changed: IfChanged,
 }
 
-/// All that a savepoint restores.
+/// A transaction's uncommitted changes, which are all that a savepoint restores.
 #[derive(Clone, Default)]
 pub(super) struct Work {
-    /// Whether it had no `BEGIN`.
+    /// Whether the transaction had no `BEGIN`.
     pub is_one_statement: bool,
-    /// By the entry's key.
+    /// The changes to the catalog, by the entry's key.
     pub edits: BTreeMap<String, Edit>,
-    /// By folder.
+    /// The writes to each table, by folder.
     pub tables: BTreeMap<String, Staged>,
-    /// What is to be run after the commit, and on the table in which folder.
+    /// The maintenance to run after the commit, each with its table's folder.
     pub upkeep: Vec<(String, Upkeep)>,
 }
 
 /// What a transaction has put in the database's folder. What it does not commit is deleted.
 #[derive(Default)]
 pub(super) struct Files {
-    /// By folder: the names of the files that it has added to each table.
+    /// The names of the files that the transaction has added to each table, by folder.
     pub drafts: BTreeMap<String, Vec<String>>,
-    /// The folders of its new tables, and the files of its secrets.
+    /// The folders of the transaction's new tables, and the files of its secrets.
     pub created: BTreeSet<String>,
 }
 
@@ -104,7 +105,7 @@ struct State {
     overlay: Option<(Arc<Stored>, Arc<Stored>)>,
 }
 
-/// Dropping it rolls it back.
+/// A transaction's staged writes, reads and savepoints. Dropping it rolls it back.
 pub struct Transaction {
     database: Option<Arc<Database>>,
     state: Mutex<State>,
@@ -125,7 +126,7 @@ impl Catalog {
 }
 
 impl Environment {
-    /// The one that a statement writes in.
+    /// Returns the transaction that a statement writes in.
     pub(crate) fn transaction(&self) -> Result<&Arc<Transaction>> {
         self.catalog.database()?;
         let ended = || Misuse::NoTransaction.error("the transaction has ended");
@@ -144,10 +145,10 @@ impl State {
         }
     }
 
-    /// The place of the latest savepoint that has this name.
+    /// Returns the index of the latest savepoint that has this name.
     fn savepoint(&self, name: &str) -> Result<usize> {
-        let place = self.savepoints.iter().rposition(|(saved, _)| saved == name);
-        place.ok_or_else(|| Misuse::no_savepoint(name))
+        let index = self.savepoints.iter().rposition(|(saved, _)| saved == name);
+        index.ok_or_else(|| Misuse::no_savepoint(name))
     }
 }
 
@@ -191,12 +192,12 @@ impl Transaction {
         *phase == Phase::Open && !(work.edits.is_empty() && work.tables.is_empty())
     }
 
-    /// Whether it changes the catalog.
+    /// Whether the transaction changes the catalog.
     pub fn is_defining(&self) -> bool {
         !lock(&self.state).work.edits.is_empty()
     }
 
-    /// From now on it can only be rolled back, whole or to a savepoint.
+    /// Marks the transaction as failed. It can then only be rolled back, whole or to a savepoint.
     pub fn fail(&self) {
         let mut state = lock(&self.state);
         if state.phase == Phase::Open {
@@ -228,12 +229,13 @@ impl Transaction {
         Ok(())
     }
 
-    /// What it has read since still counts, as the client has seen it.
+    /// Undoes the writes since a savepoint. The reads since then still count, as the client has
+    /// seen their results.
     pub(crate) fn roll_back_to(&self, name: &str) -> Result<()> {
         let mut state = lock(&self.state);
-        let place = state.savepoint(name)?;
-        state.savepoints.truncate(place + 1);
-        state.work = state.savepoints[place].1.clone();
+        let index = state.savepoint(name)?;
+        state.savepoints.truncate(index + 1);
+        state.work = state.savepoints[index].1.clone();
         state.overlay = None;
         state.phase = Phase::Open;
         Ok(())
@@ -242,8 +244,8 @@ impl Transaction {
     pub(crate) fn release(&self, name: &str) -> Result<()> {
         let mut state = lock(&self.state);
         state.check_open()?;
-        let place = state.savepoint(name)?;
-        state.savepoints.truncate(place);
+        let index = state.savepoint(name)?;
+        state.savepoints.truncate(index);
         Ok(())
     }
 
@@ -264,7 +266,7 @@ impl Transaction {
         Ok(done)
     }
 
-    /// Committed definitions, after its own edits.
+    /// Returns the committed definitions with the transaction's edits applied.
     pub(crate) fn overlay(
         &self,
         committed: Arc<Stored>,
@@ -289,7 +291,7 @@ impl Transaction {
         &self.database.as_ref().expect("a statement that writes has found the database").store
     }
 
-    /// Files `after` under a key where the statement has found `before`.
+    /// Stages `after` as the catalog entry for a key where the statement has found `before`.
     pub(crate) fn set_entry(
         &self,
         key: String,
@@ -316,7 +318,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// A table that is seen once an entry names it.
+    /// Creates a table, which is seen only once a catalog entry names it.
     pub(super) fn create_table(&self, definition: Definition) -> Result<Arc<Table>> {
         let table = self.store().prepare(definition)?;
         lock(&self.state).files.created.insert(table.folder.clone());
@@ -327,7 +329,7 @@ impl Transaction {
         lock(&self.state).work.tables.get(&table.folder).cloned()
     }
 
-    /// Takes over the files of a statement, which would otherwise go with it.
+    /// Takes over the files of a statement, which would otherwise be deleted when it ends.
     fn adopt(&self, drafts: Drafts<'_>) -> Result<()> {
         let mut state = lock(&self.state);
         state.check_open()?;
@@ -336,7 +338,7 @@ impl Transaction {
         Ok(())
     }
 
-    /// Adds to its writes to a table. `drafts` has the files of the new rows.
+    /// Adds to the staged writes to a table. `drafts` has the files of the new rows.
     pub(super) fn stage(
         &self,
         table: &Arc<Table>,
@@ -365,7 +367,7 @@ impl Transaction {
         is_changed
     }
 
-    /// A table as one of its statements sees it.
+    /// Returns a table as a statement of this transaction sees it.
     pub(super) fn snapshot(
         &self,
         table: Arc<Table>,
@@ -394,7 +396,7 @@ impl Transaction {
         Ok(snapshot)
     }
 
-    /// Ends it, and hands over what it has done.
+    /// Ends the transaction, and returns its changes, files and reads.
     fn end(&self) -> (Work, Files, Reads) {
         let mut state = lock(&self.state);
         state.phase = Phase::Ended;
@@ -416,7 +418,7 @@ impl Transaction {
         self.delete(self.end().1);
     }
 
-    /// Ends it, whether or not its work can be committed. Returns any notices.
+    /// Commits the transaction, which ends even if the commit fails. Returns any notices.
     pub(crate) fn commit(&self, environment: &Environment) -> Result<Vec<String>> {
         let _turn = lock(&self.turn);
         self.check_open()?;

@@ -1,4 +1,4 @@
-//! A process with a database open.
+//! A test client, which stands for one process with the simulated database open.
 
 use std::sync::{Arc, Mutex};
 
@@ -11,13 +11,13 @@ use thence_store::Store;
 
 use crate::disk::Disk;
 
-/// Plans are walked by recursion.
+/// Runs `work` on a thread with a large stack, since plans are walked by recursion.
 pub fn with_room(work: impl FnOnce() + Send + 'static) {
     std::thread::Builder::new().stack_size(256 << 20).spawn(work).unwrap().join().unwrap();
 }
 
 pub fn seeds(usual: u64) -> std::ops::Range<u64> {
-    0..std::env::var("THENCE_CASES").map_or(usual, |own| own.parse().unwrap())
+    0..std::env::var("THENCE_CASES").map_or(usual, |cases| cases.parse().unwrap())
 }
 
 pub struct Client(Session);
@@ -35,24 +35,25 @@ impl Client {
         Self(session)
     }
 
-    /// The lines of all results and plans, with cells between spaces and `-` for a null. Notices come last.
+    /// Runs a script. Returns the lines of all results and plans, with spaces between cells and `-`
+    /// for a null. Any notices about indexes follow their statement's lines.
     pub fn run(&mut self, sql: &str) -> Result<Vec<String>> {
-        let mut all = Vec::new();
+        let mut printed = Vec::new();
         for statement in Script::parse("query", sql)?.statements {
             let lines = Arc::new(Mutex::new(Vec::new()));
             let kept = lines.clone();
             let add = move |batch: RecordBatch| {
                 let texts: Vec<_> =
-                    batch.columns().iter().map(|own| to_text(own).unwrap()).collect();
-                let cell = |own: &arrow::array::ArrayRef, row| {
-                    if own.is_null(row) {
+                    batch.columns().iter().map(|column| to_text(column).unwrap()).collect();
+                let cell = |column: &arrow::array::ArrayRef, row| {
+                    if column.is_null(row) {
                         "-".to_owned()
                     } else {
-                        own.as_string::<i32>().value(row).to_owned()
+                        column.as_string::<i32>().value(row).to_owned()
                     }
                 };
                 let line =
-                    |row| texts.iter().map(|own| cell(own, row)).collect::<Vec<_>>().join(" ");
+                    |row| texts.iter().map(|column| cell(column, row)).collect::<Vec<_>>().join(" ");
                 kept.lock().unwrap().extend((0..batch.num_rows()).map(line));
                 Ok(())
             };
@@ -61,15 +62,15 @@ impl Client {
                 &statement,
                 &WriteOptions::to_memory(Arc::new(Once::new(0, |_| Ok(()), add))),
             )?;
-            all.append(&mut lines.lock().unwrap());
-            all.extend(
+            printed.append(&mut lines.lock().unwrap());
+            printed.extend(
                 outcome
                     .text
                     .into_iter()
-                    .chain(outcome.notices.into_iter().filter(|own| own.contains("index"))),
+                    .chain(outcome.notices.into_iter().filter(|notice| notice.contains("index"))),
             );
         }
-        Ok(all)
+        Ok(printed)
     }
 
     pub fn rows(&mut self, sql: &str) -> Vec<String> {

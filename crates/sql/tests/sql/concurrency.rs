@@ -54,7 +54,8 @@ fn tables(disk: &Disk) -> Tables {
     })
 }
 
-/// One process's transactions, less those that it was told had failed.
+/// Runs one process's random transactions. Returns their records, less those that it was told had
+/// failed.
 fn transact(process: usize, turns: &Turns, disk: Disk, mut rng: Rng) -> Vec<Record> {
     let mut client = Client::new(&disk);
     let has_fault = rng.u8(..4) == 0;
@@ -123,7 +124,8 @@ fn every_history_has_a_serial_order() {
             );
             committed += records.len() as u64;
 
-            // Whatever a crash has left, the next writer gets through, and maintenance changes no row.
+            // Whatever a crash has left, the next writer gets through, and maintenance changes no
+            // row.
             disk.wait(25 * HOUR);
             for (name, _) in TABLES.iter().zip(&last).filter(|(_, rows)| rows.is_some()) {
                 client.rows(&format!("INSERT OVERWRITE {name} FROM {name}; MAINTAIN TABLE {name}"));

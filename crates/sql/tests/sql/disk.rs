@@ -1,4 +1,5 @@
-//! Storage in memory, with a clock that a test sets, and a fault or a rival at any call.
+//! Storage in memory, with a clock that a test sets. A test can inject a fault, or another
+//! process's work, at any call.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -23,16 +24,16 @@ pub enum Fault {
 
 pub enum Event {
     Fault(Fault),
-    /// Another process gets this much done first.
+    /// Runs another process's work before the call.
     Rival(Box<dyn FnOnce() + Send>),
-    /// The next commit is made, but its answer is lost. Another process gets this much done, and then
-    /// the writer is told that the entry exists already.
+    /// The next commit is made, but its answer is lost. Another process's work runs, and then the
+    /// writer is told that the entry exists already.
     LostAnswer(Box<dyn FnOnce() + Send>),
 }
 
 #[derive(Default)]
 struct Script {
-    /// After so many more calls.
+    /// The scheduled event, and how many calls come before it.
     event: Option<(usize, Event)>,
     is_dead: bool,
 }
@@ -42,7 +43,7 @@ pub struct Disk {
     pub files: Arc<Mutex<BTreeMap<String, Bytes>>>,
     clock: Arc<AtomicI64>,
     script: Arc<Mutex<Script>>,
-    /// The processes that it takes turns with, and its own number among them.
+    /// The processes that this one takes turns with, and its own number among them.
     turns: Option<(Arc<Turns>, usize)>,
 }
 
@@ -55,12 +56,12 @@ impl Disk {
         self.clock.fetch_add(millis, Ordering::Relaxed);
     }
 
-    /// The same files, as another process sees them.
+    /// Returns a view of the same files for another process, with no event scheduled.
     pub fn shared(&self) -> Self {
         Self { script: Arc::default(), ..self.clone() }
     }
 
-    /// The same files, for a process that makes a call only in its turn.
+    /// Returns a view of the same files for a process that makes a call only in its turn.
     pub fn in_turn(&self, turns: &Arc<Turns>, process: usize) -> Self {
         Self { turns: Some((turns.clone(), process)), ..self.shared() }
     }
@@ -77,7 +78,7 @@ impl Disk {
         self.script.lock().unwrap().event = Some((calls, event));
     }
 
-    /// Returns whether the event was still to come.
+    /// Cancels the scheduled event. Returns whether it was still to come.
     pub fn cancel(&self) -> bool {
         self.script.lock().unwrap().event.take().is_some()
     }
@@ -115,7 +116,7 @@ impl Disk {
     }
 }
 
-/// Until it is finished, only half of it would outlast a crash.
+/// A file that is being written. Until it is finished, only half of it would outlast a crash.
 struct Writing(Disk, String, Vec<u8>);
 
 impl Write for Writing {
@@ -150,7 +151,7 @@ impl Storage for Disk {
                 Err(io::ErrorKind::UnexpectedEof.into())
             }
             (bytes, range) => Ok(range
-                .map_or(bytes.clone(), |own| bytes.slice(own.start as usize..own.end as usize))),
+                .map_or(bytes.clone(), |range| bytes.slice(range.start as usize..range.end as usize))),
         })
     }
 
@@ -189,7 +190,7 @@ impl Storage for Disk {
 
     fn remove(&self, name: &str) -> io::Result<()> {
         self.call(|files| {
-            files.retain(|own, _| own != name && !own.starts_with(&format!("{name}/")));
+            files.retain(|path, _| path != name && !path.starts_with(&format!("{name}/")));
             Ok(())
         })
     }

@@ -11,11 +11,11 @@ const COLUMNS: &str =
     "n INT, s VARCHAR, x DOUBLE, b BOOLEAN, p DECIMAL(9, 2), u BIGINT, ts TIMESTAMP";
 const FLOATS: [&str; 9] = ["0.0", "-0.0", "nan", "-nan", "inf", "1.25", "-2.5", "7", "0.5"];
 
-fn pick<T: Copy>(rng: &mut Rng, all: &[T]) -> T {
-    all[rng.usize(..all.len())]
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
 }
 
-/// So many rows, whose values are hashes of their numbers.
+/// Returns a query of `count` rows, whose values are hashes of their row numbers.
 fn rows(rng: &mut Rng, count: usize, start: usize) -> String {
     let mut hash = |modulus: usize| {
         format!("((i + {}) * (i + {}) % 1000003 % {modulus})", rng.u32(..999), rng.u32(1000..9999))
@@ -170,7 +170,7 @@ fn indexes_change_no_answer() {
                         "ALTER TABLE t ALTER COLUMN d SET EXPRESSION AS ({expression})"
                     ));
                 }
-                // Some of these stop half way.
+                // The fault stops some of these statements half way.
                 disk.schedule(rng.usize(20..400), Event::Fault(Fault::Before));
                 _ = client.run(pick(
                     &mut rng,
@@ -186,7 +186,7 @@ fn indexes_change_no_answer() {
                     for is_on in [false, true] {
                         let found =
                             client.rows(&format!("SET thence.use_indexes = {is_on}; {query}"));
-                        let differs = found.iter().zip(&expected).find(|(own, other)| own != other);
+                        let differs = found.iter().zip(&expected).find(|(line, other)| line != other);
                         assert_eq!(
                             (found.len(), differs),
                             (expected.len(), None),
@@ -197,7 +197,7 @@ fn indexes_change_no_answer() {
                     used.extend(
                         ["inverted", "range", "bloom", "sorted", "star_tree"]
                             .into_iter()
-                            .filter(|own| plan.contains(&format!("({own} on"))),
+                            .filter(|method| plan.contains(&format!("({method} on"))),
                     );
                 }
             }

@@ -1,4 +1,4 @@
-//! A table as a list of rows, and random statements on it. Times count hours.
+//! A model of a table as a list of rows, and random statements on it. Times count hours.
 
 use fastrand::Rng;
 
@@ -20,7 +20,8 @@ pub struct Model {
     keeps_all: bool,
     retention: Option<i64>,
     rows: Vec<Row>,
-    /// The rows that a table that dedups has rolled up, as they came.
+    /// The rows that have been rolled up, as they were inserted. Only a table that dedups keeps
+    /// them.
     rolled_up: Vec<Row>,
     /// The derived column `d` is `f(m) + offset`, where `f(x)` is `factor * x`, and `e` is `d * 2`.
     offset: Option<i64>,
@@ -35,7 +36,7 @@ pub struct Step {
 }
 
 impl Model {
-    /// With the statements that make its table.
+    /// Returns a model with random options, and the SQL that creates its table.
     pub fn new(rng: &mut Rng, seed: u64) -> (Self, String) {
         let dedups = seed % 2 == 1;
         let rolls_up = seed % 4 >= 2;
@@ -61,7 +62,7 @@ impl Model {
             (rng.u8(..3) == 0, "partition_by = 'k', partitions = 2".to_owned()),
         ];
         let options: Vec<String> =
-            options.into_iter().filter(|own| own.0).map(|own| own.1).collect();
+            options.into_iter().filter(|option| option.0).map(|option| option.1).collect();
         let sql = format!(
             "CREATE FUNCTION f(x) AS 1 * x; CREATE TABLE t (k INT, m BIGINT, t BIGINT) WITH ({})",
             options.join(", ")
@@ -87,51 +88,52 @@ impl Model {
         let line = |Row { key, metric, time, .. }: &Row| {
             let derived = self
                 .offset
-                .map(|own| self.factor * metric + own)
-                .map_or(String::new(), |own| format!(" {own} {}", own * 2));
+                .map(|offset| self.factor * metric + offset)
+                .map_or(String::new(), |derived| format!(" {derived} {}", derived * 2));
             format!(
                 "{} {metric} {}{derived}",
-                key.map_or("-".to_owned(), |own| own.to_string()),
+                key.map_or("-".to_owned(), |key| key.to_string()),
                 time * HOUR
             )
         };
         self.rows.iter().map(line).collect()
     }
 
-    /// `SELECT k, count(*), sum(m) FROM t WHERE k IS DISTINCT FROM 1 GROUP BY k`.
+    /// Returns the expected lines of `SELECT k, count(*), sum(m) FROM t WHERE k IS DISTINCT FROM 1
+    /// GROUP BY k`.
     pub fn groups(&self) -> Vec<String> {
         let mut groups = Vec::<(Option<i64>, i64, i64)>::new();
-        for row in self.rows.iter().filter(|own| own.key != Some(1)) {
-            match groups.iter_mut().find(|own| own.0 == row.key) {
-                Some(own) => (own.1, own.2) = (own.1 + 1, own.2 + row.metric),
+        for row in self.rows.iter().filter(|row| row.key != Some(1)) {
+            match groups.iter_mut().find(|group| group.0 == row.key) {
+                Some(group) => (group.1, group.2) = (group.1 + 1, group.2 + row.metric),
                 None => groups.push((row.key, 1, row.metric)),
             }
         }
         groups
             .iter()
             .map(|(key, count, sum)| {
-                format!("{} {count} {sum}", key.map_or("-".to_owned(), |own| own.to_string()))
+                format!("{} {count} {sum}", key.map_or("-".to_owned(), |key| key.to_string()))
             })
             .collect()
     }
 
-    /// Returns their `VALUES`.
+    /// Adds a few random rows, and returns them as a `VALUES` clause.
     pub fn insert(&mut self, rng: &mut Rng, times: std::ops::Range<i64>) -> String {
         let mut values = Vec::new();
         for _ in 0..rng.usize(1..12) {
             let fresh = Row {
-                key: Some(rng.i64(0..4)).filter(|own| *own < 3),
+                key: Some(rng.i64(0..4)).filter(|key| *key < 3),
                 metric: rng.i64(0..3),
                 time: rng.i64(times.clone()),
                 is_offline: false,
             };
             let earlier = [&self.rows[..], &self.rolled_up].concat();
             let copy =
-                rng.choice(&earlier).filter(|own| times.contains(&own.time) && rng.u8(..3) == 0);
-            let row = copy.map_or(fresh, |own| Row { is_offline: false, ..own.clone() });
+                rng.choice(&earlier).filter(|row| times.contains(&row.time) && rng.u8(..3) == 0);
+            let row = copy.map_or(fresh, |original| Row { is_offline: false, ..original.clone() });
             values.push(format!(
                 "({}, {}, {})",
-                row.key.map_or("NULL".to_owned(), |own| own.to_string()),
+                row.key.map_or("NULL".to_owned(), |key| key.to_string()),
                 row.metric,
                 row.time * HOUR
             ));
@@ -141,26 +143,26 @@ impl Model {
     }
 
     fn drop_earlier_copies(&mut self, counts: impl Fn(&Row) -> bool) {
-        let all = self.rows.clone();
-        let mut place = 0;
+        let before = self.rows.clone();
+        let mut next_index = 0;
         self.rows.retain(|row| {
-            place += 1;
-            !(counts(row) && all[place..].contains(row))
+            next_index += 1;
+            !(counts(row) && before[next_index..].contains(row))
         });
     }
 
     fn move_day(&mut self, day: i64) {
         let is_due = |row: &Row| row.time.div_euclid(24) == day;
-        self.rows.retain(|own| {
-            !is_due(own) || own.is_offline || self.keeps_all || own.key.is_some_and(|key| key != 2)
+        self.rows.retain(|row| {
+            !is_due(row) || row.is_offline || self.keeps_all || row.key.is_some_and(|key| key != 2)
         });
         if self.dedups && self.rolls_up {
-            self.drop_earlier_copies(|own| is_due(own) && !own.is_offline);
+            self.drop_earlier_copies(|row| is_due(row) && !row.is_offline);
             self.rows.retain(|row| !(is_due(row) && self.rolled_up.contains(row)));
             self.rolled_up
                 .extend(self.rows.iter().filter(|row| is_due(row) && !row.is_offline).cloned());
         }
-        for row in self.rows.iter_mut().filter(|own| is_due(own)) {
+        for row in self.rows.iter_mut().filter(|row| is_due(row)) {
             row.time = row.time - row.time.rem_euclid(self.round);
             row.is_offline = true;
         }
@@ -169,9 +171,9 @@ impl Model {
                 match self
                     .rows
                     .iter_mut()
-                    .find(|own| is_due(own) && (own.key, own.time) == (row.key, row.time))
+                    .find(|earlier| is_due(earlier) && (earlier.key, earlier.time) == (row.key, row.time))
                 {
-                    Some(own) => own.metric += row.metric,
+                    Some(merged) => merged.metric += row.metric,
                     None => self.rows.push(row),
                 }
             }
@@ -186,8 +188,8 @@ impl Model {
         while let Some(day) = next
             .rows
             .iter()
-            .filter(|own| !own.is_offline)
-            .map(|own| own.time.div_euclid(24))
+            .filter(|row| !row.is_offline)
+            .map(|row| row.time.div_euclid(24))
             .min()
             .filter(|day| (day + 3) * 24 <= now)
         {
@@ -212,7 +214,7 @@ impl Model {
             8 => "RELOAD TABLE t".to_owned(),
             9 => {
                 let period = now - rng.i64(60..120)..now - rng.i64(0..60);
-                next.rows.retain(|own| !period.contains(&own.time));
+                next.rows.retain(|row| !period.contains(&row.time));
                 next.rolled_up
                     .retain(|row| !period.contains(&(row.time - row.time.rem_euclid(self.round))));
                 format!(
@@ -223,15 +225,15 @@ impl Model {
                 )
             }
             10 | 11 => match (next.offset.replace(rng.i64(0..9)), next.offset.unwrap()) {
-                (None, own) => format!(
-                    "ALTER TABLE t ADD COLUMN d BIGINT GENERATED ALWAYS AS (f(m) + {own}), ADD COLUMN e AS (d * 2)"
+                (None, offset) => format!(
+                    "ALTER TABLE t ADD COLUMN d BIGINT GENERATED ALWAYS AS (f(m) + {offset}), ADD COLUMN e AS (d * 2)"
                 ),
                 (_, 0..3) => {
                     next.offset = None;
                     "ALTER TABLE t DROP COLUMN e, DROP COLUMN d".to_owned()
                 }
-                (_, own) => {
-                    format!("ALTER TABLE t ALTER COLUMN d SET EXPRESSION AS (f(m) + {own})")
+                (_, offset) => {
+                    format!("ALTER TABLE t ALTER COLUMN d SET EXPRESSION AS (f(m) + {offset})")
                 }
             },
             12 if self.indexes < 3 => {

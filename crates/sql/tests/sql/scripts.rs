@@ -1,7 +1,8 @@
 //! Runs each file of `slt/` in a scratch folder.
 //!
 //! Results are never sorted, since order is part of the promise. The first row of each is its
-//! header. Those named `tables_*` have a database. `THENCE_BLESS=1` rewrites the expected results, which must then be read.
+//! header. Files named `tables_*` have a database. `THENCE_BLESS=1` rewrites the expected results,
+//! which must then be reviewed.
 
 use std::fs;
 use std::path::Path;
@@ -67,12 +68,13 @@ impl DB for Thence {
     }
 }
 
-/// Runs every file with each of these resources. A record that says `skipif cluster` is for one machine only.
+/// Runs every file with each of these resources. A record that says `skipif cluster` is for one
+/// machine only.
 pub fn run_all(ways: &[Resources], cluster: Option<Arc<dyn Cluster>>) {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../sql/tests/slt");
     let mut failures = Vec::new();
     for file in fs::read_dir(root).unwrap().map(|entry| entry.unwrap().path()) {
-        for (place, resources) in ways.iter().enumerate() {
+        for (index, resources) in ways.iter().enumerate() {
             let folder = tempfile::tempdir().unwrap();
             std::env::set_current_dir(folder.path()).unwrap();
             let mut runner = Runner::new(|| async {
@@ -84,7 +86,7 @@ pub fn run_all(ways: &[Resources], cluster: Option<Arc<dyn Cluster>>) {
                 Ok(Thence(session))
             });
             cluster.iter().for_each(|_| runner.add_label("cluster"));
-            if place == 0 && cluster.is_none() && std::env::var_os("THENCE_BLESS").is_some() {
+            if index == 0 && cluster.is_none() && std::env::var_os("THENCE_BLESS").is_some() {
                 let update = runner.update_test_file(
                     &file,
                     " ",

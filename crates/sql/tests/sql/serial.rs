@@ -48,7 +48,8 @@ pub enum Action {
 pub struct Statement {
     table: usize,
     action: Action,
-    /// No other statement has it, and every value that this one writes depends on it.
+    /// A random number that identifies the statement. Every value that it writes depends on the
+    /// tag.
     tag: i64,
 }
 
@@ -77,7 +78,7 @@ fn some_hours(rng: &mut Rng) -> Option<Range<i64>> {
 }
 
 impl Rows {
-    /// Its hours are all in any `period`.
+    /// Returns random rows, whose hours are all in `period` if that is given.
     fn new(rng: &mut Rng, period: &Option<Range<i64>>) -> Self {
         let hour = rng.i64(period.clone().unwrap_or(HOURS));
         let table = rng.usize(..2);
@@ -137,12 +138,12 @@ impl Statement {
         Action::Insert(Rows::Value { hour: rng.i64(HOURS) })
     }
 
-    /// Those that make both tables, and give them a few rows.
+    /// Returns the statements that create both tables, and give them a few rows.
     pub fn first(rng: &mut Rng) -> Vec<Self> {
         let create = |_: &mut Rng| Action::Create(Rows::Value { hour: 0 });
-        let mut all = vec![Self::new(rng, create, 0), Self::new(rng, create, 1)];
-        all.extend((0..rng.usize(..8)).map(|number| Self::new(rng, Self::one_row, number % 2)));
-        all
+        let mut statements = vec![Self::new(rng, create, 0), Self::new(rng, create, 1)];
+        statements.extend((0..rng.usize(..8)).map(|number| Self::new(rng, Self::one_row, number % 2)));
+        statements
     }
 
     /// The statements of one transaction.
@@ -153,19 +154,20 @@ impl Statement {
             1..6 => return vec![Self::new(rng, Self::any_write, table)],
             _ => {}
         }
-        let mut all = Vec::new();
+        let mut statements = Vec::new();
         if rng.bool() {
-            all.push(Self::new(rng, |rng| Action::Query(some_hours(rng)), table));
+            statements.push(Self::new(rng, |rng| Action::Query(some_hours(rng)), table));
         }
         for _ in 0..rng.u8(1..4) {
             let table = rng.usize(..2);
-            all.push(Self::new(rng, Self::any_write, table));
+            statements.push(Self::new(rng, Self::any_write, table));
         }
-        // Two statements may each see more of a table that others only add to, unless they write it too.
-        if all.iter().filter(|statement| statement.reads()).count() > 1 {
-            all.extend((0..2).map(|table| Self::new(rng, Self::one_row, table)));
+        // Two statements may each see more of a table that others only add to, unless they write it
+        // too.
+        if statements.iter().filter(|statement| statement.reads()).count() > 1 {
+            statements.extend((0..2).map(|table| Self::new(rng, Self::one_row, table)));
         }
-        all
+        statements
     }
 
     fn reads(&self) -> bool {
@@ -204,7 +206,7 @@ impl Statement {
         }
     }
 
-    /// Returns what it prints, unless it would fail.
+    /// Applies the statement to the model. Returns what it prints, or `None` if it would fail.
     pub fn run(&self, tables: &mut Tables) -> Option<Vec<String>> {
         let values = |rows: &Rows| rows.values(self.tag, tables);
         match &self.action {
@@ -241,12 +243,13 @@ pub struct Record {
     pub statements: Vec<Statement>,
     pub printed: Vec<String>,
     pub began: u64,
-    /// Unless its client was not told whether it was committed.
+    /// When the transaction ended, or `None` if its client was not told whether it was committed.
     pub ended: Option<u64>,
 }
 
 impl Record {
-    /// Rows that were only added count as having come after a writer that did not see them.
+    /// Whether this transaction must come before `other` in a serial order. Rows that were only
+    /// added count as having come after a writer that did not see them.
     fn must_precede(&self, other: &Self) -> bool {
         let only_adds =
             |statement: &Statement| matches!(statement.action, Action::Insert(Rows::Value { .. }));
@@ -267,8 +270,8 @@ pub fn has_serial_order(from: &Tables, records: &[&Record], to: &Tables) -> bool
     if from == to && records.iter().all(|record| record.ended.is_none()) {
         return true;
     }
-    records.iter().enumerate().any(|(place, first)| {
-        let rest = [&records[..place], &records[place + 1..]].concat();
+    records.iter().enumerate().any(|(index, first)| {
+        let rest = [&records[..index], &records[index + 1..]].concat();
         !rest.iter().any(|other| other.must_precede(first))
             && first.run(from).is_some_and(|next| has_serial_order(&next, &rest, to))
     })

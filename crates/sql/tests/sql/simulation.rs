@@ -35,7 +35,8 @@ fn agrees(client: &mut Client, model: &Model, context: &str) {
     );
 }
 
-/// Runs a step on a copy of the disk, with a fault after so many calls. Returns whether it had that many.
+/// Runs a step on a copy of the disk, with a fault after `calls` calls of the storage, and checks
+/// the table. Returns whether the step reached the fault.
 fn survives(
     disk: &Disk,
     (before, step): (&Model, &Step),
@@ -60,10 +61,10 @@ fn survives(
         Err(error) => {
             assert_eq!(error.kind, ErrorKind::Io, "{context}: {error:?}");
             assert!(
-                step.states.iter().chain([before]).any(|own| own.lines() == found),
+                step.states.iter().chain([before]).any(|state| state.lines() == found),
                 "{context}: {found:?}"
             );
-            if ["MAINTAIN", "RELOAD"].iter().any(|own| step.sql.starts_with(own)) {
+            if ["MAINTAIN", "RELOAD"].iter().any(|keyword| step.sql.starts_with(keyword)) {
                 client.rows(&step.sql);
                 assert_eq!(client.rows("FROM t"), after.lines(), "{context}, run again");
             }
@@ -123,11 +124,11 @@ fn clean_up_leaves_only_the_files_of_the_manifest_whatever_crashed() {
         );
         let files = disk.files.lock().unwrap();
         assert_eq!(
-            files.keys().filter(|own| own.contains("/data/")).collect::<Vec<_>>(),
+            files.keys().filter(|name| name.contains("/data/")).collect::<Vec<_>>(),
             named.iter().collect::<Vec<_>>()
         );
         assert!(
-            files.keys().filter(|own| own.starts_with("tables/")).count() <= named.len() + 2,
+            files.keys().filter(|name| name.starts_with("tables/")).count() <= named.len() + 2,
             "{:?}",
             files.keys()
         );
@@ -154,7 +155,7 @@ fn two_writers_both_commit_in_some_order_or_one_is_told() {
                 let choose = |rng: &mut Rng, who| {
                     if rng.bool() { insert(who, round) } else { "MAINTAIN TABLE t".to_owned() }
                 };
-                let own = choose(&mut rng, "a");
+                let ours = choose(&mut rng, "a");
                 let other = choose(&mut rng, "b");
                 let shared = disk.shared();
                 let outcome = Arc::new(Mutex::new(None));
@@ -168,10 +169,10 @@ fn two_writers_both_commit_in_some_order_or_one_is_told() {
                         })
                     })),
                 );
-                let result = client.run(&own);
+                let result = client.run(&ours);
                 disk.cancel();
                 for (who, sql, result) in
-                    [("a", own, Some(result)), ("b", other, outcome.lock().unwrap().take())]
+                    [("a", ours, Some(result)), ("b", other, outcome.lock().unwrap().take())]
                 {
                     match result {
                         Some(Ok(_)) if sql.starts_with("INSERT") => {
@@ -237,11 +238,11 @@ fn damage_to_any_file_is_named_and_never_gives_wrong_rows() {
         for name in names.iter().cycle().take(6 * names.len()) {
             let disk = disk.copy();
             let mut bytes = disk.files.lock().unwrap()[name].to_vec();
-            let place = rng.usize(..bytes.len());
+            let offset = rng.usize(..bytes.len());
             if rng.bool() {
-                bytes.truncate(place)
+                bytes.truncate(offset)
             } else {
-                bytes[place] ^= 1 << rng.u8(..8)
+                bytes[offset] ^= 1 << rng.u8(..8)
             }
             disk.files.lock().unwrap().insert(name.clone(), bytes.into());
             let mut client = Client::new(&disk);
@@ -253,11 +254,11 @@ fn damage_to_any_file_is_named_and_never_gives_wrong_rows() {
                 ),
                 Ok(mut lines) => {
                     assert!(name.ends_with(".index"), "{name}");
-                    let noticed = lines.extract_if(.., |own| own.contains(name)).count();
+                    let noticed = lines.extract_if(.., |line| line.contains(name)).count();
                     let repaired = client
                         .rows("RELOAD TABLE t")
                         .iter()
-                        .filter(|own| own.contains(name))
+                        .filter(|line| line.contains(name))
                         .count();
                     assert_eq!((lines, noticed + repaired), (expected.clone(), 1));
                     assert!(

@@ -32,7 +32,8 @@ impl Turns {
         Self { state: Mutex::new(state), changed: Condvar::new() }
     }
 
-    /// Returns the time, once it is this process's turn again.
+    /// May give way to another process. Returns the step count, once it is this process's turn
+    /// again.
     pub fn step(&self, process: usize) -> u64 {
         let is_waiting = |state: &mut State| state.running != process;
         let mut state = self.changed.wait_while(self.state.lock().unwrap(), is_waiting).unwrap();
