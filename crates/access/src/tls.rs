@@ -35,8 +35,10 @@ fn provider() -> Arc<CryptoProvider> {
 
 /// Reads the certificates in a PEM file. Fails unless there is at least one.
 fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let chain = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    chain.ok()
+    let chain =
+        CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    chain
+        .ok()
         .filter(|chain| !chain.is_empty())
         .ok_or_else(|| file_error("cannot read a certificate", file, PEM))
 }

@@ -227,7 +227,9 @@ pub fn judged(label: String, audit: thence_lookahead::Audit) -> Judged {
 fn summary(Difference { columns, removed, added, .. }: &Difference, qualifier: &str) -> String {
     let mut parts: Vec<String> = columns
         .iter()
-        .map(|change| format!("{} ({qualifier}{})", quote(&change.column), count(change.rows, "row")))
+        .map(|change| {
+            format!("{} ({qualifier}{})", quote(&change.column), count(change.rows, "row"))
+        })
         .collect();
     let rows = [(*removed, "only with it"), (*added, "only without it")]
         .into_iter()

@@ -158,7 +158,8 @@ impl Answer {
             }
             Ok(jobs)
         });
-        let is_ok = outcome.as_ref().is_ok_and(|jobs| jobs.iter().all(|job| job.refusals.is_empty()));
+        let is_ok =
+            outcome.as_ref().is_ok_and(|jobs| jobs.iter().all(|job| job.refusals.is_empty()));
         // The exit code carries the verdict, whether or not anyone is still reading.
         let line = |text: &str| _ = print(format!("{text}\n").as_bytes());
         match (&outcome, self.is_json) {

@@ -41,7 +41,8 @@ impl Where {
 /// Returns a client for the scheduler at `address`, or else at `THENCE_CLUSTER`. An empty address
 /// means no cluster.
 pub fn named(address: Option<String>) -> Result<Option<Arc<dyn Cluster>>> {
-    let address = address.or(std::env::var("THENCE_CLUSTER").ok()).filter(|address| !address.is_empty());
+    let address =
+        address.or(std::env::var("THENCE_CLUSTER").ok()).filter(|address| !address.is_empty());
     address.map(|address| Ok(Arc::new(Client::new(&address)?) as _)).transpose()
 }
 
@@ -112,7 +113,10 @@ pub fn run(role: Role) -> Result<()> {
         }
         Role::Executor { scheduler, bind, advertise, resources, access } => {
             let advertise = advertise.unwrap_or(
-                bind.to_string().rsplit_once(':').map(|host_and_port| host_and_port.0.to_owned()).unwrap_or_default(),
+                bind.to_string()
+                    .rsplit_once(':')
+                    .map(|host_and_port| host_and_port.0.to_owned())
+                    .unwrap_or_default(),
             );
             let settings = ExecutorSettings {
                 scheduler,

@@ -101,10 +101,11 @@ impl Receiver for Screen {
         let shown = &mut *lock(&self.0);
         if !shown.retracts {
             let passed = batch.num_rows().saturating_sub(KEPT_ROWS);
-            shown.total = shown.total + passed as u64;
+            shown.total += passed as u64;
             batch = batch.slice(passed, batch.num_rows() - passed);
         }
-        let texts = batch.columns().iter().map(|column| to_text(column)).collect::<Result<Vec<_>>>()?;
+        let texts =
+            batch.columns().iter().map(|column| to_text(column)).collect::<Result<Vec<_>>>()?;
         for index in 0..batch.num_rows() {
             let cell = |column: &arrow::array::ArrayRef| {
                 column.is_valid(index).then(|| column.as_string::<i32>().value(index).to_owned())

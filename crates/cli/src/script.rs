@@ -26,7 +26,8 @@ pub struct Statements {
 impl Statements {
     /// Opens a session, on the database if `--db` names one. See [`Session::new`].
     pub fn session(&self, resources: Resources, rejects: Option<PathBuf>) -> Result<Session> {
-        let database = self.db.as_ref().map(|folder| Database::open(folder, &resources)).transpose()?;
+        let database =
+            self.db.as_ref().map(|folder| Database::open(folder, &resources)).transpose()?;
         let mut session = Session::new(resources, rejects)?;
         session.catalog.database = database;
         Ok(session)

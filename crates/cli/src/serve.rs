@@ -81,7 +81,8 @@ pub struct Serve {
 }
 
 pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let resolved = text.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+    let resolved =
+        text.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
     resolved.ok_or("write a host and a port, such as 127.0.0.1:8080")
 }
 

@@ -39,7 +39,8 @@ pub fn run(arguments: Sql) -> Result<()> {
     }
     let mut session = open()?;
     for (index, statement) in script.statements.iter().enumerate() {
-        let options = if output.output.is_none() || Some(index) == last { &requested } else { &printed };
+        let options =
+            if output.output.is_none() || Some(index) == last { &requested } else { &printed };
         execute(&mut session, statement, (options, output.quiet), question).map_err(|error| {
             // The statement is not done, so this is more than a reader that has had enough.
             match error.kind {

@@ -82,8 +82,9 @@ pub struct Live {
 
 /// Parses `I/N`. `N/N` is the same as `0/N`, so that shards can be counted from 0 or from 1.
 fn shard(text: &str) -> Result<Share, &'static str> {
-    let numbers =
-        text.split_once('/').and_then(|halves| halves.0.parse::<usize>().ok().zip(halves.1.parse().ok()));
+    let numbers = text
+        .split_once('/')
+        .and_then(|halves| halves.0.parse::<usize>().ok().zip(halves.1.parse().ok()));
     let (index, count) = numbers
         .filter(|shard| shard.1 > 0 && shard.0 <= shard.1)
         .ok_or("write one such as 0/4: the shard, and how many there are")?;
@@ -195,9 +196,9 @@ pub fn run(arguments: Stream) -> Result<u8> {
     let result = interrupt::cancels(stop.clone(), || {
         let mut session = arguments.statements.session(arguments.resources.into(), None)?;
         let job = StreamJob::new(options.clone(), &mut session, stop, Arc::new(notify))?;
-        definitions
-            .iter()
-            .try_for_each(|definition| session.execute(definition, &Output::default().options()?).map(drop))?;
+        definitions.iter().try_for_each(|definition| {
+            session.execute(definition, &Output::default().options()?).map(drop)
+        })?;
         job.run(&session, query)
     });
     screen.iter().try_for_each(|screen| screen.close())?;

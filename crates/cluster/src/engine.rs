@@ -219,7 +219,9 @@ impl Assignment {
             lock(&blocks).values_mut().map(finish).collect()
         });
         done.map_err(|error| {
-            lock(&blocks).values().for_each(|block| _ = fs::remove_file(&block.writer.get_ref().path));
+            lock(&blocks)
+                .values()
+                .for_each(|block| _ = fs::remove_file(&block.writer.get_ref().path));
             lock(&lost).take().map_or_else(
                 || wrapped(&on_executor(error, &executor_context.name)),
                 BallistaError::into_datafusion,

@@ -68,10 +68,8 @@ pub struct Shuffle {
 impl Shuffle {
     fn file(&self, location: &PartitionLocation) -> Result<Box<dyn Read + Send>, String> {
         let PartitionLocation { executor_meta: sender, partition_id: id, file_id, .. } = location;
-        if let Some((_, folder)) = self
-            .executor_context
-            .as_ref()
-            .filter(|(executor_id, _)| *executor_id == sender.id)
+        if let Some((_, folder)) =
+            self.executor_context.as_ref().filter(|(executor_id, _)| *executor_id == sender.id)
         {
             let path = location.path(folder).map_err(|cause| cause.to_string())?;
             return Ok(Box::new(BufReader::new(
@@ -93,15 +91,23 @@ impl Shuffle {
 
 fn packets(batch: &RecordBatch) -> Vec<Result<arrow::buffer::Buffer>> {
     let column = batch.column(0).as_binary::<i64>();
-    column.value_offsets()
+    column
+        .value_offsets()
         .windows(2)
-        .map(|bounds| Ok(column.values().slice_with_length(bounds[0] as usize, (bounds[1] - bounds[0]) as usize)))
+        .map(|bounds| {
+            Ok(column
+                .values()
+                .slice_with_length(bounds[0] as usize, (bounds[1] - bounds[0]) as usize))
+        })
         .collect()
 }
 
 impl ShuffleReader for Shuffle {
     fn blocks(&self) -> Vec<u64> {
-        self.locations.iter().map(|location| location.partition_stats.num_bytes().unwrap_or(0)).collect()
+        self.locations
+            .iter()
+            .map(|location| location.partition_stats.num_bytes().unwrap_or(0))
+            .collect()
     }
 
     fn open(&self, block: usize) -> Result<Packets> {

@@ -62,7 +62,10 @@ impl DistributionPolicy for OneEach {
         let busy = busy(&jobs).await;
         // Ballista offers only the executors whose count of free slots is above zero.
         living.iter_mut().for_each(|executor| executor.vcores = 1);
-        let free = living.iter().map(|executor| executor.executor_id.clone()).filter(|id| !busy.contains(id));
+        let free = living
+            .iter()
+            .map(|executor| executor.executor_id.clone())
+            .filter(|id| !busy.contains(id));
         assign_tasks(free.collect(), jobs).await.map_err(BallistaError::into_datafusion)
     }
 

@@ -47,6 +47,10 @@ impl Stalls {
 
     /// Returns the ids of the jobs that have stalled.
     pub fn jobs(&self) -> Vec<String> {
-        lock(&self.0).iter().filter(|entry| *entry.1 >= LOOKS).map(|entry| entry.0.clone()).collect()
+        lock(&self.0)
+            .iter()
+            .filter(|entry| *entry.1 >= LOOKS)
+            .map(|entry| entry.0.clone())
+            .collect()
     }
 }

@@ -97,7 +97,9 @@ impl Inbox {
             return Box::new(blocks.flatten());
         }
         let mut heads: Vec<_> = blocks
-            .map(|batches| (batches, RecordBatch::new_empty(arrow::datatypes::Schema::empty().into())))
+            .map(|batches| {
+                (batches, RecordBatch::new_empty(arrow::datatypes::Schema::empty().into()))
+            })
             .collect();
         Box::new(std::iter::from_fn(move || merge(&mut heads).transpose()))
     }
@@ -158,8 +160,10 @@ fn merge(heads: &mut Vec<(Batches, RecordBatch)>) -> Result<Option<RecordBatch>>
         return Ok(None);
     };
     let mut numbered_rows: Vec<(u64, u32, u32)> = Vec::new();
-    let counts: Vec<usize> =
-        heads.iter().map(|head| numbers(&head.1).partition_point(|number| *number <= end)).collect();
+    let counts: Vec<usize> = heads
+        .iter()
+        .map(|head| numbers(&head.1).partition_point(|number| *number <= end))
+        .collect();
     for (block, (head, &count)) in (0..).zip(heads.iter().zip(&counts)) {
         numbered_rows.extend(
             (0..).zip(&numbers(&head.1)[..count]).map(|(row, number)| (*number, block, row)),

@@ -195,6 +195,9 @@ impl JobSpec {
 
     /// How many tasks a stage sends to.
     pub fn receivers(&self, stage: usize) -> usize {
-        self.stages.iter().find(|consumer| consumer.inputs.contains(&stage)).map_or(1, |consumer| consumer.tasks)
+        self.stages
+            .iter()
+            .find(|consumer| consumer.inputs.contains(&stage))
+            .map_or(1, |consumer| consumer.tasks)
     }
 }

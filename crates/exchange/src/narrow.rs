@@ -44,8 +44,9 @@ fn float_of(word: i64, scale: f64) -> f64 {
 /// Whether every float survives scaling to a whole number and back. Each chunk is tested with no
 /// branch, so that the test is vectorized.
 fn is_exact(floats: &[f64], scale: f64) -> bool {
-    let lost =
-        |lost, &float: &f64| lost | (float_of(word_of(float, scale), scale).to_bits() ^ float.to_bits());
+    let lost = |lost, &float: &f64| {
+        lost | (float_of(word_of(float, scale), scale).to_bits() ^ float.to_bits())
+    };
     // Machines differ in what arithmetic does to a NaN's bits. Any later NaN is too long a step.
     floats[0].is_finite() && floats.chunks(STRIDE).all(|part| part.iter().fold(0, lost) == 0)
 }
@@ -100,9 +101,10 @@ pub fn narrow(array: &ArrayRef) -> Option<(Recipe, ArrayRef)> {
     let (first, steps) = match (array.data_type(), array.data_type().primitive_width()?) {
         (DataType::Float64, _) => {
             let floats = &data.buffer::<f64>(0)[..data.len()];
-            let parts = f64::from(
-                *scale.insert(SCALES.into_iter().find(|&candidate| is_exact(floats, candidate.into()))?),
-            );
+            let parts =
+                f64::from(*scale.insert(
+                    SCALES.into_iter().find(|&candidate| is_exact(floats, candidate.into()))?,
+                ));
             stepped(&data, |float| word_of(float, parts))
         }
         (_, 8) if !matches!(array.data_type(), DataType::Interval(_)) => {

@@ -49,9 +49,9 @@ impl Partitioner {
     pub fn by_key(self, keys: &Keys, nulls_meet: bool) -> Vec<u32> {
         let mut receivers = keys.buckets(self.receivers, ROUND);
         let home = if nulls_meet { 0 } else { self.sender % self.receivers };
-        keys.nulls()
-            .iter()
-            .for_each(|nulls| (!nulls.inner()).set_indices().for_each(|row| receivers[row] = home as u32));
+        keys.nulls().iter().for_each(|nulls| {
+            (!nulls.inner()).set_indices().for_each(|row| receivers[row] = home as u32)
+        });
         receivers
     }
 
@@ -107,7 +107,9 @@ impl Partitioner {
             let packet =
                 encode(arrays.iter().map(|array| array.slice(start, length)).collect(), length)?;
             packets.extend(
-                (1..self.receivers).filter(|_| receiver.is_none()).map(|other| (other, packet.clone())),
+                (1..self.receivers)
+                    .filter(|_| receiver.is_none())
+                    .map(|other| (other, packet.clone())),
             );
             packets.push((receiver.unwrap_or(0), packet));
         }

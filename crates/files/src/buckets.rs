@@ -273,7 +273,9 @@ fn sort_by_bucket(
     let sort = |array: &ArrayRef| {
         let data = array.to_data();
         let values = match data.data_type().primitive_width().filter(|_| data.null_count() == 0) {
-            Some(4) => Buffer::from_vec(place(data.buffer::<u32>(0).iter().copied(), &destinations)),
+            Some(4) => {
+                Buffer::from_vec(place(data.buffer::<u32>(0).iter().copied(), &destinations))
+            }
             Some(8) if !matches!(data.data_type(), DataType::Interval(_)) => {
                 Buffer::from_vec(place(data.buffer::<u64>(0).iter().copied(), &destinations))
             }

@@ -153,7 +153,8 @@ impl Error {
         let Self { message, place, help, .. } = self;
         let excerpt = place.excerpt.as_ref();
         let sql = excerpt.map(|excerpt| {
-            excerpt.text
+            excerpt
+                .text
                 .chars()
                 .take(excerpt.characters.end - 1)
                 .skip(excerpt.characters.start - 1)

@@ -64,7 +64,8 @@ fn profile() -> Vec<(Key, String)> {
 fn client(bucket: &str) -> io::Result<AmazonS3> {
     let mut builder = AmazonS3Builder::from_env();
     let has_keys = builder.get_config_value(&Key::AccessKeyId).is_some();
-    for (key, value) in profile().into_iter().rev().filter(|setting| !(has_keys && setting.0 == Key::Token))
+    for (key, value) in
+        profile().into_iter().rev().filter(|setting| !(has_keys && setting.0 == Key::Token))
     {
         if builder.get_config_value(&key).is_none() {
             builder = builder.with_config(key, value);
@@ -73,7 +74,10 @@ fn client(bucket: &str) -> io::Result<AmazonS3> {
     if let Ok(endpoint) = std::env::var("AWS_ENDPOINT_URL_S3") {
         builder = builder.with_endpoint(endpoint);
     }
-    if builder.get_config_value(&Key::Endpoint).is_some_and(|endpoint| endpoint.starts_with("http://")) {
+    if builder
+        .get_config_value(&Key::Endpoint)
+        .is_some_and(|endpoint| endpoint.starts_with("http://"))
+    {
         builder = builder.with_allow_http(true);
     }
     if builder.get_config_value(&Key::AccessKeyId).is_none()
@@ -145,7 +149,9 @@ impl Object {
         let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
         let key = object_store::path::Path::parse(key).ok().filter(|_| {
             !bucket.is_empty()
-                && bucket.chars().all(|character| character.is_ascii_alphanumeric() || "._-".contains(character))
+                && bucket
+                    .chars()
+                    .all(|character| character.is_ascii_alphanumeric() || "._-".contains(character))
         });
         let key = key.ok_or_else(|| {
             io::Error::other(
@@ -153,7 +159,10 @@ impl Object {
             )
         })?;
         let mut clients = lock(&CLIENTS);
-        clients.take_if(|clients| clients.0 != std::process::id()).into_iter().for_each(std::mem::forget);
+        clients
+            .take_if(|clients| clients.0 != std::process::id())
+            .into_iter()
+            .for_each(std::mem::forget);
         if clients.is_none() {
             let runtime = Box::leak(Box::new(
                 Builder::new_multi_thread().worker_threads(2).enable_all().build()?,
@@ -236,9 +245,9 @@ impl Object {
             PutMode::Update(UpdateVersion { e_tag: Some(tag), version: None })
         });
         let sent = bytes.clone();
-        match self
-            .wait(async move |object| object.store.put_opts(&object.key, sent.into(), mode.into()).await)
-        {
+        match self.wait(async move |object| {
+            object.store.put_opts(&object.key, sent.into(), mode.into()).await
+        }) {
             // If an answer is lost, the request is sent again, and then meets its own write.
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => {
                 match self.read(None, None) {
@@ -275,7 +284,8 @@ impl Object {
             self.wait(async |object| object.store.list(Some(&object.key)).try_collect().await)?;
         let name = |metadata: &object_store::ObjectMeta| {
             Some((
-                metadata.location
+                metadata
+                    .location
                     .as_ref()
                     .strip_prefix(self.key.as_ref())?
                     .trim_start_matches('/')
@@ -290,7 +300,8 @@ impl Object {
 
     /// Lists the names one level under this prefix.
     pub fn children(&self) -> io::Result<Vec<String>> {
-        let listing = self.wait(async |object| object.store.list_with_delimiter(Some(&object.key)).await)?;
+        let listing =
+            self.wait(async |object| object.store.list_with_delimiter(Some(&object.key)).await)?;
         let keys = listing
             .objects
             .iter()

@@ -131,7 +131,9 @@ impl<'scope, 'env> Workers<'scope, 'env> {
                     // of a small query.
                     Some(Ok(item))
                         if std::mem::take(&mut is_first)
-                            && items.as_mut().is_some_and(|remaining| remaining.peek().is_none()) =>
+                            && items
+                                .as_mut()
+                                .is_some_and(|remaining| remaining.peek().is_none()) =>
                     {
                         items = None;
                         return Some(guard(|| work(item)));

@@ -88,7 +88,8 @@ impl Sandbox {
     }
 
     fn holds(&self, places: &[PathBuf], path: &Path) -> bool {
-        let is_in = |roots: &[PathBuf], target: &Path| roots.iter().any(|root| target.starts_with(root));
+        let is_in =
+            |roots: &[PathBuf], target: &Path| roots.iter().any(|root| target.starts_with(root));
         // A device or a pipe may never end, and the standard streams are the server's own.
         let is_data = |target: &Path| !target.exists() || target.is_file() || target.is_dir();
         path != Path::new("-")

@@ -37,7 +37,10 @@ impl Coder {
             Some(coded) => {
                 let entry_codes = self.codes_of(coded.values())?;
                 self.codes.extend(
-                    coded.keys().iter().map(|code| code.map_or(0, |code| entry_codes[code as usize])),
+                    coded
+                        .keys()
+                        .iter()
+                        .map(|code| code.map_or(0, |code| entry_codes[code as usize])),
                 );
             }
             None => {
@@ -50,7 +53,9 @@ impl Coder {
 
     fn codes_of(&mut self, array: &dyn Array) -> Result<Vec<u32>> {
         Ok(match Cells::of(array)? {
-            Cells::Narrow(cells) => cells.iter().map(|cell| intern(&mut self.narrow, cell)).collect(),
+            Cells::Narrow(cells) => {
+                cells.iter().map(|cell| intern(&mut self.narrow, cell)).collect()
+            }
             Cells::Wide(cells) => cells.iter().map(|cell| intern(&mut self.wide, cell)).collect(),
             Cells::Bytes(cells) => {
                 let code = |cell: Option<&[u8]>| {
@@ -75,7 +80,9 @@ impl Coder {
         codes.iter().for_each(|&code| is_used[code as usize] = true);
         entries.retain(|(_, code)| is_used[*code as usize]);
         entries.sort_unstable();
-        (0..).zip(&entries).for_each(|(sorted_code, (_, code))| sorted_codes[*code as usize] = sorted_code);
+        (0..)
+            .zip(&entries)
+            .for_each(|(sorted_code, (_, code))| sorted_codes[*code as usize] = sorted_code);
         codes.iter_mut().for_each(|code| *code = sorted_codes[*code as usize]);
         Coded { values: entries.into_iter().map(|(value, _)| value).collect(), codes }
     }

@@ -19,12 +19,12 @@ pub fn encode(rows: &[u32], total_rows: u32, out: &mut Vec<u8>) {
         for (value, length) in
             [(0, gap >> width), (u64::from(gap & ((1 << width) - 1)) << 1 | 1, width + 1)]
         {
-            word = word | value << bits;
-            bits = bits + length;
+            word |= value << bits;
+            bits += length;
             while bits >= 8 {
                 out.push(word as u8);
-                word = word >> 8;
-                bits = bits - 8;
+                word >>= 8;
+                bits -= 8;
             }
         }
     }

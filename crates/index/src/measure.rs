@@ -98,8 +98,9 @@ impl Fold {
             let floats = cast(values, &DataType::Float64)?;
             let floats = floats.as_primitive::<Float64Type>();
             // Every NaN is the greatest, as in a sort.
-            let rank =
-                |float: f64| rank(if float.is_nan() { f64::NAN } else { float }.to_bits() as i64).into();
+            let rank = |float: f64| {
+                rank(if float.is_nan() { f64::NAN } else { float }.to_bits() as i64).into()
+            };
             match self {
                 Self::FloatSum => each(cells, groups, floats, add_float),
                 Self::Min => each(cells, groups, floats, |cell, float| cell.min(rank(float))),
@@ -117,8 +118,12 @@ impl Fold {
             (Cells::Narrow(integers), Self::Min) => {
                 each(cells, groups, &integers, |cell, integer| cell.min(integer.into()))
             }
-            (Cells::Narrow(integers), _) => each(cells, groups, &integers, |cell, integer| cell.max(integer.into())),
-            (Cells::Wide(integers), _) => each(cells, groups, &integers, |cell, integer| self.merge(cell, integer)),
+            (Cells::Narrow(integers), _) => {
+                each(cells, groups, &integers, |cell, integer| cell.max(integer.into()))
+            }
+            (Cells::Wide(integers), _) => {
+                each(cells, groups, &integers, |cell, integer| self.merge(cell, integer))
+            }
             (Cells::Bytes(_), _) => unreachable!("no fold but a count is named for text"),
         }
         Ok(())

@@ -50,7 +50,8 @@ struct Entries {
 /// Appends one value's rows, and returns whether it wrote them as a roaring bitmap.
 fn encode(rows: &[u32], total_rows: u32, out: &mut Vec<u8>) -> bool {
     let runs = 1 + rows.windows(2).filter(|pair| pair[0] + 1 != pair[1]).count();
-    let is_bitmap = rows.len() > 32 && (rows.len() > total_rows as usize / 16 || runs < rows.len() / 4);
+    let is_bitmap =
+        rows.len() > 32 && (rows.len() > total_rows as usize / 16 || runs < rows.len() / 4);
     if is_bitmap {
         let mut bitmap =
             RoaringBitmap::from_sorted_iter(rows.iter().copied()).expect("they ascend");
@@ -164,8 +165,8 @@ impl Postings {
                 let to = if block == last.0 { last.1 } else { values.len() };
                 let bytes = self.body.read(marks[from].1..marks[to].1)?;
                 for index in from..to {
-                    let [start, end] =
-                        [index, index + 1].map(|boundary| (marks[boundary].1 - marks[from].1) as usize);
+                    let [start, end] = [index, index + 1]
+                        .map(|boundary| (marks[boundary].1 - marks[from].1) as usize);
                     if is_bitmap[index] {
                         rows |= RoaringBitmap::deserialize_from(&bytes[start..end])
                             .map_err(|_| damaged())?;

@@ -18,7 +18,8 @@ pub struct Set(Vec<Range<Value>>);
 
 impl Set {
     pub fn of(ranges: impl IntoIterator<Item = Range<Value>>) -> Self {
-        let mut ranges: Vec<_> = ranges.into_iter().filter(|range| range.start < range.end).collect();
+        let mut ranges: Vec<_> =
+            ranges.into_iter().filter(|range| range.start < range.end).collect();
         ranges.sort_by(|a, b| a.start.cmp(&b.start));
         ranges.dedup_by(|next, last| {
             let touches = next.start <= last.end;
@@ -96,7 +97,9 @@ impl Set {
     /// none is, and `None` if the bounds do not tell.
     pub fn verdict(&self, Bounds(least, greatest, has_nulls): &Bounds) -> Option<bool> {
         let of_values = (*least != Value::End).then(|| match self.from(least) {
-            Some(range) if range.start <= *least && (*greatest < range.end || range.end >= Value::Null) => {
+            Some(range)
+                if range.start <= *least && (*greatest < range.end || range.end >= Value::Null) =>
+            {
                 Some(true)
             }
             Some(range) if range.start <= *greatest && range.start < Value::Null => None,
@@ -119,7 +122,8 @@ impl Bounds {
 
     pub fn of(array: &dyn Array) -> Result<Self> {
         let whole = |bound: Option<i128>| bound.map_or(Value::End, Value::Whole);
-        let bytes = |bound: Option<&[u8]>| bound.map_or(Value::End, |bytes| Value::Bytes(bytes.into()));
+        let bytes =
+            |bound: Option<&[u8]>| bound.map_or(Value::End, |bytes| Value::Bytes(bytes.into()));
         let (least, greatest) = match Cells::of(array)? {
             Cells::Narrow(cells) => {
                 (whole(min(&cells).map(i128::from)), whole(max(&cells).map(i128::from)))
@@ -185,7 +189,9 @@ impl Test {
                 return test;
             }
             let earlier = parts.iter_mut().find_map(|part| match (part, &test) {
-                (Self::In(earlier_column, earlier), Self::In(column, set)) if earlier_column == column => {
+                (Self::In(earlier_column, earlier), Self::In(column, set))
+                    if earlier_column == column =>
+                {
                     Some((earlier, set))
                 }
                 _ => None,
@@ -252,7 +258,10 @@ mod tests {
             );
             let set = Set::of_points(subset(a));
             if let Some(verdict) = set.verdict(&bounds) {
-                assert!(subset(b).all(|value| set.contains(&value) == verdict), "{set:?} {bounds:?}");
+                assert!(
+                    subset(b).all(|value| set.contains(&value) == verdict),
+                    "{set:?} {bounds:?}"
+                );
             } else {
                 assert!(b.count_ones() > 1);
             }

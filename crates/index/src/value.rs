@@ -66,9 +66,9 @@ impl Value {
             DataType::Decimal128(..) => {
                 Arc::new(wholes.collect::<Decimal128Array>().with_data_type(to.clone()))
             }
-            DataType::UInt64 => {
-                Arc::new(wholes.map(|whole| whole.map(|whole| whole as u64)).collect::<UInt64Array>())
-            }
+            DataType::UInt64 => Arc::new(
+                wholes.map(|whole| whole.map(|whole| whole as u64)).collect::<UInt64Array>(),
+            ),
             _ if to.is_floating() => Arc::new(
                 narrow()
                     .map(|float_rank| Some(f64::from_bits(rank(float_rank?) as u64)))
@@ -126,7 +126,9 @@ impl Cells {
             data_type if data_type.is_floating() => {
                 let floats = cast(array, &DataType::Float64)?;
                 Self::Narrow(
-                    floats.as_primitive::<Float64Type>().unary(|float| rank(float.to_bits() as i64)),
+                    floats
+                        .as_primitive::<Float64Type>()
+                        .unary(|float| rank(float.to_bits() as i64)),
                 )
             }
             data_type if has_bytes(data_type) => {
@@ -139,7 +141,9 @@ impl Cells {
     /// Each row's [`Value::digest`].
     pub fn digests(&self) -> Vec<u64> {
         match self {
-            Self::Narrow(cells) => cells.iter().map(|cell| of_whole(cell.map(i128::from))).collect(),
+            Self::Narrow(cells) => {
+                cells.iter().map(|cell| of_whole(cell.map(i128::from))).collect()
+            }
             Self::Wide(cells) => cells.iter().map(of_whole).collect(),
             Self::Bytes(cells) => cells.iter().map(of_bytes).collect(),
         }

@@ -130,7 +130,10 @@ pub(crate) fn each_match<'a, T: Tick, S: Sides<'a>, U: Send + 'a>(
         );
         let taken = pool.scope(|workers| -> Result<Strategy> {
             let (strategy, matched) = matcher.matches::<T>((first, true), workers)?;
-            workers.run(then(matched, work)).try_for_each(|result| take(Some(result?))).map(|()| strategy)
+            workers
+                .run(then(matched, work))
+                .try_for_each(|result| take(Some(result?)))
+                .map(|()| strategy)
         });
         match taken {
             Err(error) if error.kind == ErrorKind::Restart => first = Some(Strategy::Partition),

@@ -74,8 +74,11 @@ impl RightSchema {
             })
         };
         let known = column_index(known);
-        let places =
-            [known, event.map_or(known, &mut column_index), if waits { column_index(None) } else { known }];
+        let places = [
+            known,
+            event.map_or(known, &mut column_index),
+            if waits { column_index(None) } else { known },
+        ];
         let schema = |types: &[DataType]| {
             let fields = types.iter().map(|data_type| Field::new("", data_type.clone(), true));
             Arc::new(Schema::new(fields.collect::<Vec<_>>()))

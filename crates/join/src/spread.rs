@@ -107,7 +107,9 @@ pub(crate) fn join(
             match write(plan, matches, &plan.options.output, (pool, progress)) {
                 Err(error) if error.kind == ErrorKind::Restart => {}
                 written => {
-                    break written.map(|written_preview| preview = written_preview).and_then(|()| delivery.heard())?;
+                    break written
+                        .map(|written_preview| preview = written_preview)
+                        .and_then(|()| delivery.heard())?;
                 }
             }
         },
@@ -171,7 +173,7 @@ fn write(
                 let count = wanted.min(batch.num_rows());
                 rest = (count < batch.num_rows())
                     .then(|| batch.slice(count, batch.num_rows() - count));
-                wanted = wanted - count;
+                wanted -= count;
                 batches.push(batch.slice(0, count));
             }
             Ok((part, batches))
@@ -241,7 +243,8 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
         .iter()
         .map(|reader| Inbox::new(reader.clone(), &outbox.notes))
         .collect::<Result<Vec<_>>>()?;
-    let part = spec.staging.as_ref().map(|staging| spec.options.output.part(staging, task.share.index));
+    let part =
+        spec.staging.as_ref().map(|staging| spec.options.output.part(staging, task.share.index));
     let mut send = |partitioned: Option<_>| match partitioned {
         Some(partitioned) => outbox.put(partitioned),
         None => outbox.begin(),
@@ -251,8 +254,9 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
             counts = crate::job::write::<T>(plan, part, pool, progress)?.counts
         }
         (0, None) if !is_keyed => {
-            let partition_rows =
-                |matched: Matched<_>| partitioner.whole(&matched_rows(&matched)?, matched.picks.len(), Some(0));
+            let partition_rows = |matched: Matched<_>| {
+                partitioner.whole(&matched_rows(&matched)?, matched.picks.len(), Some(0))
+            };
             counts = each_match::<T, _, _>(
                 plan,
                 || plan,
@@ -293,7 +297,9 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
             };
             let parts = if task.stage == 0 { plan.right(workers) } else { plan.left(workers) }?;
             workers.run(then(parts, partition_rows)).try_for_each(|result| {
-                result.and_then(|(part_counts, partitioned)| send(Some(partitioned)).map(|()| counts += part_counts))
+                result.and_then(|(part_counts, partitioned)| {
+                    send(Some(partitioned)).map(|()| counts += part_counts)
+                })
             })
         })?,
         (2, _) => {

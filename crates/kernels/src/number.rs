@@ -15,14 +15,14 @@ impl Number {
         // Dividing 128 bits is slow, and nearly all numbers fit in 64.
         if let Ok(mut small) = i64::try_from(digits) {
             while small != 0 && small % 10 == 0 {
-                small = small / 10;
-                exponent = exponent + 1;
+                small /= 10;
+                exponent += 1;
             }
             return Self { digits: small.into(), exponent: if small == 0 { 0 } else { exponent } };
         }
         while digits % 10 == 0 {
-            digits = digits / 10;
-            exponent = exponent + 1;
+            digits /= 10;
+            exponent += 1;
         }
         Self { digits, exponent }
     }

@@ -159,7 +159,7 @@ mod tests {
             let mut times = Vec::new();
             for row in 1..80 {
                 times.push(row as i64 / 2 + rng.i64(-9..9));
-                if row >= first && (row - first) % frequency == 0 {
+                if row >= first && (row - first).is_multiple_of(frequency) {
                     let mut last = times[row - events..].to_vec();
                     last.sort_unstable();
                     expected = expected.max(last[(events * (1000 - tenths) / 1000).max(1) - 1]);

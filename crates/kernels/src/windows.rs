@@ -104,8 +104,9 @@ mod tests {
         let minute = i128::from(60 * SECOND);
         let zones = ["America/New_York", "America/Sao_Paulo", "Australia/Lord_Howe"];
         let year = i128::from(Date { year: 2018, month: 1, day: 1 }.days()) * 1_440;
-        for (zone, minutes) in
-            zones.into_iter().flat_map(|zone| [20, 45, 90, 360, 1_440].map(|minutes| (zone, minutes)))
+        for (zone, minutes) in zones
+            .into_iter()
+            .flat_map(|zone| [20, 45, 90, 360, 1_440].map(|minutes| (zone, minutes)))
         {
             let windows =
                 Windows::of_nanos(minutes * minute, minutes * minute, 0, zone.parse().ok());

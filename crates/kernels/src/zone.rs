@@ -144,8 +144,8 @@ impl Zone {
 
     /// The first instant at which the local clock shows `local`, or jumps past it.
     pub fn first_instant(self, local: i128) -> i128 {
-        let [before, after] =
-            [Disambiguation::Earlier, Disambiguation::Later].map(|reading| self.to_instant(local, reading));
+        let [before, after] = [Disambiguation::Earlier, Disambiguation::Later]
+            .map(|reading| self.to_instant(local, reading));
         if self.to_local(before) == local {
             return before;
         }

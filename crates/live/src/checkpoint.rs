@@ -148,7 +148,8 @@ impl Folder {
 
     pub fn read(&self, name: &str) -> Result<Option<Restoring>> {
         let path = self.path.join(name);
-        let bytes = match self.mirror().map_or_else(|| fs::read(&path), |mirror| mirror.read(name)) {
+        let bytes = match self.mirror().map_or_else(|| fs::read(&path), |mirror| mirror.read(name))
+        {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(failed("read the checkpoint", &path))?,
         };
@@ -168,7 +169,8 @@ impl Folder {
     /// Waits for the background write, if there is one, and returns its result.
     pub fn settle(&mut self) -> Result<()> {
         self.behind.take().map_or(Ok(()), |writer| {
-            writer.join()
+            writer
+                .join()
                 .unwrap_or_else(|_| Err(Error::new(ErrorKind::Internal, "a checkpoint panicked")))
         })
     }
@@ -177,7 +179,8 @@ impl Folder {
     pub fn write(&mut self, name: &str, saving: Saving, outputs: Vec<File>) -> Result<()> {
         self.settle()?;
         let path = self.path.join(name);
-        let remote = self.mirror().map(|mirror| (mirror.clone(), name.to_owned(), mirror.lengths()));
+        let remote =
+            self.mirror().map(|mirror| (mirror.clone(), name.to_owned(), mirror.lengths()));
         let thread = std::thread::Builder::new().spawn(move || {
             let failed = failed("write the checkpoint", &path);
             outputs.iter().try_for_each(File::sync_data).map_err(&failed)?;

@@ -138,7 +138,8 @@ impl Chunk {
             take(times, rows, None)
                 .map(|times| Marks { times: times.as_primitive().clone(), before })
         });
-        let retracts = self.retracts.as_ref().map(|retracts| take(retracts, rows, None)).transpose()?;
+        let retracts =
+            self.retracts.as_ref().map(|retracts| take(retracts, rows, None)).transpose()?;
         Ok(Self {
             rows: rows.len(),
             columns: self

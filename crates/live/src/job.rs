@@ -75,8 +75,11 @@ fn known_as(options: &WriteOptions) -> String {
 
 fn schema_of(plan: &LogicalPlan, retracts: bool) -> SchemaRef {
     let field = |field: &FieldRef| {
-        let data_type =
-            if field.data_type().is_null() { DataType::Utf8 } else { plain_type(field.data_type()) };
+        let data_type = if field.data_type().is_null() {
+            DataType::Utf8
+        } else {
+            plain_type(field.data_type())
+        };
         Field::new(field.name(), data_type, true)
     };
     let retract = retracts.then(|| Field::new(crate::RETRACT, DataType::Boolean, true));

@@ -65,7 +65,10 @@ impl Address {
     }
 
     pub fn check(&self, resources: &Resources) -> Result<()> {
-        resources.sandbox.iter().try_for_each(|sandbox| sandbox.may_connect(&self.brokers, &self.settings))
+        resources
+            .sandbox
+            .iter()
+            .try_for_each(|sandbox| sandbox.may_connect(&self.brokers, &self.settings))
     }
 
     /// Returns the address for messages, without the settings, which may be secret.
@@ -124,8 +127,10 @@ impl Address {
         loop {
             let answer = client.fetch_metadata(Some(&self.topic), ATTEMPT);
             serve();
-            let topic_metadata = answer.as_ref().ok().and_then(|metadata| metadata.topics().first());
-            let refusal = topic_metadata.and_then(|topic| topic.error()).map(RDKafkaErrorCode::from);
+            let topic_metadata =
+                answer.as_ref().ok().and_then(|metadata| metadata.topics().first());
+            let refusal =
+                topic_metadata.and_then(|topic| topic.error()).map(RDKafkaErrorCode::from);
             let failure = |message: String, help| {
                 Err(Error::new(ErrorKind::Io, message).in_file(&self.label()).help(help))
             };

@@ -55,8 +55,10 @@ impl Mirror {
     /// Brings the committed part of each spool to the local disk.
     pub fn fetch(&self, lengths: [u64; 3]) -> io::Result<()> {
         let stored = self.root.children()?;
-        for (index, spool) in
-            SPOOLS.into_iter().enumerate().filter(|numbered_spool| stored.iter().any(|name| name == numbered_spool.1))
+        for (index, spool) in SPOOLS
+            .into_iter()
+            .enumerate()
+            .filter(|numbered_spool| stored.iter().any(|name| name == numbered_spool.1))
         {
             let mut file = File::create(self.local.path(spool))?;
             let mut offset = 0;

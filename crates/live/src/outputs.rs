@@ -35,11 +35,16 @@ pub struct Outputs {
 /// [`EXTRA_COLUMNS`]. A column that has two types becomes text.
 fn late_schema(columns: &[Field]) -> SchemaRef {
     let types = [DataType::Utf8, DataType::Int64, DataType::Utf8];
-    let extra = EXTRA_COLUMNS.into_iter().zip(types).map(|(name, data_type)| Field::new(name, data_type, true));
+    let extra = EXTRA_COLUMNS
+        .into_iter()
+        .zip(types)
+        .map(|(name, data_type)| Field::new(name, data_type, true));
     let mut fields: Vec<Field> = Vec::new();
     for field in columns.iter().cloned().chain(extra) {
         match fields.iter_mut().find(|existing| existing.name() == field.name()) {
-            Some(existing) if existing.data_type() != field.data_type() => existing.set_data_type(DataType::Utf8),
+            Some(existing) if existing.data_type() != field.data_type() => {
+                existing.set_data_type(DataType::Utf8)
+            }
             Some(_) => {}
             None if field.data_type().is_null() => {
                 fields.push(field.with_data_type(DataType::Utf8))

@@ -112,8 +112,8 @@ impl Run<'_> {
                 if report.has_ended || is_stopped { Ok(Pulled::End) } else { self.root.pull(cx) };
             cx.rejected.absorb(sql.take_rejected())?;
             report.rejected += self.outputs.set_aside(cx)? + self.topics.take_skipped();
-            report.read = report.read + std::mem::take(&mut cx.read);
-            report.late = report.late + std::mem::take(&mut cx.late);
+            report.read += std::mem::take(&mut cx.read);
+            report.late += std::mem::take(&mut cx.late);
             let notices = cx
                 .notices
                 .drain(..)
@@ -127,7 +127,7 @@ impl Run<'_> {
                 .map_or(pulled, Err)
             {
                 Ok(Pulled::Chunk(chunk)) => {
-                    report.written = report.written + chunk.rows as u64;
+                    report.written += chunk.rows as u64;
                     has_news = true;
                     self.outputs.write(chunk)?;
                 }

@@ -31,9 +31,9 @@ const PARTITIONERS: [fn(&str, u32) -> Option<u32>; 4] = [
     |key, count| Some(crc32fast::hash(key.as_bytes()) % count),
     |key, count| {
         Some(
-            (key.bytes()
-                .fold(0x811c_9dc5u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
-                as i32)
+            (key.bytes().fold(0x811c_9dc5u32, |hash, byte| {
+                (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193)
+            }) as i32)
                 .unsigned_abs()
                 % count,
         )
@@ -132,9 +132,14 @@ impl Shard {
                 .is_topic()
                 .then(|| (key.len(), plan.schema().fields().iter().map(part).collect())));
         }
-        let inputs =
-            plan.inputs().into_iter().map(|input| self.confine(input)).collect::<Result<Vec<_>>>()?;
-        let Some(width) = inputs.iter().flatten().map(|keyed| keyed.0).max() else { return Ok(None) };
+        let inputs = plan
+            .inputs()
+            .into_iter()
+            .map(|input| self.confine(input))
+            .collect::<Result<Vec<_>>>()?;
+        let Some(width) = inputs.iter().flatten().map(|keyed| keyed.0).max() else {
+            return Ok(None);
+        };
         let columns = |side: usize| {
             inputs[side]
                 .as_ref()
@@ -162,18 +167,24 @@ impl Shard {
             // An outer join's nulls are no key.
             Ok([0, 1]
                 .map(|side| {
-                    columns(side).into_iter().map(move |key_part| key_part.filter(|_| !keeps[1 - side]))
+                    columns(side)
+                        .into_iter()
+                        .map(move |key_part| key_part.filter(|_| !keeps[1 - side]))
                 })
                 .into_iter()
                 .flatten()
                 .collect())
         };
         let mut key_parts: Vec<Option<usize>> = match plan {
-            LogicalPlan::Projection(projection) => projection.expr.iter().map(|expr| part(0, expr)).collect(),
+            LogicalPlan::Projection(projection) => {
+                projection.expr.iter().map(|expr| part(0, expr)).collect()
+            }
             LogicalPlan::Filter(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Sort(_) => {
                 columns(0)
             }
-            LogicalPlan::Limit(limit) if limit.skip.is_none() && limit.fetch.is_none() => columns(0),
+            LogicalPlan::Limit(limit) if limit.skip.is_none() && limit.fetch.is_none() => {
+                columns(0)
+            }
             LogicalPlan::Unnest(unnest) => {
                 unnest.dependency_indices.iter().map(|index| columns(0)[*index]).collect()
             }
@@ -183,20 +194,26 @@ impl Shard {
                     matches!(join.join_type, JoinType::Right | JoinType::Full),
                 ];
                 joined(
-                    join.on.iter().filter(|_| !join.null_aware).map(|pair| (&pair.0, &pair.1)).collect(),
+                    join.on
+                        .iter()
+                        .filter(|_| !join.null_aware)
+                        .map(|pair| (&pair.0, &pair.1))
+                        .collect(),
                     keeps,
                 )?
             }
-            _ if let Some(join) = plan::extension::<AsOf>(plan) => {
-                joined(join.keys.iter().map(|key| (&key.left, &key.right)).collect(), [true, false])?
-            }
+            _ if let Some(join) = plan::extension::<AsOf>(plan) => joined(
+                join.keys.iter().map(|key| (&key.left, &key.right)).collect(),
+                [true, false],
+            )?,
             LogicalPlan::Aggregate(aggregate) => {
                 let keys: Vec<_> = aggregate.group_expr.iter().map(|expr| part(0, expr)).collect();
                 self.require("a GROUP BY", width, keys.iter().copied()).map(|()| keys)?
             }
             LogicalPlan::Window(window) => {
                 for call in &window.window_expr {
-                    let keys = if let Expr::WindowFunction(function) = call.clone().unalias_nested().data
+                    let keys = if let Expr::WindowFunction(function) =
+                        call.clone().unalias_nested().data
                     {
                         function.params.partition_by
                     } else {
@@ -210,7 +227,8 @@ impl Shard {
                 .into_iter()
                 .enumerate()
                 .map(|(index, key_part)| {
-                    key_part.filter(|_| inputs.iter().flatten().all(|other| other.1[index] == key_part))
+                    key_part
+                        .filter(|_| inputs.iter().flatten().all(|other| other.1[index] == key_part))
                 })
                 .collect(),
             _ if plan::extension::<Triggered>(plan).is_some()
@@ -253,7 +271,9 @@ impl Shard {
         (partition, count): (usize, usize),
     ) -> Lane {
         let column_index = |name: &String| {
-            columns.iter().position(|column| file.schema.field(*column).name().eq_ignore_ascii_case(name))
+            columns
+                .iter()
+                .position(|column| file.schema.field(*column).name().eq_ignore_ascii_case(name))
         };
         match file
             .request
@@ -305,9 +325,10 @@ impl Guard {
         if partitions.len() < MAX_KEYS {
             partitions.insert(key.to_vec(), self.partition);
         }
-        (!self.is_custom && candidates.into_iter().all(|candidate| ruled_out.contains(&candidate))).then(|| {
-            "no usual partitioner puts it and the keys before it where they are".to_owned()
-        })
+        (!self.is_custom && candidates.into_iter().all(|candidate| ruled_out.contains(&candidate)))
+            .then(|| {
+                "no usual partitioner puts it and the keys before it where they are".to_owned()
+            })
     }
 }
 

@@ -252,8 +252,10 @@ impl Engine {
         flags: Vec<OsString>,
         notify: Py<PyAny>,
     ) -> PyResult<Stream> {
-        let (options, script): (_, Vec<_>) =
-            (live::options(flags).raise()?, script.into_iter().map(|statement| statement.0).collect());
+        let (options, script): (_, Vec<_>) = (
+            live::options(flags).raise()?,
+            script.into_iter().map(|statement| statement.0).collect(),
+        );
         let job = self
             .job(move |session, line| Ok(live::run((session, line), &script, options, notify)?.1));
         Stream::new(py, Running::start(self.resources.clone(), job).raise()?, None)
@@ -268,8 +270,10 @@ impl Engine {
         flags: Vec<OsString>,
         notify: Py<PyAny>,
     ) -> PyResult<([u64; 4], Vec<String>)> {
-        let (options, script): (_, Vec<_>) =
-            (live::options(flags).raise()?, script.into_iter().map(|statement| statement.0).collect());
+        let (options, script): (_, Vec<_>) = (
+            live::options(flags).raise()?,
+            script.into_iter().map(|statement| statement.0).collect(),
+        );
         let (report, notices) = self.run(py, None, move |session, line| {
             live::run((session, line), &script, options, notify)
         })?;

@@ -53,7 +53,8 @@ fn call(
             .map_err(thence_files::Error::from)
             .raise();
     }
-    let value = |row: Bound<'_, PyTuple>| match !takes_nulls && row.iter().any(|argument| argument.is_none())
+    let value = |row: Bound<'_, PyTuple>| match !takes_nulls
+        && row.iter().any(|argument| argument.is_none())
     {
         true => Ok(py.None().into_bound(py)),
         false => callable.bind(py).call1(row.unbind()),

@@ -40,7 +40,9 @@ pub fn run(
     let stop = session.cancelled();
     let job = StreamJob::new(options.clone(), &mut session, stop, Arc::new(tell))?;
     let nowhere = thence_cli::arguments::Output::default().options()?;
-    definitions.iter().try_for_each(|definition| session.execute(definition, &nowhere).map(drop))?;
+    definitions
+        .iter()
+        .try_for_each(|definition| session.execute(definition, &nowhere).map(drop))?;
     job.run(&session, query)
         .map(|report| (report, thence_cli::stream::omissions(&report, &options)))
 }

@@ -71,7 +71,8 @@ pub fn audit(
     match job {
         Audited::Query(statement) => judge(statement.0.label(), AuditSubject::Query(&statement.0)),
         Audited::Function(name, sources, callable) => {
-            let sources = sources.into_iter().map(|declaration| declaration.source(&planner).map(Arc::new));
+            let sources =
+                sources.into_iter().map(|declaration| declaration.source(&planner).map(Arc::new));
             let callable = Arc::new(callable);
             let call = |masks: Option<Vec<BooleanArray>>| {
                 let rows = |mask: BooleanArray| {

@@ -134,13 +134,18 @@ fn back_off(failures: u32) -> Duration {
 
 /// Formats an error on one line, without the text of its query, which may hold a password.
 fn summary(error: &Error) -> String {
-    let place =
-        Some(error.place.to_string()).filter(|place| !place.is_empty()).map(|place| format!(" ({place})"));
+    let place = Some(error.place.to_string())
+        .filter(|place| !place.is_empty())
+        .map(|place| format!(" ({place})"));
     format!(
         "{}{}{}",
         error.message,
         place.unwrap_or_default(),
-        error.help.as_ref().map(|help| format!("; {}", help.replace('\n', "; "))).unwrap_or_default()
+        error
+            .help
+            .as_ref()
+            .map(|help| format!("; {}", help.replace('\n', "; ")))
+            .unwrap_or_default()
     )
 }
 

@@ -90,7 +90,10 @@ pub fn text(server: &Server) -> Result<String> {
     );
     let bucket = |(upper_bound, count): (f64, u64)| {
         (
-            format!("_bucket{}", labels(&[("le", &upper_bound.to_string().replace("inf", "+Inf"))])),
+            format!(
+                "_bucket{}",
+                labels(&[("le", &upper_bound.to_string().replace("inf", "+Inf"))])
+            ),
             count as f64,
         )
     };
@@ -155,7 +158,9 @@ pub fn text(server: &Server) -> Result<String> {
     let each = |value: fn(&thence_sql::tables::Status) -> Option<u64>| {
         pipelines
             .iter()
-            .filter_map(|(name, status)| Some((labels(&[("pipeline", name)]), value(status)? as f64)))
+            .filter_map(|(name, status)| {
+                Some((labels(&[("pipeline", name)]), value(status)? as f64))
+            })
             .collect()
     };
     family(

@@ -50,7 +50,10 @@ impl Pipelines {
     }
 
     pub fn all(&self) -> Vec<(String, Status)> {
-        lock(&self.statuses).iter().map(|(name, status)| (name.clone(), lock(status).clone())).collect()
+        lock(&self.statuses)
+            .iter()
+            .map(|(name, status)| (name.clone(), lock(status).clone()))
+            .collect()
     }
 }
 
@@ -244,8 +247,13 @@ pub fn follow(server: &Arc<Server>) {
         wanted(name) != Some(&worker.entry) || has_lost_table(worker)
     };
     let stale: Vec<_> = workers.extract_if(.., is_stale).collect();
-    stale.iter().for_each(|stale_worker| stale_worker.1.control.stop.store(true, Ordering::Relaxed));
-    stale.into_iter().filter_map(|stale_worker| stale_worker.1.thread).for_each(|thread| _ = thread.join());
+    stale
+        .iter()
+        .for_each(|stale_worker| stale_worker.1.control.stop.store(true, Ordering::Relaxed));
+    stale
+        .into_iter()
+        .filter_map(|stale_worker| stale_worker.1.thread)
+        .for_each(|thread| _ = thread.join());
     lock(statuses).retain(|name, _| wanted(name).is_some());
 
     let Some(stored) = &stored else { return };
@@ -268,7 +276,11 @@ pub fn follow(server: &Arc<Server>) {
         let thread_entry = entry.clone();
         let shared = control.clone();
         if let Ok(thread) = (!entry.is_paused)
-            .then(|| server.spawn(move |server| run(&server, (&thread_entry, &statement), &shared, &status)))
+            .then(|| {
+                server.spawn(move |server| {
+                    run(&server, (&thread_entry, &statement), &shared, &status)
+                })
+            })
             .transpose()
         {
             workers.insert(name, Worker { entry: entry.clone(), control, thread });

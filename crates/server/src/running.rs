@@ -107,8 +107,8 @@ pub async fn watch(server: Arc<Server>) {
         }
         // The newest heavy statement has the least work to lose. Its memory takes a moment to be
         // freed.
-        if let Some(newest) =
-            old().rfind(|ticket| !ticket.cancelled.load(Ordering::Relaxed) && ticket.age() > 10 * YOUTH)
+        if let Some(newest) = old()
+            .rfind(|ticket| !ticket.cancelled.load(Ordering::Relaxed) && ticket.age() > 10 * YOUTH)
             && last_memory_cancel.elapsed() > 8 * TICK
             && metrics::resident().is_some_and(|resident| resident > memory + OVERHEAD)
         {

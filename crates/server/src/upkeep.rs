@@ -147,8 +147,9 @@ impl Worker<'_> {
         catalog.cluster.clone_from(&settings.cluster);
         let session = self.server.session(resources, upkeep.stopped.clone(), catalog)?;
         let stored = database.stored()?;
-        lock(&upkeep.boards)
-            .retain(|folder, _| stored.entries.all(Object::Table).any(|table| table.folder == *folder));
+        lock(&upkeep.boards).retain(|folder, _| {
+            stored.entries.all(Object::Table).any(|table| table.folder == *folder)
+        });
         let open = |table: &Entry| {
             session
                 .maintenance(&table.folder)
@@ -168,7 +169,9 @@ impl Worker<'_> {
                 let needs_cleanup = |board: &mut Board| {
                     board.may_run(Kind::Cleanup)
                         && (*has_worked
-                            || board.cleaned.is_none_or(|cleaned_at| cleaned_at.elapsed() > CLEAN_EVERY))
+                            || board
+                                .cleaned
+                                .is_none_or(|cleaned_at| cleaned_at.elapsed() > CLEAN_EVERY))
                 };
                 if !is_busy && !self.seals && upkeep.board(&table.folder, needs_cleanup) {
                     self.perform(table, Kind::Cleanup, || maintenance.clean_up(maintenance.now()));
@@ -189,7 +192,10 @@ pub fn work(server: &Server, seals: bool) {
     let is_stopped = || server.upkeep.stopped.load(Ordering::Relaxed);
     while !is_stopped() {
         let failure = guard(|| Worker { server, seals }.round()).err().map(|error| summary(&error));
-        failure.iter().filter(|_| failure != last_logged).for_each(|message| (server.settings.log)(message));
+        failure
+            .iter()
+            .filter(|_| failure != last_logged)
+            .for_each(|message| (server.settings.log)(message));
         let next = Instant::now() + pause;
         while Instant::now() < next && !is_stopped() {
             std::thread::sleep(TICK);

@@ -270,7 +270,8 @@ impl Catalog {
                     .into_iter()
                     .filter_map(|recipe_key| self.recipes.get(&recipe_key));
                 pending.extend(
-                    recipes.flat_map(|sql| crate::pieces(sql).unwrap_or_default())
+                    recipes
+                        .flat_map(|sql| crate::pieces(sql).unwrap_or_default())
                         .flat_map(|piece| piece.words),
                 );
                 pending.extend(
@@ -284,7 +285,10 @@ impl Catalog {
     pub(crate) fn has_relation(&self, folded: &str) -> bool {
         self.views.contains_key(folded)
             || self.sources.contains_key(folded)
-            || self.stored.as_ref().is_some_and(|stored| stored.entry(Object::Table, folded).is_some())
+            || self
+                .stored
+                .as_ref()
+                .is_some_and(|stored| stored.entry(Object::Table, folded).is_some())
     }
 
     pub(crate) fn has_function(&self, folded: &str) -> bool {

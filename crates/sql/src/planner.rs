@@ -40,10 +40,16 @@ pub(crate) struct Prepared {
 impl Prepared {
     /// Whether the catalog and the tables are unchanged since planning, with no transaction open.
     pub fn is_current(&self, planner: &Planner) -> bool {
-        let is_same =
-            |snapshot: &Snapshot| snapshot.table.snapshot().is_ok_and(|now| Arc::ptr_eq(&now, &snapshot.manifest));
+        let is_same = |snapshot: &Snapshot| {
+            snapshot.table.snapshot().is_ok_and(|now| Arc::ptr_eq(&now, &snapshot.manifest))
+        };
         planner.0.catalog.transaction().is_none()
-            && planner.0.catalog.stored.as_ref().is_some_and(|stored| Arc::ptr_eq(stored, &self.stored))
+            && planner
+                .0
+                .catalog
+                .stored
+                .as_ref()
+                .is_some_and(|stored| Arc::ptr_eq(stored, &self.stored))
             && self.snapshots.iter().all(is_same)
     }
 }

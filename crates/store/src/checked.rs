@@ -80,7 +80,7 @@ impl Write for Checking {
             let (in_block, later) =
                 rest.split_at(rest.len().min((BLOCK - self.file.bytes % BLOCK) as usize));
             self.hasher.update(in_block);
-            self.file.bytes = self.file.bytes + in_block.len() as u64;
+            self.file.bytes += in_block.len() as u64;
             rest = later;
             if let Some(sums) = self.sums.as_mut().filter(|_| self.file.bytes.is_multiple_of(BLOCK))
             {

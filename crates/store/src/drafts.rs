@@ -54,6 +54,8 @@ impl<'t> Drafts<'t> {
 impl Drop for Drafts<'_> {
     fn drop(&mut self) {
         // Clean-up finds any that this misses.
-        lock(&self.names).iter().for_each(|name| _ = self.table.store.remove(&self.table.path(name)));
+        lock(&self.names)
+            .iter()
+            .for_each(|name| _ = self.table.store.remove(&self.table.path(name)));
     }
 }

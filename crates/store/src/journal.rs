@@ -184,7 +184,12 @@ impl<S: State> Journal<S> {
     }
 
     fn entries(&self) -> Result<Vec<u64>> {
-        Ok(self.store.list(&self.folders()[0])?.iter().filter_map(|name| parse_entry(name)).collect())
+        Ok(self
+            .store
+            .list(&self.folders()[0])?
+            .iter()
+            .filter_map(|name| parse_entry(name))
+            .collect())
     }
 
     /// Returns a file's JSON, its rows and its length in bytes, or `None` if it is absent.
@@ -215,8 +220,8 @@ impl<S: State> Journal<S> {
                 head.writes.drain(..head.writes.len().saturating_sub(RECENT_IDS));
             }
             Arc::make_mut(&mut head.state).apply(change, rows.pop())?;
-            head.version = head.version + 1;
-            head.since.1 = head.since.1 + length;
+            head.version += 1;
+            head.since.1 += length;
             head.ids.push_back(id);
             head.ids.drain(..head.ids.len().saturating_sub(RECENT_IDS));
         }
@@ -236,7 +241,8 @@ impl<S: State> Journal<S> {
             match (known.take(), newest) {
                 (Some(mut head), _)
                     if newest.is_none_or(|(version, id)| {
-                        head.id_of(version).map_or(version < head.version, |known_id| known_id == id)
+                        head.id_of(version)
+                            .map_or(version < head.version, |known_id| known_id == id)
                     }) =>
                 {
                     if is_whole == Some(false) || Some(head.version) < last {

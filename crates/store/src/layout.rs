@@ -108,7 +108,8 @@ impl Layout {
         };
         let columns = columns.iter().map(|column| find(column)).collect::<Result<Vec<_>>>()?;
         if let Some(other) = options.keys().find(|option| {
-            *option != "tier" && !(is_tree && ["aggregates", "max_leaf_rows"].contains(&option.as_str()))
+            *option != "tier"
+                && !(is_tree && ["aggregates", "max_leaf_rows"].contains(&option.as_str()))
         }) {
             return Err(refusal(
                 format!("this index has no option {other}"),
@@ -127,7 +128,10 @@ impl Layout {
             columns.iter().find(|&&column| !Cells::takes(&self.fields[column].data_type))
         {
             return Err(refusal(
-                format!("{} is a list or a struct, and cannot be indexed", self.fields[column].name),
+                format!(
+                    "{} is a list or a struct, and cannot be indexed",
+                    self.fields[column].name
+                ),
                 "add a derived column for the part that you need, and index that",
             ));
         }
@@ -222,12 +226,17 @@ impl Layout {
     /// Returns the derived columns that the segment has yet to store.
     pub fn missing_columns(&self, segment: &Segment) -> Vec<usize> {
         (0..self.ordinal())
-            .filter(|&column| self.fields[column].is_derived && !segment.stores(&self.fields[column].key))
+            .filter(|&column| {
+                self.fields[column].is_derived && !segment.stores(&self.fields[column].key)
+            })
             .collect()
     }
 
     pub fn missing_indexes(&self, segment: &Segment, tier: Tier) -> Vec<&Wanted> {
-        self.indexes.iter().filter(|index| index.is_for(tier) && segment.index(index).is_none()).collect()
+        self.indexes
+            .iter()
+            .filter(|index| index.is_for(tier) && segment.index(index).is_none())
+            .collect()
     }
 
     /// Returns the segment without the index and column files that nothing asks for any more.
@@ -271,10 +280,12 @@ impl Layout {
     /// Returns `Some(true)` if all the segment's values of a column are in the set, `Some(false)`
     /// if none is, and `None` if its bounds and partition do not tell.
     pub fn verdict(&self, segment: &Segment, column: usize, set: &Set) -> Option<bool> {
-        let partition = segment.partition.as_ref().filter(|partition| partition.key == self.fields[column].key);
+        let partition =
+            segment.partition.as_ref().filter(|partition| partition.key == self.fields[column].key);
         if partition.is_some_and(|partition| {
-            set.points(1_024)
-                .is_some_and(|points| points.iter().all(|value| partition.of(value.digest()) != partition.number))
+            set.points(1_024).is_some_and(|points| {
+                points.iter().all(|value| partition.of(value.digest()) != partition.number)
+            })
         }) {
             return Some(false);
         }

@@ -313,7 +313,10 @@ impl State for Manifest {
             let rows = self.segments.extract_if(.., is_removed);
             for segment in rows.chain(self.digests.extract_if(.., is_removed)) {
                 self.retired.extend(
-                    segment.names().filter(|name| !kept.contains(name)).map(|name| (name.into(), at)),
+                    segment
+                        .names()
+                        .filter(|name| !kept.contains(name))
+                        .map(|name| (name.into(), at)),
                 );
             }
         }

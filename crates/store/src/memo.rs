@@ -50,7 +50,8 @@ impl Memo {
         budget: &Budget,
         load: impl FnOnce() -> Result<(T, u64)>,
     ) -> Result<Arc<T>> {
-        let known = lock(&self.0).iter().find(|kept| kept.name == name).map(|kept| kept.value.clone());
+        let known =
+            lock(&self.0).iter().find(|kept| kept.name == name).map(|kept| kept.value.clone());
         if let Some(value) = known.and_then(|cached| cached.downcast().ok()) {
             return Ok(value);
         }

@@ -74,11 +74,14 @@ impl Task {
         let segments: Vec<_> =
             manifest.segments.iter().filter(|segment| ids.contains(&segment.id)).cloned().collect();
         if segments.len() < ids.len()
-            || self.log.is_some_and(|ordinals| manifest.logged().map(|logged| logged.0) != Some(ordinals.0))
+            || self.log.is_some_and(|ordinals| {
+                manifest.logged().map(|logged| logged.0) != Some(ordinals.0)
+            })
         {
             return Err(Table::conflict(manifest, "has replaced the same segments"));
         }
-        Ok([segments, self.log.map_or(Ok(Vec::new()), |ordinals| manifest.log_within(ordinals))?].concat())
+        Ok([segments, self.log.map_or(Ok(Vec::new()), |ordinals| manifest.log_within(ordinals))?]
+            .concat())
     }
 
     pub fn seal(manifest: &Manifest) -> Self {
@@ -95,9 +98,9 @@ impl Task {
     /// counts milliseconds.
     pub fn after_write(manifest: &Manifest, layout: &Layout, now: i64) -> Option<Self> {
         let oldest = manifest.consuming().map(|segment| segment.created).min()?;
-        let (rows, files) = manifest
-            .consuming()
-            .fold((0, 0), |(rows, files), segment| (rows + segment.rows, files + segment.files.len()));
+        let (rows, files) = manifest.consuming().fold((0, 0), |(rows, files), segment| {
+            (rows + segment.rows, files + segment.files.len())
+        });
         if rows >= layout.settings.flush_rows
             || files >= MAX_PIECES
             || oldest + layout.settings.flush_after <= now
@@ -162,12 +165,16 @@ impl Task {
     fn next_move(manifest: &Manifest, layout: &Layout, times: (i64, i64)) -> Option<Self> {
         let time = layout.settings.time?;
         let (_, end) = Self::movable(manifest, layout, times)?;
-        let first = |segment: &Arc<Segment>| layout.times(segment).map_or(i128::MAX, |range| range.0);
+        let first =
+            |segment: &Arc<Segment>| layout.times(segment).map_or(i128::MAX, |range| range.0);
         if manifest.consuming().any(|segment| first(segment) < end) {
             return Some(Self::seal(manifest));
         }
         let due = || {
-            manifest.segments.iter().filter(|segment| segment.tier == Tier::Realtime && first(segment) < end)
+            manifest
+                .segments
+                .iter()
+                .filter(|segment| segment.tier == Tier::Realtime && first(segment) < end)
         };
         let oldest = time.window(due().map(first).min()?);
         let before = due()
@@ -175,16 +182,21 @@ impl Task {
             .filter(|start| *start >= oldest.end)
             .min()
             .map_or(end, |start| time.window(start).start);
-        Some(Self::new(Kind::Move, due().filter(|segment| first(segment) < oldest.end)).until(before))
+        Some(
+            Self::new(Kind::Move, due().filter(|segment| first(segment) < oldest.end))
+                .until(before),
+        )
     }
 
     fn retention(manifest: &Manifest, layout: &Layout, until: i64) -> Option<Self> {
         let time = layout.settings.time?;
         let end = time.older_than(time.retention?, until);
         let expired = manifest.segments.iter().filter(|segment| {
-            segment.tier == Tier::Offline && layout.times(segment).is_some_and(|range| range.1 < end)
+            segment.tier == Tier::Offline
+                && layout.times(segment).is_some_and(|range| range.1 < end)
         });
-        Some(Self::new(Kind::Retention, expired).until(end)).filter(|task| !task.segments.is_empty())
+        Some(Self::new(Kind::Retention, expired).until(end))
+            .filter(|task| !task.segments.is_empty())
     }
 
     /// Plans a merge of small neighbouring segments. The result must be half as large again as any

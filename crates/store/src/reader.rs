@@ -288,7 +288,9 @@ impl Table {
         Ok(edges
             .windows(2)
             .flat_map(|group| {
-                (group[0]..group[1]).step_by(max_rows).map(|start| start..group[1].min(start + max_rows))
+                (group[0]..group[1])
+                    .step_by(max_rows)
+                    .map(|start| start..group[1].min(start + max_rows))
             })
             .collect())
     }
@@ -305,9 +307,9 @@ impl Table {
             return Ok(None);
         };
         let parquet = self.parquet(segment, file)?;
-        Ok(parquet
-            .bounds(column)
-            .and_then(|by_group| by_group[parquet.groups(rows)].iter().cloned().reduce(Bounds::union)))
+        Ok(parquet.bounds(column).and_then(|by_group| {
+            by_group[parquet.groups(rows)].iter().cloned().reduce(Bounds::union)
+        }))
     }
 
     /// Reads a field for the selected rows. Gives nulls if the segment does not store the field.

@@ -362,7 +362,9 @@ impl Settings {
         };
         if settings.is_static && known.is_some() {
             return Err(refusal("a static table has no known time", "leave out static or known"));
-        } else if settings.partition.is_some_and(|(column, _)| !Cells::takes(&reading.data_type(column)))
+        } else if settings
+            .partition
+            .is_some_and(|(column, _)| !Cells::takes(&reading.data_type(column)))
         {
             return Err(reading.bad("partition_by", "name a column that is not a list or a struct"));
         }

@@ -178,12 +178,13 @@ impl Table {
             .collect();
         let committed = self.write(|manifest| {
             let removed = HashSet::from_iter(&change.removed);
-            let replaced: Vec<_> = manifest.stored().filter(|segment| removed.contains(&segment.id)).collect();
+            let replaced: Vec<_> =
+                manifest.stored().filter(|segment| removed.contains(&segment.id)).collect();
             let old: HashSet<&str> = replaced.iter().flat_map(|segment| segment.names()).collect();
             if replaced.len() < removed.len()
-                || change
-                    .drained
-                    .is_some_and(|(start, _)| manifest.logged().map(|ordinals| ordinals.0) != Some(start))
+                || change.drained.is_some_and(|(start, _)| {
+                    manifest.logged().map(|ordinals| ordinals.0) != Some(start)
+                })
             {
                 return Err(Self::conflict(manifest, "has replaced the same segments"));
             } else if names.difference(&old).any(|name| stamp_of(name) < Some(manifest.horizon)) {
@@ -217,7 +218,11 @@ impl Table {
             )
         };
         self.write(|manifest| {
-            Ok(manifest.segments.iter().find(|segment| segment.indexes.iter().any(is_damaged)).map(without))
+            Ok(manifest
+                .segments
+                .iter()
+                .find(|segment| segment.indexes.iter().any(is_damaged))
+                .map(without))
         })
         .map(drop)
     }

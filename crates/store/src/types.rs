@@ -101,10 +101,17 @@ impl Type {
             }
             Self::List(item) => DataType::new_list(item.data_type(), true),
             Self::Struct(fields) => DataType::Struct(
-                fields.iter().map(|(name, field_type)| Field::new(name, field_type.data_type(), true)).collect(),
+                fields
+                    .iter()
+                    .map(|(name, field_type)| Field::new(name, field_type.data_type(), true))
+                    .collect(),
             ),
             simple => {
-                SIMPLE.into_iter().find(|(listed, _)| listed == simple).expect("the rest are listed").1
+                SIMPLE
+                    .into_iter()
+                    .find(|(listed, _)| listed == simple)
+                    .expect("the rest are listed")
+                    .1
             }
         }
     }

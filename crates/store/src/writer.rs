@@ -154,13 +154,14 @@ impl<'d> Writer<'d> {
                 last = Some(label.clone());
                 in_segment = if is_first { 0 } else { in_segment };
                 let width = batch_bytes(&batch).div_ceil(rows).max(1);
-                let room =
-                    (self.group_bytes - filling.bytes).div_ceil(width).min(GROUP_ROWS - filling.rows);
+                let room = (self.group_bytes - filling.bytes)
+                    .div_ceil(width)
+                    .min(GROUP_ROWS - filling.rows);
                 let taken = rows.min(room).min((self.segment_rows - in_segment) as usize);
                 filling.batches.push(batch.slice(0, taken));
-                filling.rows = filling.rows + taken;
-                filling.bytes = filling.bytes + taken * width;
-                in_segment = in_segment + taken as u64;
+                filling.rows += taken;
+                filling.bytes += taken * width;
+                in_segment += taken as u64;
                 held = Some((label, batch.slice(taken, rows - taken)));
             }
             Ok(group)
@@ -204,7 +205,9 @@ impl<'d> Writer<'d> {
             let stated = stated.as_ref().filter(|_| field.data_type().is_string());
             // The Parquet library has compared every text already, so its statistics serve as
             // bounds.
-            let bounds = match stated.and_then(|statistics| statistics.min_bytes_opt().zip(statistics.max_bytes_opt())) {
+            let bounds = match stated
+                .and_then(|statistics| statistics.min_bytes_opt().zip(statistics.max_bytes_opt()))
+            {
                 Some((least, greatest)) => {
                     let [least, greatest] =
                         [least, greatest].map(|bytes| thence_index::Value::Bytes(bytes.into()));

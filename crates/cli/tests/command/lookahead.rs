@@ -22,7 +22,10 @@ impl Folder {
     #[track_caller]
     fn says(&self, (arguments, more): (&str, &[&str]), code: i32, words: &[&str]) {
         let (exit_code, text) = self.answer(arguments, more);
-        assert!(exit_code == code && words.iter().all(|word| text.contains(word)), "{exit_code}: {text}");
+        assert!(
+            exit_code == code && words.iter().all(|word| text.contains(word)),
+            "{exit_code}: {text}"
+        );
     }
 
     /// Audits a shell script, which gets the source as `$0` and the result as `$1`.

@@ -132,7 +132,8 @@ pub(super) fn pair_names(names: &[&str], others: &[&str]) -> Vec<Option<usize>> 
         for index in (0..others.len()).rev().filter(|&index| !is_taken[index]) {
             free.entry(key(others[index])).or_default().push(index);
         }
-        for (name, partner) in names.iter().zip(&mut partners).filter(|(_, partner)| partner.is_none())
+        for (name, partner) in
+            names.iter().zip(&mut partners).filter(|(_, partner)| partner.is_none())
         {
             *partner = free.get_mut(&key(name)).and_then(Vec::pop);
             partner.iter().for_each(|&index| is_taken[index] = true);

@@ -84,7 +84,9 @@ impl Reader for FrameReader {
             whole.rows_in(size).min((whole.rows / 16).clamp(PART_ROWS[0], PART_ROWS[1]) as usize);
         let slices = self.frame.batches.iter().flat_map(move |batch| {
             let rows = batch.num_rows();
-            (0..rows).step_by(max_rows).map(move |start| batch.slice(start, max_rows.min(rows - start)))
+            (0..rows)
+                .step_by(max_rows)
+                .map(move |start| batch.slice(start, max_rows.min(rows - start)))
         });
         let mut slices = slices.peekable();
         let mut first = 0;

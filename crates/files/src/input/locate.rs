@@ -131,13 +131,16 @@ fn objects(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
     let url = name.to_string_lossy();
     let failed = |cause| Error::io("list the folder", cause);
     if !url.ends_with('/')
-        && Object::at(name).and_then(|object| object.version()).is_ok_and(|version| version.bytes > 0)
+        && Object::at(name)
+            .and_then(|object| object.version())
+            .is_ok_and(|version| version.bytes > 0)
     {
         return Ok(vec![Located::alone(name)]);
     }
     let mut root_length =
         url.find(['*', '?', '[']).and_then(|first| url[..first].rfind('/')).unwrap_or(url.len());
-    let mut entries = Object::at(&url[..root_length]).and_then(|root| root.list()).map_err(failed)?;
+    let mut entries =
+        Object::at(&url[..root_length]).and_then(|root| root.list()).map_err(failed)?;
     // As on a disk, a name that exists means itself, even with brackets in it.
     while let Some(next) = url[root_length..].split('/').nth(1).filter(|next| !next.is_empty()) {
         let beneath = |(name, bytes): &(String, u64)| {

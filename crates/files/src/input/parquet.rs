@@ -181,11 +181,14 @@ impl ParquetReader {
             let max_rows = size.rows_in(part);
             match cuts.last_mut() {
                 _ if rows == 0 => {}
-                Some(last) if rows < FEW_ROWS && last.is_small() && last.rows + rows <= max_rows => {
+                Some(last)
+                    if rows < FEW_ROWS && last.is_small() && last.rows + rows <= max_rows =>
+                {
                     (last.groups.end, last.rows) = (group + 1, last.rows + rows);
                 }
                 _ => {
-                    let batch_rows = (rows > max_rows).then(|| rows.div_ceil(rows.div_ceil(max_rows)));
+                    let batch_rows =
+                        (rows > max_rows).then(|| rows.div_ceil(rows.div_ceil(max_rows)));
                     cuts.push(Cut { groups: group..group + 1, first_row, rows, batch_rows });
                 }
             }
@@ -225,8 +228,8 @@ impl ParquetReader {
         let is_signed = self.has_signed_intervals;
         let intervals = (0..columns.len()).filter(|&i| self.has_intervals(columns[i]));
         let (indices, intervals): (Vec<_>, Vec<_>) = intervals.map(|i| (i, columns[i])).unzip();
-        let months =
-            (!indices.is_empty()).then(|| read(file, &self.other, groups.clone(), &intervals, rows));
+        let months = (!indices.is_empty())
+            .then(|| read(file, &self.other, groups.clone(), &intervals, rows));
         let mut months = months.transpose()?;
         Ok(read(file, &self.plain, groups, columns, rows)?.map(move |batch| {
             let Some(months) = months.as_mut().and_then(Iterator::next) else { return batch };

@@ -35,7 +35,9 @@ impl Table {
         let moved = |path: &Path| {
             let relative = path.strip_prefix(root).unwrap_or(path).components();
             let mut moved = folder.join(
-                relative.filter(|component| matches!(component, Component::Normal(_))).collect::<PathBuf>(),
+                relative
+                    .filter(|component| matches!(component, Component::Normal(_)))
+                    .collect::<PathBuf>(),
             );
             if Format::of_name(&moved.file_name().unwrap_or_default().to_string_lossy())
                 == Some(Format::Xlsx)

@@ -33,7 +33,8 @@ impl<'a> Survey<'a> {
     pub fn new(table: &'a Table, also: &[usize], extent: Extent, pool: &Pool) -> Result<Self> {
         let table_columns = table.columns();
         let is_open = |&i: &usize| {
-            table_columns[i].is_text() && (table_columns[i].typing != Typing::Declared || also.contains(&i))
+            table_columns[i].is_text()
+                && (table_columns[i].typing != Typing::Declared || also.contains(&i))
         };
         let columns: Vec<usize> = (0..table_columns.len()).filter(is_open).collect();
         let mut profiles = vec![Profile::default(); table_columns.len()];
@@ -47,7 +48,10 @@ impl<'a> Survey<'a> {
             Ok(profiles)
         };
         let mut add = |part_profiles: Vec<Profile>| {
-            columns.iter().zip(&part_profiles).for_each(|(&column, profile)| profiles[column].add(profile));
+            columns
+                .iter()
+                .zip(&part_profiles)
+                .for_each(|(&column, profile)| profiles[column].add(profile));
             Ok(())
         };
         let bytes = pool.resources.part_bytes;

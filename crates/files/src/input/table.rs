@@ -296,7 +296,9 @@ impl Table {
             if crate::object::is_remote(path) {
                 Some(path.to_owned())
             } else {
-                path.canonicalize().ok().filter(|canonical| canonical.is_file() || canonical.is_dir())
+                path.canonicalize()
+                    .ok()
+                    .filter(|canonical| canonical.is_file() || canonical.is_dir())
             }
         };
         real(path).is_some_and(|path| {
@@ -439,7 +441,9 @@ impl Table {
             let stored = stored.as_ref().filter(|stored| whole && stored.name() == field.name());
             let agrees = |file: &TableFile| match (&file.origins[column], file.reader.as_parquet())
             {
-                (&Origin::Stored(file_column), Some(reader)) => reader.stored_as(file_column, &accepts) == stored,
+                (&Origin::Stored(file_column), Some(reader)) => {
+                    reader.stored_as(file_column, &accepts) == stored
+                }
                 _ => false,
             };
             stored.is_some() && self.files.iter().all(agrees)

@@ -93,7 +93,9 @@ pub(super) fn push_clock(out: &mut Vec<u8>, nanos: i64) {
     out.extend_from_slice(&[b'T', a, b, b':', c, d, b':', e, f]);
     if fraction != 0 {
         out.extend_from_slice(&[b'.', b'0' + (fraction / EIGHT_DIGITS) as u8]);
-        let spare = 3 * (u32::from(fraction % 1_000 == 0) + u32::from(fraction % 1_000_000 == 0));
+        let spare = 3
+            * (u32::from(fraction.is_multiple_of(1_000))
+                + u32::from(fraction.is_multiple_of(1_000_000)));
         push_word(out, digits(fraction % EIGHT_DIGITS), 8 - spare);
     }
 }

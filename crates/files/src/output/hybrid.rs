@@ -66,8 +66,8 @@ fn push_literals(literals: &[u32], width: u32, out: &mut Vec<u8>) {
             bits += width;
             if bits >= 32 {
                 out.extend_from_slice(&(word as u32).to_le_bytes());
-                word = word >> 32;
-                bits = bits - 32;
+                word >>= 32;
+                bits -= 32;
             }
         }
         out.extend_from_slice(&word.to_le_bytes());

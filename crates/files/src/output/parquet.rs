@@ -168,8 +168,10 @@ impl ParquetEncoder {
             let stored = parquet_type(&plain, column)?;
             let single_column_writer =
                 SerializedFileWriter::new(io::sink(), root(vec![stored.clone()])?, shared.clone())?;
-            let factory =
-                ArrowRowGroupWriterFactory::new(&single_column_writer, Arc::new(Schema::new(vec![field.clone()])));
+            let factory = ArrowRowGroupWriterFactory::new(
+                &single_column_writer,
+                Arc::new(Schema::new(vec![field.clone()])),
+            );
             // Dictionaries and views are stored as plain values are, so the reader gets them back.
             let as_declared = field == plain && *column.field.data_type() != DataType::Date64;
             declared.push(match as_declared {

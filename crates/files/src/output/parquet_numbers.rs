@@ -175,7 +175,8 @@ impl Column<'_> {
                 rep_level_encoding: Encoding::RLE,
                 statistics: None,
             })?;
-            offset_index.append_offset_and_size(start as i64, (out.sink.bytes_written() - start) as i32);
+            offset_index
+                .append_offset_and_size(start as i64, (out.sink.bytes_written() - start) as i32);
             offset_index.append_row_count(page.rows as i64);
         }
 
@@ -226,8 +227,9 @@ impl Column<'_> {
             let words: Vec<W> =
                 kept(heads, &set).into_iter().map(|row| words[row as usize]).collect();
             let lengths = lengths.map(|lengths| kept(lengths, &set));
-            let count =
-                lengths.as_ref().map_or(words.len(), |lengths| lengths.iter().sum::<u32>() as usize);
+            let count = lengths
+                .as_ref()
+                .map_or(words.len(), |lengths| lengths.iter().sum::<u32>() as usize);
             Values { rows, levels, words, lengths, count }
         };
         let page_rows = match self.rows {

@@ -62,7 +62,10 @@ impl Parts {
         let failed =
             |cause| Error::io("create the output", cause).in_file(&given.to_string_lossy());
         let (path, names) = if is_remote(given) {
-            (given.to_owned(), Object::at(given).and_then(|folder| folder.children()).map_err(failed)?)
+            (
+                given.to_owned(),
+                Object::at(given).and_then(|folder| folder.children()).map_err(failed)?,
+            )
         } else {
             let path: PathBuf = given
                 .canonicalize()

@@ -42,7 +42,9 @@ impl Records {
             groups
                 .clone()
                 .map(|group| {
-                    group.iter().fold(fold.empty(), |cell, &record| fold.merge(cell, column[record]))
+                    group
+                        .iter()
+                        .fold(fold.empty(), |cell, &record| fold.merge(cell, column[record]))
                 })
                 .collect()
         });
@@ -113,16 +115,22 @@ impl StarTree {
             if node_records.len() > leaf_records && depth < dimensions.len() {
                 let start = nodes.len();
                 let codes = &records.codes[depth];
-                nodes.extend(node_records.chunk_by(|&a, &b| codes[a] == codes[b]).map(|run| Node {
-                    code: codes[run[0]],
-                    records: run[0]..run[0] + run.len(),
-                    ..Node::default()
+                nodes.extend(node_records.chunk_by(|&a, &b| codes[a] == codes[b]).map(|run| {
+                    Node {
+                        code: codes[run[0]],
+                        records: run[0]..run[0] + run.len(),
+                        ..Node::default()
+                    }
                 }));
                 let has_star = nodes.len() > start + 1
                     && depth + 1 < dimensions.len()
                     && records.count() < max_records;
-                nodes[node_index] =
-                    Node { records: 0..0, children: start..nodes.len(), has_star, ..nodes[node_index] };
+                nodes[node_index] = Node {
+                    records: 0..0,
+                    children: start..nodes.len(),
+                    has_star,
+                    ..nodes[node_index]
+                };
                 if has_star {
                     let order = records.sorted(range, depth + 1);
                     let start = records.count();

@@ -106,8 +106,12 @@ impl StarTree {
         let count = BLOCK_RECORDS.min(self.records - block * BLOCK_RECORDS);
         let mut column = || {
             let mut last = 0i128;
-            let step =
-                |_| reader.signed().map(|delta| last.wrapping_add(delta)).inspect(|current| last = *current);
+            let step = |_| {
+                reader
+                    .signed()
+                    .map(|delta| last.wrapping_add(delta))
+                    .inspect(|current| last = *current)
+            };
             (0..count).map(step).collect::<Result<Vec<i128>>>()
         };
         let codes = self
@@ -141,7 +145,9 @@ impl StarTree {
         };
         let allowed: Vec<Option<Vec<bool>>> = sets.iter().zip(&self.values).map(allowed).collect();
         let is_used = |dimension: usize| wanted[dimension] || allowed[dimension].is_some();
-        let deepest = (0..wanted.len()).rfind(|&dimension| is_used(dimension)).map_or(0, |dimension| dimension + 1);
+        let deepest = (0..wanted.len())
+            .rfind(|&dimension| is_used(dimension))
+            .map_or(0, |dimension| dimension + 1);
 
         let mut pending = vec![(0, 0)];
         let mut reached = Vec::new();
@@ -155,7 +161,9 @@ impl StarTree {
                 pending.push((children.end, depth + 1));
             } else {
                 let passes = |&child: &usize| {
-                    allowed[depth].as_ref().is_none_or(|is_allowed| is_allowed[self.nodes[child].code as usize])
+                    allowed[depth]
+                        .as_ref()
+                        .is_none_or(|is_allowed| is_allowed[self.nodes[child].code as usize])
                 };
                 pending.extend(children.clone().filter(passes).map(|child| (child, depth + 1)));
             }
@@ -183,9 +191,9 @@ impl StarTree {
                 indices.extend(start..BLOCK_RECORDS.min(start + records.len()));
                 records.start += indices.len();
                 for (allowed, codes) in allowed.iter().zip(codes).skip(depth) {
-                    allowed
-                        .iter()
-                        .for_each(|is_allowed| indices.retain(|&index| is_allowed[codes[index] as usize]));
+                    allowed.iter().for_each(|is_allowed| {
+                        indices.retain(|&index| is_allowed[codes[index] as usize])
+                    });
                 }
                 for ((found, codes), _) in
                     found.codes.iter_mut().zip(codes).zip(wanted).filter(|dimension| *dimension.1)

@@ -70,7 +70,8 @@ impl Layout {
             chosen.extend(0..available.len());
         }
 
-        let columns: Vec<_> = chosen.into_iter().map(|position| available[position].clone()).collect();
+        let columns: Vec<_> =
+            chosen.into_iter().map(|position| available[position].clone()).collect();
         let mut written = columns.clone();
         if options.holds_left {
             written.retain(|(side, ..)| *side == Side::Right && numbers.is_none());

@@ -165,7 +165,8 @@ impl Handle {
     fn fingerprint(&mut self, record: &Record, stamp: &mut Stamp) -> Result<Option<Fingerprint>> {
         let wanted = record.fingerprint;
         let content = &self.content;
-        let read = |max_bytes| Fingerprint::of(content.stream(0)?, max_bytes).map_err(Content::error);
+        let read =
+            |max_bytes| Fingerprint::of(content.stream(0)?, max_bytes).map_err(Content::error);
         if record.is_known_by_length() {
             return (record.stamp.length == stamp.length).then(|| read(u64::MAX)).transpose();
         }

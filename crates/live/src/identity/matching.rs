@@ -335,8 +335,11 @@ impl Matcher<'_> {
         let record = self.record(id);
         // An empty file is not listed.
         let is_emptied = || record.path.is_file();
-        let is_path_taken =
-            || self.by_path.get(&*record.path).map_or_else(is_emptied, |index| self.free.contains(index));
+        let is_path_taken = || {
+            self.by_path
+                .get(&*record.path)
+                .map_or_else(is_emptied, |index| self.free.contains(index))
+        };
         record.whereabouts == Whereabouts::Listed
             && (self.rewritten.contains(&id) || is_path_taken())
     }

@@ -219,7 +219,8 @@ impl<'s> Successor<'s> {
         let is_namesake = |earlier: &&Earlier| {
             self.job.pipeline.is_some() && earlier.job().pipeline == self.job.pipeline
         };
-        let namesake = overlapping.iter().filter(is_namesake).max_by_key(|earlier| earlier.committed);
+        let namesake =
+            overlapping.iter().filter(is_namesake).max_by_key(|earlier| earlier.committed);
         let earlier = match (namesake, &overlapping[..]) {
             (Some(earlier), _) | (None, [earlier]) => earlier,
             (None, []) => return Ok(None),

@@ -58,8 +58,11 @@ impl Aggregate {
     pub fn lane(input: Lane, plan: Piecewise, mut closing: Closing) -> Lane {
         closing.fixed.retain(|_| closing.on_watermark);
         let whole = group_of(&plan);
-        let keys =
-            whole.keys.iter().enumerate().filter(|(key_index, _)| !closing.fixed.contains(key_index));
+        let keys = whole
+            .keys
+            .iter()
+            .enumerate()
+            .filter(|(key_index, _)| !closing.fixed.contains(key_index));
         let within =
             Group::new(keys.map(|(_, &column)| column).collect(), whole.aggregates.clone());
         Box::new(Self { input, plan, closing, within, panes: BTreeMap::new(), has_ended: false })

@@ -202,7 +202,9 @@ impl<T: Tick> Versions<T> for Best<T> {
             let incoming = self.pending.front_mut().map(Pending::incoming);
             self.sweep.advance(&join.timing.rule, incoming, rest, |chosen| {
                 matched_rows.push(
-                    chosen.map_or(nothing, |(winner, _)| (winner.batch as usize, winner.row as usize)),
+                    chosen.map_or(nothing, |(winner, _)| {
+                        (winner.batch as usize, winner.row as usize)
+                    }),
                 );
             });
             self.pending.pop_front_if(|pending| pending.is_spent());
@@ -210,13 +212,17 @@ impl<T: Tick> Versions<T> for Best<T> {
         left.columns.truncate(operator.widths[0]);
         for (column, data_type) in join.plan.root.types().skip(operator.widths[0]).enumerate() {
             let array = match operator.payload.contains(&column) {
-                true => gathered(&self.batches, column, &matched_rows, new_null_array(data_type, 1))?,
+                true => {
+                    gathered(&self.batches, column, &matched_rows, new_null_array(data_type, 1))?
+                }
                 false => new_null_array(data_type, left.rows),
             };
             left.columns.push(Column::Array(array));
         }
         if operator.is_inner {
-            left.filter(&matched_rows.iter().map(|matched_row| Some(*matched_row != nothing)).collect())
+            left.filter(
+                &matched_rows.iter().map(|matched_row| Some(*matched_row != nothing)).collect(),
+            )
         } else {
             Ok(left)
         }

@@ -60,7 +60,8 @@ struct Results(Vec<Row>, Vec<bool>);
 
 impl Results {
     fn give(&mut self, group: &mut Open) -> Result<()> {
-        let values = group.accumulators.iter_mut().map(|accumulator| accumulator.evaluate().map_df_err());
+        let values =
+            group.accumulators.iter_mut().map(|accumulator| accumulator.evaluate().map_df_err());
         let row: Row = group.key.iter().cloned().map(Ok).chain(values).collect::<Result<_>>()?;
         for (row, retracts) in group
             .given
@@ -94,7 +95,8 @@ impl Results {
 
 fn open(plan: &Piecewise, key: Row) -> Result<Open> {
     let aggregates = &group_of(plan).aggregates;
-    let accumulators = aggregates.iter().map(|aggregate| aggregate.accumulator()).collect::<Result<_>>()?;
+    let accumulators =
+        aggregates.iter().map(|aggregate| aggregate.accumulator()).collect::<Result<_>>()?;
     Ok(Open {
         key,
         accumulators,
@@ -122,8 +124,11 @@ impl Counting {
         let group = group_of(&self.plan);
         let batch = chunk.batch();
         let keys = batch.arrays(group.keys.iter().copied())?;
-        let values =
-            group.aggregates.iter().map(|aggregate| aggregate.values(&batch)).collect::<Result<Vec<_>>>()?;
+        let values = group
+            .aggregates
+            .iter()
+            .map(|aggregate| aggregate.values(&batch))
+            .collect::<Result<Vec<_>>>()?;
         let marks = self.closing.time.map(|_| chunk.marks());
         for row_index in 0..chunk.rows {
             if let Some(marks) = marks.filter(|_| self.closing.on_watermark) {
@@ -147,9 +152,11 @@ impl Counting {
                     .as_ref()
                     .is_none_or(|keep| keep.is_valid(row_index) && keep.value(row_index))
                     && (!aggregate.is_distinct
-                        || open_group.seen[index].insert(identity(&row(&arguments[..width], row_index)?)?));
+                        || open_group.seen[index]
+                            .insert(identity(&row(&arguments[..width], row_index)?)?));
                 if counts {
-                    let row_arguments: Vec<_> = arguments.iter().map(|array| array.slice(row_index, 1)).collect();
+                    let row_arguments: Vec<_> =
+                        arguments.iter().map(|array| array.slice(row_index, 1)).collect();
                     open_group.accumulators[index].update_batch(&row_arguments).map_df_err()?;
                 }
             }

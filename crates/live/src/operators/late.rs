@@ -122,8 +122,10 @@ impl Late {
         if let Some(kept) = &mut cx.kept {
             let late_rows = chunk.take(&once.into())?;
             kept.push(
-                late_rows.trace
-                    .whole(to_text(&from_ticks(&late_rows.marks().before, &self.base.data_type)?)?)?,
+                late_rows.trace.whole(to_text(&from_ticks(
+                    &late_rows.marks().before,
+                    &self.base.data_type,
+                )?)?)?,
             );
         }
         Ok(())

@@ -81,8 +81,8 @@ impl Operator for Limit {
         let chunk = chunk!(self.input.pull(cx)?);
         let start = self.skip.min(chunk.rows);
         let count = self.fetch.min(chunk.rows - start);
-        self.skip = self.skip - start;
-        self.fetch = self.fetch - count;
+        self.skip -= start;
+        self.fetch -= count;
         chunk.slice(start..start + count).map(Pulled::Chunk)
     }
 

@@ -89,7 +89,8 @@ impl Tail {
                 let mut kept: Vec<usize> =
                     candidates()?.into_iter().filter(|&row| row < end).collect();
                 kept.drain(
-                    max_rows.min(kept.len())..kept.len().saturating_sub(1).max(max_rows.min(kept.len())),
+                    max_rows.min(kept.len())
+                        ..kept.len().saturating_sub(1).max(max_rows.min(kept.len())),
                 );
                 kept.into_iter().chain(end..count).collect()
             }
@@ -210,7 +211,9 @@ impl Operator for Trailing {
             let states = restoring.values()?;
             let tail_rows = tail_rows
                 .first()
-                .map(|tail_rows| as_expected(tail_rows.columns(), tail_rows.num_rows(), &window.schema))
+                .map(|tail_rows| {
+                    as_expected(tail_rows.columns(), tail_rows.num_rows(), &window.schema)
+                })
                 .transpose()?;
             // A frame that slides needs only its rows.
             let accumulated = call.aggregate.as_ref().filter(|_| !call.slides());

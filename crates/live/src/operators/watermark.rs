@@ -95,15 +95,18 @@ impl Idleness {
     /// The least of some partitions' watermarks, as text.
     pub fn least(&self, marks: Vec<(usize, i64)>) -> Option<String> {
         let watermarks = marks.into_iter().map(|(index, mark)| (&self.partitions[index], mark));
-        watermarks.min_by_key(|(partition, mark)| i128::from(*mark) * i128::from(partition.unit()))
+        watermarks
+            .min_by_key(|(partition, mark)| i128::from(*mark) * i128::from(partition.unit()))
             .map(|(partition, mark)| spelled(mark, &partition.data_type))
     }
 
     /// Names the quiet partition that is furthest behind, once, if it is holding rows back.
     pub fn notice(&mut self, now: Instant) -> Option<String> {
         let is_stalled = std::mem::take(&mut self.is_stalled) && self.timeout.is_none();
-        let quiet =
-            self.partitions.iter_mut().filter(|partition| is_stalled && partition.is_quiet(now, PATIENCE));
+        let quiet = self
+            .partitions
+            .iter_mut()
+            .filter(|partition| is_stalled && partition.is_quiet(now, PATIENCE));
         let slowest = quiet.min_by_key(|partition| partition.nanos())?;
         let state = match slowest.reached {
             NO_WATERMARK => "has no watermark yet".to_owned(),
@@ -133,7 +136,8 @@ impl Operator for Marker {
                     .adopted(self.partition, cx.now)
                     .filter(|&watermark| watermark > self.watermark.value());
                 adopted.inspect(|&watermark| self.watermark.raise(watermark));
-                return Ok(adopted.map_or(Pulled::Waiting, |watermark| Pulled::Chunk(Chunk::empty(watermark))));
+                return Ok(adopted
+                    .map_or(Pulled::Waiting, |watermark| Pulled::Chunk(Chunk::empty(watermark))));
             }
         };
         let partition = &mut cx.idleness.partitions[self.partition];

@@ -47,8 +47,8 @@ pub fn numbered(aggregate: &Aggregate) -> Result<Option<LogicalPlan>> {
             || file_of(plan).is_some_and(|file| file.flow == Flow::Topic)
     };
     let add = |plan: &LogicalPlan| {
-        let is_disordered =
-            plan::extension::<Watermarked>(plan).is_some_and(|watermarked| watermarked.pace != Pace::Lag(0));
+        let is_disordered = plan::extension::<Watermarked>(plan)
+            .is_some_and(|watermarked| watermarked.pace != Pace::Lag(0));
         let number = || {
             LogicalPlanBuilder::from(plan.clone()).window([row_number().alias(ARRIVAL)])?.build()
         };
@@ -57,7 +57,9 @@ pub fn numbered(aggregate: &Aggregate) -> Result<Option<LogicalPlan>> {
             .transpose()
             .map_df_err()
     };
-    carrying(&aggregate.input, ARRIVAL, &add)?.map(|input| over(aggregate, Arc::new(input))).transpose()
+    carrying(&aggregate.input, ARRIVAL, &add)?
+        .map(|input| over(aggregate, Arc::new(input)))
+        .transpose()
 }
 
 /// Rewrites a [`numbered`] aggregate to sort its input by arrival number. The original input is

@@ -69,12 +69,15 @@ impl Planner<'_> {
             .enumerate()
             .filter_map(|(index, key)| Some((index, stream.timed(key, input.schema())?)))
             .collect();
-        let settled =
-            |candidate: &Timed| timed.iter().filter(|(_, other)| other.rebased(candidate).is_some()).count();
+        let settled = |candidate: &Timed| {
+            timed.iter().filter(|(_, other)| other.rebased(candidate).is_some()).count()
+        };
         timed
             .iter()
             .rev()
-            .max_by_key(|(_, candidate)| (candidate.is_window_end(), candidate.is_window(), settled(candidate)))
+            .max_by_key(|(_, candidate)| {
+                (candidate.is_window_end(), candidate.is_window(), settled(candidate))
+            })
             .cloned()
     }
 
@@ -135,8 +138,11 @@ impl Planner<'_> {
                 .collect::<Vec<_>>()
         };
         // These are left to the operators of a batch, a window at a time.
-        let sets =
-            if let [Expr::GroupingSet(sets)] = &aggregate.group_expr[..] { Some(sets) } else { None };
+        let sets = if let [Expr::GroupingSet(sets)] = &aggregate.group_expr[..] {
+            Some(sets)
+        } else {
+            None
+        };
         if sets.is_some() || in_order.is_some() {
             let plan = in_order.as_ref().unwrap_or(plan);
             let is_in_all = |index: usize| {
@@ -155,15 +161,22 @@ impl Planner<'_> {
                 Some((index, timed)) => Ok(Stream {
                     times: in_output(&timed, &stream),
                     is_reordered: false,
-                    ..self.sliced((plan, &aggregate.input), stream, (keys[index], index), "its window")?
+                    ..self.sliced(
+                        (plan, &aggregate.input),
+                        stream,
+                        (keys[index], index),
+                        "its window",
+                    )?
                 }),
                 None => self.gathered((plan, vec![&aggregate.input]), vec![stream], operator, cure),
             };
         }
 
         let piecewise = self.sql.piecewise(plan, &[&aggregate.input], false)?;
-        if aggregate.aggr_expr.is_empty() && !keys.is_empty() && given.is_none() && window.is_none() {
-            let times = keys.iter().map(|key| stream.timed(key, aggregate.input.schema())).collect();
+        if aggregate.aggr_expr.is_empty() && !keys.is_empty() && given.is_none() && window.is_none()
+        {
+            let times =
+                keys.iter().map(|key| stream.timed(key, aggregate.input.schema())).collect();
             let groups = group_of(&piecewise).start(true)?;
             // DISTINCT gives each row as it comes.
             self.found.flushes = input_flushes;

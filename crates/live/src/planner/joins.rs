@@ -98,9 +98,10 @@ impl Planner<'_> {
         let _ = timed(1, &join.known)?;
         let [left_stream, right_stream] = sides;
         let floor = at.floor(left_stream.base.as_ref().expect("it is timed"))?;
-        let left_stream = self.by_time((left_stream, left), &join.at, (Some(OPERATOR), false), |stream, _| {
-            Ok(stream.sorted(false))
-        })?;
+        let left_stream =
+            self.by_time((left_stream, left), &join.at, (Some(OPERATOR), false), |stream, _| {
+                Ok(stream.sorted(false))
+            })?;
         let mut right_stream = self.by_time(
             (right_stream, right),
             &join.known,

@@ -135,8 +135,11 @@ impl Planner<'_> {
             LogicalPlan::SubqueryAlias(alias) => self.stream(&alias.input),
             LogicalPlan::Projection(projection) => {
                 let stream = self.stream(&projection.input)?;
-                let times =
-                    projection.expr.iter().map(|expr| stream.timed(expr, projection.input.schema())).collect();
+                let times = projection
+                    .expr
+                    .iter()
+                    .map(|expr| stream.timed(expr, projection.input.schema()))
+                    .collect();
                 Ok(Stream {
                     times,
                     ..stepped(stream, self.sql.piecewise(plan, &[&projection.input], false)?)
@@ -159,8 +162,13 @@ impl Planner<'_> {
                 })
             }
             LogicalPlan::Limit(limit_node) => {
-                match (limit_node.get_skip_type().map_df_err()?, limit_node.get_fetch_type().map_df_err()?) {
-                    (SkipType::Literal(0), FetchType::Literal(None)) => self.stream(&limit_node.input),
+                match (
+                    limit_node.get_skip_type().map_df_err()?,
+                    limit_node.get_fetch_type().map_df_err()?,
+                ) {
+                    (SkipType::Literal(0), FetchType::Literal(None)) => {
+                        self.stream(&limit_node.input)
+                    }
                     (SkipType::Literal(skip), FetchType::Literal(fetch))
                         if !matches!(*limit_node.input, LogicalPlan::Sort(_)) || is_live(plan) =>
                     {
@@ -188,7 +196,10 @@ impl Planner<'_> {
                 if let Some(watermarked) = plan::extension::<Watermarked>(plan) {
                     self.watermark(watermarked)
                 } else if let Some(triggered) = plan::extension::<Triggered>(plan) {
-                    Ok(Stream { triggers: Some(triggered.triggers), ..self.stream(&triggered.input)? })
+                    Ok(Stream {
+                        triggers: Some(triggered.triggers),
+                        ..self.stream(&triggered.input)?
+                    })
                 } else if let Some(join) = plan::extension::<plan::AsOf>(plan) {
                     self.asof(plan, join)
                 } else {
@@ -306,8 +317,8 @@ impl Planner<'_> {
             union.inputs.iter().map(|input| self.stream(input)).collect::<Result<Vec<_>>>()?;
         let timed =
             |input: &Stream, index: usize| input.base.as_ref().and(input.times.get(index)?.clone());
-        let shared =
-            (0..fields.len()).filter(|&index| inputs.iter().all(|input| timed(input, index).is_some()));
+        let shared = (0..fields.len())
+            .filter(|&index| inputs.iter().all(|input| timed(input, index).is_some()));
         let time = shared.max_by_key(|&index| {
             timed(&inputs[0], index).map(|timed| (timed.is_base(), timed.is_window_end()))
         });
@@ -322,10 +333,13 @@ impl Planner<'_> {
                         .collect(),
                 )
             });
-            if let Some((index, timed_column)) = time.and_then(|index| Some((index, timed(&input, index)?)))
+            if let Some((index, timed_column)) =
+                time.and_then(|index| Some((index, timed(&input, index)?)))
             {
-                input = input
-                    .rebased((index, &timed_column), (fields[index].name(), fields[index].data_type()))?;
+                input = input.rebased(
+                    (index, &timed_column),
+                    (fields[index].name(), fields[index].data_type()),
+                )?;
                 combined.base = combined.base.or(input.base);
             }
             combined.lanes.append(&mut input.lanes);
@@ -426,8 +440,11 @@ impl Planner<'_> {
     /// index.
     fn widened(&self, stream: Stream, input: &LogicalPlan, expr: &Expr) -> Result<(Stream, usize)> {
         let schema = input.schema();
-        if let Some(index) =
-            expr.clone().unalias().try_as_col().and_then(|column| schema.maybe_index_of_column(column))
+        if let Some(index) = expr
+            .clone()
+            .unalias()
+            .try_as_col()
+            .and_then(|column| schema.maybe_index_of_column(column))
         {
             return Ok((stream, index));
         }
@@ -479,5 +496,7 @@ impl Planner<'_> {
 }
 
 fn shows_watermark(plan: &LogicalPlan) -> bool {
-    has(plan, |node| plan::extension::<Watermarked>(node).is_some_and(|watermarked| watermarked.shows))
+    has(plan, |node| {
+        plan::extension::<Watermarked>(node).is_some_and(|watermarked| watermarked.shows)
+    })
 }

@@ -173,7 +173,8 @@ fn partitions_of(root: &mut Lane) -> Result<BTreeSet<PartitionId>> {
 fn each_marker(root: &mut Lane, mut visit: impl FnMut((usize, usize), &mut Marker)) -> Result<()> {
     each(root, &mut |lane| {
         let Some(marker) = as_operator::<Marker>(lane) else { return Ok(()) };
-        let partition = partition_beneath(&mut marker.input).filter(|partition| !partition.has_ended());
+        let partition =
+            partition_beneath(&mut marker.input).filter(|partition| !partition.has_ended());
         if let Some((source, _)) = partition.map(|partition| partition.id()) {
             let mut depth = 0;
             each(&mut marker.input, &mut |_| {

@@ -41,7 +41,9 @@ pub struct Timed {
 /// Whether the function `name` never falls as one argument rises, if the others are constant.
 fn rises(name: &str, arguments: &[Expr], schema: &DFSchema) -> bool {
     let is_positive = |argument: &Expr| {
-        argument.as_literal().is_none_or(|literal| literal.cast_to(&DataType::Int64).ok() > Some(0i64.into()))
+        argument
+            .as_literal()
+            .is_none_or(|literal| literal.cast_to(&DataType::Int64).ok() > Some(0i64.into()))
     };
     match name {
         "+" | "epoch_ms" | "date_trunc" | "time_bucket" | "last_day" | IDENTITY | WINDOW_END
@@ -51,7 +53,9 @@ fn rises(name: &str, arguments: &[Expr], schema: &DFSchema) -> bool {
         _ if name.starts_with("CAST ") => {
             arguments[0].get_type(schema).is_ok_and(|from| is_time(&from))
         }
-        _ => ["from_epoch_", "to_epoch_", "to_timestamp"].iter().any(|prefix| name.starts_with(prefix)),
+        _ => ["from_epoch_", "to_epoch_", "to_timestamp"]
+            .iter()
+            .any(|prefix| name.starts_with(prefix)),
     }
 }
 
@@ -233,7 +237,10 @@ impl Floor {
     pub fn of(&self, watermarks: &ScalarBuffer<i64>) -> Result<ScalarBuffer<i64>> {
         let Some((expression, base)) = self.0.as_deref() else { return Ok(watermarks.clone()) };
         let times = match watermarks.contains(&NO_WATERMARK) {
-            true => watermarks.iter().map(|&watermark| (watermark != NO_WATERMARK).then_some(watermark)).collect(),
+            true => watermarks
+                .iter()
+                .map(|&watermark| (watermark != NO_WATERMARK).then_some(watermark))
+                .collect(),
             false => Int64Array::new(watermarks.clone(), None),
         };
         // A watermark that is below all that the type can hold is as good as none.
@@ -268,8 +275,12 @@ pub fn window_time(expr: &Expr, plan: &LogicalPlan) -> Option<Expr> {
         Expr::Column(column) => {
             let index = plan.schema().maybe_index_of_column(column)?;
             match plan {
-                LogicalPlan::Projection(projection) => window_time(&projection.expr[index], &projection.input),
-                LogicalPlan::Aggregate(aggregate) => window_time(aggregate.group_expr.get(index)?, &aggregate.input),
+                LogicalPlan::Projection(projection) => {
+                    window_time(&projection.expr[index], &projection.input)
+                }
+                LogicalPlan::Aggregate(aggregate) => {
+                    window_time(aggregate.group_expr.get(index)?, &aggregate.input)
+                }
                 // The rest begin with the columns of their first input.
                 _ => {
                     let input = *plan.inputs().first()?;

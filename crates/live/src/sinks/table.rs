@@ -114,7 +114,7 @@ impl TableSink {
 
 impl Sink for TableSink {
     fn write(&mut self, batch: RecordBatch) -> Result<()> {
-        self.bytes = self.bytes + batch_bytes(&batch);
+        self.bytes += batch_bytes(&batch);
         self.last_row = Instant::now();
         self.rows.push(batch);
         Ok(())

@@ -64,7 +64,8 @@ impl Decoder {
             .collect();
         columns.extend(rest);
         let firsts = columns.iter().filter(|&&column| is_shown(&file, &columns, column));
-        let names = firsts.map(|&column| fields[file.columns[column].column].name().clone()).collect();
+        let names =
+            firsts.map(|&column| fields[file.columns[column].column].name().clone()).collect();
         Ok(Self { file, columns, width, names, sets_aside, size })
     }
 
@@ -81,7 +82,8 @@ impl Decoder {
 
     /// How to open one more of the source's files.
     pub fn options(&self) -> ReadOptions {
-        let declared = self.file.table.columns().iter().map(|column| column.name().to_owned()).collect();
+        let declared =
+            self.file.table.columns().iter().map(|column| column.name().to_owned()).collect();
         let planned = self.file.table.columns().to_vec();
         ReadOptions {
             declared,
@@ -151,7 +153,9 @@ impl Decoder {
                 let number = |&row: &u32| {
                     numbers
                         .as_ref()
-                        .map_or(first.number() + u64::from(row), |numbers: &Vec<u64>| numbers[row as usize])
+                        .map_or(first.number() + u64::from(row), |numbers: &Vec<u64>| {
+                            numbers[row as usize]
+                        })
                 };
                 Some(kept.values().iter().map(number).collect())
             }

@@ -55,11 +55,9 @@ pub fn pipe_path(path: &str) -> Option<&str> {
     let is_stdin = matches!(path, "-" | "/dev/stdin");
     // Standard input may be a file, whose types can come from all of it.
     let metadata = fs::metadata(if is_stdin { "/dev/stdin" } else { path });
-    metadata.map_or(is_stdin, |metadata| !metadata.is_file() && !metadata.is_dir()).then_some(if is_stdin {
-        "-"
-    } else {
-        path
-    })
+    metadata
+        .map_or(is_stdin, |metadata| !metadata.is_file() && !metadata.is_dir())
+        .then_some(if is_stdin { "-" } else { path })
 }
 
 /// The first bytes of a file, or none if it cannot be read now.

@@ -38,7 +38,9 @@ pub struct Trace {
 impl Origin {
     fn position(&self, index: usize) -> Position {
         self.first.with(
-            self.numbers.as_ref().map_or(self.first.number() + index as u64, |numbers| numbers[index]),
+            self.numbers
+                .as_ref()
+                .map_or(self.first.number() + index as u64, |numbers| numbers[index]),
         )
     }
 }
@@ -70,7 +72,8 @@ impl Trace {
 
     /// Returns the rows' source columns by name, followed by [`EXTRA_COLUMNS`].
     pub fn whole(&self, watermarks: ArrayRef) -> Result<RecordBatch> {
-        let indices: UInt32Array = (0..watermarks.len()).map(|row| self.place(row) as u32).collect();
+        let indices: UInt32Array =
+            (0..watermarks.len()).map(|row| self.place(row) as u32).collect();
         let mut columns: Vec<(&str, ArrayRef)> = Vec::new();
         if let Some(origin) = &self.origin {
             for (name, array) in origin.names.iter().zip(&origin.columns) {

@@ -38,8 +38,9 @@ impl Pipe {
         let pipe = Self(Arc::default());
         let filler = pipe.clone();
         spawn(move || {
-            let end =
-                filler.fill(&path).map_err(|cause| Error::io("read the input", cause).in_file(&path));
+            let end = filler
+                .fill(&path)
+                .map_err(|cause| Error::io("read the input", cause).in_file(&path));
             lock(&filler.0.0).end = Some(end);
             filler.0.1.notify_all();
         })?;
@@ -76,7 +77,10 @@ impl Pipe {
             .1
             .wait_timeout_while(lock(&self.0.0), patience, is_old)
             .unwrap_or_else(PoisonError::into_inner);
-        (shared.first.iter().copied().collect(), shared.end.is_some() || shared.first.len() >= AHEAD_BYTES)
+        (
+            shared.first.iter().copied().collect(),
+            shared.end.is_some() || shared.first.len() >= AHEAD_BYTES,
+        )
     }
 
     /// Adds a reader that starts at the first byte. All readers must be added before any reads.

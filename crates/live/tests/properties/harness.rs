@@ -236,7 +236,8 @@ pub fn withdrawn(text: &str) -> String {
     for (row, retracts) in lines.map(|line| line.rsplit_once(',').unwrap()) {
         match retracts {
             "true" => {
-                _ = rows.remove(rows.iter().rposition(|earlier| *earlier == row).expect("it was given"))
+                _ = rows
+                    .remove(rows.iter().rposition(|earlier| *earlier == row).expect("it was given"))
             }
             _ => rows.push(row),
         }

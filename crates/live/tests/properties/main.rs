@@ -69,8 +69,10 @@ fn late_rows_are_exactly_those_that_are_left_out() {
         };
         let script = format!("{}{}", declared(lag), if is_join { join } else { window });
         let expected = sorted(&Case::new(&script, [kept(0), kept(1)]).batch());
-        let case =
-            Case { drops_late: true, ..Case::new(&script, tables.each_ref().map(|table| text(table))) };
+        let case = Case {
+            drops_late: true,
+            ..Case::new(&script, tables.each_ref().map(|table| text(table)))
+        };
         let ids: BTreeSet<String> = (0..2)
             .flat_map(|side| late[side].iter().map(move |&index| (side, index)))
             .map(|(side, index)| tables[side][index].id.to_string())

@@ -29,7 +29,7 @@ pub fn rows(rng: &mut Rng, disorder: i64) -> Vec<Row> {
             ),
         }
     };
-    let count = if first % 16 == 0 { 0 } else { 10 + first % 60 };
+    let count = if first.is_multiple_of(16) { 0 } else { 10 + first % 60 };
     (first..first + count).map(row).collect()
 }
 

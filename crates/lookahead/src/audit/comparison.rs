@@ -83,9 +83,9 @@ pub fn compare(results: [&Saved; 2], cut: Option<&Moment>) -> Result<(u64, Optio
         .flat_map(|schema| &schema.fields()[1..])
         .filter(|field| seen.insert(field.name()))
     {
-        let is_text = schemas
-            .iter()
-            .all(|schema| schema.field_with_name(field.name()).is_ok_and(|field| is_text(field.data_type())));
+        let is_text = schemas.iter().all(|schema| {
+            schema.field_with_name(field.name()).is_ok_and(|field| is_text(field.data_type()))
+        });
         columns.push((field.name().clone(), is_text));
     }
     let mut tally = Tally::new(
@@ -102,9 +102,9 @@ pub fn compare(results: [&Saved; 2], cut: Option<&Moment>) -> Result<(u64, Optio
         let count = STRIDE.min(whole.ticks.len() - whole.next).min(other.ticks.len() - other.next);
         if count > 0 && whole.batch.slice(whole.next, count) == other.batch.slice(other.next, count)
         {
-            whole.next = whole.next + count;
-            other.next = other.next + count;
-            rows = rows + count;
+            whole.next += count;
+            other.next += count;
+            rows += count;
             continue;
         }
         let sides = [whole.take(time, &columns)?, other.take(time, &columns)?];

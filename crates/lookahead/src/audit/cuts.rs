@@ -119,8 +119,8 @@ pub fn choose(sources: &[Ladder], results: &Ladder, count: usize) -> Result<Vec<
     {
         let round = (turn / pools.len()) as f64;
         let phase = (index as f64 + 0.7) / pools.len() as f64;
-        let position =
-            indices.start + ((round * GOLDEN_RATIO + phase).fract() * indices.len() as f64) as usize;
+        let position = indices.start
+            + ((round * GOLDEN_RATIO + phase).fract() * indices.len() as f64) as usize;
         if cuts.len() == count {
             break;
         } else if !tried.insert((index, position)) {

@@ -127,7 +127,10 @@ fn ranked(sides: &[Vec<Row>; 2]) -> (Vec<usize>, [Vec<usize>; 2]) {
     let indices = sides.each_ref().map(|rows| {
         let mut indices: Vec<usize> = (0..rows.len()).collect();
         let order = |a: &Row, b: &Row| {
-            columns.iter().map(|&column| a[column].order(&b[column])).find(|ordering| ordering.is_ne())
+            columns
+                .iter()
+                .map(|&column| a[column].order(&b[column]))
+                .find(|ordering| ordering.is_ne())
         };
         indices.sort_by(|&a, &b| order(&rows[a], &rows[b]).unwrap_or(Ordering::Equal));
         indices

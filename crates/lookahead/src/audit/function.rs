@@ -41,8 +41,10 @@ impl Function<'_> {
             return Ok(None);
         }
         // The result's times may be text, as those of a source may.
-        let time =
-            time.or(self.sources.first().and_then(|source| Some(source.times.as_ref()?.known.as_str())));
+        let time = time.or(self
+            .sources
+            .first()
+            .and_then(|source| Some(source.times.as_ref()?.known.as_str())));
         let is_there = |time: &&str| {
             result.schema.fields().iter().any(|field| fold_name(field.name()) == fold_name(time))
         };

@@ -158,7 +158,11 @@ pub fn audit(
     let results = Ladder::new(experiment.save("ladder", cuts::distinct(results)?)?)?;
 
     let written = || {
-        if let AuditSubject::Program(program) = job { program.written(&experiment.scratch) } else { None }
+        if let AuditSubject::Program(program) = job {
+            program.written(&experiment.scratch)
+        } else {
+            None
+        }
     };
     let (mut difference_so_far, mut constant_size): (Option<Difference>, _) = (None, written());
     for moment in cuts::choose(&ladders, &results, cuts)? {
@@ -171,7 +175,8 @@ pub fn audit(
             error
         })?;
         let (rows, difference) = comparison::compare([&first, &cut], Some(&moment))?;
-        difference_so_far = difference_so_far.into_iter().chain(difference).reduce(Difference::merge);
+        difference_so_far =
+            difference_so_far.into_iter().chain(difference).reduce(Difference::merge);
         constant_size = constant_size.filter(|&size| written() == Some(size));
         audit.rows = rows;
         audit.cuts.push(moment.text);

@@ -87,7 +87,10 @@ impl Program {
 
     /// Returns the size in bytes of the program's last result.
     pub(super) fn written(&self, scratch: &Scratch) -> Option<u64> {
-        fs::metadata(self.out(scratch)).ok().filter(fs::Metadata::is_file).map(|metadata| metadata.len())
+        fs::metadata(self.out(scratch))
+            .ok()
+            .filter(fs::Metadata::is_file)
+            .map(|metadata| metadata.len())
     }
 
     /// Runs the program and returns its result, or `None` if that is blank. `cut` holds the time to

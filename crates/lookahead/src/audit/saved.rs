@@ -80,8 +80,8 @@ impl Saved {
         Ok(self.batches()?.flat_map(|batch| {
             let batch_ticks =
                 batch.map_err(Error::from).and_then(|batch: RecordBatch| ticks(batch.column(0)));
-            let (ticks, error) =
-                batch_ticks.map_or_else(|error| (Vec::new(), Some(Err(error))), |ticks| (ticks, None));
+            let (ticks, error) = batch_ticks
+                .map_or_else(|error| (Vec::new(), Some(Err(error))), |ticks| (ticks, None));
             ticks.into_iter().map(Ok).chain(error)
         }))
     }

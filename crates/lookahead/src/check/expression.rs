@@ -270,7 +270,8 @@ impl Prover<'_> {
         let a = values[0].point;
         let b = values[1].point;
         let terms = &self.terms;
-        let strict_gap = i128::from(operands.iter().all(|operand| grain(&row.type_of(operand)).is_some()));
+        let strict_gap =
+            i128::from(operands.iter().all(|operand| grain(&row.type_of(operand)).is_some()));
         match op {
             Operator::Lt => facts.at_most(terms, a.plus(strict_gap), b),
             Operator::LtEq => facts.at_most(terms, a, b),

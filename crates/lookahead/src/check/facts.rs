@@ -74,7 +74,7 @@ impl Facts {
                 continue;
             }
             *best_offset = offset;
-            *visits = *visits + 1;
+            *visits += 1;
             for Edge { high, nulls } in
                 terms.laws(term).iter().chain(self.edges.get(&term).into_iter().flatten())
             {

@@ -234,7 +234,9 @@ impl Prover<'_> {
         let step = pairs.step;
         let candidates = self.gather(&pairs.needs.clone().with(&other.relation.rows), seen, step);
         let is_matched = |term: &Term| {
-            let fixes = |[column_term, key]: [Term; 2]| column_term == *term && shared.fixes(&self.terms, key);
+            let fixes = |[column_term, key]: [Term; 2]| {
+                column_term == *term && shared.fixes(&self.terms, key)
+            };
             pairs.facts.equal.iter().any(|&[a, b]| fixes([a, b]) || fixes([b, a]))
         };
         let mut joined = kept.relation.clone();
@@ -307,7 +309,8 @@ impl Prover<'_> {
             };
             if is_at_most(a, b) && is_at_most(b, a) {
                 for indices in [*indices, [indices[1], indices[0]]] {
-                    let arguments = indices.map(|index| (joined.columns[index].point, types[index]));
+                    let arguments =
+                        indices.map(|index| (joined.columns[index].point, types[index]));
                     self.terms.identify(
                         call_shape("coalesce", arguments, types[indices[0]]),
                         column.point,
@@ -357,8 +360,9 @@ impl Prover<'_> {
         if join.terms.direction == Direction::Backward {
             let types = [&join.at, &join.known].map(|time| row.type_of(time));
             let wait = join.terms.wait;
-            let strict_gap =
-                i128::from(join.terms.strict && types.iter().all(|data_type| grain(data_type).is_some()));
+            let strict_gap = i128::from(
+                join.terms.strict && types.iter().all(|data_type| grain(data_type).is_some()),
+            );
             let is_local = wait.zones.is_some_and(|[left, right]| left == right)
                 && !types.iter().any(is_zoned);
             let local = is_local.then_some(Wait { zones: None, delay: None, ..wait });

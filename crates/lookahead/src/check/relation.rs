@@ -41,8 +41,10 @@ impl Relation {
     /// Returns the needs of breaking ties between rows that are equal in all of `keys`.
     pub fn ties<'v>(&self, keys: impl IntoIterator<Item = &'v Value>) -> Needs {
         let keys: Vec<Term> = keys.into_iter().map(|key| key.point.term).collect();
-        let are_none =
-            self.unique.as_ref().is_some_and(|unique| unique.iter().all(|term| keys.contains(term)));
+        let are_none = self
+            .unique
+            .as_ref()
+            .is_some_and(|unique| unique.iter().all(|term| keys.contains(term)));
         if are_none { Needs::default() } else { self.order.clone() }
     }
 }

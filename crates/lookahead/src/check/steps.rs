@@ -196,8 +196,9 @@ impl Step {
     pub fn fault(&self, source: Option<&(Arc<Source>, Wait)>, time: &str) -> (String, String) {
         let words = self.words();
         let name = source.map_or("", |(source, _)| &source.name);
-        let known =
-            source.and_then(|(source, _)| source.times.as_ref()).map_or("", |declared| &declared.known);
+        let known = source
+            .and_then(|(source, _)| source.times.as_ref())
+            .map_or("", |declared| &declared.known);
         let usable = source.map_or(String::new(), |(source, wait)| usable(source, *wait));
         let later = format!("rows of {name} known after the row's {time}");
         let running = format!("OVER (PARTITION BY … ORDER BY {time})");

@@ -24,7 +24,8 @@ impl Operand {
     }
 
     fn interval(&self) -> Option<IntervalMonthDayNano> {
-        let constant = self.constant.as_ref().filter(|constant| !constant.data_type().is_numeric())?;
+        let constant =
+            self.constant.as_ref().filter(|constant| !constant.data_type().is_numeric())?;
         match constant.cast_to(&DataType::Interval(IntervalUnit::MonthDayNano)).ok()? {
             ScalarValue::IntervalMonthDayNano(interval) => interval,
             _ => None,
@@ -65,7 +66,8 @@ impl Terms {
         let zone = wait.zones.map(|[_, right]| right);
         let known = known.plus(if wait.next_day { ONE_DAY } else { 0 });
         let local_zone = zone.filter(|_| !is_zoned(data_type));
-        let known = local_zone.map_or(known, |zone| self.instant(known, zone, Disambiguation::Later));
+        let known =
+            local_zone.map_or(known, |zone| self.instant(known, zone, Disambiguation::Later));
         match wait.delay {
             None => known,
             Some(Span::Calendar { months, nanos }) => self.months(known, months, zone).plus(nanos),
@@ -208,9 +210,9 @@ impl Terms {
                 }
             }
             ("date_trunc" | "time_bucket", [width, time, origin @ ..])
-                if origin
-                    .iter()
-                    .all(|operand| operand.constant.as_ref().is_some_and(|constant| !constant.is_null())) =>
+                if origin.iter().all(|operand| {
+                    operand.constant.as_ref().is_some_and(|constant| !constant.is_null())
+                }) =>
             {
                 let width = if name == "date_trunc" {
                     width.text().and_then(unit_width)

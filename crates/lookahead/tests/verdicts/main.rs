@@ -34,9 +34,13 @@ fn safe_queries_are_proved_and_pass_the_audit() {
                     None
                 }
                 (verdict, audit) => {
-                    let leak =
-                        verdict.map(|verdict| verdict.leaks.first().map(|leak| leak.error.message.clone()));
-                    Some(format!("{query}\n{leak:?}\n{:?}", audit.map(|audit| audit.finding.is_some())))
+                    let leak = verdict.map(|verdict| {
+                        verdict.leaks.first().map(|leak| leak.error.message.clone())
+                    });
+                    Some(format!(
+                        "{query}\n{leak:?}\n{:?}",
+                        audit.map(|audit| audit.finding.is_some())
+                    ))
                 }
             }
         }));
@@ -128,7 +132,9 @@ fn every_proof_about_clocks_holds_at_every_cut() {
                     Err(error) if error.message.starts_with("no rows were compared") => None,
                     Err(error) => panic!("{query}\n{error:?}"),
                 };
-                if let Some(Finding::LookAhead(difference) | Finding::Unrepeatable(difference)) = finding {
+                if let Some(Finding::LookAhead(difference) | Finding::Unrepeatable(difference)) =
+                    finding
+                {
                     failures.push(format!(
                         "seed {seed} is accepted, and looks ahead:\n{query}\n{difference:?}"
                     ));

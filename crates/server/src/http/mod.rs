@@ -112,8 +112,10 @@ fn header<'r>(request: &'r Request, name: &str) -> Option<&'r str> {
 /// pointed its own host name at loopback (DNS rebinding).
 fn check_origin(server: &Server, request: &Request) -> Result<()> {
     let host = header(request, "host").unwrap_or("localhost");
-    let name =
-        host.rsplit_once(':').filter(|parts| parts.1.parse::<u16>().is_ok()).map_or(host, |parts| parts.0);
+    let name = host
+        .rsplit_once(':')
+        .filter(|parts| parts.1.parse::<u16>().is_ok())
+        .map_or(host, |parts| parts.0);
     let is_named =
         |name: &str| server.settings.hosts.iter().any(|allowed| allowed.eq_ignore_ascii_case(name));
     let is_local = name.eq_ignore_ascii_case("localhost")

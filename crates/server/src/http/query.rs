@@ -79,7 +79,9 @@ async fn asked(client: &Client, request: &mut Request) -> Result<Parsed> {
             })?;
         let params: Vec<(String, Value)> = match params {
             Value::Null => Vec::new(),
-            Value::Array(items) => (1..).map(|position: usize| position.to_string()).zip(items).collect(),
+            Value::Array(items) => {
+                (1..).map(|position: usize| position.to_string()).zip(items).collect()
+            }
             Value::Object(members) => members.into_iter().collect(),
             _ => return Err(refuse(PROTOCOL, "params is a list or an object").help(form)),
         };

@@ -71,7 +71,8 @@ pub fn run(
                 Write { statement: number, sql: excerpt(statement), row_count: latest.rows };
             pending.push(write);
         }
-        let savepoint_index = |name| savepoints.iter().rposition(|(saved, _)| *saved == name).unwrap_or(0);
+        let savepoint_index =
+            |name| savepoints.iter().rposition(|(saved, _)| *saved == name).unwrap_or(0);
         match statement.control() {
             Some(Control::Rollback) => pending.clear(),
             Some(Control::Savepoint(name)) => savepoints.push((name, pending.len())),

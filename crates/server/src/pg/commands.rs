@@ -122,8 +122,11 @@ impl Command {
                 | "truncate" | "grant",
                 ..,
             ] => {
-                return Err(refuse(UNSUPPORTED, format!("there is no {}", first_words[0].to_uppercase()))
-                    .help("results stream with no cursor, and INSERT OVERWRITE replaces rows"));
+                return Err(refuse(
+                    UNSUPPORTED,
+                    format!("there is no {}", first_words[0].to_uppercase()),
+                )
+                .help("results stream with no cursor, and INSERT OVERWRITE replaces rows"));
             }
             ["copy", ..]
                 if first_words
@@ -171,10 +174,13 @@ impl State {
             access: None,
             settings: BTreeMap::new(),
         };
-        let options =
-            given.get("options").into_iter().flat_map(|options| options.split_whitespace()).filter_map(
-                |option| option.trim_start_matches("-c").trim_start_matches('-').split_once('='),
-            );
+        let options = given
+            .get("options")
+            .into_iter()
+            .flat_map(|options| options.split_whitespace())
+            .filter_map(|option| {
+                option.trim_start_matches("-c").trim_start_matches('-').split_once('=')
+            });
         for (name, value) in given.iter().map(|entry| (&**entry.0, &**entry.1)).chain(options) {
             let is_setting = !["user", "database", "options", "replication"].contains(&name)
                 && !name.starts_with("_pq_.");
@@ -276,10 +282,15 @@ impl State {
     fn set(&mut self, name: &str, value: Option<&str>, client: &mut Client) -> Result<()> {
         let Some(&(name, default)) = FREE.iter().find(|free| free.0 == name) else {
             let now = self.show(name)?;
-            let spellings =
-                FIXED.iter().find(|fixed| fixed.0.eq_ignore_ascii_case(name)).map_or("", |fixed| fixed.2);
+            let spellings = FIXED
+                .iter()
+                .find(|fixed| fixed.0.eq_ignore_ascii_case(name))
+                .map_or("", |fixed| fixed.2);
             let is_same = value.is_none_or(|value| {
-                spellings.split('|').chain([&*now]).any(|spelling| spelling.eq_ignore_ascii_case(value))
+                spellings
+                    .split('|')
+                    .chain([&*now])
+                    .any(|spelling| spelling.eq_ignore_ascii_case(value))
             });
             return is_same
                 .then_some(())

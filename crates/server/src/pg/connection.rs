@@ -146,8 +146,10 @@ impl<'w> Connection<'w> {
                 Err(error) if error.kind == ErrorKind::ClosedPipe => return Err(error),
                 Err(error) => {
                     self.client.catalog.transaction().iter().for_each(|open| open.fail());
-                    self.wire
-                        .error(&error, self.latest.as_ref().and_then(|prepared| prepared.position(&error)));
+                    self.wire.error(
+                        &error,
+                        self.latest.as_ref().and_then(|prepared| prepared.position(&error)),
+                    );
                     self.wire.flush().await?;
                 }
                 Ok(()) => self.wire.put_bytes(&[]).await?,
@@ -175,7 +177,8 @@ impl<'w> Connection<'w> {
         let mut statements = Vec::new();
         for prepared in Prepared::all(text)? {
             self.latest = Some(prepared.clone());
-            statements.push((prepared.bind(Vec::new(), &self.state, &self.client.catalog)?, prepared));
+            statements
+                .push((prepared.bind(Vec::new(), &self.state, &self.client.catalog)?, prepared));
         }
         if statements.is_empty() {
             self.wire.put(Reply::EmptyQueryResponse(EmptyQueryResponse::new()));
@@ -248,8 +251,11 @@ impl<'w> Connection<'w> {
         let work =
             move |mut session, _: Outlet<(), _>| prepared.describe(&mut session, &state, &given);
         // If the statement cannot be planned, running it will say why.
-        if let Ok((inferred, _)) = async { self.client.start(false, work).await?.end().await }.await {
-            (0..open.len()).filter(|index| open[*index]).for_each(|index| types[index] = inferred[index]);
+        if let Ok((inferred, _)) = async { self.client.start(false, work).await?.end().await }.await
+        {
+            (0..open.len())
+                .filter(|index| open[*index])
+                .for_each(|index| types[index] = inferred[index]);
         }
     }
 
@@ -414,9 +420,9 @@ impl<'w> Connection<'w> {
                         notices.iter().for_each(|notice| self.wire.notice(notice));
                         break tag.to_owned();
                     }
-                    Some(Command::Deallocate(name)) => {
-                        self.statements.retain(|statement_name, _| statement_name != name && name != "all")
-                    }
+                    Some(Command::Deallocate(name)) => self
+                        .statements
+                        .retain(|statement_name, _| statement_name != name && name != "all"),
                     Some(Command::Discard) => self.statements.clear(),
                     _ => {}
                 }

@@ -102,8 +102,11 @@ async fn authenticate(wire: &mut Wire, server: &Server, user: &str) -> Result<Ro
     };
     let (password, role) = server.access.password(user);
     let first = ask(Authentication::SASL(vec![SCRAM_SHA_256_METHOD.to_owned()])).await?;
-    let first =
-        first.into_sasl_initial_response().ok().and_then(|response| response.data).ok_or_else(failed)?;
+    let first = first
+        .into_sasl_initial_response()
+        .ok()
+        .and_then(|response| response.data)
+        .ok_or_else(failed)?;
     let (challenge, waiting) =
         ScramServerAuth::new().on_client_first_message(&first, password).map_err(|_| failed())?;
     let last = ask(Authentication::SASLContinue(challenge.into()))

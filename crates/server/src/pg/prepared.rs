@@ -179,11 +179,14 @@ impl Prepared {
         for pair in
             self.piece.words.windows(2).filter(|pair| ["limit", "offset"].contains(&&*pair[0]))
         {
-            let index =
-                pair[1].strip_prefix('$').and_then(|number| number.parse::<usize>().ok()?.checked_sub(1));
+            let index = pair[1]
+                .strip_prefix('$')
+                .and_then(|number| number.parse::<usize>().ok()?.checked_sub(1));
             index.into_iter().for_each(|index| {
-                (values[index], types[index]) =
-                    (Parameter::Null, if types[index] == 0 { Type::INT8.oid() } else { types[index] })
+                (values[index], types[index]) = (
+                    Parameter::Null,
+                    if types[index] == 0 { Type::INT8.oid() } else { types[index] },
+                )
             });
         }
         let Some(bound) =
@@ -196,8 +199,8 @@ impl Prepared {
         })?;
         let mut note = |term: &Expr, to: &DataType| {
             let text = term.as_literal().and_then(|literal| literal.try_as_str()?);
-            let oid_slot =
-                text.and_then(|text| types.get_mut(text.strip_prefix(PROBE)?.parse::<usize>().ok()?));
+            let oid_slot = text
+                .and_then(|text| types.get_mut(text.strip_prefix(PROBE)?.parse::<usize>().ok()?));
             oid_slot
                 .into_iter()
                 .filter(|oid| **oid == 0 && !to.is_null())
@@ -236,7 +239,9 @@ impl Prepared {
                         Expr::BinaryExpr(binary) => {
                             vec![(&binary.left, &binary.right), (&binary.right, &binary.left)]
                         }
-                        Expr::Between(between) => vec![(&between.low, &between.expr), (&between.high, &between.expr)],
+                        Expr::Between(between) => {
+                            vec![(&between.low, &between.expr), (&between.high, &between.expr)]
+                        }
                         Expr::InList(in_list) => {
                             in_list.list.iter().map(|item| (item, &*in_list.expr)).collect()
                         }

@@ -180,7 +180,8 @@ fn push_numeric(text: &str, out: &mut Vec<u8>) {
         .map(|digits| digits.iter().fold(0, |sum, digit| 10 * sum + i16::from(digit - b'0')))
         .collect();
     let first = groups.iter().position(|group| *group != 0).unwrap_or(0);
-    let kept = &groups[first..groups.iter().rposition(|group| *group != 0).map_or(0, |last| last + 1)];
+    let kept =
+        &groups[first..groups.iter().rposition(|group| *group != 0).map_or(0, |last| last + 1)];
     let head = [
         kept.len() as i16,
         (before / 4) as i16 - 1 - first as i16,
@@ -236,7 +237,9 @@ fn lists(array: &ArrayRef, member: u32, is_binary: bool) -> Result<Push> {
             let text = String::from_utf8_lossy(&bytes);
             let is_plain = !text.is_empty()
                 && !text.eq_ignore_ascii_case("null")
-                && text.chars().all(|character| character.is_alphanumeric() || "._-+:".contains(character));
+                && text
+                    .chars()
+                    .all(|character| character.is_alphanumeric() || "._-+:".contains(character));
             if is_plain {
                 text.into_owned()
             } else {

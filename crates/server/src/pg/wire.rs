@@ -164,7 +164,8 @@ impl Wire {
             (b'W', place),
             (b'P', position.map(|position| position.to_string())),
         ];
-        error_fields.extend(more.into_iter().filter_map(|(kind, text)| Some((kind, c_string(&text?)))));
+        error_fields
+            .extend(more.into_iter().filter_map(|(kind, text)| Some((kind, c_string(&text?)))));
         self.put(Reply::ErrorResponse(ErrorResponse::new(error_fields)));
     }
 }

@@ -135,7 +135,8 @@ fn star(
             fold_name(&column.name) == folded
                 && table.is_none_or(|table| column.is_in(&table.value))
         };
-        let indices: Vec<usize> = (0..columns.len()).filter(|&index| fits(columns[index])).collect();
+        let indices: Vec<usize> =
+            (0..columns.len()).filter(|&index| fits(columns[index])).collect();
         match from.find(table, name) {
             _ if !indices.is_empty() => Ok(indices),
             Ok(None) => Err(from.missing(table, name)),

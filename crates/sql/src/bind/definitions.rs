@@ -20,10 +20,11 @@ pub fn add_function(name: &Ident, function: &Function, catalog: &mut Catalog) ->
     let folded = fold_name(&name.value);
     let parameters: Vec<String> =
         function.parameters.iter().map(|(name, _)| fold_name(&name.value)).collect();
-    if let Some(duplicate) = (0..parameters.len()).find(|&i| parameters[..i].contains(&parameters[i])) {
-        return Err(
-            query_error("two parameters have this name").point(function.parameters[duplicate].0.span)
-        );
+    if let Some(duplicate) =
+        (0..parameters.len()).find(|&i| parameters[..i].contains(&parameters[i]))
+    {
+        return Err(query_error("two parameters have this name")
+            .point(function.parameters[duplicate].0.span));
     }
     if functions::is_aggregate(&folded) {
         return Err(query_error(format!("{name} is a built-in aggregate"))

@@ -104,7 +104,9 @@ impl Pair {
             visible.retain(|column| column.expr != *other);
             let merged = match kind {
                 JoinType::Right => other.clone(),
-                JoinType::Full => terms::call("coalesce".into(), [left_column.clone(), other.clone()]),
+                JoinType::Full => {
+                    terms::call("coalesce".into(), [left_column.clone(), other.clone()])
+                }
                 _ => left_column.clone(),
             };
             visible

@@ -51,13 +51,15 @@ impl Resolver<'_> {
         {
             let user_functions =
                 self.catalog.macros.keys().chain(self.catalog.foreign.keys()).map(String::as_str);
-            let help =
-                match did_you_mean(&name, user_functions.chain(functions::names().map(|name| name as &str))) {
-                    _ if name == "nearest" => {
-                        "nearest(l.t, r.t) is a condition of an ASOF JOIN".to_owned()
-                    }
-                    near => near.unwrap_or("CREATE FUNCTION defines one".to_owned()),
-                };
+            let help = match did_you_mean(
+                &name,
+                user_functions.chain(functions::names().map(|name| name as &str)),
+            ) {
+                _ if name == "nearest" => {
+                    "nearest(l.t, r.t) is a condition of an ASOF JOIN".to_owned()
+                }
+                near => near.unwrap_or("CREATE FUNCTION defines one".to_owned()),
+            };
             let error = Error::new(ErrorKind::Column, format!("there is no function {name}"));
             return Err(error.help(help).point(span));
         } else if !BUILT_IN.aggregate.contains_key(&name) && !BUILT_IN.window.contains_key(&name) {
@@ -103,8 +105,10 @@ impl Resolver<'_> {
         self.added = inner.added;
         let substituted = visit_expressions_mut(&mut body, |term| {
             let Expr::Identifier(used) = term else { return flow(self.count(&terms::null())) };
-            if let Some(index) =
-                definition.parameters.iter().position(|parameter| *parameter == fold_name(&used.value))
+            if let Some(index) = definition
+                .parameters
+                .iter()
+                .position(|parameter| *parameter == fold_name(&used.value))
             {
                 *term = match arguments[index] {
                     bare @ (Expr::Value(_) | Expr::Nested(_) | Expr::CompoundIdentifier(_)) => {
@@ -139,7 +143,8 @@ impl Resolver<'_> {
         else {
             return Err(query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER")));
         };
-        body_arguments.duplicate_treatment = list.duplicate_treatment.or(body_arguments.duplicate_treatment);
+        body_arguments.duplicate_treatment =
+            list.duplicate_treatment.or(body_arguments.duplicate_treatment);
         body_arguments.clauses.extend(list.clauses.iter().cloned());
         let both = |left, right| Box::new(Expr::BinaryOp { left, op: BinaryOperator::And, right });
         *filter = filter.take().into_iter().chain(call.filter.clone()).reduce(both);

@@ -33,7 +33,9 @@ impl ExprPlanner for Operators {
         let RawBinaryExpr { op, mut left, mut right } = raw;
         let types =
             [&left, &right].map(|operand| operand.get_type(schema).unwrap_or(DataType::Null));
-        let both = |test: fn(&DataType) -> bool| types.iter().all(|data_type| test(data_type) || data_type.is_null());
+        let both = |test: fn(&DataType) -> bool| {
+            types.iter().all(|data_type| test(data_type) || data_type.is_null())
+        };
         match op {
             Op::DuckIntegerDivide if both(DataType::is_integer) => {
                 // DataFusion would divide these as decimals.

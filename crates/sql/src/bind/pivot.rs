@@ -206,7 +206,8 @@ impl Binder<'_> {
             let texts = to_text(&distinct_values)?;
             for (name, values) in std::mem::take(&mut headings) {
                 for (row, text) in texts.as_string::<i32>().iter().flatten().enumerate() {
-                    let value = lit(ScalarValue::try_from_array(&distinct_values, row).map_df_err()?);
+                    let value =
+                        lit(ScalarValue::try_from_array(&distinct_values, row).map_df_err()?);
                     let name =
                         if values.is_empty() { text.to_owned() } else { format!("{name}_{text}") };
                     headings.push((name, [&values[..], &[value]].concat()));
@@ -236,9 +237,11 @@ impl Binder<'_> {
             common = plan::common_type(&common, &column_type).ok_or_else(|| {
                 let column_type = types::name(&column_type);
                 let common = types::name(&common);
-                query_error(format!("{column} is {column_type}, but the columns before it are {common}"))
-                    .help("leave it out, or cast them all, as in COLUMNS(* EXCLUDE (k))::DOUBLE")
-                    .point(span)
+                query_error(format!(
+                    "{column} is {column_type}, but the columns before it are {common}"
+                ))
+                .help("leave it out, or cast them all, as in COLUMNS(* EXCLUDE (k))::DOUBLE")
+                .point(span)
             })?;
         }
         let kept = others(source, unpivoted.iter().map(|(_, expr)| expr));

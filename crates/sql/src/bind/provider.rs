@@ -128,8 +128,8 @@ impl ContextProvider for Provider {
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
         let Environment { catalog, caller, .. } = &self.state.as_ref()?.environment;
         let foreign = catalog.foreign.get(name).zip(caller.clone());
-        let foreign =
-            foreign.map(|(function, caller)| Arc::new(functions::foreign(function.clone(), caller)));
+        let foreign = foreign
+            .map(|(function, caller)| Arc::new(functions::foreign(function.clone(), caller)));
         foreign.or_else(|| BUILT_IN.scalar.get(name).or_else(|| catalog.scripts.get(name)).cloned())
     }
 

@@ -195,7 +195,8 @@ fn line_up(sides: [LogicalPlan; 2]) -> Result<[LogicalPlan; 2]> {
             .map(|column| (fold_name(&column.name), column))
             .collect();
         let column = |name: &String| {
-            columns_by_name.get(&fold_name(name))
+            columns_by_name
+                .get(&fold_name(name))
                 .cloned()
                 .map_or(lit(ScalarValue::Null), Expr::Column)
                 .alias(name)

@@ -31,7 +31,9 @@ impl Named {
     }
 
     pub fn is_in(&self, table: &str) -> bool {
-        self.table.as_deref().is_some_and(|qualifier| qualifier == table || fold_name(qualifier) == fold_name(table))
+        self.table
+            .as_deref()
+            .is_some_and(|qualifier| qualifier == table || fold_name(qualifier) == fold_name(table))
     }
 }
 

@@ -116,10 +116,11 @@ impl Binder<'_> {
             return Ok((renamed(plan, names)?, calls));
         }
         // Unnesting a struct has made several columns of one item, each named after it and a dot.
-        let unnested_names = plan.schema().fields().iter().map(|field| match field.name().rsplit_once(").") {
-            Some((_, name)) => name,
-            None => field.name().split('#').next().unwrap_or_default(),
-        });
+        let unnested_names =
+            plan.schema().fields().iter().map(|field| match field.name().rsplit_once(").") {
+                Some((_, name)) => name,
+                None => field.name().split('#').next().unwrap_or_default(),
+            });
         Ok((renamed(plan.clone(), distinct_names(unnested_names))?, calls))
     }
 }

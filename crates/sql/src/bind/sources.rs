@@ -48,7 +48,11 @@ impl Binder<'_> {
         .map(|request| self.anchored(request))
         .point(from.span())?;
         for (column, data_type) in columns {
-            if request.options.declared.iter().any(|earlier| fold_name(earlier) == fold_name(&column.value))
+            if request
+                .options
+                .declared
+                .iter()
+                .any(|earlier| fold_name(earlier) == fold_name(&column.value))
             {
                 return Err(query_error(format!("{column} is declared twice")).point(column.span));
             }
@@ -66,7 +70,10 @@ impl Binder<'_> {
         for (index, (option, value)) in options.iter().enumerate() {
             let folded = option.value.to_lowercase();
             let span = option.span.union_opt(&Some(value.span()));
-            if options[..index].iter().any(|(earlier, _)| earlier.value.eq_ignore_ascii_case(&folded)) {
+            if options[..index]
+                .iter()
+                .any(|(earlier, _)| earlier.value.eq_ignore_ascii_case(&folded))
+            {
                 return Err(query_error(format!("{option} is given twice")).point(option.span));
             }
             let mut set = || {
@@ -382,7 +389,9 @@ pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
         Err(query_error(format!("the {role} column {name} is {}", types::name(data_type)))
             .help(help))
     };
-    let is_time = |data_type: &DataType| is_calendar(data_type) || data_type.is_numeric() || data_type.is_null();
+    let is_time = |data_type: &DataType| {
+        is_calendar(data_type) || data_type.is_numeric() || data_type.is_null()
+    };
     let known = column(plan, &declared.known)?.1;
     if !is_time(&known) {
         return refuse(

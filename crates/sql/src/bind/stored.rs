@@ -78,8 +78,11 @@ impl Binder<'_> {
 
 /// Returns the database's source of this name, with its path as it was written.
 pub fn stored_source(name: &str, environment: &Environment) -> Result<Option<Source>> {
-    let Some(statement) =
-        environment.catalog.stored.as_ref().and_then(|stored| stored.statement(Object::Source, name))
+    let Some(statement) = environment
+        .catalog
+        .stored
+        .as_ref()
+        .and_then(|stored| stored.statement(Object::Source, name))
     else {
         return Ok(None);
     };

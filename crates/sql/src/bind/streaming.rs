@@ -128,8 +128,11 @@ impl Binder<'_> {
         let frequency = count("frequency", u32::MAX.into())?;
         let value = given.get("percentile")?;
         // As a float, 59.9 is not 59.9.
-        let written =
-            if let ast::Expr::Value(literal) = value { Number::parse(&literal.to_string()) } else { None };
+        let written = if let ast::Expr::Value(literal) = value {
+            Number::parse(&literal.to_string())
+        } else {
+            None
+        };
         let above = written.or(Number::parse(&self.text(value.clone())?));
         let rule = above.and_then(|above| Percentile::new(events as usize, above, frequency));
         rule.map(Pace::Percentile).ok_or_else(|| {
@@ -157,7 +160,8 @@ impl Binder<'_> {
                     }
                     Ok(Span::Number(number)) => (
                         false,
-                        number.scaled(0)
+                        number
+                            .scaled(0)
                             .filter(|&whole| number.decimals() == 0 && whole <= i64::MAX.into())
                             .map(|whole| (0, i128::from(sign) * whole)),
                     ),
@@ -167,9 +171,9 @@ impl Binder<'_> {
         };
         let unit = i128::from(if is_calendar(time) { tick(time) } else { 1 });
         let name = types::name(time);
-        match length
-            .filter(|&length| is_interval == is_calendar(time) || length == (0, 0) || time.is_null())
-        {
+        match length.filter(|&length| {
+            is_interval == is_calendar(time) || length == (0, 0) || time.is_null()
+        }) {
             Some(length) if length.1 % unit == 0 && length.0.abs() <= 1_200_000 => Ok(length),
             Some(_) => Err(query_error(format!(
                 "this length is too fine or too long for times of type {name}"
@@ -230,7 +234,8 @@ impl Binder<'_> {
         };
         let length = positive("window_length")?;
         let slide = if hops { positive("slide")? } else { length };
-        let offset = given.find("offset").map_or(Ok((0, 0)), |offset| self.length(offset, &data_type))?;
+        let offset =
+            given.find("offset").map_or(Ok((0, 0)), |offset| self.length(offset, &data_type))?;
         let zone = self.zone(given, &data_type)?.filter(|zone| Some(*zone) != "UTC".parse().ok());
         let windows = match (length, slide, offset) {
             ((1.., _), (1.., _), _) => Windows::of_months(length.0, slide.0, offset, zone),
@@ -256,7 +261,8 @@ impl Binder<'_> {
         }
 
         // An earlier window's edge columns are replaced, though one may be the time of this window.
-        let is_kept = |column: &datafusion_common::Column| !EDGES.contains(&&*fold_name(&column.name));
+        let is_kept =
+            |column: &datafusion_common::Column| !EDGES.contains(&&*fold_name(&column.name));
         let mut columns: Vec<Expr> =
             plan.schema().columns().into_iter().filter(is_kept).map(Expr::Column).collect();
         let [start, end] = Edge::of(windows);

@@ -71,16 +71,15 @@ impl Binder<'_> {
             }
             if let Some(source) = self.stored(name)? {
                 return Ok((self.source(&source, name.span)?, name.value.clone()));
-            } else if let Some(kind) = folded
-                .strip_prefix("system.")
-                .filter(|kind| Format::of_name(&format!(".{kind}")).is_none() && !kind.contains('.'))
-            {
+            } else if let Some(kind) = folded.strip_prefix("system.").filter(|kind| {
+                Format::of_name(&format!(".{kind}")).is_none() && !kind.contains('.')
+            }) {
                 let request = self.system(kind)?;
                 return Ok((self.file(request, name.span)?.0, kind.to_owned()));
-            } else if let Some(unqualified) = name
-                .value
-                .strip_prefix("public.")
-                .filter(|unqualified| self.state.environment.catalog.has_relation(&fold_name(unqualified)))
+            } else if let Some(unqualified) =
+                name.value.strip_prefix("public.").filter(|unqualified| {
+                    self.state.environment.catalog.has_relation(&fold_name(unqualified))
+                })
             {
                 return self.table(&Ident { value: unqualified.to_owned(), ..name.clone() });
             }
@@ -286,7 +285,9 @@ impl Binder<'_> {
         let first = usize::from(arguments.len() == 1);
         for (index, (name, value)) in arguments.into_iter().enumerate() {
             let named = |name: Ident| {
-                ["start", "end", "step"].iter().position(|parameter| name.value.eq_ignore_ascii_case(parameter))
+                ["start", "end", "step"]
+                    .iter()
+                    .position(|parameter| name.value.eq_ignore_ascii_case(parameter))
             };
             let bound =
                 name.map_or(Some(first + index), named).and_then(|index| bounds.get_mut(index));

@@ -24,7 +24,8 @@ pub fn is_call(expr: &ast::Expr) -> bool {
 /// If `plan` is where a watermark is set, returns it with the [`WATERMARK`] column added.
 fn showing(plan: &LogicalPlan) -> Result<Option<LogicalPlan>> {
     if let Some(watermarked) = plan::extension::<Watermarked>(plan) {
-        let node = Arc::new(Watermarked { shows: true, ..watermarked.clone() }.settled().map_df_err()?);
+        let node =
+            Arc::new(Watermarked { shows: true, ..watermarked.clone() }.settled().map_df_err()?);
         return Ok(Some(LogicalPlan::Extension(Extension { node })));
     }
     // In a stream a source has its watermark already, and in a batch it is given one now.
@@ -84,7 +85,8 @@ impl Binder<'_> {
             else {
                 return Err(query_error("CLUSTER BY is not supported").point(mark.span()));
             };
-            let mut value = |argument| self.text(terms::plain(argument).expect("it was spelled so").clone());
+            let mut value =
+                |argument| self.text(terms::plain(argument).expect("it was spelled so").clone());
             let on_watermark = value(on_watermark)? == "true";
             let counting = value(counting)?;
             let positive =

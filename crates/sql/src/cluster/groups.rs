@@ -69,7 +69,8 @@ impl Steps {
                 return None;
             };
             let argument_type = argument.get_type(plan.input.schema()).ok()?;
-            let mut add = |names, operand: &Expr| steps.add(names, operand.clone(), params.filter.clone());
+            let mut add =
+                |names, operand: &Expr| steps.add(names, operand.clone(), params.filter.clone());
             let result = match func.name() {
                 "count" => add(("count", "sum"), argument),
                 name @ ("min" | "max") => add((name, name), argument),
@@ -168,7 +169,10 @@ impl Stages {
         let partitions = plan.window_expr.iter().map(partition).collect::<Vec<_>>();
         let keys: Vec<Expr> = partitions[0]
             .iter()
-            .filter(|key| !key.is_volatile() && partitions.iter().all(|partition_keys| partition_keys.contains(key)))
+            .filter(|key| {
+                !key.is_volatile()
+                    && partitions.iter().all(|partition_keys| partition_keys.contains(key))
+            })
             .cloned()
             .collect();
         if keys.is_empty() || input.tasks == 1 {

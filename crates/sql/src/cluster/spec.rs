@@ -76,8 +76,9 @@ impl Pinned {
         attachments: &mut Vec<Vec<u8>>,
     ) -> Result<Self> {
         let entries = attach(attachments, pack(&*stored.entries)?);
-        let manifest =
-            |snapshot: &Snapshot| Ok((snapshot.table.folder.clone(), attach(attachments, pack(&*snapshot.manifest)?)));
+        let manifest = |snapshot: &Snapshot| {
+            Ok((snapshot.table.folder.clone(), attach(attachments, pack(&*snapshot.manifest)?)))
+        };
         Ok(Self {
             place: database.store.store.storage.label(""),
             entries,
@@ -130,7 +131,9 @@ impl QuerySpec {
             )
             .in_file(file.table.name()));
         }
-        for source in catalog.sources.iter().filter(|entry| names.contains(entry.0)).map(|entry| entry.1) {
+        for source in
+            catalog.sources.iter().filter(|entry| names.contains(entry.0)).map(|entry| entry.1)
+        {
             frame_bytes += source
                 .request
                 .frame
@@ -150,11 +153,15 @@ impl QuerySpec {
             }
             let rows = source.request.frame.as_ref().map(|frame| {
                 encoded(
-                    [&RecordBatch::new_empty(frame.schema.clone())].into_iter().chain(&frame.batches),
+                    [&RecordBatch::new_empty(frame.schema.clone())]
+                        .into_iter()
+                        .chain(&frame.batches),
                 )
             });
-            sources
-                .push((Source::clone(source), rows.transpose()?.map(|bytes| attach(&mut attachments, bytes))));
+            sources.push((
+                Source::clone(source),
+                rows.transpose()?.map(|bytes| attach(&mut attachments, bytes)),
+            ));
         }
         let pin = |(database, stored): (&Arc<Database>, &Arc<Stored>)| {
             Pinned::of(database, stored, lock(&inputs.snapshots).values(), &mut attachments)

@@ -41,11 +41,7 @@ pub enum Distribution {
     Everywhere,
     /// Partitioned by `keys`, so that equal keys meet. With `numbers`, each row takes its number
     /// along.
-    ByKey {
-        keys: Vec<Expr>,
-        numbers: bool,
-        nulls_meet: bool,
-    },
+    ByKey { keys: Vec<Expr>, numbers: bool, nulls_meet: bool },
     /// Partitioned by row number, so that they are in turn again. Holds how many tasks numbered
     /// them.
     Back(usize),
@@ -160,9 +156,8 @@ fn reads(plan: &LogicalPlan) -> u64 {
         .projection
         .clone()
         .unwrap_or_else(|| (0..scan.source.schema().fields().len()).collect());
-    let rows = source::<Series>(scan)
-        .map(|series| series.rows)
-        .or(Snapshot::of(scan).map(|snapshot| snapshot.manifest.all().map(|segment| segment.rows).sum()));
+    let rows = source::<Series>(scan).map(|series| series.rows).or(Snapshot::of(scan)
+        .map(|snapshot| snapshot.manifest.all().map(|segment| segment.rows).sum()));
     let bytes = source::<FileTable>(scan)
         .map(|file| file.table.size(&file.table_columns(&columns)))
         .map(|size| size.bytes.max(size.rows));
@@ -245,7 +240,8 @@ impl Stages {
                 "{} {} {:?}",
                 stage.tasks,
                 stage.distribution,
-                stage.plan
+                stage
+                    .plan
                     .schema()
                     .fields()
                     .iter()
@@ -363,7 +359,8 @@ impl Stages {
     pub(super) fn cut(&mut self, plan: &LogicalPlan, max_rows: usize) -> Result<PartialStage> {
         let whole =
             || PartialStage { plan: plan.clone(), tasks: 1, inputs: Vec::new(), numbered: None };
-        let is_mark = plan::extension::<Watermarked>(plan).is_some_and(|watermarked| !watermarked.shows)
+        let is_mark = plan::extension::<Watermarked>(plan)
+            .is_some_and(|watermarked| !watermarked.shows)
             || plan::extension::<Triggered>(plan).is_some();
         match plan {
             // Starting tasks would take longer than the work.
@@ -379,14 +376,16 @@ impl Stages {
             LogicalPlan::Filter(filter) => self.cut(&filter.input, usize::MAX)?.under(plan),
             LogicalPlan::Unnest(unnest) => self.ordered(&unnest.input)?.under(plan),
             LogicalPlan::Limit(limit) => {
-                let (skip, fetch) =
-                    match (limit.get_skip_type().map_df_err()?, limit.get_fetch_type().map_df_err()?) {
-                        (SkipType::Literal(0), FetchType::Literal(None)) => {
-                            return self.cut(&limit.input, max_rows);
-                        }
-                        (SkipType::Literal(skip), FetchType::Literal(fetch)) => (skip, fetch),
-                        _ => (0, None),
-                    };
+                let (skip, fetch) = match (
+                    limit.get_skip_type().map_df_err()?,
+                    limit.get_fetch_type().map_df_err()?,
+                ) {
+                    (SkipType::Literal(0), FetchType::Literal(None)) => {
+                        return self.cut(&limit.input, max_rows);
+                    }
+                    (SkipType::Literal(skip), FetchType::Literal(fetch)) => (skip, fetch),
+                    _ => (0, None),
+                };
                 let max_rows = skip.saturating_add(fetch.unwrap_or(usize::MAX));
                 let partial = first(self.cut(&limit.input, max_rows)?, max_rows)?;
                 self.gathered(plan, vec![partial])
@@ -548,7 +547,9 @@ impl Stages {
         };
         let left_number = column(joined.schema(), width);
         let number = if keeps_right {
-            when(left_number.clone().is_null(), last_column(&joined)).otherwise(left_number).map_df_err()?
+            when(left_number.clone().is_null(), last_column(&joined))
+                .otherwise(left_number)
+                .map_df_err()?
         } else {
             left_number
         };

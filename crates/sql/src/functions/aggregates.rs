@@ -209,7 +209,7 @@ impl Moments {
             + 3.0 * gap * (a * other.squares - b * self.squares) / count;
         self.squares += other.squares + gap * gap * a * b / count;
         self.count = count;
-        self.mean = self.mean + gap * b / count;
+        self.mean += gap * b / count;
     }
 }
 

@@ -31,7 +31,8 @@ pub fn times(nanos: impl Iterator<Item = Result<Option<i128>>>, to: &DataType) -
         // Dividing 128 bits is slow, and nearly all times fit in 64.
         let ticks = i64::try_from(nanos)
             .map_or_else(|_| nanos.div_euclid(tick.into()), |n| n.div_euclid(tick).into());
-        let ticks = i64::try_from(ticks).ok().filter(|ticks| (-max_ticks..=max_ticks).contains(ticks));
+        let ticks =
+            i64::try_from(ticks).ok().filter(|ticks| (-max_ticks..=max_ticks).contains(ticks));
         ticks
             .ok_or_else(|| query_error(format!("the time is out of range for {}", types::name(to))))
     };

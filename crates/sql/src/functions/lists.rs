@@ -222,7 +222,8 @@ fn slice(call: Call<'_>) -> Result<ArrayRef> {
         let ends = [number(1, row)?, number(2, row)?]
             .map(|end| if end < 0 { end + length + 1 } else { end });
         let [first, last] = if step < 0 { [ends[1], ends[0]] } else { ends };
-        let kept = (first.max(1)..=last.min(length)).map(|position| all.start + position as usize - 1);
+        let kept =
+            (first.max(1)..=last.min(length)).map(|position| all.start + position as usize - 1);
         let every = step.unsigned_abs() as usize;
         Some(if step < 0 {
             kept.rev().step_by(every).collect()
@@ -266,7 +267,9 @@ pub fn functions() -> Vec<ScalarUDF> {
     };
     let position = |call: Call<'_>| {
         Ok(Arc::new(
-            positions(&call)?.map(|position| position.filter(|&position| position > 0)).collect::<Int64Array>(),
+            positions(&call)?
+                .map(|position| position.filter(|&position| position > 0))
+                .collect::<Int64Array>(),
         ) as ArrayRef)
     };
     all([

@@ -66,7 +66,9 @@ pub fn script(
                 .iter()
                 .zip(&arguments)
                 .for_each(|(name, values)| _ = scope.push_dynamic(name, values[row].clone()));
-            engine.eval_ast_with_scope(&mut scope, &program).map_err(|cause| failure(&function_name, &cause))
+            engine
+                .eval_ast_with_scope(&mut scope, &program)
+                .map_err(|cause| failure(&function_name, &cause))
         };
         array((0..call.rows).map(result).collect::<Result<_>>()?, call.returns)
     };

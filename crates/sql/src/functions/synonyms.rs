@@ -68,8 +68,9 @@ const SCALARS: &[Synonym] = &[
 pub fn built_in_macro(name: &str, arguments: usize) -> Option<Macro> {
     let mut named = AGGREGATES.iter().chain(SCALARS).filter(|(synonym, ..)| *synonym == name);
     let is_real = super::BUILT_IN.has(name);
-    let (_, parameters, body) =
-        named.find(|(_, parameters, _)| !is_real || parameters.split_whitespace().count() == arguments)?;
+    let (_, parameters, body) = named.find(|(_, parameters, _)| {
+        !is_real || parameters.split_whitespace().count() == arguments
+    })?;
     Some(Macro {
         parameters: parameters.split_whitespace().map(str::to_owned).collect(),
         body: terms::expr(body),

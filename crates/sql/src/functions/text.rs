@@ -87,8 +87,11 @@ fn split_part(call: Call<'_>) -> Result<ArrayRef> {
         let text = text?;
         let separator = separator?;
         let position = position?;
-        let index =
-            if position < 0 { position + split(text, separator).count() as i64 } else { position - 1 };
+        let index = if position < 0 {
+            position + split(text, separator).count() as i64
+        } else {
+            position - 1
+        };
         Some(
             usize::try_from(index)
                 .ok()

@@ -44,7 +44,10 @@ pub fn partition(number: impl Fn(u64) -> u32 + Send + Sync + 'static) -> ScalarU
         |given, _| Some((given.to_vec(), DataType::Int64)),
         move |call| {
             Ok(Arc::new(Int64Array::from_iter_values(
-                Cells::of(&call.arguments[0])?.digests().into_iter().map(|digest| number(digest).into()),
+                Cells::of(&call.arguments[0])?
+                    .digests()
+                    .into_iter()
+                    .map(|digest| number(digest).into()),
             )))
         },
     );
@@ -67,7 +70,10 @@ pub fn required(column: &str, period: Option<Range<i128>>) -> ScalarUDF {
                 ))
                 .help("give it a value, filter such rows out, or set them aside with --rejects")),
                 Some(period)
-                    if ticks(values)?.values().iter().any(|&time| !period.contains(&time.into())) =>
+                    if ticks(values)?
+                        .values()
+                        .iter()
+                        .any(|&time| !period.contains(&time.into())) =>
                 {
                     Err(query_error("a row is outside the period that is being overwritten")
                         .help("filter it out with WHERE, or widen the period"))

@@ -147,7 +147,9 @@ impl UserDefinedLogicalNodeCore for AsOf {
         for (index, event) in self.events.iter().enumerate() {
             write!(f, "{} {}", if index == 0 { " LATEST BY" } else { "," }, event.schema_name())?;
         }
-        self.deletions.iter().try_for_each(|deletions| write!(f, " UNTIL {}", deletions.test.schema_name()))?;
+        self.deletions
+            .iter()
+            .try_for_each(|deletions| write!(f, " UNTIL {}", deletions.test.schema_name()))?;
         within.iter().try_for_each(|span| write!(f, " WITHIN {span}"))?;
         max_age.iter().try_for_each(|span| write!(f, " MAX AGE {span}"))
     }

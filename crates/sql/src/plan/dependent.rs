@@ -50,7 +50,9 @@ pub fn decorrelate(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mut count = 0;
     let flatten = |plan: LogicalPlan| match &plan {
         LogicalPlan::Join(join)
-            if outer_columns(&join.right).iter().any(|column| join.left.schema().has_column(column))
+            if outer_columns(&join.right)
+                .iter()
+                .any(|column| join.left.schema().has_column(column))
                 && is_lateral(&join.right) =>
         {
             count += 1;
@@ -134,12 +136,14 @@ fn one_value(term: &Expr, outside: &DFSchema, name: &str) -> Result<Option<Logic
     let count_all = count(lit(1)).alias("#all");
     let not_if = |negated: bool, test: Expr| if negated { !test } else { test };
     let (rows, value) = match term {
-        Expr::Exists(exists) => {
-            (rows.aggregate(no_keys, [count_all])?, not_if(exists.negated, named("#all").gt(lit(0))))
-        }
+        Expr::Exists(exists) => (
+            rows.aggregate(no_keys, [count_all])?,
+            not_if(exists.negated, named("#all").gt(lit(0))),
+        ),
         Expr::InSubquery(InSubquery { expr, negated, .. }) => {
             let equal = from_inside((**expr).clone(), outside)?.eq(first);
-            let calls = [count_all, bool_or(equal.clone()).alias("#any"), count(equal).alias("#sure")];
+            let calls =
+                [count_all, bool_or(equal.clone()).alias("#any"), count(equal).alias("#sure")];
             let is_member = when(named("#any"), lit(true))
                 .when(named("#sure").eq(named("#all")), lit(false))
                 .end()?;
@@ -310,7 +314,9 @@ impl Domain {
     /// domain: its columns, then the keys.
     fn push(&self, plan: &LogicalPlan) -> Result<LogicalPlan> {
         let plan_columns = || columns(plan.schema());
-        if !outer_columns(plan).iter().any(|column| self.names.iter().any(|(outer, _)| outer == column))
+        if !outer_columns(plan)
+            .iter()
+            .any(|column| self.names.iter().any(|(outer, _)| outer == column))
         {
             let plan = if let LogicalPlan::Subquery(inner) = plan { &inner.subquery } else { plan };
             return self.named_as(
@@ -349,8 +355,9 @@ impl Domain {
             LogicalPlan::Limit(Limit { skip, fetch, .. }) => {
                 let row_position = named("#place");
                 let skip = skip.as_deref().cloned().unwrap_or(lit(0i64));
-                let end =
-                    fetch.as_deref().map(|fetch| row_position.clone().lt_eq(skip.clone() + fetch.clone()));
+                let end = fetch
+                    .as_deref()
+                    .map(|fetch| row_position.clone().lt_eq(skip.clone() + fetch.clone()));
                 let rows = input()?.window([row_number()
                     .partition_by(self.keys().collect())
                     .build()?
@@ -390,11 +397,11 @@ impl Domain {
                 }
             }
             LogicalPlan::Union(union) => {
-                let pushed = union
-                    .inputs
-                    .iter()
-                    .map(|side| self.named_as(plan, self.push(side)?.into(), columns(side.schema())));
-                let combined = pushed.reduce(|combined, side| Builder::from(combined?).union(side?)?.build());
+                let pushed = union.inputs.iter().map(|side| {
+                    self.named_as(plan, self.push(side)?.into(), columns(side.schema()))
+                });
+                let combined =
+                    pushed.reduce(|combined, side| Builder::from(combined?).union(side?)?.build());
                 combined.expect("a union has inputs")
             }
             LogicalPlan::Unnest(unnest) => input()?
@@ -440,9 +447,11 @@ impl Domain {
     fn with_other_keys(&self, pushed: LogicalPlan) -> Result<(LogicalPlan, Vec<Column>)> {
         let copies: Vec<String> =
             self.names.iter().map(|(_, name)| format!("{name} again")).collect();
-        let data_columns = columns(pushed.schema()).take(pushed.schema().fields().len() - copies.len());
-        let exprs: Vec<Expr> =
-            data_columns.chain(self.keys().zip(&copies).map(|(key, name)| key.alias(name))).collect();
+        let data_columns =
+            columns(pushed.schema()).take(pushed.schema().fields().len() - copies.len());
+        let exprs: Vec<Expr> = data_columns
+            .chain(self.keys().zip(&copies).map(|(key, name)| key.alias(name)))
+            .collect();
         Ok((
             Builder::from(pushed).project(exprs)?.build()?,
             copies.iter().map(Column::from_name).collect(),

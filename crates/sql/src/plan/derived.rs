@@ -21,7 +21,10 @@ struct Exposed {
 fn exposed(plan: &LogicalPlan) -> Vec<Exposed> {
     let moved = |input: &LogicalPlan, to: &dyn Fn(usize) -> Option<usize>| {
         let mut scans = exposed(input);
-        scans.iter_mut().flat_map(|scan| &mut scan.places).for_each(|index| *index = index.and_then(to));
+        scans
+            .iter_mut()
+            .flat_map(|scan| &mut scan.places)
+            .for_each(|index| *index = index.and_then(to));
         scans
     };
     match plan {
@@ -45,7 +48,9 @@ fn exposed(plan: &LogicalPlan) -> Vec<Exposed> {
                     if let Expr::Alias(alias) = expr { &alias.expr } else { expr }.try_as_col()?,
                 )
             };
-            moved(&projection.input, &|index| projection.expr.iter().position(|expr| source(expr) == Some(index)))
+            moved(&projection.input, &|index| {
+                projection.expr.iter().position(|expr| source(expr) == Some(index))
+            })
         }
         LogicalPlan::Join(join) if matches!(join.join_type, JoinType::Inner | JoinType::Left) => {
             let right = moved(&join.right, &|index| {
@@ -54,9 +59,8 @@ fn exposed(plan: &LogicalPlan) -> Vec<Exposed> {
             });
             exposed(&join.left).into_iter().chain(right).collect()
         }
-        _ => {
-            super::extension::<super::AsOf>(plan).map_or(Vec::new(), |asof| exposed(&asof.inputs[0]))
-        }
+        _ => super::extension::<super::AsOf>(plan)
+            .map_or(Vec::new(), |asof| exposed(&asof.inputs[0])),
     }
 }
 
@@ -70,8 +74,9 @@ fn patterns(input: &LogicalPlan) -> Result<Vec<(Expr, Expr)>> {
         };
         // Each column has two spellings: in terms of the columns that its definition names, and in
         // terms of non-derived columns alone.
-        let mut spellings: Vec<[Option<Expr>; 2]> =
-            (0..places.len()).map(|table_column| [column(table_column), column(table_column)]).collect();
+        let mut spellings: Vec<[Option<Expr>; 2]> = (0..places.len())
+            .map(|table_column| [column(table_column), column(table_column)])
+            .collect();
         for (table_column, derived) in
             shape.order.iter().filter_map(|&index| Some((index, shape.derived[index].as_ref()?)))
         {
@@ -143,7 +148,9 @@ pub fn use_stored(plan: LogicalPlan) -> Result<LogicalPlan> {
     }
     let rewrite = |plan: LogicalPlan| {
         let is_rowwise = match &plan {
-            LogicalPlan::Aggregate(aggregate) => !matches!(aggregate.group_expr[..], [Expr::GroupingSet(_)]),
+            LogicalPlan::Aggregate(aggregate) => {
+                !matches!(aggregate.group_expr[..], [Expr::GroupingSet(_)])
+            }
             other => matches!(
                 other,
                 LogicalPlan::Projection(_) | LogicalPlan::Filter(_) | LogicalPlan::Sort(_)
@@ -154,9 +161,12 @@ pub fn use_stored(plan: LogicalPlan) -> Result<LogicalPlan> {
             return Ok(Transformed::no(plan));
         }
         let replace = |term: Expr| {
-            Ok(patterns.iter().find(|pattern| pattern.0 == term).map_or(Transformed::no(term), |pattern| {
-                Transformed::new(pattern.1.clone(), true, TreeNodeRecursion::Jump)
-            }))
+            Ok(patterns
+                .iter()
+                .find(|pattern| pattern.0 == term)
+                .map_or(Transformed::no(term), |pattern| {
+                    Transformed::new(pattern.1.clone(), true, TreeNodeRecursion::Jump)
+                }))
         };
         let names = NamePreserver::new(&plan);
         plan.map_expressions(|expr| {

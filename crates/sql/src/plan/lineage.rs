@@ -69,9 +69,10 @@ impl Lineage {
                 };
                 let Expr::ScalarFunction(call) = bare else { return origin_of(bare) };
                 let time = call.args.first().filter(|_| call.name() == WINDOW_END)?;
-                let time_origin = origin_of(if let Expr::Cast(cast) = time { &cast.expr } else { time })?;
-                let is_known =
-                    time_origin.column == WINDOW_END || self.declared(time_origin.source)?.known == time_origin.column;
+                let time_origin =
+                    origin_of(if let Expr::Cast(cast) = time { &cast.expr } else { time })?;
+                let is_known = time_origin.column == WINDOW_END
+                    || self.declared(time_origin.source)?.known == time_origin.column;
                 is_known.then(|| Origin { column: WINDOW_END.to_owned(), ..time_origin })
             };
             exprs.iter().map(origin).collect()
@@ -83,7 +84,9 @@ impl Lineage {
                 let origin = |column| Some(Origin { source: source_index, column });
                 plan.schema().fields().iter().map(|field| origin(field.name().clone())).collect()
             }
-            (LogicalPlan::Projection(projection), _) => picked(&projection.expr, projection.input.schema()),
+            (LogicalPlan::Projection(projection), _) => {
+                picked(&projection.expr, projection.input.schema())
+            }
             (LogicalPlan::Aggregate(aggregate), _) => {
                 let keys = grouping_set_to_exprlist(&aggregate.group_expr).unwrap_or_default();
                 picked(&keys.into_iter().cloned().collect::<Vec<_>>(), aggregate.input.schema())

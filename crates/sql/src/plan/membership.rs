@@ -28,7 +28,9 @@ fn mended(test: Expr, is_required: bool) -> Result<Transformed<Expr>> {
             test.map_children(|operand| mended(operand, is_required))
         }
         Expr::InSubquery(_) if is_required => Ok(Transformed::no(test)),
-        Expr::InSubquery(membership) if !membership.negated => marked(membership.clone()).map(Transformed::yes),
+        Expr::InSubquery(membership) if !membership.negated => {
+            marked(membership.clone()).map(Transformed::yes)
+        }
         _ => test.transform_up(spelled_out),
     }
 }
@@ -49,5 +51,8 @@ fn spelled_out(term: Expr) -> Result<Transformed<Expr>> {
     let value = Expr::Column(rows.schema().qualified_field(0).into());
     let nulls = Arc::new(LogicalPlanBuilder::from(rows.clone()).filter(value.is_null())?.build()?);
     let is_unknown = membership.expr.clone().is_null().and(exists(rows)).or(exists(nulls));
-    when(marked(membership)?, lit(!negated)).when(!is_unknown, lit(negated)).end().map(Transformed::yes)
+    when(marked(membership)?, lit(!negated))
+        .when(!is_unknown, lit(negated))
+        .end()
+        .map(Transformed::yes)
 }

@@ -95,8 +95,11 @@ fn is_simple(plan: &LogicalPlan) -> bool {
                     | Expr::GroupingSet(_)
             ))
     };
-    let is_plain =
-        || plan.expressions().iter().all(|expr| expr.exists(is_special).is_ok_and(|has_special| !has_special));
+    let is_plain = || {
+        plan.expressions()
+            .iter()
+            .all(|expr| expr.exists(is_special).is_ok_and(|has_special| !has_special))
+    };
     match plan {
         LogicalPlan::TableScan(scan) => crate::tables::Snapshot::of(scan).is_some(),
         LogicalPlan::Projection(_)

@@ -92,7 +92,10 @@ pub fn resolved<'p>(plan: &'p LogicalPlan, expr: &Expr) -> Vec<(&'p LogicalPlan,
     if column_definitions.is_empty() {
         return vec![(plan, expr.clone())];
     }
-    column_definitions.iter().flat_map(|(input, expr)| resolved(inputs(plan)[*input], expr)).collect()
+    column_definitions
+        .iter()
+        .flat_map(|(input, expr)| resolved(inputs(plan)[*input], expr))
+        .collect()
 }
 
 /// The path from the root of a plan down to one use of a declared source.

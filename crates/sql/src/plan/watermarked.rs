@@ -45,7 +45,8 @@ impl Watermarked {
     /// Recomputes the schema from the input.
     pub fn settled(mut self) -> datafusion_common::Result<Self> {
         let input_schema = self.input.schema();
-        let shown = (None, Arc::new(Field::new(WATERMARK, self.time.get_type(input_schema)?, true)));
+        let shown =
+            (None, Arc::new(Field::new(WATERMARK, self.time.get_type(input_schema)?, true)));
         let fields = input_schema
             .iter()
             .map(|(table, field)| (table.cloned(), field.clone()))

@@ -131,7 +131,9 @@ impl Batch<'_> {
                     arrow::compute::cast(&coded, entries.data_type())?
                 })
             }
-            Column::Picked(matched_rows, matched_column, row_indices) if is_small(&matched_rows.arrays()[*matched_column]) => {
+            Column::Picked(matched_rows, matched_column, row_indices)
+                if is_small(&matched_rows.arrays()[*matched_column]) =>
+            {
                 Ok(Arc::new(arrow::array::DictionaryArray::try_new(
                     row_indices.clone(),
                     matched_rows.arrays()[*matched_column].clone(),
@@ -186,8 +188,9 @@ impl Batch<'_> {
         rows: usize,
         select: impl Fn(&dyn Array) -> Result<ArrayRef, ArrowError>,
     ) -> Result<Self> {
-        let select_indices =
-            |row_indices: &UInt32Array| select(row_indices).map(|row_indices| row_indices.as_primitive().clone());
+        let select_indices = |row_indices: &UInt32Array| {
+            select(row_indices).map(|row_indices| row_indices.as_primitive().clone())
+        };
         let mut last: Option<(&UInt32Array, UInt32Array)> = None;
         let mut columns = Vec::with_capacity(self.columns.len());
         for column in &self.columns {

@@ -78,14 +78,16 @@ impl Expression {
     pub fn new(expr: Expr, schema: &DFSchema) -> Result<Self> {
         let expr = expr.unalias_nested().data;
         let index_of = |column: &Column| schema.index_of_column(column).map_df_err();
-        let mut inputs = expr.column_refs().into_iter().map(index_of).collect::<Result<Vec<_>>>()?;
+        let mut inputs =
+            expr.column_refs().into_iter().map(index_of).collect::<Result<Vec<_>>>()?;
         inputs.sort_unstable();
         inputs.dedup();
         let fields = inputs.iter().map(|&input| {
             let (table, field) = schema.qualified_field(input);
             (table.cloned(), Arc::new(field.as_ref().clone().with_nullable(true)))
         });
-        let input_schema = DFSchema::new_with_metadata(fields.collect(), Default::default()).map_df_err()?;
+        let input_schema =
+            DFSchema::new_with_metadata(fields.collect(), Default::default()).map_df_err()?;
         Ok(Self {
             physical: physical(&expr, &input_schema)?,
             data_type: plain_type(&expr.get_type(&input_schema).map_df_err()?),
@@ -135,21 +137,38 @@ impl Expression {
         ])
         .ok()?;
         // An entry that fails may be one that no row has.
-        let values = self.evaluate(&Batch::new(vec![entries_and_null.clone(); input + 1], entries_and_null.len())).ok()?;
+        let values = self
+            .evaluate(&Batch::new(
+                vec![entries_and_null.clone(); input + 1],
+                entries_and_null.len(),
+            ))
+            .ok()?;
         let row_indices = if row_indices.null_count() == 0 {
             row_indices.clone()
         } else {
             row_indices.iter().map(|row_index| row_index.unwrap_or(entries.len() as u32)).collect()
         };
-        Some(super::Column::Picked(MatchedRows::new(vec![values], entries_and_null.len()), 0, row_indices))
+        Some(super::Column::Picked(
+            MatchedRows::new(vec![values], entries_and_null.len()),
+            0,
+            row_indices,
+        ))
     }
 
     /// Returns the expression's values, or an error that names the first row to fail.
     pub fn column_of<'a>(&self, batch: &mut Batch<'a>) -> Result<super::Column<'a>> {
-        match self.column.map(|index| batch.columns[index].clone()).or_else(|| self.once_each(batch)) {
+        match self
+            .column
+            .map(|index| batch.columns[index].clone())
+            .or_else(|| self.once_each(batch))
+        {
             Some(column) => Ok(column),
             None => batch
-                .attempt(None, |rows| self.evaluate(rows), |error, row| self.locate_error(error, row))
+                .attempt(
+                    None,
+                    |rows| self.evaluate(rows),
+                    |error, row| self.locate_error(error, row),
+                )
                 .map(super::Column::Array),
         }
     }

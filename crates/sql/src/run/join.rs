@@ -232,7 +232,11 @@ impl Join {
             let table = table.clone();
             let max_pairs = most_pairs(node, cx.job);
             let cut = move |left: Batch<'a>| {
-                table.cuts(self, &left, max_pairs)?.into_iter().map(|rows| left.slice(rows)).collect()
+                table
+                    .cuts(self, &left, max_pairs)?
+                    .into_iter()
+                    .map(|rows| left.slice(rows))
+                    .collect()
             };
             lefts = ready(flatten(cx.workers.run(then(lefts, cut))));
         }

@@ -85,7 +85,12 @@ impl JoinTable {
     }
 
     /// Cuts a left batch into runs of rows that make about `max_pairs` pairs or fewer.
-    pub fn cuts(&self, join: &Join, left: &Batch<'_>, max_pairs: usize) -> Result<Vec<Range<usize>>> {
+    pub fn cuts(
+        &self,
+        join: &Join,
+        left: &Batch<'_>,
+        max_pairs: usize,
+    ) -> Result<Vec<Range<usize>>> {
         let mut cuts = Vec::<Range<usize>>::new();
         let mut pairs = 0;
         for (row, id) in self.keys.find(&join.keys[0].read(left)?).into_iter().enumerate() {

@@ -61,13 +61,15 @@ fn of_text(texts: &ArrayRef) -> Result<Keys> {
 /// values may have several codes.
 fn codes(batch: &Batch<'_>, column: usize, max_codes: usize) -> Result<(Vec<u32>, usize)> {
     let with_nulls = |mut codes: Vec<u32>, count: usize, nulls: Option<NullBuffer>| {
-        nulls
-            .iter()
-            .for_each(|validity| (!validity.inner()).set_indices().for_each(|row| codes[row] = count as u32));
+        nulls.iter().for_each(|validity| {
+            (!validity.inner()).set_indices().for_each(|row| codes[row] = count as u32)
+        });
         Ok((codes, count + 1))
     };
     match &batch.columns[column] {
-        Column::Picked(matched_rows, matched_column, row_indices) if matched_rows.arrays()[*matched_column].len() <= max_codes => {
+        Column::Picked(matched_rows, matched_column, row_indices)
+            if matched_rows.arrays()[*matched_column].len() <= max_codes =>
+        {
             return with_nulls(
                 row_indices.values().to_vec(),
                 matched_rows.arrays()[*matched_column].len(),
@@ -83,11 +85,7 @@ fn codes(batch: &Batch<'_>, column: usize, max_codes: usize) -> Result<(Vec<u32>
             {
                 let codes =
                     numbers.values().iter().map(|number| number.wrapping_sub(min) as u32).collect();
-                return with_nulls(
-                    codes,
-                    (max - min) as usize + 1,
-                    numbers.nulls().cloned(),
-                );
+                return with_nulls(codes, (max - min) as usize + 1, numbers.nulls().cloned());
             }
         }
         _ => {}
@@ -108,9 +106,10 @@ pub fn distinct(
     marked: Option<&BooleanBuffer>,
 ) -> Result<(Vec<u32>, UInt32Array)> {
     let max_codes = (2 * batch.rows).max(1_024);
-    let (mut groups, mut count) = columns
-        .first()
-        .map_or_else(|| Ok((vec![0; batch.rows], 1)), |&first_column| codes(batch, first_column, max_codes))?;
+    let (mut groups, mut count) = columns.first().map_or_else(
+        || Ok((vec![0; batch.rows], 1)),
+        |&first_column| codes(batch, first_column, max_codes),
+    )?;
     if columns.is_empty() && marked.is_none() {
         return Ok((groups, (0..batch.rows.min(1) as u32).collect()));
     }

@@ -37,8 +37,9 @@ pub struct Pace {
 fn may_be_slow(expr: &Expr, schema: &DFSchema) -> bool {
     use Operator::{RegexIMatch, RegexMatch, RegexNotIMatch, RegexNotMatch};
     let is_unbounded = |expr: &Expr| {
-        expr.get_type(schema)
-            .is_ok_and(|data_type| data_type.is_string() || data_type.is_binary() || data_type.is_nested())
+        expr.get_type(schema).is_ok_and(|data_type| {
+            data_type.is_string() || data_type.is_binary() || data_type.is_nested()
+        })
     };
     match expr {
         Expr::Like(_) | Expr::SimilarTo(_) | Expr::HigherOrderFunction(_) => true,

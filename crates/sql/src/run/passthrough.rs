@@ -31,9 +31,9 @@ impl PassthroughColumns {
         let source = |(output, field): (&super::node::Output, &arrow::datatypes::FieldRef)| {
             let name = output.origin.as_ref()?.name();
             (output.is_copyable && name == field.name()).then_some(())?;
-            scan.outputs
-                .iter()
-                .position(|scanned| scanned.origin.as_ref().is_some_and(|origin| origin.name() == name))
+            scan.outputs.iter().position(|scanned| {
+                scanned.origin.as_ref().is_some_and(|origin| origin.name() == name)
+            })
         };
         let sources: Vec<_> = outputs.iter().zip(plan.schema().fields()).map(source).collect();
         let is_mixed = sources.contains(&None) && sources.iter().any(Option::is_some);
@@ -54,7 +54,11 @@ impl PassthroughColumns {
     ) -> Result<Outcome> {
         let rest = Compiler::new(engine, None).compile(rest)?;
         let mut computed_indices = self.scan.outputs.len()..;
-        let picked = self.sources.iter().filter_map(|source| source.or_else(|| computed_indices.next())).collect();
+        let picked = self
+            .sources
+            .iter()
+            .filter_map(|source| source.or_else(|| computed_indices.next()))
+            .collect();
         let outputs = [self.scan.outputs.clone(), rest.outputs.clone()].concat();
         let both = Node::new(String::new(), Paired, vec![self.scan, rest], outputs);
         sink::write_node(&Project::pick(both, picked), plan, engine, options)

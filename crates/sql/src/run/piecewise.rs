@@ -61,7 +61,11 @@ impl Piecewise {
         };
         let piecewise = Self { root, job, engine, feeds };
         if let Some(join) = piecewise.root.operator::<Join>().filter(|_| fed.len() == 1) {
-            join.load(piecewise.collect(&piecewise.root.inputs[1])?, &piecewise.root, &piecewise.job)?;
+            join.load(
+                piecewise.collect(&piecewise.root.inputs[1])?,
+                &piecewise.root,
+                &piecewise.job,
+            )?;
         }
         Ok(piecewise)
     }

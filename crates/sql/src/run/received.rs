@@ -80,8 +80,9 @@ impl Received {
         arrival: Arrival,
         delivery: Arc<Delivery>,
     ) -> Self {
-        let names =
-            crate::inputs::distinct_names(schema.fields().iter().map(|field| field.name().as_str()));
+        let names = crate::inputs::distinct_names(
+            schema.fields().iter().map(|field| field.name().as_str()),
+        );
         let fields = schema
             .fields()
             .iter()

@@ -55,7 +55,9 @@ impl Rejected {
         Self(
             self.0
                 .into_iter()
-                .map(|(reject, count)| (Reject { position: reject.position.map(renumber), ..reject }, count))
+                .map(|(reject, count)| {
+                    (Reject { position: reject.position.map(renumber), ..reject }, count)
+                })
                 .collect(),
         )
     }

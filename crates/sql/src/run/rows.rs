@@ -112,8 +112,8 @@ impl Operator for Limit {
             let next = batches.as_mut()?.next()?.and_then(|batch| {
                 let start = skip.min(batch.rows);
                 let count = fetch.min(batch.rows - start);
-                skip = skip - start;
-                fetch = fetch - count;
+                skip -= start;
+                fetch -= count;
                 batch.slice(start..start + count)
             });
             batches.take_if(|_| fetch == 0);

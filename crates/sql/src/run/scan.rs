@@ -49,7 +49,8 @@ impl Scan {
         let output = |(index, &column): (usize, &usize)| {
             let ColumnReading { column, data_type, spelling, .. } = &readings[column];
             let origin = spelling.is_none().then(|| table.columns()[*column].clone());
-            let is_copyable = origin.is_some() && copyable.as_ref().is_some_and(|flags| flags[index]);
+            let is_copyable =
+                origin.is_some() && copyable.as_ref().is_some_and(|flags| flags[index]);
             Output { data_type: data_type.clone(), origin, is_copyable }
         };
         let outputs = columns.iter().enumerate().map(output).collect();

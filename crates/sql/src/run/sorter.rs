@@ -149,7 +149,8 @@ impl<'a> Sorter<'a> {
 
     fn add(&self, Staged(kept, samples, rows): Staged) {
         let (all_samples, before) = &mut *lock(&self.samples);
-        all_samples.extend(samples.into_iter().map(|(key, row, bytes)| (key, *before + row, bytes)));
+        all_samples
+            .extend(samples.into_iter().map(|(key, row, bytes)| (key, *before + row, bytes)));
         *before += rows as u64;
         self.spool.add(kept);
     }
@@ -203,7 +204,8 @@ fn partition_rows<'a>(
             // The first eight bytes nearly always settle it.
             let word = (prefix(&keys, row, 0) >> 64) as u64;
             let first_bound = words.partition_point(|&bound| bound < word);
-            let tied = if words.get(first_bound) == Some(&word) { &bounds[first_bound..] } else { &[] };
+            let tied =
+                if words.get(first_bound) == Some(&word) { &bounds[first_bound..] } else { &[] };
             (first_bound
                 + tied.partition_point(|(key, at)| {
                     (&key[..], *at) <= (keys.value(row), first + row as u64)

@@ -20,7 +20,8 @@ pub fn ticks(times: &ArrayRef) -> Result<Int64Array> {
 
 /// The inverse of [`ticks`]. A watermark that is not set, or is below any time, is null.
 pub fn from_ticks(ticks: &[i64], data_type: &DataType) -> Result<ArrayRef> {
-    let ticks: Int64Array = ticks.iter().map(|&tick| (tick != NO_WATERMARK).then_some(tick)).collect();
+    let ticks: Int64Array =
+        ticks.iter().map(|&tick| (tick != NO_WATERMARK).then_some(tick)).collect();
     match data_type {
         DataType::Null => Ok(arrow::array::new_null_array(data_type, ticks.len())),
         _ => Ok(arrow::compute::cast(&(Arc::new(ticks) as ArrayRef), data_type)?),

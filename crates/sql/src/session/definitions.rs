@@ -106,7 +106,9 @@ impl Session {
 
     fn drop_object(&mut self, object: Object, name: &Ident, if_exists: bool) -> Result<()> {
         let allows = |before: Option<&Entry>| match before {
-            Some(entry) if entry.object == object || [entry.object, object].contains(&Object::Table) => {
+            Some(entry)
+                if entry.object == object || [entry.object, object].contains(&Object::Table) =>
+            {
                 Ok(true)
             }
             _ if if_exists => Ok(false),

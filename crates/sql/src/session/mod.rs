@@ -234,11 +234,17 @@ impl Session {
                 let typed = |column: &thence_files::input::Column| {
                     Some((
                         column.name().to_owned(),
-                        layout.fields[layout.definition.find(column.name()).ok()?].data_type.clone(),
+                        layout.fields[layout.definition.find(column.name()).ok()?]
+                            .data_type
+                            .clone(),
                     ))
                 };
-                rows.types =
-                    names.columns().iter().filter(|column| column.is_text()).filter_map(typed).collect();
+                rows.types = names
+                    .columns()
+                    .iter()
+                    .filter(|column| column.is_text())
+                    .filter_map(typed)
+                    .collect();
                 let keys = names.columns().iter().map(|column| column.name().to_owned());
                 let has_default = |key: &String| {
                     let columns = &layout.definition.columns;

@@ -198,7 +198,9 @@ fn trigger(rest: &Tokens, follows: bool) -> Result<Respelled> {
     let mut at = 0;
     let [mut on_watermark, mut counting] = [(); 2].map(|()| spell("false", "", &[], span));
     while at == 0
-        || rest.get(at).is_some_and(|token| token.token == Token::Comma || says(&rest[at..], "TRIGGER"))
+        || rest
+            .get(at)
+            .is_some_and(|token| token.token == Token::Comma || says(&rest[at..], "TRIGGER"))
     {
         let next = &rest[at + 1..];
         at += 1 + if says(next, "ON WATERMARK") {
@@ -346,7 +348,8 @@ fn pivot(before: &Tokens, rest: &Tokens) -> Respelled {
     let length = depths(rest).take_while(|(depth, _)| *depth >= 0).count();
     let find = |from: usize, words: &[&str]| {
         let mut candidates = depths(&rest[..length]).enumerate().skip(from);
-        let found = candidates.find(|(at, (around, _))| *around == 0 && says_any(&rest[*at..], words));
+        let found =
+            candidates.find(|(at, (around, _))| *around == 0 && says_any(&rest[*at..], words));
         found.map_or(length, |(at, _)| at)
     };
 

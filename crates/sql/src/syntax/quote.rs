@@ -33,7 +33,9 @@ impl Text {
             .zip(self.text.split_inclusive('\n'))
             .skip(start.line.saturating_sub(1) as usize);
         let characters = lines.flat_map(|(line, text)| {
-            (1..).zip(text.chars()).map(move |(column, character)| (Location::new(line, column), character))
+            (1..)
+                .zip(text.chars())
+                .map(move |(column, character)| (Location::new(line, column), character))
         });
         let mut from = start;
         for (location, character) in characters.take_while(|(location, _)| *location < end) {

@@ -41,7 +41,7 @@ pub fn check(tokens: &[TokenWithSpan]) -> Result<()> {
             }
             _ if matches!(token, RParen | RBracket | RBrace) || (is("END") && level.is_case) => {
                 let inner = std::mem::replace(&mut level, around.pop().unwrap_or_default()).longest;
-                level.run = level.run + 1;
+                level.run += 1;
                 level.inner = level.inner.max(inner);
             }
             _ if is_set || *token == Comma || is("WHEN") || is("JOIN") => {

@@ -39,8 +39,14 @@ pub struct Declaration {
 
 /// One clause of `ALTER TABLE`.
 pub enum Alteration {
-    Add { column: Box<Declaration>, if_absent: bool },
-    Drop { column: Ident, if_exists: bool },
+    Add {
+        column: Box<Declaration>,
+        if_absent: bool,
+    },
+    Drop {
+        column: Ident,
+        if_exists: bool,
+    },
     /// `ALTER COLUMN … SET EXPRESSION`.
     Express(Ident, Box<Expr>),
     Set(Options),
@@ -158,7 +164,10 @@ fn alteration(parser: &mut Parser) -> Parsed<Alteration> {
         if !eat(parser, "SET EXPRESSION AS") && !eat(parser, "SET EXPRESSION") {
             return parser.expected("SET EXPRESSION AS (…)", parser.peek_token());
         }
-        Ok(Alteration::Express(column, in_parentheses(parser, |parser| parser.parse_expr())?.into()))
+        Ok(Alteration::Express(
+            column,
+            in_parentheses(parser, |parser| parser.parse_expr())?.into(),
+        ))
     } else if eat(parser, "SET") {
         in_parentheses(parser, |parser| parser.parse_comma_separated(super::statement::option))
             .map(Alteration::Set)

@@ -71,7 +71,9 @@ pub fn add(
         )
         .map(|typed| typed.1),
     };
-    data_type.and_then(|data_type| add_plain(definition, &name.value, &data_type)).point(name.span)?;
+    data_type
+        .and_then(|data_type| add_plain(definition, &name.value, &data_type))
+        .point(name.span)?;
     let added = definition.columns.last_mut().expect("just added");
     added.expression = expression;
     added.default = default;
@@ -126,7 +128,9 @@ pub fn alter(
             let dropped =
                 definition.columns.remove(definition.find(&column.value).point(column.span)?);
             // Dropping a column drops every index that has it.
-            definition.indexes.retain(|index| index.columns.iter().all(|name| *name != dropped.name));
+            definition
+                .indexes
+                .retain(|index| index.columns.iter().all(|name| *name != dropped.name));
         }
         Alteration::Express(column, expression) => {
             let position = definition.find(&column.value).point(column.span)?;

@@ -188,14 +188,16 @@ impl Loader {
         });
         let (plan, values) = rereading::values(plan, &filled.collect::<Vec<_>>())?;
 
-        let checked =
-            |column: usize, value: Expr| match (Some(column) == time, definition.columns[column].not_null) {
-                (false, false) => value,
-                (is_time, _) => {
-                    functions::required(shape.name(column), self.period.clone().filter(|_| is_time))
-                        .call(vec![value])
-                }
-            };
+        let checked = |column: usize, value: Expr| match (
+            Some(column) == time,
+            definition.columns[column].not_null,
+        ) {
+            (false, false) => value,
+            (is_time, _) => {
+                functions::required(shape.name(column), self.period.clone().filter(|_| is_time))
+                    .call(vec![value])
+            }
+        };
         let column = |index: usize| {
             let to = &shape.layout.fields[index].data_type;
             let position = targets.iter().position(|target| *target == index);
@@ -233,7 +235,9 @@ impl Loader {
                 .and_then(LogicalPlanBuilder::build)
                 .map_df_err()?,
         )?;
-        let Some(time) = time.filter(|&column| shape.derived[column].is_some()) else { return Ok(all) };
+        let Some(time) = time.filter(|&column| shape.derived[column].is_some()) else {
+            return Ok(all);
+        };
         let column = |index: usize| {
             if index == time {
                 checked(index, shape.column(index)).alias(shape.name(index))
@@ -263,9 +267,9 @@ impl Loader {
             |rows: u64, bytes| Task::fits_log(rows, bytes) && rows < layout.settings.flush_rows;
         while is_few(rows, bytes) {
             let Some(batch) = batches.next().transpose()? else {
-                let fields = layout.fields[..layout.ordinal()]
-                    .iter()
-                    .map(|field| arrow::datatypes::Field::new(&field.key, field.data_type.clone(), true));
+                let fields = layout.fields[..layout.ordinal()].iter().map(|field| {
+                    arrow::datatypes::Field::new(&field.key, field.data_type.clone(), true)
+                });
                 let schema = Arc::new(arrow::datatypes::Schema::new(fields.collect::<Vec<_>>()));
                 let keyed = first
                     .iter()
@@ -279,8 +283,8 @@ impl Loader {
                     rows,
                 });
             };
-            rows = rows + batch.num_rows() as u64;
-            bytes = bytes + batch_bytes(&batch) as u64;
+            rows += batch.num_rows() as u64;
+            bytes += batch_bytes(&batch) as u64;
             first.push(batch);
         }
         let like = Segment { tier, created: self.maintenance.now(), ..Segment::default() };
@@ -294,7 +298,11 @@ impl Loader {
             self.maintenance.pool(),
             first.into_iter().map(Ok).chain(batches).map(|batch| Ok((Label::default(), batch?))),
         )?;
-        Ok(Loaded { rows: segments.iter().map(|segment| segment.rows).sum(), segments, logged: None })
+        Ok(Loaded {
+            rows: segments.iter().map(|segment| segment.rows).sum(),
+            segments,
+            logged: None,
+        })
     }
 
     pub(super) fn run(
@@ -373,7 +381,10 @@ impl Loader {
             (Change { appended: segments, job: job.clone(), ..Change::default() }, logged),
             holds,
         )?;
-        receipt.and_then(|receipt| receipt.before).into_iter().for_each(|previous| table.discard(previous));
+        receipt
+            .and_then(|receipt| receipt.before)
+            .into_iter()
+            .for_each(|previous| table.discard(previous));
         Ok(job.map(|job| job.1))
     }
 

@@ -213,7 +213,10 @@ impl Maintenance {
             done.push(layout.trimmed(&segment));
         }
         let lacking = done.iter().enumerate().flat_map(|(position, segment)| {
-            layout.missing_indexes(segment, segment.tier).into_iter().map(move |wanted| Ok((position, wanted)))
+            layout
+                .missing_indexes(segment, segment.tier)
+                .into_iter()
+                .map(move |wanted| Ok((position, wanted)))
         });
         let mut built = Vec::new();
         let build = |(position, wanted)| {
@@ -223,7 +226,9 @@ impl Maintenance {
             built.push(index_file);
             Ok(())
         })?;
-        built.into_iter().for_each(|(position, index): (usize, _)| done[position].indexes.push(index));
+        built
+            .into_iter()
+            .for_each(|(position, index): (usize, _)| done[position].indexes.push(index));
         Ok(done)
     }
 
@@ -284,11 +289,15 @@ impl Maintenance {
             layout.settings.time.filter(|_| task.kind == Kind::Retention),
         ) {
             (Some((first, last)), _) => Some(first.start..last.end),
-            (_, time) => times().map(|range| range.0).min().zip(times().map(|range| range.1).max()).map(
-                |(earliest, latest)| {
-                    time.map_or(earliest..latest, |timeline| timeline.window(earliest).start..timeline.window(latest).end)
-                },
-            ),
+            (_, time) => {
+                times().map(|range| range.0).min().zip(times().map(|range| range.1).max()).map(
+                    |(earliest, latest)| {
+                        time.map_or(earliest..latest, |timeline| {
+                            timeline.window(earliest).start..timeline.window(latest).end
+                        })
+                    },
+                )
+            }
         };
         let report = Report {
             rows_in: rows_in(&inputs),
@@ -443,7 +452,8 @@ impl Maintenance {
         } else {
             Task::after_write
         };
-        plan(&snapshot.manifest, snapshot.layout(), self.now()).map_or(Ok(()), |task| self.run(&task))
+        plan(&snapshot.manifest, snapshot.layout(), self.now())
+            .map_or(Ok(()), |task| self.run(&task))
     }
 
     /// Builds the derived columns and indexes that segments lack, and rebuilds damaged indexes.
@@ -451,7 +461,8 @@ impl Maintenance {
     pub fn reload(&self) -> Result<Vec<String>> {
         let snapshot = self.snapshot()?;
         let mut notices = Vec::new();
-        let indexes = snapshot.manifest.segments.iter().flat_map(|segment| &segment.indexes).map(Ok);
+        let indexes =
+            snapshot.manifest.segments.iter().flat_map(|segment| &segment.indexes).map(Ok);
         let mut damaged = Vec::new();
         let verify = |index| Ok(self.table.verify(index).err().map(|error| (index, error)));
         self.pool().for_each(indexes, verify, |failure| {

@@ -143,8 +143,10 @@ pub(super) fn runs(
     let rows = batch.project(&(0..width).collect::<Vec<_>>())?;
     let edges = arrow::compute::partition(&batch.columns()[width..])?;
     let run = |run: Range<usize>| {
-        let partition = partition
-            .map(|partition| Partition { number: numbers.value(run.start) as u32, ..partition.clone() });
+        let partition = partition.map(|partition| Partition {
+            number: numbers.value(run.start) as u32,
+            ..partition.clone()
+        });
         (Label { window: windows.value(run.start), partition }, rows.slice(run.start, run.len()))
     };
     Ok(edges.ranges().into_iter().map(run).collect())
@@ -175,8 +177,13 @@ impl Maintenance {
             periods: Some(starts.iter().map(|&start| time.window(start.into())).collect()),
             tier: Tier::Offline,
         };
-        let also: Vec<_> =
-            snapshot.manifest.segments.iter().filter(|segment| claim.covers(segment)).cloned().collect();
+        let also: Vec<_> = snapshot
+            .manifest
+            .segments
+            .iter()
+            .filter(|segment| claim.covers(segment))
+            .cloned()
+            .collect();
 
         let mut fresh = due.clone();
         let mut dropped = 0;
@@ -204,7 +211,8 @@ impl Maintenance {
             (column, Partition { key: layout.fields[column].key.clone(), count, number: 0 })
         });
         let number = partition.clone().map_or(lit(0i64), |(column, partition)| {
-            functions::partition(move |digest| partition.of(digest)).call(vec![shape.column(column)])
+            functions::partition(move |digest| partition.of(digest))
+                .call(vec![shape.column(column)])
         });
         let columns = (0..layout.fields.len())
             .map(|column| shape.column(column))
@@ -213,7 +221,9 @@ impl Maintenance {
         let labels =
             [named("\nwindow")].into_iter().chain(partition.as_ref().map(|_| named("\npartition")));
         let keys = labels
-            .chain(order.iter().copied().chain([layout.ordinal()]).map(|column| shape.column(column)))
+            .chain(
+                order.iter().copied().chain([layout.ordinal()]).map(|column| shape.column(column)),
+            )
             .map(|key| key.sort(true, false));
         let sorted = LogicalPlanBuilder::project(merged, columns)
             .and_then(|rows| rows.sort(keys.collect::<Vec<_>>()))
@@ -228,9 +238,9 @@ impl Maintenance {
         )?;
         let like = Segment { tier: Tier::Offline, sorted_by: layout.keys(&order), ..like };
         let writer = self.writer(drafts, layout.fields.clone(), like, settings.max_segment_rows);
-        segments.extend(
-            self.store(sorted, writer, |batch| runs(batch, partition.as_ref().map(|partitioning| &partitioning.1)))?,
-        );
+        segments.extend(self.store(sorted, writer, |batch| {
+            runs(batch, partition.as_ref().map(|partitioning| &partitioning.1))
+        })?);
         Ok(Made { also, segments, digests, old_digests, dropped, windows })
     }
 }

@@ -74,7 +74,8 @@ pub fn bound(
         _ => None,
     };
     let mut refusal = None;
-    expr.exists(|term| Ok(check(term).map(|error| refusal = Some(error)).is_some())).map_df_err()?;
+    expr.exists(|term| Ok(check(term).map(|error| refusal = Some(error)).is_some()))
+        .map_df_err()?;
     refusal.map_or(Ok(()), Err)?;
     let data_type = plan::prepared(expr.clone(), schema)?.get_type(schema).map_df_err()?;
     Ok((expr, data_type))
@@ -95,8 +96,12 @@ fn functions(text: &str, stored: &Stored, found: &mut BTreeMap<String, String>) 
         if let Some(statement) =
             stored.statement(Object::Function, &name).filter(|_| !found.contains_key(&name))
         {
-            let words: Vec<&str> =
-                statement.words.iter().map(String::as_str).skip_while(|word| *word != "(").collect();
+            let words: Vec<&str> = statement
+                .words
+                .iter()
+                .map(String::as_str)
+                .skip_while(|word| *word != "(")
+                .collect();
             found.insert(name, words.join(" "));
             functions(&statement.text.text, stored, found);
         }
@@ -156,7 +161,8 @@ impl Shape {
         }
 
         let inputs = |index: usize| {
-            let used = derived[index].iter().flat_map(|derivation| derivation.written.column_refs());
+            let used =
+                derived[index].iter().flat_map(|derivation| derivation.written.column_refs());
             std::collections::BTreeSet::from_iter(
                 used.filter_map(|column| schema.maybe_index_of_column(column)),
             )

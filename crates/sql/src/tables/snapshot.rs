@@ -119,7 +119,7 @@ impl Snapshot {
         let mut end = 0;
         for segment in &segments {
             start = if segment.ordinals().start >= end { before } else { start };
-            before = before + segment.rows;
+            before += segment.rows;
             end = end.max(segment.ordinals().end);
             ids.extend(wanted.contains(&start).then_some(Arc::as_ptr(segment)));
         }

@@ -137,12 +137,14 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 options: altering::texts(options, environment, Settings::check_name)?,
                 ..Definition::default()
             };
-            columns.iter().try_for_each(|column| altering::add(&mut definition, column, environment))?;
+            columns
+                .iter()
+                .try_for_each(|column| altering::add(&mut definition, column, environment))?;
             let rows = query.as_ref().map(|query| bind::query(query, environment)).transpose()?;
             for bound in rows.iter().filter(|_| columns.is_empty()) {
-                plan::coerce(bound.plan.clone())?.schema().fields().iter().try_for_each(|field| {
-                    altering::add_plain(&mut definition, field.name(), field.data_type())
-                })?;
+                plan::coerce(bound.plan.clone())?.schema().fields().iter().try_for_each(
+                    |field| altering::add_plain(&mut definition, field.name(), field.data_type()),
+                )?;
             }
             let definition = checked(definition, &stored, environment).point(name.span)?;
             let table = environment.transaction()?.create_table(definition)?;
@@ -180,7 +182,9 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 if let Alteration::Drop { column, .. } = alteration { Some(column) } else { None }
             });
             edit(&|definition| {
-                alterations.iter().try_for_each(|alteration| altering::alter(definition, alteration, environment))
+                alterations
+                    .iter()
+                    .try_for_each(|alteration| altering::alter(definition, alteration, environment))
             })
             .map_err(|error| match dropped {
                 Some(column)
@@ -196,8 +200,12 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
         Action::CreateIndex { name: index_name, if_absent, method, columns, options } => {
             let options = altering::texts(options, environment, |_| Ok(()))?;
             edit(&|definition| {
-                let index =
-                    altering::index(definition, index_name.as_ref(), (method, columns), options.clone())?;
+                let index = altering::index(
+                    definition,
+                    index_name.as_ref(),
+                    (method, columns),
+                    options.clone(),
+                )?;
                 match definition
                     .indexes
                     .iter()
@@ -251,10 +259,9 @@ pub fn drop_index(
         }
     };
     let (definitions, tables): (Vec<_>, Vec<_>) = found.into_iter().unzip();
-    let mut holders = tables
-        .iter()
-        .zip(&definitions)
-        .filter(|(_, definition)| definition.indexes.iter().any(|index| fold_name(&index.name) == folded));
+    let mut holders = tables.iter().zip(&definitions).filter(|(_, definition)| {
+        definition.indexes.iter().any(|index| fold_name(&index.name) == folded)
+    });
     match (holders.next(), holders.next()) {
         (Some((table, _)), None) => redefine(table, environment, |definition| {
             definition.indexes.retain(|index| fold_name(&index.name) != folded);
@@ -264,7 +271,10 @@ pub fn drop_index(
         (None, _) => {
             let near = did_you_mean(
                 &folded,
-                definitions.iter().flat_map(|definition| &definition.indexes).map(|index| &*index.name),
+                definitions
+                    .iter()
+                    .flat_map(|definition| &definition.indexes)
+                    .map(|index| &*index.name),
             );
             Err(Error::new(ErrorKind::Column, format!("there is no index {name}"))
                 .help(near.unwrap_or("system.indexes lists them".to_owned())))

@@ -73,7 +73,10 @@ fn count(count: impl Into<Option<u64>>) -> ScalarValue {
 }
 
 fn moment(millis: impl Into<Option<i64>>) -> ScalarValue {
-    ScalarValue::TimestampMicrosecond(millis.into().and_then(|millis| millis.checked_mul(1_000)), None)
+    ScalarValue::TimestampMicrosecond(
+        millis.into().and_then(|millis| millis.checked_mul(1_000)),
+        None,
+    )
 }
 
 /// Returns one table's rows of the system table `kind`, without the leading column of its name.
@@ -103,8 +106,9 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
             .chain([manifest.consuming().map(|piece| &**piece).collect()])
             .filter(|pieces| !pieces.is_empty())
     };
-    let total =
-        |part: &dyn Fn(&Segment) -> u64| count(manifest.all().map(|segment| part(segment)).sum::<u64>());
+    let total = |part: &dyn Fn(&Segment) -> u64| {
+        count(manifest.all().map(|segment| part(segment)).sum::<u64>())
+    };
     match kind {
         "tables" => {
             let options: Vec<String> = layout
@@ -119,7 +123,8 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
                 total(&|segment| segment.rows),
                 count(groups().count() as u64),
                 total(&|segment| {
-                    segment.bytes() + segment.indexes.iter().map(|index| index.file.bytes).sum::<u64>()
+                    segment.bytes()
+                        + segment.indexes.iter().map(|index| index.file.bytes).sum::<u64>()
                 }),
             ];
             let rest = [
@@ -134,7 +139,8 @@ fn of_table(kind: &str, snapshot: &Snapshot, database: &Database) -> Vec<Row> {
         }
         "columns" => {
             let row = |(column, field): (&thence_store::Column, &thence_store::Field)| {
-                let stored = total(&|segment| if segment.stores(&field.key) { segment.rows } else { 0 });
+                let stored =
+                    total(&|segment| if segment.stores(&field.key) { segment.rows } else { 0 });
                 vec![
                     text(&*field.name),
                     text(&*types::name(&field.data_type)),
@@ -281,7 +287,9 @@ fn rows(kind: &str, environment: &Environment, notices: &mut Vec<String>) -> Res
         let status = database.watch.get().and_then(|watch| watch.pipeline(&entry.name));
         let state = status
             .as_ref()
-            .map_or(if entry.is_paused { "paused" } else { "not served here" }, |status| status.state);
+            .map_or(if entry.is_paused { "paused" } else { "not served here" }, |status| {
+                status.state
+            });
         let rows = status.as_ref().map(|status| status.rows);
         let Status { lag, watermark, error, .. } = status.unwrap_or_default();
         let rest = [count(lag), text(watermark.as_deref()), text(error.as_deref())];

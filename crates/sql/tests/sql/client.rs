@@ -52,8 +52,9 @@ impl Client {
                         column.as_string::<i32>().value(row).to_owned()
                     }
                 };
-                let line =
-                    |row| texts.iter().map(|column| cell(column, row)).collect::<Vec<_>>().join(" ");
+                let line = |row| {
+                    texts.iter().map(|column| cell(column, row)).collect::<Vec<_>>().join(" ")
+                };
                 kept.lock().unwrap().extend((0..batch.num_rows()).map(line));
                 Ok(())
             };

@@ -150,8 +150,9 @@ impl Storage for Disk {
             (bytes, Some(range)) if range.end as usize > bytes.len() => {
                 Err(io::ErrorKind::UnexpectedEof.into())
             }
-            (bytes, range) => Ok(range
-                .map_or(bytes.clone(), |range| bytes.slice(range.start as usize..range.end as usize))),
+            (bytes, range) => Ok(range.map_or(bytes.clone(), |range| {
+                bytes.slice(range.start as usize..range.end as usize)
+            })),
         })
     }
 

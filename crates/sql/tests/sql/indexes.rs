@@ -186,7 +186,8 @@ fn indexes_change_no_answer() {
                     for is_on in [false, true] {
                         let found =
                             client.rows(&format!("SET thence.use_indexes = {is_on}; {query}"));
-                        let differs = found.iter().zip(&expected).find(|(line, other)| line != other);
+                        let differs =
+                            found.iter().zip(&expected).find(|(line, other)| line != other);
                         assert_eq!(
                             (found.len(), differs),
                             (expected.len(), None),

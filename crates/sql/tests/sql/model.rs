@@ -163,16 +163,14 @@ impl Model {
                 .extend(self.rows.iter().filter(|row| is_due(row) && !row.is_offline).cloned());
         }
         for row in self.rows.iter_mut().filter(|row| is_due(row)) {
-            row.time = row.time - row.time.rem_euclid(self.round);
+            row.time -= row.time.rem_euclid(self.round);
             row.is_offline = true;
         }
         if self.rolls_up {
             for row in std::mem::take(&mut self.rows) {
-                match self
-                    .rows
-                    .iter_mut()
-                    .find(|earlier| is_due(earlier) && (earlier.key, earlier.time) == (row.key, row.time))
-                {
+                match self.rows.iter_mut().find(|earlier| {
+                    is_due(earlier) && (earlier.key, earlier.time) == (row.key, row.time)
+                }) {
                     Some(merged) => merged.metric += row.metric,
                     None => self.rows.push(row),
                 }

@@ -142,7 +142,8 @@ impl Statement {
     pub fn first(rng: &mut Rng) -> Vec<Self> {
         let create = |_: &mut Rng| Action::Create(Rows::Value { hour: 0 });
         let mut statements = vec![Self::new(rng, create, 0), Self::new(rng, create, 1)];
-        statements.extend((0..rng.usize(..8)).map(|number| Self::new(rng, Self::one_row, number % 2)));
+        statements
+            .extend((0..rng.usize(..8)).map(|number| Self::new(rng, Self::one_row, number % 2)));
         statements
     }
 

@@ -71,8 +71,9 @@ impl Compiler<'_> {
         let grouped = |set: &Vec<Expr>| {
             let node = self.group(plan, set)?;
             let index_in_set = |key: &&Expr| set.iter().position(|set_key| set_key == *key);
-            let bits =
-                all_keys.iter().fold(0u64, |bits, key| bits << 1 | u64::from(index_in_set(key).is_none()));
+            let bits = all_keys
+                .iter()
+                .fold(0u64, |bits, key| bits << 1 | u64::from(index_in_set(key).is_none()));
             let width = node.outputs.len();
             let computed = [lit(ScalarValue::Null), lit(bits)]
                 .iter()
@@ -139,7 +140,9 @@ impl Compiler<'_> {
         let mut kept = columns.clone();
         kept.sort_unstable();
         kept.dedup();
-        columns.iter_mut().for_each(|column| *column = kept.partition_point(|kept_column| kept_column < column));
+        columns
+            .iter_mut()
+            .for_each(|column| *column = kept.partition_point(|kept_column| kept_column < column));
         for aggregate in &mut aggregates {
             let indices =
                 aggregate.arguments.iter_mut().map(|(index, _)| index).chain(&mut aggregate.filter);

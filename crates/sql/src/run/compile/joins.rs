@@ -33,7 +33,8 @@ impl Prepared {
     fn outputs(&self, wanted: &[bool]) -> Vec<Output> {
         let outputs =
             self.inputs.iter().zip(self.widths).flat_map(|(input, width)| &input.outputs[..width]);
-        outputs.zip(wanted)
+        outputs
+            .zip(wanted)
             .map(
                 |(output, &is_wanted)| {
                     if is_wanted { output.moved() } else { Output::new(&DataType::Null) }
@@ -95,7 +96,8 @@ impl Compiler<'_> {
         if join.null_aware && !is_null_aware {
             // A correlated NOT IN. Its own comparison comes first, and rules a row out unless it is
             // false.
-            let comparison = (!keys.is_empty()).then(|| keys.remove(0)).map(|key| key.left.eq(key.right));
+            let comparison =
+                (!keys.is_empty()).then(|| keys.remove(0)).map(|key| key.left.eq(key.right));
             let mut tests: Vec<Expr> = comparison
                 .into_iter()
                 .chain(condition.into_iter().flat_map(split_conjunction_owned))

@@ -120,7 +120,9 @@ impl<'e> Compiler<'e> {
 
     fn operator(&self, plan: &LogicalPlan, mut demand: Demand) -> Result<Node> {
         let outputs = || Output::all(plan.schema());
-        if let Some((_, feed)) = self.feeds.iter().find(|(fed_plan, _)| std::ptr::eq(*fed_plan, plan)) {
+        if let Some((_, feed)) =
+            self.feeds.iter().find(|(fed_plan, _)| std::ptr::eq(*fed_plan, plan))
+        {
             return Ok(Node::new("Stream".into(), feed.clone(), Vec::new(), outputs()));
         } else if let Some(triggered) = plan::extension::<plan::Triggered>(plan) {
             return self.node(&triggered.input, demand);

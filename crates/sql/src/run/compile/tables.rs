@@ -111,8 +111,8 @@ impl Compiler<'_> {
             ) else {
                 return Ok(otherwise);
             };
-            let counts_rows =
-                fold == Fold::Count && argument.as_literal().is_some_and(|literal| !literal.is_null());
+            let counts_rows = fold == Fold::Count
+                && argument.as_literal().is_some_and(|literal| !literal.is_null());
             let argument = (!counts_rows).then(|| place_of(&mut arguments, argument.clone()));
             let value = place_of(&mut measures, (fold, argument));
             let count = matches!(fold, Fold::Sum | Fold::FloatSum)
@@ -126,7 +126,10 @@ impl Compiler<'_> {
             });
         }
         let compile = |exprs: &[Expr]| {
-            exprs.iter().map(|expr| self.expression(expr, schema)).collect::<Result<Vec<Expression>>>()
+            exprs
+                .iter()
+                .map(|expr| self.expression(expr, schema))
+                .collect::<Result<Vec<Expression>>>()
         };
         let keys = compile(&keys)?;
         let arguments = compile(&arguments)?;
@@ -161,8 +164,8 @@ impl Compiler<'_> {
         while let Some(first) = leaf.inputs.first() {
             leaf = first;
         }
-        let is_cheap =
-            join.inputs[0].size.is_some() || leaf.size.is_some_and(|leaf_size| leaf_size.rows <= SMALL_LEAF);
+        let is_cheap = join.inputs[0].size.is_some()
+            || leaf.size.is_some_and(|leaf_size| leaf_size.rows <= SMALL_LEAF);
         let reading = reading_in(&join.inputs[1])
             .filter(|reader| reader.snapshot.uses_indexes && is_cheap && self.feeds.is_empty());
         let Some((exprs, reading)) = over_table(&plan.inputs[1], exprs.collect()).zip(reading)
@@ -177,7 +180,8 @@ impl Compiler<'_> {
             let is_alike = data_type == other
                 || (data_type.is_string() && other.is_string())
                 || (data_type.is_integer() && other.is_integer());
-            (is_alike && Cells::takes(data_type) && !data_type.is_floating()).then_some(table_column)
+            (is_alike && Cells::takes(data_type) && !data_type.is_floating())
+                .then_some(table_column)
         };
         let columns = exprs[2..].iter().zip(&keys.columns).map(key).collect();
         let plain = |expr: &Expr| {

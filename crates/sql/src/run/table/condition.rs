@@ -121,18 +121,19 @@ pub fn test(expr: &Expr, schema: &DFSchema, truth: bool) -> Test {
         Expr::IsNull(operand) => leaf(operand, Some([nulls(), values()])),
         Expr::IsNotNull(operand) => leaf(operand, Some([values(), nulls()])),
         Expr::InList(InList { expr, list, negated }) => {
-            let sets =
-                list.iter().map(|literal| equals(expr, literal, schema)).collect::<Option<Vec<_>>>().map(
-                    |ranges| {
-                        let inside = Set::of(ranges.iter().flatten().cloned());
-                        let outside = if ranges.contains(&None) {
-                            Set::default()
-                        } else {
-                            inside.complement().intersection(&values())
-                        };
-                        if *negated { [outside, inside] } else { [inside, outside] }
-                    },
-                );
+            let sets = list
+                .iter()
+                .map(|literal| equals(expr, literal, schema))
+                .collect::<Option<Vec<_>>>()
+                .map(|ranges| {
+                    let inside = Set::of(ranges.iter().flatten().cloned());
+                    let outside = if ranges.contains(&None) {
+                        Set::default()
+                    } else {
+                        inside.complement().intersection(&values())
+                    };
+                    if *negated { [outside, inside] } else { [inside, outside] }
+                });
             leaf(expr, sets)
         }
         Expr::Literal(ScalarValue::Boolean(constant), _) => {

@@ -94,7 +94,8 @@ impl TableReader {
     }
 
     pub fn label(&self, columns: &[usize]) -> String {
-        let names: Vec<&str> = columns.iter().map(|&column| self.snapshot.shape.name(column)).collect();
+        let names: Vec<&str> =
+            columns.iter().map(|&column| self.snapshot.shape.name(column)).collect();
         let spell = |text: &str| {
             if text.contains(" OR ") && self.filters.len() > 1 {
                 format!("({text})")
@@ -102,7 +103,8 @@ impl TableReader {
                 text.to_owned()
             }
         };
-        let filters: Vec<String> = self.filters.iter().map(|filter| spell(&filter.0.text)).collect();
+        let filters: Vec<String> =
+            self.filters.iter().map(|filter| spell(&filter.0.text)).collect();
         let filters = if filters.is_empty() {
             String::new()
         } else {
@@ -116,11 +118,15 @@ impl TableReader {
     pub fn size(&self, columns: &[usize]) -> Size {
         let rows: u64 = self.segments.iter().map(|segment| segment.rows).sum();
         let fixed = columns.iter().map(|&column| {
-            self.snapshot.layout().fields[column].data_type.primitive_width().map(|width| width as u64)
+            self.snapshot.layout().fields[column]
+                .data_type
+                .primitive_width()
+                .map(|width| width as u64)
         });
         // Text takes a few times what the whole of a row takes on disk, at most.
-        let stored =
-            || 16 + 2 * self.segments.iter().map(|segment| segment.bytes()).sum::<u64>() / rows.max(1);
+        let stored = || {
+            16 + 2 * self.segments.iter().map(|segment| segment.bytes()).sum::<u64>() / rows.max(1)
+        };
         Size {
             rows,
             bytes: rows
@@ -163,10 +169,9 @@ impl TableReader {
         let mut units = Vec::new();
         for range in table.stretches(segment, max_rows)? {
             let within = range.start as u32..range.end as u32;
-            let count = probed
-                .rows
-                .as_ref()
-                .map_or(range.len(), |candidates| candidates.range_cardinality(within.clone()) as usize);
+            let count = probed.rows.as_ref().map_or(range.len(), |candidates| {
+                candidates.range_cardinality(within.clone()) as usize
+            });
             let verdict = |column: usize, set: &thence_index::Set| {
                 set.verdict(&table.bounds(segment, &layout.fields[column].key, &range).ok()??)
             };
@@ -177,7 +182,8 @@ impl TableReader {
                 continue;
             }
             let mut runs = vec![range.clone()];
-            if let Some(mut rows) = probed.rows.as_ref().map(|candidates| candidates.range(within)) {
+            if let Some(mut rows) = probed.rows.as_ref().map(|candidates| candidates.range(within))
+            {
                 runs = std::iter::from_fn(|| rows.next_range())
                     .map(|run| *run.start() as usize..*run.end() as usize + 1)
                     .collect();
@@ -222,7 +228,11 @@ impl TableReader {
         batch.columns[column] = match shape.derived.get(column).and_then(Option::as_ref) {
             _ if !is_absent => return Ok(()),
             Some(derived) if !segment.stores(&field.key) => {
-                derived.compiled.inputs.iter().try_for_each(|&input| self.fill(batch, unit, input))?;
+                derived
+                    .compiled
+                    .inputs
+                    .iter()
+                    .try_for_each(|&input| self.fill(batch, unit, input))?;
                 derived.compiled.column_of(batch)?
             }
             _ => {
@@ -267,7 +277,9 @@ impl TableReader {
         job.progress.advance(unit.picks.range.len());
         let open = unit.open.clone();
         let mut marks = None;
-        for (position, (filter, _)) in open.iter().map(|&filter_index| &self.filters[filter_index]).enumerate() {
+        for (position, (filter, _)) in
+            open.iter().map(|&filter_index| &self.filters[filter_index]).enumerate()
+        {
             filter.inputs.iter().try_for_each(|&input| self.fill(&mut batch, &unit, input))?;
             let keep = filter.test_of(&mut batch)?;
             let is_needed = |column: usize| {

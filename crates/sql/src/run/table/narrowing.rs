@@ -52,9 +52,12 @@ pub struct Narrowed {
 
 impl Narrowed {
     pub fn needs(&self, segment: &Segment, rows: &Range<usize>) -> bool {
-        let overlaps = |stretch: &Range<usize>| stretch.start < rows.end && rows.start < stretch.end;
+        let overlaps =
+            |stretch: &Range<usize>| stretch.start < rows.end && rows.start < stretch.end;
         self.stretches.as_ref().is_none_or(|by_segment| {
-            by_segment.get(&segment.ordinals().start).is_some_and(|stretches| stretches.iter().any(overlaps))
+            by_segment
+                .get(&segment.ordinals().start)
+                .is_some_and(|stretches| stretches.iter().any(overlaps))
         })
     }
 }
@@ -129,7 +132,9 @@ impl Search<'_> {
     fn is_needed(&self, segment: &Segment, rows: Option<&Range<usize>>) -> bool {
         let (first, last) = self.edges(segment, rows, self.known);
         let (_, best) = self.edges(segment, rows, self.rank);
-        let time = |bound: &Value| bound.whole().map_or(i128::MAX, |whole| whole.saturating_mul(self.tick));
+        let time = |bound: &Value| {
+            bound.whole().map_or(i128::MAX, |whole| whole.saturating_mul(self.tick))
+        };
         let keys: Vec<_> = self
             .narrowing
             .columns
@@ -156,11 +161,9 @@ impl Search<'_> {
             columns.iter().flatten().copied().chain([self.known, self.rank]).collect();
         let mut batch = reading.read(unit, &columns, job)?;
         batch.columns = columns.iter().map(|&column| batch.columns[column].clone()).collect();
-        for (column, to) in
-            batch.columns.iter_mut().zip(&self.types).filter(|(column, to)| {
-                !matches!(column, Column::Picked(..)) || !to.is_string() || width > 1
-            })
-        {
+        for (column, to) in batch.columns.iter_mut().zip(&self.types).filter(|(column, to)| {
+            !matches!(column, Column::Picked(..)) || !to.is_string() || width > 1
+        }) {
             *column = Column::Array(exactly(&column.array()?, to)?);
         }
         let key_ids = self
@@ -203,7 +206,9 @@ impl Search<'_> {
         let mut needed = BTreeMap::<u64, Vec<_>>::new();
         let mut rows = (reading.size(&[]).rows as usize / 4).max(1 << 20);
         let mut segments: Vec<_> = reading.segments.iter().collect();
-        segments.sort_by_cached_key(|segment| std::cmp::Reverse(self.edges(segment, None, self.rank).1));
+        segments.sort_by_cached_key(|segment| {
+            std::cmp::Reverse(self.edges(segment, None, self.rank).1)
+        });
         for segment in segments {
             let Some(probed) =
                 self.is_needed(segment, None).then(|| reading.bounded(segment)).flatten()
@@ -225,7 +230,7 @@ impl Search<'_> {
                         .or_default()
                         .push(unit.picks.range.clone());
                     if looks > 0 && rows > 0 {
-                        looks = looks - 1;
+                        looks -= 1;
                         rows = rows.saturating_sub(unit.picks.count());
                         self.learn(unit, job)?;
                     }
@@ -280,7 +285,8 @@ impl Narrowing {
         };
         let types =
             [left.column(at).data_type(), &reading.snapshot.layout().fields[known].data_type];
-        let is_whole = |data_type: &&DataType| data_type.is_integer() && **data_type != DataType::UInt64;
+        let is_whole =
+            |data_type: &&DataType| data_type.is_integer() && **data_type != DataType::UInt64;
         let [at_tick, known_tick] = match types.into_iter().all(is_calendar) {
             true => types.map(|data_type| i128::from(tick(data_type))),
             false if types.iter().all(is_whole) => [1, 1],

@@ -40,7 +40,10 @@ fn sorted(batches: &[RecordBatch]) -> Result<RecordBatch> {
     }
     let mut order: Vec<(i64, u32)> = ordinals(&rows).iter().copied().zip(0..).collect();
     order.sort_by_key(|entry| entry.0);
-    Ok(take_record_batch(&rows, &UInt32Array::from_iter_values(order.into_iter().map(|entry| entry.1)))?)
+    Ok(take_record_batch(
+        &rows,
+        &UInt32Array::from_iter_values(order.into_iter().map(|entry| entry.1)),
+    )?)
 }
 
 fn without_ordinals<'a>(mut batch: RecordBatch) -> Result<Batch<'a>> {
@@ -86,8 +89,11 @@ impl<'a> Merge<'a> {
             tasks.push(Box::new(move || without_ordinals(sorted(&taken)?)));
         }
         // A few late rows would keep their whole unit alive.
-        for (batch, before) in
-            self.waiting.iter_mut().zip(before).filter(|(batch, before)| 4 * batch.num_rows() < *before)
+        for (batch, before) in self
+            .waiting
+            .iter_mut()
+            .zip(before)
+            .filter(|(batch, before)| 4 * batch.num_rows() < *before)
         {
             *batch = take_record_batch(
                 batch,
@@ -119,9 +125,9 @@ impl<'a> Merge<'a> {
             .drain(..)
             .filter(|batch| batch.num_rows() > 0)
             .try_for_each(|batch| sorter.push(batch))?;
-        self.sorter
-            .take_if(|_| bound == i64::MAX)
-            .map_or(Ok(ready(std::iter::empty())), |sorter| Ok(then(sorter.finish()?, without_ordinals)))
+        self.sorter.take_if(|_| bound == i64::MAX).map_or(Ok(ready(std::iter::empty())), |sorter| {
+            Ok(then(sorter.finish()?, without_ordinals))
+        })
     }
 }
 
@@ -140,8 +146,11 @@ impl TableScan {
     fn clusters(&self) -> Vec<Vec<(&Arc<Segment>, super::Probed)>> {
         let mut clusters = Vec::<Vec<_>>::new();
         let mut end = 0;
-        for (segment, probed) in
-            self.reading.segments.iter().filter_map(|segment| Some((segment, self.reading.bounded(segment)?)))
+        for (segment, probed) in self
+            .reading
+            .segments
+            .iter()
+            .filter_map(|segment| Some((segment, self.reading.bounded(segment)?)))
         {
             match clusters
                 .last_mut()
@@ -165,7 +174,11 @@ impl TableScan {
         let needs_merge =
             reading.snapshot.is_ordered && (cluster.len() > 1 || !cluster[0].0.is_in_order());
         for (segment, probed) in cluster {
-            units.extend(reading.units(segment, reading.indexed(segment, probed, false), max_rows)?);
+            units.extend(reading.units(
+                segment,
+                reading.indexed(segment, probed, false),
+                max_rows,
+            )?);
         }
         if !needs_merge {
             return Ok(units.into_iter().map(|unit| (unit, None)).collect());
@@ -178,13 +191,17 @@ impl TableScan {
                 .and_then(|bounds| bounds.0.whole())
                 .filter(|ordinal| *ordinal >= 0);
             let offset = if segment.is_in_order() { picks.range.start as u64 } else { 0 };
-            Ok((segment.base + stored.map_or(0, |ordinal| ordinal as u64).max(segment.span.start + offset))
+            Ok((segment.base
+                + stored.map_or(0, |ordinal| ordinal as u64).max(segment.span.start + offset))
                 as i64)
         };
-        let mut units =
-            units.into_iter().map(|unit| Ok((least_ordinal(&unit)?, unit))).collect::<Result<Vec<_>>>()?;
+        let mut units = units
+            .into_iter()
+            .map(|unit| Ok((least_ordinal(&unit)?, unit)))
+            .collect::<Result<Vec<_>>>()?;
         units.sort_by_key(|entry| entry.0);
-        let bounds: Vec<i64> = units.iter().skip(1).map(|entry| entry.0).chain([i64::MAX]).collect();
+        let bounds: Vec<i64> =
+            units.iter().skip(1).map(|entry| entry.0).chain([i64::MAX]).collect();
         Ok(units.into_iter().zip(bounds).map(|((_, unit), bound)| (unit, Some(bound))).collect())
     }
 
@@ -208,7 +225,8 @@ impl Operator for TableScan {
         let is_plain = !self.reading.snapshot.is_ordered
             || clusters.iter().all(|cluster| cluster.len() == 1 && cluster[0].0.is_in_order());
         let max_rows = self.reading.unit_rows(job, self.columns.len());
-        let units = ready(flatten(clusters.into_iter().map(move |cluster| self.units(cluster, max_rows))));
+        let units =
+            ready(flatten(clusters.into_iter().map(move |cluster| self.units(cluster, max_rows))));
         let read = then(units, move |unit| self.read(unit, job));
         if is_plain {
             return Ok(then(read, |unit_rows: Read| Ok(unit_rows.0)));
@@ -216,7 +234,9 @@ impl Operator for TableScan {
         let mut merge = Merge { job, waiting: Vec::new(), sorter: None };
         let merged = cx.workers.run(read).map(move |unit_rows| merge.add(unit_rows?));
         Ok(Box::new(
-            merged.flat_map(|batches| batches.unwrap_or_else(|error| ready([Err(error)].into_iter()))),
+            merged.flat_map(|batches| {
+                batches.unwrap_or_else(|error| ready([Err(error)].into_iter()))
+            }),
         ))
     }
 

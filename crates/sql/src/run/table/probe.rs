@@ -34,7 +34,8 @@ impl TableReader {
     pub(super) fn bounded(&self, segment: &Segment) -> Option<Probed> {
         let verdict = |column, set: &Set| self.snapshot.layout().verdict(segment, column, set);
         let tests: Vec<Test> = self.filters.iter().map(|filter| filter.1.given(&verdict)).collect();
-        let open = (0..tests.len()).filter(|&filter_index| tests[filter_index] != Test::TRUE).collect();
+        let open =
+            (0..tests.len()).filter(|&filter_index| tests[filter_index] != Test::TRUE).collect();
         let narrowed = lock(&self.narrowed).clone();
         let keys = narrowed.map(|narrowed| {
             if narrowed.needs(segment, &(0..usize::MAX)) {
@@ -59,7 +60,9 @@ impl TableReader {
         let layout = self.snapshot.layout();
         let wanted = &layout.indexes[index];
         let opened = table.index(layout, segment, wanted);
-        match opened.and_then(|opened: Option<Arc<Opened>>| opened.map_or(Ok(None), |opened| ask(&opened))) {
+        match opened
+            .and_then(|opened: Option<Arc<Opened>>| opened.map_or(Ok(None), |opened| ask(&opened)))
+        {
             Ok(found) => found.inspect(|_| _ = lock(&self.used).insert(index)),
             Err(Error { message, .. }) => {
                 let stored = segment.index(wanted)?;

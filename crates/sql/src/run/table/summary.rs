@@ -152,13 +152,15 @@ impl Summary {
     /// if the tree has them all and every key's columns.
     fn places_in(&self, tree: &Wanted) -> Option<Vec<usize>> {
         let measure_index = |&(fold, argument): &Measure<usize>| {
-            let column = argument.map_or(Some(None), |index| self.arguments[index].column.map(Some))?;
+            let column =
+                argument.map_or(Some(None), |index| self.arguments[index].column.map(Some))?;
             tree.measures.iter().position(|measure| *measure == (fold, column))
         };
         let has_keys =
             self.keys.iter().flat_map(|key| &key.inputs).all(|input| tree.columns.contains(input));
-        (tree.method == Method::StarTree && has_keys)
-            .then(|| [Some(0)].into_iter().chain(self.measures.iter().map(measure_index)).collect())?
+        (tree.method == Method::StarTree && has_keys).then(|| {
+            [Some(0)].into_iter().chain(self.measures.iter().map(measure_index)).collect()
+        })?
     }
 
     fn of_tree(
@@ -199,14 +201,22 @@ impl Summary {
         let wanted: Vec<bool> = dimensions
             .iter()
             .map(|dimension| {
-                self.keys.iter().chain(open.iter().copied()).any(|expr| expr.inputs.contains(dimension))
+                self.keys
+                    .iter()
+                    .chain(open.iter().copied())
+                    .any(|expr| expr.inputs.contains(dimension))
             })
             .collect();
         let find = |opened: &Opened| {
             let Opened::Tree(tree, values) = opened else { return Ok(None) };
             let max_records = FEW_RECORDS.max(segment.rows as usize / 2);
             Ok(tree
-                .find(&dimensions.iter().map(set).collect::<Vec<_>>(), &wanted, measures, max_records)?
+                .find(
+                    &dimensions.iter().map(set).collect::<Vec<_>>(),
+                    &wanted,
+                    measures,
+                    max_records,
+                )?
                 .map(|records| (records, values.clone())))
         };
         let Some((Records { codes, cells }, values)) = reading.ask(segment, *index, find) else {
@@ -217,9 +227,9 @@ impl Summary {
         for (((&column, codes), values), _) in
             dimensions.iter().zip(codes).zip(values).zip(wanted).filter(|entry| entry.1)
         {
-            let nulls = values
-                .nulls()
-                .map(|validity| codes.iter().map(|&code| validity.is_valid(code as usize)).collect());
+            let nulls = values.nulls().map(|validity| {
+                codes.iter().map(|&code| validity.is_valid(code as usize)).collect()
+            });
             batch.columns[column] = Column::Picked(
                 MatchedRows::new(vec![values.clone()], values.len()),
                 0,
@@ -302,7 +312,9 @@ impl Summary {
             merged.keys.push(filter_record_batch(&keys, &first_appearances(&groups, known))?);
         }
         merge_into(&mut merged.firsts, Fold::Min, (&groups, count), firsts.into_iter());
-        for ((merged_cells, more), (fold, _)) in merged.cells.iter_mut().zip(cells).zip(&self.measures) {
+        for ((merged_cells, more), (fold, _)) in
+            merged.cells.iter_mut().zip(cells).zip(&self.measures)
+        {
             merge_into(merged_cells, *fold, (&groups, count), more.into_iter());
         }
         Ok(count <= MAX_GROUPS
@@ -318,7 +330,10 @@ impl Summary {
         let (fold, argument) = self.measures[*value];
         let column = argument.map_or(&DataType::Int64, |index| &self.arguments[index].data_type);
         let pairs = order.iter().map(|&group| {
-            (cells[*value][group as usize], count.map_or(1, |measure| cells[measure][group as usize]))
+            (
+                cells[*value][group as usize],
+                count.map_or(1, |measure| cells[measure][group as usize]),
+            )
         });
         let pairs = pairs.map(|pair| Some(pair).filter(|(_, count)| *count > 0));
         let array: ArrayRef = match (is_mean, data_type, column) {
@@ -377,9 +392,11 @@ impl Operator for Summary {
             Ok(Work::Read(unit)) => Some(Ok(unit)),
             Err(error) => Some(Err(error)),
         };
-        let units = flatten(self.reading.segments.iter().map(|segment| self.work(segment, &trees, max_rows)))
-            .take_while(|_| is_small.get())
-            .filter_map(unit);
+        let units = flatten(
+            self.reading.segments.iter().map(|segment| self.work(segment, &trees, max_rows)),
+        )
+        .take_while(|_| is_small.get())
+        .filter_map(unit);
         job.pool.for_each(units, |unit| self.of_rows(unit, &columns, job), add)?;
         if !is_small.get() {
             drop(merged);
