@@ -1,7 +1,7 @@
 //! The layout of a job's state: a header, and then each operator's own, from the last to the sources.
 //!
-//! In format 2 the header ends with a description of the job, and each operator's state is a section
-//! that says what kind of operator saved it. So a job with other operators can find the sources'.
+//! In format 2 the header ends with a description of the job, and with each operator's role and how
+//! many batches it saved. So a job with other operators can find the sources' state.
 
 use std::any::Any;
 
@@ -85,14 +85,16 @@ impl Header {
         let appendix = serde_json::to_string(&appendix);
         saving
             .texts([appendix.map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?]);
+        let (mut operators, mut layout) = (Saving::default(), Vec::new());
         let mut save = |lane: &mut Lane| {
-            let mut section = Saving::default();
-            lane.save(&mut section)?;
-            saving.numbers([Role::of(lane) as i64]);
-            saving.batches(section.0);
+            let start = operators.0.len();
+            lane.save(&mut operators)?;
+            layout.extend([Role::of(lane) as i64, (operators.0.len() - start) as i64]);
             Ok(())
         };
         root.map_or(Ok(()), |root| each(root, &mut save))?;
+        saving.numbers(layout);
+        saving.0.append(&mut operators.0);
         Ok(saving)
     }
 
@@ -117,6 +119,8 @@ impl Header {
 pub struct Saved {
     pub header: Header,
     pub operators: Restoring,
+    /// Each operator's [`Role`], and its count of batches.
+    layout: Vec<[i64; 2]>,
 }
 
 impl Saved {
@@ -132,20 +136,22 @@ impl Saved {
             sides: restoring.texts()?.try_into().map_err(|_| misfit())?,
             ..Header::default()
         };
+        let mut layout = Vec::new();
         if restoring.version != Version::First {
             let appendix = serde_json::from_str(&restoring.texts()?.concat());
             let Appendix { job, sums, extras } = appendix.map_err(|_| misfit())?;
             (header.job, header.extras) = (job, extras);
             header.written.iter_mut().zip(sums).for_each(|(written, sum)| written.sum = sum);
+            layout = restoring.list()?.as_chunks().0.to_vec();
         }
-        Ok(Self { header, operators: restoring })
+        Ok(Self { header, operators: restoring, layout })
     }
 
     fn sections(&self, role: Role) -> Result<Vec<Restoring>> {
         let (mut operators, mut sections) = (self.operators.clone(), Vec::new());
-        while !operators.is_empty() {
-            let is_wanted = operators.numbers()? == [role as i64];
-            sections.extend(Some(operators.section()?).filter(|_| is_wanted));
+        for &[saved_role, count] in &self.layout {
+            let section = operators.section(count as usize)?;
+            sections.extend((saved_role == role as i64).then_some(section));
         }
         Ok(sections)
     }
@@ -162,15 +168,14 @@ impl Saved {
     }
 
     pub fn restore_all(mut self, root: &mut Lane) -> Result<()> {
-        let operators = &mut self.operators;
+        if self.operators.version == Version::First {
+            return each(root, &mut |lane| lane.restore(&mut self.operators));
+        }
+        let mut layout = self.layout.into_iter();
         each(root, &mut |lane| {
-            if operators.version == Version::First {
-                lane.restore(operators)
-            } else if operators.numbers()? == [Role::of(lane) as i64] {
-                lane.restore(&mut operators.section()?)
-            } else {
-                Err(misfit())
-            }
+            let role = Role::of(lane) as i64;
+            let [_, count] = layout.next().filter(|saved| saved[0] == role).ok_or_else(misfit)?;
+            lane.restore(&mut self.operators.section(count as usize)?)
         })
     }
 

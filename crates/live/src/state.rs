@@ -98,9 +98,10 @@ impl Restoring {
         Self { batches: batches.into_iter(), version: self.version }
     }
 
-    /// The next [batches](Saving::batches), as a state by themselves.
-    pub fn section(&mut self) -> Result<Self> {
-        self.batches().map(|batches| self.with(batches))
+    /// The next batches, as a state by themselves.
+    pub fn section(&mut self, count: usize) -> Result<Self> {
+        let batches = (0..count).map(|_| self.next()).collect::<Result<_>>()?;
+        Ok(self.with(batches))
     }
 
     pub fn last(&self, count: usize) -> Self {
