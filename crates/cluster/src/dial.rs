@@ -128,9 +128,11 @@ impl Dialer {
             .connect_timeout(2 * PATIENCE)
             .initial_connection_window_size(WINDOW)
             .initial_stream_window_size(WINDOW);
-        let (dialer, to) = (self.clone(), address.clone());
+        let dialer = self.clone();
+        let to = address.clone();
         let connector = tower::service_fn(move |_| {
-            let (dialer, to) = (dialer.clone(), to.clone());
+            let dialer = dialer.clone();
+            let to = to.clone();
             async move { dialer.connect(&to).await.map(TokioIo::new) }
         });
         let channel = endpoint.connect_with_connector_lazy(connector);
@@ -154,7 +156,7 @@ impl Link {
     }
 
     /// Calls one of our own routes, and returns the body of its answer or the reason for none.
-    pub async fn post(&self, path: &str, body: Vec<u8>) -> Result<Body, String> {
+    pub async fn shuffle_reader(&self, path: &str, body: Vec<u8>) -> Result<Body, String> {
         let body = Body::new(http_body_util::Full::new(hyper::body::Bytes::from(body)));
         let request = Request::post(path).body(body).map_err(|cause| cause.to_string())?;
         match tower::ServiceExt::oneshot(self.clone(), request).await {

@@ -22,13 +22,13 @@ const ROUND: u64 = u64::MAX;
 
 /// Turns batches into packets, on any thread.
 #[derive(Clone, Copy)]
-pub struct Dealer {
+pub struct Partitioner {
     receivers: usize,
     sender: usize,
 }
 
 /// A batch's rows, and its packets: each one's receiver and what it holds.
-pub struct Dealt(usize, Vec<(usize, (Trailer, Vec<u8>))>);
+pub struct PartitionedBatch(usize, Vec<(usize, (Trailer, Vec<u8>))>);
 
 /// Runs of rows that each make a packet for every one of `ways`.
 fn runs(
@@ -42,13 +42,11 @@ fn runs(
     (0..rows).step_by(length).map(move |start| (start, length.min(rows - start)))
 }
 
-impl Dealer {
+impl Partitioner {
     /// The receiver of each row. One with no key goes to the first if `nulls_meet`, and otherwise stays near.
     pub fn by_key(self, keys: &Keys, nulls_meet: bool) -> Vec<u32> {
-        let (mut all, home) = (
-            keys.buckets(self.receivers, ROUND),
-            if nulls_meet { 0 } else { self.sender % self.receivers },
-        );
+        let mut all = keys.buckets(self.receivers, ROUND);
+        let home = if nulls_meet { 0 } else { self.sender % self.receivers };
         keys.nulls()
             .iter()
             .for_each(|own| (!own.inner()).set_indices().for_each(|row| all[row] = home as u32));
@@ -63,7 +61,12 @@ impl Dealer {
     }
 
     /// With `numbers`, each row's place in the batch goes with it as a last column.
-    pub fn scatter(self, arrays: &[ArrayRef], receivers: &[u32], numbers: bool) -> Result<Dealt> {
+    pub fn scatter(
+        self,
+        arrays: &[ArrayRef],
+        receivers: &[u32],
+        numbers: bool,
+    ) -> Result<PartitionedBatch> {
         let mut packets = Vec::new();
         for (start, length) in runs(arrays, receivers.len(), self.receivers) {
             let mut places =
@@ -77,22 +80,25 @@ impl Dealer {
                 .enumerate()
                 .filter(|own| !own.1.is_empty())
             {
-                let (rows, mut taken) = (
-                    places.len(),
-                    arrays
-                        .iter()
-                        .map(|own| take(own, &places, None))
-                        .collect::<Result<Vec<_>, _>>()?,
-                );
+                let rows = places.len();
+                let mut taken = arrays
+                    .iter()
+                    .map(|own| take(own, &places, None))
+                    .collect::<Result<Vec<_>, _>>()?;
                 taken.extend(numbers.then(|| Arc::new(places) as ArrayRef));
                 packets.push((receiver, encode(taken, rows)?));
             }
         }
-        Ok(Dealt(receivers.len(), packets))
+        Ok(PartitionedBatch(receivers.len(), packets))
     }
 
     /// All the rows, to one receiver or else to each.
-    pub fn whole(self, arrays: &[ArrayRef], rows: usize, receiver: Option<usize>) -> Result<Dealt> {
+    pub fn whole(
+        self,
+        arrays: &[ArrayRef],
+        rows: usize,
+        receiver: Option<usize>,
+    ) -> Result<PartitionedBatch> {
         let mut packets = Vec::new();
         for (start, length) in runs(arrays, rows, 1) {
             let packet =
@@ -102,13 +108,13 @@ impl Dealer {
             );
             packets.push((receiver.unwrap_or(0), packet));
         }
-        Ok(Dealt(rows, packets))
+        Ok(PartitionedBatch(rows, packets))
     }
 }
 
 pub struct Outbox<'t> {
     task: &'t Task<'t>,
-    pub dealer: Dealer,
+    pub partitioner: Partitioner,
     /// What the task's inputs have said.
     pub notes: Notes,
     started: Instant,
@@ -120,11 +126,13 @@ pub struct Outbox<'t> {
 
 impl<'t> Outbox<'t> {
     pub fn new(task: &'t Task<'t>) -> Self {
-        let dealer =
-            Dealer { receivers: task.order.receivers(task.stage), sender: task.share.index };
+        let partitioner = Partitioner {
+            receivers: task.job_spec.receivers(task.stage),
+            sender: task.share.index,
+        };
         Self {
             task,
-            dealer,
+            partitioner,
             notes: Notes::default(),
             started: Instant::now(),
             rows: 0,
@@ -140,22 +148,23 @@ impl<'t> Outbox<'t> {
     /// Called before each attempt at the task's rows. What has gone cannot be taken back, so after
     /// that the whole job must start again, cautiously.
     pub fn begin(&mut self) -> Result<()> {
-        if self.task.order.is_cautious {
+        if self.task.job_spec.is_cautious {
             self.held = Some(
                 tempfile::tempfile_in(&self.task.pool.resources.temp_dir)
                     .map_err(|cause| self.failed(cause))?,
             );
         } else if self.bytes > 0 {
-            return Err(Error::new(ErrorKind::Conflict, crate::delivery::RECANTED));
+            return Err(Error::new(ErrorKind::Conflict, crate::delivery::RETRY_NEEDED));
         }
-        (self.rows, self.bytes) = (0, 0);
+        self.rows = 0;
+        self.bytes = 0;
         Ok(())
     }
 
     /// Batches must come in order.
-    pub fn put(&mut self, Dealt(rows, packets): Dealt) -> Result<()> {
+    pub fn put(&mut self, PartitionedBatch(rows, packets): PartitionedBatch) -> Result<()> {
         for (receiver, (trailer, mut packet)) in packets {
-            Trailer { sender: self.dealer.sender as u32, before: self.rows, ..trailer }
+            Trailer { sender: self.partitioner.sender as u32, before: self.rows, ..trailer }
                 .append(&mut packet);
             self.bytes += packet.len() as u64;
             let head = ((packet.len() as u128) << 64 | receiver as u128).to_le_bytes();
@@ -175,7 +184,8 @@ impl<'t> Outbox<'t> {
     pub fn finish(mut self, said: &impl Serialize) -> Result<()> {
         if let Some(mut file) = self.held.take() {
             file.rewind().map_err(|cause| self.failed(cause))?;
-            let (mut file, mut head) = (BufReader::new(file), [0; 16]);
+            let mut file = BufReader::new(file);
+            let mut head = [0; 16];
             while file.read_exact(&mut head).is_ok() {
                 let mut packet = vec![0; (u128::from_le_bytes(head) >> 64) as usize];
                 file.read_exact(&mut packet).map_err(|cause| self.failed(cause))?;
@@ -183,10 +193,8 @@ impl<'t> Outbox<'t> {
             }
         }
         let Self { task: Task { stage, share, executor, send, .. }, rows, bytes, .. } = self;
-        let (said, seconds) = (
-            String::from_utf8_lossy(&to_json(said)?).into_owned(),
-            self.started.elapsed().as_secs_f64(),
-        );
+        let said = String::from_utf8_lossy(&to_json(said)?).into_owned();
+        let seconds = self.started.elapsed().as_secs_f64();
         let own = Note {
             stage: *stage,
             task: share.index,

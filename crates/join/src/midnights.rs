@@ -14,7 +14,7 @@ use thence_files::lock;
 use thence_kernels::Tick;
 use thence_kernels::calendar::DAY;
 
-use crate::Clock;
+use crate::TickReader;
 use crate::indexed::is_valid;
 
 /// The least and the greatest of some times, in nanoseconds.
@@ -31,7 +31,8 @@ pub struct Midnights {
 
 fn widen(extremes: &mut Extremes, time: i128) {
     let [least, greatest] = extremes.get_or_insert([time; 2]);
-    (*least, *greatest) = (time.min(*least), time.max(*greatest));
+    *least = time.min(*least);
+    *greatest = time.max(*greatest);
 }
 
 impl Midnights {
@@ -40,7 +41,7 @@ impl Midnights {
         self.has_hours.load(Ordering::Relaxed)
     }
 
-    pub fn see_known<T: Tick>(&self, clock: &Clock, ticks: &[T], valid: Option<&NullBuffer>) {
+    pub fn see_known<T: Tick>(&self, clock: &TickReader, ticks: &[T], valid: Option<&NullBuffer>) {
         if self.is_settled() {
             return;
         }
@@ -53,7 +54,7 @@ impl Midnights {
         }
     }
 
-    pub fn see_at<T: Tick>(&self, clock: &Clock, ticks: &[T], valid: Option<&NullBuffer>) {
+    pub fn see_at<T: Tick>(&self, clock: &TickReader, ticks: &[T], valid: Option<&NullBuffer>) {
         if self.is_settled() {
             return;
         }

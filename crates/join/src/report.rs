@@ -89,11 +89,11 @@ impl OwnedKey {
 
 impl Lacking {
     /// Distinct keys are counted up to this many.
-    pub const MOST_KEYS: usize = 1_000;
+    pub const MAX_KEYS: usize = 1_000;
 
     pub(crate) fn add(&mut self, key: Key<'_>, rows: u64) {
         self.rows += rows;
-        if self.keys.len() == Self::MOST_KEYS
+        if self.keys.len() == Self::MAX_KEYS
             && self.keys.last().is_some_and(|last| last.borrow() <= key)
         {
             return;
@@ -102,7 +102,7 @@ impl Lacking {
             Key::Integer(value) => OwnedKey::Integer(value),
             Key::Encoded(bytes) => OwnedKey::Encoded(bytes.to_vec()),
         });
-        if self.keys.len() > Self::MOST_KEYS {
+        if self.keys.len() > Self::MAX_KEYS {
             self.keys.pop_last();
         }
     }
@@ -139,7 +139,8 @@ pub struct Progress {
 impl Progress {
     /// From 0 to 1. The total is an estimate, and a join that starts again goes back to 0.
     pub fn fraction(&self) -> f64 {
-        let (done, total) = (self.done.load(Ordering::Relaxed), self.total.load(Ordering::Relaxed));
+        let done = self.done.load(Ordering::Relaxed);
+        let total = self.total.load(Ordering::Relaxed);
         (done as f64 / total.max(1) as f64).min(1.0)
     }
 

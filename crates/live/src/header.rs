@@ -85,7 +85,8 @@ impl Header {
         let appendix = serde_json::to_string(&appendix);
         saving
             .texts([appendix.map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?]);
-        let (mut operators, mut layout) = (Saving::default(), Vec::new());
+        let mut operators = Saving::default();
+        let mut layout = Vec::new();
         let mut save = |lane: &mut Lane| {
             let start = operators.0.len();
             lane.save(&mut operators)?;
@@ -140,7 +141,8 @@ impl Saved {
         if restoring.version != Version::First {
             let appendix = serde_json::from_str(&restoring.texts()?.concat());
             let Appendix { job, sums, extras } = appendix.map_err(|_| misfit())?;
-            (header.job, header.extras) = (job, extras);
+            header.job = job;
+            header.extras = extras;
             header.written.iter_mut().zip(sums).for_each(|(written, sum)| written.sum = sum);
             layout = restoring.list()?.as_chunks().0.to_vec();
         }
@@ -148,7 +150,8 @@ impl Saved {
     }
 
     fn sections(&self, role: Role) -> Result<Vec<Restoring>> {
-        let (mut operators, mut sections) = (self.operators.clone(), Vec::new());
+        let mut operators = self.operators.clone();
+        let mut sections = Vec::new();
         for &[saved_role, count] in &self.layout {
             let section = operators.section(count as usize)?;
             sections.extend((saved_role == role as i64).then_some(section));

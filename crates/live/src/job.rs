@@ -24,7 +24,7 @@ use crate::identity::succession::{Earlier, Inheritance, Successor};
 use crate::identity::{Description, Loads, now, resolved};
 use crate::kafka::Address;
 use crate::operators::watermark::Idleness;
-use crate::operators::{Cx, Lane};
+use crate::operators::{Lane, StreamContext};
 use crate::options::Options;
 use crate::outputs::{Outputs, Results};
 use crate::planner::{Found, Planner};
@@ -37,7 +37,7 @@ use crate::state::{Restoring, Saving, Version, misfit};
 /// The time between checkpoints, and between commits to a table, whose rows are unseen until then.
 const INTERVALS: [Duration; 2] = [Duration::from_secs(1), Duration::from_millis(200)];
 
-pub struct Job {
+pub struct StreamJob {
     options: Options,
     heads: Arc<Heads>,
     folder: Option<Folder>,
@@ -90,7 +90,7 @@ fn plan_again(reason: &str) -> Error {
     Error::new(ErrorKind::Restart, reason)
 }
 
-impl Job {
+impl StreamJob {
     /// From now on the session opens inputs as this job will read them. Setting `stop` ends the job
     /// at a checkpoint.
     pub fn new(
@@ -132,7 +132,8 @@ impl Job {
         let folder = Folder::open(path, self.key.is_none(), &session.resources().temp_dir)?;
         if let Some(mut saved) = folder.read(JOB)? {
             let [hash, name] = saved.texts()?.try_into().map_err(|_| misfit())?;
-            let (paths, bytes) = (saved.texts()?, saved.batches()?.pop().ok_or_else(misfit)?);
+            let paths = saved.texts()?;
+            let bytes = saved.batches()?.pop().ok_or_else(misfit)?;
             let bytes = bytes.column(0).as_binary::<i32>().iter().flatten().map(<[u8]>::to_vec);
             // One that has committed nothing is free for another job, or for other input.
             let owner = match folder.has_state() {
@@ -382,10 +383,12 @@ impl Job {
         let interval = options.interval.unwrap_or(INTERVALS[usize::from(table.is_some())]);
         let target = match (&table, &options.output) {
             (Some(table), _) => table.table().folder.clone(),
-            (_, Output::Write(file)) => sql.check_spares(file).map(|()| known_as(file))?,
+            (_, Output::Write(file)) => {
+                sql.refuse_overwriting_input(file).map(|()| known_as(file))?
+            }
             (_, Output::Topic(url, _)) => Address::parse(url)?.topic,
         };
-        sides.into_iter().flatten().try_for_each(|file| sql.check_spares(file))?;
+        sides.into_iter().flatten().try_for_each(|file| sql.refuse_overwriting_input(file))?;
         let words = session.describe(statement)?;
         let hash = self.hash(&words, &target);
         let mut saved = table.as_mut().map_or(Ok(None), |table| self.saved_in(table, &hash))?;
@@ -498,7 +501,7 @@ impl Job {
             partitions: found.partitions,
             is_stalled: false,
         };
-        let cx = Cx {
+        let cx = StreamContext {
             now: Instant::now(),
             memory: sql.pool().resources.memory,
             drops_late: options.drops_late,
@@ -510,7 +513,8 @@ impl Job {
             rejected: Default::default(),
             notices: found.notices.into_iter().chain(notices).collect(),
         };
-        let (folder, status) = (self.folder.as_mut(), options.status);
+        let folder = self.folder.as_mut();
+        let status = options.status;
         Run { root, topics: found.topics, outputs, cx, ear, folder, header, flushes, status }
             .finish(&sql, &self.heads, interval)
     }

@@ -17,7 +17,7 @@ use crate::errors::{Raise, usage};
 use crate::frame::{Collector, Data, Rows};
 use crate::functions::{self, Function};
 use crate::live;
-use crate::running::{Line, Means, Running, run};
+use crate::running::{JobContext, Line, Running, run};
 use crate::statement::Statement;
 use crate::stream::{self, Stream};
 
@@ -62,8 +62,8 @@ impl Declaration {
         let Self { name, data, key, known, event, deleted, delay, timezone, max_diff, is_static } =
             self;
         let max_diff = option("max_diff", max_diff, str::parse)?;
-        let (delay, zone) =
-            (option("delay", delay, str::parse)?, option("timezone", timezone, str::parse)?);
+        let delay = option("delay", delay, str::parse)?;
+        let zone = option("timezone", timezone, str::parse)?;
         let is_undeclared = known.is_none() && !is_static;
         let times =
             known.map(|known| Declared { key, known, event, deleted, delay, zone, max_diff });
@@ -78,9 +78,9 @@ impl Engine {
     fn job<T, F: FnOnce(Session, Line) -> Result<T> + Send>(
         &self,
         work: F,
-    ) -> impl FnOnce(Means) -> Result<T> + Send + use<T, F> {
+    ) -> impl FnOnce(JobContext) -> Result<T> + Send + use<T, F> {
         let catalog = self.catalog.clone();
-        move |Means { pool, progress, line }| {
+        move |JobContext { pool, progress, line }| {
             let mut session = Session::on(pool, progress, Catalog::clone(&catalog));
             session.caller = Some(functions::caller(line.clone()));
             work(session, line)
@@ -170,10 +170,8 @@ impl Engine {
     ) -> PyResult<Self> {
         let (is_batched, takes_nulls, is_pure) = flags;
         self.changed(py, move |session| {
-            let (returns, handle) = (
-                session.planner(Extent::Sample)?.named_type(&returns)?,
-                Box::new(Function { callable, is_batched, takes_nulls }),
-            );
+            let returns = session.planner(Extent::Sample)?.named_type(&returns)?;
+            let handle = Box::new(Function { callable, is_batched, takes_nulls });
             session.catalog.add_function(Foreign { name, returns, is_pure, handle })
         })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use thence_cli::arguments::Command;
 use thence_files::Result;
-use thence_live::{Job, Options, Output, Report};
+use thence_live::{Options, Output, Report, StreamJob};
 use thence_sql::{Session, Statement};
 
 use crate::running::Line;
@@ -30,14 +30,15 @@ pub fn run(
     {
         options.output = Output::Write(crate::stream::options(line.clone()));
     }
-    let (notify, (query, definitions)) =
-        (Arc::new(notify), script.split_last().expect("the caller has a query"));
+    let notify = Arc::new(notify);
+    let (query, definitions) = script.split_last().expect("the caller has a query");
     let tell = move |notice: &str| {
-        let (notify, notice) = (notify.clone(), notice.to_owned());
+        let notify = notify.clone();
+        let notice = notice.to_owned();
         _ = line.call(move |py| notify.bind(py).call1((notice,)).map(drop));
     };
     let stop = session.cancelled();
-    let job = Job::new(options.clone(), &mut session, stop, Arc::new(tell))?;
+    let job = StreamJob::new(options.clone(), &mut session, stop, Arc::new(tell))?;
     let nowhere = thence_cli::arguments::Output::default().options()?;
     definitions.iter().try_for_each(|own| session.execute(own, &nowhere).map(drop))?;
     job.run(&session, query)

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use thence_cli::check::{Judged, check_allowed};
 use thence_files::Result;
 use thence_files::input::Extent;
-use thence_lookahead::{Function, Job, Question};
+use thence_lookahead::{AuditSubject, Function, Question};
 use thence_sql::Session;
 
 use crate::engine::Declaration;
@@ -59,20 +59,19 @@ pub fn audit(
     (time, allowed): Asked,
     cuts: usize,
 ) -> Result<Answer> {
-    let (question, progress) = (Question { time, allowed }, session.progress());
+    let question = Question { time, allowed };
+    let progress = session.progress();
     // Its own queries would each start the bar again.
     let planner = session.unwatched().planner(Extent::Whole)?;
-    let judge = |label, job: Job<'_>| {
+    let judge = |label, job: AuditSubject<'_>| {
         let found = thence_lookahead::audit(&planner, job, &question, cuts, &progress)?;
         answer(thence_cli::audit::judged(label, found), &question)
     };
     match job {
-        Audited::Query(statement) => judge(statement.0.label(), Job::Query(&statement.0)),
+        Audited::Query(statement) => judge(statement.0.label(), AuditSubject::Query(&statement.0)),
         Audited::Function(name, sources, callable) => {
-            let (sources, callable) = (
-                sources.into_iter().map(|own| own.source(&planner).map(Arc::new)),
-                Arc::new(callable),
-            );
+            let sources = sources.into_iter().map(|own| own.source(&planner).map(Arc::new));
+            let callable = Arc::new(callable);
             let call = |masks: Option<Vec<BooleanArray>>| {
                 let rows = |mask: BooleanArray| {
                     Rows::of_arrays(vec![Arc::new(mask.clone()) as ArrayRef], mask.len())
@@ -85,7 +84,10 @@ pub fn audit(
             };
             judge(
                 name,
-                Job::Function(&Function { sources: sources.collect::<Result<_>>()?, call: &call }),
+                AuditSubject::Function(&Function {
+                    sources: sources.collect::<Result<_>>()?,
+                    call: &call,
+                }),
             )
         }
     }

@@ -10,9 +10,9 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use thence_files::input::{Extent, fold_name};
 use thence_files::output::{Target, WriteOptions};
 use thence_files::{Error, ErrorKind, Result, guard, lock};
-use thence_live::{Job, Options, Output, Pipeline, duration};
+use thence_live::{Options, Output, Pipeline, StreamJob, duration};
 use thence_sql::tables::Status;
-use thence_sql::{Session, Statement};
+use thence_sql::{Catalog, Session, Statement};
 use thence_store::{Entry, Object};
 
 use crate::{Server, TICK, back_off, summary};
@@ -20,7 +20,7 @@ use crate::{Server, TICK, back_off, summary};
 /// `CREATE PIPELINE` waits this long for a broker or a first row, and then takes them on trust.
 const TRIAL: Duration = Duration::from_secs(5);
 /// No pipeline waits longer than this between two tries.
-const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const MAX_WAIT: Duration = Duration::from_secs(30);
 
 /// What a pipeline's thread shares with the supervisor.
 #[derive(Clone, Default)]
@@ -61,7 +61,9 @@ fn options(
     stored: Option<&Entry>,
 ) -> Result<Options> {
     let mut drops_late = stored.is_some_and(|entry| !entry.stops_at_late_rows);
-    let (mut follow, mut skips_bad, mut idle_timeout) = (true, false, None);
+    let mut follow = true;
+    let mut skips_bad = false;
+    let mut idle_timeout = None;
     let words = statement.pipeline().unwrap_or_default();
     let name = words.split(": insert ").next().unwrap_or_default().to_owned();
     let mut pipeline = Pipeline { name, checkpoint: None };
@@ -99,11 +101,9 @@ fn options(
         );
         WriteOptions::new(Target::File(folder.join(file)), None, None).map(Some)
     };
-    let (output, late_file, rejects) = (
-        Output::Write(WriteOptions::new(Target::Stdout, None, None)?),
-        kept(drops_late, "late")?,
-        kept(skips_bad, "rejects")?,
-    );
+    let output = Output::Write(WriteOptions::new(Target::Stdout, None, None)?);
+    let late_file = kept(drops_late, "late")?;
+    let rejects = kept(skips_bad, "rejects")?;
     Ok(Options {
         output,
         follow,
@@ -134,12 +134,10 @@ fn for_pipeline(mut error: Error) -> Error {
 }
 
 /// Fails unless it could run.
-pub fn check(server: &Server, statement: &Statement) -> Result<()> {
-    let (mut session, stop) = (
-        server.session(server.settings.each.clone(), Arc::default(), server.catalog())?,
-        Arc::<AtomicBool>::default(),
-    );
-    let job = Job::new(
+pub fn check(server: &Server, statement: &Statement, catalog: Catalog) -> Result<()> {
+    let mut session = server.session(server.settings.each.clone(), Arc::default(), catalog)?;
+    let stop = Arc::<AtomicBool>::default();
+    let job = StreamJob::new(
         options(server, &session, statement, None)?,
         &mut session,
         stop.clone(),
@@ -176,7 +174,9 @@ fn attempt(
         status: Some(status.clone()),
         ..options(server, &session, statement, Some(entry))?
     };
-    let (log, name, status) = (server.settings.log, fold_name(&entry.name), status.clone());
+    let log = server.settings.log;
+    let name = fold_name(&entry.name);
+    let status = status.clone();
     let notify = move |notice: &str| {
         log(&format!("pipeline {name}: {notice}"));
         if notice.ends_with("trying again") {
@@ -185,7 +185,7 @@ fn attempt(
     };
     let table = session.planner(Extent::Sample)?.target(statement)?;
     *lock(&control.table) = table.map(|table| table.folder.clone());
-    Ok(Job::new(options, &mut session, control.stop.clone(), Arc::new(notify))?
+    Ok(StreamJob::new(options, &mut session, control.stop.clone(), Arc::new(notify))?
         .run(&session, statement)?
         .has_ended)
 }
@@ -205,13 +205,15 @@ fn run(
             Err(error) if error.kind != ErrorKind::Cancelled => summary(&for_pipeline(error)),
             _ => return,
         };
-        failures = if started.elapsed() > 2 * LONGEST_WAIT { 1 } else { failures + 1 };
+        failures = if started.elapsed() > 2 * MAX_WAIT { 1 } else { failures + 1 };
         (server.settings.log)(&format!("pipeline {}: {error}", fold_name(&pipeline.0.name)));
         {
             let mut status = lock(status);
-            (status.state, status.error, status.lag) = ("retrying", Some(error), None);
+            status.state = "retrying";
+            status.error = Some(error);
+            status.lag = None;
         }
-        let again = Instant::now() + back_off(failures).min(LONGEST_WAIT);
+        let again = Instant::now() + back_off(failures).min(MAX_WAIT);
         while Instant::now() < again && !stop.load(Ordering::Relaxed) {
             std::thread::sleep(TICK);
         }
@@ -221,7 +223,8 @@ fn run(
 /// Makes what runs agree with the catalog. Each one that stops has committed what it had.
 pub fn follow(server: &Arc<Server>) {
     let Pipelines { workers, statuses } = &server.pipelines;
-    let (mut workers, stored) = (lock(workers), server.database.stored().ok());
+    let mut workers = lock(workers);
+    let stored = server.database.stored().ok();
     let stored = match stored {
         _ if *server.is_draining.borrow() => None,
         None => return,
@@ -255,11 +258,12 @@ pub fn follow(server: &Arc<Server>) {
         let status = lock(statuses).entry(name.clone()).or_default().clone();
         {
             let mut status = lock(&status);
-            (status.state, status.lag) =
-                (if entry.is_paused { "paused" } else { "starting" }, None);
+            status.state = if entry.is_paused { "paused" } else { "starting" };
+            status.lag = None;
         }
         let control = Control::default();
-        let (own, shared) = (entry.clone(), control.clone());
+        let own = entry.clone();
+        let shared = control.clone();
         if let Ok(thread) = (!entry.is_paused)
             .then(|| server.spawn(move |server| run(&server, (&own, &statement), &shared, &status)))
             .transpose()

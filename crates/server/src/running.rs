@@ -86,7 +86,8 @@ impl Statements {
 
 /// Enforces the limits for as long as the server runs.
 pub async fn watch(server: Arc<Server>) {
-    let (memory, mut spared) = (server.settings.whole.memory, Instant::now());
+    let memory = server.settings.whole.memory;
+    let mut spared = Instant::now();
     loop {
         tokio::time::sleep(TICK).await;
         let tickets = lock(&server.statements.tickets);
@@ -218,8 +219,9 @@ impl Client {
         writes: bool,
         work: impl FnOnce(Session, Outlet<T, R>) -> Result<R> + Send + 'static,
     ) -> Result<Running<T, R>> {
-        let (server, catalog, (sender, events)) =
-            (self.server.clone(), self.catalog.clone(), mpsc::channel(2));
+        let server = self.server.clone();
+        let catalog = self.catalog.clone();
+        let (sender, events) = mpsc::channel(2);
         let place = if writes {
             self.may_write().map(|()| None)?
         } else {
@@ -259,7 +261,7 @@ fn in_server_words(error: Error) -> Error {
     Error { help, ..error }
 }
 
-pub enum Piece {
+pub enum ResultPart {
     Columns(SchemaRef),
     Rows(RecordBatch),
 }
@@ -274,21 +276,23 @@ pub fn execute(
     server: &Arc<Server>,
     session: &mut Session,
     statement: &Statement,
-    take: impl FnMut(Piece) -> Result<()> + Send + 'static,
+    take: impl FnMut(ResultPart) -> Result<()> + Send + 'static,
 ) -> Result<Outcome> {
-    let (take, has_started) = (Arc::new(Mutex::new(take)), AtomicBool::new(false));
+    let take = Arc::new(Mutex::new(take));
+    let has_started = AtomicBool::new(false);
     let first = take.clone();
     let start = move |schema| {
         if has_started.swap(true, Ordering::Relaxed) {
             Ok(())
         } else {
-            lock(&first)(Piece::Columns(schema))
+            lock(&first)(ResultPart::Columns(schema))
         }
     };
     let add = move |batch: RecordBatch| {
-        let (rows, mut take) = (batch.num_rows(), lock(&take));
+        let rows = batch.num_rows();
+        let mut take = lock(&take);
         (0..rows).step_by(PIECE_ROWS).try_for_each(|start| {
-            take(Piece::Rows(batch.slice(start, PIECE_ROWS.min(rows - start))))
+            take(ResultPart::Rows(batch.slice(start, PIECE_ROWS.min(rows - start))))
         })
     };
     let receiver: Arc<dyn thence_files::output::Receiver> = Arc::new(Once::new(0, start, add));

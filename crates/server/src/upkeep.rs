@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use thence_files::{ErrorKind, Result, guard, lock};
-use thence_sql::tables::{Keeper, Snapshot};
+use thence_sql::tables::{Maintenance, Snapshot};
 use thence_store::{Entry, Kind, Object, Task};
 
 use crate::{Server, TICK, back_off, summary};
@@ -83,8 +83,8 @@ struct Worker<'s> {
 
 impl Worker<'_> {
     fn perform(&self, table: &Entry, kind: Kind, work: impl FnOnce() -> Result<()>) {
-        let (Server { upkeep, metrics, settings, .. }, lane) =
-            (self.server, usize::from(self.seals));
+        let Server { upkeep, metrics, settings, .. } = self.server;
+        let lane = usize::from(self.seals);
         upkeep.board(&table.folder, |board| board.running[lane] = Some(kind));
         let error = guard(work)
             .err()
@@ -104,9 +104,11 @@ impl Worker<'_> {
     }
 
     /// Runs a table's next task, among the rows before `end`. Returns whether there was one.
-    fn step(&self, table: &Entry, keeper: &Keeper, end: u64) -> Result<bool> {
-        let (Snapshot { manifest, shape, .. }, now) = (keeper.snapshot()?, keeper.now());
-        let (manifest, layout) = (manifest.before(end), &shape.layout);
+    fn step(&self, table: &Entry, maintenance: &Maintenance, end: u64) -> Result<bool> {
+        let Snapshot { manifest, shape, .. } = maintenance.snapshot()?;
+        let now = maintenance.now();
+        let manifest = manifest.before(end);
+        let layout = &shape.layout;
         let task = self.server.upkeep.board(&table.folder, |board| {
             if self.seals {
                 return Task::after_write(&manifest, layout, now)
@@ -123,7 +125,7 @@ impl Worker<'_> {
             });
             task
         });
-        task.iter().for_each(|own| self.perform(table, own.kind, || keeper.run(own)));
+        task.iter().for_each(|own| self.perform(table, own.kind, || maintenance.run(own)));
         Ok(task.is_some())
     }
 
@@ -138,14 +140,16 @@ impl Worker<'_> {
         }
         let mut catalog = self.server.catalog();
         catalog.cluster.clone_from(&settings.cluster);
-        let (session, stored) =
-            (self.server.session(resources, upkeep.stopped.clone(), catalog)?, database.stored()?);
+        let session = self.server.session(resources, upkeep.stopped.clone(), catalog)?;
+        let stored = database.stored()?;
         lock(&upkeep.boards)
             .retain(|folder, _| stored.entries.all(Object::Table).any(|own| own.folder == *folder));
         let open = |table: &Entry| {
             session
-                .keeper(&table.folder)
-                .and_then(|keeper| Ok((keeper.table.snapshot()?.next_ordinal(), keeper)))
+                .maintenance(&table.folder)
+                .and_then(|maintenance| {
+                    Ok((maintenance.table.snapshot()?.next_ordinal(), maintenance))
+                })
                 .ok()
         };
         let mut busy: Vec<_> = stored
@@ -154,15 +158,15 @@ impl Worker<'_> {
             .filter_map(|own| Some((own, open(own)?, false)))
             .collect();
         while !busy.is_empty() && !upkeep.stopped.load(Ordering::Relaxed) {
-            busy.retain_mut(|(table, (end, keeper), has_worked)| {
-                let is_busy = self.step(table, keeper, *end).unwrap_or(false);
+            busy.retain_mut(|(table, (end, maintenance), has_worked)| {
+                let is_busy = self.step(table, maintenance, *end).unwrap_or(false);
                 let is_untidy = |board: &mut Board| {
                     board.may_run(Kind::Cleanup)
                         && (*has_worked
                             || board.cleaned.is_none_or(|own| own.elapsed() > CLEAN_EVERY))
                 };
                 if !is_busy && !self.seals && upkeep.board(&table.folder, is_untidy) {
-                    self.perform(table, Kind::Cleanup, || keeper.clean_up(keeper.now()));
+                    self.perform(table, Kind::Cleanup, || maintenance.clean_up(maintenance.now()));
                     upkeep.board(&table.folder, |board| board.cleaned = Some(Instant::now()));
                 }
                 *has_worked = true;
@@ -175,8 +179,8 @@ impl Worker<'_> {
 
 /// Goes on until upkeep is stopped.
 pub fn work(server: &Server, seals: bool) {
-    let (pause, mut said) =
-        (if seals { SEAL_EVERY } else { server.settings.maintain_every.max(TICK) }, None);
+    let pause = if seals { SEAL_EVERY } else { server.settings.maintain_every.max(TICK) };
+    let mut said = None;
     let is_stopped = || server.upkeep.stopped.load(Ordering::Relaxed);
     while !is_stopped() {
         let trouble = guard(|| Worker { server, seals }.round()).err().map(|own| summary(&own));

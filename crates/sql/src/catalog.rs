@@ -9,7 +9,7 @@ use thence_files::input::fold_name;
 use thence_files::{Error, ErrorKind, Result};
 use thence_store::{Lease, Object};
 
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::functions::{self, Foreign};
 use crate::source::Source;
 use crate::syntax::{Command, Statement, Text};
@@ -171,7 +171,8 @@ impl Catalog {
 
     /// Names a statement's query.
     pub fn add_query(&mut self, name: &str, statement: &Statement) -> Result<()> {
-        let query = statement.planned().ok_or_else(|| wrong("only a query can be a view"))?.clone();
+        let query =
+            statement.planned().ok_or_else(|| query_error("only a query can be a view"))?.clone();
         let columns = if let Command::CreateView { columns, .. } = &statement.command {
             columns.clone()
         } else {
@@ -185,7 +186,7 @@ impl Catalog {
     pub fn add_function(&mut self, mut function: Foreign) -> Result<()> {
         function.name = fold_name(&function.name);
         if functions::names().any(|own| own == function.name) {
-            return Err(wrong(format!("{} is a built-in function", function.name))
+            return Err(query_error(format!("{} is a built-in function", function.name))
                 .help("choose another name"));
         }
         self.macros.remove(&function.name);
@@ -222,7 +223,8 @@ impl Catalog {
         statement: &Statement,
         stored: impl Fn(&str) -> Result<Option<Source>>,
     ) -> Result<String> {
-        let (mut lines, mut pending) = (BTreeMap::new(), vec![statement.job_words()]);
+        let mut lines = BTreeMap::new();
+        let mut pending = vec![statement.job_words()];
         while let Some(words) = pending.pop() {
             for name in words.iter().map(|word| fold_name(word.trim_matches('"'))) {
                 if let Some(source) = self.sources.get(&name) {
@@ -247,7 +249,8 @@ impl Catalog {
 
     /// Every word of a statement and of the definitions that it may use, folded.
     pub(crate) fn names_in(&self, statement: &Statement) -> std::collections::BTreeSet<String> {
-        let (mut all, mut pending) = (std::collections::BTreeSet::new(), statement.words.to_vec());
+        let mut all = std::collections::BTreeSet::new();
+        let mut pending = statement.words.to_vec();
         while let Some(name) =
             pending.pop().map(|own| fold_name(&own.trim_matches('"').replace("\"\"", "\"")))
         {

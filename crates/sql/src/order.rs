@@ -14,7 +14,7 @@ use arrow::row::{RowConverter, Rows, SortField};
 use thence_files::Result;
 use thence_kernels::calendar::DAY;
 
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::types::INTERVAL;
 
 pub const ASCENDING: SortOptions = SortOptions { descending: false, nulls_first: false };
@@ -75,8 +75,8 @@ fn length(span: IntervalMonthDayNano) -> i128 {
 pub fn normal(array: &ArrayRef) -> ArrayRef {
     if let Some(spans) = array.as_primitive_opt::<IntervalMonthDayNanoType>() {
         return Arc::new(spans.unary::<_, IntervalMonthDayNanoType>(|span| {
-            let (days, clock) =
-                (length(span).div_euclid(DAY.into()), length(span).rem_euclid(DAY.into()));
+            let days = length(span).div_euclid(DAY.into());
+            let clock = length(span).rem_euclid(DAY.into());
             let months = days.div_euclid(30).clamp(i32::MIN.into(), i32::MAX.into());
             IntervalMonthDayNano::new(months as i32, (days - months * 30) as i32, clock as i64)
         }));
@@ -95,7 +95,7 @@ fn encode(keys: Vec<(ArrayRef, SortOptions)>) -> Result<Rows> {
         (SortField::new_with_options(array.data_type().clone(), options), array)
     };
     let (fields, arrays): (Vec<_>, Vec<_>) = keys.into_iter().map(field).unzip();
-    RowConverter::new(fields).and_then(|converter| converter.convert_columns(&arrays)).ours()
+    RowConverter::new(fields).and_then(|converter| converter.convert_columns(&arrays)).map_df_err()
 }
 
 /// Rows as bytes that compare as the rows do.

@@ -16,7 +16,7 @@ use crate::{Definition, Index, Method, Segment, Settings, Tier, calls};
 /// The key and the name of the stored column of ordinals.
 pub const ORDINAL: &str = "_ordinal";
 
-const MOST_DIMENSIONS: usize = 16;
+const MAX_DIMENSIONS: usize = 16;
 
 #[derive(Clone)]
 pub struct Field {
@@ -110,13 +110,13 @@ impl Layout {
                 format!("this index has no option {other}"),
                 "any has tier, and a star_tree has aggregates and max_leaf_rows",
             ));
-        } else if columns.len() > if is_tree { MOST_DIMENSIONS } else { 1 }
+        } else if columns.len() > if is_tree { MAX_DIMENSIONS } else { 1 }
             || (1..columns.len()).any(|own| columns[..own].contains(&columns[own]))
         {
             return Err(refusal(
                 "the index has too many columns, or one twice",
                 format!(
-                    "a star_tree takes up to {MOST_DIMENSIONS}; of the others, create one for each column, and a query combines them"
+                    "a star_tree takes up to {MAX_DIMENSIONS}; of the others, create one for each column, and a query combines them"
                 ),
             ));
         } else if let Some(&own) =
@@ -136,12 +136,13 @@ impl Layout {
             options.get("aggregates").map_or(Ok(Vec::new()), |own| calls(own))?
         {
             if (&*function, argument) != ("count", "*") {
-                let (column, refuse) = (find(argument)?, || {
+                let column = find(argument)?;
+                let refuse = || {
                     refusal(
                         format!("a star_tree cannot take {function}({argument})"),
                         "it takes count of any column, sum and avg of numbers, and min and max of numbers and times",
                     )
-                });
+                };
                 let fold = Fold::named(
                     if function == "avg" { "sum" } else { &function },
                     &self.fields[column].data_type,
@@ -227,7 +228,8 @@ impl Layout {
 
     /// The same rows, without the files that nothing asks for any more.
     pub fn trimmed(&self, segment: &Segment) -> Segment {
-        let (mut own, mut place) = (segment.clone(), 0);
+        let mut own = segment.clone();
+        let mut place = 0;
         own.indexes.retain(|index| {
             self.indexes
                 .iter()

@@ -4,10 +4,10 @@ use arrow::datatypes::DataType;
 use thence_files::input::Survey;
 use thence_files::text::{Form, Spelling, quote};
 use thence_files::{Error, ErrorKind, Result};
-use thence_kernels::{Axis, Direction, Reading, Rule, Span, Step, Unit, Zone};
+use thence_kernels::{Axis, Direction, Disambiguation, Rule, Span, Step, Unit, Zone};
 
 use super::Roles;
-use super::clock::{Clock, Forms, Meaning};
+use super::clock::{Forms, Meaning, TickReader};
 use super::lag::Lag;
 use super::wait::Wait;
 use crate::{Epoch, JoinOptions};
@@ -18,9 +18,9 @@ const MAX_SCALE: u32 = 18;
 /// The rule, and how to read its times.
 pub struct Timing {
     pub rule: Rule,
-    pub at: Clock,
-    pub known: Clock,
-    pub event: Option<Clock>,
+    pub at: TickReader,
+    pub known: TickReader,
+    pub event: Option<TickReader>,
     pub lag: Lag,
     /// Whether the known times must be [watched](crate::Midnights), as they may be days in disguise.
     pub may_be_days: bool,
@@ -96,9 +96,11 @@ impl Timing {
 
         let [delay, within, max_age] =
             spans.map(|(flag, span)| span.map(|span| step(axis, flag, span)).transpose());
-        let (direction, strict) = (options.direction, options.strict);
+        let direction = options.direction;
+        let strict = options.strict;
         let rule = Rule { axis, direction, strict, within: within?, max_age: max_age? };
-        let (wait, is_backward) = (wait(at.forms, known.forms), direction == Direction::Backward);
+        let wait = wait(at.forms, known.forms);
+        let is_backward = direction == Direction::Backward;
         let lag = match (delay?, wait.zones.filter(|_| wait.days_in_two_zones)) {
             (delay, Some(zones)) => Lag::TwoZones { zones, delay, strict },
             (Some(delay), None) => Lag::Delay(delay),
@@ -124,9 +126,9 @@ impl Timing {
         // In a repeated hour, `at` is as early as it can be and `known` as late.
         Ok(Self {
             rule,
-            at: at.clock(left_axis, Reading::Earlier, false),
-            known: known.clock(axis, Reading::Later, false),
-            event: event.map(|event| event.clock(event_axis, Reading::Later, true)),
+            at: at.clock(left_axis, Disambiguation::Earlier, false),
+            known: known.clock(axis, Disambiguation::Later, false),
+            event: event.map(|event| event.clock(event_axis, Disambiguation::Later, true)),
             lag,
             may_be_days,
         })
@@ -175,8 +177,10 @@ struct TimeColumn {
 
 impl TimeColumn {
     fn surveyed(survey: &Survey<'_>, column: usize, epoch: Option<Epoch>) -> Result<Self> {
-        let (table, spelling) = (survey.table(), survey.spelling(column));
-        let (file, source) = (table.name().to_owned(), &table.columns()[column]);
+        let table = survey.table();
+        let spelling = survey.spelling(column);
+        let file = table.name().to_owned();
+        let source = &table.columns()[column];
         let data_type = if source.is_text() { &DataType::Null } else { &source.data_type };
         let declared = Self::declared(data_type, file, source.name().to_owned())?;
         let mut this = Self { column, spelling, epoch, ..declared };
@@ -220,7 +224,8 @@ impl TimeColumn {
 
     /// Takes what most cells are. The others then fail to read, each at its own line.
     fn profile(&mut self, survey: &Survey<'_>) {
-        let (times, numbers) = (survey.profile(self.column).times, survey.numbers(self.column));
+        let times = survey.profile(self.column).times;
+        let numbers = survey.numbers(self.column);
         self.short_years = times.short_years;
         if times.count() > 0
             && times.count() + numbers.compact_dates >= numbers.count - numbers.compact_dates
@@ -250,16 +255,18 @@ impl TimeColumn {
         self.forms.dates |= self.epoch == Some(Epoch::Excel);
     }
 
-    fn clock(&self, axis: Axis, reading: Reading, takes_periods: bool) -> Clock {
+    fn clock(&self, axis: Axis, reading: Disambiguation, takes_periods: bool) -> TickReader {
         let meaning = match (self.numbers, axis, self.epoch) {
             (None, ..) => Meaning::Calendar,
             (_, Axis::Calendar { .. }, Some(epoch)) => Meaning::Epoch(epoch),
             (_, Axis::Calendar { .. }, None) => Meaning::CompactDate,
             _ => Meaning::Number,
         };
-        let (column, forms, spelling) = (self.column, self.forms, self.spelling);
+        let column = self.column;
+        let forms = self.forms;
+        let spelling = self.spelling;
         let stated_zone = self.stated_zone;
-        Clock { column, axis, meaning, forms, spelling, reading, takes_periods, stated_zone }
+        TickReader { column, axis, meaning, forms, spelling, reading, takes_periods, stated_zone }
     }
 
     fn describe(&self) -> String {
@@ -330,7 +337,8 @@ fn calendar(
     let zoned = columns.iter().find(|column| column.forms.instants);
     let zoneless = columns.iter().find(|column| column.forms.dates || column.forms.locals);
     if let (Some(zoned), Some(zoneless), None) = (zoned, zoneless, zone) {
-        let (with, without) = (zoned.describe(), zoneless.describe());
+        let with = zoned.describe();
+        let without = zoneless.describe();
         let message = match with == without {
             true => format!("some times of {with} have a zone, and others have none"),
             false => format!("the times of {with} have a zone, but those of {without} have none"),

@@ -10,7 +10,7 @@ use thence_files::text::{Form, Misread, Moment, Numeric, Spelling};
 use thence_files::text::{parse_number, parse_time, present, quote, trim};
 use thence_files::{Error, ErrorKind, Fault, Result};
 use thence_kernels::calendar::DAY;
-use thence_kernels::{Axis, Number, Reading, Tick, Unit, Zone};
+use thence_kernels::{Axis, Disambiguation, Number, Tick, Unit, Zone};
 
 use super::lag::day_end;
 use super::wait::Precision;
@@ -69,13 +69,13 @@ pub(super) enum Meaning {
     Epoch(Epoch),
 }
 
-pub struct Clock {
+pub struct TickReader {
     pub(super) column: usize,
     pub(super) axis: Axis,
     pub(super) meaning: Meaning,
     pub(super) forms: Forms,
     pub(super) spelling: Spelling,
-    pub(super) reading: Reading,
+    pub(super) reading: Disambiguation,
     /// Whether `2024Q1` is a time here.
     pub(super) takes_periods: bool,
     /// The zone that the column's type names, unless that is UTC.
@@ -93,7 +93,7 @@ enum Refusal {
     NotCompact,
 }
 
-impl Clock {
+impl TickReader {
     pub(super) fn reads_compact_dates(&self) -> bool {
         self.meaning == Meaning::CompactDate
     }
@@ -111,7 +111,8 @@ impl Clock {
 
     /// Dates that were given a zone on the way here are midnights in UTC, wherever they are from.
     pub(crate) fn is_midnight(&self, tick: i128) -> bool {
-        let (nanos, zone) = (tick * self.tick_nanos(), self.day_zone());
+        let nanos = tick * self.tick_nanos();
+        let zone = self.day_zone();
         day_end(nanos, zone).is_some() || (self.forms.instants && day_end(nanos, None).is_some())
     }
 
@@ -124,7 +125,8 @@ impl Clock {
         // A column of days is read to its end, so each row must cost little.
         const MICROS: i64 = DAY / 1_000;
         let is_utc = self.day_zone().is_none();
-        let (tick_nanos, mut last) = (self.tick_nanos(), None);
+        let tick_nanos = self.tick_nanos();
+        let mut last = None;
         let mut is_midnight = |tick: T| match (i64::try_from(tick.into()), tick_nanos) {
             (Ok(nanos), 1) if is_utc => nanos % DAY == 0,
             (Ok(micros), 1_000) if is_utc => micros % MICROS == 0,
@@ -145,15 +147,15 @@ impl Clock {
     }
 
     pub(super) fn read<T: Tick>(&self, part: &Part<'_>, array: &ArrayRef) -> Result<Ticks<T>> {
-        self.ticks(array, 0, &|fault| part.blame(self.column, fault))
+        self.ticks(array, 0, &|fault| part.locate_error(self.column, fault))
     }
 
-    /// `days` is added to each bare date, and `blame` says which row is at fault.
+    /// `days` is added to each bare date, and `locate_error` says which row is at fault.
     pub fn ticks<T: Tick>(
         &self,
         array: &ArrayRef,
         days: i64,
-        blame: &dyn Fn(Fault) -> Error,
+        locate_error: &dyn Fn(Fault) -> Error,
     ) -> Result<Ticks<T>> {
         let nulls = array.logical_nulls().filter(|nulls| nulls.null_count() > 0);
         if size_of::<T>() == 8 && self.is_stored_in(array.data_type()) {
@@ -173,12 +175,13 @@ impl Clock {
                 collect(array, |row| self.of_moment(Moment::date(stored[row].into()), days))
             }
             (DataType::Timestamp(unit, zone), _) => {
-                let (stored, unit) = (ticks::<i64>(array), Unit::from(*unit).nanos());
+                let stored = ticks::<i64>(array);
+                let unit = Unit::from(*unit).nanos();
                 let form = if zone.is_some() { Form::Instant } else { Form::Local };
                 let per_day = DAY / unit;
                 collect(array, |row| {
-                    let (days, rest) =
-                        (stored[row].div_euclid(per_day), stored[row].rem_euclid(per_day));
+                    let days = stored[row].div_euclid(per_day);
+                    let rest = stored[row].rem_euclid(per_day);
                     self.of_moment(Moment { form, days, nanos: rest * unit }, 0)
                 })
             }
@@ -203,7 +206,7 @@ impl Clock {
         };
         read.or_else(|(row, refusal)| {
             let text = to_text(&array.slice(row, 1))?;
-            Err(blame(refusal.fault(row, trim(text.as_string::<i32>().value(0)))))
+            Err(locate_error(refusal.fault(row, trim(text.as_string::<i32>().value(0)))))
         })
     }
 
@@ -296,8 +299,10 @@ fn collect<T: Tick>(
     array: &dyn Array,
     tick: impl Fn(usize) -> Result<Option<i128>, Refusal>,
 ) -> Result<Ticks<T>, (usize, Refusal)> {
-    let (stored, rows) = (array.nulls(), array.len());
-    let (mut ticks, mut nulls) = (Vec::with_capacity(rows), NullBufferBuilder::new(rows));
+    let stored = array.nulls();
+    let rows = array.len();
+    let mut ticks = Vec::with_capacity(rows);
+    let mut nulls = NullBufferBuilder::new(rows);
     for row in 0..rows {
         let is_null = stored.is_some_and(|stored| stored.is_null(row));
         let tick = if is_null { None } else { tick(row).map_err(|refusal| (row, refusal))? };

@@ -12,7 +12,7 @@ use thence_files::output::to_text;
 use thence_files::text::{Form, Kind, Misread, Moment, Numeric, Spelling};
 use thence_files::text::{parse_bool, parse_integer, parse_number, parse_time, present, trim};
 use thence_files::{Error, Result};
-use thence_kernels::{KeyBuilder, KeyPart, Keys, Number, Reading, Unit, Zone};
+use thence_kernels::{Disambiguation, KeyBuilder, KeyPart, Keys, Number, Unit, Zone};
 use unicode_normalization::UnicodeNormalization;
 
 use super::clock::{Forms, numbers};
@@ -78,7 +78,8 @@ impl KeyReader {
         let cells = self.columns.iter().zip(&arrays).map(|(key, array)| key.cells(array));
         let cells = cells.collect::<Result<Vec<_>>>()?;
         // A file sorted by key repeats each for many rows, which then share one entry.
-        let (mut heads, mut codes) = (Vec::new(), Vec::with_capacity(part.rows()));
+        let mut heads = Vec::new();
+        let mut codes = Vec::with_capacity(part.rows());
         for row in 0..part.rows() {
             if row == 0 || !cells.iter().all(|cells| cells.repeats(row)) {
                 heads.push(row);
@@ -104,8 +105,8 @@ impl KeyReader {
             let mut present = true;
             for (key, cells) in self.columns.iter().zip(cells) {
                 let pushed = key.push(cells, row, &mut builder);
-                present &=
-                    pushed.map_err(|misread| key.blame(part, cells.array(), row, misread))?;
+                present &= pushed
+                    .map_err(|misread| key.locate_error(part, cells.array(), row, misread))?;
             }
             builder.close(present);
         }
@@ -141,13 +142,14 @@ impl KeyColumn {
             let Some(text) = cell.and_then(present) else { return Ok(None) };
             let whole = parse_integer(text, self.spelling.decimal);
             let whole = whole.and_then(|whole| whole.try_into().map_err(|_| Misread::Misfit));
-            whole.map(Some).map_err(|misread| self.blame(part, &cells, row, misread))
+            whole.map(Some).map_err(|misread| self.locate_error(part, &cells, row, misread))
         };
         cells.as_string::<i32>().iter().enumerate().map(integer).collect()
     }
 
     fn cells(&self, array: &ArrayRef) -> Result<Cells> {
-        let (kind, zone) = (self.kind, self.zone);
+        let kind = self.kind;
+        let zone = self.zone;
         let typed = |read| Ok(Cells::Typed(array.clone(), read));
         match array.data_type() {
             DataType::Utf8 | DataType::LargeUtf8 => {
@@ -167,7 +169,8 @@ impl KeyColumn {
                 typed(Box::new(move |row| Ok(Some(time(Moment::date(days[row].into()), zone)))))
             }
             DataType::Timestamp(unit, stated) => {
-                let (stored, unit) = (ticks::<i64>(array), i128::from(Unit::from(*unit).nanos()));
+                let stored = ticks::<i64>(array);
+                let unit = i128::from(Unit::from(*unit).nanos());
                 let zone = zone.filter(|_| stated.is_none());
                 typed(Box::new(move |row| {
                     Ok(Some(local_time(i128::from(stored[row]) * unit, zone)))
@@ -228,10 +231,16 @@ impl KeyColumn {
         }))
     }
 
-    fn blame(&self, part: &Part<'_>, array: &dyn Array, row: usize, misread: Misread) -> Error {
+    fn locate_error(
+        &self,
+        part: &Part<'_>,
+        array: &dyn Array,
+        row: usize,
+        misread: Misread,
+    ) -> Error {
         match to_text(&array.slice(row, 1)) {
             Ok(text) => {
-                part.blame(self.column, misread.fault(row, text.as_string::<i32>().value(0)))
+                part.locate_error(self.column, misread.fault(row, text.as_string::<i32>().value(0)))
             }
             Err(error) => error,
         }
@@ -270,7 +279,7 @@ fn time(moment: Moment, zone: Option<Zone>) -> KeyPart<'static> {
 }
 
 fn local_time(nanos: i128, zone: Option<Zone>) -> KeyPart<'static> {
-    KeyPart::Time(zone.map_or(nanos, |zone| zone.to_instant(nanos, Reading::Later)))
+    KeyPart::Time(zone.map_or(nanos, |zone| zone.to_instant(nanos, Disambiguation::Later)))
 }
 
 /// Sixteen bytes as a text file spells them.

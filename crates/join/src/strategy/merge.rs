@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat, interleave, interleave_record_batch};
-use thence_files::output::Palette;
+use thence_files::output::MatchedRows;
 use thence_files::{Error, ErrorKind, Result, Workers, batch_bytes, ready, then};
 use thence_kernels::{At, Held, Incoming, KeyTable, NO_KEY, Sweep, Tick};
 
@@ -18,7 +18,7 @@ use crate::right_rows::Times;
 use crate::{Counts, RightPart};
 
 /// Gathering rows has a cost for each batch that they might be in.
-const MOST_BATCHES: usize = 32;
+const MAX_BATCHES: usize = 32;
 
 /// `None` if the first rows are out of order. If later ones are, or there are too many keys to
 /// hold, the matches end in an [`ErrorKind::Restart`].
@@ -41,8 +41,8 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     let mut merger = Some(Merger::<T, _, S>::new(matcher.clone(), rights));
     let mut matched = std::iter::from_fn(move || match lefts.next() {
         Some(next) => Some(next.and_then(|(rows, part)| {
-            let (palette, picks) = merger.as_mut().expect("it is taken last").advance(rows)?;
-            Ok(Matched { part, palette, picks })
+            let (matched_rows, picks) = merger.as_mut().expect("it is taken last").advance(rows)?;
+            Ok(Matched { part, matched_rows, picks })
         })),
         None => merger.take()?.finish().err().map(Err),
     });
@@ -106,7 +106,9 @@ struct Gathered {
 impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> Merger<'a, T, R, S> {
     fn new(matcher: Arc<Matcher<'a, S>>, rights: R) -> Self {
         let (batches, table, sweep, unmatched, counts) = Default::default();
-        let (current, last_at, last_usable) = (None, None, None);
+        let current = None;
+        let last_at = None;
+        let last_usable = None;
         Self {
             matcher,
             rights,
@@ -123,7 +125,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
     }
 
     /// Matches the next left part, or gives up.
-    fn advance(&mut self, rows: LeftRows<T>) -> Result<(Arc<Palette>, UInt32Array)> {
+    fn advance(&mut self, rows: LeftRows<T>) -> Result<(Arc<MatchedRows>, UInt32Array)> {
         let mut ids = self.table.intern(&rows.keys);
         forget_invalid(&mut ids, rows.valid.as_ref());
         self.make_room();
@@ -132,13 +134,16 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
         self.gave_up |= !self.last_at.into_iter().chain(times.clone()).is_sorted();
         self.last_at = times.next_back().or(self.last_at);
 
-        let (mut matches, mut gathered) = (Vec::with_capacity(ids.len()), Gathered::default());
+        let mut matches = Vec::with_capacity(ids.len());
+        let mut gathered = Gathered::default();
         while !self.gave_up && matches.len() < ids.len() {
             if self.current.as_ref().is_none_or(Current::is_spent) {
                 self.next_part(&mut gathered)?;
             }
-            let (first, pending) = (matches.len(), &mut gathered.pending);
-            let (copied, mut tied) = (gathered.copied, 0);
+            let first = matches.len();
+            let pending = &mut gathered.pending;
+            let copied = gathered.copied;
+            let mut tied = 0;
             let incoming = self.current.as_mut().map(Current::incoming);
             let left = (&ids[first..], At(&rows.at[first..]));
             self.sweep.advance(&self.matcher.rule, incoming, left, |choice| {
@@ -164,7 +169,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
         self.counts.left += rows.counts;
         self.matcher.progress.advance(ids.len());
         self.check()?;
-        Ok((self.palette(gathered)?, picks))
+        Ok((self.matched_rows(gathered)?, picks))
     }
 
     fn check(&self) -> Result<()> {
@@ -210,8 +215,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
     fn keep_held_rows(&mut self, ids: &[u32]) -> Result<()> {
         let last = self.batches.len() - 1;
         let earlier: usize = self.batches[..last].iter().map(RecordBatch::num_rows).sum();
-        let target =
-            if earlier > 2 * self.table.count() || last >= MOST_BATCHES { 0 } else { last };
+        let target = if earlier > 2 * self.table.count() || last >= MAX_BATCHES { 0 } else { last };
         let sources = match target {
             0 => self.sweep.pack_all(),
             _ => self.sweep.pack_batch(target as u16, ids),
@@ -240,15 +244,18 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
         Ok(())
     }
 
-    fn palette(&self, mut gathered: Gathered) -> Result<Arc<Palette>> {
+    fn matched_rows(&self, mut gathered: Gathered) -> Result<Arc<MatchedRows>> {
         self.copy_pending(&mut gathered)?;
         let Some(first) = gathered.pieces.first() else {
-            return Ok(self.matcher.right.empty_palette());
+            return Ok(self.matcher.right.no_matched_rows());
         };
         let column = |index: usize| {
             concat(&gathered.pieces.iter().map(|piece| &*piece[index]).collect::<Vec<_>>())
         };
-        Ok(Palette::new((0..first.len()).map(column).collect::<Result<_, _>>()?, gathered.copied))
+        Ok(MatchedRows::new(
+            (0..first.len()).map(column).collect::<Result<_, _>>()?,
+            gathered.copied,
+        ))
     }
 
     /// Reads the rest of the right side, where a row out of order could still change a match.

@@ -16,7 +16,7 @@ use arrow::compute::{concat_batches, take_record_batch};
 use thence_files::{Buckets, Result};
 use thence_kernels::{KeyTable, Keys, NO_KEY, Tick, edges};
 
-use super::partition::{Dealt, Joiner, Probes};
+use super::partition::{Joiner, PartitionedSides, Probes};
 use crate::Counts;
 use crate::RightSchema;
 
@@ -25,30 +25,34 @@ const SAMPLES_PER_RANGE: usize = 64;
 
 pub(super) fn join<T: Tick>(
     joiner: &Joiner<'_, '_>,
-    whole: &Dealt<'_>,
+    whole: &PartitionedSides<'_>,
     bucket: usize,
 ) -> Result<Counts> {
-    let (right, pool) = (joiner.right, joiner.pool);
+    let right = joiner.right;
+    let pool = joiner.pool;
     let bounds = bounds::<T>(joiner, &whole.right, bucket)?;
     let ranges = |keys: &Keys, times: &[T]| -> Vec<u32> {
         let range = |point: (u64, T)| bounds.partition_point(|&bound| bound <= point) as u32;
         keys.hashes().into_iter().zip(times.iter().copied()).map(range).collect()
     };
-    let dealt =
-        Dealt { left: Buckets::new(joiner.allowance), right: Buckets::new(joiner.allowance) };
-    let deal = |from: &Buckets<'_>,
-                to: &Buckets<'_>,
-                ranges: &(dyn Fn(&RecordBatch) -> Vec<u32> + Sync)| {
-        let scatter = |batch: RecordBatch| to.scatter(&batch, &ranges(&batch));
-        pool.for_each(from.read(bucket, joiner.limit / 2), scatter, |scattered| {
-            to.add(scattered);
-            Ok(())
-        })
+    let partitioned = PartitionedSides {
+        left: Buckets::new(joiner.spill_budget),
+        right: Buckets::new(joiner.spill_budget),
     };
-    deal(&whole.right, &dealt.right, &|batch| {
+    let partition_rows =
+        |from: &Buckets<'_>,
+         to: &Buckets<'_>,
+         ranges: &(dyn Fn(&RecordBatch) -> Vec<u32> + Sync)| {
+            let scatter = |batch: RecordBatch| to.scatter(&batch, &ranges(&batch));
+            pool.for_each(from.read(bucket, joiner.limit / 2), scatter, |scattered| {
+                to.add(scattered);
+                Ok(())
+            })
+        };
+    partition_rows(&whole.right, &partitioned.right, &|batch| {
         ranges(&right.keys_of(batch), right.times_of(batch).usable())
     })?;
-    deal(&whole.left, &dealt.left, &|batch| {
+    partition_rows(&whole.left, &partitioned.left, &|batch| {
         let probes = Probes::<T>::of(batch);
         ranges(&probes.keys, &probes.at)
     })?;
@@ -62,8 +66,10 @@ pub(super) fn join<T: Tick>(
     };
     let lend = |range: usize| {
         let cut = cut(range);
-        let parts =
-            dealt.right.read(range, joiner.limit).map(|batch| edge_rows::<T>(right, &batch?, &cut));
+        let parts = partitioned
+            .right
+            .read(range, joiner.limit)
+            .map(|batch| edge_rows::<T>(right, &batch?, &cut));
         let parts = concat_batches(right.keyed_schema(), &parts.collect::<Result<Vec<_>>>()?)?;
         edge_rows::<T>(right, &parts, &cut)
     };
@@ -74,8 +80,8 @@ pub(super) fn join<T: Tick>(
     })?;
 
     let borrows = |range: usize| [&lent[..range], &lent[range + 1..]].concat();
-    let wanted = (0..=bounds.len()).filter(|&range| dealt.left.size(range).0 > 0).collect();
-    joiner.join_all::<T>(&dealt, wanted, borrows)
+    let wanted = (0..=bounds.len()).filter(|&range| partitioned.left.size(range).0 > 0).collect();
+    joiner.join_all::<T>(&partitioned, wanted, borrows)
 }
 
 /// Ascending points of (hash, usable time) that cut a bucket into ranges of half the limit or less.
@@ -89,7 +95,8 @@ fn bounds<T: Tick>(
     let ranges = bytes.div_ceil(joiner.limit.div_ceil(2).min(16 << 20));
     // An odd stride does not fall in step with keys that take turns.
     let stride = (rows / (ranges * SAMPLES_PER_RANGE)) | 1;
-    let (mut sample, mut passed) = (Vec::new(), 0);
+    let mut sample = Vec::new();
+    let mut passed = 0;
     for batch in buckets.read(bucket, 0) {
         let batch = batch?;
         let rows = (stride - passed % stride) % stride..batch.num_rows();
@@ -115,7 +122,8 @@ fn edge_rows<T: Tick>(
     batch: &RecordBatch,
     cut: &[u64],
 ) -> Result<RecordBatch> {
-    let (keys, mut table) = (right.keys_of(batch), KeyTable::default());
+    let keys = right.keys_of(batch);
+    let mut table = KeyTable::default();
     let mut ids = table.intern(&keys);
     for (id, hash) in ids.iter_mut().zip(keys.hashes()) {
         *id = if cut.contains(&hash) { *id } else { NO_KEY };

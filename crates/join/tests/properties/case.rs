@@ -18,7 +18,7 @@ use crate::model::{DAY, Length, Row, Rule};
 const SECOND: i128 = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Clock {
+pub enum TimeType {
     Integer,
     Float,
     Date,
@@ -37,7 +37,7 @@ pub enum KeyShape {
 pub struct Case {
     pub rule: Rule,
     pub keys: KeyShape,
-    clocks: [Clock; 2],
+    clocks: [TimeType; 2],
     pub left: Vec<Row>,
     pub right: Vec<Row>,
 }
@@ -46,7 +46,7 @@ pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-impl Clock {
+impl TimeType {
     fn resolution(self) -> i128 {
         match self {
             Self::Integer => 4,
@@ -88,10 +88,10 @@ impl Clock {
 impl Case {
     pub fn random(rng: &mut Rng) -> Self {
         use TimeUnit::{Microsecond, Millisecond, Nanosecond};
-        let calendar = [Millisecond, Microsecond, Nanosecond].map(Clock::Stamp);
+        let calendar = [Millisecond, Microsecond, Nanosecond].map(TimeType::Stamp);
         let family = match rng.u8(..3) {
-            0 => vec![Clock::Integer, Clock::Float],
-            _ => [&calendar[..], &[Clock::Date, Clock::Date]].concat(),
+            0 => vec![TimeType::Integer, TimeType::Float],
+            _ => [&calendar[..], &[TimeType::Date, TimeType::Date]].concat(),
         };
         let clocks = [pick(rng, &family), pick(rng, &family)];
         let keys = pick(rng, &[KeyShape::None, KeyShape::Integer, KeyShape::Text, KeyShape::Pair]);
@@ -106,19 +106,24 @@ impl Case {
             };
             (allowed && rng.u8(..3) == 0).then_some(length)
         };
-        let (delay, within, max_age) = (length(is_backward), length(true), length(is_backward));
+        let delay = length(is_backward);
+        let within = length(true);
+        let max_age = length(is_backward);
         let rule = Rule {
             direction,
             strict: rng.bool(),
             has_event: is_backward && rng.bool(),
-            waits_a_day: clocks[1] == Clock::Date && clocks[0] != Clock::Date,
+            waits_a_day: clocks[1] == TimeType::Date && clocks[0] != TimeType::Date,
             delay,
             within,
             max_age,
         };
 
-        let (key_count, spread) = (pick(rng, &[1, 3, 40]), pick(rng, &[3, 20, 200]));
-        let (is_skewed, is_sorted, far) = (rng.bool(), rng.bool(), rng.u8(..5) == 0);
+        let key_count = pick(rng, &[1, 3, 40]);
+        let spread = pick(rng, &[3, 20, 200]);
+        let is_skewed = rng.bool();
+        let is_sorted = rng.bool();
+        let far = rng.u8(..5) == 0;
         let [left, right] = clocks.map(|clock| {
             let count = pick(rng, &[1, 8, 60, 300, 300]);
             let mut row = |index| {
@@ -153,11 +158,12 @@ impl Case {
                 rows.iter().filter(|row| keep[side](row) && row.key.is_some() && is_ranked(row));
             rows.filter_map(|row| row.known).collect()
         };
-        let (mut at, known) = (times(0, &self.left), times(1, &self.right));
+        let mut at = times(0, &self.left);
+        let known = times(1, &self.right);
         at.retain(|time| time % DAY != 0);
         self.rule.direction == Direction::Backward
             && self.rule.delay.is_none()
-            && matches!(self.clocks[1], Clock::Stamp(_))
+            && matches!(self.clocks[1], TimeType::Stamp(_))
             && known.iter().all(|time| time % DAY == 0)
             && known.iter().any(|day| at.iter().any(|time| time > day))
             && known.iter().any(|day| at.iter().any(|time| *time < day + DAY))
@@ -213,7 +219,8 @@ impl Case {
             "parquet" => {
                 let group = Some(pick(rng, &[7, 50, 1_000]));
                 let options = WriterProperties::builder().set_max_row_group_row_count(group);
-                let (file, options) = (File::create(&path).unwrap(), Some(options.build()));
+                let file = File::create(&path).unwrap();
+                let options = Some(options.build());
                 let mut writer = ArrowWriter::try_new(file, batch.schema(), options).unwrap();
                 writer.write(&batch).unwrap();
                 writer.close().unwrap();

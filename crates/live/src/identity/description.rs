@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use thence_files::input::{fold_name, listed};
 use thence_files::{Error, ErrorKind, Resources, Result};
 use thence_sql::tables::Snapshot;
-use thence_sql::{FileTable, Flow, Ours};
+use thence_sql::{FileTable, Flow, MapDataFusionError};
 
 use super::{START_AGAIN, is_pattern, resolved};
 use crate::kafka::Address;
@@ -113,7 +113,8 @@ impl Input {
     }
 
     pub fn of_plan(plan: &LogicalPlan, resources: &Resources) -> Result<Self> {
-        let (mut input, mut files) = (Self::empty(InputKind::Computed), Vec::new());
+        let mut input = Self::empty(InputKind::Computed);
+        let mut files = Vec::new();
         let visit = |node: &LogicalPlan| {
             if let LogicalPlan::TableScan(scan) = node {
                 files.extend(FileTable::of(scan).cloned());
@@ -122,7 +123,7 @@ impl Input {
             }
             Ok(TreeNodeRecursion::Continue)
         };
-        plan.apply_with_subqueries(visit).ours()?;
+        plan.apply_with_subqueries(visit).map_df_err()?;
         files.iter().try_for_each(|file| input.add(file, resources).map(drop))?;
         Ok(input)
     }

@@ -10,13 +10,13 @@ use datafusion_common::ScalarValue;
 use foldhash::{HashMap, HashSet};
 use thence_files::Result;
 use thence_kernels::NO_WATERMARK;
-use thence_sql::Ours;
+use thence_sql::MapDataFusionError;
 use thence_sql::order::{has_sort_form, normal};
 use thence_sql::run::{Group, Piecewise, exactly, fitted};
 
 use super::aggregate::{Closing, group_of};
 use super::resumable::{self, Boxed};
-use super::{Cx, Lane, Operator, Pulled};
+use super::{Lane, Operator, Pulled, StreamContext};
 use crate::chunk::Chunk;
 use crate::state::{Restoring, Saving, row, table};
 
@@ -56,7 +56,7 @@ struct Results(Vec<Row>, Vec<bool>);
 
 impl Results {
     fn give(&mut self, group: &mut Open) -> Result<()> {
-        let values = group.accumulators.iter_mut().map(|own| own.evaluate().ours());
+        let values = group.accumulators.iter_mut().map(|own| own.evaluate().map_df_err());
         let row: Row = group.key.iter().cloned().map(Ok).chain(values).collect::<Result<_>>()?;
         for (row, retracts) in group
             .given
@@ -106,7 +106,7 @@ fn identity(key: &[ScalarValue]) -> Result<Row> {
         true => ScalarValue::try_from_array(&normal(&value.to_array()?), 0),
         false => Ok(value.clone()),
     };
-    key.iter().map(|value| same(value).ours()).collect()
+    key.iter().map(|value| same(value).map_df_err()).collect()
 }
 
 impl Counting {
@@ -115,7 +115,8 @@ impl Counting {
     }
 
     fn add(&mut self, chunk: &Chunk, results: &mut Results) -> Result<()> {
-        let (group, batch) = (group_of(&self.plan), chunk.batch());
+        let group = group_of(&self.plan);
+        let batch = chunk.batch();
         let keys = batch.arrays(group.keys.iter().copied())?;
         let values =
             group.aggregates.iter().map(|own| own.values(&batch)).collect::<Result<Vec<_>>>()?;
@@ -127,8 +128,8 @@ impl Counting {
             let time = marks
                 .filter(|marks| marks.times.is_valid(place))
                 .map_or(i64::MAX, |marks| marks.times.value(place));
-            let (Pane { places, groups }, key) =
-                (self.panes.entry(time).or_default(), row(&keys, place)?);
+            let Pane { places, groups } = self.panes.entry(time).or_default();
+            let key = row(&keys, place)?;
             let found = *places.entry(identity(&key)?).or_insert(groups.len());
             if found == groups.len() {
                 groups.push(open(&self.plan, key)?);
@@ -145,7 +146,7 @@ impl Counting {
                         || own.seen[index].insert(identity(&row(&arguments[..width], place)?)?));
                 if counts {
                     let one: Vec<_> = arguments.iter().map(|array| array.slice(place, 1)).collect();
-                    own.accumulators[index].update_batch(&one).ours()?;
+                    own.accumulators[index].update_batch(&one).map_df_err()?;
                 }
             }
             own.unsent += 1;
@@ -157,7 +158,8 @@ impl Counting {
     }
 
     fn chunk(&self, Results(rows, retracts): Results) -> Result<Pulled> {
-        let (group, found) = (group_of(&self.plan), table(&rows)?);
+        let group = group_of(&self.plan);
+        let found = table(&rows)?;
         let typed = found.columns().iter().zip(self.plan.root.types()).enumerate().map(
             |(place, (array, to))| match place.checked_sub(group.keys.len()) {
                 Some(own) => fitted(array, to, &group.aggregates[own].text),
@@ -174,7 +176,7 @@ impl Counting {
 }
 
 impl Operator for Counting {
-    fn pull(&mut self, cx: &mut Cx) -> Result<Pulled> {
+    fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let mut results = Results::default();
         match self.input.pull(cx)? {
             Pulled::Chunk(chunk) => {
@@ -247,21 +249,20 @@ impl Operator for Counting {
             .into_iter()
             .map(|key| open(&self.plan, key))
             .collect::<Result<Vec<_>>>()?;
-        let (unsent, were_given, mut given) =
-            (restoring.list()?, restoring.list()?, restoring.values_in(types())?.into_iter());
+        let unsent = restoring.list()?;
+        let were_given = restoring.list()?;
+        let mut given = restoring.values_in(types())?.into_iter();
         for (group, (unsent, was_given)) in
             groups.iter_mut().zip(unsent.into_iter().zip(were_given))
         {
-            (group.unsent, group.given) =
-                (unsent as u64, given.by_ref().take(was_given as usize).next());
+            group.unsent = unsent as u64;
+            group.given = given.by_ref().take(was_given as usize).next();
         }
         for (index, aggregate) in group_of(&self.plan).aggregates.iter().enumerate() {
             let arguments = aggregate.arguments.iter().map(|(_, data_type)| data_type);
-            let (states, counts, mut seen) = (
-                restoring.values()?,
-                restoring.list()?,
-                restoring.values_in(arguments)?.into_iter(),
-            );
+            let states = restoring.values()?;
+            let counts = restoring.list()?;
+            let mut seen = restoring.values_in(arguments)?.into_iter();
             for (group, (state, count)) in groups.iter_mut().zip(states.iter().zip(counts)) {
                 group.accumulators[index] = resumable::resumed(&aggregate.function, state)?;
                 group.seen[index] = seen.by_ref().take(count as usize).collect();

@@ -8,7 +8,7 @@ use datafusion_expr::{Expr, ExprSchemable, Join, JoinType, LogicalPlan, Projecti
 use thence_files::Result;
 use thence_join::Terms;
 use thence_kernels::Direction;
-use thence_sql::Ours;
+use thence_sql::MapDataFusionError;
 use thence_sql::plan::AsOf;
 
 use super::stream::Stream;
@@ -34,17 +34,18 @@ fn swapped(join: &Join) -> Result<LogicalPlan> {
         null_equality,
         false,
     )
-    .ours()?;
+    .map_df_err()?;
     let columns = join.schema.columns().into_iter().map(Expr::Column).collect();
     Ok(LogicalPlan::Projection(
-        Projection::try_new(columns, Arc::new(LogicalPlan::Join(other))).ours()?,
+        Projection::try_new(columns, Arc::new(LogicalPlan::Join(other))).map_df_err()?,
     ))
 }
 
 impl Planner<'_> {
     /// A stream's rows, each with what a static table has for it.
     fn looked_up(&mut self, plan: &LogicalPlan, left: &LogicalPlan) -> Result<Stream> {
-        let (stream, piecewise) = (self.stream(left)?, self.sql.piecewise(plan, &[left], true)?);
+        let stream = self.stream(left)?;
+        let piecewise = self.sql.piecewise(plan, &[left], true)?;
         if self.heads.is_checkpointed.load(Ordering::Relaxed) && !self.heads.follows {
             self.found
                 .lookups
@@ -56,7 +57,8 @@ impl Planner<'_> {
     }
 
     pub(super) fn join(&mut self, plan: &LogicalPlan, join: &Join) -> Result<Stream> {
-        let ([left, right], kind) = ([&*join.left, &*join.right], join.join_type);
+        let [left, right] = [&*join.left, &*join.right];
+        let kind = join.join_type;
         // Of two files that are followed, the one with times is the stream, or else the left.
         let weight =
             |side: &LogicalPlan| (is_live(side) && is_marked(side), is_live(side), is_marked(side));
@@ -92,7 +94,8 @@ impl Planner<'_> {
                 .filter(|own| own.is_exact || side == 1);
             found.ok_or_else(|| sides[side].untimed(OPERATOR, time))
         };
-        let (at, _) = (timed(0, &join.at)?, timed(1, &join.known)?);
+        let at = timed(0, &join.at)?;
+        let _ = timed(1, &join.known)?;
         let [own, other] = sides;
         let floor = at.floor(own.base.as_ref().expect("it is timed"))?;
         let own = self.by_time((own, left), &join.at, (Some(OPERATOR), false), |stream, _| {
@@ -105,16 +108,18 @@ impl Planner<'_> {
             |stream, rebase| Ok(rebase(stream)?.sorted(false)),
         )?;
 
-        let types =
-            [join.at.get_type(left.schema()).ours()?, join.known.get_type(right.schema()).ours()?];
+        let types = [
+            join.at.get_type(left.schema()).map_df_err()?,
+            join.known.get_type(right.schema()).map_df_err()?,
+        ];
         // A bare date becomes usable after the timestamps of its day, which come later in the stream.
         let has_bare_dates = join.terms.wait.next_day && types[1] != DataType::Date32;
         let keeps_all = join.condition.is_some()
             || join.events.len() > 1
             || join.deletions.is_some()
             || has_bare_dates;
-        let (piecewise, terms) =
-            (self.sql.piecewise(plan, &[left, right], keeps_all)?, (floor, other.is_endless));
+        let piecewise = self.sql.piecewise(plan, &[left, right], keeps_all)?;
+        let terms = (floor, other.is_endless);
         let Terms { strict, trusts_midnights, .. } = join.terms;
         // Times of one type fit in 64 bits as they are.
         let is_narrow = types[0] == types[1]

@@ -23,7 +23,7 @@ use thence_store::envelope::{decode, encode};
 /// A row group has about this much.
 const GROUP_BYTES: usize = 8 << 20;
 
-pub struct Means<'m> {
+pub struct SinkContext<'m> {
     pub temp_dir: &'m Path,
     /// In a job with a checkpoint: a file that it may use, and what is committed.
     pub checkpoint: Option<(PathBuf, Committed)>,
@@ -37,7 +37,11 @@ pub fn block(batch: &RecordBatch) -> Block {
     Block { rows: batch.num_rows(), groups: vec![Columns::Arrays(batch.columns().to_vec())] }
 }
 
-pub fn open(options: &WriteOptions, schema: &SchemaRef, means: Means<'_>) -> Result<Box<dyn Sink>> {
+pub fn open(
+    options: &WriteOptions,
+    schema: &SchemaRef,
+    means: SinkContext<'_>,
+) -> Result<Box<dyn Sink>> {
     let columns = columns_of(schema);
     let is_text =
         matches!(options.format, OutputFormat::Csv | OutputFormat::Tsv | OutputFormat::Jsonl);
@@ -57,7 +61,8 @@ pub fn open(options: &WriteOptions, schema: &SchemaRef, means: Means<'_>) -> Res
             Ok(Box::new(Text { log, encoder }))
         }
         (Target::File(_), Some((path, committed))) => {
-            let (options, temp_dir) = (options.clone(), means.temp_dir.to_owned());
+            let options = options.clone();
+            let temp_dir = means.temp_dir.to_owned();
             Ok(Box::new(Spooled {
                 log: Log::open(&path, Purpose::Spool, committed)?,
                 path,
@@ -156,8 +161,8 @@ impl Sink for Spooled {
         let file = File::open(&self.path).map_err(|cause| {
             Error::io("read the checkpoint", cause).in_file(&self.path.to_string_lossy())
         })?;
-        let (mut rows, mut closed) =
-            (BufReader::new(file), Closed::open(&self.options, &self.schema, &self.temp_dir)?);
+        let mut rows = BufReader::new(file);
+        let mut closed = Closed::open(&self.options, &self.schema, &self.temp_dir)?;
         while let Some(batch) = decode(&mut rows)? {
             closed.write(batch)?;
         }

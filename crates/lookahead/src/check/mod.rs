@@ -139,12 +139,12 @@ fn prove(bound: &Bound, question: &Question, terms: Terms) -> Result<(Verdict, H
         let step = prover.push(Step { kind: Kind::Evaluated, quote: Some(quote.clone()) });
         result.rows.add(&needs_of(&own.columns).with(&own.rows).map(|need| {
             need.bounds.clear();
-            need.blame = need.source.map_or(need.blame, |_| step);
+            need.locate_error = need.source.map_or(need.locate_error, |_| step);
             None
         }));
     }
     if let Some((error, stamp)) = prover.failure.take().zip(stamp.as_ref()) {
-        return Err(stamp.blame(error));
+        return Err(stamp.locate_error(error));
     }
     let columns: Vec<String> =
         plan.schema().fields().iter().map(|field| field.name().clone()).collect();
@@ -197,8 +197,9 @@ impl Prover<'_> {
         let time = self.stamp.map(|stamp| result.columns[stamp.place].point);
         let columns =
             names.iter().zip(&result.columns).map(|(name, column)| (Some(name), &column.needs));
-        let (mut faults, mut used, mut allowed) =
-            (Vec::<(&Need, bool, Vec<String>)>::new(), BTreeSet::new(), Vec::new());
+        let mut faults = Vec::<(&Need, bool, Vec<String>)>::new();
+        let mut used = BTreeSet::new();
+        let mut allowed = Vec::new();
         for (name, Needs(needs)) in [(None, &result.rows)].into_iter().chain(columns) {
             let mut unmet = Vec::new();
             for (need, steps) in needs {
@@ -215,8 +216,8 @@ impl Prover<'_> {
             }
             for need in unmet {
                 let is_same = |(own, ..): &(&Need, _, _)| {
-                    own.blame == need.blame
-                        || self.steps[own.blame].is_same(&self.steps[need.blame])
+                    own.locate_error == need.locate_error
+                        || self.steps[own.locate_error].is_same(&self.steps[need.locate_error])
                 };
                 let place = faults.iter().position(is_same).unwrap_or_else(|| {
                     faults.push((need, false, Vec::new()));
@@ -227,10 +228,10 @@ impl Prover<'_> {
                 columns.extend(name.filter(|name| columns.last() != Some(name)).cloned());
             }
         }
-        faults.sort_by_key(|(need, ..)| need.blame);
+        faults.sort_by_key(|(need, ..)| need.locate_error);
         let leaks = faults
             .into_iter()
-            .map(|(need, rows, columns)| (need.blame, self.leak(need, rows, columns)));
+            .map(|(need, rows, columns)| (need.locate_error, self.leak(need, rows, columns)));
 
         let mut proof: Vec<String> = Vec::new();
         let lines =
@@ -242,8 +243,8 @@ impl Prover<'_> {
     }
 
     fn leak(&self, need: &Need, rows: bool, columns: Vec<String>) -> Leak {
-        let (step, time) =
-            (&self.steps[need.blame], self.stamp.map_or("the row's time", |stamp| &stamp.name));
+        let step = &self.steps[need.locate_error];
+        let time = self.stamp.map_or("the row's time", |stamp| &stamp.name);
         let (reason, cure) = step.fault(need.source.map(|source| &self.sources[source]), time);
         let mut subjects: Vec<String> =
             rows.then(|| "the set of rows".to_owned()).into_iter().collect();

@@ -4,7 +4,7 @@ use arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalUnit};
 use datafusion_common::ScalarValue;
 use thence_join::Wait;
 use thence_kernels::calendar::SECOND;
-use thence_kernels::{Number, Reading, Span, Zone};
+use thence_kernels::{Disambiguation, Number, Span, Zone};
 use thence_sql::types::{is_calendar, is_zoned};
 use thence_sql::{WINDOW_END, WINDOW_START};
 
@@ -64,7 +64,7 @@ impl Terms {
         let zone = wait.zones.map(|[_, right]| right);
         let known = known.plus(if wait.next_day { ONE_DAY } else { 0 });
         let place = zone.filter(|_| !is_zoned(data_type));
-        let known = place.map_or(known, |zone| self.instant(known, zone, Reading::Later));
+        let known = place.map_or(known, |zone| self.instant(known, zone, Disambiguation::Later));
         match wait.delay {
             None => known,
             Some(Span::Calendar { months, nanos }) => self.months(known, months, zone).plus(nanos),
@@ -81,7 +81,7 @@ impl Terms {
     /// A left time as an instant, if it has no zone of its own and one is given.
     pub fn in_zone(&mut self, (time, data_type): (Point, &DataType), zone: Option<Zone>) -> Point {
         zone.filter(|_| !is_zoned(data_type))
-            .map_or(time, |zone| self.instant(time, zone, Reading::Earlier))
+            .map_or(time, |zone| self.instant(time, zone, Disambiguation::Earlier))
     }
 
     pub fn cast(
@@ -96,13 +96,15 @@ impl Terms {
             return is_exact.then_some(*point);
         }
         let point = match (is_zoned(from), is_zoned(to)) {
-            (false, true) => own_zone(to)
-                .map_or(Some(*point), |zone| Some(self.instant(*point, zone?, Reading::Later)))?,
+            (false, true) => own_zone(to).map_or(Some(*point), |zone| {
+                Some(self.instant(*point, zone?, Disambiguation::Later))
+            })?,
             (true, false) if own_zone(from).is_some() => return None,
             _ => *point,
         };
         // Before 1970 a coarser unit may round up, but a date is always the day that the time is in.
-        let (own, unit) = (self.grain(point), grain(to)?);
+        let own = self.grain(point);
+        let unit = grain(to)?;
         (own % unit == 0 || *to == DataType::Date32 || !is_zoned(from) && !is_zoned(to))
             .then(|| self.floor(point, Width::Fixed(unit)))
     }
@@ -120,16 +122,14 @@ impl Terms {
             });
         }
         let interval = by.interval().filter(|_| is_calendar(&time.data_type))?;
-        let (months, length) = (
-            i64::from(interval.months) * i64::from(sign),
-            fixed_length(interval) * i128::from(sign),
-        );
+        let months = i64::from(interval.months) * i64::from(sign);
+        let length = fixed_length(interval) * i128::from(sign);
         let unit = grain(&time.data_type).filter(|unit| length % unit == 0)?;
         if own_zone(&time.data_type).is_none() || (interval.months, interval.days) == (0, 0) {
             return Some(self.months(time.point, months, None).plus(length));
         }
-        let ([least, most], name) =
-            (month_lengths(months), format!("{sign} {interval:?} in {}", time.data_type));
+        let [least, most] = month_lengths(months);
+        let name = format!("{sign} {interval:?} in {}", time.data_type);
         Some(self.derive(
             Shape::Call(name, vec![time.point]),
             unit.min(SECOND.into()),
@@ -155,7 +155,7 @@ impl Terms {
             ("timezone", [zone, time]) if is_calendar(&time.data_type) && is_zoned(returns) => zone
                 .text()
                 .and_then(|zone| zone.parse().ok())
-                .map(|zone| self.instant(time.point, zone, Reading::Later)),
+                .map(|zone| self.instant(time.point, zone, Disambiguation::Later)),
             _ => None,
         };
         known.unwrap_or_else(|| {

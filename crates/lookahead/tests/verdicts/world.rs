@@ -8,7 +8,7 @@ use thence_files::output::{Target, WriteOptions};
 use thence_files::{Resources, Result};
 use thence_join::Progress;
 use thence_kernels::calendar::Date;
-use thence_lookahead::{Audit, Job, Question, Verdict};
+use thence_lookahead::{Audit, AuditSubject, Question, Verdict};
 use thence_sql::{Planner, Script, Session};
 
 const SOURCES: &str = "
@@ -101,7 +101,8 @@ pub fn run_on<T: Send>(
     work: impl FnOnce(&World) -> T + Send,
 ) -> T {
     let work = || {
-        let (scratch, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(seed));
+        let scratch = tempfile::tempdir().unwrap();
+        let mut rng = Rng::with_seed(seed);
         for (name, header, mut rows) in files(&mut rng) {
             rng.shuffle(&mut rows);
             let mut text = format!("{header}\n");
@@ -148,7 +149,7 @@ impl World {
         let (script, question) = self.ask(query)?;
         thence_lookahead::audit(
             &self.planner,
-            Job::Query(&script.statements[0]),
+            AuditSubject::Query(&script.statements[0]),
             &question,
             cuts,
             &Progress::default(),

@@ -13,11 +13,11 @@ use super::asof::Time;
 use super::days;
 use super::from::Pair;
 use super::scope::Scope;
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::inputs::FileTable;
 use crate::plan::provenance::{Route, declared_source, resolved, routes_to_known};
 use crate::plan::{Deletions, KeyPair, Lineage, Needed, Roles, Site, What};
-use crate::source::{self, Clock, Declared, KnownTimes};
+use crate::source::{self, Declared, KnownTimes, TimeDomain};
 use crate::types::{is_zoned, zone_of};
 
 pub(super) struct Declarations {
@@ -48,7 +48,8 @@ impl Declarations {
     /// The at and the known of a join that spells out neither.
     pub fn times(&self) -> Result<[Expr; 2]> {
         let time = |side: usize| {
-            let (lineage, name) = (&self.lineages[side], ["left", "right"][side]);
+            let lineage = &self.lineages[side];
+            let name = ["left", "right"][side];
             let is_declared = |&place: &usize| {
                 // Each side of a union must have its own known time there.
                 let is_known =
@@ -64,7 +65,7 @@ impl Declarations {
                     Some(Declared { known, .. }) => format!("its {name} side does not keep {}.{known} as it is", lineage.sources[0].name),
                     None => format!("its {name} side is not a source with a known time"),
                 };
-                wrong(format!("this as-of join needs an inequality between a time of each side, since {reason}"))
+                query_error(format!("this as-of join needs an inequality between a time of each side, since {reason}"))
                     .help("add one such as l.t >= r.t or nearest(l.t, r.t), or declare both with CREATE SOURCE")
             })
         };
@@ -73,7 +74,8 @@ impl Declarations {
 
     /// Whether the right side declares its times, and this column of it is not one.
     pub fn is_key(&self, right: &Expr) -> bool {
-        let (schema, lineage) = (self.scopes[1].schema(), &self.lineages[1]);
+        let schema = self.scopes[1].schema();
+        let lineage = &self.lineages[1];
         let (Some(declared), Ok(data_type)) = (lineage.declared(0), right.get_type(schema)) else {
             return false;
         };
@@ -97,17 +99,17 @@ impl Declarations {
                 .zip(right)
                 .map(|(left, right)| KeyPair { left, right, nulls_match: false })
                 .collect()),
-            _ => Err(wrong("the two sides do not declare the same keys")
+            _ => Err(query_error("the two sides do not declare the same keys")
                 .help("say which must match, with ON or USING")),
         }
     }
 
     /// The kind of time that the left side has.
-    fn left_clock(&self, at: &Expr, known: &DataType) -> Result<Clock> {
+    fn left_clock(&self, at: &Expr, known: &DataType) -> Result<TimeDomain> {
         let left = &self.scopes[0].plan;
         let source = routes_to_known(left, at).first().map(|route| route.declared);
         let zone = source.or(self.lineages[0].declared(0)).and_then(|declared| declared.zone);
-        let mut clock = Clock::new(at.get_type(left.schema()).ours()?, zone);
+        let mut clock = TimeDomain::new(at.get_type(left.schema()).map_df_err()?, zone);
         clock.is_days = days::is_days(left, at);
         clock.is_present =
             is_zoned(&clock.data_type) && !is_zoned(known) && days::is_present(left, at);
@@ -117,9 +119,10 @@ impl Declarations {
     /// When the right rows are usable, and what else their source says of them.
     /// `has_latest_by` says whether the query names an event of its own.
     pub fn implied(&self, time: &Time, has_latest_by: bool) -> Result<Implied> {
-        let (right, known) = (&self.scopes[1].plan, &time.known);
+        let right = &self.scopes[1].plan;
+        let known = &time.known;
         let routes = routes_to_known(right, known);
-        let mut times = KnownTimes::new(known.get_type(right.schema()).ours()?);
+        let mut times = KnownTimes::new(known.get_type(right.schema()).map_df_err()?);
         let clock = self.left_clock(&time.at, &times.data_type)?;
         let is_backward = time.direction == Direction::Backward;
         let file_columns = days::file_columns(right, known);
@@ -138,11 +141,12 @@ impl Declarations {
             routes.first().map_or(&undeclared, |route| route.declared).wait(&times, &clock);
         if let Some(other) = routes.iter().find(|route| route.declared.wait(&times, &clock) != wait)
         {
-            let (first, second) = (&routes[0].source.name, &other.source.name);
+            let first = &routes[0].source.name;
+            let second = &other.source.name;
             let message = format!(
                 "the known time of this as-of join comes from {first} and {second}, whose delays or zones differ"
             );
-            return Err(wrong(message).help("give each source an as-of join of its own"));
+            return Err(query_error(message).help("give each source an as-of join of its own"));
         }
         // Any other time of a declared source is not when its rows were known.
         let is_stated = days::is_shifted(right, known)
@@ -197,7 +201,7 @@ impl Declarations {
             Some((source, Declared { known, delay: None, zone, .. }))
                 if source.request.table.is_some() && *known == column.name =>
             {
-                let data_type = at.get_type(left.schema()).ours()?;
+                let data_type = at.get_type(left.schema()).map_df_err()?;
                 source::start_of_stored_days(at, &data_type, *zone)
             }
             _ => at,
@@ -211,8 +215,10 @@ impl Declarations {
         time: &'e Time,
         conditions: impl Iterator<Item = &'e Expr>,
     ) -> Option<String> {
-        let (right, lineage) = (&self.scopes[1].plan, &self.lineages[1]);
-        let (source, declared) = (lineage.sources.first()?, lineage.declared(0)?);
+        let right = &self.scopes[1].plan;
+        let lineage = &self.lineages[1];
+        let source = lineage.sources.first()?;
+        let declared = lineage.declared(0)?;
         let compared = (time.direction == Direction::Backward).then_some(&time.known);
         let is_snapshot = |node: &LogicalPlan| {
             Ok(Site::of(node).is_some_and(|site| matches!(site.mark.what, What::Snapshot)))
@@ -249,7 +255,7 @@ fn undeclared_dates(time: &Time, known_type: &DataType) -> Error {
         DataType::Date32 => (format!("{known} + 1"), format!("{known}::TIMESTAMP")),
         _ => (format!("{known} + INTERVAL '1 day'"), format!("{known} + INTERVAL '0 hours'")),
     };
-    wrong(format!(
+    query_error(format!(
         "{known} has dates with no hour, and {at} has times of day, so a row could be used before it was known"
     ))
     .help(format!(

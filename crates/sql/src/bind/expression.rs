@@ -14,7 +14,7 @@ use thence_files::{Error, Result};
 use super::scope::Scope;
 use super::{Binder, query, respelling};
 use crate::catalog::Catalog;
-use crate::error::{Ours, Point, wrong};
+use crate::error::{MapDataFusionError, Point, query_error};
 use crate::functions;
 use crate::limits::{EXPRESSION_DEPTH, NESTING, too_many_operators};
 use crate::run::lock;
@@ -39,7 +39,8 @@ impl Binder<'_> {
     ) -> Result<()> {
         let mut scopes = lock(&self.state.scopes).clone();
         scopes.push(scope.clone());
-        let (catalog, (parameters, around)) = (&self.state.environment.catalog, Default::default());
+        let catalog = &self.state.environment.catalog;
+        let (parameters, around) = Default::default();
         Resolver { scopes: &scopes, aliases, catalog, parameters, around, added: 0 }
             .resolve(expr)?;
         if self.state.locates { self.check_terms(expr, scope) } else { Ok(()) }
@@ -61,9 +62,9 @@ impl Binder<'_> {
             let planned =
                 self.within(scope, |context| context.sql_to_expr(term.clone(), scope.schema()))?;
             crate::plan::coerce_term(planned, scope.schema())
-                .ours()?
+                .map_df_err()?
                 .get_type(scope.schema())
-                .ours()
+                .map_df_err()
         };
         let Err(whole) = check(expr) else { return Ok(()) };
         let fault = visit_expressions_mut(expr, |term| match check(term) {
@@ -192,7 +193,8 @@ impl Resolver<'_> {
 
     /// A column, perhaps after its table and before the fields of a struct.
     fn column(&mut self, parts: &[Ident]) -> Result<Expr> {
-        let (first, span) = (&parts[0], parts[0].span.union(&parts[parts.len() - 1].span));
+        let first = &parts[0];
+        let span = parts[0].span.union(&parts[parts.len() - 1].span);
         let folded = fold_name(&first.value);
         if let Some(parameter) =
             self.parameters.iter().rfind(|name| fold_name(&name.value) == folded)
@@ -245,15 +247,16 @@ impl Resolver<'_> {
             let base =
                 self.aliases.and_then(|aliases| aliases.windows.get(&fold_name(&name.value)));
             let base = base.filter(|_| level < NESTING).cloned();
-            let base =
-                base.ok_or_else(|| wrong(format!("there is no window {name}")).point(name.span))?;
+            let base = base.ok_or_else(|| {
+                query_error(format!("there is no window {name}")).point(name.span)
+            })?;
             let overridden = match (&window.partition_by[..], &window.order_by[..]) {
                 ([_, ..], _) if !base.partition_by.is_empty() => Some("a PARTITION BY"),
                 (_, [_, ..]) if !base.order_by.is_empty() => Some("an ORDER BY"),
                 _ => None,
             };
             if let Some(clause) = overridden {
-                let error = wrong(format!("the window {name} has {clause} already"));
+                let error = query_error(format!("the window {name} has {clause} already"));
                 return Err(error
                     .help("leave one of the two out, or spell the window in full")
                     .point(name.span));

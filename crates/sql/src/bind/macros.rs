@@ -12,7 +12,7 @@ use thence_files::{Error, ErrorKind, Result};
 use super::expression::{Resolver, flow};
 use super::scope::Scope;
 use crate::catalog::Macro;
-use crate::error::{Point, did_you_mean, wrong};
+use crate::error::{Point, did_you_mean, query_error};
 use crate::functions::{self, BUILT_IN};
 use crate::limits::{EXPANSION, NESTING};
 use crate::plan::WATERMARK;
@@ -22,8 +22,8 @@ impl Resolver<'_> {
     /// The call's arguments have been resolved.
     pub fn call(&mut self, expr: &mut Expr) -> Result<()> {
         let Expr::Function(function) = expr else { return Ok(()) };
-        let (span, name) =
-            (function.name.span(), function.name.to_string().replace('"', "").to_lowercase());
+        let span = function.name.span();
+        let name = function.name.to_string().replace('"', "").to_lowercase();
         function.name = ObjectName::from(vec![Ident::with_span(span, &name)]);
         let count =
             if let FunctionArguments::List(list) = &function.args { list.args.len() } else { 0 };
@@ -63,7 +63,8 @@ impl Resolver<'_> {
             // DataFusion would pass over these.
             let is_distinct = matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment.is_some() || !list.clauses.is_empty());
             if is_distinct || function.over.is_some() || function.filter.is_some() {
-                let error = wrong(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER"));
+                let error =
+                    query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER"));
                 return Err(error
                     .help("put it after the aggregate, as in round(avg(x) OVER w, 2)")
                     .point(span));
@@ -75,7 +76,7 @@ impl Resolver<'_> {
     /// A macro's body, with the call's arguments for its parameters.
     fn expand(&mut self, name: &str, definition: &Macro, call: &Function) -> Result<Expr> {
         let usage =
-            || wrong(format!("the function is {name}({})", definition.parameters.join(", ")));
+            || query_error(format!("the function is {name}({})", definition.parameters.join(", ")));
         let FunctionArguments::List(list) = &call.args else { return Err(usage()) };
         let arguments: Option<Vec<&Expr>> = list.args.iter().map(terms::plain).collect();
         let arguments = arguments
@@ -89,8 +90,8 @@ impl Resolver<'_> {
 
         // The body is resolved with the parameters as its only names.
         let mut body = definition.body.clone();
-        let (scopes, parameters) =
-            ([Scope::empty()?], definition.parameters.iter().map(Ident::new).collect());
+        let scopes = [Scope::empty()?];
+        let parameters = definition.parameters.iter().map(Ident::new).collect();
         let mut inner = Resolver { scopes: &scopes, aliases: None, parameters, ..*self };
         inner.around.macros += 1;
         inner.resolve(&mut body).map_err(|mut error| {
@@ -135,13 +136,14 @@ impl Resolver<'_> {
             ..
         }) = &mut body
         else {
-            return Err(wrong(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER")));
+            return Err(query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER")));
         };
         own.duplicate_treatment = list.duplicate_treatment.or(own.duplicate_treatment);
         own.clauses.extend(list.clauses.iter().cloned());
         let both = |left, right| Box::new(Expr::BinaryOp { left, op: BinaryOperator::And, right });
         *filter = filter.take().into_iter().chain(call.filter.clone()).reduce(both);
-        (*over, *null_treatment) = (call.over.clone(), call.null_treatment.or(*null_treatment));
+        *over = call.over.clone();
+        *null_treatment = call.null_treatment.or(*null_treatment);
         Ok(body)
     }
 

@@ -18,7 +18,7 @@ use super::query::project;
 use super::scope::Scope;
 use super::{Binder, State};
 use crate::catalog::Catalog;
-use crate::error::{Ours, Point, did_you_mean, wrong};
+use crate::error::{MapDataFusionError, Point, did_you_mean, query_error};
 use crate::inputs::Request;
 use crate::limits::NESTING;
 use crate::plan::{self, Series, Site, What};
@@ -32,7 +32,7 @@ pub type Argument = (Option<Ident>, ast::Expr);
 pub fn scan(name: &str, source: Arc<dyn TableSource>) -> Result<LogicalPlan> {
     LogicalPlanBuilder::scan(TableReference::bare(name), source, None)
         .and_then(LogicalPlanBuilder::build)
-        .ours()
+        .map_df_err()
 }
 
 fn split(argument: FunctionArg) -> Result<Argument> {
@@ -48,15 +48,15 @@ fn split(argument: FunctionArg) -> Result<Argument> {
             }
             Ok((None, value))
         }
-        other => Err(wrong("this is not an argument").point(other.span())),
+        other => Err(query_error("this is not an argument").point(other.span())),
     }
 }
 
 impl Binder<'_> {
     /// The relation, and the name that it goes by.
     pub fn table(&mut self, name: &Ident) -> Result<(LogicalPlan, String)> {
-        let (folded, Catalog { views, sources, .. }) =
-            (fold_name(&name.value), &self.state.environment.catalog);
+        let folded = fold_name(&name.value);
+        let Catalog { views, sources, .. } = &self.state.environment.catalog;
         if name.quote_style != Some('\'') {
             let in_sight =
                 |name| self.context.plan(terms::table(Ident::with_quote('"', name))).ok();
@@ -145,7 +145,8 @@ impl Binder<'_> {
         request.options.sets_aside = environment.engine.sets_aside;
         let file_name = Path::new(&request.path).file_name().unwrap_or_default().to_string_lossy();
         let stem = file_name.split('.').find(|part| !part.is_empty()).unwrap_or("file").to_owned();
-        let (types, declared) = (request.types.clone(), request.options.declared.clone());
+        let types = request.types.clone();
+        let declared = request.options.declared.clone();
         let placement = Placement { zone: request.zone, ends_days: false };
         let plan =
             scan(&stem, Arc::new(environment.inputs.open(request, &environment.engine.pool)?))?;
@@ -198,10 +199,8 @@ impl Binder<'_> {
 
     /// A call of `read_csv` or its kin.
     pub fn reader(&mut self, name: &Ident, arguments: Vec<FunctionArg>) -> Result<Request> {
-        let (name, arguments) = (
-            name.value.to_lowercase(),
-            arguments.into_iter().map(split).collect::<Result<Vec<_>>>()?,
-        );
+        let name = name.value.to_lowercase();
+        let arguments = arguments.into_iter().map(split).collect::<Result<Vec<_>>>()?;
         let mut request = Request::default();
         request.options.format = Some(match name.as_str() {
             "read_csv" | "read_csv_auto" => Format::Csv,
@@ -226,14 +225,15 @@ impl Binder<'_> {
             self.reader_option(&mut request, &option, value).point(span)?;
         }
         if request.path.is_empty() {
-            return Err(wrong(format!("{name} takes a path first")));
+            return Err(query_error(format!("{name} takes a path first")));
         }
         Ok(request)
     }
 
     /// The value of an expression with no columns in it.
     pub fn constant(&mut self, value: ast::Expr) -> Result<ScalarValue> {
-        let (span, scope) = (value.span(), Scope::empty()?);
+        let span = value.span();
+        let scope = Scope::empty()?;
         let planned = self.expression(value, &scope)?;
         let plan =
             self.to_evaluate(project(scope.plan.clone(), vec![planned])?, span).point(span)?;
@@ -277,8 +277,10 @@ impl Binder<'_> {
     }
 
     fn series(&mut self, arguments: Vec<Argument>, includes_end: bool) -> Result<Series> {
-        let usage = || wrong("this takes whole numbers: (end), (start, end) or (start, end, step)");
-        let (mut bounds, first) = ([Some(0), None, Some(1)], usize::from(arguments.len() == 1));
+        let usage =
+            || query_error("this takes whole numbers: (end), (start, end) or (start, end, step)");
+        let mut bounds = [Some(0), None, Some(1)];
+        let first = usize::from(arguments.len() == 1);
         for (index, (name, value)) in arguments.into_iter().enumerate() {
             let named = |name: Ident| {
                 ["start", "end", "step"].iter().position(|own| name.value.eq_ignore_ascii_case(own))
@@ -300,7 +302,7 @@ impl Binder<'_> {
 
 /// Each has the name of its flag in `thence join`, and DuckDB's name too.
 fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
-    let bad = |choices: &str| wrong(format!("{option} cannot be '{text}'")).help(choices);
+    let bad = |choices: &str| query_error(format!("{option} cannot be '{text}'")).help(choices);
     let flag = || text.parse::<bool>().map_err(|_| bad("write true or false"));
     let options = &mut request.options;
     match (option, text.to_lowercase().as_str()) {
@@ -333,7 +335,7 @@ fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
         // These are always so.
         ("auto_detect" | "union_by_name" | "hive_partitioning", "true") => {}
         _ => {
-            return Err(wrong("there is no such argument").help(
+            return Err(query_error("there is no such argument").help(
                 "after the path, name any of separator, encoding, skip_rows, header, pad_rows, \
                  sheet, decimal, date_order, text, all_varchar and types",
             ));

@@ -8,9 +8,10 @@ use datafusion_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, Window, cast,
 use thence_files::Result;
 
 use super::stages::{
-    Piece, Stages, column, has_table, last_column, number_last, numbered, project, with_number,
+    PartialStage, Stages, column, has_table, last_column, number_last, numbered, project,
+    with_number,
 };
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::functions::BUILT_IN;
 
 fn call(name: &str, argument: Expr, filter: Option<Box<Expr>>) -> Expr {
@@ -25,7 +26,7 @@ fn call(name: &str, argument: Expr, filter: Option<Box<Expr>>) -> Expr {
 }
 
 fn grouped(input: LogicalPlan, keys: Vec<Expr>, aggregates: Vec<Expr>) -> Result<LogicalPlan> {
-    Aggregate::try_new(Arc::new(input), keys, aggregates).map(LogicalPlan::Aggregate).ours()
+    Aggregate::try_new(Arc::new(input), keys, aggregates).map(LogicalPlan::Aggregate).map_df_err()
 }
 
 /// An aggregate that is taken in two steps, so that only each task's totals are sent.
@@ -66,10 +67,8 @@ impl Steps {
             else {
                 return None;
             };
-            let (given, mut add) =
-                (argument.get_type(plan.input.schema()).ok()?, |names, own: &Expr| {
-                    steps.add(names, own.clone(), params.filter.clone())
-                });
+            let given = argument.get_type(plan.input.schema()).ok()?;
+            let mut add = |names, own: &Expr| steps.add(names, own.clone(), params.filter.clone());
             let result = match func.name() {
                 "count" => add(("count", "sum"), argument),
                 name @ ("min" | "max") => add((name, name), argument),
@@ -97,12 +96,18 @@ impl Steps {
 }
 
 impl Stages {
-    pub(super) fn aggregate(&mut self, node: &LogicalPlan, plan: &Aggregate) -> Result<Piece> {
-        let (input, keys) = (self.ordered(&plan.input)?, plan.group_expr.clone());
+    pub(super) fn aggregate(
+        &mut self,
+        node: &LogicalPlan,
+        plan: &Aggregate,
+    ) -> Result<PartialStage> {
+        let input = self.ordered(&plan.input)?;
+        let keys = plan.group_expr.clone();
         let is_plain =
             input.tasks > 1 && !keys.iter().any(|own| matches!(own, Expr::GroupingSet(_)));
-        let least =
-            |piece: &Piece| call("min", last_column(&piece.plan), None).alias("(row number)");
+        let least = |piece: &PartialStage| {
+            call("min", last_column(&piece.plan), None).alias("(row number)")
+        };
         let Some(Steps { first, mut second, results }) =
             is_plain.then(|| Steps::of(plan)).flatten()
         else {
@@ -117,7 +122,7 @@ impl Stages {
                 aggregates,
                 numbered(&plan.schema)?,
             )
-            .ours()?;
+            .map_df_err()?;
             return Ok(sent.with(LogicalPlan::Aggregate(whole)));
         };
         let partial = grouped(
@@ -128,7 +133,8 @@ impl Stages {
                 .collect(),
             first,
         )?;
-        let (schema, input) = (partial.schema().clone(), input.with(partial));
+        let schema = partial.schema().clone();
+        let input = input.with(partial);
         let keys: Vec<Expr> = (0..keys.len()).map(|own| column(&schema, own)).collect();
         let sent = if keys.is_empty() {
             self.in_one(input, &schema)?
@@ -148,7 +154,7 @@ impl Stages {
     }
 
     /// By the keys that all its partitions have.
-    pub(super) fn window(&mut self, node: &LogicalPlan, plan: &Window) -> Result<Piece> {
+    pub(super) fn window(&mut self, node: &LogicalPlan, plan: &Window) -> Result<PartialStage> {
         let partition = |own: &Expr| {
             if let Expr::WindowFunction(call) = own.clone().unalias_nested().data {
                 call.params.partition_by
@@ -156,10 +162,8 @@ impl Stages {
                 Vec::new()
             }
         };
-        let (input, all) = (
-            self.ordered(&plan.input)?,
-            plan.window_expr.iter().map(partition).collect::<Vec<_>>(),
-        );
+        let input = self.ordered(&plan.input)?;
+        let all = plan.window_expr.iter().map(partition).collect::<Vec<_>>();
         let keys: Vec<Expr> = all[0]
             .iter()
             .filter(|key| !key.is_volatile() && all.iter().all(|own| own.contains(key)))
@@ -168,7 +172,8 @@ impl Stages {
         if keys.is_empty() || input.tasks == 1 {
             return self.gathered(node, vec![input]);
         }
-        let (sent, width) = (self.by_key(input, keys, true)?, plan.input.schema().fields().len());
+        let sent = self.by_key(input, keys, true)?;
+        let width = plan.input.schema().fields().len();
         let window = Window {
             input: Arc::new(sent.plan.clone()),
             window_expr: plan.window_expr.clone(),

@@ -12,7 +12,7 @@ use arrow::error::ArrowError;
 use datafusion_expr::{Expr, ScalarUDF};
 
 use super::native::{Literals, Native, all, takes_integer};
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 
 /// An interval times a whole number.
 pub const TIMES: &str = "interval_times";
@@ -37,8 +37,9 @@ pub fn functions() -> Vec<ScalarUDF> {
         let types =
             |given: &[DataType], _: Literals<'_>| Some((given.to_vec(), given.first()?.clone()));
         Native::new(sign, "numbers", types, move |call| {
-            let (first, rest) = (call.arguments[0].clone(), &call.arguments[1..]);
-            rest.iter().try_fold(first, |result, next| kernel(&result, next)).ours()
+            let first = call.arguments[0].clone();
+            let rest = &call.arguments[1..];
+            rest.iter().try_fold(first, |result, next| kernel(&result, next)).map_df_err()
         })
         .spelled(between(sign))
     });
@@ -61,15 +62,14 @@ pub fn functions() -> Vec<ScalarUDF> {
                 .then(|| (vec![interval.clone(), DataType::Int32], interval))
         },
         |call| {
-            let (spans, counts) = (
-                call.arguments[0].as_primitive::<IntervalMonthDayNanoType>(),
-                call.arguments[1].as_primitive::<Int32Type>(),
-            );
+            let spans = call.arguments[0].as_primitive::<IntervalMonthDayNanoType>();
+            let counts = call.arguments[1].as_primitive::<Int32Type>();
             let times = |span: IntervalMonthDayNano, count: i32| {
                 span.mul_checked(IntervalMonthDayNano::new(count, count, count.into()))
             };
             Ok(Arc::new(
-                try_binary::<_, _, _, IntervalMonthDayNanoType>(spans, counts, times).ours()?,
+                try_binary::<_, _, _, IntervalMonthDayNanoType>(spans, counts, times)
+                    .map_df_err()?,
             ))
         },
     );

@@ -15,7 +15,7 @@ use super::clocks::{clocks, date, floor_div, midnight, month_number, time_type};
 use super::epochs::{nanos, times};
 use super::native::{Call, Literals, Native, Typed, all, for_each_row, takes_integer, takes_text};
 use super::parts::Part;
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::run::{exactly, ticks};
 use crate::types::{INTERVAL, TIMESTAMP, tick, zone_of};
 
@@ -38,7 +38,9 @@ impl Width {
             (0, 1..) if span.days == 0 => Ok(Self::Elapsed(length)),
             (0, 1..) => Ok(Self::Clock(length)),
             (months @ 1.., 0) => Ok(Self::Months(months)),
-            _ => Err(wrong("a bucket's width must be positive, and either all months or none")),
+            _ => {
+                Err(query_error("a bucket's width must be positive, and either all months or none"))
+            }
         }
     }
 
@@ -69,7 +71,8 @@ impl Width {
 }
 
 fn starts(values: &ArrayRef, width: Width, origin: i128, returns: &DataType) -> Result<ArrayRef> {
-    let (zone, tick) = (zone_of(returns), i128::from(tick(returns)));
+    let zone = zone_of(returns);
+    let tick = i128::from(tick(returns));
     // Most buckets are a whole number of the column's own ticks, which is far quicker to count in.
     if let (None, Width::Clock(length) | Width::Elapsed(length)) = (zone, width)
         && length % tick == 0
@@ -95,7 +98,7 @@ fn time_bucket(call: Call<'_>) -> Result<ArrayRef> {
     if let Some(widths) = call.arguments[0].as_primitive_opt::<Int64Type>() {
         let start = |(time, width): (i64, i64)| {
             let start = (width > 0).then(|| time.checked_sub(time.rem_euclid(width))).flatten();
-            start.ok_or_else(|| wrong("a bucket's width must be positive"))
+            start.ok_or_else(|| query_error("a bucket's width must be positive"))
         };
         let pairs = call.integers(1).iter().zip(for_each_row(widths));
         let starts = pairs.map(|(time, width)| time.zip(width).map(start).transpose());
@@ -105,8 +108,8 @@ fn time_bucket(call: Call<'_>) -> Result<ArrayRef> {
     if let ([_, values], 1, 0) = (call.arguments, widths.len(), widths.null_count()) {
         return starts(values, Width::of(widths.value(0))?, MONDAY, call.returns);
     }
-    let (zone, mut origins) =
-        (zone_of(call.returns), call.arguments.get(2).map(clocks).transpose()?);
+    let zone = zone_of(call.returns);
+    let mut origins = call.arguments.get(2).map(clocks).transpose()?;
     let pairs = nanos(&call.arguments[1])?.zip(for_each_row(widths));
     let starts = pairs.map(|(time, width)| {
         let origin = origins.as_mut().map_or(Some(MONDAY), |origins| origins.next().flatten());

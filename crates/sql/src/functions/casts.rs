@@ -11,13 +11,13 @@ use thence_files::Result;
 use thence_files::output::to_text;
 use thence_files::text::{parse_time, present, quote, trim};
 use thence_kernels::calendar::DAY;
-use thence_kernels::{Reading, Unit};
+use thence_kernels::{Disambiguation, Unit};
 
 use super::clocks::{clocks, floor_div};
 use super::epochs::nanos;
 use super::native::{Call, Native};
 use super::{from_text, lists, spelling};
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::run::{exactly, ticks};
 use crate::types::{self, INTERVAL, is_calendar, is_length, is_text, is_zoned, item_of, zone_of};
 
@@ -108,7 +108,7 @@ pub fn check_meaning(from: &DataType, to: &DataType) -> Result<()> {
             _ => return Ok(()),
         },
     };
-    Err(wrong(format!("cannot cast {} to {}", types::name(from), types::name(to))).help(cure))
+    Err(query_error(format!("cannot cast {} to {}", types::name(from), types::name(to))).help(cure))
 }
 
 fn convert(values: &ArrayRef, to: &DataType, on_failure: OnFailure) -> Result<ArrayRef> {
@@ -148,7 +148,8 @@ pub fn cast(from: &DataType, to: &DataType, on_failure: OnFailure) -> Option<Arc
         return None;
     }
     let keyword = if on_failure == OnFailure::Null { "TRY_CAST" } else { "CAST" };
-    let (returns, shown) = (to.clone(), types::name(to));
+    let returns = to.clone();
+    let shown = types::name(to);
     let function = Native::new(
         &format!("{keyword} {to} {on_failure:?}"),
         "one value",
@@ -180,7 +181,8 @@ pub fn functions() -> Vec<ScalarUDF> {
 
 /// The cast of an aggregate's total to its type. `text` is the aggregate.
 pub fn fitted(to: &DataType, text: String) -> ScalarUDF {
-    let (returns, shown) = (thence_files::input::plain_type(to), text.clone());
+    let returns = thence_files::input::plain_type(to);
+    let shown = text.clone();
     let run = move |call: Call<'_>| crate::run::fitted(&call.arguments[0], call.returns, &text);
     Native::new(
         &format!("fitted {shown}"),
@@ -205,18 +207,20 @@ fn check(given: &ArrayRef, converted: &ArrayRef) -> Result<()> {
     };
     Err(match parse_time(trim(text), None) {
         Err(misread) if is_calendar(converted.data_type()) && is_text(given.data_type()) => {
-            wrong(misread.fault(0, text).error.message)
+            query_error(misread.fault(0, text).error.message)
                 .help("give its format, as in strptime(x, '%d/%m/%Y'), or use TRY_CAST")
         }
-        _ => {
-            wrong(format!("cannot cast {} to {}", quote(text), types::name(converted.data_type())))
-                .help("TRY_CAST gives a null instead, and --rejects FILE sets the row aside")
-        }
+        _ => query_error(format!(
+            "cannot cast {} to {}",
+            quote(text),
+            types::name(converted.data_type())
+        ))
+        .help("TRY_CAST gives a null instead, and --rejects FILE sets the row aside"),
     })
 }
 
 pub fn or_null(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
-    cast_with_options(array, to, &CastOptions { safe: true, ..CastOptions::default() }).ours()
+    cast_with_options(array, to, &CastOptions { safe: true, ..CastOptions::default() }).map_df_err()
 }
 
 /// A float goes to the even neighbour, and a decimal away from zero.
@@ -251,7 +255,8 @@ fn float_to_decimal(numbers: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
 /// The nearest float. One division gives it only while both its operands are exact.
 fn decimal_to_float(numbers: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
     let numbers = numbers.as_primitive::<Decimal128Type>();
-    let (scale, unit) = (numbers.scale(), 10f64.powi(numbers.scale().into()));
+    let scale = numbers.scale();
+    let unit = 10f64.powi(numbers.scale().into());
     Ok(Arc::new(numbers.unary::<_, Float64Type>(|digits| {
         match (digits.unsigned_abs() < 1 << 53, scale) {
             (true, 0..=22) => digits as i64 as f64 / unit,
@@ -280,13 +285,13 @@ fn in_days(lengths: &ArrayRef, _: &DataType) -> Result<ArrayRef> {
 fn moved(times: &ArrayRef, to: &DataType) -> Result<impl Iterator<Item = Option<i128>> + use<>> {
     let from = times.data_type();
     let is_date = *from == DataType::Date32;
-    let (leaves, enters) =
-        (zone_of(from).filter(|_| !is_zoned(to)), zone_of(to).filter(|_| !is_zoned(from)));
+    let leaves = zone_of(from).filter(|_| !is_zoned(to));
+    let enters = zone_of(to).filter(|_| !is_zoned(from));
     Ok(nanos(times)?.map(move |time| {
         Some(match (leaves, enters) {
             (Some(zone), _) => zone.to_local(time?),
             (_, Some(zone)) if is_date => zone.day_start(time?),
-            (_, Some(zone)) => zone.to_instant(time?, Reading::Later),
+            (_, Some(zone)) => zone.to_instant(time?, Disambiguation::Later),
             _ => time?,
         })
     }))

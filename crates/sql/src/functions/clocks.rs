@@ -3,7 +3,7 @@
 use arrow::array::{ArrayRef, Int64Array};
 use arrow::datatypes::DataType;
 use thence_files::Result;
-use thence_kernels::Reading;
+use thence_kernels::Disambiguation;
 use thence_kernels::calendar::{DAY, Date};
 
 use super::epochs::{nanos, times};
@@ -42,7 +42,8 @@ pub fn clocks(array: &ArrayRef) -> Result<impl Iterator<Item = Option<i128>> + u
 
 /// The same as [`clocks`], in the ticks of the array's own type.
 pub fn local_ticks(array: &ArrayRef) -> Result<Int64Array> {
-    let (ticks, tick) = (ticks(array)?, tick(array.data_type()));
+    let ticks = ticks(array)?;
+    let tick = tick(array.data_type());
     let Some(zone) = zone_of(array.data_type()) else { return Ok(ticks) };
     Ok(ticks.unary(|ticks| {
         let instant = i128::from(ticks) * i128::from(tick);
@@ -53,7 +54,7 @@ pub fn local_ticks(array: &ArrayRef) -> Result<Int64Array> {
 /// The inverse of [`clocks`].
 pub fn from_clocks(
     clocks: impl Iterator<Item = Result<Option<i128>>>,
-    reading: Reading,
+    reading: Disambiguation,
     to: &DataType,
 ) -> Result<ArrayRef> {
     let zone = zone_of(to);

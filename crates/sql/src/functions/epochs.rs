@@ -11,36 +11,40 @@ use thence_kernels::Unit;
 use thence_kernels::calendar::{DAY, SECOND};
 
 use super::native::{Call, Literals, Native, all, takes_integer};
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::run::ticks;
 use crate::types::{self, TIMESTAMP, is_calendar, tick};
 
 /// Each time as nanoseconds from 1970.
 pub fn nanos(times: &ArrayRef) -> Result<impl Iterator<Item = Option<i128>> + use<>> {
-    let (tick, ticks) = (i128::from(tick(times.data_type())), ticks(times)?);
+    let tick = i128::from(tick(times.data_type()));
+    let ticks = ticks(times)?;
     Ok((0..ticks.len())
         .map(move |row| ticks.is_valid(row).then(|| i128::from(ticks.value(row)) * tick)))
 }
 
 /// The inverse of [`nanos`]. Times round down to the type's unit.
 pub fn times(nanos: impl Iterator<Item = Result<Option<i128>>>, to: &DataType) -> Result<ArrayRef> {
-    let (tick, most) = (tick(to), if *to == DataType::Date32 { i32::MAX.into() } else { i64::MAX });
+    let tick = tick(to);
+    let most = if *to == DataType::Date32 { i32::MAX.into() } else { i64::MAX };
     let ticks = |nanos: i128| {
         // Dividing 128 bits is slow, and nearly all times fit in 64.
         let ticks = i64::try_from(nanos)
             .map_or_else(|_| nanos.div_euclid(tick.into()), |n| n.div_euclid(tick).into());
         let ticks = i64::try_from(ticks).ok().filter(|ticks| (-most..=most).contains(ticks));
-        ticks.ok_or_else(|| wrong(format!("the time is out of range for {}", types::name(to))))
+        ticks
+            .ok_or_else(|| query_error(format!("the time is out of range for {}", types::name(to))))
     };
     let ticks = nanos.map(|nanos| nanos?.map(ticks).transpose()).collect::<Result<Int64Array>>()?;
     Ok(cast(&ticks, to)?)
 }
 
 fn count(call: &Call<'_>, unit: i64) -> Result<ArrayRef> {
-    let (tick, ticks) = (tick(call.arguments[0].data_type()), ticks(&call.arguments[0])?);
+    let tick = tick(call.arguments[0].data_type());
+    let ticks = ticks(&call.arguments[0])?;
     Ok(Arc::new(match unit / tick {
         0 => ticks.try_unary::<_, Int64Type, _>(|n| {
-            n.checked_mul(tick / unit).ok_or_else(|| wrong("the count is too large"))
+            n.checked_mul(tick / unit).ok_or_else(|| query_error("the count is too large"))
         })?,
         ratio => ticks.unary(|n| n.div_euclid(ratio)),
     }))

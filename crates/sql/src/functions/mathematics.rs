@@ -14,7 +14,7 @@ use thence_files::Result;
 use super::native::{
     Call, Literals, Native, Typed, all, for_each_row, takes_integer, takes_number,
 };
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::run::exactly;
 
 fn floats<'a>(call: &Call<'a>, place: usize) -> &'a Float64Array {
@@ -108,13 +108,14 @@ fn shift(sign: &'static str) -> Native {
         |given: &[DataType], _: Literals<'_>| Some((given.to_vec(), given.first()?.clone()));
     Native::new(sign, "whole numbers", types, move |call| {
         let [numbers, bits] = [0, 1].map(|place| exactly(&call.arguments[place], &DataType::Int64));
-        let (numbers, bits) = (numbers?, bits?);
+        let numbers = numbers?;
+        let bits = bits?;
         let result = try_binary::<_, _, _, Int64Type>(
             numbers.as_primitive::<Int64Type>(),
             bits.as_primitive::<Int64Type>(),
             shifted,
         );
-        exactly(&(Arc::new(result.ours()?) as ArrayRef), call.returns)
+        exactly(&(Arc::new(result.map_df_err()?) as ArrayRef), call.returns)
     })
     .spelled(super::arithmetic::between(sign))
 }

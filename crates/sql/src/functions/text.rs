@@ -12,7 +12,7 @@ use thence_files::Result;
 use thence_files::cancellation::check_cancelled;
 
 use super::native::{Call, Literals, Native, all, takes, takes_text};
-use crate::error::wrong;
+use crate::error::query_error;
 use crate::types;
 
 /// The characters from one place up to another, counted from 0.
@@ -50,7 +50,7 @@ fn pad(name: &'static str) -> Native {
         let kept = characters(text, 0, width.max(0) as usize);
         let missing = width.max(0) as usize - kept.chars().count();
         if missing > 0 && filler.is_empty() {
-            return Err(wrong("there is nothing to pad with"));
+            return Err(query_error("there is nothing to pad with"));
         }
         let filler: String = filler.chars().cycle().take(missing).collect();
         Ok(if name == "lpad" { [&filler, kept].concat() } else { [kept, &filler].concat() })
@@ -84,7 +84,9 @@ fn split<'t>(text: &'t str, separator: &'t str) -> Box<dyn Iterator<Item = &'t s
 fn split_part(call: Call<'_>) -> Result<ArrayRef> {
     let rows = call.texts(0).iter().zip(call.texts(1)).zip(call.integers(2));
     let parts = rows.map(|((text, separator), place)| {
-        let (text, separator, place) = (text?, separator?, place?);
+        let text = text?;
+        let separator = separator?;
+        let place = place?;
         let index =
             if place < 0 { place + split(text, separator).count() as i64 } else { place - 1 };
         Some(

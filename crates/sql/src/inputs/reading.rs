@@ -10,7 +10,7 @@ use crate::types::{is_text, timestamptz};
 
 /// How one column is read.
 #[derive(Clone)]
-pub struct Reading {
+pub struct ColumnReading {
     /// Its place among the file's columns.
     pub column: usize,
     pub data_type: DataType,
@@ -39,7 +39,7 @@ pub struct Reading {
     pub notice: Option<String>,
 }
 
-impl Reading {
+impl ColumnReading {
     fn new(survey: &Survey<'_>, column: usize, data_type: DataType) -> Self {
         let stored_type = survey.table().columns()[column].data_type.clone();
         let is_converted = data_type != stored_type;
@@ -67,7 +67,8 @@ impl Reading {
     }
 
     pub(super) fn guess(survey: &Survey<'_>, column: usize, extent: Extent) -> Self {
-        let (source, profile) = (&survey.table().columns()[column], survey.profile(column));
+        let source = &survey.table().columns()[column];
+        let profile = survey.profile(column);
         let is_open = source.typing != Typing::Declared;
         let (data_type, notice) = match survey.kind(column) {
             // A column with nothing in it goes with any type.
@@ -95,7 +96,8 @@ impl Reading {
         zone: Option<Zone>,
     ) -> Self {
         let reading = Self::guess(survey, column, extent);
-        let (times, numbers) = (&survey.profile(column).times, survey.numbers(column));
+        let times = &survey.profile(column).times;
+        let numbers = survey.numbers(column);
         let is_lenient = zone.is_some() && times.instants > 0 && times.dates + times.locals > 0;
         let data_type = match (times.count() - times.periods, numbers.count) {
             _ if !is_text(&reading.data_type) => return reading,

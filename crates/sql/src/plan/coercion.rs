@@ -18,7 +18,7 @@ use thence_kernels::Number;
 
 use super::frames;
 use super::strictness::is_comparison;
-use crate::error::{external, wrong};
+use crate::error::{external, query_error};
 use crate::types;
 
 #[derive(Debug)]
@@ -32,7 +32,8 @@ impl AnalyzerRule for Coercion {
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
         let mut has_changed = false;
         let rewritten = plan.transform_up_with_subqueries(|plan| {
-            let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+            let schema = merge_schema(&plan.inputs());
+            let names = NamePreserver::new(&plan);
             let coerced = plan.map_expressions(|expr| {
                 let name = names.save(&expr);
                 let coerced = expr.transform_up(|term| coerce(term, &schema))?;
@@ -58,7 +59,7 @@ fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         if let Some((time, number)) =
             time.zip(types.iter().find(|data_type| data_type.is_numeric()))
         {
-            let error = wrong(format!(
+            let error = query_error(format!(
                 "{} and {} have no type in common",
                 types::name(time),
                 types::name(number)
@@ -99,7 +100,9 @@ fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
                     .iter()
                     .any(|term| term.get_type(schema).is_ok_and(|given| given.is_nested())) =>
         {
-            return Err(external(wrong("concat_ws takes no list").help("use array_to_string")));
+            return Err(external(
+                query_error("concat_ws takes no list").help("use array_to_string"),
+            ));
         }
         // Its own spelling of the items is not that of a cast.
         Expr::ScalarFunction(call) if call.name() == "array_to_string" => {
@@ -150,7 +153,8 @@ pub fn unify(mut terms: Vec<&mut Expr>, schema: &DFSchema) -> bool {
         for (term, data_type) in terms.iter_mut().zip(&mut types) {
             if let Some(decimal) = as_decimal(term) {
                 *data_type = type_of(&decimal);
-                (**term, has_changed) = (decimal, true);
+                **term = decimal;
+                has_changed = true;
             }
         }
     }
@@ -164,7 +168,8 @@ pub fn unify(mut terms: Vec<&mut Expr>, schema: &DFSchema) -> bool {
     let Some(common) = common else { return has_changed };
     for (term, data_type) in terms.into_iter().zip(&types) {
         if *data_type != common {
-            (*term, has_changed) = (cast(std::mem::take(term), common.clone()), true);
+            *term = cast(std::mem::take(term), common.clone());
+            has_changed = true;
         }
     }
     has_changed
@@ -203,7 +208,8 @@ pub fn unify_values(plan: LogicalPlan) -> Result<LogicalPlan> {
         }
         other => other.clone(),
     };
-    let (mut rows, mut has_changed) = (values.values.clone(), false);
+    let mut rows = values.values.clone();
+    let mut has_changed = false;
     for column in 0..values.schema.fields().len() {
         let mut cells: Vec<Expr> = rows.iter().map(|row| written(&row[column])).collect();
         if unify(cells.iter_mut().collect(), &schema) {

@@ -24,8 +24,8 @@ use datafusion_expr::{LogicalPlanBuilder as Builder, lit, when};
 use datafusion_functions_aggregate::expr_fn::{bool_or, count, first_value};
 use datafusion_functions_window::row_number::row_number;
 
-use super::fence;
-use crate::error::{external, wrong};
+use super::sandbox;
+use crate::error::{external, query_error};
 use crate::functions::{BUILT_IN, ONLY};
 
 /// Whether a subquery in `plan` still reads a row outside it.
@@ -70,7 +70,7 @@ pub fn is_lateral(plan: &LogicalPlan) -> bool {
 }
 
 fn unsupported<T>(what: &str) -> Result<T> {
-    let error = wrong(format!("a correlated subquery {what} is not supported"));
+    let error = query_error(format!("a correlated subquery {what} is not supported"));
     Err(external(error.help("write it as a join; for the latest row before a time, an ASOF JOIN")))
 }
 
@@ -126,9 +126,10 @@ fn one_value(term: &Expr, outside: &DFSchema, name: &str) -> Result<Option<Logic
     if !has_correlation(&own.subquery) {
         return Ok(None);
     }
-    let (rows, none) = (Builder::from(own.subquery.clone()), Vec::<Expr>::new());
-    let (first, all) =
-        (columns(own.subquery.schema()).next().unwrap_or_default(), count(lit(1)).alias("#all"));
+    let rows = Builder::from(own.subquery.clone());
+    let none = Vec::<Expr>::new();
+    let first = columns(own.subquery.schema()).next().unwrap_or_default();
+    let all = count(lit(1)).alias("#all");
     let not_if = |negated: bool, test: Expr| if negated { !test } else { test };
     let (rows, value) = match term {
         Expr::Exists(exists) => {
@@ -156,8 +157,9 @@ fn one_value(term: &Expr, outside: &DFSchema, name: &str) -> Result<Option<Logic
 
 /// An operator with one input, with a column of that input in place of each correlated subquery.
 fn subqueries(plan: LogicalPlan, count: &mut usize) -> Result<Transformed<LogicalPlan>> {
-    let (input, schema, names) =
-        (plan.inputs()[0].clone(), plan.schema().clone(), NamePreserver::new(&plan));
+    let input = plan.inputs()[0].clone();
+    let schema = plan.schema().clone();
+    let names = NamePreserver::new(&plan);
     let mut joined = input.clone();
     let replaced = plan.map_expressions(|expr| {
         let saved = names.save(&expr);
@@ -264,7 +266,7 @@ impl Domain {
         Builder::from(left)
             .join_detailed(right, kind, keys, test, NullEquality::NullEqualsNull)?
             .build()
-            .map(fence)
+            .map(sandbox)
     }
 
     fn inside(&self, expr: &Expr) -> Result<Expr> {
@@ -335,11 +337,11 @@ impl Domain {
                 input()?.sort(keys.collect::<Result<Vec<_>>>()?)?.build()
             }
             LogicalPlan::Limit(Limit { skip: None, fetch: None, .. }) => {
-                input()?.build().map(fence)
+                input()?.build().map(sandbox)
             }
             LogicalPlan::Limit(Limit { skip, fetch, .. }) => {
-                let (place, skip) =
-                    (named("#place"), skip.as_deref().cloned().unwrap_or(lit(0i64)));
+                let place = named("#place");
+                let skip = skip.as_deref().cloned().unwrap_or(lit(0i64));
                 let end =
                     fetch.as_deref().map(|fetch| place.clone().lt_eq(skip.clone() + fetch.clone()));
                 let rows = input()?.window([row_number()

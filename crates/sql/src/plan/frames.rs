@@ -7,7 +7,7 @@ use datafusion_expr::{ExprSchemable, WindowFrameBound, WindowFrameUnits};
 use thence_files::Result;
 use thence_kernels::Number;
 
-use crate::error::{Ours, external, wrong};
+use crate::error::{MapDataFusionError, external, query_error};
 use crate::functions::in_words;
 use crate::types::{self, INTERVAL};
 
@@ -28,13 +28,15 @@ pub fn settle(call: &mut WindowFunction, schema: &DFSchema) -> Planned<bool> {
         if let WindowFrameBound::Preceding(offset) | WindowFrameBound::Following(offset) = bound {
             has_offset |= !offset.is_null();
             if let ScalarValue::Utf8(Some(text)) = offset {
-                (*offset, has_changed) = (typed(text, &order).map_err(external)?, true);
+                *offset = typed(text, &order).map_err(external)?;
+                has_changed = true;
             }
         }
     }
     // With no offset the two units are the same, and DataFusion allows RANGE on only a few types.
     if !has_offset && !order.is_numeric() && !types::is_calendar(&order) {
-        (frame.units, has_changed) = (WindowFrameUnits::Groups, true);
+        frame.units = WindowFrameUnits::Groups;
+        has_changed = true;
     }
     Ok(has_changed)
 }
@@ -42,7 +44,7 @@ pub fn settle(call: &mut WindowFunction, schema: &DFSchema) -> Planned<bool> {
 /// The offset of a `RANGE` frame, as it was written, over rows that are sorted by this type.
 fn typed(text: &str, order: &DataType) -> Result<ScalarValue> {
     let negative = || {
-        wrong(format!("a frame's offset cannot be negative, as {text} is"))
+        query_error(format!("a frame's offset cannot be negative, as {text} is"))
             .help("write a positive one, and swap PRECEDING and FOLLOWING")
     };
     let interval = |span: IntervalMonthDayNano| {
@@ -52,8 +54,11 @@ fn typed(text: &str, order: &DataType) -> Result<ScalarValue> {
         Ok(ScalarValue::IntervalMonthDayNano(Some(span)))
     };
     let misfit = |cure: &str| {
-        wrong(format!("a RANGE frame over {} cannot be measured in {text}", types::name(order)))
-            .help(cure)
+        query_error(format!(
+            "a RANGE frame over {} cannot be measured in {text}",
+            types::name(order)
+        ))
+        .help(cure)
     };
     match text.trim().parse::<f64>() {
         Ok(number) if number < 0.0 || number.is_nan() => Err(negative()),
@@ -71,7 +76,7 @@ fn typed(text: &str, order: &DataType) -> Result<ScalarValue> {
             interval(IntervalMonthDayNano::new(0, days as i32, 0))
         }
         Err(_) if types::is_calendar(order) || order.is_null() => {
-            match ScalarValue::try_from_string(in_words(text), &INTERVAL).ours()? {
+            match ScalarValue::try_from_string(in_words(text), &INTERVAL).map_df_err()? {
                 ScalarValue::IntervalMonthDayNano(Some(span)) => interval(span),
                 _ => Err(misfit("give an INTERVAL")),
             }

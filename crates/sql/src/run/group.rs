@@ -20,11 +20,11 @@ use super::node::{Batches, Operator};
 use super::scan::BATCH_ROWS;
 use super::sorter::Sorter;
 use super::spool::{self, Spool};
-use super::{Batch, Cx, Job, Node, one_group};
+use super::{Batch, Node, QueryContext, ScanContext, one_group};
 
 /// Past either of these, buckets that fit the cache and use every core are the quicker way.
-pub(super) const MOST_GROUPS: usize = 1 << 19;
-const MOST_BYTES: usize = 256 << 20;
+pub(super) const MAX_GROUPS: usize = 1 << 19;
+const MAX_BYTES: usize = 256 << 20;
 
 pub struct Group {
     pub keys: Vec<usize>,
@@ -97,7 +97,8 @@ impl Group {
         if let [firsts, rest @ ..] = state {
             let firsts = &super::with_types(firsts, types)?;
             groups.ids.intern(&keys::whole(firsts.columns(), firsts.num_rows())?);
-            (groups.first_bytes, groups.firsts) = (batch_bytes(firsts), vec![firsts.clone()]);
+            groups.first_bytes = batch_bytes(firsts);
+            groups.firsts = vec![firsts.clone()];
             groups
                 .accumulations
                 .iter_mut()
@@ -123,16 +124,18 @@ impl Group {
     }
 
     /// Gives `sorter` the groups of these numbered rows. Each has its keys, its number, then its values.
-    fn deal<'a>(
+    fn partition_rows<'a>(
         &'a self,
         batches: Batches<'_, 'a>,
         (size, round): (Option<Size>, u64),
         sorter: &Sorter<'a>,
-        job: &'a Job,
+        job: &'a QueryContext,
     ) -> Result<()> {
-        let (limit, mut large) = (job.piece_bytes(), Vec::new());
+        let limit = job.piece_bytes();
+        let mut large = Vec::new();
         let count = spool::bucket_count(size, limit / 4);
-        let buckets = spool::deal(batches, |batch| self.whole_keys(batch), (count, round), job)?;
+        let buckets =
+            spool::partition_rows(batches, |batch| self.whole_keys(batch), (count, round), job)?;
         let group = |bucket| {
             let mut groups = self.start(false)?;
             for batch in buckets.read(bucket, limit / 8) {
@@ -156,7 +159,7 @@ impl Group {
             } else {
                 let (rows, bytes) = buckets.size(bucket);
                 let size = Some(Size { rows: rows as u64, bytes: bytes as u64 });
-                self.deal(
+                self.partition_rows(
                     then(spool::read(&buckets, bucket, limit / 4), |batch| Ok(batch.into())),
                     (size, round + 1),
                     sorter,
@@ -167,21 +170,31 @@ impl Group {
         Ok(())
     }
 
-    fn of_one(&self, buckets: &Buckets<'_>, bucket: usize, job: &Job) -> Result<Vec<ArrayRef>> {
+    fn of_one(
+        &self,
+        buckets: &Buckets<'_>,
+        bucket: usize,
+        job: &QueryContext,
+    ) -> Result<Vec<ArrayRef>> {
         self.aggregates
             .iter()
             .map(|aggregate| one_group::aggregate(aggregate, buckets, bucket, job))
             .collect()
     }
 
-    fn spill<'s, 'a>(&'a self, input: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (batches, number) = (spool::numbered(input.scan(cx.coarse(true))?), self.keys.len());
+    fn spill<'s, 'a>(
+        &'a self,
+        input: &'a Node,
+        cx: ScanContext<'s, 'a>,
+    ) -> Result<Batches<'s, 'a>> {
+        let batches = spool::numbered(input.scan(cx.coarse(true))?);
+        let number = self.keys.len();
         if self.keys.is_empty() {
             let values = self.of_one(&Spool::new(batches, cx.job)?.0, 0, cx.job)?;
             return Ok(ready([Ok(Batch::new(values, 1))].into_iter()));
         }
         let sorter = Sorter::new(cx.job, vec![(number, SortOptions::default())]);
-        self.deal(batches, (input.size, 0), &sorter, cx.job)?;
+        self.partition_rows(batches, (input.size, 0), &sorter, cx.job)?;
         Ok(then(sorter.finish()?, move |mut sorted: RecordBatch| {
             sorted.remove_column(number);
             Ok(sorted.into())
@@ -205,7 +218,8 @@ impl Groups {
         &mut self,
         Prepared { places, keys, firsts, .. }: &Prepared,
     ) -> Result<Vec<usize>> {
-        let (known, ids) = (self.count(), self.ids.intern(keys));
+        let known = self.count();
+        let ids = self.ids.intern(keys);
         if self.count() > known {
             self.firsts.push(filter_record_batch(firsts, &first_appearances(&ids, known))?);
             self.first_bytes += self.firsts.last().map_or(0, batch_bytes);
@@ -218,7 +232,8 @@ impl Groups {
         if prepared.places.is_empty() {
             return Ok(true);
         }
-        let (groups, count) = (self.number(&prepared)?, self.count());
+        let groups = self.number(&prepared)?;
+        let count = self.count();
         for (accumulation, values) in self.accumulations.iter_mut().zip(&prepared.values) {
             accumulation.add(values, &groups, count)?;
         }
@@ -234,7 +249,8 @@ impl Groups {
     pub fn state(&mut self) -> Result<Vec<RecordBatch>> {
         let Some(first) = self.firsts.first() else { return Ok(Vec::new()) };
         self.firsts = vec![concat_batches(first.schema_ref(), &self.firsts)?];
-        let (count, mut state) = (self.count(), self.firsts.clone());
+        let count = self.count();
+        let mut state = self.firsts.clone();
         for own in &mut self.accumulations {
             state.extend(own.state(count)?);
         }
@@ -244,7 +260,8 @@ impl Groups {
     /// `None` if there were no rows.
     pub fn finish(self) -> Result<Option<RecordBatch>> {
         let Some(first) = self.firsts.first() else { return Ok(None) };
-        let (count, keys) = (self.ids.count(), concat_batches(first.schema_ref(), &self.firsts)?);
+        let count = self.ids.count();
+        let keys = concat_batches(first.schema_ref(), &self.firsts)?;
         let values = self.accumulations.into_iter().map(|own| own.finish(count));
         record(keys.columns().iter().cloned().map(Ok).chain(values).collect::<Result<_>>()?, count)
             .map(Some)
@@ -261,7 +278,7 @@ pub(super) fn in_batches<'s, 'a>(all: RecordBatch) -> Batches<'s, 'a> {
 }
 
 impl Operator for Group {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         if self.spills.load(Ordering::Relaxed) {
             node.say("partitioned");
             return self.spill(&node.inputs[0], cx);
@@ -271,8 +288,8 @@ impl Operator for Group {
             .workers
             .run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.prepare(&batch, false)))
         {
-            if !groups.add(prepared?, cx.job.table_bytes().min(MOST_BYTES))?
-                || groups.ids.count() > MOST_GROUPS
+            if !groups.add(prepared?, cx.job.table_bytes().min(MAX_BYTES))?
+                || groups.ids.count() > MAX_GROUPS
             {
                 self.spills.store(true, Ordering::Relaxed);
                 return Err(Error::new(ErrorKind::Restart, "the groups outgrew memory"));
@@ -281,7 +298,7 @@ impl Operator for Group {
         let all = match groups.finish()? {
             Some(all) => all,
             None if self.keys.is_empty() => {
-                record(self.of_one(&Buckets::new(&cx.job.allowance), 0, cx.job)?, 1)?
+                record(self.of_one(&Buckets::new(&cx.job.spill_budget), 0, cx.job)?, 1)?
             }
             None => return Ok(ready(std::iter::empty())),
         };

@@ -26,7 +26,7 @@ use super::node::{Batches, Operator, flatten};
 use super::scan::BATCH_ROWS;
 use super::sorter::Sorter;
 use super::versions::Versions;
-use super::{Batch, Cx, Job, Node, spool};
+use super::{Batch, Node, QueryContext, ScanContext, spool};
 
 pub struct Join {
     pub kind: JoinType,
@@ -86,7 +86,7 @@ impl Join {
         &self,
         mut rights: Vec<RecordBatch>,
         node: &Node,
-        job: &Job,
+        job: &QueryContext,
     ) -> Result<(JoinTable, Facts)> {
         let facts = Facts::default();
         if rights.is_empty() {
@@ -96,7 +96,12 @@ impl Join {
         Ok((JoinTable::new(self, rights, job)?, facts))
     }
 
-    pub(super) fn load(&self, rights: Vec<RecordBatch>, node: &Node, job: &Job) -> Result<()> {
+    pub(super) fn load(
+        &self,
+        rights: Vec<RecordBatch>,
+        node: &Node,
+        job: &QueryContext,
+    ) -> Result<()> {
         if rights.iter().map(weight).sum::<usize>() > job.share.memory {
             return Err(too_large("the static side of a stream's join", "filter it first"));
         }
@@ -114,7 +119,7 @@ impl Join {
         right: Option<RecordBatch>,
         left: Batch<'a>,
         node: &Node,
-        job: &Job,
+        job: &QueryContext,
     ) -> Result<Batch<'a>> {
         self.once(&self.table(right.into_iter().collect(), node, job)?, left)
     }
@@ -149,7 +154,8 @@ impl Join {
         let (mut lefts, rights) = table.pairs(self, &left, &keys)?;
         lefts.iter().for_each(|&row| matched[row as usize] = true);
         if self.is_null_aware && facts.has_rows.load(Ordering::Relaxed) {
-            let (has_null, nulls) = (facts.has_null.load(Ordering::Relaxed), keys.nulls());
+            let has_null = facts.has_null.load(Ordering::Relaxed);
+            let nulls = keys.nulls();
             (0..left.rows).for_each(|row| {
                 matched[row] |= has_null || nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))
             });
@@ -169,10 +175,8 @@ impl Join {
                     .chain(rows(Some(false)).into_iter().map(|row| (row, None)));
                 let mut pairs: Vec<(u32, Option<u32>)> = pairs.collect();
                 pairs.sort_by_key(|&(row, _)| row);
-                (lefts, rights) = (
-                    pairs.iter().map(|pair| pair.0).collect(),
-                    pairs.iter().map(|pair| pair.1).collect(),
-                );
+                lefts = pairs.iter().map(|pair| pair.0).collect();
+                rights = pairs.iter().map(|pair| pair.1).collect();
             }
             _ if self.gives_right() => {}
             kind => {
@@ -216,11 +220,13 @@ impl Join {
         table: JoinTable,
         facts: Facts,
         node: &'a Node,
-        cx: Cx<'s, 'a>,
+        cx: ScanContext<'s, 'a>,
     ) -> Result<Batches<'s, 'a>> {
-        let (table, mut lefts) = (Arc::new(table), node.inputs[0].scan(cx)?);
+        let table = Arc::new(table);
+        let mut lefts = node.inputs[0].scan(cx)?;
         if table.fan_out > 2 {
-            let (table, most) = (table.clone(), most_pairs(node, cx.job));
+            let table = table.clone();
+            let most = most_pairs(node, cx.job);
             let cut = move |left: Batch<'a>| {
                 table.cuts(self, &left, most)?.into_iter().map(|rows| left.slice(rows)).collect()
             };
@@ -249,9 +255,11 @@ impl Join {
         &'a self,
         rights: Batches<'s, 'a>,
         node: &'a Node,
-        cx: Cx<'s, 'a>,
+        cx: ScanContext<'s, 'a>,
     ) -> Result<Batches<'s, 'a>> {
-        let (job, facts, width) = (cx.job, Facts::default(), node.outputs.len());
+        let job = cx.job;
+        let facts = Facts::default();
+        let width = node.outputs.len();
         let weighed = node.inputs[1].size.map(|mut size| {
             size.bytes += size.rows * INDEX_BYTES as u64;
             size
@@ -263,9 +271,9 @@ impl Join {
         };
         let right_keys =
             |right: &Batch<'a>| self.learn(&facts, right).and_then(|()| self.keys[1].read(right));
-        let rights = spool::deal(spool::numbered(rights), right_keys, (count, 0), job)?;
+        let rights = spool::partition_rows(spool::numbered(rights), right_keys, (count, 0), job)?;
         let lefts = spool::numbered(node.inputs[0].scan(cx.coarse(true))?);
-        let lefts = spool::deal(lefts, |left| self.keys[0].read(left), (count, 0), job)?;
+        let lefts = spool::partition_rows(lefts, |left| self.keys[0].read(left), (count, 0), job)?;
 
         let nulls_last = SortOptions::default().nulls_last();
         let sorter = Sorter::new(job, vec![(width, nulls_last), (width + 1, nulls_last)]);
@@ -283,7 +291,7 @@ impl Join {
         [lefts, rights]: [&Buckets<'_>; 2],
         bucket: usize,
         sorter: &Sorter<'_>,
-        (node, facts, job): (&Node, &Facts, &Job),
+        (node, facts, job): (&Node, &Facts, &QueryContext),
     ) -> Result<()> {
         let (rows, bytes) = rights.size(bucket);
         let mut limit = job.piece_bytes() / (1 + rows * INDEX_BYTES / bytes.max(1));
@@ -296,7 +304,8 @@ impl Join {
                     "one key of an as-of join with several events or a condition on both sides";
                 return Err(too_large(what, "add a key"));
             }
-            (_alone, limit) = ((bytes > limit).then(|| super::lock(&facts.large)), usize::MAX);
+            _alone = (bytes > limit).then(|| super::lock(&facts.large));
+            limit = usize::MAX;
         }
         let pieces = rights.pieces(bucket, limit);
         let mut matched = vec![false; lefts.size(bucket).0];
@@ -307,18 +316,17 @@ impl Join {
             let right = pieces
                 .get(index)
                 .map_or_else(|| nothing(&node.inputs[1], true), |piece| rights.load(piece))?;
-            let (last, table) = (right.num_columns() - 1, JoinTable::new(self, vec![right], job)?);
+            let last = right.num_columns() - 1;
+            let table = JoinTable::new(self, vec![right], job)?;
             let right_numbers = |rows: &UInt32Array| {
-                table.palette.take(last..last + 1, rows).map(|mut one| one.remove(0))
+                table.matched_rows.take(last..last + 1, rows).map(|mut one| one.remove(0))
             };
             let mut rest = &mut matched[..];
             for left in lefts.read(bucket, job.piece_bytes() / 4) {
                 let left = Batch::from(left?);
                 for rows in table.cuts(self, &left, most_pairs(node, job))? {
-                    let (left, own) = (
-                        left.slice(rows.clone())?,
-                        rest.split_off_mut(..rows.len()).expect("one for each row"),
-                    );
+                    let left = left.slice(rows.clone())?;
+                    let own = rest.split_off_mut(..rows.len()).expect("one for each row");
                     let numbers = left.array(left.columns.len() - 1)?;
                     let (batch, lefts, rights) =
                         self.probe(&table, left, own, index + 1 >= pieces.len(), facts)?;
@@ -341,21 +349,22 @@ impl Join {
     }
 }
 
-fn most_pairs(node: &Node, job: &Job) -> usize {
+fn most_pairs(node: &Node, job: &QueryContext) -> usize {
     (job.piece_bytes() / (32 * (node.outputs.len() + 2))).clamp(1, 2 * BATCH_ROWS)
 }
 
 impl Operator for Join {
-    fn step<'a>(&self, _: &Node, left: Batch<'a>, _: &Job) -> Result<Batch<'a>> {
+    fn step<'a>(&self, _: &Node, left: Batch<'a>, _: &QueryContext) -> Result<Batch<'a>> {
         self.once(self.loaded.get().expect("its right side has been loaded"), left)
     }
 
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let mut rights = cx
             .workers
             .run(then(node.inputs[1].scan(cx.coarse(true))?, |batch: Batch| batch.record()));
-        let (mut held, mut bytes, facts) =
-            (vec![nothing(&node.inputs[1], false)?], 0, Facts::default());
+        let mut held = vec![nothing(&node.inputs[1], false)?];
+        let mut bytes = 0;
+        let facts = Facts::default();
         while let Some(batch) = rights.next().transpose()? {
             self.learn(&facts, &batch.clone().into())?;
             bytes += weight(&batch);

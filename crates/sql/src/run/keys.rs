@@ -65,10 +65,10 @@ fn codes(batch: &Batch<'_>, column: usize, most: usize) -> Result<(Vec<u32>, usi
         Ok((codes, count + 1))
     };
     match &batch.columns[column] {
-        Column::Picked(palette, own, picks) if palette.arrays()[*own].len() <= most => {
+        Column::Picked(matched_rows, own, picks) if matched_rows.arrays()[*own].len() <= most => {
             return with_nulls(
                 picks.values().to_vec(),
-                palette.arrays()[*own].len(),
+                matched_rows.arrays()[*own].len(),
                 picks.nulls().cloned(),
             );
         }
@@ -120,13 +120,11 @@ pub fn distinct(
                 .for_each(|(group, code)| *group = *group * span as u32 + code);
             count *= span;
         } else {
-            let (mut table, pairs) = (
-                KeyTable::default(),
-                groups
-                    .iter()
-                    .zip(own)
-                    .map(|(&group, code)| i64::from(group) * span as i64 + i64::from(code)),
-            );
+            let mut table = KeyTable::default();
+            let pairs = groups
+                .iter()
+                .zip(own)
+                .map(|(&group, code)| i64::from(group) * span as i64 + i64::from(code));
             groups =
                 table.intern(&Keys::integers(arrow::array::Int64Array::from_iter_values(pairs)));
             count = table.count();
@@ -134,7 +132,8 @@ pub fn distinct(
     }
     let unmarked = marked.map(|own| !own);
     unmarked.iter().flat_map(BooleanBuffer::set_indices).for_each(|row| groups[row] = count as u32);
-    let (mut renumbered, mut heads) = (vec![NO_KEY; count + 1], Vec::new());
+    let mut renumbered = vec![NO_KEY; count + 1];
+    let mut heads = Vec::new();
     renumbered[count] = 0;
     for (row, group) in (0..).zip(&mut groups) {
         let own = &mut renumbered[*group as usize];
@@ -170,8 +169,8 @@ impl KeyColumns {
                 return Ok(Keys::from_array(&cast(coded.values(), &DataType::LargeBinary)?)
                     .with_codes(coded.keys().clone()));
             }
-            if let Column::Picked(palette, column, picks) = &batch.columns[only]
-                && let entries = &palette.arrays()[*column]
+            if let Column::Picked(matched_rows, column, picks) = &batch.columns[only]
+                && let entries = &matched_rows.arrays()[*column]
                 && entries.data_type().is_string()
                 && entries.null_count() == 0
                 && entries.len() <= batch.rows

@@ -11,22 +11,22 @@ use arrow::datatypes::UInt64Type;
 use datafusion_common::ScalarValue;
 use thence_files::{Buckets, Result, batch_of, ready, then};
 
-use super::Job;
+use super::QueryContext;
 use super::accumulation::{Accumulation, Aggregate};
 use super::job::too_large;
 use super::sorter::Sorter;
 use super::spool::numbers;
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 
 /// The bucket's rows are numbered.
 pub fn aggregate(
     aggregate: &Aggregate,
     buckets: &Buckets<'_>,
     bucket: usize,
-    job: &Job,
+    job: &QueryContext,
 ) -> Result<ArrayRef> {
-    let (mut whole, bytes) =
-        (aggregate.start(aggregate.is_distinct, false)?, job.piece_bytes() / 4);
+    let mut whole = aggregate.start(aggregate.is_distinct, false)?;
+    let bytes = job.piece_bytes() / 4;
     let name = aggregate.function.fun().name();
     let can_sort = aggregate.arguments.len() == 1
         && (aggregate.is_distinct != matches!(name, "median" | "mode"));
@@ -57,7 +57,8 @@ pub fn aggregate(
     };
     let values = then(ready(buckets.pieces(bucket, bytes).into_iter().map(Ok)), present);
     let sorter = Sorter::of(values, job, vec![(0, SortOptions::default())])?;
-    let (count, mut narrowed) = (sorter.rows(), aggregate.start(false, false)?);
+    let count = sorter.rows();
+    let mut narrowed = aggregate.start(false, false)?;
     job.pool.scope(|workers| {
         let sorted = workers.run(sorter.finish()?);
         match name {
@@ -84,8 +85,8 @@ fn middle(
     let mut first = 0;
     for batch in sorted {
         let batch = batch?;
-        let (start, end) =
-            (((count - 1) / 2).max(first), (count / 2 + 1).min(first + batch.num_rows()));
+        let start = ((count - 1) / 2).max(first);
+        let end = (count / 2 + 1).min(first + batch.num_rows());
         if start < end {
             give(batch.column(0).slice(start - first, end - start), to)?;
         }
@@ -104,7 +105,7 @@ fn runs(
     for batch in sorted {
         let batch = batch?;
         let values = crate::order::sort_form(batch.column(0))?;
-        let value = |row| ScalarValue::try_from_array(&values, row).ours();
+        let value = |row| ScalarValue::try_from_array(&values, row).map_df_err();
         let goes_on = last.replace(value(batch.num_rows() - 1)?) == Some(value(0)?);
         let ranges = partition(std::slice::from_ref(&values))?.ranges();
         let heads: UInt32Array = ranges.iter().map(|run| run.start as u32).collect();
@@ -138,7 +139,8 @@ fn commonest(
     to: &mut Accumulation,
 ) -> Result<()> {
     // A run's standing is its length, then how early it first appears.
-    let (mut standing, mut best) = ((0, 0), None);
+    let mut standing = (0, 0);
+    let mut best = None;
     runs(sorted, |heads, lengths, goes_on| {
         let firsts = numbers(&heads).as_primitive::<UInt64Type>().values();
         for (run, (length, first)) in lengths.into_iter().zip(firsts).enumerate() {

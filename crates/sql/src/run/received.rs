@@ -15,7 +15,7 @@ use thence_files::{Result, ready, then};
 use super::expression::exactly;
 use super::node::{Batches, Operator, Output};
 use super::rows::Project;
-use super::{Batch, Column, Cx, Job, Node, lock};
+use super::{Batch, Column, Node, QueryContext, ScanContext, lock};
 
 /// What a task tells the client.
 #[derive(Default, Serialize, Deserialize)]
@@ -41,7 +41,7 @@ impl Said {
 
     pub fn into_notices(self) -> Vec<String> {
         Vec::from_iter(std::collections::BTreeSet::from_iter(
-            self.notices.into_iter().chain(Job::tallied(&self.tallies)),
+            self.notices.into_iter().chain(QueryContext::tallied(&self.tallies)),
         ))
     }
 }
@@ -98,8 +98,9 @@ impl Received {
     }
 
     pub(super) fn node(self: Arc<Self>, columns: Vec<usize>) -> Node {
-        let (label, outputs, size) =
-            (self.label.clone(), self.outputs.clone(), self.inbox.get().map(|own| own.size));
+        let label = self.label.clone();
+        let outputs = self.outputs.clone();
+        let size = self.inbox.get().map(|own| own.size);
         Project::pick(Node::new(label, self, Vec::new(), outputs).sized(size), columns)
     }
 }
@@ -111,7 +112,7 @@ impl TableSource for Received {
 }
 
 impl Operator for Arc<Received> {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let batches = match (&self.delivery, self.inbox.get()) {
             (Some(delivery), _) => delivery.run()?.rows(self.arrival),
             (_, inbox) => inbox.expect("the task has filled it").rows(self.arrival),
@@ -124,7 +125,8 @@ impl Operator for Arc<Received> {
         };
         let mut batches = batches.peekable();
         let runs = std::iter::from_fn(move || {
-            let (mut run, mut bytes) = (vec![batches.next()?], 0);
+            let mut run = vec![batches.next()?];
+            let mut bytes = 0;
             while let Some(next) = batches.next_if(|own| {
                 own.as_ref().is_ok_and(|own| {
                     bytes += thence_files::batch_bytes(own);
@@ -168,7 +170,7 @@ impl Operator for Arc<Received> {
     }
 }
 
-impl Job {
+impl QueryContext {
     pub(super) fn said(&self, notices: Vec<String>) -> Said {
         Said { notices, tallies: lock(&self.tallies).clone(), written: 0 }
     }

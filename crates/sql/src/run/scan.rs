@@ -14,8 +14,8 @@ use thence_files::{Resources, Result, ready, then};
 use self::cells::{typed, with_days_ended};
 use super::batch::{Column, Lineage};
 use super::node::{Batches, Operator, Output};
-use super::{Batch, Cx, Node, Rejected, lock};
-use crate::inputs::{FileTable, Reading};
+use super::{Batch, Node, Rejected, ScanContext, lock};
+use crate::inputs::{ColumnReading, FileTable};
 use crate::plan::Series;
 
 /// The rows in a batch that no file has cut.
@@ -47,7 +47,7 @@ impl Scan {
             .filter(|_| scan.file.share.is_none())
             .map(|codec| table.copyable(scanned, (scanned, scan.part_size(true)), codec));
         let output = |(place, &column): (usize, &usize)| {
-            let Reading { column, data_type, spelling, .. } = &readings[column];
+            let ColumnReading { column, data_type, spelling, .. } = &readings[column];
             let origin = spelling.is_none().then(|| table.columns()[*column].clone());
             let is_copyable = origin.is_some() && copyable.as_ref().is_some_and(|all| all[place]);
             Output { data_type: data_type.clone(), origin, is_copyable }
@@ -55,8 +55,8 @@ impl Scan {
         let outputs = columns.iter().enumerate().map(output).collect();
         let names: Vec<&str> =
             scanned.iter().map(|&column| table.columns()[column].name()).collect();
-        let (label, size) =
-            (format!("Scan {}: {}", table.name(), names.join(", ")), table.size(scanned));
+        let label = format!("Scan {}: {}", table.name(), names.join(", "));
+        let size = table.size(scanned);
         let tasks = scan.file.share.map_or(1, |own| own.count as u64);
         let size = Size { rows: size.rows.div_ceil(tasks), bytes: size.bytes.div_ceil(tasks) };
         let notices =
@@ -74,7 +74,7 @@ impl Scan {
 /// the rest can wait.
 pub fn read_part<'a>(
     part: Part<'a>,
-    columns: &[(usize, &Reading)],
+    columns: &[(usize, &ColumnReading)],
     aside: Option<&Mutex<Rejected>>,
 ) -> Result<Batch<'a>> {
     part.unreadable().try_for_each(|row| {
@@ -95,7 +95,7 @@ pub fn read_part<'a>(
             continue;
         }
         // Times that have been parsed for the query need not be parsed again for a table.
-        let is_parsed = |(other, first): &(usize, &Reading)| {
+        let is_parsed = |(other, first): &(usize, &ColumnReading)| {
             *other == column && first.data_type == reading.data_type && !first.ends_days
         };
         let parsed =
@@ -118,8 +118,9 @@ pub fn read_part<'a>(
 }
 
 impl Operator for Scan {
-    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (table, job) = (&self.file.table, cx.job);
+    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let table = &self.file.table;
+        let job = cx.job;
         let slices = table.scan_share(&self.scanned, self.part_size(cx.coarse), self.file.share);
         let first = self.file.share.map_or(0, |own| own.index << 32);
         let numbered = (first..).zip(slices).map(|(index, slice)| Ok((index, slice?)));
@@ -150,8 +151,9 @@ impl Count {
 }
 
 impl Operator for Count {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (Series { start, step, rows }, job) = (self.0, cx.job);
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let Series { start, step, rows } = self.0;
+        let job = cx.job;
         let most = (job.piece_bytes() / 64).clamp(1, BATCH_ROWS);
         Ok(then(ready((0..rows).step_by(most).map(Ok)), move |first: u64| {
             let places = first..rows.min(first.saturating_add(most as u64));
@@ -169,7 +171,7 @@ impl Operator for Count {
 pub struct Literal(pub RecordBatch);
 
 impl Operator for Literal {
-    fn scan<'s, 'a>(&'a self, _: &'a Node, _: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, _: &'a Node, _: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         Ok(ready([Ok(self.0.clone().into())].into_iter()))
     }
 }

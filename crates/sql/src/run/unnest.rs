@@ -14,7 +14,7 @@ use super::expression::exactly;
 use super::node::{Batches, Operator};
 use super::rows::conform;
 use super::scan::BATCH_ROWS;
-use super::{Batch, Cx, Node};
+use super::{Batch, Node, ScanContext};
 
 pub struct Unnest {
     pub lists: Vec<usize>,
@@ -54,20 +54,24 @@ impl Unnest {
 
     /// Pieces of a batch that each give a batch of the usual size.
     fn cut<'a>(&self, batch: Batch<'a>) -> Result<Vec<Batch<'a>>> {
-        let (mut pieces, mut start, mut count) = (Vec::new(), 0, 0);
+        let mut pieces = Vec::new();
+        let mut start = 0;
+        let mut count = 0;
         for (row, length) in self.lengths(&batch)?.into_iter().enumerate() {
             if length > BATCH_ROWS {
                 if start < row {
                     pieces.push(batch.slice(start..row)?);
                 }
                 pieces.extend(self.cut_lists(&batch.slice(row..row + 1)?, length)?);
-                (start, count) = (row + 1, 0);
+                start = row + 1;
+                count = 0;
                 continue;
             }
             count += length;
             if count >= BATCH_ROWS || row + 1 == batch.rows {
                 pieces.push(batch.slice(start..row + 1)?);
-                (start, count) = (row + 1, 0);
+                start = row + 1;
+                count = 0;
             }
         }
         Ok(pieces)
@@ -97,7 +101,8 @@ impl Unnest {
     }
 
     fn unnest<'a>(&self, mut batch: Batch<'a>) -> Result<Batch<'a>> {
-        let (lists, lengths) = (self.lists(&batch)?, self.lengths(&batch)?);
+        let lists = self.lists(&batch)?;
+        let lengths = self.lengths(&batch)?;
         self.lists.iter().for_each(|&column| batch.columns[column] = Column::absent(batch.rows));
         let rows: UInt32Array = (0u32..)
             .zip(&lengths)
@@ -126,13 +131,18 @@ impl Unnest {
 }
 
 impl Operator for Unnest {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let cut =
             cx.workers.run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.cut(batch)));
         Ok(then(ready(super::node::flatten(cut)), |batch| conform(self.unnest(batch)?, node)))
     }
 
-    fn step<'a>(&self, node: &Node, batch: Batch<'a>, _: &super::Job) -> Result<Batch<'a>> {
+    fn step<'a>(
+        &self,
+        node: &Node,
+        batch: Batch<'a>,
+        _: &super::QueryContext,
+    ) -> Result<Batch<'a>> {
         conform(self.unnest(batch)?, node)
     }
 }

@@ -21,11 +21,11 @@ use self::transactions::Effect;
 use crate::bind::{self, Bound, Environment};
 use crate::catalog::Catalog;
 use crate::cluster::{self, Client, Remote};
-use crate::error::{Point, in_sql_words, wrong};
+use crate::error::{Point, in_sql_words, query_error};
 use crate::inputs::{Inputs, Opener, Request, Stdin};
 use crate::run::{self, Engine, Rejects};
 use crate::syntax::{Command, Statement};
-use crate::tables::{self, Keeper, Loader, Retry};
+use crate::tables::{self, Loader, Maintenance, Retry};
 use crate::{Caller, Planner, functions, plan};
 
 pub struct Session {
@@ -73,7 +73,8 @@ impl Session {
 
     /// From now on its plans are those of a stream.
     pub fn go_live(&mut self, opener: Arc<dyn Opener>, sets_aside: bool) {
-        (self.live, self.streams) = (Some((opener, sets_aside)), true);
+        self.live = Some((opener, sets_aside));
+        self.streams = true;
     }
 
     pub fn resources(&self) -> &Resources {
@@ -160,7 +161,7 @@ impl Session {
             Command::Copy { query, path, options } => {
                 self.pool
                     .resources
-                    .fence
+                    .sandbox
                     .iter()
                     .try_for_each(|own| own.may_write(path.as_ref()))?;
                 return self.write(query, &copy_options(path, options)?);
@@ -207,7 +208,9 @@ impl Session {
     fn storing(&mut self, work: impl Fn(&Environment) -> Result<Outcome>) -> Result<Outcome> {
         let planner = self.planner(Extent::Sample)?;
         let outcome = planner.attempt(|| {
-            self.rejects.iter().try_for_each(|own| planner.check_spares(&own.output))?;
+            self.rejects
+                .iter()
+                .try_for_each(|own| planner.refuse_overwriting_input(&own.output))?;
             work(&planner.0)
         })?;
         self.noticed(outcome, &planner)
@@ -223,7 +226,8 @@ impl Session {
         let load = |environment: &Environment| {
             let loader = Loader::new(environment.table(&Ident::new(table))?, environment)?;
             // Text is read as the table's types, so that no guess loses a leading zero.
-            let (mut rows, layout) = (rows.clone(), loader.snapshot.layout());
+            let mut rows = rows.clone();
+            let layout = loader.snapshot.layout();
             if let Some(upload) = &rows.upload {
                 let names = upload.table(&rows.path, &rows.options, &environment.engine.pool)?;
                 let typed = |own: &thence_files::input::Column| {
@@ -247,8 +251,11 @@ impl Session {
     }
 
     /// What runs the tasks of the table in this folder.
-    pub fn keeper(&self, folder: &str) -> Result<Keeper> {
-        Keeper::new(self.catalog.database()?.store.table(folder), &self.planner(Extent::Sample)?.0)
+    pub fn maintenance(&self, folder: &str) -> Result<Maintenance> {
+        Maintenance::new(
+            self.catalog.database()?.store.table(folder),
+            &self.planner(Extent::Sample)?.0,
+        )
     }
 
     /// What a checkpoint knows a statement by. See `Catalog::describe`.
@@ -265,14 +272,12 @@ impl Session {
             self.rejects.is_some() || self.live.as_ref().is_some_and(|(_, sets_aside)| *sets_aside),
             !self.streams,
         );
-        let (mut catalog, inputs) = (
-            self.catalog.resolved()?,
-            Arc::new(Inputs::new(
-                extent,
-                self.stdin.clone(),
-                self.live.clone().map(|(opener, _)| opener),
-            )),
-        );
+        let mut catalog = self.catalog.resolved()?;
+        let inputs = Arc::new(Inputs::new(
+            extent,
+            self.stdin.clone(),
+            self.live.clone().map(|(opener, _)| opener),
+        ));
         // A stream may run for ever, so it keeps only the tables that it reads.
         catalog.lease.take_if(|_| self.live.is_some());
         if let Some((cluster, (sql, names, now))) = catalog.cluster.clone().zip(self.sent.clone()) {
@@ -317,7 +322,7 @@ impl Session {
             output.into_iter().chain(self.rejects.as_ref().map(|rejects| &rejects.output));
         let outcome = planner.attempt(|| {
             let (plan, notices) = bind::optimized(query, &planner.0)?;
-            outputs.clone().try_for_each(|output| inputs.check_spares(output))?;
+            outputs.clone().try_for_each(|output| inputs.refuse_overwriting_input(output))?;
             let mut outcome = work(plan, engine)?;
             outcome.notices.extend(notices.into_iter().filter(|_| outcome.rows.is_some()));
             Ok(outcome)
@@ -341,7 +346,7 @@ impl Session {
 /// Whether to go on and create `name`.
 pub(crate) fn is_free(name: &Ident, replace: Option<bool>, is_taken: bool) -> Result<bool> {
     if is_taken && replace.is_none() {
-        return Err(wrong(format!("{name} exists already"))
+        return Err(query_error(format!("{name} exists already"))
             .help("write CREATE OR REPLACE")
             .point(name.span));
     }
@@ -349,7 +354,8 @@ pub(crate) fn is_free(name: &Ident, replace: Option<bool>, is_taken: bool) -> Re
 }
 
 fn copy_options(path: &str, options: &[(Ident, String)]) -> Result<WriteOptions> {
-    let (mut format, mut compression) = (None, None);
+    let mut format = None;
+    let mut compression = None;
     for (name, value) in options {
         match (name.value.to_lowercase().as_str(), value.to_lowercase().as_str()) {
             ("format", "csv") => format = format.or(Some(OutputFormat::Csv)),
@@ -365,7 +371,7 @@ fn copy_options(path: &str, options: &[(Ident, String)]) -> Result<WriteOptions>
             ("header", "true") | ("delimiter" | "sep", ",") => {}
             _ => {
                 let help = "COPY takes FORMAT csv|tsv|parquet|jsonl|arrow and COMPRESSION snappy|zstd|none";
-                return Err(wrong(format!("cannot write with {name} {value}"))
+                return Err(query_error(format!("cannot write with {name} {value}"))
                     .help(help)
                     .point(name.span));
             }
@@ -375,7 +381,7 @@ fn copy_options(path: &str, options: &[(Ident, String)]) -> Result<WriteOptions>
     let options = WriteOptions::new(target, format, compression)?;
     if compression.is_some_and(|given| given != options.compression.unwrap_or(Compression::None)) {
         return Err(
-            wrong("text is compressed as its name says").help("end the name in .gz or .zst")
+            query_error("text is compressed as its name says").help("end the name in .gz or .zst")
         );
     }
     Ok(options)

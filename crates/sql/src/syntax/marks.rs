@@ -24,7 +24,7 @@ use sqlparser::tokenizer::{Span, Token, TokenWithSpan};
 use thence_files::Result;
 
 use super::{parser, syntax_error, tokenize};
-use crate::error::{Point, wrong};
+use crate::error::{Point, query_error};
 
 pub const ASOF: &str = "asof";
 pub const POSITIONAL: &str = "positional";
@@ -102,7 +102,8 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
             continue;
         };
         // sqlparser reads CLUSTER BY before these.
-        let (clauses, mut place) = (["SELECT", "HAVING", "WINDOW", "QUALIFY"], at);
+        let clauses = ["SELECT", "HAVING", "WINDOW", "QUALIFY"];
+        let mut place = at;
         while let earlier = last_of(&tokens[..place], &clauses)
             && earlier < place
             && says_any(&tokens[earlier..], &clauses[1..])
@@ -185,7 +186,8 @@ fn trigger(rest: &Tokens, follows: bool) -> Result<Respelled> {
     if !says_any(rest, &["TRIGGER ON WATERMARK", "TRIGGER ON END", "TRIGGER COUNTING"]) || follows {
         return Ok(None);
     }
-    let (span, mut at) = (rest[0].span, 0);
+    let span = rest[0].span;
+    let mut at = 0;
     let [mut on_watermark, mut counting] = [(); 2].map(|()| spell("false", "", &[], span));
     while at == 0
         || rest.get(at).is_some_and(|own| own.token == Token::Comma || says(&rest[at..], "TRIGGER"))
@@ -202,7 +204,7 @@ fn trigger(rest: &Tokens, follows: bool) -> Result<Respelled> {
             counting = vec![next[1].clone()];
             2
         } else {
-            let error = wrong("a trigger is ON WATERMARK, COUNTING n or ON END OF STREAM")
+            let error = query_error("a trigger is ON WATERMARK, COUNTING n or ON END OF STREAM")
                 .help("n is a positive whole number");
             return Err(error.point(next.first().map_or(span, |own| own.span)));
         };
@@ -240,7 +242,7 @@ fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
             .get(1)
             .is_some_and(|next| is_value(&next.token) || matches!(next.token, LParen | Minus));
     if is_operand || !follows_asof(before) {
-        let misplaced = wrong("LATEST BY belongs after the ON of an ASOF JOIN").point(span);
+        let misplaced = query_error("LATEST BY belongs after the ON of an ASOF JOIN").point(span);
         return if name == LATEST_BY { Err(misplaced) } else { Ok(None) };
     }
     let words = name.split(' ').count();
@@ -342,7 +344,9 @@ fn pivot(before: &Tokens, rest: &Tokens) -> Respelled {
     if on == length {
         return None;
     }
-    let (end, source, span) = (find(on, &["ORDER BY", "LIMIT"]), &rest[1..on], rest[0].span);
+    let end = find(on, &["ORDER BY", "LIMIT"]);
+    let source = &rest[1..on];
+    let span = rest[0].span;
     let part = |start: usize, stop: usize, default| match &rest[start.min(stop)..stop] {
         [] => spell(default, "", &[], span),
         given => given.to_vec(),
@@ -350,7 +354,8 @@ fn pivot(before: &Tokens, rest: &Tokens) -> Respelled {
     if says(rest, "UNPIVOT") {
         let into = find(on, &["INTO NAME"]).min(end);
         let value = find(into + 3, &["VALUE", "VALUES"]).min(end);
-        let (name, value) = (part(into + 2, value, "name"), part(value + 1, end, "value"));
+        let name = part(into + 2, value, "name");
+        let value = part(value + 1, end, "value");
         let mut columns = part(on + 1, into, ")");
         if columns[0].token == Token::Mul {
             columns = spell("COLUMNS ( ? )", "", &[&columns], span);
@@ -364,8 +369,8 @@ fn pivot(before: &Tokens, rest: &Tokens) -> Respelled {
     let group = find(on, &["GROUP BY"]).min(end);
     let using = find(on, &["USING"]).min(group);
     let listed = find(on, &["IN ("]).min(using);
-    let (aggregates, values) =
-        (part(using + 1, group, "count ( * )"), part(listed + 1, using, "( ANY )"));
+    let aggregates = part(using + 1, group, "count ( * )");
+    let values = part(listed + 1, using, "( ANY )");
     let parts = [source, &aggregates, &part(on + 1, listed, ")"), &values];
     let mut respelled = spell("SELECT * FROM ? PIVOT ( ? FOR ( ? ) IN ? )", "", &parts, span);
     if group < end {

@@ -7,7 +7,7 @@ use thence_files::Result;
 
 use super::marks::{says, says_any};
 use super::tokenize;
-use crate::error::{Point, wrong};
+use crate::error::{Point, query_error};
 
 #[derive(Clone, Debug)]
 pub enum Parameter {
@@ -97,7 +97,8 @@ pub(super) fn substitute(
     parameters: &Parameters,
     values: &mut Vec<(sqlparser::tokenizer::Span, String)>,
 ) -> Result<Vec<TokenWithSpan>> {
-    let (mut filled, mut unnamed) = (Vec::<TokenWithSpan>::with_capacity(tokens.len()), 0);
+    let mut filled = Vec::<TokenWithSpan>::with_capacity(tokens.len());
+    let mut unnamed = 0;
     let mut rest = tokens.into_iter();
     while let Some(token) = rest.next() {
         let Token::Placeholder(written) = &token.token else {
@@ -107,7 +108,7 @@ pub(super) fn substitute(
         unnamed += usize::from(written == "?");
         let name = if written == "?" { unnamed.to_string() } else { written[1..].to_owned() };
         let missing = || {
-            wrong(format!("there is no value for {written}"))
+            query_error(format!("there is no value for {written}"))
                 .help("pass one in params, or write it in the query")
         };
         let value = parameters.get(&name).ok_or_else(missing).point(token.span)?;
@@ -126,7 +127,7 @@ pub(super) fn substitute(
         }
     }
     if unnamed > 0 && parameters.contains_key(&(unnamed + 1).to_string()) {
-        return Err(wrong(format!(
+        return Err(query_error(format!(
             "there are more values than the {unnamed} that the query asks for"
         ))
         .help("give one for each ?"));

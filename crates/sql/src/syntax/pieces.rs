@@ -5,7 +5,7 @@ use thence_files::Result;
 
 use super::{tokenize, word};
 
-pub struct Piece {
+pub struct StatementText {
     pub text: String,
     /// The characters before it.
     pub start: usize,
@@ -15,11 +15,15 @@ pub struct Piece {
     pub parameters: usize,
 }
 
-pub fn pieces(text: &str) -> Result<Vec<Piece>> {
-    let (tokens, mut all) = (tokenize(text)?, Vec::new());
-    let (mut rest, mut here, mut start) = (text, Location::new(1, 1), 0);
+pub fn pieces(text: &str) -> Result<Vec<StatementText>> {
+    let tokens = tokenize(text)?;
+    let mut all = Vec::new();
+    let mut rest = text;
+    let mut here = Location::new(1, 1);
+    let mut start = 0;
     for tokens in tokens.split_inclusive(|own| own.token == Token::SemiColon) {
-        let (last, mut count) = (&tokens[tokens.len() - 1], 0);
+        let last = &tokens[tokens.len() - 1];
+        let mut count = 0;
         let end = rest.find(|own| {
             let is_there = here >= last.span.end;
             if !is_there {
@@ -39,7 +43,7 @@ pub fn pieces(text: &str) -> Result<Vec<Piece>> {
         let parameters =
             words.iter().filter_map(|own| own.strip_prefix('$')?.parse().ok()).max().unwrap_or(0);
         if !words.is_empty() {
-            all.push(Piece { text: own.to_owned(), start, words, parameters });
+            all.push(StatementText { text: own.to_owned(), start, words, parameters });
         }
         start += count;
     }

@@ -14,17 +14,17 @@ use thence_index::{Fold, Value};
 use thence_store::{Claim, Drafts, Label, Partition, Segment, Tier, Timeline};
 
 use super::digests::Unseen;
-use super::keeper::Made;
+use super::maintenance::Made;
 use super::shape::named;
-use super::{Keeper, Shape, Snapshot};
-use crate::error::{Ours, wrong};
+use super::{Maintenance, Shape, Snapshot};
+use crate::error::{MapDataFusionError, query_error};
 use crate::functions;
 
 type Planned = datafusion_common::Result<LogicalPlanBuilder>;
 
 impl Snapshot {
     pub(super) fn timeline(&self) -> Result<Timeline> {
-        self.layout().settings.time.ok_or_else(|| wrong("the table no longer has a time"))
+        self.layout().settings.time.ok_or_else(|| query_error("the table no longer has a time"))
     }
 
     /// Ticks as a value of the time column, or the nearest that it can hold.
@@ -39,11 +39,11 @@ impl Snapshot {
             &Value::array(&[Value::Whole(ticks.clamp(-most - 1, most))], data_type)?,
             0,
         )
-        .ours()
+        .map_df_err()
     }
 
     pub(super) fn time_as_text(&self, ticks: i128) -> Result<String> {
-        let text = to_text(&self.time(ticks)?.to_array().ours()?)?;
+        let text = to_text(&self.time(ticks)?.to_array().map_df_err()?)?;
         Ok(text.as_string::<i32>().value(0).to_owned())
     }
 
@@ -86,7 +86,8 @@ impl Merge<'_> {
 
     /// One row for each value of the columns that have no fold.
     fn grouped(&self, rows: LogicalPlanBuilder, folds: &[(Fold, usize)]) -> Planned {
-        let (shape, alias) = (self.0, |own: usize| format!("the merged {}", self.0.name(own)));
+        let shape = self.0;
+        let alias = |own: usize| format!("the merged {}", self.0.name(own));
         let is_folded = |own: usize| folds.iter().any(|(_, column)| *column == own);
         let aggregate = |&(fold, own): &(Fold, usize)| {
             let function = match fold {
@@ -111,9 +112,11 @@ impl Merge<'_> {
 
     /// Of equal rows the last stays, and a row that is rolled up stands where its first did.
     fn merged(&self, fresh: LogicalPlanBuilder, old: LogicalPlanBuilder) -> Planned {
-        let (settings, ordinal) = (&self.0.layout.settings, self.0.layout.ordinal());
+        let settings = &self.0.layout.settings;
+        let ordinal = self.0.layout.ordinal();
         let plain = |rows| self.columns(rows, |own| self.0.column(own));
-        let (mut fresh, last) = (plain(fresh)?, [(Fold::Max, ordinal)]);
+        let mut fresh = plain(fresh)?;
+        let last = [(Fold::Max, ordinal)];
         if settings.dedups && settings.rollup.is_some() {
             fresh = self.grouped(fresh, &last)?;
         }
@@ -134,10 +137,8 @@ pub(super) fn runs(
     let width = batch.num_columns() - 2;
     let [windows, numbers] =
         [width, width + 1].map(|own| batch.column(own).as_primitive::<Int64Type>());
-    let (rows, edges) = (
-        batch.project(&(0..width).collect::<Vec<_>>())?,
-        arrow::compute::partition(&batch.columns()[width..])?,
-    );
+    let rows = batch.project(&(0..width).collect::<Vec<_>>())?;
+    let edges = arrow::compute::partition(&batch.columns()[width..])?;
     let run = |run: Range<usize>| {
         let partition = partition
             .map(|own| Partition { number: numbers.value(run.start) as u32, ..own.clone() });
@@ -146,7 +147,7 @@ pub(super) fn runs(
     Ok(edges.ranges().into_iter().map(run).collect())
 }
 
-impl Keeper {
+impl Maintenance {
     pub(super) fn moved(
         &self,
         drafts: &Drafts<'_>,
@@ -154,17 +155,15 @@ impl Keeper {
         inputs: &[Arc<Segment>],
         before: i128,
     ) -> Result<Made> {
-        let (shape, layout, time, is_due) = (
-            &snapshot.shape,
-            snapshot.layout(),
-            snapshot.timeline()?,
-            snapshot.time_is_under(before)?,
-        );
-        let (settings, due) =
-            (&layout.settings, snapshot.rows(inputs, false)?.filter(is_due.clone()).ours()?);
+        let shape = &snapshot.shape;
+        let layout = snapshot.layout();
+        let time = snapshot.timeline()?;
+        let is_due = snapshot.time_is_under(before)?;
+        let settings = &layout.settings;
+        let due = snapshot.rows(inputs, false)?.filter(is_due.clone()).map_df_err()?;
         let window = snapshot.window()?;
-        let mut starts =
-            self.numbers(due.clone().aggregate([window.clone()], Vec::<Expr>::new()).ours()?)?;
+        let mut starts = self
+            .numbers(due.clone().aggregate([window.clone()], Vec::<Expr>::new()).map_df_err()?)?;
         starts.sort_unstable();
         let claim = Claim {
             layout,
@@ -174,10 +173,12 @@ impl Keeper {
         let also: Vec<_> =
             snapshot.manifest.segments.iter().filter(|own| claim.covers(own)).cloned().collect();
 
-        let (mut fresh, mut dropped, old) = (due.clone(), 0, snapshot.rows(&also, false)?);
+        let mut fresh = due.clone();
+        let mut dropped = 0;
+        let old = snapshot.rows(&also, false)?;
         if let Some(keep) = &shape.keep {
-            dropped = self.count(due.filter(keep.clone().is_not_true()).ours()?)?;
-            fresh = fresh.filter(keep.clone()).ours()?;
+            dropped = self.count(due.filter(keep.clone().is_not_true()).map_df_err()?)?;
+            fresh = fresh.filter(keep.clone()).map_df_err()?;
         }
         let windows = claim.periods.unwrap_or_default();
         let Unseen { rows: fresh, digests, old_digests } =
@@ -188,10 +189,10 @@ impl Keeper {
                     Merge(shape, time)
                         .merged(fresh, old)
                         .and_then(LogicalPlanBuilder::build)
-                        .ours()?,
+                        .map_df_err()?,
                 )?
                 .into(),
-            false => old.union(fresh.build().ours()?).ours()?,
+            false => old.union(fresh.build().map_df_err()?).map_df_err()?,
         };
 
         let partition = settings.partition.map(|(column, count)| {
@@ -211,13 +212,13 @@ impl Keeper {
             .map(|own| own.sort(true, false));
         let sorted = LogicalPlanBuilder::project(merged, columns)
             .and_then(|own| own.sort(keys.collect::<Vec<_>>()))
-            .ours()?;
+            .map_df_err()?;
         let created = inputs.iter().chain(&also).map(|own| own.created).min().unwrap_or(0);
         let like = Segment { tier: Tier::Realtime, created, ..Segment::default() };
         let mut segments = self.write(
             drafts,
             snapshot,
-            snapshot.rows(inputs, true)?.filter(is_due.is_not_true()).ours()?,
+            snapshot.rows(inputs, true)?.filter(is_due.is_not_true()).map_df_err()?,
             like.clone(),
         )?;
         let like = Segment { tier: Tier::Offline, sorted_by: layout.keys(&order), ..like };

@@ -13,7 +13,7 @@ use thence_store::{Definition, Layout, Object, Settings};
 
 use super::Stored;
 use crate::bind::{self, Environment};
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::run::Expression;
 use crate::source::Declared;
 use crate::syntax::terms;
@@ -51,8 +51,11 @@ pub fn bound(
     let expr = bind::row_expression(terms::stored(text)?, schema, environment)?;
     let check = |term: &Expr| match term {
         Expr::ScalarFunction(call) if is_volatile(&call.func) && !may_vary => Some(
-            wrong(format!("{}() is volatile: it would give another value each time", call.name()))
-                .help("give a plain column that DEFAULT, or compute it in the INSERT"),
+            query_error(format!(
+                "{}() is volatile: it would give another value each time",
+                call.name()
+            ))
+            .help("give a plain column that DEFAULT, or compute it in the INSERT"),
         ),
         Expr::AggregateFunction(_)
         | Expr::WindowFunction(_)
@@ -61,15 +64,15 @@ pub fn bound(
         | Expr::InSubquery(_)
         | Expr::Exists(_)
         | Expr::SetComparison(_) => Some(
-            wrong("it can use only its own row")
+            query_error("it can use only its own row")
                 .help("put aggregates, windows and subqueries in a view"),
         ),
         _ => None,
     };
     let mut refusal = None;
-    expr.exists(|term| Ok(check(term).map(|own| refusal = Some(own)).is_some())).ours()?;
+    expr.exists(|term| Ok(check(term).map(|own| refusal = Some(own)).is_some())).map_df_err()?;
     refusal.map_or(Ok(()), Err)?;
-    let data_type = plan::prepared(expr.clone(), schema)?.get_type(schema).ours()?;
+    let data_type = plan::prepared(expr.clone(), schema)?.get_type(schema).map_df_err()?;
     Ok((expr, data_type))
 }
 
@@ -78,7 +81,7 @@ pub fn schema_of<'c>(
 ) -> Result<Arc<DFSchema>> {
     let fields: Vec<Field> =
         columns.map(|own| Field::new(&own.name, own.kind.data_type(), true)).collect();
-    DFSchema::try_from(Schema::new(fields)).map(Arc::new).ours()
+    DFSchema::try_from(Schema::new(fields)).map(Arc::new).map_df_err()
 }
 
 /// The definitions of the functions that some SQL calls, and of those that they call.
@@ -101,15 +104,17 @@ impl Shape {
         stored: &Stored,
         environment: &Environment,
     ) -> Result<Self> {
-        let (columns, schema) = (&definition.columns, schema_of(definition.columns.iter())?);
+        let columns = &definition.columns;
+        let schema = schema_of(definition.columns.iter())?;
         let within = |what: String| {
             move |mut error: Error| {
-                (error.message, error.place) =
-                    (format!("in {what}: {}", error.message), Box::default());
+                error.message = format!("in {what}: {}", error.message);
+                error.place = Box::default();
                 error
             }
         };
-        let (mut derived, mut defaults) = (Vec::new(), Vec::new());
+        let mut derived = Vec::new();
+        let mut defaults = Vec::new();
         for column in columns {
             let to = column.kind.data_type();
             let derive = |text: &String| {
@@ -151,7 +156,8 @@ impl Shape {
                 used.filter_map(|column| schema.maybe_index_of_column(column)),
             )
         };
-        let (mut order, mut recipes) = (Vec::new(), vec![None; columns.len()]);
+        let mut order = Vec::new();
+        let mut recipes = vec![None; columns.len()];
         let mut pending: Vec<usize> =
             (0..columns.len()).filter(|&own| derived[own].is_some()).collect();
         while !pending.is_empty() {
@@ -160,13 +166,14 @@ impl Shape {
                 .position(|&own| inputs(own).iter().all(|input| !pending.contains(input)))
             else {
                 let names: Vec<&str> = pending.iter().map(|&own| &*columns[own].name).collect();
-                return Err(wrong(format!(
+                return Err(query_error(format!(
                     "there is a cycle among the derived columns {}",
                     names.join(", ")
                 ))
                 .help("one may use another, but none may come back to itself"));
             };
-            let (own, mut used) = (pending.remove(ready), BTreeMap::new());
+            let own = pending.remove(ready);
+            let mut used = BTreeMap::new();
             let text = columns[own].expression.as_deref().unwrap_or_default();
             functions(text, stored, &mut used);
             let inputs = inputs(own)
@@ -181,8 +188,10 @@ impl Shape {
         let layout = Layout::new(definition.clone(), &recipes)?;
         let keep = |text: &String| match bound(text, &schema, false, environment)? {
             (test, DataType::Boolean) => Ok(test),
-            (_, other) => Err(wrong(format!("it is {}, and not a condition", types::name(&other)))
-                .help("write it as it would stand after WHERE")),
+            (_, other) => {
+                Err(query_error(format!("it is {}, and not a condition", types::name(&other)))
+                    .help("write it as it would stand after WHERE"))
+            }
         };
         let keep = layout
             .settings
@@ -222,8 +231,9 @@ impl Shape {
     }
 
     pub fn declared(&self) -> Option<Declared> {
-        let (Settings { key, known, event, deleted, delay, zone, max_diff, .. }, name) =
-            (&self.layout.settings, |own: usize| self.name(own).to_owned());
+        let Settings { key, known, event, deleted, delay, zone, max_diff, .. } =
+            &self.layout.settings;
+        let name = |own: usize| self.name(own).to_owned();
         let key = key.iter().copied().map(name).collect();
         Some(Declared {
             key,
@@ -253,10 +263,10 @@ impl Shape {
                 .alias(self.name(own));
             let columns: Vec<Expr> =
                 plan.schema().columns().into_iter().map(Expr::Column).chain([added]).collect();
-            plan = plan.project(columns).ours()?;
+            plan = plan.project(columns).map_df_err()?;
         }
         plan.project((0..self.derived.len()).map(|own| self.column(own)).chain(others))
             .and_then(LogicalPlanBuilder::build)
-            .ours()
+            .map_df_err()
     }
 }

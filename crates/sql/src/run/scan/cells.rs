@@ -10,7 +10,7 @@ use thence_files::text::{convert, parse_number, present, quote, trim};
 use thence_files::{Error, ErrorKind, Fault, Result};
 use thence_join::day_end;
 
-use crate::inputs::Reading;
+use crate::inputs::ColumnReading;
 use crate::run::ticks;
 use crate::source::{Placement, bare_date};
 use crate::types::{is_zoned, tick};
@@ -18,9 +18,10 @@ use crate::types::{is_zoned, tick};
 /// More than any decimal type has. A smaller number is left to a float.
 const MAX_DECIMALS: u32 = 100;
 
-pub fn typed(cells: &ArrayRef, reading: &Reading) -> Result<ArrayRef> {
+pub fn typed(cells: &ArrayRef, reading: &ColumnReading) -> Result<ArrayRef> {
     let cells = cast(cells, &DataType::Utf8)?;
-    let (cells, spelling) = (cells.as_string::<i32>(), reading.spelling.unwrap_or_default());
+    let cells = cells.as_string::<i32>();
+    let spelling = reading.spelling.unwrap_or_default();
     let to = &reading.data_type;
     let converted = match to {
         DataType::Null => match cells.iter().flatten().find(|cell| !trim(cell).is_empty()) {
@@ -48,7 +49,7 @@ pub fn typed(cells: &ArrayRef, reading: &Reading) -> Result<ArrayRef> {
 pub fn with_days_ended(
     times: ArrayRef,
     cells: &StringArray,
-    reading: &Reading,
+    reading: &ColumnReading,
 ) -> Result<ArrayRef> {
     let order = reading.spelling.and_then(|spelling| spelling.date_order);
     if !reading.ends_days || !cells.iter().flatten().any(|cell| bare_date(cell, order).is_some()) {
@@ -67,10 +68,8 @@ fn in_utc(cells: &StringArray, to: &DataType, spelling: Spelling) -> Result<Arra
         Err(_) if cells.len() == 1 => Err(fault),
         Err(_) => {
             let middle = cells.len() / 2;
-            let (first, second) = (
-                in_utc(&cells.slice(0, middle), to, spelling)?,
-                in_utc(&cells.slice(middle, cells.len() - middle), to, spelling)?,
-            );
+            let first = in_utc(&cells.slice(0, middle), to, spelling)?;
+            let second = in_utc(&cells.slice(middle, cells.len() - middle), to, spelling)?;
             arrow::compute::concat(&[&first, &second]).map_err(failure)
         }
     })
@@ -92,8 +91,8 @@ fn plain_numbers(cells: &StringArray, decimal: Option<Decimal>) -> ArrayRef {
         let cell = present(cell)?;
         Some(match parse_number(cell, decimal) {
             Ok(Numeric::Exact(number)) if (1..=MAX_DECIMALS).contains(&number.decimals()) => {
-                let (sign, decimals) =
-                    (if number.digits() < 0 { "-" } else { "" }, number.decimals() as usize);
+                let sign = if number.digits() < 0 { "-" } else { "" };
+                let decimals = number.decimals() as usize;
                 let digits = format!("{:0>1$}", number.digits().unsigned_abs(), decimals + 1);
                 let (whole, fraction) = digits.split_at(digits.len() - decimals);
                 format!("{sign}{whole}.{fraction}")
@@ -108,11 +107,12 @@ fn plain_numbers(cells: &StringArray, decimal: Option<Decimal>) -> ArrayRef {
 
 /// The next-day rule knows a bare date among timestamps by its being a midnight, in a column that
 /// was seen to have such dates. This fails at a cell that the rule would mistake.
-fn check_days(times: &ArrayRef, cells: &StringArray, reading: &Reading) -> Result<()> {
+fn check_days(times: &ArrayRef, cells: &StringArray, reading: &ColumnReading) -> Result<()> {
     let order = reading.spelling.and_then(|spelling| spelling.date_order);
     let is_date = |cell: &str| bare_date(cell, order).is_some();
     let message = if reading.has_bare_dates {
-        let (to, stored) = (times.data_type(), ticks(times)?);
+        let to = times.data_type();
+        let stored = ticks(times)?;
         let is_midnight = |time: i64| {
             let nanos = i128::from(time) * i128::from(tick(to));
             day_end(nanos, reading.zone.filter(|_| is_zoned(to))).is_some()

@@ -18,10 +18,10 @@ use thence_join::Terms;
 use thence_kernels::{Direction, KeyTable, NO_KEY, Span, Unit as Tick};
 use thence_store::Segment;
 
-use super::{Reading, Unit};
+use super::{TableReader, Unit};
 use crate::run::keys::KeyColumns;
 use crate::run::node::{Batches, Operator};
-use crate::run::{Batch, Column, Cx, Job, Node, exactly, ticks};
+use crate::run::{Batch, Column, Node, QueryContext, ScanContext, exactly, ticks};
 use crate::types::{is_calendar, is_zoned, tick};
 
 /// With more left rows than this, most of a table is needed anyway.
@@ -32,7 +32,7 @@ const FEW_ROWS: usize = 1_024;
 pub struct Held(Arc<Mutex<Option<Vec<RecordBatch>>>>);
 
 impl Operator for Held {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         lock(&self.0).clone().map_or_else(
             || node.inputs[0].scan(cx),
             |all| Ok(ready(all.into_iter().map(|own| Ok(own.into())))),
@@ -58,7 +58,7 @@ impl Narrowed {
 
 pub struct Narrowing {
     pub held: Held,
-    pub reading: Arc<Reading>,
+    pub reading: Arc<TableReader>,
     pub keys: KeyColumns,
     /// The table's column for each key, if that is all it is.
     pub columns: Vec<Option<usize>>,
@@ -120,8 +120,8 @@ impl Search<'_> {
     }
 
     fn is_needed(&self, segment: &Segment, rows: Option<&Range<usize>>) -> bool {
-        let ((first, last), (_, best)) =
-            (self.edges(segment, rows, self.known), self.edges(segment, rows, self.rank));
+        let (first, last) = self.edges(segment, rows, self.known);
+        let (_, best) = self.edges(segment, rows, self.rank);
         let time = |own: &Value| own.whole().map_or(i128::MAX, |own| own.saturating_mul(self.tick));
         let keys: Vec<_> = self
             .narrowing
@@ -140,8 +140,9 @@ impl Search<'_> {
         })
     }
 
-    fn learn(&mut self, unit: Unit, job: &Job) -> Result<()> {
-        let (Narrowing { reading, keys, columns, .. }, width) = (self.narrowing, self.types.len());
+    fn learn(&mut self, unit: Unit, job: &QueryContext) -> Result<()> {
+        let Narrowing { reading, keys, columns, .. } = self.narrowing;
+        let width = self.types.len();
         let columns: Vec<usize> =
             columns.iter().flatten().copied().chain([self.known, self.rank]).collect();
         let mut batch = reading.read(unit, &columns, job)?;
@@ -156,17 +157,16 @@ impl Search<'_> {
         let found = self
             .ids
             .find(&KeyColumns { columns: (0..width).collect(), ..keys.clone() }.read(&batch)?);
-        let (known, ranks) = (ticks(&batch.array(width)?)?, Cells::of(&batch.array(width + 1)?)?);
+        let known = ticks(&batch.array(width)?)?;
+        let ranks = Cells::of(&batch.array(width + 1)?)?;
         for (row, key) in found
             .into_iter()
             .enumerate()
             .filter(|(row, key)| *key != NO_KEY && known.is_valid(*row))
         {
             let usable = i128::from(known.value(row)) * self.tick + self.slack[1];
-            let (place, rank) = (
-                self.probes.partition_point(|own| (own.key, own.at) <= (key, usable)),
-                ranks.get(row),
-            );
+            let place = self.probes.partition_point(|own| (own.key, own.at) <= (key, usable));
+            let rank = ranks.get(row);
             if let Some(probe) = self
                 .probes
                 .get_mut(place)
@@ -184,16 +184,14 @@ impl Search<'_> {
         Ok(())
     }
 
-    fn stretches(&mut self, job: &Job) -> Result<BTreeMap<u64, Vec<Range<usize>>>> {
+    fn stretches(&mut self, job: &QueryContext) -> Result<BTreeMap<u64, Vec<Range<usize>>>> {
         let Narrowing { reading, columns, falls_back, .. } = self.narrowing;
         let can_learn = !falls_back
             && columns.iter().all(Option::is_some)
             && !reading.snapshot.layout().fields[self.rank].data_type.is_floating();
         // Looking reads some rows twice, so it stops before that costs much.
-        let (mut looks, mut found) = (
-            if can_learn { 2 * self.probes.len() + 16 } else { 0 },
-            BTreeMap::<u64, Vec<_>>::new(),
-        );
+        let mut looks = if can_learn { 2 * self.probes.len() + 16 } else { 0 };
+        let mut found = BTreeMap::<u64, Vec<_>>::new();
         let mut rows = (reading.size(&[]).rows as usize / 4).max(1 << 20);
         let mut segments: Vec<_> = reading.segments.iter().collect();
         segments.sort_by_cached_key(|own| std::cmp::Reverse(self.edges(own, None, self.rank).1));
@@ -218,7 +216,8 @@ impl Search<'_> {
                         .or_default()
                         .push(unit.picks.range.clone());
                     if looks > 0 && rows > 0 {
-                        (looks, rows) = (looks - 1, rows.saturating_sub(unit.picks.count()));
+                        looks = looks - 1;
+                        rows = rows.saturating_sub(unit.picks.count());
                         self.learn(unit, job)?;
                     }
                 }
@@ -230,8 +229,9 @@ impl Search<'_> {
 
 impl Narrowing {
     /// All the left rows, if they are few.
-    fn few<'a>(left: &'a Node, cx: Cx<'_, 'a>) -> Result<Option<Vec<RecordBatch>>> {
-        let (mut all, mut rows) = (Vec::new(), 0);
+    fn few<'a>(left: &'a Node, cx: ScanContext<'_, 'a>) -> Result<Option<Vec<RecordBatch>>> {
+        let mut all = Vec::new();
+        let mut rows = 0;
         let small = |batch: Batch<'a>| (batch.rows <= FEW_ROWS).then(|| batch.record()).transpose();
         for batch in cx.workers.run(then(left.scan(cx.coarse(false))?, small)) {
             let Some(batch) = batch?.filter(|own| rows + own.num_rows() <= FEW_ROWS) else {
@@ -243,8 +243,9 @@ impl Narrowing {
         Ok(Some(all))
     }
 
-    fn narrow(&self, left: &RecordBatch, job: &Job) -> Result<()> {
-        let (reading, rows) = (&self.reading, 0..left.num_rows());
+    fn narrow(&self, left: &RecordBatch, job: &QueryContext) -> Result<()> {
+        let reading = &self.reading;
+        let rows = 0..left.num_rows();
         let values = |(&own, column): (&usize, &Option<usize>)| match column {
             Some(_) => Cells::of(left.column(own))
                 .map(|cells| rows.clone().map(|row| cells.get(row)).collect()),
@@ -276,10 +277,11 @@ impl Narrowing {
             false if types.iter().all(is_whole) => [1, 1],
             false => return Ok(()),
         };
-        let (wait, days) =
-            (self.terms.wait, |is_so: bool| i128::from(is_so) * 2 * i128::from(Tick::Day.nanos()));
+        let wait = self.terms.wait;
+        let days = |is_so: bool| i128::from(is_so) * 2 * i128::from(Tick::Day.nanos());
         let zones = days(wait.zones.is_some() || is_zoned(types[0]) != is_zoned(types[1]));
-        let (mut ids, times) = (KeyTable::default(), ticks(left.column(at))?);
+        let mut ids = KeyTable::default();
+        let times = ticks(left.column(at))?;
         let keys = ids.intern(&self.keys.read(&left.clone().into())?);
         let probe = |row: usize| Probe {
             key: keys[row],
@@ -319,7 +321,7 @@ impl Narrowing {
 
 /// Its input is the join, whose left input is [`Held`].
 impl Operator for Narrowing {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let join = &node.inputs[0];
         (*lock(&self.held.0), *lock(&self.reading.narrowed)) = (None, None);
         if let Some(left) = Self::few(&join.inputs[0].inputs[0], cx)? {

@@ -12,14 +12,14 @@ use arrow::datatypes::Int64Type;
 use thence_files::{Result, Task, batch_bytes, lock, ready, then};
 use thence_store::{ORDINAL, Segment};
 
-use super::{Reading, Unit};
+use super::{TableReader, Unit};
 use crate::run::node::{Batches, Operator, Output, flatten};
 use crate::run::scan::BATCH_ROWS;
 use crate::run::sorter::Sorter;
-use crate::run::{Batch, Cx, Job, Node};
+use crate::run::{Batch, Node, QueryContext, ScanContext};
 
 pub struct TableScan {
-    pub reading: Arc<Reading>,
+    pub reading: Arc<TableReader>,
     columns: Vec<usize>,
 }
 
@@ -47,7 +47,7 @@ fn without_ordinals<'a>(mut batch: RecordBatch) -> Result<Batch<'a>> {
 }
 
 struct Merge<'a> {
-    job: &'a Job,
+    job: &'a QueryContext,
     /// Each is in order.
     waiting: Vec<RecordBatch>,
     sorter: Option<Sorter<'a>>,
@@ -56,10 +56,8 @@ struct Merge<'a> {
 impl<'a> Merge<'a> {
     /// Takes out the rows under `bound`, as tasks of a batch or so each.
     fn release(&mut self, bound: i64) -> Result<Vec<Task<'a, Batch<'a>>>> {
-        let (mut tasks, before) = (
-            Vec::<Task<'a, Batch<'a>>>::new(),
-            self.waiting.iter().map(RecordBatch::num_rows).collect::<Vec<_>>(),
-        );
+        let mut tasks = Vec::<Task<'a, Batch<'a>>>::new();
+        let before = self.waiting.iter().map(RecordBatch::num_rows).collect::<Vec<_>>();
         loop {
             let due = self
                 .waiting
@@ -76,8 +74,8 @@ impl<'a> Merge<'a> {
                 .filter_map(|own| ordinals(own).get(step))
                 .fold(bound, |a, b| a.min(*b));
             let cut = |own: &mut RecordBatch| {
-                let (count, whole) =
-                    (ordinals(own).partition_point(|&ordinal| ordinal < end), own.clone());
+                let count = ordinals(own).partition_point(|&ordinal| ordinal < end);
+                let whole = own.clone();
                 *own = whole.slice(count, whole.num_rows() - count);
                 (count > 0).then(|| whole.slice(0, count))
             };
@@ -125,18 +123,20 @@ impl<'a> Merge<'a> {
 }
 
 impl TableScan {
-    pub fn node(reading: Arc<Reading>, columns: Vec<usize>) -> Node {
+    pub fn node(reading: Arc<TableReader>, columns: Vec<usize>) -> Node {
         let outputs = columns
             .iter()
             .map(|&own| Output::new(&reading.snapshot.layout().fields[own].data_type))
             .collect();
-        let (label, size) = (reading.label(&columns), reading.size(&columns));
+        let label = reading.label(&columns);
+        let size = reading.size(&columns);
         Node::new(label, Self { reading, columns }, Vec::new(), outputs).sized(Some(size))
     }
 
     /// The segments that may have a row, in runs whose ordinals overlap.
     fn clusters(&self) -> Vec<Vec<(&Arc<Segment>, super::Probed)>> {
-        let (mut clusters, mut end) = (Vec::<Vec<_>>::new(), 0);
+        let mut clusters = Vec::<Vec<_>>::new();
+        let mut end = 0;
         for (segment, probed) in
             self.reading.segments.iter().filter_map(|own| Some((own, self.reading.bounded(own)?)))
         {
@@ -157,7 +157,8 @@ impl TableScan {
         cluster: Vec<(&Arc<Segment>, super::Probed)>,
         most: usize,
     ) -> Result<Vec<(Unit, Option<i64>)>> {
-        let (reading, mut units) = (&self.reading, Vec::new());
+        let reading = &self.reading;
+        let mut units = Vec::new();
         let needs_merge =
             reading.snapshot.is_ordered && (cluster.len() > 1 || !cluster[0].0.is_in_order());
         for (segment, probed) in cluster {
@@ -184,7 +185,7 @@ impl TableScan {
         Ok(units.into_iter().zip(bounds).map(|((_, unit), bound)| (unit, Some(bound))).collect())
     }
 
-    fn read(&self, (unit, bound): (Unit, Option<i64>), job: &Job) -> Result<Read> {
+    fn read(&self, (unit, bound): (Unit, Option<i64>), job: &QueryContext) -> Result<Read> {
         let columns: Vec<usize> = self
             .columns
             .iter()
@@ -198,8 +199,9 @@ impl TableScan {
 }
 
 impl Operator for TableScan {
-    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (job, clusters) = (cx.job, self.clusters());
+    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let job = cx.job;
+        let clusters = self.clusters();
         let is_plain = !self.reading.snapshot.is_ordered
             || clusters.iter().all(|own| own.len() == 1 && own[0].0.is_in_order());
         let most = self.reading.unit_rows(job, self.columns.len());

@@ -6,14 +6,14 @@ use thence_files::{Error, Result, lock};
 use thence_index::{Postings, RoaringBitmap, Set, Test};
 use thence_store::{Method, Opened, Segment};
 
-use super::Reading;
+use super::TableReader;
 
 /// An index is passed over if it finds more than one row in so many: a scan is then the quicker.
 /// A range is dearer, as it merges the rows of many values.
 const SHARE_OF_POINTS: u64 = 4;
 const SHARE_OF_RANGE: u64 = 16;
 /// Each value that a Bloom filter is asked for brings one page in a hundred that is read in vain.
-const MOST_POINTS: usize = 32;
+const MAX_POINTS: usize = 32;
 
 pub struct Probed {
     /// What the segment's bounds leave to ask.
@@ -27,7 +27,7 @@ pub struct Probed {
 /// Rows among which are all that pass, and whether they are just those.
 type Found = Option<(RoaringBitmap, bool)>;
 
-impl Reading {
+impl TableReader {
     /// `None` if its bounds rule it out.
     pub(super) fn bounded(&self, segment: &Segment) -> Option<Probed> {
         let verdict = |column, set: &Set| self.snapshot.layout().verdict(segment, column, set);
@@ -52,7 +52,8 @@ impl Reading {
         index: usize,
         ask: impl FnOnce(&Opened) -> Result<Option<T>>,
     ) -> Option<T> {
-        let (table, layout) = (&self.snapshot.table, self.snapshot.layout());
+        let table = &self.snapshot.table;
+        let layout = self.snapshot.layout();
         let wanted = &layout.indexes[index];
         let opened = table.index(layout, segment, wanted);
         match opened.and_then(|own: Option<Arc<Opened>>| own.map_or(Ok(None), |own| ask(&own))) {
@@ -98,13 +99,11 @@ impl Reading {
         match test {
             Test::In(column, set) => {
                 let exact = |postings: &Postings| {
-                    let (count, is_sorted) = (
-                        postings.count(set)?,
-                        segment.sorted_by.first()
-                            == Some(&self.snapshot.layout().fields[*column].key),
-                    );
+                    let count = postings.count(set)?;
+                    let is_sorted = segment.sorted_by.first()
+                        == Some(&self.snapshot.layout().fields[*column].key);
                     let is_few = |set: &Set, count: u64| {
-                        let is_points = set.points(MOST_POINTS).is_some();
+                        let is_points = set.points(MAX_POINTS).is_some();
                         is_sorted
                             || (is_points && must_know)
                             || count
@@ -115,13 +114,14 @@ impl Reading {
                         return postings.rows(set).map(Some);
                     }
                     // Leaving out a few rows saves little, unless it saves reading any.
-                    let (others, mut all) = (set.complement(), RoaringBitmap::new());
+                    let others = set.complement();
+                    let mut all = RoaringBitmap::new();
                     all.insert_range(0..segment.rows as u32);
                     (must_know && is_few(&others, segment.rows - count))
                         .then(|| Ok(all - postings.rows(&others)?))
                         .transpose()
                 };
-                let pages = |own: &Opened| match (own, set.points(MOST_POINTS)) {
+                let pages = |own: &Opened| match (own, set.points(MAX_POINTS)) {
                     (Opened::Bloom(bloom), Some(points)) => bloom.rows(&points).map(Some),
                     _ => Ok(None),
                 };
@@ -169,8 +169,8 @@ impl Reading {
 
     /// Narrows a segment's rows by its indexes. If only their count is wanted, it tries harder to leave no filter open.
     pub(super) fn indexed(&self, segment: &Segment, mut probed: Probed, is_count: bool) -> Probed {
-        let (must_know, mut answered) =
-            (is_count && self.is_indexed(&probed.test, false), Vec::new());
+        let must_know = is_count && self.is_indexed(&probed.test, false);
+        let mut answered = Vec::new();
         for part in probed.test.parts() {
             if let Some((rows, is_exact)) = self.find(segment, part, must_know) {
                 probed.rows = Some(probed.rows.take().into_iter().fold(rows, |a, b| a & b));

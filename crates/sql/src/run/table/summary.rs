@@ -10,19 +10,19 @@ use arrow::array::{ArrayRef, AsArray, Float64Array, Int64Array, RecordBatch, UIn
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{concat_batches, filter_record_batch, take_record_batch};
 use arrow::datatypes::{DataType, Int64Type, UInt32Type};
-use thence_files::output::Palette;
+use thence_files::output::MatchedRows;
 use thence_files::{Result, ready};
 use thence_index::{Fold, Measure, Records, Test};
 use thence_kernels::KeyTable;
 use thence_store::{Method, Opened, Segment, Wanted};
 
-use super::{Probed, Reading, Unit};
+use super::{Probed, TableReader, Unit};
 use crate::functions::decimal_mean;
 use crate::order::canonical;
 use crate::run::accumulation::{first_appearances, fitted};
-use crate::run::group::{MOST_GROUPS, in_batches};
+use crate::run::group::{MAX_GROUPS, in_batches};
 use crate::run::node::{Batches, Operator, flatten};
-use crate::run::{Batch, Column, Cx, Expression, Job, Node, keys, record};
+use crate::run::{Batch, Column, Expression, Node, QueryContext, ScanContext, keys, record};
 
 /// A star-tree is passed over if it would read more records than this, and than half the rows.
 const FEW_RECORDS: usize = 1 << 16;
@@ -38,7 +38,7 @@ pub struct Total {
 }
 
 pub struct Summary {
-    pub reading: Arc<Reading>,
+    pub reading: Arc<TableReader>,
     pub keys: Vec<Expression>,
     pub arguments: Vec<Expression>,
     /// Of the arguments.
@@ -98,12 +98,10 @@ impl Summary {
         Ok((groups, heads.clone(), record(keys, heads.len())?))
     }
 
-    fn of_rows(&self, unit: Unit, columns: &[usize], job: &Job) -> Result<Partial> {
+    fn of_rows(&self, unit: Unit, columns: &[usize], job: &QueryContext) -> Result<Partial> {
         // Folding a row into a group that is thrown away is cheaper than filtering, but computing it might fail.
-        let (is_in_order, may_mark) = (
-            unit.segment.is_in_order(),
-            self.keys.iter().chain(&self.arguments).all(|own| own.column.is_some()),
-        );
+        let is_in_order = unit.segment.is_in_order();
+        let may_mark = self.keys.iter().chain(&self.arguments).all(|own| own.column.is_some());
         let (mut batch, marked) = self.reading.read_some(unit, columns, may_mark, job)?;
         let (groups, heads, keys) = self.grouped(&mut batch, marked.as_ref())?;
         let mut firsts = vec![i128::MAX; heads.len() + 1];
@@ -165,8 +163,8 @@ impl Summary {
         probed: &Probed,
         (index, measures): &(usize, Vec<usize>),
     ) -> Result<Option<Partial>> {
-        let (reading, dimensions) =
-            (&self.reading, &self.reading.snapshot.layout().indexes[*index].columns);
+        let reading = &self.reading;
+        let dimensions = &self.reading.snapshot.layout().indexes[*index].columns;
         let set = |dimension: &usize| {
             probed.test.parts().iter().find_map(|own| {
                 if let Test::In(column, set) = own {
@@ -219,7 +217,7 @@ impl Summary {
                 .nulls()
                 .map(|own| codes.iter().map(|&code| own.is_valid(code as usize)).collect());
             batch.columns[column] = Column::Picked(
-                Palette::new(vec![values.clone()], values.len()),
+                MatchedRows::new(vec![values.clone()], values.len()),
                 0,
                 UInt32Array::new(codes.into(), nulls),
             );
@@ -231,11 +229,12 @@ impl Summary {
             let keep = filter.test_of(&mut batch)?;
             batch = batch.filter(&keep)?;
         }
-        let ((groups, heads, keys), records) =
-            (self.grouped(&mut batch, None)?, batch.array(batch.columns.len() - 1)?);
+        let (groups, heads, keys) = self.grouped(&mut batch, None)?;
+        let records = batch.array(batch.columns.len() - 1)?;
         let folds = [Fold::Min].into_iter().chain(self.measures.iter().map(|own| own.0));
         let merged = |(fold, cells): (Fold, Vec<i128>)| {
-            let (mut own, records) = (Vec::new(), records.as_primitive::<UInt32Type>().values());
+            let mut own = Vec::new();
+            let records = records.as_primitive::<UInt32Type>().values();
             merge_into(
                 &mut own,
                 fold,
@@ -290,10 +289,10 @@ impl Summary {
         &self,
         all: &mut Merged,
         Partial { keys, firsts, cells }: Partial,
-        job: &Job,
+        job: &QueryContext,
     ) -> Result<bool> {
-        let (known, groups) =
-            (all.ids.count(), all.ids.intern(&keys::whole(keys.columns(), keys.num_rows())?));
+        let known = all.ids.count();
+        let groups = all.ids.intern(&keys::whole(keys.columns(), keys.num_rows())?);
         let count = all.ids.count();
         if count > known {
             all.keys.push(filter_record_batch(&keys, &first_appearances(&groups, known))?);
@@ -302,7 +301,7 @@ impl Summary {
         for ((own, more), (fold, _)) in all.cells.iter_mut().zip(cells).zip(&self.measures) {
             merge_into(own, *fold, (&groups, count), more.into_iter());
         }
-        Ok(count <= MOST_GROUPS
+        Ok(count <= MAX_GROUPS
             && 2 * all.ids.memory() + 16 * count * (1 + all.cells.len()) <= job.table_bytes())
     }
 
@@ -341,8 +340,9 @@ impl Summary {
 }
 
 impl Operator for Summary {
-    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
-        let (layout, job) = (self.reading.snapshot.layout(), cx.job);
+    fn scan<'s, 'a>(&'a self, _: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let layout = self.reading.snapshot.layout();
+        let job = cx.job;
         let indexes =
             layout.indexes.iter().enumerate().filter(|_| self.reading.snapshot.uses_indexes);
         let mut trees: Vec<_> =
@@ -359,11 +359,9 @@ impl Operator for Summary {
             firsts: Vec::new(),
             cells: vec![Vec::new(); self.measures.len()],
         };
-        let (all, is_small, most) = (
-            std::cell::RefCell::new(all),
-            std::cell::Cell::new(true),
-            self.reading.unit_rows(job, columns.len()),
-        );
+        let all = std::cell::RefCell::new(all);
+        let is_small = std::cell::Cell::new(true);
+        let most = self.reading.unit_rows(job, columns.len());
         let add = |partial| {
             self.merge(&mut all.borrow_mut(), partial, job)
                 .map(|own| is_small.set(is_small.get() && own))

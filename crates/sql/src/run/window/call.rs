@@ -16,7 +16,7 @@ use thence_files::cancellation::check_cancelled;
 
 use super::frames::Sorted;
 use super::moving;
-use crate::error::{Ours, wrong};
+use crate::error::{MapDataFusionError, query_error};
 use crate::order::{canonical, normal};
 use crate::run::accumulation::{accumulator, fitted};
 use crate::run::{exactly, ticks};
@@ -51,7 +51,7 @@ impl Argument {
     fn array(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
         match self {
             Self::Column(column) => Ok(sorted.rows.column(*column).clone()),
-            Self::Constant(value) => value.to_array_of_size(sorted.rows.num_rows()).ours(),
+            Self::Constant(value) => value.to_array_of_size(sorted.rows.num_rows()).map_df_err(),
         }
     }
 }
@@ -116,13 +116,16 @@ impl WindowCall {
         let mut ranks = Vec::with_capacity(sorted.rows.num_rows());
         for (partition, runs) in sorted.peers()? {
             for (number, run) in runs.iter().enumerate() {
-                let (before, size) = ((run.start - partition.start) as f64, partition.len() as f64);
+                let before = (run.start - partition.start) as f64;
+                let size = partition.len() as f64;
                 let rank = match self.name.as_str() {
                     "rank" => before + 1.0,
                     "dense_rank" => (number + 1) as f64,
                     "percent_rank" => before / (size - 1.0).max(1.0),
                     "cume_dist" => (before + run.len() as f64) / size,
-                    other => return Err(wrong(format!("{other} cannot be a window function"))),
+                    other => {
+                        return Err(query_error(format!("{other} cannot be a window function")));
+                    }
                 };
                 ranks.extend(std::iter::repeat_n(rank, run.len()));
             }
@@ -132,7 +135,8 @@ impl WindowCall {
 
     /// `lag` and `lead`.
     fn neighbours(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
-        let (counts, candidates) = (self.counts(1, sorted)?, self.candidates(sorted)?);
+        let counts = self.counts(1, sorted)?;
+        let candidates = self.candidates(sorted)?;
         let neighbour = |(row, partition): (usize, &Range<usize>)| {
             let steps = counts.is_valid(row).then(|| counts.value(row))?;
             let steps = if self.name == "lag" { steps.saturating_neg() } else { steps };
@@ -155,7 +159,8 @@ impl WindowCall {
 
     /// `first_value`, `last_value` and `nth_value`.
     fn picks(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
-        let (counts, candidates) = (self.counts(1, sorted)?, self.candidates(sorted)?);
+        let counts = self.counts(1, sorted)?;
+        let candidates = self.candidates(sorted)?;
         let sign = if self.name == "last_value" { -1 } else { 1 };
         let pick = |(frame, row): (Range<usize>, usize)| {
             let place = counts.is_valid(row).then(|| sign * counts.value(row))?;
@@ -181,7 +186,8 @@ impl WindowCall {
             })
         };
         let arguments = self.arguments.iter().map(argument).collect::<Result<Vec<_>>>()?;
-        let (frames, passing) = (sorted.frames(&self.frame)?, self.passing(sorted)?);
+        let frames = sorted.frames(&self.frame)?;
+        let passing = self.passing(sorted)?;
         let rows =
             moving::Rows { arguments: &arguments, passing: passing.as_ref(), frames: &frames };
         if self.slides()
@@ -198,13 +204,15 @@ impl WindowCall {
 impl moving::Rows<'_> {
     /// Each frame's value by an accumulator, which is kept for as long as the frames only grow.
     fn accumulate(&self, aggregate: &AggregateFunctionExpr, carry: &mut Carry) -> Result<ArrayRef> {
-        let (is_resumed, mut held) = (carry.accumulator.is_some(), 0..carry.count);
-        let (mut values, mut places) = (Vec::new(), Vec::with_capacity(self.frames.len()));
+        let is_resumed = carry.accumulator.is_some();
+        let mut held = 0..carry.count;
+        let mut values = Vec::new();
+        let mut places = Vec::with_capacity(self.frames.len());
         for frame in self.frames {
             check_cancelled()?;
             let grows = frame.start == held.start && frame.end >= held.end;
             if is_resumed && !grows {
-                return Err(wrong("a frame that ends whole months before its row has gone back, past rows that a stream no longer has")
+                return Err(query_error("a frame that ends whole months before its row has gone back, past rows that a stream no longer has")
                     .help("end it a number of hours before the row"));
             }
             let total = match &mut carry.accumulator {
@@ -228,17 +236,17 @@ impl moving::Rows<'_> {
                     .update_batch(
                         &self.arguments.iter().map(entering).collect::<Result<Vec<_>, _>>()?,
                     )
-                    .ours()?;
+                    .map_df_err()?;
             }
             if *frame != held || !grows || values.is_empty() {
-                values.push(total.evaluate().ours()?);
+                values.push(total.evaluate().map_df_err()?);
             }
             places.push(values.len() as u32 - 1);
             held = frame.clone();
         }
         carry.count = held.end;
         Ok(take(
-            &canonical(&ScalarValue::iter_to_array(values).ours()?),
+            &canonical(&ScalarValue::iter_to_array(values).map_df_err()?),
             &UInt32Array::from(places),
             None,
         )?)
@@ -248,8 +256,8 @@ impl moving::Rows<'_> {
 /// The row at a place among `rows`, counted from 1, or back from -1. Only `candidates` count.
 fn nth(rows: Range<usize>, place: i64, candidates: Option<&[usize]>) -> Option<usize> {
     let index = |row| candidates.map_or(row, |rows| rows.partition_point(|&other| other < row));
-    let (mut indexes, skipped) =
-        (index(rows.start)..index(rows.end), place.unsigned_abs().checked_sub(1)? as usize);
+    let mut indexes = index(rows.start)..index(rows.end);
+    let skipped = place.unsigned_abs().checked_sub(1)? as usize;
     let found = if place < 0 { indexes.nth_back(skipped) } else { indexes.nth(skipped) }?;
     Some(candidates.map_or(found, |rows| rows[found]))
 }
@@ -257,8 +265,9 @@ fn nth(rows: Range<usize>, place: i64, candidates: Option<&[usize]>) -> Option<u
 /// The number of the tile that a row is in. The first tiles have a row more than the rest.
 fn tile(row: usize, rows: usize, tiles: i64) -> Result<i64> {
     let tiles = usize::try_from(tiles).ok().filter(|&tiles| tiles > 0);
-    let tiles = tiles.ok_or_else(|| wrong("ntile takes a positive number of tiles"))?;
-    let (size, larger) = (rows / tiles, rows % tiles);
+    let tiles = tiles.ok_or_else(|| query_error("ntile takes a positive number of tiles"))?;
+    let size = rows / tiles;
+    let larger = rows % tiles;
     let number = if row < larger * (size + 1) { row / (size + 1) } else { (row - larger) / size };
     Ok(number as i64 + 1)
 }

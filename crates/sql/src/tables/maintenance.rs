@@ -14,13 +14,13 @@ use thence_store::{
 
 use super::{Database, Snapshot};
 use crate::bind::Environment;
-use crate::error::Ours;
+use crate::error::MapDataFusionError;
 use crate::{plan, run};
 
 /// A task that loses a race is planned again, but not for ever.
-const MOST_CONFLICTS: usize = 20;
+const MAX_CONFLICTS: usize = 20;
 
-pub struct Keeper {
+pub struct Maintenance {
     pub table: Arc<Table>,
     pub(super) database: Arc<Database>,
     pub(super) environment: Environment,
@@ -56,7 +56,7 @@ pub(super) fn rows_in(segments: &[Arc<Segment>]) -> u64 {
     segments.iter().map(|own| own.rows).sum()
 }
 
-impl Keeper {
+impl Maintenance {
     pub(crate) fn new(table: Arc<Table>, environment: &Environment) -> Result<Self> {
         // No row that has been committed may be set aside.
         let engine = Arc::new(environment.engine.strict());
@@ -73,14 +73,15 @@ impl Keeper {
 
     /// The values of a plan's one column of whole numbers.
     pub(super) fn numbers(&self, rows: LogicalPlanBuilder) -> Result<Vec<i64>> {
-        let plan = plan::optimize(rows.build().ours()?)?;
+        let plan = plan::optimize(rows.build().map_df_err()?)?;
         let values = run::column(&plan, &self.environment.engine, usize::MAX >> 1)?;
         let numbers = run::exactly(&values, &DataType::Int64)?;
         Ok(numbers.as_primitive::<Int64Type>().values()[..values.len()].to_vec())
     }
 
     pub(super) fn count(&self, rows: LogicalPlanBuilder) -> Result<u64> {
-        Ok(self.numbers(rows.aggregate(Vec::<Expr>::new(), [count(lit(1))]).ours()?)?[0] as u64)
+        Ok(self.numbers(rows.aggregate(Vec::<Expr>::new(), [count(lit(1))]).map_df_err()?)?[0]
+            as u64)
     }
 
     pub fn now(&self) -> i64 {
@@ -115,8 +116,8 @@ impl Keeper {
         rows: LogicalPlanBuilder,
         like: Segment,
     ) -> Result<Vec<Segment>> {
-        let (layout, label) =
-            (snapshot.layout(), Label { window: 0, partition: like.partition.clone() });
+        let layout = snapshot.layout();
+        let label = Label { window: 0, partition: like.partition.clone() };
         self.store(
             rows,
             self.writer(drafts, layout.fields.clone(), like, u32::MAX.into()),
@@ -131,7 +132,7 @@ impl Keeper {
         writer: Writer<'_>,
         labelled: impl Fn(arrow::array::RecordBatch) -> Result<Vec<(Label, arrow::array::RecordBatch)>>,
     ) -> Result<Vec<Segment>> {
-        let plan = plan::optimize(rows.build().ours()?)?;
+        let plan = plan::optimize(rows.build().map_df_err()?)?;
         let written = run::feed(&plan, &self.environment.engine, |batches| {
             writer.write(self.pool(), run::flatten(batches.map(|own| labelled(own?))))
         });
@@ -146,10 +147,10 @@ impl Keeper {
         segments: &[Arc<Segment>],
         tier: Tier,
     ) -> Result<Vec<Segment>> {
-        let (layout, created) =
-            (snapshot.layout(), segments.iter().map(|own| own.created).min().unwrap_or(0));
-        let (order, partition) =
-            (layout.order(tier), segments.first().and_then(|own| own.partition.clone()));
+        let layout = snapshot.layout();
+        let created = segments.iter().map(|own| own.created).min().unwrap_or(0);
+        let order = layout.order(tier);
+        let partition = segments.first().and_then(|own| own.partition.clone());
         let like = Segment {
             tier,
             created,
@@ -166,7 +167,7 @@ impl Keeper {
         self.write(
             drafts,
             snapshot,
-            if order.is_empty() { rows } else { rows.sort(keys).ours()? },
+            if order.is_empty() { rows } else { rows.sort(keys).map_df_err()? },
             like,
         )
     }
@@ -178,7 +179,8 @@ impl Keeper {
         snapshot: &Snapshot,
         segments: Vec<Segment>,
     ) -> Result<Vec<Segment>> {
-        let (layout, mut done) = (snapshot.layout(), Vec::new());
+        let layout = snapshot.layout();
+        let mut done = Vec::new();
         for mut segment in segments {
             let missing = layout.missing_columns(&segment);
             if !layout.is_sorted(&segment) {
@@ -193,7 +195,7 @@ impl Keeper {
                 let rows = snapshot
                     .rows(&[Arc::new(segment.clone())], false)?
                     .project(missing.iter().map(|&own| snapshot.shape.column(own)))
-                    .ours()?;
+                    .map_df_err()?;
                 let writer = self.writer(
                     drafts,
                     missing.iter().map(|&own| layout.fields[own].clone()).collect(),
@@ -248,7 +250,8 @@ impl Keeper {
         task: &Task,
         started: i64,
     ) -> Result<Built> {
-        let (layout, mut inputs) = (snapshot.layout(), task.inputs(&snapshot.manifest)?);
+        let layout = snapshot.layout();
+        let mut inputs = task.inputs(&snapshot.manifest)?;
         let plain = |segments| Made { segments, ..Made::default() };
         let Made { also, segments, digests, old_digests, dropped, windows } = match task.kind {
             Kind::Spill => plain(self.rewrite(drafts, snapshot, &inputs, Tier::Consuming)?),
@@ -314,7 +317,8 @@ impl Keeper {
 
     /// Builds tasks that need no segment in common, and commits each.
     fn perform(&self, tasks: &[Task], started: i64) -> Result<()> {
-        let (snapshot, drafts) = (self.snapshot()?, Drafts::new(&self.table));
+        let snapshot = self.snapshot()?;
+        let drafts = Drafts::new(&self.table);
         let mut all = Vec::new();
         match self.cluster_for(&tasks[0]) {
             Some(cluster) => {
@@ -363,7 +367,8 @@ impl Keeper {
     }
 
     fn run_together(&self, tasks: &[Task]) -> Result<()> {
-        let (task, started) = (&tasks[0], self.now());
+        let task = &tasks[0];
+        let started = self.now();
         let advise = |error: Error| {
             match error.kind {
             ErrorKind::Query | ErrorKind::Type => Error { message: format!("a {} failed: {}", task.kind.name(), error.message), ..error }
@@ -399,7 +404,7 @@ impl Keeper {
                 if let [task] = own { self.run(task) } else { self.run_together(own) }
             }) {
                 _ if tasks.is_empty() => return Ok(()),
-                Err(error) if error.kind == ErrorKind::Conflict && conflicts < MOST_CONFLICTS => {
+                Err(error) if error.kind == ErrorKind::Conflict && conflicts < MAX_CONFLICTS => {
                     conflicts += 1
                 }
                 result => result?,
@@ -437,7 +442,8 @@ impl Keeper {
 
     /// Returns what it found damaged.
     pub fn reload(&self) -> Result<Vec<String>> {
-        let (snapshot, mut notices) = (self.snapshot()?, Vec::new());
+        let snapshot = self.snapshot()?;
+        let mut notices = Vec::new();
         let indexes = snapshot.manifest.segments.iter().flat_map(|own| &own.indexes).map(Ok);
         let mut damaged = Vec::new();
         let verify = |index| Ok(self.table.verify(index).err().map(|error| (index, error)));
@@ -471,7 +477,8 @@ impl Keeper {
 
     /// Runs all that was due by `until`, which counts milliseconds and is never later than now.
     pub fn maintain(&self, until: Option<i64>) -> Result<Vec<String>> {
-        let (now, first) = (self.now(), self.table.snapshot()?.next_ordinal());
+        let now = self.now();
+        let first = self.table.snapshot()?.next_ordinal();
         let until = until.map_or(now, |own| own.min(now));
         self.drain(|Snapshot { manifest, shape, .. }| {
             // A busy stream of old rows would otherwise keep it going for ever.
@@ -486,7 +493,8 @@ impl Keeper {
         self.clean_up(if until < now { until } else { self.now() })?;
 
         let snapshot = self.snapshot()?;
-        let (layout, mut notices) = (snapshot.layout(), Vec::new());
+        let layout = snapshot.layout();
+        let mut notices = Vec::new();
         if let Some((due, free)) = Task::movable(&snapshot.manifest, layout, (until, now))
             && snapshot.manifest.all().any(|own| {
                 own.tier != Tier::Offline

@@ -10,17 +10,17 @@ use thence_files::{Error, ErrorKind, Result, ready, then};
 
 use super::node::{Batches, Operator};
 use super::rows::Project;
-use super::{Batch, Column, Compiler, Cx, Engine, Node, sink};
+use super::{Batch, Column, Compiler, Engine, Node, ScanContext, sink};
 use crate::Outcome;
 
 /// A plan that is being written, some of whose columns are its first scan's chunks.
-pub struct Beside {
+pub struct PassthroughColumns {
     scan: Node,
     /// For each column of the plan, the scan's.
     sources: Vec<Option<usize>>,
 }
 
-impl Beside {
+impl PassthroughColumns {
     /// `None` unless some columns can be copied, and some cannot.
     pub fn of(plan: &LogicalPlan, engine: &Engine, options: &WriteOptions) -> Result<Option<Self>> {
         let mut scan = sink::compiled(plan, engine, options)?;
@@ -52,8 +52,8 @@ impl Beside {
         engine: &Engine,
         options: &WriteOptions,
     ) -> Result<Outcome> {
-        let (rest, mut places) =
-            (Compiler::new(engine, None).compile(rest)?, self.scan.outputs.len()..);
+        let rest = Compiler::new(engine, None).compile(rest)?;
+        let mut places = self.scan.outputs.len()..;
         let picked = self.sources.iter().filter_map(|own| own.or_else(|| places.next())).collect();
         let outputs = [self.scan.outputs.clone(), rest.outputs.clone()].concat();
         let both = Node::new(String::new(), Paired, vec![self.scan, rest], outputs);
@@ -65,19 +65,21 @@ impl Beside {
 struct Paired;
 
 impl Operator for Paired {
-    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: Cx<'s, 'a>) -> Result<Batches<'s, 'a>> {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let changed = || {
             Error::new(ErrorKind::Io, "an input has changed during the job").help("run it again")
         };
         let mut others =
             node.inputs[1].scan(cx.coarse(false))?.map(|own| own.and_then(|own| own()));
-        let (mut wholes, mut rest) = (cx.workers.run(node.inputs[0].scan(cx)?), None::<Batch<'a>>);
+        let mut wholes = cx.workers.run(node.inputs[0].scan(cx)?);
+        let mut rest = None::<Batch<'a>>;
         let mut next = move || {
             let Some(whole) = wholes.next().transpose()? else {
                 let more = rest.take().or(others.next().transpose()?);
                 return more.map_or(Ok(None), |_| Err(changed()));
             };
-            let (mut wanted, mut pieces) = (whole.rows, Vec::new());
+            let mut wanted = whole.rows;
+            let mut pieces = Vec::new();
             while wanted > 0 {
                 let batch = rest.take().map(Ok).or_else(|| others.next()).ok_or_else(changed)??;
                 let count = wanted.min(batch.rows);
