@@ -103,7 +103,8 @@ impl StreamJob {
             follows: options.follow,
             rereads_replaced: options.rereads_replaced,
             is_watched: options.status.is_some(),
-            is_checkpointed: options.checkpoint.is_some().into(),
+            // The statement is not known yet, and a source may be declared while its file grows.
+            is_checkpointed: true.into(),
             checkpoint: Default::default(),
             started: now(),
             stop,
@@ -212,10 +213,11 @@ impl StreamJob {
     /// A job that has written to its table before must be planned with the types that it had then.
     fn rejoin(&mut self, session: &Session, statement: &Statement) -> Result<()> {
         let table = session.planner(Extent::Whole)?.target(statement)?;
+        let is_checkpointed = table.is_some() || self.options.checkpoint.is_some();
+        self.heads.is_checkpointed.store(is_checkpointed, Ordering::Relaxed);
         let Some(table) = table.filter(|_| self.options.checkpoint.is_none()) else {
             return Ok(());
         };
-        self.heads.is_checkpointed.store(true, Ordering::Relaxed);
         if let Some(label) = self.label() {
             let key = key_of(&self.hash(&format!("checkpoint {label}"), &table.folder));
             return self.take_key(key, &table, session);

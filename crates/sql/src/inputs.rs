@@ -204,9 +204,8 @@ impl Inputs {
             Some(opener) => opener.open(&request, pool)?,
             None => None,
         };
-        let (flow, extent) = live
-            .as_ref()
-            .map_or((Flow::Still, *lock(&self.extent)), |(_, flow)| (*flow, Extent::Whole));
+        let flow = live.as_ref().map_or(Flow::Still, |(_, flow)| *flow);
+        let extent = if flow == Flow::Still { self.extent() } else { Extent::Whole };
         let table = if let Some((table, _)) = live {
             Arc::new(table)
         } else if let Some(frame) = &request.frame {
