@@ -103,9 +103,10 @@ impl Restoring {
         Self { batches: batches.into_iter(), version: self.version }
     }
 
-    /// Reads the next group of [batches](Saving::batches) as a separate state.
-    pub fn section(&mut self) -> Result<Self> {
-        self.batches().map(|batches| self.with(batches))
+    /// Reads the next `count` batches as a separate state.
+    pub fn section(&mut self, count: usize) -> Result<Self> {
+        let batches = (0..count).map(|_| self.next()).collect::<Result<_>>()?;
+        Ok(self.with(batches))
     }
 
     pub fn last(&self, count: usize) -> Self {
