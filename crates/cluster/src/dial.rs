@@ -159,7 +159,7 @@ impl Link {
     }
 
     /// POSTs to one of thence's routes, and returns the response's body or the reason for failure.
-    pub async fn shuffle_reader(&self, path: &str, body: Vec<u8>) -> Result<Body, String> {
+    pub async fn post(&self, path: &str, body: Vec<u8>) -> Result<Body, String> {
         let body = Body::new(http_body_util::Full::new(hyper::body::Bytes::from(body)));
         let request = Request::post(path).body(body).map_err(|cause| cause.to_string())?;
         match tower::ServiceExt::oneshot(self.clone(), request).await {

@@ -82,7 +82,7 @@ impl Shuffle {
         let request = async {
             let address = Address { host: sender.host.clone(), port: sender.port };
             let link = self.dialer.link(&address).map_err(|error| error.message)?;
-            link.shuffle_reader(&path, Vec::new()).await
+            link.post(&path, Vec::new()).await
         };
         let body = self.runtime.block_on(patiently(request))??;
         Ok(Box::new(download(body, self.runtime.clone())))

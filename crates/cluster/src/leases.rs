@@ -38,7 +38,7 @@ pub struct Lease {
 impl Lease {
     /// Submits an encoded plan.
     pub async fn take(scheduler: &Link, plan: Vec<u8>) -> Result<Self, String> {
-        let mut answer = scheduler.shuffle_reader(PATH, plan).await?;
+        let mut answer = scheduler.post(PATH, plan).await?;
         let mut line = Vec::new();
         while !line.ends_with(b"\n") {
             let frame = answer.frame().await.ok_or("its answer is cut short")?;

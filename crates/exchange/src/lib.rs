@@ -48,7 +48,7 @@ pub const MAX_TASKS: usize = 4_096;
 pub enum Work {
     Query,
     Join,
-    Upkeep,
+    Maintenance,
 }
 
 /// One stage of a job: how many tasks it has, and which stages feed it.

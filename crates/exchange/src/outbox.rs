@@ -1,7 +1,7 @@
 //! Partitioning a task's rows into packets, and sending them to the next stage.
 
 use std::fs::File;
-use std::io::{BufReader, Read, Seek, Write};
+use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -193,7 +193,8 @@ impl<'t> Outbox<'t> {
             file.rewind().map_err(|cause| self.failed(cause))?;
             let mut file = BufReader::new(file);
             let mut head = [0; 16];
-            while file.read_exact(&mut head).is_ok() {
+            while !file.fill_buf().map_err(|cause| self.failed(cause))?.is_empty() {
+                file.read_exact(&mut head).map_err(|cause| self.failed(cause))?;
                 let mut packet = vec![0; (u128::from_le_bytes(head) >> 64) as usize];
                 file.read_exact(&mut packet).map_err(|cause| self.failed(cause))?;
                 (self.task.send)(u128::from_le_bytes(head) as u64 as usize, packet)?;

@@ -15,7 +15,7 @@ use crate::operators::sequence::Sequence;
 use crate::operators::{Lane, each};
 use crate::run::Report;
 use crate::sinks::Written;
-use crate::state::{Restoring, Saving, Version, misfit};
+use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
 
 /// The part of a job's state that belongs to no operator.
 #[derive(Default)]
@@ -139,13 +139,13 @@ impl Saved {
             last_message: restoring.numbers()?,
             lanes: restoring.list()?.into_iter().map(|count| count as usize).collect(),
             types: restoring.texts()?,
-            sides: restoring.texts()?.try_into().map_err(|_| misfit())?,
+            sides: restoring.texts()?.try_into().map_err(|_| checkpoint_mismatch())?,
             ..Header::default()
         };
         let mut layout = Vec::new();
         if restoring.version != Version::First {
             let appendix = serde_json::from_str(&restoring.texts()?.concat());
-            let Appendix { job, sums, extras } = appendix.map_err(|_| misfit())?;
+            let Appendix { job, sums, extras } = appendix.map_err(|_| checkpoint_mismatch())?;
             header.job = job;
             header.extras = extras;
             header.written.iter_mut().zip(sums).for_each(|(written, sum)| written.sum = sum);
@@ -182,7 +182,8 @@ impl Saved {
         let mut layout = self.layout.into_iter();
         each(root, &mut |lane| {
             let role = Role::of(lane) as i64;
-            let [_, count] = layout.next().filter(|saved| saved[0] == role).ok_or_else(misfit)?;
+            let [_, count] =
+                layout.next().filter(|saved| saved[0] == role).ok_or_else(checkpoint_mismatch)?;
             lane.restore(&mut self.operators.section(count as usize)?)
         })
     }
@@ -208,7 +209,7 @@ impl Saved {
         each(root, &mut |lane| match Role::of(lane) {
             Role::Source => states
                 .next()
-                .ok_or_else(misfit)?
+                .ok_or_else(checkpoint_mismatch)?
                 .map_or(Ok(()), |mut state| lane.restore(&mut state)),
             _ => Ok(()),
         })?;

@@ -31,8 +31,8 @@ use crate::planner::{Found, Planner};
 use crate::run::{Report, Run};
 use crate::shard::Shard;
 use crate::sinks::{Committed, Output, TableSink, TopicSink};
-use crate::sources::{Heads, Notify, bell};
-use crate::state::{Restoring, Saving, Version, misfit};
+use crate::sources::{Heads, Notify, wakeup_channel};
+use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
 
 /// The default times between checkpoints, and between commits to a table, whose rows are invisible
 /// until they are committed.
@@ -138,9 +138,9 @@ impl StreamJob {
     fn open(&mut self, path: &Path, session: &Session) -> Result<()> {
         let folder = Folder::open(path, self.key.is_none(), &session.resources().temp_dir)?;
         if let Some(mut saved) = folder.read(JOB)? {
-            let [hash, name] = saved.texts()?.try_into().map_err(|_| misfit())?;
+            let [hash, name] = saved.texts()?.try_into().map_err(|_| checkpoint_mismatch())?;
             let paths = saved.texts()?;
-            let bytes = saved.batches()?.pop().ok_or_else(misfit)?;
+            let bytes = saved.batches()?.pop().ok_or_else(checkpoint_mismatch)?;
             let bytes = bytes.column(0).as_binary::<i32>().iter().flatten().map(<[u8]>::to_vec);
             // A folder with no committed state is free for another job, or for other input.
             let owner = match folder.has_state() {
@@ -347,7 +347,7 @@ impl StreamJob {
             let is_adaptable = !header.job.home.is_empty() && header.job.is_stateless;
             if let Inheritance::Whole = inheritance {
                 if !is_adaptable || is_first_format {
-                    return Err(misfit());
+                    return Err(checkpoint_mismatch());
                 }
                 inheritance =
                     Inheritance::Sources((0..header.job.inputs.len()).map(Some).collect());
@@ -409,11 +409,11 @@ impl StreamJob {
             None => self.folder.as_ref().is_some_and(Folder::has_state),
         };
 
-        let (bell, ear) = bell();
+        let (waker, wakeups) = wakeup_channel();
         let mut planner = Planner {
             sql: &sql,
             heads: &self.heads,
-            bell: &bell,
+            waker: &waker,
             keeps: (sides[0].is_some(), sides[1].is_some()),
             is_resuming,
             found: Found::default(),
@@ -503,7 +503,7 @@ impl StreamJob {
         )?;
         for chunk in waiting {
             if chunk.columns.len() != schema.fields().len() {
-                return Err(misfit());
+                return Err(checkpoint_mismatch());
             }
             header.report.written += chunk.rows as u64;
             outputs.write(chunk)?;
@@ -527,7 +527,7 @@ impl StreamJob {
         };
         let folder = self.folder.as_mut();
         let status = options.status;
-        Run { root, topics: found.topics, outputs, cx, ear, folder, header, flushes, status }
+        Run { root, topics: found.topics, outputs, cx, wakeups, folder, header, flushes, status }
             .finish(&sql, &self.heads, interval)
     }
 }

@@ -14,7 +14,7 @@ use crate::header::Header;
 use crate::identity::START_AGAIN;
 use crate::operators::{Lane, Pulled, StreamContext, each};
 use crate::outputs::Outputs;
-use crate::sources::{Ear, Heads, Topics, cancelled};
+use crate::sources::{Heads, Topics, Wakeups, cancelled};
 
 /// How often an idle job wakes to check for a signal or a time-out.
 const NAP: Duration = Duration::from_millis(20);
@@ -40,7 +40,7 @@ pub struct Run<'j> {
     pub topics: Topics,
     pub outputs: Outputs,
     pub cx: StreamContext,
-    pub ear: Ear,
+    pub wakeups: Wakeups,
     pub folder: Option<&'j mut Folder>,
     pub header: Header,
     /// See [`Found::flushes`](crate::planner::Found::flushes).
@@ -82,9 +82,9 @@ impl Run<'_> {
             })?;
         } else if self.header.report.has_ended {
             let cx = &mut self.cx;
-            let ear = &self.ear;
+            let wakeups = &self.wakeups;
             each(&mut self.root, &mut |lane| match lane.inputs().is_empty() && lane.reopen() {
-                true => refuse_new_rows(lane, cx, ear, heads),
+                true => refuse_new_rows(lane, cx, wakeups, heads),
                 false => Ok(()),
             })?;
         }
@@ -133,7 +133,7 @@ impl Run<'_> {
                 }
                 Ok(Pulled::Waiting) => {
                     self.publish(!has_news)?;
-                    self.ear.wait(NAP);
+                    self.wakeups.wait(NAP);
                 }
                 Ok(Pulled::End) => {
                     report.has_ended |= !is_stopped;
@@ -231,13 +231,13 @@ impl Run<'_> {
 fn refuse_new_rows(
     source: &mut Lane,
     cx: &mut StreamContext,
-    ear: &Ear,
+    wakeups: &Wakeups,
     heads: &Heads,
 ) -> Result<()> {
     while !heads.stop.load(Ordering::Relaxed) {
         match source.pull(cx)? {
             Pulled::End => return Ok(()),
-            Pulled::Waiting => ear.wait(NAP),
+            Pulled::Waiting => wakeups.wait(NAP),
             Pulled::Chunk(chunk) if chunk.rows == 0 && cx.rejected.is_empty() => {}
             Pulled::Chunk(chunk) => {
                 let message = "the input has new rows, but the job has ended, and has given results that they would change";

@@ -33,7 +33,7 @@ pub struct Restoring {
 }
 
 /// Returns the error for a saved state whose layout is not what the job expects.
-pub fn misfit() -> Error {
+pub fn checkpoint_mismatch() -> Error {
     Error::new(
         ErrorKind::Usage,
         "the checkpoint does not fit the job: a source's columns or their types have changed, or whether it is followed",
@@ -129,7 +129,7 @@ impl Restoring {
     }
 
     fn next(&mut self) -> Result<RecordBatch> {
-        self.batches.next().ok_or_else(misfit)
+        self.batches.next().ok_or_else(checkpoint_mismatch)
     }
 
     fn array(&mut self, data_type: DataType) -> Result<ArrayRef> {
@@ -138,7 +138,7 @@ impl Restoring {
             .first()
             .filter(|column| *column.data_type() == data_type)
             .cloned()
-            .ok_or_else(misfit)
+            .ok_or_else(checkpoint_mismatch)
     }
 
     pub fn list(&mut self) -> Result<Vec<i64>> {
@@ -146,7 +146,7 @@ impl Restoring {
     }
 
     pub fn numbers<const COUNT: usize>(&mut self) -> Result<[i64; COUNT]> {
-        self.list()?.try_into().map_err(|_| misfit())
+        self.list()?.try_into().map_err(|_| checkpoint_mismatch())
     }
 
     pub fn texts(&mut self) -> Result<Vec<String>> {
@@ -161,8 +161,9 @@ impl Restoring {
 
     pub fn compressed(&mut self) -> Result<Vec<u8>> {
         let array = self.array(DataType::Binary)?;
-        let frame = array.as_binary::<i32>().iter().flatten().next().ok_or_else(misfit)?;
-        zstd::decode_all(frame).map_err(|_| misfit())
+        let frame =
+            array.as_binary::<i32>().iter().flatten().next().ok_or_else(checkpoint_mismatch)?;
+        zstd::decode_all(frame).map_err(|_| checkpoint_mismatch())
     }
 
     pub fn batches(&mut self) -> Result<Vec<RecordBatch>> {

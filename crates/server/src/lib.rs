@@ -3,7 +3,7 @@
 //! ```text
 //! pg ───┐                                  pipelines   a thread for each
 //!       ├─ running   a thread for each
-//! http ─┘            statement             upkeep      one thread seals, and one does the rest
+//! http ─┘            statement             maintenance one thread seals, and one does the rest
 //! ```
 //!
 //! Sockets belong to a few asynchronous threads, which never run SQL. All durable state is in the
@@ -15,11 +15,11 @@ mod access;
 mod codes;
 mod http;
 mod listener;
+mod maintenance;
 mod metrics;
 mod pg;
 mod pipelines;
 mod running;
-mod upkeep;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -34,10 +34,10 @@ use tokio::sync::watch;
 
 use self::access::Access;
 use self::listener::Listener;
+use self::maintenance::MaintenanceState;
 use self::metrics::Metrics;
 use self::pipelines::Pipelines;
 use self::running::Statements;
-use self::upkeep::Upkeep;
 
 /// How long running work has to finish after a signal to stop.
 const DRAIN: Duration = Duration::from_secs(20);
@@ -74,7 +74,7 @@ struct Server {
     statements: Statements,
     requests: http::Requests,
     pipelines: Pipelines,
-    upkeep: Upkeep,
+    maintenance_state: MaintenanceState,
     metrics: Metrics,
     is_draining: watch::Sender<bool>,
 }
@@ -123,7 +123,7 @@ impl Watch for Watcher {
     }
 
     fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)> {
-        self.0.upgrade().map(|server| server.upkeep.pending(folder)).unwrap_or_default()
+        self.0.upgrade().map(|server| server.maintenance_state.pending(folder)).unwrap_or_default()
     }
 }
 
@@ -170,7 +170,7 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
     let pg = listen(settings.pg, "--pg")?;
     let web = listen(settings.http, "--http")?;
     let access = access.or_owner(web.address)?;
-    let (pipelines, upkeep, is_draining) = Default::default();
+    let (pipelines, maintenance_state, is_draining) = Default::default();
     let statements = Statements::new(settings.whole.workers);
     let metrics = Metrics::new([pg.slots.clone(), web.slots.clone()]);
     let server = Arc::new(Server {
@@ -180,15 +180,15 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
         statements,
         requests: http::Requests::default(),
         pipelines,
-        upkeep,
+        maintenance_state,
         metrics,
         is_draining,
     });
     _ = server.database.watch.set(Arc::new(Watcher(Arc::downgrade(&server))));
     let threads = [
         server.spawn(pipelines::supervise)?,
-        server.spawn(|server| upkeep::work(&server, true))?,
-        server.spawn(|server| upkeep::work(&server, false))?,
+        server.spawn(|server| maintenance::work(&server, true))?,
+        server.spawn(|server| maintenance::work(&server, false))?,
     ];
 
     let log = server.settings.log;
@@ -214,7 +214,7 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
         }
         log("draining");
         server.is_draining.send_replace(true);
-        server.upkeep.stop();
+        server.maintenance_state.stop();
         let mut closed = futures::future::join_all(ports);
         if tokio::time::timeout(DRAIN, &mut closed).await.is_err() {
             server.statements.cancel_all(&shutting_down());

@@ -135,7 +135,12 @@ pub fn text(server: &Server) -> Result<String> {
         .tasks
         .iter()
         .map(|(&(kind, is_ok), count)| (labels(&[("kind", kind), outcome(is_ok)]), *count as f64));
-    family("thence_tasks_total", "counter", "Tasks of upkeep that have ended.", tasks.collect());
+    family(
+        "thence_tasks_total",
+        "counter",
+        "Tasks of maintenance that have ended.",
+        tasks.collect(),
+    );
 
     let mut rows = Vec::new();
     for entry in server.database.stored()?.entries.all(Object::Table) {

@@ -155,7 +155,7 @@ impl Catalog {
             Object::View => self.views.remove(folded).is_some(),
             Object::Source => self.sources.remove(folded).is_some(),
             Object::Function => {
-                self.scripts.remove(&format!("rhai_{folded}"));
+                self.scripts.remove(&functions::script_name(folded));
                 self.macros.remove(folded).is_some() || self.foreign.remove(folded).is_some()
             }
             Object::Table | Object::Pipeline => false,

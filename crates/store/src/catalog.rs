@@ -187,7 +187,7 @@ impl State for Catalog {
         Ok(())
     }
 
-    fn is_upkeep(change: &Change) -> bool {
+    fn is_maintenance(change: &Change) -> bool {
         matches!(change, Change::Update(update) if update.entries.is_empty() && update.committed.is_none())
     }
 }

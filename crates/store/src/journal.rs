@@ -54,7 +54,7 @@ pub trait State: Contents + Clone + Default + DeserializeOwned {
     fn apply(&mut self, change: Self::Change, rows: Option<RecordBatch>) -> Result<()>;
 
     /// Whether a change is maintenance, which may be repeated without harm.
-    fn is_upkeep(change: &Self::Change) -> bool;
+    fn is_maintenance(change: &Self::Change) -> bool;
 
     /// Puts back the rows that [`Contents::rows`] gave, after the JSON has been read.
     fn restore(&mut self, _rows: Vec<RecordBatch>) -> Result<()> {
@@ -90,14 +90,14 @@ impl<S> Head<S> {
     }
 
     /// Whether the commit of this version has this id, or `None` if that has been forgotten.
-    fn has(&self, version: u64, id: u64, is_upkeep: bool) -> Option<bool> {
+    fn has(&self, version: u64, id: u64, is_maintenance: bool) -> Option<bool> {
         if version > self.version {
             return Some(false);
         } else if let Some(found) = self.id_of(version) {
             return Some(found == id);
         }
         let reaches_back = self.writes.len() < RECENT_IDS || self.writes[0].0 <= version;
-        (reaches_back && !is_upkeep).then(|| self.writes.contains(&(version, id)))
+        (reaches_back && !is_maintenance).then(|| self.writes.contains(&(version, id)))
     }
 
     fn id(&self) -> u64 {
@@ -215,7 +215,7 @@ impl<S: State> Journal<S> {
             if parent != head.id() {
                 return Ok(false);
             }
-            if !S::is_upkeep(&change) {
+            if !S::is_maintenance(&change) {
                 head.writes.push_back((head.version + 1, id));
                 head.writes.drain(..head.writes.len().saturating_sub(RECENT_IDS));
             }
@@ -313,7 +313,7 @@ impl<S: State> Journal<S> {
             let Some((change, rows)) = propose(&state)? else { return Ok(false) };
             drop(state);
             let name = self.entry(version);
-            let is_upkeep = S::is_upkeep(&change);
+            let is_maintenance = S::is_maintenance(&change);
             let bytes = encode(&Entry { id, parent, change }, rows.as_slice())?;
             let created = match self.store.storage.create_if_absent(&name, &bytes) {
                 // A local file that can be seen may still have missed the disk.
@@ -329,7 +329,7 @@ impl<S: State> Journal<S> {
             let look = |head: &Head<S>| {
                 let is_long =
                     head.version - head.since.0 >= MAX_ENTRIES || head.since.1 >= MAX_BYTES;
-                (head.has(version, id, is_upkeep), is_long)
+                (head.has(version, id, is_maintenance), is_long)
             };
             let (is_ours, is_long) = self.latest(look).map_err(|error| unsure(&error.message))?;
             match (is_ours, created) {

@@ -363,7 +363,7 @@ impl State for Manifest {
         Ok(())
     }
 
-    fn is_upkeep(change: &Change) -> bool {
+    fn is_maintenance(change: &Change) -> bool {
         let is_task =
             change.report.is_some() || !change.removed.is_empty() || change.drained.is_some();
         let is_clean_up = !change.deleted.is_empty() || change.horizon.is_some();

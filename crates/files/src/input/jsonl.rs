@@ -23,7 +23,7 @@ use crate::{Error, Pool, Position, Result};
 pub(super) struct JsonlReader {
     text: Text,
     newline: u8,
-    sets_aside: bool,
+    rejects_bad_rows: bool,
     columns: Vec<Column>,
     positions: HashMap<String, usize>,
     /// The declared columns that no line has yet had, by their folded names.
@@ -46,7 +46,7 @@ impl JsonlReader {
         let mut reader = Self {
             text,
             newline,
-            sets_aside: options.sets_aside,
+            rejects_bad_rows: options.rejects_bad_rows,
             columns,
             positions,
             unseen,
@@ -129,7 +129,7 @@ impl JsonlReader {
                 };
                 let locate = |error: Error| error.at(Position::Line(number));
                 match object.map_err(locate) {
-                    Err(error) if self.sets_aside => {
+                    Err(error) if self.rejects_bad_rows => {
                         unreadable.push(Unreadable { error, text: line.to_owned() })
                     }
                     object => each(number, object?).map_err(locate)?,

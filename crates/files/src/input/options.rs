@@ -58,7 +58,7 @@ pub struct ReadOptions {
     /// Whether the first row is data. The columns are then `column0`, `column1` and so on.
     pub no_header: bool,
     /// Whether a row that breaks its format is [rejected](super::Part::unreadable), not an error.
-    pub sets_aside: bool,
+    pub rejects_bad_rows: bool,
     pub sheet: Option<String>,
     pub spelling: Spelling,
     /// Columns that stay text, whatever they look like.

@@ -100,7 +100,7 @@ impl Part<'_> {
         self.rows.tally()
     }
 
-    /// The rows that were rejected, because of [`super::ReadOptions::sets_aside`].
+    /// The rows that were rejected, because of [`super::ReadOptions::rejects_bad_rows`].
     pub fn unreadable(&self) -> impl Iterator<Item = Unreadable> {
         let rows = self.rows.unreadable().iter().cloned();
         rows.map(|row| Unreadable { error: row.error.in_file(&self.file.label), ..row })

@@ -31,7 +31,7 @@ pub(crate) struct Left<'a> {
 }
 
 /// Counts a part's rows, and returns those that have both a key and all their times.
-pub(super) fn cluster_status(
+pub(super) fn count_valid_rows(
     part: &Part<'_>,
     keys: &Keys,
     times: Option<NullBuffer>,
@@ -89,7 +89,7 @@ impl<'a> Left<'a> {
     pub fn read<T: Tick>(&self, part: &Part<'_>) -> Result<LeftRows<T>> {
         let keys = self.keys.read(part)?;
         let (at, timed) = self.at.read(part, &part.arrays(&[self.at.column])?[0])?;
-        let (counts, valid) = cluster_status(part, &keys, timed);
+        let (counts, valid) = count_valid_rows(part, &keys, timed);
         Ok(LeftRows { keys, at, valid, counts })
     }
 

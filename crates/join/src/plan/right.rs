@@ -8,7 +8,7 @@ use thence_kernels::Tick;
 use super::clock::TickReader;
 use super::keys::KeyReader;
 use super::lag::Lag;
-use super::left::cluster_status;
+use super::left::count_valid_rows;
 use super::payload::Payload;
 use crate::{RightPart, RightSchema};
 
@@ -73,7 +73,7 @@ impl<'a> Right<'a> {
         timed = NullBuffer::union(timed.as_ref(), about.as_ref());
 
         let arrays = self.payload.typed(part, 0..output.len(), output)?;
-        let (counts, valid) = cluster_status(part, &keys, timed);
+        let (counts, valid) = count_valid_rows(part, &keys, timed);
         Ok(RightPart { counts, ..self.schema.part(keys, arrays, [known, event, usable], valid)? })
     }
 }

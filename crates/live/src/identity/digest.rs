@@ -10,7 +10,7 @@ use crc32fast::Hasher;
 use thence_files::Result;
 use thence_files::output::to_text;
 
-use crate::state::{Restoring, Saving, misfit};
+use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
 /// How many rows a job has taken from such a source, and a check on their values.
 #[derive(Clone, Default)]
@@ -30,7 +30,7 @@ impl Taken {
 
     pub fn restore(restoring: &mut Restoring) -> Result<Self> {
         let numbers = restoring.list()?;
-        let rows = *numbers.first().ok_or_else(misfit)? as u64;
+        let rows = *numbers.first().ok_or_else(checkpoint_mismatch)? as u64;
         Ok(Self {
             rows,
             sum: numbers.get(1).map(|&sum| sum as u32),

@@ -10,7 +10,7 @@ use thence_files::Result;
 
 use super::stamp::Node;
 use super::{Fingerprint, Root, Stamp, Taken, now, resolved};
-use crate::state::{Restoring, Saving, Version, misfit};
+use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
 
 /// How many files that have left the source are remembered, in case they come back.
 const MAX_DEPARTED: usize = 10_000;
@@ -150,7 +150,7 @@ pub struct Changes {
 pub fn first_format_marks(restoring: &mut Restoring) -> Result<Vec<(String, Record)>> {
     let paths = restoring.texts()?;
     let numbers = restoring.list()?;
-    let (marks, []) = numbers.as_chunks() else { return Err(misfit()) };
+    let (marks, []) = numbers.as_chunks() else { return Err(checkpoint_mismatch()) };
     let record = |&[offset, line, head]: &[i64; 3]| match head {
         // For a file that is not text, the numbers are its row count and, once it is fully read,
         // its length.
@@ -273,9 +273,10 @@ impl Ledger {
         if restoring.version == Version::First {
             return Self::restore_first_format(restoring);
         }
-        let [title, path, checkpoint] = restoring.texts()?.try_into().map_err(|_| misfit())?;
+        let [title, path, checkpoint] =
+            restoring.texts()?.try_into().map_err(|_| checkpoint_mismatch())?;
         if title != TITLE {
-            return Err(misfit());
+            return Err(checkpoint_mismatch());
         }
         let [inode, born, is_counted] = restoring.numbers()?;
         let node = Node { inode: inode as u64, born };
@@ -287,7 +288,7 @@ impl Ledger {
         let records = numbers.as_chunks().0.iter().map(|row| Record::restore(row, &mut paths));
         Ok(Self {
             root: Root { path: path.into(), node, checkpoint: checkpoint.into() },
-            records: records.collect::<Option<_>>().ok_or_else(misfit)?,
+            records: records.collect::<Option<_>>().ok_or_else(checkpoint_mismatch)?,
             counted: (is_counted != 0).then(|| Taken::restore(restoring)).transpose()?,
             dirty: BTreeSet::new(),
         })

@@ -15,7 +15,7 @@ use thence_sql::run::{Batch, Group, Groups, Piecewise, first_appearances, record
 use super::gather::by_time;
 use super::{Lane, Operator, Pulled, StreamContext};
 use crate::chunk::{Chunk, joined};
-use crate::state::{Restoring, Saving, misfit};
+use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
 /// With more windows than this in one chunk, those that it closes are grouped all at once.
 const MANY_PANES: usize = 32;
@@ -190,7 +190,7 @@ impl Operator for Aggregate {
         self.has_ended = restoring.numbers::<1>()? != [0];
         for time in restoring.list()? {
             let batches = restoring.batches()?;
-            let (first, state) = batches.split_first().ok_or_else(misfit)?;
+            let (first, state) = batches.split_first().ok_or_else(checkpoint_mismatch)?;
             self.panes.insert(
                 time,
                 Pane {

@@ -17,7 +17,7 @@ use thence_sql::run::{
 use super::resumable;
 use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, joined};
-use crate::state::{Restoring, Saving, misfit};
+use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
 /// Which earlier rows a function reads.
 #[derive(Clone, Copy)]
@@ -226,7 +226,7 @@ impl Operator for Trailing {
                     start += length as usize;
                 }
                 if let Some(aggregate) = accumulated {
-                    let state = states.get(index).ok_or_else(misfit)?;
+                    let state = states.get(index).ok_or_else(checkpoint_mismatch)?;
                     tail.carry.accumulator = Some(resumable::resumed(aggregate, state)?);
                 }
                 function.tails.push(tail);

@@ -12,7 +12,7 @@ use thence_sql::types::{is_calendar, tick};
 use super::late::spelled;
 use super::{Lane, Operator, Pulled, StreamContext};
 use crate::chunk::{Chunk, Marks};
-use crate::state::{Restoring, Saving, misfit};
+use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
 /// How long a partition holds rows back before the user is told.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -171,6 +171,6 @@ impl Operator for Marker {
     }
 
     fn restore(&mut self, restoring: &mut Restoring) -> Result<()> {
-        self.watermark.restore(&restoring.list()?).ok_or_else(misfit)
+        self.watermark.restore(&restoring.list()?).ok_or_else(checkpoint_mismatch)
     }
 }

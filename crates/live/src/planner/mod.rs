@@ -32,13 +32,13 @@ use crate::operators::gather::Gather;
 use crate::operators::rowwise::{Limit, Map};
 use crate::operators::watermark::{Marker, Partition};
 use crate::shard::Shard;
-use crate::sources::{self, Bell, Decoder, Heads};
+use crate::sources::{self, Decoder, Heads, Waker};
 
 /// Builds the stream operators for one logical plan.
 pub struct Planner<'p> {
     pub sql: &'p thence_sql::Planner,
     pub heads: &'p Arc<Heads>,
-    pub bell: &'p Bell,
+    pub waker: &'p Waker,
     /// Whether late rows are kept with all their columns, and whether rejected rows are kept.
     pub keeps: (bool, bool),
     pub is_resuming: bool,
@@ -234,20 +234,20 @@ impl Planner<'_> {
         let stream = match file.flow {
             Flow::Still if is_checkpointed && input.kind == InputKind::Files => Stream::of(
                 file.table.name(),
-                sources::tracked(decoder, self.heads, pool, self.bell),
+                sources::tracked(decoder, self.heads, pool, self.waker),
             ),
             Flow::Still => Stream::of(
                 file.table.name(),
-                sources::replayed(decoder, pool, is_checkpointed, self.bell),
+                sources::replayed(decoder, pool, is_checkpointed, self.waker),
             ),
             Flow::Pipe => {
-                Stream::of(file.table.name(), sources::piped(decoder, self.heads, pool, self.bell))
+                Stream::of(file.table.name(), sources::piped(decoder, self.heads, pool, self.waker))
             }
             Flow::Growing => Stream {
                 is_endless: true,
                 ..Stream::of(
                     &file.request.path,
-                    sources::tracked(decoder, self.heads, pool, self.bell),
+                    sources::tracked(decoder, self.heads, pool, self.waker),
                 )
             },
             Flow::Topic => {
@@ -361,7 +361,7 @@ impl Planner<'_> {
             (plan.clone(), input.label()),
             self.sql.clone(),
             is_checkpointed,
-            self.bell,
+            self.waker,
         );
         self.found.inputs.push(input);
         Ok(Stream::of("its input", lane))

@@ -55,7 +55,7 @@ impl Planner<'_> {
                 (self.heads, self.is_resuming),
                 self.shard.as_mut(),
                 pool,
-                self.bell,
+                self.waker,
             )?,
         };
         topic.lanes(self.shard.as_ref(), pool)
@@ -73,14 +73,14 @@ impl Planner<'_> {
     fn replan(&self, plan: LogicalPlan) -> Replan {
         let sql = self.sql.clone();
         let heads = self.heads.clone();
-        let bell = self.bell.clone();
+        let waker = self.waker.clone();
         let topics = self.found.topics.clone();
         let keeps = self.keeps;
         Box::new(move || {
             let mut planner = Planner {
                 sql: &sql,
                 heads: &heads,
-                bell: &bell,
+                waker: &waker,
                 keeps,
                 is_resuming: true,
                 found: Found { topics: topics.clone(), ..Found::default() },

@@ -102,14 +102,14 @@ struct Closed {
     /// The rows of the next row group.
     held: Vec<RecordBatch>,
     bytes: usize,
-    most_bytes: usize,
+    max_bytes: usize,
 }
 
 impl Closed {
     fn open(options: &WriteOptions, schema: &SchemaRef, temp_dir: &Path) -> Result<Self> {
         let (encoder, writer) = output::open(options, &columns_of(schema), temp_dir)?;
-        let most_bytes = if matches!(options.target, Target::Memory(_)) { 0 } else { GROUP_BYTES };
-        Ok(Self { encoder, writer: Some(writer), held: Vec::new(), bytes: 0, most_bytes })
+        let max_bytes = if matches!(options.target, Target::Memory(_)) { 0 } else { GROUP_BYTES };
+        Ok(Self { encoder, writer: Some(writer), held: Vec::new(), bytes: 0, max_bytes })
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -129,7 +129,7 @@ impl Sink for Closed {
         // A small batch costs more than its rows.
         self.bytes += batch_bytes(&batch).max(256 * batch.num_columns());
         self.held.push(batch);
-        if self.bytes > self.most_bytes { self.flush() } else { Ok(()) }
+        if self.bytes > self.max_bytes { self.flush() } else { Ok(()) }
     }
 
     fn finish(&mut self) -> Result<()> {

@@ -23,7 +23,7 @@ pub struct TableSink {
     mark: Option<Mark>,
     rows: Vec<RecordBatch>,
     bytes: usize,
-    most_bytes: usize,
+    max_bytes: usize,
     last_row: Instant,
 }
 
@@ -35,7 +35,7 @@ impl TableSink {
             mark: None,
             rows: Vec::new(),
             bytes: 0,
-            most_bytes: (memory / 8).min(128 << 20),
+            max_bytes: (memory / 8).min(128 << 20),
             last_row: Instant::now(),
         }
     }
@@ -65,7 +65,7 @@ impl TableSink {
     }
 
     pub fn is_full(&self) -> bool {
-        self.bytes >= self.most_bytes
+        self.bytes >= self.max_bytes
     }
 
     /// Whether the job has caught up although its last commit says that it is behind, so that

@@ -22,7 +22,7 @@ pub struct Decoder {
     width: usize,
     names: Arc<[String]>,
     /// Whether an unreadable row is kept as a rejected row, instead of stopping the job.
-    pub sets_aside: bool,
+    pub rejects_bad_rows: bool,
     /// The most bytes in a part, and the most rows that the query makes of one input row. The
     /// second is fixed before any part is read.
     size: (usize, Arc<AtomicUsize>),
@@ -54,7 +54,7 @@ impl Decoder {
     pub fn new(
         file: FileTable,
         mut columns: Vec<usize>,
-        (keeps_whole, sets_aside): (bool, bool),
+        (keeps_whole, rejects_bad_rows): (bool, bool),
         size: (usize, Arc<AtomicUsize>),
     ) -> Result<Self> {
         let width = columns.len();
@@ -66,7 +66,7 @@ impl Decoder {
         let firsts = columns.iter().filter(|&&column| is_shown(&file, &columns, column));
         let names =
             firsts.map(|&column| fields[file.columns[column].column].name().clone()).collect();
-        Ok(Self { file, columns, width, names, sets_aside, size })
+        Ok(Self { file, columns, width, names, rejects_bad_rows, size })
     }
 
     /// Returns the size of the parts to read, which is small so that chunks stay in the CPU cache
@@ -88,7 +88,7 @@ impl Decoder {
         ReadOptions {
             declared,
             planned,
-            sets_aside: self.sets_aside,
+            rejects_bad_rows: self.rejects_bad_rows,
             ..self.file.request.options.clone()
         }
     }
@@ -127,8 +127,11 @@ impl Decoder {
             .iter()
             .zip(&self.columns)
             .filter_map(|(index, &column)| Some(((*index)?, &self.file.columns[column])));
-        let batch =
-            read_part(part, &wanted.collect::<Vec<_>>(), self.sets_aside.then_some(&rejected));
+        let batch = read_part(
+            part,
+            &wanted.collect::<Vec<_>>(),
+            self.rejects_bad_rows.then_some(&rejected),
+        );
         let batch = batch.map_err(|error| self.explain(error, renumber))?;
         let mut read = batch.arrays(0..batch.columns.len())?.into_iter();
         let typed = indices.iter().zip(&self.columns).map(|(index, &column)| {

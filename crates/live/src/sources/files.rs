@@ -20,7 +20,7 @@ use super::decoder::Decoder;
 use super::file::{FileReader, KEPT_HEAD_BYTES, Progress, SETTLED, Terms};
 use super::heads::Heads;
 use super::inlet;
-use super::{Bell, cancelled};
+use super::{Waker, cancelled};
 use crate::identity::matching::{Matched, NewFile, reconcile};
 use crate::identity::{
     FileId, Handle, Handles, Ledger, Record, Root, START_AGAIN, Sighting, Whereabouts, now,
@@ -365,10 +365,10 @@ impl<'f> Files<'f> {
 }
 
 /// Returns the lane of a source whose files are tracked in a [`Ledger`].
-pub fn tracked(decoder: Decoder, heads: &Arc<Heads>, pool: Arc<Pool>, bell: &Bell) -> Lane {
+pub fn tracked(decoder: Decoder, heads: &Arc<Heads>, pool: Arc<Pool>, waker: &Waker) -> Lane {
     let heads = Arc::downgrade(heads);
     let follows = decoder.file.flow == Flow::Growing;
-    inlet::lane(bell, !follows, move |ledger: Ledger, outlet| {
+    inlet::lane(waker, !follows, move |ledger: Ledger, outlet| {
         let members = decoder.file.table.members().filter(|_| !follows);
         let by_path = |member| {
             let Located { path, .. } = Member::located(member);

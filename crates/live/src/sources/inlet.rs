@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 use thence_files::{Result, guard};
 
 use super::decoder::Decoded;
-use super::{Bell, cancelled, spawn};
+use super::{Waker, cancelled, spawn};
 use crate::operators::{Lane, Operator, Pulled, StreamContext};
 use crate::state::{Restoring, Saving};
 
@@ -25,12 +25,12 @@ pub trait Bookmark: Clone + Default + Send + 'static {
 type DecodedChunk<B> = Result<(Decoded, <B as Bookmark>::Step)>;
 
 /// The reader thread's end of the channel to the job.
-pub struct Outlet<B: Bookmark>(SyncSender<DecodedChunk<B>>, Bell);
+pub struct Outlet<B: Bookmark>(SyncSender<DecodedChunk<B>>, Waker);
 
 impl<B: Bookmark> Outlet<B> {
     pub fn send(&self, decoded: Decoded, step: B::Step) -> Result<()> {
         self.0.send(Ok((decoded, step))).map_err(|_| cancelled())?;
-        self.1.ring();
+        self.1.wake();
         Ok(())
     }
 }
@@ -41,7 +41,7 @@ struct Inlet<B: Bookmark> {
     bookmark: B,
     has_ended: bool,
     /// The reader, until it is started at the first pull. By then the bookmark has been restored.
-    read: Option<(Read<B>, SyncSender<DecodedChunk<B>>, Bell)>,
+    read: Option<(Read<B>, SyncSender<DecodedChunk<B>>, Waker)>,
     pieces: Receiver<DecodedChunk<B>>,
     /// Whether a pull blocks for the next chunk. That suits a source that is sure to have more
     /// soon, and so need not yield to other lanes.
@@ -49,7 +49,7 @@ struct Inlet<B: Bookmark> {
 }
 
 pub fn lane<B: Bookmark>(
-    bell: &Bell,
+    waker: &Waker,
     blocks: bool,
     read: impl FnOnce(B, Outlet<B>) -> Result<()> + Send + 'static,
 ) -> Lane {
@@ -57,7 +57,7 @@ pub fn lane<B: Bookmark>(
     Box::new(Inlet {
         bookmark: B::default(),
         has_ended: false,
-        read: Some((Box::new(read), sender, bell.clone())),
+        read: Some((Box::new(read), sender, waker.clone())),
         pieces,
         blocks,
     })
@@ -68,14 +68,15 @@ impl<B: Bookmark> Operator for Inlet<B> {
         if self.has_ended {
             return Ok(Pulled::End);
         }
-        if let Some((read, sender, bell)) = self.read.take() {
+        if let Some((read, sender, waker)) = self.read.take() {
             let bookmark = self.bookmark.clone();
             spawn(move || {
-                if let Err(error) = guard(|| read(bookmark, Outlet(sender.clone(), bell.clone()))) {
+                if let Err(error) = guard(|| read(bookmark, Outlet(sender.clone(), waker.clone())))
+                {
                     _ = sender.send(Err(error));
                 }
                 drop(sender);
-                bell.ring();
+                waker.wake();
             })?;
         }
         let piece = if self.blocks {

@@ -28,23 +28,23 @@ pub use self::topic::{TopicLane, Topics};
 
 /// How a source tells a waiting job that it has more.
 #[derive(Clone)]
-pub struct Bell(SyncSender<()>);
+pub struct Waker(SyncSender<()>);
 
-/// The job's end of a [`Bell`], on which it waits for a source to have more.
-pub struct Ear(Receiver<()>);
+/// The job's end of a [`Waker`], on which it waits for a source to have more.
+pub struct Wakeups(Receiver<()>);
 
-pub fn bell() -> (Bell, Ear) {
+pub fn wakeup_channel() -> (Waker, Wakeups) {
     let (sender, receiver) = sync_channel(1);
-    (Bell(sender), Ear(receiver))
+    (Waker(sender), Wakeups(receiver))
 }
 
-impl Bell {
-    pub fn ring(&self) {
+impl Waker {
+    pub fn wake(&self) {
         _ = self.0.try_send(());
     }
 }
 
-impl Ear {
+impl Wakeups {
     pub fn wait(&self, timeout: Duration) {
         _ = self.0.recv_timeout(timeout);
     }

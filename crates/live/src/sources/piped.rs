@@ -6,7 +6,7 @@ use thence_files::input::{Growing, Located};
 use thence_files::{Pool, Result};
 use thence_sql::run::lock;
 
-use super::Bell;
+use super::Waker;
 use super::decoder::Decoder;
 use super::heads::{Heads, pipe_path};
 use super::inlet::{self, Bookmark, Outlet};
@@ -129,11 +129,11 @@ impl Piped {
     }
 }
 
-pub fn piped(decoder: Decoder, heads: &Heads, pool: Arc<Pool>, bell: &Bell) -> Lane {
+pub fn piped(decoder: Decoder, heads: &Heads, pool: Arc<Pool>, waker: &Waker) -> Lane {
     let path = pipe_path(&decoder.file.request.path).unwrap_or("-").to_owned();
     let reader = lock(&heads.pipes)[&path].add_reader();
     let notify = heads.notify.clone();
-    inlet::lane(bell, false, move |before: Offset, outlet| {
+    inlet::lane(waker, false, move |before: Offset, outlet| {
         let mut piped = Piped {
             decoder,
             pool,

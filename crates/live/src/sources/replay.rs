@@ -10,7 +10,7 @@ use thence_files::{Pool, Result};
 use thence_sql::Planner;
 use thence_sql::run::lock;
 
-use super::Bell;
+use super::Waker;
 use super::decoder::{Decoded, Decoder};
 use super::inlet::{self, Bookmark, Outlet};
 use crate::chunk::Chunk;
@@ -123,8 +123,8 @@ pub fn values_of_row(decoder: &Decoder, pool: &Pool, number: u64) -> Result<Opti
     Ok(row_values)
 }
 
-pub fn replayed(decoder: Decoder, pool: Arc<Pool>, is_checkpointed: bool, bell: &Bell) -> Lane {
-    inlet::lane(bell, true, move |taken: Taken, outlet| {
+pub fn replayed(decoder: Decoder, pool: Arc<Pool>, is_checkpointed: bool, waker: &Waker) -> Lane {
+    inlet::lane(waker, true, move |taken: Taken, outlet| {
         let mut replay = Replay::new(decoder.file.table.name(), taken, is_checkpointed);
         scan(&decoder, &pool, |decoded| replay.send(decoded, &outlet))?;
         replay.finish()
@@ -137,9 +137,9 @@ pub fn computed(
     (plan, name): (LogicalPlan, String),
     planner: Planner,
     is_checkpointed: bool,
-    bell: &Bell,
+    waker: &Waker,
 ) -> Lane {
-    inlet::lane(bell, false, move |taken: Taken, outlet: Outlet<Taken>| {
+    inlet::lane(waker, false, move |taken: Taken, outlet: Outlet<Taken>| {
         let replay = Arc::new(Mutex::new(Replay::new(&name, taken, is_checkpointed)));
         let shared = replay.clone();
         let add = move |batch| lock(&shared).send(Decoded::of(Chunk::of(&batch)), &outlet);

@@ -24,7 +24,7 @@ use self::lane::Partition;
 pub use self::lane::TopicLane;
 use self::watch::{Look, Watch};
 use super::decoder::Decoder;
-use super::{Bell, Heads, Notify, cancelled};
+use super::{Heads, Notify, Waker, cancelled};
 use crate::identity::START_AGAIN;
 use crate::kafka::{ATTEMPT, Address, Description, FIRST_WAIT, READS, Reporter, TopicId, describe};
 use crate::operators::Lane;
@@ -63,7 +63,7 @@ pub struct Topic {
     skipped: Cell<u64>,
     uncounted: Cell<u64>,
     notify: Notify,
-    bell: Bell,
+    waker: Waker,
 }
 
 impl Topics {
@@ -82,7 +82,7 @@ impl Topics {
         (heads, is_resuming): (&Heads, bool),
         shard: Option<&mut Shard>,
         pool: &Pool,
-        bell: &Bell,
+        waker: &Waker,
     ) -> Result<Rc<Topic>> {
         let request = decoder.file.request.clone();
         let mut address = Address::parse(&request.path)?;
@@ -106,7 +106,7 @@ impl Topics {
             None => (Share { index: 0, count: 1 }, false),
         };
         let topic = Rc::new(Topic {
-            watch: Watch::start(&consumer, &address.topic, description, heads.is_watched, bell)?,
+            watch: Watch::start(&consumer, &address.topic, description, heads.is_watched, waker)?,
             source,
             address,
             decoder,
@@ -120,7 +120,7 @@ impl Topics {
             skipped: Cell::new(0),
             uncounted: Cell::new(0),
             notify: heads.notify.clone(),
-            bell: bell.clone(),
+            waker: waker.clone(),
         });
         let starts_at_end = request.topic.starts_at_end && !is_resuming;
         for index in topic.owned() {
@@ -234,8 +234,8 @@ impl Topic {
     fn add_partition(&self, index: usize, next: i64) -> Result<()> {
         let mut queue = (self.consumer.split_partition_queue(&self.address.topic, index as i32))
             .ok_or_else(|| Error::new(ErrorKind::Internal, "a partition has no queue"))?;
-        let bell = self.bell.clone();
-        queue.set_nonempty_callback(move || bell.ring());
+        let waker = self.waker.clone();
+        queue.set_nonempty_callback(move || waker.wake());
         let partition = Rc::new(RefCell::new(Partition::new(queue, next)));
         self.partitions.borrow_mut().insert(index, partition);
         self.is_assigned.set(false);

@@ -182,11 +182,11 @@ impl Prover<'_> {
         let are_timed = is_timed(&left) && is_timed(&right);
         let rows = left.rows.with(&right.rows).map(|need| {
             if are_timed
-                && matches!(self.steps[need.locate_error].kind, Kind::Source(_) | Kind::Join)
+                && matches!(self.steps[need.culprit].kind, Kind::Source(_) | Kind::Join)
                 && !need.is_adrift
                 && !need.bounds.is_empty()
             {
-                need.locate_error = step;
+                need.culprit = step;
                 need.is_adrift = true;
             }
             are_timed.then_some(step)

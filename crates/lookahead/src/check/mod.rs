@@ -142,7 +142,7 @@ fn prove(bound: &Bound, question: &Question, terms: Terms) -> Result<(Verdict, H
         let step = prover.push(Step { kind: Kind::Evaluated, quote: Some(quote.clone()) });
         result.rows.add(&needs_of(&relation.columns).with(&relation.rows).map(|need| {
             need.bounds.clear();
-            need.locate_error = need.source.map_or(need.locate_error, |_| step);
+            need.culprit = need.source.map_or(need.culprit, |_| step);
             None
         }));
     }
@@ -220,8 +220,8 @@ impl Prover<'_> {
             }
             for need in unmet {
                 let is_same = |(other, ..): &(&Need, _, _)| {
-                    other.locate_error == need.locate_error
-                        || self.steps[other.locate_error].is_same(&self.steps[need.locate_error])
+                    other.culprit == need.culprit
+                        || self.steps[other.culprit].is_same(&self.steps[need.culprit])
                 };
                 let index = faults.iter().position(is_same).unwrap_or_else(|| {
                     faults.push((need, false, Vec::new()));
@@ -232,10 +232,10 @@ impl Prover<'_> {
                 columns.extend(name.filter(|name| columns.last() != Some(name)).cloned());
             }
         }
-        faults.sort_by_key(|(need, ..)| need.locate_error);
+        faults.sort_by_key(|(need, ..)| need.culprit);
         let leaks = faults
             .into_iter()
-            .map(|(need, rows, columns)| (need.locate_error, self.leak(need, rows, columns)));
+            .map(|(need, rows, columns)| (need.culprit, self.leak(need, rows, columns)));
 
         let mut proof: Vec<String> = Vec::new();
         let lines =
@@ -247,7 +247,7 @@ impl Prover<'_> {
     }
 
     fn leak(&self, need: &Need, rows: bool, columns: Vec<String>) -> Leak {
-        let step = &self.steps[need.locate_error];
+        let step = &self.steps[need.culprit];
         let time = self.stamp.map_or("the row's time", |stamp| &stamp.name);
         let (reason, help) = step.fault(need.source.map(|source| &self.sources[source]), time);
         let mut subjects: Vec<String> =

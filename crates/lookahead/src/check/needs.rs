@@ -24,7 +24,7 @@ pub struct Need {
     /// the clock.
     pub source: Option<usize>,
     /// The step to report if the bounds turn out too late.
-    pub locate_error: StepId,
+    pub culprit: StepId,
     /// Whether that step is a join whose sides no condition has yet related in time.
     pub is_adrift: bool,
 }
@@ -34,11 +34,8 @@ pub struct Need {
 pub struct Needs(pub BTreeMap<Need, BTreeSet<StepId>>);
 
 impl Needs {
-    pub fn of(bounds: Vec<Bound>, source: Option<usize>, locate_error: StepId) -> Self {
-        Self(
-            [(Need { bounds, source, locate_error, is_adrift: false }, [locate_error].into())]
-                .into(),
-        )
+    pub fn of(bounds: Vec<Bound>, source: Option<usize>, culprit: StepId) -> Self {
+        Self([(Need { bounds, source, culprit, is_adrift: false }, [culprit].into())].into())
     }
 
     pub fn add(&mut self, other: &Self) {
@@ -146,7 +143,7 @@ impl Prover<'_> {
             let is_kept =
                 bounds.iter().any(|new| need.bounds.iter().any(|old| old.point == new.point));
             if !is_kept && !need.is_adrift {
-                need.locate_error = step;
+                need.culprit = step;
             }
             need.bounds = bounds;
             Some(step)

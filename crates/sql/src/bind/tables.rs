@@ -143,7 +143,7 @@ impl Binder<'_> {
                 request.path,
             ));
         }
-        request.options.sets_aside = environment.engine.sets_aside;
+        request.options.rejects_bad_rows = environment.engine.rejects_bad_rows;
         let file_name = Path::new(&request.path).file_name().unwrap_or_default().to_string_lossy();
         let stem = file_name.split('.').find(|part| !part.is_empty()).unwrap_or("file").to_owned();
         let types = request.types.clone();

@@ -128,6 +128,6 @@ pub fn perform(task: &Task<'_>) -> Result<()> {
     task.attempt(|| match task.job_spec.work {
         Work::Query => query(task),
         Work::Join => thence_join::perform(task),
-        Work::Upkeep => crate::tables::build(task),
+        Work::Maintenance => crate::tables::build(task),
     })
 }

@@ -13,6 +13,7 @@ mod epochs;
 mod foreign;
 mod from_text;
 mod lists;
+mod maintenance;
 mod mathematics;
 mod means;
 mod native;
@@ -27,7 +28,6 @@ mod spelling;
 mod synonyms;
 mod text;
 mod time_formats;
-mod upkeep;
 mod usable;
 
 use std::sync::{Arc, LazyLock};
@@ -46,12 +46,12 @@ pub use self::comparisons::SORT_FORM;
 pub use self::edges::{Edge, WINDOW_END, WINDOW_START};
 pub use self::foreign::{Caller, Foreign, foreign, is_foreign};
 pub use self::from_text::{in_words, without_exponent};
+pub use self::maintenance::{floor, partition, required};
 pub use self::means::decimal_mean;
 pub use self::only::ONLY;
 pub use self::patterns::LIKE_PATTERN;
-pub use self::script::script;
+pub use self::script::{script, script_name};
 pub use self::synonyms::built_in_macro;
-pub use self::upkeep::{floor, partition, required};
 pub use self::usable::Usable;
 
 /// The built-in functions of each kind, keyed by name and by alias.

@@ -73,7 +73,7 @@ pub fn script(
         array((0..call.rows).map(result).collect::<Result<_>>()?, call.returns)
     };
     let function = Native::new(
-        &format!("rhai_{}", name.replace(|c: char| !c.is_alphanumeric(), "_")),
+        &script_name(name),
         "its parameters",
         move |given, _| Some((given.to_vec(), returns.clone())),
         run,
@@ -146,4 +146,13 @@ fn array(results: Vec<Dynamic>, to: &DataType) -> Result<ArrayRef> {
     };
     cast_with_options(&array, to, &CastOptions { safe: false, ..CastOptions::default() })
         .map_df_err()
+}
+
+/// Returns the bare identifier by which the function `name` calls its script.
+pub fn script_name(name: &str) -> String {
+    let spell = |letter: char| match letter.is_alphanumeric() || letter == '_' {
+        true => letter.to_string(),
+        false => format!("_u{:x}_", u32::from(letter)),
+    };
+    format!("rhai_{}", name.chars().map(spell).collect::<String>())
 }

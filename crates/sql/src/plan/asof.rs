@@ -9,7 +9,7 @@ use thence_files::Result;
 use thence_join::Terms;
 use thence_kernels::Direction;
 
-use super::{by_side, fenced, side_by_side};
+use super::{behind_barrier, by_side, side_by_side};
 use crate::error::MapDataFusionError;
 
 /// An as-of join, which matches each left row with at most one right row by their keys and times.
@@ -71,7 +71,7 @@ pub fn key_exprs(plans: [&LogicalPlan; 2], keys: &[KeyPair]) -> Result<[Vec<Expr
 
 impl AsOf {
     pub fn plan(self) -> Result<LogicalPlan> {
-        Ok(fenced(Self { schema: side_by_side(&self.inputs).map_df_err()?, ..self }))
+        Ok(behind_barrier(Self { schema: side_by_side(&self.inputs).map_df_err()?, ..self }))
     }
 
     /// The left time as the query has it, which is never before the one that the join reads.

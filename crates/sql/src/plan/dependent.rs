@@ -24,7 +24,7 @@ use datafusion_expr::{LogicalPlanBuilder as Builder, lit, when};
 use datafusion_functions_aggregate::expr_fn::{bool_or, count, first_value};
 use datafusion_functions_window::row_number::row_number;
 
-use super::sandbox;
+use super::barrier;
 use crate::error::{external, query_error};
 use crate::functions::{BUILT_IN, ONLY};
 
@@ -262,7 +262,7 @@ impl Domain {
             .build()
     }
 
-    /// Builds a join in which null keys match. It is sandboxed, since DataFusion would also let
+    /// Builds a join in which null keys match. It is behind a barrier, since DataFusion would also let
     /// nulls match in a `WHERE` that it pushed into the join.
     fn matched(
         left: LogicalPlan,
@@ -275,7 +275,7 @@ impl Domain {
         Builder::from(left)
             .join_detailed(right, kind, keys, test, NullEquality::NullEqualsNull)?
             .build()
-            .map(sandbox)
+            .map(barrier)
     }
 
     /// Replaces the outer references in `expr` with the domain's keys.
@@ -350,7 +350,7 @@ impl Domain {
                 input()?.sort(keys.collect::<Result<Vec<_>>>()?)?.build()
             }
             LogicalPlan::Limit(Limit { skip: None, fetch: None, .. }) => {
-                input()?.build().map(sandbox)
+                input()?.build().map(barrier)
             }
             LogicalPlan::Limit(Limit { skip, fetch, .. }) => {
                 let row_position = named("#place");

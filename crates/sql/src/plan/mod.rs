@@ -58,7 +58,7 @@ pub static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
 });
 
 /// The optimizer rules that are never run: those that would change the order of rows, or which rows
-/// a `LIMIT` keeps, or would remove a [sandbox](fenced), and two that serve only DataFusion's own
+/// a `LIMIT` keeps, or would remove a [barrier](behind_barrier), and two that serve only DataFusion's own
 /// scans.
 const UNWANTED: [&str; 6] = [
     "eliminate_cross_join",
@@ -248,14 +248,14 @@ pub fn coerce_union(plan: LogicalPlan) -> Result<LogicalPlan> {
     coercion::unify_sides(union).and_then(TypeCoercionRewriter::coerce_union).map_df_err()
 }
 
-/// Puts one of our nodes in a sandbox, which is a `LIMIT` with no limit. DataFusion would copy a
+/// Puts one of our nodes behind an optimizer barrier, which is a `LIMIT` with no limit. DataFusion would copy a
 /// filter that names no column, such as `random() < 0.1`, into both sides of a join, but no filter
 /// passes a `LIMIT`.
-fn fenced(node: impl UserDefinedLogicalNode + 'static) -> LogicalPlan {
-    sandbox(LogicalPlan::Extension(Extension { node: Arc::new(node) }))
+fn behind_barrier(node: impl UserDefinedLogicalNode + 'static) -> LogicalPlan {
+    barrier(LogicalPlan::Extension(Extension { node: Arc::new(node) }))
 }
 
-fn sandbox(plan: LogicalPlan) -> LogicalPlan {
+fn barrier(plan: LogicalPlan) -> LogicalPlan {
     LogicalPlan::Limit(Limit { skip: None, fetch: None, input: Arc::new(plan) })
 }
 

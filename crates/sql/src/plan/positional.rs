@@ -6,7 +6,7 @@ use std::fmt;
 use datafusion_common::DFSchemaRef;
 use datafusion_expr::{Expr, LogicalPlan, UserDefinedLogicalNodeCore};
 
-use super::{by_side, fenced, side_by_side};
+use super::{behind_barrier, by_side, side_by_side};
 use crate::error::MapDataFusionError;
 
 /// A join that pairs the rows of its two inputs by their position.
@@ -18,7 +18,7 @@ pub struct Positional {
 
 impl Positional {
     pub fn plan(inputs: [LogicalPlan; 2]) -> thence_files::Result<LogicalPlan> {
-        Ok(fenced(Self { schema: side_by_side(&inputs).map_df_err()?, inputs }))
+        Ok(behind_barrier(Self { schema: side_by_side(&inputs).map_df_err()?, inputs }))
     }
 }
 

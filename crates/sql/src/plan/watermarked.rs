@@ -10,7 +10,7 @@ use datafusion_expr::{Expr, ExprSchemable, Extension, LogicalPlan, UserDefinedLo
 use thence_files::Result;
 use thence_kernels::Pace;
 
-use super::fenced;
+use super::behind_barrier;
 use crate::error::{MapDataFusionError, query_error};
 
 /// The column that `watermark()` stands for. No user can name it.
@@ -39,7 +39,9 @@ impl Watermarked {
         is_declared: bool,
     ) -> Result<LogicalPlan> {
         let schema = input.schema().clone();
-        Ok(fenced(Self { input, schema, time, pace, shows, is_declared }.settled().map_df_err()?))
+        Ok(behind_barrier(
+            Self { input, schema, time, pace, shows, is_declared }.settled().map_df_err()?,
+        ))
     }
 
     /// Recomputes the schema from the input.

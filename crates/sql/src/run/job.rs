@@ -24,7 +24,7 @@ pub struct QueryContext {
     pub wide: bool,
     /// See [`Engine::may_retry`].
     pub may_retry: bool,
-    pub(super) sets_aside: bool,
+    pub(super) rejects_bad_rows: bool,
     pub rejected: Arc<Mutex<Rejected>>,
     /// The tallies by table and by part, so that a second scan adds nothing.
     pub tallies: Mutex<BTreeMap<String, BTreeMap<usize, Tally>>>,
@@ -57,7 +57,7 @@ impl QueryContext {
         let (unwatched, rejected, tallies) = Default::default();
         let pool = engine.pool.clone();
         let progress = engine.progress.clone();
-        let sets_aside = engine.sets_aside;
+        let rejects_bad_rows = engine.rejects_bad_rows;
         let spill_budget = SpillBudget::new(whole.memory / 4, whole.temp_dir.clone());
         Self {
             pool,
@@ -67,7 +67,7 @@ impl QueryContext {
             share,
             wide,
             may_retry: engine.may_retry,
-            sets_aside,
+            rejects_bad_rows,
             rejected,
             tallies,
         }
@@ -75,7 +75,7 @@ impl QueryContext {
 
     /// The collection of rejected rows, or `None` if a row that fails stops the job.
     pub fn aside(&self) -> Option<&Mutex<Rejected>> {
-        self.sets_aside.then_some(&*self.rejected)
+        self.rejects_bad_rows.then_some(&*self.rejected)
     }
 
     /// The most bytes that an operator holds as one table. Building it takes about as much again.

@@ -230,7 +230,7 @@ impl Join {
         let mut lefts = node.inputs[0].scan(cx)?;
         if table.fan_out > 2 {
             let table = table.clone();
-            let max_pairs = most_pairs(node, cx.job);
+            let max_pairs = max_pairs(node, cx.job);
             let cut = move |left: Batch<'a>| {
                 table
                     .cuts(self, &left, max_pairs)?
@@ -332,7 +332,7 @@ impl Join {
             let mut rest = &mut matched[..];
             for left in lefts.read(bucket, job.piece_bytes() / 4) {
                 let left = Batch::from(left?);
-                for rows in table.cuts(self, &left, most_pairs(node, job))? {
+                for rows in table.cuts(self, &left, max_pairs(node, job))? {
                     let left = left.slice(rows.clone())?;
                     let matched_slice = rest.split_off_mut(..rows.len()).expect("one for each row");
                     let numbers = left.array(left.columns.len() - 1)?;
@@ -357,7 +357,7 @@ impl Join {
     }
 }
 
-fn most_pairs(node: &Node, job: &QueryContext) -> usize {
+fn max_pairs(node: &Node, job: &QueryContext) -> usize {
     (job.piece_bytes() / (32 * (node.outputs.len() + 2))).clamp(1, 2 * BATCH_ROWS)
 }
 

@@ -80,7 +80,7 @@ pub struct Engine {
     pub pool: Arc<Pool>,
     progress: Arc<Progress>,
     /// Whether a row that fails is collected as a rejected row, instead of stopping the job.
-    pub sets_aside: bool,
+    pub rejects_bad_rows: bool,
     /// Whether a plan may speculate, and give rows that turn out wrong. If not, a plan that starts
     /// again gives the same rows.
     pub may_retry: bool,
@@ -93,15 +93,15 @@ impl Engine {
     pub fn new(
         pool: Arc<Pool>,
         progress: Arc<Progress>,
-        sets_aside: bool,
+        rejects_bad_rows: bool,
         may_retry: bool,
     ) -> Self {
-        Self { pool, progress, sets_aside, may_retry, rejected: Arc::default(), remote: None }
+        Self { pool, progress, rejects_bad_rows, may_retry, rejected: Arc::default(), remote: None }
     }
 
     /// Returns an engine with the same settings that sends nothing to a cluster.
     pub(crate) fn local(&self) -> Self {
-        Self::new(self.pool.clone(), self.progress.clone(), self.sets_aside, self.may_retry)
+        Self::new(self.pool.clone(), self.progress.clone(), self.rejects_bad_rows, self.may_retry)
     }
 
     pub(crate) fn with_remote(&self, remote: Arc<Remote>) -> Self {

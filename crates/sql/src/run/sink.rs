@@ -17,7 +17,7 @@ pub(super) fn compiled(
     engine: &Engine,
     options: &WriteOptions,
 ) -> Result<Node> {
-    let copies = (options.format == OutputFormat::Parquet && !engine.sets_aside)
+    let copies = (options.format == OutputFormat::Parquet && !engine.rejects_bad_rows)
         .then_some(options.compression);
     Compiler::new(engine, copies).compile(plan)
 }

@@ -73,8 +73,8 @@ impl Session {
     }
 
     /// Makes the session plan its statements as streams from now on.
-    pub fn go_live(&mut self, opener: Arc<dyn Opener>, sets_aside: bool) {
-        self.live = Some((opener, sets_aside));
+    pub fn go_live(&mut self, opener: Arc<dyn Opener>, rejects_bad_rows: bool) {
+        self.live = Some((opener, rejects_bad_rows));
         self.streams = true;
     }
 
@@ -277,7 +277,8 @@ impl Session {
         let mut engine = Engine::new(
             self.pool.clone(),
             self.progress.clone(),
-            self.rejects.is_some() || self.live.as_ref().is_some_and(|(_, sets_aside)| *sets_aside),
+            self.rejects.is_some()
+                || self.live.as_ref().is_some_and(|(_, rejects_bad_rows)| *rejects_bad_rows),
             !self.streams,
         );
         let mut catalog = self.catalog.resolved()?;

@@ -42,7 +42,7 @@ pub(super) fn elsewhere(
         started,
     };
     let job_spec = JobSpec::new(
-        Work::Upkeep,
+        Work::Maintenance,
         vec![Stage { tasks: tasks.len(), inputs: Vec::new() }],
         &spec,
         more,

@@ -375,8 +375,8 @@ impl<'c> Commit<'c> {
         for staged in self.targets.iter().chain(filled).filter(|staged| staged.has_rows()) {
             notices.extend(self.maintenance(&staged.table)?.tidy());
         }
-        for (folder, upkeep) in &work.upkeep {
-            match self.maintenance(&self.store.table(folder))?.keep_up(*upkeep) {
+        for (folder, command) in &work.deferred {
+            match self.maintenance(&self.store.table(folder))?.run_maintenance(*command) {
                 Ok(more) => notices.extend(more),
                 Err(error) => notices.push(format!(
                     "the transaction is committed, but its maintenance failed: {}",

@@ -166,7 +166,7 @@ impl Stored {
             manifest,
             shape,
             !environment.catalog.skips_indexes,
-            !environment.engine.sets_aside,
+            !environment.engine.rejects_bad_rows,
         ))
     }
 }

@@ -29,7 +29,7 @@ pub struct Maintenance {
 
 /// A statement that runs a table's tasks.
 #[derive(Clone, Copy)]
-pub(super) enum Upkeep {
+pub(super) enum MaintenanceCommand {
     Reload,
     /// `MAINTAIN`, with any `UNTIL` time in milliseconds.
     Maintain(Option<i64>),
@@ -436,10 +436,10 @@ impl Maintenance {
     }
 
     /// Runs `RELOAD` or `MAINTAIN`. Returns any notices.
-    pub(super) fn keep_up(&self, upkeep: Upkeep) -> Result<Vec<String>> {
-        match upkeep {
-            Upkeep::Reload => self.reload(),
-            Upkeep::Maintain(until) => self.maintain(until),
+    pub(super) fn run_maintenance(&self, command: MaintenanceCommand) -> Result<Vec<String>> {
+        match command {
+            MaintenanceCommand::Reload => self.reload(),
+            MaintenanceCommand::Maintain(until) => self.maintain(until),
         }
     }
 

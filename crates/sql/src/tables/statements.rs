@@ -8,7 +8,7 @@ use thence_files::input::fold_name;
 use thence_files::{Error, ErrorKind, Result};
 use thence_store::{Definition, Drafts, Entries, Entry, Object, Settings, Table};
 
-use super::maintenance::Upkeep;
+use super::maintenance::MaintenanceCommand;
 use super::{IfChanged, Loader, Maintenance, Stored, altering};
 use crate::bind::{self, Environment};
 use crate::error::{Point, did_you_mean, query_error};
@@ -85,12 +85,16 @@ fn check_tables_have_functions(
 }
 
 /// Runs `MAINTAIN` or `RELOAD`, which commit by themselves. Returns any notices.
-fn keep_up(name: &Ident, upkeep: Upkeep, environment: &Environment) -> Result<Vec<String>> {
+fn run_maintenance(
+    name: &Ident,
+    command: MaintenanceCommand,
+    environment: &Environment,
+) -> Result<Vec<String>> {
     let table = environment.table(name)?;
-    if environment.transaction()?.defer(&table, upkeep) {
+    if environment.transaction()?.defer(&table, command) {
         return Ok(vec!["it will run once the transaction has committed".to_owned()]);
     }
-    Maintenance::new(table, environment)?.keep_up(upkeep)
+    Maintenance::new(table, environment)?.run_maintenance(command)
 }
 
 fn checked(
@@ -225,14 +229,17 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
             })
             .point(name.span)?;
         }
-        Action::Reload => outcome.notices = keep_up(name, Upkeep::Reload, environment)?,
+        Action::Reload => {
+            outcome.notices = run_maintenance(name, MaintenanceCommand::Reload, environment)?
+        }
         Action::Maintain(until) => {
             let millis = DataType::Timestamp(arrow::datatypes::TimeUnit::Millisecond, None);
             let until = until
                 .as_ref()
                 .map(|time| bind::ticks(time, &millis, environment).point(time.span()))
                 .transpose()?;
-            outcome.notices = keep_up(name, Upkeep::Maintain(until), environment)?;
+            outcome.notices =
+                run_maintenance(name, MaintenanceCommand::Maintain(until), environment)?;
         }
     }
     Ok(outcome)

@@ -10,7 +10,7 @@ use thence_files::{Error, ErrorKind, Result, lock};
 use thence_store::{Definition, Drafts, Entries, Entry, Manifest, Table};
 
 use super::commit::Commit;
-use super::maintenance::Upkeep;
+use super::maintenance::MaintenanceCommand;
 use super::reads::{Reads, Recorder};
 use super::staged::Staged;
 use super::{Database, Maintenance, Snapshot, Stored};
@@ -82,7 +82,7 @@ pub(super) struct Work {
     /// The writes to each table, by folder.
     pub tables: BTreeMap<String, Staged>,
     /// The maintenance to run after the commit, each with its table's folder.
-    pub upkeep: Vec<(String, Upkeep)>,
+    pub deferred: Vec<(String, MaintenanceCommand)>,
 }
 
 /// What a transaction has put in the database's folder. What it does not commit is deleted.
@@ -356,13 +356,13 @@ impl Transaction {
 
     /// Puts maintenance off until the commit, if the table has changes that it would miss before
     /// then. Returns whether it did.
-    pub(super) fn defer(&self, table: &Table, upkeep: Upkeep) -> bool {
+    pub(super) fn defer(&self, table: &Table, command: MaintenanceCommand) -> bool {
         let State { work, files, .. } = &mut *lock(&self.state);
         let is_changed = work.tables.contains_key(&table.folder)
             || files.created.contains(&table.folder)
             || !work.edits.is_empty();
         if is_changed {
-            work.upkeep.push((table.folder.clone(), upkeep));
+            work.deferred.push((table.folder.clone(), command));
         }
         is_changed
     }

@@ -192,7 +192,7 @@ fn two_writers_both_commit_in_some_order_or_one_is_told() {
                     "seed {seed}"
                 );
             }
-            assert_eq!(conflicts, 0, "inserts never conflict, and upkeep plans again");
+            assert_eq!(conflicts, 0, "inserts never conflict, and maintenance plans again");
         }
     });
 }

@@ -32,7 +32,7 @@ pub(super) struct CsvReader {
     /// The columns. A workbook, whose sheet is read as CSV, replaces them with typed ones.
     pub columns: Vec<Column>,
     pad_rows: bool,
-    sets_aside: bool,
+    rejects_bad_rows: bool,
     length: u64,
 }
 
@@ -54,7 +54,7 @@ impl CsvReader {
             text,
             dialect,
             pad_rows: options.pad_rows,
-            sets_aside: options.sets_aside,
+            rejects_bad_rows: options.rejects_bad_rows,
             length,
         })
     }
@@ -177,7 +177,7 @@ impl CsvRows<'_> {
                     || (width..cells).any(|cell| is_filled(&cell))
                 {
                     let error = self.ragged(row);
-                    if !reader.sets_aside {
+                    if !reader.rejects_bad_rows {
                         return Err(error);
                     }
                     self.unreadable.push(Unreadable { error, text: self.row_text(row).to_owned() });

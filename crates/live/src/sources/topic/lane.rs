@@ -22,7 +22,7 @@ use crate::chunk::Chunk;
 use crate::identity::START_AGAIN;
 use crate::kafka::Reporter;
 use crate::operators::{Lane, Operator, Pulled, StreamContext};
-use crate::state::{Restoring, Saving, misfit};
+use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
 /// How many batches are fetched ahead, so that a busy partition seldom waits for a
 /// [look](super::watch) at its topic.
@@ -116,7 +116,7 @@ impl TopicLane {
                 message.timestamp().to_millis(),
             )
             .and_then(|row| self.append(row.as_bytes(), &mut batch.text)),
-            (None, None) if decoder.sets_aside => {
+            (None, None) if decoder.rejects_bad_rows => {
                 Err(Error::new(ErrorKind::Malformed, "the message is a tombstone"))
             }
             (None, None) => {
@@ -132,7 +132,7 @@ impl TopicLane {
 
         let Err(error) = added else { return Ok(()) };
         let error = error.in_file(self.growing.table.name()).at(Position::Offset(offset));
-        if !decoder.sets_aside {
+        if !decoder.rejects_bad_rows {
             return Err(decoder.explain(error, &|position| position));
         }
         let shown = message.payload().or(message.key()).unwrap_or_default();
@@ -158,9 +158,9 @@ impl TopicLane {
     /// Returns a batch of the messages that the client has ready, if there is anything to report.
     fn fetch(&self, queue: &PartitionQueue<Reporter>) -> Option<Batch> {
         let topic = &self.topic;
-        let most_bytes = topic.decoder.part_size().text_bytes / 4;
+        let max_bytes = topic.decoder.part_size().text_bytes / 4;
         let mut batch = Batch::default();
-        while batch.end.is_none() && batch.text.len() + 64 * batch.messages < most_bytes {
+        while batch.end.is_none() && batch.text.len() + 64 * batch.messages < max_bytes {
             match queue.poll(Duration::ZERO) {
                 None if batch.messages == 0 => break,
                 None => {
@@ -256,7 +256,7 @@ impl Operator for TopicLane {
             }
             // Format 1 has no id, and no offset for a partition that has given nothing.
             [next, has_ended] => (next, has_ended),
-            _ => return Err(misfit()),
+            _ => return Err(checkpoint_mismatch()),
         };
         let mut partition = self.partition.borrow_mut();
         partition.has_ended = has_ended != 0;

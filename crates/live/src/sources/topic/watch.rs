@@ -12,7 +12,7 @@ use rdkafka::error::RDKafkaErrorCode;
 use thence_files::{Result, lock};
 
 use crate::kafka::{ATTEMPT, Description, Reporter, describe};
-use crate::sources::{Bell, spawn};
+use crate::sources::{Waker, spawn};
 
 /// The time between looks when no message waits for one.
 const IDLE_GAP: Duration = Duration::from_secs(1);
@@ -55,7 +55,7 @@ impl Watch {
         topic: &str,
         description: Description,
         measures_lag: bool,
-        bell: &Bell,
+        waker: &Waker,
     ) -> Result<Arc<Self>> {
         let latest = Look { number: 0, description, is_deleted: false };
         let state = Mutex::new(State { latest, begun: 0, wanted: 0, extents: Vec::new() });
@@ -65,9 +65,9 @@ impl Watch {
             let (watch, consumer, topic) = shared();
             spawn(move || watch.keep_measuring(&consumer, &topic))?;
         }
-        let bell = bell.clone();
+        let waker = waker.clone();
         let (looker, consumer, topic) = shared();
-        spawn(move || looker.keep_looking(&consumer, &topic, &bell))?;
+        spawn(move || looker.keep_looking(&consumer, &topic, &waker))?;
         Ok(watch)
     }
 
@@ -97,7 +97,7 @@ impl Watch {
         state.begun
     }
 
-    fn keep_looking(&self, consumer: &Weak<BaseConsumer<Reporter>>, topic: &str, bell: &Bell) {
+    fn keep_looking(&self, consumer: &Weak<BaseConsumer<Reporter>>, topic: &str, waker: &Waker) {
         let mut missing_since = None;
         loop {
             let number = self.begin();
@@ -116,7 +116,7 @@ impl Watch {
             } else if missing_since.is_some_and(|since| since.elapsed() > DELETED_AFTER) {
                 lock(&self.state).latest.is_deleted = true;
             }
-            bell.ring();
+            waker.wake();
             std::thread::sleep(if answer.is_ok() { BUSY_GAP } else { RETRY_GAP });
         }
     }

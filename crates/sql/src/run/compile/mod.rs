@@ -155,7 +155,7 @@ impl<'e> Compiler<'e> {
                     picked.push(expr.column.unwrap_or(width + computed.len()));
                     computed.extend(expr.column.is_none().then_some(expr));
                 }
-                let rows = if self.engine.sets_aside { usize::MAX } else { demand.rows };
+                let rows = if self.engine.rejects_bad_rows { usize::MAX } else { demand.rows };
                 let label =
                     computed.iter().map(|expr| expr.text.as_str()).collect::<Vec<_>>().join(", ");
                 let label = if computed.is_empty() { label } else { format!("Compute: {label}") };

@@ -71,7 +71,9 @@ impl Compiler<'_> {
     pub(super) fn summarized(&self, plan: &Aggregate, otherwise: Node) -> Result<Node> {
         let exprs = plan.group_expr.iter().chain(&plan.aggr_expr).cloned().collect();
         let is_plain = |exprs: &Vec<Expr>| {
-            self.feeds.is_empty() && !self.engine.sets_aside && !exprs.iter().any(Expr::is_volatile)
+            self.feeds.is_empty()
+                && !self.engine.rejects_bad_rows
+                && !exprs.iter().any(Expr::is_volatile)
         };
         let Some((mut keys, reading)) =
             over_table(&plan.input, exprs).filter(is_plain).zip(reading_in(&otherwise))

@@ -42,13 +42,13 @@ impl Board {
 
 /// The maintenance state of all tables, and the flag that stops the workers.
 #[derive(Default)]
-pub struct Upkeep {
+pub struct MaintenanceState {
     /// Each table's task state, keyed by the table's folder.
     boards: Mutex<BTreeMap<String, Board>>,
     stopped: Arc<AtomicBool>,
 }
 
-impl Upkeep {
+impl MaintenanceState {
     /// Tells the workers to stop. A task that is cut short has changed nothing.
     pub fn stop(&self) {
         self.stopped.store(true, Ordering::Relaxed);
@@ -87,14 +87,14 @@ struct Worker<'s> {
 impl Worker<'_> {
     /// Runs one task and records its outcome. A conflict or a cancellation is not a failure.
     fn perform(&self, table: &Entry, kind: Kind, work: impl FnOnce() -> Result<()>) {
-        let Server { upkeep, metrics, settings, .. } = self.server;
+        let Server { maintenance_state, metrics, settings, .. } = self.server;
         let worker = usize::from(self.seals);
-        upkeep.board(&table.folder, |board| board.running[worker] = Some(kind));
+        maintenance_state.board(&table.folder, |board| board.running[worker] = Some(kind));
         let error = guard(work)
             .err()
             .filter(|error| ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&error.kind));
         metrics.task(kind.name(), error.is_none());
-        upkeep.board(&table.folder, |board| {
+        maintenance_state.board(&table.folder, |board| {
             let failures = board.failures(kind) + 1;
             board.running[worker] = None;
             board.failing.retain(|failure| failure.0 != kind);
@@ -113,7 +113,7 @@ impl Worker<'_> {
         let now = maintenance.now();
         let manifest = manifest.before(end);
         let layout = &shape.layout;
-        let task = self.server.upkeep.board(&table.folder, |board| {
+        let task = self.server.maintenance_state.board(&table.folder, |board| {
             if self.seals {
                 return Task::after_write(&manifest, layout, now)
                     .filter(|task| task.kind == Kind::Seal && board.may_run(task.kind));
@@ -136,7 +136,7 @@ impl Worker<'_> {
     /// Runs every task that is due. Rows that arrive meanwhile wait for the next round, so that
     /// this round ends.
     fn round(&self) -> Result<()> {
-        let Server { settings, upkeep, database, .. } = self.server;
+        let Server { settings, maintenance_state, database, .. } = self.server;
         let resources =
             settings.each.within(settings.each.memory, settings.whole.workers.div_ceil(2));
         if !self.seals {
@@ -145,9 +145,9 @@ impl Worker<'_> {
         }
         let mut catalog = self.server.catalog();
         catalog.cluster.clone_from(&settings.cluster);
-        let session = self.server.session(resources, upkeep.stopped.clone(), catalog)?;
+        let session = self.server.session(resources, maintenance_state.stopped.clone(), catalog)?;
         let stored = database.stored()?;
-        lock(&upkeep.boards).retain(|folder, _| {
+        lock(&maintenance_state.boards).retain(|folder, _| {
             stored.entries.all(Object::Table).any(|table| table.folder == *folder)
         });
         let open = |table: &Entry| {
@@ -163,7 +163,7 @@ impl Worker<'_> {
             .all(Object::Table)
             .filter_map(|table| Some((table, open(table)?, false)))
             .collect();
-        while !busy.is_empty() && !upkeep.stopped.load(Ordering::Relaxed) {
+        while !busy.is_empty() && !maintenance_state.stopped.load(Ordering::Relaxed) {
             busy.retain_mut(|(table, (end, maintenance), has_worked)| {
                 let is_busy = self.step(table, maintenance, *end).unwrap_or(false);
                 let needs_cleanup = |board: &mut Board| {
@@ -173,9 +173,11 @@ impl Worker<'_> {
                                 .cleaned
                                 .is_none_or(|cleaned_at| cleaned_at.elapsed() > CLEAN_EVERY))
                 };
-                if !is_busy && !self.seals && upkeep.board(&table.folder, needs_cleanup) {
+                if !is_busy && !self.seals && maintenance_state.board(&table.folder, needs_cleanup)
+                {
                     self.perform(table, Kind::Cleanup, || maintenance.clean_up(maintenance.now()));
-                    upkeep.board(&table.folder, |board| board.cleaned = Some(Instant::now()));
+                    maintenance_state
+                        .board(&table.folder, |board| board.cleaned = Some(Instant::now()));
                 }
                 *has_worked = true;
                 is_busy
@@ -189,7 +191,7 @@ impl Worker<'_> {
 pub fn work(server: &Server, seals: bool) {
     let pause = if seals { SEAL_EVERY } else { server.settings.maintain_every.max(TICK) };
     let mut last_logged = None;
-    let is_stopped = || server.upkeep.stopped.load(Ordering::Relaxed);
+    let is_stopped = || server.maintenance_state.stopped.load(Ordering::Relaxed);
     while !is_stopped() {
         let failure = guard(|| Worker { server, seals }.round()).err().map(|error| summary(&error));
         failure
