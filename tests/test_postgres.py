@@ -102,6 +102,29 @@ def test_writes_tags_and_transactions(server):
         assert "Scan table ads" in db.execute("EXPLAIN FROM ads").fetchone()[0]
 
 
+def test_the_words_of_a_value_or_a_name_do_not_choose_the_code(server):
+    forms = {
+        "SELECT CAST('{}' AS INT)": "22P02",
+        "SELECT strptime('{}', '%Y')": "22P02",
+        "SELECT to_timestamp('{}')": "22P02",
+        "SELECT length('{}') // i FROM range(1)": "22012",
+        "SELECT length('{}') + i + 9223372036854775807 FROM range(1)": "22003",
+        "SELECT date_trunc('{}', now())": "42000",
+        "SELECT 1 AS a '{}'": "42601",
+        'SELECT "{}"': "42703",
+        'SELECT "{}".i FROM range(1)': "42P01",
+        'SELECT "{0}" FROM (SELECT 1 AS "{0}") a, (SELECT 2 AS "{0}") b': "42702",
+        'SELECT "{0}", count(*) FROM (SELECT 1 AS "{0}")': "42803",
+    }
+    phrases = ["there is no table", "division by zero", "overflow", "No function matches"]
+    with server.connect() as db:
+        for form, code in forms.items():
+            for query in map(form.format, phrases):
+                with pytest.raises(psycopg.Error) as raised:
+                    db.execute(query)
+                assert raised.value.sqlstate == code, query
+
+
 @pytest.mark.parametrize(
     ("query", "code"),
     [

@@ -30,7 +30,9 @@ use futures::StreamExt;
 use thence_exchange::{ShuffleReader, Task};
 use thence_files::cancellation::Watch;
 use thence_files::input::Share;
-use thence_files::{Error, ErrorKind, Pool, Resources, Result, guard, lock, spill_error};
+use thence_files::{
+    Error, ErrorCode, ErrorKind, Pool, Resources, Result, guard, lock, spill_error,
+};
 use tokio::runtime::Handle;
 
 use crate::dial::Dialer;
@@ -234,7 +236,7 @@ impl Assignment {
 fn on_executor(error: Error, name: &str) -> Error {
     let said = &error.message;
     match error.kind {
-        ErrorKind::Io if said.contains("no such file") || said.contains("no files") => {
+        ErrorKind::Io if error.code == Some(ErrorCode::UndefinedFile) => {
             let message = format!("the executor at {name} cannot see this path");
             Error { message, ..error }.help(
                 "put it in S3, or where every machine has it by the same name; \
@@ -242,7 +244,7 @@ fn on_executor(error: Error, name: &str) -> Error {
             )
         }
         ErrorKind::Io | ErrorKind::Limit | ErrorKind::Internal
-            if !said.starts_with("an executor") =>
+            if error.code != Some(ErrorCode::InputsDiffer) =>
         {
             Error { message: format!("{said} (on the executor at {name})"), ..error }
         }

@@ -4,11 +4,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
-use thence_files::{Error, ErrorKind, Result, lock};
+use thence_files::{Error, ErrorCode, ErrorKind, Result, lock};
 
 use crate::{Arrival, Cluster, Inbox, JobSpec, Notes, from_json};
 
-pub(crate) const RETRY_NEEDED: &str = "a task has sent rows that it must take back";
 /// The most times that a client runs a job. The scheduler runs lost tasks again, but if a result is
 /// lost after the job has ended, the client must run the job again.
 const MAX_RUNS: usize = 4;
@@ -48,7 +47,9 @@ impl Delivery {
             let result = self.cluster.run(job_spec, &self.cancelled);
             (self.check)()?;
             match result.and_then(|shuffle_reader| Inbox::new(shuffle_reader, &self.notes)) {
-                Err(error) if error.message == RETRY_NEEDED => job_spec.is_cautious = true,
+                Err(error) if error.code == Some(ErrorCode::RowsWithdrawn) => {
+                    job_spec.is_cautious = true
+                }
                 Err(error) if error.kind == ErrorKind::Restart => {}
                 result => return result,
             }

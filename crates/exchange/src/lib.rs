@@ -30,7 +30,7 @@ use arrow::buffer::Buffer;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use thence_files::input::Share;
-use thence_files::{Error, ErrorKind, Pool, Result};
+use thence_files::{Error, ErrorCode, ErrorKind, Pool, Result};
 
 pub use self::delivery::Delivery;
 pub use self::inbox::{Arrival, Inbox, Note, Notes};
@@ -169,6 +169,7 @@ pub fn unshippable(what: &str, cure: &str) -> Error {
 pub fn check_same(name: &str, ours: &str, theirs: &str) -> Result<()> {
     let error = || {
         Error::new(ErrorKind::Io, format!("an executor finds {ours} here, and the client {theirs}"))
+            .coded(ErrorCode::InputsDiffer)
             .in_file(name)
     };
     (ours == theirs).then_some(()).ok_or_else(|| {

@@ -8,7 +8,7 @@ use std::time::Instant;
 use arrow::array::{ArrayRef, UInt32Array};
 use arrow::compute::take;
 use serde::Serialize;
-use thence_files::{Error, ErrorKind, Result, spill_error};
+use thence_files::{Error, ErrorCode, ErrorKind, Result, spill_error};
 use thence_kernels::Keys;
 
 use crate::packet::{Trailer, encode};
@@ -160,7 +160,11 @@ impl<'t> Outbox<'t> {
                     .map_err(|cause| self.failed(cause))?,
             );
         } else if self.bytes > 0 {
-            return Err(Error::new(ErrorKind::Conflict, crate::delivery::RETRY_NEEDED));
+            return Err(Error::new(
+                ErrorKind::Conflict,
+                "a task has sent rows that it must take back",
+            )
+            .coded(ErrorCode::RowsWithdrawn));
         }
         self.rows = 0;
         self.bytes = 0;

@@ -9,6 +9,8 @@ use std::{fmt, io};
 use arrow::error::ArrowError;
 use parquet::errors::ParquetError;
 
+use crate::ErrorCode;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// The class of an [`Error`], for callers to match on.
@@ -116,6 +118,8 @@ impl fmt::Display for Place {
 #[error("{message}")]
 pub struct Error {
     pub kind: ErrorKind,
+    /// The exact condition, if callers tell it from others of its kind.
+    pub code: Option<ErrorCode>,
     pub message: String,
     pub place: Box<Place>,
     pub help: Option<String>,
@@ -125,7 +129,18 @@ pub struct Error {
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), place: Box::default(), help: None, cause: None }
+        let message = message.into();
+        Self { kind, code: None, message, place: Box::default(), help: None, cause: None }
+    }
+
+    pub fn coded(mut self, code: impl Into<Option<ErrorCode>>) -> Self {
+        self.code = code.into();
+        self
+    }
+
+    /// Returns the failed system call behind an error from [`Self::io`].
+    pub fn io_cause(&self) -> Option<&io::Error> {
+        self.cause.as_ref()?.downcast_ref()
     }
 
     pub fn help(mut self, help: impl Into<String>) -> Self {
@@ -174,12 +189,15 @@ impl Error {
     pub fn io(doing: &str, error: io::Error) -> Self {
         let closed = error.kind() == io::ErrorKind::BrokenPipe;
         let kind = if closed { ErrorKind::ClosedPipe } else { ErrorKind::Io };
-        Self::new(kind, format!("cannot {doing}: {error}"))
+        let failure =
+            Self::new(kind, format!("cannot {doing}: {error}")).coded(ErrorCode::of_io(&error));
+        Self { cause: Some(Arc::new(error)), ..failure }
     }
 
     /// The error for a user's file that the decoder of `format` cannot read.
     pub(crate) fn damaged(format: &str, cause: impl fmt::Display) -> Self {
         Self::new(ErrorKind::Malformed, format!("cannot read the file as {format}: {cause}"))
+            .coded(ErrorCode::InvalidValue)
             .help("it may be cut short or damaged; export or copy it again")
     }
 }
@@ -197,7 +215,8 @@ impl From<ParquetError> for Error {
     fn from(error: ParquetError) -> Self {
         match error {
             ParquetError::External(cause) if cause.is::<io::Error>() => {
-                Self::new(ErrorKind::Io, format!("cannot write the output: {cause}"))
+                let cause = cause.downcast().map_or_else(io::Error::other, |cause| *cause);
+                Self { kind: ErrorKind::Io, ..Self::io("write the output", cause) }
             }
             error => Self::new(ErrorKind::Internal, error.to_string()),
         }

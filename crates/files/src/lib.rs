@@ -5,6 +5,7 @@
 mod buckets;
 pub mod cancellation;
 mod error;
+mod error_code;
 pub mod input;
 pub mod limits;
 pub mod nested;
@@ -23,6 +24,7 @@ mod uuid;
 
 pub use buckets::{BucketSlice, Buckets, Scattered, SpillBudget, batch_bytes, batch_of, record};
 pub use error::{Error, ErrorKind, Excerpt, Fault, Place, Position, Result, catch_panic, guard};
+pub use error_code::ErrorCode;
 pub use pool::{Pool, Task, Tasks, Workers, lock, ready, then};
 pub use resources::Resources;
 pub use sandbox::Sandbox;

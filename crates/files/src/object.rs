@@ -99,6 +99,10 @@ fn client(bucket: &str) -> io::Result<AmazonS3> {
 #[error("{0}")]
 pub(crate) struct Refusal(String);
 
+#[derive(Debug, thiserror::Error)]
+#[error("there is no such bucket")]
+pub(crate) struct NoBucket;
+
 fn failure(error: object_store::Error) -> io::Error {
     use object_store::Error as Theirs;
     let keys = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
@@ -112,9 +116,7 @@ fn failure(error: object_store::Error) -> io::Error {
         Theirs::PermissionDenied { .. } | Theirs::Unauthenticated { .. } => {
             (io::ErrorKind::PermissionDenied, format!("the store refuses access ({keys})"))
         }
-        _ if error.to_string().contains("NoSuchBucket") => {
-            (io::ErrorKind::Other, "there is no such bucket".to_owned())
-        }
+        _ if error.to_string().contains("NoSuchBucket") => return io::Error::other(NoBucket),
         _ => (
             io::ErrorKind::Other,
             format!(

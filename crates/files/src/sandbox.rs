@@ -5,7 +5,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorCode, ErrorKind, Result};
 
 /// Prefixes of the Kafka settings that can name no file, host or program.
 const HARMLESS: [&str; 17] = [
@@ -71,6 +71,7 @@ impl Sandbox {
                 .filter(|target| !must_exist || target.exists() || crate::object::is_remote(target))
                 .ok_or_else(|| {
                     Error::new(ErrorKind::Usage, "there is no such file or folder")
+                        .coded(ErrorCode::UndefinedObject)
                         .in_file(&path.to_string_lossy())
                         .help("create it first")
                 })

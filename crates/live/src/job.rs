@@ -105,6 +105,14 @@ impl StreamJob {
         stop: Arc<AtomicBool>,
         notify: Notify,
     ) -> Result<Self> {
+        let status = options.status.clone();
+        let tell = notify.clone();
+        let notify_failure = Arc::new(move |failure: &str| {
+            tell(failure);
+            if let Some(status) = &status {
+                thence_files::lock(status).error = Some(failure.to_owned());
+            }
+        });
         let heads = Arc::new(Heads {
             follows: options.follow,
             rereads_replaced: options.rereads_replaced,
@@ -115,6 +123,7 @@ impl StreamJob {
             started: now(),
             stop,
             notify,
+            notify_failure,
             bytes: Default::default(),
             pipes: Default::default(),
             settled: Default::default(),

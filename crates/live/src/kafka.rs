@@ -13,7 +13,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, ClientContext};
-use thence_files::{Error, ErrorKind, Resources, Result};
+use thence_files::{Error, ErrorCode, ErrorKind, Resources, Result};
 use thence_sql::run::lock;
 
 pub use self::description::{Description, TopicId, describe};
@@ -143,7 +143,8 @@ impl Address {
                     return failure(
                         "there is no such topic".to_owned(),
                         "create it, or correct its name",
-                    );
+                    )
+                    .map_err(|error| error.coded(ErrorCode::UndefinedLocation));
                 }
                 (_, refusal) if patience.is_some_and(|patience| started.elapsed() > patience) => {
                     let reporter: &Reporter = C::as_ref(client.context());

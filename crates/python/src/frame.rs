@@ -13,7 +13,7 @@ use pyo3::types::{PyCapsule, PyTuple};
 use thence_files::input::Frame;
 use thence_files::nested::map_leaf_types;
 use thence_files::output::Receiver;
-use thence_files::{Error, ErrorKind, Result, guard};
+use thence_files::{Error, ErrorCode, ErrorKind, Result, guard};
 use thence_sql::Request;
 
 use crate::c_stream::CStream;
@@ -83,6 +83,7 @@ impl Rows {
     pub fn read(py: Python<'_>, stream: &Bound<'_, PyAny>, name: String) -> PyResult<Self> {
         let unreadable = |cause: &dyn std::fmt::Display| {
             Error::new(ErrorKind::Malformed, format!("cannot read it as Arrow: {cause}"))
+                .coded(ErrorCode::InvalidValue)
                 .in_file(&name)
         };
         let mut stream = CStream::of(stream)?;

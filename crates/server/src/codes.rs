@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use thence_files::{Error, ErrorKind};
-use thence_sql::tables::Misuse;
+use thence_files::{Error, ErrorCode, ErrorKind};
 
 /// A SQLSTATE and an HTTP status.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,6 +19,7 @@ pub const STRANGER: Code = Code("28000", 403);
 pub const UNKNOWN_USER: Code = Code("28P01", 401);
 pub const DENIED: Code = Code("42501", 403);
 pub const SYNTAX: Code = Code("42601", 400);
+const NO_COLUMN: Code = Code("42703", 400);
 pub const NO_OBJECT: Code = Code("42704", 400);
 pub const NO_FUNCTION: Code = Code("42883", 400);
 pub const NO_TABLE: Code = Code("42P01", 400);
@@ -28,32 +28,6 @@ pub const CROWDED: Code = Code("53300", 503);
 pub const TOO_LARGE: Code = Code("54000", 413);
 pub const CANCELLED: Code = Code("57014", 504);
 pub const SHUTDOWN: Code = Code("57P01", 503);
-
-/// The SQLSTATEs of errors in a query or its data, by a phrase in the message. The first match
-/// wins.
-const BY_WORDS: [(&str, &str); 21] = [
-    ("there is no table function", "42883"),
-    ("there is no table", "42P01"),
-    ("there is no view", "42P01"),
-    ("there is no source", "42P01"),
-    ("there is no column", "42703"),
-    ("there is no function", "42883"),
-    ("there is no ", "42704"),
-    ("Unsupported SQL type", NO_OBJECT.0),
-    ("exists already", "42P07"),
-    ("division by zero", "22012"),
-    ("overflow", "22003"),
-    ("cannot cast", "22P02"),
-    ("cannot read", "22P02"),
-    ("cannot be null", "23502"),
-    ("more than one row", "21000"),
-    ("ambiguous", "42702"),
-    ("GROUP BY", "42803"),
-    ("cannot be compared", "42804"),
-    ("expected ", SYNTAX.0),
-    ("Unterminated", SYNTAX.0),
-    (" takes ", "42883"),
-];
 
 /// Builds an error of the server itself, which carries its code.
 pub fn coded(kind: ErrorKind, code: Code, message: impl Into<String>) -> Error {
@@ -64,51 +38,56 @@ pub fn refuse(code: Code, message: impl Into<String>) -> Error {
     coded(ErrorKind::Usage, code, message)
 }
 
-fn of_misuse(misuse: Misuse) -> Code {
-    match misuse {
-        Misuse::ReadOnly => READ_ONLY,
-        Misuse::Failed => Code("25P02", 400),
-        Misuse::InTransaction => Code("25001", 400),
-        Misuse::NoTransaction => Code("25P01", 400),
-        Misuse::NoSavepoint => Code("3B001", 400),
-        Misuse::Unsupported => UNSUPPORTED,
-    }
+/// Returns the code that the server gave an error, or else that of its condition or its kind.
+pub fn code(error: &Error) -> Code {
+    let stated = error.cause.as_ref().and_then(|cause| cause.downcast_ref().copied());
+    stated.or(error.code.and_then(of_condition)).unwrap_or(of_kind(error.kind))
 }
 
-pub fn code(error: &Error) -> Code {
-    let worded = |otherwise| {
-        Code(
-            BY_WORDS
-                .iter()
-                .find(|entry| error.message.contains(entry.0))
-                .map_or(otherwise, |entry| entry.1),
-            400,
-        )
-    };
-    let stated = error.cause.as_ref().and_then(|cause| {
-        cause.downcast_ref().copied().or_else(|| cause.downcast_ref().copied().map(of_misuse))
-    });
-    stated.unwrap_or_else(|| match error.kind {
-        ErrorKind::Io
-            if error.message.contains("no such") || error.message.contains("no files") =>
-        {
-            Code("58P01", 400)
-        }
-        ErrorKind::Io if error.message.contains("No space") => Code("53100", 507),
+fn of_condition(condition: ErrorCode) -> Option<Code> {
+    Some(match condition {
+        ErrorCode::Syntax | ErrorCode::Unterminated => SYNTAX,
+        ErrorCode::Unsupported => UNSUPPORTED,
+        ErrorCode::UndefinedTable => NO_TABLE,
+        ErrorCode::UndefinedColumn => NO_COLUMN,
+        ErrorCode::UndefinedFunction => NO_FUNCTION,
+        ErrorCode::UndefinedObject => NO_OBJECT,
+        ErrorCode::DuplicateObject => Code("42P07", 400),
+        ErrorCode::AmbiguousColumn => Code("42702", 400),
+        ErrorCode::Grouping => Code("42803", 400),
+        ErrorCode::DatatypeMismatch => Code("42804", 400),
+        ErrorCode::InvalidValue => BAD_VALUE,
+        ErrorCode::DivisionByZero => Code("22012", 400),
+        ErrorCode::NumericOverflow | ErrorCode::AggregateOverflow => NUMBER_RANGE,
+        ErrorCode::NotNullViolation => Code("23502", 400),
+        ErrorCode::CardinalityViolation => Code("21000", 400),
+        ErrorCode::ReadOnlyTransaction => READ_ONLY,
+        ErrorCode::FailedTransaction => Code("25P02", 400),
+        ErrorCode::ActiveTransaction => Code("25001", 400),
+        ErrorCode::NoTransaction => Code("25P01", 400),
+        ErrorCode::UndefinedSavepoint => Code("3B001", 400),
+        ErrorCode::UndefinedFile | ErrorCode::UndefinedLocation => Code("58P01", 400),
+        ErrorCode::DiskFull => Code("53100", 507),
+        ErrorCode::OutOfMemory => Code(OUT_OF_MEMORY.0, 400),
+        ErrorCode::DamagedDatabase => Code("XX001", 500),
+        ErrorCode::InputsDiffer | ErrorCode::RowsWithdrawn => return None,
+    })
+}
+
+fn of_kind(kind: ErrorKind) -> Code {
+    match kind {
         ErrorKind::Io | ErrorKind::ClosedPipe => Code("58030", 500),
-        ErrorKind::Malformed if error.message.contains("database is damaged") => Code("XX001", 500),
-        ErrorKind::Column => worded("42703"),
-        ErrorKind::Usage | ErrorKind::Query | ErrorKind::LookAhead => worded("42000"),
+        ErrorKind::Column => NO_COLUMN,
+        ErrorKind::Usage | ErrorKind::Query | ErrorKind::LookAhead => Code("42000", 400),
         ErrorKind::Type
         | ErrorKind::Overflow
         | ErrorKind::Malformed
         | ErrorKind::Late
-        | ErrorKind::Foreign => worded("22000"),
-        ErrorKind::Limit if error.message.contains("memory") => Code(OUT_OF_MEMORY.0, 400),
+        | ErrorKind::Foreign => Code("22000", 400),
         ErrorKind::Limit => Code(TOO_LARGE.0, 400),
         ErrorKind::Conflict => Code("40001", 409),
         ErrorKind::Denied => DENIED,
         ErrorKind::Cancelled => CANCELLED,
         ErrorKind::Restart | ErrorKind::Internal => Code("XX000", 500),
-    })
+    }
 }

@@ -181,13 +181,7 @@ fn attempt(
     };
     let log = server.settings.log;
     let name = fold_name(&entry.name);
-    let status = status.clone();
-    let notify = move |notice: &str| {
-        log(&format!("pipeline {name}: {notice}"));
-        if notice.ends_with("trying again") {
-            lock(&status).error = Some(notice.to_owned());
-        }
-    };
+    let notify = move |notice: &str| log(&format!("pipeline {name}: {notice}"));
     let table = session.planner(Extent::Sample)?.target(statement)?;
     *lock(&control.table) = table.map(|table| table.folder.clone());
     Ok(StreamJob::new(options, &mut session, control.stop.clone(), Arc::new(notify))?

@@ -1,12 +1,17 @@
 //! Converts errors between DataFusion and thence, and locates them in the query's text.
 
+mod literals;
+mod translation;
+
 use std::sync::LazyLock;
 
-use arrow::error::ArrowError;
 use datafusion_common::DataFusionError;
 use regex::{Captures, Regex};
 use sqlparser::tokenizer::Span;
-use thence_files::{Error, ErrorKind, Excerpt};
+use thence_files::{Error, ErrorCode, ErrorKind, Excerpt};
+
+pub use self::literals::tidy;
+use self::translation::translate;
 
 pub fn query_error(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Query, message)
@@ -14,6 +19,7 @@ pub fn query_error(message: impl Into<String>) -> Error {
 
 pub fn several_rows() -> Error {
     query_error("a subquery that stands for a value has more than one row")
+        .coded(ErrorCode::CardinalityViolation)
         .help("aggregate it, or add LIMIT 1")
 }
 
@@ -57,61 +63,20 @@ impl<T, E: Into<DataFusionError>> MapDataFusionError<T> for Result<T, E> {
     }
 }
 
-fn translate(error: &DataFusionError) -> Error {
-    use DataFusionError as Theirs;
-    let message = match error {
-        Theirs::Context(_, inner) | Theirs::Diagnostic(_, inner) => return translate(inner),
-        Theirs::Shared(inner) => return translate(inner),
-        Theirs::Collection(all) if !all.is_empty() => return translate(&all[0]),
-        Theirs::External(cause) => match cause.downcast_ref::<Error>() {
-            Some(ours) => return ours.clone(),
-            None => cause.to_string(),
-        },
-        Theirs::ArrowError(cause, _) => match &**cause {
-            ArrowError::DivideByZero => {
-                return query_error("division by zero")
-                    .help("divide by nullif(x, 0) to get a null");
-            }
-            ArrowError::ArithmeticOverflow(_) => {
-                return query_error("overflow: the result is too large for its type")
-                    .help("cast an operand to DOUBLE or DECIMAL(38, 0) first");
-            }
-            ArrowError::CastError(what) | ArrowError::ComputeError(what) => what.clone(),
-            other => other.to_string(),
-        },
-        Theirs::NotImplemented(what) => format!("this is not supported: {what}"),
-        other => other.message().into_owned(),
-    };
-    if let Some((name, rest)) = message.split_once(" failed to match any signature")
-        && let Some((given, _)) =
-            rest.split_once("but received ").and_then(|(_, rest)| rest.split_once(" (DataType"))
-    {
-        let name = name.rsplit(' ').next().unwrap_or_default().trim_matches('\'');
-        return query_error(format!("{name} does not take an argument of type {given}"))
-            .help("cast it");
-    } else if message.contains("Fail to find the coerced type") {
-        return query_error("these values have no type in common").help("cast them to one");
-    }
-    // What follows is a list of signatures, or a request for a bug report.
-    static NOISE: LazyLock<Regex> = LazyLock::new(|| {
-        let kinds = r"(Error during planning|(Execution|Internal|External) error|Function \S+ user-defined coercion failed with): ";
-        Regex::new(&format!(r"(?s){kinds}|\.?\s*(No function matches|This issue was likely).*"))
-            .expect("the pattern is valid")
-    });
-    query_error(NOISE.replace_all(&message, "").split_whitespace().collect::<Vec<_>>().join(" "))
-}
-
 /// Rewrites a reader's advice, with the flags of `thence join` spelled as arguments of `read_csv`.
 pub fn in_sql_words(advice: &str) -> String {
     static FLAG: LazyLock<Regex> = LazyLock::new(|| {
         let flags = "separator|encoding|skip-rows|pad-rows|sheet|decimal|date-order|text|select";
         let epoch = r"--epoch s\|ms\|us\|ns\|excel";
-        Regex::new(&format!(r"--({flags})(?: (?:right=)?(dmy|mdy|point|comma))?|{epoch}"))
+        let quoted = r#""(?:[^"\\]|\\.)*""#;
+        Regex::new(&format!(r"{quoted}|--({flags})(?: (?:right=)?(dmy|mdy|point|comma))?|{epoch}"))
             .expect("the pattern is valid")
     });
     let respell = |found: &Captures| {
         let name = found.get(1).map_or(String::new(), |name| name.as_str().replace('-', "_"));
         match (name.as_str(), found.get(2)) {
+            // What is in quotes is the user's.
+            _ if found[0].starts_with('"') => found[0].to_owned(),
             ("", _) => "from_epoch_seconds or its kin".to_owned(),
             ("select", _) => "EXCLUDE".to_owned(),
             ("pad_rows", _) => "read_csv(…, pad_rows => true)".to_owned(),
@@ -124,22 +89,6 @@ pub fn in_sql_words(advice: &str) -> String {
     } else {
         advice.to_owned()
     }
-}
-
-/// Rewrites DataFusion's text of an expression, with its literals as a user writes them.
-pub fn tidy(text: &str) -> String {
-    static LITERAL: LazyLock<Regex> = LazyLock::new(|| {
-        let number = r"(?:U?Int|Float)\d\d?|Boolean";
-        Regex::new(&format!(
-            r#"\b(?:(?:{number})\(([^()]*)\)|(?:\w*Utf8\w*|Date32)\("(.*?)"\))|\brhai_"#
-        ))
-        .expect("the pattern is valid")
-    });
-    let respell = |found: &Captures| match (found.get(1), found.get(2)) {
-        (_, Some(text)) => format!("'{}'", text.as_str()),
-        (number, _) => number.map_or("", |number| number.as_str()).to_owned(),
-    };
-    LITERAL.replace_all(text, respell).into_owned()
 }
 
 /// Suggests the name that is most like `wanted`, if any is close enough.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_expr::{Expr, LogicalPlan, TableScan, lit};
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, ErrorCode, ErrorKind, Result};
 use thence_join::{Precision, Terms, Timing, Wait};
 use thence_kernels::{Pace, Span, Zone};
 
@@ -205,7 +205,9 @@ impl Declared {
         let refuse = |problem: String, help: &str| {
             let message =
                 format!("the known times of {name} cannot be compared with it: {problem}");
-            Err(Error::new(ErrorKind::Column, message).help(help))
+            Err(Error::new(ErrorKind::Column, message)
+                .coded(ErrorCode::DatatypeMismatch)
+                .help(help))
         };
         if types.iter().any(|data_type| data_type.is_null()) {
             Ok(())

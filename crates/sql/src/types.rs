@@ -6,6 +6,7 @@ use arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, TimeUnit};
 use datafusion_expr::planner::TypePlanner;
 use datafusion_expr::type_coercion::binary::comparison_coercion;
 use sqlparser::ast;
+use thence_files::ErrorCode;
 use thence_kernels::{Unit, Zone};
 
 pub const TIMESTAMP: DataType = DataType::Timestamp(TimeUnit::Microsecond, None);
@@ -179,5 +180,6 @@ pub fn name(data_type: &DataType) -> String {
 
 pub fn incomparable(left: &DataType, right: &DataType) -> thence_files::Error {
     crate::error::query_error(format!("{} cannot be compared with {}", name(left), name(right)))
+        .coded(ErrorCode::DatatypeMismatch)
         .help("cast one of them, and check that neither lost leading zeros")
 }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use thence_files::{Error, ErrorKind, lock, unique};
+use thence_files::{Error, ErrorCode, ErrorKind, lock, unique};
 
 use crate::memo::Budget;
 
@@ -140,7 +140,8 @@ impl Store {
                 }
                 _ => "check the folder's permissions and its disk",
             };
-            let error = Error::new(ErrorKind::Io, format!("cannot {doing} the database: {cause}"));
+            let error = Error::new(ErrorKind::Io, format!("cannot {doing} the database: {cause}"))
+                .coded(ErrorCode::of_io(&cause));
             Error { cause: Some(Arc::new(cause.kind())), ..error }
                 .in_file(&self.storage.label(name))
                 .help(help)
@@ -149,6 +150,7 @@ impl Store {
 
     pub(crate) fn damaged(&self, name: &str, cause: impl std::fmt::Display) -> Error {
         Error::new(ErrorKind::Malformed, format!("a file of the database is damaged: {cause}"))
+            .coded(ErrorCode::DamagedDatabase)
             .in_file(&self.storage.label(name))
             .help("put back a copy of it")
     }

@@ -13,7 +13,7 @@ use parquet::basic::{Compression, Encoding};
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::file::writer::SerializedFileWriter;
 use thence_files::output::{Chunk, write_row_group};
-use thence_files::{Error, ErrorKind, Pool, Result, batch_bytes};
+use thence_files::{Error, Pool, Result, batch_bytes};
 use thence_index::{Bounds, Cells, PAGE_ROWS};
 
 use crate::checked::Checking;
@@ -314,10 +314,11 @@ impl<'d> Writer<'d> {
     /// Adds the table's location to a failed write, since the Parquet library's errors name no
     /// file.
     fn in_our_words(&self, error: Error) -> Error {
-        match error.message.strip_prefix("cannot write the output: ") {
-            Some(cause) if error.kind == ErrorKind::Io => self
+        match error.io_cause() {
+            Some(cause) if error.place.file.is_none() && error.help.is_none() => self
                 .drafts
-                .failed(io::Error::other(cause))
+                .failed(io::Error::other(cause.to_string()))
+                .coded(error.code)
                 .help("check that its disk has space; all that was committed before is safe"),
             _ => error,
         }

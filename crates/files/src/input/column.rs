@@ -11,7 +11,7 @@ use super::conform::common_type;
 use super::json_shape::{Names, Shape};
 use crate::text::{Decimal, Spelling, quote, trim};
 use crate::uuid::{has_uuids, text_field};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorCode, ErrorKind, Result};
 
 /// Where a column's type comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -155,6 +155,7 @@ pub fn find_column(names: &[&str], wanted: &str) -> Result<usize> {
     match candidates[..] {
         [position] => Ok(position),
         [] => Err(Error::new(ErrorKind::Column, format!("there is no column {}", quote(wanted)))
+            .coded(ErrorCode::UndefinedColumn)
             .help(suggestion(names, &folded))),
         [first, second, ..] => Err(Error::new(
             ErrorKind::Column,

@@ -11,7 +11,7 @@ use arrow::datatypes::{DataType, Decimal128Type, Field, FieldRef, Fields, TimeUn
 
 use super::column::pair_names;
 use crate::output::to_text;
-use crate::{Error, ErrorKind, Result, uuid};
+use crate::{Error, ErrorCode, ErrorKind, Result, uuid};
 
 /// Returns a type that holds the values of both `a` and `b`, if there is one.
 pub(super) fn common_type(a: &DataType, b: &DataType) -> Option<DataType> {
@@ -138,5 +138,6 @@ fn exact_floats(integers: &ArrayRef) -> Result<ArrayRef> {
 
 fn unfit(to: &DataType, cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Malformed, format!("cannot read it as {to}: {cause}"))
+        .coded(ErrorCode::InvalidValue)
         .help("save the files with one type for it")
 }

@@ -8,7 +8,7 @@ use encoding_rs::{Decoder, DecoderResult, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_125
 use super::ReadOptions;
 use super::binary::refuse_binary;
 use super::source::{Source, read_error};
-use crate::{Error, ErrorKind, Position, Result};
+use crate::{Error, ErrorCode, ErrorKind, Position, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -61,9 +61,9 @@ impl Text {
     pub fn new(source: Source, options: &ReadOptions, notices: &mut Vec<String>) -> Result<Self> {
         let head = source.head(64 << 10)?;
         if head.starts_with(b"\xff\xfe\0\0") || head.starts_with(b"\0\0\xfe\xff") {
-            return Err(
-                Error::new(ErrorKind::Malformed, "cannot read UTF-32").help("save it as UTF-8")
-            );
+            return Err(Error::new(ErrorKind::Malformed, "cannot read UTF-32")
+                .coded(ErrorCode::InvalidValue)
+                .help("save it as UTF-8"));
         }
         let marked = encoding_rs::Encoding::for_bom(&head);
         let encoding = match (marked, options.encoding) {

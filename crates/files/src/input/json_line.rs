@@ -7,19 +7,21 @@ use memchr::memchr;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorCode, ErrorKind};
 
 pub(super) fn not_an_object(line: &str, cause: &serde_json::Error) -> Error {
     let text = cause.to_string();
     let reason = text.split(" at line ").next().unwrap_or_default();
     let message =
         format!("cannot read the line as a JSON object: {reason} at character {}", cause.column());
-    Error::new(ErrorKind::Malformed, message).help(match line.as_bytes() {
-        [b'[', ..] => {
-            "this is a JSON array; put each object on a line of its own, as jq -c '.[]' does"
-        }
-        _ => "JSON Lines has one whole object on each line, and nothing else",
-    })
+    Error::new(ErrorKind::Malformed, message).coded(ErrorCode::InvalidValue).help(
+        match line.as_bytes() {
+            [b'[', ..] => {
+                "this is a JSON array; put each object on a line of its own, as jq -c '.[]' does"
+            }
+            _ => "JSON Lines has one whole object on each line, and nothing else",
+        },
+    )
 }
 
 /// The bytes of a JSON text that stand outside its strings, with their offsets.

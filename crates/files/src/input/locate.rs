@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use super::{Format, table_format};
 use crate::limits::NESTING;
 use crate::object::{Object, is_remote};
-use crate::{Error, ErrorKind, Resources, Result};
+use crate::{Error, ErrorCode, ErrorKind, Resources, Result};
 
 /// One file of a table, with the Hive partition values in its path.
 #[derive(Clone)]
@@ -118,6 +118,7 @@ pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Locat
 fn under(root: &Path, paths: Vec<PathBuf>) -> Result<Vec<Located>> {
     if paths.is_empty() {
         return Err(Error::new(ErrorKind::Io, "found no files to read")
+            .coded(ErrorCode::UndefinedFile)
             .help("name a file, a folder of data files, or a pattern such as 'data/*.csv'"));
     }
     Ok(paths
@@ -201,6 +202,7 @@ fn matches(root: &Path, pattern: &Path, notices: &mut Vec<String>) -> Result<Vec
             ErrorKind::Usage,
             format!("there is no such file, and as a pattern: {}", cause.msg),
         )
+        .coded(ErrorCode::UndefinedObject)
     })?;
     let mut paths = Vec::new();
     for path in found {

@@ -13,7 +13,7 @@ use crate::object::{Object, Version, is_remote};
 use crate::object_file::ObjectFile;
 use crate::shared_file::{SharedFile, spill_error};
 use crate::stamp::{Pinned, Stamp};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorCode, ErrorKind, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Codec {
@@ -176,7 +176,9 @@ impl Source {
 /// Detects a file's format by its first bytes, and for text by its name.
 pub(super) fn format_of(head: &[u8], name: &str) -> Result<Format> {
     let unsupported = |what: &str, help: &str| {
-        Err(Error::new(ErrorKind::Malformed, format!("cannot read {what}")).help(help))
+        Err(Error::new(ErrorKind::Malformed, format!("cannot read {what}"))
+            .coded(ErrorCode::InvalidValue)
+            .help(help))
     };
     let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start();
     let opens_object =
@@ -213,6 +215,7 @@ fn open(path: &Path) -> Result<File> {
 fn open_error(cause: io::Error) -> Error {
     match cause.kind() {
         io::ErrorKind::NotFound => Error::new(ErrorKind::Io, "there is no such file")
+            .coded(ErrorCode::UndefinedFile)
             .help("check the path, which is taken from the current folder"),
         _ => Error::io("open the file", cause),
     }
@@ -226,7 +229,10 @@ pub(super) fn empty_file() -> Error {
 pub(super) fn read_error(cause: io::Error) -> Error {
     match cause.raw_os_error() {
         Some(_) => Error::io("read the file", cause),
-        None if cause.get_ref().is_some_and(|error| error.is::<crate::object::Refusal>()) => {
+        None if cause.get_ref().is_some_and(|error| {
+            error.is::<crate::object::Refusal>() || error.is::<crate::object::NoBucket>()
+        }) =>
+        {
             Error::io("read the file", cause)
         }
         None => Error::damaged("compressed data", cause),

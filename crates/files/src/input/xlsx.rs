@@ -16,7 +16,7 @@ use crate::limits::check_columns;
 use crate::output::push_cell;
 use crate::shared_file::{SharedFile, spill_error};
 use crate::text::{Decimal, quote};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorCode, ErrorKind, Result};
 
 const FORMAT: &str = "an xlsx workbook";
 
@@ -42,6 +42,7 @@ pub(super) fn open(
         let position = find_column(&names, wanted).map_err(|_| {
             let sheets: Vec<String> = names.iter().map(|name| quote(name)).collect();
             Error::new(ErrorKind::Usage, format!("there is no sheet {}", quote(wanted)))
+                .coded(ErrorCode::UndefinedObject)
                 .help(format!("the sheets are {}", sheets.join(", ")))
         })?;
         names = vec![names[position]];

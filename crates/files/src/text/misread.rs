@@ -1,6 +1,6 @@
 //! Why a cell could not be read, and the error message for each reason.
 
-use crate::{Error, ErrorKind, Fault};
+use crate::{Error, ErrorCode, ErrorKind, Fault};
 
 use super::spoiled::is_spoiled;
 use super::time::MONTH_NAMES;
@@ -79,7 +79,10 @@ impl Misread {
             help
         };
         let message = format!("cannot read {} as {wanted}{reason}", quote(text));
-        Fault { row, error: Error::new(ErrorKind::Type, message).help(help) }
+        Fault {
+            row,
+            error: Error::new(ErrorKind::Type, message).coded(ErrorCode::InvalidValue).help(help),
+        }
     }
 }
 

@@ -17,7 +17,7 @@ pub mod watermark;
 use std::time::Instant;
 
 use arrow::array::RecordBatch;
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, ErrorCode, ErrorKind, Result};
 use thence_sql::run::Rejected;
 
 use self::watermark::Idleness;
@@ -102,6 +102,7 @@ impl StreamContext {
             ErrorKind::Limit,
             format!("{what} have outgrown memory, and a stream does not spill"),
         )
+        .coded(ErrorCode::OutOfMemory)
         .help(format!("{cure}, or pass a larger --memory"))
     }
 }

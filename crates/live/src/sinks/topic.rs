@@ -163,7 +163,7 @@ impl TopicSink {
             None => [("message.timeout.ms", "0"), ("enable.idempotence", "true")],
         };
         let context = Deliveries {
-            reporter: Reporter::new(&address, &heads.notify),
+            reporter: Reporter::new(&address, &heads.notify_failure),
             failure: Mutex::default(),
             last: Mutex::default(),
         };
@@ -293,8 +293,9 @@ impl TopicSink {
             &[("group.id", "thence")],
             &[READS, &[("isolation.level", "read_committed")]].concat(),
         );
-        let reader: BaseConsumer<Reporter> =
-            config.create_with_context(Reporter::new(address, &heads.notify)).map_err(failed)?;
+        let reader: BaseConsumer<Reporter> = config
+            .create_with_context(Reporter::new(address, &heads.notify_failure))
+            .map_err(failed)?;
         // An earlier transaction that is still open, whoever's it is, hides all that follows it.
         while let (first, stable) =
             self.persist(|| reader.fetch_watermarks(&address.topic, partition, ATTEMPT))?

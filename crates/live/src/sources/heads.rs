@@ -41,6 +41,8 @@ pub struct Heads {
     pub started: i64,
     pub stop: Arc<AtomicBool>,
     pub notify: Notify,
+    /// Like `notify`, for a failure that the job is retrying. The job's status shows it too.
+    pub notify_failure: Notify,
     /// The first bytes of each input, by path.
     pub bytes: Mutex<BTreeMap<String, Vec<u8>>>,
     pub pipes: Mutex<BTreeMap<String, Pipe>>,

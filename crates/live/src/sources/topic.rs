@@ -88,7 +88,7 @@ impl Topics {
         let mut address = Address::parse(&request.path)?;
         address.settings.extend(request.topic.settings.iter().cloned());
         address.check(&pool.resources)?;
-        let reporter = Reporter::new(&address, &heads.notify);
+        let reporter = Reporter::new(&address, &heads.notify_failure);
         let consumer = address.config(DEFAULTS, READS).create_with_context(reporter);
         let consumer: Arc<BaseConsumer<Reporter>> =
             Arc::new(consumer.map_err(|cause| address.error("start a Kafka client", cause))?);

@@ -95,7 +95,6 @@ fn failure_with(error: &Error, details: Value) -> Response {
         StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let extra = match status {
         401 => (header::WWW_AUTHENTICATE, "Bearer"),
-        405 => (header::ALLOW, if error.message.ends_with("POST") { "POST" } else { "GET, HEAD" }),
         503 => (header::RETRY_AFTER, "1"),
         _ => return response,
     };
@@ -206,10 +205,11 @@ async fn route(server: Arc<Server>, request: &mut Request, visitor: &Visitor) ->
     } else {
         [Method::GET, Method::HEAD].contains(request.method())
     } {
-        return Err(refuse(
-            Code(PROTOCOL.0, 405),
-            format!("this route takes {}", if is_post { "POST" } else { "GET" }),
-        ));
+        let (method, allowed) = if is_post { ("POST", "POST") } else { ("GET", "GET, HEAD") };
+        let mut response =
+            failure(&refuse(Code(PROTOCOL.0, 405), format!("this route takes {method}")));
+        response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(allowed));
+        return Ok(response);
     } else if let Some((_, media, text)) = file {
         return Ok(whole(media, text));
     }

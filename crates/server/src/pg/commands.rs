@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use pgwire::messages::PgWireBackendMessage as Reply;
 use pgwire::messages::startup::ParameterStatus;
-use thence_files::Result;
-use thence_sql::tables::{Misuse, Phase};
+use thence_files::{Error, ErrorCode, ErrorKind, Result};
+use thence_sql::tables::{Phase, read_only};
 use thence_sql::{Access, Control, Session};
 
 use super::wire::Wire;
@@ -214,7 +214,7 @@ impl State {
     }
 
     pub fn check_writable(&self) -> Result<()> {
-        if self.is_in_read_only() { Err(Misuse::read_only()) } else { Ok(()) }
+        if self.is_in_read_only() { Err(read_only()) } else { Ok(()) }
     }
 
     /// Runs a transaction control statement, such as `BEGIN`. Returns its tag, and any notices.
@@ -332,9 +332,12 @@ impl State {
         let tag = match command {
             Command::Control(_) => unreachable!("the caller runs those"),
             Command::Discard if client.catalog.in_transaction() => {
-                return Err(Misuse::InTransaction
-                    .error("DISCARD ALL cannot run inside a transaction")
-                    .help("end it first"));
+                return Err(Error::new(
+                    ErrorKind::Query,
+                    "DISCARD ALL cannot run inside a transaction",
+                )
+                .coded(ErrorCode::ActiveTransaction)
+                .help("end it first"));
             }
             Command::Set(name, Some(value)) => {
                 self.set(name, Some(value), client).map(|()| "SET")?

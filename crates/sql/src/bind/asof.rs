@@ -343,9 +343,11 @@ fn check_times(times: [Option<&Expr>; 3], terms: Terms, schema: &DFSchema) -> Re
                 types::name(&data_type)
             };
             let help = "cast it to DATE or TIMESTAMP, or use strptime; either names any value that is not a time";
-            return Err(
-                query_error(format!("the time {} is {what}", time.schema_name())).help(help)
-            );
+            return Err(query_error(format!(
+                "the time {} is {what}",
+                crate::tidy(&time.schema_name().to_string())
+            ))
+            .help(help));
         }
         found.push(data_type);
     }

@@ -9,7 +9,7 @@ use sqlparser::ast::{self, Expr, Ident, Query, Spanned, VisitMut, VisitorMut};
 use sqlparser::ast::{WindowSpec, WindowType, visit_expressions_mut};
 use sqlparser::tokenizer::Span;
 use thence_files::input::fold_name;
-use thence_files::{Error, Result};
+use thence_files::{Error, ErrorCode, Result};
 
 use super::scope::Scope;
 use super::{Binder, query, respelling};
@@ -251,7 +251,9 @@ impl Resolver<'_> {
                 self.aliases.and_then(|aliases| aliases.windows.get(&fold_name(&name.value)));
             let base = base.filter(|_| level < NESTING).cloned();
             let base = base.ok_or_else(|| {
-                query_error(format!("there is no window {name}")).point(name.span)
+                query_error(format!("there is no window {name}"))
+                    .coded(ErrorCode::UndefinedObject)
+                    .point(name.span)
             })?;
             let overridden = match (&window.partition_by[..], &window.order_by[..]) {
                 ([_, ..], _) if !base.partition_by.is_empty() => Some("a PARTITION BY"),

@@ -7,7 +7,7 @@ use sqlparser::ast::{
 };
 use sqlparser::ast::{FunctionArg, FunctionArgExpr, visit_expressions, visit_expressions_mut};
 use thence_files::input::fold_name;
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, ErrorCode, ErrorKind, Result};
 
 use super::expression::{Resolver, flow};
 use super::scope::Scope;
@@ -60,14 +60,16 @@ impl Resolver<'_> {
                 }
                 near => near.unwrap_or("CREATE FUNCTION defines one".to_owned()),
             };
-            let error = Error::new(ErrorKind::Column, format!("there is no function {name}"));
+            let error = Error::new(ErrorKind::Column, format!("there is no function {name}"))
+                .coded(ErrorCode::UndefinedFunction);
             return Err(error.help(help).point(span));
         } else if !BUILT_IN.aggregate.contains_key(&name) && !BUILT_IN.window.contains_key(&name) {
             // DataFusion would silently ignore these modifiers on a scalar function.
             let is_distinct = matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment.is_some() || !list.clauses.is_empty());
             if is_distinct || function.over.is_some() || function.filter.is_some() {
                 let error =
-                    query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER"));
+                    query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER"))
+                        .coded(ErrorCode::UndefinedFunction);
                 return Err(error
                     .help("put it after the aggregate, as in round(avg(x) OVER w, 2)")
                     .point(span));
@@ -78,8 +80,10 @@ impl Resolver<'_> {
 
     /// Returns a macro's body, with the call's arguments substituted for its parameters.
     fn expand(&mut self, name: &str, definition: &Macro, call: &Function) -> Result<Expr> {
-        let usage =
-            || query_error(format!("the function is {name}({})", definition.parameters.join(", ")));
+        let usage = || {
+            query_error(format!("the function is {name}({})", definition.parameters.join(", ")))
+                .coded(ErrorCode::UndefinedFunction)
+        };
         let FunctionArguments::List(list) = &call.args else { return Err(usage()) };
         let arguments: Option<Vec<&Expr>> = list.args.iter().map(terms::plain).collect();
         let arguments = arguments
@@ -141,7 +145,8 @@ impl Resolver<'_> {
             ..
         }) = &mut body
         else {
-            return Err(query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER")));
+            return Err(query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER"))
+                .coded(ErrorCode::UndefinedFunction));
         };
         body_arguments.duplicate_treatment =
             list.duplicate_treatment.or(body_arguments.duplicate_treatment);

@@ -5,6 +5,7 @@ use datafusion_common::{Column, DFSchema, Result, ScalarValue, TableReference};
 use datafusion_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr, RawFieldAccessExpr};
 use datafusion_expr::{Expr, ExprSchemable, GetFieldAccess, cast, lit};
 use sqlparser::ast::BinaryOperator;
+use thence_files::ErrorCode;
 use thence_files::input::fold_name;
 
 use crate::error::{external, query_error};
@@ -72,7 +73,10 @@ impl ExprPlanner for Operators {
             Op::BitwiseAnd | Op::BitwiseOr | Op::PGBitwiseShiftLeft | Op::PGBitwiseShiftRight
                 if !both(DataType::is_integer) =>
             {
-                return Err(external(query_error(format!("{op} takes whole numbers"))));
+                return Err(external(
+                    query_error(format!("{op} takes whole numbers"))
+                        .coded(ErrorCode::UndefinedFunction),
+                ));
             }
             Op::Plus
                 if types.iter().all(|operand| {

@@ -7,7 +7,7 @@ use datafusion_expr::{LogicalPlan, LogicalPlanBuilder};
 use foldhash::HashMap;
 use sqlparser::ast::{Expr, Ident};
 use thence_files::input::{find_column, fold_name};
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, ErrorCode, ErrorKind, Result};
 
 use crate::error::{MapDataFusionError, Point};
 
@@ -95,7 +95,8 @@ impl Scope {
         let spell = |column: &Named| format!("{}.{name}", column.table.as_deref().unwrap_or("…"));
         let help = format!("write {} or {}", first.map(spell).unwrap_or_default(), spell(second));
         let error =
-            Error::new(ErrorKind::Column, format!("{name} is ambiguous: several tables have it"));
+            Error::new(ErrorKind::Column, format!("{name} is ambiguous: several tables have it"))
+                .coded(ErrorCode::AmbiguousColumn);
         Err(error.help(help).point(name.span))
     }
 
@@ -112,7 +113,8 @@ impl Scope {
                 self.all.iter().filter_map(|column| column.table.as_deref()).collect();
             tables.dedup();
             let error =
-                Error::new(ErrorKind::Column, format!("there is no table {table} in this FROM"));
+                Error::new(ErrorKind::Column, format!("there is no table {table} in this FROM"))
+                    .coded(ErrorCode::UndefinedTable);
             return error.help(format!("its tables are: {}", tables.join(", "))).point(table.span);
         }
         let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();

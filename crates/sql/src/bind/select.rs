@@ -8,7 +8,7 @@ use sqlparser::ast::{Distinct, Expr, GroupByExpr, Ident, NamedWindowExpr, OrderB
 use sqlparser::ast::{OrderByKind, Query, Select, SelectItem, SetExpr, Spanned};
 use sqlparser::ast::{TableWithJoins, Value, visit_expressions};
 use thence_files::input::fold_name;
-use thence_files::{Error, Result};
+use thence_files::{Error, ErrorCode, Result};
 
 use super::expression::Aliases;
 use super::query::renamed;
@@ -146,6 +146,9 @@ fn sort_keys<'a>(order_by: &'a mut OrderBy, items: &[(String, Expr)]) -> Vec<&'a
 
 /// Points at the column, if DataFusion's error is that one is neither grouped nor aggregated.
 fn ungrouped(error: Error, query: &Query) -> Error {
+    if error.code != Some(ErrorCode::Grouping) {
+        return error;
+    }
     let named = error.message.split_once("column \"").map(|(_, rest)| rest);
     let Some((column, _)) =
         named.and_then(|rest| rest.split_once("\" must appear in the GROUP BY"))
@@ -157,7 +160,8 @@ fn ungrouped(error: Error, query: &Query) -> Error {
             true => ControlFlow::Break(expr.span()),
             false => ControlFlow::Continue(()),
         });
-    let error = query_error(format!("{column} is neither in GROUP BY nor inside an aggregate"));
+    let error = query_error(format!("{column} is neither in GROUP BY nor inside an aggregate"))
+        .coded(ErrorCode::Grouping);
     let error = error.help("add it to GROUP BY, write GROUP BY ALL, or take first() of it");
     found.break_value().into_iter().fold(error, Error::point)
 }

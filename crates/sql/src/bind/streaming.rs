@@ -6,8 +6,8 @@ use arrow::datatypes::DataType;
 use datafusion_common::ScalarValue;
 use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, col, lit};
 use sqlparser::ast::{self, Ident, Spanned};
-use thence_files::Result;
 use thence_files::input::fold_name;
+use thence_files::{ErrorCode, Result};
 use thence_kernels::{Number, Pace, Percentile, Span, Unit, Windows, Zone};
 
 use super::Binder;
@@ -57,6 +57,7 @@ impl Given {
             let found = found.filter(|name| given.find(name).is_none());
             let refusal = || {
                 query_error("there is no such argument, or it is given twice")
+                    .coded(ErrorCode::UndefinedObject)
                     .help(&given.usage)
                     .point(span)
             };

@@ -10,7 +10,7 @@ use sqlparser::ast::{self, BinaryOperator, FunctionArg, FunctionArgExpr, Ident, 
 use sqlparser::tokenizer::Span;
 use thence_files::input::{Format, find_column, fold_name, separator};
 use thence_files::text::{DateOrder, Decimal};
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, ErrorCode, ErrorKind, Result};
 
 use super::from::with_columns;
 use super::provider::Provider;
@@ -93,6 +93,7 @@ impl Binder<'_> {
                     ErrorKind::Column,
                     format!("there is no table or view {name}"),
                 )
+                .coded(ErrorCode::UndefinedTable)
                 .help(help));
             }
         }
@@ -212,7 +213,8 @@ impl Binder<'_> {
             "read_xlsx" => Format::Xlsx,
             _ => {
                 let error =
-                    Error::new(ErrorKind::Column, format!("there is no table function {name}"));
+                    Error::new(ErrorKind::Column, format!("there is no table function {name}"))
+                        .coded(ErrorCode::UndefinedFunction);
                 return Err(error.help(
                     "there are read_csv, read_parquet, read_jsonl, read_arrow, read_xlsx, range, tumble, hop, \
  max_diff_watermark and percentile_watermark",
@@ -226,7 +228,8 @@ impl Binder<'_> {
             self.reader_option(&mut request, &option, value).point(span)?;
         }
         if request.path.is_empty() {
-            return Err(query_error(format!("{name} takes a path first")));
+            return Err(query_error(format!("{name} takes a path first"))
+                .coded(ErrorCode::UndefinedFunction));
         }
         Ok(request)
     }
@@ -279,8 +282,10 @@ impl Binder<'_> {
     }
 
     fn series(&mut self, arguments: Vec<Argument>, includes_end: bool) -> Result<Series> {
-        let usage =
-            || query_error("this takes whole numbers: (end), (start, end) or (start, end, step)");
+        let usage = || {
+            query_error("this takes whole numbers: (end), (start, end) or (start, end, step)")
+                .coded(ErrorCode::UndefinedFunction)
+        };
         let mut bounds = [Some(0), None, Some(1)];
         let first = usize::from(arguments.len() == 1);
         for (index, (name, value)) in arguments.into_iter().enumerate() {
@@ -340,10 +345,12 @@ fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
         // DuckDB has these options, and here they are always on.
         ("auto_detect" | "union_by_name" | "hive_partitioning", "true") => {}
         _ => {
-            return Err(query_error("there is no such argument").help(
-                "after the path, name any of separator, encoding, skip_rows, header, pad_rows, \
+            return Err(query_error("there is no such argument")
+                .coded(ErrorCode::UndefinedObject)
+                .help(
+                    "after the path, name any of separator, encoding, skip_rows, header, pad_rows, \
                  sheet, decimal, date_order, text, all_varchar and types",
-            ));
+                ));
         }
     }
     Ok(())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{Expr, Extension, LogicalPlan};
 use sqlparser::ast::{self, Select, Spanned, visit_expressions};
-use thence_files::Result;
+use thence_files::{ErrorCode, Result};
 
 use super::Binder;
 use super::query::project;
@@ -116,6 +116,7 @@ pub fn check_trigger(select: &LogicalPlan, from: &LogicalPlan) -> Result<()> {
     if aggregates(select) > aggregates(from) {
         Ok(())
     } else {
-        Err(query_error("TRIGGER belongs after a GROUP BY, or an aggregate"))
+        Err(query_error("TRIGGER belongs after a GROUP BY, or an aggregate")
+            .coded(ErrorCode::Grouping))
     }
 }

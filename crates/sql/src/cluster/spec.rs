@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use thence_exchange::{Spread, unshippable};
 use thence_files::input::{Extent, Frame, is_private};
 use thence_files::output::{Target, WriteOptions};
-use thence_files::{Error, ErrorKind, Resources, Result, lock, record};
+use thence_files::{Error, ErrorCode, ErrorKind, Resources, Result, lock, record};
 use thence_store::envelope::{decode_all, encode};
 use thence_store::pack;
 
@@ -92,7 +92,9 @@ impl Pinned {
         if !self.manifests.is_empty()
             && database.store.store.storage.list("tables").map_or(true, |tables| tables.is_empty())
         {
-            return Err(Error::new(ErrorKind::Io, "there is no such file").in_file(&self.place));
+            return Err(Error::new(ErrorKind::Io, "there is no such file")
+                .coded(ErrorCode::UndefinedFile)
+                .in_file(&self.place));
         }
         database.store.pin(None, &bytes[self.entries])?;
         self.manifests

@@ -8,7 +8,7 @@ use chrono::DateTime;
 use datafusion_expr::LogicalPlan;
 use thence_exchange::{Inbox, Outbox, Task, Work, check_same, from_json};
 use thence_files::input::Extent;
-use thence_files::{Error, ErrorKind, Result, lock};
+use thence_files::{Error, ErrorCode, ErrorKind, Result, lock};
 
 use super::spec::QuerySpec;
 use super::stages::{Distribution, Stages};
@@ -63,6 +63,7 @@ fn query(task: &Task<'_>) -> Result<()> {
             ErrorKind::Io,
             "an executor plans the query otherwise than the client",
         )
+        .coded(ErrorCode::InputsDiffer)
         .help("give every machine the same files and the same release of thence"));
     }
     let stage = &stages.all[task.stage];

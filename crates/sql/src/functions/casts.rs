@@ -7,9 +7,9 @@ use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Decimal128Type, Float32Type, Float64Type, TimeUnit};
 use arrow::datatypes::{IntervalMonthDayNano, IntervalMonthDayNanoType};
 use datafusion_expr::{Cast, Expr, ScalarUDF, TryCast};
-use thence_files::Result;
 use thence_files::output::to_text;
 use thence_files::text::{parse_time, present, quote, trim};
+use thence_files::{ErrorCode, Result};
 use thence_kernels::calendar::DAY;
 use thence_kernels::{Disambiguation, Unit};
 
@@ -108,7 +108,9 @@ pub fn check_meaning(from: &DataType, to: &DataType) -> Result<()> {
             _ => return Ok(()),
         },
     };
-    Err(query_error(format!("cannot cast {} to {}", types::name(from), types::name(to))).help(help))
+    Err(query_error(format!("cannot cast {} to {}", types::name(from), types::name(to)))
+        .coded(ErrorCode::InvalidValue)
+        .help(help))
 }
 
 fn convert(values: &ArrayRef, to: &DataType, on_failure: OnFailure) -> Result<ArrayRef> {
@@ -210,6 +212,7 @@ fn check(given: &ArrayRef, converted: &ArrayRef) -> Result<()> {
     Err(match parse_time(trim(text), None) {
         Err(misread) if is_calendar(converted.data_type()) && is_text(given.data_type()) => {
             query_error(misread.fault(0, text).error.message)
+                .coded(ErrorCode::InvalidValue)
                 .help("give its format, as in strptime(x, '%d/%m/%Y'), or use TRY_CAST")
         }
         _ => query_error(format!(
@@ -217,6 +220,7 @@ fn check(given: &ArrayRef, converted: &ArrayRef) -> Result<()> {
             quote(text),
             types::name(converted.data_type())
         ))
+        .coded(ErrorCode::InvalidValue)
         .help("TRY_CAST gives a null instead, and --rejects FILE sets the row aside"),
     })
 }

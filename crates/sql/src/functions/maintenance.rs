@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow::array::{Array, Int64Array};
 use arrow::datatypes::DataType;
 use datafusion_expr::ScalarUDF;
+use thence_files::ErrorCode;
 use thence_index::Cells;
 
 use super::native::Native;
@@ -68,6 +69,7 @@ pub fn required(column: &str, period: Option<Range<i128>>) -> ScalarUDF {
                 _ if values.logical_null_count() > 0 => Err(query_error(format!(
                     "{name} cannot be null"
                 ))
+                .coded(ErrorCode::NotNullViolation)
                 .help("give it a value, filter such rows out, or set them aside with --rejects")),
                 Some(period)
                     if ticks(values)?

@@ -10,8 +10,8 @@ use datafusion_common::{Result as Planned, ScalarValue};
 use datafusion_expr::type_coercion::functions::fields_with_udf;
 use datafusion_expr::{ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF};
 use datafusion_expr::{ScalarUDFImpl, Signature, TypeSignature, Volatility};
-use thence_files::Result;
 use thence_files::cancellation::check_cancelled;
+use thence_files::{ErrorCode, Result};
 
 use crate::error::{external, query_error};
 use crate::types;
@@ -122,12 +122,15 @@ impl Native {
     fn typed(&self, given: &[DataType], literals: Literals<'_>) -> Planned<Typed> {
         (self.types)(given, literals).ok_or_else(|| {
             let given: Vec<String> = given.iter().map(types::name).collect();
-            external(query_error(format!(
-                "{} takes {}, not ({})",
-                self.name,
-                self.usage,
-                given.join(", ")
-            )))
+            external(
+                query_error(format!(
+                    "{} takes {}, not ({})",
+                    self.name,
+                    self.usage,
+                    given.join(", ")
+                ))
+                .coded(ErrorCode::UndefinedFunction),
+            )
         })
     }
 }

@@ -12,7 +12,7 @@ use datafusion_expr::ScalarUDF;
 use rhai::{Dynamic, Engine, EvalAltResult, Scope};
 use thence_files::cancellation::check_cancelled;
 use thence_files::output::to_text;
-use thence_files::{Error, Result};
+use thence_files::{Error, ErrorCode, Result};
 
 use super::native::{Call, Native};
 use crate::error::{MapDataFusionError, query_error};
@@ -52,9 +52,9 @@ pub fn script(
     let mut scope = Scope::new();
     let function_name = name.to_owned();
     parameters.iter().for_each(|name| _ = scope.push(name, ()));
-    let program = engine
-        .compile_with_scope(&scope, text)
-        .map_err(|cause| query_error(format!("cannot read the script: {cause}")))?;
+    let program = engine.compile_with_scope(&scope, text).map_err(|cause| {
+        query_error(format!("cannot read the script: {cause}")).coded(ErrorCode::Syntax)
+    })?;
     let run = move |call: Call<'_>| {
         let arguments = call.arguments.iter().map(values).collect::<Result<Vec<_>>>()?;
         let result = |row: usize| {

@@ -9,8 +9,8 @@ use chrono::format::{Item, Parsed, StrftimeItems};
 use chrono::{DateTime, FixedOffset};
 use datafusion_expr::ScalarUDF;
 use datafusion_functions::datetime;
-use thence_files::Result;
 use thence_files::text::{parse_time, present, quote, trim};
+use thence_files::{ErrorCode, Result};
 use thence_kernels::calendar::SECOND;
 
 use super::clocks::{floor_div, time_type};
@@ -110,6 +110,7 @@ fn read(call: Call<'_>, letters: Letters, tries: bool) -> Result<ArrayRef> {
                 quote(text),
                 quote(format)
             ))
+            .coded(ErrorCode::InvalidValue)
             .help("try_strptime gives a null instead")),
             time => Ok(time),
         }

@@ -14,7 +14,7 @@ use datafusion_expr::{Accumulator, EmitTo, GroupsAccumulator};
 use datafusion_functions_aggregate_common::aggregate::groups_accumulator::prim_op::PrimitiveGroupsAccumulator;
 use datafusion_physical_expr::GroupsAccumulatorAdapter;
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
-use thence_files::Result;
+use thence_files::{ErrorCode, Result};
 use thence_kernels::KeyTable;
 
 use super::accumulators::{Correlations, Determination, Extreme, Percentile, Quantile, Spread};
@@ -281,7 +281,9 @@ impl Accumulation {
 /// computed as a decimal, so that it cannot wrap round unseen.
 pub fn fitted(values: &ArrayRef, to: &DataType, text: &str) -> Result<ArrayRef> {
     exactly(values, to).map_err(|_| {
+        let text = crate::tidy(text);
         query_error(format!("overflow: {text} is too large for {}", crate::types::name(to)))
+            .coded(ErrorCode::AggregateOverflow)
             .help("cast its argument to DOUBLE or DECIMAL(38, 0)")
     })
 }

@@ -14,11 +14,11 @@ use thence_files::cancellation::check_cancelled;
 use thence_files::input::plain_type;
 use thence_files::output::{MatchedRows, to_text};
 use thence_files::text::quote;
-use thence_files::{Error, Result};
+use thence_files::{Error, ErrorCode, Result};
 
 use super::Batch;
 use super::pacing::Pace;
-use crate::error::{MapDataFusionError, several_rows};
+use crate::error::{MapDataFusionError, tidy};
 use crate::plan::OPTIONS;
 
 /// A compiled expression, which materializes only the columns that it reads.
@@ -183,9 +183,10 @@ impl Expression {
     /// Adds to an error what was being computed, and from which values. `row` has one row.
     pub fn locate_error(&self, mut error: Error, row: &Batch<'_>) -> Error {
         // These errors come from expressions that the user did not write.
-        if error.message == several_rows().message
-            || error.message.starts_with(&format!("overflow: {} ", self.text))
-        {
+        if matches!(
+            error.code,
+            Some(ErrorCode::CardinalityViolation | ErrorCode::AggregateOverflow)
+        ) {
             return error;
         }
         let value = |(&input, field): (&usize, &FieldRef)| {
@@ -195,13 +196,13 @@ impl Expression {
             let is_text = crate::types::is_text(array.data_type()) && array.is_valid(0);
             Some(format!(
                 "{} = {}",
-                field.name(),
+                tidy(field.name()),
                 if is_text { quote(text) } else { text.to_owned() }
             ))
         };
         let values: Vec<String> =
             self.inputs.iter().zip(self.schema.fields()).take(6).filter_map(value).collect();
-        error.message += &format!(", in {}", self.text);
+        error.message += &format!(", in {}", tidy(&self.text));
         if !values.is_empty() {
             error.message += &format!(" with {}", values.join(", "));
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use thence_files::input::Tally;
-use thence_files::{Error, ErrorKind, Pool, Resources, SpillBudget, Workers};
+use thence_files::{Error, ErrorCode, ErrorKind, Pool, Resources, SpillBudget, Workers};
 use thence_join::Progress;
 
 use super::rejects::Rejected;
@@ -107,5 +107,6 @@ fn share(whole: &Resources, holders: usize) -> Resources {
 /// The error for something that must be in memory all at once.
 pub fn too_large(what: &str, help: &str) -> Error {
     Error::new(ErrorKind::Limit, format!("{what} does not fit in memory, and cannot spill"))
+        .coded(ErrorCode::OutOfMemory)
         .help(format!("{help}, or pass a larger --memory"))
 }

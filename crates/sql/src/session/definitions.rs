@@ -2,7 +2,7 @@
 
 use sqlparser::ast::{Ident, Spanned};
 use thence_files::input::{Extent, fold_name};
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, ErrorCode, ErrorKind, Result};
 use thence_store::{Entry, Object};
 
 use super::{Effect, Outcome, Session, is_free};
@@ -113,6 +113,11 @@ impl Session {
             }
             _ if if_exists => Ok(false),
             _ => Err(query_error(format!("there is no {} {name}", object.name()))
+                .coded(match object {
+                    Object::Table | Object::View | Object::Source => ErrorCode::UndefinedTable,
+                    Object::Function => ErrorCode::UndefinedFunction,
+                    Object::Pipeline => ErrorCode::UndefinedObject,
+                })
                 .help("DROP … IF EXISTS allows that")),
         };
         match object {
@@ -194,6 +199,7 @@ impl Session {
             Command::Pause { pipeline, is_paused } => {
                 let absent = || {
                     Error::new(ErrorKind::Column, format!("there is no pipeline {pipeline}"))
+                        .coded(ErrorCode::UndefinedObject)
                         .help("system.pipelines lists them")
                         .point(pipeline.span)
                 };
@@ -213,6 +219,7 @@ impl Session {
             }
             Command::Set(name, _) if !name.value.eq_ignore_ascii_case("thence.use_indexes") => {
                 Err(query_error(format!("there is no setting {name}"))
+                    .coded(ErrorCode::UndefinedObject)
                     .help("there is thence.use_indexes")
                     .point(name.span))
             }

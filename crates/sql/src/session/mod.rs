@@ -14,7 +14,7 @@ use sqlparser::ast::{Ident, Query};
 use thence_files::cancellation::Watch;
 use thence_files::input::Extent;
 use thence_files::output::{Compression, OutputFormat, Preview, Target, WriteOptions};
-use thence_files::{Pool, Resources, Result};
+use thence_files::{ErrorCode, Pool, Resources, Result};
 use thence_join::Progress;
 
 use self::transactions::Effect;
@@ -357,6 +357,7 @@ impl Session {
 pub(crate) fn is_free(name: &Ident, replace: Option<bool>, is_taken: bool) -> Result<bool> {
     if is_taken && replace.is_none() {
         return Err(query_error(format!("{name} exists already"))
+            .coded(ErrorCode::DuplicateObject)
             .help("write CREATE OR REPLACE")
             .point(name.span));
     }

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use thence_files::input::Extent;
-use thence_files::{ErrorKind, Result};
+use thence_files::{ErrorCode, ErrorKind, Result};
 
 use super::{Outcome, Session};
 use crate::Catalog;
+use crate::error::query_error;
 use crate::syntax::{Access, Command, Control, Statement};
-use crate::tables::{Misuse, Phase, Transaction};
+use crate::tables::{Phase, Transaction, no_savepoint};
 
 /// A definition that loses a race is made again from the latest ones, but not for ever.
 const MAX_TRIES: usize = 50;
@@ -61,12 +62,10 @@ impl Catalog {
                 Control::Set(_) | Control::Commit | Control::Rollback => {
                     Ok(Some("there is no transaction in progress".to_owned()))
                 }
-                Control::Savepoint(_) => Err(Misuse::NoTransaction
-                    .error("a savepoint is part of a transaction")
+                Control::Savepoint(_) => Err(query_error("a savepoint is part of a transaction")
+                    .coded(ErrorCode::NoTransaction)
                     .help("write BEGIN first")),
-                Control::RollbackTo(name) | Control::Release(name) => {
-                    Err(Misuse::no_savepoint(name))
-                }
+                Control::RollbackTo(name) | Control::Release(name) => Err(no_savepoint(name)),
             };
         };
         let done = match control {
@@ -76,9 +75,11 @@ impl Catalog {
                 let has_failed = transaction.phase() == Phase::Failed;
                 transaction.roll_back();
                 return match has_failed {
-                    true => Err(Misuse::Failed
-                        .error("the transaction had failed, so it has been rolled back")
-                        .help("run it again from BEGIN")),
+                    true => {
+                        Err(query_error("the transaction had failed, so it has been rolled back")
+                            .coded(ErrorCode::FailedTransaction)
+                            .help("run it again from BEGIN"))
+                    }
                     false => Ok(None),
                 };
             }

@@ -1,9 +1,8 @@
 //! Parses the statements that begin and end a transaction, and those of its savepoints.
 
-use thence_files::Result;
+use thence_files::{ErrorCode, Result};
 
 use crate::error::query_error;
-use crate::tables::Misuse;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -26,6 +25,7 @@ pub enum Control {
 
 fn unexpected(word: &str) -> thence_files::Error {
     query_error(format!("expected the end of the statement, but found {word}"))
+        .coded(ErrorCode::Syntax)
         .help("put a semicolon between statements")
 }
 
@@ -53,8 +53,7 @@ impl Access {
                 | ["not", "deferrable", rest @ ..]
                 | ["deferrable" | ",", rest @ ..] => rest,
                 ["isolation", "level", "serializable" | "repeatable", ..] => {
-                    return Err(Misuse::Unsupported
-                        .error("each statement of a transaction reads its own snapshot")
+                    return Err(query_error("each statement of a transaction reads its own snapshot").coded(ErrorCode::Unsupported)
                         .help("use READ COMMITTED: a write still fails if what was read before it has changed"));
                 }
                 [other, ..] => return Err(unexpected(other)),
@@ -71,9 +70,9 @@ impl Control {
         let name = |word: &str| word.trim_matches('"').to_owned();
         let end = |control: Self, rest: &[&str]| match rest {
             [] | ["and", "no", "chain"] => Ok(control),
-            ["and", "chain"] => {
-                Err(Misuse::Unsupported.error("there is no AND CHAIN").help("write BEGIN next"))
-            }
+            ["and", "chain"] => Err(query_error("there is no AND CHAIN")
+                .coded(ErrorCode::Unsupported)
+                .help("write BEGIN next")),
             [other, ..] => Err(unexpected(other)),
         };
         Ok(Some(match &words[..] {

@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex};
 use sqlparser::ast::{LimitClause, Query};
 use sqlparser::parser::{Parser, ParserError};
 use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan, Tokenizer};
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, ErrorCode, ErrorKind, Result};
 
 use thence_store::Object;
 
@@ -26,7 +26,7 @@ pub use self::parameters::{Parameter, Parameters};
 pub use self::pieces::{StatementText, pieces};
 pub use self::quote::{Quote, Text};
 pub use self::statement::{Body, Command, Function, Options};
-use crate::error::{Point, in_sql_words, query_error, tidy};
+use crate::error::{Point, in_sql_words, query_error};
 use crate::limits::{NESTING, too_deep};
 
 /// A sequence of statements, all of which have parsed.
@@ -210,9 +210,6 @@ impl Statement {
     /// Rewords an error in SQL's terms, and adds the line that it points at.
     pub fn explain(&self, mut error: Error) -> Error {
         error.help = error.help.map(|help| in_sql_words(&help));
-        if error.kind == ErrorKind::Query {
-            error.message = tidy(&error.message);
-        }
         let is_in_query = matches!(error.kind, ErrorKind::Query | ErrorKind::Limit);
         self.text.quote(self.span.filter(|_| is_in_query).into_iter().fold(error, Error::point))
     }
@@ -281,14 +278,19 @@ impl Script {
 pub fn is_complete(text: &str) -> bool {
     match tokenize(text) {
         Ok(tokens) => tokens.last().is_none_or(|last| last.token == Token::SemiColon),
-        Err(error) => !["Unterminated", "EOF"].iter().any(|open| error.message.contains(open)),
+        Err(error) => error.code != Some(ErrorCode::Unterminated),
     }
 }
 
 fn tokenize(text: &str) -> Result<Vec<TokenWithSpan>> {
     let tokens = Tokenizer::new(&Thence, text).tokenize_with_location();
-    let mut tokens =
-        tokens.map_err(|error| query_error(error.message).point(at(error.location)))?;
+    let mut tokens = tokens.map_err(|error| {
+        // sqlparser has one type for all of these, so its fixed openings tell them apart.
+        let openings = ["Unterminated", "Unexpected EOF", "Expected close", "Expected nested"];
+        let is_open = openings.iter().any(|opening| error.message.starts_with(opening));
+        let code = if is_open { ErrorCode::Unterminated } else { ErrorCode::Syntax };
+        query_error(error.message).coded(code).point(at(error.location))
+    })?;
     tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
     Ok(tokens)
 }
@@ -327,8 +329,13 @@ fn syntax_error(error: ParserError, tokens: &[TokenWithSpan]) -> Error {
     let is_there = |token: &&TokenWithSpan| {
         location == format!("{}, Column: {}", token.span.start.line, token.span.start.column)
     };
-    let message = message.replace("Expected: ", "expected ").replace(", found: ", ", but found ");
+    let message =
+        match message.strip_prefix("Expected: ").and_then(|rest| rest.split_once(", found: ")) {
+            Some((wanted, "EOF")) => format!("expected {wanted}, but the statement ends"),
+            Some((wanted, found)) => format!("expected {wanted}, but found {found}"),
+            None => message.replacen("Expected: ", "expected ", 1),
+        };
     let end = at(tokens[tokens.len() - 1].span.end);
     let span = tokens.iter().find(is_there).map_or(end, |token| token.span);
-    query_error(message.replace("found EOF", "the statement ends")).point(span)
+    query_error(message).coded(ErrorCode::Syntax).point(span)
 }

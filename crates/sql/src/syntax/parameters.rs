@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use sqlparser::tokenizer::{Token, TokenWithSpan};
-use thence_files::Result;
+use thence_files::{ErrorCode, Result};
 
 use super::marks::{says, says_any};
 use super::tokenize;
@@ -113,6 +113,7 @@ pub(super) fn substitute(
         let name = if written == "?" { unnamed.to_string() } else { written[1..].to_owned() };
         let missing = || {
             query_error(format!("there is no value for {written}"))
+                .coded(ErrorCode::UndefinedObject)
                 .help("pass one in params, or write it in the query")
         };
         let value = parameters.get(&name).ok_or_else(missing).point(token.span)?;

@@ -5,6 +5,7 @@ use sqlparser::ast::{FunctionArgumentList, FunctionArguments, Ident, ObjectName,
 use sqlparser::ast::{SetExpr, TableAlias, TableFactor, TableWithJoins, Value};
 use sqlparser::parser::Parser;
 use sqlparser::tokenizer::{Span, Token};
+use thence_files::ErrorCode;
 
 use super::{parser, tokenize};
 
@@ -35,6 +36,7 @@ pub fn stored(text: &str) -> thence_files::Result<Expr> {
     let expr = parser.parse_expr().ok().filter(|_| parser.peek_token().token == Token::EOF);
     expr.ok_or_else(|| {
         crate::error::query_error(format!("cannot read {text} as an expression"))
+            .coded(ErrorCode::Syntax)
             .help("write it as it would stand after WHERE")
     })
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{Ident, Spanned};
-use thence_files::Result;
 use thence_files::input::fold_name;
+use thence_files::{ErrorCode, Result};
 use thence_store::{Column, Definition, Index, Method, ORDINAL, Settings, Type};
 
 use super::shape::{bound, schema_of};
@@ -163,6 +163,7 @@ pub fn index(
 ) -> Result<Index> {
     let unknown = || {
         query_error(format!("there is no kind of index {method}"))
+            .coded(ErrorCode::UndefinedObject)
             .help("there are inverted, range, bloom, sorted and star_tree")
             .point(method.span)
     };

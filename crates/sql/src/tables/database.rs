@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use sqlparser::ast::Ident;
 use thence_files::input::fold_name;
 use thence_files::object::is_remote;
-use thence_files::{Error, ErrorKind, Resources, Result, lock};
+use thence_files::{Error, ErrorCode, ErrorKind, Resources, Result, lock};
 use thence_store::{
     Bucket, Definition, Entries, Entry, Folder, Manifest, Object, Storage, Store, Table,
     system_clock,
@@ -122,6 +122,7 @@ impl Stored {
                     self.entries.all(Object::Table).map(|table| &*table.name),
                 );
                 Err(Error::new(ErrorKind::Column, format!("there is no table {name}"))
+                    .coded(ErrorCode::UndefinedTable)
                     .help(near.unwrap_or("CREATE TABLE makes one".to_owned())))
             }
         }

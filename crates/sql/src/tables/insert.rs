@@ -9,11 +9,11 @@ use datafusion_common::ScalarValue;
 use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit, when};
 use sqlparser::ast::{Ident, Spanned};
 use thence_files::input::absence_column;
-use thence_files::{ErrorKind, Result, batch_bytes};
+use thence_files::{ErrorCode, ErrorKind, Result, batch_bytes};
 use thence_store::{Change, Drafts, Label, Manifest, Mark, Segment, Table, Task, Tier};
 
 use super::rereading::{self, Target};
-use super::{Maintenance, Misuse, Snapshot};
+use super::{Maintenance, Snapshot};
 use crate::bind::{self, Environment};
 use crate::error::{MapDataFusionError, Point, query_error};
 use crate::source::Placement;
@@ -348,9 +348,11 @@ impl Loader {
         let table = &self.snapshot.table;
         let drafts = Drafts::new(&self.snapshot.table);
         if self.environment.catalog.in_transaction() {
-            return Err(Misuse::InTransaction
-                .error("a stream commits as it goes, so it cannot write inside a transaction")
-                .help("COMMIT first"));
+            return Err(query_error(
+                "a stream commits as it goes, so it cannot write inside a transaction",
+            )
+            .coded(ErrorCode::ActiveTransaction)
+            .help("COMMIT first"));
         }
         let loaded = self.load(&drafts, &mut batches.into_iter().map(Ok), Tier::Consuming)?;
         self.maintenance.check_copies_can_be_told(&self.snapshot, &loaded)?;

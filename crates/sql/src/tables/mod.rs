@@ -31,4 +31,5 @@ pub(crate) use self::statements::{drop_index, put, run};
 pub(crate) use self::system::system_table;
 pub use self::system::{Status, Watch, system_tables};
 pub(crate) use self::transaction::IfChanged;
-pub use self::transaction::{Misuse, Phase, Transaction};
+pub(crate) use self::transaction::no_savepoint;
+pub use self::transaction::{Phase, Transaction, read_only};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::DataType;
 use sqlparser::ast::{Ident, Spanned};
 use thence_files::input::fold_name;
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, ErrorCode, ErrorKind, Result};
 use thence_store::{Definition, Drafts, Entries, Entry, Object, Settings, Table};
 
 use super::maintenance::MaintenanceCommand;
@@ -195,6 +195,7 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                     if error.kind == ErrorKind::Column && error.place.excerpt.is_none() =>
                 {
                     query_error(format!("{column} is still needed: without it, {}", error.message))
+                        .coded(error.code)
                         .help("change or drop what uses it first")
                         .point(column.span)
                 }
@@ -221,6 +222,7 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                             "the index {} exists already",
                             index.name
                         ))
+                        .coded(ErrorCode::DuplicateObject)
                         .help("drop it first, or give this one another name"));
                     }
                     false => definition.indexes.push(index),
@@ -284,6 +286,7 @@ pub fn drop_index(
                     .map(|index| &*index.name),
             );
             Err(Error::new(ErrorKind::Column, format!("there is no index {name}"))
+                .coded(ErrorCode::UndefinedObject)
                 .help(near.unwrap_or("system.indexes lists them".to_owned())))
         }
         _ => Err(query_error(format!("several tables have an index {name}"))

@@ -6,7 +6,7 @@ use arrow::array::{ArrayRef, RecordBatch, new_empty_array};
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion_common::ScalarValue;
 use thence_files::input::Frame;
-use thence_files::{Error, ErrorKind, Result};
+use thence_files::{Error, ErrorCode, ErrorKind, Result};
 use thence_store::{Object, Report, Segment, Tier};
 
 use super::{Database, Snapshot};
@@ -356,6 +356,7 @@ pub fn system_table(kind: &str, environment: &Environment) -> Result<(Frame, Vec
     let mut notices = Vec::new();
     let unknown = || {
         Error::new(ErrorKind::Column, format!("there is no table system.{kind}"))
+            .coded(ErrorCode::UndefinedTable)
             .help(format!("there are {}", TABLES.map(|table| table.0).join(", ")))
     };
     let (_, columns) = TABLES.into_iter().find(|table| table.0 == kind).ok_or_else(unknown)?;

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
-use thence_files::{Error, ErrorKind, Result, lock};
+use thence_files::{Error, ErrorCode, ErrorKind, Result, lock};
 use thence_store::{Definition, Drafts, Entries, Entry, Manifest, Table};
 
 use super::commit::Commit;
@@ -16,34 +16,20 @@ use super::staged::Staged;
 use super::{Database, Maintenance, Snapshot, Stored};
 use crate::Catalog;
 use crate::bind::Environment;
+use crate::error::query_error;
 use crate::syntax::Access;
 
 const MAX_SAVEPOINTS: usize = 10_000;
 
-/// The [cause](Error::cause) of an error in the use of transactions.
-#[derive(Clone, Copy)]
-pub enum Misuse {
-    ReadOnly,
-    Failed,
-    /// The statement cannot run once a transaction is under way.
-    InTransaction,
-    NoTransaction,
-    NoSavepoint,
-    Unsupported,
+/// The error for a write in a read-only transaction.
+pub fn read_only() -> Error {
+    query_error("the transaction is read-only")
+        .coded(ErrorCode::ReadOnlyTransaction)
+        .help("write in one that is READ WRITE")
 }
 
-impl Misuse {
-    pub fn error(self, message: impl Into<String>) -> Error {
-        Error { cause: Some(Arc::new(self)), ..Error::new(ErrorKind::Query, message) }
-    }
-
-    pub fn read_only() -> Error {
-        Self::ReadOnly.error("the transaction is read-only").help("write in one that is READ WRITE")
-    }
-
-    pub(crate) fn no_savepoint(name: &str) -> Error {
-        Self::NoSavepoint.error(format!("there is no savepoint {name}"))
-    }
+pub(crate) fn no_savepoint(name: &str) -> Error {
+    query_error(format!("there is no savepoint {name}")).coded(ErrorCode::UndefinedSavepoint)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -129,7 +115,7 @@ impl Environment {
     /// Returns the transaction that a statement writes in.
     pub(crate) fn transaction(&self) -> Result<&Arc<Transaction>> {
         self.catalog.database()?;
-        let ended = || Misuse::NoTransaction.error("the transaction has ended");
+        let ended = || query_error("the transaction has ended").coded(ErrorCode::NoTransaction);
         self.catalog.transaction().ok_or_else(ended)
     }
 }
@@ -138,17 +124,21 @@ impl State {
     fn check_open(&self) -> Result<()> {
         match self.phase {
             Phase::Open => Ok(()),
-            Phase::Failed => Err(Misuse::Failed
-                .error("the transaction has failed, so it takes no more statements")
-                .help("end it with ROLLBACK")),
-            Phase::Ended => Err(Misuse::NoTransaction.error("the transaction has ended")),
+            Phase::Failed => {
+                Err(query_error("the transaction has failed, so it takes no more statements")
+                    .coded(ErrorCode::FailedTransaction)
+                    .help("end it with ROLLBACK"))
+            }
+            Phase::Ended => {
+                Err(query_error("the transaction has ended").coded(ErrorCode::NoTransaction))
+            }
         }
     }
 
     /// Returns the index of the latest savepoint that has this name.
     fn savepoint(&self, name: &str) -> Result<usize> {
         let index = self.savepoints.iter().rposition(|(saved, _)| saved == name);
-        index.ok_or_else(|| Misuse::no_savepoint(name))
+        index.ok_or_else(|| no_savepoint(name))
     }
 }
 
@@ -209,8 +199,8 @@ impl Transaction {
         let mut state = lock(&self.state);
         state.check_open()?;
         if state.has_run && (state.access, access) == (Access::ReadOnly, Some(Access::ReadWrite)) {
-            return Err(Misuse::InTransaction
-                .error("a transaction that has begun as READ ONLY stays so")
+            return Err(query_error("a transaction that has begun as READ ONLY stays so")
+                .coded(ErrorCode::ActiveTransaction)
                 .help("end it, and begin another"));
         }
         state.access = access.unwrap_or(state.access);
@@ -259,7 +249,7 @@ impl Transaction {
     pub(crate) fn write<T>(&self, statement: impl FnOnce() -> Result<T>) -> Result<T> {
         let _turn = lock(&self.turn);
         let done = self.read(|| match self.access() {
-            Access::ReadOnly => Err(Misuse::read_only()),
+            Access::ReadOnly => Err(read_only()),
             Access::ReadWrite => statement(),
         })?;
         lock(&self.reads).values_mut().flatten().for_each(|read| read.precedes_write = true);
