@@ -77,3 +77,12 @@ def test_jobs_over_files_go_on(folder, thence):
     with Server("--allow-read", "late.csv") as server:
         query = "SELECT late_rows = 1, last_error IS NOT NULL FROM system.pipelines"
         until(lambda: server.sql(query)[0][0 if folder.name == "files-1" else 1])
+
+
+def test_intents_hashes_and_a_secret_are_read(thence):
+    """Of its two late rows, one is a copy of a row that has been rolled up."""
+    shutil.copytree(Path(__file__).parent / "stored/intents", ".", dirs_exist_ok=True)
+    script = "FROM u; MAINTAIN TABLE t; SELECT n FROM t"
+    assert thence("sql", "--db", "db", script).split() == ["n", "1", "n", "21"]
+    sources = thence("sql", "--db", "db", "SELECT name FROM system.sources")
+    assert sources.split() == ["name", "s"]
