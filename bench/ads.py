@@ -64,4 +64,4 @@ def file(folder: Path, rows: int) -> Path:
 
 def megabytes(path: Path) -> float:
     files = path.rglob("*") if path.is_dir() else [path]
-    return sum(own.stat().st_size for own in files if own.is_file()) / 2**20
+    return sum(file.stat().st_size for file in files if file.is_file()) / 2**20

@@ -60,14 +60,16 @@ def compare(name: str, args: argparse.Namespace) -> None:
             found = race(name, tools, args.runs, in_order)
             print(f"{name}: {found['cluster'].seconds / found['local'].seconds:.2f}x as long")
             work = [seconds_of(first), seconds_of(second)]
-            for process, own in zip([first, second], work, strict=True):
+            for process, busy in zip([first, second], work, strict=True):
                 peak = megabytes_of(process, "VmHWM")
-                print(f"  an executor did {own / sum(work):.0%} of their work, in {peak:.0f} MB")
+                print(f"  an executor did {busy / sum(work):.0%} of their work, in {peak:.0f} MB")
             if args.scale <= 1:
                 explain = [args.thence, "sql", f"EXPLAIN ANALYZE {words[1]}", "--cluster", address]
                 for stage in subprocess.check_output(explain, text=True).split("Stage ")[1:]:
                     tasks = re.findall(r"([\d.]+) s, (\d+) rows and (\d+) bytes", stage)
-                    taken, rows, sent = (sum(map(float, own)) for own in zip(*tasks, strict=True))
+                    taken, rows, sent = (
+                        sum(map(float, column)) for column in zip(*tasks, strict=True)
+                    )
                     print(
                         f"  stage {stage[0]}: {taken:.2f} s, {rows:.0f} rows, {sent / 1e6:.0f} MB"
                     )

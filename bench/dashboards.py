@@ -49,7 +49,9 @@ QUERIES: dict[str, Callable[[random.Random], str]] = {
     ),
 }
 
-DUCKDB_TUNING = [f"CREATE INDEX by_{own} ON ads ({own})" for own in ("campaign", "cost", "user_id")]
+DUCKDB_TUNING = [
+    f"CREATE INDEX by_{column} ON ads ({column})" for column in ("campaign", "cost", "user_id")
+]
 CLICKHOUSE_TUNING = """,
     INDEX by_user user_id TYPE bloom_filter(0.01) GRANULARITY 1,
     PROJECTION by_country (SELECT country, sum(clicks) GROUP BY country),
@@ -67,7 +69,7 @@ def open_thence(source: Path, folder: Path) -> Ask:
             INSERT INTO ads FROM '{source}'"""
         )
         # The sorted index rewrites the segments, so it comes first.
-        for index in sorted(ads.INDEXES, key=lambda own: not own.startswith("sorted")):
+        for index in sorted(ads.INDEXES, key=lambda spec: not spec.startswith("sorted")):
             start = time.perf_counter()
             db.sql(f"CREATE INDEX ON ads USING {index}; RELOAD TABLE ads")
             print(f"{source.stem}: built {index.split()[0]} in {time.perf_counter() - start:.1f} s")
@@ -150,8 +152,8 @@ def main() -> int:
     print(f"with its indexes {ours:.0f} MB, or {ours / theirs:.2f}x DuckDB's {theirs:.0f} MB")
     print(f"{'ms':16}", *(f"{name:>17}" for name in [*tools, "lead over plain", "over tuned"]))
     for query, make in QUERIES.items():
-        own, *peers = race(tools, make, args.runs).values()
-        cells = [own, *peers, min(peers[:2]) / own, min(peers[2:]) / own]
+        thence_ms, *peers = race(tools, make, args.runs).values()
+        cells = [thence_ms, *peers, min(peers[:2]) / thence_ms, min(peers[2:]) / thence_ms]
         print(f"{query:16}", *(f"{cell:17.2f}" for cell in cells), flush=True)
     tenth = {"thence": open_thence(ads.file(args.data, args.rows // 10), folder / "tenth")}
     for query in list(QUERIES)[:2]:

@@ -28,7 +28,7 @@ from throughput import CLIENTS, INDEXED
 RATE, BATCH, WRITERS = 100_000, 20_000, 4
 TABLE = f"""CREATE TABLE ads ({ads.COLUMNS}, batch INT, day DATE AS (ts::DATE))
     WITH (time = 'ts', bucket = '1m', buffer = '30s', flush_rows = 1000000, grace = '1m');
-    {"".join(f"CREATE INDEX ON ads USING {own};" for own in ads.INDEXES)}"""
+    {"".join(f"CREATE INDEX ON ads USING {index};" for index in ads.INDEXES)}"""
 
 
 class Load:
@@ -65,7 +65,7 @@ class Load:
             least, asked = self.acknowledged * BATCH, time.perf_counter()
             if make is QUERIES["sum by country"]:
                 found = await client.sql("SELECT country, count(*) FROM ads GROUP BY country")
-                rows = sum(own[1] for own in found)
+                rows = sum(row[1] for row in found)
                 if rows % BATCH or not least <= rows <= self.sent * BATCH:
                     sys.exit(f"a count of {rows} is wrong")
             else:
@@ -91,8 +91,8 @@ class Load:
             ]
             print(
                 *(
-                    f"{own:{width}.0f}"
-                    for own, width in zip(cells, [7, 14, 17, 10, 7, 10, 8], strict=True)
+                    f"{cell:{width}.0f}"
+                    for cell, width in zip(cells, [7, 14, 17, 10, 7, 10, 8], strict=True)
                 ),
                 flush=True,
             )
@@ -109,9 +109,11 @@ async def run(start: Callable[[], Server], seconds: int) -> None:
     try:
         await Client(server.port).sql(TABLE)
         load = Load()
-        work = [load.write(Client(server.port), own) for own in range(WRITERS)]
-        work += [load.query(Client(server.port), own) for own in range(CLIENTS)]
-        tasks = [asyncio.create_task(own) for own in [load.watch(server, seconds), *work]]
+        work = [load.write(Client(server.port), writer) for writer in range(WRITERS)]
+        work += [load.query(Client(server.port), seed) for seed in range(CLIENTS)]
+        tasks = [
+            asyncio.create_task(coroutine) for coroutine in [load.watch(server, seconds), *work]
+        ]
         for done in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
             done.result()
         server.kill()

@@ -93,7 +93,7 @@ def bars(job: str, args: argparse.Namespace) -> dict[str, Figures]:
     if job == "bars-csv":
         stored, trades, suffix = trades, trades.with_suffix(".csv"), "csv"
         # Flink cannot pass over a header.
-        for path in (own for own in (trades, Path(f"{trades}.bare")) if not own.exists()):
+        for path in (file for file in (trades, Path(f"{trades}.bare")) if not file.exists()):
             rows = pl.scan_parquet(stored)
             rows.sink_csv(
                 path,

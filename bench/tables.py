@@ -48,7 +48,7 @@ def load_and_add(source: Path, folder: Path) -> dict[str, float]:
 
 def move(source: Path, folder: Path, days: int) -> float:
     """The first day of a table of so many, by a process that has not opened it before."""
-    end, due = (ads.FIRST_DAY + timedelta(own) for own in (days, 3))
+    end, due = (ads.FIRST_DAY + timedelta(offset) for offset in (days, 3))
     thence.connect(folder, quiet=True).sql(
         f"""CREATE TABLE ads ({ads.COLUMNS}) WITH (time = 'ts');
         INSERT INTO ads FROM '{source}' WHERE ts < '{end}'"""
@@ -67,7 +67,7 @@ def open_and_scan(source: Path, folder: Path, rows: int) -> dict[str, float]:
     )
 
     def batches(query: str) -> int:
-        return sum(own.num_rows for own in thence.connect(folder, quiet=True).sql(query))
+        return sum(batch.num_rows for batch in thence.connect(folder, quiet=True).sql(query))
 
     if batches("FROM system.segments") < 10_000:
         sys.exit("the table should have 10,000 segments")
@@ -93,11 +93,11 @@ def main() -> int:
     taken: dict[str, list[float]] = {}
     for job in jobs * args.runs:
         with tempfile.TemporaryDirectory(dir=args.data) as folder:
-            for name, own in job(Path(folder)).items():
-                taken.setdefault(name, []).append(own)
+            for name, seconds in job(Path(folder)).items():
+                taken.setdefault(name, []).append(seconds)
     found = {name: statistics.median(all_runs) for name, all_runs in taken.items()}
-    for name, own in found.items():
-        print(f"{name:18}{own:8.3f} s")
+    for name, seconds in found.items():
+        print(f"{name:18}{seconds:8.3f} s")
     for job in ("load", "add"):
         print(
             f"{job}: thence leads DuckDB by {found[f'{job} duckdb'] / found[f'{job} thence']:.2f}x"

@@ -130,7 +130,9 @@ def main() -> int:
                 clickhouse(ads.file(args.data, args.rows), folder / "server")
             )
             tools["clickhouse"] = lambda: of_clickhouse(port)
-        found = {name: asyncio.run(measure(own, args.seconds)) for name, own in tools.items()}
+        found = {
+            name: asyncio.run(measure(connect, args.seconds)) for name, connect in tools.items()
+        }
     for name, (rate, _) in found.items():
         print(
             f"{name:12} {rate:8.1f} queries a second, thence has {found['thence'][0] / rate:.1f}x"

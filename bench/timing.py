@@ -68,10 +68,10 @@ def leads(results: dict[str, dict[str, Figures]], ours: int, need: float) -> int
     """Prints each lead, and returns 1 if one is under `need` or fewer than `ours` finished."""
     short = False
     for job, found in results.items():
-        own = [tool for tool in found if tool.startswith("thence")]
-        peers = [figures.seconds for tool, figures in found.items() if tool not in own]
-        short |= len(own) < ours
-        for tool in own if peers else []:
+        thence_tools = [tool for tool in found if tool.startswith("thence")]
+        peers = [figures.seconds for tool, figures in found.items() if tool not in thence_tools]
+        short |= len(thence_tools) < ours
+        for tool in thence_tools if peers else []:
             lead = min(peers) / found[tool].seconds
             print(f"{job}: {tool} leads the fastest peer by {lead:.2f}x")
             short |= lead < need

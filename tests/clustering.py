@@ -30,7 +30,10 @@ def write_sides(rows, suffix="csv"):
         CASE WHEN i % 103 > 0 THEN i * {0} % 9973 END AS t, i * 11 % 500 AS e, i AS {1}
         FROM range({2})"""
     sides = [("left", 7919, "a", rows), ("right", 104729, "b", 2 * rows)]
-    run("sql", ";".join(f"COPY ({side.format(*own[1:])}) TO '{own[0]}.{suffix}'" for own in sides))
+    run(
+        "sql",
+        ";".join(f"COPY ({side.format(*spec[1:])}) TO '{spec[0]}.{suffix}'" for spec in sides),
+    )
 
 
 class Cluster:
@@ -92,4 +95,6 @@ class Folder:
 
     def names(self):
         found = self.client.list_objects_v2(Bucket="data", Prefix=self.prefix).get("Contents", [])
-        return sorted(own["Key"].split("/", 1)[1] for own in found if not own["Key"].endswith("/"))
+        return sorted(
+            entry["Key"].split("/", 1)[1] for entry in found if not entry["Key"].endswith("/")
+        )

@@ -32,5 +32,5 @@ def thence(tmp_path, monkeypatch):
 def server(thence):
     from serving import Server
 
-    with Server() as own:
-        yield own
+    with Server() as running:
+        yield running

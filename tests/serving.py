@@ -33,7 +33,11 @@ class Server:
         self.start()
 
     def start(self):
-        ports = [f"--{own}=127.0.0.1:0" for own in ("pg", "http") if f"--{own}" not in self.flags]
+        ports = [
+            f"--{protocol}=127.0.0.1:0"
+            for protocol in ("pg", "http")
+            if f"--{protocol}" not in self.flags
+        ]
         command = [BINARY, "serve", "--db", "db", "--maintain-every", "50ms", *ports, *self.flags]
         with open("log", "w") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log)
@@ -60,7 +64,7 @@ class Server:
 
     def call(self, path, body=None, **headers):
         """The status and the body. A header's underscores stand for dashes."""
-        headers = self.headers | {name.replace("_", "-"): own for name, own in headers.items()}
+        headers = self.headers | {name.replace("_", "-"): value for name, value in headers.items()}
         body = json.dumps(body) if isinstance(body, dict) else body
         connection = self.connection()
         try:
@@ -89,7 +93,7 @@ class Server:
 
     def psql(self, *commands):
         address = f"postgresql://127.0.0.1:{self.pg}/thence"
-        command = ["psql", "-XA", address, *(f"--command={own}" for own in commands)]
+        command = ["psql", "-XA", address, *(f"--command={sql}" for sql in commands)]
         done = subprocess.run(command, capture_output=True, text=True, timeout=60)
         return done.stdout + done.stderr
 

@@ -119,9 +119,11 @@ def test_numbers_come_back_bit_for_bit_however_they_are_packed():
     rng, rows = random.Random(1), 3_000
     odd = [-0.0, float("nan"), float("inf"), 0.1 + 0.2, 1e300, 2.0**53, 5e-324, None]
     cents = [rng.randrange(-(10**6), 10**6) / 100 for _ in range(rows)]
-    columns = {f"odd{own}": [*cents[:2_500], own, *cents[2_501:]] for own in odd}
-    columns |= {f"all{own}": pa.array([own] * rows, pa.float64()) for own in odd}
-    columns |= {f"scale{own}": [rng.randrange(999) / 10**own for _ in cents] for own in range(8)}
+    columns = {f"odd{value}": [*cents[:2_500], value, *cents[2_501:]] for value in odd}
+    columns |= {f"all{value}": pa.array([value] * rows, pa.float64()) for value in odd}
+    columns |= {
+        f"scale{scale}": [rng.randrange(999) / 10**scale for _ in cents] for scale in range(8)
+    }
     for bits in (7, 15, 31, 62):
         for step in (2**bits - 1, 2**bits):
             columns[f"step{step}"] = [step * (row >= 1_024) for row in range(rows)]
@@ -143,8 +145,8 @@ def test_both_executors_work_and_only_needed_columns_are_sent():
     assert "Scan right.csv: k, t, b\n" in plan
     assert plan.count("partitioned by") == 2
     tasks = re.findall(r"task \d on (\S+): .* (\d+) rows", plan)
-    assert len({own[0] for own in tasks}) == 2
-    assert all(15_000 < int(own[1]) < 25_000 for own in tasks if own in tasks[2:4])
+    assert len({task[0] for task in tasks}) == 2
+    assert all(15_000 < int(task[1]) < 25_000 for task in tasks if task in tasks[2:4])
     small = f"EXPLAIN FROM {L} ASOF JOIN range(9) ON e >= i"
     assert run("sql", small, "--cluster", SCHEDULER).stdout.count("Stage") == 1
 
@@ -203,9 +205,9 @@ def test_a_killed_executor_changes_nothing(cluster, delay):
 
 
 def alone_at_work(processes):
-    before = {own: ticks(own) for own in processes}
+    before = {process: ticks(process) for process in processes}
     time.sleep(0.3)
-    busy = [own for own in processes if ticks(own) - before[own] > 2]
+    busy = [process for process in processes if ticks(process) - before[process] > 2]
     return len(busy) == 1 and busy[0]
 
 
@@ -249,7 +251,7 @@ def test_ctrl_c_cancels_and_leaves_nothing(cluster):
     job.send_signal(signal.SIGINT)
     assert job.wait(10) == 130
     until(lambda: not cluster.files())
-    assert not [own for own in os.listdir() if "out" in own or "thence" in own]
+    assert not [name for name in os.listdir() if "out" in name or "thence" in name]
     assert (
         run("sql", "SELECT sum(i) AS n FROM range(5)", "--cluster", cluster.address).stdout
         == "n\n10\n"

@@ -28,7 +28,7 @@ class Page:
         return until(lambda: self.driver.find_elements("css selector", selector))[0]
 
     def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map((own) => own.textContent)"
+        script = "return [...document.querySelectorAll(arguments[0])].map((el) => el.textContent)"
         return self.driver.execute_script(script, selector)
 
     def run(self, sql):
@@ -57,7 +57,7 @@ def page(thence):
     with webdriver.Chrome(options, service) as driver:
         yield Page(driver)
         assert driver.title == "thence"
-        assert [own for own in driver.get_log("browser") if own["source"] != "network"] == []
+        assert [entry for entry in driver.get_log("browser") if entry["source"] != "network"] == []
 
 
 @pytest.fixture
@@ -87,9 +87,9 @@ def test_a_query_has_a_grid_a_chart_and_a_verdict(page, served):
         1000,
     )
     loaded = page.driver.execute_script(
-        "return performance.getEntriesByType('resource').map((own) => own.name)"
+        "return performance.getEntriesByType('resource').map((entry) => entry.name)"
     )
-    assert all(own.startswith(f"http://127.0.0.1:{served.port}/") for own in loaded)
+    assert all(url.startswith(f"http://127.0.0.1:{served.port}/") for url in loaded)
 
 
 def test_a_double_click_or_a_held_key_runs_once(page, served):
@@ -125,7 +125,7 @@ def test_text_stays_text(page, served):
     page.run(f"CREATE TABLE {name} AS SELECT '{TRAP}' AS {name}, i FROM range(2); FROM {name}")
     assert page.texts("#result td")[0] == TRAP
     page.one("a[href='#tables']").click()
-    until(lambda: any(TRAP in own for own in page.texts("#page-tables h2")))
+    until(lambda: any(TRAP in heading for heading in page.texts("#page-tables h2")))
     assert page.texts("img") == []
 
 

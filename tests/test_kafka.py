@@ -179,7 +179,7 @@ def test_a_pipeline_with_a_join_and_windows_writes_once_through_kills():
         assert server.sql("FROM sums") == wanted
         until(lambda: server.sql("SELECT lag, watermark FROM system.pipelines") == [(0, "498")])
         tables = [
-            server.sql(f"FROM system.{own}") for own in ("pipelines", "sources", "definitions")
+            server.sql(f"FROM system.{table}") for table in ("pipelines", "sources", "definitions")
         ]
         assert "hunter2" not in f"{tables}{text_of('log')}"
 
@@ -205,8 +205,8 @@ def test_the_shards_rows_together_are_one_runs(partitioner):
         ASOF JOIN b ON a.k = b.k GROUP BY ALL"""
     job = source("a", names[0], more) + source("b", names[1], more) + query
     shards = [
-        stream(job, "--shard", f"{own}/2", "--checkpoint", str(own)).stdout.split("\n")[1:-1]
-        for own in (0, 1)
+        stream(job, "--shard", f"{shard}/2", "--checkpoint", str(shard)).stdout.split("\n")[1:-1]
+        for shard in (0, 1)
     ]
     assert all(shards)
     assert sorted(shards[0] + shards[1]) == sorted(stream(job).stdout.split("\n")[1:-1])
@@ -228,7 +228,7 @@ def test_what_cannot_be_sharded_is_refused():
     ]:
         assert words in stream(sources + query, "--shard", "0/2", code=2).stderr
     stream(sources + SUMS, "--shard", "0/2")
-    put(name, [(0, {"t": 60, "k": f"k{own}", "v": 1}) for own in range(9)])
+    put(name, [(0, {"t": 60, "k": f"k{key}", "v": 1}) for key in range(9)])
     assert "is in the wrong partition" in stream(sources + SUMS, "--shard", "0/2", code=1).stderr
     stream(source("a", name, more + ", partitioner = 'custom'") + SUMS, "--shard", "0/2")
 

@@ -31,7 +31,7 @@ def test_a_join_from_s3_to_s3(s3, suffix, place):
     names = [f"left.{suffix}", f"right.{suffix}"]
     for name in names:
         s3.put(name)
-    run("join", *(f"{s3.url}/{own}" for own in names), *JOIN, "-o", f"{s3.url}/out.csv", *place)
+    run("join", *(f"{s3.url}/{name}" for name in names), *JOIN, "-o", f"{s3.url}/out.csv", *place)
     assert s3.get("out.csv").decode() == run("join", *names, *JOIN).stdout
 
 
@@ -47,7 +47,7 @@ def test_folders_globs_and_partitions(s3, place):
     for rows in 50_000, 3:
         run("sql", f"COPY (FROM range({rows})) TO '{s3.url}/out/'", *place)
         assert run("sql", f"FROM '{s3.url}/out'").stdout == run("sql", f"FROM range({rows})").stdout
-    assert [own for own in s3.names() if own.startswith("out")] == [
+    assert [name for name in s3.names() if name.startswith("out")] == [
         "out/_SUCCESS",
         "out/part-00000.parquet",
     ]
@@ -71,7 +71,7 @@ def test_errors_and_a_profile(s3):
     said = run("sql", f"FROM '{s3.url}/a.csv'", env=wrong, code=1).stderr
     assert "AWS_SECRET_ACCESS_KEY" in said
     assert "hunter2" not in said
-    rest = {name: own for name, own in os.environ.items() if "ACCESS_KEY" not in name}
+    rest = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
     keys = "".join(f"{name.lower()} = {os.environ[name]}\n" for name in os.environ.keys() - rest)
     Path("keys").write_text(f"[other]\naws_access_key_id = x\n[work]\n{keys}")
     profile = {
@@ -95,8 +95,8 @@ def test_a_database_with_writers_that_race(s3, place):
         ";".join(f"INSERT INTO t VALUES ({who}, {n}, '2024-01-0{1 + n % 2}')" for n in range(30))
         for who in range(3)
     ]
-    writers = [subprocess.Popen([BINARY, "sql", "--db", s3.url, own]) for own in inserts]
-    assert [own.wait(100) for own in writers] == [0] * 3
+    writers = [subprocess.Popen([BINARY, "sql", "--db", s3.url, script]) for script in inserts]
+    assert [writer.wait(100) for writer in writers] == [0] * 3
     before = sql("FROM t")
     assert len(set(before)) == len(before) == 90
     assert (
@@ -108,7 +108,7 @@ def test_a_database_with_writers_that_race(s3, place):
     )
     assert sql("SELECT sum(m) FROM t WHERE n = 7") == ["24"]
     sql("DROP TABLE t")
-    assert not [own for own in s3.names() if own.startswith("tables")]
+    assert not [name for name in s3.names() if name.startswith("tables")]
 
 
 def test_a_store_that_ignores_conditions_is_refused():
@@ -153,5 +153,5 @@ def test_a_stream_writes_once_through_kills(s3, target):
     with Running("--follow", *job) as last:
         time.sleep(2)
         assert last.stop() == 130
-    until(lambda: any("state" in own for own in s3.names()))
+    until(lambda: any("state" in name for name in s3.names()))
     assert run(*read).stdout == stream(source + query).stdout.rsplit("\n", 2)[0] + "\n"

@@ -29,14 +29,16 @@ def run(script, **variables):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as own:
-        return str(own.getsockname()[1])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
 
 
 @pytest.mark.skipif("KAFKA_PORT" not in os.environ, reason="there is no broker")
 def test_kafka():
-    own = uuid.uuid4().hex
-    script = re.sub(r"(topic |put |get |9092/)(trades|bars)", rf"\1\g<2>{own}", example("kafka.md"))
+    suffix = uuid.uuid4().hex
+    script = re.sub(
+        r"(topic |put |get |9092/)(trades|bars)", rf"\1\g<2>{suffix}", example("kafka.md")
+    )
     printed = run(script.replace("9092", os.environ["KAFKA_PORT"]))
     assert [json.loads(line)["high"] for line in printed.splitlines()] == [41.35, 8.35, 41.3, 8.29]
 

@@ -33,8 +33,8 @@ def test_any_tool_reads_a_segment():
           (i / 8)::DECIMAL(9, 3) AS p, TIMESTAMP '2024-01-01' + i * INTERVAL '1 second' AS ts
         FROM range(100000); MAINTAIN TABLE t; COPY t TO 'all.parquet'""")
     paths, expected = sql("SELECT path FROM system.segments"), pl.read_parquet("all.parquet")
-    readers = pl.read_parquet, lambda own: pl.DataFrame(pq.read_table(own))
-    for read in [*readers, lambda own: duckdb.read_parquet(own).pl()]:
+    readers = pl.read_parquet, lambda path: pl.DataFrame(pq.read_table(path))
+    for read in [*readers, lambda path: duckdb.read_parquet(path).pl()]:
         found = pl.concat(map(read, paths)).sort("_ordinal").drop("_ordinal")
         assert len(paths) == 2 and found.equals(expected)
 
@@ -75,10 +75,11 @@ def test_writers_and_upkeep_under_kill_lose_no_acknowledged_row():
         for who in (2 * round, 2 * round + 1):
             rows = f"SELECT {who}, {{0}}, DATE '2024-01-01' + ((i + {{0}}) % 9)::INT FROM range(3)"
             steps = (f"INSERT INTO t {rows}; SELECT '{who},{{0}}' AS done;" for _ in range(400))
-            scripts.append("".join(own.format(n) for n, own in enumerate(steps)))
+            scripts.append("".join(step.format(n) for n, step in enumerate(steps)))
         scripts.append("MAINTAIN TABLE t;" * 400)
         running = [
-            subprocess.Popen([*COMMAND, own], stdout=subprocess.PIPE, text=True) for own in scripts
+            subprocess.Popen([*COMMAND, script], stdout=subprocess.PIPE, text=True)
+            for script in scripts
         ]
         acknowledged |= {running[0].stdout.readline(), running[0].stdout.readline()}
         time.sleep(rng.random() / 3)
@@ -91,7 +92,7 @@ def test_writers_and_upkeep_under_kill_lose_no_acknowledged_row():
         "SELECT who || ',' || n FROM t GROUP BY 1 HAVING count(*) = 3 AND min(d) = min(n) + 1"
     )
     assert sql("SELECT count(*) FROM t") == [str(3 * len(found))]
-    assert len(acknowledged) > 12 and {own.strip() for own in acknowledged} - {"done"} <= set(found)
+    assert len(acknowledged) > 12 and {ack.strip() for ack in acknowledged} - {"done"} <= set(found)
 
 
 def fill_until_refused(**options):
@@ -102,7 +103,7 @@ def fill_until_refused(**options):
         done = subprocess.run([*COMMAND, insert], capture_output=True, text=True, **options)
         if done.returncode:
             assert "cannot write to the database" in done.stderr
-            return sum(4 * own**3 for own in range(1, step))
+            return sum(4 * earlier_step**3 for earlier_step in range(1, step))
     raise AssertionError("the disk never filled")
 
 
@@ -144,7 +145,7 @@ def test_a_stream_writes_each_row_once_however_often_it_is_killed():
             for piece in range(start, start + 200, 20):
                 append("a.csv", "".join(f"{t},{t % 11}\n" for t in range(piece, piece + 20)))
                 time.sleep(rng.random() / 25)
-    expected = [f"{t + 7},{sum(own % 11 for own in range(t, t + 7))}" for t in range(0, 1993, 7)]
+    expected = [f"{t + 7},{sum(tick % 11 for tick in range(t, t + 7))}" for t in range(0, 1993, 7)]
     with Running("--db", "db", "--follow", job):
         until(lambda: len(sql("FROM sums")) >= len(expected))
     assert sql("FROM sums") == expected

@@ -143,9 +143,9 @@ def test_kill_under_load_loses_no_acknowledged_row_and_doubles_none(server):
                     wrong.append((answer, seen))
                 sent[writer] += 1
 
-    writers = [threading.Thread(target=write, args=[own]) for own in range(2)]
-    for own in writers:
-        own.start()
+    writers = [threading.Thread(target=write, args=[writer]) for writer in range(2)]
+    for thread in writers:
+        thread.start()
     try:
         for turn in range(1, 7):
             until(lambda turn=turn: min(sent) > 6 * turn)
@@ -156,11 +156,11 @@ def test_kill_under_load_loses_no_acknowledged_row_and_doubles_none(server):
         until(lambda: sent[0] > before[0] and sent[1] > before[1])
     finally:
         done.set()
-        for own in writers:
-            own.join()
-    batches = sorted(2 * own + writer for writer in range(2) for own in range(sent[writer]))
+        for thread in writers:
+            thread.join()
+    batches = sorted(2 * index + writer for writer in range(2) for index in range(sent[writer]))
     assert not wrong
     assert server.sql("SELECT batch, count(*) FROM t GROUP BY 1 ORDER BY 1") == [
-        (own, 20) for own in batches
+        (batch, 20) for batch in batches
     ]
     assert server.sql("FROM system.tasks WHERE kind = 'move' AND state = 'done'")

@@ -119,17 +119,20 @@ def audit(
         cuts: How many times to cut at.
         quiet: Show no progress, and give no `Notice` warnings.
     """
-    given = {name: own if isinstance(own, Source) else Source(own) for name, own in sources.items()}
-    frames = {name: _frames.hold(own.data, name) for name, own in given.items()}
+    given = {
+        name: value if isinstance(value, Source) else Source(value)
+        for name, value in sources.items()
+    }
+    frames = {name: _frames.hold(source.data, name) for name, source in given.items()}
     timed = []
-    for name, own in given.items():
-        if own.known is None:
-            if own.delay is not None or own.timezone is not None:
+    for name, source in given.items():
+        if source.known is None:
+            if source.delay is not None or source.timezone is not None:
                 raise UsageError(f"{name} has a delay or a zone, but no times\nhelp: give known=")
         elif frame := frames[name]:
-            rows = frame.rows([_native.find_column(frame.names, own.known, name)])
-            terms = _values.text(own.delay), _values.text(own.timezone)
-            timed.append(Declaration(name, rows, own.known, *terms))
+            rows = frame.rows([_native.find_column(frame.names, source.known, name)])
+            terms = _values.text(source.delay), _values.text(source.timezone)
+            timed.append(Declaration(name, rows, source.known, *terms))
         else:
             raise UsageError(
                 f"{name} cannot be cut off, as it is not a frame\nhelp: read it with pandas, "
@@ -140,7 +143,7 @@ def audit(
     by_name = _takes_names(function, list(given))
 
     def call(masks: Sequence[_native.Rows] | None) -> _native.Rows:
-        kept = dict(zip((own.name for own in timed), masks or (), strict=False))
+        kept = dict(zip((declaration.name for declaration in timed), masks or (), strict=False))
         cut = {n: f.cut(kept.get(n)) if f else given[n].data for n, f in frames.items()}
         made = function(**cut) if by_name else function(*cut.values())
         if not isinstance(rows := _frames.table(made, "the function's result"), _native.Rows):

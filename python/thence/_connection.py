@@ -115,7 +115,7 @@ class Connection:
             static: It never changes, so all of it was always known.
         """
         timed = event, delay, timezone, deleted, max_diff
-        if known is None and any(own is not None for own in timed):
+        if known is None and any(option is not None for option in timed):
             raise UsageError(f"say when the rows of {name} became known\nhelp: give known=")
         if known is not None and static:
             raise UsageError("a static source has no times\nhelp: leave out static or known")
@@ -128,16 +128,23 @@ class Connection:
         with self._lock:
             self._open = self._engine.with_source(declared)
 
-    def _store_source(self, own: Declaration) -> None:
-        options = {"key": own.key, "static": own.is_static, "known": own.known, "event": own.event}
-        options |= {"delay": own.delay, "timezone": own.timezone, "deleted": own.deleted}
+    def _store_source(self, source: Declaration) -> None:
+        options = {
+            "key": source.key,
+            "static": source.is_static,
+            "known": source.known,
+            "event": source.event,
+        }
+        options |= {"delay": source.delay, "timezone": source.timezone, "deleted": source.deleted}
         given = {
-            name: value for name, value in (options | {"max_diff": own.max_diff}).items() if value
+            name: value
+            for name, value in (options | {"max_diff": source.max_diff}).items()
+            if value
         }
         listed = f"WITH ({', '.join(f'{name} = ${name}' for name in given)})" if given else ""
         self.sql(
-            f"CREATE OR REPLACE SOURCE {_quoted(own.name)} FROM $path {listed}",
-            given | {"path": own.data},
+            f"CREATE OR REPLACE SOURCE {_quoted(source.name)} FROM $path {listed}",
+            given | {"path": source.data},
         )
 
     def sql(self, query: str, params: Parameters = None) -> Any:
@@ -186,7 +193,9 @@ class Connection:
             engine, script = query._engine, [query._statement]
         else:
             engine, script = self._engine, _native.parse(query, _values.parameters(params))
-        if not (script and script[-1].can_stream and all(own.defines for own in script[:-1])):
+        if not (
+            script and script[-1].can_stream and all(statement.defines for statement in script[:-1])
+        ):
             raise UsageError("a stream is one query, after any sources, views and functions")
         options = {"follow": follow, "late": late, "late_file": late_file, "rejects": rejects}
         more = {"replaced": replaced, "idle_timeout": idle_timeout}
@@ -314,7 +323,7 @@ class Connection:
             tell(found["notices"], self._quiet)
             if leaks := found["leaks"]:
                 error = LookAheadError(respell(text))
-                error.columns = list({name: None for own in leaks for name in own["columns"]})
+                error.columns = list({name: None for leak in leaks for name in leak["columns"]})
                 error.help, error.line = respell(leaks[0]["help"] or ""), leaks[0]["line"]
                 raise error
         return Proof(found["time"], found["proof"], text)

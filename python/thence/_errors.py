@@ -112,7 +112,9 @@ def respell(text: str) -> str:
         return f"`{name}`" if bare else found[0]
 
     lines = text.split("\n")
-    return "\n".join(own if own.startswith("   |") else _FLAG.sub(argument, own) for own in lines)
+    return "\n".join(
+        line if line.startswith("   |") else _FLAG.sub(argument, line) for line in lines
+    )
 
 
 def from_engine(

@@ -23,6 +23,6 @@ def flags(options: Mapping[str, Any]) -> list[str]:
                 raise UsageError(f'{name} names the side {side!r}\nhelp: say "left" or "right"')
             if name in _PATHS and value is not None:
                 value = "./-" if value == "-" else os.path.expanduser(value)
-            for own in _values.names(value) if name == "text" else [_values.text(value)]:
-                found += [] if own is None else [f"{flag}={side + '=' if side else ''}{own}"]
+            for text in _values.names(value) if name == "text" else [_values.text(value)]:
+                found += [] if text is None else [f"{flag}={side + '=' if side else ''}{text}"]
     return found

@@ -160,9 +160,9 @@ _NOT_FLAGS = {"left", "right", "at", "known", "by", "event", "select", "quiet", 
 def _pairs(by: Names | Mapping[str, str], left: Sequence[str]) -> list[tuple[str, str]]:
     """As with the command, "a=b" names a key on each side, unless a column has that very name."""
     if isinstance(by, Mapping):
-        return [(str(own), str(other)) for own, other in by.items()]
+        return [(str(left_key), str(other)) for left_key, other in by.items()]
     halves = [[key] if key in left else key.split("=", 1) for key in _values.names(by)]
-    return [(own[0], own[-1]) for own in halves]
+    return [(pair[0], pair[-1]) for pair in halves]
 
 
 def _roles_of(frame: Frame, wanted: Sequence[str]) -> _native.Rows:
@@ -189,8 +189,10 @@ def _assemble(
         crossing = range(len(places))
         if right:
             rows = _native.Rows(right.stream(places), right.name)
-        own = left.of(rows.arranged([(str(place), place) for place in crossing]))
-        taken = type(left)(own, left.name).take(crossing, matched if right else None)
+        converted = left.of(rows.arranged([(str(place), place) for place in crossing]))
+        taken = type(left)(converted, left.name).take(crossing, matched if right else None)
     new = iter(taken)
-    pieces: list[Piece] = [place if own else (name, next(new)) for own, place, name in columns]
+    pieces: list[Piece] = [
+        place if is_left else (name, next(new)) for is_left, place, name in columns
+    ]
     return left.beside(pieces, matched if inner else None)

@@ -33,7 +33,9 @@ def drain(
 def in_library(parts: Iterator[_native.Rows], library: Library) -> Iterator[Any]:
     frames = map(_frames.library(library).of, parts)
     return (
-        (own for table in frames for own in table.to_batches()) if library == "pyarrow" else frames
+        (batch for table in frames for batch in table.to_batches())
+        if library == "pyarrow"
+        else frames
     )
 
 
@@ -168,7 +170,7 @@ class Result:
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: list[str]) -> str:
-            return f"<tr>{''.join(f'<{tag}>{html.escape(own)}</{tag}>' for own in cells)}</tr>"
+            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
         (names, *rows), foot = self._preview()
         body = "".join(line("td", row) for row in rows)

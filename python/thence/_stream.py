@@ -74,8 +74,8 @@ class Stream:
         With a `checkpoint` folder, a run that is stopped or killed can be resumed, and each row is
         written exactly once.
         """
-        own: dict[str, Any] = {"output": output, "format": format, "compression": compression}
-        return self._pump(own | {"checkpoint": checkpoint, "checkpoint_every": checkpoint_every})
+        sink: dict[str, Any] = {"output": output, "format": format, "compression": compression}
+        return self._pump(sink | {"checkpoint": checkpoint, "checkpoint_every": checkpoint_every})
 
     def run(
         self,
@@ -91,7 +91,9 @@ class Stream:
             raise UsageError("only an INSERT is run\nhelp: iterate over a query, or write it")
         return self._pump({"checkpoint": checkpoint, "checkpoint_every": checkpoint_every})
 
-    def _pump(self, own: dict[str, Any]) -> StreamReport:
-        counts, notices = self._engine.pump(self._script, flags(self._options | own), self._notify)
+    def _pump(self, extra_options: dict[str, Any]) -> StreamReport:
+        counts, notices = self._engine.pump(
+            self._script, flags(self._options | extra_options), self._notify
+        )
         tell(notices, self._quiet)
         return StreamReport(*counts)

@@ -22,7 +22,7 @@ _DEEPEST = 64
 def names(given: Iterable[str] | None) -> list[str]:
     if given is None:
         return []
-    return [str(own) for own in given] if _is_collection(given) else [str(given)]
+    return [str(name) for name in given] if _is_collection(given) else [str(given)]
 
 
 def _is_collection(value: object) -> bool:
@@ -92,7 +92,7 @@ def _parameter(value: Any, depth: int) -> object:
     if type(value).__module__ == "numpy" and value.ndim == 0:
         return _parameter(value.item(), depth)
     if _is_collection(value) and depth < _DEEPEST:
-        return [_parameter(own, depth + 1) for own in value]
+        return [_parameter(item, depth + 1) for item in value]
     raise UsageError(
         f"a parameter cannot be {type(value).__name__}\n"
         "help: give a number, text, bytes, a time, a duration, None, or a list of those"
@@ -118,7 +118,7 @@ def sql_type(given: object) -> str | None:
     if isinstance(given, str):
         return given
     if typing.get_origin(given) in (typing.Union, types.UnionType):
-        kinds = [own for own in typing.get_args(given) if own is not type(None)]
+        kinds = [member for member in typing.get_args(given) if member is not type(None)]
         return sql_type(kinds[0]) if len(kinds) == 1 else None
     if type(given).__module__.startswith("pyarrow"):
         name = re.sub(r"^large_|(32|64)?\[.*", "", str(given))

@@ -14,7 +14,7 @@ def one(db, query, params=None):
 
 def read(db, query):
     """The rows and the segments that a query reads, and the indexes that it uses."""
-    plan = "".join(own for (own,) in db.sql(f"EXPLAIN ANALYZE {query}").rows())
+    plan = "".join(line for (line,) in db.sql(f"EXPLAIN ANALYZE {query}").rows())
     rows, segments = re.search(r"(\d+) rows read from (\d+) of", plan).groups()
     return int(rows), int(segments), re.findall(r"\((\w+) on", plan)
 
@@ -44,7 +44,7 @@ def test_a_result_reads_the_table_as_it_is_when_used_and_one_snapshot_throughout
     count, batches = db.sql("SELECT count(*) FROM t"), db.sql("FROM t").batches()
     first = next(batches).num_rows
     db.sql("INSERT OVERWRITE t VALUES (1); MAINTAIN TABLE t")
-    assert (first + sum(own.num_rows for own in batches), next(count.rows())) == (20000, (1,))
+    assert (first + sum(batch.num_rows for batch in batches), next(count.rows())) == (20000, (1,))
 
 
 def test_a_forked_process_can_write(tmp_path):

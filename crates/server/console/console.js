@@ -25,14 +25,14 @@ async function names() {
     $("sql").value = `SELECT * FROM ${quoted(name)} LIMIT 100`;
     run();
   };
-  const section = ([kind, own]) => [html("h2", {}, `${kind}s`), ...own.map(({ name }) => html("button", { click: () => show(name) }, name))];
-  $("names").replaceChildren(...[...Map.groupBy(rows, (own) => own.kind)].flatMap(section));
+  const section = ([kind, definitions]) => [html("h2", {}, `${kind}s`), ...definitions.map(({ name }) => html("button", { click: () => show(name) }, name))];
+  $("names").replaceChildren(...[...Map.groupBy(rows, (row) => row.kind)].flatMap(section));
 }
 
 function verdict({ ok, jobs }) {
   const { time, proof } = jobs.at(-1);
-  if (!ok) return note("bad", "May look ahead", jobs.flatMap((own) => own.leaks).flatMap(described));
-  const steps = proof.length > 0 && html("details", {}, html("summary", {}, "The proof"), proof.map((own) => html("p", {}, own)));
+  if (!ok) return note("bad", "May look ahead", jobs.flatMap((job) => job.leaks).flatMap(described));
+  const steps = proof.length > 0 && html("details", {}, html("summary", {}, "The proof"), proof.map((step) => html("p", {}, step)));
   return note("good", time ? `Point in time: nothing in a row was known after its ${time}` : "Point in time: it reads nothing that changes", steps);
 }
 
@@ -103,7 +103,7 @@ async function run() {
 
 async function tables() {
   const [all, segments] = await Promise.all([query("FROM system.tables"), query("SELECT table_name, tier, rows, min_time, max_time FROM system.segments")]);
-  const byTable = Map.groupBy(segments.rows, (own) => own.table_name);
+  const byTable = Map.groupBy(segments.rows, (segment) => segment.table_name);
   $("page-tables").replaceChildren(...(all.rows.length ? [] : [html("p", { class: "faint" }, "There are no tables yet. CREATE TABLE makes one.")]));
   for (const table of all.rows) {
     const facts = `${count(table.rows, "row")} · ${count(table.segments, "segment")} · ${(table.bytes / 2 ** 20).toFixed(1)} MB`;
@@ -130,7 +130,7 @@ async function activity() {
 
 const showRevisions = revisions(attempt);
 const pages = { query: () => attempt(names), tables: () => attempt(tables), revisions: showRevisions, activity: () => attempt(activity) };
-const page = () => Object.keys(pages).find((own) => location.hash === `#${own}`) ?? "query";
+const page = () => Object.keys(pages).find((name) => location.hash === `#${name}`) ?? "query";
 
 function open() {
   for (const name of Object.keys(pages)) $(`page-${name}`).hidden = name !== page();

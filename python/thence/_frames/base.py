@@ -21,7 +21,7 @@ class Frame(ABC):
     def rows(self, places: Sequence[int] | None = None) -> Rows:
         """All of the columns, of which only those at `places` hold anything."""
         chosen = sorted(set(range(len(self.names)) if places is None else places))
-        within = {place: own for own, place in enumerate(chosen)}
+        within = {place: index for index, place in enumerate(chosen)}
         arranged = [(name, within.get(place)) for place, name in enumerate(self.names)]
         return Rows(self.stream(chosen), self.name).arranged(arranged)
 

@@ -23,12 +23,12 @@ class PandasFrame(Frame):
     def __init__(self, data: Any, name: str) -> None:
         super().__init__(data, name)
         self.frame = data.to_frame() if isinstance(data, pd.Series) else data
-        own, index = [str(label) for label in self.frame.columns], self.frame.index
+        column_names, index = [str(label) for label in self.frame.columns], self.frame.index
         has_times = isinstance(index, pd.DatetimeIndex | pd.PeriodIndex)
         labels = ["index"] if has_times and index.name is None else index.names
         levels = {str(label): level for level, label in enumerate(labels) if label is not None}
-        levels = {label: level for label, level in levels.items() if label not in own}
-        self.levels, self.names = list(levels.values()), [*levels, *own]
+        levels = {label: level for label, level in levels.items() if label not in column_names}
+        self.levels, self.names = list(levels.values()), [*levels, *column_names]
 
     def _column(self, place: int) -> Any:
         if place < len(self.levels):
@@ -88,7 +88,7 @@ class PandasFrame(Frame):
                 labels.append(self.frame.columns[piece - len(self.levels)])
                 columns.append(self._column(piece))
         # With the same index throughout, nothing is aligned or copied.
-        plain = {place: own.set_axis(index) for place, own in enumerate(columns)}
+        plain = {place: column.set_axis(index) for place, column in enumerate(columns)}
         joined = pd.DataFrame(plain, index=index, copy=False)
         joined.columns = pd.Index(labels, name=self.frame.columns.name, tupleize_cols=False)
         joined.attrs = self.frame.attrs

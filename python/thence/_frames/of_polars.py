@@ -37,8 +37,8 @@ class PolarsFrame(Frame):
         chosen = self._only(places)
         if numbers is None:
             return chosen.get_columns()
-        plain = [own for own in chosen if _is_plain(own)]
-        others = pl.DataFrame([own for own in chosen if not _is_plain(own)])
+        plain = [column for column in chosen if _is_plain(column)]
+        others = pl.DataFrame([column for column in chosen if not _is_plain(column)])
         taken = (
             self.of(take(Rows(pl.DataFrame(plain), self.name), numbers)).get_columns()
             if plain
@@ -47,7 +47,7 @@ class PolarsFrame(Frame):
         if others.width:
             rows = self.of(numbers).to_series()
             taken += others.select(pl.all().gather(rows)).get_columns()
-        by_name = {own.name: own for own in taken}
+        by_name = {column.name: column for column in taken}
         return [by_name[name] for name in chosen.columns]
 
     def beside(self, pieces: Sequence[Piece], matched: Rows | None) -> Any:
