@@ -140,7 +140,7 @@ def test_sql_reaches_only_the_files_that_were_allowed(thence):
         "s3://bucket/a.csv",
     ]
     queries = [read.format(path) for read in reads for path in paths] + [
-        f"COPY t TO '{own}'" for own in outputs
+        f"COPY t TO '{path}'" for path in outputs
     ]
     with Server("--allow-read", "open", "--allow-write", "out") as server:
         for query in [*queries, "FROM old", "FROM older", 'FROM "secret/d.csv"', "FROM secret.csv"]:
@@ -179,12 +179,12 @@ def test_sql_connects_only_to_the_brokers_that_were_allowed():
 
 def test_other_origins_and_hosts():
     with Server("--allow-host", "thence.example") as server:
-        own = f"localhost:{server.port}"
+        local_host = f"localhost:{server.port}"
         cases = [
-            (own, f"http://{own}", 200),
+            (local_host, f"http://{local_host}", 200),
             ("thence.example", "https://thence.example", 200),
-            (own, "null", 403),
-            (own, "http://localhost:1", 403),
+            (local_host, "null", 403),
+            (local_host, "http://localhost:1", 403),
             ("evil.example", "http://evil.example", 403),
             ("localhost.evil.example", "http://localhost.evil.example", 403),
         ]
@@ -212,8 +212,8 @@ def test_limits_of_size_time_and_connections():
         held += [socket.create_connection(("127.0.0.1", server.port)) for _ in range(3)]
         assert server.refusal("SELECT 1")[:2] == (503, "53300")
         assert server.call("/health")[0] == 200
-        for own in held:
-            own.close()
+        for connection in held:
+            connection.close()
         until(lambda: server.call("/v1/query", {"sql": "FROM t"})[0] == 200)
 
 
@@ -234,22 +234,22 @@ def test_limits_of_memory():
         wide = "SELECT max(repeat('x', 3000 + i % 2)) FROM range(1000000000000)"
         with ThreadPoolExecutor(6) as pool:
             asked = [pool.submit(server.refusal, wide) for _ in range(6)]
-            first = until(lambda: [own for own in asked if own.done()])[0]
+            first = until(lambda: [future for future in asked if future.done()])[0]
             server.kill()
         assert first.result()[:2] == (503, "53200")
 
 
 def test_heavy_queries_and_stalled_clients_hold_nobody_up(server):
     stalled = [server.connection() for _ in range(8)]
-    for own, query in zip(stalled, [FOREVER, "FROM range(1000000000000)"] * 4, strict=True):
-        own.request("POST", "/v1/query", json.dumps({"sql": query}))
+    for connection, query in zip(stalled, [FOREVER, "FROM range(1000000000000)"] * 4, strict=True):
+        connection.request("POST", "/v1/query", json.dumps({"sql": query}))
     stalled += [socket.create_connection(("127.0.0.1", port)) for port in (server.port, server.pg)]
     stalled[-2].sendall(b"POST /v1/query HTTP/1.1\r\nContent-Length: 9\r\n\r\n{")
     until(lambda: running(server, 8))
     with server.connect() as db:
         assert db.execute("SELECT 1").fetchall() == server.sql("SELECT 1")
-    for own in stalled:
-        own.close()
+    for connection in stalled:
+        connection.close()
     until(lambda: running(server, 0))
 
 

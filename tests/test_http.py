@@ -52,7 +52,9 @@ def test_errors_say_what_and_where(server):
         '{"sql": "SELECT 1", "params": 1}',
     ):
         assert server.call("/v1/query", body)[0] == 400
-    assert [server.call(*own)[0] for own in [("/nope",), ("/v1/query",), ("/health", "")]] == [
+    assert [
+        server.call(*request)[0] for request in [("/nope",), ("/v1/query",), ("/health", "")]
+    ] == [
         404,
         405,
         405,
@@ -120,7 +122,7 @@ def test_a_key_writes_once_whoever_retries(server):
         return server.call(ROWS, body, Idempotency_Key="first")
 
     with ThreadPoolExecutor(8) as pool:
-        assert [own[1]["rows"] for own in pool.map(lambda _: send(), range(8))] == [2] * 8
+        assert [response[1]["rows"] for response in pool.map(lambda _: send(), range(8))] == [2] * 8
     server.kill()
     server.start()
     assert (send()[1]["rows"], send("n\n3\n")[0]) == (2, 409)
@@ -139,7 +141,9 @@ def test_health_metrics_and_openapi(server):
     assert server.call("/health") == (200, {"status": "ok"})
     families = text_string_to_metric_families(server.call("/metrics")[1].decode())
     samples = {
-        (own.name, *own.labels.values()): own.value for family in families for own in family.samples
+        (sample.name, *sample.labels.values()): sample.value
+        for family in families
+        for sample in family.samples
     }
     assert samples["thence_table_rows", 'a"\\\nb', "consuming"] == 1
     assert (

@@ -84,13 +84,13 @@ def test_writes_tags_and_transactions(server):
     server.sql(ADS)
     with server.connect(autocommit=False) as db:
         cursor = db.cursor()
-        rows = [(own, dt.datetime(2024, 6, own)) for own in range(3, 13)]
+        rows = [(day, dt.datetime(2024, 6, day)) for day in range(3, 13)]
         cursor.executemany("INSERT INTO ads (id, ts) VALUES (%s, %s)", rows)
         assert cursor.rowcount == 10
         db.commit()
-        for own in range(1, 13):
-            assert db.execute("SELECT twice FROM ads WHERE id = %s", [own]).fetchall() == [
-                (2 * own,)
+        for ad_id in range(1, 13):
+            assert db.execute("SELECT twice FROM ads WHERE id = %s", [ad_id]).fetchall() == [
+                (2 * ad_id,)
             ]
         db.rollback()
         assert db.execute("CREATE OR REPLACE VIEW v AS FROM ads").statusmessage == "CREATE VIEW"
@@ -197,7 +197,7 @@ def test_sqlalchemy_and_pandas(server):
     assert pd.read_sql("ads", engine)["twice"].tolist() == [2, 4]
     found = sa.inspect(engine)
     assert (found.get_table_names(), found.get_view_names()) == (["ads"], ["Dear ads"])
-    columns = [(str(own["type"]), own["nullable"]) for own in found.get_columns("ads")]
+    columns = [(str(column["type"]), column["nullable"]) for column in found.get_columns("ads")]
     assert columns[:3] == [("INTEGER", False), ("TEXT", True), ("NUMERIC(9, 2)", True)]
     indexes = found.get_indexes("ads")
     assert [(index["name"], index["column_names"]) for index in indexes] == [("by_id", ["id"])]
@@ -222,7 +222,7 @@ def test_a_client_that_asks_for_types_and_reads_in_parts(server):
         assert await db.fetchval("SELECT $1::NUMERIC", Decimal("1.23456")) == Decimal("1.23456")
         async with db.transaction():
             cursor = await db.cursor("FROM range(1000000000000)")
-            assert [own[0] for own in await cursor.fetch(2) + await cursor.fetch(20000)] == [
+            assert [row[0] for row in await cursor.fetch(2) + await cursor.fetch(20000)] == [
                 *range(20002)
             ]
         await db.close()
@@ -244,9 +244,9 @@ def test_damaged_messages_end_only_their_own_connection(server):
         sent = bytearray(whole)
         for _ in range(min(case, 2)):
             sent[rng.randrange(len(sent))] = rng.choice([0, 1, 255, rng.randrange(256)])
-        with socket.create_connection(("127.0.0.1", server.pg)) as own:
-            own.sendall(sent)
-            while case == 0 and b"SELECT 1" not in own.recv(4096):
+        with socket.create_connection(("127.0.0.1", server.pg)) as connection:
+            connection.sendall(sent)
+            while case == 0 and b"SELECT 1" not in connection.recv(4096):
                 pass
     until(lambda: b'thence_connections{port="pg"} 0\n' in server.call("/metrics")[1])
     with server.connect() as db:
