@@ -277,3 +277,22 @@ pub fn has_serial_order(from: &Tables, records: &[&Record], to: &Tables) -> bool
             && first.run(from).is_some_and(|next| has_serial_order(&next, &rest, to))
     })
 }
+
+#[test]
+fn a_lost_row_has_no_serial_order() {
+    let record = |action| Record {
+        statements: vec![Statement { table: 0, action, tag: 10 }],
+        printed: Vec::new(),
+        began: 0,
+        ended: Some(1),
+    };
+    let overwrite = record(Action::Overwrite(None, Rows::Each(Scan { table: 0, hours: None })));
+    let insert = record(Action::Insert(Rows::Value { hour: 0 }));
+    let leads_to = |rows: &[(i64, i64)]| {
+        let from = [Some(vec![(1, 0)]), None];
+        has_serial_order(&from, &[&overwrite, &insert], &[Some(rows.to_vec()), None])
+    };
+    assert!(leads_to(&[(10, 0), (12, 0)]));
+    assert!(leads_to(&[(12, 0), (30, 0)]));
+    assert!(!leads_to(&[(12, 0)]));
+}
