@@ -235,6 +235,23 @@ fn snapshot(rest: &Tokens) -> Result<Respelled> {
     Ok(Some((end, spell("? WITH ( # ( ? ) )", AS_OF, &parts, rest[0].span))))
 }
 
+/// The keywords that can follow a name, and cannot begin a duration.
+const FOLLOW_OPERANDS: [&str; 14] = [
+    "AND", "OR", "IS", "IN", "NOT", "BETWEEN", "LIKE", "ILIKE", "WHEN", "THEN", "ELSE", "END",
+    "ON", "USING",
+];
+
+/// Whether these tokens end in a keyword that a name or a value must follow.
+fn awaits_operand(before: &Tokens) -> bool {
+    let keywords = [
+        "ON", "AND", "OR", "BY", "NOT", "CASE", "WHEN", "THEN", "ELSE", "BETWEEN", "LIKE", "ILIKE",
+        "FROM", "AS", "JOIN", "USING",
+    ];
+    let is_field = matches!(last(before, 2), [dot, _] if dot.token == Token::Period);
+    (says_any(last(before, 1), &keywords) && !is_field)
+        || says_any(last(before, 2), &["TIME ZONE", "SIMILAR TO"])
+}
+
 /// Respells a clause of an as-of join. Its words are ordinary names anywhere else.
 fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
     use Token::{LParen, Minus, Number, RParen, SingleQuotedString, Word};
@@ -246,7 +263,8 @@ fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
     let name = [LATEST_BY, MAX_AGE, WITHIN, "using"].into_iter().find(|name| says(rest, name));
     let Some(name) = name.filter(|_| !says(rest, "USING (")) else { return Ok(None) };
     let is_value = |token: &Token| matches!(token, Word(_) | Number(..) | SingleQuotedString(_));
-    let is_operand = says_any(last(before, 1), &["ON", "AND", "OR", "BY"])
+    let is_operand = awaits_operand(before)
+        || (name == WITHIN && says_any(&rest[1..], &FOLLOW_OPERANDS))
         || !before.last().is_some_and(|last| is_value(&last.token) || last.token == RParen)
         || !rest
             .get(1)
