@@ -10,7 +10,7 @@ use thence_files::cancellation::check_cancelled;
 
 use crate::error::external;
 
-type Rule = Arc<dyn OptimizerRule + Send + Sync>;
+pub type Rule = Arc<dyn OptimizerRule + Send + Sync>;
 
 /// Wraps a rule so that it fails at its next node once the statement is cancelled.
 pub fn cancellable(rule: Rule) -> Rule {

@@ -11,7 +11,9 @@ mod lineage;
 mod membership;
 mod positional;
 pub mod provenance;
+mod pushdown;
 mod roles;
+mod rules;
 mod site;
 mod sources;
 mod strictness;
@@ -23,7 +25,6 @@ use arrow::datatypes::{DataType, FieldRef};
 use chrono::{DateTime, Utc};
 use datafusion_common::alias::AliasGenerator;
 use datafusion_common::config::ConfigOptions;
-use datafusion_common::tree_node::TreeNode;
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::registry::{FunctionRegistry, MemoryFunctionRegistry};
 use datafusion_expr::{
@@ -56,63 +57,6 @@ pub static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
     options.sql_parser.default_null_ordering = "nulls_last".to_owned();
     Arc::new(options)
 });
-
-/// The optimizer rules that are never run: those that would change the order of rows, or which rows
-/// a `LIMIT` keeps, or would remove a [barrier](behind_barrier), and two that serve only DataFusion's own
-/// scans.
-const UNWANTED: [&str; 6] = [
-    "eliminate_cross_join",
-    "unions_to_filter",
-    "push_down_limit",
-    "eliminate_limit",
-    "extract_leaf_expressions",
-    "push_down_leaf_projections",
-];
-
-/// The only rules that have anything to do in a [simple](is_simple) plan.
-const SIMPLE: [&str; 7] = [
-    "simplify_expressions",
-    "eliminate_filter",
-    "propagate_empty_relation",
-    "push_down_filter",
-    "eliminate_duplicated_expr",
-    "common_sub_expression_eliminate",
-    "optimize_projections",
-];
-
-/// Whether `plan` only filters, groups and sorts one table. Such a query spends most of its time in
-/// planning.
-fn is_simple(plan: &LogicalPlan) -> bool {
-    let is_special = |term: &Expr| {
-        let is_distinct = matches!(term, Expr::AggregateFunction(call) if call.params.distinct);
-        Ok(is_distinct
-            || matches!(
-                term,
-                Expr::ScalarSubquery(_)
-                    | Expr::InSubquery(_)
-                    | Expr::Exists(_)
-                    | Expr::SetComparison(_)
-                    | Expr::GroupingSet(_)
-            ))
-    };
-    let is_plain = || {
-        plan.expressions()
-            .iter()
-            .all(|expr| expr.exists(is_special).is_ok_and(|has_special| !has_special))
-    };
-    match plan {
-        LogicalPlan::TableScan(scan) => crate::tables::Snapshot::of(scan).is_some(),
-        LogicalPlan::Projection(_)
-        | LogicalPlan::Filter(_)
-        | LogicalPlan::SubqueryAlias(_)
-        | LogicalPlan::Aggregate(_)
-        | LogicalPlan::Sort(_)
-        | LogicalPlan::Limit(_) => is_simple(plan.inputs()[0]) && is_plain(),
-        _ => false,
-    }
-}
-
-const SPLITS_GROUPS: &str = "single_distinct_aggregation_to_group_by";
 
 /// Turns a bound plan into one that can run: strips its sites, settles its types, removes
 /// correlation and applies the optimizer's rules.
@@ -166,19 +110,7 @@ pub fn prepared(expr: Expr, schema: &Arc<DFSchema>) -> Result<Expr> {
 
 fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
     let plan = analyzed(membership::keep_nulls(plan).map_df_err()?)?;
-    let mut optimizer = Optimizer::new();
-    // A stream's groups must close in one step.
-    let is_timed = |node: &LogicalPlan| {
-        Ok(extension::<Watermarked>(node).is_some() || extension::<Triggered>(node).is_some())
-    };
-    let splitting = plan.exists(is_timed).map_df_err()?.then_some(SPLITS_GROUPS);
-    optimizer
-        .rules
-        .retain(|rule| !UNWANTED.contains(&rule.name()) && Some(rule.name()) != splitting);
-    if is_simple(&plan) {
-        optimizer.rules.retain(|rule| SIMPLE.contains(&rule.name()));
-    }
-    optimizer.rules = optimizer.rules.into_iter().map(cancellable::cancellable).collect();
+    let optimizer = Optimizer::with_rules(rules::for_plan(&plan).map_df_err()?);
     let mut functions = MemoryFunctionRegistry::new();
     functions.register_udaf(first_value_udaf()).map_df_err()?;
     optimizer.optimize(plan, &Config(OptimizerContext::new(), functions), |_, _| {}).map_df_err()
@@ -290,17 +222,4 @@ pub fn describe(schema: &DFSchema) -> Result<LogicalPlan> {
         LogicalPlanBuilder::values(schema.fields().iter().map(row).collect()).map_df_err()?;
     let names = [col("column1").alias("column_name"), col("column2").alias("column_type")];
     values.project(names).and_then(LogicalPlanBuilder::build).map_df_err()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_unwanted_rule_exists() {
-        let rules = Optimizer::new().rules;
-        for name in UNWANTED.into_iter().chain([SPLITS_GROUPS]).chain(SIMPLE) {
-            assert!(rules.iter().any(|rule| rule.name() == name), "{name}");
-        }
-    }
 }
