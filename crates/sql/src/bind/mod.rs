@@ -28,6 +28,7 @@ mod stored;
 mod streaming;
 mod tables;
 mod watermarks;
+mod wide;
 
 use std::borrow::Cow;
 use std::sync::atomic::AtomicUsize;
@@ -47,6 +48,7 @@ use self::scope::Scope;
 pub use self::sources::column;
 pub use self::stored::{check_declared, option_text, row_expression, stored_source, ticks};
 pub use self::tables::scan;
+pub use self::wide::is_wide;
 use crate::catalog::Catalog;
 use crate::error::{MapDataFusionError, external};
 use crate::inputs::{Inputs, Request};
@@ -274,12 +276,14 @@ impl RelationPlanner for Hook {
     ) -> datafusion_common::Result<RelationPlanning> {
         let plan = match relation {
             TableFactor::Derived { subquery, alias: Some(alias), .. }
-                if marks::name_of(&alias.name) == Some(QUERY) =>
+                if matches!(marks::name_of(&alias.name), Some(QUERY | wide::RESTORED_QUERY)) =>
             {
                 let Query { body, order_by, .. } = *subquery;
                 let mut binder = Binder { state: &self.0, context };
                 let plan = binder.body(*body, order_by).map_err(external)?;
-                binder.with_span(plan, What::Limited, alias.name.span)
+                let plan = binder.with_span(plan, What::Limited, alias.name.span);
+                let may_hide = marks::name_of(&alias.name) == Some(wide::RESTORED_QUERY);
+                if may_hide { wide::hidden(plan)? } else { plan }
             }
             TableFactor::Table { name, .. }
                 if name.0[0].as_ident().and_then(marks::name_of) == Some(PLANNED) =>

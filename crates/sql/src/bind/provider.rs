@@ -16,7 +16,7 @@ use sqlparser::ast::{self, Query, Statement, TableFactor};
 use thence_files::Result;
 
 use super::operators::Operators;
-use super::{Environment, Hook, State, query};
+use super::{Environment, Hook, State, query, wide};
 use crate::error::MapDataFusionError;
 use crate::functions::{self, BUILT_IN};
 use crate::plan::{self, WorkTable};
@@ -47,7 +47,9 @@ impl Provider {
     /// Plans a query that sees no `WITH` but its own.
     pub fn plan(&self, mut query: Query) -> Result<LogicalPlan> {
         query::wrap(&mut query)?;
-        SqlToRel::new(self).sql_statement_to_plan(Statement::Query(Box::new(query))).map_df_err()
+        wide::allow_hiding(&mut query);
+        let plan = SqlToRel::new(self).sql_statement_to_plan(Statement::Query(Box::new(query)));
+        plan.and_then(wide::restored).map_df_err()
     }
 }
 

@@ -10,7 +10,7 @@ use thence_files::Result;
 use thence_files::input::fold_name;
 
 use super::scope::Scope;
-use super::{Binder, QUERY};
+use super::{Binder, QUERY, wide};
 use crate::error::{MapDataFusionError, Point, query_error};
 use crate::plan::What;
 use crate::syntax::{marks, terms};
@@ -45,7 +45,12 @@ pub(super) fn wrap(query: &mut Query) -> Result<()> {
                 wrap_body(left, None, Span::empty());
                 wrap_body(right, None, Span::empty());
             }
-            _ => wrap(&mut named.query)?,
+            _ => {
+                wrap(&mut named.query)?;
+                if !is_recursive && named.alias.columns.is_empty() {
+                    wide::allow_hiding(&mut named.query);
+                }
+            }
         }
     }
     let limit = query.limit_clause.as_ref().map_or(Span::empty(), Spanned::span);
@@ -119,7 +124,8 @@ impl Binder<'_> {
 
     pub fn subquery(&mut self, mut query: Query) -> Result<LogicalPlan> {
         wrap(&mut query)?;
-        self.context.plan(terms::derived(query, None)).map_df_err()
+        wide::allow_hiding(&mut query);
+        self.context.plan(terms::derived(query, None)).and_then(wide::restored).map_df_err()
     }
 
     fn values(&mut self, mut values: Values) -> Result<LogicalPlan> {

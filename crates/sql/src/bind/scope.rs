@@ -77,6 +77,24 @@ impl Scope {
         self.plan.schema()
     }
 
+    /// Returns the plan's column that a resolved expression refers to, if it is a bare column.
+    pub fn column_of(&self, expr: &Expr) -> Option<Column> {
+        let name = match expr {
+            Expr::Identifier(name) => name,
+            Expr::CompoundIdentifier(parts) => parts.last()?,
+            _ => return None,
+        };
+        let alike = self.places[1].get(&fold_name(&name.value))?;
+        let index = alike.iter().find(|&&index| self.all[index].expr == *expr)?;
+        Some(self.schema().qualified_field(*index).into())
+    }
+
+    /// How many of the plan's columns have exactly this name.
+    pub fn count_named(&self, name: &str) -> usize {
+        let alike = self.places[1].get(&fold_name(name)).into_iter().flatten();
+        alike.filter(|&&index| self.all[index].name == name).count()
+    }
+
     pub fn of_table(&self, table: &str) -> Vec<&Named> {
         self.all.iter().filter(|column| column.is_in(table)).collect()
     }

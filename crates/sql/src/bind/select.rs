@@ -84,10 +84,14 @@ impl Binder<'_> {
             qualify::anchor(condition, items.iter().map(|(_, item)| item))
         });
 
-        // DataFusion would take an alias for the column of that name, so such aliases come later.
         let names = distinct_names(items.iter().map(|(name, _)| name.as_str()));
+        if let Some(plan) = self.wide_select(&select, &items, &names, from, order_by.as_ref()) {
+            return Ok((plan, Vec::new()));
+        }
+
+        // DataFusion would take an alias for the column of that name, so such aliases come later.
         for (index, ((_, expr), name)) in items.into_iter().zip(&names).enumerate() {
-            let named = from.schema().fields_with_unqualified_name(name).len();
+            let named = from.count_named(name);
             let is_itself = matches!(&expr, Expr::CompoundIdentifier(parts) if parts[1..] == [Ident::with_quote('"', name)]);
             let alias = if named > usize::from(is_itself) {
                 format!("{name}#{index}")

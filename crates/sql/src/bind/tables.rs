@@ -58,8 +58,12 @@ impl Binder<'_> {
         let folded = fold_name(&name.value);
         let Catalog { views, sources, .. } = &self.state.environment.catalog;
         if name.quote_style != Some('\'') {
-            let in_sight =
-                |name| self.context.plan(terms::table(Ident::with_quote('"', name))).ok();
+            let in_sight = |name| {
+                self.context
+                    .plan(terms::table(Ident::with_quote('"', name)))
+                    .and_then(super::wide::restored)
+                    .ok()
+            };
             if let Some(named) = super::shadowing::candidates(&folded).find_map(in_sight) {
                 return Ok((named, name.value.clone()));
             }

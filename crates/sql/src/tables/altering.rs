@@ -18,6 +18,27 @@ use crate::types;
 
 /// Adds a column that is not derived, and has no default or constraint.
 pub fn add_plain(definition: &mut Definition, name: &str, data_type: &DataType) -> Result<()> {
+    add_fields(definition, [(name, data_type)])
+}
+
+/// Adds a [plain](add_plain) column for each name and type.
+pub fn add_fields<'f>(
+    definition: &mut Definition,
+    fields: impl IntoIterator<Item = (&'f str, &'f DataType)>,
+) -> Result<()> {
+    let mut taken = definition.columns.iter().map(|column| fold_name(&column.name)).collect();
+    fields
+        .into_iter()
+        .try_for_each(|(name, data_type)| add_field(definition, &mut taken, name, data_type))
+}
+
+/// Adds one plain column. `taken` has the case-folded names of the table's columns.
+fn add_field(
+    definition: &mut Definition,
+    taken: &mut foldhash::HashSet<String>,
+    name: &str,
+    data_type: &DataType,
+) -> Result<()> {
     let unstorable = || {
         query_error(format!("a table cannot hold {name}, which is {}", types::name(data_type)))
             .help("cast it to a number, a text, a list or a struct")
@@ -27,7 +48,7 @@ pub fn add_plain(definition: &mut Definition, name: &str, data_type: &DataType) 
             "{ORDINAL} is the name under which a table numbers its rows"
         ))
         .help("rename the column, or leave it out with EXCLUDE"));
-    } else if definition.columns.iter().any(|column| fold_name(&column.name) == fold_name(name)) {
+    } else if !taken.insert(fold_name(name)) {
         return Err(
             query_error(format!("there is a column {name} already")).help("give each its own name")
         );

@@ -198,6 +198,22 @@ impl Loader {
                     .call(vec![value])
             }
         };
+        // A wide plan that has the table's very columns is spared a costly projection.
+        let fits = |index: usize| {
+            let (qualifier, field) = plan.schema().qualified_field(index);
+            let value = Expr::Column((qualifier, field).into());
+            let to = &shape.layout.fields[index].data_type;
+            targets[index] == index
+                && field.name() == shape.name(index)
+                && field.data_type() == to
+                && values[index] == value
+                && checked(index, value.clone()) == value
+        };
+        let width = plan.schema().fields().len();
+        let is_whole = width == targets.len() && width == shape.derived.len();
+        if bind::is_wide(&plan) && is_whole && (0..width).all(fits) {
+            return Ok(plan);
+        }
         let column = |index: usize| {
             let to = &shape.layout.fields[index].data_type;
             let position = targets.iter().position(|target| *target == index);

@@ -146,9 +146,10 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 .try_for_each(|column| altering::add(&mut definition, column, environment))?;
             let rows = query.as_ref().map(|query| bind::query(query, environment)).transpose()?;
             for bound in rows.iter().filter(|_| columns.is_empty()) {
-                plan::coerce(bound.plan.clone())?.schema().fields().iter().try_for_each(
-                    |field| altering::add_plain(&mut definition, field.name(), field.data_type()),
-                )?;
+                let coerced = plan::coerce(bound.plan.clone())?;
+                let fields = coerced.schema().fields().iter();
+                let fields = fields.map(|field| (field.name().as_str(), field.data_type()));
+                altering::add_fields(&mut definition, fields)?;
             }
             let definition = checked(definition, &stored, environment).point(name.span)?;
             let table = environment.transaction()?.create_table(definition)?;

@@ -5,6 +5,7 @@ mod concurrency;
 mod disk;
 mod indexes;
 mod model;
+mod planning;
 mod scripts;
 mod serial;
 mod simulation;
