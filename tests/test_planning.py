@@ -1,4 +1,4 @@
-"""Plans grow no faster than their queries, and wide relations give the same answers as narrow ones."""
+"""Plans grow no faster than their queries, and wide relations give the right answers."""
 
 from pathlib import Path
 
@@ -42,7 +42,7 @@ def test_a_held_condition_still_guards_the_next(thence):
 
 @pytest.fixture
 def wide(thence):
-    """Writes 300 columns, in which row r of column c holds r * 1000 + c. Returns a result's text."""
+    """Writes 300 columns, with r * 1000 + c in row r of column c. Returns a result's text."""
 
     def text(*rows):
         header = [f"c{column}" for column in range(300)]
