@@ -13,7 +13,7 @@ pub mod tls;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use thence_files::{Error, ErrorKind};
+use thence_error::{Error, ErrorKind};
 
 pub use self::owner::{Owner, Peer, Token};
 pub use self::secret::{Secret, bearer, random};

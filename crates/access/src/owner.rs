@@ -4,11 +4,12 @@
 //! credentials. Where the kernel cannot report it, the user presents a token, which is in a file
 //! that only they can read.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 use tokio::net::TcpStream;
 
 use crate::Secret;

@@ -4,10 +4,11 @@ use std::io::IsTerminal;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
+use thence_error::{Error, ErrorKind};
 use thence_files::output::{Compression, OutputFormat, Target, WriteOptions};
-use thence_files::{Error, ErrorKind, Resources};
 use thence_join::KeyPair;
 use thence_kernels::{Direction, Span, Zone};
+use thence_runtime::Resources;
 
 use crate::reading::InputFlags;
 use crate::script::Statements;
@@ -48,6 +49,9 @@ Examples:
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// Log each step to standard error; twice for more [default: THENCE_LOG]
+    #[arg(short, long, global = true, action = clap::ArgAction::Count, display_order = 900)]
+    pub verbose: u8,
 }
 
 #[derive(Subcommand)]
@@ -195,7 +199,7 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn options(&self) -> thence_files::Result<WriteOptions> {
+    pub fn options(&self) -> thence_error::Result<WriteOptions> {
         let path = self.output.clone().filter(|path| path.as_os_str() != "-");
         let on_terminal = path.is_none() && std::io::stdout().is_terminal();
         let format = match self.format {

@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use clap::Args;
 use serde_json::{Value, json};
+use thence_engine::Planner;
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{Extent, Format};
 use thence_files::text::quote;
-use thence_files::{Error, ErrorKind, Result};
-use thence_join::Progress;
 use thence_kernels::{Span, Zone};
 use thence_lookahead::{AuditSubject, Difference, Example, Finding, Program, Question};
-use thence_sql::{Declared, Planner, Request, Source};
+use thence_plan::file_table::Request;
+use thence_plan::source::{Declared, Source};
+use thence_runtime::Progress;
 
 use crate::arguments::{Limits, choice};
 use crate::check::{Answer, Asked, Judged, each_query};
@@ -98,7 +100,9 @@ pub fn run(arguments: Audit) -> u8 {
         let planner = session.planner(Extent::Whole)?;
         let sources = arguments.sources(&planner)?;
         if arguments.program.is_empty() {
-            sources.into_iter().for_each(|(source, _)| session.catalog.add_source(source));
+            sources
+                .into_iter()
+                .for_each(|(source, _)| session.catalog.definitions.add_source(source));
             return each_query(session, &arguments.statements, |session, statement| {
                 judge(
                     &session.planner(Extent::Whole)?,

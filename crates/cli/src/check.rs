@@ -2,14 +2,16 @@
 
 use clap::Args;
 use serde_json::{Value, json};
+use thence_engine::Session;
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{Extent, fold_name};
-use thence_files::{Error, ErrorKind, Resources, Result};
 use thence_lookahead::{Question, Verdict};
-use thence_sql::{Session, Statement};
+use thence_parser::Statement;
+use thence_runtime::Resources;
 
 use crate::arguments::{Output, choice};
 use crate::script::Statements;
-use crate::{note, print, report, table};
+use crate::{note, print, report};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -151,7 +153,7 @@ impl Answer {
     /// Prints what `judge` finds. Returns the exit code: 0 if all is well, 1 for a refusal and 2
     /// for an error.
     pub fn give(self, question: &Question, judge: impl FnOnce() -> Result<Vec<Judged>>) -> u8 {
-        let outcome = thence_files::guard(judge).and_then(|jobs| {
+        let outcome = thence_error::guard(judge).and_then(|jobs| {
             // A job that was not run has no columns to show.
             if jobs.iter().all(|job| !job.columns.is_empty()) {
                 check_allowed(question, jobs.iter().flat_map(|job| &job.columns))?;
@@ -174,7 +176,7 @@ impl Answer {
             (Ok(judged), false) => {
                 for Judged { lines, refusals, notices, .. } in judged {
                     let lines = lines.iter().filter(|_| refusals.is_empty() && !self.quiet);
-                    lines.for_each(|text| line(&table::printable(text)));
+                    lines.for_each(|text| line(&thence_error::printable(text)));
                     refusals.iter().for_each(report);
                     notices.iter().filter(|_| !self.quiet).for_each(|notice| note(notice));
                 }

@@ -1,5 +1,7 @@
 //! `thence cluster`, and the flag that sends a job to one.
 
+#![cfg_attr(not(feature = "cluster"), allow(unused))]
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,9 +9,10 @@ use std::sync::atomic::AtomicBool;
 
 use clap::{Args, Subcommand, ValueHint};
 use thence_access::tls::Identity;
+#[cfg(feature = "cluster")]
 use thence_cluster::{Client, ExecutorSettings, Security};
+use thence_error::{Error, ErrorKind, Result};
 use thence_exchange::Cluster;
-use thence_files::{Error, ErrorKind, Result};
 
 use crate::arguments::{Limits, size};
 use crate::serve::address;
@@ -43,7 +46,17 @@ impl Where {
 pub fn named(address: Option<String>) -> Result<Option<Arc<dyn Cluster>>> {
     let address =
         address.or(std::env::var("THENCE_CLUSTER").ok()).filter(|address| !address.is_empty());
-    address.map(|address| Ok(Arc::new(Client::new(&address)?) as _)).transpose()
+    address.as_deref().map(connect).transpose()
+}
+
+#[cfg(feature = "cluster")]
+fn connect(address: &str) -> Result<Arc<dyn Cluster>> {
+    Ok(Arc::new(Client::new(address)?))
+}
+
+#[cfg(not(feature = "cluster"))]
+fn connect(_: &str) -> Result<Arc<dyn Cluster>> {
+    Err(thence_error::missing_feature("cluster", "cluster"))
 }
 
 #[derive(Args)]
@@ -63,6 +76,7 @@ pub struct Access {
     tls_ca: Option<PathBuf>,
 }
 
+#[cfg(feature = "cluster")]
 impl Access {
     fn security(self) -> Option<Security> {
         let identity = Identity { certificate: self.tls_cert?, key: self.tls_key? };
@@ -100,6 +114,12 @@ pub enum Role {
     },
 }
 
+#[cfg(not(feature = "cluster"))]
+pub fn run(_: Role) -> Result<()> {
+    Err(thence_error::missing_feature("cluster", "cluster"))
+}
+
+#[cfg(feature = "cluster")]
 pub fn run(role: Role) -> Result<()> {
     match role {
         Role::Scheduler { bind, broadcast, access } => {

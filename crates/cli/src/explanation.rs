@@ -1,9 +1,7 @@
 //! An error as text: what, where, and what to do next.
 
 use console::{Style, measure_text_width};
-use thence_files::{Error, ErrorKind, Excerpt};
-
-use crate::table::printable;
+use thence_error::{Error, ErrorKind, Excerpt, printable};
 
 /// Renders an error. With `colours`, the text is coloured if standard error can show that.
 pub fn explanation(error: &Error, colours: bool) -> String {

@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use console::style;
-use thence_files::Result;
-use thence_join::{JoinOptions, Progress, Side};
+use thence_error::Result;
+use thence_join::{JoinOptions, Side};
 use thence_kernels::Direction;
+use thence_runtime::Progress;
 
 use crate::arguments::Join;
 use crate::{note, print, progress, say, summary, table};
@@ -19,7 +20,7 @@ pub fn run(arguments: Join) -> Result<()> {
     let compression = arguments.output.compression;
     let cluster = arguments.place.cluster()?;
     let options = options(arguments)?;
-    let pool = thence_files::Pool::new(options.resources.clone())?;
+    let pool = thence_runtime::Pool::new(options.resources.clone())?;
     let progress = Progress::default();
     let report = progress::show(
         !quiet,

@@ -26,9 +26,10 @@ use std::io::Write;
 
 use clap::{CommandFactory, Parser};
 use console::style;
-use thence_files::{Error, ErrorKind};
+use thence_error::{Error, ErrorKind};
 
 use crate::arguments::{Cli, Command};
+
 pub use crate::explanation::explanation;
 
 /// The stack size of a thread that runs queries. A query's tree is walked by recursion, in frames
@@ -38,13 +39,12 @@ pub const STACK_BYTES: usize = if cfg!(debug_assertions) { 1 << 30 } else { 256 
 /// Runs the command and returns its exit code. The first argument is the program's name.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let cli = Cli::parse_from(arguments);
-    // A panic in a worker or a decoder comes back as an error, which is reported once.
-    if std::env::var_os("RUST_BACKTRACE").is_none() {
-        std::panic::set_hook(Box::new(|_| {}));
-    }
     interrupt::listen();
 
-    let work = || thence_files::guard(|| run(cli.command));
+    let work = move || {
+        thence_runtime::logging::start(cli.verbose)?;
+        thence_error::guard(|| run(cli.command))
+    };
     let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(work);
     let thread = thread.map_err(|cause| Error::io("start a thread", cause));
     match thread.and_then(|thread| thread.join().expect("the guard catches a panic")) {
@@ -57,7 +57,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     }
 }
 
-fn run(command: Command) -> thence_files::Result<u8> {
+fn run(command: Command) -> thence_error::Result<u8> {
     match command {
         Command::Join(arguments) => join::run(*arguments)?,
         Command::Sql(arguments) => sql::run(*arguments)?,
@@ -75,7 +75,7 @@ fn run(command: Command) -> thence_files::Result<u8> {
     Ok(0)
 }
 
-fn print(bytes: &[u8]) -> thence_files::Result<()> {
+fn print(bytes: &[u8]) -> thence_error::Result<()> {
     let mut out = std::io::stdout();
     out.write_all(bytes)
         .and_then(|()| out.flush())
@@ -88,7 +88,11 @@ fn say(line: impl std::fmt::Display) {
 }
 
 fn note(notice: &str) {
-    say(format_args!("{}: {}", style("note").cyan().bold().for_stderr(), table::printable(notice)));
+    say(format_args!(
+        "{}: {}",
+        style("note").cyan().bold().for_stderr(),
+        thence_error::printable(notice)
+    ));
 }
 
 fn report(error: &Error) {

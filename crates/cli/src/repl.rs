@@ -10,9 +10,10 @@ use rustyline::error::ReadlineError;
 use rustyline::history::FileHistory;
 use rustyline::validate::{ValidationContext, ValidationResult, Validator};
 use rustyline::{CompletionType, Config, Context, Editor, Helper, Highlighter, Hinter};
-use thence_files::{Error, ErrorKind, Result, guard};
+use thence_engine::Session;
+use thence_error::{Error, ErrorKind, Result, guard};
 use thence_lookahead::Question;
-use thence_sql::{Script, Session, is_complete};
+use thence_parser::{Script, is_complete};
 
 use crate::arguments::Output;
 use crate::{interrupt, report, say, sql, summary};
@@ -67,8 +68,8 @@ impl Completer for Words {
             .iter()
             .filter(|word| !typed.is_empty() && word.to_lowercase().starts_with(&typed));
         let pair = |word: &String| Pair {
-            display: crate::table::printable(word),
-            replacement: crate::table::printable(word),
+            display: thence_error::printable(word),
+            replacement: thence_error::printable(word),
         };
         Ok((start, fits.map(pair).collect()))
     }

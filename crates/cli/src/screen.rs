@@ -7,10 +7,9 @@ use std::time::Duration;
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use console::Term;
-use thence_files::Result;
+use thence_error::{Result, lock};
 use thence_files::output::{Preview, Receiver, to_text};
 use thence_live::RETRACT;
-use thence_sql::run::lock;
 
 use crate::{print, table};
 

@@ -4,9 +4,11 @@ use std::io::{IsTerminal, Read};
 use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueHint};
-use thence_files::{Error, ErrorKind, Resources, Result};
-use thence_sql::tables::Database;
-use thence_sql::{Script, Session};
+use thence_engine::Session;
+use thence_engine::tables::Database;
+use thence_error::{Error, ErrorKind, Result};
+use thence_parser::Script;
+use thence_runtime::Resources;
 
 #[derive(Args)]
 pub struct Statements {

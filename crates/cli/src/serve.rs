@@ -1,5 +1,7 @@
 //! `thence serve`: turns its flags into the server's settings, and runs it until a signal.
 
+#![cfg_attr(not(feature = "server"), allow(unused))]
+
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,12 +10,13 @@ use std::time::Duration;
 
 use clap::{Args, ValueHint};
 use thence_access::tls::Identity;
-use thence_files::{Resources, Result, Sandbox};
+use thence_error::Result;
 use thence_live::duration;
-use thence_server::Settings;
+use thence_runtime::Resources;
+use thence_storage::Sandbox;
 
 use crate::arguments::{Limits, size};
-use crate::{STACK_BYTES, interrupt, say, table};
+use crate::{STACK_BYTES, interrupt};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -86,13 +89,19 @@ pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
     resolved.ok_or("write a host and a port, such as 127.0.0.1:8080")
 }
 
+#[cfg(not(feature = "server"))]
+pub fn run(_: Serve) -> Result<()> {
+    Err(thence_error::missing_feature("server", "server"))
+}
+
+#[cfg(feature = "server")]
 pub fn run(arguments: Serve) -> Result<()> {
     let Serve { db, credentials, tls_cert, tls_key, allow_read, allow_write, .. } = arguments;
     let private: Vec<_> =
         [&credentials, &tls_key].into_iter().flatten().chain([&db]).cloned().collect();
     let sandbox = Sandbox::new([&allow_read, &allow_write, &private], arguments.allow_kafka)?;
     let resources = Resources { sandbox: Some(Arc::new(sandbox)), ..arguments.resources.into() };
-    let settings = Settings {
+    let settings = thence_server::Settings {
         db,
         pg: arguments.pg,
         http: arguments.http,
@@ -108,7 +117,6 @@ pub fn run(arguments: Serve) -> Result<()> {
             .within(arguments.query_memory.unwrap_or(resources.memory / 8), resources.workers),
         whole: resources,
         stack_bytes: STACK_BYTES,
-        log: |line| say(table::printable(line)),
     };
     let stop = Arc::new(AtomicBool::new(false));
     interrupt::cancels(stop.clone(), || thence_server::serve(settings, &stop))

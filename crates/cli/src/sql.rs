@@ -1,9 +1,11 @@
 //! `thence sql`: runs a script's statements in order, or opens the prompt.
 
+use thence_engine::Session;
+use thence_error::{Error, ErrorKind, Result};
+use thence_exec::Outcome;
 use thence_files::output::WriteOptions;
-use thence_files::{Error, ErrorKind, Result};
 use thence_lookahead::Question;
-use thence_sql::{Outcome, Session, Statement};
+use thence_parser::Statement;
 
 use crate::arguments::{Output, Sql};
 use crate::{check, note, print, progress, repl, report, table};
@@ -85,7 +87,7 @@ pub fn execute(
         show(table::render(preview).as_bytes())?;
     }
     for line in outcome.text.iter().flat_map(|text| text.lines()) {
-        show((table::printable(line) + "\n").as_bytes())?;
+        show((thence_error::printable(line) + "\n").as_bytes())?;
     }
     outcome.notices.iter().filter(|_| !quiet).for_each(|notice| note(notice));
     Ok(outcome)

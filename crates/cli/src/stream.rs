@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use clap::{Args, ValueHint};
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::Share;
 use thence_files::output::{OutputFormat, Target, WriteOptions};
-use thence_files::{Error, ErrorKind, Result};
 use thence_live::{Options, Report, StreamJob, duration};
 
 use crate::arguments::{Limits, Output, choice};

@@ -3,6 +3,7 @@
 use std::io::IsTerminal;
 
 use console::{Alignment, Term, measure_text_width, pad_str, style};
+use thence_error::printable;
 use thence_files::output::Preview;
 
 use crate::summary::count;
@@ -11,17 +12,6 @@ use crate::summary::count;
 pub const MAX_ROWS: usize = 40;
 const MAX_CELL_WIDTH: usize = 48;
 const GAP: &str = "  ";
-
-/// Text with its control characters spelled out, so that it cannot steer the terminal.
-pub fn printable(text: &str) -> String {
-    let steers =
-        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if steers(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
-    }
-    shown
-}
 
 /// Returns one column's width, and its lines padded to that: the name, a rule, then the cells.
 fn column(preview: &Preview, index: usize, (rows, widest): (usize, usize)) -> (usize, Vec<String>) {

@@ -1,7 +1,7 @@
 //! The `.slt` files again, on a scheduler and three executors that broadcast nothing, so that even
 //! the smallest query goes through every shuffle.
 
-#[path = "../../sql/tests/sql/scripts.rs"]
+#[path = "../../engine/tests/sql/scripts.rs"]
 mod scripts;
 
 use std::io::{BufRead, BufReader};
@@ -46,7 +46,7 @@ fn every_script_passes_on_a_cluster() {
     };
     let _executors = ["16MB", "64MB", "1GB"].map(executor);
     let cluster = thence_cli::cluster::named(Some(address)).unwrap();
-    let run = || scripts::run_all(&[thence_files::Resources::default()], cluster);
+    let run = || scripts::run_all(&[thence_runtime::Resources::default()], cluster);
     std::thread::Builder::new()
         .stack_size(thence_cli::STACK_BYTES)
         .spawn(run)

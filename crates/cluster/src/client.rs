@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 use ballista_core::serde::protobuf::{CancelJobParams, GetJobStatusParams, job_status};
 use datafusion_proto::physical_plan::AsExecutionPlan;
 use datafusion_proto::protobuf::PhysicalPlanNode;
+use thence_error::{Error, ErrorKind, Result, lock};
 use thence_exchange::{Cluster, JobSpec, MAX_TASKS, Packets, ShuffleReader, Spread};
-use thence_files::{Error, ErrorKind, Result, lock};
 use tokio::runtime::{Handle, Runtime};
 
-use crate::cluster_status::{self, ClusterStatus};
+use crate::cluster_status::ClusterStatus;
 use crate::dial::{Address, Dialer, Link, patiently, rpc};
 use crate::fetch::Shuffle;
 use crate::leases::{Lease, STOPPING};
-use crate::stage::{self, Codec};
-use crate::{PATIENCE, runtime};
+use crate::stage::Codec;
+use crate::{PATIENCE, cluster_status, runtime, stage};
 
 /// The shortest and the longest interval between polls of a job's status.
 const POLL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)];

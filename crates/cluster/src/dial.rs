@@ -10,7 +10,7 @@ use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use thence_access::tls::Trust;
 use thence_access::{Secret, Token, is_loopback};
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tonic::body::Body;

@@ -6,11 +6,12 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::fs::File;
+use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::{fs, io};
 
 use arrow::array::{AsArray, LargeBinaryArray, RecordBatch};
 use arrow::buffer::OffsetBuffer;
@@ -27,12 +28,12 @@ use datafusion::error::{DataFusionError, Result as Planned};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use futures::StreamExt;
+use thence_error::{Error, ErrorCode, ErrorKind, Result, guard, lock};
 use thence_exchange::{ShuffleReader, Task};
-use thence_files::cancellation::Watch;
 use thence_files::input::Share;
-use thence_files::{
-    Error, ErrorCode, ErrorKind, Pool, Resources, Result, guard, lock, spill_error,
-};
+use thence_runtime::cancellation::Watch;
+use thence_runtime::{Pool, Resources};
+use thence_storage::spill_error;
 use tokio::runtime::Handle;
 
 use crate::dial::Dialer;
@@ -135,7 +136,7 @@ impl Assignment {
     /// Creates the shuffle block for `partition`. Each run of a task has new files, so an earlier
     /// run that lingers does no harm.
     fn block(&self, partition: usize) -> Result<ShuffleBlock, ArrowError> {
-        let file_id = Some(thence_files::unique());
+        let file_id = Some(thence_storage::random_id());
         let path = create_shuffle_path(
             &self.executor_context.folder,
             &self.job,
@@ -205,7 +206,7 @@ impl Assignment {
             let folder = job_spec.folder.clone();
             let mut pool = Pool::new(Resources { folder, ..executor_context.resources.clone() })?;
             pool.cancelled = cancelled.clone();
-            thence_sql::perform(&Task {
+            thence_engine::perform(&Task {
                 job_spec,
                 stage: *number,
                 share: Share { index, count: job_spec.stages[*number].tasks },

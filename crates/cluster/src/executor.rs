@@ -1,7 +1,8 @@
 //! An executor for Ballista's scheduler. It takes one task at a time, which has all its threads and
 //! memory.
 
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,8 +13,9 @@ use ballista_core::serde::protobuf::{
     ExecutorStoppedParams, HeartBeatParams, RegisterExecutorParams, executor_resource,
     executor_status,
 };
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::output::Scratch;
-use thence_files::{Error, ErrorKind, Resources, Result};
+use thence_runtime::Resources;
 
 use crate::dial::{Address, Link, rpc};
 use crate::engine::ExecutorContext;

@@ -3,7 +3,8 @@
 //! Ballista's own reader mixes the senders, and holds all that one has sent in memory.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io;
+use std::io::{BufReader, Read};
 use std::sync::Mutex;
 
 use arrow::array::{AsArray, RecordBatch};
@@ -15,8 +16,8 @@ use ballista_core::execution_plans::create_shuffle_path;
 use ballista_core::serde::scheduler::PartitionLocation;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
+use thence_error::{Error, ErrorKind, Result, lock};
 use thence_exchange::{Packets, ShuffleReader};
-use thence_files::{Error, ErrorKind, Result, lock};
 use tokio::runtime::Handle;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 

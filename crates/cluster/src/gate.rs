@@ -18,7 +18,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use thence_access::tls::{Identity, TlsAcceptor};
 use thence_access::{Owner, Peer, Secret, bearer, is_loopback};
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;

@@ -2,7 +2,7 @@
 //! again.
 //!
 //! To Ballista a job is a tree of [one operator](stage), with a hash shuffle between each two, and
-//! a row is a packet. What a stage computes is in [`thence_sql::perform`].
+//! a row is a packet. What a stage computes is in [`thence_engine::perform`].
 //!
 //! Ballista lets anyone in, so it is given no socket of its own. Each process listens at a
 //! [`gate`], and reaches the others by [`dial`].
@@ -27,7 +27,7 @@ mod tasks;
 use std::time::Duration;
 
 use socket2::{SockRef, TcpKeepalive};
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 use tokio::net::TcpStream;
 use tokio::runtime::Runtime;
 

@@ -15,7 +15,7 @@ use axum::serve::ListenerExt;
 use ballista_core::extension::EndpointOverrideFn;
 use hyper::header::USER_AGENT;
 use thence_access::Secret;
-use thence_files::{Error, Result, lock};
+use thence_error::{Error, Result, lock};
 use tonic::Status;
 use tonic::body::Body;
 use tonic::transport::Endpoint;

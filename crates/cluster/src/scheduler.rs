@@ -9,15 +9,15 @@ use ballista_scheduler::cluster::BallistaCluster;
 use ballista_scheduler::config::{SchedulerConfig, TaskDistributionPolicy};
 use ballista_scheduler::scheduler_process::create_scheduler;
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 
-use crate::cluster_status::{self, ClusterStatus};
+use crate::cluster_status::ClusterStatus;
 use crate::gate::{Gate, Security};
-use crate::leases::{self, Leases};
+use crate::leases::Leases;
 use crate::slots::OneEach;
 use crate::stage::Codec;
 use crate::stalls::Stalls;
-use crate::{MESSAGE_BYTES, RELEASE, SILENCE, relay, runtime};
+use crate::{MESSAGE_BYTES, RELEASE, SILENCE, cluster_status, leases, relay, runtime};
 
 /// How many times a stage may fail. It starts again for each of its inputs that each lost executor
 /// had a part of.

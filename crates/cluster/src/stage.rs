@@ -23,8 +23,8 @@ use datafusion::physical_plan::{
     PlanProperties,
 };
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
+use thence_error::{Error, Result};
 use thence_exchange::{JobSpec, from_json, to_json};
-use thence_files::{Error, Result};
 
 use crate::{RELEASE, mismatch};
 

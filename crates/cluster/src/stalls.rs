@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use ballista_scheduler::state::SchedulerState;
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
-use thence_files::lock;
+use thence_error::lock;
 
 use crate::slots::busy;
 

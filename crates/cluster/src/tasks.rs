@@ -7,8 +7,6 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use ballista_core::error::BallistaError;
-use ballista_core::serde::BallistaCodec;
-use ballista_core::serde::BallistaLogicalExtensionCodec;
 use ballista_core::serde::protobuf::executor_grpc_server::ExecutorGrpc;
 use ballista_core::serde::protobuf::{
     CancelTasksParams, CancelTasksResult, LaunchMultiTaskParams, LaunchMultiTaskResult,
@@ -18,10 +16,11 @@ use ballista_core::serde::protobuf::{
 };
 use ballista_core::serde::scheduler::from_proto::get_task_definition_vec;
 use ballista_core::serde::scheduler::{TaskDefinition, TaskKey};
+use ballista_core::serde::{BallistaCodec, BallistaLogicalExtensionCodec};
 use ballista_core::utils::default_config_producer;
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 use futures::future::{AbortHandle, Abortable};
-use thence_files::lock;
+use thence_error::lock;
 use tokio::sync::Notify;
 use tonic::{Request, Response, Status};
 

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
-use thence_files::{Error, ErrorCode, ErrorKind, Result, lock};
+use thence_error::{Error, ErrorCode, ErrorKind, Result, lock};
 
 use crate::{Arrival, Cluster, Inbox, JobSpec, Notes, from_json};
 

@@ -7,8 +7,9 @@ use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::compute::{cast, interleave};
 use arrow::datatypes::{DataType, UInt32Type, UInt64Type};
 use serde::{Deserialize, Serialize};
+use thence_error::{Result, lock};
 use thence_files::input::Size;
-use thence_files::{Result, lock, record};
+use thence_runtime::record;
 
 use crate::packet::{FAILED, Trailer, decode};
 use crate::{ROW_BITS, ShuffleReader, from_json};

@@ -29,8 +29,9 @@ use std::sync::atomic::AtomicBool;
 use arrow::buffer::Buffer;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use thence_error::{Error, ErrorCode, ErrorKind, Result};
 use thence_files::input::Share;
-use thence_files::{Error, ErrorCode, ErrorKind, Pool, Result};
+use thence_runtime::Pool;
 
 pub use self::delivery::Delivery;
 pub use self::inbox::{Arrival, Inbox, Note, Notes};
@@ -185,7 +186,7 @@ impl JobSpec {
         more: Vec<Vec<u8>>,
     ) -> Result<Self> {
         Ok(Self {
-            id: thence_files::unique(),
+            id: thence_storage::random_id(),
             work,
             folder: std::env::current_dir().unwrap_or_default(),
             stages,

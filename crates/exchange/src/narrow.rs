@@ -13,7 +13,7 @@ use arrow::array::{
 use arrow::buffer::{Buffer, NullBuffer};
 use arrow::datatypes::{ArrowNativeType, DataType, Int8Type, Int16Type, Int32Type};
 use serde::{Deserialize, Serialize};
-use thence_files::Result;
+use thence_error::Result;
 
 use crate::garbled;
 

@@ -8,8 +8,9 @@ use std::time::Instant;
 use arrow::array::{ArrayRef, UInt32Array};
 use arrow::compute::take;
 use serde::Serialize;
-use thence_files::{Error, ErrorCode, ErrorKind, Result, spill_error};
+use thence_error::{Error, ErrorCode, ErrorKind, Result};
 use thence_kernels::Keys;
+use thence_storage::spill_error;
 
 use crate::packet::{Trailer, encode};
 use crate::{Note, Notes, ROW_BITS, Task, to_json};

@@ -7,7 +7,8 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::buffer::Buffer;
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
-use thence_files::{Result, batch_bytes, record};
+use thence_error::Result;
+use thence_runtime::{batch_bytes, record};
 
 use crate::narrow::{Recipe, narrow};
 use crate::{from_json, garbled, to_json};

@@ -10,7 +10,7 @@ pub const COLUMNS: usize = 20_000;
 /// The most levels of lists and structs inside one another.
 pub const NESTING: usize = 32;
 
-use crate::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 
 pub(crate) fn check_columns(count: usize) -> Result<()> {
     if count <= COLUMNS {

@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, make_array};
 use arrow::datatypes::{DataType, Field, FieldRef};
-
-use crate::Result;
+use thence_error::Result;
 
 /// The fields directly inside a list, a struct or a map. `None` for a leaf.
 fn children(data_type: &DataType) -> Option<&[FieldRef]> {

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, FixedSizeBinaryBuilder, StringBuilder};
 use arrow::datatypes::{DataType, Field};
+use thence_error::{Error, ErrorKind, Result};
 
 use crate::nested::{any_leaf, map_leaf_fields};
 use crate::text::quote;
-use crate::{Error, ErrorKind, Result};
 
 pub(crate) const BYTES: DataType = DataType::FixedSizeBinary(16);
 

@@ -5,7 +5,7 @@
 
 use arrow::array::Array;
 use roaring::RoaringBitmap;
-use thence_files::Result;
+use thence_error::Result;
 
 use crate::wire::{Reader, put};
 use crate::{Body, Built, Cells, PAGE_ROWS, Value};

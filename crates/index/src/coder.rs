@@ -5,7 +5,7 @@ use std::hash::Hash;
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::UInt32Type;
 use foldhash::HashMap;
-use thence_files::Result;
+use thence_error::Result;
 
 use crate::{Cells, Value};
 

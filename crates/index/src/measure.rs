@@ -9,7 +9,7 @@ use arrow::array::{
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type, Int32Type};
 use serde::{Deserialize, Serialize};
-use thence_files::Result;
+use thence_error::Result;
 
 use crate::value::rank;
 use crate::{Cells, Value};

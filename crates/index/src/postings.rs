@@ -17,7 +17,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use roaring::RoaringBitmap;
-use thence_files::Result;
+use thence_error::Result;
 
 use crate::wire::{Reader, damaged, put, put_values};
 use crate::{Body, Built, Coded, Set, Value, gaps};

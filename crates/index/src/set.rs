@@ -5,7 +5,7 @@ use std::ops::Range;
 use arrow::array::Array;
 use arrow::compute::kernels::aggregate::{max, max_binary, min, min_binary};
 use serde::{Deserialize, Serialize};
-use thence_files::Result;
+use thence_error::Result;
 
 use crate::{Cells, Value};
 

@@ -9,7 +9,7 @@ use arrow::array::{
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type, UInt64Type};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-use thence_files::Result;
+use thence_error::Result;
 use twox_hash::XxHash64;
 
 /// A value as the indexes see it. A column has `Whole` values or `Bytes` values, never both.

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 
 use crate::Value;
 

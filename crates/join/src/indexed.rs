@@ -3,7 +3,7 @@
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{concat_batches, take_record_batch};
-use thence_files::Result;
+use thence_error::Result;
 use thence_kernels::{At, KeyTable, Keys, NO_KEY, Rule, Tick, Timelines};
 
 use crate::Counts;

@@ -6,14 +6,16 @@
 
 use std::sync::Arc;
 
+use thence_error::{Error, ErrorKind, Result};
 use thence_exchange::Cluster;
 use thence_files::input::{Extent, ReadOptions, Survey, Table, fold_name};
-use thence_files::output::{self, WriteOptions};
-use thence_files::{Error, ErrorKind, Pool, Result, SpillBudget, then};
+use thence_files::output;
+use thence_files::output::WriteOptions;
 use thence_kernels::Tick;
+use thence_runtime::{Pool, Progress, SpillBudget, then};
 
 use crate::plan::{Plan, Roles};
-use crate::{Input, JoinOptions, Matched, Matcher, Progress, Report, Sides, Strategy, spread};
+use crate::{Input, JoinOptions, Matched, Matcher, Report, Sides, Strategy, spread};
 
 pub fn join(options: &JoinOptions, progress: &Progress) -> Result<Report> {
     join_on(options, &Pool::new(options.resources.clone())?, progress, None)

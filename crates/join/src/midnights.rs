@@ -11,7 +11,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow::buffer::NullBuffer;
-use thence_files::lock;
+use thence_error::lock;
 use thence_kernels::Tick;
 use thence_kernels::calendar::DAY;
 

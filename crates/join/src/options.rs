@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{Frame, ReadOptions};
 use thence_files::output::WriteOptions;
-use thence_files::{Error, ErrorKind, Resources, Result};
 use thence_kernels::{Direction, Span, Unit, Zone};
+use thence_runtime::Resources;
 
 use crate::Strategy;
 

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::ops::AddAssign;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use thence_files::input::Tally;
 use thence_files::output::{Preview, push_time};
@@ -126,31 +125,5 @@ fn spell(part: KeyPart<'_>) -> String {
             push_time(&mut text, nanos);
             String::from_utf8_lossy(&text).into_owned()
         }
-    }
-}
-
-/// How far a join has come, for another thread to watch.
-#[derive(Debug, Default)]
-pub struct Progress {
-    done: AtomicU64,
-    total: AtomicU64,
-}
-
-impl Progress {
-    /// The fraction done, from 0 to 1. The total is an estimate, and a join that retries goes back
-    /// to 0.
-    pub fn fraction(&self) -> f64 {
-        let done = self.done.load(Ordering::Relaxed);
-        let total = self.total.load(Ordering::Relaxed);
-        (done as f64 / total.max(1) as f64).min(1.0)
-    }
-
-    pub fn start(&self, rows: u64) {
-        self.done.store(0, Ordering::Relaxed);
-        self.total.store(rows, Ordering::Relaxed);
-    }
-
-    pub fn advance(&self, rows: usize) {
-        self.done.fetch_add(rows as u64, Ordering::Relaxed);
     }
 }

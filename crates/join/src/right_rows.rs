@@ -6,7 +6,7 @@ use arrow::array::{Array, ArrayRef, BooleanArray, PrimitiveArray, RecordBatch};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{ArrowPrimitiveType, DataType, Decimal128Type, Field, Schema, SchemaRef};
-use thence_files::Result;
+use thence_error::Result;
 use thence_files::input::Size;
 use thence_files::output::MatchedRows;
 use thence_kernels::{Event, Keys, Known, Tick, Usable, Versions};

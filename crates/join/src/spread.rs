@@ -18,19 +18,21 @@ use arrow::buffer::NullBuffer;
 use arrow::compute::{concat_batches, nullif};
 use arrow::datatypes::UInt64Type;
 use serde::{Deserialize, Serialize};
+use thence_error::{Error, ErrorKind, Result};
 use thence_exchange::{
     Arrival, Cluster, Delivery, Inbox, JobSpec, Outbox, Spread, Stage, Task, Work, check_same,
     from_json, unshippable,
 };
 use thence_files::input::{Extent, Part, Share, Size, Survey, Table};
-use thence_files::output::{self, MatchedRows, Parts, Preview, Target, WriteOptions};
-use thence_files::{Error, ErrorKind, Pool, Result, Tasks, Workers, ready, then};
+use thence_files::output;
+use thence_files::output::{MatchedRows, Parts, Preview, Target, WriteOptions};
 use thence_kernels::{Keys, Tick};
+use thence_runtime::{Pool, Progress, Tasks, Workers, ready, then};
 
 use crate::job::{each_match, open_both, spill_budget};
 use crate::plan::{Plan, Roles};
 use crate::right_rows::{ticks, ticks_array};
-use crate::{Counts, JoinOptions, LeftRows, Matched, Progress, Report, RightPart, Sides, Strategy};
+use crate::{Counts, JoinOptions, LeftRows, Matched, Report, RightPart, Sides, Strategy};
 
 /// What an executor needs to make the same plan as the client.
 #[derive(Serialize, Deserialize)]

@@ -12,16 +12,17 @@
 //! commits its state there, and the `state` here is empty. [`header`](crate::header) has the layout
 //! of a state, in format versions 1 and 2.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::{fs, io};
 
-use thence_files::object::is_remote;
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::output::Scratch;
-use thence_files::{Error, ErrorKind, Result};
+use thence_storage::object::is_remote;
 use thence_store::envelope::{Envelope, encode};
 
 use crate::mirror::Mirror;

@@ -7,9 +7,9 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Array, RecordBat
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::{concat_batches, take, take_record_batch};
 use arrow::datatypes::Int64Type;
-use thence_files::Result;
+use thence_error::Result;
+use thence_exec::{Batch, Lineage, Node, QueryContext, record, with_types};
 use thence_kernels::NO_WATERMARK;
-use thence_sql::run::{Batch, Lineage, Node, QueryContext, record, with_types};
 
 use crate::sources::Trace;
 

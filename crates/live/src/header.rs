@@ -7,7 +7,7 @@
 use std::any::Any;
 
 use serde::{Deserialize, Serialize};
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 
 use crate::chunk::Chunk;
 use crate::identity::{Description, InputKind};

@@ -10,11 +10,12 @@ use arrow::array::{ArrayRef, AsArray, BinaryArray};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion_expr::LogicalPlan;
 use sha2::{Digest, Sha256};
+use thence_engine::Session;
+use thence_error::{Error, ErrorKind, Result, lock};
+use thence_exec::record;
 use thence_files::input::{Extent, fold_name, plain_type};
 use thence_files::output::{Target, WriteOptions};
-use thence_files::{Error, ErrorKind, Result};
-use thence_sql::run::{lock, record};
-use thence_sql::{Session, Statement};
+use thence_parser::Statement;
 use thence_store::Table;
 
 use crate::checkpoint::{Folder, JOB, NEXT, STATE};
@@ -22,7 +23,6 @@ use crate::chunk::Chunk;
 use crate::header::{Header, Saved};
 use crate::identity::succession::{Earlier, Inheritance, Successor};
 use crate::identity::{Description, Loads, now, resolved};
-use crate::kafka::Address;
 use crate::operators::watermark::Idleness;
 use crate::operators::{Lane, StreamContext};
 use crate::options::Options;
@@ -33,6 +33,7 @@ use crate::shard::Shard;
 use crate::sinks::{Committed, Output, TableSink, TopicSink};
 use crate::sources::{Heads, Notify, wakeup_channel};
 use crate::state::{Restoring, Saving, Version, checkpoint_mismatch};
+use crate::topic_address::Address;
 
 /// The default times between checkpoints, and between commits to a table, whose rows are invisible
 /// until they are committed.
@@ -110,7 +111,7 @@ impl StreamJob {
         let notify_failure = Arc::new(move |failure: &str| {
             tell(failure);
             if let Some(status) = &status {
-                thence_files::lock(status).error = Some(failure.to_owned());
+                thence_error::lock(status).error = Some(failure.to_owned());
             }
         });
         let heads = Arc::new(Heads {
@@ -436,7 +437,7 @@ impl StreamJob {
             return Err(Error::new(ErrorKind::Query, message).help("leave out TRIGGER COUNTING"));
         }
         let spell = |field: &Field| {
-            format!("{} {}", field.name(), thence_sql::types::name(field.data_type()))
+            format!("{} {}", field.name(), thence_functions::types::name(field.data_type()))
         };
         let mut header = Header {
             lanes: found.lanes.clone(),

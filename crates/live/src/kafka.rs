@@ -1,4 +1,4 @@
-//! Code shared by the Kafka source and sink: addresses, client settings, and waiting for an
+//! Code shared by the Kafka source and sink: client settings, and waiting for an
 //! unreachable broker.
 
 mod description;
@@ -7,17 +7,18 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use percent_encoding::percent_decode_str;
 use rdkafka::client::Client;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::ConsumerContext;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, ClientContext};
-use thence_files::{Error, ErrorCode, ErrorKind, Resources, Result};
-use thence_sql::run::lock;
+use thence_error::{Error, ErrorCode, ErrorKind, Result, lock};
+use thence_runtime::cancellation::cancelled;
+
+use crate::sources::Notify;
+use crate::topic_address::Address;
 
 pub use self::description::{Description, TopicId, describe};
-use crate::sources::{Notify, cancelled};
 
 /// How long a job that has no checkpoint to go on from waits for its first answer.
 pub const FIRST_WAIT: Duration = Duration::from_secs(20);
@@ -34,48 +35,7 @@ pub const READS: &[(&str, &str)] = &[
     ("enable.partition.eof", "true"),
 ];
 
-/// `kafka://host:9092[,host:9092…]/topic[?setting=value&…]`
-#[derive(Clone)]
-pub struct Address {
-    brokers: String,
-    pub topic: String,
-    pub settings: Vec<(String, String)>,
-}
-
 impl Address {
-    pub fn parse(url: &str) -> Result<Self> {
-        let (location, query) = url.split_once('?').unwrap_or((url, ""));
-        let parts = location.strip_prefix("kafka://").and_then(|rest| rest.split_once('/'));
-        let is_name = |name: &str| {
-            !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
-        };
-        let Some((brokers, topic)) = parts.filter(|(brokers, topic)| {
-            !brokers.is_empty() && !brokers.contains('@') && is_name(topic)
-        }) else {
-            return Err(Error::new(ErrorKind::Usage, "this is not the address of a topic")
-                .help("write kafka://host:9092/topic"));
-        };
-        let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let pairs = query
-            .split('&')
-            .filter(|pair| !pair.is_empty())
-            .map(|pair| pair.split_once('=').unwrap_or((pair, "")));
-        let settings = pairs.map(|(name, value)| (decoded(name), decoded(value))).collect();
-        Ok(Self { brokers: brokers.to_owned(), topic: topic.to_owned(), settings })
-    }
-
-    pub fn check(&self, resources: &Resources) -> Result<()> {
-        resources
-            .sandbox
-            .iter()
-            .try_for_each(|sandbox| sandbox.may_connect(&self.brokers, &self.settings))
-    }
-
-    /// Returns the address for messages, without the settings, which may be secret.
-    pub fn label(&self) -> String {
-        format!("kafka://{}/{}", self.brokers, self.topic)
-    }
-
     /// Builds a client's configuration. The user's settings override `defaults`, but not `needed`.
     pub fn config(&self, defaults: &[(&str, &str)], needed: &[(&str, &str)]) -> ClientConfig {
         let mut config = ClientConfig::new();

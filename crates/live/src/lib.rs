@@ -19,11 +19,15 @@
 //!
 //! This crate is internal to thence, and its interface may change in any release.
 
+// Much of what shards and lanes offer is there only for topics.
+#![cfg_attr(not(feature = "kafka"), allow(dead_code))]
+
 mod checkpoint;
 mod chunk;
 mod header;
 mod identity;
 mod job;
+#[cfg(feature = "kafka")]
 mod kafka;
 mod mirror;
 mod operators;
@@ -35,6 +39,7 @@ mod shard;
 mod sinks;
 mod sources;
 mod state;
+mod topic_address;
 
 pub use job::StreamJob;
 pub use options::{Options, Pipeline, duration};

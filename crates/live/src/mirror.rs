@@ -6,13 +6,14 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io;
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::sync::Mutex;
 
-use thence_files::lock;
-use thence_files::object::Object;
+use thence_error::lock;
 use thence_files::output::Scratch;
+use thence_storage::object::Object;
 
 use crate::checkpoint::SPOOLS;
 

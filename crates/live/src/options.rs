@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use thence_engine::tables::Status;
 use thence_files::input::Share;
 use thence_files::output::WriteOptions;
 use thence_kernels::Span;
-use thence_sql::tables::Status;
 
 use crate::sinks::Output;
 

@@ -6,16 +6,15 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray, RecordBatch, new_null_array};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use thence_files::Result;
+use thence_error::Result;
+use thence_exec::Rejected;
 use thence_files::output::{WriteOptions, to_text};
-use thence_sql::run::Rejected;
 
 use crate::chunk::Chunk;
 use crate::operators::StreamContext;
 use crate::options::Options;
-use crate::sinks::{
-    self, Committed, Output, Sink, SinkContext, TableSink, TopicSink, Written, named,
-};
+use crate::sinks;
+use crate::sinks::{Committed, Output, Sink, SinkContext, TableSink, TopicSink, Written, named};
 use crate::sources::{EXTRA_COLUMNS, Heads};
 
 pub enum Results {

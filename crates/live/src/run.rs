@@ -5,16 +5,17 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use thence_files::{Error, ErrorKind, Result, lock};
-use thence_sql::Planner;
-use thence_sql::tables::Status;
+use thence_engine::Planner;
+use thence_engine::tables::Status;
+use thence_error::{Error, ErrorKind, Result, lock};
+use thence_runtime::cancellation::cancelled;
 
 use crate::checkpoint::{Folder, NEXT, STATE};
 use crate::header::Header;
 use crate::identity::START_AGAIN;
 use crate::operators::{Lane, Pulled, StreamContext, each};
 use crate::outputs::Outputs;
-use crate::sources::{Heads, Topics, Wakeups, cancelled};
+use crate::sources::{Heads, Topics, Wakeups};
 
 /// How often an idle job wakes to check for a signal or a time-out.
 const NAP: Duration = Duration::from_millis(20);

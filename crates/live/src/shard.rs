@@ -11,12 +11,14 @@ use std::rc::Rc;
 use arrow::array::AsArray;
 use datafusion_common::DFSchema;
 use datafusion_expr::{Expr, ExprSchemable, JoinType, LogicalPlan};
+use thence_error::{Error, ErrorKind, Result};
+use thence_exec::Places;
+use thence_files::Fault;
 use thence_files::input::Share;
 use thence_files::output::to_text;
-use thence_files::{Error, ErrorKind, Fault, Result};
-use thence_sql::FileTable;
-use thence_sql::plan::{self, AsOf, Triggered, Watermarked};
-use thence_sql::run::Places;
+use thence_plan::file_table::FileTable;
+use thence_plan::logical;
+use thence_plan::logical::{AsOf, Triggered, Watermarked};
 
 use crate::operators::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::planner::file_of;
@@ -202,7 +204,7 @@ impl Shard {
                     keeps,
                 )?
             }
-            _ if let Some(join) = plan::extension::<AsOf>(plan) => joined(
+            _ if let Some(join) = logical::extension::<AsOf>(plan) => joined(
                 join.keys.iter().map(|key| (&key.left, &key.right)).collect(),
                 [true, false],
             )?,
@@ -231,8 +233,8 @@ impl Shard {
                         .filter(|_| inputs.iter().flatten().all(|other| other.1[index] == key_part))
                 })
                 .collect(),
-            _ if plan::extension::<Triggered>(plan).is_some()
-                || plan::extension::<Watermarked>(plan).is_some() =>
+            _ if logical::extension::<Triggered>(plan).is_some()
+                || logical::extension::<Watermarked>(plan).is_some() =>
             {
                 columns(0)
             }

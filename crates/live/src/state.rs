@@ -5,9 +5,9 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, BinaryArray, Int64Array, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Int64Type};
 use datafusion_common::ScalarValue;
-use thence_files::{Error, ErrorKind, Result};
-use thence_sql::MapDataFusionError;
-use thence_sql::run::{record, with_types};
+use thence_error::{Error, ErrorKind, Result};
+use thence_exec::{record, with_types};
+use thence_functions::MapDataFusionError;
 use thence_store::envelope::decode_all;
 
 use crate::checkpoint::ENVELOPE;

@@ -1,10 +1,11 @@
 //! Identifies the result's time column, and the columns that are allowed to look ahead.
 
 use datafusion_common::DFSchema;
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{find_column, fold_name};
-use thence_files::{Error, ErrorKind, Result};
-use thence_sql::plan::Lineage;
-use thence_sql::{TimeDomain, types};
+use thence_functions::types;
+use thence_plan::logical::Lineage;
+use thence_plan::source::TimeDomain;
 
 /// The options that `check` and `audit` share.
 #[derive(Clone, Debug, Default)]

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, Int64Array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, IntervalMonthDayNanoType, IntervalUnit, TimeUnit};
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::nested::{leaves, map_leaves};
-use thence_files::{Error, ErrorKind, Result};
 use thence_kernels::Unit;
 use thence_kernels::calendar::DAY;
 

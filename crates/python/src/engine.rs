@@ -8,19 +8,22 @@ use std::sync::Arc;
 use arrow::array::StringArray;
 use pyo3::prelude::*;
 use thence_cli::arguments::{COMPRESSIONS, FORMATS, one_of, size};
+use thence_engine::tables::Database;
+use thence_engine::{Catalog, Planner, Session};
+use thence_error::Result;
 use thence_files::input::Extent;
 use thence_files::output::{Target, WriteOptions};
-use thence_files::{Resources, Result};
-use thence_sql::tables::Database;
-use thence_sql::{Catalog, Declared, Foreign, Planner, Session, Source};
+use thence_functions::Foreign;
+use thence_plan::source::{Declared, Source};
+use thence_runtime::Resources;
 
 use crate::errors::{Raise, usage};
 use crate::frame::{Collector, Data, Rows};
-use crate::functions::{self, Function};
-use crate::live;
+use crate::functions::Function;
 use crate::running::{JobContext, Line, Running, run};
 use crate::statement::Statement;
-use crate::stream::{self, Stream};
+use crate::stream::Stream;
+use crate::{functions, live, stream};
 
 /// An optional Python callback, which is called with the fraction of a job that is done.
 pub type Watch<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
@@ -69,8 +72,11 @@ impl Declaration {
         let is_undeclared = known.is_none() && !is_static;
         let times =
             known.map(|known| Declared { key, known, event, deleted, delay, zone, max_diff });
-        let mut source =
-            planner.declare(&name, thence_sql::Request { is_static, ..data.into() }, times)?;
+        let mut source = planner.declare(
+            &name,
+            thence_plan::file_table::Request { is_static, ..data.into() },
+            times,
+        )?;
         source.is_undeclared = is_undeclared;
         Ok(source)
     }
@@ -154,7 +160,7 @@ impl Engine {
         self.changed(py, |session| {
             declaration
                 .source(&session.planner(Extent::Sample)?)
-                .map(|source| session.catalog.add_source(source))
+                .map(|source| session.catalog.definitions.add_source(source))
         })
     }
 
@@ -176,7 +182,7 @@ impl Engine {
         self.changed(py, move |session| {
             let returns = session.planner(Extent::Sample)?.named_type(&returns)?;
             let handle = Box::new(Function { callable, is_batched, takes_nulls });
-            session.catalog.add_function(Foreign { name, returns, is_pure, handle })
+            session.catalog.definitions.add_function(Foreign { name, returns, is_pure, handle })
         })
     }
 

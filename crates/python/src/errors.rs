@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use thence_files::{Error, ErrorKind, Position};
+use thence_error::{Error, ErrorKind, Position};
 
 /// Converts the error of a `Result` to a Python exception.
 pub trait Raise<T> {

@@ -10,11 +10,11 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::ffi_stream::FFI_ArrowArrayStream;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
+use thence_error::{Error, ErrorCode, ErrorKind, Result, guard};
 use thence_files::input::Frame;
 use thence_files::nested::map_leaf_types;
 use thence_files::output::Receiver;
-use thence_files::{Error, ErrorCode, ErrorKind, Result, guard};
-use thence_sql::Request;
+use thence_plan::file_table::Request;
 
 use crate::c_stream::CStream;
 use crate::durations::{unit_for, with_durations};

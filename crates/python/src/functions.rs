@@ -6,7 +6,7 @@ use arrow::array::{ArrayRef, new_empty_array};
 use arrow::compute::concat;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use thence_sql::{Caller, Foreign};
+use thence_functions::{Caller, Foreign};
 
 use crate::errors::Raise;
 use crate::frame::Rows;
@@ -50,7 +50,7 @@ fn call(
             .map(|batch| batch.column(0))
             .chain(given.batches.is_empty().then_some(&empty));
         return concat(&arrays.map(AsRef::as_ref).collect::<Vec<_>>())
-            .map_err(thence_files::Error::from)
+            .map_err(thence_error::Error::from)
             .raise();
     }
     let value = |row: Bound<'_, PyTuple>| match !takes_nulls
@@ -65,9 +65,9 @@ fn call(
         .collect::<PyResult<Vec<_>>>()?;
     values::array(&given, &function.returns).or_else(|cause| {
         let name = &function.name;
-        let wanted = thence_sql::types::name(&function.returns);
-        let error = thence_files::Error::new(
-            thence_files::ErrorKind::Type,
+        let wanted = thence_functions::types::name(&function.returns);
+        let error = thence_error::Error::new(
+            thence_error::ErrorKind::Type,
             format!("{name} gave a value that is not {wanted}: {}", cause.value(py)),
         );
         Err(error.help("convert it, or declare another type")).raise()

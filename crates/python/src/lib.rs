@@ -45,7 +45,7 @@ mod native {
     /// Returns the names of the built-in SQL functions.
     #[pyfunction]
     fn function_names() -> Vec<&'static str> {
-        thence_sql::function_names().collect()
+        thence_functions::names().collect()
     }
 
     #[pyfunction]

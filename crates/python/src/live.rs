@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use thence_cli::arguments::Command;
-use thence_files::Result;
+use thence_engine::Session;
+use thence_error::Result;
 use thence_live::{Options, Output, Report, StreamJob};
-use thence_sql::{Session, Statement};
+use thence_parser::Statement;
 
 use crate::running::Line;
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, BooleanArray};
 use pyo3::prelude::*;
 use thence_cli::check::{Judged, check_allowed};
-use thence_files::Result;
+use thence_engine::Session;
+use thence_error::Result;
 use thence_files::input::Extent;
 use thence_lookahead::{AuditSubject, Function, Question};
-use thence_sql::Session;
 
 use crate::engine::Declaration;
 use crate::frame::Rows;
@@ -46,7 +46,7 @@ fn answer(
 
 pub fn check(
     session: &Session,
-    statement: &thence_sql::Statement,
+    statement: &thence_parser::Statement,
     (time, allowed): Asked,
 ) -> Result<Answer> {
     let question = Question { time, allowed };

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use pyo3::prelude::*;
-use thence_files::{Error, ErrorKind, Pool, Resources, Result, Spares, guard};
-use thence_join::Progress;
+use thence_error::{Error, ErrorKind, Result, guard};
+use thence_runtime::{Pool, Progress, Resources, Spares};
 
 use crate::errors::{Raise, carried};
 

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
-use thence_files::Resources;
-use thence_sql::{Parameter, Script};
+use thence_parser::{Parameter, Script};
+use thence_runtime::Resources;
 
 use crate::errors::Raise;
 use crate::running::run;
 
 #[pyclass(frozen, module = "thence._native", from_py_object)]
 #[derive(Clone)]
-pub struct Statement(pub Arc<thence_sql::Statement>);
+pub struct Statement(pub Arc<thence_parser::Statement>);
 
 /// Converts a value that `_parameters.py` has prepared. A pair is a type's name and the value's
 /// text.
@@ -49,7 +49,7 @@ pub fn parse(
     let parse = move || Script::with_parameters("query", &text, &values);
     // A long script is parsed on a job's thread, whose stack has room for a deep tree.
     let script = match is_short {
-        true => thence_files::guard(parse).raise()?,
+        true => thence_error::guard(parse).raise()?,
         false => run(py, (Resources::new(Some(0), Some(1), None), None), move |_| parse())?,
     };
     Ok(script.statements.into_iter().map(|statement| Statement(Arc::new(statement))).collect())
@@ -79,6 +79,6 @@ impl Statement {
 
     #[getter]
     fn begins(&self) -> bool {
-        matches!(self.0.control(), Some(thence_sql::Control::Begin(_)))
+        matches!(self.0.control(), Some(thence_parser::Control::Begin(_)))
     }
 }

@@ -9,8 +9,8 @@ use arrow::datatypes::SchemaRef;
 use arrow::error::ArrowError;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
+use thence_error::{Error, Result};
 use thence_files::output::{Once, WriteOptions};
-use thence_files::{Error, Result};
 
 use crate::errors::{Raise, carried, usage};
 use crate::frame::{Rows, capsule};

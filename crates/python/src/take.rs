@@ -2,7 +2,7 @@
 
 use arrow::array::{ArrayRef, RecordBatch};
 use pyo3::prelude::*;
-use thence_files::Resources;
+use thence_runtime::Resources;
 
 use crate::frame::Rows;
 use crate::running::run;

@@ -23,7 +23,7 @@ use crate::errors::Raise;
 type Value<'py> = Bound<'py, PyAny>;
 
 fn as_type(array: &ArrayRef, to: &DataType) -> PyResult<ArrayRef> {
-    cast(array, to).map_err(thence_files::Error::from).raise()
+    cast(array, to).map_err(thence_error::Error::from).raise()
 }
 
 fn each<'py, T: IntoPyObject<'py>>(

@@ -6,14 +6,15 @@ use std::path::Path;
 use pgwire::api::auth::Password;
 use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, gen_salted_password};
 use sha2::{Digest, Sha256};
-pub use thence_access::random;
 use thence_access::tls::{Identity, TlsAcceptor};
 use thence_access::{Owner, Peer, Secret, Token, file_error, is_loopback};
-use thence_files::{Error, ErrorKind, Position, Result};
+use thence_error::{Error, ErrorKind, Position, Result};
 use tokio::net::TcpStream;
 
 use crate::Settings;
 use crate::codes::{STRANGER, refuse};
+
+pub use thence_access::random;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use thence_files::{Error, ErrorCode, ErrorKind};
+use thence_error::{Error, ErrorCode, ErrorKind};
 
 /// A SQLSTATE and an HTTP status.
 #[derive(Clone, Copy, PartialEq, Eq)]

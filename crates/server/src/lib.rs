@@ -27,9 +27,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use thence_files::{Error, ErrorKind, Pool, Resources, Result};
-use thence_sql::tables::{Database, Status, Watch};
-use thence_sql::{Catalog, Session, Statement};
+use thence_engine::tables::{Database, Status, Watch};
+use thence_engine::{Catalog, Session};
+use thence_error::{Error, ErrorKind, Result};
+use thence_parser::Statement;
+use thence_runtime::{Pool, Resources};
 use tokio::sync::watch;
 
 use self::access::Access;
@@ -63,7 +65,6 @@ pub struct Settings {
     /// The resource limits of one statement, pipeline or task.
     pub each: Resources,
     pub stack_bytes: usize,
-    pub log: fn(&str),
 }
 
 /// The state that all connections and background threads share.
@@ -191,15 +192,15 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
         server.spawn(|server| maintenance::work(&server, false))?,
     ];
 
-    let log = server.settings.log;
     let scheme = if server.access.tls.is_some() { "https" } else { "http" };
     if let Some(file) = server.access.token_file() {
-        log(&format!("the password and token is in {}", file.display()));
+        tracing::info!("the password and token is in {}", file.display());
     }
-    log(&format!(
+    tracing::info!(
         "listening on postgresql://{}/thence and {scheme}://{}/",
-        pg.address, web.address
-    ));
+        pg.address,
+        web.address
+    );
     runtime.block_on(async {
         tokio::spawn(running::watch(server.clone()));
         let keys = Arc::<pg::Keys>::default();
@@ -212,7 +213,7 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
         while !stop.load(Ordering::Relaxed) {
             tokio::time::sleep(TICK).await;
         }
-        log("draining");
+        tracing::info!("draining");
         server.is_draining.send_replace(true);
         server.maintenance_state.stop();
         let mut closed = futures::future::join_all(ports);
@@ -225,6 +226,6 @@ pub fn serve(settings: Settings, stop: &AtomicBool) -> Result<()> {
     runtime.shutdown_background();
     // A task may still hold the server when the process exits.
     server.access.token().into_iter().for_each(thence_access::Token::remove_file);
-    log("stopped");
+    tracing::info!("stopped");
     Ok(())
 }

@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use thence_files::{ErrorKind, Result, guard, lock};
-use thence_sql::tables::{Maintenance, Snapshot};
+use thence_engine::tables::Maintenance;
+use thence_error::{ErrorKind, Result, guard, lock};
+use thence_plan::snapshot::Snapshot;
 use thence_store::{Entry, Kind, Object, Task};
 
 use crate::{Server, TICK, back_off, summary};
@@ -59,7 +60,7 @@ impl MaintenanceState {
     }
 
     /// Returns the kind, state and failure count of a table's running, retrying and queued tasks.
-    /// See [`thence_sql::tables::Watch::tasks`].
+    /// See [`thence_engine::tables::Watch::tasks`].
     pub fn pending(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)> {
         self.board(folder, |board| {
             let waiting = board
@@ -87,7 +88,7 @@ struct Worker<'s> {
 impl Worker<'_> {
     /// Runs one task and records its outcome. A conflict or a cancellation is not a failure.
     fn perform(&self, table: &Entry, kind: Kind, work: impl FnOnce() -> Result<()>) {
-        let Server { maintenance_state, metrics, settings, .. } = self.server;
+        let Server { maintenance_state, metrics, .. } = self.server;
         let worker = usize::from(self.seals);
         maintenance_state.board(&table.folder, |board| board.running[worker] = Some(kind));
         let error = guard(work)
@@ -102,9 +103,7 @@ impl Worker<'_> {
                 error.as_ref().map(|_| (kind, failures, Instant::now() + back_off(failures))),
             );
         });
-        error
-            .iter()
-            .for_each(|error| (settings.log)(&format!("table {}: {}", table.name, summary(error))));
+        error.iter().for_each(|error| tracing::warn!("table {}: {}", table.name, summary(error)));
     }
 
     /// Runs a table's next task, among the rows before `end`. Returns whether there was one.
@@ -197,7 +196,7 @@ pub fn work(server: &Server, seals: bool) {
         failure
             .iter()
             .filter(|_| failure != last_logged)
-            .for_each(|message| (server.settings.log)(message));
+            .for_each(|message| tracing::warn!("{message}"));
         let next = Instant::now() + pause;
         while Instant::now() < next && !is_stopped() {
             std::thread::sleep(TICK);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use thence_files::{Result, lock};
+use thence_error::{Result, lock};
 use thence_store::{Object, Tier};
 use tokio::sync::Semaphore;
 
@@ -160,7 +160,7 @@ pub fn text(server: &Server) -> Result<String> {
     }
     family("thence_table_rows", "gauge", "Rows in each tier.", rows);
     let pipelines = server.pipelines.all();
-    let each = |value: fn(&thence_sql::tables::Status) -> Option<u64>| {
+    let each = |value: fn(&thence_engine::tables::Status) -> Option<u64>| {
         pipelines
             .iter()
             .filter_map(|(name, status)| {

@@ -7,12 +7,13 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use thence_engine::tables::Status;
+use thence_engine::{Catalog, Session};
+use thence_error::{Error, ErrorKind, Result, guard, lock};
 use thence_files::input::{Extent, fold_name};
 use thence_files::output::{Target, WriteOptions};
-use thence_files::{Error, ErrorKind, Result, guard, lock};
 use thence_live::{Options, Output, Pipeline, StreamJob, duration};
-use thence_sql::tables::Status;
-use thence_sql::{Catalog, Session, Statement};
+use thence_parser::Statement;
 use thence_store::{Entry, Object};
 
 use crate::{Server, TICK, back_off, summary};
@@ -96,7 +97,7 @@ fn options(
             return Ok(None);
         }
         let folder = server.settings.db.join("pipelines");
-        if !thence_files::object::is_remote(&folder) {
+        if !thence_storage::object::is_remote(&folder) {
             std::fs::create_dir_all(&folder)
                 .map_err(|cause| Error::io("write the database", cause))?;
         }
@@ -179,9 +180,8 @@ fn attempt(
         status: Some(status.clone()),
         ..options(server, &session, statement, Some(entry))?
     };
-    let log = server.settings.log;
     let name = fold_name(&entry.name);
-    let notify = move |notice: &str| log(&format!("pipeline {name}: {notice}"));
+    let notify = move |notice: &str| tracing::warn!("pipeline {name}: {notice}");
     let table = session.planner(Extent::Sample)?.target(statement)?;
     *lock(&control.table) = table.map(|table| table.folder.clone());
     Ok(StreamJob::new(options, &mut session, control.stop.clone(), Arc::new(notify))?
@@ -206,7 +206,7 @@ fn run(
             _ => return,
         };
         failures = if started.elapsed() > 2 * MAX_WAIT { 1 } else { failures + 1 };
-        (server.settings.log)(&format!("pipeline {}: {error}", fold_name(&pipeline.0.name)));
+        tracing::warn!("pipeline {}: {error}", fold_name(&pipeline.0.name));
         {
             let mut status = lock(status);
             status.state = "retrying";

@@ -11,10 +11,12 @@ use std::time::{Duration, Instant};
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use thence_files::cancellation::Watch;
+use thence_engine::{Catalog, Session};
+use thence_error::{Error, ErrorKind, Result, guard, lock};
+use thence_exec::Outcome;
 use thence_files::output::{Once, WriteOptions};
-use thence_files::{Error, ErrorKind, Result, guard, lock};
-use thence_sql::{Catalog, Control, Outcome, Session, Statement};
+use thence_parser::{Control, Statement};
+use thence_runtime::cancellation::Watch;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 
 use crate::access::Role;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
-use thence_files::Result;
+use thence_error::Result;
 
 use crate::journal::{Contents, State};
 

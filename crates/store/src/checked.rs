@@ -4,15 +4,17 @@
 //! of the last two. In a Parquet file the body ends with the last row group, and no reader looks at
 //! what lies between that and the footer.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::ops::Range;
 
 use bytes::Bytes;
 use crc32fast::Hasher;
 use serde::{Deserialize, Serialize};
-use thence_files::Result;
+use thence_error::Result;
+use thence_storage::Upload;
 
-use crate::storage::{Store, Upload};
+use crate::storage::Store;
 
 const BLOCK: u64 = 1 << 14;
 

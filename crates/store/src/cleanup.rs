@@ -4,9 +4,9 @@
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use thence_files::Result;
+use thence_error::Result;
+use thence_storage::stamp_of;
 
-use crate::storage::stamp_of;
 use crate::{Change, Manifest, Store, Table};
 
 /// A file that is in no manifest may be a running writer's, until it is this many milliseconds old.

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use thence_files::{Result, lock};
+use thence_error::{Result, lock};
+use thence_storage::{Lease, Readers, stamp_of, stamped};
 
 use crate::catalog::{Catalog, Change, Update};
 use crate::cleanup::{ABANDONED_AFTER, older};
 use crate::journal::Journal;
-use crate::storage::{SharedLease, stamp_of, stamped};
-use crate::{Definition, Entries, Lease, Readers, Store, Table, secrets};
+use crate::storage::SharedLease;
+use crate::{Definition, Entries, Store, Table, secrets};
 
 const TABLES: &str = "tables";
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use thence_files::Result;
+use thence_error::Result;
 use thence_files::input::find_column;
 
 use crate::Type;

@@ -2,11 +2,11 @@
 
 use std::sync::Mutex;
 
-use thence_files::{Error, Result, lock};
+use thence_error::{Error, Result, lock};
+use thence_storage::stamped;
 
 use crate::Table;
 use crate::checked::{Checking, File};
-use crate::storage::stamped;
 
 /// Creates a change's files, and deletes them when it is dropped unless they were committed or
 /// released.

@@ -2,12 +2,13 @@
 //! and the rest. Rows in one are batches, each as its length and an Arrow IPC stream. Numbers are
 //! little-endian.
 
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 
 use arrow::array::RecordBatch;
 use arrow::ipc::reader::StreamReader;
 use arrow::ipc::writer::StreamWriter;
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 
 /// The header of one kind of stored file.
 #[derive(Clone, Copy)]

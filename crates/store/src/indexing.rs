@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use bytes::Bytes;
-use thence_files::{Error, Result};
+use thence_error::{Error, Result};
 use thence_index::{Bloom, BloomBuilder, Body, Built, Coded, Coder, Postings, StarTree, Value};
 
 use crate::checked::Checked;

@@ -21,7 +21,8 @@ use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
-use thence_files::{Result, unique};
+use thence_error::Result;
+use thence_storage::random_id;
 
 use crate::catalog::Update;
 use crate::journal::may_have_committed;
@@ -127,7 +128,7 @@ pub enum Decision {
 
 impl<'d> JointCommit<'d> {
     pub fn begin(database: &'d Database) -> Result<Self> {
-        let ticket = Ticket { id: unique(), epoch: database.catalog()?.epoch };
+        let ticket = Ticket { id: random_id(), epoch: database.catalog()?.epoch };
         Ok(Self { database, ticket, tables: Vec::new(), outcome: Some(false) })
     }
 

@@ -24,9 +24,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 use arrow::array::RecordBatch;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use thence_files::{Error, ErrorKind, Result, lock, unique};
+use thence_error::{Error, ErrorKind, Result, lock};
+use thence_storage::random_id;
 
-use crate::envelope::{self, Envelope};
+use crate::envelope;
+use crate::envelope::Envelope;
 use crate::storage::Store;
 
 const ENVELOPE: Envelope =
@@ -306,7 +308,7 @@ impl<S: State> Journal<S> {
         mut propose: impl FnMut(&S) -> Result<Option<(S::Change, Option<RecordBatch>)>>,
     ) -> Result<bool> {
         let _turn = lock(&self.turn);
-        let id = unique();
+        let id = random_id();
         for _ in 0..MAX_TRIES {
             let (version, parent, state) =
                 self.latest(|head| (head.version + 1, head.id(), head.state.clone()))?;

@@ -9,7 +9,7 @@
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
-use thence_files::Result;
+use thence_error::Result;
 use thence_index::{Bounds, Cells, Fold, Measure, Set};
 
 use crate::settings::{count, refusal};

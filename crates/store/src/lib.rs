@@ -5,7 +5,6 @@
 //! a worker has written for them. It is internal to thence, and its interface may change in any
 //! release.
 
-mod bucket;
 mod catalog;
 mod checked;
 mod cleanup;
@@ -30,7 +29,6 @@ mod timeline;
 mod types;
 mod writer;
 
-pub use bucket::Bucket;
 pub use catalog::{Assignment, Catalog, Entries, Entry, Object};
 pub use database::Database;
 pub use definition::{Column, Definition, Index, Method};
@@ -44,7 +42,7 @@ pub use planning::{Kind, Task};
 pub use reader::Picks;
 pub use segment::{DataFile, IndexFile, Label, Partition, Segment, Tier};
 pub use settings::{Settings, calls};
-pub use storage::{Clock, Folder, Lease, Readers, Storage, Store, Upload, is_full, system_clock};
+pub use storage::{Store, is_full};
 pub use table::{Claim, Table};
 pub use timeline::Timeline;
 pub use types::Type;

@@ -23,7 +23,7 @@ use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
-use thence_files::Result;
+use thence_error::Result;
 use thence_index::{Bounds, Cells};
 
 use crate::checked::File;

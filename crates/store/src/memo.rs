@@ -5,7 +5,7 @@ use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use thence_files::{Result, lock};
+use thence_error::{Result, lock};
 
 /// The bytes that the segments' caches may still take between them.
 #[derive(Clone)]

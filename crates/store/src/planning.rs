@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use thence_files::Result;
+use thence_error::Result;
 
 use crate::{Layout, Manifest, Segment, Table, Tier};
 

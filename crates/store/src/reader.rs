@@ -18,7 +18,7 @@ use parquet::arrow::arrow_reader::{
 use parquet::errors::ParquetError;
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaDataReader};
 use parquet::file::reader::{ChunkReader, Length};
-use thence_files::{Error, Result, catch_panic, lock};
+use thence_error::{Error, Result, catch_panic, lock};
 use thence_index::{Bounds, Cells, Value};
 
 use crate::checked::Checked;

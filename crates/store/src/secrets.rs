@@ -3,11 +3,11 @@
 
 use std::io::ErrorKind::{NotFound, PermissionDenied};
 
-use thence_files::Result;
+use thence_error::Result;
+use thence_storage::stamped;
 
 use crate::catalog::Update;
 use crate::envelope::Envelope;
-use crate::storage::stamped;
 use crate::{Database, Entry};
 
 pub(crate) const FOLDER: &str = "secrets";

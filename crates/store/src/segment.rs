@@ -140,7 +140,7 @@ impl Segment {
 
     pub fn bytes(&self) -> u64 {
         let logged =
-            self.logged.as_ref().map_or(0, |(rows, _)| thence_files::batch_bytes(rows) as u64);
+            self.logged.as_ref().map_or(0, |(rows, _)| thence_runtime::batch_bytes(rows) as u64);
         self.files.iter().map(|data| data.file.bytes).sum::<u64>() + logged
     }
 }

@@ -1,7 +1,7 @@
 //! A table's options, read and checked against its columns.
 
 use arrow::datatypes::DataType;
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 use thence_index::{Cells, Fold};
 use thence_kernels::{Span, Unit, Windows, Zone};
 

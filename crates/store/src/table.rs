@@ -6,14 +6,15 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use bytes::Bytes;
 use foldhash::HashSet;
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
+use thence_storage::{Lease, stamp_of};
 
 use crate::checked::Checked;
 use crate::journal::{Journal, may_have_committed};
-use crate::storage::{SharedLease, stamp_of};
+use crate::storage::SharedLease;
 use crate::{
-    Catalog, Change, Definition, Drafts, IndexFile, Layout, Lease, Manifest, Mark, Segment, Store,
-    Tier, Timeline,
+    Catalog, Change, Definition, Drafts, IndexFile, Layout, Manifest, Mark, Segment, Store, Tier,
+    Timeline,
 };
 
 pub struct Table {

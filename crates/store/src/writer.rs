@@ -12,9 +12,10 @@ use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::{Compression, Encoding};
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterPropertiesBuilder};
 use parquet::file::writer::SerializedFileWriter;
+use thence_error::{Error, Result};
 use thence_files::output::{Chunk, write_row_group};
-use thence_files::{Error, Pool, Result, batch_bytes};
 use thence_index::{Bounds, Cells, PAGE_ROWS};
+use thence_runtime::{Pool, batch_bytes};
 
 use crate::checked::Checking;
 use crate::{DataFile, Drafts, Field, Label, ORDINAL, Segment};

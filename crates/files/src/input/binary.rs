@@ -1,6 +1,6 @@
 //! Telling binary data from text, so that it is never read as rows of nonsense.
 
-use crate::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 
 /// Known binary formats, each as an offset, the magic bytes there, and a name. Some of them begin
 /// with a page or more of plain text.

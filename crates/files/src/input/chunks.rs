@@ -3,10 +3,10 @@
 use std::io::Read;
 
 use memchr::{memchr_iter, memrchr2};
+use thence_error::{Error, ErrorKind, Position, Result};
 
 use super::source::read_error;
 use crate::limits::ROW_BYTES;
-use crate::{Error, ErrorKind, Position, Result};
 
 pub(super) struct Chunk {
     pub bytes: Vec<u8>,

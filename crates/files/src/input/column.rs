@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef};
 use parquet::schema::types::TypePtr;
+use thence_error::{Error, ErrorCode, ErrorKind, Result};
 use unicode_normalization::UnicodeNormalization;
 
 use super::conform::common_type;
 use super::json_shape::{Names, Shape};
 use crate::text::{Decimal, Spelling, quote, trim};
 use crate::uuid::{has_uuids, text_field};
-use crate::{Error, ErrorCode, ErrorKind, Result};
 
 /// Where a column's type comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, MapArray, StructArray, make_array, new_null_array};
 use arrow::compute::{CastOptions, cast, cast_with_options};
 use arrow::datatypes::{DataType, Decimal128Type, Field, FieldRef, Fields, TimeUnit};
+use thence_error::{Error, ErrorCode, ErrorKind, Result};
 
 use super::column::pair_names;
 use crate::output::to_text;
-use crate::{Error, ErrorCode, ErrorKind, Result, uuid};
+use crate::uuid;
 
 /// Returns a type that holds the values of both `a` and `b`, if there is one.
 pub(super) fn common_type(a: &DataType, b: &DataType) -> Option<DataType> {

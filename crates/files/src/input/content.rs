@@ -2,16 +2,18 @@
 //! name.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::path::Path;
+
+use thence_error::{Error, Result};
+use thence_runtime::Pool;
+use thence_storage::object::{Object, Version};
+use thence_storage::{ObjectFile, SharedFile};
 
 use super::locate::partitions;
 use super::source::{Source, read_error};
 use super::{Located, ReadOptions, Table};
-use crate::object::{Object, Version};
-use crate::object_file::ObjectFile;
-use crate::shared_file::SharedFile;
-use crate::{Error, Pool, Result};
 
 pub struct Content(Source);
 

@@ -1,14 +1,15 @@
 //! Text files in any encoding, as UTF-8.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io;
+use std::io::{BufRead, BufReader, Cursor, Read};
 use std::str::FromStr;
 
 use encoding_rs::{Decoder, DecoderResult, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use thence_error::{Error, ErrorCode, ErrorKind, Position, Result};
 
 use super::ReadOptions;
 use super::binary::refuse_binary;
 use super::source::{Source, read_error};
-use crate::{Error, ErrorCode, ErrorKind, Position, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(into = "String", try_from = "String")]

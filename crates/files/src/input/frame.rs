@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, DictionaryArray, LargeStringArray, RecordBatch};
-use arrow::array::{GenericStringArray, OffsetSizeTrait, UInt32Array, UInt64Array};
+use arrow::array::{
+    Array, ArrayRef, AsArray, DictionaryArray, GenericStringArray, LargeStringArray,
+    OffsetSizeTrait, RecordBatch, UInt32Array, UInt64Array,
+};
 use arrow::compute::{cast, concat};
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use foldhash::HashMap;
+use thence_error::{Error, ErrorKind, Position, Result};
 
 use super::reader::{Pending, Reader, Rows, Scan};
 use super::subset::{Keeps, Out};
 use super::{Column, PartSize, Size, plain_type};
-use crate::{Error, ErrorKind, Position, Result};
 
 /// The bounds on a part's target row count: enough to be worth a task, and at most a row group.
 const PART_ROWS: [u64; 2] = [1 << 15, 1 << 19];

@@ -2,6 +2,8 @@
 //! pieces.
 
 use memchr::memchr_iter;
+use thence_error::Result;
+use thence_runtime::Pool;
 
 use super::chunks::{Chunk, row_too_long, whole_lines};
 use super::csv::whole_rows;
@@ -9,7 +11,6 @@ use super::source::{Source, format_of};
 use super::table::{Origin, TableFile};
 use super::{Format, Located, Part, PartSize, ReadOptions, Slice, Table};
 use crate::limits::ROW_BYTES;
-use crate::{Pool, Result};
 
 /// Where a text's rows begin, and how they end.
 #[derive(Clone, Copy)]

@@ -7,15 +7,15 @@ use arrow::datatypes::SchemaRef;
 use arrow::error::ArrowError;
 use arrow::ipc::reader::{FileReader, StreamReader, read_footer_length};
 use arrow::ipc::writer::{FileWriter, StreamWriter};
-use parquet::file::reader::Length;
+use thence_error::{Error, ErrorKind, Result};
+use thence_runtime::batch_bytes;
+use thence_storage::SharedFile;
 
 use super::reader::{Reader, Scan, scan_decoded};
 use super::source::Source;
 use super::subset::{Keeps, Out, kept};
 use super::{Column, PartSize, Size};
-use crate::error::decode;
-use crate::shared_file::SharedFile;
-use crate::{Error, ErrorKind, Result, batch_bytes};
+use crate::errors::decode;
 
 const FORMAT: &str = "Arrow";
 
@@ -46,7 +46,7 @@ fn is_file(source: &Source) -> Result<bool> {
 /// Whether a file has more between its last batch and its footer than padding and an end mark. Of
 /// two files end to end, the second's footer would be read, and would point into the first.
 fn has_unlisted_bytes(file: &SharedFile) -> Option<bool> {
-    let end = file.len().checked_sub(10)?;
+    let end = file.size().checked_sub(10)?;
     let length = read_footer_length(file.read_range(end, 10).ok()?.try_into().ok()?).ok()?;
     let start = end.checked_sub(length as u64)?;
     let bytes = file.read_range(start, length).ok()?;
@@ -130,7 +130,7 @@ impl Reader for IpcReader {
             while let Some(batch) = decode(FORMAT, || reader.next().transpose())? {
                 write(&kept(&batch, keeps)?)?;
             }
-            Ok::<_, crate::Error>(())
+            Ok::<_, thence_error::Error>(())
         };
         if is_file(&self.source)? {
             let mut writer = FileWriter::try_new(out, &self.schema)?;

@@ -6,8 +6,7 @@ use std::fmt;
 use memchr::memchr;
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
-
-use crate::{Error, ErrorCode, ErrorKind};
+use thence_error::{Error, ErrorCode, ErrorKind};
 
 pub(super) fn not_an_object(line: &str, cause: &serde_json::Error) -> Error {
     let text = cause.to_string();

@@ -12,14 +12,16 @@ use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 use foldhash::HashMap;
 use serde_json::value::RawValue;
+use thence_error::{Error, Result};
 
 use super::column::pair_names;
 use super::conform::conform;
 use super::json_line::{Name, Object};
 use super::{Column, Typing, fold_name};
+use crate::Fault;
+use crate::errors::damaged;
 use crate::limits::check_columns;
 use crate::text::{Decimal, Kind, Misread, Profile, Spelling, Times, convert};
-use crate::{Error, Fault, Result};
 
 /// A summary of the JSON values that one key has had.
 #[derive(Clone, Debug, Default)]
@@ -86,7 +88,7 @@ pub(super) enum Names {
 }
 
 fn parse<'a, T: serde::Deserialize<'a>>(json: &'a str) -> Result<T> {
-    serde_json::from_str(json).map_err(|cause| Error::damaged("JSON", cause))
+    serde_json::from_str(json).map_err(|cause| damaged("JSON", cause))
 }
 
 /// A string's text, or any other value as it is written.

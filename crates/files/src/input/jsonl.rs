@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringBuilder};
 use foldhash::HashMap;
+use thence_error::{Error, Position, Result};
+use thence_runtime::Pool;
 
 use super::chunks::{Chunk, chunks, newline_of, whole_lines};
 use super::encoding::Text;
@@ -18,7 +20,6 @@ use super::source::{Source, empty_file};
 use super::subset::{Keeps, Out, copy_lines};
 use super::{Column, PartSize, ReadOptions, Size, Unreadable, absence_column, fold_name};
 use crate::limits::{check_columns, check_nesting};
-use crate::{Error, Pool, Position, Result};
 
 pub(super) struct JsonlReader {
     text: Text,

@@ -4,11 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
+use thence_error::{Error, ErrorCode, ErrorKind, Result};
+use thence_runtime::Resources;
+use thence_storage::object::{Object, is_remote};
 
 use super::{Format, table_format};
 use crate::limits::NESTING;
-use crate::object::{Object, is_remote};
-use crate::{Error, ErrorCode, ErrorKind, Resources, Result};
 
 /// One file of a table, with the Hive partition values in its path.
 #[derive(Clone)]

@@ -18,6 +18,7 @@ mod jsonl;
 mod locate;
 mod options;
 mod parquet;
+mod parquet_bytes;
 mod parquet_footer;
 mod part;
 mod reader;

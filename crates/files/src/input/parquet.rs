@@ -5,26 +5,30 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, IntervalMonthDayNanoArray, RecordBatch};
-use arrow::datatypes::{DataType, Field, IntervalDayTimeType, IntervalMonthDayNano, IntervalUnit};
-use arrow::datatypes::{IntervalYearMonthType, Schema, TimeUnit, TimestampSecondType};
-use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use arrow::datatypes::{
+    DataType, Field, IntervalDayTimeType, IntervalMonthDayNano, IntervalUnit,
+    IntervalYearMonthType, Schema, TimeUnit, TimestampSecondType,
+};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+};
 use parquet::arrow::{ArrowWriter, ProjectionMask};
 use parquet::basic::{Compression, Type as Physical};
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::properties::WriterProperties;
 use parquet::schema::types::TypePtr;
+use thence_error::{Position, Result};
+use thence_storage::SharedFile;
 
 use super::column::plain_type;
+use super::parquet_bytes::ParquetBytes;
 use super::reader::{Pending, Reader, Rows, Scan, scan_decoded};
 use super::source::Source;
 use super::subset::{Keeps, Out, kept};
 use super::{Column, PartSize, Size, parquet_footer};
-use crate::error::decode;
+use crate::errors::{damaged, decode};
 use crate::nested::{any_leaf, leaves, map_leaf_types, map_leaves};
 use crate::output::Chunk;
-use crate::shared_file::SharedFile;
-use crate::{Error, Position, Result};
 
 const FORMAT: &str = "Parquet";
 
@@ -61,7 +65,7 @@ impl ParquetReader {
         let schema = footer.parquet_schema();
         let stored = schema.root_schema().get_fields();
         if stored.len() != footer.schema().fields().len() {
-            return Err(Error::damaged(FORMAT, "it has a group with no columns"));
+            return Err(damaged(FORMAT, "it has a group with no columns"));
         }
         let mut leaves = vec![0..0; stored.len()];
         for leaf in 0..schema.num_columns() {
@@ -281,14 +285,14 @@ fn read(
     rows: usize,
 ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
     let mut batches = decode(FORMAT, || {
-        ParquetRecordBatchReaderBuilder::new_with_metadata(file.clone(), footer.clone())
-            .with_projection(ProjectionMask::roots(
-                footer.parquet_schema(),
-                columns.iter().copied(),
-            ))
-            .with_row_groups(groups.collect())
-            .with_batch_size(rows)
-            .build()
+        ParquetRecordBatchReaderBuilder::new_with_metadata(
+            ParquetBytes(file.clone()),
+            footer.clone(),
+        )
+        .with_projection(ProjectionMask::roots(footer.parquet_schema(), columns.iter().copied()))
+        .with_row_groups(groups.collect())
+        .with_batch_size(rows)
+        .build()
     })?;
     Ok(std::iter::from_fn(move || decode(FORMAT, || batches.next().transpose()).transpose()))
 }
@@ -330,7 +334,8 @@ impl Reader for ParquetReader {
     fn copy(&self, keeps: Keeps<'_>, out: Out<'_>) -> Result<()> {
         let file = self.source.file()?;
         let footer = decode(FORMAT, || parquet_footer::load(&file))?;
-        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, footer);
+        let builder =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(ParquetBytes(file), footer);
         // Other programs keep their own types, and the name of an index, here.
         let notes = builder.metadata().file_metadata().key_value_metadata().cloned();
         let properties = WriterProperties::builder().set_key_value_metadata(notes).build();
@@ -407,7 +412,7 @@ impl Groups<'_> {
         mut batches: impl Iterator<Item = Result<RecordBatch>>,
     ) -> Result<Vec<ArrayRef>> {
         let batch = batches.next().transpose()?.filter(|batch| batch.num_rows() == self.cut.rows);
-        let short = || Error::damaged(FORMAT, "a column has fewer rows than the footer says");
+        let short = || damaged(FORMAT, "a column has fewer rows than the footer says");
         Ok(batch.ok_or_else(short)?.columns().to_vec())
     }
 }

@@ -4,19 +4,20 @@ use std::sync::Arc;
 
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::errors::{ParquetError, Result};
-use parquet::file::metadata::{ColumnChunkMetaData, FileMetaData};
-use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
-use parquet::file::reader::Length;
+use parquet::file::metadata::{
+    ColumnChunkMetaData, FileMetaData, ParquetMetaData, ParquetMetaDataReader,
+};
+use thence_storage::SharedFile;
 
+use super::parquet_bytes::ParquetBytes;
 use super::thrift;
-use crate::shared_file::SharedFile;
 
 /// The length of `PAR1`, with which a file begins.
 const MAGIC_BYTES: i64 = 4;
 
 pub(super) fn load(file: &SharedFile) -> Result<ArrowReaderMetadata> {
     let mut metadata = ParquetMetaDataReader::new()
-        .parse_and_finish(file)
+        .parse_and_finish(&ParquetBytes(file.clone()))
         .or_else(|error| without_private_fields(file).ok_or(error))?;
     if chunks(&metadata).any(has_false_dictionary) {
         metadata = map_chunks(metadata, |chunk| {
@@ -49,7 +50,7 @@ fn map_chunks(
 
 /// The footer's offset and its length.
 fn footer_range(file: &SharedFile) -> Option<(u64, usize)> {
-    let end = file.len().checked_sub(8)?;
+    let end = file.size().checked_sub(8)?;
     let tail = file.read_range(end, 8).ok()?;
     let length = u32::from_le_bytes(tail.strip_suffix(b"PAR1")?.try_into().ok()?);
     Some((end.checked_sub(length.into())?, length as usize))

@@ -4,13 +4,14 @@ use std::iter::repeat_n;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, StringArray, new_null_array};
+use thence_error::{Error, ErrorKind, Position, Result};
 
 use super::json_shape::Decoder;
 use super::reader::{Pending, Rows};
 use super::table::{Origin, TableFile};
 use super::{Format, Table, Tally, Unreadable, conform};
+use crate::Fault;
 use crate::output::{Chunk, Lines};
-use crate::{Error, ErrorKind, Fault, Position, Result};
 
 /// A part before the work of parsing it, which belongs on a worker.
 pub struct Slice<'a> {

@@ -4,13 +4,13 @@ use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
+use thence_error::{Error, Position, Result};
 
 use super::Column;
 use super::growing::Body;
 use super::parquet::ParquetReader;
 use super::subset::{Keeps, Out};
 use crate::output::{Chunk, Lines};
-use crate::{Error, Position, Result};
 
 /// How finely to cut a table. A part is no larger, unless one row is.
 #[derive(Clone, Copy, Debug)]
@@ -159,7 +159,7 @@ pub(super) trait Reader: Send + Sync {
     /// Parses a chunk of whole rows in this file's dialect. Only for a reader with a
     /// [`Self::body`].
     fn piece(&self, _: super::chunks::Chunk) -> Result<Box<dyn Rows + '_>> {
-        Err(Error::new(crate::ErrorKind::Internal, "the format has no pieces"))
+        Err(Error::new(thence_error::ErrorKind::Internal, "the format has no pieces"))
     }
 
     fn as_parquet(&self) -> Option<&ParquetReader> {

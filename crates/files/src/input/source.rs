@@ -1,19 +1,19 @@
 //! One file's bytes: decompressed, and readable again from the start even if they came by a pipe.
 
 use std::fs::File;
-use std::io::{self, BufReader, Read, Write};
+use std::io;
+use std::io::{BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use flate2::bufread::MultiGzDecoder;
-use parquet::file::reader::Length;
+use thence_error::{Error, ErrorCode, ErrorKind, Result};
+use thence_storage::object::{Object, Version, is_remote};
+use thence_storage::stamp::{Pinned, Stamp};
+use thence_storage::{ObjectFile, SharedFile, spill_error};
 
 use super::Format;
-use crate::object::{Object, Version, is_remote};
-use crate::object_file::ObjectFile;
-use crate::shared_file::{SharedFile, spill_error};
-use crate::stamp::{Pinned, Stamp};
-use crate::{Error, ErrorCode, ErrorKind, Result};
+use crate::errors::damaged;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Codec {
@@ -157,7 +157,7 @@ impl Source {
     /// The decompressed length, supposing that the whole compresses as its start does.
     pub fn estimated_length(&self) -> Result<u64> {
         let file = self.file()?;
-        let stored = file.len();
+        let stored = file.size();
         if self.codec == Codec::None {
             return Ok(stored);
         }
@@ -229,12 +229,7 @@ pub(super) fn empty_file() -> Error {
 pub(super) fn read_error(cause: io::Error) -> Error {
     match cause.raw_os_error() {
         Some(_) => Error::io("read the file", cause),
-        None if cause.get_ref().is_some_and(|error| {
-            error.is::<crate::object::Refusal>() || error.is::<crate::object::NoBucket>()
-        }) =>
-        {
-            Error::io("read the file", cause)
-        }
-        None => Error::damaged("compressed data", cause),
+        None if thence_storage::object::is_refusal(&cause) => Error::io("read the file", cause),
+        None => damaged("compressed data", cause),
     }
 }

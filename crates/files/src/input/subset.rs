@@ -2,13 +2,15 @@
 //!
 //! Text is copied line by line, so that its encoding, its title rows and its spellings stay.
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::fs::File;
+use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
 
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use flate2::write::GzEncoder;
+use thence_error::{Error, ErrorKind, Position, Result};
 
 use super::encoding::Text;
 use super::locate::root_of;
@@ -16,7 +18,6 @@ use super::reader::Reader;
 use super::source::read_error;
 use super::{Format, PartSize, Table};
 use crate::output::Compression;
-use crate::{Error, ErrorKind, Position, Result};
 
 /// Says of each row in turn whether to keep it.
 pub type Keeps<'k> = &'k mut dyn FnMut() -> Result<bool>;

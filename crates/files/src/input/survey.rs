@@ -1,16 +1,17 @@
 //! The types and spellings of a table's text columns.
 //!
 //! A job first surveys a sample and trusts it. Every conversion is strict, so a later cell that
-//! would have changed a guess is an [`crate::ErrorKind::Type`] error, upon which the job surveys
+//! would have changed a guess is an [`thence_error::ErrorKind::Type`] error, upon which the job surveys
 //! the whole table and starts again. The result is always that of the whole survey.
 
 use arrow::array::AsArray;
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
+use thence_error::Result;
+use thence_runtime::Pool;
 
 use super::{Format, PartSize, Slice, Table, Typing};
 use crate::text::{Decimal, Kind, Numbers, Profile, Spelling, quote};
-use crate::{Pool, Result};
 
 /// How much of a table a survey reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

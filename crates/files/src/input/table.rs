@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
+use thence_error::{Error, ErrorKind, Result};
+use thence_runtime::Pool;
+use thence_storage::stamp::{Pinned, Stamp, changed};
 
 use super::column::{make_distinct, pair_names};
 use super::csv::CsvReader;
@@ -14,14 +17,14 @@ use super::locate::{Located, label, locate};
 use super::parquet::ParquetReader;
 use super::reader::Reader;
 use super::source::Source;
-use super::{Column, Format, PartSize, ReadOptions, Share, Size, Slice, Typing};
-use super::{find_column, fold_name, plain_type, xlsx};
+use super::{
+    Column, Format, PartSize, ReadOptions, Share, Size, Slice, Typing, find_column, fold_name,
+    plain_type, xlsx,
+};
 use crate::limits::{check_columns, check_nesting};
 use crate::nested::depth;
 use crate::output::Compression;
-use crate::stamp::{Pinned, Stamp, changed};
 use crate::text::{Decimal, Spelling, quote};
-use crate::{Error, ErrorKind, Pool, Result};
 
 /// An opened input: its files, and their columns merged into one schema.
 pub struct Table {
@@ -76,7 +79,7 @@ impl Table {
                 file.path
                     .strip_prefix(&pool.resources.folder)
                     .ok()
-                    .filter(|_| is_relative && !crate::object::is_remote(path))
+                    .filter(|_| is_relative && !thence_storage::object::is_remote(path))
                     .unwrap_or(&file.path),
             );
             let mut notices = Vec::new();
@@ -293,7 +296,7 @@ impl Table {
     /// Whether `path` is one of the table's files.
     pub fn includes(&self, path: &Path) -> bool {
         let real = |path: &Path| {
-            if crate::object::is_remote(path) {
+            if thence_storage::object::is_remote(path) {
                 Some(path.to_owned())
             } else {
                 path.canonicalize()

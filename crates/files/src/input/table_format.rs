@@ -5,9 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use foldhash::HashSet;
-
-use crate::object::{Object, is_remote};
-use crate::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
+use thence_storage::object::{Object, is_remote};
 
 /// For each table format: the folder that marks its parent as a table, the ending of some file's
 /// name in that folder, and what to call the table.

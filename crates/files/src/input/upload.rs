@@ -3,10 +3,12 @@
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
+use thence_error::{Error, ErrorKind, Result};
+use thence_runtime::Pool;
+use thence_storage::{SharedFile, spill_error};
+
 use super::source::Source;
 use super::{Located, ReadOptions, Table};
-use crate::shared_file::{SharedFile, spill_error};
-use crate::{Error, ErrorKind, Pool, Result};
 
 /// Compressed text may unpack to this many times its limit.
 const EXPANSION: u64 = 16;
@@ -47,7 +49,7 @@ impl Upload {
             return Ok(self);
         }
         let file = Source::copy(source.stream()?.take(max_bytes + 1), &self.temp_dir)?.file()?;
-        if parquet::file::reader::Length::len(&file) > max_bytes {
+        if file.size() > max_bytes {
             return Err(Error::new(
                 ErrorKind::Limit,
                 format!("the body unpacks to more than {max_bytes} bytes"),

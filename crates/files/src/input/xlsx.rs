@@ -6,17 +6,17 @@ use std::path::Path;
 
 use calamine::{DataRef, Reader, SheetType, SheetVisible, Xlsx};
 use foldhash::HashSet;
+use thence_error::{Error, ErrorCode, ErrorKind, Result};
+use thence_storage::{SharedFile, spill_error};
 
 use super::csv::CsvReader;
 use super::source::Source;
 use super::xlsx_cells::{DateSystem, LastCells, Style};
 use super::{Column, Encoding, ReadOptions, find_column, fold_name};
-use crate::error::decode;
+use crate::errors::{damaged, decode};
 use crate::limits::check_columns;
 use crate::output::push_cell;
-use crate::shared_file::{SharedFile, spill_error};
 use crate::text::{Decimal, quote};
-use crate::{Error, ErrorCode, ErrorKind, Result};
 
 const FORMAT: &str = "an xlsx workbook";
 
@@ -84,7 +84,7 @@ pub(super) fn open(
             break;
         }
     }
-    let no_sheets = || Error::damaged(FORMAT, "it has no sheets");
+    let no_sheets = || damaged(FORMAT, "it has no sheets");
     let (_, reader, said) = best.ok_or_else(|| failure.unwrap_or_else(no_sheets))?;
     notices.extend(said);
     Ok(reader)
@@ -101,7 +101,7 @@ fn cells(
     while let Some(cell) = decode(FORMAT, || reader.next_cell())? {
         let (row, column) = cell.get_position();
         if last.replace((row, column)) >= Some((row, column)) || row >= MAX_ROWS {
-            return Err(Error::damaged(FORMAT, "its cells are out of order"));
+            return Err(damaged(FORMAT, "its cells are out of order"));
         }
         if *cell.get_value() != DataRef::Empty {
             each(row, column, cell.get_value())?;

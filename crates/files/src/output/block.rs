@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use arrow::array::{ArrayRef, UInt32Array};
 use arrow::compute::take;
+use thence_error::Result;
 
 use super::Chunk;
 use super::delimited::Rendered;
-use crate::Result;
 
 /// A run of rows, as groups of neighbouring columns.
 pub struct Block {

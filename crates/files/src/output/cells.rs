@@ -5,17 +5,19 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, AsArray, StringArray, StringBuilder};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::cast;
-use arrow::datatypes::{ArrowPrimitiveType, DataType, Date32Type};
-use arrow::datatypes::{Float32Type, Float64Type, Int32Type, Int64Type, UInt32Type};
-use arrow::datatypes::{IntervalMonthDayNanoType, IntervalUnit};
+use arrow::datatypes::{
+    ArrowPrimitiveType, DataType, Date32Type, Float32Type, Float64Type, Int32Type, Int64Type,
+    IntervalMonthDayNanoType, IntervalUnit, UInt32Type,
+};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
+use thence_error::{Error, ErrorKind, Result};
 use thence_kernels::calendar::{DAY, SECOND};
 use thence_kernels::{Unit, Zone};
 
 use super::digits::{push_clock, push_date, push_float, push_integer, push_padded};
-use super::json::{self, NonFinite};
+use super::json;
+use super::json::NonFinite;
 use crate::spans::push_span;
-use crate::{Error, ErrorKind, Result};
 
 /// Which characters a cell's text may hold, and so whether it may need quoting.
 #[derive(Clone, Copy, PartialEq, Eq)]

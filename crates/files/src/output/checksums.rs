@@ -5,8 +5,8 @@ use std::io;
 
 use bytes::Bytes;
 use parquet::file::metadata::ColumnChunkMetaData;
+use thence_error::Result;
 
-use crate::Result;
 use crate::input::thrift::{I32, filter_struct};
 
 /// Compresses `bytes` as one zstd frame, which ends in a checksum of its content.

@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::{Arc, PoisonError};
 
 use arrow::array::{Array, ArrayRef, UInt32Array};
+use thence_error::Result;
 
 use super::cells::{Cells, Shape};
 use super::{Block, Columns, Lines, MatchedRows};
-use crate::Result;
 use crate::spans::push_span;
 
 /// Appends one cell. Empty text is `""`, which tells it from a null.

@@ -5,19 +5,20 @@
 //! has succeeded, because a job may start again, and a reader cannot tell half a result from a
 //! whole.
 
-use std::fs::{self, File};
-use std::io::{self, Seek, Write};
+use std::fs::File;
+use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{fs, io};
 
 use tempfile::{Builder, SpooledTempFile, TempPath};
+use thence_error::{Error, Result};
+use thence_storage::object::{Object, ObjectWriter, is_remote};
+use thence_storage::{object, spill_error};
 
 use super::Target;
 use super::access::Access;
-use crate::object::{self, Object, ObjectWriter, is_remote};
-use crate::shared_file::spill_error;
-use crate::{Error, Result};
 
 /// The temporary files and folders that have a name. Holding the lock also keeps any of them from
 /// being renamed.

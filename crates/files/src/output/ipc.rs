@@ -11,11 +11,11 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use arrow::ipc::writer::{FileWriter, IpcWriteOptions};
 use arrow::ipc::{Block, Buffer, CompressionType, Message, root_as_footer, root_as_message};
+use thence_error::{Error, ErrorKind, Result};
 
 use super::checksums::zstd_frame;
 use super::destination::Destination;
 use super::sink::write_error;
-use crate::{Error, ErrorKind, Result};
 
 /// The library's frames are thrown away, so it should spend no time on them.
 const FASTEST_LEVEL: i32 = -999;

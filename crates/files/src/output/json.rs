@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use arrow::array::{Array, AsArray, OffsetSizeTrait};
 use arrow::datatypes::DataType;
+use thence_error::Result;
 
 use super::cells::{Cells, Other, Shape};
-use crate::Result;
 
 /// What to write for NaN and the infinities, which JSON lacks.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,9 +1,10 @@
 //! Writes JSON Lines. Every key is written on every line. JSON has no NaN or infinity, so they
 //! become null.
 
+use thence_error::Result;
+
 use super::json::{Json, NonFinite, push_string};
 use super::{Block, OutputColumn};
-use crate::Result;
 
 pub(super) fn encode(block: Block, columns: &[OutputColumn]) -> Result<Vec<u8>> {
     let rows = block.rows;

@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use thence_error::Result;
 
 use super::Receiver;
-use crate::Result;
 
 /// A [`Receiver`] that skips the rows it has already delivered. This relies on a retried job giving
 /// the same rows.

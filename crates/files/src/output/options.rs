@@ -7,9 +7,9 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
 use parquet::basic::Compression as Codec;
 use parquet::schema::types::TypePtr;
+use thence_error::{Error, ErrorKind, Result};
 
 use crate::input::{Format, Table};
-use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Target {

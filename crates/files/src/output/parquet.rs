@@ -17,17 +17,16 @@ use parquet::file::page_index::offset_index::OffsetIndexMetaData;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::{ColumnDescPtr, Type, TypePtr};
+use thence_error::{Error, ErrorKind, Result, catch_panic};
 
 use super::block::pick;
 use super::checksums::with_page_crcs;
 use super::destination::Destination;
-use super::parquet_numbers::{self, Rows, Runs};
+use super::parquet_numbers::{Rows, Runs};
 use super::sink::{file_field, write_error};
-use super::{Block, Columns, Compression, OutputColumn};
-use crate::error::catch_panic;
+use super::{Block, Columns, Compression, OutputColumn, parquet_numbers};
 use crate::input::conform;
 use crate::nested::{map_leaf_types, map_leaves};
-use crate::{Error, ErrorKind, Result};
 
 /// One leaf column of one row group.
 pub struct Chunk(Box<Stored>);

@@ -16,9 +16,9 @@ use parquet::file::metadata::{ColumnChunkMetaData, OffsetIndexBuilder};
 use parquet::file::statistics::{Statistics, ValueStatistics};
 use parquet::file::writer::{SerializedPageWriter, TrackedWrite};
 use parquet::schema::types::ColumnDescPtr;
+use thence_error::{Error, ErrorKind, Result};
 
 use super::{Chunk, Compression, hybrid};
-use crate::{Error, ErrorKind, Result};
 
 pub(super) const PAGE_ROWS: usize = 1 << 16;
 

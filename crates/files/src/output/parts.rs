@@ -4,17 +4,19 @@
 //! one step. S3 has no such step, so there `_SUCCESS` is removed, the parts are put in place, and
 //! `_SUCCESS` is written again.
 
-use std::fs::{self, File};
-use std::io;
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use thence_error::{Error, ErrorKind, Result};
+use thence_storage::object::{
+    MAX_COPY_BYTES, Object, ObjectWriter, is_remote, is_uncertain, uncertain,
+};
+use thence_storage::{ObjectFile, SharedFile};
 
 use super::access::{Access, open_to_owner};
 use super::destination::{Destination, Scratch, sync_rename};
 use super::{Compression, OutputFormat, Target, WriteOptions};
-use crate::object::{MAX_COPY_BYTES, Object, ObjectWriter, is_remote, is_uncertain, uncertain};
-use crate::object_file::ObjectFile;
-use crate::shared_file::SharedFile;
-use crate::{Error, ErrorKind, Result};
 
 const SUCCESS: &str = "_SUCCESS";
 
@@ -99,7 +101,7 @@ impl Parts {
                 .help("name a file inside it, or a new folder"));
         }
         let home = if is_remote(&path) { &path } else { path.parent().unwrap_or(&path) };
-        let staging = home.join(format!(".thence-{:016x}.partial", crate::unique()));
+        let staging = home.join(format!(".thence-{:016x}.partial", thence_storage::random_id()));
         let replaced = Access::of(&path).filter(|_| !is_remote(&path));
         let staging = Scratch::at(staging, replaced.is_some()).map_err(failed)?;
         if let Some(replaced) = replaced {

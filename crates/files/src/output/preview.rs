@@ -1,9 +1,9 @@
 //! The first rows of a result, for a terminal.
 
 use arrow::array::AsArray;
+use thence_error::Result;
 
 use super::{Block, OutputColumn, to_text};
-use crate::Result;
 
 const ROWS: usize = 1_000;
 

@@ -1,7 +1,8 @@
 //! The two halves of an output: the [`Encoder`] that workers share, and the [`Writer`] that keeps
 //! order.
 
-use std::io::{self, Write};
+use std::io;
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -9,16 +10,18 @@ use arrow::array::{RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use flate2::write::GzEncoder;
 use parquet::file::writer::SerializedFileWriter;
+use thence_error::{Error, Result};
 
 use super::checksums::zstd_frame;
 use super::destination::Destination;
 use super::ipc::IpcWriter;
 use super::parquet::{ParquetEncoder, write_row_group};
-use super::{Block, Chunk, Compression, OutputColumn, OutputFormat, Preview, WriteOptions};
-use super::{Parts, Receiver, Target, delimited, jsonl};
+use super::{
+    Block, Chunk, Compression, OutputColumn, OutputFormat, Parts, Preview, Receiver, Target,
+    WriteOptions, delimited, jsonl,
+};
 use crate::input::{conform, plain_type};
 use crate::uuid::{has_uuids, text_field};
-use crate::{Error, Result};
 
 pub struct Encoder(Encoding);
 

@@ -1,9 +1,10 @@
 //! Why a cell could not be read, and the error message for each reason.
 
-use crate::{Error, ErrorCode, ErrorKind, Fault};
+use thence_error::{Error, ErrorCode, ErrorKind};
 
 use super::spoiled::is_spoiled;
 use super::time::MONTH_NAMES;
+use crate::Fault;
 
 /// Why a cell did not parse. Cheap to make, because guessing a type tries many readings that fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use arrow::array::AsArray;
 use fastrand::Rng;
+use thence_error::{ErrorKind, Result, guard};
 use thence_files::input::{PartSize, ReadOptions, Table};
-use thence_files::{ErrorKind, Pool, Resources, Result, guard};
+use thence_runtime::{Pool, Resources};
 
 use crate::{damage, generators, pick};
 

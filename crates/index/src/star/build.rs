@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
-use thence_files::Result;
+use thence_error::Result;
 
 use super::{BLOCK_RECORDS, Node, Records, StarTree};
 use crate::wire::{damaged, put, put_signed, put_values};

@@ -22,7 +22,7 @@ mod build;
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use thence_files::Result;
+use thence_error::Result;
 
 use crate::wire::{Reader, damaged};
 use crate::{Body, Set, Value};

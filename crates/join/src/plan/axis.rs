@@ -1,9 +1,9 @@
 //! Choosing the axis for a join's times, from what its columns hold and its durations need.
 
 use arrow::datatypes::DataType;
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::Survey;
 use thence_files::text::{Form, Spelling, quote};
-use thence_files::{Error, ErrorKind, Result};
 use thence_kernels::{Axis, Direction, Disambiguation, Rule, Span, Step, Unit, Zone};
 
 use super::Roles;

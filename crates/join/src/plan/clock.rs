@@ -4,11 +4,13 @@ use arrow::array::{Array, ArrayRef, AsArray, NullBufferBuilder};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Float32Type, Float64Type};
+use thence_error::{Error, ErrorKind, Result};
+use thence_files::Fault;
 use thence_files::input::Part;
 use thence_files::output::to_text;
-use thence_files::text::{Form, Misread, Moment, Numeric, Spelling};
-use thence_files::text::{parse_number, parse_time, present, quote, trim};
-use thence_files::{Error, ErrorKind, Fault, Result};
+use thence_files::text::{
+    Form, Misread, Moment, Numeric, Spelling, parse_number, parse_time, present, quote, trim,
+};
 use thence_kernels::calendar::DAY;
 use thence_kernels::{Axis, Disambiguation, Number, Tick, Unit, Zone};
 

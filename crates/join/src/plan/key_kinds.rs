@@ -1,9 +1,9 @@
 //! Deciding how each pair of key columns is compared, or that it cannot be.
 
 use arrow::datatypes::DataType;
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{Survey, Typing};
 use thence_files::text::{Kind, quote};
-use thence_files::{Error, ErrorKind, Result};
 use thence_kernels::Zone;
 
 use super::clock::Forms;

@@ -7,11 +7,13 @@ use arrow::array::{
 };
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Date32Type, Int64Type, UInt32Type};
+use thence_error::{Error, Result};
 use thence_files::input::Part;
 use thence_files::output::to_text;
-use thence_files::text::{Form, Kind, Misread, Moment, Numeric, Spelling};
-use thence_files::text::{parse_bool, parse_integer, parse_number, parse_time, present, trim};
-use thence_files::{Error, Result};
+use thence_files::text::{
+    Form, Kind, Misread, Moment, Numeric, Spelling, parse_bool, parse_integer, parse_number,
+    parse_time, present, trim,
+};
 use thence_kernels::{Disambiguation, KeyBuilder, KeyPart, Keys, Number, Unit, Zone};
 use unicode_normalization::UnicodeNormalization;
 

@@ -3,7 +3,8 @@
 use arrow::array::ArrayRef;
 use arrow::buffer::ScalarBuffer;
 use arrow::datatypes::DataType;
-use thence_files::{Error, ErrorKind, Fault, Result};
+use thence_error::{Error, ErrorKind, Result};
+use thence_files::Fault;
 use thence_kernels::calendar::DAY;
 use thence_kernels::{Step, Tick, Zone};
 

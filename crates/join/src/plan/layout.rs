@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{Table, find_column, fold_name};
 use thence_files::text::quote;
-use thence_files::{Error, ErrorKind, Result};
 
 use crate::JoinOptions;
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use arrow::array::{Array, BooleanArray};
 use arrow::buffer::NullBuffer;
 use arrow::compute::filter;
-use thence_files::Result;
+use thence_error::Result;
 use thence_files::input::{Part, PartSize, Share, Size, Slice};
 use thence_files::output::{Block, Columns, Encoded, Encoder, OutputColumn, OutputFormat};
 use thence_kernels::{Keys, Tick};

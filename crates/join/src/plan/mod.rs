@@ -11,22 +11,24 @@ mod payload;
 mod right;
 mod wait;
 
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{Extent, Part, PartSize, Share, Size, Slice, Survey, Table};
 use thence_files::output::{OutputColumn, OutputFormat};
 use thence_files::text::quote;
-use thence_files::{Error, ErrorKind, Result, Tasks, Workers, ready, then};
 use thence_kernels::{Rule, Tick};
+use thence_runtime::{Tasks, Workers, ready, then};
+
+use self::layout::Layout;
+use self::left::Left;
+use self::payload::Payload;
+use self::right::Right;
+use crate::{JoinOptions, LeftRows, Midnights, RightPart, Sides};
 
 pub use self::axis::{Terms, Timing};
 pub use self::clock::TickReader;
 pub use self::lag::day_end;
-use self::layout::Layout;
 pub use self::layout::Side;
-use self::left::Left;
-use self::payload::Payload;
-use self::right::Right;
 pub use self::wait::{Precision, Wait};
-use crate::{JoinOptions, LeftRows, Midnights, RightPart, Sides};
 
 /// The indices of the columns that the options name, and the layout of the output.
 pub(crate) struct Roles {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field};
-use thence_files::Result;
+use thence_error::Result;
 use thence_files::input::{Part, Size, Survey, Table, Typing};
 use thence_files::output::OutputColumn;
 use thence_files::text::{Spelling, convert};

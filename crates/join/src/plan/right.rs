@@ -1,7 +1,7 @@
 //! The right side, read as batches of its output columns followed by its times as ticks.
 
 use arrow::buffer::NullBuffer;
-use thence_files::Result;
+use thence_error::Result;
 use thence_files::input::{Part, PartSize, Share, Size, Slice};
 use thence_kernels::Tick;
 

@@ -5,9 +5,10 @@
 
 use std::sync::Arc;
 
+use thence_error::Result;
 use thence_files::input::Size;
-use thence_files::{Result, Workers, batch_bytes, then};
 use thence_kernels::{At, Tick};
+use thence_runtime::{Workers, batch_bytes, then};
 
 use super::{Matched, Matcher, Matches, Sides};
 use crate::Counts;

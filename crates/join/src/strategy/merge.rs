@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat, interleave, interleave_record_batch};
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::output::MatchedRows;
-use thence_files::{Error, ErrorKind, Result, Workers, batch_bytes, ready, then};
 use thence_kernels::{At, Held, Incoming, KeyTable, NO_KEY, Sweep, Tick};
+use thence_runtime::{Workers, batch_bytes, ready, then};
 
 use super::{LeftRows, Matched, Matcher, Matches, Sides};
 use crate::indexed::{UNMATCHED, forget_invalid, is_valid, picks};

@@ -9,12 +9,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use arrow::array::UInt32Array;
 use arrow::buffer::{NullBuffer, ScalarBuffer};
+use thence_error::Result;
 use thence_files::input::Size;
 use thence_files::output::MatchedRows;
-use thence_files::{Pool, Resources, Result, SpillBudget, Tasks, Workers};
 use thence_kernels::{Direction, Keys, Rule, Tick};
+use thence_runtime::{Pool, Progress, Resources, SpillBudget, Tasks, Workers};
 
-use crate::{Counts, Progress, RightPart, RightSchema, SideCounts};
+use crate::{Counts, RightPart, RightSchema, SideCounts};
 
 /// The join strategies, in the order in which each falls back to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,7 +107,7 @@ impl<'a, S: Sides<'a>> Matcher<'a, S> {
     /// Each left part's matches, by the first strategy from `first` on that suits the input.
     ///
     /// A merge's matches hold only once they have all been taken. If they end in a
-    /// [`thence_files::ErrorKind::Restart`], start again with [`Strategy::Partition`].
+    /// [`thence_error::ErrorKind::Restart`], start again with [`Strategy::Partition`].
     pub fn matches<'s, T: Tick>(
         self: &Arc<Self>,
         (first, may_merge): (Option<Strategy>, bool),

@@ -20,14 +20,17 @@ use arrow::array::{AsArray, BooleanArray, RecordBatch, UInt32Array, UInt64Array}
 use arrow::buffer::ScalarBuffer;
 use arrow::compute::{filter_record_batch, take};
 use arrow::datatypes::{UInt32Type, UInt64Type};
-use thence_files::{Buckets, Pool, Result, Scattered, SpillBudget, Task, Workers};
-use thence_files::{batch_bytes, batch_of, ready, then};
+use thence_error::Result;
 use thence_kernels::{At, Keys, Rule, Tick};
+use thence_runtime::{
+    Buckets, Pool, Progress, Scattered, SpillBudget, Task, Workers, batch_bytes, batch_of, ready,
+    then,
+};
 
 use super::{LeftRows, Matched, Matcher, Matches, Sides, split};
 use crate::indexed::{Indexed, UNMATCHED, picks};
 use crate::right_rows::{ticks, ticks_array};
-use crate::{Counts, Progress, RightSchema};
+use crate::{Counts, RightSchema};
 
 /// A bucket of this size is indexed and searched mostly within the cache.
 const BUCKET_BYTES: usize = 3 << 19;

@@ -14,12 +14,12 @@
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
-use thence_files::{Buckets, Result};
+use thence_error::Result;
 use thence_kernels::{KeyTable, Keys, NO_KEY, Tick, edges};
+use thence_runtime::Buckets;
 
 use super::partition::{Joiner, PartitionedSides, Probes};
-use crate::Counts;
-use crate::RightSchema;
+use crate::{Counts, RightSchema};
 
 /// Enough samples that a range is rarely twice its intended size.
 const SAMPLES_PER_RANGE: usize = 64;

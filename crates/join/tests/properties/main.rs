@@ -4,16 +4,17 @@ mod case;
 mod model;
 
 use std::collections::HashSet;
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::path::Path;
 
 use arrow::util::display::array_value_to_string;
 use fastrand::Rng;
 use parquet::arrow::arrow_reader::ParquetRecordBatchReader;
-use thence_files::Resources;
 use thence_files::output::{Target, WriteOptions};
-use thence_join::{Input, JoinOptions, KeyPair, Progress, Report, Strategy, join};
+use thence_join::{Input, JoinOptions, KeyPair, Report, Strategy, join};
 use thence_kernels::Direction;
+use thence_runtime::{Progress, Resources};
 
 use crate::case::{Case, KeyShape, note, pick};
 use crate::model::Row;

@@ -5,14 +5,16 @@ use std::path::Path;
 use datafusion_common::tree_node::TreeNodeRecursion;
 use datafusion_expr::LogicalPlan;
 use serde::{Deserialize, Serialize};
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{fold_name, listed};
-use thence_files::{Error, ErrorKind, Resources, Result};
-use thence_sql::tables::Snapshot;
-use thence_sql::{FileTable, Flow, MapDataFusionError};
+use thence_functions::MapDataFusionError;
+use thence_plan::file_table::{FileTable, Flow};
+use thence_plan::snapshot::Snapshot;
+use thence_runtime::Resources;
 
 use super::{START_AGAIN, is_pattern, resolved};
-use crate::kafka::Address;
 use crate::sources::sight;
+use crate::topic_address::Address;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum InputKind {

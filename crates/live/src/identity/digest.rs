@@ -7,7 +7,7 @@
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::{filter, is_not_null};
 use crc32fast::Hasher;
-use thence_files::Result;
+use thence_error::Result;
 use thence_files::output::to_text;
 
 use crate::state::{Restoring, Saving, checkpoint_mismatch};

@@ -1,15 +1,15 @@
 //! A source file as it appears in a listing ([`Sighting`]), and as it is held open ([`Handle`]).
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io;
+use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::Instant;
+use std::{fs, io};
 
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{Content, Growing, Located};
-use thence_files::object::{Object, Version, is_remote};
-use thence_files::{Error, ErrorKind, Result};
+use thence_storage::object::{Object, Version, is_remote};
 
 use super::{FileId, Fingerprint, HEAD_BYTES, Record, Stamp};
 

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use thence_files::Result;
+use thence_error::Result;
 
 use super::stamp::Node;
 use super::{Fingerprint, Root, Stamp, Taken, now, resolved};

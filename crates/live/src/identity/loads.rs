@@ -6,7 +6,7 @@
 
 use std::io;
 
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 use thence_store::Table;
 
 use super::START_AGAIN;

@@ -8,8 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use foldhash::{HashMap, HashSet};
+use thence_error::{ErrorKind, Result};
 use thence_files::input::Located;
-use thence_files::{ErrorKind, Resources, Result};
+use thence_runtime::Resources;
 
 use super::search::{Naming, files_near, generations};
 use super::stamp::Node;

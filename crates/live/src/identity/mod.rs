@@ -28,7 +28,7 @@ mod search;
 mod stamp;
 pub mod succession;
 
-use thence_files::{Error, ErrorKind};
+use thence_error::{Error, ErrorKind};
 
 pub use self::description::{Description, Input, InputKind, Lookup};
 pub use self::digest::{RowDigest, Taken};

@@ -5,7 +5,7 @@ use std::os::unix::fs::DirEntryExt;
 use std::path::{Path, PathBuf};
 
 use foldhash::{HashMap, HashSet};
-use thence_files::object::is_remote;
+use thence_storage::object::is_remote;
 
 use super::Stamp;
 use super::stamp::Node;

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
-use thence_files::object::Version;
+use thence_storage::object::Version;
 
 const SECOND: i64 = 1_000_000_000;
 /// The clock of a file system that keeps fractions of a second ticks at least this often.

@@ -9,9 +9,9 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 
 use foldhash::HashSet;
+use thence_engine::Planner;
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::covers;
-use thence_files::{Error, ErrorKind, Result};
-use thence_sql::Planner;
 use thence_store::Table;
 
 use super::search::{is_pattern, relocated};

@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::take;
-use thence_files::Result;
+use thence_error::Result;
+use thence_exec::{Batch, Group, Groups, Piecewise, first_appearances, record};
 use thence_kernels::NO_WATERMARK;
-use thence_sql::run::{Batch, Group, Groups, Piecewise, first_appearances, record};
 
 use super::gather::by_time;
 use super::{Lane, Operator, Pulled, StreamContext};
@@ -50,7 +50,7 @@ pub fn group_of(plan: &Piecewise) -> &Group {
     plan.root.operator().expect("the plan is one GROUP BY")
 }
 
-fn too_many(cx: &StreamContext) -> thence_files::Error {
+fn too_many(cx: &StreamContext) -> thence_error::Error {
     cx.too_much("the open groups", "group by a shorter window")
 }
 

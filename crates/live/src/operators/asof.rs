@@ -5,10 +5,11 @@
 
 use arrow::array::{Array, BooleanArray, RecordBatch};
 use arrow::datatypes::DataType;
-use thence_files::{Fault, Result};
+use thence_error::Result;
+use thence_exec::{Batch, Piecewise, Times, from_ticks, with_types};
+use thence_files::Fault;
 use thence_join::{TickReader, Timing};
 use thence_kernels::{NO_WATERMARK, Step, Tick};
-use thence_sql::run::{Batch, Piecewise, Times, from_ticks, with_types};
 
 use super::{Lane, Operator, Pulled, StreamContext};
 use crate::chunk::{Chunk, split, turns};

@@ -5,9 +5,10 @@ use std::collections::VecDeque;
 use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::{filter_record_batch, interleave};
-use thence_files::{Result, batch_bytes};
+use thence_error::Result;
+use thence_exec::{AsOf, Batch, Column, Piecewise, Times, record};
 use thence_kernels::{At, Event, Held, Incoming, KeyTable, Known, NO_KEY, Sweep, Tick, Usable};
-use thence_sql::run::{AsOf, Batch, Column, Piecewise, Times, record};
+use thence_runtime::batch_bytes;
 
 use super::asof::{Terms, Versions};
 use crate::chunk::{joined, sorted_by, split};

@@ -9,15 +9,15 @@ use std::collections::BTreeMap;
 use arrow::array::{Array, BooleanArray};
 use datafusion_common::ScalarValue;
 use foldhash::{HashMap, HashSet};
-use thence_files::Result;
+use thence_error::Result;
+use thence_exec::{Group, Piecewise};
+use thence_functions::order::{has_sort_form, normal};
+use thence_functions::{MapDataFusionError, exactly, fit_results};
 use thence_kernels::NO_WATERMARK;
-use thence_sql::MapDataFusionError;
-use thence_sql::order::{has_sort_form, normal};
-use thence_sql::run::{Group, Piecewise, exactly, fitted};
 
 use super::aggregate::{Closing, group_of};
-use super::resumable::{self, Boxed};
-use super::{Lane, Operator, Pulled, StreamContext};
+use super::resumable::Boxed;
+use super::{Lane, Operator, Pulled, StreamContext, resumable};
 use crate::chunk::Chunk;
 use crate::state::{Restoring, Saving, row, table};
 
@@ -173,7 +173,9 @@ impl Counting {
         let batch = table(&rows)?;
         let typed = batch.columns().iter().zip(self.plan.root.types()).enumerate().map(
             |(index, (array, to))| match index.checked_sub(group.keys.len()) {
-                Some(aggregate_index) => fitted(array, to, &group.aggregates[aggregate_index].text),
+                Some(aggregate_index) => {
+                    fit_results(array, to, &group.aggregates[aggregate_index].text)
+                }
                 None => exactly(array, to),
             },
         );

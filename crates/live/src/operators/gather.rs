@@ -1,8 +1,10 @@
 //! Any operator of a batch query, run on rows that are known to be complete.
 
 use arrow::array::RecordBatch;
-use thence_files::{Result, batch_bytes};
-use thence_sql::run::{Piecewise, ticks};
+use thence_error::Result;
+use thence_exec::Piecewise;
+use thence_functions::ticks;
+use thence_runtime::batch_bytes;
 
 use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, joined, sorted_by};

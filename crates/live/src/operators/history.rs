@@ -4,11 +4,13 @@
 
 use arrow::array::RecordBatch;
 use arrow::compute::{filter_record_batch, interleave_record_batch};
-use thence_files::{Result, batch_bytes};
+use thence_error::Result;
+use thence_exec::{Batch, Join, Piecewise, Times};
 use thence_kernels::{KeyTable, NO_KEY};
-use thence_sql::run::{Batch, Join, Piecewise, Times};
+use thence_runtime::batch_bytes;
 
-use super::asof::{self, Terms};
+use super::asof;
+use super::asof::Terms;
 use crate::chunk::joined;
 
 /// When there are more batches than this, they are concatenated.

@@ -7,12 +7,14 @@
 
 use arrow::array::{Array, AsArray, UInt32Array};
 use arrow::datatypes::DataType;
+use thence_error::{Error, ErrorKind, Result};
+use thence_exec::{Places, from_ticks};
+use thence_files::Fault;
 use thence_files::output::to_text;
-use thence_files::{Error, ErrorKind, Fault, Result};
+use thence_functions::ticks;
+use thence_functions::types::{is_calendar, tick};
 use thence_kernels::Pace;
 use thence_kernels::calendar::SECOND;
-use thence_sql::run::{Places, from_ticks, ticks};
-use thence_sql::types::{is_calendar, tick};
 
 use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, Marks};

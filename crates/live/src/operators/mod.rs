@@ -17,8 +17,8 @@ pub mod watermark;
 use std::time::Instant;
 
 use arrow::array::RecordBatch;
-use thence_files::{Error, ErrorCode, ErrorKind, Result};
-use thence_sql::run::Rejected;
+use thence_error::{Error, ErrorCode, ErrorKind, Result};
+use thence_exec::Rejected;
 
 use self::watermark::Idleness;
 use crate::chunk::Chunk;

@@ -3,9 +3,9 @@
 use datafusion_common::ScalarValue;
 use datafusion_expr::Accumulator;
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
-use thence_files::Result;
-use thence_sql::MapDataFusionError;
-use thence_sql::run::{accumulator, current_state};
+use thence_error::Result;
+use thence_exec::{accumulator, current_state};
+use thence_functions::MapDataFusionError;
 
 pub type Boxed = Box<dyn Accumulator>;
 

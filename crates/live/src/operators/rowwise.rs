@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use arrow::array::Int64Array;
 use arrow::datatypes::DataType;
-use thence_files::Result;
-use thence_sql::run::{Piecewise, exactly, ticks};
+use thence_error::Result;
+use thence_exec::Piecewise;
+use thence_functions::{exactly, ticks};
 
 use super::{Lane, Operator, Pulled, StreamContext, chunk};
 use crate::chunk::{Chunk, Marks};

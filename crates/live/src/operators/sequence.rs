@@ -3,8 +3,9 @@
 //! It pulls only from the lane that is furthest behind, and from any of which it holds nothing.
 
 use arrow::array::RecordBatch;
-use thence_files::{Result, batch_bytes};
+use thence_error::Result;
 use thence_kernels::NO_WATERMARK;
+use thence_runtime::batch_bytes;
 
 use super::{Lane, Operator, Pulled, StreamContext};
 use crate::chunk::{Chunk, joined, sorted_by, split, turns};

@@ -8,14 +8,15 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat, take, take_record_batch};
 use arrow::datatypes::Int64Type;
-use thence_files::{Result, batch_bytes};
-use thence_sql::order::comparable;
-use thence_sql::run::{
-    Batch, Carry, Group, Groups, Piecewise, Sorted, Window, WindowCall, as_expected, exactly, ticks,
+use thence_error::Result;
+use thence_exec::{
+    Batch, Carry, Group, Groups, Piecewise, Sorted, Window, WindowCall, as_expected,
 };
+use thence_functions::order::comparable;
+use thence_functions::{exactly, ticks};
+use thence_runtime::batch_bytes;
 
-use super::resumable;
-use super::{Lane, Operator, Pulled, StreamContext, chunk};
+use super::{Lane, Operator, Pulled, StreamContext, chunk, resumable};
 use crate::chunk::{Chunk, joined};
 use crate::state::{Restoring, Saving, checkpoint_mismatch};
 
@@ -68,7 +69,7 @@ impl Tail {
         let count = rows.num_rows();
         let values = call.evaluate(&sorted, &mut self.carry)?;
         let candidates = || {
-            Ok::<_, thence_files::Error>(
+            Ok::<_, thence_error::Error>(
                 call.candidates(&sorted)?.unwrap_or_else(|| (0..count).collect()),
             )
         };

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::datatypes::DataType;
-use thence_files::Result;
+use thence_error::Result;
+use thence_exec::{from_ticks, watermarks};
+use thence_functions::ticks;
+use thence_functions::types::{is_calendar, tick};
 use thence_kernels::{NO_WATERMARK, Watermark};
-use thence_sql::run::{from_ticks, ticks, watermarks};
-use thence_sql::types::{is_calendar, tick};
 
 use super::late::spelled;
 use super::{Lane, Operator, Pulled, StreamContext};

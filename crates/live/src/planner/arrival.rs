@@ -7,10 +7,12 @@ use std::sync::Arc;
 
 use datafusion_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion_functions_window::row_number::row_number;
-use thence_files::Result;
+use thence_error::Result;
+use thence_functions::MapDataFusionError;
 use thence_kernels::Pace;
-use thence_sql::plan::{self, AsOf, Watermarked, carrying, named};
-use thence_sql::{Flow, MapDataFusionError};
+use thence_plan::file_table::Flow;
+use thence_plan::logical;
+use thence_plan::logical::{AsOf, Watermarked, carrying, named};
 
 use super::{file_of, has};
 
@@ -31,7 +33,7 @@ fn sorts(plan: &LogicalPlan) -> usize {
     let leftmost = std::iter::successors(Some(plan), |node| node.inputs().first().copied());
     leftmost
         .filter(|node| {
-            matches!(node, LogicalPlan::Window(_)) || plan::extension::<AsOf>(node).is_some()
+            matches!(node, LogicalPlan::Window(_)) || logical::extension::<AsOf>(node).is_some()
         })
         .count()
 }
@@ -47,7 +49,7 @@ pub fn numbered(aggregate: &Aggregate) -> Result<Option<LogicalPlan>> {
             || file_of(plan).is_some_and(|file| file.flow == Flow::Topic)
     };
     let add = |plan: &LogicalPlan| {
-        let is_disordered = plan::extension::<Watermarked>(plan)
+        let is_disordered = logical::extension::<Watermarked>(plan)
             .is_some_and(|watermarked| watermarked.pace != Pace::Lag(0));
         let number = || {
             LogicalPlanBuilder::from(plan.clone()).window([row_number().alias(ARRIVAL)])?.build()

@@ -10,9 +10,9 @@ use datafusion_expr::{
     Expr, GroupingSet, LogicalPlan, Sort, Window, WindowFrameBound, WindowFrameUnits,
     WindowFunctionDefinition,
 };
-use thence_files::Result;
-use thence_sql::MapDataFusionError;
-use thence_sql::plan::Triggers;
+use thence_error::Result;
+use thence_functions::MapDataFusionError;
+use thence_plan::logical::Triggers;
 
 use super::stream::{Stream, refusal};
 use super::times::{Timed, window_time};

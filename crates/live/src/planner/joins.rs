@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering;
 
 use arrow::datatypes::DataType;
 use datafusion_expr::{Expr, ExprSchemable, Join, JoinType, LogicalPlan, Projection};
-use thence_files::Result;
+use thence_error::Result;
+use thence_functions::MapDataFusionError;
 use thence_join::Terms;
 use thence_kernels::Direction;
-use thence_sql::MapDataFusionError;
-use thence_sql::plan::AsOf;
+use thence_plan::logical::AsOf;
 
 use super::stream::Stream;
 use super::{Planner, file_of, has, is_live, is_marked, stepped};

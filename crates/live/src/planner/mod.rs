@@ -17,26 +17,29 @@ use std::sync::atomic::Ordering;
 use arrow::datatypes::Field;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{Expr, FetchType, LogicalPlan, SkipType, TableScan, Union};
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, lock};
+use thence_functions::MapDataFusionError;
 use thence_kernels::Watermark;
-use thence_sql::plan::{self, Triggered, Watermarked};
-use thence_sql::run::lock;
-use thence_sql::{FileTable, Flow, MapDataFusionError};
+use thence_plan::file_table::{FileTable, Flow};
+use thence_plan::logical;
+use thence_plan::logical::{Triggered, Watermarked};
 
 use self::stream::{Stream, refusal};
 use self::times::Timed;
-pub use self::times::{Base, Floor};
 use crate::identity::{Input, InputKind, Lookup};
 use crate::operators::Lane;
 use crate::operators::gather::Gather;
 use crate::operators::rowwise::{Limit, Map};
 use crate::operators::watermark::{Marker, Partition};
 use crate::shard::Shard;
-use crate::sources::{self, Decoder, Heads, Waker};
+use crate::sources;
+use crate::sources::{Decoder, Heads, Waker};
+
+pub use self::times::{Base, Floor};
 
 /// Builds the stream operators for one logical plan.
 pub struct Planner<'p> {
-    pub sql: &'p thence_sql::Planner,
+    pub sql: &'p thence_engine::Planner,
     pub heads: &'p Arc<Heads>,
     pub waker: &'p Waker,
     /// Whether late rows are kept with all their columns, and whether rejected rows are kept.
@@ -81,10 +84,10 @@ fn is_live(plan: &LogicalPlan) -> bool {
 }
 
 fn is_marked(plan: &LogicalPlan) -> bool {
-    has(plan, |node| plan::extension::<Watermarked>(node).is_some())
+    has(plan, |node| logical::extension::<Watermarked>(node).is_some())
 }
 
-fn stepped(stream: Stream, plan: thence_sql::run::Piecewise) -> Stream {
+fn stepped(stream: Stream, plan: thence_exec::Piecewise) -> Stream {
     let plan = Arc::new(plan);
     stream.map(|lane| Map::steps(lane, plan.clone()))
 }
@@ -193,14 +196,14 @@ impl Planner<'_> {
             LogicalPlan::Sort(sort) => self.sort(plan, sort),
             LogicalPlan::Join(join) => self.join(plan, join),
             _ => {
-                if let Some(watermarked) = plan::extension::<Watermarked>(plan) {
+                if let Some(watermarked) = logical::extension::<Watermarked>(plan) {
                     self.watermark(watermarked)
-                } else if let Some(triggered) = plan::extension::<Triggered>(plan) {
+                } else if let Some(triggered) = logical::extension::<Triggered>(plan) {
                     Ok(Stream {
                         triggers: Some(triggered.triggers),
                         ..self.stream(&triggered.input)?
                     })
-                } else if let Some(join) = plan::extension::<plan::AsOf>(plan) {
+                } else if let Some(join) = logical::extension::<logical::AsOf>(plan) {
                     self.asof(plan, join)
                 } else {
                     self.at_the_end(
@@ -406,7 +409,7 @@ impl Planner<'_> {
     fn is_plain(&self, plan: &LogicalPlan) -> bool {
         let holds = |node: &LogicalPlan| {
             matches!(node, LogicalPlan::Aggregate(_) | LogicalPlan::Window(_))
-                || plan::extension::<plan::AsOf>(node).is_some()
+                || logical::extension::<logical::AsOf>(node).is_some()
         };
         !is_live(plan) && !plan.inputs().into_iter().any(|input| has(input, holds)) && !self.keeps.1
     }
@@ -497,6 +500,6 @@ impl Planner<'_> {
 
 fn shows_watermark(plan: &LogicalPlan) -> bool {
     has(plan, |node| {
-        plan::extension::<Watermarked>(node).is_some_and(|watermarked| watermarked.shows)
+        logical::extension::<Watermarked>(node).is_some_and(|watermarked| watermarked.shows)
     })
 }

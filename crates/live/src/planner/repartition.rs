@@ -17,7 +17,7 @@ use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 
 use datafusion_expr::LogicalPlan;
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 
 use super::{Found, Planner};
 use crate::identity::START_AGAIN;
@@ -134,7 +134,7 @@ impl Operator for Repartition {
     }
 }
 
-fn as_operator<T: Operator>(lane: &mut Lane) -> Option<&mut T> {
+fn as_operator<T: Any>(lane: &mut Lane) -> Option<&mut T> {
     (lane.as_mut() as &mut dyn Any).downcast_mut()
 }
 

@@ -3,8 +3,8 @@
 use arrow::datatypes::DataType;
 use datafusion_common::DFSchema;
 use datafusion_expr::Expr;
-use thence_files::{Error, ErrorKind, Result};
-use thence_sql::plan::Triggers;
+use thence_error::{Error, ErrorKind, Result};
+use thence_plan::logical::Triggers;
 
 use super::times::{Base, Timed};
 use crate::operators::Lane;
@@ -53,7 +53,7 @@ impl Stream {
 
     /// Returns the error for a `time` that has no watermark, although `operator` needs one.
     pub fn untimed(&self, operator: &str, time: &Expr) -> Error {
-        let time = thence_sql::tidy(&time.schema_name().to_string());
+        let time = thence_functions::tidy(&time.schema_name().to_string());
         let bare = time.rsplit('.').next().unwrap_or_default();
         let name = if bare.chars().all(|c| c.is_alphanumeric() || c == '_')
             && !bare.starts_with("window_")

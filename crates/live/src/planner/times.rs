@@ -12,12 +12,14 @@ use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::expr::ScalarFunction;
 use datafusion_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, col, lit};
-use thence_files::Result;
+use thence_error::Result;
+use thence_exec::{Batch, Expression};
+use thence_functions::types::{is_calendar, is_time, zone_of};
+use thence_functions::{
+    EARLIER, IDENTITY, LATER, MapDataFusionError, WINDOW_END, WINDOW_START, ticks,
+};
 use thence_kernels::calendar::SECOND;
 use thence_kernels::{NO_WATERMARK, Pace};
-use thence_sql::run::{Batch, Expression, ticks};
-use thence_sql::types::{is_calendar, is_time, zone_of};
-use thence_sql::{EARLIER, IDENTITY, LATER, MapDataFusionError, WINDOW_END, WINDOW_START};
 
 const BASE: &str = "base";
 

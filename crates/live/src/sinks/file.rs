@@ -11,15 +11,17 @@ use std::path::{Path, PathBuf};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use thence_error::{Error, Result};
+use thence_files::output;
 use thence_files::output::{
-    self, Block, Columns, Encoder, OutputColumn, OutputFormat, Target, WriteOptions, Writer,
+    Block, Columns, Encoder, OutputColumn, OutputFormat, Target, WriteOptions, Writer,
 };
-use thence_files::{Error, Result, batch_bytes};
+use thence_runtime::batch_bytes;
+use thence_store::envelope::{decode, encode};
 
 use super::Sink;
 use super::log::{Committed, Log, Purpose, Written};
 use crate::chunk::joined;
-use thence_store::envelope::{decode, encode};
 
 /// The approximate size of a row group.
 const GROUP_BYTES: usize = 8 << 20;
@@ -47,7 +49,7 @@ pub fn open(
     let is_text =
         matches!(options.format, OutputFormat::Csv | OutputFormat::Tsv | OutputFormat::Jsonl);
     let can_append = options.folder().is_none()
-        && !matches!(&options.target, Target::File(path) if thence_files::object::is_remote(path));
+        && !matches!(&options.target, Target::File(path) if thence_storage::object::is_remote(path));
     match (&options.target, context.checkpoint) {
         (target, checkpoint) if is_text && can_append => {
             let (header, encoder) = output::text(options, &columns)?;

@@ -1,12 +1,13 @@
 //! An append-only output file, which its job recognizes by its length and checksum.
 
-use std::fs::{self, File};
-use std::io::{self, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 
 use crate::checkpoint::{ENVELOPE, sync_folder};
 use crate::identity::{Fingerprint, START_AGAIN, Stamp};

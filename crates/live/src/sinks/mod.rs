@@ -4,20 +4,22 @@
 mod file;
 mod log;
 mod table;
+#[cfg_attr(not(feature = "kafka"), path = "no_topic.rs")]
 mod topic;
 
 use std::fs::File;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::SchemaRef;
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::output::{OutputFormat, WriteOptions};
-use thence_files::{Error, ErrorKind, Result};
+
+use crate::topic_address::Address;
 
 pub use self::file::{SinkContext, open};
 pub use self::log::{Committed, Written};
 pub use self::table::TableSink;
 pub use self::topic::TopicSink;
-use crate::kafka::Address;
 
 /// Where a job writes its results.
 #[derive(Clone)]
@@ -56,5 +58,5 @@ pub trait Sink {
 
 /// Builds a batch from `columns`, with the names and the exact types of `schema`.
 pub fn named(columns: &[ArrayRef], schema: &SchemaRef) -> Result<RecordBatch> {
-    thence_sql::run::as_expected(columns, columns[0].len(), schema)
+    thence_exec::as_expected(columns, columns[0].len(), schema)
 }

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
-use thence_files::{Result, batch_bytes};
+use thence_engine::tables::{Loader, Receipt};
+use thence_error::Result;
 use thence_index::Bounds;
-use thence_sql::tables::{Loader, Receipt};
+use thence_runtime::batch_bytes;
 use thence_store::{Mark, Table};
 
 use super::Sink;

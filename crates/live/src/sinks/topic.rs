@@ -15,16 +15,18 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::producer::{BaseRecord, DeliveryResult, Producer, ProducerContext, ThreadedProducer};
 use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
+use thence_error::{Error, ErrorKind, Result, lock};
 use thence_files::input::find_column;
-use thence_files::output::{self, Encoder, OutputFormat, Target, WriteOptions, to_text};
-use thence_files::{Error, ErrorKind, Result};
-use thence_sql::run::lock;
+use thence_files::output;
+use thence_files::output::{Encoder, OutputFormat, Target, WriteOptions, to_text};
+use thence_runtime::cancellation::cancelled;
 
 use super::Sink;
 use super::file::{block, columns_of};
 use crate::identity::START_AGAIN;
-use crate::kafka::{ATTEMPT, Address, FIRST_WAIT, READS, Reporter, describe};
-use crate::sources::{Heads, cancelled};
+use crate::kafka::{ATTEMPT, FIRST_WAIT, READS, Reporter, describe};
+use crate::sources::Heads;
+use crate::topic_address::Address;
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("queue.buffering.max.kbytes", "16384"),

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use arrow::array::{ArrayRef, new_null_array};
 use arrow::datatypes::DataType;
+use thence_error::{Error, ErrorKind, Position, Result, lock};
+use thence_exec::{Rejected, read_part};
 use thence_files::input::{Part, PartSize, ReadOptions, Table, conform};
-use thence_files::{Error, ErrorKind, Position, Result};
-use thence_sql::FileTable;
-use thence_sql::run::{Rejected, exactly, lock, read_part};
+use thence_functions::exactly;
+use thence_plan::file_table::FileTable;
 
 use super::origin::{Origin, Trace};
 use crate::chunk::Chunk;

@@ -6,8 +6,9 @@
 
 use std::time::Duration;
 
+use thence_error::Result;
 use thence_files::input::{Growing, Member, Slice};
-use thence_files::{Pool, Result};
+use thence_runtime::Pool;
 
 use super::decoder::{Decoded, Decoder};
 use super::heads::{SAMPLE_BYTES, complete};

@@ -12,15 +12,16 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
+use thence_error::{Error, ErrorKind, Result, lock};
 use thence_files::input::{Located, Member, listed};
-use thence_files::{Error, ErrorKind, Pool, Resources, Result, lock};
-use thence_sql::{FileTable, Flow};
+use thence_plan::file_table::{FileTable, Flow};
+use thence_runtime::cancellation::cancelled;
+use thence_runtime::{Pool, Resources};
 
 use super::decoder::Decoder;
 use super::file::{FileReader, KEPT_HEAD_BYTES, Progress, SETTLED, Terms};
 use super::heads::Heads;
-use super::inlet;
-use super::{Waker, cancelled};
+use super::{Waker, inlet};
 use crate::identity::matching::{Matched, NewFile, reconcile};
 use crate::identity::{
     FileId, Handle, Handles, Ledger, Record, Root, START_AGAIN, Sighting, Whereabouts, now,

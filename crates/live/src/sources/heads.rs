@@ -3,21 +3,23 @@
 //! A checkpoint keeps them, so that a job that starts again has the same types.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use thence_error::{Result, lock};
 use thence_files::input::{Format, Growing, Located, ReadOptions, Table, listed};
-use thence_files::{Pool, Result};
-use thence_sql::run::lock;
-use thence_sql::{Flow, Opener, Request};
+use thence_plan::file_table::{Flow, Opener, Request};
+use thence_runtime::Pool;
+use thence_runtime::cancellation::cancelled;
 
+use super::Notify;
 use super::file::SETTLED;
 use super::pipe::Pipe;
-use super::{Notify, cancelled};
 use crate::identity::{Stamp, is_pattern};
 
 pub const SAMPLE_BYTES: usize = 1 << 20;
@@ -125,8 +127,8 @@ impl Heads {
         let growing = Growing::open(&located, bytes.clone(), &request.options, pool)?;
         lock(&self.bytes).insert(path.to_owned(), bytes);
         growing.map(|growing| Some(growing.table)).ok_or_else(|| {
-            thence_files::Error::new(
-                thence_files::ErrorKind::Usage,
+            thence_error::Error::new(
+                thence_error::ErrorKind::Usage,
                 "a stream on a pipe is plain CSV, TSV or JSON Lines",
             )
             .in_file(&located.label())

@@ -2,10 +2,11 @@
 
 use std::sync::mpsc::{Receiver, SyncSender, TryRecvError, sync_channel};
 
-use thence_files::{Result, guard};
+use thence_error::{Result, guard};
+use thence_runtime::cancellation::cancelled;
 
 use super::decoder::Decoded;
-use super::{Waker, cancelled, spawn};
+use super::{Waker, spawn};
 use crate::operators::{Lane, Operator, Pulled, StreamContext};
 use crate::state::{Restoring, Saving};
 

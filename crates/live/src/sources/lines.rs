@@ -2,8 +2,8 @@
 
 use std::io::{Read, Take};
 
+use thence_error::{Error, ErrorKind, Position, Result};
 use thence_files::input::{Content, Growing, Member};
-use thence_files::{Error, ErrorKind, Position, Result};
 
 use super::decoder::{Decoded, Decoder};
 use crate::identity::{Fingerprint, Handle, START_AGAIN, TAIL_BYTES, raced};

@@ -10,13 +10,14 @@ mod origin;
 mod pipe;
 mod piped;
 mod replay;
+#[cfg_attr(not(feature = "kafka"), path = "no_topic.rs")]
 mod topic;
 
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
-use thence_files::{Error, ErrorKind, Result};
+use thence_error::{Error, Result};
 
 pub use self::decoder::Decoder;
 pub use self::files::{sight, tracked};
@@ -52,10 +53,6 @@ impl Wakeups {
 
 /// Tells the user something at once, from any thread.
 pub type Notify = Arc<dyn Fn(&str) + Send + Sync>;
-
-pub fn cancelled() -> Error {
-    Error::new(ErrorKind::Cancelled, "cancelled")
-}
 
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
     // A thread may compile or walk a plan.

@@ -4,9 +4,10 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, StringArray, UInt32Array};
 use arrow::compute::take;
+use thence_error::{Error, Position, Result};
+use thence_exec::Places;
+use thence_files::Fault;
 use thence_files::output::to_text;
-use thence_files::{Error, Fault, Position, Result};
-use thence_sql::run::Places;
 
 /// The columns that are appended to a late row when it is kept.
 pub const EXTRA_COLUMNS: [&str; 3] = ["_file", "_line", "_watermark"];

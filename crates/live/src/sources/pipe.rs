@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::io::Read;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use thence_files::{Error, Result};
-use thence_sql::run::lock;
+use thence_error::{Error, Result, lock};
 
 use super::spawn;
 

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
+use thence_error::{Result, lock};
 use thence_files::input::{Growing, Located};
-use thence_files::{Pool, Result};
-use thence_sql::run::lock;
+use thence_runtime::Pool;
 
-use super::Waker;
 use super::decoder::Decoder;
 use super::heads::{Heads, pipe_path};
-use super::inlet::{self, Bookmark, Outlet};
+use super::inlet::{Bookmark, Outlet};
 use super::lines::Offset;
 use super::pipe::Reader;
+use super::{Waker, inlet};
 use crate::identity::{Fingerprint, changed, first_format_marks};
 use crate::operators::Lane;
 use crate::state::{Restoring, Saving, Version};

@@ -4,15 +4,15 @@
 use std::sync::{Arc, Mutex};
 
 use datafusion_expr::LogicalPlan;
+use thence_engine::Planner;
+use thence_error::{Result, lock};
 use thence_files::input::Slice;
 use thence_files::output::{Once, WriteOptions};
-use thence_files::{Pool, Result};
-use thence_sql::Planner;
-use thence_sql::run::lock;
+use thence_runtime::Pool;
 
-use super::Waker;
 use super::decoder::{Decoded, Decoder};
-use super::inlet::{self, Bookmark, Outlet};
+use super::inlet::{Bookmark, Outlet};
+use super::{Waker, inlet};
 use crate::chunk::Chunk;
 use crate::identity::{RowDigest, Taken, changed};
 use crate::operators::Lane;

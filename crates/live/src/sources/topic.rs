@@ -17,18 +17,22 @@ use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{Offset, TopicPartitionList};
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{Growing, Located, Share};
-use thence_files::{Error, ErrorKind, Pool, Result};
+use thence_runtime::Pool;
+use thence_runtime::cancellation::cancelled;
 
 use self::lane::Partition;
-pub use self::lane::TopicLane;
 use self::watch::{Look, Watch};
 use super::decoder::Decoder;
-use super::{Heads, Notify, Waker, cancelled};
+use super::{Heads, Notify, Waker};
 use crate::identity::START_AGAIN;
-use crate::kafka::{ATTEMPT, Address, Description, FIRST_WAIT, READS, Reporter, TopicId, describe};
+use crate::kafka::{ATTEMPT, Description, FIRST_WAIT, READS, Reporter, TopicId, describe};
 use crate::operators::Lane;
 use crate::shard::Shard;
+use crate::topic_address::Address;
+
+pub use self::lane::TopicLane;
 
 const DEFAULTS: &[(&str, &str)] = &[
     ("group.id", "thence"),

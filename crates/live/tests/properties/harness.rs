@@ -10,10 +10,13 @@ use std::time::Duration;
 use arrow::array::{ArrayRef, BooleanArray};
 use arrow::datatypes::DataType;
 use fastrand::Rng;
+use thence_engine::Session;
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::output::{Target, WriteOptions};
-use thence_files::{Error, ErrorKind, Resources, Result};
+use thence_functions::Foreign;
 use thence_live::{Options, Output, StreamJob};
-use thence_sql::{Foreign, Script, Session};
+use thence_parser::Script;
+use thence_runtime::Resources;
 
 pub fn cases(usual: usize) -> std::ops::Range<u64> {
     0..std::env::var("THENCE_CASES").map_or(usual as u64, |count| count.parse().unwrap())
@@ -58,7 +61,7 @@ pub fn fused_session(part_bytes: usize, fuse: isize) -> Session {
         is_pure: false,
         handle: Box::new(()),
     };
-    session.catalog.add_function(function).unwrap();
+    session.catalog.definitions.add_function(function).unwrap();
     session.caller = Some(Arc::new(move |_, _, rows| match fuse.fetch_sub(1, Ordering::Relaxed) {
         1.. => Ok(Arc::new(BooleanArray::from(vec![true; rows])) as ArrayRef),
         _ => Err(Error::new(ErrorKind::Foreign, "crash")),

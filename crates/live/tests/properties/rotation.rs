@@ -16,9 +16,9 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use thence_files::{ErrorKind, Result};
+use thence_error::{ErrorKind, Result};
 use thence_live::Options;
-use thence_sql::Script;
+use thence_parser::Script;
 
 use crate::harness::{cases, fused_session, options, run_job, scratch};
 

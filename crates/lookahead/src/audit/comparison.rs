@@ -5,9 +5,9 @@ use std::io::BufReader;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::ipc::reader::FileReader;
-use thence_files::Result;
+use thence_error::Result;
 use thence_files::output::to_text;
-use thence_sql::types::is_text;
+use thence_functions::types::is_text;
 
 use super::cuts::Moment;
 use super::difference::{Cell, Difference, Row, Tally};

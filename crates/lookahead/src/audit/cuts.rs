@@ -11,9 +11,9 @@ use std::ops::Range;
 use arrow::array::{ArrayRef, AsArray};
 use datafusion_common::ScalarValue;
 use datafusion_expr::{Expr, LogicalPlanBuilder};
-use thence_files::Result;
+use thence_error::Result;
 use thence_files::output::to_text;
-use thence_sql::MapDataFusionError;
+use thence_functions::MapDataFusionError;
 
 use super::saved::{NO_TIME, Saved, Tick, ticks};
 

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use arrow::array::BooleanArray;
 use datafusion_expr::LogicalPlan;
-use thence_files::Result;
+use thence_engine::Planner;
+use thence_error::Result;
 use thence_files::input::{Frame, fold_name};
-use thence_sql::{Planner, Request, Source};
+use thence_plan::file_table::Request;
+use thence_plan::source::Source;
 
 use super::cuts::Moment;
 use super::saved::Saved;

@@ -18,18 +18,23 @@ use arrow::datatypes::DataType;
 use datafusion_common::tree_node::TreeNodeRecursion;
 use datafusion_expr::type_coercion::binary::comparison_coercion;
 use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, cast, lit};
+use thence_engine::Planner;
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::output::Scratch;
-use thence_files::{Error, ErrorKind, Result};
-use thence_join::Progress;
-use thence_sql::plan::{KnownTimes, Lineage, Site, What};
-use thence_sql::{Bound, Cut, MapDataFusionError, Planner, Source, Statement};
+use thence_functions::MapDataFusionError;
+use thence_parser::Statement;
+use thence_plan::bind::Bound;
+use thence_plan::logical::{KnownTimes, Lineage, Site, What};
+use thence_plan::source::{Cut, Source};
+use thence_runtime::Progress;
 
 use self::cuts::{Ladder, Moment};
+use self::saved::Saved;
+use crate::stamp::{Question, Stamp, ask};
+
 pub use self::difference::{Change, Difference, Example};
 pub use self::function::Function;
 pub use self::program::Program;
-use self::saved::Saved;
-use crate::stamp::{Question, Stamp, ask};
 
 /// The job to audit.
 #[derive(Clone, Copy)]

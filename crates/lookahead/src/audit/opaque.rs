@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use datafusion_expr::{LogicalPlan, LogicalPlanBuilder, cast};
-use thence_files::Result;
+use thence_engine::Planner;
+use thence_error::Result;
 use thence_files::input::fold_name;
 use thence_files::output::Scratch;
-use thence_sql::plan::{Lineage, Origin};
-use thence_sql::{MapDataFusionError, Planner, Source, TimeDomain};
+use thence_functions::MapDataFusionError;
+use thence_plan::logical::{Lineage, Origin};
+use thence_plan::source::{Source, TimeDomain};
 
 use super::saved::Saved;
 use crate::stamp::Stamp;

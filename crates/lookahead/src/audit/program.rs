@@ -1,16 +1,18 @@
 //! Audits an external program, by running it on copies of its sources.
 
-use std::fs::{self, File};
+use std::fs;
+use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
 use datafusion_expr::LogicalPlan;
+use thence_engine::Planner;
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::Format;
 use thence_files::output::Scratch;
-use thence_files::{Error, ErrorKind, Result};
-use thence_sql::{Planner, Source};
+use thence_plan::source::Source;
 
 use super::cuts::Moment;
 use super::saved::Saved;

@@ -9,10 +9,11 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
 use arrow::ipc::reader::FileReader;
 use datafusion_expr::LogicalPlanBuilder;
+use thence_engine::Planner;
+use thence_error::{Error, Result};
 use thence_files::output::{OutputFormat, Target, WriteOptions};
-use thence_files::{Error, Result};
+use thence_functions::MapDataFusionError;
 use thence_kernels::Axis;
-use thence_sql::{MapDataFusionError, Planner};
 
 /// The name of the first column of a sorted result. It starts with a newline, which no user's
 /// column name does.

@@ -5,8 +5,8 @@ use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_common::{DFSchema, DFSchemaRef};
 use datafusion_expr::expr::{InSubquery, ScalarFunction};
 use datafusion_expr::{Between, BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
-use thence_sql::plan::folded;
-use thence_sql::{IDENTITY, Usable, is_built_in, is_volatile};
+use thence_functions::{IDENTITY, Usable, is_built_in, is_volatile};
+use thence_plan::logical::folded;
 
 use super::Prover;
 use super::facts::Facts;

@@ -5,9 +5,11 @@
 
 use datafusion_expr::expr::{AggregateFunction, NullTreatment, WindowFunction};
 use datafusion_expr::utils::grouping_set_to_exprlist;
-use datafusion_expr::{Aggregate, DistinctOn, Expr, GroupingSet, Limit, LogicalPlan, SortExpr};
-use datafusion_expr::{Window, WindowFrameBound, WindowFrameUnits};
-use thence_sql::plan::folded;
+use datafusion_expr::{
+    Aggregate, DistinctOn, Expr, GroupingSet, Limit, LogicalPlan, SortExpr, Window,
+    WindowFrameBound, WindowFrameUnits,
+};
+use thence_plan::logical::folded;
 
 use super::Prover;
 use super::expression::{Value, needs_of};

@@ -9,12 +9,12 @@ use std::sync::Arc;
 use datafusion_common::{DFSchema, NullEquality};
 use datafusion_expr::utils::split_conjunction;
 use datafusion_expr::{BinaryExpr, Expr, Extension, Join, JoinType, LogicalPlan, Operator};
+use thence_functions::IDENTITY;
+use thence_functions::types::is_zoned;
 use thence_join::Wait;
 use thence_kernels::Direction;
-use thence_sql::IDENTITY;
-use thence_sql::plan::provenance::routes_to_known;
-use thence_sql::plan::{AsOf, Deletions, Site, What, is_lateral};
-use thence_sql::types::is_zoned;
+use thence_plan::logical::provenance::routes_to_known;
+use thence_plan::logical::{AsOf, Deletions, Site, What, is_lateral};
 
 use super::Prover;
 use super::expression::{Row, Value, needs_of};

@@ -29,20 +29,24 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use thence_files::{Error, ErrorKind, Result};
+use thence_engine::Planner;
+use thence_error::{Error, ErrorKind, Result};
 use thence_join::Wait;
 use thence_kernels::Zone;
-use thence_sql::plan::{Lineage, Mark};
-use thence_sql::{Bound, Planner, Source, Statement};
+use thence_parser::Statement;
+use thence_plan::bind::Bound;
+use thence_plan::logical::{Lineage, Mark};
+use thence_plan::source::Source;
 
 use self::expression::{Outer, needs_of};
 use self::facts::Facts;
 use self::needs::{Need, Needs, StepId};
 use self::relation::Relation;
-pub(crate) use self::steps::how_to_declare;
 use self::steps::{Kind, Step};
 use self::terms::{Point, Shape, Terms};
 use crate::stamp::{Question, Stamp, ask};
+
+pub(crate) use self::steps::how_to_declare;
 
 /// The outcome of [`check`].
 pub struct Verdict {
@@ -259,7 +263,7 @@ impl Prover<'_> {
             if subjects.is_empty() { last } else { format!("{} and {last}", subjects.join(", ")) };
         let error = Error::new(
             ErrorKind::LookAhead,
-            format!("{subject} may look ahead: {}", thence_sql::tidy(&reason)),
+            format!("{subject} may look ahead: {}", thence_functions::tidy(&reason)),
         )
         .help(help);
         Leak {

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use datafusion_expr::{Distinct, Expr, LogicalPlan, SortExpr};
+use thence_functions::types::is_zoned;
 use thence_join::Wait;
 use thence_kernels::Zone;
 use thence_kernels::calendar::Date;
-use thence_sql::plan::{self, AsOf, KnownTimes, Positional, Site, What};
-use thence_sql::types::is_zoned;
-use thence_sql::{Source, TimeDomain};
+use thence_plan::logical;
+use thence_plan::logical::{AsOf, KnownTimes, Positional, Site, What};
+use thence_plan::source::{Source, TimeDomain};
 
 use super::Prover;
 use super::expression::{Row, Value, needs_of};
@@ -164,9 +165,9 @@ impl Prover<'_> {
             _ => {
                 if let Some(site) = Site::of(plan) {
                     self.site(site)
-                } else if let Some(join) = plan::extension::<AsOf>(plan) {
+                } else if let Some(join) = logical::extension::<AsOf>(plan) {
                     self.asof(join)
-                } else if let Some(watermarked) = plan::extension::<plan::Watermarked>(plan) {
+                } else if let Some(watermarked) = logical::extension::<logical::Watermarked>(plan) {
                     // The watermark depends on the earlier rows of the input, whenever those were
                     // known.
                     let mut input = self.relation(&watermarked.input);
@@ -177,7 +178,7 @@ impl Prover<'_> {
                             .push(Value { point: self.terms.fresh(&DataType::Null), needs });
                     }
                     input
-                } else if plan::extension::<Positional>(plan).is_some() {
+                } else if logical::extension::<Positional>(plan).is_some() {
                     self.whole(plan, Kind::Positional)
                 } else {
                     let needs = self.unbounded(Kind::Unknown, None);

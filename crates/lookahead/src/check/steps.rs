@@ -6,8 +6,9 @@ use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::LogicalPlan;
 use thence_join::Wait;
 use thence_kernels::Span;
-use thence_sql::plan::{Site, What};
-use thence_sql::{Quote, Source};
+use thence_parser::Quote;
+use thence_plan::logical::{Site, What};
+use thence_plan::source::Source;
 
 use super::Prover;
 use super::needs::{Needs, StepId};

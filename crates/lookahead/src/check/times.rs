@@ -2,14 +2,15 @@
 
 use arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalUnit};
 use datafusion_common::ScalarValue;
+use thence_functions::types::{is_calendar, is_zoned};
+use thence_functions::{WINDOW_END, WINDOW_START};
 use thence_join::Wait;
 use thence_kernels::calendar::SECOND;
 use thence_kernels::{Disambiguation, Number, Span, Zone};
-use thence_sql::types::{is_calendar, is_zoned};
-use thence_sql::{WINDOW_END, WINDOW_START};
 
-use super::terms::{CLOCK_CHANGE, Nulls, ONE_DAY, Point, Shape, Terms, Width};
-use super::terms::{grain, is_utc, month_lengths};
+use super::terms::{
+    CLOCK_CHANGE, Nulls, ONE_DAY, Point, Shape, Terms, Width, grain, is_utc, month_lengths,
+};
 
 /// An argument of a function.
 pub struct Operand {

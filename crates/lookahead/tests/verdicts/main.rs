@@ -4,7 +4,7 @@ mod clocks;
 mod generator;
 mod world;
 
-use thence_files::ErrorKind;
+use thence_error::ErrorKind;
 use thence_lookahead::Finding;
 
 use self::world::World;

@@ -3,13 +3,14 @@
 use std::fmt::Write;
 
 use fastrand::Rng;
+use thence_engine::{Planner, Session};
+use thence_error::Result;
 use thence_files::input::Extent;
 use thence_files::output::{Target, WriteOptions};
-use thence_files::{Resources, Result};
-use thence_join::Progress;
 use thence_kernels::calendar::Date;
 use thence_lookahead::{Audit, AuditSubject, Question, Verdict};
-use thence_sql::{Planner, Script, Session};
+use thence_parser::Script;
+use thence_runtime::{Progress, Resources};
 
 const SOURCES: &str = "
     CREATE SOURCE prices FROM '@/prices.csv' WITH (key = 'tic', known = 'date');

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use serde::Deserialize;
 use serde_json::json;
-use thence_files::{Result, lock};
+use thence_error::{Result, lock};
 
 use super::{Request, Response, token, whole_body};
 use crate::Server;

@@ -3,12 +3,14 @@
 use arrow::datatypes::{DataType, Schema};
 use arrow::ipc::writer::StreamWriter;
 use serde_json::{Value, json};
-use thence_files::Result;
+use thence_error::Result;
+use thence_exec::Outcome;
 use thence_files::input::plain_type;
+use thence_files::output;
 use thence_files::output::{
-    self, Block, Columns, Encoder, OutputColumn, OutputFormat, Target, WriteOptions,
+    Block, Columns, Encoder, OutputColumn, OutputFormat, Target, WriteOptions,
 };
-use thence_sql::{Outcome, types};
+use thence_functions::types;
 
 use crate::codes::{Code, PROTOCOL, refuse};
 use crate::running::ResultPart;

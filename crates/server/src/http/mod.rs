@@ -14,21 +14,22 @@ use bytes::Bytes;
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
-use hyper::header::{self, HeaderValue};
-use hyper::{Method, StatusCode};
+use hyper::header::HeaderValue;
+use hyper::{Method, StatusCode, header};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
 use thence_access::{Peer, bearer, is_loopback};
-use thence_files::{Error, Result};
+use thence_error::{Error, Result};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-pub use self::cancel::Requests;
 use crate::access::{Role, stranger};
 use crate::codes::{CROWDED, Code, DENIED, PROTOCOL, TOO_LARGE, UNKNOWN_USER, code, refuse};
 use crate::listener::{PATIENCE, Stream, Visitor};
 use crate::running::Client;
 use crate::{Server, metrics};
+
+pub use self::cancel::Requests;
 
 type Request = hyper::Request<Incoming>;
 type Response = hyper::Response<UnsyncBoxBody<Bytes, Error>>;

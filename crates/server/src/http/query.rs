@@ -8,14 +8,15 @@ use http_body_util::StreamBody;
 use hyper::body::Frame;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use thence_engine::Session;
+use thence_error::{Result, guard, lock};
 use thence_files::input::Extent;
-use thence_files::{Result, guard, lock};
 use thence_lookahead::Question;
-use thence_sql::{Parameter, Parameters, Script, Session, Statement};
+use thence_parser::{Parameter, Parameters, Script, Statement};
 
 use super::formats::{Format, Writer};
-use super::script::{self, Committed};
-use super::{Request, Response, failure_with, header, reply, whole, whole_body};
+use super::script::Committed;
+use super::{Request, Response, failure_with, header, reply, script, whole, whole_body};
 use crate::codes::{PROTOCOL, refuse};
 use crate::running::{Client, Event, Outlet, execute, parsed};
 
@@ -103,7 +104,7 @@ pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
     let format = Format::of(header(request, "accept").unwrap_or_default())?;
     let Parsed { statements, as_text, id, .. } = asked(&client, request).await?;
     let server = client.server.clone();
-    let writes = !statements.iter().all(|statement| statement.only_reads(&client.catalog));
+    let writes = !statements.iter().all(|statement| client.catalog.is_only_read_by(&statement));
     let ticket = client.ticket();
     let registration = id.map(|id| server.requests.register(request, id, &ticket)).transpose()?;
     let committed = Committed::default();

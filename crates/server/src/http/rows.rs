@@ -4,9 +4,9 @@ use percent_encoding::percent_decode_str;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use sqlparser::ast::Ident;
-use thence_files::Result;
+use thence_engine::tables::Retry;
+use thence_error::Result;
 use thence_files::input::{Format, Upload};
-use thence_sql::tables::Retry;
 
 use super::{Request, Response, header, read};
 use crate::codes::{Code, PROTOCOL, coded, refuse};
@@ -39,7 +39,7 @@ pub async fn post(client: Client, table: &str, request: &mut Request) -> Result<
     let server = &client.server;
     let table = percent_decode_str(table).decode_utf8_lossy().into_owned();
     client.may_write()?;
-    let absent = |error: thence_files::Error| thence_files::Error {
+    let absent = |error: thence_error::Error| thence_error::Error {
         help: error.help,
         ..coded(error.kind, Code("42P01", 404), error.message)
     };
@@ -69,10 +69,10 @@ pub async fn post(client: Client, table: &str, request: &mut Request) -> Result<
         return Ok(super::json(&json!({"rows": 0, "notices": []})));
     }
     let digest: String = hasher.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-    let load = move |mut session: thence_sql::Session, _: Outlet<(), _>| {
-        let mut rows = thence_sql::Request {
+    let load = move |mut session: thence_engine::Session, _: Outlet<(), _>| {
+        let mut rows = thence_plan::file_table::Request {
             upload: Some(upload.unpacked()?),
-            ..thence_sql::Request::of("body".to_owned())
+            ..thence_plan::file_table::Request::of("body".to_owned())
         };
         rows.options.format = format;
         session.load(&table, rows, key.as_ref().map(|key| Retry { key, digest: &digest }))

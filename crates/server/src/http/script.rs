@@ -4,9 +4,11 @@ use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use thence_files::cancellation::check_cancelled;
-use thence_files::{Error, Result, lock};
-use thence_sql::{Control, Outcome, Session, Statement};
+use thence_engine::Session;
+use thence_error::{Error, Result, lock};
+use thence_exec::Outcome;
+use thence_parser::{Control, Statement};
+use thence_runtime::cancellation::check_cancelled;
 
 use super::error_json;
 use crate::Server;
@@ -61,7 +63,7 @@ pub fn run(
     let mut savepoints = Vec::new();
     for (number, statement) in (1..).zip(statements) {
         check_cancelled()?;
-        let writes = !statement.only_reads(&session.catalog);
+        let writes = !session.catalog.is_only_read_by(&statement);
         let latest = match take.take_if(|_| number == statements.len()) {
             Some(take) => execute(server, session, statement, take)?,
             None => execute(server, session, statement, |_| Ok(()))?,

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use pgwire::messages::PgWireBackendMessage as Reply;
 use pgwire::messages::startup::ParameterStatus;
-use thence_files::{Error, ErrorCode, ErrorKind, Result};
-use thence_sql::tables::{Phase, read_only};
-use thence_sql::{Access, Control, Session};
+use thence_engine::Session;
+use thence_engine::tables::{Phase, read_only};
+use thence_error::{Error, ErrorCode, ErrorKind, Result};
+use thence_parser::{Access, Control};
 
 use super::wire::Wire;
 use crate::access::{Role, random};

@@ -12,15 +12,16 @@ use pgwire::messages::response::{
     CommandComplete, EmptyQueryResponse, ReadyForQuery, TransactionStatus,
 };
 use pgwire::messages::{PgWireBackendMessage as Reply, PgWireFrontendMessage as Message};
-use thence_files::{Error, ErrorKind, Result, lock};
-use thence_sql::tables::Phase;
-use thence_sql::{Catalog, Outcome};
+use thence_engine::Catalog;
+use thence_engine::tables::Phase;
+use thence_error::{Error, ErrorKind, Result, lock};
+use thence_exec::Outcome;
 
 use super::commands::{Command, State};
 use super::prepared::{Bound, Prepared};
-use super::values::{self, Formats, Rows};
+use super::values::{Formats, Rows};
 use super::wire::{Wire, fatal};
-use super::{Current, parameters};
+use super::{Current, parameters, values};
 use crate::codes::{Code, PROTOCOL, SHUTDOWN, SYNTAX, TOO_LARGE, UNSUPPORTED, refuse};
 use crate::running::{Client, Event, Outlet, ResultPart, Running, execute};
 
@@ -380,7 +381,7 @@ impl<'w> Connection<'w> {
                     })?;
                     Ok((outcome, session.catalog))
                 };
-                let writes = !bound.statement.only_reads(&self.client.catalog);
+                let writes = !self.client.catalog.is_only_read_by(&bound.statement);
                 self.client.catalog.transaction().map_or(Ok(()), |open| open.check_open())?;
                 if writes {
                     self.state.check_writable()?;

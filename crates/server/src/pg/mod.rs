@@ -22,7 +22,7 @@ use pgwire::messages::{
     SslNegotiationMetaMessage as Negotiation,
 };
 use thence_access::Peer;
-use thence_files::{Error, ErrorKind, Result, lock};
+use thence_error::{Error, ErrorKind, Result, lock};
 use tokio::net::TcpStream;
 
 use self::commands::State;

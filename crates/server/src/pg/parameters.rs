@@ -3,9 +3,10 @@
 
 use bytes::Buf;
 use postgres_types::{Kind, Type};
+use thence_error::{Error, Result};
 use thence_files::text::present;
-use thence_files::{Error, Result};
-use thence_sql::{Parameter, without_exponent};
+use thence_functions::without_exponent;
+use thence_parser::Parameter;
 
 use super::values::{DAY_MICROS, EPOCH_DAYS, clock_text, day_text, moment_text};
 use crate::codes::{BAD_VALUE, NO_OBJECT, NUMBER_RANGE, TIME_RANGE, refuse};

@@ -6,9 +6,10 @@ use arrow::datatypes::{DataType, SchemaRef};
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{Expr, ExprSchemable, LogicalPlan};
 use postgres_types::Type;
+use thence_engine::{Catalog, Session};
+use thence_error::{Error, ErrorKind, Result, guard};
 use thence_files::input::Extent;
-use thence_files::{Error, ErrorKind, Result, guard};
-use thence_sql::{Catalog, Parameter, Parameters, Script, Session, Statement, StatementText};
+use thence_parser::{Parameter, Parameters, Script, Statement, StatementText};
 
 use super::commands::{Command, State};
 use super::{catalog, parameters, values};
@@ -48,7 +49,7 @@ impl Prepared {
                 piece,
             }))
         };
-        parsed(text.len(), || guard(|| thence_sql::pieces(text)?.into_iter().map(one).collect()))
+        parsed(text.len(), || guard(|| thence_parser::pieces(text)?.into_iter().map(one).collect()))
     }
 
     pub fn parameters(&self) -> usize {

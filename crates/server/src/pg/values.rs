@@ -9,7 +9,7 @@ use arrow::datatypes::{
 use pgwire::messages::PgWireBackendMessage as Reply;
 use pgwire::messages::data::{FieldDescription, RowDescription};
 use postgres_types::{Kind, Type};
-use thence_files::Result;
+use thence_error::Result;
 use thence_files::input::plain_type;
 use thence_files::output::to_text;
 use thence_kernels::Unit;

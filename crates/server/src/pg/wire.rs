@@ -5,7 +5,7 @@ use pgwire::messages::response::{ErrorResponse, NoticeResponse};
 use pgwire::messages::{
     DecodeContext, PgWireBackendMessage as Reply, PgWireFrontendMessage as Message,
 };
-use thence_files::{Error, ErrorKind, Result, catch_panic};
+use thence_error::{Error, ErrorKind, Result, catch_panic};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::codes::{PROTOCOL, TOO_LARGE, code, coded};

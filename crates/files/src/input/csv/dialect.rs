@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::io::Read;
 
 use memchr::{memchr_iter, memchr2};
+use thence_error::{Position, Result};
 
 use super::grid::{Grid, Row};
 use crate::input::chunks::{newline_of, row_too_long, whole_lines};
@@ -13,7 +14,6 @@ use crate::input::source::{empty_file, read_error};
 use crate::input::{Format, ReadOptions, fold_name};
 use crate::limits::{ROW_BYTES, check_columns};
 use crate::text::{Profile, trim};
-use crate::{Position, Result};
 
 /// The header is looked for among this many rows, and judged by them.
 const SAMPLE_ROWS: usize = 200;

@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arrow::array::{ArrayRef, StringArray};
 use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
 use memchr::memchr_iter;
+use thence_error::{Error, ErrorKind, Position, Result};
 
 use self::dialect::Dialect;
-pub(super) use self::grid::whole_rows;
 use self::grid::{Grid, Row};
 use super::chunks::{Chunk, chunks};
 use super::encoding::Text;
@@ -24,7 +24,8 @@ use super::{Column, PartSize, ReadOptions, Size, Tally, Typing, Unreadable};
 use crate::output::Lines;
 use crate::spans::push_span;
 use crate::text::{quote, trim};
-use crate::{Error, ErrorKind, Position, Result};
+
+pub(super) use self::grid::whole_rows;
 
 pub(super) struct CsvReader {
     text: Text,

@@ -13,9 +13,9 @@ use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
+use thence_error::{Error, ErrorKind, Position, Result};
+use thence_exec::Rejected;
 use thence_files::input::{Format, Growing};
-use thence_files::{Error, ErrorKind, Position, Result};
-use thence_sql::run::Rejected;
 
 use super::{Topic, tombstone};
 use crate::chunk::Chunk;

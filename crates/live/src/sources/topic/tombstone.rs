@@ -8,10 +8,10 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, TimestampMillisecondArray};
 use arrow::datatypes::DataType;
 use serde_json::{Map, Value};
+use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{Format, fold_name};
 use thence_files::output::to_text;
-use thence_files::{Error, ErrorKind, Result};
-use thence_sql::Request;
+use thence_plan::file_table::Request;
 
 fn unusable(problem: &str, column: &str) -> Error {
     Error::new(ErrorKind::Malformed, format!("the tombstone cannot be a deletion: {problem}")).help(

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode;
-use thence_files::{Result, lock};
+use thence_error::{Result, lock};
 
 use crate::kafka::{ATTEMPT, Description, Reporter, describe};
 use crate::sources::{Waker, spawn};

@@ -13,11 +13,11 @@ use sqlparser::ast::{
     JoinConstraint, JoinOperator, Query, Select, SelectItem, SetExpr, TableFactor, TableWithJoins,
     Value, Visit, Visitor, visit_expressions,
 };
-use thence_files::Result;
+use thence_error::Result;
 
-use super::PREFIX;
 use super::rewrite::{last_name, parts, query};
-use super::tables::{self, Table};
+use super::tables::Table;
+use super::{PREFIX, tables};
 
 /// Columns that are false in every row, as there are no keys, and those that are always null.
 const ALWAYS_FALSE: [&str; 2] = ["indisprimary", "indisunique"];
@@ -136,7 +136,7 @@ impl Names {
             }
             Expr::Function(call) => {
                 let name = parts(&call.name).1;
-                is_scalar(&name) || thence_sql::is_built_in(&name)
+                is_scalar(&name) || thence_functions::is_built_in(&name)
             }
             Expr::Cast { data_type, .. } => !matches!(data_type, DataType::Custom(..)),
             _ => true,

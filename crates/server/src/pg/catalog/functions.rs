@@ -6,12 +6,14 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, ListBuilder, StringArray, StringBuilder};
-use arrow::datatypes::DataType::{self, Boolean, Int64, Utf8};
+use arrow::datatypes::DataType;
+use arrow::datatypes::DataType::{Boolean, Int64, Utf8};
 use postgres_types::{Kind, Type};
-use thence_files::Result;
+use thence_engine::Session;
+use thence_error::Result;
 use thence_files::input::fold_name;
 use thence_files::output::to_text;
-use thence_sql::{Foreign, Session};
+use thence_functions::Foreign;
 
 use super::survey::{OWNER, Relation, Routine, Survey, oid, quoted};
 use super::{PREFIX, tables};
@@ -435,7 +437,12 @@ pub fn add(session: &mut Session, survey: Arc<Survey>) -> Result<()> {
             };
             let name = format!("{PREFIX}{name}");
             let handle = Box::new(function);
-            session.catalog.add_function(Foreign { name, returns, is_pure: true, handle })?;
+            session.catalog.definitions.add_function(Foreign {
+                name,
+                returns,
+                is_pure: true,
+                handle,
+            })?;
         }
     }
     session.caller = Some(Arc::new(move |foreign, arguments, rows| {

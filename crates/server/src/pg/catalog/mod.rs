@@ -17,8 +17,9 @@ mod tables;
 
 use std::sync::Arc;
 
-use thence_files::Result;
-use thence_sql::{Catalog, Session, StatementText};
+use thence_engine::{Catalog, Session};
+use thence_error::Result;
+use thence_parser::StatementText;
 use thence_store::Object;
 
 use super::commands::State;

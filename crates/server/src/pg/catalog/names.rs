@@ -7,8 +7,8 @@
 use sqlparser::dialect::GenericDialect;
 use sqlparser::keywords::RESERVED_FOR_TABLE_ALIAS;
 use sqlparser::tokenizer::{Location, Token, Tokenizer};
-use thence_files::Result;
-use thence_sql::Catalog;
+use thence_engine::Catalog;
+use thence_error::Result;
 
 use super::functions::{KEYWORDS, OBJECT_NUMBER};
 use super::{OBJECT_TYPES, PREFIX, SCHEMAS, function_name, tables};

@@ -10,8 +10,8 @@ use sqlparser::ast::{
 };
 use sqlparser::dialect::GenericDialect;
 use sqlparser::parser::{Parser, ParserError, ParserOptions};
-use thence_files::{Error, Result};
-use thence_sql::Catalog;
+use thence_engine::Catalog;
+use thence_error::{Error, Result};
 
 use super::empty::{Names, has_no_rows};
 use super::functions::{KEYWORDS, OBJECT_NAME, OBJECT_NUMBER};

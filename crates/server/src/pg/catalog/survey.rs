@@ -9,10 +9,12 @@ use arrow::datatypes::{DataType, SchemaRef};
 use datafusion_expr::LogicalPlan;
 use postgres_types::Type;
 use sha2::{Digest, Sha256};
-use thence_files::Result;
+use thence_engine::{Planner, Session};
+use thence_error::Result;
 use thence_files::input::{Extent, Frame};
-use thence_sql::tables::Snapshot;
-use thence_sql::{Planner, Request, Script, Session};
+use thence_parser::Script;
+use thence_plan::file_table::Request;
+use thence_plan::snapshot::Snapshot;
 use thence_store::{Definition, Entry, Index, Object};
 
 use super::PREFIX;
@@ -93,7 +95,7 @@ fn row<const N: usize>(cells: [&dyn ToString; N]) -> Row {
 impl Routine {
     /// Parses `… name (arguments) [RETURNS type] …`. A macro with no declared type returns `any`.
     fn of(entry: &Entry) -> Result<Self> {
-        let words = thence_sql::pieces(&entry.sql)?.pop().map(|piece| piece.words);
+        let words = thence_parser::pieces(&entry.sql)?.pop().map(|piece| piece.words);
         let words = words.unwrap_or_default();
         let mut rest = words.iter().map(String::as_str).skip_while(|word| *word != "(").skip(1);
         let mut depth = 1;
@@ -212,7 +214,7 @@ impl Survey {
                 Object::Pipeline => {}
             }
         }
-        for name in thence_sql::tables::system_tables() {
+        for name in thence_engine::tables::system_tables() {
             survey.add_view("system", name, schema(&format!("system.{name}")));
         }
         Ok(survey)
@@ -355,6 +357,6 @@ fn add_frame(session: &mut Session, name: &str, columns: &str, rows: &[Row]) -> 
     let frame = Frame { name: name.clone(), schema: batch.schema(), batches: vec![batch] };
     let request = Request::of_frame(Arc::new(frame));
     let source = session.planner(Extent::Sample)?.declare(&name, request, None)?;
-    session.catalog.add_source(source);
+    session.catalog.definitions.add_source(source);
     Ok(())
 }

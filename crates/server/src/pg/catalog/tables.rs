@@ -4,8 +4,9 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use thence_files::Result;
-use thence_sql::{Catalog, Script, Statement};
+use thence_engine::Catalog;
+use thence_error::Result;
+use thence_parser::{Script, Statement};
 use thence_store::Object;
 
 use super::{PREFIX, SCHEMAS};
@@ -101,5 +102,5 @@ pub fn add(catalog: &mut Catalog, query: &str) -> Result<()> {
     TABLES
         .values()
         .filter(|table| !table.is_empty || query.contains(&table.view))
-        .try_for_each(|table| catalog.add_query(&table.view, &table.query))
+        .try_for_each(|table| catalog.definitions.add_query(&table.view, &table.query))
 }

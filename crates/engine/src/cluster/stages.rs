@@ -1,0 +1,597 @@
+//! Cutting a plan into stages. See [`thence_exchange`] for how rows keep their order. Rows are *in
+//! turn* when reading the tasks one after another gives them in order. Otherwise they are
+//! *numbered*: their last column is a row number, by which a merge restores the order.
+//!
+//! | operator | where it runs |
+//! |---|---|
+//! | a scan | each task has a share |
+//! | a filter, a projection, `UNNEST` | where its rows are |
+//! | a join | where its left rows are, if the right side is small or it has no key; else by key |
+//! | groups and windows | by key |
+//! | a sort, a limit, and all else | in one task |
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field};
+use datafusion_common::tree_node::{Transformed, TreeNode};
+use datafusion_common::{Column, DFSchema, DFSchemaRef};
+use datafusion_expr::{
+    Expr, ExprSchemable, Extension, FetchType, JoinType, LogicalPlan, LogicalPlanBuilder,
+    Projection, SkipType, TableScan, TableSource, Union, when,
+};
+use thence_error::Result;
+use thence_exchange::{Arrival, Spread};
+use thence_exec::Received;
+use thence_files::input::Share;
+use thence_functions::MapDataFusionError;
+use thence_plan::file_table::FileTable;
+use thence_plan::logical;
+use thence_plan::logical::{AsOf, KeyPair, Series, Triggered, Watermarked};
+use thence_plan::snapshot::Snapshot;
+
+/// Where a stage's rows go.
+#[derive(Clone, PartialEq)]
+pub enum Distribution {
+    /// In turn, to the one task of the next stage, or to the client.
+    InTurn,
+    /// To the one task of the next stage, or to the client, where they are merged by row number.
+    Numbered,
+    /// To every task of the next stage.
+    Everywhere,
+    /// Partitioned by `keys`, so that equal keys meet. With `numbers`, each row takes its number
+    /// along.
+    ByKey { keys: Vec<Expr>, numbers: bool, nulls_meet: bool },
+    /// Partitioned by row number, so that they are in turn again. Holds how many tasks numbered
+    /// them.
+    Back(usize),
+    /// In turn, to the share of the next stage's tasks that belongs to this input of a union.
+    Among(Share),
+}
+
+impl fmt::Display for Distribution {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::InTurn | Self::Among(_) => f.write_str("sent in order"),
+            Self::Numbered | Self::Back(_) => f.write_str("merged back into order"),
+            Self::Everywhere => f.write_str("broadcast"),
+            Self::ByKey { keys, .. } => write!(
+                f,
+                "partitioned by {}",
+                keys.iter().map(|key| key.schema_name().to_string()).collect::<Vec<_>>().join(", ")
+            ),
+        }
+    }
+}
+
+pub struct Stage {
+    pub plan: LogicalPlan,
+    pub tasks: usize,
+    /// Earlier stages, and the leaves that read them.
+    pub inputs: Vec<(usize, Arc<Received>)>,
+    pub distribution: Distribution,
+}
+
+/// A stage that is still being built, and so has no distribution yet.
+pub(super) struct PartialStage {
+    pub plan: LogicalPlan,
+    pub tasks: usize,
+    pub inputs: Vec<(usize, Arc<Received>)>,
+    /// If the rows are not in turn: how many tasks have numbered them, in the plan's last column.
+    pub numbered: Option<usize>,
+}
+
+/// The stages of a plan, each after those that it reads.
+pub struct Stages {
+    pub all: Vec<Stage>,
+    pub(super) spread: Spread,
+    /// The index of the task whose shares the scans read.
+    index: usize,
+}
+
+pub(super) fn column(schema: &DFSchema, position: usize) -> Expr {
+    Expr::Column(Column::from(schema.qualified_field(position)))
+}
+
+pub(super) fn last_column(plan: &LogicalPlan) -> Expr {
+    column(plan.schema(), plan.schema().fields().len() - 1)
+}
+
+/// Returns `schema` with a row-number column inserted at `position`, under a name that no query
+/// has.
+pub(super) fn with_number(schema: &DFSchema, position: usize, name: &str) -> Result<DFSchemaRef> {
+    let mut fields: Vec<_> =
+        schema.iter().map(|(table, field)| (table.cloned(), field.clone())).collect();
+    fields.insert(
+        position,
+        (None, Arc::new(Field::new(format!("(row {name})"), DataType::UInt64, true))),
+    );
+    DFSchema::new_with_metadata(fields, Default::default()).map(Arc::new).map_df_err()
+}
+
+pub(super) fn numbered(schema: &DFSchema) -> Result<DFSchemaRef> {
+    with_number(schema, schema.fields().len(), "number")
+}
+
+pub(super) fn project(
+    input: LogicalPlan,
+    exprs: Vec<Expr>,
+    schema: DFSchemaRef,
+) -> Result<LogicalPlan> {
+    Projection::try_new_with_schema(exprs, Arc::new(input), schema)
+        .map(LogicalPlan::Projection)
+        .map_df_err()
+}
+
+pub(super) fn leaf(source: Arc<dyn TableSource>, schema: &DFSchemaRef) -> Result<LogicalPlan> {
+    let LogicalPlan::TableScan(scan) = thence_plan::bind::scan("received", source)? else {
+        unreachable!("it is a scan")
+    };
+    Ok(LogicalPlan::TableScan(TableScan { projected_schema: schema.clone(), ..scan }))
+}
+
+/// Rebuilds a node on new inputs that have the same columns.
+pub(super) fn on(
+    plan: &LogicalPlan,
+    inputs: impl IntoIterator<Item = LogicalPlan>,
+) -> Result<LogicalPlan> {
+    let mut inputs = inputs.into_iter();
+    Ok(plan
+        .clone()
+        .map_children(|child| Ok(Transformed::yes(inputs.next().unwrap_or(child))))
+        .map_df_err()?
+        .data)
+}
+
+fn source<T: 'static>(scan: &TableScan) -> Option<&T> {
+    (scan.source.as_ref() as &dyn std::any::Any).downcast_ref()
+}
+
+/// Estimates how many bytes a plan reads.
+fn reads(plan: &LogicalPlan) -> u64 {
+    let LogicalPlan::TableScan(scan) = plan else {
+        return plan.inputs().into_iter().map(reads).fold(0, u64::saturating_add);
+    };
+    let columns = scan
+        .projection
+        .clone()
+        .unwrap_or_else(|| (0..scan.source.schema().fields().len()).collect());
+    let rows = source::<Series>(scan).map(|series| series.rows).or(Snapshot::of(scan)
+        .map(|snapshot| snapshot.manifest.all().map(|segment| segment.rows).sum()));
+    let bytes = source::<FileTable>(scan)
+        .map(|file| file.table.size(&file.table_columns(&columns)))
+        .map(|size| size.bytes.max(size.rows));
+    bytes.unwrap_or(rows.unwrap_or(0).saturating_mul(8 * columns.len().max(1) as u64))
+}
+
+fn is_volatile(plan: &LogicalPlan) -> bool {
+    plan.exists(|node| Ok(node.expressions().iter().any(Expr::is_volatile))).unwrap_or(true)
+}
+
+impl PartialStage {
+    pub(super) fn with(self, plan: LogicalPlan) -> Self {
+        Self { plan, ..self }
+    }
+
+    /// Adds a node of one input, which does to each task's rows what it would do to all the rows.
+    fn under(self, node: &LogicalPlan) -> Result<Self> {
+        let input = self.plan.clone();
+        let schema = node.schema();
+        let plan = match node {
+            _ if self.numbered.is_none() => on(node, [input])?,
+            LogicalPlan::Projection(projection) => project(
+                input,
+                [projection.expr.clone(), vec![last_column(&self.plan)]].concat(),
+                numbered(schema)?,
+            )?,
+            LogicalPlan::SubqueryAlias(_) => project(
+                input,
+                self.plan.schema().columns().into_iter().map(Expr::Column).collect(),
+                numbered(schema)?,
+            )?,
+            _ => on(node, [input])?,
+        };
+        Ok(self.with(plan))
+    }
+}
+
+impl Stages {
+    /// Cuts a plan into stages for the task `index`. With `writes_parts`, the last stage's rows are
+    /// in turn.
+    pub fn of(
+        plan: &LogicalPlan,
+        (spread, index): (Spread, usize),
+        writes_parts: bool,
+    ) -> Result<Self> {
+        let mut stages = Self { all: Vec::new(), spread, index };
+        let mut last = stages.cut(plan, usize::MAX)?;
+        if writes_parts {
+            last = stages.in_turn(last, plan.schema())?;
+        }
+        let distribution =
+            if last.numbered.is_some() { Distribution::Numbered } else { Distribution::InTurn };
+        stages.all.push(Stage {
+            plan: last.plan,
+            tasks: last.tasks,
+            inputs: last.inputs,
+            distribution,
+        });
+        Ok(stages)
+    }
+
+    pub fn last(&self) -> &Stage {
+        &self.all[self.all.len() - 1]
+    }
+
+    pub fn shapes(&self) -> Vec<thence_exchange::Stage> {
+        self.all
+            .iter()
+            .map(|stage| thence_exchange::Stage {
+                tasks: stage.tasks,
+                inputs: stage.inputs.iter().map(|input| input.0).collect(),
+            })
+            .collect()
+    }
+
+    /// A digest of what passes between the stages, on which all processes must agree.
+    pub fn outline(&self) -> String {
+        let stage = |stage: &Stage| {
+            format!(
+                "{} {} {:?}",
+                stage.tasks,
+                stage.distribution,
+                stage
+                    .plan
+                    .schema()
+                    .fields()
+                    .iter()
+                    .map(|field| (field.name(), field.data_type()))
+                    .collect::<Vec<_>>()
+            )
+        };
+        format!(
+            "{:x}",
+            std::hash::BuildHasher::hash_one(
+                &foldhash::fast::FixedState::default(),
+                self.all.iter().map(stage).collect::<Vec<_>>()
+            )
+        )
+    }
+
+    /// Ends a stage, and begins one of `tasks` tasks that reads it as `schema`.
+    pub(super) fn send(
+        &mut self,
+        partial: PartialStage,
+        (distribution, arrival): (Distribution, Arrival),
+        tasks: usize,
+        schema: &DFSchemaRef,
+    ) -> Result<PartialStage> {
+        let received = Arc::new(Received::of_stage(self.all.len(), schema, arrival));
+        self.all.push(Stage {
+            plan: partial.plan,
+            tasks: partial.tasks,
+            inputs: partial.inputs,
+            distribution,
+        });
+        Ok(PartialStage {
+            plan: leaf(received.clone(), schema)?,
+            tasks,
+            inputs: vec![(self.all.len() - 1, received)],
+            numbered: None,
+        })
+    }
+
+    /// Puts numbered rows back in turn, in a new stage. Rows that are in turn stay where they are.
+    pub(super) fn in_turn(
+        &mut self,
+        partial: PartialStage,
+        schema: &DFSchemaRef,
+    ) -> Result<PartialStage> {
+        let Some(senders) = partial.numbered else { return Ok(partial) };
+        self.send(
+            partial,
+            (Distribution::Back(senders), Arrival::Merged),
+            self.spread.tasks.min(senders),
+            schema,
+        )
+    }
+
+    /// Brings all the rows into one task, in order.
+    pub(super) fn in_one(
+        &mut self,
+        partial: PartialStage,
+        schema: &DFSchemaRef,
+    ) -> Result<PartialStage> {
+        match partial.numbered {
+            Some(_) => self.send(partial, (Distribution::Numbered, Arrival::Merged), 1, schema),
+            None if partial.tasks > 1 => {
+                self.send(partial, (Distribution::InTurn, Arrival::InTurn), 1, schema)
+            }
+            None => Ok(partial),
+        }
+    }
+
+    pub(super) fn ordered(&mut self, plan: &LogicalPlan) -> Result<PartialStage> {
+        let partial = self.cut(plan, usize::MAX)?;
+        self.in_turn(partial, plan.schema())
+    }
+
+    /// Partitions rows that are in turn by `keys`, and adds their row numbers as the last column.
+    pub(super) fn by_key(
+        &mut self,
+        partial: PartialStage,
+        keys: Vec<Expr>,
+        nulls_meet: bool,
+    ) -> Result<PartialStage> {
+        let senders = partial.tasks;
+        let schema = numbered(partial.plan.schema())?;
+        let sent = self.send(
+            partial,
+            (Distribution::ByKey { keys, numbers: true, nulls_meet }, Arrival::Numbered(0)),
+            self.spread.tasks,
+            &schema,
+        )?;
+        Ok(PartialStage { numbered: Some(senders), ..sent })
+    }
+
+    /// Runs a node in one task, gathering its inputs from `partials`.
+    pub(super) fn gathered(
+        &mut self,
+        plan: &LogicalPlan,
+        partials: Vec<PartialStage>,
+    ) -> Result<PartialStage> {
+        let partials = partials
+            .into_iter()
+            .zip(plan.inputs())
+            .map(|(partial, input)| self.in_one(partial, input.schema()))
+            .collect::<Result<Vec<_>>>()?;
+        let inputs = partials.iter().flat_map(|partial| partial.inputs.clone()).collect();
+        Ok(PartialStage {
+            plan: on(plan, partials.into_iter().map(|partial| partial.plan))?,
+            tasks: 1,
+            inputs,
+            numbered: None,
+        })
+    }
+
+    /// Cuts `plan` into stages, and returns the last, unfinished. Only its first `max_rows` rows
+    /// will be read.
+    pub(super) fn cut(&mut self, plan: &LogicalPlan, max_rows: usize) -> Result<PartialStage> {
+        let whole =
+            || PartialStage { plan: plan.clone(), tasks: 1, inputs: Vec::new(), numbered: None };
+        let is_mark = logical::extension::<Watermarked>(plan)
+            .is_some_and(|watermarked| !watermarked.shows)
+            || logical::extension::<Triggered>(plan).is_some();
+        match plan {
+            // Starting tasks would take longer than the work.
+            _ if reads(plan) < self.spread.broadcast / 64 || self.spread.tasks == 1 => Ok(whole()),
+            LogicalPlan::TableScan(scan) => Ok(self.shared(scan).map_or_else(whole, |plan| {
+                PartialStage { plan, tasks: self.spread.tasks, ..whole() }
+            })),
+            LogicalPlan::RecursiveQuery(_) => Ok(whole()),
+            _ if is_mark => self.cut(plan.inputs()[0], max_rows),
+            LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) => {
+                self.cut(plan.inputs()[0], max_rows)?.under(plan)
+            }
+            LogicalPlan::Filter(filter) => self.cut(&filter.input, usize::MAX)?.under(plan),
+            LogicalPlan::Unnest(unnest) => self.ordered(&unnest.input)?.under(plan),
+            LogicalPlan::Limit(limit) => {
+                let (skip, fetch) = match (
+                    limit.get_skip_type().map_df_err()?,
+                    limit.get_fetch_type().map_df_err()?,
+                ) {
+                    (SkipType::Literal(0), FetchType::Literal(None)) => {
+                        return self.cut(&limit.input, max_rows);
+                    }
+                    (SkipType::Literal(skip), FetchType::Literal(fetch)) => (skip, fetch),
+                    _ => (0, None),
+                };
+                let max_rows = skip.saturating_add(fetch.unwrap_or(usize::MAX));
+                let partial = first(self.cut(&limit.input, max_rows)?, max_rows)?;
+                self.gathered(plan, vec![partial])
+            }
+            LogicalPlan::Sort(sort) if max_rows < usize::MAX && !is_volatile(plan) => {
+                let partial = first(self.ordered(&sort.input)?.under(plan)?, max_rows)?;
+                self.gathered(plan, vec![partial])
+            }
+            LogicalPlan::Union(union) => self.union(union),
+            LogicalPlan::Aggregate(aggregate) => self.aggregate(plan, aggregate),
+            LogicalPlan::Window(window) => self.window(plan, window),
+            LogicalPlan::Join(join) => {
+                let pair = |(left, right): &(Expr, Expr)| KeyPair {
+                    left: left.clone(),
+                    right: right.clone(),
+                    nulls_match: join.null_equality
+                        == datafusion_common::NullEquality::NullEqualsNull,
+                };
+                // For `NOT IN`, a null anywhere on the right counts for every left row.
+                let keys: Vec<_> = join.on.iter().filter(|_| !join.null_aware).map(pair).collect();
+                self.join(plan, &keys, matches!(join.join_type, JoinType::Right | JoinType::Full))
+            }
+            _ => match logical::extension::<AsOf>(plan) {
+                // A few rows look into a table by its indexes.
+                Some(asof)
+                    if reads(&asof.inputs[0]) < self.spread.broadcast / 2_048
+                        && has_table(&asof.inputs[1]) =>
+                {
+                    Ok(whole())
+                }
+                Some(asof) => self.join(plan, &asof.keys, false),
+                None => {
+                    let partials = plan
+                        .inputs()
+                        .into_iter()
+                        .map(|input| self.cut(input, usize::MAX))
+                        .collect::<Result<_>>()?;
+                    self.gathered(plan, partials)
+                }
+            },
+        }
+    }
+
+    /// Restricts a scan to this task's share. Returns `None` if its source cannot be divided.
+    fn shared(&self, scan: &TableScan) -> Option<LogicalPlan> {
+        let share = Share { index: self.index, count: self.spread.tasks };
+        let source: Arc<dyn TableSource> = match (source::<FileTable>(scan), source::<Series>(scan))
+        {
+            (Some(file), _) => Arc::new(FileTable { share: Some(share), ..file.clone() }),
+            (_, Some(&Series { start, step, rows })) => {
+                let range = share.of(rows);
+                Arc::new(Series {
+                    start: start.wrapping_add(step.wrapping_mul(range.start as i64)),
+                    step,
+                    rows: range.end - range.start,
+                })
+            }
+            _ => Arc::new(Snapshot::of(scan)?.share(share)),
+        };
+        Some(LogicalPlan::TableScan(TableScan { source, ..scan.clone() }))
+    }
+
+    /// Sends each input of a union to its own run of the tasks, so that all the rows are in turn.
+    fn union(&mut self, union: &Union) -> Result<PartialStage> {
+        let partials =
+            union.inputs.iter().map(|input| self.ordered(input)).collect::<Result<Vec<_>>>()?;
+        if partials.iter().all(|partial| partial.tasks == 1) {
+            return self.gathered(&LogicalPlan::Union(union.clone()), partials);
+        }
+        let count = partials.len();
+        let tasks = self.spread.tasks;
+        let mut inputs = Vec::new();
+        let mut plans = Vec::new();
+        for (index, partial) in partials.into_iter().enumerate() {
+            let sent = self.send(
+                partial,
+                (Distribution::Among(Share { index, count }), Arrival::InTurn),
+                tasks,
+                union.inputs[index].schema(),
+            )?;
+            inputs.extend(sent.inputs);
+            plans.push(Arc::new(sent.plan));
+        }
+        Ok(PartialStage {
+            plan: LogicalPlan::Union(Union { inputs: plans, schema: union.schema.clone() }),
+            tasks,
+            inputs,
+            numbered: None,
+        })
+    }
+
+    /// Distributes a join. With `keeps_right`, right rows that match nothing come out too, after
+    /// all others.
+    fn join(
+        &mut self,
+        plan: &LogicalPlan,
+        keys: &[KeyPair],
+        keeps_right: bool,
+    ) -> Result<PartialStage> {
+        let [left_plan, right_plan] = plan.inputs()[..] else {
+            unreachable!("a join has two sides")
+        };
+        let left = self.ordered(left_plan)?;
+        if !keeps_right && reads(right_plan) < self.spread.broadcast && !is_volatile(right_plan) {
+            let joined = on(plan, [left.plan.clone()])?;
+            return Ok(left.with(joined));
+        }
+        let right = self.ordered(right_plan)?;
+        let is_keyed = !keys.is_empty()
+            && !keys.iter().any(|key| key.left.is_volatile() || key.right.is_volatile());
+        if !is_keyed && !keeps_right && left.tasks > 1 {
+            let right = self.send(
+                right,
+                (Distribution::Everywhere, Arrival::InTurn),
+                left.tasks,
+                right_plan.schema(),
+            )?;
+            return Ok(PartialStage {
+                plan: on(plan, [left.plan, right.plan])?,
+                inputs: [left.inputs, right.inputs].concat(),
+                ..left
+            });
+        } else if !is_keyed || left.tasks.max(right.tasks) == 1 {
+            return self.gathered(plan, vec![left, right]);
+        }
+        let [left_keys, right_keys] = logical::key_exprs([left_plan, right_plan], keys)?;
+        let nulls_meet = keys.iter().any(|key| key.nulls_match);
+        let senders = [left.tasks, right.tasks];
+        let [width, right_width] = [left_plan, right_plan].map(|side| side.schema().fields().len());
+        let left = self.by_key(left, left_keys, nulls_meet)?;
+        let distribution =
+            Distribution::ByKey { keys: right_keys, numbers: keeps_right, nulls_meet };
+        let mut schema = with_number(plan.schema(), width, "number")?;
+        let right = if keeps_right {
+            schema = with_number(&schema, schema.fields().len(), "right")?;
+            self.send(
+                right,
+                (distribution, Arrival::Numbered(senders[0])),
+                left.tasks,
+                &with_number(right_plan.schema(), right_width, "right")?,
+            )?
+        } else {
+            self.send(right, (distribution, Arrival::InTurn), left.tasks, right_plan.schema())?
+        };
+        let joined = match (plan, logical::extension::<AsOf>(plan)) {
+            (LogicalPlan::Join(join), _) => LogicalPlan::Join(datafusion_expr::Join {
+                left: left.plan.into(),
+                right: right.plan.into(),
+                schema,
+                ..join.clone()
+            }),
+            (_, asof) => LogicalPlan::Extension(Extension {
+                node: Arc::new(AsOf {
+                    inputs: [left.plan, right.plan],
+                    schema,
+                    ..asof.expect("it is one").clone()
+                }),
+            }),
+        };
+        let left_number = column(joined.schema(), width);
+        let number = if keeps_right {
+            when(left_number.clone().is_null(), last_column(&joined))
+                .otherwise(left_number)
+                .map_df_err()?
+        } else {
+            left_number
+        };
+        let inputs = [left.inputs, right.inputs].concat();
+        let numbered = Some(senders[0] + if keeps_right { senders[1] } else { 0 });
+        Ok(PartialStage {
+            plan: number_last(joined, (width, number), plan.schema())?,
+            inputs,
+            numbered,
+            tasks: left.tasks,
+        })
+    }
+}
+
+/// Projects the columns of `schema`, which `plan` has on either side of `position`, and then the
+/// row number.
+pub(super) fn number_last(
+    plan: LogicalPlan,
+    (position, number): (usize, Expr),
+    schema: &DFSchema,
+) -> Result<LogicalPlan> {
+    debug_assert_eq!(number.get_type(plan.schema()).ok(), Some(DataType::UInt64));
+    let columns = (0..schema.fields().len())
+        .map(|index| column(plan.schema(), index + usize::from(index >= position)))
+        .chain([number])
+        .collect();
+    project(plan, columns, numbered(schema)?)
+}
+
+/// Limits each task to its first `max_rows` rows, among which are the first rows overall.
+fn first(partial: PartialStage, max_rows: usize) -> Result<PartialStage> {
+    let fetch = Some(max_rows).filter(|count| i64::try_from(*count).is_ok());
+    let plan = LogicalPlanBuilder::from(partial.plan.clone())
+        .limit(0, fetch)
+        .and_then(LogicalPlanBuilder::build)
+        .map_df_err()?;
+    Ok(partial.with(plan))
+}
+
+pub(super) fn has_table(plan: &LogicalPlan) -> bool {
+    plan.exists(|node| {
+        Ok(matches!(node, LogicalPlan::TableScan(scan) if Snapshot::of(scan).is_some()))
+    })
+    .unwrap_or(false)
+}

@@ -1,0 +1,168 @@
+//! All that one statement sees and runs on: the catalog, the open files and table snapshots, and
+//! the workers. The binder sees it as an [`Evaluator`].
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use datafusion_common::ScalarValue;
+use datafusion_expr::{Expr, LogicalPlan};
+use sqlparser::ast::{Ident, Query};
+use thence_error::{Error, ErrorKind, Result, lock};
+use thence_exec::{Runner, Times};
+use thence_files::input::Frame;
+use thence_functions::Caller;
+use thence_join::{Midnights, Timing};
+use thence_parser::Text;
+use thence_plan::bind;
+use thence_plan::bind::{BindEnvironment, Bound, Evaluator};
+use thence_plan::definitions::Stored;
+use thence_plan::inputs::Inputs;
+use thence_plan::snapshot::Snapshot;
+use thence_plan::source::Cut;
+use thence_store::Table;
+
+use crate::catalog::Catalog;
+
+/// How many times a query may be planned in search of consistent table snapshots. Each try but the
+/// first has its files open already, and takes only a moment.
+const MAX_TORN_READS: usize = 100;
+
+#[derive(Clone)]
+pub struct Environment {
+    pub catalog: Catalog,
+    pub inputs: Arc<Inputs>,
+    pub runner: Arc<Runner>,
+    /// The script that the statement is in.
+    pub text: Arc<Text>,
+    pub caller: Option<Caller>,
+    pub cut: Option<Cut>,
+    /// Whether the plan will be read by someone who needs all its sites.
+    pub inspects: bool,
+}
+
+impl Environment {
+    /// Returns the environment as the binder takes it.
+    pub fn binding(&self) -> BindEnvironment {
+        BindEnvironment {
+            definitions: self.catalog.definitions.clone(),
+            inputs: self.inputs.clone(),
+            evaluator: Arc::new(self.clone()),
+            pool: self.runner.pool.clone(),
+            rejects_bad_rows: self.runner.rejects_bad_rows,
+            text: self.text.clone(),
+            caller: self.caller.clone(),
+            cut: self.cut.clone(),
+            inspects: self.inspects,
+        }
+    }
+
+    /// Returns a query's plan both as it is written and optimized. Of a commit to several tables,
+    /// the plan sees all or nothing.
+    pub fn plan(&self, query: &Query) -> Result<(Bound, LogicalPlan)> {
+        let has_snapshots = !lock(&self.inputs.snapshots).is_empty();
+        let mut environment = Cow::Borrowed(self);
+        for _ in 0..MAX_TORN_READS {
+            let plans = bind::planned(query, &environment.binding())?;
+            if has_snapshots || !environment.is_torn()? {
+                return Ok(plans);
+            }
+            lock(&environment.inputs.snapshots).clear();
+            let catalog = &mut environment.to_mut().catalog;
+            let (stored, sequence) = catalog.definitions_now()?;
+            catalog.definitions.stored = Some(stored);
+            catalog.sequence = sequence;
+        }
+        Err(Error::new(
+            ErrorKind::Conflict,
+            "conflict: the query's tables keep changing together while it is planned",
+        )
+        .help("run it again"))
+    }
+
+    /// Returns a query's plan as it is written, once optimizing it has shown that it can run.
+    pub fn bind(&self, query: &Query) -> Result<Bound> {
+        Ok(self.plan(query)?.0)
+    }
+
+    /// Returns the plan of a query, ready to run, and the notices for the user.
+    pub fn optimized(&self, query: &Query) -> Result<(LogicalPlan, Vec<String>)> {
+        self.plan(query).map(|(bound, optimized)| (optimized, bound.notices))
+    }
+
+    /// The database's definitions, as this statement sees them.
+    pub(crate) fn stored(&self) -> Result<Arc<Stored>> {
+        self.catalog
+            .definitions
+            .stored
+            .clone()
+            .map_or_else(|| Ok(self.catalog.definitions_now()?.0), Ok)
+    }
+
+    pub(crate) fn table(&self, name: &Ident) -> Result<Arc<Table>> {
+        Ok(self.catalog.database()?.store.table(self.stored()?.folder_of(name)?))
+    }
+
+    /// Returns a table's latest committed rows, with any definition that the statement's
+    /// transaction has given it.
+    pub(crate) fn committed_snapshot(&self, table: Arc<Table>) -> Result<Snapshot> {
+        let manifest = self.catalog.manifest(&table)?;
+        self.stored()?.snapshot(table, manifest, &self.binding())
+    }
+
+    /// Whether the statement's snapshots may have some of the changes of one commit, and lack
+    /// others.
+    fn is_torn(&self) -> Result<bool> {
+        let folders: Vec<String> = lock(&self.inputs.snapshots).keys().cloned().collect();
+        if folders.len() < 2 {
+            return Ok(false);
+        }
+        let latest = self.catalog.database()?.store.catalog()?;
+        Ok(folders.iter().any(|folder| latest.is_written_since(folder, self.catalog.sequence)))
+    }
+}
+
+impl Evaluator for Environment {
+    fn column(&self, plan: &LogicalPlan, max_rows: usize) -> Result<ArrayRef> {
+        thence_exec::column(plan, &self.runner, max_rows)
+    }
+
+    fn scalar(&self, plan: &LogicalPlan) -> Result<ScalarValue> {
+        thence_exec::scalar(plan, &self.runner)
+    }
+
+    fn watch_known(
+        &self,
+        rows: &LogicalPlan,
+        known: &Expr,
+        timing: &Timing,
+        midnights: &Midnights,
+    ) -> Result<()> {
+        Times::watch_known(rows, known, timing, midnights, &self.runner.pool)
+    }
+
+    fn snapshot(&self, folder: &str) -> Result<Snapshot> {
+        if let Some(known) = lock(&self.inputs.snapshots).get(folder) {
+            return Ok(known.clone());
+        }
+        let table = self.catalog.database()?.store.table(folder);
+        let snapshot = match self.catalog.transaction() {
+            Some(transaction) => transaction.snapshot(table, self)?,
+            None => self.committed_snapshot(table)?,
+        };
+        Ok(lock(&self.inputs.snapshots).entry(folder.to_owned()).or_insert(snapshot).clone())
+    }
+
+    fn scanned_snapshot(&self, folder: &str) -> Result<Snapshot> {
+        let snapshot = self.snapshot(folder)?;
+        // Executors do not report what they have read, so the whole table counts as read.
+        if self.runner.remote.is_some() {
+            snapshot.note_scan(&[]);
+        }
+        snapshot.leased()
+    }
+
+    fn system_table(&self, name: &str) -> Result<(Frame, Vec<String>)> {
+        crate::tables::system_table(name, self)
+    }
+}

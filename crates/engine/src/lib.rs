@@ -1,0 +1,23 @@
+//! Sessions, the catalog, table statements, and the cutting of plans into stages for a cluster.
+//!
+//! A query goes through three other crates:
+//!
+//! ```text
+//! parser    tokens to a tree, with the joins and pivots that sqlparser lacks
+//! plan      names to columns, the tree to DataFusion's logical plan, and its optimizer
+//! exec      operators that keep order and spill, around DataFusion's expressions and aggregates
+//! ```
+//!
+//! This crate is internal to thence, and its interface may change in any release.
+
+mod catalog;
+mod cluster;
+mod environment;
+mod planner;
+mod session;
+pub mod tables;
+
+pub use catalog::Catalog;
+pub use cluster::perform;
+pub use planner::Planner;
+pub use session::Session;

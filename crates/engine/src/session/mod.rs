@@ -1,0 +1,401 @@
+//! A session, which runs statements one after another against its catalog.
+
+mod definitions;
+mod transactions;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use chrono::{DateTime, Utc};
+use datafusion_expr::LogicalPlan;
+use sqlparser::ast::{Ident, Query};
+use thence_error::{ErrorCode, Result, lock, query_error};
+use thence_exec::{Outcome, Rejects, Runner};
+use thence_files::input::Extent;
+use thence_files::output::{Compression, OutputFormat, Target, WriteOptions};
+use thence_functions::Caller;
+use thence_parser::{Command, Point, Statement, in_sql_words};
+use thence_plan::bind::Bound;
+use thence_plan::file_table::{Opener, Request};
+use thence_plan::inputs::{Inputs, Stdin};
+use thence_plan::{bind, logical};
+use thence_runtime::cancellation::Watch;
+use thence_runtime::{Pool, Progress, Resources};
+
+use self::transactions::Effect;
+use crate::catalog::Catalog;
+use crate::cluster::{Client, Remote};
+use crate::environment::Environment;
+use crate::planner::{Planner, Prepared};
+use crate::tables::{Loader, Maintenance, Retry};
+use crate::{cluster, tables};
+
+pub struct Session {
+    pool: Arc<Pool>,
+    progress: Arc<Progress>,
+    pub catalog: Catalog,
+    /// What computes the catalog's foreign functions.
+    pub caller: Option<Caller>,
+    /// Whether rows are used as they come, so that none can be taken back. Types then come from
+    /// whole files, and a query that starts again gives the same rows.
+    pub streams: bool,
+    rejects: Option<Rejects>,
+    stdin: Stdin,
+    /// In a stream: the opener of its inputs, and whether it collects bad rows as rejected rows.
+    live: Option<(Arc<dyn Opener>, bool)>,
+    /// The script of the running statement.
+    text: Arc<thence_parser::Text>,
+    /// If the running statement is sent to a cluster: its text, the names in it, and its time.
+    sent: Option<(String, BTreeSet<String>, DateTime<Utc>)>,
+}
+
+impl Session {
+    /// Starts a session. With `rejects`, a row that cannot be read or computed goes to that file,
+    /// and the query goes on.
+    pub fn new(resources: Resources, rejects: Option<PathBuf>) -> Result<Self> {
+        let session = Self::on(Arc::new(Pool::new(resources)?), Arc::default(), Catalog::default());
+        Ok(Self { rejects: rejects.map(Rejects::new).transpose()?, ..session })
+    }
+
+    /// Starts a session on an existing pool and catalog.
+    pub fn on(pool: Arc<Pool>, progress: Arc<Progress>, catalog: Catalog) -> Self {
+        let (caller, streams, rejects, stdin, live, text) = Default::default();
+        Self { pool, progress, catalog, caller, streams, rejects, stdin, live, text, sent: None }
+    }
+
+    /// Makes the session plan its statements as streams from now on.
+    pub fn go_live(&mut self, opener: Arc<dyn Opener>, rejects_bad_rows: bool) {
+        self.live = Some((opener, rejects_bad_rows));
+        self.streams = true;
+    }
+
+    pub fn resources(&self) -> &Resources {
+        &self.pool.resources
+    }
+
+    pub fn progress(&self) -> Arc<Progress> {
+        self.progress.clone()
+    }
+
+    /// Detaches the session from the progress counter that its caller watches.
+    pub fn unwatched(self) -> Self {
+        Self { progress: Arc::default(), ..self }
+    }
+
+    /// Returns the flag that stops the running statement when it is set. Clear it before the next.
+    pub fn cancelled(&self) -> Arc<AtomicBool> {
+        self.pool.cancelled.clone()
+    }
+
+    /// The names of sources, views and functions, to complete what is being typed.
+    pub fn names(&self) -> Vec<String> {
+        let catalog = self.catalog.resolved().unwrap_or_default();
+        catalog
+            .definitions
+            .relations()
+            .chain(catalog.definitions.macros.keys().map(String::as_str))
+            .chain(thence_functions::names().map(|name| name as &str))
+            .map(str::to_owned)
+            .collect()
+    }
+
+    /// Runs one of a script's statements. Any rows go to `output`.
+    pub fn execute(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
+        // Constants are folded while planning, where no pool looks at the flag.
+        let _watch = Watch::new(&self.pool.cancelled);
+        self.text = statement.text.clone();
+        let is_sent = self.catalog.cluster.is_some()
+            && self.live.is_none()
+            && (statement.has_query() || statement.explains())
+            && statement.pipeline().is_none();
+        let run = |session: &mut Self| match is_sent {
+            true => session.send(statement, output),
+            false => session.dispatch(statement, output),
+        };
+        let outcome = match statement.control() {
+            Some(control) => self.control(control),
+            None => self.transact(Effect::of(statement, &self.catalog), run),
+        };
+        let mut outcome = outcome.map_err(|error| statement.explain(error))?;
+
+        outcome.notices.iter_mut().for_each(|notice| *notice = in_sql_words(notice));
+        Ok(outcome)
+    }
+
+    fn send(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
+        if self.rejects.is_some() {
+            return Err(thence_exchange::unshippable("a job with --rejects", "use TRY_CAST"));
+        }
+        let now =
+            DateTime::from_timestamp_millis(thence_storage::system_clock()()).unwrap_or_default();
+        lock(&statement.prepared).take();
+        self.sent =
+            Some((statement.sql(), self.catalog.resolved()?.definitions.names_in(statement), now));
+        let outcome = logical::at_time(now, || self.dispatch(statement, output));
+        self.sent = None;
+        outcome
+    }
+
+    fn dispatch(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
+        match &statement.command {
+            Command::Query(query) => {
+                let prepared = lock(&statement.prepared).take();
+                let Some(Ok(prepared)) = prepared.map(|plan| plan.downcast::<Prepared>()) else {
+                    return self.write(query, output);
+                };
+                let planner = self.planner(Extent::Sample)?;
+                if !prepared.is_current(&planner) {
+                    return self.write(query, output);
+                }
+                let outcome = planner.write_optimized(&prepared.plan, output)?;
+                return Ok(Outcome {
+                    notices: [outcome.notices, prepared.notices].concat(),
+                    ..outcome
+                });
+            }
+            Command::Copy { query, path, options } => {
+                self.pool
+                    .resources
+                    .sandbox
+                    .iter()
+                    .try_for_each(|sandbox| sandbox.may_write(path.as_ref()))?;
+                return self.write(query, &copy_options(path, options)?);
+            }
+            Command::Describe(query) => {
+                let describe = |plan: LogicalPlan, runner: &Runner| {
+                    thence_exec::write(&logical::describe(plan.schema())?, runner, output)
+                };
+                return self.attempt(query, Extent::Whole, Some(output), describe);
+            }
+            Command::Explain { query, analyze } => {
+                return self.attempt(query, Extent::Sample, None, |plan, runner| {
+                    cluster::explain(&plan, runner, *analyze)
+                });
+            }
+            Command::Table { name, action } => {
+                return self.storing(|environment| tables::run(name, action, environment));
+            }
+            Command::Insert(insert) => {
+                return self.storing(|environment| {
+                    let (loader, Bound { plan, notices, .. }) = Loader::of(insert, environment)?;
+                    let outcome = if insert.overwrites {
+                        loader.overwrite(plan)
+                    } else {
+                        loader.insert(plan, None)
+                    }?;
+                    Ok(Outcome { notices: [notices, outcome.notices].concat(), ..outcome })
+                });
+            }
+            Command::DropIndex { name, table, if_exists } => {
+                tables::drop_index(
+                    name,
+                    table.as_ref(),
+                    *if_exists,
+                    &self.planner(Extent::Sample)?.0,
+                )?;
+            }
+            _ => self.define(statement)?,
+        }
+        Ok(Outcome::default())
+    }
+
+    /// Does some work that may write rows to a table.
+    fn storing(&mut self, work: impl Fn(&Environment) -> Result<Outcome>) -> Result<Outcome> {
+        let planner = self.planner(Extent::Sample)?;
+        let outcome = planner.attempt(|| {
+            self.rejects
+                .iter()
+                .try_for_each(|rejects| planner.refuse_overwriting_input(&rejects.output))?;
+            work(&planner.0)
+        })?;
+        self.noticed(outcome, &planner)
+    }
+
+    /// Adds rows of a file or a frame to a table, by their columns' names. See [`Loader::insert`].
+    pub fn load(
+        &mut self,
+        table: &str,
+        rows: Request,
+        request: Option<Retry<'_>>,
+    ) -> Result<Outcome> {
+        let load = |environment: &Environment| {
+            let loader = Loader::new(environment.table(&Ident::new(table))?, environment)?;
+            // Text is read as the table's types, so that no guess loses a leading zero.
+            let mut rows = rows.clone();
+            let layout = loader.snapshot.layout();
+            if let Some(upload) = &rows.upload {
+                let names = upload.table(&rows.path, &rows.options, &environment.runner.pool)?;
+                let typed = |column: &thence_files::input::Column| {
+                    Some((
+                        column.name().to_owned(),
+                        layout.fields[layout.definition.find(column.name()).ok()?]
+                            .data_type
+                            .clone(),
+                    ))
+                };
+                rows.types = names
+                    .columns()
+                    .iter()
+                    .filter(|column| column.is_text())
+                    .filter_map(typed)
+                    .collect();
+                let keys = names.columns().iter().map(|column| column.name().to_owned());
+                let has_default = |key: &String| {
+                    let columns = &layout.definition.columns;
+                    layout.definition.find(key).is_ok_and(|index| columns[index].default.is_some())
+                };
+                rows.options.absences = keys.filter(has_default).collect();
+            }
+            loader.insert(
+                loader.conform(bind::file(rows, &environment.binding())?, &[], true)?,
+                request,
+            )
+        };
+        self.transact(Effect::WritesRows, |session| session.storing(load))
+    }
+
+    /// Returns the runner of maintenance tasks for the table in this folder.
+    pub fn maintenance(&self, folder: &str) -> Result<Maintenance> {
+        Maintenance::new(
+            self.catalog.database()?.store.table(folder),
+            &self.planner(Extent::Sample)?.0,
+        )
+    }
+
+    /// Returns the text by which a checkpoint identifies a statement. See `Catalog::describe`.
+    pub fn describe(&self, statement: &Statement) -> Result<String> {
+        let Planner(environment) = self.planner(Extent::Whole)?;
+        environment
+            .catalog
+            .definitions
+            .describe(statement, |name| bind::stored_source(name, &environment.binding()))
+    }
+
+    /// Returns a planner that sees what has been created so far, and infers types from `extent` of
+    /// each file.
+    pub fn planner(&self, extent: Extent) -> Result<Planner> {
+        let mut runner = Runner::new(
+            self.pool.clone(),
+            self.progress.clone(),
+            self.rejects.is_some()
+                || self.live.as_ref().is_some_and(|(_, rejects_bad_rows)| *rejects_bad_rows),
+            !self.streams,
+        );
+        let mut catalog = self.catalog.resolved()?;
+        let inputs = Arc::new(Inputs::new(
+            extent,
+            self.stdin.clone(),
+            self.live.clone().map(|(opener, _)| opener),
+        ));
+        // A stream may run for ever, so it keeps only the tables that it reads.
+        catalog.lease.take_if(|_| self.live.is_some());
+        if let Some((cluster, (sql, names, now))) = catalog.cluster.clone().zip(self.sent.clone()) {
+            runner.remote = Some(Arc::new(Remote::new(Client {
+                cluster,
+                catalog: catalog.clone(),
+                inputs: inputs.clone(),
+                sql,
+                names,
+                now,
+            })));
+        }
+        Ok(Planner(Environment {
+            catalog,
+            inputs,
+            runner: Arc::new(runner),
+            text: self.text.clone(),
+            caller: self.caller.clone(),
+            cut: None,
+            inspects: false,
+        }))
+    }
+
+    fn write(&mut self, query: &Query, output: &WriteOptions) -> Result<Outcome> {
+        let extent = if self.streams { Extent::Whole } else { Extent::Sample };
+        self.attempt(query, extent, Some(output), |plan, runner| {
+            cluster::write(&plan, runner, output)
+        })
+    }
+
+    /// Plans a query, and does `work` with it.
+    fn attempt(
+        &mut self,
+        query: &Query,
+        extent: Extent,
+        output: Option<&WriteOptions>,
+        work: impl Fn(LogicalPlan, &Runner) -> Result<Outcome>,
+    ) -> Result<Outcome> {
+        let planner = self.planner(extent)?;
+        let Environment { inputs, runner, .. } = &planner.0;
+        let outputs =
+            output.into_iter().chain(self.rejects.as_ref().map(|rejects| &rejects.output));
+        let outcome = planner.attempt(|| {
+            let (plan, notices) = planner.0.optimized(query)?;
+            outputs.clone().try_for_each(|output| inputs.refuse_overwriting_input(output))?;
+            let mut outcome = work(plan, runner)?;
+            outcome.notices.extend(notices.into_iter().filter(|_| outcome.rows.is_some()));
+            Ok(outcome)
+        })?;
+        self.noticed(outcome, &planner)
+    }
+
+    fn noticed(&mut self, mut outcome: Outcome, planner: &Planner) -> Result<Outcome> {
+        let Environment { inputs, runner, .. } = &planner.0;
+        if outcome.rows.is_some() {
+            let tables = inputs.tables();
+            outcome.notices.splice(..0, tables.iter().flat_map(|table| table.notices().to_vec()));
+            if let Some(rejects) = &mut self.rejects {
+                outcome.notices.extend(rejects.save(runner)?);
+            }
+        }
+        Ok(outcome)
+    }
+}
+
+/// Whether to go on and create `name`. If the name is taken, `replace` decides: `None` fails,
+/// `Some(true)` replaces, and `Some(false)` skips.
+pub(crate) fn is_free(name: &Ident, replace: Option<bool>, is_taken: bool) -> Result<bool> {
+    if is_taken && replace.is_none() {
+        return Err(query_error(format!("{name} exists already"))
+            .coded(ErrorCode::DuplicateObject)
+            .help("write CREATE OR REPLACE")
+            .point(name.span));
+    }
+    Ok(!is_taken || replace == Some(true))
+}
+
+fn copy_options(path: &str, options: &[(Ident, String)]) -> Result<WriteOptions> {
+    let mut format = None;
+    let mut compression = None;
+    for (name, value) in options {
+        match (name.value.to_lowercase().as_str(), value.to_lowercase().as_str()) {
+            ("format", "csv") => format = format.or(Some(OutputFormat::Csv)),
+            ("format", "tsv") | ("delimiter" | "sep", "\t" | "\\t") => {
+                format = Some(OutputFormat::Tsv)
+            }
+            ("format", "parquet") => format = Some(OutputFormat::Parquet),
+            ("format", "json" | "jsonl") => format = Some(OutputFormat::Jsonl),
+            ("format", "arrow") => format = Some(OutputFormat::Arrow),
+            ("compression", "snappy") => compression = Some(Compression::Snappy),
+            ("compression", "zstd") => compression = Some(Compression::Zstd),
+            ("compression", "none" | "uncompressed") => compression = Some(Compression::None),
+            ("header", "true") | ("delimiter" | "sep", ",") => {}
+            _ => {
+                let help = "COPY takes FORMAT csv|tsv|parquet|jsonl|arrow and COMPRESSION snappy|zstd|none";
+                return Err(query_error(format!("cannot write with {name} {value}"))
+                    .help(help)
+                    .point(name.span));
+            }
+        }
+    }
+    let target = if path == "-" { Target::Stdout } else { Target::File(path.into()) };
+    let options = WriteOptions::new(target, format, compression)?;
+    if compression.is_some_and(|given| given != options.compression.unwrap_or(Compression::None)) {
+        return Err(
+            query_error("text is compressed as its name says").help("end the name in .gz or .zst")
+        );
+    }
+    Ok(options)
+}

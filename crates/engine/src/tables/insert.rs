@@ -1,0 +1,418 @@
+//! Loads new rows: converts them to the table's columns, writes them, and stages or commits them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
+use datafusion_common::ScalarValue;
+use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit, when};
+use sqlparser::ast::{Ident, Spanned};
+use thence_error::{ErrorCode, ErrorKind, Result, lock, query_error};
+use thence_exec::Outcome;
+use thence_files::input::absence_column;
+use thence_functions::{MapDataFusionError, types};
+use thence_parser::Point;
+use thence_parser::tables::Insert;
+use thence_plan::placement::Placement;
+use thence_plan::snapshot::Snapshot;
+use thence_plan::{bind, logical};
+use thence_runtime::batch_bytes;
+use thence_store::{Change, Drafts, Label, Manifest, Mark, Segment, Table, Task, Tier};
+
+use super::rereading::Target;
+use super::{Maintenance, rereading};
+use crate::environment::Environment;
+
+/// Writes rows with the columns that a table had when the loader was made. Derived columns that are
+/// added later are computed on the fly.
+pub struct Loader {
+    pub maintenance: Maintenance,
+    pub snapshot: Snapshot,
+    pub(super) environment: Environment,
+    /// The period that a backfill overwrites. Every row's time must be in it.
+    pub(super) period: Option<Range<i128>>,
+}
+
+/// The checkpoint that a stream commits with its rows.
+pub struct Receipt<'r> {
+    pub job: &'r str,
+    pub before: Option<&'r Mark>,
+    pub state: &'r [u8],
+    pub behind: Option<i64>,
+}
+
+/// What makes a write safe to send again: the client's name for it, and a digest of its rows.
+#[derive(Clone, Copy)]
+pub struct Retry<'r> {
+    pub key: &'r str,
+    pub digest: &'r str,
+}
+
+impl Retry<'_> {
+    /// Returns the request's name, as a table's manifest records it.
+    fn name(self) -> Arc<str> {
+        format!("{}\n{}", self.key, self.digest).into()
+    }
+}
+
+/// Returns how many rows a [named](Retry::name) request wrote, if the table has seen its key. Fails
+/// if the key was used for other rows.
+pub(super) fn earlier_rows(request: &str, manifest: &Manifest) -> Result<Option<u64>> {
+    let key = request.split_inclusive('\n').next().unwrap_or_default();
+    match manifest.requests.iter().rfind(|(seen, _)| seen.starts_with(key)) {
+        Some((seen, _)) if **seen != *request => Err(thence_error::Error::new(
+            ErrorKind::Conflict,
+            "conflict: this Idempotency-Key has been used for other rows",
+        )
+        .help("give each batch a key of its own")),
+        found => Ok(found.map(|(_, rows)| *rows)),
+    }
+}
+
+/// Rows that are ready to commit.
+#[derive(Default)]
+pub(super) struct Loaded {
+    pub segments: Vec<Segment>,
+    pub logged: Option<RecordBatch>,
+    pub rows: u64,
+}
+
+impl Loader {
+    pub(crate) fn new(table: Arc<Table>, environment: &Environment) -> Result<Self> {
+        let maintenance = Maintenance::new(table.clone(), environment)?;
+        Ok(Self {
+            snapshot: environment.committed_snapshot(table)?,
+            maintenance,
+            environment: environment.clone(),
+            period: None,
+        })
+    }
+
+    /// Returns the loader of an `INSERT`, and the bound query of the rows that it is to write.
+    pub(crate) fn of(insert: &Insert, environment: &Environment) -> Result<(Self, bind::Bound)> {
+        let mut loader = Self::new(environment.table(&insert.table)?, environment)?;
+        if let Some(edges) = &insert.period {
+            let timeless = || {
+                query_error(format!("{} has no time, and so no periods", insert.table))
+                    .help("give it one with ALTER TABLE … SET (time = '…')")
+            };
+            let time = loader
+                .snapshot
+                .layout()
+                .settings
+                .time
+                .ok_or_else(timeless)
+                .point(insert.table.span)?;
+            let [from, to] = edges.each_ref().map(|edge| {
+                bind::ticks(
+                    edge,
+                    &loader.snapshot.layout().fields[time.column].data_type,
+                    &environment.binding(),
+                )
+                .point(edge.span())
+            });
+            loader.period = Some(from?.into()..to?.into());
+            if loader.period.as_ref().is_some_and(Range::is_empty) {
+                return Err(query_error("the period is empty")
+                    .help("it goes from the first time up to, but not including, the second")
+                    .point(edges[0].span()));
+            }
+        }
+        let mut bound = environment.bind(&insert.query)?;
+        bound.plan =
+            loader.conform(bound.plan, &insert.columns, insert.by_name).point(insert.table.span)?;
+        if environment.runner.remote.is_some() {
+            lock(&environment.inputs.snapshots)
+                .entry(loader.snapshot.table.folder.clone())
+                .or_insert(loader.snapshot.clone());
+            bound.plan = crate::cluster::fetched(bound.plan, &environment.runner)?;
+        }
+        Ok((loader, bound))
+    }
+
+    /// Returns a plan of the same rows with all the table's columns. `names` are the columns that
+    /// the query fills. If there are none, and it is not `by_name`, it fills the plain columns in
+    /// order.
+    pub fn conform(
+        &self,
+        plan: LogicalPlan,
+        names: &[Ident],
+        by_name: bool,
+    ) -> Result<LogicalPlan> {
+        let shape = &self.snapshot.shape;
+        let mut given = plan.schema().columns();
+        let absences: Vec<_> =
+            given.extract_if(.., |column| column.name.starts_with(&absence_column(""))).collect();
+        let definition = &shape.layout.definition;
+        let time = shape.layout.settings.time.map(|timeline| timeline.column);
+        let names = if by_name {
+            given.iter().map(|column| Ident::new(&column.name)).collect()
+        } else {
+            names.to_vec()
+        };
+        let mut targets: Vec<usize> = shape.plain().filter(|_| names.is_empty()).collect();
+        for name in &names {
+            let target = definition.find(&name.value).point(name.span)?;
+            if shape.derived[target].is_some() {
+                return Err(query_error(format!(
+                    "{name} is a derived column, which the table computes"
+                ))
+                .help("leave it out")
+                .point(name.span));
+            } else if targets.contains(&target) {
+                return Err(query_error(format!("{name} is named twice"))
+                    .help("leave one out")
+                    .point(name.span));
+            }
+            targets.push(target);
+        }
+        if targets.len() != given.len() {
+            let names: Vec<&str> = targets.iter().map(|&target| shape.name(target)).collect();
+            let error = query_error(format!(
+                "the query has {} column(s), and {} takes {}: {}",
+                given.len(),
+                definition.name,
+                names.len(),
+                names.join(", ")
+            ));
+            return Err(error.help("list the columns after the table's name, or write BY NAME"));
+        }
+
+        let settings = &shape.layout.settings;
+        let placement = |column: usize| Placement {
+            zone: settings.zone,
+            // A delay says when a day's rows are known, and counts from its start.
+            ends_days: Some(column) == settings.known && settings.delay.is_none(),
+        };
+        let filled = targets.iter().enumerate().map(|(column, &target)| Target {
+            column,
+            data_type: &shape.layout.fields[target].data_type,
+            placement: placement(target),
+        });
+        let (plan, values) = rereading::values(plan, &filled.collect::<Vec<_>>())?;
+
+        let checked = |column: usize, value: Expr| match (
+            Some(column) == time,
+            definition.columns[column].not_null,
+        ) {
+            (false, false) => value,
+            (is_time, _) => thence_functions::required(
+                shape.name(column),
+                self.period.clone().filter(|_| is_time),
+            )
+            .call(vec![value]),
+        };
+        // A wide plan that has the table's very columns is spared a costly projection.
+        let fits = |index: usize| {
+            let (qualifier, field) = plan.schema().qualified_field(index);
+            let value = Expr::Column((qualifier, field).into());
+            let to = &shape.layout.fields[index].data_type;
+            targets[index] == index
+                && field.name() == shape.name(index)
+                && field.data_type() == to
+                && values[index] == value
+                && checked(index, value.clone()) == value
+        };
+        let width = plan.schema().fields().len();
+        let is_whole = width == targets.len() && width == shape.derived.len();
+        if bind::is_wide(&plan) && is_whole && (0..width).all(fits) {
+            return Ok(plan);
+        }
+        let column = |index: usize| {
+            let to = &shape.layout.fields[index].data_type;
+            let position = targets.iter().position(|target| *target == index);
+            let value = position
+                .map(|position| values[position].clone())
+                .or(shape.defaults[index].clone())
+                .unwrap_or(lit(ScalarValue::Null));
+            let from = &value.get_type(plan.schema()).map_df_err()?;
+            if !arrow::compute::can_cast_types(from, to)
+                || (from.is_numeric() && types::is_calendar(to))
+            {
+                let error = query_error(format!(
+                    "the column {} is {}, and the query gives it {}",
+                    shape.name(index),
+                    types::name(to),
+                    types::name(from)
+                ));
+                return Err(error.help("check the order of the columns, or convert it, as from_epoch_millis does a count"));
+            }
+            let mut value = placement(index).cast(value, from, to);
+            let absence = position.map(|position| absence_column(&given[position].name));
+            let is_absent = absences.iter().find(|column| Some(&column.name) == absence.as_ref());
+            if let Some((is_absent, default)) = is_absent.zip(shape.defaults[index].clone()) {
+                let from = &default.get_type(plan.schema()).map_df_err()?;
+                let default = placement(index).cast(default, from, to);
+                value =
+                    when(Expr::Column(is_absent.clone()), default).otherwise(value).map_df_err()?;
+            }
+            Ok(checked(index, value).alias(shape.name(index)))
+        };
+        let plain = shape.plain().map(column).collect::<Result<Vec<_>>>()?;
+        let all = shape.derive(
+            LogicalPlanBuilder::from(plan)
+                .project(plain)
+                .and_then(LogicalPlanBuilder::build)
+                .map_df_err()?,
+        )?;
+        let Some(time) = time.filter(|&column| shape.derived[column].is_some()) else {
+            return Ok(all);
+        };
+        let column = |index: usize| {
+            if index == time {
+                checked(index, shape.column(index)).alias(shape.name(index))
+            } else {
+                shape.column(index)
+            }
+        };
+        LogicalPlanBuilder::from(all)
+            .project((0..shape.derived.len()).map(column))
+            .and_then(LogicalPlanBuilder::build)
+            .map_df_err()
+    }
+
+    /// Keeps the rows for the log if they are few, and otherwise writes them as segments of this
+    /// tier.
+    fn load(
+        &self,
+        drafts: &Drafts<'_>,
+        batches: &mut dyn Iterator<Item = Result<RecordBatch>>,
+        tier: Tier,
+    ) -> Result<Loaded> {
+        let layout = self.snapshot.layout();
+        let mut first = Vec::new();
+        let mut rows = 0;
+        let mut bytes = 0;
+        let is_few =
+            |rows: u64, bytes| Task::fits_log(rows, bytes) && rows < layout.settings.flush_rows;
+        while is_few(rows, bytes) {
+            let Some(batch) = batches.next().transpose()? else {
+                let fields = layout.fields[..layout.ordinal()].iter().map(|field| {
+                    arrow::datatypes::Field::new(&field.key, field.data_type.clone(), true)
+                });
+                let schema = Arc::new(arrow::datatypes::Schema::new(fields.collect::<Vec<_>>()));
+                let keyed = first
+                    .iter()
+                    .map(|batch: &RecordBatch| {
+                        thence_exec::as_expected(batch.columns(), batch.num_rows(), &schema)
+                    })
+                    .collect::<Result<Vec<_>>>()?;
+                return Ok(Loaded {
+                    segments: Vec::new(),
+                    logged: Some(concat_batches(&schema, &keyed)?),
+                    rows,
+                });
+            };
+            rows += batch.num_rows() as u64;
+            bytes += batch_bytes(&batch) as u64;
+            first.push(batch);
+        }
+        let like = Segment { tier, created: self.maintenance.now(), ..Segment::default() };
+        let writer = self.maintenance.writer(
+            drafts,
+            layout.fields[..layout.ordinal()].to_vec(),
+            like,
+            layout.settings.flush_rows,
+        );
+        let segments = writer.write(
+            self.maintenance.pool(),
+            first.into_iter().map(Ok).chain(batches).map(|batch| Ok((Label::default(), batch?))),
+        )?;
+        Ok(Loaded {
+            rows: segments.iter().map(|segment| segment.rows).sum(),
+            segments,
+            logged: None,
+        })
+    }
+
+    pub(super) fn run(
+        &self,
+        drafts: &Drafts<'_>,
+        plan: LogicalPlan,
+    ) -> Result<(Loaded, Vec<String>)> {
+        let (mut loaded, notices) =
+            thence_exec::feed(&logical::optimize(plan)?, &self.environment.runner, |batches| {
+                self.load(drafts, batches, Tier::Realtime)
+            })?;
+        loaded.segments = self.maintenance.complete(drafts, &self.snapshot, loaded.segments)?;
+        Ok((loaded, notices))
+    }
+
+    /// Adds rows that have been [conformed](Self::conform) to the statement's transaction. If the
+    /// table has seen this `request`, it writes nothing, and gives the count that it gave then.
+    pub(crate) fn insert(&self, plan: LogicalPlan, request: Option<Retry<'_>>) -> Result<Outcome> {
+        let Self { maintenance, snapshot, .. } = self;
+        let request = request.map(Retry::name);
+        if let Some(request) = &request
+            && let Some(rows) = earlier_rows(request, &snapshot.manifest)?
+        {
+            return Ok(Outcome { rows: Some(rows), ..Outcome::default() });
+        }
+        let drafts = Drafts::new(&snapshot.table);
+        let (loaded, notices) = self.run(&drafts, plan)?;
+        maintenance.check_copies_can_be_told(snapshot, &loaded)?;
+        let rows = loaded.rows;
+        self.environment.transaction()?.stage(&snapshot.table, drafts, |staged, drafts| {
+            staged.request = request.map(|request| (request, rows));
+            staged.append(loaded, maintenance, drafts, snapshot)
+        })?;
+        Ok(Outcome { rows: Some(rows), notices, ..Outcome::default() })
+    }
+
+    /// Commits a stream's rows with its state, and returns the mark for its next commit.
+    pub fn append(
+        &self,
+        batches: Vec<RecordBatch>,
+        receipt: Option<Receipt<'_>>,
+    ) -> Result<Option<Mark>> {
+        let table = &self.snapshot.table;
+        let drafts = Drafts::new(&self.snapshot.table);
+        if self.environment.catalog.in_transaction() {
+            return Err(query_error(
+                "a stream commits as it goes, so it cannot write inside a transaction",
+            )
+            .coded(ErrorCode::ActiveTransaction)
+            .help("COMMIT first"));
+        }
+        let loaded = self.load(&drafts, &mut batches.into_iter().map(Ok), Tier::Consuming)?;
+        self.maintenance.check_copies_can_be_told(&self.snapshot, &loaded)?;
+        let Loaded { segments, logged, rows } = loaded;
+        let mark = |receipt: &Receipt<'_>| {
+            Ok((
+                receipt.job.to_owned(),
+                Mark {
+                    state: drafts.write("state", receipt.state, &[])?,
+                    behind: receipt.behind,
+                    at: self.maintenance.now(),
+                },
+            ))
+        };
+        let job: Option<(String, Mark)> =
+            receipt.as_ref().map(mark).transpose().map_err(|error: thence_error::Error| error)?;
+        let holds = |manifest: &Manifest, _: &Change| match &receipt {
+            Some(receipt)
+                if manifest.jobs.get(receipt.job).map(|committed| &committed.state.name)
+                    != receipt.before.map(|expected| &expected.state.name) =>
+            {
+                Err(Table::conflict(manifest, "is running the same stream"))
+            }
+            _ => Ok(rows > 0 || receipt.is_some()),
+        };
+        table.commit(
+            &drafts,
+            (Change { appended: segments, job: job.clone(), ..Change::default() }, logged),
+            holds,
+        )?;
+        receipt
+            .and_then(|receipt| receipt.before)
+            .into_iter()
+            .for_each(|previous| table.discard(previous));
+        Ok(job.map(|job| job.1))
+    }
+
+    /// See [`Maintenance::tidy`].
+    pub fn tidy(&self) -> Option<String> {
+        self.maintenance.tidy()
+    }
+}

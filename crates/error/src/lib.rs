@@ -1,0 +1,15 @@
+//! The error type of every other crate: a kind, a code, a message, a place and a cure.
+//!
+//! This crate is internal to thence, and its interface may change in any release.
+
+mod code;
+mod error;
+mod panic;
+mod place;
+mod printable;
+
+pub use code::{CodedIoError, ErrorCode};
+pub use error::{Error, ErrorKind, Result, missing_feature, query_error};
+pub use panic::{catch_panic, guard, lock, record_panic_places};
+pub use place::{Excerpt, Place, Position};
+pub use printable::printable;

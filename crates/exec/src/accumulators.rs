@@ -1,0 +1,342 @@
+//! Our own accumulators, for the aggregates whose results DataFusion's get wrong.
+//!
+//! Checkpoints hold their states, so each accepts a state in the layout that DataFusion's gives.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, UInt64Array};
+use arrow::compute::{cast, concat};
+use arrow::datatypes::{DataType, Float64Type, UInt64Type};
+use datafusion_common::utils::SingleRowListArrayBuilder;
+use datafusion_common::{Result, ScalarValue, internal_err, not_impl_err};
+use datafusion_expr::{Accumulator, EmitTo, GroupsAccumulator};
+use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
+use datafusion_physical_expr::expressions::Literal;
+use thence_error::query_error;
+use thence_functions::external;
+use thence_functions::order::{ASCENDING, canonical, sort_form};
+use thence_kernels::sliding::Comoments;
+
+/// Variance and standard deviation, by Welford's method. DataFusion's accumulator multiplies the
+/// mean by the count and divides again when it restores a state, so the last digits of a stream
+/// would depend on when its checkpoints fell.
+#[derive(Debug, Default)]
+pub struct Spread {
+    is_sample: bool,
+    is_root: bool,
+    count: u64,
+    mean: f64,
+    squares: f64,
+}
+
+impl Spread {
+    pub fn named(name: &str) -> Option<Self> {
+        let (is_sample, is_root) = match name {
+            "var" => (true, false),
+            "var_pop" => (false, false),
+            "stddev" => (true, true),
+            "stddev_pop" => (false, true),
+            _ => return None,
+        };
+        Some(Self { is_sample, is_root, ..Self::default() })
+    }
+
+    /// Returns the statistic for `count` values with this sum of squares about their mean.
+    pub fn of(&self, count: u64, squares: f64) -> Option<f64> {
+        let freedom = count.checked_sub(self.is_sample.into()).filter(|&freedom| freedom > 0)?;
+        let variance = squares / freedom as f64;
+        Some(if self.is_root { variance.sqrt() } else { variance })
+    }
+}
+
+impl Accumulator for Spread {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        for value in values[0].as_primitive::<Float64Type>().iter().flatten() {
+            self.count += 1;
+            let before = value - self.mean;
+            self.mean += before / self.count as f64;
+            self.squares += before * (value - self.mean);
+        }
+        Ok(())
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        Ok(self.of(self.count, self.squares).into())
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>()
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        Ok(vec![self.count.into(), self.mean.into(), self.squares.into()])
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        if self.count > 0 || states[0].len() != 1 {
+            return internal_err!("only a fresh accumulator takes up a state");
+        }
+        self.count = states[0].as_primitive::<UInt64Type>().value(0);
+        [self.mean, self.squares] =
+            [1, 2].map(|index| states[index].as_primitive::<Float64Type>().value(0));
+        Ok(())
+    }
+}
+
+/// `min` or `max`, by [SQL's order](thence_functions::order).
+#[derive(Debug)]
+pub struct Extreme {
+    pub wanted: Ordering,
+    pub best: ScalarValue,
+}
+
+impl Accumulator for Extreme {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        // A running extreme is updated once for each row, so doubles avoid allocating an array.
+        if let ScalarValue::Float64(best) = &mut self.best {
+            for value in canonical(&values[0]).as_primitive::<Float64Type>().iter().flatten() {
+                if best.is_none_or(|best| value.total_cmp(&best) == self.wanted) {
+                    *best = Some(value);
+                }
+            }
+            return Ok(());
+        }
+        let candidates = canonical(&concat(&[
+            &self.best.to_array()?,
+            &cast(&values[0], &self.best.data_type())?,
+        ])?);
+        let keys = sort_form(&candidates).map_err(external)?;
+        let compare = arrow::array::make_comparator(&keys, &keys, ASCENDING)?;
+        let better = |best, row| if compare(row, best) == self.wanted { row } else { best };
+        if let Some(row) = (0..keys.len()).filter(|&row| keys.is_valid(row)).reduce(better) {
+            self.best = ScalarValue::try_from_array(&candidates, row)?.compacted();
+        }
+        Ok(())
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        Ok(self.best.clone())
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        Ok(vec![self.best.clone()])
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        self.update_batch(states)
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>() + self.best.size()
+    }
+}
+
+/// The share of the values that lie below a continuous quantile.
+#[derive(Clone, Copy, Debug)]
+pub struct Quantile(f64);
+
+impl Quantile {
+    /// Returns the quantile that a call of `median` or `percentile_cont` asks for.
+    pub fn of(function: &AggregateFunctionExpr) -> thence_error::Result<Option<Self>> {
+        match function.fun().name() {
+            "median" => return Ok(Some(Self(0.5))),
+            "percentile_cont" => {}
+            _ => return Ok(None),
+        }
+        let share =
+            function.expressions()[1].downcast_ref::<Literal>().map(|share| share.value().clone());
+        let Some(ScalarValue::Float64(Some(share @ 0.0..=1.0))) = share else {
+            return Err(query_error("a quantile is a constant from 0 to 1"));
+        };
+        let is_descending = function.order_bys().first().is_some_and(|key| key.options.descending);
+        Ok(Some(Self(if is_descending { 1.0 - share } else { share })))
+    }
+
+    /// Interpolates the quantile of `count` values. `at` gives the value at each sorted index.
+    pub fn among(self, count: usize, mut at: impl FnMut(usize) -> f64) -> Option<f64> {
+        let rank = self.0 * count.checked_sub(1)? as f64;
+        let low = at(rank as usize);
+        let high = at(rank.ceil() as usize);
+        let share = rank.fract();
+        Some(match low + (high - low) * share {
+            _ if share == 0.0 => low,
+            _ if share == 0.5 => low.midpoint(high),
+            between if between.is_finite() => between,
+            _ => low * (1.0 - share) + high * share,
+        })
+    }
+}
+
+/// `percentile_cont`. DataFusion's interpolates to six digits.
+#[derive(Debug)]
+pub struct Percentile {
+    pub quantile: Quantile,
+    pub data_type: DataType,
+    pub values: Vec<f64>,
+}
+
+impl Accumulator for Percentile {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        let floats = canonical(&cast(&values[0], &DataType::Float64)?);
+        self.values.extend(floats.as_primitive::<Float64Type>().iter().flatten());
+        Ok(())
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        let count = self.values.len();
+        let at = |index| *self.values.select_nth_unstable_by(index, f64::total_cmp).1;
+        ScalarValue::from(self.quantile.among(count, at)).cast_to(&self.data_type)
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        let values = cast(&Float64Array::from(self.values.clone()), &self.data_type)?;
+        Ok(vec![SingleRowListArrayBuilder::new(values).build_list_scalar()])
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        states[0]
+            .as_list::<i32>()
+            .iter()
+            .flatten()
+            .try_for_each(|values| self.update_batch(&[values]))
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>() + self.values.capacity() * size_of::<f64>()
+    }
+}
+
+/// Returns the formula of the two-argument statistic called `name`, whose SQL arguments are y and
+/// then x.
+pub fn of_pairs(name: &str) -> Option<fn(Comoments) -> Option<f64>> {
+    fn slope(pairs: Comoments) -> Option<f64> {
+        let [x, _] = pairs.spreads();
+        (x != 0.0).then(|| pairs.cospread() / x)
+    }
+    Some(match name {
+        "corr" => Comoments::correlation,
+        "covar_pop" => |pairs| Some(pairs.cospread() / pairs.count),
+        "covar_samp" => |pairs| (pairs.count > 1.0).then(|| pairs.cospread() / (pairs.count - 1.0)),
+        "regr_sxx" => |pairs| Some(pairs.spreads()[0]),
+        "regr_syy" => |pairs| Some(pairs.spreads()[1]),
+        "regr_sxy" => |pairs| Some(pairs.cospread()),
+        "regr_slope" => slope,
+        "regr_intercept" => |pairs| Some(pairs.means()[1] - slope(pairs)? * pairs.means()[0]),
+        "regr_r2" => |pairs| {
+            slope(pairs).map(|slope| {
+                pairs.correlation().map_or(if slope.is_nan() { slope } else { 1.0 }, |r| r * r)
+            })
+        },
+        _ => return None,
+    })
+}
+
+/// `regr_r2`, which is 1 where y does not vary. DataFusion's accumulator gives a null there.
+#[derive(Debug)]
+pub struct Determination(pub Box<dyn Accumulator>);
+
+impl Accumulator for Determination {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        self.0.update_batch(values)
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        match self.0.state()?[..] {
+            [_, _, _, ScalarValue::Float64(Some(x)), ScalarValue::Float64(Some(0.0)), _]
+                if x != 0.0 =>
+            {
+                Ok(if x.is_nan() { x } else { 1.0 }.into())
+            }
+            _ => self.0.evaluate(),
+        }
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        self.0.state()
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        self.0.merge_batch(states)
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+}
+
+/// `corr` by groups. DataFusion's adds up plain squares, which lose the spread of large values.
+#[derive(Default)]
+pub struct Correlations(Vec<Comoments>);
+
+impl GroupsAccumulator for Correlations {
+    fn update_batch(
+        &mut self,
+        values: &[ArrayRef],
+        groups: &[usize],
+        keep: Option<&BooleanArray>,
+        count: usize,
+    ) -> Result<()> {
+        self.0.resize(count, Comoments::EMPTY);
+        let [xs, ys] = [0, 1].map(|index| values[index].as_primitive::<Float64Type>());
+        for (row, ((x, y), &group)) in xs.iter().zip(ys).zip(groups).enumerate() {
+            if let Some((x, y)) = x.zip(y)
+                && keep.is_none_or(|keep| keep.is_valid(row) && keep.value(row))
+            {
+                self.0[group].add(x, y);
+            }
+        }
+        Ok(())
+    }
+
+    fn evaluate(&mut self, emit_to: EmitTo) -> Result<ArrayRef> {
+        let groups = emit_to.take_needed(&mut self.0);
+        Ok(Arc::new(groups.into_iter().map(Comoments::correlation).collect::<Float64Array>()))
+    }
+
+    fn state(&mut self, emit_to: EmitTo) -> Result<Vec<ArrayRef>> {
+        let groups = emit_to.take_needed(&mut self.0);
+        let floats = |pairs: &Comoments| {
+            let Comoments { sums: [x, y], products, squares: [xx, yy], pivots: [x0, y0], .. } =
+                *pairs;
+            [x, y, products, xx, yy, x0, y0]
+        };
+        let counts = UInt64Array::from_iter_values(groups.iter().map(|pairs| pairs.count as u64));
+        let column = |index: usize| {
+            Arc::new(Float64Array::from_iter_values(
+                groups.iter().map(|pairs| floats(pairs)[index]),
+            )) as ArrayRef
+        };
+        Ok([Arc::new(counts) as ArrayRef].into_iter().chain((0..7).map(column)).collect())
+    }
+
+    /// A state without the last two columns has sums that are measured from zero.
+    fn merge_batch(&mut self, states: &[ArrayRef], groups: &[usize], count: usize) -> Result<()> {
+        self.0.resize(count, Comoments::EMPTY);
+        for (row, &group) in groups.iter().enumerate() {
+            let float = |index: usize| {
+                states
+                    .get(index + 1)
+                    .map_or(0.0, |column| column.as_primitive::<Float64Type>().value(row))
+            };
+            let [x, y, products, xx, yy, x0, y0] = std::array::from_fn(float);
+            let count = states[0].as_primitive::<UInt64Type>().value(row) as f64;
+            self.0[group] = self.0[group].merge(Comoments {
+                count,
+                pivots: [x0, y0],
+                sums: [x, y],
+                squares: [xx, yy],
+                products,
+            });
+        }
+        Ok(())
+    }
+
+    fn convert_to_state(&self, _: &[ArrayRef], _: Option<&BooleanArray>) -> Result<Vec<ArrayRef>> {
+        not_impl_err!("rows are always added to their groups")
+    }
+
+    fn size(&self) -> usize {
+        self.0.capacity() * size_of::<Comoments>()
+    }
+}

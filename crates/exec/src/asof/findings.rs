@@ -1,0 +1,166 @@
+//! What an as-of join learns of its rows as they go by: ties, and known times that are all
+//! midnights.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use thence_error::{Error, ErrorKind, Result};
+use thence_files::Fault;
+use thence_functions::MapDataFusionError;
+use thence_join::{Midnights, Timing};
+use thence_plan::logical;
+use thence_runtime::{Pool, then};
+
+use super::Times;
+use crate::job::ScanContext;
+use crate::node::{Batches, Operator};
+use crate::{Node, Runner};
+
+/// How much of the right side a join has read by the time that it matches a left row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Coverage {
+    /// In a batch query it depends on the strategy, so [`Watch`] decides when to check.
+    Batch,
+    /// A stream is joined to a static table.
+    Whole,
+    /// Both sides are streams, so the rows so far must do.
+    SoFar,
+}
+
+/// The observations of one as-of join, shared by the workers that run it.
+pub struct Findings {
+    pub midnights: Midnights,
+    pub has_tie: AtomicBool,
+    /// Whether left rows are matched before all the right rows have been read.
+    pub is_merging: AtomicBool,
+    coverage: Coverage,
+    /// The names of the known time and the left time, as the query has them.
+    names: [String; 2],
+}
+
+impl Findings {
+    pub fn new(join: &logical::AsOf, coverage: Coverage) -> Self {
+        let names = [&join.known, join.written_at()].map(|time| time.schema_name().to_string());
+        let (midnights, has_tie, is_merging) = Default::default();
+        Self { midnights, has_tie, is_merging, coverage, names }
+    }
+
+    /// Fails if a stream's known times are ambiguous midnights. A stream has no end to wait for, so
+    /// it is checked as left rows are matched.
+    pub fn check_stream(&self) -> Result<()> {
+        let is_due = match self.coverage {
+            Coverage::Batch => false,
+            Coverage::Whole => true,
+            // Any stream that starts at midnight has only midnights at first.
+            Coverage::SoFar => !self.midnights.is_settled() && self.midnights.spans_days(),
+        };
+        if is_due && self.midnights.is_ambiguous() { Err(self.refusal()) } else { Ok(()) }
+    }
+
+    fn refusal(&self) -> Error {
+        let [known, at] = self.names.each_ref().map(|name| thence_functions::tidy(name));
+        Error::new(ErrorKind::Usage, Midnights::complaint(&known, &at)).help(format!(
+            "if they are dates, compare with {known} + INTERVAL '1 day', or declare delay = '1d'; \
+             if the rows were known at midnight, compare with {known} + INTERVAL '0 hours', or declare delay = '0s'"
+        ))
+    }
+}
+
+impl Times {
+    /// Feeds a plan's known times to `midnights`, until one has a time of day.
+    pub fn watch_known(
+        rows: &LogicalPlan,
+        known: &Expr,
+        timing: &Timing,
+        midnights: &Midnights,
+        pool: &Arc<Pool>,
+    ) -> Result<()> {
+        let times = LogicalPlanBuilder::from(rows.clone()).project([known.clone()]).map_df_err()?;
+        // A row that cannot be read is for the query itself to report.
+        let runner = Runner::new(pool.clone(), Arc::default(), true, true);
+        let watch =
+            crate::feed(&logical::optimize(times.build().map_df_err()?)?, &runner, |batches| {
+                while !midnights.is_settled()
+                    && let Some(batch) = batches.next()
+                {
+                    let locate_error = |fault: Fault| fault.error;
+                    let (ticks, valid) =
+                        timing.known.ticks::<i128>(batch?.column(0), 0, &locate_error)?;
+                    midnights.see_known(&timing.known, &ticks, valid.as_ref());
+                }
+                Ok(())
+            });
+        watch.map(drop)
+    }
+}
+
+/// The operator above the as-of join of a batch query, which acts on the join's [`Findings`].
+pub struct Watch {
+    times: Times,
+    /// The right side and its known time, if an index lets the join read only some of its rows.
+    skipped: Option<(LogicalPlan, Expr)>,
+    /// Whether the rows that the join did read were all midnights, so that the rest must be seen.
+    needs_all_rows: AtomicBool,
+}
+
+impl Watch {
+    pub fn above(join: Node, times: Times, skipped: Option<(LogicalPlan, Expr)>) -> Node {
+        let outputs = join.outputs.clone();
+        let size = join.size;
+        let watch = Self { times, skipped, needs_all_rows: AtomicBool::new(false) };
+        Node::new(String::new(), watch, vec![join], outputs).sized(size)
+    }
+
+    fn check(&self) -> Result<()> {
+        let findings = &self.times.findings;
+        if !findings.midnights.is_ambiguous() {
+            return Ok(());
+        } else if self.skipped.is_none() {
+            return Err(findings.refusal());
+        }
+        self.needs_all_rows.store(true, Ordering::Relaxed);
+        Err(Error::new(ErrorKind::Restart, "the known times so far are all midnights"))
+    }
+}
+
+impl Operator for Watch {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let findings = &self.times.findings;
+        if let Some((rows, known)) = &self.skipped
+            && self.needs_all_rows.swap(false, Ordering::Relaxed)
+        {
+            Times::watch_known(
+                rows,
+                known,
+                &self.times.timing(true)?,
+                &findings.midnights,
+                &cx.job.pool,
+            )?;
+            if findings.midnights.is_ambiguous() {
+                return Err(findings.refusal());
+            }
+        }
+        let batches = node.inputs[0].scan(cx)?;
+        if findings.midnights.is_settled() {
+            Ok(batches)
+        } else if findings.is_merging.load(Ordering::Relaxed) {
+            let verdict = std::iter::once_with(|| self.check().err().map(Err));
+            Ok(Box::new(batches.chain(verdict.flatten())))
+        } else {
+            Ok(then(batches, |batch| self.check().map(|()| batch)))
+        }
+    }
+
+    fn notices(&self) -> Vec<String> {
+        let Findings { has_tie, names: [known, _], .. } = &*self.times.findings;
+        let tie = has_tie.load(Ordering::Relaxed).then(|| {
+            format!(
+                "the as-of join on {} had ties that only row order settled: right rows share a key \
+                 and all their times, so add a key, or rank them with LATEST BY",
+                thence_functions::tidy(known),
+            )
+        });
+        tie.into_iter().collect()
+    }
+}

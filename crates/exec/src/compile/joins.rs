@@ -1,0 +1,226 @@
+//! Compiling joins of every kind.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_common::{DFSchema, NullEquality};
+use datafusion_expr::utils::{conjunction, split_conjunction_owned};
+use datafusion_expr::{Expr, JoinType, LogicalPlan, UserDefinedLogicalNode};
+use thence_error::Result;
+use thence_functions::MapDataFusionError;
+use thence_plan::logical;
+use thence_plan::logical::KeyPair;
+
+use super::{Compiler, texts, unsupported};
+use crate::Node;
+use crate::asof::{AsOf, Coverage, Findings, Times, Watch};
+use crate::join::Join;
+use crate::keys::KeyColumns;
+use crate::node::Output;
+use crate::table::Narrowing;
+use crate::versions::Versions;
+
+/// A join's inputs, with columns added for it.
+struct Prepared {
+    inputs: Vec<Node>,
+    widths: [usize; 2],
+    keys: [KeyColumns; 2],
+    /// The columns of each side's other expressions.
+    others: [Vec<usize>; 2],
+}
+
+impl Prepared {
+    /// Returns the output columns of both sides. One that is not `wanted` has the null type.
+    fn outputs(&self, wanted: &[bool]) -> Vec<Output> {
+        let outputs =
+            self.inputs.iter().zip(self.widths).flat_map(|(input, width)| &input.outputs[..width]);
+        outputs
+            .zip(wanted)
+            .map(
+                |(output, &is_wanted)| {
+                    if is_wanted { output.moved() } else { Output::new(&DataType::Null) }
+                },
+            )
+            .collect()
+    }
+}
+
+impl Compiler<'_> {
+    fn prepare(
+        &self,
+        plans: [&LogicalPlan; 2],
+        keys: &[KeyPair],
+        others: [Vec<&Expr>; 2],
+    ) -> Result<Prepared> {
+        let exprs = logical::key_exprs(plans, keys)?;
+        let widths = plans.map(|plan| plan.schema().fields().len());
+        let mut prepared = Prepared {
+            inputs: Vec::new(),
+            widths,
+            keys: Default::default(),
+            others: Default::default(),
+        };
+        for (side, plan) in plans.into_iter().enumerate() {
+            let side_exprs = exprs[side].iter().chain(others[side].iter().copied());
+            // A right side that is not fed may be the same plan node as the fed left side, so it is
+            // compiled without the feeds.
+            let input = if side == self.feeds.len() && side > 0 {
+                Compiler::new(self.runner, None).compile(plan)?
+            } else {
+                self.compile(plan)?
+            };
+            let (input, mut columns) = self.with_columns(input, plan.schema(), side_exprs)?;
+            prepared.others[side] = columns.split_off(keys.len());
+            prepared.keys[side] = KeyColumns {
+                columns,
+                nulls_match: keys.iter().map(|key| key.nulls_match).collect(),
+            };
+            prepared.inputs.push(input);
+        }
+        Ok(prepared)
+    }
+
+    pub(super) fn join(&self, join: &datafusion_expr::Join, mut wanted: Vec<bool>) -> Result<Node> {
+        let kind = join.join_type;
+        let nulls_match = join.null_equality == NullEquality::NullEqualsNull;
+        if matches!(kind, JoinType::RightSemi | JoinType::RightAnti | JoinType::RightMark) {
+            return Err(unsupported("this kind of join"));
+        }
+        let pair = |(left, right): &(Expr, Expr)| KeyPair {
+            left: left.clone(),
+            right: right.clone(),
+            nulls_match,
+        };
+        let (mut keys, mut condition): (Vec<_>, _) =
+            (join.on.iter().map(pair).collect(), join.filter.clone());
+        let is_null_aware = join.null_aware && keys.len() == 1 && condition.is_none();
+        if join.null_aware && !is_null_aware {
+            // A correlated NOT IN. Its own comparison comes first, and rules a row out unless it is
+            // false.
+            let comparison =
+                (!keys.is_empty()).then(|| keys.remove(0)).map(|key| key.left.eq(key.right));
+            let mut tests: Vec<Expr> = comparison
+                .into_iter()
+                .chain(condition.into_iter().flat_map(split_conjunction_owned))
+                .collect();
+            tests.iter_mut().take(1).for_each(|test| *test = test.clone().is_not_false());
+            condition = conjunction(tests);
+        }
+        let tests = keys
+            .iter()
+            .map(KeyPair::to_string)
+            .chain(condition.iter().map(|condition| texts([condition])));
+        let label = format!("{kind} join: {}", tests.collect::<Vec<_>>().join(" AND "));
+
+        let both = join.left.schema().join(join.right.schema()).map_df_err()?;
+        let condition =
+            condition.map(|condition| self.expression(&condition, &both)).transpose()?;
+        let prepared = self.prepare([&join.left, &join.right], &keys, Default::default())?;
+        let is_marked = kind == JoinType::LeftMark;
+        wanted.truncate(wanted.len() - usize::from(is_marked));
+        let mut outputs = prepared.outputs(&wanted);
+        outputs.extend(is_marked.then(|| Output::new(&DataType::Boolean)));
+        wanted.resize(both.fields().len(), false);
+        let Prepared { inputs, widths, keys, .. } = prepared;
+        Ok(Node::new(
+            label,
+            Join {
+                kind,
+                keys,
+                widths,
+                condition,
+                versions: None,
+                is_null_aware,
+                wanted,
+                loaded: Default::default(),
+            },
+            inputs,
+            outputs,
+        ))
+    }
+
+    pub(super) fn asof(&self, join: &logical::AsOf, wanted: Vec<bool>) -> Result<Node> {
+        let deletions = join.deletions.iter().flat_map(logical::Deletions::exprs);
+        let others = [
+            [&join.at].into_iter().chain(&join.gate).collect(),
+            [&join.known].into_iter().chain(&join.events).chain(deletions).collect(),
+        ];
+        let prepared = self.prepare([&join.inputs[0], &join.inputs[1]], &join.keys, others)?;
+        let mut outputs = prepared.outputs(&wanted);
+        let Prepared { inputs, widths, keys, others: [left, mut right] } = prepared;
+        let deletions = right.split_off(1 + join.events.len());
+        let typed =
+            |side: usize, column: usize| (column, inputs[side].outputs[column].data_type.clone());
+        let floats = [0, 1].map(|side| {
+            keys[side]
+                .columns
+                .iter()
+                .copied()
+                .filter(|&key| typed(side, key).1.is_floating())
+                .collect()
+        });
+        let at = typed(0, left[0]);
+        let known = typed(1, right[0]);
+        let event = right.get(1).map(|&event| typed(1, event));
+        let coverage = [Coverage::Batch, Coverage::Whole, Coverage::SoFar][self.feeds.len().min(2)];
+        let findings = Arc::new(Findings::new(join, coverage));
+        let gate = left.get(1).copied();
+        let times = Times { terms: join.terms, at, known, event, gate, floats, findings };
+        let left_keys = keys[0].clone();
+        let watched = times.clone();
+        let finish = |node: Node| {
+            let node = self.narrowed(join, node, left_keys, left[0]);
+            if coverage != Coverage::Batch {
+                return node;
+            }
+            let is_narrowed = node.operator::<Narrowing>().is_some();
+            let skipped = is_narrowed.then(|| (join.inputs[1].clone(), join.known.clone()));
+            Watch::above(node, watched, skipped)
+        };
+        let label = std::fmt::from_fn(|f| join.fmt_for_explain(f)).to_string();
+
+        if self.keeps_versions
+            || join.condition.is_some()
+            || join.events.len() > 1
+            || !deletions.is_empty()
+        {
+            let both: &DFSchema = &join.schema;
+            let condition = join
+                .condition
+                .as_ref()
+                .map(|condition| self.expression(condition, both))
+                .transpose()?;
+            let precedence = right.into_iter().skip(2).collect();
+            let versions = Some(Versions { times, precedence, deletions });
+            let kind = if join.is_inner { JoinType::Inner } else { JoinType::Left };
+            let operator = Join {
+                kind,
+                keys,
+                widths,
+                condition,
+                versions,
+                is_null_aware: false,
+                wanted,
+                loaded: Default::default(),
+            };
+            return Ok(finish(Node::new(label, operator, inputs, outputs)));
+        }
+        // The left columns pass through, and stay whole unless rows are dropped or spooled.
+        let stays_whole = !join.is_inner && inputs[0].size.is_some();
+        for (output, left_output) in outputs.iter_mut().zip(&inputs[0].outputs[..widths[0]]) {
+            *output = if stays_whole { left_output.clone() } else { left_output.moved() };
+        }
+        let payload = (0..widths[1]).filter(|column| wanted[widths[0] + column]).collect();
+        let (is_merging, must_not_merge) = Default::default();
+        let operator = AsOf {
+            keys,
+            times,
+            is_inner: join.is_inner,
+            widths,
+            payload,
+            is_merging,
+            must_not_merge,
+        };
+        Ok(finish(Node::new(label, operator, inputs, outputs)))
+    }
+}

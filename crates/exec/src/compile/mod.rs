@@ -1,0 +1,394 @@
+//! Compiles a logical plan into a tree of operators.
+//!
+//! Only filters and projections compute expressions. Any other operator has what it needs
+//! [added](Compiler::with_columns) to its input as columns.
+
+mod groups;
+mod joins;
+mod tables;
+
+use std::cell::{Cell, RefCell};
+
+use arrow::compute::SortOptions;
+use datafusion_common::tree_node::{Transformed, TreeNode};
+use datafusion_common::{DFSchema, ScalarValue};
+use datafusion_expr::expr::InSubquery;
+use datafusion_expr::{Expr, FetchType, LogicalPlan, SkipType, SortExpr, TableScan, Values, lit};
+use thence_error::{Error, ErrorKind, Result, query_error};
+use thence_files::input::Size;
+use thence_files::output::Compression;
+use thence_functions::types::is_text;
+use thence_functions::{MapDataFusionError, exactly, external};
+use thence_plan::file_table::FileTable;
+use thence_plan::logical;
+use thence_plan::logical::{Series, WorkTable};
+use thence_plan::snapshot::Snapshot;
+
+use crate::batch::record;
+use crate::expression::Expression;
+use crate::node::Output;
+use crate::piecewise::Feed;
+use crate::positional::Positional;
+use crate::recursion::{LastRound, Recursion};
+use crate::rows::{Filter, Limit, Project, Union};
+use crate::scan::{Count, Literal, Scan};
+use crate::sort::Sort;
+use crate::table::TableReader;
+use crate::unnest::Unnest;
+use crate::watermark::Shown;
+use crate::{Batch, Node, Runner, table};
+
+/// Turns the nodes of an optimized plan into [`Node`]s.
+pub struct Compiler<'e> {
+    runner: &'e Runner,
+    /// The compression of a Parquet output that could take stored chunks.
+    copies: Option<Option<Compression>>,
+    /// The enclosing recursive queries, by name, innermost last.
+    recursions: RefCell<Vec<(String, LastRound)>>,
+    /// The plan nodes whose rows the caller supplies.
+    feeds: Vec<(&'e LogicalPlan, Feed)>,
+    /// Whether every as-of join keeps all versions of its right rows.
+    keeps_versions: bool,
+    /// Whether a `LIMIT` may stop the node that is being compiled before its last row.
+    stops_early: Cell<bool>,
+}
+
+/// Which columns of a plan's result will be read, and at most how many rows.
+#[derive(Clone)]
+struct Demand {
+    columns: Vec<bool>,
+    rows: usize,
+}
+
+impl Demand {
+    fn all(plan: &LogicalPlan) -> Self {
+        Self { columns: vec![true; plan.schema().fields().len()], rows: usize::MAX }
+    }
+}
+
+fn texts<'x>(exprs: impl IntoIterator<Item = &'x Expr>) -> String {
+    exprs
+        .into_iter()
+        .map(|expr| expr.clone().unalias().schema_name().to_string())
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+fn options(key: &SortExpr) -> SortOptions {
+    SortOptions { descending: !key.asc, nulls_first: key.nulls_first }
+}
+
+fn unsupported(what: &str) -> Error {
+    query_error(format!("{what} is not supported"))
+        .help("write it as a join; for the latest row before a time, an ASOF JOIN")
+}
+
+impl<'e> Compiler<'e> {
+    pub fn new(runner: &'e Runner, copies: Option<Option<Compression>>) -> Self {
+        Self {
+            runner,
+            copies,
+            recursions: RefCell::default(),
+            feeds: Vec::new(),
+            keeps_versions: false,
+            stops_early: Cell::new(false),
+        }
+    }
+
+    pub fn fed(
+        self,
+        feeds: impl Iterator<Item = (&'e LogicalPlan, Feed)>,
+        keeps_versions: bool,
+    ) -> Self {
+        Self { feeds: feeds.collect(), keeps_versions, ..self }
+    }
+
+    pub fn compile(&self, plan: &LogicalPlan) -> Result<Node> {
+        self.node(plan, Demand::all(plan))
+    }
+
+    fn node(&self, plan: &LogicalPlan, demand: Demand) -> Result<Node> {
+        let outer = self.stops_early.get();
+        self.stops_early.set(match plan {
+            LogicalPlan::Limit(limit) => outer || limit.fetch.is_some(),
+            LogicalPlan::Aggregate(_) | LogicalPlan::Sort(_) | LogicalPlan::Window(_) => false,
+            _ => outer,
+        });
+        let node = self.operator(plan, demand);
+        self.stops_early.set(outer);
+        node
+    }
+
+    fn operator(&self, plan: &LogicalPlan, mut demand: Demand) -> Result<Node> {
+        let outputs = || Output::all(plan.schema());
+        if let Some((_, feed)) =
+            self.feeds.iter().find(|(fed_plan, _)| std::ptr::eq(*fed_plan, plan))
+        {
+            return Ok(Node::new("Stream".into(), feed.clone(), Vec::new(), outputs()));
+        } else if let Some(triggered) = logical::extension::<logical::Triggered>(plan) {
+            return self.node(&triggered.input, demand);
+        } else if let Some(watermarked) = logical::extension::<logical::Watermarked>(plan) {
+            if !watermarked.shows {
+                return self.node(&watermarked.input, demand);
+            }
+            let operator = Shown { column: watermarked.column()?, pace: watermarked.pace };
+            return Ok(Node::new(
+                format!("Watermark on {}", watermarked.time),
+                operator,
+                vec![self.compile(&watermarked.input)?],
+                outputs(),
+            ));
+        }
+        Ok(match plan {
+            LogicalPlan::TableScan(scan) => self.scan(scan)?,
+            LogicalPlan::SubqueryAlias(alias) => self.node(&alias.input, demand)?,
+            LogicalPlan::Projection(projection) => {
+                let schema = projection.input.schema();
+                let width = projection.input.schema().fields().len();
+                let mut columns = vec![false; width];
+                let mut computed = Vec::new();
+                let mut picked = Vec::new();
+                for (expr, is_read) in projection.expr.iter().zip(demand.columns) {
+                    let expr = self.expression(expr, schema)?;
+                    if is_read || expr.column.is_none() {
+                        expr.inputs.iter().for_each(|&input| columns[input] = true);
+                    }
+                    picked.push(expr.column.unwrap_or(width + computed.len()));
+                    computed.extend(expr.column.is_none().then_some(expr));
+                }
+                let rows = if self.runner.rejects_bad_rows { usize::MAX } else { demand.rows };
+                let label =
+                    computed.iter().map(|expr| expr.text.as_str()).collect::<Vec<_>>().join(", ");
+                let label = if computed.is_empty() { label } else { format!("Compute: {label}") };
+                Project::node(
+                    self.node(&projection.input, Demand { columns, rows })?,
+                    computed,
+                    picked,
+                    label,
+                )
+            }
+            LogicalPlan::Filter(filter) => {
+                let test = self.expression(&filter.predicate, filter.input.schema())?;
+                test.inputs.iter().for_each(|&input| demand.columns[input] = true);
+                Filter::node(self.node(&filter.input, Demand { rows: usize::MAX, ..demand })?, test)
+            }
+            LogicalPlan::Limit(limit) => {
+                let (SkipType::Literal(skip), FetchType::Literal(fetch)) =
+                    (limit.get_skip_type().map_df_err()?, limit.get_fetch_type().map_df_err()?)
+                else {
+                    return Err(query_error("LIMIT and OFFSET take whole numbers"));
+                };
+                let rows = skip.saturating_add(fetch.unwrap_or(usize::MAX).min(demand.rows));
+                let input = self.node(&limit.input, Demand { rows, ..demand })?;
+                if skip == 0 && fetch.is_none() {
+                    return Ok(input);
+                }
+                let label = format!(
+                    "Limit: {} after {skip}",
+                    fetch.map_or("all".to_owned(), |fetch| fetch.to_string())
+                );
+                let outputs = input.moved();
+                Node::new(
+                    label,
+                    Limit { skip, fetch: fetch.unwrap_or(usize::MAX) },
+                    vec![input],
+                    outputs,
+                )
+            }
+            LogicalPlan::Sort(sort) => {
+                let exprs: Vec<&Expr> = sort.expr.iter().map(|key| &key.expr).collect();
+                let (input, columns) = self.with_columns(
+                    self.compile(&sort.input)?,
+                    sort.input.schema(),
+                    exprs.iter().copied(),
+                )?;
+                let keys = columns.into_iter().zip(sort.expr.iter().map(options)).collect();
+                let spell =
+                    |key: &SortExpr| texts([&key.expr]) + if key.asc { "" } else { " DESC" };
+                let label =
+                    format!("Sort: {}", sort.expr.iter().map(spell).collect::<Vec<_>>().join(", "));
+                let outputs = input.moved();
+                Project::pick(
+                    Node::new(label, Sort { keys, most: demand.rows }, vec![input], outputs),
+                    (0..demand.columns.len()).collect(),
+                )
+            }
+            LogicalPlan::Union(union) => {
+                let inputs = union
+                    .inputs
+                    .iter()
+                    .map(|input| self.compile(input))
+                    .collect::<Result<Vec<_>>>()?;
+                let size = inputs.iter().map(|input| input.size).sum::<Option<Size>>();
+                Node::new("Union all".into(), Union, inputs, outputs()).sized(size)
+            }
+            LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate)?,
+            LogicalPlan::Window(window) => self.windows(window)?,
+            LogicalPlan::Join(join) => self.join(join, demand.columns)?,
+            LogicalPlan::Extension(_) => match logical::extension::<logical::AsOf>(plan) {
+                Some(join) => self.asof(join, demand.columns)?,
+                None => {
+                    let inputs = plan
+                        .inputs()
+                        .into_iter()
+                        .map(|input| self.compile(input))
+                        .collect::<Result<Vec<_>>>()?;
+                    let outputs = inputs.iter().flat_map(Node::moved).collect();
+                    Node::new("Positional join".into(), Positional, inputs, outputs)
+                }
+            },
+            LogicalPlan::Values(Values { values, .. }) => self.values(values, outputs())?,
+            LogicalPlan::EmptyRelation(empty) => {
+                let nulls = vec![lit(ScalarValue::Null); plan.schema().fields().len()];
+                self.values(&vec![nulls; empty.produce_one_row.into()], outputs())?
+            }
+            LogicalPlan::Unnest(unnest) => {
+                if unnest.list_type_columns.iter().any(|(_, list)| list.depth > 1) {
+                    return Err(query_error("unnest takes one level at a time")
+                        .help("unnest each level in its own subquery"));
+                }
+                let lists = unnest.list_type_columns.iter().map(|(column, _)| *column).collect();
+                let operator = Unnest { lists, structs: unnest.struct_type_columns.clone() };
+                Node::new("Unnest".into(), operator, vec![self.compile(&unnest.input)?], outputs())
+            }
+            LogicalPlan::RecursiveQuery(query) => {
+                let operator =
+                    Recursion { last: LastRound::default(), is_distinct: query.is_distinct };
+                self.recursions.borrow_mut().push((query.name.clone(), operator.last.clone()));
+                let inputs =
+                    vec![self.compile(&query.static_term)?, self.compile(&query.recursive_term)?];
+                self.recursions.borrow_mut().pop();
+                Node::new(format!("Recursion: {}", query.name), operator, inputs, outputs())
+            }
+            _ => return Err(unsupported("this kind of correlated subquery")),
+        })
+    }
+
+    fn scan(&self, scan: &TableScan) -> Result<Node> {
+        let source = scan.source.as_ref() as &dyn std::any::Any;
+        let schema = scan.source.schema();
+        let columns =
+            scan.projection.clone().unwrap_or_else(|| (0..schema.fields().len()).collect());
+        if let Some(file) = source.downcast_ref::<FileTable>() {
+            // A guessed type is checked only by the rows that are read, and text fits any row.
+            let is_open = |&column: &usize| {
+                file.columns[column].is_guess && !is_text(&file.columns[column].data_type)
+            };
+            if self.stops_early.get() && columns.iter().any(is_open) {
+                return Err(Error::new(ErrorKind::Type, "rows past the LIMIT may change a type"));
+            }
+            return Scan::node(file.clone(), columns, &self.runner.pool.resources, self.copies);
+        } else if let Some(snapshot) = Snapshot::of(scan) {
+            let reading =
+                TableReader::new(snapshot.clone(), scan.table_name.table(), &scan.filters)?;
+            return Ok(table::TableScan::node(reading.into(), columns));
+        } else if let Ok(received) = (scan.source.clone()
+            as std::sync::Arc<dyn std::any::Any + Send + Sync>)
+            .downcast::<crate::Received>()
+        {
+            return Ok(received.node(columns));
+        } else if let Some(&series) = source.downcast_ref::<Series>() {
+            return Ok(Count(series).node(Output::all(&scan.projected_schema)));
+        }
+        let name = source.downcast_ref::<WorkTable>().map(|table| &table.name);
+        let last = self
+            .recursions
+            .borrow()
+            .iter()
+            .rfind(|(recursion_name, _)| Some(recursion_name) == name)
+            .map(|(_, last)| last.clone());
+        let last = last.ok_or_else(|| unsupported("a recursive reference in a subquery"))?;
+        let outputs = schema.fields().iter().map(|field| Output::new(field.data_type())).collect();
+        Ok(Project::pick(Node::new("Last round".into(), last, Vec::new(), outputs), columns))
+    }
+
+    fn values(&self, rows: &[Vec<Expr>], outputs: Vec<Output>) -> Result<Node> {
+        let schema = DFSchema::empty();
+        let one = Batch::new(Vec::new(), 1);
+        let column = |(column, output): (usize, &Output)| {
+            let value = |row: &Vec<Expr>| {
+                exactly(&self.expression(&row[column], &schema)?.evaluate(&one)?, &output.data_type)
+            };
+            let mut values = rows.iter().map(value).collect::<Result<Vec<_>>>()?;
+            values.push(arrow::array::new_empty_array(&output.data_type));
+            Ok(arrow::compute::concat(&values.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
+        };
+        let batch =
+            record(outputs.iter().enumerate().map(column).collect::<Result<_>>()?, rows.len())?;
+        let size =
+            Size { rows: rows.len() as u64, bytes: thence_runtime::batch_bytes(&batch) as u64 };
+        Ok(Node::new(format!("Values: {} row(s)", rows.len()), Literal(batch), Vec::new(), outputs)
+            .sized(Some(size)))
+    }
+
+    /// Runs each subquery in `expr` that DataFusion has not turned into a join, and replaces it
+    /// with its value.
+    pub fn settled(&self, expr: &Expr) -> Result<Expr> {
+        const MAX_LISTED: usize = 1_000_000;
+        let settle = |term: Expr| {
+            let subquery = match &term {
+                Expr::ScalarSubquery(subquery) | Expr::InSubquery(InSubquery { subquery, .. }) => {
+                    subquery
+                }
+                Expr::Exists(exists) => &exists.subquery,
+                _ => return Ok(Transformed::no(term)),
+            };
+            let plan = subquery.subquery.clone();
+            let runner = self.runner;
+            if !subquery.outer_ref_columns.is_empty() {
+                return Err(unsupported("this kind of correlated subquery"));
+            }
+            Ok(Transformed::yes(match term {
+                Expr::InSubquery(InSubquery { expr, negated, .. }) => {
+                    let values = crate::column(&plan, runner, MAX_LISTED + 1)?;
+                    if values.len() > MAX_LISTED {
+                        return Err(unsupported(&format!(
+                            "an IN of over {MAX_LISTED} values outside WHERE"
+                        )));
+                    }
+                    let values = exactly(&values, plan.schema().field(0).data_type())?;
+                    let list = (0..values.len())
+                        .map(|row| ScalarValue::try_from_array(&values, row).map(lit).map_df_err());
+                    if values.is_empty() {
+                        lit(negated)
+                    } else {
+                        expr.in_list(list.collect::<Result<_>>()?, negated)
+                    }
+                }
+                Expr::Exists(exists) => {
+                    lit(crate::column(&plan, runner, 1)?.is_empty() == exists.negated)
+                }
+                _ => lit(crate::scalar(&plan, runner)?),
+            }))
+        };
+        Ok(expr.clone().transform_up(|term| settle(term).map_err(external)).map_df_err()?.data)
+    }
+
+    fn expression(&self, expr: &Expr, schema: &DFSchema) -> Result<Expression> {
+        Expression::new(self.settled(expr)?, schema)
+    }
+
+    /// Extends `input`, whose schema is `schema`, with a column for each of `exprs`. Returns the
+    /// node and the indices of those columns.
+    pub(super) fn with_columns<'x>(
+        &self,
+        input: Node,
+        schema: &DFSchema,
+        exprs: impl IntoIterator<Item = &'x Expr>,
+    ) -> Result<(Node, Vec<usize>)> {
+        let width = input.outputs.len();
+        let mut computed = Vec::new();
+        let mut columns = Vec::new();
+        let mut known = foldhash::HashMap::<&Expr, usize>::default();
+        for expr in exprs {
+            let compiled = self.expression(expr, schema)?;
+            let column = compiled
+                .column
+                .unwrap_or_else(|| *known.entry(expr).or_insert(width + computed.len()));
+            computed.extend((column == width + computed.len()).then_some(compiled));
+            columns.push(column);
+        }
+        let all_columns = (0..width + computed.len()).collect();
+        Ok((Project::node(input, computed, all_columns, String::new()), columns))
+    }
+}

@@ -1,0 +1,320 @@
+//! `GROUP BY`, `DISTINCT` and whole-table aggregates. Groups come in order of first appearance.
+//!
+//! Workers find the distinct keys of each batch, and one thread feeds the accumulators in input
+//! order. So each group sees its rows in the same order, whatever the threads or the memory. If the
+//! groups outgrow memory, the job starts again, and partitions the rows into buckets by key.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::{SortOptions, concat_batches, filter_record_batch};
+use arrow::datatypes::DataType;
+use thence_error::{Error, ErrorKind, Result};
+use thence_files::input::Size;
+use thence_kernels::{KeyTable, Keys};
+use thence_runtime::{Buckets, batch_bytes, batch_of, ready, then};
+
+use crate::accumulation::{Accumulation, Aggregate, Values, first_appearances};
+use crate::batch::record;
+use crate::job::ScanContext;
+use crate::node::{Batches, Operator};
+use crate::scan::BATCH_ROWS;
+use crate::sorter::Sorter;
+use crate::spool::Spool;
+use crate::{Batch, Node, QueryContext, keys, one_group, spool};
+
+/// Past this many groups, or `MAX_BYTES`, it is quicker to partition into buckets that fit the
+/// cache and use every core.
+pub(super) const MAX_GROUPS: usize = 1 << 19;
+const MAX_BYTES: usize = 256 << 20;
+
+/// The hash aggregation operator.
+pub struct Group {
+    pub keys: Vec<usize>,
+    pub aggregates: Vec<Aggregate>,
+    /// Set once the groups have outgrown memory, so that the retry partitions its input.
+    spills: AtomicBool,
+}
+
+/// A batch that a worker has grouped locally, ready for [`Groups::add`].
+pub struct Prepared {
+    /// Each row's index among the batch's groups.
+    places: Vec<u32>,
+    keys: Keys,
+    /// Each group's key, then the number of its first row if rows are numbered.
+    firsts: RecordBatch,
+    values: Vec<Values>,
+}
+
+/// The groups so far: their keys, and the state of each aggregate.
+pub struct Groups {
+    ids: KeyTable,
+    firsts: Vec<RecordBatch>,
+    first_bytes: usize,
+    accumulations: Vec<Accumulation>,
+    /// Rows since the memory was last measured, which takes time for each group.
+    unmeasured: usize,
+}
+
+impl Group {
+    pub fn new(keys: Vec<usize>, aggregates: Vec<Aggregate>) -> Self {
+        Self { keys, aggregates, spills: false.into() }
+    }
+
+    fn whole_keys(&self, batch: &Batch<'_>) -> Result<Keys> {
+        keys::whole(&batch.arrays(self.keys.iter().copied())?, batch.rows)
+    }
+
+    pub fn prepare(&self, batch: &Batch<'_>, is_numbered: bool) -> Result<Prepared> {
+        let (places, heads) = keys::distinct(batch, &self.keys, None)?;
+        let columns = self.keys.iter().copied().chain(is_numbered.then(|| batch.columns.len() - 1));
+        let firsts = columns.map(|column| batch.columns[column].clone()).collect();
+        let firsts =
+            Batch { rows: batch.rows, columns: firsts, lineage: None }.take(&heads)?.record()?;
+        let firsts: Vec<ArrayRef> =
+            firsts.columns().iter().map(thence_functions::order::canonical).collect();
+        let values = self
+            .aggregates
+            .iter()
+            .map(|aggregate| aggregate.values(batch))
+            .collect::<Result<_>>()?;
+        let keys = keys::whole(&firsts[..self.keys.len()], heads.len())?;
+        Ok(Prepared { places, keys, firsts: record(firsts, heads.len())?, values })
+    }
+
+    /// The one row of an aggregate of no rows.
+    pub fn of_nothing(&self) -> Result<RecordBatch> {
+        record(
+            self.aggregates
+                .iter()
+                .map(|aggregate| aggregate.start(false, false)?.finish(1))
+                .collect::<Result<_>>()?,
+            1,
+        )
+    }
+
+    /// The inverse of [`Groups::state`]. `types` begin with those of the keys.
+    pub fn resume<'t>(
+        &self,
+        state: &[RecordBatch],
+        types: impl IntoIterator<Item = &'t DataType>,
+    ) -> Result<Groups> {
+        let mut groups = self.start(true)?;
+        if let [firsts, rest @ ..] = state {
+            let firsts = &crate::with_types(firsts, types)?;
+            groups.ids.intern(&keys::whole(firsts.columns(), firsts.num_rows())?);
+            groups.first_bytes = batch_bytes(firsts);
+            groups.firsts = vec![firsts.clone()];
+            groups
+                .accumulations
+                .iter_mut()
+                .zip(rest.as_chunks().0)
+                .try_for_each(|(accumulation, state)| accumulation.resume(state))?;
+        }
+        Ok(groups)
+    }
+
+    pub fn start(&self, is_resumable: bool) -> Result<Groups> {
+        let accumulations = self
+            .aggregates
+            .iter()
+            .map(|aggregate| aggregate.start(aggregate.is_distinct, is_resumable))
+            .collect::<Result<_>>()?;
+        Ok(Groups {
+            ids: KeyTable::default(),
+            firsts: Vec::new(),
+            first_bytes: 0,
+            accumulations,
+            unmeasured: 0,
+        })
+    }
+
+    /// Partitions numbered rows by key, aggregates each bucket, and pushes the groups to `sorter`.
+    /// Each group has its keys, the number of its first row, then its values.
+    fn partition_rows<'a>(
+        &'a self,
+        batches: Batches<'_, 'a>,
+        (size, round): (Option<Size>, u64),
+        sorter: &Sorter<'a>,
+        job: &'a QueryContext,
+    ) -> Result<()> {
+        let limit = job.piece_bytes();
+        let mut large = Vec::new();
+        let count = spool::bucket_count(size, limit / 4);
+        let buckets =
+            spool::partition_rows(batches, |batch| self.whole_keys(batch), (count, round), job)?;
+        let group = |bucket| {
+            let mut groups = self.start(false)?;
+            for batch in buckets.read(bucket, limit / 8) {
+                if !groups.add(self.prepare(&batch?.into(), true)?, limit)? {
+                    return Ok(Some(bucket));
+                }
+            }
+            groups.finish()?.map_or(Ok(()), |grouped| sorter.push(grouped)).map(|()| None)
+        };
+        job.pool.for_each((0..count).map(Ok), group, |bucket| {
+            large.extend(bucket);
+            Ok(())
+        })?;
+        for bucket in large {
+            if spool::has_one_key(&buckets, bucket, |batch| self.whole_keys(batch))? {
+                let first = buckets.read(bucket, 0).next().expect("a large bucket has rows")?;
+                let first = self.prepare(&first.slice(0, 1).into(), true)?.firsts;
+                sorter.push(batch_of(
+                    [first.columns(), &self.of_one(&buckets, bucket, job)?].concat(),
+                )?)?;
+            } else {
+                let (rows, bytes) = buckets.size(bucket);
+                let size = Some(Size { rows: rows as u64, bytes: bytes as u64 });
+                self.partition_rows(
+                    then(spool::read(&buckets, bucket, limit / 4), |batch| Ok(batch.into())),
+                    (size, round + 1),
+                    sorter,
+                    job,
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Computes each aggregate over a bucket that holds a single group.
+    fn of_one(
+        &self,
+        buckets: &Buckets<'_>,
+        bucket: usize,
+        job: &QueryContext,
+    ) -> Result<Vec<ArrayRef>> {
+        self.aggregates
+            .iter()
+            .map(|aggregate| one_group::aggregate(aggregate, buckets, bucket, job))
+            .collect()
+    }
+
+    fn spill<'s, 'a>(
+        &'a self,
+        input: &'a Node,
+        cx: ScanContext<'s, 'a>,
+    ) -> Result<Batches<'s, 'a>> {
+        let batches = spool::numbered(input.scan(cx.coarse(true))?);
+        let number = self.keys.len();
+        if self.keys.is_empty() {
+            let values = self.of_one(&Spool::new(batches, cx.job)?.0, 0, cx.job)?;
+            return Ok(ready([Ok(Batch::new(values, 1))].into_iter()));
+        }
+        let sorter = Sorter::new(cx.job, vec![(number, SortOptions::default())]);
+        self.partition_rows(batches, (input.size, 0), &sorter, cx.job)?;
+        Ok(then(sorter.finish()?, move |mut sorted: RecordBatch| {
+            sorted.remove_column(number);
+            Ok(sorted.into())
+        }))
+    }
+}
+
+impl Groups {
+    pub fn count(&self) -> usize {
+        self.ids.count()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.first_bytes
+            + self.ids.memory()
+            + self.accumulations.iter().map(Accumulation::bytes).sum::<usize>()
+    }
+
+    /// Returns each row's group id, and adds the groups that are new.
+    pub fn number(
+        &mut self,
+        Prepared { places, keys, firsts, .. }: &Prepared,
+    ) -> Result<Vec<usize>> {
+        let known = self.count();
+        let ids = self.ids.intern(keys);
+        if self.count() > known {
+            self.firsts.push(filter_record_batch(firsts, &first_appearances(&ids, known))?);
+            self.first_bytes += self.firsts.last().map_or(0, batch_bytes);
+        }
+        Ok(places.iter().map(|&local_group| ids[local_group as usize] as usize).collect())
+    }
+
+    /// Accumulates a batch, and returns whether the groups are still within `limit` bytes.
+    pub fn add(&mut self, prepared: Prepared, limit: usize) -> Result<bool> {
+        if prepared.places.is_empty() {
+            return Ok(true);
+        }
+        let groups = self.number(&prepared)?;
+        let count = self.count();
+        for (accumulation, values) in self.accumulations.iter_mut().zip(&prepared.values) {
+            accumulation.add(values, &groups, count)?;
+        }
+        self.unmeasured += groups.len();
+        if self.unmeasured < count / 8 {
+            return Ok(true);
+        }
+        self.unmeasured = 0;
+        Ok(self.bytes() <= limit)
+    }
+
+    /// Saves the keys, and then the state of each aggregate. The list is empty if there are no
+    /// groups.
+    pub fn state(&mut self) -> Result<Vec<RecordBatch>> {
+        let Some(first) = self.firsts.first() else { return Ok(Vec::new()) };
+        self.firsts = vec![concat_batches(first.schema_ref(), &self.firsts)?];
+        let count = self.count();
+        let mut state = self.firsts.clone();
+        for accumulation in &mut self.accumulations {
+            state.extend(accumulation.state(count)?);
+        }
+        Ok(state)
+    }
+
+    /// Returns each group's keys and results, or `None` if there were no rows.
+    pub fn finish(self) -> Result<Option<RecordBatch>> {
+        let Some(first) = self.firsts.first() else { return Ok(None) };
+        let count = self.ids.count();
+        let keys = concat_batches(first.schema_ref(), &self.firsts)?;
+        let values = self.accumulations.into_iter().map(|accumulation| accumulation.finish(count));
+        record(keys.columns().iter().cloned().map(Ok).chain(values).collect::<Result<_>>()?, count)
+            .map(Some)
+    }
+}
+
+pub(super) fn in_batches<'s, 'a>(result: RecordBatch) -> Batches<'s, 'a> {
+    let rows = result.num_rows();
+    ready(
+        (0..rows)
+            .step_by(BATCH_ROWS)
+            .map(move |start| Ok(result.slice(start, BATCH_ROWS.min(rows - start)).into())),
+    )
+}
+
+impl Operator for Group {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        if self.spills.load(Ordering::Relaxed) {
+            node.say("partitioned");
+            return self.spill(&node.inputs[0], cx);
+        }
+        let mut groups = self.start(false)?;
+        for prepared in cx
+            .workers
+            .run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.prepare(&batch, false)))
+        {
+            if !groups.add(prepared?, cx.job.table_bytes().min(MAX_BYTES))?
+                || groups.ids.count() > MAX_GROUPS
+            {
+                self.spills.store(true, Ordering::Relaxed);
+                return Err(Error::new(ErrorKind::Restart, "the groups outgrew memory"));
+            }
+        }
+        let result = match groups.finish()? {
+            Some(result) => result,
+            None if self.keys.is_empty() => {
+                record(self.of_one(&Buckets::new(&cx.job.spill_budget), 0, cx.job)?, 1)?
+            }
+            None => return Ok(ready(std::iter::empty())),
+        };
+        Ok(in_batches(result))
+    }
+
+    fn holds_table(&self) -> bool {
+        true
+    }
+}

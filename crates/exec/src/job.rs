@@ -1,0 +1,112 @@
+//! What the operators share during one run of a plan.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use thence_error::{Error, ErrorCode, ErrorKind};
+use thence_files::input::Tally;
+use thence_runtime::{Pool, Progress, Resources, SpillBudget, Workers};
+
+use crate::rejects::Rejected;
+use crate::{Node, Runner};
+
+/// The resources and counters of one attempt to run a plan.
+pub struct QueryContext {
+    pub pool: Arc<Pool>,
+    pub progress: Arc<Progress>,
+    /// A progress counter that nobody watches, for work that would count the same rows again.
+    pub unwatched: Progress,
+    /// A quarter of the memory is for rows that wait, which can spill.
+    pub spill_budget: SpillBudget,
+    /// The resources that each operator holding an in-memory table may use.
+    pub share: Resources,
+    /// Whether as-of joins use 128-bit ticks.
+    pub wide: bool,
+    /// See [`Runner::may_retry`].
+    pub may_retry: bool,
+    pub(super) rejects_bad_rows: bool,
+    pub rejected: Arc<Mutex<Rejected>>,
+    /// The tallies by table and by part, so that a second scan adds nothing.
+    pub tallies: Mutex<BTreeMap<String, BTreeMap<usize, Tally>>>,
+}
+
+/// What an operator needs to give its rows.
+#[derive(Clone, Copy)]
+pub struct ScanContext<'s, 'a> {
+    pub workers: Workers<'s, 'a>,
+    pub job: &'a QueryContext,
+    /// Whether large batches are wanted, since each will be cut small or become a row group.
+    pub coarse: bool,
+}
+
+impl ScanContext<'_, '_> {
+    pub fn coarse(self, coarse: bool) -> Self {
+        Self { coarse, ..self }
+    }
+}
+
+impl QueryContext {
+    pub(super) fn new(runner: &Runner, root: &Node, wide: bool) -> Self {
+        let nodes = root.all();
+        let whole = &runner.pool.resources;
+        let holders = nodes.iter().filter(|node| node.operator.holds_table()).count().max(1);
+        let share = share(whole, holders);
+        let leaves =
+            nodes.iter().filter(|node| node.inputs.is_empty()).filter_map(|node| node.size);
+        runner.progress.start(leaves.map(|size| size.rows).fold(0, u64::saturating_add));
+        let (unwatched, rejected, tallies) = Default::default();
+        let pool = runner.pool.clone();
+        let progress = runner.progress.clone();
+        let rejects_bad_rows = runner.rejects_bad_rows;
+        let spill_budget = SpillBudget::new(whole.memory / 4, whole.temp_dir.clone());
+        Self {
+            pool,
+            progress,
+            unwatched,
+            spill_budget,
+            share,
+            wide,
+            may_retry: runner.may_retry,
+            rejects_bad_rows,
+            rejected,
+            tallies,
+        }
+    }
+
+    /// The collection of rejected rows, or `None` if a row that fails stops the job.
+    pub fn aside(&self) -> Option<&Mutex<Rejected>> {
+        self.rejects_bad_rows.then_some(&*self.rejected)
+    }
+
+    /// The most bytes that an operator holds as one table. Building it takes about as much again.
+    pub fn table_bytes(&self) -> usize {
+        (self.share.memory / 4).min(1 << 30)
+    }
+
+    /// The most bytes of a bucket that each worker holds at once.
+    pub fn piece_bytes(&self) -> usize {
+        (self.share.part_bytes / 2).min(64 << 20)
+    }
+
+    /// Sums each table's tallies, and returns their notices.
+    pub fn tallied(tallies: &BTreeMap<String, BTreeMap<usize, Tally>>) -> Vec<String> {
+        let sum = |parts: &BTreeMap<usize, Tally>| {
+            let mut sum = Tally::default();
+            parts.values().for_each(|&part| sum += part);
+            sum
+        };
+        tallies.iter().flat_map(|(table, parts)| sum(parts).notices(table)).collect()
+    }
+}
+
+fn share(whole: &Resources, holders: usize) -> Resources {
+    let part_bytes = whole.part_bytes.min(whole.memory / holders / 8);
+    Resources { memory: whole.memory / holders, part_bytes, ..whole.clone() }
+}
+
+/// The error for something that must be in memory all at once.
+pub fn too_large(what: &str, help: &str) -> Error {
+    Error::new(ErrorKind::Limit, format!("{what} does not fit in memory, and cannot spill"))
+        .coded(ErrorCode::OutOfMemory)
+        .help(format!("{help}, or pass a larger --memory"))
+}

@@ -1,0 +1,398 @@
+//! Joins on keys, or on none. Rows follow the left side, a row's matches come in right order, and
+//! unmatched right rows come last.
+//!
+//! A right side that fits in memory is one [`JoinTable`], and the left streams past it. Otherwise
+//! both sides are numbered and partitioned into buckets by key, and the results are sorted by their
+//! numbers. A bucket that is still too large is joined a piece at a time.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use arrow::array::{
+    ArrayRef, BooleanArray, RecordBatch, UInt32Array, new_empty_array, new_null_array,
+};
+use arrow::compute::{SortOptions, take};
+use arrow::datatypes::DataType;
+use datafusion_expr::JoinType;
+use thence_error::Result;
+use thence_runtime::cancellation::check_cancelled;
+use thence_runtime::{Buckets, batch_bytes, batch_of, ready, then};
+
+use crate::batch::{Column, record};
+use crate::expression::Expression;
+use crate::job::{ScanContext, too_large};
+use crate::join_table::{INDEX_BYTES, JoinTable};
+use crate::keys::KeyColumns;
+use crate::node::{Batches, Operator, flatten};
+use crate::scan::BATCH_ROWS;
+use crate::sorter::Sorter;
+use crate::versions::Versions;
+use crate::{Batch, Node, QueryContext, spool};
+
+/// The hash join operator. It builds on the right side and probes with the left.
+pub struct Join {
+    pub kind: JoinType,
+    pub keys: [KeyColumns; 2],
+    /// How many columns each side has, before those computed for the join.
+    pub widths: [usize; 2],
+    /// The condition beyond the keys, over the left columns followed by the right.
+    pub condition: Option<Expression>,
+    /// For an as-of join that must keep every version: which one match a left row gets.
+    pub versions: Option<Versions>,
+    /// For `NOT IN`, where a null key on either side might be any value.
+    pub is_null_aware: bool,
+    /// Which of the left columns and the right will be read.
+    pub wanted: Vec<bool>,
+    /// The right side, if the left comes a [step](Node::step) at a time.
+    pub(super) loaded: OnceLock<(JoinTable, Facts)>,
+}
+
+/// The state that all the buckets of one join share.
+#[derive(Default)]
+pub(super) struct Facts {
+    /// Held while a large bucket is joined.
+    large: Mutex<()>,
+    /// What `NOT IN` must know of the whole right side.
+    has_rows: AtomicBool,
+    has_null: AtomicBool,
+}
+
+/// A batch of output, with each row's left row and right row.
+type Joined<'a> = (Batch<'a>, Vec<u32>, UInt32Array);
+
+/// The bytes that a right batch takes in a [`JoinTable`].
+fn weight(batch: &RecordBatch) -> usize {
+    batch_bytes(batch) + batch.num_rows() * INDEX_BYTES
+}
+
+/// An empty batch of a node's columns, followed by row numbers if `is_numbered`.
+fn nothing(node: &Node, is_numbered: bool) -> Result<RecordBatch> {
+    record(
+        node.types().chain(is_numbered.then_some(&DataType::UInt64)).map(new_empty_array).collect(),
+        0,
+    )
+}
+
+impl Join {
+    pub fn keeps_right(&self) -> bool {
+        matches!(self.kind, JoinType::Right | JoinType::Full)
+    }
+
+    fn gives_right(&self) -> bool {
+        matches!(self.kind, JoinType::Inner | JoinType::Left | JoinType::Right | JoinType::Full)
+    }
+
+    pub fn needs_one_pair(&self) -> bool {
+        !self.gives_right() && self.condition.is_none()
+    }
+
+    fn table(
+        &self,
+        mut rights: Vec<RecordBatch>,
+        node: &Node,
+        job: &QueryContext,
+    ) -> Result<(JoinTable, Facts)> {
+        let facts = Facts::default();
+        if rights.is_empty() {
+            rights.push(nothing(&node.inputs[1], false)?);
+        }
+        rights.iter().try_for_each(|right| self.learn(&facts, &right.clone().into()))?;
+        Ok((JoinTable::new(self, rights, job)?, facts))
+    }
+
+    pub(super) fn load(
+        &self,
+        rights: Vec<RecordBatch>,
+        node: &Node,
+        job: &QueryContext,
+    ) -> Result<()> {
+        if rights.iter().map(weight).sum::<usize>() > job.share.memory {
+            return Err(too_large("the static side of a stream's join", "filter it first"));
+        }
+        _ = self.loaded.set(self.table(rights, node, job)?);
+        Ok(())
+    }
+
+    pub(super) fn fan_out(&self) -> usize {
+        self.loaded.get().map_or(1, |(table, _)| table.fan_out.max(1))
+    }
+
+    /// Joins a left batch with only the given right rows.
+    pub fn against<'a>(
+        &self,
+        right: Option<RecordBatch>,
+        left: Batch<'a>,
+        node: &Node,
+        job: &QueryContext,
+    ) -> Result<Batch<'a>> {
+        self.once(&self.table(right.into_iter().collect(), node, job)?, left)
+    }
+
+    fn once<'a>(&self, (table, facts): &(JoinTable, Facts), left: Batch<'a>) -> Result<Batch<'a>> {
+        let matched = &mut vec![false; left.rows];
+        Ok(self.probe(table, left, matched, true, facts)?.0)
+    }
+
+    /// Records in `facts` what `NOT IN` needs to know of a right batch.
+    fn learn(&self, facts: &Facts, right: &Batch<'_>) -> Result<()> {
+        if self.is_null_aware {
+            facts.has_rows.fetch_or(right.rows > 0, Ordering::Relaxed);
+            facts.has_null.fetch_or(
+                right.array(self.keys[1].columns[0])?.logical_null_count() > 0,
+                Ordering::Relaxed,
+            );
+        }
+        Ok(())
+    }
+
+    /// Joins a left batch with `table`. `matched` says which left rows have matched in this table
+    /// or an earlier one. Rows that depend on it are emitted only if this table `is_last`.
+    fn probe<'a>(
+        &self,
+        table: &JoinTable,
+        left: Batch<'a>,
+        matched: &mut [bool],
+        is_last: bool,
+        facts: &Facts,
+    ) -> Result<Joined<'a>> {
+        let keys = self.keys[0].read(&left)?;
+        let (mut lefts, rights) = table.pairs(self, &left, &keys)?;
+        lefts.iter().for_each(|&row| matched[row as usize] = true);
+        if self.is_null_aware && facts.has_rows.load(Ordering::Relaxed) {
+            let has_null = facts.has_null.load(Ordering::Relaxed);
+            let nulls = keys.nulls();
+            (0..left.rows).for_each(|row| {
+                matched[row] |= has_null || nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))
+            });
+        }
+        let rows = |wanted: Option<bool>| {
+            (0..if is_last { matched.len() as u32 } else { 0 })
+                .filter(|&row| wanted.is_none_or(|w| w == matched[row as usize]))
+                .collect::<Vec<_>>()
+        };
+        let mut rights = UInt32Array::from(rights);
+        match self.kind {
+            JoinType::Left | JoinType::Full if is_last && matched.contains(&false) => {
+                let pairs = lefts
+                    .iter()
+                    .copied()
+                    .zip(&rights)
+                    .chain(rows(Some(false)).into_iter().map(|row| (row, None)));
+                let mut pairs: Vec<(u32, Option<u32>)> = pairs.collect();
+                pairs.sort_by_key(|&(row, _)| row);
+                lefts = pairs.iter().map(|pair| pair.0).collect();
+                rights = pairs.iter().map(|pair| pair.1).collect();
+            }
+            _ if self.gives_right() => {}
+            kind => {
+                lefts = rows((kind != JoinType::LeftMark).then_some(kind == JoinType::LeftSemi));
+                rights = UInt32Array::new_null(lefts.len());
+            }
+        }
+        let mut both = table.beside(
+            self,
+            left,
+            &|column| self.wanted[column],
+            (lefts.clone(), rights.clone()),
+        )?;
+        if !self.gives_right() {
+            both.columns.truncate(self.widths[0]);
+        }
+        if self.kind == JoinType::LeftMark {
+            both.columns
+                .push(Column::Array(Arc::new(BooleanArray::from(matched[..lefts.len()].to_vec()))));
+        }
+        Ok((both, lefts, rights))
+    }
+
+    /// Builds the output for unmatched right rows, with nulls on their left.
+    fn alone<'a>(&self, table: &JoinTable, node: &Node, rows: &[u32]) -> Result<Batch<'a>> {
+        let nulls = node
+            .types()
+            .take(self.widths[0])
+            .map(|data_type| new_null_array(data_type, rows.len()));
+        let all = (0..rows.len() as u32).collect();
+        table.beside(
+            self,
+            Batch::new(nulls.collect(), rows.len()),
+            &|column| self.wanted[column],
+            (all, rows.to_vec().into()),
+        )
+    }
+
+    fn stream<'s, 'a>(
+        &'a self,
+        table: JoinTable,
+        facts: Facts,
+        node: &'a Node,
+        cx: ScanContext<'s, 'a>,
+    ) -> Result<Batches<'s, 'a>> {
+        let table = Arc::new(table);
+        let mut lefts = node.inputs[0].scan(cx)?;
+        if table.fan_out > 2 {
+            let table = table.clone();
+            let max_pairs = max_pairs(node, cx.job);
+            let cut = move |left: Batch<'a>| {
+                table
+                    .cuts(self, &left, max_pairs)?
+                    .into_iter()
+                    .map(|rows| left.slice(rows))
+                    .collect()
+            };
+            lefts = ready(flatten(cx.workers.run(then(lefts, cut))));
+        }
+        let shared = table.clone();
+        let joined = then(lefts, move |left: Batch<'a>| {
+            let matched = &mut vec![false; left.rows];
+            Ok(self.probe(&shared, left, matched, true, &facts)?.0)
+        });
+        if !self.keeps_right() {
+            return Ok(joined);
+        }
+        // The unmatched rows are known only once every probe has ended.
+        let rest = std::iter::once(()).flat_map(move |()| {
+            table
+                .unmatched()
+                .chunks(BATCH_ROWS)
+                .map(|rows| self.alone(&table, node, rows))
+                .collect::<Vec<_>>()
+        });
+        Ok(ready(cx.workers.run(joined).chain(rest)))
+    }
+
+    fn spill<'s, 'a>(
+        &'a self,
+        rights: Batches<'s, 'a>,
+        node: &'a Node,
+        cx: ScanContext<'s, 'a>,
+    ) -> Result<Batches<'s, 'a>> {
+        let job = cx.job;
+        let facts = Facts::default();
+        let width = node.outputs.len();
+        let weighed = node.inputs[1].size.map(|mut size| {
+            size.bytes += size.rows * INDEX_BYTES as u64;
+            size
+        });
+        let count = if self.keys[0].columns.is_empty() {
+            1
+        } else {
+            spool::bucket_count(weighed, job.piece_bytes())
+        };
+        let right_keys =
+            |right: &Batch<'a>| self.learn(&facts, right).and_then(|()| self.keys[1].read(right));
+        let rights = spool::partition_rows(spool::numbered(rights), right_keys, (count, 0), job)?;
+        let lefts = spool::numbered(node.inputs[0].scan(cx.coarse(true))?);
+        let lefts = spool::partition_rows(lefts, |left| self.keys[0].read(left), (count, 0), job)?;
+
+        let nulls_last = SortOptions::default().nulls_last();
+        let sorter = Sorter::new(job, vec![(width, nulls_last), (width + 1, nulls_last)]);
+        let join =
+            |bucket| self.join_bucket([&lefts, &rights], bucket, &sorter, (node, &facts, job));
+        job.pool.for_each((0..count).map(Ok), join, Ok)?;
+        drop((lefts, rights));
+        Ok(then(sorter.finish()?, move |sorted| {
+            Ok(Batch::new(sorted.columns()[..width].to_vec(), sorted.num_rows()))
+        }))
+    }
+
+    fn join_bucket(
+        &self,
+        [lefts, rights]: [&Buckets<'_>; 2],
+        bucket: usize,
+        sorter: &Sorter<'_>,
+        (node, facts, job): (&Node, &Facts, &QueryContext),
+    ) -> Result<()> {
+        let (rows, bytes) = rights.size(bucket);
+        let mut limit = job.piece_bytes() / (1 + rows * INDEX_BYTES / bytes.max(1));
+        let mut _alone = None;
+        if self.versions.is_some() {
+            // All of a key's versions must be at hand, so large buckets take turns with the memory.
+            let work = 2 * (bytes + rows * INDEX_BYTES);
+            if work > job.share.memory {
+                let what =
+                    "one key of an as-of join with several events or a condition on both sides";
+                return Err(too_large(what, "add a key"));
+            }
+            _alone = (bytes > limit).then(|| thence_error::lock(&facts.large));
+            limit = usize::MAX;
+        }
+        let pieces = rights.pieces(bucket, limit);
+        let mut matched = vec![false; lefts.size(bucket).0];
+        let push = |batch: Batch<'_>, numbers: [ArrayRef; 2]| {
+            sorter.push(batch_of([batch.record()?.columns(), &numbers].concat())?)
+        };
+        for index in 0..pieces.len().max(1) {
+            let right = pieces
+                .get(index)
+                .map_or_else(|| nothing(&node.inputs[1], true), |piece| rights.load(piece))?;
+            let last = right.num_columns() - 1;
+            let table = JoinTable::new(self, vec![right], job)?;
+            let right_numbers = |rows: &UInt32Array| {
+                table.matched_rows.take(last..last + 1, rows).map(|mut one| one.remove(0))
+            };
+            let mut rest = &mut matched[..];
+            for left in lefts.read(bucket, job.piece_bytes() / 4) {
+                let left = Batch::from(left?);
+                for rows in table.cuts(self, &left, max_pairs(node, job))? {
+                    let left = left.slice(rows.clone())?;
+                    let matched_slice = rest.split_off_mut(..rows.len()).expect("one for each row");
+                    let numbers = left.array(left.columns.len() - 1)?;
+                    let (batch, lefts, rights) =
+                        self.probe(&table, left, matched_slice, index + 1 >= pieces.len(), facts)?;
+                    push(
+                        batch,
+                        [take(&numbers, &UInt32Array::from(lefts), None)?, right_numbers(&rights)?],
+                    )?;
+                    check_cancelled()?;
+                }
+            }
+            for rows in table.unmatched().chunks(BATCH_ROWS) {
+                let numbers = [
+                    new_null_array(&DataType::UInt64, rows.len()),
+                    right_numbers(&rows.to_vec().into())?,
+                ];
+                push(self.alone(&table, node, rows)?, numbers)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn max_pairs(node: &Node, job: &QueryContext) -> usize {
+    (job.piece_bytes() / (32 * (node.outputs.len() + 2))).clamp(1, 2 * BATCH_ROWS)
+}
+
+impl Operator for Join {
+    fn step<'a>(&self, _: &Node, left: Batch<'a>, _: &QueryContext) -> Result<Batch<'a>> {
+        self.once(self.loaded.get().expect("its right side has been loaded"), left)
+    }
+
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let mut rights = cx
+            .workers
+            .run(then(node.inputs[1].scan(cx.coarse(true))?, |batch: Batch| batch.record()));
+        let mut held = vec![nothing(&node.inputs[1], false)?];
+        let mut bytes = 0;
+        let facts = Facts::default();
+        while let Some(batch) = rights.next().transpose()? {
+            self.learn(&facts, &batch.clone().into())?;
+            bytes += weight(&batch);
+            held.push(batch);
+            if bytes > cx.job.table_bytes() {
+                node.say("partitioned");
+                return self.spill(
+                    ready(
+                        held.into_iter().map(Ok).chain(rights).map(|batch| batch.map(Batch::from)),
+                    ),
+                    node,
+                    cx,
+                );
+            }
+        }
+        self.stream(JoinTable::new(self, held, cx.job)?, facts, node, cx)
+    }
+
+    fn holds_table(&self) -> bool {
+        true
+    }
+}

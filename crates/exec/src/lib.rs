@@ -1,0 +1,69 @@
+//! Running a plan: in order, on all cores, in bounded memory.
+//!
+//! An operator gives its rows as a sequence of *tasks*, each of which makes one [`Batch`]. An
+//! operator that works row by row adds its work to the end of each task, so a worker takes a piece
+//! of a file through parsing, filters, lookups and encoding while it is in the cache. Whoever needs
+//! the batches takes them from the pool in sequence, and that alone keeps the order.
+//!
+//! An operator that must see all its input holds it in [`thence_runtime::Buckets`], which spill. If
+//! it partitions rows by key, it numbers them first, and a [`sorter`] puts its results back in
+//! order.
+//!
+//! This crate is internal to thence, and its interface may change in any release.
+
+mod accumulation;
+mod accumulators;
+mod asof;
+mod batch;
+mod compile;
+mod expression;
+mod group;
+mod job;
+mod join;
+mod join_table;
+mod keys;
+mod limits;
+mod node;
+mod one_group;
+mod outcome;
+mod pacing;
+mod passthrough;
+mod piecewise;
+mod positional;
+mod received;
+mod recursion;
+mod rejects;
+mod rows;
+mod runner;
+mod scan;
+mod sink;
+mod sort;
+mod sorter;
+mod spool;
+mod table;
+mod unnest;
+mod versions;
+mod watermark;
+mod window;
+
+pub use accumulation::{accumulator, current_state, first_appearances};
+pub use asof::{AsOf, Times};
+pub use batch::{Batch, Column, Lineage, Places, record};
+pub use compile::Compiler;
+pub use expression::{Expression, as_expected, with_types};
+pub use group::{Group, Groups};
+pub use job::QueryContext;
+pub use join::Join;
+pub use keys::KeyColumns;
+pub use node::{Node, flatten};
+pub use passthrough::PassthroughColumns;
+pub use piecewise::Piecewise;
+pub use received::{Received, Said};
+pub use rejects::{Rejected, Rejects};
+pub use scan::read_part;
+pub use sink::{feed, partition_rows, write};
+pub use watermark::{from_ticks, watermarks};
+pub use window::{Carry, Sorted, Window, WindowCall};
+
+pub use outcome::Outcome;
+pub use runner::{RemoteRunner, Runner, column, explain, first_column, scalar};

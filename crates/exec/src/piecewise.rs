@@ -1,0 +1,95 @@
+//! One node of a plan, compiled for rows that its caller brings a piece at a time.
+
+use std::sync::{Arc, Mutex};
+
+use arrow::array::RecordBatch;
+use datafusion_expr::LogicalPlan;
+use thence_error::{Result, lock};
+use thence_functions::exactly;
+use thence_runtime::{ready, then};
+
+use crate::job::ScanContext;
+use crate::join::Join;
+use crate::node::{Batches, Operator};
+use crate::rows::conform;
+use crate::{Batch, Column, Compiler, Node, QueryContext, Runner};
+
+/// Stands for an input that the caller brings.
+#[derive(Clone, Default)]
+pub struct Feed(Arc<Mutex<Vec<RecordBatch>>>);
+
+impl Operator for Feed {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, _: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        Ok(ready(lock(&self.0).clone().into_iter().map(|batch| conform(batch.into(), node))))
+    }
+
+    /// Rows from an earlier release's checkpoint may have other types than the plan now gives them.
+    fn step<'a>(&self, node: &Node, mut batch: Batch<'a>, _: &QueryContext) -> Result<Batch<'a>> {
+        for (column, to) in batch.columns.iter_mut().zip(node.types()) {
+            if let Column::Array(array) = column
+                && array.data_type().is_primitive()
+                && array.data_type() != to
+            {
+                *array = exactly(array, to)?;
+            }
+        }
+        Ok(batch)
+    }
+}
+
+/// A compiled plan in which some inputs are feeds.
+pub struct Piecewise {
+    pub root: Node,
+    pub job: QueryContext,
+    runner: Arc<Runner>,
+    feeds: Vec<Feed>,
+}
+
+impl Piecewise {
+    /// Compiles `plan`. `fed` are the nodes within it, compared by address, whose rows the caller
+    /// brings. With `keeps_versions`, an as-of join is a [`Join`]. If only the left side of a join
+    /// is fed, its right side is read now.
+    pub fn new(
+        plan: &LogicalPlan,
+        (fed, keeps_versions): (&[&LogicalPlan], bool),
+        runner: Arc<Runner>,
+    ) -> Result<Self> {
+        let feeds: Vec<Feed> = fed.iter().map(|_| Feed::default()).collect();
+        let root = Compiler::new(&runner, None)
+            .fed(fed.iter().copied().zip(feeds.clone()), keeps_versions)
+            .compile(plan)?;
+        let job = QueryContext {
+            rejected: runner.rejected.clone(),
+            ..QueryContext::new(&runner, &root, false)
+        };
+        let piecewise = Self { root, job, runner, feeds };
+        if let Some(join) = piecewise.root.operator::<Join>().filter(|_| fed.len() == 1) {
+            join.load(
+                piecewise.collect(&piecewise.root.inputs[1])?,
+                &piecewise.root,
+                &piecewise.job,
+            )?;
+        }
+        Ok(piecewise)
+    }
+
+    fn collect(&self, node: &Node) -> Result<Vec<RecordBatch>> {
+        let result = self.runner.run(node, |node, cx| {
+            cx.workers.run(then(node.scan(cx)?, |batch: Batch| batch.record())).collect()
+        });
+        Ok(result?.0)
+    }
+
+    /// The most rows that a [step](Node::step) makes of one, as far as can be told.
+    pub fn fan_out(&self) -> usize {
+        self.root.operator::<Join>().map_or(1, Join::fan_out)
+    }
+
+    /// The whole result for these inputs.
+    pub fn run(&self, inputs: Vec<Vec<RecordBatch>>) -> Result<Vec<RecordBatch>> {
+        self.feeds.iter().zip(inputs).for_each(|(feed, batches)| *lock(&feed.0) = batches);
+        let result = self.collect(&self.root);
+        self.feeds.iter().for_each(|feed| lock(&feed.0).clear());
+        result
+    }
+}

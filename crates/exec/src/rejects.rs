@@ -1,0 +1,212 @@
+//! Rows that fail: finding them in a batch, and stopping at the first or collecting them all as
+//! rejected rows.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, StringArray};
+use thence_error::{Error, ErrorKind, Position, Result, lock};
+use thence_files::output::{Block, Columns, OutputColumn, Target, WriteOptions, to_text};
+use thence_files::{Fault, output};
+
+use crate::limits::REJECTS;
+use crate::{Batch, Runner};
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Reject {
+    file: Option<String>,
+    position: Option<Position>,
+    column: Option<String>,
+    reason: String,
+    row: String,
+}
+
+/// The rejected rows, each with the number of rows that it stands for. A line that is read twice is
+/// there once.
+#[derive(Default)]
+pub struct Rejected(BTreeMap<Reject, usize>);
+
+impl Rejected {
+    pub fn add(&mut self, error: Error, row: String) -> Result<()> {
+        let location = *error.place;
+        let reason = error.message;
+        self.count(
+            Reject {
+                file: location.file,
+                position: location.position,
+                column: location.column,
+                reason,
+                row,
+            },
+            1,
+        )
+    }
+
+    pub fn absorb(&mut self, other: Self) -> Result<()> {
+        other.0.into_iter().try_for_each(|(reject, count)| self.count(reject, count))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn renumbered(self, renumber: &dyn Fn(Position) -> Position) -> Self {
+        Self(
+            self.0
+                .into_iter()
+                .map(|(reject, count)| {
+                    (Reject { position: reject.position.map(renumber), ..reject }, count)
+                })
+                .collect(),
+        )
+    }
+
+    /// Returns the rejected rows as the file of rejects has them.
+    pub fn batch(&self) -> Result<RecordBatch> {
+        let rows = || self.0.iter().flat_map(|(reject, &count)| std::iter::repeat_n(reject, count));
+        let texts = |text: fn(&Reject) -> Option<&String>| {
+            Arc::new(rows().map(text).collect::<StringArray>()) as ArrayRef
+        };
+        let lines: Int64Array =
+            rows().map(|reject| reject.position.map(|position| position.number() as i64)).collect();
+        let columns = [
+            ("file", texts(|reject| reject.file.as_ref())),
+            ("line", Arc::new(lines)),
+            ("column", texts(|reject| reject.column.as_ref())),
+            ("reason", texts(|reject| Some(&reject.reason))),
+            ("row", texts(|reject| Some(&reject.row))),
+        ];
+        Ok(RecordBatch::try_from_iter_with_nullable(
+            columns.map(|(name, array)| (name, array, true)),
+        )?)
+    }
+
+    fn count(&mut self, reject: Reject, more: usize) -> Result<()> {
+        if self.0.len() == REJECTS {
+            let message = format!(
+                "more than {REJECTS} rows were rejected, the last because: {}",
+                reject.reason
+            );
+            return Err(Error::new(ErrorKind::Limit, message)
+                .help("correct the query, or filter these rows out"));
+        }
+        let is_placed = reject.position.is_some();
+        let count = self.0.entry(reject).or_default();
+        *count = if is_placed { 1 } else { *count + more };
+        Ok(())
+    }
+}
+
+/// The file of a session's rejects.
+pub struct Rejects {
+    pub output: WriteOptions,
+    all: Rejected,
+}
+
+impl Rejects {
+    pub fn new(path: PathBuf) -> Result<Self> {
+        Ok(Self {
+            output: WriteOptions::new(Target::File(path), None, None)?,
+            all: Rejected::default(),
+        })
+    }
+
+    /// Writes the file again with a statement's rejects added, and says how many those are.
+    pub fn save(&mut self, runner: &Runner) -> Result<Option<String>> {
+        let new = runner.take_rejected();
+        let count: usize = new.0.values().sum();
+        self.all.absorb(new)?;
+
+        let rejected = self.all.batch()?;
+        let columns: Vec<_> = rejected
+            .schema_ref()
+            .fields()
+            .iter()
+            .map(|field| OutputColumn::new(field.as_ref().clone()))
+            .collect();
+        let arrays = rejected.columns().to_vec();
+        let (encoder, mut writer) =
+            output::open(&self.output, &columns, &runner.pool.resources.temp_dir)?;
+        writer.write(
+            encoder
+                .encode(Block { rows: arrays[0].len(), groups: vec![Columns::Arrays(arrays)] })?,
+        )?;
+        writer.finish()?;
+
+        let Target::File(path) = &self.output.target else { return Ok(None) };
+        let rows = if count == 1 { "row" } else { "rows" };
+        Ok((count > 0)
+            .then(|| format!("{count} {rows} rejected, and set aside in {}", path.display())))
+    }
+}
+
+/// Calls `each` with every row in `rows` on which `work` fails, found by bisection.
+fn failures<'a>(
+    batch: &Batch<'a>,
+    rows: Range<usize>,
+    work: &dyn Fn(&Batch<'a>) -> Result<()>,
+    each: &mut dyn FnMut(usize, &Batch<'a>, Error) -> Result<()>,
+) -> Result<()> {
+    let some = batch.slice(rows.clone())?;
+    let Err(error) = work(&some) else { return Ok(()) };
+    if rows.len() == 1 {
+        return each(rows.start, &some, error);
+    }
+    let middle = rows.start + rows.len() / 2;
+    failures(batch, rows.start..middle, work, each)?;
+    failures(batch, middle..rows.end, work, each)
+}
+
+impl<'a> Batch<'a> {
+    /// Turns a fault in one row into an error that names the file and the line, if they are known.
+    pub fn locate(&self, fault: Fault) -> Error {
+        let Some(lineage) = &self.lineage else { return fault.error };
+        lineage.part.locate_row_error(Fault { row: lineage.place(fault.row), ..fault })
+    }
+
+    /// The first row as its file has it, or else its values.
+    fn first_row(&self) -> Result<String> {
+        if let Some(text) =
+            self.lineage.as_ref().and_then(|lineage| lineage.part.text(lineage.place(0)))
+        {
+            return Ok(text.to_owned());
+        }
+        let cell =
+            |column| Ok(to_text(&self.array(column)?)?.as_string::<i32>().value(0).to_owned());
+        Ok((0..self.columns.len()).map(cell).collect::<Result<Vec<_>>>()?.join(","))
+    }
+
+    /// Runs `work` on the batch. If some rows fail, they are moved from the batch to the rejected
+    /// rows in `aside`, or without `aside` the error names the first. `locate_error` adds context
+    /// to the error of one row.
+    pub fn attempt<T>(
+        &mut self,
+        aside: Option<&Mutex<Rejected>>,
+        work: impl Fn(&Self) -> Result<T>,
+        locate_error: impl Fn(Error, &Self) -> Error,
+    ) -> Result<T> {
+        match work(self) {
+            Err(Error { kind: ErrorKind::Query | ErrorKind::Type, .. }) if self.rows > 0 => {}
+            done => return done,
+        }
+        if let Some(lineage) = &mut self.lineage {
+            lineage.rows.get_or_insert_with(|| (0..self.rows as u32).collect());
+        }
+        let mut keep = vec![true; self.rows];
+        failures(self, 0..self.rows, &|some| work(some).map(drop), &mut |row, one, error| {
+            let error = one.locate(Fault { row: 0, error: locate_error(error, one) });
+            keep[row] = false;
+            aside.map_or(Err(error.clone()), |aside| lock(aside).add(error, one.first_row()?))
+        })?;
+        *self = self.clone().filter(&BooleanArray::from(keep))?;
+        work(self)
+    }
+}
+
+impl crate::batch::Lineage<'_> {
+    fn place(&self, row: usize) -> usize {
+        self.rows.as_ref().map_or(row, |rows| rows.value(row) as usize)
+    }
+}

@@ -1,0 +1,163 @@
+//! Writing a plan's rows.
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field};
+use datafusion_expr::{Expr, LogicalPlan};
+use thence_error::Result;
+use thence_files::output;
+use thence_files::output::{Block, Columns, OutputColumn, OutputFormat, WriteOptions};
+use thence_functions::exactly;
+use thence_runtime::then;
+
+use crate::batch::{Column, same};
+use crate::node::Output;
+use crate::{Batch, Compiler, Node, Outcome, QueryContext, Runner, Said};
+
+pub(super) fn compiled(
+    plan: &LogicalPlan,
+    runner: &Runner,
+    options: &WriteOptions,
+) -> Result<Node> {
+    let copies = (options.format == OutputFormat::Parquet && !runner.rejects_bad_rows)
+        .then_some(options.compression);
+    Compiler::new(runner, copies).compile(plan)
+}
+
+pub fn write(plan: &LogicalPlan, runner: &Runner, options: &WriteOptions) -> Result<Outcome> {
+    write_node(&compiled(plan, runner, options)?, plan, runner, options)
+}
+
+/// Runs `root` and writes its rows. `plan` gives the columns their names.
+pub(super) fn write_node(
+    root: &Node,
+    plan: &LogicalPlan,
+    runner: &Runner,
+    options: &WriteOptions,
+) -> Result<Outcome> {
+    let named = plan.schema().fields().iter().zip(&root.outputs);
+    let columns: Vec<OutputColumn> =
+        named.map(|(field, output)| column(field.name(), output)).collect();
+    let ((rows, writer), job) = runner.run(root, |root, cx| {
+        let (encoder, mut writer) =
+            output::open(options, &columns, &runner.pool.resources.temp_dir)?;
+        let columns = columns.clone();
+        let mut rows = 0;
+        let batches = root.scan(
+            cx.coarse(matches!(options.format, OutputFormat::Parquet | OutputFormat::Arrow)),
+        )?;
+        for encoded in cx.workers.run(then(batches, move |batch| {
+            Ok((batch.rows, encoder.encode(block(batch, &columns)?)?))
+        })) {
+            let (count, encoded) = encoded?;
+            rows += count as u64;
+            writer.write(encoded)?;
+        }
+        Ok((rows, writer))
+    })?;
+    Ok(Outcome {
+        rows: Some(rows),
+        preview: writer.finish()?,
+        text: None,
+        notices: notices(root, &job),
+    })
+}
+
+fn said(root: &Node, job: &QueryContext) -> Said {
+    job.said(
+        root.all()
+            .into_iter()
+            .flat_map(|node| [node.notices.clone(), node.operator.notices()].concat())
+            .collect(),
+    )
+}
+
+fn notices(root: &Node, job: &QueryContext) -> Vec<String> {
+    said(root, job).into_notices()
+}
+
+/// Runs a plan, and calls `work` on each batch with the indices of the columns that hold the values
+/// of `keys`. `take` gets the results in order, and `None` before each attempt.
+pub fn partition_rows<T: Send>(
+    plan: &LogicalPlan,
+    keys: &[Expr],
+    runner: &Runner,
+    work: &(impl Fn(Batch<'_>, &[usize]) -> Result<T> + Sync),
+    mut take: impl FnMut(Option<T>) -> Result<()>,
+) -> Result<Said> {
+    let compiler = Compiler::new(runner, None);
+    let (root, columns) = compiler.with_columns(compiler.compile(plan)?, plan.schema(), keys)?;
+    let ((), job) = runner.run(&root, |root, cx| {
+        take(None)?;
+        cx.job.pool.for_each(
+            root.scan(cx.coarse(true))?,
+            |task| work(task()?, &columns),
+            |result| take(Some(result)),
+        )
+    })?;
+    Ok(said(&root, &job))
+}
+
+/// Runs a plan into `take`, and returns its result and any notices. If the plan starts again, so
+/// does `take`.
+pub fn feed<T>(
+    plan: &LogicalPlan,
+    runner: &Runner,
+    mut take: impl FnMut(&mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<T>,
+) -> Result<(T, Vec<String>)> {
+    let root = Compiler::new(runner, None).compile(plan)?;
+    let (taken, job) = runner.run(&root, |root, cx| {
+        take(&mut cx.workers.run(then(root.scan(cx.coarse(true))?, |batch: Batch| batch.record())))
+    })?;
+    Ok((taken, notices(&root, &job)))
+}
+
+fn column(name: &str, output: &Output) -> OutputColumn {
+    let Output { data_type, origin, is_copyable } = output;
+    let Some(origin) = origin else {
+        // Few readers know what to do with a column of no type.
+        let data_type = if data_type.is_null() { DataType::Utf8 } else { data_type.clone() };
+        return OutputColumn::new(Field::new(name, data_type, true));
+    };
+    OutputColumn {
+        field: origin.field.as_ref().clone().with_name(name).into(),
+        data_type: data_type.clone(),
+        stored: origin.stored.clone(),
+        copied: *is_copyable && origin.name() == name,
+    }
+}
+
+/// Turns a batch into a block for the encoder. Neighbouring columns of one kind are written
+/// together.
+fn block(batch: Batch<'_>, outputs: &[OutputColumn]) -> Result<Block> {
+    let mut groups: Vec<Columns> = Vec::new();
+    for (column, output) in batch.columns.iter().zip(outputs) {
+        match (column, groups.last_mut()) {
+            (Column::Stored(part, column, _), _) if output.copied => {
+                groups.push(Columns::Chunks(part.chunks(*column)?))
+            }
+            (Column::Picked(column_rows, index, row_indices), last)
+                if *column_rows.arrays()[*index].data_type() == output.data_type =>
+            {
+                match last {
+                    Some(Columns::Picked { matched_rows, columns, picks })
+                        if std::sync::Arc::ptr_eq(column_rows, matched_rows)
+                            && columns.end == *index
+                            && same(row_indices, picks) =>
+                    {
+                        columns.end += 1;
+                    }
+                    _ => groups.push(Columns::Picked {
+                        matched_rows: column_rows.clone(),
+                        columns: *index..index + 1,
+                        picks: row_indices.clone(),
+                    }),
+                }
+            }
+            (_, Some(Columns::Arrays(arrays))) => {
+                arrays.push(exactly(&column.array()?, &output.data_type)?)
+            }
+            _ => groups.push(Columns::Arrays(vec![exactly(&column.array()?, &output.data_type)?])),
+        }
+    }
+    Ok(Block { rows: batch.rows, groups })
+}

@@ -1,0 +1,272 @@
+//! One call of a window function, on sorted rows. Batch queries and streams both compute it here.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Float64Array, Int64Array, UInt32Array};
+use arrow::buffer::{BooleanBuffer, NullBuffer};
+use arrow::compute::kernels::zip::zip;
+use arrow::compute::{filter, take};
+use arrow::datatypes::DataType;
+use datafusion_common::ScalarValue;
+use datafusion_expr::{Accumulator, WindowFrame};
+use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
+use thence_error::{Result, query_error};
+use thence_functions::order::{canonical, normal};
+use thence_functions::{MapDataFusionError, exactly, fit_results, ticks};
+use thence_runtime::cancellation::check_cancelled;
+
+use super::frames::Sorted;
+use super::moving;
+use crate::accumulation::accumulator;
+
+pub enum Argument {
+    Column(usize),
+    Constant(ScalarValue),
+}
+
+pub struct WindowCall {
+    pub name: String,
+    /// The call as it was written.
+    pub text: String,
+    pub arguments: Vec<Argument>,
+    pub filter: Option<Argument>,
+    pub ignores_nulls: bool,
+    pub frame: WindowFrame,
+    /// `None` for the functions that are not aggregates, such as `rank` and `lag`.
+    pub aggregate: Option<Arc<AggregateFunctionExpr>>,
+    pub data_type: DataType,
+}
+
+/// The state that an aggregate carries from one run of a partition's rows to the next.
+#[derive(Default)]
+pub struct Carry {
+    /// How many rows the accumulator has taken or, with no accumulator, the sliding kernel's split.
+    pub count: usize,
+    pub accumulator: Option<Box<dyn Accumulator>>,
+}
+
+impl Argument {
+    fn array(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
+        match self {
+            Self::Column(column) => Ok(sorted.rows.column(*column).clone()),
+            Self::Constant(value) => value.to_array_of_size(sorted.rows.num_rows()).map_df_err(),
+        }
+    }
+}
+
+impl WindowCall {
+    /// Whether rows leave the call's frame. If not, an aggregate needs only its accumulator.
+    pub fn slides(&self) -> bool {
+        !self.frame.start_bound.is_unbounded()
+    }
+
+    /// Computes the call's value for each row that needs a result.
+    pub fn evaluate(&self, sorted: &Sorted<'_>, carry: &mut Carry) -> Result<ArrayRef> {
+        check_cancelled()?;
+        let values = match (self.name.as_str(), &self.aggregate) {
+            ("lag" | "lead", _) => self.neighbours(sorted)?,
+            ("first_value" | "last_value" | "nth_value", _) => self.picks(sorted)?,
+            (_, Some(aggregate)) => self.aggregated(aggregate, sorted, carry)?,
+            _ => self.ranks(sorted)?,
+        };
+        fit_results(&values, &self.data_type, &self.text)
+    }
+
+    /// The rows that pass the call's `FILTER`, or `None` if it has none.
+    fn passing(&self, sorted: &Sorted<'_>) -> Result<Option<BooleanBuffer>> {
+        let Some(filter) = &self.filter else { return Ok(None) };
+        let truths = exactly(&filter.array(sorted)?, &DataType::Boolean)?;
+        let (values, nulls) = truths.as_boolean().clone().into_parts();
+        Ok(Some(nulls.map_or(values.clone(), |nulls| &values & nulls.inner())))
+    }
+
+    /// The rows that a function such as `lag` or `first_value` can choose from. `None` is all rows.
+    pub fn candidates(&self, sorted: &Sorted<'_>) -> Result<Option<Vec<usize>>> {
+        let nulls = self.arguments[0].array(sorted)?.logical_nulls().filter(|_| self.ignores_nulls);
+        let chosen =
+            NullBuffer::union(nulls.as_ref(), self.passing(sorted)?.map(NullBuffer::new).as_ref());
+        Ok(chosen.map(|chosen| chosen.valid_indices().collect()))
+    }
+
+    /// A whole number for each row: the argument at `index`, or 1 if there is none.
+    fn counts(&self, index: usize, sorted: &Sorted<'_>) -> Result<Int64Array> {
+        match self.arguments.get(index) {
+            Some(argument) => ticks(&argument.array(sorted)?),
+            None => Ok(Int64Array::from_value(1, sorted.rows.num_rows())),
+        }
+    }
+
+    fn ranks(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
+        if self.name == "row_number" {
+            let numbers =
+                sorted.wanted().map(|(row, partition)| (row - partition.start + 1) as i64);
+            return Ok(Arc::new(Int64Array::from_iter_values(numbers)));
+        } else if self.name == "ntile" {
+            let counts = self.counts(0, sorted)?;
+            let tiles = sorted.wanted().map(|(row, partition)| {
+                counts
+                    .is_valid(row)
+                    .then(|| tile(row - partition.start, partition.len(), counts.value(row)))
+                    .transpose()
+            });
+            return Ok(Arc::new(tiles.collect::<Result<Int64Array>>()?));
+        }
+        let mut ranks = Vec::with_capacity(sorted.rows.num_rows());
+        for (partition, runs) in sorted.peers()? {
+            for (number, run) in runs.iter().enumerate() {
+                let before = (run.start - partition.start) as f64;
+                let size = partition.len() as f64;
+                let rank = match self.name.as_str() {
+                    "rank" => before + 1.0,
+                    "dense_rank" => (number + 1) as f64,
+                    "percent_rank" => before / (size - 1.0).max(1.0),
+                    "cume_dist" => (before + run.len() as f64) / size,
+                    other => {
+                        return Err(query_error(format!("{other} cannot be a window function")));
+                    }
+                };
+                ranks.extend(std::iter::repeat_n(rank, run.len()));
+            }
+        }
+        Ok(Arc::new(Float64Array::from(ranks.split_off(sorted.first))))
+    }
+
+    /// `lag` and `lead`.
+    fn neighbours(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
+        let counts = self.counts(1, sorted)?;
+        let candidates = self.candidates(sorted)?;
+        let neighbour = |(row, partition): (usize, &Range<usize>)| {
+            let steps = counts.is_valid(row).then(|| counts.value(row))?;
+            let steps = if self.name == "lag" { steps.saturating_neg() } else { steps };
+            let rows = if steps < 0 { partition.start..row } else { row + 1..partition.end };
+            let found =
+                if steps == 0 { Some(row) } else { nth(rows, steps, candidates.as_deref()) };
+            found.map(|row| row as u32)
+        };
+        let rows: UInt32Array = sorted.wanted().map(neighbour).collect();
+        let values = take(&self.arguments[0].array(sorted)?, &rows, None)?;
+        let Some(default) = self.arguments.get(2) else { return Ok(values) };
+        let default =
+            exactly(&default.array(sorted)?.slice(sorted.first, rows.len()), values.data_type())?;
+        let is_outside = BooleanArray::from_iter(
+            (0..rows.len())
+                .map(|index| Some(rows.is_null(index) && counts.is_valid(sorted.first + index))),
+        );
+        Ok(zip(&is_outside, &default, &values)?)
+    }
+
+    /// `first_value`, `last_value` and `nth_value`.
+    fn picks(&self, sorted: &Sorted<'_>) -> Result<ArrayRef> {
+        let counts = self.counts(1, sorted)?;
+        let candidates = self.candidates(sorted)?;
+        let sign = if self.name == "last_value" { -1 } else { 1 };
+        let pick = |(frame, row): (Range<usize>, usize)| {
+            let position = counts.is_valid(row).then(|| sign * counts.value(row))?;
+            nth(frame, position, candidates.as_deref()).map(|row| row as u32)
+        };
+        let rows: UInt32Array =
+            sorted.frames(&self.frame)?.into_iter().zip(sorted.first..).map(pick).collect();
+        Ok(take(&self.arguments[0].array(sorted)?, &rows, None)?)
+    }
+
+    fn aggregated(
+        &self,
+        aggregate: &AggregateFunctionExpr,
+        sorted: &Sorted<'_>,
+        carry: &mut Carry,
+    ) -> Result<ArrayRef> {
+        let argument = |argument: &Argument| {
+            let values = argument.array(sorted)?;
+            Ok(match self.name.as_str() {
+                "count" if aggregate.is_distinct() => normal(&values),
+                name if name == "median" || aggregate.is_distinct() => canonical(&values),
+                _ => values,
+            })
+        };
+        let arguments = self.arguments.iter().map(argument).collect::<Result<Vec<_>>>()?;
+        let frames = sorted.frames(&self.frame)?;
+        let passing = self.passing(sorted)?;
+        let rows =
+            moving::Rows { arguments: &arguments, passing: passing.as_ref(), frames: &frames };
+        if self.slides()
+            && let Some(values) = rows.slide(aggregate, &mut carry.count)?
+        {
+            return Ok(values);
+        }
+        // A sliding frame that has no kernel is accumulated afresh, from its own rows.
+        let mut unkept = Carry::default();
+        rows.accumulate(aggregate, if self.slides() { &mut unkept } else { carry })
+    }
+}
+
+impl moving::Rows<'_> {
+    /// Each frame's value by an accumulator, which is kept for as long as the frames only grow.
+    fn accumulate(&self, aggregate: &AggregateFunctionExpr, carry: &mut Carry) -> Result<ArrayRef> {
+        let is_resumed = carry.accumulator.is_some();
+        let mut held = 0..carry.count;
+        let mut values = Vec::new();
+        let mut value_indices = Vec::with_capacity(self.frames.len());
+        for frame in self.frames {
+            check_cancelled()?;
+            let grows = frame.start == held.start && frame.end >= held.end;
+            if is_resumed && !grows {
+                return Err(query_error("a frame that ends whole months before its row has gone back, past rows that a stream no longer has")
+                    .help("end it a number of hours before the row"));
+            }
+            let total = match &mut carry.accumulator {
+                Some(total) if grows => total,
+                slot => {
+                    held = frame.start..frame.start;
+                    slot.insert(accumulator(aggregate)?)
+                }
+            };
+            if frame.end > held.end {
+                let entering = |array: &ArrayRef| {
+                    let entering = array.slice(held.end, frame.end - held.end);
+                    match self.passing {
+                        Some(passing) => {
+                            filter(&entering, &passing.slice(held.end, entering.len()).into())
+                        }
+                        None => Ok(entering),
+                    }
+                };
+                total
+                    .update_batch(
+                        &self.arguments.iter().map(entering).collect::<Result<Vec<_>, _>>()?,
+                    )
+                    .map_df_err()?;
+            }
+            if *frame != held || !grows || values.is_empty() {
+                values.push(total.evaluate().map_df_err()?);
+            }
+            value_indices.push(values.len() as u32 - 1);
+            held = frame.clone();
+        }
+        carry.count = held.end;
+        Ok(take(
+            &canonical(&ScalarValue::iter_to_array(values).map_df_err()?),
+            &UInt32Array::from(value_indices),
+            None,
+        )?)
+    }
+}
+
+/// The row at `position` among `rows`, counted from 1, or back from -1. Only `candidates` count.
+fn nth(rows: Range<usize>, position: i64, candidates: Option<&[usize]>) -> Option<usize> {
+    let index = |row| candidates.map_or(row, |rows| rows.partition_point(|&other| other < row));
+    let mut indexes = index(rows.start)..index(rows.end);
+    let skipped = position.unsigned_abs().checked_sub(1)? as usize;
+    let found = if position < 0 { indexes.nth_back(skipped) } else { indexes.nth(skipped) }?;
+    Some(candidates.map_or(found, |rows| rows[found]))
+}
+
+/// The number of the tile that a row is in. The first tiles have a row more than the rest.
+fn tile(row: usize, rows: usize, tiles: i64) -> Result<i64> {
+    let tiles = usize::try_from(tiles).ok().filter(|&tiles| tiles > 0);
+    let tiles = tiles.ok_or_else(|| query_error("ntile takes a positive number of tiles"))?;
+    let size = rows / tiles;
+    let larger = rows % tiles;
+    let number = if row < larger * (size + 1) { row / (size + 1) } else { (row - larger) / size };
+    Ok(number as i64 + 1)
+}

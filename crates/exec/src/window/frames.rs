@@ -1,0 +1,250 @@
+//! Finds the range of rows in each row's window frame.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::compute::{cast, partition};
+use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
+use datafusion_common::ScalarValue;
+use datafusion_expr::{WindowFrame, WindowFrameBound, WindowFrameUnits};
+use thence_error::{Result, query_error};
+use thence_functions::order::sort_form;
+use thence_functions::types::{is_calendar, tick, zone_of};
+use thence_functions::{exactly, shifted, ticks};
+use thence_kernels::calendar::DAY;
+
+use super::Window;
+
+/// The columns of a [`Window`], sorted by its partitions and then by its order.
+pub struct Sorted<'a> {
+    window: &'a Window,
+    pub rows: &'a RecordBatch,
+    pub partitions: Vec<Range<usize>>,
+    /// The first row that needs a result. Those before it had theirs earlier in a stream.
+    pub first: usize,
+    peers: OnceCell<Vec<Range<usize>>>,
+}
+
+/// Returns the runs of rows that are equal in their first `columns` columns.
+fn runs(rows: &RecordBatch, columns: usize) -> Result<Vec<Range<usize>>> {
+    let keys = rows.columns()[..columns].iter().map(sort_form).collect::<Result<Vec<_>>>()?;
+    Ok(if keys.is_empty() {
+        std::iter::once(0..rows.num_rows()).collect()
+    } else {
+        partition(&keys)?.ranges()
+    })
+}
+
+/// Which end of a frame a bound is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum End {
+    Start,
+    Stop,
+}
+
+impl<'a> Sorted<'a> {
+    pub fn new(window: &'a Window, rows: &'a RecordBatch) -> Result<Self> {
+        Ok(Self { partitions: runs(rows, window.partitions)?, ..Self::of_one(window, rows, 0) })
+    }
+
+    /// Wraps the rows of a single partition, of which those from `first` on need a result.
+    pub fn of_one(window: &'a Window, rows: &'a RecordBatch, first: usize) -> Self {
+        let partitions = std::iter::once(0..rows.num_rows()).collect();
+        Self { window, rows, partitions, first, peers: OnceCell::new() }
+    }
+
+    /// Each partition, with its runs of rows that the order does not tell apart.
+    pub fn peers(&self) -> Result<impl Iterator<Item = (&Range<usize>, &[Range<usize>])>> {
+        let mut rest = match self.peers.get() {
+            Some(peers) => &peers[..],
+            None => {
+                let peers = runs(self.rows, self.window.partitions + self.window.order.len())?;
+                self.peers.get_or_init(|| peers)
+            }
+        };
+        Ok(self.partitions.iter().map(move |partition| {
+            let count = rest.partition_point(|run| run.start < partition.end);
+            (partition, rest.split_off(..count).unwrap_or_default())
+        }))
+    }
+
+    /// Each row that needs a result, with its partition.
+    pub fn wanted(&self) -> impl Iterator<Item = (usize, &Range<usize>)> {
+        let rows = |partition: &Range<usize>| partition.start.max(self.first)..partition.end;
+        self.partitions
+            .iter()
+            .flat_map(move |partition| rows(partition).map(move |row| (row, partition)))
+    }
+
+    /// The frame of each row that needs a result.
+    pub fn frames(&self, frame: &WindowFrame) -> Result<Vec<Range<usize>>> {
+        let starts = self.edges(frame.units, &frame.start_bound, End::Start, 0)?;
+        let stops = self.edges(frame.units, &frame.end_bound, End::Stop, 0)?;
+        Ok(starts.into_iter().zip(stops).map(|(start, stop)| start..stop.max(start)).collect())
+    }
+
+    /// Returns the first row that the frame of any row yet to come can hold.
+    pub fn still_needed(&self, frame: &WindowFrame) -> Result<usize> {
+        // A month before 31 March at 01:00 is earlier than a month before 30 March at 23:00.
+        let slack = match &frame.start_bound {
+            WindowFrameBound::Preceding(ScalarValue::IntervalMonthDayNano(Some(span)))
+                if span.months != 0
+                    || (span.days != 0 && zone_of(self.key().data_type()).is_some()) =>
+            {
+                2 * DAY
+            }
+            _ => 0,
+        };
+        let last = Self::of_one(self.window, self.rows, self.rows.num_rows() - 1);
+        Ok(last.edges(frame.units, &frame.start_bound, End::Start, slack)?[0])
+    }
+
+    fn key(&self) -> &ArrayRef {
+        self.rows.column(self.window.partitions)
+    }
+
+    /// One end of each frame. A frame of times is widened by `slack` nanoseconds.
+    fn edges(
+        &self,
+        units: WindowFrameUnits,
+        bound: &WindowFrameBound,
+        end: End,
+        slack: i64,
+    ) -> Result<Vec<usize>> {
+        let (sign, offset) = match bound {
+            WindowFrameBound::Preceding(offset) => (-1, offset),
+            WindowFrameBound::CurrentRow => (0, &ScalarValue::UInt64(Some(0))),
+            WindowFrameBound::Following(offset) => (1, offset),
+        };
+        let is_stop = usize::from(end == End::Stop);
+        let steps = match offset {
+            _ if offset.is_null() => {
+                return Ok(self
+                    .wanted()
+                    .map(|(_, rows)| if sign < 0 { rows.start } else { rows.end })
+                    .collect());
+            }
+            _ if units == WindowFrameUnits::Range
+                && sign != 0
+                && !self.key().data_type().is_null() =>
+            {
+                return self.by_value(offset, sign, end, slack);
+            }
+            ScalarValue::UInt64(Some(count)) => sign as isize * (*count).min(1 << 62) as isize,
+            _ => 0,
+        };
+        if units == WindowFrameUnits::Rows {
+            let edge = |(row, rows): (usize, &Range<usize>)| {
+                (row + is_stop).saturating_add_signed(steps).clamp(rows.start, rows.end)
+            };
+            return Ok(self.wanted().map(edge).collect());
+        }
+        let mut edges = Vec::with_capacity(self.rows.num_rows() - self.first);
+        for (partition, runs) in self.peers()? {
+            for (number, run) in runs.iter().enumerate() {
+                let next = runs.get((number + is_stop).saturating_add_signed(steps));
+                let wanted = run.end.saturating_sub(run.start.max(self.first));
+                edges.extend(std::iter::repeat_n(
+                    next.map_or(partition.end, |run| run.start),
+                    wanted,
+                ));
+            }
+        }
+        Ok(edges)
+    }
+
+    /// One end of each `RANGE` frame, at an offset from the row's own key.
+    fn by_value(
+        &self,
+        offset: &ScalarValue,
+        sign: i64,
+        end: End,
+        slack: i64,
+    ) -> Result<Vec<usize>> {
+        let key = self.key();
+        let direction = if self.window.order[0].descending { -1 } else { 1 };
+        let Measured { values, moved } = measured(key, offset, sign * direction)?;
+        let rising = |value: i128| value.saturating_mul(direction.into());
+        let mut edges = Vec::with_capacity(self.rows.num_rows() - self.first);
+        for partition in &self.partitions {
+            let nulls = key.slice(partition.start, partition.len()).null_count();
+            let (present, absent) = match self.window.order[0].nulls_first {
+                true => (
+                    partition.start + nulls..partition.end,
+                    partition.start..partition.start + nulls,
+                ),
+                false => {
+                    (partition.start..partition.end - nulls, partition.end - nulls..partition.end)
+                }
+            };
+            let mut cursor = present.start;
+            for row in partition.start.max(self.first)..partition.end {
+                if absent.contains(&row) {
+                    edges.push(if end == End::Start { absent.start } else { absent.end });
+                    continue;
+                }
+                // Months are of several lengths, so the cursor sometimes goes back.
+                let threshold = rising(moved(row))
+                    .saturating_add(i128::from(end == End::Stop) - i128::from(slack));
+                while cursor < present.end && rising(values[cursor]) < threshold {
+                    cursor += 1;
+                }
+                while cursor > present.start && rising(values[cursor - 1]) >= threshold {
+                    cursor -= 1;
+                }
+                edges.push(cursor);
+            }
+        }
+        Ok(edges)
+    }
+}
+
+/// A column's values as whole numbers in the same order, and each row's once an offset is added.
+struct Measured {
+    values: Vec<i128>,
+    moved: Box<dyn Fn(usize) -> i128>,
+}
+
+/// Maps a float to an integer of the same order, in which NaN is last.
+fn rank(float: f64) -> i128 {
+    let bits = if float.is_nan() { f64::NAN } else { float + 0.0 }.to_bits() as i64;
+    (bits ^ (((bits >> 63) as u64) >> 1) as i64).into()
+}
+
+fn measured(key: &ArrayRef, offset: &ScalarValue, sign: i64) -> Result<Measured> {
+    let (values, moved): (Vec<i128>, Box<dyn Fn(usize) -> i128>) = match *offset {
+        ScalarValue::IntervalMonthDayNano(Some(span)) if is_calendar(key.data_type()) => {
+            let ticks = ticks(key)?;
+            let tick = i128::from(tick(key.data_type()));
+            let zone = zone_of(key.data_type());
+            let values = ticks.values().iter().map(|&ticks| i128::from(ticks) * tick).collect();
+            (
+                values,
+                Box::new(move |row| shifted(i128::from(ticks.value(row)) * tick, span, sign, zone)),
+            )
+        }
+        ScalarValue::Float64(Some(offset)) => {
+            let floats =
+                cast(key, &DataType::Float64)?.as_primitive::<Float64Type>().values().clone();
+            let values = floats.iter().map(|&float| rank(float)).collect();
+            (values, Box::new(move |row| rank(floats[row] + sign as f64 * offset)))
+        }
+        ScalarValue::Decimal128(Some(digits), _, offset_scale) => {
+            let scale = match key.data_type() {
+                DataType::Decimal32(_, scale)
+                | DataType::Decimal64(_, scale)
+                | DataType::Decimal128(_, scale) => offset_scale.max(*scale),
+                _ => offset_scale,
+            };
+            let offset = digits
+                .saturating_mul(10i128.pow((scale - offset_scale) as u32))
+                .saturating_mul(sign.into());
+            let numbers = exactly(key, &DataType::Decimal128(38, scale))?;
+            let numbers = numbers.as_primitive::<Decimal128Type>().values().clone();
+            (numbers.to_vec(), Box::new(move |row| numbers[row].saturating_add(offset)))
+        }
+        _ => return Err(query_error(format!("a RANGE frame cannot be measured in {offset}"))),
+    };
+    Ok(Measured { values, moved })
+}

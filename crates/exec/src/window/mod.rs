@@ -1,0 +1,144 @@
+//! Window functions that share a `PARTITION BY` and an `ORDER BY`. Rows keep their input order.
+//!
+//! The input waits in a spool. Only the columns that the functions read are distributed into
+//! buckets by partition key, and the results are scattered back to the batches that they belong to.
+//! Each partition must fit in memory.
+
+mod call;
+mod frames;
+mod moving;
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::compute::{SortOptions, take};
+use arrow::datatypes::{SchemaRef, UInt64Type};
+use thence_error::Result;
+use thence_kernels::Keys;
+use thence_runtime::{Buckets, Task, batch_of, then};
+
+use crate::batch::Column;
+use crate::expression::as_expected;
+use crate::job::{ScanContext, too_large};
+use crate::node::{Batches, Operator};
+use crate::sorter::sort;
+use crate::spool::Spool;
+use crate::{Batch, Node, QueryContext, keys, spool};
+
+pub use self::call::{Argument, Carry, WindowCall};
+pub use self::frames::Sorted;
+
+/// Bytes for each row of a bucket, beyond two copies of it, while it is sorted and computed.
+const WORK_BYTES: usize = 56;
+
+pub struct Window {
+    /// The columns that the functions read: the partition's, the order's, then the arguments.
+    pub columns: Vec<usize>,
+    pub schema: SchemaRef,
+    /// How many of `columns` are `PARTITION BY` keys.
+    pub partitions: usize,
+    pub order: Vec<SortOptions>,
+    pub calls: Vec<WindowCall>,
+    /// How many columns the input has, before those computed for the functions.
+    pub width: usize,
+}
+
+impl Window {
+    fn keys(&self, narrow: &Batch<'_>) -> Result<Keys> {
+        keys::whole(&narrow.arrays(0..self.partitions)?, narrow.rows)
+    }
+
+    /// Adds the results for some whole partitions, each with its row's number, to `results`.
+    fn compute(&self, mut narrow: RecordBatch, results: &Buckets<'_>) -> Result<()> {
+        let options = std::iter::repeat_n(SortOptions::default(), self.partitions)
+            .chain(self.order.iter().copied());
+        let keys: Vec<_> = options.enumerate().collect();
+        if !keys.is_empty() {
+            narrow = sort(&narrow, &keys, usize::MAX)?;
+        }
+        let input = as_expected(narrow.columns(), narrow.num_rows(), &self.schema)?;
+        let sorted = Sorted::new(self, &input)?;
+        let computed = self.calls.iter().map(|call| call.evaluate(&sorted, &mut Carry::default()));
+        let mut arrays = computed.collect::<Result<Vec<_>>>()?;
+        let numbers = spool::numbers(&narrow).as_primitive::<UInt64Type>().values();
+        arrays.push(Arc::new(UInt32Array::from_iter_values(
+            numbers.iter().map(|&number| number as u32),
+        )));
+        let batches: Vec<u32> = numbers.iter().map(|number| (number >> 32) as u32).collect();
+        results.add(results.scatter(&batch_of(arrays)?, &batches)?);
+        Ok(())
+    }
+
+    fn partition_rows<'a>(
+        &self,
+        narrow: Batches<'_, 'a>,
+        (bytes, round): (usize, u64),
+        results: &Buckets<'_>,
+        job: &'a QueryContext,
+    ) -> Result<()> {
+        let count = (bytes >> 22).min(256).max(bytes / job.piece_bytes().max(1)).clamp(8, 4_096);
+        let buckets = spool::partition_rows(narrow, |batch| self.keys(batch), (count, round), job)?;
+        let work = |bucket| buckets.size(bucket).1 * 2 + buckets.size(bucket).0 * WORK_BYTES;
+        let compute = |bucket| {
+            buckets.read(bucket, usize::MAX).try_for_each(|narrow| self.compute(narrow?, results))
+        };
+        let (small, large): (Vec<_>, Vec<_>) =
+            (0..count).partition(|&bucket| work(bucket) <= 3 * job.piece_bytes());
+        job.pool.for_each(small.into_iter().map(Ok), compute, Ok)?;
+        for bucket in large {
+            if !spool::has_one_key(&buckets, bucket, |batch| self.keys(batch))? {
+                let again = then(spool::read(&buckets, bucket, job.piece_bytes() / 4), |batch| {
+                    Ok(batch.into())
+                });
+                self.partition_rows(again, (work(bucket), round + 1), results, job)?;
+            } else if work(bucket) <= job.pool.resources.memory {
+                compute(bucket)?;
+            } else {
+                let what = format!("a window's partition of {} rows", buckets.size(bucket).0);
+                return Err(too_large(&what, "PARTITION BY more finely"));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Operator for Window {
+    fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
+        let job = cx.job;
+        let cx = cx.coarse(true);
+        let spool = Spool::new(node.inputs[0].scan(cx.coarse(false))?, job)?;
+        let narrow = then(spool.scan(cx), |batch: Batch<'a>| {
+            Ok(Batch::new(batch.arrays(self.columns.iter().copied())?, batch.rows))
+        });
+        let results = Arc::new(Buckets::new(&job.spill_budget));
+        let rows = spool.size().rows as usize;
+        self.partition_rows(
+            spool::numbered(narrow),
+            (rows * (24 * self.columns.len() + WORK_BYTES), 0),
+            &results,
+            job,
+        )?;
+
+        Ok(Box::new(spool.scan(cx).enumerate().map(move |(number, task)| {
+            let task = task?;
+            let results = results.clone();
+            Ok(Box::new(move || {
+                let mut batch = task()?;
+                let computed =
+                    results.read(number, usize::MAX).next().expect("a spool has no empty batch")?;
+                let (rows, values): (&ArrayRef, _) =
+                    computed.columns().split_last().expect("it has the rows");
+                let mut indices = vec![0; batch.rows];
+                (0..)
+                    .zip(rows.as_primitive::<arrow::datatypes::UInt32Type>().values())
+                    .for_each(|(index, &row)| indices[row as usize] = index);
+                let indices = UInt32Array::from(indices);
+                batch.columns.truncate(self.width);
+                for values in values {
+                    batch.columns.push(Column::Array(take(values, &indices, None)?));
+                }
+                Ok(batch)
+            }) as Task<'a, Batch<'a>>)
+        })))
+    }
+}

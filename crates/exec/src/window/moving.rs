@@ -1,0 +1,332 @@
+//! Aggregates over frames that rows leave. Each result is made from the rows of its frame alone:
+//! by [merging](thence_kernels::sliding), or by counts that are exact.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, Decimal128Array, DynComparator, Float64Array, Int64Array,
+    UInt32Array, make_comparator,
+};
+use arrow::buffer::{BooleanBuffer, NullBuffer, ScalarBuffer};
+use arrow::compute::{cast, take};
+use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
+use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
+use thence_error::Result;
+use thence_functions::order::{ASCENDING, canonical, sort_form};
+use thence_functions::{decimal_mean, exactly, skewness, ticks};
+use thence_kernels::KeyTable;
+use thence_kernels::sliding::{Comoments, FloatSum, Mergeable, Moments, Slider};
+use thence_runtime::cancellation::check_cancelled;
+
+use crate::accumulators::{Quantile, Spread, of_pairs};
+use crate::keys;
+
+/// The inputs of a moving aggregate: its arguments, and the frame of each result.
+pub struct Rows<'a> {
+    pub arguments: &'a [ArrayRef],
+    /// The rows that pass the call's filter.
+    pub passing: Option<&'a BooleanBuffer>,
+    pub frames: &'a [Range<usize>],
+}
+
+/// The rows that count: they pass the filter, and none of their arguments is null.
+struct Counted(Option<NullBuffer>);
+
+impl Counted {
+    #[inline]
+    fn has(&self, row: usize) -> bool {
+        self.0.as_ref().is_none_or(|nulls| nulls.is_valid(row))
+    }
+}
+
+/// An aggregate that is made of two closures. The partial of no rows is `None`.
+struct Fold<'a, Leaf, Merge> {
+    counted: &'a Counted,
+    leaf: Leaf,
+    merge: Merge,
+}
+
+impl<P: Copy, Leaf: Fn(usize) -> P, Merge: Fn(P, P) -> P> Mergeable for Fold<'_, Leaf, Merge> {
+    type Partial = Option<P>;
+    const EMPTY: Option<P> = None;
+
+    #[inline]
+    fn of_row(&self, row: usize) -> Option<P> {
+        self.counted.has(row).then(|| (self.leaf)(row))
+    }
+
+    #[inline]
+    fn merge(&self, earlier: Option<P>, later: Option<P>) -> Option<P> {
+        match (earlier, later) {
+            (Some(earlier), Some(later)) => Some((self.merge)(earlier, later)),
+            _ => earlier.or(later),
+        }
+    }
+}
+
+struct Sliding<'a> {
+    counted: Counted,
+    frames: &'a [Range<usize>],
+    split: &'a mut usize,
+}
+
+impl Sliding<'_> {
+    /// Computes each frame's partial from `leaf` and `merge`, and returns `finish` of each.
+    fn fold<P: Copy, T, All: FromIterator<Option<T>>>(
+        &mut self,
+        leaf: impl Fn(usize) -> P,
+        merge: impl Fn(P, P) -> P,
+        finish: impl Fn(P) -> Option<T>,
+    ) -> All {
+        let fold = Fold { counted: &self.counted, leaf, merge };
+        let mut slider = Slider::new(&fold, *self.split);
+        let values =
+            self.frames.iter().map(|frame| finish(slider.partial(frame.clone())?)).collect();
+        *self.split = slider.split();
+        values
+    }
+
+    /// How many rows of each frame count.
+    fn counts(&self) -> Int64Array {
+        let Some(nulls) = &self.counted.0 else {
+            return Int64Array::from_iter_values(
+                self.frames.iter().map(|frame| frame.len() as i64),
+            );
+        };
+        let totals = nulls.iter().scan(0, |total, counts| {
+            *total += i64::from(counts);
+            Some(*total)
+        });
+        let before: Vec<i64> = [0].into_iter().chain(totals).collect();
+        Int64Array::from_iter_values(
+            self.frames.iter().map(|frame| before[frame.end] - before[frame.start]),
+        )
+    }
+
+    /// Updates `state` to hold the rows of each frame in turn, and calls `read` on it.
+    fn track<S: Tracker, T, All: FromIterator<Option<T>>>(
+        &self,
+        mut state: S,
+        read: impl Fn(&S, Range<usize>) -> Option<T>,
+    ) -> Result<All> {
+        let outside = |rows: Range<usize>, other: &Range<usize>| {
+            let before = rows.start..rows.end.min(other.start);
+            let after = rows.start.max(other.end)..rows.end;
+            before.chain(after).filter(|&row| self.counted.has(row))
+        };
+        let mut held = 0..0;
+        let each = |frame: &Range<usize>| {
+            check_cancelled()?;
+            for row in outside(held.clone(), frame) {
+                check_cancelled()?;
+                state.remove(row);
+            }
+            state.extend(outside(frame.clone(), &held));
+            held = frame.clone();
+            Ok(read(&state, frame.clone()))
+        };
+        self.frames.iter().map(each).collect()
+    }
+}
+
+/// A set of rows that any row can enter and leave.
+trait Tracker {
+    fn extend(&mut self, rows: impl Iterator<Item = usize>);
+    fn remove(&mut self, row: usize);
+}
+
+/// The values of a frame's rows, in sorted order.
+struct InOrder {
+    column: ScalarBuffer<f64>,
+    values: Vec<f64>,
+}
+
+impl InOrder {
+    fn place(&self, value: f64) -> usize {
+        self.values.partition_point(|other| other.total_cmp(&value).is_lt())
+    }
+}
+
+impl Tracker for InOrder {
+    fn extend(&mut self, mut rows: impl Iterator<Item = usize>) {
+        for row in rows.by_ref().take(16) {
+            self.values.insert(self.place(self.column[row]), self.column[row]);
+        }
+        let sorted = self.values.len();
+        self.values.extend(rows.map(|row| self.column[row]));
+        if self.values.len() > sorted {
+            self.values.sort_by(f64::total_cmp);
+        }
+    }
+
+    fn remove(&mut self, row: usize) {
+        self.values.remove(self.place(self.column[row]));
+    }
+}
+
+/// How many of a frame's rows have each value.
+struct Tally {
+    /// An id for each row's value, which equal values share.
+    ids: Vec<u32>,
+    counts: Vec<u32>,
+    distinct: i64,
+}
+
+impl Tally {
+    fn new(values: &ArrayRef) -> Result<Self> {
+        let mut table = KeyTable::default();
+        let ids = table.intern(&keys::whole(std::slice::from_ref(values), values.len())?);
+        Ok(Self { ids, counts: vec![0; table.count()], distinct: 0 })
+    }
+
+    fn count(&self, row: usize) -> u32 {
+        self.counts[self.ids[row] as usize]
+    }
+}
+
+impl Tracker for Tally {
+    fn extend(&mut self, rows: impl Iterator<Item = usize>) {
+        for row in rows {
+            self.distinct += i64::from(self.count(row) == 0);
+            self.counts[self.ids[row] as usize] += 1;
+        }
+    }
+
+    fn remove(&mut self, row: usize) {
+        self.counts[self.ids[row] as usize] -= 1;
+        self.distinct -= i64::from(self.count(row) == 0);
+    }
+}
+
+fn floats(values: &ArrayRef) -> Result<ScalarBuffer<f64>> {
+    Ok(cast(values, &DataType::Float64)?.as_primitive::<Float64Type>().values().clone())
+}
+
+impl Rows<'_> {
+    /// Each frame's value, if there is a kernel for the aggregate. `split` is the [`Slider`]'s.
+    pub fn slide(
+        &self,
+        aggregate: &AggregateFunctionExpr,
+        split: &mut usize,
+    ) -> Result<Option<ArrayRef>> {
+        let passing = self.passing.cloned().map(NullBuffer::new);
+        let counted = self.arguments.iter().fold(passing, |counted, values| {
+            NullBuffer::union(counted.as_ref(), values.logical_nulls().as_ref())
+        });
+        let mut sliding = Sliding { counted: Counted(counted), frames: self.frames, split };
+        let name = aggregate.fun().name();
+        let values = &self.arguments[0];
+        let rows: UInt32Array = match name {
+            "count" if aggregate.is_distinct() && self.arguments.len() == 1 => {
+                let counts: Int64Array =
+                    sliding.track(Tally::new(values)?, |tally, _| Some(tally.distinct))?;
+                return Ok(Some(Arc::new(counts)));
+            }
+            _ if aggregate.is_distinct() || values.data_type().is_null() => return Ok(None),
+            "count" | "regr_count" => return Ok(Some(Arc::new(sliding.counts()))),
+            "any_value" => sliding.fold(|row| row as u32, |first, _| first, Some),
+            "min" | "max" | "bool_and" | "bool_or" => {
+                let keys = sort_form(values)?;
+                let compare: DynComparator = make_comparator(&keys, &keys, ASCENDING)?;
+                let wanted = if matches!(name, "min" | "bool_and") {
+                    std::cmp::Ordering::Less
+                } else {
+                    std::cmp::Ordering::Greater
+                };
+                let better = |earlier, later| {
+                    if compare(later, earlier) == wanted { later } else { earlier }
+                };
+                sliding.fold(|row| row, better, |row| Some(row as u32))
+            }
+            // Of values that are equally common, the first in the frame wins.
+            "mode" => sliding.track(Tally::new(values)?, |tally, frame| {
+                let rows = frame.filter(|&row| sliding.counted.has(row));
+                rows.rev().max_by_key(|&row| tally.count(row)).map(|row| row as u32)
+            })?,
+            _ if values.data_type().is_floating() => {
+                return self.of_floats(aggregate, &mut sliding);
+            }
+            _ => return exact(name, values, &mut sliding),
+        };
+        Ok(Some(take(&canonical(values), &rows, None)?))
+    }
+
+    fn of_floats(
+        &self,
+        aggregate: &AggregateFunctionExpr,
+        sliding: &mut Sliding<'_>,
+    ) -> Result<Option<ArrayRef>> {
+        let name = aggregate.fun().name();
+        let values = floats(&self.arguments[0])?;
+        let moments = |row: usize| Moments::of(values[row]);
+        let results: Float64Array = if matches!(name, "sum" | "avg" | "regr_avgy" | "regr_avgx") {
+            let values = if name == "regr_avgx" { floats(&self.arguments[1])? } else { values };
+            let divisor = |sum: FloatSum| if name == "sum" { 1.0 } else { sum.count as f64 };
+            sliding.fold(
+                |row| FloatSum::of(values[row]),
+                FloatSum::merge,
+                |sum| Some(sum.total() / divisor(sum)),
+            )
+        } else if let Some(spread) = Spread::named(name) {
+            sliding.fold(moments, Moments::merge, |moments| {
+                spread.of(moments.count as u64, moments.squares())
+            })
+        } else if name == "skewness" {
+            sliding.fold(moments, Moments::merge, |moments| {
+                skewness(moments.count, moments.squares(), moments.cubes())
+            })
+        } else if let Some(finish) = of_pairs(name) {
+            let others = floats(&self.arguments[1])?;
+            sliding.fold(|row| Comoments::of(others[row], values[row]), Comoments::merge, finish)
+        } else if let Some(quantile) = Quantile::of(aggregate)? {
+            let state =
+                InOrder { column: floats(&canonical(&self.arguments[0]))?, values: Vec::new() };
+            sliding.track(state, |state, _| {
+                quantile.among(state.values.len(), |index| state.values[index])
+            })?
+        } else {
+            return Ok(None);
+        };
+        Ok(Some(canonical(&(Arc::new(results) as ArrayRef))))
+    }
+}
+
+/// The aggregates of whole numbers, decimals and elapsed times.
+fn exact(name: &str, values: &ArrayRef, sliding: &mut Sliding<'_>) -> Result<Option<ArrayRef>> {
+    const WHOLE: DataType = DataType::Decimal128(38, 0);
+    let given = values.data_type();
+    let digits = match given {
+        DataType::Decimal128(..) => values.clone(),
+        DataType::Duration(_) => exactly(&(Arc::new(ticks(values)?) as ArrayRef), &WHOLE)?,
+        whole if whole.is_integer() => exactly(values, &WHOLE)?,
+        _ => return Ok(None),
+    };
+    let digits = digits.as_primitive::<Decimal128Type>();
+    let leaf = |row| digits.value(row);
+    // A sum that saturates has more digits than any type, and is refused below.
+    let add = |earlier: (i128, u64), later: (i128, u64)| {
+        (earlier.0.saturating_add(later.0), earlier.1 + later.1)
+    };
+    let results: Decimal128Array = match name {
+        "avg" if given.is_decimal() => {
+            let mean = |(sum, count): (i128, u64)| decimal_mean(sum as f64, count, digits.scale());
+            return Ok(Some(Arc::new(sliding.fold::<_, _, Float64Array>(
+                |row| (leaf(row), 1),
+                add,
+                mean,
+            ))));
+        }
+        "avg" => {
+            sliding.fold(|row| (leaf(row), 1), add, |(sum, count)| Some(sum / i128::from(count)))
+        }
+        "sum" => sliding.fold(leaf, i128::saturating_add, Some),
+        "bit_and" => sliding.fold(leaf, |earlier, later| earlier & later, Some),
+        "bit_or" => sliding.fold(leaf, |earlier, later| earlier | later, Some),
+        "bit_xor" => sliding.fold(leaf, |earlier, later| earlier ^ later, Some),
+        _ => return Ok(None),
+    };
+    results.validate_decimal_precision(38)?;
+    let results: ArrayRef = Arc::new(results.with_precision_and_scale(38, digits.scale())?);
+    Ok(Some(if given.is_numeric() { results } else { Arc::new(ticks(&results)?) }))
+}

@@ -1,0 +1,320 @@
+//! The aggregates that DataFusion lacks: mode, skewness, and the k least or greatest.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::compute::{SortOptions, sort_to_indices, take};
+use arrow::datatypes::{DataType, Field, FieldRef, Float64Type, Int64Type};
+use datafusion_common::{Result, ScalarValue, exec_err, plan_err};
+use datafusion_expr::function::{AccumulatorArgs, StateFieldsArgs};
+use datafusion_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, Signature, Volatility};
+use foldhash::HashMap;
+
+use crate::external;
+use crate::order::{normal, sort_form};
+
+/// The most values that `min(x, k)` keeps.
+const MAX_KEPT: i64 = 1_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Kind {
+    Mode,
+    Skewness,
+    Extremes { descending: bool },
+}
+
+/// One of this module's aggregates: its name, kind and signature.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Ours(&'static str, Kind, Signature);
+
+pub fn functions() -> impl Iterator<Item = AggregateUDF> {
+    let [least, greatest] = [false, true].map(|descending| Kind::Extremes { descending });
+    let all =
+        [("mode", Kind::Mode), ("skewness", Kind::Skewness), ("min_k", least), ("max_k", greatest)];
+    all.into_iter()
+        .map(|(name, kind)| Ours(name, kind, Signature::user_defined(Volatility::Immutable)).into())
+}
+
+impl AggregateUDFImpl for Ours {
+    fn name(&self) -> &str {
+        self.0
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.2
+    }
+
+    fn coerce_types(&self, given: &[DataType]) -> Result<Vec<DataType>> {
+        match (self.1, given) {
+            (Kind::Mode, [_]) => Ok(given.to_vec()),
+            (Kind::Skewness, [x]) if x.is_numeric() || x.is_null() => Ok(vec![DataType::Float64]),
+            (Kind::Extremes { .. }, [x, k]) if k.is_integer() => {
+                Ok(vec![x.clone(), DataType::Int64])
+            }
+            _ => plan_err!("{} does not take these arguments", self.0),
+        }
+    }
+
+    fn return_type(&self, given: &[DataType]) -> Result<DataType> {
+        Ok(match self.1 {
+            Kind::Mode | Kind::Skewness => given[0].clone(),
+            Kind::Extremes { .. } => DataType::new_list(given[0].clone(), true),
+        })
+    }
+
+    fn state_fields(&self, arguments: StateFieldsArgs) -> Result<Vec<FieldRef>> {
+        let values = DataType::new_list(arguments.input_fields[0].data_type().clone(), true);
+        let types = match self.1 {
+            Kind::Mode => vec![values, DataType::new_list(DataType::Int64, true)],
+            Kind::Skewness => vec![DataType::Float64; 4],
+            Kind::Extremes { .. } => vec![values, DataType::Int64],
+        };
+        let field = |(index, data_type)| {
+            Arc::new(Field::new(format!("{}[{index}]", arguments.name), data_type, true))
+        };
+        Ok(types.into_iter().enumerate().map(field).collect())
+    }
+
+    fn accumulator(&self, arguments: AccumulatorArgs) -> Result<Box<dyn Accumulator>> {
+        if arguments.is_distinct || !arguments.order_bys.is_empty() {
+            return plan_err!("{} takes no DISTINCT or ORDER BY", self.0);
+        }
+        let item = arguments.expr_fields[0].data_type().clone();
+        Ok(match self.1 {
+            Kind::Mode => Box::new(Mode {
+                item,
+                counts: HashMap::default(),
+                spellings: HashMap::default(),
+                bytes: 0,
+                seen: 0,
+            }),
+            Kind::Skewness => Box::new(Moments::default()),
+            Kind::Extremes { descending } => {
+                Box::new(Extremes { item, descending, k: 0, kept: Vec::new() })
+            }
+        })
+    }
+}
+
+fn present(values: &dyn Array) -> impl Iterator<Item = Result<ScalarValue>> {
+    let nulls = values.logical_nulls();
+    let rows = (0..values.len())
+        .filter(move |&row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row)));
+    rows.map(|row| ScalarValue::try_from_array(values, row))
+}
+
+fn list(values: &[ScalarValue], item: &DataType) -> ScalarValue {
+    ScalarValue::List(ScalarValue::new_list(values, item, true))
+}
+
+/// The accumulator of `mode`. Of values that are equally common, it gives the first to appear.
+#[derive(Debug)]
+struct Mode {
+    item: DataType,
+    /// Each value's count and when it was first seen, keyed by its [`normal`] form.
+    counts: HashMap<ScalarValue, (i64, usize)>,
+    /// Each value that was not spelled in its normal form, keyed by when it was first seen.
+    spellings: HashMap<usize, ScalarValue>,
+    bytes: usize,
+    seen: usize,
+}
+
+impl Mode {
+    fn add(&mut self, values: &ArrayRef, counts: impl Iterator<Item = i64>) -> Result<()> {
+        let nulls = values.logical_nulls();
+        let keys = normal(values);
+        let is_present =
+            |(row, _): &(usize, i64)| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*row));
+        for (row, count) in (0..values.len()).zip(counts).filter(is_present) {
+            self.seen += 1;
+            match self.counts.entry(ScalarValue::try_from_array(&keys, row)?) {
+                Entry::Occupied(mut entry) => entry.get_mut().0 += count,
+                Entry::Vacant(entry) => {
+                    let spelled = (!Arc::ptr_eq(values, &keys))
+                        .then(|| ScalarValue::try_from_array(values, row));
+                    let spelled = spelled.transpose()?.filter(|spelled| spelled != entry.key());
+                    self.bytes += entry.key().size() - size_of::<ScalarValue>();
+                    self.bytes += spelled.as_ref().map_or(0, ScalarValue::size);
+                    self.spellings.extend(spelled.map(|spelled| (self.seen, spelled)));
+                    entry.insert((count, self.seen));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Accumulator for Mode {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        self.add(&values[0], std::iter::repeat(1))
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        let best = self.counts.iter().min_by_key(|(_, (count, first))| (-count, *first));
+        match best {
+            Some((key, (_, first))) => Ok(self.spellings.get(first).unwrap_or(key).clone()),
+            None => ScalarValue::try_from(&self.item),
+        }
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        let mut counts: Vec<_> = self.counts.iter().collect();
+        counts.sort_by_key(|(_, (_, first))| *first);
+        let (values, counts): (Vec<_>, Vec<_>) = counts
+            .into_iter()
+            .map(|(key, (count, first))| {
+                (self.spellings.get(first).unwrap_or(key).clone(), (*count).into())
+            })
+            .unzip();
+        Ok(vec![list(&values, &self.item), list(&counts, &DataType::Int64)])
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        let [values, counts] = [0, 1].map(|index| states[index].as_list::<i32>().iter().flatten());
+        for (values, counts) in values.zip(counts) {
+            self.add(&values, counts.as_primitive::<Int64Type>().values().iter().copied())?;
+        }
+        Ok(())
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>()
+            + self.bytes
+            + self.counts.capacity() * size_of::<(ScalarValue, i64, usize)>()
+    }
+}
+
+/// The accumulator of `skewness`: sums of powers about the mean, which keep their digits where
+/// plain sums of cubes would not.
+#[derive(Clone, Copy, Debug, Default)]
+struct Moments {
+    count: f64,
+    mean: f64,
+    squares: f64,
+    cubes: f64,
+}
+
+impl Moments {
+    fn add(&mut self, other: Self) {
+        let a = self.count;
+        let b = other.count;
+        let gap = other.mean - self.mean;
+        let count = a + b;
+        if count == 0.0 {
+            return;
+        }
+        self.cubes += other.cubes
+            + gap.powi(3) * a * b * (a - b) / (count * count)
+            + 3.0 * gap * (a * other.squares - b * self.squares) / count;
+        self.squares += other.squares + gap * gap * a * b / count;
+        self.count = count;
+        self.mean += gap * b / count;
+    }
+}
+
+/// The sample skewness, corrected for bias, from the sums of powers about the mean.
+pub fn skewness(n: f64, squares: f64, cubes: f64) -> Option<f64> {
+    let is_defined = n > 2.0 && (squares > 0.0 || squares.is_nan());
+    is_defined.then(|| (n * (n - 1.0)).sqrt() / (n - 2.0) * (cubes / n) / (squares / n).powf(1.5))
+}
+
+impl Accumulator for Moments {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        for mean in values[0].as_primitive::<Float64Type>().iter().flatten() {
+            self.add(Self { count: 1.0, mean, ..Self::default() });
+        }
+        Ok(())
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        Ok(skewness(self.count, self.squares, self.cubes).into())
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        Ok([self.count, self.mean, self.squares, self.cubes].map(ScalarValue::from).into())
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        for row in 0..states[0].len() {
+            let [count, mean, squares, cubes] =
+                [0, 1, 2, 3].map(|index| states[index].as_primitive::<Float64Type>().value(row));
+            self.add(Self { count, mean, squares, cubes });
+        }
+        Ok(())
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>()
+    }
+}
+
+/// The accumulator of the `k` least or greatest values.
+#[derive(Debug)]
+struct Extremes {
+    item: DataType,
+    descending: bool,
+    k: usize,
+    /// The candidates so far: fewer than `2 * k`, in no order.
+    kept: Vec<ScalarValue>,
+}
+
+impl Extremes {
+    fn add(&mut self, values: &ArrayRef, k: Option<i64>) -> Result<()> {
+        let Some(k @ 1..=MAX_KEPT) = k else {
+            return exec_err!("k must be from 1 to {MAX_KEPT}");
+        };
+        self.k = k as usize;
+        self.kept.extend(self.best(values)?);
+        if self.kept.len() >= 2 * self.k { self.prune() } else { Ok(()) }
+    }
+
+    /// The first `k` of these values, in order.
+    fn best(&self, values: &ArrayRef) -> Result<Vec<ScalarValue>> {
+        let options = SortOptions { descending: self.descending, nulls_first: false };
+        let indices =
+            sort_to_indices(&sort_form(values).map_err(external)?, Some(options), Some(self.k))?;
+        present(&take(values, &indices, None)?).collect()
+    }
+
+    fn prune(&mut self) -> Result<()> {
+        if !self.kept.is_empty() {
+            let kept = ScalarValue::iter_to_array(std::mem::take(&mut self.kept))?;
+            self.kept = self.best(&kept)?;
+        }
+        Ok(())
+    }
+}
+
+impl Accumulator for Extremes {
+    fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
+        values[1]
+            .as_primitive::<Int64Type>()
+            .iter()
+            .next()
+            .map_or(Ok(()), |k| self.add(&values[0], k))
+    }
+
+    fn evaluate(&mut self) -> Result<ScalarValue> {
+        self.prune()?;
+        if self.kept.is_empty() {
+            ScalarValue::try_from(&DataType::new_list(self.item.clone(), true))
+        } else {
+            Ok(list(&self.kept, &self.item))
+        }
+    }
+
+    fn state(&mut self) -> Result<Vec<ScalarValue>> {
+        Ok(vec![self.evaluate()?, (self.k as i64).into()])
+    }
+
+    fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
+        let mut states =
+            states[0].as_list::<i32>().iter().zip(states[1].as_primitive::<Int64Type>());
+        states.try_for_each(|(values, k)| values.map_or(Ok(()), |values| self.add(&values, k)))
+    }
+
+    fn size(&self) -> usize {
+        size_of::<Self>() + self.kept.capacity() * self.kept.first().map_or(0, ScalarValue::size)
+    }
+}

@@ -1,0 +1,129 @@
+//! The one place that classifies and rewords the errors of DataFusion and Arrow.
+//!
+//! The variant decides wherever it can. DataFusion's planner has one variant for nearly everything,
+//! so its fixed phrases are read here, outside any literal. Errors from running a query may quote
+//! the data, so their text is kept as it is.
+
+use std::sync::LazyLock;
+
+use arrow::error::ArrowError;
+use datafusion_common::{DataFusionError, SchemaError};
+use regex::Regex;
+use thence_error::{Error, ErrorCode, query_error};
+
+use crate::tidy;
+
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the pattern is valid")
+}
+
+pub(super) fn translate(error: &DataFusionError) -> Error {
+    use DataFusionError as Theirs;
+    match error {
+        Theirs::Context(_, inner) | Theirs::Diagnostic(_, inner) => translate(inner),
+        Theirs::Shared(inner) => translate(inner),
+        Theirs::Collection(all) if !all.is_empty() => translate(&all[0]),
+        Theirs::External(cause) => match cause.downcast_ref::<Error>() {
+            Some(ours) => ours.clone(),
+            None => query_error(on_one_line(&cause.to_string())),
+        },
+        Theirs::ArrowError(cause, _) => of_arrow(cause),
+        Theirs::Execution(text) if !text.contains(COERCION_FAILED) => of_execution(text),
+        Theirs::NotImplemented(what) => unsupported(what),
+        Theirs::SQL(..) => query_error(on_one_line(&error.message())).coded(ErrorCode::Syntax),
+        Theirs::SchemaError(cause, _) => {
+            query_error(reworded(&error.message())).coded(match **cause {
+                SchemaError::FieldNotFound { .. } => ErrorCode::UndefinedColumn,
+                _ => ErrorCode::AmbiguousColumn,
+            })
+        }
+        other => of_planning(&other.message()),
+    }
+}
+
+fn of_arrow(error: &ArrowError) -> Error {
+    match error {
+        ArrowError::DivideByZero => query_error("division by zero")
+            .coded(ErrorCode::DivisionByZero)
+            .help("divide by nullif(x, 0) to get a null"),
+        ArrowError::ArithmeticOverflow(_) => {
+            query_error("overflow: the result is too large for its type")
+                .coded(ErrorCode::NumericOverflow)
+                .help("cast an operand to DOUBLE or DECIMAL(38, 0) first")
+        }
+        ArrowError::CastError(what) => query_error(what).coded(ErrorCode::InvalidValue),
+        ArrowError::ParseError(_) => query_error(error.to_string()).coded(ErrorCode::InvalidValue),
+        ArrowError::ComputeError(what) => of_execution(what),
+        other => query_error(on_one_line(&other.to_string())),
+    }
+}
+
+fn of_execution(text: &str) -> Error {
+    // A value comes only after a quote, a bracket or a colon.
+    static OVERFLOW: LazyLock<Regex> = LazyLock::new(|| pattern(r"^[\w ]*\b[Oo]verflow"));
+    query_error(on_one_line(text))
+        .coded(OVERFLOW.is_match(text).then_some(ErrorCode::NumericOverflow))
+}
+
+fn unsupported(what: &str) -> Error {
+    if let Some(term) = what.strip_prefix("Physical plan does not support logical expression ") {
+        // The rest is a dump of the expression, which begins with its variant.
+        let variant = term.split(|letter: char| !letter.is_alphanumeric()).next();
+        let (subject, cure) = match variant.unwrap_or_default() {
+            "OuterReferenceColumn" => ("a column of an outer query", "write it as a join"),
+            "ScalarSubquery" | "InSubquery" | "Exists" | "SetComparison" => {
+                ("a subquery", "write it as a join")
+            }
+            "AggregateFunction" => ("an aggregate", "compute it in a subquery first"),
+            "WindowFunction" => ("a window function", "compute it in a subquery first"),
+            _ => ("an expression of this kind", "compute it in a subquery first"),
+        };
+        return query_error(format!("this is not supported: {subject} in this place")).help(cure);
+    }
+    query_error(format!("this is not supported: {}", reworded(what)))
+        .coded(what.starts_with("Unsupported SQL type").then_some(ErrorCode::UndefinedObject))
+}
+
+const COERCION_FAILED: &str = "user-defined coercion failed with";
+
+fn of_planning(text: &str) -> Error {
+    static TEXT_LITERAL: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(?s)Utf8\w*\(".*?"\)"#));
+    let phrases = TEXT_LITERAL.replace_all(text, "");
+    if let Some((name, rest)) = phrases.split_once(" failed to match any signature")
+        && let Some((given, _)) =
+            rest.split_once("but received ").and_then(|(_, rest)| rest.split_once(" (DataType"))
+    {
+        let name = name.rsplit(' ').next().unwrap_or_default().trim_matches('\'');
+        return query_error(format!("{name} does not take an argument of type {given}"))
+            .coded(ErrorCode::UndefinedFunction)
+            .help("cast it");
+    } else if phrases.contains("Fail to find the coerced type") {
+        return query_error("these values have no type in common")
+            .coded(ErrorCode::DatatypeMismatch)
+            .help("cast them to one");
+    }
+    let codes = [
+        ("must appear in the GROUP BY", ErrorCode::Grouping),
+        (COERCION_FAILED, ErrorCode::UndefinedFunction),
+        ("No function matches", ErrorCode::UndefinedFunction),
+    ];
+    let found = codes.into_iter().find(|(phrase, _)| phrases.contains(phrase));
+    query_error(reworded(text)).coded(found.map(|(_, code)| code))
+}
+
+/// Rewrites a planner's message, without its prefixes, its list of signatures or its request for a
+/// bug report.
+fn reworded(text: &str) -> String {
+    static NOISE: LazyLock<Regex> = LazyLock::new(|| {
+        let kinds = format!(
+            r"(?:Error during planning|(?:Execution|Internal|External) error|Function \S+ {COERCION_FAILED}): "
+        );
+        let tails = r"\.?\s*(?:No function matches|This issue was likely).*";
+        pattern(&format!(r#"(?s)(?<literal>Utf8\w*\(".*?"\))|{kinds}|{tails}"#))
+    });
+    tidy(&on_one_line(&NOISE.replace_all(text, "$literal")))
+}
+
+fn on_one_line(text: &str) -> String {
+    text.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,63 @@
+//! The functions that a query can call: DataFusion's, ours, and DuckDB's names for both.
+//!
+//! This crate is internal to thence, and its interface may change in any release.
+
+mod aggregates;
+mod arithmetic;
+mod arrays;
+mod bounded;
+mod buckets;
+mod calendar;
+mod casts;
+mod clocks;
+mod comparisons;
+mod edges;
+mod epochs;
+mod error;
+mod evaluation;
+mod foreign;
+mod from_text;
+pub mod limits;
+mod lists;
+mod maintenance;
+mod mathematics;
+mod means;
+mod native;
+mod now;
+mod only;
+pub mod order;
+mod parts;
+mod patterns;
+mod prepared;
+mod ranks;
+mod registry;
+#[cfg_attr(not(feature = "rhai"), path = "no_script.rs")]
+mod script;
+mod spelling;
+mod synonyms;
+mod text;
+mod time_formats;
+pub mod types;
+mod usable;
+
+pub use aggregates::skewness;
+pub use arithmetic::{SUMMABLE, TIMES};
+pub use bounded::{NAMES as GENERATORS, too_much};
+pub use calendar::{EARLIER, LATER, shifted};
+pub use casts::{IDENTITY, OnFailure, cast, check_meaning, fitted};
+pub use comparisons::SORT_FORM;
+pub use edges::{Edge, WINDOW_END, WINDOW_START};
+pub use foreign::{Caller, Foreign, foreign, is_foreign};
+pub use from_text::{in_words, without_exponent};
+pub use maintenance::{floor, partition, required};
+pub use means::decimal_mean;
+pub use only::ONLY;
+pub use patterns::LIKE_PATTERN;
+pub use script::script;
+pub use synonyms::built_in_macro;
+pub use usable::Usable;
+
+pub use arrays::{exactly, fit_results, ticks};
+pub use error::{MapDataFusionError, external, several_rows, tidy};
+pub use evaluation::{OPTIONS, physical, properties};
+pub use registry::{BUILT_IN, BuiltIn, is_aggregate, is_built_in, is_volatile, names, script_name};

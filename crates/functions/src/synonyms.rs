@@ -1,0 +1,85 @@
+//! Functions that are only another way to write an expression.
+
+use thence_parser::{Macro, terms};
+
+/// A synonym's name, parameters and body. A synonym with the name of a real function replaces it
+/// only for that number of arguments.
+type Synonym = (&'static str, &'static str, &'static str);
+
+const ARG_MAX: &str =
+    "first_value(x ORDER BY by DESC) FILTER (WHERE x IS NOT NULL AND by IS NOT NULL)";
+const ARG_MIN: &str = "first_value(x ORDER BY by) FILTER (WHERE x IS NOT NULL AND by IS NOT NULL)";
+
+const AGGREGATES: &[Synonym] = &[
+    ("arg_max", "x by", ARG_MAX),
+    ("arg_min", "x by", ARG_MIN),
+    ("count", "", "count(*)"),
+    ("count_if", "x", "sum(CAST(CAST(x AS BOOLEAN) AS BIGINT))"),
+    ("first", "x", "first_value(x)"),
+    ("last", "x", "last_value(x)"),
+    ("list", "x", "array_agg(x)"),
+    ("max", "x k", "max_k(x, k)"),
+    ("max_by", "x by", ARG_MAX),
+    ("min", "x k", "min_k(x, k)"),
+    ("min_by", "x by", ARG_MIN),
+    ("string_agg", "x", "string_agg(x, ',')"),
+    ("variance", "x", "var_samp(x)"),
+];
+
+const SCALARS: &[Synonym] = &[
+    ("date_add", "t span", "t + span"),
+    ("datediff", "part a b", "date_diff(part, a, b)"),
+    ("day", "t", "CAST(date_part('day', t) AS BIGINT)"),
+    ("dayname", "t", "strftime(t, '%A')"),
+    ("dayofweek", "t", "CAST(date_part('dow', t) AS BIGINT)"),
+    ("dayofyear", "t", "CAST(date_part('doy', t) AS BIGINT)"),
+    ("epoch", "t", "date_part('epoch', t)"),
+    ("epoch_ns", "t", "to_epoch_nanos(t)"),
+    ("epoch_us", "t", "to_epoch_micros(t)"),
+    ("hour", "t", "CAST(date_part('hour', t) AS BIGINT)"),
+    ("if", "test a b", "CASE WHEN test THEN a ELSE b END"),
+    ("ifnull", "a b", "coalesce(a, b)"),
+    ("isfinite", "x", "abs(CAST(x AS DOUBLE)) < CAST('inf' AS DOUBLE)"),
+    ("isinf", "x", "abs(CAST(x AS DOUBLE)) = CAST('inf' AS DOUBLE)"),
+    ("isodow", "t", "CAST(date_part('isodow', t) AS BIGINT)"),
+    ("list_min", "items", "array_min(items)"),
+    ("monthname", "t", "strftime(t, '%B')"),
+    ("minute", "t", "CAST(date_part('minute', t) AS BIGINT)"),
+    ("mod", "a b", "a % b"),
+    ("month", "t", "CAST(date_part('month', t) AS BIGINT)"),
+    ("nvl", "a b", "coalesce(a, b)"),
+    ("nvl2", "test a b", "CASE WHEN test IS NULL THEN b ELSE a END"),
+    ("quarter", "t", "CAST(date_part('quarter', t) AS BIGINT)"),
+    ("regexp_extract", "text pattern", "regexp_extract(text, pattern, 0)"),
+    ("regexp_matches", "text pattern", "regexp_like(text, pattern)"),
+    ("second", "t", "CAST(date_part('second', t) AS BIGINT)"),
+    ("sign", "x", "CAST(nanvl(signum(x), 0) AS TINYINT)"),
+    ("string_split", "text separator", "string_to_array(text, separator)"),
+    ("to_days", "n", "INTERVAL (n) DAY"),
+    ("to_hours", "n", "INTERVAL (n) HOUR"),
+    ("to_minutes", "n", "INTERVAL (n) MINUTE"),
+    ("to_months", "n", "INTERVAL (n) MONTH"),
+    ("to_seconds", "n", "INTERVAL (n) SECOND"),
+    ("week", "t", "CAST(date_part('week', t) AS BIGINT)"),
+    ("year", "t", "CAST(date_part('year', t) AS BIGINT)"),
+];
+
+pub fn built_in_macro(name: &str, arguments: usize) -> Option<Macro> {
+    let mut named = AGGREGATES.iter().chain(SCALARS).filter(|(synonym, ..)| *synonym == name);
+    let is_real = crate::BUILT_IN.has(name);
+    let (_, parameters, body) = named.find(|(_, parameters, _)| {
+        !is_real || parameters.split_whitespace().count() == arguments
+    })?;
+    Some(Macro {
+        parameters: parameters.split_whitespace().map(str::to_owned).collect(),
+        body: terms::expr(body),
+    })
+}
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    AGGREGATES.iter().chain(SCALARS).map(|(name, ..)| *name)
+}
+
+pub fn is_aggregate(name: &str) -> bool {
+    AGGREGATES.iter().any(|(synonym, ..)| *synonym == name)
+}

@@ -1,0 +1,140 @@
+//! Helpers that build and inspect small pieces of syntax tree.
+
+use sqlparser::ast::{
+    CastKind, DataType, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArgumentList,
+    FunctionArguments, Ident, ObjectName, Query, Select, SetExpr, TableAlias, TableFactor,
+    TableWithJoins, Value,
+};
+use sqlparser::parser::Parser;
+use sqlparser::tokenizer::{Span, Token};
+use thence_error::ErrorCode;
+
+use crate::tokens::{parser, tokenize};
+
+const OURS: &str = "our own SQL parses";
+
+/// Returns a parser for text that we wrote ourselves. Its spans are empty, as it is not in the
+/// user's query.
+fn unplaced(text: &str) -> Parser<'static> {
+    let mut tokens = tokenize(text).expect(OURS);
+    tokens.iter_mut().for_each(|token| token.span = Span::empty());
+    parser(tokens)
+}
+
+pub fn expr(text: &str) -> Expr {
+    unplaced(text).parse_expr().expect(OURS)
+}
+
+pub fn whole_query(text: &str) -> Box<Query> {
+    unplaced(text).parse_query().expect(OURS)
+}
+
+/// Parses an expression that a table's definition holds as text.
+pub fn stored(text: &str) -> thence_error::Result<Expr> {
+    let mut tokens = crate::marks::rewrite(tokenize(text)?)?;
+    crate::size::check(&tokens)?;
+    tokens.iter_mut().for_each(|token| token.span = Span::empty());
+    let mut parser = parser(tokens);
+    let expr = parser.parse_expr().ok().filter(|_| parser.peek_token().token == Token::EOF);
+    expr.ok_or_else(|| {
+        thence_error::query_error(format!("cannot read {text} as an expression"))
+            .coded(ErrorCode::Syntax)
+            .help("write it as it would stand after WHERE")
+    })
+}
+
+/// Returns the case-folded names of the functions that some SQL calls.
+pub fn called(text: &str) -> Vec<String> {
+    let tokens = tokenize(text).unwrap_or_default();
+    let name = |pair: &[sqlparser::tokenizer::TokenWithSpan]| match (&pair[0].token, &pair[1].token)
+    {
+        (Token::Word(word), Token::LParen) => Some(thence_files::input::fold_name(&word.value)),
+        _ => None,
+    };
+    tokens.windows(2).filter_map(name).collect()
+}
+
+pub fn data_type(text: &str) -> Option<DataType> {
+    let mut parser = parser(tokenize(text).ok()?);
+    parser.parse_data_type().ok().filter(|_| parser.peek_token().token == Token::EOF)
+}
+
+pub fn null() -> Expr {
+    Expr::value(Value::Null)
+}
+
+/// Takes an expression, and leaves `NULL` in its place.
+pub fn take(expr: &mut Expr) -> Expr {
+    std::mem::replace(expr, null())
+}
+
+pub fn cast(expr: Expr, data_type: DataType) -> Expr {
+    Expr::Cast { kind: CastKind::Cast, expr: Box::new(expr), data_type, array: false, format: None }
+}
+
+pub fn call(name: Ident, arguments: impl IntoIterator<Item = Expr>) -> Expr {
+    let args =
+        arguments.into_iter().map(|argument| FunctionArg::Unnamed(FunctionArgExpr::Expr(argument)));
+    let list = FunctionArgumentList {
+        duplicate_treatment: None,
+        args: args.collect(),
+        clauses: Vec::new(),
+    };
+    Expr::Function(Function {
+        name: ObjectName::from(vec![name]),
+        uses_odbc_syntax: false,
+        parameters: FunctionArguments::None,
+        args: FunctionArguments::List(list),
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: Vec::new(),
+    })
+}
+
+/// The name and arguments of a call.
+pub fn as_call(expr: &Expr) -> Option<(&Ident, &[FunctionArg])> {
+    let Expr::Function(Function { name, args: FunctionArguments::List(list), .. }) = expr else {
+        return None;
+    };
+    Some((name.0.last()?.as_ident()?, &list.args))
+}
+
+/// The expression of an argument that has no name.
+pub fn plain(argument: &FunctionArg) -> Option<&Expr> {
+    match argument {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => Some(expr),
+        _ => None,
+    }
+}
+
+pub fn table(name: Ident) -> TableFactor {
+    let mut table = unplaced("t").parse_table_factor().expect(OURS);
+    if let TableFactor::Table { name: table_name, .. } = &mut table {
+        *table_name = ObjectName::from(vec![name]);
+    }
+    table
+}
+
+pub fn derived(query: Query, alias: Option<Ident>) -> TableFactor {
+    let alias =
+        alias.map(|name| TableAlias { explicit: true, name, columns: Vec::new(), at: None });
+    TableFactor::Derived { lateral: false, subquery: Box::new(query), alias, sample: None }
+}
+
+pub fn query(body: SetExpr) -> Query {
+    Query { body: Box::new(body), ..*unplaced("SELECT 1").parse_query().expect(OURS) }
+}
+
+/// `SELECT *`, with no `FROM` yet.
+pub fn star() -> Select {
+    unplaced("SELECT *").parse_select().expect(OURS)
+}
+
+/// `SELECT * FROM relation`.
+pub fn all_of(relation: TableFactor) -> SetExpr {
+    SetExpr::Select(Box::new(Select {
+        from: vec![TableWithJoins { relation, joins: Vec::new() }],
+        ..star()
+    }))
+}

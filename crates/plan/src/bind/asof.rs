@@ -1,0 +1,374 @@
+//! Binds `ASOF JOIN`, sorting its conditions into the time comparison, the keys and the rest.
+
+use std::sync::Arc;
+
+use datafusion_common::{DFSchema, ScalarValue};
+use datafusion_expr::utils::conjunction;
+use datafusion_expr::{Expr, ExprSchemable, JoinType, LogicalPlanBuilder};
+use sqlparser::ast;
+use sqlparser::ast::{BinaryOperator, JoinConstraint, Spanned};
+use thence_error::{Result, lock, query_error};
+use thence_functions::types::is_zoned;
+use thence_functions::{BUILT_IN, MapDataFusionError, types};
+use thence_join::{Terms, Timing};
+use thence_kernels::{Direction, Span, SpanError, Unit};
+use thence_parser::{Point, marks, terms};
+
+use super::Binder;
+use super::declarations::{Declarations, Implied};
+use super::from::{Marked, Pair};
+use super::scope::Scope;
+use crate::logical::{AsOf, KeyPair};
+
+/// Which of the join's inputs an expression refers to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Sides {
+    Neither,
+    Left,
+    Right,
+    Both,
+}
+
+/// A condition that compares an expression of the left side with one of the right.
+enum Across {
+    Key(KeyPair),
+    Time(Time),
+}
+
+/// The comparison of a left time with a right one.
+pub(super) struct Time {
+    pub at: Expr,
+    pub known: Expr,
+    pub direction: Direction,
+    strict: bool,
+    span: sqlparser::tokenizer::Span,
+}
+
+fn conjuncts(condition: ast::Expr) -> Vec<ast::Expr> {
+    match condition {
+        ast::Expr::Nested(inner) => conjuncts(*inner),
+        ast::Expr::BinaryOp { left, op: BinaryOperator::And, right } => {
+            [*left, *right].into_iter().flat_map(conjuncts).collect()
+        }
+        other => vec![other],
+    }
+}
+
+fn sides(expr: &Expr, pair: &Pair) -> Sides {
+    let columns = expr.column_refs();
+    let uses = |scope: &Scope| columns.iter().any(|column| scope.schema().has_column(column));
+    match (uses(&pair.left), uses(&pair.right)) {
+        (false, false) => Sides::Neither,
+        (true, false) => Sides::Left,
+        (false, true) => Sides::Right,
+        (true, true) => Sides::Both,
+    }
+}
+
+impl Binder<'_> {
+    /// Plans an as-of join of `inputs`. `clauses` are those that follow it, such as `WITHIN`.
+    pub fn asof(
+        &mut self,
+        inputs: [Arc<Scope>; 2],
+        mut kind: JoinType,
+        mut constraint: JoinConstraint,
+        clauses: Vec<Marked>,
+    ) -> Result<Arc<Scope>> {
+        if !matches!(kind, JoinType::Inner | JoinType::Left) {
+            return Err(query_error("an as-of join is inner or left")
+                .help("swap the sides, and write ASOF LEFT JOIN"));
+        }
+        let clause = |name: &str| match clauses
+            .iter()
+            .filter(|clause| clause.name == name)
+            .collect::<Vec<_>>()[..]
+        {
+            [_, again, ..] => {
+                Err(query_error(format!("{} is given twice", name.to_uppercase()))
+                    .point(again.span))
+            }
+            ref found => Ok(found.first().copied()),
+        };
+        let named = clause(marks::MATCH_CONDITION)?;
+        if let Some(named) = named {
+            kind = JoinType::Left;
+            if constraint == JoinConstraint::None {
+                constraint = named.constraint.clone();
+            }
+        }
+        let is_using = !matches!(constraint, JoinConstraint::On(_));
+        let mut pair = Pair::new(inputs, kind, constraint)?;
+        let mut conditions: Vec<_> = pair.conditions.drain(..).flat_map(conjuncts).collect();
+        let declarations = Declarations::new(&pair);
+        if let (true, None, Some(ast::Expr::BinaryOp { op, right, .. })) =
+            (is_using, named, conditions.last_mut())
+            && !declarations.is_key(&self.expression((**right).clone(), &pair.both)?)
+        {
+            *op = BinaryOperator::GtEq;
+        }
+        let mut keys = Vec::new();
+        let is_bare = conditions.is_empty();
+        let time = match named {
+            Some(named) => {
+                let none = || {
+                    query_error("MATCH_CONDITION takes an inequality between a time of each side")
+                };
+                let time = self.time(&mut named.arguments.clone(), &pair);
+                Some(time.and_then(|time| time.ok_or_else(none)).point(named.span)?)
+            }
+            None => self.time(&mut conditions, &pair)?,
+        };
+        let time = match time {
+            Some(time) => time,
+            None => {
+                let [at, known] = declarations.times()?;
+                if is_bare {
+                    keys = declarations.keys()?;
+                    keys.iter().try_for_each(|key| check_keys(key, &pair))?;
+                }
+                Time {
+                    at,
+                    known,
+                    direction: Direction::Backward,
+                    strict: false,
+                    span: sqlparser::tokenizer::Span::empty(),
+                }
+            }
+        };
+        let latest_by = clause(marks::LATEST_BY)?;
+        let Implied { right, wait, trusts_midnights, event, mut deletions } =
+            declarations.implied(&time, latest_by.is_some()).point(time.span)?;
+
+        let [mut gates, mut filters, mut others] = [(); 3].map(|()| Vec::new());
+        for condition in conditions {
+            if let Some(Across::Key(key)) = self.across(&condition, &pair)? {
+                check_keys(&key, &pair).point(condition.span())?;
+                keys.push(key);
+                continue;
+            }
+            let condition = self.expression(condition, &pair.both)?;
+            match sides(&condition, &pair) {
+                Sides::Neither | Sides::Left => gates.push(condition),
+                Sides::Right => filters.push(condition),
+                Sides::Both => others.push(condition),
+            }
+        }
+
+        let tests = keys.iter().map(|key| &key.right).chain(&others);
+        // `check` reports an unbounded join itself, in more detail than this notice.
+        if !self.state.environment.inspects {
+            lock(&self.state.notices).extend(declarations.unbounded(&time, tests));
+        }
+        let Time { mut at, known, direction, strict, span } = time;
+        if direction != Direction::Backward {
+            filters.extend(deletions.take().map(|deletions| !deletions.test));
+        }
+        let mut events = Vec::new();
+        for event in latest_by.iter().flat_map(|clause| &clause.arguments) {
+            if direction != Direction::Backward {
+                return Err(query_error("LATEST BY has no meaning in a join that looks ahead")
+                    .point(event.span()));
+            }
+            events.push(self.event(event, events.is_empty(), &pair).point(event.span())?);
+        }
+        if let (Some(event), []) = (event, &events[..]) {
+            events.push(as_event(event, right.schema())?);
+        }
+        let mut limit = |name| {
+            clause(name)?
+                .map(|clause| self.duration(&clause.arguments[0]).point(clause.span))
+                .transpose()
+        };
+        let terms = Terms {
+            direction,
+            strict,
+            within: limit(marks::WITHIN)?,
+            max_age: limit(marks::MAX_AGE)?,
+            wait,
+            // A cut leaves only some of the rows, and the audit has seen them all already.
+            trusts_midnights: trusts_midnights || self.state.environment.cut.is_some(),
+        };
+        let both = pair.left.schema().join(right.schema()).map_df_err()?;
+        check_times([Some(&at), Some(&known), events.first()], terms, &both).point(span)?;
+        if direction == Direction::Backward && !self.state.environment.inputs.is_live() {
+            at = declarations.earliest(at)?;
+        }
+
+        let has_grown = both.fields().len() > pair.both.schema().fields().len();
+        let mut right = LogicalPlanBuilder::from(right);
+        if let Some(filter) = conjunction(filters) {
+            // A deletion withdraws rows whether or not it meets the condition itself.
+            let tests = deletions.iter().map(|deletions| deletions.test.clone());
+            let filter = tests.fold(filter, Expr::or);
+            right = right.filter(filter).map_df_err()?;
+        }
+        let inputs = [pair.left.plan.clone(), right.build().map_df_err()?];
+        let is_inner = kind == JoinType::Inner;
+        let schema = pair.both.schema().clone();
+        let gate = conjunction(gates);
+        let condition = conjunction(others);
+        let join = AsOf {
+            inputs,
+            schema,
+            keys,
+            at,
+            known,
+            events,
+            gate,
+            condition,
+            deletions,
+            terms,
+            is_inner,
+        };
+        let mut plan = join.plan()?;
+        if has_grown {
+            let selected = pair.both.schema().columns().into_iter().map(Expr::Column);
+            plan = super::query::project(plan, selected.collect())?;
+        }
+        Ok(Scope::showing(plan, pair.visible))
+    }
+
+    /// Classifies a condition as a key or a time comparison. Returns `None` if it is neither.
+    fn across(&mut self, condition: &ast::Expr, pair: &Pair) -> Result<Option<Across>> {
+        use BinaryOperator::{Eq, Gt, GtEq, Lt, LtEq};
+        let (first, second, op) = match (condition, terms::as_call(condition)) {
+            (ast::Expr::Nested(inner), _) => return self.across(inner, pair),
+            (ast::Expr::IsNotDistinctFrom(a, b), _) => (&**a, &**b, Some(&Eq)),
+            (ast::Expr::BinaryOp { left, op: op @ (Eq | Gt | GtEq | Lt | LtEq), right }, _) => {
+                (&**left, &**right, Some(op))
+            }
+            (_, Some((name, [a, b]))) if name.value.eq_ignore_ascii_case("nearest") => {
+                let Some((a, b)) = terms::plain(a).zip(terms::plain(b)) else { return Ok(None) };
+                (a, b, None)
+            }
+            _ => return Ok(None),
+        };
+        let first = self.expression(first.clone(), &pair.both)?;
+        let second = self.expression(second.clone(), &pair.both)?;
+        let (left, right, is_mirrored) = match (sides(&first, pair), sides(&second, pair)) {
+            (Sides::Left, Sides::Right) => (first, second, false),
+            (Sides::Right, Sides::Left) => (second, first, true),
+            _ => return Ok(None),
+        };
+        let direction = match op {
+            Some(Eq) => {
+                let nulls_match = matches!(condition, ast::Expr::IsNotDistinctFrom(..));
+                return Ok(Some(Across::Key(KeyPair { left, right, nulls_match })));
+            }
+            None => Direction::Nearest,
+            Some(op) if matches!(op, Gt | GtEq) != is_mirrored => Direction::Backward,
+            Some(_) => Direction::Forward,
+        };
+        let strict = matches!(op, Some(Gt | Lt));
+        let span = condition.span();
+        Ok(Some(Across::Time(Time { at: left, known: right, direction, strict, span })))
+    }
+
+    /// Removes the time comparison from `conditions` and returns it. Fails if there are several.
+    fn time(&mut self, conditions: &mut Vec<ast::Expr>, pair: &Pair) -> Result<Option<Time>> {
+        let mut found = None;
+        for condition in std::mem::take(conditions) {
+            match self.across(&condition, pair)? {
+                Some(Across::Time(time)) if found.is_none() => found = Some(time),
+                Some(Across::Time(time)) => {
+                    let error = query_error(
+                        "more than one inequality spans the two sides, so it is not clear which is the time",
+                    );
+                    let help = "name it, as in ASOF JOIN r MATCH_CONDITION (l.t >= r.t) ON …, which is a left join";
+                    return Err(error.help(help).point(time.span));
+                }
+                _ => conditions.push(condition),
+            }
+        }
+        Ok(found)
+    }
+
+    /// Plans one expression of `LATEST BY`. The first is the event time.
+    fn event(&mut self, event: &ast::Expr, is_first: bool, pair: &Pair) -> Result<Expr> {
+        // A bare name means the right side's column, even if the left has one too.
+        let planned = self
+            .expression(event.clone(), &pair.right)
+            .or_else(|_| self.expression(event.clone(), &pair.both))?;
+        if matches!(sides(&planned, pair), Sides::Left | Sides::Both) {
+            return Err(query_error("LATEST BY takes columns of the right side only"));
+        }
+        if is_first { as_event(planned, pair.both.schema()) } else { Ok(planned) }
+    }
+
+    /// Evaluates a constant as a length of time, which may not be negative.
+    pub fn duration(&mut self, duration: &ast::Expr) -> Result<Span> {
+        // Going through text applies the one rule for a span's sign and length.
+        let text = match self.constant(duration.clone())? {
+            ScalarValue::IntervalMonthDayNano(Some(span)) => {
+                let nanos = i128::from(span.days) * i128::from(Unit::Day.nanos())
+                    + i128::from(span.nanoseconds);
+                if span.months < 0 || nanos < 0 {
+                    "-".to_owned()
+                } else {
+                    format!("{}mo{nanos}ns", span.months)
+                }
+            }
+            other => other.to_string(),
+        };
+        text.parse().map_err(|cause: SpanError| {
+            query_error(cause.to_string()).help("as in INTERVAL '400 days'")
+        })
+    }
+}
+
+/// Converts a text event, which names a date or a period, to the end of that period.
+fn as_event(event: Expr, schema: &DFSchema) -> Result<Expr> {
+    let is_text = types::is_text(&event.get_type(schema).map_df_err()?);
+    Ok(if is_text { BUILT_IN.scalar["period_end"].call(vec![event]) } else { event })
+}
+
+fn check_keys(key: &KeyPair, pair: &Pair) -> Result<()> {
+    let [left, right] =
+        [&key.left, &key.right].map(|key| key.get_type(pair.both.schema()).map_df_err());
+    let left = left?;
+    let right = right?;
+    thence_functions::types::common_type(&left, &right)
+        .map(drop)
+        .ok_or_else(|| types::incomparable(&left, &right))
+}
+
+/// Fails unless the left, known and event times, in that order, have types that suit `terms`.
+fn check_times(times: [Option<&Expr>; 3], terms: Terms, schema: &DFSchema) -> Result<()> {
+    let mut found = Vec::new();
+    for time in times.into_iter().flatten() {
+        let data_type = time.get_type(schema).map_df_err()?;
+        if !types::is_calendar(&data_type) && !data_type.is_numeric() && !data_type.is_null() {
+            let what = if types::is_text(&data_type) {
+                "text".to_owned()
+            } else {
+                types::name(&data_type)
+            };
+            let help = "cast it to DATE or TIMESTAMP, or use strptime; either names any value that is not a time";
+            return Err(query_error(format!(
+                "the time {} is {what}",
+                thence_functions::tidy(&time.schema_name().to_string())
+            ))
+            .help(help));
+        }
+        found.push(data_type);
+    }
+    let compared = &found[..if terms.max_age.is_some() { found.len() } else { 2 }];
+    if terms.wait.zones.is_none()
+        && compared.iter().any(is_zoned)
+        && !compared.iter().all(|time| is_zoned(time) || time.is_null())
+    {
+        let help = "say where the other is, as in t AT TIME ZONE 'America/New_York', or declare its source's timezone";
+        return Err(
+            query_error("one of these times has a time zone, and the other has none").help(help)
+        );
+    }
+    Timing::declared((&found[0], &found[1], found.get(2)), terms, false).map(drop).map_err(
+        |error| {
+            let message =
+                error.message.replace("--within", "WITHIN").replace("--max-age", "MAX AGE");
+            query_error(message).help(
+                "among dates and timestamps a duration is an INTERVAL, and among numbers a number",
+            )
+        },
+    )
+}

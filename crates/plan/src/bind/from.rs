@@ -1,0 +1,429 @@
+//! The `FROM` clause: relations and the joins between them.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use datafusion_common::TableReference;
+use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion_expr::{JoinType, LogicalPlan, LogicalPlanBuilder};
+use sqlparser::ast::{
+    BinaryOperator, Expr, Ident, Join, JoinConstraint, JoinOperator, ObjectName, Select,
+    SelectItem, Spanned, TableAlias, TableFactor, TableWithJoins,
+};
+use sqlparser::tokenizer::Span;
+use thence_error::{Result, query_error};
+use thence_functions::MapDataFusionError;
+use thence_parser::limits::{RELATIONS, too_many_relations};
+use thence_parser::{Point, marks, terms};
+
+use super::Binder;
+use super::query::{renamed, wrap};
+use super::scope::{Named, Scope};
+use crate::file_table::distinct_names;
+use crate::logical::{Positional, What};
+
+/// A clause that sqlparser lacks, such as `ASOF` or `WITHIN`, which [`marks`] respelled as a join.
+pub(super) struct Marked {
+    pub name: String,
+    pub arguments: Vec<Expr>,
+    pub span: Span,
+    pub constraint: JoinConstraint,
+}
+
+impl Marked {
+    fn of(join: &Join) -> Option<Self> {
+        let TableFactor::Table { name, args: Some(args), .. } = &join.relation else { return None };
+        let ident = name.0[0].as_ident()?;
+        let (_, constraint) = parts_of(join.join_operator.clone())?;
+        let arguments = args.args.iter().filter_map(terms::plain).cloned().collect();
+        Some(Self {
+            name: marks::name_of(ident)?.to_owned(),
+            arguments,
+            span: ident.span,
+            constraint,
+        })
+    }
+
+    /// Whether this clause comes before the join that it modifies. The others come after.
+    fn opens(&self) -> bool {
+        self.name == marks::ASOF || self.name == marks::POSITIONAL
+    }
+}
+
+fn parts_of(operator: JoinOperator) -> Option<(JoinType, JoinConstraint)> {
+    use JoinOperator as J;
+    Some(match operator {
+        J::Join(on) | J::Inner(on) | J::CrossJoin(on) => (JoinType::Inner, on),
+        J::Left(on) | J::LeftOuter(on) => (JoinType::Left, on),
+        J::Right(on) | J::RightOuter(on) => (JoinType::Right, on),
+        J::FullOuter(on) => (JoinType::Full, on),
+        J::Semi(on) | J::LeftSemi(on) => (JoinType::LeftSemi, on),
+        J::Anti(on) | J::LeftAnti(on) => (JoinType::LeftAnti, on),
+        _ => return None,
+    })
+}
+
+/// Two relations side by side, and the condition that joins them.
+pub(super) struct Pair {
+    pub left: Arc<Scope>,
+    pub right: Arc<Scope>,
+    /// The columns of both sides, which the condition can refer to.
+    pub both: Arc<Scope>,
+    /// The columns that `*` gives after the join.
+    pub visible: Vec<Named>,
+    /// The `ON` condition or, for `USING` and `NATURAL`, one equality for each shared column.
+    pub conditions: Vec<Expr>,
+}
+
+impl Pair {
+    pub fn new(
+        [left, right]: [Arc<Scope>; 2],
+        kind: JoinType,
+        constraint: JoinConstraint,
+    ) -> Result<Self> {
+        let mut visible = [&left.visible[..], &right.visible].concat();
+        let crossed = LogicalPlanBuilder::from(left.plan.clone()).cross_join(right.plan.clone());
+        let both = Scope::showing(
+            crossed.and_then(LogicalPlanBuilder::build).map_df_err()?,
+            visible.clone(),
+        );
+        let is_shared = |name: &Ident| right.find(None, name).is_ok_and(|found| found.is_some());
+        let mut conditions = Vec::new();
+        let shared: Vec<Ident> = match constraint {
+            JoinConstraint::Using(names) => names.iter().map(dotted).collect(),
+            JoinConstraint::Natural => {
+                left.visible.iter().map(|c| Ident::new(&c.name)).filter(is_shared).collect()
+            }
+            JoinConstraint::On(condition) => {
+                conditions.push(condition);
+                Vec::new()
+            }
+            JoinConstraint::None => Vec::new(),
+        };
+        for name in &shared {
+            let left_column = &left.get(name)?.expr;
+            let other = &right.get(name)?.expr;
+            visible.retain(|column| column.expr != *other);
+            let merged = match kind {
+                JoinType::Right => other.clone(),
+                JoinType::Full => {
+                    terms::call("coalesce".into(), [left_column.clone(), other.clone()])
+                }
+                _ => left_column.clone(),
+            };
+            visible
+                .iter_mut()
+                .filter(|column| column.expr == *left_column)
+                .for_each(|column| column.expr = merged.clone());
+            conditions.push(Expr::BinaryOp {
+                left: left_column.clone().into(),
+                op: BinaryOperator::Eq,
+                right: other.clone().into(),
+            });
+        }
+        if matches!(kind, JoinType::LeftSemi | JoinType::LeftAnti) {
+            visible.clone_from(&left.visible);
+        }
+        Ok(Self { left, right, both, visible, conditions })
+    }
+}
+
+impl Binder<'_> {
+    pub fn from(&mut self, tables: Vec<TableWithJoins>) -> Result<Arc<Scope>> {
+        let mut scope: Option<Arc<Scope>> = None;
+        for table in tables {
+            let next = self.joined(table, scope.as_ref())?;
+            scope = Some(match scope {
+                Some(left) => Pair::new([left, next], JoinType::Inner, JoinConstraint::None)?.both,
+                None => next,
+            });
+        }
+        scope.map_or_else(Scope::empty, Ok)
+    }
+
+    fn joined(
+        &mut self,
+        table: TableWithJoins,
+        earlier: Option<&Arc<Scope>>,
+    ) -> Result<Arc<Scope>> {
+        let mut joins = table.joins.into_iter().map(|join| (Marked::of(&join), join)).peekable();
+        let group = joins
+            .next_if(|(mark, _)| mark.as_ref().is_some_and(|mark| mark.name == marks::GROUP_BY));
+        let mut left = self.relation(table.relation, earlier, group.and_then(|(mark, _)| mark))?;
+        while let Some((mark, join)) = joins.next() {
+            let span = mark.as_ref().map_or(join.relation.span(), |mark| mark.span);
+            let join = match &mark {
+                None => Some(join),
+                Some(mark) => joins.next().filter(|_| mark.opens()).map(|(_, join)| join),
+            };
+            let join =
+                join.ok_or_else(|| query_error("this clause belongs to an ASOF JOIN").point(span))?;
+            let unknown = || query_error("this kind of join is not supported").point(span);
+            let (kind, constraint) = parts_of(join.join_operator).ok_or_else(unknown)?;
+            let condition =
+                if let JoinConstraint::On(on) = &constraint { on.span() } else { Span::empty() };
+            let join_span = [condition, join.relation.span(), span]
+                .into_iter()
+                .find(|candidate| *candidate != Span::empty());
+            let sides = [left.clone(), self.relation(join.relation, Some(&left), None)?];
+            left = match mark.as_ref().map(|mark| mark.name.as_str()) {
+                None => self.join(Pair::new(sides, kind, constraint)?, kind).point(span)?,
+                Some(marks::ASOF) => {
+                    let mut clause = || {
+                        joins
+                            .next_if(|(mark, _)| mark.as_ref().is_some_and(|mark| !mark.opens()))?
+                            .0
+                    };
+                    self.asof(sides, kind, constraint, std::iter::from_fn(&mut clause).collect())
+                        .point(span)?
+                }
+                Some(_) if constraint != JoinConstraint::None => {
+                    return Err(query_error("a POSITIONAL JOIN has no condition").point(span));
+                }
+                Some(_) => {
+                    let Pair { left, right, visible, .. } = Pair::new(sides, kind, constraint)?;
+                    Scope::showing(
+                        Positional::plan([left.plan.clone(), right.plan.clone()])?,
+                        visible,
+                    )
+                }
+            };
+            if self.state.environment.inspects {
+                left = Scope::showing(
+                    self.with_span(left.plan.clone(), What::Join, join_span.unwrap_or(span)),
+                    left.visible.clone(),
+                );
+            }
+        }
+        Ok(left)
+    }
+
+    fn join(&mut self, pair: Pair, kind: JoinType) -> Result<Arc<Scope>> {
+        let conditions =
+            pair.conditions.into_iter().map(|condition| self.expression(condition, &pair.both));
+        let conditions = conditions.collect::<Result<Vec<_>>>()?;
+        if conditions.is_empty() && kind != JoinType::Inner {
+            return Err(query_error("this join needs ON or USING"));
+        }
+        let joined = LogicalPlanBuilder::from(pair.left.plan.clone()).join_on(
+            pair.right.plan.clone(),
+            kind,
+            conditions,
+        );
+        Ok(Scope::showing(joined.and_then(LogicalPlanBuilder::build).map_df_err()?, pair.visible))
+    }
+
+    /// Plans one relation under its alias. `earlier` holds the relations to its left, and `group`
+    /// is the `GROUP BY` of a pivot.
+    fn relation(
+        &mut self,
+        relation: TableFactor,
+        earlier: Option<&Arc<Scope>>,
+        group: Option<Marked>,
+    ) -> Result<Arc<Scope>> {
+        let mut name = "subquery".to_owned();
+        let (plan, alias) = match (relation, earlier) {
+            (
+                TableFactor::Table {
+                    name: given,
+                    alias,
+                    args,
+                    sample: None,
+                    with_ordinality: false,
+                    with_hints,
+                    ..
+                },
+                _,
+            ) => {
+                let given = dotted(&given);
+                let found = match args {
+                    Some(args) => self.table_function(&given, args.args),
+                    None => self.table(&given),
+                };
+                let (mut plan, default_alias) = found.point(given.span)?;
+                for hint in &with_hints {
+                    let (mark, time) = match terms::as_call(hint) {
+                        Some((mark, [time])) if marks::name_of(mark) == Some(marks::AS_OF) => {
+                            (mark, terms::plain(time))
+                        }
+                        _ => return Err(query_error("a table takes no hints").point(hint.span())),
+                    };
+                    plan = self
+                        .snapshot(plan, time.expect("it parsed as an expression"), mark.span)
+                        .point(mark.span)?;
+                }
+                name = default_alias;
+                (plan, alias)
+            }
+            (
+                TableFactor::Derived { lateral: true, mut subquery, alias, sample: None },
+                Some(left),
+            ) => {
+                wrap(&mut subquery)?;
+                (
+                    self.lateral(
+                        TableFactor::Derived { lateral: true, subquery, alias: None, sample: None },
+                        left,
+                    )?,
+                    alias,
+                )
+            }
+            (TableFactor::Derived { subquery, alias, sample: None, .. }, _) => {
+                (self.subquery(*subquery)?, alias)
+            }
+            (TableFactor::NestedJoin { table_with_joins, alias }, _) => {
+                let scope = self.joined(*table_with_joins, earlier)?;
+                if alias.is_none() {
+                    return Ok(scope);
+                }
+                (self.select(terms::star(), &scope, None)?, alias)
+            }
+            (
+                TableFactor::UNNEST {
+                    alias,
+                    array_exprs,
+                    with_offset: false,
+                    with_ordinality: false,
+                    ..
+                },
+                _,
+            ) => {
+                let item = |list| SelectItem::ExprWithAlias {
+                    expr: terms::call("unnest".into(), [list]),
+                    alias: "unnest".into(),
+                };
+                let select = Select {
+                    projection: array_exprs.into_iter().map(item).collect(),
+                    ..terms::star()
+                };
+                let plan = self.select(select, &Scope::empty()?, None);
+                (
+                    plan.map_err(|error| {
+                        error.help("to unnest a column, put unnest() in the SELECT list")
+                    })?,
+                    alias,
+                )
+            }
+            (
+                TableFactor::Pivot {
+                    table,
+                    aggregate_functions,
+                    value_column,
+                    value_source,
+                    default_on_null,
+                    alias,
+                },
+                _,
+            ) => {
+                let source = self.relation(*table, None, None)?;
+                let group = group.map(|group| group.arguments);
+                (
+                    self.pivot(
+                        &source,
+                        aggregate_functions,
+                        (value_column, value_source),
+                        default_on_null,
+                        group,
+                    )?,
+                    alias,
+                )
+            }
+            (TableFactor::Unpivot { table, value, name, columns, null_inclusion, alias }, _) => {
+                let source = self.relation(*table, None, None)?;
+                (self.unpivot(&source, columns, (name, value), null_inclusion)?, alias)
+            }
+            (other, _) => {
+                return Err(
+                    query_error("this kind of relation is not supported").point(other.span())
+                );
+            }
+        };
+        self.count_relation()?;
+        check_leaves(&plan)?;
+        aliased(plan, name, alias, earlier).map(Scope::of)
+    }
+
+    /// Plans a lateral subquery as the right input of a cross join, since DataFusion lets a
+    /// subquery see the relations to its left only in a join that it plans.
+    fn lateral(&mut self, relation: TableFactor, left: &Arc<Scope>) -> Result<LogicalPlan> {
+        let join = Join {
+            relation,
+            global: false,
+            join_operator: JoinOperator::CrossJoin(JoinConstraint::None),
+        };
+        let table_with_joins = Box::new(TableWithJoins {
+            relation: self.planned(left.plan.clone()),
+            joins: vec![join],
+        });
+        let joined = self.within(left, |context| {
+            context.plan(TableFactor::NestedJoin { table_with_joins, alias: None })
+        })?;
+        Ok(joined.inputs()[1].clone())
+    }
+
+    /// Counts a relation against the limit. A view is planned each time it is used, so views of
+    /// views can grow exponentially.
+    pub fn count_relation(&self) -> Result<()> {
+        check_relations(self.state.relations.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// Fails if a plan has too many leaves. A `WITH` query is planned once, but run each time it is
+/// used.
+fn check_leaves(plan: &LogicalPlan) -> Result<()> {
+    let mut leaves = 0;
+    let count = |node: &LogicalPlan| {
+        leaves += usize::from(node.inputs().is_empty());
+        Ok(if leaves > RELATIONS { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    };
+    plan.apply(count).map_df_err()?;
+    check_relations(leaves)
+}
+
+fn check_relations(count: usize) -> Result<()> {
+    if count <= RELATIONS { Ok(()) } else { Err(too_many_relations()) }
+}
+
+/// Joins the parts of a name with dots, since `data.csv` with no quotes parses as two names.
+fn dotted(name: &ObjectName) -> Ident {
+    let parts: Vec<&Ident> = name.0.iter().filter_map(|part| part.as_ident()).collect();
+    let value = parts.iter().map(|part| part.value.as_str()).collect::<Vec<_>>().join(".");
+    Ident { value, quote_style: parts[0].quote_style, span: name.span() }
+}
+
+fn aliased(
+    mut plan: LogicalPlan,
+    mut name: String,
+    alias: Option<TableAlias>,
+    earlier: Option<&Arc<Scope>>,
+) -> Result<LogicalPlan> {
+    let is_taken = |name: &str| earlier.is_some_and(|earlier| !earlier.of_table(name).is_empty());
+    if let Some(TableAlias { name: given, columns, .. }) = alias {
+        if is_taken(&given.value) {
+            return Err(query_error(format!("two tables are called {given}"))
+                .help("give each its own alias")
+                .point(given.span));
+        }
+        name = given.value;
+        plan = with_columns(plan, columns.into_iter().map(|column| column.name).collect())?;
+    }
+    while is_taken(&name) {
+        name.push('_');
+    }
+    LogicalPlanBuilder::from(plan)
+        .alias(TableReference::bare(name))
+        .and_then(LogicalPlanBuilder::build)
+        .map_df_err()
+}
+
+/// Renames a plan's first columns to the `given` names.
+pub(super) fn with_columns(plan: LogicalPlan, given: Vec<Ident>) -> Result<LogicalPlan> {
+    let fields = plan.schema().fields().clone();
+    if let Some(extra) = given.get(fields.len()) {
+        return Err(query_error(format!("there are only {} column(s) to name", fields.len()))
+            .point(extra.span));
+    }
+    let rest = fields.iter().skip(given.len()).map(|field| field.name().as_str());
+    let names = given.iter().map(|name| name.value.as_str()).chain(rest);
+    if given.is_empty() { Ok(plan) } else { renamed(plan, distinct_names(names)) }
+}

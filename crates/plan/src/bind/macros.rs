@@ -1,0 +1,180 @@
+//! Calls: finding the function, and expanding it if it is a macro.
+
+use std::ops::ControlFlow;
+
+use sqlparser::ast::{
+    BinaryOperator, Expr, Function, FunctionArg, FunctionArgExpr, FunctionArguments, Ident,
+    ObjectName, ObjectNamePart, Spanned, visit_expressions, visit_expressions_mut,
+};
+use thence_error::{Error, ErrorCode, ErrorKind, Result, query_error};
+use thence_files::input::fold_name;
+use thence_functions::BUILT_IN;
+use thence_parser::limits::{EXPANSION, NESTING};
+use thence_parser::{Macro, Point, did_you_mean, terms};
+
+use super::expression::{Resolver, flow};
+use super::scope::Scope;
+use crate::logical::WATERMARK;
+
+impl Resolver<'_> {
+    /// Expands a call of a macro, or checks a call of any other function. The call's arguments have
+    /// been resolved already.
+    pub fn call(&mut self, expr: &mut Expr) -> Result<()> {
+        let Expr::Function(function) = expr else { return Ok(()) };
+        let span = function.name.span();
+        let name = function.name.to_string().replace('"', "").to_lowercase();
+        function.name = ObjectName::from(vec![Ident::with_span(span, &name)]);
+        let count =
+            if let FunctionArguments::List(list) = &function.args { list.args.len() } else { 0 };
+        if let ("sum" | "avg", FunctionArguments::List(list)) = (name.as_str(), &mut function.args)
+            && let [FunctionArg::Unnamed(FunctionArgExpr::Expr(term))] = &mut list.args[..]
+        {
+            *term = terms::call(thence_functions::SUMMABLE.into(), [terms::take(term)]);
+        }
+        let user_macro =
+            self.definitions.macros.get(&name).map(|definition| (**definition).clone());
+        if let Some(definition) =
+            user_macro.or_else(|| thence_functions::built_in_macro(&name, count))
+        {
+            *expr = self.expand(&name, &definition, function).point(span)?;
+        } else if (name.as_str(), count, self.around.macros) == ("watermark", 0, 0)
+            && !self.definitions.foreign.contains_key(&name)
+        {
+            let watermark = self
+                .scopes
+                .last()
+                .and_then(|scope| scope.all.iter().find(|column| column.name == WATERMARK));
+            *expr = watermark.map_or_else(terms::null, |column| column.expr.clone());
+        } else if !BUILT_IN.has(&name)
+            && !self.definitions.scripts.contains_key(&name)
+            && !self.definitions.foreign.contains_key(&name)
+            && name != "unnest"
+        {
+            let user_functions = self
+                .definitions
+                .macros
+                .keys()
+                .chain(self.definitions.foreign.keys())
+                .map(String::as_str);
+            let help = match did_you_mean(
+                &name,
+                user_functions.chain(thence_functions::names().map(|name| name as &str)),
+            ) {
+                _ if name == "nearest" => {
+                    "nearest(l.t, r.t) is a condition of an ASOF JOIN".to_owned()
+                }
+                near => near.unwrap_or("CREATE FUNCTION defines one".to_owned()),
+            };
+            let error = Error::new(ErrorKind::Column, format!("there is no function {name}"))
+                .coded(ErrorCode::UndefinedFunction);
+            return Err(error.help(help).point(span));
+        } else if !BUILT_IN.aggregate.contains_key(&name) && !BUILT_IN.window.contains_key(&name) {
+            // DataFusion would silently ignore these modifiers on a scalar function.
+            let is_distinct = matches!(&function.args, FunctionArguments::List(list) if list.duplicate_treatment.is_some() || !list.clauses.is_empty());
+            if is_distinct || function.over.is_some() || function.filter.is_some() {
+                let error =
+                    query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER"))
+                        .coded(ErrorCode::UndefinedFunction);
+                return Err(error
+                    .help("put it after the aggregate, as in round(avg(x) OVER w, 2)")
+                    .point(span));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns a macro's body, with the call's arguments substituted for its parameters.
+    fn expand(&mut self, name: &str, definition: &Macro, call: &Function) -> Result<Expr> {
+        let usage = || {
+            query_error(format!("the function is {name}({})", definition.parameters.join(", ")))
+                .coded(ErrorCode::UndefinedFunction)
+        };
+        let FunctionArguments::List(list) = &call.args else { return Err(usage()) };
+        let arguments: Option<Vec<&Expr>> = list.args.iter().map(terms::plain).collect();
+        let arguments = arguments
+            .filter(|given| given.len() == definition.parameters.len())
+            .ok_or_else(usage)?;
+        if self.around.macros >= NESTING {
+            let error =
+                Error::new(ErrorKind::Limit, format!("macros are nested more than {NESTING} deep"));
+            return Err(error.help("a macro cannot call itself, but a script can"));
+        }
+
+        // The body is resolved with the parameters as its only names.
+        let mut body = definition.body.clone();
+        let scopes = [Scope::empty()?];
+        let parameters = definition.parameters.iter().map(Ident::new).collect();
+        let mut inner = Resolver { scopes: &scopes, aliases: None, parameters, ..*self };
+        inner.around.macros += 1;
+        inner.resolve(&mut body).map_err(|mut error| {
+            // The body's text may be that of an earlier script.
+            error.place.excerpt = None;
+            error
+        })?;
+        self.added = inner.added;
+        let substituted = visit_expressions_mut(&mut body, |term| {
+            let Expr::Identifier(used) = term else { return flow(self.count(&terms::null())) };
+            if let Some(index) = definition
+                .parameters
+                .iter()
+                .position(|parameter| *parameter == fold_name(&used.value))
+            {
+                *term = match arguments[index] {
+                    bare @ (Expr::Value(_) | Expr::Nested(_) | Expr::CompoundIdentifier(_)) => {
+                        bare.clone()
+                    }
+                    other => Expr::Nested(Box::new(other.clone())),
+                };
+            }
+            flow(self.count(term))
+        });
+        substituted.break_value().map_or(Ok(()), Err)?;
+
+        if let Expr::Function(body_call) = &mut body
+            && let [ObjectNamePart::Identifier(body_name)] = &mut body_call.name.0[..]
+        {
+            body_name.span = call.name.span();
+        }
+
+        // The call's modifiers, such as FILTER and OVER, go to the aggregate that it expands to.
+        let is_plain =
+            call.filter.is_none() && call.over.is_none() && call.null_treatment.is_none();
+        if is_plain && list.duplicate_treatment.is_none() && list.clauses.is_empty() {
+            return Ok(Expr::Nested(Box::new(body)));
+        }
+        let Expr::Function(Function {
+            args: FunctionArguments::List(body_arguments),
+            filter,
+            over,
+            null_treatment,
+            ..
+        }) = &mut body
+        else {
+            return Err(query_error(format!("{name} takes no DISTINCT, ORDER BY, FILTER or OVER"))
+                .coded(ErrorCode::UndefinedFunction));
+        };
+        body_arguments.duplicate_treatment =
+            list.duplicate_treatment.or(body_arguments.duplicate_treatment);
+        body_arguments.clauses.extend(list.clauses.iter().cloned());
+        let both = |left, right| Box::new(Expr::BinaryOp { left, op: BinaryOperator::And, right });
+        *filter = filter.take().into_iter().chain(call.filter.clone()).reduce(both);
+        *over = call.over.clone();
+        *null_treatment = call.null_treatment.or(*null_treatment);
+        Ok(body)
+    }
+
+    /// Counts terms that are being copied in, since copies of copies grow exponentially.
+    pub fn count(&mut self, expr: &Expr) -> Result<()> {
+        let counted = visit_expressions(expr, |_| {
+            self.added += 1;
+            if self.added > EXPANSION { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        });
+        counted.continue_value().ok_or_else(|| {
+            Error::new(
+                ErrorKind::Limit,
+                format!("macros and aliases expand to more than {EXPANSION} terms"),
+            )
+            .help("compute it in steps, with WITH")
+        })
+    }
+}

@@ -1,0 +1,237 @@
+//! The binder, which turns a syntax tree into DataFusion's logical plan.
+//!
+//! DataFusion plans expressions, aggregates and windows. It has no hook for a whole `SELECT`, only
+//! for a relation, so each query is [wrapped](query::wrap) as `SELECT * FROM (query) [query]`. When
+//! DataFusion comes to that relation, the [`Binder`] plans the `FROM` clause, resolves every name
+//! by DuckDB's rules, and hands back a `SELECT` that leaves DataFusion nothing to look up.
+
+mod asof;
+mod columns;
+mod days;
+mod declarations;
+mod definitions;
+mod environment;
+mod expression;
+mod from;
+mod macros;
+mod operators;
+mod pivot;
+mod provider;
+mod qualify;
+mod query;
+mod respelling;
+mod scope;
+mod select;
+mod shadowing;
+mod sites;
+mod sources;
+mod stored;
+mod stored_definitions;
+mod streaming;
+mod tables;
+mod watermarks;
+mod wide;
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
+
+use datafusion_expr::LogicalPlan;
+use datafusion_expr::planner::{
+    PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning,
+};
+use sqlparser::ast::{Expr, Ident, Query, TableFactor};
+use sqlparser::tokenizer::Span;
+use thence_error::{ErrorKind, Result, lock};
+use thence_functions::{MapDataFusionError, external};
+use thence_parser::{Quote, Text, marks, terms};
+
+use self::provider::Provider;
+use self::scope::Scope;
+use crate::file_table::Request;
+use crate::logical;
+use crate::logical::What;
+use crate::source::{Declared, Source};
+
+pub use self::environment::{BindEnvironment, Evaluator};
+
+pub use self::definitions::{add_function, define, named_type};
+pub use self::stored::{check_declared, option_text, row_expression, stored_source, ticks};
+pub use self::stored_definitions::bound_row_expression;
+pub use self::tables::scan;
+pub use self::wide::is_wide;
+pub use crate::source::column;
+
+/// The mark of a query that the binder has yet to see.
+const QUERY: &str = "query";
+/// The mark of a relation that the binder has planned already.
+const PLANNED: &str = "planned";
+
+/// A query's plan, before it is optimized.
+pub struct Bound {
+    pub plan: LogicalPlan,
+    /// The plans that were run to make this one: constants, and the columns of a `PIVOT`.
+    pub evaluated: Vec<(LogicalPlan, Quote)>,
+    pub notices: Vec<String>,
+}
+
+/// The binder's state, which lasts from one of DataFusion's calls of the [`Hook`] to the next.
+struct State {
+    environment: BindEnvironment,
+    /// The scopes of the queries around the current one, innermost last.
+    scopes: Mutex<Vec<Arc<Scope>>>,
+    planned: Mutex<Vec<LogicalPlan>>,
+    /// The views being planned, innermost last.
+    views: Mutex<Vec<String>>,
+    /// The script of the innermost view, or of the statement.
+    text: Mutex<Arc<Text>>,
+    relations: AtomicUsize,
+    evaluated: Mutex<Vec<(LogicalPlan, Quote)>>,
+    notices: Mutex<Vec<String>>,
+    /// Whether to check each term by itself, in order to locate an error.
+    locates: bool,
+}
+
+/// Plans `FROM` clauses and resolves names, and calls back into DataFusion for the rest.
+struct Binder<'b> {
+    state: &'b Arc<State>,
+    context: &'b mut dyn RelationPlannerContext,
+}
+
+impl State {
+    fn new(environment: &BindEnvironment, locates: bool) -> Arc<Self> {
+        let (scopes, planned, views, relations, evaluated, notices) = Default::default();
+        let text = environment.text.clone().into();
+        let environment = environment.clone();
+        Arc::new(Self {
+            environment,
+            scopes,
+            planned,
+            views,
+            text,
+            relations,
+            evaluated,
+            notices,
+            locates,
+        })
+    }
+}
+
+/// Returns a query's plan both as it is written and optimized. A query error with no location causes
+/// a second attempt to locate it.
+pub fn planned(query: &Query, environment: &BindEnvironment) -> Result<(Bound, LogicalPlan)> {
+    let attempt = |locates| {
+        let state = State::new(environment, locates);
+        let plan = Provider::new(state.clone()).plan(query.clone())?;
+        let optimized = logical::optimize(plan.clone())?;
+        let evaluated = lock(&state.evaluated).clone();
+        let mut notices = lock(&state.notices).clone();
+        notices.sort();
+        notices.dedup();
+        Ok((Bound { plan, evaluated, notices }, optimized))
+    };
+    attempt(false).map_err(|error: thence_error::Error| {
+        match error.kind == ErrorKind::Query && error.place.excerpt.is_none() {
+            true => attempt(true).err().unwrap_or(error),
+            false => error,
+        }
+    })
+}
+
+/// Returns a query's plan as it is written, without checking it by optimizing it.
+pub fn written(query: &Query, environment: &BindEnvironment) -> Result<LogicalPlan> {
+    Provider::new(State::new(environment, false)).plan(query.clone())
+}
+
+/// Runs `work` with a binder that is outside any query.
+fn alone<T>(
+    environment: &BindEnvironment,
+    work: impl FnOnce(&mut Binder<'_>) -> Result<T>,
+) -> Result<T> {
+    let state = State::new(environment, false);
+    work(&mut Binder { state: &state, context: &mut Provider::new(state.clone()) })
+}
+
+/// Binds `CREATE SOURCE`.
+pub fn declare(
+    name: &Ident,
+    from: (&[(Ident, sqlparser::ast::DataType)], &Expr),
+    options: &[(Ident, Expr)],
+    environment: &BindEnvironment,
+) -> Result<Source> {
+    alone(environment, |binder| binder.declare(name, from, options))
+}
+
+/// Makes a source from a request and its declared times, with no `CREATE SOURCE` statement.
+pub fn settle(
+    name: &str,
+    request: Request,
+    times: Option<Declared>,
+    environment: &BindEnvironment,
+) -> Result<Source> {
+    alone(environment, |binder| binder.settle(name, request, times))
+}
+
+pub fn source(source: &Arc<Source>, environment: &BindEnvironment) -> Result<LogicalPlan> {
+    alone(environment, |binder| binder.source(source, Span::empty()))
+}
+
+pub fn file(request: Request, environment: &BindEnvironment) -> Result<LogicalPlan> {
+    alone(environment, |binder| Ok(binder.scan_file(request)?.0))
+}
+
+/// The relation planner through which DataFusion hands marked relations to the [`Binder`].
+struct Hook(Arc<State>);
+
+impl std::fmt::Debug for Hook {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Hook")
+    }
+}
+
+impl RelationPlanner for Hook {
+    fn plan_relation(
+        &self,
+        relation: TableFactor,
+        context: &mut dyn RelationPlannerContext,
+    ) -> datafusion_common::Result<RelationPlanning> {
+        let plan = match relation {
+            TableFactor::Derived { subquery, alias: Some(alias), .. }
+                if matches!(marks::name_of(&alias.name), Some(QUERY | wide::RESTORED_QUERY)) =>
+            {
+                let Query { body, order_by, .. } = *subquery;
+                let mut binder = Binder { state: &self.0, context };
+                let plan = binder.body(*body, order_by).map_err(external)?;
+                let plan = binder.with_span(plan, What::Limited, alias.name.span);
+                let may_hide = marks::name_of(&alias.name) == Some(wide::RESTORED_QUERY);
+                if may_hide { wide::hidden(plan)? } else { plan }
+            }
+            TableFactor::Table { name, .. }
+                if name.0[0].as_ident().and_then(marks::name_of) == Some(PLANNED) =>
+            {
+                lock(&self.0.planned).pop().expect("it was pushed just before")
+            }
+            other => return Ok(RelationPlanning::Original(Box::new(other))),
+        };
+        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, None))))
+    }
+}
+
+impl Binder<'_> {
+    /// Returns a placeholder relation for `plan`. It must be the next that DataFusion plans.
+    fn planned(&self, plan: LogicalPlan) -> TableFactor {
+        lock(&self.state.planned).push(plan);
+        terms::table(marks::mark(PLANNED))
+    }
+
+    /// Has DataFusion plan something in which subqueries can see `scope`.
+    fn within<T>(
+        &mut self,
+        scope: &Arc<Scope>,
+        work: impl FnOnce(&mut dyn RelationPlannerContext) -> datafusion_common::Result<T>,
+    ) -> Result<T> {
+        lock(&self.state.scopes).push(scope.clone());
+        let result = work(self.context);
+        lock(&self.state.scopes).pop();
+        result.map_df_err()
+    }
+}

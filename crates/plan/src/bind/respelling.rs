@@ -1,0 +1,210 @@
+//! Rewrites DuckDB's expressions into forms that DataFusion plans correctly.
+
+use sqlparser::ast;
+use sqlparser::ast::{
+    AccessExpr, BinaryOperator, CastFormat, CastKind, Expr, Interval, Query, Select, SelectItem,
+    SetExpr, Spanned, Value,
+};
+use thence_error::{Result, query_error};
+use thence_kernels::Number;
+use thence_parser::{Point, terms};
+
+use super::expression::Resolver;
+
+/// Wraps a query as `SELECT item FROM (query)`, under an alias that no column outside it has.
+fn around(query: &mut Query, item: Option<Expr>) {
+    let inner = std::mem::replace(query, terms::query(SetExpr::Select(terms::star().into())));
+    let relation = terms::derived(inner, Some(ast::Ident::with_quote('"', "inner query")));
+    let from = vec![ast::TableWithJoins { relation, joins: Vec::new() }];
+    let projection =
+        item.map_or(terms::star().projection, |item| vec![SelectItem::UnnamedExpr(item)]);
+    *query.body = SetExpr::Select(Select { projection, from, ..terms::star() }.into());
+}
+
+/// Rewrites `EXISTS` as a comparison of `count(*)`, since DataFusion plans it only in `WHERE`.
+pub(super) fn count_in_place_of_exists(expr: &mut Expr) {
+    if let Expr::Exists { subquery, negated } = expr {
+        around(subquery, Some(terms::expr("count(*)")));
+        let op = if *negated { BinaryOperator::Eq } else { BinaryOperator::Gt };
+        let left = Expr::Subquery(subquery.clone()).into();
+        *expr = Expr::BinaryOp { left, op, right: terms::expr("0").into() };
+    }
+}
+
+/// Applies the rewrites that must come before the names inside `expr` are resolved.
+pub(super) fn before_names(expr: &mut Expr) {
+    match expr {
+        // DataFusion would take the outer `t.n` for the inner in `n > ALL (SELECT n FROM t)`.
+        Expr::AnyOp { right, .. } | Expr::AllOp { right, .. } => {
+            if let Expr::Subquery(query) = &mut **right {
+                around(query, None);
+            }
+        }
+        // In `t.c[1].x`, `t.c` is one name, and `.x` is a subscript and no column.
+        Expr::CompoundFieldAccess { root, access_chain: chain } => {
+            while let Some(AccessExpr::Dot(Expr::Identifier(next))) = chain.first() {
+                match &mut **root {
+                    Expr::Identifier(first) => {
+                        **root = Expr::CompoundIdentifier(vec![first.clone(), next.clone()])
+                    }
+                    Expr::CompoundIdentifier(parts) => parts.push(next.clone()),
+                    _ => break,
+                }
+                chain.remove(0);
+            }
+            for access in chain {
+                if let AccessExpr::Dot(Expr::Identifier(field)) = access {
+                    let index = Expr::value(Value::SingleQuotedString(field.value.clone()));
+                    *access = AccessExpr::Subscript(ast::Subscript::Index { index });
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
+/// The text of a number that is written out, perhaps with a sign.
+fn number_in(expr: &Expr) -> Option<String> {
+    match expr {
+        Expr::Value(ast::ValueWithSpan { value: Value::Number(digits, _), .. }) => {
+            Some(digits.replace('_', ""))
+        }
+        Expr::Nested(inner) => number_in(inner),
+        Expr::UnaryOp { op: ast::UnaryOperator::Minus, expr } => number_in(expr)
+            .filter(|digits| !digits.starts_with('-'))
+            .map(|digits| format!("-{digits}")),
+        _ => None,
+    }
+}
+
+/// The decimal type of a literal whose digits no BIGINT or DOUBLE would keep.
+fn exact_type(digits: &str) -> Option<ast::DataType> {
+    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+    let precision = whole.trim_start_matches('0').len() + fraction.len();
+    let is_plain = (16..=38).contains(&precision) && !digits.contains(['e', 'E']);
+    let is_kept = || {
+        digits.parse::<u64>().is_ok()
+            || (digits.contains('.')
+                && Number::parse(digits) == digits.parse::<f64>().ok().and_then(Number::from_float))
+    };
+    let exact = ast::ExactNumberInfo::PrecisionAndScale(precision as u64, fraction.len() as i64);
+    (is_plain && !is_kept()).then_some(ast::DataType::Decimal(exact))
+}
+
+impl Resolver<'_> {
+    /// Applies the rewrites that come after the names inside `expr` have been resolved.
+    pub fn respell(&mut self, expr: &mut Expr) -> Result<()> {
+        match expr {
+            // Inside DataFusion's own list, a subquery could not see the query around it.
+            Expr::Array(list) if !list.elem.is_empty() => {
+                *expr = terms::call("make_array".into(), std::mem::take(&mut list.elem));
+            }
+            Expr::AtTimeZone { timestamp, time_zone } => {
+                *expr = terms::call(
+                    "timezone".into(),
+                    [terms::take(time_zone), terms::take(timestamp)],
+                );
+            }
+            Expr::Cast { kind, expr: inner, format: format @ Some(_), data_type, .. } => {
+                let Some(CastFormat::Value(pattern)) = format.take() else {
+                    return Err(query_error("put AT TIME ZONE after the cast").point(inner.span()));
+                };
+                let is_text = ["CHAR", "TEXT", "STRING"]
+                    .iter()
+                    .any(|text| data_type.to_string().contains(text));
+                let name = match kind {
+                    _ if is_text => "strftime",
+                    CastKind::TryCast | CastKind::SafeCast => "try_strptime",
+                    _ => "strptime",
+                };
+                **inner = terms::call(name.into(), [terms::take(inner), Expr::Value(pattern)]);
+                self.call(inner)?;
+            }
+            Expr::Cast { expr: inner, data_type, .. } => {
+                let number = number_in(inner);
+                let is_decimal =
+                    ["DEC", "NUMERIC"].iter().any(|name| data_type.to_string().starts_with(name));
+                match number {
+                    // On its way through a float it would lose digits.
+                    Some(digits) if is_decimal => {
+                        **inner = Expr::value(Value::SingleQuotedString(digits))
+                    }
+                    // In a file's cell this is a missing value, but here it is meant as a number.
+                    None if is_decimal && inner.to_string().eq_ignore_ascii_case("'nan'") => {
+                        return Err(query_error("a DECIMAL cannot be NaN")
+                            .help("cast it to DOUBLE")
+                            .point(inner.span()));
+                    }
+                    None if matches!(**inner, Expr::Value(_)) => {}
+                    _ => {
+                        *expr = terms::call(thence_functions::IDENTITY.into(), [terms::take(expr)])
+                    }
+                }
+            }
+            Expr::Value(ast::ValueWithSpan { value: Value::Number(digits, _), .. }) => {
+                if let Some(decimal) = exact_type(digits) {
+                    *expr = terms::cast(
+                        Expr::value(Value::SingleQuotedString(digits.clone())),
+                        decimal,
+                    );
+                }
+            }
+            Expr::SimilarTo { negated, expr: text, pattern, escape_char: None } => {
+                let join = |left, right| Expr::BinaryOp {
+                    left: Box::new(left),
+                    op: BinaryOperator::StringConcat,
+                    right: Box::new(right),
+                };
+                let pattern = Expr::Nested(Box::new(terms::take(pattern)));
+                let whole = join(join(terms::expr("'^(?:'"), pattern), terms::expr("')$'"));
+                let op = if *negated {
+                    BinaryOperator::PGRegexNotMatch
+                } else {
+                    BinaryOperator::PGRegexMatch
+                };
+                *expr = Expr::BinaryOp {
+                    left: Box::new(terms::take(text)),
+                    op,
+                    right: Box::new(whole),
+                };
+            }
+            Expr::Like { pattern, escape_char: escape @ Some(_), .. }
+            | Expr::ILike { pattern, escape_char: escape @ Some(_), .. } => {
+                let arguments =
+                    [terms::take(pattern)].into_iter().chain(escape.take().map(Expr::Value));
+                **pattern = terms::call(thence_functions::LIKE_PATTERN.into(), arguments);
+            }
+            Expr::SimilarTo { .. } => {
+                return Err(query_error("SIMILAR TO takes a regular expression, and no ESCAPE")
+                    .help("escape with a backslash")
+                    .point(expr.span()));
+            }
+            Expr::Interval(Interval { value, leading_field: None, .. }) => {
+                if let Expr::Value(ast::ValueWithSpan {
+                    value: Value::SingleQuotedString(text),
+                    ..
+                }) = &mut **value
+                {
+                    *text = thence_functions::in_words(text);
+                }
+            }
+            Expr::Interval(Interval { value, leading_field: Some(_), .. }) => {
+                let text = |text: &str| Expr::value(Value::SingleQuotedString(text.to_owned()));
+                match &**value {
+                    // A window's frame takes the count only as text.
+                    Expr::Value(ast::ValueWithSpan { value: Value::Number(count, _), .. }) => {
+                        **value = text(count)
+                    }
+                    Expr::Value(_) => {}
+                    _ => {
+                        let count = std::mem::replace(&mut **value, text("1"));
+                        *expr =
+                            terms::call(thence_functions::TIMES.into(), [terms::take(expr), count]);
+                    }
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,361 @@
+//! What a name in `FROM` means: a `WITH` query, a view, a source, a file, or a table function.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_common::{ScalarValue, TableReference};
+use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource};
+use sqlparser::ast;
+use sqlparser::ast::{BinaryOperator, FunctionArg, FunctionArgExpr, Ident, Spanned};
+use sqlparser::tokenizer::Span;
+use thence_error::{Error, ErrorCode, ErrorKind, Result, lock, query_error};
+use thence_files::input::{Format, find_column, fold_name, separator};
+use thence_files::text::{DateOrder, Decimal};
+use thence_functions::MapDataFusionError;
+use thence_parser::limits::NESTING;
+use thence_parser::{Point, Quote, did_you_mean, terms};
+
+use super::from::with_columns;
+use super::provider::Provider;
+use super::query::project;
+use super::scope::Scope;
+use super::{Binder, State};
+use crate::definitions::Definitions;
+use crate::file_table::Request;
+use crate::logical;
+use crate::logical::{Series, Site, What};
+use crate::placement::Placement;
+
+/// An argument's name, if it has one, and its value.
+pub type Argument = (Option<Ident>, ast::Expr);
+
+pub fn scan(name: &str, source: Arc<dyn TableSource>) -> Result<LogicalPlan> {
+    LogicalPlanBuilder::scan(TableReference::bare(name), source, None)
+        .and_then(LogicalPlanBuilder::build)
+        .map_df_err()
+}
+
+fn split(argument: FunctionArg) -> Result<Argument> {
+    match argument {
+        FunctionArg::Named { name, arg: FunctionArgExpr::Expr(value), .. } => {
+            Ok((Some(name), value))
+        }
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => {
+            if let ast::Expr::BinaryOp { left, op: BinaryOperator::Eq, right } = &value
+                && let ast::Expr::Identifier(name) = &**left
+            {
+                return Ok((Some(name.clone()), (**right).clone()));
+            }
+            Ok((None, value))
+        }
+        other => Err(query_error("this is not an argument").point(other.span())),
+    }
+}
+
+impl Binder<'_> {
+    /// Resolves a name in `FROM`, and returns the relation's plan and its default alias.
+    pub fn table(&mut self, name: &Ident) -> Result<(LogicalPlan, String)> {
+        let folded = fold_name(&name.value);
+        let Definitions { views, sources, .. } = &self.state.environment.definitions;
+        if name.quote_style != Some('\'') {
+            let in_sight = |name| {
+                self.context
+                    .plan(terms::table(Ident::with_quote('"', name)))
+                    .and_then(super::wide::restored)
+                    .ok()
+            };
+            if let Some(named) = super::shadowing::candidates(&folded).find_map(in_sight) {
+                return Ok((named, name.value.clone()));
+            }
+            if views.contains_key(&folded) {
+                return Ok((self.view(&folded)?, name.value.clone()));
+            }
+            if let Some(source) = sources.get(&folded) {
+                return Ok((self.source(source, name.span)?, name.value.clone()));
+            }
+            if let Some(source) = self.stored(name)? {
+                return Ok((self.source(&source, name.span)?, name.value.clone()));
+            } else if let Some(kind) = folded.strip_prefix("system.").filter(|kind| {
+                Format::of_name(&format!(".{kind}")).is_none() && !kind.contains('.')
+            }) {
+                let request = self.system(kind)?;
+                return Ok((self.file(request, name.span)?.0, kind.to_owned()));
+            } else if let Some(unqualified) =
+                name.value.strip_prefix("public.").filter(|unqualified| {
+                    self.state.environment.definitions.has_relation(&fold_name(unqualified))
+                })
+            {
+                return self.table(&Ident { value: unqualified.to_owned(), ..name.clone() });
+            }
+            if !name.value.contains(['.', '/', '*']) {
+                let help = did_you_mean(&folded, self.state.environment.definitions.relations());
+                let help = help.unwrap_or(format!(
+                    "a file is named in single quotes, as in FROM '{}.csv'",
+                    name.value
+                ));
+                return Err(Error::new(
+                    ErrorKind::Column,
+                    format!("there is no table or view {name}"),
+                )
+                .coded(ErrorCode::UndefinedTable)
+                .help(help));
+            }
+        }
+        self.file(Request::of(name.value.clone()), name.span)
+    }
+
+    /// Plans a view, which sees nothing of the query that uses it.
+    fn view(&mut self, name: &str) -> Result<LogicalPlan> {
+        let State { environment, views, scopes, text, .. } = &**self.state;
+        let open = lock(views).clone();
+        if open.len() >= NESTING || open.iter().any(|open| open == name) {
+            let message = format!(
+                "the view {name} uses itself, or views are nested more than {NESTING} deep"
+            );
+            return Err(Error::new(ErrorKind::Limit, message).help("give each step its own name"));
+        }
+        let view = &environment.definitions.views[name];
+        lock(views).push(name.to_owned());
+        let outer = std::mem::take(&mut *lock(scopes));
+        let outer_text = std::mem::replace(&mut *lock(text), view.text.clone());
+        let plan = Provider::new(self.state.clone()).plan(view.query.clone());
+        *lock(text) = outer_text;
+        *lock(scopes) = outer;
+        lock(views).pop();
+        plan.and_then(|plan| with_columns(plan, view.columns.clone())).map_err(|mut error| {
+            // The view's text may be that of an earlier script.
+            if error.place.excerpt.take().is_some() && error.kind != ErrorKind::Limit {
+                error.message = format!("in the view {name}: {}", error.message);
+            }
+            error
+        })
+    }
+
+    fn file(&mut self, request: Request, span: Span) -> Result<(LogicalPlan, String)> {
+        let what = What::File(format!("'{}'", request.path));
+        let quote = Quote { string: Some(request.path.clone()), ..self.quote(span) };
+        let (plan, name) = self.scan_file(self.anchored(request))?;
+        Ok((Site::plan(plan, what, quote), name))
+    }
+
+    /// Plans a scan of a file or a table, with the columns and types that the request declares.
+    /// Returns the plan and its default alias.
+    pub fn scan_file(&mut self, mut request: Request) -> Result<(LogicalPlan, String)> {
+        let environment = &self.state.environment;
+        if let Some(folder) = &request.table {
+            return Ok((
+                scan(&request.path, Arc::new(environment.evaluator.scanned_snapshot(folder)?))?,
+                request.path,
+            ));
+        }
+        request.options.rejects_bad_rows = environment.rejects_bad_rows;
+        let file_name = Path::new(&request.path).file_name().unwrap_or_default().to_string_lossy();
+        let stem = file_name.split('.').find(|part| !part.is_empty()).unwrap_or("file").to_owned();
+        let types = request.types.clone();
+        let declared = request.options.declared.clone();
+        let placement = Placement { zone: request.zone, ends_days: false };
+        let plan = scan(&stem, Arc::new(environment.inputs.open(request, &environment.pool)?))?;
+        let names: Vec<&str> =
+            plan.schema().fields().iter().map(|field| field.name().as_str()).collect();
+        let mut columns: Vec<Expr> =
+            plan.schema().columns().into_iter().map(Expr::Column).collect();
+        for (name, data_type) in &types {
+            let index = find_column(&names, name)?;
+            let from = plan.schema().field(index).data_type();
+            columns[index] =
+                placement.cast(columns[index].clone(), from, data_type).alias(names[index]);
+        }
+        if !declared.is_empty() {
+            let named = |name: &String| {
+                Ok(columns[find_column(&names, name)?]
+                    .clone()
+                    .unalias()
+                    .alias_qualified(Some(TableReference::bare(&*stem)), name))
+            };
+            columns = declared.iter().map(named).collect::<Result<_>>()?;
+        }
+        Ok((if types.is_empty() { plan } else { project(plan, columns)? }, stem))
+    }
+
+    pub fn table_function(
+        &mut self,
+        name: &Ident,
+        arguments: Vec<FunctionArg>,
+    ) -> Result<(LogicalPlan, String)> {
+        let folded = name.value.to_lowercase();
+        if matches!(folded.as_str(), "range" | "generate_series") {
+            let arguments = arguments.into_iter().map(split).collect::<Result<_>>()?;
+            return Ok((
+                scan(&folded, Arc::new(self.series(arguments, folded != "range")?))?,
+                folded,
+            ));
+        }
+        if let Some(function) =
+            super::streaming::FUNCTIONS.into_iter().find(|(function, _)| *function == folded)
+        {
+            return Ok((
+                self.streaming(function, arguments.into_iter().map(split).collect::<Result<_>>()?)?,
+                folded,
+            ));
+        }
+        let request = self.reader(name, arguments)?;
+        self.file(request, name.span)
+    }
+
+    /// Turns a call of `read_csv`, or of another reader, into a request.
+    pub fn reader(&mut self, name: &Ident, arguments: Vec<FunctionArg>) -> Result<Request> {
+        let name = name.value.to_lowercase();
+        let arguments = arguments.into_iter().map(split).collect::<Result<Vec<_>>>()?;
+        let mut request = Request::default();
+        request.options.format = Some(match name.as_str() {
+            "read_csv" | "read_csv_auto" => Format::Csv,
+            "read_tsv" => Format::Tsv,
+            "read_parquet" => Format::Parquet,
+            "read_jsonl" | "read_ndjson" | "read_json" | "read_json_auto" => Format::Jsonl,
+            "read_arrow" => Format::Arrow,
+            "read_xlsx" => Format::Xlsx,
+            _ => {
+                let error =
+                    Error::new(ErrorKind::Column, format!("there is no table function {name}"))
+                        .coded(ErrorCode::UndefinedFunction);
+                return Err(error.help(
+                    "there are read_csv, read_parquet, read_jsonl, read_arrow, read_xlsx, range, tumble, hop, \
+ max_diff_watermark and percentile_watermark",
+                ));
+            }
+        });
+        for (index, (option, value)) in arguments.into_iter().enumerate() {
+            let span = option.as_ref().map_or(value.span(), |option| option.span);
+            let unnamed = if index == 0 { "path" } else { "" };
+            let option = option.map_or(unnamed.to_owned(), |option| option.value.to_lowercase());
+            self.reader_option(&mut request, &option, value).point(span)?;
+        }
+        if request.path.is_empty() {
+            return Err(query_error(format!("{name} takes a path first"))
+                .coded(ErrorCode::UndefinedFunction));
+        }
+        Ok(request)
+    }
+
+    /// Evaluates an expression that has no columns in it.
+    pub fn constant(&mut self, value: ast::Expr) -> Result<ScalarValue> {
+        let span = value.span();
+        let scope = Scope::empty()?;
+        let planned = self.expression(value, &scope)?;
+        let plan =
+            self.to_evaluate(project(scope.plan.clone(), vec![planned])?, span).point(span)?;
+        self.state.environment.evaluator.scalar(&plan).point(span)
+    }
+
+    /// Records and optimizes a plan that is run during binding, because its result shapes the
+    /// query.
+    pub fn to_evaluate(&self, plan: LogicalPlan, span: Span) -> Result<LogicalPlan> {
+        lock(&self.state.evaluated).push((plan.clone(), self.quote(span)));
+        logical::optimize(plan)
+    }
+
+    pub fn text(&mut self, value: ast::Expr) -> Result<String> {
+        Ok(self.constant(value)?.to_string())
+    }
+
+    fn reader_option(
+        &mut self,
+        request: &mut Request,
+        option: &str,
+        value: ast::Expr,
+    ) -> Result<()> {
+        match (option, value) {
+            ("text", ast::Expr::Array(names)) => {
+                request.options.text =
+                    names.elem.into_iter().map(|name| self.text(name)).collect::<Result<_>>()?;
+            }
+            ("types" | "dtypes" | "column_types", ast::Expr::Dictionary(fields)) => {
+                for field in fields {
+                    request.types.push((field.key.value, self.named_type(*field.value)?));
+                }
+            }
+            (_, value) => set_option(request, option, self.text(value)?)?,
+        }
+        Ok(())
+    }
+
+    fn named_type(&mut self, name: ast::Expr) -> Result<DataType> {
+        let span = name.span();
+        super::named_type(&self.text(name)?, &self.state.environment).point(span)
+    }
+
+    fn series(&mut self, arguments: Vec<Argument>, includes_end: bool) -> Result<Series> {
+        let usage = || {
+            query_error("this takes whole numbers: (end), (start, end) or (start, end, step)")
+                .coded(ErrorCode::UndefinedFunction)
+        };
+        let mut bounds = [Some(0), None, Some(1)];
+        let first = usize::from(arguments.len() == 1);
+        for (index, (name, value)) in arguments.into_iter().enumerate() {
+            let named = |name: Ident| {
+                ["start", "end", "step"]
+                    .iter()
+                    .position(|parameter| name.value.eq_ignore_ascii_case(parameter))
+            };
+            let bound =
+                name.map_or(Some(first + index), named).and_then(|index| bounds.get_mut(index));
+            *bound.ok_or_else(usage)? =
+                Some(self.text(value)?.parse::<i64>().map_err(|_| usage())?);
+        }
+        let [Some(start), Some(end), Some(step @ (..=-1 | 1..))] = bounds else {
+            return Err(usage());
+        };
+        let length = (i128::from(end) - i128::from(start)) * i128::from(step.signum())
+            + i128::from(includes_end);
+        let rows = (length.max(0) as u128).div_ceil(step.unsigned_abs().into());
+        Ok(Series { start, step, rows: u64::try_from(rows).map_err(|_| usage())? })
+    }
+}
+
+/// Sets a reader's option. Each option has the name of its flag in `thence join`, and DuckDB's name
+/// too.
+fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
+    let bad = |choices: &str| query_error(format!("{option} cannot be '{text}'")).help(choices);
+    let flag = || text.parse::<bool>().map_err(|_| bad("write true or false"));
+    let options = &mut request.options;
+    match (option, text.to_lowercase().as_str()) {
+        ("path", _) => request.path = text,
+        ("separator" | "sep" | "delim" | "delimiter", _) => {
+            options.separator = Some(separator(&text).map_err(bad)?)
+        }
+        ("encoding", _) => options.encoding = Some(text.parse().map_err(bad)?),
+        ("skip_rows" | "skip", _) => {
+            options.skip_rows =
+                Some(text.parse::<u16>().map_err(|_| bad("give a number of lines"))?.into());
+        }
+        ("header", _) => options.no_header = !flag()?,
+        ("pad_rows" | "null_padding", _) => options.pad_rows = flag()?,
+        ("all_varchar", _) => request.all_text = flag()?,
+        ("sheet", _) => options.sheet = Some(text),
+        ("text", _) => options.text = text.split(',').map(str::to_owned).collect(),
+        ("decimal" | "decimal_separator", "point" | ".") => {
+            options.spelling.decimal = Some(Decimal::Point)
+        }
+        ("decimal" | "decimal_separator", "comma" | ",") => {
+            options.spelling.decimal = Some(Decimal::Comma)
+        }
+        ("decimal" | "decimal_separator", _) => return Err(bad("write 'point' or 'comma'")),
+        ("date_order", "dmy") => options.spelling.date_order = Some(DateOrder::Dmy),
+        ("date_order", "mdy") => options.spelling.date_order = Some(DateOrder::Mdy),
+        ("date_order", "ymd") => options.spelling.date_order = Some(DateOrder::Ymd),
+        ("date_order", _) => return Err(bad("write 'dmy', 'mdy' or 'ymd'")),
+        ("types", _) => return Err(bad("write types => {'eps': 'DOUBLE'}")),
+        // DuckDB has these options, and here they are always on.
+        ("auto_detect" | "union_by_name" | "hive_partitioning", "true") => {}
+        _ => {
+            return Err(query_error("there is no such argument")
+                .coded(ErrorCode::UndefinedObject)
+                .help(
+                    "after the path, name any of separator, encoding, skip_rows, header, pad_rows, \
+                 sheet, decimal, date_order, text, all_varchar and types",
+                ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,253 @@
+//! A declared source: a file, and what its columns say about time.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion_common::tree_node::{Transformed, TreeNode};
+use datafusion_expr::{Expr, LogicalPlan, TableScan, lit};
+use thence_error::{Error, ErrorCode, ErrorKind, Result, query_error};
+use thence_files::input::find_column;
+use thence_functions::types::{is_calendar, is_zoned};
+use thence_functions::{MapDataFusionError, Usable, types};
+use thence_join::{Precision, Terms, Timing, Wait};
+use thence_kernels::{Pace, Span, Zone};
+
+use crate::file_table::{FileTable, Request};
+
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Source {
+    pub name: String,
+    pub request: Request,
+    /// The declared times. `None` is the user's word that the source never changes.
+    pub times: Option<Declared>,
+    /// Whether the source is only a name for a table, with no word on its times at all.
+    pub is_undeclared: bool,
+}
+
+/// What a source declares about its key and its times. Columns are named as in the file.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub struct Declared {
+    pub key: Vec<String>,
+    pub known: String,
+    pub event: Option<String>,
+    pub deleted: Option<String>,
+    pub delay: Option<Span>,
+    pub zone: Option<Zone>,
+    /// How far out of order its rows may come.
+    pub max_diff: Option<Span>,
+}
+
+/// The kind of time at which a source is looked at.
+#[derive(Clone, Debug)]
+pub struct TimeDomain {
+    pub data_type: DataType,
+    /// Whether each time is a day, with no hour.
+    pub is_days: bool,
+    /// The zone that the times are in, if their type has none.
+    pub zone: Option<Zone>,
+    /// Whether the time comes from `now()`, beside which a source that names no zone is in UTC.
+    pub is_present: bool,
+}
+
+/// The kind of time at which a source's rows are known.
+#[derive(Clone, Debug)]
+pub struct KnownTimes {
+    pub data_type: DataType,
+    /// Whether the times are timestamps of which some were written as dates. Those are the
+    /// midnights.
+    pub has_bare_dates: bool,
+}
+
+impl KnownTimes {
+    pub fn new(data_type: DataType) -> Self {
+        Self { data_type, has_bare_dates: false }
+    }
+
+    /// Returns the kind of known times that a source's `rows` have.
+    pub fn of(rows: &LogicalPlan, declared: &Declared) -> Self {
+        let field = rows.schema().fields().iter().find(|field| *field.name() == declared.known);
+        let has_dates = |node: &LogicalPlan| {
+            let LogicalPlan::TableScan(scan) = node else { return Ok(false) };
+            let known = FileTable::of(scan).and_then(|file| Some(&file.columns[file.known()?]));
+            Ok(known.is_some_and(|known| known.has_bare_dates))
+        };
+        Self {
+            data_type: field.map_or(DataType::Null, |field| field.data_type().clone()),
+            has_bare_dates: rows.exists(has_dates).unwrap_or(false),
+        }
+    }
+
+    fn precision(&self) -> Precision {
+        match self.data_type {
+            DataType::Date32 => Precision::Days,
+            DataType::Timestamp(..) if self.has_bare_dates => Precision::Mixed,
+            DataType::Timestamp(..) => Precision::Hours,
+            _ => Precision::Other,
+        }
+    }
+}
+
+/// Rewrites the scans in `rows` to fail at a known time that the next-day rule would mistake.
+/// `known` gives a file's column of known times.
+pub fn waited_for(
+    rows: LogicalPlan,
+    known: impl Fn(&FileTable) -> Option<usize>,
+) -> Result<LogicalPlan> {
+    let checked = rows.transform_up(|node| {
+        let LogicalPlan::TableScan(scan) = &node else { return Ok(Transformed::no(node)) };
+        Ok(match FileTable::of(scan).and_then(|file| file.waited_for(known(file)?)) {
+            Some(file) => {
+                let scan = TableScan { source: Arc::new(file), ..scan.clone() };
+                Transformed::yes(LogicalPlan::TableScan(scan))
+            }
+            None => Transformed::no(node),
+        })
+    });
+    Ok(checked.map_df_err()?.data)
+}
+
+/// Returns the pace of a watermark that lags `span` behind times of type `time`.
+pub fn lag(span: Span, time: &DataType) -> Result<Pace> {
+    let ticks = match (span, is_calendar(time)) {
+        (Span::Number(_), _) if !span.is_bare() => Some(0),
+        _ if time.is_null() => Some(0),
+        (Span::Number(number), false) => number.scaled(0).filter(|_| number.decimals() == 0),
+        // Rounding down to whole ticks leaves the same times of this type behind the watermark.
+        (Span::Calendar { months: 0, nanos }, true) => Some(nanos / i128::from(types::tick(time))),
+        _ => None,
+    };
+    let wanted =
+        if is_calendar(time) { "a fixed length, such as '5s' or '30d'" } else { "a whole number" };
+    let refusal = || {
+        query_error(format!("max_diff cannot be {span} for times of type {}", types::name(time)))
+            .help(format!("give {wanted}"))
+    };
+    ticks.map(|ticks| Pace::Lag(ticks.min(i64::MAX.into()) as i64)).ok_or_else(refusal)
+}
+
+impl Source {
+    /// Returns the source's path and declarations as text, for `Catalog::describe`.
+    pub fn describe(&self) -> String {
+        let path = self.request.path.split('?').next().filter(|_| self.request.is_topic());
+        let mut words = vec![
+            path.and_then(|path| path.rsplit('/').next()).unwrap_or(&self.request.path).to_owned(),
+        ];
+        if let Some(Declared { key, known, event, deleted, delay, zone, max_diff }) = &self.times {
+            words.extend([key.join(","), known.clone()]);
+            let spans = [delay, max_diff].map(|span| span.map(|span| span.to_string()));
+            words.extend(
+                [event.clone(), deleted.clone(), zone.map(|zone| zone.to_string())]
+                    .into_iter()
+                    .chain(spans)
+                    .map(Option::unwrap_or_default),
+            );
+        }
+        words.join("|")
+    }
+
+    /// Returns the time and the pace of the source's watermark, if it can have one. `plan` has its
+    /// rows.
+    pub fn watermark(&self, plan: &LogicalPlan) -> Result<Option<(Expr, Pace)>> {
+        let Some(Declared { known, max_diff, .. }) = &self.times else { return Ok(None) };
+        let (time, data_type) = column(plan, known)?;
+        let pace = max_diff.map_or(Ok(Pace::Lag(0)), |span| lag(span, &data_type))?;
+        Ok((types::is_time(&data_type) || data_type.is_null()).then_some((time, pace)))
+    }
+}
+
+impl TimeDomain {
+    pub fn new(data_type: DataType, zone: Option<Zone>) -> Self {
+        Self { is_days: data_type == DataType::Date32, data_type, zone, is_present: false }
+    }
+
+    fn precision(&self) -> Precision {
+        match is_calendar(&self.data_type) {
+            true if self.is_days => Precision::Days,
+            true => Precision::Hours,
+            false => Precision::Other,
+        }
+    }
+}
+
+/// The experiment of `thence audit`: no source has a row that is not yet usable at `time`.
+#[derive(Clone)]
+pub struct Cut {
+    pub clock: TimeDomain,
+    pub time: datafusion_common::ScalarValue,
+}
+
+impl Declared {
+    /// How long after its known time a row becomes usable at times of kind `at`. A side that names
+    /// no zone takes the other's.
+    pub fn wait(&self, known: &KnownTimes, at: &TimeDomain) -> Wait {
+        let utc = at.is_present.then(|| "UTC".parse().ok()).flatten();
+        let zones = at.zone.or(self.zone).or(utc).zip(self.zone.or(at.zone).or(utc));
+        Wait::between(at.precision(), known.precision(), self.delay, zones.map(Into::into))
+    }
+
+    /// Returns [`Self::wait`] by the wall clock, without zones, if that is enough: both clocks are
+    /// in one place, and no delay can span a change of the clocks.
+    pub fn local_wait(&self, known: &KnownTimes, at: &TimeDomain) -> Option<Wait> {
+        let wait = self.wait(known, at);
+        let is_local =
+            !is_zoned(&known.data_type) && !is_zoned(&at.data_type) && wait.delay.is_none();
+        let is_enough = wait.zones.is_none_or(|[left, right]| is_local && left == right);
+        is_enough.then_some(Wait { zones: None, ..wait })
+    }
+
+    /// Fails unless times of these two kinds can be compared.
+    pub fn check_comparable(&self, name: &str, known: &KnownTimes, at: &TimeDomain) -> Result<()> {
+        let wait = self.wait(known, at);
+        let types = [&known.data_type, &at.data_type];
+        let refuse = |problem: String, help: &str| {
+            let message =
+                format!("the known times of {name} cannot be compared with it: {problem}");
+            Err(Error::new(ErrorKind::Column, message)
+                .coded(ErrorCode::DatatypeMismatch)
+                .help(help))
+        };
+        if types.iter().any(|data_type| data_type.is_null()) {
+            Ok(())
+        } else if !types.iter().all(|data_type| is_calendar(data_type))
+            && !types.iter().all(|data_type| data_type.is_numeric())
+        {
+            let [known, at] = types.map(types::name);
+            refuse(
+                format!("they are {known}, and it is {at}"),
+                "give both as times, or both as numbers",
+            )
+        } else if is_zoned(&known.data_type) != is_zoned(&at.data_type) && wait.zones.is_none() {
+            let help = "say where times with no zone are, by declaring a timezone for the source";
+            refuse("one has a time zone, and the other has none".to_owned(), help)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The first time by `at`'s clock at which each row is usable.
+    pub fn usable(&self, known: Expr, times: &KnownTimes, at: &TimeDomain) -> Result<Expr> {
+        let wait = self.local_wait(times, at).unwrap_or(self.wait(times, at));
+        let data_type = &times.data_type;
+        if is_calendar(data_type) && is_calendar(&at.data_type) {
+            let terms = Terms { wait, ..Terms::default() };
+            let timing = Timing::declared((&at.data_type, data_type, None), terms, true)?;
+            let function = Usable::new(wait, Arc::new(timing), at.data_type.clone());
+            return Ok(datafusion_expr::ScalarUDF::from(function).call(vec![known]));
+        }
+        Ok(match wait.delay {
+            Some(Span::Number(delay)) => match delay.scaled(0).map(i64::try_from) {
+                Some(Ok(whole)) if delay.decimals() == 0 => known + lit(whole),
+                _ => known + lit(delay.to_f64()),
+            },
+            _ => known,
+        })
+    }
+}
+
+/// Finds one of a plan's columns by name, and returns it with its type.
+pub fn column(plan: &LogicalPlan, name: &str) -> Result<(Expr, DataType)> {
+    let names: Vec<&str> =
+        plan.schema().fields().iter().map(|field| field.name().as_str()).collect();
+    let (table, field) = plan.schema().qualified_field(find_column(&names, name)?);
+    Ok((Expr::Column((table, field).into()), field.data_type().clone()))
+}

@@ -1,0 +1,17 @@
+//! What a job runs on: the ordered worker pool, memory, spill files, cancellation and progress.
+//!
+//! This crate is internal to thence, and its interface may change in any release.
+
+mod buckets;
+pub mod cancellation;
+pub mod logging;
+mod pool;
+mod progress;
+mod resources;
+mod spare;
+
+pub use buckets::{BucketSlice, Buckets, Scattered, SpillBudget, batch_bytes, batch_of, record};
+pub use pool::{Pool, Task, Tasks, Workers, ready, then};
+pub use progress::Progress;
+pub use resources::Resources;
+pub use spare::Spares;

@@ -1,0 +1,64 @@
+//! The [`Storage`] that keeps a database's files in S3.
+
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+
+use bytes::Bytes;
+
+use crate::object::{Object, ObjectWriter};
+use crate::{Storage, Upload};
+
+pub struct Bucket(Object);
+
+impl Bucket {
+    /// Commits rest on conditional writes, so a store that ignores them is refused.
+    pub fn open(url: &Path) -> io::Result<Self> {
+        let root = Object::at(url)?;
+        root.check_conditional().map(|()| Self(root))
+    }
+}
+
+impl Storage for Bucket {
+    fn label(&self, name: &str) -> String {
+        self.0.join(name).url()
+    }
+
+    fn read(&self, name: &str, range: Option<Range<u64>>) -> io::Result<Bytes> {
+        if range.as_ref().is_some_and(Range::is_empty) {
+            Ok(Bytes::new())
+        } else {
+            Ok(self.0.join(name).read(range, None)?.0)
+        }
+    }
+
+    fn create(&self, name: &str) -> io::Result<Box<dyn Upload>> {
+        Ok(Box::new(self.0.join(name).writer()))
+    }
+
+    fn create_if_absent(&self, name: &str, bytes: &[u8]) -> io::Result<bool> {
+        match self.0.join(name).put_if(Bytes::copy_from_slice(bytes), None) {
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+            put => put.map(|_| true),
+        }
+    }
+
+    fn list(&self, folder: &str) -> io::Result<Vec<String>> {
+        self.0.join(folder).children()
+    }
+
+    /// Tells a file from a folder by its name: every file has an extension, and no folder has.
+    fn remove(&self, name: &str) -> io::Result<()> {
+        if name.contains('.') { self.0.join(name).remove() } else { self.0.join(name).remove_all() }
+    }
+
+    fn is_remote(&self) -> bool {
+        true
+    }
+}
+
+impl Upload for ObjectWriter {
+    fn finish(&mut self) -> io::Result<()> {
+        Self::finish(self)
+    }
+}

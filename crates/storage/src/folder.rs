@@ -1,0 +1,148 @@
+//! The [`Storage`] that keeps files in a local folder, durably.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::ops::Range;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+
+use crate::{Lease, Readers, Storage, Upload, stamped, system_clock};
+
+/// A folder of the local file system.
+pub struct Folder(PathBuf);
+
+struct Writing(File, PathBuf);
+
+fn sync_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
+}
+
+/// Creates the folders above a path, durably.
+fn make_parent(path: &Path) -> io::Result<()> {
+    let Some(folder) = path.parent().filter(|parent| !parent.is_dir()) else { return Ok(()) };
+    make_parent(folder)?;
+    fs::create_dir_all(folder).and_then(|()| sync_parent(folder))
+}
+
+impl Folder {
+    pub fn new(path: &Path) -> io::Result<Self> {
+        std::path::absolute(path).map(Self)
+    }
+}
+
+impl Storage for Folder {
+    fn label(&self, name: &str) -> String {
+        self.0.join(name).to_string_lossy().into_owned()
+    }
+
+    fn read(&self, name: &str, range: Option<Range<u64>>) -> io::Result<Bytes> {
+        let Some(Range { start, end }) = range else {
+            return fs::read(self.0.join(name)).map(Bytes::from);
+        };
+        let file = File::open(self.0.join(name))?;
+        let length = (end - start) as usize;
+        let mut bytes = Vec::with_capacity(length);
+        while bytes.len() < length {
+            let offset = start + bytes.len() as u64;
+            if rustix::io::retry_on_intr(|| {
+                rustix::io::pread(&file, rustix::buffer::spare_capacity(&mut bytes), offset)
+            })? == 0
+            {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        bytes.truncate(length);
+        Ok(bytes.into())
+    }
+
+    fn create(&self, name: &str) -> io::Result<Box<dyn Upload>> {
+        let path = self.0.join(name);
+        make_parent(&path)?;
+        Ok(Box::new(Writing(File::create_new(&path)?, path)))
+    }
+
+    fn create_if_absent(&self, name: &str, bytes: &[u8]) -> io::Result<bool> {
+        let path = self.0.join(name);
+        let partial = path.with_file_name(stamped(system_clock()()) + ".partial");
+        make_parent(&path)?;
+        let mut file = File::create_new(&partial)?;
+        let linked = file
+            .write_all(bytes)
+            .and_then(|()| file.sync_data())
+            .and_then(|()| fs::hard_link(&partial, &path));
+        _ = fs::remove_file(&partial);
+        match linked {
+            Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+            linked => linked.and_then(|()| sync_parent(&path)).map(|()| true),
+        }
+    }
+
+    fn list(&self, folder: &str) -> io::Result<Vec<String>> {
+        match fs::read_dir(self.0.join(folder)) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+            found => {
+                found?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+            }
+        }
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        let path = self.0.join(name);
+        match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+
+    fn is_remote(&self) -> bool {
+        false
+    }
+
+    fn create_private(&self, name: &str) -> io::Result<Box<dyn Upload>> {
+        let path = self.0.join(name);
+        make_parent(&path)?;
+        let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+        Ok(Box::new(Writing(file, path)))
+    }
+
+    fn lease(&self, folder: &str) -> io::Result<Lease> {
+        let path = self.0.join(folder);
+        let opened = File::open(&path)?;
+        // Where there are no locks, the table's grace protects its readers.
+        _ = opened.lock_shared();
+        // The lock may have waited for the folder to be deleted.
+        path.metadata().map(|_| Lease { _locked: Some(opened) })
+    }
+
+    fn readers(&self, folder: &str) -> Readers {
+        match File::open(self.0.join(folder)) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                Readers::Absent(Lease::default())
+            }
+            Err(_) => Readers::Unknown,
+            Ok(opened) => match opened.try_lock() {
+                Ok(()) => Readers::Absent(Lease { _locked: Some(opened) }),
+                Err(fs::TryLockError::WouldBlock) => Readers::Present,
+                Err(fs::TryLockError::Error(_)) => Readers::Unknown,
+            },
+        }
+    }
+}
+
+impl Write for Writing {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Upload for Writing {
+    fn finish(&mut self) -> io::Result<()> {
+        self.0.sync_data().and_then(|()| sync_parent(&self.1))
+    }
+}
