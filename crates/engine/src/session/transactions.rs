@@ -27,7 +27,7 @@ pub(super) enum Effect {
 
 impl Effect {
     pub fn of(statement: &Statement, catalog: &Catalog) -> Self {
-        if catalog.is_only_read_by(&statement) {
+        if catalog.is_only_read_by(statement) {
             Self::Reads
         } else if matches!(statement.command, Command::Copy { .. }) {
             Self::WritesFile

@@ -104,7 +104,7 @@ pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
     let format = Format::of(header(request, "accept").unwrap_or_default())?;
     let Parsed { statements, as_text, id, .. } = asked(&client, request).await?;
     let server = client.server.clone();
-    let writes = !statements.iter().all(|statement| client.catalog.is_only_read_by(&statement));
+    let writes = !statements.iter().all(|statement| client.catalog.is_only_read_by(statement));
     let ticket = client.ticket();
     let registration = id.map(|id| server.requests.register(request, id, &ticket)).transpose()?;
     let committed = Committed::default();

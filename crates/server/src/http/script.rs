@@ -63,7 +63,7 @@ pub fn run(
     let mut savepoints = Vec::new();
     for (number, statement) in (1..).zip(statements) {
         check_cancelled()?;
-        let writes = !session.catalog.is_only_read_by(&statement);
+        let writes = !session.catalog.is_only_read_by(statement);
         let latest = match take.take_if(|_| number == statements.len()) {
             Some(take) => execute(server, session, statement, take)?,
             None => execute(server, session, statement, |_| Ok(()))?,
