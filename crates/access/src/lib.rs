@@ -14,9 +14,15 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use thence_error::{Error, ErrorKind};
+use tokio::io::{AsyncRead, AsyncWrite};
 
 pub use self::owner::{Owner, Peer, Token};
 pub use self::secret::{Secret, bearer, random};
+
+/// A socket, with or without TLS.
+pub trait Transport: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Transport for T {}
 
 /// Whether `address` is on loopback. An IPv4 address that is written as IPv6 counts too.
 pub fn is_loopback(address: SocketAddr) -> bool {

@@ -5,7 +5,6 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use clap::{Args, Subcommand, ValueHint};
 use thence_access::tls::Identity;
@@ -146,9 +145,8 @@ pub fn run(role: Role) -> Result<()> {
                 resources: resources.into(),
                 stack_bytes: STACK_BYTES,
             };
-            let stop = Arc::new(AtomicBool::new(false));
             let is_up = |name: &str| say(format_args!("executor listening on {name}"));
-            interrupt::cancels(stop.clone(), || thence_cluster::executor(settings, &stop, is_up))
+            interrupt::stops(|stop| thence_cluster::executor(settings, stop, is_up))
         }
     }
 }

@@ -1,21 +1,42 @@
 //! Ctrl-C, and the signals that ask a process to end.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-/// The flag that a signal sets instead of ending the process. If the flag is already set, or there
-/// is none, the process exits.
-static CANCELS: Mutex<Option<Arc<AtomicBool>>> = Mutex::new(None);
+use thence_error::lock;
+use tokio_util::sync::CancellationToken;
 
-fn flag() -> MutexGuard<'static, Option<Arc<AtomicBool>>> {
-    CANCELS.lock().unwrap_or_else(PoisonError::into_inner)
+/// What a signal cancels instead of ending the process.
+enum Cancellable {
+    Flag(Arc<AtomicBool>),
+    #[cfg_attr(not(any(feature = "cluster", feature = "server")), allow(dead_code))]
+    Token(CancellationToken),
 }
+
+impl Cancellable {
+    /// Cancels the work, and returns whether it was cancelled already.
+    fn cancel(&self) -> bool {
+        match self {
+            Self::Flag(flag) => flag.swap(true, Ordering::Relaxed),
+            Self::Token(token) => {
+                let was_cancelled = token.is_cancelled();
+                token.cancel();
+                was_cancelled
+            }
+        }
+    }
+}
+
+/// The work that the next signal cancels. If it is already cancelled, or there is none, the process
+/// exits.
+static CURRENT: Mutex<Option<Cancellable>> = Mutex::new(None);
 
 /// Installs the signal handler, which abandons cluster jobs and unfinished outputs before it exits.
 pub fn listen() {
     // Without a handler the signal still ends the process, so a failure here changes little.
     _ = ctrlc::set_handler(|| {
-        if flag().as_ref().is_none_or(|cancelled| cancelled.swap(true, Ordering::Relaxed)) {
+        if lock(&CURRENT).as_ref().is_none_or(Cancellable::cancel) {
+            #[cfg(feature = "cluster")]
             thence_cluster::Client::abandon_jobs();
             thence_files::output::abandon_outputs();
             std::process::exit(130);
@@ -25,8 +46,19 @@ pub fn listen() {
 
 /// Runs `work`, during which the first signal only sets `cancelled`.
 pub fn cancels<T>(cancelled: Arc<AtomicBool>, work: impl FnOnce() -> T) -> T {
-    *flag() = Some(cancelled);
+    during(Cancellable::Flag(cancelled), work)
+}
+
+/// Runs a service, with a token that the first signal cancels.
+#[cfg(any(feature = "cluster", feature = "server"))]
+pub fn stops<T>(service: impl FnOnce(&CancellationToken) -> T) -> T {
+    let stop = CancellationToken::new();
+    during(Cancellable::Token(stop.clone()), || service(&stop))
+}
+
+fn during<T>(cancellable: Cancellable, work: impl FnOnce() -> T) -> T {
+    *lock(&CURRENT) = Some(cancellable);
     let result = work();
-    *flag() = None;
+    *lock(&CURRENT) = None;
     result
 }

@@ -5,7 +5,6 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use clap::{Args, ValueHint};
@@ -118,6 +117,5 @@ pub fn run(arguments: Serve) -> Result<()> {
         whole: resources,
         stack_bytes: STACK_BYTES,
     };
-    let stop = Arc::new(AtomicBool::new(false));
-    interrupt::cancels(stop.clone(), || thence_server::serve(settings, &stop))
+    interrupt::stops(|stop| thence_server::Service::bind(settings)?.run(stop))
 }

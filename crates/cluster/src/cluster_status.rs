@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use thence_error::{Error, ErrorKind, Result};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::dial::{Address, Dialer, patiently};
 use crate::{PATIENCE, RELEASE, mismatch};
@@ -37,7 +36,7 @@ fn unreachable(scheduler: &Address, cause: Error) -> Error {
     Error::new(cause.kind, message).help(help)
 }
 
-/// Asks for the cluster's status, and retries briefly while `is_early` holds for the answer, since
+/// Asks for the cluster's status, and polls briefly while `is_early` holds for the answer, since
 /// processes that start together come up in any order.
 pub async fn ask_soon(
     dialer: &Dialer,
@@ -58,31 +57,16 @@ pub async fn ask_soon(
 /// release, which lets this process in.
 async fn ask(dialer: &Dialer, scheduler: &Address) -> Result<ClusterStatus> {
     let failed = |cause: String| Error::new(ErrorKind::Io, cause);
-    let exchange = async {
-        let mut stream = dialer.connect(scheduler).await?;
-        let header =
-            dialer.authorization(scheduler).map(|value| format!("Authorization: {value}\r\n"));
-        let request = format!("GET {PATH} HTTP/1.0\r\n{}\r\n", header.unwrap_or_default());
-        let mut answer = Vec::new();
-        let talk = async {
-            stream.write_all(request.as_bytes()).await?;
-            stream.flush().await?;
-            stream.take(1 << 16).read_to_end(&mut answer).await
-        };
-        talk.await.map_err(|cause| failed(cause.to_string()))?;
-        Ok(String::from_utf8_lossy(&answer).into_owned())
-    };
-    let answer = patiently(exchange).await.unwrap_or_else(|cause| Err(failed(cause)));
-    let answer = answer.map_err(|cause| unreachable(scheduler, cause))?;
-    let body = answer.split_once("\r\n\r\n").map_or("", |(_, body)| body);
-    if let Ok(Refusal { refused, help }) = serde_json::from_str(body) {
+    let answer = patiently(dialer.get(scheduler, PATH)).await;
+    let body = answer.map_err(failed).flatten().map_err(|cause| unreachable(scheduler, cause))?;
+    if let Ok(Refusal { refused, help }) = serde_json::from_slice(&body) {
         let message = format!("the scheduler at {scheduler} refuses this process: {refused}");
         return Err(Error::new(ErrorKind::Denied, message).help(help));
     }
-    let said: serde_json::Value = serde_json::from_str(body).unwrap_or_default();
-    match said["release"].as_str() {
+    let status: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+    match status["release"].as_str() {
         Some(theirs) if theirs != RELEASE => Err(mismatch("the scheduler", theirs)),
-        _ => serde_json::from_value(said)
+        _ => serde_json::from_value(status)
             .map_err(|_| unreachable(scheduler, failed("something else answers there".to_owned()))),
     }
 }

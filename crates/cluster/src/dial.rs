@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use ballista_core::serde::protobuf::scheduler_grpc_client::SchedulerGrpcClient;
-use hyper::header::{AUTHORIZATION, HeaderValue};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Bytes;
+use hyper::client::conn::http1;
+use hyper::header::{AUTHORIZATION, HOST, HeaderValue};
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use thence_access::tls::Trust;
-use thence_access::{Secret, Token, is_loopback};
+use thence_access::{Secret, Token, Transport, is_loopback};
 use thence_error::{Error, ErrorKind, Result};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tonic::body::Body;
 use tonic::transport::{Channel, Endpoint};
@@ -21,14 +23,10 @@ use crate::{MESSAGE_BYTES, PATIENCE, keep_alive};
 
 /// The HTTP/2 flow-control window: how many bytes of a response may be in flight.
 const WINDOW: u32 = 4 << 20;
+const MAX_GET_BYTES: usize = 64 << 10;
 
 pub const SECRET_CURE: &str = "name a file with the cluster's secret in THENCE_CLUSTER_SECRET_FILE, \
     or for an executor with --secret-file";
-
-/// A socket, with or without TLS.
-pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
-
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address {
@@ -54,6 +52,10 @@ impl std::fmt::Display for Address {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}:{}", self.host, self.port)
     }
+}
+
+fn not_an_address(address: &Address) -> Error {
+    Error::new(ErrorKind::Usage, format!("{address} is not an address"))
 }
 
 /// The secret that a process presents, and the authorities that must vouch for whoever gets it.
@@ -85,15 +87,37 @@ impl Dialer {
 
     /// Returns the `Authorization` header for `address`. An owner's token is read each time, as a
     /// process that restarts has a new one.
-    pub fn authorization(&self, address: &Address) -> Option<String> {
+    fn authorization(&self, address: &Address) -> Option<HeaderValue> {
         let secret = match &self.0 {
             Some(credentials) => credentials.secret.clone(),
             None => Token::of_port(address.port)?,
         };
-        Some(format!("Bearer {}", secret.expose()))
+        let mut header = HeaderValue::try_from(format!("Bearer {}", secret.expose())).ok()?;
+        header.set_sensitive(true);
+        Some(header)
     }
 
-    pub async fn connect(&self, address: &Address) -> Result<Box<dyn Stream>> {
+    /// GETs `path` on a connection of its own, and returns the response's body whatever its status.
+    /// The body is empty if the other end does not answer in HTTP, or answers at too great a length.
+    pub async fn get(&self, address: &Address, path: &str) -> Result<Bytes> {
+        let failed = |cause: hyper::Error| Error::new(ErrorKind::Io, cause.to_string());
+        let socket = TokioIo::new(self.connect(address).await?);
+        let mut request = Request::get(path).header(HOST, address.to_string());
+        if let Some(header) = self.authorization(address) {
+            request = request.header(AUTHORIZATION, header);
+        }
+        let request = request.body(Body::empty()).map_err(|_| not_an_address(address))?;
+        let (mut sender, connection) = http1::handshake(socket).await.map_err(failed)?;
+        let exchange = async move {
+            let body = sender.send_request(request).await.ok()?.into_body();
+            Some(Limited::new(body, MAX_GET_BYTES).collect().await.ok()?.to_bytes())
+        };
+        // The connection closes when `exchange` drops the sender.
+        let (body, _) = tokio::join!(exchange, connection);
+        Ok(body.unwrap_or_default())
+    }
+
+    async fn connect(&self, address: &Address) -> Result<Box<dyn Transport>> {
         let failed = |cause: std::io::Error| Error::new(ErrorKind::Io, cause.to_string());
         let mut candidates: Vec<_> =
             tokio::net::lookup_host(address.to_string()).await.map_err(failed)?.collect();
@@ -127,7 +151,7 @@ impl Dialer {
     /// within a runtime.
     pub fn link(&self, address: &Address) -> Result<Link> {
         let endpoint = Endpoint::from_shared(format!("http://{address}"))
-            .map_err(|_| Error::new(ErrorKind::Usage, format!("{address} is not an address")))?
+            .map_err(|_| not_an_address(address))?
             .connect_timeout(2 * PATIENCE)
             .initial_connection_window_size(WINDOW)
             .initial_stream_window_size(WINDOW);
@@ -160,7 +184,7 @@ impl Link {
 
     /// POSTs to one of thence's routes, and returns the response's body or the reason for failure.
     pub async fn post(&self, path: &str, body: Vec<u8>) -> Result<Body, String> {
-        let body = Body::new(http_body_util::Full::new(hyper::body::Bytes::from(body)));
+        let body = Body::new(Full::new(Bytes::from(body)));
         let request = Request::post(path).body(body).map_err(|cause| cause.to_string())?;
         match tower::ServiceExt::oneshot(self.clone(), request).await {
             Ok(response) if response.status().is_success() => Ok(response.into_body()),
@@ -180,9 +204,7 @@ impl Service<Request<Body>> for Link {
     }
 
     fn call(&mut self, mut request: Request<Body>) -> Self::Future {
-        let header = self.dialer.authorization(&self.address).map(HeaderValue::try_from);
-        if let Some(Ok(mut header)) = header {
-            header.set_sensitive(true);
+        if let Some(header) = self.dialer.authorization(&self.address) {
             request.headers_mut().insert(AUTHORIZATION, header);
         }
         self.channel.call(request)

@@ -5,7 +5,6 @@ use std::fs;
 use std::fs::File;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use ballista_core::serde::protobuf::executor_grpc_server::ExecutorGrpcServer;
 use ballista_core::serde::protobuf::{
@@ -16,6 +15,7 @@ use ballista_core::serde::protobuf::{
 use thence_error::{Error, ErrorKind, Result};
 use thence_files::output::Scratch;
 use thence_runtime::Resources;
+use tokio_util::sync::CancellationToken;
 
 use crate::dial::{Address, Link, rpc};
 use crate::engine::ExecutorContext;
@@ -103,7 +103,10 @@ impl Membership {
             match self.beat(executor_status::Status::Active(String::new())).await {
                 Ok(()) => missed = 0,
                 Err(error) if missed + 1 == MISSED_HEARTBEATS => return error,
-                Err(_) => missed += 1,
+                Err(error) => {
+                    missed += 1;
+                    tracing::debug!(missed, "heartbeat failed: {}", error.message);
+                }
             }
         }
     }
@@ -128,11 +131,11 @@ fn claim_folder(temp_dir: &Path) -> Result<(Scratch, File)> {
     Ok((folder, lock))
 }
 
-/// Runs an executor until `stop` is set. Calls `is_up` with the executor's address, once the
+/// Runs an executor until `stop` is cancelled. Calls `is_up` with the executor's address, once the
 /// scheduler has registered it.
 pub fn executor(
     settings: ExecutorSettings,
-    stop: &AtomicBool,
+    stop: &CancellationToken,
     is_up: impl FnOnce(&str),
 ) -> Result<()> {
     let runtime = runtime(2, 16 << 20)?;
@@ -143,7 +146,7 @@ pub fn executor(
 
 async fn work(
     settings: ExecutorSettings,
-    stop: &AtomicBool,
+    stop: &CancellationToken,
     is_up: impl FnOnce(&str),
 ) -> Result<()> {
     let ExecutorSettings { scheduler, bind, security, advertise, resources, stack_bytes } =
@@ -189,17 +192,12 @@ async fn work(
 
     membership.join().await?;
     is_up(&name);
-    let signalled = async {
-        while !stop.load(Ordering::Relaxed) {
-            tokio::time::sleep(HEARTBEAT / 20).await;
-        }
-    };
     tokio::select! {
         lost = membership.stay() => Err(lost),
         () = dismissed.notified() => Err(
             Error::new(ErrorKind::Io, "the scheduler has given this executor up").help("start it again")
         ),
-        () = signalled => {
+        () = stop.cancelled() => {
             _ = tokio::time::timeout(HEARTBEAT, membership.leave()).await;
             Ok(())
         }

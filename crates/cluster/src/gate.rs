@@ -17,13 +17,13 @@ use hyper::{Request, StatusCode, Version};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use thence_access::tls::{Identity, TlsAcceptor};
-use thence_access::{Owner, Peer, Secret, bearer, is_loopback};
+use thence_access::{Owner, Peer, Secret, Transport, bearer, is_loopback};
 use thence_error::{Error, ErrorKind, Result};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
-use crate::dial::{Dialer, SECRET_CURE, Stream};
+use crate::dial::{Dialer, SECRET_CURE};
 use crate::{PATIENCE, cluster_status, keep_alive};
 
 /// The first byte that a client of TLS sends.
@@ -86,6 +86,7 @@ impl Gate {
                 Ok((socket, _)) => {
                     _ = tokio::spawn(connection(self.rule.clone(), socket, routes.clone()))
                 }
+                // The process may be out of descriptors, and nothing says when one is free.
                 Err(_) => sleep(PATIENCE / 100).await,
             }
         }
@@ -95,7 +96,7 @@ impl Gate {
 impl Rule {
     /// Does any TLS handshake, and identifies the peer. A client that does not speak TLS is still
     /// heard, so that it can be told what it lacks.
-    async fn open(&self, socket: TcpStream) -> Option<(Box<dyn Stream>, Peer)> {
+    async fn open(&self, socket: TcpStream) -> Option<(Box<dyn Transport>, Peer)> {
         match self {
             Self::Owner(owner) => {
                 let peer = owner.identify(&socket);
@@ -151,6 +152,9 @@ async fn connection(rule: Arc<Rule>, socket: TcpStream, routes: Router) {
     let service = hyper::service::service_fn(|request: Request<Incoming>| {
         let verdict =
             if rule.admits(peer, &request) { Ok(routes.clone()) } else { Err(rule.refusal()) };
+        if verdict.is_err() {
+            tracing::debug!(path = %request.uri().path(), "request refused");
+        }
         is_admitted.fetch_or(verdict.is_ok(), Ordering::Relaxed);
         async move {
             match verdict {

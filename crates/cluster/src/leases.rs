@@ -72,6 +72,7 @@ impl Leases {
             let submitted = Instant::now();
             _ = sender.send(Ok(format!("{}\n", serde_json::json!(receipt)))).await;
             if let Ok(job) = receipt {
+                tracing::debug!(%job, "job submitted");
                 sender.closed().await;
                 self.end(job.into(), submitted).await;
             }
@@ -111,19 +112,21 @@ impl Leases {
     }
 
     /// Cancels a job and deletes its files. Ballista cannot cancel a job that it has yet to plan,
-    /// so this asks until the job has ended.
+    /// so this asks until the job has ended, and each time gives its tasks [`STOPPING`] to stop.
     async fn end(&self, job: JobId, submitted: Instant) {
         let state = &self.server.state;
-        loop {
+        let outcome = loop {
             let status = state.task_manager.get_job_status(&job).await.ok().flatten();
             match status.and_then(|status| status.status) {
-                Some(job_status::Status::Failed(_) | job_status::Status::Successful(_)) => break,
+                Some(job_status::Status::Successful(_)) => break "ok",
+                Some(job_status::Status::Failed(_)) => break "failed or cancelled",
                 // Ballista forgets a job a minute after its end.
-                None if submitted.elapsed() > PATIENCE => break,
+                None if submitted.elapsed() > PATIENCE => break "forgotten",
                 _ => _ = self.server.cancel_job(job.clone()).await,
             }
             tokio::time::sleep(STOPPING).await;
-        }
+        };
+        tracing::debug!(%job, outcome, elapsed = ?submitted.elapsed(), "job ended");
         state.executor_manager.clean_up_job_data(job);
     }
 }

@@ -5,6 +5,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use ballista_core::error::BallistaError;
 use ballista_core::serde::protobuf::executor_grpc_server::ExecutorGrpc;
@@ -59,16 +60,15 @@ fn decode(tasks: MultiTaskDefinition) -> Result<Vec<TaskDefinition>, BallistaErr
         Arc::new(Codec::default()),
     );
     // A stage calls none of DataFusion's functions by name, and uses nothing of its runtime.
-    let (scalar, aggregate, window, higher_order) = Default::default();
     let runtime = Arc::new(|_: &_| Ok(Arc::default()));
     get_task_definition_vec(
         tasks,
         runtime,
         default_config_producer(),
-        scalar,
-        aggregate,
-        window,
-        higher_order,
+        HashMap::new(),
+        HashMap::new(),
+        HashMap::new(),
+        HashMap::new(),
         codec,
     )
 }
@@ -94,9 +94,17 @@ impl Tasks {
         state.running.insert(key.clone(), handle);
         let tasks = self.clone();
         tokio::spawn(async move {
+            tracing::trace!(job = %task.job_id, stage = task.stage_id, task = task.task_id, "task starts");
+            let started = Instant::now();
             let start_exec_time = ballista_scheduler::scheduler_server::timestamp_millis();
             let result = Abortable::new(tasks.executor_context.run(&task), registration).await;
             lock(&tasks.state).running.remove(&key);
+            let outcome = match &result {
+                Ok(Ok(_)) => "ok",
+                Ok(Err(_)) => "error",
+                Err(_) => "cancelled",
+            };
+            tracing::debug!(job = %task.job_id, stage = task.stage_id, task = task.task_id, %outcome, elapsed = ?started.elapsed(), "task");
             let status = match result {
                 Ok(Ok(partitions)) => task_status::Status::Successful(SuccessfulTask {
                     executor_id: tasks.executor_context.id.clone(),

@@ -7,16 +7,14 @@ use pgwire::api::auth::Password;
 use pgwire::api::auth::sasl::scram::{SCRAM_ITERATIONS, gen_salted_password};
 use sha2::{Digest, Sha256};
 use thence_access::tls::{Identity, TlsAcceptor};
-use thence_access::{Owner, Peer, Secret, Token, file_error, is_loopback};
+use thence_access::{Owner, Peer, Secret, Token, file_error, is_loopback, random};
 use thence_error::{Error, ErrorKind, Position, Result};
 use tokio::net::TcpStream;
 
-use crate::Settings;
 use crate::codes::{STRANGER, refuse};
+use crate::settings::Settings;
 
-pub use thence_access::random;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Read,
     Write,

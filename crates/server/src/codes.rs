@@ -38,6 +38,28 @@ pub fn refuse(code: Code, message: impl Into<String>) -> Error {
     coded(ErrorKind::Usage, code, message)
 }
 
+pub fn shutting_down() -> Error {
+    coded(ErrorKind::Cancelled, SHUTDOWN, "the server is shutting down")
+}
+
+/// Formats an error on one line, without the text of its query, which may hold a password.
+pub fn summary(error: &Error) -> String {
+    let mut line = error.message.clone();
+    let place = error.place.to_string();
+    if !place.is_empty() {
+        line += &format!(" ({place})");
+    }
+    if let Some(help) = &error.help {
+        line += &format!("; {}", help.replace('\n', "; "));
+    }
+    line
+}
+
+/// Returns `ok` or the error's SQLSTATE, for the log. A message could quote a password.
+pub fn outcome<T>(result: &Result<T, Error>) -> &'static str {
+    result.as_ref().map_or_else(|error| code(error).0, |_| "ok")
+}
+
 /// Returns the code that the server gave an error, or else that of its condition or its kind.
 pub fn code(error: &Error) -> Code {
     let stated = error.cause.as_ref().and_then(|cause| cause.downcast_ref().copied());

@@ -7,11 +7,11 @@ use std::time::Duration;
 use socket2::{SockRef, TcpKeepalive};
 use thence_access::Peer;
 use thence_error::{Error, Result};
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{Server, TICK};
+use crate::server::Server;
+use crate::settings::Settings;
 
 /// How long a client may stall, in sending or in receiving, before it is disconnected.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -22,11 +22,8 @@ const LOBBY_TIME: Duration = Duration::from_secs(3);
 /// How long to wait for a slot. One may be held by a client that has closed, and whose last bytes
 /// are still to be read.
 const SLOT_WAIT: Duration = Duration::from_secs(1);
-
-/// A socket, with or without TLS.
-pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
-
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
+/// How long to wait after a failure to accept, such as when the process is out of descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(25);
 
 /// Who made a connection, and whether it counts towards the connection limit.
 pub struct Visitor {
@@ -59,7 +56,7 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub async fn bind(address: SocketAddr, flag: &str, max_connections: usize) -> Result<Self> {
+    pub async fn bind(address: SocketAddr, flag: &str, settings: &Settings) -> Result<Self> {
         let failed = |cause| {
             Error::io(&format!("listen on {address}"), cause)
                 .help(format!("give {flag} another address"))
@@ -68,7 +65,7 @@ impl Listener {
         Ok(Self {
             address: socket.local_addr().map_err(failed)?,
             socket,
-            slots: Arc::new(Semaphore::new(max_connections)),
+            slots: Arc::new(Semaphore::new(settings.max_connections)),
         })
     }
 
@@ -81,11 +78,11 @@ impl Listener {
         let lobby = Arc::new(Semaphore::new(LOBBY));
         loop {
             let accepted = tokio::select! {
-                () = server.draining() => break,
+                () = server.context.draining.wait() => break,
                 accepted = self.socket.accept() => accepted,
             };
             let Ok((socket, _)) = accepted else {
-                tokio::time::sleep(TICK).await;
+                tokio::time::sleep(ACCEPT_PAUSE).await;
                 continue;
             };
             _ = socket.set_nodelay(true);
@@ -123,6 +120,6 @@ impl Listener {
             tokio::task::yield_now().await;
         }
         drop(self.socket);
-        _ = self.slots.acquire_many(server.settings.max_connections as u32).await;
+        _ = self.slots.acquire_many(server.context.settings.max_connections as u32).await;
     }
 }

@@ -4,8 +4,7 @@
 //! other takes the tables in turn, a task each. Both have half the cores.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use thence_engine::tables::Maintenance;
@@ -13,46 +12,82 @@ use thence_error::{ErrorKind, Result, guard, lock};
 use thence_plan::snapshot::Snapshot;
 use thence_store::{Entry, Kind, Object, Task};
 
-use crate::{Server, TICK, back_off, summary};
+use crate::codes::{outcome, summary};
+use crate::context::{ServerContext, back_off};
 
 const SEAL_EVERY: Duration = Duration::from_millis(500);
+/// The shortest pause between two rounds, whatever `--maintain-every` says.
+const MIN_PAUSE: Duration = Duration::from_millis(25);
 const CLEAN_EVERY: Duration = Duration::from_secs(60);
+
+/// Which tasks a worker takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Duty {
+    Other,
+    Sealing,
+}
+
+/// A kind of task whose last run failed.
+struct FailingTask {
+    kind: Kind,
+    /// How many runs in a row have failed.
+    failures: u32,
+    retry_at: Instant,
+}
 
 /// The state of one table's maintenance tasks, shared by the two workers.
 #[derive(Default)]
 struct Board {
-    /// The task that each worker is running. The worker that seals is at index 1.
+    /// The task that each worker is running, indexed by its [`Duty`].
     running: [Option<Kind>; 2],
     /// Reloads that are planned, and have not begun.
     queued: usize,
-    /// Each kind of task that is failing, its consecutive failures, and when it may be tried again.
-    failing: Vec<(Kind, u32, Instant)>,
+    failing: Vec<FailingTask>,
     cleaned: Option<Instant>,
 }
 
 impl Board {
     fn failures(&self, kind: Kind) -> u32 {
-        self.failing.iter().find(|failure| failure.0 == kind).map_or(0, |failure| failure.1)
+        self.failing
+            .iter()
+            .find(|failure| failure.kind == kind)
+            .map_or(0, |failure| failure.failures)
     }
 
     fn may_run(&self, kind: Kind) -> bool {
         !self.running.contains(&Some(kind))
-            && self.failing.iter().all(|failure| failure.0 != kind || failure.2 <= Instant::now())
+            && self
+                .failing
+                .iter()
+                .all(|failure| failure.kind != kind || failure.retry_at <= Instant::now())
     }
 }
 
-/// The maintenance state of all tables, and the flag that stops the workers.
+/// The maintenance state of all tables.
 #[derive(Default)]
 pub struct MaintenanceState {
     /// Each table's task state, keyed by the table's folder.
     boards: Mutex<BTreeMap<String, Board>>,
-    stopped: Arc<AtomicBool>,
 }
 
 impl MaintenanceState {
-    /// Tells the workers to stop. A task that is cut short has changed nothing.
-    pub fn stop(&self) {
-        self.stopped.store(true, Ordering::Relaxed);
+    /// Runs one worker until the server drains. A task that is cut short has changed nothing.
+    pub fn work(&self, context: &ServerContext, duty: Duty) {
+        let pause = match duty {
+            Duty::Sealing => SEAL_EVERY,
+            Duty::Other => context.settings.maintain_every.max(MIN_PAUSE),
+        };
+        let worker = MaintenanceWorker { context, state: self, duty };
+        let mut last_logged = None;
+        while !context.draining.is_set() {
+            let failure = guard(|| worker.round()).err().map(|error| summary(&error));
+            if let Some(message) = failure.as_ref().filter(|_| failure != last_logged) {
+                tracing::warn!("{message}");
+            }
+            last_logged = failure;
+            // Tasks fall due as time passes, and as other processes write.
+            context.pause(pause, &context.draining);
+        }
     }
 
     fn board<T>(&self, folder: &str, work: impl FnOnce(&mut Board) -> T) -> T {
@@ -66,8 +101,8 @@ impl MaintenanceState {
             let waiting = board
                 .failing
                 .iter()
-                .filter(|failure| !board.running.contains(&Some(failure.0)))
-                .map(|failure| (failure.0, "retrying"));
+                .filter(|failure| !board.running.contains(&Some(failure.kind)))
+                .map(|failure| (failure.kind, "retrying"));
             let tasks = board
                 .running
                 .iter()
@@ -80,30 +115,38 @@ impl MaintenanceState {
     }
 }
 
-struct Worker<'s> {
-    server: &'s Server,
-    seals: bool,
+struct MaintenanceWorker<'s> {
+    context: &'s ServerContext,
+    state: &'s MaintenanceState,
+    duty: Duty,
 }
 
-impl Worker<'_> {
+impl MaintenanceWorker<'_> {
     /// Runs one task and records its outcome. A conflict or a cancellation is not a failure.
     fn perform(&self, table: &Entry, kind: Kind, work: impl FnOnce() -> Result<()>) {
-        let Server { maintenance_state, metrics, .. } = self.server;
-        let worker = usize::from(self.seals);
-        maintenance_state.board(&table.folder, |board| board.running[worker] = Some(kind));
-        let error = guard(work)
-            .err()
-            .filter(|error| ![ErrorKind::Conflict, ErrorKind::Cancelled].contains(&error.kind));
-        metrics.task(kind.name(), error.is_none());
-        maintenance_state.board(&table.folder, |board| {
+        let worker = self.duty as usize;
+        self.state.board(&table.folder, |board| board.running[worker] = Some(kind));
+        let started = Instant::now();
+        let result = guard(work);
+        let elapsed = started.elapsed();
+        tracing::debug!(table = %table.name, kind = %kind.name(), outcome = %outcome(&result), ?elapsed, "maintenance task");
+        let result = result.or_else(|error| match error.kind {
+            ErrorKind::Conflict | ErrorKind::Cancelled => Ok(()),
+            _ => Err(error),
+        });
+        self.context.metrics.task(kind, &result);
+        self.state.board(&table.folder, |board| {
             let failures = board.failures(kind) + 1;
             board.running[worker] = None;
-            board.failing.retain(|failure| failure.0 != kind);
-            board.failing.extend(
-                error.as_ref().map(|_| (kind, failures, Instant::now() + back_off(failures))),
-            );
+            board.failing.retain(|failure| failure.kind != kind);
+            if result.is_err() {
+                let retry_at = Instant::now() + back_off(failures);
+                board.failing.push(FailingTask { kind, failures, retry_at });
+            }
         });
-        error.iter().for_each(|error| tracing::warn!("table {}: {}", table.name, summary(error)));
+        if let Err(error) = result {
+            tracing::warn!("table {}: {}", table.name, summary(&error));
+        }
     }
 
     /// Runs a table's next task, among the rows before `end`. Returns whether there was one.
@@ -112,8 +155,8 @@ impl Worker<'_> {
         let now = maintenance.now();
         let manifest = manifest.before(end);
         let layout = &shape.layout;
-        let task = self.server.maintenance_state.board(&table.folder, |board| {
-            if self.seals {
+        let task = self.state.board(&table.folder, |board| {
+            if self.duty == Duty::Sealing {
                 return Task::after_write(&manifest, layout, now)
                     .filter(|task| task.kind == Kind::Seal && board.may_run(task.kind));
             }
@@ -123,8 +166,8 @@ impl Worker<'_> {
             // What is no longer due is no longer failing.
             board.failing.retain(|failure| {
                 task.is_some()
-                    || failure.0 == Kind::Cleanup
-                    || failure.2 > Instant::now() - Duration::from_secs(1)
+                    || failure.kind == Kind::Cleanup
+                    || failure.retry_at > Instant::now() - Duration::from_secs(1)
             });
             task
         });
@@ -135,18 +178,18 @@ impl Worker<'_> {
     /// Runs every task that is due. Rows that arrive meanwhile wait for the next round, so that
     /// this round ends.
     fn round(&self) -> Result<()> {
-        let Server { settings, maintenance_state, database, .. } = self.server;
+        let ServerContext { settings, database, draining, .. } = self.context;
         let resources =
             settings.each.within(settings.each.memory, settings.whole.workers.div_ceil(2));
-        if !self.seals {
+        if self.duty == Duty::Other {
             // If the sweep fails, each table's clean-up reports the failure.
             _ = database.store.sweep();
         }
-        let mut catalog = self.server.catalog();
+        let mut catalog = self.context.catalog();
         catalog.cluster.clone_from(&settings.cluster);
-        let session = self.server.session(resources, maintenance_state.stopped.clone(), catalog)?;
+        let session = self.context.session(resources, draining.flag(), catalog)?;
         let stored = database.stored()?;
-        lock(&maintenance_state.boards).retain(|folder, _| {
+        lock(&self.state.boards).retain(|folder, _| {
             stored.entries.all(Object::Table).any(|table| table.folder == *folder)
         });
         let open = |table: &Entry| {
@@ -162,7 +205,7 @@ impl Worker<'_> {
             .all(Object::Table)
             .filter_map(|table| Some((table, open(table)?, false)))
             .collect();
-        while !busy.is_empty() && !maintenance_state.stopped.load(Ordering::Relaxed) {
+        while !busy.is_empty() && !draining.is_set() {
             busy.retain_mut(|(table, (end, maintenance), has_worked)| {
                 let is_busy = self.step(table, maintenance, *end).unwrap_or(false);
                 let needs_cleanup = |board: &mut Board| {
@@ -172,35 +215,17 @@ impl Worker<'_> {
                                 .cleaned
                                 .is_none_or(|cleaned_at| cleaned_at.elapsed() > CLEAN_EVERY))
                 };
-                if !is_busy && !self.seals && maintenance_state.board(&table.folder, needs_cleanup)
+                if !is_busy
+                    && self.duty == Duty::Other
+                    && self.state.board(&table.folder, needs_cleanup)
                 {
                     self.perform(table, Kind::Cleanup, || maintenance.clean_up(maintenance.now()));
-                    maintenance_state
-                        .board(&table.folder, |board| board.cleaned = Some(Instant::now()));
+                    self.state.board(&table.folder, |board| board.cleaned = Some(Instant::now()));
                 }
                 *has_worked = true;
                 is_busy
             });
         }
         Ok(())
-    }
-}
-
-/// Runs one worker until maintenance is stopped. `seals` selects the worker that only seals.
-pub fn work(server: &Server, seals: bool) {
-    let pause = if seals { SEAL_EVERY } else { server.settings.maintain_every.max(TICK) };
-    let mut last_logged = None;
-    let is_stopped = || server.maintenance_state.stopped.load(Ordering::Relaxed);
-    while !is_stopped() {
-        let failure = guard(|| Worker { server, seals }.round()).err().map(|error| summary(&error));
-        failure
-            .iter()
-            .filter(|_| failure != last_logged)
-            .for_each(|message| tracing::warn!("{message}"));
-        let next = Instant::now() + pause;
-        while Instant::now() < next && !is_stopped() {
-            std::thread::sleep(TICK);
-        }
-        last_logged = failure;
     }
 }

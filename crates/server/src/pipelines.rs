@@ -16,36 +16,46 @@ use thence_live::{Options, Output, Pipeline, StreamJob, duration};
 use thence_parser::Statement;
 use thence_store::{Entry, Object};
 
-use crate::{Server, TICK, back_off, summary};
+use crate::codes::summary;
+use crate::context::{ServerContext, back_off};
+use crate::signal::StopSignal;
 
 /// `CREATE PIPELINE` waits this long for a broker or a first row, and then assumes that all is
 /// well.
 const TRIAL: Duration = Duration::from_secs(5);
 /// No pipeline waits longer than this between two tries.
 const MAX_WAIT: Duration = Duration::from_secs(30);
+/// How often the catalog is read for the changes of other processes.
+const POLL_EVERY: Duration = Duration::from_millis(200);
 
-/// What a pipeline's thread shares with the supervisor.
-#[derive(Clone, Default)]
-struct Control {
-    stop: Arc<AtomicBool>,
+/// One version of a pipeline, which its thread shares with the supervisor.
+struct PipelineRun {
+    entry: Entry,
+    statement: Arc<Statement>,
+    status: Arc<Mutex<Status>>,
+    stop: StopSignal,
     /// The folder of the table that it is writing to.
-    table: Arc<Mutex<Option<String>>>,
+    table: Mutex<Option<String>>,
 }
 
-struct Worker {
-    entry: Entry,
-    control: Control,
+struct PipelineWorker {
+    run: Arc<PipelineRun>,
+    /// `None` while the pipeline is paused.
     thread: Option<JoinHandle<()>>,
 }
 
 /// The workers and statuses of the pipelines, by case-folded name.
-#[derive(Default)]
 pub struct Pipelines {
-    workers: Mutex<BTreeMap<String, Worker>>,
+    context: Arc<ServerContext>,
+    workers: Mutex<BTreeMap<String, PipelineWorker>>,
     statuses: Mutex<BTreeMap<String, Arc<Mutex<Status>>>>,
 }
 
 impl Pipelines {
+    pub fn new(context: Arc<ServerContext>) -> Self {
+        Self { context, workers: Mutex::default(), statuses: Mutex::default() }
+    }
+
     pub fn status(&self, name: &str) -> Option<Status> {
         lock(&self.statuses).get(&fold_name(name)).map(|status| lock(status).clone())
     }
@@ -56,12 +66,80 @@ impl Pipelines {
             .map(|(name, status)| (name.clone(), lock(status).clone()))
             .collect()
     }
+
+    /// Starts and stops pipelines to match the catalog, or stops all of them if the server is
+    /// draining. Each one that stops has committed what it had.
+    pub fn follow(&self) {
+        let mut workers = lock(&self.workers);
+        let stored = match self.context.database.stored() {
+            _ if self.context.draining.is_set() => None,
+            Ok(stored) => Some(stored),
+            Err(_) => return,
+        };
+        let wanted = |name: &str| stored.as_ref()?.entry(Object::Pipeline, name);
+        // An idle pipeline would not notice that its table has been dropped or replaced.
+        let has_lost_table = |run: &PipelineRun| {
+            let mut tables = stored.iter().flat_map(|stored| stored.entries.all(Object::Table));
+            let folder = lock(&run.table);
+            folder.as_ref().is_some_and(|folder| !tables.any(|table| table.folder == *folder))
+        };
+        let is_stale = |name: &String, worker: &mut PipelineWorker| {
+            wanted(name) != Some(&worker.run.entry) || has_lost_table(&worker.run)
+        };
+        let stale: Vec<_> = workers.extract_if(.., is_stale).map(|(_, worker)| worker).collect();
+        stale.iter().for_each(|worker| worker.run.stop.set());
+        stale.into_iter().filter_map(|worker| worker.thread).for_each(|thread| _ = thread.join());
+        lock(&self.statuses).retain(|name, _| wanted(name).is_some());
+
+        let Some(stored) = &stored else { return };
+        for entry in stored.entries.all(Object::Pipeline) {
+            let name = fold_name(&entry.name);
+            if !workers.contains_key(&name)
+                && let Some(statement) = stored.statement(Object::Pipeline, &name)
+                && let Ok(worker) = self.start(entry, statement.clone())
+            {
+                workers.insert(name, worker);
+            }
+        }
+    }
+
+    fn start(&self, entry: &Entry, statement: Arc<Statement>) -> Result<PipelineWorker> {
+        let status = lock(&self.statuses).entry(fold_name(&entry.name)).or_default().clone();
+        {
+            let mut status = lock(&status);
+            status.state = if entry.is_paused { "paused" } else { "starting" };
+            status.lag = None;
+        }
+        let run = Arc::new(PipelineRun {
+            entry: entry.clone(),
+            statement,
+            status,
+            stop: StopSignal::default(),
+            table: Mutex::default(),
+        });
+        if entry.is_paused {
+            return Ok(PipelineWorker { run, thread: None });
+        }
+        let shared = run.clone();
+        let context = self.context.clone();
+        let thread = self.context.spawn(move || shared.keep_running(&context))?;
+        Ok(PipelineWorker { run, thread: Some(thread) })
+    }
+
+    /// Polls the catalog until shutdown, since another process may change its pipelines too.
+    pub fn supervise(&self) {
+        while !self.context.draining.is_set() {
+            self.follow();
+            self.context.pause(POLL_EVERY, &self.context.draining);
+        }
+        self.follow();
+    }
 }
 
 /// Builds a pipeline's stream options. `stored` is its catalog entry, or `None` if it is only being
 /// checked, in which case no late or rejected rows are kept.
 fn options(
-    server: &Server,
+    context: &ServerContext,
     session: &Session,
     statement: &Statement,
     stored: Option<&Entry>,
@@ -96,7 +174,7 @@ fn options(
         if !is_wanted || stored.is_none() {
             return Ok(None);
         }
-        let folder = server.settings.db.join("pipelines");
+        let folder = context.settings.db.join("pipelines");
         if !thence_storage::object::is_remote(&folder) {
             std::fs::create_dir_all(&folder)
                 .map_err(|cause| Error::io("write the database", cause))?;
@@ -140,17 +218,17 @@ fn for_pipeline(mut error: Error) -> Error {
 }
 
 /// Tries a pipeline out, and fails if it could not run.
-pub fn check(server: &Server, statement: &Statement, catalog: Catalog) -> Result<()> {
-    let mut session = server.session(server.settings.each.clone(), Arc::default(), catalog)?;
+pub fn check(context: &ServerContext, statement: &Statement, catalog: Catalog) -> Result<()> {
+    let mut session = context.session(context.settings.each.clone(), Arc::default(), catalog)?;
     let stop = Arc::<AtomicBool>::default();
     let job = StreamJob::new(
-        options(server, &session, statement, None)?,
+        options(context, &session, statement, None)?,
         &mut session,
         stop.clone(),
         Arc::new(|_| {}),
     )?;
     // A pipeline that only gets new options keeps the types that it has.
-    let stored = server.database.stored()?;
+    let stored = context.database.stored()?;
     let mut existing_pipelines = stored
         .entries
         .all(Object::Pipeline)
@@ -158,7 +236,7 @@ pub fn check(server: &Server, statement: &Statement, catalog: Catalog) -> Result
     if existing_pipelines.any(|existing| existing.pipeline() == statement.pipeline()) {
         return Ok(());
     }
-    tokio::spawn(async move {
+    context.runtime.spawn(async move {
         tokio::time::sleep(TRIAL).await;
         stop.store(true, Ordering::Relaxed);
     });
@@ -167,126 +245,50 @@ pub fn check(server: &Server, statement: &Statement, catalog: Catalog) -> Result
     })
 }
 
-/// Runs a pipeline once, and returns whether its input has ended.
-fn attempt(
-    server: &Server,
-    (entry, statement): (&Entry, &Statement),
-    control: &Control,
-    status: &Arc<Mutex<Status>>,
-) -> Result<bool> {
-    let mut session =
-        server.session(server.settings.each.clone(), Arc::default(), server.catalog())?;
-    let options = Options {
-        status: Some(status.clone()),
-        ..options(server, &session, statement, Some(entry))?
-    };
-    let name = fold_name(&entry.name);
-    let notify = move |notice: &str| tracing::warn!("pipeline {name}: {notice}");
-    let table = session.planner(Extent::Sample)?.target(statement)?;
-    *lock(&control.table) = table.map(|table| table.folder.clone());
-    Ok(StreamJob::new(options, &mut session, control.stop.clone(), Arc::new(notify))?
-        .run(&session, statement)?
-        .has_ended)
-}
-
-/// Runs a pipeline until it ends or is stopped, and retries it after each failure.
-fn run(
-    server: &Server,
-    pipeline: (&Entry, &Statement),
-    control: &Control,
-    status: &Arc<Mutex<Status>>,
-) {
-    let stop = &control.stop;
-    let mut failures = 0;
-    while !stop.load(Ordering::Relaxed) {
-        let started = Instant::now();
-        let error = match guard(|| attempt(server, pipeline, control, status)) {
-            Ok(true) => return lock(status).state = "ended",
-            Err(error) if error.kind != ErrorKind::Cancelled => summary(&for_pipeline(error)),
-            _ => return,
+impl PipelineRun {
+    /// Runs the pipeline once, and returns whether its input has ended.
+    fn attempt(&self, context: &ServerContext) -> Result<bool> {
+        let Self { entry, statement, status, stop, table } = self;
+        let mut session =
+            context.session(context.settings.each.clone(), Arc::default(), context.catalog())?;
+        let options = Options {
+            status: Some(status.clone()),
+            ..options(context, &session, statement, Some(entry))?
         };
-        failures = if started.elapsed() > 2 * MAX_WAIT { 1 } else { failures + 1 };
-        tracing::warn!("pipeline {}: {error}", fold_name(&pipeline.0.name));
-        {
-            let mut status = lock(status);
-            status.state = "retrying";
-            status.error = Some(error);
-            status.lag = None;
-        }
-        let again = Instant::now() + back_off(failures).min(MAX_WAIT);
-        while Instant::now() < again && !stop.load(Ordering::Relaxed) {
-            std::thread::sleep(TICK);
-        }
-    }
-}
-
-/// Starts and stops pipelines to match the catalog. Each one that stops has committed what it had.
-pub fn follow(server: &Arc<Server>) {
-    let Pipelines { workers, statuses } = &server.pipelines;
-    let mut workers = lock(workers);
-    let stored = server.database.stored().ok();
-    let stored = match stored {
-        _ if *server.is_draining.borrow() => None,
-        None => return,
-        stored => stored,
-    };
-    let wanted = |name: &str| stored.as_ref()?.entry(Object::Pipeline, name);
-    // An idle pipeline would not notice that its table has been dropped or replaced.
-    let has_lost_table = |worker: &Worker| {
-        let mut tables = stored.iter().flat_map(|stored| stored.entries.all(Object::Table));
-        let folder = lock(&worker.control.table);
-        folder.as_ref().is_some_and(|folder| !tables.any(|table| table.folder == *folder))
-    };
-    let is_stale = |name: &String, worker: &mut Worker| {
-        wanted(name) != Some(&worker.entry) || has_lost_table(worker)
-    };
-    let stale: Vec<_> = workers.extract_if(.., is_stale).collect();
-    stale
-        .iter()
-        .for_each(|stale_worker| stale_worker.1.control.stop.store(true, Ordering::Relaxed));
-    stale
-        .into_iter()
-        .filter_map(|stale_worker| stale_worker.1.thread)
-        .for_each(|thread| _ = thread.join());
-    lock(statuses).retain(|name, _| wanted(name).is_some());
-
-    let Some(stored) = &stored else { return };
-    for entry in stored.entries.all(Object::Pipeline) {
         let name = fold_name(&entry.name);
-        let Some(statement) = stored
-            .statement(Object::Pipeline, &name)
-            .filter(|_| !workers.contains_key(&name))
-            .cloned()
-        else {
-            continue;
-        };
-        let status = lock(statuses).entry(name.clone()).or_default().clone();
-        {
-            let mut status = lock(&status);
-            status.state = if entry.is_paused { "paused" } else { "starting" };
-            status.lag = None;
-        }
-        let control = Control::default();
-        let thread_entry = entry.clone();
-        let shared = control.clone();
-        if let Ok(thread) = (!entry.is_paused)
-            .then(|| {
-                server.spawn(move |server| {
-                    run(&server, (&thread_entry, &statement), &shared, &status)
-                })
-            })
-            .transpose()
-        {
-            workers.insert(name, Worker { entry: entry.clone(), control, thread });
-        }
+        let notify = move |notice: &str| tracing::warn!("pipeline {name}: {notice}");
+        let target = session.planner(Extent::Sample)?.target(statement)?;
+        *lock(table) = target.map(|target| target.folder.clone());
+        Ok(StreamJob::new(options, &mut session, stop.flag(), Arc::new(notify))?
+            .run(&session, statement)?
+            .has_ended)
     }
-}
 
-/// Polls the catalog until shutdown, since another process may change its pipelines too.
-pub fn supervise(server: Arc<Server>) {
-    while !*server.is_draining.borrow() {
-        follow(&server);
-        std::thread::sleep(8 * TICK);
+    /// Runs the pipeline until it ends or is stopped, and retries it after each failure.
+    fn keep_running(&self, context: &ServerContext) {
+        let name = fold_name(&self.entry.name);
+        let mut failures = 0;
+        while !self.stop.is_set() {
+            tracing::debug!("pipeline {name} starts");
+            let started = Instant::now();
+            let error = match guard(|| self.attempt(context)) {
+                Ok(true) => {
+                    lock(&self.status).state = "ended";
+                    break;
+                }
+                Err(error) if error.kind != ErrorKind::Cancelled => summary(&for_pipeline(error)),
+                _ => break,
+            };
+            failures = if started.elapsed() > 2 * MAX_WAIT { 1 } else { failures + 1 };
+            tracing::warn!("pipeline {name}: {error}");
+            {
+                let mut status = lock(&self.status);
+                status.state = "retrying";
+                status.error = Some(error);
+                status.lag = None;
+            }
+            context.pause(back_off(failures).min(MAX_WAIT), &self.stop);
+        }
+        tracing::debug!("pipeline {name} has stopped");
     }
-    follow(&server);
 }

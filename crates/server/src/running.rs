@@ -1,13 +1,8 @@
 //! Runs each client's statement on a thread of its own, within the limits of time and memory.
-//!
-//! A read is *young* for its first `YOUTH` of running. Only a few young reads run at once, and the
-//! rest queue in order, so a crowd of small queries leaves cores for writes and maintenance. A read
-//! that is no longer young gives up its permit and runs on, so a heavy query holds nobody up.
 
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
@@ -17,108 +12,35 @@ use thence_exec::Outcome;
 use thence_files::output::{Once, WriteOptions};
 use thence_parser::{Control, Statement};
 use thence_runtime::cancellation::Watch;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
 
 use crate::access::Role;
-use crate::codes::{CANCELLED, OUT_OF_MEMORY, READ_ONLY, coded, refuse};
-use crate::{Server, TICK, metrics, pipelines};
+use crate::codes::{OUT_OF_MEMORY, READ_ONLY, coded, outcome, refuse};
+use crate::metrics;
+use crate::server::Server;
+use crate::tickets::{Intent, Ticket, YOUTH};
 
-const YOUTH: Duration = Duration::from_millis(40);
 /// Rows go to a client in pieces of at most this many.
 const PIECE_ROWS: usize = 8_192;
 /// The memory that the process uses with no data in it.
 const OVERHEAD: usize = 256 << 20;
 
-/// The shared state of one statement, through which other threads time it and cancel it.
-#[derive(Default)]
-pub struct Ticket {
-    /// When the statement left the queue.
-    started: OnceLock<Instant>,
-    timeout: Option<Duration>,
-    cancelled: Arc<AtomicBool>,
-    reason: Mutex<Option<Error>>,
-    woken: Notify,
-    /// The statement's permit, while it is a young read.
-    place: Mutex<Option<OwnedSemaphorePermit>>,
-}
-
-pub fn cancelled_by_client() -> Error {
-    coded(ErrorKind::Cancelled, CANCELLED, "the statement was cancelled")
-}
-
-impl Ticket {
-    fn age(&self) -> Duration {
-        self.started.get().map(Instant::elapsed).unwrap_or_default()
-    }
-
-    pub fn cancel(&self, reason: Error) {
-        lock(&self.reason).get_or_insert(reason);
-        self.cancelled.store(true, Ordering::Relaxed);
-        self.woken.notify_one();
-    }
-
-    fn why(&self) -> Error {
-        lock(&self.reason).clone().unwrap_or(Error::new(ErrorKind::Cancelled, "cancelled"))
-    }
-}
-
-/// The running statements, and the permits for young reads.
-pub struct Statements {
-    places: Arc<Semaphore>,
-    count: AtomicU64,
-    /// The tickets of the running statements, oldest first.
-    tickets: Mutex<BTreeMap<u64, Arc<Ticket>>>,
-}
-
-impl Statements {
-    pub fn new(workers: usize) -> Self {
-        Self {
-            places: Arc::new(Semaphore::new(workers + 1)),
-            count: 0.into(),
-            tickets: Mutex::default(),
-        }
-    }
-
-    pub fn running(&self) -> usize {
-        lock(&self.tickets).len()
-    }
-
-    pub fn cancel_all(&self, reason: &Error) {
-        lock(&self.tickets).values().for_each(|ticket| ticket.cancel(reason.clone()));
-    }
-}
-
-/// Enforces the limits for as long as the server runs.
-pub async fn watch(server: Arc<Server>) {
-    let memory = server.settings.whole.memory;
-    let mut last_memory_cancel = Instant::now();
+/// Cancels the newest heavy statement, which has the least work to lose, whenever the process is
+/// over its memory limit. The system gives no notice of that, so this polls.
+pub async fn watch_memory(server: Arc<Server>) {
+    let limit = server.context.settings.whole.memory + OVERHEAD;
     loop {
-        tokio::time::sleep(TICK).await;
-        let tickets = lock(&server.statements.tickets);
-        let old = || tickets.values().filter(|ticket| ticket.age() > YOUTH);
-        for ticket in old() {
-            lock(&ticket.place).take();
-            if let Some(limit) = ticket.timeout.filter(|limit| ticket.age() > *limit) {
-                let message =
-                    format!("the statement has run for longer than its time limit of {limit:?}");
-                ticket.cancel(
-                    coded(ErrorKind::Cancelled, CANCELLED, message)
-                        .help("the server's is set by --query-timeout"),
-                );
-            }
-        }
-        // The newest heavy statement has the least work to lose. Its memory takes a moment to be
-        // freed.
-        if let Some(newest) = old()
-            .rfind(|ticket| !ticket.cancelled.load(Ordering::Relaxed) && ticket.age() > 10 * YOUTH)
-            && last_memory_cancel.elapsed() > 8 * TICK
-            && metrics::resident().is_some_and(|resident| resident > memory + OVERHEAD)
+        tokio::time::sleep(Duration::from_millis(25)).await;
+        if let Some(newest) = server.admission.newest_older_than(10 * YOUTH)
+            && metrics::resident().is_some_and(|resident| resident > limit)
         {
             newest.cancel(
                 coded(ErrorKind::Limit, OUT_OF_MEMORY, "the server is out of memory")
                     .help("try again, or give it a larger --memory"),
             );
-            last_memory_cancel = Instant::now();
+            // Its memory takes a moment to be freed.
+            tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }
 }
@@ -132,21 +54,21 @@ pub enum Event<T, R> {
 pub struct Outlet<T, R> {
     sender: mpsc::Sender<Result<Event<T, R>>>,
     ticket: Arc<Ticket>,
+    runtime: Handle,
 }
 
 impl<T, R> Outlet<T, R> {
     /// Sends an item, and blocks while the client is behind.
     pub fn send(&self, item: T) -> Result<()> {
-        let mut room = self.sender.try_reserve().ok();
-        while room.is_none()
-            && !self.sender.is_closed()
-            && !self.ticket.cancelled.load(Ordering::Relaxed)
-        {
-            room = tokio::runtime::Handle::current().block_on(async {
-                tokio::time::timeout(4 * TICK, self.sender.reserve()).await.ok()?.ok()
-            });
-        }
-        room.map(|permit| permit.send(Ok(Event::Item(item)))).ok_or_else(|| self.ticket.why())
+        let wait = async {
+            tokio::select! {
+                permit = self.sender.reserve() => permit.ok(),
+                () = self.ticket.stop.wait() => None,
+            }
+        };
+        let permit = self.sender.try_reserve().ok().or_else(|| self.runtime.block_on(wait));
+        permit.ok_or_else(|| self.ticket.reason())?.send(Ok(Event::Item(item)));
+        Ok(())
     }
 }
 
@@ -154,12 +76,12 @@ impl<T, R> Outlet<T, R> {
 pub struct Running<T, R> {
     events: mpsc::Receiver<Result<Event<T, R>>>,
     pub ticket: Arc<Ticket>,
-    writes: bool,
+    intent: Intent,
 }
 
 impl<T, R> Drop for Running<T, R> {
     fn drop(&mut self) {
-        self.ticket.cancelled.store(true, Ordering::Relaxed);
+        self.ticket.stop.set();
     }
 }
 
@@ -169,8 +91,8 @@ impl<T, R> Running<T, R> {
     pub async fn next(&mut self) -> Result<Event<T, R>> {
         tokio::select! {
             biased;
-            () = self.ticket.woken.notified(), if !self.writes => Err(self.ticket.why()),
-            event = self.events.recv() => event.unwrap_or_else(|| Err(self.ticket.why())),
+            () = self.ticket.stop.wait(), if self.intent == Intent::Read => Err(self.ticket.reason()),
+            event = self.events.recv() => event.unwrap_or_else(|| Err(self.ticket.reason())),
         }
     }
 
@@ -180,6 +102,19 @@ impl<T, R> Running<T, R> {
                 return Ok(result);
             }
         }
+    }
+}
+
+/// Returns whether any of `statements` writes, in a session that has `catalog`.
+pub fn intent_of<'s>(
+    catalog: &Catalog,
+    statements: impl IntoIterator<Item = &'s Statement>,
+) -> Intent {
+    let mut statements = statements.into_iter();
+    if statements.all(|statement| catalog.is_only_read_by(statement)) {
+        Intent::Read
+    } else {
+        Intent::Write
     }
 }
 
@@ -193,67 +128,65 @@ pub struct Client {
 
 impl Client {
     pub fn new(server: Arc<Server>, role: Role) -> Self {
-        let mut catalog = server.catalog();
+        let mut catalog = server.context.catalog();
         catalog.is_private = role == Role::Read;
-        Self { role, catalog, timeout: server.settings.timeout, server }
+        Self { role, catalog, timeout: server.context.settings.timeout, server }
     }
 
     pub fn may_write(&self) -> Result<()> {
-        let refusal = || {
-            refuse(READ_ONLY, "this user is read-only")
-                .help("it can run queries, and create TEMP views, sources and functions")
-        };
-        (self.role == Role::Write).then_some(()).ok_or_else(refusal)
+        if self.role == Role::Write {
+            return Ok(());
+        }
+        Err(refuse(READ_ONLY, "this user is read-only")
+            .help("it can run queries, and create TEMP views, sources and functions"))
     }
 
     /// Creates the ticket for a statement that has yet to start.
     pub fn ticket(&self) -> Arc<Ticket> {
-        Arc::new(Ticket { timeout: self.timeout, ..Ticket::default() })
+        Arc::new(Ticket::new(self.timeout))
     }
 
     pub async fn start<T: Send + 'static, R: Send + 'static>(
         &self,
-        writes: bool,
+        intent: Intent,
         work: impl FnOnce(Session, Outlet<T, R>) -> Result<R> + Send + 'static,
     ) -> Result<Running<T, R>> {
-        self.start_with(self.ticket(), writes, work).await
+        self.start_with(self.ticket(), intent, work).await
     }
 
     pub async fn start_with<T: Send + 'static, R: Send + 'static>(
         &self,
         ticket: Arc<Ticket>,
-        writes: bool,
+        intent: Intent,
         work: impl FnOnce(Session, Outlet<T, R>) -> Result<R> + Send + 'static,
     ) -> Result<Running<T, R>> {
-        let server = self.server.clone();
+        if intent == Intent::Write {
+            self.may_write()?;
+        }
+        let admitted = self.server.admission.admit(&ticket, intent).await;
+        let context = self.server.context.clone();
         let catalog = self.catalog.clone();
         let (sender, events) = mpsc::channel(2);
-        let permit = if writes {
-            self.may_write().map(|()| None)?
-        } else {
-            server.statements.places.clone().acquire_owned().await.ok()
-        };
-        *lock(&ticket.place) = permit;
-        ticket.started.get_or_init(Instant::now);
-        let number = server.statements.count.fetch_add(1, Ordering::Relaxed);
-        lock(&server.statements.tickets).insert(number, ticket.clone());
-        let running = Running { events, ticket: ticket.clone(), writes };
+        let running = Running { events, ticket: ticket.clone(), intent };
+        let runtime = context.runtime.clone();
+        let outlet = Outlet { sender: sender.clone(), ticket: ticket.clone(), runtime };
         tokio::task::spawn_blocking(move || {
-            let _watch = Watch::new(&ticket.cancelled);
+            let _watch = Watch::new(&ticket.stop.flag());
             let session =
-                server.session(server.settings.each.clone(), ticket.cancelled.clone(), catalog);
-            let result =
-                guard(|| work(session?, Outlet { sender: sender.clone(), ticket: ticket.clone() }));
+                context.session(context.settings.each.clone(), ticket.stop.flag(), catalog);
+            let result = guard(|| work(session?, outlet));
             let result = result.map_err(|error| {
                 if error.kind == ErrorKind::Cancelled {
-                    ticket.why()
+                    ticket.reason()
                 } else {
                     in_server_words(error)
                 }
             });
-            server.metrics.statement(ticket.age(), result.is_ok());
-            lock(&server.statements.tickets).remove(&number);
-            lock(&ticket.place).take();
+            let elapsed = ticket.age();
+            context.metrics.statement(elapsed, &result);
+            let number = admitted.number;
+            tracing::debug!(number, ?intent, outcome = %outcome(&result), ?elapsed, "statement");
+            drop(admitted);
             _ = sender.blocking_send(result.map(Event::End));
         });
         Ok(running)
@@ -279,7 +212,7 @@ pub fn plan_schema() -> SchemaRef {
 
 /// Runs a statement, and gives `take` any columns, once, and then its rows.
 pub fn execute(
-    server: &Arc<Server>,
+    server: &Server,
     session: &mut Session,
     statement: &Statement,
     take: impl FnMut(ResultPart) -> Result<()> + Send + 'static,
@@ -316,7 +249,7 @@ pub fn execute(
         || statement.pipeline().is_some()
     {
         // Once PAUSE or DROP has returned, the pipeline writes no more.
-        pipelines::follow(server);
+        server.pipelines.follow();
     }
     Ok(outcome)
 }

@@ -6,51 +6,56 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex};
 
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::HeaderMap;
 use serde::Deserialize;
 use serde_json::json;
 use thence_error::{Result, lock};
 
-use super::{Request, Response, token, whole_body};
-use crate::Server;
+use super::guards::token;
+use super::replies::{self, Reply};
+use super::{Api, body};
 use crate::codes::{Code, PROTOCOL, refuse};
-use crate::running::{Ticket, cancelled_by_client};
+use crate::running::Client;
+use crate::tickets::{Ticket, cancelled_by_client};
 
 const MAX_ID_BYTES: usize = 255;
 
 /// A query's id with its user's token, so that each user has separate ids.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Key {
+struct QueryKey {
     token: Option<String>,
     id: String,
 }
 
-impl Key {
-    fn new(request: &Request, id: String) -> Result<Self> {
+impl QueryKey {
+    fn new(headers: &HeaderMap, id: String) -> Result<Self> {
         if id.is_empty() || id.len() > MAX_ID_BYTES {
             return Err(refuse(PROTOCOL, format!("an id has from 1 to {MAX_ID_BYTES} bytes")));
         }
-        Ok(Self { token: token(request).map(str::to_owned), id })
+        Ok(Self { token: token(headers).map(str::to_owned), id })
     }
 }
 
 /// The queries that have an id and are running.
 #[derive(Clone, Default)]
-pub struct Requests(Arc<Mutex<HashMap<Key, Arc<Ticket>>>>);
+pub struct Requests(Arc<Mutex<HashMap<QueryKey, Arc<Ticket>>>>);
 
 /// A guard that keeps a query cancellable by its id until it is dropped.
 pub struct Registration {
     requests: Requests,
-    key: Key,
+    key: QueryKey,
 }
 
 impl Requests {
-    pub(super) fn register(
+    pub fn register(
         &self,
-        request: &Request,
+        headers: &HeaderMap,
         id: String,
         ticket: &Arc<Ticket>,
     ) -> Result<Registration> {
-        let key = Key::new(request, id)?;
+        let key = QueryKey::new(headers, id)?;
         match lock(&self.0).entry(key.clone()) {
             Entry::Occupied(_) => {
                 Err(refuse(Code("55006", 409), "a query with this id is running")
@@ -72,20 +77,25 @@ impl Drop for Registration {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Asked {
+struct CancelBody {
     id: String,
 }
 
-pub async fn post(server: &Server, request: &mut Request) -> Result<Response> {
-    let body = whole_body(request, 16 * MAX_ID_BYTES).await?;
-    let Asked { id } = serde_json::from_slice(&body).map_err(|cause| {
+pub async fn post(
+    State(api): State<Arc<Api>>,
+    _authenticated: Client,
+    headers: HeaderMap,
+    body: Body,
+) -> Reply {
+    let body = body::collect(body, 16 * MAX_ID_BYTES).await?;
+    let CancelBody { id } = serde_json::from_slice(&body).map_err(|cause| {
         refuse(PROTOCOL, format!("cannot read the body: {cause}"))
             .help(r#"send {"id": "the query's id"}"#)
     })?;
-    let key = Key::new(request, id)?;
-    let ticket = lock(&server.requests.0).get(&key).cloned();
+    let key = QueryKey::new(&headers, id)?;
+    let ticket = lock(&api.requests.0).get(&key).cloned();
     if let Some(ticket) = &ticket {
         ticket.cancel(cancelled_by_client());
     }
-    Ok(super::json(&json!({"found": ticket.is_some()})))
+    Ok(replies::json(&json!({"found": ticket.is_some()})))
 }

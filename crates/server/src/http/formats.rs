@@ -12,6 +12,7 @@ use thence_files::output::{
 };
 use thence_functions::types;
 
+use super::replies::JSON;
 use crate::codes::{Code, PROTOCOL, refuse};
 use crate::running::ResultPart;
 
@@ -50,7 +51,7 @@ impl Format {
 
     pub fn media(self) -> &'static str {
         [
-            super::JSON,
+            JSON,
             "application/x-ndjson",
             "text/csv; charset=utf-8",
             "application/vnd.apache.arrow.stream",

@@ -2,10 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use bytes::Bytes;
+use axum::Extension;
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::HeaderMap;
 use futures::{StreamExt, stream};
-use http_body_util::StreamBody;
-use hyper::body::Frame;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use thence_engine::Session;
@@ -14,11 +15,15 @@ use thence_files::input::Extent;
 use thence_lookahead::Question;
 use thence_parser::{Parameter, Parameters, Script, Statement};
 
+use super::flushes::Flushes;
 use super::formats::{Format, Writer};
+use super::guards::header;
+use super::replies::{self, Reply, failure_with, reply};
 use super::script::Committed;
-use super::{Request, Response, failure_with, header, reply, script, whole, whole_body};
+use super::{Api, body, script};
 use crate::codes::{PROTOCOL, refuse};
-use crate::running::{Client, Event, Outlet, execute, parsed};
+use crate::running::{Client, Event, Outlet, execute, intent_of, parsed};
+use crate::tickets::Intent;
 
 /// How much of a result is buffered, so that most errors occur before the status is sent.
 const HELD_BYTES: usize = 256 << 10;
@@ -26,7 +31,7 @@ const HELD_BYTES: usize = 256 << 10;
 /// A request's JSON body.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Asked {
+struct QueryBody {
     sql: String,
     #[serde(default)]
     params: Value,
@@ -39,7 +44,7 @@ struct Asked {
 }
 
 /// A request's body, with its statements parsed.
-struct Parsed {
+struct ParsedQuery {
     statements: Vec<Statement>,
     question: Question,
     as_text: bool,
@@ -70,11 +75,11 @@ fn parameter(value: Value) -> Result<Parameter> {
     })
 }
 
-async fn asked(client: &Client, request: &mut Request) -> Result<Parsed> {
+async fn parse(client: &Client, body: Body) -> Result<ParsedQuery> {
     let form = r#"send {"sql": "SELECT $1", "params": [1]}"#;
-    let body = whole_body(request, client.server.settings.max_body).await?;
+    let body = body::collect(body, client.server.context.settings.max_body).await?;
     parsed(body.len(), || {
-        let Asked { sql, params, time, allow, as_text, id } = serde_json::from_slice(&body)
+        let QueryBody { sql, params, time, allow, as_text, id } = serde_json::from_slice(&body)
             .map_err(|cause| {
                 refuse(PROTOCOL, format!("cannot read the body: {cause}")).help(form)
             })?;
@@ -96,17 +101,23 @@ async fn asked(client: &Client, request: &mut Request) -> Result<Parsed> {
         if statements.is_empty() {
             return Err(refuse(PROTOCOL, "there is no statement").help(form));
         }
-        Ok(Parsed { statements, question: Question { time, allowed: allow }, as_text, id })
+        Ok(ParsedQuery { statements, question: Question { time, allowed: allow }, as_text, id })
     })
 }
 
-pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
-    let format = Format::of(header(request, "accept").unwrap_or_default())?;
-    let Parsed { statements, as_text, id, .. } = asked(&client, request).await?;
+pub async fn run(
+    State(api): State<Arc<Api>>,
+    Extension(flushes): Extension<Flushes>,
+    client: Client,
+    headers: HeaderMap,
+    body: Body,
+) -> Reply {
+    let format = Format::of(header(&headers, "accept").unwrap_or_default())?;
+    let ParsedQuery { statements, as_text, id, .. } = parse(&client, body).await?;
     let server = client.server.clone();
-    let writes = !statements.iter().all(|statement| client.catalog.is_only_read_by(statement));
+    let intent = intent_of(&client.catalog, &statements);
     let ticket = client.ticket();
-    let registration = id.map(|id| server.requests.register(request, id, &ticket)).transpose()?;
+    let registration = id.map(|id| api.requests.register(&headers, id, &ticket)).transpose()?;
     let committed = Committed::default();
     let record = committed.clone();
     let work = move |mut session: Session, outlet: Outlet<Vec<u8>, Vec<u8>>| {
@@ -124,9 +135,9 @@ pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
         })?;
         lock(&writer).finish(&outcome)
     };
-    let mut running = client.start_with(ticket, writes, work).await?;
+    let mut running = client.start_with(ticket, intent, work).await?;
     let first = match running.next().await {
-        Ok(Event::End(body)) => return Ok(whole(format.media(), body)),
+        Ok(Event::End(body)) => return Ok(reply(format.media(), body)),
         Ok(Event::Item(first)) => first,
         Err(error) => return Ok(failure_with(&error, committed.beside(&error))),
     };
@@ -143,17 +154,20 @@ pub async fn run(client: Client, request: &mut Request) -> Result<Response> {
             }
         })
     });
-    let frames = stream::iter([Ok(first)]).chain(rest.flat_map(stream::iter)).then(|chunk| async {
-        if chunk.is_err() {
-            tokio::time::sleep(crate::TICK).await;
+    let chunks = stream::iter([Ok(first)]).chain(rest.flat_map(stream::iter)).then(move |chunk| {
+        let flushes = flushes.clone();
+        async move {
+            if chunk.is_err() {
+                flushes.next().await;
+            }
+            chunk
         }
-        chunk.map(|bytes| Frame::data(Bytes::from(bytes)))
     });
-    Ok(reply(format.media(), StreamBody::new(frames)))
+    Ok(reply(format.media(), Body::from_stream(chunks)))
 }
 
-pub async fn check(mut client: Client, request: &mut Request) -> Result<Response> {
-    let Parsed { statements, question, .. } = asked(&client, request).await?;
+pub async fn check(mut client: Client, body: Body) -> Reply {
+    let ParsedQuery { statements, question, .. } = parse(&client, body).await?;
     let server = client.server.clone();
     client.catalog.is_private = true;
     let work = move |mut session: Session, _: Outlet<(), _>| {
@@ -177,5 +191,5 @@ pub async fn check(mut client: Client, request: &mut Request) -> Result<Response
         }
         Ok(json!({"ok": jobs.iter().all(|job| job["ok"] == true), "jobs": jobs}))
     };
-    Ok(super::json(&client.start(false, work).await?.end().await?))
+    Ok(replies::json(&client.start(Intent::Read, work).await?.end().await?))
 }

@@ -10,9 +10,9 @@ use thence_exec::Outcome;
 use thence_parser::{Control, Statement};
 use thence_runtime::cancellation::check_cancelled;
 
-use super::error_json;
-use crate::Server;
+use super::replies::error_json;
 use crate::running::{ResultPart, execute};
+use crate::server::Server;
 
 /// How much of a statement's text is quoted to identify it.
 const EXCERPT_CHARACTERS: usize = 120;
@@ -50,7 +50,7 @@ fn excerpt(statement: &Statement) -> String {
 /// Runs the statements, and passes the last one's result to `take`. Returns the last one's outcome,
 /// with the notices of all.
 pub fn run(
-    server: &Arc<Server>,
+    server: &Server,
     session: &mut Session,
     statements: &[Statement],
     committed: &Committed,

@@ -5,16 +5,17 @@ use std::time::Duration;
 
 use pgwire::messages::PgWireBackendMessage as Reply;
 use pgwire::messages::startup::ParameterStatus;
+use thence_access::random;
 use thence_engine::Session;
 use thence_engine::tables::{Phase, read_only};
 use thence_error::{Error, ErrorCode, ErrorKind, Result};
-use thence_parser::{Access, Control};
+use thence_parser::{Access, Control, Script};
 
 use super::wire::Wire;
-use crate::access::{Role, random};
+use crate::access::Role;
 use crate::codes::{BAD_SETTING, NO_OBJECT, UNSUPPORTED, refuse};
-use crate::pipelines;
-use crate::running::{Client, Outlet};
+use crate::running::{Client, Outlet, execute};
+use crate::tickets::Intent;
 
 pub const VERSION: &str = concat!("15.0 (thence ", env!("CARGO_PKG_VERSION"), ")");
 
@@ -242,15 +243,10 @@ impl State {
         let notices = if *control == Control::Commit && open.is_some_and(|open| open.has_work()) {
             let server = client.server.clone();
             let commit = move |mut session: Session, _: Outlet<(), _>| {
-                let is_defining =
-                    session.catalog.transaction().is_some_and(|open| open.is_defining());
-                let outcome = session.control(&Control::Commit)?;
-                if is_defining {
-                    pipelines::follow(&server);
-                }
-                Ok(outcome.notices)
+                let script = Script::parse("query", "COMMIT")?;
+                Ok(execute(&server, &mut session, &script.statements[0], |_| Ok(()))?.notices)
             };
-            async { client.start(true, commit).await?.end().await }.await
+            async { client.start(Intent::Write, commit).await?.end().await }.await
         } else if *control == Control::Rollback {
             // A rollback deletes the transaction's files, which may block.
             tokio::task::block_in_place(|| client.catalog.control(control)).map(Vec::from_iter)
@@ -317,6 +313,7 @@ impl State {
             let limit = limit.map_err(|help| bad_value().help(help))?;
             client.timeout = client
                 .server
+                .context
                 .settings
                 .timeout
                 .into_iter()

@@ -22,8 +22,11 @@ use super::prepared::{Bound, Prepared};
 use super::values::{Formats, Rows};
 use super::wire::{Wire, fatal};
 use super::{Current, parameters, values};
-use crate::codes::{Code, PROTOCOL, SHUTDOWN, SYNTAX, TOO_LARGE, UNSUPPORTED, refuse};
-use crate::running::{Client, Event, Outlet, ResultPart, Running, execute};
+use crate::codes::{
+    Code, PROTOCOL, SHUTDOWN, SYNTAX, TOO_LARGE, UNSUPPORTED, code, refuse, shutting_down,
+};
+use crate::running::{Client, Event, Outlet, ResultPart, Running, execute, intent_of};
+use crate::tickets::Intent;
 
 /// The limits on one connection's prepared statements and portals. Each portal may have a thread.
 const MAX_STATEMENTS: usize = 10_000;
@@ -96,7 +99,7 @@ impl<'w> Connection<'w> {
         loop {
             let message = tokio::select! {
                 biased;
-                () = server.draining(), if is_idle && self.portals.is_empty() => return Err(fatal(SHUTDOWN, crate::shutting_down().message)),
+                () = server.context.draining.wait(), if is_idle && self.portals.is_empty() => return Err(fatal(SHUTDOWN, shutting_down().message)),
                 message = self.wire.read() => message?,
             };
             is_idle = matches!(message, Message::Sync(_))
@@ -146,6 +149,7 @@ impl<'w> Connection<'w> {
             match result {
                 Err(error) if error.kind == ErrorKind::ClosedPipe => return Err(error),
                 Err(error) => {
+                    tracing::trace!(process = self.state.process, sqlstate = %code(&error).0, "Postgres command failed");
                     self.client.catalog.transaction().iter().for_each(|open| open.fail());
                     self.wire.error(
                         &error,
@@ -252,7 +256,8 @@ impl<'w> Connection<'w> {
         let work =
             move |mut session, _: Outlet<(), _>| prepared.describe(&mut session, &state, &given);
         // If the statement cannot be planned, running it will say why.
-        if let Ok((inferred, _)) = async { self.client.start(false, work).await?.end().await }.await
+        if let Ok((inferred, _)) =
+            async { self.client.start(Intent::Read, work).await?.end().await }.await
         {
             (0..open.len())
                 .filter(|index| open[*index])
@@ -317,7 +322,7 @@ impl<'w> Connection<'w> {
             let work = move |mut session, _: Outlet<(), _>| {
                 prepared.describe(&mut session, &state, &given)
             };
-            (statement.types, schema) = self.client.start(false, work).await?.end().await?;
+            (statement.types, schema) = self.client.start(Intent::Read, work).await?.end().await?;
         }
         statement.told = schema.as_ref().map(values::oids);
         self.wire
@@ -381,12 +386,12 @@ impl<'w> Connection<'w> {
                     })?;
                     Ok((outcome, session.catalog))
                 };
-                let writes = !self.client.catalog.is_only_read_by(&bound.statement);
+                let intent = intent_of(&self.client.catalog, [&*bound.statement]);
                 self.client.catalog.transaction().map_or(Ok(()), |open| open.check_open())?;
-                if writes {
+                if intent == Intent::Write {
                     self.state.check_writable()?;
                 }
-                slot.insert(self.client.start(writes, work).await?)
+                slot.insert(self.client.start(intent, work).await?)
             }
         };
         *lock(&self.current) = Some(running.ticket.clone());
@@ -409,7 +414,8 @@ impl<'w> Connection<'w> {
     }
 
     async fn execute(&mut self, portal: &mut Portal, max_rows: usize) -> Result<()> {
-        let (Some(prepared), mut sent) = (portal.prepared.clone(), 0) else {
+        let mut sent = 0;
+        let Some(prepared) = portal.prepared.clone() else {
             self.wire.put(Reply::EmptyQueryResponse(EmptyQueryResponse::new()));
             return Ok(());
         };
@@ -458,6 +464,7 @@ impl<'w> Connection<'w> {
         };
         portal.has_ended = true;
         portal.running = None;
+        tracing::trace!(process = self.state.process, %tag, "Postgres command");
         self.wire.put(Reply::CommandComplete(CommandComplete::new(tag)));
         Ok(())
     }

@@ -21,28 +21,29 @@ use pgwire::messages::{
     PgWireBackendMessage as Reply, PgWireFrontendMessage as Message, ProtocolVersion,
     SslNegotiationMetaMessage as Negotiation,
 };
-use thence_access::Peer;
+use thence_access::{Peer, random};
 use thence_error::{Error, ErrorKind, Result, lock};
 use tokio::net::TcpStream;
 
 use self::commands::State;
 use self::connection::Connection;
 use self::wire::{Wire, fatal};
-use crate::Server;
-use crate::access::{Role, random, stranger};
-use crate::codes::{CROWDED, Code, PROTOCOL, UNKNOWN_USER};
+use crate::access::{Role, stranger};
+use crate::codes::{CROWDED, Code, PROTOCOL, UNKNOWN_USER, code};
 use crate::listener::{PATIENCE, Visitor};
-use crate::running::{Client, Ticket, cancelled_by_client};
+use crate::running::Client;
+use crate::server::Server;
+use crate::tickets::{Ticket, cancelled_by_client};
 
 /// The statement that a connection is waiting for.
 type Current = Arc<Mutex<Option<Arc<Ticket>>>>;
 
 /// Each connection's current statement, by the process id and secret key that cancel it.
 #[derive(Default)]
-pub struct Keys(Mutex<BTreeMap<(i32, i32), Current>>);
+pub struct CancelKeys(Mutex<BTreeMap<(i32, i32), Current>>);
 
 /// Negotiates TLS and returns the startup message, or `None` if the client came only to cancel.
-async fn greet(wire: &mut Wire, server: &Server, keys: &Keys) -> Result<Option<Startup>> {
+async fn greet(wire: &mut Wire, server: &Server, keys: &CancelKeys) -> Result<Option<Startup>> {
     let mut is_secure = false;
     loop {
         match (wire.read().await?, &server.access.tls) {
@@ -122,7 +123,7 @@ async fn authenticate(wire: &mut Wire, server: &Server, user: &str) -> Result<Ro
 async fn admit(
     wire: &mut Wire,
     server: &Arc<Server>,
-    keys: &Keys,
+    keys: &CancelKeys,
     visitor: &Visitor,
 ) -> Result<Option<(Client, State)>> {
     let Some(Startup { protocol_number_minor, parameters, .. }) = greet(wire, server, keys).await?
@@ -133,8 +134,10 @@ async fn admit(
     if visitor.peer == Peer::Stranger {
         return Err(Error { kind: ErrorKind::ClosedPipe, ..stranger() });
     } else if !visitor.take_slot().await {
-        let message =
-            format!("too many connections: the limit is {}", server.settings.max_connections);
+        let message = format!(
+            "too many connections: the limit is {}",
+            server.context.settings.max_connections
+        );
         return Err(fatal(CROWDED, message)
             .help("close one, or give the server a larger --max-connections"));
     }
@@ -162,27 +165,38 @@ async fn admit(
         .map_err(|error| Error { kind: ErrorKind::ClosedPipe, ..error })?;
     wire.put(Reply::Authentication(Authentication::Ok));
     state.report(wire);
-    wire.largest = server.settings.max_body;
+    wire.largest = server.context.settings.max_body;
     Ok(Some((client, state)))
 }
 
-pub async fn serve(server: Arc<Server>, keys: Arc<Keys>, socket: TcpStream, visitor: Arc<Visitor>) {
+pub async fn serve(
+    server: Arc<Server>,
+    keys: Arc<CancelKeys>,
+    socket: TcpStream,
+    visitor: Arc<Visitor>,
+) {
     let mut wire = Wire::new(Box::new(socket));
     let admitted = tokio::select! {
-        () = server.draining() => return,
+        () = server.context.draining.wait() => return,
         admitted = tokio::time::timeout(PATIENCE / 3, admit(&mut wire, &server, &keys, &visitor)) => admitted,
     };
     let result = match admitted {
         Ok(Ok(Some((client, state)))) => {
             let key = (state.process, i32::from_ne_bytes(random()));
+            let process = state.process;
+            tracing::debug!(process, user = %state.user, role = ?client.role, "Postgres client connected");
             let current = Current::default();
             wire.put(Reply::BackendKeyData(BackendKeyData::new(key.0, SecretKey::I32(key.1))));
             lock(&keys.0).insert(key, current.clone());
             let result = Connection::new(&mut wire, client, state, current).run().await;
             lock(&keys.0).remove(&key);
+            tracing::debug!(process, "Postgres client disconnected");
             result
         }
-        Ok(Err(error)) => Err(error),
+        Ok(Err(error)) => {
+            tracing::debug!(sqlstate = %code(&error).0, "Postgres client refused");
+            Err(error)
+        }
         _ => Ok(()),
     };
     result.err().iter().for_each(|error| wire.error(error, None));

@@ -5,18 +5,19 @@ use pgwire::messages::response::{ErrorResponse, NoticeResponse};
 use pgwire::messages::{
     DecodeContext, PgWireBackendMessage as Reply, PgWireFrontendMessage as Message,
 };
+use thence_access::Transport;
 use thence_error::{Error, ErrorKind, Result, catch_panic};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::codes::{PROTOCOL, TOO_LARGE, code, coded};
-use crate::listener::{PATIENCE, Stream};
+use crate::listener::PATIENCE;
 
 /// How much output is buffered before it is flushed, and how much input is read ahead while a
 /// statement runs.
 const BUFFER_BYTES: usize = 64 << 10;
 
 pub struct Wire {
-    pub stream: Box<dyn Stream>,
+    pub stream: Box<dyn Transport>,
     pub input: BytesMut,
     output: BytesMut,
     pub context: DecodeContext,
@@ -56,7 +57,7 @@ fn fields(severity: &str, code: &str, message: &str) -> Vec<(u8, String)> {
 }
 
 impl Wire {
-    pub fn new(stream: Box<dyn Stream>) -> Self {
+    pub fn new(stream: Box<dyn Transport>) -> Self {
         Self {
             stream,
             input: BytesMut::new(),

@@ -1,0 +1,56 @@
+//! The state that all connections share.
+
+use std::sync::{Arc, Weak};
+
+use thence_engine::Catalog;
+use thence_engine::tables::{Status, Watch};
+use thence_error::Result;
+use thence_parser::Statement;
+
+use crate::access::Access;
+use crate::context::ServerContext;
+use crate::maintenance::MaintenanceState;
+use crate::pipelines::{self, Pipelines};
+use crate::tickets::Admission;
+
+pub struct Server {
+    pub context: Arc<ServerContext>,
+    pub access: Access,
+    pub admission: Admission,
+    pub pipelines: Pipelines,
+    pub maintenance: MaintenanceState,
+}
+
+impl Server {
+    pub fn new(context: ServerContext, access: Access) -> Arc<Self> {
+        let context = Arc::new(context);
+        let server = Arc::new(Self {
+            access,
+            admission: Admission::new(context.settings.whole.workers),
+            pipelines: Pipelines::new(context.clone()),
+            maintenance: MaintenanceState::default(),
+            context,
+        });
+        _ = server.context.database.watch.set(Arc::new(Watcher(Arc::downgrade(&server))));
+        server
+    }
+}
+
+/// Answers the engine's questions about the server's pipelines and tasks.
+struct Watcher(Weak<Server>);
+
+impl Watch for Watcher {
+    fn pipeline(&self, name: &str) -> Option<Status> {
+        self.0.upgrade()?.pipelines.status(name)
+    }
+
+    fn check(&self, pipeline: &Statement, catalog: Catalog) -> Result<()> {
+        self.0
+            .upgrade()
+            .map_or(Ok(()), |server| pipelines::check(&server.context, pipeline, catalog))
+    }
+
+    fn tasks(&self, folder: &str) -> Vec<(&'static str, &'static str, u32)> {
+        self.0.upgrade().map(|server| server.maintenance.pending(folder)).unwrap_or_default()
+    }
+}
