@@ -3,7 +3,7 @@
 use clap::Args;
 use serde_json::{Value, json};
 use thence_engine::Session;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_files::input::{Extent, fold_name};
 use thence_lookahead::{Question, Verdict};
 use thence_parser::Statement;
@@ -143,7 +143,11 @@ pub fn check_allowed<'c>(
         let names: Vec<&str> = columns.clone().map(String::as_str).collect();
         let error = thence_files::input::find_column(&names, name).expect_err("it is absent");
         Err(Error {
-            message: format!("--allow names {name:?}, which is not a column of the result"),
+            message: message!(
+                "{} names {}, which is not a column of the result",
+                Setting::Allow,
+                format!("{name:?}")
+            ),
             ..error
         })
     })

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use console::style;
-use thence_error::Result;
+use thence_error::{Message, Result};
 use thence_join::{JoinOptions, Side};
 use thence_kernels::Direction;
 use thence_runtime::Progress;
@@ -39,7 +39,7 @@ pub fn run(arguments: Join) -> Result<()> {
     let unused = compression.is_some_and(|given| given != thence_files::output::Compression::None)
         && compression != options.output.compression;
     let unused = unused.then_some("--compression is for Parquet and Arrow; text is compressed if its name ends in .gz or .zst");
-    report.notices.iter().map(String::as_str).chain(unused).for_each(note);
+    report.notices.iter().map(Message::as_str).chain(unused).for_each(note);
     summary::lines(&report, &options, started.elapsed()).into_iter().for_each(say);
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use clap::{Args, ValueHint};
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Message, Result};
 use thence_files::input::Share;
 use thence_files::output::{OutputFormat, Target, WriteOptions};
 use thence_live::{Options, Report, StreamJob, duration};
@@ -188,10 +188,10 @@ pub fn run(arguments: Stream) -> Result<u8> {
     }
     let stop = Arc::new(AtomicBool::new(false));
     let shown = screen.clone();
-    let notify = move |notice: &str| match &shown {
+    let notify = move |notice: Message| match &shown {
         _ if quiet => {}
-        Some(screen) => screen.beneath(|| note(notice)),
-        None => note(notice),
+        Some(screen) => screen.beneath(|| note(&notice)),
+        None => note(&notice),
     };
     let result = interrupt::cancels(stop.clone(), || {
         let mut session = arguments.statements.session(arguments.resources.into(), None)?;

@@ -28,7 +28,7 @@ use datafusion::error::{DataFusionError, Result as Planned};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::ExecutionPlan;
 use futures::StreamExt;
-use thence_error::{Error, ErrorCode, ErrorKind, Result, guard, lock};
+use thence_error::{Error, ErrorCode, ErrorKind, Result, guard, lock, message};
 use thence_exchange::{ShuffleReader, Task};
 use thence_files::input::Share;
 use thence_runtime::cancellation::Watch;
@@ -238,7 +238,7 @@ fn on_executor(error: Error, name: &str) -> Error {
     let said = &error.message;
     match error.kind {
         ErrorKind::Io if error.code == Some(ErrorCode::UndefinedFile) => {
-            let message = format!("the executor at {name} cannot see this path");
+            let message = format!("the executor at {name} cannot see this path").into();
             Error { message, ..error }.help(
                 "put it in S3, or where every machine has it by the same name; \
                  a relative one starts from the client's folder",
@@ -247,7 +247,7 @@ fn on_executor(error: Error, name: &str) -> Error {
         ErrorKind::Io | ErrorKind::Limit | ErrorKind::Internal
             if error.code != Some(ErrorCode::InputsDiffer) =>
         {
-            Error { message: format!("{said} (on the executor at {name})"), ..error }
+            Error { message: message!("{} (on the executor at {})", said, name), ..error }
         }
         _ => error,
     }

@@ -82,7 +82,7 @@ impl Shuffle {
             format!("/thence/shuffles/{}/{}/{}/{file}", id.job_id, id.stage_id, id.partition_id);
         let request = async {
             let address = Address { host: sender.host.clone(), port: sender.port };
-            let link = self.dialer.link(&address).map_err(|error| error.message)?;
+            let link = self.dialer.link(&address).map_err(|error| error.to_string())?;
             link.post(&path, Vec::new()).await
         };
         let body = self.runtime.block_on(patiently(request))??;

@@ -37,7 +37,7 @@ impl Relay {
         if !key.is_some_and(|key| self.key.matches(key)) {
             return Err(Status::permission_denied("this port is the scheduler's own"));
         }
-        let unusable = |error: Error| Status::invalid_argument(error.message);
+        let unusable = |error: Error| Status::invalid_argument(error.to_string());
         let authority = request.uri().authority().map_or("", |authority| authority.as_str());
         let executor = Address::parse(authority).map_err(unusable)?;
         let known = lock(&self.links).get(&executor).cloned();

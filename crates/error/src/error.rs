@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow_schema::ArrowError;
 
-use crate::{ErrorCode, Place, Position};
+use crate::{ErrorCode, Mention, Message, Place, Position};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -55,15 +55,15 @@ pub struct Error {
     pub kind: ErrorKind,
     /// The exact condition, if callers tell it from others of its kind.
     pub code: Option<ErrorCode>,
-    pub message: String,
+    pub message: Message,
     pub place: Box<Place>,
-    pub help: Option<String>,
+    pub help: Option<Message>,
     #[serde(skip)]
     pub cause: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Error {
-    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    pub fn new(kind: ErrorKind, message: impl Into<Message>) -> Self {
         let message = message.into();
         Self { kind, code: None, message, place: Box::default(), help: None, cause: None }
     }
@@ -78,9 +78,23 @@ impl Error {
         self.cause.as_ref()?.downcast_ref()
     }
 
-    pub fn help(mut self, help: impl Into<String>) -> Self {
+    pub fn help(mut self, help: impl Into<Message>) -> Self {
         self.help = Some(help.into());
         self
+    }
+
+    /// Adds a line to the cure.
+    pub fn more_help(mut self, line: impl Into<Message>) -> Self {
+        match self.help.take() {
+            Some(help) => self.help(crate::message!("{}\n{}", help, line.into())),
+            None => self.help(line),
+        }
+    }
+
+    /// Spells the settings in the message and the cure. See [`Message::spelled`].
+    pub fn spelled(self, spell: impl Fn(&Mention) -> Option<String>) -> Self {
+        let help = self.help.map(|help| help.spelled(&spell));
+        Self { message: self.message.spelled(&spell), help, ..self }
     }
 
     /// Sets the error's file, unless code closer to the fault has already set it.
@@ -111,12 +125,12 @@ impl Error {
                 .collect::<String>()
         });
         serde_json::json!({
-            "message": message,
+            "message": message.as_str(),
             "file": place.file,
             "line": place.position.map(Position::number),
             "column": excerpt.map(|excerpt| excerpt.characters.start),
             "sql": sql,
-            "help": help,
+            "help": help.as_deref(),
         })
     }
 
@@ -126,7 +140,9 @@ impl Error {
         let kind = if closed { ErrorKind::ClosedPipe } else { ErrorKind::Io };
         let failure =
             Self::new(kind, format!("cannot {doing}: {error}")).coded(ErrorCode::of_io(&error));
-        Self { cause: Some(Arc::new(error)), ..failure }
+        // An error of ours keeps its cure when it passes through `Read` or `Write`.
+        let help = error.get_ref().and_then(|inner| inner.downcast_ref::<Self>()?.help.clone());
+        Self { help, cause: Some(Arc::new(error)), ..failure }
     }
 }
 
@@ -153,7 +169,7 @@ impl From<parquet::errors::ParquetError> for Error {
 }
 
 /// The error for a query that is wrong.
-pub fn query_error(message: impl Into<String>) -> Error {
+pub fn query_error(message: impl Into<Message>) -> Error {
     Error::new(ErrorKind::Query, message)
 }
 

@@ -4,12 +4,16 @@
 
 mod code;
 mod error;
+mod message;
 mod panic;
 mod place;
 mod printable;
+mod setting;
 
 pub use code::{CodedIoError, ErrorCode};
 pub use error::{Error, ErrorKind, Result, missing_feature, query_error};
+pub use message::{Message, MessagePart};
 pub use panic::{catch_panic, guard, lock, record_panic_places};
 pub use place::{Excerpt, Place, Position};
 pub use printable::printable;
+pub use setting::{Mention, Setting, SettingValue};

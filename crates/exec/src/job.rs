@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use thence_error::{Error, ErrorCode, ErrorKind};
+use thence_error::{Error, ErrorCode, ErrorKind, Message, Setting, message};
 use thence_files::input::Tally;
 use thence_runtime::{Pool, Progress, Resources, SpillBudget, Workers};
 
@@ -89,7 +89,7 @@ impl QueryContext {
     }
 
     /// Sums each table's tallies, and returns their notices.
-    pub fn tallied(tallies: &BTreeMap<String, BTreeMap<usize, Tally>>) -> Vec<String> {
+    pub fn tallied(tallies: &BTreeMap<String, BTreeMap<usize, Tally>>) -> Vec<Message> {
         let sum = |parts: &BTreeMap<usize, Tally>| {
             let mut sum = Tally::default();
             parts.values().for_each(|&part| sum += part);
@@ -108,5 +108,5 @@ fn share(whole: &Resources, holders: usize) -> Resources {
 pub fn too_large(what: &str, help: &str) -> Error {
     Error::new(ErrorKind::Limit, format!("{what} does not fit in memory, and cannot spill"))
         .coded(ErrorCode::OutOfMemory)
-        .help(format!("{help}, or pass a larger --memory"))
+        .help(message!("{}, or {}", help, Setting::Memory.raised()))
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow::datatypes::DataType;
 use datafusion_common::DFSchema;
-use thence_error::{Error, ErrorKind, Result, lock};
+use thence_error::{Error, ErrorKind, Message, Result, lock};
 use thence_files::input::{Column, Size, plain_type};
 use thence_runtime::{Tasks, then};
 
@@ -37,7 +37,7 @@ pub trait Operator: Any + Send + Sync {
     }
 
     /// What the user should know of the last run.
-    fn notices(&self) -> Vec<String> {
+    fn notices(&self) -> Vec<Message> {
         Vec::new()
     }
 
@@ -85,7 +85,7 @@ pub struct Node {
     /// The node's line in `EXPLAIN`, which leaves out a node whose label is empty.
     pub label: String,
     /// Notices for the user about how the node reads its input.
-    pub notices: Vec<String>,
+    pub notices: Vec<Message>,
     /// The strategy of the last scan, for `EXPLAIN ANALYZE`.
     pub note: Mutex<String>,
     rows: AtomicU64,
@@ -115,7 +115,7 @@ impl Node {
         Self { size, ..self }
     }
 
-    pub fn noticing(self, notices: Vec<String>) -> Self {
+    pub fn noticing(self, notices: Vec<Message>) -> Self {
         Self { notices, ..self }
     }
 

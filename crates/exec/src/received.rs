@@ -8,7 +8,7 @@ use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion_common::DFSchema;
 use datafusion_expr::TableSource;
 use serde::{Deserialize, Serialize};
-use thence_error::{Result, lock};
+use thence_error::{Message, Result, lock};
 use thence_exchange::{Arrival, Delivery, Inbox};
 use thence_files::input::Tally;
 use thence_functions::exactly;
@@ -22,7 +22,7 @@ use crate::{Batch, Column, Node, QueryContext};
 /// A task's report to the client.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Said {
-    pub notices: Vec<String>,
+    pub notices: Vec<Message>,
     pub tallies: BTreeMap<String, BTreeMap<usize, Tally>>,
     /// The rows in its part of the output.
     pub written: u64,
@@ -41,7 +41,7 @@ impl Said {
         sum
     }
 
-    pub fn into_notices(self) -> Vec<String> {
+    pub fn into_notices(self) -> Vec<Message> {
         Vec::from_iter(std::collections::BTreeSet::from_iter(
             self.notices.into_iter().chain(QueryContext::tallied(&self.tallies)),
         ))
@@ -167,7 +167,7 @@ impl Operator for Arc<Received> {
         }))
     }
 
-    fn notices(&self) -> Vec<String> {
+    fn notices(&self) -> Vec<Message> {
         self.delivery
             .iter()
             .flat_map(|delivery| Said::sum(delivery.heard().unwrap_or_default()).into_notices())
@@ -176,7 +176,7 @@ impl Operator for Arc<Received> {
 }
 
 impl QueryContext {
-    pub(super) fn said(&self, notices: Vec<String>) -> Said {
+    pub(super) fn said(&self, notices: Vec<Message>) -> Said {
         Said { notices, tallies: lock(&self.tallies).clone(), written: 0 }
     }
 }

@@ -30,8 +30,8 @@ pub struct Rejected(BTreeMap<Reject, usize>);
 
 impl Rejected {
     pub fn add(&mut self, error: Error, row: String) -> Result<()> {
+        let reason = error.to_string();
         let location = *error.place;
-        let reason = error.message;
         self.count(
             Reject {
                 file: location.file,

@@ -3,7 +3,7 @@
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field};
 use datafusion_expr::{Expr, LogicalPlan};
-use thence_error::Result;
+use thence_error::{Message, Result};
 use thence_files::output;
 use thence_files::output::{Block, Columns, OutputColumn, OutputFormat, WriteOptions};
 use thence_functions::exactly;
@@ -71,7 +71,7 @@ fn said(root: &Node, job: &QueryContext) -> Said {
     )
 }
 
-fn notices(root: &Node, job: &QueryContext) -> Vec<String> {
+fn notices(root: &Node, job: &QueryContext) -> Vec<Message> {
     said(root, job).into_notices()
 }
 
@@ -103,7 +103,7 @@ pub fn feed<T>(
     plan: &LogicalPlan,
     runner: &Runner,
     mut take: impl FnMut(&mut dyn Iterator<Item = Result<RecordBatch>>) -> Result<T>,
-) -> Result<(T, Vec<String>)> {
+) -> Result<(T, Vec<Message>)> {
     let root = Compiler::new(runner, None).compile(plan)?;
     let (taken, job) = runner.run(&root, |root, cx| {
         take(&mut cx.workers.run(then(root.scan(cx.coarse(true))?, |batch: Batch| batch.record())))

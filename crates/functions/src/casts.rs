@@ -9,7 +9,7 @@ use arrow::datatypes::{
     IntervalMonthDayNanoType, TimeUnit,
 };
 use datafusion_expr::{Cast, Expr, ScalarUDF, TryCast};
-use thence_error::{ErrorCode, Result, query_error};
+use thence_error::{ErrorCode, Result, Setting, message, query_error};
 use thence_files::output::to_text;
 use thence_files::text::{parse_time, present, quote, trim};
 use thence_kernels::calendar::DAY;
@@ -221,7 +221,10 @@ fn check(given: &ArrayRef, converted: &ArrayRef) -> Result<()> {
             types::name(converted.data_type())
         ))
         .coded(ErrorCode::InvalidValue)
-        .help("TRY_CAST gives a null instead, and --rejects FILE sets the row aside"),
+        .help(message!(
+            "TRY_CAST gives a null instead, and {} sets the row aside",
+            Setting::Rejects.taking("FILE")
+        )),
     })
 }
 

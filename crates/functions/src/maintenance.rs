@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{Array, Int64Array};
 use arrow::datatypes::DataType;
 use datafusion_expr::ScalarUDF;
-use thence_error::{ErrorCode, query_error};
+use thence_error::{ErrorCode, Setting, message, query_error};
 use thence_index::Cells;
 
 use crate::native::Native;
@@ -65,11 +65,14 @@ pub fn required(column: &str, period: Option<Range<i128>>) -> ScalarUDF {
         move |call| {
             let values = &call.arguments[0];
             match &period {
-                _ if values.logical_null_count() > 0 => Err(query_error(format!(
-                    "{name} cannot be null"
-                ))
-                .coded(ErrorCode::NotNullViolation)
-                .help("give it a value, filter such rows out, or set them aside with --rejects")),
+                _ if values.logical_null_count() > 0 => {
+                    Err(query_error(format!("{name} cannot be null"))
+                        .coded(ErrorCode::NotNullViolation)
+                        .help(message!(
+                            "give it a value, filter such rows out, or set them aside with {}",
+                            Setting::Rejects
+                        )))
+                }
                 Some(period)
                     if ticks(values)?
                         .values()

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Message, Result, Setting, message};
 use thence_files::input::{Frame, ReadOptions};
 use thence_files::output::WriteOptions;
 use thence_kernels::{Direction, Span, Unit, Zone};
@@ -71,14 +71,19 @@ pub struct JoinOptions {
 
 impl JoinOptions {
     pub(crate) fn check(&self) -> Result<()> {
-        let refuse = |message: String, help| Err(Error::new(ErrorKind::Usage, message).help(help));
+        let refuse = |message: Message, help| Err(Error::new(ErrorKind::Usage, message).help(help));
         if self.left.path.as_os_str() == "-" && self.right.path.as_os_str() == "-" {
             return refuse("both sides are standard input".into(), "name a file for one of them");
         }
-        for (flag, given) in [("--event", self.event.is_some()), ("--delay", self.delay.is_some())]
+        for (setting, given) in
+            [(Setting::Event, self.event.is_some()), (Setting::Delay, self.delay.is_some())]
         {
             if given && self.direction != Direction::Backward {
-                let message = format!("{flag} has no meaning with --direction forward or nearest");
+                let message = message!(
+                    "{} has no meaning with {} or nearest",
+                    setting,
+                    Setting::Direction.to("forward")
+                );
                 return refuse(message, "leave out one of the two");
             }
         }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::AddAssign;
 
+use thence_error::Message;
 use thence_files::input::Tally;
 use thence_files::output::{Preview, push_time};
 use thence_files::text::quote;
@@ -14,7 +15,7 @@ use crate::{Side, Strategy};
 pub struct Report {
     pub counts: Counts,
     /// Guesses and readings that the user should know of.
-    pub notices: Vec<String>,
+    pub notices: Vec<Message>,
     pub strategy: Strategy,
     /// Bytes that did not fit in memory.
     pub spilled: u64,

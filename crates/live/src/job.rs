@@ -11,7 +11,7 @@ use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion_expr::LogicalPlan;
 use sha2::{Digest, Sha256};
 use thence_engine::Session;
-use thence_error::{Error, ErrorKind, Result, lock};
+use thence_error::{Error, ErrorKind, Message, Result, Setting, lock, message};
 use thence_exec::record;
 use thence_files::input::{Extent, fold_name, plain_type};
 use thence_files::output::{Target, WriteOptions};
@@ -108,10 +108,10 @@ impl StreamJob {
     ) -> Result<Self> {
         let status = options.status.clone();
         let tell = notify.clone();
-        let notify_failure = Arc::new(move |failure: &str| {
-            tell(failure);
+        let notify_failure = Arc::new(move |failure: Message| {
+            tell(failure.clone());
             if let Some(status) = &status {
-                thence_error::lock(status).error = Some(failure.to_owned());
+                thence_error::lock(status).error = Some(failure.to_string());
             }
         });
         let heads = Arc::new(Heads {
@@ -203,7 +203,7 @@ impl StreamJob {
         let is_finished = report.has_ended && job.hash == hash && is_here;
         let source = job.emptied_source(session.resources()).filter(|_| is_finished);
         source.inspect(|source| {
-            (self.heads.notify)(&format!("{source} has no files, so nothing was read"))
+            (self.heads.notify)(format!("{source} has no files, so nothing was read").into())
         });
         Ok(source.map(|_| report))
     }
@@ -394,12 +394,13 @@ impl StreamJob {
     fn attempt(&mut self, session: &Session, statement: &Statement) -> Result<Report> {
         let sql = session.planner(Extent::Whole)?;
         let options = self.options.clone();
-        let (mut table, plan, mut notices) = match sql.loader(statement)? {
+        let (mut table, plan, notices) = match sql.loader(statement)? {
             Some((loader, plan, notices)) => {
                 (Some(TableSink::new(loader, sql.pool().resources.memory)), plan, notices)
             }
             None => sql.optimized(statement).map(|(plan, notices)| (None, plan, notices))?,
         };
+        let mut notices: Vec<Message> = notices.into_iter().map(Message::from).collect();
         self.has_planned = true;
         let sides = [&options.late_file, &options.rejects];
         let interval = options.interval.unwrap_or(INTERVALS[usize::from(table.is_some())]);
@@ -472,7 +473,7 @@ impl StreamJob {
         if self.is_trial {
             return Ok(Report::default());
         } else if let Some(Inheritance::Sources(_)) = inheritance {
-            notices.push("the query has changed, and goes on from where it was; to read its input from the start, give --checkpoint an empty folder".to_owned());
+            notices.push(message!("the query has changed, and goes on from where it was; to read its input from the start, give {} an empty folder", Setting::Checkpoint));
         }
 
         let name = self.claim(&hash, table.is_some(), saved.is_some())?;

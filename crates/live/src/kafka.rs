@@ -141,7 +141,7 @@ impl Reporter {
     pub fn report(&self, reason: &str) {
         let mut last = lock(&self.last);
         if last.as_ref().is_none_or(|(at, _)| at.elapsed() > NOTICE_GAP) {
-            (self.notify)(&format!("{}: {reason}; trying again", self.label));
+            (self.notify)(format!("{}: {reason}; trying again", self.label).into());
             *last = Some((Instant::now(), reason.to_owned()));
         }
     }

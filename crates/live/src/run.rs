@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use thence_engine::Planner;
 use thence_engine::tables::Status;
-use thence_error::{Error, ErrorKind, Result, lock};
+use thence_error::{Error, ErrorKind, Message, Result, Setting, lock, message};
+use thence_parser::in_sql_words;
 use thence_runtime::cancellation::cancelled;
 
 use crate::checkpoint::{Folder, NEXT, STATE};
 use crate::header::Header;
-use crate::identity::START_AGAIN;
+use crate::identity::start_again;
 use crate::operators::{Lane, Pulled, StreamContext, each};
 use crate::outputs::Outputs;
 use crate::sources::{Heads, Topics, Wakeups};
@@ -63,11 +64,17 @@ impl Run<'_> {
         }
         let report = self.header.report;
         if before.has_ended && report.has_ended {
-            (heads.notify)(&match (report.read - before.read, self.outputs.table()) {
-                (0, Some(_)) => "the table has all of this job's input already; to load it again, give --checkpoint an empty folder".to_owned(),
-                (0, None) => "the checkpoint says that this job has ended, and its input has no new rows".to_owned(),
-                (1, _) => "1 row was new since the last run".to_owned(),
-                (new, _) => format!("{new} rows were new since the last run"),
+            (heads.notify)(match (report.read - before.read, self.outputs.table()) {
+                (0, Some(_)) => message!(
+                    "the table has all of this job's input already; to load it again, give {} an empty folder",
+                    Setting::Checkpoint
+                ),
+                (0, None) => {
+                    "the checkpoint says that this job has ended, and its input has no new rows"
+                        .into()
+                }
+                (1, _) => "1 row was new since the last run".into(),
+                (new, _) => format!("{new} rows were new since the last run").into(),
             });
         }
         Ok(report)
@@ -119,7 +126,9 @@ impl Run<'_> {
                 .notices
                 .drain(..)
                 .filter(|notice| said.len() < MAX_NOTICES && said.insert(notice.clone()));
-            notices.chain(cx.idleness.notice(cx.now)).for_each(|notice| (heads.notify)(&notice));
+            notices
+                .chain(cx.idleness.notice(cx.now))
+                .for_each(|notice| (heads.notify)(notice.spelled(in_sql_words)));
             let is_over = matches!(pulled, Ok(Pulled::Waiting | Pulled::End));
             match cx
                 .failure
@@ -214,7 +223,7 @@ impl Run<'_> {
         let has_ended = self.header.report.has_ended;
         if let Some(table) = self.outputs.table() {
             self.folder.iter().try_for_each(|folder| folder.secure(&files))?;
-            self.cx.notices.extend(table.commit(saving, has_ended)?);
+            self.cx.notices.extend(table.commit(saving, has_ended)?.map(Message::from));
             return Ok(());
         }
         let (Some(folder), topic) = (self.folder.as_mut(), self.outputs.transaction()) else {
@@ -242,8 +251,10 @@ fn refuse_new_rows(
             Pulled::Chunk(chunk) if chunk.rows == 0 && cx.rejected.is_empty() => {}
             Pulled::Chunk(chunk) => {
                 let message = "the input has new rows, but the job has ended, and has given results that they would change";
-                let error = Error::new(ErrorKind::Usage, message).help(format!(
-                    "{START_AGAIN}; with --follow, a job keeps its windows and groups open between runs"
+                let error = Error::new(ErrorKind::Usage, message).help(message!(
+                    "{}; with {}, a job keeps its windows and groups open between runs",
+                    start_again(),
+                    Setting::Follow
                 ));
                 let file = chunk.trace.origin.map(|origin| origin.file.clone());
                 return Err(file.iter().fold(error, |error, file| error.in_file(file)));

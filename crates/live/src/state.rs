@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray, BinaryArray, Int64Array, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Int64Type};
 use datafusion_common::ScalarValue;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_exec::{record, with_types};
 use thence_functions::MapDataFusionError;
 use thence_store::envelope::decode_all;
@@ -38,7 +38,7 @@ pub fn checkpoint_mismatch() -> Error {
         ErrorKind::Usage,
         "the checkpoint does not fit the job: a source's columns or their types have changed, or whether it is followed",
     )
-    .help("undo that change, or start afresh with an empty --checkpoint folder")
+    .help(message!("undo that change, or start afresh with an empty {} folder", Setting::Checkpoint))
 }
 
 impl Saving {

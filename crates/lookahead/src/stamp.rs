@@ -1,7 +1,7 @@
 //! Identifies the result's time column, and the columns that are allowed to look ahead.
 
 use datafusion_common::DFSchema;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_files::input::{find_column, fold_name};
 use thence_functions::types;
 use thence_plan::logical::Lineage;
@@ -29,7 +29,8 @@ pub(crate) struct Stamp {
 impl Stamp {
     /// Names this column in an error about a source whose times cannot be compared with it.
     pub fn locate_error(&self, mut error: Error) -> Error {
-        error.message = format!("the result's time is {:?}, and {}", self.name, error.message);
+        error.message =
+            message!("the result's time is {}, and {}", format!("{:?}", self.name), error.message);
         error
     }
 }
@@ -53,14 +54,16 @@ impl Question {
         let data_type = schema.field(place).data_type().clone();
         if !types::is_calendar(&data_type) && !data_type.is_numeric() && !data_type.is_null() {
             let message = format!("the result's time {name:?} is {}", types::name(&data_type));
-            return Err(Error::new(ErrorKind::Usage, message)
-                .help("give --time a column of dates, timestamps or numbers"));
+            return Err(Error::new(ErrorKind::Usage, message).help(message!(
+                "give {} a column of dates, timestamps or numbers",
+                Setting::Time
+            )));
         } else if self.allows(&name) {
             return Err(Error::new(
                 ErrorKind::Usage,
                 format!("{name:?} is the result's time, so it cannot look ahead"),
             )
-            .help("leave it out of --allow"));
+            .help(message!("leave it out of {}", Setting::Allow)));
         }
         let source = lineage.declared(lineage.known_of(place).unwrap_or(0));
         Ok(Some(Stamp {
@@ -80,5 +83,8 @@ pub(crate) fn ask(lineage: &Lineage) -> Error {
         None => "no source has a known time".to_owned(),
     };
     Error::new(ErrorKind::Usage, format!("it is not clear when each row is known, since {reason}"))
-        .help("name the result's column of known times with --time COL")
+        .help(message!(
+            "name the result's column of known times with {}",
+            Setting::Time.taking("COL")
+        ))
 }

@@ -1,10 +1,7 @@
 //! Locates errors in a query's text, and words their advice for someone who writes SQL.
 
-use std::sync::LazyLock;
-
-use regex::{Captures, Regex};
 use sqlparser::tokenizer::Span;
-use thence_error::{Error, Excerpt};
+use thence_error::{Error, Excerpt, Mention, Setting, SettingValue};
 
 /// Gives an error a location in the query's text.
 pub trait Point {
@@ -30,32 +27,29 @@ impl<T> Point for Result<T, Error> {
     }
 }
 
-/// Rewrites a reader's advice, with the flags of `thence join` spelled as arguments of `read_csv`.
-pub fn in_sql_words(advice: &str) -> String {
-    static FLAG: LazyLock<Regex> = LazyLock::new(|| {
-        let flags = "separator|encoding|skip-rows|pad-rows|sheet|decimal|date-order|text|select";
-        let epoch = r"--epoch s\|ms\|us\|ns\|excel";
-        let quoted = r#""(?:[^"\\]|\\.)*""#;
-        Regex::new(&format!(r"{quoted}|--({flags})(?: (?:right=)?(dmy|mdy|point|comma))?|{epoch}"))
-            .expect("the pattern is valid")
-    });
-    let respell = |found: &Captures| {
-        let name = found.get(1).map_or(String::new(), |name| name.as_str().replace('-', "_"));
-        match (name.as_str(), found.get(2)) {
-            // What is in quotes is the user's.
-            _ if found[0].starts_with('"') => found[0].to_owned(),
-            ("", _) => "from_epoch_seconds or its kin".to_owned(),
-            ("select", _) => "EXCLUDE".to_owned(),
-            ("pad_rows", _) => "read_csv(…, pad_rows => true)".to_owned(),
-            (name, Some(value)) => format!("read_csv(…, {name} => '{}')", value.as_str()),
-            (name, None) => format!("read_csv(…, {name} => …)"),
-        }
-    };
-    if advice.contains("--") {
-        FLAG.replace_all(advice, respell).into_owned()
-    } else {
-        advice.to_owned()
-    }
+/// Spells a setting for someone who writes SQL, if SQL has its own way to give it.
+pub fn in_sql_words(Mention { setting, value }: &Mention) -> Option<String> {
+    let argument = |value: &str| format!("read_csv(…, {setting} => {value})");
+    Some(match setting {
+        Setting::Epoch => "from_epoch_seconds or its kin".to_owned(),
+        Setting::MaxAge => "MAX AGE".to_owned(),
+        Setting::Select => "EXCLUDE".to_owned(),
+        Setting::Within => "WITHIN".to_owned(),
+        Setting::PadRows => argument("true"),
+        Setting::DateOrder
+        | Setting::Decimal
+        | Setting::Encoding
+        | Setting::Separator
+        | Setting::Sheet
+        | Setting::SkipRows
+        | Setting::Text => match value {
+            SettingValue::Exactly(value) | SettingValue::OnRight(value) => {
+                argument(&format!("'{value}'"))
+            }
+            _ => argument("…"),
+        },
+        _ => return None,
+    })
 }
 
 /// Suggests the name that is most like `wanted`, if any is close enough.

@@ -179,8 +179,8 @@ impl Statement {
     }
 
     /// Rewords an error in SQL's terms, and adds the line that it points at.
-    pub fn explain(&self, mut error: Error) -> Error {
-        error.help = error.help.map(|help| in_sql_words(&help));
+    pub fn explain(&self, error: Error) -> Error {
+        let error = error.spelled(in_sql_words);
         let is_in_query = matches!(error.kind, ErrorKind::Query | ErrorKind::Limit);
         self.text.quote(self.span.filter(|_| is_in_query).into_iter().fold(error, Error::point))
     }

@@ -213,7 +213,11 @@ impl Engine {
                 let lines = StringArray::from(text.lines().collect::<Vec<_>>());
                 Rows::of_arrays(vec![Arc::new(lines)], text.lines().count())
             });
-            Ok((session.catalog, collector.take().or(plan.transpose()?), outcome.notices))
+            Ok((
+                session.catalog,
+                collector.take().or(plan.transpose()?),
+                outcome.notices.iter().map(ToString::to_string).collect(),
+            ))
         })?;
         Ok((Self { catalog: Arc::new(catalog), resources: self.resources.clone() }, rows, notices))
     }
@@ -233,7 +237,10 @@ impl Engine {
                 &statement.0,
                 &WriteOptions::new(Target::File(to.0), format, compression)?,
             )?;
-            Ok((outcome.rows.unwrap_or(0), outcome.notices))
+            Ok((
+                outcome.rows.unwrap_or(0),
+                outcome.notices.iter().map(ToString::to_string).collect(),
+            ))
         })
     }
 
@@ -245,7 +252,12 @@ impl Engine {
     ) -> PyResult<Stream> {
         let job = self.job(move |mut session, line| {
             session.streams = true;
-            Ok(session.execute(&statement.0, &stream::options(line))?.notices)
+            Ok(session
+                .execute(&statement.0, &stream::options(line))?
+                .notices
+                .iter()
+                .map(ToString::to_string)
+                .collect())
         });
         Stream::new(py, Running::start(self.resources.clone(), job).raise()?, watch)
     }

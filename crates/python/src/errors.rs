@@ -24,7 +24,15 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
     let Error { kind, message, place, help, .. } = error;
     let line = place.position.map(Position::number);
     let text = thence_cli::explanation(error, false);
-    let parts = (format!("{kind:?}"), text, message, help, &place.file, line, &place.column);
+    let parts = (
+        format!("{kind:?}"),
+        text,
+        message.as_str(),
+        help.as_deref(),
+        &place.file,
+        line,
+        &place.column,
+    );
     let converted =
         py.import("thence._errors").and_then(|module| module.call_method1("from_engine", parts));
     converted.map_or_else(|failure| failure, PyErr::from_value)

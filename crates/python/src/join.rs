@@ -117,7 +117,7 @@ pub fn join(
                 .chain(cluster.filter(|_| has_frame).map(|_| {
                     "frames are joined in this process, and not on the cluster".to_owned()
                 }))
-                .chain(report.notices)
+                .chain(report.notices.iter().map(ToString::to_string))
                 .collect(),
             summary,
         })

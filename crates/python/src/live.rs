@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use thence_cli::arguments::Command;
 use thence_engine::Session;
-use thence_error::Result;
+use thence_error::{Message, Result};
 use thence_live::{Options, Output, Report, StreamJob};
 use thence_parser::Statement;
 
@@ -33,9 +33,9 @@ pub fn run(
     }
     let notify = Arc::new(notify);
     let (query, definitions) = script.split_last().expect("the caller has a query");
-    let tell = move |notice: &str| {
+    let tell = move |notice: Message| {
         let notify = notify.clone();
-        let notice = notice.to_owned();
+        let notice = notice.to_string();
         _ = line.call(move |py| notify.bind(py).call1((notice,)).map(drop));
     };
     let stop = session.cancelled();

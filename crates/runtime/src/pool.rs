@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, sync_channel};
 
 use rayon::{ScopeFifo, ThreadPool, ThreadPoolBuilder};
-use thence_error::{Error, ErrorKind, Result, guard};
+use thence_error::{Error, ErrorKind, Result, Setting, guard, message};
 
 use crate::cancellation::{Watch, cancelled, check_cancelled};
 use crate::{Resources, Spares};
@@ -58,7 +58,7 @@ impl Pool {
         let spare = SPARES.take(|threads| threads.current_num_threads() == resources.workers);
         let threads = spare.map_or_else(|| builder.build().map(Arc::new), Ok).map_err(|cause| {
             Error::new(ErrorKind::Io, format!("cannot start the workers: {cause}"))
-                .help("pass a lower --threads")
+                .help(message!("pass a lower {}", Setting::Threads))
         })?;
         Ok(Self { threads, cancelled: Arc::default(), resources })
     }

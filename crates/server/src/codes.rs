@@ -44,7 +44,7 @@ pub fn shutting_down() -> Error {
 
 /// Formats an error on one line, without the text of its query, which may hold a password.
 pub fn summary(error: &Error) -> String {
-    let mut line = error.message.clone();
+    let mut line = error.to_string();
     let place = error.place.to_string();
     if !place.is_empty() {
         line += &format!(" ({place})");

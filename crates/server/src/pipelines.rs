@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use thence_engine::tables::Status;
 use thence_engine::{Catalog, Session};
-use thence_error::{Error, ErrorKind, Result, guard, lock};
+use thence_error::{Error, ErrorKind, Message, Result, guard, lock};
 use thence_files::input::{Extent, fold_name};
 use thence_files::output::{Target, WriteOptions};
 use thence_live::{Options, Output, Pipeline, StreamJob, duration};
@@ -205,7 +205,7 @@ fn options(
 }
 
 /// Adds the pipeline's options to the help of a stream's error, which may name command-line flags.
-fn for_pipeline(mut error: Error) -> Error {
+fn for_pipeline(error: Error) -> Error {
     let hint = match error.kind {
         ErrorKind::Late => "a pipeline drops and keeps late rows WITH (late = 'drop')",
         ErrorKind::Usage => {
@@ -213,8 +213,7 @@ fn for_pipeline(mut error: Error) -> Error {
         }
         _ => return error,
     };
-    let help = error.help.take().into_iter().chain([hint.to_owned()]);
-    error.help(help.collect::<Vec<_>>().join("\n"))
+    error.more_help(hint)
 }
 
 /// Tries a pipeline out, and fails if it could not run.
@@ -256,7 +255,7 @@ impl PipelineRun {
             ..options(context, &session, statement, Some(entry))?
         };
         let name = fold_name(&entry.name);
-        let notify = move |notice: &str| tracing::warn!("pipeline {name}: {notice}");
+        let notify = move |notice: Message| tracing::warn!("pipeline {name}: {notice}");
         let target = session.planner(Extent::Sample)?.target(statement)?;
         *lock(table) = target.map(|target| target.folder.clone());
         Ok(StreamJob::new(options, &mut session, stop.flag(), Arc::new(notify))?

@@ -7,7 +7,7 @@ use std::time::Duration;
 use arrow::array::{ArrayRef, RecordBatch, StringArray};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use thence_engine::{Catalog, Session};
-use thence_error::{Error, ErrorKind, Result, guard, lock};
+use thence_error::{ErrorKind, Mention, Result, Setting, guard, lock};
 use thence_exec::Outcome;
 use thence_files::output::{Once, WriteOptions};
 use thence_parser::{Control, Statement};
@@ -179,7 +179,7 @@ impl Client {
                 if error.kind == ErrorKind::Cancelled {
                     ticket.reason()
                 } else {
-                    in_server_words(error)
+                    error.spelled(in_server_words)
                 }
             });
             let elapsed = ticket.age();
@@ -193,11 +193,10 @@ impl Client {
     }
 }
 
-fn in_server_words(error: Error) -> Error {
-    let help = error.help.map(|help| {
-        help.replace("pass a larger --memory", "give the server a larger --query-memory")
-    });
-    Error { help, ..error }
+/// Spells a setting for a client, whose statement has the memory that the server gives it.
+fn in_server_words(mention: &Mention) -> Option<String> {
+    (*mention == Setting::Memory.raised())
+        .then(|| "give the server a larger --query-memory".to_owned())
 }
 
 pub enum ResultPart {

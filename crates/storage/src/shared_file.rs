@@ -6,7 +6,7 @@ use std::io::{Read, Seek, SeekFrom, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use thence_error::{Error, Result};
+use thence_error::{Error, Result, Setting, message};
 
 use crate::ObjectFile;
 use crate::stamp::Pinned;
@@ -88,7 +88,7 @@ impl SharedFile {
 
 pub fn spill_error(folder: &Path, cause: io::Error) -> Error {
     Error::io(&format!("use a temporary file in {}", folder.display()), cause)
-        .help("free some space there, or pass --temp-dir with another folder")
+        .help(message!("free some space there, or pass {} with another folder", Setting::TempDir))
 }
 
 impl Read for SharedFile {

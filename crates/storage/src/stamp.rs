@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
-use thence_error::{Error, ErrorKind};
+use thence_error::{Error, ErrorKind, Setting, message};
 
 use crate::object::Version;
 
@@ -56,7 +56,7 @@ impl Pinned {
     /// Records that the file has changed, and returns the error of the read that found it so.
     pub fn fail(&self) -> io::Error {
         self.has_changed.store(true, Ordering::Relaxed);
-        io::Error::other(changed().message)
+        io::Error::other(changed().to_string())
     }
 
     pub fn check(&self, metadata: &Metadata) -> io::Result<()> {
@@ -77,5 +77,5 @@ impl Pinned {
 
 pub fn changed() -> Error {
     Error::new(ErrorKind::Io, "the file changed while it was being read")
-        .help("run the query again once it is at rest, or on a copy; a stream with --follow reads a file that grows")
+        .help(message!("run the query again once it is at rest, or on a copy; a stream with {} reads a file that grows", Setting::Follow))
 }

@@ -132,7 +132,7 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(T, Vec<RecordBatch>)> {
     let (json, rows) =
         rest.split_at_checked(u64::from_le_bytes(*length) as usize).ok_or(ENVELOPE.damaged())?;
     let json = serde_json::from_slice(json).map_err(|cause| Error {
-        message: format!("cannot read the database: {cause}"),
+        message: format!("cannot read the database: {cause}").into(),
         ..ENVELOPE.damaged()
     })?;
     Ok((json, envelope::decode_all(rows)?))

@@ -1,7 +1,7 @@
 //! A table's options, read and checked against its columns.
 
 use arrow::datatypes::DataType;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, message};
 use thence_index::{Cells, Fold};
 use thence_kernels::{Span, Unit, Windows, Zone};
 
@@ -128,7 +128,7 @@ impl OptionReader<'_> {
 
     fn find(&self, option: &str, name: &str) -> Result<usize> {
         self.0.find(name).map_err(|error| Error {
-            message: format!("{}, which the option {option} names", error.message),
+            message: message!("{}, which the option {} names", error.message, option),
             ..error
         })
     }

@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicBool;
 use chrono::{DateTime, Utc};
 use datafusion_expr::LogicalPlan;
 use sqlparser::ast::{Ident, Query};
-use thence_error::{ErrorCode, Result, lock, query_error};
+use thence_error::{ErrorCode, Message, Result, lock, query_error};
 use thence_exec::{Outcome, Rejects, Runner};
 use thence_files::input::Extent;
 use thence_files::output::{Compression, OutputFormat, Target, WriteOptions};
@@ -120,7 +120,7 @@ impl Session {
         };
         let mut outcome = outcome.map_err(|error| statement.explain(error))?;
 
-        outcome.notices.iter_mut().for_each(|notice| *notice = in_sql_words(notice));
+        outcome.notices.iter_mut().for_each(|notice| *notice = notice.spelled(in_sql_words));
         Ok(outcome)
     }
 
@@ -151,7 +151,11 @@ impl Session {
                 }
                 let outcome = planner.write_optimized(&prepared.plan, output)?;
                 return Ok(Outcome {
-                    notices: [outcome.notices, prepared.notices].concat(),
+                    notices: outcome
+                        .notices
+                        .into_iter()
+                        .chain(prepared.notices.into_iter().map(Message::from))
+                        .collect(),
                     ..outcome
                 });
             }
@@ -185,7 +189,9 @@ impl Session {
                     } else {
                         loader.insert(plan, None)
                     }?;
-                    Ok(Outcome { notices: [notices, outcome.notices].concat(), ..outcome })
+                    let notices =
+                        notices.into_iter().map(Message::from).chain(outcome.notices).collect();
+                    Ok(Outcome { notices, ..outcome })
                 });
             }
             Command::DropIndex { name, table, if_exists } => {
@@ -335,7 +341,9 @@ impl Session {
             let (plan, notices) = planner.0.optimized(query)?;
             outputs.clone().try_for_each(|output| inputs.refuse_overwriting_input(output))?;
             let mut outcome = work(plan, runner)?;
-            outcome.notices.extend(notices.into_iter().filter(|_| outcome.rows.is_some()));
+            if outcome.rows.is_some() {
+                outcome.add_notices(notices);
+            }
             Ok(outcome)
         })?;
         self.noticed(outcome, &planner)
@@ -347,7 +355,7 @@ impl Session {
             let tables = inputs.tables();
             outcome.notices.splice(..0, tables.iter().flat_map(|table| table.notices().to_vec()));
             if let Some(rejects) = &mut self.rejects {
-                outcome.notices.extend(rejects.save(runner)?);
+                outcome.add_notices(rejects.save(runner)?);
             }
         }
         Ok(outcome)

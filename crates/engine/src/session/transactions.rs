@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use thence_error::{ErrorCode, ErrorKind, Result, query_error};
+use thence_error::{ErrorCode, ErrorKind, Message, Result, query_error};
 use thence_exec::Outcome;
 use thence_files::input::Extent;
 use thence_parser::{Access, Command, Control, Statement};
@@ -105,7 +105,10 @@ impl Session {
             Some(transaction) => self.commit(&transaction)?,
             None => Vec::from_iter(self.catalog.control(control)?),
         };
-        Ok(Outcome { notices, ..Outcome::default() })
+        Ok(Outcome {
+            notices: notices.into_iter().map(Message::from).collect(),
+            ..Outcome::default()
+        })
     }
 
     /// Ends a transaction, whether or not its work can be committed. Returns any notices.
@@ -173,7 +176,7 @@ impl Session {
         self.catalog.transaction = Some(transaction.clone());
         let outcome = transaction.write(|| work(self)).and_then(|mut outcome| {
             if transaction.has_work() {
-                outcome.notices.extend(self.commit(&transaction)?);
+                outcome.add_notices(self.commit(&transaction)?);
             } else {
                 self.sweep();
             }

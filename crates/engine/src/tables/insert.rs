@@ -8,7 +8,7 @@ use arrow::compute::concat_batches;
 use datafusion_common::ScalarValue;
 use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit, when};
 use sqlparser::ast::{Ident, Spanned};
-use thence_error::{ErrorCode, ErrorKind, Result, lock, query_error};
+use thence_error::{ErrorCode, ErrorKind, Message, Result, lock, query_error};
 use thence_exec::Outcome;
 use thence_files::input::absence_column;
 use thence_functions::{MapDataFusionError, types};
@@ -330,7 +330,7 @@ impl Loader {
         &self,
         drafts: &Drafts<'_>,
         plan: LogicalPlan,
-    ) -> Result<(Loaded, Vec<String>)> {
+    ) -> Result<(Loaded, Vec<Message>)> {
         let (mut loaded, notices) =
             thence_exec::feed(&logical::optimize(plan)?, &self.environment.runner, |batches| {
                 self.load(drafts, batches, Tier::Realtime)

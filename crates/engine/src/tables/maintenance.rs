@@ -7,7 +7,7 @@ use arrow::array::{Array, AsArray};
 use arrow::datatypes::{DataType, Int64Type};
 use datafusion_expr::{Expr, LogicalPlanBuilder, lit};
 use datafusion_functions_aggregate::expr_fn::count;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, message};
 use thence_functions::MapDataFusionError;
 use thence_plan::logical;
 use thence_plan::snapshot::Snapshot;
@@ -387,7 +387,7 @@ impl Maintenance {
         let started = self.now();
         let advise = |error: Error| {
             match error.kind {
-            ErrorKind::Query | ErrorKind::Type => Error { message: format!("a {} failed: {}", task.kind.name(), error.message), ..error }
+            ErrorKind::Query | ErrorKind::Type => Error { message: message!("a {} failed: {}", task.kind.name(), error.message), ..error }
                 .help("no row is lost; change the column or the option with ALTER TABLE, and run it again"),
             _ => error,
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use sqlparser::ast::{Ident, Spanned};
-use thence_error::{Error, ErrorCode, ErrorKind, Result, query_error};
+use thence_error::{Error, ErrorCode, ErrorKind, Message, Result, message, query_error};
 use thence_exec::Outcome;
 use thence_files::input::fold_name;
 use thence_parser::tables::{Action, Alteration};
@@ -79,7 +79,7 @@ fn check_tables_have_functions(
         };
         after.shape(manifest.definition.clone(), &environment.binding()).map_err(|error| {
             let message =
-                format!("the table {} needs the function {name}: {}", table.name, error.message);
+                message!("the table {} needs the function {}: {}", table.name, name, error.message);
             Error { message, ..error }.help("change or drop that column first")
         })?;
     }
@@ -167,7 +167,7 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                     false => rows.plan,
                 };
                 outcome = loader.insert(loader.conform(plan, &[], false)?, None)?;
-                outcome.notices.splice(..0, rows.notices);
+                outcome.notices.splice(..0, rows.notices.into_iter().map(Message::from));
             }
             let entry = Entry {
                 object: Object::Table,
@@ -238,7 +238,7 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
             .point(name.span)?;
         }
         Action::Reload => {
-            outcome.notices = run_maintenance(name, MaintenanceCommand::Reload, environment)?
+            outcome.add_notices(run_maintenance(name, MaintenanceCommand::Reload, environment)?);
         }
         Action::Maintain(until) => {
             let millis = DataType::Timestamp(arrow::datatypes::TimeUnit::Millisecond, None);
@@ -246,8 +246,11 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 .as_ref()
                 .map(|time| bind::ticks(time, &millis, &environment.binding()).point(time.span()))
                 .transpose()?;
-            outcome.notices =
-                run_maintenance(name, MaintenanceCommand::Maintain(until), environment)?;
+            outcome.add_notices(run_maintenance(
+                name,
+                MaintenanceCommand::Maintain(until),
+                environment,
+            )?);
         }
     }
     Ok(outcome)

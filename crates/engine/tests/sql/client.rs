@@ -67,10 +67,13 @@ impl Client {
             )?;
             printed.append(&mut lines.lock().unwrap());
             printed.extend(
-                outcome
-                    .text
-                    .into_iter()
-                    .chain(outcome.notices.into_iter().filter(|notice| notice.contains("index"))),
+                outcome.text.into_iter().chain(
+                    outcome
+                        .notices
+                        .iter()
+                        .map(ToString::to_string)
+                        .filter(|notice| notice.contains("index")),
+                ),
             );
         }
         Ok(printed)

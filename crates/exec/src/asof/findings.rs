@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Message, Result};
 use thence_files::Fault;
 use thence_functions::MapDataFusionError;
 use thence_join::{Midnights, Timing};
@@ -152,7 +152,7 @@ impl Operator for Watch {
         }
     }
 
-    fn notices(&self) -> Vec<String> {
+    fn notices(&self) -> Vec<Message> {
         let Findings { has_tie, names: [known, _], .. } = &*self.times.findings;
         let tie = has_tie.load(Ordering::Relaxed).then(|| {
             format!(
@@ -161,6 +161,6 @@ impl Operator for Watch {
                 thence_functions::tidy(known),
             )
         });
-        tie.into_iter().collect()
+        tie.into_iter().map(Message::from).collect()
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use arrow::array::{AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{SortOptions, concat_batches, take_record_batch};
 use arrow::datatypes::Int64Type;
-use thence_error::{Result, lock};
+use thence_error::{Message, Result, lock};
 use thence_runtime::{Task, batch_bytes, ready, then};
 use thence_store::{ORDINAL, Segment};
 
@@ -246,7 +246,7 @@ impl Operator for TableScan {
         Some(self.reading.note())
     }
 
-    fn notices(&self) -> Vec<String> {
-        lock(&self.reading.damaged).iter().cloned().collect()
+    fn notices(&self) -> Vec<Message> {
+        lock(&self.reading.damaged).iter().map(Message::from).collect()
     }
 }

@@ -1,6 +1,6 @@
 //! Telling binary data from text, so that it is never read as rows of nonsense.
 
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, Setting, message};
 
 /// Known binary formats, each as an offset, the magic bytes there, and a name. Some of them begin
 /// with a page or more of plain text.
@@ -76,8 +76,9 @@ pub(super) fn refuse_binary(head: &[u8], text: &[u8], separator: Option<u8>) -> 
         None if is_binary(text, separator) => "the file is not text, nor in a known format".into(),
         None => return Ok(()),
     };
-    Err(Error::new(ErrorKind::Malformed, message).help(
+    Err(Error::new(ErrorKind::Malformed, message).help(message!(
         "thence reads CSV, TSV, Parquet, JSON Lines, Arrow and xlsx; export it as one of those, \
-         or correct --input-format",
-    ))
+         or correct {}",
+        Setting::InputFormat
+    )))
 }

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Cursor, Read};
 use std::str::FromStr;
 
 use encoding_rs::{Decoder, DecoderResult, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
-use thence_error::{Error, ErrorCode, ErrorKind, Position, Result};
+use thence_error::{Error, ErrorCode, ErrorKind, Message, Position, Result, Setting, message};
 
 use super::ReadOptions;
 use super::binary::refuse_binary;
@@ -59,7 +59,7 @@ pub(super) struct Text {
 }
 
 impl Text {
-    pub fn new(source: Source, options: &ReadOptions, notices: &mut Vec<String>) -> Result<Self> {
+    pub fn new(source: Source, options: &ReadOptions, notices: &mut Vec<Message>) -> Result<Self> {
         let head = source.head(64 << 10)?;
         if head.starts_with(b"\xff\xfe\0\0") || head.starts_with(b"\0\0\xfe\xff") {
             return Err(Error::new(ErrorKind::Malformed, "cannot read UTF-32")
@@ -125,9 +125,9 @@ impl Text {
             } else {
                 format!("the line has bytes that the encoding {} lacks", encoding.name())
             };
-            return Err(Error::new(ErrorKind::Malformed, message)
-                .at(Position::Line(line))
-                .help("save the file in one encoding, or name it with --encoding"));
+            return Err(Error::new(ErrorKind::Malformed, message).at(Position::Line(line)).help(
+                message!("save the file in one encoding, or name it with {}", Setting::Encoding),
+            ));
         }
         // Deciding line by line gives the same text wherever the file is cut.
         let mut text = String::with_capacity(bytes.len() + bytes.len() / 8);
@@ -181,7 +181,7 @@ fn skip(stream: &mut dyn Read, bytes: usize) -> Result<u64> {
     io::copy(&mut stream.take(bytes as u64), &mut io::sink()).map_err(read_error)
 }
 
-fn guess(head: &[u8], notices: &mut Vec<String>) -> Option<&'static encoding_rs::Encoding> {
+fn guess(head: &[u8], notices: &mut Vec<Message>) -> Option<&'static encoding_rs::Encoding> {
     // Separators, digits and Latin letters all have a zero byte in UTF-16, always on the same side.
     let start = &head[..head.len().min(4_096)];
     let zeros = |side| start.iter().skip(side).step_by(2).filter(|&&byte| byte == 0).count();
@@ -199,7 +199,10 @@ fn guess(head: &[u8], notices: &mut Vec<String>) -> Option<&'static encoding_rs:
             error.valid_up_to()
         }
         Err(_) => {
-            notices.push("it is not UTF-8, so it is read as Windows-1252 (see --encoding)".into());
+            notices.push(message!(
+                "it is not UTF-8, so it is read as Windows-1252 (see {})",
+                Setting::Encoding
+            ));
             return Some(WINDOWS_1252);
         }
     };

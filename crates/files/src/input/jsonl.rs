@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringBuilder};
 use foldhash::HashMap;
-use thence_error::{Error, Position, Result};
+use thence_error::{Error, Message, Position, Result};
 use thence_runtime::Pool;
 
 use super::chunks::{Chunk, chunks, newline_of, whole_lines};
@@ -39,7 +39,7 @@ impl JsonlReader {
         source: Source,
         options: &ReadOptions,
         pool: &Pool,
-        notices: &mut Vec<String>,
+        notices: &mut Vec<Message>,
     ) -> Result<Self> {
         let newline = newline_of(&source.head(64 << 10)?);
         let text = Text::new(source, options, notices)?;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use percent_encoding::percent_decode_str;
-use thence_error::{Error, ErrorCode, ErrorKind, Result};
+use thence_error::{Error, ErrorCode, ErrorKind, Message, Result, Setting, message};
 use thence_runtime::Resources;
 use thence_storage::object::{Object, is_remote};
 
@@ -45,7 +45,7 @@ pub fn listed(name: &Path, resources: &Resources) -> Result<Vec<Located>> {
     if is_remote(name) {
         return Err(Error::new(ErrorKind::Usage, "a stream cannot follow S3")
             .in_file(&label(name))
-            .help("declare it WITH (static = true), or leave out --follow"));
+            .help(message!("declare it WITH (static = true), or leave out {}", Setting::Follow)));
     }
     match locate(name, &mut Vec::new()) {
         Ok(files) => files
@@ -90,7 +90,7 @@ pub(super) fn root_of(name: &Path) -> &Path {
 }
 
 /// Expands a path, a folder or a glob into files, in the order of their paths.
-pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
+pub(super) fn locate(name: &Path, notices: &mut Vec<Message>) -> Result<Vec<Located>> {
     let root = root_of(name);
     let mut paths = if is_remote(name) {
         return objects(name, notices);
@@ -107,11 +107,9 @@ pub(super) fn locate(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Locat
     let count = paths.len();
     paths.retain(|path| fs::metadata(path).map_or(true, |metadata| metadata.len() > 0));
     if paths.len() < count {
-        notices.push(format!(
-            "{}: passed over {} empty file(s)",
-            name.display(),
-            count - paths.len()
-        ));
+        notices.push(
+            format!("{}: passed over {} empty file(s)", name.display(), count - paths.len()).into(),
+        );
     }
     under(root, paths)
 }
@@ -129,7 +127,7 @@ fn under(root: &Path, paths: Vec<PathBuf>) -> Result<Vec<Located>> {
 }
 
 /// As [`locate`], in S3.
-fn objects(name: &Path, notices: &mut Vec<String>) -> Result<Vec<Located>> {
+fn objects(name: &Path, notices: &mut Vec<Message>) -> Result<Vec<Located>> {
     let url = name.to_string_lossy();
     let failed = |cause| Error::io("list the folder", cause);
     if !url.ends_with('/')
@@ -195,7 +193,7 @@ fn is_passed_over(path: &Path, pattern: &Path) -> bool {
     path.iter().filter_map(|name| name.to_str()).any(|name| is_hidden(name) && !is_asked_for(name))
 }
 
-fn matches(root: &Path, pattern: &Path, notices: &mut Vec<String>) -> Result<Vec<PathBuf>> {
+fn matches(root: &Path, pattern: &Path, notices: &mut Vec<Message>) -> Result<Vec<PathBuf>> {
     let whole = Path::new(&glob::Pattern::escape(&root.to_string_lossy())).join(pattern);
     let options = glob::MatchOptions { require_literal_leading_dot: true, ..Default::default() };
     let found = glob::glob_with(&whole.to_string_lossy(), options).map_err(|cause| {
@@ -222,13 +220,13 @@ fn matches(root: &Path, pattern: &Path, notices: &mut Vec<String>) -> Result<Vec
     Ok(paths)
 }
 
-fn folder(root: &Path, notices: &mut Vec<String>) -> Result<Vec<PathBuf>> {
+fn folder(root: &Path, notices: &mut Vec<Message>) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     walk(root, 0, &mut paths).map(|()| of_data(paths, notices))
 }
 
 /// The files with a data format's extension, or all files if none has one.
-fn of_data(paths: Vec<PathBuf>, notices: &mut Vec<String>) -> Vec<PathBuf> {
+fn of_data(paths: Vec<PathBuf>, notices: &mut Vec<Message>) -> Vec<PathBuf> {
     let (data, mut others): (Vec<_>, Vec<_>) = paths.into_iter().partition(|path| {
         Format::of_name(&path.file_name().unwrap_or_default().to_string_lossy()).is_some()
     });
@@ -239,7 +237,8 @@ fn of_data(paths: Vec<PathBuf>, notices: &mut Vec<String>) -> Vec<PathBuf> {
     if let Some(first) = others.first() {
         let count = others.len();
         let first = first.display();
-        notices.push(format!("passed over {count} file(s) not named as data, such as {first}"));
+        notices
+            .push(format!("passed over {count} file(s) not named as data, such as {first}").into());
     }
     data
 }

@@ -4,7 +4,7 @@ use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use thence_error::{Error, Position, Result};
+use thence_error::{Error, Message, Position, Result, Setting, message};
 
 use super::Column;
 use super::growing::Body;
@@ -80,17 +80,20 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn notices(self, table: &str) -> impl Iterator<Item = String> {
+    pub fn notices(self, table: &str) -> impl Iterator<Item = Message> {
         let said = [
-            (self.empty_rows, "row(s) of nothing but separators were passed over"),
-            (self.padded_rows, "short row(s) were padded with empty cells"),
+            (self.empty_rows, "row(s) of nothing but separators were passed over".into()),
+            (self.padded_rows, "short row(s) were padded with empty cells".into()),
             (
                 self.recoded_lines,
-                "line(s) are not UTF-8, and were read as Windows-1252 (see --encoding)",
+                message!(
+                    "line(s) are not UTF-8, and were read as Windows-1252 (see {})",
+                    Setting::Encoding
+                ),
             ),
         ];
         let said = said.into_iter().filter(|(count, _)| *count > 0);
-        said.map(move |(count, what)| format!("{table}: {count} {what}"))
+        said.map(move |(count, what)| message!("{}: {} {}", table, count.to_string(), what))
     }
 }
 

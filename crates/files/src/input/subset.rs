@@ -10,7 +10,7 @@ use std::{fs, io};
 use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use flate2::write::GzEncoder;
-use thence_error::{Error, ErrorKind, Position, Result};
+use thence_error::{Error, ErrorKind, Position, Result, Setting, message};
 
 use super::encoding::Text;
 use super::locate::root_of;
@@ -74,7 +74,8 @@ impl Table {
 }
 
 pub(super) fn write_error(cause: io::Error) -> Error {
-    Error::io("write a copy", cause).help("--temp-dir names another folder for it")
+    Error::io("write a copy", cause)
+        .help(message!("{} names another folder for it", Setting::TempDir))
 }
 
 pub(super) fn kept(batch: &RecordBatch, keeps: Keeps<'_>) -> Result<RecordBatch> {

@@ -7,7 +7,7 @@
 use arrow::array::AsArray;
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
-use thence_error::Result;
+use thence_error::{Message, Result, Setting, message};
 use thence_runtime::Pool;
 
 use super::{Format, PartSize, Slice, Table, Typing};
@@ -119,7 +119,7 @@ impl<'a> Survey<'a> {
     }
 
     /// Explains why a column that a user may take for numbers or times stays text.
-    pub fn notice(&self, column: usize) -> Option<String> {
+    pub fn notice(&self, column: usize) -> Option<Message> {
         let profile = &self.profiles[column];
         let name = quote(self.table.columns()[column].name());
         let numbers = self.numbers(column).count;
@@ -128,20 +128,20 @@ impl<'a> Survey<'a> {
         let is_text = self.data_type(column).is_string();
         let reason = match (self.table.columns()[column].typing, self.kind(column), majority) {
             _ if self.is_ambiguous(column) => {
-                "its days and months cannot be told apart (see --date-order)".to_owned()
+                message!("its days and months cannot be told apart (see {})", Setting::DateOrder)
             }
             (Typing::Inferred, Kind::Text, Some((_, noun))) if is_text => {
                 let share = if numbers == 0 && noun == "numbers" { "" } else { "a few of " };
-                format!("{share}its cells are not {noun}")
+                format!("{share}its cells are not {noun}").into()
             }
             (Typing::TextOrTimes, Kind::Text, Some(_))
                 if numbers == profile.values && self.table.files[0].format == Format::Xlsx =>
             {
-                "the workbook holds its numbers as text".to_owned()
+                "the workbook holds its numbers as text".into()
             }
             _ => return None,
         };
-        Some(format!("{}: {name} stays text, as {reason}", self.table.name()))
+        Some(message!("{}: {} stays text, as {}", self.table.name(), name, reason))
     }
 
     /// Whether a sample says too little about a column to go on.

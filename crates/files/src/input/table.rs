@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Message, Result, Setting, message};
 use thence_runtime::Pool;
 use thence_storage::stamp::{Pinned, Stamp, changed};
 
@@ -37,7 +37,7 @@ pub struct Table {
     pub(super) spelling: Spelling,
     /// See [`ReadOptions::legacy_types`].
     pub(super) legacy_types: bool,
-    notices: Vec<String>,
+    notices: Vec<Message>,
 }
 
 pub(super) struct TableFile {
@@ -142,9 +142,11 @@ impl Table {
                 let message =
                     "the column has JSON numbers, with a decimal point, among its strings";
                 let error = Error::new(ErrorKind::Type, message).in_file(&self.name);
-                return Err(error
-                    .in_column(column.name())
-                    .help("leave out --decimal, or keep the column as text with --text"));
+                return Err(error.in_column(column.name()).help(message!(
+                    "leave out {}, or keep the column as text with {}",
+                    Setting::Decimal,
+                    Setting::Text
+                )));
             }
         }
         Ok(self)
@@ -177,19 +179,19 @@ impl Table {
         &mut self,
         (label, file): (String, Located),
         Opened { format, reader, pinned }: Opened,
-        mut notices: Vec<String>,
+        mut notices: Vec<Message>,
     ) -> Result<()> {
         let mut columns = reader.columns();
         for name in make_distinct(&mut columns) {
-            notices.push(format!(
-                "{} names several columns, so the later ones are numbered",
-                quote(&name)
-            ));
+            notices.push(
+                format!("{} names several columns, so the later ones are numbered", quote(&name))
+                    .into(),
+            );
             self.repeated.push(name);
         }
         // A thousand files with the same title row need one notice.
-        notices.retain(|notice| !self.notices.iter().any(|said| said.ends_with(notice)));
-        self.notices.extend(notices.iter().map(|notice| format!("{label}: {notice}")));
+        notices.retain(|notice| !self.notices.iter().any(|said| said.ends_with(notice.as_str())));
+        self.notices.extend(notices.iter().map(|notice| message!("{}: {}", label, notice)));
 
         let mut origins: Vec<Origin> = (0..columns.len()).map(Origin::Stored).collect();
         for (name, value) in file.partitions {
@@ -257,7 +259,8 @@ impl Table {
                     .help("add the column, or use a pattern that leaves this file out"));
                 }
                 if reported.insert(index) {
-                    self.notices.push(format!("{}: {lack}, so it is empty there", file.label));
+                    self.notices
+                        .push(format!("{}: {lack}, so it is empty there", file.label).into());
                 }
             }
         }
@@ -274,7 +277,7 @@ impl Table {
     }
 
     /// The guesses that a user should know of.
-    pub fn notices(&self) -> &[String] {
+    pub fn notices(&self) -> &[Message] {
         &self.notices
     }
 
@@ -478,7 +481,7 @@ fn open_file(
     (path, source): (&Path, Source),
     options: &ReadOptions,
     pool: &Pool,
-    notices: &mut Vec<String>,
+    notices: &mut Vec<Message>,
 ) -> Result<Opened> {
     let source = if options.may_grow { source } else { source.pin()? };
     let pinned = source.pinned.clone();
@@ -492,7 +495,7 @@ fn open_reader(
     (path, source): (&Path, Source),
     options: &ReadOptions,
     pool: &Pool,
-    notices: &mut Vec<String>,
+    notices: &mut Vec<Message>,
 ) -> Result<(Format, Box<dyn Reader>)> {
     let temp_dir = &pool.resources.temp_dir;
     let name = path.file_name().unwrap_or_default().to_string_lossy();

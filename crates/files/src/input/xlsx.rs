@@ -6,7 +6,7 @@ use std::path::Path;
 
 use calamine::{DataRef, Reader, SheetType, SheetVisible, Xlsx};
 use foldhash::HashSet;
-use thence_error::{Error, ErrorCode, ErrorKind, Result};
+use thence_error::{Error, ErrorCode, ErrorKind, Message, Result, Setting, message};
 use thence_storage::{SharedFile, spill_error};
 
 use super::csv::CsvReader;
@@ -30,7 +30,7 @@ pub(super) fn open(
     source: &Source,
     options: &ReadOptions,
     temp_dir: &Path,
-    notices: &mut Vec<String>,
+    notices: &mut Vec<Message>,
 ) -> Result<CsvReader> {
     let file = source.file()?;
     let mut workbook = decode(FORMAT, || Xlsx::new(BufReader::new(file)))?;
@@ -50,12 +50,12 @@ pub(super) fn open(
 
     let encoding = Some(Encoding::UTF_8);
     let options = ReadOptions { separator: Some(b','), encoding, ..options.clone() };
-    let mut best: Option<(usize, CsvReader, Vec<String>)> = None;
+    let mut best: Option<(usize, CsvReader, Vec<Message>)> = None;
     let mut failure = None;
     for name in &names {
         let mut said = Vec::new();
         if names.len() > 1 {
-            said.push(format!("reading the sheet {} (see --sheet)", quote(name)));
+            said.push(message!("reading the sheet {} (see {})", quote(name), Setting::Sheet));
         }
         let (text, written) = write_csv(&mut workbook, name, options.spelling.decimal, temp_dir)?;
         let mut reader = match CsvReader::open(Source::temporary(text), &options, &mut said) {

@@ -10,7 +10,7 @@ use arrow::datatypes::{
     IntervalMonthDayNanoType, IntervalUnit, UInt32Type,
 };
 use arrow::util::display::{ArrayFormatter, FormatOptions};
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_kernels::calendar::{DAY, SECOND};
 use thence_kernels::{Unit, Zone};
 
@@ -157,7 +157,7 @@ pub fn to_text(array: &dyn Array) -> Result<ArrayRef> {
 
 fn unwritable(cause: arrow::error::ArrowError) -> Error {
     Error::new(ErrorKind::Usage, format!("cannot write a column as text: {cause}"))
-        .help("write Parquet or Arrow, or leave the column out with --select")
+        .help(message!("write Parquet or Arrow, or leave the column out with {}", Setting::Select))
 }
 
 fn infallible<'a>(mut push: impl FnMut(usize, &mut Vec<u8>) + 'a) -> Push<'a> {

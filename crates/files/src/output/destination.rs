@@ -260,9 +260,9 @@ impl Write for Destination {
         match self {
             Self::Object(writer) => writer.write(bytes),
             Self::File { file, .. } => file.write(bytes),
-            Self::Held { held, temp_dir, .. } => held.write(bytes).map_err(|cause| {
-                io::Error::other(format!("{} (see --temp-dir)", spill_error(temp_dir, cause)))
-            }),
+            Self::Held { held, temp_dir, .. } => {
+                held.write(bytes).map_err(|cause| io::Error::other(spill_error(temp_dir, cause)))
+            }
         }
     }
 

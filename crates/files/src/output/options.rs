@@ -7,7 +7,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, FieldRef, SchemaRef};
 use parquet::basic::Compression as Codec;
 use parquet::schema::types::TypePtr;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Message, Result, Setting, message};
 
 use crate::input::{Format, Table};
 
@@ -114,14 +114,18 @@ impl WriteOptions {
             Target::Stdout | Target::Memory(_) => String::new(),
         };
         let refuse =
-            |message: &str, help: &str| Err(Error::new(ErrorKind::Usage, message).help(help));
+            |message: &str, help: Message| Err(Error::new(ErrorKind::Usage, message).help(help));
         let is_folder =
             Self { target: target.clone(), format: Csv, compression }.folder().is_some();
         let format = match (format, Format::of_name(&name)) {
             (Some(OutputFormat::Table), _) if !name.is_empty() => {
                 return refuse(
                     "a table is only shown, never saved",
-                    "leave out -o, or choose another --format",
+                    message!(
+                        "leave out {}, or choose another {}",
+                        Setting::Output,
+                        Setting::Format
+                    ),
                 );
             }
             (Some(format), _) => format,
@@ -136,21 +140,30 @@ impl WriteOptions {
                 let message = format!("cannot tell what format to write from the name {name:?}");
                 return refuse(
                     &message,
-                    "end it in .csv, .tsv, .parquet, .jsonl or .arrow, or pass --format",
+                    message!(
+                        "end it in .csv, .tsv, .parquet, .jsonl or .arrow, or pass {}",
+                        Setting::Format
+                    ),
                 );
             }
         };
         let named = Compression::of_name(&name);
         let compression = match (format, named, compression) {
             (Parquet | Arrow, Some(_), _) => {
-                let help = "drop the last extension, and pass --compression zstd";
+                let help = message!(
+                    "drop the last extension, and pass {}",
+                    Setting::Compression.to("zstd")
+                );
                 return refuse(
                     "Parquet and Arrow files are compressed inside, not as a whole",
                     help,
                 );
             }
             (Arrow, _, Some(Compression::Snappy)) => {
-                return refuse("Arrow files cannot hold Snappy", "pass --compression zstd or none");
+                return refuse(
+                    "Arrow files cannot hold Snappy",
+                    message!("pass {} or none", Setting::Compression.to("zstd")),
+                );
             }
             (Parquet | Arrow, ..) => compression,
             // Text is compressed as its name says, so that the name never lies.

@@ -17,7 +17,7 @@ use parquet::file::page_index::offset_index::OffsetIndexMetaData;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::{ColumnDescPtr, Type, TypePtr};
-use thence_error::{Error, ErrorKind, Result, catch_panic};
+use thence_error::{Error, ErrorKind, Result, Setting, catch_panic, message};
 
 use super::block::pick;
 use super::checksums::with_page_crcs;
@@ -294,7 +294,10 @@ fn parquet_type(field: &Field, column: &OutputColumn) -> Result<TypePtr> {
                 format!("Parquet cannot hold {}: {cause}", field.data_type()),
             )
             .in_column(field.name())
-            .help("write Arrow or JSON Lines, or leave the column out with --select")
+            .help(message!(
+                "write Arrow or JSON Lines, or leave the column out with {}",
+                Setting::Select
+            ))
         })?;
     let converted = converted.root_schema().get_fields()[0].clone();
     let leaf = |physical| {

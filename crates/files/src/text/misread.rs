@@ -1,6 +1,6 @@
 //! Why a cell could not be read, and the error message for each reason.
 
-use thence_error::{Error, ErrorCode, ErrorKind};
+use thence_error::{Error, ErrorCode, ErrorKind, Setting, message};
 
 use super::spoiled::is_spoiled;
 use super::time::MONTH_NAMES;
@@ -29,53 +29,75 @@ impl Misread {
     pub fn fault(self, row: usize, text: &str) -> Fault {
         let (wanted, reason, help) = match self {
             Self::NotBool => {
-                ("true or false", String::new(), "correct the value, or leave it empty")
+                ("true or false", String::new(), "correct the value, or leave it empty".into())
             }
             Self::NotNumber => (
                 "a number",
                 String::new(),
-                "correct the value, or leave it empty; --decimal sets the decimal mark",
+                message!(
+                    "correct the value, or leave it empty; {} sets the decimal mark",
+                    Setting::Decimal
+                ),
             ),
             Self::AmbiguousNumber => (
                 "a number",
                 ": the mark could set off decimals or thousands".to_owned(),
-                "pass --decimal point or --decimal comma",
+                message!(
+                    "pass {} or {}",
+                    Setting::Decimal.to("point"),
+                    Setting::Decimal.to("comma")
+                ),
             ),
             Self::NotTime => (
                 "a time",
                 String::new(),
                 "write it as 2024-01-31, 2024-01-31 09:30:00 or 2024-01-31T09:30:00+01:00, \
-                 or leave it empty",
+                 or leave it empty"
+                    .into(),
             ),
             Self::NoSuchDay => (
                 "a date",
                 ": the calendar has no such day".to_owned(),
-                "correct the value, or leave it empty",
+                "correct the value, or leave it empty".into(),
             ),
             Self::OtherOrder => (
                 "a date",
                 ": its day and month are the other way round from the rest".to_owned(),
-                "correct the value, or set each side's order, as in --date-order right=mdy",
+                message!(
+                    "correct the value, or set each side's order, as in {}",
+                    Setting::DateOrder.on_right("mdy")
+                ),
             ),
             Self::AmbiguousDate(first, second) => {
                 let month = |number: u8| MONTH_NAMES[usize::from(number) - 1];
                 let reason =
                     format!(": it could be {first} {} or {} {second}", month(second), month(first));
-                ("a date", reason, "pass --date-order dmy or --date-order mdy")
+                (
+                    "a date",
+                    reason,
+                    message!(
+                        "pass {} or {}",
+                        Setting::DateOrder.to("dmy"),
+                        Setting::DateOrder.to("mdy")
+                    ),
+                )
             }
             Self::TooFine => (
                 "a time",
                 ": it is finer than a nanosecond".to_owned(),
-                "round it to nine decimals",
+                "round it to nine decimals".into(),
             ),
             Self::Misfit => (
                 "the same type as the rest of its column",
                 String::new(),
-                "correct the value, or keep the column as text with --text",
+                message!("correct the value, or keep the column as text with {}", Setting::Text),
             ),
         };
         let help = if is_spoiled(text) {
-            "correct the value or leave it empty, or keep the column as text with --text"
+            message!(
+                "correct the value or leave it empty, or keep the column as text with {}",
+                Setting::Text
+            )
         } else {
             help
         };

@@ -76,7 +76,7 @@ fn any_dialect_gives_the_same_cells() {
         std::fs::write(&path, &bytes).unwrap();
         let expected = pick(&mut rng, &[&[][..], &["name 0"]]);
         let found = read(&path, expected, pick(&mut rng, &[1, 50, 1 << 20]), &pool);
-        let found = found.map_err(|error| error.message);
+        let found = found.map_err(|error| error.to_string());
         assert_eq!(found, Ok(cells), "{:?}", String::from_utf8_lossy(&bytes));
     }
 }

@@ -1,7 +1,7 @@
 //! Choosing the axis for a join's times, from what its columns hold and its durations need.
 
 use arrow::datatypes::DataType;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Message, Result, Setting, message};
 use thence_files::input::Survey;
 use thence_files::text::{Form, Spelling, quote};
 use thence_kernels::{Axis, Direction, Disambiguation, Rule, Span, Step, Unit, Zone};
@@ -45,7 +45,7 @@ impl Timing {
         roles: &Roles,
         [left, right]: &[Survey<'_>; 2],
         wide: bool,
-        notices: &mut Vec<String>,
+        notices: &mut Vec<Message>,
     ) -> Result<Self> {
         let at = TimeColumn::surveyed(left, roles.at, options.left.epoch)?;
         let of_right = |column| TimeColumn::surveyed(right, column, options.right.epoch);
@@ -78,12 +78,12 @@ impl Timing {
         terms: Terms,
         wait: impl Fn(Forms, Forms) -> Wait,
         wide: bool,
-        notices: &mut Vec<String>,
+        notices: &mut Vec<Message>,
     ) -> Result<Self> {
         let spans = [
-            ("--delay", terms.wait.delay),
-            ("--within", terms.within),
-            ("--max-age", terms.max_age),
+            (Setting::Delay, terms.wait.delay),
+            (Setting::Within, terms.within),
+            (Setting::MaxAge, terms.max_age),
         ];
         let given: Vec<Span> = spans.iter().filter_map(|(_, span)| *span).collect();
         // Events are compared only with each other, unless their age is limited.
@@ -97,7 +97,7 @@ impl Timing {
         let event_axis = event_axis.transpose()?.unwrap_or(axis);
 
         let [delay, within, max_age] =
-            spans.map(|(flag, span)| span.map(|span| step(axis, flag, span)).transpose());
+            spans.map(|(setting, span)| span.map(|span| step(axis, setting, span)).transpose());
         let direction = terms.direction;
         let strict = terms.strict;
         let rule = Rule { axis, direction, strict, within: within?, max_age: max_age? };
@@ -107,10 +107,11 @@ impl Timing {
             (delay, Some(zones)) => Lag::TwoZones { zones, delay, strict },
             (Some(delay), None) => Lag::Delay(delay),
             (None, None) if is_backward && wait.next_day => {
-                notices.push(format!(
+                notices.push(message!(
                     "{} has dates with no hour, so each counts from the start of the next day \
-                     (--delay replaces that day)",
+                     ({} replaces that day)",
                     known.describe(),
+                    Setting::Delay
                 ));
                 Lag::NextDay
             }
@@ -137,18 +138,25 @@ impl Timing {
     }
 }
 
-fn step(axis: Axis, flag: &str, span: Span) -> Result<Step> {
+fn step(axis: Axis, setting: Setting, span: Span) -> Result<Step> {
     axis.step(span).ok_or_else(|| match (axis, span) {
         (Axis::Calendar { .. }, Span::Number(number)) => Error::new(
             ErrorKind::Type,
-            format!("{flag} {number} has no unit, but the times are dates"),
+            message!("{} {} has no unit, but the times are dates", setting, number.to_string()),
         )
-        .help(format!("add one, as in {flag} {number}d or {flag} {number}h")),
+        .help(message!(
+            "add one, as in {} or {}",
+            setting.to(format!("{number}d")),
+            setting.to(format!("{number}h"))
+        )),
         _ => Error::new(
             ErrorKind::Type,
-            format!("{flag} has a unit, but the times are plain numbers"),
+            message!("{} has a unit, but the times are plain numbers", setting),
         )
-        .help("give a bare number, or say what the times count with --epoch s|ms|us|ns|excel"),
+        .help(message!(
+            "give a bare number, or say what the times count with {}",
+            Setting::Epoch.one_of("s|ms|us|ns|excel")
+        )),
     })
 }
 
@@ -287,7 +295,7 @@ fn choose(
     spans: &[Span],
     zone: Option<Zone>,
     wide: bool,
-    notices: &mut Vec<String>,
+    notices: &mut Vec<Message>,
 ) -> Result<Axis> {
     let numbers: Vec<Numbers> = columns.iter().filter_map(|column| column.numbers).collect();
     let has_units = spans.iter().any(|span| matches!(span, Span::Calendar { .. }));
@@ -301,10 +309,13 @@ fn choose(
         return calendar(columns, spans, zone, notices);
     }
     if look_like_dates {
-        notices.push(format!(
-            "{} looks like dates, but a duration with no unit reads it as plain numbers",
-            columns[0].describe(),
-        ));
+        notices.push(
+            format!(
+                "{} looks like dates, but a duration with no unit reads it as plain numbers",
+                columns[0].describe(),
+            )
+            .into(),
+        );
     }
     let decimals =
         |span: &Span| if let Span::Number(number) = span { number.decimals() } else { 0 };
@@ -322,7 +333,7 @@ fn calendar(
     columns: &mut [&mut TimeColumn],
     spans: &[Span],
     zone: Option<Zone>,
-    notices: &mut Vec<String>,
+    notices: &mut Vec<Message>,
 ) -> Result<Axis> {
     // Numbers that turn out not to be dates have a better error than any about zones.
     let is_doubtful =
@@ -334,8 +345,9 @@ fn calendar(
             column.leave_numbers(numbers);
         }
         if column.short_years {
-            notices
-                .push(format!("{} has two-digit years, read as 1969 to 2068", column.describe()));
+            notices.push(
+                format!("{} has two-digit years, read as 1969 to 2068", column.describe()).into(),
+            );
         }
     }
     let zoned = columns.iter().find(|column| column.forms.instants);
@@ -347,12 +359,18 @@ fn calendar(
             true => format!("some times of {with} have a zone, and others have none"),
             false => format!("the times of {with} have a zone, but those of {without} have none"),
         };
-        let mut help = "name the zone of those that have none, as in --timezone America/New_York \
-                        or --timezone UTC"
-            .to_owned();
+        let mut help = message!(
+            "name the zone of those that have none, as in {} \
+                        or {}",
+            Setting::Timezone.to("America/New_York"),
+            Setting::Timezone.to("UTC")
+        );
         if let Some(numbers) = doubtful {
-            help = format!(
-                "if the numbers of {numbers} count from 1970, pass --epoch s|ms|us|ns; else {help}"
+            help = message!(
+                "if the numbers of {} count from 1970, pass {}; else {}",
+                numbers,
+                Setting::Epoch.one_of("s|ms|us|ns"),
+                help
             );
         }
         return Err(zoneless.error(message).help(help));

@@ -4,7 +4,7 @@ use arrow::array::{Array, ArrayRef, AsArray, NullBufferBuilder};
 use arrow::buffer::{NullBuffer, ScalarBuffer};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Float32Type, Float64Type};
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_files::Fault;
 use thence_files::input::Part;
 use thence_files::output::to_text;
@@ -361,20 +361,26 @@ impl Refusal {
             Self::Overflow => (
                 ErrorKind::Overflow,
                 format!("the time {value} is too large to compare exactly with the others"),
-                "correct the value, or leave it empty",
+                "correct the value, or leave it empty".into(),
             ),
             Self::Period => (
                 ErrorKind::Type,
                 format!("{value} is a period, not the moment at which something was known"),
-                "name a period's column with --event, and a column of days or times here",
+                message!(
+                    "name a period's column with {}, and a column of days or times here",
+                    Setting::Event
+                ),
             ),
             Self::NotCompact => (
                 ErrorKind::Type,
                 format!(
                     "cannot read the number {value} as a date, as the other side or a duration's unit asks"
                 ),
-                "write dates as 2024-01-31 or 20240131; say what a number counts with \
-                 --epoch s|ms|us|ns|excel; or, if all times are plain numbers, give durations no unit",
+                message!(
+                    "write dates as 2024-01-31 or 20240131; say what a number counts with \
+                 {}; or, if all times are plain numbers, give durations no unit",
+                    Setting::Epoch.one_of("s|ms|us|ns|excel")
+                ),
             ),
         };
         Fault { row, error: Error::new(kind, message).help(help) }

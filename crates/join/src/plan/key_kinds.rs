@@ -1,7 +1,7 @@
 //! Deciding how each pair of key columns is compared, or that it cannot be.
 
 use arrow::datatypes::DataType;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_files::input::{Survey, Typing};
 use thence_files::text::{Kind, quote};
 use thence_kernels::Zone;
@@ -113,7 +113,10 @@ pub(super) fn readers(
             let without = zoneless.describe();
             let error = zoneless
                 .error(format!("the keys of {with} have a zone, but those of {without} have none"));
-            return Err(error.help("name the zone of those that have none with --timezone"));
+            return Err(error.help(message!(
+                "name the zone of those that have none with {}",
+                Setting::Timezone
+            )));
         }
         let is_integer = keys.len() == 1
             && kind == Kind::Number
@@ -152,10 +155,12 @@ fn common_kind([left, right]: &[Shown<'_>; 2]) -> Result<Kind> {
             };
             let message =
                 format!("the keys cannot be compared: {}, but {}", holds(left), holds(right));
-            Err(right.error(message).help(
-                "check --by, and that neither side lost leading zeros; \
-                 to compare a CSV column as it is typed, name it with --text",
-            ))
+            Err(right.error(message).help(message!(
+                "check {}, and that neither side lost leading zeros; \
+                 to compare a CSV column as it is typed, name it with {}",
+                Setting::By,
+                Setting::Text
+            )))
         }
     }
 }

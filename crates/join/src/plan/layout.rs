@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_files::input::{Table, find_column, fold_name};
 use thence_files::text::quote;
 
@@ -63,7 +63,7 @@ impl Layout {
             select.iter().map(|name| find_column(&names, name)).collect::<Result<Vec<_>>>()?;
         let mut seen = HashSet::new();
         if let Some(&twice) = chosen.iter().find(|&&position| !seen.insert(position)) {
-            let message = format!("--select names {} twice", quote(names[twice]));
+            let message = message!("{} names {} twice", Setting::Select, quote(names[twice]));
             return Err(Error::new(ErrorKind::Usage, message).help("name each column once"));
         }
         if select.is_empty() {

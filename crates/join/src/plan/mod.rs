@@ -11,7 +11,7 @@ mod payload;
 mod right;
 mod wait;
 
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Message, Result, Setting, message};
 use thence_files::input::{Extent, Part, PartSize, Share, Size, Slice, Survey, Table};
 use thence_files::output::{OutputColumn, OutputFormat};
 use thence_files::text::quote;
@@ -71,7 +71,7 @@ pub(crate) struct Plan<'a> {
     pub left: Left<'a>,
     pub right: Right<'a>,
     pub columns: Vec<OutputColumn>,
-    pub notices: Vec<String>,
+    pub notices: Vec<Message>,
     /// Watches for known times that may be dates stored as midnights. `None` if they cannot be.
     midnights: Option<Midnights>,
 }
@@ -143,10 +143,12 @@ impl<'a> Plan<'a> {
         }
         let JoinOptions { at, known, .. } = self.options;
         let error = Error::new(ErrorKind::Usage, Midnights::complaint(&quote(known), &quote(at)));
-        Err(error.in_file(self.right.payload.table.name()).in_column(known).help(
-            "if they are dates, pass --delay 1d to use each once its day has ended; \
-             if the rows were known at midnight, pass --delay 0s",
-        ))
+        Err(error.in_file(self.right.payload.table.name()).in_column(known).help(message!(
+            "if they are dates, pass {} to use each once its day has ended; \
+             if the rows were known at midnight, pass {}",
+            Setting::Delay.to("1d"),
+            Setting::Delay.to("0s")
+        )))
     }
 
     /// Restricts each side's later scans to its share.

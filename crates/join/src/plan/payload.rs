@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field};
-use thence_error::Result;
+use thence_error::{Message, Result};
 use thence_files::input::{Part, Size, Survey, Table, Typing};
 use thence_files::output::OutputColumn;
 use thence_files::text::{Spelling, convert};
@@ -27,7 +27,7 @@ impl<'a> Payload<'a> {
         named: &[(usize, String)],
         clocks: &[&TickReader],
         is_typed: bool,
-        notices: &mut Vec<String>,
+        notices: &mut Vec<Message>,
     ) -> Self {
         let table = survey.table();
         let (columns, outputs, conversions) = Default::default();

@@ -5,14 +5,14 @@ use std::path::Path;
 use datafusion_common::tree_node::TreeNodeRecursion;
 use datafusion_expr::LogicalPlan;
 use serde::{Deserialize, Serialize};
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, message};
 use thence_files::input::{fold_name, listed};
 use thence_functions::MapDataFusionError;
 use thence_plan::file_table::{FileTable, Flow};
 use thence_plan::snapshot::Snapshot;
 use thence_runtime::Resources;
 
-use super::{START_AGAIN, is_pattern, resolved};
+use super::{is_pattern, resolved, start_again};
 use crate::sources::sight;
 use crate::topic_address::Address;
 
@@ -104,9 +104,7 @@ impl Description {
         let Some(lookup) = self.lookups.iter().find(has_changed) else { return Ok(()) };
         let message =
             "this side of a join has changed since the rows of the other were joined to it";
-        Err(Error::new(ErrorKind::Usage, message).in_file(&lookup.name).help(format!(
-            "to join it only to new rows, declare it with CREATE SOURCE … WITH (static = true); or {START_AGAIN}"
-        )))
+        Err(Error::new(ErrorKind::Usage, message).in_file(&lookup.name).help(message!("to join it only to new rows, declare it with CREATE SOURCE … WITH (static = true); or {}", start_again())))
     }
 }
 

@@ -6,10 +6,10 @@
 
 use std::io;
 
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, message};
 use thence_store::Table;
 
-use super::START_AGAIN;
+use super::start_again;
 
 /// The marker files that say which tables of one name a stream has loaded.
 pub struct Loads<'t> {
@@ -54,6 +54,6 @@ impl Loads<'_> {
             manifest.definition.name
         );
         Err(Error::new(ErrorKind::Usage, message)
-            .help(format!("empty the table, or if it has none of them, {START_AGAIN}")))
+            .help(message!("empty the table, or if it has none of them, {}", start_again())))
     }
 }

@@ -28,7 +28,7 @@ mod search;
 mod stamp;
 pub mod succession;
 
-use thence_error::{Error, ErrorKind};
+use thence_error::{Error, ErrorKind, Message, Setting, message};
 
 pub use self::description::{Description, Input, InputKind, Lookup};
 pub use self::digest::{RowDigest, Taken};
@@ -39,8 +39,10 @@ pub use self::loads::Loads;
 pub use self::search::{Root, is_pattern, resolved};
 pub use self::stamp::{Stamp, now};
 
-/// The help text for a job that cannot resume.
-pub const START_AGAIN: &str = "start again from the first row with an empty --checkpoint folder";
+/// Returns the cure for a job that cannot resume.
+pub fn start_again() -> Message {
+    message!("start again from the first row with an empty {} folder", Setting::Checkpoint)
+}
 
 /// Returns the error for an input that no longer has the rows that the job read from it.
 pub fn changed(name: &str) -> Error {
@@ -49,5 +51,5 @@ pub fn changed(name: &str) -> Error {
         "this has changed, and is not the input that the job has read from",
     )
     .in_file(name)
-    .help(format!("put it back as it was, or {START_AGAIN}"))
+    .help(message!("put it back as it was, or {}", start_again()))
 }

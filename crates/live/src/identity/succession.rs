@@ -10,14 +10,14 @@ use std::path::{Path, PathBuf};
 
 use foldhash::HashSet;
 use thence_engine::Planner;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, message};
 use thence_files::input::covers;
 use thence_store::Table;
 
 use super::search::{is_pattern, relocated};
 use super::{
-    Description, Input, InputKind, Ledger, START_AGAIN, Sighting, Taken, first_format_marks,
-    resolved,
+    Description, Input, InputKind, Ledger, Sighting, Taken, first_format_marks, resolved,
+    start_again,
 };
 use crate::header::Saved;
 use crate::sources::{Decoder, sight, values_of_row};
@@ -84,7 +84,7 @@ pub struct Successor<'s> {
 }
 
 fn refusal(message: impl Into<String>, cure: &str) -> Error {
-    Error::new(ErrorKind::Usage, message).help(format!("{cure}, or {START_AGAIN}"))
+    Error::new(ErrorKind::Usage, message).help(message!("{}, or {}", cure, start_again()))
 }
 
 impl<'s> Successor<'s> {

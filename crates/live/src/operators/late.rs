@@ -7,7 +7,7 @@
 
 use arrow::array::{Array, AsArray, UInt32Array};
 use arrow::datatypes::DataType;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_exec::{Places, from_ticks};
 use thence_files::Fault;
 use thence_files::output::to_text;
@@ -85,9 +85,10 @@ impl Late {
         let Marks { times, before } = chunk.marks();
         let time = times.value(row);
         let watermark = before[row];
-        let keeps = "pass --late drop or --late-file FILE";
+        let keeps =
+            message!("pass {} or {}", Setting::Late.to("drop"), Setting::LateFile.taking("FILE"));
         let (problem, help) = if times.is_null(row) || chunk.columns[self.column].is_null(row) {
-            (format!("it has no {name}"), format!("filter such rows out, or {keeps}"))
+            (format!("it has no {name}"), message!("filter such rows out, or {}", keeps))
         } else {
             let lag = i128::from(watermark) - i128::from(time)
                 + if let Pace::Lag(lag) = pace { i128::from(*lag) } else { 0 };
@@ -104,7 +105,7 @@ impl Late {
             let [time, watermark] = [time, watermark].map(|ticks| spelled(ticks, data_type));
             (
                 format!("its {name} is {time}, but the watermark was {watermark}"),
-                format!("{cure}; to go on without such rows, {keeps}"),
+                message!("{}; to go on without such rows, {}", cure, keeps),
             )
         };
         let shown =
@@ -113,7 +114,9 @@ impl Late {
             ErrorKind::Late,
             format!("a row is too late for {}: {problem}", self.operator),
         );
-        chunk.trace.locate_row_error(Fault { row, error: error.help(format!("{shown}{help}")) })
+        chunk
+            .trace
+            .locate_row_error(Fault { row, error: error.help(message!("{}{}", shown, help)) })
     }
 
     fn count(&self, chunk: &Chunk, late: &[u32], cx: &mut StreamContext) -> Result<()> {

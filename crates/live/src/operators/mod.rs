@@ -17,7 +17,7 @@ pub mod watermark;
 use std::time::Instant;
 
 use arrow::array::RecordBatch;
-use thence_error::{Error, ErrorCode, ErrorKind, Result};
+use thence_error::{Error, ErrorCode, ErrorKind, Message, Result, Setting, message};
 use thence_exec::Rejected;
 
 use self::watermark::Idleness;
@@ -93,7 +93,7 @@ pub struct StreamContext {
     /// The late rows since the last pull, with named columns, or `None` if they are not kept.
     pub kept: Option<Vec<RecordBatch>>,
     pub rejected: Rejected,
-    pub notices: Vec<String>,
+    pub notices: Vec<Message>,
 }
 
 impl StreamContext {
@@ -103,7 +103,7 @@ impl StreamContext {
             format!("{what} have outgrown memory, and a stream does not spill"),
         )
         .coded(ErrorCode::OutOfMemory)
-        .help(format!("{cure}, or pass a larger --memory"))
+        .help(message!("{}, or {}", cure, Setting::Memory.raised()))
     }
 }
 

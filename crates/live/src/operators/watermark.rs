@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::datatypes::DataType;
-use thence_error::Result;
+use thence_error::{Message, Result, Setting, message};
 use thence_exec::{from_ticks, watermarks};
 use thence_functions::ticks;
 use thence_functions::types::{is_calendar, tick};
@@ -102,7 +102,7 @@ impl Idleness {
     }
 
     /// Names the quiet partition that is furthest behind, once, if it is holding rows back.
-    pub fn notice(&mut self, now: Instant) -> Option<String> {
+    pub fn notice(&mut self, now: Instant) -> Option<Message> {
         let is_stalled = std::mem::take(&mut self.is_stalled) && self.timeout.is_none();
         let quiet = self
             .partitions
@@ -114,9 +114,11 @@ impl Idleness {
             reached => format!("has its watermark at {}", spelled(reached, &slowest.data_type)),
         };
         (!std::mem::replace(&mut slowest.is_reported, true)).then(|| {
-            format!(
-                "rows are waiting for {}, which is idle and {state} (see --idle-timeout)",
-                slowest.name
+            message!(
+                "rows are waiting for {}, which is idle and {} (see {})",
+                &*slowest.name,
+                state,
+                Setting::IdleTimeout
             )
         })
     }

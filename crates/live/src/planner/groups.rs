@@ -130,7 +130,7 @@ impl Planner<'_> {
             .transpose()?;
         if stream.is_reordered && in_order.is_none() && arrival::goes_by_order(aggregate) {
             let notice = "first, last, list and string_agg see these rows in time order, where thence sql has input order; give them an ORDER BY";
-            self.found.notices.push(notice.to_owned());
+            self.found.notices.push(notice.into());
         }
         let in_output = |timed: &Timed, stream: &Stream| {
             keys.iter()
@@ -294,7 +294,7 @@ impl Planner<'_> {
         };
         match first {
             None if stream.is_reordered => {
-                self.found.notices.push("a window with no ORDER BY sees these rows in time order, where thence sql has input order".to_owned());
+                self.found.notices.push("a window with no ORDER BY sees these rows in time order, where thence sql has input order".into());
             }
             None => {}
             Some(key) if key.asc && stream.timed(&key.expr, input.schema()).is_some() => {

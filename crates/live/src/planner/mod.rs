@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering;
 use arrow::datatypes::Field;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{Expr, FetchType, LogicalPlan, SkipType, TableScan, Union};
-use thence_error::{Error, ErrorKind, Result, lock};
+use thence_error::{Error, ErrorKind, Message, Result, lock};
 use thence_functions::MapDataFusionError;
 use thence_kernels::Watermark;
 use thence_plan::file_table::{FileTable, Flow};
@@ -58,7 +58,7 @@ pub struct Found {
     /// The number of lanes of each source.
     pub lanes: Vec<usize>,
     pub topics: sources::Topics,
-    pub notices: Vec<String>,
+    pub notices: Vec<Message>,
     pub inputs: Vec<Input>,
     pub lookups: Vec<Lookup>,
     /// Whether a result depends on rows before its own.
@@ -377,10 +377,13 @@ impl Planner<'_> {
         let mut visit = |node: &LogicalPlan| {
             if let Some(file) = file_of(node).filter(|file| file.flow == Flow::Growing) {
                 is_new |= lock(&self.heads.settled).insert(file.request.path.clone());
-                (self.heads.notify)(&format!(
-                    "{} is taken as a static table, so it is read once and not followed",
-                    file.request.path
-                ));
+                (self.heads.notify)(
+                    format!(
+                        "{} is taken as a static table, so it is read once and not followed",
+                        file.request.path
+                    )
+                    .into(),
+                );
             }
             Ok(TreeNodeRecursion::Continue)
         };

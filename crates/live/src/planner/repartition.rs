@@ -20,7 +20,7 @@ use datafusion_expr::LogicalPlan;
 use thence_error::{Error, ErrorKind, Result};
 
 use super::{Found, Planner};
-use crate::identity::START_AGAIN;
+use crate::identity::start_again;
 use crate::operators::rowwise::Interleave;
 use crate::operators::sequence::Sequence;
 use crate::operators::watermark::{Marker, Partition};
@@ -225,7 +225,7 @@ fn take_outside(merge: &mut Lane, kept: &BTreeSet<PartitionId>) -> Vec<(usize, L
 
 fn cannot_merge() -> Error {
     let message = "a topic has gained partitions, and this query holds rows that it can no longer put in order";
-    Error::new(ErrorKind::Usage, message).help(START_AGAIN)
+    Error::new(ErrorKind::Usage, message).help(start_again())
 }
 
 struct Reshaping<'r> {

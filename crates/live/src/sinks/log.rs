@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use rustix::fs::{XattrFlags, fgetxattr, fsetxattr};
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, message};
 
 use crate::checkpoint::{ENVELOPE, sync_folder};
-use crate::identity::{Fingerprint, START_AGAIN, Stamp};
+use crate::identity::{Fingerprint, Stamp, start_again};
 
 /// The extended attribute in which a run records its job and the length that it wrote. A job whose
 /// checkpoint was restored from a copy uses it to recognize the later rows as its output.
@@ -106,7 +106,7 @@ impl Log {
                 ErrorKind::Usage,
                 format!("the output is no longer the job's own: {reason}"),
             )
-            .help(format!("put it back as it was, or {START_AGAIN}")),
+            .help(message!("put it back as it was, or {}", start_again())),
         };
         error.in_file(&self.path.to_string_lossy())
     }

@@ -23,7 +23,7 @@ use thence_runtime::cancellation::cancelled;
 
 use super::Sink;
 use super::file::{block, columns_of};
-use crate::identity::START_AGAIN;
+use crate::identity::start_again;
 use crate::kafka::{ATTEMPT, FIRST_WAIT, READS, Reporter, describe};
 use crate::sources::Heads;
 use crate::topic_address::Address;
@@ -215,7 +215,9 @@ impl TopicSink {
         }
         let message =
             "the topic has been deleted and made again, and has lost the rows that the job wrote";
-        Err(Error::new(ErrorKind::Usage, message).in_file(&self.address.label()).help(START_AGAIN))
+        Err(Error::new(ErrorKind::Usage, message)
+            .in_file(&self.address.label())
+            .help(start_again()))
     }
 
     /// Tries until the broker answers. If a transaction is lost, the job goes back to its

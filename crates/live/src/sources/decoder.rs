@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use arrow::array::{ArrayRef, new_null_array};
 use arrow::datatypes::DataType;
-use thence_error::{Error, ErrorKind, Position, Result, lock};
+use thence_error::{Error, ErrorKind, Message, Position, Result, Setting, lock, message};
 use thence_exec::{Rejected, read_part};
 use thence_files::input::{Part, PartSize, ReadOptions, Table, conform};
 use thence_functions::exactly;
@@ -33,7 +33,7 @@ pub struct Decoder {
 pub struct Decoded {
     pub chunk: Chunk,
     pub rejected: Rejected,
-    pub notices: Vec<String>,
+    pub notices: Vec<Message>,
 }
 
 impl Decoded {
@@ -190,15 +190,14 @@ impl Decoder {
         let is_guess = self.file.is_live() && self.file.request.options.declared.is_empty();
         let cure = match error.kind {
             ErrorKind::Type if is_guess => {
-                "the first rows gave this column its type; declare it, as in CREATE SOURCE t (price DOUBLE, …) FROM …"
+                "the first rows gave this column its type; declare it, as in CREATE SOURCE t (price DOUBLE, …) FROM …".into()
             }
             ErrorKind::Type | ErrorKind::Malformed if self.file.is_live() => {
-                "--rejects FILE sets such rows aside, and goes on"
+                message!("{} sets such rows aside, and goes on", Setting::Rejects.taking("FILE"))
             }
             _ => return error,
         };
-        let help = error.help.take().into_iter().chain([cure.to_owned()]);
-        error.help(help.collect::<Vec<_>>().join("\n"))
+        error.more_help(cure)
     }
 }
 

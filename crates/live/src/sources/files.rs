@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
-use thence_error::{Error, ErrorKind, Result, lock};
+use thence_error::{Error, ErrorKind, Result, Setting, lock, message};
 use thence_files::input::{Located, Member, listed};
 use thence_plan::file_table::{FileTable, Flow};
 use thence_runtime::cancellation::cancelled;
@@ -24,8 +24,8 @@ use super::heads::Heads;
 use super::{Waker, inlet};
 use crate::identity::matching::{Matched, NewFile, reconcile};
 use crate::identity::{
-    FileId, Handle, Handles, Ledger, Record, Root, START_AGAIN, Sighting, Whereabouts, now,
-    resolved,
+    FileId, Handle, Handles, Ledger, Record, Root, Sighting, Whereabouts, now, resolved,
+    start_again,
 };
 use crate::operators::Lane;
 
@@ -86,7 +86,7 @@ impl<'f> Files<'f> {
     }
 
     fn say(&self, notice: &str) {
-        self.heads.upgrade().inspect(|heads| (heads.notify)(notice));
+        self.heads.upgrade().inspect(|heads| (heads.notify)(notice.into()));
     }
 
     /// Fails on files whose rows may be read twice or never. With `--replaced read`, gives notices
@@ -98,8 +98,11 @@ impl<'f> Files<'f> {
             path.strip_prefix(here).unwrap_or(path).to_string_lossy().into_owned()
         };
         let refusal = |message: &str, name: &str, condition: &str| {
-            Err(Error::new(ErrorKind::Usage, message).in_file(name).help(format!(
-                "{condition}, pass --replaced read; otherwise put it back as it was, or {START_AGAIN}"
+            Err(Error::new(ErrorKind::Usage, message).in_file(name).help(message!(
+                "{}, pass {}; otherwise put it back as it was, or {}",
+                condition,
+                Setting::Replaced.to("read"),
+                start_again()
             )))
         };
         if !heads.rereads_replaced {
@@ -361,7 +364,7 @@ impl<'f> Files<'f> {
         }
         Err(Error::new(ErrorKind::Io, "the files keep changing while they are read")
             .in_file(&self.decoder.file.request.path)
-            .help("run it again, or pass --follow"))
+            .help(message!("run it again, or pass {}", Setting::Follow)))
     }
 }
 

@@ -96,7 +96,7 @@ fn suffices(bytes: &[u8], request: &Request) -> bool {
 impl Heads {
     fn pause(&self, (started, is_said): (Instant, &mut bool), name: &str) -> Result<()> {
         if started.elapsed() > Duration::from_secs(2) && !std::mem::replace(is_said, true) {
-            (self.notify)(&format!("waiting for the first row of {name}"));
+            (self.notify)(format!("waiting for the first row of {name}").into());
         }
         if self.stop.load(Ordering::Relaxed) { Err(cancelled()) } else { Ok(()) }
     }

@@ -2,11 +2,11 @@
 
 use std::io::{Read, Take};
 
-use thence_error::{Error, ErrorKind, Position, Result};
+use thence_error::{Error, ErrorKind, Position, Result, message};
 use thence_files::input::{Content, Growing, Member};
 
 use super::decoder::{Decoded, Decoder};
-use crate::identity::{Fingerprint, Handle, START_AGAIN, TAIL_BYTES, raced};
+use crate::identity::{Fingerprint, Handle, TAIL_BYTES, raced, start_again};
 
 /// How far a text has been read.
 #[derive(Clone, Copy, Default)]
@@ -107,9 +107,12 @@ impl<'c> Cutter<'c> {
             return Ok(());
         }
         let message = "this line had no end when it was taken as a whole row, and has since grown";
-        Err(Error::new(ErrorKind::Usage, message).at(Position::Line(self.offset.line)).help(format!(
-            "to keep the row as it was taken, remove what was added to the line; or {START_AGAIN}"
-        )))
+        Err(Error::new(ErrorKind::Usage, message).at(Position::Line(self.offset.line)).help(
+            message!(
+                "to keep the row as it was taken, remove what was added to the line; or {}",
+                start_again()
+            ),
+        ))
     }
 
     fn cut(&mut self) -> Result<Option<Lines>> {

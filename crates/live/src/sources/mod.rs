@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
-use thence_error::{Error, Result};
+use thence_error::{Error, Message, Result};
 
 pub use self::decoder::Decoder;
 pub use self::files::{sight, tracked};
@@ -52,7 +52,7 @@ impl Wakeups {
 }
 
 /// Tells the user something at once, from any thread.
-pub type Notify = Arc<dyn Fn(&str) + Send + Sync>;
+pub type Notify = Arc<dyn Fn(Message) + Send + Sync>;
 
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<std::thread::JoinHandle<()>> {
     // A thread may compile or walk a plan.

@@ -147,10 +147,13 @@ pub fn piped(decoder: Decoder, heads: &Heads, pool: Arc<Pool>, waker: &Waker) ->
         piped.fill()?;
         // A pipe that begins as before is being played again, and any other goes on from there.
         if before.fingerprint.length > 0 && !piped.resume(before)? && !piped.rest.is_empty() {
-            notify(&format!(
-                "{} does not begin as it did before the checkpoint, so all its rows are new",
-                piped.located.label()
-            ));
+            notify(
+                format!(
+                    "{} does not begin as it did before the checkpoint, so all its rows are new",
+                    piped.located.label()
+                )
+                .into(),
+            );
         }
         while piped.is_open {
             piped.give(&outlet)?;

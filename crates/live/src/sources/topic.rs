@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::{Offset, TopicPartitionList};
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, message};
 use thence_files::input::{Growing, Located, Share};
 use thence_runtime::Pool;
 use thence_runtime::cancellation::cancelled;
@@ -26,7 +26,7 @@ use self::lane::Partition;
 use self::watch::{Look, Watch};
 use super::decoder::Decoder;
 use super::{Heads, Notify, Waker};
-use crate::identity::START_AGAIN;
+use crate::identity::start_again;
 use crate::kafka::{ATTEMPT, Description, FIRST_WAIT, READS, Reporter, TopicId, describe};
 use crate::operators::Lane;
 use crate::shard::Shard;
@@ -271,7 +271,7 @@ impl Topic {
         if look.is_deleted {
             return Err(Error::new(ErrorKind::Io, "the topic has been deleted")
                 .in_file(&self.address.label())
-                .help(format!("create it, and {START_AGAIN}")));
+                .help(message!("create it, and {}", start_again())));
         }
         match (self.id.get(), look.description.id) {
             (Some(ours), Some(found)) if ours != found => return Err(self.made_again()),
@@ -292,7 +292,7 @@ impl Topic {
         let message = "the topic has been deleted and made again, so messages may have gone unread";
         Error::new(ErrorKind::Usage, message)
             .in_file(&self.address.label())
-            .help(format!("to read the new topic, {START_AGAIN}"))
+            .help(message!("to read the new topic, {}", start_again()))
     }
 
     fn check_keys_stay(&self, before: usize, now: usize) -> Result<()> {
@@ -317,7 +317,7 @@ impl Topic {
         // The client would learn of them by itself only minutes later.
         _ = self.consumer.fetch_metadata(Some(&self.address.topic), ATTEMPT);
         self.count.set(now);
-        (self.notify)(&format!("{} now has {now} partitions", self.address.label()));
+        (self.notify)(format!("{} now has {now} partitions", self.address.label()).into());
         // All that a new partition has ever had is new to the job.
         self.owned()
             .filter(|&index| index >= before)
@@ -326,10 +326,10 @@ impl Topic {
 
     fn count_tombstones(&self, count: u64) {
         if count > 0 && self.skipped.get() == 0 {
-            (self.notify)(&format!(
+            (self.notify)(format!(
                 "{}: tombstones are skipped and counted as rejected, since the source has no deleted option",
                 self.address.label()
-            ));
+            ).into());
         }
         self.skipped.update(|skipped| skipped + count);
         self.uncounted.update(|uncounted| uncounted + count);
@@ -339,10 +339,9 @@ impl Topic {
 impl Drop for Topic {
     fn drop(&mut self) {
         if let skipped @ 1.. = self.skipped.get() {
-            (self.notify)(&format!(
-                "{}: {skipped} tombstone(s) were skipped",
-                self.address.label()
-            ));
+            (self.notify)(
+                format!("{}: {skipped} tombstone(s) were skipped", self.address.label()).into(),
+            );
         }
     }
 }

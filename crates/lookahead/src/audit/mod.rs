@@ -19,7 +19,7 @@ use datafusion_common::tree_node::TreeNodeRecursion;
 use datafusion_expr::type_coercion::binary::comparison_coercion;
 use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, cast, lit};
 use thence_engine::Planner;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_files::output::Scratch;
 use thence_functions::MapDataFusionError;
 use thence_parser::Statement;
@@ -176,7 +176,7 @@ pub fn audit(
             .and_then(|plan| experiment.sorted("next", plan, Some(&moment)));
         let cut = run.map_err(|mut error| {
             error.message =
-                format!("with the sources cut off at {}, {}", moment.text, error.message);
+                message!("with the sources cut off at {}, {}", moment.text, error.message);
             error
         })?;
         let (rows, difference) = comparison::compare([&first, &cut], Some(&moment))?;
@@ -199,7 +199,7 @@ pub fn audit(
 
 fn no_rows() -> Error {
     Error::new(ErrorKind::Usage, "no rows were compared, as the result has none before the last time of any source")
-        .help("check that the job gives rows, that --time names their known time, and that some source goes on after it")
+        .help(message!("check that the job gives rows, that {} names their known time, and that some source goes on after it", Setting::Time))
 }
 
 /// Returns the query's sources that have known times, from left to right. Fails if the query reads

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::LogicalPlan;
+use thence_error::{Message, Setting, message};
 use thence_join::Wait;
 use thence_kernels::Span;
 use thence_parser::Quote;
@@ -194,7 +195,7 @@ impl Step {
 
     /// Returns why this step may see rows of `source` that were known after `time`, and what to
     /// write instead.
-    pub fn fault(&self, source: Option<&(Arc<Source>, Wait)>, time: &str) -> (String, String) {
+    pub fn fault(&self, source: Option<&(Arc<Source>, Wait)>, time: &str) -> (String, Message) {
         let words = self.words();
         let name = source.map_or("", |(source, _)| &source.name);
         let known = source
@@ -204,117 +205,117 @@ impl Step {
         let later = format!("rows of {name} known after the row's {time}");
         let running = format!("OVER (PARTITION BY … ORDER BY {time})");
         let bounded = format!("WHERE inner.{usable} <= outer.{time}");
-        let label = "; for a label, pass --allow with its name";
+        let label = message!("; for a label, pass {} with its name", Setting::Allow);
         match &self.kind {
             Kind::Source(_) if known == time && usable != known => (
                 format!("a row of {name} is not usable until {usable}"),
-                format!("select {usable} as a column, and name that with --time"),
+                message!("select {} as a column, and name that with {}", usable, Setting::Time),
             ),
             Kind::Source(_) => (
                 format!("a row of {name} is known at {usable}, and nothing shows that to be at or before {time}"),
-                format!("stamp each row with {usable}, or keep only rows WHERE {usable} <= {time}"),
+                format!("stamp each row with {usable}, or keep only rows WHERE {usable} <= {time}").into(),
             ),
             Kind::Undeclared(path) => (
                 format!("{path} is not a declared source, so nothing says when its rows became known"),
-                how_to_declare(path),
+                how_to_declare(path).into(),
             ),
             Kind::Volatile => (
                 format!("{words} depends on chance or on the clock, so it is not the same each time"),
-                "use the row's own time in place of the clock, and a hash of its keys, such as md5, in place of chance".to_owned(),
+                "use the row's own time in place of the clock, and a hash of its keys, such as md5, in place of chance".into(),
             ),
             Kind::Foreign => (
                 format!("nothing says that {words} depends only on the arguments in its own row"),
-                "if it does, register it with pure=True; if not, test the query with audit".to_owned(),
+                "if it does, register it with pure=True; if not, test the query with audit".into(),
             ),
             Kind::Snapshot => (
                 format!("a snapshot at one fixed time has {later}"),
-                format!("ASOF JOIN {name} takes each row's own time; or keep only rows with {time} at or after the snapshot's"),
+                format!("ASOF JOIN {name} takes each row's own time; or keep only rows with {time} at or after the snapshot's").into(),
             ),
             Kind::Join => (
                 format!("this join can match {later}"),
-                format!("write ASOF LEFT JOIN for the latest row known by then, or add r.{usable} <= l.{time} to its ON"),
+                format!("write ASOF LEFT JOIN for the latest row known by then, or add r.{usable} <= l.{time} to its ON").into(),
             ),
             Kind::AsOf => (
                 format!("this as-of join can take {later}, as its left time may be later than that"),
-                format!("compare {known} with {time} itself, or with something earlier; with no inequality, the declarations do that"),
+                format!("compare {known} with {time} itself, or with something earlier; with no inequality, the declarations do that").into(),
             ),
             Kind::AsOfOther(other) => (
                 format!("this as-of join goes by {other}, which is not when a row was known, so it can take {later}"),
-                format!("compare {name}.{known} with {time}, and put {other} in LATEST BY; with no inequality, the declarations do that"),
+                format!("compare {name}.{known} with {time}, and put {other} in LATEST BY; with no inequality, the declarations do that").into(),
             ),
             Kind::AsOfAhead => (
                 format!("this as-of join looks forward, to {later}"),
-                format!("look backward, with {time} >= {known}{label}"),
+                message!("look backward, with {} >= {}{}", time, known, label),
             ),
             Kind::Watermark => (
                 format!("watermark() follows the order of the input, so it may depend on {later}"),
-                "leave it out, or name its column with --allow".to_owned(),
+                message!("leave it out, or name its column with {}", Setting::Allow),
             ),
             Kind::Positional => (
                 format!("a row's position depends on {later}"),
-                "join on keys and times instead".to_owned(),
+                "join on keys and times instead".into(),
             ),
             Kind::Window(Reach::Whole) => (
                 format!("{words} sees its whole partition, including {later}"),
-                format!("for a running figure write {running}; for a cross-section, PARTITION BY {time}"),
+                format!("for a running figure write {running}; for a cross-section, PARTITION BY {time}").into(),
             ),
             Kind::Window(Reach::Unordered) => (
                 format!("{words} has no order in time, so it sees {later}"),
-                format!("for a running figure write {running}; for a cross-section, PARTITION BY {time}"),
+                format!("for a running figure write {running}; for a cross-section, PARTITION BY {time}").into(),
             ),
             Kind::Window(Reach::Ahead) => (
                 format!("{words} reaches forward, to {later}"),
-                format!("use LAG, or a frame that ends at CURRENT ROW{label}"),
+                message!("use LAG, or a frame that ends at CURRENT ROW{}", label),
             ),
             Kind::Window(Reach::Falling { ranks: true }) | Kind::DistinctOn => (
                 format!("{words} ranks each row against {later}"),
-                format!("to get the latest version, keep them all and let an ASOF JOIN choose; to rank, partition by {known} too"),
+                format!("to get the latest version, keep them all and let an ASOF JOIN choose; to rank, partition by {known} too").into(),
             ),
             Kind::Window(Reach::Falling { .. }) => (
                 format!("{words} is in falling order, so it sees {later}"),
-                format!("write {running}"),
+                format!("write {running}").into(),
             ),
             Kind::Window(Reach::By { key, nulls_first: true }) => (
                 format!("{words} begins with the rows whose {key} is null, and so may see {later}"),
-                format!("write ORDER BY {known} NULLS LAST"),
+                format!("write ORDER BY {known} NULLS LAST").into(),
             ),
             Kind::Window(Reach::By { key, .. }) => (
                 format!("{words} is ordered by {key}, not by when rows were known, so it sees {later}"),
-                format!("ORDER BY {known} first; for a cross-section, PARTITION BY {known}"),
+                format!("ORDER BY {known} first; for a cross-section, PARTITION BY {known}").into(),
             ),
             Kind::Aggregate { keys } if keys.is_empty() => (
                 format!("{words} is taken over the whole table, including {later}"),
-                format!("for a running figure write {words} OVER (ORDER BY {time}); in a subquery, add {bounded}"),
+                format!("for a running figure write {words} OVER (ORDER BY {time}); in a subquery, add {bounded}").into(),
             ),
             Kind::Aggregate { keys } => (
                 format!("a group by {} can hold {later}", keys.join(", ")),
-                format!("group by {known} too, or stamp each bucket with its end: window_end, its start plus its width, or last_day({known})"),
+                format!("group by {known} too, or stamp each bucket with its end: window_end, its start plus its width, or last_day({known})").into(),
             ),
             Kind::GroupOrder => (
                 format!("a later step breaks ties by the order of these groups, which depends on {later}"),
-                "sort them by all their keys first".to_owned(),
+                "sort them by all their keys first".into(),
             ),
             Kind::Distinct => (
                 format!("a row of this DISTINCT may be there only because of {later}"),
-                format!("keep {known} among its columns, or GROUP BY and stamp each group with min({known})"),
+                format!("keep {known} among its columns, or GROUP BY and stamp each group with min({known})").into(),
             ),
             Kind::Limit => (
                 format!("{words} chooses among all rows, including {later}"),
-                format!("choose within each time, with QUALIFY row_number() OVER (PARTITION BY {time} ORDER BY …) <= n"),
+                format!("choose within each time, with QUALIFY row_number() OVER (PARTITION BY {time} ORDER BY …) <= n").into(),
             ),
             Kind::Subquery => (
                 format!("this subquery sees {later}"),
-                format!("bound it by the outer row's time, with {bounded}"),
+                format!("bound it by the outer row's time, with {bounded}").into(),
             ),
             Kind::Recursion => (
                 format!("a recursive query may see {later}"),
-                "use a window or an as-of join, or test it with thence audit".to_owned(),
+                "use a window or an as-of join, or test it with thence audit".into(),
             ),
             Kind::Evaluated => (
                 format!("the shape of the query is computed from {later}"),
-                "write the values out, as in PIVOT … ON c IN ('a', 'b')".to_owned(),
+                "write the values out, as in PIVOT … ON c IN ('a', 'b')".into(),
             ),
-            Kind::Unknown => ("there is no rule for this operator".to_owned(), "test it with thence audit".to_owned()),
+            Kind::Unknown => ("there is no rule for this operator".to_owned(), "test it with thence audit".into()),
         }
     }
 }

@@ -364,9 +364,7 @@ fn check_times(times: [Option<&Expr>; 3], terms: Terms, schema: &DFSchema) -> Re
     }
     Timing::declared((&found[0], &found[1], found.get(2)), terms, false).map(drop).map_err(
         |error| {
-            let message =
-                error.message.replace("--within", "WITHIN").replace("--max-age", "MAX AGE");
-            query_error(message).help(
+            query_error(error.message).help(
                 "among dates and timestamps a duration is an INTERVAL, and among numbers a number",
             )
         },

@@ -137,14 +137,11 @@ impl Scope {
         }
         let names: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
         let mut error = find_column(&names, &name.value).expect_err("it was not found");
-        if let Some(help) =
-            error.help.as_mut().filter(|_| names.is_empty() || name.quote_style == Some('"'))
-        {
-            help.truncate(if names.is_empty() { 0 } else { help.len() });
-            help.extend([
-                if help.is_empty() { "" } else { "; " },
-                "text is written in single quotes",
-            ]);
+        const QUOTES: &str = "text is written in single quotes";
+        match &mut error.help {
+            Some(help) if names.is_empty() => *help = QUOTES.into(),
+            Some(help) if name.quote_style == Some('"') => *help += &format!("; {QUOTES}"),
+            _ => {}
         }
         error.point(name.span)
     }

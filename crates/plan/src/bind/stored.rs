@@ -7,7 +7,7 @@ use datafusion_common::DFSchema;
 use datafusion_expr::{EmptyRelation, LogicalPlan};
 use sqlparser::ast;
 use sqlparser::ast::Ident;
-use thence_error::{Result, lock, query_error};
+use thence_error::{Result, lock, message, query_error};
 use thence_functions::{MapDataFusionError, types};
 use thence_parser::Command;
 use thence_store::Object;
@@ -52,7 +52,7 @@ impl Binder<'_> {
         source.map(|source| Some(Arc::new(source))).map_err(|mut error| {
             // The source's statement may have a password in it, so the error does not quote it.
             if error.place.excerpt.take().is_some() {
-                error.message = format!("in the source {name}: {}", error.message);
+                error.message = message!("in the source {}: {}", name.to_string(), error.message);
             }
             error
         })

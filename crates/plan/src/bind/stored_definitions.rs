@@ -8,7 +8,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 use datafusion_common::DFSchema;
 use datafusion_common::tree_node::TreeNode;
 use datafusion_expr::{Expr, ExprSchemable, cast};
-use thence_error::{Error, Result, lock, query_error};
+use thence_error::{Error, Result, lock, message, query_error};
 use thence_functions::{MapDataFusionError, is_volatile, types};
 use thence_index::Value;
 use thence_parser::{Command, Script, Text, terms};
@@ -183,7 +183,7 @@ impl Shape {
         let schema = schema_of(definition.columns.iter())?;
         let within = |what: String| {
             move |mut error: Error| {
-                error.message = format!("in {what}: {}", error.message);
+                error.message = message!("in {}: {}", what, error.message);
                 error.place = Box::default();
                 error
             }

@@ -9,7 +9,7 @@ use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource};
 use sqlparser::ast;
 use sqlparser::ast::{BinaryOperator, FunctionArg, FunctionArgExpr, Ident, Spanned};
 use sqlparser::tokenizer::Span;
-use thence_error::{Error, ErrorCode, ErrorKind, Result, lock, query_error};
+use thence_error::{Error, ErrorCode, ErrorKind, Result, lock, message, query_error};
 use thence_files::input::{Format, find_column, fold_name, separator};
 use thence_files::text::{DateOrder, Decimal};
 use thence_functions::MapDataFusionError;
@@ -126,7 +126,7 @@ impl Binder<'_> {
         plan.and_then(|plan| with_columns(plan, view.columns.clone())).map_err(|mut error| {
             // The view's text may be that of an earlier script.
             if error.place.excerpt.take().is_some() && error.kind != ErrorKind::Limit {
-                error.message = format!("in the view {name}: {}", error.message);
+                error.message = message!("in the view {}: {}", name, error.message);
             }
             error
         })

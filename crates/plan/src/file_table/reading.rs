@@ -1,6 +1,7 @@
 //! The type in which each column of a file is read: a guess, or what the user or a table states.
 
 use arrow::datatypes::{DataType, TimeUnit};
+use thence_error::Message;
 use thence_files::input::{Extent, Survey, Typing};
 use thence_files::text::{Kind, Spelling};
 use thence_functions::types::{is_text, timestamptz};
@@ -37,7 +38,7 @@ pub struct ColumnReading {
     pub may_gain_dates: bool,
     /// Whether the next-day rule relies on `has_bare_dates`, so that each cell must bear it out.
     pub is_waited_for: bool,
-    pub notice: Option<String>,
+    pub notice: Option<Message>,
 }
 
 impl ColumnReading {

@@ -3,7 +3,7 @@
 use arrow::datatypes::{DataType, Schema};
 use arrow::ipc::writer::StreamWriter;
 use serde_json::{Value, json};
-use thence_error::Result;
+use thence_error::{Message, Result};
 use thence_exec::Outcome;
 use thence_files::input::plain_type;
 use thence_files::output;
@@ -152,7 +152,7 @@ impl Writer {
                 format!(
                     "],\"row_count\":{},\"notices\":{}}}\n",
                     json!(outcome.rows),
-                    json!(outcome.notices)
+                    json!(Vec::from_iter(outcome.notices.iter().map(Message::as_str)))
                 )
                 .bytes(),
             );

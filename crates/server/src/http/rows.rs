@@ -12,13 +12,13 @@ use sha2::{Digest, Sha256};
 use sqlparser::ast::Ident;
 use thence_engine::Session;
 use thence_engine::tables::Retry;
-use thence_error::{Error, Result};
+use thence_error::{Error, Message, Result};
 use thence_files::input::{Format, Upload};
 
 use super::body::read;
 use super::guards::header;
-use super::no_route;
-use super::replies::{self, Reply};
+use super::replies::Reply;
+use super::{no_route, replies};
 use crate::codes::{Code, PROTOCOL, coded, refuse};
 use crate::running::{Client, Outlet};
 use crate::tickets::Intent;
@@ -71,7 +71,7 @@ pub async fn post(
     client.may_write()?;
     let absent = |error: Error| Error {
         help: error.help,
-        ..coded(error.kind, Code("42P01", 404), error.message)
+        ..coded(error.kind, Code("42P01", 404), error.message.as_str())
     };
     tokio::task::block_in_place(|| {
         context
@@ -110,5 +110,6 @@ pub async fn post(
     };
     let outcome = client.start(Intent::Write, load).await?.end().await?;
     context.metrics.posted(outcome.rows.unwrap_or(0));
-    Ok(replies::json(&json!({"rows": outcome.rows, "notices": outcome.notices})))
+    let notices = Vec::from_iter(outcome.notices.iter().map(Message::as_str));
+    Ok(replies::json(&json!({"rows": outcome.rows, "notices": notices})))
 }

@@ -244,7 +244,8 @@ impl State {
             let server = client.server.clone();
             let commit = move |mut session: Session, _: Outlet<(), _>| {
                 let script = Script::parse("query", "COMMIT")?;
-                Ok(execute(&server, &mut session, &script.statements[0], |_| Ok(()))?.notices)
+                let outcome = execute(&server, &mut session, &script.statements[0], |_| Ok(()))?;
+                Ok(outcome.notices.iter().map(ToString::to_string).collect())
             };
             async { client.start(Intent::Write, commit).await?.end().await }.await
         } else if *control == Control::Rollback {

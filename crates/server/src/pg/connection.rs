@@ -99,7 +99,7 @@ impl<'w> Connection<'w> {
         loop {
             let message = tokio::select! {
                 biased;
-                () = server.context.draining.wait(), if is_idle && self.portals.is_empty() => return Err(fatal(SHUTDOWN, shutting_down().message)),
+                () = server.context.draining.wait(), if is_idle && self.portals.is_empty() => return Err(fatal(SHUTDOWN, shutting_down().to_string())),
                 message = self.wire.read() => message?,
             };
             is_idle = matches!(message, Message::Sync(_))

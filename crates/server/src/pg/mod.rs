@@ -90,7 +90,7 @@ async fn authenticate(wire: &mut Wire, server: &Server, user: &str) -> Result<Ro
         let message = format!("password authentication failed for user \"{user}\"");
         let help =
             server.access.token_file().map(|file| format!("the password is in {}", file.display()));
-        Error { help, ..fatal(UNKNOWN_USER, message) }
+        Error { help: help.map(Into::into), ..fatal(UNKNOWN_USER, message) }
     };
     let mut ask = async |step| {
         wire.put(Reply::Authentication(step));

@@ -161,7 +161,7 @@ impl Wire {
         let place =
             Some(error.place.to_string()).filter(|place| !place.is_empty() && position.is_none());
         let more = [
-            (b'H', error.help.clone()),
+            (b'H', error.help.as_deref().map(str::to_owned)),
             (b'W', place),
             (b'P', position.map(|position| position.to_string())),
         ];

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::io::Read;
 
 use memchr::{memchr_iter, memchr2};
-use thence_error::{Position, Result};
+use thence_error::{Message, Position, Result, Setting, message};
 
 use super::grid::{Grid, Row};
 use crate::input::chunks::{newline_of, row_too_long, whole_lines};
@@ -33,7 +33,7 @@ pub(super) struct Dialect {
 }
 
 impl Dialect {
-    pub fn sniff(text: &Text, options: &ReadOptions, notices: &mut Vec<String>) -> Result<Self> {
+    pub fn sniff(text: &Text, options: &ReadOptions, notices: &mut Vec<Message>) -> Result<Self> {
         let head = read_head(text, options.skip_rows.unwrap_or(0) + 20)?;
         let newline = newline_of(head.as_bytes());
         let line_at = |at: usize| 1 + memchr_iter(newline, &head.as_bytes()[..at]).count() as u64;
@@ -87,7 +87,11 @@ impl Dialect {
         let line = line_at(start + row.start as usize);
         check_columns(row.cells as usize).map_err(|error| error.at(Position::Line(line)))?;
         if header > 0 {
-            notices.push(format!("the header is on line {line}, below a title (see --skip-rows)"));
+            notices.push(message!(
+                "the header is on line {}, below a title (see {})",
+                line.to_string(),
+                Setting::SkipRows
+            ));
         }
         let end = start + sample.grid.end(row, row.cells as usize - 1) as usize;
         let (end, names) = match options.no_header {

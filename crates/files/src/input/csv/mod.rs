@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arrow::array::{ArrayRef, StringArray};
 use arrow::buffer::{BooleanBuffer, NullBuffer, OffsetBuffer};
 use memchr::memchr_iter;
-use thence_error::{Error, ErrorKind, Position, Result};
+use thence_error::{Error, ErrorKind, Message, Position, Result, Setting, message};
 
 use self::dialect::Dialect;
 use self::grid::{Grid, Row};
@@ -38,7 +38,7 @@ pub(super) struct CsvReader {
 }
 
 impl CsvReader {
-    pub fn open(source: Source, options: &ReadOptions, notices: &mut Vec<String>) -> Result<Self> {
+    pub fn open(source: Source, options: &ReadOptions, notices: &mut Vec<Message>) -> Result<Self> {
         let length = source.estimated_length()?;
         let text = Text::new(source, options, notices)?;
         let dialect = Dialect::sniff(&text, options, notices)?;
@@ -203,14 +203,17 @@ impl CsvRows<'_> {
         let error = Error::new(ErrorKind::Malformed, message);
         let error = error.at(Position::Line(self.line_at(row.start as usize)));
         match names.get(cells) {
-            Some(missing) => error.in_column(missing).help(
+            Some(missing) => error.in_column(missing).help(message!(
                 "remove the line if it is a note or was cut short; \
-                 pass --pad-rows if rows leave out their empty last cells",
-            ),
-            None => error.help(format!(
-                "put quotes round any cell that contains {:?}, and give every column a name; \
-                 --separator and --skip-rows say where the cells and the header are",
-                char::from(self.dialect.separator)
+                 pass {} if rows leave out their empty last cells",
+                Setting::PadRows
+            )),
+            None => error.help(message!(
+                "put quotes round any cell that contains {}, and give every column a name; \
+                 {} and {} say where the cells and the header are",
+                format!("{:?}", char::from(self.dialect.separator)),
+                Setting::Separator,
+                Setting::SkipRows
             )),
         }
     }

@@ -13,13 +13,13 @@ use rdkafka::consumer::base_consumer::PartitionQueue;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset};
-use thence_error::{Error, ErrorKind, Position, Result};
+use thence_error::{Error, ErrorKind, Position, Result, message};
 use thence_exec::Rejected;
 use thence_files::input::{Format, Growing};
 
 use super::{Topic, tombstone};
 use crate::chunk::Chunk;
-use crate::identity::START_AGAIN;
+use crate::identity::start_again;
 use crate::kafka::Reporter;
 use crate::operators::{Lane, Operator, Pulled, StreamContext};
 use crate::state::{Restoring, Saving, checkpoint_mismatch};
@@ -152,7 +152,7 @@ impl TopicLane {
     fn expired(&self) -> Error {
         Error::new(ErrorKind::Io, "the messages that come next are no longer in the topic")
             .in_file(self.growing.table.name())
-            .help(format!("keep them for longer, and {START_AGAIN}"))
+            .help(message!("keep them for longer, and {}", start_again()))
     }
 
     /// Returns a batch of the messages that the client has ready, if there is anything to report.
@@ -263,11 +263,11 @@ impl Operator for TopicLane {
         if next >= 0 {
             partition.next = next;
         } else if partition.next > 0 {
-            (self.topic.notify)(&format!(
+            (self.topic.notify)(format!(
                 "{} now begins at offset {}, and the checkpoint does not say whether it did when the job began",
                 self.growing.table.name(),
                 partition.next
-            ));
+            ).into());
         }
         Ok(())
     }
