@@ -35,7 +35,7 @@ use thence_runtime::Pool;
 
 pub use self::delivery::Delivery;
 pub use self::inbox::{Arrival, Inbox, Note, Notes};
-pub use self::outbox::{Outbox, Partitioner};
+pub use self::outbox::{NullKeys, Outbox, Partitioner, RowIndices};
 pub use self::packet::opened_bytes;
 
 /// How many low bits of a row's number count its sender's rows. The bits above hold the sender.

@@ -22,6 +22,23 @@ const PACKET_BYTES: usize = 4 << 20;
 /// partitions the same keys again.
 const ROUND: u64 = u64::MAX;
 
+/// Whether each row's index in its batch goes with it, as a last column. A receiver needs that to
+/// number the rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowIndices {
+    Appended,
+    Omitted,
+}
+
+/// Where the rows with a null key go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NullKeys {
+    /// All go to the first receiver, as a group must.
+    Together,
+    /// Each goes to a receiver that its sender chooses, since it matches nothing.
+    Anywhere,
+}
+
 /// Turns batches into packets, on any thread.
 #[derive(Clone, Copy)]
 pub struct Partitioner {
@@ -45,11 +62,13 @@ fn runs(
 }
 
 impl Partitioner {
-    /// Returns each row's receiver, by its key. A row with a null key goes to the first receiver if
-    /// `nulls_meet`, and otherwise to one that is chosen by its sender.
-    pub fn by_key(self, keys: &Keys, nulls_meet: bool) -> Vec<u32> {
+    /// Returns each row's receiver, by its key.
+    pub fn by_key(self, keys: &Keys, null_keys: NullKeys) -> Vec<u32> {
         let mut receivers = keys.buckets(self.receivers, ROUND);
-        let home = if nulls_meet { 0 } else { self.sender % self.receivers };
+        let home = match null_keys {
+            NullKeys::Together => 0,
+            NullKeys::Anywhere => self.sender % self.receivers,
+        };
         keys.nulls().iter().for_each(|nulls| {
             (!nulls.inner()).set_indices().for_each(|row| receivers[row] = home as u32)
         });
@@ -63,13 +82,12 @@ impl Partitioner {
         numbers.iter().map(|number| homes[(number >> ROW_BITS) as usize]).collect()
     }
 
-    /// Splits a batch into packets, given each row's receiver. With `numbers`, each row's index in
-    /// the batch goes with it as a last column.
+    /// Splits a batch into packets, given each row's receiver.
     pub fn scatter(
         self,
         arrays: &[ArrayRef],
         receivers: &[u32],
-        numbers: bool,
+        row_indices: RowIndices,
     ) -> Result<PartitionedBatch> {
         let mut packets = Vec::new();
         for (start, length) in runs(arrays, receivers.len(), self.receivers) {
@@ -89,7 +107,9 @@ impl Partitioner {
                     .iter()
                     .map(|array| take(array, &indices, None))
                     .collect::<Result<Vec<_>, _>>()?;
-                taken.extend(numbers.then(|| Arc::new(indices) as ArrayRef));
+                if row_indices == RowIndices::Appended {
+                    taken.push(Arc::new(indices));
+                }
                 packets.push((receiver, encode(taken, rows)?));
             }
         }

@@ -20,8 +20,8 @@ use arrow::datatypes::UInt64Type;
 use serde::{Deserialize, Serialize};
 use thence_error::{Error, ErrorKind, Result};
 use thence_exchange::{
-    Arrival, Cluster, Delivery, Inbox, JobSpec, Outbox, Spread, Stage, Task, Work, check_same,
-    from_json, unshippable,
+    Arrival, Cluster, Delivery, Inbox, JobSpec, NullKeys, Outbox, RowIndices, Spread, Stage, Task,
+    Work, check_same, from_json, unshippable,
 };
 use thence_files::input::{Extent, Part, Share, Size, Survey, Table};
 use thence_files::output;
@@ -278,8 +278,8 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
                         part_counts,
                         partitioner.scatter(
                             &[batch.columns(), &[keys.to_coded()?]].concat(),
-                            &partitioner.by_key(&keys, false),
-                            false,
+                            &partitioner.by_key(&keys, NullKeys::Anywhere),
+                            RowIndices::Omitted,
                         )?,
                     ));
                 }
@@ -292,8 +292,8 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
                     part_counts,
                     partitioner.scatter(
                         &[keys.to_coded()?, at],
-                        &partitioner.by_key(&keys, false),
-                        true,
+                        &partitioner.by_key(&keys, NullKeys::Anywhere),
+                        RowIndices::Appended,
                     )?,
                 ))
             };
@@ -316,7 +316,7 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
                             numbers.as_primitive::<UInt64Type>().values(),
                             task.share.count,
                         ),
-                        false,
+                        RowIndices::Omitted,
                     ),
                     None => partitioner.whole(&arrays, numbers.len(), Some(0)),
                 }

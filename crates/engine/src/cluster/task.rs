@@ -7,7 +7,7 @@ use arrow::datatypes::UInt64Type;
 use chrono::DateTime;
 use datafusion_expr::LogicalPlan;
 use thence_error::{Error, ErrorCode, ErrorKind, Result, lock};
-use thence_exchange::{Inbox, Outbox, Task, Work, check_same, from_json};
+use thence_exchange::{Inbox, NullKeys, Outbox, RowIndices, Task, Work, check_same, from_json};
 use thence_exec::{Batch, KeyColumns, Runner, Said};
 use thence_files::input::Extent;
 use thence_plan::logical;
@@ -102,7 +102,7 @@ fn query(task: &Task<'_>) -> Result<()> {
                 &arrays,
                 &partitioner
                     .by_number(arrays[width - 1].as_primitive::<UInt64Type>().values(), senders),
-                false,
+                RowIndices::Omitted,
             ),
             Distribution::ByKey { numbers, nulls_meet, .. } => {
                 let batch = batch.with_coded(&arrays);
@@ -111,7 +111,9 @@ fn query(task: &Task<'_>) -> Result<()> {
                     nulls_match: vec![false; columns.len()],
                 }
                 .read(&batch)?;
-                partitioner.scatter(&arrays, &partitioner.by_key(&keys, nulls_meet), numbers)
+                let null_keys = if nulls_meet { NullKeys::Together } else { NullKeys::Anywhere };
+                let row_indices = if numbers { RowIndices::Appended } else { RowIndices::Omitted };
+                partitioner.scatter(&arrays, &partitioner.by_key(&keys, null_keys), row_indices)
             }
         }
     };
