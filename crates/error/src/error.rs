@@ -144,12 +144,19 @@ impl Error {
         let help = error.get_ref().and_then(|inner| inner.downcast_ref::<Self>()?.help.clone());
         Self { help, cause: Some(Arc::new(error)), ..failure }
     }
+
+    /// The error for a column that Arrow's 32-bit offsets cannot address.
+    pub fn column_too_large() -> Self {
+        Self::new(ErrorKind::Limit, "one column would hold more than 2 GB for one batch of rows")
+            .help("make its values shorter, or take fewer rows at a time")
+    }
 }
 
 impl From<ArrowError> for Error {
     fn from(error: ArrowError) -> Self {
         match error {
             ArrowError::IoError(_, cause) => Self::io("write the output", cause),
+            ArrowError::OffsetOverflowError(_) => Self::column_too_large(),
             error => Self::new(ErrorKind::Internal, error.to_string()),
         }
     }

@@ -38,6 +38,10 @@ pub fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
 pub fn guard<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_panic(work).unwrap_or_else(|text| {
         let place = PLACE.take().map(|place| format!(" (at {place})")).unwrap_or_default();
+        // Many of Arrow's builders report this limit by a panic, which has nothing but its words.
+        if text.contains("offset overflow") {
+            return Err(Error::column_too_large());
+        }
         Err(Error::new(ErrorKind::Internal, text + &place))
     })
 }

@@ -15,6 +15,7 @@ use thence_functions::{MapDataFusionError, exactly, physical, tidy};
 use thence_runtime::cancellation::check_cancelled;
 
 use crate::Batch;
+use crate::conjunction::{Conjunction, is_of_a_row};
 use crate::pacing::Pace;
 
 /// A compiled expression, which materializes only the columns that it reads.
@@ -30,6 +31,13 @@ pub struct Expression {
     pub column: Option<usize>,
     pub is_volatile: bool,
     pace: Option<Pace>,
+    /// The parts of a [condition](Self::condition), for a batch on which the whole fails.
+    conjunction: Option<Conjunction>,
+}
+
+enum Role {
+    Value,
+    Condition,
 }
 
 /// Casts the leading columns of `rows` to `types`.
@@ -55,6 +63,15 @@ pub fn as_expected(arrays: &[ArrayRef], rows: usize, schema: &SchemaRef) -> Resu
 impl Expression {
     /// Compiles `expr`, which must have no subquery, for batches of this `schema`.
     pub fn new(expr: Expr, schema: &DFSchema) -> Result<Self> {
+        Self::compile(expr, schema, Role::Value)
+    }
+
+    /// Compiles the condition of a filter or a join, for which a null is as good as false.
+    pub fn condition(expr: Expr, schema: &DFSchema) -> Result<Self> {
+        Self::compile(expr, schema, Role::Condition)
+    }
+
+    fn compile(expr: Expr, schema: &DFSchema, role: Role) -> Result<Self> {
         let expr = expr.unalias_nested().data;
         let index_of = |column: &Column| schema.index_of_column(column).map_df_err();
         let mut inputs =
@@ -74,6 +91,10 @@ impl Expression {
             column: matches!(expr, Expr::Column(_)).then(|| inputs[0]),
             is_volatile: expr.is_volatile(),
             pace: Pace::of(&expr, &input_schema),
+            conjunction: match role {
+                Role::Value => None,
+                Role::Condition => Conjunction::of(&expr, &input_schema)?,
+            },
             schema: input_schema.inner().clone(),
             inputs,
         })
@@ -88,7 +109,10 @@ impl Expression {
         let evaluate = |rows: &RecordBatch| {
             let value =
                 self.physical.evaluate(rows).and_then(|value| value.into_array(rows.num_rows()));
-            exactly(&value.map_df_err()?, &self.data_type)
+            match (value.map_df_err(), &self.conjunction) {
+                (Err(error), Some(conjunction)) if is_of_a_row(&error) => conjunction.test(rows),
+                (value, _) => exactly(&value?, &self.data_type),
+            }
         };
         match &self.pace {
             Some(pace) => pace.run(&input, evaluate),

@@ -16,6 +16,7 @@ mod accumulators;
 mod asof;
 mod batch;
 mod compile;
+mod conjunction;
 mod expression;
 mod group;
 mod job;

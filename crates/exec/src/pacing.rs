@@ -13,7 +13,7 @@ use arrow::compute::concat;
 use datafusion_common::DFSchema;
 use datafusion_common::tree_node::TreeNode;
 use datafusion_expr::{Expr, ExprSchemable, Operator};
-use thence_error::Result;
+use thence_error::{Error, Result};
 use thence_functions::limits::GENERATED_BYTES;
 use thence_functions::{GENERATORS, is_foreign, too_much};
 use thence_runtime::cancellation::check_cancelled;
@@ -30,6 +30,7 @@ pub struct Pace {
     rows: AtomicUsize,
     /// A function in the expression whose output for a batch is limited, however that is sliced.
     generator: Option<&'static str>,
+    is_volatile: bool,
 }
 
 /// Whether the root of `expr` works on values that can be of any size.
@@ -63,7 +64,11 @@ impl Pace {
         let calls = |name: &&str| {
             has(&|part| matches!(part, Expr::ScalarFunction(call) if call.name() == *name))
         };
-        is_paced.then(|| Self { rows: 1.into(), generator: GENERATORS.into_iter().find(calls) })
+        is_paced.then(|| Self {
+            rows: 1.into(),
+            generator: GENERATORS.into_iter().find(calls),
+            is_volatile: expr.is_volatile(),
+        })
     }
 
     /// Calls `evaluate` on `rows` a slice at a time, and joins the results. `rows` is not empty.
@@ -91,6 +96,15 @@ impl Pace {
             bytes += part.to_data().get_slice_memory_size()?;
             if let Some(generator) = self.generator.filter(|_| bytes > GENERATED_BYTES) {
                 return Err(too_much(generator));
+            }
+            // A constant is as large in each row, so its size is known from the first.
+            let least = if rows.num_columns() == 0 && !self.is_volatile {
+                bytes / (done + count) * rows.num_rows()
+            } else {
+                bytes
+            };
+            if least > i32::MAX as usize && !part.data_type().is_nested() {
+                return Err(Error::column_too_large());
             }
             parts.push(part);
             done += count;

@@ -17,7 +17,7 @@ use thence_kernels::{Disambiguation, Unit};
 
 use crate::clocks::{clocks, floor_div};
 use crate::epochs::nanos;
-use crate::native::{Call, Native};
+use crate::native::{Call, Native, Risk};
 use crate::types::{INTERVAL, is_calendar, is_length, is_text, is_zoned, item_of, zone_of};
 use crate::{MapDataFusionError, exactly, from_text, lists, spelling, ticks, types};
 
@@ -144,6 +144,20 @@ fn checked(given: &ArrayRef, converted: ArrayRef, on_failure: OnFailure) -> Resu
     Ok(converted)
 }
 
+/// How a cast between these types can fail.
+pub fn cast_risk(from: &DataType, to: &DataType) -> Risk {
+    let is_wider = from.primitive_width() < to.primitive_width();
+    let keeps_sign = from.is_unsigned_integer() || !to.is_unsigned_integer();
+    match (from, to) {
+        _ if from == to || from.is_null() || (is_text(to) && !from.is_binary()) => Risk::None,
+        (_, DataType::Float64) if from.is_numeric() => Risk::None,
+        _ if from.is_integer() && to.is_integer() && is_wider && keeps_sign => Risk::None,
+        _ if from.is_temporal() && to.is_temporal() => Risk::Overflow,
+        _ if (from.is_integer() || from.is_decimal()) && to.is_decimal() => Risk::Overflow,
+        _ => Risk::Any,
+    }
+}
+
 /// Our function for a cast, unless Arrow's will do.
 pub fn cast(from: &DataType, to: &DataType, on_failure: OnFailure) -> Option<Arc<ScalarUDF>> {
     if !is_ours(from, to) {
@@ -152,12 +166,17 @@ pub fn cast(from: &DataType, to: &DataType, on_failure: OnFailure) -> Option<Arc
     let keyword = if on_failure == OnFailure::Null { "TRY_CAST" } else { "CAST" };
     let returns = to.clone();
     let shown = types::name(to);
-    let function = Native::new(
+    let mut function = Native::new(
         &format!("{keyword} {to} {on_failure:?}"),
         "one value",
         move |given, _| Some((given.to_vec(), returns.clone())),
         move |call| convert(&call.arguments[0], call.returns, on_failure),
     );
+    function.risk = match on_failure {
+        OnFailure::Null => Risk::None,
+        OnFailure::Nearest if is_calendar(from) => Risk::None,
+        _ => cast_risk(from, to),
+    };
     Some(Arc::new(
         function
             .spelled(move |given| format!("{keyword}({} AS {shown})", given[0].schema_name()))

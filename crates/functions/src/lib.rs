@@ -31,6 +31,7 @@ mod patterns;
 mod prepared;
 mod ranks;
 mod registry;
+mod risk;
 #[cfg_attr(not(feature = "rhai"), path = "no_script.rs")]
 mod script;
 mod spelling;
@@ -51,8 +52,10 @@ pub use foreign::{Caller, Foreign, foreign, is_foreign};
 pub use from_text::{in_words, without_exponent};
 pub use maintenance::{floor, partition, required};
 pub use means::decimal_mean;
+pub use native::Risk;
 pub use only::ONLY;
 pub use patterns::LIKE_PATTERN;
+pub use risk::{as_tentative, risk, risk_of_root, tentative};
 pub use script::script;
 pub use synonyms::built_in_macro;
 pub use usable::Usable;

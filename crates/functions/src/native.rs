@@ -56,6 +56,16 @@ impl<'a> Call<'a> {
     }
 }
 
+/// How a computation can fail, from the mildest way to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Risk {
+    None,
+    /// Only at the ends of a type's range.
+    Overflow,
+    /// On ordinary values too, as a division or a cast of text does.
+    Any,
+}
+
 pub struct Native {
     name: String,
     /// Displays the function, if it is not written as a call.
@@ -70,6 +80,7 @@ pub struct Native {
     /// Whether the user's own program computes the function, and so sees each batch that it is
     /// given.
     pub is_foreign: bool,
+    pub risk: Risk,
 }
 
 impl Native {
@@ -90,6 +101,7 @@ impl Native {
             constant: None,
             fallback: None,
             is_foreign: false,
+            risk: Risk::Any,
         }
     }
 

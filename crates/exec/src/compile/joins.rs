@@ -113,8 +113,7 @@ impl Compiler<'_> {
         let label = format!("{kind} join: {}", tests.collect::<Vec<_>>().join(" AND "));
 
         let both = join.left.schema().join(join.right.schema()).map_df_err()?;
-        let condition =
-            condition.map(|condition| self.expression(&condition, &both)).transpose()?;
+        let condition = condition.map(|condition| self.condition(&condition, &both)).transpose()?;
         let prepared = self.prepare([&join.left, &join.right], &keys, Default::default())?;
         let is_marked = kind == JoinType::LeftMark;
         wanted.truncate(wanted.len() - usize::from(is_marked));
@@ -188,7 +187,7 @@ impl Compiler<'_> {
             let condition = join
                 .condition
                 .as_ref()
-                .map(|condition| self.expression(condition, both))
+                .map(|condition| self.condition(condition, both))
                 .transpose()?;
             let precedence = right.into_iter().skip(2).collect();
             let versions = Some(Versions { times, precedence, deletions });

@@ -168,7 +168,7 @@ impl<'e> Compiler<'e> {
                 )
             }
             LogicalPlan::Filter(filter) => {
-                let test = self.expression(&filter.predicate, filter.input.schema())?;
+                let test = self.condition(&filter.predicate, filter.input.schema())?;
                 test.inputs.iter().for_each(|&input| demand.columns[input] = true);
                 Filter::node(self.node(&filter.input, Demand { rows: usize::MAX, ..demand })?, test)
             }
@@ -366,6 +366,10 @@ impl<'e> Compiler<'e> {
 
     fn expression(&self, expr: &Expr, schema: &DFSchema) -> Result<Expression> {
         Expression::new(self.settled(expr)?, schema)
+    }
+
+    fn condition(&self, expr: &Expr, schema: &DFSchema) -> Result<Expression> {
+        Expression::condition(self.settled(expr)?, schema)
     }
 
     /// Extends `input`, whose schema is `schema`, with a column for each of `exprs`. Returns the

@@ -4,7 +4,7 @@ use arrow::datatypes::DataType;
 use datafusion_common::{DFSchema, ScalarValue};
 use datafusion_expr::expr::InList;
 use datafusion_expr::{BinaryExpr, Cast, Expr, ExprSchemable, Operator};
-use thence_functions::{IDENTITY, SORT_FORM};
+use thence_functions::{IDENTITY, SORT_FORM, as_tentative};
 use thence_index::{Cells, Set, Test, Value};
 
 /// Strips from an expression its aliases, and any casts that change no [`Value`].
@@ -116,6 +116,7 @@ pub fn test(expr: &Expr, schema: &DFSchema, truth: bool) -> Test {
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => {
             leaf(left, compared(left, *op, right, schema))
         }
+        copy if let Some(condition) = as_tentative(copy) => test(condition, schema, truth),
         Expr::Not(inner) => test(inner, schema, !truth),
         Expr::IsNull(operand) => leaf(operand, Some([nulls(), values()])),
         Expr::IsNotNull(operand) => leaf(operand, Some([values(), nulls()])),

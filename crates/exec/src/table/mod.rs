@@ -19,10 +19,11 @@ use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::{DataType, Int64Type, UInt32Type};
 use datafusion_common::DFSchema;
 use datafusion_expr::Expr;
+use datafusion_expr::utils::conjunction;
 use thence_error::{Result, lock};
 use thence_files::input::Size;
 use thence_files::output::MatchedRows;
-use thence_functions::MapDataFusionError;
+use thence_functions::{MapDataFusionError, Risk, risk};
 use thence_index::{PAGE_ROWS, Test};
 use thence_plan::snapshot::Snapshot;
 use thence_store::{Picks, Segment};
@@ -78,8 +79,12 @@ impl TableReader {
             } else {
                 Test::Opaque
             };
-            Ok((Expression::new(expr.clone(), &schema)?, test))
+            Ok((Expression::condition(expr.clone(), &schema)?, test))
         };
+        // Filters run in turn. Those that can fail go last and as one, so that each guards the rest.
+        let (mut filters, risky): (Vec<_>, _) =
+            filters.iter().cloned().partition(|expr| risk(expr, &schema) == Risk::None);
+        filters.extend(conjunction(risky));
         let filters = filters.iter().map(filter).collect::<Result<_>>()?;
         let segments = snapshot.segments();
         let derived = snapshot.shape.derived.iter().map(|_| OnceLock::new()).collect();

@@ -51,6 +51,7 @@ fn of_arrow(error: &ArrowError) -> Error {
                 .coded(ErrorCode::NumericOverflow)
                 .help("cast an operand to DOUBLE or DECIMAL(38, 0) first")
         }
+        ArrowError::OffsetOverflowError(_) => Error::column_too_large(),
         ArrowError::CastError(what) => query_error(what).coded(ErrorCode::InvalidValue),
         ArrowError::ParseError(_) => query_error(error.to_string()).coded(ErrorCode::InvalidValue),
         ArrowError::ComputeError(what) => of_execution(what),
