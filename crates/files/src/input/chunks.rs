@@ -19,6 +19,10 @@ pub(super) fn newline_of(head: &[u8]) -> u8 {
     if count(b'\r') > 2 * count(b'\n') { b'\r' } else { b'\n' }
 }
 
+pub(super) fn is_line_end(byte: &u8) -> bool {
+    matches!(byte, b'\n' | b'\r')
+}
+
 /// The length of the whole lines at the start of `bytes`.
 pub(super) fn whole_lines(bytes: &[u8]) -> usize {
     memrchr2(b'\n', b'\r', bytes).map_or(0, |end| end + 1)

@@ -1,66 +1,37 @@
-//! Text files in any encoding, as UTF-8.
+//! Text files in any encoding, as UTF-8. encoding_rs decodes them.
 
 use std::io;
 use std::io::{BufRead, BufReader, Cursor, Read};
-use std::str::FromStr;
+use std::sync::{Arc, OnceLock};
 
 use encoding_rs::{Decoder, DecoderResult, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use thence_error::{Error, ErrorCode, ErrorKind, Message, Position, Result, Setting, message};
 
-use super::ReadOptions;
 use super::binary::refuse_binary;
+use super::chunks::{Chunk, is_line_end};
+use super::detection::{detect, detect_utf16, read_sample};
+use super::options::{Encoding, ReadOptions};
 use super::source::{Source, read_error};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(into = "String", try_from = "String")]
-pub struct Encoding(&'static encoding_rs::Encoding);
+/// An encoding that is guessed within this many bytes of a file's start is known when it is opened.
+const HEAD_BYTES: usize = 64 << 10;
 
-impl From<Encoding> for String {
-    fn from(encoding: Encoding) -> Self {
-        encoding.0.name().to_owned()
-    }
-}
-
-impl TryFrom<String> for Encoding {
-    type Error = &'static str;
-
-    fn try_from(name: String) -> Result<Self, &'static str> {
-        name.parse()
-    }
-}
-
-impl FromStr for Encoding {
-    type Err = &'static str;
-
-    fn from_str(label: &str) -> Result<Self, Self::Err> {
-        let find = |label: &str| encoding_rs::Encoding::for_label_no_replacement(label.as_bytes());
-        let found = find(label).or_else(|| find(&label.replace('-', "")));
-        found.map(Self).ok_or("name an encoding such as utf-8, utf-16, windows-1252 or shift_jis")
-    }
-}
-
-impl Encoding {
-    pub(super) const UTF_8: Self = Self(&encoding_rs::UTF_8_INIT);
-
-    /// Whether [`Text::check`] can decode this encoding by itself, line by line.
-    pub(super) fn is_by_line(self) -> bool {
-        self.0 == UTF_8 || self.0 == WINDOWS_1252
-    }
-}
-
-/// A source of text whose encoding is settled.
+/// A source of text, with its encoding.
 pub(super) struct Text {
     pub source: Source,
-    /// The encoding, or `None` if it is decided line by line. That is so when the start is plain
-    /// ASCII, which says nothing about the rest.
+    /// The encoding, or `None` if the start is plain ASCII, which says nothing about the rest.
     encoding: Option<&'static encoding_rs::Encoding>,
+    /// The guess that is made once a stream of the text has come to the first other byte.
+    guess: Arc<OnceLock<&'static encoding_rs::Encoding>>,
     /// The length of the byte order mark, or 0.
     pub bom: usize,
+    /// See [`ReadOptions::rejects_bad_rows`]. No one line may then stop a stream.
+    rejects_bad_rows: bool,
 }
 
 impl Text {
     pub fn new(source: Source, options: &ReadOptions, notices: &mut Vec<Message>) -> Result<Self> {
-        let head = source.head(64 << 10)?;
+        let head = source.head(HEAD_BYTES)?;
         if head.starts_with(b"\xff\xfe\0\0") || head.starts_with(b"\0\0\xfe\xff") {
             return Err(Error::new(ErrorKind::Malformed, "cannot read UTF-32")
                 .coded(ErrorCode::InvalidValue)
@@ -69,14 +40,28 @@ impl Text {
         let marked = encoding_rs::Encoding::for_bom(&head);
         let encoding = match (marked, options.encoding) {
             (Some((encoding, _)), _) | (None, Some(Encoding(encoding))) => Some(encoding),
-            (None, None) => guess(&head, notices),
+            (None, None) => detect_utf16(&head),
         };
         match encoding.filter(|&encoding| encoding == UTF_16LE || encoding == UTF_16BE) {
             Some(wide) => refuse_binary(&head, wide.decode(&head).0.as_bytes(), options.separator)?,
             None => refuse_binary(&head, &head, options.separator)?,
         }
-        let encoding = encoding.filter(|&found| !(options.grows && found == WINDOWS_1252));
-        Ok(Self { source, encoding, bom: marked.map_or(0, |(_, length)| length) })
+        let bom = marked.map_or(0, |(_, length)| length);
+        let rejects_bad_rows = options.rejects_bad_rows;
+        let mut text = Self { source, encoding, guess: Arc::default(), bom, rejects_bad_rows };
+        if encoding.is_none() && (options.grows || !head.is_ascii()) {
+            // The source of a growing file is only its start, all of which counts.
+            text.stream(if options.grows { usize::MAX } else { head.len() })?;
+            notices.extend(text.late_guess().map(Encoding::notice));
+            text.encoding = text.guess.get().copied();
+        }
+        Ok(text)
+    }
+
+    /// Returns the encoding, if it has been guessed since the file was opened and is not UTF-8.
+    pub fn late_guess(&self) -> Option<Encoding> {
+        let guess = self.guess.get().filter(|&&guess| self.encoding.is_none() && guess != UTF_8);
+        guess.copied().map(Encoding)
     }
 
     /// Returns the bytes with which this encoding stores an ASCII character.
@@ -88,65 +73,153 @@ impl Text {
         }
     }
 
-    /// The text from byte `offset` of its UTF-8 form. Each chunk must still pass [`Text::check`].
-    pub fn stream(&self, offset: usize) -> Result<Box<dyn Read>> {
-        let mut stream = self.source.stream()?;
-        skip(&mut stream, self.bom)?;
-        if let Some(encoding) = self.encoding.filter(|&encoding| encoding != UTF_8) {
-            stream = Box::new(Transcoder {
-                stored: BufReader::with_capacity(32 << 10, stream),
-                decoder: Some(encoding.new_decoder_without_bom_handling()),
-                decoded: Cursor::default(),
-            });
+    /// Converts an offset in the UTF-8 form, which is beside a line end, to one in the stored text.
+    pub fn stored_offset(&self, offset: usize) -> Result<usize> {
+        let encoding = self.encoding.or(self.guess.get().copied());
+        if encoding.is_none_or(|encoding| encoding == UTF_8 || !encoding.is_ascii_compatible()) {
+            return Ok(self.bom + offset);
         }
+        let before = self.start(offset)?;
+        let Some(last) = before.last() else { return Ok(0) };
+        let count = before.iter().filter(|byte| is_line_end(byte)).count();
+        // No encoding takes more than twice the bytes that UTF-8 does.
+        let stored = self.source.head(2 * offset + 1)?;
+        let mut ends = (0..stored.len()).filter(|&index| is_line_end(&stored[index]));
+        let found = match is_line_end(last) {
+            true => ends.nth(count - 1).map(|end| end + 1),
+            false => ends.nth(count),
+        };
+        Ok(found.unwrap_or(stored.len()))
+    }
+
+    /// Streams the text from byte `offset` of its UTF-8 form. Each chunk must still pass
+    /// [`Text::check`].
+    pub fn stream(&self, offset: usize) -> Result<Box<dyn Read>> {
+        let mut stored = self.source.stream()?;
+        skip(&mut stored, self.bom)?;
+        let mut stream = match self.encoding {
+            Some(encoding) => decoded(stored, encoding),
+            None => Box::new(Guessing {
+                stream: stored,
+                before: Some(*b"  "),
+                guess: self.guess.clone(),
+            }),
+        };
         skip(&mut stream, offset)?;
         Ok(stream)
     }
 
-    /// Fails if the first `length` bytes of the text are not in its encoding.
-    pub fn check_start(&self, length: usize) -> Result<()> {
+    fn start(&self, length: usize) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.stream(0)?.take(length as u64).read_to_end(&mut bytes).map_err(read_error)?;
-        self.check(bytes, 1).map(drop)
+        Ok(bytes)
     }
 
-    /// Returns whole lines as valid UTF-8, and how many of them had to be read as Windows-1252.
-    pub fn check(&self, bytes: Vec<u8>, first_line: u64) -> Result<(String, u64)> {
-        let error = match String::from_utf8(bytes) {
-            Ok(text) => return Ok((text, 0)),
-            Err(error) => error,
-        };
-        let bytes = error.as_bytes();
-        if let Some(encoding) = self.encoding {
-            let before = &bytes[..error.utf8_error().valid_up_to()];
-            let line = first_line + memchr::memchr_iter(b'\n', before).count() as u64;
-            let message = if encoding == UTF_8 {
-                format!("byte {:#04x} is not UTF-8, as the text before it is", bytes[before.len()])
-            } else {
-                format!("the line has bytes that the encoding {} lacks", encoding.name())
+    /// Fails if the first `length` bytes of the text are not in its encoding.
+    pub fn check_start(&self, length: usize) -> Result<()> {
+        self.check(Chunk { bytes: self.start(length)?, first_line: 1 }).map(drop)
+    }
+
+    /// Returns a chunk of a [stream](Self::stream) as a string. Fails at a line that is not in the
+    /// file's encoding.
+    pub fn check(&self, chunk: Chunk) -> Result<String> {
+        String::from_utf8(chunk.bytes).map_err(|error| {
+            let (before, rest) = error.as_bytes().split_at(error.utf8_error().valid_up_to());
+            let message = match self.encoding.or(self.guess.get().copied()) {
+                Some(encoding) if encoding != UTF_8 => {
+                    format!("the line has bytes that the encoding {} lacks", encoding.name())
+                }
+                _ => format!("byte {:#04x} is not UTF-8, as the text before it is", rest[0]),
             };
-            return Err(Error::new(ErrorKind::Malformed, message).at(Position::Line(line)).help(
-                message!("save the file in one encoding, or name it with {}", Setting::Encoding),
-            ));
-        }
-        // Deciding line by line gives the same text wherever the file is cut.
-        let mut text = String::with_capacity(bytes.len() + bytes.len() / 8);
-        let mut recoded = 0;
-        for line in bytes.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
-            match std::str::from_utf8(line) {
-                Ok(line) => text += line,
-                Err(_) => {
-                    text += &WINDOWS_1252.decode_without_bom_handling(line).0;
-                    recoded += 1;
+            misencoded(message, chunk.first_line, before)
+        })
+    }
+
+    /// Converts stored lines that a growing file has gained to a chunk as a stream would give it.
+    ///
+    /// If the file began as ASCII, a guess would depend on how many lines had arrived. So each line
+    /// stands alone, and must be UTF-8 or Windows-1252, unless the caller `rejects_bad_rows`.
+    pub fn decode(&self, Chunk { bytes: stored, first_line }: Chunk) -> Result<Chunk> {
+        let mut bytes = Vec::new();
+        match self.encoding {
+            Some(encoding) if encoding != UTF_8 => {
+                let mut stream = decoded(Box::new(Cursor::new(stored)), encoding);
+                stream.read_to_end(&mut bytes).map_err(read_error)?;
+            }
+            None if str::from_utf8(&stored).is_err() => {
+                for line in stored.split_inclusive(is_line_end) {
+                    let encoding = detect(line);
+                    if encoding != UTF_8 && encoding != WINDOWS_1252 && !self.rejects_bad_rows {
+                        let message = format!("the line seems to be {}", encoding.name());
+                        return Err(misencoded(message, first_line, &bytes));
+                    }
+                    let text = (encoding.decode_without_bom_handling_and_without_replacement(line))
+                        .unwrap_or_else(|| WINDOWS_1252.decode_without_bom_handling(line).0);
+                    bytes.extend_from_slice(text.as_bytes());
                 }
             }
+            _ => bytes = stored,
         }
-        Ok((text, recoded))
+        Ok(Chunk { bytes, first_line })
     }
 }
 
+/// Returns the error for the line that follows `before`, which begins on `first_line`.
+fn misencoded(message: String, first_line: u64, before: &[u8]) -> Error {
+    let line = first_line + memchr::memchr_iter(b'\n', before).count() as u64;
+    Error::new(ErrorKind::Malformed, message)
+        .at(Position::Line(line))
+        .help(message!("save the file in one encoding, or name it with {}", Setting::Encoding))
+}
+
+/// Passes ASCII through, and decodes the text from its first other byte, by a guess that is made
+/// there. This costs no second pass, and the guess does not depend on how the text is read.
+struct Guessing {
+    stream: Box<dyn Read>,
+    /// The last two bytes, which the detector wants as context. `None` once the guess is made.
+    before: Option<[u8; 2]>,
+    guess: Arc<OnceLock<&'static encoding_rs::Encoding>>,
+}
+
+impl Read for Guessing {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.stream.read(buffer)?;
+        let Some(before) = &mut self.before else { return Ok(count) };
+        let ascii = encoding_rs::Encoding::ascii_valid_up_to(&buffer[..count]);
+        buffer[ascii.saturating_sub(2)..ascii].iter().for_each(|&byte| *before = [before[1], byte]);
+        if ascii == count {
+            return Ok(count);
+        }
+        let context = before.len();
+        let mut held = [&before[..], &buffer[ascii..count]].concat();
+        let encoding = match self.guess.get() {
+            Some(encoding) => encoding,
+            None => {
+                let sample = read_sample(&mut held, &mut self.stream)?;
+                self.guess.get_or_init(|| detect(sample))
+            }
+        };
+        let rest = std::mem::replace(&mut self.stream, Box::new(io::empty()));
+        self.stream = decoded(Box::new(Cursor::new(held.split_off(context)).chain(rest)), encoding);
+        self.before = None;
+        if ascii > 0 { Ok(ascii) } else { self.stream.read(buffer) }
+    }
+}
+
+fn decoded(stored: Box<dyn Read>, encoding: &'static encoding_rs::Encoding) -> Box<dyn Read> {
+    if encoding == UTF_8 {
+        return stored;
+    }
+    Box::new(Transcoder {
+        stored: BufReader::with_capacity(32 << 10, stored),
+        decoder: Some(encoding.new_decoder_without_bom_handling()),
+        decoded: Cursor::default(),
+    })
+}
+
 /// Turns text into UTF-8. Bytes that its encoding lacks become a byte that UTF-8 lacks, which
-/// [`Text::check`] reports with its line. The usual U+FFFD would make different keys equal.
+/// [`Text::check`] reports with its line. The reader of encoding_rs_io would give U+FFFD, which
+/// makes different keys equal.
 struct Transcoder {
     stored: BufReader<Box<dyn Read>>,
     /// `None` once the text has ended.
@@ -179,32 +252,4 @@ impl Read for Transcoder {
 
 fn skip(stream: &mut dyn Read, bytes: usize) -> Result<u64> {
     io::copy(&mut stream.take(bytes as u64), &mut io::sink()).map_err(read_error)
-}
-
-fn guess(head: &[u8], notices: &mut Vec<Message>) -> Option<&'static encoding_rs::Encoding> {
-    // Separators, digits and Latin letters all have a zero byte in UTF-16, always on the same side.
-    let start = &head[..head.len().min(4_096)];
-    let zeros = |side| start.iter().skip(side).step_by(2).filter(|&&byte| byte == 0).count();
-    for (encoding, zeros, others) in
-        [(UTF_16LE, zeros(1), zeros(0)), (UTF_16BE, zeros(0), zeros(1))]
-    {
-        if zeros * 5 > start.len() && others * 10 < zeros {
-            return Some(encoding);
-        }
-    }
-    let valid = match std::str::from_utf8(head) {
-        Ok(text) => text.len(),
-        // The head may end in the middle of a character.
-        Err(error) if error.error_len().is_none() || !head[..error.valid_up_to()].is_ascii() => {
-            error.valid_up_to()
-        }
-        Err(_) => {
-            notices.push(message!(
-                "it is not UTF-8, so it is read as Windows-1252 (see {})",
-                Setting::Encoding
-            ));
-            return Some(WINDOWS_1252);
-        }
-    };
-    (!head[..valid].is_ascii()).then_some(UTF_8)
 }

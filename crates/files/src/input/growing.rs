@@ -40,7 +40,7 @@ impl Growing {
             .any(|magic| head.starts_with(magic));
         let is_plain = !is_coded
             && head.iter().take(64).filter(|&&byte| byte == 0).count() * 5 <= head.len().min(64)
-            && options.encoding.is_none_or(|encoding| encoding.is_by_line());
+            && options.encoding.is_none_or(|encoding| encoding.0.is_ascii_compatible());
         is_plain
             && format.map_or(head.is_empty(), |format| {
                 matches!(format, Format::Csv | Format::Tsv | Format::Jsonl)

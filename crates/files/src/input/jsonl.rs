@@ -18,7 +18,7 @@ use super::json_shape::{Members, Names, cell};
 use super::reader::{Pending, Reader, Rows, Scan};
 use super::source::{Source, empty_file};
 use super::subset::{Keeps, Out, copy_lines};
-use super::{Column, PartSize, ReadOptions, Size, Unreadable, absence_column, fold_name};
+use super::{Column, Encoding, PartSize, ReadOptions, Size, Unreadable, absence_column, fold_name};
 use crate::limits::{check_columns, check_nesting};
 
 pub(super) struct JsonlReader {
@@ -67,6 +67,7 @@ impl JsonlReader {
                 check_columns(keys.shapes.len())
             },
         )?;
+        notices.extend(reader.text.late_guess().map(Encoding::notice));
         let seen: foldhash::HashSet<String> =
             keys.positions.keys().map(|name| fold_name(name)).collect();
         for name in options.declared.iter().filter(|name| !seen.contains(&fold_name(name))) {
@@ -111,10 +112,11 @@ impl JsonlReader {
         chunk: Chunk,
         mut each: impl FnMut(u64, Object) -> Result<()>,
     ) -> Result<Vec<Unreadable>> {
-        let (text, _) = self.text.check(chunk.bytes, chunk.first_line)?;
+        let first_line = chunk.first_line;
+        let text = self.text.check(chunk)?;
         let mut unreadable = Vec::new();
         let has_escapes = memchr::memmem::find(text.as_bytes(), b"\\u").is_some();
-        for (number, lines) in (chunk.first_line..).zip(text.split(char::from(self.newline))) {
+        for (number, lines) in (first_line..).zip(text.split(char::from(self.newline))) {
             for line in lines.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()) {
                 let mended;
                 let object = match serde_json::from_str(line) {
@@ -211,6 +213,7 @@ impl Reader for JsonlReader {
     }
 
     fn piece(&self, chunk: Chunk) -> Result<Box<dyn Rows + '_>> {
+        let chunk = self.text.decode(chunk)?;
         let text = std::str::from_utf8(&chunk.bytes).ok().filter(|_| self.newline == b'\n');
         let source = text.map(|text| (Arc::new(text.to_owned()), chunk.first_line));
         Ok(Box::new(JsonlRows {

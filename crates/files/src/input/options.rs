@@ -1,6 +1,10 @@
 //! What a user can say about an input, in place of each guess.
 
-use super::{Column, Encoding};
+use std::str::FromStr;
+
+use thence_error::{Message, Setting, message};
+
+use super::Column;
 use crate::text::Spelling;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -28,6 +32,45 @@ impl Format {
             "xlsx" | "xlsm" => Self::Xlsx,
             _ => return None,
         })
+    }
+}
+
+/// A text encoding, of those that web browsers know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Encoding(pub(super) &'static encoding_rs::Encoding);
+
+impl From<Encoding> for String {
+    fn from(encoding: Encoding) -> Self {
+        encoding.0.name().to_owned()
+    }
+}
+
+impl TryFrom<String> for Encoding {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, &'static str> {
+        name.parse()
+    }
+}
+
+impl FromStr for Encoding {
+    type Err = &'static str;
+
+    fn from_str(label: &str) -> Result<Self, Self::Err> {
+        let find = |label: &str| encoding_rs::Encoding::for_label_no_replacement(label.as_bytes());
+        let found = find(label).or_else(|| find(&label.replace('-', "")));
+        found.map(Self).ok_or("name an encoding such as utf-8, utf-16, windows-1252 or shift_jis")
+    }
+}
+
+impl Encoding {
+    pub(super) const UTF_8: Self = Self(&encoding_rs::UTF_8_INIT);
+
+    /// Returns the notice that a file is guessed to have this encoding.
+    pub(super) fn notice(self) -> Message {
+        let name = self.0.name().replace("windows", "Windows");
+        message!("it is not UTF-8, so it is read as {} (see {})", name, Setting::Encoding)
     }
 }
 
@@ -72,7 +115,7 @@ pub struct ReadOptions {
     /// lacks the key, which a null does not show.
     #[serde(skip)]
     pub absences: Vec<String>,
-    /// Whether more text will follow, so that its encoding must be judged line by line.
+    /// Whether the source is only the start of a text, of which more will follow.
     pub grows: bool,
     /// Whether the caller handles a file that changes as it is read. Otherwise that is an error.
     #[serde(default)]

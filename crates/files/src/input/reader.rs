@@ -4,12 +4,12 @@ use std::ops::{AddAssign, Range};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use thence_error::{Error, Message, Position, Result, Setting, message};
+use thence_error::{Error, Message, Position, Result, message};
 
-use super::Column;
 use super::growing::Body;
 use super::parquet::ParquetReader;
 use super::subset::{Keeps, Out};
+use super::{Column, Encoding};
 use crate::output::{Chunk, Lines};
 
 /// How finely to cut a table. A part is no larger, unless one row is.
@@ -69,31 +69,27 @@ impl std::iter::Sum for Size {
     }
 }
 
-/// Counts of the rows and lines that reading skipped or repaired.
+/// What reading skipped, repaired or guessed after a file was opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Tally {
     /// Rows of nothing but separators.
     pub empty_rows: u64,
     pub padded_rows: u64,
-    /// Lines read as Windows-1252 in a file that began as ASCII.
-    pub recoded_lines: u64,
+    /// The encoding, other than UTF-8, that was guessed for a file that began as ASCII.
+    pub guessed_encoding: Option<Encoding>,
 }
 
 impl Tally {
     pub fn notices(self, table: &str) -> impl Iterator<Item = Message> {
-        let said = [
-            (self.empty_rows, "row(s) of nothing but separators were passed over".into()),
-            (self.padded_rows, "short row(s) were padded with empty cells".into()),
-            (
-                self.recoded_lines,
-                message!(
-                    "line(s) are not UTF-8, and were read as Windows-1252 (see {})",
-                    Setting::Encoding
-                ),
-            ),
+        let counts = [
+            (self.empty_rows, "row(s) of nothing but separators were passed over"),
+            (self.padded_rows, "short row(s) were padded with empty cells"),
         ];
-        let said = said.into_iter().filter(|(count, _)| *count > 0);
-        said.map(move |(count, what)| message!("{}: {} {}", table, count.to_string(), what))
+        let counts = counts.into_iter().filter(|(count, _)| *count > 0);
+        counts
+            .map(|(count, what)| Message::from(format!("{count} {what}")))
+            .chain(self.guessed_encoding.map(Encoding::notice))
+            .map(move |notice| message!("{}: {}", table, notice))
     }
 }
 
@@ -101,7 +97,7 @@ impl AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
         self.empty_rows += other.empty_rows;
         self.padded_rows += other.padded_rows;
-        self.recoded_lines += other.recoded_lines;
+        self.guessed_encoding = self.guessed_encoding.or(other.guessed_encoding);
     }
 }
 

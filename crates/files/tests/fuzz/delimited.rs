@@ -61,7 +61,7 @@ fn read(path: &Path, expected: &[&str], text_bytes: usize, pool: &Pool) -> Resul
     Ok(cells)
 }
 
-fn pool() -> Pool {
+pub fn pool() -> Pool {
     Pool::new(Resources::new(Some(1 << 30), Some(1), None)).unwrap()
 }
 

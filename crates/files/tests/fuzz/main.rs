@@ -1,6 +1,7 @@
 //! Seeded fuzzing of the readers. `THENCE_CASES=1000000` runs more of it.
 
 mod delimited;
+mod encodings;
 mod times;
 
 use fastrand::Rng;

@@ -35,6 +35,8 @@ pub(super) struct CsvReader {
     pad_rows: bool,
     rejects_bad_rows: bool,
     length: u64,
+    /// The offset in the stored text at which the header ends.
+    stored_data_start: usize,
 }
 
 impl CsvReader {
@@ -52,6 +54,7 @@ impl CsvReader {
                 .iter()
                 .map(|name| Column::text(name, Typing::Inferred))
                 .collect(),
+            stored_data_start: text.stored_offset(dialect.data_start.0)?,
             text,
             dialect,
             pad_rows: options.pad_rows,
@@ -70,11 +73,11 @@ impl CsvReader {
     }
 
     fn parse(&self, chunk: Chunk) -> Result<CsvRows<'_>> {
-        let (text, recoded_lines) = self.text.check(chunk.bytes, chunk.first_line)?;
-        let grid = Grid::new(text.as_bytes(), self.dialect.separator);
-        let tally = Tally { recoded_lines, ..Tally::default() };
-        let dialect = &self.dialect;
         let first_line = chunk.first_line;
+        let text = self.text.check(chunk)?;
+        let grid = Grid::new(text.as_bytes(), self.dialect.separator);
+        let tally = Tally { guessed_encoding: self.text.late_guess(), ..Tally::default() };
+        let dialect = &self.dialect;
         let text = Arc::new(text);
         let unreadable = Vec::new();
         let counted = Mutex::default();
@@ -125,12 +128,12 @@ impl Reader for CsvReader {
     }
 
     fn body(&self) -> Option<Body> {
-        let Dialect { data_start: (offset, line), newline, .. } = self.dialect;
-        Some(Body { start: (self.text.bom + offset, line), newline })
+        let Dialect { data_start: (_, line), newline, .. } = self.dialect;
+        Some(Body { start: (self.stored_data_start, line), newline })
     }
 
     fn piece(&self, chunk: Chunk) -> Result<Box<dyn Rows + '_>> {
-        Ok(Box::new(self.parse(chunk)?))
+        Ok(Box::new(self.parse(self.text.decode(chunk)?)?))
     }
 
     fn separator(&self) -> Option<u8> {
