@@ -13,7 +13,7 @@ use thence_exec::{Runner, Times};
 use thence_files::input::Frame;
 use thence_functions::Caller;
 use thence_join::{Midnights, Timing};
-use thence_parser::Text;
+use thence_parser::ScriptText;
 use thence_plan::bind;
 use thence_plan::bind::{BindEnvironment, Bound, Evaluator};
 use thence_plan::definitions::Stored;
@@ -34,7 +34,7 @@ pub struct Environment {
     pub inputs: Arc<Inputs>,
     pub runner: Arc<Runner>,
     /// The script that the statement is in.
-    pub text: Arc<Text>,
+    pub text: Arc<ScriptText>,
     pub caller: Option<Caller>,
     pub cut: Option<Cut>,
     /// Whether the plan will be read by someone who needs all its sites.
@@ -112,7 +112,7 @@ impl Environment {
 
     /// Whether the statement's snapshots may have some of the changes of one commit, and lack
     /// others.
-    fn is_torn(&self) -> Result<bool> {
+    pub(crate) fn is_torn(&self) -> Result<bool> {
         let folders: Vec<String> = lock(&self.inputs.snapshots).keys().cloned().collect();
         if folders.len() < 2 {
             return Ok(false);

@@ -13,7 +13,9 @@
 mod catalog;
 mod cluster;
 mod environment;
+mod plan_cache;
 mod planner;
+mod prepared;
 mod session;
 pub mod tables;
 

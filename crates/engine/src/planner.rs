@@ -5,19 +5,16 @@ use std::sync::Arc;
 
 use arrow::array::AsArray;
 use arrow::datatypes::DataType;
-use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, lit};
-use thence_error::{Error, ErrorKind, Result, lock};
+use thence_error::{Error, ErrorKind, Result};
 use thence_exec::Outcome;
 use thence_files::input::{Format, Table};
 use thence_files::output::WriteOptions;
-use thence_functions::{BUILT_IN, MapDataFusionError, is_volatile};
+use thence_functions::{BUILT_IN, MapDataFusionError};
 use thence_kernels::Zone;
 use thence_parser::Statement;
 use thence_plan::bind::Bound;
-use thence_plan::definitions::Stored;
 use thence_plan::file_table::Request;
-use thence_plan::snapshot::Snapshot;
 use thence_plan::source::{Cut, Declared, Source};
 use thence_plan::{bind, logical};
 use thence_runtime::Pool;
@@ -25,39 +22,9 @@ use thence_runtime::Pool;
 use crate::environment::Environment;
 use crate::tables::Loader;
 
-fn stop_if(should_stop: bool) -> TreeNodeRecursion {
-    if should_stop { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue }
-}
-
 /// Makes and runs plans over one set of opened files.
 #[derive(Clone)]
 pub struct Planner(pub(crate) Environment);
-
-/// A cached plan that reads only tables, with the catalog and the snapshots that it is valid for.
-pub(crate) struct Prepared {
-    pub plan: LogicalPlan,
-    pub notices: Vec<String>,
-    stored: Arc<Stored>,
-    snapshots: Vec<Snapshot>,
-}
-
-impl Prepared {
-    /// Whether the catalog and the tables are unchanged since planning, with no transaction open.
-    pub fn is_current(&self, planner: &Planner) -> bool {
-        let is_same = |snapshot: &Snapshot| {
-            snapshot.table.snapshot().is_ok_and(|now| Arc::ptr_eq(&now, &snapshot.manifest))
-        };
-        planner.0.catalog.transaction().is_none()
-            && planner
-                .0
-                .catalog
-                .definitions
-                .stored
-                .as_ref()
-                .is_some_and(|stored| Arc::ptr_eq(stored, &self.stored))
-            && self.snapshots.iter().all(is_same)
-    }
-}
 
 impl Planner {
     pub fn pool(&self) -> &Arc<Pool> {
@@ -180,8 +147,9 @@ impl Planner {
     /// The columns that a statement's query would give.
     pub fn schema(&self, statement: &Statement) -> Result<arrow::datatypes::SchemaRef> {
         let thence_parser::Command::Describe(query) = &statement.command else {
+            let environment = Environment { text: statement.text.clone(), ..self.0.clone() };
             let plan = self
-                .attempt(|| self.optimized(statement))
+                .attempt(|| environment.prepared(statement))
                 .map_err(|error| statement.explain(error))?
                 .0;
             return Ok(plan.schema().inner().clone());
@@ -189,41 +157,10 @@ impl Planner {
         Ok(logical::describe(self.0.bind(query)?.plan.schema())?.schema().inner().clone())
     }
 
-    /// Returns the column names, as [`Self::names`] does, and caches the plan in the statement if
-    /// it can be reused. A session with this catalog may then run the statement without planning it
-    /// again.
+    /// Returns the column names, as [`Self::names`] does. A query over tables is then
+    /// [prepared](crate::prepared), so a session can run it without planning it again.
     pub fn prepare(&self, statement: &Statement) -> Result<Vec<String>> {
-        let environment = Environment { text: statement.text.clone(), ..self.0.clone() };
-        let both =
-            self.attempt(|| environment.plan(statement.query().expect("the caller has asked")));
-        let (Bound { plan: written, evaluated, notices }, plan) =
-            both.map_err(|error| statement.explain(error))?;
-        let varies = |node: &LogicalPlan| {
-            let found = node.apply_expressions(|expr| {
-                expr.apply(|term| {
-                    Ok(stop_if(
-                        matches!(term, Expr::ScalarFunction(call) if is_volatile(&call.func)),
-                    ))
-                })
-            });
-            found.map(|recursion| stop_if(recursion == TreeNodeRecursion::Stop))
-        };
-        let Environment { catalog, inputs, .. } = &self.0;
-        let is_fixed = inputs.tables().is_empty()
-            && evaluated.is_empty()
-            && catalog.definitions.foreign.is_empty();
-        if let Some(stored) = catalog.definitions.stored.clone().filter(|_| {
-            is_fixed
-                && catalog.transaction().is_none()
-                && written
-                    .apply_with_subqueries(varies)
-                    .is_ok_and(|recursion| recursion != TreeNodeRecursion::Stop)
-        }) {
-            let snapshots = lock(&inputs.snapshots).values().cloned().collect();
-            *lock(&statement.prepared) =
-                Some(Box::new(Prepared { plan, notices, stored, snapshots }));
-        }
-        Ok(written.schema().fields().iter().map(|field| field.name().clone()).collect())
+        Ok(self.schema(statement)?.fields().iter().map(|field| field.name().clone()).collect())
     }
 
     /// Looks up one of a plan's columns by name, and returns it with its type.

@@ -2,11 +2,15 @@
 //!
 //! This crate is internal to thence, and its interface may change in any release.
 
+pub mod clauses;
 mod control;
 mod dialect;
 mod errors;
+mod grammar;
 pub mod limits;
-pub mod marks;
+mod marks;
+mod options;
+mod outline;
 mod parameters;
 mod pieces;
 mod quote;
@@ -14,15 +18,18 @@ mod script;
 mod size;
 mod statement;
 pub mod tables;
+mod template;
 pub mod terms;
 mod tokens;
 
 pub use control::{Access, Control};
-pub use parameters::{Parameter, Parameters};
-pub use pieces::{StatementText, pieces};
-pub use quote::{Quote, Text};
-pub use statement::{Body, Command, Function, Macro, Options};
-
 pub use errors::{Point, did_you_mean, in_sql_words};
+pub use options::{IfTaken, WithOptions};
+pub use outline::{NameUse, Outline};
+pub use parameters::{Literal, Parameter, Parameters, fill_placeholders, literal_index};
+pub use pieces::{StatementText, pieces};
+pub use quote::{Quote, ScriptText};
 pub use script::{Script, Statement};
+pub use statement::{Body, Command, Function, Macro};
+pub use template::Template;
 pub use tokens::is_complete;

@@ -1,7 +1,7 @@
 //! The syntax that sqlparser lacks, respelled as syntax that it has.
 //!
 //! Each new clause becomes a join to a *mark*: a table function with a name in square brackets,
-//! which no user can type. The binder reads the marks back.
+//! which no user can type. [`clauses`](crate::clauses) reads the marks back as typed nodes.
 //!
 //! ```text
 //! a ASOF LEFT JOIN b ON c              a CROSS JOIN [asof]() LEFT JOIN b ON c
@@ -24,7 +24,7 @@ use sqlparser::tokenizer::{Span, Token, TokenWithSpan};
 use thence_error::{Result, query_error};
 
 use crate::Point;
-use crate::tokens::{parser, syntax_error, tokenize};
+use crate::tokens::{parser, says, says_any, syntax_error, tokenize};
 
 pub const ASOF: &str = "asof";
 pub const POSITIONAL: &str = "positional";
@@ -41,10 +41,6 @@ type Tokens = [TokenWithSpan];
 /// How many tokens to replace, and their replacement. `None` if a rule does not apply.
 type Respelled = Option<(usize, Vec<TokenWithSpan>)>;
 
-pub fn mark(name: &str) -> Ident {
-    Ident::with_quote('[', name)
-}
-
 /// Returns the name of a mark, or `None` for an ordinary identifier.
 pub fn name_of(ident: &Ident) -> Option<&str> {
     (ident.quote_style == Some('[')).then_some(&ident.value)
@@ -59,21 +55,6 @@ fn depths(tokens: &Tokens) -> impl Iterator<Item = (isize, &TokenWithSpan)> {
         *depth += isize::from(matches!(token.token, LParen | LBracket | LBrace));
         Some((around, token))
     })
-}
-
-/// Whether the tokens begin with these bare words.
-pub(super) fn says(tokens: &Tokens, words: &str) -> bool {
-    words.split(' ').enumerate().all(|(index, word)| match tokens.get(index).map(|t| &t.token) {
-        Some(Token::Word(found)) => {
-            found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word)
-        }
-        Some(Token::LParen) => word == "(",
-        _ => false,
-    })
-}
-
-pub(super) fn says_any(tokens: &Tokens, choices: &[&str]) -> bool {
-    choices.iter().any(|words| says(tokens, words))
 }
 
 /// The last `count` tokens, or as many as there are.
@@ -100,8 +81,11 @@ pub(super) fn rewrite(mut tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpa
         let follows = says(last(before, 2), "COUNTING")
             || says(last(before, 2), "ON WATERMARK")
             || says(last(before, 2), "OF STREAM");
-        let Some((length, respelled)) = trigger(tokens.get(at..).unwrap_or_default(), follows)?
-        else {
+        // A trigger that follows another is read as part of that one.
+        if follows {
+            continue;
+        }
+        let Some((length, respelled)) = trigger(tokens.get(at..).unwrap_or_default())? else {
             continue;
         };
         // sqlparser reads CLUSTER BY only before HAVING, WINDOW and QUALIFY, so the trigger moves
@@ -188,15 +172,15 @@ fn table(before: &Tokens, rest: &Tokens) -> Respelled {
     Some((2, spell(if is_query { "(" } else { "( SELECT * FROM" }, "", &[], rest[0].span)))
 }
 
-/// Respells a `TRIGGER` clause. A clause that `follows` another is left to be read as part of that
-/// one.
-fn trigger(rest: &Tokens, follows: bool) -> Result<Respelled> {
-    if !says_any(rest, &["TRIGGER ON WATERMARK", "TRIGGER ON END", "TRIGGER COUNTING"]) || follows {
+/// Respells a `TRIGGER` clause.
+fn trigger(rest: &Tokens) -> Result<Respelled> {
+    if !says_any(rest, &["TRIGGER ON WATERMARK", "TRIGGER ON END", "TRIGGER COUNTING"]) {
         return Ok(None);
     }
     let span = rest[0].span;
     let mut at = 0;
-    let [mut on_watermark, mut counting] = [(); 2].map(|()| spell("false", "", &[], span));
+    let mut on_watermark = spell("false", "", &[], span);
+    let mut counting = on_watermark.clone();
     while at == 0
         || rest
             .get(at)
@@ -254,7 +238,7 @@ fn awaits_operand(before: &Tokens) -> bool {
 
 /// Respells a clause of an as-of join. Its words are ordinary names anywhere else.
 fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
-    use Token::{LParen, Minus, Number, RParen, SingleQuotedString, Word};
+    use Token::{LParen, Minus, Number, Placeholder, RParen, SingleQuotedString, Word};
     let span = rest[0].span;
     if says(rest, "MATCH_CONDITION (") && follows_asof(before) {
         return Ok(Some((1, spell("JOIN #", MATCH_CONDITION, &[], span))));
@@ -262,7 +246,9 @@ fn clause(before: &Tokens, rest: &Tokens) -> Result<Respelled> {
     // ClickHouse lets USING go without parentheses.
     let name = [LATEST_BY, MAX_AGE, WITHIN, "using"].into_iter().find(|name| says(rest, name));
     let Some(name) = name.filter(|_| !says(rest, "USING (")) else { return Ok(None) };
-    let is_value = |token: &Token| matches!(token, Word(_) | Number(..) | SingleQuotedString(_));
+    let is_value = |token: &Token| {
+        matches!(token, Word(_) | Number(..) | SingleQuotedString(_) | Placeholder(_))
+    };
     let is_operand = awaits_operand(before)
         || (name == WITHIN && says_any(&rest[1..], &FOLLOW_OPERANDS))
         || !before.last().is_some_and(|last| is_value(&last.token) || last.token == RParen)

@@ -1,14 +1,19 @@
-//! Values for `$name`, `$1` and `?`. Each becomes tokens and never text, so none can change the
-//! query.
+//! Values for `$name`, `$1` and `?`.
+//!
+//! A value has a *form*, which its type decides, and *literals*. A date has the form
+//! `CAST(? AS DATE)` and one literal, and a list of three numbers has the form `[?, ?, ?]`. A
+//! statement is parsed with the forms, and the literals are then put into its tree, so no value can
+//! change what the statement means.
 
 use std::collections::BTreeMap;
+use std::ops::ControlFlow;
 
-use sqlparser::tokenizer::{Token, TokenWithSpan};
+use sqlparser::ast::{Query, Value, ValueWithSpan, VisitMut, VisitorMut};
+use sqlparser::tokenizer::{Span, Token, TokenWithSpan};
 use thence_error::{ErrorCode, Result, query_error};
 
-use crate::Point;
-use crate::marks::{says, says_any};
-use crate::tokens::tokenize;
+use crate::errors::Point;
+use crate::tokens::{says, says_any, tokenize};
 
 #[derive(Clone, Debug)]
 pub enum Parameter {
@@ -27,9 +32,91 @@ pub enum Parameter {
 /// Parameter values by name. Those given by position are named `1`, `2` and so on.
 pub type Parameters = BTreeMap<String, Parameter>;
 
+/// What a placeholder in a query's tree stands for.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Literal {
+    /// A whole number that is not negative.
+    Whole(i64),
+    Text(String),
+    Bytes(Vec<u8>),
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+impl Literal {
+    fn value(&self) -> Value {
+        match self {
+            Self::Whole(whole) => Value::Number(whole.to_string(), false),
+            Self::Text(text) => Value::SingleQuotedString(text.clone()),
+            Self::Bytes(bytes) => Value::HexStringLiteral(hex(bytes)),
+        }
+    }
+
+    /// Returns the literal as the tokenizer would read it.
+    pub(crate) fn token(&self) -> Token {
+        match self {
+            Self::Whole(whole) => Token::Number(whole.to_string(), false),
+            Self::Text(text) => Token::SingleQuotedString(text.clone()),
+            Self::Bytes(bytes) => Token::HexStringLiteral(hex(bytes)),
+        }
+    }
+}
+
+/// Returns the name of the placeholder for a statement's literal of this index.
+pub(crate) fn placeholder(index: usize) -> String {
+    format!("${}", index + 1)
+}
+
+/// Returns the index of the literal that the placeholder of this name stands for.
+pub fn literal_index(placeholder: &str) -> Option<usize> {
+    placeholder.strip_prefix('$')?.parse::<usize>().ok()?.checked_sub(1)
+}
+
+/// Puts literals into a query in place of its placeholders. A placeholder stays if `literal` gives
+/// nothing for its index.
+pub fn fill_placeholders<'l>(query: &mut Query, literal: impl FnMut(usize) -> Option<&'l Literal>) {
+    struct Filler<F>(F);
+
+    impl<'l, F: FnMut(usize) -> Option<&'l Literal>> VisitorMut for Filler<F> {
+        type Break = ();
+
+        fn pre_visit_value(&mut self, node: &mut ValueWithSpan) -> ControlFlow<()> {
+            if let Value::Placeholder(name) = &node.value
+                && let Some(literal) = literal_index(name).and_then(&mut self.0)
+            {
+                node.value = literal.value();
+            }
+            ControlFlow::Continue(())
+        }
+    }
+
+    _ = VisitMut::visit(query, &mut Filler(literal));
+}
+
+/// A piece of a value's form.
+#[derive(Clone)]
+enum Piece {
+    Syntax(Token),
+    Literal(Literal),
+}
+
 /// Tokenizes SQL that this module wrote.
-fn ours(text: &str) -> Vec<Token> {
-    tokenize(text).unwrap_or_default().into_iter().map(|token| token.token).collect()
+fn syntax(text: &str) -> Vec<Piece> {
+    let tokens = tokenize(text).unwrap_or_default();
+    tokens.into_iter().map(|token| Piece::Syntax(token.token)).collect()
+}
+
+impl Piece {
+    /// Spells the piece as SQL, for a definition that is stored as text.
+    fn spelled(&self) -> String {
+        match self {
+            Self::Literal(Literal::Text(text)) => format!(" '{}' ", text.replace('\'', "''")),
+            Self::Literal(literal) => format!(" {} ", literal.token()),
+            Self::Syntax(token) => format!(" {token} "),
+        }
+    }
 }
 
 impl Parameter {
@@ -47,39 +134,36 @@ impl Parameter {
         }
     }
 
-    fn tokens(&self, follows_in: bool) -> Vec<Token> {
-        let text = |text: &String| vec![Token::SingleQuotedString(text.clone())];
+    fn form(&self) -> Vec<Piece> {
+        let literal = |literal| vec![Piece::Literal(literal)];
         match self {
-            Self::Null => ours("NULL"),
-            Self::NullOf(data_type) => ours(&format!("CAST(NULL AS {data_type})")),
-            Self::Boolean(value) => ours(&value.to_string()),
-            Self::Whole(value @ 0..) => ours(&value.to_string()),
-            Self::Whole(value) => Self::Cast("BIGINT".into(), value.to_string()).tokens(false),
-            Self::Text(value) => text(value),
-            Self::Cast(data_type, value) => {
-                [ours("CAST("), text(value), ours(&format!("AS {data_type})"))].concat()
+            Self::Null => syntax("NULL"),
+            Self::NullOf(data_type) => syntax(&format!("CAST(NULL AS {data_type})")),
+            Self::Boolean(value) => syntax(&value.to_string()),
+            Self::Whole(value @ 0..) => literal(Literal::Whole(*value)),
+            Self::Whole(value) => Self::Cast("BIGINT".into(), value.to_string()).form(),
+            Self::Text(text) => literal(Literal::Text(text.clone())),
+            Self::Cast(data_type, text) => {
+                let text = literal(Literal::Text(text.clone()));
+                [syntax("CAST("), text, syntax(&format!("AS {data_type})"))].concat()
             }
-            Self::Bytes(bytes) => vec![Token::HexStringLiteral(
-                bytes.iter().map(|byte| format!("{byte:02x}")).collect(),
-            )],
-            Self::List(items) if items.is_empty() && follows_in => {
-                ours("(SELECT NULL WHERE false)")
-            }
-            Self::List(items) => {
-                let items: Vec<Vec<Token>> = items.iter().map(|item| item.tokens(false)).collect();
-                let [open, close] = if follows_in { ["(", ")"] } else { ["[", "]"] }.map(ours);
-                [open, items.join(&Token::Comma), close].concat()
-            }
+            Self::Bytes(bytes) => literal(Literal::Bytes(bytes.clone())),
+            Self::List(items) => [syntax("["), list(items), syntax("]")].concat(),
+        }
+    }
+
+    /// Returns the form that the value has after `IN`, where a list is in parentheses.
+    fn form_after_in(&self) -> Vec<Piece> {
+        match self {
+            Self::List(items) if items.is_empty() => syntax("(SELECT NULL WHERE false)"),
+            Self::List(items) => [syntax("("), list(items), syntax(")")].concat(),
+            _ => self.form(),
         }
     }
 }
 
-/// Spells a token as SQL, for a definition that is stored as text.
-fn spelled(token: &Token) -> String {
-    match token {
-        Token::SingleQuotedString(text) => format!(" '{}' ", text.replace('\'', "''")),
-        other => format!(" {other} "),
-    }
+fn list(items: &[Parameter]) -> Vec<Piece> {
+    items.iter().map(Parameter::form).collect::<Vec<_>>().join(&Piece::Syntax(Token::Comma))
 }
 
 /// Whether the tokens begin with the end of a cast to a decimal that gives no precision.
@@ -94,43 +178,81 @@ fn is_bare_decimal_cast(tokens: &[TokenWithSpan]) -> bool {
         && !says(&named[1..], "(")
 }
 
-/// Replaces each placeholder with its value's tokens, and adds its span and its value as SQL to
-/// `values`.
-pub(super) fn substitute(
-    tokens: Vec<TokenWithSpan>,
-    parameters: &Parameters,
-    values: &mut Vec<(sqlparser::tokenizer::Span, String)>,
-) -> Result<Vec<TokenWithSpan>> {
-    let mut filled = Vec::<TokenWithSpan>::with_capacity(tokens.len());
-    let mut unnamed = 0;
-    let mut rest = tokens.into_iter();
-    while let Some(token) = rest.next() {
-        let Token::Placeholder(written) = &token.token else {
-            filled.push(token);
-            continue;
-        };
-        unnamed += usize::from(written == "?");
-        let name = if written == "?" { unnamed.to_string() } else { written[1..].to_owned() };
-        let missing = || {
-            query_error(format!("there is no value for {written}"))
-                .coded(ErrorCode::UndefinedObject)
-                .help("pass one in params, or write it in the query")
-        };
-        let value = parameters.get(&name).ok_or_else(missing).point(token.span)?;
-        let follows_in = says(&filled[filled.len().saturating_sub(1)..], "IN");
-        let tokens = value.tokens(follows_in);
-        values.push((token.span, tokens.iter().map(spelled).collect()));
-        filled.extend(tokens.into_iter().map(|part| TokenWithSpan::new(part, token.span)));
-        // Drivers write `$1::NUMERIC` to say that it is a decimal, and not to round it to three
-        // places.
-        if let Some(digits) = value.digits()
-            && is_bare_decimal_cast(rest.as_slice())
-        {
-            filled.extend(rest.by_ref().take(2));
-            let span = filled[filled.len() - 1].span;
-            values.push((span, format!(" DECIMAL{digits} ")));
-            filled.extend(ours(digits).into_iter().map(|part| TokenWithSpan::new(part, span)));
+/// One statement, with the form of each parameter's value in the parameter's place.
+#[derive(Default)]
+pub(crate) struct Typed {
+    /// The tokens, in which the placeholders are numbered in order from `$1`.
+    pub tokens: Vec<TokenWithSpan>,
+    pub literals: Vec<Literal>,
+}
+
+impl Typed {
+    fn push(&mut self, form: Vec<Piece>, span: Span) {
+        for piece in form {
+            let token = match piece {
+                Piece::Syntax(token) => token,
+                Piece::Literal(literal) => {
+                    self.literals.push(literal);
+                    Token::Placeholder(placeholder(self.literals.len() - 1))
+                }
+            };
+            self.tokens.push(TokenWithSpan::new(token, span));
         }
+    }
+
+    /// Returns the tokens that the statement would have if its values were written in it.
+    pub fn written_out(&self) -> Vec<TokenWithSpan> {
+        let mut literals = self.literals.iter().map(Literal::token);
+        let written = |token: &TokenWithSpan| {
+            let is_placeholder = matches!(token.token, Token::Placeholder(_));
+            let literal = is_placeholder.then(|| literals.next()).flatten();
+            literal.map_or_else(|| token.clone(), |literal| TokenWithSpan::new(literal, token.span))
+        };
+        self.tokens.iter().map(written).collect()
+    }
+}
+
+/// Splits a script into statements, and gives each parameter the form of its value. Adds the
+/// parameter's span, and its value as SQL, to `spelled`.
+pub(crate) fn typed_statements(
+    tokens: &[TokenWithSpan],
+    parameters: &Parameters,
+    spelled: &mut Vec<(Span, String)>,
+) -> Result<Vec<Typed>> {
+    let mut statements = Vec::new();
+    let mut unnamed = 0;
+    for tokens in tokens.split(|token| token.token == Token::SemiColon) {
+        let mut typed = Typed::default();
+        let mut rest = tokens.iter();
+        while let Some(token) = rest.next() {
+            let Token::Placeholder(written) = &token.token else {
+                typed.tokens.push(token.clone());
+                continue;
+            };
+            unnamed += usize::from(written == "?");
+            let name = if written == "?" { unnamed.to_string() } else { written[1..].to_owned() };
+            let missing = || {
+                query_error(format!("there is no value for {written}"))
+                    .coded(ErrorCode::UndefinedObject)
+                    .help("pass one in params, or write it in the query")
+            };
+            let value = parameters.get(&name).ok_or_else(missing).point(token.span)?;
+            let previous = &typed.tokens[typed.tokens.len().saturating_sub(1)..];
+            let form = if says(previous, "IN") { value.form_after_in() } else { value.form() };
+            spelled.push((token.span, form.iter().map(Piece::spelled).collect()));
+            typed.push(form, token.span);
+            // Drivers write `$1::NUMERIC` to say that it is a decimal, and not to round it to three
+            // places.
+            if let Some(digits) = value.digits()
+                && is_bare_decimal_cast(rest.as_slice())
+            {
+                typed.tokens.extend(rest.by_ref().take(2).cloned());
+                let span = typed.tokens[typed.tokens.len() - 1].span;
+                spelled.push((span, format!(" DECIMAL{digits} ")));
+                typed.push(syntax(digits), span);
+            }
+        }
+        statements.extend(Some(typed).filter(|typed| !typed.tokens.is_empty()));
     }
     if unnamed > 0 && parameters.contains_key(&(unnamed + 1).to_string()) {
         return Err(query_error(format!(
@@ -138,5 +260,5 @@ pub(super) fn substitute(
         ))
         .help("give one for each ?"));
     }
-    Ok(filled)
+    Ok(statements)
 }

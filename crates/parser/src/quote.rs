@@ -6,15 +6,14 @@ use sqlparser::tokenizer::{Location, Span, Token, TokenWithSpan};
 use thence_error::{Error, Position};
 
 use crate::Point;
-use crate::marks::says;
-use crate::tokens::tokenize;
+use crate::tokens::{says, tokenize};
 
 /// The most characters of a quote that stand inside a sentence.
 const WORDS: usize = 70;
 
 /// The source text of a script.
-#[derive(Debug, Default)]
-pub struct Text {
+#[derive(Clone, Debug, Default)]
+pub struct ScriptText {
     /// The file that the script came from, or another name to show for it.
     pub name: String,
     pub text: String,
@@ -24,7 +23,7 @@ pub struct Text {
     pub values: Vec<(Span, String)>,
 }
 
-impl Text {
+impl ScriptText {
     /// Returns the text of a span, with values in place of its parameters.
     pub fn spell(&self, Span { start, end }: Span) -> String {
         let mut values = self.values.iter().skip_while(|(span, _)| span.start < start).peekable();
@@ -63,7 +62,7 @@ impl Text {
 /// A span of a script, which a message can quote or underline.
 #[derive(Clone, Debug)]
 pub struct Quote {
-    pub text: Arc<Text>,
+    pub text: Arc<ScriptText>,
     pub span: Span,
     /// A name in single quotes. sqlparser gives no span for one, so it is searched for in the text.
     pub string: Option<String>,

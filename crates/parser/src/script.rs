@@ -1,17 +1,21 @@
 //! A script, and the statements in it.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use sqlparser::ast::{LimitClause, Query};
-use sqlparser::tokenizer::{Span, Token, TokenWithSpan};
+use sqlparser::tokenizer::{Span, TokenWithSpan};
 use thence_error::{Error, ErrorKind, Result, query_error};
 use thence_store::Object;
 
-use crate::tokens::{parser, syntax_error, tokenize, word};
-use crate::{
-    Command, Control, Parameters, Point, Text, in_sql_words, marks, parameters, size, statement,
-    tables, terms,
-};
+use crate::control::Control;
+use crate::errors::{Point, in_sql_words};
+use crate::options::IfTaken;
+use crate::outline::Outline;
+use crate::parameters::Literal;
+use crate::quote::ScriptText;
+use crate::statement::Command;
+use crate::tokens::says_any;
+use crate::{tables, terms};
 
 /// A sequence of statements, all of which have parsed.
 pub struct Script {
@@ -21,19 +25,68 @@ pub struct Script {
 /// One parsed statement, with the script's text for quoting in errors.
 pub struct Statement {
     pub command: Command,
-    pub text: Arc<Text>,
-    /// The span of the first word, if the script has other statements to tell this one from.
-    span: Option<Span>,
-    /// The statement's tokens, with bare words in lower case.
-    pub words: Arc<[String]>,
+    pub text: Arc<ScriptText>,
+    outline: Outline,
+    /// The span of the first word.
+    first: Span,
     extent: Span,
+    /// Whether the script has other statements to tell this one from.
+    has_siblings: bool,
+    is_temporary: bool,
     /// Any limit that was added to what the user wrote.
     limit: Option<u64>,
-    /// The plan that the engine has prepared for the statement's next run.
-    pub prepared: Mutex<Option<Box<dyn std::any::Any + Send>>>,
+    /// The command with placeholders for its parameters' literals, and those literals.
+    placeholders: Option<(Arc<Command>, Vec<Literal>)>,
 }
 
 impl Statement {
+    /// `tokens` are those that `command` was parsed from.
+    pub(crate) fn new(
+        command: Command,
+        text: Arc<ScriptText>,
+        outline: Outline,
+        tokens: &[TokenWithSpan],
+    ) -> Self {
+        let temporary = [
+            "CREATE TEMP",
+            "CREATE TEMPORARY",
+            "CREATE OR REPLACE TEMP",
+            "CREATE OR REPLACE TEMPORARY",
+        ];
+        Self {
+            command,
+            text,
+            outline,
+            first: tokens[0].span,
+            extent: tokens[0].span.union(&tokens[tokens.len() - 1].span),
+            has_siblings: false,
+            is_temporary: says_any(tokens, &temporary),
+            limit: None,
+            placeholders: None,
+        }
+    }
+
+    pub(crate) fn one_of_several(self) -> Self {
+        Self { has_siblings: true, ..self }
+    }
+
+    pub(crate) fn with_placeholders(self, command: Arc<Command>, literals: Vec<Literal>) -> Self {
+        Self { placeholders: Some((command, literals)), ..self }
+    }
+
+    /// For a query with parameters, returns its tree with placeholders, and the literals that they
+    /// stand for.
+    pub fn placeholders(&self) -> Option<(&Query, &[Literal])> {
+        let (command, literals) = self.placeholders.as_ref()?;
+        let Command::Query(query) = &**command else { return None };
+        Some((query, literals))
+    }
+
+    /// Returns the span of the first word, if the script has other statements.
+    fn span(&self) -> Option<Span> {
+        self.has_siblings.then_some(self.first)
+    }
+
     /// Whether the statement has a result to print.
     pub fn gives_rows(&self) -> bool {
         matches!(self.command, Command::Query(_) | Command::Describe(_))
@@ -55,11 +108,10 @@ impl Statement {
         Some(Self {
             command: Command::Query(first.into()),
             text: self.text.clone(),
-            span: self.span,
-            words: self.words.clone(),
-            extent: self.extent,
-            prepared: Mutex::default(),
+            outline: self.outline.clone(),
             limit: Some(self.limit.map_or(rows, |limit| limit.min(rows))),
+            placeholders: None,
+            ..*self
         })
     }
 
@@ -67,11 +119,12 @@ impl Statement {
     /// session: a view, a source, a function or a setting.
     pub fn defines(&self) -> bool {
         use Command::{CreateFunction, CreateSource, CreateView, Set};
-        let is_own = |object| matches!(object, Object::View | Object::Source | Object::Function);
+        let is_private =
+            |object| matches!(object, Object::View | Object::Source | Object::Function);
         matches!(
             self.command,
             CreateView { .. } | CreateSource { .. } | CreateFunction { .. } | Set(..)
-        ) || matches!(self.command, Command::Drop { object, .. } if is_own(object))
+        ) || matches!(self.command, Command::Drop { object, .. } if is_private(object))
     }
 
     /// Whether the statement creates a table or an index only if that is absent, and so may begin a
@@ -81,7 +134,7 @@ impl Statement {
         matches!(
             self.command,
             Command::Table {
-                action: Create { replace: Some(false), query: None, .. }
+                action: Create { if_taken: IfTaken::Keep, query: None, .. }
                     | CreateIndex { if_absent: true, .. },
                 ..
             }
@@ -111,31 +164,39 @@ impl Statement {
         matches!(self.command, Command::Explain { .. })
     }
 
-    /// Returns the words of a pipeline's `INSERT`, or all the words of any other statement.
-    pub fn job_words(&self) -> Arc<[String]> {
-        let start = self
-            .words
-            .windows(2)
-            .position(|pair| pair == ["as", "insert"])
-            .filter(|_| matches!(self.command, Command::CreatePipeline { .. }));
-        start.map_or(self.words.clone(), |index| self.words[index + 1..].into())
+    pub fn outline(&self) -> &Outline {
+        &self.outline
+    }
+
+    /// Returns the outline of a pipeline's `INSERT`, or of the whole of any other statement.
+    pub fn job_outline(&self) -> Outline {
+        match self.command {
+            Command::CreatePipeline { .. } => self.outline.after("as", "insert"),
+            _ => self.outline.clone(),
+        }
+    }
+
+    /// Returns the outline of a definition. `OR REPLACE` is left out, so that repeating a definition
+    /// with it does not change the identity of the jobs that use the definition.
+    pub fn definition_outline(&self) -> Outline {
+        self.outline.without_or_replace()
+    }
+
+    /// Returns the outline of a `CREATE FUNCTION` from its parameters on.
+    pub fn function_outline(&self) -> Outline {
+        self.outline.starting_at("(")
     }
 
     /// Returns a pipeline's identity, which is its name and its `INSERT`. `None` for any other
     /// statement.
     pub fn pipeline(&self) -> Option<String> {
         let Command::CreatePipeline { name, .. } = &self.command else { return None };
-        Some(format!(
-            "{}: {}",
-            thence_files::input::fold_name(&name.value),
-            self.job_words().join(" ")
-        ))
+        Some(format!("{}: {}", thence_files::input::fold_name(&name.value), self.job_outline()))
     }
 
+    /// Whether the statement creates something that is only the session's, with `TEMP`.
     pub fn is_temporary(&self) -> bool {
-        let mut words =
-            self.words.iter().filter(|word| !["create", "or", "replace"].contains(&word.as_str()));
-        words.next().is_some_and(|word| word.starts_with("temp"))
+        self.is_temporary
     }
 
     /// Returns the statement's text, with the values of any parameters filled in.
@@ -174,7 +235,7 @@ impl Statement {
 
     /// Returns the script's name, and the line where the statement begins if it is one of several.
     pub fn label(&self) -> String {
-        let line = self.span.map_or(String::new(), |span| format!(", line {}", span.start.line));
+        let line = self.span().map_or(String::new(), |span| format!(", line {}", span.start.line));
         format!("{}{line}", self.text.name)
     }
 
@@ -182,20 +243,11 @@ impl Statement {
     pub fn explain(&self, error: Error) -> Error {
         let error = error.spelled(in_sql_words);
         let is_in_query = matches!(error.kind, ErrorKind::Query | ErrorKind::Limit);
-        self.text.quote(self.span.filter(|_| is_in_query).into_iter().fold(error, Error::point))
+        self.text.quote(self.span().filter(|_| is_in_query).into_iter().fold(error, Error::point))
     }
 }
 
 impl Script {
-    pub fn parse(name: &str, text: &str) -> Result<Self> {
-        Self::with_parameters(name, text, &Parameters::new())
-    }
-
-    pub fn with_parameters(name: &str, text: &str, values: &Parameters) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        Self::of(Text { name: name.to_owned(), text, ..Text::default() }, values)
-    }
-
     /// Fails if the script would end inside a transaction, whose writes would be lost with its
     /// session.
     pub fn check_ends_transactions(&self) -> Result<()> {
@@ -213,44 +265,4 @@ impl Script {
             _ => Ok(()),
         }
     }
-
-    pub fn of(mut text: Text, values: &Parameters) -> Result<Self> {
-        let tokens = tokenize(&text.text)
-            .and_then(|tokens| parameters::substitute(tokens, values, &mut text.values));
-        let text = Arc::new(text);
-        let parse = || {
-            let tokens = tokens?;
-            let statements = tokens.split(|token| token.token == Token::SemiColon);
-            let statements: Vec<_> = statements.filter(|tokens| !tokens.is_empty()).collect();
-            let statement = |tokens: &&[TokenWithSpan]| {
-                let span = (statements.len() > 1).then_some(tokens[0].span);
-                let words: Arc<[String]> = tokens.iter().map(word).collect();
-                let control = Control::parse(&words).point(tokens[0].span)?;
-                Ok(Statement {
-                    command: control.map_or_else(
-                        || command_of(tokens),
-                        |control| Ok(Command::Control(control)),
-                    )?,
-                    text: text.clone(),
-                    span,
-                    words,
-                    extent: tokens[0].span.union(&tokens[tokens.len() - 1].span),
-                    limit: None,
-                    prepared: Mutex::default(),
-                })
-            };
-            statements.iter().map(statement).collect::<Result<_>>()
-        };
-        Ok(Self { statements: parse().map_err(|error| text.quote(error))? })
-    }
-}
-
-fn command_of(tokens: &[TokenWithSpan]) -> Result<Command> {
-    size::check(tokens)?;
-    let mut parser = parser(marks::rewrite(tokens.to_vec())?);
-    let command = statement::parse(&mut parser).and_then(|command| match parser.peek_token() {
-        end if end.token == Token::EOF => Ok(command),
-        other => parser.expected("the end of the statement", other),
-    });
-    command.map_err(|error| syntax_error(error, tokens))
 }

@@ -5,7 +5,8 @@ use thence_error::{Error, ErrorKind, Result};
 
 use crate::Point;
 use crate::limits::{EXPRESSION_DEPTH, NESTING, RELATIONS, TOKENS};
-use crate::marks::{SET_OPERATORS, says_any};
+use crate::marks::SET_OPERATORS;
+use crate::tokens::says_any;
 
 /// The most tokens in one chain of operators. It is generous for the tokens of each operand, since
 /// the binder counts the operators themselves.

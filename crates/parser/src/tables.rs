@@ -1,19 +1,16 @@
-//! Parses the statements that create, fill and maintain tables.
+//! The statements that create, fill and maintain tables.
 
 use sqlparser::ast::{DataType, Expr, Ident, Query};
-use sqlparser::dialect::{Dialect, Precedence};
-use sqlparser::keywords::Keyword;
-use sqlparser::parser::{IsOptional, Parser};
-use sqlparser::tokenizer::Token;
 
-use crate::statement::{Command, Options, Parsed, eat, options, starts_query};
+use crate::options::{IfTaken, WithOptions};
 
 /// What a statement other than `INSERT` does to the table that it names.
+#[derive(Clone)]
 pub enum Action {
     Create {
-        replace: Option<bool>,
-        columns: Vec<Declaration>,
-        options: Options,
+        if_taken: IfTaken,
+        columns: Vec<ColumnDeclaration>,
+        options: WithOptions,
         query: Option<Box<Query>>,
     },
     Alter(Vec<Alteration>),
@@ -22,14 +19,15 @@ pub enum Action {
         if_absent: bool,
         method: Ident,
         columns: Vec<Ident>,
-        options: Options,
+        options: WithOptions,
     },
     Reload,
     Maintain(Option<Box<Expr>>),
 }
 
 /// A column's declaration. Only a derived column may leave out its type.
-pub struct Declaration {
+#[derive(Clone)]
+pub struct ColumnDeclaration {
     pub name: Ident,
     pub data_type: Option<DataType>,
     pub expression: Option<Expr>,
@@ -38,9 +36,10 @@ pub struct Declaration {
 }
 
 /// One clause of `ALTER TABLE`.
+#[derive(Clone)]
 pub enum Alteration {
     Add {
-        column: Box<Declaration>,
+        column: Box<ColumnDeclaration>,
         if_absent: bool,
     },
     Drop {
@@ -49,10 +48,11 @@ pub enum Alteration {
     },
     /// `ALTER COLUMN … SET EXPRESSION`.
     Express(Ident, Box<Expr>),
-    Set(Options),
+    Set(WithOptions),
     Reset(Vec<Ident>),
 }
 
+#[derive(Clone)]
 pub struct Insert {
     pub table: Ident,
     /// The target columns. If none are listed, the query gives all the columns that are not
@@ -62,190 +62,4 @@ pub struct Insert {
     pub overwrites: bool,
     pub period: Option<[Expr; 2]>,
     pub query: Box<Query>,
-}
-
-fn in_parentheses<T>(
-    parser: &mut Parser,
-    inner: impl FnOnce(&mut Parser) -> Parsed<T>,
-) -> Parsed<T> {
-    parser.expect_token(&Token::LParen)?;
-    let found = inner(parser)?;
-    parser.expect_token(&Token::RParen).map(|_| found)
-}
-
-fn declaration(parser: &mut Parser) -> Parsed<Declaration> {
-    let name = parser.parse_identifier()?;
-    let is_derived = |parser: &mut Parser| eat(parser, "GENERATED ALWAYS AS") || eat(parser, "AS");
-    let mut derives = is_derived(parser);
-    let data_type = (!derives).then(|| parser.parse_data_type()).transpose()?;
-    let mut column =
-        Declaration { name, data_type, expression: None, default: None, not_null: false };
-    loop {
-        if std::mem::take(&mut derives) || is_derived(parser) {
-            column.expression = Some(in_parentheses(parser, |parser| parser.parse_expr())?);
-            _ = eat(parser, "STORED");
-        } else if eat(parser, "DEFAULT") {
-            column.default =
-                Some(parser.parse_subexpr(crate::dialect::Thence.prec_value(Precedence::Eq))?);
-        } else if eat(parser, "NOT NULL") {
-            column.not_null = true;
-        } else if parser
-            .peek_one_of_keywords(&[
-                Keyword::PRIMARY,
-                Keyword::UNIQUE,
-                Keyword::REFERENCES,
-                Keyword::CHECK,
-            ])
-            .is_some()
-        {
-            return parser.expected(
-                "no constraint but NOT NULL (a key goes in WITH (key = '…'))",
-                parser.peek_token(),
-            );
-        } else if !eat(parser, "NULL") {
-            return Ok(column);
-        }
-    }
-}
-
-pub fn create(parser: &mut Parser, name: Ident, replace: Option<bool>) -> Parsed<Command> {
-    let has_columns = parser.peek_token().token == Token::LParen;
-    let columns = if has_columns {
-        in_parentheses(parser, |parser| parser.parse_comma_separated(declaration))?
-    } else {
-        Vec::new()
-    };
-    let options = options(parser)?;
-    let query = match has_columns {
-        _ if eat(parser, "AS") => Some(parser.parse_query()?),
-        true => None,
-        false => {
-            return parser
-                .expected("its columns in parentheses, or AS and a query", parser.peek_token());
-        }
-    };
-    Ok(Command::Table { name, action: Action::Create { replace, columns, options, query } })
-}
-
-pub fn create_index(parser: &mut Parser) -> Parsed<Command> {
-    let if_absent = eat(parser, "IF NOT EXISTS");
-    let name =
-        (!parser.peek_keyword(Keyword::ON)).then(|| parser.parse_identifier()).transpose()?;
-    parser.expect_keyword_is(Keyword::ON)?;
-    let table = parser.parse_identifier()?;
-    let method =
-        if eat(parser, "USING") { parser.parse_identifier()? } else { Ident::new("inverted") };
-    let columns = in_parentheses(parser, |parser| {
-        let columns = parser.parse_comma_separated(|parser| parser.parse_identifier())?;
-        match parser.peek_token() {
-            next if next.token == Token::RParen => Ok(columns),
-            next => parser
-                .expected("only names (to index an expression, add it as a derived column)", next),
-        }
-    })?;
-    Ok(Command::Table {
-        name: table,
-        action: Action::CreateIndex { name, if_absent, method, columns, options: options(parser)? },
-    })
-}
-
-fn alteration(parser: &mut Parser) -> Parsed<Alteration> {
-    if eat(parser, "ADD COLUMN") || eat(parser, "ADD") {
-        Ok(Alteration::Add {
-            if_absent: eat(parser, "IF NOT EXISTS"),
-            column: declaration(parser)?.into(),
-        })
-    } else if eat(parser, "DROP COLUMN") || eat(parser, "DROP") {
-        Ok(Alteration::Drop {
-            if_exists: eat(parser, "IF EXISTS"),
-            column: parser.parse_identifier()?,
-        })
-    } else if eat(parser, "ALTER COLUMN") || eat(parser, "ALTER") {
-        let column = parser.parse_identifier()?;
-        if !eat(parser, "SET EXPRESSION AS") && !eat(parser, "SET EXPRESSION") {
-            return parser.expected("SET EXPRESSION AS (…)", parser.peek_token());
-        }
-        Ok(Alteration::Express(
-            column,
-            in_parentheses(parser, |parser| parser.parse_expr())?.into(),
-        ))
-    } else if eat(parser, "SET") {
-        in_parentheses(parser, |parser| parser.parse_comma_separated(crate::statement::option))
-            .map(Alteration::Set)
-    } else if eat(parser, "RESET") {
-        parser.parse_parenthesized_column_list(IsOptional::Mandatory, false).map(Alteration::Reset)
-    } else {
-        parser.expected(
-            "ADD COLUMN, DROP COLUMN, ALTER COLUMN, SET (…) or RESET (…)",
-            parser.peek_token(),
-        )
-    }
-}
-
-/// Parses what follows `INSERT`.
-pub fn insert(parser: &mut Parser) -> Parsed<Insert> {
-    let overwrites = eat(parser, "OVERWRITE");
-    if !eat(parser, "INTO") && !overwrites {
-        return parser.expected("INTO or OVERWRITE", parser.peek_token());
-    }
-    _ = eat(parser, "TABLE");
-    let table = parser.parse_identifier()?;
-    let mut columns = Vec::new();
-    let mut by_name = false;
-    let mut period = None;
-    loop {
-        if eat(parser, "BY NAME") {
-            by_name = true;
-        } else if overwrites && eat(parser, "FOR PERIOD FROM") {
-            let from = parser.parse_expr()?;
-            parser.expect_keyword_is(Keyword::TO)?;
-            period = Some([from, parser.parse_expr()?]);
-        } else if columns.is_empty()
-            && parser.peek_token().token == Token::LParen
-            && !starts_query(parser, 1)
-        {
-            columns = parser.parse_parenthesized_column_list(IsOptional::Mandatory, false)?;
-        } else {
-            return Ok(Insert {
-                table,
-                columns,
-                by_name,
-                overwrites,
-                period,
-                query: parser.parse_query()?,
-            });
-        }
-    }
-}
-
-/// Parses `INSERT`, `ALTER TABLE`, `RELOAD` or `MAINTAIN`. Returns `None` for a statement of
-/// another kind.
-pub fn parse(parser: &mut Parser) -> Parsed<Option<Command>> {
-    let action = if eat(parser, "INSERT") {
-        return Ok(Some(Command::Insert(insert(parser)?.into())));
-    } else if eat(parser, "ALTER TABLE") {
-        |parser: &mut Parser| parser.parse_comma_separated(alteration).map(Action::Alter)
-    } else if eat(parser, "RELOAD TABLE") || eat(parser, "RELOAD") {
-        |_: &mut Parser| Ok(Action::Reload)
-    } else if eat(parser, "MAINTAIN TABLE") || eat(parser, "MAINTAIN") {
-        |parser: &mut Parser| {
-            eat(parser, "UNTIL")
-                .then(|| parser.parse_expr().map(Box::new))
-                .transpose()
-                .map(Action::Maintain)
-        }
-    } else if parser
-        .peek_one_of_keywords(&[
-            Keyword::UPDATE,
-            Keyword::DELETE,
-            Keyword::TRUNCATE,
-            Keyword::MERGE,
-        ])
-        .is_some()
-    {
-        return parser.expected("INSERT OVERWRITE t [FOR PERIOD FROM a TO b] SELECT …, as rows are never changed in place", parser.peek_token());
-    } else {
-        return Ok(None);
-    };
-    Ok(Some(Command::Table { name: parser.parse_identifier()?, action: action(parser)? }))
 }

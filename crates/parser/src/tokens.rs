@@ -63,3 +63,18 @@ pub(super) fn syntax_error(error: ParserError, tokens: &[TokenWithSpan]) -> Erro
     let span = tokens.iter().find(is_there).map_or(end, |token| token.span);
     query_error(message).coded(ErrorCode::Syntax).point(span)
 }
+
+/// Whether the tokens begin with these bare words.
+pub(super) fn says(tokens: &[TokenWithSpan], words: &str) -> bool {
+    words.split(' ').enumerate().all(|(index, word)| match tokens.get(index).map(|t| &t.token) {
+        Some(Token::Word(found)) => {
+            found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word)
+        }
+        Some(Token::LParen) => word == "(",
+        _ => false,
+    })
+}
+
+pub(super) fn says_any(tokens: &[TokenWithSpan], choices: &[&str]) -> bool {
+    choices.iter().any(|words| says(tokens, words))
+}

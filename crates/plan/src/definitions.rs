@@ -1,14 +1,15 @@
 //! The views, sources and functions that a statement can name: a session's own, and a database's.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, Weak};
 
 use datafusion_expr::ScalarUDF;
 use sqlparser::ast::{Ident, Query};
 use thence_error::{Error, ErrorCode, ErrorKind, Result, query_error};
 use thence_files::input::fold_name;
 use thence_functions::Foreign;
-use thence_parser::{Command, Macro, Point, Statement, Text, did_you_mean};
+use thence_parser::{Command, Macro, NameUse, Outline, Point, ScriptText, Statement, did_you_mean};
 use thence_store::{Entries, Entry, Object};
 
 use crate::shape::Shape;
@@ -25,8 +26,8 @@ pub struct Definitions {
     pub foreign: BTreeMap<String, Arc<Foreign>>,
     /// Compiled Rhai scripts. Each is called by a macro, which has the name that the user gave.
     pub scripts: BTreeMap<String, Arc<ScalarUDF>>,
-    /// The words of the statement that made each view and function.
-    words: BTreeMap<String, Arc<[String]>>,
+    /// The outline of the statement that made each view, source and function, by [`key`].
+    outlines: BTreeMap<String, Outline>,
 
     /// The SQL that defined each of the session's own views and functions.
     pub recipes: BTreeMap<String, Arc<str>>,
@@ -37,14 +38,29 @@ pub struct Definitions {
     pub stored: Option<Arc<Stored>>,
 }
 
+/// The identity of some [`Definitions`]. It keeps none of them alive, since a source may hold a data
+/// frame.
+pub struct Version {
+    definitions: Vec<Weak<dyn Any + Send + Sync>>,
+    skips_indexes: bool,
+}
+
+impl PartialEq for Version {
+    fn eq(&self, other: &Self) -> bool {
+        self.skips_indexes == other.skips_indexes
+            && self.definitions.len() == other.definitions.len()
+            && self.definitions.iter().zip(&other.definitions).all(|(one, other)| one.ptr_eq(other))
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct View {
     pub columns: Vec<Ident>,
     pub query: Query,
-    pub text: Arc<Text>,
+    pub text: Arc<ScriptText>,
 }
 
-/// Returns a definition's key in `recipes`. A function's key ends in `(`, since a function and a
+/// Returns a definition's key in `outlines` and `recipes`. A function's key ends in `(`, since a function and a
 /// view may have the same name.
 fn key(object: Object, folded: &str) -> String {
     if object == Object::Function { format!("{folded}(") } else { folded.to_owned() }
@@ -55,7 +71,7 @@ impl Definitions {
     /// Returns a copy with a database's definitions added. The session's own take precedence.
     pub fn with_stored(&self, stored: Arc<Stored>) -> Self {
         let mut all = self.clone();
-        let Self { views, macros, scripts, words, .. } = &stored.definitions;
+        let Self { views, macros, scripts, outlines, .. } = &stored.definitions;
         all.views.extend(
             views
                 .iter()
@@ -69,7 +85,7 @@ impl Definitions {
                 .map(|(name, definition)| (name.clone(), definition.clone())),
         );
         all.scripts = scripts.clone().into_iter().chain(all.scripts).collect();
-        all.words = words.clone().into_iter().chain(all.words).collect();
+        all.outlines = outlines.clone().into_iter().chain(all.outlines).collect();
         Self { stored: Some(stored), ..all }
     }
 
@@ -94,8 +110,10 @@ impl Definitions {
             }
             Object::Table | Object::Pipeline => false,
         };
-        self.words.retain(|name, _| !was_there || name != folded);
-        self.recipes.retain(|name, _| !was_there || name != &key(object, folded));
+        if was_there {
+            self.outlines.remove(&key(object, folded));
+            self.recipes.remove(&key(object, folded));
+        }
         was_there
     }
 
@@ -120,7 +138,7 @@ impl Definitions {
             Vec::new()
         };
         self.add_view(name, View { columns, query, text: statement.text.clone() });
-        self.remember(name, statement, true);
+        self.remember(name, statement);
         Ok(())
     }
 
@@ -135,29 +153,18 @@ impl Definitions {
         Ok(())
     }
 
-    /// Records the statement that defined `name`. An earlier record is kept unless `replaces` is
-    /// set.
-    pub fn remember(&mut self, name: &str, statement: &Statement, replaces: bool) {
-        if replaces || !self.words.contains_key(&fold_name(name)) {
-            match statement.command {
-                Command::CreateSource { .. } => {}
-                Command::CreateFunction { .. } => {
-                    _ = self
-                        .recipes
-                        .insert(key(Object::Function, &fold_name(name)), statement.sql().into())
-                }
-                _ => _ = self.recipes.insert(fold_name(name), statement.sql().into()),
-            }
-            let (head, rest) = statement.words.split_at(statement.words.len().min(5));
-            // OR REPLACE is left out, so that repeating a definition with it does not change the
-            // identity of the jobs that use the definition.
-            let is_plain =
-                |word: &&String| head[0] != "create" || !["or", "replace"].contains(&word.as_str());
-            self.words.insert(
-                fold_name(name),
-                head.iter().filter(is_plain).chain(rest).cloned().collect(),
-            );
+    /// Records the statement that defined `name`.
+    pub fn remember(&mut self, name: &str, statement: &Statement) {
+        let object = match statement.command {
+            Command::CreateSource { .. } => Object::Source,
+            Command::CreateFunction { .. } => Object::Function,
+            _ => Object::View,
+        };
+        let key = key(object, &fold_name(name));
+        if object != Object::Source {
+            self.recipes.insert(key.clone(), statement.sql().into());
         }
+        self.outlines.insert(key, statement.definition_outline());
     }
 
     /// Describes a statement and every definition that it uses. Spacing, comments, and how a broker
@@ -168,52 +175,74 @@ impl Definitions {
         statement: &Statement,
         stored: impl Fn(&str) -> Result<Option<Source>>,
     ) -> Result<String> {
-        let mut lines = BTreeMap::new();
-        let mut pending = vec![statement.job_words()];
-        while let Some(words) = pending.pop() {
-            for name in words.iter().map(|word| fold_name(word.trim_matches('"'))) {
-                if let Some(source) = self.sources.get(&name) {
-                    lines.insert(name, source.describe());
-                } else if !self.views.contains_key(&name)
-                    && let Some(source) = stored(&name)?
-                {
-                    lines.insert(name, source.describe());
-                } else if let Some(definition) = self.words.get(&name)
-                    && lines.insert(name, definition.join(" ")).is_none()
+        let mut relations = BTreeMap::new();
+        let mut functions = BTreeMap::new();
+        let mut pending = vec![statement.job_outline()];
+        while let Some(outline) = pending.pop() {
+            for NameUse { name, is_call } in outline.names() {
+                let source = match self.sources.get(&name) {
+                    Some(source) => Some(source.describe()),
+                    None if self.views.contains_key(&name) => None,
+                    None => stored(&name)?.map(|source| source.describe()),
+                };
+                let view = self.outlines.get(&name);
+                let function = self.outlines.get(&key(Object::Function, &name));
+                // A name that is both a relation's and a function's means the function in a call.
+                let is_relation = source.is_some() || view.is_some();
+                let (lines, definition) = match (function, source) {
+                    (Some(_), _) if is_call || !is_relation => (&mut functions, function),
+                    (_, Some(source)) => {
+                        relations.insert(name, source);
+                        continue;
+                    }
+                    _ => (&mut relations, view),
+                };
+                if let Some(definition) = definition
+                    && lines.insert(name, definition.to_string()).is_none()
                 {
                     pending.push(definition.clone());
                 }
             }
         }
+        let mut lines = relations;
+        for (name, line) in functions {
+            let is_shared = lines.contains_key(&name);
+            lines.insert(if is_shared { key(Object::Function, &name) } else { name }, line);
+        }
         Ok(lines
             .iter()
             .map(|(name, line)| format!("{name}: {line}\n"))
-            .chain([statement.job_words().join(" ")])
+            .chain([statement.job_outline().to_string()])
             .collect())
     }
 
     /// Returns every word of a statement and of the definitions that it may use, case-folded.
-    pub fn names_in(&self, statement: &Statement) -> std::collections::BTreeSet<String> {
-        let mut all = std::collections::BTreeSet::new();
-        let mut pending = statement.words.to_vec();
-        while let Some(name) =
-            pending.pop().map(|word| fold_name(&word.trim_matches('"').replace("\"\"", "\"")))
-        {
-            if all.insert(name.clone()) {
-                let recipes = [name.clone(), key(Object::Function, &name)]
-                    .into_iter()
-                    .filter_map(|recipe_key| self.recipes.get(&recipe_key));
-                pending.extend(
-                    recipes
-                        .flat_map(|sql| thence_parser::pieces(sql).unwrap_or_default())
-                        .flat_map(|piece| piece.words),
-                );
-                pending.extend(
-                    self.words.get(&name).into_iter().flat_map(|words| words.iter().cloned()),
-                );
+    pub fn names_in(&self, statement: &Statement) -> BTreeSet<String> {
+        let mut all = BTreeSet::new();
+        let mut pending = vec![statement.outline().clone()];
+        while let Some(outline) = pending.pop() {
+            for name in outline.names().map(|used| used.name.replace("\"\"", "\"")) {
+                if all.insert(name.clone()) {
+                    let keys = [key(Object::Function, &name), name];
+                    pending.extend(keys.iter().filter_map(|key| self.outlines.get(key).cloned()));
+                }
             }
         }
         all
+    }
+
+    /// Returns a value that stays equal for as long as no definition or setting changes.
+    pub fn version(&self) -> Version {
+        fn weak<T: Any + Send + Sync>(definition: &Arc<T>) -> Weak<dyn Any + Send + Sync> {
+            Arc::<T>::downgrade(definition)
+        }
+        let definitions = (self.stored.iter().map(weak))
+            .chain(self.views.values().map(weak))
+            .chain(self.sources.values().map(weak))
+            .chain(self.macros.values().map(weak))
+            .chain(self.foreign.values().map(weak))
+            .chain(self.scripts.values().map(weak));
+        Version { definitions: definitions.collect(), skips_indexes: self.skips_indexes }
     }
 
     pub fn has_relation(&self, folded: &str) -> bool {

@@ -12,6 +12,7 @@ pub mod file_table;
 pub mod inputs;
 pub mod logical;
 pub mod placement;
+pub mod reusable;
 pub mod shape;
 pub mod snapshot;
 pub mod source;

@@ -10,7 +10,7 @@ use thence_error::{Error, ErrorCode, ErrorKind, Result, lock};
 use thence_exchange::{Spread, unshippable};
 use thence_files::input::{Extent, Frame, is_private};
 use thence_files::output::{Target, WriteOptions};
-use thence_parser::{Command, Script, Statement, Text};
+use thence_parser::{Command, Script, ScriptText, Statement};
 use thence_plan::bind;
 use thence_plan::definitions::Stored;
 use thence_plan::snapshot::Snapshot;
@@ -219,14 +219,12 @@ impl QuerySpec {
         resources: &Resources,
     ) -> Result<(Catalog, Statement, Vec<ArrayRef>)> {
         let parse = |sql: &str| {
-            Ok::<_, Error>(
-                Script::of(
-                    Text { name: "query".to_owned(), text: sql.to_owned(), ..Text::default() },
-                    &BTreeMap::new(),
-                )?
-                .statements
-                .remove(0),
-            )
+            let text = ScriptText {
+                name: "query".to_owned(),
+                text: sql.to_owned(),
+                ..ScriptText::default()
+            };
+            Script::of(text).map(|mut script| script.statements.remove(0))
         };
         let mut catalog = Catalog::private(
             self.database.as_ref().map(|pinned| pinned.open(bytes, resources)).transpose()?,

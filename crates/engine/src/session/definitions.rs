@@ -4,7 +4,7 @@ use sqlparser::ast::{Ident, Spanned};
 use thence_error::{Error, ErrorCode, ErrorKind, Result, query_error};
 use thence_exec::Outcome;
 use thence_files::input::{Extent, fold_name};
-use thence_parser::{Command, Point, Script, Statement};
+use thence_parser::{Command, IfTaken, Point, Script, Statement};
 use thence_plan::bind;
 use thence_plan::definitions::View;
 use thence_store::{Entry, Object};
@@ -56,7 +56,7 @@ impl Session {
     fn create<T>(
         &mut self,
         statement: &Statement,
-        (object, name, replace): (Object, &Ident, Option<bool>),
+        (object, name, if_taken): (Object, &Ident, IfTaken),
         check: impl FnOnce(&mut Self, &Planner) -> Result<T>,
         keep: impl FnOnce(&mut Catalog, T) -> Result<()>,
     ) -> Result<()> {
@@ -74,13 +74,13 @@ impl Session {
                 .is_some_and(|stored| stored.entry(object, &folded).is_some()),
             _ => seen.definitions.has_relation(&folded),
         };
-        if !is_free(name, replace, is_taken)? {
+        if !is_free(name, if_taken, is_taken)? {
             return Ok(());
         }
         let checked = check(self, &planner)?;
         if !is_stored {
             keep(&mut self.catalog, checked)?;
-            self.catalog.definitions.remember(&name.value, statement, true);
+            self.catalog.definitions.remember(&name.value, statement);
             return Ok(());
         }
         let folder = std::env::current_dir().unwrap_or_default().to_string_lossy().into_owned();
@@ -93,7 +93,7 @@ impl Session {
             is_paused: false,
             stops_at_late_rows: object == Object::Pipeline,
         };
-        let allows = |before: Option<&Entry>| is_free(name, replace, before.is_some());
+        let allows = |before: Option<&Entry>| is_free(name, if_taken, before.is_some());
         tables::put((object, &name.value), Some(entry), IfChanged::Conflict, &planner.0, allows)
             .point(name.span)?;
         // What the session had by that name would hide it.
@@ -143,21 +143,21 @@ impl Session {
 
     pub(super) fn define(&mut self, statement: &Statement) -> Result<()> {
         match &statement.command {
-            Command::CreateView { name, replace, columns, query } => {
+            Command::CreateView { name, if_taken, columns, query } => {
                 let view = View {
                     columns: columns.clone(),
                     query: (**query).clone(),
                     text: statement.text.clone(),
                 };
                 let check = |session: &mut Self, _: &Planner| {
-                    session.attempt(query, Extent::Sample, None, |_, _| Ok(Outcome::default()))
+                    session.attempt(statement, Extent::Sample, None, |_, _| Ok(Outcome::default()))
                 };
-                self.create(statement, (Object::View, name, *replace), check, |catalog, _| {
+                self.create(statement, (Object::View, name, *if_taken), check, |catalog, _| {
                     catalog.definitions.add_view(&name.value, view);
                     Ok(())
                 })
             }
-            Command::CreateSource { name, replace, columns, from, options } => {
+            Command::CreateSource { name, if_taken, columns, from, options } => {
                 let check = |_: &mut Self, planner: &Planner| {
                     planner.attempt(|| {
                         bind::declare(name, (columns, from), options, &planner.0.binding())
@@ -165,7 +165,7 @@ impl Session {
                 };
                 self.create(
                     statement,
-                    (Object::Source, name, *replace),
+                    (Object::Source, name, *if_taken),
                     check,
                     |catalog, source| {
                         catalog.definitions.add_source(source);
@@ -173,15 +173,15 @@ impl Session {
                     },
                 )
             }
-            Command::CreateFunction { name, replace, function } => {
+            Command::CreateFunction { name, if_taken, function } => {
                 let check = |_: &mut Self, planner: &Planner| {
                     bind::define(name, function, planner.0.binding())
                 };
-                self.create(statement, (Object::Function, name, *replace), check, |catalog, ()| {
+                self.create(statement, (Object::Function, name, *if_taken), check, |catalog, ()| {
                     bind::add_function(name, function, &mut catalog.definitions)
                 })
             }
-            Command::CreatePipeline { name, replace, insert, options } => {
+            Command::CreatePipeline { name, if_taken, insert, options } => {
                 if let Some((option, _)) = options
                     .iter()
                     .find(|option| !PIPELINE_OPTIONS.contains(&&*option.0.value.to_lowercase()))
@@ -201,7 +201,7 @@ impl Session {
                         |watch| watch.check(statement, session.catalog.shared()),
                     )
                 };
-                self.create(statement, (Object::Pipeline, name, *replace), check, |_, ()| Ok(()))
+                self.create(statement, (Object::Pipeline, name, *if_taken), check, |_, ()| Ok(()))
             }
             Command::Pause { pipeline, is_paused } => {
                 let absent = || {

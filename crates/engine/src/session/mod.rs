@@ -10,13 +10,13 @@ use std::sync::atomic::AtomicBool;
 
 use chrono::{DateTime, Utc};
 use datafusion_expr::LogicalPlan;
-use sqlparser::ast::{Ident, Query};
-use thence_error::{ErrorCode, Message, Result, lock, query_error};
+use sqlparser::ast::Ident;
+use thence_error::{ErrorCode, Message, Result, query_error};
 use thence_exec::{Outcome, Rejects, Runner};
 use thence_files::input::Extent;
 use thence_files::output::{Compression, OutputFormat, Target, WriteOptions};
 use thence_functions::Caller;
-use thence_parser::{Command, Point, Statement, in_sql_words};
+use thence_parser::{Command, IfTaken, Point, Statement, in_sql_words};
 use thence_plan::bind::Bound;
 use thence_plan::file_table::{Opener, Request};
 use thence_plan::inputs::{Inputs, Stdin};
@@ -28,7 +28,7 @@ use self::transactions::Effect;
 use crate::catalog::Catalog;
 use crate::cluster::{Client, Remote};
 use crate::environment::Environment;
-use crate::planner::{Planner, Prepared};
+use crate::planner::Planner;
 use crate::tables::{Loader, Maintenance, Retry};
 use crate::{cluster, tables};
 
@@ -46,7 +46,7 @@ pub struct Session {
     /// In a stream: the opener of its inputs, and whether it collects bad rows as rejected rows.
     live: Option<(Arc<dyn Opener>, bool)>,
     /// The script of the running statement.
-    text: Arc<thence_parser::Text>,
+    text: Arc<thence_parser::ScriptText>,
     /// If the running statement is sent to a cluster: its text, the names in it, and its time.
     sent: Option<(String, BTreeSet<String>, DateTime<Utc>)>,
 }
@@ -130,7 +130,6 @@ impl Session {
         }
         let now =
             DateTime::from_timestamp_millis(thence_storage::system_clock()()).unwrap_or_default();
-        lock(&statement.prepared).take();
         self.sent =
             Some((statement.sql(), self.catalog.resolved()?.definitions.names_in(statement), now));
         let outcome = logical::at_time(now, || self.dispatch(statement, output));
@@ -140,41 +139,23 @@ impl Session {
 
     fn dispatch(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
         match &statement.command {
-            Command::Query(query) => {
-                let prepared = lock(&statement.prepared).take();
-                let Some(Ok(prepared)) = prepared.map(|plan| plan.downcast::<Prepared>()) else {
-                    return self.write(query, output);
-                };
-                let planner = self.planner(Extent::Sample)?;
-                if !prepared.is_current(&planner) {
-                    return self.write(query, output);
-                }
-                let outcome = planner.write_optimized(&prepared.plan, output)?;
-                return Ok(Outcome {
-                    notices: outcome
-                        .notices
-                        .into_iter()
-                        .chain(prepared.notices.into_iter().map(Message::from))
-                        .collect(),
-                    ..outcome
-                });
-            }
-            Command::Copy { query, path, options } => {
+            Command::Query(_) => return self.write(statement, output),
+            Command::Copy { path, options, .. } => {
                 self.pool
                     .resources
                     .sandbox
                     .iter()
                     .try_for_each(|sandbox| sandbox.may_write(path.as_ref()))?;
-                return self.write(query, &copy_options(path, options)?);
+                return self.write(statement, &copy_options(path, options)?);
             }
-            Command::Describe(query) => {
+            Command::Describe(_) => {
                 let describe = |plan: LogicalPlan, runner: &Runner| {
                     thence_exec::write(&logical::describe(plan.schema())?, runner, output)
                 };
-                return self.attempt(query, Extent::Whole, Some(output), describe);
+                return self.attempt(statement, Extent::Whole, Some(output), describe);
             }
-            Command::Explain { query, analyze } => {
-                return self.attempt(query, Extent::Sample, None, |plan, runner| {
+            Command::Explain { analyze, .. } => {
+                return self.attempt(statement, Extent::Sample, None, |plan, runner| {
                     cluster::explain(&plan, runner, *analyze)
                 });
             }
@@ -318,17 +299,17 @@ impl Session {
         }))
     }
 
-    fn write(&mut self, query: &Query, output: &WriteOptions) -> Result<Outcome> {
+    fn write(&mut self, statement: &Statement, output: &WriteOptions) -> Result<Outcome> {
         let extent = if self.streams { Extent::Whole } else { Extent::Sample };
-        self.attempt(query, extent, Some(output), |plan, runner| {
+        self.attempt(statement, extent, Some(output), |plan, runner| {
             cluster::write(&plan, runner, output)
         })
     }
 
-    /// Plans a query, and does `work` with it.
+    /// Plans a statement's query, and does `work` with it.
     fn attempt(
         &mut self,
-        query: &Query,
+        statement: &Statement,
         extent: Extent,
         output: Option<&WriteOptions>,
         work: impl Fn(LogicalPlan, &Runner) -> Result<Outcome>,
@@ -338,7 +319,7 @@ impl Session {
         let outputs =
             output.into_iter().chain(self.rejects.as_ref().map(|rejects| &rejects.output));
         let outcome = planner.attempt(|| {
-            let (plan, notices) = planner.0.optimized(query)?;
+            let (plan, notices) = planner.0.prepared(statement)?;
             outputs.clone().try_for_each(|output| inputs.refuse_overwriting_input(output))?;
             let mut outcome = work(plan, runner)?;
             if outcome.rows.is_some() {
@@ -362,16 +343,15 @@ impl Session {
     }
 }
 
-/// Whether to go on and create `name`. If the name is taken, `replace` decides: `None` fails,
-/// `Some(true)` replaces, and `Some(false)` skips.
-pub(crate) fn is_free(name: &Ident, replace: Option<bool>, is_taken: bool) -> Result<bool> {
-    if is_taken && replace.is_none() {
+/// Whether to go on and create `name`.
+pub(crate) fn is_free(name: &Ident, if_taken: IfTaken, is_taken: bool) -> Result<bool> {
+    if is_taken && if_taken == IfTaken::Fail {
         return Err(query_error(format!("{name} exists already"))
             .coded(ErrorCode::DuplicateObject)
             .help("write CREATE OR REPLACE")
             .point(name.span));
     }
-    Ok(!is_taken || replace == Some(true))
+    Ok(!is_taken || if_taken == IfTaken::Replace)
 }
 
 fn copy_options(path: &str, options: &[(Ident, String)]) -> Result<WriteOptions> {

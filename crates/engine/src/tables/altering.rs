@@ -8,8 +8,8 @@ use thence_error::{ErrorCode, Result, query_error};
 use thence_files::input::fold_name;
 use thence_functions::types;
 use thence_parser::limits::COLUMNS;
-use thence_parser::tables::{Alteration, Declaration};
-use thence_parser::{Options, Point};
+use thence_parser::tables::{Alteration, ColumnDeclaration};
+use thence_parser::{Point, WithOptions};
 use thence_plan::bind;
 use thence_plan::shape::schema_of;
 use thence_store::{Column, Definition, Index, Method, ORDINAL, Settings, Type};
@@ -71,10 +71,10 @@ fn add_field(
 /// Adds a declared column. `environment` has the stored functions.
 pub fn add(
     definition: &mut Definition,
-    column: &Declaration,
+    column: &ColumnDeclaration,
     environment: &Environment,
 ) -> Result<()> {
-    let Declaration { name, data_type, expression, default, not_null } = column;
+    let ColumnDeclaration { name, data_type, expression, default, not_null } = column;
     let [expression, default] =
         [expression, default].map(|expr| expr.as_ref().map(ToString::to_string));
     if expression.is_some() && (default.is_some() || *not_null) {
@@ -104,7 +104,7 @@ pub fn add(
 
 /// Returns the options' values as text, by lower-case name. `check` validates each name.
 pub fn texts(
-    options: &Options,
+    options: &WithOptions,
     environment: &Environment,
     check: impl Fn(&str) -> Result<()>,
 ) -> Result<BTreeMap<String, String>> {

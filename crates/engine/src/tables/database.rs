@@ -12,11 +12,13 @@ use thence_storage::{Bucket, Folder, Storage, system_clock};
 use thence_store::{Store, Table};
 
 use super::Watch;
+use crate::plan_cache::PlanCache;
 
-/// An open database, with a cache of its parsed definitions.
+/// An open database, with caches of its parsed definitions and its prepared queries.
 pub struct Database {
     pub store: thence_store::Database,
     stored: Mutex<Option<Arc<Stored>>>,
+    pub plans: PlanCache,
     /// What a server knows of the work that it is doing.
     pub watch: OnceLock<Arc<dyn Watch>>,
 }
@@ -26,6 +28,7 @@ impl Database {
         Self {
             store: thence_store::Database::new(store),
             stored: Mutex::default(),
+            plans: PlanCache::default(),
             watch: OnceLock::new(),
         }
     }

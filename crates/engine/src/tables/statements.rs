@@ -8,7 +8,7 @@ use thence_error::{Error, ErrorCode, ErrorKind, Message, Result, message, query_
 use thence_exec::Outcome;
 use thence_files::input::fold_name;
 use thence_parser::tables::{Action, Alteration};
-use thence_parser::{Point, did_you_mean};
+use thence_parser::{IfTaken, Point, did_you_mean};
 use thence_plan::definitions::Stored;
 use thence_plan::{bind, logical};
 use thence_store::{Definition, Drafts, Entries, Entry, Object, Settings, Table};
@@ -133,10 +133,10 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
         redefine(&environment.table(name)?, environment, edit)
     };
     match action {
-        Action::Create { replace, columns, options, query } => {
+        Action::Create { if_taken, columns, options, query } => {
             if !is_free(
                 name,
-                *replace,
+                *if_taken,
                 environment.catalog.definitions.has_relation(&fold_name(&name.value)),
             )? {
                 return Ok(outcome);
@@ -178,13 +178,13 @@ pub fn run(name: &Ident, action: &Action, environment: &Environment) -> Result<O
                 is_paused: false,
                 stops_at_late_rows: false,
             };
-            let if_changed = match replace {
-                None => IfChanged::Conflict,
-                Some(true) => IfChanged::Replace,
-                Some(false) => IfChanged::Keep,
+            let if_changed = match if_taken {
+                IfTaken::Fail => IfChanged::Conflict,
+                IfTaken::Replace => IfChanged::Replace,
+                IfTaken::Keep => IfChanged::Keep,
             };
             put((Object::Table, &name.value), Some(entry), if_changed, environment, |before| {
-                is_free(name, *replace, before.is_some())
+                is_free(name, *if_taken, before.is_some())
             })?;
         }
         Action::Alter(alterations) => {

@@ -2,10 +2,12 @@
 
 mod client;
 mod concurrency;
+mod descriptions;
 mod disk;
 mod indexes;
 mod model;
 mod planning;
+mod prepared;
 mod scripts;
 mod serial;
 mod simulation;

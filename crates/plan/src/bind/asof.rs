@@ -12,11 +12,12 @@ use thence_functions::types::is_zoned;
 use thence_functions::{BUILT_IN, MapDataFusionError, types};
 use thence_join::{Terms, Timing};
 use thence_kernels::{Direction, Span, SpanError, Unit};
-use thence_parser::{Point, marks, terms};
+use thence_parser::clauses::{AsOfClauses, Clause};
+use thence_parser::{Point, terms};
 
 use super::Binder;
 use super::declarations::{Declarations, Implied};
-use super::from::{Marked, Pair};
+use super::from::Pair;
 use super::scope::Scope;
 use crate::logical::{AsOf, KeyPair};
 
@@ -71,30 +72,16 @@ impl Binder<'_> {
         &mut self,
         inputs: [Arc<Scope>; 2],
         mut kind: JoinType,
-        mut constraint: JoinConstraint,
-        clauses: Vec<Marked>,
+        constraint: JoinConstraint,
+        clauses: &AsOfClauses,
     ) -> Result<Arc<Scope>> {
         if !matches!(kind, JoinType::Inner | JoinType::Left) {
             return Err(query_error("an as-of join is inner or left")
                 .help("swap the sides, and write ASOF LEFT JOIN"));
         }
-        let clause = |name: &str| match clauses
-            .iter()
-            .filter(|clause| clause.name == name)
-            .collect::<Vec<_>>()[..]
-        {
-            [_, again, ..] => {
-                Err(query_error(format!("{} is given twice", name.to_uppercase()))
-                    .point(again.span))
-            }
-            ref found => Ok(found.first().copied()),
-        };
-        let named = clause(marks::MATCH_CONDITION)?;
-        if let Some(named) = named {
+        let named = clauses.match_condition.as_ref();
+        if named.is_some() {
             kind = JoinType::Left;
-            if constraint == JoinConstraint::None {
-                constraint = named.constraint.clone();
-            }
         }
         let is_using = !matches!(constraint, JoinConstraint::On(_));
         let mut pair = Pair::new(inputs, kind, constraint)?;
@@ -113,7 +100,7 @@ impl Binder<'_> {
                 let none = || {
                     query_error("MATCH_CONDITION takes an inequality between a time of each side")
                 };
-                let time = self.time(&mut named.arguments.clone(), &pair);
+                let time = self.time(&mut named.expressions.clone(), &pair);
                 Some(time.and_then(|time| time.ok_or_else(none)).point(named.span)?)
             }
             None => self.time(&mut conditions, &pair)?,
@@ -135,7 +122,7 @@ impl Binder<'_> {
                 }
             }
         };
-        let latest_by = clause(marks::LATEST_BY)?;
+        let latest_by = clauses.latest_by.as_ref();
         let Implied { right, wait, trusts_midnights, event, mut deletions } =
             declarations.implied(&time, latest_by.is_some()).point(time.span)?;
 
@@ -164,7 +151,7 @@ impl Binder<'_> {
             filters.extend(deletions.take().map(|deletions| !deletions.test));
         }
         let mut events = Vec::new();
-        for event in latest_by.iter().flat_map(|clause| &clause.arguments) {
+        for event in latest_by.iter().flat_map(|clause| &clause.expressions) {
             if direction != Direction::Backward {
                 return Err(query_error("LATEST BY has no meaning in a join that looks ahead")
                     .point(event.span()));
@@ -174,16 +161,16 @@ impl Binder<'_> {
         if let (Some(event), []) = (event, &events[..]) {
             events.push(as_event(event, right.schema())?);
         }
-        let mut limit = |name| {
-            clause(name)?
-                .map(|clause| self.duration(&clause.arguments[0]).point(clause.span))
+        let mut limit = |clause: Option<&Clause>| {
+            clause
+                .map(|clause| self.duration(&clause.expressions[0]).point(clause.span))
                 .transpose()
         };
         let terms = Terms {
             direction,
             strict,
-            within: limit(marks::WITHIN)?,
-            max_age: limit(marks::MAX_AGE)?,
+            within: limit(clauses.within.as_ref())?,
+            max_age: limit(clauses.max_age.as_ref())?,
             wait,
             // A cut leaves only some of the rows, and the audit has seen them all already.
             trusts_midnights: trusts_midnights || self.state.environment.cut.is_some(),

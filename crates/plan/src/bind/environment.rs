@@ -9,7 +9,7 @@ use thence_error::Result;
 use thence_files::input::Frame;
 use thence_functions::Caller;
 use thence_join::{Midnights, Timing};
-use thence_parser::Text;
+use thence_parser::ScriptText;
 use thence_runtime::Pool;
 
 use crate::definitions::Definitions;
@@ -55,7 +55,7 @@ pub struct BindEnvironment {
     /// Whether a row that fails is collected as a rejected row, instead of stopping the job.
     pub rejects_bad_rows: bool,
     /// The script that the statement is in.
-    pub text: Arc<Text>,
+    pub text: Arc<ScriptText>,
     pub caller: Option<Caller>,
     pub cut: Option<Cut>,
     /// Whether the plan will be read by someone who needs all its [sites](crate::logical::Site).

@@ -7,14 +7,16 @@ use datafusion_common::TableReference;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{JoinType, LogicalPlan, LogicalPlanBuilder};
 use sqlparser::ast::{
-    BinaryOperator, Expr, Ident, Join, JoinConstraint, JoinOperator, ObjectName, Select,
+    self, BinaryOperator, Expr, Ident, JoinConstraint, JoinOperator, ObjectName, Select,
     SelectItem, Spanned, TableAlias, TableFactor, TableWithJoins,
 };
-use sqlparser::tokenizer::Span;
 use thence_error::{Result, query_error};
 use thence_functions::MapDataFusionError;
+use thence_parser::clauses::{
+    Join, JoinChain, JoinKind, JoinMethod, Relation, SnapshotTime, Table,
+};
 use thence_parser::limits::{RELATIONS, too_many_relations};
-use thence_parser::{Point, marks, terms};
+use thence_parser::{Point, terms};
 
 use super::Binder;
 use super::query::{renamed, wrap};
@@ -22,45 +24,15 @@ use super::scope::{Named, Scope};
 use crate::file_table::distinct_names;
 use crate::logical::{Positional, What};
 
-/// A clause that sqlparser lacks, such as `ASOF` or `WITHIN`, which [`marks`] respelled as a join.
-pub(super) struct Marked {
-    pub name: String,
-    pub arguments: Vec<Expr>,
-    pub span: Span,
-    pub constraint: JoinConstraint,
-}
-
-impl Marked {
-    fn of(join: &Join) -> Option<Self> {
-        let TableFactor::Table { name, args: Some(args), .. } = &join.relation else { return None };
-        let ident = name.0[0].as_ident()?;
-        let (_, constraint) = parts_of(join.join_operator.clone())?;
-        let arguments = args.args.iter().filter_map(terms::plain).cloned().collect();
-        Some(Self {
-            name: marks::name_of(ident)?.to_owned(),
-            arguments,
-            span: ident.span,
-            constraint,
-        })
+fn join_type(kind: JoinKind) -> JoinType {
+    match kind {
+        JoinKind::Inner => JoinType::Inner,
+        JoinKind::Left => JoinType::Left,
+        JoinKind::Right => JoinType::Right,
+        JoinKind::Full => JoinType::Full,
+        JoinKind::Semi => JoinType::LeftSemi,
+        JoinKind::Anti => JoinType::LeftAnti,
     }
-
-    /// Whether this clause comes before the join that it modifies. The others come after.
-    fn opens(&self) -> bool {
-        self.name == marks::ASOF || self.name == marks::POSITIONAL
-    }
-}
-
-fn parts_of(operator: JoinOperator) -> Option<(JoinType, JoinConstraint)> {
-    use JoinOperator as J;
-    Some(match operator {
-        J::Join(on) | J::Inner(on) | J::CrossJoin(on) => (JoinType::Inner, on),
-        J::Left(on) | J::LeftOuter(on) => (JoinType::Left, on),
-        J::Right(on) | J::RightOuter(on) => (JoinType::Right, on),
-        J::FullOuter(on) => (JoinType::Full, on),
-        J::Semi(on) | J::LeftSemi(on) => (JoinType::LeftSemi, on),
-        J::Anti(on) | J::LeftAnti(on) => (JoinType::LeftAnti, on),
-        _ => return None,
-    })
 }
 
 /// Two relations side by side, and the condition that joins them.
@@ -132,7 +104,7 @@ impl Binder<'_> {
     pub fn from(&mut self, tables: Vec<TableWithJoins>) -> Result<Arc<Scope>> {
         let mut scope: Option<Arc<Scope>> = None;
         for table in tables {
-            let next = self.joined(table, scope.as_ref())?;
+            let next = self.joined(JoinChain::of(table)?, scope.as_ref())?;
             scope = Some(match scope {
                 Some(left) => Pair::new([left, next], JoinType::Inner, JoinConstraint::None)?.both,
                 None => next,
@@ -141,46 +113,19 @@ impl Binder<'_> {
         scope.map_or_else(Scope::empty, Ok)
     }
 
-    fn joined(
-        &mut self,
-        table: TableWithJoins,
-        earlier: Option<&Arc<Scope>>,
-    ) -> Result<Arc<Scope>> {
-        let mut joins = table.joins.into_iter().map(|join| (Marked::of(&join), join)).peekable();
-        let group = joins
-            .next_if(|(mark, _)| mark.as_ref().is_some_and(|mark| mark.name == marks::GROUP_BY));
-        let mut left = self.relation(table.relation, earlier, group.and_then(|(mark, _)| mark))?;
-        while let Some((mark, join)) = joins.next() {
-            let span = mark.as_ref().map_or(join.relation.span(), |mark| mark.span);
-            let join = match &mark {
-                None => Some(join),
-                Some(mark) => joins.next().filter(|_| mark.opens()).map(|(_, join)| join),
-            };
-            let join =
-                join.ok_or_else(|| query_error("this clause belongs to an ASOF JOIN").point(span))?;
-            let unknown = || query_error("this kind of join is not supported").point(span);
-            let (kind, constraint) = parts_of(join.join_operator).ok_or_else(unknown)?;
-            let condition =
-                if let JoinConstraint::On(on) = &constraint { on.span() } else { Span::empty() };
-            let join_span = [condition, join.relation.span(), span]
-                .into_iter()
-                .find(|candidate| *candidate != Span::empty());
-            let sides = [left.clone(), self.relation(join.relation, Some(&left), None)?];
-            left = match mark.as_ref().map(|mark| mark.name.as_str()) {
-                None => self.join(Pair::new(sides, kind, constraint)?, kind).point(span)?,
-                Some(marks::ASOF) => {
-                    let mut clause = || {
-                        joins
-                            .next_if(|(mark, _)| mark.as_ref().is_some_and(|mark| !mark.opens()))?
-                            .0
-                    };
-                    self.asof(sides, kind, constraint, std::iter::from_fn(&mut clause).collect())
-                        .point(span)?
+    fn joined(&mut self, chain: JoinChain, earlier: Option<&Arc<Scope>>) -> Result<Arc<Scope>> {
+        let mut left = self.relation(chain.first, earlier)?;
+        for Join { method, kind, right, constraint, span, quoted } in chain.joins {
+            let kind = join_type(kind);
+            let sides = [left.clone(), self.relation(right, Some(&left))?];
+            left = match method {
+                JoinMethod::Condition => {
+                    self.join(Pair::new(sides, kind, constraint)?, kind).point(span)?
                 }
-                Some(_) if constraint != JoinConstraint::None => {
-                    return Err(query_error("a POSITIONAL JOIN has no condition").point(span));
+                JoinMethod::AsOf(clauses) => {
+                    self.asof(sides, kind, constraint, &clauses).point(span)?
                 }
-                Some(_) => {
+                JoinMethod::Positional => {
                     let Pair { left, right, visible, .. } = Pair::new(sides, kind, constraint)?;
                     Scope::showing(
                         Positional::plan([left.plan.clone(), right.plan.clone()])?,
@@ -190,7 +135,7 @@ impl Binder<'_> {
             };
             if self.state.environment.inspects {
                 left = Scope::showing(
-                    self.with_span(left.plan.clone(), What::Join, join_span.unwrap_or(span)),
+                    self.with_span(left.plan.clone(), What::Join, quoted),
                     left.visible.clone(),
                 );
             }
@@ -213,129 +158,59 @@ impl Binder<'_> {
         Ok(Scope::showing(joined.and_then(LogicalPlanBuilder::build).map_df_err()?, pair.visible))
     }
 
-    /// Plans one relation under its alias. `earlier` holds the relations to its left, and `group`
-    /// is the `GROUP BY` of a pivot.
-    fn relation(
-        &mut self,
-        relation: TableFactor,
-        earlier: Option<&Arc<Scope>>,
-        group: Option<Marked>,
-    ) -> Result<Arc<Scope>> {
+    /// Plans one relation under its alias. `earlier` holds the relations to its left.
+    fn relation(&mut self, table: Table, earlier: Option<&Arc<Scope>>) -> Result<Arc<Scope>> {
+        let Table { relation, alias } = table;
         let mut name = "subquery".to_owned();
-        let (plan, alias) = match (relation, earlier) {
-            (
-                TableFactor::Table {
-                    name: given,
-                    alias,
-                    args,
-                    sample: None,
-                    with_ordinality: false,
-                    with_hints,
-                    ..
-                },
-                _,
-            ) => {
+        let plan = match (relation, earlier) {
+            (Relation::Named { name: given, arguments, snapshots }, _) => {
                 let given = dotted(&given);
-                let found = match args {
-                    Some(args) => self.table_function(&given, args.args),
+                let found = match arguments {
+                    Some(arguments) => self.table_function(&given, arguments),
                     None => self.table(&given),
                 };
                 let (mut plan, default_alias) = found.point(given.span)?;
-                for hint in &with_hints {
-                    let (mark, time) = match terms::as_call(hint) {
-                        Some((mark, [time])) if marks::name_of(mark) == Some(marks::AS_OF) => {
-                            (mark, terms::plain(time))
-                        }
-                        _ => return Err(query_error("a table takes no hints").point(hint.span())),
-                    };
-                    plan = self
-                        .snapshot(plan, time.expect("it parsed as an expression"), mark.span)
-                        .point(mark.span)?;
+                for SnapshotTime { time, span } in snapshots {
+                    plan = self.snapshot(plan, &time, span).point(span)?;
                 }
                 name = default_alias;
-                (plan, alias)
+                plan
             }
-            (
-                TableFactor::Derived { lateral: true, mut subquery, alias, sample: None },
-                Some(left),
-            ) => {
+            (Relation::Lateral(mut subquery), Some(left)) => {
                 wrap(&mut subquery)?;
-                (
-                    self.lateral(
-                        TableFactor::Derived { lateral: true, subquery, alias: None, sample: None },
-                        left,
-                    )?,
-                    alias,
-                )
+                self.lateral(
+                    TableFactor::Derived { lateral: true, subquery, alias: None, sample: None },
+                    left,
+                )?
             }
-            (TableFactor::Derived { subquery, alias, sample: None, .. }, _) => {
-                (self.subquery(*subquery)?, alias)
+            (Relation::Subquery(subquery) | Relation::Lateral(subquery), _) => {
+                self.subquery(*subquery)?
             }
-            (TableFactor::NestedJoin { table_with_joins, alias }, _) => {
-                let scope = self.joined(*table_with_joins, earlier)?;
+            (Relation::Nested(chain), _) => {
+                let scope = self.joined(*chain, earlier)?;
                 if alias.is_none() {
                     return Ok(scope);
                 }
-                (self.select(terms::star(), &scope, None)?, alias)
+                self.select(terms::star(), &scope, None)?
             }
-            (
-                TableFactor::UNNEST {
-                    alias,
-                    array_exprs,
-                    with_offset: false,
-                    with_ordinality: false,
-                    ..
-                },
-                _,
-            ) => {
+            (Relation::Unnest(lists), _) => {
                 let item = |list| SelectItem::ExprWithAlias {
                     expr: terms::call("unnest".into(), [list]),
                     alias: "unnest".into(),
                 };
-                let select = Select {
-                    projection: array_exprs.into_iter().map(item).collect(),
-                    ..terms::star()
-                };
-                let plan = self.select(select, &Scope::empty()?, None);
-                (
-                    plan.map_err(|error| {
-                        error.help("to unnest a column, put unnest() in the SELECT list")
-                    })?,
-                    alias,
-                )
+                let select =
+                    Select { projection: lists.into_iter().map(item).collect(), ..terms::star() };
+                self.select(select, &Scope::empty()?, None).map_err(|error| {
+                    error.help("to unnest a column, put unnest() in the SELECT list")
+                })?
             }
-            (
-                TableFactor::Pivot {
-                    table,
-                    aggregate_functions,
-                    value_column,
-                    value_source,
-                    default_on_null,
-                    alias,
-                },
-                _,
-            ) => {
-                let source = self.relation(*table, None, None)?;
-                let group = group.map(|group| group.arguments);
-                (
-                    self.pivot(
-                        &source,
-                        aggregate_functions,
-                        (value_column, value_source),
-                        default_on_null,
-                        group,
-                    )?,
-                    alias,
-                )
+            (Relation::Pivot(pivot), _) => {
+                let source = self.relation(pivot.source, None)?;
+                self.pivot(&source, pivot.clauses)?
             }
-            (TableFactor::Unpivot { table, value, name, columns, null_inclusion, alias }, _) => {
-                let source = self.relation(*table, None, None)?;
-                (self.unpivot(&source, columns, (name, value), null_inclusion)?, alias)
-            }
-            (other, _) => {
-                return Err(
-                    query_error("this kind of relation is not supported").point(other.span())
-                );
+            (Relation::Unpivot(unpivot), _) => {
+                let source = self.relation(unpivot.source, None)?;
+                self.unpivot(&source, unpivot.clauses)?
             }
         };
         self.count_relation()?;
@@ -346,7 +221,7 @@ impl Binder<'_> {
     /// Plans a lateral subquery as the right input of a cross join, since DataFusion lets a
     /// subquery see the relations to its left only in a join that it plans.
     fn lateral(&mut self, relation: TableFactor, left: &Arc<Scope>) -> Result<LogicalPlan> {
-        let join = Join {
+        let join = ast::Join {
             relation,
             global: false,
             join_operator: JoinOperator::CrossJoin(JoinConstraint::None),

@@ -13,8 +13,10 @@ mod definitions;
 mod environment;
 mod expression;
 mod from;
+mod internal;
 mod macros;
 mod operators;
+mod parameters;
 mod pivot;
 mod provider;
 mod qualify;
@@ -35,6 +37,7 @@ mod wide;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 
+use arrow::datatypes::DataType;
 use datafusion_expr::LogicalPlan;
 use datafusion_expr::planner::{
     PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning,
@@ -43,8 +46,9 @@ use sqlparser::ast::{Expr, Ident, Query, TableFactor};
 use sqlparser::tokenizer::Span;
 use thence_error::{ErrorKind, Result, lock};
 use thence_functions::{MapDataFusionError, external};
-use thence_parser::{Quote, Text, marks, terms};
+use thence_parser::{Quote, ScriptText, terms};
 
+use self::internal::InternalName;
 use self::provider::Provider;
 use self::scope::Scope;
 use crate::file_table::Request;
@@ -55,16 +59,12 @@ use crate::source::{Declared, Source};
 pub use self::environment::{BindEnvironment, Evaluator};
 
 pub use self::definitions::{add_function, define, named_type};
+pub use self::parameters::DeferredQuery;
 pub use self::stored::{check_declared, option_text, row_expression, stored_source, ticks};
 pub use self::stored_definitions::bound_row_expression;
 pub use self::tables::scan;
 pub use self::wide::is_wide;
 pub use crate::source::column;
-
-/// The mark of a query that the binder has yet to see.
-const QUERY: &str = "query";
-/// The mark of a relation that the binder has planned already.
-const PLANNED: &str = "planned";
 
 /// A query's plan, before it is optimized.
 pub struct Bound {
@@ -83,7 +83,7 @@ struct State {
     /// The views being planned, innermost last.
     views: Mutex<Vec<String>>,
     /// The script of the innermost view, or of the statement.
-    text: Mutex<Arc<Text>>,
+    text: Mutex<Arc<ScriptText>>,
     relations: AtomicUsize,
     evaluated: Mutex<Vec<(LogicalPlan, Quote)>>,
     notices: Mutex<Vec<String>>,
@@ -135,6 +135,16 @@ pub fn planned(query: &Query, environment: &BindEnvironment) -> Result<(Bound, L
             false => error,
         }
     })
+}
+
+/// Returns the optimized plan of a query whose placeholders have these types.
+pub fn generic(
+    query: &Query,
+    types: &[Option<DataType>],
+    environment: &BindEnvironment,
+) -> Result<LogicalPlan> {
+    let provider = Provider::new(State::new(environment, false));
+    logical::optimize(provider.plan_with_placeholders(query.clone(), types)?)
 }
 
 /// Returns a query's plan as it is written, without checking it by optimizing it.
@@ -196,17 +206,21 @@ impl RelationPlanner for Hook {
     ) -> datafusion_common::Result<RelationPlanning> {
         let plan = match relation {
             TableFactor::Derived { subquery, alias: Some(alias), .. }
-                if matches!(marks::name_of(&alias.name), Some(QUERY | wide::RESTORED_QUERY)) =>
+                if matches!(
+                    InternalName::of(&alias.name),
+                    Some(InternalName::Query | InternalName::RestoredQuery)
+                ) =>
             {
                 let Query { body, order_by, .. } = *subquery;
                 let mut binder = Binder { state: &self.0, context };
                 let plan = binder.body(*body, order_by).map_err(external)?;
                 let plan = binder.with_span(plan, What::Limited, alias.name.span);
-                let may_hide = marks::name_of(&alias.name) == Some(wide::RESTORED_QUERY);
+                let may_hide = InternalName::of(&alias.name) == Some(InternalName::RestoredQuery);
                 if may_hide { wide::hidden(plan)? } else { plan }
             }
             TableFactor::Table { name, .. }
-                if name.0[0].as_ident().and_then(marks::name_of) == Some(PLANNED) =>
+                if name.0[0].as_ident().and_then(InternalName::of)
+                    == Some(InternalName::Planned) =>
             {
                 lock(&self.0.planned).pop().expect("it was pushed just before")
             }
@@ -220,7 +234,7 @@ impl Binder<'_> {
     /// Returns a placeholder relation for `plan`. It must be the next that DataFusion plans.
     fn planned(&self, plan: LogicalPlan) -> TableFactor {
         lock(&self.state.planned).push(plan);
-        terms::table(marks::mark(PLANNED))
+        terms::table(InternalName::Planned.at(Span::empty()))
     }
 
     /// Has DataFusion plan something in which subqueries can see `scope`.

@@ -10,13 +10,14 @@ use datafusion_expr::utils::{conjunction, find_aggregate_exprs};
 use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, cast, lit};
 use datafusion_functions_nested::make_array::make_array;
 use sqlparser::ast;
-use sqlparser::ast::{ExprWithAlias, Ident, NullInclusion, PivotValueSource, SelectItem, Spanned};
+use sqlparser::ast::{ExprWithAlias, NullInclusion, PivotValueSource, SelectItem, Spanned};
 use sqlparser::tokenizer::Span;
 use thence_error::{Error, ErrorKind, Result, query_error};
 use thence_files::limits::COLUMNS;
 use thence_files::output::to_text;
 use thence_functions::{BUILT_IN, MapDataFusionError, types};
 use thence_parser::Point;
+use thence_parser::clauses::{PivotClauses, UnpivotClauses};
 
 use super::query::{project, renamed};
 use super::scope::Scope;
@@ -90,14 +91,8 @@ impl Binder<'_> {
         Ok(planned)
     }
 
-    pub fn pivot(
-        &mut self,
-        source: &Arc<Scope>,
-        aggregates: Vec<ExprWithAlias>,
-        (on, values): (Vec<ast::Expr>, PivotValueSource),
-        default: Option<ast::Expr>,
-        group: Option<Vec<ast::Expr>>,
-    ) -> Result<LogicalPlan> {
+    pub fn pivot(&mut self, source: &Arc<Scope>, clauses: PivotClauses) -> Result<LogicalPlan> {
+        let PivotClauses { aggregates, on, values, default, group_by: group } = clauses;
         let unnamed = |exprs: Vec<ast::Expr>| {
             exprs.into_iter().map(|expr| ExprWithAlias { expr, alias: None }).collect()
         };
@@ -218,13 +213,8 @@ impl Binder<'_> {
 
     /// Plans `UNPIVOT`. Each row becomes a list of names and a list of values, and both are
     /// unnested.
-    pub fn unpivot(
-        &mut self,
-        source: &Arc<Scope>,
-        columns: Vec<ExprWithAlias>,
-        (name, value): (Ident, ast::Expr),
-        nulls: Option<NullInclusion>,
-    ) -> Result<LogicalPlan> {
+    pub fn unpivot(&mut self, source: &Arc<Scope>, clauses: UnpivotClauses) -> Result<LogicalPlan> {
+        let UnpivotClauses { columns, name, value, nulls } = clauses;
         let ast::Expr::Identifier(value) = value else {
             return Err(query_error("UNPIVOT makes one column of values").point(value.span()));
         };

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::{DataType, Field, SchemaRef};
 use datafusion_common::config::ConfigOptions;
 use datafusion_common::{DFSchema, TableReference, plan_err};
 use datafusion_expr::planner::{
@@ -45,10 +45,23 @@ impl Provider {
     }
 
     /// Plans a query that sees no `WITH` but its own.
-    pub fn plan(&self, mut query: Query) -> Result<LogicalPlan> {
+    pub fn plan(&self, query: Query) -> Result<LogicalPlan> {
+        self.plan_with_placeholders(query, &[])
+    }
+
+    /// As [`Self::plan`], with the type of each of the query's placeholders.
+    pub fn plan_with_placeholders(
+        &self,
+        mut query: Query,
+        types: &[Option<DataType>],
+    ) -> Result<LogicalPlan> {
         query::wrap(&mut query)?;
         wide::allow_hiding(&mut query);
-        let plan = SqlToRel::new(self).sql_statement_to_plan(Statement::Query(Box::new(query)));
+        let field = |data_type: &DataType| Arc::new(Field::new("", data_type.clone(), false));
+        let fields = types.iter().map(|data_type| data_type.as_ref().map(field));
+        let mut context = PlannerContext::new().with_prepare_param_data_types(fields.collect());
+        let statement = Statement::Query(Box::new(query));
+        let plan = SqlToRel::new(self).sql_statement_to_plan_with_context(statement, &mut context);
         plan.and_then(wide::restored).map_df_err()
     }
 }

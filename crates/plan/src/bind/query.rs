@@ -4,16 +4,17 @@ use datafusion_common::{Column, ScalarValue};
 use datafusion_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, Projection, lit};
 use datafusion_functions_window::row_number::row_number;
 use sqlparser::ast::{
-    Fetch, Ident, LimitClause, OrderBy, Query, SetExpr, SetOperator, SetQuantifier, Spanned, Values,
+    Fetch, LimitClause, OrderBy, Query, SetExpr, SetOperator, SetQuantifier, Spanned, Values,
 };
 use sqlparser::tokenizer::Span;
 use thence_error::{Result, query_error};
 use thence_files::input::fold_name;
 use thence_functions::MapDataFusionError;
-use thence_parser::{Point, marks, terms};
+use thence_parser::{Point, terms};
 
+use super::internal::InternalName;
 use super::scope::Scope;
-use super::{Binder, QUERY, wide};
+use super::{Binder, wide};
 use crate::logical::What;
 
 /// Hands the body of a query, and of each query in its `WITH`, to the binder.
@@ -62,7 +63,7 @@ pub(super) fn wrap(query: &mut Query) -> Result<()> {
 fn wrap_body(body: &mut SetExpr, order_by: Option<OrderBy>, limit: Span) {
     let taken = std::mem::replace(body, SetExpr::Select(terms::star().into()));
     let inner = Query { order_by, ..terms::query(taken) };
-    *body = terms::all_of(terms::derived(inner, Some(Ident { span: limit, ..marks::mark(QUERY) })));
+    *body = terms::all_of(terms::derived(inner, Some(InternalName::Query.at(limit))));
 }
 
 /// Projects a plan's columns under new names.

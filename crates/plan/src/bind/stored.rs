@@ -88,7 +88,7 @@ pub fn stored_source(name: &str, environment: &BindEnvironment) -> Result<Option
     let mut source =
         alone(environment, |binder| binder.stored(&Ident::new(name)))?.map(Arc::unwrap_or_clone);
     if let Some((source, folder)) = source.as_mut().zip(statement.text.folder.as_ref())
-        && !statement.words.iter().any(|word| word.trim_matches('\'') == source.request.path)
+        && !statement.outline().has_text(&source.request.path)
         && let Ok(path) = Path::new(&source.request.path).strip_prefix(folder)
     {
         source.request.path = path.to_string_lossy().into_owned();

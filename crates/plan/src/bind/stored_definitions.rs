@@ -11,7 +11,7 @@ use datafusion_expr::{Expr, ExprSchemable, cast};
 use thence_error::{Error, Result, lock, message, query_error};
 use thence_functions::{MapDataFusionError, is_volatile, types};
 use thence_index::Value;
-use thence_parser::{Command, Script, Text, terms};
+use thence_parser::{Command, Script, ScriptText, terms};
 use thence_store::{Definition, Entries, Entry, Layout, Manifest, Object, Table};
 
 use crate::bind::BindEnvironment;
@@ -39,13 +39,13 @@ impl Stored {
             let folder = Some(PathBuf::from(folder)).filter(|path| {
                 path.is_dir() && std::env::current_dir().is_ok_and(|here| here != *path)
             });
-            let text = Text {
+            let text = ScriptText {
                 name: format!("the {} {name}", object.name()),
                 text: sql,
                 folder,
-                ..Text::default()
+                ..ScriptText::default()
             };
-            let statement = Script::of(text, &BTreeMap::new())?
+            let statement = Script::of(text)?
                 .statements
                 .pop()
                 .ok_or_else(|| query_error(format!("{name} has no definition")))?;
@@ -66,7 +66,7 @@ impl Stored {
                 _ => {}
             }
             if *object != Object::Pipeline {
-                definitions.remember(name, &statement, true);
+                definitions.remember(name, &statement);
             }
             statements.insert(key.clone(), Arc::new(statement));
         }
@@ -161,13 +161,7 @@ fn functions(text: &str, stored: &Stored, found: &mut BTreeMap<String, String>) 
         if let Some(statement) =
             stored.statement(Object::Function, &name).filter(|_| !found.contains_key(&name))
         {
-            let words: Vec<&str> = statement
-                .words
-                .iter()
-                .map(String::as_str)
-                .skip_while(|word| *word != "(")
-                .collect();
-            found.insert(name, words.join(" "));
+            found.insert(name, statement.function_outline().to_string());
             functions(&statement.text.text, stored, found);
         }
     }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{Expr, Extension, LogicalPlan};
 use sqlparser::ast;
-use sqlparser::ast::{Select, Spanned, visit_expressions};
+use sqlparser::ast::{Select, visit_expressions};
 use thence_error::{ErrorCode, Result, query_error};
 use thence_functions::MapDataFusionError;
-use thence_parser::{Point, marks, terms};
+use thence_parser::clauses::Trigger;
+use thence_parser::terms;
 
 use super::Binder;
 use super::query::project;
@@ -81,26 +82,13 @@ impl Binder<'_> {
             plan =
                 project(wider.clone(), wider.schema().columns().into_iter().map(bare).collect())?;
         }
-        if let [mark] = &std::mem::take(&mut select.cluster_by)[..] {
-            let Some((name, [on_watermark, counting])) = terms::as_call(mark)
-                .filter(|(name, _)| marks::name_of(name) == Some(marks::TRIGGER))
-            else {
-                return Err(query_error("CLUSTER BY is not supported").point(mark.span()));
-            };
-            let mut value =
-                |argument| self.text(terms::plain(argument).expect("it was spelled so").clone());
-            let on_watermark = value(on_watermark)? == "true";
-            let counting = value(counting)?;
-            let positive =
-                || query_error("COUNTING takes a positive whole number").point(name.span);
-            let counting = (counting != "false")
-                .then(|| counting.parse().ok().filter(|&count| count > 0).ok_or_else(positive))
-                .transpose()?;
+        if let Some(trigger) = Trigger::take(select)? {
+            let Trigger { on_watermark, counting, .. } = trigger;
             if self.state.environment.inputs.is_live() && !self.state.environment.inspects {
                 plan =
                     Triggered { input: plan, triggers: Triggers { on_watermark, counting } }.plan();
             }
-            span = Some(name.span);
+            span = Some(trigger.span);
         }
         Ok((
             if span.is_none() && asks.is_continue() {

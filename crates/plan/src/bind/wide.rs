@@ -14,9 +14,10 @@ use sqlparser::ast;
 use sqlparser::ast::{
     OrderBy, OrderByKind, Query, Select, SelectItem, SetExpr, TableFactor, TableWithJoins,
 };
-use thence_parser::{marks, terms};
+use thence_parser::terms;
 
 use super::Binder;
+use super::internal::InternalName;
 use super::query::project;
 use super::scope::Scope;
 
@@ -24,9 +25,6 @@ type Planned = datafusion_common::Result<LogicalPlan>;
 
 /// The most columns for which a projection's cost is too small to matter.
 const MAX_NARROW: usize = 200;
-
-/// The mark of a query whose plan is [restored] before anything reads it.
-pub(super) const RESTORED_QUERY: &str = "restored query";
 
 /// The name of the one column of a [hidden] relation.
 const STAND_IN: &str = "\0wide";
@@ -42,7 +40,7 @@ pub(super) fn allow_hiding(query: &mut Query) {
         && let TableFactor::Derived { alias: Some(alias), .. } = &mut wrapper.from[0].relation
         && query.pipe_operators.is_empty()
     {
-        alias.name = ast::Ident { span: alias.name.span, ..marks::mark(RESTORED_QUERY) };
+        alias.name = InternalName::RestoredQuery.at(alias.name.span);
     }
 }
 

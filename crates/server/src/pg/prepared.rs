@@ -1,6 +1,6 @@
 //! A client's statement, before and after its parameters are bound.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -9,7 +9,7 @@ use postgres_types::Type;
 use thence_engine::{Catalog, Session};
 use thence_error::{Error, ErrorKind, Result, guard};
 use thence_files::input::Extent;
-use thence_parser::{Parameter, Parameters, Script, Statement, StatementText};
+use thence_parser::{Parameter, Parameters, Script, Statement, StatementText, Template};
 
 use super::commands::{Command, State};
 use super::{catalog, parameters, values};
@@ -25,6 +25,8 @@ pub struct Prepared {
     pub command: Option<Command>,
     /// Whether the statement may refer to Postgres's own tables or functions.
     mentions_catalog: bool,
+    /// The statement as the engine parses it, once it has been bound.
+    template: OnceLock<Result<Template>>,
 }
 
 /// A statement for the engine to run, with its parameters bound.
@@ -47,6 +49,7 @@ impl Prepared {
                 command: Command::of(&piece.words)?,
                 mentions_catalog: catalog::is_mentioned(&piece),
                 piece,
+                template: OnceLock::new(),
             }))
         };
         parsed(text.len(), || guard(|| thence_parser::pieces(text)?.into_iter().map(one).collect()))
@@ -91,13 +94,24 @@ impl Prepared {
             || tokio::task::block_in_place(|| guard(|| catalog::translate(text, catalog)));
         let (statement, translated) =
             match self.mentions_catalog.then(translate).transpose()?.flatten() {
-                None => (parse(text)?, None),
+                None if self.command.is_some() => (parse(text)?, None),
+                None => (self.with_values(&values)?, None),
                 Some(catalog::Translation { text, with_columns }) => {
                     let with_columns = with_columns.and_then(|text| parse(&text).ok()?);
                     (parse(&text)?, Some(Arc::new(Translated { text, with_columns })))
                 }
             };
         Ok(statement.map(|statement| Bound { statement: Arc::new(statement), translated }))
+    }
+
+    /// Returns the statement with these values. It is parsed once for each set of their types.
+    fn with_values(&self, values: &Parameters) -> Result<Option<Statement>> {
+        let text = &self.piece.text;
+        let bind = || match self.template.get_or_init(|| Template::new("query", text)) {
+            Ok(template) => Ok(template.bind(values)?.statements.pop()),
+            Err(error) => Err(error.clone()),
+        };
+        parsed(text.len(), || guard(bind))
     }
 
     /// Returns the position of the character that an error points at, from 1.
