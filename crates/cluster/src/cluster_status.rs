@@ -22,7 +22,7 @@ pub struct ClusterStatus {
 
 /// The body of the response to a request that is not let in.
 #[derive(Serialize, Deserialize)]
-pub struct Refusal {
+pub struct GateRefusal {
     pub refused: String,
     pub help: String,
 }
@@ -59,7 +59,7 @@ async fn ask(dialer: &Dialer, scheduler: &Address) -> Result<ClusterStatus> {
     let failed = |cause: String| Error::new(ErrorKind::Io, cause);
     let answer = patiently(dialer.get(scheduler, PATH)).await;
     let body = answer.map_err(failed).flatten().map_err(|cause| unreachable(scheduler, cause))?;
-    if let Ok(Refusal { refused, help }) = serde_json::from_slice(&body) {
+    if let Ok(GateRefusal { refused, help }) = serde_json::from_slice(&body) {
         let message = format!("the scheduler at {scheduler} refuses this process: {refused}");
         return Err(Error::new(ErrorKind::Denied, message).help(help));
     }

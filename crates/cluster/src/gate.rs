@@ -113,27 +113,14 @@ impl Rule {
         }
     }
 
-    fn admits(&self, peer: Peer, request: &Request<Incoming>) -> bool {
-        // A page in the owner's browser can reach loopback, but only by HTTP/1.
-        if request.version() != Version::HTTP_2 && request.uri().path() != cluster_status::PATH {
-            return false;
-        }
-        let secret = match self {
+    fn secret(&self) -> Option<&Secret> {
+        match self {
             Self::Owner(owner) => owner.token().map(|token| &token.secret),
             Self::Secret { secret, .. } => Some(secret),
-        };
-        let shown =
-            request.headers().get(AUTHORIZATION).and_then(|header| bearer(header.to_str().ok()?));
-        match peer {
-            Peer::Owner => true,
-            Peer::Stranger => false,
-            Peer::Unproven => {
-                secret.zip(shown).is_some_and(|(secret, shown)| secret.matches(shown))
-            }
         }
     }
 
-    fn refusal(&self) -> cluster_status::Refusal {
+    fn refusal(&self) -> cluster_status::GateRefusal {
         let (refused, help) = match self {
             Self::Owner(_) => (
                 "it lets in only the operating-system user who started it",
@@ -141,7 +128,23 @@ impl Rule {
             ),
             Self::Secret { .. } => ("the secret is missing or wrong", SECRET_CURE),
         };
-        cluster_status::Refusal { refused: refused.to_owned(), help: help.to_owned() }
+        cluster_status::GateRefusal { refused: refused.to_owned(), help: help.to_owned() }
+    }
+}
+
+/// Whether a request is let in. `secret` is what a peer must present if its connection proves
+/// nothing.
+pub fn admits<B>(secret: Option<&Secret>, peer: Peer, request: &Request<B>) -> bool {
+    // A page in the owner's browser can reach loopback, but only by HTTP/1.
+    if request.version() != Version::HTTP_2 && request.uri().path() != cluster_status::PATH {
+        return false;
+    }
+    let shown =
+        request.headers().get(AUTHORIZATION).and_then(|header| bearer(header.to_str().ok()?));
+    match peer {
+        Peer::Owner => true,
+        Peer::Stranger => false,
+        Peer::Unproven => secret.zip(shown).is_some_and(|(secret, shown)| secret.matches(shown)),
     }
 }
 
@@ -150,8 +153,11 @@ async fn connection(rule: Arc<Rule>, socket: TcpStream, routes: Router) {
     let Ok(Some((stream, peer))) = timeout(PATIENCE, rule.open(socket)).await else { return };
     let is_admitted = AtomicBool::new(peer == Peer::Owner);
     let service = hyper::service::service_fn(|request: Request<Incoming>| {
-        let verdict =
-            if rule.admits(peer, &request) { Ok(routes.clone()) } else { Err(rule.refusal()) };
+        let verdict = if admits(rule.secret(), peer, &request) {
+            Ok(routes.clone())
+        } else {
+            Err(rule.refusal())
+        };
         if verdict.is_err() {
             tracing::debug!(path = %request.uri().path(), "request refused");
         }

@@ -23,6 +23,8 @@ mod slots;
 mod stage;
 mod stalls;
 mod tasks;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 

@@ -16,7 +16,7 @@ use crate::slots::busy;
 type State = SchedulerState<LogicalPlanNode, PhysicalPlanNode>;
 
 /// A job has stalled if it is idle at this many checks in a row, a second apart.
-const LOOKS: u32 = 3;
+const IDLE_CHECKS: u32 = 3;
 
 /// For each idle job, the number of checks in a row at which it has been idle.
 #[derive(Clone, Default)]
@@ -34,22 +34,33 @@ async fn idle(state: &State) -> Vec<String> {
 }
 
 impl Stalls {
-    /// Checks for idle jobs once a second, and never returns.
+    /// Checks for idle jobs once a second, and never returns. A stall is the absence of events, so
+    /// only a timer can notice one.
     pub async fn watch(self, state: Arc<State>) {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            let idle = idle(&state).await;
-            let mut looks = lock(&self.0);
-            let counted = |id: String| (id.clone(), looks.get(&id).map_or(1, |count| count + 1));
-            *looks = idle.into_iter().map(counted).collect();
+            self.record(idle(&state).await);
         }
+    }
+
+    /// Counts one check, at which the jobs with these ids were idle.
+    pub fn record(&self, idle: Vec<String>) {
+        let mut checks = lock(&self.0);
+        let counted = |id: String| {
+            let count = checks.get(&id).map_or(1, |count| count + 1);
+            if count == IDLE_CHECKS {
+                tracing::debug!(job = %id, "job stalled");
+            }
+            (id, count)
+        };
+        *checks = idle.into_iter().map(counted).collect();
     }
 
     /// Returns the ids of the jobs that have stalled.
     pub fn jobs(&self) -> Vec<String> {
         lock(&self.0)
             .iter()
-            .filter(|entry| *entry.1 >= LOOKS)
+            .filter(|entry| *entry.1 >= IDLE_CHECKS)
             .map(|entry| entry.0.clone())
             .collect()
     }

@@ -30,7 +30,7 @@ use thence_access::{Peer, Transport};
 use tokio::net::TcpStream;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
-use tower::ServiceExt;
+use tower::{Layer, ServiceExt};
 
 use self::body::Discarding;
 use self::cancel::Requests;
@@ -78,6 +78,10 @@ impl FromRequestParts<Arc<Api>> for Client {
 }
 
 pub fn routes(server: Arc<Server>, ports: Ports) -> Router {
+    let api = Arc::new(Api { server, requests: Requests::default(), ports });
+    // The path is checked outside the method's router, which would add `Allow` to a 404.
+    let rows =
+        middleware::from_fn(rows::find_table).layer(post(rows::post).with_state(api.clone()));
     let mut router = Router::new();
     for (path, media, text) in FILES {
         router = router.route(path, get(async move || reply(media, text)));
@@ -87,9 +91,9 @@ pub fn routes(server: Arc<Server>, ports: Ports) -> Router {
         .route("/v1/query", post(query::run))
         .route("/v1/check", post(query::check))
         .route(CANCEL, post(cancel::post))
-        .route(rows::ROUTE, post(rows::post).layer(middleware::from_fn(rows::find_table)))
+        .route_service(rows::ROUTE, rows)
         .fallback(async || no_route())
-        .with_state(Arc::new(Api { server, requests: Requests::default(), ports }))
+        .with_state(api)
 }
 
 fn get<T: 'static>(handler: impl Handler<T, Arc<Api>>) -> MethodRouter<Arc<Api>> {
