@@ -7,11 +7,10 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from thence import _frames, _native, _values
-from thence._errors import UsageError, respell
+from thence._arguments import QuestionArguments, ResourceArguments, SourceArguments
+from thence._errors import UsageError
 from thence._progress import progress, tell
 from thence._values import Duration, Names, Zone
-
-MOST_CUTS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,22 +29,6 @@ class Source:
     known: str | None = None
     delay: Duration | None = None
     timezone: Zone | None = None
-
-
-@dataclass(frozen=True)
-class Declaration:
-    """A source as the engine takes it."""
-
-    name: str
-    data: _native.Rows | str
-    known: str | None
-    delay: str | None
-    timezone: str | None
-    key: Sequence[str] = ()
-    event: str | None = None
-    deleted: str | None = None
-    is_static: bool = False
-    max_diff: str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -81,18 +64,21 @@ class AuditReport:
 
 
 def report(
-    engine: _native.Engine, job: object, asked: tuple[str | None, Names], cuts: int, quiet: bool
+    engine: _native.Engine, job: object, question: QuestionArguments, cuts: int, quiet: bool
 ) -> AuditReport:
-    if not 1 <= cuts <= MOST_CUTS:
-        raise UsageError(f"cuts cannot be {cuts}\nhelp: give a number from 1 to {MOST_CUTS}")
     with progress(quiet) as watch:
-        text, answer = engine.audit(job, (asked[0], _values.names(asked[1])), cuts, watch)
-    found = json.loads(answer)
+        answer = engine.audit(job, question, str(cuts), watch)
+    found = json.loads(answer["json"])
     tell(found["notices"], quiet)
-    differs = found["difference"] or {}
-    columns, rows = list(differs.get("columns", ())), differs.get("removed") or differs.get("added")
-    example = differs.get("example")
-    return AuditReport(found["verdict"], columns, bool(rows), found["cuts"], example, respell(text))
+    difference = found["difference"] or {}
+    return AuditReport(
+        verdict=found["verdict"],
+        columns=list(difference.get("columns", ())),
+        rows_changed=bool(difference.get("removed") or difference.get("added")),
+        cuts=found["cuts"],
+        example=difference.get("example"),
+        text=answer["text"],
+    )
 
 
 def audit(
@@ -131,8 +117,14 @@ def audit(
                 raise UsageError(f"{name} has a delay or a zone, but no times\nhelp: give known=")
         elif frame := frames[name]:
             rows = frame.rows([_native.find_column(frame.names, source.known, name)])
-            terms = _values.text(source.delay), _values.text(source.timezone)
-            timed.append(Declaration(name, rows, source.known, *terms))
+            declaration = SourceArguments(
+                name=name,
+                data=rows,
+                known=source.known,
+                delay=_values.text(source.delay),
+                timezone=_values.text(source.timezone),
+            )
+            timed.append(declaration)
         else:
             raise UsageError(
                 f"{name} cannot be cut off, as it is not a frame\nhelp: read it with pandas, "
@@ -151,7 +143,8 @@ def audit(
         return rows
 
     job = getattr(function, "__name__", "the function"), timed, call
-    return report(_native.Engine(None, None, None, None, ""), job, (time, allow), cuts, quiet)
+    engine = _native.Engine(ResourceArguments(cluster=""), None)
+    return report(engine, job, QuestionArguments(time, _values.names(allow)), cuts, quiet)
 
 
 def _takes_names(function: Callable[..., Any], names: Sequence[str]) -> bool:

@@ -10,8 +10,16 @@ from functools import partial
 from typing import Any, Literal, TypeVar, overload
 
 from thence import _audit, _frames, _native, _values
-from thence._audit import AuditReport, Declaration
-from thence._errors import LookAheadError, QueryError, UsageError, respell
+from thence._arguments import (
+    FunctionArguments,
+    QuestionArguments,
+    ResourceArguments,
+    SourceArguments,
+    StreamArguments,
+    expanded,
+)
+from thence._audit import AuditReport
+from thence._errors import LookAheadError, QueryError, UsageError
 from thence._progress import progress, tell
 from thence._result import Result
 from thence._stream import Stream
@@ -53,9 +61,8 @@ def connect(
             `THENCE_CLUSTER`, and "" is this process.
         quiet: Show no progress, and give no `Notice` warnings.
     """
-    folder = None if database is None else os.path.expanduser(database)
-    limits = _values.text(memory), _values.text(threads)
-    return Connection(_native.Engine(*limits, temp_dir, folder, cluster), quiet)
+    resources = ResourceArguments.of(memory, threads, temp_dir, cluster)
+    return Connection(_native.Engine(resources, expanded(database)), quiet)
 
 
 class Connection:
@@ -65,8 +72,9 @@ class Connection:
     """
 
     def __init__(self, engine: _native.Engine | None = None, quiet: bool = False) -> None:
-        self._open: _native.Engine | None = engine or _native.Engine(None, None, None, None, None)
-        self._quiet, self._lock = quiet, threading.RLock()
+        self._open: _native.Engine | None = engine or _native.Engine(ResourceArguments(), None)
+        self._quiet = quiet
+        self._lock = threading.RLock()
 
     @property
     def _engine(self) -> _native.Engine:
@@ -120,27 +128,35 @@ class Connection:
         if known is not None and static:
             raise UsageError("a static source has no times\nhelp: leave out static or known")
         rows = _frames.table(data, name)
-        delay_text, zone = _values.text(delay), _values.text(timezone)
-        roles = _values.names(key), event, deleted, static, _values.text(max_diff)
-        declared = Declaration(name, rows, known, delay_text, zone, *roles)
+        declared = SourceArguments(
+            name=name,
+            data=rows,
+            key=_values.names(key),
+            known=known,
+            event=event,
+            delay=_values.text(delay),
+            timezone=_values.text(timezone),
+            deleted=deleted,
+            max_diff=_values.text(max_diff),
+            is_static=static,
+        )
         if isinstance(rows, str) and self._engine.has_database:
             return self._store_source(declared)
         with self._lock:
             self._open = self._engine.with_source(declared)
 
-    def _store_source(self, source: Declaration) -> None:
+    def _store_source(self, source: SourceArguments) -> None:
         options = {
             "key": source.key,
             "static": source.is_static,
             "known": source.known,
             "event": source.event,
+            "delay": source.delay,
+            "timezone": source.timezone,
+            "deleted": source.deleted,
+            "max_diff": source.max_diff,
         }
-        options |= {"delay": source.delay, "timezone": source.timezone, "deleted": source.deleted}
-        given = {
-            name: value
-            for name, value in (options | {"max_diff": source.max_diff}).items()
-            if value
-        }
+        given = {name: value for name, value in options.items() if value}
         listed = f"WITH ({', '.join(f'{name} = ${name}' for name in given)})" if given else ""
         self.sql(
             f"CREATE OR REPLACE SOURCE {_quoted(source.name)} FROM $path {listed}",
@@ -193,23 +209,28 @@ class Connection:
             engine, script = query._engine, [query._statement]
         else:
             engine, script = self._engine, _native.parse(query, _values.parameters(params))
-        if not (
-            script and script[-1].can_stream and all(statement.defines for statement in script[:-1])
-        ):
-            raise UsageError("a stream is one query, after any sources, views and functions")
-        options = {"follow": follow, "late": late, "late_file": late_file, "rejects": rejects}
-        more = {"replaced": replaced, "idle_timeout": idle_timeout}
-        return Stream(engine, script, options | more, self._quiet)
+        _native.check_stream(script)
+        arguments = StreamArguments(
+            script=script,
+            follow=bool(follow),
+            replaced=_values.text(replaced),
+            late=_values.text(late),
+            late_file=expanded(late_file),
+            rejects=expanded(rejects),
+            idle_timeout=_values.text(idle_timeout),
+        )
+        return Stream(engine, arguments, self._quiet)
 
     def _execute(self, statement: _native.Statement) -> _native.Rows | None:
         with progress(self._quiet) as watch:
             if statement.defines or statement.begins:
                 with self._lock:
-                    self._open, rows, notices = self._engine.execute(statement, watch)
+                    executed = self._engine.execute(statement, watch)
+                    self._open = executed["engine"]
             else:
-                _, rows, notices = self._engine.execute(statement, watch)
-        tell(notices, self._quiet)
-        return rows
+                executed = self._engine.execute(statement, watch)
+        tell(executed["notices"], self._quiet)
+        return executed["rows"]
 
     def _queries(
         self, query: str | Result, params: Parameters
@@ -222,7 +243,7 @@ class Connection:
             if statement.has_query:
                 found.append((engine, statement))
             elif statement.defines:
-                engine = engine.execute(statement, None)[0]
+                engine = engine.execute(statement, None)["engine"]
         if not found:
             raise UsageError("there is no query here\nhelp: give a SELECT")
         return found
@@ -298,9 +319,16 @@ class Connection:
         kind = _values.sql_type(_annotation(function) if returns is None else returns)
         if kind is None:
             raise UsageError(f'say what {name} returns\nhelp: give returns=float, or "DOUBLE"')
-        called = _batched(function) if batch else function
+        arguments = FunctionArguments(
+            name=name,
+            callable=_batched(function) if batch else function,
+            returns=kind,
+            is_batched=batch,
+            takes_nulls=nulls,
+            is_pure=pure,
+        )
         with self._lock:
-            self._open = self._engine.with_function(name, called, kind, (batch, nulls, pure))
+            self._open = self._engine.with_function(arguments)
         return function
 
     def check(
@@ -318,15 +346,16 @@ class Connection:
             allow: Columns that look ahead on purpose, such as a training label.
         """
         for engine, statement in self._queries(query, params):
-            text, answer = engine.check(statement, (time, _values.names(allow)))
-            found = json.loads(answer)
+            answer = engine.check(statement, QuestionArguments(time, _values.names(allow)))
+            found = json.loads(answer["json"])
             tell(found["notices"], self._quiet)
             if leaks := found["leaks"]:
-                error = LookAheadError(respell(text))
+                error = LookAheadError(answer["text"])
                 error.columns = list({name: None for leak in leaks for name in leak["columns"]})
-                error.help, error.line = respell(leaks[0]["help"] or ""), leaks[0]["line"]
+                error.help = answer["help"] or ""
+                error.line = leaks[0]["line"]
                 raise error
-        return Proof(found["time"], found["proof"], text)
+        return Proof(found["time"], found["proof"], answer["text"])
 
     def audit(
         self,
@@ -338,8 +367,9 @@ class Connection:
         cuts: int = 16,
     ) -> AuditReport:
         """Tests a query for look-ahead, by running it on sources that are cut off. See `audit`."""
+        question = QuestionArguments(time, _values.names(allow))
         for engine, statement in self._queries(query, params):
-            if not (found := _audit.report(engine, statement, (time, allow), cuts, self._quiet)):
+            if not (found := _audit.report(engine, statement, question, cuts, self._quiet)):
                 break
         return found
 

@@ -1,6 +1,5 @@
-"""The exceptions, and the engine's messages in Python's words."""
+"""The exceptions."""
 
-import re
 from collections.abc import Sequence
 
 
@@ -66,59 +65,8 @@ class Notice(UserWarning):
     """Something worth knowing about a result, such as a guess or a key that never matched."""
 
 
-_KINDS: dict[str, type[Error]] = {
-    "Io": FileError,
-    "ClosedPipe": FileError,
-    "Usage": UsageError,
-    "Column": ColumnError,
-    "Type": DataError,
-    "Overflow": DataError,
-    "Malformed": DataError,
-    "Limit": LimitError,
-    "Query": QueryError,
-    "Late": LateError,
-    "Conflict": ConflictError,
-    "LookAhead": LookAheadError,
-}
-
-_SWITCHES = "strict|inner|pad-rows|follow"
-_CHOICES = (
-    "date-order|epoch|decimal|direction|encoding|input-format|format|compression|timezone|late"
-    "|delay|replaced"
-)
-_NAMES = "by|at|known|event|within|max-age|select|separator|skip-rows|sheet|text|time|allow"
-_LIVE = "late-file|checkpoint|checkpoint-every|idle-timeout|output"
-_WORDS = (
-    r"dmy|mdy|ymd|[mun]?s|excel|point|comma|utf-\d+|windows-\d+|\w+/\w+|UTC|csv|parquet|jsonl|drop"
-    r"|read|\d+[dhs]"
-)
-# A quoted name or value is the user's own text, and is matched so as to be left alone.
-_FLAG = re.compile(
-    rf'"[^"\n]*"|(?<![\w-])--(?:({_SWITCHES})|({_CHOICES}) (?:(left|right)=)?({_WORDS})'
-    rf"|({_CHOICES}|{_NAMES}|memory|threads|temp-dir|cuts|{_LIVE}))(?![\w-])(?:[= ]<[^>]*>)?"
-)
-
-
-def respell(text: str) -> str:
-    """Turns the command's flags into arguments: `--date-order dmy` is `date_order="dmy"`."""
-
-    def argument(found: re.Match[str]) -> str:
-        switch, flag, side, value, bare = found.groups()
-        name = (switch or flag or bare or "").replace("-", "_")
-        if switch:
-            return f"{name}=True"
-        if flag:
-            return f'{name}={{"{side}": "{value}"}}' if side else f'{name}="{value}"'
-        return f"`{name}`" if bare else found[0]
-
-    lines = text.split("\n")
-    return "\n".join(
-        line if line.startswith("   |") else _FLAG.sub(argument, line) for line in lines
-    )
-
-
 def from_engine(
-    kind: str,
+    class_name: str,
     text: str,
     message: str,
     help: str | None,
@@ -126,7 +74,9 @@ def from_engine(
     line: int | None,
     column: str | None,
 ) -> Error:
-    error = _KINDS.get(kind, InternalError)(respell(text))
-    error.message, error.help = respell(message), help and respell(help)
+    """Builds the exception for an error of the native module."""
+    error: Error = globals()[class_name](text)
+    error.message = message
+    error.help = help
     error.file, error.line, error.column = file, line, column
     return error

@@ -5,23 +5,28 @@ for each left row. The frames' own library then takes those rows and puts them b
 columns. So every type survives, and no left column is copied.
 """
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from thence import _frames, _native, _values
-from thence._errors import UsageError, respell
-from thence._flags import flags
+from thence._arguments import (
+    InputArguments,
+    JoinArguments,
+    OutputArguments,
+    Path,
+    ResourceArguments,
+)
+from thence._errors import UsageError
 from thence._frames.base import Frame, Piece
 from thence._progress import progress, tell
 from thence._result import Result
 from thence._values import Duration, Names, Zone
 
 _T = TypeVar("_T")
-Path = str | os.PathLike[str]
+Side = Literal["left", "right"]
 # For both inputs, or as {"left": …, "right": …}.
-Sided: TypeAlias = _T | Mapping[Literal["left", "right"], _T] | None
+Sided: TypeAlias = _T | Mapping[Side, _T] | None
 
 
 @dataclass(frozen=True)
@@ -36,15 +41,6 @@ class JoinReport:
 
     def __str__(self) -> str:
         return self.summary
-
-
-@dataclass(frozen=True)
-class Roles:
-    by: list[tuple[str, str]]
-    at: str
-    known: str
-    event: str | None
-    select: list[str]
 
 
 def join(
@@ -117,44 +113,92 @@ def join(
         A frame of the left side's kind, or a `Result` if that is a path or some other stream.
         With `output`, a `JoinReport`.
     """
-    given = locals()
-    words = flags({name: given[name] for name in join.__annotations__ if name not in _NOT_FLAGS})
     if output is None and (format or compression):
         raise UsageError("format and compression are for a file\nhelp: name one with output=")
+    at = str(at)
+    known = str(known)
     event = None if event is None else str(event)
-    roles = Roles([], str(at), str(known), event, _values.names(select))
     held = None if output is not None else _frames.hold(left, "the left frame")
     other = _frames.hold(right, "the right frame")
-    sides: list[_native.Rows | str]
+    right_data: _native.Rows | str
 
     if held is None:
-        sides = [_frames.table(left, "the left frame")]
-        sides.append(other.rows() if other else _frames.table(right, "the right frame"))
-        roles.by.extend(_pairs(by, sides[0].names if isinstance(sides[0], _native.Rows) else []))
+        left_data = _frames.table(left, "the left frame")
+        right_data = other.rows() if other else _frames.table(right, "the right frame")
+        keys = _pairs(by, left_data.names if isinstance(left_data, _native.Rows) else [])
     else:
-        roles.by.extend(_pairs(by, held.names))
-        sides = [_roles_of(held, [*(key for key, _ in roles.by), roles.at])]
+        keys = _pairs(by, held.names)
+        left_data = _columns_of(held, [*(key for key, _ in keys), at])
         if other is None:
-            source = _frames.table(right, "the right frame")
-            if isinstance(source, str):
-                sides.append(source)
-            else:
-                other = type(held)(held.of(source), "the right frame")
+            right_data = _frames.table(right, "the right frame")
+            if not isinstance(right_data, str):
+                other = type(held)(held.of(right_data), "the right frame")
         if other is not None:
-            times = [roles.known, *_values.names(event)]
-            sides.append(_roles_of(other, [*(key for _, key in roles.by), *times]))
+            right_data = _columns_of(
+                other, [*(key for _, key in keys), known, *_values.names(event)]
+            )
 
+    def input_of(side: Side, data: _native.Rows | str) -> InputArguments:
+        text_columns = _for_side(side, "text", text)
+        return InputArguments(
+            data=data,
+            input_format=_values.text(_for_side(side, "input_format", input_format)),
+            separator=_values.text(_for_side(side, "separator", separator)),
+            encoding=_values.text(_for_side(side, "encoding", encoding)),
+            skip_rows=_values.text(_for_side(side, "skip_rows", skip_rows)),
+            pad_rows=bool(pad_rows),
+            sheet=_values.text(_for_side(side, "sheet", sheet)),
+            decimal=_values.text(_for_side(side, "decimal", decimal)),
+            date_order=_values.text(_for_side(side, "date_order", date_order)),
+            epoch=_values.text(_for_side(side, "epoch", epoch)),
+            text=text_columns.split(",")
+            if isinstance(text_columns, str)
+            else _values.names(text_columns),
+        )
+
+    arguments = JoinArguments(
+        left=input_of("left", left_data),
+        right=input_of("right", right_data),
+        by=keys,
+        at=at,
+        known=known,
+        event=event,
+        direction=_values.text(direction),
+        strict=bool(strict),
+        delay=_values.text(delay),
+        within=_values.text(within),
+        max_age=_values.text(max_age),
+        timezone=_values.text(timezone),
+        inner=bool(inner),
+        select=_values.names(select),
+        holds_left=held is not None,
+        output=None if output is None else OutputArguments.of(output, format, compression),
+        resources=ResourceArguments.of(memory, threads, temp_dir, cluster),
+    )
     with progress(quiet) as watch:
-        joined = _native.join(sides, roles, words, held is not None, watch)
-    tell(joined["notices"], quiet)
-    if (rows := joined["rows"]) is None:
-        return JoinReport(*joined["counts"], respell(joined["summary"]))
+        result = _native.join(arguments, watch)
+    tell(result["notices"], quiet)
+    if (rows := result["rows"]) is None:
+        return JoinReport(
+            left_rows=result["left_rows"],
+            matched=result["matched"],
+            tied=result["tied"],
+            right_rows=result["right_rows"],
+            summary=result["summary"],
+        )
     if held is None:
         return Result.of(rows)
-    return _assemble(held, other, rows, joined["columns"], inner)
+    return _assemble(held, other, rows, result["columns"], inner)
 
 
-_NOT_FLAGS = {"left", "right", "at", "known", "by", "event", "select", "quiet", "return"}
+def _for_side(side: Side, keyword: str, given: object) -> Any:
+    """One side's value of an argument that is for both sides, or is a dict by side."""
+    if not isinstance(given, Mapping):
+        return given
+    for named in given:
+        if named not in ("left", "right"):
+            raise UsageError(f'{keyword} names the side {named!r}\nhelp: say "left" or "right"')
+    return given.get(side)
 
 
 def _pairs(by: Names | Mapping[str, str], left: Sequence[str]) -> list[tuple[str, str]]:
@@ -165,7 +209,7 @@ def _pairs(by: Names | Mapping[str, str], left: Sequence[str]) -> list[tuple[str
     return [(pair[0], pair[-1]) for pair in halves]
 
 
-def _roles_of(frame: Frame, wanted: Sequence[str]) -> _native.Rows:
+def _columns_of(frame: Frame, wanted: Sequence[str]) -> _native.Rows:
     return frame.rows([_native.find_column(frame.names, name, frame.name) for name in wanted])
 
 
@@ -173,26 +217,26 @@ def _assemble(
     left: Frame,
     right: Frame | None,
     rows: _native.Rows,
-    columns: Sequence[tuple[bool, int, str]],
+    columns: Sequence["_native._JoinedColumn"],
     inner: bool,
 ) -> Any:
     """`rows` has any columns from a file, then one that is null where none matched."""
     last = len(rows.names) - 1
     matched = rows.arranged([("row", last)])
-    places = [place for is_left, place, _ in columns if not is_left]
-    if not places:
+    indices = [column["index"] for column in columns if not column["is_left"]]
+    if not indices:
         taken = []
     elif type(right) is type(left):
-        taken = right.take(places, matched)
+        taken = right.take(indices, matched)
     else:
         # The right columns cross to the left side's library as Arrow.
-        crossing = range(len(places))
+        crossing = range(len(indices))
         if right:
-            rows = _native.Rows(right.stream(places), right.name)
-        converted = left.of(rows.arranged([(str(place), place) for place in crossing]))
+            rows = _native.Rows(right.stream(indices), right.name)
+        converted = left.of(rows.arranged([(str(index), index) for index in crossing]))
         taken = type(left)(converted, left.name).take(crossing, matched if right else None)
     new = iter(taken)
     pieces: list[Piece] = [
-        place if is_left else (name, next(new)) for is_left, place, name in columns
+        column["index"] if column["is_left"] else (column["name"], next(new)) for column in columns
     ]
     return left.beside(pieces, matched if inner else None)

@@ -1,15 +1,18 @@
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict, final
 
-from thence._audit import Declaration
-from thence._join import Roles
+from thence._arguments import (
+    FunctionArguments,
+    JoinArguments,
+    OutputArguments,
+    QuestionArguments,
+    ResourceArguments,
+    SourceArguments,
+    StreamArguments,
+)
 from thence._progress import Watch
 
 VERSION: str
-
-_Path = str | os.PathLike[str]
-_Asked = tuple[str | None, list[str]]
 
 @final
 class Rows:
@@ -29,8 +32,6 @@ class Statement:
     @property
     def has_query(self) -> bool: ...
     @property
-    def can_stream(self) -> bool: ...
-    @property
     def defines(self) -> bool: ...
     @property
     def begins(self) -> bool: ...
@@ -42,52 +43,65 @@ class Stream:
 
 @final
 class Engine:
-    def __new__(
-        cls,
-        memory: str | None,
-        threads: str | None,
-        temp_dir: _Path | None,
-        database: _Path | None,
-        cluster: str | None,
-    ) -> Engine: ...
+    def __new__(cls, arguments: ResourceArguments, database: str | None) -> Engine: ...
     @property
     def has_database(self) -> bool: ...
     def private(self) -> Engine: ...
-    def with_source(self, declaration: Declaration) -> Engine: ...
+    def with_source(self, declaration: SourceArguments) -> Engine: ...
     def with_view(self, name: str, statement: Statement) -> Engine: ...
-    def with_function(
-        self, name: str, callable: Callable[..., Any], returns: str, flags: tuple[bool, bool, bool]
-    ) -> Engine: ...
+    def with_function(self, function: FunctionArguments) -> Engine: ...
     def names(self, statement: Statement) -> list[str]: ...
     def limited(self, statement: Statement, rows: int) -> Statement: ...
-    def execute(
-        self, statement: Statement, watch: Watch
-    ) -> tuple[Engine, Rows | None, list[str]]: ...
+    def execute(self, statement: Statement, watch: Watch) -> _Executed: ...
     def write(
-        self, statement: Statement, to: tuple[_Path, str | None, str | None], watch: Watch
+        self, statement: Statement, output: OutputArguments, watch: Watch
     ) -> tuple[int, list[str]]: ...
     def stream(self, statement: Statement, watch: Watch) -> Stream: ...
-    def live(
-        self, script: Sequence[Statement], flags: Sequence[str], notify: Callable[[str], None]
-    ) -> Stream: ...
-    def pump(
-        self, script: Sequence[Statement], flags: Sequence[str], notify: Callable[[str], None]
-    ) -> tuple[list[int], list[str]]: ...
-    def check(self, statement: Statement, question: _Asked) -> tuple[str, str]: ...
-    def audit(self, job: object, question: _Asked, cuts: int, watch: Watch) -> tuple[str, str]: ...
+    def live(self, arguments: StreamArguments, notify: Callable[[str], None]) -> Stream: ...
+    def run_live(
+        self, arguments: StreamArguments, notify: Callable[[str], None]
+    ) -> _StreamResult: ...
+    def check(self, statement: Statement, question: QuestionArguments) -> _Answer: ...
+    def audit(
+        self, job: object, question: QuestionArguments, cuts: str, watch: Watch
+    ) -> _Answer: ...
 
-class _Joined(TypedDict):
+class _Executed(TypedDict):
+    engine: Engine
     rows: Rows | None
-    columns: list[tuple[bool, int, str]]
+    notices: list[str]
+
+class _StreamResult(TypedDict):
+    read: int
+    written: int
+    late: int
+    rejected: int
+    notices: list[str]
+
+class _Answer(TypedDict):
+    text: str
+    help: str | None
+    json: str
+
+class _JoinedColumn(TypedDict):
+    is_left: bool
+    index: int
+    name: str
+
+class _JoinResult(TypedDict):
+    rows: Rows | None
+    columns: list[_JoinedColumn]
     notices: list[str]
     summary: str
-    counts: tuple[int, int, int, int]
+    left_rows: int
+    matched: int
+    tied: int
+    right_rows: int
 
 def main(arguments: Sequence[str]) -> int: ...
 def function_names() -> list[str]: ...
 def find_column(names: Sequence[str], wanted: str, table: str) -> int: ...
 def take(columns: Rows, numbers: Rows) -> Rows: ...
 def parse(text: str, values: Mapping[str, object]) -> list[Statement]: ...
-def join(
-    sides: Sequence[Rows | str], names: Roles, flags: Sequence[str], holds_left: bool, watch: Watch
-) -> _Joined: ...
+def check_stream(script: Sequence[Statement]) -> None: ...
+def join(arguments: JoinArguments, watch: Watch) -> _JoinResult: ...

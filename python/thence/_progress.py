@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from thence._errors import Notice, respell
+from thence._errors import Notice
 
 Watch = Callable[[float | None], None] | None
 
@@ -46,4 +46,4 @@ def tell(notices: Iterable[str], quiet: bool) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(os.path.dirname(__file__) + os.sep):
         frame, level = frame.f_back, level + 1
     for notice in () if quiet else notices:
-        warnings.warn(respell(notice), Notice, stacklevel=level)
+        warnings.warn(notice, Notice, stacklevel=level)

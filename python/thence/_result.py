@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Literal
 
 from thence import _frames, _native
+from thence._arguments import OutputArguments
 from thence._errors import UsageError
 from thence._progress import progress, tell
 
@@ -71,10 +72,10 @@ class Result:
         if self._rows is not None:
             return self._rows
         with progress(self._quiet) as watch:
-            _, rows, notices = self._engine.execute(self._statement, watch)
-        tell(notices, self._quiet)
-        assert rows is not None
-        return rows
+            executed = self._engine.execute(self._statement, watch)
+        tell(executed["notices"], self._quiet)
+        assert executed["rows"] is not None
+        return executed["rows"]
 
     def to_arrow(self) -> Any:
         """All of the rows, as a pyarrow Table."""
@@ -100,8 +101,8 @@ class Result:
         The format goes by the extension, unless `format` is csv, tsv, parquet, jsonl or arrow.
         """
         with progress(self._quiet) as watch:
-            to = os.path.expanduser(path), format, compression
-            rows, notices = self._engine.write(self._statement, to, watch)
+            output = OutputArguments.of(path, format, compression)
+            rows, notices = self._engine.write(self._statement, output, watch)
         tell(notices, self._quiet)
         return rows
 

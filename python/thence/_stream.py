@@ -1,13 +1,13 @@
 """A query that runs live."""
 
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from thence import _native
+from thence import _native, _values
+from thence._arguments import OutputArguments, Path, StreamArguments, expanded
 from thence._errors import UsageError
-from thence._flags import flags
 from thence._progress import tell
 from thence._result import Library, drain, in_library
 from thence._values import Duration
@@ -30,22 +30,18 @@ class Stream:
     when the iterator is dropped.
     """
 
-    def __init__(
-        self,
-        engine: _native.Engine,
-        script: Sequence[_native.Statement],
-        options: dict[str, Any],
-        quiet: bool,
-    ) -> None:
-        self._engine, self._script, self._options, self._quiet = engine, script, options, quiet
+    def __init__(self, engine: _native.Engine, arguments: StreamArguments, quiet: bool) -> None:
+        self._engine = engine
+        self._arguments = arguments
+        self._quiet = quiet
 
     def _notify(self, notice: str) -> None:
         tell([notice], self._quiet)
 
     def _parts(self) -> Iterator[_native.Rows]:
-        if not self._script[-1].is_query:
+        if not self._arguments.script[-1].is_query:
             raise UsageError("an INSERT gives no rows\nhelp: call run()")
-        stream = self._engine.live(self._script, flags(self._options), self._notify)
+        stream = self._engine.live(self._arguments, self._notify)
         yield from drain(stream, self._quiet, shows_progress=False)
 
     def batches(self, library: Library = "pyarrow") -> Iterator[Any]:
@@ -74,8 +70,9 @@ class Stream:
         With a `checkpoint` folder, a run that is stopped or killed can be resumed, and each row is
         written exactly once.
         """
-        sink: dict[str, Any] = {"output": output, "format": format, "compression": compression}
-        return self._pump(sink | {"checkpoint": checkpoint, "checkpoint_every": checkpoint_every})
+        return self._run(
+            OutputArguments.of(output, format, compression), checkpoint, checkpoint_every
+        )
 
     def run(
         self,
@@ -87,13 +84,19 @@ class Stream:
 
         Its offsets are committed with its rows, so a later run goes on from there.
         """
-        if self._script[-1].is_query:
+        if self._arguments.script[-1].is_query:
             raise UsageError("only an INSERT is run\nhelp: iterate over a query, or write it")
-        return self._pump({"checkpoint": checkpoint, "checkpoint_every": checkpoint_every})
+        return self._run(None, checkpoint, checkpoint_every)
 
-    def _pump(self, extra_options: dict[str, Any]) -> StreamReport:
-        counts, notices = self._engine.pump(
-            self._script, flags(self._options | extra_options), self._notify
+    def _run(
+        self, output: OutputArguments | None, checkpoint: Path | None, every: Duration | None
+    ) -> StreamReport:
+        arguments = replace(
+            self._arguments,
+            output=output,
+            checkpoint=expanded(checkpoint),
+            checkpoint_every=_values.text(every),
         )
-        tell(notices, self._quiet)
-        return StreamReport(*counts)
+        result = self._engine.run_live(arguments, self._notify)
+        tell(result["notices"], self._quiet)
+        return StreamReport(result["read"], result["written"], result["late"], result["rejected"])

@@ -41,7 +41,7 @@ def _nanoseconds(length: Any) -> int:
 
 
 def text(value: Any) -> str | None:
-    """An option's value as the command would be given it."""
+    """An option's value in the syntax that the engine parses."""
     if isinstance(value, dt.timedelta) or _is_numpy(value, "timedelta64"):
         nanos = _nanoseconds(value)
         # A timedelta is a fixed length, which a day of the calendar is not.

@@ -4,22 +4,19 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use clap::Args;
-use serde_json::{Value, json};
 use thence_engine::Planner;
 use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{Extent, Format};
-use thence_files::text::quote;
 use thence_kernels::{Span, Zone};
-use thence_lookahead::{AuditSubject, Difference, Example, Finding, Program, Question};
+use thence_lookahead::{AuditSubject, Judgement, Program, Question, parse_cuts};
 use thence_plan::file_table::Request;
 use thence_plan::source::{Declared, Source};
 use thence_runtime::Progress;
 
-use crate::arguments::{Limits, choice};
-use crate::check::{Answer, Asked, Judged, each_query};
+use crate::flags::{QuestionFlags, ResourceFlags, choice};
+use crate::judging::{AnswerFlags, each_query};
 use crate::progress;
-use crate::script::Statements;
-use crate::summary::count;
+use crate::script::ScriptFlags;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -31,22 +28,10 @@ Examples:
         --source filings=filings.csv --known filings=filed --time date \\
         -- python features.py {prices} {filings} {out}";
 
-const FORMATS: &[(&str, (Format, &str))] = &[
-    ("csv", (Format::Csv, "csv")),
-    ("tsv", (Format::Tsv, "tsv")),
-    ("parquet", (Format::Parquet, "parquet")),
-    ("jsonl", (Format::Jsonl, "jsonl")),
-    ("arrow", (Format::Arrow, "arrow")),
-    ("xlsx", (Format::Xlsx, "xlsx")),
-];
-
-/// How many cells of a row an example shows.
-const CELLS: usize = 8;
-
 #[derive(Args)]
-pub struct Audit {
+pub struct AuditArguments {
     #[command(flatten)]
-    statements: Statements,
+    statements: ScriptFlags,
     /// A program and its arguments, with {NAME} for each source and {out} for the result
     #[arg(last = true, value_name = "PROGRAM", conflicts_with_all = ["query", "file"])]
     program: Vec<String>,
@@ -64,18 +49,18 @@ pub struct Audit {
     #[arg(long, value_name = "NAME=ZONE", value_parser = named::<Zone>, help_heading = "Sources")]
     timezone: Vec<(String, Zone)>,
     /// What the program writes to {out}
-    #[arg(long, value_name = "FORMAT", default_value = "csv", value_parser = choice(FORMATS), help_heading = "Sources")]
-    out_format: (Format, &'static str),
+    #[arg(long, value_name = "FORMAT", default_value = "csv", value_parser = choice::<Format>(), help_heading = "Sources")]
+    out_format: Format,
 
     #[command(flatten)]
-    asked: Asked,
+    question: QuestionFlags,
     /// How many times to cut at
-    #[arg(long, value_name = "N", default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..=10_000), help_heading = "Look-ahead")]
-    cuts: u16,
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = parse_cuts, help_heading = "Look-ahead")]
+    cuts: usize,
     #[command(flatten)]
-    answer: Answer,
+    answer: AnswerFlags,
     #[command(flatten)]
-    resources: Limits,
+    resources: ResourceFlags,
 }
 
 fn named<T: FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), String> {
@@ -87,13 +72,13 @@ fn named<T: FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), 
     }
 }
 
-pub fn run(arguments: Audit) -> u8 {
-    let question = Question::from(arguments.asked.clone());
+pub fn run(arguments: AuditArguments) -> u8 {
+    let question = Question::from(arguments.question.clone());
     let judge = |planner: &Planner, job: AuditSubject<'_>, label: String| {
         let done = Progress::default();
-        let work =
-            || thence_lookahead::audit(planner, job, &question, arguments.cuts.into(), &done);
-        Ok(judged(label, progress::show(!arguments.answer.quiet, || done.fraction(), work)?))
+        let work = || thence_lookahead::audit(planner, job, &question, arguments.cuts, &done);
+        let fraction = (!arguments.answer.quiet).then_some(|| done.fraction());
+        Ok(Judgement::of_audit(&label, progress::show(fraction, work)?))
     };
     arguments.answer.give(&question, || {
         let mut session = arguments.statements.session(arguments.resources.clone().into(), None)?;
@@ -117,7 +102,7 @@ pub fn run(arguments: Audit) -> u8 {
     })
 }
 
-impl Audit {
+impl AuditArguments {
     /// Returns the sources that the flags declare, each with its path.
     fn sources(&self, planner: &Planner) -> Result<Vec<(Source, String)>> {
         fn names<T>(pairs: &[(String, T)]) -> Vec<&String> {
@@ -162,144 +147,4 @@ impl Audit {
         };
         self.source.iter().map(declare).collect()
     }
-}
-
-/// Turns the result of an audit into the text and JSON that are printed.
-pub fn judged(label: String, audit: thence_lookahead::Audit) -> Judged {
-    let thence_lookahead::Audit { time, columns, cuts, rows, finding, notices } = audit;
-    let (verdict, difference, refusal) = match &finding {
-        None => ("passed", None, None),
-        Some(Finding::Undeclared(error)) => ("undeclared", None, Some(error.clone())),
-        Some(Finding::Unrepeatable(difference)) => {
-            let message = format!(
-                "{label} is not repeatable: two runs on the same data differ in {}",
-                summary(difference, "")
-            );
-            let help = format!(
-                "{}\nfix its random seeds and its clock, then audit it again",
-                example(&difference.example)
-            );
-            (
-                "unrepeatable",
-                Some(difference),
-                Some(Error::new(ErrorKind::LookAhead, message).help(help)),
-            )
-        }
-        Some(Finding::LookAhead(difference)) => {
-            let failed = difference.cuts;
-            let all_cuts = count(cuts.len() as u64, "cut");
-            let qualifier = if failed > 1 { "up to " } else { "" };
-            let message = format!(
-                "{label} looks ahead: at {failed} of {all_cuts}, later data changed {}",
-                summary(difference, qualifier)
-            );
-            (
-                "look-ahead",
-                Some(difference),
-                Some(Error::new(ErrorKind::LookAhead, message).help(example(&difference.example))),
-            )
-        }
-    };
-    let json = json!({
-        "ok": finding.is_none(),
-        "job": label,
-        "time": time,
-        "verdict": verdict,
-        "cuts": cuts,
-        "rows": rows,
-        "difference": difference.map(difference_json),
-        "refusal": refusal.as_ref().map(Error::json),
-        "notices": notices,
-    });
-    let lines = cuts.first().zip(cuts.last()).map(|(first, last)| {
-        format!(
-            "{label}: no look-ahead found in {}, at {} from {first} to {last}",
-            count(rows, "row"),
-            count(cuts.len() as u64, "cut")
-        )
-    });
-    Judged {
-        columns,
-        lines: lines.into_iter().collect(),
-        refusals: refusal.into_iter().collect(),
-        notices,
-        json,
-    }
-}
-
-/// Describes what differs, and in how many rows. `qualifier` goes before each count.
-fn summary(Difference { columns, removed, added, .. }: &Difference, qualifier: &str) -> String {
-    let mut parts: Vec<String> = columns
-        .iter()
-        .map(|change| {
-            format!("{} ({qualifier}{})", quote(&change.column), count(change.rows, "row"))
-        })
-        .collect();
-    let rows = [(*removed, "only with it"), (*added, "only without it")]
-        .into_iter()
-        .filter(|(rows, _)| *rows > 0);
-    let rows: Vec<String> =
-        rows.map(|(rows, side)| format!("{qualifier}{} {side}", count(rows, "row"))).collect();
-    parts.extend((!rows.is_empty()).then(|| format!("the set of rows ({})", rows.join(", "))));
-    parts.join(", ")
-}
-
-/// Describes the first row that differs between two runs.
-fn example(Example { cut, names, rows, places }: &Example) -> String {
-    let cells = |row: &[Option<String>], indices: &mut dyn Iterator<Item = usize>| {
-        let cell = |index: usize| {
-            format!(
-                "{} = {}",
-                names[index],
-                row[index].as_deref().map_or("null".to_owned(), shortened)
-            )
-        };
-        indices.take(CELLS).map(cell).collect::<Vec<_>>().join(", ")
-    };
-    let runs = match cut {
-        Some(cut) => ["on the whole data".to_owned(), format!("cut off at {cut}")],
-        None => ["in the first run", "in the second run"].map(str::to_owned),
-    };
-    match rows {
-        [Some(first), Some(second)] => {
-            let same = cells(first, &mut (0..names.len()).filter(|index| !places.contains(index)));
-            let [first, second] =
-                [first, second].map(|row| cells(row, &mut places.iter().copied()));
-            format!("the first such row has {same}\n{}, {first}\n{}, {second}", runs[0], runs[1])
-        }
-        _ => {
-            let side = usize::from(rows[0].is_none());
-            let row = cells(rows[side].as_deref().unwrap_or_default(), &mut (0..names.len()));
-            format!(
-                "the first such row has {row}\nit is there {}, but not {}",
-                runs[side],
-                runs[1 - side]
-            )
-        }
-    }
-}
-
-fn shortened(text: &str) -> String {
-    if text.chars().count() > 40 || text.contains([',', '\n']) {
-        quote(text)
-    } else {
-        text.to_owned()
-    }
-}
-
-fn difference_json(
-    Difference { cuts, columns, changed, removed, added, example }: &Difference,
-) -> Value {
-    let row = |side: usize| {
-        let cells = example.rows[side].as_ref()?.iter().map(|cell| json!(cell));
-        Some(example.names.iter().cloned().zip(cells).collect::<Value>())
-    };
-    json!({
-        "cuts": cuts,
-        "columns": columns.iter().map(|change| (change.column.clone(), change.rows)).collect::<Value>(),
-        "changed": changed,
-        "removed": removed,
-        "added": added,
-        "example": {"cut": example.cut, "whole": row(0), "other": row(1)},
-    })
 }

@@ -1,21 +1,21 @@
-//! `thence cluster`, and the flag that sends a job to one.
+//! `thence cluster`: runs a scheduler or an executor.
 
 #![cfg_attr(not(feature = "cluster"), allow(unused))]
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use clap::{Args, Subcommand, ValueHint};
 use thence_access::tls::Identity;
 #[cfg(feature = "cluster")]
-use thence_cluster::{Client, ExecutorSettings, Security};
+use thence_cluster::{ExecutorSettings, Security};
 use thence_error::{Error, ErrorKind, Result};
-use thence_exchange::Cluster;
+use thence_runtime::STACK_BYTES;
+use thence_runtime::quantities::parse_size;
 
-use crate::arguments::{Limits, size};
-use crate::serve::address;
-use crate::{STACK_BYTES, interrupt, say};
+use crate::flags::{ResourceFlags, address};
+use crate::interrupt;
+use crate::terminal::say;
 
 pub const EXAMPLES: &str = "\
 Example:
@@ -27,40 +27,9 @@ On loopback, a cluster lets in only the user who started it. Any other address n
 --tls-cert and --tls-key. A client then names the secret's file in THENCE_CLUSTER_SECRET_FILE, and any
 authority of your own in THENCE_CLUSTER_TLS_CA.";
 
-#[derive(Args, Clone)]
-pub struct Where {
-    /// Run on the executors of this scheduler [default: THENCE_CLUSTER, or else this machine]
-    #[arg(long, value_name = "HOST:PORT", help_heading = "Resources")]
-    cluster: Option<String>,
-}
-
-impl Where {
-    pub fn cluster(&self) -> Result<Option<Arc<dyn Cluster>>> {
-        named(self.cluster.clone())
-    }
-}
-
-/// Returns a client for the scheduler at `address`, or else at `THENCE_CLUSTER`. An empty address
-/// means no cluster.
-pub fn named(address: Option<String>) -> Result<Option<Arc<dyn Cluster>>> {
-    let address =
-        address.or(std::env::var("THENCE_CLUSTER").ok()).filter(|address| !address.is_empty());
-    address.as_deref().map(connect).transpose()
-}
-
-#[cfg(feature = "cluster")]
-fn connect(address: &str) -> Result<Arc<dyn Cluster>> {
-    Ok(Arc::new(Client::new(address)?))
-}
-
-#[cfg(not(feature = "cluster"))]
-fn connect(_: &str) -> Result<Arc<dyn Cluster>> {
-    Err(thence_error::missing_feature("cluster", "cluster"))
-}
-
 #[derive(Args)]
 #[command(next_help_heading = "Access")]
-pub struct Access {
+pub struct AccessFlags {
     /// A file with the secret that every process of the cluster shows [default: let in only you, on this machine]
     #[arg(long, value_name = "FILE", requires_all = ["tls_cert", "tls_key"], value_hint = ValueHint::FilePath)]
     secret_file: Option<PathBuf>,
@@ -76,7 +45,7 @@ pub struct Access {
 }
 
 #[cfg(feature = "cluster")]
-impl Access {
+impl AccessFlags {
     fn security(self) -> Option<Security> {
         let identity = Identity { certificate: self.tls_cert?, key: self.tls_key? };
         Some(Security { secret: self.secret_file?, identity, authorities: self.tls_ca })
@@ -84,17 +53,17 @@ impl Access {
 }
 
 #[derive(Subcommand)]
-pub enum Role {
+pub enum ClusterCommand {
     /// Take jobs, and hand their tasks to executors
     Scheduler {
         /// Where to listen
         #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:50050", value_parser = address)]
         bind: SocketAddr,
         /// Each task reads a join's right side for itself if that is smaller than this
-        #[arg(long, value_name = "SIZE", default_value = "64MB", value_parser = |text: &str| if text == "0" { Ok(0) } else { size(text) })]
+        #[arg(long, value_name = "SIZE", default_value = "64MB", value_parser = |text: &str| if text == "0" { Ok(0) } else { parse_size(text) })]
         broadcast: usize,
         #[command(flatten)]
-        access: Box<Access>,
+        access: Box<AccessFlags>,
     },
     /// Run a scheduler's tasks
     Executor {
@@ -107,30 +76,30 @@ pub enum Role {
         #[arg(long, value_name = "HOST")]
         advertise: Option<String>,
         #[command(flatten)]
-        resources: Limits,
+        resources: ResourceFlags,
         #[command(flatten)]
-        access: Box<Access>,
+        access: Box<AccessFlags>,
     },
 }
 
 #[cfg(not(feature = "cluster"))]
-pub fn run(_: Role) -> Result<()> {
+pub fn run(_: ClusterCommand) -> Result<()> {
     Err(thence_error::missing_feature("cluster", "cluster"))
 }
 
 #[cfg(feature = "cluster")]
-pub fn run(role: Role) -> Result<()> {
+pub fn run(role: ClusterCommand) -> Result<()> {
     match role {
-        Role::Scheduler { bind, broadcast, access } => {
+        ClusterCommand::Scheduler { bind, broadcast, access } => {
             thence_cluster::scheduler(bind, access.security(), broadcast as u64, |address| {
                 say(format_args!("scheduler listening on {address}"))
             })
         }
-        Role::Executor { bind, advertise: None, .. } if bind.ip().is_unspecified() => {
+        ClusterCommand::Executor { bind, advertise: None, .. } if bind.ip().is_unspecified() => {
             Err(Error::new(ErrorKind::Usage, format!("other machines cannot reach {}", bind.ip()))
                 .help("name this one with --advertise HOST"))
         }
-        Role::Executor { scheduler, bind, advertise, resources, access } => {
+        ClusterCommand::Executor { scheduler, bind, advertise, resources, access } => {
             let advertise = advertise.unwrap_or(
                 bind.to_string()
                     .rsplit_once(':')

@@ -1,51 +1,128 @@
 //! `thence join`: runs a file-to-file as-of join, and prints its summary.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
-use console::style;
+use clap::{Args, ValueHint};
 use thence_error::{Message, Result};
-use thence_join::{JoinOptions, Side};
-use thence_kernels::Direction;
+use thence_files::output::Compression;
+use thence_join::{JoinOptions, KeyPair, Side};
+use thence_kernels::{Direction, Span, Zone};
 use thence_runtime::Progress;
 
-use crate::arguments::Join;
-use crate::{note, print, progress, say, summary, table};
+use crate::flags::{ClusterFlag, OutputFlags, ResourceFlags, choice};
+use crate::reading::InputFlags;
+use crate::terminal::{note, print, say, warn};
+use crate::{progress, table};
 
-pub const LOOKS_AHEAD: &str =
-    "forward and nearest joins look ahead: a row may get data known only after its time";
+pub const EXAMPLES: &str = "\
+Examples:
+  Each price with the latest filing that was known by then:
+    thence join prices.csv filings.csv --by tic --at date --known filed --event period
 
-pub fn run(arguments: Join) -> Result<()> {
+  Each trade with the last quote before it, if that is at most 5 seconds old:
+    thence join trades.parquet 'quotes/*.parquet' --by sym --at ts --known ts \\
+        --strict --within 5s -o out.parquet
+
+  A key with another name on the right, and a publication lag:
+    thence join labels.csv features.jsonl --by user=user_id --at ts --known created --delay 2h
+
+D is 500ms, 30m, 2h, 1d, 3mo, 1y, or a bare number when times are numbers.";
+
+#[derive(Args)]
+pub struct JoinArguments {
+    /// The rows to keep: a file, a folder, a glob, or - for standard input
+    #[arg(value_hint = ValueHint::AnyPath)]
+    left: PathBuf,
+    /// The rows to look up
+    #[arg(value_hint = ValueHint::AnyPath)]
+    right: PathBuf,
+    /// Key columns that must be equal; LEFT=RIGHT if the names differ
+    #[arg(long, value_name = "K[,K…]", value_delimiter = ',', value_parser = key_pair)]
+    by: Vec<KeyPair>,
+    /// The left column with each row's own time
+    #[arg(long, value_name = "COL")]
+    at: String,
+    /// The right column with the time when each row became available
+    #[arg(long, value_name = "COL")]
+    known: String,
+    /// The right column with the time that each row is about [default: the known column]
+    #[arg(long, value_name = "COL")]
+    event: Option<String>,
+
+    /// Require known < at
+    #[arg(long, help_heading = "Matching")]
+    strict: bool,
+    /// A right row is usable only from known + D
+    #[arg(long, value_name = "D", allow_hyphen_values = true, help_heading = "Matching")]
+    delay: Option<Span>,
+    /// Keep the match only if known >= at - D
+    #[arg(long, value_name = "D", allow_hyphen_values = true, help_heading = "Matching")]
+    within: Option<Span>,
+    /// Keep the match only if event >= at - D
+    #[arg(long, value_name = "D", allow_hyphen_values = true, help_heading = "Matching")]
+    max_age: Option<Span>,
+    /// Which way to look; forward and nearest look ahead
+    #[arg(long, default_value = "backward", value_parser = choice::<Direction>(), help_heading = "Matching")]
+    direction: Direction,
+    /// The zone of times that have none, such as America/New_York
+    #[arg(long, value_name = "ZONE", allow_hyphen_values = true, help_heading = "Matching")]
+    timezone: Option<Zone>,
+
+    #[command(flatten)]
+    output: OutputFlags,
+
+    /// Drop the left rows that have no match
+    #[arg(long, help_heading = "Output")]
+    inner: bool,
+    /// The output columns, in order
+    #[arg(long, value_name = "COLS", value_delimiter = ',', help_heading = "Output")]
+    select: Vec<String>,
+    #[command(flatten)]
+    resources: ResourceFlags,
+    #[command(flatten)]
+    cluster: ClusterFlag,
+
+    #[command(flatten)]
+    reading: InputFlags,
+}
+
+fn key_pair(text: &str) -> Result<KeyPair, &'static str> {
+    let (left, right) = text.split_once('=').unwrap_or((text, text));
+    if left.trim().is_empty() || right.trim().is_empty() {
+        return Err("name a column, or one for each side as in --by tic=ticker");
+    }
+    Ok(KeyPair { left: left.to_owned(), right: right.to_owned() })
+}
+
+pub fn run(arguments: JoinArguments) -> Result<()> {
     let started = Instant::now();
     let quiet = arguments.output.quiet;
     let compression = arguments.output.compression;
-    let cluster = arguments.place.cluster()?;
+    let cluster = arguments.cluster.cluster()?;
     let options = options(arguments)?;
     let pool = thence_runtime::Pool::new(options.resources.clone())?;
     let progress = Progress::default();
-    let report = progress::show(
-        !quiet,
-        || progress.fraction(),
-        || thence_join::join_on(&options, &pool, &progress, cluster.as_ref()),
-    )?;
+    let report = progress::show((!quiet).then_some(|| progress.fraction()), || {
+        thence_join::join_on(&options, &pool, &progress, cluster.as_ref())
+    })?;
     if let Some(preview) = &report.preview {
         print(table::render(preview).as_bytes())?;
     }
     if quiet || thence_files::output::reader_has_gone() {
         return Ok(());
     }
-    if options.direction != Direction::Backward {
-        say(format_args!("{}: {LOOKS_AHEAD}", style("warning").yellow().bold().for_stderr()));
-    }
-    let unused = compression.is_some_and(|given| given != thence_files::output::Compression::None)
+    options.look_ahead_warning().into_iter().for_each(warn);
+    let unused = compression.is_some_and(|given| given != Compression::None)
         && compression != options.output.compression;
     let unused = unused.then_some("--compression is for Parquet and Arrow; text is compressed if its name ends in .gz or .zst");
     report.notices.iter().map(Message::as_str).chain(unused).for_each(note);
-    summary::lines(&report, &options, started.elapsed()).into_iter().for_each(say);
+    thence_join::summary(&report, &options, started.elapsed()).into_iter().for_each(say);
     Ok(())
 }
 
-pub fn options(arguments: Join) -> Result<JoinOptions> {
-    let Join {
+fn options(arguments: JoinArguments) -> Result<JoinOptions> {
+    let JoinArguments {
         by,
         at,
         known,

@@ -9,11 +9,11 @@ use indicatif::{ProgressBar, ProgressStyle};
 /// A job that ends within one tick shows no bar.
 const TICK: Duration = Duration::from_millis(200);
 
-/// Runs `job`, showing `fraction` on standard error if that is wanted and is a terminal.
-pub fn show<T>(wanted: bool, fraction: impl Fn() -> f64 + Sync, job: impl FnOnce() -> T) -> T {
-    if !wanted || !std::io::stderr().is_terminal() {
+/// Runs `job`, showing `fraction` on standard error if there is one and that is a terminal.
+pub fn show<T>(fraction: Option<impl Fn() -> f64 + Sync>, job: impl FnOnce() -> T) -> T {
+    let Some(fraction) = fraction.filter(|_| std::io::stderr().is_terminal()) else {
         return job();
-    }
+    };
     let (running, ended) = channel::<()>();
     let fraction = &fraction;
     std::thread::scope(|scope| {

@@ -12,11 +12,13 @@ use rustyline::validate::{ValidationContext, ValidationResult, Validator};
 use rustyline::{CompletionType, Config, Context, Editor, Helper, Highlighter, Hinter};
 use thence_engine::Session;
 use thence_error::{Error, ErrorKind, Result, guard};
-use thence_lookahead::Question;
+use thence_files::output::WriteOptions;
 use thence_parser::{Script, is_complete};
+use thence_runtime::quantities::count;
 
-use crate::arguments::Output;
-use crate::{interrupt, report, say, sql, summary};
+use crate::execution::Execution;
+use crate::interrupt;
+use crate::terminal::{report, say};
 
 const KEYWORDS: &str = "ALL ALTER ANALYZE ASOF BETWEEN CASE CAST COLUMNS COPY CREATE DESCRIBE DISTINCT \
     EXCLUDE EXPLAIN FROM FUNCTION GROUP GENERATED HAVING INDEX INSERT INTERVAL MAINTAIN OVERWRITE RELOAD TABLE JOIN LATEST LEFT LIMIT MATCH_CONDITION \
@@ -27,29 +29,34 @@ const HELP: &str = "End each statement with a semicolon, as in FROM 'prices.csv'
     Tab completes, Ctrl-C cancels, and Ctrl-D leaves.";
 
 #[derive(Helper, Highlighter, Hinter)]
-struct Words {
+struct Completions {
     /// Keywords, functions, views, and the columns of the results so far.
     known: BTreeSet<String>,
     files: FilenameCompleter,
 }
 
-/// Recognizes a line that is not SQL. Returns `true` if it asks to quit, and `false` if for help.
-fn command(line: &str) -> Option<bool> {
+/// A line that is not SQL.
+enum PromptCommand {
+    Quit,
+    Help,
+}
+
+fn command(line: &str) -> Option<PromptCommand> {
     match line.trim().trim_end_matches(';').trim_start_matches(['.', '\\']) {
-        "q" | "quit" | "exit" => Some(true),
-        "?" | "help" => Some(false),
+        "q" | "quit" | "exit" => Some(PromptCommand::Quit),
+        "?" | "help" => Some(PromptCommand::Help),
         _ => None,
     }
 }
 
-impl Validator for Words {
+impl Validator for Completions {
     fn validate(&self, context: &mut ValidationContext<'_>) -> rustyline::Result<ValidationResult> {
         let is_done = is_complete(context.input()) || command(context.input()).is_some();
         Ok(if is_done { ValidationResult::Valid(None) } else { ValidationResult::Incomplete })
     }
 }
 
-impl Completer for Words {
+impl Completer for Completions {
     type Candidate = Pair;
 
     fn complete(
@@ -81,7 +88,7 @@ fn history_file() -> Option<PathBuf> {
     std::fs::create_dir_all(&folder).ok().map(|()| folder.join("history"))
 }
 
-pub fn run(mut session: Session, output: &Output, question: Option<&Question>) -> Result<()> {
+pub fn run(mut session: Session, output: &WriteOptions, execution: &Execution) -> Result<()> {
     let failed = |cause: ReadlineError| {
         Error::new(ErrorKind::Io, format!("cannot use the terminal: {cause}"))
     };
@@ -89,13 +96,13 @@ pub fn run(mut session: Session, output: &Output, question: Option<&Question>) -
         .auto_add_history(true)
         .completion_type(CompletionType::List)
         .max_history_size(5_000);
-    let mut editor = Editor::<Words, FileHistory>::with_config(config.map_err(failed)?.build())
-        .map_err(failed)?;
+    let mut editor =
+        Editor::<Completions, FileHistory>::with_config(config.map_err(failed)?.build())
+            .map_err(failed)?;
     let known = KEYWORDS.split_whitespace().map(str::to_owned).collect();
-    editor.set_helper(Some(Words { known, files: FilenameCompleter::new() }));
+    editor.set_helper(Some(Completions { known, files: FilenameCompleter::new() }));
     // The prompt works as well with no history, so failures to load or save it are not reported.
     let history = history_file();
-    let options = output.options()?;
     history.iter().for_each(|file| _ = editor.load_history(file));
     say(format_args!("thence {}. {HELP}", env!("CARGO_PKG_VERSION")));
 
@@ -113,10 +120,9 @@ pub fn run(mut session: Session, output: &Output, question: Option<&Question>) -
                 let started = Instant::now();
                 session.cancelled().store(false, Ordering::Relaxed);
                 let outcome = interrupt::cancels(session.cancelled(), || {
-                    sql::execute(&mut session, statement, (&options, output.quiet), question)
+                    execution.run(&mut session, statement, output)
                 })?;
-                let rows =
-                    outcome.rows.map_or(String::new(), |rows| summary::count(rows, "row") + ", ");
+                let rows = outcome.rows.map_or(String::new(), |rows| count(rows, "row") + ", ");
                 say(format_args!("{rows}{:.3} s", started.elapsed().as_secs_f64()));
                 let names = outcome.preview.into_iter().flat_map(|preview| preview.names);
                 editor.helper_mut().expect("set above").known.extend(names);
@@ -124,8 +130,8 @@ pub fn run(mut session: Session, output: &Output, question: Option<&Question>) -
             Ok(())
         };
         match command(&line) {
-            Some(true) => return Ok(()),
-            Some(false) => say(HELP),
+            Some(PromptCommand::Quit) => return Ok(()),
+            Some(PromptCommand::Help) => say(HELP),
             None => guard(run).unwrap_or_else(|error| report(&error)),
         }
     }

@@ -1,7 +1,7 @@
 //! A stream's latest rows, as a table that is drawn again when they change.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use arrow::array::{AsArray, RecordBatch};
@@ -11,17 +11,23 @@ use thence_error::{Result, lock};
 use thence_files::output::{Preview, Receiver, to_text};
 use thence_live::RETRACT;
 
-use crate::{print, table};
+use crate::table;
+use crate::terminal::print;
 
 const KEPT_ROWS: usize = 1_000;
+/// The least time between two drawings.
 const FRAME: Duration = Duration::from_millis(100);
 
 /// A receiver of a stream's output that shows the latest rows on standard output.
 #[derive(Debug, Default)]
-pub struct Screen(Mutex<Shown>);
+pub struct Screen {
+    rows: Mutex<LatestRows>,
+    /// Signalled when the table becomes stale, and when the screen is closed.
+    changed: Condvar,
+}
 
 #[derive(Debug, Default)]
-struct Shown {
+struct LatestRows {
     names: Vec<String>,
     retracts: bool,
     rows: VecDeque<Vec<Option<String>>>,
@@ -29,11 +35,12 @@ struct Shown {
     /// The index of the row that has just been retracted, which is where the next row goes.
     gap: Option<usize>,
     is_stale: bool,
+    is_closed: bool,
     /// How many lines are on the terminal.
     lines: usize,
 }
 
-impl Shown {
+impl LatestRows {
     fn wipe(&mut self) {
         _ = Term::stdout().clear_last_lines(std::mem::take(&mut self.lines));
         self.is_stale = !self.names.is_empty();
@@ -63,41 +70,56 @@ impl Screen {
     /// Starts redrawing the table on a terminal. Any other output gets it once, at the end.
     pub fn open() -> Arc<Self> {
         let screen = Arc::new(Self::default());
-        let weak = Arc::downgrade(&screen);
         if Term::stdout().is_term() {
-            std::thread::spawn(move || {
-                while weak.upgrade().is_some_and(|screen| lock(&screen.0).draw().is_ok()) {
-                    std::thread::sleep(FRAME);
-                }
-            });
+            let screen = screen.clone();
+            std::thread::spawn(move || screen.redraw_until_closed());
         }
         screen
     }
 
-    /// Erases the table and calls `say`, so that the table is next drawn beneath what it prints.
-    pub fn beneath(&self, say: impl FnOnce()) {
-        let mut shown = lock(&self.0);
-        shown.wipe();
-        say();
+    fn redraw_until_closed(&self) {
+        let mut rows = lock(&self.rows);
+        loop {
+            let stale = self.changed.wait_while(rows, |rows| !rows.is_stale && !rows.is_closed);
+            rows = stale.unwrap_or_else(PoisonError::into_inner);
+            if rows.is_closed || rows.draw().is_err() {
+                return;
+            }
+            let rested = self.changed.wait_timeout_while(rows, FRAME, |rows| !rows.is_closed);
+            rows = rested.unwrap_or_else(PoisonError::into_inner).0;
+        }
     }
 
+    /// Erases the table and calls `say`, so that the table is next drawn beneath what it prints.
+    pub fn beneath(&self, say: impl FnOnce()) {
+        let mut shown = lock(&self.rows);
+        shown.wipe();
+        say();
+        self.changed.notify_one();
+    }
+
+    /// Draws the table for the last time.
     pub fn close(&self) -> Result<()> {
-        lock(&self.0).draw()
+        let mut rows = lock(&self.rows);
+        rows.is_closed = true;
+        self.changed.notify_one();
+        rows.draw()
     }
 }
 
 impl Receiver for Screen {
     fn start(&self, schema: SchemaRef) -> Result<()> {
-        let mut shown = lock(&self.0);
+        let mut shown = lock(&self.rows);
         shown.names = schema.fields().iter().map(|field| field.name().clone()).collect();
         shown.retracts =
             shown.names.len() > 1 && shown.names.pop_if(|name| name == RETRACT).is_some();
         shown.is_stale = true;
+        self.changed.notify_one();
         Ok(())
     }
 
     fn add(&self, mut batch: RecordBatch) -> Result<()> {
-        let shown = &mut *lock(&self.0);
+        let shown = &mut *lock(&self.rows);
         if !shown.retracts {
             let passed = batch.num_rows().saturating_sub(KEPT_ROWS);
             shown.total += passed as u64;
@@ -124,6 +146,7 @@ impl Receiver for Screen {
             }
         }
         shown.is_stale = true;
+        self.changed.notify_one();
         Ok(())
     }
 }

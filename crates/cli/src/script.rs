@@ -11,7 +11,7 @@ use thence_parser::Script;
 use thence_runtime::Resources;
 
 #[derive(Args)]
-pub struct Statements {
+pub struct ScriptFlags {
     /// Statements, separated by semicolons [default: standard input]
     #[arg(conflicts_with = "file", allow_hyphen_values = true, value_parser = query)]
     query: Option<String>,
@@ -25,7 +25,7 @@ pub struct Statements {
     db: Option<PathBuf>,
 }
 
-impl Statements {
+impl ScriptFlags {
     /// Opens a session, on the database if `--db` names one. See [`Session::new`].
     pub fn session(&self, resources: Resources, rejects: Option<PathBuf>) -> Result<Session> {
         let database =

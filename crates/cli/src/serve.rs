@@ -2,7 +2,7 @@
 
 #![cfg_attr(not(feature = "server"), allow(unused))]
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,11 +11,12 @@ use clap::{Args, ValueHint};
 use thence_access::tls::Identity;
 use thence_error::Result;
 use thence_live::duration;
-use thence_runtime::Resources;
+use thence_runtime::quantities::parse_size;
+use thence_runtime::{Resources, STACK_BYTES};
 use thence_storage::Sandbox;
 
-use crate::arguments::{Limits, size};
-use crate::{STACK_BYTES, interrupt};
+use crate::flags::{ClusterFlag, ResourceFlags, address};
+use crate::interrupt;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -28,7 +29,7 @@ Examples:
         --credentials users.txt --tls-cert cert.pem --tls-key key.pem";
 
 #[derive(Args)]
-pub struct Serve {
+pub struct ServeArguments {
     /// The folder of the database
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     db: PathBuf,
@@ -65,7 +66,7 @@ pub struct Serve {
     allow_host: Vec<String>,
 
     /// The largest HTTP body or Postgres message
-    #[arg(long, value_name = "SIZE", default_value = "64MB", value_parser = size, help_heading = "Resources")]
+    #[arg(long, value_name = "SIZE", default_value = "64MB", value_parser = parse_size, help_heading = "Resources")]
     max_body: usize,
     /// Connections at once, on each port
     #[arg(long, value_name = "N", default_value = "200", value_parser = clap::value_parser!(u16).range(1..), help_heading = "Resources")]
@@ -74,28 +75,23 @@ pub struct Serve {
     #[arg(long, value_name = "D", default_value = "5m", value_parser = duration, help_heading = "Resources")]
     query_timeout: Duration,
     /// What one statement, pipeline or task holds before it spills [default: an eighth of --memory]
-    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Resources")]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Resources")]
     query_memory: Option<usize>,
     #[command(flatten)]
-    resources: Limits,
+    resources: ResourceFlags,
     #[command(flatten)]
-    place: crate::cluster::Where,
-}
-
-pub fn address(text: &str) -> Result<SocketAddr, &'static str> {
-    let resolved =
-        text.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
-    resolved.ok_or("write a host and a port, such as 127.0.0.1:8080")
+    cluster: ClusterFlag,
 }
 
 #[cfg(not(feature = "server"))]
-pub fn run(_: Serve) -> Result<()> {
+pub fn run(_: ServeArguments) -> Result<()> {
     Err(thence_error::missing_feature("server", "server"))
 }
 
 #[cfg(feature = "server")]
-pub fn run(arguments: Serve) -> Result<()> {
-    let Serve { db, credentials, tls_cert, tls_key, allow_read, allow_write, .. } = arguments;
+pub fn run(arguments: ServeArguments) -> Result<()> {
+    let ServeArguments { db, credentials, tls_cert, tls_key, allow_read, allow_write, .. } =
+        arguments;
     let private: Vec<_> =
         [&credentials, &tls_key].into_iter().flatten().chain([&db]).cloned().collect();
     let sandbox = Sandbox::new([&allow_read, &allow_write, &private], arguments.allow_kafka)?;
@@ -108,7 +104,7 @@ pub fn run(arguments: Serve) -> Result<()> {
         credentials,
         tls: tls_cert.zip(tls_key).map(|(certificate, key)| Identity { certificate, key }),
         hosts: arguments.allow_host,
-        cluster: arguments.place.cluster()?,
+        cluster: arguments.cluster.cluster()?,
         max_body: arguments.max_body,
         max_connections: arguments.max_connections.into(),
         timeout: Some(arguments.query_timeout).filter(|timeout| !timeout.is_zero()),

@@ -5,8 +5,7 @@ use std::io::IsTerminal;
 use console::{Alignment, Term, measure_text_width, pad_str, style};
 use thence_error::printable;
 use thence_files::output::Preview;
-
-use crate::summary::count;
+use thence_runtime::quantities::count;
 
 /// The most rows shown on a terminal. A pipe gets all the rows that a preview has, and whole cells.
 pub const MAX_ROWS: usize = 40;
@@ -14,7 +13,7 @@ const MAX_CELL_WIDTH: usize = 48;
 const GAP: &str = "  ";
 
 /// Returns one column's width, and its lines padded to that: the name, a rule, then the cells.
-fn column(preview: &Preview, index: usize, (rows, widest): (usize, usize)) -> (usize, Vec<String>) {
+fn column(preview: &Preview, index: usize, rows: usize, widest: usize) -> (usize, Vec<String>) {
     let cells: Vec<Option<String>> =
         preview.rows[..rows].iter().map(|row| row[index].as_deref().map(printable)).collect();
     let name = printable(&preview.names[index]);
@@ -56,7 +55,7 @@ pub fn render_as(preview: &Preview, others: &str) -> String {
     while !hidden.is_empty() {
         let from_start = first.len() <= last.len();
         let (width, lines) =
-            column(preview, if from_start { hidden.start } else { hidden.end - 1 }, (rows, widest));
+            column(preview, if from_start { hidden.start } else { hidden.end - 1 }, rows, widest);
         used += width + GAP.len();
         if !first.is_empty()
             && used + usize::from(hidden.len() > 1)

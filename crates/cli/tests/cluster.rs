@@ -6,6 +6,9 @@ mod scripts;
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+
+use thence_exchange::Cluster;
 
 struct Process(Child);
 
@@ -45,10 +48,11 @@ fn every_script_passes_on_a_cluster() {
         ])
     };
     let _executors = ["16MB", "64MB", "1GB"].map(executor);
-    let cluster = thence_cli::cluster::named(Some(address)).unwrap();
+    let client = thence_cluster::Client::new(&address).unwrap();
+    let cluster: Option<Arc<dyn Cluster>> = Some(Arc::new(client));
     let run = || scripts::run_all(&[thence_runtime::Resources::default()], cluster);
     std::thread::Builder::new()
-        .stack_size(thence_cli::STACK_BYTES)
+        .stack_size(thence_runtime::STACK_BYTES)
         .spawn(run)
         .unwrap()
         .join()

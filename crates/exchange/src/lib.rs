@@ -160,6 +160,12 @@ pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(garbled)
 }
 
+/// Returns the address of the scheduler that runs a user's jobs: the one given, or else that in
+/// `THENCE_CLUSTER`. An empty address means that jobs run in this process.
+pub fn chosen_scheduler(given: Option<String>) -> Option<String> {
+    given.or(std::env::var("THENCE_CLUSTER").ok()).filter(|address| !address.is_empty())
+}
+
 /// The error for something that only the client has, and so cannot be sent to a cluster.
 pub fn unshippable(what: &str, cure: &str) -> Error {
     Error::new(ErrorKind::Usage, format!("{what} cannot be sent to a cluster"))

@@ -12,12 +12,14 @@ mod report;
 mod right_rows;
 mod spread;
 mod strategy;
+mod summary;
 
 pub use job::{join, join_on};
 pub use midnights::Midnights;
-pub use options::{Epoch, Input, JoinOptions, KeyPair};
+pub use options::{Epoch, EpochUnit, Input, JoinOptions, KeyPair};
 pub use plan::{Precision, Side, Terms, TickReader, Timing, Wait, day_end};
 pub use report::{Counts, Lacking, Report, SideCounts};
 pub use right_rows::{RightPart, RightSchema};
 pub use spread::perform;
 pub use strategy::{LeftRows, Matched, Matcher, Sides, Strategy};
+pub use summary::summary;

@@ -20,6 +20,29 @@ pub enum Epoch {
     Excel,
 }
 
+/// An [`Epoch`] as a user names it.
+#[derive(Clone, Copy, strum::EnumIter, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+pub enum EpochUnit {
+    S,
+    Ms,
+    Us,
+    Ns,
+    Excel,
+}
+
+impl From<EpochUnit> for Epoch {
+    fn from(unit: EpochUnit) -> Self {
+        match unit {
+            EpochUnit::S => Self::Unix(Unit::Second),
+            EpochUnit::Ms => Self::Unix(Unit::Milli),
+            EpochUnit::Us => Self::Unix(Unit::Micro),
+            EpochUnit::Ns => Self::Unix(Unit::Nano),
+            EpochUnit::Excel => Self::Excel,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Input {
     /// A file, a folder, a glob, or `-`.
@@ -70,6 +93,13 @@ pub struct JoinOptions {
 }
 
 impl JoinOptions {
+    /// Returns the warning to show, if the join looks ahead.
+    pub fn look_ahead_warning(&self) -> Option<&'static str> {
+        (self.direction != Direction::Backward).then_some(
+            "forward and nearest joins look ahead: a row may get data known only after its time",
+        )
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let refuse = |message: Message, help| Err(Error::new(ErrorKind::Usage, message).help(help));
         if self.left.path.as_os_str() == "-" && self.right.path.as_os_str() == "-" {

@@ -83,7 +83,11 @@ impl<T: Tick> Versions<'_, T> {
     Hash,
     serde::Serialize,
     serde::Deserialize,
+    strum::EnumIter,
+    strum::EnumString,
+    strum::IntoStaticStr,
 )]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub enum Direction {
     #[default]
     Backward,

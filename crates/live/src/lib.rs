@@ -34,6 +34,7 @@ mod operators;
 mod options;
 mod outputs;
 mod planner;
+mod request;
 mod run;
 mod shard;
 mod sinks;
@@ -43,6 +44,7 @@ mod topic_address;
 
 pub use job::StreamJob;
 pub use options::{Options, Pipeline, duration};
+pub use request::{GivenOptions, LatePolicy, ReplacedPolicy, StreamScript, omissions};
 pub use run::Report;
 pub use sinks::Output;
 

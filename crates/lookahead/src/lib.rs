@@ -6,10 +6,12 @@
 
 mod audit;
 mod check;
+mod judgement;
 mod stamp;
 
 pub use audit::{
-    Audit, AuditSubject, Change, Difference, Example, Finding, Function, Program, audit,
+    Audit, AuditSubject, Change, Difference, Example, Finding, Function, Program, audit, parse_cuts,
 };
 pub use check::{Leak, Verdict, check};
+pub use judgement::Judgement;
 pub use stamp::Question;

@@ -36,6 +36,28 @@ impl Stamp {
 }
 
 impl Question {
+    /// Fails if an allowed name is not a column of any result. A mistyped name allows nothing, and
+    /// should not look as if it did.
+    pub fn check_allowed<'j>(&self, results: impl IntoIterator<Item = &'j [String]>) -> Result<()> {
+        let mut columns = Vec::new();
+        for result in results {
+            // A job that was not run has no columns to show.
+            if result.is_empty() {
+                return Ok(());
+            }
+            columns.extend(result.iter().map(String::as_str));
+        }
+        let is_absent =
+            |name: &&String| !columns.iter().any(|column| fold_name(column) == fold_name(name));
+        let Some(name) = self.allowed.iter().find(is_absent) else { return Ok(()) };
+        let message = message!(
+            "{} names {}, which is not a column of the result",
+            Setting::Allow,
+            format!("{name:?}")
+        );
+        Err(Error { message, ..find_column(&columns, name).expect_err("it is absent") })
+    }
+
     pub(crate) fn allows(&self, column: &str) -> bool {
         self.allowed.iter().any(|name| fold_name(name) == fold_name(column))
     }

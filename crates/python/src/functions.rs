@@ -10,10 +10,22 @@ use thence_functions::{Caller, Foreign};
 
 use crate::errors::Raise;
 use crate::frame::Rows;
-use crate::running::Line;
+use crate::running::JobChannel;
 use crate::values;
 
-pub struct Function {
+/// The attributes of its namesake in `_arguments.py`.
+#[derive(FromPyObject)]
+pub struct FunctionArguments {
+    pub name: String,
+    pub callable: Py<PyAny>,
+    /// The name of a SQL type.
+    pub returns: String,
+    pub is_batched: bool,
+    pub takes_nulls: bool,
+    pub is_pure: bool,
+}
+
+pub struct PythonFunction {
     pub callable: Py<PyAny>,
     /// Whether the function takes [`Rows`] and returns a stream of one column. Otherwise it takes
     /// one row's values.
@@ -24,11 +36,11 @@ pub struct Function {
 }
 
 /// Returns a caller that runs each function on the Python thread that waits for the job.
-pub fn caller(line: Line) -> Caller {
+pub fn caller(channel: JobChannel) -> Caller {
     Arc::new(move |function, arguments, rows| {
         let function = function.clone();
         let arguments = arguments.to_vec();
-        line.call(move |py| call(py, &function, arguments, rows))
+        channel.call(move |py| call(py, &function, arguments, rows))
     })
 }
 
@@ -38,7 +50,7 @@ fn call(
     arguments: Vec<ArrayRef>,
     rows: usize,
 ) -> PyResult<ArrayRef> {
-    let Function { callable, is_batched, takes_nulls } =
+    let PythonFunction { callable, is_batched, takes_nulls } =
         function.handle.downcast_ref().expect("it was registered here");
     if *is_batched {
         let given = callable.bind(py).call1((Rows::of_arrays(arguments, rows).raise()?,))?;

@@ -1,125 +1,165 @@
-//! The as-of join for Python. Its options go through the command line's parser, so the two cannot
-//! differ.
+//! The as-of join for Python.
 
-use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::Instant;
 
-use clap::Parser;
 use pyo3::prelude::*;
-use thence_cli::arguments::{Cli, Command};
-use thence_error::Result;
-use thence_exchange::Cluster;
+use thence_error::{Choice, Result};
+use thence_files::input::{ReadOptions, separator};
 use thence_files::output::WriteOptions;
-use thence_join::{JoinOptions, KeyPair, Side};
-use thence_kernels::Direction;
+use thence_files::text::Spelling;
+use thence_join::{Epoch, EpochUnit, Input, JoinOptions, KeyPair, Side};
+use thence_runtime::quantities::parse_lines;
 
-use crate::engine::Watch;
-use crate::errors::{Raise, usage};
+use crate::arguments::{OutputArguments, ResourceArguments, optional};
+use crate::errors::{Raise, in_python_words};
 use crate::frame::{Collector, Data, Rows};
-use crate::running::run;
+use crate::running::{ProgressCallback, run};
 
-/// The join's column names. They may hold any characters, so they are not passed as flags.
+/// One side of a join, and how to read it.
 #[derive(FromPyObject)]
-pub struct Names {
+struct InputArguments {
+    data: Data,
+    input_format: Option<String>,
+    separator: Option<String>,
+    encoding: Option<String>,
+    skip_rows: Option<String>,
+    pad_rows: bool,
+    sheet: Option<String>,
+    decimal: Option<String>,
+    date_order: Option<String>,
+    epoch: Option<String>,
+    text: Vec<String>,
+}
+
+impl InputArguments {
+    fn input(self) -> Result<Input> {
+        let read = ReadOptions {
+            format: optional("input_format", &self.input_format, Choice::choose)?,
+            separator: optional("separator", &self.separator, separator)?,
+            encoding: optional("encoding", &self.encoding, str::parse)?,
+            skip_rows: optional("skip_rows", &self.skip_rows, parse_lines)?,
+            pad_rows: self.pad_rows,
+            sheet: self.sheet,
+            spelling: Spelling {
+                date_order: optional("date_order", &self.date_order, Choice::choose)?,
+                decimal: optional("decimal", &self.decimal, Choice::choose)?,
+            },
+            text: self.text,
+            ..ReadOptions::default()
+        };
+        let epoch = optional("epoch", &self.epoch, EpochUnit::choose)?.map(Epoch::from);
+        Ok(match self.data {
+            Data::Path(path) => Input { path, frame: None, read, epoch },
+            Data::Rows(Rows(frame)) => {
+                Input { path: frame.name.clone().into(), frame: Some(frame), read, epoch }
+            }
+        })
+    }
+}
+
+/// The attributes of its namesake in `_arguments.py`. See [`JoinOptions`].
+#[derive(FromPyObject)]
+pub struct JoinArguments {
+    left: InputArguments,
+    right: InputArguments,
     by: Vec<(String, String)>,
     at: String,
     known: String,
     event: Option<String>,
+    direction: Option<String>,
+    strict: bool,
+    delay: Option<String>,
+    within: Option<String>,
+    max_age: Option<String>,
+    timezone: Option<String>,
+    inner: bool,
     select: Vec<String>,
+    holds_left: bool,
+    output: Option<OutputArguments>,
+    resources: ResourceArguments,
+}
+
+impl JoinArguments {
+    /// Returns the join's options. If no output is named, the rows go to `collector`.
+    fn options(self, collector: Arc<Collector>) -> Result<JoinOptions> {
+        Ok(JoinOptions {
+            left: self.left.input()?,
+            right: self.right.input()?,
+            by: self.by.into_iter().map(|(left, right)| KeyPair { left, right }).collect(),
+            at: self.at,
+            known: self.known,
+            event: self.event,
+            direction: optional("direction", &self.direction, Choice::choose)?.unwrap_or_default(),
+            strict: self.strict,
+            delay: optional("delay", &self.delay, str::parse)?,
+            within: optional("within", &self.within, str::parse)?,
+            max_age: optional("max_age", &self.max_age, str::parse)?,
+            timezone: optional("timezone", &self.timezone, str::parse)?,
+            inner: self.inner,
+            select: self.select,
+            holds_left: self.holds_left,
+            output: match self.output {
+                Some(output) => output.options()?,
+                None => WriteOptions::to_memory(collector),
+            },
+            resources: self.resources.resources()?,
+            strategy: None,
+        })
+    }
 }
 
 #[derive(IntoPyObject)]
-pub struct Joined {
+struct JoinedColumn {
+    is_left: bool,
+    /// The column's index on its side.
+    index: usize,
+    name: String,
+}
+
+#[derive(IntoPyObject)]
+pub struct JoinResult {
     /// The result's rows, or `None` if they were written to a file.
     rows: Option<Rows>,
-    /// For each column of the result: whether it is from the left side, its index on its side, and
-    /// its name.
-    columns: Vec<(bool, usize, String)>,
+    columns: Vec<JoinedColumn>,
     notices: Vec<String>,
     summary: String,
-    /// The numbers of left rows, of those that matched, of those that had a tie, and of right rows.
-    counts: (u64, u64, u64, u64),
+    left_rows: u64,
+    matched: u64,
+    tied: u64,
+    right_rows: u64,
 }
 
-pub fn command(words: &[&str], flags: Vec<OsString>) -> Result<Command> {
-    let words = ["thence"].iter().chain(words).map(OsString::from).chain(flags);
-    Cli::try_parse_from(words).map(|cli| cli.command).map_err(|error| {
-        let text = error.to_string();
-        let lines = text.trim_start_matches("error: ").lines().take_while(|line| !line.is_empty());
-        usage(lines.map(str::trim).collect::<Vec<_>>().join(" "))
-    })
-}
-
-fn options(
-    sides: [Data; 2],
-    Names { by, at, known, event, select }: Names,
-    flags: Vec<OsString>,
-) -> Result<(JoinOptions, Option<Arc<dyn Cluster>>)> {
-    let Command::Join(arguments) =
-        command(&["join", "left", "right", "--at=_", "--known=_"], flags)?
-    else {
-        unreachable!("the first word says so")
-    };
-    let cluster = arguments.place.cluster()?;
-    let by = by.into_iter().map(|(left, right)| KeyPair { left, right }).collect();
-    let mut options =
-        JoinOptions { by, at, known, event, select, ..thence_cli::join::options(*arguments)? };
-    for (input, data) in [&mut options.left, &mut options.right].into_iter().zip(sides) {
-        match data {
-            Data::Path(path) => input.path = path,
-            Data::Rows(Rows(frame)) => input.frame = Some(frame),
-        }
-    }
-    Ok((options, cluster))
-}
-
-/// Runs a join, and returns its rows unless the flags name an output. For `holds_left`, see
-/// [`JoinOptions`].
 #[pyfunction]
 pub fn join(
     py: Python<'_>,
-    sides: [Data; 2],
-    names: Names,
-    flags: Vec<OsString>,
-    holds_left: bool,
-    watch: Watch<'_, '_>,
-) -> PyResult<Joined> {
-    let (options, cluster) = options(sides, names, flags).raise()?;
-    let mut options = JoinOptions { holds_left, ..options };
+    arguments: JoinArguments,
+    watch: ProgressCallback<'_, '_>,
+) -> PyResult<JoinResult> {
+    let mut cluster = arguments.resources.cluster().raise()?;
     let collector = Arc::new(Collector::default());
-    if let thence_files::output::Target::Stdout = options.output.target {
-        options.output = WriteOptions::to_memory(collector.clone());
-    }
+    let options = arguments.options(collector.clone()).raise()?;
+    let mut notices = Vec::from_iter(options.look_ahead_warning().map(str::to_owned));
     let has_frame = options.left.frame.is_some() || options.right.frame.is_some();
-    run(py, (options.resources.clone(), watch), move |context| {
+    if has_frame && cluster.take().is_some() {
+        notices.push("frames are joined in this process, and not on the cluster".to_owned());
+    }
+    run(py, options.resources.clone(), watch, move |context| {
         let started = Instant::now();
-        let report = thence_join::join_on(
-            &options,
-            &context.pool,
-            &context.progress,
-            cluster.as_ref().filter(|_| !has_frame),
-        )?;
-        let summary = thence_cli::summary::lines(&report, &options, started.elapsed()).join("\n");
-        let looks_ahead = (options.direction != Direction::Backward)
-            .then(|| thence_cli::join::LOOKS_AHEAD.to_owned());
-        let counts = &report.counts;
-        Ok(Joined {
+        let report =
+            thence_join::join_on(&options, &context.pool, &context.progress, cluster.as_ref())?;
+        notices.extend(report.notices.iter().map(in_python_words));
+        let column =
+            |(side, index, name)| JoinedColumn { is_left: side == Side::Left, index, name };
+        Ok(JoinResult {
             rows: collector.take(),
-            counts: (counts.left.rows, counts.matched, counts.tied, counts.right.rows),
-            columns: report
-                .columns
-                .into_iter()
-                .map(|(side, index, name)| (side == Side::Left, index, name))
-                .collect(),
-            notices: looks_ahead
-                .into_iter()
-                .chain(cluster.filter(|_| has_frame).map(|_| {
-                    "frames are joined in this process, and not on the cluster".to_owned()
-                }))
-                .chain(report.notices.iter().map(ToString::to_string))
-                .collect(),
-            summary,
+            notices,
+            summary: thence_join::summary(&report, &options, started.elapsed()).join("\n"),
+            left_rows: report.counts.left.rows,
+            matched: report.counts.matched,
+            tied: report.counts.tied,
+            right_rows: report.counts.right.rows,
+            columns: report.columns.into_iter().map(column).collect(),
         })
     })
 }

@@ -2,6 +2,7 @@
 //!
 //! Rows cross by the Arrow C stream interface, in both directions and without being copied.
 
+mod arguments;
 mod c_stream;
 mod durations;
 mod engine;
@@ -29,8 +30,8 @@ mod native {
     use crate::errors::Raise;
     #[pymodule_export]
     use crate::{
-        engine::Engine, frame::Rows, join::join, statement::Statement, statement::parse,
-        stream::Stream, take::take,
+        engine::Engine, frame::Rows, join::join, live::check_stream, statement::Statement,
+        statement::parse, stream::Stream, take::take,
     };
 
     #[pymodule_export]

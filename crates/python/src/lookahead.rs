@@ -4,69 +4,76 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, BooleanArray};
 use pyo3::prelude::*;
-use thence_cli::check::{Judged, check_allowed};
 use thence_engine::Session;
 use thence_error::Result;
 use thence_files::input::Extent;
-use thence_lookahead::{AuditSubject, Function, Question};
+use thence_lookahead::{AuditSubject, Function, Judgement, Question};
 
-use crate::engine::Declaration;
+use crate::arguments::SourceArguments;
+use crate::errors::{as_keyword, in_python_words};
 use crate::frame::Rows;
-use crate::running::Line;
+use crate::running::JobChannel;
 use crate::statement::Statement;
 
-/// The result's time column, and the columns that may look ahead.
-pub type Asked = (Option<String>, Vec<String>);
+/// The attributes of its namesake in `_arguments.py`.
+#[derive(FromPyObject)]
+pub struct QuestionArguments {
+    time: Option<String>,
+    allow: Vec<String>,
+}
 
-/// A verdict, as text and as JSON.
-pub type Answer = (String, String);
+impl From<QuestionArguments> for Question {
+    fn from(QuestionArguments { time, allow }: QuestionArguments) -> Self {
+        Self { time, allowed: allow }
+    }
+}
+
+/// A judgement in Python's words.
+#[derive(IntoPyObject)]
+pub struct Answer {
+    text: String,
+    /// The cure for the first refusal.
+    help: Option<String>,
+    json: String,
+}
 
 #[derive(FromPyObject)]
 pub enum Audited {
     Query(Statement),
     /// A function's name, its sources that have known times, and a callable that takes a mask for
     /// each source and returns [`Rows`].
-    Function(String, Vec<Declaration>, Py<PyAny>),
+    Function(String, Vec<SourceArguments>, Py<PyAny>),
 }
 
-fn answer(
-    Judged { columns, lines, refusals, json, .. }: Judged,
-    question: &Question,
-) -> Result<Answer> {
-    if !columns.is_empty() {
-        check_allowed(question, columns.iter())?;
-    }
+fn answer(judgement: Judgement, question: &Question) -> Result<Answer> {
+    let Judgement { columns, lines, refusals, json, .. } = judgement;
+    question.check_allowed([&columns[..]])?;
+    let help = refusals.first().and_then(|refusal| refusal.help.as_ref()).map(in_python_words);
     let refusals: Vec<String> =
-        refusals.iter().map(|refusal| thence_cli::explanation(refusal, false)).collect();
-    Ok((
-        if refusals.is_empty() { lines.join("\n") } else { refusals.join("\n\n") },
-        json.to_string(),
-    ))
+        refusals.into_iter().map(|refusal| refusal.spelled(as_keyword).explanation()).collect();
+    let text = if refusals.is_empty() { lines.join("\n") } else { refusals.join("\n\n") };
+    Ok(Answer { text, help, json: json.to_string() })
 }
 
-pub fn check(
-    session: &Session,
-    statement: &thence_parser::Statement,
-    (time, allowed): Asked,
-) -> Result<Answer> {
-    let question = Question { time, allowed };
-    let verdict = thence_cli::check::verdict(session, statement, &question)?;
-    answer(thence_cli::check::judged(statement, verdict), &question)
+pub fn check(session: &Session, statement: &Statement, question: &Question) -> Result<Answer> {
+    let planner = session.planner(Extent::Sample)?;
+    let verdict = thence_lookahead::check(&planner, &statement.0, question)?;
+    answer(Judgement::of_verdict(&statement.0.label(), verdict), question)
 }
 
 pub fn audit(
-    (session, line): (Session, Line),
+    session: Session,
+    channel: JobChannel,
     job: Audited,
-    (time, allowed): Asked,
+    question: &Question,
     cuts: usize,
 ) -> Result<Answer> {
-    let question = Question { time, allowed };
     let progress = session.progress();
     // The audit's own queries would each restart the progress bar.
     let planner = session.unwatched().planner(Extent::Whole)?;
-    let judge = |label, job: AuditSubject<'_>| {
-        let audit = thence_lookahead::audit(&planner, job, &question, cuts, &progress)?;
-        answer(thence_cli::audit::judged(label, audit), &question)
+    let judge = |label: String, job: AuditSubject<'_>| {
+        let audit = thence_lookahead::audit(&planner, job, question, cuts, &progress)?;
+        answer(Judgement::of_audit(&label, audit), question)
     };
     match job {
         Audited::Query(statement) => judge(statement.0.label(), AuditSubject::Query(&statement.0)),
@@ -82,7 +89,7 @@ pub fn audit(
                     .map(|masks| masks.into_iter().map(rows).collect::<Result<Vec<_>>>())
                     .transpose()?;
                 let callable = callable.clone();
-                line.call(move |py| Ok(callable.bind(py).call1((masks,))?.extract::<Rows>()?.0))
+                channel.call(move |py| Ok(callable.bind(py).call1((masks,))?.extract::<Rows>()?.0))
             };
             judge(
                 name,

@@ -13,14 +13,17 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use pyo3::prelude::*;
 use thence_error::{Error, ErrorKind, Result, guard};
-use thence_runtime::{Pool, Progress, Resources, Spares};
+use thence_runtime::{Pool, Progress, Resources, STACK_BYTES, Spares};
 
-use crate::errors::{Raise, carried};
+use crate::errors::{Raise, to_engine_error};
 
 const TICK: Duration = Duration::from_millis(50);
 
+/// An optional Python callback, which is called with the fraction of a job that is done.
+pub type ProgressCallback<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+
 /// A message from a job to the waiting thread.
-pub enum Event {
+pub enum JobEvent {
     Call(Box<dyn FnOnce(Python<'_>) + Send>),
     Schema(SchemaRef),
     Batch(RecordBatch),
@@ -30,22 +33,22 @@ pub enum Event {
 
 /// The channel from a job to the waiting thread.
 #[derive(Clone, Debug)]
-pub struct Line(SyncSender<Event>);
+pub struct JobChannel(SyncSender<JobEvent>);
 
 /// What a job runs on.
 pub struct JobContext {
     pub pool: Arc<Pool>,
     pub progress: Arc<Progress>,
-    pub line: Line,
+    pub channel: JobChannel,
 }
 
 fn cancelled() -> Error {
     Error::new(ErrorKind::Cancelled, "cancelled")
 }
 
-impl Line {
+impl JobChannel {
     /// Sends an event, and blocks while the waiting thread is behind.
-    pub fn send(&self, event: Event) -> Result<()> {
+    pub fn send(&self, event: JobEvent) -> Result<()> {
         self.0.send(event).map_err(|_| cancelled())
     }
 
@@ -55,30 +58,30 @@ impl Line {
         work: impl FnOnce(Python<'_>) -> PyResult<T> + Send + 'static,
     ) -> Result<T> {
         let (reply, answer) = sync_channel(1);
-        self.send(Event::Call(Box::new(move |py| {
-            _ = reply.send(guard(|| work(py).map_err(carried)))
+        self.send(JobEvent::Call(Box::new(move |py| {
+            _ = reply.send(guard(|| work(py).map_err(to_engine_error)))
         })))?;
         answer.recv().map_err(|_| cancelled())?
     }
 }
 
-type Work = Box<dyn FnOnce() + Send>;
+type ThreadJob = Box<dyn FnOnce() + Send>;
 
-static SPARES: Spares<SyncSender<(Work, Thread)>> = Spares::none();
+static SPARES: Spares<SyncSender<(ThreadJob, Thread)>> = Spares::none();
 
 /// A handle to a thread that runs one job after another. The thread ends when this is dropped.
-struct Thread(SyncSender<(Work, Thread)>);
+struct Thread(SyncSender<(ThreadJob, Thread)>);
 
-fn spawn(work: Work) -> Result<()> {
+fn spawn(work: ThreadJob) -> Result<()> {
     let start = || {
-        let (sender, jobs) = sync_channel::<(Work, Thread)>(1);
+        let (sender, jobs) = sync_channel::<(ThreadJob, Thread)>(1);
         let serve = move || {
             jobs.into_iter().for_each(|(work, Thread(sender))| {
                 work();
                 SPARES.put(sender);
             })
         };
-        std::thread::Builder::new().stack_size(thence_cli::STACK_BYTES).spawn(serve).map(|_| sender)
+        std::thread::Builder::new().stack_size(STACK_BYTES).spawn(serve).map(|_| sender)
     };
     let thread = SPARES
         .take(|_| true)
@@ -90,34 +93,35 @@ fn spawn(work: Work) -> Result<()> {
 }
 
 /// A running job. Dropping this cancels the job, and does not wait for it.
-pub struct Running<T> {
-    events: Option<Receiver<Event>>,
+pub struct RunningJob<T> {
+    events: Option<Receiver<JobEvent>>,
     result: Option<Receiver<Result<T>>>,
     cancelled: Arc<AtomicBool>,
     progress: Arc<Progress>,
     ticked: Instant,
 }
 
-impl<T> Drop for Running<T> {
+impl<T> Drop for RunningJob<T> {
     fn drop(&mut self) {
         self.cancelled.store(true, Ordering::Relaxed);
     }
 }
 
-impl<T: Send + 'static> Running<T> {
+impl<T: Send + 'static> RunningJob<T> {
     pub fn start(
         resources: Resources,
         work: impl FnOnce(JobContext) -> Result<T> + Send + 'static,
     ) -> Result<Self> {
         let pool = Arc::new(Pool::new(resources)?);
         let progress = Arc::<Progress>::default();
-        let (line, events) = sync_channel(3);
+        let (channel, events) = sync_channel(3);
         let cancelled = pool.cancelled.clone();
-        let context = JobContext { pool, progress: progress.clone(), line: Line(line.clone()) };
+        let context =
+            JobContext { pool, progress: progress.clone(), channel: JobChannel(channel.clone()) };
         let (reply, result) = sync_channel(1);
         spawn(Box::new(move || {
             _ = reply.send(guard(|| work(context)));
-            _ = line.send(Event::End);
+            _ = channel.send(JobEvent::End);
         }))?;
         Ok(Self {
             events: Some(events),
@@ -129,17 +133,17 @@ impl<T: Send + 'static> Running<T> {
     }
 
     /// Returns the next event, if one comes within a tick.
-    pub fn poll(&mut self) -> Option<Event> {
+    pub fn poll(&mut self) -> Option<JobEvent> {
         match self.events.as_ref().map(|events| events.recv_timeout(TICK)) {
             Some(Ok(event)) => Some(event),
             Some(Err(RecvTimeoutError::Timeout)) => None,
-            _ => Some(Event::End),
+            _ => Some(JobEvent::End),
         }
     }
 
     /// Serves the job's calls until some other event comes, and returns that. `watch` is called
     /// periodically with the fraction that is done.
-    pub fn next(&mut self, py: Python<'_>, watch: Option<&Bound<'_, PyAny>>) -> PyResult<Event> {
+    pub fn next(&mut self, py: Python<'_>, watch: ProgressCallback<'_, '_>) -> PyResult<JobEvent> {
         loop {
             let event = py.detach(|| self.poll());
             let mut looked = py.check_signals();
@@ -156,7 +160,7 @@ impl<T: Send + 'static> Running<T> {
                     _ = py.detach(|| self.finish());
                     return Err(interruption);
                 }
-                (_, Some(Event::Call(call))) => call(py),
+                (_, Some(JobEvent::Call(call))) => call(py),
                 (_, Some(event)) => return Ok(event),
                 (_, None) => {}
             }
@@ -178,10 +182,11 @@ impl<T: Send + 'static> Running<T> {
 /// Runs a job to its end.
 pub fn run<T: Send + 'static>(
     py: Python<'_>,
-    (resources, watch): (Resources, Option<&Bound<'_, PyAny>>),
+    resources: Resources,
+    watch: ProgressCallback<'_, '_>,
     work: impl FnOnce(JobContext) -> Result<T> + Send + 'static,
 ) -> PyResult<T> {
-    let mut running = Running::start(resources, work).raise()?;
-    while !matches!(running.next(py, watch)?, Event::End) {}
+    let mut running = RunningJob::start(resources, work).raise()?;
+    while !matches!(running.next(py, watch)?, JobEvent::End) {}
     py.detach(|| running.finish()).expect("it has not been asked before").raise()
 }

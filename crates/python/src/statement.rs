@@ -50,7 +50,7 @@ pub fn parse(
     // A long script is parsed on a job's thread, whose stack has room for a deep tree.
     let script = match is_short {
         true => thence_error::guard(parse).raise()?,
-        false => run(py, (Resources::new(Some(0), Some(1), None), None), move |_| parse())?,
+        false => run(py, Resources::new(Some(0), Some(1), None), None, move |_| parse())?,
     };
     Ok(script.statements.into_iter().map(|statement| Statement(Arc::new(statement))).collect())
 }
@@ -65,11 +65,6 @@ impl Statement {
     #[getter]
     fn has_query(&self) -> bool {
         self.0.has_query()
-    }
-
-    #[getter]
-    fn can_stream(&self) -> bool {
-        self.is_query() || self.0.appends()
     }
 
     #[getter]

@@ -12,36 +12,36 @@ use pyo3::types::PyCapsule;
 use thence_error::{Error, Result};
 use thence_files::output::{Once, WriteOptions};
 
-use crate::errors::{Raise, carried, usage};
+use crate::errors::{Raise, as_keyword, to_engine_error, usage};
 use crate::frame::{Rows, capsule};
-use crate::running::{Event, Line, Running};
+use crate::running::{JobChannel, JobEvent, ProgressCallback, RunningJob};
 
-pub fn options(line: Line) -> WriteOptions {
-    let other = line.clone();
+pub fn options(channel: JobChannel) -> WriteOptions {
+    let other = channel.clone();
     let receiver = Once::new(
         0,
-        move |schema| line.send(Event::Schema(schema)),
-        move |batch| other.send(Event::Batch(batch)),
+        move |schema| channel.send(JobEvent::Schema(schema)),
+        move |batch| other.send(JobEvent::Batch(batch)),
     );
     WriteOptions::to_memory(Arc::new(receiver))
 }
 
-struct Reader {
-    running: Running<Vec<String>>,
+struct StreamReader {
+    running: RunningJob<Vec<String>>,
     schema: SchemaRef,
     /// The thread that asked for the stream. Any other reader may be one that Python's thread is
     /// waiting for.
-    asker: ThreadId,
+    owner: ThreadId,
 }
 
-impl Reader {
-    fn event(&mut self) -> Result<Event> {
-        if std::thread::current().id() == self.asker {
-            return Python::attach(|py| self.running.next(py, None)).map_err(carried);
+impl StreamReader {
+    fn event(&mut self) -> Result<JobEvent> {
+        if std::thread::current().id() == self.owner {
+            return Python::attach(|py| self.running.next(py, None)).map_err(to_engine_error);
         }
         loop {
             match self.running.poll() {
-                Some(Event::Call(call)) => Python::attach(call),
+                Some(JobEvent::Call(call)) => Python::attach(call),
                 Some(event) => return Ok(event),
                 None => {}
             }
@@ -49,49 +49,54 @@ impl Reader {
     }
 }
 
-impl Iterator for Reader {
+impl Iterator for StreamReader {
     type Item = Result<RecordBatch, ArrowError>;
 
     fn next(&mut self) -> Option<Self::Item> {
         let error: Error = loop {
             match self.event() {
-                Ok(Event::Batch(batch)) => return Some(Ok(batch)),
-                Ok(Event::End) => break self.running.finish()?.err()?,
+                Ok(JobEvent::Batch(batch)) => return Some(Ok(batch)),
+                Ok(JobEvent::End) => break self.running.finish()?.err()?,
                 Ok(_) => {}
                 Err(error) => break error,
             }
         };
         // Only text can cross this interface.
         let cause = error.cause.as_ref().and_then(|cause| cause.downcast_ref::<PyErr>());
-        let text = cause.map_or_else(|| thence_cli::explanation(&error, false), PyErr::to_string);
+        let text =
+            cause.map_or_else(|| error.clone().spelled(as_keyword).explanation(), PyErr::to_string);
         Some(Err(ArrowError::ExternalError(text.replace('\0', " ").into())))
     }
 }
 
-impl RecordBatchReader for Reader {
+impl RecordBatchReader for StreamReader {
     fn schema(&self) -> SchemaRef {
         self.schema.clone()
     }
 }
 
 #[pyclass(frozen, module = "thence._native")]
-pub struct Stream(Mutex<Option<Reader>>);
+pub struct Stream(Mutex<Option<StreamReader>>);
 
 impl Stream {
     /// Waits until the query has a schema.
     pub fn new(
         py: Python<'_>,
-        mut running: Running<Vec<String>>,
-        watch: Option<&Bound<'_, PyAny>>,
+        mut running: RunningJob<Vec<String>>,
+        watch: ProgressCallback<'_, '_>,
     ) -> PyResult<Self> {
-        let Event::Schema(schema) = running.next(py, watch)? else {
+        let JobEvent::Schema(schema) = running.next(py, watch)? else {
             py.detach(|| running.finish()).transpose().raise()?;
             return Err(usage("the statement has no rows")).raise();
         };
-        Ok(Self(Mutex::new(Some(Reader { running, schema, asker: std::thread::current().id() }))))
+        Ok(Self(Mutex::new(Some(StreamReader {
+            running,
+            schema,
+            owner: std::thread::current().id(),
+        }))))
     }
 
-    fn take(&self) -> PyResult<Reader> {
+    fn take(&self) -> PyResult<StreamReader> {
         self.0
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
@@ -107,16 +112,16 @@ impl Stream {
     fn next(
         &self,
         py: Python<'_>,
-        watch: Option<&Bound<'_, PyAny>>,
+        watch: ProgressCallback<'_, '_>,
     ) -> PyResult<(Option<Rows>, Vec<String>)> {
         let mut reader = self.take()?;
         loop {
             match reader.running.next(py, watch)? {
-                Event::Batch(batch) => {
+                JobEvent::Batch(batch) => {
                     *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(reader);
                     return Ok((Some(Rows::new(batch.schema(), vec![batch])), Vec::new()));
                 }
-                Event::End => {
+                JobEvent::End => {
                     return Ok((
                         None,
                         py.detach(|| reader.running.finish())

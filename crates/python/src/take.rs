@@ -11,7 +11,7 @@ use crate::running::run;
 /// column. Each batch of indices serves every column while it is in the cache.
 #[pyfunction]
 pub fn take(py: Python<'_>, columns: Rows, numbers: Rows) -> PyResult<Rows> {
-    run(py, (Resources::new(None, None, None), None), move |context| {
+    run(py, Resources::default(), None, move |context| {
         let schema = columns.0.schema.clone();
         let mut batches = Vec::new();
         let take = |numbers: &RecordBatch| {

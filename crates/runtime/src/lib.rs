@@ -7,6 +7,7 @@ pub mod cancellation;
 pub mod logging;
 mod pool;
 mod progress;
+pub mod quantities;
 mod resources;
 mod spare;
 
@@ -15,3 +16,7 @@ pub use pool::{Pool, Task, Tasks, Workers, ready, then};
 pub use progress::Progress;
 pub use resources::Resources;
 pub use spare::Spares;
+
+/// The stack size of a thread that runs queries. A query's tree is walked by recursion, in frames
+/// that are far larger when not optimized. Only the pages that are used take any memory.
+pub const STACK_BYTES: usize = if cfg!(debug_assertions) { 1 << 30 } else { 256 << 20 };

@@ -8,11 +8,12 @@ mod table;
 mod topic;
 
 use std::fs::File;
+use std::path::Path;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use thence_error::{Error, ErrorKind, Result};
-use thence_files::output::{OutputFormat, WriteOptions};
+use thence_files::output::{OutputFormat, Target, WriteOptions};
 
 use crate::topic_address::Address;
 
@@ -30,11 +31,23 @@ pub enum Output {
 }
 
 impl Output {
-    pub fn topic(url: &str, format: Option<OutputFormat>) -> Result<Self> {
+    /// Returns the file that is written, if there is one.
+    pub(crate) fn file(&self) -> Option<&Path> {
+        match self {
+            Self::Write(WriteOptions { target: Target::File(path), .. }) => Some(path),
+            _ => None,
+        }
+    }
+
+    /// Returns the topic that `name` addresses, or `None` if it is not a Kafka address.
+    pub fn topic(name: &Path, format: Option<OutputFormat>) -> Result<Option<Self>> {
+        let Some(url) = name.to_str().filter(|name| name.starts_with("kafka://")) else {
+            return Ok(None);
+        };
         Address::parse(url)?;
         match format.unwrap_or(OutputFormat::Jsonl) {
             format @ (OutputFormat::Jsonl | OutputFormat::Csv | OutputFormat::Tsv) => {
-                Ok(Self::Topic(url.to_owned(), format))
+                Ok(Some(Self::Topic(url.to_owned(), format)))
             }
             _ => Err(Error::new(ErrorKind::Usage, "a Kafka message is one row of text")
                 .help("choose jsonl, csv or tsv")),

@@ -81,6 +81,12 @@ struct Experiment<'e> {
     axis: DataType,
 }
 
+/// Parses the number of cuts that a user asks for.
+pub fn parse_cuts(text: &str) -> Result<usize, &'static str> {
+    let cuts = text.parse().ok().filter(|cuts| (1..=10_000).contains(cuts));
+    cuts.ok_or("give a number from 1 to 10000")
+}
+
 /// Audits `job` with up to `cuts` cuts. `planner` must infer its types from whole files.
 pub fn audit(
     planner: &Planner,

@@ -29,15 +29,15 @@ pub struct Program {
     words: Vec<String>,
     /// Each source, with the path that the user gave.
     sources: Vec<(Arc<Source>, String)>,
-    /// The result's format, and its extension.
-    format: (Format, &'static str),
+    /// The result's format, whose name is also its extension.
+    format: Format,
 }
 
 impl Program {
     pub fn new(
         words: Vec<String>,
         sources: Vec<(Arc<Source>, String)>,
-        format: (Format, &'static str),
+        format: Format,
     ) -> Result<Self> {
         let refuse =
             |message: String, help: &str| Err(Error::new(ErrorKind::Usage, message).help(help));
@@ -84,7 +84,7 @@ impl Program {
     }
 
     fn out(&self, scratch: &Scratch) -> PathBuf {
-        scratch.path(&format!("{OUT}.{}", self.format.1))
+        scratch.path(&format!("{OUT}.{}", <&str>::from(self.format)))
     }
 
     /// Returns the size in bytes of the program's last result.
@@ -142,7 +142,7 @@ impl Program {
             {
                 Ok(None)
             }
-            Ok(_) => planner.file(&out, self.format.0).map(Some).map_err(in_result),
+            Ok(_) => planner.file(&out, self.format).map(Some).map_err(in_result),
         }
     }
 

@@ -11,10 +11,11 @@ use sqlparser::ast::{BinaryOperator, FunctionArg, FunctionArgExpr, Ident, Spanne
 use sqlparser::tokenizer::Span;
 use thence_error::{Error, ErrorCode, ErrorKind, Result, lock, message, query_error};
 use thence_files::input::{Format, find_column, fold_name, separator};
-use thence_files::text::{DateOrder, Decimal};
+use thence_files::text::Decimal;
 use thence_functions::MapDataFusionError;
 use thence_parser::limits::NESTING;
 use thence_parser::{Point, Quote, did_you_mean, terms};
+use thence_runtime::quantities::parse_lines;
 
 use super::from::with_columns;
 use super::provider::Provider;
@@ -325,10 +326,7 @@ fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
             options.separator = Some(separator(&text).map_err(bad)?)
         }
         ("encoding", _) => options.encoding = Some(text.parse().map_err(bad)?),
-        ("skip_rows" | "skip", _) => {
-            options.skip_rows =
-                Some(text.parse::<u16>().map_err(|_| bad("give a number of lines"))?.into());
-        }
+        ("skip_rows" | "skip", _) => options.skip_rows = Some(parse_lines(&text).map_err(bad)?),
         ("header", _) => options.no_header = !flag()?,
         ("pad_rows" | "null_padding", _) => options.pad_rows = flag()?,
         ("all_varchar", _) => request.all_text = flag()?,
@@ -341,10 +339,10 @@ fn set_option(request: &mut Request, option: &str, text: String) -> Result<()> {
             options.spelling.decimal = Some(Decimal::Comma)
         }
         ("decimal" | "decimal_separator", _) => return Err(bad("write 'point' or 'comma'")),
-        ("date_order", "dmy") => options.spelling.date_order = Some(DateOrder::Dmy),
-        ("date_order", "mdy") => options.spelling.date_order = Some(DateOrder::Mdy),
-        ("date_order", "ymd") => options.spelling.date_order = Some(DateOrder::Ymd),
-        ("date_order", _) => return Err(bad("write 'dmy', 'mdy' or 'ymd'")),
+        ("date_order", order) => {
+            let order = order.parse().map_err(|_| bad("write 'dmy', 'mdy' or 'ymd'"))?;
+            options.spelling.date_order = Some(order);
+        }
         ("types", _) => return Err(bad("write types => {'eps': 'DOUBLE'}")),
         // DuckDB has these options, and here they are always on.
         ("auto_detect" | "union_by_name" | "hive_partitioning", "true") => {}

@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
-use indicatif::{HumanBytes, HumanCount};
-use thence_join::{JoinOptions, Lacking, Report, SideCounts};
+use thence_runtime::quantities::{count, number, size};
 
-pub fn lines(report: &Report, options: &JoinOptions, elapsed: Duration) -> Vec<String> {
+use crate::options::JoinOptions;
+use crate::report::{Lacking, Report, SideCounts};
+
+/// Describes a join that took `elapsed`, in a few lines.
+pub fn summary(report: &Report, options: &JoinOptions, elapsed: Duration) -> Vec<String> {
     let counts = &report.counts;
     let rows = counts.left.rows;
     let matched = counts.matched;
@@ -14,8 +17,8 @@ pub fn lines(report: &Report, options: &JoinOptions, elapsed: Duration) -> Vec<S
     let mut lines = vec![format!(
         "{}: {} matched ({share}%), {} unmatched{}",
         count(rows, "left row"),
-        HumanCount(matched),
-        HumanCount(rows - matched),
+        number(matched),
+        number(rows - matched),
         if options.inner && matched < rows { " and dropped" } else { "" },
     )];
     lines.extend(nulls(&counts.left, "left row"));
@@ -30,16 +33,11 @@ pub fn lines(report: &Report, options: &JoinOptions, elapsed: Duration) -> Vec<S
     }
     lines.extend(nulls(&counts.right, "right row"));
     let spilled =
-        (report.spilled > 0).then(|| format!(", {} spilled to disk", HumanBytes(report.spilled)));
+        (report.spilled > 0).then(|| format!(", {} spilled to disk", size(report.spilled)));
     let right_rows = count(counts.right.rows, "right row");
     let seconds = elapsed.as_secs_f64();
     lines.push(format!("{right_rows} read; {seconds:.2} s{}", spilled.unwrap_or_default()));
     lines
-}
-
-/// Formats a count with its noun, such as "1 row" or "1,200 rows".
-pub fn count(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }
 
 fn nulls(side: &SideCounts, noun: &str) -> impl Iterator<Item = String> {
