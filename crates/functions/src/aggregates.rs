@@ -10,6 +10,7 @@ use datafusion_common::{Result, ScalarValue, exec_err, plan_err};
 use datafusion_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, Signature, Volatility};
 use foldhash::HashMap;
+use thence_kernels::sliding::Moments;
 
 use crate::external;
 use crate::order::{normal, sort_form};
@@ -89,7 +90,7 @@ impl AggregateUDFImpl for Ours {
                 bytes: 0,
                 seen: 0,
             }),
-            Kind::Skewness => Box::new(Moments::default()),
+            Kind::Skewness => Box::new(Skewness(Moments::EMPTY)),
             Kind::Extremes { descending } => {
                 Box::new(Extremes { item, descending, k: 0, kept: Vec::new() })
             }
@@ -185,61 +186,32 @@ impl Accumulator for Mode {
     }
 }
 
-/// The accumulator of `skewness`: sums of powers about the mean, which keep their digits where
-/// plain sums of cubes would not.
-#[derive(Clone, Copy, Debug, Default)]
-struct Moments {
-    count: f64,
-    mean: f64,
-    squares: f64,
-    cubes: f64,
-}
+/// The accumulator of `skewness`. Its state is the count, the mean, and the sums of squares and of
+/// cubes about the mean.
+#[derive(Debug)]
+struct Skewness(Moments);
 
-impl Moments {
-    fn add(&mut self, other: Self) {
-        let a = self.count;
-        let b = other.count;
-        let gap = other.mean - self.mean;
-        let count = a + b;
-        if count == 0.0 {
-            return;
-        }
-        self.cubes += other.cubes
-            + gap.powi(3) * a * b * (a - b) / (count * count)
-            + 3.0 * gap * (a * other.squares - b * self.squares) / count;
-        self.squares += other.squares + gap * gap * a * b / count;
-        self.count = count;
-        self.mean += gap * b / count;
-    }
-}
-
-/// The sample skewness, corrected for bias, from the sums of powers about the mean.
-pub fn skewness(n: f64, squares: f64, cubes: f64) -> Option<f64> {
-    let is_defined = n > 2.0 && (squares > 0.0 || squares.is_nan());
-    is_defined.then(|| (n * (n - 1.0)).sqrt() / (n - 2.0) * (cubes / n) / (squares / n).powf(1.5))
-}
-
-impl Accumulator for Moments {
+impl Accumulator for Skewness {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
-        for mean in values[0].as_primitive::<Float64Type>().iter().flatten() {
-            self.add(Self { count: 1.0, mean, ..Self::default() });
-        }
+        let values = values[0].as_primitive::<Float64Type>().iter().flatten();
+        self.0 = values.map(Moments::of).fold(self.0, Moments::merge);
         Ok(())
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        Ok(skewness(self.count, self.squares, self.cubes).into())
+        Ok(self.0.skewness().into())
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {
-        Ok([self.count, self.mean, self.squares, self.cubes].map(ScalarValue::from).into())
+        let Self(moments) = *self;
+        let state = [moments.count, moments.mean(), moments.squares(), moments.cubes()];
+        Ok(if moments.count == 0.0 { [0.0; 4] } else { state }.map(ScalarValue::from).into())
     }
 
     fn merge_batch(&mut self, states: &[ArrayRef]) -> Result<()> {
         for row in 0..states[0].len() {
-            let [count, mean, squares, cubes] =
-                [0, 1, 2, 3].map(|index| states[index].as_primitive::<Float64Type>().value(row));
-            self.add(Self { count, mean, squares, cubes });
+            let part = |index: usize| states[index].as_primitive::<Float64Type>().value(row);
+            self.0 = self.0.merge(Moments::about_mean(part(0), part(1), part(2), part(3)));
         }
         Ok(())
     }

@@ -41,7 +41,6 @@ mod time_formats;
 pub mod types;
 mod usable;
 
-pub use aggregates::skewness;
 pub use arithmetic::{SUMMABLE, TIMES};
 pub use bounded::{NAMES as GENERATORS, too_much};
 pub use calendar::{EARLIER, LATER, shifted};

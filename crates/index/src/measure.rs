@@ -11,7 +11,7 @@ use arrow::datatypes::{DataType, Float64Type, Int32Type};
 use serde::{Deserialize, Serialize};
 use thence_error::Result;
 
-use crate::value::rank;
+use crate::value::float_rank;
 use crate::{Cells, Value};
 
 /// An aggregate function whose state fits in one cell.
@@ -99,7 +99,7 @@ impl Fold {
             let floats = floats.as_primitive::<Float64Type>();
             // Every NaN is the greatest, as in a sort.
             let rank = |float: f64| {
-                rank(if float.is_nan() { f64::NAN } else { float }.to_bits() as i64).into()
+                float_rank(if float.is_nan() { f64::NAN } else { float }.to_bits() as i64).into()
             };
             match self {
                 Self::FloatSum => each(cells, groups, floats, add_float),

@@ -15,7 +15,7 @@ use twox_hash::XxHash64;
 /// A value as the indexes see it. A column has `Whole` values or `Bytes` values, never both.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Value {
-    /// A whole number, a count of ticks, a decimal's digits, or a float's [rank](rank).
+    /// A whole number, a count of ticks, a decimal's digits, or a float's [rank](float_rank).
     Whole(i128),
     Bytes(Box<[u8]>),
     Null,
@@ -25,7 +25,7 @@ pub enum Value {
 
 /// Maps a float's bits to its *rank*, an integer that sorts as the float does, except that the two
 /// zeros differ. The function is its own inverse.
-pub(crate) fn rank(bits: i64) -> i64 {
+pub fn float_rank(bits: i64) -> i64 {
     bits ^ (((bits >> 63) as u64) >> 1) as i64
 }
 
@@ -71,7 +71,7 @@ impl Value {
             ),
             _ if to.is_floating() => Arc::new(
                 narrow()
-                    .map(|float_rank| Some(f64::from_bits(rank(float_rank?) as u64)))
+                    .map(|rank| Some(f64::from_bits(float_rank(rank?) as u64)))
                     .collect::<Float64Array>(),
             ),
             _ if has_bytes(to) => {
@@ -128,7 +128,7 @@ impl Cells {
                 Self::Narrow(
                     floats
                         .as_primitive::<Float64Type>()
-                        .unary(|float| rank(float.to_bits() as i64)),
+                        .unary(|float| float_rank(float.to_bits() as i64)),
                 )
             }
             data_type if has_bytes(data_type) => {

@@ -113,7 +113,7 @@ impl FloatSum {
 ///
 /// Measured from zero, the squares of large values would swamp their spread. Measured from one of
 /// the values, they lose few digits, and equal values have a spread of exactly zero.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Moments {
     pub count: f64,
     pivot: f64,
@@ -135,6 +135,11 @@ impl Moments {
 
     pub fn of(value: f64) -> Self {
         Self { count: 1.0, pivot: value, powers: [no_distance(value); 3] }
+    }
+
+    /// The moments of `count` values with these sums of powers about their `mean`.
+    pub fn about_mean(count: f64, mean: f64, squares: f64, cubes: f64) -> Self {
+        Self { count, pivot: mean, powers: [0.0, squares, cubes] }
     }
 
     #[inline]
@@ -168,6 +173,19 @@ impl Moments {
         let [first, second, third] = self.powers;
         let mean = first / self.count;
         third - mean * (3.0 * second - 2.0 * mean * first)
+    }
+
+    pub fn mean(self) -> f64 {
+        self.pivot + self.powers[0] / self.count
+    }
+
+    /// The sample skewness, corrected for bias, if the values have one.
+    pub fn skewness(self) -> Option<f64> {
+        let n = self.count;
+        let squares = self.squares();
+        let is_defined = n > 2.0 && (squares > 0.0 || squares.is_nan());
+        let bias = (n * (n - 1.0)).sqrt() / (n - 2.0);
+        is_defined.then(|| bias * (self.cubes() / n) / (squares / n).powf(1.5))
     }
 }
 

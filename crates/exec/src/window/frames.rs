@@ -209,7 +209,7 @@ struct Measured {
 /// Maps a float to an integer of the same order, in which NaN is last.
 fn rank(float: f64) -> i128 {
     let bits = if float.is_nan() { f64::NAN } else { float + 0.0 }.to_bits() as i64;
-    (bits ^ (((bits >> 63) as u64) >> 1) as i64).into()
+    thence_index::float_rank(bits).into()
 }
 
 fn measured(key: &ArrayRef, offset: &ScalarValue, sign: i64) -> Result<Measured> {

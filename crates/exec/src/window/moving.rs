@@ -14,7 +14,7 @@ use arrow::datatypes::{DataType, Decimal128Type, Float64Type};
 use datafusion_physical_expr::aggregate::AggregateFunctionExpr;
 use thence_error::Result;
 use thence_functions::order::{ASCENDING, canonical, sort_form};
-use thence_functions::{decimal_mean, exactly, skewness, ticks};
+use thence_functions::{decimal_mean, exactly, ticks};
 use thence_kernels::KeyTable;
 use thence_kernels::sliding::{Comoments, FloatSum, Mergeable, Moments, Slider};
 use thence_runtime::cancellation::check_cancelled;
@@ -273,9 +273,7 @@ impl Rows<'_> {
                 spread.of(moments.count as u64, moments.squares())
             })
         } else if name == "skewness" {
-            sliding.fold(moments, Moments::merge, |moments| {
-                skewness(moments.count, moments.squares(), moments.cubes())
-            })
+            sliding.fold(moments, Moments::merge, Moments::skewness)
         } else if let Some(finish) = of_pairs(name) {
             let others = floats(&self.arguments[1])?;
             sliding.fold(|row| Comoments::of(others[row], values[row]), Comoments::merge, finish)
