@@ -140,14 +140,14 @@ DIFFERENCES = {
 }
 
 REFUSALS = [
-    r"overflow|Overflow|out of range|to TIMESTAMP_NS|to type Int64",
+    r"overflow|Overflow|out of range|to TIMESTAMP_NS|to type BIGINT",
     r"square root of a negative",
     r"cannot cast .* to TIME\b",
     r"Aggregate ORDER BY is not implemented for window functions",
     r"a RANGE frame over INTERVAL",
-    r"avg does not take an argument of type Interval|avg\(DISTINCT\) of decimals",
+    r"avg does not take an argument of type INTERVAL|avg\(DISTINCT\) of decimals",
     r"Unary operator '-'",
-    r"Unsupported (TRY_)?CAST from (Boolean to Decimal|Decimal.* to Boolean)",
+    r"Unsupported (TRY_)?CAST from (BOOLEAN to DECIMAL|DECIMAL.* to BOOLEAN)",
 ]
 
 

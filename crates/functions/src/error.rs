@@ -1,7 +1,9 @@
 //! Converts errors between DataFusion and thence.
 
 mod literals;
+mod phrases;
 mod translation;
+mod type_names;
 
 use datafusion_common::DataFusionError;
 use thence_error::{Error, ErrorCode, query_error};

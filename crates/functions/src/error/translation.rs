@@ -2,7 +2,7 @@
 //!
 //! The variant decides wherever it can. DataFusion's planner has one variant for nearly everything,
 //! so its fixed phrases are read here, outside any literal. Errors from running a query may quote
-//! the data, so their text is kept as it is.
+//! the data, so their text is kept as it is, unless it is about a type.
 
 use std::sync::LazyLock;
 
@@ -11,7 +11,9 @@ use datafusion_common::{DataFusionError, SchemaError};
 use regex::Regex;
 use thence_error::{Error, ErrorCode, query_error};
 
-use crate::tidy;
+use super::literals::tidy;
+use super::phrases::in_our_words;
+use super::type_names::respell_types;
 
 fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("the pattern is valid")
@@ -31,12 +33,10 @@ pub(super) fn translate(error: &DataFusionError) -> Error {
         Theirs::Execution(text) if !text.contains(COERCION_FAILED) => of_execution(text),
         Theirs::NotImplemented(what) => unsupported(what),
         Theirs::SQL(..) => query_error(on_one_line(&error.message())).coded(ErrorCode::Syntax),
-        Theirs::SchemaError(cause, _) => {
-            query_error(reworded(&error.message())).coded(match **cause {
-                SchemaError::FieldNotFound { .. } => ErrorCode::UndefinedColumn,
-                _ => ErrorCode::AmbiguousColumn,
-            })
-        }
+        Theirs::SchemaError(cause, _) => reworded(&error.message()).coded(match **cause {
+            SchemaError::FieldNotFound { .. } => ErrorCode::UndefinedColumn,
+            _ => ErrorCode::AmbiguousColumn,
+        }),
         other => of_planning(&other.message()),
     }
 }
@@ -52,9 +52,13 @@ fn of_arrow(error: &ArrowError) -> Error {
                 .help("cast an operand to DOUBLE or DECIMAL(38, 0) first")
         }
         ArrowError::OffsetOverflowError(_) => Error::column_too_large(),
-        ArrowError::CastError(what) => query_error(what).coded(ErrorCode::InvalidValue),
-        ArrowError::ParseError(_) => query_error(error.to_string()).coded(ErrorCode::InvalidValue),
+        ArrowError::CastError(what) | ArrowError::ParseError(what) => {
+            of_running(what).coded(ErrorCode::InvalidValue)
+        }
         ArrowError::ComputeError(what) => of_execution(what),
+        ArrowError::InvalidArgumentError(what) | ArrowError::NotYetImplemented(what) => {
+            of_running(what)
+        }
         other => query_error(on_one_line(&other.to_string())),
     }
 }
@@ -62,8 +66,20 @@ fn of_arrow(error: &ArrowError) -> Error {
 fn of_execution(text: &str) -> Error {
     // A value comes only after a quote, a bracket or a colon.
     static OVERFLOW: LazyLock<Regex> = LazyLock::new(|| pattern(r"^[\w ]*\b[Oo]verflow"));
-    query_error(on_one_line(text))
-        .coded(OVERFLOW.is_match(text).then_some(ErrorCode::NumericOverflow))
+    of_running(text).coded(OVERFLOW.is_match(text).then_some(ErrorCode::NumericOverflow))
+}
+
+fn of_running(text: &str) -> Error {
+    static OF_TYPES: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(r"\b(?:[Tt]ypes?|[Cc]ast\w*|operation|expect\w*|[Uu]nsupported|store in a)\b")
+    });
+    let message = on_one_line(text);
+    if OF_TYPES.is_match(text) { in_sql_terms(&message) } else { query_error(message) }
+}
+
+fn in_sql_terms(message: &str) -> Error {
+    let message = respell_types(message);
+    in_our_words(&message).unwrap_or_else(|| query_error(message))
 }
 
 fn unsupported(what: &str) -> Error {
@@ -81,7 +97,8 @@ fn unsupported(what: &str) -> Error {
         };
         return query_error(format!("this is not supported: {subject} in this place")).help(cure);
     }
-    query_error(format!("this is not supported: {}", reworded(what)))
+    let error = reworded(what);
+    Error { message: format!("this is not supported: {}", error.message).into(), ..error }
         .coded(what.starts_with("Unsupported SQL type").then_some(ErrorCode::UndefinedObject))
 }
 
@@ -90,15 +107,7 @@ const COERCION_FAILED: &str = "user-defined coercion failed with";
 fn of_planning(text: &str) -> Error {
     static TEXT_LITERAL: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(?s)Utf8\w*\(".*?"\)"#));
     let phrases = TEXT_LITERAL.replace_all(text, "");
-    if let Some((name, rest)) = phrases.split_once(" failed to match any signature")
-        && let Some((given, _)) =
-            rest.split_once("but received ").and_then(|(_, rest)| rest.split_once(" (DataType"))
-    {
-        let name = name.rsplit(' ').next().unwrap_or_default().trim_matches('\'');
-        return query_error(format!("{name} does not take an argument of type {given}"))
-            .coded(ErrorCode::UndefinedFunction)
-            .help("cast it");
-    } else if phrases.contains("Fail to find the coerced type") {
+    if phrases.contains("Fail to find the coerced type") {
         return query_error("these values have no type in common")
             .coded(ErrorCode::DatatypeMismatch)
             .help("cast them to one");
@@ -107,22 +116,23 @@ fn of_planning(text: &str) -> Error {
         ("must appear in the GROUP BY", ErrorCode::Grouping),
         (COERCION_FAILED, ErrorCode::UndefinedFunction),
         ("No function matches", ErrorCode::UndefinedFunction),
+        ("failed to match any signature", ErrorCode::UndefinedFunction),
     ];
     let found = codes.into_iter().find(|(phrase, _)| phrases.contains(phrase));
-    query_error(reworded(text)).coded(found.map(|(_, code)| code))
+    reworded(text).coded(found.map(|(_, code)| code))
 }
 
 /// Rewrites a planner's message, without its prefixes, its list of signatures or its request for a
 /// bug report.
-fn reworded(text: &str) -> String {
+fn reworded(text: &str) -> Error {
     static NOISE: LazyLock<Regex> = LazyLock::new(|| {
         let kinds = format!(
-            r"(?:Error during planning|(?:Execution|Internal|External) error|Function \S+ {COERCION_FAILED}): "
+            r"(?:Error during planning|(?:Execution|Internal|External|Invalid argument|Cast|Parser) error|Function '[^']+' {COERCION_FAILED}): "
         );
         let tails = r"\.?\s*(?:No function matches|This issue was likely).*";
         pattern(&format!(r#"(?s)(?<literal>Utf8\w*\(".*?"\))|{kinds}|{tails}"#))
     });
-    tidy(&on_one_line(&NOISE.replace_all(text, "$literal")))
+    in_sql_terms(&tidy(&on_one_line(&NOISE.replace_all(text, "$literal"))))
 }
 
 fn on_one_line(text: &str) -> String {
