@@ -11,6 +11,7 @@ use datafusion_expr::{Expr, ExprSchemable, GroupingSet, WindowFunctionDefinition
 use datafusion_physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
 use thence_error::{Result, query_error};
 use thence_functions::{MapDataFusionError, properties};
+use thence_plan::logical::wide::ColumnIndex;
 
 use super::{Compiler, options, texts};
 use crate::Node;
@@ -99,7 +100,9 @@ impl Compiler<'_> {
         let mut exprs = keys.to_vec();
         let mut aggregates = Vec::new();
         let results = &plan.schema.fields()[plan.schema.fields().len() - plan.aggr_expr.len()..];
+        let columns = ColumnIndex::new(schema);
         for (expr, result) in plan.aggr_expr.iter().zip(results) {
+            let schema = &*columns.schema_for(expr);
             let Expr::AggregateFunction(AggregateFunction { func, mut params }) =
                 self.settled(expr)?.unalias_nested().data
             else {
@@ -198,7 +201,9 @@ impl Compiler<'_> {
             }
         };
         let mut compiled = Vec::new();
-        for (WindowFunction { fun, params }, output) in calls {
+        let columns = ColumnIndex::new(schema);
+        for (call @ WindowFunction { fun, params }, output) in calls {
+            let schema = &*columns.schema_for(&call.clone().into());
             let mut arguments = params.args.clone();
             widen(fun.name(), &mut arguments, schema)?;
             let aggregate = match fun {
@@ -229,7 +234,8 @@ impl Compiler<'_> {
             });
         }
         let field = |(index, expr): (usize, &Expr)| {
-            Ok(Field::new(index.to_string(), expr.get_type(schema).map_df_err()?, true))
+            let data_type = expr.get_type(&*columns.schema_for(expr)).map_df_err()?;
+            Ok(Field::new(index.to_string(), data_type, true))
         };
         let narrow =
             Arc::new(Schema::new(exprs.iter().enumerate().map(field).collect::<Result<Vec<_>>>()?));

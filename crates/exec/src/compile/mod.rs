@@ -21,6 +21,7 @@ use thence_functions::types::is_text;
 use thence_functions::{MapDataFusionError, exactly, external};
 use thence_plan::file_table::FileTable;
 use thence_plan::logical;
+use thence_plan::logical::wide::ColumnIndex;
 use thence_plan::logical::{Series, WorkTable};
 use thence_plan::snapshot::Snapshot;
 
@@ -143,13 +144,13 @@ impl<'e> Compiler<'e> {
             LogicalPlan::TableScan(scan) => self.scan(scan)?,
             LogicalPlan::SubqueryAlias(alias) => self.node(&alias.input, demand)?,
             LogicalPlan::Projection(projection) => {
-                let schema = projection.input.schema();
+                let index = ColumnIndex::new(projection.input.schema());
                 let width = projection.input.schema().fields().len();
                 let mut columns = vec![false; width];
                 let mut computed = Vec::new();
                 let mut picked = Vec::new();
                 for (expr, is_read) in projection.expr.iter().zip(demand.columns) {
-                    let expr = self.expression(expr, schema)?;
+                    let expr = self.indexed_expression(expr, &index)?;
                     if is_read || expr.column.is_none() {
                         expr.inputs.iter().for_each(|&input| columns[input] = true);
                     }
@@ -368,6 +369,16 @@ impl<'e> Compiler<'e> {
         Expression::new(self.settled(expr)?, schema)
     }
 
+    /// Compiles one of many expressions over a schema, without searching all its columns.
+    fn indexed_expression(&self, expr: &Expr, index: &ColumnIndex<'_>) -> Result<Expression> {
+        let Some(read) = index.read_by(expr) else { return self.expression(expr, index.schema) };
+        let mut compiled = self.expression(expr, &read.schema)?;
+        for input in compiled.inputs.iter_mut().chain(&mut compiled.column) {
+            *input = read.indices[*input];
+        }
+        Ok(compiled)
+    }
+
     fn condition(&self, expr: &Expr, schema: &DFSchema) -> Result<Expression> {
         Expression::condition(self.settled(expr)?, schema)
     }
@@ -380,12 +391,13 @@ impl<'e> Compiler<'e> {
         schema: &DFSchema,
         exprs: impl IntoIterator<Item = &'x Expr>,
     ) -> Result<(Node, Vec<usize>)> {
+        let index = ColumnIndex::new(schema);
         let width = input.outputs.len();
         let mut computed = Vec::new();
         let mut columns = Vec::new();
         let mut known = foldhash::HashMap::<&Expr, usize>::default();
         for expr in exprs {
-            let compiled = self.expression(expr, schema)?;
+            let compiled = self.indexed_expression(expr, &index)?;
             let column = compiled
                 .column
                 .unwrap_or_else(|| *known.entry(expr).or_insert(width + computed.len()));

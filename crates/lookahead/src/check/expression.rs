@@ -1,5 +1,7 @@
 //! What an expression depends on, and what a condition says of the rows that pass it.
 
+use std::borrow::Cow;
+
 use arrow::datatypes::DataType;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_common::{DFSchema, DFSchemaRef};
@@ -7,6 +9,7 @@ use datafusion_expr::expr::{InSubquery, ScalarFunction};
 use datafusion_expr::{Between, BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
 use thence_functions::{IDENTITY, Usable, is_built_in, is_volatile};
 use thence_plan::logical::folded;
+use thence_plan::logical::wide::ColumnIndex;
 
 use super::Prover;
 use super::facts::Facts;
@@ -37,6 +40,29 @@ pub struct Outer {
     columns: Vec<Value>,
     /// All terms of the enclosing query are below this one.
     pub end: Term,
+}
+
+/// The columns of a [`Row`] that one expression reads, which are quick to search.
+pub struct NarrowRow<'r> {
+    schema: Cow<'r, DFSchema>,
+    columns: Cow<'r, [Value]>,
+}
+
+impl<'r> NarrowRow<'r> {
+    /// Chooses from `columns`, whose schema is that of `index`.
+    pub fn new(expr: &Expr, index: &ColumnIndex<'r>, columns: &'r [Value]) -> Self {
+        match index.read_by(expr) {
+            Some(read) => Self {
+                schema: Cow::Owned(read.schema),
+                columns: read.indices.iter().map(|&index| columns[index].clone()).collect(),
+            },
+            None => Self { schema: Cow::Borrowed(index.schema), columns: columns.into() },
+        }
+    }
+
+    pub fn row(&self) -> Row<'_> {
+        Row { schema: &self.schema, columns: &self.columns }
+    }
 }
 
 impl Row<'_> {

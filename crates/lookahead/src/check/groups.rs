@@ -10,9 +10,10 @@ use datafusion_expr::{
     WindowFrameBound, WindowFrameUnits,
 };
 use thence_plan::logical::folded;
+use thence_plan::logical::wide::ColumnIndex;
 
 use super::Prover;
-use super::expression::{Value, needs_of};
+use super::expression::{NarrowRow, Value, needs_of};
 use super::facts::Facts;
 use super::needs::{Needs, Shared, SortKey};
 use super::relation::{Relation, order_of, unaliased};
@@ -83,11 +84,10 @@ impl Prover<'_> {
     pub(super) fn window(&mut self, plan: &Window) -> Relation {
         let mut input = self.relation(&plan.input);
         let width = input.columns.len();
+        let index = ColumnIndex::new(plan.input.schema());
         for (expr, field) in plan.window_expr.iter().zip(&plan.schema.fields()[width..]) {
-            let row = super::expression::Row {
-                schema: plan.input.schema(),
-                columns: &input.columns[..width],
-            };
+            let read = NarrowRow::new(expr, &index, &input.columns[..width]);
+            let row = read.row();
             let Expr::WindowFunction(call) = unaliased(expr) else {
                 let value = Value {
                     point: self.terms.fresh(field.data_type()),
@@ -183,7 +183,10 @@ impl Prover<'_> {
             keys: exprs.iter().map(|key| unaliased(key).schema_name().to_string()).collect(),
         };
 
+        let index = ColumnIndex::new(plan.input.schema());
         for (expr, field) in plan.aggr_expr.iter().zip(&fields[calls..]) {
+            let read = NarrowRow::new(expr, &index, &input.columns);
+            let row = read.row();
             let Expr::AggregateFunction(AggregateFunction { func, params }) = unaliased(expr)
             else {
                 columns.push(Value {

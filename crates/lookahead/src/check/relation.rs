@@ -9,11 +9,12 @@ use thence_join::Wait;
 use thence_kernels::Zone;
 use thence_kernels::calendar::Date;
 use thence_plan::logical;
+use thence_plan::logical::wide::ColumnIndex;
 use thence_plan::logical::{AsOf, KnownTimes, Positional, Site, What};
 use thence_plan::source::{Source, TimeDomain};
 
 use super::Prover;
-use super::expression::{Row, Value, needs_of};
+use super::expression::{NarrowRow, Row, Value, needs_of};
 use super::facts::{Bound, Facts};
 use super::needs::{Needs, SortKey};
 use super::steps::Kind;
@@ -114,10 +115,10 @@ impl Prover<'_> {
             LogicalPlan::Subquery(subquery) => self.relation(&subquery.subquery),
             LogicalPlan::Projection(projection) => {
                 let input = self.relation(&projection.input);
-                Relation {
-                    columns: self.values(&projection.expr, input.row(&projection.input)),
-                    ..input
-                }
+                let index = ColumnIndex::new(projection.input.schema());
+                let value =
+                    |expr| self.value(expr, NarrowRow::new(expr, &index, &input.columns).row());
+                Relation { columns: projection.expr.iter().map(value).collect(), ..input }
             }
             LogicalPlan::Filter(filter) => {
                 let tightened = super::joins::tightened(&filter.input, &filter.predicate);

@@ -7,10 +7,8 @@ use arrow::datatypes::DataType;
 use datafusion_common::config::ConfigOptions;
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, Result, ScalarValue};
-use datafusion_expr::expr_rewriter::NamePreserver;
-use datafusion_expr::utils::merge_schema;
 use datafusion_expr::{
-    BinaryExpr, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Projection, Union, cast, lit,
+    BinaryExpr, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Union, cast, lit,
 };
 use datafusion_optimizer::AnalyzerRule;
 use datafusion_optimizer::analyzer::type_coercion::TypeCoercionRewriter;
@@ -18,8 +16,8 @@ use thence_error::query_error;
 use thence_functions::{external, types};
 use thence_kernels::Number;
 
-use super::frames;
 use super::strictness::is_comparison;
+use super::{frames, wide};
 
 #[derive(Debug)]
 pub struct Coercion;
@@ -32,15 +30,11 @@ impl AnalyzerRule for Coercion {
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
         let mut has_changed = false;
         let rewritten = plan.transform_up_with_subqueries(|plan| {
-            let schema = merge_schema(&plan.inputs());
-            let names = NamePreserver::new(&plan);
-            let coerced = plan.map_expressions(|expr| {
-                let name = names.save(&expr);
-                let coerced = expr.transform_up(|term| coerce(term, &schema))?;
-                Ok(coerced.update_data(|expr| name.restore(expr)))
+            let coerced = wide::rewrite_exprs(plan, |expr, schema| {
+                expr.transform_up(|term| coerce(term, schema))
             })?;
             has_changed |= coerced.transformed;
-            if has_changed { coerced.map_data(LogicalPlan::recompute_schema) } else { Ok(coerced) }
+            if has_changed { coerced.map_data(wide::recomputed) } else { Ok(coerced) }
         });
         Ok(rewritten?.data)
     }
@@ -105,7 +99,7 @@ fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
             ));
         }
         // The function would spell the items differently from a cast, so they are cast first.
-        Expr::ScalarFunction(call) if call.name() == "array_to_string" => {
+        Expr::ScalarFunction(call) if call.name() == "array_to_string" && !call.args.is_empty() => {
             let list = call.args[0].get_type(schema)?;
             let is_flat = types::item_of(&list).is_some_and(DataType::is_primitive);
             if is_flat {
@@ -192,8 +186,7 @@ pub fn unify_sides(mut union: Union) -> Result<Union> {
                 .alias_qualified(column.relation, column.name),
             None => Expr::Column(column),
         });
-        *side =
-            Arc::new(LogicalPlan::Projection(Projection::try_new(exprs.collect(), side.clone())?));
+        *side = Arc::new(wide::projection(exprs.collect(), side.clone())?);
     }
     Union::try_new_with_loose_types(union.inputs)
 }

@@ -7,6 +7,7 @@ use datafusion_expr::utils::grouping_set_to_exprlist;
 use datafusion_expr::{Distinct, Expr, LogicalPlan};
 use thence_functions::WINDOW_END;
 
+use super::wide::ColumnIndex;
 use super::{Site, What};
 use crate::source::{Declared, Source};
 
@@ -62,11 +63,11 @@ impl Lineage {
             _ => plan.inputs().into_iter().map(|input| self.trace(input)).collect(),
         };
         let picked = |exprs: &[Expr], schema: &DFSchema| -> Origins {
+            let columns = ColumnIndex::new(schema);
             let origin = |expr: &Expr| {
                 let bare = if let Expr::Alias(alias) = expr { &alias.expr } else { expr };
-                let origin_of = |operand: &Expr| {
-                    inputs[0][schema.maybe_index_of_column(operand.try_as_col()?)?].clone()
-                };
+                let origin_of =
+                    |operand: &Expr| inputs[0][columns.index_of(operand.try_as_col()?)?].clone();
                 let Expr::ScalarFunction(call) = bare else { return origin_of(bare) };
                 let time = call.args.first().filter(|_| call.name() == WINDOW_END)?;
                 let time_origin =

@@ -11,13 +11,17 @@ mod lineage;
 mod membership;
 mod positional;
 pub mod provenance;
+mod pruning;
 mod pushdown;
 mod roles;
 mod rules;
+mod sharing;
 mod site;
 mod sources;
 mod strictness;
 mod watermarked;
+pub mod wide;
+mod wide_rules;
 
 use std::sync::Arc;
 
@@ -31,7 +35,7 @@ use datafusion_expr::{
     Expr, Extension, Limit, LogicalPlan, LogicalPlanBuilder, UserDefinedLogicalNode, col, lit,
 };
 use datafusion_functions_aggregate::first_last::first_value_udaf;
-use datafusion_optimizer::analyzer::type_coercion::{TypeCoercion, TypeCoercionRewriter};
+use datafusion_optimizer::analyzer::resolve_grouping_function::ResolveGroupingFunction;
 use datafusion_optimizer::{Analyzer, AnalyzerRule, Optimizer, OptimizerConfig, OptimizerContext};
 use thence_error::Result;
 use thence_functions::{MapDataFusionError, OPTIONS, types};
@@ -65,16 +69,18 @@ pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
 
 /// Removes from an optimized plan the columns that nothing reads.
 pub fn pruned(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let rule = datafusion_optimizer::optimize_projections::OptimizeProjections::new();
-    Optimizer::with_rules(vec![Arc::new(rule)])
+    Optimizer::with_rules(vec![rules::pruning()])
         .optimize(plan, &Config(OptimizerContext::new(), MemoryFunctionRegistry::new()), |_, _| {})
         .map_df_err()
 }
 
 fn analyzed(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let mut analyzer = Analyzer::new();
-    analyzer.rules.insert(0, Arc::new(coercion::Coercion));
-    analyzer.rules.push(Arc::new(strictness::Strictness));
+    let analyzer = Analyzer::with_rules(vec![
+        Arc::new(coercion::Coercion),
+        Arc::new(ResolveGroupingFunction::new()),
+        Arc::new(wide_rules::ImplicitCasts),
+        Arc::new(strictness::Strictness),
+    ]);
     analyzer.execute_and_check(plan, &OPTIONS, |_, _| {}).map_df_err()
 }
 
@@ -110,7 +116,7 @@ fn apply_rules(plan: LogicalPlan) -> Result<LogicalPlan> {
 /// Spells out every cast, and changes nothing else.
 pub fn coerce(plan: LogicalPlan) -> Result<LogicalPlan> {
     let plan = coercion::Coercion.analyze(plan, &OPTIONS).map_df_err()?;
-    TypeCoercion::new().analyze(plan, &OPTIONS).map_df_err()
+    wide_rules::ImplicitCasts.analyze(plan, &OPTIONS).map_df_err()
 }
 
 /// The value of an expression that reads no column, if it has one.
@@ -128,6 +134,14 @@ pub fn folded(expr: &Expr) -> Option<ScalarValue> {
 pub fn extension<T: 'static>(plan: &LogicalPlan) -> Option<&T> {
     let LogicalPlan::Extension(extension) = plan else { return None };
     extension.node.as_any().downcast_ref()
+}
+
+/// Whether the root of `expr` runs a subquery.
+pub(crate) fn is_subquery(expr: &Expr) -> bool {
+    matches!(
+        expr,
+        Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_) | Expr::SetComparison(_)
+    )
 }
 
 thread_local! {
@@ -168,7 +182,7 @@ impl OptimizerConfig for Config {
 /// Gives a union's columns the types that hold the values of all its sides.
 pub fn coerce_union(plan: LogicalPlan) -> Result<LogicalPlan> {
     let LogicalPlan::Union(union) = plan else { return Ok(plan) };
-    coercion::unify_sides(union).and_then(TypeCoercionRewriter::coerce_union).map_df_err()
+    coercion::unify_sides(union).and_then(wide_rules::coerce_union).map_df_err()
 }
 
 /// Puts one of our nodes behind an optimizer barrier, which is a `LIMIT` with no limit. DataFusion would copy a

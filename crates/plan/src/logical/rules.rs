@@ -14,31 +14,42 @@ use datafusion_expr::{Expr, LogicalPlan};
 use datafusion_optimizer as df;
 
 use super::cancellable::{Rule, cancellable};
-use super::pushdown::BoundedPushDown;
+use super::pruning::prune;
+use super::pushdown::SafePushDown;
+use super::sharing::SafeSharing;
+use super::wide_rules::{group_distinct, or_if_wide, simplify, skip};
 use super::{Triggered, Watermarked, extension};
 
 fn allowed() -> Vec<Rule> {
     vec![
         Arc::new(df::rewrite_set_comparison::RewriteSetComparison::new()),
-        Arc::new(df::optimize_unions::OptimizeUnions::new()),
-        Arc::new(df::simplify_expressions::SimplifyExpressions::new()),
-        Arc::new(df::replace_distinct_aggregate::ReplaceDistinctWithAggregate::new()),
-        Arc::new(df::eliminate_join::EliminateJoin::new()),
+        or_if_wide(df::optimize_unions::OptimizeUnions::new(), skip),
+        or_if_wide(df::simplify_expressions::SimplifyExpressions::new(), simplify),
+        or_if_wide(
+            df::replace_distinct_aggregate::ReplaceDistinctWithAggregate::new(),
+            group_distinct,
+        ),
+        or_if_wide(df::eliminate_join::EliminateJoin::new(), skip),
         Arc::new(df::decorrelate_predicate_subquery::DecorrelatePredicateSubquery::new()),
         Arc::new(df::scalar_subquery_to_join::ScalarSubqueryToJoin::new()),
         Arc::new(df::decorrelate_lateral_join::DecorrelateLateralJoin::new()),
         Arc::new(df::extract_equijoin_predicate::ExtractEquijoinPredicate::new()),
-        Arc::new(df::eliminate_duplicated_expr::EliminateDuplicatedExpr::new()),
+        or_if_wide(df::eliminate_duplicated_expr::EliminateDuplicatedExpr::new(), skip),
         Arc::new(df::eliminate_filter::EliminateFilter::new()),
         Arc::new(df::propagate_empty_relation::PropagateEmptyRelation::new()),
         Arc::new(df::filter_null_join_keys::FilterNullJoinKeys::default()),
         Arc::new(df::eliminate_outer_join::EliminateOuterJoin::new()),
-        Arc::new(BoundedPushDown::default()),
+        Arc::new(SafePushDown::default()),
         Arc::new(df::single_distinct_to_groupby::SingleDistinctToGroupBy::new()),
         Arc::new(df::eliminate_group_by_constant::EliminateGroupByConstant::new()),
-        Arc::new(df::common_subexpr_eliminate::CommonSubexprEliminate::new()),
-        Arc::new(df::optimize_projections::OptimizeProjections::new()),
+        Arc::new(SafeSharing::default()),
+        pruning(),
     ]
+}
+
+/// The rule that removes the columns that nothing reads.
+pub(super) fn pruning() -> Rule {
+    or_if_wide(df::optimize_projections::OptimizeProjections::new(), prune)
 }
 
 const SPLITS_GROUPS: &str = "single_distinct_aggregation_to_group_by";
@@ -59,15 +70,7 @@ const SIMPLE: [&str; 7] = [
 fn is_simple(plan: &LogicalPlan) -> bool {
     let is_special = |term: &Expr| {
         let is_distinct = matches!(term, Expr::AggregateFunction(call) if call.params.distinct);
-        Ok(is_distinct
-            || matches!(
-                term,
-                Expr::ScalarSubquery(_)
-                    | Expr::InSubquery(_)
-                    | Expr::Exists(_)
-                    | Expr::SetComparison(_)
-                    | Expr::GroupingSet(_)
-            ))
+        Ok(is_distinct || super::is_subquery(term) || matches!(term, Expr::GroupingSet(_)))
     };
     let is_plain = || {
         plan.expressions()

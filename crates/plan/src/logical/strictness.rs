@@ -9,8 +9,6 @@ use datafusion_common::config::ConfigOptions;
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, Result, ScalarValue};
 use datafusion_expr::expr::{InSubquery, SetComparison};
-use datafusion_expr::expr_rewriter::NamePreserver;
-use datafusion_expr::utils::merge_schema;
 use datafusion_expr::{
     BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, Projection, Subquery, TryCast,
     lit,
@@ -31,16 +29,11 @@ impl AnalyzerRule for Strictness {
 
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
         let rewritten = plan.transform_up_with_subqueries(|plan| {
-            let schema = merge_schema(&plan.inputs());
-            let names = NamePreserver::new(&plan);
-            plan.map_expressions(|expr| {
-                let name = names.save(&expr);
-                Ok(expr
-                    .transform_down_up(
-                        |term| before_casts(term, &schema),
-                        |term| strict(term, &schema),
-                    )?
-                    .update_data(|expr| name.restore(expr)))
+            super::wide::rewrite_exprs(plan, |expr, schema| {
+                expr.transform_down_up(
+                    |term| before_casts(term, schema),
+                    |term| strict(term, schema),
+                )
             })
         });
         Ok(rewritten?.data)
