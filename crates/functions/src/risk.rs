@@ -86,9 +86,12 @@ pub fn risk(expr: &Expr, schema: &DFSchema) -> Risk {
 pub fn risk_of_root(expr: &Expr, schema: &DFSchema) -> Risk {
     let type_of = |expr: &Expr| expr.get_type(schema).unwrap_or(DataType::Null);
     // A constant pattern that is wrong fails on every row alike.
-    let of_pattern =
-        |pattern: &Expr| if pattern.as_literal().is_some() { Risk::None } else { Risk::Any };
+    let of_pattern = |pattern: &Expr| {
+        let is_constant = pattern.as_literal().is_some() || is_parameter_value(pattern);
+        if is_constant { Risk::None } else { Risk::Any }
+    };
     match expr {
+        _ if is_parameter_value(expr) => Risk::None,
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => match op {
             _ if op.is_numerical_operators() && type_of(left).is_floating() => Risk::None,
             Operator::Plus | Operator::Minus | Operator::Multiply => Risk::Overflow,
@@ -114,6 +117,27 @@ pub fn risk_of_root(expr: &Expr, schema: &DFSchema) -> Risk {
         Expr::HigherOrderFunction(_) => Risk::Any,
         _ => Risk::None,
     }
+}
+
+/// Whether `expr` is computed only from placeholders and literals. It becomes a literal before its
+/// plan runs, so it fails on no row.
+pub fn is_parameter_value(expr: &Expr) -> bool {
+    use Expr::{BinaryExpr, Cast, Literal, Negative, Placeholder, ScalarFunction, TryCast};
+    let mut has_placeholder = false;
+    let varies = expr.exists(|part| {
+        has_placeholder |= matches!(part, Placeholder(_));
+        Ok(!matches!(
+            part,
+            Literal(..)
+                | Placeholder(_)
+                | Cast(_)
+                | TryCast(_)
+                | Negative(_)
+                | BinaryExpr(_)
+                | ScalarFunction(_)
+        ))
+    });
+    has_placeholder && varies.is_ok_and(|varies| !varies)
 }
 
 fn is_positive(number: &ScalarValue) -> bool {

@@ -147,8 +147,9 @@ impl ReusablePlan {
         Some(Self(self.0.clone().transform_up_with_subqueries(fill).ok()?.data))
     }
 
-    /// Whether two plans give the same columns, and read the same columns of the same tables through
-    /// the same filters. They then use the same indexes, and a transaction records the same reads.
+    /// Whether the plan gives the same columns as `other`, and reads the same columns of the same
+    /// tables through every filter that `other` has. It then uses the same indexes, and a transaction
+    /// records no more reads.
     pub fn reads_like(&self, other: &Self) -> bool {
         let scans = |plan: &LogicalPlan| {
             let mut scans = Vec::new();
@@ -160,7 +161,15 @@ impl ReusablePlan {
             });
             scans
         };
-        self.0.schema().fields() == other.0.schema().fields() && scans(&self.0) == scans(&other.0)
+        let is_alike = |(scan, other): (&TableScan, &TableScan)| {
+            (&scan.table_name, &scan.projection) == (&other.table_name, &other.projection)
+                && other.filters.iter().all(|filter| scan.filters.contains(filter))
+        };
+        let ours = scans(&self.0);
+        let theirs = scans(&other.0);
+        self.0.schema().fields() == other.0.schema().fields()
+            && ours.len() == theirs.len()
+            && ours.iter().zip(&theirs).all(is_alike)
     }
 
     /// Returns a plan that can run, with the snapshot that `snapshot` gives for each table's folder.

@@ -117,7 +117,7 @@ fn value(kind: char, n: i64) -> Parameter {
 }
 
 /// Queries whose plans depend on no value, each with the kinds of its parameters.
-const GENERIC: [(&str, &str); 20] = [
+const GENERIC: [(&str, &str); 21] = [
     ("SELECT * FROM t WHERE id = $1", "n"),
     ("SELECT id FROM t WHERE $1 < small", "n"),
     ("SELECT id FROM t WHERE id > $1", "-"),
@@ -137,6 +137,7 @@ const GENERIC: [(&str, &str); 20] = [
         "n",
     ),
     ("SELECT t.id, label FROM t JOIN u ON t.id = u.id WHERE t.id > $1 AND k <> $2", "nk"),
+    ("SELECT t.id FROM t JOIN u USING (id) WHERE day > $1 AND label LIKE $2", "d%"),
     ("SELECT id FROM t WHERE id IN (SELECT id FROM u WHERE ts > $1)", "t"),
     ("WITH w AS (SELECT * FROM v WHERE k = $1) SELECT count(*), max(f(id)) FROM w", "k"),
     ("SELECT id FROM t WHERE id = $1 UNION ALL SELECT id FROM u WHERE id < $1", "n"),
@@ -266,7 +267,7 @@ fn random_value(kind: char, random: &mut fastrand::Rng) -> Parameter {
     let odd_texts = ["", "nan", "NA", "it's", "%", ".*", "99999999999999999999", "-0"];
     let odd_text = odd_texts[random.usize(..odd_texts.len())].to_owned();
     match (random.u8(..12), usual) {
-        (0, _) => Parameter::Null,
+        (0, _) if kind != 'l' => Parameter::Null,
         (1 | 2, Parameter::Text(_)) => Parameter::Text(odd_text),
         (1 | 2, Parameter::Cast(data_type, _)) => Parameter::Cast(data_type, odd_text),
         (1, Parameter::Whole(_)) if kind == '-' => Parameter::Whole(i64::MIN),
