@@ -24,7 +24,7 @@ pub fn start(verbosity: u8) -> Result<()> {
     thence_error::record_panic_places();
     let chosen = std::env::var("THENCE_LOG").ok().filter(|filter| !filter.is_empty());
     let filter = match &chosen {
-        Some(filter) => filter.parse().map_err(|cause| {
+        Some(filter) => filter.parse().map(without_unnamed_libraries).map_err(|cause| {
             Error::new(ErrorKind::Usage, format!("cannot read THENCE_LOG={filter}: {cause}"))
                 .help("write a level such as debug, or levels by crate: warn,thence_live=trace")
         })?,
@@ -51,6 +51,18 @@ fn default_filter(verbosity: u8) -> Targets {
     Targets::new().with_default(libraries).with_target("thence", ours)
 }
 
+/// Holds the libraries that `filter` does not name to `info`. Below that level they quote SQL, which
+/// may have a password in it.
+fn without_unnamed_libraries(filter: Targets) -> Targets {
+    match filter.default_level() {
+        Some(level) if level > LevelFilter::INFO => Targets::new()
+            .with_default(LevelFilter::INFO)
+            .with_target("thence", level)
+            .with_targets(filter),
+        _ => filter,
+    }
+}
+
 /// Writes a field on the event's own line, whatever a user's text in it holds.
 fn write_field(line: &mut Writer<'_>, field: &Field, value: &dyn fmt::Debug) -> fmt::Result {
     match field.name() {
@@ -60,4 +72,22 @@ fn write_field(line: &mut Writer<'_>, field: &Field, value: &dyn fmt::Debug) -> 
         name => write!(line, "{name}=")?,
     }
     line.write_str(&printable(&format!("{value:?}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use tracing::Level;
+
+    use super::*;
+
+    #[test]
+    fn a_library_logs_its_details_only_if_it_is_named() {
+        let shows = |filter: &str, target| {
+            without_unnamed_libraries(filter.parse().unwrap()).would_enable(target, &Level::DEBUG)
+        };
+        assert!(shows("trace", "thence_server::http"));
+        assert!(!shows("trace", "sqlparser::parser"));
+        assert!(shows("debug,sqlparser=debug", "sqlparser::parser"));
+        assert!(!shows("debug,thence=warn", "thence_server::http"));
+    }
 }
