@@ -71,9 +71,8 @@ impl Owner {
 
     pub fn identify(&self, accepted: &TcpStream) -> Peer {
         let Proof::Kernel { table, user } = self.0 else { return Peer::Unproven };
-        let (Ok(from), Ok(to)) = (accepted.peer_addr(), accepted.local_addr()) else {
-            return Peer::Stranger;
-        };
+        let Ok(from) = accepted.peer_addr() else { return Peer::Stranger };
+        let Ok(to) = accepted.local_addr() else { return Peer::Stranger };
         // A listing can skip a socket while others come and go.
         let holder = (0..3).find_map(|_| table.user(from, to));
         // After a reset, the same addresses may be those of somebody else's new connection.

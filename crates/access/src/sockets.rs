@@ -21,14 +21,14 @@ pub enum SocketTable {
     Proc,
 }
 
-struct Entry {
+struct SocketEntry {
     state: u8,
     user: u32,
     /// The socket's inode, which is 0 once no process holds the socket.
     inode: u64,
 }
 
-impl Entry {
+impl SocketEntry {
     fn holder(self) -> Option<u32> {
         (self.inode != 0 && CONNECTED.contains(&self.state)).then_some(self.user)
     }
@@ -55,7 +55,7 @@ impl SocketTable {
     }
 }
 
-fn ask_netlink(from: SocketAddr, to: SocketAddr) -> Option<Entry> {
+fn ask_netlink(from: SocketAddr, to: SocketAddr) -> Option<SocketEntry> {
     const AF_NETLINK: i32 = 16;
     const NETLINK_SOCK_DIAG: i32 = 4;
     const SOCK_DIAG_BY_FAMILY: u16 = 20;
@@ -105,7 +105,7 @@ fn ask_netlink(from: SocketAddr, to: SocketAddr) -> Option<Entry> {
     }
     // `struct inet_diag_msg`.
     let word = |offset: usize| Some(u32::from_ne_bytes(*diagnosis.get(offset..)?.first_chunk()?));
-    Some(Entry { state: *diagnosis.get(1)?, user: word(64)?, inode: word(68)?.into() })
+    Some(SocketEntry { state: *diagnosis.get(1)?, user: word(64)?, inode: word(68)?.into() })
 }
 
 /// Parses an address in `/proc/net/tcp`: 32-bit words in the machine's byte order, then a port.
@@ -123,14 +123,14 @@ fn parse_address(text: &str) -> Option<SocketAddr> {
 }
 
 /// Parses a line of `/proc/net/tcp`, if it describes the connection from `from` to `to`.
-fn parse_line(line: &str, from: SocketAddr, to: SocketAddr) -> Option<Entry> {
+fn parse_line(line: &str, from: SocketAddr, to: SocketAddr) -> Option<SocketEntry> {
     let fields: Vec<&str> = line.split_whitespace().collect();
     let [_, local, remote, state, _, _, _, user, _, inode, ..] = fields[..] else { return None };
     if parse_address(local)? != from || parse_address(remote)? != to {
         return None;
     }
     let state = u8::from_str_radix(state, 16).ok()?;
-    Some(Entry { state, user: user.parse().ok()?, inode: inode.parse().ok()? })
+    Some(SocketEntry { state, user: user.parse().ok()?, inode: inode.parse().ok()? })
 }
 
 #[cfg(all(test, target_os = "linux"))]

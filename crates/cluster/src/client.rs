@@ -9,17 +9,19 @@ use datafusion_proto::physical_plan::AsExecutionPlan;
 use datafusion_proto::protobuf::PhysicalPlanNode;
 use thence_error::{Error, ErrorKind, Result, lock};
 use thence_exchange::{Cluster, JobSpec, MAX_TASKS, Packets, ShuffleReader, Spread};
+use thence_runtime::cancellation;
 use tokio::runtime::{Handle, Runtime};
 
 use crate::cluster_status::ClusterStatus;
 use crate::dial::{Address, Dialer, Link, patiently, rpc};
 use crate::fetch::Shuffle;
-use crate::leases::{Lease, STOPPING};
-use crate::stage::Codec;
+use crate::leases::{JobLease, STOPPING};
+use crate::stage::StageCodec;
 use crate::{PATIENCE, cluster_status, runtime, stage};
 
-/// The shortest and the longest interval between polls of a job's status.
-const POLL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(25)];
+/// The shortest and the longest interval between polls of the scheduler for a job's status.
+const MIN_POLL: Duration = Duration::from_millis(2);
+const MAX_POLL: Duration = Duration::from_millis(25);
 
 /// The shared runtime, with the id of the process that started it. A fork has none of its parent's
 /// threads, so it needs a new one.
@@ -59,7 +61,7 @@ impl SubmittedJob {
 /// A job's result, which the executors keep until this and all its readers are dropped.
 struct Leased {
     result: Shuffle,
-    lease: Arc<Lease>,
+    lease: Arc<JobLease>,
 }
 
 impl ShuffleReader for Leased {
@@ -123,18 +125,18 @@ impl Client {
         }
     }
 
-    async fn submit(&self, job_spec: &JobSpec) -> Result<(SubmittedJob, Lease)> {
+    async fn submit(&self, job_spec: &JobSpec) -> Result<(SubmittedJob, JobLease)> {
         let mut plan = Vec::new();
         stage::plan(&Arc::new(job_spec.clone()), job_spec.stages.len() - 1)
             .and_then(|root| {
-                PhysicalPlanNode::try_from_physical_plan(root, &Codec::default())?
+                PhysicalPlanNode::try_from_physical_plan(root, &StageCodec::default())?
                     .try_encode(&mut plan)
             })
             .map_err(|cause| {
                 Error::new(ErrorKind::Internal, format!("cannot encode the job: {cause}"))
             })?;
         let scheduler = self.dialer.link(&self.scheduler)?;
-        let lease = patiently(Lease::take(&scheduler, plan))
+        let lease = patiently(JobLease::take(&scheduler, plan))
             .await
             .flatten()
             .map_err(|cause| self.lost(cause))?;
@@ -157,9 +159,10 @@ impl Client {
                     _ => {}
                 }
             }
-            let asked =
+            let answer =
                 rpc(scheduler.get_job_status(GetJobStatusParams { job_id: job.id.clone() })).await;
-            match asked.map_err(|cause| self.lost(cause))?.status.and_then(|status| status.status) {
+            match answer.map_err(|cause| self.lost(cause))?.status.and_then(|status| status.status)
+            {
                 Some(job_status::Status::Failed(failure)) => {
                     return Err(self.failed(&failure.error).await);
                 }
@@ -185,10 +188,10 @@ impl Client {
                         "the scheduler no longer knows the job",
                     ));
                 }
-                _ => tokio::time::sleep((started.elapsed() / 20).clamp(POLL[0], POLL[1])).await,
+                _ => tokio::time::sleep((started.elapsed() / 20).clamp(MIN_POLL, MAX_POLL)).await,
             }
         }
-        Err(Error::new(ErrorKind::Cancelled, "cancelled"))
+        Err(cancellation::cancelled())
     }
 }
 
@@ -208,9 +211,13 @@ impl Cluster for Client {
         cancelled: &Arc<AtomicBool>,
     ) -> Result<Arc<dyn ShuffleReader>> {
         let runtime = shared_runtime()?;
+        let started = Instant::now();
         let (job, lease) = runtime.block_on(self.submit(job_spec))?;
+        tracing::debug!(job = %job.id, stages = job_spec.stages.len(), "job submitted");
         lock(&RUNNING).push(job.clone());
         let result = runtime.block_on(self.wait(&job, cancelled)).inspect_err(|_| job.cancel());
+        let failure = result.as_ref().err().map(|error| error.kind);
+        tracing::debug!(job = %job.id, ?failure, elapsed = ?started.elapsed(), "job ended");
         lock(&RUNNING).retain(|other| other.id != job.id);
         Ok(Arc::new(Leased { result: result?, lease: Arc::new(lease) }))
     }

@@ -31,14 +31,14 @@ use futures::StreamExt;
 use thence_error::{Error, ErrorCode, ErrorKind, Result, guard, lock, message};
 use thence_exchange::{ShuffleReader, Task};
 use thence_files::input::Share;
-use thence_runtime::cancellation::Watch;
+use thence_runtime::cancellation::{self, Watch};
 use thence_runtime::{Pool, Resources};
 use thence_storage::spill_error;
 use tokio::runtime::Handle;
 
 use crate::dial::Dialer;
-use crate::fetch::Shuffle;
-use crate::stage::{PACKETS, Stage, wrapped};
+use crate::fetch::{LocalExecutor, Shuffle};
+use crate::stage::{PACKETS, StageNode, wrapped};
 
 /// What a task needs of the executor that it runs on.
 #[derive(Clone)]
@@ -53,12 +53,12 @@ pub struct ExecutorContext {
 }
 
 /// One task of a stage, as given to this executor.
-struct Assignment {
+struct TaskAssignment {
     executor_context: ExecutorContext,
     job: JobId,
-    /// Ballista's number for the stage, which differs from [`Stage::number`].
+    /// Ballista's number for the stage, which differs from [`StageNode::number`].
     stage_id: usize,
-    stage: Stage,
+    stage: StageNode,
     options: IpcWriteOptions,
 }
 
@@ -70,9 +70,9 @@ impl ExecutorContext {
     /// Runs a task on a thread of its own. Dropping the future cancels it.
     pub async fn run(&self, task: &TaskDefinition) -> Planned<Vec<ShuffleWritePartition>> {
         let stage =
-            task.plan.children().first().and_then(|plan| plan.downcast_ref::<Stage>()).cloned();
+            task.plan.children().first().and_then(|plan| plan.downcast_ref::<StageNode>()).cloned();
         let codec = task.session_config.ballista_config().shuffle_compression_codec()?;
-        let assignment = Assignment {
+        let assignment = TaskAssignment {
             executor_context: self.clone(),
             job: task.job_id.clone(),
             stage_id: task.stage_id,
@@ -132,7 +132,7 @@ impl ShuffleBlock {
     }
 }
 
-impl Assignment {
+impl TaskAssignment {
     /// Creates the shuffle block for `partition`. Each run of a task has new files, so an earlier
     /// run that lingers does no harm.
     fn block(&self, partition: usize) -> Result<ShuffleBlock, ArrowError> {
@@ -164,7 +164,8 @@ impl Assignment {
         runtime: &Handle,
         cancelled: &Arc<AtomicBool>,
     ) -> Planned<Vec<ShuffleWritePartition>> {
-        let Self { executor_context, stage: Stage { job_spec, number, children, .. }, .. } = self;
+        let Self { executor_context, stage: StageNode { job_spec, number, children, .. }, .. } =
+            self;
         let lost = Arc::default();
         let blocks = Mutex::new(BTreeMap::new());
         let shuffle_reader = |child: &Arc<dyn ExecutionPlan>| {
@@ -172,10 +173,10 @@ impl Assignment {
                 locations: child.downcast_ref::<ShuffleReaderExec>()?.partition.first()?.clone(),
                 runtime: runtime.clone(),
                 dialer: executor_context.dialer.clone(),
-                executor_context: Some((
-                    executor_context.id.clone(),
-                    executor_context.folder.clone(),
-                )),
+                executor_context: Some(LocalExecutor {
+                    id: executor_context.id.clone(),
+                    folder: executor_context.folder.clone(),
+                }),
                 lost: Arc::clone(&lost),
             }) as Arc<dyn ShuffleReader>)
         };
@@ -190,7 +191,7 @@ impl Assignment {
         };
         let send = |receiver: usize, packet: Vec<u8>| {
             if cancelled.load(Ordering::Relaxed) {
-                return Err(Error::new(ErrorKind::Cancelled, "cancelled"));
+                return Err(cancellation::cancelled());
             }
             // The last stage's partitions are its own tasks.
             let partition = if number + 1 == job_spec.stages.len() { index } else { receiver };
@@ -235,7 +236,7 @@ impl Assignment {
 
 /// Names the executor in an error that may be particular to its machine.
 fn on_executor(error: Error, name: &str) -> Error {
-    let said = &error.message;
+    let original = &error.message;
     match error.kind {
         ErrorKind::Io if error.code == Some(ErrorCode::UndefinedFile) => {
             let message = format!("the executor at {name} cannot see this path").into();
@@ -247,7 +248,7 @@ fn on_executor(error: Error, name: &str) -> Error {
         ErrorKind::Io | ErrorKind::Limit | ErrorKind::Internal
             if error.code != Some(ErrorCode::InputsDiffer) =>
         {
-            Error { message: message!("{} (on the executor at {})", said, name), ..error }
+            Error { message: message!("{} (on the executor at {})", original, name), ..error }
         }
         _ => error,
     }

@@ -20,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use crate::dial::{Address, Link, rpc};
 use crate::engine::ExecutorContext;
 use crate::gate::{Gate, Security};
-use crate::tasks::Tasks;
+use crate::tasks::TaskService;
 use crate::{HEARTBEAT, MESSAGE_BYTES, MISSED_HEARTBEATS, cluster_status, fetch, runtime};
 
 /// The name of a file in an executor's folder, which is locked for as long as the executor lives.
@@ -181,7 +181,7 @@ async fn work(
     };
     let membership = Membership::new(link.clone(), executor_context.id.clone(), address);
     let shuffles = fetch::route(executor_context.folder.clone());
-    let tasks = Tasks::new(executor_context, link);
+    let tasks = TaskService::new(executor_context, link);
     let dismissed = tasks.dismissed.clone();
     let grpc = ExecutorGrpcServer::new(tasks).max_decoding_message_size(MESSAGE_BYTES);
     tokio::spawn(

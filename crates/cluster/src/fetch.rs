@@ -22,10 +22,14 @@ use tokio::runtime::Handle;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use crate::dial::{Address, Dialer, patiently};
-use crate::tasks::is_job_id;
 
 pub const PATH: &str = "/thence/shuffles/{job}/{stage}/{partition}/{file}";
 const CHUNK_BYTES: usize = 1 << 20;
+
+/// Whether a job's id can be the name of its folder.
+pub fn is_job_id(id: &str) -> bool {
+    !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+}
 
 /// The route that serves the shuffle files in an executor's folder, as they are.
 pub fn route(folder: String) -> MethodRouter {
@@ -55,13 +59,19 @@ fn download(body: tonic::body::Body, runtime: Handle) -> impl Read + Send {
     SyncIoBridge::new_with_handle(tokio_util::io::StreamReader::new(Box::pin(chunks)), runtime)
 }
 
+/// The executor that is reading a shuffle, whose own blocks are on its disk.
+pub struct LocalExecutor {
+    pub id: String,
+    pub folder: String,
+}
+
 /// Reads one receiver's shuffle blocks: from disk if they are on this executor, or else over HTTP.
 pub struct Shuffle {
     pub locations: Vec<PartitionLocation>,
     pub runtime: Handle,
     pub dialer: Dialer,
-    /// The id and the shuffle folder of the executor that is reading, or `None` on a client.
-    pub executor_context: Option<(String, String)>,
+    /// `None` on a client.
+    pub executor_context: Option<LocalExecutor>,
     /// The first sender whose packets could not be read, and why.
     pub lost: std::sync::Arc<Mutex<Option<BallistaError>>>,
 }
@@ -69,8 +79,8 @@ pub struct Shuffle {
 impl Shuffle {
     fn file(&self, location: &PartitionLocation) -> Result<Box<dyn Read + Send>, String> {
         let PartitionLocation { executor_meta: sender, partition_id: id, file_id, .. } = location;
-        if let Some((_, folder)) =
-            self.executor_context.as_ref().filter(|(executor_id, _)| *executor_id == sender.id)
+        if let Some(LocalExecutor { folder, .. }) =
+            self.executor_context.as_ref().filter(|local| local.id == sender.id)
         {
             let path = location.path(folder).map_err(|cause| cause.to_string())?;
             return Ok(Box::new(BufReader::new(

@@ -38,7 +38,7 @@ pub struct Security {
 }
 
 /// Who is let in.
-enum Rule {
+enum GateRule {
     Owner(Owner),
     Secret { secret: Secret, tls: TlsAcceptor },
 }
@@ -46,7 +46,7 @@ enum Rule {
 /// A listening port that authenticates each request before routing it.
 pub struct Gate {
     listener: TcpListener,
-    rule: Arc<Rule>,
+    rule: Arc<GateRule>,
     pub address: SocketAddr,
     /// How this process reaches the others.
     pub dialer: Dialer,
@@ -71,11 +71,11 @@ impl Gate {
         let listener = TcpListener::bind(address).await.map_err(taken)?;
         let address = listener.local_addr().map_err(taken)?;
         let rule = match security.zip(dialer.0.as_ref()) {
-            Some((security, credentials)) => Rule::Secret {
+            Some((security, credentials)) => GateRule::Secret {
                 secret: credentials.secret.clone(),
                 tls: security.identity.acceptor()?,
             },
-            None => Rule::Owner(Owner::new(address)?),
+            None => GateRule::Owner(Owner::new(address)?),
         };
         Ok(Self { listener, rule: Arc::new(rule), address, dialer })
     }
@@ -93,7 +93,7 @@ impl Gate {
     }
 }
 
-impl Rule {
+impl GateRule {
     /// Does any TLS handshake, and identifies the peer. A client that does not speak TLS is still
     /// heard, so that it can be told what it lacks.
     async fn open(&self, socket: TcpStream) -> Option<(Box<dyn Transport>, Peer)> {
@@ -148,7 +148,7 @@ pub fn admits<B>(secret: Option<&Secret>, peer: Peer, request: &Request<B>) -> b
     }
 }
 
-async fn connection(rule: Arc<Rule>, socket: TcpStream, routes: Router) {
+async fn connection(rule: Arc<GateRule>, socket: TcpStream, routes: Router) {
     keep_alive(&socket);
     let Ok(Some((stream, peer))) = timeout(PATIENCE, rule.open(socket)).await else { return };
     let is_admitted = AtomicBool::new(peer == Peer::Owner);

@@ -27,15 +27,15 @@ pub const PATH: &str = "/thence/jobs";
 pub const STOPPING: Duration = Duration::from_millis(200);
 
 /// A job's id, or why the scheduler has not taken it. It is sent as a line of JSON.
-type Receipt = Result<String, String>;
+type Submission = Result<String, String>;
 
 /// The client's end of a lease: the open response that keeps a job alive. Dropping it ends the job.
-pub struct Lease {
+pub struct JobLease {
     pub job: String,
     _answer: std::sync::Mutex<tonic::body::Body>,
 }
 
-impl Lease {
+impl JobLease {
     /// Submits an encoded plan.
     pub async fn take(scheduler: &Link, plan: Vec<u8>) -> Result<Self, String> {
         let mut answer = scheduler.post(PATH, plan).await?;
@@ -49,7 +49,8 @@ impl Lease {
                     .unwrap_or_default(),
             );
         }
-        let receipt: Receipt = serde_json::from_slice(&line).map_err(|cause| cause.to_string())?;
+        let receipt: Submission =
+            serde_json::from_slice(&line).map_err(|cause| cause.to_string())?;
         Ok(Self { job: receipt?, _answer: answer.into() })
     }
 }
@@ -80,7 +81,7 @@ impl Leases {
         Body::from_stream(futures::stream::poll_fn(move |context| receiver.poll_recv(context)))
     }
 
-    async fn submit(&self, plan: Body) -> Receipt {
+    async fn submit(&self, plan: Body) -> Submission {
         let plan =
             axum::body::to_bytes(plan, MESSAGE_BYTES).await.map_err(|cause| cause.to_string())?;
         let settings = [

@@ -15,7 +15,7 @@ use crate::cluster_status::ClusterStatus;
 use crate::gate::{Gate, Security};
 use crate::leases::Leases;
 use crate::slots::OneEach;
-use crate::stage::Codec;
+use crate::stage::StageCodec;
 use crate::stalls::Stalls;
 use crate::{MESSAGE_BYTES, RELEASE, SILENCE, cluster_status, leases, relay, runtime};
 
@@ -50,7 +50,7 @@ pub fn scheduler(
             executor_timeout_seconds: SILENCE,
             expire_dead_executor_interval_seconds: 1,
             no_executors_grace_period_seconds: SILENCE,
-            override_physical_codec: Some(Arc::new(Codec::default())),
+            override_physical_codec: Some(Arc::new(StageCodec::default())),
             override_create_grpc_client_endpoint: Some(relay::start(gate.dialer.clone()).await?),
             ..SchedulerConfig::default()
         };

@@ -61,7 +61,7 @@ pub fn unwrapped(text: &str) -> Option<Error> {
 
 /// Stage `number` of a job, as a node in Ballista's plan.
 #[derive(Clone)]
-pub struct Stage {
+pub struct StageNode {
     pub job_spec: Arc<JobSpec>,
     pub number: usize,
     pub children: Vec<Arc<dyn ExecutionPlan>>,
@@ -86,10 +86,10 @@ pub fn plan(job_spec: &Arc<JobSpec>, number: usize) -> Planned<Arc<dyn Execution
             Partitioning::Hash(vec![Arc::new(Column::new("packet", 0))], stage.tasks),
         )?));
     }
-    Ok(Stage::on(job_spec.clone(), number, children))
+    Ok(StageNode::on(job_spec.clone(), number, children))
 }
 
-impl Stage {
+impl StageNode {
     fn on(
         job_spec: Arc<JobSpec>,
         number: usize,
@@ -107,19 +107,19 @@ impl Stage {
     }
 }
 
-impl fmt::Debug for Stage {
+impl fmt::Debug for StageNode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Stage {} of {:?}", self.number, self.job_spec.work)
     }
 }
 
-impl DisplayAs for Stage {
+impl DisplayAs for StageNode {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(self, f)
     }
 }
 
-impl ExecutionPlan for Stage {
+impl ExecutionPlan for StageNode {
     fn name(&self) -> &str {
         "ThenceStage"
     }
@@ -155,16 +155,16 @@ impl ExecutionPlan for Stage {
     }
 }
 
-/// Serializes a [`Stage`], and leaves other nodes to Ballista's codec.
+/// Serializes a [`StageNode`], and leaves other nodes to Ballista's codec.
 ///
 /// A stage is [`MARK`], and then runs of bytes, each after its length: the release, the stage's
 /// number with the job spec, and the parts of [`JobSpec::spec`].
 #[derive(Debug, Default)]
-pub struct Codec {
+pub struct StageCodec {
     theirs: BallistaPhysicalExtensionCodec,
 }
 
-impl Codec {
+impl StageCodec {
     fn decode(
         mut bytes: &[u8],
         inputs: &[Arc<dyn ExecutionPlan>],
@@ -179,7 +179,7 @@ impl Codec {
             return Err(mismatch("the client", &release));
         }
         let (number, job_spec): (usize, JobSpec) = from_json(runs.next().unwrap_or_default())?;
-        Ok(Stage::on(
+        Ok(StageNode::on(
             Arc::new(JobSpec { spec: runs.map(<[u8]>::to_vec).collect(), ..job_spec }),
             number,
             inputs.to_vec(),
@@ -187,7 +187,7 @@ impl Codec {
     }
 }
 
-impl PhysicalExtensionCodec for Codec {
+impl PhysicalExtensionCodec for StageCodec {
     fn try_decode(
         &self,
         bytes: &[u8],
@@ -207,7 +207,7 @@ impl PhysicalExtensionCodec for Codec {
         bytes: &mut Vec<u8>,
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Planned<()> {
-        let Some(Stage { job_spec, number, .. }) = node.downcast_ref() else {
+        let Some(StageNode { job_spec, number, .. }) = node.downcast_ref() else {
             return self.theirs.try_encode(node, bytes, converter);
         };
         let head = [RELEASE.into(), to_json(&(number, job_spec)).map_err(|error| wrapped(&error))?];

@@ -13,7 +13,7 @@ use thence_error::lock;
 
 use crate::slots::busy;
 
-type State = SchedulerState<LogicalPlanNode, PhysicalPlanNode>;
+type BallistaState = SchedulerState<LogicalPlanNode, PhysicalPlanNode>;
 
 /// A job has stalled if it is idle at this many checks in a row, a second apart.
 const IDLE_CHECKS: u32 = 3;
@@ -23,7 +23,7 @@ const IDLE_CHECKS: u32 = 3;
 pub struct Stalls(Arc<Mutex<HashMap<String, u32>>>);
 
 /// Returns the ids of all running jobs if there are executors and none has a task, or else none.
-async fn idle(state: &State) -> Vec<String> {
+async fn idle(state: &BallistaState) -> Vec<String> {
     let executors = state.executor_manager.get_executors_state().await.unwrap_or_default();
     let jobs = state.task_manager.get_running_job_cache();
     let busy = busy(&jobs).await;
@@ -36,7 +36,7 @@ async fn idle(state: &State) -> Vec<String> {
 impl Stalls {
     /// Checks for idle jobs once a second, and never returns. A stall is the absence of events, so
     /// only a timer can notice one.
-    pub async fn watch(self, state: Arc<State>) {
+    pub async fn watch(self, state: Arc<BallistaState>) {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             self.record(idle(&state).await);

@@ -27,37 +27,33 @@ use tonic::{Request, Response, Status};
 
 use crate::dial::{Link, rpc};
 use crate::engine::ExecutorContext;
-use crate::stage::Codec;
+use crate::fetch::is_job_id;
+use crate::stage::StageCodec;
 use crate::{HEARTBEAT, MISSED_HEARTBEATS};
 
 /// A task can arrive after the word that its job has ended, so this many such jobs are remembered.
 const ENDED_JOBS: usize = 1_024;
 
 #[derive(Default)]
-struct State {
+struct TaskTable {
     running: HashMap<TaskKey, AbortHandle>,
     ended_jobs: VecDeque<String>,
 }
 
 /// An executor's gRPC service, which runs and cancels tasks for the scheduler.
 #[derive(Clone)]
-pub struct Tasks {
+pub struct TaskService {
     executor_context: Arc<ExecutorContext>,
     scheduler: Link,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<TaskTable>>,
     /// Notified when the scheduler tells this executor to stop.
     pub dismissed: Arc<Notify>,
-}
-
-/// Whether a job's id can be the name of its folder.
-pub fn is_job_id(id: &str) -> bool {
-    !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
 }
 
 fn decode(tasks: MultiTaskDefinition) -> Result<Vec<TaskDefinition>, BallistaError> {
     let codec = BallistaCodec::<LogicalPlanNode, PhysicalPlanNode>::new(
         Arc::new(BallistaLogicalExtensionCodec::default()),
-        Arc::new(Codec::default()),
+        Arc::new(StageCodec::default()),
     );
     // A stage calls none of DataFusion's functions by name, and uses nothing of its runtime.
     let runtime = Arc::new(|_: &_| Ok(Arc::default()));
@@ -73,7 +69,7 @@ fn decode(tasks: MultiTaskDefinition) -> Result<Vec<TaskDefinition>, BallistaErr
     )
 }
 
-impl Tasks {
+impl TaskService {
     pub fn new(executor_context: ExecutorContext, scheduler: Link) -> Self {
         Self {
             executor_context: Arc::new(executor_context),
@@ -144,7 +140,7 @@ impl Tasks {
 }
 
 #[async_trait::async_trait]
-impl ExecutorGrpc for Tasks {
+impl ExecutorGrpc for TaskService {
     async fn launch_task(
         &self,
         _: Request<LaunchTaskParams>,

@@ -25,9 +25,9 @@ use tokio::net::TcpListener;
 
 use crate::dial::{Address, Dialer, rpc};
 use crate::gate::Gate;
-use crate::leases::Lease;
+use crate::leases::JobLease;
 use crate::slots::OneEach;
-use crate::stage::Codec;
+use crate::stage::StageCodec;
 use crate::stalls::Stalls;
 use crate::{cluster_status, gate, scheduler, stage};
 
@@ -96,13 +96,13 @@ async fn a_job_ends_with_its_lease() {
     assert_eq!((status.executors, status.broadcast), (0, 7));
 
     let link = dialer.link(&address).unwrap();
-    assert!(Lease::take(&link, b"not a plan".to_vec()).await.is_err());
+    assert!(JobLease::take(&link, b"not a plan".to_vec()).await.is_err());
     let root = stage::plan(&one_stage(1), 0).unwrap();
     let mut plan = Vec::new();
-    let node = PhysicalPlanNode::try_from_physical_plan(root, &Codec::default()).unwrap();
+    let node = PhysicalPlanNode::try_from_physical_plan(root, &StageCodec::default()).unwrap();
     node.try_encode(&mut plan).unwrap();
-    let kept = Lease::take(&link, plan.clone()).await.unwrap();
-    let dropped = Lease::take(&link, plan).await.unwrap().job;
+    let kept = JobLease::take(&link, plan.clone()).await.unwrap();
+    let dropped = JobLease::take(&link, plan).await.unwrap().job;
 
     let has_ended = async |job: &String| {
         let request = GetJobStatusParams { job_id: job.clone() };

@@ -70,6 +70,6 @@ impl Delivery {
 
     /// Returns each task's report. Call it after the rows have been read.
     pub fn heard<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
-        self.notes.all().iter().map(|note| from_json(note.said.as_bytes())).collect()
+        self.notes.all().iter().map(|note| from_json(note.report.as_bytes())).collect()
     }
 }

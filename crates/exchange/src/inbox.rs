@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::compute::{cast, interleave};
-use arrow::datatypes::{DataType, UInt32Type, UInt64Type};
+use arrow::datatypes::{DataType, Schema, UInt32Type, UInt64Type};
 use serde::{Deserialize, Serialize};
 use thence_error::{Result, lock};
 use thence_files::input::Size;
@@ -25,7 +25,7 @@ pub struct Note {
     pub rows: u64,
     pub bytes: u64,
     /// The task's report, as JSON.
-    pub said: String,
+    pub report: String,
 }
 
 /// The notes that have been received, shared by the readers of a task's or a client's inputs.
@@ -51,7 +51,7 @@ pub enum Arrival {
     Merged,
 }
 
-type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+type ReceivedBatches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
 /// The rows that one stage has sent to one receiver.
 pub struct Inbox {
@@ -82,10 +82,10 @@ impl Inbox {
     }
 
     /// Reads the rows. Text may come as dictionaries, unless the rows are merged.
-    pub fn rows(&self, arrival: Arrival) -> Batches {
+    pub fn rows(&self, arrival: Arrival) -> ReceivedBatches {
         let shuffle_reader = self.shuffle_reader.clone();
         let notes = self.notes.clone();
-        let blocks = self.blocks.clone().into_iter().map(move |block| -> Batches {
+        let blocks = self.blocks.clone().into_iter().map(move |block| -> ReceivedBatches {
             let notes = notes.clone();
             let packets = shuffle_reader
                 .open(block)
@@ -98,8 +98,9 @@ impl Inbox {
             return Box::new(blocks.flatten());
         }
         let mut heads: Vec<_> = blocks
-            .map(|batches| {
-                (batches, RecordBatch::new_empty(arrow::datatypes::Schema::empty().into()))
+            .map(|batches| MergeInput {
+                batches,
+                rest: RecordBatch::new_empty(Schema::empty().into()),
             })
             .collect();
         Box::new(std::iter::from_fn(move || merge(&mut heads).transpose()))
@@ -150,38 +151,45 @@ fn numbers(batch: &RecordBatch) -> &[u64] {
     batch.column(batch.num_columns() - 1).as_primitive::<UInt64Type>().values()
 }
 
-/// Merges the next rows of some shuffle blocks by row number. Each head is a block's remaining
-/// batches, and what is left of its current one. Rows with one number are all in one block.
-fn merge(heads: &mut Vec<(Batches, RecordBatch)>) -> Result<Option<RecordBatch>> {
-    for (batches, rest) in heads.iter_mut().filter(|head| head.1.num_rows() == 0) {
+/// A shuffle block that is being merged.
+struct MergeInput {
+    batches: ReceivedBatches,
+    /// What is left of the current batch.
+    rest: RecordBatch,
+}
+
+/// Merges the next rows of some shuffle blocks by row number. Rows with one number are all in one
+/// block.
+fn merge(heads: &mut Vec<MergeInput>) -> Result<Option<RecordBatch>> {
+    for MergeInput { batches, rest } in heads.iter_mut().filter(|head| head.rest.num_rows() == 0) {
         batches.next().transpose()?.into_iter().for_each(|batch| *rest = batch);
     }
-    heads.retain(|head| head.1.num_rows() > 0);
-    let Some(end) = heads.iter().filter_map(|head| numbers(&head.1).last().copied()).min() else {
+    heads.retain(|head| head.rest.num_rows() > 0);
+    let Some(end) = heads.iter().filter_map(|head| numbers(&head.rest).last().copied()).min()
+    else {
         return Ok(None);
     };
     let mut numbered_rows: Vec<(u64, u32, u32)> = Vec::new();
     let counts: Vec<usize> = heads
         .iter()
-        .map(|head| numbers(&head.1).partition_point(|number| *number <= end))
+        .map(|head| numbers(&head.rest).partition_point(|number| *number <= end))
         .collect();
     for (block, (head, &count)) in (0..).zip(heads.iter().zip(&counts)) {
         numbered_rows.extend(
-            (0..).zip(&numbers(&head.1)[..count]).map(|(row, number)| (*number, block, row)),
+            (0..).zip(&numbers(&head.rest)[..count]).map(|(row, number)| (*number, block, row)),
         );
     }
     let indices = sorted(numbered_rows);
     let column = |column: usize| {
         interleave(
-            &heads.iter().map(|head| head.1.column(column) as &dyn Array).collect::<Vec<_>>(),
+            &heads.iter().map(|head| head.rest.column(column) as &dyn Array).collect::<Vec<_>>(),
             &indices,
         )
     };
-    let arrays = (0..heads[0].1.num_columns() - 1).map(column).collect::<Result<_, _>>()?;
-    heads
-        .iter_mut()
-        .zip(counts)
-        .for_each(|((_, rest), count)| *rest = rest.slice(count, rest.num_rows() - count));
+    let arrays = (0..heads[0].rest.num_columns() - 1).map(column).collect::<Result<_, _>>()?;
+    heads.iter_mut().zip(counts).for_each(|(MergeInput { rest, .. }, count)| {
+        *rest = rest.slice(count, rest.num_rows() - count)
+    });
     record(arrays, indices.len()).map(Some)
 }
 

@@ -12,7 +12,7 @@ use thence_error::{Error, ErrorCode, ErrorKind, Result};
 use thence_kernels::Keys;
 use thence_storage::spill_error;
 
-use crate::packet::{Trailer, encode};
+use crate::packet::{Encoded, Trailer, encode};
 use crate::{Note, Notes, ROW_BITS, Task, to_json};
 
 /// A batch is sent in packets of about these bytes at most. Each repeats any dictionary, and a
@@ -46,8 +46,12 @@ pub struct Partitioner {
     sender: usize,
 }
 
-/// A batch's row count, and its packets, each with its receiver.
-pub struct PartitionedBatch(usize, Vec<(usize, (Trailer, Vec<u8>))>);
+/// A batch that has been split into packets.
+pub struct PartitionedBatch {
+    rows: usize,
+    /// Each packet, after its receiver.
+    packets: Vec<(usize, Encoded)>,
+}
 
 /// Splits a batch into `(start, length)` runs, each large enough for about `ways` packets.
 fn runs(
@@ -113,7 +117,7 @@ impl Partitioner {
                 packets.push((receiver, encode(taken, rows)?));
             }
         }
-        Ok(PartitionedBatch(receivers.len(), packets))
+        Ok(PartitionedBatch { rows: receivers.len(), packets })
     }
 
     /// Makes packets of all the rows, for `receiver`, or with none for every receiver.
@@ -134,7 +138,7 @@ impl Partitioner {
             );
             packets.push((receiver.unwrap_or(0), packet));
         }
-        Ok(PartitionedBatch(rows, packets))
+        Ok(PartitionedBatch { rows, packets })
     }
 }
 
@@ -193,8 +197,8 @@ impl<'t> Outbox<'t> {
     }
 
     /// Sends a batch's packets, or in a cautious job holds them back. Batches must come in order.
-    pub fn put(&mut self, PartitionedBatch(rows, packets): PartitionedBatch) -> Result<()> {
-        for (receiver, (trailer, mut packet)) in packets {
+    pub fn put(&mut self, PartitionedBatch { rows, packets }: PartitionedBatch) -> Result<()> {
+        for (receiver, Encoded { trailer, body: mut packet }) in packets {
             Trailer { sender: self.partitioner.sender as u32, before: self.rows, ..trailer }
                 .append(&mut packet);
             self.bytes += packet.len() as u64;
@@ -211,9 +215,9 @@ impl<'t> Outbox<'t> {
         Ok(())
     }
 
-    /// Sends any packets that were held back, and then the task's note. Its report, `said`, goes to
+    /// Sends any packets that were held back, and then the task's note. Its `report` goes to
     /// the client by way of each later stage's first task.
-    pub fn finish(mut self, said: &impl Serialize) -> Result<()> {
+    pub fn finish(mut self, report: &impl Serialize) -> Result<()> {
         if let Some(mut file) = self.held.take() {
             file.rewind().map_err(|cause| self.failed(cause))?;
             let mut file = BufReader::new(file);
@@ -226,7 +230,7 @@ impl<'t> Outbox<'t> {
             }
         }
         let Self { task: Task { stage, share, executor, send, .. }, rows, bytes, .. } = self;
-        let said = String::from_utf8_lossy(&to_json(said)?).into_owned();
+        let report = String::from_utf8_lossy(&to_json(report)?).into_owned();
         let seconds = self.started.elapsed().as_secs_f64();
         let note = Note {
             stage: *stage,
@@ -235,7 +239,7 @@ impl<'t> Outbox<'t> {
             seconds,
             rows,
             bytes,
-            said,
+            report,
         };
         let mut packet = to_json(&[self.notes.all(), vec![note]].concat())?;
         Trailer { sender: share.index as u32, ..Trailer::default() }.append(&mut packet);

@@ -66,8 +66,14 @@ pub fn opened_bytes(packet: &[u8]) -> u64 {
     Trailer::read(packet).map_or(0, |trailer| trailer.bytes)
 }
 
-/// Encodes rows as a packet's body. Returns it with a trailer that has only `rows` and `bytes` set.
-pub fn encode(mut arrays: Vec<ArrayRef>, rows: usize) -> Result<(Trailer, Vec<u8>)> {
+/// Rows as a packet's body, with a trailer that has only `rows` and `bytes` set so far.
+#[derive(Clone)]
+pub struct Encoded {
+    pub trailer: Trailer,
+    pub body: Vec<u8>,
+}
+
+pub fn encode(mut arrays: Vec<ArrayRef>, rows: usize) -> Result<Encoded> {
     let bytes = batch_bytes(&record(arrays.clone(), rows)?) as u64;
     let narrowed = |array: &mut ArrayRef| {
         narrow(array).map(|(recipe, steps)| {
@@ -82,7 +88,8 @@ pub fn encode(mut arrays: Vec<ArrayRef>, rows: usize) -> Result<(Trailer, Vec<u8
     let room = batch_bytes(&batch) + batch.num_columns() * (640 + rows / 8) + 1_024;
     let mut writer = StreamWriter::try_new(Vec::with_capacity(room), &schema)?;
     writer.write(&batch)?;
-    Ok((Trailer { rows: rows as u32, bytes, ..Trailer::default() }, writer.into_inner()?))
+    let trailer = Trailer { rows: rows as u32, bytes, ..Trailer::default() };
+    Ok(Encoded { trailer, body: writer.into_inner()? })
 }
 
 pub fn decode(mut body: Buffer) -> Result<Vec<ArrayRef>> {

@@ -28,7 +28,7 @@ struct User {
     salted: Vec<u8>,
 }
 
-pub struct Access {
+pub struct Authenticator {
     users: Vec<User>,
     /// The operating-system user who is let in, if there are no credentials.
     owner: Option<Owner>,
@@ -42,7 +42,7 @@ pub fn stranger() -> Error {
         .help("connect as that user, or start the server with --credentials FILE")
 }
 
-impl Access {
+impl Authenticator {
     pub fn new(settings: &Settings) -> Result<Self> {
         let tls = settings.tls.as_ref().map(Identity::acceptor).transpose()?;
         let mut access = Self { users: Vec::new(), owner: None, pepper: random(), tls };

@@ -8,6 +8,20 @@ use thence_error::{Error, ErrorCode, ErrorKind};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Code(pub &'static str, pub u16);
 
+impl Code {
+    pub fn sqlstate(self) -> &'static str {
+        self.0
+    }
+
+    pub fn status(self) -> u16 {
+        self.1
+    }
+
+    pub fn with_status(self, status: u16) -> Self {
+        Self(self.0, status)
+    }
+}
+
 pub const PROTOCOL: Code = Code("08P01", 400);
 pub const UNSUPPORTED: Code = Code("0A000", 400);
 pub const NUMBER_RANGE: Code = Code("22003", 400);
@@ -57,7 +71,7 @@ pub fn summary(error: &Error) -> String {
 
 /// Returns `ok` or the error's SQLSTATE, for the log. A message could quote a password.
 pub fn outcome<T>(result: &Result<T, Error>) -> &'static str {
-    result.as_ref().map_or_else(|error| code(error).0, |_| "ok")
+    result.as_ref().map_or_else(|error| code(error).sqlstate(), |_| "ok")
 }
 
 /// Returns the code that the server gave an error, or else that of its condition or its kind.
@@ -90,7 +104,7 @@ fn of_condition(condition: ErrorCode) -> Option<Code> {
         ErrorCode::UndefinedSavepoint => Code("3B001", 400),
         ErrorCode::UndefinedFile | ErrorCode::UndefinedLocation => Code("58P01", 400),
         ErrorCode::DiskFull => Code("53100", 507),
-        ErrorCode::OutOfMemory => Code(OUT_OF_MEMORY.0, 400),
+        ErrorCode::OutOfMemory => OUT_OF_MEMORY.with_status(400),
         ErrorCode::DamagedDatabase => Code("XX001", 500),
         ErrorCode::InputsDiffer | ErrorCode::RowsWithdrawn => return None,
     })
@@ -106,7 +120,7 @@ fn of_kind(kind: ErrorKind) -> Code {
         | ErrorKind::Malformed
         | ErrorKind::Late
         | ErrorKind::Foreign => Code("22000", 400),
-        ErrorKind::Limit => Code(TOO_LARGE.0, 400),
+        ErrorKind::Limit => TOO_LARGE.with_status(400),
         ErrorKind::Conflict => Code("40001", 409),
         ErrorKind::Denied => DENIED,
         ErrorKind::Cancelled => CANCELLED,

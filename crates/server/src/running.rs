@@ -45,19 +45,19 @@ pub async fn watch_memory(server: Arc<Server>) {
     }
 }
 
-pub enum Event<T, R> {
+pub enum StatementEvent<T, R> {
     Item(T),
     End(R),
 }
 
 /// The channel through which a statement's thread sends output to its client.
-pub struct Outlet<T, R> {
-    sender: mpsc::Sender<Result<Event<T, R>>>,
+pub struct ResultSender<T, R> {
+    sender: mpsc::Sender<Result<StatementEvent<T, R>>>,
     ticket: Arc<Ticket>,
     runtime: Handle,
 }
 
-impl<T, R> Outlet<T, R> {
+impl<T, R> ResultSender<T, R> {
     /// Sends an item, and blocks while the client is behind.
     pub fn send(&self, item: T) -> Result<()> {
         let wait = async {
@@ -67,28 +67,28 @@ impl<T, R> Outlet<T, R> {
             }
         };
         let permit = self.sender.try_reserve().ok().or_else(|| self.runtime.block_on(wait));
-        permit.ok_or_else(|| self.ticket.reason())?.send(Ok(Event::Item(item)));
+        permit.ok_or_else(|| self.ticket.reason())?.send(Ok(StatementEvent::Item(item)));
         Ok(())
     }
 }
 
 /// A running statement. Dropping this cancels it.
-pub struct Running<T, R> {
-    events: mpsc::Receiver<Result<Event<T, R>>>,
+pub struct RunningStatement<T, R> {
+    events: mpsc::Receiver<Result<StatementEvent<T, R>>>,
     pub ticket: Arc<Ticket>,
     intent: Intent,
 }
 
-impl<T, R> Drop for Running<T, R> {
+impl<T, R> Drop for RunningStatement<T, R> {
     fn drop(&mut self) {
         self.ticket.stop.set();
     }
 }
 
-impl<T, R> Running<T, R> {
+impl<T, R> RunningStatement<T, R> {
     /// Waits for the next event. A cancelled read fails at once. A write may have committed, so
     /// only its thread can report its outcome.
-    pub async fn next(&mut self) -> Result<Event<T, R>> {
+    pub async fn next(&mut self) -> Result<StatementEvent<T, R>> {
         tokio::select! {
             biased;
             () = self.ticket.stop.wait(), if self.intent == Intent::Read => Err(self.ticket.reason()),
@@ -98,7 +98,7 @@ impl<T, R> Running<T, R> {
 
     pub async fn end(&mut self) -> Result<R> {
         loop {
-            if let Event::End(result) = self.next().await? {
+            if let StatementEvent::End(result) = self.next().await? {
                 return Ok(result);
             }
         }
@@ -119,14 +119,14 @@ pub fn intent_of<'s>(
 }
 
 /// One connection's or one request's session.
-pub struct Client {
+pub struct ClientSession {
     pub server: Arc<Server>,
     pub role: Role,
     pub catalog: Catalog,
     pub timeout: Option<Duration>,
 }
 
-impl Client {
+impl ClientSession {
     pub fn new(server: Arc<Server>, role: Role) -> Self {
         let mut catalog = server.context.catalog();
         catalog.is_private = role == Role::Read;
@@ -149,8 +149,8 @@ impl Client {
     pub async fn start<T: Send + 'static, R: Send + 'static>(
         &self,
         intent: Intent,
-        work: impl FnOnce(Session, Outlet<T, R>) -> Result<R> + Send + 'static,
-    ) -> Result<Running<T, R>> {
+        work: impl FnOnce(Session, ResultSender<T, R>) -> Result<R> + Send + 'static,
+    ) -> Result<RunningStatement<T, R>> {
         self.start_with(self.ticket(), intent, work).await
     }
 
@@ -158,8 +158,8 @@ impl Client {
         &self,
         ticket: Arc<Ticket>,
         intent: Intent,
-        work: impl FnOnce(Session, Outlet<T, R>) -> Result<R> + Send + 'static,
-    ) -> Result<Running<T, R>> {
+        work: impl FnOnce(Session, ResultSender<T, R>) -> Result<R> + Send + 'static,
+    ) -> Result<RunningStatement<T, R>> {
         if intent == Intent::Write {
             self.may_write()?;
         }
@@ -167,14 +167,15 @@ impl Client {
         let context = self.server.context.clone();
         let catalog = self.catalog.clone();
         let (sender, events) = mpsc::channel(2);
-        let running = Running { events, ticket: ticket.clone(), intent };
+        let running = RunningStatement { events, ticket: ticket.clone(), intent };
         let runtime = context.runtime.clone();
-        let outlet = Outlet { sender: sender.clone(), ticket: ticket.clone(), runtime };
+        let result_sender =
+            ResultSender { sender: sender.clone(), ticket: ticket.clone(), runtime };
         tokio::task::spawn_blocking(move || {
             let _watch = Watch::new(&ticket.stop.flag());
             let session =
                 context.session(context.settings.each.clone(), ticket.stop.flag(), catalog);
-            let result = guard(|| work(session?, outlet));
+            let result = guard(|| work(session?, result_sender));
             let result = result.map_err(|error| {
                 if error.kind == ErrorKind::Cancelled {
                     ticket.reason()
@@ -187,7 +188,7 @@ impl Client {
             let number = admitted.number;
             tracing::debug!(number, ?intent, outcome = %outcome(&result), ?elapsed, "statement");
             drop(admitted);
-            _ = sender.blocking_send(result.map(Event::End));
+            _ = sender.blocking_send(result.map(StatementEvent::End));
         });
         Ok(running)
     }

@@ -7,7 +7,7 @@ use thence_engine::tables::{Status, Watch};
 use thence_error::Result;
 use thence_parser::Statement;
 
-use crate::access::Access;
+use crate::access::Authenticator;
 use crate::context::ServerContext;
 use crate::maintenance::MaintenanceState;
 use crate::pipelines::{self, Pipelines};
@@ -15,14 +15,14 @@ use crate::tickets::Admission;
 
 pub struct Server {
     pub context: Arc<ServerContext>,
-    pub access: Access,
+    pub access: Authenticator,
     pub admission: Admission,
     pub pipelines: Pipelines,
     pub maintenance: MaintenanceState,
 }
 
 impl Server {
-    pub fn new(context: ServerContext, access: Access) -> Arc<Self> {
+    pub fn new(context: ServerContext, access: Authenticator) -> Arc<Self> {
         let context = Arc::new(context);
         let server = Arc::new(Self {
             access,

@@ -11,7 +11,7 @@ use tokio::runtime::Runtime;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::access::Access;
+use crate::access::Authenticator;
 use crate::codes::shutting_down;
 use crate::context::ServerContext;
 use crate::listener::Listener;
@@ -37,7 +37,7 @@ pub struct Service {
 
 impl Service {
     pub fn bind(settings: Settings) -> Result<Self> {
-        let access = Access::new(&settings)?;
+        let access = Authenticator::new(&settings)?;
         let database = Database::open(&settings.db, &settings.whole)?;
         database.stored()?;
         let runtime = tokio::runtime::Builder::new_multi_thread()

@@ -11,7 +11,7 @@ use thence_error::Result;
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 
-use crate::codes::{Code, PROTOCOL, TOO_LARGE, refuse};
+use crate::codes::{PROTOCOL, TOO_LARGE, refuse};
 use crate::listener::PATIENCE;
 
 pub async fn collect(body: Body, max_bytes: usize) -> Result<Vec<u8>> {
@@ -34,7 +34,7 @@ pub async fn read(
     while bytes as u64 + body.size_hint().lower() <= max_bytes as u64 {
         let frame = timeout(PATIENCE, body.frame())
             .await
-            .map_err(|_| refuse(Code(PROTOCOL.0, 408), "the body has stopped coming"))?;
+            .map_err(|_| refuse(PROTOCOL.with_status(408), "the body has stopped coming"))?;
         let Some(frame) = frame else { return Ok(()) };
         let data = frame
             .map_err(|_| refuse(PROTOCOL, "the body is cut short"))?

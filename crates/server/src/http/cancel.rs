@@ -17,7 +17,7 @@ use super::guards::token;
 use super::replies::{self, Reply};
 use super::{Api, body};
 use crate::codes::{Code, PROTOCOL, refuse};
-use crate::running::Client;
+use crate::running::ClientSession;
 use crate::tickets::{Ticket, cancelled_by_client};
 
 const MAX_ID_BYTES: usize = 255;
@@ -83,7 +83,7 @@ struct CancelBody {
 
 pub async fn post(
     State(api): State<Arc<Api>>,
-    _authenticated: Client,
+    _authenticated: ClientSession,
     headers: HeaderMap,
     body: Body,
 ) -> Reply {

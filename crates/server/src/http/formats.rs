@@ -13,18 +13,18 @@ use thence_files::output::{
 use thence_functions::types;
 
 use super::replies::JSON;
-use crate::codes::{Code, PROTOCOL, refuse};
+use crate::codes::{PROTOCOL, refuse};
 use crate::running::ResultPart;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Format {
+pub enum ResultFormat {
     Json,
     Lines,
     Csv,
     Arrow,
 }
 
-impl Format {
+impl ResultFormat {
     /// Returns the supported format that an `Accept` header prefers most.
     pub fn of(accept: &str) -> Result<Self> {
         let offer = |text: &str| {
@@ -44,7 +44,7 @@ impl Format {
             (weight > 0.0).then_some(((-1_000.0 * weight) as i32, is_vague, format))
         };
         accept.split(',').filter_map(offer).min_by_key(|offer| (offer.0, offer.1)).map(|offer| offer.2).ok_or_else(|| {
-            refuse(Code(PROTOCOL.0, 406), "the server has no format that Accept names")
+            refuse(PROTOCOL.with_status(406), "the server has no format that Accept names")
                 .help("ask for application/json, application/x-ndjson, text/csv or application/vnd.apache.arrow.stream")
         })
     }
@@ -60,8 +60,8 @@ impl Format {
 }
 
 /// Encodes a result into a response body, part by part.
-pub struct Writer {
-    format: Format,
+pub struct BodyWriter {
+    format: ResultFormat,
     /// Whether each value in JSON is a string, spelled as in CSV.
     as_text: bool,
     text: Option<Encoder>,
@@ -71,15 +71,15 @@ pub struct Writer {
     pub bytes: Vec<u8>,
 }
 
-impl Writer {
-    pub fn new(format: Format, as_text: bool) -> Self {
-        let as_text = as_text && [Format::Json, Format::Lines].contains(&format);
+impl BodyWriter {
+    pub fn new(format: ResultFormat, as_text: bool) -> Self {
+        let as_text = as_text && [ResultFormat::Json, ResultFormat::Lines].contains(&format);
         Self { format, as_text, text: None, arrow: None, has_rows: false, bytes: Vec::new() }
     }
 
     pub fn add(&mut self, piece: ResultPart) -> Result<()> {
         match (piece, &self.text, &mut self.arrow) {
-            (ResultPart::Columns(schema), ..) if self.format == Format::Arrow => {
+            (ResultPart::Columns(schema), ..) if self.format == ResultFormat::Arrow => {
                 self.arrow = Some(StreamWriter::try_new(Vec::new(), &schema)?)
             }
             (ResultPart::Columns(schema), ..) => {
@@ -93,7 +93,7 @@ impl Writer {
                         })
                         .map(OutputColumn::new)
                         .collect();
-                let format = if self.format == Format::Csv {
+                let format = if self.format == ResultFormat::Csv {
                     OutputFormat::Csv
                 } else {
                     OutputFormat::Jsonl
@@ -104,7 +104,7 @@ impl Writer {
                 )?;
                 self.bytes = if columns.is_empty() { Vec::new() } else { header };
                 self.text = Some(encoder);
-                if self.format == Format::Json {
+                if self.format == ResultFormat::Json {
                     let columns: Value = schema
                         .fields()
                         .iter()
@@ -126,7 +126,7 @@ impl Writer {
                         groups: vec![Columns::Arrays(arrays.collect::<Result<_>>()?)],
                     })?
                     .into_text();
-                if self.format == Format::Json {
+                if self.format == ResultFormat::Json {
                     text.pop();
                     text.iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = b',');
                     self.bytes.extend(std::mem::replace(&mut self.has_rows, true).then_some(b','));
@@ -147,7 +147,7 @@ impl Writer {
         }
         if let Some(writer) = self.arrow.take() {
             self.bytes.extend(writer.into_inner()?);
-        } else if self.format == Format::Json {
+        } else if self.format == ResultFormat::Json {
             self.bytes.extend(
                 format!(
                     "],\"row_count\":{},\"notices\":{}}}\n",

@@ -82,8 +82,9 @@ pub fn authenticate(server: &Server, headers: &HeaderMap, peer: Peer) -> Result<
         return Ok(Role::Write);
     }
     token(headers).and_then(|token| server.access.bearer(token)).ok_or_else(|| {
-        let place = server.access.token_file().map(|file| format!("; it is in {}", file.display()));
+        let location =
+            server.access.token_file().map(|file| format!("; it is in {}", file.display()));
         refuse(UNKNOWN_USER, "the token is missing or wrong")
-            .help(format!("send Authorization: Bearer SECRET{}", place.unwrap_or_default()))
+            .help(format!("send Authorization: Bearer SECRET{}", location.unwrap_or_default()))
     })
 }

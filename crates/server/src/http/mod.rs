@@ -37,9 +37,9 @@ use self::cancel::Requests;
 use self::flushes::{Flushes, ReportingSocket};
 use self::guards::{CANCEL, HEALTH};
 use self::replies::{ErrorReply, JSON, failure, reply};
-use crate::codes::{Code, PROTOCOL, refuse};
+use crate::codes::{PROTOCOL, refuse};
 use crate::listener::{PATIENCE, Visitor};
-use crate::running::Client;
+use crate::running::ClientSession;
 use crate::server::Server;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
@@ -66,8 +66,8 @@ struct Api {
     ports: Ports,
 }
 
-/// A route that takes a [`Client`] runs only for an authenticated user.
-impl FromRequestParts<Arc<Api>> for Client {
+/// A route that takes a [`ClientSession`] runs only for an authenticated user.
+impl FromRequestParts<Arc<Api>> for ClientSession {
     type Rejection = ErrorReply;
 
     async fn from_request_parts(parts: &mut Parts, api: &Arc<Api>) -> Result<Self, ErrorReply> {
@@ -105,13 +105,14 @@ fn post<T: 'static>(handler: impl Handler<T, Arc<Api>>) -> MethodRouter<Arc<Api>
 }
 
 fn wrong_method(method: &str, allowed: &'static str) -> Response {
-    let error = refuse(Code(PROTOCOL.0, 405), format!("this route takes {method}"));
+    let error = refuse(PROTOCOL.with_status(405), format!("this route takes {method}"));
     ([(ALLOW, allowed)], failure(&error)).into_response()
 }
 
 fn no_route() -> Response {
     failure(
-        &refuse(Code(PROTOCOL.0, 404), "there is no such route").help("/openapi.json lists them"),
+        &refuse(PROTOCOL.with_status(404), "there is no such route")
+            .help("/openapi.json lists them"),
     )
 }
 

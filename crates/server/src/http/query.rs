@@ -16,13 +16,13 @@ use thence_lookahead::Question;
 use thence_parser::{Parameter, Parameters, Script, Statement};
 
 use super::flushes::Flushes;
-use super::formats::{Format, Writer};
+use super::formats::{BodyWriter, ResultFormat};
 use super::guards::header;
 use super::replies::{self, Reply, failure_with, reply};
-use super::script::Committed;
+use super::script::CommittedWrites;
 use super::{Api, body, script};
 use crate::codes::{PROTOCOL, refuse};
-use crate::running::{Client, Event, Outlet, execute, intent_of, parsed};
+use crate::running::{ClientSession, ResultSender, StatementEvent, execute, intent_of, parsed};
 use crate::tickets::Intent;
 
 /// How much of a result is buffered, so that most errors occur before the status is sent.
@@ -75,7 +75,7 @@ fn parameter(value: Value) -> Result<Parameter> {
     })
 }
 
-async fn parse(client: &Client, body: Body) -> Result<ParsedQuery> {
+async fn parse(client: &ClientSession, body: Body) -> Result<ParsedQuery> {
     let form = r#"send {"sql": "SELECT $1", "params": [1]}"#;
     let body = body::collect(body, client.server.context.settings.max_body).await?;
     parsed(body.len(), || {
@@ -108,21 +108,21 @@ async fn parse(client: &Client, body: Body) -> Result<ParsedQuery> {
 pub async fn run(
     State(api): State<Arc<Api>>,
     Extension(flushes): Extension<Flushes>,
-    client: Client,
+    client: ClientSession,
     headers: HeaderMap,
     body: Body,
 ) -> Reply {
-    let format = Format::of(header(&headers, "accept").unwrap_or_default())?;
+    let format = ResultFormat::of(header(&headers, "accept").unwrap_or_default())?;
     let ParsedQuery { statements, as_text, id, .. } = parse(&client, body).await?;
     let server = client.server.clone();
     let intent = intent_of(&client.catalog, &statements);
     let ticket = client.ticket();
     let registration = id.map(|id| api.requests.register(&headers, id, &ticket)).transpose()?;
-    let committed = Committed::default();
+    let committed = CommittedWrites::default();
     let record = committed.clone();
-    let work = move |mut session: Session, outlet: Outlet<Vec<u8>, Vec<u8>>| {
+    let work = move |mut session: Session, sender: ResultSender<Vec<u8>, Vec<u8>>| {
         let _registration = registration;
-        let writer = Arc::new(Mutex::new(Writer::new(format, as_text)));
+        let writer = Arc::new(Mutex::new(BodyWriter::new(format, as_text)));
         let shared = writer.clone();
         let outcome = script::run(&server, &mut session, &statements, &record, move |piece| {
             let mut writer = lock(&shared);
@@ -130,26 +130,26 @@ pub async fn run(
             if writer.bytes.len() < HELD_BYTES {
                 Ok(())
             } else {
-                outlet.send(std::mem::take(&mut writer.bytes))
+                sender.send(std::mem::take(&mut writer.bytes))
             }
         })?;
         lock(&writer).finish(&outcome)
     };
     let mut running = client.start_with(ticket, intent, work).await?;
     let first = match running.next().await {
-        Ok(Event::End(body)) => return Ok(reply(format.media(), body)),
-        Ok(Event::Item(first)) => first,
-        Err(error) => return Ok(failure_with(&error, committed.beside(&error))),
+        Ok(StatementEvent::End(body)) => return Ok(reply(format.media(), body)),
+        Ok(StatementEvent::Item(first)) => first,
+        Err(error) => return Ok(failure_with(&error, committed.error_json(&error))),
     };
     let rest = stream::unfold(Some((running, committed)), move |state| async move {
         let (mut running, committed) = state?;
         Some(match running.next().await {
-            Ok(Event::Item(bytes)) => (vec![Ok(bytes)], Some((running, committed))),
-            Ok(Event::End(bytes)) => (vec![Ok(bytes)], None),
+            Ok(StatementEvent::Item(bytes)) => (vec![Ok(bytes)], Some((running, committed))),
+            Ok(StatementEvent::End(bytes)) => (vec![Ok(bytes)], None),
             // The body is left unfinished, so that no client mistakes it for the whole result.
-            Err(error) if format == Format::Arrow => (vec![Err(error)], None),
+            Err(error) if format == ResultFormat::Arrow => (vec![Err(error)], None),
             Err(error) => {
-                let line = format!("\n{}\n", json!({"error": committed.beside(&error)}));
+                let line = format!("\n{}\n", json!({"error": committed.error_json(&error)}));
                 (vec![Ok(line.into_bytes()), Err(error)], None)
             }
         })
@@ -166,11 +166,11 @@ pub async fn run(
     Ok(reply(format.media(), Body::from_stream(chunks)))
 }
 
-pub async fn check(mut client: Client, body: Body) -> Reply {
+pub async fn check(mut client: ClientSession, body: Body) -> Reply {
     let ParsedQuery { statements, question, .. } = parse(&client, body).await?;
     let server = client.server.clone();
     client.catalog.is_private = true;
-    let work = move |mut session: Session, _: Outlet<(), _>| {
+    let work = move |mut session: Session, _: ResultSender<(), _>| {
         let mut jobs = Vec::new();
         for statement in &statements {
             if statement.has_query() {

@@ -53,7 +53,7 @@ pub fn json(value: &Value) -> Response {
 
 pub fn error_json(error: &Error) -> Value {
     let mut details = error.json();
-    details["code"] = code(error).0.into();
+    details["code"] = code(error).sqlstate().into();
     details["field"] = error.place.column.clone().into();
     details
 }
@@ -65,7 +65,8 @@ pub fn failure(error: &Error) -> Response {
 /// Builds the response for an error. `details` are those of [`error_json`], and any more.
 pub fn failure_with(error: &Error, details: Value) -> Response {
     let mut response = json(&json!({"error": details}));
-    let status = StatusCode::from_u16(code(error).1).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let status =
+        StatusCode::from_u16(code(error).status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     *response.status_mut() = status;
     let (name, value) = match status {
         StatusCode::UNAUTHORIZED => (WWW_AUTHENTICATE, "Bearer"),

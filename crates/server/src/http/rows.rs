@@ -20,7 +20,7 @@ use super::guards::header;
 use super::replies::Reply;
 use super::{no_route, replies};
 use crate::codes::{Code, PROTOCOL, coded, refuse};
-use crate::running::{Client, Outlet};
+use crate::running::{ClientSession, ResultSender};
 use crate::tickets::Intent;
 
 /// A table's name may have slashes, and a wildcard must end its route, so [`find_table`] checks the
@@ -53,17 +53,18 @@ fn format_of(media: &str) -> Result<Option<Format>> {
             None
         }
         _ => {
-            return Err(refuse(Code(PROTOCOL.0, 415), "the server cannot read this Content-Type")
-                .help(
-                    "send application/x-ndjson, text/csv or application/vnd.apache.arrow.stream",
-                ));
+            return Err(refuse(
+                PROTOCOL.with_status(415),
+                "the server cannot read this Content-Type",
+            )
+            .help("send application/x-ndjson, text/csv or application/vnd.apache.arrow.stream"));
         }
     })
 }
 
 pub async fn post(
     Extension(TableInPath(table)): Extension<TableInPath>,
-    client: Client,
+    client: ClientSession,
     headers: HeaderMap,
     body: Body,
 ) -> Reply {
@@ -100,7 +101,7 @@ pub async fn post(
         return Ok(replies::json(&json!({"rows": 0, "notices": []})));
     }
     let digest: String = hasher.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
-    let load = move |mut session: Session, _: Outlet<(), _>| {
+    let load = move |mut session: Session, _: ResultSender<(), _>| {
         let mut rows = thence_plan::file_table::Request {
             upload: Some(upload.unpacked()?),
             ..thence_plan::file_table::Request::of("body".to_owned())

@@ -9,9 +9,9 @@ use thence_store::{Entry, Object, Tier};
 use super::Api;
 use super::replies::{Reply, reply};
 use crate::metrics::{WELL_FORMED, resident};
-use crate::running::Client;
+use crate::running::ClientSession;
 
-pub async fn get(State(api): State<Arc<Api>>, _authenticated: Client) -> Reply {
+pub async fn get(State(api): State<Arc<Api>>, _authenticated: ClientSession) -> Reply {
     tokio::task::block_in_place(|| {
         let stored = api.server.context.database.stored()?;
         let text = encode(&api, stored.entries.all(Object::Table)).expect(WELL_FORMED);

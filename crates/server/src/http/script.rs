@@ -28,11 +28,11 @@ struct Write {
 
 /// The writes of a script that have committed, and so remain however it ends.
 #[derive(Clone, Default)]
-pub struct Committed(Arc<Mutex<Vec<Write>>>);
+pub struct CommittedWrites(Arc<Mutex<Vec<Write>>>);
 
-impl Committed {
+impl CommittedWrites {
     /// Returns the JSON of the error that ended the script, with the committed writes added.
-    pub fn beside(&self, error: &Error) -> Value {
+    pub fn error_json(&self, error: &Error) -> Value {
         let mut details = error_json(error);
         details["committed"] = json!(*lock(&self.0));
         details
@@ -53,7 +53,7 @@ pub fn run(
     server: &Server,
     session: &mut Session,
     statements: &[Statement],
-    committed: &Committed,
+    committed: &CommittedWrites,
     take: impl FnMut(ResultPart) -> Result<()> + Send + 'static,
 ) -> Result<Outcome> {
     let mut take = Some(take);

@@ -14,7 +14,7 @@ use thence_parser::{Access, Control, Script};
 use super::wire::Wire;
 use crate::access::Role;
 use crate::codes::{BAD_SETTING, NO_OBJECT, UNSUPPORTED, refuse};
-use crate::running::{Client, Outlet, execute};
+use crate::running::{ClientSession, ResultSender, execute};
 use crate::tickets::Intent;
 
 pub const VERSION: &str = concat!("15.0 (thence ", env!("CARGO_PKG_VERSION"), ")");
@@ -58,7 +58,7 @@ const FREE: [(&str, &str); 10] = [
 
 /// A statement that the connection handles itself, and does not pass to the engine.
 #[derive(Clone)]
-pub enum Command {
+pub enum SessionCommand {
     Control(Control),
     /// Sets a setting, or resets it if there is no value. The name `all` means every setting.
     Set(String, Option<String>),
@@ -69,7 +69,7 @@ pub enum Command {
     Nothing(&'static str),
 }
 
-impl Command {
+impl SessionCommand {
     /// Parses a command from a statement's words. Returns `None` for a statement that the engine
     /// runs.
     pub fn of(words: &[String]) -> Result<Option<Self>> {
@@ -155,7 +155,7 @@ pub struct Setting<'s> {
 
 /// A connection's user and settings.
 #[derive(Clone)]
-pub struct State {
+pub struct SessionState {
     pub user: String,
     pub process: i32,
     pub may_write: bool,
@@ -164,11 +164,15 @@ pub struct State {
     settings: BTreeMap<&'static str, String>,
 }
 
-impl State {
+impl SessionState {
     /// Applies the startup parameters. A setting that [`Self::report`] tells the client is ignored
     /// here, since drivers ask for their own machine's value. Any other is refused if it cannot be
     /// applied.
-    pub fn new(user: &str, given: &BTreeMap<String, String>, client: &mut Client) -> Result<Self> {
+    pub fn new(
+        user: &str,
+        given: &BTreeMap<String, String>,
+        client: &mut ClientSession,
+    ) -> Result<Self> {
         let mut state = Self {
             user: user.to_owned(),
             process: i32::from_ne_bytes(random()) & i32::MAX,
@@ -223,7 +227,7 @@ impl State {
     pub async fn control(
         &mut self,
         control: &Control,
-        client: &mut Client,
+        client: &mut ClientSession,
     ) -> Result<(&'static str, Vec<String>)> {
         let open = client.catalog.transaction().cloned();
         let has_failed = open.as_ref().is_some_and(|open| open.phase() == Phase::Failed);
@@ -242,7 +246,7 @@ impl State {
         };
         let notices = if *control == Control::Commit && open.is_some_and(|open| open.has_work()) {
             let server = client.server.clone();
-            let commit = move |mut session: Session, _: Outlet<(), _>| {
+            let commit = move |mut session: Session, _: ResultSender<(), _>| {
                 let script = Script::parse("query", "COMMIT")?;
                 let outcome = execute(&server, &mut session, &script.statements[0], |_| Ok(()))?;
                 Ok(outcome.notices.iter().map(ToString::to_string).collect())
@@ -277,7 +281,7 @@ impl State {
             .ok_or_else(|| refuse(NO_OBJECT, format!("there is no setting {name}")))
     }
 
-    fn set(&mut self, name: &str, value: Option<&str>, client: &mut Client) -> Result<()> {
+    fn set(&mut self, name: &str, value: Option<&str>, client: &mut ClientSession) -> Result<()> {
         let Some(&(name, default)) = FREE.iter().find(|free| free.0 == name) else {
             let now = self.show(name)?;
             let spellings = FIXED
@@ -326,11 +330,15 @@ impl State {
     }
 
     /// Runs any command but a [`Control`], and returns its tag.
-    pub fn run(&mut self, command: &Command, client: &mut Client) -> Result<&'static str> {
+    pub fn run(
+        &mut self,
+        command: &SessionCommand,
+        client: &mut ClientSession,
+    ) -> Result<&'static str> {
         client.catalog.transaction().map_or(Ok(()), |open| open.check_open())?;
         let tag = match command {
-            Command::Control(_) => unreachable!("the caller runs those"),
-            Command::Discard if client.catalog.in_transaction() => {
+            SessionCommand::Control(_) => unreachable!("the caller runs those"),
+            SessionCommand::Discard if client.catalog.in_transaction() => {
                 return Err(Error::new(
                     ErrorKind::Query,
                     "DISCARD ALL cannot run inside a transaction",
@@ -338,29 +346,29 @@ impl State {
                 .coded(ErrorCode::ActiveTransaction)
                 .help("end it first"));
             }
-            Command::Set(name, Some(value)) => {
+            SessionCommand::Set(name, Some(value)) => {
                 self.set(name, Some(value), client).map(|()| "SET")?
             }
-            Command::Set(name, None) if name != "all" => {
+            SessionCommand::Set(name, None) if name != "all" => {
                 self.set(name, None, client).map(|()| "RESET")?
             }
-            Command::Set(..) => {
+            SessionCommand::Set(..) => {
                 FREE.iter().try_for_each(|free| self.set(free.0, None, client)).map(|()| "RESET")?
             }
-            Command::Discard => {
-                *client = Client::new(client.server.clone(), client.role);
+            SessionCommand::Discard => {
+                *client = ClientSession::new(client.server.clone(), client.role);
                 self.settings = BTreeMap::new();
                 "DISCARD ALL"
             }
-            Command::Show(_) => "SHOW",
-            Command::Deallocate(name) => {
+            SessionCommand::Show(_) => "SHOW",
+            SessionCommand::Deallocate(name) => {
                 if name == "all" {
                     "DEALLOCATE ALL"
                 } else {
                     "DEALLOCATE"
                 }
             }
-            Command::Nothing(tag) => tag,
+            SessionCommand::Nothing(tag) => tag,
         };
         Ok(tag)
     }

@@ -17,29 +17,31 @@ use thence_engine::tables::Phase;
 use thence_error::{Error, ErrorKind, Result, lock};
 use thence_exec::Outcome;
 
-use super::commands::{Command, State};
-use super::prepared::{Bound, Prepared};
-use super::values::{Formats, Rows};
+use super::commands::{SessionCommand, SessionState};
+use super::prepared::{BoundStatement, PreparedStatement};
+use super::values::{DataRows, Formats};
 use super::wire::{Wire, fatal};
-use super::{Current, parameters, values};
+use super::{CurrentTicket, parameters, values};
 use crate::codes::{
     Code, PROTOCOL, SHUTDOWN, SYNTAX, TOO_LARGE, UNSUPPORTED, code, refuse, shutting_down,
 };
-use crate::running::{Client, Event, Outlet, ResultPart, Running, execute, intent_of};
+use crate::running::{
+    ClientSession, ResultPart, ResultSender, RunningStatement, StatementEvent, execute, intent_of,
+};
 use crate::tickets::Intent;
 
 /// The limits on one connection's prepared statements and portals. Each portal may have a thread.
 const MAX_STATEMENTS: usize = 10_000;
 const MAX_PORTALS: usize = 16;
 
-enum Item {
+enum PortalItem {
     Columns(SchemaRef),
-    Rows(Rows),
+    Rows(DataRows),
 }
 
-struct Statement {
+struct NamedStatement {
     /// `None` for an empty query.
-    prepared: Option<Arc<Prepared>>,
+    prepared: Option<Arc<PreparedStatement>>,
     types: Vec<u32>,
     /// The types of the result's columns, as last described to the client.
     told: Option<Vec<u32>>,
@@ -48,25 +50,25 @@ struct Statement {
 #[derive(Default)]
 struct Portal {
     statement: String,
-    prepared: Option<Arc<Prepared>>,
-    bound: Option<Bound>,
+    prepared: Option<Arc<PreparedStatement>>,
+    bound: Option<BoundStatement>,
     formats: Formats,
-    running: Option<Running<Item, (Outcome, Catalog)>>,
+    running: Option<RunningStatement<PortalItem, (Outcome, Catalog)>>,
     schema: Option<SchemaRef>,
     /// The rows that have been encoded, and not yet sent.
-    rows: Rows,
+    rows: DataRows,
     has_ended: bool,
 }
 
 pub struct Connection<'w> {
     wire: &'w mut Wire,
-    client: Client,
-    state: State,
-    current: Current,
-    statements: BTreeMap<String, Statement>,
+    client: ClientSession,
+    state: SessionState,
+    current: CurrentTicket,
+    statements: BTreeMap<String, NamedStatement>,
     portals: BTreeMap<String, Portal>,
     /// The statement being processed, in which an error's position is reported.
-    latest: Option<Arc<Prepared>>,
+    latest: Option<Arc<PreparedStatement>>,
 }
 
 fn no_statement(name: &str) -> Error {
@@ -78,7 +80,12 @@ fn too_many(what: &str, limit: usize) -> Error {
 }
 
 impl<'w> Connection<'w> {
-    pub fn new(wire: &'w mut Wire, client: Client, state: State, current: Current) -> Self {
+    pub fn new(
+        wire: &'w mut Wire,
+        client: ClientSession,
+        state: SessionState,
+        current: CurrentTicket,
+    ) -> Self {
         Self {
             wire,
             client,
@@ -149,7 +156,7 @@ impl<'w> Connection<'w> {
             match result {
                 Err(error) if error.kind == ErrorKind::ClosedPipe => return Err(error),
                 Err(error) => {
-                    tracing::trace!(process = self.state.process, sqlstate = %code(&error).0, "Postgres command failed");
+                    tracing::trace!(process = self.state.process, sqlstate = %code(&error).sqlstate(), "Postgres command failed");
                     self.client.catalog.transaction().iter().for_each(|open| open.fail());
                     self.wire.error(
                         &error,
@@ -180,7 +187,7 @@ impl<'w> Connection<'w> {
     /// Runs a simple query. None of its statements runs unless all have parsed.
     async fn simple(&mut self, text: &str) -> Result<()> {
         let mut statements = Vec::new();
-        for prepared in Prepared::all(text)? {
+        for prepared in PreparedStatement::all(text)? {
             self.latest = Some(prepared.clone());
             statements
                 .push((prepared.bind(Vec::new(), &self.state, &self.client.catalog)?, prepared));
@@ -206,7 +213,7 @@ impl<'w> Connection<'w> {
 
     fn parse(&mut self, Parse { name, query, type_oids: mut types, .. }: Parse) -> Result<()> {
         let name = name.unwrap_or_default();
-        let mut statements = Prepared::all(&query)?;
+        let mut statements = PreparedStatement::all(&query)?;
         let count = statements.first().map_or(0, |prepared| prepared.parameters()).max(types.len());
         if statements.len() > 1 {
             return Err(refuse(SYNTAX, "a prepared statement is one statement")
@@ -229,7 +236,8 @@ impl<'w> Connection<'w> {
             .iter_mut()
             .filter(|oid| **oid == postgres_types::Type::UNKNOWN.oid())
             .for_each(|oid| *oid = 0);
-        self.statements.insert(name, Statement { prepared: statements.pop(), types, told: None });
+        self.statements
+            .insert(name, NamedStatement { prepared: statements.pop(), types, told: None });
         self.wire.put(Reply::ParseComplete(ParseComplete::new()));
         Ok(())
     }
@@ -238,7 +246,8 @@ impl<'w> Connection<'w> {
     /// that its context needs decides whether the offset counts.
     async fn find_times(&mut self, bind: &Bind) {
         let name = bind.statement_name.as_deref().unwrap_or_default();
-        let Some(Statement { prepared: Some(prepared), types, .. }) = self.statements.get_mut(name)
+        let Some(NamedStatement { prepared: Some(prepared), types, .. }) =
+            self.statements.get_mut(name)
         else {
             return;
         };
@@ -253,8 +262,9 @@ impl<'w> Connection<'w> {
         let prepared = prepared.clone();
         let state = self.state.clone();
         let given = types.clone();
-        let work =
-            move |mut session, _: Outlet<(), _>| prepared.describe(&mut session, &state, &given);
+        let work = move |mut session, _: ResultSender<(), _>| {
+            prepared.describe(&mut session, &state, &given)
+        };
         // If the statement cannot be planned, running it will say why.
         if let Ok((inferred, _)) =
             async { self.client.start(Intent::Read, work).await?.end().await }.await
@@ -268,7 +278,7 @@ impl<'w> Connection<'w> {
     fn bind(&mut self, bind: Bind) -> Result<()> {
         let name = bind.portal_name.unwrap_or_default();
         let statement = bind.statement_name.unwrap_or_default();
-        let Statement { prepared, types, .. } =
+        let NamedStatement { prepared, types, .. } =
             self.statements.get(&statement).ok_or_else(|| no_statement(&statement))?;
         self.portals.retain(|portal_name, portal| *portal_name != name && !portal.has_ended);
         if bind.parameters.len() != types.len() {
@@ -287,11 +297,7 @@ impl<'w> Connection<'w> {
         given.check_count(types.len())?;
         let values = (0..types.len())
             .map(|index| {
-                parameters::read(
-                    types[index],
-                    bind.parameters[index].as_deref(),
-                    given.is_binary(index),
-                )
+                parameters::read(types[index], bind.parameters[index].as_deref(), given.of(index))
             })
             .collect::<Result<_>>()?;
         self.latest = prepared.clone();
@@ -319,7 +325,7 @@ impl<'w> Connection<'w> {
         let mut schema = None;
         if let Some(prepared) = statement.prepared.clone() {
             self.latest = Some(prepared.clone());
-            let work = move |mut session, _: Outlet<(), _>| {
+            let work = move |mut session, _: ResultSender<(), _>| {
                 prepared.describe(&mut session, &state, &given)
             };
             (statement.types, schema) = self.client.start(Intent::Read, work).await?.end().await?;
@@ -365,8 +371,8 @@ impl<'w> Connection<'w> {
     async fn next(
         &mut self,
         portal: &mut Portal,
-        bound: &Bound,
-    ) -> Result<Event<Item, (Outcome, Catalog)>> {
+        bound: &BoundStatement,
+    ) -> Result<StatementEvent<PortalItem, (Outcome, Catalog)>> {
         let running = match &mut portal.running {
             Some(running) => running,
             slot => {
@@ -374,11 +380,11 @@ impl<'w> Connection<'w> {
                 let state = self.state.clone();
                 let formats = portal.formats.clone();
                 let shared = bound.clone();
-                let work = move |mut session, outlet: Outlet<_, _>| {
+                let work = move |mut session, sender: ResultSender<_, _>| {
                     let send = move |piece| match piece {
-                        ResultPart::Columns(schema) => outlet.send(Item::Columns(schema)),
+                        ResultPart::Columns(schema) => sender.send(PortalItem::Columns(schema)),
                         ResultPart::Rows(batch) => {
-                            outlet.send(Item::Rows(Rows::of(&batch, &formats)?))
+                            sender.send(PortalItem::Rows(DataRows::of(&batch, &formats)?))
                         }
                     };
                     let outcome = shared.within(&mut session, &state, |session, statement| {
@@ -405,7 +411,8 @@ impl<'w> Connection<'w> {
     async fn columns(&mut self, portal: &mut Portal) -> Result<Option<SchemaRef>> {
         if let Some(bound) =
             portal.bound.clone().filter(|bound| bound.gives_rows() && portal.schema.is_none())
-            && let Event::Item(Item::Columns(schema)) = self.next(portal, &bound).await?
+            && let StatementEvent::Item(PortalItem::Columns(schema)) =
+                self.next(portal, &bound).await?
         {
             portal.formats.check_count(schema.fields().len())?;
             portal.schema = Some(schema);
@@ -422,15 +429,15 @@ impl<'w> Connection<'w> {
         let tag = loop {
             let Some(bound) = portal.bound.clone().filter(|_| !portal.has_ended) else {
                 match &prepared.command {
-                    Some(Command::Control(control)) => {
+                    Some(SessionCommand::Control(control)) => {
                         let (tag, notices) = self.state.control(control, &mut self.client).await?;
                         notices.iter().for_each(|notice| self.wire.notice(notice));
                         break tag.to_owned();
                     }
-                    Some(Command::Deallocate(name)) => self
+                    Some(SessionCommand::Deallocate(name)) => self
                         .statements
                         .retain(|statement_name, _| statement_name != name && name != "all"),
-                    Some(Command::Discard) => self.statements.clear(),
+                    Some(SessionCommand::Discard) => self.statements.clear(),
                     _ => {}
                 }
                 break prepared
@@ -448,9 +455,9 @@ impl<'w> Connection<'w> {
                 return Ok(());
             }
             match self.next(portal, &bound).await? {
-                Event::Item(Item::Rows(rows)) => portal.rows = rows,
-                Event::Item(Item::Columns(_)) => {}
-                Event::End((outcome, catalog)) => {
+                StatementEvent::Item(PortalItem::Rows(rows)) => portal.rows = rows,
+                StatementEvent::Item(PortalItem::Columns(_)) => {}
+                StatementEvent::End((outcome, catalog)) => {
                     if bound.statement.defines() {
                         self.client.catalog = catalog;
                     }

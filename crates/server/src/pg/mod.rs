@@ -25,22 +25,22 @@ use thence_access::{Peer, random};
 use thence_error::{Error, ErrorKind, Result, lock};
 use tokio::net::TcpStream;
 
-use self::commands::State;
+use self::commands::SessionState;
 use self::connection::Connection;
 use self::wire::{Wire, fatal};
 use crate::access::{Role, stranger};
 use crate::codes::{CROWDED, Code, PROTOCOL, UNKNOWN_USER, code};
 use crate::listener::{PATIENCE, Visitor};
-use crate::running::Client;
+use crate::running::ClientSession;
 use crate::server::Server;
 use crate::tickets::{Ticket, cancelled_by_client};
 
 /// The statement that a connection is waiting for.
-type Current = Arc<Mutex<Option<Arc<Ticket>>>>;
+type CurrentTicket = Arc<Mutex<Option<Arc<Ticket>>>>;
 
 /// Each connection's current statement, by the process id and secret key that cancel it.
 #[derive(Default)]
-pub struct CancelKeys(Mutex<BTreeMap<(i32, i32), Current>>);
+pub struct CancelKeys(Mutex<BTreeMap<(i32, i32), CurrentTicket>>);
 
 /// Negotiates TLS and returns the startup message, or `None` if the client came only to cancel.
 async fn greet(wire: &mut Wire, server: &Server, keys: &CancelKeys) -> Result<Option<Startup>> {
@@ -125,7 +125,7 @@ async fn admit(
     server: &Arc<Server>,
     keys: &CancelKeys,
     visitor: &Visitor,
-) -> Result<Option<(Client, State)>> {
+) -> Result<Option<(ClientSession, SessionState)>> {
     let Some(Startup { protocol_number_minor, parameters, .. }) = greet(wire, server, keys).await?
     else {
         return Ok(None);
@@ -154,14 +154,14 @@ async fn admit(
         Peer::Owner => Role::Write,
         _ => authenticate(wire, server, user).await?,
     };
-    let mut client = Client::new(server.clone(), role);
+    let mut client = ClientSession::new(server.clone(), role);
     if let Some(other) =
         parameters.get("database").filter(|database| !["thence", ""].contains(&database.as_str()))
     {
         return Err(fatal(Code("3D000", 404), format!("database \"{other}\" does not exist"))
             .help("the database is called thence"));
     }
-    let state = State::new(user, &parameters, &mut client)
+    let state = SessionState::new(user, &parameters, &mut client)
         .map_err(|error| Error { kind: ErrorKind::ClosedPipe, ..error })?;
     wire.put(Reply::Authentication(Authentication::Ok));
     state.report(wire);
@@ -185,7 +185,7 @@ pub async fn serve(
             let key = (state.process, i32::from_ne_bytes(random()));
             let process = state.process;
             tracing::debug!(process, user = %state.user, role = ?client.role, "Postgres client connected");
-            let current = Current::default();
+            let current = CurrentTicket::default();
             wire.put(Reply::BackendKeyData(BackendKeyData::new(key.0, SecretKey::I32(key.1))));
             lock(&keys.0).insert(key, current.clone());
             let result = Connection::new(&mut wire, client, state, current).run().await;
@@ -194,7 +194,7 @@ pub async fn serve(
             result
         }
         Ok(Err(error)) => {
-            tracing::debug!(sqlstate = %code(&error).0, "Postgres client refused");
+            tracing::debug!(sqlstate = %code(&error).sqlstate(), "Postgres client refused");
             Err(error)
         }
         _ => Ok(()),

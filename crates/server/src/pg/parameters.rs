@@ -8,7 +8,7 @@ use thence_files::text::present;
 use thence_functions::without_exponent;
 use thence_parser::Parameter;
 
-use super::values::{DAY_MICROS, EPOCH_DAYS, clock_text, day_text, moment_text};
+use super::values::{DAY_MICROS, EPOCH_DAYS, WireFormat, clock_text, day_text, moment_text};
 use crate::codes::{BAD_VALUE, NO_OBJECT, NUMBER_RANGE, TIME_RANGE, refuse};
 
 /// The precision of the usual decimal type, and of the widest.
@@ -277,9 +277,12 @@ fn decimals(texts: &[Option<String>]) -> Result<Vec<Parameter>> {
     Ok(texts.into_iter().map(typed).collect())
 }
 
-fn text_of(kind: &Type, bytes: &[u8], is_binary: bool) -> Result<String> {
-    let text =
-        if is_binary { binary_text(kind, bytes) } else { String::from_utf8(bytes.to_vec()).ok() };
+fn text_of(kind: &Type, bytes: &[u8], format: WireFormat) -> Result<String> {
+    let text = if format.is_binary() {
+        binary_text(kind, bytes)
+    } else {
+        String::from_utf8(bytes.to_vec()).ok()
+    };
     text.ok_or_else(|| unreadable(kind))
 }
 
@@ -296,12 +299,12 @@ fn integer(kind: &Type, text: &str) -> Result<Parameter> {
     })
 }
 
-fn scalar(kind: &Type, bytes: &[u8], is_binary: bool) -> Result<Parameter> {
+fn scalar(kind: &Type, bytes: &[u8], format: WireFormat) -> Result<Parameter> {
     if *kind == Type::BYTEA {
-        let bytes = if is_binary { Some(bytes.to_vec()) } else { text_bytes(bytes) };
+        let bytes = if format.is_binary() { Some(bytes.to_vec()) } else { text_bytes(bytes) };
         return bytes.map(Parameter::Bytes).ok_or_else(|| unreadable(kind));
     }
-    let text = text_of(kind, bytes, is_binary)?;
+    let text = text_of(kind, bytes, format)?;
     match *kind {
         Type::INT2 | Type::INT4 | Type::INT8 | Type::OID => return integer(kind, &text),
         Type::NUMERIC => return Ok(decimals(&[Some(text)])?.remove(0)),
@@ -335,38 +338,37 @@ fn scalar(kind: &Type, bytes: &[u8], is_binary: bool) -> Result<Parameter> {
     }
 }
 
-fn list(kind: &Type, member: &Type, bytes: &[u8], is_binary: bool) -> Result<Parameter> {
-    let items = if is_binary { binary_items(bytes, member) } else { text_items(bytes) };
+fn list(kind: &Type, member: &Type, bytes: &[u8], format: WireFormat) -> Result<Parameter> {
+    let items = if format.is_binary() { binary_items(bytes, member) } else { text_items(bytes) };
     let items = items
         .ok_or_else(|| unreadable(kind).help("an array has one dimension, which starts at 1"))?;
     let items = items.iter().map(Option::as_deref);
     let values = if *member == Type::NUMERIC {
-        let texts =
-            items.map(|item| item.map(|bytes| text_of(member, bytes, is_binary)).transpose());
+        let texts = items.map(|item| item.map(|bytes| text_of(member, bytes, format)).transpose());
         decimals(&texts.collect::<Result<Vec<_>>>()?)
     } else {
-        items.map(|item| value(member, item, is_binary)).collect()
+        items.map(|item| value(member, item, format)).collect()
     };
     values.map(Parameter::List)
 }
 
-fn value(kind: &Type, bytes: Option<&[u8]>, is_binary: bool) -> Result<Parameter> {
+fn value(kind: &Type, bytes: Option<&[u8]>, format: WireFormat) -> Result<Parameter> {
     match (kind.kind(), bytes) {
-        (Kind::Array(member), Some(bytes)) => list(kind, member, bytes, is_binary),
+        (Kind::Array(member), Some(bytes)) => list(kind, member, bytes, format),
         (Kind::Array(member), None) => {
             Ok(Parameter::NullOf(name(member).unwrap_or("TEXT".to_owned()) + "[]"))
         }
-        (_, Some(bytes)) => scalar(kind, bytes, is_binary),
+        (_, Some(bytes)) => scalar(kind, bytes, format),
         (_, None) => Ok(name(kind).map_or(Parameter::Null, Parameter::NullOf)),
     }
 }
 
 /// Decodes one parameter. An untyped one, whose `oid` is 0, is text, which takes its type from its
 /// context.
-pub fn read(oid: u32, bytes: Option<&[u8]>, is_binary: bool) -> Result<Parameter> {
+pub fn read(oid: u32, bytes: Option<&[u8]>, format: WireFormat) -> Result<Parameter> {
     let kind = if oid == 0 { Some(Type::TEXT) } else { Type::from_oid(oid) };
     let kind = kind.ok_or_else(|| {
         refuse(NO_OBJECT, format!("there is no type with the oid {oid}")).help("send it as text")
     })?;
-    value(&kind, bytes, is_binary)
+    value(&kind, bytes, format)
 }

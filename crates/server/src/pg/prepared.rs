@@ -11,7 +11,8 @@ use thence_error::{Error, ErrorKind, Result, guard};
 use thence_files::input::Extent;
 use thence_parser::{Parameter, Parameters, Script, Statement, StatementText, Template};
 
-use super::commands::{Command, State};
+use super::commands::{SessionCommand, SessionState};
+use super::values::WireFormat;
 use super::{catalog, parameters, values};
 use crate::running::{parsed, plan_schema};
 
@@ -20,9 +21,9 @@ use crate::running::{parsed, plan_schema};
 const PROBE: &str = "\0parameter ";
 
 /// One statement whose parameters are not yet bound.
-pub struct Prepared {
+pub struct PreparedStatement {
     piece: StatementText,
-    pub command: Option<Command>,
+    pub command: Option<SessionCommand>,
     /// Whether the statement may refer to Postgres's own tables or functions.
     mentions_catalog: bool,
     /// The statement as the engine parses it, once it has been bound.
@@ -31,7 +32,7 @@ pub struct Prepared {
 
 /// A statement for the engine to run, with its parameters bound.
 #[derive(Clone)]
-pub struct Bound {
+pub struct BoundStatement {
     pub statement: Arc<Statement>,
     translated: Option<Arc<Translated>>,
 }
@@ -42,11 +43,11 @@ struct Translated {
     with_columns: Option<Statement>,
 }
 
-impl Prepared {
+impl PreparedStatement {
     pub fn all(text: &str) -> Result<Vec<Arc<Self>>> {
         let one = |piece: StatementText| {
             Ok(Arc::new(Self {
-                command: Command::of(&piece.words)?,
+                command: SessionCommand::of(&piece.words)?,
                 mentions_catalog: catalog::is_mentioned(&piece),
                 piece,
                 template: OnceLock::new(),
@@ -65,17 +66,17 @@ impl Prepared {
         self.command.is_some() || self.mentions_catalog
     }
 
-    /// Binds the parameters. Returns `None` for a [`Command`], except that `SHOW` becomes a query
+    /// Binds the parameters. Returns `None` for a [`SessionCommand`], except that `SHOW` becomes a query
     /// of its value.
     pub fn bind(
         &self,
         mut values: Vec<Parameter>,
-        state: &State,
+        state: &SessionState,
         catalog: &Catalog,
-    ) -> Result<Option<Bound>> {
+    ) -> Result<Option<BoundStatement>> {
         let shown;
         let text = match &self.command {
-            Some(Command::Show(name)) => {
+            Some(SessionCommand::Show(name)) => {
                 values = vec![Parameter::Text(state.show(name)?)];
                 shown = format!("SELECT $1 AS {name}");
                 &shown
@@ -101,7 +102,7 @@ impl Prepared {
                     (parse(&text)?, Some(Arc::new(Translated { text, with_columns })))
                 }
             };
-        Ok(statement.map(|statement| Bound { statement: Arc::new(statement), translated }))
+        Ok(statement.map(|statement| BoundStatement { statement: Arc::new(statement), translated }))
     }
 
     /// Returns the statement with these values. It is parsed once for each set of their types.
@@ -148,7 +149,7 @@ impl Prepared {
     pub fn describe(
         &self,
         session: &mut Session,
-        state: &State,
+        state: &SessionState,
         given: &[u32],
     ) -> Result<(Vec<u32>, Option<SchemaRef>)> {
         let mut types = given.to_vec();
@@ -157,7 +158,7 @@ impl Prepared {
                 if *oid == 0 {
                     Ok(Parameter::Text(format!("{PROBE}{index}")))
                 } else {
-                    parameters::read(*oid, None, false)
+                    parameters::read(*oid, None, WireFormat::Text)
                 }
             };
             // An error here either stops the statement too, or is caused only by the probe.
@@ -170,11 +171,14 @@ impl Prepared {
             types.iter_mut().filter(|oid| **oid == 0).for_each(|oid| *oid = Type::TEXT.oid());
         }
         let bound = self.bind(
-            types.iter().map(|oid| parameters::read(*oid, None, false)).collect::<Result<_>>()?,
+            types
+                .iter()
+                .map(|oid| parameters::read(*oid, None, WireFormat::Text))
+                .collect::<Result<_>>()?,
             state,
             &session.catalog,
         )?;
-        let schema = match bound.filter(Bound::gives_rows) {
+        let schema = match bound.filter(BoundStatement::gives_rows) {
             Some(bound) if bound.statement.explains() => Some(plan_schema()),
             Some(bound) => Some(bound.within(session, state, |session, statement| {
                 session.planner(Extent::Whole)?.schema(statement)
@@ -187,7 +191,7 @@ impl Prepared {
     fn infer(
         &self,
         session: &mut Session,
-        state: &State,
+        state: &SessionState,
         mut values: Vec<Parameter>,
         types: &mut [u32],
     ) -> Result<()> {
@@ -273,7 +277,7 @@ impl Prepared {
     }
 }
 
-impl Bound {
+impl BoundStatement {
     pub fn gives_rows(&self) -> bool {
         self.statement.gives_rows() || self.statement.explains()
     }
@@ -283,7 +287,7 @@ impl Bound {
     pub fn within<T>(
         &self,
         session: &mut Session,
-        state: &State,
+        state: &SessionState,
         work: impl FnOnce(&mut Session, &Statement) -> Result<T>,
     ) -> Result<T> {
         let Some(translated) = &self.translated else { return work(session, &self.statement) };

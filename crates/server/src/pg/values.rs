@@ -42,6 +42,19 @@ pub const TYPES: [(Type, Type, &str, i16); 15] = [
     (Type::JSON, Type::JSON_ARRAY, "json", -1),
 ];
 
+/// How a value is written on the wire. The numbers are the protocol's format codes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WireFormat {
+    Text = 0,
+    Binary = 1,
+}
+
+impl WireFormat {
+    pub fn is_binary(self) -> bool {
+        self == Self::Binary
+    }
+}
+
 /// The format codes of a `Bind` message. With no codes every value is text, and a single code
 /// applies to every value.
 #[derive(Clone, Default)]
@@ -63,8 +76,11 @@ impl Formats {
         Ok(())
     }
 
-    pub fn is_binary(&self, index: usize) -> bool {
-        self.0.get(if self.0.len() == 1 { 0 } else { index }) == Some(&1)
+    pub fn of(&self, index: usize) -> WireFormat {
+        match self.0.get(if self.0.len() == 1 { 0 } else { index }) {
+            Some(1) => WireFormat::Binary,
+            _ => WireFormat::Text,
+        }
     }
 }
 
@@ -126,7 +142,7 @@ pub fn description(schema: &SchemaRef, formats: &Formats) -> Result<Reply> {
             pg_type.oid(),
             bytes,
             modifier(field.data_type()),
-            formats.is_binary(index).into(),
+            formats.of(index) as i16,
         )
     };
     Ok(Reply::RowDescription(RowDescription::new(
@@ -135,7 +151,7 @@ pub fn description(schema: &SchemaRef, formats: &Formats) -> Result<Reply> {
 }
 
 /// Appends the encoding of the value in a given row, which must not be null.
-type Push = Box<dyn Fn(usize, &mut Vec<u8>)>;
+type ValueEncoder = Box<dyn Fn(usize, &mut Vec<u8>)>;
 
 fn clock(micros: u64) -> String {
     let seconds = micros / 1_000_000;
@@ -192,7 +208,7 @@ fn push_numeric(text: &str, out: &mut Vec<u8>) {
 }
 
 /// Appends a value with its length before it, or the length -1 for a null.
-fn push_sized(value: Option<(&Push, usize)>, out: &mut Vec<u8>) {
+fn push_sized(value: Option<(&ValueEncoder, usize)>, out: &mut Vec<u8>) {
     let start = out.len();
     out.extend([0xff; 4]);
     if let Some((push, row)) = value {
@@ -202,21 +218,21 @@ fn push_sized(value: Option<(&Push, usize)>, out: &mut Vec<u8>) {
     }
 }
 
-fn lists(array: &ArrayRef, member: u32, is_binary: bool) -> Result<Push> {
+fn lists(array: &ArrayRef, member: u32, format: WireFormat) -> Result<ValueEncoder> {
     let (DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _)) =
         array.data_type()
     else {
         unreachable!("only a list is an array")
     };
     let lists = cast(array, &DataType::LargeList(item.clone()))?.as_list::<i64>().clone();
-    let push = pusher(lists.values(), is_binary)?;
+    let push = encoder(lists.values(), format)?;
     let nulls = lists.values().logical_nulls();
     Ok(Box::new(move |row, out| {
         let range = lists.value_offsets()[row] as usize..lists.value_offsets()[row + 1] as usize;
         let items = range.clone().map(|index| {
             nulls.as_ref().is_none_or(|nulls| nulls.is_valid(index)).then_some((&push, index))
         });
-        if is_binary {
+        if format.is_binary() {
             let head = [
                 (!range.is_empty()).into(),
                 items.clone().any(|element| element.is_none()).into(),
@@ -229,10 +245,9 @@ fn lists(array: &ArrayRef, member: u32, is_binary: bool) -> Result<Push> {
                 .for_each(|word| out.extend(word.to_be_bytes()));
             return items.for_each(|element| push_sized(element, out));
         }
-        let text = |item: Option<(&Push, usize)>| {
-            let (Some((push, index)), mut bytes) = (item, Vec::new()) else {
-                return "NULL".to_owned();
-            };
+        let text = |item: Option<(&ValueEncoder, usize)>| {
+            let Some((push, index)) = item else { return "NULL".to_owned() };
+            let mut bytes = Vec::new();
             push(index, &mut bytes);
             let text = String::from_utf8_lossy(&bytes);
             let is_plain = !text.is_empty()
@@ -250,7 +265,7 @@ fn lists(array: &ArrayRef, member: u32, is_binary: bool) -> Result<Push> {
     }))
 }
 
-fn times(array: &ArrayRef, kind: Type, is_binary: bool) -> Result<Push> {
+fn times(array: &ArrayRef, kind: Type, format: WireFormat) -> Result<ValueEncoder> {
     let nanos = match array.data_type() {
         DataType::Timestamp(unit, _) | DataType::Time32(unit) | DataType::Time64(unit) => {
             Unit::from(*unit)
@@ -274,7 +289,7 @@ fn times(array: &ArrayRef, kind: Type, is_binary: bool) -> Result<Push> {
             since(ticks).abs() < i64::MAX.into()
         }
     };
-    if is_binary && !ticks.iter().flatten().all(fits) {
+    if format.is_binary() && !ticks.iter().flatten().all(fits) {
         return Err(refuse(TIME_RANGE, "a time is beyond the range of Postgres's binary format")
             .help("ask for text"));
     }
@@ -283,7 +298,7 @@ fn times(array: &ArrayRef, kind: Type, is_binary: bool) -> Result<Push> {
         let day = i128::from(DAY_MICROS);
         let days = micros(tick).div_euclid(day) as i64;
         let clock = micros(tick).rem_euclid(day) as i64;
-        match (&kind, is_binary) {
+        match (&kind, format.is_binary()) {
             (&Type::DATE, true) => out.extend(((tick - EPOCH_DAYS) as i32).to_be_bytes()),
             (&Type::TIME, true) => out.extend((micros(tick) as i64).to_be_bytes()),
             (_, true) => out.extend((since(tick) as i64).to_be_bytes()),
@@ -332,11 +347,11 @@ fn interval_parts(array: &ArrayRef) -> Result<Vec<Interval>> {
     cast(array, &DataType::Int64)?.as_primitive::<Int64Type>().iter().map(split).collect()
 }
 
-fn intervals(array: &ArrayRef, is_binary: bool) -> Result<Push> {
+fn intervals(array: &ArrayRef, format: WireFormat) -> Result<ValueEncoder> {
     let intervals = interval_parts(array)?;
     Ok(Box::new(move |row, out| {
         let Interval { months, days, micros } = intervals[row];
-        if is_binary {
+        if format.is_binary() {
             return out.extend(
                 micros
                     .to_be_bytes()
@@ -378,23 +393,23 @@ fn push_json(text: &str, out: &mut Vec<u8>) {
     }
 }
 
-fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
+fn encoder(array: &ArrayRef, format: WireFormat) -> Result<ValueEncoder> {
     let kind = type_of(array.data_type());
     if let DataType::Dictionary(..) | DataType::RunEndEncoded(..) | DataType::Date64 =
         array.data_type()
     {
-        return pusher(&cast(array, &plain_type(array.data_type()))?, is_binary);
+        return encoder(&cast(array, &plain_type(array.data_type()))?, format);
     } else if let Kind::Array(member) = kind.kind() {
-        return lists(array, member.oid(), is_binary);
+        return lists(array, member.oid(), format);
     }
-    Ok(match (&kind, is_binary) {
+    Ok(match (&kind, format.is_binary()) {
         (&Type::DATE | &Type::TIME | &Type::TIMESTAMP | &Type::TIMESTAMPTZ, _) => {
-            times(array, kind, is_binary)?
+            times(array, kind, format)?
         }
-        (&Type::INTERVAL, _) => intervals(array, is_binary)?,
+        (&Type::INTERVAL, _) => intervals(array, format)?,
         (&Type::BOOL, _) => {
             let values = array.as_boolean().clone();
-            let spellings = if is_binary { [0, 1] } else { *b"ft" };
+            let spellings = if format.is_binary() { [0, 1] } else { *b"ft" };
             Box::new(move |row, out| out.push(spellings[usize::from(values.value(row))]))
         }
         (&Type::BYTEA, _) => {
@@ -402,7 +417,7 @@ fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
             let hex =
                 |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
             Box::new(move |row, out| {
-                if is_binary {
+                if format.is_binary() {
                     out.extend(values.value(row))
                 } else {
                     out.extend(format!("\\x{}", hex(values.value(row))).bytes())
@@ -432,7 +447,7 @@ fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
                     .as_string::<i32>()
                     .clone();
             match kind {
-                Type::NUMERIC if is_binary => {
+                Type::NUMERIC if format.is_binary() => {
                     Box::new(move |row, out| push_numeric(texts.value(row), out))
                 }
                 Type::JSON => Box::new(move |row, out| push_json(texts.value(row), out)),
@@ -450,17 +465,17 @@ fn pusher(array: &ArrayRef, is_binary: bool) -> Result<Push> {
 
 /// A batch encoded as consecutive `DataRow` messages.
 #[derive(Default)]
-pub struct Rows {
+pub struct DataRows {
     bytes: Vec<u8>,
     /// The offset of each message, and then the end of the last.
     edges: Vec<usize>,
     taken: usize,
 }
 
-impl Rows {
+impl DataRows {
     pub fn of(batch: &RecordBatch, formats: &Formats) -> Result<Self> {
         let column = |(index, array): (usize, &ArrayRef)| {
-            Ok((pusher(array, formats.is_binary(index))?, array.logical_nulls()))
+            Ok((encoder(array, formats.of(index))?, array.logical_nulls()))
         };
         let columns = batch.columns().iter().enumerate().map(column).collect::<Result<Vec<_>>>()?;
         let mut bytes = Vec::new();

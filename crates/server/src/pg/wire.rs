@@ -155,7 +155,7 @@ impl Wire {
     pub fn error(&mut self, error: &Error, position: Option<usize>) {
         let mut error_fields = fields(
             if error.kind == ErrorKind::ClosedPipe { "FATAL" } else { "ERROR" },
-            code(error).0,
+            code(error).sqlstate(),
             &error.message,
         );
         let place =

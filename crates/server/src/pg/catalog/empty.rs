@@ -15,8 +15,8 @@ use sqlparser::ast::{
 };
 use thence_error::Result;
 
-use super::rewrite::{last_name, parts, query};
-use super::tables::Table;
+use super::syntax::{last_name, parts, query};
+use super::tables::PgTable;
 use super::{PREFIX, tables};
 
 /// Columns that are false in every row, as there are no keys, and those that are always null.
@@ -46,14 +46,14 @@ const SCALAR_FUNCTIONS: [&str; 17] = [
 
 /// The names that a query brings into scope, in lower case.
 #[derive(Default)]
-pub struct Names {
+pub struct ScopeNames {
     /// The catalog tables, by alias. One alias may stand for several, in different subqueries.
-    pub tables: BTreeMap<String, Vec<&'static Table>>,
+    pub tables: BTreeMap<String, Vec<&'static PgTable>>,
     /// The aliases of the query's columns, subqueries and table functions.
     pub aliases: BTreeSet<String>,
 }
 
-/// Whether `body` is the replacement that [`Names::simplify`] leaves for a query that has no rows.
+/// Whether `body` is the replacement that [`ScopeNames::simplify`] leaves for a query that has no rows.
 pub fn has_no_rows(body: &SetExpr) -> bool {
     match body {
         SetExpr::Select(select) => {
@@ -83,15 +83,15 @@ fn may_aggregate(select: &Select) -> bool {
     {
         return false;
     }
-    select.having.is_some() || select.projection.visit(&mut Calls { depth: 0 }).is_break()
+    select.having.is_some() || select.projection.visit(&mut AggregateFinder { depth: 0 }).is_break()
 }
 
 /// A visitor that stops at a call that may be an aggregate. It ignores calls in subqueries.
-struct Calls {
+struct AggregateFinder {
     depth: usize,
 }
 
-impl Visitor for Calls {
+impl Visitor for AggregateFinder {
     type Break = ();
 
     fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
@@ -114,11 +114,11 @@ impl Visitor for Calls {
     }
 }
 
-impl Names {
+impl ScopeNames {
     fn has_column(&self, table: Option<&Ident>, column: &Ident) -> bool {
         let column = column.value.to_lowercase();
         let table = table.map(|table| table.value.to_lowercase());
-        let is_in = |tables: &Vec<&Table>| tables.iter().any(|table| table.has_column(&column));
+        let is_in = |tables: &Vec<&PgTable>| tables.iter().any(|table| table.has_column(&column));
         let is_anywhere = || self.aliases.contains(&column) || self.tables.values().any(is_in);
         match table {
             Some(table) if self.aliases.contains(&table) => is_anywhere(),

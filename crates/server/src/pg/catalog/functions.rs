@@ -15,7 +15,7 @@ use thence_files::input::fold_name;
 use thence_files::output::to_text;
 use thence_functions::Foreign;
 
-use super::survey::{OWNER, Relation, Routine, Survey, oid, quoted};
+use super::survey::{CatalogSurvey, OWNER, PgRelation, Routine, oid, quoted};
 use super::{PREFIX, tables};
 use crate::codes::{
     BAD_SETTING, BAD_VALUE, Code, NO_FUNCTION, NO_OBJECT, NO_TABLE, UNSUPPORTED, refuse,
@@ -44,18 +44,18 @@ const TYPE_ALIASES: [(&str, &str); 7] = [
 ];
 
 /// One implementation, shared by functions that differ only in their names.
-pub struct Function {
+pub struct PgFunction {
     names: &'static [&'static str],
     arguments: RangeInclusive<usize>,
     returns: DataType,
     /// Computes one row from its arguments as text. The first is not null, and any other that is
     /// null is empty.
-    value: fn(&Survey, &[&str]) -> Value,
+    value: fn(&CatalogSurvey, &[&str]) -> FunctionResult,
 }
 
-type Value = Result<Option<String>>;
+type FunctionResult = Result<Option<String>>;
 
-fn some(value: impl ToString) -> Value {
+fn some(value: impl ToString) -> FunctionResult {
     Ok(Some(value.to_string()))
 }
 
@@ -63,12 +63,12 @@ const fn function(
     names: &'static [&'static str],
     arguments: RangeInclusive<usize>,
     returns: DataType,
-    value: fn(&Survey, &[&str]) -> Value,
-) -> Function {
-    Function { names, arguments, returns, value }
+    value: fn(&CatalogSurvey, &[&str]) -> FunctionResult,
+) -> PgFunction {
+    PgFunction { names, arguments, returns, value }
 }
 
-static FUNCTIONS: [Function; 37] = [
+static FUNCTIONS: [PgFunction; 37] = [
     function(&["version"], 0..=0, Utf8, |_, _| some(format!("PostgreSQL {VERSION}"))),
     function(&["current_database", "current_catalog"], 0..=0, Utf8, |_, _| some("thence")),
     function(&["current_schema"], 0..=0, Utf8, |_, _| some("public")),
@@ -183,7 +183,7 @@ static FUNCTIONS: [Function; 37] = [
     }),
     function(&["pg_total_relation_size"], 1..=1, Int64, |survey, given| {
         let Some(table) = survey.relation(given[0])? else { return Ok(None) };
-        let is_part = |part: &&Relation| {
+        let is_part = |part: &&PgRelation| {
             part.index.as_ref().map_or(part.oid, |index| index.table) == table.oid
                 || part.oid == table.oid
         };
@@ -227,14 +227,14 @@ static FUNCTIONS: [Function; 37] = [
 pub const OBJECT_NUMBER: &str = "object_number";
 pub const OBJECT_NAME: &str = "object_name";
 
-static CASTS: [Function; 2] = [
+static CASTS: [PgFunction; 2] = [
     function(&[OBJECT_NUMBER], 2..=2, Int64, |survey, given| {
         some(survey.object_number(given[1], given[0])?)
     }),
     function(&[OBJECT_NAME], 2..=2, Utf8, |survey, given| survey.object_name(given[1], given[0])),
 ];
 
-pub fn find(name: &str) -> Option<&'static Function> {
+pub fn find(name: &str) -> Option<&'static PgFunction> {
     FUNCTIONS.iter().find(|function| function.names.contains(&name))
 }
 
@@ -254,7 +254,7 @@ fn check_database(name: &str) -> Result<()> {
 }
 
 /// Formats a size in the largest unit of which there are at least ten.
-fn pretty_size(text: &str) -> Value {
+fn pretty_size(text: &str) -> FunctionResult {
     let bytes: i64 = text
         .parse()
         .map_err(|_| refuse(BAD_SETTING, format!("'{text}' is not a size in bytes")))?;
@@ -313,14 +313,14 @@ fn split_name(text: &str) -> (String, String) {
     dot.map_or((String::new(), bare(text)), |dot| (bare(&text[..dot]), bare(&text[dot + 1..])))
 }
 
-impl Survey {
-    fn numbered(&self, text: &str) -> Result<Option<&Relation>> {
+impl CatalogSurvey {
+    fn numbered(&self, text: &str) -> Result<Option<&PgRelation>> {
         let number = number(text)?;
         Ok(self.relations.iter().find(|relation| relation.oid == number))
     }
 
     /// Finds a relation by its oid, or by a name that must exist.
-    fn relation(&self, text: &str) -> Result<Option<&Relation>> {
+    fn relation(&self, text: &str) -> Result<Option<&PgRelation>> {
         self.numbered(&self.object_number("regclass", text)?.to_string())
     }
 
@@ -338,7 +338,7 @@ impl Survey {
         let among = |objects: &[(&str, u32)]| {
             objects.iter().find(|object| fold_name(object.0) == name).map(|object| object.1)
         };
-        let is_named = |relation: &&Relation| {
+        let is_named = |relation: &&PgRelation| {
             relation.schema == if schema.is_empty() { "public" } else { &schema }
                 && fold_name(&relation.name) == name
         };
@@ -359,7 +359,7 @@ impl Survey {
     }
 
     /// Returns an object's name. As in Postgres, an oid that no object has is shown as it is.
-    fn object_name(&self, object_type: &str, text: &str) -> Value {
+    fn object_name(&self, object_type: &str, text: &str) -> FunctionResult {
         let number = self.object_number(object_type, text)?;
         let among = |objects: &[(&str, u32)]| {
             objects.iter().find(|object| object.1 == number).map(|object| quoted(object.0))
@@ -381,7 +381,7 @@ impl Survey {
 
     /// Implements the `has_*_privilege` functions. `given` is an optional role, the object, and a
     /// list of privileges of which any one will do.
-    fn has_privilege(&self, given: &[&str], takes_writes: bool) -> Value {
+    fn has_privilege(&self, given: &[&str], takes_writes: bool) -> FunctionResult {
         let role = if given.len() == 3 { given[0] } else { &self.state.user };
         let is_owner = role != self.state.user && self.object_number("regrole", role)? == OWNER.1;
         let may_write = takes_writes && (is_owner || self.state.may_write);
@@ -396,11 +396,11 @@ impl Survey {
     }
 }
 
-impl Function {
+impl PgFunction {
     fn call(
         &self,
         name: &str,
-        survey: &Survey,
+        survey: &CatalogSurvey,
         given: &[ArrayRef],
         rows: usize,
     ) -> Result<ArrayRef> {
@@ -428,7 +428,7 @@ fn names_as_lists(texts: &StringArray) -> ArrayRef {
     Arc::new(lists.finish())
 }
 
-pub fn add(session: &mut Session, survey: Arc<Survey>) -> Result<()> {
+pub fn add(session: &mut Session, survey: Arc<CatalogSurvey>) -> Result<()> {
     for function in FUNCTIONS.iter().chain(&CASTS) {
         for &name in function.names {
             let returns = match name {
@@ -446,7 +446,7 @@ pub fn add(session: &mut Session, survey: Arc<Survey>) -> Result<()> {
         }
     }
     session.caller = Some(Arc::new(move |foreign, arguments, rows| {
-        let function = foreign.handle.downcast_ref::<&Function>();
+        let function = foreign.handle.downcast_ref::<&PgFunction>();
         let function = function.expect("a server has no other foreign functions");
         function.call(&foreign.name[PREFIX.len()..], &survey, arguments, rows)
     }));

@@ -13,6 +13,7 @@ mod functions;
 mod names;
 mod rewrite;
 mod survey;
+mod syntax;
 mod tables;
 
 use std::sync::Arc;
@@ -22,8 +23,8 @@ use thence_error::Result;
 use thence_parser::StatementText;
 use thence_store::Object;
 
-use super::commands::State;
-use survey::Survey;
+use self::survey::{CatalogSurvey, Detail};
+use super::commands::SessionState;
 
 /// The prefix of each name that is added to a session, so that none hides a user's.
 const PREFIX: &str = "_pg_";
@@ -80,9 +81,10 @@ fn function_name(schema: &str, name: &str, catalog: &Catalog) -> Result<Option<S
 }
 
 /// Gives a session all that a [translated](translate) query may name.
-pub fn add(session: &mut Session, state: &State, query: &str) -> Result<()> {
+pub fn add(session: &mut Session, state: &SessionState, query: &str) -> Result<()> {
     let is_detailed = ["pg_attr", "_columns", "_size"].iter().any(|name| query.contains(name));
-    let survey = Arc::new(Survey::of(session, state, is_detailed)?);
+    let detail = if is_detailed { Detail::ColumnsAndSizes } else { Detail::NamesOnly };
+    let survey = Arc::new(CatalogSurvey::of(session, state, detail)?);
     survey.add_frames(session)?;
     tables::add(&mut session.catalog, query)?;
     functions::add(session, survey)

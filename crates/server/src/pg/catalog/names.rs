@@ -139,14 +139,14 @@ impl Query<'_> {
     }
 
     /// Returns the replacement for the name that starts at `start`, if that name is Postgres's.
-    fn change(&self, start: usize) -> Result<Option<Change>> {
+    fn change(&self, start: usize) -> Result<Option<Replacement>> {
         let first = &self.words[start];
         let has_schema = SCHEMAS.contains(&&*first.name) && self.text(start + 1) == ".";
         let (schema, last) = if has_schema { (&*first.name, start + 2) } else { ("", start) };
         let Some(Word { name, text, .. }) = self.words.get(last) else { return Ok(None) };
         let end = last + 1;
-        let change = |text: String| Change { end, text, alias: None };
-        let call = |text: String, after: usize| Change {
+        let change = |text: String| Replacement { end, text, alias: None };
+        let call = |text: String, after: usize| Replacement {
             alias: self.is_item(start, after).then(|| (after, name.clone())),
             ..change(text)
         };
@@ -158,7 +158,7 @@ impl Query<'_> {
         {
             let text =
                 format!("{PREFIX}{OBJECT_NUMBER}({}, '{}')", first.source, self.text(end + 1));
-            Some(Change { end: end + 2, text, alias: None })
+            Some(Replacement { end: end + 2, text, alias: None })
         } else if name.is_empty() {
             None
         } else if has_schema
@@ -176,7 +176,7 @@ impl Query<'_> {
         } else if self.is_table(start)
             && (has_schema || name.starts_with("pg_") && !self.defines(name))
         {
-            tables::resolve(schema, name, self.catalog)?.map(|table| Change {
+            tables::resolve(schema, name, self.catalog)?.map(|table| Replacement {
                 alias: (!self.is_alias(end)).then(|| (end, name.clone())),
                 ..change(table.view.clone())
             })
@@ -192,7 +192,7 @@ impl Query<'_> {
 }
 
 /// The replacement for some words.
-struct Change {
+struct Replacement {
     /// The index after the last word that is replaced.
     end: usize,
     text: String,
@@ -209,7 +209,7 @@ pub fn replace(text: &str, catalog: &Catalog, columns: &[&str]) -> Result<String
     let mut aliases = Vec::new();
     let mut index = 0;
     while index < words.len() {
-        if let Some(Change { end, text, alias }) = query.change(index)? {
+        if let Some(Replacement { end, text, alias }) = query.change(index)? {
             replaced.extend([&*text, " "]);
             aliases.extend(alias);
             index = end;

@@ -8,15 +8,14 @@ use sqlparser::ast::{
     Query, Select, SelectItem, SetExpr, Statement, Subscript, TableAlias, TableFactor, Value,
     Visit, VisitMut, Visitor, VisitorMut,
 };
-use sqlparser::dialect::GenericDialect;
-use sqlparser::parser::{Parser, ParserError, ParserOptions};
 use thence_engine::Catalog;
 use thence_error::{Error, Result};
 
-use super::empty::{Names, has_no_rows};
+use super::empty::{ScopeNames, has_no_rows};
 use super::functions::{KEYWORDS, OBJECT_NAME, OBJECT_NUMBER};
+use super::syntax::{expr, last_name, parse, parts};
 use super::{OBJECT_TYPES, PREFIX, SCHEMAS, function_name, tables};
-use crate::codes::{NO_OBJECT, UNSUPPORTED, refuse};
+use crate::codes::{NO_OBJECT, refuse};
 
 /// No client's catalog query is longer, and a longer one could nest too deeply to visit.
 const MAX_QUERY_LENGTH: usize = 100_000;
@@ -30,46 +29,8 @@ const ITEM: &str = "_pg_item";
 /// The arrays whose first item is number 0, and that are shown with spaces between their items.
 const VECTORS: [&str; 4] = ["indkey", "indclass", "indoption", "indcollation"];
 
-/// sqlparser's dialect for Postgres reads each argument of a call twice, which takes time
-/// exponential in the depth of calls, so this uses the generic one. Quotes inside text stay
-/// doubled, so that the text is printed as it was written.
-fn parse<T>(text: &str, read: fn(&mut Parser) -> Result<T, ParserError>) -> Result<T> {
-    Parser::new(&GenericDialect)
-        .with_options(ParserOptions::new().with_unescape(false))
-        .try_with_sql(text)
-        .and_then(|mut parser| read(&mut parser))
-        .map_err(|_| refuse(UNSUPPORTED, "this query of Postgres's catalog cannot be translated"))
-}
-
-fn expr(text: &str) -> Result<Expr> {
-    parse(text, |parser| parser.parse_expr())
-}
-
-pub fn query(text: &str) -> Result<Box<Query>> {
-    parse(text, |parser| parser.parse_query())
-}
-
 fn flow(result: Result<()>) -> ControlFlow<Error> {
     result.map_or_else(ControlFlow::Break, ControlFlow::Continue)
-}
-
-/// Returns a name's schema, which may be empty, and its last part, both in lower case.
-pub fn parts(name: &ObjectName) -> (String, String) {
-    let idents = name.0.iter().rev().filter_map(|part| part.as_ident());
-    let mut names = idents.map(|ident| ident.value.to_lowercase());
-    let last = names.next().unwrap_or_default();
-    (names.next().unwrap_or_default(), last)
-}
-
-/// Returns the name that Postgres gives a result column: that of the function or column in it.
-pub fn last_name(term: &Expr) -> Option<Ident> {
-    match term {
-        Expr::Identifier(name) => Some(name.clone()),
-        Expr::CompoundIdentifier(names) => names.last().cloned(),
-        Expr::Function(call) => Some(Ident::with_quote('"', parts(&call.name).1)),
-        Expr::Cast { expr, .. } | Expr::Nested(expr) => last_name(expr),
-        _ => None,
-    }
 }
 
 fn is_vector(array: &Expr) -> bool {
@@ -94,16 +55,16 @@ fn each_select(
 }
 
 /// A visitor that finds what a query reads, and the names that it defines.
-struct Reader<'c> {
+struct ScopeCollector<'c> {
     catalog: &'c Catalog,
     /// The names that a `WITH` defines.
     defined: BTreeSet<String>,
-    names: Names,
+    names: ScopeNames,
     reads_catalog: bool,
     reads_other: bool,
 }
 
-impl Reader<'_> {
+impl ScopeCollector<'_> {
     fn add_alias(&mut self, alias: &TableAlias) {
         let names = alias.columns.iter().map(|column| &column.name).chain([&alias.name]);
         self.names.aliases.extend(names.map(|name| name.value.to_lowercase()));
@@ -143,7 +104,7 @@ impl Reader<'_> {
     }
 }
 
-impl Visitor for Reader<'_> {
+impl Visitor for ScopeCollector<'_> {
     type Break = Error;
 
     fn pre_visit_query(&mut self, query: &Query) -> ControlFlow<Error> {
@@ -241,7 +202,7 @@ fn expanded(term: &Expr) -> Option<Result<Expr>> {
 struct Rewriter<'c> {
     catalog: &'c Catalog,
     defined: BTreeSet<String>,
-    names: Names,
+    names: ScopeNames,
     /// The number of queries that enclose the current term.
     depth: usize,
 }
@@ -441,8 +402,13 @@ pub fn rewrite(text: &str, catalog: &Catalog) -> Result<Option<String>> {
     }
     let statements = parse(text, |parser| parser.parse_statements()).unwrap_or_default();
     let Some(Statement::Query(mut query)) = statements.into_iter().next() else { return Ok(None) };
-    let (defined, names) = Default::default();
-    let mut reader = Reader { catalog, defined, names, reads_catalog: false, reads_other: false };
+    let mut reader = ScopeCollector {
+        catalog,
+        defined: BTreeSet::new(),
+        names: ScopeNames::default(),
+        reads_catalog: false,
+        reads_other: false,
+    };
     if let ControlFlow::Break(error) = Visit::visit(&query, &mut reader) {
         return Err(error);
     } else if reader.reads_other || !reader.reads_catalog {

@@ -19,7 +19,7 @@ use thence_store::{Definition, Entry, Index, Object};
 
 use super::PREFIX;
 use super::tables::split_mark;
-use crate::pg::commands::State;
+use crate::pg::commands::SessionState;
 use crate::pg::values::{TYPES, modifier, type_of};
 
 /// The role that owns every object, and its oid.
@@ -30,7 +30,7 @@ const HIDDEN: &str = "/* thence does not show a stored definition */";
 
 /// A table, a view or an index.
 #[derive(Default)]
-pub struct Relation {
+pub struct PgRelation {
     pub oid: u32,
     pub schema: &'static str,
     pub name: String,
@@ -40,11 +40,11 @@ pub struct Relation {
     pub definition: Option<String>,
     /// The size of the relation's own files, so a table's excludes its indexes.
     pub bytes: u64,
-    pub index: Option<Indexed>,
+    pub index: Option<IndexedColumns>,
 }
 
 /// The table and the columns that an index covers.
-pub struct Indexed {
+pub struct IndexedColumns {
     pub table: u32,
     method: &'static str,
     /// Each column's position in the table, from 1, and its name.
@@ -61,14 +61,22 @@ pub struct Routine {
     is_script: bool,
 }
 
-type Row = Vec<Option<String>>;
+type CatalogRow = Vec<Option<String>>;
+
+/// How much a survey finds out about each relation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    NamesOnly,
+    /// Also the columns and the sizes of indexes, for which every source is opened.
+    ColumnsAndSizes,
+}
 
 /// The objects of a database and the state of a session, as one query sees them.
-pub struct Survey {
-    pub state: State,
-    pub relations: Vec<Relation>,
+pub struct CatalogSurvey {
+    pub state: SessionState,
+    pub relations: Vec<PgRelation>,
     pub routines: Vec<Routine>,
-    columns: Vec<Row>,
+    columns: Vec<CatalogRow>,
 }
 
 /// Derives an oid from a name, so that an object has the same oid in every query.
@@ -88,7 +96,7 @@ pub fn quoted(name: &str) -> String {
     if is_plain { name.to_owned() } else { in_quotes(name) }
 }
 
-fn row<const N: usize>(cells: [&dyn ToString; N]) -> Row {
+fn row<const N: usize>(cells: [&dyn ToString; N]) -> CatalogRow {
     cells.map(|cell| Some(cell.to_string())).into()
 }
 
@@ -161,12 +169,16 @@ fn index_sizes(planner: &Planner, table: &str) -> Result<BTreeMap<String, u64>> 
     Ok(sizes)
 }
 
-impl Survey {
-    /// Lists the session's objects. Finding columns and the sizes of indexes opens every source, so
-    /// that is done only with `is_detailed`.
-    pub fn of(session: &Session, state: &State, is_detailed: bool) -> Result<Self> {
-        let (relations, routines, columns) = Default::default();
-        let mut survey = Self { state: state.clone(), relations, routines, columns };
+impl CatalogSurvey {
+    /// Lists the session's objects.
+    pub fn of(session: &Session, state: &SessionState, detail: Detail) -> Result<Self> {
+        let is_detailed = detail == Detail::ColumnsAndSizes;
+        let mut survey = Self {
+            state: state.clone(),
+            relations: Vec::new(),
+            routines: Vec::new(),
+            columns: Vec::new(),
+        };
         let Some(database) = &session.catalog.database else { return Ok(survey) };
         let planner = session.planner(Extent::Sample)?;
         let schema = |relation: &str| is_detailed.then(|| schema_of(&planner, relation)).flatten();
@@ -182,13 +194,13 @@ impl Survey {
                     let manifest =
                         session.catalog.manifest(&database.store.table(&entry.folder)).ok();
                     let segments = || manifest.iter().flat_map(|manifest| manifest.all());
-                    let table = Relation {
+                    let table = PgRelation {
                         oid: oid(&format!("public.{name}")),
                         schema: "public",
                         name: name.clone(),
                         kind: 'r',
                         bytes: segments().map(|segment| segment.bytes()).sum(),
-                        ..Relation::default()
+                        ..PgRelation::default()
                     };
                     let fields = schema(&in_quotes(name));
                     let definition = manifest.as_ref().map(|manifest| &*manifest.definition);
@@ -201,12 +213,7 @@ impl Survey {
                         };
                         for index in &definition.indexes {
                             let bytes = sizes.get(&index.name).copied().unwrap_or(0);
-                            survey.add_index(
-                                &table,
-                                (definition, index),
-                                fields.as_ref(),
-                                bytes,
-                            )?;
+                            survey.add_index(&table, definition, index, fields.as_ref(), bytes)?;
                         }
                     }
                     survey.relations.push(table);
@@ -223,20 +230,21 @@ impl Survey {
     fn add_view(&mut self, schema: &'static str, name: &str, fields: Option<SchemaRef>) {
         let oid = oid(&format!("{schema}.{name}"));
         self.add_columns(oid, fields.as_ref(), None);
-        self.relations.push(Relation {
+        self.relations.push(PgRelation {
             oid,
             schema,
             name: name.to_owned(),
             kind: 'v',
             definition: Some(HIDDEN.to_owned()),
-            ..Relation::default()
+            ..PgRelation::default()
         });
     }
 
     fn add_index(
         &mut self,
-        table: &Relation,
-        (definition, index): (&Definition, &Index),
+        table: &PgRelation,
+        definition: &Definition,
+        index: &Index,
         fields: Option<&SchemaRef>,
         bytes: u64,
     ) -> Result<()> {
@@ -254,13 +262,13 @@ impl Survey {
             names.join(", ")
         );
         let columns = positions.iter().map(|position| position + 1).zip(names).collect();
-        self.relations.push(Relation {
+        self.relations.push(PgRelation {
             oid,
             schema: table.schema,
             name: index.name.clone(),
             kind: 'i',
             definition: Some(statement),
-            index: Some(Indexed { table: table.oid, method, columns }),
+            index: Some(IndexedColumns { table: table.oid, method, columns }),
             bytes,
         });
         Ok(())
@@ -290,9 +298,9 @@ impl Survey {
     }
 
     pub fn add_frames(&self, session: &mut Session) -> Result<()> {
-        let relation = |relation: &Relation| {
+        let relation = |relation: &PgRelation| {
             let index = relation.index.as_ref();
-            let keys = |index: &Indexed| {
+            let keys = |index: &IndexedColumns| {
                 format!("{:?}", index.columns.iter().map(|column| column.0).collect::<Vec<_>>())
             };
             let mut cells = row([&relation.oid, &relation.schema, &relation.name, &relation.kind]);
@@ -319,7 +327,7 @@ impl Survey {
             .state
             .settings()
             .map(|setting| row([&setting.name, &setting.value, &setting.default]));
-        let frames: [(&str, &str, Vec<Row>); 6] = [
+        let frames: [(&str, &str, Vec<CatalogRow>); 6] = [
             (
                 "relations",
                 "oid# nspname relname relkind definition parent# method keys",
@@ -341,7 +349,7 @@ impl Survey {
 
 /// Adds a frame to the session as a source. Each name in `columns` ends in [the mark of its
 /// type](split_mark).
-fn add_frame(session: &mut Session, name: &str, columns: &str, rows: &[Row]) -> Result<()> {
+fn add_frame(session: &mut Session, name: &str, columns: &str, rows: &[CatalogRow]) -> Result<()> {
     let column = |(index, column): (usize, &str)| {
         let (name, data_type) = match split_mark(column) {
             (name, "BIGINT") => (name, DataType::Int64),

@@ -12,7 +12,7 @@ use thence_store::Object;
 use super::{PREFIX, SCHEMAS};
 use crate::codes::{NO_TABLE, refuse};
 
-pub struct Table {
+pub struct PgTable {
     /// The name of the view that stands for the table in a session.
     pub view: String,
     /// All the columns that Postgres has, each with the mark of its type.
@@ -22,7 +22,7 @@ pub struct Table {
     query: Statement,
 }
 
-impl Table {
+impl PgTable {
     /// Every table of Postgres's also has the hidden column `tableoid`.
     pub fn has_column(&self, name: &str) -> bool {
         name == "tableoid" || self.columns.iter().any(|column| split_mark(column).0 == name)
@@ -48,7 +48,7 @@ fn no_rows(columns: &[&str]) -> String {
 
 /// The catalog's tables by name. Those of `information_schema` have the prefix
 /// `information_schema_`.
-static TABLES: LazyLock<BTreeMap<&str, Table>> = LazyLock::new(|| {
+static TABLES: LazyLock<BTreeMap<&str, PgTable>> = LazyLock::new(|| {
     let views: BTreeMap<&str, &str> = include_str!("views.sql")
         .split("CREATE VIEW _pg_")
         .filter_map(|view| view.split_once(" AS\n"))
@@ -66,13 +66,13 @@ static TABLES: LazyLock<BTreeMap<&str, Table>> = LazyLock::new(|| {
         let query =
             Script::parse("the catalog", &sql).expect("its SQL is ours").statements.pop()?;
         let is_empty = !views.contains_key(name);
-        Some((name, Table { view: format!("{PREFIX}{name}"), columns, is_empty, query }))
+        Some((name, PgTable { view: format!("{PREFIX}{name}"), columns, is_empty, query }))
     };
     listed.into_iter().filter_map(table).collect()
 });
 
 /// The table of Postgres's that has this name. `schema` is empty if the query gives none.
-pub fn find(schema: &str, name: &str) -> Option<&'static Table> {
+pub fn find(schema: &str, name: &str) -> Option<&'static PgTable> {
     match schema {
         "information_schema" => TABLES.get(&*format!("{schema}_{name}")),
         "" | "pg_catalog" if name.starts_with("pg_") => TABLES.get(name),
@@ -81,7 +81,7 @@ pub fn find(schema: &str, name: &str) -> Option<&'static Table> {
 }
 
 /// The table of Postgres's that a query means, or `None` if the name is the user's.
-pub fn resolve(schema: &str, name: &str, catalog: &Catalog) -> Result<Option<&'static Table>> {
+pub fn resolve(schema: &str, name: &str, catalog: &Catalog) -> Result<Option<&'static PgTable>> {
     match find(schema, name) {
         Some(_) if schema.is_empty() && catalog.has(Object::Table, name)? => Ok(None),
         None if SCHEMAS.contains(&schema) => {
@@ -93,7 +93,7 @@ pub fn resolve(schema: &str, name: &str, catalog: &Catalog) -> Result<Option<&'s
 }
 
 /// The table that a session calls by this name.
-pub fn of_view(view: &str) -> Option<&'static Table> {
+pub fn of_view(view: &str) -> Option<&'static PgTable> {
     TABLES.get(view.strip_prefix(PREFIX)?)
 }
 
