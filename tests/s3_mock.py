@@ -27,6 +27,7 @@ class Bucket:
 
     def __init__(self):
         self.objects, self.metadata, self.uploads = {}, {}, {}
+        self.requests = []
         self.copy_limit, self.heeds_if_match = 5 * 10**9, True
         self.intercept = lambda operation, key, perform: perform()
         self.server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
@@ -148,6 +149,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         key = unquote(url.path).removeprefix("/data").removeprefix("/")
         query = dict(parse_qsl(url.query, keep_blank_values=True))
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        bucket.requests.append(self.headers)
         operation = operation_of(self.command, query, self.headers)
         status, content, headers = bucket.intercept(
             operation, key, lambda: getattr(bucket, operation)(key, query, self.headers, body)

@@ -131,3 +131,15 @@ def test_a_cluster_places_parts_that_are_too_large_to_copy(bucket):
     assert "out/_SUCCESS" in bucket.objects
     assert not any(".thence-" in name for name in bucket.objects)
     assert bucket.run("sql", "FROM 's3://data/out'").stdout.split()[1:] == [*map(str, range(999))]
+
+
+def test_a_missing_bucket_is_told_from_a_key_of_that_name(bucket):
+    def answer(code, key):
+        body = f"<Error><Code>{code}</Code><Key>{key}</Key></Error>"
+        return lambda *_: (404, body, {})
+
+    bucket.intercept = answer("NoSuchBucket", "a.csv")
+    for arguments in ["FROM 's3://data/a.csv'"], [SMALL, "-o", "s3://data/a.csv"]:
+        assert "there is no such bucket" in bucket.run("sql", *arguments, code=1).stderr
+    bucket.intercept = answer("NoSuchKey", "NoSuchBucket")
+    assert "no such bucket" not in bucket.run("sql", "FROM 's3://data/NoSuchBucket'", code=1).stderr

@@ -13,7 +13,7 @@ use thence_error::Result;
 use thence_live::duration;
 use thence_runtime::quantities::parse_size;
 use thence_runtime::{Resources, STACK_BYTES};
-use thence_storage::Sandbox;
+use thence_storage::{Sandbox, SandboxPaths};
 
 use crate::flags::{ClusterFlag, ResourceFlags, address};
 use crate::interrupt;
@@ -94,7 +94,8 @@ pub fn run(arguments: ServeArguments) -> Result<()> {
         arguments;
     let private: Vec<_> =
         [&credentials, &tls_key].into_iter().flatten().chain([&db]).cloned().collect();
-    let sandbox = Sandbox::new([&allow_read, &allow_write, &private], arguments.allow_kafka)?;
+    let paths = SandboxPaths { readable: &allow_read, writable: &allow_write, private: &private };
+    let sandbox = Sandbox::new(paths, arguments.allow_kafka)?;
     let resources = Resources { sandbox: Some(Arc::new(sandbox)), ..arguments.resources.into() };
     let settings = thence_server::Settings {
         db,

@@ -25,7 +25,7 @@ use thence_exchange::{
 };
 use thence_files::input::{Extent, Part, Share, Size, Survey, Table};
 use thence_files::output;
-use thence_files::output::{MatchedRows, Parts, Preview, Target, WriteOptions};
+use thence_files::output::{MatchedRows, OutputFolder, Preview, Target, WriteOptions};
 use thence_kernels::{Keys, Tick};
 use thence_runtime::{Pool, Progress, Tasks, Workers, ready, then};
 
@@ -70,7 +70,7 @@ pub(crate) fn join(
 ) -> Result<Report> {
     let Spread { tasks, broadcast } = cluster.spread()?;
     let mut options = plan.options.clone();
-    let parts = options.output.folder().map(Parts::new).transpose()?;
+    let parts = options.output.folder().as_ref().map(OutputFolder::new).transpose()?;
     let is_keyed = !options.by.is_empty() && plan.right.size().bytes > broadcast;
     let inputs = if is_keyed {
         [vec![], vec![], vec![0, 1], vec![2]][..3 + usize::from(parts.is_some())].to_vec()
@@ -84,7 +84,7 @@ pub(crate) fn join(
         signatures: tables.map(Table::signature),
         is_whole: how.0 == Extent::Whole,
         is_wide: how.1,
-        staging: parts.as_ref().map(|parts| parts.staging().to_owned()),
+        staging: parts.as_ref().map(|parts| parts.staging().name().to_owned()),
     };
     let job_spec = JobSpec::new(
         Work::Join,

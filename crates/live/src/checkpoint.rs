@@ -21,11 +21,9 @@ use std::thread::JoinHandle;
 use std::{fs, io};
 
 use thence_error::{Error, ErrorKind, Result};
-use thence_files::output::Scratch;
-use thence_storage::object::is_remote;
+use thence_storage::{Location, Mirror, Scratch, is_conflict};
 use thence_store::envelope::{Envelope, encode};
 
-use crate::mirror::Mirror;
 use crate::state::{Restoring, Saving};
 
 pub const ENVELOPE: Envelope = Envelope {
@@ -56,7 +54,7 @@ impl Drop for Lock {
 
 enum CheckpointLocation {
     Local { _lock: Lock },
-    Remote(Arc<Mirror>),
+    Remote(Arc<Mirror<3>>),
 }
 
 /// An open checkpoint folder, on the local disk or in S3.
@@ -69,14 +67,7 @@ pub struct Folder {
 
 fn failed(doing: &'static str, path: &Path) -> impl Fn(io::Error) -> Error + use<> {
     let name = path.to_string_lossy().into_owned();
-    move |cause| {
-        if cause.kind() == io::ErrorKind::AlreadyExists && is_remote(&name) {
-            taken()
-        } else {
-            Error::io(doing, cause)
-        }
-        .in_file(&name)
-    }
+    move |cause| if is_conflict(&cause) { taken() } else { Error::io(doing, cause) }.in_file(&name)
 }
 
 fn taken() -> Error {
@@ -109,8 +100,8 @@ impl Folder {
     /// may enter a new folder, since it holds rows of the input and the output. Otherwise it has
     /// the permissions of the database that it is in.
     pub fn open(path: &Path, is_private: bool, temp_dir: &Path) -> Result<Self> {
-        if is_remote(path) {
-            let mirror = Mirror::open(path, Scratch::new(temp_dir)?)
+        if let Location::S3(url) = Location::new(path) {
+            let mirror = Mirror::open(&url, SPOOLS, Scratch::new(temp_dir)?)
                 .map_err(failed("open the checkpoint folder", path))?;
             return Ok(Self {
                 path: path.to_owned(),
@@ -133,7 +124,7 @@ impl Folder {
         Ok(Self { path: path.to_owned(), location, behind: None })
     }
 
-    fn mirror(&self) -> Option<&Arc<Mirror>> {
+    fn mirror(&self) -> Option<&Arc<Mirror<3>>> {
         if let CheckpointLocation::Remote(mirror) = &self.location { Some(mirror) } else { None }
     }
 

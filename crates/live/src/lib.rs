@@ -29,7 +29,6 @@ mod identity;
 mod job;
 #[cfg(feature = "kafka")]
 mod kafka;
-mod mirror;
 mod operators;
 mod options;
 mod outputs;

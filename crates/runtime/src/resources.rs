@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use thence_error::Result;
-use thence_storage::Sandbox;
+use thence_storage::{Location, Sandbox};
 
 /// Below this much memory each, more workers would only cut the work too fine.
 const WORKER_BYTES: usize = 64 << 20;
@@ -57,12 +57,8 @@ impl Resources {
     }
 
     /// Resolves an input's name against [`Self::folder`], unless it is remote.
-    pub fn place(&self, name: &Path) -> PathBuf {
-        if thence_storage::object::is_remote(name) {
-            name.to_owned()
-        } else {
-            self.folder.join(name)
-        }
+    pub fn resolve(&self, name: &Path) -> Location {
+        Location::new(name).starting_from(&self.folder)
     }
 
     /// See [`Sandbox::may_read`].

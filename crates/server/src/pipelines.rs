@@ -175,8 +175,8 @@ fn options(
             return Ok(None);
         }
         let folder = context.settings.db.join("pipelines");
-        if !thence_storage::object::is_remote(&folder) {
-            std::fs::create_dir_all(&folder)
+        if let Some(folder) = thence_storage::Location::new(&folder).local() {
+            std::fs::create_dir_all(folder)
                 .map_err(|cause| Error::io("write the database", cause))?;
         }
         let file = format!(

@@ -2,18 +2,17 @@
 
 use std::io;
 use std::ops::Range;
-use std::path::Path;
 
 use bytes::Bytes;
 
-use crate::object::{Object, ObjectWriter};
-use crate::{Storage, Upload};
+use crate::s3::{Object, ObjectWriter};
+use crate::{NewFile, S3Url, Storage};
 
 pub struct Bucket(Object);
 
 impl Bucket {
     /// Commits rest on conditional writes, so a store that ignores them is refused.
-    pub fn open(url: &Path) -> io::Result<Self> {
+    pub fn open(url: &S3Url) -> io::Result<Self> {
         let root = Object::at(url)?;
         root.check_conditional().map(|()| Self(root))
     }
@@ -32,8 +31,8 @@ impl Storage for Bucket {
         }
     }
 
-    fn create(&self, name: &str) -> io::Result<Box<dyn Upload>> {
-        Ok(Box::new(self.0.join(name).writer()))
+    fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
+        Ok(Box::new(ObjectWriter::new(self.0.join(name))))
     }
 
     fn create_if_absent(&self, name: &str, bytes: &[u8]) -> io::Result<bool> {
@@ -52,12 +51,12 @@ impl Storage for Bucket {
         if name.contains('.') { self.0.join(name).remove() } else { self.0.join(name).remove_all() }
     }
 
-    fn is_remote(&self) -> bool {
+    fn has_uncertain_writes(&self) -> bool {
         true
     }
 }
 
-impl Upload for ObjectWriter {
+impl NewFile for ObjectWriter {
     fn finish(&mut self) -> io::Result<()> {
         Self::finish(self)
     }

@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
-use crate::{Lease, Readers, Storage, Upload, stamped, system_clock};
+use crate::{Lease, NewFile, Readers, Storage, stamped, system_clock};
 
 /// A folder of the local file system.
 pub struct Folder(PathBuf);
 
-struct Writing(File, PathBuf);
+struct LocalFile(File, PathBuf);
 
 fn sync_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), |folder| File::open(folder)?.sync_all())
@@ -57,10 +57,10 @@ impl Storage for Folder {
         Ok(bytes.into())
     }
 
-    fn create(&self, name: &str) -> io::Result<Box<dyn Upload>> {
+    fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
         let path = self.0.join(name);
         make_parent(&path)?;
-        Ok(Box::new(Writing(File::create_new(&path)?, path)))
+        Ok(Box::new(LocalFile(File::create_new(&path)?, path)))
     }
 
     fn create_if_absent(&self, name: &str, bytes: &[u8]) -> io::Result<bool> {
@@ -96,15 +96,15 @@ impl Storage for Folder {
         }
     }
 
-    fn is_remote(&self) -> bool {
+    fn has_uncertain_writes(&self) -> bool {
         false
     }
 
-    fn create_private(&self, name: &str) -> io::Result<Box<dyn Upload>> {
+    fn create_private(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
         let path = self.0.join(name);
         make_parent(&path)?;
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
-        Ok(Box::new(Writing(file, path)))
+        Ok(Box::new(LocalFile(file, path)))
     }
 
     fn lease(&self, folder: &str) -> io::Result<Lease> {
@@ -131,7 +131,7 @@ impl Storage for Folder {
     }
 }
 
-impl Write for Writing {
+impl Write for LocalFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.write(bytes)
     }
@@ -141,7 +141,7 @@ impl Write for Writing {
     }
 }
 
-impl Upload for Writing {
+impl NewFile for LocalFile {
     fn finish(&mut self) -> io::Result<()> {
         self.0.sync_data().and_then(|()| sync_parent(&self.1))
     }

@@ -7,6 +7,8 @@ use std::path::{Component, Path, PathBuf};
 
 use thence_error::{Error, ErrorCode, ErrorKind, Result};
 
+use crate::Location;
+
 /// Prefixes of the Kafka settings that can name no file, host or program.
 const HARMLESS: [&str; 17] = [
     "security.protocol",
@@ -41,9 +43,18 @@ pub struct Sandbox {
     brokers: Vec<String>,
 }
 
+/// The paths from which a [`Sandbox`] is made.
+pub struct SandboxPaths<'a> {
+    pub readable: &'a [PathBuf],
+    /// Paths that are readable too.
+    pub writable: &'a [PathBuf],
+    /// Paths that are out of reach even inside the others. They need not exist.
+    pub private: &'a [PathBuf],
+}
+
 /// Resolves links and `..` in a path, whose last components need not exist.
 fn resolved(path: &Path) -> Option<PathBuf> {
-    if crate::object::is_remote(path) {
+    if Location::new(path).local().is_none() {
         return (!path.components().any(|component| component == Component::ParentDir))
             .then(|| path.to_owned());
     }
@@ -63,32 +74,29 @@ fn refusal(message: String, flag: &str) -> Error {
 }
 
 impl Sandbox {
-    /// Creates a sandbox. `places` are the readable paths, the paths that are writable too, and the
-    /// private paths.
-    pub fn new(places: [&[PathBuf]; 3], brokers: Vec<String>) -> Result<Self> {
-        let resolve = |(path, must_exist): (&PathBuf, bool)| {
-            resolved(path)
-                .filter(|target| !must_exist || target.exists() || crate::object::is_remote(target))
-                .ok_or_else(|| {
-                    Error::new(ErrorKind::Usage, "there is no such file or folder")
-                        .coded(ErrorCode::UndefinedObject)
-                        .in_file(&path.to_string_lossy())
-                        .help("create it first")
-                })
+    pub fn new(paths: SandboxPaths<'_>, brokers: Vec<String>) -> Result<Self> {
+        let absent = |path: &Path| {
+            Error::new(ErrorKind::Usage, "there is no such file or folder")
+                .coded(ErrorCode::UndefinedObject)
+                .in_file(&path.to_string_lossy())
+                .help("create it first")
         };
-        let [readable, writable, private] = [0, 1, 2].map(|kind| {
-            places[kind].iter().map(|path| resolve((path, kind < 2))).collect::<Result<Vec<_>>>()
-        });
-        let writable = writable?;
+        let existing = |path: &PathBuf| {
+            let exists = |target: &PathBuf| Location::new(target).local().is_none_or(Path::exists);
+            resolved(path).filter(exists).ok_or_else(|| absent(path))
+        };
+        let writable: Vec<PathBuf> = paths.writable.iter().map(existing).collect::<Result<_>>()?;
+        let readable: Vec<PathBuf> = paths.readable.iter().map(existing).collect::<Result<_>>()?;
+        let private = paths.private.iter().map(|path| resolved(path).ok_or_else(|| absent(path)));
         Ok(Self {
-            readable: [readable?, writable.clone()].concat(),
+            readable: [readable, writable.clone()].concat(),
             writable,
-            private: private?,
+            private: private.collect::<Result<_>>()?,
             brokers,
         })
     }
 
-    fn holds(&self, places: &[PathBuf], path: &Path) -> bool {
+    fn holds(&self, allowed: &[PathBuf], path: &Path) -> bool {
         let is_in =
             |roots: &[PathBuf], target: &Path| roots.iter().any(|root| target.starts_with(root));
         // A device or a pipe may never end, and the standard streams are the server's own.
@@ -96,7 +104,7 @@ impl Sandbox {
         path != Path::new("-")
             && !path.starts_with("/dev")
             && resolved(path).is_some_and(|target| {
-                is_in(places, &target) && !is_in(&self.private, &target) && is_data(&target)
+                is_in(allowed, &target) && !is_in(&self.private, &target) && is_data(&target)
             })
     }
 

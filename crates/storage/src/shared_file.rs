@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use thence_error::{Error, Result, Setting, message};
 
-use crate::ObjectFile;
-use crate::stamp::Pinned;
+use crate::s3::ObjectFile;
+use crate::stamp::VersionPin;
 
 #[derive(Debug)]
 enum Backing {
@@ -22,7 +22,7 @@ pub struct SharedFile {
     file: Arc<Backing>,
     offset: u64,
     /// The version of the file that is expected, if any. A read of any other version fails.
-    pinned: Option<Arc<Pinned>>,
+    pinned: Option<Arc<VersionPin>>,
 }
 
 impl SharedFile {
@@ -30,7 +30,7 @@ impl SharedFile {
         Self { file: Arc::new(Backing::Local(file)), offset: 0, pinned: None }
     }
 
-    pub fn remote(file: ObjectFile) -> Self {
+    pub(crate) fn remote(file: ObjectFile) -> Self {
         Self { file: Arc::new(Backing::Remote(file)), offset: 0, pinned: None }
     }
 
@@ -44,8 +44,13 @@ impl SharedFile {
         Self { offset, ..self.clone() }
     }
 
-    pub fn pinned_to(self, pinned: Option<Arc<Pinned>>) -> Self {
+    pub(crate) fn pinned_to(self, pinned: Option<Arc<VersionPin>>) -> Self {
         Self { pinned, ..self }
+    }
+
+    /// Returns the open file, unless it is an object.
+    pub fn local(&self) -> Option<&File> {
+        if let Backing::Local(file) = &*self.file { Some(file) } else { None }
     }
 
     fn check_version(&self) -> io::Result<()> {

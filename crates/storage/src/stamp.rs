@@ -5,68 +5,94 @@
 
 use std::fs::Metadata;
 use std::io;
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::SystemTime;
 
 use thence_error::{Error, ErrorKind, Setting, message};
 
-use crate::object::Version;
+use crate::s3::ObjectVersion;
 
-/// The metadata that tells one version of a file from another.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stamp {
-    Local {
-        bytes: u64,
-        modified: Option<SystemTime>,
-        /// The inode, and when it last changed. A writer can put `modified` back, but not that.
-        #[cfg(unix)]
-        inode: (u64, i64, i64),
-    },
-    Remote(Version),
+/// The metadata that tells one version of a local file from another.
+#[derive(Debug, PartialEq, Eq)]
+struct LocalVersion {
+    bytes: u64,
+    modified: Option<SystemTime>,
+    inode: u64,
+    /// When the inode last changed, in nanoseconds. A writer can put `modified` back, but not this.
+    changed: i128,
 }
 
-impl Stamp {
-    pub fn of(metadata: &Metadata) -> Self {
-        #[cfg(unix)]
-        use std::os::unix::fs::MetadataExt;
-        Self::Local {
+impl LocalVersion {
+    fn of(metadata: &Metadata) -> Self {
+        Self {
             bytes: metadata.len(),
             modified: metadata.modified().ok(),
-            #[cfg(unix)]
-            inode: (metadata.ino(), metadata.ctime(), metadata.ctime_nsec()),
+            inode: metadata.ino(),
+            changed: i128::from(metadata.ctime()) * 1_000_000_000
+                + i128::from(metadata.ctime_nsec()),
         }
     }
 }
 
+#[derive(Debug, PartialEq, Eq)]
+enum PinnedVersion {
+    Local(PathBuf, LocalVersion),
+    Object(ObjectVersion),
+}
+
 /// The version of a file that a query has opened.
 #[derive(Debug)]
-pub struct Pinned {
-    pub stamp: Stamp,
+pub struct VersionPin {
+    version: PinnedVersion,
     /// Whether a read has found another version. Decoders report a failed read as damage, so the
     /// true cause is kept here.
     has_changed: AtomicBool,
 }
 
-impl Pinned {
-    pub fn new(stamp: Stamp) -> Self {
-        Self { stamp, has_changed: AtomicBool::new(false) }
+impl VersionPin {
+    pub(crate) fn of_file(path: PathBuf, metadata: &Metadata) -> Self {
+        let version = PinnedVersion::Local(path, LocalVersion::of(metadata));
+        Self { version, has_changed: AtomicBool::new(false) }
+    }
+
+    pub(crate) fn of_object(version: ObjectVersion) -> Self {
+        Self { version: PinnedVersion::Object(version), has_changed: AtomicBool::new(false) }
     }
 
     /// Records that the file has changed, and returns the error of the read that found it so.
-    pub fn fail(&self) -> io::Error {
+    pub(crate) fn fail(&self) -> io::Error {
         self.has_changed.store(true, Ordering::Relaxed);
         io::Error::other(changed().to_string())
     }
 
-    pub fn check(&self, metadata: &Metadata) -> io::Result<()> {
-        if Stamp::of(metadata) == self.stamp { Ok(()) } else { Err(self.fail()) }
+    /// Fails unless `metadata` is that of the pinned version of a local file.
+    pub(crate) fn check(&self, metadata: &Metadata) -> io::Result<()> {
+        match &self.version {
+            PinnedVersion::Local(_, version) if *version == LocalVersion::of(metadata) => Ok(()),
+            _ => Err(self.fail()),
+        }
     }
 
     /// Whether a local file is still this version. An object is checked only as it is read.
-    pub fn is_at(&self, path: &Path) -> bool {
-        matches!(self.stamp, Stamp::Remote(_))
-            || path.metadata().is_ok_and(|metadata| Stamp::of(&metadata) == self.stamp)
+    pub fn is_current(&self) -> bool {
+        let PinnedVersion::Local(path, version) = &self.version else { return true };
+        path.metadata().is_ok_and(|metadata| LocalVersion::of(&metadata) == *version)
+    }
+
+    /// Whether another pin of the same file has the same version.
+    pub fn agrees_with(&self, other: &Self) -> bool {
+        self.version == other.version
+    }
+
+    /// Returns an object's ETag, which unlike a local file's metadata is the same on every machine.
+    pub fn tag(&self) -> Option<&str> {
+        if let PinnedVersion::Object(version) = &self.version {
+            version.tag.as_deref()
+        } else {
+            None
+        }
     }
 
     /// Replaces an error from reading the file with "the file changed", if it has.
@@ -75,6 +101,7 @@ impl Pinned {
     }
 }
 
+/// Returns the error for a file that has changed since it was pinned.
 pub fn changed() -> Error {
     Error::new(ErrorKind::Io, "the file changed while it was being read")
         .help(message!("run the query again once it is at rest, or on a copy; a stream with {} reads a file that grows", Setting::Follow))

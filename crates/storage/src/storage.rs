@@ -15,7 +15,7 @@ pub trait Storage: Send + Sync {
     /// range.
     fn read(&self, name: &str, range: Option<Range<u64>>) -> io::Result<Bytes>;
     /// Creates a file, under a name that no other writer uses. The file may be seen half written.
-    fn create(&self, name: &str) -> io::Result<Box<dyn Upload>>;
+    fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>>;
     /// Creates a file atomically and durably, unless it exists. Returns whether it did.
     fn create_if_absent(&self, name: &str, bytes: &[u8]) -> io::Result<bool>;
     /// Lists the names in a folder, without the folder's path. The folder need not exist.
@@ -24,10 +24,10 @@ pub trait Storage: Send + Sync {
     fn remove(&self, name: &str) -> io::Result<()>;
 
     /// Whether a request that has failed may have been carried out, or may yet be.
-    fn is_remote(&self) -> bool;
+    fn has_uncertain_writes(&self) -> bool;
 
     /// As [`Self::create`], for a file that no other user of the machine may read.
-    fn create_private(&self, name: &str) -> io::Result<Box<dyn Upload>> {
+    fn create_private(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
         self.create(name)
     }
 
@@ -63,7 +63,7 @@ pub enum Readers {
 }
 
 /// A file that is being written.
-pub trait Upload: Write + Send {
+pub trait NewFile: Write + Send {
     /// Once this returns, the file outlasts a power cut.
     fn finish(&mut self) -> io::Result<()>;
 }

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use crc32fast::Hasher;
 use serde::{Deserialize, Serialize};
 use thence_error::Result;
-use thence_storage::Upload;
+use thence_storage::NewFile;
 
 use crate::storage::Store;
 
@@ -30,7 +30,7 @@ pub struct File {
 
 /// Writes a checksummed file, and computes the checksums as the bytes go by.
 pub struct Checking {
-    upload: Box<dyn Upload>,
+    upload: Box<dyn NewFile>,
     file: File,
     hasher: Hasher,
     /// The checksums of the complete blocks so far. `None` once the body has ended.
@@ -38,7 +38,7 @@ pub struct Checking {
 }
 
 impl Checking {
-    pub fn new(upload: Box<dyn Upload>, name: String) -> Self {
+    pub fn new(upload: Box<dyn NewFile>, name: String) -> Self {
         Self {
             upload,
             file: File { name, bytes: 0, body: 0, checksum: 0 },

@@ -320,7 +320,7 @@ impl<S: State> Journal<S> {
             let created = match self.store.storage.create_if_absent(&name, &bytes) {
                 // A local file that can be seen may still have missed the disk.
                 Err(cause)
-                    if !self.store.storage.is_remote()
+                    if !self.store.storage.has_uncertain_writes()
                         || cause.kind() == io::ErrorKind::PermissionDenied =>
                 {
                     return Err(self.store.failed("write to", &name)(cause));

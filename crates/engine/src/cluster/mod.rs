@@ -23,7 +23,7 @@ use datafusion_expr::{LogicalPlan, Projection};
 use thence_error::{Error, ErrorKind, Result, lock};
 use thence_exchange::{Arrival, Cluster, Delivery, JobSpec, Work};
 use thence_exec::{Outcome, PassthroughColumns, Received, Runner, Said};
-use thence_files::output::{Parts, WriteOptions};
+use thence_files::output::{OutputFolder, WriteOptions};
 use thence_functions::{MapDataFusionError, external};
 use thence_plan::inputs::Inputs;
 use thence_plan::{bind, logical};
@@ -156,7 +156,7 @@ impl thence_exec::RemoteRunner for Remote {
 pub fn write(plan: &LogicalPlan, runner: &Runner, output: &WriteOptions) -> Result<Outcome> {
     let Some(remote) = Remote::of(runner) else { return thence_exec::write(plan, runner, output) };
     let plan = settled(plan, runner)?;
-    let parts = output.folder().map(Parts::new).transpose()?;
+    let parts = output.folder().as_ref().map(OutputFolder::new).transpose()?;
     if parts.is_none()
         && let Some(passthrough) = PassthroughColumns::of(&plan, &runner.local(), output)?
     {
@@ -166,7 +166,7 @@ pub fn write(plan: &LogicalPlan, runner: &Runner, output: &WriteOptions) -> Resu
     let (result, delivery, _) = remote.submit(
         &plan,
         runner,
-        parts.as_ref().map(|parts| (parts.staging().to_owned(), output.clone())),
+        parts.as_ref().map(|parts| (parts.staging().name().to_owned(), output.clone())),
         None,
     )?;
     let Some(parts) = parts else { return thence_exec::write(&result, &runner.local(), output) };

@@ -4,11 +4,10 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use sqlparser::ast::Ident;
-use thence_error::{Error, ErrorKind, Result, lock};
+use thence_error::{Result, lock};
 use thence_plan::definitions::Stored;
 use thence_runtime::Resources;
-use thence_storage::object::is_remote;
-use thence_storage::{Bucket, Folder, Storage, system_clock};
+use thence_storage::{Location, open_storage, system_clock};
 use thence_store::{Store, Table};
 
 use super::Watch;
@@ -36,17 +35,7 @@ impl Database {
     /// Opens the database in a local folder or in S3. The folder is created by the first statement
     /// that stores something.
     pub fn open(path: &Path, resources: &Resources) -> Result<Arc<Self>> {
-        let label = path.to_string_lossy();
-        let failed = |cause| Error::io("open the database", cause).in_file(&label);
-        let storage: Arc<dyn Storage> = if is_remote(path) {
-            Arc::new(Bucket::open(path).map_err(failed)?)
-        } else if path.exists() && !path.is_dir() || label.contains("://") {
-            return Err(Error::new(ErrorKind::Usage, "a database is a local folder, or one in S3")
-                .in_file(&label)
-                .help("name a folder or s3://bucket/prefix, which need not exist yet"));
-        } else {
-            Arc::new(Folder::new(path).map_err(failed)?)
-        };
+        let storage = open_storage(&Location::new(path))?;
         Ok(Arc::new(Self::new(Store::new(storage, system_clock(), resources.memory / 8))))
     }
 

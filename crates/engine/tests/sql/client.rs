@@ -9,9 +9,8 @@ use thence_error::Result;
 use thence_files::output::{Once, WriteOptions, to_text};
 use thence_parser::Script;
 use thence_runtime::Resources;
+use thence_simulation::Disk;
 use thence_store::Store;
-
-use crate::disk::Disk;
 
 /// Runs `work` on a thread with a large stack, since plans are walked by recursion.
 pub fn with_room(work: impl FnOnce() + Send + 'static) {

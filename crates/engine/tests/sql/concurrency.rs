@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use thence_error::ErrorKind;
+use thence_simulation::{Disk, Event, Fault, Turns};
 
 use crate::client::{Client, seeds, with_room};
-use crate::disk::{Disk, Event, Fault};
 use crate::model::HOUR;
 use crate::serial::{Record, Statement, TABLES, Tables, has_serial_order};
-use crate::turns::Turns;
 
 const PROCESSES: usize = 3;
 

@@ -2,9 +2,9 @@
 
 use fastrand::Rng;
 use thence_runtime::Resources;
+use thence_simulation::{Disk, Event, Fault};
 
 use crate::client::{Client, seeds, with_room};
-use crate::disk::{Disk, Event, Fault};
 use crate::model::HOUR;
 
 const COLUMNS: &str =

@@ -3,7 +3,6 @@
 mod client;
 mod concurrency;
 mod descriptions;
-mod disk;
 mod indexes;
 mod model;
 mod planning;
@@ -11,7 +10,6 @@ mod prepared;
 mod scripts;
 mod serial;
 mod simulation;
-mod turns;
 
 #[test]
 fn every_script_passes_with_ample_memory_and_with_almost_none() {

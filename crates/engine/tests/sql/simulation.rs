@@ -4,9 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 use thence_error::ErrorKind;
+use thence_simulation::{Disk, Event, Fault};
 
 use crate::client::{Client, seeds, with_room};
-use crate::disk::{Disk, Event, Fault};
 use crate::model::{HOUR, Model, Step};
 
 const START: i64 = 480_000;

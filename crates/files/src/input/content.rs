@@ -1,15 +1,13 @@
 //! The bytes of one open file or object, decompressed. They stay readable whatever becomes of its
 //! name.
 
-use std::fs::File;
 use std::io;
 use std::io::Read;
 use std::path::Path;
 
 use thence_error::{Error, Result};
 use thence_runtime::Pool;
-use thence_storage::object::{Object, Version};
-use thence_storage::{ObjectFile, SharedFile};
+use thence_storage::{Location, SharedFile};
 
 use super::locate::partitions;
 use super::source::{Source, read_error};
@@ -18,16 +16,7 @@ use super::{Located, ReadOptions, Table};
 pub struct Content(Source);
 
 impl Content {
-    pub fn of_file(file: File) -> Result<Self> {
-        Self::of(SharedFile::new(file))
-    }
-
-    /// Opens one version of an object. Reading fails once the object has another version.
-    pub fn of_object(object: Object, version: Version) -> Result<Self> {
-        Self::of(SharedFile::remote(ObjectFile::new(object, version)))
-    }
-
-    fn of(stored: SharedFile) -> Result<Self> {
+    pub fn new(stored: SharedFile) -> Result<Self> {
         Source::temporary(stored).sniffed().map(Self)
     }
 
@@ -59,13 +48,13 @@ impl Content {
     }
 
     pub fn table(&self, located: &Located, options: &ReadOptions, pool: &Pool) -> Result<Table> {
-        Table::of_one(located, Self::of(self.0.file()?)?.0, options, pool)
+        Table::of_one(located, Self::new(self.0.file()?)?.0, options, pool)
     }
 }
 
 impl Located {
     /// Locates `path`, with the partition values of the folders between `root` and it.
     pub fn under(root: &Path, path: &Path) -> Self {
-        Self { path: path.to_owned(), partitions: partitions(root, path) }
+        Self { location: Location::new(path), partitions: partitions(root, path) }
     }
 }

@@ -31,7 +31,7 @@ pub struct Growing {
 impl Growing {
     /// Whether a file that begins with `head` can be cut at its line ends, and so read as it grows.
     pub fn can_read(located: &Located, head: &[u8], options: &ReadOptions) -> bool {
-        let name = located.path.file_name().unwrap_or_default().to_string_lossy();
+        let name = located.location.file_name();
         let format = options.format.or_else(|| {
             if head.is_empty() { Format::of_name(&name) } else { format_of(head, &name).ok() }
         });
@@ -114,7 +114,7 @@ impl<'t> Member<'t> {
             Origin::Constant(Some(value)) => Some((column.name().to_owned(), Some(value.clone()))),
             _ => None,
         });
-        Located { path: self.file.path.clone(), partitions: partitions.collect() }
+        Located { location: self.file.location.clone(), partitions: partitions.collect() }
     }
 
     /// For a text file, returns the byte offset at which its rows begin, and its line number.

@@ -27,7 +27,6 @@ mod source;
 mod subset;
 mod survey;
 mod table;
-mod table_format;
 pub(crate) mod thrift;
 mod upload;
 mod xlsx;

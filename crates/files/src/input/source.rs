@@ -3,16 +3,14 @@
 use std::fs::File;
 use std::io;
 use std::io::{BufReader, Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use flate2::bufread::MultiGzDecoder;
 use thence_error::{Error, ErrorCode, ErrorKind, Result};
-use thence_storage::object::{Object, Version, is_remote};
-use thence_storage::stamp::{Pinned, Stamp};
-use thence_storage::{ObjectFile, SharedFile, spill_error};
+use thence_storage::{Location, SharedFile, StoredFile, VersionPin, spill_error};
 
-use super::Format;
+use super::options::{Format, ReadOptions};
 use crate::errors::damaged;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,59 +20,33 @@ enum Codec {
     Zstd,
 }
 
-enum SourceLocation {
-    /// A local file. It is opened for each use, since a folder may hold more files than a process
-    /// may keep open.
-    Path(PathBuf),
-    Copy(SharedFile),
-    Remote(Object, Version),
+enum SourceBytes {
+    Stored(Box<StoredFile>),
+    Open(SharedFile),
 }
 
 pub(super) struct Source {
-    location: SourceLocation,
+    bytes: SourceBytes,
     codec: Codec,
     /// The one version that may be read, unless the file may grow.
-    pub pinned: Option<Arc<Pinned>>,
+    pub pinned: Option<Arc<VersionPin>>,
 }
 
 impl Source {
     /// Opens a file, an object, or `-` for standard input. A pipe is copied to a temporary file.
-    pub fn new(path: &Path, temp_dir: &Path) -> Result<Self> {
-        let source = if path == Path::new("-") {
-            Self::copy(io::stdin().lock(), temp_dir)?
-        } else if is_remote(path) {
-            let location = Object::at(path)
-                .and_then(|object| Ok(SourceLocation::Remote(object.clone(), object.version()?)));
-            Self { location: location.map_err(open_error)?, codec: Codec::None, pinned: None }
-        } else {
-            let file = open(path)?;
-            if file.metadata().is_ok_and(|metadata| metadata.is_file()) {
-                Self {
-                    location: SourceLocation::Path(path.to_owned()),
-                    codec: Codec::None,
-                    pinned: None,
-                }
-            } else {
-                Self::copy(file, temp_dir)?
-            }
-        };
-        source.sniffed()
-    }
-
-    /// Pins the source to the version that is there now, so that a later change is an error.
-    pub fn pin(self) -> Result<Self> {
-        let stamp = match &self.location {
-            SourceLocation::Path(path) => Stamp::of(&path.metadata().map_err(open_error)?),
-            SourceLocation::Remote(_, version) => Stamp::Remote(version.clone()),
-            SourceLocation::Copy(_) => return Ok(self),
-        };
-        let pinned = Arc::new(Pinned::new(stamp));
-        let source = Self { pinned: Some(pinned.clone()), ..self };
-        // A local file may have been replaced since its first bytes were read.
-        if matches!(source.location, SourceLocation::Remote(..)) {
-            return Ok(source);
+    /// Unless a file [may grow](ReadOptions::may_grow), a later change to it is an error.
+    pub fn new(location: &Location, options: &ReadOptions, temp_dir: &Path) -> Result<Self> {
+        if location.name() == Path::new("-") {
+            return Self::copy(io::stdin().lock(), temp_dir)?.sniffed();
         }
-        source.sniffed().map_err(|error| pinned.explain(error))
+        let Some(mut file) = StoredFile::find(location).map_err(open_error)? else {
+            let pipe = File::open(location.name()).map_err(open_error)?;
+            return Self::copy(pipe, temp_dir)?.sniffed();
+        };
+        let pinned = (!options.may_grow).then(|| file.pin());
+        let bytes = SourceBytes::Stored(Box::new(file));
+        let source = Self { bytes, codec: Codec::None, pinned: pinned.clone() };
+        source.sniffed().map_err(|error| pinned.iter().fold(error, |error, pin| pin.explain(error)))
     }
 
     /// Sets the source's compression from its first bytes.
@@ -93,7 +65,7 @@ impl Source {
     }
 
     pub fn temporary(file: SharedFile) -> Self {
-        Self { location: SourceLocation::Copy(file), codec: Codec::None, pinned: None }
+        Self { bytes: SourceBytes::Open(file), codec: Codec::None, pinned: None }
     }
 
     /// Returns the decompressed bytes, in a file that can be read at any offset.
@@ -118,19 +90,10 @@ impl Source {
 
     /// Opens the bytes as they are stored, without decompressing them.
     pub fn file(&self) -> Result<SharedFile> {
-        let file = match &self.location {
-            SourceLocation::Path(path) => SharedFile::new(open(path).inspect_err(|_| {
-                self.pinned
-                    .iter()
-                    .filter(|pinned| !pinned.is_at(path))
-                    .for_each(|pinned| _ = pinned.fail());
-            })?),
-            SourceLocation::Copy(file) => file.at(0),
-            SourceLocation::Remote(object, version) => {
-                SharedFile::remote(ObjectFile::new(object.clone(), version.clone()))
-            }
-        };
-        Ok(file.pinned_to(self.pinned.clone()))
+        match &self.bytes {
+            SourceBytes::Stored(file) => file.open().map_err(open_error),
+            SourceBytes::Open(file) => Ok(file.at(0)),
+        }
     }
 
     pub fn stream(&self) -> Result<Box<dyn Read>> {
@@ -208,10 +171,6 @@ pub(super) fn format_of(head: &[u8], name: &str) -> Result<Format> {
     })
 }
 
-fn open(path: &Path) -> Result<File> {
-    File::open(path).map_err(open_error)
-}
-
 fn open_error(cause: io::Error) -> Error {
     match cause.kind() {
         io::ErrorKind::NotFound => Error::new(ErrorKind::Io, "there is no such file")
@@ -229,7 +188,7 @@ pub(super) fn empty_file() -> Error {
 pub(super) fn read_error(cause: io::Error) -> Error {
     match cause.raw_os_error() {
         Some(_) => Error::io("read the file", cause),
-        None if thence_storage::object::is_refusal(&cause) => Error::io("read the file", cause),
+        None if thence_storage::is_request_failure(&cause) => Error::io("read the file", cause),
         None => damaged("compressed data", cause),
     }
 }

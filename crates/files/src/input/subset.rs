@@ -11,9 +11,9 @@ use arrow::array::{BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use flate2::write::GzEncoder;
 use thence_error::{Error, ErrorKind, Position, Result, Setting, message};
+use thence_storage::root_of;
 
 use super::encoding::Text;
-use super::locate::root_of;
 use super::reader::Reader;
 use super::source::read_error;
 use super::{Format, PartSize, Table};
@@ -32,7 +32,7 @@ impl Table {
 
     /// Writes the copies inside `folder`, and returns the file, folder or pattern that names them.
     pub fn copy_rows(&self, keeps: Keeps<'_>, folder: &Path) -> Result<PathBuf> {
-        let root = root_of(&self.path);
+        let root = root_of(self.location.name());
         let moved = |path: &Path| {
             let relative = path.strip_prefix(root).unwrap_or(path).components();
             let mut moved = folder.join(
@@ -48,7 +48,7 @@ impl Table {
             moved
         };
         for file in &self.files {
-            let path = moved(&file.path);
+            let path = moved(file.location.name());
             fs::create_dir_all(path.parent().unwrap_or(folder)).map_err(write_error)?;
             let mut out = BufWriter::new(File::create(&path).map_err(write_error)?);
             let mut copy =
@@ -69,7 +69,7 @@ impl Table {
             }
             out.flush().map_err(write_error)?;
         }
-        Ok(moved(&self.path))
+        Ok(moved(self.location.name()))
     }
 }
 

@@ -1,12 +1,12 @@
 //! One or many files as one table. Files line up by column name, in the order of their paths.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use thence_error::{Error, ErrorKind, Message, Result, Setting, message};
 use thence_runtime::Pool;
-use thence_storage::stamp::{Pinned, Stamp, changed};
+use thence_storage::{Location, VersionPin, changed};
 
 use super::column::{make_distinct, pair_names};
 use super::csv::CsvReader;
@@ -29,7 +29,7 @@ use crate::text::{Decimal, Spelling, quote};
 /// An opened input: its files, and their columns merged into one schema.
 pub struct Table {
     name: String,
-    pub(super) path: PathBuf,
+    pub(super) location: Location,
     columns: Vec<Column>,
     pub(super) files: Vec<TableFile>,
     /// Names that stand more than once in a header.
@@ -42,18 +42,18 @@ pub struct Table {
 
 pub(super) struct TableFile {
     pub label: String,
-    pub path: PathBuf,
+    pub location: Location,
     pub format: Format,
     pub reader: Box<dyn Reader>,
     /// Where each column of the table comes from, in this file.
     pub origins: Vec<Origin>,
-    pinned: Option<Arc<Pinned>>,
+    pinned: Option<Arc<VersionPin>>,
 }
 
 struct Opened {
     format: Format,
     reader: Box<dyn Reader>,
-    pinned: Option<Arc<Pinned>>,
+    pinned: Option<Arc<VersionPin>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -69,25 +69,20 @@ impl Table {
     pub fn open(path: &Path, options: &ReadOptions, pool: &Pool) -> Result<Self> {
         let name = label(path);
         let mut notices = Vec::new();
-        let is_relative = path.is_relative();
-        let resolved = pool.resources.place(path);
+        let resolved = pool.resources.resolve(path);
         let located = locate(&resolved, &mut notices).map_err(|error| error.in_file(&name))?;
-        let mut table = Self { path: resolved, notices, ..Self::empty(name, options) };
+        let mut table = Self { location: resolved, notices, ..Self::empty(name, options) };
         for file in located {
-            pool.resources.may_read(&file.path, path)?;
-            let label = label(
-                file.path
-                    .strip_prefix(&pool.resources.folder)
-                    .ok()
-                    .filter(|_| is_relative && !thence_storage::object::is_remote(path))
-                    .unwrap_or(&file.path),
-            );
+            pool.resources.may_read(file.location.name(), path)?;
+            let relative = (file.location.local().filter(|_| path.is_relative()))
+                .and_then(|found| found.strip_prefix(&pool.resources.folder).ok());
+            let label = label(relative.unwrap_or(file.location.name()));
             let mut notices = Vec::new();
-            let source = Source::new(&file.path, &pool.resources.temp_dir);
+            let source = Source::new(&file.location, options, &pool.resources.temp_dir);
             let opened = source
-                .and_then(|source| open_file((&file.path, source), options, pool, &mut notices));
+                .and_then(|source| open_file(&file.location, source, options, pool, &mut notices));
             opened
-                .and_then(|opened| table.add((label.clone(), file), opened, notices))
+                .and_then(|opened| table.add(label.clone(), file, opened, notices))
                 .map_err(|error| error.in_file(&label))?;
         }
         // The first of many files may have been replaced while the last were opened.
@@ -97,7 +92,7 @@ impl Table {
 
     /// Opens one file of a folder or a glob as a table by itself.
     pub fn of_located(located: &Located, options: &ReadOptions, pool: &Pool) -> Result<Self> {
-        let source = Source::new(&located.path, &pool.resources.temp_dir);
+        let source = Source::new(&located.location, options, &pool.resources.temp_dir);
         Self::of_one(
             located,
             source.map_err(|error| error.in_file(&located.label()))?,
@@ -116,10 +111,11 @@ impl Table {
         let mut options = options.clone();
         let mut notices = Vec::new();
         options.declared.retain(|column| located.partitions.iter().all(|(name, _)| name != column));
-        let mut table = Self { path: located.path.clone(), ..Self::empty(name.clone(), &options) };
-        let opened = open_file((&located.path, source), &options, pool, &mut notices);
+        let mut table =
+            Self { location: located.location.clone(), ..Self::empty(name.clone(), &options) };
+        let opened = open_file(&located.location, source, &options, pool, &mut notices);
         opened
-            .and_then(|opened| table.add((name.clone(), located.clone()), opened, notices))
+            .and_then(|opened| table.add(name.clone(), located.clone(), opened, notices))
             .map_err(|error| error.in_file(&name))?;
         table.settled(&options)
     }
@@ -161,7 +157,8 @@ impl Table {
         let reader = Box::new(FrameReader { frame, is_numbered });
         table
             .add(
-                (name.clone(), file),
+                name.clone(),
+                file,
                 Opened { format: Format::Arrow, reader, pinned: None },
                 Vec::new(),
             )
@@ -170,14 +167,22 @@ impl Table {
     }
 
     fn empty(name: String, options: &ReadOptions) -> Self {
-        let (path, columns, files, repeated, notices) = Default::default();
-        let ReadOptions { spelling, legacy_types, .. } = *options;
-        Self { name, path, columns, files, repeated, spelling, legacy_types, notices }
+        Self {
+            name,
+            location: Location::new(""),
+            columns: Vec::new(),
+            files: Vec::new(),
+            repeated: Vec::new(),
+            spelling: options.spelling,
+            legacy_types: options.legacy_types,
+            notices: Vec::new(),
+        }
     }
 
     fn add(
         &mut self,
-        (label, file): (String, Located),
+        label: String,
+        file: Located,
         Opened { format, reader, pinned }: Opened,
         mut notices: Vec<Message>,
     ) -> Result<()> {
@@ -201,7 +206,14 @@ impl Table {
             }
         }
         let origins = self.line_up(columns, origins)?;
-        self.files.push(TableFile { label, path: file.path, format, reader, origins, pinned });
+        self.files.push(TableFile {
+            label,
+            location: file.location,
+            format,
+            reader,
+            origins,
+            pinned,
+        });
         check_columns(self.columns.len())
     }
 
@@ -296,42 +308,31 @@ impl Table {
         Ok(position)
     }
 
-    /// Whether `path` is one of the table's files.
-    pub fn includes(&self, path: &Path) -> bool {
-        let real = |path: &Path| {
-            if thence_storage::object::is_remote(path) {
-                Some(path.to_owned())
-            } else {
-                path.canonicalize()
-                    .ok()
-                    .filter(|canonical| canonical.is_file() || canonical.is_dir())
-            }
-        };
-        real(path).is_some_and(|path| {
-            self.files
-                .iter()
-                .filter_map(|file| real(&file.path))
-                .any(|file_path| file_path == path || file_path.parent() == Some(&path))
+    /// Whether `name` is one of the table's files, or the folder of one.
+    pub fn includes(&self, name: &Path) -> bool {
+        Location::new(name).canonical_name().is_some_and(|name| {
+            let mut files = self.files.iter().filter_map(|file| file.location.canonical_name());
+            files.any(|file| file == name || file.parent() == Some(&name))
         })
     }
 
-    fn pinned_files(&self) -> impl Iterator<Item = (&TableFile, &Pinned)> {
+    fn pinned_files(&self) -> impl Iterator<Item = (&TableFile, &VersionPin)> {
         self.files.iter().filter_map(|file| Some((file, file.pinned.as_deref()?)))
     }
 
     /// Fails if a local file has changed since it was opened, as when other processes have read it.
     pub fn check_unchanged(&self) -> Result<()> {
-        let changed_file = self.pinned_files().find(|(file, pinned)| !pinned.is_at(&file.path));
+        let changed_file = self.pinned_files().find(|(_, pinned)| !pinned.is_current());
         changed_file.map_or(Ok(()), |(file, _)| Err(changed().in_file(&file.label)))
     }
 
     /// Fails if a table that the same query opened earlier has another version of any file.
     pub fn check_same_versions(&self, earlier: &Self) -> Result<()> {
         earlier.check_unchanged()?;
-        let stamps: HashMap<&Path, &Stamp> =
-            earlier.pinned_files().map(|(file, pinned)| (&*file.path, &pinned.stamp)).collect();
+        let pins: HashMap<&Location, &VersionPin> =
+            earlier.pinned_files().map(|(file, pinned)| (&file.location, pinned)).collect();
         let changed_file = self.pinned_files().find(|(file, pinned)| {
-            stamps.get(&*file.path).is_some_and(|stamp| **stamp != pinned.stamp)
+            pins.get(&file.location).is_some_and(|earlier| !earlier.agrees_with(pinned))
         });
         changed_file.map_or(Ok(()), |(file, _)| Err(changed().in_file(&file.label)))
     }
@@ -342,9 +343,7 @@ impl Table {
         let size = self.size(&Vec::from_iter(0..self.columns.len()));
         let mut tags = flate2::Crc::new();
         for (_, pinned) in self.pinned_files() {
-            if let Stamp::Remote(version) = &pinned.stamp {
-                tags.update(version.tag.as_deref().unwrap_or_default().as_bytes());
-            }
+            tags.update(pinned.tag().unwrap_or_default().as_bytes());
         }
         let version = if tags.amount() == 0 {
             String::new()
@@ -478,27 +477,28 @@ impl TableFile {
 }
 
 fn open_file(
-    (path, source): (&Path, Source),
+    location: &Location,
+    source: Source,
     options: &ReadOptions,
     pool: &Pool,
     notices: &mut Vec<Message>,
 ) -> Result<Opened> {
-    let source = if options.may_grow { source } else { source.pin()? };
     let pinned = source.pinned.clone();
-    match open_reader((path, source), options, pool, notices) {
+    match open_reader(location, source, options, pool, notices) {
         Ok((format, reader)) => Ok(Opened { format, reader, pinned }),
         Err(error) => Err(pinned.iter().fold(error, |error, pinned| pinned.explain(error))),
     }
 }
 
 fn open_reader(
-    (path, source): (&Path, Source),
+    location: &Location,
+    source: Source,
     options: &ReadOptions,
     pool: &Pool,
     notices: &mut Vec<Message>,
 ) -> Result<(Format, Box<dyn Reader>)> {
     let temp_dir = &pool.resources.temp_dir;
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let name = location.file_name();
     let format = options.format.map_or_else(|| source.format(&name), Ok)?;
     let options = &ReadOptions { format: Some(format), ..options.clone() };
     let reader: Box<dyn Reader> = match format {

@@ -12,9 +12,9 @@ use arrow::datatypes::Schema;
 use arrow::ipc::writer::{FileWriter, IpcWriteOptions};
 use arrow::ipc::{Block, Buffer, CompressionType, Message, root_as_footer, root_as_message};
 use thence_error::{Error, ErrorKind, Result};
+use thence_storage::Destination;
 
 use super::checksums::zstd_frame;
-use super::destination::Destination;
 use super::sink::write_error;
 
 /// The library's frames are thrown away, so it should spend no time on them.

@@ -2,12 +2,10 @@
 //!
 //! Workers turn [`Block`]s into bytes with an [`Encoder`], and one [`Writer`] takes those in order.
 
-mod access;
 mod block;
 mod cells;
 mod checksums;
 mod delimited;
-mod destination;
 mod digits;
 mod hybrid;
 mod ipc;
@@ -26,10 +24,10 @@ pub use block::{Block, Columns, Lines, MatchedRows};
 pub use cells::to_text;
 pub use checksums::zstd_frame;
 pub(crate) use delimited::push_cell;
-pub use destination::{Scratch, abandon_outputs, reader_has_gone};
 pub use digits::push_time;
 pub use once::Once;
 pub use options::{Compression, OutputColumn, OutputFormat, Receiver, Target, WriteOptions};
-pub use parts::Parts;
 pub use preview::Preview;
 pub use sink::{Encoded, Encoder, Writer, open, text};
+
+pub use thence_storage::{OutputFolder, Scratch, abandon_outputs, reader_has_gone};

@@ -18,10 +18,10 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::{ColumnDescPtr, Type, TypePtr};
 use thence_error::{Error, ErrorKind, Result, Setting, catch_panic, message};
+use thence_storage::Destination;
 
 use super::block::pick;
 use super::checksums::with_page_crcs;
-use super::destination::Destination;
 use super::parquet_numbers::{Rows, Runs};
 use super::sink::{file_field, write_error};
 use super::{Block, Columns, Compression, OutputColumn, parquet_numbers};

@@ -11,14 +11,14 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use flate2::write::GzEncoder;
 use parquet::file::writer::SerializedFileWriter;
 use thence_error::{Error, Result};
+use thence_storage::{Destination, OutputFolder};
 
 use super::checksums::zstd_frame;
-use super::destination::Destination;
 use super::ipc::IpcWriter;
 use super::parquet::{ParquetEncoder, write_row_group};
 use super::{
-    Block, Chunk, Compression, OutputColumn, OutputFormat, Parts, Preview, Receiver, Target,
-    WriteOptions, delimited, jsonl,
+    Block, Chunk, Compression, OutputColumn, OutputFormat, Preview, Receiver, Target, WriteOptions,
+    delimited, jsonl,
 };
 use crate::input::{conform, plain_type};
 use crate::uuid::{has_uuids, text_field};
@@ -45,7 +45,7 @@ enum EncodedPart {
 }
 
 /// Writes encoded blocks in order. Dropping it before [`Writer::finish`] leaves no trace.
-pub struct Writer(Writing, Option<Parts>);
+pub struct Writer(Writing, Option<OutputFolder>);
 
 enum Writing {
     Text(Destination),
@@ -68,12 +68,12 @@ pub fn open(
             Encoder(Encoding::Arrow(schema)),
             Writer(Writing::Memory(receiver.clone()), None),
         ));
-    } else if let Some(parts) = options.folder().map(Parts::new).transpose()? {
+    } else if let Some(parts) = options.folder().as_ref().map(OutputFolder::new).transpose()? {
         let (encoder, Writer(writing, _)) =
-            open(&options.part(parts.home_of_one(), 0), columns, temp_dir)?;
+            open(&options.part(parts.home_of_one().name(), 0), columns, temp_dir)?;
         return Ok((encoder, Writer(writing, Some(parts))));
     }
-    let mut destination = Destination::create(target, temp_dir)?;
+    let mut destination = Destination::create(target.location().as_ref(), temp_dir)?;
     let (encoding, writing) = match format {
         OutputFormat::Table => (Encoding::Table, Writing::Table(Preview::new(columns))),
 

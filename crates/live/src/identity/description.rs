@@ -152,7 +152,7 @@ impl Input {
             self.names.push(file.table.name().to_owned());
             Ok(InputKind::Private)
         } else {
-            let path = resolved(&resources.place(Path::new(&request.path)));
+            let path = resolved(resources.resolve(Path::new(&request.path)).name());
             self.paths.push(path.to_string_lossy().into_owned());
             self.files.push(file.clone());
             Ok(InputKind::Files)

@@ -9,7 +9,7 @@ use std::{fs, io};
 
 use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::{Content, Growing, Located};
-use thence_storage::object::{Object, Version, is_remote};
+use thence_storage::{FileStatus, Location, StoredFile};
 
 use super::{FileId, Fingerprint, HEAD_BYTES, Record, Stamp};
 
@@ -36,7 +36,7 @@ pub struct Sighting {
     /// The resolved path, which is the same however the query spells it.
     pub path: PathBuf,
     pub stamp: Stamp,
-    object: Option<(Object, Version)>,
+    file: StoredFile,
 }
 
 fn is_absence(cause: &io::Error) -> bool {
@@ -46,16 +46,15 @@ fn is_absence(cause: &io::Error) -> bool {
 impl Sighting {
     /// Reads the metadata of the file at `path`. Returns `None` if there is no such file.
     pub fn of(located: Located, path: PathBuf) -> Result<Option<Self>> {
-        let found = if is_remote(&path) {
-            Object::at(&path).and_then(|object| {
-                let version = object.version()?;
-                Ok(Some((Stamp::of_object(&version), Some((object, version)))))
-            })
-        } else {
-            fs::metadata(&path).map(|file| file.is_file().then(|| (Stamp::of_file(&file), None)))
-        };
-        match found {
-            Ok(found) => Ok(found.map(|(stamp, object)| Self { located, path, stamp, object })),
+        match StoredFile::find(&Location::new(&path)) {
+            Ok(None) => Ok(None),
+            Ok(Some(file)) => {
+                let stamp = match file.status() {
+                    FileStatus::Local(metadata) => Stamp::of_file(metadata),
+                    FileStatus::Object(version) => Stamp::of_object(version),
+                };
+                Ok(Some(Self { located, path, stamp, file }))
+            }
             Err(cause) if is_absence(&cause) => Ok(None),
             Err(cause) => Err(Error::io("look at the file", cause).in_file(&located.label())),
         }
@@ -70,13 +69,9 @@ impl Sighting {
             true => raced(),
             false => Error::io("open the file", cause).in_file(&self.located.label()),
         };
-        let (content, file) = match self.object.clone() {
-            Some((object, version)) => (Content::of_object(object, version), None),
-            None => {
-                let file = File::open(&self.path).map_err(failed)?;
-                (Content::of_file(file.try_clone().map_err(failed)?), Some(file))
-            }
-        };
+        let opened = self.file.open().map_err(failed)?;
+        let file = opened.local().map(File::try_clone).transpose().map_err(failed)?;
+        let content = Content::new(opened);
         let mut handle = Handle {
             content: content.map_err(|error| error.in_file(&self.located.label()))?,
             file,
@@ -210,7 +205,7 @@ impl Handles {
         let Some(mut handle) = is_it.then(|| self.0.remove(&id)).flatten() else {
             return sighting.open();
         };
-        if handle.located.path != sighting.located.path {
+        if handle.located.location != sighting.located.location {
             // The text reader depends on the file's name and partition values.
             handle.located = sighting.located.clone();
             handle.text = None;

@@ -409,7 +409,7 @@ impl Matcher<'_> {
                 && successor.stamp.node != before.stamp.node
                 && successor.open()?.verify(&before)?.is_some()
             {
-                self.matched.repeated.push(successor.located.path.clone());
+                self.matched.repeated.push(successor.located.location.name().to_owned());
             }
             let moved = self.matched.known[&id].stamp.modified;
             for sighting in self.younger_generations(id, &before, Naming::Appended)? {
@@ -448,7 +448,7 @@ impl Matcher<'_> {
             if seen.insert(key(file)) || !file.stamp.node.is_known() {
                 self.matched.new.push(NewFile { sighting: file.clone(), rotated_from: None });
             } else {
-                self.matched.links.push(file.located.path.clone());
+                self.matched.links.push(file.located.location.name().to_owned());
             }
         }
         Ok(self.matched)

@@ -5,7 +5,7 @@ use std::os::unix::fs::DirEntryExt;
 use std::path::{Path, PathBuf};
 
 use foldhash::{HashMap, HashSet};
-use thence_storage::object::is_remote;
+use thence_storage::Location;
 
 use super::Stamp;
 use super::stamp::Node;
@@ -36,8 +36,8 @@ pub fn is_pattern(path: &Path) -> bool {
 
 /// Returns the canonical spelling of a file, a folder or a pattern.
 pub fn resolved(path: &Path) -> PathBuf {
-    if is_remote(path) {
-        return path.to_string_lossy().trim_end_matches('/').into();
+    if let Location::S3(url) = Location::new(path) {
+        return url.as_str().trim_end_matches('/').into();
     }
     let (folder, rest) = split(path);
     folder.components().chain(rest.components()).collect()
@@ -52,11 +52,9 @@ pub fn relocated(path: &Path, before: &Path, after: &Path) -> Option<PathBuf> {
 
 impl Root {
     /// Finds the root of the source `name`, which is a file, a folder or a pattern.
-    pub fn of(name: &Path, checkpoint: &Path) -> Self {
+    pub fn of(name: &Location, checkpoint: &Path) -> Self {
         let checkpoint = resolved(checkpoint);
-        if is_remote(name) {
-            return Self { checkpoint, ..Self::default() };
-        }
+        let Some(name) = name.local() else { return Self { checkpoint, ..Self::default() } };
         let path = split(name).0;
         let node = fs::metadata(&path).map(|folder| Stamp::of_file(&folder).node);
         Self { path, node: node.unwrap_or_default(), checkpoint }

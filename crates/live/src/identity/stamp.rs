@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
-use thence_storage::object::Version;
+use thence_storage::ObjectVersion;
 
 const SECOND: i64 = 1_000_000_000;
 /// The clock of a file system that keeps fractions of a second ticks at least this often.
@@ -62,7 +62,7 @@ impl Stamp {
         }
     }
 
-    pub fn of_object(version: &Version) -> Self {
+    pub fn of_object(version: &ObjectVersion) -> Self {
         let digest = |tag: &String| {
             Sha256::digest(tag)
                 .iter()

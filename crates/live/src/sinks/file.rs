@@ -49,7 +49,7 @@ pub fn open(
     let is_text =
         matches!(options.format, OutputFormat::Csv | OutputFormat::Tsv | OutputFormat::Jsonl);
     let can_append = options.folder().is_none()
-        && !matches!(&options.target, Target::File(path) if thence_storage::object::is_remote(path));
+        && options.target.location().is_none_or(|location| location.local().is_some());
     match (&options.target, context.checkpoint) {
         (target, checkpoint) if is_text && can_append => {
             let (header, encoder) = output::text(options, &columns)?;

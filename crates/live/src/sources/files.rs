@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 use thence_error::{Error, ErrorKind, Result, Setting, lock, message};
-use thence_files::input::{Located, Member, listed};
+use thence_files::input::{Member, listed};
 use thence_plan::file_table::{FileTable, Flow};
 use thence_runtime::cancellation::cancelled;
 use thence_runtime::{Pool, Resources};
@@ -50,11 +50,11 @@ pub fn sight(file: &FileTable, resources: &Resources) -> Result<Vec<Sighting>> {
     let mut folders = HashMap::<PathBuf, PathBuf>::default();
     let mut sightings = Vec::with_capacity(listing.len());
     for located in listing {
-        let folder = located.path.parent().unwrap_or(Path::new(""));
+        let folder = located.location.name().parent().unwrap_or(Path::new(""));
         if !folders.contains_key(folder) {
             folders.insert(folder.to_owned(), resolved(folder));
         }
-        let path = folders[folder].join(located.path.file_name().unwrap_or_default());
+        let path = folders[folder].join(located.location.name().file_name().unwrap_or_default());
         sightings.extend(Sighting::of(located, path)?);
     }
     Ok(sightings)
@@ -209,7 +209,7 @@ impl<'f> Files<'f> {
         let stamp = file.stamp;
         let is_as_planned =
             !stamp.node.is_known() || stamp.changed.max(stamp.modified) < planned_at;
-        let planned = self.planned.get(&file.located.path).copied();
+        let planned = self.planned.get(file.located.location.name()).copied();
         let is_listed = self.record(id).whereabouts == Whereabouts::Listed;
         let planned = planned.filter(|_| is_as_planned && is_listed);
         let terms = Terms { planned, awaits_completion: false, takes_last_line: false };
@@ -267,7 +267,7 @@ impl<'f> Files<'f> {
         let is_fresh =
             |record: &Record| !record.was_renamed && record.whereabouts == Whereabouts::Listed;
         let fresh = known.iter().filter(|(id, _)| is_fresh(self.record(**id)));
-        let last = fresh.max_by_key(|(_, file)| &file.located.path).map(|(id, _)| *id);
+        let last = fresh.max_by_key(|(_, file)| file.located.location.name()).map(|(id, _)| *id);
         let mut latest = Vec::new();
         if std::mem::take(&mut self.is_first_survey) {
             latest.extend(known.keys().copied());
@@ -293,7 +293,7 @@ impl<'f> Files<'f> {
         let file = &self.decoder.file;
         let resources = &self.pool.resources;
         let root =
-            Root::of(&resources.place(Path::new(&file.request.path)), &lock(&heads.checkpoint));
+            Root::of(&resources.resolve(Path::new(&file.request.path)), &lock(&heads.checkpoint));
         let listing = sight(file, resources)?;
         // If a file moves meanwhile, the ledger must not have been half matched.
         let mut ledger = self.reader.ledger.clone();
@@ -375,7 +375,7 @@ pub fn tracked(decoder: Decoder, heads: &Arc<Heads>, pool: Arc<Pool>, waker: &Wa
     inlet::lane(waker, !follows, move |ledger: Ledger, outlet| {
         let members = decoder.file.table.members().filter(|_| !follows);
         let by_path = |member| {
-            let Located { path, .. } = Member::located(member);
+            let path = Member::located(member).location.name().to_owned();
             (path, member)
         };
         let mut files = Files {

@@ -154,7 +154,7 @@ impl Heads {
             }
             for located in files {
                 let saved = lock(&self.bytes).get(path).cloned();
-                let mut bytes = saved.clone().unwrap_or_else(|| head_of(&located.path));
+                let mut bytes = saved.clone().unwrap_or_else(|| head_of(located.location.name()));
                 let is_text = Growing::can_read(&located, &bytes, &request.options);
                 if is_text && (saved.is_some() || suffices(&bytes, request)) {
                     bytes.truncate(Growing::head_length(&bytes));
@@ -164,12 +164,12 @@ impl Heads {
                         lock(&self.bytes).insert(path.clone(), bytes);
                         return Ok(growing.table);
                     }
-                } else if !is_text && let Ok(metadata) = fs::metadata(&located.path) {
+                } else if !is_text && let Ok(metadata) = fs::metadata(located.location.name()) {
                     let is_settled = Stamp::of_file(&metadata).is_older_than(SETTLED);
                     let options = ReadOptions { may_grow: true, ..request.options.clone() };
                     let table = Table::of_located(&located, &options, pool);
                     if let Some(table) =
-                        complete(table, is_settled && located.path.exists(), &bytes)?
+                        complete(table, is_settled && located.location.name().exists(), &bytes)?
                     {
                         return Ok(table);
                     }

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use thence_access::Token;
 use thence_runtime::Resources;
 use thence_server::{Service, Settings};
-use thence_storage::Sandbox;
+use thence_storage::{Sandbox, SandboxPaths};
 use tokio::net::TcpStream;
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage};
 use tokio_util::sync::CancellationToken;
@@ -25,7 +25,8 @@ pub const FOREVER: &str = "SELECT sum(i % 7) FROM range(1000000000000000)";
 pub fn settings(folder: &Path) -> Settings {
     let data = folder.join("data");
     std::fs::create_dir_all(&data).unwrap();
-    let sandbox = Sandbox::new([&[data], &[], &[]], Vec::new()).unwrap();
+    let paths = SandboxPaths { readable: &[data], writable: &[], private: &[] };
+    let sandbox = Sandbox::new(paths, Vec::new()).unwrap();
     let whole = Resources {
         sandbox: Some(Arc::new(sandbox)),
         // The tests' servers share one process, and each counts all its memory.

@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 
 use foldhash::HashSet;
 use thence_error::{Error, ErrorKind, Result};
-use thence_storage::object::{Object, is_remote};
+
+use crate::Location;
+use crate::s3::Object;
 
 /// For each table format: the folder that marks its parent as a table, the ending of some file's
 /// name in that folder, and what to call the table.
@@ -34,7 +36,7 @@ fn enclosing(root: &Path) -> impl Iterator<Item = &Path> {
 }
 
 /// Fails if any of `files`, which were found under `root`, belongs to a table of one of [`LOGS`].
-pub(super) fn refuse_local(root: &Path, files: &[PathBuf]) -> Result<()> {
+pub(crate) fn refuse_local(root: &Path, files: &[PathBuf]) -> Result<()> {
     let real = Path::new(".").join(root).canonicalize().unwrap_or_default();
     let within = files.iter().flat_map(|file| {
         file.ancestors().skip(1).take_while(move |folder| folder.starts_with(root))
@@ -56,7 +58,7 @@ pub(super) fn refuse_local(root: &Path, files: &[PathBuf]) -> Result<()> {
 }
 
 /// As [`refuse_local`], in S3, where `listing` names every object under `root`.
-pub(super) fn refuse_remote(root: &Path, listing: &[&str], files: &[PathBuf]) -> Result<()> {
+pub(crate) fn refuse_remote(root: &Path, listing: &[&str], files: &[PathBuf]) -> Result<()> {
     for (log, ending, format) in LOGS {
         let table_of = |name: &&str| {
             let mut folders = Path::new(name).ancestors().skip(1);
@@ -67,12 +69,12 @@ pub(super) fn refuse_remote(root: &Path, listing: &[&str], files: &[PathBuf]) ->
         let mut folders = files.iter().flat_map(|file| file.ancestors()).chain([root]);
         // An access key may be allowed to list only one prefix, so a failure here is no error.
         let has_log = |folder: &&Path| {
-            let objects = Object::at(folder.join(log)).and_then(|prefix| prefix.list());
+            let Location::S3(url) = Location::new(folder) else { return false };
+            let objects = Object::at(&url.join(log)).and_then(|prefix| prefix.list());
             objects.is_ok_and(|objects| objects.iter().any(|(name, ..)| name.ends_with(ending)))
         };
         let table = folders.find(|folder| tables.contains(*folder));
-        let mut in_bucket = enclosing(root).filter(|folder| is_remote(folder));
-        if let Some(table) = table.or_else(|| in_bucket.find(has_log)) {
+        if let Some(table) = table.or_else(|| enclosing(root).find(has_log)) {
             return Err(refusal(format, table));
         }
     }

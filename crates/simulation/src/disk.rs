@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
-use thence_storage::{Storage, Upload};
+use thence_storage::{NewFile, Storage};
 
 use crate::turns::Turns;
 
@@ -135,7 +135,7 @@ impl Write for Writing {
     }
 }
 
-impl Upload for Writing {
+impl NewFile for Writing {
     fn finish(&mut self) -> io::Result<()> {
         self.0.call(|files| Ok(files.insert(self.1.clone(), self.2.clone().into()))).map(drop)
     }
@@ -157,7 +157,7 @@ impl Storage for Disk {
         })
     }
 
-    fn create(&self, name: &str) -> io::Result<Box<dyn Upload>> {
+    fn create(&self, name: &str) -> io::Result<Box<dyn NewFile>> {
         self.call(|files| Ok(files.insert(name.to_owned(), Bytes::new())))?;
         Ok(Box::new(Writing(self.clone(), name.to_owned(), Vec::new())))
     }
@@ -197,7 +197,7 @@ impl Storage for Disk {
         })
     }
 
-    fn is_remote(&self) -> bool {
+    fn has_uncertain_writes(&self) -> bool {
         true
     }
 

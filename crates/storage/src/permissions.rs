@@ -5,29 +5,22 @@
 
 use std::fs::{File, Metadata};
 use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
-pub(super) struct Access {
+/// The owner, group, mode and access control lists of a file or a folder.
+pub(crate) struct Permissions {
     metadata: Metadata,
     lists: lists::Lists,
 }
 
-impl Access {
+impl Permissions {
     /// Reads the permissions of `path`. `None` if there is nothing there.
     pub fn of(path: &Path) -> Option<Self> {
         Some(Self { metadata: path.metadata().ok()?, lists: lists::read(path) })
     }
 
-    #[cfg(not(unix))]
     pub fn give_to(&self, file: &File) -> io::Result<()> {
-        lists::write(file, &self.lists)?;
-        file.set_permissions(self.metadata.permissions())
-    }
-
-    #[cfg(unix)]
-    pub fn give_to(&self, file: &File) -> io::Result<()> {
-        use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
-
         let owner = self.metadata.uid();
         let group = self.metadata.gid();
         // Only root may give a file away, and others only to a group of their own.
@@ -49,26 +42,17 @@ impl Access {
     }
 
     pub fn mode(&self) -> u32 {
-        #[cfg(unix)]
-        return std::os::unix::fs::MetadataExt::mode(&self.metadata) & 0o7777;
-        #[cfg(not(unix))]
-        return 0o777;
+        self.metadata.mode() & 0o7777
     }
 }
 
-/// Lets the owner of a folder change it. With `is_private`, nobody else may enter.
-pub(super) fn open_to_owner(folder: &Path, is_private: bool) -> io::Result<()> {
-    #[cfg(unix)]
-    {
-        use std::os::unix::fs::PermissionsExt;
-        let before = folder.metadata()?.permissions().mode() & 0o7777;
-        let mode = if is_private { before & !0o077 } else { before } | 0o700;
-        if mode != before {
-            std::fs::set_permissions(folder, PermissionsExt::from_mode(mode))?;
-        }
+/// Lets the owner of a folder change it, and takes away the `hidden` bits of its mode.
+pub(crate) fn open_to_owner(folder: &Path, hidden: u32) -> io::Result<()> {
+    let before = folder.metadata()?.mode() & 0o7777;
+    let mode = before & !hidden | 0o700;
+    if mode != before {
+        std::fs::set_permissions(folder, PermissionsExt::from_mode(mode))?;
     }
-    #[cfg(not(unix))]
-    let _ = (folder, is_private);
     Ok(())
 }
 

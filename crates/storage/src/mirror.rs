@@ -8,32 +8,37 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::path::Path;
 use std::sync::Mutex;
 
 use thence_error::lock;
-use thence_files::output::Scratch;
-use thence_storage::object::Object;
 
-use crate::checkpoint::SPOOLS;
+use crate::s3::{Object, ObjectWriter};
+use crate::{S3Url, Scratch};
 
-/// A checkpoint folder in S3, with local copies of its spools.
-pub struct Mirror {
+/// A checkpoint folder in S3, with local copies of its spools, which are the files that only grow.
+pub struct Mirror<const N: usize> {
     root: Object,
     pub local: Scratch,
+    /// The names of the spools. Lengths are given in this order.
+    spools: [&'static str; N],
     /// The tag of each file when this process last saw it, by name.
     tags: Mutex<BTreeMap<String, Option<String>>>,
     /// How many bytes of each spool have been uploaded.
-    sent: Mutex<[u64; 3]>,
+    sent: Mutex<[u64; N]>,
 }
 
-impl Mirror {
-    pub fn open(url: &Path, local: Scratch) -> io::Result<Self> {
-        let mirror =
-            Self { root: Object::at(url)?, local, tags: Mutex::default(), sent: Mutex::default() };
+impl<const N: usize> Mirror<N> {
+    pub fn open(url: &S3Url, spools: [&'static str; N], local: Scratch) -> io::Result<Self> {
+        let mirror = Self {
+            root: Object::at(url)?,
+            local,
+            spools,
+            tags: Mutex::default(),
+            sent: Mutex::new([0; N]),
+        };
         mirror.root.check_conditional()?;
         for name in
-            mirror.root.children()?.into_iter().filter(|name| !SPOOLS.contains(&name.as_str()))
+            mirror.root.children()?.into_iter().filter(|name| !spools.contains(&name.as_str()))
         {
             lock(&mirror.tags).insert(name.clone(), mirror.root.join(&name).version()?.tag);
         }
@@ -54,9 +59,10 @@ impl Mirror {
     }
 
     /// Brings the committed part of each spool to the local disk.
-    pub fn fetch(&self, lengths: [u64; 3]) -> io::Result<()> {
+    pub fn fetch(&self, lengths: [u64; N]) -> io::Result<()> {
         let stored = self.root.children()?;
-        for (index, spool) in SPOOLS
+        for (index, spool) in self
+            .spools
             .into_iter()
             .enumerate()
             .filter(|numbered_spool| stored.iter().any(|name| name == numbered_spool.1))
@@ -73,20 +79,22 @@ impl Mirror {
         Ok(())
     }
 
-    pub fn lengths(&self) -> [u64; 3] {
-        SPOOLS.map(|spool| self.local.path(spool).metadata().map_or(0, |metadata| metadata.len()))
+    pub fn lengths(&self) -> [u64; N] {
+        self.spools
+            .map(|spool| self.local.path(spool).metadata().map_or(0, |metadata| metadata.len()))
     }
 
     /// Uploads the spools up to these lengths.
-    pub fn send(&self, lengths: [u64; 3]) -> io::Result<()> {
-        for ((spool, sent), length) in SPOOLS
+    pub fn send(&self, lengths: [u64; N]) -> io::Result<()> {
+        for ((spool, sent), length) in self
+            .spools
             .into_iter()
             .zip(lock(&self.sent).iter_mut())
             .zip(lengths)
             .filter(|progress| *progress.0.1 < progress.1)
         {
             let mut file = File::open(self.local.path(spool))?;
-            let mut writer = self.piece(spool, *sent).writer();
+            let mut writer = ObjectWriter::new(self.piece(spool, *sent));
             file.seek(SeekFrom::Start(*sent))?;
             io::copy(&mut file.take(length - *sent), &mut writer)?;
             writer.finish()?;
@@ -97,7 +105,7 @@ impl Mirror {
 
     /// Uploads the spools up to `lengths`, and then replaces the file `name` unless another process
     /// has changed it.
-    pub fn write(&self, name: &str, bytes: Vec<u8>, lengths: [u64; 3]) -> io::Result<()> {
+    pub fn write(&self, name: &str, bytes: Vec<u8>, lengths: [u64; N]) -> io::Result<()> {
         self.send(lengths)?;
         let before = lock(&self.tags).get(name).cloned().flatten();
         let tag = self.root.join(name).put_if(bytes.into(), before)?;

@@ -11,14 +11,16 @@ use object_store::{
 use thence_error::lock;
 use tokio::task::JoinSet;
 
-use super::{CLIENTS, Object, Refusal, failure};
+use super::client::Clients;
+use super::errors::{RequestFailure, failure, uncertain};
+use super::object::Object;
 
 /// The metadata key by which a writer tells its upload from others to the same object name.
 const MARK: &str = "thence-upload";
 const PARTS_IN_FLIGHT: usize = 2;
 
 /// Uploads that have begun and not ended, which the store would keep, and charge for.
-static UPLOADS: Mutex<Vec<Weak<Mutex<Option<Upload>>>>> = Mutex::new(Vec::new());
+static UPLOADS: Mutex<Vec<Weak<Mutex<Option<Multipart>>>>> = Mutex::new(Vec::new());
 
 /// Returns the size of the next part. S3 takes 10,000 parts of up to 5 GB. Parts are held in
 /// memory, so they stay small for the first 80 GB, and then double often enough to pass 5 TB.
@@ -26,12 +28,12 @@ fn part_bytes(parts_before: usize) -> u64 {
     (16 << 20) << (parts_before.saturating_sub(4_500) / 500).min(8)
 }
 
-struct Upload {
+struct Multipart {
     parts: Box<dyn MultipartUpload>,
     in_flight: JoinSet<object_store::Result<()>>,
 }
 
-impl Upload {
+impl Multipart {
     async fn wait_for_parts(&mut self, max_in_flight: usize) -> object_store::Result<()> {
         while self.in_flight.len() > max_in_flight
             && let Some(sent) = self.in_flight.join_next().await
@@ -47,19 +49,6 @@ impl Upload {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
-#[error("cannot tell whether the store has it, so it may have been written: {0}")]
-struct Uncertain(io::Error);
-
-pub fn uncertain(cause: io::Error) -> io::Error {
-    io::Error::other(Uncertain(cause))
-}
-
-/// Whether a failed [`ObjectWriter::finish`] may have put its object in place all the same.
-pub fn is_uncertain(error: &io::Error) -> bool {
-    error.get_ref().is_some_and(|cause| cause.is::<Uncertain>())
-}
-
 /// Uploads an object, which appears whole at [`Self::finish`], or never. A large object goes as a
 /// multipart upload.
 pub struct ObjectWriter {
@@ -68,23 +57,23 @@ pub struct ObjectWriter {
     parts_sent: usize,
     bytes: u64,
     mark: String,
-    upload: Arc<Mutex<Option<Upload>>>,
+    upload: Arc<Mutex<Option<Multipart>>>,
 }
 
 impl ObjectWriter {
-    pub(super) fn new(object: Object) -> Self {
+    pub fn new(object: Object) -> Self {
         let mark = format!("{:016x}{:016x}", crate::random_id(), crate::random_id());
         Self { object, held: Vec::new(), parts_sent: 0, bytes: 0, mark, upload: Arc::default() }
     }
 
-    fn begin(&self) -> io::Result<Upload> {
+    fn begin(&self) -> io::Result<Multipart> {
         let attributes =
             Attributes::from_iter([(Attribute::Metadata(MARK.into()), self.mark.clone())]);
         let options = PutMultipartOptions { attributes, ..PutMultipartOptions::default() };
         let parts = (self.object).wait(async move |object| {
             object.store.put_multipart_opts(&object.key, options).await
         })?;
-        Ok(Upload { parts, in_flight: JoinSet::new() })
+        Ok(Multipart { parts, in_flight: JoinSet::new() })
     }
 
     /// Sends any held bytes as a part, and waits until at most `max_in_flight` parts are in flight.
@@ -116,7 +105,7 @@ impl ObjectWriter {
         sent.map_err(failure)
     }
 
-    /// Completes the upload. Unless the error [is uncertain](is_uncertain), a failure leaves the
+    /// Completes the upload. Unless the error [is uncertain](super::is_uncertain), a failure leaves the
     /// object as it was.
     pub fn finish(&mut self) -> io::Result<()> {
         if self.parts_sent == 0 {
@@ -141,7 +130,9 @@ impl ObjectWriter {
 
     fn put_whole(&self, bytes: Bytes) -> io::Result<()> {
         let cause = match self.object.put(bytes.clone()) {
-            Err(cause) if cause.get_ref().is_some_and(|cause| cause.is::<Refusal>()) => cause,
+            Err(cause) if cause.get_ref().is_some_and(|cause| cause.is::<RequestFailure>()) => {
+                cause
+            }
             answer => return answer,
         };
         if cause.kind() == io::ErrorKind::PermissionDenied {
@@ -202,12 +193,11 @@ impl Drop for ObjectWriter {
 /// Aborts all open uploads, for a process that is about to exit. None of them can be finished after
 /// this.
 pub fn abort_uploads() {
-    let Some(runtime) = lock(&CLIENTS).as_ref().map(|clients| clients.1.clone()) else { return };
     let uploads: Vec<_> = lock(&UPLOADS).iter().filter_map(Weak::upgrade).collect();
     for upload in &uploads {
         let mut slot = lock(upload);
         if let Some(upload) = slot.take() {
-            _ = runtime.block_on(upload.abort());
+            _ = Clients::of_process().and_then(|clients| clients.wait(upload.abort()));
         }
         std::mem::forget(slot);
     }

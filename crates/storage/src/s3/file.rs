@@ -8,23 +8,24 @@ use std::sync::Mutex;
 use bytes::Bytes;
 use thence_error::lock;
 
-use crate::object::{Object, Version};
+use super::object::{Object, ObjectVersion};
 
 /// The minimum and maximum number of bytes to read ahead.
-const AHEAD: [u64; 2] = [64 << 10, 4 << 20];
+const MIN_AHEAD: u64 = 64 << 10;
+const MAX_AHEAD: u64 = 4 << 20;
 /// How many runs of bytes are cached.
 const RUNS: usize = 8;
 
 #[derive(Debug)]
 pub struct ObjectFile {
     object: Object,
-    pub version: Version,
+    pub version: ObjectVersion,
     /// The cached runs, each with its offset in the object. The most recently used is last.
     runs: Mutex<Vec<(u64, Bytes)>>,
 }
 
 impl ObjectFile {
-    pub fn new(object: Object, version: Version) -> Self {
+    pub fn new(object: Object, version: ObjectVersion) -> Self {
         Self { object, version, runs: Mutex::default() }
     }
 
@@ -43,7 +44,7 @@ impl ObjectFile {
             None => {
                 let ahead = take(&|range| range.end == offset)
                     .map_or(0, |run| 2 * run.1.len() as u64)
-                    .clamp(AHEAD[0], AHEAD[1]);
+                    .clamp(MIN_AHEAD, MAX_AHEAD);
                 // The next page's header follows a page.
                 let end = (offset + ahead.max(buffer.len() as u64 + 1_024)).min(self.version.bytes);
                 let (bytes, tag) = self.object.read(Some(offset..end), self.version.tag.clone())?;
@@ -58,7 +59,7 @@ impl ObjectFile {
         let count = rest.len().min(buffer.len());
         buffer[..count].copy_from_slice(&rest[..count]);
         let mut runs = lock(&self.runs);
-        runs.extend((bytes.len() as u64 <= 2 * AHEAD[1]).then_some((start, bytes)));
+        runs.extend((bytes.len() as u64 <= 2 * MAX_AHEAD).then_some((start, bytes)));
         let extra = runs.len().saturating_sub(RUNS);
         runs.drain(..extra);
         Ok(count)
