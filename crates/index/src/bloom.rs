@@ -7,7 +7,7 @@ use arrow::array::Array;
 use roaring::RoaringBitmap;
 use thence_error::Result;
 
-use crate::wire::{Reader, put};
+use crate::wire::{WireReader, put};
 use crate::{Body, Built, Cells, PAGE_ROWS, Value};
 
 /// With this many bits for each distinct value, about one page in 400 is read in vain.
@@ -68,7 +68,7 @@ pub struct Bloom {
 
 impl Bloom {
     pub fn open(tail: &[u8], body: Box<dyn Body>) -> Result<Self> {
-        let mut tail = Reader::of_tail(tail)?;
+        let mut tail = WireReader::of_tail(tail)?;
         Ok(Self { body, rows: tail.size()?, blocks: tail.size()? })
     }
 

@@ -19,7 +19,7 @@ use std::sync::OnceLock;
 use roaring::RoaringBitmap;
 use thence_error::Result;
 
-use crate::wire::{Reader, damaged, put, put_values};
+use crate::wire::{WireReader, damaged, put, put_values};
 use crate::{Body, Built, Coded, Set, Value, gaps};
 
 const BLOCK_VALUES: usize = 256;
@@ -29,18 +29,19 @@ pub struct Postings {
     rows: u32,
     /// The first value of each block.
     firsts: Vec<Value>,
-    blocks: Vec<Block>,
+    blocks: Vec<ValueBlock>,
 }
 
-struct Block {
+struct ValueBlock {
     rows_before: u64,
-    /// Offsets in the body: where the block's row lists begin, where its values begin, and where
-    /// they end.
-    offsets: [u64; 3],
-    entries: OnceLock<Entries>,
+    /// The offset in the body at which the row lists begin.
+    lists_start: u64,
+    /// The bytes of the body that hold the values, which follow the row lists.
+    values: Range<u64>,
+    entries: OnceLock<BlockEntries>,
 }
 
-struct Entries {
+struct BlockEntries {
     values: Vec<Value>,
     /// For each value and for the end: the rows before it, and where its list begins.
     marks: Vec<(u64, u64)>,
@@ -98,7 +99,7 @@ impl Postings {
     }
 
     pub fn open(tail: &[u8], body: Box<dyn Body>) -> Result<Self> {
-        let mut tail = Reader::of_tail(tail)?;
+        let mut tail = WireReader::of_tail(tail)?;
         let rows = tail.number()? as u32;
         let firsts = tail.values()?;
         let mut end = 0;
@@ -107,7 +108,12 @@ impl Postings {
             let start = end;
             let middle = start + tail.number()?;
             end = middle + tail.number()?;
-            Ok(Block { rows_before, offsets: [start, middle, end], entries: OnceLock::new() })
+            Ok(ValueBlock {
+                rows_before,
+                lists_start: start,
+                values: middle..end,
+                entries: OnceLock::new(),
+            })
         };
         Ok(Self { blocks: firsts.iter().map(block).collect::<Result<_>>()?, body, rows, firsts })
     }
@@ -116,17 +122,22 @@ impl Postings {
     pub fn weight(&self) -> u64 {
         self.blocks
             .iter()
-            .map(|block| block.offsets[2] - block.offsets[1] + 56 * BLOCK_VALUES as u64)
+            .map(|block| block.values.end - block.values.start + 56 * BLOCK_VALUES as u64)
             .sum()
     }
 
-    fn entries(&self, block: usize) -> Result<&Entries> {
-        let Block { rows_before, offsets: [start, middle, end], entries } = &self.blocks[block];
+    fn entries(&self, block: usize) -> Result<&BlockEntries> {
+        let ValueBlock {
+            rows_before,
+            lists_start: start,
+            values: Range { start: middle, end },
+            entries,
+        } = &self.blocks[block];
         if let Some(entries) = entries.get() {
             return Ok(entries);
         }
         let bytes = self.body.read(*middle..*end)?;
-        let mut reader = Reader(&bytes);
+        let mut reader = WireReader(&bytes);
         let values = reader.values()?;
         let mut marks = vec![(*rows_before, *start)];
         let mut is_bitmap = Vec::new();
@@ -137,7 +148,7 @@ impl Postings {
             marks.push((rows + count, offset + (length >> 1)));
             is_bitmap.push(length & 1 == 1);
         }
-        Ok(entries.get_or_init(|| Entries { values, marks, is_bitmap }))
+        Ok(entries.get_or_init(|| BlockEntries { values, marks, is_bitmap }))
     }
 
     /// Finds the first value that is not under `value`, and returns its block and its index there.
@@ -160,7 +171,7 @@ impl Postings {
             let first = self.seek(start)?;
             let last = self.seek(end)?;
             for block in first.0..=last.0 {
-                let Entries { values, marks, is_bitmap } = self.entries(block)?;
+                let BlockEntries { values, marks, is_bitmap } = self.entries(block)?;
                 let from = if block == first.0 { first.1 } else { 0 };
                 let to = if block == last.0 { last.1 } else { values.len() };
                 let bytes = self.body.read(marks[from].1..marks[to].1)?;

@@ -176,9 +176,9 @@ impl Serialize for Value {
     }
 }
 
-struct Spelling;
+struct ValueVisitor;
 
-impl de::Visitor<'_> for Spelling {
+impl de::Visitor<'_> for ValueVisitor {
     type Value = Value;
 
     fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -207,6 +207,6 @@ impl de::Visitor<'_> for Spelling {
 
 impl<'de> Deserialize<'de> for Value {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        from.deserialize_any(Spelling)
+        from.deserialize_any(ValueVisitor)
     }
 }

@@ -77,9 +77,9 @@ pub fn put_values<'v>(out: &mut Vec<u8>, values: impl ExactSizeIterator<Item = &
     }
 }
 
-pub struct Reader<'b>(pub &'b [u8]);
+pub struct WireReader<'b>(pub &'b [u8]);
 
-impl<'b> Reader<'b> {
+impl<'b> WireReader<'b> {
     pub fn of_tail(tail: &'b [u8]) -> Result<Self> {
         let mut reader = Self(tail);
         match reader.number()? {

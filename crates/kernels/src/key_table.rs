@@ -6,7 +6,7 @@ use arrow::array::Array;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 
-use crate::keys::{Entries, Key, Keys};
+use crate::keys::{Key, KeyEntries, Keys};
 
 /// The id of a null key, and of a key that the table lacks.
 pub const NO_KEY: u32 = u32::MAX;
@@ -27,7 +27,7 @@ impl KeyTable {
     pub fn intern(&mut self, keys: &Keys) -> Vec<u32> {
         let Self { ids, state, words, bytes } = self;
         let by_entry = match &keys.entries {
-            Entries::Integers(values) => each(values, values.values().iter(), |&key| {
+            KeyEntries::Integers(values) => each(values, values.values().iter(), |&key| {
                 // Most rows bring no new key, and a bare search is the quicker.
                 if let Some(&id) = ids.find(state.hash_one(key), |&id| words[id as usize] == key) {
                     return id;
@@ -39,7 +39,7 @@ impl KeyTable {
                 });
                 id
             }),
-            Entries::Encoded(values) => each(values, slices(values), |key| {
+            KeyEntries::Encoded(values) => each(values, slices(values), |key| {
                 let stored = |&id: &u32| encoded(words, bytes, id);
                 let rehash = |id: &u32| state.hash_one(stored(id));
                 let entry = ids.entry(state.hash_one(key), |id| stored(id) == key, rehash);
@@ -58,10 +58,10 @@ impl KeyTable {
     pub fn find(&self, keys: &Keys) -> Vec<u32> {
         let Self { ids, state, words, bytes } = self;
         let by_entry = match &keys.entries {
-            Entries::Integers(values) => each(values, values.values().iter(), |&key| {
+            KeyEntries::Integers(values) => each(values, values.values().iter(), |&key| {
                 *ids.find(state.hash_one(key), |&id| words[id as usize] == key).unwrap_or(&NO_KEY)
             }),
-            Entries::Encoded(values) => each(values, slices(values), |key| {
+            KeyEntries::Encoded(values) => each(values, slices(values), |key| {
                 let same = |&id: &u32| encoded(words, bytes, id) == key;
                 *ids.find(state.hash_one(key), same).unwrap_or(&NO_KEY)
             }),

@@ -97,7 +97,7 @@ impl<'a> Key<'a> {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Entries {
+pub(crate) enum KeyEntries {
     Integers(Int64Array),
     Encoded(LargeBinaryArray),
 }
@@ -105,7 +105,7 @@ pub(crate) enum Entries {
 /// The keys of a run of rows. Rows may share an entry, which is then hashed and looked up once.
 #[derive(Clone, Debug)]
 pub struct Keys {
-    pub(crate) entries: Entries,
+    pub(crate) entries: KeyEntries,
     /// Each row's entry. Without codes, row `i` has entry `i`.
     pub(crate) codes: Option<UInt32Array>,
 }
@@ -117,7 +117,7 @@ impl Keys {
     }
 
     pub fn integers(values: Int64Array) -> Self {
-        Self { entries: Entries::Integers(values), codes: None }
+        Self { entries: KeyEntries::Integers(values), codes: None }
     }
 
     /// Spreads these keys, one for each entry of a dictionary, over the rows that refer to them.
@@ -130,7 +130,7 @@ impl Keys {
     /// [`Keys::to_array`] does.
     pub fn to_coded(&self) -> Result<ArrayRef, ArrowError> {
         match (&self.entries, &self.codes) {
-            (Entries::Encoded(values), Some(codes)) if 8 * values.len() < codes.len() => {
+            (KeyEntries::Encoded(values), Some(codes)) if 8 * values.len() < codes.len() => {
                 Ok(Arc::new(arrow::array::DictionaryArray::try_new(
                     codes.clone(),
                     Arc::new(values.clone()),
@@ -147,15 +147,15 @@ impl Keys {
         }
         match array.as_primitive_opt::<Int64Type>() {
             Some(values) => Self::integers(values.clone()),
-            None => Self { entries: Entries::Encoded(array.as_binary().clone()), codes: None },
+            None => Self { entries: KeyEntries::Encoded(array.as_binary().clone()), codes: None },
         }
     }
 
     /// Returns the keys as an array with one value for each row, to travel beside other columns.
     pub fn to_array(&self) -> Result<ArrayRef, ArrowError> {
         let entries: ArrayRef = match &self.entries {
-            Entries::Integers(values) => Arc::new(values.clone()),
-            Entries::Encoded(values) => Arc::new(values.clone()),
+            KeyEntries::Integers(values) => Arc::new(values.clone()),
+            KeyEntries::Encoded(values) => Arc::new(values.clone()),
         };
         self.codes.as_ref().map_or(Ok(entries.clone()), |codes| take(&entries, codes, None))
     }
@@ -182,8 +182,8 @@ impl Keys {
     pub fn get(&self, row: usize) -> Key<'_> {
         let entry = self.codes.as_ref().map_or(row, |codes| codes.value(row) as usize);
         match &self.entries {
-            Entries::Integers(values) => Key::Integer(values.value(entry)),
-            Entries::Encoded(values) => Key::Encoded(values.value(entry)),
+            KeyEntries::Integers(values) => Key::Integer(values.value(entry)),
+            KeyEntries::Encoded(values) => Key::Encoded(values.value(entry)),
         }
     }
 
@@ -191,10 +191,10 @@ impl Keys {
     pub fn hashes(&self) -> Vec<u64> {
         let state = FixedState::default();
         let hashes = match &self.entries {
-            Entries::Integers(values) => {
+            KeyEntries::Integers(values) => {
                 values.values().iter().map(|v| state.hash_one(v)).collect()
             }
-            Entries::Encoded(values) => {
+            KeyEntries::Encoded(values) => {
                 (0..values.len()).map(|entry| state.hash_one(values.value(entry))).collect()
             }
         };
@@ -222,8 +222,8 @@ impl Keys {
 
     fn entry_array(&self) -> &dyn Array {
         match &self.entries {
-            Entries::Integers(values) => values,
-            Entries::Encoded(values) => values,
+            KeyEntries::Integers(values) => values,
+            KeyEntries::Encoded(values) => values,
         }
     }
 }
@@ -258,7 +258,7 @@ impl KeyBuilder {
     pub fn finish(mut self) -> Keys {
         let offsets = OffsetBuffer::new(ScalarBuffer::from(self.ends));
         let entries = LargeBinaryArray::new(offsets, self.bytes.into(), self.nulls.finish());
-        Keys { entries: Entries::Encoded(entries), codes: None }
+        Keys { entries: KeyEntries::Encoded(entries), codes: None }
     }
 }
 

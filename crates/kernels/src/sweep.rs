@@ -26,7 +26,7 @@ pub struct Incoming<'a, T> {
 /// A key's best right row so far. It takes 32 bytes with 64-bit ticks, so that two share a cache
 /// line.
 #[derive(Clone, Copy, Default)]
-struct Best<T> {
+struct BestRow<T> {
     rank: Rank<T>,
     row: u32,
     batch: u16,
@@ -37,13 +37,13 @@ struct Best<T> {
 /// The state of a merge: the best admitted right row of each key.
 #[derive(Default)]
 pub struct Sweep<T> {
-    best: Vec<Best<T>>,
+    best: Vec<BestRow<T>>,
 }
 
 impl<T: Tick> Sweep<T> {
     /// Makes room for ids below `keys`.
     pub fn grow(&mut self, keys: usize) {
-        self.best.resize(keys, Best::default());
+        self.best.resize(keys, BestRow::default());
     }
 
     /// Matches left rows, which are in time order apart from those of [`NO_KEY`]. `chosen` gets
@@ -70,7 +70,7 @@ impl<T: Tick> Sweep<T> {
                     return;
                 }
             }
-            let Best { rank, row, batch, tied, present } = self.best[id as usize];
+            let BestRow { rank, row, batch, tied, present } = self.best[id as usize];
             let is_kept = present && (!rule.has_limits() || rule.keeps(at, rank));
             chosen(is_kept.then_some((Held { batch, row }, tied)));
         }
@@ -91,7 +91,7 @@ impl<T: Tick> Sweep<T> {
             for (row, (&id, &time)) in rows {
                 let best = &mut best[id as usize];
                 let tied = best.present & (best.rank.usable == time);
-                *best = Best { rank: Rank::at(time), row, batch, tied, present: true };
+                *best = BestRow { rank: Rank::at(time), row, batch, tied, present: true };
                 count += 1;
             }
         } else {
@@ -100,7 +100,7 @@ impl<T: Tick> Sweep<T> {
                 let rank = versions.rank(row as usize);
                 if !best.present || rank >= best.rank {
                     let tied = best.present && rank == best.rank;
-                    *best = Best { rank, row, batch, tied, present: true };
+                    *best = BestRow { rank, row, batch, tied, present: true };
                 }
                 count += 1;
             }
@@ -132,7 +132,7 @@ impl<T: Tick> Sweep<T> {
     }
 
     pub fn memory(&self) -> usize {
-        self.best.capacity() * size_of::<Best<T>>()
+        self.best.capacity() * size_of::<BestRow<T>>()
     }
 
     fn relocate(&mut self, ids: impl Iterator<Item = u32>, batch: u16) -> Vec<Held> {

@@ -31,13 +31,13 @@ pub struct Choice {
 const NO_TWIN: u32 = u32::MAX;
 
 /// Right rows grouped by key, then in order of usable time and row.
-struct Sorted<T> {
+struct SortedRows<T> {
     /// Key `k` has the rows from `starts[k]` up to `starts[k + 1]`.
     starts: Vec<u32>,
     rows: Vec<(T, u32)>,
 }
 
-impl<T: Tick> Sorted<T> {
+impl<T: Tick> SortedRows<T> {
     fn new(ids: &[u32], keys: usize, usable: &[T]) -> Self {
         let mut starts = vec![0u32; keys + 2];
         for &id in ids {
@@ -72,7 +72,7 @@ pub struct Timelines<T> {
 impl<T: Tick> Timelines<T> {
     /// Builds the timelines. `ids` gives each right row's key, below `keys`.
     pub fn new(ids: &[u32], keys: usize, versions: Versions<'_, T>) -> Self {
-        let sorted = Sorted::new(ids, keys, versions.usable.0);
+        let sorted = SortedRows::new(ids, keys, versions.usable.0);
         let mut starts = Vec::with_capacity(keys + 1);
         let mut usable = Vec::with_capacity(ids.len());
         let mut winners: Vec<(u32, u32)> = Vec::with_capacity(ids.len());

@@ -5,7 +5,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use thence_error::Result;
 
-use super::{BLOCK_RECORDS, Node, Records, StarTree};
+use super::{BLOCK_RECORDS, Records, StarNode, StarTree};
 use crate::wire::{damaged, put, put_signed, put_values};
 use crate::{Built, Coded, Fold};
 
@@ -102,7 +102,7 @@ impl StarTree {
         fill(&keys.into_iter().map(|key| key as u32).collect::<Vec<_>>(), &mut records.cells)?;
         records = records.merged(records.sorted(0..firsts.len(), 0).chunks(1), folds);
 
-        let mut nodes = vec![Node { records: 0..firsts.len(), ..Node::default() }];
+        let mut nodes = vec![StarNode { records: 0..firsts.len(), ..StarNode::default() }];
         let mut depths = vec![0];
         let mut totals = Records::default();
         let max_records = (MAX_GROWTH * firsts.len()).max(1 << 16);
@@ -116,16 +116,16 @@ impl StarTree {
                 let start = nodes.len();
                 let codes = &records.codes[depth];
                 nodes.extend(node_records.chunk_by(|&a, &b| codes[a] == codes[b]).map(|run| {
-                    Node {
+                    StarNode {
                         code: codes[run[0]],
                         records: run[0]..run[0] + run.len(),
-                        ..Node::default()
+                        ..StarNode::default()
                     }
                 }));
                 let has_star = nodes.len() > start + 1
                     && depth + 1 < dimensions.len()
                     && records.count() < max_records;
-                nodes[node_index] = Node {
+                nodes[node_index] = StarNode {
                     records: 0..0,
                     children: start..nodes.len(),
                     has_star,
@@ -137,7 +137,7 @@ impl StarTree {
                     let groups: Vec<_> =
                         order.chunk_by(|&a, &b| records.compare(a, b, depth + 1).is_eq()).collect();
                     records.extend(records.merged(groups.into_iter(), folds));
-                    nodes.push(Node { records: start..records.count(), ..Node::default() });
+                    nodes.push(StarNode { records: start..records.count(), ..StarNode::default() });
                 }
                 depths.resize(nodes.len(), depth + 1);
             }
@@ -150,11 +150,11 @@ impl StarTree {
 
 /// Serializes the tree. `records` has the nodes' totals, and then the records that the nodes'
 /// ranges refer to.
-fn encode(dimensions: &[Coded], nodes: &[Node], records: &Records) -> Result<Built> {
+fn encode(dimensions: &[Coded], nodes: &[StarNode], records: &Records) -> Result<Built> {
     let Built { mut body, mut tail } = Built::new();
     put(&mut tail, dimensions.len() as u64);
     dimensions.iter().for_each(|dimension| put_values(&mut tail, dimension.values.iter()));
-    let node = |Node { code, records, children, has_star }: &Node| {
+    let node = |StarNode { code, records, children, has_star }: &StarNode| {
         [
             *code as usize,
             usize::from(*has_star),

@@ -24,14 +24,14 @@ use std::sync::OnceLock;
 
 use thence_error::Result;
 
-use crate::wire::{Reader, damaged};
+use crate::wire::{WireReader, damaged};
 use crate::{Body, Set, Value};
 
 const BLOCK_RECORDS: usize = 1 << 11;
 
 /// A node of the tree. Its total is the record that has the node's own index. The root is node 0.
 #[derive(Clone, Default)]
-struct Node {
+struct StarNode {
     /// The node's value in the dimension that its parent splits, as a code.
     code: u32,
     /// The node's records, if it is a leaf.
@@ -55,14 +55,14 @@ pub struct StarTree {
     body: Box<dyn Body>,
     values: Vec<Vec<Value>>,
     measures: usize,
-    nodes: Vec<Node>,
+    nodes: Vec<StarNode>,
     blocks: Vec<(Range<u64>, OnceLock<Records>)>,
     records: usize,
 }
 
 impl StarTree {
     pub fn open(tail: &[u8], body: Box<dyn Body>) -> Result<Self> {
-        let mut tail = Reader::of_tail(tail)?;
+        let mut tail = WireReader::of_tail(tail)?;
         let values = (0..tail.size()?).map(|_| tail.values()).collect::<Result<_>>()?;
         let measures = tail.size()?;
         let records = tail.size()?;
@@ -71,7 +71,7 @@ impl StarTree {
             let code = tail.number()? as u32;
             let has_star = tail.number()? == 1;
             let mut range = || tail.size().and_then(|start| Ok(start..start + tail.size()?));
-            Ok(Node { code, has_star, records: range()?, children: range()? })
+            Ok(StarNode { code, has_star, records: range()?, children: range()? })
         };
         let nodes = (0..count).map(node).collect::<Result<_>>()?;
         let mut end = 0;
@@ -102,7 +102,7 @@ impl StarTree {
             return Ok(records);
         }
         let bytes = zstd::decode_all(&self.body.read(range.clone())?[..]).map_err(|_| damaged())?;
-        let mut reader = Reader(&bytes);
+        let mut reader = WireReader(&bytes);
         let count = BLOCK_RECORDS.min(self.records - block * BLOCK_RECORDS);
         let mut column = || {
             let mut last = 0i128;
@@ -152,7 +152,7 @@ impl StarTree {
         let mut pending = vec![(0, 0)];
         let mut reached = Vec::new();
         while let Some((node_index, depth)) = pending.pop() {
-            let Node { records, children, has_star, .. } = &self.nodes[node_index];
+            let StarNode { records, children, has_star, .. } = &self.nodes[node_index];
             if depth >= deepest {
                 reached.push((node_index..node_index + 1, depth));
             } else if children.is_empty() {
