@@ -97,7 +97,7 @@ pub fn run(arguments: ServeArguments) -> Result<()> {
     let paths = SandboxPaths { readable: &allow_read, writable: &allow_write, private: &private };
     let sandbox = Sandbox::new(paths, arguments.allow_kafka)?;
     let resources = Resources { sandbox: Some(Arc::new(sandbox)), ..arguments.resources.into() };
-    let settings = thence_server::Settings {
+    let settings = thence_server::ServerSettings {
         db,
         pg: arguments.pg,
         http: arguments.http,

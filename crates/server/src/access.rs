@@ -12,7 +12,7 @@ use thence_error::{Error, ErrorKind, Position, Result};
 use tokio::net::TcpStream;
 
 use crate::codes::{STRANGER, refuse};
-use crate::settings::Settings;
+use crate::settings::ServerSettings;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -43,7 +43,7 @@ pub fn stranger() -> Error {
 }
 
 impl Authenticator {
-    pub fn new(settings: &Settings) -> Result<Self> {
+    pub fn new(settings: &ServerSettings) -> Result<Self> {
         let tls = settings.tls.as_ref().map(Identity::acceptor).transpose()?;
         let mut access = Self { users: Vec::new(), owner: None, pepper: random(), tls };
         settings.credentials.iter().try_for_each(|file| access.read(file))?;

@@ -11,11 +11,11 @@ use thence_runtime::{Pool, Resources};
 use tokio::runtime::Handle;
 
 use crate::metrics::Metrics;
-use crate::settings::Settings;
+use crate::settings::ServerSettings;
 use crate::signal::StopSignal;
 
 pub struct ServerContext {
-    pub settings: Settings,
+    pub settings: ServerSettings,
     pub database: Arc<Database>,
     pub metrics: Metrics,
     /// Set when the server starts to shut down.

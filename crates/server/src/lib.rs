@@ -28,4 +28,4 @@ mod signal;
 mod tickets;
 
 pub use self::service::Service;
-pub use self::settings::Settings;
+pub use self::settings::ServerSettings;

@@ -11,7 +11,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::server::Server;
-use crate::settings::Settings;
+use crate::settings::ServerSettings;
 
 /// How long a client may stall, in sending or in receiving, before it is disconnected.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -56,7 +56,7 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub async fn bind(address: SocketAddr, flag: &str, settings: &Settings) -> Result<Self> {
+    pub async fn bind(address: SocketAddr, flag: &str, settings: &ServerSettings) -> Result<Self> {
         let failed = |cause| {
             Error::io(&format!("listen on {address}"), cause)
                 .help(format!("give {flag} another address"))

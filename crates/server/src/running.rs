@@ -19,7 +19,7 @@ use crate::access::Role;
 use crate::codes::{OUT_OF_MEMORY, READ_ONLY, coded, outcome, refuse};
 use crate::metrics;
 use crate::server::Server;
-use crate::tickets::{Intent, Ticket, YOUTH};
+use crate::tickets::{StatementIntent, StatementTicket, YOUTH};
 
 /// Rows go to a client in pieces of at most this many.
 const PIECE_ROWS: usize = 8_192;
@@ -53,7 +53,7 @@ pub enum StatementEvent<T, R> {
 /// The channel through which a statement's thread sends output to its client.
 pub struct ResultSender<T, R> {
     sender: mpsc::Sender<Result<StatementEvent<T, R>>>,
-    ticket: Arc<Ticket>,
+    ticket: Arc<StatementTicket>,
     runtime: Handle,
 }
 
@@ -75,8 +75,8 @@ impl<T, R> ResultSender<T, R> {
 /// A running statement. Dropping this cancels it.
 pub struct RunningStatement<T, R> {
     events: mpsc::Receiver<Result<StatementEvent<T, R>>>,
-    pub ticket: Arc<Ticket>,
-    intent: Intent,
+    pub ticket: Arc<StatementTicket>,
+    intent: StatementIntent,
 }
 
 impl<T, R> Drop for RunningStatement<T, R> {
@@ -91,7 +91,7 @@ impl<T, R> RunningStatement<T, R> {
     pub async fn next(&mut self) -> Result<StatementEvent<T, R>> {
         tokio::select! {
             biased;
-            () = self.ticket.stop.wait(), if self.intent == Intent::Read => Err(self.ticket.reason()),
+            () = self.ticket.stop.wait(), if self.intent == StatementIntent::Read => Err(self.ticket.reason()),
             event = self.events.recv() => event.unwrap_or_else(|| Err(self.ticket.reason())),
         }
     }
@@ -109,12 +109,12 @@ impl<T, R> RunningStatement<T, R> {
 pub fn intent_of<'s>(
     catalog: &Catalog,
     statements: impl IntoIterator<Item = &'s Statement>,
-) -> Intent {
+) -> StatementIntent {
     let mut statements = statements.into_iter();
     if statements.all(|statement| catalog.is_only_read_by(statement)) {
-        Intent::Read
+        StatementIntent::Read
     } else {
-        Intent::Write
+        StatementIntent::Write
     }
 }
 
@@ -142,13 +142,13 @@ impl ClientSession {
     }
 
     /// Creates the ticket for a statement that has yet to start.
-    pub fn ticket(&self) -> Arc<Ticket> {
-        Arc::new(Ticket::new(self.timeout))
+    pub fn ticket(&self) -> Arc<StatementTicket> {
+        Arc::new(StatementTicket::new(self.timeout))
     }
 
     pub async fn start<T: Send + 'static, R: Send + 'static>(
         &self,
-        intent: Intent,
+        intent: StatementIntent,
         work: impl FnOnce(Session, ResultSender<T, R>) -> Result<R> + Send + 'static,
     ) -> Result<RunningStatement<T, R>> {
         self.start_with(self.ticket(), intent, work).await
@@ -156,11 +156,11 @@ impl ClientSession {
 
     pub async fn start_with<T: Send + 'static, R: Send + 'static>(
         &self,
-        ticket: Arc<Ticket>,
-        intent: Intent,
+        ticket: Arc<StatementTicket>,
+        intent: StatementIntent,
         work: impl FnOnce(Session, ResultSender<T, R>) -> Result<R> + Send + 'static,
     ) -> Result<RunningStatement<T, R>> {
-        if intent == Intent::Write {
+        if intent == StatementIntent::Write {
             self.may_write()?;
         }
         let admitted = self.server.admission.admit(&ticket, intent).await;

@@ -18,7 +18,7 @@ use crate::listener::Listener;
 use crate::maintenance::Duty;
 use crate::metrics::Metrics;
 use crate::server::Server;
-use crate::settings::Settings;
+use crate::settings::ServerSettings;
 use crate::signal::StopSignal;
 use crate::{http, pg, running};
 
@@ -36,7 +36,7 @@ pub struct Service {
 }
 
 impl Service {
-    pub fn bind(settings: Settings) -> Result<Self> {
+    pub fn bind(settings: ServerSettings) -> Result<Self> {
         let access = Authenticator::new(&settings)?;
         let database = Database::open(&settings.db, &settings.whole)?;
         database.stored()?;

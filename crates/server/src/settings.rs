@@ -8,7 +8,7 @@ use std::time::Duration;
 use thence_runtime::Resources;
 
 /// What the flags of `thence serve` choose.
-pub struct Settings {
+pub struct ServerSettings {
     pub db: PathBuf,
     pub pg: SocketAddr,
     pub http: SocketAddr,

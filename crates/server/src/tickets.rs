@@ -22,14 +22,14 @@ pub const YOUTH: Duration = Duration::from_millis(40);
 
 /// Whether a statement may change what other sessions see.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Intent {
+pub enum StatementIntent {
     Read,
     Write,
 }
 
 /// The shared state of one statement, through which other threads time it and cancel it.
 #[derive(Default)]
-pub struct Ticket {
+pub struct StatementTicket {
     /// When the statement left the queue.
     started: OnceLock<Instant>,
     timeout: Option<Duration>,
@@ -43,7 +43,7 @@ pub fn cancelled_by_client() -> Error {
     coded(ErrorKind::Cancelled, CANCELLED, "the statement was cancelled")
 }
 
-impl Ticket {
+impl StatementTicket {
     pub fn new(timeout: Option<Duration>) -> Self {
         Self { timeout, ..Self::default() }
     }
@@ -77,7 +77,7 @@ impl Ticket {
 }
 
 /// The tickets of the running statements, by the order in which they started.
-type Tickets = Arc<Mutex<BTreeMap<u64, Arc<Ticket>>>>;
+type Tickets = Arc<Mutex<BTreeMap<u64, Arc<StatementTicket>>>>;
 
 /// The running statements, and the permits for young reads.
 pub struct Admission {
@@ -104,8 +104,8 @@ impl Admission {
     }
 
     /// Waits for a statement's turn, and starts its clock. A write never waits.
-    pub async fn admit(&self, ticket: &Arc<Ticket>, intent: Intent) -> Admitted {
-        if intent == Intent::Read {
+    pub async fn admit(&self, ticket: &Arc<StatementTicket>, intent: StatementIntent) -> Admitted {
+        if intent == StatementIntent::Read {
             let permit = self.permits.clone().acquire_owned().await.ok();
             *lock(&ticket.permit) = permit;
         }
@@ -121,7 +121,7 @@ impl Admission {
     }
 
     /// Returns the newest statement that has run for longer than `age`, and is not cancelled.
-    pub fn newest_older_than(&self, age: Duration) -> Option<Arc<Ticket>> {
+    pub fn newest_older_than(&self, age: Duration) -> Option<Arc<StatementTicket>> {
         let tickets = lock(&self.tickets);
         tickets.values().rfind(|ticket| !ticket.stop.is_set() && ticket.age() > age).cloned()
     }

@@ -18,18 +18,18 @@ use super::replies::{self, Reply};
 use super::{Api, body};
 use crate::codes::{Code, PROTOCOL, refuse};
 use crate::running::ClientSession;
-use crate::tickets::{Ticket, cancelled_by_client};
+use crate::tickets::{StatementTicket, cancelled_by_client};
 
 const MAX_ID_BYTES: usize = 255;
 
 /// A query's id with its user's token, so that each user has separate ids.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct QueryKey {
+struct RequestKey {
     token: Option<String>,
     id: String,
 }
 
-impl QueryKey {
+impl RequestKey {
     fn new(headers: &HeaderMap, id: String) -> Result<Self> {
         if id.is_empty() || id.len() > MAX_ID_BYTES {
             return Err(refuse(PROTOCOL, format!("an id has from 1 to {MAX_ID_BYTES} bytes")));
@@ -40,12 +40,12 @@ impl QueryKey {
 
 /// The queries that have an id and are running.
 #[derive(Clone, Default)]
-pub struct Requests(Arc<Mutex<HashMap<QueryKey, Arc<Ticket>>>>);
+pub struct Requests(Arc<Mutex<HashMap<RequestKey, Arc<StatementTicket>>>>);
 
 /// A guard that keeps a query cancellable by its id until it is dropped.
 pub struct Registration {
     requests: Requests,
-    key: QueryKey,
+    key: RequestKey,
 }
 
 impl Requests {
@@ -53,9 +53,9 @@ impl Requests {
         &self,
         headers: &HeaderMap,
         id: String,
-        ticket: &Arc<Ticket>,
+        ticket: &Arc<StatementTicket>,
     ) -> Result<Registration> {
-        let key = QueryKey::new(headers, id)?;
+        let key = RequestKey::new(headers, id)?;
         match lock(&self.0).entry(key.clone()) {
             Entry::Occupied(_) => {
                 Err(refuse(Code("55006", 409), "a query with this id is running")
@@ -92,7 +92,7 @@ pub async fn post(
         refuse(PROTOCOL, format!("cannot read the body: {cause}"))
             .help(r#"send {"id": "the query's id"}"#)
     })?;
-    let key = QueryKey::new(&headers, id)?;
+    let key = RequestKey::new(&headers, id)?;
     let ticket = lock(&api.requests.0).get(&key).cloned();
     if let Some(ticket) = &ticket {
         ticket.cancel(cancelled_by_client());

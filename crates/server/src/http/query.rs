@@ -23,7 +23,7 @@ use super::script::CommittedWrites;
 use super::{Api, body, script};
 use crate::codes::{PROTOCOL, refuse};
 use crate::running::{ClientSession, ResultSender, StatementEvent, execute, intent_of, parsed};
-use crate::tickets::Intent;
+use crate::tickets::StatementIntent;
 
 /// How much of a result is buffered, so that most errors occur before the status is sent.
 const HELD_BYTES: usize = 256 << 10;
@@ -191,5 +191,5 @@ pub async fn check(mut client: ClientSession, body: Body) -> Reply {
         }
         Ok(json!({"ok": jobs.iter().all(|job| job["ok"] == true), "jobs": jobs}))
     };
-    Ok(replies::json(&client.start(Intent::Read, work).await?.end().await?))
+    Ok(replies::json(&client.start(StatementIntent::Read, work).await?.end().await?))
 }

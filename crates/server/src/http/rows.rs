@@ -21,7 +21,7 @@ use super::replies::Reply;
 use super::{no_route, replies};
 use crate::codes::{Code, PROTOCOL, coded, refuse};
 use crate::running::{ClientSession, ResultSender};
-use crate::tickets::Intent;
+use crate::tickets::StatementIntent;
 
 /// A table's name may have slashes, and a wildcard must end its route, so [`find_table`] checks the
 /// path's last segment.
@@ -109,7 +109,7 @@ pub async fn post(
         rows.options.format = format;
         session.load(&table, rows, key.as_ref().map(|key| Retry { key, digest: &digest }))
     };
-    let outcome = client.start(Intent::Write, load).await?.end().await?;
+    let outcome = client.start(StatementIntent::Write, load).await?.end().await?;
     context.metrics.posted(outcome.rows.unwrap_or(0));
     let notices = Vec::from_iter(outcome.notices.iter().map(Message::as_str));
     Ok(replies::json(&json!({"rows": outcome.rows, "notices": notices})))

@@ -15,7 +15,7 @@ use super::wire::Wire;
 use crate::access::Role;
 use crate::codes::{BAD_SETTING, NO_OBJECT, UNSUPPORTED, refuse};
 use crate::running::{ClientSession, ResultSender, execute};
-use crate::tickets::Intent;
+use crate::tickets::StatementIntent;
 
 pub const VERSION: &str = concat!("15.0 (thence ", env!("CARGO_PKG_VERSION"), ")");
 
@@ -147,7 +147,7 @@ fn on_or_off(is_on: bool) -> &'static str {
     if is_on { "on" } else { "off" }
 }
 
-pub struct Setting<'s> {
+pub struct SessionSetting<'s> {
     pub name: &'static str,
     pub value: &'s str,
     pub default: &'static str,
@@ -251,7 +251,7 @@ impl SessionState {
                 let outcome = execute(&server, &mut session, &script.statements[0], |_| Ok(()))?;
                 Ok(outcome.notices.iter().map(ToString::to_string).collect())
             };
-            async { client.start(Intent::Write, commit).await?.end().await }.await
+            async { client.start(StatementIntent::Write, commit).await?.end().await }.await
         } else if *control == Control::Rollback {
             // A rollback deletes the transaction's files, which may block.
             tokio::task::block_in_place(|| client.catalog.control(control)).map(Vec::from_iter)
@@ -262,11 +262,11 @@ impl SessionState {
         Ok((tag, notices?))
     }
 
-    pub fn settings(&self) -> impl Iterator<Item = Setting<'_>> {
+    pub fn settings(&self) -> impl Iterator<Item = SessionSetting<'_>> {
         let is_read_only = !self.may_write || self.is_in_read_only();
         let defaults = FIXED.iter().map(|fixed| (fixed.0, fixed.1)).chain(FREE);
         defaults.chain([("transaction_read_only", on_or_off(is_read_only))]).map(
-            |(name, default)| Setting {
+            |(name, default)| SessionSetting {
                 name,
                 value: self.settings.get(name).map_or(default, String::as_str),
                 default,

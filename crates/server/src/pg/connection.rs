@@ -28,7 +28,7 @@ use crate::codes::{
 use crate::running::{
     ClientSession, ResultPart, ResultSender, RunningStatement, StatementEvent, execute, intent_of,
 };
-use crate::tickets::Intent;
+use crate::tickets::StatementIntent;
 
 /// The limits on one connection's prepared statements and portals. Each portal may have a thread.
 const MAX_STATEMENTS: usize = 10_000;
@@ -267,7 +267,7 @@ impl<'w> Connection<'w> {
         };
         // If the statement cannot be planned, running it will say why.
         if let Ok((inferred, _)) =
-            async { self.client.start(Intent::Read, work).await?.end().await }.await
+            async { self.client.start(StatementIntent::Read, work).await?.end().await }.await
         {
             (0..open.len())
                 .filter(|index| open[*index])
@@ -328,7 +328,8 @@ impl<'w> Connection<'w> {
             let work = move |mut session, _: ResultSender<(), _>| {
                 prepared.describe(&mut session, &state, &given)
             };
-            (statement.types, schema) = self.client.start(Intent::Read, work).await?.end().await?;
+            (statement.types, schema) =
+                self.client.start(StatementIntent::Read, work).await?.end().await?;
         }
         statement.told = schema.as_ref().map(values::oids);
         self.wire
@@ -394,7 +395,7 @@ impl<'w> Connection<'w> {
                 };
                 let intent = intent_of(&self.client.catalog, [&*bound.statement]);
                 self.client.catalog.transaction().map_or(Ok(()), |open| open.check_open())?;
-                if intent == Intent::Write {
+                if intent == StatementIntent::Write {
                     self.state.check_writable()?;
                 }
                 slot.insert(self.client.start(intent, work).await?)

@@ -33,10 +33,10 @@ use crate::codes::{CROWDED, Code, PROTOCOL, UNKNOWN_USER, code};
 use crate::listener::{PATIENCE, Visitor};
 use crate::running::ClientSession;
 use crate::server::Server;
-use crate::tickets::{Ticket, cancelled_by_client};
+use crate::tickets::{StatementTicket, cancelled_by_client};
 
 /// The statement that a connection is waiting for.
-type CurrentTicket = Arc<Mutex<Option<Arc<Ticket>>>>;
+type CurrentTicket = Arc<Mutex<Option<Arc<StatementTicket>>>>;
 
 /// Each connection's current statement, by the process id and secret key that cancel it.
 #[derive(Default)]

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use thence_access::Token;
 use thence_runtime::Resources;
-use thence_server::{Service, Settings};
+use thence_server::{ServerSettings, Service};
 use thence_storage::{Sandbox, SandboxPaths};
 use tokio::net::TcpStream;
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage};
@@ -22,7 +22,7 @@ pub const FOREVER: &str = "SELECT sum(i % 7) FROM range(1000000000000000)";
 
 /// Returns the settings of a server whose database is in `folder`, and which may read only the
 /// files in its `data`.
-pub fn settings(folder: &Path) -> Settings {
+pub fn settings(folder: &Path) -> ServerSettings {
     let data = folder.join("data");
     std::fs::create_dir_all(&data).unwrap();
     let paths = SandboxPaths { readable: &[data], writable: &[], private: &[] };
@@ -33,7 +33,7 @@ pub fn settings(folder: &Path) -> Settings {
         ..Resources::new(Some(8 << 30), Some(2), Some(folder.to_owned()))
     };
     let any_port = SocketAddr::from(([127, 0, 0, 1], 0));
-    Settings {
+    ServerSettings {
         db: folder.join("db"),
         pg: any_port,
         http: any_port,
@@ -67,7 +67,7 @@ impl TestServer {
         Self::with(|_| {})
     }
 
-    pub fn with(adjust: impl FnOnce(&mut Settings)) -> Self {
+    pub fn with(adjust: impl FnOnce(&mut ServerSettings)) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let mut settings = settings(folder.path());
         adjust(&mut settings);
