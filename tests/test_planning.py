@@ -1,8 +1,11 @@
 """Plans grow no faster than their queries, and wide relations give the right answers."""
 
+import subprocess
 from pathlib import Path
 
+import duckdb
 import pytest
+from conftest import BINARY
 
 ADJUSTED = "SELECT k, CASE WHEN x > 5 THEN x - 1 ELSE x END AS x FROM {before}"
 
@@ -92,3 +95,54 @@ def test_a_column_named_within_is_an_operand(thence):
         "true IS DISTINCT FROM within AND v > 0",
     ]:
         assert thence("sql", join + condition) == "v\n30\n", condition
+
+
+WIDE_SELECTS = [
+    "SELECT k, {sums} FROM t GROUP BY k ORDER BY 1",
+    "SELECT k % 2 AS odd, count(*) AS n, {sums} FROM t WHERE c1 > 1 GROUP BY ALL ORDER BY odd",
+    "SELECT {sums} FROM t GROUP BY k + 1 HAVING count(*) > 1 ORDER BY max(c0) DESC",
+    "SELECT {sums}, sum(sum(c0)) OVER () AS total FROM t GROUP BY k ORDER BY k",
+    "SELECT {sums}, count(DISTINCT k) AS keys FROM t",
+    "SELECT {lags} FROM t WINDOW w AS (PARTITION BY k ORDER BY c0) ORDER BY c0",
+    "SELECT {lags}, rank() OVER (ORDER BY c1) AS r FROM t WINDOW w AS (ORDER BY c0) QUALIFY r > 2",
+    "SELECT *, lag(c0) OVER (ORDER BY c0) AS before FROM t QUALIFY c0 > 2 ORDER BY c0",
+    "SELECT {mixed} FROM t ORDER BY -c0",
+    "SELECT {mixed}, (SELECT max(c0) FROM t) AS top FROM t ORDER BY c0",
+    "SELECT *, (SELECT count(*) FROM t o WHERE o.k = t.k) AS n FROM t ORDER BY c0",
+    "SELECT DISTINCT k, COLUMNS('c.*') * 0 FROM t ORDER BY k",
+    "SELECT * FROM t a LEFT JOIN t b ON a.c0 = b.c0 + 1 ORDER BY a.c0",
+    "SELECT * FROM t a ASOF JOIN t b ON a.k = b.k AND a.c0 > b.c0 ORDER BY a.c0",
+    "SELECT * EXCLUDE (c3) FROM t WHERE k IN (SELECT c0 FROM t WHERE c0 < 2) OR c0 = 5 ORDER BY c0",
+    "FROM t UNION ALL SELECT * REPLACE (c5 / 2 AS c5) FROM t ORDER BY ALL",
+    "FROM t UNION FROM t ORDER BY c0",
+    "SELECT f7, f9 FROM (SELECT k, {sums} FROM t GROUP BY k) ORDER BY k",
+    "SELECT count(*) FROM (SELECT {sums} FROM t)",
+]
+
+
+@pytest.mark.parametrize("query", WIDE_SELECTS)
+def test_a_wide_query_agrees_with_duckdb(thence, query):
+    def each(item):
+        return ", ".join(item.replace("#", str(column)) for column in range(210))
+
+    thence("sql", f"COPY (SELECT i % 3 AS k, {each('i + # AS c#')} FROM range(6)) TO 't.parquet'")
+    query = "WITH t AS (FROM 't.parquet') " + query.format(
+        sums=each("sum(c#) AS f#"),
+        lags=each("c# - lag(c#) OVER w AS f#"),
+        mixed=each("coalesce(nullif(c#, 4), 0) * (k + 1) AS f#"),
+    )
+    thence("sql", query, "-o", "ours.parquet")
+    assert duckdb.sql("FROM 'ours.parquet'").fetchall() == duckdb.sql(query).fetchall()
+
+
+def test_aliases_that_double_are_computed_once(thence):
+    Path("a.csv").write_text("k,x\n0,1\n3,2\n")
+    doubled = ", ".join(f"a{n} + a{n} AS a{n + 1}" for n in range(40))
+    query = f"SELECT a40 FROM (SELECT x * 3 // k AS a0, {doubled} FROM 'a.csv' WHERE k <> 0)"
+    assert thence("sql", query) == f"a40\n{2**41}\n"
+
+
+def test_a_column_too_large_for_a_batch_is_refused():
+    query = "SELECT repeat('x', 999999) FROM range(5500)"
+    done = subprocess.run([BINARY, "sql", query], capture_output=True, text=True, check=False)
+    assert "more than 2 GB for one batch" in done.stderr

@@ -192,7 +192,9 @@ impl ScalarUDFImpl for Native {
         };
         let fields: Vec<FieldRef> =
             given.iter().map(|data_type| Field::new("", data_type.clone(), true).into()).collect();
-        Ok(types_of(&fields_with_udf(&fields, fallback)?))
+        // The fallback may cast the arguments to types that this function takes after all.
+        let coerced = types_of(&fields_with_udf(&fields, fallback)?);
+        Ok((self.types)(&coerced, &[]).map_or(coerced, |(wanted, _)| wanted))
     }
 
     fn return_type(&self, given: &[DataType]) -> Planned<DataType> {

@@ -216,7 +216,7 @@ impl Loader {
         };
         let width = plan.schema().fields().len();
         let is_whole = width == targets.len() && width == shape.derived.len();
-        if bind::is_wide(&plan) && is_whole && (0..width).all(fits) {
+        if thence_plan::logical::wide::is_wide(&plan) && is_whole && (0..width).all(fits) {
             return Ok(plan);
         }
         let column = |index: usize| {

@@ -71,9 +71,11 @@ fn of_execution(text: &str) -> Error {
 
 fn of_running(text: &str) -> Error {
     static OF_TYPES: LazyLock<Regex> = LazyLock::new(|| {
-        pattern(r"\b(?:[Tt]ypes?|[Cc]ast\w*|operation|expect\w*|[Uu]nsupported|store in a)\b")
+        pattern(
+            r"\b(?:[Tt]ypes?|[Cc]ast\w*|operation|expect\w*|[Uu]nsupported|store in a|did not compile)\b",
+        )
     });
-    let message = on_one_line(text);
+    let message = on_one_line(text.strip_prefix("Execution error: ").unwrap_or(text));
     if OF_TYPES.is_match(text) { in_sql_terms(&message) } else { query_error(message) }
 }
 

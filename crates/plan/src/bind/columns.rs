@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 
+use foldhash::HashMap;
 use regex::Regex;
 use sqlparser::ast::{
     ExcludeSelectItem, Expr, FunctionArg, FunctionArgExpr, Ident, ObjectName, RenameSelectItem,
@@ -130,14 +131,13 @@ fn star(
     if from.all.is_empty() {
         return Err(query_error("* needs a FROM").point(options.wildcard_token.0.span));
     }
+    let mut by_name = HashMap::<String, Vec<usize>>::default();
+    for (index, column) in columns.iter().enumerate() {
+        by_name.entry(fold_name(&column.name)).or_default().push(index);
+    }
     let indices = |table: Option<&Ident>, name: &Ident| {
-        let folded = fold_name(&name.value);
-        let fits = |column: &Named| {
-            fold_name(&column.name) == folded
-                && table.is_none_or(|table| column.is_in(&table.value))
-        };
-        let indices: Vec<usize> =
-            (0..columns.len()).filter(|&index| fits(columns[index])).collect();
+        let mut indices = by_name.get(&fold_name(&name.value)).cloned().unwrap_or_default();
+        indices.retain(|&index| table.is_none_or(|table| columns[index].is_in(&table.value)));
         match from.find(table, name) {
             _ if !indices.is_empty() => Ok(indices),
             Ok(None) => Err(from.missing(table, name)),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use datafusion_common::TableReference;
-use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion_common::tree_node::TreeNodeRecursion;
 use datafusion_expr::{JoinType, LogicalPlan, LogicalPlanBuilder};
 use sqlparser::ast::{
     self, BinaryOperator, Expr, Ident, JoinConstraint, JoinOperator, ObjectName, Select,
@@ -251,7 +251,7 @@ fn check_leaves(plan: &LogicalPlan) -> Result<()> {
         leaves += usize::from(node.inputs().is_empty());
         Ok(if leaves > RELATIONS { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
     };
-    plan.apply(count).map_df_err()?;
+    plan.apply_with_subqueries(count).map_df_err()?;
     check_relations(leaves)
 }
 

@@ -8,7 +8,7 @@ use sqlparser::tokenizer::Span;
 pub(super) enum InternalName {
     /// A query that the binder has yet to see.
     Query,
-    /// The same, for a query whose wide body may be [hidden](super::wide::hidden).
+    /// The same, for a query whose body may be [hidden](super::hiding::hidden).
     RestoredQuery,
     /// A relation that the binder has planned already.
     Planned,

@@ -13,7 +13,9 @@ mod definitions;
 mod environment;
 mod expression;
 mod from;
+mod hiding;
 mod internal;
+mod layers;
 mod macros;
 mod operators;
 mod parameters;
@@ -63,7 +65,6 @@ pub use self::parameters::DeferredQuery;
 pub use self::stored::{check_declared, option_text, row_expression, stored_source, ticks};
 pub use self::stored_definitions::bound_row_expression;
 pub use self::tables::scan;
-pub use self::wide::is_wide;
 pub use crate::source::column;
 
 /// A query's plan, before it is optimized.
@@ -216,7 +217,7 @@ impl RelationPlanner for Hook {
                 let plan = binder.body(*body, order_by).map_err(external)?;
                 let plan = binder.with_span(plan, What::Limited, alias.name.span);
                 let may_hide = InternalName::of(&alias.name) == Some(InternalName::RestoredQuery);
-                if may_hide { wide::hidden(plan)? } else { plan }
+                if may_hide { hiding::hidden(plan)? } else { plan }
             }
             TableFactor::Table { name, .. }
                 if name.0[0].as_ident().and_then(InternalName::of)

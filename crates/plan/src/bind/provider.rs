@@ -20,7 +20,7 @@ use thence_functions::{BUILT_IN, MapDataFusionError};
 use thence_parser::terms;
 
 use super::operators::Operators;
-use super::{BindEnvironment, Hook, State, query, wide};
+use super::{BindEnvironment, Hook, State, hiding, query};
 use crate::logical::WorkTable;
 
 static PLANNERS: LazyLock<Vec<Arc<dyn ExprPlanner>>> = LazyLock::new(|| {
@@ -56,13 +56,13 @@ impl Provider {
         types: &[Option<DataType>],
     ) -> Result<LogicalPlan> {
         query::wrap(&mut query)?;
-        wide::allow_hiding(&mut query);
+        hiding::allow_hiding(&mut query);
         let field = |data_type: &DataType| Arc::new(Field::new("", data_type.clone(), false));
         let fields = types.iter().map(|data_type| data_type.as_ref().map(field));
         let mut context = PlannerContext::new().with_prepare_param_data_types(fields.collect());
         let statement = Statement::Query(Box::new(query));
         let plan = SqlToRel::new(self).sql_statement_to_plan_with_context(statement, &mut context);
-        plan.and_then(wide::restored).map_df_err()
+        plan.and_then(hiding::restored).map_df_err()
     }
 }
 

@@ -1,7 +1,7 @@
 //! Whole queries: `WITH`, `VALUES` and the set operations.
 
 use datafusion_common::{Column, ScalarValue};
-use datafusion_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, Projection, lit};
+use datafusion_expr::{Expr, ExprFunctionExt, LogicalPlan, LogicalPlanBuilder, lit};
 use datafusion_functions_window::row_number::row_number;
 use sqlparser::ast::{
     Fetch, LimitClause, OrderBy, Query, SetExpr, SetOperator, SetQuantifier, Spanned, Values,
@@ -14,7 +14,7 @@ use thence_parser::{Point, terms};
 
 use super::internal::InternalName;
 use super::scope::Scope;
-use super::{Binder, wide};
+use super::{Binder, hiding};
 use crate::logical::What;
 
 /// Hands the body of a query, and of each query in its `WITH`, to the binder.
@@ -50,7 +50,7 @@ pub(super) fn wrap(query: &mut Query) -> Result<()> {
             _ => {
                 wrap(&mut named.query)?;
                 if !is_recursive && named.alias.columns.is_empty() {
-                    wide::allow_hiding(&mut named.query);
+                    hiding::allow_hiding(&mut named.query);
                 }
             }
         }
@@ -85,7 +85,7 @@ pub(super) fn renamed(
 }
 
 pub(super) fn project(plan: LogicalPlan, columns: Vec<Expr>) -> Result<LogicalPlan> {
-    Projection::try_new(columns, plan.into()).map(LogicalPlan::Projection).map_df_err()
+    crate::logical::wide::projection(columns, plan.into()).map_df_err()
 }
 
 fn names(plan: &LogicalPlan) -> Vec<String> {
@@ -126,8 +126,8 @@ impl Binder<'_> {
 
     pub fn subquery(&mut self, mut query: Query) -> Result<LogicalPlan> {
         wrap(&mut query)?;
-        wide::allow_hiding(&mut query);
-        self.context.plan(terms::derived(query, None)).and_then(wide::restored).map_df_err()
+        hiding::allow_hiding(&mut query);
+        self.context.plan(terms::derived(query, None)).and_then(hiding::restored).map_df_err()
     }
 
     fn values(&mut self, mut values: Values) -> Result<LogicalPlan> {

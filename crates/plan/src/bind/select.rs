@@ -10,12 +10,13 @@ use sqlparser::ast::{
 };
 use thence_error::{Error, ErrorCode, Result, query_error};
 use thence_files::input::fold_name;
+use thence_functions::MapDataFusionError;
 use thence_parser::{Point, Quote, terms};
 
 use super::expression::Aliases;
 use super::query::renamed;
 use super::scope::Scope;
-use super::{Binder, qualify};
+use super::{Binder, hiding, layers, qualify};
 use crate::file_table::distinct_names;
 
 impl Binder<'_> {
@@ -51,15 +52,21 @@ impl Binder<'_> {
         let mut aliases =
             Aliases { windows: windows.collect::<Result<_>>()?, ..Aliases::default() };
 
+        let used_aliases = layers::used_aliases(&select, from);
+        let mut from = from.clone();
         let mut items = Vec::new();
         for item in std::mem::take(&mut select.projection) {
-            for (name, mut expr) in super::columns::expand(item, from)? {
+            for (name, mut expr) in super::columns::expand(item, &from)? {
                 super::respelling::count_in_place_of_exists(&mut expr);
-                self.resolve(&mut expr, from, Some(&aliases))?;
+                self.resolve(&mut expr, &from, Some(&aliases))?;
+                if used_aliases.contains(&fold_name(&name)) {
+                    from = self.layered(&mut expr, &mut select, &from).unwrap_or(from);
+                }
                 aliases.items.entry(fold_name(&name)).or_insert_with(|| expr.clone());
                 items.push((name, expr));
             }
         }
+        let from = &from;
         if items.is_empty() {
             return Err(query_error("this SELECT has no columns").point(span));
         }
@@ -85,10 +92,6 @@ impl Binder<'_> {
         });
 
         let names = distinct_names(items.iter().map(|(name, _)| name.as_str()));
-        if let Some(plan) = self.wide_select(&select, &items, &names, from, order_by.as_ref()) {
-            return Ok((plan, Vec::new()));
-        }
-
         // DataFusion would take an alias for the column of that name, so such aliases come later.
         for (index, ((_, expr), name)) in items.into_iter().zip(&names).enumerate() {
             let named = from.count_named(name);
@@ -102,19 +105,19 @@ impl Binder<'_> {
                 .projection
                 .push(SelectItem::ExprWithAlias { expr, alias: Ident::with_quote('"', alias) });
         }
-        let mut query = Query { order_by, ..terms::query(SetExpr::Select(Box::new(select))) };
-        let calls = self.calls(&query, from);
-        if let SetExpr::Select(select) = &mut *query.body {
-            select.from.push(TableWithJoins {
-                relation: self.planned(from.plan.clone()),
-                joins: Vec::new(),
-            });
+        let calls = self.calls(&select, order_by.as_ref(), from);
+        if let Some(plan) = self.wide_select(&select, order_by.as_ref(), &names, from) {
+            return Ok((if is_anchored { qualify::release(plan)? } else { plan }, calls));
         }
+        let relation = self.planned(hiding::sealed(from.plan.clone()));
+        select.from.push(TableWithJoins { relation, joins: Vec::new() });
+        let query = Query { order_by, ..terms::query(SetExpr::Select(Box::new(select))) };
         let kept = self.state.locates.then(|| query.clone());
         let plan = self.within(from, |context| context.plan(terms::derived(query, None)));
         let plan = plan.map_err(|error| {
             kept.iter().fold(error, |error, query| ungrouped(error, query).point(span))
         })?;
+        let plan = hiding::unsealed(plan).map_df_err()?;
         let plan = if is_anchored { qualify::release(plan)? } else { plan };
         if plan.schema().fields().len() == names.len() {
             return Ok((renamed(plan, names)?, calls));

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use datafusion_expr::LogicalPlan;
-use sqlparser::ast::{Expr, Query, Spanned, Visit, Visitor};
+use sqlparser::ast::{Expr, OrderBy, Query, Select, Spanned, Visit, Visitor};
 use sqlparser::tokenizer::Span;
 use thence_error::lock;
 use thence_functions::BUILT_IN;
@@ -12,6 +12,7 @@ use thence_parser::Quote;
 
 use super::Binder;
 use super::scope::Scope;
+use crate::logical::wide::ColumnIndex;
 use crate::logical::{Site, What};
 
 /// The calls in a `SELECT` that may look beyond their row, but not those of its subqueries.
@@ -35,7 +36,7 @@ impl Visitor for Calls {
     }
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
-        if let (Expr::Function(call), 1) = (expr, self.queries) {
+        if let (Expr::Function(call), 0) = (expr, self.queries) {
             let name = call.name.to_string();
             let is_volatile = BUILT_IN
                 .scalar
@@ -67,17 +68,24 @@ impl Binder<'_> {
     }
 
     /// Returns the name and location of each call that may look beyond its row, for
-    /// [`What::Select`]. The names in `query` have been resolved.
-    pub fn calls(&mut self, query: &Query, scope: &Arc<Scope>) -> Vec<(String, Quote)> {
-        let mut calls = Calls::default();
-        if self.state.environment.inspects {
-            _ = query.visit(&mut calls);
+    /// [`What::Select`]. The names in `select` have been resolved.
+    pub fn calls(
+        &mut self,
+        select: &Select,
+        order_by: Option<&OrderBy>,
+        scope: &Arc<Scope>,
+    ) -> Vec<(String, Quote)> {
+        if !self.state.environment.inspects {
+            return Vec::new();
         }
+        let mut calls = Calls::default();
+        _ = select.visit(&mut calls);
+        _ = order_by.map(|keys| keys.visit(&mut calls));
+        let columns = ColumnIndex::new(scope.schema());
         let named = |call: Expr| {
             let Expr::Function(function) = &call else { return None };
             let span = Some(function.name.span()).filter(|span| *span != Span::empty())?;
-            let planned =
-                self.within(scope, |context| context.sql_to_expr(call, scope.schema())).ok()?;
+            let planned = self.plan_among(call, scope, &columns)?;
             // `count(*)` goes by two names.
             Some(
                 [planned.clone(), planned.unalias()]

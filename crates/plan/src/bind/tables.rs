@@ -63,7 +63,7 @@ impl Binder<'_> {
             let in_sight = |name| {
                 self.context
                     .plan(terms::table(Ident::with_quote('"', name)))
-                    .and_then(super::wide::restored)
+                    .and_then(super::hiding::restored)
                     .ok()
             };
             if let Some(named) = super::shadowing::candidates(&folded).find_map(in_sight) {

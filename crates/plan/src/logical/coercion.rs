@@ -7,16 +7,14 @@ use arrow::datatypes::DataType;
 use datafusion_common::config::ConfigOptions;
 use datafusion_common::tree_node::{Transformed, TreeNode};
 use datafusion_common::{DFSchema, Result, ScalarValue};
-use datafusion_expr::{
-    BinaryExpr, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Union, cast, lit,
-};
+use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Union, cast, lit};
 use datafusion_optimizer::AnalyzerRule;
 use datafusion_optimizer::analyzer::type_coercion::TypeCoercionRewriter;
-use thence_error::query_error;
+use thence_error::{ErrorCode, query_error};
 use thence_functions::{external, types};
 use thence_kernels::Number;
 
-use super::strictness::is_comparison;
+use super::comparisons::compared;
 use super::{frames, wide};
 
 #[derive(Debug)]
@@ -48,6 +46,9 @@ pub fn coerce_term(expr: Expr, schema: &DFSchema) -> Result<Expr> {
 
 fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
     let together = |terms: Vec<&mut Expr>| {
+        if terms.len() < 2 {
+            return Ok(false);
+        }
         let types: Vec<_> = terms.iter().filter_map(|term| term.get_type(schema).ok()).collect();
         let time = types.iter().find(|data_type| data_type.is_temporal());
         if let Some((time, number)) =
@@ -64,25 +65,11 @@ fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
         }
         Ok(unify(terms, schema))
     };
+    let has_cast_operands = together(compared(&mut term))?;
     let has_changed = match &mut term {
-        Expr::BinaryExpr(BinaryExpr { left, op, right }) if is_comparison(*op) => {
-            together(vec![left, right])?
-        }
-        Expr::Between(test) => together(vec![&mut test.expr, &mut test.low, &mut test.high])?,
-        Expr::InList(test) => {
-            together([&mut *test.expr].into_iter().chain(&mut test.list).collect())?
-        }
         Expr::Case(case) => {
-            let (tests, values): (Vec<_>, Vec<_>) = case
-                .when_then_expr
-                .iter_mut()
-                .map(|(test, value)| (&mut **test, &mut **value))
-                .unzip();
-            let subject = case.expr.as_deref_mut();
-            let tests =
-                subject.map_or(Vec::new(), |subject| tests.into_iter().chain([subject]).collect());
-            together(tests)?
-                | together(values.into_iter().chain(case.else_expr.as_deref_mut()).collect())?
+            let values = case.when_then_expr.iter_mut().map(|(_, value)| &mut **value);
+            together(values.chain(case.else_expr.as_deref_mut()).collect())?
         }
         Expr::ScalarFunction(call) if UNIFYING.contains(&call.name()) => {
             together(call.args.iter_mut().collect())?
@@ -110,11 +97,20 @@ fn coerce(mut term: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {
             }
             is_flat
         }
+        Expr::WindowFunction(call)
+            if call.params.args.is_empty() && PICKING.contains(&call.fun.name()) =>
+        {
+            let error = query_error(format!("{} needs a value to take", call.fun.name()));
+            return Err(external(error.coded(ErrorCode::UndefinedFunction)));
+        }
         Expr::WindowFunction(call) => frames::settle(call, schema)?,
         _ => false,
     };
-    Ok(Transformed::new_transformed(term, has_changed))
+    Ok(Transformed::new_transformed(term, has_cast_operands || has_changed))
 }
+
+/// The window functions that give their first argument in some other row.
+const PICKING: [&str; 5] = ["lag", "lead", "first_value", "last_value", "nth_value"];
 
 /// The functions whose arguments all take one type.
 const UNIFYING: [&str; 5] = ["coalesce", "make_array", "greatest", "least", "nullif"];

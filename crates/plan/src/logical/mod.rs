@@ -4,6 +4,7 @@ mod asof;
 mod cancellable;
 mod carrying;
 mod coercion;
+mod comparisons;
 mod dependent;
 mod derived;
 mod frames;

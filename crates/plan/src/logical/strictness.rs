@@ -18,6 +18,8 @@ use thence_functions::order::has_sort_form;
 use thence_functions::types::{INTERVAL, zone_of};
 use thence_functions::{BUILT_IN, OnFailure, external};
 
+use super::comparisons::compared;
+
 /// The analyzer rule that makes those replacements. It runs after type coercion.
 #[derive(Debug)]
 pub struct Strictness;
@@ -57,27 +59,6 @@ fn hide_list(term: Expr) -> Result<Transformed<Expr>> {
         }
         other => Transformed::no(other),
     })
-}
-
-pub fn is_comparison(operator: Operator) -> bool {
-    use Operator::{Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq};
-    matches!(operator, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom)
-}
-
-/// The terms that an expression compares with each other.
-fn compared(term: &mut Expr) -> Vec<&mut Expr> {
-    match term {
-        Expr::BinaryExpr(BinaryExpr { left, op, right }) if is_comparison(*op) => vec![left, right],
-        Expr::Between(test) => vec![&mut test.expr, &mut test.low, &mut test.high],
-        Expr::InList(test) => [&mut *test.expr].into_iter().chain(&mut test.list).collect(),
-        Expr::InSubquery(InSubquery { expr, .. })
-        | Expr::SetComparison(SetComparison { expr, .. }) => vec![expr],
-        Expr::Case(case) if case.expr.is_some() => {
-            let tests = case.when_then_expr.iter_mut().map(|(test, _)| &mut **test);
-            tests.chain(case.expr.as_deref_mut()).collect()
-        }
-        _ => Vec::new(),
-    }
 }
 
 /// Puts a term in the form in which it is compared, and returns whether that has changed it.
