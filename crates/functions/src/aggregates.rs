@@ -19,20 +19,24 @@ use crate::order::{normal, sort_form};
 const MAX_KEPT: i64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Kind {
+enum AggregateKind {
     Mode,
     Skewness,
-    Extremes { descending: bool },
+    TopK { descending: bool },
 }
 
 /// One of this module's aggregates: its name, kind and signature.
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct Ours(&'static str, Kind, Signature);
+struct Ours(&'static str, AggregateKind, Signature);
 
 pub fn functions() -> impl Iterator<Item = AggregateUDF> {
-    let [least, greatest] = [false, true].map(|descending| Kind::Extremes { descending });
-    let all =
-        [("mode", Kind::Mode), ("skewness", Kind::Skewness), ("min_k", least), ("max_k", greatest)];
+    let [least, greatest] = [false, true].map(|descending| AggregateKind::TopK { descending });
+    let all = [
+        ("mode", AggregateKind::Mode),
+        ("skewness", AggregateKind::Skewness),
+        ("min_k", least),
+        ("max_k", greatest),
+    ];
     all.into_iter()
         .map(|(name, kind)| Ours(name, kind, Signature::user_defined(Volatility::Immutable)).into())
 }
@@ -48,9 +52,11 @@ impl AggregateUDFImpl for Ours {
 
     fn coerce_types(&self, given: &[DataType]) -> Result<Vec<DataType>> {
         match (self.1, given) {
-            (Kind::Mode, [_]) => Ok(given.to_vec()),
-            (Kind::Skewness, [x]) if x.is_numeric() || x.is_null() => Ok(vec![DataType::Float64]),
-            (Kind::Extremes { .. }, [x, k]) if k.is_integer() => {
+            (AggregateKind::Mode, [_]) => Ok(given.to_vec()),
+            (AggregateKind::Skewness, [x]) if x.is_numeric() || x.is_null() => {
+                Ok(vec![DataType::Float64])
+            }
+            (AggregateKind::TopK { .. }, [x, k]) if k.is_integer() => {
                 Ok(vec![x.clone(), DataType::Int64])
             }
             _ => plan_err!("{} does not take these arguments", self.0),
@@ -59,17 +65,17 @@ impl AggregateUDFImpl for Ours {
 
     fn return_type(&self, given: &[DataType]) -> Result<DataType> {
         Ok(match self.1 {
-            Kind::Mode | Kind::Skewness => given[0].clone(),
-            Kind::Extremes { .. } => DataType::new_list(given[0].clone(), true),
+            AggregateKind::Mode | AggregateKind::Skewness => given[0].clone(),
+            AggregateKind::TopK { .. } => DataType::new_list(given[0].clone(), true),
         })
     }
 
     fn state_fields(&self, arguments: StateFieldsArgs) -> Result<Vec<FieldRef>> {
         let values = DataType::new_list(arguments.input_fields[0].data_type().clone(), true);
         let types = match self.1 {
-            Kind::Mode => vec![values, DataType::new_list(DataType::Int64, true)],
-            Kind::Skewness => vec![DataType::Float64; 4],
-            Kind::Extremes { .. } => vec![values, DataType::Int64],
+            AggregateKind::Mode => vec![values, DataType::new_list(DataType::Int64, true)],
+            AggregateKind::Skewness => vec![DataType::Float64; 4],
+            AggregateKind::TopK { .. } => vec![values, DataType::Int64],
         };
         let field = |(index, data_type)| {
             Arc::new(Field::new(format!("{}[{index}]", arguments.name), data_type, true))
@@ -83,16 +89,16 @@ impl AggregateUDFImpl for Ours {
         }
         let item = arguments.expr_fields[0].data_type().clone();
         Ok(match self.1 {
-            Kind::Mode => Box::new(Mode {
+            AggregateKind::Mode => Box::new(Mode {
                 item,
                 counts: HashMap::default(),
                 spellings: HashMap::default(),
                 bytes: 0,
                 seen: 0,
             }),
-            Kind::Skewness => Box::new(Skewness(Moments::EMPTY)),
-            Kind::Extremes { descending } => {
-                Box::new(Extremes { item, descending, k: 0, kept: Vec::new() })
+            AggregateKind::Skewness => Box::new(Skewness(Moments::EMPTY)),
+            AggregateKind::TopK { descending } => {
+                Box::new(TopK { item, descending, k: 0, kept: Vec::new() })
             }
         })
     }
@@ -223,7 +229,7 @@ impl Accumulator for Skewness {
 
 /// The accumulator of the `k` least or greatest values.
 #[derive(Debug)]
-struct Extremes {
+struct TopK {
     item: DataType,
     descending: bool,
     k: usize,
@@ -231,7 +237,7 @@ struct Extremes {
     kept: Vec<ScalarValue>,
 }
 
-impl Extremes {
+impl TopK {
     fn add(&mut self, values: &ArrayRef, k: Option<i64>) -> Result<()> {
         let Some(k @ 1..=MAX_KEPT) = k else {
             return exec_err!("k must be from 1 to {MAX_KEPT}");
@@ -258,7 +264,7 @@ impl Extremes {
     }
 }
 
-impl Accumulator for Extremes {
+impl Accumulator for TopK {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
         values[1]
             .as_primitive::<Int64Type>()

@@ -1,6 +1,6 @@
-//! Casts of whole arrays that never lose a value.
+//! Casts of whole arrays that never lose a value unnoticed.
 
-use arrow::array::{ArrayRef, AsArray, Int64Array};
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::DataType;
 use thence_error::{ErrorCode, Result, query_error};
@@ -27,4 +27,12 @@ pub fn fit_results(values: &ArrayRef, to: &DataType, text: &str) -> Result<Array
 /// Returns the integers that timestamps, dates or whole numbers are stored as.
 pub fn ticks(times: &ArrayRef) -> Result<Int64Array> {
     Ok(exactly(times, &DataType::Int64)?.as_primitive().clone())
+}
+
+/// Converts an array to a type, with a null for each value that it cannot convert.
+pub type Conversion = fn(&ArrayRef, &DataType) -> Result<ArrayRef>;
+
+/// A cast that gives a null for each value that it cannot convert.
+pub fn or_null(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
+    cast_with_options(array, to, &CastOptions { safe: true, ..CastOptions::default() }).map_df_err()
 }

@@ -9,72 +9,31 @@ use arrow::datatypes::{DataType, Int64Type, IntervalMonthDayNano, IntervalMonthD
 use datafusion_expr::ScalarUDF;
 use datafusion_functions::datetime;
 use thence_error::{Result, query_error};
-use thence_kernels::Zone;
-use thence_kernels::calendar::{DAY, Date};
+use thence_kernels::calendar::DAY;
 
-use crate::clocks::{clocks, date, floor_div, midnight, month_number, time_type};
+use crate::clocks::{clocks, date, midnight, month_number, time_type};
 use crate::epochs::{nanos, times};
-use crate::native::{Call, Literals, Native, Typed, all, for_each_row, takes_integer, takes_text};
-use crate::parts::Part;
+use crate::native::{
+    Call, CallTypes, Literals, Native, all, for_each_row, takes_integer, takes_text,
+};
+use crate::parts::TimePart;
 use crate::types::{INTERVAL, TIMESTAMP, tick, zone_of};
+use crate::widths::BucketWidth;
 use crate::{exactly, ticks};
 
 /// 2000-01-03, a Monday, from which DuckDB counts buckets. Those of months count from the 1st.
 const MONDAY: i128 = 10_959 * DAY as i128;
 
-#[derive(Clone, Copy)]
-pub enum Width {
-    Months(i64),
-    /// Nanoseconds on the local clock, so that a day may last 23 hours or 25.
-    Clock(i128),
-    /// Nanoseconds that pass, whatever the clock does.
-    Elapsed(i128),
-}
-
-impl Width {
-    fn of(span: IntervalMonthDayNano) -> Result<Self> {
-        let length = i128::from(span.days) * i128::from(DAY) + i128::from(span.nanoseconds);
-        match (i64::from(span.months), length) {
-            (0, 1..) if span.days == 0 => Ok(Self::Elapsed(length)),
-            (0, 1..) => Ok(Self::Clock(length)),
-            (months @ 1.., 0) => Ok(Self::Months(months)),
-            _ => {
-                Err(query_error("a bucket's width must be positive, and either all months or none"))
-            }
-        }
-    }
-
-    /// Returns the last bucket edge at or before a reading of the clock.
-    #[inline]
-    fn edge(self, clock: i128, origin: i128) -> i128 {
-        match self {
-            Self::Clock(length) | Self::Elapsed(length) => {
-                origin + floor_div(clock - origin, length) * length
-            }
-            Self::Months(months) => {
-                let day = date(clock);
-                let past = (month_number(day) - month_number(date(origin))).rem_euclid(months);
-                midnight(Date { day: 1, ..day }.add_months(-past))
-            }
-        }
-    }
-
-    #[inline]
-    fn start(self, instant: i128, origin: i128, zone: Option<Zone>) -> i128 {
-        let Some(zone) = zone else { return self.edge(instant, origin) };
-        let edge = self.edge(zone.to_local(instant), origin);
-        match self {
-            Self::Elapsed(_) => zone.bucket_start(instant, edge),
-            _ => zone.first_instant(edge),
-        }
-    }
-}
-
-fn starts(values: &ArrayRef, width: Width, origin: i128, returns: &DataType) -> Result<ArrayRef> {
+fn starts(
+    values: &ArrayRef,
+    width: BucketWidth,
+    origin: i128,
+    returns: &DataType,
+) -> Result<ArrayRef> {
     let zone = zone_of(returns);
     let tick = i128::from(tick(returns));
     // Most buckets are a whole number of the column's own ticks, which is far quicker to count in.
-    if let (None, Width::Clock(length) | Width::Elapsed(length)) = (zone, width)
+    if let (None, BucketWidth::Clock(length) | BucketWidth::Elapsed(length)) = (zone, width)
         && length % tick == 0
         && origin % tick == 0
         && let (Ok(length), Ok(phase)) =
@@ -91,7 +50,7 @@ fn starts(values: &ArrayRef, width: Width, origin: i128, returns: &DataType) -> 
 
 fn date_trunc(call: Call<'_>) -> Result<ArrayRef> {
     let Some(name) = call.word(0)? else { return Ok(new_null_array(call.returns, call.rows)) };
-    starts(&call.arguments[1], Part::named(name)?.width()?, MONDAY, call.returns)
+    starts(&call.arguments[1], TimePart::named(name)?.width()?, MONDAY, call.returns)
 }
 
 fn time_bucket(call: Call<'_>) -> Result<ArrayRef> {
@@ -106,14 +65,14 @@ fn time_bucket(call: Call<'_>) -> Result<ArrayRef> {
     }
     let widths = call.arguments[0].as_primitive::<IntervalMonthDayNanoType>();
     if let ([_, values], 1, 0) = (call.arguments, widths.len(), widths.null_count()) {
-        return starts(values, Width::of(widths.value(0))?, MONDAY, call.returns);
+        return starts(values, BucketWidth::of(widths.value(0))?, MONDAY, call.returns);
     }
     let zone = zone_of(call.returns);
     let mut origins = call.arguments.get(2).map(clocks).transpose()?;
     let pairs = nanos(&call.arguments[1])?.zip(for_each_row(widths));
     let starts = pairs.map(|(time, width)| {
         let origin = origins.as_mut().map_or(Some(MONDAY), |origins| origins.next().flatten());
-        let start = |((time, width), origin)| Ok(Width::of(width)?.start(time, origin, zone));
+        let start = |((time, width), origin)| Ok(BucketWidth::of(width)?.start(time, origin, zone));
         time.zip(width).zip(origin).map(start).transpose()
     });
     times(starts, call.returns)
@@ -125,8 +84,8 @@ fn date_bin(call: Call<'_>) -> Result<ArrayRef> {
     let mut origins = call.arguments.get(2).map(nanos).transpose()?;
     let pairs = nanos(&call.arguments[1])?.zip(for_each_row(widths));
     let start = |((time, width), origin): ((i128, IntervalMonthDayNano), i128)| {
-        let Width::Months(months) = Width::of(width)? else {
-            return Ok(Width::of(width)?.edge(time, origin));
+        let BucketWidth::Months(months) = BucketWidth::of(width)? else {
+            return Ok(BucketWidth::of(width)?.edge(time, origin));
         };
         let moved = |count: i64| {
             origin - midnight(date(origin)) + midnight(date(origin).add_months(count * months))
@@ -141,7 +100,7 @@ fn date_bin(call: Call<'_>) -> Result<ArrayRef> {
     times(starts, call.returns)
 }
 
-fn bucket_types(given: &[DataType], _: Literals<'_>) -> Option<Typed> {
+fn bucket_types(given: &[DataType], _: Literals<'_>) -> Option<CallTypes> {
     match given {
         [width, time] if width.is_integer() && takes_integer(time) => {
             Some((vec![DataType::Int64; 2], DataType::Int64))

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListArray};
-use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{
     DataType, Decimal128Type, Float32Type, Float64Type, IntervalMonthDayNano,
     IntervalMonthDayNanoType, TimeUnit,
@@ -15,11 +14,12 @@ use thence_files::text::{parse_time, present, quote, trim};
 use thence_kernels::calendar::DAY;
 use thence_kernels::{Disambiguation, Unit};
 
-use crate::clocks::{clocks, floor_div};
+use crate::arrays::{Conversion, or_null};
+use crate::clocks::{clocks, in_type};
 use crate::epochs::nanos;
 use crate::native::{Call, Native, Risk};
 use crate::types::{INTERVAL, is_calendar, is_length, is_text, is_zoned, item_of, zone_of};
-use crate::{MapDataFusionError, exactly, from_text, lists, spelling, ticks, types};
+use crate::{exactly, from_text, lists, spelling, ticks, types};
 
 /// DataFusion tells expressions apart by their names, and names a cast as what is inside it. So
 /// while a query is planned, each of its casts stands inside this function, which has a full name.
@@ -54,9 +54,6 @@ pub enum OnFailure {
     /// A time becomes the first or the last that there is, which compares as it would have.
     Nearest,
 }
-
-/// Converts an array to a type, with a null for each value that it cannot convert.
-pub type Conversion = fn(&ArrayRef, &DataType) -> Result<ArrayRef>;
 
 /// Our conversion between two flat types, unless Arrow's will do.
 fn conversion(from: &DataType, to: &DataType) -> Option<Conversion> {
@@ -122,7 +119,7 @@ fn convert(values: &ArrayRef, to: &DataType, on_failure: OnFailure) -> Result<Ar
         };
         // Items that no list has must not fail.
         let lists = lists.as_list::<i32>();
-        let held = (0..lists.len()).map(|row| Some(lists::places(lists, row)?.collect()));
+        let held = (0..lists.len()).map(|row| Some(lists::item_range(lists, row)?.collect()));
         let (_, offsets, items, nulls) = lists::picked(lists.values(), held)?.into_parts();
         let items = convert(&items, field.data_type(), on_failure)?;
         return Ok(Arc::new(ListArray::try_new(field.clone(), offsets, items, nulls)?));
@@ -247,10 +244,6 @@ fn check(given: &ArrayRef, converted: &ArrayRef) -> Result<()> {
     })
 }
 
-pub fn or_null(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
-    cast_with_options(array, to, &CastOptions { safe: true, ..CastOptions::default() }).map_df_err()
-}
-
 /// Rounds to integers. At a tie, a float goes to the even neighbour, and a decimal away from zero.
 fn rounded(numbers: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     if numbers.data_type().is_decimal() {
@@ -325,16 +318,6 @@ fn moved(times: &ArrayRef, to: &DataType) -> Result<impl Iterator<Item = Option<
             _ => time?,
         })
     }))
-}
-
-/// Converts nanoseconds to times, which round down, or to nulls if they are out of the type's
-/// range.
-pub fn in_type(nanos: impl Iterator<Item = Option<i128>>, to: &DataType) -> Result<ArrayRef> {
-    let tick = i128::from(types::tick(to));
-    or_null(
-        &nanos.map(|nanos| i64::try_from(floor_div(nanos?, tick)).ok()).collect::<Int64Array>(),
-        to,
-    )
 }
 
 fn time_of_day(times: &ArrayRef, to: &DataType) -> Result<ArrayRef> {

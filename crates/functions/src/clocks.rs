@@ -6,6 +6,7 @@ use thence_error::Result;
 use thence_kernels::Disambiguation;
 use thence_kernels::calendar::{DAY, Date};
 
+use crate::arrays::or_null;
 use crate::epochs::{nanos, times};
 use crate::native::takes_text;
 use crate::ticks;
@@ -67,4 +68,14 @@ pub fn from_clocks(
 /// Returns the type to which a time argument is coerced. Text is read as a timestamp.
 pub fn time_type(given: &DataType) -> Option<DataType> {
     if is_calendar(given) { Some(given.clone()) } else { takes_text(given).then_some(TIMESTAMP) }
+}
+
+/// Converts nanoseconds to times, which round down, or to nulls if they are out of the type's
+/// range.
+pub fn in_type(nanos: impl Iterator<Item = Option<i128>>, to: &DataType) -> Result<ArrayRef> {
+    let tick = i128::from(crate::types::tick(to));
+    or_null(
+        &nanos.map(|nanos| i64::try_from(floor_div(nanos?, tick)).ok()).collect::<Int64Array>(),
+        to,
+    )
 }

@@ -8,14 +8,14 @@ use arrow::datatypes::DataType;
 use datafusion_expr::ScalarUDF;
 use thence_error::Result;
 
-use crate::native::{Call, Literals, Native, Typed, all};
+use crate::native::{Call, CallTypes, Literals, Native, all};
 use crate::order::{sort_form, sort_form_type};
 use crate::types;
 
 /// The name of the function that wraps each operand of a comparison that Arrow would get wrong.
 pub const SORT_FORM: &str = "sort form";
 
-fn alike(given: &[DataType], _: Literals<'_>) -> Option<Typed> {
+fn alike(given: &[DataType], _: Literals<'_>) -> Option<CallTypes> {
     let common = types::common(given)?;
     Some((vec![common.clone(); given.len()], common))
 }

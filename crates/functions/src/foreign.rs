@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use arrow::datatypes::DataType;
-use datafusion_expr::ScalarUDF;
+use datafusion_expr::{ScalarUDF, Volatility};
 use thence_error::{Error, ErrorKind, Result};
 use thence_files::input::plain_type;
 
@@ -58,5 +58,6 @@ pub fn foreign(function: Arc<Foreign>, caller: Caller) -> ScalarUDF {
         },
     );
     native.is_foreign = true;
-    native.with_any_arguments(function.is_pure).into()
+    let volatility = if function.is_pure { Volatility::Immutable } else { Volatility::Volatile };
+    native.with_any_arguments(volatility).into()
 }

@@ -13,7 +13,8 @@ use thence_files::text::{Form, parse_time, present, trim};
 use thence_kernels::Disambiguation;
 use thence_kernels::calendar::DAY;
 
-use crate::casts::{Conversion, in_type, or_null};
+use crate::arrays::{Conversion, or_null};
+use crate::clocks::in_type;
 use crate::types::{is_calendar, zone_of};
 
 pub fn conversion(to: &DataType) -> Option<Conversion> {

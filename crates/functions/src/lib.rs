@@ -40,6 +40,7 @@ mod text;
 mod time_formats;
 pub mod types;
 mod usable;
+mod widths;
 
 pub use arithmetic::{SUMMABLE, TIMES};
 pub use bounded::{NAMES as GENERATORS, too_much};
@@ -56,10 +57,11 @@ pub use only::ONLY;
 pub use patterns::LIKE_PATTERN;
 pub use risk::{as_tentative, risk, risk_of_root, tentative};
 pub use script::script;
-pub use synonyms::built_in_macro;
 pub use usable::Usable;
 
 pub use arrays::{exactly, fit_results, ticks};
 pub use error::{MapDataFusionError, external, several_rows, tidy};
 pub use evaluation::{OPTIONS, physical, properties};
-pub use registry::{BUILT_IN, BuiltIn, is_aggregate, is_built_in, is_volatile, names, script_name};
+pub use registry::{
+    BUILT_IN, BuiltIn, built_in_macro, is_aggregate, is_built_in, is_volatile, names, script_name,
+};

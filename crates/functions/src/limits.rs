@@ -2,10 +2,12 @@
 //! passes one.
 
 /// Steps in one call of a script.
-pub const SCRIPT_STEPS: u64 = 1_000_000;
+#[cfg(feature = "rhai")]
+pub(crate) const SCRIPT_STEPS: u64 = 1_000_000;
 
 /// Bytes in a script's string, and items in its array or map.
-pub const SCRIPT_VALUE: usize = 1 << 20;
+#[cfg(feature = "rhai")]
+pub(crate) const SCRIPT_VALUE: usize = 1 << 20;
 
 /// Bytes that one call of `repeat`, `range` or their kin makes for a batch of rows.
 pub const GENERATED_BYTES: usize = 1 << 30;

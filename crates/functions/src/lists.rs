@@ -13,7 +13,7 @@ use datafusion_expr::ScalarUDF;
 use foldhash::HashSet;
 use thence_error::{Result, query_error};
 
-use crate::native::{Call, Literals, Native, Typed, all, takes_integer, takes_text};
+use crate::native::{Call, CallTypes, Literals, Native, all, takes_integer, takes_text};
 use crate::order::{ASCENDING, ascending, comparable};
 use crate::types;
 use crate::types::item_of;
@@ -26,7 +26,7 @@ struct Lists<'a> {
 }
 
 /// Returns the range of a list's items in its column's values, or `None` for a null list.
-pub fn places(lists: &ListArray, row: usize) -> Option<Range<usize>> {
+pub fn item_range(lists: &ListArray, row: usize) -> Option<Range<usize>> {
     lists.is_valid(row).then(|| lists.offsets()[row] as usize..lists.offsets()[row + 1] as usize)
 }
 
@@ -38,10 +38,10 @@ pub fn picked(
     let mut all = Vec::new();
     let mut lengths = Vec::new();
     let mut valid = Vec::new();
-    for places in rows {
-        valid.push(places.is_some());
-        lengths.push(places.as_ref().map_or(0, Vec::len));
-        all.extend(places.into_iter().flatten().map(|index| index as u32));
+    for indices in rows {
+        valid.push(indices.is_some());
+        lengths.push(indices.as_ref().map_or(0, Vec::len));
+        all.extend(indices.into_iter().flatten().map(|index| index as u32));
     }
     let field = Arc::new(Field::new_list_field(items.data_type().clone(), true));
     let items = take(items, &UInt32Array::from(all), None)?;
@@ -58,7 +58,11 @@ impl<'a> Lists<'a> {
     fn present(&self, row: usize) -> Option<impl Iterator<Item = (usize, Row<'_>)>> {
         let is_present =
             |index: &usize| self.nulls.as_ref().is_none_or(|nulls| nulls.is_valid(*index));
-        Some(places(self.array, row)?.filter(is_present).map(|index| (index, self.keys.row(index))))
+        Some(
+            item_range(self.array, row)?
+                .filter(is_present)
+                .map(|index| (index, self.keys.row(index))),
+        )
     }
 
     fn set(&self, row: usize) -> Option<HashSet<Row<'_>>> {
@@ -88,7 +92,7 @@ fn item(list: &DataType) -> Option<&DataType> {
 /// The types of a function of one list. `returns` is given the type of its items.
 fn one_list(
     returns: fn(DataType) -> DataType,
-) -> impl Fn(&[DataType], Literals<'_>) -> Option<Typed> {
+) -> impl Fn(&[DataType], Literals<'_>) -> Option<CallTypes> {
     move |given, _| {
         let [list] = given else { return None };
         Some((vec![list_of(item(list)?.clone())], returns(item(list)?.clone())))
@@ -97,7 +101,7 @@ fn one_list(
 
 fn two_lists(
     returns: fn(DataType) -> DataType,
-) -> impl Fn(&[DataType], Literals<'_>) -> Option<Typed> {
+) -> impl Fn(&[DataType], Literals<'_>) -> Option<CallTypes> {
     move |given, _| {
         let [first, second] = given else { return None };
         let common = types::common([item(first)?, item(second)?])?;
@@ -105,7 +109,7 @@ fn two_lists(
     }
 }
 
-fn list_and_item(returns: DataType) -> impl Fn(&[DataType], Literals<'_>) -> Option<Typed> {
+fn list_and_item(returns: DataType) -> impl Fn(&[DataType], Literals<'_>) -> Option<CallTypes> {
     move |given, _| {
         let [list, wanted] = given else { return None };
         let common = types::common([item(list)?, wanted])?;
@@ -129,9 +133,9 @@ fn sort(call: Call<'_>) -> Result<ArrayRef> {
     let lists = call.arguments[0].as_list::<i32>();
     let keys = comparable([(lists.values(), options)].into_iter())?;
     let sorted = |row| {
-        let mut places: Vec<usize> = places(lists, row)?.collect();
-        places.sort_by_key(|&index| keys.row(index));
-        Some(places)
+        let mut indices: Vec<usize> = item_range(lists, row)?.collect();
+        indices.sort_by_key(|&index| keys.row(index));
+        Some(indices)
     };
     Ok(Arc::new(picked(lists.values(), (0..call.rows).map(sorted))?))
 }
@@ -144,8 +148,8 @@ fn extreme(name: &'static str) -> Native {
             "array_min" => lists.present(row)?.min_by_key(|(_, key)| *key),
             _ => lists.present(row)?.max_by_key(|(_, key)| *key),
         };
-        let places: UInt32Array = (0..call.rows).map(|row| Some(best(row)?.0 as u32)).collect();
-        Ok(take(lists.array.values(), &places, None)?)
+        let indices: UInt32Array = (0..call.rows).map(|row| Some(best(row)?.0 as u32)).collect();
+        Ok(take(lists.array.values(), &indices, None)?)
     })
 }
 
@@ -155,8 +159,8 @@ fn positions(call: &Call<'_>) -> Result<impl Iterator<Item = Option<i64>>> {
     let lists = Lists::new(call, 0)?;
     let wanted = ascending(&call.arguments[1])?;
     Ok((0..call.rows).map(move |row| {
-        let found =
-            places(lists.array, row)?.position(|index| lists.keys.row(index) == wanted.row(row));
+        let found = item_range(lists.array, row)?
+            .position(|index| lists.keys.row(index) == wanted.row(row));
         Some(found.map_or(0, |index| index as i64 + 1))
     }))
 }
@@ -216,7 +220,7 @@ fn slice(call: Call<'_>) -> Result<ArrayRef> {
         return Err(query_error("the step of a slice cannot be zero"));
     }
     let sliced = |row| {
-        let all = places(lists, row)?;
+        let all = item_range(lists, row)?;
         let step = step(row)?;
         let length = all.len() as i64;
         let ends = [number(1, row)?, number(2, row)?]

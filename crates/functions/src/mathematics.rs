@@ -12,7 +12,7 @@ use datafusion_functions::math;
 use thence_error::Result;
 
 use crate::native::{
-    Call, Literals, Native, Typed, all, for_each_row, takes_integer, takes_number,
+    Call, CallTypes, Literals, Native, all, for_each_row, takes_integer, takes_number,
 };
 use crate::{MapDataFusionError, exactly};
 
@@ -20,7 +20,7 @@ fn floats<'a>(call: &Call<'a>, index: usize) -> &'a Float64Array {
     call.arguments[index].as_primitive()
 }
 
-fn of_floats(counts: &'static [usize]) -> impl Fn(&[DataType], Literals<'_>) -> Option<Typed> {
+fn of_floats(counts: &'static [usize]) -> impl Fn(&[DataType], Literals<'_>) -> Option<CallTypes> {
     move |given, _| {
         let fits = counts.contains(&given.len()) && given.iter().all(takes_number);
         fits.then(|| (vec![DataType::Float64; given.len()], DataType::Float64))

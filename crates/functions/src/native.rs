@@ -18,14 +18,14 @@ use thence_runtime::cancellation::check_cancelled;
 use crate::{external, types};
 
 /// The types that the arguments are cast to, and the type of the result.
-pub type Typed = (Vec<DataType>, DataType);
+pub type CallTypes = (Vec<DataType>, DataType);
 
 /// The value of each argument that is a literal, once that is known.
 pub type Literals<'a> = &'a [Option<&'a ScalarValue>];
 
-type Types = dyn Fn(&[DataType], Literals<'_>) -> Option<Typed> + Send + Sync;
-type Spell = dyn Fn(&[Expr]) -> String + Send + Sync;
-type Run = dyn Fn(Call<'_>) -> Result<ArrayRef> + Send + Sync;
+type TypesFn = dyn Fn(&[DataType], Literals<'_>) -> Option<CallTypes> + Send + Sync;
+type SpellFn = dyn Fn(&[Expr]) -> String + Send + Sync;
+type RunFn = dyn Fn(Call<'_>) -> Result<ArrayRef> + Send + Sync;
 
 /// The arguments and the result type of one call, for a batch of rows.
 pub struct Call<'a> {
@@ -69,12 +69,12 @@ pub enum Risk {
 pub struct Native {
     name: String,
     /// Displays the function, if it is not written as a call.
-    spelling: Option<Box<Spell>>,
+    spelling: Option<Box<SpellFn>>,
     /// The arguments that the function takes, in words, for an error message.
     usage: &'static str,
     signature: Signature,
-    types: Box<Types>,
-    run: Box<Run>,
+    types: Box<TypesFn>,
+    run: Box<RunFn>,
     constant: Option<usize>,
     fallback: Option<Arc<ScalarUDF>>,
     /// Whether the user's own program computes the function, and so sees each batch that it is
@@ -87,7 +87,7 @@ impl Native {
     pub fn new(
         name: &str,
         usage: &'static str,
-        types: impl Fn(&[DataType], Literals<'_>) -> Option<Typed> + Send + Sync + 'static,
+        types: impl Fn(&[DataType], Literals<'_>) -> Option<CallTypes> + Send + Sync + 'static,
         run: impl Fn(Call<'_>) -> Result<ArrayRef> + Send + Sync + 'static,
     ) -> Self {
         let signature = Signature::user_defined(Volatility::Immutable);
@@ -124,15 +124,14 @@ impl Native {
         self.fallback.as_deref().filter(|_| (self.types)(given, &[]).is_none())
     }
 
-    /// Accepts any number of arguments, including none. Unless the function `is_pure`, the planner
-    /// never calls it or moves it.
-    pub fn with_any_arguments(self, is_pure: bool) -> Self {
-        let volatility = if is_pure { Volatility::Immutable } else { Volatility::Volatile };
+    /// Accepts any number of arguments, including none. The planner never calls or moves a
+    /// function that is volatile.
+    pub fn with_any_arguments(self, volatility: Volatility) -> Self {
         let counts = vec![TypeSignature::Nullary, TypeSignature::VariadicAny];
         Self { signature: Signature::one_of(counts, volatility), ..self }
     }
 
-    fn typed(&self, given: &[DataType], literals: Literals<'_>) -> Planned<Typed> {
+    fn typed(&self, given: &[DataType], literals: Literals<'_>) -> Planned<CallTypes> {
         (self.types)(given, literals).ok_or_else(|| {
             let given: Vec<String> = given.iter().map(types::name).collect();
             external(
@@ -239,7 +238,7 @@ pub fn takes(
     wanted: &'static [DataType],
     required: usize,
     returns: DataType,
-) -> impl Fn(&[DataType], Literals<'_>) -> Option<Typed> {
+) -> impl Fn(&[DataType], Literals<'_>) -> Option<CallTypes> {
     move |given, _| {
         let wanted = wanted.get(..given.len()).filter(|_| given.len() >= required)?;
         let fits = |(given, wanted): (&DataType, &DataType)| {

@@ -25,7 +25,7 @@ pub fn has_sort_form(data_type: &DataType) -> bool {
     data_type.is_floating() || data_type.is_nested() || matches!(data_type, DataType::Interval(_))
 }
 
-pub fn sort_form_type(data_type: &DataType) -> DataType {
+pub(crate) fn sort_form_type(data_type: &DataType) -> DataType {
     match data_type {
         DataType::Interval(_) => INTERVAL,
         nested if nested.is_nested() => DataType::Binary,

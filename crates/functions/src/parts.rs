@@ -12,18 +12,18 @@ use thence_error::{Result, query_error};
 use thence_kernels::Zone;
 use thence_kernels::calendar::{DAY, Date, SECOND};
 
-use crate::buckets::Width;
 use crate::clocks::{date, floor_div, local_ticks, month_number, time_type};
 use crate::epochs::nanos;
 use crate::native::{Call, Literals, Native, all, compiled, for_each_row, takes_text};
 use crate::ticks;
 use crate::types::{INTERVAL, is_length, is_zoned, tick, zone_of};
+use crate::widths::BucketWidth;
 
 const MINUTE: i64 = 60 * SECOND;
 const HOUR: i64 = 60 * MINUTE;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Part {
+pub enum TimePart {
     Millennium,
     Century,
     Decade,
@@ -45,7 +45,7 @@ pub enum Part {
     Epoch,
 }
 
-impl Part {
+impl TimePart {
     pub fn named(name: &str) -> Result<Self> {
         let folded = name.to_ascii_lowercase();
         let singular = folded.strip_suffix('s').filter(|rest| rest.len() > 1).unwrap_or(&folded);
@@ -78,17 +78,17 @@ impl Part {
     }
 
     /// How long the part lasts, if it is a stretch of time.
-    pub fn width(self) -> Result<Width> {
-        let elapsed = |nanos: i64| Width::Elapsed(nanos.into());
+    pub fn width(self) -> Result<BucketWidth> {
+        let elapsed = |nanos: i64| BucketWidth::Elapsed(nanos.into());
         Ok(match self {
-            Self::Millennium => Width::Months(12_000),
-            Self::Century => Width::Months(1_200),
-            Self::Decade => Width::Months(120),
-            Self::Year => Width::Months(12),
-            Self::Quarter => Width::Months(3),
-            Self::Month => Width::Months(1),
-            Self::Week => Width::Clock(i128::from(7 * DAY)),
-            Self::Day => Width::Clock(DAY.into()),
+            Self::Millennium => BucketWidth::Months(12_000),
+            Self::Century => BucketWidth::Months(1_200),
+            Self::Decade => BucketWidth::Months(120),
+            Self::Year => BucketWidth::Months(12),
+            Self::Quarter => BucketWidth::Months(3),
+            Self::Month => BucketWidth::Months(1),
+            Self::Week => BucketWidth::Clock(i128::from(7 * DAY)),
+            Self::Day => BucketWidth::Clock(DAY.into()),
             Self::Hour => elapsed(HOUR),
             Self::Minute => elapsed(MINUTE),
             Self::Second => elapsed(SECOND),
@@ -151,7 +151,7 @@ impl Part {
             (Self::Week, ..) => (span.days / 7).into(),
             (Self::Month, ..) => months % 12,
             (Self::Quarter, ..) => months % 12 / 3 + 1,
-            (_, _, Ok(Width::Months(length))) => months / length,
+            (_, _, Ok(BucketWidth::Months(length))) => months / length,
             _ => return Err(query_error("an interval has no such part")),
         })
     }
@@ -167,11 +167,11 @@ fn seconds(span: IntervalMonthDayNano) -> f64 {
 
 fn date_part(call: Call<'_>) -> Result<ArrayRef> {
     let Some(name) = call.word(0)? else { return Ok(new_null_array(call.returns, call.rows)) };
-    let part = Part::named(name)?;
+    let part = TimePart::named(name)?;
     let values = &call.arguments[1];
     let parts: Int64Array =
         if let Some(spans) = values.as_primitive_opt::<IntervalMonthDayNanoType>() {
-            if part == Part::Epoch {
+            if part == TimePart::Epoch {
                 return Ok(Arc::new(spans.unary::<_, Float64Type>(seconds)));
             }
             spans.try_unary(|span| part.of_interval(span))?
@@ -179,7 +179,7 @@ fn date_part(call: Call<'_>) -> Result<ArrayRef> {
             let is_time_of_day = matches!(values.data_type(), DataType::Time64(_));
             let tick = if is_time_of_day { 1 } else { tick(values.data_type()) };
             let per_day = DAY / tick;
-            if part == Part::Epoch {
+            if part == TimePart::Epoch {
                 let ticks = ticks(values)?;
                 let per_second = SECOND / tick;
                 let seconds: Float64Array = match per_second {
@@ -210,25 +210,27 @@ fn date_part_types(
         other => time_type(other)?,
     };
     let name = literals.first().copied().flatten().and_then(|name| name.try_as_str()?);
-    let returns = match name.map(Part::named) {
-        Some(Ok(Part::Epoch)) | None => DataType::Float64,
-        Some(Ok(Part::Nanosecond)) => DataType::Int64,
+    let returns = match name.map(TimePart::named) {
+        Some(Ok(TimePart::Epoch)) | None => DataType::Float64,
+        Some(Ok(TimePart::Nanosecond)) => DataType::Int64,
         Some(_) => DataType::Int32,
     };
     takes_text(part).then(|| (vec![DataType::Utf8, value], returns))
 }
 
 /// How many edges of a part lie between two instants. Hours and less are elapsed time.
-fn difference(width: Width, instants: [i128; 2], zones: [Option<Zone>; 2]) -> i64 {
+fn difference(width: BucketWidth, instants: [i128; 2], zones: [Option<Zone>; 2]) -> i64 {
     let clocks =
         [0, 1].map(|end| zones[end].map_or(instants[end], |zone| zone.to_local(instants[end])));
     let [from, to] = match width {
-        Width::Months(length) => clocks.map(|clock| month_number(date(clock)).div_euclid(length)),
-        Width::Clock(length) => {
+        BucketWidth::Months(length) => {
+            clocks.map(|clock| month_number(date(clock)).div_euclid(length))
+        }
+        BucketWidth::Clock(length) => {
             let [from, to] = clocks.map(|clock| floor_div(clock, DAY.into()) as i64);
             [0, (to - from) / (length / i128::from(DAY)) as i64]
         }
-        Width::Elapsed(length) => {
+        BucketWidth::Elapsed(length) => {
             let [from, to] = [0, 1]
                 .map(|end| instants[end] - clocks[end] + floor_div(clocks[end], length) * length);
             [0, ((to - from) / length).clamp(i64::MIN.into(), i64::MAX.into()) as i64]
@@ -244,7 +246,7 @@ fn date_diff(call: Call<'_>) -> Result<ArrayRef> {
     let parts = for_each_row(names);
     let rows = nanos(&call.arguments[1])?.zip(nanos(&call.arguments[2])?).zip(parts);
     let mut count = |((from, to), part)| {
-        let width = compiled(&mut last, part, |part| Part::named(part)?.width())?;
+        let width = compiled(&mut last, part, |part| TimePart::named(part)?.width())?;
         Ok(difference(*width, [from, to], zones))
     };
     let counts = rows.map(|((from, to), part)| from.zip(to).zip(part).map(&mut count).transpose());

@@ -16,12 +16,12 @@ use crate::order::normal;
 use crate::{MapDataFusionError, bounded, external};
 
 /// Checks or corrects a call's arguments, given the function's name.
-type Step = fn(&str, &mut [ColumnarValue]) -> Result<()>;
+type Preparation = fn(&str, &mut [ColumnarValue]) -> Result<()>;
 
 #[derive(Debug)]
-struct Prepared {
+struct WithPreparation {
     function: Arc<ScalarUDF>,
-    step: Step,
+    step: Preparation,
 }
 
 /// The functions that look for equal items by their bits.
@@ -37,9 +37,9 @@ const SEARCHING: [&str; 9] = [
     "array_replace_all",
 ];
 
-/// Wraps a function with its [`Step`], if it needs one.
+/// Wraps a function with its [`Preparation`], if it needs one.
 pub fn prepared(function: Arc<ScalarUDF>) -> Arc<ScalarUDF> {
-    let step: Step = match function.name() {
+    let step: Preparation = match function.name() {
         "get_field" => |_, arguments| change(&mut arguments[0], with_nulls_inside),
         name if bounded::NAMES.contains(&name) => bounded::check_size,
         name if SEARCHING.contains(&name) => |_, arguments| {
@@ -49,7 +49,7 @@ pub fn prepared(function: Arc<ScalarUDF>) -> Arc<ScalarUDF> {
         },
         _ => return function,
     };
-    Arc::new(Prepared { function, step }.into())
+    Arc::new(WithPreparation { function, step }.into())
 }
 
 fn change(argument: &mut ColumnarValue, how: fn(&ArrayRef) -> Result<ArrayRef>) -> Result<()> {
@@ -77,21 +77,21 @@ fn with_nulls_inside(array: &ArrayRef) -> Result<ArrayRef> {
     Ok(Arc::new(StructArray::try_new(whole.fields().clone(), columns, whole.nulls().cloned())?))
 }
 
-impl PartialEq for Prepared {
+impl PartialEq for WithPreparation {
     fn eq(&self, other: &Self) -> bool {
         self.function == other.function
     }
 }
 
-impl Eq for Prepared {}
+impl Eq for WithPreparation {}
 
-impl Hash for Prepared {
+impl Hash for WithPreparation {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.function.hash(state);
     }
 }
 
-impl ScalarUDFImpl for Prepared {
+impl ScalarUDFImpl for WithPreparation {
     fn name(&self) -> &str {
         self.function.name()
     }

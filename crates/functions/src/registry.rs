@@ -6,6 +6,7 @@ use arrow::array::StringArray;
 use arrow::datatypes::DataType;
 use datafusion_expr::{AggregateUDF, HigherOrderUDF, ScalarUDF, Volatility, WindowUDF};
 use foldhash::HashMap;
+use thence_parser::Macro;
 
 use crate::{
     aggregates, arithmetic, buckets, calendar, casts, comparisons, epochs, lists, mathematics,
@@ -62,7 +63,7 @@ fn version() -> Arc<ScalarUDF> {
     let native = native::Native::new("version", "nothing", types, move |call| {
         Ok(Arc::new(StringArray::from(vec![text; call.rows])))
     });
-    Arc::new(native.with_any_arguments(true).into())
+    Arc::new(native.with_any_arguments(Volatility::Immutable).into())
 }
 
 pub static BUILT_IN: LazyLock<BuiltIn> = LazyLock::new(|| {
@@ -140,4 +141,10 @@ pub fn script_name(name: &str) -> String {
         false => format!("_u{:x}_", u32::from(letter)),
     };
     format!("rhai_{}", name.chars().map(spell).collect::<String>())
+}
+
+/// Returns the macro that a call of `name` stands for. A function of the same name takes the calls
+/// with any other number of `arguments`.
+pub fn built_in_macro(name: &str, arguments: usize) -> Option<Macro> {
+    synonyms::find(name, BUILT_IN.has(name).then_some(arguments))
 }

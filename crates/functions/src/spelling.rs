@@ -7,9 +7,9 @@ use arrow::datatypes::{DataType, Float32Type, Float64Type};
 use thence_error::Result;
 use thence_files::output::to_text;
 
-use crate::casts::or_null;
-use crate::lists::places;
-use crate::types::{is_length, item_of};
+use crate::arrays::or_null;
+use crate::lists::item_range;
+use crate::types::{is_length, is_zoned, item_of};
 
 /// Whether Arrow spells values of this type differently from DuckDB.
 pub fn differs(data_type: &DataType) -> bool {
@@ -29,10 +29,10 @@ fn float(number: impl std::fmt::Debug) -> String {
 
 /// Respells a time as files have it, dropping the `T`, the last zeros of a fraction, and an
 /// offset's `:00`.
-fn time(text: &str, is_zoned: bool) -> String {
+fn time(text: &str, data_type: &DataType) -> String {
     let (clock, offset) = match text.strip_suffix('Z') {
         Some(clock) => (clock, "+00"),
-        None if is_zoned => text.split_at(text.len() - "+00:00".len()),
+        None if is_zoned(data_type) => text.split_at(text.len() - "+00:00".len()),
         None => (text, ""),
     };
     let clock = if clock.contains('.') { clock.trim_end_matches('0') } else { clock };
@@ -70,9 +70,10 @@ pub fn spelled(values: &ArrayRef) -> Result<ArrayRef> {
         }
         (_, Some(item)) => {
             let lists = or_null(values, &DataType::new_list(item.clone(), true))?;
-            let (lists, items) = (lists.as_list::<i32>(), nested(lists.as_list::<i32>().values())?);
+            let lists = lists.as_list::<i32>();
+            let items = nested(lists.values())?;
             rows()
-                .map(|row| Some(format!("[{}]", items[places(lists, row?)?].join(", "))))
+                .map(|row| Some(format!("[{}]", items[item_range(lists, row?)?].join(", "))))
                 .collect()
         }
         (DataType::Struct(fields), _) => {
@@ -92,19 +93,16 @@ pub fn spelled(values: &ArrayRef) -> Result<ArrayRef> {
             let keys = nested(maps.keys())?;
             let items = nested(maps.values())?;
             let entries = |row: usize| -> Vec<String> {
-                let places = maps.offsets()[row] as usize..maps.offsets()[row + 1] as usize;
-                places.map(|index| format!("{}={}", keys[index], items[index])).collect()
+                let indices = maps.offsets()[row] as usize..maps.offsets()[row + 1] as usize;
+                indices.map(|index| format!("{}={}", keys[index], items[index])).collect()
             };
             rows().map(|row| Some(format!("{{{}}}", entries(row?).join(", ")))).collect()
         }
-        (other, _) if differs(other) => {
-            let is_zoned = crate::types::is_zoned(other);
-            to_text(values)?
-                .as_string::<i32>()
-                .iter()
-                .map(|text| Some(time(text?, is_zoned)))
-                .collect()
-        }
+        (other, _) if differs(other) => to_text(values)?
+            .as_string::<i32>()
+            .iter()
+            .map(|text| Some(time(text?, other)))
+            .collect(),
         _ => return or_null(values, &DataType::Utf8),
     };
     Ok(Arc::new(texts))

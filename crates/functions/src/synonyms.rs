@@ -64,11 +64,11 @@ const SCALARS: &[Synonym] = &[
     ("year", "t", "CAST(date_part('year', t) AS BIGINT)"),
 ];
 
-pub fn built_in_macro(name: &str, arguments: usize) -> Option<Macro> {
+/// Returns the macro called `name`, which must have this many `arguments` if a count is given.
+pub fn find(name: &str, arguments: Option<usize>) -> Option<Macro> {
     let mut named = AGGREGATES.iter().chain(SCALARS).filter(|(synonym, ..)| *synonym == name);
-    let is_real = crate::BUILT_IN.has(name);
     let (_, parameters, body) = named.find(|(_, parameters, _)| {
-        !is_real || parameters.split_whitespace().count() == arguments
+        arguments.is_none_or(|count| parameters.split_whitespace().count() == count)
     })?;
     Some(Macro {
         parameters: parameters.split_whitespace().map(str::to_owned).collect(),

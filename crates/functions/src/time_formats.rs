@@ -14,6 +14,7 @@ use thence_files::text::{parse_time, present, quote, trim};
 use thence_kernels::calendar::SECOND;
 
 use crate::OPTIONS;
+use crate::casts::OnFailure;
 use crate::clocks::{floor_div, time_type};
 use crate::epochs::{nanos, times};
 use crate::native::{Call, Literals, Native, all, compiled, for_each_row, takes, takes_text};
@@ -92,8 +93,8 @@ fn parse(text: &str, items: &[Item<'_>]) -> Option<i128> {
     )
 }
 
-/// Parses each text by its format. With `tries`, text that does not fit is a null.
-fn read(call: Call<'_>, letters: Letters, tries: bool) -> Result<ArrayRef> {
+/// Parses each text by its format.
+fn read(call: Call<'_>, letters: Letters, on_failure: OnFailure) -> Result<ArrayRef> {
     let mut last = None;
     let mut read = |(text, format)| {
         let items = compiled(&mut last, format, |written: &str| {
@@ -104,7 +105,7 @@ fn read(call: Call<'_>, letters: Letters, tries: bool) -> Result<ArrayRef> {
             items(&respelled(&format, |letter| (letter == 'z').then(|| "%#z".to_owned())), written)
         })?;
         match parse(text, items) {
-            None if !tries => Err(query_error(format!(
+            None if on_failure == OnFailure::Fail => Err(query_error(format!(
                 "cannot read {} in the format {}",
                 quote(text),
                 quote(format)
@@ -118,13 +119,15 @@ fn read(call: Call<'_>, letters: Letters, tries: bool) -> Result<ArrayRef> {
     times(pairs.map(|(text, format)| text.zip(format).map_or(Ok(None), &mut read)), call.returns)
 }
 
-fn strptime(name: &str, tries: bool) -> Native {
+fn strptime(name: &str, on_failure: OnFailure) -> Native {
     let types = |given: &[DataType], literals: Literals<'_>| {
         let is_zoned = matches!(literals, [_, Some(format)] if format.to_string().contains("%z"));
         let fits = matches!(given, [text, format] if (takes_text(text) || text.is_integer()) && takes_text(format));
         fits.then(|| (vec![DataType::Utf8; 2], if is_zoned { timestamptz() } else { TIMESTAMP }))
     };
-    Native::new(name, "text and a format", types, move |call| read(call, Letters::DuckDb, tries))
+    Native::new(name, "text and a format", types, move |call| {
+        read(call, Letters::DuckDb, on_failure)
+    })
 }
 
 fn write(call: Call<'_>, letters: Letters) -> Result<ArrayRef> {
@@ -208,7 +211,7 @@ fn to_timestamp() -> Native {
     };
     Native::new("to_timestamp", "seconds, or text and a format", types, |call| {
         let Some(seconds) = call.arguments[0].as_primitive_opt::<Float64Type>() else {
-            return read(call, Letters::Chrono, false);
+            return read(call, Letters::Chrono, OnFailure::Fail);
         };
         let instant = |seconds: f64| match seconds.is_finite() {
             true => Ok((seconds.trunc() as i128)
@@ -228,11 +231,11 @@ pub fn functions() -> Vec<ScalarUDF> {
     };
     let to_date = |call: Call<'_>| match call.arguments {
         [date] => Ok(date.clone()),
-        _ => read(call, Letters::Chrono, false),
+        _ => read(call, Letters::Chrono, OnFailure::Fail),
     };
     all([
-        strptime("strptime", false),
-        strptime("try_strptime", true),
+        strptime("strptime", OnFailure::Fail),
+        strptime("try_strptime", OnFailure::Null),
         writer("strftime", Letters::DuckDb),
         writer("to_char", Letters::Chrono).or(datetime::to_char()),
         Native::new("to_date", "a time, or text and a format", date_types, to_date)

@@ -285,7 +285,7 @@ impl Stored {
     }
 
     /// Fails if the definition is in a file that this user cannot read.
-    pub fn check_readable(&self, object: Object, name: &str) -> Result<()> {
+    pub(crate) fn check_readable(&self, object: Object, name: &str) -> Result<()> {
         self.unreadable.get(&object.key(&fold_name(name))).cloned().map_or(Ok(()), Err)
     }
 

@@ -144,7 +144,7 @@ impl FileTable {
 
     /// Returns a copy with [`ColumnReading::is_waited_for`] set, if the column is text that may
     /// have dates among its timestamps.
-    pub fn waited_for(&self, column: usize) -> Option<Self> {
+    pub(crate) fn waited_for(&self, column: usize) -> Option<Self> {
         let ColumnReading { data_type: DataType::Timestamp(..), spelling: Some(_), .. } =
             self.columns[column]
         else {
@@ -176,7 +176,8 @@ impl FileTable {
     }
 
     pub fn new(
-        (table, flow): (Arc<Table>, Flow),
+        table: Arc<Table>,
+        flow: Flow,
         request: Arc<Request>,
         extent: Extent,
         pool: &Pool,
@@ -277,6 +278,6 @@ pub fn distinct_names<'a>(names: impl Iterator<Item = &'a str> + Clone) -> Vec<S
 }
 
 /// Returns a name for a column that the query did not ask for, which is to stand at `index`.
-pub fn hidden_name(name: &str, index: usize) -> String {
+pub(crate) fn hidden_name(name: &str, index: usize) -> String {
     format!("{}#{index}", name.split('#').next().unwrap_or_default())
 }

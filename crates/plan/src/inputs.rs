@@ -104,7 +104,7 @@ impl Inputs {
         if !self.is_live() {
             self.tables().iter().try_for_each(|earlier| table.check_same_versions(earlier))?;
         }
-        let file = FileTable::new((table, flow), Arc::new(request), extent, pool)?;
+        let file = FileTable::new(table, flow, Arc::new(request), extent, pool)?;
         lock(&self.opened).insert(key, file.clone());
         Ok(file)
     }
@@ -117,7 +117,8 @@ impl Inputs {
         for file in lock(&self.opened).values_mut() {
             if file.columns.iter().any(|column| column.is_guess || column.may_gain_dates) {
                 *file = FileTable::new(
-                    (file.table.clone(), file.flow),
+                    file.table.clone(),
+                    file.flow,
                     file.request.clone(),
                     Extent::Whole,
                     pool,

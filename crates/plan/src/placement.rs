@@ -133,12 +133,12 @@ fn marks_days(data_type: &DataType) -> bool {
 }
 
 /// The name of the function in [`start_of_stored_days`], whose value is never above its argument.
-pub const DAY_START: &str = "start_of_stored_day";
+pub(crate) const DAY_START: &str = "start_of_stored_day";
 
 /// Returns a table's known time, with each date that was stored as the end of its day put back at
 /// the start. In an as-of join, a left row's time must be as early as it can be, whereas a right
 /// row's must be as late.
-pub fn start_of_stored_days(time: Expr, data_type: &DataType, zone: Option<Zone>) -> Expr {
+pub(crate) fn start_of_stored_days(time: Expr, data_type: &DataType, zone: Option<Zone>) -> Expr {
     if !marks_days(data_type) {
         return time;
     }

@@ -89,7 +89,7 @@ impl KnownTimes {
 
 /// Rewrites the scans in `rows` to fail at a known time that the next-day rule would mistake.
 /// `known` gives a file's column of known times.
-pub fn waited_for(
+pub(crate) fn waited_for(
     rows: LogicalPlan,
     known: impl Fn(&FileTable) -> Option<usize>,
 ) -> Result<LogicalPlan> {

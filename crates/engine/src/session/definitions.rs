@@ -160,7 +160,7 @@ impl Session {
             Command::CreateSource { name, if_taken, columns, from, options } => {
                 let check = |_: &mut Self, planner: &Planner| {
                     planner.attempt(|| {
-                        bind::declare(name, (columns, from), options, &planner.0.binding())
+                        bind::declare(name, columns, from, options, &planner.0.binding())
                     })
                 };
                 self.create(

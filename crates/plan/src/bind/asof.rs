@@ -16,14 +16,14 @@ use thence_parser::clauses::{AsOfClauses, Clause};
 use thence_parser::{Point, terms};
 
 use super::Binder;
-use super::declarations::{Declarations, Implied};
+use super::declarations::{Declarations, Implied, Time};
 use super::from::Pair;
 use super::scope::Scope;
 use crate::logical::{AsOf, KeyPair};
 
 /// Which of the join's inputs an expression refers to.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Sides {
+enum SidesRead {
     Neither,
     Left,
     Right,
@@ -36,15 +36,6 @@ enum Across {
     Time(Time),
 }
 
-/// The comparison of a left time with a right one.
-pub(super) struct Time {
-    pub at: Expr,
-    pub known: Expr,
-    pub direction: Direction,
-    strict: bool,
-    span: sqlparser::tokenizer::Span,
-}
-
 fn conjuncts(condition: ast::Expr) -> Vec<ast::Expr> {
     match condition {
         ast::Expr::Nested(inner) => conjuncts(*inner),
@@ -55,14 +46,14 @@ fn conjuncts(condition: ast::Expr) -> Vec<ast::Expr> {
     }
 }
 
-fn sides(expr: &Expr, pair: &Pair) -> Sides {
+fn sides(expr: &Expr, pair: &Pair) -> SidesRead {
     let columns = expr.column_refs();
     let uses = |scope: &Scope| columns.iter().any(|column| scope.schema().has_column(column));
     match (uses(&pair.left), uses(&pair.right)) {
-        (false, false) => Sides::Neither,
-        (true, false) => Sides::Left,
-        (false, true) => Sides::Right,
-        (true, true) => Sides::Both,
+        (false, false) => SidesRead::Neither,
+        (true, false) => SidesRead::Left,
+        (false, true) => SidesRead::Right,
+        (true, true) => SidesRead::Both,
     }
 }
 
@@ -124,7 +115,7 @@ impl Binder<'_> {
         };
         let latest_by = clauses.latest_by.as_ref();
         let Implied { right, wait, trusts_midnights, event, mut deletions } =
-            declarations.implied(&time, latest_by.is_some()).point(time.span)?;
+            declarations.implied(&time, latest_by).point(time.span)?;
 
         let [mut gates, mut filters, mut others] = [(); 3].map(|()| Vec::new());
         for condition in conditions {
@@ -135,9 +126,9 @@ impl Binder<'_> {
             }
             let condition = self.expression(condition, &pair.both)?;
             match sides(&condition, &pair) {
-                Sides::Neither | Sides::Left => gates.push(condition),
-                Sides::Right => filters.push(condition),
-                Sides::Both => others.push(condition),
+                SidesRead::Neither | SidesRead::Left => gates.push(condition),
+                SidesRead::Right => filters.push(condition),
+                SidesRead::Both => others.push(condition),
             }
         }
 
@@ -156,7 +147,11 @@ impl Binder<'_> {
                 return Err(query_error("LATEST BY has no meaning in a join that looks ahead")
                     .point(event.span()));
             }
-            events.push(self.event(event, events.is_empty(), &pair).point(event.span())?);
+            let mut planned = self.event(event, &pair);
+            if events.is_empty() {
+                planned = planned.and_then(|first| as_event(first, pair.both.schema()));
+            }
+            events.push(planned.point(event.span())?);
         }
         if let (Some(event), []) = (event, &events[..]) {
             events.push(as_event(event, right.schema())?);
@@ -176,7 +171,7 @@ impl Binder<'_> {
             trusts_midnights: trusts_midnights || self.state.environment.cut.is_some(),
         };
         let both = pair.left.schema().join(right.schema()).map_df_err()?;
-        check_times([Some(&at), Some(&known), events.first()], terms, &both).point(span)?;
+        check_times(&at, &known, events.first(), terms, &both).point(span)?;
         if direction == Direction::Backward && !self.state.environment.inputs.is_live() {
             at = declarations.earliest(at)?;
         }
@@ -210,7 +205,7 @@ impl Binder<'_> {
         let mut plan = join.plan()?;
         if has_grown {
             let selected = pair.both.schema().columns().into_iter().map(Expr::Column);
-            plan = super::query::project(plan, selected.collect())?;
+            plan = super::nodes::project(plan, selected.collect())?;
         }
         Ok(Scope::showing(plan, pair.visible))
     }
@@ -233,8 +228,8 @@ impl Binder<'_> {
         let first = self.expression(first.clone(), &pair.both)?;
         let second = self.expression(second.clone(), &pair.both)?;
         let (left, right, is_mirrored) = match (sides(&first, pair), sides(&second, pair)) {
-            (Sides::Left, Sides::Right) => (first, second, false),
-            (Sides::Right, Sides::Left) => (second, first, true),
+            (SidesRead::Left, SidesRead::Right) => (first, second, false),
+            (SidesRead::Right, SidesRead::Left) => (second, first, true),
             _ => return Ok(None),
         };
         let direction = match op {
@@ -270,16 +265,16 @@ impl Binder<'_> {
         Ok(found)
     }
 
-    /// Plans one expression of `LATEST BY`. The first is the event time.
-    fn event(&mut self, event: &ast::Expr, is_first: bool, pair: &Pair) -> Result<Expr> {
+    /// Plans one expression of `LATEST BY`.
+    fn event(&mut self, event: &ast::Expr, pair: &Pair) -> Result<Expr> {
         // A bare name means the right side's column, even if the left has one too.
         let planned = self
             .expression(event.clone(), &pair.right)
             .or_else(|_| self.expression(event.clone(), &pair.both))?;
-        if matches!(sides(&planned, pair), Sides::Left | Sides::Both) {
+        if matches!(sides(&planned, pair), SidesRead::Left | SidesRead::Both) {
             return Err(query_error("LATEST BY takes columns of the right side only"));
         }
-        if is_first { as_event(planned, pair.both.schema()) } else { Ok(planned) }
+        Ok(planned)
     }
 
     /// Evaluates a constant as a length of time, which may not be negative.
@@ -319,10 +314,16 @@ fn check_keys(key: &KeyPair, pair: &Pair) -> Result<()> {
         .ok_or_else(|| types::incomparable(&left, &right))
 }
 
-/// Fails unless the left, known and event times, in that order, have types that suit `terms`.
-fn check_times(times: [Option<&Expr>; 3], terms: Terms, schema: &DFSchema) -> Result<()> {
+/// Fails unless the left, known and event times have types that suit `terms`.
+fn check_times(
+    at: &Expr,
+    known: &Expr,
+    event: Option<&Expr>,
+    terms: Terms,
+    schema: &DFSchema,
+) -> Result<()> {
     let mut found = Vec::new();
-    for time in times.into_iter().flatten() {
+    for time in [at, known].into_iter().chain(event) {
         let data_type = time.get_type(schema).map_df_err()?;
         if !types::is_calendar(&data_type) && !data_type.is_numeric() && !data_type.is_null() {
             let what = if types::is_text(&data_type) {

@@ -16,9 +16,9 @@ use thence_parser::{Point, terms};
 use super::scope::{Named, Scope};
 
 /// Each column's name, and an expression that has yet to be resolved.
-type Columns = Vec<(String, Expr)>;
+type Items = Vec<(String, Expr)>;
 
-pub(super) fn expand(item: SelectItem, from: &Scope) -> Result<Columns> {
+pub(super) fn expand(item: SelectItem, from: &Scope) -> Result<Items> {
     let (expr, alias) = match item {
         SelectItem::UnnamedExpr(expr) => (expr, None),
         SelectItem::ExprWithAlias { expr, alias } => (expr, Some(alias.value)),
@@ -91,7 +91,7 @@ fn name_of(expr: &Expr, from: &Scope) -> Result<String> {
 }
 
 /// Returns the columns that the argument of `COLUMNS(…)` selects.
-fn chosen(argument: &FunctionArgExpr, from: &Scope) -> Result<Columns> {
+fn chosen(argument: &FunctionArgExpr, from: &Scope) -> Result<Items> {
     let all = || from.visible.iter().collect();
     let text = |expr: &Expr| {
         let text =
@@ -123,11 +123,7 @@ fn chosen(argument: &FunctionArgExpr, from: &Scope) -> Result<Columns> {
 }
 
 /// Applies the `REPLACE`, `RENAME`, `EXCLUDE` and `EXCEPT` options of a `*` to `columns`.
-fn star(
-    columns: Vec<&Named>,
-    options: &WildcardAdditionalOptions,
-    from: &Scope,
-) -> Result<Columns> {
+fn star(columns: Vec<&Named>, options: &WildcardAdditionalOptions, from: &Scope) -> Result<Items> {
     if from.all.is_empty() {
         return Err(query_error("* needs a FROM").point(options.wildcard_token.0.span));
     }

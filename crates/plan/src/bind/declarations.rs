@@ -10,8 +10,8 @@ use thence_functions::MapDataFusionError;
 use thence_functions::types::{is_zoned, zone_of};
 use thence_join::Wait;
 use thence_kernels::Direction;
+use thence_parser::clauses::Clause;
 
-use super::asof::Time;
 use super::days;
 use super::from::Pair;
 use super::scope::Scope;
@@ -20,6 +20,15 @@ use crate::logical::provenance::{Route, declared_source, resolved, routes_to_kno
 use crate::logical::{Deletions, KeyPair, Lineage, Needed, Roles, Site, What};
 use crate::source;
 use crate::source::{Declared, KnownTimes, TimeDomain};
+
+/// The comparison of a left time with a right one.
+pub(super) struct Time {
+    pub at: Expr,
+    pub known: Expr,
+    pub direction: Direction,
+    pub strict: bool,
+    pub span: sqlparser::tokenizer::Span,
+}
 
 /// The scope and the lineage of each side of an as-of join: left at index 0, right at index 1.
 pub(super) struct Declarations {
@@ -79,9 +88,8 @@ impl Declarations {
     pub fn is_key(&self, right: &Expr) -> bool {
         let schema = self.scopes[1].schema();
         let lineage = &self.lineages[1];
-        let (Some(declared), Ok(data_type)) = (lineage.declared(0), right.get_type(schema)) else {
-            return false;
-        };
+        let Some(declared) = lineage.declared(0) else { return false };
+        let Ok(data_type) = right.get_type(schema) else { return false };
         let is_declared = |key: &String| {
             lineage.find(0, key).is_some_and(|index| self.column(1, index) == *right)
         };
@@ -120,8 +128,8 @@ impl Declarations {
     }
 
     /// Works out when the right rows are usable, and the event and deletions that their source
-    /// declares. `has_latest_by` says whether the query names an event of its own.
-    pub fn implied(&self, time: &Time, has_latest_by: bool) -> Result<Implied> {
+    /// declares. An event that `latest_by` names takes the place of the declared one.
+    pub fn implied(&self, time: &Time, latest_by: Option<&Clause>) -> Result<Implied> {
         let right = &self.scopes[1].plan;
         let known = &time.known;
         let routes = routes_to_known(right, known);
@@ -168,7 +176,7 @@ impl Declarations {
 
         let needed = Needed {
             event: is_backward
-                && !has_latest_by
+                && latest_by.is_none()
                 && routes.iter().any(|route| route.declared.event.is_some()),
             deletions: routes.iter().any(|route| route.declared.deleted.is_some()),
         };

@@ -41,7 +41,8 @@ impl Binder<'_> {
         let mut scopes = lock(&self.state.scopes).clone();
         scopes.push(scope.clone());
         let definitions = &self.state.environment.definitions;
-        let (parameters, around) = Default::default();
+        let parameters = Vec::new();
+        let around = Around::default();
         Resolver { scopes: &scopes, aliases, definitions, parameters, around, added: 0 }
             .resolve(expr)?;
         if self.state.locates { self.check_terms(expr, scope) } else { Ok(()) }
@@ -190,7 +191,7 @@ impl Resolver<'_> {
             Expr::Identifier(name) => *expr = self.column(std::slice::from_ref(name))?,
             Expr::CompoundIdentifier(parts) => *expr = self.column(parts)?,
             Expr::Function(_) => self.call(expr)?,
-            _ => self.respell(expr)?,
+            _ => respelling::after_names(expr, |call| self.call(call))?,
         }
         Ok(())
     }

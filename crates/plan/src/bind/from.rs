@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering;
 use datafusion_common::TableReference;
 use datafusion_common::tree_node::TreeNodeRecursion;
 use datafusion_expr::{JoinType, LogicalPlan, LogicalPlanBuilder};
+use sqlparser::ast;
 use sqlparser::ast::{
-    self, BinaryOperator, Expr, Ident, JoinConstraint, JoinOperator, ObjectName, Select,
-    SelectItem, Spanned, TableAlias, TableFactor, TableWithJoins,
+    BinaryOperator, Expr, Ident, JoinConstraint, JoinOperator, ObjectName, Select, SelectItem,
+    Spanned, TableAlias, TableFactor, TableWithJoins,
 };
 use thence_error::{Result, query_error};
 use thence_functions::MapDataFusionError;
@@ -19,7 +20,8 @@ use thence_parser::limits::{RELATIONS, too_many_relations};
 use thence_parser::{Point, terms};
 
 use super::Binder;
-use super::query::{renamed, wrap};
+use super::nodes::renamed;
+use super::query::wrap;
 use super::scope::{Named, Scope};
 use crate::file_table::distinct_names;
 use crate::logical::{Positional, What};

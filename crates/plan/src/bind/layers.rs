@@ -13,7 +13,7 @@ use thence_error::lock;
 use thence_files::input::fold_name;
 
 use super::Binder;
-use super::query::project;
+use super::nodes::project;
 use super::scope::Scope;
 use super::wide::is_within_row;
 use crate::logical::wide::ColumnIndex;

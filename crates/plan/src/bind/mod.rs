@@ -5,6 +5,7 @@
 //! DataFusion comes to that relation, the [`Binder`] plans the `FROM` clause, resolves every name
 //! by DuckDB's rules, and hands back a `SELECT` that leaves DataFusion nothing to look up.
 
+mod arguments;
 mod asof;
 mod columns;
 mod days;
@@ -17,6 +18,7 @@ mod hiding;
 mod internal;
 mod layers;
 mod macros;
+mod nodes;
 mod operators;
 mod parameters;
 mod pivot;
@@ -61,10 +63,11 @@ use crate::source::{Declared, Source};
 pub use self::environment::{BindEnvironment, Evaluator};
 
 pub use self::definitions::{add_function, define, named_type};
+pub use self::nodes::scan;
 pub use self::parameters::DeferredQuery;
-pub use self::stored::{check_declared, option_text, row_expression, stored_source, ticks};
+use self::stored::{check_declared, row_expression};
+pub use self::stored::{option_text, stored_source, ticks};
 pub use self::stored_definitions::bound_row_expression;
-pub use self::tables::scan;
 pub use crate::source::column;
 
 /// A query's plan, before it is optimized.
@@ -76,7 +79,7 @@ pub struct Bound {
 }
 
 /// The binder's state, which lasts from one of DataFusion's calls of the [`Hook`] to the next.
-struct State {
+struct BinderState {
     environment: BindEnvironment,
     /// The scopes of the queries around the current one, innermost last.
     scopes: Mutex<Vec<Arc<Scope>>>,
@@ -94,34 +97,31 @@ struct State {
 
 /// Plans `FROM` clauses and resolves names, and calls back into DataFusion for the rest.
 struct Binder<'b> {
-    state: &'b Arc<State>,
+    state: &'b Arc<BinderState>,
     context: &'b mut dyn RelationPlannerContext,
 }
 
-impl State {
-    fn new(environment: &BindEnvironment, locates: bool) -> Arc<Self> {
-        let (scopes, planned, views, relations, evaluated, notices) = Default::default();
-        let text = environment.text.clone().into();
-        let environment = environment.clone();
-        Arc::new(Self {
-            environment,
-            scopes,
-            planned,
-            views,
-            text,
-            relations,
-            evaluated,
-            notices,
-            locates,
-        })
+impl BinderState {
+    fn new(environment: &BindEnvironment) -> Self {
+        Self {
+            environment: environment.clone(),
+            scopes: Mutex::default(),
+            planned: Mutex::default(),
+            views: Mutex::default(),
+            text: environment.text.clone().into(),
+            relations: AtomicUsize::default(),
+            evaluated: Mutex::default(),
+            notices: Mutex::default(),
+            locates: false,
+        }
     }
 }
 
 /// Returns a query's plan both as it is written and optimized. A query error with no location causes
 /// a second attempt to locate it.
 pub fn planned(query: &Query, environment: &BindEnvironment) -> Result<(Bound, LogicalPlan)> {
-    let attempt = |locates| {
-        let state = State::new(environment, locates);
+    let attempt = |state: BinderState| {
+        let state = Arc::new(state);
         let plan = Provider::new(state.clone()).plan(query.clone())?;
         let optimized = logical::optimize(plan.clone())?;
         let evaluated = lock(&state.evaluated).clone();
@@ -130,9 +130,11 @@ pub fn planned(query: &Query, environment: &BindEnvironment) -> Result<(Bound, L
         notices.dedup();
         Ok((Bound { plan, evaluated, notices }, optimized))
     };
-    attempt(false).map_err(|error: thence_error::Error| {
+    attempt(BinderState::new(environment)).map_err(|error: thence_error::Error| {
         match error.kind == ErrorKind::Query && error.place.excerpt.is_none() {
-            true => attempt(true).err().unwrap_or(error),
+            true => attempt(BinderState { locates: true, ..BinderState::new(environment) })
+                .err()
+                .unwrap_or(error),
             false => error,
         }
     })
@@ -144,13 +146,13 @@ pub fn generic(
     types: &[Option<DataType>],
     environment: &BindEnvironment,
 ) -> Result<LogicalPlan> {
-    let provider = Provider::new(State::new(environment, false));
+    let provider = Provider::new(Arc::new(BinderState::new(environment)));
     logical::optimize(provider.plan_with_placeholders(query.clone(), types)?)
 }
 
 /// Returns a query's plan as it is written, without checking it by optimizing it.
 pub fn written(query: &Query, environment: &BindEnvironment) -> Result<LogicalPlan> {
-    Provider::new(State::new(environment, false)).plan(query.clone())
+    Provider::new(Arc::new(BinderState::new(environment))).plan(query.clone())
 }
 
 /// Runs `work` with a binder that is outside any query.
@@ -158,18 +160,19 @@ fn alone<T>(
     environment: &BindEnvironment,
     work: impl FnOnce(&mut Binder<'_>) -> Result<T>,
 ) -> Result<T> {
-    let state = State::new(environment, false);
+    let state = Arc::new(BinderState::new(environment));
     work(&mut Binder { state: &state, context: &mut Provider::new(state.clone()) })
 }
 
 /// Binds `CREATE SOURCE`.
 pub fn declare(
     name: &Ident,
-    from: (&[(Ident, sqlparser::ast::DataType)], &Expr),
+    columns: &[(Ident, sqlparser::ast::DataType)],
+    from: &Expr,
     options: &[(Ident, Expr)],
     environment: &BindEnvironment,
 ) -> Result<Source> {
-    alone(environment, |binder| binder.declare(name, from, options))
+    alone(environment, |binder| binder.declare(name, columns, from, options))
 }
 
 /// Makes a source from a request and its declared times, with no `CREATE SOURCE` statement.
@@ -191,7 +194,7 @@ pub fn file(request: Request, environment: &BindEnvironment) -> Result<LogicalPl
 }
 
 /// The relation planner through which DataFusion hands marked relations to the [`Binder`].
-struct Hook(Arc<State>);
+struct Hook(Arc<BinderState>);
 
 impl std::fmt::Debug for Hook {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

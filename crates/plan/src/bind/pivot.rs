@@ -19,7 +19,7 @@ use thence_functions::{BUILT_IN, MapDataFusionError, types};
 use thence_parser::Point;
 use thence_parser::clauses::{PivotClauses, UnpivotClauses};
 
-use super::query::{project, renamed};
+use super::nodes::{project, renamed};
 use super::scope::Scope;
 use super::{Binder, columns};
 use crate::file_table::distinct_names;

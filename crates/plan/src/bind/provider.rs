@@ -20,7 +20,7 @@ use thence_functions::{BUILT_IN, MapDataFusionError};
 use thence_parser::terms;
 
 use super::operators::Operators;
-use super::{BindEnvironment, Hook, State, hiding, query};
+use super::{BindEnvironment, BinderState, Hook, hiding, query};
 use crate::logical::WorkTable;
 
 static PLANNERS: LazyLock<Vec<Arc<dyn ExprPlanner>>> = LazyLock::new(|| {
@@ -35,12 +35,12 @@ static PLANNERS: LazyLock<Vec<Arc<dyn ExprPlanner>>> = LazyLock::new(|| {
 });
 
 pub(super) struct Provider {
-    state: Option<Arc<State>>,
+    state: Option<Arc<BinderState>>,
     hooks: Vec<Arc<dyn RelationPlanner>>,
 }
 
 impl Provider {
-    pub fn new(state: Arc<State>) -> Self {
+    pub fn new(state: Arc<BinderState>) -> Self {
         Self { hooks: vec![Arc::new(Hook(state.clone()))], state: Some(state) }
     }
 
@@ -116,15 +116,15 @@ pub fn data_type(named: ast::DataType) -> Result<DataType> {
         .map_df_err()
 }
 
-type Source = datafusion_common::Result<Arc<dyn TableSource>>;
+type SourceResult = datafusion_common::Result<Arc<dyn TableSource>>;
 
 impl ContextProvider for Provider {
     /// Always fails, since the binder finds files and views itself.
-    fn get_table_source(&self, name: TableReference) -> Source {
+    fn get_table_source(&self, name: TableReference) -> SourceResult {
         plan_err!("there is no table {name}")
     }
 
-    fn create_cte_work_table(&self, name: &str, schema: SchemaRef) -> Source {
+    fn create_cte_work_table(&self, name: &str, schema: SchemaRef) -> SourceResult {
         Ok(Arc::new(WorkTable::new(name, &schema)))
     }
 

@@ -13,6 +13,7 @@ use thence_functions::MapDataFusionError;
 use thence_parser::{Point, terms};
 
 use super::internal::InternalName;
+use super::nodes::{project, renamed};
 use super::scope::Scope;
 use super::{Binder, hiding};
 use crate::logical::What;
@@ -64,28 +65,6 @@ fn wrap_body(body: &mut SetExpr, order_by: Option<OrderBy>, limit: Span) {
     let taken = std::mem::replace(body, SetExpr::Select(terms::star().into()));
     let inner = Query { order_by, ..terms::query(taken) };
     *body = terms::all_of(terms::derived(inner, Some(InternalName::Query.at(limit))));
-}
-
-/// Projects a plan's columns under new names.
-pub(super) fn renamed(
-    plan: LogicalPlan,
-    names: impl IntoIterator<Item = String>,
-) -> Result<LogicalPlan> {
-    let columns = plan.schema().columns().into_iter().zip(names);
-    let columns = columns
-        .map(|(column, name)| {
-            if column.name == name {
-                Expr::Column(column)
-            } else {
-                Expr::Column(column).alias(name)
-            }
-        })
-        .collect();
-    project(plan, columns)
-}
-
-pub(super) fn project(plan: LogicalPlan, columns: Vec<Expr>) -> Result<LogicalPlan> {
-    crate::logical::wide::projection(columns, plan.into()).map_df_err()
 }
 
 fn names(plan: &LogicalPlan) -> Vec<String> {

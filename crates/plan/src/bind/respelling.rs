@@ -9,8 +9,6 @@ use thence_error::{Result, query_error};
 use thence_kernels::Number;
 use thence_parser::{Point, terms};
 
-use super::expression::Resolver;
-
 /// Wraps a query as `SELECT item FROM (query)`, under an alias that no column outside it has.
 fn around(query: &mut Query, item: Option<Expr>) {
     let inner = std::mem::replace(query, terms::query(SetExpr::Select(terms::star().into())));
@@ -91,120 +89,110 @@ fn exact_type(digits: &str) -> Option<ast::DataType> {
     (is_plain && !is_kept()).then_some(ast::DataType::Decimal(exact))
 }
 
-impl Resolver<'_> {
-    /// Applies the rewrites that come after the names inside `expr` have been resolved.
-    pub fn respell(&mut self, expr: &mut Expr) -> Result<()> {
-        match expr {
-            // Inside DataFusion's own list, a subquery could not see the query around it.
-            Expr::Array(list) if !list.elem.is_empty() => {
-                *expr = terms::call("make_array".into(), std::mem::take(&mut list.elem));
-            }
-            Expr::AtTimeZone { timestamp, time_zone } => {
-                *expr = terms::call(
-                    "timezone".into(),
-                    [terms::take(time_zone), terms::take(timestamp)],
-                );
-            }
-            Expr::Cast { kind, expr: inner, format: format @ Some(_), data_type, .. } => {
-                let Some(CastFormat::Value(pattern)) = format.take() else {
-                    return Err(query_error("put AT TIME ZONE after the cast").point(inner.span()));
-                };
-                let is_text = ["CHAR", "TEXT", "STRING"]
-                    .iter()
-                    .any(|text| data_type.to_string().contains(text));
-                let name = match kind {
-                    _ if is_text => "strftime",
-                    CastKind::TryCast | CastKind::SafeCast => "try_strptime",
-                    _ => "strptime",
-                };
-                **inner = terms::call(name.into(), [terms::take(inner), Expr::Value(pattern)]);
-                self.call(inner)?;
-            }
-            Expr::Cast { expr: inner, data_type, .. } => {
-                let number = number_in(inner);
-                let is_decimal =
-                    ["DEC", "NUMERIC"].iter().any(|name| data_type.to_string().starts_with(name));
-                match number {
-                    // On its way through a float it would lose digits.
-                    Some(digits) if is_decimal => {
-                        **inner = Expr::value(Value::SingleQuotedString(digits))
-                    }
-                    // In a file's cell this is a missing value, but here it is meant as a number.
-                    None if is_decimal && inner.to_string().eq_ignore_ascii_case("'nan'") => {
-                        return Err(query_error("a DECIMAL cannot be NaN")
-                            .help("cast it to DOUBLE")
-                            .point(inner.span()));
-                    }
-                    None if matches!(**inner, Expr::Value(_)) => {}
-                    _ => {
-                        *expr = terms::call(thence_functions::IDENTITY.into(), [terms::take(expr)])
-                    }
-                }
-            }
-            Expr::Value(ast::ValueWithSpan { value: Value::Number(digits, _), .. }) => {
-                if let Some(decimal) = exact_type(digits) {
-                    *expr = terms::cast(
-                        Expr::value(Value::SingleQuotedString(digits.clone())),
-                        decimal,
-                    );
-                }
-            }
-            Expr::SimilarTo { negated, expr: text, pattern, escape_char: None } => {
-                let join = |left, right| Expr::BinaryOp {
-                    left: Box::new(left),
-                    op: BinaryOperator::StringConcat,
-                    right: Box::new(right),
-                };
-                let pattern = Expr::Nested(Box::new(terms::take(pattern)));
-                let whole = join(join(terms::expr("'^(?:'"), pattern), terms::expr("')$'"));
-                let op = if *negated {
-                    BinaryOperator::PGRegexNotMatch
-                } else {
-                    BinaryOperator::PGRegexMatch
-                };
-                *expr = Expr::BinaryOp {
-                    left: Box::new(terms::take(text)),
-                    op,
-                    right: Box::new(whole),
-                };
-            }
-            Expr::Like { pattern, escape_char: escape @ Some(_), .. }
-            | Expr::ILike { pattern, escape_char: escape @ Some(_), .. } => {
-                let arguments =
-                    [terms::take(pattern)].into_iter().chain(escape.take().map(Expr::Value));
-                **pattern = terms::call(thence_functions::LIKE_PATTERN.into(), arguments);
-            }
-            Expr::SimilarTo { .. } => {
-                return Err(query_error("SIMILAR TO takes a regular expression, and no ESCAPE")
-                    .help("escape with a backslash")
-                    .point(expr.span()));
-            }
-            Expr::Interval(Interval { value, leading_field: None, .. }) => {
-                if let Expr::Value(ast::ValueWithSpan {
-                    value: Value::SingleQuotedString(text),
-                    ..
-                }) = &mut **value
-                {
-                    *text = thence_functions::in_words(text);
-                }
-            }
-            Expr::Interval(Interval { value, leading_field: Some(_), .. }) => {
-                let text = |text: &str| Expr::value(Value::SingleQuotedString(text.to_owned()));
-                match &**value {
-                    // A window's frame takes the count only as text.
-                    Expr::Value(ast::ValueWithSpan { value: Value::Number(count, _), .. }) => {
-                        **value = text(count)
-                    }
-                    Expr::Value(_) => {}
-                    _ => {
-                        let count = std::mem::replace(&mut **value, text("1"));
-                        *expr =
-                            terms::call(thence_functions::TIMES.into(), [terms::take(expr), count]);
-                    }
-                }
-            }
-            _ => {}
+/// Applies the rewrites that come after the names inside `expr` have been resolved.
+/// `resolve_call` resolves a call that a rewrite has added.
+pub(super) fn after_names(
+    expr: &mut Expr,
+    resolve_call: impl FnOnce(&mut Expr) -> Result<()>,
+) -> Result<()> {
+    match expr {
+        // Inside DataFusion's own list, a subquery could not see the query around it.
+        Expr::Array(list) if !list.elem.is_empty() => {
+            *expr = terms::call("make_array".into(), std::mem::take(&mut list.elem));
         }
-        Ok(())
+        Expr::AtTimeZone { timestamp, time_zone } => {
+            *expr =
+                terms::call("timezone".into(), [terms::take(time_zone), terms::take(timestamp)]);
+        }
+        Expr::Cast { kind, expr: inner, format: format @ Some(_), data_type, .. } => {
+            let Some(CastFormat::Value(pattern)) = format.take() else {
+                return Err(query_error("put AT TIME ZONE after the cast").point(inner.span()));
+            };
+            let is_text =
+                ["CHAR", "TEXT", "STRING"].iter().any(|text| data_type.to_string().contains(text));
+            let name = match kind {
+                _ if is_text => "strftime",
+                CastKind::TryCast | CastKind::SafeCast => "try_strptime",
+                _ => "strptime",
+            };
+            **inner = terms::call(name.into(), [terms::take(inner), Expr::Value(pattern)]);
+            resolve_call(inner)?;
+        }
+        Expr::Cast { expr: inner, data_type, .. } => {
+            let number = number_in(inner);
+            let is_decimal =
+                ["DEC", "NUMERIC"].iter().any(|name| data_type.to_string().starts_with(name));
+            match number {
+                // On its way through a float it would lose digits.
+                Some(digits) if is_decimal => {
+                    **inner = Expr::value(Value::SingleQuotedString(digits))
+                }
+                // In a file's cell this is a missing value, but here it is meant as a number.
+                None if is_decimal && inner.to_string().eq_ignore_ascii_case("'nan'") => {
+                    return Err(query_error("a DECIMAL cannot be NaN")
+                        .help("cast it to DOUBLE")
+                        .point(inner.span()));
+                }
+                None if matches!(**inner, Expr::Value(_)) => {}
+                _ => *expr = terms::call(thence_functions::IDENTITY.into(), [terms::take(expr)]),
+            }
+        }
+        Expr::Value(ast::ValueWithSpan { value: Value::Number(digits, _), .. }) => {
+            if let Some(decimal) = exact_type(digits) {
+                *expr =
+                    terms::cast(Expr::value(Value::SingleQuotedString(digits.clone())), decimal);
+            }
+        }
+        Expr::SimilarTo { negated, expr: text, pattern, escape_char: None } => {
+            let join = |left, right| Expr::BinaryOp {
+                left: Box::new(left),
+                op: BinaryOperator::StringConcat,
+                right: Box::new(right),
+            };
+            let pattern = Expr::Nested(Box::new(terms::take(pattern)));
+            let whole = join(join(terms::expr("'^(?:'"), pattern), terms::expr("')$'"));
+            let op = if *negated {
+                BinaryOperator::PGRegexNotMatch
+            } else {
+                BinaryOperator::PGRegexMatch
+            };
+            *expr =
+                Expr::BinaryOp { left: Box::new(terms::take(text)), op, right: Box::new(whole) };
+        }
+        Expr::Like { pattern, escape_char: escape @ Some(_), .. }
+        | Expr::ILike { pattern, escape_char: escape @ Some(_), .. } => {
+            let arguments =
+                [terms::take(pattern)].into_iter().chain(escape.take().map(Expr::Value));
+            **pattern = terms::call(thence_functions::LIKE_PATTERN.into(), arguments);
+        }
+        Expr::SimilarTo { .. } => {
+            return Err(query_error("SIMILAR TO takes a regular expression, and no ESCAPE")
+                .help("escape with a backslash")
+                .point(expr.span()));
+        }
+        Expr::Interval(Interval { value, leading_field: None, .. }) => {
+            if let Expr::Value(ast::ValueWithSpan {
+                value: Value::SingleQuotedString(text), ..
+            }) = &mut **value
+            {
+                *text = thence_functions::in_words(text);
+            }
+        }
+        Expr::Interval(Interval { value, leading_field: Some(_), .. }) => {
+            let text = |text: &str| Expr::value(Value::SingleQuotedString(text.to_owned()));
+            match &**value {
+                // A window's frame takes the count only as text.
+                Expr::Value(ast::ValueWithSpan { value: Value::Number(count, _), .. }) => {
+                    **value = text(count)
+                }
+                Expr::Value(_) => {}
+                _ => {
+                    let count = std::mem::replace(&mut **value, text("1"));
+                    *expr = terms::call(thence_functions::TIMES.into(), [terms::take(expr), count]);
+                }
+            }
+        }
+        _ => {}
     }
+    Ok(())
 }

@@ -46,7 +46,7 @@ pub(super) struct Scope {
     /// The columns that a name qualified by a table can mean.
     pub all: Vec<Named>,
     /// The indices in `visible`, and in `all`, of each case-folded name.
-    places: [HashMap<String, Vec<usize>>; 2],
+    by_name: [HashMap<String, Vec<usize>>; 2],
 }
 
 impl Scope {
@@ -58,14 +58,14 @@ impl Scope {
     /// Makes a scope in which `*` and bare names see only the `visible` columns.
     pub fn showing(plan: LogicalPlan, visible: Vec<Named>) -> Arc<Self> {
         let all: Vec<Named> = plan.schema().columns().into_iter().map(Named::of).collect();
-        let places = [&visible, &all].map(|columns| {
-            let mut places = HashMap::<String, Vec<usize>>::default();
+        let by_name = [&visible, &all].map(|columns| {
+            let mut by_name = HashMap::<String, Vec<usize>>::default();
             for (index, column) in columns.iter().enumerate() {
-                places.entry(fold_name(&column.name)).or_default().push(index);
+                by_name.entry(fold_name(&column.name)).or_default().push(index);
             }
-            places
+            by_name
         });
-        Arc::new(Self { plan, visible, all, places })
+        Arc::new(Self { plan, visible, all, by_name })
     }
 
     /// Returns a scope of one row with no columns.
@@ -84,14 +84,14 @@ impl Scope {
             Expr::CompoundIdentifier(parts) => parts.last()?,
             _ => return None,
         };
-        let alike = self.places[1].get(&fold_name(&name.value))?;
+        let alike = self.by_name[1].get(&fold_name(&name.value))?;
         let index = alike.iter().find(|&&index| self.all[index].expr == *expr)?;
         Some(self.schema().qualified_field(*index).into())
     }
 
     /// How many of the plan's columns have exactly this name.
     pub fn count_named(&self, name: &str) -> usize {
-        let alike = self.places[1].get(&fold_name(name)).into_iter().flatten();
+        let alike = self.by_name[1].get(&fold_name(name)).into_iter().flatten();
         alike.filter(|&&index| self.all[index].name == name).count()
     }
 
@@ -101,12 +101,15 @@ impl Scope {
 
     /// Looks up a column by name, within `table` if one is given. Fails if the name is ambiguous.
     pub fn find(&self, table: Option<&Ident>, name: &Ident) -> Result<Option<&Named>> {
-        let (columns, places) = match table {
-            None => (&self.visible, &self.places[0]),
-            Some(_) => (&self.all, &self.places[1]),
+        let (columns, by_name) = match table {
+            None => (&self.visible, &self.by_name[0]),
+            Some(_) => (&self.all, &self.by_name[1]),
         };
-        let named =
-            places.get(&fold_name(&name.value)).into_iter().flatten().map(|&index| &columns[index]);
+        let named = by_name
+            .get(&fold_name(&name.value))
+            .into_iter()
+            .flatten()
+            .map(|&index| &columns[index]);
         let mut found = named.filter(|column| table.is_none_or(|table| column.is_in(&table.value)));
         let first = found.next();
         let Some(second) = found.next() else { return Ok(first) };

@@ -14,7 +14,7 @@ use thence_functions::MapDataFusionError;
 use thence_parser::{Point, Quote, terms};
 
 use super::expression::Aliases;
-use super::query::renamed;
+use super::nodes::renamed;
 use super::scope::Scope;
 use super::{Binder, hiding, layers, qualify};
 use crate::file_table::distinct_names;

@@ -10,7 +10,7 @@ use sqlparser::ast::{Query, Visit, Visitor};
 use thence_files::input::fold_name;
 
 /// The most `WITH` queries of one name that can be in scope at once.
-const MOST: usize = 8;
+const MAX_HEIGHT: usize = 8;
 
 /// A visitor that tracks the current and the greatest nesting depth of each `WITH` name.
 #[derive(Default)]
@@ -43,7 +43,7 @@ impl Visitor for Heights {
 }
 
 fn numbered(folded: &str, height: usize) -> String {
-    if height <= 1 { folded.to_owned() } else { format!("{folded}#{}", height.min(MOST)) }
+    if height <= 1 { folded.to_owned() } else { format!("{folded}#{}", height.min(MAX_HEIGHT)) }
 }
 
 /// Gives a query's own `WITH` queries the names that they are planned under.
@@ -61,5 +61,5 @@ pub fn rename(query: &mut Query) {
 
 /// The names that a `WITH` query may be planned under, innermost first.
 pub fn candidates(folded: &str) -> impl Iterator<Item = String> {
-    (1..=MOST).map(move |height| numbered(folded, height))
+    (1..=MAX_HEIGHT).map(move |height| numbered(folded, height))
 }

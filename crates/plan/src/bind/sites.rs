@@ -17,12 +17,12 @@ use crate::logical::{Site, What};
 
 /// The calls in a `SELECT` that may look beyond their row, but not those of its subqueries.
 #[derive(Default)]
-struct Calls {
+struct CallFinder {
     found: Vec<Expr>,
     queries: usize,
 }
 
-impl Visitor for Calls {
+impl Visitor for CallFinder {
     type Break = ();
 
     fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<()> {
@@ -78,7 +78,7 @@ impl Binder<'_> {
         if !self.state.environment.inspects {
             return Vec::new();
         }
-        let mut calls = Calls::default();
+        let mut calls = CallFinder::default();
         _ = select.visit(&mut calls);
         _ = order_by.map(|keys| keys.visit(&mut calls));
         let columns = ColumnIndex::new(scope.schema());

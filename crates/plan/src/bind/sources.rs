@@ -29,7 +29,8 @@ impl Binder<'_> {
     pub fn declare(
         &mut self,
         name: &Ident,
-        (columns, from): (&[(Ident, ast::DataType)], &ast::Expr),
+        columns: &[(Ident, ast::DataType)],
+        from: &ast::Expr,
         options: &[(Ident, ast::Expr)],
     ) -> Result<Source> {
         let mut request = match (from, terms::as_call(from)) {
@@ -236,11 +237,12 @@ impl Binder<'_> {
             }
         }
         let environment = &self.state.environment;
-        if let Some(watermark) = source
+        if let Some((time, pace)) = source
             .watermark(&plan)?
             .filter(|_| environment.inputs.is_live() && !environment.inspects)
         {
-            plan = Watermarked::plan(plan, watermark, false, true)?;
+            plan =
+                Watermarked { is_declared: true, ..Watermarked::new(plan, time, pace) }.plan()?;
         }
         let what = if source.is_undeclared {
             What::File(source.name.clone())

@@ -47,7 +47,7 @@ impl Binder<'_> {
             return Ok(None);
         };
         let outer = std::mem::replace(&mut *lock(&state.text), statement.text.clone());
-        let source = self.declare(name, (columns, from), options);
+        let source = self.declare(name, columns, from, options);
         *lock(&state.text) = outer;
         source.map(|source| Some(Arc::new(source))).map_err(|mut error| {
             // The source's statement may have a password in it, so the error does not quote it.

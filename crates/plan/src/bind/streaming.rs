@@ -16,8 +16,8 @@ use thence_parser::limits::{OVERLAP, PERCENTILE_EVENTS};
 use thence_parser::{Point, terms};
 
 use super::Binder;
-use super::query::project;
-use super::tables::{Argument, scan};
+use super::arguments::TableArgument;
+use super::nodes::{project, scan};
 use crate::logical::{Lineage, Series, Watermarked};
 use crate::source::{column, lag};
 
@@ -38,7 +38,11 @@ struct Given {
 }
 
 impl Given {
-    fn new(function: &str, parameters: &[&'static str], arguments: Vec<Argument>) -> Result<Self> {
+    fn new(
+        function: &str,
+        parameters: &[&'static str],
+        arguments: Vec<TableArgument>,
+    ) -> Result<Self> {
         let mut given = Self {
             usage: format!("{function} takes {}", parameters.join(", ")),
             values: Vec::new(),
@@ -80,8 +84,9 @@ type Length = (i64, i128);
 impl Binder<'_> {
     pub fn streaming(
         &mut self,
-        (function, parameters): (&str, &[&'static str]),
-        arguments: Vec<Argument>,
+        function: &str,
+        parameters: &[&'static str],
+        arguments: Vec<TableArgument>,
     ) -> Result<LogicalPlan> {
         let given = Given::new(function, parameters, arguments)?;
         let source = given.get("source")?;
@@ -93,9 +98,9 @@ impl Binder<'_> {
                 self.duration(value).and_then(|span| lag(span, &data_type)).point(value.span())?
             }
             "percentile_watermark" => self.percentile(&given)?,
-            _ => return self.windowed(plan, (time, data_type), &given, function == "hop"),
+            _ => return self.windowed(plan, time, data_type, &given, function),
         };
-        Watermarked::plan(plan, (time, pace), false, false)
+        Watermarked::new(plan, time, pace).plan()
     }
 
     /// Plans a `source` argument: `TABLE(x)`, which has been respelled as a subquery, or a name, a
@@ -215,14 +220,15 @@ impl Binder<'_> {
         zone.map(Some).point(value.span())
     }
 
-    /// Plans `tumble`, or `hop` if `hops` is set, adding the columns `window_start` and
+    /// Plans the `function` `tumble` or `hop`, adding the columns `window_start` and
     /// `window_end`.
     fn windowed(
         &mut self,
         plan: LogicalPlan,
-        (mut time, data_type): (Expr, DataType),
+        mut time: Expr,
+        data_type: DataType,
         given: &Given,
-        hops: bool,
+        function: &str,
     ) -> Result<LogicalPlan> {
         let mut positive = |name: &str| match self.length(given.get(name)?, &data_type)? {
             length @ ((1.., 0) | (0, 1..)) => Ok(length),
@@ -232,7 +238,7 @@ impl Binder<'_> {
             }
         };
         let length = positive("window_length")?;
-        let slide = if hops { positive("slide")? } else { length };
+        let slide = if function == "hop" { positive("slide")? } else { length };
         let offset =
             given.find("offset").map_or(Ok((0, 0)), |offset| self.length(offset, &data_type))?;
         let zone = self.zone(given, &data_type)?.filter(|zone| Some(*zone) != "UTC".parse().ok());

@@ -5,54 +5,28 @@ use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use datafusion_common::{ScalarValue, TableReference};
-use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableSource};
+use datafusion_expr::{Expr, LogicalPlan};
 use sqlparser::ast;
-use sqlparser::ast::{BinaryOperator, FunctionArg, FunctionArgExpr, Ident, Spanned};
+use sqlparser::ast::{FunctionArg, Ident, Spanned};
 use sqlparser::tokenizer::Span;
 use thence_error::{Error, ErrorCode, ErrorKind, Result, lock, message, query_error};
 use thence_files::input::{Format, find_column, fold_name, separator};
 use thence_files::text::Decimal;
-use thence_functions::MapDataFusionError;
 use thence_parser::limits::NESTING;
 use thence_parser::{Point, Quote, did_you_mean, terms};
 use thence_runtime::quantities::parse_lines;
 
+use super::arguments::{TableArgument, split};
 use super::from::with_columns;
+use super::nodes::{project, scan};
 use super::provider::Provider;
-use super::query::project;
 use super::scope::Scope;
-use super::{Binder, State};
+use super::{Binder, BinderState};
 use crate::definitions::Definitions;
 use crate::file_table::Request;
 use crate::logical;
 use crate::logical::{Series, Site, What};
 use crate::placement::Placement;
-
-/// An argument's name, if it has one, and its value.
-pub type Argument = (Option<Ident>, ast::Expr);
-
-pub fn scan(name: &str, source: Arc<dyn TableSource>) -> Result<LogicalPlan> {
-    LogicalPlanBuilder::scan(TableReference::bare(name), source, None)
-        .and_then(LogicalPlanBuilder::build)
-        .map_df_err()
-}
-
-fn split(argument: FunctionArg) -> Result<Argument> {
-    match argument {
-        FunctionArg::Named { name, arg: FunctionArgExpr::Expr(value), .. } => {
-            Ok((Some(name), value))
-        }
-        FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => {
-            if let ast::Expr::BinaryOp { left, op: BinaryOperator::Eq, right } = &value
-                && let ast::Expr::Identifier(name) = &**left
-            {
-                return Ok((Some(name.clone()), (**right).clone()));
-            }
-            Ok((None, value))
-        }
-        other => Err(query_error("this is not an argument").point(other.span())),
-    }
-}
 
 impl Binder<'_> {
     /// Resolves a name in `FROM`, and returns the relation's plan and its default alias.
@@ -108,7 +82,7 @@ impl Binder<'_> {
 
     /// Plans a view, which sees nothing of the query that uses it.
     fn view(&mut self, name: &str) -> Result<LogicalPlan> {
-        let State { environment, views, scopes, text, .. } = &**self.state;
+        let BinderState { environment, views, scopes, text, .. } = &**self.state;
         let open = lock(views).clone();
         if open.len() >= NESTING || open.iter().any(|open| open == name) {
             let message = format!(
@@ -187,16 +161,17 @@ impl Binder<'_> {
         let folded = name.value.to_lowercase();
         if matches!(folded.as_str(), "range" | "generate_series") {
             let arguments = arguments.into_iter().map(split).collect::<Result<_>>()?;
-            return Ok((
-                scan(&folded, Arc::new(self.series(arguments, folded != "range")?))?,
-                folded,
-            ));
+            return Ok((scan(&folded, Arc::new(self.series(arguments, &folded)?))?, folded));
         }
-        if let Some(function) =
+        if let Some((function, parameters)) =
             super::streaming::FUNCTIONS.into_iter().find(|(function, _)| *function == folded)
         {
             return Ok((
-                self.streaming(function, arguments.into_iter().map(split).collect::<Result<_>>()?)?,
+                self.streaming(
+                    function,
+                    parameters,
+                    arguments.into_iter().map(split).collect::<Result<_>>()?,
+                )?,
                 folded,
             ));
         }
@@ -286,7 +261,7 @@ impl Binder<'_> {
         super::named_type(&self.text(name)?, &self.state.environment).point(span)
     }
 
-    fn series(&mut self, arguments: Vec<Argument>, includes_end: bool) -> Result<Series> {
+    fn series(&mut self, arguments: Vec<TableArgument>, function: &str) -> Result<Series> {
         let usage = || {
             query_error("this takes whole numbers: (end), (start, end) or (start, end, step)")
                 .coded(ErrorCode::UndefinedFunction)
@@ -308,7 +283,7 @@ impl Binder<'_> {
             return Err(usage());
         };
         let length = (i128::from(end) - i128::from(start)) * i128::from(step.signum())
-            + i128::from(includes_end);
+            + i128::from(function != "range");
         let rows = (length.max(0) as u128).div_ceil(step.unsigned_abs().into());
         Ok(Series { start, step, rows: u64::try_from(rows).map_err(|_| usage())? })
     }

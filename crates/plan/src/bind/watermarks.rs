@@ -13,7 +13,7 @@ use thence_parser::clauses::Trigger;
 use thence_parser::terms;
 
 use super::Binder;
-use super::query::project;
+use super::nodes::project;
 use super::scope::Scope;
 use crate::logical;
 use crate::logical::{Site, Triggered, Triggers, WATERMARK, Watermarked, What, carrying};
@@ -34,16 +34,19 @@ fn showing(plan: &LogicalPlan) -> Result<Option<LogicalPlan>> {
     // In a stream a source has its watermark already, and in a batch it is given one now.
     let Some(Site { input, mark }) = Site::of(plan) else { return Ok(None) };
     let What::Source(source) = &mark.what else { return Ok(None) };
-    let Some(watermark) = source.watermark(input)?.filter(|_| {
+    let Some((time, pace)) = source.watermark(input)?.filter(|_| {
         input
             .exists(|node| Ok(logical::extension::<Watermarked>(node).is_some()))
             .is_ok_and(|found| !found)
     }) else {
         return Ok(None);
     };
-    plan.with_new_exprs(Vec::new(), vec![Watermarked::plan(input.clone(), watermark, true, true)?])
-        .map_df_err()
-        .map(Some)
+    let shown = Watermarked {
+        shows: true,
+        is_declared: true,
+        ..Watermarked::new(input.clone(), time, pace)
+    };
+    plan.with_new_exprs(Vec::new(), vec![shown.plan()?]).map_df_err().map(Some)
 }
 
 fn aggregates(plan: &LogicalPlan) -> usize {
@@ -65,11 +68,14 @@ impl Binder<'_> {
     ) -> Result<(Arc<Scope>, Option<sqlparser::tokenizer::Span>)> {
         let mut plan = from.plan.clone();
         let mut span = None;
-        let asks = visit_expressions(&*select, |expr| {
+        let watermark_call = visit_expressions(&*select, |expr| {
             if is_call(expr) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
         });
-        if let Some(wider) =
-            asks.break_value().map(|()| carrying(&plan, WATERMARK, &showing)).transpose()?.flatten()
+        if let Some(wider) = watermark_call
+            .break_value()
+            .map(|()| carrying(&plan, WATERMARK, &showing))
+            .transpose()?
+            .flatten()
         {
             // The watermark column has no table name, so that `t.*` does not include it.
             let bare = |column: datafusion_common::Column| {
@@ -91,7 +97,7 @@ impl Binder<'_> {
             span = Some(trigger.span);
         }
         Ok((
-            if span.is_none() && asks.is_continue() {
+            if span.is_none() && watermark_call.is_continue() {
                 from
             } else {
                 Scope::showing(plan, from.visible.clone())

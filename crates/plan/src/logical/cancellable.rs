@@ -9,17 +9,17 @@ use datafusion_optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 use thence_functions::external;
 use thence_runtime::cancellation::check_cancelled;
 
-pub type Rule = Arc<dyn OptimizerRule + Send + Sync>;
+pub type SharedRule = Arc<dyn OptimizerRule + Send + Sync>;
 
 /// Wraps a rule so that it fails at its next node once the statement is cancelled.
-pub fn cancellable(rule: Rule) -> Rule {
-    Arc::new(Cancellable(rule))
+pub fn cancellable(rule: SharedRule) -> SharedRule {
+    Arc::new(CancellableRule(rule))
 }
 
 #[derive(Debug)]
-struct Cancellable(Rule);
+struct CancellableRule(SharedRule);
 
-impl OptimizerRule for Cancellable {
+impl OptimizerRule for CancellableRule {
     fn name(&self) -> &str {
         self.0.name()
     }

@@ -189,7 +189,8 @@ pub fn unify_sides(mut union: Union) -> Result<Union> {
 
 /// Applies [`unify`] to each column of `VALUES`, to which DataFusion has added casts of its own.
 pub fn unify_values(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let (LogicalPlan::Values(values), schema) = (&plan, DFSchema::empty()) else { return Ok(plan) };
+    let LogicalPlan::Values(values) = &plan else { return Ok(plan) };
+    let schema = DFSchema::empty();
     // A cast that the user wrote is of text, or stands inside a call.
     let written = |value: &Expr| match value {
         Expr::Cast(cast) if cast.expr.get_type(&schema).is_ok_and(|from| from.is_primitive()) => {

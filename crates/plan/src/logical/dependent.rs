@@ -259,7 +259,7 @@ impl Domain {
             .iter()
             .map(|(column, name)| (column.clone(), Column::from_name(name)))
             .unzip();
-        Builder::from(Self::matched(outside, self.push(inside)?, kind, keys, None)?)
+        Builder::from(Self::matched(outside, self.push(inside)?, kind, keys.0, keys.1, None)?)
             .project(kept)?
             .build()
     }
@@ -270,12 +270,19 @@ impl Domain {
         left: LogicalPlan,
         right: LogicalPlan,
         kind: JoinType,
-        keys: (Vec<Column>, Vec<Column>),
+        left_keys: Vec<Column>,
+        right_keys: Vec<Column>,
         test: Option<Expr>,
     ) -> Result<LogicalPlan> {
-        let test = test.or(keys.0.is_empty().then(|| lit(true)));
+        let test = test.or(left_keys.is_empty().then(|| lit(true)));
         Builder::from(left)
-            .join_detailed(right, kind, keys, test, NullEquality::NullEqualsNull)?
+            .join_detailed(
+                right,
+                kind,
+                (left_keys, right_keys),
+                test,
+                NullEquality::NullEqualsNull,
+            )?
             .build()
             .map(barrier)
     }
@@ -464,8 +471,7 @@ impl Domain {
     fn with_empty_groups(&self, plan: &LogicalPlan, grouped: LogicalPlan) -> Result<LogicalPlan> {
         let (grouped, copies) = self.with_other_keys(grouped)?;
         let keys = self.names.iter().map(|(_, name)| Column::from_name(name)).collect();
-        let joined =
-            Self::matched(self.plan.clone(), grouped, JoinType::Left, (keys, copies), None)?;
+        let joined = Self::matched(self.plan.clone(), grouped, JoinType::Left, keys, copies, None)?;
         let of_nothing =
             |((call, column), field): ((Expr, Expr), &arrow::datatypes::FieldRef)| match call
                 .unalias()

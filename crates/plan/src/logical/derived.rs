@@ -14,7 +14,7 @@ use crate::snapshot::Snapshot;
 /// A table scan, with the index of each of the table's columns in a plan's output, if it is there.
 struct Exposed {
     shape: Arc<Shape>,
-    places: Vec<Option<usize>>,
+    indices: Vec<Option<usize>>,
 }
 
 /// Returns the scans whose rows reach `plan`'s output unchanged. A join side that may be padded
@@ -24,7 +24,7 @@ fn exposed(plan: &LogicalPlan) -> Vec<Exposed> {
         let mut scans = exposed(input);
         scans
             .iter_mut()
-            .flat_map(|scan| &mut scan.places)
+            .flat_map(|scan| &mut scan.indices)
             .for_each(|index| *index = index.and_then(to));
         scans
     };
@@ -34,7 +34,7 @@ fn exposed(plan: &LogicalPlan) -> Vec<Exposed> {
                 .map(|snapshot| snapshot.shape.clone())
                 .filter(|shape| !shape.order.is_empty() && scan.projection.is_none());
             Vec::from_iter(shape.map(|shape| Exposed {
-                places: (0..shape.derived.len()).map(Some).collect(),
+                indices: (0..shape.derived.len()).map(Some).collect(),
                 shape,
             }))
         }
@@ -68,14 +68,14 @@ fn exposed(plan: &LogicalPlan) -> Vec<Exposed> {
 /// Returns each expression that defines a derived column of `input`, paired with its replacement.
 fn patterns(input: &LogicalPlan) -> Result<Vec<(Expr, Expr)>> {
     let mut patterns = Vec::new();
-    for Exposed { shape, places } in exposed(input) {
+    for Exposed { shape, indices } in exposed(input) {
         let column = |table_column: usize| {
-            places[table_column]
+            indices[table_column]
                 .map(|index| Expr::Column(Column::from(input.schema().qualified_field(index))))
         };
         // Each column has two spellings: in terms of the columns that its definition names, and in
         // terms of non-derived columns alone.
-        let mut spellings: Vec<[Option<Expr>; 2]> = (0..places.len())
+        let mut spellings: Vec<[Option<Expr>; 2]> = (0..indices.len())
             .map(|table_column| [column(table_column), column(table_column)])
             .collect();
         for (table_column, derived) in

@@ -14,21 +14,30 @@ use datafusion_expr::{
 
 pub fn keep_nulls(plan: LogicalPlan) -> Result<LogicalPlan> {
     let mend = |plan: LogicalPlan| match plan {
-        LogicalPlan::Filter(Filter { .. }) => plan.map_expressions(|test| mended(test, true)),
+        LogicalPlan::Filter(Filter { .. }) => {
+            plan.map_expressions(|test| mended(test, Above::OnlyAnd))
+        }
         _ => Ok(Transformed::no(plan)),
     };
     Ok(plan.transform_up_with_subqueries(mend)?.data)
 }
 
-/// Rewrites the `IN` subqueries in a filter's `test`. `is_required` says that only `AND` stands
-/// above `test`, where `NOT IN` has a join of its own.
-fn mended(test: Expr, is_required: bool) -> Result<Transformed<Expr>> {
+/// The operators that stand above a part of a filter's test.
+#[derive(Clone, Copy, PartialEq)]
+enum Above {
+    /// Here `NOT IN` has a join of its own.
+    OnlyAnd,
+    SomeOr,
+}
+
+/// Rewrites the `IN` subqueries in a part of a filter's test.
+fn mended(test: Expr, above: Above) -> Result<Transformed<Expr>> {
     match &test {
         Expr::BinaryExpr(BinaryExpr { op: op @ (Operator::And | Operator::Or), .. }) => {
-            let is_required = is_required && *op == Operator::And;
-            test.map_children(|operand| mended(operand, is_required))
+            let above = if *op == Operator::And { above } else { Above::SomeOr };
+            test.map_children(|operand| mended(operand, above))
         }
-        Expr::InSubquery(_) if is_required => Ok(Transformed::no(test)),
+        Expr::InSubquery(_) if above == Above::OnlyAnd => Ok(Transformed::no(test)),
         Expr::InSubquery(membership) if !membership.negated => {
             marked(membership.clone()).map(Transformed::yes)
         }

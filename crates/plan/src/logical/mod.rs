@@ -43,15 +43,15 @@ use thence_functions::{MapDataFusionError, OPTIONS, types};
 
 pub use self::asof::{AsOf, Deletions, KeyPair, key_exprs};
 pub use self::carrying::{carrying, named};
-pub use self::coercion::{as_decimal, coerce_term, unify, unify_values};
+pub(crate) use self::coercion::{as_decimal, coerce_term, unify, unify_values};
 pub use self::dependent::is_lateral;
 pub use self::lineage::{Lineage, Origin};
 pub use self::positional::Positional;
-pub use self::roles::{Needed, Roles};
+pub(crate) use self::roles::{Needed, Roles};
 pub use self::site::{Mark, Site, What};
 pub use self::sources::{Series, WorkTable};
 pub use self::watermarked::{Triggered, Triggers, WATERMARK, Watermarked};
-pub use crate::placement::DAY_START;
+pub(crate) use crate::placement::DAY_START;
 pub use crate::source::KnownTimes;
 
 /// Turns a bound plan into one that can run: strips its sites, settles its types, removes
@@ -181,7 +181,7 @@ impl OptimizerConfig for Config {
 }
 
 /// Gives a union's columns the types that hold the values of all its sides.
-pub fn coerce_union(plan: LogicalPlan) -> Result<LogicalPlan> {
+pub(crate) fn coerce_union(plan: LogicalPlan) -> Result<LogicalPlan> {
     let LogicalPlan::Union(union) = plan else { return Ok(plan) };
     coercion::unify_sides(union).and_then(wide_rules::coerce_union).map_df_err()
 }

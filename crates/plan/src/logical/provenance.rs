@@ -34,13 +34,13 @@ pub fn column_at(schema: &DFSchema, column: usize) -> Expr {
 }
 
 /// Returns the indices of the columns that an expression reads.
-pub fn columns_read(expr: &Expr, schema: &DFSchema) -> BTreeSet<usize> {
+pub(crate) fn columns_read(expr: &Expr, schema: &DFSchema) -> BTreeSet<usize> {
     let columns = expr.column_refs().into_iter();
     columns.filter_map(|column| schema.maybe_index_of_column(column)).collect()
 }
 
 /// Returns the source that the root of `plan` marks, if that source declares its times.
-pub fn declared_source(plan: &LogicalPlan) -> Option<(&Arc<Source>, &Declared)> {
+pub(crate) fn declared_source(plan: &LogicalPlan) -> Option<(&Arc<Source>, &Declared)> {
     let What::Source(source) = &Site::of(plan)?.mark.what else { return None };
     Some((source, source.times.as_ref()?))
 }

@@ -13,14 +13,14 @@ use datafusion_common::tree_node::TreeNode;
 use datafusion_expr::{Expr, LogicalPlan};
 use datafusion_optimizer as df;
 
-use super::cancellable::{Rule, cancellable};
+use super::cancellable::{SharedRule, cancellable};
 use super::pruning::prune;
 use super::pushdown::SafePushDown;
 use super::sharing::SafeSharing;
 use super::wide_rules::{group_distinct, or_if_wide, simplify, skip};
 use super::{Triggered, Watermarked, extension};
 
-fn allowed() -> Vec<Rule> {
+fn allowed() -> Vec<SharedRule> {
     vec![
         Arc::new(df::rewrite_set_comparison::RewriteSetComparison::new()),
         or_if_wide(df::optimize_unions::OptimizeUnions::new(), skip),
@@ -48,7 +48,7 @@ fn allowed() -> Vec<Rule> {
 }
 
 /// The rule that removes the columns that nothing reads.
-pub(super) fn pruning() -> Rule {
+pub(super) fn pruning() -> SharedRule {
     or_if_wide(df::optimize_projections::OptimizeProjections::new(), prune)
 }
 
@@ -90,7 +90,7 @@ fn is_simple(plan: &LogicalPlan) -> bool {
 }
 
 /// Returns the rules to run on an analyzed plan.
-pub(super) fn for_plan(plan: &LogicalPlan) -> Result<Vec<Rule>> {
+pub(super) fn for_plan(plan: &LogicalPlan) -> Result<Vec<SharedRule>> {
     let mut rules = allowed();
     // A stream's groups must close in one step.
     let is_timed = |node: &LogicalPlan| {

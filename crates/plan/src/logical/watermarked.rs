@@ -32,16 +32,13 @@ pub struct Watermarked {
 }
 
 impl Watermarked {
-    pub fn plan(
-        input: LogicalPlan,
-        (time, pace): (Expr, Pace),
-        shows: bool,
-        is_declared: bool,
-    ) -> Result<LogicalPlan> {
-        let schema = input.schema().clone();
-        Ok(behind_barrier(
-            Self { input, schema, time, pace, shows, is_declared }.settled().map_df_err()?,
-        ))
+    /// Makes the node of a watermark function, which adds no column.
+    pub(crate) fn new(input: LogicalPlan, time: Expr, pace: Pace) -> Self {
+        Self { schema: input.schema().clone(), input, time, pace, shows: false, is_declared: false }
+    }
+
+    pub(crate) fn plan(self) -> Result<LogicalPlan> {
+        Ok(behind_barrier(self.settled().map_df_err()?))
     }
 
     /// Recomputes the schema from the input.

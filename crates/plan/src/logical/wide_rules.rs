@@ -15,7 +15,7 @@ use datafusion_optimizer::analyzer::type_coercion::{
 use datafusion_optimizer::simplify_expressions::ExprSimplifier;
 use datafusion_optimizer::{AnalyzerRule, ApplyOrder, OptimizerConfig, OptimizerRule};
 
-use super::cancellable::Rule;
+use super::cancellable::SharedRule;
 use super::wide::{self, has_wide, is_wide};
 
 type Rewritten = Result<Transformed<LogicalPlan>>;
@@ -27,13 +27,13 @@ type Substitute = fn(LogicalPlan, &dyn OptimizerRule, &dyn OptimizerConfig) -> R
 pub(super) fn or_if_wide(
     rule: impl OptimizerRule + Send + Sync + 'static,
     substitute: Substitute,
-) -> Rule {
+) -> SharedRule {
     Arc::new(Substituted { rule: Arc::new(rule), substitute })
 }
 
 #[derive(Debug)]
 struct Substituted {
-    rule: Rule,
+    rule: SharedRule,
     substitute: Substitute,
 }
 
