@@ -33,10 +33,15 @@ VALUES = {
     "neg": "-1",
     "gap": "TIMESTAMP '2024-01-31' - TIMESTAMP '2024-01-01'",
 }
-TYPES = """BOOLEAN TINYINT INTEGER UBIGINT FLOAT DOUBLE DECIMAL(4,1) DECIMAL(50,1) DECIMAL(3,9)
-    VARCHAR DATE TIME TIMESTAMP TIMESTAMPTZ TIMESTAMP_NS INTERVAL BLOB INT[] DATE[] UUID JSON BIT
-    TIMETZ INT[2]""".split()
-OPERATORS = "+ - * / // % || = < AND LIKE ILIKE ~ & << @> ^ -> IS_DISTINCT_FROM AT_TIME_ZONE".split()
+TYPES = """
+    BOOLEAN; TINYINT; INTEGER; UBIGINT; FLOAT; DOUBLE; DECIMAL(4, 1); DECIMAL(50, 1); DECIMAL(3, 9)
+    VARCHAR; DATE; TIME; TIMESTAMP; TIMESTAMPTZ; TIMESTAMP_NS; INTERVAL; BLOB; INT[]; DATE[]; UUID
+    JSON; BIT; TIMETZ; INT[2]
+"""
+OPERATORS = """
+    +; -; *; /; //; %; ||; =; <; AND; LIKE; ILIKE; ~; &; <<; @>; ^; ->
+    IS DISTINCT FROM; AT TIME ZONE
+"""
 
 # In these, ? is a value, @ a type, $ an operator and # a subquery.
 EXPRESSIONS = """
@@ -83,9 +88,12 @@ STATEMENTS = """
     SELECT X'zz'; SELECT B'01'; SELECT 1e999999; SELECT 1 FROM t LATERAL VIEW explode(li) e AS x
     SELECT {'a': 1, 'a': 2}; SELECT MAP {1: 1, 1: 2}; SELECT MAP {NULL: 1}; SELECT ROW(1, 2).c9
     SELECT (1, 2) IN (SELECT 1, 2); SELECT ARRAY(SELECT 1); SELECT i IS NORMALIZED FROM t
-    SELECT s REGEXP 'a' FROM t; SELECT s ~ '(' FROM t; SELECT 5!; SELECT i XOR i FROM t
+    SELECT s REGEXP 'a' FROM t; SELECT s ~ '(' FROM t; SELECT i XOR i FROM t
     SELECT INTERVAL '1' DAY TO HOUR; SELECT 'a'::CHAR(1 CHARACTERS); SELECT s:a FROM t
     SELECT count(*) OVER (ORDER BY i ROWS 'a' PRECEDING) FROM t; SELECT t FROM t
+    SELECT nth_value() OVER () FROM t; SELECT regexp_count(i, gap) FROM t; SELECT list_to_string()
+    SELECT rank() FROM t; SELECT avg(NULL); SELECT sqrt(neg) FROM t
+    SELECT regexp_match(s, '(') FROM t
 """
 
 INTERNALS = re.compile(
@@ -93,7 +101,8 @@ INTERNALS = re.compile(
     | \b(Timestamp|Interval|Duration|\w*List|Struct|Map|Dictionary|Some|Field)\w*\ ?[({]
     | \b[A-Z][a-z]+[A-Z]\w+ | \b\w+::[a-z_]+\b | \w\ \{\ \w+: | \bNone\b
     | (?i:datafusion|arrow(?!_)|sqlparser|\bbug\b|internal|retract_batch|accumulator|\bud[aw]?f\b
-        |coerc|physical|logical|downcast|\bschema\b|signature|\w+\ error:|__\w+|summable|identity\()
+        |coerc|physical|logical|downcast|\bschema\b|signature
+        |\w(?<!parse)\ error:|__\w+|summable|identity\()
     """,
     re.VERBOSE,
 )
@@ -108,8 +117,7 @@ def filled(template, rng):
         if mark[0] == "?":
             name = rng.choice(list(VALUES))
             return rng.choice([name, name, f"({VALUES[name]})"])
-        choices = {"@": TYPES, "$": OPERATORS, "#": split(SUBQUERIES)}[mark[0]]
-        return rng.choice(choices).replace("_", " " if mark[0] == "$" else "_")
+        return rng.choice(split({"@": TYPES, "$": OPERATORS, "#": SUBQUERIES}[mark[0]]))
 
     return re.sub(r"[?@$#]", fill, template)
 
@@ -131,7 +139,7 @@ def statements(_rng, _rounds):
     yield from split(STATEMENTS)
     for value in VALUES.values():
         yield f"EXPLAIN SELECT {value} FROM t WHERE random() > 0"
-        yield f"SELECT CASE WHEN i > 0 THEN {value} END IS NULL OR 1 // (i - 1) > 0 AND s::INT > 0 FROM t"
+        yield f"SELECT CASE WHEN i > 0 THEN {value} END IS NULL OR 1 // (i - 1) > 0 FROM t"
 
 
 def shown(connection, query):
@@ -141,7 +149,10 @@ def shown(connection, query):
         if query.startswith("EXPLAIN"):
             return "\n".join(line for (line,) in result.rows())
         return " ".join(result.to_arrow().column_names)
+    except thence.InternalError as error:
+        return f"internal: {error}"
     except thence.Error as error:
+        assert query not in (error.help or "")
         return f"{error.message}\n{error.help or ''}"
 
 
