@@ -17,13 +17,13 @@ use thence_runtime::Resources;
 
 use crate::arguments::{OutputArguments, ResourceArguments, SourceArguments, required};
 use crate::errors::{Raise, in_python_words};
-use crate::frame::{Collector, Rows};
+use crate::frame::{Collector, PyRows};
 use crate::functions::{FunctionArguments, PythonFunction};
 use crate::live::{StreamArguments, StreamResult};
 use crate::lookahead::{Answer, Audited, QuestionArguments};
 use crate::running::{JobChannel, JobContext, ProgressCallback, RunningJob, run};
-use crate::statement::Statement;
-use crate::stream::Stream;
+use crate::statement::PyStatement;
+use crate::stream::PyStream;
 use crate::{functions, lookahead, stream};
 
 #[pyclass(frozen, module = "thence._native")]
@@ -37,7 +37,7 @@ pub struct Engine {
 struct Executed {
     /// The engine after the statement.
     engine: Engine,
-    rows: Option<Rows>,
+    rows: Option<PyRows>,
     notices: Vec<String>,
 }
 
@@ -107,7 +107,7 @@ impl Engine {
         })
     }
 
-    fn with_view(&self, py: Python<'_>, name: String, statement: Statement) -> PyResult<Self> {
+    fn with_view(&self, py: Python<'_>, name: String, statement: PyStatement) -> PyResult<Self> {
         self.changed(py, move |session| session.add_view(&name, &statement.0))
     }
 
@@ -123,20 +123,23 @@ impl Engine {
 
     /// Returns the names of a query's columns. It fails as running the query would, but reads no
     /// rows.
-    fn names(&self, py: Python<'_>, statement: Statement) -> PyResult<Vec<String>> {
+    fn names(&self, py: Python<'_>, statement: PyStatement) -> PyResult<Vec<String>> {
         self.run(py, None, move |session, _| session.planner(Extent::Sample)?.prepare(&statement.0))
     }
 
-    fn limited(&self, py: Python<'_>, statement: Statement, rows: u64) -> PyResult<Statement> {
+    fn limited(&self, py: Python<'_>, statement: PyStatement, rows: u64) -> PyResult<PyStatement> {
         self.run(py, None, move |_, _| {
-            Ok(statement.0.limited(rows).map_or(statement, |limited| Statement(Arc::new(limited))))
+            Ok(statement
+                .0
+                .limited(rows)
+                .map_or(statement, |limited| PyStatement(Arc::new(limited))))
         })
     }
 
     fn execute(
         &self,
         py: Python<'_>,
-        statement: Statement,
+        statement: PyStatement,
         watch: ProgressCallback<'_, '_>,
     ) -> PyResult<Executed> {
         let resources = self.resources.clone();
@@ -146,7 +149,7 @@ impl Engine {
                 session.execute(&statement.0, &WriteOptions::to_memory(collector.clone()))?;
             let plan = outcome.text.map(|text| {
                 let lines = StringArray::from(text.lines().collect::<Vec<_>>());
-                Rows::of_arrays(vec![Arc::new(lines)], text.lines().count())
+                PyRows::of_arrays(vec![Arc::new(lines)], text.lines().count())
             });
             Ok(Executed {
                 engine: Self { catalog: Arc::new(session.catalog), resources },
@@ -160,7 +163,7 @@ impl Engine {
     fn write(
         &self,
         py: Python<'_>,
-        statement: Statement,
+        statement: PyStatement,
         output: OutputArguments,
         watch: ProgressCallback<'_, '_>,
     ) -> PyResult<(u64, Vec<String>)> {
@@ -173,9 +176,9 @@ impl Engine {
     fn stream(
         &self,
         py: Python<'_>,
-        statement: Statement,
+        statement: PyStatement,
         watch: ProgressCallback<'_, '_>,
-    ) -> PyResult<Stream> {
+    ) -> PyResult<PyStream> {
         let job = self.job(move |mut session, channel| {
             session.streams = true;
             Ok(session
@@ -185,7 +188,7 @@ impl Engine {
                 .map(in_python_words)
                 .collect())
         });
-        Stream::new(py, RunningJob::start(self.resources.clone(), job).raise()?, watch)
+        PyStream::new(py, RunningJob::start(self.resources.clone(), job).raise()?, watch)
     }
 
     /// Runs a live stream whose rows Python reads.
@@ -194,10 +197,10 @@ impl Engine {
         py: Python<'_>,
         arguments: StreamArguments,
         notify: Py<PyAny>,
-    ) -> PyResult<Stream> {
+    ) -> PyResult<PyStream> {
         let job =
             self.job(move |session, channel| Ok(arguments.run(session, channel, notify)?.notices));
-        Stream::new(py, RunningJob::start(self.resources.clone(), job).raise()?, None)
+        PyStream::new(py, RunningJob::start(self.resources.clone(), job).raise()?, None)
     }
 
     /// Runs a live stream into its output or its table, until its input ends.
@@ -213,7 +216,7 @@ impl Engine {
     fn check(
         &self,
         py: Python<'_>,
-        statement: Statement,
+        statement: PyStatement,
         question: QuestionArguments,
     ) -> PyResult<Answer> {
         self.run(py, None, move |session, _| {

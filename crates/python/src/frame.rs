@@ -21,14 +21,14 @@ use crate::durations::{unit_for, with_durations};
 use crate::errors::Raise;
 use crate::values;
 
-#[pyclass(frozen, module = "thence._native", from_py_object)]
+#[pyclass(name = "Rows", frozen, module = "thence._native", from_py_object)]
 #[derive(Clone)]
-pub struct Rows(pub Arc<Frame>);
+pub struct PyRows(pub Arc<Frame>);
 
 /// Where a table's rows are.
 #[derive(Clone, FromPyObject)]
 pub enum Data {
-    Rows(Rows),
+    Rows(PyRows),
     Path(PathBuf),
 }
 
@@ -52,7 +52,7 @@ pub fn capsule(
     )
 }
 
-impl Rows {
+impl PyRows {
     pub fn new(schema: SchemaRef, batches: Vec<RecordBatch>) -> Self {
         Self(Arc::new(Frame { name: "the result".to_owned(), schema, batches }))
     }
@@ -77,7 +77,7 @@ fn batch(schema: &SchemaRef, arrays: Vec<ArrayRef>, rows: usize) -> Result<Recor
 }
 
 #[pymethods]
-impl Rows {
+impl PyRows {
     /// Reads a stream to its end. `name` is what errors call it.
     #[new]
     pub fn read(py: Python<'_>, stream: &Bound<'_, PyAny>, name: String) -> PyResult<Self> {
@@ -200,8 +200,8 @@ impl Collector {
     }
 
     /// Takes the collected rows. Returns `None` if the job sent nothing here, not even a schema.
-    pub fn take(&self) -> Option<Rows> {
-        self.held().take().map(|(schema, batches)| Rows::new(schema, batches))
+    pub fn take(&self) -> Option<PyRows> {
+        self.held().take().map(|(schema, batches)| PyRows::new(schema, batches))
     }
 }
 

@@ -9,7 +9,7 @@ use pyo3::types::PyTuple;
 use thence_functions::{Caller, Foreign};
 
 use crate::errors::Raise;
-use crate::frame::Rows;
+use crate::frame::PyRows;
 use crate::running::JobChannel;
 use crate::values;
 
@@ -27,7 +27,7 @@ pub struct FunctionArguments {
 
 pub struct PythonFunction {
     pub callable: Py<PyAny>,
-    /// Whether the function takes [`Rows`] and returns a stream of one column. Otherwise it takes
+    /// Whether the function takes [`PyRows`] and returns a stream of one column. Otherwise it takes
     /// one row's values.
     pub is_batched: bool,
     /// Whether the function is called for a row that has a null. Otherwise that row's result is
@@ -53,8 +53,8 @@ fn call(
     let PythonFunction { callable, is_batched, takes_nulls } =
         function.handle.downcast_ref().expect("it was registered here");
     if *is_batched {
-        let given = callable.bind(py).call1((Rows::of_arrays(arguments, rows).raise()?,))?;
-        let Rows(given) = Rows::read(py, &given, format!("the result of {}", function.name))?;
+        let given = callable.bind(py).call1((PyRows::of_arrays(arguments, rows).raise()?,))?;
+        let PyRows(given) = PyRows::read(py, &given, format!("the result of {}", function.name))?;
         let empty = new_empty_array(given.schema.field(0).data_type());
         let arrays = given
             .batches

@@ -13,7 +13,7 @@ use thence_runtime::quantities::parse_lines;
 
 use crate::arguments::{OutputArguments, ResourceArguments, optional};
 use crate::errors::{Raise, in_python_words};
-use crate::frame::{Collector, Data, Rows};
+use crate::frame::{Collector, Data, PyRows};
 use crate::running::{ProgressCallback, run};
 
 /// One side of a join, and how to read it.
@@ -51,7 +51,7 @@ impl InputArguments {
         let epoch = optional("epoch", &self.epoch, EpochUnit::choose)?.map(Epoch::from);
         Ok(match self.data {
             Data::Path(path) => Input { path, frame: None, read, epoch },
-            Data::Rows(Rows(frame)) => {
+            Data::Rows(PyRows(frame)) => {
                 Input { path: frame.name.clone().into(), frame: Some(frame), read, epoch }
             }
         })
@@ -120,7 +120,7 @@ struct JoinedColumn {
 #[derive(IntoPyObject)]
 pub struct JoinResult {
     /// The result's rows, or `None` if they were written to a file.
-    rows: Option<Rows>,
+    rows: Option<PyRows>,
     columns: Vec<JoinedColumn>,
     notices: Vec<String>,
     summary: String,

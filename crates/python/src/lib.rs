@@ -30,8 +30,8 @@ mod native {
     use crate::errors::Raise;
     #[pymodule_export]
     use crate::{
-        engine::Engine, frame::Rows, join::join, live::check_stream, statement::Statement,
-        statement::parse, stream::Stream, take::take,
+        engine::Engine, frame::PyRows, join::join, live::check_stream, statement::PyStatement,
+        statement::parse, stream::PyStream, take::take,
     };
 
     #[pymodule_export]

@@ -11,12 +11,12 @@ use thence_live::{GivenOptions, Options, Output, StreamScript, duration, omissio
 use crate::arguments::{OutputArguments, optional};
 use crate::errors::{Raise, in_python_words};
 use crate::running::JobChannel;
-use crate::statement::Statement;
+use crate::statement::PyStatement;
 
 /// The attributes of its namesake in `_arguments.py`.
 #[derive(FromPyObject)]
 pub struct StreamArguments {
-    script: Vec<Statement>,
+    script: Vec<PyStatement>,
     follow: bool,
     replaced: Option<String>,
     late: Option<String>,
@@ -38,13 +38,13 @@ pub struct StreamResult {
     pub notices: Vec<String>,
 }
 
-fn stream_script(statements: &[Statement]) -> Result<StreamScript<'_>> {
+fn stream_script(statements: &[PyStatement]) -> Result<StreamScript<'_>> {
     StreamScript::new(statements.iter().map(|statement| &*statement.0))
 }
 
 /// Fails unless the statements can run as a stream.
 #[pyfunction]
-pub fn check_stream(script: Vec<Statement>) -> PyResult<()> {
+pub fn check_stream(script: Vec<PyStatement>) -> PyResult<()> {
     stream_script(&script).map(drop).raise()
 }
 

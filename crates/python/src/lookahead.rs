@@ -11,9 +11,9 @@ use thence_lookahead::{AuditSubject, Function, Judgement, Question};
 
 use crate::arguments::SourceArguments;
 use crate::errors::{as_keyword, in_python_words};
-use crate::frame::Rows;
+use crate::frame::PyRows;
 use crate::running::JobChannel;
-use crate::statement::Statement;
+use crate::statement::PyStatement;
 
 /// The attributes of its namesake in `_arguments.py`.
 #[derive(FromPyObject)]
@@ -39,9 +39,9 @@ pub struct Answer {
 
 #[derive(FromPyObject)]
 pub enum Audited {
-    Query(Statement),
+    Query(PyStatement),
     /// A function's name, its sources that have known times, and a callable that takes a mask for
-    /// each source and returns [`Rows`].
+    /// each source and returns [`PyRows`].
     Function(String, Vec<SourceArguments>, Py<PyAny>),
 }
 
@@ -55,7 +55,7 @@ fn answer(judgement: Judgement, question: &Question) -> Result<Answer> {
     Ok(Answer { text, help, json: json.to_string() })
 }
 
-pub fn check(session: &Session, statement: &Statement, question: &Question) -> Result<Answer> {
+pub fn check(session: &Session, statement: &PyStatement, question: &Question) -> Result<Answer> {
     let planner = session.planner(Extent::Sample)?;
     let verdict = thence_lookahead::check(&planner, &statement.0, question)?;
     answer(Judgement::of_verdict(&statement.0.label(), verdict), question)
@@ -83,13 +83,14 @@ pub fn audit(
             let callable = Arc::new(callable);
             let call = |masks: Option<Vec<BooleanArray>>| {
                 let rows = |mask: BooleanArray| {
-                    Rows::of_arrays(vec![Arc::new(mask.clone()) as ArrayRef], mask.len())
+                    PyRows::of_arrays(vec![Arc::new(mask.clone()) as ArrayRef], mask.len())
                 };
                 let masks = masks
                     .map(|masks| masks.into_iter().map(rows).collect::<Result<Vec<_>>>())
                     .transpose()?;
                 let callable = callable.clone();
-                channel.call(move |py| Ok(callable.bind(py).call1((masks,))?.extract::<Rows>()?.0))
+                channel
+                    .call(move |py| Ok(callable.bind(py).call1((masks,))?.extract::<PyRows>()?.0))
             };
             judge(
                 name,

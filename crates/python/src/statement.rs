@@ -11,9 +11,9 @@ use thence_runtime::Resources;
 use crate::errors::Raise;
 use crate::running::run;
 
-#[pyclass(frozen, module = "thence._native", from_py_object)]
+#[pyclass(name = "Statement", frozen, module = "thence._native", from_py_object)]
 #[derive(Clone)]
-pub struct Statement(pub Arc<thence_parser::Statement>);
+pub struct PyStatement(pub Arc<thence_parser::Statement>);
 
 /// Converts a value that `_parameters.py` has prepared. A pair is a type's name and the value's
 /// text.
@@ -40,7 +40,7 @@ pub fn parse(
     py: Python<'_>,
     text: String,
     values: BTreeMap<String, Bound<'_, PyAny>>,
-) -> PyResult<Vec<Statement>> {
+) -> PyResult<Vec<PyStatement>> {
     let values = values
         .into_iter()
         .map(|(name, value)| Ok((name, parameter(&value)?)))
@@ -52,11 +52,11 @@ pub fn parse(
         true => thence_error::guard(parse).raise()?,
         false => run(py, Resources::new(Some(0), Some(1), None), None, move |_| parse())?,
     };
-    Ok(script.statements.into_iter().map(|statement| Statement(Arc::new(statement))).collect())
+    Ok(script.statements.into_iter().map(|statement| PyStatement(Arc::new(statement))).collect())
 }
 
 #[pymethods]
-impl Statement {
+impl PyStatement {
     #[getter]
     fn is_query(&self) -> bool {
         self.0.gives_rows() && self.0.has_query()

@@ -13,7 +13,7 @@ use thence_error::{Error, Result};
 use thence_files::output::{Once, WriteOptions};
 
 use crate::errors::{Raise, as_keyword, to_engine_error, usage};
-use crate::frame::{Rows, capsule};
+use crate::frame::{PyRows, capsule};
 use crate::running::{JobChannel, JobEvent, ProgressCallback, RunningJob};
 
 pub fn options(channel: JobChannel) -> WriteOptions {
@@ -75,10 +75,10 @@ impl RecordBatchReader for StreamReader {
     }
 }
 
-#[pyclass(frozen, module = "thence._native")]
-pub struct Stream(Mutex<Option<StreamReader>>);
+#[pyclass(name = "Stream", frozen, module = "thence._native")]
+pub struct PyStream(Mutex<Option<StreamReader>>);
 
-impl Stream {
+impl PyStream {
     /// Waits until the query has a schema.
     pub fn new(
         py: Python<'_>,
@@ -107,19 +107,19 @@ impl Stream {
 }
 
 #[pymethods]
-impl Stream {
+impl PyStream {
     /// Returns the next batch, or the notices once the stream has ended.
     fn next(
         &self,
         py: Python<'_>,
         watch: ProgressCallback<'_, '_>,
-    ) -> PyResult<(Option<Rows>, Vec<String>)> {
+    ) -> PyResult<(Option<PyRows>, Vec<String>)> {
         let mut reader = self.take()?;
         loop {
             match reader.running.next(py, watch)? {
                 JobEvent::Batch(batch) => {
                     *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(reader);
-                    return Ok((Some(Rows::new(batch.schema(), vec![batch])), Vec::new()));
+                    return Ok((Some(PyRows::new(batch.schema(), vec![batch])), Vec::new()));
                 }
                 JobEvent::End => {
                     return Ok((

@@ -4,13 +4,13 @@ use arrow::array::{ArrayRef, RecordBatch};
 use pyo3::prelude::*;
 use thence_runtime::Resources;
 
-use crate::frame::Rows;
+use crate::frame::PyRows;
 use crate::running::run;
 
 /// Takes the rows of `columns`, which is one batch, at the indices in `numbers`, which is one
 /// column. Each batch of indices serves every column while it is in the cache.
 #[pyfunction]
-pub fn take(py: Python<'_>, columns: Rows, numbers: Rows) -> PyResult<Rows> {
+pub fn take(py: Python<'_>, columns: PyRows, numbers: PyRows) -> PyResult<PyRows> {
     run(py, Resources::default(), None, move |context| {
         let schema = columns.0.schema.clone();
         let mut batches = Vec::new();
@@ -24,6 +24,6 @@ pub fn take(py: Python<'_>, columns: Rows, numbers: Rows) -> PyResult<Rows> {
             batches.push(batch);
             Ok(())
         })?;
-        Ok(Rows::new(schema, batches))
+        Ok(PyRows::new(schema, batches))
     })
 }

@@ -20,7 +20,7 @@ use thence_kernels::Unit;
 
 use crate::errors::Raise;
 
-type Value<'py> = Bound<'py, PyAny>;
+type PythonValue<'py> = Bound<'py, PyAny>;
 
 fn as_type(array: &ArrayRef, to: &DataType) -> PyResult<ArrayRef> {
     cast(array, to).map_err(thence_error::Error::from).raise()
@@ -29,7 +29,7 @@ fn as_type(array: &ArrayRef, to: &DataType) -> PyResult<ArrayRef> {
 fn each<'py, T: IntoPyObject<'py>>(
     py: Python<'py>,
     values: impl IntoIterator<Item = Option<T>>,
-) -> PyResult<Vec<Value<'py>>> {
+) -> PyResult<Vec<PythonValue<'py>>> {
     values.into_iter().map(|value| value.into_bound_py_any(py)).collect()
 }
 
@@ -39,9 +39,9 @@ fn far() -> PyErr {
 
 /// Converts an array to Python values. Times lose any nanoseconds, and those with a zone come in
 /// UTC. A type that Python lacks becomes text.
-fn values<'py>(py: Python<'py>, array: &ArrayRef) -> PyResult<Vec<Value<'py>>> {
+fn values<'py>(py: Python<'py>, array: &ArrayRef) -> PyResult<Vec<PythonValue<'py>>> {
     let array = &as_type(array, &plain_type(array.data_type()))?;
-    let or_none = |row: usize, value: PyResult<Value<'py>>| {
+    let or_none = |row: usize, value: PyResult<PythonValue<'py>>| {
         if array.is_null(row) { Ok(py.None().into_bound(py)) } else { value }
     };
     match array.data_type() {
@@ -156,9 +156,9 @@ pub fn tuples<'py>(
 
 /// Converts Python values to an array that can be cast to `wanted`. Times and decimals go by way of
 /// their text.
-pub fn array(values: &[Value<'_>], wanted: &DataType) -> PyResult<ArrayRef> {
+pub fn array(values: &[PythonValue<'_>], wanted: &DataType) -> PyResult<ArrayRef> {
     fn all<'a, 'py, T: FromPyObject<'a, 'py>>(
-        values: &'a [Value<'py>],
+        values: &'a [PythonValue<'py>],
     ) -> PyResult<Vec<Option<T>>> {
         values
             .iter()
@@ -174,7 +174,7 @@ pub fn array(values: &[Value<'_>], wanted: &DataType) -> PyResult<ArrayRef> {
         float if float.is_floating() => Arc::new(Float64Array::from(all::<f64>(values)?)),
         string if string.is_string() => Arc::new(StringArray::from(all::<String>(values)?)),
         _ => {
-            let text = |value: &Value<'_>| {
+            let text = |value: &PythonValue<'_>| {
                 (!value.is_none()).then(|| value.str()?.extract::<String>()).transpose()
             };
             Arc::new(StringArray::from(values.iter().map(text).collect::<PyResult<Vec<_>>>()?))
