@@ -29,7 +29,7 @@ Examples:
         -- python features.py {prices} {filings} {out}";
 
 #[derive(Args)]
-pub struct AuditArguments {
+pub struct AuditCommand {
     #[command(flatten)]
     statements: ScriptFlags,
     /// A program and its arguments, with {NAME} for each source and {out} for the result
@@ -72,7 +72,7 @@ fn named<T: FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T), 
     }
 }
 
-pub fn run(arguments: AuditArguments) -> u8 {
+pub fn run(arguments: AuditCommand) -> u8 {
     let question = Question::from(arguments.question.clone());
     let judge = |planner: &Planner, job: AuditSubject<'_>, label: String| {
         let done = Progress::default();
@@ -102,7 +102,7 @@ pub fn run(arguments: AuditArguments) -> u8 {
     })
 }
 
-impl AuditArguments {
+impl AuditCommand {
     /// Returns the sources that the flags declare, each with its path.
     fn sources(&self, planner: &Planner) -> Result<Vec<(Source, String)>> {
         fn names<T>(pairs: &[(String, T)]) -> Vec<&String> {

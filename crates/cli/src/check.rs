@@ -21,7 +21,7 @@ Examples:
     thence check -f training.sql --time date --allow next_return";
 
 #[derive(Args)]
-pub struct CheckArguments {
+pub struct CheckCommand {
     #[command(flatten)]
     statements: ScriptFlags,
     #[command(flatten)]
@@ -30,7 +30,7 @@ pub struct CheckArguments {
     answer: AnswerFlags,
 }
 
-pub fn run(CheckArguments { statements, question, answer }: CheckArguments) -> u8 {
+pub fn run(CheckCommand { statements, question, answer }: CheckCommand) -> u8 {
     let question = Question::from(question);
     answer.give(&question, || {
         let session = statements.session(Resources::default(), None)?;

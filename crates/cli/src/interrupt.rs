@@ -7,13 +7,13 @@ use thence_error::lock;
 use tokio_util::sync::CancellationToken;
 
 /// What a signal cancels instead of ending the process.
-enum Cancellable {
+enum SignalTarget {
     Flag(Arc<AtomicBool>),
     #[cfg_attr(not(any(feature = "cluster", feature = "server")), allow(dead_code))]
     Token(CancellationToken),
 }
 
-impl Cancellable {
+impl SignalTarget {
     /// Cancels the work, and returns whether it was cancelled already.
     fn cancel(&self) -> bool {
         match self {
@@ -29,13 +29,13 @@ impl Cancellable {
 
 /// The work that the next signal cancels. If it is already cancelled, or there is none, the process
 /// exits.
-static CURRENT: Mutex<Option<Cancellable>> = Mutex::new(None);
+static CURRENT: Mutex<Option<SignalTarget>> = Mutex::new(None);
 
 /// Installs the signal handler, which abandons cluster jobs and unfinished outputs before it exits.
 pub fn listen() {
     // Without a handler the signal still ends the process, so a failure here changes little.
     _ = ctrlc::set_handler(|| {
-        if lock(&CURRENT).as_ref().is_none_or(Cancellable::cancel) {
+        if lock(&CURRENT).as_ref().is_none_or(SignalTarget::cancel) {
             #[cfg(feature = "cluster")]
             thence_cluster::Client::abandon_jobs();
             thence_files::output::abandon_outputs();
@@ -46,17 +46,17 @@ pub fn listen() {
 
 /// Runs `work`, during which the first signal only sets `cancelled`.
 pub fn cancels<T>(cancelled: Arc<AtomicBool>, work: impl FnOnce() -> T) -> T {
-    during(Cancellable::Flag(cancelled), work)
+    during(SignalTarget::Flag(cancelled), work)
 }
 
 /// Runs a service, with a token that the first signal cancels.
 #[cfg(any(feature = "cluster", feature = "server"))]
 pub fn stops<T>(service: impl FnOnce(&CancellationToken) -> T) -> T {
     let stop = CancellationToken::new();
-    during(Cancellable::Token(stop.clone()), || service(&stop))
+    during(SignalTarget::Token(stop.clone()), || service(&stop))
 }
 
-fn during<T>(cancellable: Cancellable, work: impl FnOnce() -> T) -> T {
+fn during<T>(cancellable: SignalTarget, work: impl FnOnce() -> T) -> T {
     *lock(&CURRENT) = Some(cancellable);
     let result = work();
     *lock(&CURRENT) = None;

@@ -30,7 +30,7 @@ Examples:
 D is 500ms, 30m, 2h, 1d, 3mo, 1y, or a bare number when times are numbers.";
 
 #[derive(Args)]
-pub struct JoinArguments {
+pub struct JoinCommand {
     /// The rows to keep: a file, a folder, a glob, or - for standard input
     #[arg(value_hint = ValueHint::AnyPath)]
     left: PathBuf,
@@ -95,7 +95,7 @@ fn key_pair(text: &str) -> Result<KeyPair, &'static str> {
     Ok(KeyPair { left: left.to_owned(), right: right.to_owned() })
 }
 
-pub fn run(arguments: JoinArguments) -> Result<()> {
+pub fn run(arguments: JoinCommand) -> Result<()> {
     let started = Instant::now();
     let quiet = arguments.output.quiet;
     let compression = arguments.output.compression;
@@ -121,8 +121,8 @@ pub fn run(arguments: JoinArguments) -> Result<()> {
     Ok(())
 }
 
-fn options(arguments: JoinArguments) -> Result<JoinOptions> {
-    let JoinArguments {
+fn options(arguments: JoinCommand) -> Result<JoinOptions> {
+    let JoinCommand {
         by,
         at,
         known,

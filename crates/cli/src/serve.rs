@@ -29,7 +29,7 @@ Examples:
         --credentials users.txt --tls-cert cert.pem --tls-key key.pem";
 
 #[derive(Args)]
-pub struct ServeArguments {
+pub struct ServeCommand {
     /// The folder of the database
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     db: PathBuf,
@@ -84,13 +84,13 @@ pub struct ServeArguments {
 }
 
 #[cfg(not(feature = "server"))]
-pub fn run(_: ServeArguments) -> Result<()> {
+pub fn run(_: ServeCommand) -> Result<()> {
     Err(thence_error::missing_feature("server", "server"))
 }
 
 #[cfg(feature = "server")]
-pub fn run(arguments: ServeArguments) -> Result<()> {
-    let ServeArguments { db, credentials, tls_cert, tls_key, allow_read, allow_write, .. } =
+pub fn run(arguments: ServeCommand) -> Result<()> {
+    let ServeCommand { db, credentials, tls_cert, tls_key, allow_read, allow_write, .. } =
         arguments;
     let private: Vec<_> =
         [&credentials, &tls_key].into_iter().flatten().chain([&db]).cloned().collect();

@@ -25,7 +25,7 @@ Examples:
     thence sql -f signal.sql -o signal.parquet";
 
 #[derive(Args)]
-pub struct SqlArguments {
+pub struct SqlCommand {
     #[command(flatten)]
     statements: ScriptFlags,
 
@@ -48,9 +48,8 @@ pub struct SqlArguments {
     cluster: ClusterFlag,
 }
 
-pub fn run(arguments: SqlArguments) -> Result<()> {
-    let SqlArguments { statements, output, rejects, resources, check, question, cluster } =
-        arguments;
+pub fn run(arguments: SqlCommand) -> Result<()> {
+    let SqlCommand { statements, output, rejects, resources, check, question, cluster } = arguments;
     let question = Question::from(question);
     if !check && (question.time.is_some() || !question.allowed.is_empty()) {
         return Err(Error::new(ErrorKind::Usage, "--time and --allow belong to --check")

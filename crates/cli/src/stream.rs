@@ -37,7 +37,7 @@ Examples:
     thence stream -f signal.sql -o kafka://localhost:9092/signals --checkpoint signal.state";
 
 #[derive(Args)]
-pub struct StreamArguments {
+pub struct StreamCommand {
     #[command(flatten)]
     statements: ScriptFlags,
     #[command(flatten)]
@@ -116,7 +116,7 @@ fn destination(flags: &OutputFlags) -> Result<Output> {
 }
 
 /// Runs the stream and returns the exit code, which is 130 if a signal stopped it.
-pub fn run(arguments: StreamArguments) -> Result<u8> {
+pub fn run(arguments: StreamCommand) -> Result<u8> {
     let output = destination(&arguments.output)?;
     let is_table = matches!(&output, Output::Write(write) if write.format == OutputFormat::Table);
     let mut options = GivenOptions::from(arguments.live).complete(output)?;

@@ -125,7 +125,7 @@ fn summary(Difference { columns, removed, added, .. }: &Difference, qualifier: &
 }
 
 /// Describes the first row that differs between two runs.
-fn example(Example { cut, names, rows, places }: &Example) -> String {
+fn example(Example { cut, names, rows, differing }: &Example) -> String {
     let cells = |row: &[Option<String>], indices: &mut dyn Iterator<Item = usize>| {
         let cell = |index: usize| {
             format!(
@@ -142,9 +142,10 @@ fn example(Example { cut, names, rows, places }: &Example) -> String {
     };
     match rows {
         [Some(first), Some(second)] => {
-            let same = cells(first, &mut (0..names.len()).filter(|index| !places.contains(index)));
+            let same =
+                cells(first, &mut (0..names.len()).filter(|index| !differing.contains(index)));
             let [first, second] =
-                [first, second].map(|row| cells(row, &mut places.iter().copied()));
+                [first, second].map(|row| cells(row, &mut differing.iter().copied()));
             format!("the first such row has {same}\n{}, {first}\n{}, {second}", runs[0], runs[1])
         }
         _ => {

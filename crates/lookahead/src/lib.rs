@@ -10,7 +10,8 @@ mod judgement;
 mod stamp;
 
 pub use audit::{
-    Audit, AuditSubject, Change, Difference, Example, Finding, Function, Program, audit, parse_cuts,
+    Audit, AuditSubject, ColumnChange, Difference, Example, Finding, HostFunction, Program, audit,
+    parse_cuts,
 };
 pub use check::{Leak, Verdict, check};
 pub use judgement::Judgement;

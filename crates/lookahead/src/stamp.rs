@@ -19,14 +19,14 @@ pub struct Question {
 
 /// The result's time column.
 #[derive(Clone)]
-pub(crate) struct Stamp {
+pub(crate) struct ResultTime {
     /// The column's index in the result.
-    pub place: usize,
+    pub index: usize,
     pub name: String,
     pub clock: TimeDomain,
 }
 
-impl Stamp {
+impl ResultTime {
     /// Names this column in an error about a source whose times cannot be compared with it.
     pub fn locate_error(&self, mut error: Error) -> Error {
         error.message =
@@ -64,16 +64,16 @@ impl Question {
 
     /// Finds the result's time column. Returns `None` if no time is named, and the default column
     /// does not reach the result.
-    pub(crate) fn stamp(&self, schema: &DFSchema, lineage: &Lineage) -> Result<Option<Stamp>> {
+    pub(crate) fn stamp(&self, schema: &DFSchema, lineage: &Lineage) -> Result<Option<ResultTime>> {
         let names: Vec<&str> = schema.fields().iter().map(|field| field.name().as_str()).collect();
         let in_result = |mut error: Error| {
             error.message += " in the result";
             error
         };
         let named = self.time.as_deref().map(|name| find_column(&names, name).map_err(in_result));
-        let Some(place) = named.transpose()?.or(lineage.time()) else { return Ok(None) };
-        let name = names[place].to_owned();
-        let data_type = schema.field(place).data_type().clone();
+        let Some(index) = named.transpose()?.or(lineage.time()) else { return Ok(None) };
+        let name = names[index].to_owned();
+        let data_type = schema.field(index).data_type().clone();
         if !types::is_calendar(&data_type) && !data_type.is_numeric() && !data_type.is_null() {
             let message = format!("the result's time {name:?} is {}", types::name(&data_type));
             return Err(Error::new(ErrorKind::Usage, message).help(message!(
@@ -87,16 +87,16 @@ impl Question {
             )
             .help(message!("leave it out of {}", Setting::Allow)));
         }
-        let source = lineage.declared(lineage.known_of(place).unwrap_or(0));
-        Ok(Some(Stamp {
-            place,
+        let source = lineage.declared(lineage.known_of(index).unwrap_or(0));
+        Ok(Some(ResultTime {
+            index,
             name,
             clock: TimeDomain::new(data_type, source.and_then(|declared| declared.zone)),
         }))
     }
 }
 
-/// The error for a result that has no [`Stamp`].
+/// The error for a result that has no [`ResultTime`].
 pub(crate) fn ask(lineage: &Lineage) -> Error {
     let reason = match lineage.declared(0) {
         Some(declared) => {

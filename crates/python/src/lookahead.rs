@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use thence_engine::Session;
 use thence_error::Result;
 use thence_files::input::Extent;
-use thence_lookahead::{AuditSubject, Function, Judgement, Question};
+use thence_lookahead::{AuditSubject, HostFunction, Judgement, Question};
 
 use crate::arguments::SourceArguments;
 use crate::errors::{as_keyword, in_python_words};
@@ -94,7 +94,7 @@ pub fn audit(
             };
             judge(
                 name,
-                AuditSubject::Function(&Function {
+                AuditSubject::Function(&HostFunction {
                     sources: sources.collect::<Result<_>>()?,
                     call: &call,
                 }),

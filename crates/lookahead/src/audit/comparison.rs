@@ -9,23 +9,23 @@ use thence_error::Result;
 use thence_files::output::to_text;
 use thence_functions::types::is_text;
 
-use super::cuts::Moment;
-use super::difference::{Cell, Difference, Row, Tally};
-use super::saved::{NO_TIME, Saved, Tick, ticks};
+use super::cuts::CutTime;
+use super::difference::{Cell, CellRow, Difference, DifferenceCounter};
+use super::saved::{AxisTick, NO_TIME, SavedRows, ticks};
 
 /// The number of rows that the fast path tests at once for exact equality.
 const STRIDE: usize = 1_024;
 
 /// A read position in a saved result.
-struct Cursor {
+struct RowCursor {
     batches: FileReader<BufReader<File>>,
     batch: RecordBatch,
-    ticks: Vec<Tick>,
+    ticks: Vec<AxisTick>,
     next: usize,
 }
 
-impl Cursor {
-    fn new(saved: &Saved) -> Result<Self> {
+impl RowCursor {
+    fn new(saved: &SavedRows) -> Result<Self> {
         let batches = saved.batches()?;
         Ok(Self {
             batch: RecordBatch::new_empty(batches.schema()),
@@ -36,7 +36,7 @@ impl Cursor {
     }
 
     /// The time of the next row, if there is one.
-    fn peek(&mut self) -> Result<Option<Tick>> {
+    fn peek(&mut self) -> Result<Option<AxisTick>> {
         while self.next == self.ticks.len() {
             let Some(batch) = self.batches.next().transpose()? else { return Ok(None) };
             self.ticks = ticks(batch.column(0))?;
@@ -48,8 +48,8 @@ impl Cursor {
 
     /// Consumes the next rows that have this time. `columns` gives each column's name, and whether
     /// it is text in both results.
-    fn take(&mut self, time: Tick, columns: &[(String, bool)]) -> Result<Vec<Row>> {
-        let mut rows: Vec<Row> = Vec::new();
+    fn take(&mut self, time: AxisTick, columns: &[(String, bool)]) -> Result<Vec<CellRow>> {
+        let mut rows: Vec<CellRow> = Vec::new();
         while self.peek()? == Some(time) {
             let start = rows.len();
             let count = self.ticks[self.next..].partition_point(|&tick| tick == time);
@@ -73,8 +73,11 @@ impl Cursor {
 
 /// Returns the number of rows that the first result has up to `cut`, and how the second result,
 /// which ends at `cut`, differs from them.
-pub fn compare(results: [&Saved; 2], cut: Option<&Moment>) -> Result<(u64, Option<Difference>)> {
-    let [mut whole, mut other] = [Cursor::new(results[0])?, Cursor::new(results[1])?];
+pub fn compare(
+    results: [&SavedRows; 2],
+    cut: Option<&CutTime>,
+) -> Result<(u64, Option<Difference>)> {
+    let [mut whole, mut other] = [RowCursor::new(results[0])?, RowCursor::new(results[1])?];
     let schemas = [whole.batch.schema(), other.batch.schema()];
     let mut columns: Vec<(String, bool)> = Vec::new();
     let mut seen = foldhash::HashSet::default();
@@ -88,7 +91,7 @@ pub fn compare(results: [&Saved; 2], cut: Option<&Moment>) -> Result<(u64, Optio
         });
         columns.push((field.name().clone(), is_text));
     }
-    let mut tally = Tally::new(
+    let mut tally = DifferenceCounter::new(
         columns.iter().map(|(name, _)| name.clone()).collect(),
         cut.map(|cut| cut.text.clone()),
     );

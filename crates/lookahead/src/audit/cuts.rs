@@ -15,23 +15,23 @@ use thence_error::Result;
 use thence_files::output::to_text;
 use thence_functions::MapDataFusionError;
 
-use super::saved::{NO_TIME, Saved, Tick, ticks};
+use super::saved::{AxisTick, NO_TIME, SavedRows, ticks};
 
 /// The fractional parts of this number's multiples spread evenly, and match no calendar period.
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 
 /// One time, in the forms used to sort it, to filter by it and to print it.
-pub struct Moment {
-    pub tick: Tick,
+pub struct CutTime {
+    pub tick: AxisTick,
     pub value: ScalarValue,
     pub text: String,
 }
 
 /// The distinct times of a source or a result, on disk in ascending order.
 pub struct Ladder {
-    saved: Saved,
+    saved: SavedRows,
     /// For each batch, its last time and the cumulative number of times.
-    ends: Vec<(Tick, usize)>,
+    ends: Vec<(AxisTick, usize)>,
 }
 
 /// Plans the rows of a [`Ladder`] from one column of times.
@@ -42,7 +42,7 @@ pub fn distinct(times: LogicalPlanBuilder) -> Result<LogicalPlanBuilder> {
 }
 
 impl Ladder {
-    pub fn new(saved: Saved) -> Result<Self> {
+    pub fn new(saved: SavedRows) -> Result<Self> {
         let mut ends = Vec::new();
         let mut count = 0;
         for batch in saved.batches()? {
@@ -65,19 +65,19 @@ impl Ladder {
         Ok((batch.column(0).clone(), index.checked_sub(1).map_or(0, |before| self.ends[before].1)))
     }
 
-    fn get(&self, position: usize) -> Result<Moment> {
+    fn get(&self, position: usize) -> Result<CutTime> {
         let (times, before) =
             self.batch(self.ends.partition_point(|(_, count)| *count <= position))?;
         let time = times.slice(position - before, 1);
         let text = to_text(&time)?.as_string::<i32>().value(0).to_owned();
-        Ok(Moment {
+        Ok(CutTime {
             tick: ticks(&time)?[0],
             value: ScalarValue::try_from_array(&time, 0).map_df_err()?,
             text,
         })
     }
 
-    fn count_before(&self, tick: Tick) -> Result<usize> {
+    fn count_before(&self, tick: AxisTick) -> Result<usize> {
         let index = self.ends.partition_point(|(last, _)| *last < tick);
         if index == self.ends.len() {
             return Ok(self.len());
@@ -87,7 +87,7 @@ impl Ladder {
     }
 
     /// The first time and the last.
-    fn span(&self) -> Result<Option<[Tick; 2]>> {
+    fn span(&self) -> Result<Option<[AxisTick; 2]>> {
         self.len()
             .checked_sub(1)
             .map(|last| Ok([self.get(0)?.tick, self.get(last)?.tick]))
@@ -96,14 +96,14 @@ impl Ladder {
 }
 
 /// Returns up to `count` cuts, in ascending order. Each leaves out some row of a source.
-pub fn choose(sources: &[Ladder], results: &Ladder, count: usize) -> Result<Vec<Moment>> {
+pub fn choose(sources: &[Ladder], results: &Ladder, count: usize) -> Result<Vec<CutTime>> {
     // Before both the result and the first source begin there is nothing to compare.
     let result = results.span()?;
     let first = sources.first().map(Ladder::span).transpose()?.flatten();
-    let start = result.iter().chain(&first).map(|[start, _]| *start).min().unwrap_or(Tick::MIN);
+    let start = result.iter().chain(&first).map(|[start, _]| *start).min().unwrap_or(AxisTick::MIN);
     let mut pools: Vec<(&Ladder, Range<usize>)> = Vec::new();
     for source in sources {
-        let after = |tick: Tick| source.count_before(tick + 1);
+        let after = |tick: AxisTick| source.count_before(tick + 1);
         if let Some([first, last]) = result {
             pools.push((source, after(first)?..source.len().min(after(last)? + 1)));
         }
@@ -142,4 +142,12 @@ pub fn choose(sources: &[Ladder], results: &Ladder, count: usize) -> Result<Vec<
         );
     }
     Ok(cuts.into_values().collect())
+}
+
+/// A cut, as a job that reads its own sources needs it.
+#[derive(Clone, Copy)]
+pub struct MaskedCut<'c> {
+    pub moment: &'c CutTime,
+    /// For each source with known times, the time from which each of its rows is usable.
+    pub masks: &'c [SavedRows],
 }

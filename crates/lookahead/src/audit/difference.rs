@@ -8,7 +8,7 @@ use thence_files::text::parse_time;
 const TOLERANCE: f64 = 1e-9;
 
 /// The maximum number of unmatched rows of one time that are compared all against all.
-const FEW: usize = 300;
+const MAX_EXHAUSTIVE_ROWS: usize = 300;
 
 /// How the run on whole sources differs from the other runs. Each count is the greatest that any
 /// one cut showed.
@@ -16,7 +16,7 @@ const FEW: usize = 300;
 pub struct Difference {
     /// The number of cuts that showed a difference.
     pub cuts: usize,
-    pub columns: Vec<Change>,
+    pub columns: Vec<ColumnChange>,
     pub changed: u64,
     /// The number of rows that only the whole run has.
     pub removed: u64,
@@ -28,7 +28,7 @@ pub struct Difference {
 
 /// The number of rows in which one column changed.
 #[derive(Clone, Debug)]
-pub struct Change {
+pub struct ColumnChange {
     pub column: String,
     pub rows: u64,
 }
@@ -41,7 +41,7 @@ pub struct Example {
     /// The row in the whole run, and in the other.
     pub rows: [Option<Vec<Option<String>>>; 2],
     /// The indices of the columns that differ, if both runs have the row.
-    pub places: Vec<usize>,
+    pub differing: Vec<usize>,
 }
 
 impl Difference {
@@ -62,7 +62,7 @@ impl Difference {
 /// A cell as it is compared. The types of a program's output are inferred from its cells, so `1`
 /// may come as `1.0` in another run.
 #[derive(PartialEq, PartialOrd)]
-enum Value {
+enum CellValue {
     Null,
     /// A number, with its exact value if it is an integer.
     Number(f64, Option<i128>),
@@ -71,24 +71,24 @@ enum Value {
 }
 
 pub(super) struct Cell {
-    value: Value,
+    value: CellValue,
     text: Option<String>,
 }
 
-pub(super) type Row = Vec<Cell>;
+pub(super) type CellRow = Vec<Cell>;
 
 impl Cell {
     pub fn new(text: Option<&str>, is_text: bool) -> Self {
         let value = match text {
-            None => Value::Null,
-            Some(text) if is_text => Value::Text(text.to_owned()),
+            None => CellValue::Null,
+            Some(text) if is_text => CellValue::Text(text.to_owned()),
             Some(text) => match (text.parse::<f64>(), parse_time(text, None)) {
-                (Ok(number), _) if !number.is_nan() => Value::Number(number, text.parse().ok()),
-                (_, Ok(moment)) => Value::Time(moment.since_epoch()),
+                (Ok(number), _) if !number.is_nan() => CellValue::Number(number, text.parse().ok()),
+                (_, Ok(moment)) => CellValue::Time(moment.since_epoch()),
                 _ if ["true", "false"].iter().any(|word| text.eq_ignore_ascii_case(word)) => {
-                    Value::Text(text.to_lowercase())
+                    CellValue::Text(text.to_lowercase())
                 }
-                _ => Value::Text(text.to_owned()),
+                _ => CellValue::Text(text.to_owned()),
             },
         };
         Self { value, text: text.map(str::to_owned) }
@@ -96,8 +96,8 @@ impl Cell {
 
     fn agrees(&self, other: &Self) -> bool {
         match (&self.value, &other.value) {
-            (Value::Number(_, Some(a)), Value::Number(_, Some(b))) => a == b,
-            (Value::Number(a, _), Value::Number(b, _)) => {
+            (CellValue::Number(_, Some(a)), CellValue::Number(_, Some(b))) => a == b,
+            (CellValue::Number(a, _), CellValue::Number(b, _)) => {
                 a == b || (a - b).abs() / a.abs().max(b.abs()).max(1.0) <= TOLERANCE
             }
             (a, b) => a == b,
@@ -110,23 +110,23 @@ impl Cell {
 }
 
 /// Returns the indices of the columns in which two rows disagree.
-fn places<'r>(a: &'r Row, b: &'r Row) -> impl Iterator<Item = usize> + 'r {
+fn differing_columns<'r>(a: &'r CellRow, b: &'r CellRow) -> impl Iterator<Item = usize> + 'r {
     (0..a.len()).filter(|&column| !a[column].agrees(&b[column]))
 }
 
 /// Sorts each side so that rows that agree are likely to have the same rank. Returns the order of
 /// the sort columns, and each side's sorted row indices.
-fn ranked(sides: &[Vec<Row>; 2]) -> (Vec<usize>, [Vec<usize>; 2]) {
+fn ranked(sides: &[Vec<CellRow>; 2]) -> (Vec<usize>, [Vec<usize>; 2]) {
     // Text and times come first, since they tend to say which row is which, and floats last.
     let mut columns: Vec<usize> = (0..sides.iter().flatten().next().map_or(0, Vec::len)).collect();
     let kind = |cell: &Cell| {
-        if let Value::Number(_, whole) = cell.value { 1 + u8::from(whole.is_none()) } else { 0 }
+        if let CellValue::Number(_, whole) = cell.value { 1 + u8::from(whole.is_none()) } else { 0 }
     };
     columns
         .sort_by_cached_key(|&column| sides.iter().flatten().map(|row| kind(&row[column])).max());
     let indices = sides.each_ref().map(|rows| {
         let mut indices: Vec<usize> = (0..rows.len()).collect();
-        let order = |a: &Row, b: &Row| {
+        let order = |a: &CellRow, b: &CellRow| {
             columns
                 .iter()
                 .map(|&column| a[column].order(&b[column]))
@@ -139,7 +139,7 @@ fn ranked(sides: &[Vec<Row>; 2]) -> (Vec<usize>, [Vec<usize>; 2]) {
 }
 
 /// Returns the rows of each side that agree with none of the other's, in their original order.
-fn unmatched(sides: [Vec<Row>; 2]) -> [Vec<Row>; 2] {
+fn unmatched(sides: [Vec<CellRow>; 2]) -> [Vec<CellRow>; 2] {
     let (columns, ranks) = ranked(&sides);
     let mut next = [0, 0];
     let mut left_over = [Vec::new(), Vec::new()];
@@ -158,11 +158,12 @@ fn unmatched(sides: [Vec<Row>; 2]) -> [Vec<Row>; 2] {
     (0..2).for_each(|side| left_over[side].extend(&ranks[side][next[side]..]));
     // Floats that differ in their last digits may have sorted either way.
     if let [ours, others] = &mut left_over
-        && ours.len().max(others.len()) <= FEW
+        && ours.len().max(others.len()) <= MAX_EXHAUSTIVE_ROWS
     {
         ours.retain(|&a| {
-            let found =
-                others.iter().position(|&b| places(&sides[0][a], &sides[1][b]).next().is_none());
+            let found = others
+                .iter()
+                .position(|&b| differing_columns(&sides[0][a], &sides[1][b]).next().is_none());
             found.map(|index| others.swap_remove(index)).is_none()
         });
     }
@@ -178,34 +179,43 @@ fn unmatched(sides: [Vec<Row>; 2]) -> [Vec<Row>; 2] {
 }
 
 /// Accumulates the differences at one cut.
-pub(super) struct Tally {
+pub(super) struct DifferenceCounter {
     names: Vec<String>,
     cut: Option<String>,
     /// The number of changed rows in each column.
     columns: Vec<u64>,
-    /// The numbers of changed, removed and added rows.
-    rows: [u64; 3],
+    changed: u64,
+    removed: u64,
+    added: u64,
     example: Option<Example>,
 }
 
-impl Tally {
+impl DifferenceCounter {
     pub fn new(names: Vec<String>, cut: Option<String>) -> Self {
-        Self { columns: vec![0; names.len()], names, cut, rows: [0; 3], example: None }
+        Self {
+            columns: vec![0; names.len()],
+            names,
+            cut,
+            changed: 0,
+            removed: 0,
+            added: 0,
+            example: None,
+        }
     }
 
     /// Adds the rows that each run has for one time.
-    pub fn add(&mut self, sides: [Vec<Row>; 2]) {
+    pub fn add(&mut self, sides: [Vec<CellRow>; 2]) {
         let [whole, other] = &sides;
         if whole.len() == other.len()
-            && whole.iter().zip(other).all(|(a, b)| places(a, b).next().is_none())
+            && whole.iter().zip(other).all(|(a, b)| differing_columns(a, b).next().is_none())
         {
             return;
         }
         let sides = unmatched(sides);
         let [whole, other] = &sides;
         if whole.len() != other.len() {
-            self.rows[1] += whole.len() as u64;
-            self.rows[2] += other.len() as u64;
+            self.removed += whole.len() as u64;
+            self.added += other.len() as u64;
             return self.show(if whole.len() > other.len() {
                 [whole.first(), None]
             } else {
@@ -219,31 +229,36 @@ impl Tally {
         by_rank.sort_unstable();
         let pairings = [(0..whole.len()).map(|index| (index, index)).collect(), by_rank];
         let cells = |pairs: &&Vec<(usize, usize)>| {
-            pairs.iter().map(|&(a, b)| places(&whole[a], &other[b]).count()).sum::<usize>()
+            pairs
+                .iter()
+                .map(|&(a, b)| differing_columns(&whole[a], &other[b]).count())
+                .sum::<usize>()
         };
         for &(a, b) in pairings.iter().min_by_key(cells).into_iter().flatten() {
-            let differing: Vec<usize> = places(&whole[a], &other[b]).collect();
+            let differing: Vec<usize> = differing_columns(&whole[a], &other[b]).collect();
             if !differing.is_empty() {
                 differing.into_iter().for_each(|column| self.columns[column] += 1);
-                self.rows[0] += 1;
+                self.changed += 1;
                 self.show([Some(&whole[a]), Some(&other[b])]);
             }
         }
     }
 
-    fn show(&mut self, rows: [Option<&Row>; 2]) {
+    fn show(&mut self, rows: [Option<&CellRow>; 2]) {
         self.example.get_or_insert_with(|| Example {
             cut: self.cut.clone(),
             names: self.names.clone(),
             rows: rows.map(|row| row.map(|row| row.iter().map(|cell| cell.text.clone()).collect())),
-            places: rows[0].zip(rows[1]).map_or(Vec::new(), |(a, b)| places(a, b).collect()),
+            differing: rows[0]
+                .zip(rows[1])
+                .map_or(Vec::new(), |(a, b)| differing_columns(a, b).collect()),
         });
     }
 
     pub fn finish(self) -> Option<Difference> {
-        let [changed, removed, added] = self.rows;
+        let Self { changed, removed, added, .. } = self;
         let columns = self.names.into_iter().zip(self.columns).filter(|(_, rows)| *rows > 0);
-        let columns = columns.map(|(column, rows)| Change { column, rows }).collect();
+        let columns = columns.map(|(column, rows)| ColumnChange { column, rows }).collect();
         Some(Difference { cuts: 1, columns, changed, removed, added, example: self.example? })
     }
 }

@@ -11,31 +11,31 @@ use thence_files::input::{Frame, fold_name};
 use thence_plan::file_table::Request;
 use thence_plan::source::Source;
 
-use super::cuts::Moment;
-use super::saved::Saved;
+use super::cuts::MaskedCut;
+use super::saved::SavedRows;
 
 /// Takes a mask of the rows to keep for each source, or `None` to keep all, and returns the result.
-pub type Call<'c> = dyn Fn(Option<Vec<BooleanArray>>) -> Result<Arc<Frame>> + 'c;
+pub type MaskedCall<'c> = dyn Fn(Option<Vec<BooleanArray>>) -> Result<Arc<Frame>> + 'c;
 
 /// A function of the host program, as the subject of an audit.
-pub struct Function<'c> {
+pub struct HostFunction<'c> {
     /// The sources that have known times.
     pub sources: Vec<Arc<Source>>,
-    pub call: &'c Call<'c>,
+    pub call: &'c MaskedCall<'c>,
 }
 
-impl Function<'_> {
-    /// Calls the function and returns its result, or `None` if that has no columns. `cut` holds the
-    /// time to cut at, and the usable times of each source's rows.
+impl HostFunction<'_> {
+    /// Calls the function and returns its result, or `None` if that has no columns.
     pub(super) fn run(
         &self,
         planner: &Planner,
         time: Option<&str>,
-        cut: Option<(&Moment, &[Saved])>,
+        cut: Option<MaskedCut<'_>>,
     ) -> Result<Option<LogicalPlan>> {
-        let keeps = cut.map(|(moment, masks)| {
-            let kept =
-                |mask: &Saved| mask.ticks()?.map(|tick| Ok(Some(tick? <= moment.tick))).collect();
+        let keeps = cut.map(|MaskedCut { moment, masks }| {
+            let kept = |mask: &SavedRows| {
+                mask.ticks()?.map(|tick| Ok(Some(tick? <= moment.tick))).collect()
+            };
             masks.iter().map(kept).collect::<Result<Vec<_>>>()
         });
         let result = (self.call)(keeps.transpose()?)?;

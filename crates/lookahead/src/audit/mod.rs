@@ -28,12 +28,12 @@ use thence_plan::logical::{KnownTimes, Lineage, Site, What};
 use thence_plan::source::{Cut, Source};
 use thence_runtime::Progress;
 
-use self::cuts::{Ladder, Moment};
-use self::saved::Saved;
-use crate::stamp::{Question, Stamp, ask};
+use self::cuts::{CutTime, Ladder, MaskedCut};
+use self::saved::SavedRows;
+use crate::stamp::{Question, ResultTime, ask};
 
-pub use self::difference::{Change, Difference, Example};
-pub use self::function::Function;
+pub use self::difference::{ColumnChange, Difference, Example};
+pub use self::function::HostFunction;
 pub use self::program::Program;
 
 /// The job to audit.
@@ -42,7 +42,7 @@ pub enum AuditSubject<'j> {
     /// A statement, which must contain a query.
     Query(&'j Statement),
     Program(&'j Program),
-    Function(&'j Function<'j>),
+    Function(&'j HostFunction<'j>),
 }
 
 /// The outcome of an audit.
@@ -76,7 +76,7 @@ struct Experiment<'e> {
     planner: &'e Planner,
     question: &'e Question,
     scratch: Scratch,
-    stamp: Stamp,
+    stamp: ResultTime,
     /// The common type in which the result's times are compared with those of the sources.
     axis: DataType,
 }
@@ -175,7 +175,8 @@ pub fn audit(
             None
         }
     };
-    let (mut difference_so_far, mut constant_size): (Option<Difference>, _) = (None, written());
+    let mut difference_so_far: Option<Difference> = None;
+    let mut constant_size = written();
     for moment in cuts::choose(&ladders, &results, cuts)? {
         let run = experiment
             .run(job, Some(&moment), &masks)
@@ -240,7 +241,11 @@ fn sources_of(bound: &Bound) -> Result<Vec<Arc<Source>>> {
 
 /// Returns a plan for a source's rows, and an expression for when each row becomes usable, in the
 /// result's time domain.
-fn usable(planner: &Planner, source: &Arc<Source>, stamp: &Stamp) -> Result<(LogicalPlan, Expr)> {
+fn usable(
+    planner: &Planner,
+    source: &Arc<Source>,
+    stamp: &ResultTime,
+) -> Result<(LogicalPlan, Expr)> {
     let plan = planner.source(source)?;
     let declared = source.times.as_ref().expect("it has times");
     let known = Planner::column(&plan, &declared.known)?.0;
@@ -252,8 +257,8 @@ fn usable(planner: &Planner, source: &Arc<Source>, stamp: &Stamp) -> Result<(Log
 }
 
 impl Experiment<'_> {
-    fn save(&self, name: &str, rows: LogicalPlanBuilder) -> Result<Saved> {
-        Saved::new(self.planner, rows, self.scratch.path(name))
+    fn save(&self, name: &str, rows: LogicalPlanBuilder) -> Result<SavedRows> {
+        SavedRows::new(self.planner, rows, self.scratch.path(name))
     }
 
     /// Runs the job, cut off at `moment` if there is one. Returns `None` if the result has no
@@ -262,8 +267,8 @@ impl Experiment<'_> {
     fn run(
         &self,
         job: AuditSubject<'_>,
-        moment: Option<&Moment>,
-        masks: &[Saved],
+        moment: Option<&CutTime>,
+        masks: &[SavedRows],
     ) -> Result<Option<LogicalPlan>> {
         match job {
             AuditSubject::Query(statement) => {
@@ -276,11 +281,13 @@ impl Experiment<'_> {
             AuditSubject::Function(function) => function.run(
                 self.planner,
                 Some(&self.stamp.name),
-                moment.map(|moment| (moment, masks)),
+                moment.map(|moment| MaskedCut { moment, masks }),
             ),
-            AuditSubject::Program(program) => {
-                program.run(self.planner, &self.scratch, moment.map(|moment| (moment, masks)))
-            }
+            AuditSubject::Program(program) => program.run(
+                self.planner,
+                &self.scratch,
+                moment.map(|moment| MaskedCut { moment, masks }),
+            ),
         }
     }
 
@@ -290,8 +297,8 @@ impl Experiment<'_> {
         &self,
         name: &str,
         result: Option<LogicalPlan>,
-        until: Option<&Moment>,
-    ) -> Result<Saved> {
+        until: Option<&CutTime>,
+    ) -> Result<SavedRows> {
         let (time, rows) = match result {
             Some(plan) => (Planner::column(&plan, &self.stamp.name)?.0, plan),
             None => (

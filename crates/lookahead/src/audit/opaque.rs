@@ -12,8 +12,8 @@ use thence_functions::MapDataFusionError;
 use thence_plan::logical::{Lineage, Origin};
 use thence_plan::source::{Source, TimeDomain};
 
-use super::saved::Saved;
-use crate::stamp::Stamp;
+use super::saved::SavedRows;
+use crate::stamp::ResultTime;
 
 /// Infers lineage from names: a result column named like a source's known column is taken to be
 /// that column.
@@ -34,7 +34,7 @@ pub fn lineage(result: &LogicalPlan, sources: Vec<Arc<Source>>) -> Lineage {
 pub fn days_if_midnights(
     planner: &Planner,
     result: &LogicalPlan,
-    stamp: &mut Stamp,
+    stamp: &mut ResultTime,
     scratch: &Scratch,
 ) -> Result<()> {
     let data_type @ DataType::Timestamp(_, None) = &stamp.clock.data_type else { return Ok(()) };
@@ -44,7 +44,11 @@ pub fn days_if_midnights(
     let first = LogicalPlanBuilder::from(result.clone())
         .filter(has_hours)
         .and_then(|rows| rows.project([time])?.limit(0, Some(1)));
-    if Saved::new(planner, first.map_df_err()?, scratch.path("hours"))?.ticks()?.next().is_none() {
+    if SavedRows::new(planner, first.map_df_err()?, scratch.path("hours"))?
+        .ticks()?
+        .next()
+        .is_none()
+    {
         stamp.clock = TimeDomain::new(DataType::Date32, stamp.clock.zone);
     }
     Ok(())

@@ -14,8 +14,8 @@ use thence_files::input::Format;
 use thence_files::output::Scratch;
 use thence_plan::source::Source;
 
-use super::cuts::Moment;
-use super::saved::Saved;
+use super::cuts::MaskedCut;
+use super::saved::SavedRows;
 
 const OUT: &str = "out";
 
@@ -95,26 +95,25 @@ impl Program {
             .map(|metadata| metadata.len())
     }
 
-    /// Runs the program and returns its result, or `None` if that is blank. `cut` holds the time to
-    /// cut at, and the usable times of the rows of each source in [`Self::timed`].
+    /// Runs the program and returns its result, or `None` if that is blank.
     pub(super) fn run(
         &self,
         planner: &Planner,
         scratch: &Scratch,
-        cut: Option<(&Moment, &[Saved])>,
+        cut: Option<MaskedCut<'_>>,
     ) -> Result<Option<LogicalPlan>> {
         let out = self.out(scratch);
         _ = fs::remove_file(&out).or_else(|_| fs::remove_dir_all(&out));
         let mut paths = vec![(OUT, out.clone())];
-        let mut masks = cut.into_iter().flat_map(|(_, masks)| masks);
+        let mut masks = cut.into_iter().flat_map(|MaskedCut { masks, .. }| masks);
         for (index, (source, path)) in self.sources.iter().enumerate() {
             if source.times.is_none() {
                 paths.push((&source.name, path.into()));
                 continue;
             }
-            let mut times = masks.next().map(Saved::ticks).transpose()?;
+            let mut times = masks.next().map(SavedRows::ticks).transpose()?;
             let mut keeps = || match (&mut times, cut) {
-                (Some(times), Some((moment, _))) => {
+                (Some(times), Some(MaskedCut { moment, .. })) => {
                     Ok(times.next().unwrap_or_else(|| Err(changed(path)))? <= moment.tick)
                 }
                 _ => Ok(true),

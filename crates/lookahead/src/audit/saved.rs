@@ -20,25 +20,25 @@ use thence_kernels::Axis;
 pub const TIME: &str = "\ntime";
 
 /// An integer that sorts in the same order as the time that it stands for.
-pub type Tick = i128;
+pub type AxisTick = i128;
 
 /// The tick of a null time, which sorts after all others.
-pub const NO_TIME: Tick = Tick::MAX;
+pub const NO_TIME: AxisTick = AxisTick::MAX;
 
 /// A plan's rows, written to an Arrow IPC file.
-pub struct Saved {
+pub struct SavedRows {
     pub path: PathBuf,
 }
 
-pub fn ticks(times: &ArrayRef) -> Result<Vec<Tick>> {
-    let or_none = |tick: Option<Tick>| tick.unwrap_or(NO_TIME);
+pub fn ticks(times: &ArrayRef) -> Result<Vec<AxisTick>> {
+    let or_none = |tick: Option<AxisTick>| tick.unwrap_or(NO_TIME);
     Ok(match times.data_type() {
         float if float.is_floating() => {
             let floats = cast(times, &DataType::Float64)?;
             floats
                 .as_primitive::<Float64Type>()
                 .iter()
-                .map(|time| or_none(time.and_then(Axis::float_tick).map(Tick::from)))
+                .map(|time| or_none(time.and_then(Axis::float_tick).map(AxisTick::from)))
                 .collect()
         }
         exact if exact.is_numeric() => {
@@ -57,12 +57,12 @@ pub fn ticks(times: &ArrayRef) -> Result<Vec<Tick>> {
         _ => cast(times, &DataType::Int64)?
             .as_primitive::<Int64Type>()
             .iter()
-            .map(|time| or_none(time.map(Tick::from)))
+            .map(|time| or_none(time.map(AxisTick::from)))
             .collect(),
     })
 }
 
-impl Saved {
+impl SavedRows {
     pub fn new(planner: &Planner, rows: LogicalPlanBuilder, path: PathBuf) -> Result<Self> {
         let options =
             WriteOptions::new(Target::File(path.clone()), Some(OutputFormat::Arrow), None)?;
@@ -77,7 +77,7 @@ impl Saved {
     }
 
     /// The time of each row.
-    pub fn ticks(&self) -> Result<impl Iterator<Item = Result<Tick>> + use<>> {
+    pub fn ticks(&self) -> Result<impl Iterator<Item = Result<AxisTick>> + use<>> {
         Ok(self.batches()?.flat_map(|batch| {
             let batch_ticks =
                 batch.map_err(Error::from).and_then(|batch: RecordBatch| ticks(batch.column(0)));

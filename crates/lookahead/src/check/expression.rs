@@ -6,51 +6,36 @@ use arrow::datatypes::DataType;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_common::{DFSchema, DFSchemaRef};
 use datafusion_expr::expr::{InSubquery, ScalarFunction};
-use datafusion_expr::{Between, BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
+use datafusion_expr::{Between, BinaryExpr, Expr, LogicalPlan, Operator};
 use thence_functions::{IDENTITY, Usable, is_built_in, is_volatile};
 use thence_plan::logical::folded;
 use thence_plan::logical::wide::ColumnIndex;
 
 use super::Prover;
-use super::facts::Facts;
-use super::needs::Needs;
-use super::relation::Relation;
-use super::steps::Kind;
-use super::terms::{Nulls, Point, Shape, Term, ZERO, grain};
+use super::facts::RowFacts;
+use super::needs::{Needs, SeenRows, SharedTerms};
+use super::relation::{RowScope, SymbolicRelation, SymbolicValue, needs_of};
+use super::steps::StepKind;
+use super::terms::{Nulls, OffsetTerm, Term, TermShape, ZERO, grain};
 use super::times::{Operand, amount};
-
-/// What the prover knows about one column or expression.
-#[derive(Clone)]
-pub struct Value {
-    pub point: Point,
-    /// The value's needs, beyond those of its row's existence.
-    pub needs: Needs,
-}
-
-/// The columns that an expression can read.
-#[derive(Clone, Copy)]
-pub struct Row<'r> {
-    pub schema: &'r DFSchema,
-    pub columns: &'r [Value],
-}
 
 /// The row of an enclosing query, which a correlated subquery can read.
 pub struct Outer {
     schema: DFSchemaRef,
-    columns: Vec<Value>,
+    columns: Vec<SymbolicValue>,
     /// All terms of the enclosing query are below this one.
     pub end: Term,
 }
 
-/// The columns of a [`Row`] that one expression reads, which are quick to search.
+/// The columns of a [`RowScope`] that one expression reads, which are quick to search.
 pub struct NarrowRow<'r> {
     schema: Cow<'r, DFSchema>,
-    columns: Cow<'r, [Value]>,
+    columns: Cow<'r, [SymbolicValue]>,
 }
 
 impl<'r> NarrowRow<'r> {
     /// Chooses from `columns`, whose schema is that of `index`.
-    pub fn new(expr: &Expr, index: &ColumnIndex<'r>, columns: &'r [Value]) -> Self {
+    pub fn new(expr: &Expr, index: &ColumnIndex<'r>, columns: &'r [SymbolicValue]) -> Self {
         match index.read_by(expr) {
             Some(read) => Self {
                 schema: Cow::Owned(read.schema),
@@ -60,31 +45,21 @@ impl<'r> NarrowRow<'r> {
         }
     }
 
-    pub fn row(&self) -> Row<'_> {
-        Row { schema: &self.schema, columns: &self.columns }
+    pub fn row(&self) -> RowScope<'_> {
+        RowScope { schema: &self.schema, columns: &self.columns }
     }
-}
-
-impl Row<'_> {
-    pub fn type_of(&self, expr: &Expr) -> DataType {
-        expr.get_type(self.schema).unwrap_or(DataType::Null)
-    }
-}
-
-pub fn needs_of<'v>(values: impl IntoIterator<Item = &'v Value>) -> Needs {
-    values.into_iter().fold(Needs::default(), |needs, value| needs.with(&value.needs))
 }
 
 impl Prover<'_> {
     pub(super) fn values<'e>(
         &mut self,
         exprs: impl IntoIterator<Item = &'e Expr>,
-        row: Row<'_>,
-    ) -> Vec<Value> {
+        row: RowScope<'_>,
+    ) -> Vec<SymbolicValue> {
         exprs.into_iter().map(|expr| self.value(expr, row)).collect()
     }
 
-    pub(super) fn value(&mut self, expr: &Expr, row: Row<'_>) -> Value {
+    pub(super) fn value(&mut self, expr: &Expr, row: RowScope<'_>) -> SymbolicValue {
         let resolved = match expr {
             Expr::Alias(alias) => Some(self.value(&alias.expr, row)),
             Expr::ScalarFunction(call) if call.name() == IDENTITY => {
@@ -102,13 +77,13 @@ impl Prover<'_> {
             Expr::ScalarSubquery(subquery) => Some(self.subquery(&subquery.subquery, row, None)),
             _ => return self.computed(expr, row),
         };
-        resolved.unwrap_or_else(|| Value {
+        resolved.unwrap_or_else(|| SymbolicValue {
             point: self.terms.fresh(&DataType::Null),
-            needs: self.unbounded(Kind::Unknown, None),
+            needs: self.unbounded(StepKind::Unknown, None),
         })
     }
 
-    fn computed(&mut self, expr: &Expr, row: Row<'_>) -> Value {
+    fn computed(&mut self, expr: &Expr, row: RowScope<'_>) -> SymbolicValue {
         let mut children = Vec::new();
         _ = expr.apply_children(|child| {
             children.push(child);
@@ -119,13 +94,14 @@ impl Prover<'_> {
         let mut needs = needs_of(&values);
         let name = match expr {
             Expr::ScalarFunction(call) if is_volatile(&call.func) => {
-                let kind = if is_built_in(call.name()) { Kind::Volatile } else { Kind::Foreign };
+                let kind =
+                    if is_built_in(call.name()) { StepKind::Volatile } else { StepKind::Foreign };
                 needs.add(&self.unbounded(kind, Some(&expr.schema_name().to_string())));
                 None
             }
             Expr::Exists(exists) => {
-                let subquery = self.inside(&exists.subquery.subquery, row);
-                needs.add(&self.across(subquery, &exists.subquery.subquery, false).needs);
+                let (inner, shared) = self.inside(&exists.subquery.subquery, row);
+                needs.add(&self.across(&inner, &shared, &exists.subquery.subquery, None).needs);
                 None
             }
             Expr::InSubquery(InSubquery { subquery, .. }) => {
@@ -147,20 +123,22 @@ impl Prover<'_> {
             }
             _ => None,
         };
-        let Some(name) = name else { return Value { point: self.terms.fresh(&data_type), needs } };
+        let Some(name) = name else {
+            return SymbolicValue { point: self.terms.fresh(&data_type), needs };
+        };
 
-        let is_constant = |prover: &Self, value: &Value| {
+        let is_constant = |prover: &Self, value: &SymbolicValue| {
             value.needs.0.is_empty()
-                && super::needs::Shared::default().fixes(&prover.terms, value.point.term)
+                && SharedTerms::default().fixes(&prover.terms, value.point.term)
         };
         let is_ordered = grain(&data_type).is_some() || data_type.is_floating();
         if is_ordered
             && values.iter().all(|value| is_constant(self, value))
             && let Some(offset) = folded(expr).as_ref().and_then(amount)
         {
-            return Value { point: Point { term: ZERO, offset }, needs };
+            return SymbolicValue { point: OffsetTerm { term: ZERO, offset }, needs };
         }
-        let operand = |(child, value): (&&Expr, &Value)| Operand {
+        let operand = |(child, value): (&&Expr, &SymbolicValue)| Operand {
             point: value.point,
             data_type: row.type_of(child),
             constant: (is_ordered && is_constant(self, value)).then(|| folded(child)).flatten(),
@@ -182,7 +160,7 @@ impl Prover<'_> {
         };
 
         let point = point.unwrap_or_else(|| self.terms.call(&name, &operands, &data_type));
-        Value { point, needs }
+        SymbolicValue { point, needs }
     }
 
     fn usable(
@@ -190,13 +168,13 @@ impl Prover<'_> {
         call: &ScalarFunction,
         known: &Operand,
         returns: &DataType,
-    ) -> Option<Point> {
+    ) -> Option<OffsetTerm> {
         let wait = call.func.inner().downcast_ref::<Usable>()?.wait;
-        let waited = self.terms.usable_from((known.point, &known.data_type), wait);
-        let shape = Shape::Call(format!("usable {wait:?} as {returns}"), vec![known.point]);
+        let waited = self.terms.usable_from(known.point, &known.data_type, wait);
+        let shape = TermShape::Call(format!("usable {wait:?} as {returns}"), vec![known.point]);
         Some(self.terms.derive(shape, grain(returns)?, |terms, usable| {
             let instant =
-                terms.in_zone((usable, returns), wait.instant_zones().map(|[left, _]| left));
+                terms.in_zone(usable, returns, wait.instant_zones().map(|[left, _]| left));
             terms.law(waited, instant, Nulls::Together);
         }))
     }
@@ -206,8 +184,8 @@ impl Prover<'_> {
     pub(super) fn inside(
         &mut self,
         plan: &LogicalPlan,
-        row: Row<'_>,
-    ) -> (Relation, super::needs::Shared) {
+        row: RowScope<'_>,
+    ) -> (SymbolicRelation, SharedTerms) {
         self.outer.push(Outer {
             schema: row.schema.clone().into(),
             columns: row.columns.to_vec(),
@@ -220,36 +198,46 @@ impl Prover<'_> {
 
     /// Returns the value that a row takes from a subquery's first column. With `equal_to`, only the
     /// rows in which the column equals it count.
-    fn subquery(&mut self, plan: &LogicalPlan, row: Row<'_>, equal_to: Option<Point>) -> Value {
+    fn subquery(
+        &mut self,
+        plan: &LogicalPlan,
+        row: RowScope<'_>,
+        equal_to: Option<OffsetTerm>,
+    ) -> SymbolicValue {
         let (mut inner, shared) = self.inside(plan, row);
         if let Some(wanted) = equal_to {
             inner.facts.same(&self.terms, inner.columns[0].point, wanted);
             inner.facts.not_null(&self.terms, wanted.term);
         }
-        self.across((inner, shared), plan, true)
+        self.across(&inner, &shared, plan, inner.columns.first())
     }
 
-    /// Lifts a subquery's needs to the outer row. `reads` says whether the outer row uses the first
-    /// column, or only whether there are rows.
+    /// Lifts a subquery's needs to the outer row. `first` is its first column, unless the outer row
+    /// asks only whether there are rows.
     fn across(
         &mut self,
-        (inner, shared): (Relation, super::needs::Shared),
+        inner: &SymbolicRelation,
+        shared: &SharedTerms,
         plan: &LogicalPlan,
-        reads: bool,
-    ) -> Value {
-        let step = self.step_in(Kind::Subquery, plan);
-        let seen = (&inner.facts, &shared);
-        let first = inner.columns.first().filter(|_| reads);
+        first: Option<&SymbolicValue>,
+    ) -> SymbolicValue {
+        let step = self.step_in(StepKind::Subquery, plan);
+        let seen = SeenRows { facts: &inner.facts, shared };
         let needs = self.gather(&needs_of(first).with(&inner.rows), seen, step);
         let point = match first {
-            Some(first) => self.picked((first.point, plan.schema().field(0).data_type()), seen),
+            Some(first) => self.picked(first.point, plan.schema().field(0).data_type(), seen),
             None => self.terms.fresh(&DataType::Boolean),
         };
-        Value { point, needs }
+        SymbolicValue { point, needs }
     }
 
     /// Returns a condition's needs, and adds what it says of the rows that pass to `facts`.
-    pub(super) fn condition(&mut self, test: &Expr, row: Row<'_>, facts: &mut Facts) -> Needs {
+    pub(super) fn condition(
+        &mut self,
+        test: &Expr,
+        row: RowScope<'_>,
+        facts: &mut RowFacts,
+    ) -> Needs {
         match test {
             Expr::Alias(alias) => self.condition(&alias.expr, row, facts),
             Expr::BinaryExpr(BinaryExpr { left, op: Operator::And, right }) => {
@@ -289,8 +277,8 @@ impl Prover<'_> {
         &mut self,
         operands: [&Expr; 2],
         op: Operator,
-        row: Row<'_>,
-        facts: &mut Facts,
+        row: RowScope<'_>,
+        facts: &mut RowFacts,
     ) -> Needs {
         let values = self.values(operands, row);
         let a = values[0].point;

@@ -13,11 +13,11 @@ use thence_plan::logical::folded;
 use thence_plan::logical::wide::ColumnIndex;
 
 use super::Prover;
-use super::expression::{NarrowRow, Value, needs_of};
-use super::facts::Facts;
-use super::needs::{Needs, Shared, SortKey};
-use super::relation::{Relation, order_of, unaliased};
-use super::steps::{Kind, Reach};
+use super::expression::NarrowRow;
+use super::facts::RowFacts;
+use super::needs::{Needs, SeenRows, SharedTerms, TermOrder};
+use super::relation::{SymbolicRelation, SymbolicValue, needs_of, order_of, unaliased};
+use super::steps::{StepKind, WindowReach};
 use super::terms::Term;
 use super::times::amount;
 
@@ -39,7 +39,7 @@ const UNORDERED: [&str; 11] = [
 /// The functions whose result is their first argument in one of the rows that they see.
 const PICKING: [&str; 7] = ["min", "max", "first_value", "last_value", "nth_value", "lag", "lead"];
 
-fn terms_of(values: &[Value]) -> Vec<Term> {
+fn terms_of(values: &[SymbolicValue]) -> Vec<Term> {
     values.iter().map(|value| value.point.term).collect()
 }
 
@@ -75,13 +75,13 @@ impl Prover<'_> {
     fn leading<'k>(
         &self,
         keys: &'k [SortExpr],
-        values: &'k [Value],
-        shared: &Shared,
-    ) -> Option<(&'k SortExpr, &'k Value)> {
+        values: &'k [SymbolicValue],
+        shared: &SharedTerms,
+    ) -> Option<(&'k SortExpr, &'k SymbolicValue)> {
         keys.iter().zip(values).find(|(_, value)| !shared.fixes(&self.terms, value.point.term))
     }
 
-    pub(super) fn window(&mut self, plan: &Window) -> Relation {
+    pub(super) fn window(&mut self, plan: &Window) -> SymbolicRelation {
         let mut input = self.relation(&plan.input);
         let width = input.columns.len();
         let index = ColumnIndex::new(plan.input.schema());
@@ -89,9 +89,9 @@ impl Prover<'_> {
             let read = NarrowRow::new(expr, &index, &input.columns[..width]);
             let row = read.row();
             let Expr::WindowFunction(call) = unaliased(expr) else {
-                let value = Value {
+                let value = SymbolicValue {
                     point: self.terms.fresh(field.data_type()),
-                    needs: self.unbounded(Kind::Unknown, None),
+                    needs: self.unbounded(StepKind::Unknown, None),
                 };
                 input.columns.push(value);
                 continue;
@@ -106,23 +106,23 @@ impl Prover<'_> {
             let (is_back, is_ahead) = looks(call);
             let leading = self.leading(&params.order_by, &order, &shared);
             shared.order = leading.and_then(|(key, value)| {
-                let back = order_of(key, value, false).filter(|_| is_back);
-                back.or(order_of(key, value, true).filter(|_| is_ahead))
+                let back = order_of(key, value).filter(|_| is_back);
+                back.or(order_of(&key.reverse(), value).filter(|_| is_ahead))
             });
             let reach = match leading {
-                _ if matches!(name, "percent_rank" | "cume_dist" | "ntile") => Reach::Whole,
-                None if is_back => Reach::Unordered,
-                None => Reach::Whole,
+                _ if matches!(name, "percent_rank" | "cume_dist" | "ntile") => WindowReach::Whole,
+                None if is_back => WindowReach::Unordered,
+                None => WindowReach::Whole,
                 Some((key, _)) if !key.asc && is_back => {
-                    Reach::Falling { ranks: name.contains("rank") || name == "row_number" }
+                    WindowReach::Falling { ranks: name.contains("rank") || name == "row_number" }
                 }
-                Some(_) if shared.order.is_none() => Reach::Ahead,
-                Some((key, _)) => Reach::By {
+                Some(_) if shared.order.is_none() => WindowReach::Ahead,
+                Some((key, _)) => WindowReach::By {
                     key: key.expr.schema_name().to_string(),
                     nulls_first: shared.order.is_some_and(|key| key.nulls_first),
                 },
             };
-            let step = self.step(Kind::Window(reach), Some(field.name()));
+            let step = self.step(StepKind::Window(reach), Some(field.name()));
 
             let mut needs =
                 needs_of(partition.iter().chain(&order).chain(&arguments)).with(&input.rows);
@@ -131,21 +131,21 @@ impl Prover<'_> {
             if !counts_peers && !name.contains("rank") {
                 needs.add(&input.ties(partition.iter().chain(&order)));
             }
-            let seen = (&input.facts, &shared);
+            let seen = SeenRows { facts: &input.facts, shared: &shared };
             // A third argument is a default, which comes from no row.
             let point = match arguments
                 .first()
                 .filter(|_| PICKING.contains(&name) && params.args.len() < 3)
             {
-                Some(first) => self.picked((first.point, field.data_type()), seen),
+                Some(first) => self.picked(first.point, field.data_type(), seen),
                 None => self.terms.fresh(field.data_type()),
             };
-            input.columns.push(Value { point, needs: self.gather(&needs, seen, step) });
+            input.columns.push(SymbolicValue { point, needs: self.gather(&needs, seen, step) });
         }
-        Relation { sorted: None, ..input }
+        SymbolicRelation { sorted: None, ..input }
     }
 
-    pub(super) fn aggregate(&mut self, plan: &Aggregate) -> Relation {
+    pub(super) fn aggregate(&mut self, plan: &Aggregate) -> SymbolicRelation {
         let input = self.relation(&plan.input);
         let row = input.row(&plan.input);
         let fields = plan.schema.fields();
@@ -163,23 +163,23 @@ impl Prover<'_> {
         let shared = self.shared(keys.clone());
         let calls = fields.len() - plan.aggr_expr.len();
         for field in &fields[columns.len()..calls] {
-            columns.push(Value {
+            columns.push(SymbolicValue {
                 point: self.terms.fresh(field.data_type()),
                 needs: Needs::default(),
             });
         }
         let earliest = if is_plain && !keys.is_empty() {
-            self.earliest(plan, &input, (&members, &shared))
+            self.earliest(plan, &input, &members, &shared)
         } else {
             None
         };
-        let from_start = Shared {
+        let from_start = SharedTerms {
             order: earliest
                 .as_ref()
-                .map(|time| SortKey { term: time.point.term, nulls_first: false }),
+                .map(|time| TermOrder { term: time.point.term, nulls_first: false }),
             ..shared.clone()
         };
-        let kind = Kind::Aggregate {
+        let kind = StepKind::Aggregate {
             keys: exprs.iter().map(|key| unaliased(key).schema_name().to_string()).collect(),
         };
 
@@ -189,9 +189,9 @@ impl Prover<'_> {
             let row = read.row();
             let Expr::AggregateFunction(AggregateFunction { func, params }) = unaliased(expr)
             else {
-                columns.push(Value {
+                columns.push(SymbolicValue {
                     point: self.terms.fresh(field.data_type()),
-                    needs: self.unbounded(Kind::Unknown, None),
+                    needs: self.unbounded(StepKind::Unknown, None),
                 });
                 continue;
             };
@@ -206,7 +206,7 @@ impl Prover<'_> {
             let mut facts = input.facts.clone();
             params.filter.iter().for_each(|test| needs.add(&self.condition(test, row, &mut facts)));
 
-            let is_earliest = |value: Option<&Value>| {
+            let is_earliest = |value: Option<&SymbolicValue>| {
                 params.filter.is_none()
                     && value
                         .zip(earliest.as_ref())
@@ -217,28 +217,45 @@ impl Prover<'_> {
                 && params.null_treatment != Some(NullTreatment::IgnoreNulls)
                 && is_earliest(order.first())
                 && (params.order_by[0].asc, params.order_by[0].nulls_first) == (true, false);
-            let seen = (&facts, if is_least || is_first { &from_start } else { &shared });
+            let seen = SeenRows {
+                facts: &facts,
+                shared: if is_least || is_first { &from_start } else { &shared },
+            };
             let point = match arguments.first() {
                 Some(first) if is_least => first.point,
                 Some(first) if PICKING.contains(&name) => {
-                    self.picked((first.point, field.data_type()), seen)
+                    self.picked(first.point, field.data_type(), seen)
                 }
                 _ => self.terms.fresh(field.data_type()),
             };
-            columns.push(Value { point, needs: self.gather(&needs, seen, step) });
+            columns.push(SymbolicValue { point, needs: self.gather(&needs, seen, step) });
         }
         if plan.group_expr.is_empty() {
             // There is one row even if the input has none, so nothing that was true of those holds.
-            return Relation { columns, unique: Some(Vec::new()), ..Relation::default() };
+            return SymbolicRelation {
+                columns,
+                unique: Some(Vec::new()),
+                ..SymbolicRelation::default()
+            };
         }
         let first_call = fields.get(calls).map(|field| field.name().as_str());
         let step = self.step(kind, first_call);
-        let rows =
-            self.gather(&needs_of(&earliest).with(&members), (&input.facts, &from_start), step);
+        let rows = self.gather(
+            &needs_of(&earliest).with(&members),
+            SeenRows { facts: &input.facts, shared: &from_start },
+            step,
+        );
         let order = self.group_order(&input, &members, &shared);
         // The empty grouping set, too, has a row where the input has none.
-        let facts = if keys.is_empty() { Facts::default() } else { input.facts };
-        Relation { columns, rows, order, facts, unique: is_plain.then_some(keys), sorted: None }
+        let facts = if keys.is_empty() { RowFacts::default() } else { input.facts };
+        SymbolicRelation {
+            columns,
+            rows,
+            order,
+            facts,
+            unique: is_plain.then_some(keys),
+            sorted: None,
+        }
     }
 
     /// Finds a time whose `min` the aggregate takes, and which bounds when rows are known. A group
@@ -246,9 +263,10 @@ impl Prover<'_> {
     fn earliest(
         &mut self,
         plan: &Aggregate,
-        input: &Relation,
-        (members, shared): (&Needs, &Shared),
-    ) -> Option<Value> {
+        input: &SymbolicRelation,
+        members: &Needs,
+        shared: &SharedTerms,
+    ) -> Option<SymbolicValue> {
         plan.aggr_expr.iter().find_map(|expr| {
             let Expr::AggregateFunction(AggregateFunction { func, params }) = unaliased(expr)
             else {
@@ -267,19 +285,28 @@ impl Prover<'_> {
 
     /// Returns the needs of the groups' order. Groups come in order of first appearance, which any
     /// of their rows may decide.
-    fn group_order(&mut self, input: &Relation, members: &Needs, shared: &Shared) -> Needs {
-        let step = self.step(Kind::GroupOrder, None);
-        self.gather(&members.clone().with(&input.order), (&input.facts, shared), step)
+    fn group_order(
+        &mut self,
+        input: &SymbolicRelation,
+        members: &Needs,
+        shared: &SharedTerms,
+    ) -> Needs {
+        let step = self.step(StepKind::GroupOrder, None);
+        self.gather(
+            &members.clone().with(&input.order),
+            SeenRows { facts: &input.facts, shared },
+            step,
+        )
     }
 
-    pub(super) fn distinct(&mut self, plan: &LogicalPlan) -> Relation {
+    pub(super) fn distinct(&mut self, plan: &LogicalPlan) -> SymbolicRelation {
         let input = self.relation(plan);
         let keys = terms_of(&input.columns);
-        let step = self.step(Kind::Distinct, None);
+        let step = self.step(StepKind::Distinct, None);
         let members = needs_of(&input.columns).with(&input.rows);
         let shared = self.shared(keys.clone());
-        let rows = self.gather(&members, (&input.facts, &shared), step);
-        Relation {
+        let rows = self.gather(&members, SeenRows { facts: &input.facts, shared: &shared }, step);
+        SymbolicRelation {
             rows,
             order: self.group_order(&input, &members, &shared),
             unique: Some(keys),
@@ -288,7 +315,7 @@ impl Prover<'_> {
         }
     }
 
-    pub(super) fn distinct_on(&mut self, plan: &DistinctOn) -> Relation {
+    pub(super) fn distinct_on(&mut self, plan: &DistinctOn) -> SymbolicRelation {
         let input = self.relation(&plan.input);
         let row = input.row(&plan.input);
         let sort = plan.sort_expr.as_deref().unwrap_or_default();
@@ -302,17 +329,16 @@ impl Prover<'_> {
         } else {
             needs_of(&keys)
         };
-        shared.order = self
-            .leading(sort, &order, &shared)
-            .and_then(|(key, value)| order_of(key, value, false));
-        let step = self.step(Kind::DistinctOn, None);
+        shared.order =
+            self.leading(sort, &order, &shared).and_then(|(key, value)| order_of(key, value));
+        let step = self.step(StepKind::DistinctOn, None);
         let rows = self.gather(
             &members.with(&input.ties(keys.iter().chain(&order))),
-            (&input.facts, &shared),
+            SeenRows { facts: &input.facts, shared: &shared },
             step,
         );
         let columns = self.values(&plan.select_expr, row);
-        Relation {
+        SymbolicRelation {
             columns,
             rows,
             order: in_order,
@@ -322,7 +348,7 @@ impl Prover<'_> {
         }
     }
 
-    pub(super) fn limit(&mut self, plan: &Limit) -> Relation {
+    pub(super) fn limit(&mut self, plan: &Limit) -> SymbolicRelation {
         let input = self.relation(&plan.input);
         if plan.skip.is_none() && plan.fetch.is_none() {
             return input;
@@ -331,11 +357,11 @@ impl Prover<'_> {
             plan.skip.as_deref().into_iter().chain(plan.fetch.as_deref()),
             input.row(&plan.input),
         );
-        let shared = Shared { order: input.sorted, ..self.shared([]) };
-        let step = self.step_in(Kind::Limit, &plan.input);
+        let shared = SharedTerms { order: input.sorted, ..self.shared([]) };
+        let step = self.step_in(StepKind::Limit, &plan.input);
         let rows = self.gather(
             &needs_of(&counts).with(&input.rows).with(&input.order),
-            (&input.facts, &shared),
+            SeenRows { facts: &input.facts, shared: &shared },
             step,
         );
         let is_one = plan
@@ -343,6 +369,10 @@ impl Prover<'_> {
             .as_deref()
             .and_then(folded)
             .is_some_and(|count| amount(&count) == Some(super::terms::ONE));
-        Relation { rows, unique: if is_one { Some(Vec::new()) } else { input.unique }, ..input }
+        SymbolicRelation {
+            rows,
+            unique: if is_one { Some(Vec::new()) } else { input.unique },
+            ..input
+        }
     }
 }

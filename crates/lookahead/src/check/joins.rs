@@ -17,28 +17,34 @@ use thence_plan::logical::provenance::routes_to_known;
 use thence_plan::logical::{AsOf, Deletions, Site, What, is_lateral};
 
 use super::Prover;
-use super::expression::{Row, Value, needs_of};
-use super::facts::Facts;
-use super::needs::{Need, Needs, Shared, StepId};
-use super::relation::Relation;
-use super::steps::Kind;
+use super::facts::RowFacts;
+use super::needs::{Need, Needs, SeenRows, SharedTerms, StepId};
+use super::relation::{RowScope, SymbolicRelation, SymbolicValue, needs_of};
+use super::steps::StepKind;
 use super::terms::{Term, grain};
 use super::times::call_shape;
 
 /// One input of a join.
-struct Side<'p> {
-    relation: Relation,
+struct JoinInput<'p> {
+    relation: SymbolicRelation,
     schema: &'p DFSchema,
     /// The fresh terms that were created for this input.
     terms: Range<Term>,
 }
 
 /// The pairs of rows that meet a condition.
-struct Pairs {
-    facts: Facts,
+struct JoinedPairs {
+    facts: RowFacts,
     /// The needs of deciding whether a pair meets the condition.
     needs: Needs,
     step: StepId,
+}
+
+/// How many rows of the other side can match one row of a join.
+#[derive(PartialEq)]
+enum MatchesPerRow {
+    Any,
+    AtMostOne,
 }
 
 /// Rewrites a left join as an inner join, if `test` is sure to reject the rows that have no match.
@@ -78,7 +84,7 @@ pub fn tightened(plan: &LogicalPlan, test: &Expr) -> Option<LogicalPlan> {
 }
 
 impl Prover<'_> {
-    fn sides<'p>(&mut self, [left, right]: [&'p LogicalPlan; 2]) -> [Side<'p>; 2] {
+    fn sides<'p>(&mut self, [left, right]: [&'p LogicalPlan; 2]) -> [JoinInput<'p>; 2] {
         let start = self.terms.next();
         let first = self.relation(left);
         let middle = self.terms.next();
@@ -88,38 +94,46 @@ impl Prover<'_> {
             self.relation(right)
         };
         [
-            Side { relation: first, schema: left.schema(), terms: start..middle },
-            Side { relation: second, schema: right.schema(), terms: middle..self.terms.next() },
+            JoinInput { relation: first, schema: left.schema(), terms: start..middle },
+            JoinInput {
+                relation: second,
+                schema: right.schema(),
+                terms: middle..self.terms.next(),
+            },
         ]
     }
 
     /// Returns the cross product of the two sides, and its columns.
-    fn crossed(&mut self, [left, right]: &[Side<'_>; 2], step: StepId) -> (Pairs, Vec<Value>) {
+    fn crossed(
+        &mut self,
+        [left, right]: &[JoinInput<'_>; 2],
+        step: StepId,
+    ) -> (JoinedPairs, Vec<SymbolicValue>) {
         let mut facts = left.relation.facts.clone();
         facts.extend(right.relation.facts.clone());
         (
-            Pairs { facts, needs: Needs::default(), step },
+            JoinedPairs { facts, needs: Needs::default(), step },
             [&left.relation.columns[..], &right.relation.columns].concat(),
         )
     }
 
-    pub(super) fn join(&mut self, join: &Join) -> Relation {
+    pub(super) fn join(&mut self, join: &Join) -> SymbolicRelation {
         let sides = self.sides([&join.left, &join.right]);
         let is_marked = self.sites.last().is_some_and(|site| matches!(site.what, What::Join));
         let step = if is_marked {
-            self.step(Kind::Join, None)
+            self.step(StepKind::Join, None)
         } else {
-            self.step_in(Kind::Join, &join.right)
+            self.step_in(StepKind::Join, &join.right)
         };
         let (mut pairs, columns) = self.crossed(&sides, step);
         let Ok(schema) = sides[0].schema.join(sides[1].schema) else {
-            return Relation {
-                rows: self.unbounded(Kind::Unknown, None),
+            return SymbolicRelation {
+                rows: self.unbounded(StepKind::Unknown, None),
                 columns,
-                ..Relation::default()
+                ..SymbolicRelation::default()
             };
         };
-        let row = Row { schema: &schema, columns: &columns };
+        let row = RowScope { schema: &schema, columns: &columns };
         let equals = if join.null_equality == NullEquality::NullEqualsNull {
             Operator::IsNotDistinctFrom
         } else {
@@ -137,35 +151,41 @@ impl Prover<'_> {
         let [left, right] = &sides;
         match join.join_type {
             JoinType::Inner => self.inner(sides, pairs, columns),
-            JoinType::Left => self.outer_join([left, right], &pairs, false),
+            JoinType::Left => self.outer_join([left, right], &pairs, MatchesPerRow::Any),
             JoinType::Right => {
                 // Rows follow the left side even here, so their order depends on every match.
-                let mut joined = self.outer_join([right, left], &pairs, false);
+                let mut joined = self.outer_join([right, left], &pairs, MatchesPerRow::Any);
                 joined.columns.rotate_left(right.relation.columns.len());
-                let order =
-                    self.gather(&left.relation.order, (&pairs.facts, &self.shared_by(right)), step);
+                let order = self.gather(
+                    &left.relation.order,
+                    SeenRows { facts: &pairs.facts, shared: &self.shared_by(right) },
+                    step,
+                );
                 joined.order.add(&needs_of(joined.columns.first()).with(&order));
                 joined
             }
             JoinType::Full => self.full([left, right], &pairs),
             JoinType::LeftSemi | JoinType::LeftAnti if !join.null_aware => {
-                let seen = (&pairs.facts, &self.shared_by(left));
+                let seen = SeenRows { facts: &pairs.facts, shared: &self.shared_by(left) };
                 let candidates =
                     self.gather(&pairs.needs.clone().with(&right.relation.rows), seen, step);
-                Relation { rows: candidates.with(&left.relation.rows), ..left.relation.clone() }
+                SymbolicRelation {
+                    rows: candidates.with(&left.relation.rows),
+                    ..left.relation.clone()
+                }
             }
             _ => {
-                let rows = self.unbounded(Kind::Unknown, None);
+                let rows = self.unbounded(StepKind::Unknown, None);
                 let columns =
                     join.schema.fields().iter().map(|field| self.terms.fresh(field.data_type()));
                 let columns =
-                    columns.map(|point| Value { point, needs: Needs::default() }).collect();
-                Relation { rows, columns, ..Relation::default() }
+                    columns.map(|point| SymbolicValue { point, needs: Needs::default() }).collect();
+                SymbolicRelation { rows, columns, ..SymbolicRelation::default() }
             }
         }
     }
 
-    fn shared_by(&self, side: &Side<'_>) -> Shared {
+    fn shared_by(&self, side: &JoinInput<'_>) -> SharedTerms {
         let mut shared = self.shared([]);
         shared.ranges.push(side.terms.clone());
         shared
@@ -173,16 +193,17 @@ impl Prover<'_> {
 
     fn inner(
         &mut self,
-        sides: [Side<'_>; 2],
-        Pairs { facts, needs, step }: Pairs,
-        columns: Vec<Value>,
-    ) -> Relation {
+        sides: [JoinInput<'_>; 2],
+        JoinedPairs { facts, needs, step }: JoinedPairs,
+        columns: Vec<SymbolicValue>,
+    ) -> SymbolicRelation {
         let [left, right] = sides.map(|side| side.relation);
-        let is_timed = |side: &Relation| side.rows.0.keys().any(|need| !need.bounds.is_empty());
+        let is_timed =
+            |side: &SymbolicRelation| side.rows.0.keys().any(|need| !need.bounds.is_empty());
         let are_timed = is_timed(&left) && is_timed(&right);
         let rows = left.rows.with(&right.rows).map(|need| {
             if are_timed
-                && matches!(self.steps[need.culprit].kind, Kind::Source(_) | Kind::Join)
+                && matches!(self.steps[need.culprit].kind, StepKind::Source(_) | StepKind::Join)
                 && !need.is_adrift
                 && !need.bounds.is_empty()
             {
@@ -192,7 +213,7 @@ impl Prover<'_> {
             are_timed.then_some(step)
         });
         let unique = left.unique.zip(right.unique).map(|(left, right)| [left, right].concat());
-        self.moor(Relation {
+        self.moor(SymbolicRelation {
             columns,
             rows: rows.with(&needs),
             order: left.order.with(&right.order),
@@ -204,7 +225,7 @@ impl Prover<'_> {
 
     /// Clears [`Need::is_adrift`] once one source's time is the latest in each row. From then on
     /// the join is not the first step to report.
-    pub(super) fn moor(&self, mut relation: Relation) -> Relation {
+    pub(super) fn moor(&self, mut relation: SymbolicRelation) -> SymbolicRelation {
         let adrift: Vec<&Need> = relation.rows.0.keys().filter(|need| need.is_adrift).collect();
         let is_latest = |need: &&Need| {
             let covers = |goal| {
@@ -221,16 +242,15 @@ impl Prover<'_> {
         relation
     }
 
-    /// The rule for an outer join: every row of `kept`, with its matches or nulls. With
-    /// `picks_one`, a row has at most one match.
+    /// The rule for an outer join: every row of `kept`, with its matches or nulls.
     fn outer_join(
         &mut self,
-        [kept, other]: [&Side<'_>; 2],
-        pairs: &Pairs,
-        picks_one: bool,
-    ) -> Relation {
+        [kept, other]: [&JoinInput<'_>; 2],
+        pairs: &JoinedPairs,
+        matches: MatchesPerRow,
+    ) -> SymbolicRelation {
         let shared = self.shared_by(kept);
-        let seen = (&pairs.facts, &shared);
+        let seen = SeenRows { facts: &pairs.facts, shared: &shared };
         let step = pairs.step;
         let candidates = self.gather(&pairs.needs.clone().with(&other.relation.rows), seen, step);
         let is_matched = |term: &Term| {
@@ -240,7 +260,7 @@ impl Prover<'_> {
             pairs.facts.equal.iter().any(|&[a, b]| fixes([a, b]) || fixes([b, a]))
         };
         let mut joined = kept.relation.clone();
-        if !picks_one
+        if matches == MatchesPerRow::Any
             && !other.relation.unique.as_ref().is_some_and(|unique| unique.iter().all(is_matched))
         {
             joined.rows.add(&candidates);
@@ -249,22 +269,27 @@ impl Prover<'_> {
         }
         for (column, field) in other.relation.columns.iter().zip(other.schema.fields()) {
             let needs = self.gather(&column.needs, seen, step).with(&candidates);
-            joined
-                .columns
-                .push(Value { point: self.picked((column.point, field.data_type()), seen), needs });
+            joined.columns.push(SymbolicValue {
+                point: self.picked(column.point, field.data_type(), seen),
+                needs,
+            });
         }
-        Relation { sorted: None, ..joined }
+        SymbolicRelation { sorted: None, ..joined }
     }
 
     /// The rule for a full join, as the union of a left and a right join. Where two columns are
     /// equal, so is their `coalesce`.
-    fn full(&mut self, [left, right]: [&Side<'_>; 2], pairs: &Pairs) -> Relation {
+    fn full(
+        &mut self,
+        [left, right]: [&JoinInput<'_>; 2],
+        pairs: &JoinedPairs,
+    ) -> SymbolicRelation {
         let width = left.relation.columns.len();
-        let index_of = |side: &Side<'_>, term| {
+        let index_of = |side: &JoinInput<'_>, term| {
             side.relation
                 .columns
                 .iter()
-                .position(|column| column.point == super::terms::Point::from(term))
+                .position(|column| column.point == super::terms::OffsetTerm::from(term))
         };
         let both_ways = pairs.facts.equal.iter().flat_map(|&[a, b]| [[a, b], [b, a]]);
         let merged: Vec<[usize; 2]> = both_ways
@@ -272,14 +297,14 @@ impl Prover<'_> {
             .collect();
 
         let mut halves = [
-            self.outer_join([left, right], pairs, false),
-            self.outer_join([right, left], pairs, false),
+            self.outer_join([left, right], pairs, MatchesPerRow::Any),
+            self.outer_join([right, left], pairs, MatchesPerRow::Any),
         ];
         halves[1].columns.rotate_left(right.relation.columns.len());
         for (side, half) in halves.iter_mut().enumerate() {
             let matches = needs_of([half.columns.last(), half.columns.first()][side]);
             half.rows.add(&matches);
-            let copies: Vec<Value> =
+            let copies: Vec<SymbolicValue> =
                 merged.iter().map(|indices| half.columns[indices[side]].clone()).collect();
             half.columns.extend(copies);
         }
@@ -303,7 +328,7 @@ impl Prover<'_> {
             let is_at_most = |low, high| {
                 pairs.facts.reaches(
                     &self.terms,
-                    &[super::facts::Bound { point: low, is_sure: true }],
+                    &[super::facts::UpperBound { point: low, is_sure: true }],
                     high,
                 )
             };
@@ -321,18 +346,18 @@ impl Prover<'_> {
         joined
     }
 
-    pub(super) fn asof(&mut self, join: &AsOf) -> Relation {
+    pub(super) fn asof(&mut self, join: &AsOf) -> SymbolicRelation {
         let sides = self.sides([&join.inputs[0], &join.inputs[1]]);
         let kind = match join.terms.direction {
             Direction::Backward if !routes_to_known(&join.inputs[1], &join.known).is_empty() => {
-                Kind::AsOf
+                StepKind::AsOf
             }
-            Direction::Backward => Kind::AsOfOther(join.known.schema_name().to_string()),
-            _ => Kind::AsOfAhead,
+            Direction::Backward => StepKind::AsOfOther(join.known.schema_name().to_string()),
+            _ => StepKind::AsOfAhead,
         };
         let step = self.step(kind, None);
         let (mut pairs, columns) = self.crossed(&sides, step);
-        let row = Row { schema: &join.schema, columns: &columns };
+        let row = RowScope { schema: &join.schema, columns: &columns };
         let facts = &mut pairs.facts;
 
         let mut needs = Needs::default();
@@ -347,7 +372,7 @@ impl Prover<'_> {
             needs.add(&self.compared([&key.left, &key.right], op, row, facts));
         }
         // A deletion counts whether or not it meets the condition.
-        let mut unused = Facts::default();
+        let mut unused = RowFacts::default();
         for test in join.gate.iter().chain(&join.condition) {
             needs.add(&self.condition(
                 test,
@@ -368,12 +393,12 @@ impl Prover<'_> {
             let local = is_local.then_some(Wait { zones: None, delay: None, ..wait });
             for wait in [wait].into_iter().chain(local) {
                 let zone = wait.instant_zones().map(|[left, _]| left);
-                let at = self.terms.in_zone((at.point, &types[0]), zone);
-                let mut usable = self.terms.usable_from((known.point, &types[1]), wait);
+                let at = self.terms.in_zone(at.point, &types[0], zone);
+                let mut usable = self.terms.usable_from(known.point, &types[1], wait);
                 if wait.days_in_two_zones {
                     // A strict comparison is of the dates as written.
                     facts.at_most(&self.terms, usable, at);
-                    usable = self.terms.waited((known.point, &types[1]), wait.without_day_rule());
+                    usable = self.terms.waited(known.point, &types[1], wait.without_day_rule());
                 }
                 facts.at_most(&self.terms, usable.plus(strict_gap), at);
             }
@@ -390,9 +415,9 @@ impl Prover<'_> {
         pairs.needs =
             needs.with(&at.needs).with(&needs_of(ranks.iter().chain(&deletions))).with(&ties);
 
-        let mut joined = self.outer_join([&sides[0], &sides[1]], &pairs, true);
+        let mut joined = self.outer_join([&sides[0], &sides[1]], &pairs, MatchesPerRow::AtMostOne);
         if join.is_inner {
-            let seen = (&pairs.facts, &self.shared_by(&sides[0]));
+            let seen = SeenRows { facts: &pairs.facts, shared: &self.shared_by(&sides[0]) };
             joined.rows.add(&self.gather(
                 &pairs.needs.clone().with(&sides[1].relation.rows),
                 seen,

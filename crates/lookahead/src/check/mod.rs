@@ -12,7 +12,7 @@
 //! ```
 //!
 //! The invariant: a row of either run whose needs are met by T is in the other run too, and so is
-//! each of its values whose needs are. At the end, the [facts](facts::Facts) that conditions have
+//! each of its values whose needs are. At the end, the [facts](facts::RowFacts) that conditions have
 //! left must put every need at or before the row's time. Whatever has no rule has no bound.
 
 mod expression;
@@ -20,6 +20,7 @@ mod facts;
 mod groups;
 mod joins;
 mod needs;
+mod operators;
 mod relation;
 mod steps;
 mod terms;
@@ -38,13 +39,13 @@ use thence_plan::bind::Bound;
 use thence_plan::logical::{Lineage, Mark};
 use thence_plan::source::Source;
 
-use self::expression::{Outer, needs_of};
-use self::facts::Facts;
+use self::expression::Outer;
+use self::facts::RowFacts;
 use self::needs::{Need, Needs, StepId};
-use self::relation::Relation;
-use self::steps::{Kind, Step};
-use self::terms::{Point, Shape, Terms};
-use crate::stamp::{Question, Stamp, ask};
+use self::relation::{SymbolicRelation, needs_of};
+use self::steps::{ProofStep, StepKind};
+use self::terms::{KnownReadings, OffsetTerm, TermShape, TermTable};
+use crate::stamp::{Question, ResultTime, ask};
 
 pub(crate) use self::steps::how_to_declare;
 
@@ -63,7 +64,8 @@ impl Verdict {
     pub fn json(&self, job: &str) -> serde_json::Value {
         let leak = |leak: &Leak| {
             let mut json = leak.error.json();
-            (json["rows"], json["columns"]) = (leak.rows.into(), leak.columns.clone().into());
+            json["rows"] = leak.rows.into();
+            json["columns"] = leak.columns.clone().into();
             json
         };
         serde_json::json!({
@@ -86,11 +88,19 @@ pub struct Leak {
     pub error: Error,
 }
 
+/// A need that no fact meets, and what in the result has it.
+struct UnmetNeed<'n> {
+    need: &'n Need,
+    /// Whether it decides which rows the result has.
+    rows: bool,
+    columns: Vec<String>,
+}
+
 /// The state of one proof, which walks a plan from its sources up.
 struct Prover<'q> {
-    stamp: Option<&'q Stamp>,
-    terms: Terms,
-    steps: Vec<Step>,
+    stamp: Option<&'q ResultTime>,
+    terms: TermTable,
+    steps: Vec<ProofStep>,
     /// Each use of a source, and how long its rows wait to be usable in the result's time domain.
     sources: Vec<(Arc<Source>, Wait)>,
     statics: BTreeSet<String>,
@@ -104,13 +114,14 @@ struct Prover<'q> {
 /// Proves that a query has no look-ahead, or finds where it may. The statement must have a query.
 pub fn check(planner: &Planner, statement: &Statement, question: &Question) -> Result<Verdict> {
     let bound = planner.inspect(statement)?;
-    let (mut verdict, zones) = prove(&bound, question, Terms::new(false))?;
+    let (mut verdict, zones) =
+        prove(&bound, question, TermTable::new(KnownReadings::MayBeSkipped))?;
     if verdict.leaks.is_empty() || zones.is_empty() {
         return Ok(verdict);
     }
     // The proof may need local times to be in the order of their instants, which only the data can
     // show.
-    let (if_real, _) = prove(&bound, question, Terms::new(true))?;
+    let (if_real, _) = prove(&bound, question, TermTable::new(KnownReadings::AllReal))?;
     if if_real.leaks.is_empty() {
         for source in Lineage::of(&bound.plan).sources {
             for &zone in &zones {
@@ -132,18 +143,25 @@ pub fn check(planner: &Planner, statement: &Statement, question: &Question) -> R
 }
 
 /// Returns the verdict, and the zones in which known times are read as instants.
-fn prove(bound: &Bound, question: &Question, terms: Terms) -> Result<(Verdict, HashSet<Zone>)> {
+fn prove(bound: &Bound, question: &Question, terms: TermTable) -> Result<(Verdict, HashSet<Zone>)> {
     let Bound { plan, evaluated, notices } = bound;
     let lineage = Lineage::of(plan);
     let stamp = question.stamp(plan.schema(), &lineage)?;
-    let (steps, sources, statics, sites, outer, failure) = Default::default();
-    let mut prover =
-        Prover { stamp: stamp.as_ref(), terms, steps, sources, statics, sites, outer, failure };
+    let mut prover = Prover {
+        stamp: stamp.as_ref(),
+        terms,
+        steps: Vec::new(),
+        sources: Vec::new(),
+        statics: BTreeSet::new(),
+        sites: Vec::new(),
+        outer: Vec::new(),
+        failure: None,
+    };
 
     let mut result = prover.relation(plan);
     for (plan, quote) in evaluated {
         let relation = prover.relation(plan);
-        let step = prover.push(Step { kind: Kind::Evaluated, quote: Some(quote.clone()) });
+        let step = prover.push(ProofStep { kind: StepKind::Evaluated, quote: Some(quote.clone()) });
         result.rows.add(&needs_of(&relation.columns).with(&relation.rows).map(|need| {
             need.bounds.clear();
             need.culprit = need.source.map_or(need.culprit, |_| step);
@@ -159,7 +177,10 @@ fn prove(bound: &Bound, question: &Question, terms: Terms) -> Result<(Verdict, H
     if stamp.is_none() && !leaks.is_empty() {
         // No choice of time column would fix these leaks, so report them before asking for one.
         leaks.retain(|(step, _)| {
-            matches!(prover.steps[*step].kind, Kind::Undeclared(_) | Kind::Volatile | Kind::Foreign)
+            matches!(
+                prover.steps[*step].kind,
+                StepKind::Undeclared(_) | StepKind::Volatile | StepKind::Foreign
+            )
         });
         if leaks.is_empty() {
             return Err(ask(&lineage));
@@ -173,13 +194,14 @@ fn prove(bound: &Bound, question: &Question, terms: Terms) -> Result<(Verdict, H
 
 impl Prover<'_> {
     /// Whether `facts` show that the source rows behind `need` are usable by the row's `time`.
-    fn is_met(&mut self, need: &Need, facts: &Facts, time: Point) -> bool {
-        let (Some(source), Some(stamp)) = (need.source, self.stamp) else { return false };
+    fn is_met(&mut self, need: &Need, facts: &RowFacts, time: OffsetTerm) -> bool {
+        let Some(source) = need.source else { return false };
+        let Some(stamp) = self.stamp else { return false };
         let zone = self.sources[source].1.zones.map(|[left_zone, _]| left_zone);
-        let goal = self.terms.in_zone((time, &stamp.clock.data_type), zone);
+        let goal = self.terms.in_zone(time, &stamp.clock.data_type, zone);
         // An earlier reading of the same clock is an earlier instant, unless the clocks skip it.
-        let is_earlier = |bound: &facts::Bound| match *self.terms.shape(bound.point.term) {
-            Shape::Instant(local, instant_zone)
+        let is_earlier = |bound: &facts::UpperBound| match *self.terms.shape(bound.point.term) {
+            TermShape::Instant(local, instant_zone)
                 if Some(instant_zone) == zone && goal != time && bound.point.offset <= 0 =>
             {
                 let local = if self.terms.keeps_order(local) {
@@ -187,7 +209,7 @@ impl Prover<'_> {
                 } else {
                     local.plus(terms::CLOCK_CHANGE)
                 };
-                facts.reaches(&self.terms, &[facts::Bound { point: local, ..*bound }], time)
+                facts.reaches(&self.terms, &[facts::UpperBound { point: local, ..*bound }], time)
             }
             _ => false,
         };
@@ -198,14 +220,14 @@ impl Prover<'_> {
     /// Returns the leaks, each with the step that causes it, and the lines that prove the rest.
     fn judge(
         &mut self,
-        result: &Relation,
+        result: &SymbolicRelation,
         names: &[String],
         question: &Question,
     ) -> (Vec<(StepId, Leak)>, Vec<String>) {
-        let time = self.stamp.map(|stamp| result.columns[stamp.place].point);
+        let time = self.stamp.map(|stamp| result.columns[stamp.index].point);
         let columns =
             names.iter().zip(&result.columns).map(|(name, column)| (Some(name), &column.needs));
-        let mut faults = Vec::<(&Need, bool, Vec<String>)>::new();
+        let mut faults = Vec::<UnmetNeed>::new();
         let mut used = BTreeSet::new();
         let mut allowed = Vec::new();
         for (name, Needs(needs)) in [(None, &result.rows)].into_iter().chain(columns) {
@@ -223,34 +245,34 @@ impl Prover<'_> {
                 continue;
             }
             for need in unmet {
-                let is_same = |(other, ..): &(&Need, _, _)| {
+                let is_same = |UnmetNeed { need: other, .. }: &UnmetNeed| {
                     other.culprit == need.culprit
                         || self.steps[other.culprit].is_same(&self.steps[need.culprit])
                 };
                 let index = faults.iter().position(is_same).unwrap_or_else(|| {
-                    faults.push((need, false, Vec::new()));
+                    faults.push(UnmetNeed { need, rows: false, columns: Vec::new() });
                     faults.len() - 1
                 });
-                let (_, rows, columns) = &mut faults[index];
+                let UnmetNeed { rows, columns, .. } = &mut faults[index];
                 *rows |= name.is_none();
                 columns.extend(name.filter(|name| columns.last() != Some(name)).cloned());
             }
         }
-        faults.sort_by_key(|(need, ..)| need.culprit);
-        let leaks = faults
-            .into_iter()
-            .map(|(need, rows, columns)| (need.culprit, self.leak(need, rows, columns)));
+        faults.sort_by_key(|fault| fault.need.culprit);
+        let leaks = faults.into_iter().map(|fault| (fault.need.culprit, self.leak(fault)));
 
         let mut proof: Vec<String> = Vec::new();
         let lines =
             used.into_iter().filter_map(|step: StepId| self.steps[step].assurance(&self.sources));
         let statics = self.statics.iter().map(|name| format!("{name} is declared static"));
-        let mut said = BTreeSet::new();
-        proof.extend(lines.chain(statics).chain(allowed).filter(|line| said.insert(line.clone())));
+        let mut distinct = BTreeSet::new();
+        proof.extend(
+            lines.chain(statics).chain(allowed).filter(|line| distinct.insert(line.clone())),
+        );
         (leaks.collect(), proof)
     }
 
-    fn leak(&self, need: &Need, rows: bool, columns: Vec<String>) -> Leak {
+    fn leak(&self, UnmetNeed { need, rows, columns }: UnmetNeed<'_>) -> Leak {
         let step = &self.steps[need.culprit];
         let time = self.stamp.map_or("the row's time", |stamp| &stamp.name);
         let (reason, help) = step.fault(need.source.map(|source| &self.sources[source]), time);

@@ -8,8 +8,8 @@ use arrow::datatypes::DataType;
 use foldhash::HashMap;
 
 use super::Prover;
-use super::facts::{Bound, Facts};
-use super::terms::{Nulls, Point, Term, Terms};
+use super::facts::{RowFacts, UpperBound};
+use super::terms::{Nulls, OffsetTerm, Term, TermTable};
 
 /// An index into [`Prover::steps`].
 pub type StepId = usize;
@@ -19,7 +19,7 @@ pub type StepId = usize;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Need {
     /// If empty, the dependency may be on any row at all.
-    pub bounds: Vec<Bound>,
+    pub bounds: Vec<UpperBound>,
     /// An index into [`Prover::sources`]. `None` if no source is involved, as with randomness or
     /// the clock.
     pub source: Option<usize>,
@@ -34,7 +34,7 @@ pub struct Need {
 pub struct Needs(pub BTreeMap<Need, BTreeSet<StepId>>);
 
 impl Needs {
-    pub fn of(bounds: Vec<Bound>, source: Option<usize>, culprit: StepId) -> Self {
+    pub fn of(bounds: Vec<UpperBound>, source: Option<usize>, culprit: StepId) -> Self {
         Self([(Need { bounds, source, culprit, is_adrift: false }, [culprit].into())].into())
     }
 
@@ -64,28 +64,35 @@ impl Needs {
 
 /// An ascending order of rows by one term.
 #[derive(Clone, Copy)]
-pub struct SortKey {
+pub struct TermOrder {
     pub term: Term,
     pub nulls_first: bool,
 }
 
 /// What one row has in common with all the others that it sees.
 #[derive(Clone, Default)]
-pub struct Shared {
+pub struct SharedTerms {
     /// All the rows have the same value of each of these terms, and of each fresh term in `ranges`.
     pub keys: BTreeSet<Term>,
     pub ranges: Vec<Range<Term>>,
     /// An order in which no row that is seen comes after the row that sees it.
-    pub order: Option<SortKey>,
+    pub order: Option<TermOrder>,
 }
 
-impl Shared {
+/// The rows that one row sees: what holds in each of them, and what they share with that row.
+#[derive(Clone, Copy)]
+pub struct SeenRows<'s> {
+    pub facts: &'s RowFacts,
+    pub shared: &'s SharedTerms,
+}
+
+impl SharedTerms {
     /// Whether `term` has the same value in all the rows.
-    pub fn fixes(&self, terms: &Terms, term: Term) -> bool {
+    pub fn fixes(&self, terms: &TermTable, term: Term) -> bool {
         self.fixes_among(terms, term, &mut HashMap::default())
     }
 
-    fn fixes_among(&self, terms: &Terms, term: Term, known: &mut HashMap<Term, bool>) -> bool {
+    fn fixes_among(&self, terms: &TermTable, term: Term, known: &mut HashMap<Term, bool>) -> bool {
         if let Some(&is_fixed) = known.get(&term) {
             return is_fixed;
         }
@@ -101,18 +108,18 @@ impl Shared {
     }
 
     /// Turns bounds that hold in each row seen into bounds that hold in the row that sees them.
-    fn lift(&self, terms: &Terms, facts: &Facts, bounds: &[Bound]) -> Vec<Bound> {
-        let lift = |bound: Bound| {
+    fn lift(&self, terms: &TermTable, facts: &RowFacts, bounds: &[UpperBound]) -> Vec<UpperBound> {
+        let lift = |bound: UpperBound| {
             if self.fixes(terms, bound.point.term) {
                 return Some(bound);
             }
-            let SortKey { term, nulls_first } = self.order?;
+            let TermOrder { term, nulls_first } = self.order?;
             std::iter::successors(Some(bound.point.term), |&derived| terms.rises_with(derived))
                 .find(|&derived| derived == term)?;
             // Nulls that come first are seen by every row, and a null that comes last sees every
             // row.
             let is_sure = nulls_first || facts.is_present(terms, term);
-            (bound.is_sure || !nulls_first).then_some(Bound { is_sure, ..bound })
+            (bound.is_sure || !nulls_first).then_some(UpperBound { is_sure, ..bound })
         };
         facts.above(terms, bounds).into_iter().filter_map(lift).collect()
     }
@@ -121,10 +128,10 @@ impl Shared {
 impl Prover<'_> {
     /// Returns what rows with equal `keys` share: those keys, constants, and the columns of the
     /// enclosing queries.
-    pub(super) fn shared(&self, keys: impl IntoIterator<Item = Term>) -> Shared {
+    pub(super) fn shared(&self, keys: impl IntoIterator<Item = Term>) -> SharedTerms {
         let ranges =
             self.outer.last().map(|outer| super::terms::ZERO..outer.end).into_iter().collect();
-        Shared { keys: keys.into_iter().collect(), ranges, order: None }
+        SharedTerms { keys: keys.into_iter().collect(), ranges, order: None }
     }
 
     /// Returns the needs of a row that sees other rows, each of which has these `needs` and
@@ -132,7 +139,7 @@ impl Prover<'_> {
     pub(super) fn gather(
         &self,
         needs: &Needs,
-        (facts, shared): (&Facts, &Shared),
+        SeenRows { facts, shared }: SeenRows<'_>,
         step: StepId,
     ) -> Needs {
         needs.map(|need| {
@@ -151,7 +158,11 @@ impl Prover<'_> {
     }
 
     /// Restates a row's own needs in the terms that `shared` fixes.
-    pub(super) fn restated(&self, needs: &Needs, (facts, shared): (&Facts, &Shared)) -> Needs {
+    pub(super) fn restated(
+        &self,
+        needs: &Needs,
+        SeenRows { facts, shared }: SeenRows<'_>,
+    ) -> Needs {
         needs.map(|need| {
             need.bounds = shared.lift(&self.terms, facts, &need.bounds);
             None
@@ -161,11 +172,12 @@ impl Prover<'_> {
     /// Returns a term for a value that is null, or else is `point` in one of the rows seen.
     pub(super) fn picked(
         &mut self,
-        (point, data_type): (Point, &DataType),
-        (facts, shared): (&Facts, &Shared),
-    ) -> Point {
+        point: OffsetTerm,
+        data_type: &DataType,
+        SeenRows { facts, shared }: SeenRows<'_>,
+    ) -> OffsetTerm {
         let picked = self.terms.fresh(data_type);
-        for bound in shared.lift(&self.terms, facts, &[Bound { point, is_sure: true }]) {
+        for bound in shared.lift(&self.terms, facts, &[UpperBound { point, is_sure: true }]) {
             self.terms.law(
                 picked,
                 bound.point,

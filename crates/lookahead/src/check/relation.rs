@@ -1,47 +1,60 @@
-//! The proof rules for operators that work row by row, and for the leaves of a plan.
-
-use std::sync::Arc;
+//! What the prover knows about the rows of a plan node, and about each of their values.
 
 use arrow::datatypes::DataType;
-use datafusion_expr::{Distinct, Expr, LogicalPlan, SortExpr};
-use thence_functions::types::is_zoned;
-use thence_join::Wait;
-use thence_kernels::Zone;
-use thence_kernels::calendar::Date;
-use thence_plan::logical;
-use thence_plan::logical::wide::ColumnIndex;
-use thence_plan::logical::{AsOf, KnownTimes, Positional, Site, What};
-use thence_plan::source::{Source, TimeDomain};
+use datafusion_common::DFSchema;
+use datafusion_expr::{Expr, ExprSchemable, LogicalPlan, SortExpr};
 
-use super::Prover;
-use super::expression::{NarrowRow, Row, Value, needs_of};
-use super::facts::{Bound, Facts};
-use super::needs::{Needs, SortKey};
-use super::steps::Kind;
-use super::terms::{CLOCK_CHANGE, Nulls, ONE_DAY, Point, Shape, Term, Terms};
+use super::facts::RowFacts;
+use super::needs::{Needs, TermOrder};
+use super::terms::{OffsetTerm, Term};
+
+/// What the prover knows about one column or expression.
+#[derive(Clone)]
+pub struct SymbolicValue {
+    pub point: OffsetTerm,
+    /// The value's needs, beyond those of its row's existence.
+    pub needs: Needs,
+}
+
+/// The columns that an expression can read.
+#[derive(Clone, Copy)]
+pub struct RowScope<'r> {
+    pub schema: &'r DFSchema,
+    pub columns: &'r [SymbolicValue],
+}
+
+impl RowScope<'_> {
+    pub fn type_of(&self, expr: &Expr) -> DataType {
+        expr.get_type(self.schema).unwrap_or(DataType::Null)
+    }
+}
+
+pub fn needs_of<'v>(values: impl IntoIterator<Item = &'v SymbolicValue>) -> Needs {
+    values.into_iter().fold(Needs::default(), |needs, value| needs.with(&value.needs))
+}
 
 /// What the prover knows about the output of a plan node.
 #[derive(Clone, Default)]
-pub struct Relation {
-    pub columns: Vec<Value>,
+pub struct SymbolicRelation {
+    pub columns: Vec<SymbolicValue>,
     /// The source rows that decide whether a row exists.
     pub rows: Needs,
     /// The source rows that decide a row's position among the others, which settles ties.
     pub order: Needs,
-    pub facts: Facts,
+    pub facts: RowFacts,
     /// Terms that together form a unique key, if any are known.
     pub unique: Option<Vec<Term>>,
-    pub sorted: Option<SortKey>,
+    pub sorted: Option<TermOrder>,
 }
 
-impl Relation {
+impl SymbolicRelation {
     /// Pairs the columns with the schema of `plan`, which is the plan that this relation describes.
-    pub fn row<'r>(&'r self, plan: &'r LogicalPlan) -> Row<'r> {
-        Row { schema: plan.schema(), columns: &self.columns }
+    pub fn row<'r>(&'r self, plan: &'r LogicalPlan) -> RowScope<'r> {
+        RowScope { schema: plan.schema(), columns: &self.columns }
     }
 
     /// Returns the needs of breaking ties between rows that are equal in all of `keys`.
-    pub fn ties<'v>(&self, keys: impl IntoIterator<Item = &'v Value>) -> Needs {
+    pub fn ties<'v>(&self, keys: impl IntoIterator<Item = &'v SymbolicValue>) -> Needs {
         let keys: Vec<Term> = keys.into_iter().map(|key| key.point.term).collect();
         let are_none = self
             .unique
@@ -51,246 +64,9 @@ impl Relation {
     }
 }
 
-/// Returns a sort key's order if it is ascending, or with `is_reversed`, if it is descending.
-pub fn order_of(key: &SortExpr, value: &Value, is_reversed: bool) -> Option<SortKey> {
-    (key.asc != is_reversed)
-        .then_some(SortKey { term: value.point.term, nulls_first: key.nulls_first != is_reversed })
-}
-
-/// The most days by which a day in the `right` zone ends after that date does in the `left`.
-fn days_behind([left, right]: [Zone; 2]) -> i128 {
-    let [first, last] = [1970, 2100].map(|year| Date { year, month: 1, day: 1 }.days());
-    let gap = |day: i64| {
-        let instant = i128::from(day) * ONE_DAY;
-        left.to_local(instant) - right.to_local(instant)
-    };
-    // Zones that change their clocks on different dates differ for a week or more.
-    let widest = (first..last).step_by(5).map(gap).max().unwrap_or(0);
-    (widest.max(0) + ONE_DAY - 1) / ONE_DAY
-}
-
-impl Terms {
-    /// Returns when a row that is known at `known` becomes usable. This extends [`Terms::waited`]
-    /// with the waits whose length depends on the row.
-    pub(super) fn usable_from(&mut self, known: (Point, &DataType), wait: Wait) -> Point {
-        let is_timestamp = self.grain(known.0) % ONE_DAY != 0;
-        let (without, longest) = match wait.zones {
-            Some(zones) if wait.days_in_two_zones => {
-                (wait.without_day_rule(), days_behind(zones) * ONE_DAY)
-            }
-            // Only the bare dates among the timestamps wait.
-            _ if wait.next_day && is_timestamp => {
-                let slack = if is_zoned(known.1) { CLOCK_CHANGE } else { 0 };
-                (wait.without_day_rule(), ONE_DAY + slack)
-            }
-            _ => return self.waited(known, wait),
-        };
-        let earliest = self.waited(known, without);
-        if longest == 0 {
-            return earliest;
-        }
-        let latest = self.waited((known.0.plus(longest), known.1), without);
-        let shape = Shape::Call(format!("usable after {wait:?}"), vec![known.0]);
-        self.derive(shape, self.grain(earliest), |terms, usable| {
-            terms.law(earliest, usable, Nulls::Together);
-            terms.law(usable, latest, Nulls::Together);
-        })
-    }
-}
-
-impl Prover<'_> {
-    pub(super) fn relation(&mut self, plan: &LogicalPlan) -> Relation {
-        match plan {
-            LogicalPlan::TableScan(_) | LogicalPlan::EmptyRelation(_) => {
-                self.fresh(plan, &Needs::default())
-            }
-            LogicalPlan::Values(values) => {
-                let row = Row { schema: &datafusion_common::DFSchema::empty(), columns: &[] };
-                let computed =
-                    values.values.iter().flatten().filter(|expr| expr.as_literal().is_none());
-                let needs = needs_of(&self.values(computed, row));
-                self.fresh(plan, &needs)
-            }
-            LogicalPlan::SubqueryAlias(alias) => self.relation(&alias.input),
-            LogicalPlan::Subquery(subquery) => self.relation(&subquery.subquery),
-            LogicalPlan::Projection(projection) => {
-                let input = self.relation(&projection.input);
-                let index = ColumnIndex::new(projection.input.schema());
-                let value =
-                    |expr| self.value(expr, NarrowRow::new(expr, &index, &input.columns).row());
-                Relation { columns: projection.expr.iter().map(value).collect(), ..input }
-            }
-            LogicalPlan::Filter(filter) => {
-                let tightened = super::joins::tightened(&filter.input, &filter.predicate);
-                let mut input = self.relation(tightened.as_ref().unwrap_or(&filter.input));
-                let row = Row { schema: filter.input.schema(), columns: &input.columns };
-                let needs = self.condition(&filter.predicate, row, &mut input.facts);
-                input.rows.add(&needs);
-                self.moor(input)
-            }
-            LogicalPlan::Sort(sort) if sort.fetch.is_none() => {
-                let input = self.relation(&sort.input);
-                self.sort(input, &sort.input, &sort.expr)
-            }
-            LogicalPlan::Unnest(unnest) => {
-                let input = self.relation(&unnest.input);
-                let lists = unnest.list_type_columns.iter().map(|(index, _)| *index);
-                let is_changed = |index: &usize| {
-                    lists.clone().any(|list| list == *index)
-                        || unnest.struct_type_columns.contains(index)
-                };
-                let mut columns = Vec::new();
-                for (index, field) in unnest.dependency_indices.iter().zip(plan.schema().fields()) {
-                    let column = input.columns[*index].clone();
-                    let point = if is_changed(index) {
-                        self.terms.fresh(field.data_type())
-                    } else {
-                        column.point
-                    };
-                    columns.push(Value { point, ..column });
-                }
-                let rows = needs_of(lists.map(|index| &input.columns[index])).with(&input.rows);
-                Relation { columns, rows, unique: None, ..input }
-            }
-            LogicalPlan::Union(union) => {
-                let inputs = union.inputs.iter().map(|input| self.relation(input)).collect();
-                self.union(inputs, plan.schema().fields().iter().map(|field| field.data_type()))
-            }
-            LogicalPlan::Aggregate(aggregate) => self.aggregate(aggregate),
-            LogicalPlan::Distinct(Distinct::All(input)) => self.distinct(input),
-            LogicalPlan::Distinct(Distinct::On(distinct)) => self.distinct_on(distinct),
-            LogicalPlan::Window(window) => self.window(window),
-            LogicalPlan::Limit(limit) => self.limit(limit),
-            LogicalPlan::Join(join) => self.join(join),
-            LogicalPlan::RecursiveQuery(_) => self.whole(plan, Kind::Recursion),
-            _ => {
-                if let Some(site) = Site::of(plan) {
-                    self.site(site)
-                } else if let Some(join) = logical::extension::<AsOf>(plan) {
-                    self.asof(join)
-                } else if let Some(watermarked) = logical::extension::<logical::Watermarked>(plan) {
-                    // The watermark depends on the earlier rows of the input, whenever those were
-                    // known.
-                    let mut input = self.relation(&watermarked.input);
-                    if watermarked.shows {
-                        let needs = self.unbounded(Kind::Watermark, None);
-                        input
-                            .columns
-                            .push(Value { point: self.terms.fresh(&DataType::Null), needs });
-                    }
-                    input
-                } else if logical::extension::<Positional>(plan).is_some() {
-                    self.whole(plan, Kind::Positional)
-                } else {
-                    let needs = self.unbounded(Kind::Unknown, None);
-                    Relation { rows: needs, ..self.fresh(plan, &Needs::default()) }
-                }
-            }
-        }
-    }
-
-    fn fresh(&mut self, plan: &LogicalPlan, needs: &Needs) -> Relation {
-        let fields = plan.schema().fields().iter();
-        let columns = fields.map(|field| Value {
-            point: self.terms.fresh(field.data_type()),
-            needs: needs.clone(),
-        });
-        Relation { columns: columns.collect(), ..Relation::default() }
-    }
-
-    fn site(&mut self, Site { input, mark }: &Site) -> Relation {
-        self.sites.push(mark.clone());
-        let mut relation = self.relation(input);
-        match &mark.what {
-            What::Source(source) => relation.rows = self.source(source, input, &relation),
-            What::File(path) => {
-                relation.rows = self.unbounded(Kind::Undeclared(path.clone()), None)
-            }
-            _ => {}
-        }
-        self.sites.pop();
-        relation
-    }
-
-    /// Returns the needs of a source's rows: each depends on itself, from when it is usable.
-    fn source(&mut self, source: &Arc<Source>, plan: &LogicalPlan, rows: &Relation) -> Needs {
-        let row = rows.row(plan);
-        let Some(declared) = &source.times else {
-            self.statics.insert(source.name.clone());
-            return Needs::default();
-        };
-        let index = row.schema.fields().iter().position(|field| *field.name() == declared.known);
-        let Some(index) = index else { return self.unbounded(Kind::Unknown, None) };
-        let data_type = row.schema.field(index).data_type();
-        let clock = self
-            .stamp
-            .map_or(TimeDomain::new(data_type.clone(), None), |stamp| stamp.clock.clone());
-        let times = KnownTimes::of(plan, declared);
-        if let Err(error) = declared.check_comparable(&source.name, &times, &clock) {
-            self.failure.get_or_insert(error);
-        }
-        let wait = declared.local_wait(&times, &clock).unwrap_or(declared.wait(&times, &clock));
-        self.terms.add_known_time(row.columns[index].point.term);
-        let point = self.terms.usable_from((row.columns[index].point, data_type), wait);
-        // Days in two zones are compared by the result's calendar, and never as instants.
-        self.sources.push((source.clone(), Wait { zones: wait.instant_zones(), ..wait }));
-        let source = self.sources.len() - 1;
-        // A row with no known time is never known.
-        Needs::of(
-            vec![Bound { point, is_sure: false }],
-            Some(source),
-            self.step(Kind::Source(source), None),
-        )
-    }
-
-    pub(super) fn sort(
-        &mut self,
-        input: Relation,
-        plan: &LogicalPlan,
-        keys: &[SortExpr],
-    ) -> Relation {
-        let values = self.values(keys.iter().map(|key| &key.expr), input.row(plan));
-        let sorted = keys.first().and_then(|key| order_of(key, &values[0], false));
-        Relation { order: needs_of(&values).with(&input.ties(&values)), sorted, ..input }
-    }
-
-    /// The rule for a union. Each row comes from one of `inputs`, and has that input's needs in
-    /// terms of the new columns.
-    pub(super) fn union<'t>(
-        &mut self,
-        inputs: Vec<Relation>,
-        types: impl Iterator<Item = &'t DataType>,
-    ) -> Relation {
-        let points: Vec<Point> = types.map(|data_type| self.terms.fresh(data_type)).collect();
-        let shared = self.shared(points.iter().map(|point| point.term));
-        let columns =
-            points.iter().map(|&point| Value { point, needs: Needs::default() }).collect();
-        let mut union = Relation { columns, ..Relation::default() };
-        for mut input in inputs {
-            for (input_column, &point) in input.columns.iter().zip(&points) {
-                input.facts.same(&self.terms, input_column.point, point);
-            }
-            let gathered = |needs: &Needs| self.restated(needs, (&input.facts, &shared));
-            union.rows.add(&gathered(&input.rows));
-            union.order.add(&gathered(&input.order));
-            for (column, input_column) in union.columns.iter_mut().zip(&input.columns) {
-                column.needs.add(&gathered(&input_column.needs));
-            }
-        }
-        union
-    }
-
-    /// The rule for an operator in which any row may depend on any other.
-    fn whole(&mut self, plan: &LogicalPlan, kind: Kind) -> Relation {
-        let mut needs = Needs::default();
-        for input in plan.inputs() {
-            let input = self.relation(input);
-            needs = needs.with(&input.rows).with(&input.order).with(&needs_of(&input.columns));
-        }
-        let step = self.step(kind, None);
-        let rows = self.gather(&needs, (&Facts::default(), &super::needs::Shared::default()), step);
-        Relation { rows, ..self.fresh(plan, &Needs::default()) }
-    }
+/// Returns a sort key's order, if it is ascending.
+pub fn order_of(key: &SortExpr, value: &SymbolicValue) -> Option<TermOrder> {
+    key.asc.then_some(TermOrder { term: value.point.term, nulls_first: key.nulls_first })
 }
 
 pub fn unaliased(expr: &Expr) -> &Expr {

@@ -15,13 +15,13 @@ use super::Prover;
 use super::needs::{Needs, StepId};
 
 /// One use of a proof rule, with the SQL text that it applies to.
-pub struct Step {
-    pub kind: Kind,
+pub struct ProofStep {
+    pub kind: StepKind,
     pub quote: Option<Quote>,
 }
 
 #[derive(Clone, PartialEq)]
-pub enum Kind {
+pub enum StepKind {
     /// A read of a source, by its index in [`Prover::sources`].
     Source(usize),
     Undeclared(String),
@@ -37,7 +37,7 @@ pub enum Kind {
     AsOfAhead,
     Positional,
     Watermark,
-    Window(Reach),
+    Window(WindowReach),
     Aggregate {
         keys: Vec<String>,
     },
@@ -55,7 +55,7 @@ pub enum Kind {
 
 /// Which rows of its partition a window function sees.
 #[derive(Clone, PartialEq)]
-pub enum Reach {
+pub enum WindowReach {
     Whole,
     /// The rows before the current one in the input.
     Unordered,
@@ -72,36 +72,36 @@ pub enum Reach {
 
 impl Prover<'_> {
     /// Adds a step that quotes the innermost site, or the call named `call` if that site has one.
-    pub(super) fn step(&mut self, kind: Kind, call: Option<&str>) -> StepId {
+    pub(super) fn step(&mut self, kind: StepKind, call: Option<&str>) -> StepId {
         let site = self.sites.last();
         let (kind, call) = match site.map(|site| &site.what) {
-            Some(What::Snapshot) => (Kind::Snapshot, None),
+            Some(What::Snapshot) => (StepKind::Snapshot, None),
             Some(What::Select(calls)) => {
                 (kind, calls.iter().find(|(name, _)| Some(name.as_str()) == call))
             }
             _ => (kind, None),
         };
         let quote = call.map(|(_, quote)| quote).or(site.map(|site| &site.quote)).cloned();
-        self.push(Step { kind, quote })
+        self.push(ProofStep { kind, quote })
     }
 
     /// Adds a step that quotes the first site in `plan`.
-    pub(super) fn step_in(&mut self, kind: Kind, plan: &LogicalPlan) -> StepId {
+    pub(super) fn step_in(&mut self, kind: StepKind, plan: &LogicalPlan) -> StepId {
         let mut quote = None;
         _ = plan.apply(|node| {
             quote = Site::of(node).map(|site| site.mark.quote.clone());
             Ok(if quote.is_some() { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
         });
-        self.push(Step { kind, quote })
+        self.push(ProofStep { kind, quote })
     }
 
-    pub(super) fn push(&mut self, step: Step) -> StepId {
+    pub(super) fn push(&mut self, step: ProofStep) -> StepId {
         self.steps.push(step);
         self.steps.len() - 1
     }
 
     /// Adds a step, and returns a need for it that no time bounds.
-    pub(super) fn unbounded(&mut self, kind: Kind, call: Option<&str>) -> Needs {
+    pub(super) fn unbounded(&mut self, kind: StepKind, call: Option<&str>) -> Needs {
         Needs::of(Vec::new(), None, self.step(kind, call))
     }
 }
@@ -154,7 +154,7 @@ pub fn how_to_declare(table: &str) -> String {
     }
 }
 
-impl Step {
+impl ProofStep {
     pub fn is_same(&self, other: &Self) -> bool {
         let are_alike = std::mem::discriminant(&self.kind) == std::mem::discriminant(&other.kind);
         are_alike
@@ -173,22 +173,22 @@ impl Step {
     pub fn assurance(&self, sources: &[(Arc<Source>, Wait)]) -> Option<String> {
         let words = self.words();
         Some(match &self.kind {
-            Kind::Source(index) => {
+            StepKind::Source(index) => {
                 let (source, wait) = &sources[*index];
                 format!("a row of {} is known at {}", source.name, usable(source, *wait))
             }
-            Kind::Snapshot => format!("{words} sees no row after that time"),
-            Kind::AsOf | Kind::AsOfOther(_) | Kind::AsOfAhead => {
+            StepKind::Snapshot => format!("{words} sees no row after that time"),
+            StepKind::AsOf | StepKind::AsOfOther(_) | StepKind::AsOfAhead => {
                 format!("the as-of join on {words} takes only rows known by then")
             }
-            Kind::Join => format!("the join on {words} takes only rows known by then"),
-            Kind::Window(_) | Kind::Aggregate { .. } | Kind::Limit => {
+            StepKind::Join => format!("the join on {words} takes only rows known by then"),
+            StepKind::Window(_) | StepKind::Aggregate { .. } | StepKind::Limit => {
                 format!("{words} sees no later row")
             }
-            Kind::Distinct | Kind::DistinctOn => {
+            StepKind::Distinct | StepKind::DistinctOn => {
                 format!("the DISTINCT of {words} sees no later row")
             }
-            Kind::Subquery => format!("the subquery {words} sees no later row"),
+            StepKind::Subquery => format!("the subquery {words} sees no later row"),
             _ => return None,
         })
     }
@@ -207,115 +207,115 @@ impl Step {
         let bounded = format!("WHERE inner.{usable} <= outer.{time}");
         let label = message!("; for a label, pass {} with its name", Setting::Allow);
         match &self.kind {
-            Kind::Source(_) if known == time && usable != known => (
+            StepKind::Source(_) if known == time && usable != known => (
                 format!("a row of {name} is not usable until {usable}"),
                 message!("select {} as a column, and name that with {}", usable, Setting::Time),
             ),
-            Kind::Source(_) => (
+            StepKind::Source(_) => (
                 format!("a row of {name} is known at {usable}, and nothing shows that to be at or before {time}"),
                 format!("stamp each row with {usable}, or keep only rows WHERE {usable} <= {time}").into(),
             ),
-            Kind::Undeclared(path) => (
+            StepKind::Undeclared(path) => (
                 format!("{path} is not a declared source, so nothing says when its rows became known"),
                 how_to_declare(path).into(),
             ),
-            Kind::Volatile => (
+            StepKind::Volatile => (
                 format!("{words} depends on chance or on the clock, so it is not the same each time"),
                 "use the row's own time in place of the clock, and a hash of its keys, such as md5, in place of chance".into(),
             ),
-            Kind::Foreign => (
+            StepKind::Foreign => (
                 format!("nothing says that {words} depends only on the arguments in its own row"),
                 "if it does, register it with pure=True; if not, test the query with audit".into(),
             ),
-            Kind::Snapshot => (
+            StepKind::Snapshot => (
                 format!("a snapshot at one fixed time has {later}"),
                 format!("ASOF JOIN {name} takes each row's own time; or keep only rows with {time} at or after the snapshot's").into(),
             ),
-            Kind::Join => (
+            StepKind::Join => (
                 format!("this join can match {later}"),
                 format!("write ASOF LEFT JOIN for the latest row known by then, or add r.{usable} <= l.{time} to its ON").into(),
             ),
-            Kind::AsOf => (
+            StepKind::AsOf => (
                 format!("this as-of join can take {later}, as its left time may be later than that"),
                 format!("compare {known} with {time} itself, or with something earlier; with no inequality, the declarations do that").into(),
             ),
-            Kind::AsOfOther(other) => (
+            StepKind::AsOfOther(other) => (
                 format!("this as-of join goes by {other}, which is not when a row was known, so it can take {later}"),
                 format!("compare {name}.{known} with {time}, and put {other} in LATEST BY; with no inequality, the declarations do that").into(),
             ),
-            Kind::AsOfAhead => (
+            StepKind::AsOfAhead => (
                 format!("this as-of join looks forward, to {later}"),
                 message!("look backward, with {} >= {}{}", time, known, label),
             ),
-            Kind::Watermark => (
+            StepKind::Watermark => (
                 format!("watermark() follows the order of the input, so it may depend on {later}"),
                 message!("leave it out, or name its column with {}", Setting::Allow),
             ),
-            Kind::Positional => (
+            StepKind::Positional => (
                 format!("a row's position depends on {later}"),
                 "join on keys and times instead".into(),
             ),
-            Kind::Window(Reach::Whole) => (
+            StepKind::Window(WindowReach::Whole) => (
                 format!("{words} sees its whole partition, including {later}"),
                 format!("for a running figure write {running}; for a cross-section, PARTITION BY {time}").into(),
             ),
-            Kind::Window(Reach::Unordered) => (
+            StepKind::Window(WindowReach::Unordered) => (
                 format!("{words} has no order in time, so it sees {later}"),
                 format!("for a running figure write {running}; for a cross-section, PARTITION BY {time}").into(),
             ),
-            Kind::Window(Reach::Ahead) => (
+            StepKind::Window(WindowReach::Ahead) => (
                 format!("{words} reaches forward, to {later}"),
                 message!("use LAG, or a frame that ends at CURRENT ROW{}", label),
             ),
-            Kind::Window(Reach::Falling { ranks: true }) | Kind::DistinctOn => (
+            StepKind::Window(WindowReach::Falling { ranks: true }) | StepKind::DistinctOn => (
                 format!("{words} ranks each row against {later}"),
                 format!("to get the latest version, keep them all and let an ASOF JOIN choose; to rank, partition by {known} too").into(),
             ),
-            Kind::Window(Reach::Falling { .. }) => (
+            StepKind::Window(WindowReach::Falling { .. }) => (
                 format!("{words} is in falling order, so it sees {later}"),
                 format!("write {running}").into(),
             ),
-            Kind::Window(Reach::By { key, nulls_first: true }) => (
+            StepKind::Window(WindowReach::By { key, nulls_first: true }) => (
                 format!("{words} begins with the rows whose {key} is null, and so may see {later}"),
                 format!("write ORDER BY {known} NULLS LAST").into(),
             ),
-            Kind::Window(Reach::By { key, .. }) => (
+            StepKind::Window(WindowReach::By { key, .. }) => (
                 format!("{words} is ordered by {key}, not by when rows were known, so it sees {later}"),
                 format!("ORDER BY {known} first; for a cross-section, PARTITION BY {known}").into(),
             ),
-            Kind::Aggregate { keys } if keys.is_empty() => (
+            StepKind::Aggregate { keys } if keys.is_empty() => (
                 format!("{words} is taken over the whole table, including {later}"),
                 format!("for a running figure write {words} OVER (ORDER BY {time}); in a subquery, add {bounded}").into(),
             ),
-            Kind::Aggregate { keys } => (
+            StepKind::Aggregate { keys } => (
                 format!("a group by {} can hold {later}", keys.join(", ")),
                 format!("group by {known} too, or stamp each bucket with its end: window_end, its start plus its width, or last_day({known})").into(),
             ),
-            Kind::GroupOrder => (
+            StepKind::GroupOrder => (
                 format!("a later step breaks ties by the order of these groups, which depends on {later}"),
                 "sort them by all their keys first".into(),
             ),
-            Kind::Distinct => (
+            StepKind::Distinct => (
                 format!("a row of this DISTINCT may be there only because of {later}"),
                 format!("keep {known} among its columns, or GROUP BY and stamp each group with min({known})").into(),
             ),
-            Kind::Limit => (
+            StepKind::Limit => (
                 format!("{words} chooses among all rows, including {later}"),
                 format!("choose within each time, with QUALIFY row_number() OVER (PARTITION BY {time} ORDER BY …) <= n").into(),
             ),
-            Kind::Subquery => (
+            StepKind::Subquery => (
                 format!("this subquery sees {later}"),
                 format!("bound it by the outer row's time, with {bounded}").into(),
             ),
-            Kind::Recursion => (
+            StepKind::Recursion => (
                 format!("a recursive query may see {later}"),
                 "use a window or an as-of join, or test it with thence audit".into(),
             ),
-            Kind::Evaluated => (
+            StepKind::Evaluated => (
                 format!("the shape of the query is computed from {later}"),
                 "write the values out, as in PIVOT … ON c IN ('a', 'b')".into(),
             ),
-            Kind::Unknown => ("there is no rule for this operator".to_owned(), "test it with thence audit".into()),
+            StepKind::Unknown => ("there is no rule for this operator".to_owned(), "test it with thence audit".into()),
         }
     }
 }

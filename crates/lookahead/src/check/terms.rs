@@ -16,7 +16,7 @@ pub const ONE_DAY: i128 = DAY as i128;
 /// An upper bound on any change of a zone's clocks.
 pub const CLOCK_CHANGE: i128 = 2 * 3_600 * SECOND as i128;
 
-/// A symbolic value, as an index into [`Terms`].
+/// A symbolic value, as an index into [`TermTable`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Term(usize);
 
@@ -25,18 +25,18 @@ pub const ZERO: Term = Term(0);
 
 /// `term + offset`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Point {
+pub struct OffsetTerm {
     pub term: Term,
     pub offset: i128,
 }
 
-impl Point {
+impl OffsetTerm {
     pub fn plus(self, offset: i128) -> Self {
         Self { offset: self.offset.saturating_add(offset), ..self }
     }
 }
 
-impl From<Term> for Point {
+impl From<Term> for OffsetTerm {
     fn from(term: Term) -> Self {
         Self { term, offset: 0 }
     }
@@ -55,51 +55,58 @@ pub enum Nulls {
 
 /// The inequality `low <= high`, stored under the term `low`.
 #[derive(Clone, Copy, Debug)]
-pub struct Edge {
-    pub high: Point,
+pub struct Inequality {
+    pub high: OffsetTerm,
     pub nulls: Nulls,
 }
 
 /// The length of a bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Width {
+pub enum BucketWidth {
     Fixed(i128),
     Months(i64),
 }
 
 /// How a term is computed from other terms.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Shape {
+pub enum TermShape {
     /// A value of which nothing is known: a column, or what an operator made of many rows.
     Fresh,
     /// A time plus a number of months, by a zone's calendar if one is given.
-    Months(Point, i64, Option<Zone>),
+    Months(OffsetTerm, i64, Option<Zone>),
     /// The instant at which a zone's clocks show this local time.
-    Instant(Point, Zone),
+    Instant(OffsetTerm, Zone),
     /// The start of the bucket that contains this time.
-    Floor(Point, Width),
+    Floor(OffsetTerm, BucketWidth),
     /// Any other function, by its name.
-    Call(String, Vec<Point>),
+    Call(String, Vec<OffsetTerm>),
 }
 
-struct Entry {
-    shape: Shape,
+struct TermEntry {
+    shape: TermShape,
     /// Every value of the term is a multiple of this.
     grain: i128,
-    laws: Vec<Edge>,
+    laws: Vec<Inequality>,
+}
+
+/// What a proof assumes of known times that are read on a zone's clocks.
+#[derive(Clone, Copy, PartialEq)]
+pub enum KnownReadings {
+    /// One may be a reading that the clocks skip.
+    MayBeSkipped,
+    AllReal,
 }
 
 /// The interned terms of one proof, with their laws.
-pub struct Terms {
-    entries: Vec<Entry>,
-    known: HashMap<Shape, Term>,
+pub struct TermTable {
+    entries: Vec<TermEntry>,
+    known: HashMap<TermShape, Term>,
     /// The terms that are the known columns of sources.
     known_times: Vec<Term>,
     /// The local times that some step reads as the later of their two instants. The left time of
     /// an as-of join is read as the earlier, which no later reading of the clock comes before.
-    read_late: Vec<Point>,
-    /// Whether no known time is a reading that a zone's clocks skip.
-    are_known_times_real: bool,
+    read_late: Vec<OffsetTerm>,
+    readings: KnownReadings,
 }
 
 fn gcd(a: i128, b: i128) -> i128 {
@@ -123,16 +130,19 @@ pub fn month_lengths(months: i64) -> [i128; 2] {
     [short.min(long), short.max(long)]
 }
 
-impl Terms {
-    pub fn new(are_known_times_real: bool) -> Self {
-        let zero =
-            Entry { shape: Shape::Call(String::new(), Vec::new()), grain: 0, laws: Vec::new() };
+impl TermTable {
+    pub fn new(readings: KnownReadings) -> Self {
+        let zero = TermEntry {
+            shape: TermShape::Call(String::new(), Vec::new()),
+            grain: 0,
+            laws: Vec::new(),
+        };
         Self {
             entries: vec![zero],
             known: HashMap::default(),
             known_times: Vec::new(),
             read_late: Vec::new(),
-            are_known_times_real,
+            readings,
         }
     }
 
@@ -141,38 +151,38 @@ impl Terms {
         Term(self.entries.len())
     }
 
-    pub fn shape(&self, term: Term) -> &Shape {
+    pub fn shape(&self, term: Term) -> &TermShape {
         &self.entries[term.0].shape
     }
 
-    pub fn laws(&self, term: Term) -> &[Edge] {
+    pub fn laws(&self, term: Term) -> &[Inequality] {
         &self.entries[term.0].laws
     }
 
-    pub fn grain(&self, point: Point) -> i128 {
+    pub fn grain(&self, point: OffsetTerm) -> i128 {
         gcd(self.entries[point.term.0].grain, point.offset)
     }
 
-    pub fn fresh(&mut self, data_type: &DataType) -> Point {
+    pub fn fresh(&mut self, data_type: &DataType) -> OffsetTerm {
         let term = self.next();
         let grain = grain(data_type).unwrap_or(1);
-        self.entries.push(Entry { shape: Shape::Fresh, grain, laws: Vec::new() });
+        self.entries.push(TermEntry { shape: TermShape::Fresh, grain, laws: Vec::new() });
         term.into()
     }
 
     /// Returns `low <= high` as an edge from `low`'s term. The offset is rounded down to the terms'
     /// common grain: between whole days, a part of a day counts for nothing.
-    pub fn edge(&self, low: Point, high: Point, nulls: Nulls) -> Edge {
+    pub fn edge(&self, low: OffsetTerm, high: OffsetTerm, nulls: Nulls) -> Inequality {
         let grain = gcd(self.grain(low.term.into()), self.grain(high.term.into())).max(1);
         let offset = high.offset.saturating_sub(low.offset);
-        Edge {
-            high: Point { offset: offset.saturating_sub(offset.rem_euclid(grain)), ..high },
+        Inequality {
+            high: OffsetTerm { offset: offset.saturating_sub(offset.rem_euclid(grain)), ..high },
             nulls,
         }
     }
 
     /// Records that `low <= high` in every row.
-    pub fn law(&mut self, low: Point, high: Point, nulls: Nulls) {
+    pub fn law(&mut self, low: OffsetTerm, high: OffsetTerm, nulls: Nulls) {
         let edge = self.edge(low, high, nulls);
         self.entries[low.term.0].laws.push(edge);
     }
@@ -181,42 +191,47 @@ impl Terms {
     /// it.
     pub fn derive(
         &mut self,
-        shape: Shape,
+        shape: TermShape,
         grain: i128,
-        laws: impl FnOnce(&mut Self, Point),
-    ) -> Point {
+        laws: impl FnOnce(&mut Self, OffsetTerm),
+    ) -> OffsetTerm {
         if let Some(&term) = self.known.get(&shape) {
             return term.into();
         }
         let term = self.next();
         self.known.insert(shape.clone(), term);
-        self.entries.push(Entry { shape, grain, laws: Vec::new() });
+        self.entries.push(TermEntry { shape, grain, laws: Vec::new() });
         laws(self, term.into());
         term.into()
     }
 
     /// Makes `point`, which is fresh, the term of this shape.
-    pub fn identify(&mut self, shape: Shape, point: Point) {
+    pub fn identify(&mut self, shape: TermShape, point: OffsetTerm) {
         self.known.insert(shape, point.term);
     }
 
     /// States that `moved` lies between `from + min_offset` and `from + max_offset`.
-    pub fn between(&mut self, moved: Point, from: Point, [min_offset, max_offset]: [i128; 2]) {
+    pub fn between(
+        &mut self,
+        moved: OffsetTerm,
+        from: OffsetTerm,
+        [min_offset, max_offset]: [i128; 2],
+    ) {
         self.law(from.plus(min_offset), moved, Nulls::Together);
         self.law(moved, from.plus(max_offset), Nulls::Together);
     }
 
-    pub fn months(&mut self, from: Point, months: i64, zone: Option<Zone>) -> Point {
+    pub fn months(&mut self, from: OffsetTerm, months: i64, zone: Option<Zone>) -> OffsetTerm {
         if months == 0 {
             return from;
         }
         let zone = zone.filter(|zone| !is_utc(*zone));
         let slack = zone.map_or(0, |_| CLOCK_CHANGE);
         let grain = gcd(self.grain(from), zone.map_or(ONE_DAY, |_| SECOND.into()));
-        self.derive(Shape::Months(from, months, zone), grain, |terms, moved| {
+        self.derive(TermShape::Months(from, months, zone), grain, |terms, moved| {
             let [shortest, longest] = month_lengths(months);
             terms.between(moved, from, [shortest - slack, longest + slack]);
-            if let Shape::Floor(_, Width::Months(width)) = *terms.shape(from.term)
+            if let TermShape::Floor(_, BucketWidth::Months(width)) = *terms.shape(from.term)
                 && (from.offset, zone) == (0, None)
                 && width < months
             {
@@ -226,26 +241,37 @@ impl Terms {
         })
     }
 
-    pub fn instant(&mut self, local: Point, zone: Zone, reading: Disambiguation) -> Point {
+    pub fn instant(
+        &mut self,
+        local: OffsetTerm,
+        zone: Zone,
+        reading: Disambiguation,
+    ) -> OffsetTerm {
         self.read_late.extend((reading == Disambiguation::Later).then_some(local));
         if zone.is_fixed() {
             return local.plus(zone.to_instant(0, Disambiguation::Later));
         }
-        self.derive(Shape::Instant(local, zone), gcd(self.grain(local), SECOND.into()), |_, _| {})
+        self.derive(
+            TermShape::Instant(local, zone),
+            gcd(self.grain(local), SECOND.into()),
+            |_, _| {},
+        )
     }
 
-    pub fn floor(&mut self, inside: Point, width: Width) -> Point {
+    pub fn floor(&mut self, inside: OffsetTerm, width: BucketWidth) -> OffsetTerm {
         let (grain, longest) = match width {
-            Width::Fixed(width) if ONE_DAY % width == 0 && self.grain(inside) % width == 0 => {
+            BucketWidth::Fixed(width)
+                if ONE_DAY % width == 0 && self.grain(inside) % width == 0 =>
+            {
                 return inside;
             }
-            Width::Fixed(width) => (gcd(width, ONE_DAY), width),
-            Width::Months(months) => (ONE_DAY, month_lengths(months)[1]),
+            BucketWidth::Fixed(width) => (gcd(width, ONE_DAY), width),
+            BucketWidth::Months(months) => (ONE_DAY, month_lengths(months)[1]),
         };
-        self.derive(Shape::Floor(inside, width), grain, |terms, start| {
+        self.derive(TermShape::Floor(inside, width), grain, |terms, start| {
             terms.between(start, inside, [1 - longest, 0]);
             // A bucket of months ends where the next begins, however long it is.
-            if let Width::Months(months) = width {
+            if let BucketWidth::Months(months) = width {
                 let end = terms.months(start, months, None);
                 terms.law(inside.plus(1), end, Nulls::Together);
             }
@@ -253,9 +279,9 @@ impl Terms {
     }
 
     /// Returns the term for a float plus a constant. The sum rounds, so only its direction is sure.
-    pub fn nudge(&mut self, from: Point, by: i128) -> Point {
+    pub fn nudge(&mut self, from: OffsetTerm, by: i128) -> OffsetTerm {
         self.derive(
-            Shape::Call("nudge".into(), vec![from, Point::from(ZERO).plus(by)]),
+            TermShape::Call("nudge".into(), vec![from, OffsetTerm::from(ZERO).plus(by)]),
             1,
             |terms, moved| {
                 let (low, high) = if by < 0 { (moved, from) } else { (from, moved) };
@@ -270,8 +296,8 @@ impl Terms {
 
     /// The zones with changing clocks in which some source's known time is read as an instant.
     pub fn zones_of_known_times(&self) -> Vec<Zone> {
-        let zone = |entry: &Entry| match entry.shape {
-            Shape::Instant(local, zone) if self.known_times.contains(&local.term) => Some(zone),
+        let zone = |entry: &TermEntry| match entry.shape {
+            TermShape::Instant(local, zone) if self.known_times.contains(&local.term) => Some(zone),
             _ => None,
         };
         self.entries.iter().filter_map(zone).collect()
@@ -279,19 +305,19 @@ impl Terms {
 
     /// Whether a later reading of the clock than `local` is never an earlier instant. A reading
     /// that the clocks skip is an exception: 02:30 stands for 03:30, which is after 03:10.
-    pub fn keeps_order(&self, local: Point) -> bool {
+    pub fn keeps_order(&self, local: OffsetTerm) -> bool {
         let is_known_time = local.offset == 0 && self.known_times.contains(&local.term);
         !self.read_late.contains(&local)
             || self.grain(local) % ONE_DAY == 0
-            || (is_known_time && self.are_known_times_real)
+            || (is_known_time && self.readings == KnownReadings::AllReal)
     }
 
     /// Returns the argument of `term`, if `term` is a one-argument function that preserves nulls.
     pub fn null_with(&self, term: Term) -> Option<Term> {
         match *self.shape(term) {
-            Shape::Months(from, ..) | Shape::Instant(from, _) | Shape::Floor(from, _) => {
-                Some(from.term)
-            }
+            TermShape::Months(from, ..)
+            | TermShape::Instant(from, _)
+            | TermShape::Floor(from, _) => Some(from.term),
             _ => None,
         }
     }
@@ -300,21 +326,21 @@ impl Terms {
     pub fn rises_with(&self, term: Term) -> Option<Term> {
         let rises = match *self.shape(term) {
             // With hours, 30 January at 23:00 passes 31 January at 01:00.
-            Shape::Months(from, _, zone) => zone.is_none() && self.grain(from) % ONE_DAY == 0,
-            Shape::Instant(local, _) => self.keeps_order(local),
+            TermShape::Months(from, _, zone) => zone.is_none() && self.grain(from) % ONE_DAY == 0,
+            TermShape::Instant(local, _) => self.keeps_order(local),
             _ => true,
         };
         self.null_with(term).filter(|_| rises)
     }
 
     /// Returns the arguments that `term` is computed from, or `None` if it is fresh.
-    pub fn arguments(&self, term: Term) -> Option<&[Point]> {
+    pub fn arguments(&self, term: Term) -> Option<&[OffsetTerm]> {
         match self.shape(term) {
-            Shape::Fresh => None,
-            Shape::Months(from, ..) | Shape::Instant(from, _) | Shape::Floor(from, _) => {
-                Some(std::slice::from_ref(from))
-            }
-            Shape::Call(_, arguments) => Some(arguments),
+            TermShape::Fresh => None,
+            TermShape::Months(from, ..)
+            | TermShape::Instant(from, _)
+            | TermShape::Floor(from, _) => Some(std::slice::from_ref(from)),
+            TermShape::Call(_, arguments) => Some(arguments),
         }
     }
 }

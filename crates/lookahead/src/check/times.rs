@@ -9,12 +9,13 @@ use thence_kernels::calendar::SECOND;
 use thence_kernels::{Disambiguation, Number, Span, Zone};
 
 use super::terms::{
-    CLOCK_CHANGE, Nulls, ONE_DAY, Point, Shape, Terms, Width, grain, is_utc, month_lengths,
+    BucketWidth, CLOCK_CHANGE, Nulls, ONE_DAY, OffsetTerm, TermShape, TermTable, grain, is_utc,
+    month_lengths,
 };
 
 /// An argument of a function.
 pub struct Operand {
-    pub point: Point,
+    pub point: OffsetTerm,
     pub data_type: DataType,
     pub constant: Option<ScalarValue>,
 }
@@ -61,9 +62,9 @@ fn fixed_length(interval: IntervalMonthDayNano) -> i128 {
     i128::from(interval.days) * ONE_DAY + i128::from(interval.nanoseconds)
 }
 
-impl Terms {
+impl TermTable {
     /// Returns the time at which a row that is known at `known` has finished waiting.
-    pub fn waited(&mut self, (known, data_type): (Point, &DataType), wait: Wait) -> Point {
+    pub fn waited(&mut self, known: OffsetTerm, data_type: &DataType, wait: Wait) -> OffsetTerm {
         let zone = wait.zones.map(|[_, right]| right);
         let known = known.plus(if wait.next_day { ONE_DAY } else { 0 });
         let local_zone = zone.filter(|_| !is_zoned(data_type));
@@ -75,15 +76,22 @@ impl Terms {
             Some(Span::Number(delay)) => match delay.scaled(9).filter(|_| delay.decimals() <= 9) {
                 Some(delay) if grain(data_type).is_some() || delay == 0 => known.plus(delay),
                 Some(delay) => self.nudge(known, delay),
-                None => {
-                    self.derive(Shape::Call(format!("delay {delay}"), vec![known]), 1, |_, _| {})
-                }
+                None => self.derive(
+                    TermShape::Call(format!("delay {delay}"), vec![known]),
+                    1,
+                    |_, _| {},
+                ),
             },
         }
     }
 
     /// Reads a left time as an instant in `zone`, if that is given and the time has no zone itself.
-    pub fn in_zone(&mut self, (time, data_type): (Point, &DataType), zone: Option<Zone>) -> Point {
+    pub fn in_zone(
+        &mut self,
+        time: OffsetTerm,
+        data_type: &DataType,
+        zone: Option<Zone>,
+    ) -> OffsetTerm {
         zone.filter(|_| !is_zoned(data_type))
             .map_or(time, |zone| self.instant(time, zone, Disambiguation::Earlier))
     }
@@ -92,7 +100,7 @@ impl Terms {
         &mut self,
         Operand { point, data_type: from, .. }: &Operand,
         to: &DataType,
-    ) -> Option<Point> {
+    ) -> Option<OffsetTerm> {
         if from == to {
             return Some(*point);
         } else if !is_calendar(from) || !is_calendar(to) {
@@ -111,11 +119,11 @@ impl Terms {
         let point_grain = self.grain(point);
         let unit = grain(to)?;
         (point_grain % unit == 0 || *to == DataType::Date32 || !is_zoned(from) && !is_zoned(to))
-            .then(|| self.floor(point, Width::Fixed(unit)))
+            .then(|| self.floor(point, BucketWidth::Fixed(unit)))
     }
 
     /// Returns the term for `time + by`, or with a `sign` of -1, `time - by`.
-    pub fn moved(&mut self, time: &Operand, by: &Operand, sign: i32) -> Option<Point> {
+    pub fn moved(&mut self, time: &Operand, by: &Operand, sign: i32) -> Option<OffsetTerm> {
         if time.data_type.is_numeric() || by.data_type.is_numeric() {
             let unit =
                 if time.data_type == DataType::Date32 { ONE_DAY / super::terms::ONE } else { 1 };
@@ -136,7 +144,7 @@ impl Terms {
         let [shortest, longest] = month_lengths(months);
         let name = format!("{sign} {interval:?} in {}", time.data_type);
         Some(self.derive(
-            Shape::Call(name, vec![time.point]),
+            TermShape::Call(name, vec![time.point]),
             unit.min(SECOND.into()),
             |terms, moved| {
                 terms.between(
@@ -149,7 +157,7 @@ impl Terms {
     }
 
     /// Returns the term for a call of any function that depends on its arguments alone.
-    pub fn call(&mut self, name: &str, operands: &[Operand], returns: &DataType) -> Point {
+    pub fn call(&mut self, name: &str, operands: &[Operand], returns: &DataType) -> OffsetTerm {
         let known = match (name, operands) {
             ("date_trunc", [unit, time]) => {
                 unit.text().and_then(unit_width).and_then(|width| self.bucket(time, width))
@@ -175,17 +183,17 @@ impl Terms {
         })
     }
 
-    fn bucket(&mut self, time: &Operand, width: Width) -> Option<Point> {
+    fn bucket(&mut self, time: &Operand, width: BucketWidth) -> Option<OffsetTerm> {
         let is_whole = match width {
-            Width::Fixed(width) => width % grain(&time.data_type)? == 0,
-            Width::Months(_) => true,
+            BucketWidth::Fixed(width) => width % grain(&time.data_type)? == 0,
+            BucketWidth::Months(_) => true,
         };
         // Buckets of numbers count from zero, where those of times count from a Monday.
         let is_time = is_calendar(&time.data_type) && own_zone(&time.data_type).is_none();
         (is_whole && is_time).then(|| self.floor(time.point, width))
     }
 
-    fn call_laws(&mut self, name: &str, operands: &[Operand], result: Point) {
+    fn call_laws(&mut self, name: &str, operands: &[Operand], result: OffsetTerm) {
         let is_plain =
             |time: &Operand| is_calendar(&time.data_type) && own_zone(&time.data_type).is_none();
         match (name, operands) {
@@ -221,8 +229,8 @@ impl Terms {
                     bucket_width(width)
                 };
                 let longest = match width {
-                    Some(Width::Fixed(width)) => width,
-                    Some(Width::Months(months)) => month_lengths(months)[1],
+                    Some(BucketWidth::Fixed(width)) => width,
+                    Some(BucketWidth::Months(months)) => month_lengths(months)[1],
                     None => return,
                 };
                 let slack = match own_zone(&time.data_type) {
@@ -252,38 +260,38 @@ impl Terms {
 /// may differ with their types.
 pub fn call_shape<'t>(
     name: &str,
-    arguments: impl IntoIterator<Item = (Point, &'t DataType)>,
+    arguments: impl IntoIterator<Item = (OffsetTerm, &'t DataType)>,
     returns: &DataType,
-) -> Shape {
+) -> TermShape {
     let (points, types): (Vec<_>, Vec<_>) = arguments.into_iter().unzip();
-    Shape::Call(format!("{name} of {types:?} to {returns}"), points)
+    TermShape::Call(format!("{name} of {types:?} to {returns}"), points)
 }
 
-fn unit_width(unit: &str) -> Option<Width> {
-    let seconds = |count: i128| Width::Fixed(count * i128::from(SECOND));
+fn unit_width(unit: &str) -> Option<BucketWidth> {
+    let seconds = |count: i128| BucketWidth::Fixed(count * i128::from(SECOND));
     Some(match unit.to_lowercase().as_str() {
-        "year" => Width::Months(12),
-        "quarter" => Width::Months(3),
-        "month" => Width::Months(1),
+        "year" => BucketWidth::Months(12),
+        "quarter" => BucketWidth::Months(3),
+        "month" => BucketWidth::Months(1),
         "week" => seconds(7 * 86_400),
         "day" => seconds(86_400),
         "hour" => seconds(3_600),
         "minute" => seconds(60),
         "second" => seconds(1),
-        "millisecond" => Width::Fixed(1_000_000),
-        "microsecond" => Width::Fixed(1_000),
+        "millisecond" => BucketWidth::Fixed(1_000_000),
+        "microsecond" => BucketWidth::Fixed(1_000),
         _ => return None,
     })
 }
 
-fn bucket_width(width: &Operand) -> Option<Width> {
+fn bucket_width(width: &Operand) -> Option<BucketWidth> {
     if width.data_type.is_integer() {
-        return amount(width.constant.as_ref()?).filter(|&width| width > 0).map(Width::Fixed);
+        return amount(width.constant.as_ref()?).filter(|&width| width > 0).map(BucketWidth::Fixed);
     }
     let interval = width.interval()?;
     match (interval.months, fixed_length(interval)) {
-        (0, length @ 1..) => Some(Width::Fixed(length)),
-        (months @ 1.., 0) => Some(Width::Months(months.into())),
+        (0, length @ 1..) => Some(BucketWidth::Fixed(length)),
+        (months @ 1.., 0) => Some(BucketWidth::Months(months.into())),
         _ => None,
     }
 }
