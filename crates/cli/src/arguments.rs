@@ -14,7 +14,8 @@ pub struct Cli {
     #[command(subcommand)]
     pub command: CliCommand,
     /// Log each step to standard error; twice for more [default: THENCE_LOG]
-    #[arg(short, long, global = true, action = clap::ArgAction::Count, display_order = 900)]
+    // A command's `-h` lists the options of its work, which Python has as keywords too.
+    #[arg(short, long, global = true, hide_short_help = true, action = clap::ArgAction::Count, display_order = 900)]
     pub verbose: u8,
 }
 
