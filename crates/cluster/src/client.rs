@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ballista_core::serde::protobuf::{CancelJobParams, GetJobStatusParams, job_status};
 use datafusion_proto::physical_plan::AsExecutionPlan;
 use datafusion_proto::protobuf::PhysicalPlanNode;
-use thence_error::{Error, ErrorKind, Result, lock};
+use thence_error::{Error, ErrorKind, Result, Retry, lock};
 use thence_exchange::{Cluster, JobSpec, MAX_TASKS, Packets, ShuffleReader, Spread};
 use thence_runtime::cancellation;
 use tokio::runtime::{Handle, Runtime};
@@ -154,7 +154,8 @@ impl Client {
                 match self.cluster_status().await {
                     Ok(ClusterStatus { executors: 0, .. }) => return Err(self.no_executors()),
                     Ok(cluster_status) if cluster_status.stalled.contains(&job.id) => {
-                        return Err(Error::new(ErrorKind::Restart, "the job has stalled"));
+                        return Err(Error::new(ErrorKind::Io, "the job has stalled")
+                            .retryable(Retry::LostJob));
                     }
                     _ => {}
                 }
@@ -183,10 +184,8 @@ impl Client {
                 // The job has ended while this process was suspended, or the scheduler has
                 // restarted.
                 None if started.elapsed() > PATIENCE => {
-                    return Err(Error::new(
-                        ErrorKind::Restart,
-                        "the scheduler no longer knows the job",
-                    ));
+                    return Err(Error::new(ErrorKind::Io, "the scheduler no longer knows the job")
+                        .retryable(Retry::LostJob));
                 }
                 _ => tokio::time::sleep((started.elapsed() / 20).clamp(MIN_POLL, MAX_POLL)).await,
             }

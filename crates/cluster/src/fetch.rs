@@ -127,7 +127,7 @@ impl ShuffleReader for Shuffle {
         let file = self.file(&location);
         // A task fails, so that the scheduler has the packets made again. A client restarts the job
         // by itself.
-        let kind = if self.executor_context.is_some() { ErrorKind::Io } else { ErrorKind::Restart };
+        let is_client = self.executor_context.is_none();
         let lose = move |cause: String| {
             let PartitionLocation { executor_meta, partition_id, map_partition_id, .. } = &location;
             lock(&lost).get_or_insert(BallistaError::FetchFailed(
@@ -136,7 +136,15 @@ impl ShuffleReader for Shuffle {
                 *map_partition_id,
                 cause.clone(),
             ));
-            Error::new(kind, cause)
+            if !is_client {
+                return Error::new(ErrorKind::Io, cause);
+            }
+            Error::new(
+                ErrorKind::Io,
+                format!("cannot fetch the job's result from the executors: {cause}"),
+            )
+            .help("check that this machine can reach the hosts that they advertise")
+            .retryable(thence_error::Retry::LostJob)
         };
         let batches = StreamReader::try_new(file.map_err(&lose)?, None)
             .map_err(|cause| lose(cause.to_string()))?;

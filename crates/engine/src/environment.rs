@@ -8,7 +8,7 @@ use arrow::array::ArrayRef;
 use datafusion_common::ScalarValue;
 use datafusion_expr::{Expr, LogicalPlan};
 use sqlparser::ast::{Ident, Query};
-use thence_error::{Error, ErrorKind, Result, lock};
+use thence_error::{Error, ErrorKind, Result, Retry, lock};
 use thence_exec::{Runner, Times};
 use thence_files::input::Frame;
 use thence_functions::Caller;
@@ -23,10 +23,6 @@ use thence_plan::source::Cut;
 use thence_store::Table;
 
 use crate::catalog::Catalog;
-
-/// How many times a query may be planned in search of consistent table snapshots. Each try but the
-/// first has its files open already, and takes only a moment.
-const MAX_TORN_READS: usize = 100;
 
 #[derive(Clone)]
 pub struct Environment {
@@ -62,7 +58,7 @@ impl Environment {
     pub fn plan(&self, query: &Query) -> Result<(Bound, LogicalPlan)> {
         let has_snapshots = !lock(&self.inputs.snapshots).is_empty();
         let mut environment = Cow::Borrowed(self);
-        for _ in 0..MAX_TORN_READS {
+        self.runner.retries.retry(&[Retry::TornRead], |_| {
             let plans = bind::planned(query, &environment.binding())?;
             if has_snapshots || !environment.is_torn()? {
                 return Ok(plans);
@@ -72,12 +68,11 @@ impl Environment {
             let (stored, sequence) = catalog.definitions_now()?;
             catalog.definitions.stored = Some(stored);
             catalog.sequence = sequence;
-        }
-        Err(Error::new(
-            ErrorKind::Conflict,
-            "conflict: the query's tables keep changing together while it is planned",
-        )
-        .help("run it again"))
+            let message = "conflict: the query's tables keep changing together while it is planned";
+            Err(Error::new(ErrorKind::Conflict, message)
+                .help("run it again")
+                .retryable(Retry::TornRead))
+        })
     }
 
     /// Returns a query's plan as it is written, once optimizing it has shown that it can run.

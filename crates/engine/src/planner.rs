@@ -6,7 +6,7 @@ use std::sync::Arc;
 use arrow::array::AsArray;
 use arrow::datatypes::DataType;
 use datafusion_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, lit};
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Result, Retry};
 use thence_exec::Outcome;
 use thence_files::input::{Format, Table};
 use thence_files::output::WriteOptions;
@@ -31,17 +31,19 @@ impl Planner {
         &self.0.runner.pool
     }
 
-    /// Runs `work` with types inferred from a sample. After an error that wrong types could cause,
-    /// retries with the types of the whole files.
+    /// Runs `work` with types inferred from a sample. If it fails, and the whole files show that the
+    /// sample may be why, runs it again with their types.
     pub(crate) fn attempt<T>(&self, work: impl Fn() -> Result<T>) -> Result<T> {
-        loop {
-            crate::cluster::Remote::of(&self.0.runner).iter().for_each(|remote| remote.begin());
+        let Environment { runner, inputs, .. } = &self.0;
+        runner.retries.retry(&[Retry::GuessedTypes], |_| {
+            crate::cluster::Remote::of(runner).iter().for_each(|remote| remote.begin());
             match work() {
-                Err(Error { kind: ErrorKind::Type | ErrorKind::Query, .. })
-                    if self.0.inputs.survey_whole(self.pool())? => {}
-                result => return result,
+                Err(error) if inputs.revise_guesses(&error, self.pool())? => {
+                    Err(error.retryable(Retry::GuessedTypes))
+                }
+                result => result,
             }
-        }
+        })
     }
 
     /// Binds a statement's query as it is written: with its [sites](logical::Site) and all its casts.

@@ -53,8 +53,6 @@ pub enum ErrorCode {
 
     /// An executor and the client find different data at one path.
     InputsDiffer,
-    /// A task has sent rows that it must take back, so its job has to run again.
-    RowsWithdrawn,
 }
 
 impl ErrorCode {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow_schema::ArrowError;
 
-use crate::{ErrorCode, Mention, Message, Place, Position};
+use crate::{ErrorCode, Mention, Message, Place, Position, Retry};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -43,8 +43,6 @@ pub enum ErrorKind {
     Denied,
     /// The user stopped the job.
     Cancelled,
-    /// The input does not suit a strategy that has begun. The job starts again with another.
-    Restart,
     /// A fault in thence.
     Internal,
 }
@@ -55,6 +53,8 @@ pub struct Error {
     pub kind: ErrorKind,
     /// The exact condition, if callers tell it from others of its kind.
     pub code: Option<ErrorCode>,
+    /// Why another attempt may succeed. If none is made, the error is reported as it is.
+    pub retry: Option<Retry>,
     pub message: Message,
     pub place: Box<Place>,
     pub help: Option<Message>,
@@ -65,11 +65,24 @@ pub struct Error {
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<Message>) -> Self {
         let message = message.into();
-        Self { kind, code: None, message, place: Box::default(), help: None, cause: None }
+        Self {
+            kind,
+            code: None,
+            retry: None,
+            message,
+            place: Box::default(),
+            help: None,
+            cause: None,
+        }
     }
 
     pub fn coded(mut self, code: impl Into<Option<ErrorCode>>) -> Self {
         self.code = code.into();
+        self
+    }
+
+    pub fn retryable(mut self, reason: Retry) -> Self {
+        self.retry = Some(reason);
         self
     }
 
@@ -149,6 +162,13 @@ impl Error {
     pub fn column_too_large() -> Self {
         Self::new(ErrorKind::Limit, "one column would hold more than 2 GB for one batch of rows")
             .help("make its values shorter, or take fewer rows at a time")
+    }
+}
+
+/// The error that asks for another attempt, where nothing is wrong with the job or its input.
+impl From<Retry> for Error {
+    fn from(reason: Retry) -> Self {
+        Self::new(ErrorKind::Internal, reason.to_string()).retryable(reason)
     }
 }
 

@@ -10,6 +10,7 @@ mod message;
 mod panic;
 mod place;
 mod printable;
+mod retry;
 mod setting;
 
 pub use choice::Choice;
@@ -20,4 +21,5 @@ pub use message::{Message, MessagePart};
 pub use panic::{catch_panic, guard, lock, record_panic_places};
 pub use place::{Excerpt, Place, Position};
 pub use printable::printable;
+pub use retry::Retry;
 pub use setting::{Mention, Setting, SettingValue};

@@ -106,7 +106,7 @@ pub type Packets = Box<dyn Iterator<Item = Result<Buffer>> + Send>;
 pub trait ShuffleReader: Send + Sync {
     /// Returns the size of each block, as the sum of [`opened_bytes`] over its packets.
     fn blocks(&self) -> Vec<u64>;
-    /// Reads the packets of one block. An error of the kind `Restart` means that it is lost.
+    /// Reads the packets of one block. A client gets [`thence_error::Retry::LostJob`] if it is lost.
     fn open(&self, block: usize) -> Result<Packets>;
 }
 

@@ -8,7 +8,7 @@ use std::time::Instant;
 use arrow::array::{ArrayRef, UInt32Array};
 use arrow::compute::take;
 use serde::Serialize;
-use thence_error::{Error, ErrorCode, ErrorKind, Result};
+use thence_error::{Error, Result};
 use thence_kernels::Keys;
 use thence_storage::spill_error;
 
@@ -185,11 +185,7 @@ impl<'t> Outbox<'t> {
                     .map_err(|cause| self.failed(cause))?,
             );
         } else if self.bytes > 0 {
-            return Err(Error::new(
-                ErrorKind::Conflict,
-                "a task has sent rows that it must take back",
-            )
-            .coded(ErrorCode::RowsWithdrawn));
+            return Err(thence_error::Retry::RowsWithdrawn.into());
         }
         self.rows = 0;
         self.bytes = 0;

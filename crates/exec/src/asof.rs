@@ -4,7 +4,6 @@
 
 mod findings;
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::{Array, AsArray, BooleanArray};
@@ -14,7 +13,8 @@ use thence_error::Result;
 use thence_files::input::Size;
 use thence_functions::exactly;
 use thence_join::{
-    LeftRows, Matched, Matcher, RightPart, RightSchema, Sides, Strategy, Terms, TickReader, Timing,
+    AsOfPlan, Findings, KeptColumn, LeftRows, MatchContext, Matched, Matcher, RightPart,
+    RightSchema, RightTimeColumns, Sides, Terms, TickWidth, TimeCells, TimedRows, Timing,
 };
 use thence_kernels::{Keys, Tick};
 use thence_runtime::{Workers, then};
@@ -26,7 +26,7 @@ use crate::node::{Batches, Operator};
 use crate::spool::Spool;
 use crate::{Batch, Node, QueryContext};
 
-pub use self::findings::{Coverage, Findings, Watch};
+pub use self::findings::{Coverage, MidnightCheck, Watch};
 
 /// A column's index, and its type.
 pub type Typed = (usize, DataType);
@@ -43,22 +43,17 @@ pub struct Times {
     /// For each side, the keys that are floats, in which NaN matches nothing.
     pub floats: [Vec<usize>; 2],
     pub(super) findings: Arc<Findings>,
+    pub(super) midnight_check: MidnightCheck,
 }
 
 type Valid = Option<NullBuffer>;
 
-fn ticks<T: Tick>(
-    reader: &TickReader,
-    batch: &Batch<'_>,
-    column: usize,
-) -> Result<(ScalarBuffer<T>, Valid)> {
-    reader.ticks(&batch.array(column)?, 0, &|fault| batch.locate(fault))
-}
-
 impl Times {
-    pub fn timing(&self, wide: bool) -> Result<Timing> {
+    /// Lowers the join to the plan that `thence join` has too.
+    pub fn plan(&self, width: TickWidth) -> Result<AsOfPlan> {
         let event = self.event.as_ref().map(|(_, data_type)| data_type);
-        Timing::declared((&self.at.1, &self.known.1, event), self.terms, wide)
+        let timing = Timing::declared(&self.at.1, &self.known.1, event, self.terms, width)?;
+        Ok(AsOfPlan { timing, findings: self.findings.clone() })
     }
 
     fn without_nans(&self, side: usize, batch: &Batch<'_>, mut valid: Valid) -> Result<Valid> {
@@ -76,13 +71,14 @@ impl Times {
     /// Reads a left batch's times, and the mask of the rows that can match.
     pub fn of_left<T: Tick>(
         &self,
-        timing: &Timing,
+        plan: &AsOfPlan,
         left: &Batch<'_>,
     ) -> Result<(ScalarBuffer<T>, Valid)> {
-        let (at, mut valid) = ticks(&timing.at, left, self.at.0)?;
-        if timing.may_be_days {
-            self.findings.midnights.see_at(&timing.at, &at, valid.as_ref());
-            self.findings.check_stream()?;
+        let locate_error = &|fault| left.locate(fault);
+        let (at, mut valid) =
+            plan.left_times(TimeCells { array: left.array(self.at.0)?, locate_error })?;
+        if plan.timing.may_be_days {
+            self.midnight_check.check_stream(&self.findings.midnights)?;
         }
         if let Some(gate) = self.gate {
             let gate = exactly(&left.array(gate)?, &DataType::Boolean)?;
@@ -94,30 +90,15 @@ impl Times {
         Ok((at, self.without_nans(0, left, valid)?))
     }
 
-    /// Reads a right batch's times. Returns the known, event and usable times, then two masks: the
-    /// rows that have a known time, and the rows that can match.
-    pub fn of_right<T: Tick>(
-        &self,
-        timing: &Timing,
-        right: &Batch<'_>,
-    ) -> Result<([ScalarBuffer<T>; 3], [Valid; 2])> {
-        let array = right.array(self.known.0)?;
-        let locate_error = |fault| right.locate(fault);
-        let known = timing.known.ticks::<T>(&array, 0, &locate_error)?;
-        let usable = timing.lag.usable((&timing.known, &array), &known, &locate_error)?;
-        let (known, timed) = known;
-        if timing.may_be_days {
-            self.findings.midnights.see_known(&timing.known, &known, timed.as_ref());
-        }
-        let event = timing
-            .event
-            .as_ref()
-            .zip(self.event.as_ref())
-            .map(|(reader, (column, _))| ticks(reader, right, *column));
-        let (event, about) = event.unwrap_or_else(|| Ok((known.clone(), None)))?;
-        let valid =
-            self.without_nans(1, right, NullBuffer::union(timed.as_ref(), about.as_ref()))?;
-        Ok(([known, event, usable], [timed, valid]))
+    /// Reads a right batch's times. A row whose key is NaN counts as lacking them.
+    pub fn of_right<T: Tick>(&self, plan: &AsOfPlan, right: &Batch<'_>) -> Result<TimedRows<T>> {
+        let locate_error = &|fault| right.locate(fault);
+        let cells = |(column, _): &Typed| {
+            right.array(*column).map(|array| TimeCells { array, locate_error })
+        };
+        let rows =
+            plan.right_times(cells(&self.known)?, self.event.as_ref().map(cells).transpose()?)?;
+        Ok(TimedRows { has_times: self.without_nans(1, right, rows.has_times)?, ..rows })
     }
 }
 
@@ -129,10 +110,6 @@ pub struct AsOf {
     pub widths: [usize; 2],
     /// The right columns that will be read.
     pub payload: Vec<usize>,
-    /// Whether a merge has given rows, and has yet to see that both sides stay in order.
-    pub is_merging: AtomicBool,
-    /// Set once a merge has forced a retry, so that later attempts partition instead.
-    pub must_not_merge: AtomicBool,
 }
 
 /// The two input nodes, as the join strategies read them.
@@ -140,7 +117,7 @@ struct Inputs<'a> {
     join: &'a AsOf,
     nodes: &'a [Node],
     spools: [OnceLock<Spool<'a>>; 2],
-    timing: Timing,
+    plan: Arc<AsOfPlan>,
     schema: RightSchema,
     job: &'a QueryContext,
     coarse: bool,
@@ -197,42 +174,33 @@ impl<'a> Sides<'a> for Inputs<'a> {
     }
 
     fn read_left<T: Tick>(&self, left: &Batch<'a>) -> Result<LeftRows<T>> {
-        let (at, valid) = self.join.times.of_left(&self.timing, left)?;
+        let (at, valid) = self.join.times.of_left(&self.plan, left)?;
         let (keys, valid) = self.keys(0, left, valid)?;
         Ok(LeftRows { keys, at, valid, counts: Default::default() })
     }
 
     fn read_right<T: Tick>(&self, right: &Batch<'a>) -> Result<RightPart> {
-        let (times, [_, valid]) = self.join.times.of_right::<T>(&self.timing, right)?;
-        let (keys, valid) = self.keys(1, right, valid)?;
+        let TimedRows { times, has_times, .. } =
+            self.join.times.of_right::<T>(&self.plan, right)?;
+        let (keys, valid) = self.keys(1, right, has_times)?;
         self.schema.part(keys, right.arrays(self.join.payload.iter().copied())?, times, valid)
-    }
-
-    fn note_tie(&self) {
-        self.join.times.findings.has_tie.store(true, Ordering::Relaxed);
     }
 }
 
 impl AsOf {
-    fn right_schema(&self, right: &Node, timing: &Timing, wide: bool) -> RightSchema {
+    fn right_schema(&self, right: &Node, plan: &AsOfPlan) -> RightSchema {
         let types: Vec<&DataType> = right.types().collect();
-        let stored = |reader: &TickReader, (column, data_type): &Typed| {
-            self.payload
-                .iter()
-                .position(|payload_column| payload_column == column)
-                .filter(|_| reader.is_stored_in(data_type))
+        let kept = |&column: &usize| KeptColumn {
+            column,
+            stored_type: types[column].clone(),
+            output_type: types[column].clone(),
         };
-        let event = timing
-            .event
-            .as_ref()
-            .zip(self.times.event.as_ref())
-            .map(|(reader, event)| stored(reader, event));
-        let payload = self.payload.iter().map(|&column| types[column].clone()).collect();
-        RightSchema::new(
-            payload,
+        let event = self.times.event.as_ref().map(|(column, _)| *column);
+        let times = RightTimeColumns { known: self.times.known.0, event };
+        plan.right_schema(
+            self.payload.iter().map(kept).collect(),
             self.keys[1].data_type(&types),
-            (stored(&timing.known, &self.times.known), event, timing.lag.is_some()),
-            wide,
+            times,
         )
     }
 
@@ -257,48 +225,28 @@ impl AsOf {
 impl Operator for AsOf {
     fn scan<'s, 'a>(&'a self, node: &'a Node, cx: ScanContext<'s, 'a>) -> Result<Batches<'s, 'a>> {
         let ScanContext { workers, job, coarse } = cx;
-        let timing = self.times.timing(job.wide)?;
-        // A merge that was given up may have seen ties among rows that did not win in the end.
-        self.times.findings.has_tie.store(false, Ordering::Relaxed);
-        let rule = timing.rule;
-        let schema = self.right_schema(&node.inputs[1], &timing, job.wide);
+        let plan = Arc::new(self.times.plan(job.tick_width)?);
+        let schema = self.right_schema(&node.inputs[1], &plan);
         let inputs = Inputs {
             join: self,
             nodes: &node.inputs,
             spools: Default::default(),
-            timing,
+            plan: plan.clone(),
             schema: schema.clone(),
             job,
             coarse,
         };
         inputs.repeat(1, workers)?;
-        let matcher = Matcher::new(
-            inputs,
-            rule,
-            schema,
-            (&job.pool, &job.spill_budget, &job.unwatched),
-            &job.share,
-        );
-        let first = self.must_not_merge.load(Ordering::Relaxed).then_some(Strategy::Partition);
-        let (strategy, mut matched) = match job.wide {
-            false => matcher.matches::<i64>((first, job.may_retry), workers)?,
-            true => matcher.matches::<i128>((first, job.may_retry), workers)?,
+        let context = MatchContext {
+            pool: &job.pool,
+            spill_budget: &job.spill_budget,
+            progress: &job.unwatched,
+            share: &job.share,
+            preferred: None,
+            may_merge: job.may_retry,
         };
+        let (strategy, matched) = Matcher::new(inputs, &plan, schema, context).matches(workers)?;
         node.say(&format!("{strategy:?}").to_lowercase());
-        self.times.findings.is_merging.store(strategy == Strategy::Merge, Ordering::Relaxed);
-        if strategy == Strategy::Merge {
-            // If an earlier scan stopped short, its assumption of sorted input stays unconfirmed.
-            let mut is_sure = !self.is_merging.swap(true, Ordering::Relaxed);
-            matched = Box::new(std::iter::from_fn(move || {
-                let next = matched.next();
-                match next {
-                    None if is_sure => self.is_merging.store(false, Ordering::Relaxed),
-                    Some(Err(_)) => is_sure = false,
-                    _ => {}
-                }
-                next
-            }));
-        }
         Ok(then(matched, |matched| self.emit(matched)))
     }
 
@@ -306,9 +254,7 @@ impl Operator for AsOf {
         true
     }
 
-    fn must_retry(&self) -> bool {
-        let must_retry = self.is_merging.swap(false, Ordering::Relaxed);
-        self.must_not_merge.fetch_or(must_retry, Ordering::Relaxed);
-        must_retry
+    fn finish_run(&self) -> Option<thence_error::Retry> {
+        self.times.findings.finish_attempt()
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::{SortOptions, concat_batches, filter_record_batch};
 use arrow::datatypes::DataType;
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Result, Retry};
 use thence_files::input::Size;
 use thence_kernels::{KeyTable, Keys};
 use thence_runtime::{Buckets, batch_bytes, batch_of, ready, then};
@@ -54,6 +54,8 @@ pub struct Groups {
     accumulations: Vec<Accumulation>,
     /// Rows since the memory was last measured, which takes time for each group.
     unmeasured: usize,
+    /// The size of the groups when they were last measured.
+    measured_bytes: usize,
 }
 
 impl Group {
@@ -126,6 +128,7 @@ impl Group {
             first_bytes: 0,
             accumulations,
             unmeasured: 0,
+            measured_bytes: 0,
         })
     }
 
@@ -250,7 +253,8 @@ impl Groups {
             return Ok(true);
         }
         self.unmeasured = 0;
-        Ok(self.bytes() <= limit)
+        self.measured_bytes = self.bytes();
+        Ok(self.measured_bytes <= limit)
     }
 
     /// Saves the keys, and then the state of each aggregate. The list is empty if there are no
@@ -293,15 +297,17 @@ impl Operator for Group {
             return self.spill(&node.inputs[0], cx);
         }
         let mut groups = self.start(false)?;
+        let mut memory = cx.job.pool.resources.reservation();
         for prepared in cx
             .workers
             .run(then(node.inputs[0].scan(cx.coarse(false))?, |batch| self.prepare(&batch, false)))
         {
             if !groups.add(prepared?, cx.job.table_bytes().min(MAX_BYTES))?
                 || groups.ids.count() > MAX_GROUPS
+                || !memory.try_resize(groups.measured_bytes)
             {
                 self.spills.store(true, Ordering::Relaxed);
-                return Err(Error::new(ErrorKind::Restart, "the groups outgrew memory"));
+                return Err(Retry::GroupsOutgrewMemory.into());
             }
         }
         let result = match groups.finish()? {

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use thence_error::{Error, ErrorCode, ErrorKind, Message, Setting, message};
 use thence_files::input::Tally;
+use thence_join::TickWidth;
 use thence_runtime::{Pool, Progress, Resources, SpillBudget, Workers};
 
 use crate::rejects::Rejected;
@@ -16,12 +17,11 @@ pub struct QueryContext {
     pub progress: Arc<Progress>,
     /// A progress counter that nobody watches, for work that would count the same rows again.
     pub unwatched: Progress,
-    /// A quarter of the memory is for rows that wait, which can spill.
     pub spill_budget: SpillBudget,
     /// The resources that each operator holding an in-memory table may use.
     pub share: Resources,
-    /// Whether as-of joins use 128-bit ticks.
-    pub wide: bool,
+    /// The width of the ticks of as-of joins.
+    pub tick_width: TickWidth,
     /// See [`Runner::may_retry`].
     pub may_retry: bool,
     pub(super) rejects_bad_rows: bool,
@@ -46,7 +46,7 @@ impl ScanContext<'_, '_> {
 }
 
 impl QueryContext {
-    pub(super) fn new(runner: &Runner, root: &Node, wide: bool) -> Self {
+    pub(super) fn new(runner: &Runner, root: &Node, tick_width: TickWidth) -> Self {
         let nodes = root.all();
         let whole = &runner.pool.resources;
         let holders = nodes.iter().filter(|node| node.operator.holds_table()).count().max(1);
@@ -58,14 +58,14 @@ impl QueryContext {
         let pool = runner.pool.clone();
         let progress = runner.progress.clone();
         let rejects_bad_rows = runner.rejects_bad_rows;
-        let spill_budget = SpillBudget::new(whole.memory / 4, whole.temp_dir.clone());
+        let spill_budget = SpillBudget::of(whole);
         Self {
             pool,
             progress,
             unwatched,
             spill_budget,
             share,
-            wide,
+            tick_width,
             may_retry: runner.may_retry,
             rejects_bad_rows,
             rejected,

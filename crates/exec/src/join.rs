@@ -16,12 +16,12 @@ use arrow::datatypes::DataType;
 use datafusion_expr::JoinType;
 use thence_error::Result;
 use thence_runtime::cancellation::check_cancelled;
-use thence_runtime::{Buckets, batch_bytes, batch_of, ready, then};
+use thence_runtime::{Buckets, batch_of, ready, then};
 
 use crate::batch::{Column, record};
 use crate::expression::Expression;
 use crate::job::{ScanContext, too_large};
-use crate::join_table::{INDEX_BYTES, JoinTable};
+use crate::join_table::{INDEX_BYTES, JoinTable, weight};
 use crate::keys::KeyColumns;
 use crate::node::{Batches, Operator, flatten};
 use crate::scan::BATCH_ROWS;
@@ -59,11 +59,6 @@ pub(super) struct Facts {
 
 /// A batch of output, with each row's left row and right row.
 type Joined<'a> = (Batch<'a>, Vec<u32>, UInt32Array);
-
-/// The bytes that a right batch takes in a [`JoinTable`].
-fn weight(batch: &RecordBatch) -> usize {
-    batch_bytes(batch) + batch.num_rows() * INDEX_BYTES
-}
 
 /// An empty batch of a node's columns, followed by row numbers if `is_numbered`.
 fn nothing(node: &Node, is_numbered: bool) -> Result<RecordBatch> {
@@ -373,12 +368,13 @@ impl Operator for Join {
             .run(then(node.inputs[1].scan(cx.coarse(true))?, |batch: Batch| batch.record()));
         let mut held = vec![nothing(&node.inputs[1], false)?];
         let mut bytes = 0;
+        let mut memory = cx.job.pool.resources.reservation();
         let facts = Facts::default();
         while let Some(batch) = rights.next().transpose()? {
             self.learn(&facts, &batch.clone().into())?;
             bytes += weight(&batch);
             held.push(batch);
-            if bytes > cx.job.table_bytes() {
+            if bytes > cx.job.table_bytes() || !memory.try_resize(bytes) {
                 node.say("partitioned");
                 return self.spill(
                     ready(
@@ -389,6 +385,8 @@ impl Operator for Join {
                 );
             }
         }
+        // The table has a reservation of its own.
+        drop(memory);
         self.stream(JoinTable::new(self, held, cx.job)?, facts, node, cx)
     }
 

@@ -9,6 +9,7 @@ use arrow::compute::concat_batches;
 use thence_error::Result;
 use thence_files::output::MatchedRows;
 use thence_kernels::{KeyTable, NO_KEY};
+use thence_runtime::{Reservation, batch_bytes};
 
 use crate::batch::Column;
 use crate::join::Join;
@@ -17,6 +18,11 @@ use crate::{Batch, QueryContext};
 
 /// Bytes for each right row, beyond the row itself.
 pub const INDEX_BYTES: usize = 40;
+
+/// The bytes that a right batch takes in a [`JoinTable`].
+pub fn weight(batch: &RecordBatch) -> usize {
+    batch_bytes(batch) + batch.num_rows() * INDEX_BYTES
+}
 
 /// Matching pairs, as left row indices and right row indices. The left ones ascend, and the matches
 /// of one left row are in right order.
@@ -34,6 +40,7 @@ pub struct JoinTable {
     ranked: Option<Ranked>,
     /// Which rows have matched, if the join gives those that have not.
     matched: Vec<AtomicBool>,
+    _memory: Reservation,
 }
 
 impl JoinTable {
@@ -72,6 +79,7 @@ impl JoinTable {
             fan_out,
             ranked,
             matched,
+            _memory: job.pool.resources.reservation().with_size(weight(&right_rows)),
         })
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use arrow::datatypes::DataType;
 use datafusion_common::DFSchema;
-use thence_error::{Error, ErrorKind, Message, Result, lock};
+use thence_error::{Error, ErrorKind, Message, Result, Retry, lock};
 use thence_files::input::{Column, Size, plain_type};
 use thence_runtime::{Tasks, then};
 
@@ -41,10 +41,10 @@ pub trait Operator: Any + Send + Sync {
         Vec::new()
     }
 
-    /// Called when a run ends. Returns whether the operator gave rows on an assumption that it has
-    /// not confirmed.
-    fn must_retry(&self) -> bool {
-        false
+    /// Called when a run ends. Returns a reason to run again, if the operator gave rows on an
+    /// assumption that it has not confirmed.
+    fn finish_run(&self) -> Option<Retry> {
+        None
     }
 }
 

@@ -33,10 +33,12 @@ pub fn aggregate(
     let can_sort = aggregate.arguments.len() == 1
         && (aggregate.is_distinct != matches!(name, "median" | "mode"));
     let limit = if can_sort { job.piece_bytes() } else { job.share.memory / 2 };
+    let mut memory = job.pool.resources.reservation();
     for batch in buckets.read(bucket, bytes) {
         let batch = batch?;
         whole.add(&aggregate.values(&batch.clone().into())?, &vec![0; batch.num_rows()], 1)?;
-        if whole.bytes() > limit {
+        memory.resize(whole.bytes());
+        if memory.bytes() > limit {
             break;
         }
     }
@@ -45,7 +47,7 @@ pub fn aggregate(
     } else if !can_sort {
         return Err(too_large(&format!("one group's {}", aggregate.text), "group more finely"));
     }
-    drop(whole);
+    drop((whole, memory));
 
     let present = |piece| {
         let batch = buckets.load(&piece)?;

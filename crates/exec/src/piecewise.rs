@@ -60,7 +60,7 @@ impl Piecewise {
             .compile(plan)?;
         let job = QueryContext {
             rejected: runner.rejected.clone(),
-            ..QueryContext::new(&runner, &root, false)
+            ..QueryContext::new(&runner, &root, thence_join::TickWidth::Narrow)
         };
         let piecewise = Self { root, job, runner, feeds };
         if let Some(join) = piecewise.root.operator::<Join>().filter(|_| fed.len() == 1) {

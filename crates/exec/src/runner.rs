@@ -7,12 +7,21 @@ use arrow::array::{ArrayRef, new_empty_array};
 use arrow::compute::concat;
 use datafusion_common::ScalarValue;
 use datafusion_expr::{LogicalPlan, LogicalPlanBuilder};
-use thence_error::{ErrorKind, Result, lock};
+use thence_error::{Error, ErrorKind, Result, Retry, lock};
 use thence_functions::{MapDataFusionError, several_rows, tidy};
-use thence_runtime::{Pool, Progress, then};
+use thence_runtime::{Pool, Progress, RetryLog, then};
 
 use crate::job::ScanContext;
 use crate::{Batch, Compiler, Node, Outcome, QueryContext, Rejected};
+
+/// The retries for which running a compiled plan again is enough.
+const HANDLED_RETRIES: [Retry; 5] = [
+    Retry::NarrowTicks,
+    Retry::MergeFailed,
+    Retry::GroupsOutgrewMemory,
+    Retry::OnlyMidnights,
+    Retry::LostJob,
+];
 
 /// Runs on a cluster the queries whose values another plan needs.
 pub trait RemoteRunner: std::any::Any + Send + Sync {
@@ -30,6 +39,7 @@ pub struct Runner {
     /// again gives the same rows.
     pub may_retry: bool,
     pub(crate) rejected: Arc<Mutex<Rejected>>,
+    pub retries: RetryLog,
     /// The cluster that runs the queries that planning needs, if this runner does not.
     pub remote: Option<Arc<dyn RemoteRunner>>,
 }
@@ -41,7 +51,15 @@ impl Runner {
         rejects_bad_rows: bool,
         may_retry: bool,
     ) -> Self {
-        Self { pool, progress, rejects_bad_rows, may_retry, rejected: Arc::default(), remote: None }
+        Self {
+            pool,
+            progress,
+            rejects_bad_rows,
+            may_retry,
+            rejected: Arc::default(),
+            retries: RetryLog::default(),
+            remote: None,
+        }
     }
 
     /// Returns a runner with the same settings that sends nothing to a cluster.
@@ -72,28 +90,26 @@ impl Runner {
         root: &Node,
         mut take: impl for<'s, 'a> FnMut(&'a Node, ScanContext<'s, 'a>) -> Result<T>,
     ) -> Result<(T, QueryContext)> {
-        let mut wide = false;
-        loop {
-            let job = QueryContext::new(self, root, wide);
+        self.retries.retry(&HANDLED_RETRIES, |earlier| {
+            let job = QueryContext::new(self, root, thence_join::TickWidth::after(earlier));
             let taken = self
                 .pool
                 .scope(|workers| take(root, ScanContext { workers, job: &job, coarse: false }));
             // Every operator must learn of the end, so this does not stop at the first.
-            let must_retry =
-                root.all().into_iter().filter(|node| node.operator.must_retry()).count();
-            match taken {
-                Err(error) if error.kind == ErrorKind::Overflow && !wide => wide = true,
-                Err(error) if error.kind == ErrorKind::Restart => {}
-                Err(error) if must_retry == 0 || error.kind != ErrorKind::Query => {
-                    return Err(error);
+            let unconfirmed =
+                root.all().into_iter().filter_map(|node| node.operator.finish_run()).last();
+            match (taken, unconfirmed) {
+                // Rows that were given on a wrong assumption may be what an expression failed on.
+                (Ok(_) | Err(Error { kind: ErrorKind::Query, .. }), Some(reason)) => {
+                    Err(reason.into())
                 }
-                Ok(taken) if must_retry == 0 => {
+                (Err(error), _) => Err(error),
+                (Ok(taken), None) => {
                     lock(&self.rejected).absorb(std::mem::take(&mut lock(&job.rejected)))?;
-                    return Ok((taken, job));
+                    Ok((taken, job))
                 }
-                _ => {}
             }
-        }
+        })
     }
 }
 
@@ -147,7 +163,10 @@ pub fn explain(plan: &LogicalPlan, runner: &Runner, analyze: bool) -> Result<Out
         })?;
         let seconds = started.elapsed().as_secs_f64();
         let spilled = job.spill_budget.spilled() >> 20;
-        footer = format!("{seconds:.3} s, {spilled} MB spilled\n");
+        footer.extend(
+            runner.retries.reasons().iter().map(|reason| format!("started again: {reason}\n")),
+        );
+        footer += &format!("{seconds:.3} s, {spilled} MB spilled\n");
     }
     Ok(Outcome {
         text: Some([tidy(&root.explain(0, analyze)), footer].concat()),

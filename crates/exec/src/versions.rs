@@ -7,12 +7,11 @@
 use std::sync::atomic::Ordering;
 
 use arrow::array::{ArrayRef, AsArray};
-use arrow::buffer::ScalarBuffer;
 use arrow::compute::SortOptions;
 use thence_error::Result;
 use thence_functions::order::comparable;
-use thence_join::Timing;
-use thence_kernels::{Cursor, Event, History, Known, NO_KEY, Usable};
+use thence_join::{AsOfPlan, RightTimes, TimedRows};
+use thence_kernels::{Cursor, History, NO_KEY};
 
 use crate::asof::Times;
 use crate::join_table::Pairs;
@@ -32,15 +31,9 @@ pub struct Versions {
 
 /// The right rows of a join, ranked by [`Versions::rank`].
 pub struct Ranked {
-    timing: Timing,
+    plan: AsOfPlan,
     history: History<i128>,
-    times: [ScalarBuffer<i128>; 3],
-}
-
-fn versions(
-    [known, event, usable]: &[ScalarBuffer<i128>; 3],
-) -> thence_kernels::Versions<'_, i128> {
-    thence_kernels::Versions { known: Known(known), event: Event(event), usable: Usable(usable) }
+    times: RightTimes<i128>,
 }
 
 /// Encodes `arrays` as comparable rows. Returns `None` if there are no arrays.
@@ -62,24 +55,26 @@ impl Versions {
         keys: usize,
         job: &QueryContext,
     ) -> Result<Ranked> {
-        let timing = self.times.timing(job.wide)?;
-        let (times, [timed, valid]) = self.times.of_right::<i128>(&timing, right)?;
-        forget(&mut ids, timed);
+        let plan = self.times.plan(job.tick_width)?;
+        let TimedRows { times, has_known, has_times } =
+            self.times.of_right::<i128>(&plan, right)?;
+        forget(&mut ids, has_known);
         // A deletion counts even if it lacks what ranks the other rows.
         let timed_ids = if self.deletions.is_empty() { Vec::new() } else { ids.clone() };
-        forget(&mut ids, valid);
+        forget(&mut ids, has_times);
         let arrays = right.arrays(self.precedence.iter().copied())?;
         arrays.iter().for_each(|array| forget(&mut ids, array.logical_nulls()));
         let ranks = rows_of(&arrays)?;
         let precedence = |row| ranks.as_ref().map(|ranks| ranks.row(row));
-        let mut history = History::new(&timing.rule, (&ids, keys), versions(&times), precedence);
+        let mut history =
+            History::new(&plan.timing.rule, (&ids, keys), times.versions(), precedence);
         if let [marks, subject @ ..] = &right.arrays(self.deletions.iter().copied())?[..] {
             let marks = marks.as_boolean();
             let subjects = rows_of(subject)?;
             let subject = |row| subjects.as_ref().map(|subjects| subjects.row(row));
-            history.withdraw(&timed_ids, versions(&times), subject, |row| marks.value(row));
+            history.withdraw(&timed_ids, times.versions(), subject, |row| marks.value(row));
         }
-        Ok(Ranked { timing, history, times })
+        Ok(Ranked { plan, history, times })
     }
 
     /// Pairs each left row with its best match, if it has one. `passes` says which pairs meet the
@@ -91,8 +86,9 @@ impl Versions {
         mut ids: Vec<u32>,
         passes: impl Fn(&Pairs) -> Result<Option<Vec<bool>>>,
     ) -> Result<Pairs> {
-        let Ranked { timing: timing @ Timing { rule, .. }, history, times } = ranked;
-        let (at, valid) = self.times.of_left::<i128>(timing, left)?;
+        let Ranked { plan, history, times } = ranked;
+        let rule = &plan.timing.rule;
+        let (at, valid) = self.times.of_left::<i128>(plan, left)?;
         forget(&mut ids, valid);
         let mut open: Vec<(u32, Cursor<i128>)> =
             (0..).zip(ids.iter().zip(&at).map(|(&id, &at)| history.cursor(rule, id, at))).collect();
@@ -105,7 +101,7 @@ impl Versions {
             open.retain_mut(|(row, cursor)| {
                 let before = kept.len();
                 for (other, is_kept) in
-                    (0..tries).map_while(|_| history.next(rule, versions(times), cursor))
+                    (0..tries).map_while(|_| history.next(rule, times.versions(), cursor))
                 {
                     pairs.extend([(*row, other)]);
                     kept.push(is_kept);

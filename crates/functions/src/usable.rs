@@ -45,7 +45,7 @@ impl Usable {
             let nanos = zone.map_or(nanos, |zone| zone.to_local(nanos));
             (nanos + tick - 1).div_euclid(tick).clamp(-max_ticks, max_ticks) as i64
         };
-        let usable = lag.usable((clock, array), &known, &locate_error)?;
+        let usable = lag.usable(clock, array, &known, &locate_error)?;
         Ok(cast(&Int64Array::new(usable.iter().map(rounded).collect(), known.1), &self.returns)?)
     }
 }

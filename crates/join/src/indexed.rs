@@ -7,7 +7,7 @@ use thence_error::Result;
 use thence_kernels::{At, KeyTable, Keys, NO_KEY, Rule, Tick, Timelines};
 
 use crate::Counts;
-use crate::right_rows::{RightSchema, Times};
+use crate::right_rows::{RightSchema, RightTimes};
 
 /// Stands for a left row with no match, until [`picks`] makes it null.
 pub(crate) const UNMATCHED: u32 = u32::MAX;
@@ -41,7 +41,7 @@ pub(crate) fn forget_invalid(ids: &mut [u32], valid: Option<&NullBuffer>) {
 pub(crate) struct Indexed<T: Tick> {
     pub batch: RecordBatch,
     table: KeyTable,
-    times: Times<T>,
+    times: RightTimes<T>,
     timelines: Timelines<T>,
 }
 

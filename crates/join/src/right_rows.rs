@@ -11,7 +11,7 @@ use thence_files::input::Size;
 use thence_files::output::MatchedRows;
 use thence_kernels::{Event, Keys, Known, Tick, Usable, Versions};
 
-use crate::SideCounts;
+use crate::{SideCounts, TickWidth};
 
 /// The values of an array whose type is laid out as `T`.
 pub(crate) fn ticks<T: Tick>(array: &dyn Array) -> ScalarBuffer<T> {
@@ -31,41 +31,59 @@ pub struct RightPart {
 }
 
 /// The known, event and usable times of a batch of right rows.
-pub(crate) struct Times<T: Tick>([ScalarBuffer<T>; 3]);
+pub struct RightTimes<T: Tick> {
+    pub known: ScalarBuffer<T>,
+    pub event: ScalarBuffer<T>,
+    pub usable: ScalarBuffer<T>,
+}
 
-impl<T: Tick> Times<T> {
+impl<T: Tick> RightTimes<T> {
     pub fn versions(&self) -> Versions<'_, T> {
-        let [known, event, usable] = &self.0;
-        Versions { known: Known(known), event: Event(event), usable: Usable(usable) }
+        Versions {
+            known: Known(&self.known),
+            event: Event(&self.event),
+            usable: Usable(&self.usable),
+        }
     }
+}
 
-    pub fn usable(&self) -> &[T] {
-        &self.0[2]
-    }
+/// Which of a join's output columns already hold its right times as 64-bit ticks.
+pub(crate) struct StoredTimes {
+    pub known: Option<usize>,
+    /// `None` if the join has no event.
+    pub event: Option<Option<usize>>,
+    /// Whether rows are usable only some time after they are known.
+    pub has_lag: bool,
+}
+
+/// The column indices of the ticks in a batch. A time that is stored as ticks is not held twice, so
+/// these may be output columns, and may be the same.
+#[derive(Clone, Copy)]
+struct TickColumns {
+    known: usize,
+    event: usize,
+    usable: usize,
 }
 
 /// The layout of a batch of right rows: which columns are output, and which hold ticks.
 #[derive(Clone)]
 pub struct RightSchema {
     outputs: usize,
-    /// The column indices of the known, event and usable ticks. A time that is stored as ticks is
-    /// not held twice, so these may be output columns, and may be the same.
-    places: [usize; 3],
+    tick_columns: TickColumns,
     schema: SchemaRef,
     /// The schema with the key as a last column.
     keyed: SchemaRef,
 }
 
 impl RightSchema {
-    /// Lays out batches whose output columns have these `types`. `known`, and `event` if there is
-    /// one, name any output column that holds their 64-bit ticks. `waits` says that rows are not
-    /// usable as soon as they are known.
-    pub fn new(
+    /// Lays out batches whose output columns have these `types`.
+    pub(crate) fn new(
         mut types: Vec<DataType>,
         key: DataType,
-        (known, event, waits): (Option<usize>, Option<Option<usize>>, bool),
-        wide: bool,
+        stored: StoredTimes,
+        width: TickWidth,
     ) -> Self {
+        let wide = width == TickWidth::Wide;
         let outputs = types.len();
         let mut column_index = |stored: Option<usize>| {
             stored.filter(|_| !wide).unwrap_or_else(|| {
@@ -73,33 +91,31 @@ impl RightSchema {
                 types.len() - 1
             })
         };
-        let known = column_index(known);
-        let places = [
-            known,
-            event.map_or(known, &mut column_index),
-            if waits { column_index(None) } else { known },
-        ];
+        let known = column_index(stored.known);
+        let event = stored.event.map_or(known, &mut column_index);
+        let usable = if stored.has_lag { column_index(None) } else { known };
         let schema = |types: &[DataType]| {
             let fields = types.iter().map(|data_type| Field::new("", data_type.clone(), true));
             Arc::new(Schema::new(fields.collect::<Vec<_>>()))
         };
         Self {
             outputs,
-            places,
+            tick_columns: TickColumns { known, event, usable },
             schema: schema(&types),
             keyed: schema(&[types, vec![key]].concat()),
         }
     }
 
-    /// Builds a part from the `valid` rows. `times` are the known, the event and the usable times.
+    /// Builds a part from the `valid` rows.
     pub fn part<T: Tick>(
         &self,
         mut keys: Keys,
         mut arrays: Vec<ArrayRef>,
-        times: [ScalarBuffer<T>; 3],
+        times: RightTimes<T>,
         valid: Option<NullBuffer>,
     ) -> Result<RightPart> {
-        for (index, ticks) in self.places.into_iter().zip(times) {
+        let TickColumns { known, event, usable } = self.tick_columns;
+        for (index, ticks) in [(known, times.known), (event, times.event), (usable, times.usable)] {
             if index == arrays.len() {
                 arrays.push(ticks_array(ticks));
             }
@@ -143,8 +159,10 @@ impl RightSchema {
         Keys::from_array(batch.column(batch.num_columns() - 1))
     }
 
-    pub(crate) fn times_of<T: Tick>(&self, batch: &RecordBatch) -> Times<T> {
-        Times(self.places.map(|index| ticks(batch.column(index))))
+    pub(crate) fn times_of<T: Tick>(&self, batch: &RecordBatch) -> RightTimes<T> {
+        let TickColumns { known, event, usable } = self.tick_columns;
+        let ticks_in = |column| ticks(batch.column(column));
+        RightTimes { known: ticks_in(known), event: ticks_in(event), usable: ticks_in(usable) }
     }
 
     /// The output columns, which come first in every batch.

@@ -18,7 +18,7 @@ use arrow::buffer::NullBuffer;
 use arrow::compute::{concat_batches, nullif};
 use arrow::datatypes::UInt64Type;
 use serde::{Deserialize, Serialize};
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result, Retry};
 use thence_exchange::{
     Arrival, Cluster, Delivery, Inbox, JobSpec, NullKeys, Outbox, RowIndices, Spread, Stage, Task,
     Work, check_same, from_json, unshippable,
@@ -27,12 +27,14 @@ use thence_files::input::{Extent, Part, Share, Size, Survey, Table};
 use thence_files::output;
 use thence_files::output::{MatchedRows, OutputFolder, Preview, Target, WriteOptions};
 use thence_kernels::{Keys, Tick};
-use thence_runtime::{Pool, Progress, Tasks, Workers, ready, then};
+use thence_runtime::{Pool, Progress, SpillBudget, Tasks, Workers, ready, retry, then};
 
-use crate::job::{each_match, open_both, spill_budget};
+use crate::local::{each_match, open_both};
 use crate::plan::{Plan, Roles};
 use crate::right_rows::{ticks, ticks_array};
-use crate::{Counts, JoinOptions, LeftRows, Matched, Report, RightPart, Sides, Strategy};
+use crate::{
+    Counts, JoinOptions, LeftRows, Matched, Report, RightPart, Sides, Strategy, TickWidth,
+};
 
 /// What an executor needs to make the same plan as the client.
 #[derive(Serialize, Deserialize)]
@@ -40,7 +42,7 @@ struct JoinSpec {
     options: JoinOptions,
     signatures: [String; 2],
     is_whole: bool,
-    is_wide: bool,
+    width: TickWidth,
     /// Where executors write parts, if they do.
     staging: Option<PathBuf>,
 }
@@ -60,13 +62,14 @@ pub(crate) fn check_shippable(options: &JoinOptions) -> Result<()> {
     }
 }
 
-/// Runs the client's side of a cluster join. `how` is the extent of the surveys, and whether ticks
-/// are wide.
+/// Runs the client's side of a cluster join. `extent` is that of the plan's surveys.
 pub(crate) fn join(
     plan: &Plan<'_>,
-    (tables, how): ([&Table; 2], (Extent, bool)),
+    tables: [&Table; 2],
+    extent: Extent,
     cluster: &Arc<dyn Cluster>,
-    (pool, progress): (&Pool, &Progress),
+    pool: &Pool,
+    progress: &Progress,
 ) -> Result<Report> {
     let Spread { tasks, broadcast } = cluster.spread()?;
     let mut options = plan.options.clone();
@@ -82,8 +85,8 @@ pub(crate) fn join(
     let spec = JoinSpec {
         options,
         signatures: tables.map(Table::signature),
-        is_whole: how.0 == Extent::Whole,
-        is_wide: how.1,
+        is_whole: extent == Extent::Whole,
+        width: plan.as_of.timing.width,
         staging: parts.as_ref().map(|parts| parts.staging().name().to_owned()),
     };
     let job_spec = JobSpec::new(
@@ -102,19 +105,13 @@ pub(crate) fn join(
             check_inputs()?;
             task_counts.and_then(|task_counts| parts.commit().map(|()| task_counts))?
         }
-        None => loop {
+        None => retry(&[Retry::LostJob], |_| {
             let inbox = delivery.run();
             check_inputs()?;
             let matches = inbox?.rows(if is_keyed { Arrival::Merged } else { Arrival::InTurn });
-            match write(plan, matches, &plan.options.output, (pool, progress)) {
-                Err(error) if error.kind == ErrorKind::Restart => {}
-                written => {
-                    break written
-                        .map(|written_preview| preview = written_preview)
-                        .and_then(|()| delivery.heard())?;
-                }
-            }
-        },
+            preview = write(plan, matches, &plan.options.output, pool, progress)?;
+            delivery.heard()
+        })?,
     };
     let mut counts = Counts::default();
     let strategy = if is_keyed { Strategy::Partition } else { Strategy::Lookup };
@@ -135,7 +132,8 @@ fn write(
     plan: &Plan<'_>,
     mut matches: impl Iterator<Item = Result<RecordBatch>>,
     output: &WriteOptions,
-    (pool, progress): (&Pool, &Progress),
+    pool: &Pool,
+    progress: &Progress,
 ) -> Result<Option<Preview>> {
     let (encoder, mut writer) = output::open(output, &plan.columns, &pool.resources.temp_dir)?;
     let mut rest = None::<RecordBatch>;
@@ -214,16 +212,17 @@ impl<'a> Sides<'a> for ShuffledSides<'a> {
     fn read_left<T: Tick>(&self, part: &RecordBatch) -> Result<LeftRows<T>> {
         let keys = Keys::from_array(part.column(0));
         let at = part.column(1);
-        Ok(self.plan.watch_left(LeftRows {
-            keys,
-            at: ticks(at),
-            valid: at.nulls().filter(|nulls| nulls.null_count() > 0).cloned(),
-            counts: Default::default(),
-        }))
+        let valid = at.nulls().filter(|nulls| nulls.null_count() > 0).cloned();
+        let at = ticks(at);
+        self.plan.as_of.observe_left(&at, valid.as_ref());
+        Ok(LeftRows { keys, at, valid, counts: Default::default() })
     }
 
     fn read_right<T: Tick>(&self, part: &RecordBatch) -> Result<RightPart> {
-        Ok(self.plan.watch_right::<T>(self.plan.right.schema.unkeyed(part)?))
+        let schema = &self.plan.right.schema;
+        let part = schema.unkeyed(part)?;
+        self.plan.as_of.observe_right(&schema.times_of::<T>(&part.batch).known, None);
+        Ok(part)
     }
 }
 
@@ -253,16 +252,18 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
     };
     match (task.stage, &part) {
         (0, Some(part)) if !is_keyed => {
-            counts = crate::job::write::<T>(plan, part, pool, progress)?.counts
+            counts = crate::local::write(plan, part, pool, progress)?.counts
         }
         (0, None) if !is_keyed => {
             let partition_rows = |matched: Matched<_>| {
                 partitioner.whole(&matched_rows(&matched)?, matched.picks.len(), Some(0))
             };
-            counts = each_match::<T, _, _>(
+            counts = each_match(
                 plan,
                 || plan,
-                (pool, &spill_budget(pool), progress),
+                pool,
+                &SpillBudget::of(&pool.resources),
+                progress,
                 &partition_rows,
                 send,
             )?
@@ -272,7 +273,8 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
             let partition_rows = |part: Part<'_>| {
                 let mut part_counts = Counts::default();
                 if task.stage == 0 {
-                    let RightPart { keys, batch, counts } = plan.right.read::<T>(&part)?;
+                    let RightPart { keys, batch, counts } =
+                        plan.right.read::<T>(&part, &plan.as_of)?;
                     part_counts.right = counts;
                     return Ok((
                         part_counts,
@@ -283,7 +285,8 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
                         )?,
                     ));
                 }
-                let LeftRows { keys, at, valid, counts } = plan.left.read::<T>(&part)?;
+                let LeftRows { keys, at, valid, counts } =
+                    plan.left.read::<T>(&part, &plan.as_of)?;
                 let at = valid.map_or(Ok(ticks_array(at.clone())), |valid| {
                     nullif(&ticks_array(at), &BooleanArray::from(!valid.inner()))
                 })?;
@@ -321,10 +324,12 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
                     None => partitioner.whole(&arrays, numbers.len(), Some(0)),
                 }
             };
-            let match_counts = each_match::<T, _, _>(
+            let match_counts = each_match(
                 plan,
                 || ShuffledSides { inboxes: &inboxes, plan },
-                (pool, &spill_budget(pool), progress),
+                pool,
+                &SpillBudget::of(&pool.resources),
+                progress,
                 &partition_rows,
                 send,
             )?
@@ -332,7 +337,7 @@ fn run<T: Tick>(plan: &Plan<'_>, spec: &JoinSpec, task: &Task<'_>) -> Result<()>
             counts = Counts { left: Default::default(), right: Default::default(), ..match_counts };
         }
         _ => part.iter().try_for_each(|output| {
-            write(plan, inboxes[0].rows(Arrival::Merged), output, (pool, progress)).map(drop)
+            write(plan, inboxes[0].rows(Arrival::Merged), output, pool, progress).map(drop)
         })?,
     }
     if !is_keyed && task.share.index > 0 {
@@ -356,9 +361,12 @@ pub fn perform(task: &Task<'_>) -> Result<()> {
         Survey::new(&left, &roles.left_columns(), extent, &task.pool)?,
         Survey::new(&right, &roles.right_columns(), extent, &task.pool)?,
     ];
-    let mut plan = Plan::new(&spec.options, &roles, &surveys, extent, spec.is_wide)?;
+    let mut plan = Plan::new(&spec.options, &roles, &surveys, extent, spec.width)?;
     let shares: [Option<Share>; 2] =
         [Some(task.share), Some(task.share).filter(|_| task.job_spec.stages.len() > 1)];
     plan.share(shares);
-    if spec.is_wide { run::<i128>(&plan, &spec, task) } else { run::<i64>(&plan, &spec, task) }
+    match spec.width {
+        TickWidth::Narrow => run::<i64>(&plan, &spec, task),
+        TickWidth::Wide => run::<i128>(&plan, &spec, task),
+    }
 }

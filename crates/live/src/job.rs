@@ -11,11 +11,12 @@ use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion_expr::LogicalPlan;
 use sha2::{Digest, Sha256};
 use thence_engine::Session;
-use thence_error::{Error, ErrorKind, Message, Result, Setting, lock, message};
+use thence_error::{Error, ErrorKind, Message, Result, Retry, Setting, lock, message};
 use thence_exec::record;
 use thence_files::input::{Extent, fold_name, plain_type};
 use thence_files::output::{Target, WriteOptions};
 use thence_parser::Statement;
+use thence_runtime::retry;
 use thence_store::Table;
 
 use crate::checkpoint::{Folder, JOB, NEXT, STATE};
@@ -94,7 +95,7 @@ fn key_of(hash: &str) -> String {
 }
 
 fn plan_again(reason: &str) -> Error {
-    Error::new(ErrorKind::Restart, reason)
+    Error::new(ErrorKind::Conflict, reason).retryable(Retry::FoundCheckpoint)
 }
 
 impl StreamJob {
@@ -174,15 +175,14 @@ impl StreamJob {
     /// Runs `statement`, which must contain a query, until its input ends or the job is stopped.
     pub fn run(mut self, session: &Session, statement: &Statement) -> Result<Report> {
         self.rejoin(session, statement).map_err(|error| statement.explain(error))?;
-        loop {
-            match self.attempt(session, statement) {
-                Err(error) if error.kind == ErrorKind::Restart => {}
-                Err(error) if error.kind == ErrorKind::Io && !self.has_planned => {
-                    let report = self.idle_report(session, statement).unwrap_or(None);
-                    return report.ok_or_else(|| statement.explain(error));
-                }
-                result => return result.map_err(|error| statement.explain(error)),
+        use Retry::{FilesChanged, FoundCheckpoint, LostTransaction, StaticInput};
+        let handled = [StaticInput, FoundCheckpoint, FilesChanged, LostTransaction];
+        match retry(&handled, |_| self.attempt(session, statement)) {
+            Err(error) if error.kind == ErrorKind::Io && !self.has_planned => {
+                let report = self.idle_report(session, statement).unwrap_or(None);
+                report.ok_or_else(|| statement.explain(error))
             }
+            result => result.map_err(|error| statement.explain(error)),
         }
     }
 

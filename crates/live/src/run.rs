@@ -20,6 +20,8 @@ use crate::sources::{Heads, Topics, Wakeups};
 
 /// How often an idle job wakes to check for a signal or a time-out.
 const NAP: Duration = Duration::from_millis(20);
+/// The time between two reports of the state's size to the memory pool.
+const MEASURING_GAP: Duration = Duration::from_millis(500);
 /// Checkpoints take at most `1 / CHECKPOINT_SHARE` of the job's time.
 const CHECKPOINT_SHARE: u32 = 10;
 /// The most distinct notices that the operators can show in a run. Each is shown once.
@@ -108,7 +110,13 @@ impl Run<'_> {
         let mut due = Instant::now();
         let mut has_news = true;
         let mut said = BTreeSet::new();
+        let mut memory = sql.pool().resources.reservation();
+        let mut measured = Instant::now();
         loop {
+            if self.cx.now > measured + MEASURING_GAP {
+                memory.resize(self.state_bytes()?);
+                measured = Instant::now();
+            }
             let cx = &mut self.cx;
             let report = &mut self.header.report;
             let is_stopped = heads.stop.load(Ordering::Relaxed);
@@ -186,6 +194,15 @@ impl Run<'_> {
                 has_news = false;
             }
         }
+    }
+
+    fn state_bytes(&mut self) -> Result<usize> {
+        let mut bytes = 0;
+        each(&mut self.root, &mut |lane| {
+            bytes += lane.state_bytes();
+            Ok(())
+        })?;
+        Ok(bytes)
     }
 
     /// Updates the shared status, but only if `is_committed`, so that it counts no uncommitted row.

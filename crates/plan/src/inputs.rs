@@ -1,18 +1,18 @@
 //! The files that one statement reads, and their types.
 //!
 //! Types first come from a sample. If the statement then fails in a way that other types might
-//! cure, [`Inputs::survey_whole`] reads all of each file, and the statement starts again.
+//! cure, [`Inputs::revise_guesses`] reads all of each file, and the statement starts again.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use thence_error::{Error, ErrorKind, Result, lock};
+use thence_error::{Error, ErrorCode, ErrorKind, Result, lock};
 use thence_files::input::{Extent, Growing, Located, Table, covers};
 use thence_files::output::{Target, WriteOptions};
 use thence_runtime::Pool;
 
-use crate::file_table::{FileTable, Flow, Opener, Request};
+use crate::file_table::{ColumnReading, FileTable, Flow, Opener, Request};
 use crate::snapshot::Snapshot;
 
 /// Standard input can be read only once, so it is kept for the whole session.
@@ -107,6 +107,26 @@ impl Inputs {
         let file = FileTable::new(table, flow, Arc::new(request), extent, pool)?;
         lock(&self.opened).insert(key, file.clone());
         Ok(file)
+    }
+
+    /// Settles guessed types, if they could have caused `error`. Returns whether the statement may
+    /// now end differently.
+    pub fn revise_guesses(&self, error: &Error, pool: &Pool) -> Result<bool> {
+        use ErrorCode::{AmbiguousColumn, DuplicateObject, Syntax, UndefinedTable};
+        match (error.kind, error.code) {
+            (ErrorKind::Type, _) => self.survey_whole(pool),
+            (_, Some(AmbiguousColumn | DuplicateObject | Syntax | UndefinedTable)) => Ok(false),
+            (ErrorKind::Query, _) => {
+                let readings = || {
+                    let files = self.files().into_iter();
+                    let all = files.flat_map(|file| file.columns.to_vec());
+                    Vec::from_iter(all.map(ColumnReading::without_doubts))
+                };
+                let guessed = readings();
+                Ok(self.survey_whole(pool)? && readings() != guessed)
+            }
+            _ => Ok(false),
+        }
     }
 
     /// Settles guessed types by reading all of their files. Returns whether any type was still a

@@ -62,11 +62,9 @@ fn class_name(kind: ErrorKind) -> &'static str {
         ErrorKind::Late => "LateError",
         ErrorKind::Conflict => "ConflictError",
         ErrorKind::LookAhead => "LookAheadError",
-        ErrorKind::Foreign
-        | ErrorKind::Denied
-        | ErrorKind::Cancelled
-        | ErrorKind::Restart
-        | ErrorKind::Internal => "InternalError",
+        ErrorKind::Foreign | ErrorKind::Denied | ErrorKind::Cancelled | ErrorKind::Internal => {
+            "InternalError"
+        }
     }
 }
 

@@ -16,8 +16,10 @@ use arrow::compute::{concat_batches, take};
 use arrow::datatypes::{ArrowNativeType, DataType, Field, Schema};
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
-use thence_error::Result;
+use thence_error::{Result, lock};
 use thence_storage::{SharedFile, spill_error};
+
+use crate::{Reservation, Resources};
 
 /// The bytes that a batch's own rows take up.
 pub fn batch_bytes(batch: &RecordBatch) -> usize {
@@ -34,14 +36,22 @@ pub fn batch_of(arrays: Vec<ArrayRef>) -> Result<RecordBatch> {
 
 /// The memory that several [`Buckets`] may use between them before they spill to disk.
 pub struct SpillBudget {
-    left: AtomicUsize,
+    limit: usize,
+    held: Mutex<Reservation>,
     temp_dir: PathBuf,
     spilled: AtomicU64,
 }
 
 impl SpillBudget {
-    pub fn new(bytes: usize, temp_dir: PathBuf) -> Self {
-        Self { left: bytes.into(), temp_dir, spilled: 0.into() }
+    /// Returns a job's budget for rows that wait, which is a quarter of its memory. The rest is for
+    /// its tables, and the parts that its workers hold.
+    pub fn of(resources: &Resources) -> Self {
+        Self {
+            limit: resources.memory / 4,
+            held: resources.reservation().into(),
+            temp_dir: resources.temp_dir.clone(),
+            spilled: 0.into(),
+        }
     }
 
     /// Returns how many bytes have been spilled to disk.
@@ -50,8 +60,15 @@ impl SpillBudget {
     }
 
     fn take(&self, bytes: usize) -> bool {
-        let less = |left: usize| left.checked_sub(bytes);
-        self.left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, less).is_ok()
+        let mut held = lock(&self.held);
+        let total = held.bytes() + bytes;
+        total <= self.limit && held.try_resize(total)
+    }
+
+    fn give_back(&self, bytes: usize) {
+        let mut held = lock(&self.held);
+        let total = held.bytes() - bytes;
+        held.resize(total);
     }
 }
 
@@ -287,7 +304,7 @@ fn sort_by_bucket(
 
 impl Drop for Buckets<'_> {
     fn drop(&mut self) {
-        self.spill_budget.left.fetch_add(*self.taken.get_mut(), Ordering::Relaxed);
+        self.spill_budget.give_back(*self.taken.get_mut());
     }
 }
 

@@ -5,16 +5,20 @@
 mod buckets;
 pub mod cancellation;
 pub mod logging;
+mod memory;
 mod pool;
 mod progress;
 pub mod quantities;
 mod resources;
+mod retry;
 mod spare;
 
 pub use buckets::{BucketSlice, Buckets, Scattered, SpillBudget, batch_bytes, batch_of, record};
+pub use memory::{CacheSlot, MemoryPool, Reservation, resident_bytes};
 pub use pool::{Pool, Task, Tasks, Workers, ready, then};
 pub use progress::Progress;
 pub use resources::Resources;
+pub use retry::{RetryLog, retry};
 pub use spare::Spares;
 
 /// The stack size of a thread that runs queries. A query's tree is walked by recursion, in frames

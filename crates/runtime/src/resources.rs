@@ -7,6 +7,8 @@ use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use thence_error::Result;
 use thence_storage::{Location, Sandbox};
 
+use crate::{MemoryPool, Reservation};
+
 /// Below this much memory each, more workers would only cut the work too fine.
 const WORKER_BYTES: usize = 64 << 20;
 
@@ -14,6 +16,8 @@ const WORKER_BYTES: usize = 64 << 20;
 pub struct Resources {
     /// Bytes for all the data that the job holds. More than this goes to `temp_dir`.
     pub memory: usize,
+    /// The pool that the job reserves its memory in, which other jobs may share.
+    pub memory_pool: Arc<MemoryPool>,
     pub workers: usize,
     /// Decoded bytes in one unit of work. A worker may hold about three times as much.
     pub part_bytes: usize,
@@ -39,6 +43,7 @@ impl Resources {
         let part_bytes = (memory / (4 * workers.max(2))).min(128 << 20);
         Self {
             memory,
+            memory_pool: MemoryPool::new(memory),
             workers,
             part_bytes,
             temp_dir: temp_dir.unwrap_or_else(std::env::temp_dir),
@@ -47,13 +52,19 @@ impl Resources {
         }
     }
 
-    /// Returns resources with this memory and at most these workers, and the same sandbox and
-    /// temporary folder.
+    /// Returns resources with this memory and at most these workers, and the same memory pool,
+    /// sandbox and temporary folder.
     pub fn within(&self, memory: usize, workers: usize) -> Self {
         Self {
             sandbox: self.sandbox.clone(),
+            memory_pool: self.memory_pool.clone(),
             ..Self::new(Some(memory), Some(workers), Some(self.temp_dir.clone()))
         }
+    }
+
+    /// Starts a reservation in the job's memory pool.
+    pub fn reservation(&self) -> Reservation {
+        self.memory_pool.reservation()
     }
 
     /// Resolves an input's name against [`Self::folder`], unless it is remote.

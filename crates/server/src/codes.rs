@@ -106,7 +106,7 @@ fn of_condition(condition: ErrorCode) -> Option<Code> {
         ErrorCode::DiskFull => Code("53100", 507),
         ErrorCode::OutOfMemory => OUT_OF_MEMORY.with_status(400),
         ErrorCode::DamagedDatabase => Code("XX001", 500),
-        ErrorCode::InputsDiffer | ErrorCode::RowsWithdrawn => return None,
+        ErrorCode::InputsDiffer => return None,
     })
 }
 
@@ -124,6 +124,6 @@ fn of_kind(kind: ErrorKind) -> Code {
         ErrorKind::Conflict => Code("40001", 409),
         ErrorKind::Denied => DENIED,
         ErrorKind::Cancelled => CANCELLED,
-        ErrorKind::Restart | ErrorKind::Internal => Code("XX000", 500),
+        ErrorKind::Internal => Code("XX000", 500),
     }
 }

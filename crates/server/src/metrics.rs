@@ -76,9 +76,3 @@ impl Metrics {
         Ok(registry)
     }
 }
-
-/// Returns the process's resident memory in bytes, if the system reports it.
-pub fn resident() -> Option<usize> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    Some(status.split_once("VmRSS:")?.1.split_whitespace().next()?.parse::<usize>().ok()? << 10)
-}

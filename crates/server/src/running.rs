@@ -17,7 +17,6 @@ use tokio::sync::mpsc;
 
 use crate::access::Role;
 use crate::codes::{OUT_OF_MEMORY, READ_ONLY, coded, outcome, refuse};
-use crate::metrics;
 use crate::server::Server;
 use crate::tickets::{StatementIntent, StatementTicket, YOUTH};
 
@@ -27,13 +26,14 @@ const PIECE_ROWS: usize = 8_192;
 const OVERHEAD: usize = 256 << 20;
 
 /// Cancels the newest heavy statement, which has the least work to lose, whenever the process is
-/// over its memory limit. The system gives no notice of that, so this polls.
+/// over its memory limit. This is the last resort, for what the memory pool cannot count: the values
+/// that an expression makes within one batch. The system gives no notice of it, so this polls.
 pub async fn watch_memory(server: Arc<Server>) {
     let limit = server.context.settings.whole.memory + OVERHEAD;
     loop {
         tokio::time::sleep(Duration::from_millis(25)).await;
         if let Some(newest) = server.admission.newest_older_than(10 * YOUTH)
-            && metrics::resident().is_some_and(|resident| resident > limit)
+            && thence_runtime::resident_bytes().is_some_and(|resident| resident > limit)
         {
             newest.cancel(
                 coded(ErrorKind::Limit, OUT_OF_MEMORY, "the server is out of memory")

@@ -11,6 +11,9 @@ use thence_index::{Bloom, BloomBuilder, Body, Built, Coded, Coder, Postings, Sta
 use crate::checked::Checked;
 use crate::{Drafts, Field, IndexFile, Layout, Method, Picks, Segment, Table, Tier, Wanted};
 
+/// About what building an index holds for each cell: its code, and its place in a sorted order.
+const BUILD_BYTES_PER_CELL: usize = 16;
+
 /// One index of one segment, ready to be probed.
 pub enum Opened {
     Postings(Postings),
@@ -69,6 +72,8 @@ impl Table {
     }
 
     fn build(&self, layout: &Layout, segment: &Segment, wanted: &Wanted) -> Result<Built> {
+        let work = segment.rows as usize * wanted.columns.len() * BUILD_BYTES_PER_CELL;
+        let _memory = self.store.memory.reservation().with_size(work);
         let first = &layout.fields[wanted.columns[0]];
         match wanted.method {
             Method::Bloom => {
@@ -146,7 +151,7 @@ impl Table {
             }
         };
         (stored.is_some() || is_in_memory())
-            .then(|| segment.memo.get(&wanted.signature, &self.store.budget, load))
+            .then(|| segment.memo.get(&wanted.signature, &self.store.memory, load))
             .transpose()
     }
 

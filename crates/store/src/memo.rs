@@ -1,38 +1,16 @@
-//! A cache of what has been read of a segment's files, kept for as long as the segment is and
-//! memory allows.
+//! What has been read of a segment's files, kept in the memory pool's cache until it is evicted or
+//! the segment goes.
 
 use std::any::Any;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use thence_error::{Result, lock};
+use thence_runtime::{CacheSlot, MemoryPool};
 
-/// The bytes that the segments' caches may still take between them.
-#[derive(Clone)]
-pub struct Budget(Arc<AtomicU64>);
-
-impl Budget {
-    pub fn new(bytes: u64) -> Self {
-        Self(Arc::new(bytes.into()))
-    }
-}
-
-struct Kept {
-    name: String,
-    value: Arc<dyn Any + Send + Sync>,
-    bytes: u64,
-    budget: Budget,
-}
-
-impl Drop for Kept {
-    fn drop(&mut self) {
-        self.budget.0.fetch_add(self.bytes, Ordering::Relaxed);
-    }
-}
-
-/// One segment's cached values, by name.
+/// One segment's slots in the cache, by name.
 #[derive(Default)]
-pub struct Memo(Mutex<Vec<Kept>>);
+pub struct Memo(Mutex<BTreeMap<String, CacheSlot>>);
 
 /// A clone starts empty, since a copy of a segment is another segment, with other files.
 impl Clone for Memo {
@@ -43,34 +21,20 @@ impl Clone for Memo {
 
 impl Memo {
     /// Returns the value cached under `name`, or calls `load` for the value and its size in bytes.
-    /// The value is cached if the budget has room.
     pub fn get<T: Any + Send + Sync>(
         &self,
         name: &str,
-        budget: &Budget,
+        memory: &Arc<MemoryPool>,
         load: impl FnOnce() -> Result<(T, u64)>,
     ) -> Result<Arc<T>> {
-        let known =
-            lock(&self.0).iter().find(|kept| kept.name == name).map(|kept| kept.value.clone());
-        if let Some(value) = known.and_then(|cached| cached.downcast().ok()) {
+        if let Some(value) = lock(&self.0).get(name).and_then(CacheSlot::get) {
             return Ok(value);
         }
-        let (value, bytes) = load().map(|(value, bytes)| (Arc::new(value), bytes))?;
-        let mut cache = lock(&self.0);
-        let take = || {
-            budget
-                .0
-                .fetch_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(bytes))
-                .is_ok()
-        };
-        if cache.iter().all(|kept| kept.name != name) && take() {
-            cache.push(Kept {
-                name: name.to_owned(),
-                value: value.clone(),
-                bytes,
-                budget: budget.clone(),
-            });
-        }
+        let (value, bytes) = load()?;
+        let value = Arc::new(value);
+        let mut slots = lock(&self.0);
+        let slot = slots.entry(name.to_owned()).or_insert_with(|| memory.cache_slot());
+        slot.set(value.clone(), bytes);
         Ok(value)
     }
 }

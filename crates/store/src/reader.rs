@@ -274,7 +274,7 @@ impl Parquet {
 
 impl Table {
     fn parquet(&self, segment: &Segment, file: &DataFile) -> Result<Arc<Parquet>> {
-        segment.memo.get(&file.file.name, &self.store.budget, || Parquet::open(self, file))
+        segment.memo.get(&file.file.name, &self.store.memory, || Parquet::open(self, file))
     }
 
     /// Splits a segment's rows into ranges that are best read whole, each of at most `max_rows`.

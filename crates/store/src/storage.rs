@@ -5,9 +5,8 @@ use std::io;
 use std::sync::{Arc, Mutex, Weak};
 
 use thence_error::{Error, ErrorCode, ErrorKind, lock};
+use thence_runtime::MemoryPool;
 use thence_storage::{Clock, Lease, Storage};
-
-use crate::memo::Budget;
 
 /// One lease on a folder, for all the statements of a process.
 #[derive(Default)]
@@ -25,18 +24,18 @@ impl SharedLease {
     }
 }
 
-/// The storage, clock and cache budget that all of a database's parts share.
+/// The storage, clock and memory pool that all of a database's parts share.
 #[derive(Clone)]
 pub struct Store {
     pub storage: Arc<dyn Storage>,
     pub clock: Clock,
-    pub(crate) budget: Budget,
+    pub(crate) memory: Arc<MemoryPool>,
 }
 
 impl Store {
-    /// Footers and indexes are kept in `cache_bytes` of memory.
-    pub fn new(storage: Arc<dyn Storage>, clock: Clock, cache_bytes: usize) -> Self {
-        Self { storage, clock, budget: Budget::new(cache_bytes as u64) }
+    /// Footers and indexes are cached in `memory`, where index builds reserve theirs too.
+    pub fn new(storage: Arc<dyn Storage>, clock: Clock, memory: Arc<MemoryPool>) -> Self {
+        Self { storage, clock, memory }
     }
 
     pub fn now(&self) -> i64 {

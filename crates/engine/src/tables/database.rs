@@ -36,7 +36,7 @@ impl Database {
     /// that stores something.
     pub fn open(path: &Path, resources: &Resources) -> Result<Arc<Self>> {
         let storage = open_storage(&Location::new(path))?;
-        Ok(Arc::new(Self::new(Store::new(storage, system_clock(), resources.memory / 8))))
+        Ok(Arc::new(Self::new(Store::new(storage, system_clock(), resources.memory_pool.clone()))))
     }
 
     /// The definitions that have been committed.

@@ -31,7 +31,11 @@ impl Client {
     pub fn with(disk: &Disk, resources: Resources) -> Self {
         let mut session = Session::new(resources, None).unwrap();
         let clock = disk.clone();
-        let store = Store::new(Arc::new(disk.clone()), Arc::new(move || clock.now()), 1 << 26);
+        let store = Store::new(
+            Arc::new(disk.clone()),
+            Arc::new(move || clock.now()),
+            thence_runtime::MemoryPool::new(1 << 29),
+        );
         session.catalog.database = Some(Arc::new(Database::new(store)));
         Self(session)
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array};
-use thence_error::{Error, ErrorCode, ErrorKind, Result};
+use thence_error::{Error, ErrorKind, Result};
 use thence_exchange::{Arrival, Inbox, Notes, Outbox};
 
 use crate::network::{Network, integers};
@@ -23,7 +23,7 @@ fn starts_again(outbox: &mut Outbox) -> Result<()> {
 fn only_a_cautious_job_can_withdraw_rows() {
     let mut network = Network::new(&[1]);
     let refusal = network.run(0, 0, starts_again).unwrap_err();
-    assert_eq!(refusal.code, Some(ErrorCode::RowsWithdrawn));
+    assert_eq!(refusal.retry, Some(thence_error::Retry::RowsWithdrawn));
 
     network.job_spec.is_cautious = true;
     network.run(0, 0, starts_again).unwrap();

@@ -1,5 +1,5 @@
-//! What an as-of join learns of its rows as they go by: ties, and known times that are all
-//! midnights.
+//! Acts on what an as-of join finds in its rows: refuses known times that may be dates, and tells of
+//! ties.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,34 +28,30 @@ pub enum Coverage {
     SoFar,
 }
 
-/// The observations of one as-of join, shared by the workers that run it.
-pub struct Findings {
-    pub midnights: Midnights,
-    pub has_tie: AtomicBool,
-    /// Whether left rows are matched before all the right rows have been read.
-    pub is_merging: AtomicBool,
+/// When a join's midnights are checked, and how the refusal is worded.
+#[derive(Clone)]
+pub struct MidnightCheck {
     coverage: Coverage,
     /// The names of the known time and the left time, as the query has them.
     names: [String; 2],
 }
 
-impl Findings {
+impl MidnightCheck {
     pub fn new(join: &logical::AsOf, coverage: Coverage) -> Self {
         let names = [&join.known, join.written_at()].map(|time| time.schema_name().to_string());
-        let (midnights, has_tie, is_merging) = Default::default();
-        Self { midnights, has_tie, is_merging, coverage, names }
+        Self { coverage, names }
     }
 
     /// Fails if a stream's known times are ambiguous midnights. A stream has no end to wait for, so
     /// it is checked as left rows are matched.
-    pub fn check_stream(&self) -> Result<()> {
+    pub fn check_stream(&self, midnights: &Midnights) -> Result<()> {
         let is_due = match self.coverage {
             Coverage::Batch => false,
             Coverage::Whole => true,
             // Any stream that starts at midnight has only midnights at first.
-            Coverage::SoFar => !self.midnights.is_settled() && self.midnights.spans_days(),
+            Coverage::SoFar => !midnights.is_settled() && midnights.spans_days(),
         };
-        if is_due && self.midnights.is_ambiguous() { Err(self.refusal()) } else { Ok(()) }
+        if is_due && midnights.is_ambiguous() { Err(self.refusal()) } else { Ok(()) }
     }
 
     fn refusal(&self) -> Error {
@@ -95,7 +91,7 @@ impl Times {
     }
 }
 
-/// The operator above the as-of join of a batch query, which acts on the join's [`Findings`].
+/// The operator above the as-of join of a batch query, which acts on the join's [findings](thence_join::Findings).
 pub struct Watch {
     times: Times,
     /// The right side and its known time, if an index lets the join read only some of its rows.
@@ -117,10 +113,10 @@ impl Watch {
         if !findings.midnights.is_ambiguous() {
             return Ok(());
         } else if self.skipped.is_none() {
-            return Err(findings.refusal());
+            return Err(self.times.midnight_check.refusal());
         }
         self.needs_all_rows.store(true, Ordering::Relaxed);
-        Err(Error::new(ErrorKind::Restart, "the known times so far are all midnights"))
+        Err(thence_error::Retry::OnlyMidnights.into())
     }
 }
 
@@ -133,18 +129,18 @@ impl Operator for Watch {
             Times::watch_known(
                 rows,
                 known,
-                &self.times.timing(true)?,
+                &self.times.plan(thence_join::TickWidth::Wide)?.timing,
                 &findings.midnights,
                 &cx.job.pool,
             )?;
             if findings.midnights.is_ambiguous() {
-                return Err(findings.refusal());
+                return Err(self.times.midnight_check.refusal());
             }
         }
         let batches = node.inputs[0].scan(cx)?;
         if findings.midnights.is_settled() {
             Ok(batches)
-        } else if findings.is_merging.load(Ordering::Relaxed) {
+        } else if findings.is_merging() {
             let verdict = std::iter::once_with(|| self.check().err().map(Err));
             Ok(Box::new(batches.chain(verdict.flatten())))
         } else {
@@ -153,8 +149,8 @@ impl Operator for Watch {
     }
 
     fn notices(&self) -> Vec<Message> {
-        let Findings { has_tie, names: [known, _], .. } = &*self.times.findings;
-        let tie = has_tie.load(Ordering::Relaxed).then(|| {
+        let [known, _] = &self.times.midnight_check.names;
+        let tie = self.times.findings.has_tie.load(Ordering::Relaxed).then(|| {
             format!(
                 "the as-of join on {} had ties that only row order settled: right rows share a key \
                  and all their times, so add a key, or rank them with LATEST BY",

@@ -13,7 +13,7 @@ use thence_plan::logical::KeyPair;
 
 use super::{Compiler, texts, unsupported};
 use crate::Node;
-use crate::asof::{AsOf, Coverage, Findings, Times, Watch};
+use crate::asof::{AsOf, Coverage, MidnightCheck, Times, Watch};
 use crate::join::Join;
 use crate::keys::KeyColumns;
 use crate::node::Output;
@@ -162,9 +162,18 @@ impl Compiler<'_> {
         let known = typed(1, right[0]);
         let event = right.get(1).map(|&event| typed(1, event));
         let coverage = [Coverage::Batch, Coverage::Whole, Coverage::SoFar][self.feeds.len().min(2)];
-        let findings = Arc::new(Findings::new(join, coverage));
+        let midnight_check = MidnightCheck::new(join, coverage);
         let gate = left.get(1).copied();
-        let times = Times { terms: join.terms, at, known, event, gate, floats, findings };
+        let times = Times {
+            terms: join.terms,
+            at,
+            known,
+            event,
+            gate,
+            floats,
+            findings: Arc::default(),
+            midnight_check,
+        };
         let left_keys = keys[0].clone();
         let watched = times.clone();
         let finish = |node: Node| {
@@ -210,16 +219,7 @@ impl Compiler<'_> {
             *output = if stays_whole { left_output.clone() } else { left_output.moved() };
         }
         let payload = (0..widths[1]).filter(|column| wanted[widths[0] + column]).collect();
-        let (is_merging, must_not_merge) = Default::default();
-        let operator = AsOf {
-            keys,
-            times,
-            is_inner: join.is_inner,
-            widths,
-            payload,
-            is_merging,
-            must_not_merge,
-        };
+        let operator = AsOf { keys, times, is_inner: join.is_inner, widths, payload };
         Ok(finish(Node::new(label, operator, inputs, outputs)))
     }
 }

@@ -92,6 +92,7 @@ impl Window {
                 });
                 self.partition_rows(again, (work(bucket), round + 1), results, job)?;
             } else if work(bucket) <= job.pool.resources.memory {
+                let _memory = job.pool.resources.reservation().with_size(work(bucket));
                 compute(bucket)?;
             } else {
                 let what = format!("a window's partition of {} rows", buckets.size(bucket).0);

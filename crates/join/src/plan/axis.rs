@@ -1,7 +1,7 @@
 //! Choosing the axis for a join's times, from what its columns hold and its durations need.
 
 use arrow::datatypes::DataType;
-use thence_error::{Error, ErrorKind, Message, Result, Setting, message};
+use thence_error::{Error, ErrorKind, Message, Result, Retry, Setting, message};
 use thence_files::input::Survey;
 use thence_files::text::{Form, Spelling, quote};
 use thence_kernels::{Axis, Direction, Disambiguation, Rule, Span, Step, Unit, Zone};
@@ -15,6 +15,22 @@ use crate::{Epoch, JoinOptions};
 /// The decimals of an exact axis. With 64-bit whole numbers, that fills a 128-bit tick.
 const MAX_SCALE: u32 = 18;
 
+/// How many bits a join's ticks have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum TickWidth {
+    /// 64 bits, which a join starts with.
+    Narrow,
+    /// 128 bits.
+    Wide,
+}
+
+impl TickWidth {
+    /// Returns the width for an attempt that follows these retries.
+    pub fn after(retries: &[Retry]) -> Self {
+        if retries.contains(&Retry::NarrowTicks) { Self::Wide } else { Self::Narrow }
+    }
+}
+
 /// A join's as-of rule, and the readers that turn its time columns into ticks.
 pub struct Timing {
     pub rule: Rule,
@@ -25,6 +41,7 @@ pub struct Timing {
     /// Whether the known times must be [watched](crate::Midnights), as they may be dates stored as
     /// midnights.
     pub may_be_days: bool,
+    pub width: TickWidth,
 }
 
 /// The join options that affect how times are compared.
@@ -44,7 +61,7 @@ impl Timing {
         options: &JoinOptions,
         roles: &Roles,
         [left, right]: &[Survey<'_>; 2],
-        wide: bool,
+        width: TickWidth,
         notices: &mut Vec<Message>,
     ) -> Result<Self> {
         let at = TimeColumn::surveyed(left, roles.at, options.left.epoch)?;
@@ -57,18 +74,20 @@ impl Timing {
         let wait = |at: Forms, known: Forms| {
             Wait::between(at.precision(), known.precision(), delay, zones)
         };
-        Self::of(columns, terms, wait, wide, notices)
+        Self::of(columns, terms, wait, width, notices)
     }
 
     /// Plans the timing of columns whose types are declared and agree.
     pub fn declared(
-        (at, known, event): (&DataType, &DataType, Option<&DataType>),
+        at: &DataType,
+        known: &DataType,
+        event: Option<&DataType>,
         terms: Terms,
-        wide: bool,
+        width: TickWidth,
     ) -> Result<Self> {
         let column = |data_type| TimeColumn::declared(data_type, String::new(), String::new());
         let columns = (column(at)?, column(known)?, event.map(column).transpose()?);
-        Self::of(columns, terms, |_, _| terms.wait, wide, &mut Vec::new())
+        Self::of(columns, terms, |_, _| terms.wait, width, &mut Vec::new())
     }
 
     /// Chooses the axis and builds the readers. `wait` is called once the forms of the left times
@@ -77,7 +96,7 @@ impl Timing {
         (mut at, mut known, mut event): (TimeColumn, TimeColumn, Option<TimeColumn>),
         terms: Terms,
         wait: impl Fn(Forms, Forms) -> Wait,
-        wide: bool,
+        width: TickWidth,
         notices: &mut Vec<Message>,
     ) -> Result<Self> {
         let spans = [
@@ -92,8 +111,8 @@ impl Timing {
         let mut columns: Vec<_> = [&mut at, &mut known].into_iter().chain(shared).collect();
         let [left_zone, zone] =
             [0, 1].map(|side| terms.wait.instant_zones().map(|zones| zones[side]));
-        let axis = choose(&mut columns, &given, zone, wide, notices)?;
-        let event_axis = alone.map(|event| choose(&mut [event], &[], zone, wide, notices));
+        let axis = choose(&mut columns, &given, zone, width, notices)?;
+        let event_axis = alone.map(|event| choose(&mut [event], &[], zone, width, notices));
         let event_axis = event_axis.transpose()?.unwrap_or(axis);
 
         let [delay, within, max_age] =
@@ -134,6 +153,7 @@ impl Timing {
             event: event.map(|event| event.clock(event_axis, Disambiguation::Later, true)),
             lag,
             may_be_days,
+            width,
         })
     }
 }
@@ -294,7 +314,7 @@ fn choose(
     columns: &mut [&mut TimeColumn],
     spans: &[Span],
     zone: Option<Zone>,
-    wide: bool,
+    width: TickWidth,
     notices: &mut Vec<Message>,
 ) -> Result<Axis> {
     let numbers: Vec<Numbers> = columns.iter().filter_map(|column| column.numbers).collect();
@@ -323,7 +343,7 @@ fn choose(
     let scale = scale.unwrap_or(0);
     Ok(match numbers.iter().any(|numbers| numbers.is_float) || scale > MAX_SCALE {
         // Floats have met a whole number that no float holds.
-        true if wide => Axis::Decimal { scale: MAX_SCALE },
+        true if (width == TickWidth::Wide) => Axis::Decimal { scale: MAX_SCALE },
         true => Axis::Float,
         false => Axis::Decimal { scale },
     })

@@ -6,7 +6,6 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Float32Type, Float64Type};
 use thence_error::{Error, ErrorKind, Result, Setting, message};
 use thence_files::Fault;
-use thence_files::input::Part;
 use thence_files::output::to_text;
 use thence_files::text::{
     Form, Misread, Moment, Numeric, Spelling, parse_number, parse_time, present, quote, trim,
@@ -148,10 +147,6 @@ impl TickReader {
             (Axis::Decimal { scale: 0 }, DataType::Int64) => true,
             _ => false,
         }
-    }
-
-    pub(super) fn read<T: Tick>(&self, part: &Part<'_>, array: &ArrayRef) -> Result<Ticks<T>> {
-        self.ticks(array, 0, &|fault| part.locate_error(self.column, fault))
     }
 
     /// Converts `array` to ticks. `days` is added to each bare date, and `locate_error` says which
@@ -358,11 +353,13 @@ impl Refusal {
         let value = quote(text);
         let (kind, message, help) = match self {
             Self::Misread(misread) => return misread.fault(row, text),
-            Self::Overflow => (
-                ErrorKind::Overflow,
-                format!("the time {value} is too large to compare exactly with the others"),
-                "correct the value, or leave it empty".into(),
-            ),
+            Self::Overflow => {
+                let message =
+                    format!("the time {value} is too large to compare exactly with the others");
+                let error = Error::new(ErrorKind::Overflow, message)
+                    .help("correct the value, or leave it empty");
+                return Fault { row, error: error.retryable(thence_error::Retry::NarrowTicks) };
+            }
             Self::Period => (
                 ErrorKind::Type,
                 format!("{value} is a period, not the moment at which something was known"),

@@ -35,7 +35,8 @@ impl Lag {
     /// says which row is at fault.
     pub fn usable<T: Tick>(
         &self,
-        (clock, array): (&TickReader, &ArrayRef),
+        clock: &TickReader,
+        array: &ArrayRef,
         known: &Ticks<T>,
         locate_error: &dyn Fn(Fault) -> Error,
     ) -> Result<ScalarBuffer<T>> {
@@ -79,7 +80,8 @@ fn moved<T: Tick>(
     let usable = |(row, &known): (usize, &T)| match is_valid(timed.as_ref(), row) {
         false => Ok(known),
         true => T::try_from(usable(known.into())).map_err(|_| {
-            let error = Error::new(ErrorKind::Overflow, "the delay takes this time out of range");
+            let error = Error::new(ErrorKind::Overflow, "the delay takes this time out of range")
+                .retryable(thence_error::Retry::NarrowTicks);
             locate_error(Fault { row, error })
         }),
     };

@@ -10,15 +10,15 @@ use thence_files::input::{Part, PartSize, Share, Size, Slice};
 use thence_files::output::{Block, Columns, Encoded, Encoder, OutputColumn, OutputFormat};
 use thence_kernels::{Keys, Tick};
 
-use super::clock::TickReader;
 use super::keys::KeyReader;
 use super::layout::{Layout, Side};
 use super::payload::Payload;
-use crate::{JoinOptions, LeftRows, Matched, SideCounts};
+use crate::{AsOfPlan, JoinOptions, LeftRows, Matched, SideCounts, TimeCells};
 
 pub(crate) struct Left<'a> {
     keys: KeyReader,
-    pub(super) at: TickReader,
+    /// The index of the time column.
+    at: usize,
     payload: Payload<'a>,
     /// Every column that a scan must be able to give.
     scanned: Vec<usize>,
@@ -49,13 +49,13 @@ pub(super) fn count_valid_rows(
 impl<'a> Left<'a> {
     pub(super) fn new(
         keys: KeyReader,
-        at: TickReader,
+        at: usize,
         payload: Payload<'a>,
         part_size: PartSize,
         layout: &'a Layout,
         options: &JoinOptions,
     ) -> Self {
-        let scanned = [keys.indices(), vec![at.column], payload.columns.clone()].concat();
+        let scanned = [keys.indices(), vec![at], payload.columns.clone()].concat();
         let inner = options.inner && !options.holds_left;
         let output = &options.output;
         let mut copied = vec![false; payload.columns.len()];
@@ -86,9 +86,11 @@ impl<'a> Left<'a> {
         self.payload.table.scan_share(&self.scanned, self.part_size, self.share)
     }
 
-    pub fn read<T: Tick>(&self, part: &Part<'_>) -> Result<LeftRows<T>> {
+    pub fn read<T: Tick>(&self, part: &Part<'_>, as_of: &AsOfPlan) -> Result<LeftRows<T>> {
         let keys = self.keys.read(part)?;
-        let (at, timed) = self.at.read(part, &part.arrays(&[self.at.column])?[0])?;
+        let array = part.arrays(&[self.at])?.remove(0);
+        let locate_error = &|fault| part.locate_error(self.at, fault);
+        let (at, timed) = as_of.left_times(TimeCells { array, locate_error })?;
         let (counts, valid) = count_valid_rows(part, &keys, timed);
         Ok(LeftRows { keys, at, valid, counts })
     }

@@ -11,20 +11,22 @@ mod payload;
 mod right;
 mod wait;
 
+use std::sync::Arc;
+
 use thence_error::{Error, ErrorKind, Message, Result, Setting, message};
 use thence_files::input::{Extent, Part, PartSize, Share, Size, Slice, Survey, Table};
 use thence_files::output::{OutputColumn, OutputFormat};
 use thence_files::text::quote;
-use thence_kernels::{Rule, Tick};
+use thence_kernels::Tick;
 use thence_runtime::{Tasks, Workers, ready, then};
 
 use self::layout::Layout;
 use self::left::Left;
 use self::payload::Payload;
 use self::right::Right;
-use crate::{JoinOptions, LeftRows, Midnights, RightPart, Sides};
+use crate::{AsOfPlan, JoinOptions, LeftRows, Midnights, RightPart, RightTimeColumns, Sides};
 
-pub use self::axis::{Terms, Timing};
+pub use self::axis::{Terms, TickWidth, Timing};
 pub use self::clock::TickReader;
 pub use self::lag::day_end;
 pub use self::layout::Side;
@@ -67,23 +69,21 @@ impl Roles {
 
 pub(crate) struct Plan<'a> {
     pub options: &'a JoinOptions,
-    pub rule: Rule,
+    pub as_of: AsOfPlan,
     pub left: Left<'a>,
     pub right: Right<'a>,
     pub columns: Vec<OutputColumn>,
     pub notices: Vec<Message>,
-    /// Watches for known times that may be dates stored as midnights. `None` if they cannot be.
-    midnights: Option<Midnights>,
 }
 
 impl<'a> Plan<'a> {
-    /// Plans a join from the surveys of both sides. `wide` says that ticks will have 128 bits.
+    /// Plans a join from the surveys of both sides.
     pub fn new(
         options: &'a JoinOptions,
         roles: &'a Roles,
         surveys: &[Survey<'a>; 2],
         extent: Extent,
-        wide: bool,
+        width: TickWidth,
     ) -> Result<Self> {
         let [left_survey, right_survey] = surveys;
         let layout = &roles.layout;
@@ -99,7 +99,7 @@ impl<'a> Plan<'a> {
         }
 
         let mut notices = Vec::new();
-        let timing = Timing::new(options, roles, surveys, wide, &mut notices)?;
+        let timing = Timing::new(options, roles, surveys, width, &mut notices)?;
         let [left_keys, right_keys] = key_kinds::readers(&roles.keys, surveys, options.timezone)?;
         let right_clocks: Vec<_> = [&timing.known].into_iter().chain(&timing.event).collect();
         let left_payload =
@@ -111,34 +111,17 @@ impl<'a> Plan<'a> {
         let right_size =
             PartSize { bytes, text_bytes: bytes.div_ceil(4).min(8 << 20), rows: 1 << 21 };
         let left_size = left_part_size(options, right_size, right_payload.size().row_bytes());
-        let Timing { rule, at, known, event, lag, may_be_days } = timing;
-        let right = Right::new(right_keys, (known, event, lag), right_payload, right_size, wide);
-        let left = Left::new(left_keys, at, left_payload, left_size, layout, options);
+        let left = Left::new(left_keys, roles.at, left_payload, left_size, layout, options);
+        let as_of = AsOfPlan { timing, findings: Arc::default() };
+        let times = RightTimeColumns { known: roles.known, event: roles.event };
+        let right = Right::new(&as_of, right_keys, times, right_payload, right_size);
         let columns = layout.arrange(left.output_columns(), right.payload.output_columns());
-        let midnights = may_be_days.then(Midnights::default);
-        Ok(Self { options, rule, left, right, columns, notices, midnights })
-    }
-
-    /// Notes what [`Self::check_midnights`] needs of some left rows.
-    pub fn watch_left<T: Tick>(&self, rows: LeftRows<T>) -> LeftRows<T> {
-        if let Some(midnights) = &self.midnights {
-            midnights.see_at(&self.left.at, &rows.at, rows.valid.as_ref());
-        }
-        rows
-    }
-
-    /// Notes what [`Self::check_midnights`] needs of some right rows.
-    pub fn watch_right<T: Tick>(&self, part: RightPart) -> RightPart {
-        if let Some(midnights) = self.midnights.as_ref().filter(|watch| !watch.is_settled()) {
-            let times = self.right.schema.times_of::<T>(&part.batch);
-            midnights.see_known(&self.right.known, times.versions().known.0, None);
-        }
-        part
+        Ok(Self { options, as_of, left, right, columns, notices })
     }
 
     /// Once both sides have been read, fails if the known times may be dates stored as midnights.
     pub fn check_midnights(&self) -> Result<()> {
-        if !self.midnights.as_ref().is_some_and(Midnights::is_ambiguous) {
+        if !self.as_of.findings.midnights.is_ambiguous() {
             return Ok(());
         }
         let JoinOptions { at, known, .. } = self.options;
@@ -179,11 +162,11 @@ impl<'a> Sides<'a> for &'a Plan<'a> {
     }
 
     fn read_left<T: Tick>(&self, part: &Part<'a>) -> Result<LeftRows<T>> {
-        Ok(self.watch_left(self.left.read(part)?))
+        self.left.read(part, &self.as_of)
     }
 
     fn read_right<T: Tick>(&self, part: &Part<'a>) -> Result<RightPart> {
-        Ok(self.watch_right::<T>(self.right.read::<T>(part)?))
+        self.right.read::<T>(part, &self.as_of)
     }
 }
 

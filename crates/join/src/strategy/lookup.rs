@@ -22,13 +22,18 @@ pub(super) fn suits([left, right]: [Size; 2], memory: usize) -> bool {
     fits(right, memory) && right.rows <= FEW_ROWS.max(left.rows / 4)
 }
 
-fn fits(Size { rows, bytes }: Size, memory: usize) -> bool {
+/// The bytes that indexing a right side of this size takes.
+fn working_bytes(size: Size) -> u64 {
+    2 * size.bytes + size.rows * INDEX_BYTES as u64
+}
+
+fn fits(size: Size, memory: usize) -> bool {
     // The rows are copied once into a single batch, whose offsets have 31 bits.
-    bytes < 1 << 30 && rows < 1 << 30 && 2 * bytes + rows * INDEX_BYTES as u64 <= memory as u64 / 2
+    size.bytes < 1 << 30 && size.rows < 1 << 30 && working_bytes(size) <= memory as u64 / 2
 }
 
 /// Indexes the right side, and returns the matches. `None` if the right side is larger than it
-/// seemed.
+/// seemed, or other jobs hold the memory.
 pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     matcher: &Arc<Matcher<'a, S>>,
     workers: Workers<'s, 'a>,
@@ -36,6 +41,7 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     let mut counts = Counts::default();
     let mut batches = Vec::new();
     let mut size = Size::default();
+    let mut memory = matcher.context.pool.resources.reservation();
     let shared = matcher.clone();
     let read = move |part| {
         let part = shared.sides.read_right::<T>(&part)?;
@@ -45,10 +51,12 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
         let (batch, seen) = part?;
         size.rows += batch.num_rows() as u64;
         size.bytes += batch_bytes(&batch) as u64;
-        if !fits(size, matcher.memory) {
+        if !fits(size, matcher.context.share.memory)
+            || !memory.try_resize(working_bytes(size) as usize)
+        {
             return Ok(None);
         }
-        matcher.progress.advance(seen.rows as usize);
+        matcher.context.progress.advance(seen.rows as usize);
         counts.right += seen;
         batches.push(batch);
     }
@@ -58,11 +66,12 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     let matched_rows = matcher.right.matched_rows(&indexed.batch);
     let shared = matcher.clone();
     Ok(Some(then(matcher.sides.left(workers)?, move |part| {
+        let _held_with_the_index = &memory;
         let rows = shared.sides.read_left::<T>(&part)?;
         let mut counts = Counts { left: rows.counts, ..Counts::default() };
         let left = (&rows.keys, At(&rows.at));
         let matches = indexed.probe(&shared.rule, left, rows.valid.as_ref(), &mut counts);
-        shared.progress.advance(matches.len());
+        shared.context.progress.advance(matches.len());
         shared.count(counts);
         Ok(Matched { part, matched_rows: matched_rows.clone(), picks: picks(matches) })
     })))

@@ -9,14 +9,14 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
 use arrow::compute::{concat, interleave, interleave_record_batch};
-use thence_error::{Error, ErrorKind, Result};
+use thence_error::{Result, Retry};
 use thence_files::output::MatchedRows;
 use thence_kernels::{At, Held, Incoming, KeyTable, NO_KEY, Sweep, Tick};
-use thence_runtime::{Workers, batch_bytes, ready, then};
+use thence_runtime::{Reservation, Workers, batch_bytes, ready, then};
 
 use super::{LeftRows, Matched, Matcher, Matches, Sides};
 use crate::indexed::{UNMATCHED, forget_invalid, is_valid, picks};
-use crate::right_rows::Times;
+use crate::right_rows::RightTimes;
 use crate::{Counts, RightPart};
 
 /// The most batches to hold before packing them into one. Gathering rows has a cost for each batch
@@ -24,7 +24,7 @@ use crate::{Counts, RightPart};
 const MAX_BATCHES: usize = 32;
 
 /// Starts the merge, and returns the matches. `None` if the first rows are out of order. If later
-/// ones are, or there are too many keys to hold, the matches end in an [`ErrorKind::Restart`].
+/// ones are, or there are too many keys to hold, the matches end in [`Retry::MergeFailed`].
 pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     matcher: &Arc<Matcher<'a, S>>,
     workers: Workers<'s, 'a>,
@@ -35,7 +35,7 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     let shared = matcher.clone();
     let rights = workers.run(then(matcher.sides.right(workers)?, move |part| {
         let part = shared.sides.read_right::<T>(&part)?;
-        Ok(shared.right.times_of::<T>(&part.batch).usable().is_sorted().then_some(part))
+        Ok(shared.right.times_of::<T>(&part.batch).usable.is_sorted().then_some(part))
     }));
     let shared = matcher.clone();
     let read = move |part| Ok((shared.sides.read_left::<T>(&part)?, part));
@@ -50,7 +50,7 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
         None => merger.take()?.finish().err().map(Err),
     });
     match matched.next() {
-        Some(Err(error)) if error.kind == ErrorKind::Restart => Ok(None),
+        Some(Err(error)) if error.retry == Some(Retry::MergeFailed) => Ok(None),
         first => Ok(Some(ready(first.into_iter().chain(matched)))),
     }
 }
@@ -66,7 +66,7 @@ fn starts_in_order<'a, T: Tick, S: Sides<'a>>(sides: &S, workers: Workers<'_, 'a
 /// The right part whose rows are being admitted. It is the last of [`Merger::batches`].
 struct Current<T: Tick> {
     ids: Vec<u32>,
-    times: Times<T>,
+    times: RightTimes<T>,
     next: Held,
 }
 
@@ -94,6 +94,7 @@ struct Merger<'a, T: Tick, R, S> {
     last_at: Option<T>,
     last_usable: Option<T>,
     counts: Counts,
+    memory: Reservation,
     gave_up: bool,
 }
 
@@ -111,6 +112,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
     fn new(matcher: Arc<Matcher<'a, S>>, rights: R) -> Self {
         let (batches, table, sweep, unmatched, counts) = Default::default();
         let current = None;
+        let memory = matcher.context.pool.resources.reservation();
         let last_at = None;
         let last_usable = None;
         Self {
@@ -124,6 +126,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
             last_at,
             last_usable,
             counts,
+            memory,
             gave_up: false,
         }
     }
@@ -171,13 +174,13 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
         let picks = picks(matches);
         self.counts.matched += (picks.len() - picks.null_count()) as u64;
         self.counts.left += rows.counts;
-        self.matcher.progress.advance(ids.len());
+        self.matcher.context.progress.advance(ids.len());
         self.check()?;
         Ok((self.matched_rows(gathered)?, picks))
     }
 
     fn check(&self) -> Result<()> {
-        if self.gave_up { Err(Error::new(ErrorKind::Restart, "cannot merge")) } else { Ok(()) }
+        if self.gave_up { Err(Retry::MergeFailed.into()) } else { Ok(()) }
     }
 
     /// Moves on from a part that is wholly admitted. Returns whether there was another.
@@ -192,7 +195,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
             return Ok(false);
         };
         let times = self.matcher.right.times_of(&batch);
-        if let (Some(&first), Some(&last)) = (times.usable().first(), times.usable().last()) {
+        if let (Some(&first), Some(&last)) = (times.usable.first(), times.usable.last()) {
             self.gave_up |= self.last_usable.replace(last) > Some(first);
         }
         let next = Held { batch: self.batches.len() as u16, row: 0 };
@@ -200,7 +203,7 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
         self.batches.push(batch);
         self.make_room();
         self.counts.right += counts;
-        self.matcher.progress.advance(counts.rows as usize);
+        self.matcher.context.progress.advance(counts.rows as usize);
         Ok(true)
     }
 
@@ -212,7 +215,8 @@ impl<'a, T: Tick, R: Iterator<Item = Result<Option<RightPart>>>, S: Sides<'a>> M
         let rows: usize = self.batches[..held].iter().map(batch_bytes).sum();
         let bytes =
             rows + self.table.memory() + self.sweep.memory() + self.unmatched.capacity() * 8;
-        self.gave_up |= bytes > (self.matcher.memory / 3).min(1 << 30);
+        self.gave_up |= bytes > (self.matcher.context.share.memory / 3).min(1 << 30)
+            || !self.memory.try_resize(bytes);
     }
 
     /// Shrinks the last batch to the rows that keys hold, and now and then all the batches.

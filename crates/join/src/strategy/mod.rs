@@ -5,17 +5,18 @@ mod merge;
 mod partition;
 mod split;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
 
 use arrow::array::UInt32Array;
 use arrow::buffer::{NullBuffer, ScalarBuffer};
-use thence_error::Result;
+use thence_error::{Result, lock};
 use thence_files::input::Size;
 use thence_files::output::MatchedRows;
 use thence_kernels::{Direction, Keys, Rule, Tick};
 use thence_runtime::{Pool, Progress, Resources, SpillBudget, Tasks, Workers};
 
-use crate::{Counts, RightPart, RightSchema, SideCounts};
+use crate::{AsOfPlan, Counts, Findings, RightPart, RightSchema, SideCounts, TickWidth, Timing};
 
 /// The join strategies, in the order in which each falls back to the next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,8 +45,6 @@ pub trait Sides<'a>: Send + Sync + 'a {
     fn rows(part: &Self::Part) -> usize;
     fn read_left<T: Tick>(&self, part: &Self::Part) -> Result<LeftRows<T>>;
     fn read_right<T: Tick>(&self, part: &Self::Part) -> Result<RightPart>;
-    /// Called when some left rows have had a tie that only row order settled.
-    fn note_tie(&self) {}
 }
 
 /// The keys and times of a left part, which are all that matching needs of it.
@@ -66,57 +65,87 @@ pub struct Matched<P> {
 
 type Matches<'s, 'a, S> = Tasks<'s, 'a, Matched<<S as Sides<'a>>::Part>>;
 
+/// What one run of a join may use.
+#[derive(Clone, Copy)]
+pub struct MatchContext<'a> {
+    pub pool: &'a Pool,
+    pub spill_budget: &'a SpillBudget,
+    pub progress: &'a Progress,
+    /// The part of the pool's resources that this join may use.
+    pub share: &'a Resources,
+    /// The strategy to try first, in place of the one that the sizes suggest.
+    pub preferred: Option<Strategy>,
+    /// Whether the caller can take back rows, as it must if a merge fails.
+    pub may_merge: bool,
+}
+
 /// One run of a join.
 pub struct Matcher<'a, S> {
     sides: S,
     rule: Rule,
+    width: TickWidth,
     right: RightSchema,
-    pool: &'a Pool,
-    spill_budget: &'a SpillBudget,
-    progress: &'a Progress,
-    memory: usize,
-    part_bytes: usize,
+    findings: Arc<Findings>,
+    context: MatchContext<'a>,
     counts: Mutex<Counts>,
 }
 
 impl<'a, S: Sides<'a>> Matcher<'a, S> {
-    /// Prepares a run. `share` is the part of the pool's resources that this join may use.
     pub fn new(
         sides: S,
-        rule: Rule,
+        plan: &AsOfPlan,
         right: RightSchema,
-        (pool, spill_budget, progress): (&'a Pool, &'a SpillBudget, &'a Progress),
-        share: &Resources,
+        context: MatchContext<'a>,
     ) -> Arc<Self> {
-        let memory = share.memory;
-        let part_bytes = share.part_bytes;
-        let counts = Mutex::default();
-        Arc::new(Self {
-            sides,
-            rule,
-            right,
-            pool,
-            spill_budget,
-            progress,
-            memory,
-            part_bytes,
-            counts,
-        })
+        let Timing { rule, width, .. } = plan.timing;
+        let findings = plan.findings.clone();
+        Arc::new(Self { sides, rule, width, right, findings, context, counts: Mutex::default() })
     }
 
-    /// Each left part's matches, by the first strategy from `first` on that suits the input.
+    /// Returns each left part's matches, by the first strategy that suits the input.
     ///
-    /// A merge's matches hold only once they have all been taken. If they end in a
-    /// [`thence_error::ErrorKind::Restart`], start again with [`Strategy::Partition`].
-    pub fn matches<'s, T: Tick>(
+    /// A merge's matches hold only once they have all been taken, so the caller must end each
+    /// attempt with [`Findings::finish_attempt`].
+    pub fn matches<'s>(
         self: &Arc<Self>,
-        (first, may_merge): (Option<Strategy>, bool),
         workers: Workers<'s, 'a>,
     ) -> Result<(Strategy, Matches<'s, 'a, S>)> {
+        let findings = self.findings.clone();
+        // A merge that was given up may have seen ties among rows that did not win in the end.
+        findings.has_tie.store(false, Ordering::Relaxed);
+        let (strategy, mut matches) = match self.width {
+            TickWidth::Narrow => self.start::<i64>(workers)?,
+            TickWidth::Wide => self.start::<i128>(workers)?,
+        };
+        findings.is_merging.store(strategy == Strategy::Merge, Ordering::Relaxed);
+        if strategy != Strategy::Merge {
+            return Ok((strategy, matches));
+        }
+        // If an earlier scan stopped short, its assumption of sorted input stays unconfirmed.
+        let mut is_sure = !findings.is_unconfirmed.swap(true, Ordering::Relaxed);
+        let confirmed = std::iter::from_fn(move || {
+            let next = matches.next();
+            match next {
+                None if is_sure => findings.is_unconfirmed.store(false, Ordering::Relaxed),
+                Some(Err(_)) => is_sure = false,
+                _ => {}
+            }
+            next
+        });
+        Ok((strategy, Box::new(confirmed)))
+    }
+
+    fn start<'s, T: Tick>(
+        self: &Arc<Self>,
+        workers: Workers<'s, 'a>,
+    ) -> Result<(Strategy, Matches<'s, 'a, S>)> {
+        let MatchContext { progress, share, preferred, may_merge, .. } = self.context;
+        let must_not_merge = self.findings.must_not_merge.load(Ordering::Relaxed);
+        let first = if must_not_merge { Some(Strategy::Partition) } else { preferred };
         let sizes = self.sides.sizes();
         let rows = sizes[0].rows.saturating_add(sizes[1].rows);
-        if first.map_or(lookup::suits(sizes, self.memory), |first| first == Strategy::Lookup) {
-            self.progress.start(rows);
+        if first.map_or(lookup::suits(sizes, share.memory), |first| first == Strategy::Lookup) {
+            progress.start(rows);
             if let Some(matches) = lookup::run::<T, S>(self, workers)? {
                 return Ok((Strategy::Lookup, matches));
             }
@@ -126,24 +155,24 @@ impl<'a, S: Sides<'a>> Matcher<'a, S> {
             && first != Some(Strategy::Partition)
             && self.rule.direction == Direction::Backward
         {
-            self.progress.start(rows);
+            progress.start(rows);
             if let Some(matches) = merge::run::<T, S>(self, workers)? {
                 return Ok((Strategy::Merge, matches));
             }
         }
-        self.progress.start(rows.saturating_mul(2));
+        progress.start(rows.saturating_mul(2));
         Ok((Strategy::Partition, partition::run::<T, S>(self, workers)?))
     }
 
     /// The counts so far, which are complete once all the matches have been taken.
     pub fn counts(&self) -> Counts {
-        self.counts.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.counts).clone()
     }
 
     fn count(&self, more: Counts) {
         if more.tied > 0 {
-            self.sides.note_tie();
+            self.findings.has_tie.store(true, Ordering::Relaxed);
         }
-        *self.counts.lock().unwrap_or_else(PoisonError::into_inner) += more;
+        *lock(&self.counts) += more;
     }
 }

@@ -27,7 +27,7 @@ use thence_runtime::{
     then,
 };
 
-use super::{LeftRows, Matched, Matcher, Matches, Sides, split};
+use super::{LeftRows, MatchContext, Matched, Matcher, Matches, Sides, split};
 use crate::indexed::{Indexed, UNMATCHED, picks};
 use crate::right_rows::{ticks, ticks_array};
 use crate::{Counts, RightSchema};
@@ -74,8 +74,9 @@ pub(super) fn run<'s, 'a, T: Tick, S: Sides<'a>>(
     matcher: &Matcher<'a, S>,
     workers: Workers<'s, 'a>,
 ) -> Result<Matches<'s, 'a, S>> {
-    let Matcher { sides, rule, right, pool, spill_budget, progress, .. } = matcher;
-    let limit = matcher.part_bytes.min(64 << 20);
+    let Matcher { sides, rule, right, context, .. } = matcher;
+    let MatchContext { pool, spill_budget, progress, .. } = context;
+    let limit = matcher.context.share.part_bytes.min(64 << 20);
     let size = sides.sizes()[1];
     let matches = Buckets::new(spill_budget);
     let right_row_bytes = size.row_bytes();
@@ -122,7 +123,7 @@ fn numbered<T>(items: impl Iterator<Item = Result<T>>) -> impl Iterator<Item = R
 }
 
 fn partition_rows<'a, T: Tick, S: Sides<'a>>(
-    Matcher { sides, right, pool, progress, .. }: &Matcher<'a, S>,
+    Matcher { sides, right, context: MatchContext { pool, progress, .. }, .. }: &Matcher<'a, S>,
     workers: Workers<'_, 'a>,
     partitioned: &PartitionedSides<'_>,
     count: usize,

@@ -51,7 +51,7 @@ pub(super) fn join<T: Tick>(
             })
         };
     partition_rows(&whole.right, &partitioned.right, &|batch| {
-        ranges(&right.keys_of(batch), right.times_of(batch).usable())
+        ranges(&right.keys_of(batch), &right.times_of::<T>(batch).usable)
     })?;
     partition_rows(&whole.left, &partitioned.left, &|batch| {
         let probes = Probes::<T>::of(batch);
@@ -107,8 +107,7 @@ fn bounds<T: Tick>(
             &rows.step_by(stride).map(|row| row as u32).collect::<UInt32Array>(),
         )?;
         let times = right.times_of::<T>(&drawn);
-        sample
-            .extend(right.keys_of(&drawn).hashes().into_iter().zip(times.usable().iter().copied()));
+        sample.extend(right.keys_of(&drawn).hashes().into_iter().zip(times.usable.iter().copied()));
     }
     sample.sort_unstable();
     let mut bounds: Vec<_> =

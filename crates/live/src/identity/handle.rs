@@ -25,7 +25,8 @@ const MAX_HANDLES: usize = 16;
 
 /// Returns the error for a file that changed while being examined. The files must be listed again.
 pub fn raced() -> Error {
-    Error::new(ErrorKind::Restart, "the files keep changing while they are read")
+    Error::new(ErrorKind::Io, "the files keep changing while they are read")
+        .retryable(thence_error::Retry::FilesChanged)
 }
 
 /// A file or an object that was found at a path, with its metadata at that moment.

@@ -149,6 +149,10 @@ impl Aggregate {
 }
 
 impl Operator for Aggregate {
+    fn state_bytes(&self) -> usize {
+        self.panes.values().map(|pane| pane.groups.bytes()).sum()
+    }
+
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk = match self.input.pull(cx)? {
             Pulled::Chunk(chunk) => chunk.through(&self.plan.root.inputs[0], &self.plan.job)?,
@@ -217,6 +221,10 @@ pub struct Distinct {
 }
 
 impl Operator for Distinct {
+    fn state_bytes(&self) -> usize {
+        self.groups.bytes()
+    }
+
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk = super::chunk!(self.input.pull(cx)?)
             .through(&self.plan.root.inputs[0], &self.plan.job)?;

@@ -8,7 +8,7 @@ use arrow::datatypes::DataType;
 use thence_error::Result;
 use thence_exec::{Batch, Piecewise, Times, from_ticks, with_types};
 use thence_files::Fault;
-use thence_join::{TickReader, Timing};
+use thence_join::{AsOfPlan, RightTimes, TickReader, TickWidth};
 use thence_kernels::{NO_WATERMARK, Step, Tick};
 
 use super::{Lane, Operator, Pulled, StreamContext};
@@ -37,7 +37,7 @@ pub trait Versions<T> {
 /// The join's compiled plan and its rules for times.
 pub struct Terms {
     pub plan: Piecewise,
-    pub timing: Timing,
+    pub as_of: AsOfPlan,
 }
 
 impl Terms {
@@ -46,8 +46,8 @@ impl Terms {
     /// A best row that is too old leaves its key with no match, so it can go only if every row that
     /// it outranks is too old as well. One that was known long ago may outrank one known since.
     fn expiry(&self) -> [Option<Step>; 2] {
-        let rule = &self.timing.rule;
-        [rule.within.filter(|_| self.timing.event.is_none()), rule.max_age]
+        let rule = &self.as_of.timing.rule;
+        [rule.within.filter(|_| self.as_of.timing.event.is_none()), rule.max_age]
     }
 
     pub fn rows_expire(&self) -> bool {
@@ -61,7 +61,8 @@ impl Terms {
         right: &RecordBatch,
         at: T,
     ) -> Result<BooleanArray> {
-        let ([known, event, _], _) = times.of_right::<T>(&self.timing, &right.clone().into())?;
+        let RightTimes { known, event, .. } =
+            times.of_right::<T>(&self.as_of, &right.clone().into())?.times;
         let [least_known, least_event] =
             self.expiry().map(|limit| limit.map_or(i128::MIN, |limit| limit.before(at.into())));
         let is_fresh = |(&known, &event): (&T, &T)| {
@@ -78,6 +79,8 @@ pub struct AsOf<T, V> {
     floor: Floor,
     is_right_endless: bool,
     versions: V,
+    /// The size of `versions` when it was last trimmed.
+    version_bytes: usize,
     /// The [buffered](Chunk::held) left rows, with each one's `at` time unless that is null.
     waiting: Option<(RecordBatch, Vec<Option<T>>)>,
     frontiers: [i64; 2],
@@ -97,7 +100,7 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
         (floor, is_right_endless): (Floor, bool),
         versions: V,
     ) -> Result<Lane> {
-        let terms = Terms { timing: V::times(&plan).timing(false)?, plan };
+        let terms = Terms { as_of: V::times(&plan).plan(TickWidth::Narrow)?, plan };
         let frontiers = [NO_WATERMARK; 2];
         let have_ended = [false; 2];
         Ok(Box::new(Self {
@@ -106,6 +109,7 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
             floor,
             is_right_endless,
             versions,
+            version_bytes: 0,
             waiting: None,
             frontiers,
             have_ended,
@@ -114,7 +118,8 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
 
     fn hold(&mut self, left: RecordBatch) -> Result<()> {
         let column = left.column(V::times(&self.terms.plan).at.0);
-        let (at, _) = self.terms.timing.at.ticks::<T>(column, 0, &|fault: Fault| fault.error)?;
+        let (at, _) =
+            self.terms.as_of.timing.at.ticks::<T>(column, 0, &|fault: Fault| fault.error)?;
         let at =
             at.iter().enumerate().map(|(row, &at)| column.is_valid(row).then_some(at)).collect();
         self.waiting = Some((left, at));
@@ -164,6 +169,10 @@ impl<T: Tick, V: Versions<T> + 'static> AsOf<T, V> {
 }
 
 impl<T: Tick, V: Versions<T> + 'static> Operator for AsOf<T, V> {
+    fn state_bytes(&self) -> usize {
+        self.version_bytes
+    }
+
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let mut has_news = self.waiting.is_none() && self.read(0, cx)?;
         if self.have_ended[0] {
@@ -178,14 +187,15 @@ impl<T: Tick, V: Versions<T> + 'static> Operator for AsOf<T, V> {
             });
         }
         let Times { at, known, .. } = V::times(&self.terms.plan);
-        let timing = &self.terms.timing;
+        let timing = &self.terms.as_of.timing;
         let next = tick::<T>(&timing.at, self.floor.at(self.frontier())?, &at.1)?;
         let known = tick::<T>(&timing.known, self.frontiers[1], &known.1)?;
         if let Some(chunk) = self.give(known)? {
             return Ok(Pulled::Chunk(chunk));
         }
         if self.waiting.is_some() || known <= next {
-            if self.versions.trim(next, &self.terms, cx.memory)? > cx.memory {
+            self.version_bytes = self.versions.trim(next, &self.terms, cx.memory)?;
+            if self.version_bytes > cx.memory {
                 return Err(cx.too_much(
                     "the right rows of an as-of join",
                     "limit their age with WITHIN, or with MAX AGE if they have events",

@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, new_null_array};
-use arrow::buffer::{NullBuffer, ScalarBuffer};
+use arrow::buffer::NullBuffer;
 use arrow::compute::{filter_record_batch, interleave};
 use thence_error::Result;
 use thence_exec::{AsOf, Batch, Column, Piecewise, Times, record};
-use thence_kernels::{At, Event, Held, Incoming, KeyTable, Known, NO_KEY, Sweep, Tick, Usable};
+use thence_join::{RightTimes, TimedRows};
+use thence_kernels::{At, Held, Incoming, KeyTable, NO_KEY, Sweep, Tick};
 use thence_runtime::batch_bytes;
 
 use super::asof::{Terms, Versions};
@@ -22,7 +23,7 @@ const MAX_LOSERS: usize = 1 << 18;
 struct Pending<T: Tick> {
     ids: Vec<u32>,
     /// Each row's known time, event time and usable time.
-    times: [ScalarBuffer<T>; 3],
+    times: RightTimes<T>,
     next: Held,
 }
 
@@ -41,12 +42,7 @@ pub struct Best<T: Tick> {
 
 impl<T: Tick> Pending<T> {
     fn incoming(&mut self) -> Incoming<'_, T> {
-        let [known, event, usable] = &self.times;
-        let versions = thence_kernels::Versions {
-            known: Known(known),
-            event: Event(event),
-            usable: Usable(usable),
-        };
+        let versions = self.times.versions();
         Incoming { ids: &self.ids, versions, next: &mut self.next }
     }
 
@@ -138,19 +134,20 @@ impl<T: Tick> Versions<T> for Best<T> {
     fn add(&mut self, right: RecordBatch, join: &Terms) -> Result<()> {
         let operator = join_of(&join.plan);
         let batch = Batch::from(right.clone());
-        let (times, [_, valid]) = operator.times.of_right::<T>(&join.timing, &batch)?;
+        let TimedRows { times, has_times: valid, .. } =
+            operator.times.of_right::<T>(&join.as_of, &batch)?;
         let keys = operator.keys[1].read(&batch)?;
-        let last = self.pending.back().and_then(|pending| pending.times[2].last());
+        let last = self.pending.back().and_then(|pending| pending.times.usable.last());
         if let Some(valid) = NullBuffer::union(valid.as_ref(), keys.nulls().as_ref())
             .filter(|nulls| nulls.null_count() > 0)
         {
             self.add(filter_record_batch(&right, &valid.into_inner().into())?, join)
         } else if right.num_rows() == 0 {
             Ok(())
-        } else if !times[2].is_sorted() {
+        } else if !times.usable.is_sorted() {
             // A delay of months, or a change of the clocks, has put them out of order.
-            self.add(sorted_by(right, &times[2])?, join)
-        } else if last.is_some_and(|last| *last > times[2][0])
+            self.add(sorted_by(right, &times.usable)?, join)
+        } else if last.is_some_and(|last| *last > times.usable[0])
             || self.pending.len() >= MAX_BATCHES / 2
         {
             let unusable = [self.unseen(), vec![right]].concat();
@@ -168,7 +165,8 @@ impl<T: Tick> Versions<T> for Best<T> {
 
     fn trim(&mut self, at: Option<T>, join: &Terms, memory: usize) -> Result<usize> {
         while let Some((pending, at)) = self.pending.front_mut().zip(at) {
-            self.sweep.admit(&mut pending.incoming(), |usable| join.timing.rule.sees(at, usable));
+            self.sweep
+                .admit(&mut pending.incoming(), |usable| join.as_of.timing.rule.sees(at, usable));
             if self.pending.pop_front_if(|pending| pending.is_spent()).is_none() {
                 break;
             }
@@ -191,7 +189,7 @@ impl<T: Tick> Versions<T> for Best<T> {
 
     fn matched<'a>(&mut self, mut left: Batch<'a>, join: &Terms) -> Result<Batch<'a>> {
         let operator = join_of(&join.plan);
-        let (at, valid) = operator.times.of_left::<T>(&join.timing, &left)?;
+        let (at, valid) = operator.times.of_left::<T>(&join.as_of, &left)?;
         let mut ids = self.keys.find(&operator.keys[0].read(&left)?);
         valid
             .iter()
@@ -201,7 +199,7 @@ impl<T: Tick> Versions<T> for Best<T> {
         while matched_rows.len() < left.rows {
             let rest = (&ids[matched_rows.len()..], At(&at[matched_rows.len()..]));
             let incoming = self.pending.front_mut().map(Pending::incoming);
-            self.sweep.advance(&join.timing.rule, incoming, rest, |chosen| {
+            self.sweep.advance(&join.as_of.timing.rule, incoming, rest, |chosen| {
                 matched_rows.push(
                     chosen.map_or(nothing, |(winner, _)| {
                         (winner.batch as usize, winner.row as usize)

@@ -189,6 +189,11 @@ impl Counting {
 }
 
 impl Operator for Counting {
+    fn state_bytes(&self) -> usize {
+        let groups: usize = self.panes.values().map(|pane| pane.groups.len()).sum();
+        groups * self.plan.root.outputs.len() * CELL_BYTES
+    }
+
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let mut results = Results::default();
         match self.input.pull(cx)? {
@@ -200,8 +205,7 @@ impl Operator for Counting {
                 results.close(&mut self.panes, |time| {
                     self.closing.on_watermark && time < chunk.frontier
                 })?;
-                let groups: usize = self.panes.values().map(|pane| pane.groups.len()).sum();
-                if groups * self.plan.root.outputs.len() * CELL_BYTES > cx.memory {
+                if self.state_bytes() > cx.memory {
                     return Err(
                         cx.too_much("the open groups", "close them with TRIGGER ON WATERMARK")
                     );

@@ -31,6 +31,10 @@ impl Gather {
 }
 
 impl Operator for Gather {
+    fn state_bytes(&self) -> usize {
+        self.bytes
+    }
+
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         if let Some(result) = &mut self.result {
             return Ok(result.pop().map_or(Pulled::End, |batch| Pulled::Chunk(Chunk::of(&batch))));

@@ -50,7 +50,7 @@ impl asof::Versions<i128> for History {
     fn trim(&mut self, at: Option<i128>, join: &Terms, memory: usize) -> Result<usize> {
         // A deletion's own event need not be that by which the rows that it withdraws are ranked.
         let versions = join_of(&join.plan).versions.as_ref().expect("it is an as-of join");
-        let is_plain = versions.deletions.is_empty() || join.timing.event.is_none();
+        let is_plain = versions.deletions.is_empty() || join.as_of.timing.event.is_none();
         let expiry = at.filter(|_| join.rows_expire() && is_plain);
         if self.batches.len() > MAX_BATCHES
             || (expiry.is_some() && self.bytes > memory.min(2 * self.trimmed + (1 << 20)))

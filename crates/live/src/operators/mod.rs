@@ -45,6 +45,11 @@ pub trait Operator: std::any::Any {
 
     fn inputs(&mut self) -> Vec<&mut Lane>;
 
+    /// About how many bytes of state the operator holds, without those of its inputs.
+    fn state_bytes(&self) -> usize {
+        0
+    }
+
     /// For a source, how many messages it has yet to read, if it knows.
     fn lag(&self) -> Option<u64> {
         None

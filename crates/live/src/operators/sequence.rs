@@ -33,6 +33,10 @@ fn in_order(batches: &[RecordBatch]) -> Result<RecordBatch> {
 }
 
 impl Input {
+    fn bytes(&self) -> usize {
+        self.runs.iter().map(batch_bytes).sum()
+    }
+
     fn new(lane: Lane) -> Self {
         Self { lane, runs: Vec::new(), frontier: NO_WATERMARK, has_ended: false }
     }
@@ -54,7 +58,7 @@ impl Input {
             let two = self.runs.split_off(self.runs.len() - 2);
             self.runs.push(in_order(&two)?);
         }
-        if self.runs.iter().map(batch_bytes).sum::<usize>() > cx.memory {
+        if self.bytes() > cx.memory {
             return Err(cx.too_much("the rows that wait for the watermark", "let it lag less"));
         }
         Ok(true)
@@ -101,6 +105,10 @@ impl Sequence {
 }
 
 impl Operator for Sequence {
+    fn state_bytes(&self) -> usize {
+        self.inputs.iter().map(Input::bytes).sum()
+    }
+
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let Some((_, slowest)) = self.bound() else { return Ok(Pulled::End) };
         let mut has_news = self.inputs[slowest].pull(cx)?;

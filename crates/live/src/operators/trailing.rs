@@ -168,10 +168,14 @@ impl Trailing {
 }
 
 impl Operator for Trailing {
+    fn state_bytes(&self) -> usize {
+        self.bytes + self.partitions.1.bytes()
+    }
+
     fn pull(&mut self, cx: &mut StreamContext) -> Result<Pulled> {
         let chunk =
             chunk!(self.input.pull(cx)?).through(&self.plan.root.inputs[0], &self.plan.job)?;
-        if self.bytes + self.partitions.1.bytes() > cx.memory {
+        if self.state_bytes() > cx.memory {
             return Err(
                 cx.too_much("the rows that window functions look back at", "shorten their frames")
             );

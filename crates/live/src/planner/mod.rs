@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering;
 use arrow::datatypes::Field;
 use datafusion_common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion_expr::{Expr, FetchType, LogicalPlan, SkipType, TableScan, Union};
-use thence_error::{Error, ErrorKind, Message, Result, lock};
+use thence_error::{Message, Result, lock};
 use thence_functions::MapDataFusionError;
 use thence_kernels::Watermark;
 use thence_plan::file_table::{FileTable, Flow};
@@ -388,11 +388,7 @@ impl Planner<'_> {
             Ok(TreeNodeRecursion::Continue)
         };
         plan.apply(&mut visit).map_df_err()?;
-        if is_new {
-            Err(Error::new(ErrorKind::Restart, "a followed file is static"))
-        } else {
-            Ok(())
-        }
+        if is_new { Err(thence_error::Retry::StaticInput.into()) } else { Ok(()) }
     }
 
     /// Plans an operator that needs all its input before it can emit rows.

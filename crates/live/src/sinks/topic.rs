@@ -243,7 +243,10 @@ impl TopicSink {
                 );
             if is_lost && self.is_transactional {
                 self.producer.context().reporter.report(&cause.to_string());
-                return Err(Error::new(ErrorKind::Restart, "a transaction was lost"));
+                return Err(self
+                    .address
+                    .error("write to the topic", cause)
+                    .retryable(thence_error::Retry::LostTransaction));
             } else if !is_passing {
                 return Err(self.address.error("write to the topic", cause));
             }

@@ -12,11 +12,11 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
-use thence_error::{Error, ErrorKind, Result, Setting, lock, message};
+use thence_error::{Error, ErrorKind, Result, Retry, Setting, lock, message};
 use thence_files::input::{Member, listed};
 use thence_plan::file_table::{FileTable, Flow};
 use thence_runtime::cancellation::cancelled;
-use thence_runtime::{Pool, Resources};
+use thence_runtime::{Pool, Resources, retry};
 
 use super::decoder::Decoder;
 use super::file::{FileReader, KEPT_HEAD_BYTES, Progress, SETTLED, Terms};
@@ -37,8 +37,6 @@ const COPY_WAIT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(10);
 /// After a restart, this many of the latest files are opened even if they have nothing new.
 const REOPENED: usize = 4;
-/// A job that does not follow its files gives up if they change during this many surveys in a row.
-const MAX_SURVEYS: usize = 100;
 
 /// Returns a source's files with their current metadata. A followed source is listed again, and any
 /// other has the files that it was planned with.
@@ -345,7 +343,7 @@ impl<'f> Files<'f> {
             match is_busy {
                 Ok(true) => continue,
                 Ok(false) => {}
-                Err(error) if error.kind == ErrorKind::Restart => {
+                Err(error) if error.retry == Some(Retry::FilesChanged) => {
                     due = Instant::now();
                     self.current = None;
                 }
@@ -356,15 +354,18 @@ impl<'f> Files<'f> {
     }
 
     fn read_once(&mut self) -> Result<()> {
-        for _ in 0..MAX_SURVEYS {
-            match self.survey() {
-                Err(error) if error.kind == ErrorKind::Restart => std::thread::sleep(POLL),
-                result => return result.map(drop),
+        let path = self.decoder.file.request.path.clone();
+        retry(&[Retry::FilesChanged], |earlier| {
+            if !earlier.is_empty() {
+                std::thread::sleep(POLL);
             }
-        }
-        Err(Error::new(ErrorKind::Io, "the files keep changing while they are read")
-            .in_file(&self.decoder.file.request.path)
-            .help(message!("run it again, or pass {}", Setting::Follow)))
+            self.survey().map(drop).map_err(|error| match error.retry {
+                Some(Retry::FilesChanged) => {
+                    error.in_file(&path).help("run it again, or pass --follow")
+                }
+                _ => error,
+            })
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use sqlparser::ast::{BinaryOperator, JoinConstraint, Spanned};
 use thence_error::{Result, lock, query_error};
 use thence_functions::types::is_zoned;
 use thence_functions::{BUILT_IN, MapDataFusionError, types};
-use thence_join::{Terms, Timing};
+use thence_join::{Terms, TickWidth, Timing};
 use thence_kernels::{Direction, Span, SpanError, Unit};
 use thence_parser::clauses::{AsOfClauses, Clause};
 use thence_parser::{Point, terms};
@@ -350,11 +350,11 @@ fn check_times(
             query_error("one of these times has a time zone, and the other has none").help(help)
         );
     }
-    Timing::declared((&found[0], &found[1], found.get(2)), terms, false).map(drop).map_err(
-        |error| {
+    Timing::declared(&found[0], &found[1], found.get(2), terms, TickWidth::Narrow)
+        .map(drop)
+        .map_err(|error| {
             query_error(error.message).help(
                 "among dates and timestamps a duration is an INTERVAL, and among numbers a number",
             )
-        },
-    )
+        })
 }

@@ -12,7 +12,7 @@ use thence_files::input::{Format, fold_name};
 use thence_files::text::{Form, parse_time};
 use thence_functions::types::{TIMESTAMP, is_calendar, is_text, is_zoned};
 use thence_functions::{MapDataFusionError, types};
-use thence_join::{Midnights, Terms, Timing};
+use thence_join::{Midnights, Terms, TickWidth, Timing};
 use thence_parser::{Point, terms};
 
 use super::scope::Scope;
@@ -287,7 +287,8 @@ impl Binder<'_> {
         }
         let usable = filtered(plan.clone(), is_usable)?;
         let terms = Terms { wait: declared.wait(&times, &clock), ..Terms::default() };
-        let timing = Timing::declared((&clock.data_type, &times.data_type, None), terms, true)?;
+        let timing =
+            Timing::declared(&clock.data_type, &times.data_type, None, terms, TickWidth::Wide)?;
         // The first scan nearly always ends at the first row. The second looks at the snapshot's
         // day.
         if self.may_be_days(&plan, &column, &timing, &at)?
@@ -433,7 +434,7 @@ pub fn check_types(plan: &LogicalPlan, declared: &Declared) -> Result<()> {
         )
         .help(help));
     }
-    match Timing::declared((&at.data_type, &known, None), terms, false) {
+    match Timing::declared(&at.data_type, &known, None, terms, TickWidth::Narrow) {
         Ok(_) => Ok(()),
         Err(_) => Err(query_error("the known times are dates, but the delay has no unit")
             .help("add one, as in delay = '1d'")),

@@ -10,7 +10,7 @@ use thence_kernels::Zone;
 use crate::placement::Placement;
 
 /// How one column is read.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct ColumnReading {
     /// The column's index in the file.
     pub column: usize,
@@ -42,6 +42,11 @@ pub struct ColumnReading {
 }
 
 impl ColumnReading {
+    /// Returns the reading as it would be if the whole file bore it out.
+    pub(crate) fn without_doubts(self) -> Self {
+        Self { is_guess: false, may_gain_dates: false, ..self }
+    }
+
     fn new(survey: &Survey<'_>, column: usize, data_type: DataType) -> Self {
         let stored_type = survey.table().columns()[column].data_type.clone();
         let is_converted = data_type != stored_type;

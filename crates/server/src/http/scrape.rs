@@ -8,7 +8,7 @@ use thence_store::{Entry, Object, Tier};
 
 use super::Api;
 use super::replies::{Reply, reply};
-use crate::metrics::{WELL_FORMED, resident};
+use crate::metrics::WELL_FORMED;
 use crate::running::ClientSession;
 
 pub async fn get(State(api): State<Arc<Api>>, _authenticated: ClientSession) -> Reply {
@@ -36,7 +36,7 @@ fn encode<'t>(api: &Api, tables: impl Iterator<Item = &'t Entry>) -> prometheus:
 
     let running = api.server.admission.running();
     gauge("thence_statements_running", "Statements that are running.", running)?;
-    if let Some(bytes) = resident() {
+    if let Some(bytes) = thence_runtime::resident_bytes() {
         gauge("process_resident_memory_bytes", "Resident memory.", bytes)?;
     }
 
